@@ -1,0 +1,23 @@
+"""Distributed PyTorch training on Celery, Redis and S3."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+__version__ = "0.1.0"
+
+__all__ = ["FleetError", "Job", "get_job", "init", "is_initialized", "shutdown", "submit"]
+
+if TYPE_CHECKING:
+    from fleet.client.api import init, is_initialized, shutdown, submit
+    from fleet.client.job import Job, get_job
+    from fleet.model.errors import FleetError
+else:
+    # Each name is imported on first use, since every command and every rank imports this package.
+    _HOMES = {"FleetError": "model.errors", "Job": "client.job", "get_job": "client.job"}
+
+    def __getattr__(name: str) -> Any:
+        if name == "train":
+            return importlib.import_module("fleet.train")
+        if name in __all__:
+            return getattr(importlib.import_module(f"fleet.{_HOMES.get(name, 'client.api')}"), name)
+        raise AttributeError(f"module 'fleet' has no attribute {name!r}")

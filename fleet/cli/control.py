@@ -1,0 +1,68 @@
+"""`wait`, `cancel`, `pause` and `resume`."""
+
+import contextlib
+import sys
+from collections.abc import Callable
+from typing import Annotated
+
+import typer
+
+import fleet
+from fleet.cli.common import JobId
+from fleet.client import text
+
+_CONFIRM_S = 10.0
+_TIMED_OUT = 124
+
+
+def wait(
+    job_id: JobId,
+    timeout: Annotated[float | None, typer.Option(metavar="S", min=0, help="Give up after this.")] = None,
+) -> None:
+    """Wait for a job to end. Exits 0 if it succeeded, 124 on a timeout, and 1 otherwise."""
+    job = fleet.get_job(job_id)
+    try:
+        code = int(job.wait(timeout) != "succeeded")
+    except TimeoutError:
+        code = _TIMED_OUT
+    _tell(job)
+    raise typer.Exit(code)
+
+
+def cancel(job_id: JobId) -> None:
+    """Stop a job for good."""
+    job = fleet.get_job(job_id)
+    job.cancel()
+    _confirm(job, "cancel", lambda state: False)
+
+
+def pause(job_id: JobId) -> None:
+    """Stop a job's ranks and free their resources, until it is resumed."""
+    job = fleet.get_job(job_id)
+    job.pause()
+    _confirm(job, "pause", lambda state: state == "paused")
+
+
+def resume(job_id: JobId) -> None:
+    """Continue a paused job from its latest checkpoint."""
+    job = fleet.get_job(job_id)
+    job.resume()
+    _confirm(job, "resume", lambda state: state != "paused")
+
+
+def _confirm(job: "fleet.Job", action: str, done: Callable[[str], bool]) -> None:
+    from fleet.client.follow import follow
+
+    with contextlib.suppress(TimeoutError):
+        for update in follow(job._connection, job.id, timeout_s=_CONFIRM_S):
+            if done(update.record["state"]):
+                break
+        _tell(job)
+        return
+    print(f"the request to {action} job {job.id} is stored, and has yet to take effect", file=sys.stderr)
+
+
+def _tell(job: "fleet.Job") -> None:
+    status = job.status()
+    reason = f": {status['reason']}" if status["reason"] and status["state"] in ("failed", "queued") else ""
+    print(text.plain(f"job {job.id} {status['state']}{reason}"), file=sys.stderr)

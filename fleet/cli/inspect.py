@@ -1,0 +1,190 @@
+"""The commands that only read."""
+
+import sys
+import time
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+import fleet
+from fleet.cli.common import AsJson, JobId, clock, print_json, print_table
+from fleet.client import text, views
+from fleet.model import layout, limits
+from fleet.model.errors import FleetError, SpecError
+
+Rank = Annotated[int | None, typer.Option(metavar="R", min=0, help="Only this rank's.")]
+
+
+def status(job_id: JobId, as_json: AsJson = False) -> None:
+    """Show a job: its state and why, its attempts, and what went wrong."""
+    job = fleet.get_job(job_id).status()
+    if as_json:
+        print_json(job)
+        return
+    facts = {
+        "job": f"{job['id']} ({job['name']})",
+        "state": job["state"] + (f": {job['reason']}" if job["reason"] else ""),
+        "submitted": f"{clock(job['submitted_at'])}, {_age(job)}",
+        "workers": job["workers"],
+        "storage": job["path"],
+    }
+    for label, value in facts.items():
+        print(f"{label:<10} {text.cell(value)}")
+    for warning in job["warnings"]:
+        print(f"{'warning':<10} {text.cell(warning)}")
+    if job["attempts"]:
+        print()
+        print_table(
+            ("ATTEMPT", "STATE", "TIME", "NODES", "RESUMED FROM", "CAUSE"),
+            map(_attempt_row, job["attempts"]),
+            "",
+        )
+        for rank, stack in (job["attempts"][-1]["stall"] or {}).get("stacks", {}).items():
+            print(text.plain(f"\nstack of rank {rank}:\n{stack}"))
+    if job["error"] and job["error"]["traceback"]:
+        print(f"\n{text.plain(job['error']['traceback'])}")
+
+
+def jobs(
+    everything: Annotated[bool, typer.Option("--all", help="Include old jobs, from storage.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """List unfinished and recent jobs, oldest first."""
+    from fleet.client import connection
+
+    with connection.current().history() as history:
+        found = [views.summary(record) for record in history.records(everything=everything)]
+    if as_json:
+        print_json(found)
+        return
+    rows = [
+        (
+            job["id"],
+            job["name"],
+            job["state"],
+            job["workers"],
+            clock(job["submitted_at"]),
+            _age(job),
+            job["reason"][:120],
+        )
+        for job in found
+    ]
+    print_table(("ID", "NAME", "STATE", "WORKERS", "SUBMITTED", "TIME", "REASON"), rows, "no jobs")
+
+
+def nodes(as_json: AsJson = False) -> None:
+    """List the nodes, and how much of each is reserved."""
+    from fleet.client import connection
+
+    current = connection.current()
+    with current.history() as history:
+        found = [views.node(record) for record in history.nodes()]
+    if as_json:
+        print_json(found)
+        return
+    hint = "`fleet up` starts the local fleet" if current.local else "`fleet worker` adds one"
+    print_table(
+        ("NAME", "STATE", "ADDRESS", "RESERVED", "LABELS", "REASON"),
+        map(_node_row, found),
+        f"no nodes; {hint}",
+    )
+
+
+def logs(
+    job_id: JobId,
+    rank: Rank = None,
+    follow: Annotated[bool, typer.Option("--follow", "-f", help="Go on until the job ends.")] = False,
+) -> None:
+    """Print a job's log, each line tagged with its rank."""
+    job = fleet.get_job(job_id)
+    _check_rank(job, rank)
+    for line in job.logs(rank, follow):
+        print(line, flush=follow)
+
+
+def metrics(job_id: JobId, rank: Rank = None, as_json: AsJson = False) -> None:
+    """Show what a job's ranks reported and logged."""
+    job = fleet.get_job(job_id)
+    _check_rank(job, rank)
+    found = [row for row in job.metrics() if rank in (None, row["rank"])]
+    if as_json:
+        print_json(found)
+        return
+    names = list(dict.fromkeys(name for row in found for name in row["metrics"]))
+    rows = [
+        (
+            row["attempt"],
+            row["rank"],
+            f"{row['index'] if row['kind'] == 'report' else 'log'}{' (superseded)' * row['superseded']}",
+            *(row["metrics"].get(name) for name in names),
+        )
+        for row in found
+    ]
+    print_table(("ATTEMPT", "RANK", "RESULT", *names), rows, "no metrics")
+
+
+def checkpoints(job_id: JobId, as_json: AsJson = False) -> None:
+    """List a job's committed checkpoints, oldest first."""
+    found = fleet.get_job(job_id).checkpoints()
+    if as_json:
+        print_json(found)
+        return
+    rows = [
+        (c["id"], clock(c["time"]), limits.size(c["size"]), text.metrics(c["metrics"], 4), c["path"])
+        for c in found
+    ]
+    print_table(("ID", "COMMITTED", "SIZE", "METRICS", "PATH"), rows, "no checkpoints")
+
+
+def download(
+    job_id: JobId,
+    folder: Annotated[
+        Path | None, typer.Argument(metavar="[FOLDER]", help="Default: one named after the job.")
+    ] = None,
+    checkpoint: Annotated[
+        str, typer.Option(metavar="WHICH", help="latest, best, or a checkpoint's id.")
+    ] = "latest",
+) -> None:
+    """Copy a job's checkpoint and output files here."""
+    job = fleet.get_job(job_id)
+    try:
+        made = job.download(folder or layout.segment(job.id), checkpoint)
+    except OSError as error:
+        raise FleetError(f"cannot write {error.filename}: {error.strerror}") from None
+    if not made:
+        raise FleetError(f"job {job.id} has no checkpoints and no outputs")
+    sys.stdout.write("".join(f"{path}\n" for path in made))
+
+
+def _check_rank(job: "fleet.Job", rank: int | None) -> None:
+    if rank is not None and rank >= (workers := job.status()["workers"]):
+        raise SpecError(f"job {job.id} has no rank {rank}; its ranks are 0 to {workers - 1}")
+
+
+def _age(job: dict[str, Any]) -> str:
+    return text.duration((job["finished_at"] or time.time()) - job["submitted_at"])
+
+
+def _attempt_row(attempt: dict[str, Any]) -> tuple[object, ...]:
+    origin, error = attempt["checkpoint"], attempt["error"]
+    who = "" if error is None or error["rank"] is None else f"rank {error['rank']}: "
+    return (
+        attempt["number"],
+        attempt["state"],
+        text.duration((attempt["ended_at"] or time.time()) - attempt["started_at"]),
+        ",".join(attempt["nodes"][:4]) + ",..." * (len(attempt["nodes"]) > 4),
+        origin and f"{origin.rsplit('/', 2)[-2]} ({'read' if attempt['checkpoint_read'] else 'not read'})",
+        error and f"{who}{error['type']}: {error['message'][:100]}",
+    )
+
+
+def _node_row(node: dict[str, Any]) -> tuple[object, ...]:
+    reserved = []
+    for name, total in node["resources"].items():
+        used = node["used"].get(name, 0)
+        reserved.append(
+            f"{limits.size(used)}/{limits.size(total)}" if name == "memory" else f"{used:g}/{total:g} {name}"
+        )
+    labels = ",".join(f"{key}={value}" for key, value in node["labels"].items())
+    return node["name"], node["state"], node["address"], ", ".join(reserved), labels, node["reason"]

@@ -1,0 +1,129 @@
+"""`run`, `submit` and `validate`."""
+
+import contextlib
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, NoReturn
+
+import typer
+from typer import Option
+
+from fleet.cli.common import pairs, print_json
+from fleet.model.errors import SpecError
+
+if TYPE_CHECKING:
+    from fleet.client.job import Job
+
+HELP = {
+    "run": "Run a job and follow it. Exits as the job does; Ctrl-C cancels it.",
+    "submit": "Queue a job and print its id.",
+}
+
+_VERDICT_WAIT_S = 1.0
+
+
+def launch(
+    context: typer.Context,
+    target: Annotated[list[str], typer.Argument(metavar="SCRIPT.py [ARGS]... | FILE.yaml | -- COMMAND...")],
+    workers: Annotated[int | None, Option("--workers", "-n", metavar="N", help="Ranks. Default: 1.")] = None,
+    cpus_per_worker: Annotated[
+        float | None, Option(metavar="C", help="CPUs, and threads, a rank. Default: 1.")
+    ] = None,
+    gpus_per_worker: Annotated[
+        float | None, Option(metavar="G", help="Whole GPUs, or a fraction of one.")
+    ] = None,
+    memory_per_worker: Annotated[
+        str | None, Option(metavar="SIZE", help="Memory to reserve, such as 4GiB.")
+    ] = None,
+    resource: Annotated[
+        list[str] | None, Option(metavar="K=N", help="A custom resource, for each rank.")
+    ] = None,
+    label: Annotated[list[str] | None, Option(metavar="K=V", help="Use only nodes with this label.")] = None,
+    placement: Annotated[
+        str | None, Option(help="PACK (default), SPREAD, STRICT_PACK or STRICT_SPREAD.")
+    ] = None,
+    max_failures: Annotated[
+        int | None, Option(metavar="K", help="Restarts allowed; -1 for any. Default: 0.")
+    ] = None,
+    hang_timeout_s: Annotated[
+        float | None, Option(metavar="S", help="Count a stall this long as a failure.")
+    ] = None,
+    priority: Annotated[int | None, Option(metavar="P", help="Higher starts first. Default: 0.")] = None,
+    name: Annotated[str | None, Option(help="A name for the job.")] = None,
+    env: Annotated[list[str] | None, Option(metavar="K=V", help="A variable for the ranks.")] = None,
+    working_dir: Annotated[
+        str | None, Option(metavar="DIR", help="Send this folder, and run in a copy.")
+    ] = None,
+    storage_path: Annotated[
+        str | None, Option(metavar="URL", help="Keep checkpoints here, under the name.")
+    ] = None,
+    start_from: Annotated[str | None, Option(metavar="URL", help="A checkpoint to start from.")] = None,
+    keep_checkpoints: Annotated[int | None, Option(metavar="N", help="Keep only the newest N.")] = None,
+) -> None:
+    from fleet.client import submission
+
+    given: dict[str, Any] = {
+        **context.params,
+        "resources_per_worker": pairs("--resource", resource),
+        "label_selector": pairs("--label", label),
+        "env": pairs("--env", env),
+    }
+    options = {
+        key: value
+        for key, value in given.items()
+        if value is not None and key not in ("target", "resource", "label")
+    }
+    job = submission.submit_command(target, options)
+    if context.info_name == "submit":
+        print(job.id, flush=True)
+        _warn_if_stuck(job)
+    else:
+        _attend(job)
+
+
+def validate(
+    file: Annotated[Path, typer.Argument(metavar="FILE", help="A job file, in YAML or JSON.")],
+) -> None:
+    """Check a job file and print the job that it describes. Contacts nothing."""
+    from fleet.client import jobfile, submission
+    from fleet.model.spec import CLIENT_FIELDS
+
+    if file.suffix.lower() not in jobfile.SUFFIXES:
+        raise SpecError(f"{file} is not a job file: its name should end in .yaml, .yml or .json")
+    spec, folder = submission.resolve(file, {})
+    submission.check_script(spec, folder)
+    print_json(spec.model_dump(mode="json", exclude=set(CLIENT_FIELDS)))
+
+
+def _attend(job: "Job") -> NoReturn:
+    from fleet.client import console, result, text
+
+    try:
+        record = console.attend(job)
+    except KeyboardInterrupt:
+        raise typer.Exit(130) from None
+    if error := record["error"]:
+        story = result.describe(error, traceback=not error["echoed"])
+        print(text.plain(f"[fleet] job {job.id} failed: {story}"), file=sys.stderr)
+        code = error["exit_code"] or 1
+        raise typer.Exit(128 - code if code < 0 else code)
+    raise typer.Exit(record["state"] != "succeeded")
+
+
+def _warn_if_stuck(job: "Job") -> None:
+    from fleet.client import console, views
+    from fleet.client.follow import follow
+    from fleet.store import keys
+
+    connection = job._connection
+    with connection.using() as redis:
+        if not redis.exists(keys.LEADER):
+            if connection.local is None:
+                console.say("no coordinator is running; the job is stored, and starts when one does")
+            return
+    with contextlib.suppress(TimeoutError):
+        for update in follow(connection, job.id, timeout_s=_VERDICT_WAIT_S):
+            if update.record["sequence"]:
+                if views.unplaceable(update.record["reason"]):
+                    console.say(update.record["reason"])
+                return

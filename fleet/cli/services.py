@@ -1,0 +1,158 @@
+"""The commands that start and stop a fleet's processes."""
+
+import importlib
+import math
+import os
+import socket
+import sys
+import time
+from typing import Annotated, Any
+
+from typer import Option
+
+from fleet.cli.common import AsJson, pairs, print_json
+from fleet.model.errors import SpecError, UnavailableError
+from fleet.system import processes
+from fleet.system.settings import Settings
+
+Cpus = Annotated[float | None, Option(metavar="C", min=0, help="CPUs to offer. Default: those found.")]
+Gpus = Annotated[int | None, Option(metavar="G", min=0, help="GPUs to offer. Default: those found.")]
+Custom = Annotated[list[str] | None, Option(metavar="K=N", help="A custom resource to offer.")]
+
+_WARM_WAIT_S = 300.0
+
+
+def up(
+    nodes: Annotated[
+        int | None, Option(metavar="N", min=1, max=64, help="Workers to start. Default: 1.")
+    ] = None,
+    cpus: Cpus = None,
+    gpus: Gpus = None,
+    resource: Custom = None,
+    as_json: AsJson = False,
+) -> None:
+    """Start the local fleet, and keep it running until `fleet down`. Sizes are for each node."""
+    from fleet.client import connection, views
+    from fleet.client.local import Shape
+
+    _amounts(cpus, resource)
+    current = connection.current()
+    local = _local(current)
+    shape = current.defaults.shape = Shape(nodes or 1, cpus, gpus, tuple(resource or ()))
+    if local.running and shape != Shape() and local.card.shape != shape:
+        raise SpecError("the local fleet is already running at another size; `fleet down` stops it")
+    current.redis()
+    card, deadline = local.card, time.monotonic() + _WARM_WAIT_S
+    while True:
+        if not local.running:
+            raise UnavailableError(local.why_stopped())
+        with current.history() as history:
+            found = [views.node(record) for record in history.nodes() if record["since"] >= card.started_at]
+        if sum(node["state"] == "ready" and node["warm"] for node in found) >= card.shape.nodes:
+            break
+        if time.monotonic() > deadline:
+            raise UnavailableError(
+                f"the local fleet's workers have not joined; see the logs in {local.folder}"
+            )
+        time.sleep(0.05)
+    local.pin.touch()
+    if as_json:
+        print_json({"redis_url": card.redis_url, "storage": card.storage, "nodes": found})
+    else:
+        print(
+            f"the local fleet is up, with {', '.join(node['name'] for node in found)}; `fleet down` stops it"
+        )
+
+
+def down() -> None:
+    """Stop the local fleet. Unfinished jobs go on when it next starts."""
+    from fleet.client import connection
+
+    current = connection.current()
+    if not _local(current).stop():
+        print("the local fleet is not running")
+        return
+    with current.history() as history:
+        waiting = [record["id"] for record in history.records() if record["state"] in ("queued", "running")]
+    print("the local fleet has stopped")
+    if waiting:
+        print(f"unfinished jobs go on when it next starts, unless cancelled: {', '.join(waiting)}")
+
+
+def coordinator() -> None:
+    """Run a coordinator for the fleet at FLEET_REDIS_URL. Of several, one leads and the rest stand by."""
+    from fleet.coordinator.main import serve
+
+    serve(Settings.load())
+    sys.stderr.flush()
+    os._exit(0)  # Threads that wait on storage or Redis have nothing left to say.
+
+
+def worker(
+    name: Annotated[str | None, Option(help="Unique in the fleet. Default: the host's name.")] = None,
+    cpus: Cpus = None,
+    gpus: Gpus = None,
+    memory: Annotated[str | None, Option(metavar="SIZE", help="Memory to offer, such as 64GiB.")] = None,
+    resource: Custom = None,
+    label: Annotated[list[str] | None, Option(metavar="K=V", help="A label that jobs can select.")] = None,
+    stretch: Annotated[bool, Option(hidden=True)] = False,
+    share: Annotated[str, Option(hidden=True)] = "0/1",
+) -> None:
+    """Run this machine's worker for the fleet at FLEET_REDIS_URL."""
+    name = socket.gethostname() if name is None else name
+    if not (0 < len(name) <= 100 and all(c.isascii() and (c.isalnum() or c in "._-") for c in name)):
+        raise SpecError(
+            f"a node's name is 1 to 100 letters, digits, dots, dashes and underscores (got {name!r})"
+        )
+    custom, labels = _amounts(cpus, resource), pairs("--label", label)
+    sys.path.insert(0, processes.INSTALL_ROOT)  # Ours, even if the user has a `workers` on PYTHONPATH.
+    importlib.import_module("workers")
+    del sys.path[0]
+    from workers.main import Offer, serve
+
+    part, parts = map(int, share.split("/"))
+    offer = Offer.detect(
+        cpus=cpus,
+        gpus=gpus,
+        memory=_size(memory),
+        custom=custom,
+        labels=labels,
+        stretch=stretch,
+        share=(part, parts),
+    )
+    serve(Settings.load(), name, offer)
+
+
+def _local(current: Any) -> Any:
+    if current.local is None:
+        raise SpecError(
+            "this command is for the local fleet, but FLEET_REDIS_URL names another; unset it first"
+        )
+    return current.local
+
+
+def _amounts(cpus: float | None, resource: list[str] | None) -> dict[str, float]:
+    if cpus is not None and not math.isfinite(cpus):
+        raise SpecError(f"--cpus takes a number (got {cpus})")
+    custom = {}
+    for key, value in pairs("--resource", resource).items():
+        if key.lower() in ("cpu", "gpu", "memory"):
+            raise SpecError(f"{key} is not a custom resource; use --cpus, --gpus or --memory")
+        try:
+            custom[key] = float(value)
+        except ValueError:
+            custom[key] = math.nan
+        if not 0 <= custom[key] < 1e15:
+            raise SpecError(f"--resource {key} takes a number, 0 or more (got {value!r})")
+    return custom
+
+
+def _size(given: str | None) -> int | None:
+    if given is None:
+        return None
+    from pydantic import ByteSize, TypeAdapter, ValidationError
+
+    try:
+        return int(TypeAdapter(ByteSize).validate_python(given))
+    except ValidationError:
+        raise SpecError(f"--memory takes a size such as 64GiB (got {given!r})") from None

@@ -1,0 +1,1 @@
+"""Submitting jobs and following them, and the local fleet."""

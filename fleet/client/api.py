@@ -1,0 +1,101 @@
+"""The functions of the top-level `fleet` package."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from fleet.client import connection
+from fleet.client.job import Job
+from fleet.client.local import Shape
+from fleet.model.errors import SpecError, UnavailableError
+from fleet.system.settings import absolute
+
+if TYPE_CHECKING:
+    from fleet.client.submission import Target
+
+
+def init(
+    address: str | None = None,
+    *,
+    num_cpus: float | None = None,
+    num_gpus: int | None = None,
+    resources: Mapping[str, float] | None = None,
+    runtime_env: Mapping[str, Any] | None = None,
+    log_to_driver: bool = True,
+    ignore_reinit_error: bool = False,
+    include_dashboard: bool | None = None,
+    object_store_memory: int | None = None,
+    namespace: str | None = None,
+    logging_level: int | str | None = None,
+    configure_logging: bool = True,
+) -> None:
+    """Choose a fleet and connect to it now. Without this, the first submission does so by the settings.
+
+    `address` is a Redis URL, "local", or "auto" for a fleet that is already there. The sizes apply when this
+    call starts the local fleet. `runtime_env` may hold "env_vars" and "working_dir" for every job.
+    `object_store_memory`, `namespace` and the two logging arguments have no meaning here.
+    """
+    if connection.configured():
+        if ignore_reinit_error:
+            return
+        raise RuntimeError(
+            "fleet.init() has been called; call fleet.shutdown() first, or pass ignore_reinit_error=True"
+        )
+    runtime_env = runtime_env or {}
+    for key in runtime_env.keys() - {"env_vars", "working_dir"}:
+        raise SpecError(f"runtime_env[{key!r}] is not supported; only 'env_vars' and 'working_dir' are")
+    if include_dashboard:
+        raise SpecError("include_dashboard is not supported; watch jobs with `fleet status` or Flower")
+    for name, amount in {"num_cpus": num_cpus or 0, "num_gpus": num_gpus or 0, **(resources or {})}.items():
+        if not 0 <= amount < 1e15:
+            raise SpecError(f"{name} should be a number, 0 or more (got {amount!r})")
+    custom = tuple(f"{name}={amount}" for name, amount in (resources or {}).items())
+    folder = runtime_env.get("working_dir")
+    defaults = connection.Defaults(
+        address=None if address == "auto" else address,
+        shape=Shape(1, num_cpus, num_gpus, custom, stretch=num_cpus is None),
+        env=dict(runtime_env.get("env_vars", {})),
+        working_dir=folder and absolute(folder),
+        show_logs=log_to_driver,
+    )
+    connection.configure(defaults)
+    try:
+        _connect(connection.current(), address, sized=defaults.shape != Shape(stretch=True))
+    except BaseException:
+        connection.configure(None)
+        raise
+
+
+def _connect(current: connection.Connection, address: str | None, *, sized: bool) -> None:
+    if sized and current.local is None:
+        raise SpecError(
+            "num_cpus, num_gpus and resources size the local fleet; this one's workers declare their own"
+        )
+    if sized and current.local and current.local.running:
+        import warnings
+
+        warnings.warn(
+            "the local fleet is already running, so it keeps its size; `fleet down` stops it", stacklevel=3
+        )
+    if current.redis(start=address != "auto") is None:
+        raise UnavailableError("there is no fleet to join: set FLEET_REDIS_URL, or run `fleet up`")
+
+
+def is_initialized() -> bool:
+    return connection.configured()
+
+
+def shutdown() -> None:
+    """Let go of the fleet. Jobs carry on; a local fleet that started by itself stops once it has none."""
+    connection.configure(None)
+    connection.close_all()
+
+
+def submit(target: "Target" = None, /, **options: Any) -> Job:
+    """Queue a job and return its handle.
+
+    `target` is a script, a job file, a command (a list, or a string to split) or a spec as a mapping.
+    `options` are the spec's keys, such as `workers=2`, and win over the target's own.
+    """
+    from fleet.client import submission
+
+    return submission.submit_command(target, options)

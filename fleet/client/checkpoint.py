@@ -1,0 +1,68 @@
+"""A folder of files that training can resume from, on disk or in S3."""
+
+import contextlib
+import json
+import os
+import tempfile
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, Self
+
+from fleet.model import layout
+from fleet.model.errors import MissingObjectError
+from fleet.store import manifests
+from fleet.store.storage import open_storage
+from fleet.system.settings import absolute
+
+
+class Checkpoint:
+    """`path` is a folder or an s3:// address. Reading a committed checkpoint checks it against its manifest."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = absolute(path)
+
+    @classmethod
+    def from_directory(cls, path: str | os.PathLike[str]) -> Self:
+        if not os.path.isdir(os.path.expanduser(path)):
+            raise NotADirectoryError(
+                f"{os.fspath(path)} is not a folder; pass the folder that holds the files"
+            )
+        return cls(path)
+
+    def to_directory(self, path: str | os.PathLike[str] | None = None) -> str:
+        """Copy the files into `path`, or a new temporary folder, and return where they are."""
+        target = tempfile.mkdtemp(prefix="checkpoint-") if path is None else absolute(path)
+        if target != self.path:
+            manifests.fetch(self.path, Path(target))
+        return target
+
+    @contextlib.contextmanager
+    def as_directory(self) -> Iterator[str]:
+        """The files as a local folder, to read. A download is deleted afterwards."""
+        if "://" in self.path:
+            with tempfile.TemporaryDirectory(prefix="checkpoint-") as folder:
+                yield self.to_directory(folder)
+        else:
+            manifests.verify_in_place(self.path)
+            yield self.path
+
+    def get_metadata(self) -> dict[str, Any]:
+        try:
+            return dict(json.loads(open_storage(self.path).get(layout.METADATA_FILE)))
+        except MissingObjectError:
+            return {}
+
+    def set_metadata(self, metadata: Mapping[str, Any]) -> None:
+        open_storage(self.path).put(layout.METADATA_FILE, json.dumps(dict(metadata)).encode())
+
+    def update_metadata(self, metadata: Mapping[str, Any]) -> None:
+        self.set_metadata({**self.get_metadata(), **metadata})
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Checkpoint) and other.path == self.path
+
+    def __hash__(self) -> int:
+        return hash(self.path)
+
+    def __repr__(self) -> str:
+        return f"Checkpoint({self.path!r})"

@@ -1,0 +1,139 @@
+"""A client's way to its fleet: the one at FLEET_REDIS_URL, or else the local one."""
+
+import atexit
+import contextlib
+import os
+import threading
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from fleet.client.local import LocalFleet, Shape
+from fleet.model.errors import UnavailableError
+from fleet.store.history import History
+from fleet.store.storage import Storage, agreed, open_storage
+from fleet.system.settings import Settings
+
+
+@dataclass
+class Defaults:
+    """What `fleet.init` chose."""
+
+    address: str | None = None
+    shape: Shape = field(default_factory=lambda: Shape(stretch=True))
+    env: dict[str, str] = field(default_factory=dict)
+    working_dir: str | None = None
+    show_logs: bool = True
+
+
+class Connection:
+    def __init__(self, settings: Settings, defaults: Defaults) -> None:
+        self.settings, self.defaults = settings, defaults
+        self.local = None if settings.redis_url else LocalFleet(settings)
+        self._pid = os.getpid()
+        self._lock = threading.RLock()
+        self._redis: Any = None
+        self._address: Any = None
+        self._published: str | None = None
+
+    def redis(self, *, start: bool = True) -> Any:
+        """With `start` false, None for a local fleet that is not running."""
+        with self._lock:
+            card = self.local and self.local.card
+            if (
+                self.local
+                and self._redis is not None
+                and not (self.local.running and card and card.redis_url == self._address.url)
+            ):
+                self.close()
+            if self._redis is None:
+                self._open(start)
+            return self._redis
+
+    def storage(self) -> Storage:
+        if self.local and self._redis is None:
+            return open_storage(self.local.storage)
+        if self._published is None:
+            self._published = self._address.open()[1].get("storage")
+        url = agreed(self.settings.storage, self._published)
+        if url is None:
+            raise UnavailableError(
+                f"no coordinator has run on the Redis at {self._address} yet; start `fleet coordinator`, "
+                "or set FLEET_STORAGE to queue jobs for one"
+            )
+        return open_storage(url)
+
+    @contextlib.contextmanager
+    def using(self, *, start: bool = True) -> Iterator[Any]:
+        """The Redis client, with its errors turned into ones that say what to do."""
+        client = self.redis(start=start)
+        if client is None:
+            yield None
+            return
+        from redis import RedisError
+
+        try:
+            yield client
+        except RedisError as error:
+            if self.local and not self.local.running:
+                raise UnavailableError(self.local.why_stopped()) from None
+            raise self._address.unavailable(error) from None
+
+    @contextlib.contextmanager
+    def history(self) -> Iterator[History]:
+        with self.using(start=False) as client:
+            yield History(client, self.storage)
+
+    def close(self) -> None:
+        with self._lock:
+            client, self._redis = self._redis, None
+            if client is not None and self._pid == os.getpid():
+                if self.local:
+                    self.local.detach(client)
+                client.close()
+
+    def _open(self, start: bool) -> None:
+        url = self.settings.redis_url
+        if self.local:
+            card = self.local.attach(self.defaults.shape if start else None)
+            if card is None:
+                return
+            url, self._published = card.redis_url, card.storage
+        from fleet.store.address import Address
+
+        assert url
+        self._address = Address(url)
+        self._redis, config = self._address.open()
+        self._published = self._published or config.get("storage")
+
+
+_connections: dict[Settings, Connection] = {}
+_defaults: Defaults | None = None
+_lock = threading.Lock()
+
+
+def current() -> Connection:
+    """The connection that the settings now call for. It keeps a local fleet up until `close_all`."""
+    defaults = _defaults or Defaults()
+    settings = Settings.load()
+    if defaults.address:
+        settings = replace(settings, redis_url=None if defaults.address == "local" else defaults.address)
+    with _lock:
+        connection = _connections.setdefault(settings, Connection(settings, defaults))
+    connection.defaults = defaults
+    return connection
+
+
+def configure(defaults: Defaults | None) -> None:
+    global _defaults
+    _defaults = defaults
+
+
+def configured() -> bool:
+    return _defaults is not None
+
+
+@atexit.register
+def close_all() -> None:
+    for connection in list(_connections.values()):
+        connection.close()

@@ -1,0 +1,90 @@
+"""Following a job: catch up by cursor, then sleep until pub/sub says that there is more."""
+
+import contextlib
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from fleet.client.connection import Connection
+from fleet.model.errors import UnavailableError
+from fleet.model.layout import Feed
+from fleet.store import keys
+from fleet.store.documents import Document
+from fleet.store.history import FINISHED, History
+
+_LOOK_ANYWAY_S = 1.0
+"""Pub/sub drops messages without a word, so a wake-up is only ever a hint."""
+
+
+@dataclass
+class Update:
+    record: Document
+    rows: dict[Feed, list[Document]] = field(default_factory=dict)
+    trouble: str | None = None
+    """Redis is away. The job is not affected, and we keep trying."""
+
+
+def follow(
+    connection: Connection, job_id: str, feeds: Sequence[Feed] = (), timeout_s: float | None = None
+) -> Iterator[Update]:
+    """Yields at least once a second. Ends after the job has finished and every row has been given."""
+    deadline = None if timeout_s is None else time.monotonic() + timeout_s
+    cursors = dict.fromkeys(feeds, 0)
+    with connection.history() as history:
+        record = history.record(job_id)
+    start = record["state"] not in FINISHED
+    while True:
+        try:
+            with connection.using(start=start) as redis, _subscription(redis, job_id) as bell:
+                start = False
+                if redis is None and record["state"] not in FINISHED and connection.local:
+                    raise UnavailableError(connection.local.why_stopped())
+                history = History(redis, connection.storage)
+                while True:
+                    # The record first: if it says that the job has finished, the feeds are already whole.
+                    record = history.record(job_id)
+                    update = Update(record)
+                    for feed in feeds:
+                        update.rows[feed], cursors[feed] = history.read(job_id, feed, cursors[feed])
+                    yield update
+                    more = any(update.rows.values())
+                    if record["state"] in FINISHED:
+                        if not more:
+                            return
+                    else:
+                        _sleep(bell, _remaining(job_id, deadline) * (not more))
+        except UnavailableError as error:
+            if connection.local and not connection.local.running:
+                with connection.history() as history:
+                    record = history.record(job_id)
+                if record["state"] not in FINISHED:
+                    raise
+            yield Update(record, trouble=str(error))
+            time.sleep(min(0.25, _remaining(job_id, deadline)))
+
+
+@contextlib.contextmanager
+def _subscription(redis: Any, job_id: str) -> Iterator[Any]:
+    if redis is None:
+        yield None
+        return
+    with contextlib.closing(redis.pubsub()) as bell:
+        bell.subscribe(keys.wake(job_id))
+        bell.get_message(timeout=5)
+        yield bell
+
+
+def _sleep(bell: Any, timeout_s: float) -> None:
+    if bell.get_message(timeout=timeout_s):
+        for _ in range(1000):
+            if not bell.get_message(timeout=0):
+                break
+
+
+def _remaining(job_id: str, deadline: float | None) -> float:
+    if deadline is None:
+        return _LOOK_ANYWAY_S
+    if time.monotonic() >= deadline:
+        raise TimeoutError(f"job {job_id} has not finished; it carries on")
+    return min(_LOOK_ANYWAY_S, max(0.0, deadline - time.monotonic()))

@@ -1,0 +1,154 @@
+"""A handle on a job. Any process can get one from the job's id."""
+
+import contextlib
+import os
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, Literal
+
+from fleet.client import connection as connections
+from fleet.client import text, views
+from fleet.client.checkpoint import Checkpoint
+from fleet.client.connection import Connection
+from fleet.client.follow import follow
+from fleet.client.result import Result
+from fleet.model.errors import FleetError, JobNotFoundError
+from fleet.store import keys, manifests, outputs
+from fleet.store.documents import Document
+from fleet.store.history import FINISHED
+from fleet.store.storage import open_storage
+
+_ARCHIVE_WAIT_S = 10.0
+
+
+class Job:
+    def __init__(self, job_id: str, connection: Connection) -> None:
+        self.id = job_id
+        self._connection = connection
+
+    def status(self) -> dict[str, Any]:
+        """What `fleet status --json` prints."""
+        status, local = views.status(self._record()), self._connection.local
+        if local and status["state"] in ("queued", "running") and not local.running:
+            status.update(state="queued", reason="the local fleet is not running; `fleet up` starts it")
+        return status
+
+    def wait(self, timeout: float | None = None) -> str:
+        """Wait for the job to end, and return its state. Raises TimeoutError, leaving the job running."""
+        for update in follow(self._connection, self.id, timeout_s=timeout):
+            state: str = update.record["state"]
+        return state
+
+    def result(self, timeout: float | None = None, *, raise_on_error: bool = True) -> Result:
+        """Wait for the job to end. Raises `TrainingFailedError` unless it succeeded or `raise_on_error` is off."""
+        self.wait(timeout)
+        with self._connection.using(start=False) as redis:
+            # So that Result.from_path sees the same at once, whatever then happens to the fleet.
+            deadline = time.monotonic() + _ARCHIVE_WAIT_S
+            while redis and redis.hexists(keys.UNARCHIVED, self.id) and time.monotonic() < deadline:
+                time.sleep(0.005)
+        with self._connection.history() as history:
+            result = Result(history.record(self.id), history.rows(self.id, "results"))
+        if result.error and raise_on_error:
+            raise result.error
+        return result
+
+    def cancel(self) -> None:
+        """Stop the job for good. Returns at once; `wait` sees it end."""
+        self._request("cancel")
+
+    def pause(self) -> None:
+        """Stop the job's ranks and free their resources, until `resume`."""
+        self._request("pause")
+
+    def resume(self) -> None:
+        """Queue a paused job again. It starts from its latest checkpoint."""
+        self._request("resume")
+
+    def logs(self, rank: int | None = None, follow: bool = False) -> Iterator[str]:
+        """The log's lines, tagged with their ranks. With `follow`, goes on until the job ends."""
+        for row in self._log_rows(follow):
+            if rank is None or row.get("rank") == rank:
+                yield from (f"{text.tag(row)} {text.plain(line)}" for line in row["lines"])
+
+    def metrics(self) -> list[dict[str, Any]]:
+        """Every rank's reports and logs, as `fleet metrics --json` prints them."""
+        with self._connection.history() as history:
+            return views.metrics(history.rows(self.id, "results"))
+
+    def checkpoints(self) -> list[dict[str, Any]]:
+        """The run's committed checkpoints, oldest first, as `fleet checkpoints --json` prints them."""
+        return [
+            views.checkpoint(manifest)
+            for manifest in manifests.read_all(open_storage(self._record()["root"]))
+        ]
+
+    def download(self, path: str | os.PathLike[str], checkpoint: str = "latest") -> list[str]:
+        """Copy a checkpoint to `path`/checkpoint and the outputs to `path`/outputs. Returns those that it made.
+
+        `checkpoint` is "latest", "best" or a checkpoint's id.
+        """
+        record, target, made = self._record(), Path(path), []
+        if chosen := self._choose(record, checkpoint):
+            made.append(chosen.to_directory(target / "checkpoint"))
+        if outputs.fetch(open_storage(record["home"]), self.id, target / "outputs"):
+            made.append(str((target / "outputs").absolute()))
+        return made
+
+    def __repr__(self) -> str:
+        return f"Job({self.id!r})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return get_job, (self.id,)
+
+    def _record(self) -> Document:
+        with self._connection.history() as history:
+            return history.record(self.id)
+
+    def _log_rows(self, following: bool) -> Iterator[Document]:
+        if following:
+            for update in follow(self._connection, self.id, ["log"]):
+                yield from update.rows.get("log", [])
+        else:
+            with self._connection.history() as history:
+                yield from history.rows(self.id, "log")
+
+    def _request(self, action: Literal["cancel", "pause", "resume"]) -> None:
+        from fleet.model.events import Requested
+        from fleet.store import inbox
+
+        state = self._record()["state"]
+        if state in FINISHED:
+            if action != "cancel":
+                raise FleetError(f"cannot {action} job {self.id}: it has ended ({state})")
+            return
+        with self._connection.using() as redis:
+            inbox.request(redis, Requested(self.id, action))
+
+    def _choose(self, record: Document, which: str) -> Checkpoint | None:
+        kept = manifests.read_all(open_storage(record["root"]))
+        spec = record["spec"] or {}
+        if which == "best":
+            if not spec.get("checkpoint_score"):
+                raise FleetError(
+                    f"job {self.id} has no checkpoint score, so none is best; choose one by its id"
+                )
+            return Result(record, []).get_best_checkpoint(spec["checkpoint_score"], spec["checkpoint_order"])
+        if which != "latest":
+            kept = [manifest for manifest in kept if manifest["id"] == which]
+            if not kept:
+                raise FleetError(f"job {self.id} has no checkpoint {which!r}; `fleet checkpoints` lists them")
+        return Checkpoint(kept[-1]["path"]) if kept else None
+
+
+def get_job(job_id: str) -> Job:
+    """A handle on the job with this id or, failing that, the newest recent job with this name."""
+    connection = connections.current()
+    with connection.history() as history:
+        with contextlib.suppress(JobNotFoundError):
+            return Job(history.record(job_id)["id"], connection)
+        for record in reversed(history.records()):
+            if (record["spec"] or {}).get("name") == job_id:
+                return Job(record["id"], connection)
+    raise JobNotFoundError(f"there is no job {job_id!r}; `fleet jobs` lists them")

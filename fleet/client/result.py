@@ -1,0 +1,149 @@
+"""How a job turned out."""
+
+import base64
+import functools
+import os
+import pickle
+from collections.abc import Iterable, Mapping
+from typing import Any, Literal, Self
+
+from fleet.client import views
+from fleet.client.checkpoint import Checkpoint
+from fleet.model import layout
+from fleet.model.errors import (
+    ControllerError,
+    JobNotFoundError,
+    MissingObjectError,
+    TrainingFailedError,
+    WorkerGroupError,
+)
+from fleet.store import manifests
+from fleet.store.documents import Document
+from fleet.store.history import History
+from fleet.store.storage import open_storage
+from fleet.system.settings import absolute
+
+
+class Result:
+    """A run's metrics, checkpoints and outcome.
+
+    Attributes:
+        metrics: rank 0's last report, or None if it made none.
+        metrics_history: rank 0's reports in order, without those that a restart superseded.
+        checkpoint: the latest checkpoint, or None.
+        best_checkpoints: each kept checkpoint with its metrics; by score with the best last, else by age.
+        error: why the job did not succeed, or None.
+        path: where the run's checkpoints are stored.
+    """
+
+    def __init__(self, record: Document, rows: Iterable[Document]) -> None:
+        self._record = record
+        self.path: str = record["root"]
+        self.error = error_of(record)
+        self.metrics_history: list[dict[str, Any]] = [
+            row["metrics"]
+            for row in views.metrics(rows)
+            if row["rank"] == 0 and row["kind"] == "report" and not row["superseded"]
+        ]
+        kept = [(Checkpoint(m["path"]), m["metrics"]) for m in manifests.read_all(open_storage(self.path))]
+        self.checkpoint: Checkpoint | None = kept[-1][0] if kept else None
+        # A run that had already reached its end resumes, finds nothing to do, and reports nothing.
+        last = self.metrics_history or [metrics for _, metrics in kept]
+        self.metrics: dict[str, Any] | None = last[-1] if last else None
+        spec = record["spec"] or {}
+        self.best_checkpoints = _ranked(
+            kept, spec.get("checkpoint_score"), spec.get("checkpoint_order", "max")
+        )
+
+    @classmethod
+    def from_path(cls, path: str | os.PathLike[str]) -> Self:
+        """Read a run from its `path`, with no fleet running. Of several jobs in one run, the latest."""
+        root = absolute(path)
+        parent, _, leaf = root.rpartition("/jobs/")
+        home = root
+        records = History(None, lambda: open_storage(home)).records()
+        if not records and leaf and "/" not in leaf:
+            home = parent
+            records = list(
+                filter(None, [History(None, lambda: open_storage(home)).stored_record(f"jobs/{leaf}")])
+            )
+        if not records:
+            raise JobNotFoundError(f"there is no run at {root}; pass a Result's path, or STORAGE_PATH/NAME")
+        record = {**records[-1], "root": root, "home": home}
+        return cls(record, History(None, lambda: open_storage(home)).rows(record["id"], "results"))
+
+    @functools.cached_property
+    def return_value(self) -> Any:
+        """What rank 0's training function returned."""
+        record = self._record
+        if record["outcome"] != "succeeded":
+            return None
+        key = layout.return_value(record["id"], record["attempts"][-1]["number"])
+        try:
+            return pickle.loads(open_storage(record["home"]).get(key))
+        except MissingObjectError:
+            return None
+
+    @property
+    def metrics_dataframe(self) -> Any:
+        """`metrics_history` as a pandas DataFrame, nested keys joined by `/`. Needs pandas."""
+        import pandas
+
+        return pandas.json_normalize(self.metrics_history, sep="/")
+
+    def get_best_checkpoint(self, metric: str, mode: Literal["min", "max"]) -> Checkpoint:
+        if mode not in ("min", "max"):
+            raise ValueError(f"mode must be 'min' or 'max', not {mode!r}")
+        scored = [item for item in self.best_checkpoints if manifests.score(item[1], metric) is not None]
+        if not scored:
+            names = sorted({name for _, metrics in self.best_checkpoints for name in metrics})
+            raise RuntimeError(f"no checkpoint has a number for {metric!r}; their metrics are {names}")
+        return _ranked(scored, metric, mode)[-1][0]
+
+    def __repr__(self) -> str:
+        return f"Result(metrics={self.metrics}, checkpoint={self.checkpoint}, error={self.error!r}, path={self.path!r})"
+
+
+def error_of(record: Document) -> TrainingFailedError | None:
+    if record["outcome"] == "cancelled":
+        return TrainingFailedError(f"job {record['id']} was cancelled")
+    cause = record["error"]
+    if cause is None:
+        return None
+    if cause["kind"] != "process":
+        return ControllerError(exception_of(cause), describe(cause))
+    return WorkerGroupError(describe(cause), exceptions_of(record["attempts"][-1]["failures"]))
+
+
+def describe(failure: Document, *, traceback: bool = True) -> str:
+    who = " on ".join(
+        filter(None, (None if failure["rank"] is None else f"rank {failure['rank']}", failure["node"]))
+    )
+    if failure["traceback"] and traceback:
+        return f"{who} failed with {failure['type']}:\n{failure['traceback']}" + (
+            "" if failure["message"][:200] in failure["traceback"] else f"\n{failure['message']}"
+        )
+    return f"{who or 'the job'} failed with {failure['type']}: {failure['message']}"
+
+
+def exceptions_of(failures: Iterable[Document]) -> dict[int, BaseException]:
+    return {failure["rank"]: exception_of(failure) for failure in failures if failure["rank"] is not None}
+
+
+def exception_of(failure: Document) -> BaseException:
+    """The rank's own exception where it can be rebuilt here, and otherwise one with its text."""
+    try:
+        error: BaseException = pickle.loads(base64.b64decode(failure["pickled"]))
+    except Exception:
+        error = RuntimeError(f"{failure['type']}: {failure['message']}")
+    return error
+
+
+def _ranked(
+    kept: list[tuple[Checkpoint, dict[str, Any]]], metric: str | None, mode: str
+) -> list[tuple[Checkpoint, dict[str, Any]]]:
+    def merit(item: tuple[Checkpoint, Mapping[str, Any]]) -> tuple[bool, float]:
+        score = manifests.score(dict(item[1]), metric)
+        return score is not None, (score or 0) * (1 if mode == "max" else -1)
+
+    return sorted(kept, key=merit)

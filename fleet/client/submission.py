@@ -1,0 +1,191 @@
+"""From what a user typed to an accepted job. Everything that can be checked is, before anything is stored."""
+
+import hashlib
+import os
+import shlex
+import shutil
+import site
+import sys
+import sysconfig
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from fleet.client import connection as connections
+from fleet.client.connection import Connection
+from fleet.client.job import Job
+from fleet.model import layout
+from fleet.model.errors import SpecError
+from fleet.model.spec import Function, JobSpec, Submitter, parse_spec
+from fleet.system.settings import absolute
+
+Target = str | os.PathLike[str] | Sequence[str] | Mapping[str, Any] | None
+
+
+def resolve(target: Target, options: Mapping[str, Any]) -> tuple[JobSpec, Path]:
+    """The spec for a script, a job file, a command or a mapping, and the folder that it is to run in."""
+    folder, source = Path.cwd(), ""
+    if isinstance(target, str | os.PathLike):
+        path = os.fspath(target)
+        target = [path] if os.path.exists(path) or not isinstance(target, str) else _split(path)
+    if target is None or isinstance(target, Mapping):
+        fields = dict(target or {})
+    elif target and Path(target[0]).suffix.lower() in (".yaml", ".yml", ".json"):
+        from fleet.client import jobfile
+
+        if len(target) > 1:
+            raise SpecError(f"a job file takes no arguments (got {target[1]!r}); put options before it")
+        fields, folder, source = (
+            jobfile.load(Path(target[0])),
+            Path(target[0]).absolute().parent,
+            f"{target[0]}: ",
+        )
+    else:
+        fields = {"command": [os.fspath(word) if isinstance(word, os.PathLike) else word for word in target]}
+    try:
+        spec = _merge(fields, options)
+    except SpecError as error:
+        raise SpecError(f"{source}{error}") from None
+    assert spec.command
+    if spec.command[0].endswith(".py"):
+        spec = spec.model_copy(update={"command": ["python", *spec.command]})
+    folder = Path(spec.working_dir or folder)
+    if not folder.is_dir():
+        raise SpecError(f"the working folder {folder} does not exist")
+    return spec, folder
+
+
+def check_script(spec: JobSpec, folder: Path) -> Path | None:
+    """The script that the command runs, if it plainly runs one."""
+    assert spec.command
+    python, *arguments = [word for word in spec.command[:3] if word != "-u"]
+    if not (arguments and Path(python).name.startswith("python") and arguments[0].endswith(".py")):
+        return None
+    script = Path(os.path.abspath(folder / arguments[0]))
+    if not script.is_file():
+        where = "" if os.path.isabs(arguments[0]) else f" in {folder}"
+        raise SpecError(f"there is no script {arguments[0]}{where}; check the path")
+    return script
+
+
+def submit_command(target: Target, options: Mapping[str, Any]) -> Job:
+    connection = connections.current()
+    spec, folder = resolve(target, options)
+    script = check_script(spec, folder)
+    assert spec.command
+    program = spec.command[0]
+    if connection.local and program not in ("python", "python3"):
+        found = shutil.which(folder / program if "/" in program else program, path=spec.env.get("PATH"))
+        if found is None:
+            raise SpecError(
+                f"cannot run {program}: it is not a .py script, a job file or an executable on PATH"
+            )
+    if connection.local and spec.working_dir is None:
+        return _submit(connection, spec.model_copy(update={"working_dir": str(folder)}), {})
+    from fleet.client import packing
+
+    command = spec.command
+    if script:
+        if not script.is_relative_to(folder):
+            if spec.working_dir:
+                raise SpecError(f"{script} is outside the working folder {folder}, so it would not travel")
+            folder = script.parent
+        position = next(at for at, word in enumerate(command) if word.endswith(".py"))
+        command = [*command[:position], str(script.relative_to(folder)), *command[position + 1 :]]
+    code = packing.archive(folder, always=script, skip=connection.settings.home)
+    return _submit(
+        connection, spec.model_copy(update={"command": command, "working_dir": None}), {"code": code}
+    )
+
+
+def submit_function(
+    fields: Mapping[str, Any], function: bytes, callbacks: bytes | None, *, gated: bool, fresh: bool
+) -> Job:
+    connection = connections.current()
+    search = [path for path in map(Path, map(os.path.abspath, sys.path)) if not _is_installed(path)]
+    blobs = {"function": function, **({"callbacks": callbacks} if callbacks else {})}
+    chosen, folder = connection.defaults.working_dir, None
+    if connection.local and not chosen:
+        folder, import_path = os.getcwd(), [str(entry) for entry in search]
+    else:
+        from fleet.client import packing
+
+        root = Path(chosen) if chosen else _source_root(search)
+        blobs["code"] = packing.archive(root, source_only=not chosen, skip=connection.settings.home)
+        inside = [entry for entry in search if entry.is_relative_to(root)]
+        import_path = list(dict.fromkeys([*(str(entry.relative_to(root)) for entry in inside), "."]))
+    entry = Function(
+        blob=_digest(function),
+        python="{}.{}".format(*sys.version_info),
+        callbacks=_digest(callbacks) if callbacks else None,
+        gated=gated,
+        fresh=fresh,
+        import_path=import_path,
+    )
+    spec = _merge({**fields, "function": entry}, {}).model_copy(update={"working_dir": folder})
+    return _submit(connection, spec, blobs)
+
+
+def _submit(connection: Connection, spec: JobSpec, blobs: Mapping[str, bytes]) -> Job:
+    job_id = f"job-{os.urandom(6).hex()}"
+    update: dict[str, Any] = {"code": _digest(blobs["code"])} if "code" in blobs else {}
+    with connection.using() as redis:
+        from fleet.store import inbox
+
+        storage = connection.storage()
+        for data in blobs.values():
+            if not storage.exists(key := layout.blob(_digest(data))):
+                storage.put(key, data)
+        variables = connection.local and connection.local.remember_environment(job_id)
+        if variables:
+            update["submitter"] = Submitter(python=sys.executable, environment_file=str(variables))
+        try:
+            inbox.submit(redis, storage, job_id, spec.model_copy(update=update))
+        except BaseException:
+            if variables:
+                variables.unlink(missing_ok=True)
+            raise
+    return Job(job_id, connection)
+
+
+def _merge(fields: Mapping[str, Any], options: Mapping[str, Any]) -> JobSpec:
+    """`fleet.init`'s defaults, then the fields, then the options. Mappings are merged key by key."""
+    defaults = connections.current().defaults
+    merged: dict[str, Any] = {"env": defaults.env, "working_dir": defaults.working_dir}
+    for name, value in (*fields.items(), *options.items()):
+        both = isinstance(value, Mapping) and isinstance(merged.get(name), Mapping)
+        merged[name] = {**merged[name], **value} if both else value
+    for name in ("working_dir", "storage_path", "start_from"):
+        value = getattr(merged.get(name), "path", merged.get(name))
+        if isinstance(value, str | os.PathLike):
+            merged[name] = absolute(value)
+    return parse_spec(merged)
+
+
+def _split(command: str) -> list[str]:
+    try:
+        return shlex.split(command)
+    except ValueError as error:
+        raise SpecError(f"cannot split the command {command!r}: {error}") from None
+
+
+def _digest(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()
+
+
+def _is_installed(path: Path) -> bool:
+    """Whether it belongs to the interpreter or its packages, which the nodes have for themselves."""
+    paths = sysconfig.get_paths()
+    roots = (paths["stdlib"], paths["scripts"], *site.getsitepackages(), site.getusersitepackages())
+    return any(path.is_relative_to(root) for root in roots)
+
+
+def _source_root(search: list[Path]) -> Path:
+    """The folder whose Python source travels with a function: the one that its script imports from."""
+    script = getattr(sys.modules.get("__main__"), "__file__", None)
+    # A notebook has no script, a launcher such as pytest is not the user's, and `-m` imports from here.
+    if script and os.path.isfile(script) and not _is_installed(Path(script).absolute()):
+        beside = Path(script).resolve().parent
+        if beside in search:
+            return beside
+    return Path.cwd()

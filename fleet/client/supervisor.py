@@ -1,0 +1,199 @@
+"""The process that runs the local fleet: a private Redis, the coordinator and the workers."""
+
+import contextlib
+import json
+import os
+import secrets
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import time
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+from urllib.parse import unquote
+
+from fleet.client.local import Card, LocalFleet, Shape
+from fleet.system import files, processes
+from fleet.system.settings import Settings
+
+_LOOK_EVERY_S = 0.5
+_LOG_BYTES = 16 << 20
+_CRASHES_ALLOWED = 3
+
+
+class StartError(Exception):
+    pass
+
+
+@dataclass
+class Service:
+    command: list[str]
+    log: Path
+    lock: int
+    process: "subprocess.Popen[bytes] | None" = None
+    crashes: list[float] = field(default_factory=list)
+
+    def start(self) -> None:
+        if self.log.exists() and self.log.stat().st_size > _LOG_BYTES:
+            self.log.replace(self.log.with_suffix(".old.log"))
+        with self.log.open("ab") as log:
+            # Each holds the `running` lock, so no second fleet can start while any of them lives.
+            self.process = subprocess.Popen(
+                self.command,
+                stdout=log,
+                stderr=log,
+                pass_fds=[self.lock],
+                preexec_fn=lambda: processes.signal_on_parent_death(signal.SIGTERM),
+            )
+
+    @property
+    def alive(self) -> bool:
+        return self.process is not None and self.process.poll() is None
+
+    def revive(self) -> None:
+        if not self.alive:
+            self.crashes = [at for at in (*self.crashes, time.monotonic()) if time.monotonic() - at < 10]
+            if len(self.crashes) >= _CRASHES_ALLOWED:
+                raise self.failure()
+            self.start()
+
+    def failure(self) -> StartError:
+        last = self.log.read_text(errors="replace").strip().rpartition("\n")[2][-500:]
+        return StartError(f"{self.log.stem} exited, saying {last!r}; see {self.log}")
+
+
+def main() -> None:
+    if os.fork():
+        return  # The client reaps this parent, and is left with no child to outlive it.
+    os.setsid()
+    brief = json.loads(sys.argv[1])
+    fleet, stopping = LocalFleet(Settings.load()), threading.Event()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, lambda *_: stopping.set())
+    tiers: list[list[Service]] = []
+    try:
+        url = _start(fleet, brief, tiers)
+        print("ready", flush=True)
+        os.dup2(2, 1)
+        _supervise(fleet, url, tiers, stopping)
+    except StartError as error:
+        (fleet.folder / "failure").write_text(str(error))
+    finally:
+        for tier in reversed(tiers):
+            _stop(tier)
+
+
+def _start(fleet: LocalFleet, brief: dict[str, Any], tiers: list[list[Service]]) -> str:
+    def service(name: str, *command: str) -> Service:
+        return Service(list(command), fleet.folder / f"{name}.log", brief["lock"])
+
+    started_at = time.time()
+    password = secrets.token_hex(24)
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    data = fleet.folder / "redis"
+    data.mkdir(exist_ok=True)
+    quoted = "".join(f"\\x{byte:02x}" for byte in os.fsencode(data))
+    files.write_private(
+        fleet.folder / "redis.conf",
+        f'bind 127.0.0.1\nport {port}\nrequirepass {password}\ndir "{quoted}"\n'
+        'appendonly yes\nappendfsync everysec\nauto-aof-rewrite-min-size 16mb\nsave ""\nmaxmemory-policy noeviction\n',
+    )
+    server = service("redis", brief["server"], str(fleet.folder / "redis.conf"))
+    tiers.append([server])
+    server.start()
+    while not _answers(port, password):
+        if not server.alive:
+            raise server.failure()
+        time.sleep(0.005)
+    url = f"redis://:{password}@127.0.0.1:{port}/0"
+    os.environ.update(FLEET_REDIS_URL=url, FLEET_STORAGE=brief["storage"])
+    shape = Shape(**brief["shape"])
+    options = [
+        f"--{name}={value}"
+        for name, value in (("cpus", shape.cpus), ("gpus", shape.gpus))
+        if value is not None
+    ]
+    options += [f"--resource={resource}" for resource in shape.resources] + ["--stretch"] * shape.stretch
+    names = ["local"] if shape.nodes == 1 else [f"local-{number + 1}" for number in range(shape.nodes)]
+    workers = [
+        service(
+            f"worker-{name}",
+            *processes.python_module(
+                "fleet", "worker", f"--name={name}", f"--share={number}/{shape.nodes}", *options
+            ),
+        )
+        for number, name in enumerate(names)
+    ]
+    coordinator = service("coordinator", *processes.python_module("fleet", "coordinator"))
+    tiers += [[coordinator], workers]
+    for member in (*workers, coordinator):
+        member.start()
+    files.write_private(
+        fleet.card_file, json.dumps(asdict(Card(url, brief["storage"], os.getpid(), started_at, shape)))
+    )
+    return url
+
+
+def _supervise(fleet: LocalFleet, url: str, tiers: list[list[Service]], stopping: threading.Event) -> None:
+    from fleet.store.address import Address
+
+    redis = Address(url).connect()
+    while not stopping.wait(_LOOK_EVERY_S):
+        for service in (service for tier in tiers for service in tier):
+            service.revive()
+        _forget_environments(fleet, redis)
+        if not fleet.card_file.exists():
+            return  # FLEET_HOME has been deleted, so nobody could ever stop us.
+        lock = files.lock(fleet.folder / "clients", wait=False)
+        if lock is not None:
+            if fleet.unneeded(redis):
+                break  # With the lock held, so that a new client waits and then starts a new fleet.
+            os.close(lock)
+    _forget_environments(fleet, redis)
+
+
+def _forget_environments(fleet: LocalFleet, redis: Any) -> None:
+    """Submitters' variables can hold credentials, so they go as soon as their jobs end."""
+    from redis import RedisError
+
+    from fleet.store import keys
+
+    with contextlib.suppress(OSError, RedisError):
+        for path in fleet.environments.glob("*.json"):
+            job_id = unquote(path.stem)
+            known, active, live = (
+                redis.pipeline()
+                .exists(keys.record(job_id))
+                .sismember(keys.ACTIVE, job_id)
+                .sismember(keys.LIVE, job_id)
+            ).execute()
+            if not (active or live) and (known or time.time() - path.stat().st_mtime > 3600):
+                path.unlink()
+
+
+def _answers(port: int, password: str) -> bool:
+    """Without the Redis library, whose import would delay the workers' start."""
+    with contextlib.suppress(OSError), socket.create_connection(("127.0.0.1", port), 1) as connection:
+        connection.sendall(f"AUTH {password}\r\nPING\r\nQUIT\r\n".encode())
+        return b"+PONG" in connection.makefile("rb").read()
+    return False
+
+
+def _stop(tier: list[Service]) -> None:
+    running = [service.process for service in tier if service.process]
+    for process in running:
+        process.terminate()
+    for process in running:
+        try:
+            process.wait(25)
+        except subprocess.TimeoutExpired:
+            process.kill()
+            process.wait()
+
+
+if __name__ == "__main__":
+    main()

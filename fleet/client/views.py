@@ -1,0 +1,141 @@
+"""Stored records and rows, in the shapes that `--json` and the Python API promise."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from fleet.model import resources
+from fleet.store.documents import Document
+
+_HIDDEN_SPEC = ("submitter", "version")
+
+
+def status(record: Document) -> Document:
+    spec = record["spec"] or {}
+    return {
+        **summary(record),
+        "attempts": [_attempt(attempt) for attempt in record["attempts"]],
+        "error": _error(record["error"]),
+        "failures": record["failures"],
+        "warnings": record["warnings"],
+        "path": record["root"],
+        "spec": {key: value for key, value in spec.items() if key not in _HIDDEN_SPEC} or None,
+    }
+
+
+def summary(record: Document) -> Document:
+    spec = record["spec"] or {}
+    return {
+        "id": record["id"],
+        "name": spec.get("name") or _default_name(spec),
+        "state": record["state"],
+        "reason": record["reason"],
+        "workers": spec.get("workers", 0),
+        "priority": spec.get("priority", 0),
+        "submitted_at": record["submitted_at"],
+        "finished_at": record["finished_at"],
+    }
+
+
+def node(record: Document) -> Document:
+    info = record["info"]
+    unhealthy = record["state"] == "ready" and info["problem"]
+    return {
+        "name": info["name"],
+        "state": "unhealthy" if unhealthy else record["state"],
+        "reason": unhealthy or record["reason"],
+        "address": info["address"],
+        "pid": info["pid"],
+        "warm": info["warm"],
+        "resources": resources.to_amounts(info["resources"]),
+        "used": resources.to_amounts(record["used"]),
+        "labels": info["labels"],
+    }
+
+
+def checkpoint(manifest: Document) -> Document:
+    shown = ("id", "job_id", "attempt", "index", "path", "time", "metrics", "ranks")
+    return {
+        **{key: manifest[key] for key in shown},
+        "size": sum(file["size"] for file in manifest["files"]),
+        "files": [file["path"] for file in manifest["files"]],
+    }
+
+
+def metrics(rows: Iterable[Document]) -> list[Document]:
+    """Every report and log in a results feed. One is superseded once a later attempt starts from before it."""
+    found: dict[tuple[int, int, int], Document] = {}
+    for row in rows:
+        if row["kind"] in ("report", "log"):
+            shown = {key: row[key] for key in ("attempt", "rank", "kind", "index", "time", "metrics")}
+            found.setdefault((row["attempt"], row["rank"], row["serial"]), {**shown, "superseded": False})
+        elif row["kind"] == "started":
+            origin = row["resume_from"]
+            point = (
+                (origin["attempt"], origin["index"])
+                if origin and origin["job_id"] == row["job_id"]
+                else (0, 0)
+            )
+            for earlier in found.values():
+                # A log's index is the number of reports before it.
+                earlier["superseded"] |= (
+                    earlier["attempt"],
+                    earlier["index"] + (earlier["kind"] == "log"),
+                ) > point
+    return list(found.values())
+
+
+def _attempt(attempt: Document) -> Document:
+    failures = attempt["failures"]
+    if attempt["ended_at"] is None:
+        state = "running"
+    else:
+        state = (
+            "failed"
+            if failures
+            else "stopped"
+            if any(r["interrupted"] for r in attempt["ranks"])
+            else "succeeded"
+        )
+    origin = attempt["resume_from"]
+    return {
+        "number": attempt["number"],
+        "state": state,
+        "started_at": attempt["started_at"],
+        "ended_at": attempt["ended_at"],
+        "nodes": list(dict.fromkeys(rank["node"] for rank in attempt["ranks"])),
+        "ranks": [
+            {"rank": number, **{key: rank[key] for key in ("node", "pid", "gpus", "exit_code")}}
+            for number, rank in enumerate(attempt["ranks"])
+        ],
+        "checkpoint": origin and origin["path"],
+        "checkpoint_read": attempt["resumed"],
+        "stall": _stall(attempt["stall"]),
+        "error": _error(failures[0] if failures else None),
+    }
+
+
+def _stall(stall: Document | None) -> Document | None:
+    if stall is None or stall["verdict"] is None:
+        return None
+    return {
+        "message": stall["verdict"],
+        "stacks": {rank: stack["text"] for rank, stack in stall["stacks"].items()},
+    }
+
+
+def _error(failure: Document | None) -> dict[str, Any] | None:
+    return failure and {
+        key: failure[key] for key in ("rank", "node", "type", "message", "traceback", "exit_code")
+    }
+
+
+def _default_name(spec: Document) -> str:
+    command = spec.get("command") or ["function" if spec else "rejected"]
+    return str(next((word for word in command[:3] if word.endswith(".py")), command[0])).rpartition("/")[2][
+        :60
+    ]
+
+
+def unplaceable(reason: str) -> bool:
+    """Whether a waiting job's reason is that it needs more than the fleet has."""
+    return reason.startswith("no present nodes")

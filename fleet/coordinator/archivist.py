@@ -1,0 +1,67 @@
+"""The thread that keeps storage abreast of Redis."""
+
+import threading
+import time
+from typing import Any
+
+import redis
+import structlog
+
+from fleet.model import limits
+from fleet.model.errors import FleetError
+from fleet.store import archive, keys
+from fleet.store.storage import Storage
+
+log = structlog.get_logger()
+
+_EVERY_S = 10.0
+_OR_BYTES = 1 * limits.MIB
+
+
+class Archivist(threading.Thread):
+    """Archives a job at once when it ends or has written a lot, and every few seconds while it changes."""
+
+    def __init__(self, client: Any, storage: Storage, over: threading.Event) -> None:
+        super().__init__(name="archivist", daemon=True)
+        self._redis, self._storage, self._over = client, storage, over
+        self._bell = threading.Event()
+        self._due: dict[str, float] = {}
+        self._failed: set[str] = set()
+
+    def hurry(self, finished: list[str]) -> None:
+        if finished:
+            self._bell.set()
+
+    def finish(self) -> None:
+        """After the term: archive everything, so that a stopped fleet's history is whole."""
+        self._bell.set()
+        self.join()
+        self._round(everything=True)
+
+    def run(self) -> None:
+        while not self._over.is_set():
+            try:
+                self._round(everything=False)
+            except redis.RedisError as error:
+                log.warning("could not archive", error=str(error))
+            self._bell.wait(1.0)
+            self._bell.clear()
+
+    def _round(self, *, everything: bool) -> None:
+        backlog, now = archive.backlog(self._redis), time.monotonic()
+        live = self._redis.smismember(keys.LIVE, list(backlog)) if backlog else []
+        self._due = {job_id: self._due.get(job_id, now + _EVERY_S) for job_id in backlog}
+        for (job_id, size), unfinished in zip(backlog.items(), live, strict=True):
+            urgent = (size >= _OR_BYTES or not unfinished) and job_id not in self._failed
+            if everything or urgent or now >= self._due[job_id]:
+                self._save(job_id)
+
+    def _save(self, job_id: str) -> None:
+        try:
+            archive.save(self._redis, self._storage, job_id)
+            self._failed.discard(job_id)
+            del self._due[job_id]
+        except FleetError as error:
+            self._failed.add(job_id)
+            self._due[job_id] = time.monotonic() + 2
+            log.warning("could not archive; the job stays in Redis meanwhile", job=job_id, error=str(error))

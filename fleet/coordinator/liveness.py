@@ -1,0 +1,39 @@
+"""Telling a dead node from a quiet network."""
+
+import time
+from typing import Any
+
+from fleet.model.events import NodeGone
+from fleet.model.state import State
+from fleet.store import keys
+
+
+class Liveness:
+    """Counts only the silence that this leader was there to hear.
+
+    No two hosts' clocks are compared, and time that we spent frozen, or that Redis spent away, is not held
+    against a node.
+    """
+
+    def __init__(self, redis: Any, timeout_s: float, period_s: float) -> None:
+        self._redis, self._timeout_s, self._period_s = redis, timeout_s, period_s
+        self._heard: dict[str, tuple[bytes | None, float]] = {}
+        self._checked_at = time.monotonic()
+
+    def lost(self, state: State) -> list[NodeGone]:
+        beats = self._redis.hgetall(keys.BEATS)
+        now = time.monotonic()
+        elapsed, self._checked_at = min(now - self._checked_at, 1.5 * self._period_s), now
+        heard, gone = {}, []
+        for node in state.nodes.values():
+            if node.state == "ready":
+                incarnation = node.info.incarnation
+                beat = beats.get(incarnation.encode())
+                last, silence = self._heard.get(incarnation, (b"", 0.0))
+                silence = silence + elapsed if beat == last else 0.0
+                heard[incarnation] = beat, silence
+                if silence >= self._timeout_s:
+                    reason = f"no heartbeat for {self._timeout_s:g} s"
+                    gone.append(NodeGone(node.info.name, incarnation, "lost", reason))
+        self._heard = heard
+        return gone

@@ -1,0 +1,104 @@
+"""One term as leader: take events, decide, commit, and only then send."""
+
+import os
+import threading
+import time
+from typing import Any
+
+import structlog
+
+from fleet.coordinator.archivist import Archivist
+from fleet.coordinator.dispatch import Dispatcher
+from fleet.coordinator.intake import Intake
+from fleet.coordinator.liveness import Liveness
+from fleet.core import decide
+from fleet.model import codec, commands, events
+from fleet.model.commands import Decision
+from fleet.model.errors import FormatError
+from fleet.store import keys
+from fleet.store.address import FORMAT_VERSION
+from fleet.store.ledger import LEASE_S, Ledger
+from fleet.store.storage import Storage
+from fleet.system.settings import Settings
+
+log = structlog.get_logger()
+
+
+class Term:
+    def __init__(
+        self, redis: Any, ledger: Ledger, dispatcher: Dispatcher, storage: Storage, settings: Settings
+    ) -> None:
+        self._redis, self._ledger, self._dispatcher, self._storage = redis, ledger, dispatcher, storage
+        self._timeout_s = settings.node_timeout_s
+        self._state = ledger.load()
+        # Redis's clock, carried forward by ours, so that deadlines mean the same to every leader.
+        seconds, microseconds = redis.time()
+        self._epoch = seconds + microseconds / 1e6 - time.monotonic()
+        self._over = threading.Event()
+        self._archivist = Archivist(redis, storage, self._over)
+
+    def run(self, stopping: threading.Event) -> None:
+        config = {"version": FORMAT_VERSION, "storage": self._storage.url, "node_timeout_s": self._timeout_s}
+        self._redis.hset(keys.CONFIG, mapping=config)
+        self._archivist.start()
+        Intake(self._redis, self._storage, self._over).start()
+        try:
+            self._lead(stopping)
+        finally:
+            self._over.set()
+        self._archivist.finish()
+
+    def _lead(self, stopping: threading.Event) -> None:
+        period_s = min(LEASE_S, self._timeout_s) / 4
+        liveness = Liveness(self._redis, self._timeout_s, period_s)
+        self._step([events.TookOver()], drained=False)
+        next_round = 0.0
+        while True:
+            last = stopping.is_set()
+            batch: list[events.Event] = []
+            if self._now() >= next_round:
+                self._ledger.check()
+                batch += liveness.lost(self._state)
+                next_round = self._now() + period_s
+            wake_at = (
+                0.0 if batch or last or self._state.replan else min([next_round, *self._state.due.values()])
+            )
+            entries, drained = self._ledger.take(wake_at - self._now())
+            batch += filter(None, map(_decode, entries))
+            self._step(batch, drained=drained and not last)
+            if last:
+                return
+
+    def _step(self, batch: list[events.Event], *, drained: bool) -> None:
+        decision = Decision(self._now(), os.urandom(8).hex())
+        for event in (*batch, events.Tick(drained)):
+            decide(self._state, event, decision)
+        if batch or decision.jobs:
+            self._ledger.commit(decision)
+            self._dispatcher.send(decision.sends)
+            self._archivist.hurry([job.id for job in decision.jobs.values() if job.finished_at is not None])
+            _log(batch, decision)
+
+    def _now(self) -> float:
+        return self._epoch + time.monotonic()
+
+
+def _decode(entry: bytes) -> events.Event | None:
+    try:
+        return codec.decode_event(entry)
+    except (FormatError, ValueError) as error:
+        log.error("skipped an event that cannot be read", error=str(error)[:500])
+        return None
+
+
+def _log(batch: list[events.Event], decision: Decision) -> None:
+    for event in batch:
+        if isinstance(event, events.NodeJoined):
+            log.info("node is ready", node=event.info.name, warm=event.info.warm)
+        elif isinstance(event, events.NodeGone):
+            log.warning(f"node {event.state}", node=event.name, reason=event.reason)
+    for write in decision.writes:
+        if isinstance(write, commands.Note):
+            attempts = decision.jobs[write.job_id].attempts
+            say = log.warning if write.warning else log.info
+            say(write.text, job=write.job_id, attempt=attempts[-1].number if attempts else None)

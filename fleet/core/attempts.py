@@ -1,0 +1,101 @@
+"""An attempt's mechanics, the same for a gang and a driver: reserve, send, instruct, release, close."""
+
+import hashlib
+import re
+from dataclasses import replace
+from typing import Literal
+
+from fleet.core import placement, story
+from fleet.model.commands import Close, Decision, Instruct, Open, StartRank
+from fleet.model.state import Attempt, Committed, Failure, Job, Order, Plan, Rank, State, StopCause
+
+_RESEND_AFTER_S = 2.0
+_FAILURES_KEPT = 32
+
+# What a rank sees when a peer has gone. Such an error is the root cause only if there is no other.
+_PEER_ERROR = re.compile(
+    r"Connection (closed|reset) by peer|Broken pipe|Read error|Connection refused|connectFullMesh"
+    r"|gloo/transport|NCCL (error|communicator)|ncclRemoteError|Dist(Network|Store|Backend)Error"
+)
+
+
+def begin(
+    state: State,
+    out: Decision,
+    job: Job,
+    role: Literal["gang", "driver"],
+    ranks: list[Rank],
+    resume_from: Committed | None = None,
+) -> Attempt:
+    """Reserve every rank's bundle, and only then send the tasks."""
+    number = (job.attempts[-1].number if job.attempts else 0) + (role == "gang")
+    token = hashlib.sha256(f"{out.seed} {job.id} {role} {number}".encode()).hexdigest()[:16]
+    attempt = Attempt(number, token, role, ranks, started_at=out.now, resume_from=resume_from)
+    for rank in ranks:
+        node = out.nodes[rank.node] = state.nodes[rank.node]
+        placement.book(node, rank, +1)
+    addresses = {rank.node: state.nodes[rank.node].info.address for rank in ranks}
+    out.writes.append(Open(Plan(job.id, job.wanted, job.storage, job.home, job.root, attempt, addresses)))
+    _instruct(state, out, attempt, attempt.order)
+    send_unclaimed(out, job, attempt)
+    return attempt
+
+
+def send_unclaimed(out: Decision, job: Job, attempt: Attempt) -> None:
+    """Celery can lose a task that it has taken, so tasks are sent until they are claimed."""
+    attempt.sends += 1
+    attempt.resend_at = out.now + _RESEND_AFTER_S * min(attempt.sends, 5)
+    out.sends += [
+        StartRank(job.id, attempt.number, attempt.token, number, rank.node, attempt.sends)
+        for number, rank in enumerate(attempt.ranks)
+        if rank.state == "sent"
+    ]
+
+
+def stop(state: State, out: Decision, attempt: Attempt, cause: StopCause) -> None:
+    """A pause gives ranks the longest to exit, so any other cause may cut it short."""
+    if attempt.order.stop in (None, "pause") and not attempt.exited:
+        set_order(state, out, attempt, replace(attempt.order, stop=cause))
+
+
+def set_order(state: State, out: Decision, attempt: Attempt, order: Order) -> None:
+    if order != attempt.order:
+        attempt.order = order
+        _instruct(state, out, attempt, order)
+
+
+def record_failure(attempt: Attempt, failure: Failure) -> None:
+    if failure.rank is not None and any(known.rank == failure.rank for known in attempt.failures):
+        return
+    attempt.failures = sorted([*attempt.failures, failure], key=_distance_from_root)[:_FAILURES_KEPT]
+
+
+def release(state: State, out: Decision, rank: Rank) -> None:
+    if rank.state != "exited":
+        rank.state = "exited"
+        node = out.nodes[rank.node] = state.nodes[rank.node]
+        placement.book(node, rank, -1)
+        state.replan = True
+
+
+def close(state: State, out: Decision, job: Job, attempt: Attempt) -> None:
+    """From here on, nothing that carries this attempt's token is accepted."""
+    attempt.ended_at = out.now
+    out.writes.append(Close(attempt.token))
+    _instruct(state, out, attempt, None)
+    story.touch(state, out, job)
+
+
+def _instruct(state: State, out: Decision, attempt: Attempt, order: Order | None) -> None:
+    for name in dict.fromkeys(rank.node for rank in attempt.ranks):
+        node = state.nodes.get(name)
+        if node and node.state == "ready":
+            out.writes.append(Instruct(node.info.incarnation, attempt.token, order))
+
+
+def _distance_from_root(failure: Failure) -> int:
+    if failure.kind != "process":
+        return 2 if failure.kind == "node" else 0
+    if _PEER_ERROR.search(f"{failure.type} {failure.message}"):
+        return 3
+    return 1

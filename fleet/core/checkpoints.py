@@ -1,0 +1,220 @@
+"""When ranks' parts become a checkpoint, and when they never will."""
+
+from dataclasses import replace
+
+from fleet.core import attempts, retention, story
+from fleet.model import layout, limits
+from fleet.model.commands import Decision, Discard, Forget, Publish, Remember
+from fleet.model.events import PartReported, PartStored, Published
+from fleet.model.state import Attempt, Committed, File, Job, Manifest, Pending, State
+
+_DRAIN_S = 120.0
+"""How long a failed attempt's uploads may hold up its successor."""
+
+_ADVICE = (
+    "Every rank must call report() the same number of times; use fleet.train.log() for values that only "
+    "some ranks have, or report(..., complete=True) for a checkpoint that one rank writes alone."
+)
+
+
+def add_part(out: Decision, job: Job, attempt: Attempt, event: PartReported) -> None:
+    rank = attempt.ranks[event.rank]
+    if event.serial <= rank.parts:
+        return
+    rank.parts, rank.reports = event.serial, max(rank.reports, event.index)
+    pending = _find(attempt, event.checkpoint_id)
+    if pending is None:
+        pending = Pending(event.checkpoint_id, job.next_checkpoint, event.index, event.complete)
+        job.next_checkpoint += 1
+        attempt.pending.append(pending)
+    if pending.manifest is None:
+        pending.parts[event.rank] = event.part
+    if event.rank == 0 and event.part.ordinal >= 2 and attempt.solo_at is None:
+        attempt.solo_at = out.now + limits.SOLO_WAIT_S
+
+
+def store_part(attempt: Attempt, event: PartStored) -> None:
+    pending = _find(attempt, event.checkpoint_id)
+    if pending and pending.manifest is None and (part := pending.parts.get(event.rank)):
+        part.files, part.requires, part.error = event.files, event.requires, event.error
+
+
+def abandon_uploads(attempt: Attempt, node: str) -> bool:
+    """Give up on a lost node's uploads. Says whether it had any."""
+    parts = [part for pending in attempt.pending for part in pending.parts.values()]
+    lost = [part for part in parts if part.files is None and attempt.ranks[part.rank].node == node]
+    for part in lost:
+        part.files, part.error = [], f"node {node} was lost during the upload"
+    return bool(lost)
+
+
+def settle(state: State, out: Decision, job: Job, attempt: Attempt) -> None:
+    """Commit or refuse each waiting checkpoint whose fate is known."""
+    ended = attempt.exited
+    # Ranks that save and exit when asked to have ended as cleanly as ranks that finish.
+    clean = ended and not attempt.failures and all(rank.exit_code == 0 for rank in attempt.ranks)
+    if ended and not attempt.succeeded and attempt.drain_until is None:
+        attempt.drain_until = out.now + _DRAIN_S
+    overdue = attempt.drain_until is not None and out.now >= attempt.drain_until
+    solo = not any(rank.reports for rank in attempt.ranks[1:]) and (
+        clean or (attempt.solo_at is not None and (ended or out.now >= attempt.solo_at))
+    )
+    passed = min(rank.reports for rank in attempt.ranks)
+    for pending in sorted(attempt.pending, key=lambda pending: pending.index):
+        if pending.manifest:
+            continue
+        uploaded = all(part.files is not None for part in pending.parts.values())
+        if pending.complete or solo or passed >= pending.index:
+            if uploaded:
+                _judge(out, job, attempt, pending)
+            elif overdue:
+                _drop(out, job, attempt, pending, "its upload did not finish in time")
+        elif clean and uploaded:
+            behind = [number for number, rank in enumerate(attempt.ranks) if rank.reports < pending.index]
+            _refuse(out, job, attempt, pending, f"rank {story.some(behind)} never made that report")
+        elif ended and (overdue or not clean):
+            _drop(out, job, attempt, pending, None)
+    watch = max([attempt.order.watch, *(p.index for p in attempt.pending if not p.complete)])
+    attempts.set_order(state, out, attempt, replace(attempt.order, watch=watch))
+
+
+def deadlines(attempt: Attempt) -> list[float | None]:
+    return [attempt.solo_at, attempt.drain_until] if attempt.pending else []
+
+
+def record_commit(state: State, out: Decision, job: Job, attempt: Attempt, event: Published) -> None:
+    pending = _find(attempt, event.checkpoint_id)
+    if pending is None or pending.manifest is None:
+        return
+    if event.error:
+        attempt.storage_error = event.error
+        _drop(out, job, attempt, pending, event.error)
+        return
+    attempt.pending.remove(pending)
+    attempt.commits += 1
+    attempt.storage_error = None
+    lead = pending.parts[min(pending.parts)]
+    path = layout.join(job.root, layout.slot(pending.id), lead.folder)
+    checkpoint = Committed(
+        pending.id, pending.number, job.id, attempt.number, pending.index, path, lead.score
+    )
+    job.checkpoints.append(checkpoint)
+    job.checkpoints.sort(key=lambda checkpoint: checkpoint.number)
+    out.writes.append(Remember(job.id, checkpoint))
+    story.milestone(out, job, "checkpoint", attempt=attempt.number, index=pending.index, path=path)
+    if job.wanted.checkpoint_score and lead.score is None and attempt.commits == 1:
+        story.warn(
+            out,
+            job,
+            f"checkpoint {pending.index} has no number for {job.wanted.checkpoint_score!r} among its metrics; "
+            "such checkpoints rank last",
+        )
+    _replace_refused(out, job, None)
+    prune(state, out, job)
+
+
+def prune(state: State, out: Decision, job: Job) -> None:
+    for checkpoint in retention.surplus(state, job):
+        forget(out, job, checkpoint.id)
+        _discard(out, job, checkpoint.id)
+
+
+def forget(out: Decision, job: Job, checkpoint_id: str) -> None:
+    job.checkpoints = [checkpoint for checkpoint in job.checkpoints if checkpoint.id != checkpoint_id]
+    out.writes.append(Forget(job.id, checkpoint_id))
+
+
+def resend(out: Decision, job: Job) -> None:
+    waiting = job.attempt.pending if job.attempt else []
+    out.sends += [Publish(job.id, job.root, pending.manifest) for pending in waiting if pending.manifest]
+    out.sends += [Discard(job.id, job.root, checkpoint_id) for checkpoint_id in job.doomed]
+
+
+def _judge(out: Decision, job: Job, attempt: Attempt, pending: Pending) -> None:
+    parts = [pending.parts[rank] for rank in sorted(pending.parts)]
+    if error := next((part.error for part in parts if part.error), None):
+        attempt.storage_error = error
+        _drop(out, job, attempt, pending, error)
+        return
+    files: dict[str, File] = {}
+    conflicts = set()
+    for part in parts:
+        for file in part.files or []:
+            if files.setdefault(file.path, file).sha256 != file.sha256:
+                conflicts.add(file.path)
+    problem = None if pending.complete else _misalignment(attempt, pending)
+    if not pending.complete:
+        attempt.contributors.update(pending.parts)
+    if absent := sorted({name for part in parts for name in part.requires} - files.keys()):
+        problem = problem or f"it names {story.some(absent)}, which no rank supplied"
+    if problem:
+        _refuse(out, job, attempt, pending, problem)
+        return
+    if conflicts:
+        warning = (
+            f"ranks wrote different contents to {story.some(sorted(conflicts))}; the lowest rank's are kept"
+        )
+        if warning not in job.warnings:
+            story.warn(out, job, warning)
+    pending.manifest = Manifest(
+        id=pending.id,
+        number=pending.number,
+        job_id=job.id,
+        attempt=attempt.number,
+        index=pending.index,
+        folder=parts[0].folder,
+        metrics=parts[0].metrics,
+        ranks=[part.rank for part in parts],
+        files=list(files.values()),
+        time=out.now,
+    )
+    out.sends.append(Publish(job.id, job.root, pending.manifest))
+
+
+def _misalignment(attempt: Attempt, pending: Pending) -> str | None:
+    if 0 not in pending.parts or not pending.parts[0].files:
+        return "it has no files from rank 0"
+    if missing := sorted(attempt.contributors - pending.parts.keys()):
+        return f"rank {story.some(missing)} contributed to earlier checkpoints but not to this one"
+    first = pending.parts[0]
+    if other := next((part for part in pending.parts.values() if part.ordinal != first.ordinal), None):
+        return (
+            f"rank 0 has reported {story.count(first.ordinal, 'checkpoint')} and rank {other.rank} "
+            f"{other.ordinal}, so their files may be from different steps"
+        )
+    return None
+
+
+def _refuse(out: Decision, job: Job, attempt: Attempt, pending: Pending, why: str) -> None:
+    where = layout.join(job.root, layout.slot(pending.id))
+    _retire(
+        out, job, attempt, pending, f"{why}. {_ADVICE} Its files stay in {where} until the next checkpoint"
+    )
+    _replace_refused(out, job, pending.id)
+
+
+def _drop(out: Decision, job: Job, attempt: Attempt, pending: Pending, why: str | None) -> None:
+    _retire(out, job, attempt, pending, why)
+    _discard(out, job, pending.id)
+
+
+def _retire(out: Decision, job: Job, attempt: Attempt, pending: Pending, why: str | None) -> None:
+    attempt.pending.remove(pending)
+    story.milestone(out, job, "checkpoint", attempt=attempt.number, index=pending.index, path=None)
+    if why:
+        story.warn(out, job, f"the checkpoint of report {pending.index} was not committed: {why}")
+
+
+def _replace_refused(out: Decision, job: Job, checkpoint_id: str | None) -> None:
+    if job.refused:
+        _discard(out, job, job.refused)
+    job.refused = checkpoint_id
+
+
+def _discard(out: Decision, job: Job, checkpoint_id: str) -> None:
+    job.doomed.append(checkpoint_id)
+    out.sends.append(Discard(job.id, job.root, checkpoint_id))
+
+
+def _find(attempt: Attempt, checkpoint_id: str) -> Pending | None:
+    return next((pending for pending in attempt.pending if pending.id == checkpoint_id), None)

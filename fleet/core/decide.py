@@ -1,0 +1,100 @@
+"""The core's one entry point. An event records facts; the tick that ends each batch acts on them."""
+
+from fleet.core import attempts, checkpoints, lifecycle, membership, queue, stalls, story
+from fleet.model import events
+from fleet.model.commands import Decision, Remember
+from fleet.model.state import Attempt, Job, State
+
+
+def decide(state: State, event: events.Event, out: Decision) -> None:
+    """Apply one event to `state`, and add what changed and what to do to `out`."""
+    match event:
+        case events.Tick():
+            _tick(state, out, event.drained)
+        case events.Submitted():
+            _accept(state, out, event.job)
+        case events.NodeJoined():
+            membership.join(state, out, event.info)
+        case events.NodeGone():
+            membership.leave(state, out, event)
+        case events.TookOver():
+            for job in state.jobs.values():
+                checkpoints.resend(out, job)
+                for attempt in job.live:
+                    attempt.resend_at = out.now
+                state.due[job.id] = out.now
+        case _ if event.job_id in state.jobs:
+            _record(state, out, state.jobs[event.job_id], event)
+
+
+def _tick(state: State, out: Decision, drained: bool) -> None:
+    _advance_due(state, out)
+    if drained and state.replan:
+        queue.admit(state, out)
+        _advance_due(state, out)
+
+
+def _advance_due(state: State, out: Decision) -> None:
+    for job_id in [job_id for job_id, when in state.due.items() if when <= out.now]:
+        lifecycle.advance(state, out, state.jobs[job_id])
+
+
+def _accept(state: State, out: Decision, job: Job) -> None:
+    if job.id in state.jobs:
+        return
+    if job.spec is None:
+        job.state, job.finished_at = "failed", out.now
+        story.note(out, job, f"job failed: {job.reason}")
+        out.jobs[job.id] = job
+        return
+    state.sequence += 1
+    job.sequence = state.sequence
+    job.next_checkpoint = max((checkpoint.number + 1 for checkpoint in job.checkpoints), default=0)
+    out.writes += [Remember(job.id, checkpoint) for checkpoint in job.checkpoints]
+    state.jobs[job.id] = job
+    story.touch(state, out, job)
+
+
+def _record(state: State, out: Decision, job: Job, event: events.Event) -> None:
+    match event:
+        case events.Requested():
+            lifecycle.request(state, out, job, event.action)
+        case events.Published() if job.attempt:
+            checkpoints.record_commit(state, out, job, job.attempt, event)
+        case events.Discarded() if event.checkpoint_id in job.doomed:
+            job.doomed.remove(event.checkpoint_id)
+            if event.error:
+                story.warn(out, job, f"could not delete checkpoint {event.checkpoint_id}: {event.error}")
+        case events.Troubled() if event.text not in job.warnings[-3:]:
+            story.warn(out, job, event.text)
+        case events.RankEvent():
+            attempt = next((attempt for attempt in job.live if attempt.token == event.token), None)
+            if attempt is None:
+                return
+            _record_rank(state, out, job, attempt, event)
+    story.touch(state, out, job)
+
+
+def _record_rank(state: State, out: Decision, job: Job, attempt: Attempt, event: events.RankEvent) -> None:
+    rank = attempt.ranks[event.rank]
+    if isinstance(event, events.PartStored):
+        checkpoints.store_part(attempt, event)
+    elif rank.state == "exited":
+        return
+    match event:
+        case events.RankClaimed():
+            rank.state, rank.pid = "claimed", event.pid or rank.pid
+        case events.RankPassed():
+            rank.reports = max(rank.reports, event.reports)
+        case events.PartReported():
+            checkpoints.add_part(out, job, attempt, event)
+        case events.RankResumed():
+            attempt.resumed = True
+        case events.RankStalled() | events.RankRevived() | events.RankInspected():
+            stalls.record(state, out, job, attempt, event)
+        # Ranks that are told to stop take their peers' collectives down with them. That is no failure.
+        case events.RankFailed() if attempt.order.stop in (None, "failure"):
+            attempts.record_failure(attempt, event.failure)
+        case events.RankExited():
+            rank.reports, rank.exit_code, rank.interrupted = event.reports, event.exit_code, event.interrupted
+            attempts.release(state, out, rank)

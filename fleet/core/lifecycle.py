@@ -1,0 +1,185 @@
+"""A job's life: from the facts recorded so far, what happens next."""
+
+from dataclasses import asdict
+
+from fleet.core import attempts, checkpoints, stalls, story
+from fleet.model import limits
+from fleet.model.commands import Decision
+from fleet.model.state import Attempt, Failure, Job, Outcome, Rank, State
+
+_QUICK_FAILURE_S = 60.0
+_MAX_BACKOFF_S = 30.0
+
+
+def start(state: State, out: Decision, job: Job, ranks: list[Rank]) -> None:
+    resume_from = job.checkpoints[-1] if job.checkpoints else None
+    attempt = attempts.begin(state, out, job, "gang", ranks, resume_from)
+    if job.attempts:
+        # Only the latest attempt is described in full, so that a record stays small.
+        previous = job.attempts[-1]
+        previous.failures = previous.failures[:1]
+        for failure in previous.failures:
+            failure.pickled = None
+    job.attempts = [*job.attempts, attempt][-limits.ATTEMPTS_KEPT :]
+    job.state, job.reason = "running", ""
+    nodes = story.some(list(dict.fromkeys(rank.node for rank in ranks)))
+    origin = f", resuming from checkpoint {resume_from.path}" if resume_from else ""
+    story.note(out, job, f"attempt {attempt.number}: {story.count(len(ranks), 'rank')} on {nodes}{origin}")
+    story.milestone(
+        out,
+        job,
+        "started",
+        attempt=attempt.number,
+        job_id=job.id,
+        token=attempt.token,
+        world_size=len(ranks),
+        resume_from=resume_from and asdict(resume_from),
+    )
+    story.touch(state, out, job)
+
+
+def request(state: State, out: Decision, job: Job, action: str) -> None:
+    if action == "cancel":
+        if job.driver and job.outcome:
+            # Callbacks get to see the end of their job, unless the user will not wait for them.
+            attempts.stop(state, out, job.driver, "cancel")
+        conclude(out, job, "cancelled")
+    elif job.outcome is None and job.paused != (action == "pause"):
+        job.paused = action == "pause"
+        job.not_before = 0.0
+        story.note(out, job, f"asked to {action}")
+
+
+def conclude(out: Decision, job: Job, outcome: Outcome, error: Failure | None = None) -> None:
+    if job.outcome is None or (job.outcome == "succeeded" and outcome == "failed"):
+        job.outcome, job.error = outcome, error
+
+
+def advance(state: State, out: Decision, job: Job) -> None:
+    """Do whatever the job's facts now call for, and set when to look again."""
+    out.jobs[job.id] = job
+    if job.driver:
+        _advance_driver(state, out, job, job.driver)
+    if job.attempt:
+        _advance_gang(state, out, job, job.attempt)
+    _start_driver(state, out, job)
+    if job.attempt is None:
+        _rest(state, out, job)
+    deadlines: list[float | None] = [job.not_before]
+    for attempt in job.live:
+        if any(rank.state == "sent" for rank in attempt.ranks):
+            if out.now >= attempt.resend_at:
+                attempts.send_unclaimed(out, job, attempt)
+            deadlines.append(attempt.resend_at)
+        deadlines += [*checkpoints.deadlines(attempt), attempt.stall and attempt.stall.name_at]
+    ahead = [deadline for deadline in deadlines if deadline is not None and deadline > out.now]
+    if ahead and job.id in state.jobs:
+        state.due[job.id] = min(ahead)
+    else:
+        state.due.pop(job.id, None)
+
+
+def _advance_gang(state: State, out: Decision, job: Job, attempt: Attempt) -> None:
+    stalls.diagnose(out, job, attempt)
+    if attempt.failures:
+        attempts.stop(state, out, attempt, "failure")
+    elif job.outcome:
+        attempts.stop(state, out, attempt, "cancel")
+    elif job.paused:
+        attempts.stop(state, out, attempt, "pause")
+    checkpoints.settle(state, out, job, attempt)
+    if not attempt.exited:
+        stop = attempt.order.stop
+        stalled = attempt.stall and attempt.stall.verdict
+        job.reason = f"stopping its ranks after a {stop}" if stop else stalled or ""
+    elif attempt.pending:
+        job.reason = "storing its last checkpoints"
+    else:
+        attempts.close(state, out, job, attempt)
+        job.reason, attempt.stall = "", None
+        _judge(out, job, attempt)
+        checkpoints.prune(state, out, job)
+        failures = [asdict(failure) for failure in attempt.failures]
+        story.milestone(out, job, "ended", attempt=attempt.number, failures=failures, last=bool(job.outcome))
+
+
+def _judge(out: Decision, job: Job, attempt: Attempt) -> None:
+    """An attempt has ended: the job is over, or goes back to the queue."""
+    if job.outcome:
+        return
+    if not attempt.failures:
+        if attempt.succeeded and attempt.storage_error:
+            message = f"the last checkpoint could not be stored: {attempt.storage_error}"
+            conclude(out, job, "failed", Failure("setup", "StorageError", message))
+        elif attempt.succeeded:
+            conclude(out, job, "succeeded")
+        return
+    cause = attempt.failures[0]
+    job.failures += cause.kind == "process"
+    budget = job.wanted.max_failures
+    if cause.kind == "setup" or (budget != -1 and job.failures > budget):
+        conclude(out, job, "failed", cause)
+        return
+    if cause.kind == "checkpoint" and attempt.resume_from:
+        checkpoints.forget(out, job, attempt.resume_from.id)
+        story.warn(out, job, f"{cause.message}; falling back to the checkpoint before it, if there is one")
+        return
+    progressed = attempt.commits or out.now - attempt.started_at > _QUICK_FAILURE_S
+    job.quick_failures = 1 if progressed else job.quick_failures + 1
+    delay = (
+        0.0 if job.quick_failures == 1 else min(_MAX_BACKOFF_S, 0.5 * 2 ** min(job.quick_failures - 2, 10))
+    )
+    job.not_before = out.now + delay
+    when = f"in {delay:g} s" if delay else "now"
+    story.note(out, job, f"attempt {attempt.number} failed: {cause.headline()}; retrying {when}")
+
+
+def _advance_driver(state: State, out: Decision, job: Job, driver: Attempt) -> None:
+    cause = driver.failures[0] if driver.failures else None
+    if cause:
+        attempts.stop(state, out, driver, "failure")
+    if cause and cause.kind != "node":
+        conclude(out, job, "failed", cause)
+    if driver.exited:
+        attempts.close(state, out, job, driver)
+        job.driver = None
+        job.driver_done = cause is None or cause.kind != "node"
+
+
+def _needs_driver(job: Job) -> bool:
+    function = job.wanted.function
+    if not (function and function.callbacks and job.attempts) or job.driver or job.driver_done:
+        return False
+    return job.attempt is not None or job.outcome in ("succeeded", "failed")
+
+
+def _start_driver(state: State, out: Decision, job: Job) -> None:
+    if _needs_driver(job):
+        names = (job.attempts[-1].ranks[0].node, *state.nodes)
+        if name := next((n for n in names if n in state.nodes and state.nodes[n].open), None):
+            job.driver = attempts.begin(state, out, job, "driver", [Rank(name, {}, [])])
+
+
+def _rest(state: State, out: Decision, job: Job) -> None:
+    """The job has no attempt: it is waiting for one, paused, or on its way out."""
+    if job.outcome is None:
+        state.replan = True
+        if job.paused:
+            if job.state != "paused":
+                story.note(out, job, "paused")
+            job.state, job.reason = "paused", f"paused; `fleet resume {job.id}` continues it"
+        else:
+            job.state = "queued"
+            job.reason = "backing off after repeated failures" if job.not_before > out.now else job.reason
+    elif job.driver or _needs_driver(job):
+        job.reason = "running its callbacks"
+    elif job.doomed:
+        job.reason = "deleting old checkpoints"
+    else:
+        job.state, job.finished_at = job.outcome, out.now
+        job.reason = (
+            job.error.headline() if job.error else "cancelled on request" * (job.state == "cancelled")
+        )
+        story.note(out, job, f"job {job.state}" + (f": {job.reason}" if job.error else ""))
+        del state.jobs[job.id]
+        state.replan = True

@@ -1,0 +1,64 @@
+"""Naming the rank that a stalled gang is waiting for."""
+
+from dataclasses import replace
+
+from fleet.core import attempts, story
+from fleet.model import events
+from fleet.model.commands import Decision
+from fleet.model.state import Attempt, Failure, Job, Stall, State
+
+_STACKS_WAIT_S = 5.0
+
+
+def record(state: State, out: Decision, job: Job, attempt: Attempt, event: events.RankEvent) -> None:
+    stall = attempt.stall
+    if isinstance(event, events.RankStalled):
+        if stall is None or (event.fatal and not stall.fatal):
+            ranks = stall.ranks if stall else set()
+            stall = attempt.stall = Stall(event.silent_s, ranks, out.now + _STACKS_WAIT_S, event.fatal)
+            attempts.set_order(state, out, attempt, replace(attempt.order, dump=attempt.order.dump + 1))
+        stall.ranks.add(event.rank)
+    elif stall and isinstance(event, events.RankInspected) and stall.verdict is None:
+        stall.stacks[event.rank] = event.stack
+    elif stall and isinstance(event, events.RankRevived) and not stall.fatal:
+        stall.ranks.discard(event.rank)
+
+
+def diagnose(out: Decision, job: Job, attempt: Attempt) -> None:
+    stall = attempt.stall
+    if stall is None:
+        return
+    running = [number for number, rank in enumerate(attempt.ranks) if rank.state != "exited"]
+    stall.ranks.intersection_update(running)
+    if not stall.ranks:
+        if stall.verdict and attempt.order.stop is None:
+            story.note(out, job, "the stall is over")
+        attempt.stall = None
+    elif stall.verdict is None and (stall.stacks.keys() >= set(running) or out.now >= stall.name_at):
+        _name(out, job, attempt, stall)
+
+
+def _name(out: Decision, job: Job, attempt: Attempt, stall: Stall) -> None:
+    quiet = {rank: stack for rank, stack in stall.stacks.items() if stack.silent_s >= stall.silent_s / 2}
+    culprits = sorted(rank for rank, stack in quiet.items() if not stack.waiting) or sorted(stall.ranks)
+    node = attempt.ranks[culprits[0]].node
+    silence = f"no progress for {stall.silent_s:.0f} s"
+    stall.verdict = f"stalled: rank {story.some(culprits)} (on {node}) has made {silence}"
+    fate = (
+        "restarting the attempt"
+        if stall.fatal
+        else "it keeps running; set hang_timeout_s to restart on a stall"
+    )
+    story.warn(out, job, f"{stall.verdict}; {fate}")
+    alike: dict[str, list[int]] = {}
+    for rank in sorted(stall.stacks, key=lambda rank: (rank not in culprits, rank)):
+        alike.setdefault(stall.stacks[rank].text, []).append(rank)
+    for text, ranks in alike.items():
+        story.note(out, job, f"stack of rank {', '.join(map(str, ranks))}:\n{text}")
+    stall.stacks = {rank: stall.stacks[rank] for rank in culprits[:8] if rank in stall.stacks}
+    if stall.fatal and attempt.order.stop is None:
+        stack = stall.stacks.get(culprits[0])
+        message = f"{silence}, which is past hang_timeout_s"
+        attempts.record_failure(
+            attempt, Failure("process", "Hang", message, stack.text if stack else "", culprits[0], node)
+        )

@@ -1,0 +1,43 @@
+"""How the core records that a job has changed, and tells its user why."""
+
+from typing import Any
+
+from fleet.model.commands import Decision, Milestone, Note
+from fleet.model.state import Job, State
+
+_WARNINGS_KEPT = 10
+
+
+def touch(state: State, out: Decision, job: Job) -> None:
+    """Store the job, and have this batch's closing tick work out what follows."""
+    out.jobs[job.id] = job
+    state.due[job.id] = out.now
+
+
+def explain(out: Decision, job: Job, reason: str) -> None:
+    if job.reason != reason:
+        job.reason = reason
+        out.jobs[job.id] = job
+
+
+def note(out: Decision, job: Job, text: str) -> None:
+    out.writes.append(Note(job.id, text))
+
+
+def warn(out: Decision, job: Job, text: str) -> None:
+    """Goes to the log, and stays in the job's status."""
+    job.warnings = [*job.warnings, text][-_WARNINGS_KEPT:]
+    out.writes.append(Note(job.id, text, warning=True))
+
+
+def milestone(out: Decision, job: Job, kind: str, **fields: Any) -> None:
+    out.writes.append(Milestone(job.id, {"kind": kind, "time": out.now, **fields}))
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"
+
+
+def some(items: list[Any]) -> str:
+    shown = ", ".join(str(item) for item in items[:8])
+    return shown if len(items) <= 8 else f"{shown} and {len(items) - 8} more"

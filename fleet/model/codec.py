@@ -1,0 +1,44 @@
+"""The wire: versioned JSON for events, and JSON for the state's dataclasses."""
+
+import functools
+from typing import Any, TypeVar, cast, get_args
+
+from pydantic import TypeAdapter
+
+from fleet.model.errors import FormatError
+from fleet.model.events import Event
+from fleet.model.state import Job
+
+T = TypeVar("T")
+
+_EVENT_VERSION = b"1"
+_EVENTS = {kind.__name__.encode(): kind for kind in get_args(Event)}
+
+
+@functools.cache
+def _adapter(kind: type) -> TypeAdapter[Any]:
+    return TypeAdapter(kind)
+
+
+def encode(value: object) -> bytes:
+    kind: type = type(value)
+    return _adapter(kind).dump_json(value)
+
+
+def decode(kind: type[T], data: bytes) -> T:
+    return cast(T, _adapter(cast(type, kind)).validate_json(data))
+
+
+def encode_record(job: Job) -> bytes:
+    return _adapter(Job).dump_json(job, exclude={"checkpoints"})
+
+
+def encode_event(event: Event) -> bytes:
+    return b" ".join((_EVENT_VERSION, type(event).__name__.encode(), encode(event)))
+
+
+def decode_event(data: bytes) -> Event:
+    version, name, body = data.split(b" ", 2)
+    if version != _EVENT_VERSION or name not in _EVENTS:
+        raise FormatError(f"event {name[:80]!r} has version {version[:20]!r}; upgrade the coordinator")
+    return cast(Event, decode(_EVENTS[name], body))

@@ -1,0 +1,105 @@
+"""Things to do. With the changed jobs and nodes, the core's only output."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from fleet.model.state import Committed, Job, Manifest, Node, Order, Plan
+
+
+@dataclass(slots=True, frozen=True)
+class Open:
+    """Let an attempt's nodes read its plan and write to its job's feeds."""
+
+    plan: Plan
+
+
+@dataclass(slots=True, frozen=True)
+class Close:
+    token: str
+
+
+@dataclass(slots=True, frozen=True)
+class Instruct:
+    """Set one node's order for an attempt. None withdraws it, and the node kills what is left."""
+
+    incarnation: str
+    token: str
+    order: Order | None
+
+
+@dataclass(slots=True, frozen=True)
+class Dismiss:
+    """Withdraw all of a node's orders."""
+
+    incarnation: str
+
+
+@dataclass(slots=True, frozen=True)
+class Note:
+    """A line of the job's story, for its log."""
+
+    job_id: str
+    text: str
+    warning: bool = False
+
+
+@dataclass(slots=True, frozen=True)
+class Milestone:
+    """A row for the job's results feed, which drivers and followers read."""
+
+    job_id: str
+    row: dict[str, Any]
+
+
+@dataclass(slots=True, frozen=True)
+class Remember:
+    job_id: str
+    checkpoint: Committed
+
+
+@dataclass(slots=True, frozen=True)
+class Forget:
+    job_id: str
+    checkpoint_id: str
+
+
+@dataclass(slots=True, frozen=True)
+class StartRank:
+    job_id: str
+    attempt: int
+    token: str
+    rank: int
+    node: str
+    send: int
+
+
+@dataclass(slots=True, frozen=True)
+class Publish:
+    job_id: str
+    root: str
+    manifest: Manifest
+
+
+@dataclass(slots=True, frozen=True)
+class Discard:
+    job_id: str
+    root: str
+    checkpoint_id: str
+
+
+Write = Open | Close | Instruct | Dismiss | Note | Milestone | Remember | Forget
+"""Applied to Redis in the same transaction as the state."""
+
+Send = StartRank | Publish | Discard
+"""Carried out after the commit. Each is idempotent, and the state shows which are unanswered."""
+
+
+@dataclass(slots=True)
+class Decision:
+    now: float
+    seed: str
+    """Fresh randomness, from which attempts' tokens are derived."""
+    jobs: dict[str, Job] = field(default_factory=dict)
+    nodes: dict[str, Node] = field(default_factory=dict)
+    writes: list[Write] = field(default_factory=list)
+    sends: list[Send] = field(default_factory=list)

@@ -1,0 +1,70 @@
+"""The errors that users see. Each message names a cause and, where there is one, a fix."""
+
+from collections.abc import Mapping
+from typing import Any
+
+
+class FleetError(Exception):
+    """Base of every error that Fleet raises on purpose."""
+
+
+class SpecError(FleetError, ValueError):
+    """What was asked for is not valid. Nothing was submitted."""
+
+
+class UnavailableError(FleetError):
+    """Redis or the local fleet cannot be reached."""
+
+
+class JobNotFoundError(FleetError, LookupError):
+    """No job has this id or name."""
+
+
+class StorageError(FleetError):
+    """A folder or bucket failed. `transient` says whether the same request could succeed later."""
+
+    def __init__(self, message: str, transient: bool = False) -> None:
+        super().__init__(message)
+        self.transient = transient
+
+
+class MissingObjectError(StorageError):
+    """Storage works, but has nothing under this key."""
+
+
+class DamagedCheckpointError(StorageError):
+    """A checkpoint's files differ from its manifest."""
+
+
+class FormatError(FleetError):
+    """Stored data was written in a format that this version does not know."""
+
+
+class SessionMisuseError(FleetError):
+    """Something that needs a training session was called outside one."""
+
+
+class TrainingFailedError(FleetError, RuntimeError):
+    """A job ended without succeeding."""
+
+
+class WorkerGroupError(TrainingFailedError):
+    """Ranks failed. `worker_failures` maps each failed rank to its exception, the root cause first."""
+
+    def __init__(self, error_message: str, worker_failures: Mapping[int, BaseException]) -> None:
+        super().__init__(error_message)
+        self.worker_failures = dict(worker_failures)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.args[0], self.worker_failures)
+
+
+class ControllerError(TrainingFailedError):
+    """The job failed outside the training function: in set-up, in a callback or in storage."""
+
+    def __init__(self, controller_failure: BaseException, message: str | None = None) -> None:
+        super().__init__(message or f"{type(controller_failure).__name__}: {controller_failure}")
+        self.controller_failure = controller_failure
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.controller_failure, self.args[0])

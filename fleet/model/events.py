@@ -1,0 +1,159 @@
+"""Things that happened. The core's only input."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from fleet.model.state import Failure, File, Job, NodeInfo, Part, Stack
+
+
+@dataclass(slots=True, frozen=True)
+class Submitted:
+    job: Job
+
+
+@dataclass(slots=True, frozen=True)
+class Requested:
+    job_id: str
+    action: Literal["cancel", "pause", "resume"]
+
+
+@dataclass(slots=True, frozen=True)
+class NodeJoined:
+    info: NodeInfo
+
+
+@dataclass(slots=True, frozen=True)
+class NodeGone:
+    name: str
+    incarnation: str
+    state: Literal["lost", "left"]
+    reason: str
+
+
+@dataclass(slots=True, frozen=True)
+class RankEvent:
+    """From a worker. The token fences it: it counts only while that attempt is live."""
+
+    job_id: str
+    token: str
+    rank: int
+
+
+@dataclass(slots=True, frozen=True)
+class RankClaimed(RankEvent):
+    pid: int | None = None
+
+
+@dataclass(slots=True, frozen=True)
+class RankFailed(RankEvent):
+    """Sent as soon as it is known, which can be well before the process is gone."""
+
+    failure: Failure
+
+
+@dataclass(slots=True, frozen=True)
+class RankExited(RankEvent):
+    reports: int
+    exit_code: int | None
+    interrupted: bool = False
+
+
+@dataclass(slots=True, frozen=True)
+class RankResumed(RankEvent):
+    """It has read the checkpoint that it was offered."""
+
+
+@dataclass(slots=True, frozen=True)
+class RankStalled(RankEvent):
+    silent_s: float
+    fatal: bool
+
+
+@dataclass(slots=True, frozen=True)
+class RankRevived(RankEvent):
+    pass
+
+
+@dataclass(slots=True, frozen=True)
+class RankInspected(RankEvent):
+    stack: Stack
+
+
+@dataclass(slots=True, frozen=True)
+class RankPassed(RankEvent):
+    reports: int
+
+
+@dataclass(slots=True, frozen=True)
+class PartReported(RankEvent):
+    checkpoint_id: str
+    serial: int
+    """Counts this rank's parts, so that a repeated event is known for one."""
+    index: int
+    complete: bool
+    part: Part
+
+
+@dataclass(slots=True, frozen=True)
+class PartStored(RankEvent):
+    checkpoint_id: str
+    files: list[File] = field(default_factory=list)
+    requires: list[str] = field(default_factory=list)
+    error: str | None = None
+
+
+@dataclass(slots=True, frozen=True)
+class Published:
+    job_id: str
+    checkpoint_id: str
+    error: str | None = None
+
+
+@dataclass(slots=True, frozen=True)
+class Discarded:
+    job_id: str
+    checkpoint_id: str
+    error: str | None = None
+
+
+@dataclass(slots=True, frozen=True)
+class Troubled:
+    """Something that the job's user should know, though it decides nothing: storage is slow to answer."""
+
+    job_id: str
+    text: str
+
+
+@dataclass(slots=True, frozen=True)
+class TookOver:
+    """A coordinator has become the leader. Its predecessor's commands may never have been sent."""
+
+
+@dataclass(slots=True, frozen=True)
+class Tick:
+    """Ends every batch of events. Placement waits until the inbox is drained, so a cancel is never missed."""
+
+    drained: bool = True
+
+
+Event = (
+    Submitted
+    | Requested
+    | NodeJoined
+    | NodeGone
+    | RankClaimed
+    | RankFailed
+    | RankExited
+    | RankPassed
+    | RankResumed
+    | RankStalled
+    | RankRevived
+    | RankInspected
+    | PartReported
+    | PartStored
+    | Published
+    | Discarded
+    | Troubled
+    | TookOver
+    | Tick
+)

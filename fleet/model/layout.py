@@ -1,0 +1,65 @@
+"""The names of things in storage. docs/architecture.md draws the tree."""
+
+import hashlib
+from typing import Literal
+from urllib.parse import quote
+
+Feed = Literal["log", "results"]
+FEEDS: tuple[Feed, ...] = ("log", "results")
+
+SNAPSHOT = ".folder"
+"""Ends the id of a checkpoint that was made from a plain script's FLEET_CHECKPOINT_DIR."""
+
+METADATA_FILE = ".metadata.json"
+"""A checkpoint's user metadata. It may change after the commit, so it has no hash."""
+
+
+def segment(text: str) -> str:
+    """Any text as one harmless path segment. Ordinary ids and names stay as they are."""
+    safe = quote(text, safe="")
+    if safe.startswith("."):
+        safe = "%2E" + safe[1:]
+    if len(safe) > 200:
+        return f"{safe[:160]}-{hashlib.sha256(text.encode()).hexdigest()[:32]}"
+    return safe
+
+
+def join(url: str, *parts: str) -> str:
+    return "/".join((url.rstrip("/"), *parts))
+
+
+def blob(digest: str) -> str:
+    return f"blobs/{digest}"
+
+
+def job(job_id: str, *parts: str) -> str:
+    return join("jobs", segment(job_id), *parts)
+
+
+def outputs(job_id: str, attempt: int, node_rank: int) -> str:
+    return job(job_id, "outputs", f"{attempt:06d}.{node_rank:06d}")
+
+
+def return_value(job_id: str, attempt: int) -> str:
+    return job(job_id, f"return.{attempt}.pkl")
+
+
+def checkpoint_id(job_id: str, attempt: int, index: int) -> str:
+    return f"{segment(job_id)}.{attempt}.{index:06d}"
+
+
+def is_snapshot(checkpoint_id: str) -> bool:
+    return checkpoint_id.endswith(SNAPSHOT)
+
+
+def slot(checkpoint_id: str) -> str:
+    """Holds the checkpoint's folder, and the parts uploaded by ranks other than its first."""
+    return f"checkpoints/{checkpoint_id}"
+
+
+def manifest(checkpoint_id: str) -> str:
+    return f"manifests/{checkpoint_id}.json"
+
+
+def node_queue(name: str) -> str:
+    return f"fleet.node.{name}"

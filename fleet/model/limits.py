@@ -1,0 +1,32 @@
+"""Every stated limit. docs/settings.md lists them for users."""
+
+KIB = 1024
+MIB = 1024 * KIB
+GIB = 1024 * MIB
+
+WORKERS = 16_384
+TASKS_PER_NODE = 256
+ID_LENGTH = 200
+SPEC_BYTES = 512 * KIB
+CODE_BYTES = 256 * MIB
+CODE_FILES = 50_000
+FUNCTION_BYTES = 512 * MIB
+REPORT_BYTES = 1 * MIB
+BROADCAST_BYTES = 8 * MIB
+CHECKPOINT_FILES = 20_000
+LOG_LINE_CHARS = 64 * KIB
+ERROR_CHARS = 16 * KIB
+RECENT_JOBS = 1_000
+ATTEMPTS_KEPT = 100
+SNAPSHOTS_KEPT = 3
+
+SOLO_WAIT_S = 30.0
+"""How long rank 0 must be the only reporter before its results count without the other ranks'."""
+
+
+def size(count: float) -> str:
+    """A byte count as people read it."""
+    for unit, name in ((GIB, "GiB"), (MIB, "MiB"), (KIB, "KiB")):
+        if count >= unit:
+            return f"{count / unit:.1f}".removesuffix(".0") + f" {name}"
+    return f"{count:.0f} B"

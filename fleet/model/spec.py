@@ -1,0 +1,187 @@
+"""What a user asks for: the one spec that commands, files, queue messages and trainers all become."""
+
+import difflib
+import shlex
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ByteSize,
+    ConfigDict,
+    Field,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
+
+from fleet.model import limits, resources
+from fleet.model.errors import SpecError
+
+Placement = Literal["PACK", "SPREAD", "STRICT_PACK", "STRICT_SPREAD"]
+
+RANK_VARIABLES = frozenset(
+    {"RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "GROUP_RANK", "MASTER_ADDR"}
+    | {"CUDA_VISIBLE_DEVICES", "FLEET_JOB_ID", "FLEET_ATTEMPT", "FLEET_NODE"}
+)
+
+
+def _not_boolean(value: object) -> object:
+    if isinstance(value, bool):
+        raise ValueError("should be a number")
+    return value
+
+
+def _no_nul(value: str) -> str:
+    if "\0" in value:
+        raise ValueError("cannot hold a NUL character")
+    return value
+
+
+Whole = Annotated[int, BeforeValidator(_not_boolean)]
+Amount = Annotated[float, BeforeValidator(_not_boolean), Field(ge=0, le=1e15, allow_inf_nan=False)]
+Text = Annotated[str, AfterValidator(_no_nul)]
+Digest = Annotated[str, Field(pattern="^[0-9a-f]{64}$")]
+
+
+class _Model(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True)
+
+
+class Function(_Model):
+    """A pickled training function, and its callbacks. Only ranks and drivers ever open them."""
+
+    blob: Digest
+    python: str
+    callbacks: Digest | None = None
+    gated: bool = False
+    """Ranks wait for the driver's word before they load the function."""
+    fresh: bool = False
+    """Callbacks run code on the ranks first, so nothing may have been imported yet."""
+    import_path: list[Text] = []
+
+
+class Submitter(_Model):
+    """On the local fleet, ranks use the submitter's interpreter and environment, as under torchrun."""
+
+    python: Text
+    environment_file: Text
+    """The variables are in a private file, so that no credential is stored with the job."""
+
+
+class JobSpec(_Model):
+    version: Literal[1] = 1
+    name: Annotated[Text, Field(min_length=1, max_length=limits.ID_LENGTH)] | None = None
+    command: Annotated[list[Text], Field(min_length=1)] | None = None
+    workers: Annotated[Whole, Field(ge=1, le=limits.WORKERS)] = 1
+    cpus_per_worker: Amount = 1
+    gpus_per_worker: Amount = 0
+    memory_per_worker: ByteSize = ByteSize(0)
+    resources_per_worker: dict[Text, Amount] = {}
+    label_selector: dict[Text, Text] = {}
+    placement: Placement = "PACK"
+    max_failures: Annotated[Whole, Field(ge=-1)] = 0
+    hang_timeout_s: Annotated[Amount, Field(gt=0)] | None = None
+    priority: Annotated[Whole, Field(ge=-(10**9), le=10**9)] = 0
+    env: dict[Text, Text] = {}
+    working_dir: Text | None = None
+    storage_path: Text | None = None
+    start_from: Text | None = None
+    keep_checkpoints: Annotated[Whole, Field(ge=1)] | None = None
+    checkpoint_score: Text | None = None
+    checkpoint_order: Literal["max", "min"] = "max"
+
+    # Filled in by the client.
+    code: Digest | None = None
+    function: Function | None = None
+    submitter: Submitter | None = None
+
+    @field_validator("command", mode="before")
+    @classmethod
+    def _split_command(cls, value: object) -> object:
+        return shlex.split(value) if isinstance(value, str) else value
+
+    @field_validator("placement", mode="before")
+    @classmethod
+    def _any_case(cls, value: object) -> object:
+        return value.upper().replace("-", "_") if isinstance(value, str) else value
+
+    @field_validator("gpus_per_worker")
+    @classmethod
+    def _whole_or_fraction(cls, value: float) -> float:
+        if value > 1 and value != int(value):
+            raise ValueError("should be a whole number, or a fraction of one GPU")
+        return value
+
+    @field_validator("resources_per_worker")
+    @classmethod
+    def _custom_only(cls, value: dict[str, float]) -> dict[str, float]:
+        for name in value:
+            if not name or name.lower() in ("cpu", "gpu", "memory"):
+                raise ValueError(f"{name!r} is not a custom resource; CPUs, GPUs and memory have own options")
+        return value
+
+    @field_validator("env")
+    @classmethod
+    def _settable(cls, value: dict[str, str]) -> dict[str, str]:
+        for name in value:
+            if not name or "=" in name:
+                raise ValueError(f"{name!r} is not a variable's name")
+            if name in RANK_VARIABLES:
+                raise ValueError(f"{name} is set by Fleet for each rank; leave it out")
+        port = value.get("MASTER_PORT", "0")
+        if not (port.isdecimal() and int(port) < 65536):
+            raise ValueError(f"MASTER_PORT={port} is not a port number")
+        return value
+
+    @model_validator(mode="after")
+    def _one_entry_point(self) -> Self:
+        if (self.command is None) == (self.function is None):
+            raise ValueError('a job needs one command, such as "command": ["python", "train.py"]')
+        return self
+
+    def bundles(self) -> list[resources.Resources]:
+        """The gang: what to reserve for each rank."""
+        amounts = {
+            resources.CPU: self.cpus_per_worker,
+            resources.GPU: self.gpus_per_worker,
+            resources.MEMORY: self.memory_per_worker,
+            **self.resources_per_worker,
+        }
+        return [resources.to_units(amounts)] * self.workers
+
+
+CLIENT_FIELDS = frozenset({"code", "function", "submitter"})
+
+
+def parse_spec(fields: object) -> JobSpec:
+    """Validate a spec from any source, or raise a `SpecError` that names each bad field."""
+    if not isinstance(fields, Mapping):
+        raise SpecError(f"a job spec is an object with a 'command', not {type(fields).__name__}")
+    version = fields.get("version", 1)
+    if str(version) != "1":
+        raise SpecError(f"the spec has version {version}, and this Fleet reads version 1; upgrade Fleet")
+    try:
+        spec = JobSpec.model_validate({**fields, "version": 1})
+    except ValidationError as error:
+        raise SpecError("; ".join(_explain(problem) for problem in error.errors()[:5])) from None
+    length = len(spec.model_dump_json())
+    if length > limits.SPEC_BYTES:
+        raise SpecError(
+            f"the spec is {limits.size(length)}, over the limit of {limits.size(limits.SPEC_BYTES)}; "
+            "pass large values in a file"
+        )
+    return spec
+
+
+def _explain(problem: Mapping[str, Any]) -> str:
+    where = ".".join(str(part) for part in problem["loc"])[:80]
+    if problem["type"] == "extra_forbidden":
+        nearest = difflib.get_close_matches(where, JobSpec.model_fields.keys() - CLIENT_FIELDS, n=1)
+        return f"unknown key {where!r}" + (f" (did you mean {nearest[0]!r}?)" if nearest else "")
+    message = problem["msg"].removeprefix("Value error, ").removeprefix("Input ")
+    given = problem["input"]
+    shown = "" if isinstance(given, Mapping) else f" (got {repr(given)[:60]})"
+    return f"{where}: {message}{shown}" if where else message

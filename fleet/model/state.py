@@ -1,0 +1,300 @@
+"""What the coordinator knows: jobs, their attempts and checkpoints, and nodes."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from fleet.model.resources import Resources
+from fleet.model.spec import JobSpec
+
+JobState = Literal["queued", "running", "paused", "succeeded", "failed", "cancelled"]
+Outcome = Literal["succeeded", "failed", "cancelled"]
+StopCause = Literal["failure", "cancel", "pause"]
+
+
+@dataclass(slots=True)
+class Failure:
+    """Why a process ended badly. `kind` says whose fault it was, and so whether to retry.
+
+    process: the job's own code; spends `max_failures`.
+    setup: it could not start, or a callback or storage failed; a retry would fail the same way.
+    node: the node was lost or left; retried for free.
+    checkpoint: the resume point is damaged; retried for free from an older one.
+    """
+
+    kind: Literal["process", "setup", "node", "checkpoint"]
+    type: str
+    message: str
+    traceback: str = ""
+    rank: int | None = None
+    node: str | None = None
+    exit_code: int | None = None
+    pickled: str | None = None
+    echoed: bool = False
+    """The traceback was read from the rank's own output, so followers have seen it already."""
+
+    def headline(self) -> str:
+        who = " on ".join(filter(None, (None if self.rank is None else f"rank {self.rank}", self.node)))
+        first_line = self.message.strip().partition("\n")[0][:500]
+        return ": ".join(filter(None, (who, self.type, first_line)))
+
+
+@dataclass(slots=True)
+class File:
+    path: str
+    size: int
+    sha256: str
+    key: str
+    """Where the bytes are, relative to the checkpoint's slot in storage."""
+
+
+@dataclass(slots=True)
+class Part:
+    """One rank's contribution to a checkpoint."""
+
+    rank: int
+    ordinal: int
+    """How many shared checkpoints this rank has reported, counting this one."""
+    folder: str
+    metrics: str
+    """As JSON text: users' values pass through the coordinator unread."""
+    score: float | None = None
+    files: list[File] | None = None
+    """None until the upload has finished."""
+    requires: list[str] = field(default_factory=list)
+    """Shards that these files name, and that some rank must therefore supply."""
+    error: str | None = None
+
+
+@dataclass(slots=True)
+class Committed:
+    """A checkpoint, as much of it as resuming and retention need."""
+
+    id: str
+    number: int
+    job_id: str
+    attempt: int
+    index: int
+    path: str
+    score: float | None = None
+
+
+@dataclass(slots=True)
+class Manifest:
+    """A checkpoint's commit record in storage."""
+
+    id: str
+    number: int
+    job_id: str
+    attempt: int
+    index: int
+    folder: str
+    metrics: str
+    ranks: list[int]
+    files: list[File]
+    time: float
+    version: int = 1
+
+
+@dataclass(slots=True)
+class Pending:
+    """A checkpoint that has been reported and is not committed yet."""
+
+    id: str
+    number: int
+    index: int
+    complete: bool
+    parts: dict[int, Part] = field(default_factory=dict)
+    manifest: Manifest | None = None
+    """Set once the commit is decided, while the manifest is on its way to storage."""
+
+
+@dataclass(slots=True)
+class Rank:
+    node: str
+    resources: Resources
+    gpus: list[int]
+    """Positions in the node's list of GPUs."""
+    state: Literal["sent", "claimed", "exited"] = "sent"
+    pid: int | None = None
+    reports: int = 0
+    parts: int = 0
+    exit_code: int | None = None
+    interrupted: bool = False
+    """It ended because it was told to, not because its work was done."""
+
+
+@dataclass(slots=True, frozen=True)
+class Order:
+    """What an attempt's nodes should be doing. They compare it with what they run, and act."""
+
+    stop: StopCause | None = None
+    watch: int = 0
+    """Tell the coordinator of each rank's progress until it has passed this report."""
+    dump: int = 0
+    """Each time this goes up, send every rank's stack."""
+
+
+@dataclass(slots=True)
+class Stack:
+    text: str
+    silent_s: float
+    waiting: bool
+    """It is inside a collective, so it is more likely a stall's victim than its cause."""
+
+
+@dataclass(slots=True)
+class Stall:
+    """Ranks have stopped making progress."""
+
+    silent_s: float
+    ranks: set[int]
+    name_at: float
+    """When to name the cause, even if some stacks have not arrived."""
+    fatal: bool = False
+    stacks: dict[int, Stack] = field(default_factory=dict)
+    verdict: str | None = None
+
+
+@dataclass(slots=True)
+class Attempt:
+    number: int
+    token: str
+    role: Literal["gang", "driver"]
+    ranks: list[Rank]
+    started_at: float
+    ended_at: float | None = None
+    order: Order = Order()
+    resume_from: Committed | None = None
+    resumed: bool = False
+    """A rank has read the checkpoint that it was offered."""
+    stall: Stall | None = None
+    failures: list[Failure] = field(default_factory=list)
+    """In order of arrival while the attempt lives; the root cause first once it has ended."""
+    sends: int = 0
+    resend_at: float = 0.0
+    pending: list[Pending] = field(default_factory=list)
+    contributors: set[int] = field(default_factory=set)
+    solo_at: float | None = None
+    """When rank 0's checkpoints start to count alone, unless another rank reports first."""
+    drain_until: float | None = None
+    commits: int = 0
+    storage_error: str | None = None
+    """Why the newest checkpoint could not be stored."""
+
+    @property
+    def exited(self) -> bool:
+        return all(rank.state == "exited" for rank in self.ranks)
+
+    @property
+    def succeeded(self) -> bool:
+        return self.exited and not self.failures and not any(rank.interrupted for rank in self.ranks)
+
+
+@dataclass(slots=True)
+class Job:
+    id: str
+    spec: JobSpec | None
+    """None only for a queue message that was rejected."""
+    storage: str
+    """The fleet's storage, which holds the job's code and history."""
+    home: str
+    """The storage that holds this job's outputs: its own, or the fleet's."""
+    root: str
+    """Where its checkpoints go. Runs that continue one another share it."""
+    submitted_at: float
+    state: JobState = "queued"
+    reason: str = ""
+    attempts: list[Attempt] = field(default_factory=list)
+    driver: Attempt | None = None
+    driver_done: bool = False
+    outcome: Outcome | None = None
+    """Decided before `state` shows it: processes, uploads and callbacks finish first."""
+    paused: bool = False
+    error: Failure | None = None
+    failures: int = 0
+    quick_failures: int = 0
+    not_before: float = 0.0
+    sequence: int = 0
+    finished_at: float | None = None
+    warnings: list[str] = field(default_factory=list)
+    checkpoints: list[Committed] = field(default_factory=list)
+    """Oldest first. Stored beside the record, so that a commit costs the same however many there are."""
+    next_checkpoint: int = 0
+    refused: str | None = None
+    """The newest checkpoint that did not line up. Its files are kept until a newer one replaces it."""
+    doomed: list[str] = field(default_factory=list)
+    version: int = 1
+
+    @property
+    def attempt(self) -> Attempt | None:
+        """The one attempt that may still commit."""
+        return self.attempts[-1] if self.attempts and self.attempts[-1].ended_at is None else None
+
+    @property
+    def live(self) -> list[Attempt]:
+        return [attempt for attempt in (self.attempt, self.driver) if attempt]
+
+    @property
+    def wanted(self) -> JobSpec:
+        assert self.spec is not None
+        return self.spec
+
+
+@dataclass(slots=True)
+class NodeInfo:
+    """What a worker says of itself."""
+
+    name: str
+    incarnation: str
+    """New each time the worker starts, so that a successor never inherits its predecessor's ranks."""
+    address: str
+    resources: Resources
+    gpus: list[str] = field(default_factory=list)
+    labels: dict[str, str] = field(default_factory=dict)
+    stretch: bool = False
+    """Takes a gang that needs more CPUs than it has, when nothing else runs: the automatic local fleet."""
+    warm: bool = False
+    problem: str = ""
+    """Why it should get no new work for now."""
+    pid: int = 0
+
+
+@dataclass(slots=True)
+class Node:
+    info: NodeInfo
+    state: Literal["ready", "lost", "left"] = "ready"
+    reason: str = ""
+    since: float = 0.0
+    used: Resources = field(default_factory=dict)
+    gpu_used: list[int] = field(default_factory=list)
+    tasks: int = 0
+
+    @property
+    def open(self) -> bool:
+        return self.state == "ready" and not self.info.problem
+
+
+@dataclass(slots=True)
+class Plan:
+    """Everything that a node needs to run its share of an attempt. Tasks carry only its token."""
+
+    job_id: str
+    spec: JobSpec
+    storage: str
+    home: str
+    root: str
+    attempt: Attempt
+    addresses: dict[str, str]
+    version: int = 1
+
+
+@dataclass(slots=True)
+class State:
+    jobs: dict[str, Job] = field(default_factory=dict)
+    """Unfinished jobs only."""
+    nodes: dict[str, Node] = field(default_factory=dict)
+    due: dict[str, float] = field(default_factory=dict)
+    """When each job next needs looking at."""
+    replan: bool = True
+    """The queue or the free resources have changed since placement last ran."""
+    sequence: int = 0

@@ -1,0 +1,76 @@
+"""Moving a job's history from Redis to storage, so that Redis stays small and can be lost."""
+
+from typing import Any
+
+from fleet.model import layout, limits
+from fleet.model.errors import StorageError
+from fleet.store import documents, feeds, keys, manifests
+from fleet.store.documents import Document
+from fleet.store.history import FINAL_RECORD, FINISHED, LIVE_RECORD
+from fleet.store.storage import Storage, open_storage
+
+_LINGER_S = 30
+"""How long a finished job's feeds stay in Redis, for followers who are still reading them."""
+
+_SETTLE = """
+if redis.call('HINCRBY', KEYS[1], ARGV[1], -ARGV[2]) <= 0 then redis.call('HDEL', KEYS[1], ARGV[1]) end
+redis.call('PUBLISH', ARGV[3], '')
+"""
+
+
+def backlog(redis: Any) -> dict[str, int]:
+    """The jobs with something to archive, and roughly how many bytes."""
+    return {job_id.decode(): int(size) for job_id, size in redis.hgetall(keys.UNARCHIVED).items()}
+
+
+def save(redis: Any, storage: Storage, job_id: str) -> None:
+    """Bring storage up to date with one job. The record goes last: it vouches for the feeds."""
+    size, data = redis.pipeline().hget(keys.UNARCHIVED, job_id).get(keys.record(job_id)).execute()
+    if size and data:
+        record = documents.parse(data, f"the record of job {job_id}")
+        finished = record["state"] in FINISHED
+        # A run's own storage gets a copy of its results, so that it can be read with no fleet at all.
+        own = [] if record["home"] == storage.url else [open_storage(record["home"])]
+        try:
+            _copy(redis, storage, own, record, data)
+            if finished:
+                _collect_leftovers(record)
+        except StorageError as error:
+            if error.transient:
+                raise
+            # The job's own storage being closed to us must not cost it its history.
+            _copy(redis, storage, [], record, data)
+        if finished:
+            _retire(redis, job_id)
+    redis.eval(_SETTLE, 1, keys.UNARCHIVED, job_id, size or 0, keys.wake(job_id))
+
+
+def _copy(redis: Any, storage: Storage, own: list[Storage], record: Document, data: bytes) -> None:
+    feeds.roll_over(redis, [storage], record["id"], "log")
+    feeds.roll_over(redis, [*own, storage], record["id"], "results")
+    for target in (*own, storage):
+        target.put(
+            layout.job(record["id"], FINAL_RECORD if record["state"] in FINISHED else LIVE_RECORD), data
+        )
+
+
+def _collect_leftovers(record: Document) -> None:
+    """Delete what this job's stale attempts uploaded and never committed."""
+    if not record["next_checkpoint"] and len(record["attempts"]) < 2:
+        return
+    root = open_storage(record["root"])
+    mine = layout.segment(record["id"]) + "."
+    for checkpoint_id in set(root.children("checkpoints")) - {*manifests.ids(root), record["refused"]}:
+        if checkpoint_id.startswith(mine):
+            root.delete_folder(layout.slot(checkpoint_id))
+
+
+def _retire(redis: Any, job_id: str) -> None:
+    pipeline = redis.pipeline()
+    for key in (keys.cursors(job_id), *(keys.feed(feed, job_id) for feed in layout.FEEDS)):
+        pipeline.expire(key, _LINGER_S)
+    pipeline.zadd(keys.RETIRED, {job_id: redis.time()[0]})
+    pipeline.zrange(keys.RETIRED, 0, -limits.RECENT_JOBS - 1)
+    if old := pipeline.execute()[-1]:
+        records = [keys.record(job_id.decode()) for job_id in old]
+        redis.pipeline().zrem(keys.RETIRED, *old).zrem(keys.JOBS, *old).delete(*records).execute()

@@ -1,0 +1,124 @@
+"""Writing to the coordinator's inbox: new jobs, and requests about them."""
+
+import contextlib
+import json
+import time
+from typing import Any
+
+from fleet.model import codec, layout
+from fleet.model.errors import SpecError, StorageError
+from fleet.model.events import Event, Requested, Submitted
+from fleet.model.spec import JobSpec
+from fleet.model.state import Committed, Failure, Job
+from fleet.store import feeds, keys, manifests
+from fleet.store.history import FINAL_RECORD, SUBMITTED_RECORD
+from fleet.store.storage import Storage, check, open_storage
+
+# The record is written here, not by the coordinator, so that a job can be seen the moment it is accepted.
+_SUBMIT = """
+local record, runs, jobs, active, events, log, results = unpack(KEYS)
+local id, data, event, run, time, first_log, first_result = unpack(ARGV)
+if redis.call('EXISTS', record) == 1 then return false end
+if run ~= '' and redis.call('HSETNX', runs, run, id) == 0 then return redis.call('HGET', runs, run) end
+redis.call('SET', record, data)
+redis.call('ZADD', jobs, time, id)
+redis.call('SADD', active, id)
+redis.call('XADD', events, '*', 'e', event)
+redis.call('XADD', log, '0-' .. ARGV[8], 'd', first_log)
+redis.call('XADD', results, '0-' .. ARGV[9], 'd', first_result)
+return false
+"""
+
+_REQUEST = """
+local events, live, active = unpack(KEYS)
+if redis.call('SISMEMBER', live, ARGV[1]) == 1 then redis.call('SADD', active, ARGV[1]) end
+redis.call('XADD', events, '*', 'e', ARGV[2])
+"""
+
+
+def send(redis: Any, event: Event) -> None:
+    redis.xadd(keys.EVENTS, {"e": codec.encode_event(event)})
+
+
+def request(redis: Any, event: Requested) -> None:
+    """The job counts as active until the coordinator has answered, so that a local fleet stays up for it."""
+    redis.eval(_REQUEST, 3, keys.EVENTS, keys.LIVE, keys.ACTIVE, event.job_id, codec.encode_event(event))
+
+
+def known(redis: Any, storage: Storage, job_id: str) -> bool:
+    return bool(redis.exists(keys.record(job_id))) or storage.exists(layout.job(job_id, FINAL_RECORD))
+
+
+def submit(redis: Any, storage: Storage, job_id: str, spec: JobSpec) -> None:
+    """Make the job, or raise and leave no trace of it. A second call with the same id does nothing."""
+    home, root = storage.url, layout.join(storage.url, layout.job(job_id))
+    if spec.storage_path:
+        home = root = layout.join(spec.storage_path, layout.segment(spec.name or job_id))
+    job = Job(job_id, spec, storage.url, home, root, time.time(), reason="waiting for a coordinator")
+    story = f"job {job_id} submitted"
+    if spec.storage_path:
+        _refuse_if_held(job, redis.hget(keys.RUNS, root))
+        check(open_storage(root))
+        job.checkpoints = committed(job)
+        if job.checkpoints:
+            story += f"; the run {spec.name!r} exists, so it resumes from its latest checkpoint"
+    if spec.start_from and not open_storage(spec.start_from).children(""):
+        raise SpecError(f"there is no checkpoint to start from at {spec.start_from}")
+    _accept(redis, storage, job, story)
+
+
+def reject(redis: Any, storage: Storage, job_id: str, reason: str) -> None:
+    """Record a spec that nobody is waiting to hear about, so that its sender can find out why."""
+    root = layout.join(storage.url, layout.job(job_id))
+    job = Job(job_id, None, storage.url, storage.url, root, time.time(), reason=f"rejected: {reason}")
+    job.outcome, job.error = "failed", Failure("setup", "SpecError", reason)
+    _accept(redis, storage, job, f"job {job_id} submitted")
+
+
+def committed(job: Job) -> list[Committed]:
+    """The checkpoints in the job's storage, whichever job made them."""
+    fields = ("id", "number", "job_id", "attempt", "index", "path")
+    return [
+        Committed(
+            **{name: manifest[name] for name in fields},
+            score=manifests.score(manifest["metrics"], job.wanted.checkpoint_score),
+        )
+        for manifest in manifests.read_all(open_storage(job.root))
+    ]
+
+
+def enter(redis: Any, job: Job, story: str, archived: tuple[int, int] = (0, 0)) -> bytes | None:
+    """Put a job into Redis, its feeds continuing after `archived`. Returns the job in its way, if any."""
+    holder: bytes | None = redis.register_script(_SUBMIT)(
+        keys=[
+            *(keys.record(job.id), keys.RUNS, keys.JOBS, keys.ACTIVE, keys.EVENTS),
+            *(keys.feed(feed, job.id) for feed in layout.FEEDS),
+        ],
+        args=[
+            *(job.id, codec.encode_record(job), codec.encode_event(Submitted(job))),
+            job.root if job.spec and job.spec.storage_path else "",
+            job.submitted_at,
+            json.dumps([feeds.note_row(time.time(), story)]),
+            json.dumps([{"kind": "submitted", "time": time.time()}]),
+            *(length + 1 for length in archived),
+        ],
+    )
+    return holder
+
+
+def _accept(redis: Any, storage: Storage, job: Job, story: str) -> None:
+    storage.put(layout.job(job.id, SUBMITTED_RECORD), codec.encode_record(job))
+    try:
+        _refuse_if_held(job, enter(redis, job, story))
+    except BaseException:
+        with contextlib.suppress(StorageError):
+            storage.delete_folder(layout.job(job.id))
+        raise
+
+
+def _refuse_if_held(job: Job, holder: bytes | None) -> None:
+    if holder and holder.decode() != job.id:
+        raise SpecError(
+            f"the run at {job.root} is in use by job {holder.decode()}; wait for it, cancel it, "
+            "or choose another name"
+        )

@@ -1,0 +1,62 @@
+"""Every Redis key and channel. Users' text only ever comes last, so no two names can collide."""
+
+from fleet.model.layout import Feed
+
+SUBMIT_QUEUE = "fleet"
+"""The Celery queue that takes `fleet.submit` tasks."""
+
+INTAKE = "fleet:intake"  # list: queue messages being turned into jobs
+EVENTS = "fleet:events"  # stream: the coordinator's inbox
+LEADER = "fleet:leader"  # string with a lifetime: the lease
+POSITION = "fleet:position"  # hash: the inbox's cursor, and the number of commits
+CONFIG = "fleet:config"  # hash: the fleet's storage, node timeout and format version
+JOBS = "fleet:jobs"  # sorted set: unfinished and recent jobs, by time of submission
+RETIRED = "fleet:retired"  # sorted set: finished jobs that are safe in storage, by time of archiving
+LIVE = "fleet:live"  # set: unfinished jobs that the coordinator has taken in
+ACTIVE = "fleet:active"  # set: jobs that are queued or running
+RUNS = "fleet:runs"  # hash: a named run's storage -> the job that holds it
+NODES = "fleet:nodes"  # hash: name -> record
+MEMBERS = "fleet:members"  # hash: name -> the incarnation that is ready
+BEATS = "fleet:beats"  # hash: incarnation -> count of heartbeats
+PLANS = "fleet:plans"  # hash: token -> plan; a token that is absent is fenced off
+UNARCHIVED = "fleet:unarchived"  # hash: job -> bytes written since it was last archived
+
+
+def record(job_id: str) -> str:
+    return f"fleet:record:{job_id}"
+
+
+def checkpoints(job_id: str) -> str:
+    return f"fleet:checkpoints:{job_id}"
+
+
+def feed(name: Feed, job_id: str) -> str:
+    return f"fleet:{name}:{job_id}"
+
+
+def cursors(job_id: str) -> str:
+    """Hash: how far each feed has been archived, and how far the job's callbacks have read."""
+    return f"fleet:cursors:{job_id}"
+
+
+def wake(job_id: str) -> str:
+    """Pub/sub channel: the job's record or feeds have changed."""
+    return f"fleet:wake:{job_id}"
+
+
+def orders(incarnation: str) -> str:
+    return f"fleet:orders:{incarnation}"
+
+
+def bell(incarnation: str) -> str:
+    """List: the node's orders have changed."""
+    return f"fleet:bell:{incarnation}"
+
+
+def delivered(incarnation: str) -> str:
+    return f"fleet:delivered:{incarnation}"
+
+
+def board(token: str) -> str:
+    """Stream: what an attempt's nodes and its driver tell each other."""
+    return f"fleet:board:{token}"

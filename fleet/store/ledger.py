@@ -1,0 +1,175 @@
+"""The coordinator's state in Redis: the leader lease, loading, and atomic commits."""
+
+import json
+import os
+from collections import defaultdict
+from typing import Any
+
+from fleet.model import codec, commands
+from fleet.model.commands import Decision
+from fleet.model.layout import Feed
+from fleet.model.state import Committed, Job, Node, State
+from fleet.store import board, documents, feeds, keys
+
+LEASE_S = 3.0
+_BATCH = 1000
+
+_HOLD = """
+local holder = redis.call('GET', KEYS[1])
+if holder and holder ~= ARGV[1] then return 0 end
+redis.call('SET', KEYS[1], ARGV[1], 'PX', ARGV[2])
+return 1
+"""
+
+_RELEASE = "if redis.call('GET', KEYS[1]) == ARGV[1] then redis.call('DEL', KEYS[1]) end"
+
+# The count of commits is the fence. It also catches a Redis that has lost its last writes.
+# The first line makes Redis refuse the whole script when it is full or read-only, rather than half of it.
+_COMMIT = """#!lua
+if redis.call('GET', KEYS[1]) ~= ARGV[1] then return 0 end
+if (redis.call('HGET', KEYS[2], 'commits') or '0') ~= ARGV[2] then return 0 end
+redis.call('HINCRBY', KEYS[2], 'commits', 1)
+local at = 3
+while at <= #ARGV do
+    local count = tonumber(ARGV[at])
+    redis.call(unpack(ARGV, at + 1, at + count))
+    at = at + count + 1
+end
+return 1
+"""
+
+Operation = tuple[str | bytes | int | float, ...]
+
+
+class LeaseLost(Exception):
+    """Another coordinator leads, or Redis has gone back in time. What is in memory no longer counts."""
+
+
+class Ledger:
+    def __init__(self, redis: Any) -> None:
+        self._redis = redis
+        self._identity = os.urandom(8).hex()
+        self._hold, self._commit = redis.register_script(_HOLD), redis.register_script(_COMMIT)
+        self._cursor = "0-0"
+        self._commits = 0
+
+    def hold(self) -> bool:
+        """Take the lease if it is free, or extend ours."""
+        return bool(self._hold(keys=[keys.LEADER], args=[self._identity, int(LEASE_S * 1000)]))
+
+    def release(self) -> None:
+        self._redis.eval(_RELEASE, 1, keys.LEADER, self._identity)
+
+    def load(self) -> State:
+        cursor, commits = self._redis.hmget(keys.POSITION, "cursor", "commits")
+        self._cursor, self._commits = (cursor or b"0-0").decode(), int(commits or 0)
+        state = State()
+        for data in self._redis.hvals(keys.NODES):
+            node = codec.decode(Node, data)
+            state.nodes[node.info.name] = node
+        pipeline = self._redis.pipeline(transaction=False)
+        for job_id in sorted(self._redis.smembers(keys.LIVE)):
+            pipeline.get(keys.record(job_id.decode())).hvals(keys.checkpoints(job_id.decode()))
+        replies = pipeline.execute()
+        for record, checkpoints in zip(replies[::2], replies[1::2], strict=True):
+            documents.parse(record, "a job's record in Redis")
+            job = codec.decode(Job, record)
+            job.checkpoints = sorted(
+                (codec.decode(Committed, c) for c in checkpoints), key=lambda c: c.number
+            )
+            state.jobs[job.id] = job
+            state.sequence = max(state.sequence, job.sequence)
+        return state
+
+    def take(self, wait_s: float) -> tuple[list[bytes], bool]:
+        """The next events, and whether that was all of them. They stay in the inbox until `commit`."""
+        reply = self._redis.xread({keys.EVENTS: self._cursor}, _BATCH, block=max(1, int(wait_s * 1000)))
+        entries = reply[0][1] if reply else []
+        if entries:
+            self._cursor = entries[-1][0].decode()
+        return [fields[b"e"] for _, fields in entries], len(entries) < _BATCH
+
+    def check(self) -> None:
+        """Extend the lease, and make sure that Redis still holds what we last committed."""
+        if not self.hold() or int(self._redis.hget(keys.POSITION, "commits") or 0) != self._commits:
+            raise LeaseLost
+
+    def commit(self, decision: Decision) -> None:
+        """Store the changes, the writes and the inbox's cursor, all or none, if we still lead."""
+        operations: list[Operation] = [
+            ("HSET", keys.POSITION, "cursor", self._cursor),
+            ("XTRIM", keys.EVENTS, "MINID", self._cursor),
+            *_writes(decision),
+        ]
+        for node in decision.nodes.values():
+            operations += _node(node)
+        for job in decision.jobs.values():
+            operations += _job(job)
+        arguments = [item for operation in operations for item in (len(operation), *operation)]
+        if not self._commit(
+            keys=[keys.LEADER, keys.POSITION], args=[self._identity, self._commits, *arguments]
+        ):
+            raise LeaseLost
+        self._commits += 1
+
+
+def _job(job: Job) -> list[Operation]:
+    operations: list[Operation] = [
+        ("SET", keys.record(job.id), codec.encode_record(job)),
+        ("SADD" if job.state in ("queued", "running") else "SREM", keys.ACTIVE, job.id),
+        ("SADD" if job.finished_at is None else "SREM", keys.LIVE, job.id),
+        ("HINCRBY", keys.UNARCHIVED, job.id, 1),
+        ("PUBLISH", keys.wake(job.id), ""),
+    ]
+    if job.finished_at is not None:
+        operations.append(("DEL", keys.checkpoints(job.id)))
+        if job.spec and job.spec.storage_path:
+            operations.append(("HDEL", keys.RUNS, job.root))
+    return operations
+
+
+def _node(node: Node) -> list[Operation]:
+    name = node.info.name
+    member = ("HSET", keys.MEMBERS, name, node.info.incarnation)
+    return [
+        ("HDEL", keys.NODES, name)
+        if node.state == "left"
+        else ("HSET", keys.NODES, name, codec.encode(node)),
+        member if node.state == "ready" else ("HDEL", keys.MEMBERS, name),
+    ]
+
+
+def _writes(decision: Decision) -> list[Operation]:
+    operations: list[Operation] = []
+    rows: dict[tuple[Feed, str], list[object]] = defaultdict(list)
+    bells = set()
+    for write in decision.writes:
+        match write:
+            case commands.Open(plan):
+                operations.append(("HSET", keys.PLANS, plan.attempt.token, codec.encode(plan)))
+                operations.append(
+                    ("XADD", keys.board(plan.attempt.token), "*", "d", board.encode("open", 0, ""))
+                )
+            case commands.Close(token):
+                operations += [("HDEL", keys.PLANS, token), ("DEL", keys.board(token))]
+            case commands.Instruct(incarnation, token, order):
+                key = keys.orders(incarnation)
+                operations.append(
+                    ("HSET", key, token, codec.encode(order)) if order else ("HDEL", key, token)
+                )
+                bells.add(keys.bell(incarnation))
+            case commands.Dismiss(incarnation):
+                operations += [("DEL", keys.orders(incarnation)), ("HDEL", keys.BEATS, incarnation)]
+            case commands.Note(job_id, text, warning):
+                rows["log", job_id].append(feeds.note_row(decision.now, text, warning))
+            case commands.Milestone(job_id, row):
+                rows["results", job_id].append(row)
+            case commands.Remember(job_id, checkpoint):
+                operations.append(("HSET", keys.checkpoints(job_id), checkpoint.id, codec.encode(checkpoint)))
+            case commands.Forget(job_id, checkpoint_id):
+                operations.append(("HDEL", keys.checkpoints(job_id), checkpoint_id))
+    for bell in bells:
+        operations += [("LPUSH", bell, 1), ("LTRIM", bell, 0, 0), ("EXPIRE", bell, 60)]
+    for (feed, job_id), entry in rows.items():
+        operations.append(("XADD", keys.feed(feed, job_id), "0-*", "d", json.dumps(entry)))
+    return operations

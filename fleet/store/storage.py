@@ -1,0 +1,150 @@
+"""Object storage: the interface, and its form on a folder."""
+
+import contextlib
+import errno
+import functools
+import os
+import shutil
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Protocol, TypeVar
+
+from fleet.model.errors import MissingObjectError, SpecError, StorageError
+from fleet.system import files
+
+T = TypeVar("T")
+
+
+class Storage(Protocol):
+    """Keys are relative to `url`. A write is atomic, and durable once it returns."""
+
+    url: str
+
+    def put(self, key: str, data: bytes) -> None: ...
+
+    def get(self, key: str) -> bytes: ...
+
+    def put_file(self, key: str, source: Path) -> None: ...
+
+    def get_file(self, key: str, target: Path) -> None: ...
+
+    def exists(self, key: str) -> bool: ...
+
+    def keys(self, folder: str) -> list[str]:
+        """Every object under `folder`, relative to it, sorted."""
+
+    def children(self, folder: str) -> list[str]:
+        """The names directly under `folder`, sorted. Some servers also list folders that are now empty."""
+
+    def delete(self, key: str) -> None: ...
+
+    def delete_folder(self, folder: str) -> None:
+        """Also discards any upload under it that was never finished."""
+
+
+@functools.lru_cache(maxsize=64)
+def open_storage(url: str) -> Storage:
+    if url.startswith("s3://"):
+        from fleet.store.s3 import Bucket
+
+        return Bucket(url)
+    if "://" in url:
+        raise SpecError(f"storage should be a folder or s3://bucket/prefix, not {url}")
+    return Folder(url)
+
+
+def agreed(setting: str | None, published: str | None) -> str | None:
+    """The fleet's storage: what its coordinator publishes, which FLEET_STORAGE must not contradict."""
+    if setting and published and setting != published:
+        raise SpecError(f"FLEET_STORAGE is {setting}, but this fleet keeps its jobs in {published}; unset it")
+    return setting or published
+
+
+def check(storage: Storage) -> None:
+    """Fail now, rather than after hours of training, if this store does not keep what it is given."""
+    key, data = f".probe-{os.urandom(8).hex()}", os.urandom(256) + b"\r\n\0"
+    storage.put(key, data)
+    try:
+        if storage.get(key) != data:
+            raise StorageError(
+                f"{storage.url} returned other bytes than were written to it; check any proxy in front of it"
+            )
+    finally:
+        storage.delete(key)
+
+
+def patiently(action: Callable[[], T], timeout_s: float, on_trouble: Callable[[StorageError], None]) -> T:
+    """Repeat `action` while storage fails in a way that may pass. `on_trouble` hears of each failure."""
+    deadline, delay = time.monotonic() + timeout_s, 0.1
+    while True:
+        try:
+            return action()
+        except StorageError as error:
+            if not error.transient or time.monotonic() + delay > deadline:
+                raise
+            on_trouble(error)
+        time.sleep(delay)
+        delay = min(delay * 2, 2.0)
+
+
+class Folder:
+    def __init__(self, url: str) -> None:
+        self.url = url
+        self._root = Path(url)
+
+    def put(self, key: str, data: bytes) -> None:
+        with self._errors("write", key), files.replacing(self._root / key, durable=True) as temporary:
+            temporary.write_bytes(data)
+
+    def get(self, key: str) -> bytes:
+        with self._errors("read", key):
+            return (self._root / key).read_bytes()
+
+    def put_file(self, key: str, source: Path) -> None:
+        with self._errors("write", key), files.replacing(self._root / key, durable=True) as temporary:
+            shutil.copyfile(source, temporary)
+
+    def get_file(self, key: str, target: Path) -> None:
+        with self._errors("read", key), files.replacing(target) as temporary:
+            shutil.copyfile(self._root / key, temporary)
+
+    def link(self, source: str, target: str) -> None:
+        with self._errors("write", target):
+            files.link_or_copy(self._root / source, self._root / target)
+
+    def exists(self, key: str) -> bool:
+        return os.path.isfile(self._root / key)
+
+    def keys(self, folder: str) -> list[str]:
+        with self._errors("list", folder):
+            return sorted(key for key in files.walk(self._root / folder) if files.PARTIAL not in key)
+
+    def children(self, folder: str) -> list[str]:
+        with self._errors("list", folder), contextlib.suppress(FileNotFoundError, NotADirectoryError):
+            return sorted(name for name in os.listdir(self._root / folder) if files.PARTIAL not in name)
+        return []
+
+    def delete(self, key: str) -> None:
+        with self._errors("delete", key):
+            (self._root / key).unlink(missing_ok=True)
+
+    def delete_folder(self, folder: str) -> None:
+        with self._errors("delete", folder), contextlib.suppress(FileNotFoundError):
+            shutil.rmtree(self._root / folder)
+
+    @contextlib.contextmanager
+    def _errors(self, verb: str, key: str) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            if verb == "read" and isinstance(error, FileNotFoundError | NotADirectoryError):
+                raise MissingObjectError(f"{self._root / key} does not exist") from None
+            passing = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EIO, errno.ESTALE, errno.ENOTEMPTY)
+            fix = (
+                "free some space there" if error.errno in (errno.ENOSPC, errno.EDQUOT) else "check the folder"
+            )
+            message = (
+                f"cannot {verb} in {self._root}: {error.strerror or error} ({error.filename or key}); {fix}"
+            )
+            raise StorageError(message, transient=passing) from None

@@ -1,0 +1,1 @@
+"""This process's surroundings: settings, files, logging and the operating system."""

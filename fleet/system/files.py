@@ -1,0 +1,105 @@
+"""Small file operations with the guarantees that the standard library leaves out."""
+
+import contextlib
+import fcntl
+import hashlib
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path, PurePosixPath
+
+PARTIAL = ".fleet-partial-"
+
+
+@contextlib.contextmanager
+def replacing(target: Path, *, durable: bool = False, mode: int = 0o666) -> Iterator[Path]:
+    """Yield a temporary path that becomes `target` at once, or never."""
+    target.parent.mkdir(parents=True, exist_ok=True)
+    temporary = target.with_name(PARTIAL + os.urandom(8).hex())
+    os.close(os.open(temporary, os.O_CREAT | os.O_EXCL | os.O_WRONLY, mode))
+    try:
+        yield temporary
+        if durable:
+            _sync(temporary)
+        os.replace(temporary, target)
+        if durable:
+            _sync(target.parent)
+    except BaseException:
+        temporary.unlink(missing_ok=True)
+        raise
+
+
+def write_private(target: Path, text: str) -> None:
+    with replacing(target, mode=0o600) as temporary:
+        temporary.write_text(text)
+
+
+def link_or_copy(source: str | Path, target: str | Path) -> None:
+    Path(target).parent.mkdir(parents=True, exist_ok=True)
+    Path(target).unlink(missing_ok=True)
+    try:
+        os.link(source, target)
+    except OSError:
+        shutil.copyfile(source, target)
+
+
+def sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def walk(folder: Path, *, follow_links: bool = False) -> Iterator[str]:
+    """The relative path of every regular file under `folder`, in a stable order."""
+    for parent, folders, names in os.walk(folder, followlinks=follow_links):
+        folders.sort()
+        for name in sorted(names):
+            path = Path(parent, name)
+            if path.is_file():
+                yield path.relative_to(folder).as_posix()
+
+
+def inside(folder: Path, relative: str) -> Path:
+    """`folder / relative`, refusing any name that would land elsewhere."""
+    parts = PurePosixPath(relative)
+    if parts.is_absolute() or ".." in parts.parts or not parts.parts or "\0" in relative:
+        raise ValueError(f"{relative!r} would land outside its folder")
+    return folder / parts
+
+
+def socket_folder() -> Path:
+    """A new private folder whose path is short enough for a Unix socket's 104-byte address."""
+    short = len(tempfile.gettempdir()) < 60
+    return Path(tempfile.mkdtemp(prefix="fleet-", dir=None if short else "/tmp"))
+
+
+def lock(path: Path, *, shared: bool = False, wait: bool = True) -> int | None:
+    """A descriptor that holds the file's lock until it is closed, or None if busy and not `wait`."""
+    descriptor = os.open(path, os.O_CREAT | os.O_RDWR, 0o600)
+    try:
+        fcntl.flock(descriptor, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | (0 if wait else fcntl.LOCK_NB))
+    except BlockingIOError:
+        os.close(descriptor)
+        return None
+    except BaseException:
+        os.close(descriptor)
+        raise
+    return descriptor
+
+
+@contextlib.contextmanager
+def locked(path: Path, *, shared: bool = False, wait: bool = True) -> Iterator[bool]:
+    descriptor = lock(path, shared=shared, wait=wait)
+    try:
+        yield descriptor is not None
+    finally:
+        if descriptor is not None:
+            os.close(descriptor)
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

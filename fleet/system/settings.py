@@ -1,0 +1,71 @@
+"""The FLEET_* variables. docs/settings.md describes each."""
+
+import math
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from fleet.model import limits
+from fleet.model.errors import SpecError
+
+
+@dataclass(frozen=True)
+class Settings:
+    redis_url: str | None
+    storage: str | None
+    home: Path
+    node_timeout_s: float
+    node_address: str | None
+    storage_timeout_s: float
+    stop_grace_s: float
+    stall_s: float
+    staging_bytes: int
+    spool_bytes: int
+    cache_bytes: int
+
+    @classmethod
+    def load(cls) -> "Settings":
+        home = _text("FLEET_HOME") or Path(_text("XDG_STATE_HOME") or "~/.local/state") / "fleet"
+        storage = _text("FLEET_STORAGE")
+        return cls(
+            redis_url=_text("FLEET_REDIS_URL"),
+            storage=storage and absolute(storage),
+            home=Path(home).expanduser().absolute(),
+            node_timeout_s=_number("FLEET_NODE_TIMEOUT_S", 15),
+            node_address=_text("FLEET_NODE_ADDRESS"),
+            storage_timeout_s=_number("FLEET_STORAGE_TIMEOUT_S", 600),
+            stop_grace_s=_number("FLEET_STOP_GRACE_S", 30),
+            stall_s=_number("FLEET_STALL_S", 20),
+            staging_bytes=int(_number("FLEET_STAGING_MIB", 8192) * limits.MIB),
+            spool_bytes=int(_number("FLEET_SPOOL_MIB", 1024) * limits.MIB),
+            cache_bytes=int(_number("FLEET_CACHE_MIB", 16384) * limits.MIB),
+        )
+
+    def required_redis_url(self) -> str:
+        if self.redis_url is None:
+            raise SpecError(
+                "FLEET_REDIS_URL is not set. Point it at the fleet's Redis (redis://:PASSWORD@HOST:6379/0), "
+                "or run `fleet up` for a fleet on this machine alone."
+            )
+        return self.redis_url
+
+
+def absolute(location: str | os.PathLike[str]) -> str:
+    """A folder or URL in the one form that means the same in every process."""
+    text = os.fspath(location).removeprefix("file://")
+    return text.rstrip("/") if "://" in text else os.path.abspath(os.path.expanduser(text))
+
+
+def _text(name: str) -> str | None:
+    return os.environ.get(name, "").strip() or None
+
+
+def _number(name: str, default: float) -> float:
+    text = _text(name)
+    try:
+        value = default if text is None else float(text)
+    except ValueError:
+        value = math.nan
+    if not 0 < value < math.inf:
+        raise SpecError(f"{name} should be a positive number (got {text!r})")
+    return value

@@ -1,0 +1,62 @@
+"""Distributed training: trainers for the submitting program, and `report` and its kin for the ranks."""
+
+import importlib
+import os
+from typing import TYPE_CHECKING, Any
+
+from fleet.client.checkpoint import Checkpoint
+from fleet.client.result import Result
+from fleet.model.errors import ControllerError, SessionMisuseError, TrainingFailedError, WorkerGroupError
+from fleet.train import link
+from fleet.train.callbacks import ControllerCallback, UserCallback, WorkerGroupCallback
+from fleet.train.config import CheckpointConfig, FailureConfig, RunConfig, ScalingConfig
+from fleet.train.context import TrainContext
+from fleet.train.functions import (
+    CheckpointUploadMode,
+    get_checkpoint,
+    get_context,
+    get_dataset_shard,
+    log,
+    report,
+    should_checkpoint_and_stop,
+)
+from fleet.train.session import Session
+from fleet.train.trainer import DataParallelTrainer
+
+__all__ = [
+    "Checkpoint",
+    "CheckpointConfig",
+    "CheckpointUploadMode",
+    "ControllerCallback",
+    "ControllerError",
+    "DataParallelTrainer",
+    "FailureConfig",
+    "Result",
+    "RunConfig",
+    "ScalingConfig",
+    "Session",
+    "SessionMisuseError",
+    "TrainContext",
+    "TrainingFailedError",
+    "UserCallback",
+    "WorkerGroupCallback",
+    "WorkerGroupError",
+    "get_checkpoint",
+    "get_context",
+    "get_dataset_shard",
+    "log",
+    "report",
+    "should_checkpoint_and_stop",
+]
+
+# Under a wrapper such as a shell script, the first Python process to get here is the rank; any that it
+# starts inherit the variable, and are its helpers.
+if link.SOCKET_VARIABLE in os.environ:
+    os.environ.setdefault(link.OWNER_VARIABLE, str(os.getpid()))
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name in ("torch", "collective"):
+            return importlib.import_module(f"{__name__}.{name}")
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

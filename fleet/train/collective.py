@@ -1,0 +1,31 @@
+"""Coordination between ranks that needs no torch. Every rank must make the same calls in the same order."""
+
+from typing import TypeVar, cast
+
+from fleet.model import limits
+from fleet.train import link, session
+
+__all__ = ["barrier", "broadcast_from_rank_zero"]
+
+T = TypeVar("T")
+
+
+def barrier() -> None:
+    """Wait until every rank has called this."""
+    if current := session.current():
+        current.link.ask("collective", text="")
+
+
+def broadcast_from_rank_zero(data: T) -> T:
+    """Rank 0's `data`, on every rank. For small values: it travels through Redis."""
+    current = session.current()
+    if current is None:
+        return data
+    text = link.pack(data) if current.context.get_world_rank() == 0 else ""
+    if (size := len(text) * 3 // 4) > limits.BROADCAST_BYTES:
+        raise ValueError(
+            f"the value is {limits.size(size)}, over the limit of {limits.size(limits.BROADCAST_BYTES)}; "
+            "use torch.distributed for large ones"
+        )
+    first = current.link.ask("collective", text=text)[0]
+    return cast(T, link.unpack(first)) if first else data

@@ -1,0 +1,140 @@
+"""How a run is sized, stored and retried."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Literal
+
+from fleet.model.errors import SpecError
+
+if TYPE_CHECKING:
+    from fleet.train.callbacks import Callback
+
+
+def refuse(what: str, instead: str) -> SpecError:
+    return SpecError(f"{what} is not supported; {instead}")
+
+
+def _check(**fields: object) -> None:
+    """Fail where the mistake was made, by the rules that the job's spec will be held to."""
+    from fleet.model.spec import parse_spec
+
+    parse_spec({"command": ["-"], **fields})
+
+
+@dataclass
+class ScalingConfig:
+    """The gang. A rank reserves one CPU or, with `use_gpu`, one GPU, unless `resources_per_worker` says more."""
+
+    num_workers: int = 1
+    use_gpu: bool = False
+    resources_per_worker: Mapping[str, float] | None = None
+    placement_strategy: str = "PACK"
+    label_selector: Mapping[str, str] | None = None
+    accelerator_type: str | None = None
+    trainer_resources: Mapping[str, float] | None = None
+    """Has no meaning here: no trainer process holds resources."""
+
+    def __post_init__(self) -> None:
+        if self.accelerator_type:
+            raise refuse(
+                "accelerator_type", "label the nodes (fleet worker --label gpu=A100) and use label_selector"
+            )
+        if self.use_gpu != (self.num_gpus_per_worker > 0):
+            raise SpecError(
+                f"use_gpu={self.use_gpu} contradicts resources_per_worker={self.resources_per_worker}"
+            )
+        _check(**self._fields())
+
+    @property
+    def num_cpus_per_worker(self) -> float:
+        return (self.resources_per_worker or {}).get("CPU", 0 if self.use_gpu else 1)
+
+    @property
+    def num_gpus_per_worker(self) -> float:
+        return (self.resources_per_worker or {}).get("GPU", 1 if self.use_gpu else 0)
+
+    def _fields(self) -> dict[str, Any]:
+        asked = self.resources_per_worker or {}
+        return {
+            "workers": self.num_workers,
+            "cpus_per_worker": self.num_cpus_per_worker,
+            "gpus_per_worker": self.num_gpus_per_worker,
+            "memory_per_worker": asked.get("memory", 0),
+            "resources_per_worker": {
+                name: asked[name] for name in asked if name not in ("CPU", "GPU", "memory")
+            },
+            "placement": self.placement_strategy,
+            "label_selector": self.label_selector or {},
+        }
+
+
+@dataclass
+class FailureConfig:
+    """`max_failures` counts failures of the job's own processes; -1 is no limit. Lost nodes are free."""
+
+    max_failures: int = 0
+    hang_timeout_s: float | None = None
+    controller_failure_limit: int = -1
+    """Has no meaning here: a coordinator's failure does not touch a job."""
+
+    def __post_init__(self) -> None:
+        _check(**self._fields())
+
+    def _fields(self) -> dict[str, Any]:
+        return {"max_failures": self.max_failures, "hang_timeout_s": self.hang_timeout_s}
+
+
+@dataclass
+class CheckpointConfig:
+    """Keep the `num_to_keep` best checkpoints by a metric, or else the newest. The latest is always kept."""
+
+    num_to_keep: int | None = None
+    checkpoint_score_attribute: str | None = None
+    checkpoint_score_order: Literal["max", "min"] = "max"
+
+    def __post_init__(self) -> None:
+        _check(**self._fields())
+
+    def _fields(self) -> dict[str, Any]:
+        return {
+            "keep_checkpoints": self.num_to_keep,
+            "checkpoint_score": self.checkpoint_score_attribute,
+            "checkpoint_order": self.checkpoint_score_order,
+        }
+
+
+@dataclass
+class RunConfig:
+    """With both `name` and `storage_path`, a run continues from the latest checkpoint stored there."""
+
+    name: str | None = None
+    storage_path: str | os.PathLike[str] | None = None
+    storage_filesystem: None = None
+    failure_config: FailureConfig | None = field(default_factory=FailureConfig)
+    checkpoint_config: CheckpointConfig | None = field(default_factory=CheckpointConfig)
+    callbacks: "Sequence[Callback] | None" = None
+    worker_runtime_env: Mapping[str, Any] | None = None
+    priority: int = 0
+    verbose: int = 1
+    """0 makes `fit()` print nothing."""
+
+    def __post_init__(self) -> None:
+        if self.storage_filesystem is not None:
+            raise refuse(
+                "storage_filesystem",
+                "give storage_path a folder or s3:// address, and set the AWS_* variables",
+            )
+        for key in (self.worker_runtime_env or {}).keys() - {"env_vars"}:
+            raise refuse(f"worker_runtime_env[{key!r}]", "only 'env_vars' is")
+        _check(**self._fields())
+
+    def _fields(self) -> dict[str, Any]:
+        return {
+            "name": self.name,
+            "storage_path": self.storage_path and os.fspath(self.storage_path),
+            "priority": self.priority,
+            "env": dict((self.worker_runtime_env or {}).get("env_vars", {})),
+            **(self.failure_config or FailureConfig())._fields(),
+            **(self.checkpoint_config or CheckpointConfig())._fields(),
+        }

@@ -1,0 +1,100 @@
+"""What a training function or script calls."""
+
+import enum
+import shutil
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+from fleet.client.checkpoint import Checkpoint
+from fleet.train import session
+from fleet.train.context import TrainContext
+
+_warned: set[str] = set()
+
+
+class CheckpointUploadMode(enum.Enum):
+    ASYNC = "ASYNC"
+    """Copy the files aside and return. The default."""
+    SYNC = "SYNC"
+    """Return once this rank's files are in storage."""
+
+
+def report(
+    metrics: Mapping[str, Any],
+    checkpoint: Checkpoint | None = None,
+    checkpoint_dir_name: str | None = None,
+    checkpoint_upload_mode: CheckpointUploadMode = CheckpointUploadMode.ASYNC,
+    delete_local_checkpoint_after_upload: bool | None = None,
+    *,
+    complete: bool = False,
+) -> None:
+    """Add this rank's share to the next result. Waits neither for other ranks nor for the upload.
+
+    Every rank should report the same number of times. The checkpoint's folder may be changed or deleted
+    as soon as this returns. With `complete`, this rank's files are committed without the other ranks'.
+    """
+    current = _session("report")
+    if current is None:
+        return
+    if checkpoint is None:
+        current.emit(metrics, report=True)
+        return
+    if not isinstance(checkpoint, Checkpoint):
+        raise TypeError(
+            f"checkpoint must be a Checkpoint, as from Checkpoint.from_directory(...), not {checkpoint!r}"
+        )
+    name = checkpoint_dir_name
+    if name is not None and not (
+        name.isprintable() and 0 < len(name.encode()) < 200 and "/" not in name and name[0] != "."
+    ):
+        raise ValueError(
+            f"checkpoint_dir_name must be one folder's name, not starting with a dot (got {name!r})"
+        )
+    wait = CheckpointUploadMode(checkpoint_upload_mode) is CheckpointUploadMode.SYNC
+    current.emit(metrics, checkpoint, report=True, name=name, complete=complete, wait=wait)
+    if delete_local_checkpoint_after_upload:
+        shutil.rmtree(checkpoint.path, ignore_errors=True)
+
+
+def log(metrics: Mapping[str, Any]) -> None:
+    """Store values that belong to no result, such as those that only some ranks have."""
+    if current := _session("log"):
+        current.emit(metrics, report=False)
+
+
+def get_context() -> TrainContext:
+    current = session.current()
+    return current.context if current else TrainContext()
+
+
+def get_checkpoint() -> Checkpoint | None:
+    """The checkpoint that this rank reported last, or else the one to resume from, or None."""
+    current = _session("get_checkpoint")
+    return current.latest_checkpoint() if current else None
+
+
+def get_dataset_shard(dataset_name: str | None = None) -> Any:
+    """This rank's share of the named dataset, or of the only one. None if there is no such dataset."""
+    current = _session("get_dataset_shard")
+    datasets = current.datasets if current else {}
+    if dataset_name is None and len(datasets) > 1:
+        raise ValueError(f"there are several datasets, so name one of {sorted(datasets)}")
+    return datasets.get(dataset_name) if dataset_name else next(iter(datasets.values()), None)
+
+
+def should_checkpoint_and_stop() -> bool:
+    """Whether to save and return, because the job is being paused. Call it once a step on every rank.
+
+    It turns true at the same call on all ranks, so they can save together.
+    """
+    current = session.current()
+    return current.link.pulse.should_stop() if current else False
+
+
+def _session(caller: str) -> session.Session | None:
+    current = session.current()
+    if current is None and caller not in _warned:
+        _warned.add(caller)
+        warnings.warn(f"fleet.train.{caller}() does nothing outside a Fleet job or Session", stacklevel=3)
+    return current

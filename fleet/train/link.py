@@ -1,0 +1,161 @@
+"""A rank's line to its worker, over a local socket. `workers.conversation` is the other end.
+
+One message a line: `R` or `L` and then metrics for a plain report or log, or a JSON object with an `op`.
+"""
+
+import base64
+import contextlib
+import importlib.abc
+import importlib.machinery
+import json
+import os
+import pickle
+import socket
+import sys
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from fleet.system import files
+from fleet.system.pulse import Pulse
+from fleet.train import failures
+
+SOCKET_VARIABLE = "FLEET_RANK_SOCKET"
+OWNER_VARIABLE = "FLEET_RANK_PID"
+RETURN_FILE = "return.pkl"
+
+_links: dict[str, "Link"] = {}
+
+
+def connect() -> "Link":
+    """This process's link to the worker that started it."""
+    address = os.environ[SOCKET_VARIABLE]
+    if address not in _links:
+        _links[address] = Link(address)
+    return _links[address]
+
+
+def pack(value: object) -> str:
+    import cloudpickle
+
+    return base64.b64encode(cloudpickle.dumps(value)).decode()
+
+
+def unpack(text: str) -> Any:
+    return pickle.loads(base64.b64decode(text))
+
+
+class _Line(threading.local):
+    """Each thread and each forked child has a connection of its own, so none can take another's reply."""
+
+    pid = 0
+    awaiting = False
+    socket: socket.socket
+
+
+class Link:
+    def __init__(self, address: str) -> None:
+        self._address = address
+        self._line = _Line()
+        self._watched = False
+        self.owner = int(os.environ.get(OWNER_VARIABLE, 0))
+        self.greeting: dict[str, Any] = self.ask("hello", owner=self.owner)
+        self.folder = Path(self.greeting["folder"])
+        self.pulse = Pulse(self.folder)
+
+    def send(self, line: bytes) -> None:
+        self._socket().sendall(line)
+
+    def tell(self, op: str, **fields: object) -> None:
+        self.send(json.dumps({"op": op, **fields}).encode() + b"\n")
+
+    def ask(self, op: str, **fields: object) -> Any:
+        return self.exchange(json.dumps({"op": op, **fields}).encode() + b"\n")
+
+    def exchange(self, line: bytes) -> Any:
+        if self._line.awaiting:  # An earlier question was interrupted, and its answer may yet come.
+            self._line.pid = 0
+        connection = self._socket()
+        self._line.awaiting = True
+        connection.sendall(line)
+        chunks = [b""]
+        while not chunks[-1].endswith(b"\n"):
+            chunks.append(connection.recv(1 << 16))
+            if not chunks[-1]:
+                raise ConnectionError("this rank's worker has gone")
+        self._line.awaiting = False
+        return json.loads(b"".join(chunks))
+
+    def watch(self) -> None:
+        """Let the worker see this process's pace and, if it stalls, its stack."""
+        if not self._watched and self.owner == os.getpid():
+            self._watched = True
+            self.pulse.offer_stacks()
+            _when_imported("torch", self._count_steps)
+
+    def serve_driver(self) -> None:
+        """Run what the job's callbacks send, until they say to go on."""
+        number = 0
+        while text := self.ask("call", number=number)[0]:
+            try:
+                only, function = unpack(text)
+                answer = pack((True, function() if only in (None, self.greeting["world_rank"]) else None))
+            except Exception as error:
+                answer = pack((False, failures.describe(error)))
+            self.tell("answer", number=number, text=answer)
+            number += 1
+
+    def hand_over_return_value(self, data: bytes) -> None:
+        with files.replacing(self.folder / RETURN_FILE) as temporary:
+            temporary.write_bytes(data)
+
+    def fail(self, error: BaseException, kind: str, shown: str = "") -> None:
+        self.tell("fail", kind=kind, shown=failures.clip(shown), **failures.describe(error))
+
+    def announce_exit(self, code: int) -> None:
+        if self.owner == os.getpid():
+            with contextlib.suppress(OSError):
+                self.tell("exit", code=code)
+
+    def close(self) -> None:
+        _links.pop(self._address, None)
+        if self._line.pid:
+            self._line.socket.close()
+
+    def _socket(self) -> socket.socket:
+        line = self._line
+        if line.pid != os.getpid():
+            line.socket = socket.socket(socket.AF_UNIX)
+            line.socket.settimeout(None)
+            line.socket.connect(self._address)
+            line.pid, line.awaiting = os.getpid(), False
+        return line.socket
+
+    def _count_steps(self) -> None:
+        from torch.optim.optimizer import register_optimizer_step_post_hook
+
+        register_optimizer_step_post_hook(self.pulse.beat)
+
+
+def _when_imported(name: str, action: Callable[[], None]) -> None:
+    """Run `action` once the module is loaded, without being the one to load it."""
+    if name in sys.modules:
+        action()
+        return
+
+    class Finder(importlib.abc.MetaPathFinder):
+        def find_spec(self, wanted: str, *_: Any) -> importlib.machinery.ModuleSpec | None:  # type: ignore[override]
+            spec = importlib.machinery.PathFinder.find_spec(name) if wanted == name else None
+            if spec and spec.loader:
+                execute = spec.loader.exec_module
+
+                def execute_and_act(module: ModuleType) -> None:
+                    execute(module)
+                    action()
+
+                spec.loader.exec_module = execute_and_act  # type: ignore[method-assign]
+            return spec
+
+    sys.meta_path.insert(0, Finder())

@@ -1,0 +1,24 @@
+"""PyTorch on Fleet: the trainer, and what makes a model and its data distributed."""
+
+from fleet.train.torch.accelerator import (
+    Accelerator,
+    get_accelerator,
+    get_device,
+    get_devices,
+    set_accelerator,
+)
+from fleet.train.torch.prepare import enable_reproducibility, prepare_data_loader, prepare_model
+from fleet.train.torch.trainer import TorchConfig, TorchTrainer
+
+__all__ = [
+    "Accelerator",
+    "TorchConfig",
+    "TorchTrainer",
+    "enable_reproducibility",
+    "get_accelerator",
+    "get_device",
+    "get_devices",
+    "prepare_data_loader",
+    "prepare_model",
+    "set_accelerator",
+]

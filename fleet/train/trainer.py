@@ -1,0 +1,82 @@
+"""Turning a training function into a job."""
+
+import contextlib
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any, Protocol
+
+from fleet.client.checkpoint import Checkpoint
+from fleet.client.result import Result
+from fleet.train import callbacks, pickling, session
+from fleet.train.config import RunConfig, ScalingConfig, refuse
+
+if TYPE_CHECKING:
+    from fleet.client.job import Job
+
+
+class Backend(Protocol):
+    def running(self) -> contextlib.AbstractContextManager[None]:
+        """Surrounds the training function on each rank."""
+
+
+class DataParallelTrainer:
+    """Runs one function on every rank of a gang."""
+
+    def __init__(
+        self,
+        train_loop_per_worker: Callable[..., Any],
+        *,
+        train_loop_config: Mapping[str, Any] | None = None,
+        backend_config: Backend | None = None,
+        scaling_config: ScalingConfig | None = None,
+        run_config: RunConfig | None = None,
+        datasets: Mapping[str, Any] | None = None,
+        resume_from_checkpoint: Checkpoint | None = None,
+    ) -> None:
+        session.takes_config(train_loop_per_worker)
+        if datasets:
+            raise refuse(
+                "datasets", "load the data in the training function, and shard it with prepare_data_loader"
+            )
+        self.train_loop_per_worker = train_loop_per_worker
+        self.train_loop_config = train_loop_config
+        self.backend_config = backend_config
+        self.scaling_config = scaling_config or ScalingConfig()
+        self.run_config = run_config or RunConfig()
+        self.resume_from_checkpoint = resume_from_checkpoint
+        for callback in self.run_config.callbacks or ():
+            callbacks.check(callback)
+
+    def submit(self) -> "Job":
+        """Queue the run and return at once. The job goes on if this process ends."""
+        from fleet.client import submission
+
+        function = pickling.dumps(
+            train_loop_per_worker=self.train_loop_per_worker,
+            train_loop_config=self.train_loop_config,
+            backend_config=self.backend_config,
+        )
+        hooks = list(self.run_config.callbacks or ())
+        driver = hooks and pickling.dumps(
+            run_config=self.run_config,
+            scaling_config=self.scaling_config,
+            train_loop_config=pickling.dumps(train_loop_config=self.train_loop_config),
+        )
+        fresh = any(isinstance(hook, callbacks.WorkerGroupCallback) for hook in hooks)
+        gated = fresh or any(isinstance(hook, callbacks.ControllerCallback) for hook in hooks)
+        fields = {
+            **self.scaling_config._fields(),
+            **self.run_config._fields(),
+            "start_from": self.resume_from_checkpoint and self.resume_from_checkpoint.path,
+        }
+        return submission.submit_function(fields, function, driver or None, gated=gated, fresh=fresh)
+
+    def fit(self) -> Result:
+        """Run to the end, showing progress. Raises `TrainingFailedError` if the job does not succeed.
+
+        Ctrl-C cancels the job.
+        """
+        from fleet.client import console
+
+        job = self.submit()
+        console.attend(job, quiet=not self.run_config.verbose, totals=self.train_loop_config)
+        return job.result()

@@ -1,0 +1,1 @@
+"""What runs on a node: the Celery worker, its agent, the fork servers, and the ranks' entry points."""

@@ -1,0 +1,251 @@
+"""This node's share of one attempt: prepare once, run each rank that is claimed, stop when told."""
+
+import asyncio
+import shutil
+import time
+import traceback
+from dataclasses import dataclass, replace
+
+from fleet.model import events, layout
+from fleet.model.errors import DamagedCheckpointError, FleetError
+from fleet.model.state import Failure, Order, Plan
+from fleet.store.storage import open_storage
+from fleet.train.link import RETURN_FILE
+from workers import environment, program
+from workers.exchange import Exchange
+from workers.launcher import ForkServer
+from workers.node import Node
+from workers.rank_run import Launch, RankRun
+from workers.rendezvous import Meeting, Rendezvous
+from workers.scope import Scope, SetupError
+from workers.snapshots import Snapshots
+from workers.workspace import Workspace
+
+_GRACE_S = {"failure": 1.0, "cancel": 5.0}
+_CHECK_EVERY_S = 0.5
+
+
+@dataclass(frozen=True)
+class Prepared:
+    program: program.Program
+    environment: dict[str, str]
+    warm: ForkServer | None
+    meeting: Meeting | None
+
+
+class AttemptRun:
+    def __init__(self, node: Node, plan: Plan) -> None:
+        self._scope = scope = Scope(node, plan)
+        self._exchange = Exchange(scope)
+        self._rendezvous = Rendezvous(scope, self._exchange)
+        self._workspace = Workspace(scope)
+        self._runs = {rank: RankRun(scope, rank, self._exchange) for rank in scope.ranks}
+        self._unfinished = set(scope.ranks)
+        self._order = Order()
+        self._snapshots: Snapshots | None = None
+        self._prepared = node.start(self._prepare_or_blame())
+        self._helpers = [node.start(self._watch())]
+
+    def claim(self, rank: int) -> RankRun | None:
+        """Start a rank, unless that has been done. One event loop runs all claims, so they cannot race."""
+        run = self._runs.get(rank)
+        if run is None or run.claimed:
+            return None
+        run.claimed = True
+        self._scope.node.start(self._run(run))
+        return run
+
+    def obey(self, order: Order) -> None:
+        before, self._order = self._order, order
+        for run in self._runs.values():
+            if not run.ended.is_set():
+                run.talk.tell_progress(order.watch)
+            if order.dump > before.dump:
+                self._scope.node.start(run.send_stack())
+        if order.stop == "pause" and before.stop is None:
+            self._helpers.append(self._scope.node.start(self._pause()))
+        elif order.stop in _GRACE_S and order.stop != before.stop:
+            self._stop(_GRACE_S[order.stop])
+
+    def abandon(self, why: str) -> None:
+        """The node is going away, which is no fault of the job's."""
+        for run in self._runs.values():
+            if run.running or run.child is None:
+                run.fail(Failure("node", "NodeLost", f"node {self._scope.node.name} is gone: {why}"))
+        self._stop(_GRACE_S["cancel"])
+
+    def give_up_unclaimed(self, why: str) -> None:
+        for run in self._runs.values():
+            if not run.claimed:
+                run.fail(
+                    Failure("node", "NodeUnhealthy", f"node {self._scope.node.name} cannot start it: {why}")
+                )
+                self.claim(run.rank)
+
+    async def settled(self) -> None:
+        """Wait until the ranks have gone and what they handed over is in storage."""
+        for run in self._runs.values():
+            await run.ended.wait()
+            await run.talk.uploads.finished()
+
+    async def close(self) -> None:
+        """The order has been withdrawn: whatever is left of the attempt here is stale."""
+        self._scope.closed = True
+        self._stop(0)
+        self._exchange.close()
+        for helper in self._helpers:
+            helper.cancel()
+        await self.settled()
+        await asyncio.wait([self._prepared])
+        self._rendezvous.close()
+        await self._scope.node.in_thread(lambda: shutil.rmtree(self._scope.folder, ignore_errors=True))
+
+    async def _prepare_or_blame(self) -> Prepared | Failure:
+        try:
+            return await self._prepare()
+        except DamagedCheckpointError as error:
+            resuming = self._scope.plan.attempt.resume_from is not None
+            return Failure("checkpoint" if resuming else "setup", type(error).__name__, str(error))
+        except Exception as error:
+            return _blame(error)
+
+    async def _prepare(self) -> Prepared:
+        scope, workspace = self._scope, self._workspace
+        await scope.store(workspace.prepare)
+        variables = environment.for_job(scope)
+        resolved = program.resolve(scope, workspace.folder, variables, workspace.function)
+        if scope.is_driver:
+            return Prepared(resolved, {**variables, **environment.for_driver(scope)}, None, None)
+        warm = None
+        if resolved.python:
+            why = program.must_be_fresh(scope, resolved, variables)
+            if why is None and (warm := await scope.node.launcher.warm()):
+                why = program.shadowed(resolved, warm)
+            if why:
+                warm = None
+                scope.note(f"ranks on {scope.node.name} start in fresh interpreters, which is slower: {why}")
+        if scope.node.info.gpus and not environment.visible_gpus(scope) and scope.number == 1:
+            scope.note(f"the GPUs on {scope.node.name} are hidden from this job, which asked for none")
+        variables["FLEET_CHECKPOINT_DIR"] = str(workspace.checkpoint_folder)
+        meeting = await self._rendezvous.arrange(warm)
+        self._snapshots = Snapshots(scope, workspace.checkpoint_folder, self._runs)
+        return Prepared(resolved, variables, warm, meeting)
+
+    def _launch(self, prepared: Prepared, rank: int) -> Launch:
+        scope, workspace, variables = self._scope, self._workspace, prepared.environment
+        if prepared.meeting:
+            variables = environment.for_rank(scope, rank, prepared.meeting, variables)
+        request: dict[str, object] = {"folder": str(workspace.folder), "environment": variables}
+        if prepared.warm:
+            request |= {"python": prepared.program.python, "threads": environment.threads(variables)}
+        else:
+            request["exec"] = prepared.program.command
+        visible = environment.visible_gpus(scope)
+        cards = [(other.node, card) for other in scope.plan.attempt.ranks for card in other.gpus]
+        greeting = {
+            "world_rank": rank,
+            "world_size": scope.world_size,
+            "local_rank": scope.ranks.index(rank),
+            "local_world_size": len(scope.ranks),
+            "node_rank": scope.node_rank,
+            "name": scope.spec.name or scope.job_id,
+            "job_id": scope.job_id,
+            "attempt": scope.number,
+            "gpus": [visible.index(position) for position in scope.plan.attempt.ranks[rank].gpus],
+            "shared_gpus": len(cards) != len(set(cards)),
+            "checkpoint": str(workspace.restored) if workspace.origin else None,
+        }
+        return Launch(prepared.warm or scope.node.launcher.plain(), request, greeting)
+
+    async def _run(self, run: RankRun) -> None:
+        scope = self._scope
+        scope.node.uplink.event(events.RankClaimed(*scope.ids, run.rank))
+        try:
+            if not run.failure:
+                await asyncio.wait([self._prepared])
+            if run.failure or run.interrupted or self._prepared.cancelled():
+                run.interrupted = True
+            elif isinstance(prepared := self._prepared.result(), Failure):
+                run.fail(replace(prepared))
+            else:
+                await run.run(self._launch(prepared, run.rank))
+                await self._keep_return_value(run)
+        except Exception as error:
+            run.fail(_blame(error))
+        self._unfinished.remove(run.rank)
+        try:
+            if not self._unfinished:
+                await self._wind_up()
+        except Exception as error:
+            scope.trouble(f"the job's outputs could not be kept: {error}")
+            run.fail(_blame(error))
+        run.finish()
+
+    async def _keep_return_value(self, run: RankRun) -> None:
+        scope, value = self._scope, run.folder / RETURN_FILE
+        if value.exists() and not scope.closed:
+            key = layout.return_value(scope.job_id, scope.number)
+            await scope.store(lambda: open_storage(scope.plan.home).put_file(key, value))
+
+    async def _wind_up(self) -> None:
+        """The last rank here has gone. Its exit is announced only once its files are safe."""
+        runs = self._runs.values()
+        if self._snapshots:
+            # A rank that was killed, or raised, may have been halfway through a save.
+            voluntary = all(
+                run.exit_code is not None and run.exit_code >= 0 and not run.failure for run in runs
+            )
+            await self._snapshots.finish(trust=voluntary)
+        if self._workspace.keeps_outputs and not self._scope.closed and any(run.child for run in runs):
+            await self._scope.store(self._workspace.keep_outputs)
+
+    def _stop(self, grace_s: float) -> None:
+        self._prepared.cancel()
+        for run in self._runs.values():
+            if run.pulse:
+                run.pulse.stop_at(0)
+            run.stop(grace_s)
+            self.claim(run.rank)  # A rank whose task has not come yet must still be seen to end.
+
+    async def _pause(self) -> None:
+        """Agree with the other nodes on the call to should_checkpoint_and_stop() at which all ranks stop."""
+        scope, grace_s = self._scope, self._scope.node.settings.stop_grace_s
+        pulses = [run.pulse for run in self._runs.values() if run.pulse]
+        for pulse in pulses:
+            pulse.hold()
+        self._helpers.append(scope.node.start(self._stop_after(grace_s)))
+        await asyncio.sleep(0.002)  # A rank that missed the hold has by now shown its count.
+        started = all(run.child for run in self._runs.values())
+        self._exchange.post(
+            "stop", scope.node_rank, str(max(pulse.calls for pulse in pulses) if started else -1)
+        )
+        counts = [int(text) for text in await self._exchange.gather("stop", len(scope.nodes))]
+        if min(counts) < 0 or max(counts) == 0:
+            self._stop(grace_s)  # The ranks never ask, or have not begun, so they get a signal.
+        elif self._order.stop == "pause":
+            for pulse in pulses:
+                pulse.stop_at(max(counts) + 1)
+
+    async def _stop_after(self, delay_s: float) -> None:
+        await asyncio.sleep(delay_s)
+        if any(run.running for run in self._runs.values()):
+            self._scope.trouble(
+                f"ranks were killed: they did not stop within {delay_s:g} s (FLEET_STOP_GRACE_S)"
+            )
+        self._stop(0)
+
+    async def _watch(self) -> None:
+        checked_at = time.monotonic()
+        while self._unfinished:
+            await asyncio.sleep(_CHECK_EVERY_S)
+            # Time that we spent frozen, or made any rank wait, is not held against the ranks.
+            elapsed_s, checked_at = min(time.monotonic() - checked_at, 2 * _CHECK_EVERY_S), time.monotonic()
+            held = any(run.held for run in self._runs.values()) or not self._scope.node.uplink.online
+            for run in self._runs.values():
+                run.check(elapsed_s, excused=held or self._order.stop is not None)
+
+
+def _blame(error: Exception) -> Failure:
+    if isinstance(error, SetupError | FleetError):
+        return Failure("setup", type(error).__name__, str(error))
+    return Failure("setup", type(error).__name__, str(error), "".join(traceback.format_exception(error)))

@@ -1,0 +1,86 @@
+"""The socket on which a rank and its child processes talk to the worker: one message a line."""
+
+import contextlib
+import json
+import socket
+from collections.abc import Callable
+from pathlib import Path
+
+from workers.node import Node
+
+Reply = Callable[[object], None]
+
+
+class Channel:
+    def __init__(self, node: Node, path: Path, hear: Callable[[bytes, Reply], None]) -> None:
+        self._node, self._path, self._hear = node, path, hear
+        self._listener = socket.socket(socket.AF_UNIX)
+        self._listener.bind(str(path))
+        self._listener.listen(128)
+        self._listener.setblocking(False)
+        self._peers: dict[socket.socket, bytes] = {}
+        self.held = False
+        node.loop.add_reader(self._listener, self._accept)
+
+    def close(self) -> None:
+        """Hear everything that was sent before the rank ended."""
+        self._accept()
+        for peer in list(self._peers):
+            for _ in range(64):
+                if not self._take(peer):
+                    break
+            self._drop(peer)
+        self._node.loop.remove_reader(self._listener)
+        self._listener.close()
+        self._path.unlink(missing_ok=True)
+
+    def _accept(self) -> None:
+        with contextlib.suppress(BlockingIOError):
+            while True:
+                peer, _ = self._listener.accept()
+                peer.setblocking(False)
+                self._peers[peer] = b""
+                self._listen(peer)
+
+    def _listen(self, peer: socket.socket) -> None:
+        self.held = False
+        if peer in self._peers:
+            self._node.loop.add_reader(peer, self._readable, peer)
+
+    def _readable(self, peer: socket.socket) -> None:
+        if self._node.uplink.full:
+            # The socket fills, and the rank's next report waits: that is what bounds unconsumed reports.
+            self.held = True
+            self._node.loop.remove_reader(peer)
+            self._node.uplink.when_room(lambda: self._listen(peer))
+        else:
+            self._take(peer)
+
+    def _take(self, peer: socket.socket) -> bool:
+        try:
+            data = peer.recv(1 << 18)
+        except BlockingIOError:
+            return False
+        except OSError:
+            data = b""
+        if not data:
+            self._drop(peer)
+            return False
+
+        def reply(answer: object) -> None:
+            self._node.start(self._send(peer, json.dumps(answer).encode() + b"\n"))
+
+        *lines, self._peers[peer] = (self._peers[peer] + data).split(b"\n")
+        for line in lines:
+            self._hear(line, reply)
+        return True
+
+    async def _send(self, peer: socket.socket, data: bytes) -> None:
+        with contextlib.suppress(OSError):
+            await self._node.loop.sock_sendall(peer, data)
+
+    def _drop(self, peer: socket.socket) -> None:
+        if self._peers.pop(peer, None) is not None:
+            self._node.loop.remove_reader(peer)
+            self._node.loop.remove_writer(peer)
+            peer.close()

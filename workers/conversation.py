@@ -1,0 +1,141 @@
+"""What a rank says to its worker, and the answers. `fleet.train.link` is the other end."""
+
+import asyncio
+import json
+import time
+from collections.abc import Awaitable, Callable, Coroutine
+from pathlib import Path
+from typing import Any
+
+from fleet.model import events
+from fleet.model.state import Failure
+from workers.channel import Reply
+from workers.exchange import Exchange
+from workers.scope import Scope
+from workers.uploads import Kind, Uploads
+
+
+class Conversation:
+    def __init__(
+        self,
+        scope: Scope,
+        rank: int,
+        exchange: Exchange,
+        on_failure: Callable[[Failure, str], None],
+        on_exit: Callable[[int], None],
+    ) -> None:
+        self._scope, self._rank, self._exchange = scope, rank, exchange
+        self._on_failure, self._on_exit = on_failure, on_exit
+        self._row = b'{"attempt":%d,"rank":%d,' % (scope.number, rank)
+        self._waits: set[asyncio.Task[Any]] = set()
+        self._told = 0
+        self._watch = 0
+        self._rounds = 0
+        self._reserved: list[int] = []
+        self.uploads = Uploads(scope, rank)
+        self.greeting: dict[str, Any] = {}
+        self.reports = 0
+        self.rows = 0
+        self.last_metrics = b"{}"
+        self.session_pid: int | None = None
+        self.held = 0
+        """The rank is waiting for storage, so its silence is not its own doing."""
+
+    def hear(self, line: bytes, reply: Reply) -> None:
+        # Plain reports and logs are the hot path: they are numbered and passed on without being parsed.
+        if line[:1] in b"RL":
+            self._record(line[1:], report=line[:1] == b"R")
+            self.tell_progress()
+            return
+        message = json.loads(line)
+        match message.pop("op"):
+            case "hello":
+                self.session_pid = message["owner"] or self.session_pid
+                reply(self.greeting)
+            case "reserve":
+                self._answer(reply, self._holding(self._reserve(message["size"])))
+            case "release":
+                self._reserved.remove(message["size"])
+                self.uploads.release(message["size"])
+            case "checkpoint":
+                self._checkpoint(reply, **message)
+            case "resumed":
+                self._scope.node.uplink.event(events.RankResumed(*self._scope.ids, self._rank))
+            case "collective":
+                self._rounds += 1
+                self._exchange.post(f"round:{self._rounds}", self._rank, message["text"])
+                self._gather(reply, f"round:{self._rounds}", self._scope.world_size)
+            case "call":
+                self._gather(reply, f"call:{message['number']}", 1)
+            case "answer":
+                self._exchange.post(f"answer:{message['number']}", self._rank, message["text"])
+            case "fail":
+                shown = message.pop("shown")
+                self._on_failure(Failure(**message), shown)
+            case "exit":
+                self._on_exit(message["code"])
+
+    def tell_progress(self, watch: int | None = None) -> None:
+        """The coordinator hears of a rank's first report, and of later ones only while a checkpoint waits."""
+        self._watch = self._watch if watch is None else watch
+        if self.reports > self._told and (self._told == 0 or self._told < self._watch):
+            self._told = self.reports
+            self._scope.node.uplink.event(events.RankPassed(*self._scope.ids, self._rank, self.reports))
+
+    def close(self) -> None:
+        for wait in self._waits:
+            wait.cancel()
+        while self._reserved:
+            self.uploads.release(self._reserved.pop())
+
+    def _record(self, metrics: bytes, *, report: bool, checkpoint: bool = False) -> None:
+        self.reports += report
+        self.rows += 1
+        if report:
+            self.last_metrics = metrics
+        kind = b'"report","checkpoint":true' if checkpoint else b'"report"' if report else b'"log"'
+        row = b'%b"kind":%b,"index":%d,"serial":%d,"time":%.6f,"metrics":%b}' % (
+            self._row, kind, self.reports, self.rows, time.time(), metrics,
+        )  # fmt: skip
+        self._scope.node.uplink.row("results", self._scope.job_id, self._scope.token, row)
+
+    def _checkpoint(
+        self,
+        reply: Reply,
+        *,
+        staged: str,
+        size: int,
+        metrics: str,
+        name: str | None,
+        complete: bool,
+        report: bool,
+        wait: bool,
+    ) -> None:
+        self._record(metrics.encode(), report=report, checkpoint=report)
+        # A helper's checkpoint belongs to no result, so it cannot line up with other ranks' and stands alone.
+        kind: Kind = "helper" if not report else "complete" if complete else "shared"
+        self._reserved.remove(size)
+        upload = self.uploads.add(Path(staged), size, self.reports, metrics, name, kind)
+        self._told = self.reports
+        if wait:
+            self._answer(reply, self._holding(asyncio.shield(upload)))
+
+    async def _reserve(self, size: int) -> None:
+        await self.uploads.reserve(size)
+        self._reserved.append(size)
+
+    async def _holding(self, work: Awaitable[object]) -> object:
+        self.held += 1
+        try:
+            return await work
+        finally:
+            self.held -= 1
+
+    def _gather(self, reply: Reply, topic: str, senders: int) -> None:
+        self._answer(reply, self._exchange.gather(topic, senders, readers=len(self._scope.ranks)))
+
+    def _answer(self, reply: Reply, work: Coroutine[Any, Any, object]) -> None:
+        task = self._scope.node.start(work)
+        self._waits.add(task)
+        task.add_done_callback(self._waits.discard)
+        task.add_done_callback(lambda done: None if done.cancelled() else reply(done.result()))

@@ -1,0 +1,77 @@
+"""The variables that a rank starts with."""
+
+import contextlib
+import itertools
+import json
+import os
+from pathlib import Path
+
+from fleet.model import resources
+from workers.rendezvous import Meeting
+from workers.scope import Scope
+
+
+def for_job(scope: Scope) -> dict[str, str]:
+    """The submitter's variables on the local fleet, else the worker's; then the job's own."""
+    inherited = dict(os.environ)
+    if scope.spec.submitter:
+        with contextlib.suppress(FileNotFoundError):
+            inherited = json.loads(Path(scope.spec.submitter.environment_file).read_text())
+    inherited.pop("FLEET_REDIS_URL", None)
+    return {
+        "PYTHONUNBUFFERED": "1",
+        **inherited,
+        **scope.spec.env,
+        "FLEET_JOB_ID": scope.job_id,
+        "FLEET_ATTEMPT": str(scope.number),
+        "FLEET_NODE": scope.node.name,
+    }
+
+
+def for_driver(scope: Scope) -> dict[str, str]:
+    """A driver follows its job as a client does."""
+    return {
+        "FLEET_REDIS_URL": scope.node.redis_address.url,
+        "FLEET_STORAGE": scope.plan.storage,
+        "CUDA_VISIBLE_DEVICES": "",
+    }
+
+
+def for_rank(scope: Scope, rank: int, meeting: Meeting, job: dict[str, str]) -> dict[str, str]:
+    """torchrun's variables, and this rank's share of the node."""
+    cpus = scope.plan.attempt.ranks[rank].resources.get(resources.CPU, 0) // resources.UNIT
+    defaults = {"OMP_NUM_THREADS": max(1, cpus), "TORCH_NCCL_ASYNC_ERROR_HANDLING": 1}
+    # Gloo would listen where the host's name resolves, which is often loopback, or nowhere.
+    interface = scope.node.interface if len(scope.nodes) > 1 else scope.node.loopback
+    fixed = {
+        "RANK": rank,
+        "LOCAL_RANK": scope.ranks.index(rank),
+        "GROUP_RANK": scope.node_rank,
+        "ROLE_RANK": rank,
+        "ROLE_NAME": "default",
+        "WORLD_SIZE": scope.world_size,
+        "LOCAL_WORLD_SIZE": len(scope.ranks),
+        "GROUP_WORLD_SIZE": len(scope.nodes),
+        "ROLE_WORLD_SIZE": scope.world_size,
+        "MASTER_ADDR": meeting.address,
+        "MASTER_PORT": meeting.port,
+        "TORCHELASTIC_RESTART_COUNT": scope.number - 1,
+        "TORCHELASTIC_MAX_RESTARTS": scope.spec.max_failures,
+        "TORCHELASTIC_RUN_ID": scope.job_id,
+        "TORCHELASTIC_USE_AGENT_STORE": meeting.hosted,
+        "CUDA_VISIBLE_DEVICES": ",".join(scope.node.info.gpus[position] for position in visible_gpus(scope)),
+    }
+    merged = {**defaults, **({"GLOO_SOCKET_IFNAME": interface} if interface else {}), **job, **fixed}
+    return {name: str(value) for name, value in merged.items()}
+
+
+def visible_gpus(scope: Scope) -> list[int]:
+    """All of the job's GPUs here: each rank's first, in order of rank, so that `cuda:LOCAL_RANK` is its own."""
+    shares = [scope.plan.attempt.ranks[rank].gpus for rank in scope.ranks]
+    interleaved = itertools.chain.from_iterable(itertools.zip_longest(*shares))
+    return list(dict.fromkeys(position for position in interleaved if position is not None))
+
+
+def threads(environment: dict[str, str]) -> int:
+    first = environment.get("OMP_NUM_THREADS", "").partition(",")[0]
+    return int(first) if first.isdecimal() else 1

@@ -1,0 +1,57 @@
+"""`fleet worker`: start the node's parts, and stop them in order."""
+
+import asyncio
+import os
+import shutil
+import signal
+import sys
+from typing import NoReturn
+
+from fleet.model import layout
+from fleet.model.errors import SpecError
+from fleet.system import files
+from fleet.system.settings import Settings
+from workers.hardware import Offer
+from workers.launcher import Launcher
+
+__all__ = ["Offer", "serve"]
+
+
+def serve(settings: Settings, name: str, offer: Offer) -> None:
+    """Run a worker until it is signalled."""
+    settings.required_redis_url()
+    folder = settings.home / "nodes" / layout.segment(name)
+    folder.mkdir(parents=True, exist_ok=True, mode=0o700)
+    if files.lock(folder / "lock", wait=False) is None:
+        raise SpecError(f"a worker named {name!r} is already running here; choose another --name")
+    # Importing torch takes longer than everything else together, so it starts before our own imports.
+    launcher = Launcher()
+    sockets = files.socket_folder()
+
+    def clean_up() -> None:
+        launcher.close()
+        shutil.rmtree(sockets, ignore_errors=True)
+
+    async def run() -> NoReturn:
+        stopping = asyncio.Event()
+        for number in (signal.SIGTERM, signal.SIGINT):
+            asyncio.get_running_loop().add_signal_handler(number, stopping.set)
+        from workers.agent import Agent
+        from workers.node import Node
+        from workers.tasks import Consumer
+
+        agent = Agent(Node(settings, name, offer, folder, sockets, launcher), stopping)
+        await agent.claim_name()
+        consumer = Consumer(agent)
+        consumer.start()
+        code = await agent.run()
+        consumer.say_goodbye()
+        clean_up()
+        sys.stderr.flush()
+        # Celery's threads, and uploads that have been given up on, would hold up an orderly exit.
+        os._exit(code)
+
+    try:
+        asyncio.run(run())
+    finally:
+        clean_up()

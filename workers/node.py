@@ -1,0 +1,92 @@
+"""What all of a node's attempts share: its connections, folders, threads and budgets."""
+
+import asyncio
+import os
+import shutil
+from collections.abc import Callable, Coroutine
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, TypeVar
+
+import structlog
+
+from fleet.model.state import NodeInfo
+from fleet.store import storage
+from fleet.store.address import Address
+from fleet.system import logs
+from fleet.system.settings import Settings
+from workers import hardware
+from workers.cache import Cache
+from workers.launcher import Launcher
+from workers.staging import Budget
+from workers.uplink import Uplink
+
+log = structlog.get_logger()
+
+T = TypeVar("T")
+
+
+class Node:
+    def __init__(
+        self,
+        settings: Settings,
+        name: str,
+        offer: hardware.Offer,
+        folder: Path,
+        sockets: Path,
+        launcher: Launcher,
+    ) -> None:
+        self.settings, self.name, self.folder, self.sockets, self.launcher = (
+            settings,
+            name,
+            folder,
+            sockets,
+            launcher,
+        )
+        self.redis_address = Address(settings.required_redis_url())
+        client, config = self.redis_address.open()
+        if url := storage.agreed(settings.storage, config.get("storage")):
+            storage.check(storage.open_storage(url))
+        address = settings.node_address or _own_address(client)
+        client.close()
+        logs.configure(service="worker", node=name)
+        self.info = NodeInfo(
+            name, os.urandom(8).hex(), address, offer.resources, offer.gpus, offer.labels, offer.stretch,
+            pid=os.getpid(),
+        )  # fmt: skip
+        self.interface, self.loopback = hardware.interface_of(address), hardware.interface_of("127.0.0.1")
+        self.redis = self.redis_address.connect_async()
+        self.uplink = Uplink(self.redis, self.info.incarnation, folder, settings.spool_bytes)
+        for leftovers in ("attempts", "cache"):
+            shutil.rmtree(folder / leftovers, ignore_errors=True)
+        self.cache = Cache(folder / "cache", settings.cache_bytes)
+        self.staging = Budget(settings.staging_bytes)
+        self.checked_storage: set[str] = set()
+        self.start_folder = os.getcwd()
+        self.loop = asyncio.get_running_loop()
+        self._threads = ThreadPoolExecutor(256, "io")
+        self._tasks: set[asyncio.Task[Any]] = set()
+
+    async def in_thread(self, action: Callable[[], T]) -> T:
+        return await asyncio.get_running_loop().run_in_executor(self._threads, action)
+
+    def start(self, work: Coroutine[Any, Any, T]) -> "asyncio.Task[T]":
+        """Run in the background. asyncio alone would let the task be collected, and hide its error."""
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._finished)
+        return task
+
+    def _finished(self, task: "asyncio.Task[Any]") -> None:
+        self._tasks.remove(task)
+        if not task.cancelled() and task.exception():
+            log.error("a background task failed", exc_info=task.exception())
+
+
+def _own_address(client: Any) -> str:
+    """The address from which we reach Redis: other nodes can most likely reach us there too."""
+    connection = client.connection_pool.get_connection()
+    try:
+        return str(connection._sock.getsockname()[0])
+    finally:
+        client.connection_pool.release(connection)

@@ -1,0 +1,120 @@
+"""Turning a rank's raw output into log rows."""
+
+import asyncio
+import codecs
+import json
+import os
+import time
+from collections import deque
+
+from fleet.model import limits
+from workers.scope import Scope
+
+_PARTIAL_EVERY_S = 0.25
+
+
+class Lines:
+    """Splits bytes into lines as a terminal would leave them: a carriage return starts the line again."""
+
+    def __init__(self) -> None:
+        self._decoder = codecs.getincrementaldecoder("utf-8")("backslashreplace")
+        self._unfinished = ""
+
+    @property
+    def partial(self) -> str:
+        return _shown(self._unfinished)
+
+    def feed(self, data: bytes, *, final: bool = False) -> list[str]:
+        *whole, rest = (self._unfinished + self._decoder.decode(data, final)).split("\n")
+        lines = [_shown(line) for line in whole]
+        rest = _shown(rest) + "\r" * rest.endswith("\r")
+        keep = 0 if final else len(rest) % limits.LOG_LINE_CHARS
+        overflow, self._unfinished = rest[: len(rest) - keep].rstrip("\r"), rest[len(rest) - keep :]
+        if overflow:
+            lines.append(overflow)
+        step = limits.LOG_LINE_CHARS
+        return [line[start : start + step] for line in lines for start in range(0, len(line) or 1, step)]
+
+
+def _shown(line: str) -> str:
+    return line.rstrip("\r").rpartition("\r")[2]
+
+
+class Output:
+    """One of a rank's two pipes."""
+
+    def __init__(self, scope: Scope, rank: int, stream: str) -> None:
+        self._scope = scope
+        self._header = {"attempt": scope.number, "rank": None if scope.is_driver else rank, "stream": stream}
+        self._descriptor, self.write_end = os.pipe()
+        os.set_blocking(self._descriptor, False)
+        self._lines = Lines()
+        self._partial_timer: asyncio.TimerHandle | None = None
+        self._dropped = 0
+        self._open = True
+        self.tail: deque[str] = deque(maxlen=200)
+        self.reads = 0
+        self.held = False
+        self._listen()
+
+    def close(self) -> None:
+        """Take what the pipe holds now. A surviving descendant must not keep us waiting for its end."""
+        for _ in range(32):
+            if not self._take():
+                break
+        self._emit(self._lines.feed(b"", final=True), force=True)
+        if self._partial_timer:
+            self._partial_timer.cancel()
+        self._open = False
+        self._scope.node.loop.remove_reader(self._descriptor)
+        os.close(self._descriptor)
+
+    def write(self, **fields: object) -> None:
+        row = json.dumps({"time": time.time(), **self._header, **fields})
+        self._scope.node.uplink.row("log", *self._scope.ids, row.encode())
+
+    def _listen(self) -> None:
+        self.held = False
+        if self._open:
+            self._scope.node.loop.add_reader(self._descriptor, self._readable)
+
+    def _readable(self) -> None:
+        uplink = self._scope.node.uplink
+        if uplink.full and uplink.online:
+            self.held = True
+            self._scope.node.loop.remove_reader(self._descriptor)
+            uplink.when_room(self._listen)
+        elif self._take() and self._lines.partial and self._partial_timer is None:
+            self._partial_timer = self._scope.node.loop.call_later(_PARTIAL_EVERY_S, self._show_partial)
+
+    def _take(self) -> bool:
+        try:
+            data = os.read(self._descriptor, 1 << 16)
+        except BlockingIOError:
+            return False
+        if not data:
+            self._scope.node.loop.remove_reader(self._descriptor)
+            return False
+        self.reads += 1
+        self._emit(self._lines.feed(data))
+        return True
+
+    def _emit(self, lines: list[str], *, force: bool = False) -> None:
+        uplink = self._scope.node.uplink
+        self.tail.extend(line[:2000] for line in lines[-200:])
+        if uplink.full and not uplink.online and not force:
+            self._dropped += len(lines)  # Training matters more than its log.
+            return
+        if self._dropped:
+            self._scope.note(
+                f"{self._dropped} lines were dropped: Redis was away and the spool was full", warning=True
+            )
+            self._dropped = 0
+        if lines:
+            self.write(lines=lines)
+
+    def _show_partial(self) -> None:
+        """A progress bar, for those who are watching. It enters the log proper when its line ends."""
+        self._partial_timer = None
+        if self._lines.partial and not self._scope.node.uplink.full:
+            self.write(lines=[], partial=self._lines.partial[-500:])

@@ -1,0 +1,139 @@
+"""How a job's program is started: forked from the warm server where that changes nothing, else afresh."""
+
+import json
+import os
+import re
+import shutil
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from fleet.model import limits
+from workers.launcher import ForkServer, entry_point
+from workers.scope import Scope, SetupError
+
+# Variables that the interpreter, the loader, numpy or torch read once, before a fork could set them.
+_EARLY = (
+    r"(?:PYTHON(?!UNBUFFERED)|LD_|DYLD_|MALLOC_|GLIBC_|LC_|LANG\b|(?:G?OMP|MKL|OPENBLAS|KMP)_|NPY_|NUMPY_|ATEN_"
+    r"|ONEDNN_|DNNL_|GLOG_|PYTORCH_|TORCH(?!ELASTIC_|_NCCL_|_HOME))[A-Z0-9_]*"
+)
+_SET_IN_SOURCE = re.compile(
+    rf"""(?:environ\[|putenv\(|environ\.setdefault\()\s*["']({_EARLY})["']""".encode()
+)
+_SET_AFTER_FORK = ("OMP_NUM_THREADS",)
+
+
+@dataclass(frozen=True)
+class Program:
+    command: list[str]
+    """Starts it in a fresh process."""
+    python: dict[str, Any] | None = None
+    """What `workers.rank` is to run, if a fork could run it."""
+
+
+def resolve(scope: Scope, folder: Path, environment: dict[str, str], blob: Path) -> Program:
+    spec = scope.spec
+    python = spec.submitter.python if spec.submitter else sys.executable
+    if spec.function:
+        _check_version(scope, python, spec.function.python)
+        request = {
+            "kind": "function",
+            "target": str(blob),
+            "argv": ["fleet"],
+            "path": [os.path.normpath(folder / entry) for entry in spec.function.import_path],
+            "gated": spec.function.gated,
+        }
+        if scope.is_driver:
+            return Program(entry_point(python, "driver", json.dumps(request)))
+        return Program(
+            entry_point(python, "rank", json.dumps(request)), request if _is_ours(python) else None
+        )
+    assert spec.command
+    head, *arguments = spec.command
+    if head in ("python", "python3"):
+        head = python
+    found = shutil.which(folder / head if "/" in head else head, path=environment.get("PATH"))
+    if found is None:
+        raise SetupError(f"cannot run {head}: there is no such executable on {scope.node.name}")
+    parsed = _parse(arguments, folder) if _is_ours(str(found)) else None
+    if parsed is None:
+        return Program([head, *arguments])
+    encoded = json.dumps(parsed)
+    fits = len(encoded) < 100 * limits.KIB  # Linux limits one argument to 128 KiB.
+    return Program(entry_point(head, "rank", encoded) if fits else [head, *arguments], parsed)
+
+
+def must_be_fresh(scope: Scope, program: Program, environment: dict[str, str]) -> str | None:
+    """Why a fork would behave differently, as far as can be told without the warm server."""
+    assert program.python
+    if environment.get("FLEET_FORK") == "0":
+        return "FLEET_FORK=0 is set"
+    if scope.spec.function and scope.spec.function.fresh:
+        return "a callback runs code on the ranks before anything is imported"
+    for name in sorted(environment.keys() | os.environ.keys()):
+        if (
+            re.fullmatch(_EARLY, name)
+            and name not in _SET_AFTER_FORK
+            and environment.get(name) != os.environ.get(name)
+        ):
+            return f"{name} differs from the worker's, and is read when Python or torch starts"
+    kind, target = program.python["kind"], program.python["target"]
+    source = Path(target).read_bytes() if kind == "script" else os.fsencode(target) if kind == "code" else b""
+    if match := _SET_IN_SOURCE.search(source):
+        return f"the script uses {match[1].decode()}, which is read when Python or torch starts"
+    return None
+
+
+def shadowed(program: Program, warm: ForkServer) -> str | None:
+    """Why a fork would ignore one of the user's files."""
+    assert program.python
+    assert warm.modules
+    for folder in filter(os.path.isdir, program.python["path"]):
+        for entry in os.listdir(folder):
+            origin = warm.modules.get(entry.removesuffix(".py"))
+            own = os.path.join(folder, entry if entry.endswith(".py") else f"{entry}/__init__.py")
+            if origin and os.path.isfile(own) and os.path.realpath(own) != os.path.realpath(origin):
+                return f"{entry} has the name of a module that the warm server has imported"
+    return None
+
+
+def _parse(arguments: list[str], folder: Path) -> dict[str, Any] | None:
+    """Python's own command line, if it is one of the three plain forms."""
+    first, *rest = arguments[arguments[:1] == ["-u"] :] or ["-"]
+    if first in ("-m", "-c") and rest:
+        kind = "module" if first == "-m" else "code"
+        return {"kind": kind, "target": rest[0], "argv": [first, *rest[1:]], "path": [str(folder)]}
+    if first.startswith("-"):
+        return None
+    script = folder / first
+    if not script.exists():
+        raise SetupError(
+            f"the script {script} does not exist; send the code with the job, or set working_dir"
+        )
+    if script.suffix in (".pyc", ".pyz", ".zip") or script.is_dir():
+        return None
+    return {
+        "kind": "script",
+        "target": str(script),
+        "argv": [first, *rest],
+        "path": [str(script.resolve().parent)],
+    }
+
+
+def _is_ours(python: str) -> bool:
+    """The same binary in another folder is another virtual environment."""
+    same_folder = os.path.realpath(os.path.dirname(python)) == os.path.realpath(
+        os.path.dirname(sys.executable)
+    )
+    return same_folder and os.path.realpath(python) == os.path.realpath(sys.executable)
+
+
+def _check_version(scope: Scope, python: str, wanted: str) -> None:
+    # On the local fleet, ranks run the very interpreter that pickled the function.
+    here = "{}.{}".format(*sys.version_info)
+    if _is_ours(python) and here != wanted:
+        raise SetupError(
+            f"the training function was pickled by Python {wanted}, and {scope.node.name} runs Python {here}; "
+            "use the same minor version on both, or submit a script"
+        )

@@ -1,0 +1,210 @@
+"""The first and last code to run in a rank: it sets the stage, runs the user's program, and reports its end."""
+
+import atexit
+import builtins
+import contextlib
+import ctypes
+import gc
+import importlib
+import importlib.machinery
+import io
+import json
+import multiprocessing.process
+import os
+import pickle
+import re
+import runpy
+import signal
+import sys
+import tempfile
+import threading
+import time
+import types
+import zipfile
+from datetime import timedelta
+from typing import Any, NoReturn
+
+from fleet.train import failures, link, session
+
+_GROUPS: list[object] = []
+
+
+def main() -> None:
+    """In a fresh interpreter."""
+    request = json.loads(sys.argv[1])
+    code = _run(request)
+    if request["kind"] == "function":
+        _exit(code)
+    sys.exit(code)
+
+
+def run_forked(request: dict[str, Any]) -> NoReturn:
+    """In a fork of the warm server."""
+    if "store" in request:
+        _host_store(**request["store"])
+    _look_new(request["threads"])
+    _exit(_run(request["python"]))
+
+
+def _run(request: dict[str, Any]) -> int:
+    os.environ[link.OWNER_VARIABLE] = str(os.getpid())
+    for name in [name for name in sys.modules if name.partition(".")[0] == "workers"]:
+        del sys.modules[name]  # A user's own workers.py must win.
+    sys.path[:0] = request["path"]
+    sys.argv = request["argv"]
+    main_module = sys.modules["__main__"] = sys.modules["__mp_main__"] = types.ModuleType("__main__")
+    vars(main_module)["__builtins__"] = builtins
+    worker = link.connect()
+    worker.watch()
+    try:
+        if request["kind"] == "function":
+            return _run_function(worker, request)
+        _run_program(request, vars(main_module))
+    except SystemExit as stop:
+        if stop.code is None or isinstance(stop.code, int):
+            return stop.code or 0
+        print(stop.code, file=sys.stderr)
+        return 1
+    except BaseException as error:
+        _report(worker, error, "process")
+        return 1
+    return 0
+
+
+def _run_program(request: dict[str, Any], namespace: dict[str, Any]) -> None:
+    target = request["target"]
+    if request["kind"] == "module":
+        # What `python -m` itself calls. The public run_module restores __main__ before threads have ended.
+        runpy._run_module_as_main(target)  # type: ignore[attr-defined]
+    elif request["kind"] == "code":
+        exec(compile(target, "<string>", "exec", dont_inherit=True), namespace)
+    else:
+        loader = importlib.machinery.SourceFileLoader("__main__", target)
+        namespace.update(__file__=target, __cached__=None, __loader__=loader)
+        exec(compile(loader.get_data(target), target, "exec", dont_inherit=True), namespace)
+
+
+def _run_function(worker: link.Link, request: dict[str, Any]) -> int:
+    import cloudpickle
+
+    current = session.current()
+    assert current
+    try:
+        if request["gated"]:
+            worker.serve_driver()
+        with open(request["target"], "rb") as file:
+            function, config, backend = pickle.load(file)
+    except BaseException as error:
+        _report(worker, error, "setup")
+        return 1
+    with backend.running() if backend else contextlib.nullcontext():
+        if "torch" in sys.modules:
+            _keep_groups()
+        value = current.call(function, config)
+    if value is not None and worker.greeting["world_rank"] == 0:
+        try:
+            worker.hand_over_return_value(cloudpickle.dumps(value))
+        except (pickle.PicklingError, TypeError, AttributeError, RuntimeError) as error:
+            raise TypeError(f"the training function's return value cannot be pickled: {error}") from None
+    return 0
+
+
+def _report(worker: link.Link, error: BaseException, kind: str) -> None:
+    """The worker writes the traceback to the log, so that followers see it once, at the end."""
+    failures.strip_frames(error)
+    shown = io.StringIO()
+    with contextlib.redirect_stderr(shown), contextlib.suppress(Exception):
+        sys.excepthook(type(error), error, error.__traceback__)
+    with contextlib.suppress(OSError):
+        worker.fail(error, kind, re.sub(r"(?m)^\[rank\d+\]: ", "", shown.getvalue()))
+
+
+def _look_new(threads: int) -> None:
+    """Undo what a fork shares with its siblings, or remembers from the server."""
+    import numpy
+    import torch
+
+    torch.default_generator.seed()
+    numpy.random.seed()
+    if threads > 1:
+        import threadpoolctl
+
+        threadpoolctl.threadpool_limits(threads)
+        torch.set_num_threads(threads)
+    for name, descriptor in (("stdout", 1), ("stderr", 2)):
+        old = getattr(sys, name)
+        stream = io.TextIOWrapper(
+            io.FileIO(descriptor, "w", False), old.encoding, old.errors, write_through=True
+        )
+        setattr(sys, name, stream)
+        setattr(sys, f"__{name}__", stream)
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    tempfile.tempdir = None
+    time.tzset()
+    multiprocessing.process.ORIGINAL_DIR = os.getcwd()  # type: ignore[attr-defined]
+    importlib.invalidate_caches()
+    _keep_groups()
+
+
+def _keep_groups() -> None:
+    """Gloo's destructor can deadlock on the GIL, so no process group is ever destructed."""
+    from torch.distributed import distributed_c10d as c10d
+
+    _GROUPS.extend(c10d._world.pg_map)
+    create = c10d._new_process_group_helper
+    if create.__module__ == __name__:
+        return
+
+    def create_and_keep(*args: Any, **kwargs: Any) -> Any:
+        _GROUPS.append(made := create(*args, **kwargs))
+        return made
+
+    c10d._new_process_group_helper = create_and_keep
+
+
+def _exit(code: int) -> NoReturn:
+    """What the interpreter does at exit, short of destructing torch."""
+    try:
+        threading._shutdown()  # type: ignore[attr-defined]
+        atexit._run_exitfuncs()
+        link.connect().announce_exit(code)
+        _for_open_files("flush")
+        del sys.modules["__main__"], sys.modules["__mp_main__"]
+        gc.collect()
+        _for_open_files("close")
+        for stream in (sys.stdout, sys.stderr):
+            with contextlib.suppress(Exception):
+                stream.flush()
+        ctypes.CDLL(None).fflush(None)
+    finally:
+        os._exit(code & 0xFF)
+
+
+def _for_open_files(action: str) -> None:
+    """Outermost first: a text layer, then an archive or a compressor, then the file's own buffer."""
+    everything = gc.get_objects()
+    kinds = {kind for kind in set(map(type, everything)) if issubclass(kind, io.IOBase | zipfile.ZipFile)}
+    found = [item for item in everything if type(item) in kinds]
+    found.sort(key=lambda file: (not isinstance(file, io.TextIOBase), type(file).__module__ == "_io"))
+    for file in found:
+        with contextlib.suppress(Exception):
+            if getattr(file, "name", None) not in (0, 1, 2, "<stdin>", "<stdout>", "<stderr>"):
+                getattr(file, action)()
+
+
+def _host_store(port: int, listener: int) -> NoReturn:
+    """Serve an attempt's rendezvous, as torchrun's agent does, on a socket that is already listening."""
+    from torch.distributed import TCPStore
+
+    _GROUPS.append(
+        TCPStore(
+            "127.0.0.1",
+            port,
+            is_master=True,
+            timeout=timedelta(seconds=60),
+            wait_for_workers=False,
+            master_listen_fd=listener,
+        )
+    )
+    while True:
+        signal.pause()

@@ -1,0 +1,198 @@
+"""One rank on this node, from its claim to its exit."""
+
+import asyncio
+import contextlib
+import os
+import signal
+from dataclasses import dataclass
+from typing import Any
+
+import psutil
+
+from fleet.model import events
+from fleet.model.state import Failure
+from fleet.system import processes
+from fleet.system.pulse import Pulse
+from fleet.train.link import SOCKET_VARIABLE
+from workers import blame, hardware, vitals
+from workers.channel import Channel
+from workers.conversation import Conversation
+from workers.exchange import Exchange
+from workers.launcher import Child, ForkServer
+from workers.output import Output
+from workers.scope import Scope
+
+_EXIT_DEADLINE_S = 10.0
+_STOPPED_FOR_S = 5.0
+
+
+@dataclass(frozen=True)
+class Launch:
+    server: ForkServer
+    request: dict[str, Any]
+    greeting: dict[str, Any]
+
+
+class RankRun:
+    def __init__(self, scope: Scope, rank: int, exchange: Exchange) -> None:
+        self._scope, self.rank = scope, rank
+        self.folder = scope.folder / f"rank{rank}"
+        self.talk = Conversation(scope, rank, exchange, self._raised, self._exiting)
+        self.pulse: Pulse | None = None
+        self.child: Child | None = None
+        self.claimed = False
+        self.ended = asyncio.Event()
+        self.exit_code: int | None = None
+        self.failure: Failure | None = None
+        self.interrupted = False
+        self.terminated = False
+        self._signals: set[int] = set()
+        self._announced_code: int | None = None
+        self._timers: list[asyncio.TimerHandle] = []
+        self._pace = vitals.Pace(scope.node.settings.stall_s, scope.spec.hang_timeout_s)
+        self._stopped_s = 0.0
+        self._outputs: list[Output] = []
+        self._channel: Channel | None = None
+
+    @property
+    def running(self) -> bool:
+        return self.child is not None and not self.child.exited.done()
+
+    async def run(self, launch: Launch) -> None:
+        """Start the process, and return when it has gone and all that it said has been heard."""
+        scope, node = self._scope, self._scope.node
+        self.folder.mkdir(parents=True)
+        self.pulse = Pulse(self.folder, create=True)
+        self.talk.greeting = {**launch.greeting, "folder": str(self.folder)}
+        address = node.sockets / f"{scope.token}.{self.rank}"
+        request = {
+            **launch.request,
+            "environment": {**launch.request["environment"], SOCKET_VARIABLE: str(address)},
+        }
+        oom_kills = hardware.oom_kills()
+        with contextlib.ExitStack() as stack:
+            stack.callback(self.talk.close)
+            self._channel = stack.enter_context(contextlib.closing(Channel(node, address, self.talk.hear)))
+            self._outputs = [
+                stack.enter_context(contextlib.closing(Output(scope, self.rank, name)))
+                for name in ("stderr", "stdout")
+            ][::-1]
+            try:
+                self.child = await launch.server.spawn(
+                    request, [output.write_end for output in self._outputs]
+                )
+            finally:
+                for output in self._outputs:
+                    os.close(output.write_end)
+            node.uplink.event(events.RankClaimed(*scope.ids, self.rank, self.child.pid))
+            scope.log.info("rank started", rank=self.rank, pid=self.child.pid)
+            if self.interrupted or self.failure:
+                self.kill()
+            code = await self.child.exited
+        for timer in self._timers:
+            timer.cancel()
+        self.interrupted |= self.pulse.stopped
+        ours = code is not None and (-code in self._signals or (code >= 0 and bool(self._signals)))
+        self.exit_code = self._announced_code if ours and self._announced_code is not None else code
+        if self.exit_code != 0 and not (ours and self.interrupted):
+            killed = hardware.oom_kills() > oom_kills
+            self.fail(blame.from_exit(self.exit_code, self._outputs[1].tail, out_of_memory=killed))
+
+    def finish(self) -> None:
+        scope = self._scope
+        scope.log.info("rank exited", rank=self.rank, code=self.exit_code)
+        cut_short = self.interrupted or self.failure is not None
+        scope.node.uplink.event(
+            events.RankExited(*scope.ids, self.rank, self.talk.reports, self.exit_code, cut_short)
+        )
+        self.ended.set()
+
+    def fail(self, failure: Failure) -> None:
+        if self.failure is None:
+            self.failure = failure
+            failure.node = self._scope.node.name
+            if self._scope.is_driver:
+                failure.kind = "node" if failure.kind == "node" else "setup"
+            elif failure.kind != "node":
+                failure.rank = self.rank
+            self._scope.node.uplink.event(events.RankFailed(*self._scope.ids, self.rank, failure))
+
+    def stop(self, grace_s: float) -> None:
+        """SIGTERM to the rank alone, so that it can still use its DataLoader workers to save; later, kill all."""
+        if self.child is None:
+            self.interrupted = True
+        elif self.running:
+            if self._announced_code is None and signal.SIGTERM not in self._signals:
+                self.interrupted = True
+                self._signals.add(signal.SIGTERM)
+                processes.send_signal(self.child.pid, signal.SIGTERM)
+            self.kill_after(grace_s)
+
+    def kill_after(self, delay_s: float) -> None:
+        self._timers.append(self._scope.node.loop.call_later(delay_s, self.kill))
+
+    def kill(self) -> None:
+        if self.child and self.running:
+            self.interrupted |= self._announced_code is None
+            self._signals.add(signal.SIGKILL)
+            processes.kill_group(self.child.pid)
+
+    def terminate(self) -> None:
+        self.terminated = True
+        self.fail(
+            Failure("process", "Terminated", "its Celery task was terminated, from Flower or by a revoke")
+        )
+        self.stop(0)
+
+    def check(self, elapsed_s: float, *, excused: bool) -> None:
+        """Look for a stopped or stalled process. Called at a steady rate."""
+        if not (self.child and self.running and self.pulse and self._channel) or self._signals:
+            return
+        self._stopped_s = (
+            self._stopped_s + elapsed_s if _is_stopped(self.talk.session_pid or self.child.pid) else 0
+        )
+        if self._stopped_s >= _STOPPED_FOR_S:
+            self.fail(Failure("process", "Stopped", f"the process has been stopped for {_STOPPED_FOR_S:g} s"))
+            self.kill()
+        elif not self._scope.is_driver:
+            reads = sum(output.reads for output in self._outputs)
+            change = self._pace.sample(0 if excused else elapsed_s, self.pulse.beats + self.talk.rows, reads)
+            if change == "revived":
+                self._scope.node.uplink.event(events.RankRevived(*self._scope.ids, self.rank))
+            elif change:
+                stalled = events.RankStalled(
+                    *self._scope.ids, self.rank, self._pace.silent_s, change == "hung"
+                )
+                self._scope.node.uplink.event(stalled)
+
+    @property
+    def held(self) -> bool:
+        """We are the ones keeping it waiting."""
+        return bool(
+            self.talk.held or (self._channel and self._channel.held) or any(o.held for o in self._outputs)
+        )
+
+    async def send_stack(self) -> None:
+        if self.child and self.running and self.pulse:
+            stack = await vitals.take_stack(
+                self.talk.session_pid or self.child.pid, self.pulse, self._pace.silent_s
+            )
+            self._scope.node.uplink.event(events.RankInspected(*self._scope.ids, self.rank, stack))
+
+    def _raised(self, failure: Failure, shown: str) -> None:
+        self._outputs[1].write(stream="traceback", lines=(shown or failure.traceback).splitlines())
+        if not self._signals:
+            failure.exit_code = 1
+            self.fail(failure)
+
+    def _exiting(self, code: int) -> None:
+        """The user's code is done. Only destructors are left, and they must not hold the job up."""
+        self._announced_code = code
+        self.kill_after(_EXIT_DEADLINE_S)
+
+
+def _is_stopped(pid: int) -> bool:
+    try:
+        return bool(psutil.Process(pid).status() == psutil.STATUS_STOPPED)
+    except psutil.Error:
+        return False

@@ -1,0 +1,163 @@
+"""Checkpoints for scripts that know nothing of Fleet: snapshots of FLEET_CHECKPOINT_DIR."""
+
+import asyncio
+import contextlib
+import os
+import shutil
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import psutil
+
+from fleet.model import events, limits
+from fleet.system import files
+from workers.rank_run import RankRun
+from workers.scope import Scope
+
+MARKER = ".fleet-ready"
+"""A script creates this when the folder is whole. We remove it once we have our copy."""
+
+_USES_MARKER = ".fleet-exact"
+_QUIET_S = 0.5
+_POLL_S = 0.1
+_LONG_AGO_NS = 946_684_800 * 10**9
+
+Survey = dict[str, tuple[int, int, int]]
+
+
+class Snapshots:
+    def __init__(self, scope: Scope, folder: Path, runs: dict[int, RankRun]) -> None:
+        self._scope, self._folder, self._runs = scope, folder, runs
+        self._changed_at = time.monotonic()
+        self._exact = (folder / _USES_MARKER).exists()
+        self._taken = 0
+        self._complained = False
+        self._closing = asyncio.Event()
+        # Reading a file moves its access time on, which is how we know that the script resumed.
+        self._unread = [folder / name for name in files.walk(folder)]
+        for path in self._unread:
+            os.utime(path, ns=(_LONG_AGO_NS, path.stat().st_mtime_ns))
+        self._saved = self._seen = self._survey()
+        self._watcher = scope.node.start(self._watch())
+
+    async def finish(self, *, trust: bool) -> None:
+        """The ranks have gone. Unless they ended of their own accord, a file may be half-written."""
+        self._closing.set()
+        await asyncio.wait([self._watcher])
+        if not self._scope.closed:
+            await self._look(quiet=trust)
+
+    async def _watch(self) -> None:
+        delay_s = _POLL_S
+        while not self._scope.closed:
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._closing.wait(), delay_s)
+                return
+            await self._look(quiet=None)
+            delay_s = _POLL_S * (1 + len(self._seen) / 100)  # A large folder takes longer to survey.
+
+    async def _look(self, *, quiet: bool | None) -> None:
+        self._notice_reading()
+        if not self._seen and not _has_entries(self._folder):
+            return
+        marked_at = _changed_at(self._folder / MARKER)
+        survey = await self._scope.node.in_thread(self._survey)
+        if survey != self._seen:
+            self._seen, self._changed_at = survey, time.monotonic()
+        if quiet is None:
+            quiet = time.monotonic() - self._changed_at >= _QUIET_S
+        self._exact |= marked_at is not None
+        if survey and survey != self._saved:
+            if self._scope.node_rank > 0:
+                self._complain(
+                    "files in FLEET_CHECKPOINT_DIR are saved from rank 0's node only, so these are not"
+                )
+            elif marked_at is not None and all(mark[2] <= marked_at for mark in survey.values()):
+                await self._take(survey, lambda: True)
+            elif quiet and not self._exact:
+                await self._take(survey, self._nobody_is_writing)
+        if marked_at is not None and _changed_at(self._folder / MARKER) == marked_at:
+            (self._folder / MARKER).unlink(missing_ok=True)
+
+    async def _take(self, survey: Survey, safe: Callable[[], bool]) -> None:
+        if len(survey) > limits.CHECKPOINT_FILES:
+            self._complain(f"FLEET_CHECKPOINT_DIR is not saved: it has over {limits.CHECKPOINT_FILES} files")
+            return
+        node, talk = self._scope.node, self._runs[0].talk
+        if not await node.in_thread(safe):
+            return
+        index, metrics = talk.reports, talk.last_metrics.decode()
+        self._taken += 1
+        staged = self._scope.folder / f"snapshot{self._taken}"
+        await talk.uploads.reserve(size := sum(mark[0] for mark in survey.values()))
+        try:
+            whole = await node.in_thread(lambda: self._copy(survey, staged) and safe())
+        except OSError as error:
+            self._complain(f"FLEET_CHECKPOINT_DIR could not be copied: {error}")
+            whole = False
+        if whole:
+            self._saved = survey
+            talk.uploads.add(staged, size, index, metrics, None, "snapshot")
+        else:
+            talk.uploads.release(size)
+            await node.in_thread(lambda: shutil.rmtree(staged, ignore_errors=True))
+
+    def _copy(self, survey: Survey, staged: Path) -> bool:
+        self._unread = []  # Our own reading must not be taken for the script's.
+        with contextlib.suppress(FileNotFoundError):
+            for name in survey:
+                (staged / name).parent.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(self._folder / name, staged / name)
+            if self._exact:
+                (staged / _USES_MARKER).touch()
+        return self._survey() == survey
+
+    def _survey(self) -> Survey:
+        survey = {}
+        for name in files.walk(self._folder):
+            with contextlib.suppress(FileNotFoundError):
+                status = (self._folder / name).stat()
+                survey[name] = status.st_size, status.st_ino, status.st_ctime_ns
+        survey.pop(MARKER, None)
+        return survey
+
+    def _nobody_is_writing(self) -> bool:
+        inside = os.path.realpath(self._folder) + os.sep
+        for run in self._runs.values():
+            with contextlib.suppress(psutil.Error):
+                rank = psutil.Process(run.child.pid) if run.child and run.running else None
+                for process in (rank, *rank.children(recursive=True)) if rank else ():
+                    with contextlib.suppress(psutil.Error):
+                        for file in process.open_files():
+                            if file.path.startswith(inside) and getattr(file, "mode", "w") != "r":
+                                return False
+        return True
+
+    def _notice_reading(self) -> None:
+        for path in self._unread[:100]:
+            with contextlib.suppress(FileNotFoundError):
+                status = path.stat()
+                if status.st_atime_ns != _LONG_AGO_NS and status.st_atime_ns != status.st_mtime_ns:
+                    self._scope.node.uplink.event(events.RankResumed(*self._scope.ids, self._scope.ranks[0]))
+                    self._unread = []
+                    return
+
+    def _complain(self, text: str) -> None:
+        if not self._complained:
+            self._complained = True
+            self._scope.trouble(text)
+
+
+def _has_entries(folder: Path) -> bool:
+    try:
+        return bool(os.listdir(folder))
+    except OSError:
+        return False
+
+
+def _changed_at(path: Path) -> int | None:
+    try:
+        return path.stat().st_ctime_ns
+    except OSError:
+        return None

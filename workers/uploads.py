@@ -1,0 +1,153 @@
+"""One rank's checkpoints, from the staging folder to storage, in the order in which it reported them."""
+
+import asyncio
+import contextlib
+import json
+import re
+import shutil
+from collections import deque
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Literal
+
+from fleet.model import events, layout, limits
+from fleet.model.errors import StorageError
+from fleet.model.state import File, Part
+from fleet.store import manifests
+from fleet.store.storage import Folder, open_storage
+from fleet.system import files
+from workers.scope import Scope
+
+_CACHED_CHECKPOINTS = 2
+
+Kind = Literal["shared", "complete", "helper", "snapshot"]
+
+
+class Uploads:
+    def __init__(self, scope: Scope, rank: int) -> None:
+        self._scope, self._rank = scope, rank
+        self._serial = 0
+        self._ordinal = 0
+        self._last: asyncio.Task[str | None] | None = None
+        self._latest: tuple[Path, asyncio.Task[str | None]] | None = None
+        self._cached: deque[set[str]] = deque()
+
+    async def reserve(self, size: int) -> None:
+        """Wait for room to stage the next checkpoint."""
+        await self._scope.node.staging.take(self, size)
+
+    def release(self, size: int) -> None:
+        """Give back room that was reserved and not used."""
+        self._scope.node.staging.give_back(self, size)
+
+    def add(
+        self, staged: Path, size: int, index: int, metrics: str, name: str | None, kind: Kind
+    ) -> "asyncio.Task[str | None]":
+        """Announce a part and start its upload. The task gives the reason if the upload fails."""
+        scope = self._scope
+        self._serial += 1
+        complete = kind != "shared"
+        self._ordinal += not complete
+        number = index if kind in ("shared", "complete") else self._serial
+        suffix = {"shared": "", "complete": f".rank{self._rank}", "helper": f".helper{self._rank}"}
+        checkpoint_id = layout.checkpoint_id(scope.job_id, scope.number, number) + suffix.get(
+            kind, layout.SNAPSHOT
+        )
+        folder = name or f"checkpoint_{number:06d}"
+        score = manifests.score(json.loads(metrics), scope.spec.checkpoint_score)
+        part = Part(self._rank, self._ordinal, folder, metrics, score)
+        scope.node.uplink.event(
+            events.PartReported(*scope.ids, self._rank, checkpoint_id, self._serial, index, complete, part)
+        )
+        # Rank 0 wins every clash, so its files go straight to their final keys. Each key has one writer.
+        prefix = folder if complete or self._rank == 0 else f".rank{self._rank}"
+        self._last = scope.node.start(self._upload(self._last, checkpoint_id, prefix, staged, size))
+        # The newest reported one stays, since get_checkpoint() may ask for it.
+        stale: tuple[Path, asyncio.Task[str | None]] | None = (staged, self._last)
+        if kind in ("shared", "complete"):
+            stale, self._latest = self._latest, stale
+        if stale:
+            scope.node.start(self._remove(*stale))
+        return self._last
+
+    async def finished(self) -> None:
+        if self._last:
+            await asyncio.wait([self._last])
+
+    async def _upload(
+        self,
+        previous: "asyncio.Task[str | None] | None",
+        checkpoint_id: str,
+        prefix: str,
+        staged: Path,
+        size: int,
+    ) -> str | None:
+        scope = self._scope
+        stored: list[File] = []
+        requires: list[str] = []
+        error = None
+        try:
+            if previous:
+                await asyncio.wait([previous])
+                del previous
+            if not scope.closed:
+                stored, requires = await scope.store(lambda: self._store(checkpoint_id, prefix, staged))
+        except Exception as failure:
+            error = str(failure) if isinstance(failure, StorageError) else repr(failure)
+            scope.log.error("could not store a checkpoint", rank=self._rank, error=error)
+        finally:
+            self.release(size)
+        scope.node.uplink.event(
+            events.PartStored(*scope.ids, self._rank, checkpoint_id, stored, requires, error)
+        )
+        return error
+
+    def _store(self, checkpoint_id: str, prefix: str, staged: Path) -> tuple[list[File], list[str]]:
+        root, slot = open_storage(self._scope.plan.root), layout.slot(checkpoint_id)
+        names = list(files.walk(staged))
+        "".join(names).encode()  # A name that is not text could not be written in a manifest.
+        with ThreadPoolExecutor(2) as hashers:
+            digests = hashers.map(files.sha256, [staged / name for name in names])
+            manifests.in_parallel(lambda name: root.put_file(f"{slot}/{prefix}/{name}", staged / name), names)
+            stored = [
+                File(name, (staged / name).stat().st_size, digest, f"{prefix}/{name}")
+                for name, digest in zip(names, digests, strict=True)
+            ]
+        if not isinstance(root, Folder):
+            self._cache(staged, stored)
+        return stored, named_shards(staged, names)
+
+    def _cache(self, staged: Path, stored: list[File]) -> None:
+        cache = self._scope.node.cache
+        for file in stored:
+            cache.put(file.sha256, staged / file.path)
+        self._cached.append({file.sha256 for file in stored})
+        if len(self._cached) > _CACHED_CHECKPOINTS:
+            cache.drop(self._cached.popleft().difference(*self._cached))
+
+    async def _remove(self, staged: Path, upload: "asyncio.Task[str | None]") -> None:
+        await asyncio.wait([upload])
+        await self._scope.node.in_thread(lambda: shutil.rmtree(staged, ignore_errors=True))
+
+
+def named_shards(folder: Path, names: list[str]) -> list[str]:
+    """Files that a part's own indexes and file names say that the whole checkpoint has."""
+    required: set[str] = set()
+    for name in names:
+        parent, slash, base = name.rpartition("/")
+        siblings: set[str] = set()
+        if (
+            base == ".metadata"
+        ):  # torch.distributed.checkpoint's. It is a pickle, so it is searched, not loaded.
+            siblings = {m.decode() for m in re.findall(rb"__\d+_\d+\.distcp", (folder / name).read_bytes())}
+        elif base.endswith(".index.json"):  # Hugging Face's.
+            with contextlib.suppress(ValueError, LookupError, TypeError, AttributeError):
+                siblings = {
+                    str(shard) for shard in json.loads((folder / name).read_bytes())["weight_map"].values()
+                }
+        elif match := re.fullmatch(r"(.*-)(\d{5})(-of-(\d{5})\..*)", base):
+            # Numbering starts at 0 or at 1, so only the shards that both have can be insisted on.
+            last = min(int(match[4]), limits.CHECKPOINT_FILES)
+            siblings = {f"{match[1]}{number:05d}{match[3]}" for number in range(1, last)}
+        required.update(parent + slash + sibling for sibling in siblings)
+    return sorted(required.difference(names))

@@ -1,0 +1,89 @@
+"""An attempt's files on this node: its code, its function, its resume point and, at the end, its outputs."""
+
+import os
+from pathlib import Path
+
+from fleet.model import layout
+from fleet.model.errors import StorageError
+from fleet.store import code, manifests, outputs, storage
+from fleet.store.storage import Folder, open_storage
+from fleet.system import files
+from workers.scope import Scope, SetupError
+
+_DRIVER_NODE_RANK = 999_999
+
+
+class Workspace:
+    """Its methods block, and run in a thread."""
+
+    def __init__(self, scope: Scope) -> None:
+        self._scope = scope
+        spec, resume_from = scope.spec, scope.plan.attempt.resume_from
+        self.folder = (
+            scope.folder / "work" if spec.code else Path(spec.working_dir or scope.node.start_folder)
+        )
+        self.function = scope.folder / "function.pkl"
+        self.checkpoint_folder = scope.folder / "checkpoint"
+        self.origin = None if scope.is_driver else resume_from.path if resume_from else spec.start_from
+        for_script = layout.is_snapshot(resume_from.id) if resume_from else spec.command is not None
+        self.restored = self.checkpoint_folder if for_script else scope.folder / "restored"
+        self._before: dict[str, tuple[int, int]] | None = None
+
+    def prepare(self) -> None:
+        scope, spec = self._scope, self._scope.spec
+        self.checkpoint_folder.mkdir(parents=True, exist_ok=True)
+        if spec.storage_path and spec.storage_path not in scope.node.checked_storage:
+            storage.check(open_storage(scope.plan.root))
+            scope.node.checked_storage.add(spec.storage_path)
+        if spec.code:
+            archive = self._blob(spec.code, scope.folder / "code.zip")
+            try:
+                code.unpack(archive, self.folder)
+            except ValueError as error:
+                raise SetupError(f"the job's code cannot be unpacked: {error}") from None
+            if scope.number > 1 and not scope.is_driver:
+                # As under torchrun, a restart finds the files that earlier attempts wrote.
+                outputs.fetch(open_storage(scope.plan.home), scope.job_id, self.folder)
+            self._before = self._survey()
+        elif not self.folder.is_dir():
+            raise SetupError(f"the working folder {self.folder} does not exist on {scope.node.name}")
+        if spec.function:
+            self._blob(
+                spec.function.callbacks or "" if scope.is_driver else spec.function.blob, self.function
+            )
+        if self.origin:
+            # A folder is as near as the cache is, and reading it also shows that it is still whole.
+            cached = None if isinstance(open_storage(self.origin), Folder) else scope.node.cache.get
+            committed = scope.plan.attempt.resume_from is not None
+            manifests.fetch(self.origin, self.restored, committed=committed, cached=cached)
+
+    @property
+    def keeps_outputs(self) -> bool:
+        return self._before is not None
+
+    def keep_outputs(self) -> None:
+        scope, before = self._scope, self._before or {}
+        home = open_storage(scope.plan.home)
+        prefix = layout.outputs(
+            scope.job_id, scope.number, _DRIVER_NODE_RANK if scope.is_driver else scope.node_rank
+        )
+        changed = [name for name, mark in self._survey().items() if before.get(name) != mark]
+        manifests.in_parallel(lambda name: home.put_file(f"{prefix}/{name}", self.folder / name), changed)
+
+    def _survey(self) -> dict[str, tuple[int, int]]:
+        names = [name for name in files.walk(self.folder) if "__pycache__" not in name.split("/")]
+        found = {
+            name: os.lstat(self.folder / name) for name in names if not os.path.islink(self.folder / name)
+        }
+        return {name: (status.st_size, status.st_mtime_ns) for name, status in found.items()}
+
+    def _blob(self, digest: str, target: Path) -> Path:
+        cache = self._scope.node.cache
+        if not cache.get(digest, target):
+            open_storage(self._scope.plan.storage).get_file(layout.blob(digest), target)
+            if files.sha256(target) != digest:
+                raise StorageError(
+                    f"{layout.blob(digest)} in {self._scope.plan.storage} does not match its hash"
+                )
+            cache.put(digest, target)
+        return target
