@@ -128,9 +128,7 @@ class Agent:
             self._timeout_s = float(timeout_s or self._timeout_s)
             if int(delivered or 0) < acknowledged:
                 node.uplink.rewind(int(delivered or 0))
-            await self._obey(
-                {t.decode(): codec.decode(Order, o) for t, o in zip(flat[::2], flat[1::2], strict=True)}
-            )
+            await self._obey({t.decode(): codec.decode(Order, o) for t, o in zip(flat[::2], flat[1::2], strict=True)})
             self._check_membership(member and member.decode())
         return int(backlog)
 
@@ -173,9 +171,7 @@ class Agent:
 
     def _announce(self, *, problem: str | None = None, warm: bool | None = None) -> None:
         info = self.node.info
-        self.node.info = replace(
-            info, problem=info.problem if problem is None else problem, warm=warm or info.warm
-        )
+        self.node.info = replace(info, problem=info.problem if problem is None else problem, warm=warm or info.warm)
         self.node.uplink.event(events.NodeJoined(self.node.info))
 
     async def _leave(self) -> None:

@@ -77,9 +77,7 @@ class AttemptRun:
     def give_up_unclaimed(self, why: str) -> None:
         for run in self._runs.values():
             if not run.claimed:
-                run.fail(
-                    Failure("node", "NodeUnhealthy", f"node {self._scope.node.name} cannot start it: {why}")
-                )
+                run.fail(Failure("node", "NodeUnhealthy", f"node {self._scope.node.name} cannot start it: {why}"))
                 self.claim(run.rank)
 
     async def settled(self) -> None:
@@ -192,9 +190,7 @@ class AttemptRun:
         runs = self._runs.values()
         if self._snapshots:
             # A rank that was killed, or raised, may have been halfway through a save.
-            voluntary = all(
-                run.exit_code is not None and run.exit_code >= 0 and not run.failure for run in runs
-            )
+            voluntary = all(run.exit_code is not None and run.exit_code >= 0 and not run.failure for run in runs)
             await self._snapshots.finish(trust=voluntary)
         if self._workspace.keeps_outputs and not self._scope.closed and any(run.child for run in runs):
             await self._scope.store(self._workspace.keep_outputs)
@@ -216,9 +212,7 @@ class AttemptRun:
         self._helpers.append(scope.node.start(self._stop_after(grace_s)))
         await asyncio.sleep(0.002)  # A rank that missed the hold has by now shown its count.
         started = all(run.child for run in self._runs.values())
-        self._exchange.post(
-            "stop", scope.node_rank, str(max(pulse.calls for pulse in pulses) if started else -1)
-        )
+        self._exchange.post("stop", scope.node_rank, str(max(pulse.calls for pulse in pulses) if started else -1))
         counts = [int(text) for text in await self._exchange.gather("stop", len(scope.nodes))]
         if min(counts) < 0 or max(counts) == 0:
             self._stop(grace_s)  # The ranks never ask, or have not begun, so they get a signal.
@@ -229,9 +223,7 @@ class AttemptRun:
     async def _stop_after(self, delay_s: float) -> None:
         await asyncio.sleep(delay_s)
         if any(run.running for run in self._runs.values()):
-            self._scope.trouble(
-                f"ranks were killed: they did not stop within {delay_s:g} s (FLEET_STOP_GRACE_S)"
-            )
+            self._scope.trouble(f"ranks were killed: they did not stop within {delay_s:g} s (FLEET_STOP_GRACE_S)")
         self._stop(0)
 
     async def _watch(self) -> None:

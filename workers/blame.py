@@ -17,9 +17,7 @@ def from_exit(code: int | None, stderr: Iterable[str], *, out_of_memory: bool) -
         name = signal.Signals(-code).name if -code in signal.Signals._value2member_map_ else f"signal {-code}"
         hint = ""
         if -code == signal.SIGKILL:
-            certainty = (
-                "the kernel ran out of memory" if out_of_memory else "often a sign of running out of memory"
-            )
+            certainty = "the kernel ran out of memory" if out_of_memory else "often a sign of running out of memory"
             hint = f" ({certainty}; try a smaller batch, fewer ranks a node, or fewer DataLoader workers)"
         return Failure("process", name, f"killed by {name}{hint}", exit_code=code)
     lines = [re.sub(r"^\[rank\d+\]: ", "", line) for line in stderr]

@@ -90,9 +90,7 @@ class Driver:
         while (reports := self._reports.get(self._next)) and (ended or self._is_whole(reports)):
             path = next(filter(None, self._checkpoints.pop(self._next, [])), None)
             metrics = [reports[rank]["metrics"] for rank in sorted(reports)]
-            call = functools.partial(
-                self._call, "after_report", self._context, metrics, path and Checkpoint(path)
-            )
+            call = functools.partial(self._call, "after_report", self._context, metrics, path and Checkpoint(path))
             self._once(self._next, call)
             del self._reports[self._next]
             self._next += 1
@@ -103,9 +101,7 @@ class Driver:
         if len(reports) == self._world_size:
             return True
         # Ranks that have never reported are waited for once, for a while.
-        waited = (
-            self._next > 1 or time.monotonic() - min(r["time"] for r in reports.values()) > limits.SOLO_WAIT_S
-        )
+        waited = self._next > 1 or time.monotonic() - min(r["time"] for r in reports.values()) > limits.SOLO_WAIT_S
         return waited and reports.keys() == self._reporters
 
     def _once(self, index: int, action: Callable[[], None]) -> None:
@@ -123,9 +119,7 @@ class Driver:
             pass
 
     def _hooks(self, name: str) -> list[Callable[..., None]]:
-        return [
-            getattr(hook, name) for hook in self._context.run_config.callbacks or () if hasattr(hook, name)
-        ]
+        return [getattr(hook, name) for hook in self._context.run_config.callbacks or () if hasattr(hook, name)]
 
     def _call(self, name: str, *arguments: object) -> None:
         for hook in self._hooks(name):
@@ -161,9 +155,7 @@ class Ranks:
             if not _persistently(lambda: self._redis.hexists(keys.PLANS, self._token)):
                 raise _AttemptOver
             self._posts.add(
-                _persistently(
-                    lambda: self._redis.xread({keys.board(self._token): self._posts.cursor}, block=500)
-                )
+                _persistently(lambda: self._redis.xread({keys.board(self._token): self._posts.cursor}, block=500))
             )
         values = []
         for rank in range(self._world_size):

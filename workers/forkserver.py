@@ -71,6 +71,7 @@ def _serve(control: socket.socket) -> dict[str, Any]:
                 for descriptor in descriptors:
                     os.close(descriptor)
     _kill_everything(children)
+    os._exit(0)
 
 
 def _become(request: dict[str, Any], descriptors: list[int]) -> dict[str, Any]:
@@ -114,13 +115,12 @@ def _reap(control: socket.socket, children: set[int]) -> None:
         _say(control, exited=pid, code=code)
 
 
-def _kill_everything(children: set[int]) -> NoReturn:
+def _kill_everything(children: set[int]) -> None:
     with contextlib.suppress(ChildProcessError):
         while True:
             for pid in {*children, *_children()}:
                 processes.kill_group(pid)
             children.discard(os.wait()[0])
-    os._exit(0)
 
 
 def _children() -> list[int]:
@@ -134,9 +134,7 @@ def _children() -> list[int]:
 
 def _top_level_modules() -> dict[str, str]:
     """What a fork has imported already, and from where: a user's file of the same name would lose to it."""
-    origins = {
-        name: getattr(module, "__file__", None) for name, module in sys.modules.items() if "." not in name
-    }
+    origins = {name: getattr(module, "__file__", None) for name, module in sys.modules.items() if "." not in name}
     return {name: origin for name, origin in origins.items() if origin and name != "workers"}
 
 

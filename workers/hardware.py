@@ -53,9 +53,7 @@ class Offer:
 def find_cpus() -> float:
     found = [float(len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1)]
     for folder in _cgroups("cpu"):
-        words = _read(folder / "cpu.max") or _read(folder / "cpu.cfs_quota_us") + _read(
-            folder / "cpu.cfs_period_us"
-        )
+        words = _read(folder / "cpu.max") or _read(folder / "cpu.cfs_quota_us") + _read(folder / "cpu.cfs_period_us")
         if len(words) == 2 and words[0].isdecimal():
             # A quota below one CPU still runs one rank, slowly.
             found.append(max(1.0, int(words[0]) / int(words[1])))

@@ -71,7 +71,8 @@ class ForkServer:
         body = json.dumps(request).encode()
         socket.send_fds(self._socket, [len(body).to_bytes(4)], descriptors)
         self._socket.sendall(body)
-        self._starting.append(started := asyncio.get_running_loop().create_future())
+        started: asyncio.Future[Child] = asyncio.get_running_loop().create_future()
+        self._starting.append(started)
         return await started
 
     def retire(self) -> None:
@@ -171,6 +172,4 @@ def _finish(child: Child, code: int | None) -> None:
 
 def _installed() -> list[list[str]]:
     folders = filter(os.path.isdir, (*site.getsitepackages(), site.getusersitepackages()))
-    return [
-        sorted(name for name in os.listdir(path) if name.endswith((".dist-info", ".pth"))) for path in folders
-    ]
+    return [sorted(name for name in os.listdir(path) if name.endswith((".dist-info", ".pth"))) for path in folders]

@@ -106,9 +106,7 @@ class Output:
             self._dropped += len(lines)  # Training matters more than its log.
             return
         if self._dropped:
-            self._scope.note(
-                f"{self._dropped} lines were dropped: Redis was away and the spool was full", warning=True
-            )
+            self._scope.note(f"{self._dropped} lines were dropped: Redis was away and the spool was full", warning=True)
             self._dropped = 0
         if lines:
             self.write(lines=lines)

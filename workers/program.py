@@ -18,9 +18,7 @@ _EARLY = (
     r"(?:PYTHON(?!UNBUFFERED)|LD_|DYLD_|MALLOC_|GLIBC_|LC_|LANG\b|(?:G?OMP|MKL|OPENBLAS|KMP)_|NPY_|NUMPY_|ATEN_"
     r"|ONEDNN_|DNNL_|GLOG_|PYTORCH_|TORCH(?!ELASTIC_|_NCCL_|_HOME))[A-Z0-9_]*"
 )
-_SET_IN_SOURCE = re.compile(
-    rf"""(?:environ\[|putenv\(|environ\.setdefault\()\s*["']({_EARLY})["']""".encode()
-)
+_SET_IN_SOURCE = re.compile(rf"""(?:environ\[|putenv\(|environ\.setdefault\()\s*["']({_EARLY})["']""".encode())
 _SET_AFTER_FORK = ("OMP_NUM_THREADS",)
 
 
@@ -46,9 +44,7 @@ def resolve(scope: Scope, folder: Path, environment: dict[str, str], blob: Path)
         }
         if scope.is_driver:
             return Program(entry_point(python, "driver", json.dumps(request)))
-        return Program(
-            entry_point(python, "rank", json.dumps(request)), request if _is_ours(python) else None
-        )
+        return Program(entry_point(python, "rank", json.dumps(request)), request if _is_ours(python) else None)
     assert spec.command
     head, *arguments = spec.command
     if head in ("python", "python3"):
@@ -72,11 +68,7 @@ def must_be_fresh(scope: Scope, program: Program, environment: dict[str, str]) -
     if scope.spec.function and scope.spec.function.fresh:
         return "a callback runs code on the ranks before anything is imported"
     for name in sorted(environment.keys() | os.environ.keys()):
-        if (
-            re.fullmatch(_EARLY, name)
-            and name not in _SET_AFTER_FORK
-            and environment.get(name) != os.environ.get(name)
-        ):
+        if re.fullmatch(_EARLY, name) and name not in _SET_AFTER_FORK and environment.get(name) != os.environ.get(name):
             return f"{name} differs from the worker's, and is read when Python or torch starts"
     kind, target = program.python["kind"], program.python["target"]
     source = Path(target).read_bytes() if kind == "script" else os.fsencode(target) if kind == "code" else b""
@@ -108,9 +100,7 @@ def _parse(arguments: list[str], folder: Path) -> dict[str, Any] | None:
         return None
     script = folder / first
     if not script.exists():
-        raise SetupError(
-            f"the script {script} does not exist; send the code with the job, or set working_dir"
-        )
+        raise SetupError(f"the script {script} does not exist; send the code with the job, or set working_dir")
     if script.suffix in (".pyc", ".pyz", ".zip") or script.is_dir():
         return None
     return {
@@ -123,9 +113,7 @@ def _parse(arguments: list[str], folder: Path) -> dict[str, Any] | None:
 
 def _is_ours(python: str) -> bool:
     """The same binary in another folder is another virtual environment."""
-    same_folder = os.path.realpath(os.path.dirname(python)) == os.path.realpath(
-        os.path.dirname(sys.executable)
-    )
+    same_folder = os.path.realpath(os.path.dirname(python)) == os.path.realpath(os.path.dirname(sys.executable))
     return same_folder and os.path.realpath(python) == os.path.realpath(sys.executable)
 
 

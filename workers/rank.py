@@ -133,9 +133,7 @@ def _look_new(threads: int) -> None:
         torch.set_num_threads(threads)
     for name, descriptor in (("stdout", 1), ("stderr", 2)):
         old = getattr(sys, name)
-        stream = io.TextIOWrapper(
-            io.FileIO(descriptor, "w", False), old.encoding, old.errors, write_through=True
-        )
+        stream = io.TextIOWrapper(io.FileIO(descriptor, "w", False), old.encoding, old.errors, write_through=True)
         setattr(sys, name, stream)
         setattr(sys, f"__{name}__", stream)
     signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -194,7 +192,7 @@ def _for_open_files(action: str) -> None:
 
 def _host_store(port: int, listener: int) -> NoReturn:
     """Serve an attempt's rendezvous, as torchrun's agent does, on a socket that is already listening."""
-    from torch.distributed import TCPStore
+    from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
     _GROUPS.append(
         TCPStore(

@@ -74,13 +74,10 @@ class RankRun:
             stack.callback(self.talk.close)
             self._channel = stack.enter_context(contextlib.closing(Channel(node, address, self.talk.hear)))
             self._outputs = [
-                stack.enter_context(contextlib.closing(Output(scope, self.rank, name)))
-                for name in ("stderr", "stdout")
+                stack.enter_context(contextlib.closing(Output(scope, self.rank, name))) for name in ("stderr", "stdout")
             ][::-1]
             try:
-                self.child = await launch.server.spawn(
-                    request, [output.write_end for output in self._outputs]
-                )
+                self.child = await launch.server.spawn(request, [output.write_end for output in self._outputs])
             finally:
                 for output in self._outputs:
                     os.close(output.write_end)
@@ -102,9 +99,7 @@ class RankRun:
         scope = self._scope
         scope.log.info("rank exited", rank=self.rank, code=self.exit_code)
         cut_short = self.interrupted or self.failure is not None
-        scope.node.uplink.event(
-            events.RankExited(*scope.ids, self.rank, self.talk.reports, self.exit_code, cut_short)
-        )
+        scope.node.uplink.event(events.RankExited(*scope.ids, self.rank, self.talk.reports, self.exit_code, cut_short))
         self.ended.set()
 
     def fail(self, failure: Failure) -> None:
@@ -139,18 +134,14 @@ class RankRun:
 
     def terminate(self) -> None:
         self.terminated = True
-        self.fail(
-            Failure("process", "Terminated", "its Celery task was terminated, from Flower or by a revoke")
-        )
+        self.fail(Failure("process", "Terminated", "its Celery task was terminated, from Flower or by a revoke"))
         self.stop(0)
 
     def check(self, elapsed_s: float, *, excused: bool) -> None:
         """Look for a stopped or stalled process. Called at a steady rate."""
         if not (self.child and self.running and self.pulse and self._channel) or self._signals:
             return
-        self._stopped_s = (
-            self._stopped_s + elapsed_s if _is_stopped(self.talk.session_pid or self.child.pid) else 0
-        )
+        self._stopped_s = self._stopped_s + elapsed_s if _is_stopped(self.talk.session_pid or self.child.pid) else 0
         if self._stopped_s >= _STOPPED_FOR_S:
             self.fail(Failure("process", "Stopped", f"the process has been stopped for {_STOPPED_FOR_S:g} s"))
             self.kill()
@@ -160,23 +151,17 @@ class RankRun:
             if change == "revived":
                 self._scope.node.uplink.event(events.RankRevived(*self._scope.ids, self.rank))
             elif change:
-                stalled = events.RankStalled(
-                    *self._scope.ids, self.rank, self._pace.silent_s, change == "hung"
-                )
+                stalled = events.RankStalled(*self._scope.ids, self.rank, self._pace.silent_s, change == "hung")
                 self._scope.node.uplink.event(stalled)
 
     @property
     def held(self) -> bool:
         """We are the ones keeping it waiting."""
-        return bool(
-            self.talk.held or (self._channel and self._channel.held) or any(o.held for o in self._outputs)
-        )
+        return bool(self.talk.held or (self._channel and self._channel.held) or any(o.held for o in self._outputs))
 
     async def send_stack(self) -> None:
         if self.child and self.running and self.pulse:
-            stack = await vitals.take_stack(
-                self.talk.session_pid or self.child.pid, self.pulse, self._pace.silent_s
-            )
+            stack = await vitals.take_stack(self.talk.session_pid or self.child.pid, self.pulse, self._pace.silent_s)
             self._scope.node.uplink.event(events.RankInspected(*self._scope.ids, self.rank, stack))
 
     def _raised(self, failure: Failure, shown: str) -> None:

@@ -56,6 +56,4 @@ class Scope:
                 told = True
                 self.node.loop.call_soon_threadsafe(self.trouble, f"{error}; retrying")
 
-        return await self.node.in_thread(
-            lambda: patiently(action, self.node.settings.storage_timeout_s, on_trouble)
-        )
+        return await self.node.in_thread(lambda: patiently(action, self.node.settings.storage_timeout_s, on_trouble))

@@ -70,9 +70,7 @@ class Snapshots:
         self._exact |= marked_at is not None
         if survey and survey != self._saved:
             if self._scope.node_rank > 0:
-                self._complain(
-                    "files in FLEET_CHECKPOINT_DIR are saved from rank 0's node only, so these are not"
-                )
+                self._complain("files in FLEET_CHECKPOINT_DIR are saved from rank 0's node only, so these are not")
             elif marked_at is not None and all(mark[2] <= marked_at for mark in survey.values()):
                 await self._take(survey, lambda: True)
             elif quiet and not self._exact:

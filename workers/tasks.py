@@ -37,6 +37,7 @@ class Consumer(threading.Thread):
         self._agent = agent
         self._running: dict[str, RankRun] = {}
         app = broker.celery_app(agent.node.redis_address)
+        app.set_default()  # The pool's threads look their task up in it.
 
         def run_rank(task: Any, job: str, attempt: int, rank: int, token: str) -> int | None:
             return self._run_rank(task, token, rank)
@@ -67,9 +68,7 @@ class Consumer(threading.Thread):
                 self._worker.consumer.event_dispatcher.send("worker-offline")
 
     def _run_rank(self, task: Any, token: str, rank: int) -> int | None:
-        run = asyncio.run_coroutine_threadsafe(
-            self._claim_and_wait(task.request.id, token, rank), self._agent.loop
-        )
+        run = asyncio.run_coroutine_threadsafe(self._claim_and_wait(task.request.id, token, rank), self._agent.loop)
         ended = run.result()
         if task.request.id in self._running or (ended and ended.terminated):
             raise Ignore  # Anything else would overwrite the state that Flower has for this task.

@@ -50,9 +50,7 @@ class Uploads:
         self._ordinal += not complete
         number = index if kind in ("shared", "complete") else self._serial
         suffix = {"shared": "", "complete": f".rank{self._rank}", "helper": f".helper{self._rank}"}
-        checkpoint_id = layout.checkpoint_id(scope.job_id, scope.number, number) + suffix.get(
-            kind, layout.SNAPSHOT
-        )
+        checkpoint_id = layout.checkpoint_id(scope.job_id, scope.number, number) + suffix.get(kind, layout.SNAPSHOT)
         folder = name or f"checkpoint_{number:06d}"
         score = manifests.score(json.loads(metrics), scope.spec.checkpoint_score)
         part = Part(self._rank, self._ordinal, folder, metrics, score)
@@ -97,9 +95,7 @@ class Uploads:
             scope.log.error("could not store a checkpoint", rank=self._rank, error=error)
         finally:
             self.release(size)
-        scope.node.uplink.event(
-            events.PartStored(*scope.ids, self._rank, checkpoint_id, stored, requires, error)
-        )
+        scope.node.uplink.event(events.PartStored(*scope.ids, self._rank, checkpoint_id, stored, requires, error))
         return error
 
     def _store(self, checkpoint_id: str, prefix: str, staged: Path) -> tuple[list[File], list[str]]:
@@ -136,15 +132,11 @@ def named_shards(folder: Path, names: list[str]) -> list[str]:
     for name in names:
         parent, slash, base = name.rpartition("/")
         siblings: set[str] = set()
-        if (
-            base == ".metadata"
-        ):  # torch.distributed.checkpoint's. It is a pickle, so it is searched, not loaded.
+        if base == ".metadata":  # torch.distributed.checkpoint's. It is a pickle, so it is searched, not loaded.
             siblings = {m.decode() for m in re.findall(rb"__\d+_\d+\.distcp", (folder / name).read_bytes())}
         elif base.endswith(".index.json"):  # Hugging Face's.
             with contextlib.suppress(ValueError, LookupError, TypeError, AttributeError):
-                siblings = {
-                    str(shard) for shard in json.loads((folder / name).read_bytes())["weight_map"].values()
-                }
+                siblings = {str(shard) for shard in json.loads((folder / name).read_bytes())["weight_map"].values()}
         elif match := re.fullmatch(r"(.*-)(\d{5})(-of-(\d{5})\..*)", base):
             # Numbering starts at 0 or at 1, so only the shards that both have can be insisted on.
             last = min(int(match[4]), limits.CHECKPOINT_FILES)

@@ -12,9 +12,7 @@ from fleet.system.pulse import STACK_SIGNAL, Pulse
 
 _TIMES_USUAL = 10
 _FRAME = re.compile(r'  File "(.*)", line (\d+) in (.*)')
-_WAITING = re.compile(
-    r"torch/(distributed/(?!checkpoint/filesystem)|autograd/|nn/parallel/)|fleet/train/link"
-)
+_WAITING = re.compile(r"torch/(distributed/(?!checkpoint/filesystem)|autograd/|nn/parallel/)|fleet/train/link")
 _PLUMBING = re.compile(r"/workers/(rank|forkserver)\.py$|^<frozen runpy>$")
 
 
@@ -32,9 +30,7 @@ class Pace:
     _flagged: bool = False
     _condemned: bool = False
 
-    def sample(
-        self, elapsed_s: float, beats: int, reads: int
-    ) -> Literal["stalled", "hung", "revived"] | None:
+    def sample(self, elapsed_s: float, beats: int, reads: int) -> Literal["stalled", "hung", "revived"] | None:
         if (beats, reads) != (self._beats, self._reads):
             if self._beats >= 2:  # Starting up, and the first step, say nothing of the usual pace.
                 self._longest_s = max(self._longest_s, self.silent_s + elapsed_s)
@@ -47,11 +43,7 @@ class Pace:
         if self.timeout_s and underway and self.silent_s >= self.timeout_s and not self._condemned:
             self._condemned = True
             return "hung"
-        if (
-            beats >= 3
-            and not self._flagged
-            and self.silent_s >= max(self.minimum_s, _TIMES_USUAL * self._longest_s)
-        ):
+        if beats >= 3 and not self._flagged and self.silent_s >= max(self.minimum_s, _TIMES_USUAL * self._longest_s):
             self._flagged = True
             return "stalled"
         return None
@@ -69,12 +61,8 @@ async def take_stack(pid: int, pulse: Pulse, silent_s: float) -> Stack:
     # The main thread comes last, its innermost frame first.
     frames = _FRAME.findall(dump.strip().rpartition("\n\n")[2])
     if not frames:
-        return Stack(
-            "  (no stack: the process is stopped, or is not Python under Fleet)", silent_s, waiting=False
-        )
-    outermost = min(
-        (at for at, frame in enumerate(frames) if _PLUMBING.search(frame[0])), default=len(frames)
-    )
+        return Stack("  (no stack: the process is stopped, or is not Python under Fleet)", silent_s, waiting=False)
+    outermost = min((at for at, frame in enumerate(frames) if _PLUMBING.search(frame[0])), default=len(frames))
     shown = reversed(frames[:outermost] or frames)
     text = "\n".join(f'  File "{path}", line {line}, in {name}' for path, line, name in shown)
     return Stack(text[-limits.ERROR_CHARS :], silent_s, waiting=bool(_WAITING.search(frames[0][0])))

@@ -19,9 +19,7 @@ class Workspace:
     def __init__(self, scope: Scope) -> None:
         self._scope = scope
         spec, resume_from = scope.spec, scope.plan.attempt.resume_from
-        self.folder = (
-            scope.folder / "work" if spec.code else Path(spec.working_dir or scope.node.start_folder)
-        )
+        self.folder = scope.folder / "work" if spec.code else Path(spec.working_dir or scope.node.start_folder)
         self.function = scope.folder / "function.pkl"
         self.checkpoint_folder = scope.folder / "checkpoint"
         self.origin = None if scope.is_driver else resume_from.path if resume_from else spec.start_from
@@ -48,9 +46,7 @@ class Workspace:
         elif not self.folder.is_dir():
             raise SetupError(f"the working folder {self.folder} does not exist on {scope.node.name}")
         if spec.function:
-            self._blob(
-                spec.function.callbacks or "" if scope.is_driver else spec.function.blob, self.function
-            )
+            self._blob(spec.function.callbacks or "" if scope.is_driver else spec.function.blob, self.function)
         if self.origin:
             # A folder is as near as the cache is, and reading it also shows that it is still whole.
             cached = None if isinstance(open_storage(self.origin), Folder) else scope.node.cache.get
@@ -64,17 +60,13 @@ class Workspace:
     def keep_outputs(self) -> None:
         scope, before = self._scope, self._before or {}
         home = open_storage(scope.plan.home)
-        prefix = layout.outputs(
-            scope.job_id, scope.number, _DRIVER_NODE_RANK if scope.is_driver else scope.node_rank
-        )
+        prefix = layout.outputs(scope.job_id, scope.number, _DRIVER_NODE_RANK if scope.is_driver else scope.node_rank)
         changed = [name for name, mark in self._survey().items() if before.get(name) != mark]
         manifests.in_parallel(lambda name: home.put_file(f"{prefix}/{name}", self.folder / name), changed)
 
     def _survey(self) -> dict[str, tuple[int, int]]:
         names = [name for name in files.walk(self.folder) if "__pycache__" not in name.split("/")]
-        found = {
-            name: os.lstat(self.folder / name) for name in names if not os.path.islink(self.folder / name)
-        }
+        found = {name: os.lstat(self.folder / name) for name in names if not os.path.islink(self.folder / name)}
         return {name: (status.st_size, status.st_mtime_ns) for name, status in found.items()}
 
     def _blob(self, digest: str, target: Path) -> Path:
@@ -82,8 +74,6 @@ class Workspace:
         if not cache.get(digest, target):
             open_storage(self._scope.plan.storage).get_file(layout.blob(digest), target)
             if files.sha256(target) != digest:
-                raise StorageError(
-                    f"{layout.blob(digest)} in {self._scope.plan.storage} does not match its hash"
-                )
+                raise StorageError(f"{layout.blob(digest)} in {self._scope.plan.storage} does not match its hash")
             cache.put(digest, target)
         return target

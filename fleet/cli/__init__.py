@@ -20,9 +20,7 @@ app = typer.Typer(
 
 for _name in ("run", "submit"):
     # Options end at the script, so that the rest are the script's own.
-    app.command(_name, help=launch.HELP[_name], context_settings={"allow_interspersed_args": False})(
-        launch.launch
-    )
+    app.command(_name, help=launch.HELP[_name], context_settings={"allow_interspersed_args": False})(launch.launch)
 for _command in (
     *(
         launch.validate,
@@ -47,9 +45,7 @@ def _show_version(wanted: bool) -> None:
 
 @app.callback()
 def _options(
-    version: Annotated[
-        bool, typer.Option("--version", callback=_show_version, help="Show the version.")
-    ] = False,
+    version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
 ) -> None:
     """Distributed PyTorch training on Celery, Redis and S3."""
 

@@ -131,20 +131,15 @@ def checkpoints(job_id: JobId, as_json: AsJson = False) -> None:
         print_json(found)
         return
     rows = [
-        (c["id"], clock(c["time"]), limits.size(c["size"]), text.metrics(c["metrics"], 4), c["path"])
-        for c in found
+        (c["id"], clock(c["time"]), limits.size(c["size"]), text.metrics(c["metrics"], 4), c["path"]) for c in found
     ]
     print_table(("ID", "COMMITTED", "SIZE", "METRICS", "PATH"), rows, "no checkpoints")
 
 
 def download(
     job_id: JobId,
-    folder: Annotated[
-        Path | None, typer.Argument(metavar="[FOLDER]", help="Default: one named after the job.")
-    ] = None,
-    checkpoint: Annotated[
-        str, typer.Option(metavar="WHICH", help="latest, best, or a checkpoint's id.")
-    ] = "latest",
+    folder: Annotated[Path | None, typer.Argument(metavar="[FOLDER]", help="Default: one named after the job.")] = None,
+    checkpoint: Annotated[str, typer.Option(metavar="WHICH", help="latest, best, or a checkpoint's id.")] = "latest",
 ) -> None:
     """Copy a job's checkpoint and output files here."""
     job = fleet.get_job(job_id)

@@ -26,37 +26,19 @@ def launch(
     context: typer.Context,
     target: Annotated[list[str], typer.Argument(metavar="SCRIPT.py [ARGS]... | FILE.yaml | -- COMMAND...")],
     workers: Annotated[int | None, Option("--workers", "-n", metavar="N", help="Ranks. Default: 1.")] = None,
-    cpus_per_worker: Annotated[
-        float | None, Option(metavar="C", help="CPUs, and threads, a rank. Default: 1.")
-    ] = None,
-    gpus_per_worker: Annotated[
-        float | None, Option(metavar="G", help="Whole GPUs, or a fraction of one.")
-    ] = None,
-    memory_per_worker: Annotated[
-        str | None, Option(metavar="SIZE", help="Memory to reserve, such as 4GiB.")
-    ] = None,
-    resource: Annotated[
-        list[str] | None, Option(metavar="K=N", help="A custom resource, for each rank.")
-    ] = None,
+    cpus_per_worker: Annotated[float | None, Option(metavar="C", help="CPUs, and threads, a rank. Default: 1.")] = None,
+    gpus_per_worker: Annotated[float | None, Option(metavar="G", help="Whole GPUs, or a fraction of one.")] = None,
+    memory_per_worker: Annotated[str | None, Option(metavar="SIZE", help="Memory to reserve, such as 4GiB.")] = None,
+    resource: Annotated[list[str] | None, Option(metavar="K=N", help="A custom resource, for each rank.")] = None,
     label: Annotated[list[str] | None, Option(metavar="K=V", help="Use only nodes with this label.")] = None,
-    placement: Annotated[
-        str | None, Option(help="PACK (default), SPREAD, STRICT_PACK or STRICT_SPREAD.")
-    ] = None,
-    max_failures: Annotated[
-        int | None, Option(metavar="K", help="Restarts allowed; -1 for any. Default: 0.")
-    ] = None,
-    hang_timeout_s: Annotated[
-        float | None, Option(metavar="S", help="Count a stall this long as a failure.")
-    ] = None,
+    placement: Annotated[str | None, Option(help="PACK (default), SPREAD, STRICT_PACK or STRICT_SPREAD.")] = None,
+    max_failures: Annotated[int | None, Option(metavar="K", help="Restarts allowed; -1 for any. Default: 0.")] = None,
+    hang_timeout_s: Annotated[float | None, Option(metavar="S", help="Count a stall this long as a failure.")] = None,
     priority: Annotated[int | None, Option(metavar="P", help="Higher starts first. Default: 0.")] = None,
     name: Annotated[str | None, Option(help="A name for the job.")] = None,
     env: Annotated[list[str] | None, Option(metavar="K=V", help="A variable for the ranks.")] = None,
-    working_dir: Annotated[
-        str | None, Option(metavar="DIR", help="Send this folder, and run in a copy.")
-    ] = None,
-    storage_path: Annotated[
-        str | None, Option(metavar="URL", help="Keep checkpoints here, under the name.")
-    ] = None,
+    working_dir: Annotated[str | None, Option(metavar="DIR", help="Send this folder, and run in a copy.")] = None,
+    storage_path: Annotated[str | None, Option(metavar="URL", help="Keep checkpoints here, under the name.")] = None,
     start_from: Annotated[str | None, Option(metavar="URL", help="A checkpoint to start from.")] = None,
     keep_checkpoints: Annotated[int | None, Option(metavar="N", help="Keep only the newest N.")] = None,
 ) -> None:
@@ -69,9 +51,7 @@ def launch(
         "env": pairs("--env", env),
     }
     options = {
-        key: value
-        for key, value in given.items()
-        if value is not None and key not in ("target", "resource", "label")
+        key: value for key, value in given.items() if value is not None and key not in ("target", "resource", "label")
     }
     job = submission.submit_command(target, options)
     if context.info_name == "submit":

@@ -23,9 +23,7 @@ _WARM_WAIT_S = 300.0
 
 
 def up(
-    nodes: Annotated[
-        int | None, Option(metavar="N", min=1, max=64, help="Workers to start. Default: 1.")
-    ] = None,
+    nodes: Annotated[int | None, Option(metavar="N", min=1, max=64, help="Workers to start. Default: 1.")] = None,
     cpus: Cpus = None,
     gpus: Gpus = None,
     resource: Custom = None,
@@ -51,17 +49,13 @@ def up(
         if sum(node["state"] == "ready" and node["warm"] for node in found) >= card.shape.nodes:
             break
         if time.monotonic() > deadline:
-            raise UnavailableError(
-                f"the local fleet's workers have not joined; see the logs in {local.folder}"
-            )
+            raise UnavailableError(f"the local fleet's workers have not joined; see the logs in {local.folder}")
         time.sleep(0.05)
     local.pin.touch()
     if as_json:
         print_json({"redis_url": card.redis_url, "storage": card.storage, "nodes": found})
     else:
-        print(
-            f"the local fleet is up, with {', '.join(node['name'] for node in found)}; `fleet down` stops it"
-        )
+        print(f"the local fleet is up, with {', '.join(node['name'] for node in found)}; `fleet down` stops it")
 
 
 def down() -> None:
@@ -101,9 +95,7 @@ def worker(
     """Run this machine's worker for the fleet at FLEET_REDIS_URL."""
     name = socket.gethostname() if name is None else name
     if not (0 < len(name) <= 100 and all(c.isascii() and (c.isalnum() or c in "._-") for c in name)):
-        raise SpecError(
-            f"a node's name is 1 to 100 letters, digits, dots, dashes and underscores (got {name!r})"
-        )
+        raise SpecError(f"a node's name is 1 to 100 letters, digits, dots, dashes and underscores (got {name!r})")
     custom, labels = _amounts(cpus, resource), pairs("--label", label)
     sys.path.insert(0, processes.INSTALL_ROOT)  # Ours, even if the user has a `workers` on PYTHONPATH.
     importlib.import_module("workers")
@@ -125,9 +117,7 @@ def worker(
 
 def _local(current: Any) -> Any:
     if current.local is None:
-        raise SpecError(
-            "this command is for the local fleet, but FLEET_REDIS_URL names another; unset it first"
-        )
+        raise SpecError("this command is for the local fleet, but FLEET_REDIS_URL names another; unset it first")
     return current.local
 
 

@@ -67,15 +67,11 @@ def init(
 
 def _connect(current: connection.Connection, address: str | None, *, sized: bool) -> None:
     if sized and current.local is None:
-        raise SpecError(
-            "num_cpus, num_gpus and resources size the local fleet; this one's workers declare their own"
-        )
+        raise SpecError("num_cpus, num_gpus and resources size the local fleet; this one's workers declare their own")
     if sized and current.local and current.local.running:
         import warnings
 
-        warnings.warn(
-            "the local fleet is already running, so it keeps its size; `fleet down` stops it", stacklevel=3
-        )
+        warnings.warn("the local fleet is already running, so it keeps its size; `fleet down` stops it", stacklevel=3)
     if current.redis(start=address != "auto") is None:
         raise UnavailableError("there is no fleet to join: set FLEET_REDIS_URL, or run `fleet up`")
 

@@ -24,9 +24,7 @@ class Checkpoint:
     @classmethod
     def from_directory(cls, path: str | os.PathLike[str]) -> Self:
         if not os.path.isdir(os.path.expanduser(path)):
-            raise NotADirectoryError(
-                f"{os.fspath(path)} is not a folder; pass the folder that holds the files"
-            )
+            raise NotADirectoryError(f"{os.fspath(path)} is not a folder; pass the folder that holds the files")
         return cls(path)
 
     def to_directory(self, path: str | os.PathLike[str] | None = None) -> str:

@@ -134,9 +134,7 @@ class _LiveView(_PlainView):
         from rich.console import Group
         from rich.text import Text
 
-        bars = [
-            Text.from_ansi(bar, no_wrap=True, overflow="ellipsis") for bar in list(self._bars.values())[:8]
-        ]
+        bars = [Text.from_ansi(bar, no_wrap=True, overflow="ellipsis") for bar in list(self._bars.values())[:8]]
         return Group(*bars, self._progress)
 
     def _show_row(self, row: Document) -> None:
@@ -146,9 +144,7 @@ class _LiveView(_PlainView):
         style = {"warning": "yellow", "fleet": "cyan"}.get(row["stream"], "dim")
         if row["lines"]:
             self._bars.pop((tag, row["stream"]), None)
-            lines = (
-                Text.assemble((tag, style), " ", Text.from_ansi(text.coloured(line))) for line in row["lines"]
-            )
+            lines = (Text.assemble((tag, style), " ", Text.from_ansi(text.coloured(line))) for line in row["lines"])
             self._console.print(Text("\n").join(lines), soft_wrap=True)
         if "partial" in row:
             self._bars[tag, row["stream"]] = f"{tag} {text.coloured(row['partial'])}"

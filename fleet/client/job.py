@@ -79,10 +79,7 @@ class Job:
 
     def checkpoints(self) -> list[dict[str, Any]]:
         """The run's committed checkpoints, oldest first, as `fleet checkpoints --json` prints them."""
-        return [
-            views.checkpoint(manifest)
-            for manifest in manifests.read_all(open_storage(self._record()["root"]))
-        ]
+        return [views.checkpoint(manifest) for manifest in manifests.read_all(open_storage(self._record()["root"]))]
 
     def download(self, path: str | os.PathLike[str], checkpoint: str = "latest") -> list[str]:
         """Copy a checkpoint to `path`/checkpoint and the outputs to `path`/outputs. Returns those that it made.
@@ -131,9 +128,7 @@ class Job:
         spec = record["spec"] or {}
         if which == "best":
             if not spec.get("checkpoint_score"):
-                raise FleetError(
-                    f"job {self.id} has no checkpoint score, so none is best; choose one by its id"
-                )
+                raise FleetError(f"job {self.id} has no checkpoint score, so none is best; choose one by its id")
             return Result(record, []).get_best_checkpoint(spec["checkpoint_score"], spec["checkpoint_order"])
         if which != "latest":
             kept = [manifest for manifest in kept if manifest["id"] == which]

@@ -85,7 +85,7 @@ class LocalFleet:
             self._client_lock = files.lock(self.folder / "clients", shared=True)
         try:
             with files.locked(self.folder / "change"):
-                card = self.card if self.running else start and self._start(start)
+                card = self.card if self.running else self._start(start) if start else None
         except BaseException:
             self._let_go()
             raise

@@ -17,9 +17,7 @@ _NEVER_SOURCE = {"node_modules", "site-packages"}
 Rules = list[tuple[Path, GitIgnoreSpec]]
 
 
-def archive(
-    root: Path, *, source_only: bool = False, always: Path | None = None, skip: Path | None = None
-) -> bytes:
+def archive(root: Path, *, source_only: bool = False, always: Path | None = None, skip: Path | None = None) -> bytes:
     """`always` travels even if it is ignored. `skip` is a folder of Fleet's own that must not."""
     if not root.is_dir():
         raise SpecError(f"the working folder {root} does not exist")
@@ -67,9 +65,7 @@ class _Walk:
         self._counts[top] += 1
         self._size += size
         if self._size > limits.CODE_BYTES:
-            largest = ", ".join(
-                f"{top} ({limits.size(size)})" for top, size in self._sizes.most_common(3) if size
-            )
+            largest = ", ".join(f"{top} ({limits.size(size)})" for top, size in self._sizes.most_common(3) if size)
             raise self._too_much(limits.size(limits.CODE_BYTES), largest)
         if len(self.entries) > limits.CODE_FILES:
             most = ", ".join(f"{top} ({count})" for top, count in self._counts.most_common(3))
@@ -79,11 +75,7 @@ class _Walk:
         environment = os.path.exists(folder / "pyvenv.cfg") or os.path.exists(folder / "conda-meta")
         if environment or folder == self._skip:
             return False
-        hidden = (
-            folder.name.startswith(".")
-            or folder.name in _NEVER_SOURCE
-            or not os.access(folder, os.R_OK | os.X_OK)
-        )
+        hidden = folder.name.startswith(".") or folder.name in _NEVER_SOURCE or not os.access(folder, os.R_OK | os.X_OK)
         return not (self._source_only and hidden)
 
     def _too_much(self, limit: str, largest: str) -> SpecError:
@@ -100,9 +92,7 @@ def _rules(folder: Path) -> Rules:
 
 def _parse(path: Path) -> GitIgnoreSpec:
     data = path.read_bytes()
-    lines = data.decode(
-        "utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", "replace"
-    ).splitlines()
+    lines = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", "replace").splitlines()
     try:
         return GitIgnoreSpec.from_lines(lines)
     except ValueError as error:

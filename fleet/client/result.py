@@ -51,9 +51,7 @@ class Result:
         last = self.metrics_history or [metrics for _, metrics in kept]
         self.metrics: dict[str, Any] | None = last[-1] if last else None
         spec = record["spec"] or {}
-        self.best_checkpoints = _ranked(
-            kept, spec.get("checkpoint_score"), spec.get("checkpoint_order", "max")
-        )
+        self.best_checkpoints = _ranked(kept, spec.get("checkpoint_score"), spec.get("checkpoint_order", "max"))
 
     @classmethod
     def from_path(cls, path: str | os.PathLike[str]) -> Self:
@@ -64,9 +62,7 @@ class Result:
         records = History(None, lambda: open_storage(home)).records()
         if not records and leaf and "/" not in leaf:
             home = parent
-            records = list(
-                filter(None, [History(None, lambda: open_storage(home)).stored_record(f"jobs/{leaf}")])
-            )
+            records = list(filter(None, [History(None, lambda: open_storage(home)).stored_record(f"jobs/{leaf}")]))
         if not records:
             raise JobNotFoundError(f"there is no run at {root}; pass a Result's path, or STORAGE_PATH/NAME")
         record = {**records[-1], "root": root, "home": home}
@@ -116,9 +112,7 @@ def error_of(record: Document) -> TrainingFailedError | None:
 
 
 def describe(failure: Document, *, traceback: bool = True) -> str:
-    who = " on ".join(
-        filter(None, (None if failure["rank"] is None else f"rank {failure['rank']}", failure["node"]))
-    )
+    who = " on ".join(filter(None, (None if failure["rank"] is None else f"rank {failure['rank']}", failure["node"])))
     if failure["traceback"] and traceback:
         return f"{who} failed with {failure['type']}:\n{failure['traceback']}" + (
             "" if failure["message"][:200] in failure["traceback"] else f"\n{failure['message']}"

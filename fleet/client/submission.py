@@ -77,9 +77,7 @@ def submit_command(target: Target, options: Mapping[str, Any]) -> Job:
     if connection.local and program not in ("python", "python3"):
         found = shutil.which(folder / program if "/" in program else program, path=spec.env.get("PATH"))
         if found is None:
-            raise SpecError(
-                f"cannot run {program}: it is not a .py script, a job file or an executable on PATH"
-            )
+            raise SpecError(f"cannot run {program}: it is not a .py script, a job file or an executable on PATH")
     if connection.local and spec.working_dir is None:
         return _submit(connection, spec.model_copy(update={"working_dir": str(folder)}), {})
     from fleet.client import packing
@@ -93,9 +91,7 @@ def submit_command(target: Target, options: Mapping[str, Any]) -> Job:
         position = next(at for at, word in enumerate(command) if word.endswith(".py"))
         command = [*command[:position], str(script.relative_to(folder)), *command[position + 1 :]]
     code = packing.archive(folder, always=script, skip=connection.settings.home)
-    return _submit(
-        connection, spec.model_copy(update={"command": command, "working_dir": None}), {"code": code}
-    )
+    return _submit(connection, spec.model_copy(update={"command": command, "working_dir": None}), {"code": code})
 
 
 def submit_function(

@@ -112,19 +112,13 @@ def _start(fleet: LocalFleet, brief: dict[str, Any], tiers: list[list[Service]])
     url = f"redis://:{password}@127.0.0.1:{port}/0"
     os.environ.update(FLEET_REDIS_URL=url, FLEET_STORAGE=brief["storage"])
     shape = Shape(**brief["shape"])
-    options = [
-        f"--{name}={value}"
-        for name, value in (("cpus", shape.cpus), ("gpus", shape.gpus))
-        if value is not None
-    ]
+    options = [f"--{name}={value}" for name, value in (("cpus", shape.cpus), ("gpus", shape.gpus)) if value is not None]
     options += [f"--resource={resource}" for resource in shape.resources] + ["--stretch"] * shape.stretch
     names = ["local"] if shape.nodes == 1 else [f"local-{number + 1}" for number in range(shape.nodes)]
     workers = [
         service(
             f"worker-{name}",
-            *processes.python_module(
-                "fleet", "worker", f"--name={name}", f"--share={number}/{shape.nodes}", *options
-            ),
+            *processes.python_module("fleet", "worker", f"--name={name}", f"--share={number}/{shape.nodes}", *options),
         )
         for number, name in enumerate(names)
     ]
@@ -166,10 +160,7 @@ def _forget_environments(fleet: LocalFleet, redis: Any) -> None:
         for path in fleet.environments.glob("*.json"):
             job_id = unquote(path.stem)
             known, active, live = (
-                redis.pipeline()
-                .exists(keys.record(job_id))
-                .sismember(keys.ACTIVE, job_id)
-                .sismember(keys.LIVE, job_id)
+                redis.pipeline().exists(keys.record(job_id)).sismember(keys.ACTIVE, job_id).sismember(keys.LIVE, job_id)
             ).execute()
             if not (active or live) and (known or time.time() - path.stat().st_mtime > 3600):
                 path.unlink()

@@ -4,9 +4,7 @@ import re
 
 from fleet.store.documents import Document
 
-_ESCAPE = re.compile(
-    r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b]*(?:\x07|\x1b\\)?|[ -~])?|[\x00-\x08\x0b-\x1f\x7f-\x9f]"
-)
+_ESCAPE = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b]*(?:\x07|\x1b\\)?|[ -~])?|[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 
 
@@ -38,10 +36,4 @@ def duration(seconds: float) -> str:
     if seconds < 60:
         return f"{max(0, seconds):.1f}s"
     minutes, hours, days = int(seconds // 60) % 60, int(seconds // 3600) % 24, int(seconds // 86400)
-    return (
-        f"{days}d{hours}h"
-        if days
-        else f"{hours}h{minutes:02d}m"
-        if hours
-        else f"{minutes}m{int(seconds) % 60:02d}s"
-    )
+    return f"{days}d{hours}h" if days else f"{hours}h{minutes:02d}m" if hours else f"{minutes}m{int(seconds) % 60:02d}s"

@@ -70,11 +70,7 @@ def metrics(rows: Iterable[Document]) -> list[Document]:
             found.setdefault((row["attempt"], row["rank"], row["serial"]), {**shown, "superseded": False})
         elif row["kind"] == "started":
             origin = row["resume_from"]
-            point = (
-                (origin["attempt"], origin["index"])
-                if origin and origin["job_id"] == row["job_id"]
-                else (0, 0)
-            )
+            point = (origin["attempt"], origin["index"]) if origin and origin["job_id"] == row["job_id"] else (0, 0)
             for earlier in found.values():
                 # A log's index is the number of reports before it.
                 earlier["superseded"] |= (
@@ -89,13 +85,7 @@ def _attempt(attempt: Document) -> Document:
     if attempt["ended_at"] is None:
         state = "running"
     else:
-        state = (
-            "failed"
-            if failures
-            else "stopped"
-            if any(r["interrupted"] for r in attempt["ranks"])
-            else "succeeded"
-        )
+        state = "failed" if failures else "stopped" if any(r["interrupted"] for r in attempt["ranks"]) else "succeeded"
     origin = attempt["resume_from"]
     return {
         "number": attempt["number"],
@@ -124,16 +114,12 @@ def _stall(stall: Document | None) -> Document | None:
 
 
 def _error(failure: Document | None) -> dict[str, Any] | None:
-    return failure and {
-        key: failure[key] for key in ("rank", "node", "type", "message", "traceback", "exit_code")
-    }
+    return failure and {key: failure[key] for key in ("rank", "node", "type", "message", "traceback", "exit_code")}
 
 
 def _default_name(spec: Document) -> str:
     command = spec.get("command") or ["function" if spec else "rejected"]
-    return str(next((word for word in command[:3] if word.endswith(".py")), command[0])).rpartition("/")[2][
-        :60
-    ]
+    return str(next((word for word in command[:3] if word.endswith(".py")), command[0])).rpartition("/")[2][:60]
 
 
 def unplaceable(reason: str) -> bool:

@@ -33,7 +33,7 @@ class Term:
         self._state = ledger.load()
         # Redis's clock, carried forward by ours, so that deadlines mean the same to every leader.
         seconds, microseconds = redis.time()
-        self._epoch = seconds + microseconds / 1e6 - time.monotonic()
+        self._epoch: float = seconds + microseconds / 1e6 - time.monotonic()
         self._over = threading.Event()
         self._archivist = Archivist(redis, storage, self._over)
 
@@ -60,9 +60,7 @@ class Term:
                 self._ledger.check()
                 batch += liveness.lost(self._state)
                 next_round = self._now() + period_s
-            wake_at = (
-                0.0 if batch or last or self._state.replan else min([next_round, *self._state.due.values()])
-            )
+            wake_at = 0.0 if batch or last or self._state.replan else min([next_round, *self._state.due.values()])
             entries, drained = self._ledger.take(wake_at - self._now())
             batch += filter(None, map(_decode, entries))
             self._step(batch, drained=drained and not last)

@@ -28,9 +28,7 @@ def serve(settings: Settings) -> None:
     client, config = address.open()
     url = settings.storage or config.get("storage")
     if url is None:
-        raise SpecError(
-            "FLEET_STORAGE is not set. Point it at s3://bucket/prefix, or a folder on every host."
-        )
+        raise SpecError("FLEET_STORAGE is not set. Point it at s3://bucket/prefix, or a folder on every host.")
     storage = open_storage(url)
     check(storage)
     logs.configure(service="coordinator")

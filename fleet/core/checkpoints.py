@@ -95,9 +95,7 @@ def record_commit(state: State, out: Decision, job: Job, attempt: Attempt, event
     attempt.storage_error = None
     lead = pending.parts[min(pending.parts)]
     path = layout.join(job.root, layout.slot(pending.id), lead.folder)
-    checkpoint = Committed(
-        pending.id, pending.number, job.id, attempt.number, pending.index, path, lead.score
-    )
+    checkpoint = Committed(pending.id, pending.number, job.id, attempt.number, pending.index, path, lead.score)
     job.checkpoints.append(checkpoint)
     job.checkpoints.sort(key=lambda checkpoint: checkpoint.number)
     out.writes.append(Remember(job.id, checkpoint))
@@ -151,9 +149,7 @@ def _judge(out: Decision, job: Job, attempt: Attempt, pending: Pending) -> None:
         _refuse(out, job, attempt, pending, problem)
         return
     if conflicts:
-        warning = (
-            f"ranks wrote different contents to {story.some(sorted(conflicts))}; the lowest rank's are kept"
-        )
+        warning = f"ranks wrote different contents to {story.some(sorted(conflicts))}; the lowest rank's are kept"
         if warning not in job.warnings:
             story.warn(out, job, warning)
     pending.manifest = Manifest(
@@ -187,9 +183,7 @@ def _misalignment(attempt: Attempt, pending: Pending) -> str | None:
 
 def _refuse(out: Decision, job: Job, attempt: Attempt, pending: Pending, why: str) -> None:
     where = layout.join(job.root, layout.slot(pending.id))
-    _retire(
-        out, job, attempt, pending, f"{why}. {_ADVICE} Its files stay in {where} until the next checkpoint"
-    )
+    _retire(out, job, attempt, pending, f"{why}. {_ADVICE} Its files stay in {where} until the next checkpoint")
     _replace_refused(out, job, pending.id)
 
 

@@ -71,7 +71,7 @@ def advance(state: State, out: Decision, job: Job) -> None:
             if out.now >= attempt.resend_at:
                 attempts.send_unclaimed(out, job, attempt)
             deadlines.append(attempt.resend_at)
-        deadlines += [*checkpoints.deadlines(attempt), attempt.stall and attempt.stall.name_at]
+        deadlines += [*checkpoints.deadlines(attempt), attempt.stall.name_at if attempt.stall else None]
     ahead = [deadline for deadline in deadlines if deadline is not None and deadline > out.now]
     if ahead and job.id in state.jobs:
         state.due[job.id] = min(ahead)
@@ -126,9 +126,7 @@ def _judge(out: Decision, job: Job, attempt: Attempt) -> None:
         return
     progressed = attempt.commits or out.now - attempt.started_at > _QUICK_FAILURE_S
     job.quick_failures = 1 if progressed else job.quick_failures + 1
-    delay = (
-        0.0 if job.quick_failures == 1 else min(_MAX_BACKOFF_S, 0.5 * 2 ** min(job.quick_failures - 2, 10))
-    )
+    delay = 0.0 if job.quick_failures == 1 else min(_MAX_BACKOFF_S, 0.5 * 2 ** min(job.quick_failures - 2, 10))
     job.not_before = out.now + delay
     when = f"in {delay:g} s" if delay else "now"
     story.note(out, job, f"attempt {attempt.number} failed: {cause.headline()}; retrying {when}")
@@ -177,9 +175,7 @@ def _rest(state: State, out: Decision, job: Job) -> None:
         job.reason = "deleting old checkpoints"
     else:
         job.state, job.finished_at = job.outcome, out.now
-        job.reason = (
-            job.error.headline() if job.error else "cancelled on request" * (job.state == "cancelled")
-        )
+        job.reason = job.error.headline() if job.error else "cancelled on request" * (job.state == "cancelled")
         story.note(out, job, f"job {job.state}" + (f": {job.reason}" if job.error else ""))
         del state.jobs[job.id]
         state.replan = True

@@ -44,9 +44,7 @@ def _try(state: State, out: Decision, job: Job, ready: list[Node], held: dict[st
     need = f"{spec.workers} x ({resources.describe(bundles[0])})"
     emptied = placement.rooms(nodes, bundles, emptied=True)
     if not placement.place(bundles, emptied, spec.placement):
-        return (
-            f"no present nodes can hold {need}{_constraints(job)}: {_supply(ready)}; waiting for more to join"
-        )
+        return f"no present nodes can hold {need}{_constraints(job)}: {_supply(ready)}; waiting for more to join"
     usable = [room.name for room in emptied if any(room.capacity(bundle) for bundle in bundles)]
     ahead = next((held[name] for name in usable if name in held), None)
     for name in usable:

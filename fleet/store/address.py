@@ -97,9 +97,7 @@ class Address:
             [(name, port or 26379) for name, port in self._endpoints],
             sentinel_kwargs={**_OPTIONS, **self._login(), "socket_timeout": 2, "retry": None},
         )
-        return sentinel.master_for(
-            self._service, db=int(self._db or 0), **_OPTIONS, **self._login(), **options
-        )
+        return sentinel.master_for(self._service, db=int(self._db or 0), **_OPTIONS, **self._login(), **options)
 
     def _login(self) -> dict[str, str | None]:
         username, password = self._parts.username, self._parts.password

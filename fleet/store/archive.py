@@ -49,9 +49,7 @@ def _copy(redis: Any, storage: Storage, own: list[Storage], record: Document, da
     feeds.roll_over(redis, [storage], record["id"], "log")
     feeds.roll_over(redis, [*own, storage], record["id"], "results")
     for target in (*own, storage):
-        target.put(
-            layout.job(record["id"], FINAL_RECORD if record["state"] in FINISHED else LIVE_RECORD), data
-        )
+        target.put(layout.job(record["id"], FINAL_RECORD if record["state"] in FINISHED else LIVE_RECORD), data)
 
 
 def _collect_leftovers(record: Document) -> None:

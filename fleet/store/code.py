@@ -35,10 +35,7 @@ def unpack(source: Path, target: Path) -> None:
     try:
         with zipfile.ZipFile(source) as archive:
             entries = archive.infolist()
-            if (
-                len(entries) > limits.CODE_FILES
-                or sum(entry.file_size for entry in entries) > limits.CODE_BYTES
-            ):
+            if len(entries) > limits.CODE_FILES or sum(entry.file_size for entry in entries) > limits.CODE_BYTES:
                 raise ValueError(f"it is over {limits.CODE_FILES} files or {limits.size(limits.CODE_BYTES)}")
             paths = [files.inside(target, entry.filename) for entry in entries]
             target.mkdir(parents=True, exist_ok=True)

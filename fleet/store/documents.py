@@ -21,7 +21,5 @@ def parse(data: bytes, what: str) -> Document:
     except (ValueError, TypeError, KeyError):
         raise DamagedError(f"{what} is damaged: it is not a versioned JSON object") from None
     if version > VERSION:
-        raise FormatError(
-            f"{what} has format version {version}, and this Fleet reads version {VERSION}; upgrade Fleet"
-        )
+        raise FormatError(f"{what} has format version {version}, and this Fleet reads version {VERSION}; upgrade Fleet")
     return document

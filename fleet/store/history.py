@@ -52,9 +52,7 @@ class History:
         storage = self._storage()
         for name in (FINAL_RECORD, LIVE_RECORD, SUBMITTED_RECORD):
             with contextlib.suppress(MissingObjectError):
-                return documents.parse(
-                    storage.get(f"{folder}/{name}"), layout.join(storage.url, folder, name)
-                )
+                return documents.parse(storage.get(f"{folder}/{name}"), layout.join(storage.url, folder, name))
         return None
 
     def read(self, job_id: str, feed: Feed, cursor: int) -> tuple[list[Document], int]:

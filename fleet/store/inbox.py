@@ -119,6 +119,5 @@ def _accept(redis: Any, storage: Storage, job: Job, story: str) -> None:
 def _refuse_if_held(job: Job, holder: bytes | None) -> None:
     if holder and holder.decode() != job.id:
         raise SpecError(
-            f"the run at {job.root} is in use by job {holder.decode()}; wait for it, cancel it, "
-            "or choose another name"
+            f"the run at {job.root} is in use by job {holder.decode()}; wait for it, cancel it, or choose another name"
         )

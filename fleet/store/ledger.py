@@ -74,9 +74,7 @@ class Ledger:
         for record, checkpoints in zip(replies[::2], replies[1::2], strict=True):
             documents.parse(record, "a job's record in Redis")
             job = codec.decode(Job, record)
-            job.checkpoints = sorted(
-                (codec.decode(Committed, c) for c in checkpoints), key=lambda c: c.number
-            )
+            job.checkpoints = sorted((codec.decode(Committed, c) for c in checkpoints), key=lambda c: c.number)
             state.jobs[job.id] = job
             state.sequence = max(state.sequence, job.sequence)
         return state
@@ -106,9 +104,7 @@ class Ledger:
         for job in decision.jobs.values():
             operations += _job(job)
         arguments = [item for operation in operations for item in (len(operation), *operation)]
-        if not self._commit(
-            keys=[keys.LEADER, keys.POSITION], args=[self._identity, self._commits, *arguments]
-        ):
+        if not self._commit(keys=[keys.LEADER, keys.POSITION], args=[self._identity, self._commits, *arguments]):
             raise LeaseLost
         self._commits += 1
 
@@ -132,9 +128,7 @@ def _node(node: Node) -> list[Operation]:
     name = node.info.name
     member = ("HSET", keys.MEMBERS, name, node.info.incarnation)
     return [
-        ("HDEL", keys.NODES, name)
-        if node.state == "left"
-        else ("HSET", keys.NODES, name, codec.encode(node)),
+        ("HDEL", keys.NODES, name) if node.state == "left" else ("HSET", keys.NODES, name, codec.encode(node)),
         member if node.state == "ready" else ("HDEL", keys.MEMBERS, name),
     ]
 
@@ -147,16 +141,12 @@ def _writes(decision: Decision) -> list[Operation]:
         match write:
             case commands.Open(plan):
                 operations.append(("HSET", keys.PLANS, plan.attempt.token, codec.encode(plan)))
-                operations.append(
-                    ("XADD", keys.board(plan.attempt.token), "*", "d", board.encode("open", 0, ""))
-                )
+                operations.append(("XADD", keys.board(plan.attempt.token), "*", "d", board.encode("open", 0, "")))
             case commands.Close(token):
                 operations += [("HDEL", keys.PLANS, token), ("DEL", keys.board(token))]
             case commands.Instruct(incarnation, token, order):
                 key = keys.orders(incarnation)
-                operations.append(
-                    ("HSET", key, token, codec.encode(order)) if order else ("HDEL", key, token)
-                )
+                operations.append(("HSET", key, token, codec.encode(order)) if order else ("HDEL", key, token))
                 bells.add(keys.bell(incarnation))
             case commands.Dismiss(incarnation):
                 operations += [("DEL", keys.orders(incarnation)), ("HDEL", keys.BEATS, incarnation)]

@@ -91,28 +91,18 @@ class Bucket:
         doomed = [{"Key": prefix + name} for name in self._list(folder)]
         with self._request("delete", folder) as s3:
             for start in range(0, len(doomed), 1000):
-                reply = s3.delete_objects(
-                    Bucket=self._bucket, Delete={"Objects": doomed[start : start + 1000]}
-                )
+                reply = s3.delete_objects(Bucket=self._bucket, Delete={"Objects": doomed[start : start + 1000]})
                 for failure in reply.get("Errors", []):
-                    raise StorageError(
-                        f"cannot delete s3://{self._bucket}/{failure['Key']}: {failure['Code']}"
-                    )
-            for page in s3.get_paginator("list_multipart_uploads").paginate(
-                Bucket=self._bucket, Prefix=prefix
-            ):
+                    raise StorageError(f"cannot delete s3://{self._bucket}/{failure['Key']}: {failure['Code']}")
+            for page in s3.get_paginator("list_multipart_uploads").paginate(Bucket=self._bucket, Prefix=prefix):
                 for upload in page.get("Uploads", []):
                     with contextlib.suppress(s3.exceptions.NoSuchUpload):
-                        s3.abort_multipart_upload(
-                            Bucket=self._bucket, Key=upload["Key"], UploadId=upload["UploadId"]
-                        )
+                        s3.abort_multipart_upload(Bucket=self._bucket, Key=upload["Key"], UploadId=upload["UploadId"])
 
     def _list(self, folder: str, **options: str) -> list[str]:
         prefix, names = self._folder(folder), []
         with self._request("list", folder) as s3:
-            for page in s3.get_paginator("list_objects_v2").paginate(
-                Bucket=self._bucket, Prefix=prefix, **options
-            ):
+            for page in s3.get_paginator("list_objects_v2").paginate(Bucket=self._bucket, Prefix=prefix, **options):
                 names += [item["Key"] for item in page.get("Contents", [])]
                 names += [item["Prefix"] for item in page.get("CommonPrefixes", [])]
         return sorted(name.removeprefix(prefix) for name in names)
@@ -152,9 +142,7 @@ class Bucket:
         if isinstance(error, boto_errors.NoCredentialsError | boto_errors.PartialCredentialsError):
             return StorageError(f"{failed}: no credentials; set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY")
         if isinstance(error, boto_errors.ParamValidationError | boto_errors.ProfileNotFound | ValueError):
-            return StorageError(
-                f"{failed}: {' '.join(str(error).split())[:200]}; check the address and AWS_*"
-            )
+            return StorageError(f"{failed}: {' '.join(str(error).split())[:200]}; check the address and AWS_*")
         if isinstance(error, OSError) and error.errno:
             return StorageError(f"{failed}: {error}", transient=not isinstance(error, FileNotFoundError))
         return StorageError(f"{failed}: {error}; check AWS_ENDPOINT_URL and the network", transient=True)

@@ -141,10 +141,6 @@ class Folder:
             if verb == "read" and isinstance(error, FileNotFoundError | NotADirectoryError):
                 raise MissingObjectError(f"{self._root / key} does not exist") from None
             passing = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EIO, errno.ESTALE, errno.ENOTEMPTY)
-            fix = (
-                "free some space there" if error.errno in (errno.ENOSPC, errno.EDQUOT) else "check the folder"
-            )
-            message = (
-                f"cannot {verb} in {self._root}: {error.strerror or error} ({error.filename or key}); {fix}"
-            )
+            fix = "free some space there" if error.errno in (errno.ENOSPC, errno.EDQUOT) else "check the folder"
+            message = f"cannot {verb} in {self._root}: {error.strerror or error} ({error.filename or key}); {fix}"
             raise StorageError(message, transient=passing) from None

@@ -49,9 +49,7 @@ class UserCallback(Callback):
     ) -> None:
         """Once for each result, with the metrics of each rank that reported it, after its checkpoint is committed."""
 
-    def after_exception(
-        self, run_context: TrainRunContext, worker_exceptions: dict[int, BaseException]
-    ) -> None:
+    def after_exception(self, run_context: TrainRunContext, worker_exceptions: dict[int, BaseException]) -> None:
         """Once for each attempt in which ranks failed."""
 
 
@@ -73,9 +71,7 @@ class WorkerGroupCallback(Callback):
 
 def check(callback: object) -> None:
     """A hook that would never be called is a mistake, and a quiet one."""
-    kinds = [
-        kind for kind in (UserCallback, ControllerCallback, WorkerGroupCallback) if isinstance(callback, kind)
-    ]
+    kinds = [kind for kind in (UserCallback, ControllerCallback, WorkerGroupCallback) if isinstance(callback, kind)]
     if not kinds:
         raise TypeError(
             f"a callback must be an instance of UserCallback, ControllerCallback or WorkerGroupCallback: {callback!r}"
@@ -83,6 +79,4 @@ def check(callback: object) -> None:
     called = {name for kind in kinds for name in vars(kind) if not name.startswith("_")}
     for name in dir(type(callback)):
         if name.startswith(("before_", "after_")) and name not in called:
-            raise TypeError(
-                f"{type(callback).__name__}.{name} would never be called; its hooks are {sorted(called)}"
-            )
+            raise TypeError(f"{type(callback).__name__}.{name} would never be called; its hooks are {sorted(called)}")

@@ -88,9 +88,7 @@ class Collector:
                 return [[message["text"]]]
             case "checkpoint":
                 kind: Literal["report", "log"] = "report" if message["report"] else "log"
-                return [
-                    self._add(Report(json.loads(message["metrics"]), Checkpoint(message["staged"]), kind))
-                ]
+                return [self._add(Report(json.loads(message["metrics"]), Checkpoint(message["staged"]), kind))]
         return []
 
     def _add(self, report: Report) -> bool:
@@ -104,7 +102,5 @@ class Collector:
                 position = self._added = self._added + 1
                 self._changed.notify_all()
                 if self._lockstep and report.kind == "report":
-                    self._changed.wait_for(
-                        lambda: self._added - len(self._pending) >= position or not self._holding
-                    )
+                    self._changed.wait_for(lambda: self._added - len(self._pending) >= position or not self._holding)
             return self._interrupted

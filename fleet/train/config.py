@@ -37,13 +37,9 @@ class ScalingConfig:
 
     def __post_init__(self) -> None:
         if self.accelerator_type:
-            raise refuse(
-                "accelerator_type", "label the nodes (fleet worker --label gpu=A100) and use label_selector"
-            )
+            raise refuse("accelerator_type", "label the nodes (fleet worker --label gpu=A100) and use label_selector")
         if self.use_gpu != (self.num_gpus_per_worker > 0):
-            raise SpecError(
-                f"use_gpu={self.use_gpu} contradicts resources_per_worker={self.resources_per_worker}"
-            )
+            raise SpecError(f"use_gpu={self.use_gpu} contradicts resources_per_worker={self.resources_per_worker}")
         _check(**self._fields())
 
     @property
@@ -61,9 +57,7 @@ class ScalingConfig:
             "cpus_per_worker": self.num_cpus_per_worker,
             "gpus_per_worker": self.num_gpus_per_worker,
             "memory_per_worker": asked.get("memory", 0),
-            "resources_per_worker": {
-                name: asked[name] for name in asked if name not in ("CPU", "GPU", "memory")
-            },
+            "resources_per_worker": {name: asked[name] for name in asked if name not in ("CPU", "GPU", "memory")},
             "placement": self.placement_strategy,
             "label_selector": self.label_selector or {},
         }

@@ -41,16 +41,12 @@ def report(
         current.emit(metrics, report=True)
         return
     if not isinstance(checkpoint, Checkpoint):
-        raise TypeError(
-            f"checkpoint must be a Checkpoint, as from Checkpoint.from_directory(...), not {checkpoint!r}"
-        )
+        raise TypeError(f"checkpoint must be a Checkpoint, as from Checkpoint.from_directory(...), not {checkpoint!r}")
     name = checkpoint_dir_name
     if name is not None and not (
         name.isprintable() and 0 < len(name.encode()) < 200 and "/" not in name and name[0] != "."
     ):
-        raise ValueError(
-            f"checkpoint_dir_name must be one folder's name, not starting with a dot (got {name!r})"
-        )
+        raise ValueError(f"checkpoint_dir_name must be one folder's name, not starting with a dot (got {name!r})")
     wait = CheckpointUploadMode(checkpoint_upload_mode) is CheckpointUploadMode.SYNC
     current.emit(metrics, checkpoint, report=True, name=name, complete=complete, wait=wait)
     if delete_local_checkpoint_after_upload:

@@ -146,7 +146,7 @@ def _when_imported(name: str, action: Callable[[], None]) -> None:
         return
 
     class Finder(importlib.abc.MetaPathFinder):
-        def find_spec(self, wanted: str, *_: Any) -> importlib.machinery.ModuleSpec | None:  # type: ignore[override]
+        def find_spec(self, wanted: str, *_: Any) -> importlib.machinery.ModuleSpec | None:
             spec = importlib.machinery.PathFinder.find_spec(name) if wanted == name else None
             if spec and spec.loader:
                 execute = spec.loader.exec_module

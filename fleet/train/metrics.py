@@ -47,9 +47,7 @@ def _with_text_keys(value: object) -> object:
 
 def _too_large(size: str) -> ValueError:
     limit = limits.size(limits.REPORT_BYTES)
-    return ValueError(
-        f"this report holds {size}, over the limit of {limit}; put large values in a checkpoint"
-    )
+    return ValueError(f"this report holds {size}, over the limit of {limit}; put large values in a checkpoint")
 
 
 _encoder = json.JSONEncoder(default=_plain, separators=(",", ":"))

@@ -51,9 +51,7 @@ def _search(members: Mapping[str, object], seen: set[int]) -> tuple[list[str], o
 
 def _members(value: Any) -> Mapping[str, object]:
     if inspect.isfunction(value):
-        found = {
-            name: value.__globals__[name] for name in _names(value.__code__) if name in value.__globals__
-        }
+        found = {name: value.__globals__[name] for name in _names(value.__code__) if name in value.__globals__}
         for name, cell in zip(value.__code__.co_freevars, value.__closure__ or (), strict=True):
             with contextlib.suppress(ValueError):
                 found[name] = cell.cell_contents

@@ -40,10 +40,10 @@ def takes_config(function: Callable[..., Any]) -> bool:
     if not callable(function):
         raise TypeError(f"the training function must be callable, not {type(function).__name__}")
     signature = inspect.signature(function)
-    for arguments in (({},), ()):
+    for count in (1, 0):
         with contextlib.suppress(TypeError):
-            signature.bind(*arguments)
-            return bool(arguments)
+            signature.bind(*[None] * count)
+            return count == 1
     raise ValueError(f"the training function must take no argument or one (its config), not {signature}")
 
 
@@ -187,7 +187,7 @@ class Session:
         try:
             if checkpoint is None:
                 line = f"{'R' if report and own else 'L'}{text}\n".encode()
-                answer = self.link.exchange(line) if acknowledged else self.link.send(line)
+                answer = (self.link.exchange if acknowledged else self.link.send)(line)
             else:
                 staged, size = self._stage(checkpoint, complete=complete or not own)
                 if own:
@@ -223,9 +223,7 @@ class Session:
             source = Path(directory)
             names = list(files.walk(source, follow_links=True))
             if len(names) > limits.CHECKPOINT_FILES:
-                raise ValueError(
-                    f"{source} has over {limits.CHECKPOINT_FILES} files; is it the right folder?"
-                )
+                raise ValueError(f"{source} has over {limits.CHECKPOINT_FILES} files; is it the right folder?")
             if complete and not names:
                 raise ValueError(f"the checkpoint at {source} has no files")
             size = sum((source / name).stat().st_size for name in names)
@@ -249,12 +247,8 @@ class Session:
         takes_config(self._function)
         with _lock:
             if _current is not None or self._collector:
-                raise ValueError(
-                    "a process has one session at a time, and each starts once; shut it down first"
-                )
-            self._collector = Collector(
-                self._greeting, lockstep=self._lockstep, max_pending=self._max_pending
-            )
+                raise ValueError("a process has one session at a time, and each starts once; shut it down first")
+            self._collector = Collector(self._greeting, lockstep=self._lockstep, max_pending=self._max_pending)
             ours = {link.SOCKET_VARIABLE: self._collector.address, link.OWNER_VARIABLE: str(os.getpid())}
             self._environment = {name: os.environ.get(name) for name in ours}
             os.environ.update(ours)

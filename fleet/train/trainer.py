@@ -34,9 +34,7 @@ class DataParallelTrainer:
     ) -> None:
         session.takes_config(train_loop_per_worker)
         if datasets:
-            raise refuse(
-                "datasets", "load the data in the training function, and shard it with prepare_data_loader"
-            )
+            raise refuse("datasets", "load the data in the training function, and shard it with prepare_data_loader")
         self.train_loop_per_worker = train_loop_per_worker
         self.train_loop_config = train_loop_config
         self.backend_config = backend_config

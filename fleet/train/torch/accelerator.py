@@ -12,11 +12,7 @@ def reserved_devices() -> list[torch.device]:
     current = session.current()
     gpus = current.link.greeting["gpus"] if current else None
     if gpus is None:  # Nothing was reserved for us: use what is there, as any script would.
-        return [
-            torch.device("cuda", torch.cuda.current_device())
-            if torch.cuda.is_available()
-            else torch.device("cpu")
-        ]
+        return [torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")]
     if gpus and not torch.cuda.is_available():
         raise RuntimeError(
             "this rank has a GPU reserved, but torch cannot use CUDA; check the node's torch build and driver"
@@ -34,9 +30,7 @@ class Accelerator:
     def __post_init__(self) -> None:
         object.__setattr__(self, "device", torch.device(self.device))
         if self.mixed_precision not in (None, torch.bfloat16, torch.float16):
-            raise ValueError(
-                f"mixed_precision must be torch.bfloat16 or torch.float16, not {self.mixed_precision!r}"
-            )
+            raise ValueError(f"mixed_precision must be torch.bfloat16 or torch.float16, not {self.mixed_precision!r}")
 
 
 def get_accelerator() -> Accelerator:

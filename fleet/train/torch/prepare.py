@@ -62,20 +62,14 @@ def prepare_data_loader(
     """
     loader = data_loader
     context = functions.get_context()
-    shard = (
-        add_dist_sampler
-        and context.get_world_size() > 1
-        and not isinstance(loader.sampler, DistributedSampler)
-    )
+    shard = add_dist_sampler and context.get_world_size() > 1 and not isinstance(loader.sampler, DistributedSampler)
     if shard and isinstance(loader.dataset, IterableDataset):
-        warnings.warn(
-            "an IterableDataset cannot be sharded by a sampler; every rank gets all of it", stacklevel=2
-        )
+        warnings.warn("an IterableDataset cannot be sharded by a sampler; every rank gets all of it", stacklevel=2)
     elif shard:
         loader = _sharded(loader, context.get_world_rank(), context.get_world_size())
     elif not hasattr(loader.sampler, "set_epoch"):
         # So that code written for several ranks also runs on one, where the sampler reshuffles by itself.
-        loader.sampler.set_epoch = _ignore_epoch  # type: ignore[union-attr]
+        loader.sampler.set_epoch = _ignore_epoch  # type: ignore[attr-defined]
     device = get_device()
     if move_to_device and device.type != "cpu":
         return _OnDevice(loader, device, auto_transfer)  # type: ignore[return-value]
@@ -138,9 +132,7 @@ class _ShardOfSampler(_Shard):
 
 def _sharded(loader: DataLoader[Any], rank: int, world_size: int) -> DataLoader[Any]:
     if loader.batch_size is None and loader.batch_sampler is not None:
-        raise ValueError(
-            "a loader with its own batch_sampler cannot be sharded here; pass add_dist_sampler=False"
-        )
+        raise ValueError("a loader with its own batch_sampler cannot be sharded here; pass add_dist_sampler=False")
     given = loader.sampler
     plain = type(given) is SequentialSampler or (
         type(given) is RandomSampler and not given.replacement and len(given) == len(given.data_source)
@@ -148,9 +140,7 @@ def _sharded(loader: DataLoader[Any], rank: int, world_size: int) -> DataLoader[
     # Not the loader's own seed: that often differs between ranks, whose shares would then overlap.
     seed = _shuffle_seed
     if plain:
-        sampler = _Shard(
-            loader.dataset, world_size, rank, shuffle=isinstance(given, RandomSampler), seed=seed
-        )
+        sampler = _Shard(loader.dataset, world_size, rank, shuffle=isinstance(given, RandomSampler), seed=seed)
     else:
         sampler = _ShardOfSampler(given, world_size, rank, shuffle=False, seed=seed)  # type: ignore[arg-type]
     kept = (
