@@ -1,0 +1,7 @@
+"""Real servers and real fleets on free loopback ports, for tests, chaos runs and benchmarks."""
+
+from tests.harness.cluster import Cluster, cli, script
+from tests.harness.processes import Process, gone, until
+from tests.harness.servers import S3, Redis
+
+__all__ = ["S3", "Cluster", "Process", "Redis", "cli", "gone", "script", "until"]
