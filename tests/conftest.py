@@ -13,6 +13,7 @@ from fleet.client.local import LocalFleet
 from fleet.store import keys
 from fleet.system.settings import Settings
 from tests.harness import S3, Cluster, until
+from tests.harness.proxy import Proxy
 from tests.harness.servers import AWS
 
 ROOT = Path(__file__).parents[1]
@@ -49,6 +50,13 @@ def s3_server(tmp_path_factory):
 def s3(s3_server, monkeypatch):
     _export(monkeypatch, s3_server.env_vars)
     return s3_server
+
+
+@pytest.fixture
+def proxy(s3_server, monkeypatch):
+    with contextlib.closing(Proxy(s3_server)) as made:
+        _export(monkeypatch, made.env_vars)
+        yield made
 
 
 @pytest.fixture(scope="session")

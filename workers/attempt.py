@@ -119,6 +119,8 @@ class AttemptRun:
             why = program.must_be_fresh(scope, resolved, variables)
             if why is None and (warm := await scope.node.launcher.warm()):
                 why = program.shadowed(resolved, warm)
+                if why and resolved.bare:
+                    resolved = program.Program(resolved.bare)
             if why:
                 warm = None
                 scope.note(f"ranks on {scope.node.name} start in fresh interpreters, which is slower: {why}")

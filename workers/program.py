@@ -28,6 +28,8 @@ class Program:
     """Starts it in a fresh process."""
     python: dict[str, Any] | None = None
     """What `workers.rank` is to run, if a fork could run it."""
+    bare: list[str] | None = None
+    """Starts it with nothing of ours imported first, at the price of its stacks and structured errors."""
 
 
 def resolve(scope: Scope, folder: Path, environment: dict[str, str], blob: Path) -> Program:
@@ -57,7 +59,7 @@ def resolve(scope: Scope, folder: Path, environment: dict[str, str], blob: Path)
         return Program([head, *arguments])
     encoded = json.dumps(parsed)
     fits = len(encoded) < 100 * limits.KIB  # Linux limits one argument to 128 KiB.
-    return Program(entry_point(head, "rank", encoded) if fits else [head, *arguments], parsed)
+    return Program(entry_point(head, "rank", encoded) if fits else [head, *arguments], parsed, [head, *arguments])
 
 
 def must_be_fresh(scope: Scope, program: Program, environment: dict[str, str]) -> str | None:

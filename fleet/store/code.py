@@ -47,5 +47,5 @@ def unpack(source: Path, target: Path) -> None:
                         shutil.copyfileobj(packed, unpacked)
                     path.chmod(0o755 if entry.external_attr >> 16 & 0o100 else 0o644)
                     os.utime(path, (_UNPACKED_TIME, _UNPACKED_TIME))
-    except (zipfile.BadZipFile, zlib.error) as error:
+    except (zipfile.BadZipFile, zlib.error, FileExistsError, NotADirectoryError, IsADirectoryError) as error:
         raise ValueError(str(error)) from None

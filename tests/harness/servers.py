@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shutil
 
 import boto3
 import botocore.config
@@ -34,9 +35,41 @@ class Redis(Process):
         self.wait_until(self.answers, "Redis")
         return self
 
+    def wipe(self):
+        """Come back with nothing, as after the loss of a disk."""
+        self.kill()
+        shutil.rmtree(self.folder)
+        self.folder.mkdir()
+        self.start()
+
     def answers(self):
         with contextlib.suppress(redis.RedisError):
             return self.client.ping()
+        return False
+
+
+class Sentinel(Process):
+    """One Sentinel, which fails over as soon as it can."""
+
+    def __init__(self, folder, master):
+        folder.mkdir(parents=True)
+        port = free_port()
+        self.url = f"redis+sentinel://:{PASSWORD}@127.0.0.1:{port}/main/0"
+        self.client = redis.Redis("127.0.0.1", port, password=PASSWORD, protocol=2, retry=None)
+        (folder / "sentinel.conf").write_text(
+            f"bind 127.0.0.1\nport {port}\nrequirepass {PASSWORD}\nsentinel monitor main 127.0.0.1 {master.port} 1\n"
+            f"sentinel auth-pass main {PASSWORD}\nsentinel down-after-milliseconds main 3000\n"
+        )
+        super().__init__([program("redis-server"), folder / "sentinel.conf", "--sentinel"], folder / "sentinel.log")
+
+    def start(self):
+        super().start()
+        self.wait_until(self._knows_a_replica, "Sentinel")
+        return self
+
+    def _knows_a_replica(self):
+        with contextlib.suppress(redis.RedisError):
+            return any(replica["master-link-status"] == "ok" for replica in self.client.sentinel_slaves("main"))
         return False
 
 

@@ -1,0 +1,134 @@
+"""What Celery clients and Flower see: submissions on the queue, and one task a rank."""
+
+import json
+import subprocess
+import sys
+import urllib.request
+import uuid
+
+import pytest
+from celery import Celery
+
+import fleet
+from fleet.model import layout
+from fleet.model.errors import JobNotFoundError
+from fleet.store import keys
+from tests.harness import Gate, Process, attempt, gone, log_of, pids, run, start, until
+from tests.harness.processes import free_port
+
+SENDER = """
+import json, os, sys
+sys.modules["fleet"] = sys.modules["workers"] = None
+from celery import Celery
+app = Celery(broker=os.environ["FLEET_REDIS_URL"])
+for _ in range(2):
+    app.send_task("fleet.submit", args=[json.loads(sys.argv[2])], queue="fleet", task_id=sys.argv[1])
+"""
+
+
+@pytest.fixture
+def app(cluster):
+    with Celery(broker=cluster.redis.url, set_as_current=False) as client:
+        yield client
+
+
+def arrived(job_id):
+    def found():
+        try:
+            return fleet.get_job(job_id)
+        except JobNotFoundError:
+            return None
+
+    return until(found)
+
+
+def test_a_task_sent_twice_by_a_plain_celery_client_makes_one_job(cluster):
+    job_id, marks = str(uuid.uuid4()), Gate.folder() / "marks"
+    spec = {"command": ["sh", "-c", f"echo $RANK >> {marks}"], "workers": 2, "max_failures": 1}
+    subprocess.run([sys.executable, "-c", SENDER, job_id, json.dumps(spec)], check=True)
+    assert arrived(job_id).wait(60) == "succeeded"
+    subprocess.run([sys.executable, "-c", SENDER, job_id, json.dumps(spec)], check=True)
+    until(lambda: not cluster.redis.client.exists(keys.SUBMIT_QUEUE, keys.INTAKE) and cluster.is_idle())
+    assert sorted(marks.read_text().split()) == ["0", "1"]
+
+
+@pytest.mark.parametrize(
+    ("message", "reason"),
+    [
+        ({"args": [{"command": ["true"], "wrokers": 2}]}, "did you mean 'workers'"),
+        ({"args": [{"command": ["true"], "workers": 0}]}, "workers: should be greater than or equal to 1"),
+        ({"args": [["true"]]}, "a job spec is an object"),
+        ({"args": []}, "takes one argument"),
+        ({"args": [{"command": ["true"]}], "serializer": "pickle"}, "serializer='json'"),
+        ({"args": [{"command": ["true"]}], "countdown": 60}, "countdown"),
+        ({"args": [{"command": ["true"], "storage_path": "runs"}]}, "must be an absolute path"),
+        ({"args": [{"command": ["python", "absent.py"]}]}, "absent.py does not exist"),
+    ],
+)
+def test_a_bad_spec_is_recorded_under_its_tasks_id_with_the_reason(app, message, reason):
+    job = arrived(app.send_task("fleet.submit", queue="fleet", **message).id)
+    assert job.wait(60) == "failed"
+    assert reason in job.status()["reason"]
+
+
+def test_odd_ids_and_unreadable_messages_do_no_harm(app, cluster):
+    cluster.redis.client.lpush(keys.SUBMIT_QUEUE, b"\xff not json", b"[]", b'{"headers": 3}')
+    job_id = f"../../a b/é*{uuid.uuid4()}"
+    app.send_task("fleet.submit", [{"command": "echo hello"}], queue="fleet", task_id=job_id, priority=5)
+    job = arrived(job_id)
+    assert job.result().error is None
+    assert list(job.logs(0)) == ["[rank 0] hello"]
+    assert job.status()["path"].startswith(f"{cluster.storage}/jobs/%2E.%2F")
+
+
+def test_a_ranks_message_delivered_again_starts_nothing(app, cluster):
+    job = start("print('started'); wait_for('go')")
+    node = attempt(job)["nodes"][0]
+    token = cluster.redis.client.hkeys(keys.PLANS)[0].decode()
+    fields, queue = {"job": job.id, "attempt": 1, "rank": 0, "token": token}, layout.node_queue(node)
+
+    def deliver_again():
+        # Under its own id, as at the visibility timeout, and under a new one, as when it is sent again.
+        for task_id in (f"{token}-0-1", f"{token}-0-2"):
+            app.send_task("fleet.rank", kwargs=fields, queue=queue, task_id=task_id)
+        run("pass", label_selector={"zone": "east" if node == "a" else "west"})
+
+    deliver_again()
+    Gate.open("go")
+    assert job.wait(60) == "succeeded"
+    deliver_again()
+    assert list(job.logs(0)) == ["[rank 0] started"]
+    events = [json.loads(line) for line in cluster.workers[node].output().splitlines()]
+    assert sum(event["event"] == "rank started" and event["job"] == job.id for event in events) == 1
+
+
+def test_flower_shows_each_rank_and_can_terminate_one(cluster, tmp_path):
+    def api(path, data=None):
+        try:
+            with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(f"{base}/api/{path}", data) as reply:
+                return json.load(reply)
+        except OSError:
+            return None
+
+    def tasks(job):
+        return {task["uuid"]: task for task in (api("tasks") or {}).values() if job.id in (task["kwargs"] or "")}
+
+    port = free_port()
+    base, options = f"http://127.0.0.1:{port}", ["--address=127.0.0.1", f"--port={port}"]
+    env = {"CELERY_BROKER_URL": cluster.redis.url, "FLOWER_UNAUTHENTICATED_API": "true"}
+    flower = Process([sys.executable, "-m", "celery", "flower", *options], tmp_path / "flower.log", env).start()
+    try:
+        flower.wait_until(lambda: len((api("workers?status=1") or {}).keys()) == 2, "Flower to hear the workers")
+        job = start("signal.pause() if ATTEMPT == 1 else None", workers=2, max_failures=1)
+        first = pids(job)
+        until(lambda: [task["state"] for task in tasks(job).values()] == ["STARTED"] * 2)
+        victim = next(task_id for task_id, task in tasks(job).items() if "'rank': 1" in task["kwargs"])
+        api(f"task/revoke/{victim}?terminate=true", b"")
+        assert job.wait(60) == "succeeded", log_of(job)
+        assert all(map(gone, first))
+        error = job.status()["attempts"][0]["error"]
+        assert (error["rank"], error["type"]) == (1, "Terminated")
+        states = ["REVOKED", "REVOKED", "SUCCESS", "SUCCESS"]
+        until(lambda: sorted(task["state"] for task in tasks(job).values()) == states)
+    finally:
+        flower.kill()
