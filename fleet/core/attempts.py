@@ -11,6 +11,7 @@ from fleet.model.state import Attempt, Committed, Failure, Job, Order, Plan, Ran
 
 _RESEND_AFTER_S = 2.0
 _FAILURES_KEPT = 32
+_ROOT_FIRST = ("checkpoint", "node", "setup", "process")
 
 # What a rank sees when a peer has gone. Such an error is the root cause only if there is no other.
 _PEER_ERROR = re.compile(
@@ -65,7 +66,7 @@ def set_order(state: State, out: Decision, attempt: Attempt, order: Order) -> No
 
 
 def record_failure(attempt: Attempt, failure: Failure) -> None:
-    if failure.rank is not None and any(known.rank == failure.rank for known in attempt.failures):
+    if any(known == failure or (known.rank is not None and known.rank == failure.rank) for known in attempt.failures):
         return
     attempt.failures = sorted([*attempt.failures, failure], key=_distance_from_root)[:_FAILURES_KEPT]
 
@@ -87,15 +88,15 @@ def close(state: State, out: Decision, job: Job, attempt: Attempt) -> None:
 
 
 def _instruct(state: State, out: Decision, attempt: Attempt, order: Order | None) -> None:
-    for name in dict.fromkeys(rank.node for rank in attempt.ranks):
-        node = state.nodes.get(name)
-        if node and node.state == "ready":
-            out.writes.append(Instruct(node.info.incarnation, attempt.token, order))
+    for name in dict.fromkeys(rank.node for rank in attempt.ranks if not rank.lost):
+        out.writes.append(Instruct(state.nodes[name].info.incarnation, attempt.token, order))
 
 
 def _distance_from_root(failure: Failure) -> int:
-    if failure.kind != "process":
-        return 2 if failure.kind == "node" else 0
-    if _PEER_ERROR.search(f"{failure.type} {failure.message}"):
-        return 3
-    return 1
+    """A lost node is noticed long after its peers have failed, in any words, so it outranks their errors.
+
+    If one of those was the job's own after all, the next attempt shows it.
+    """
+    if failure.kind == "process" and _PEER_ERROR.search(f"{failure.type} {failure.message}"):
+        return len(_ROOT_FIRST)
+    return _ROOT_FIRST.index(failure.kind)

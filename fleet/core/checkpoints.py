@@ -1,15 +1,24 @@
 """When ranks' parts become a checkpoint, and when they never will."""
 
+import bisect
 from dataclasses import replace
 
 from fleet.core import attempts, retention, story
 from fleet.model import layout, limits
-from fleet.model.commands import Decision, Discard, Forget, Publish, Remember
+from fleet.model.commands import Decision, Discard, Publish, Remember
 from fleet.model.events import PartReported, PartStored, Published
 from fleet.model.state import Attempt, Committed, File, Job, Manifest, Pending, State
 
 _DRAIN_S = 120.0
 """How long a failed attempt's uploads may hold up its successor."""
+
+_CATCH_UP_S = 10.0
+"""How long a new leader listens before it takes other ranks' silence to mean that they never report."""
+
+_BACKLOG = 100
+"""How many checkpoints may wait for a rank before the user is told."""
+
+_REPUBLISHED_KEPT = 64
 
 _ADVICE = (
     "Every rank must call report() the same number of times; use fleet.train.log() for values that only "
@@ -22,20 +31,35 @@ def add_part(out: Decision, job: Job, attempt: Attempt, event: PartReported) -> 
     if event.serial <= rank.parts:
         return
     rank.parts, rank.reports = event.serial, max(rank.reports, event.index)
+    if not event.complete and rank.contributes_from is None:
+        rank.contributes_from = event.index
     pending = _find(attempt, event.checkpoint_id)
+    if pending.manifest if pending else not event.complete and event.index <= attempt.judged:
+        # Judging it afresh would refuse it, and delete the slot that rank 0's files were committed in.
+        story.warn_once(
+            out,
+            job,
+            f"rank {event.rank} began to report after rank 0's checkpoints had been committed without it, "
+            f"so they lack its files. {_ADVICE}",
+        )
+        return
     if pending is None:
-        pending = Pending(event.checkpoint_id, job.next_checkpoint, event.index, event.complete)
-        job.next_checkpoint += 1
+        pending = Pending(event.checkpoint_id, None, event.index, event.complete)
         attempt.pending.append(pending)
-    if pending.manifest is None:
-        pending.parts[event.rank] = event.part
+        if len(attempt.pending) == _BACKLOG:
+            _warn_of_backlog(out, job, attempt)
+    pending.parts[event.rank] = event.part
+    # Nodes are heard in any order, so it is rank 0's order that says which shared checkpoint is the latest.
+    if event.complete or event.rank == 0:
+        pending.number = job.next_checkpoint
+        job.next_checkpoint += 1
     if event.rank == 0 and event.part.ordinal >= 2 and attempt.solo_at is None:
         attempt.solo_at = out.now + limits.SOLO_WAIT_S
 
 
 def store_part(attempt: Attempt, event: PartStored) -> None:
     pending = _find(attempt, event.checkpoint_id)
-    if pending and pending.manifest is None and (part := pending.parts.get(event.rank)):
+    if pending and (part := pending.parts.get(event.rank)) and part.files is None:
         part.files, part.requires, part.error = event.files, event.requires, event.error
 
 
@@ -61,7 +85,7 @@ def settle(state: State, out: Decision, job: Job, attempt: Attempt) -> None:
     )
     passed = min(rank.reports for rank in attempt.ranks)
     for pending in sorted(attempt.pending, key=lambda pending: pending.index):
-        if pending.manifest:
+        if pending.manifest or not (pending.complete or solo or ended or passed >= pending.index):
             continue
         uploaded = all(part.files is not None for part in pending.parts.values())
         if pending.complete or solo or passed >= pending.index:
@@ -82,22 +106,23 @@ def deadlines(attempt: Attempt) -> list[float | None]:
     return [attempt.solo_at, attempt.drain_until] if attempt.pending else []
 
 
-def record_commit(state: State, out: Decision, job: Job, attempt: Attempt, event: Published) -> None:
-    pending = _find(attempt, event.checkpoint_id)
-    if pending is None or pending.manifest is None:
+def record_commit(state: State, out: Decision, job: Job, event: Published) -> None:
+    attempt = job.attempt
+    pending = _find(attempt, event.checkpoint_id) if attempt else None
+    if attempt is None or pending is None or pending.manifest is None:
+        _undo_late_publish(out, job, event.checkpoint_id)
         return
+    number = pending.manifest.number
+    _record_storage(attempt, number, event.error)
     if event.error:
-        attempt.storage_error = event.error
         _drop(out, job, attempt, pending, event.error)
         return
     attempt.pending.remove(pending)
     attempt.commits += 1
-    attempt.storage_error = None
     lead = pending.parts[min(pending.parts)]
     path = layout.join(job.root, layout.slot(pending.id), lead.folder)
-    checkpoint = Committed(pending.id, pending.number, job.id, attempt.number, pending.index, path, lead.score)
-    job.checkpoints.append(checkpoint)
-    job.checkpoints.sort(key=lambda checkpoint: checkpoint.number)
+    checkpoint = Committed(pending.id, number, job.id, attempt.number, pending.index, path, lead.score)
+    bisect.insort(job.checkpoints, checkpoint, key=lambda checkpoint: checkpoint.number)
     out.writes.append(Remember(job.id, checkpoint))
     story.milestone(out, job, "checkpoint", attempt=attempt.number, index=pending.index, path=path)
     if job.wanted.checkpoint_score and lead.score is None and attempt.commits == 1:
@@ -108,30 +133,55 @@ def record_commit(state: State, out: Decision, job: Job, attempt: Attempt, event
             "such checkpoints rank last",
         )
     _replace_refused(out, job, None)
-    prune(state, out, job)
+    # A job that keeps every checkpoint must not pay for looking through them all at each commit.
+    if job.wanted.keep_checkpoints or job.damaged or layout.is_snapshot(checkpoint.id):
+        retention.prune(state, out, job)
 
 
-def prune(state: State, out: Decision, job: Job) -> None:
-    for checkpoint in retention.surplus(state, job):
-        forget(out, job, checkpoint.id)
-        _discard(out, job, checkpoint.id)
-
-
-def forget(out: Decision, job: Job, checkpoint_id: str) -> None:
-    job.checkpoints = [checkpoint for checkpoint in job.checkpoints if checkpoint.id != checkpoint_id]
-    out.writes.append(Forget(job.id, checkpoint_id))
-
-
-def resend(out: Decision, job: Job) -> None:
-    waiting = job.attempt.pending if job.attempt else []
-    out.sends += [Publish(job.id, job.root, pending.manifest) for pending in waiting if pending.manifest]
+def take_over(out: Decision, job: Job) -> None:
+    """Repeat what is unanswered, and hold against no rank the time in which nobody was listening."""
     out.sends += [Discard(job.id, job.root, checkpoint_id) for checkpoint_id in job.doomed]
+    attempt = job.attempt
+    if attempt is None:
+        return
+    manifests = [pending.manifest for pending in attempt.pending if pending.manifest]
+    out.sends += [Publish(job.id, job.root, manifest) for manifest in manifests]
+    job.republished = [*job.republished, *(manifest.id for manifest in manifests)][-_REPUBLISHED_KEPT:]
+    if attempt.solo_at is not None and not attempt.judged:
+        attempt.solo_at = max(attempt.solo_at, out.now + _CATCH_UP_S)
+    if attempt.drain_until is not None:
+        attempt.drain_until = out.now + _DRAIN_S
+
+
+def _undo_late_publish(out: Decision, job: Job, checkpoint_id: str) -> None:
+    """A former leader's write may have brought back the manifest of a checkpoint that has been deleted."""
+    if checkpoint_id in job.republished and all(c.id != checkpoint_id for c in (*job.checkpoints, *job.damaged)):
+        retention.discard(out, job, checkpoint_id)
+
+
+def _record_storage(attempt: Attempt, number: int, error: str | None) -> None:
+    """Answers come in any order, and only the newest checkpoint's says whether the job's work is safe."""
+    if number > attempt.newest_stored:
+        attempt.newest_stored, attempt.storage_error = number, error
+
+
+def _warn_of_backlog(out: Decision, job: Job, attempt: Attempt) -> None:
+    oldest = min((pending.index for pending in attempt.pending if not pending.complete), default=0)
+    behind = [number for number, rank in enumerate(attempt.ranks) if rank.reports < oldest]
+    # Ranks that are level, or all silent, are only waiting to be asked or to be done without.
+    if behind and any(rank.reports for rank in attempt.ranks[1:]) and attempt.order.watch >= oldest:
+        story.warn_once(out, job, f"checkpoints are waiting for rank {story.some(behind)} to report. {_ADVICE}")
 
 
 def _judge(out: Decision, job: Job, attempt: Attempt, pending: Pending) -> None:
     parts = [pending.parts[rank] for rank in sorted(pending.parts)]
+    if not pending.complete:
+        attempt.judged = max(attempt.judged, pending.index)
+    if pending.number is None:
+        _refuse(out, job, attempt, pending, "it has no files from rank 0")
+        return
     if error := next((part.error for part in parts if part.error), None):
-        attempt.storage_error = error
+        _record_storage(attempt, pending.number, error)
         _drop(out, job, attempt, pending, error)
         return
     files: dict[str, File] = {}
@@ -140,9 +190,7 @@ def _judge(out: Decision, job: Job, attempt: Attempt, pending: Pending) -> None:
         for file in part.files or []:
             if files.setdefault(file.path, file).sha256 != file.sha256:
                 conflicts.add(file.path)
-    problem = None if pending.complete else _misalignment(attempt, pending)
-    if not pending.complete:
-        attempt.contributors.update(pending.parts)
+    problem = _misalignment(attempt, pending)
     if absent := sorted({name for part in parts for name in part.requires} - files.keys()):
         problem = problem or f"it names {story.some(absent)}, which no rank supplied"
     if problem:
@@ -150,8 +198,7 @@ def _judge(out: Decision, job: Job, attempt: Attempt, pending: Pending) -> None:
         return
     if conflicts:
         warning = f"ranks wrote different contents to {story.some(sorted(conflicts))}; the lowest rank's are kept"
-        if warning not in job.warnings:
-            story.warn(out, job, warning)
+        story.warn_once(out, job, warning)
     pending.manifest = Manifest(
         id=pending.id,
         number=pending.number,
@@ -168,11 +215,14 @@ def _judge(out: Decision, job: Job, attempt: Attempt, pending: Pending) -> None:
 
 
 def _misalignment(attempt: Attempt, pending: Pending) -> str | None:
-    if 0 not in pending.parts or not pending.parts[0].files:
-        return "it has no files from rank 0"
-    if missing := sorted(attempt.contributors - pending.parts.keys()):
+    first = pending.parts[min(pending.parts)]
+    if not first.files:
+        return f"it has no files from rank {first.rank}"
+    if pending.complete:
+        return None
+    earlier = [n for n, rank in enumerate(attempt.ranks) if (rank.contributes_from or pending.index) < pending.index]
+    if missing := [number for number in earlier if number not in pending.parts]:
         return f"rank {story.some(missing)} contributed to earlier checkpoints but not to this one"
-    first = pending.parts[0]
     if other := next((part for part in pending.parts.values() if part.ordinal != first.ordinal), None):
         return (
             f"rank 0 has reported {story.count(first.ordinal, 'checkpoint')} and rank {other.rank} "
@@ -189,7 +239,7 @@ def _refuse(out: Decision, job: Job, attempt: Attempt, pending: Pending, why: st
 
 def _drop(out: Decision, job: Job, attempt: Attempt, pending: Pending, why: str | None) -> None:
     _retire(out, job, attempt, pending, why)
-    _discard(out, job, pending.id)
+    retention.discard(out, job, pending.id)
 
 
 def _retire(out: Decision, job: Job, attempt: Attempt, pending: Pending, why: str | None) -> None:
@@ -201,13 +251,8 @@ def _retire(out: Decision, job: Job, attempt: Attempt, pending: Pending, why: st
 
 def _replace_refused(out: Decision, job: Job, checkpoint_id: str | None) -> None:
     if job.refused:
-        _discard(out, job, job.refused)
+        retention.discard(out, job, job.refused)
     job.refused = checkpoint_id
-
-
-def _discard(out: Decision, job: Job, checkpoint_id: str) -> None:
-    job.doomed.append(checkpoint_id)
-    out.sends.append(Discard(job.id, job.root, checkpoint_id))
 
 
 def _find(attempt: Attempt, checkpoint_id: str) -> Pending | None:

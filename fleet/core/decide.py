@@ -19,7 +19,7 @@ def decide(state: State, event: events.Event, out: Decision) -> None:
             membership.leave(state, out, event)
         case events.TookOver():
             for job in state.jobs.values():
-                checkpoints.resend(out, job)
+                checkpoints.take_over(out, job)
                 for attempt in job.live:
                     attempt.resend_at = out.now
                 state.due[job.id] = out.now
@@ -59,8 +59,8 @@ def _record(state: State, out: Decision, job: Job, event: events.Event) -> None:
     match event:
         case events.Requested():
             lifecycle.request(state, out, job, event.action)
-        case events.Published() if job.attempt:
-            checkpoints.record_commit(state, out, job, job.attempt, event)
+        case events.Published():
+            checkpoints.record_commit(state, out, job, event)
         case events.Discarded() if event.checkpoint_id in job.doomed:
             job.doomed.remove(event.checkpoint_id)
             if event.error:
@@ -69,7 +69,7 @@ def _record(state: State, out: Decision, job: Job, event: events.Event) -> None:
             story.warn(out, job, event.text)
         case events.RankEvent():
             attempt = next((attempt for attempt in job.live if attempt.token == event.token), None)
-            if attempt is None:
+            if attempt is None or not 0 <= event.rank < len(attempt.ranks) or attempt.ranks[event.rank].lost:
                 return
             _record_rank(state, out, job, attempt, event)
     story.touch(state, out, job)
@@ -77,19 +77,21 @@ def _record(state: State, out: Decision, job: Job, event: events.Event) -> None:
 
 def _record_rank(state: State, out: Decision, job: Job, attempt: Attempt, event: events.RankEvent) -> None:
     rank = attempt.ranks[event.rank]
-    if isinstance(event, events.PartStored):
-        checkpoints.store_part(attempt, event)
-    elif rank.state == "exited":
-        return
     match event:
+        # These three may follow the rank's exit: its worker still uploads, and snapshots the node's
+        # FLEET_CHECKPOINT_DIR in rank 0's name once the last rank there has gone.
+        case events.PartReported():
+            checkpoints.add_part(out, job, attempt, event)
+        case events.PartStored():
+            checkpoints.store_part(attempt, event)
+        case events.RankResumed():
+            attempt.resumed = True
+        case _ if rank.state == "exited":
+            pass
         case events.RankClaimed():
             rank.state, rank.pid = "claimed", event.pid or rank.pid
         case events.RankPassed():
             rank.reports = max(rank.reports, event.reports)
-        case events.PartReported():
-            checkpoints.add_part(out, job, attempt, event)
-        case events.RankResumed():
-            attempt.resumed = True
         case events.RankStalled() | events.RankRevived() | events.RankInspected():
             stalls.record(state, out, job, attempt, event)
         # Ranks that are told to stop take their peers' collectives down with them. That is no failure.

@@ -2,7 +2,7 @@
 
 from dataclasses import asdict
 
-from fleet.core import attempts, checkpoints, stalls, story
+from fleet.core import attempts, checkpoints, retention, stalls, story
 from fleet.model import limits
 from fleet.model.commands import Decision
 from fleet.model.state import Attempt, Failure, Job, Outcome, Rank, State
@@ -40,17 +40,19 @@ def start(state: State, out: Decision, job: Job, ranks: list[Rank]) -> None:
 
 def request(state: State, out: Decision, job: Job, action: str) -> None:
     if action == "cancel":
-        if job.driver and job.outcome:
+        if job.outcome:
             # Callbacks get to see the end of their job, unless the user will not wait for them.
-            attempts.stop(state, out, job.driver, "cancel")
-        conclude(out, job, "cancelled")
+            job.driver_done = True
+            if job.driver:
+                attempts.stop(state, out, job.driver, "cancel")
+        conclude(job, "cancelled")
     elif job.outcome is None and job.paused != (action == "pause"):
         job.paused = action == "pause"
         job.not_before = 0.0
         story.note(out, job, f"asked to {action}")
 
 
-def conclude(out: Decision, job: Job, outcome: Outcome, error: Failure | None = None) -> None:
+def conclude(job: Job, outcome: Outcome, error: Failure | None = None) -> None:
     if job.outcome is None or (job.outcome == "succeeded" and outcome == "failed"):
         job.outcome, job.error = outcome, error
 
@@ -62,7 +64,7 @@ def advance(state: State, out: Decision, job: Job) -> None:
         _advance_driver(state, out, job, job.driver)
     if job.attempt:
         _advance_gang(state, out, job, job.attempt)
-    _start_driver(state, out, job)
+    start_driver(state, out, job)
     if job.attempt is None:
         _rest(state, out, job)
     deadlines: list[float | None] = [job.not_before]
@@ -98,7 +100,7 @@ def _advance_gang(state: State, out: Decision, job: Job, attempt: Attempt) -> No
         attempts.close(state, out, job, attempt)
         job.reason, attempt.stall = "", None
         _judge(out, job, attempt)
-        checkpoints.prune(state, out, job)
+        retention.prune(state, out, job)
         failures = [asdict(failure) for failure in attempt.failures]
         story.milestone(out, job, "ended", attempt=attempt.number, failures=failures, last=bool(job.outcome))
 
@@ -110,18 +112,18 @@ def _judge(out: Decision, job: Job, attempt: Attempt) -> None:
     if not attempt.failures:
         if attempt.succeeded and attempt.storage_error:
             message = f"the last checkpoint could not be stored: {attempt.storage_error}"
-            conclude(out, job, "failed", Failure("setup", "StorageError", message))
+            conclude(job, "failed", Failure("setup", "StorageError", message))
         elif attempt.succeeded:
-            conclude(out, job, "succeeded")
+            conclude(job, "succeeded")
         return
     cause = attempt.failures[0]
     job.failures += cause.kind == "process"
     budget = job.wanted.max_failures
     if cause.kind == "setup" or (budget != -1 and job.failures > budget):
-        conclude(out, job, "failed", cause)
+        conclude(job, "failed", cause)
         return
     if cause.kind == "checkpoint" and attempt.resume_from:
-        checkpoints.forget(out, job, attempt.resume_from.id)
+        retention.set_aside(out, job, attempt.resume_from)
         story.warn(out, job, f"{cause.message}; falling back to the checkpoint before it, if there is one")
         return
     progressed = attempt.commits or out.now - attempt.started_at > _QUICK_FAILURE_S
@@ -137,11 +139,11 @@ def _advance_driver(state: State, out: Decision, job: Job, driver: Attempt) -> N
     if cause:
         attempts.stop(state, out, driver, "failure")
     if cause and cause.kind != "node":
-        conclude(out, job, "failed", cause)
+        conclude(job, "failed", cause)
     if driver.exited:
         attempts.close(state, out, job, driver)
         job.driver = None
-        job.driver_done = cause is None or cause.kind != "node"
+        job.driver_done |= cause is None or cause.kind != "node"
 
 
 def _needs_driver(job: Job) -> bool:
@@ -151,26 +153,34 @@ def _needs_driver(job: Job) -> bool:
     return job.attempt is not None or job.outcome in ("succeeded", "failed")
 
 
-def _start_driver(state: State, out: Decision, job: Job) -> None:
+def start_driver(state: State, out: Decision, job: Job) -> None:
+    """If the job lacks one and any node is open: beside rank 0, for choice."""
     if _needs_driver(job):
-        names = (job.attempts[-1].ranks[0].node, *state.nodes)
-        if name := next((n for n in names if n in state.nodes and state.nodes[n].open), None):
-            job.driver = attempts.begin(state, out, job, "driver", [Rank(name, {}, [])])
+        names = [name for name, node in state.nodes.items() if node.open]
+        if names:
+            beside = job.attempts[-1].ranks[0].node
+            rank = Rank(beside if beside in names else min(names), {}, [])
+            job.driver = attempts.begin(state, out, job, "driver", [rank])
+            story.touch(state, out, job)
 
 
 def _rest(state: State, out: Decision, job: Job) -> None:
     """The job has no attempt: it is waiting for one, paused, or on its way out."""
+    if job.state == "queued" or not (job.outcome or job.paused):
+        state.replan = True  # It joins the queue, or leaves it and no longer holds up those behind it.
     if job.outcome is None:
-        state.replan = True
         if job.paused:
             if job.state != "paused":
                 story.note(out, job, "paused")
             job.state, job.reason = "paused", f"paused; `fleet resume {job.id}` continues it"
         else:
+            job.reason = "" if job.state == "paused" else job.reason
             job.state = "queued"
             job.reason = "backing off after repeated failures" if job.not_before > out.now else job.reason
-    elif job.driver or _needs_driver(job):
+    elif job.driver:
         job.reason = "running its callbacks"
+    elif _needs_driver(job):
+        job.reason = f"waiting for a node to run its callbacks on; `fleet cancel {job.id}` ends it without them"
     elif job.doomed:
         job.reason = "deleting old checkpoints"
     else:
@@ -178,4 +188,4 @@ def _rest(state: State, out: Decision, job: Job) -> None:
         job.reason = job.error.headline() if job.error else "cancelled on request" * (job.state == "cancelled")
         story.note(out, job, f"job {job.state}" + (f": {job.reason}" if job.error else ""))
         del state.jobs[job.id]
-        state.replan = True
+        retention.release_start(state, out, job)

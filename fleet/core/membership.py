@@ -18,9 +18,6 @@ def join(state: State, out: Decision, info: NodeInfo) -> None:
         node = state.nodes[info.name] = Node(info, since=out.now, gpu_used=[0] * len(info.gpus))
     out.nodes[info.name] = node
     state.replan = True
-    for job in state.jobs.values():
-        if job.outcome:  # It may be waiting for a node to run its callbacks on.
-            story.touch(state, out, job)
 
 
 def leave(state: State, out: Decision, event: NodeGone) -> None:
@@ -38,6 +35,7 @@ def leave(state: State, out: Decision, event: NodeGone) -> None:
                 message = f"node {event.name} is gone: {event.reason}"
                 attempts.record_failure(attempt, Failure("node", "NodeLost", message, node=event.name))
             for _, rank in here:
+                rank.lost = True
                 rank.interrupted |= rank.state != "exited"
                 attempts.release(state, out, rank)
             story.touch(state, out, job)

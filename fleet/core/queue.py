@@ -13,6 +13,8 @@ def admit(state: State, out: Decision) -> None:
     never starve a large one. A job that no present node could ever run holds nothing.
     """
     state.replan = False
+    for job in state.jobs.values():
+        lifecycle.start_driver(state, out, job)
     ready = [node for node in state.nodes.values() if node.open]
     held: dict[str, str] = {}
     verdicts: dict[str, str] = {}

@@ -1,11 +1,47 @@
-"""Which committed checkpoints to delete."""
+"""Which committed checkpoints to delete, and when."""
 
+from fleet.core import story
 from fleet.model import layout, limits
+from fleet.model.commands import Decision, Discard, Forget
 from fleet.model.state import Committed, Job, State
 
 
-def surplus(state: State, job: Job) -> list[Committed]:
-    """All but the `keep_checkpoints` best (or newest), the latest, and those that jobs start from."""
+def prune(state: State, out: Decision, job: Job) -> None:
+    """Delete what the job no longer needs, except what a live job starts from."""
+    unneeded = [*_surplus(job), *_done_without(job)]
+    wanted = {other.wanted.start_from for other in state.jobs.values()} if unneeded else set()
+    if gone := dict.fromkeys(checkpoint.id for checkpoint in unneeded if checkpoint.path not in wanted):
+        job.checkpoints = [checkpoint for checkpoint in job.checkpoints if checkpoint.id not in gone]
+        job.damaged = [checkpoint for checkpoint in job.damaged if checkpoint.id not in gone]
+        for checkpoint_id in gone:
+            out.writes.append(Forget(job.id, checkpoint_id))
+            discard(out, job, checkpoint_id)
+
+
+def release_start(state: State, out: Decision, finished: Job) -> None:
+    """The checkpoint that a finished job started from may have been kept only for its sake."""
+    if path := finished.wanted.start_from:
+        for job in state.jobs.values():
+            if path.startswith(job.root):
+                prune(state, out, job)
+                story.touch(state, out, job)
+
+
+def set_aside(out: Decision, job: Job, damaged: Committed) -> None:
+    """Resume from it no more. It is not deleted yet: a node that cannot see the storage would condemn them all."""
+    if damaged in job.checkpoints:
+        job.checkpoints.remove(damaged)
+        job.damaged.append(damaged)
+        out.writes.append(Forget(job.id, damaged.id))
+
+
+def discard(out: Decision, job: Job, checkpoint_id: str) -> None:
+    job.doomed.append(checkpoint_id)
+    out.sends.append(Discard(job.id, job.root, checkpoint_id))
+
+
+def _surplus(job: Job) -> list[Committed]:
+    """All but the `keep_checkpoints` best (or newest), the latest, and a resume point that is being fetched."""
     spec = job.wanted
     candidates, count = job.checkpoints, spec.keep_checkpoints
     if count is None:
@@ -18,11 +54,14 @@ def surplus(state: State, job: Job) -> list[Committed]:
     def merit(checkpoint: Committed) -> tuple[bool, float, int]:
         return checkpoint.score is not None, sign * (checkpoint.score or 0), checkpoint.number
 
-    keep = {checkpoint.id for checkpoint in sorted(candidates, key=merit)[-count:]}
-    keep.add(job.checkpoints[-1].id)
+    keep = {job.checkpoints[-1].id}
     attempt = job.attempt
     # A node that is still downloading the resume point has a rank with no process yet.
     if attempt and attempt.resume_from and any(r.pid is None and r.state != "exited" for r in attempt.ranks):
         keep.add(attempt.resume_from.id)
-    wanted = {other.wanted.start_from for other in state.jobs.values()}
-    return [c for c in candidates if c.id not in keep and c.path not in wanted]
+    return [checkpoint for checkpoint in sorted(candidates, key=merit)[:-count] if checkpoint.id not in keep]
+
+
+def _done_without(job: Job) -> list[Committed]:
+    latest = job.checkpoints[-1].number if job.checkpoints else -1
+    return [checkpoint for checkpoint in job.damaged if checkpoint.number < latest or job.outcome == "succeeded"]

@@ -30,6 +30,11 @@ def warn(out: Decision, job: Job, text: str) -> None:
     out.writes.append(Note(job.id, text, warning=True))
 
 
+def warn_once(out: Decision, job: Job, text: str) -> None:
+    if text not in job.warnings:
+        warn(out, job, text)
+
+
 def milestone(out: Decision, job: Job, kind: str, **fields: Any) -> None:
     out.writes.append(Milestone(job.id, {"kind": kind, "time": out.now, **fields}))
 

@@ -100,7 +100,8 @@ class Pending:
     """A checkpoint that has been reported and is not committed yet."""
 
     id: str
-    number: int
+    number: int | None
+    """Its place in the job's order. None until the rank that leads it has reported."""
     index: int
     complete: bool
     parts: dict[int, Part] = field(default_factory=dict)
@@ -121,6 +122,10 @@ class Rank:
     exit_code: int | None = None
     interrupted: bool = False
     """It ended because it was told to, not because its work was done."""
+    lost: bool = False
+    """Its node has gone. Whatever bears that node's name from now on has no part in this attempt."""
+    contributes_from: int | None = None
+    """The first report at which it had a part of a shared checkpoint."""
 
 
 @dataclass(slots=True, frozen=True)
@@ -173,13 +178,16 @@ class Attempt:
     sends: int = 0
     resend_at: float = 0.0
     pending: list[Pending] = field(default_factory=list)
-    contributors: set[int] = field(default_factory=set)
+    judged: int = 0
+    """The newest report whose shared checkpoint takes no more parts."""
     solo_at: float | None = None
     """When rank 0's checkpoints start to count alone, unless another rank reports first."""
     drain_until: float | None = None
     commits: int = 0
     storage_error: str | None = None
     """Why the newest checkpoint could not be stored."""
+    newest_stored: int = -1
+    """The number of the newest checkpoint that storage has taken or failed to take."""
 
     @property
     def exited(self) -> bool:
@@ -222,6 +230,10 @@ class Job:
     next_checkpoint: int = 0
     refused: str | None = None
     """The newest checkpoint that did not line up. Its files are kept until a newer one replaces it."""
+    damaged: list[Committed] = field(default_factory=list)
+    """Resume points that a node could not read. They stay in storage until the job has done without them."""
+    republished: list[str] = field(default_factory=list)
+    """Manifests that a former leader may still be writing."""
     doomed: list[str] = field(default_factory=list)
     version: int = 1
 
