@@ -1,0 +1,114 @@
+"""Drives the core by hand: each call is one batch of events, ended by a tick."""
+
+from fleet.core import decide
+from fleet.model import commands, events, layout, resources
+from fleet.model.spec import Function, JobSpec
+from fleet.model.state import Failure, File, Job, NodeInfo, Part, State
+
+WITH_CALLBACKS = {"command": None, "function": Function(blob="0" * 64, python="3", callbacks="1" * 64)}
+
+
+class Core:
+    def __init__(self):
+        self.state = State()
+        self.now = 1000.0
+        self.log = []
+        """Every write and send so far."""
+        self.storage_answers = True
+        """Whether storage says yes at once to every Publish and Discard."""
+        self.manifests = {}
+        self._counts = {}
+
+    def tell(self, *batch, drained=True):
+        decision = commands.Decision(self.now, f"seed {len(self.log)}")
+        for event in (*batch, events.Tick(drained)):
+            decide(self.state, event, decision)
+        self.log += [*decision.writes, *decision.sends]
+        if self.storage_answers and (answers := list(filter(None, map(self._store, decision.sends)))):
+            self.tell(*answers)
+        return decision
+
+    def wait(self, seconds):
+        self.now += seconds
+        self.tell()
+
+    def seen(self, kind):
+        return [command for command in self.log if isinstance(command, kind)]
+
+    def notes(self, job):
+        return "\n".join(note.text for note in self.seen(commands.Note) if note.job_id == job.id)
+
+    def node(self, name, cpus=2, gpus=0, custom=None, incarnation=None, **fields):
+        amounts = resources.to_units({"CPU": cpus, "GPU": gpus, **(custom or {})})
+        cards = [f"gpu{number}" for number in range(gpus)]
+        self.tell(events.NodeJoined(NodeInfo(name, incarnation or f"{name}.1", name, amounts, cards, **fields)))
+        return self.state.nodes[name]
+
+    def lose(self, name):
+        self.tell(events.NodeGone(name, self.state.nodes[name].info.incarnation, "lost", "no heartbeat"))
+
+    def submit(self, drained=True, **spec):
+        job_id = f"job{self.state.sequence + 1}"
+        job = Job(job_id, JobSpec(**{"command": ["train"], **spec}), "/s", "/s", f"/s/{job_id}", self.now)
+        self.tell(events.Submitted(job), drained=drained)
+        return job
+
+    def ask(self, job, action):
+        self.tell(events.Requested(job.id, action))
+
+    def rank(self, job, kind, rank, *fields, attempt=None):
+        return self.tell(kind(job.id, (attempt or job.attempt).token, rank, *fields))
+
+    def exit(self, job, *ranks, code=0, attempt=None):
+        """The given ranks end, or else all that are left."""
+        attempt = attempt or job.attempt
+        for rank in ranks or range(len(attempt.ranks)):
+            reports = attempt.ranks[rank].reports
+            self.rank(job, events.RankExited, rank, reports, code, code != 0, attempt=attempt)
+
+    def fail(self, job, rank=0, kind="process", message="boom", attempt=None):
+        attempt = attempt or job.attempt
+        failure = Failure(kind, "RuntimeError", message, rank=rank, node=attempt.ranks[rank].node)
+        self.rank(job, events.RankFailed, rank, failure, attempt=attempt)
+
+    def crash(self, job, **failure):
+        self.fail(job, **failure)
+        self.exit(job, code=1)
+
+    def report(self, job, rank, index, *, complete=False, score=None, suffix=""):
+        """Announce a part, as a worker does, and return its checkpoint's id."""
+        serial, ordinal = self._counts.get((job.attempt.token, rank), (0, 0))
+        serial, ordinal = self._counts[job.attempt.token, rank] = serial + 1, ordinal + (not complete)
+        checkpoint_id = layout.checkpoint_id(job.id, job.attempt.number, index) + (suffix or f".rank{rank}" * complete)
+        part = Part(rank, ordinal, "checkpoint", f'{{"rank": {rank}}}', score)
+        self.rank(job, events.PartReported, rank, checkpoint_id, serial, index, complete, part)
+        return checkpoint_id
+
+    def upload(self, job, rank, checkpoint_id, files=None, requires=(), error=None, attempt=None):
+        """`files` maps paths to their contents."""
+        files = {f"shard{rank}": "x"} if files is None else files
+        stored = [] if error else [File(path, 1, content, f"{rank}/{path}") for path, content in files.items()]
+        self.rank(job, events.PartStored, rank, checkpoint_id, stored, list(requires), error, attempt=attempt)
+
+    def save(self, job, rank, index, files=None, requires=(), error=None, **part):
+        checkpoint_id = self.report(job, rank, index, **part)
+        self.upload(job, rank, checkpoint_id, files, requires, error)
+        return checkpoint_id
+
+    def _store(self, command):
+        if isinstance(command, commands.Publish):
+            self.manifests[command.manifest.id] = command.manifest
+            return events.Published(command.job_id, command.manifest.id)
+        if isinstance(command, commands.Discard):
+            self.manifests.pop(command.checkpoint_id, None)
+            return events.Discarded(command.job_id, command.checkpoint_id)
+        return None
+
+
+def nodes_of(job):
+    return [rank.node for rank in job.attempt.ranks]
+
+
+def kept(job):
+    """The reports whose checkpoints the job has, oldest first."""
+    return [checkpoint.index for checkpoint in job.checkpoints]

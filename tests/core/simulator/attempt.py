@@ -1,0 +1,99 @@
+"""A node's share of an attempt, as in `workers.attempt`: prepare once, run what is claimed, stop when told."""
+
+from fleet.model import events
+from fleet.model.state import Failure, Order, Stack
+from tests.core.simulator.rank import RankRun
+
+
+class AttemptRun:
+    def __init__(self, worker, plan):
+        self.worker, self.plan, self.token = worker, plan, plan.attempt.token
+        self.work = worker.world.work[plan.job_id]
+        self.runs = {n: RankRun(self, n) for n, rank in enumerate(plan.attempt.ranks) if rank.node == worker.name}
+        self.order = Order()
+        self.closed = False
+        self.preparing = True
+        self.blame = None
+        worker.later(worker.world.storage.latency(), self._prepared)
+
+    def claim(self, rank):
+        run = self.runs.get(rank)
+        if run and run.state == "unclaimed":
+            run.state = "claimed"
+            run.tell(events.RankClaimed)
+            self.worker.later(0, self._launch, run)
+
+    def obey(self, order):
+        before, self.order = self.order, order
+        for run in self.runs.values():
+            run.tell_progress()
+            if order.dump > before.dump and run.state == "running":
+                run.tell(events.RankInspected, Stack("a stack", 100.0, waiting=not run.stalled))
+        if order.stop and order.stop != before.stop:
+            self._stop(saving=order.stop == "pause")
+
+    def abandon(self):
+        for run in self.runs.values():
+            if run.state != "exited":
+                run.fail(Failure("node", "NodeLost", "its worker was stopped"))
+        self._stop()
+
+    def give_up_unclaimed(self):
+        for run in self.runs.values():
+            if run.state == "unclaimed":
+                run.fail(Failure("node", "NodeUnhealthy", "it cannot start it"))
+                self.claim(run.rank)
+
+    def close(self):
+        self.closed = True
+        self._stop()
+        for run in self.runs.values():
+            if run.state == "running":
+                run.exit(-9, interrupted=True)
+
+    def die(self):
+        self.preparing = False
+        for run in self.runs.values():
+            if run.state == "running":
+                self.worker.world.broken.add(self.token)
+            run.state = "exited"
+
+    def wind_up(self):
+        """The last rank here has gone. Its exit is announced after the folder's last snapshot."""
+        runs = self.runs.values()
+        has_folder = self.work.style == "folder" and self.plan.attempt.role == "gang" and 0 in self.runs
+        if has_folder and all(run.exit_code == 0 for run in runs):
+            self.runs[0].uploads.add("snapshot")
+
+    def _stop(self, saving=False):
+        self.preparing = False
+        for run in self.runs.values():
+            run.stop(saving)
+            self.claim(run.rank)
+            self.worker.later(0, self._launch, run)
+
+    def _prepared(self):
+        if not self.preparing:
+            return
+        self.preparing = False
+        resume_from, start_from = self.plan.attempt.resume_from, self.plan.spec.start_from
+        origin = resume_from.path if resume_from else start_from
+        if (
+            self.plan.attempt.role == "gang"
+            and origin
+            and not self.worker.world.storage.is_intact(origin.split("/")[-2])
+        ):
+            self.blame = "checkpoint" if resume_from else "setup"
+        for run in self.runs.values():
+            self._launch(run)
+
+    def _launch(self, run):
+        if run.state != "claimed" or (self.preparing and not run.failed):
+            return
+        if run.failed or run.interrupted:
+            run.exit(None, interrupted=True)
+        elif self.blame:
+            run.fail(Failure(self.blame, "DamagedCheckpointError", "a file is missing"), own=True)
+            run.exit(None)
+        else:
+            run.start()

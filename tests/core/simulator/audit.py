@@ -1,0 +1,147 @@
+"""The invariants, checked after every commit against what really happened in the simulated world."""
+
+from collections import Counter, defaultdict
+
+from fleet.core import decide
+from fleet.model import commands, events
+from fleet.model.resources import GPU, UNIT
+from tests.core.simulator.audit_checkpoints import CheckpointAudit
+
+
+class Audit:
+    def __init__(self, world):
+        self._world = world
+        self.checkpoints = CheckpointAudit(world)
+        self.may_linger = self.checkpoints.may_linger
+        self.finished = {}
+        self.concluded = set()
+        self._held = {}
+        self._cancelled = set()
+        self._open = {}
+        self._started = set()
+        self._own = defaultdict(set)
+
+    def process_started(self, token, rank):
+        assert (token, rank) not in self._started, "a rank was started twice"
+        self._started.add((token, rank))
+
+    def own_failure(self, plan, kind):
+        self._own[plan.job_id, kind].add(plan.attempt.token)
+
+    def step(self, batch, decision, state):
+        self._note_requests(batch)
+        self._attempts(decision)
+        self._bookings(state)
+        self._exits(state)
+        for job in decision.jobs.values():
+            self._job(job)
+        self.checkpoints.step(decision, state)
+        self._reload(decision, state)
+
+    def all_work_ended(self):
+        stuck = {job.id: (job.state, job.reason) for job in self._world.ledger.load().jobs.values()}
+        assert self.finished.keys() == self._world.work.keys(), f"work did not end once faults stopped: {stuck}"
+
+    def nothing_is_left(self):
+        ledger = self._world.ledger
+        state = ledger.load()
+        assert not any(node.used or node.tasks or any(node.gpu_used) for node in state.nodes.values())
+        assert not ledger.plans, "a plan outlived its attempt"
+        assert not any(ledger.orders.values()), "an order outlived its attempt"
+        assert not self._world.runs(), "a node still holds an attempt"
+        for job in self.finished.values():
+            self.checkpoints.left_by(job)
+
+    def _note_requests(self, batch):
+        for event in batch:
+            if isinstance(event, events.Submitted):
+                self._held[event.job.id] = False
+            elif isinstance(event, events.Requested) and event.job_id in self._held:
+                self._held[event.job_id] = event.action != "resume"
+                if event.action == "cancel":
+                    self._cancelled.add(event.job_id)
+
+    def _attempts(self, decision):
+        for write in decision.writes:
+            if isinstance(write, commands.Close):
+                del self._open[write.token]
+            elif isinstance(write, commands.Open):
+                plan, attempt = write.plan, write.plan.attempt
+                assert (plan.job_id, attempt.role) not in self._open.values(), "a job has two open attempts"
+                self._open[attempt.token] = plan.job_id, attempt.role
+                if attempt.role == "gang":
+                    assert plan.job_id not in self._cancelled, "a cancelled job started"
+                    assert not self._held[plan.job_id], "a paused job started"
+                    _check_gang(plan.spec, attempt.ranks)
+        for send in decision.sends:
+            if isinstance(send, commands.StartRank):
+                assert send.token in self._open, "a task was sent for no open attempt"
+
+    def _bookings(self, state):
+        live = [attempt for job in state.jobs.values() for attempt in job.live]
+        assert {attempt.token for attempt in live} == self._open.keys()
+        ranks = [rank for attempt in live for rank in attempt.ranks if rank.state != "exited"]
+        assert all(state.nodes[rank.node].state == "ready" for rank in ranks), "a rank is on a node that has gone"
+        for name, node in state.nodes.items():
+            here = [rank for rank in ranks if rank.node == name]
+            used, cards = Counter(), [0] * len(node.info.gpus)
+            for rank in here:
+                used.update(rank.resources)
+                for card in rank.gpus:
+                    cards[card] += min(rank.resources[GPU], UNIT)
+            assert (node.used, node.gpu_used, node.tasks) == (used, cards, len(here)), "bookings differ from ranks"
+            assert used <= Counter(node.info.resources), "a node is overbooked"
+            assert max(cards, default=0) <= UNIT, "a GPU is overbooked"
+
+    def _exits(self, state):
+        """Resources are released only when the process has gone, or its node has been dismissed."""
+        ledger = self._world.ledger
+        running = {rank for job in state.jobs.values() for attempt in job.live for rank in _running(attempt)}
+        for run in self._world.runs():
+            token, worker = run.attempt.token, run.attempt.worker
+            if run.state == "running" and token in ledger.orders.get(worker.incarnation, ()):
+                assert (token, run.rank) in running, "a running rank holds no reservation"
+
+    def _job(self, job):
+        assert job.id not in self.finished, "a finished job changed"
+        own = len(self._own[job.id, "process"])
+        assert job.failures <= own, "max_failures was spent on what was not the job's failure"
+        budget = job.spec.max_failures
+        assert job.outcome or budget == -1 or job.failures <= budget, "a job outlived its max_failures"
+        if job.outcome and job.attempt is None:
+            self.concluded.add(job.id)
+        if job.finished_at is None:
+            return
+        self.finished[job.id] = job
+        assert not job.live, "a job finished while it had processes"
+        if job.state == "cancelled":
+            assert job.id in self._cancelled
+        elif job.state == "failed":
+            excused = self._own[job.id, "setup"] or job.error.type == "StorageError"
+            assert excused or 0 <= budget < own, "a job failed within its max_failures"
+        else:
+            token = job.attempts[-1].token
+            assert all((token, rank) in self._started for rank in range(job.spec.workers))
+            assert token not in self._world.broken or self._own[job.id, "process"], "a broken gang succeeded"
+
+    def _reload(self, decision, state):
+        loaded = self._world.ledger.load()
+        assert (loaded.jobs, loaded.nodes) == (state.jobs, state.nodes), "a change was not stored"
+        idle = not state.replan and all(when > decision.now for when in state.due.values())
+        if idle:
+            # A successor looks at everything afresh, so it finds whatever this leader has overlooked.
+            fresh = commands.Decision(decision.now, "")
+            loaded.due = dict.fromkeys(loaded.jobs, decision.now)
+            decide(loaded, events.Tick(), fresh)
+            assert (fresh.writes, fresh.sends) == ([], []), "the core slept on work that was ready"
+
+
+def _running(attempt):
+    return [(attempt.token, number) for number, rank in enumerate(attempt.ranks) if rank.state != "exited"]
+
+
+def _check_gang(spec, ranks):
+    assert [rank.resources for rank in ranks] == spec.bundles(), "part of a gang was placed"
+    assert all(len(set(rank.gpus)) == -(-spec.gpus_per_worker // 1) for rank in ranks)
+    nodes = len({rank.node for rank in ranks})
+    assert nodes == {"STRICT_PACK": 1, "STRICT_SPREAD": spec.workers}.get(spec.placement, nodes)

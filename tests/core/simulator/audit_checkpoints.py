@@ -1,0 +1,128 @@
+"""The invariants about checkpoints: what may be committed, and what may be deleted."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+from fleet.model import commands, layout, limits
+from fleet.model.state import Part
+from tests.core.simulator.scenario import ALIGNED
+
+
+@dataclass
+class Reported:
+    """What the ranks really handed over for one checkpoint."""
+
+    token: str
+    shared: bool
+    parts: dict[int, Part] = field(default_factory=dict)
+    position: int = -1
+    """When its leading rank reported it, among all reports of the simulation."""
+
+
+class CheckpointAudit:
+    def __init__(self, world):
+        self._world = world
+        self.may_linger = set()
+        """Manifests that storage would not delete, or that a former leader wrote behind its successor's back."""
+        self._reported = {}
+        self._count = 0
+        self._kept = defaultdict(dict)
+        self._published = set()
+        self._committed = set()
+        self._discarded = set()
+        self._starts = set()
+
+    def kept(self, job_id):
+        return sorted(self._kept[job_id].values(), key=lambda checkpoint: checkpoint.number)
+
+    def reported(self, plan, checkpoint_id, part, shared):
+        reported = self._reported.setdefault(checkpoint_id, Reported(plan.attempt.token, shared))
+        reported.parts[part.rank] = part
+        self._count += 1
+        if part.rank == 0 or not shared:
+            reported.position = self._count
+
+    def step(self, decision, state):
+        starts = {job.spec.start_from for job in state.jobs.values()}
+        wanted, self._starts = self._starts & starts, starts
+        for write in decision.writes:
+            if isinstance(write, commands.Remember):
+                self._commit(decision.jobs[write.job_id], write.checkpoint)
+            elif isinstance(write, commands.Forget) and write.checkpoint_id in self._kept[write.job_id]:
+                self._forget(decision.jobs[write.job_id], write.checkpoint_id, wanted)
+        for send in decision.sends:
+            if isinstance(send, commands.Publish):
+                self._publish(state.jobs[send.job_id], send.manifest)
+            elif isinstance(send, commands.Discard):
+                assert send.checkpoint_id not in self._kept[send.job_id], "a committed checkpoint was deleted"
+                self._discarded.add(send.checkpoint_id)
+
+    def left_by(self, job):
+        storage, kept = self._world.storage, self._kept[job.id]
+        assert all(storage.is_intact(name) or name in storage.damaged for name in kept), "a checkpoint was lost"
+        stored = {name for name, manifest in storage.manifests.items() if manifest.job_id == job.id}
+        allowed = self.may_linger | {checkpoint.id for checkpoint in job.damaged}
+        assert stored - allowed <= kept.keys(), "a manifest was left behind"
+        starts = {other.spec.start_from for other in self._world.audit.finished.values()}
+        if job.spec.keep_checkpoints:
+            assert sum(c.path not in starts for c in kept.values()) <= job.spec.keep_checkpoints + 1
+        if job.state == "succeeded":
+            assert all(checkpoint.path in starts for checkpoint in job.damaged), "a damaged checkpoint was left"
+            token = job.attempts[-1].token
+            made = [name for name, reported in self._reported.items() if reported.token == token]
+            if made and self._world.work[job.id].style in ALIGNED:
+                last = max(made, key=lambda name: self._reported[name].position)
+                assert [last] == [c.id for c in self.kept(job.id)[-1:]], "a job succeeded without its last checkpoint"
+
+    def _publish(self, job, manifest):
+        reported = self._reported[manifest.id]
+        assert job.attempt.token == reported.token, "a stale attempt's checkpoint was published"
+        if manifest.id in self._published:
+            return
+        self._published.add(manifest.id)
+        assert manifest.id not in self._discarded
+        keys = {file.key for file in manifest.files}
+        assert keys <= self._world.storage.files[manifest.id], "a manifest names files that were never stored"
+        alone = reported.shared and not any(rank.reports for rank in job.attempt.ranks[1:])
+        ranks = [0] if alone else sorted(reported.parts)
+        assert keys == {f"{ranks[0]}/config", *(f"{rank}/shard{rank}" for rank in ranks)}, "not the ranks' union"
+        if reported.shared and not alone:
+            assert len({part.ordinal for part in reported.parts.values()}) == 1, "parts from different steps"
+            for name, other in self._reported.items():
+                if other.token == reported.token and other.shared and name < manifest.id:
+                    assert other.parts.keys() <= reported.parts.keys(), "a contributor's part is missing"
+
+    def _commit(self, job, checkpoint):
+        assert checkpoint.id in self._published - self._committed - self._discarded
+        assert checkpoint.id in self._world.storage.manifests, "a checkpoint counts before its manifest is stored"
+        self._committed.add(checkpoint.id)
+        place = checkpoint.attempt, self._reported[checkpoint.id].position
+        for other in self._kept[job.id].values():
+            newer = place > (other.attempt, self._reported[other.id].position)
+            assert newer == (checkpoint.number > other.number), "checkpoints are numbered out of order"
+        self._kept[job.id][checkpoint.id] = checkpoint
+
+    def _forget(self, job, checkpoint_id, wanted):
+        kept = self.kept(job.id)
+        checkpoint = self._kept[job.id].pop(checkpoint_id)
+        if checkpoint_id in self._world.storage.damaged:
+            return
+        assert checkpoint != kept[-1], "the latest checkpoint was deleted"
+        assert checkpoint.path not in wanted, "a checkpoint that a live job starts from was deleted"
+        count = job.spec.keep_checkpoints or (limits.SNAPSHOTS_KEPT if layout.is_snapshot(checkpoint_id) else None)
+        assert count, "a job that keeps everything lost a checkpoint"
+        rivals = [other for other in kept if other != checkpoint and not _beats(checkpoint, other, job.spec)]
+        assert len(rivals) >= count, "one of the best checkpoints was deleted"
+        attempt = job.attempt
+        if attempt and attempt.resume_from == checkpoint:
+            for run in self._world.runs():
+                fetching = run.attempt.token == attempt.token and run.attempt.preparing
+                assert not fetching or attempt.ranks[run.rank].state == "exited", "a resume point was deleted in use"
+
+
+def _beats(one, other, spec):
+    if one.score == other.score:
+        return one.number > other.number
+    if one.score is None or other.score is None:
+        return other.score is None
+    return (one.score > other.score) == (spec.checkpoint_order == "max")

@@ -1,0 +1,101 @@
+"""One coordinator's term, as in `fleet.coordinator`: take events, decide, commit, and only then send."""
+
+from fleet.core import decide
+from fleet.model import codec, commands, events
+
+NODE_TIMEOUT_S = 5
+
+
+class Leader:
+    def __init__(self, world):
+        self._world, self._clock, self._ledger = world, world.clock, world.ledger
+        self.state = world.ledger.load()
+        self.leading = True
+        self.alive = True
+        """A deposed leader's process lives on, and so do its requests to storage."""
+        self.doom = None
+        """Where to crash, at the next step that has something to send, and for how long."""
+        self._silence = {}
+        self._wake_at = None
+
+    def start(self):
+        self._step([events.TookOver()], taken=0, drained=False)
+        self._clock.later(1, self._listen)
+
+    def wake(self):
+        self._wake(self._clock.now + self._clock.random.uniform(0, 0.02))
+
+    def _wake(self, when):
+        if self._wake_at is None or when < self._wake_at:
+            self._wake_at = when
+            self._clock.at(when, self._woken, when)
+
+    def _woken(self, when):
+        if self.leading and self._wake_at == when:
+            self._wake_at = None
+            self._take([])
+
+    def _listen(self):
+        if not self.leading:
+            return
+        gone = []
+        for name, node in self.state.nodes.items():
+            incarnation = node.info.incarnation
+            beat = self._ledger.beats.get(incarnation)
+            last, silence = self._silence.pop(incarnation, (-1, 0))
+            if node.state == "ready":
+                self._silence[incarnation] = beat, (silence := silence + 1 if beat == last else 0)
+                if silence >= NODE_TIMEOUT_S:
+                    gone.append(events.NodeGone(name, incarnation, "lost", "no heartbeat"))
+        if gone:
+            self._take(gone)
+        self._clock.later(1, self._listen)
+
+    def _take(self, batch):
+        inbox = self._ledger.inbox
+        entries = inbox[: self._clock.random.randint(1, 3)] if self._clock.mishap() else inbox
+        self._step([*batch, *map(codec.decode_event, entries)], len(entries), drained=len(entries) == len(inbox))
+
+    def _step(self, batch, taken, drained):
+        decision = commands.Decision(self._clock.now, f"{self._clock.random.getrandbits(64):x}")
+        for event in (*batch, events.Tick(drained)):
+            decide(self.state, event, decision)
+        crash, down_s = self.doom if self.doom and decision.sends else (None, 0)
+        if crash != "crash before commit" and (batch or decision.jobs):
+            self._world.ring(self._ledger.commit(decision, taken))
+            self._world.audit.step(batch, decision, self.state)
+        if crash:
+            self.alive = False
+            self._world.replace_leader(down_s)
+            return
+        for command in decision.sends:
+            self._send(command)
+        if self._ledger.inbox or self.state.replan:
+            self.wake()
+        elif self.state.due:
+            self._wake(max(self._clock.now, min(self.state.due.values())))
+
+    def _send(self, command):
+        clock = self._clock
+        if isinstance(command, commands.StartRank):
+            for _ in range(clock.random.choice((0, 2, 3)) if clock.mishap() else 1):
+                clock.later(clock.latency(), self._world.enqueue, command)
+        else:
+            # A crash takes the answer with it, and the request too unless that had already left.
+            clock.later(self._world.storage.latency(), self._store, command, clock.now + clock.random.random())
+
+    def _store(self, command, left_by):
+        world = self._world
+        error = world.storage.error()
+        publishing = isinstance(command, commands.Publish)
+        checkpoint_id = command.manifest.id if publishing else command.checkpoint_id
+        if not self.alive and self._clock.now > left_by:
+            return
+        if (error and not publishing) or (publishing and not self.leading):
+            world.audit.may_linger.add(checkpoint_id)
+        if publishing and (not error or self._clock.mishap()):
+            world.storage.publish(command.manifest)
+        elif not error:
+            world.storage.discard(checkpoint_id)
+        if self.alive:
+            world.tell((events.Published if publishing else events.Discarded)(command.job_id, checkpoint_id, error))

@@ -1,0 +1,68 @@
+"""Redis, as `fleet.store.ledger` uses it. Everything in it has been through the real codec."""
+
+from collections import defaultdict
+
+from fleet.model import codec, commands
+from fleet.model.state import Committed, Job, Node, State
+
+
+class Ledger:
+    def __init__(self):
+        self.inbox = []
+        self.records = {}
+        self.live = set()
+        self.checkpoints = defaultdict(dict)
+        self.nodes = {}
+        self.members = {}
+        self.beats = {}
+        self.plans = {}
+        self.orders = defaultdict(dict)
+        self.queues = defaultdict(list)
+
+    def load(self):
+        state = State()
+        for name in sorted(self.nodes):
+            state.nodes[name] = codec.decode(Node, self.nodes[name])
+        for job_id in sorted(self.live):
+            job = state.jobs[job_id] = self.job(job_id)
+            stored = (codec.decode(Committed, data) for data in self.checkpoints[job_id].values())
+            job.checkpoints = sorted(stored, key=lambda checkpoint: checkpoint.number)
+            state.sequence = max(state.sequence, job.sequence)
+        return state
+
+    def job(self, job_id):
+        return codec.decode(Job, self.records[job_id])
+
+    def commit(self, decision, taken):
+        """Returns the incarnations whose bell is rung."""
+        del self.inbox[:taken]
+        for write in decision.writes:
+            self._apply(write)
+        for name, node in decision.nodes.items():
+            self.nodes[name], self.members[name] = codec.encode(node), node.info.incarnation
+            if node.state != "ready":
+                del self.members[name]
+            if node.state == "left":
+                del self.nodes[name]
+        for job in decision.jobs.values():
+            self.records[job.id] = codec.encode_record(job)
+            (self.live.add if job.finished_at is None else self.live.discard)(job.id)
+        return {write.incarnation for write in decision.writes if isinstance(write, commands.Instruct)}
+
+    def _apply(self, write):
+        match write:
+            case commands.Open(plan):
+                self.plans[plan.attempt.token] = codec.encode(plan)
+            case commands.Close(token):
+                self.plans.pop(token, None)
+            case commands.Instruct(incarnation, token, None):
+                self.orders[incarnation].pop(token, None)
+            case commands.Instruct(incarnation, token, order):
+                self.orders[incarnation][token] = order
+            case commands.Dismiss(incarnation):
+                self.orders.pop(incarnation, None)
+                self.beats.pop(incarnation, None)
+            case commands.Remember(job_id, checkpoint):
+                self.checkpoints[job_id][checkpoint.id] = codec.encode(checkpoint)
+            case commands.Forget(job_id, checkpoint_id):
+                self.checkpoints[job_id].pop(checkpoint_id, None)

@@ -1,0 +1,145 @@
+"""Runs one scenario: submit the jobs, inject the faults, heal everything, and see all work end."""
+
+import itertools
+
+from fleet.model import codec, events
+from fleet.model.state import Failure, Job
+from tests.core.simulator.audit import Audit
+from tests.core.simulator.clock import Clock
+from tests.core.simulator.leader import Leader
+from tests.core.simulator.ledger import Ledger
+from tests.core.simulator.storage import Storage
+from tests.core.simulator.worker import Worker
+
+_PATIENCE_S = 3600
+
+
+class World:
+    def __init__(self, scenario):
+        self._scenario = scenario
+        self.clock = Clock(scenario.seed, scenario.turbulence)
+        self.ledger = Ledger()
+        self.storage = Storage(self.clock)
+        self.audit = Audit(self)
+        self.work = {f"job{number}": work for number, work in enumerate(scenario.jobs)}
+        self.broken = set()
+        """Attempts that have lost a process, so that its peers' collectives fail."""
+        self.workers = {}
+        self._machines = {f"node{number}": machine for number, machine in enumerate(scenario.machines)}
+        self._incarnations = itertools.count()
+        self._elect()
+
+    def run(self):
+        clock = self.clock
+        for name in self._machines:
+            self._boot(name)
+        for job_id, work in self.work.items():
+            clock.at(work.at, self._submit, job_id, work)
+        when, calm_at = 0.0, max(work.at for work in self.work.values())
+        for fault in self._scenario.faults:
+            when += fault.after_s
+            calm_at = max(calm_at, when + fault.lasts_s)
+            clock.at(when, self._inject, fault)
+        clock.run(until=calm_at + 1, done=self._all_finished)
+        self._calm()
+        clock.run(until=clock.now + _PATIENCE_S, done=self._all_finished)
+        self.audit.all_work_ended()
+        clock.run(until=max(clock.now, calm_at) + 25)
+        self.audit.nothing_is_left()
+
+    def tell(self, event):
+        self.ledger.inbox.append(codec.encode_event(event))
+        self.leader.wake()
+
+    def ring(self, incarnations):
+        for worker in self.workers.values():
+            if worker.incarnation in incarnations:
+                worker.later(self.clock.latency(), worker.sync)
+
+    def enqueue(self, task):
+        self.ledger.queues[task.node].append(task)
+        self.workers[task.node].later(0, self.workers[task.node].sync)
+
+    def replace_leader(self, after_s):
+        self.leader.leading = False
+        self.clock.later(after_s, self._elect)
+
+    def runs(self):
+        workers = [worker for worker in self.workers.values() if worker.alive]
+        return [run for worker in workers for attempt in worker.attempts.values() for run in attempt.runs.values()]
+
+    def _elect(self):
+        self.leader = Leader(self)
+        self.leader.start()
+
+    def _boot(self, name):
+        if name in self.workers:
+            self.workers[name].kill()
+        self.workers[name] = Worker(self, name, f"{name}.{next(self._incarnations)}", self._machines[name])
+
+    def _submit(self, job_id, work):
+        latest = [kept[-1].path for other in self.work if (kept := self.audit.checkpoints.kept(other))]
+        start_from = self.clock.random.choice(latest) if latest and work.starts_from_another else None
+        self.tell(events.Submitted(Job(job_id, work.spec(start_from), "s3://b", "s3://b", f"s3://b/{job_id}", 0.0)))
+
+    def _all_finished(self):
+        return len(self.audit.finished) == len(self.work)
+
+    def _calm(self):
+        self.clock.turbulence, self.leader.doom = 0.0, None
+        for job_id, work in self.work.items():
+            self.tell(events.Requested(job_id, "resume" if work.fits(self._scenario.machines) else "cancel"))
+
+    def _inject(self, fault):
+        def pick(candidates):
+            return candidates[fault.target % len(candidates) :][:1] if candidates else []
+
+        until = self.clock.now + fault.lasts_s
+        running = [run for run in self.runs() if run.state == "running" and not run.interrupted]
+        match fault.kind:
+            case "crash before commit" | "crash before send":
+                self.leader.doom = fault.kind, fault.lasts_s
+            case "depose leader":
+                if self.leader.leading:
+                    self.replace_leader(fault.lasts_s)
+            case "fail rank" | "fail setup":
+                for run in pick(running):
+                    run.crash(Failure("process" if fault.kind == "fail rank" else "setup", "ValueError", "x"), own=True)
+            case "stall rank" | "hang rank":
+                for run in pick([run for run in running if run.attempt.plan.attempt.role == "gang"]):
+                    run.stall(fault.lasts_s, fatal=fault.kind == "hang rank")
+            case "storage outage":
+                self.storage.failing_until = until
+            case "slow storage":
+                self.storage.slow_until = until
+            case "damage checkpoint":
+                # Damage shows only at the next resume, so one is brought about.
+                for run in pick([run for run in running if self.audit.checkpoints.kept(run.attempt.plan.job_id)]):
+                    self.storage.damaged.add(self.audit.checkpoints.kept(run.attempt.plan.job_id)[-1].id)
+                    run.crash(Failure("process", "ValueError", "x"), own=True)
+            case "cancel" | "pause" | "resume":
+                for job_id in pick([job_id for job_id in self.work if job_id not in self.audit.finished]):
+                    self.tell(events.Requested(job_id, fault.kind))
+                    if fault.kind == "pause":
+                        self.clock.at(until, self.tell, events.Requested(job_id, "resume"))
+            case _:
+                self._harm(*pick(list(self.workers.values())), fault, until)
+
+    def _harm(self, worker, fault, until):
+        match fault.kind:
+            case "kill node":
+                worker.kill()
+                self.clock.at(until, self._boot, worker.name)
+            case "restart node":
+                self._boot(worker.name)
+            case "stop node":
+                worker.later(0, worker.leave)
+                self.clock.at(until, self._boot, worker.name)
+            case "freeze node":
+                worker.frozen_until = until
+            case "cut node off":
+                worker.cut_off_until = until
+            case "deafen node":
+                worker.deaf_until = until
+            case "replay events":
+                worker.later(0, worker.replay, 1 + 3 * fault.target)

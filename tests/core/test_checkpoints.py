@@ -1,0 +1,246 @@
+"""When ranks' parts become a checkpoint, and when they never do."""
+
+import pytest
+
+from fleet.model import commands, events, layout, limits
+from tests.core.harness import kept
+
+
+@pytest.fixture
+def job(core):
+    """Rank 0 on node a, rank 1 on node b."""
+    core.node("a")
+    core.node("b")
+    return core.submit(workers=2, placement="SPREAD", max_failures=1)
+
+
+def contents(manifest):
+    return {file.path: file.sha256 for file in manifest.files}
+
+
+def assert_refused(core, job, why):
+    assert why in job.warnings[-1]
+    assert "fleet.train.log()" in job.warnings[-1]
+    assert job.warnings[-1] in core.notes(job)
+
+
+def test_a_checkpoint_is_the_union_of_the_ranks_files_with_rank_0s_metrics(core, job):
+    core.save(job, 1, 1, {"config": "same", "b": "B"})
+    manifest = core.manifests[core.save(job, 0, 1, {"config": "same", "a": "A"})]
+    assert contents(manifest) == {"config": "same", "a": "A", "b": "B"}
+    assert (manifest.metrics, job.warnings) == ('{"rank": 0}', [])
+
+
+def test_for_one_path_the_lowest_rank_wins_with_one_warning(core, job):
+    for index in (1, 2):
+        core.save(job, 1, index, {"model": "rank 1's"})
+        assert contents(core.manifests[core.save(job, 0, index, {"model": "rank 0's"})]) == {"model": "rank 0's"}
+    assert job.warnings == ["ranks wrote different contents to model; the lowest rank's are kept"]
+
+
+def test_a_checkpoint_waits_until_every_rank_has_passed_its_report(core, job):
+    core.rank(job, events.RankPassed, 1, 2)
+    core.save(job, 0, 3)
+    assert (kept(job), job.attempt.order.watch) == ([], 3)
+    core.rank(job, events.RankPassed, 1, 3)
+    assert kept(job) == [3]
+
+
+def test_a_checkpoint_counts_only_once_its_files_and_then_its_manifest_are_stored(core, job):
+    core.storage_answers = False
+    checkpoint_id = core.report(job, 1, 1)
+    core.save(job, 0, 1)
+    core.exit(job)
+    assert core.seen(commands.Publish) == []
+    core.upload(job, 1, checkpoint_id)
+    assert (len(core.seen(commands.Publish)), kept(job), job.state) == (1, [], "running")
+    core.tell(events.Published(job.id, checkpoint_id))
+    assert (kept(job), job.state) == ([1], "succeeded")
+
+
+def test_a_checkpoint_without_rank_0_is_refused(core, job):
+    core.save(job, 1, 1)
+    core.rank(job, events.RankPassed, 0, 1)
+    assert kept(job) == []
+    assert_refused(core, job, "no files from rank 0")
+
+
+@pytest.mark.parametrize("complete", [False, True])
+def test_an_empty_folder_is_no_checkpoint(core, job, complete):
+    core.rank(job, events.RankPassed, 1, 1)
+    core.save(job, 0, 1, {}, complete=complete)
+    assert kept(job) == []
+    assert_refused(core, job, "no files from rank 0")
+
+
+@pytest.mark.parametrize("still_uploading", [False, True])
+def test_a_checkpoint_that_lacks_an_earlier_contributor_is_refused(core, job, still_uploading):
+    core.save(job, 0, 1)
+    (core.report if still_uploading else core.save)(job, 1, 1)
+    core.save(job, 0, 2)
+    core.rank(job, events.RankPassed, 1, 2)
+    assert 2 not in kept(job)
+    assert_refused(core, job, "rank 1 contributed to earlier checkpoints but not to this one")
+
+
+def test_parts_whose_checkpoint_counts_differ_are_refused(core, job):
+    core.save(job, 0, 1)
+    core.save(job, 0, 2)
+    core.save(job, 1, 2)
+    assert kept(job) == [1]
+    assert_refused(core, job, "rank 0 has reported 2 checkpoints and rank 1 1")
+
+
+def test_a_checkpoint_that_names_an_absent_shard_is_refused(core, job):
+    core.save(job, 0, 1, requires=["shard1", "shard2"])
+    core.save(job, 1, 1)
+    assert kept(job) == []
+    assert_refused(core, job, "it names shard2, which no rank supplied")
+
+
+def test_a_report_that_another_rank_never_makes_is_refused_at_the_end(core, job):
+    core.rank(job, events.RankPassed, 1, 1)
+    core.save(job, 0, 2)
+    core.exit(job)
+    assert (job.state, kept(job)) == ("succeeded", [])
+    assert_refused(core, job, "rank 1 never made that report")
+
+
+def test_the_user_is_told_when_checkpoints_pile_up_behind_a_rank(core, job):
+    core.rank(job, events.RankPassed, 1, 1)
+    for index in range(2, 110):
+        core.save(job, 0, index)
+    assert_refused(core, job, "checkpoints are waiting for rank 1 to report")
+
+
+def test_a_refused_checkpoints_files_stay_until_the_next_checkpoint(core, job):
+    core.save(job, 0, 1, requires=["absent"])
+    refused = core.save(job, 1, 1)
+    assert core.seen(commands.Discard) == []
+    core.save(job, 0, 2)
+    core.save(job, 1, 2)
+    assert [discard.checkpoint_id for discard in core.seen(commands.Discard)] == [refused]
+
+
+def test_a_complete_checkpoint_is_committed_without_the_other_ranks(core, job):
+    assert core.manifests[core.save(job, 1, 4, complete=True)].ranks == [1]
+
+
+def test_rank_0_alone_counts_after_two_checkpoints_and_a_wait(core, job):
+    core.save(job, 0, 1)
+    core.wait(10 * limits.SOLO_WAIT_S)
+    core.save(job, 0, 2)
+    core.wait(limits.SOLO_WAIT_S - 1)
+    assert kept(job) == []
+    core.wait(1)
+    core.save(job, 0, 3)
+    assert kept(job) == [1, 2, 3]
+
+
+@pytest.mark.parametrize(("saves", "committed"), [(1, []), (2, [1, 2])])
+def test_rank_0_alone_counts_when_its_attempt_fails_only_if_it_has_reported_two(core, job, saves, committed):
+    for index in range(saves):
+        core.save(job, 0, index + 1)
+    core.crash(job)
+    assert (kept(job), job.attempt.number) == (committed, 2)
+
+
+def test_rank_0s_only_checkpoint_counts_when_the_job_succeeds(core, job):
+    core.save(job, 0, 1)
+    core.exit(job)
+    assert (job.state, kept(job)) == ("succeeded", [1])
+
+
+def test_rank_0_is_not_alone_once_another_rank_has_reported(core, job):
+    core.save(job, 0, 2)
+    core.save(job, 0, 3)
+    core.rank(job, events.RankPassed, 1, 1)
+    core.wait(2 * limits.SOLO_WAIT_S)
+    core.crash(job)
+    assert kept(job) == []
+
+
+def test_a_new_leader_hears_the_other_ranks_before_it_counts_rank_0_alone(core, job):
+    core.save(job, 0, 1)
+    core.save(job, 0, 2)
+    core.now += 2 * limits.SOLO_WAIT_S
+    core.tell(events.TookOver(), drained=False)
+    assert core.manifests[core.save(job, 1, 1)].ranks == [0, 1]
+
+
+def test_a_late_part_cannot_destroy_the_checkpoint_that_rank_0_committed_alone(core, job):
+    core.save(job, 0, 1)
+    core.save(job, 0, 2)
+    core.wait(limits.SOLO_WAIT_S)
+    core.save(job, 1, 1)
+    core.save(job, 1, 2)
+    assert (kept(job), core.seen(commands.Discard), job.refused) == ([1, 2], [], None)
+    assert_refused(core, job, "rank 1 began to report after")
+
+
+def test_the_latest_checkpoint_is_rank_0s_latest_whichever_node_is_heard_first(core, job):
+    core.save(job, 1, 2)
+    core.save(job, 0, 1, complete=True)
+    core.save(job, 0, 2)
+    assert kept(job) == [1, 2]
+
+
+def test_the_folders_last_snapshot_counts_though_rank_0_exited_before_its_neighbour(core):
+    core.node("a")
+    job = core.submit(workers=2)
+    core.exit(job, 0)
+    core.save(job, 0, 0, complete=True, suffix=layout.SNAPSHOT)
+    core.exit(job, 1)
+    assert (job.state, len(job.checkpoints)) == ("succeeded", 1)
+
+
+def test_the_next_attempt_waits_for_what_was_handed_over_and_resumes_from_it(core, job):
+    checkpoint_id = core.report(job, 0, 1, complete=True)
+    core.crash(job)
+    assert job.reason == "storing its last checkpoints"
+    core.upload(job, 0, checkpoint_id)
+    assert job.attempt.resume_from.id == checkpoint_id
+
+
+def test_an_upload_that_outlasts_the_deadline_never_commits(core, job):
+    stale, checkpoint_id = job.attempt, core.report(job, 0, 1, complete=True)
+    core.crash(job)
+    core.wait(core.state.due[job.id] - core.now)
+    core.upload(job, 0, checkpoint_id, attempt=stale)
+    assert (job.attempt.number, core.manifests) == (2, {})
+    assert "did not finish in time" in job.warnings[-1]
+
+
+def test_a_thawed_node_cannot_complete_the_upload_that_it_was_lost_in(core, job):
+    checkpoint_id = core.report(job, 1, 1)
+    core.lose("b")
+    core.upload(job, 1, checkpoint_id, {})
+    core.save(job, 0, 1)
+    assert core.seen(commands.Publish) == []
+
+
+def test_a_failed_upload_is_told_and_leaves_the_previous_checkpoint_good(core, job):
+    core.save(job, 0, 1, complete=True)
+    core.save(job, 0, 2, complete=True, error="the disk is full")
+    assert (kept(job), job.state) == ([1], "running")
+    assert "the disk is full" in job.warnings[-1]
+
+
+@pytest.mark.parametrize(("errors", "state"), [(("denied", None), "succeeded"), ((None, "denied"), "failed")])
+@pytest.mark.parametrize("order", [(0, 1), (1, 0)])
+def test_a_job_fails_only_if_its_last_checkpoint_could_not_be_stored(core, job, errors, state, order):
+    core.storage_answers = False
+    ids = [core.save(job, 0, index, complete=True) for index in (1, 2)]
+    core.storage_answers = True
+    core.tell(*(events.Published(job.id, ids[position], errors[position]) for position in order))
+    core.exit(job)
+    assert job.state == state
+
+
+def test_a_new_leader_repeats_an_unanswered_publish_and_commits_it_once(core, job):
+    core.storage_answers = False
+    checkpoint_id = core.save(job, 0, 1, complete=True)
+    core.storage_answers = True
+    core.tell(events.TookOver())
+    core.tell(events.Published(job.id, checkpoint_id))
+    assert (len(core.seen(commands.Remember)), list(core.manifests)) == (1, [checkpoint_id])

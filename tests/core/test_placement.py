@@ -1,0 +1,114 @@
+"""Which nodes and GPUs a gang gets."""
+
+import pytest
+
+from fleet.model import commands, limits
+from tests.core.harness import nodes_of
+
+
+def cards_of(job):
+    return [rank.gpus for rank in job.attempt.ranks]
+
+
+def test_pack_takes_the_tightest_node_that_holds_the_whole_gang(core):
+    for name, cpus in (("large", 8), ("snug", 3), ("small", 2)):
+        core.node(name, cpus)
+    assert nodes_of(core.submit(workers=3)) == ["snug"] * 3
+
+
+def test_pack_spills_over_as_few_nodes_as_it_can(core):
+    for name, cpus in (("a", 1), ("b", 3), ("c", 2)):
+        core.node(name, cpus)
+    assert nodes_of(core.submit(workers=5)) == ["b", "b", "b", "c", "c"]
+
+
+def test_spread_uses_every_node_and_keeps_each_nodes_ranks_consecutive(core):
+    core.node("a", 4)
+    core.node("b", 4)
+    assert nodes_of(core.submit(workers=4, placement="SPREAD")) == ["a", "a", "b", "b"]
+
+
+@pytest.mark.parametrize(("placement", "nodes"), [("STRICT_PACK", ["c", "c", "c"]), ("STRICT_SPREAD", ["a", "b", "c"])])
+def test_a_strict_placement_waits_rather_than_bend(core, placement, nodes):
+    core.node("a")
+    core.node("b")
+    job = core.submit(workers=3, placement=placement)
+    assert job.state == "queued"
+    assert f"with {placement}" in job.reason
+    core.node("c", 3)
+    assert nodes_of(job) == nodes
+
+
+def test_a_gang_that_does_not_fit_reserves_and_sends_nothing(core):
+    node = core.node("a", 2)
+    core.submit(workers=3)
+    assert node.used == {}
+    assert core.seen(commands.StartRank) == []
+
+
+def test_whole_gpus_are_never_shared(core):
+    core.node("a", 8, gpus=5)
+    assert cards_of(core.submit(workers=2, gpus_per_worker=2)) == [[0, 1], [2, 3]]
+    assert core.submit(gpus_per_worker=2).state == "queued"
+
+
+def test_fractions_fill_one_gpu_so_that_whole_ones_stay_free(core):
+    core.node("a", 8, gpus=2)
+    assert [cards_of(core.submit(gpus_per_worker=1 / 3)) for _ in range(3)] == [[[0]]] * 3
+    assert cards_of(core.submit(gpus_per_worker=1)) == [[1]]
+
+
+def test_a_gangs_own_ranks_share_a_gpu_only_as_a_last_resort(core):
+    core.node("a", 8, gpus=2)
+    assert cards_of(core.submit(workers=3, gpus_per_worker=0.5)) == [[0], [1], [0]]
+
+
+def test_a_fraction_is_never_pieced_together_from_two_gpus(core):
+    core.node("a", 8, gpus=2)
+    core.submit(workers=2, gpus_per_worker=0.6)
+    assert core.submit(gpus_per_worker=0.6).state == "queued"
+
+
+@pytest.mark.parametrize(
+    ("supply", "demand"),
+    [
+        ({"licence": 1}, {"resources_per_worker": {"licence": 1}}),
+        ({"memory": 3 * limits.GIB}, {"memory_per_worker": "2GiB"}),
+    ],
+)
+def test_custom_resources_and_memory_are_booked_and_given_back(core, supply, demand):
+    core.node("a", 8)
+    core.node("b", 8, custom=supply)
+    first, second = core.submit(**demand), core.submit(**demand)
+    assert (nodes_of(first), second.state) == (["b"], "queued")
+    core.exit(first)
+    assert nodes_of(second) == ["b"]
+
+
+def test_a_label_selector_must_match_in_full(core):
+    core.node("a", labels={"zone": "east"})
+    core.node("b", labels={"zone": "east", "disk": "ssd"})
+    assert nodes_of(core.submit(label_selector={"zone": "east", "disk": "ssd"})) == ["b"]
+    assert "on nodes labelled zone=west" in core.submit(label_selector={"zone": "west"}).reason
+
+
+def test_a_node_with_a_problem_gets_no_work_until_it_recovers(core):
+    core.node("a", problem="its Celery consumer is taking no tasks")
+    job = core.submit()
+    assert job.state == "queued"
+    core.node("a")
+    assert job.state == "running"
+
+
+def test_a_stretching_node_takes_an_oversized_gang_only_when_idle(core):
+    core.node("local", 2, stretch=True)
+    small, large = core.submit(), core.submit(workers=4)
+    assert large.state == "queued"
+    core.exit(small)
+    assert nodes_of(large) == ["local"] * 4
+
+
+def test_ranks_that_ask_for_nothing_are_still_limited_on_each_node(core):
+    core.node("a")
+    assert core.submit(workers=limits.TASKS_PER_NODE, cpus_per_worker=0).state == "running"
+    assert core.submit(cpus_per_worker=0).state == "queued"

@@ -1,0 +1,19 @@
+"""The real core in a simulated fleet. Every run tries the same scenarios. For many new ones:
+
+pytest tests/core/test_simulation.py --hypothesis-profile=long
+"""
+
+import pytest
+from hypothesis import given, settings
+
+from tests.core.simulator.scenario import scenarios
+from tests.core.simulator.world import World
+
+_LONG = settings.get_current_profile_name() == "long"
+
+
+@pytest.mark.timeout(0 if _LONG else 240)
+@settings(settings.get_profile("long" if _LONG else "seeded"))
+@given(scenarios)
+def test_invariants_hold_under_any_faults_and_all_work_ends(scenario):
+    World(scenario).run()
