@@ -8,6 +8,7 @@ from typing import Any
 from celery import signals
 from celery.concurrency import thread
 from celery.exceptions import Ignore
+from celery.worker import consumer
 
 from fleet.model import layout, limits
 from fleet.store import broker
@@ -31,6 +32,14 @@ class Pool(thread.TaskPool):  # type: ignore[misc]
         return result
 
 
+class Reconnecting(consumer.Consumer):  # type: ignore[misc]
+    """Celery backs off to half a minute, which would leave the node deaf for that long after an outage."""
+
+    def ensure_connected(self, conn: Any) -> Any:
+        conn.ensure_connection(interval_start=0.1, interval_step=0.1, interval_max=0.5)
+        return super().ensure_connected(conn)
+
+
 class Consumer(threading.Thread):
     def __init__(self, agent: Agent) -> None:
         super().__init__(name="celery", daemon=True)
@@ -48,6 +57,7 @@ class Consumer(threading.Thread):
             hostname=f"fleet@{agent.node.name}",
             queues=[layout.node_queue(agent.node.name)],
             pool_cls=Pool,
+            consumer_cls=Reconnecting,
             # Room for every rank, for drivers, and for duplicates on their way to being ignored.
             concurrency=limits.TASKS_PER_NODE * 4,
             without_mingle=True,

@@ -1,4 +1,4 @@
-"""`wait`, `cancel`, `pause` and `resume`."""
+"""`wait`, `cancel`, `pause`, `resume` and `recover`."""
 
 import contextlib
 import sys
@@ -10,6 +10,7 @@ import typer
 import fleet
 from fleet.cli.common import JobId
 from fleet.client import text
+from fleet.model.errors import FleetError
 
 _CONFIRM_S = 10.0
 _TIMED_OUT = 124
@@ -48,6 +49,32 @@ def resume(job_id: JobId) -> None:
     job = fleet.get_job(job_id)
     job.resume()
     _confirm(job, "resume", lambda state: state != "paused")
+
+
+def recover(
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what would be done.")] = False,
+) -> None:
+    """After the loss of Redis, list finished jobs again and resume unfinished ones, from storage."""
+    from fleet.client import connection
+    from fleet.store import recovery
+
+    current, finished, failed = connection.current(), 0, False
+    with current.using() as redis:
+        storage = current.storage()
+        for record in recovery.missing(redis, storage):
+            try:
+                if not dry_run:
+                    recovery.restore(redis, storage, record)
+            except (FleetError, ValueError) as error:
+                print(text.plain(f"could not recover {record['id']}: {error}"), file=sys.stderr)
+                failed = True
+                continue
+            if record["finished_at"] is None:
+                print(text.plain(f"{'would take up' if dry_run else 'took up'} {record['id']} ({record['state']})"))
+            else:
+                finished += 1
+    print(f"finished jobs {'to list' if dry_run else 'listed'} again, from {storage.url}: {finished}")
+    raise typer.Exit(failed)
 
 
 def _confirm(job: "fleet.Job", action: str, done: Callable[[str], bool]) -> None:

@@ -2,12 +2,13 @@
 
 import threading
 import time
+from collections import deque
 from typing import Any
 
 import redis
 import structlog
 
-from fleet.model import limits
+from fleet.model import commands, events, limits
 from fleet.model.errors import FleetError
 from fleet.store import archive, keys
 from fleet.store.storage import Storage
@@ -27,9 +28,13 @@ class Archivist(threading.Thread):
         self._bell = threading.Event()
         self._due: dict[str, float] = {}
         self._failed: set[str] = set()
+        self._soon: deque[str] = deque()
 
-    def hurry(self, finished: list[str]) -> None:
-        if finished:
+    def notice(self, batch: list[events.Event], decision: commands.Decision) -> None:
+        """A new attempt, a cancel or a pause is stored within a second, so that `fleet recover` knows of it."""
+        self._soon.extend(event.job_id for event in batch if isinstance(event, events.Requested))
+        self._soon.extend(write.plan.job_id for write in decision.writes if isinstance(write, commands.Open))
+        if any(job.finished_at is not None for job in decision.jobs.values()):
             self._bell.set()
 
     def finish(self) -> None:
@@ -48,11 +53,12 @@ class Archivist(threading.Thread):
             self._bell.clear()
 
     def _round(self, *, everything: bool) -> None:
+        soon = {self._soon.popleft() for _ in range(len(self._soon))}
         backlog, now = archive.backlog(self._redis), time.monotonic()
         live = self._redis.smismember(keys.LIVE, list(backlog)) if backlog else []
         self._due = {job_id: self._due.get(job_id, now + _EVERY_S) for job_id in backlog}
         for (job_id, size), unfinished in zip(backlog.items(), live, strict=True):
-            urgent = (size >= _OR_BYTES or not unfinished) and job_id not in self._failed
+            urgent = (size >= _OR_BYTES or not unfinished or job_id in soon) and job_id not in self._failed
             if everything or urgent or now >= self._due[job_id]:
                 self._save(job_id)
 

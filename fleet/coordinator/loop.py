@@ -11,6 +11,7 @@ from fleet.coordinator.archivist import Archivist
 from fleet.coordinator.dispatch import Dispatcher
 from fleet.coordinator.intake import Intake
 from fleet.coordinator.liveness import Liveness
+from fleet.coordinator.restorer import Restorer
 from fleet.core import decide
 from fleet.model import codec, commands, events
 from fleet.model.commands import Decision
@@ -36,11 +37,13 @@ class Term:
         self._epoch: float = seconds + microseconds / 1e6 - time.monotonic()
         self._over = threading.Event()
         self._archivist = Archivist(redis, storage, self._over)
+        self._restorer = Restorer(redis, storage, self._over)
 
     def run(self, stopping: threading.Event) -> None:
         config = {"version": FORMAT_VERSION, "storage": self._storage.url, "node_timeout_s": self._timeout_s}
         self._redis.hset(keys.CONFIG, mapping=config)
         self._archivist.start()
+        self._restorer.start()
         Intake(self._redis, self._storage, self._over).start()
         try:
             self._lead(stopping)
@@ -54,16 +57,17 @@ class Term:
         self._step([events.TookOver()], drained=False)
         next_round = 0.0
         while True:
-            last = stopping.is_set()
+            last, placing = stopping.is_set(), self._restorer.looked
             batch: list[events.Event] = []
             if self._now() >= next_round:
                 self._ledger.check()
                 batch += liveness.lost(self._state)
                 next_round = self._now() + period_s
-            wake_at = 0.0 if batch or last or self._state.replan else min([next_round, *self._state.due.values()])
+            at_once = batch or last or (placing and self._state.replan)
+            wake_at = 0.0 if at_once else min([next_round, *self._state.due.values()])
             entries, drained = self._ledger.take(wake_at - self._now())
             batch += filter(None, map(_decode, entries))
-            self._step(batch, drained=drained and not last)
+            self._step(batch, drained=drained and placing and not last)
             if last:
                 return
 
@@ -74,7 +78,7 @@ class Term:
         if batch or decision.jobs:
             self._ledger.commit(decision)
             self._dispatcher.send(decision.sends)
-            self._archivist.hurry([job.id for job in decision.jobs.values() if job.finished_at is not None])
+            self._archivist.notice(batch, decision)
             _log(batch, decision)
 
     def _now(self) -> float:

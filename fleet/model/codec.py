@@ -29,6 +29,10 @@ def decode(kind: type[T], data: bytes) -> T:
     return cast(T, _adapter(cast(type, kind)).validate_json(data))
 
 
+def from_document(kind: type[T], document: object) -> T:
+    return cast(T, _adapter(cast(type, kind)).validate_python(document))
+
+
 def encode_record(job: Job) -> bytes:
     return _adapter(Job).dump_json(job, exclude={"checkpoints"})
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-from fleet.model.state import Failure, File, Job, NodeInfo, Part, Stack
+from fleet.model.state import Committed, Failure, File, Job, NodeInfo, Part, Stack
 
 
 @dataclass(slots=True, frozen=True)
@@ -125,6 +125,15 @@ class Troubled:
 
 
 @dataclass(slots=True, frozen=True)
+class Found:
+    """What storage holds of a job, after a restart of Redis that may have lost its last writes."""
+
+    job_id: str
+    checkpoints: list[Committed]
+    attempts_seen: int
+
+
+@dataclass(slots=True, frozen=True)
 class TookOver:
     """A coordinator has become the leader. Its predecessor's commands may never have been sent."""
 
@@ -154,6 +163,7 @@ Event = (
     | Published
     | Discarded
     | Troubled
+    | Found
     | TookOver
     | Tick
 )

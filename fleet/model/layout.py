@@ -7,6 +7,7 @@ from urllib.parse import quote
 Feed = Literal["log", "results"]
 FEEDS: tuple[Feed, ...] = ("log", "results")
 
+UNFINISHED = "unfinished"
 SNAPSHOT = ".folder"
 """Ends the id of a checkpoint that was made from a plain script's FLEET_CHECKPOINT_DIR."""
 
@@ -34,6 +35,11 @@ def blob(digest: str) -> str:
 
 def job(job_id: str, *parts: str) -> str:
     return join("jobs", segment(job_id), *parts)
+
+
+def unfinished(fleet_id: str, job_id: str | None = None) -> str:
+    """An empty object for each job that a fleet has yet to finish, so that none need be searched for."""
+    return join(UNFINISHED, fleet_id, *([] if job_id is None else [segment(job_id)]))
 
 
 def outputs(job_id: str, attempt: int, node_rank: int) -> str:

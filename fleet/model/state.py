@@ -228,6 +228,10 @@ class Job:
     checkpoints: list[Committed] = field(default_factory=list)
     """Oldest first. Stored beside the record, so that a commit costs the same however many there are."""
     next_checkpoint: int = 0
+    found: list[Committed] = field(default_factory=list)
+    """Commits that storage has and Redis lost. The next attempt takes them into account."""
+    attempts_seen: int = 0
+    """The last attempt that storage knows of, which can be later than the last that Redis does."""
     refused: str | None = None
     """The newest checkpoint that did not line up. Its files are kept until a newer one replaces it."""
     damaged: list[Committed] = field(default_factory=list)

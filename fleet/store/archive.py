@@ -4,7 +4,7 @@ from typing import Any
 
 from fleet.model import layout, limits
 from fleet.model.errors import StorageError
-from fleet.store import documents, feeds, keys, manifests
+from fleet.store import documents, feeds, inbox, keys, manifests
 from fleet.store.documents import Document
 from fleet.store.history import FINAL_RECORD, FINISHED, LIVE_RECORD
 from fleet.store.storage import Storage, open_storage
@@ -41,6 +41,7 @@ def save(redis: Any, storage: Storage, job_id: str) -> None:
             # The job's own storage being closed to us must not cost it its history.
             _copy(redis, storage, [], record, data)
         if finished:
+            storage.delete(layout.unfinished(inbox.fleet_id(redis), job_id))
             _retire(redis, job_id)
     redis.eval(_SETTLE, 1, keys.UNARCHIVED, job_id, size or 0, keys.wake(job_id))
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import time
 from typing import Any
 
@@ -43,6 +44,11 @@ def send(redis: Any, event: Event) -> None:
 def request(redis: Any, event: Requested) -> None:
     """The job counts as active until the coordinator has answered, so that a local fleet stays up for it."""
     redis.eval(_REQUEST, 3, keys.EVENTS, keys.LIVE, keys.ACTIVE, event.job_id, codec.encode_event(event))
+
+
+def fleet_id(redis: Any) -> str:
+    made = redis.pipeline().setnx(keys.IDENTITY, os.urandom(8).hex()).get(keys.IDENTITY).execute()
+    return str(made[1].decode())
 
 
 def known(redis: Any, storage: Storage, job_id: str) -> bool:
@@ -87,8 +93,8 @@ def committed(job: Job) -> list[Committed]:
     ]
 
 
-def enter(redis: Any, job: Job, story: str, archived: tuple[int, int] = (0, 0)) -> bytes | None:
-    """Put a job into Redis, its feeds continuing after `archived`. Returns the job in its way, if any."""
+def enter(redis: Any, job: Job, story: str, archived: tuple[int, int] = (0, 0)) -> None:
+    """Put a job into Redis, its feeds continuing after `archived`, unless another holds its named run."""
     holder: bytes | None = redis.register_script(_SUBMIT)(
         keys=[
             *(keys.record(job.id), keys.RUNS, keys.JOBS, keys.ACTIVE, keys.EVENTS),
@@ -103,15 +109,18 @@ def enter(redis: Any, job: Job, story: str, archived: tuple[int, int] = (0, 0)) 
             *(length + 1 for length in archived),
         ],
     )
-    return holder
+    _refuse_if_held(job, holder)
 
 
 def _accept(redis: Any, storage: Storage, job: Job, story: str) -> None:
-    storage.put(layout.job(job.id, SUBMITTED_RECORD), codec.encode_record(job))
+    mark = layout.unfinished(fleet_id(redis), job.id)
+    objects = {layout.job(job.id, SUBMITTED_RECORD): codec.encode_record(job), mark: b""}
     try:
-        _refuse_if_held(job, enter(redis, job, story))
+        manifests.in_parallel(lambda key: storage.put(key, objects[key]), objects)
+        enter(redis, job, story)
     except BaseException:
         with contextlib.suppress(StorageError):
+            storage.delete(mark)
             storage.delete_folder(layout.job(job.id))
         raise
 
