@@ -1,0 +1,26 @@
+# One image for the coordinator, the workers and Flower. Build it from the checkout's root:
+#   docker build -f infra/Dockerfile -t fleet .
+# Jobs run in the worker's interpreter, so add their packages in an image that starts from this one.
+ARG PYTHON_VERSION=3.11
+FROM python:${PYTHON_VERSION}-slim
+
+ENV PIP_NO_CACHE_DIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1 PIP_ROOT_USER_ACTION=ignore PYTHONUNBUFFERED=1
+
+# A layer of its own, since it takes gigabytes. Its Linux wheels bring CUDA, so GPU workers need no other base.
+ARG TORCH_VERSION=2.13.0
+RUN pip install "torch==${TORCH_VERSION}"
+
+COPY pyproject.toml README.md /tmp/source/
+COPY fleet /tmp/source/fleet
+COPY workers /tmp/source/workers
+RUN pip install "/tmp/source[flower]" && rm -r /tmp/source
+COPY --chmod=755 infra/*.py /opt/fleet/
+
+RUN useradd --create-home --uid 10001 fleet && install -d -o fleet -g fleet /var/lib/fleet
+USER 10001
+WORKDIR /home/fleet
+ENV FLEET_HOME=/var/lib/fleet
+# Checkpoints are staged and cached here, which the container's layered file system would slow down.
+VOLUME /var/lib/fleet
+
+CMD ["fleet", "worker"]
