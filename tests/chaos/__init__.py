@@ -1,0 +1,1 @@
+"""Seeded faults against a real fleet whose nodes are in separate network namespaces. Run by `make chaos`."""
