@@ -14,7 +14,9 @@ class AttemptRun:
         self.closed = False
         self.preparing = True
         self.blame = None
-        worker.later(worker.world.storage.latency(), self._prepared)
+        # One node may have the resume point in its cache while another downloads it.
+        download_s = worker.world.clock.random.choice((0, 0, 8)) if plan.attempt.resume_from else 0
+        worker.later(worker.world.storage.latency() + download_s, self._prepared)
 
     def claim(self, rank):
         run = self.runs.get(rank)

@@ -18,6 +18,7 @@ class Audit:
         self._held = {}
         self._cancelled = set()
         self._open = {}
+        self._hosts = defaultdict(set)
         self._started = set()
         self._own = defaultdict(set)
 
@@ -30,7 +31,7 @@ class Audit:
 
     def step(self, batch, decision, state):
         self._note_requests(batch)
-        self._attempts(decision)
+        self._attempts(decision, state)
         self._bookings(state)
         self._exits(state)
         for job in decision.jobs.values():
@@ -61,14 +62,20 @@ class Audit:
                 if event.action == "cancel":
                     self._cancelled.add(event.job_id)
 
-    def _attempts(self, decision):
+    def _attempts(self, decision, state):
         for write in decision.writes:
             if isinstance(write, commands.Close):
                 del self._open[write.token]
+            elif isinstance(write, commands.Dismiss):
+                self._hosts[write.incarnation].clear()
+            elif isinstance(write, commands.Instruct):
+                assert write.token in self._hosts[write.incarnation], "a node was given an attempt that is not its own"
             elif isinstance(write, commands.Open):
                 plan, attempt = write.plan, write.plan.attempt
                 assert (plan.job_id, attempt.role) not in self._open.values(), "a job has two open attempts"
                 self._open[attempt.token] = plan.job_id, attempt.role
+                for rank in attempt.ranks:
+                    self._hosts[state.nodes[rank.node].info.incarnation].add(attempt.token)
                 if attempt.role == "gang":
                     assert plan.job_id not in self._cancelled, "a cancelled job started"
                     assert not self._held[plan.job_id], "a paused job started"

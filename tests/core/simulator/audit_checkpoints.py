@@ -68,11 +68,14 @@ class CheckpointAudit:
             assert sum(c.path not in starts for c in kept.values()) <= job.spec.keep_checkpoints + 1
         if job.state == "succeeded":
             assert all(checkpoint.path in starts for checkpoint in job.damaged), "a damaged checkpoint was left"
-            token = job.attempts[-1].token
-            made = [name for name, reported in self._reported.items() if reported.token == token]
-            if made and self._world.work[job.id].style in ALIGNED:
-                last = max(made, key=lambda name: self._reported[name].position)
-                assert [last] == [c.id for c in self.kept(job.id)[-1:]], "a job succeeded without its last checkpoint"
+        token = job.attempts[-1].token if job.attempts else None
+        made = [name for name, reported in self._reported.items() if reported.token == token]
+        if made and self._world.work[job.id].style in ALIGNED:
+            last = max(made, key=lambda name: self._reported[name].position)
+            if [last] == [checkpoint.id for checkpoint in self.kept(job.id)[-1:]]:
+                assert not job.error or job.error.type != "StorageError", "a job failed though its work is safe"
+            else:
+                assert job.state != "succeeded", "a job succeeded without its last checkpoint"
 
     def _publish(self, job, manifest):
         reported = self._reported[manifest.id]

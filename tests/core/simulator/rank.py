@@ -14,6 +14,7 @@ class RankRun:
         self._worker, self._world = attempt.worker, attempt.worker.world
         self._random = self._world.clock.random
         self.uploads = Uploads(self)
+        self._pace = self._random.choice((0.3, 1, 1))
         self.state = "unclaimed"
         self.reports = self._told = self._steps = 0
         self.exit_code = None
@@ -85,7 +86,7 @@ class RankRun:
             self.tell(events.RankRevived)
 
     def _step_s(self):
-        return self.attempt.work.step_s * self._random.uniform(0.5, 1.5)
+        return self.attempt.work.step_s * self._pace * self._random.uniform(0.5, 1.5)
 
     def _step(self):
         if self.state != "running" or self.failed or self.interrupted:

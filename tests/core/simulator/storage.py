@@ -18,7 +18,8 @@ class Storage:
 
     def error(self):
         """What a request that ends now fails with, once its own retries are spent."""
-        return "503 Slow Down" if self._clock.now < self.failing_until and self._clock.random.random() < 0.7 else None
+        chance = 0.7 if self._clock.now < self.failing_until else self._clock.turbulence / 3
+        return "503 Slow Down" if self._clock.random.random() < chance else None
 
     def publish(self, manifest):
         self.manifests[manifest.id] = manifest

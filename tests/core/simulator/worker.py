@@ -108,7 +108,7 @@ class Worker:
         count = self._clock.random.randint(1, len(self._spool)) if self._clock.mishap() else len(self._spool)
         batch, self._spool = self._spool[:count], self._spool[count:]
         self._sent += batch
-        self.replay(count)
+        self.replay(count + 6 * self._clock.mishap())
         if self._spool:
             self.later(self._clock.latency(), self._deliver)
 
