@@ -1,6 +1,8 @@
 # Every target installs what it needs into .venv and .tools, and needs neither root nor Docker.
 PYTHON ?= python3
 JOBS ?= 3
+FAULTS ?= 100
+SEED ?= 0
 export PATH := $(CURDIR)/.venv/bin:$(CURDIR)/.tools/bin:$(PATH)
 
 VENV := .venv/.installed
@@ -30,6 +32,18 @@ lint: $(VENV)
 
 test: setup lint
 	.venv/bin/pytest -q -n $(JOBS) --dist worksteal
+
+# For example: make bench BENCH='start cold --rounds 9'
+bench: setup .venv/ray/.installed
+	@.venv/bin/python -m benchmarks $(BENCH)
+
+.venv/ray/.installed: benchmarks/requirements-ray.txt | $(VENV)
+	.venv/bin/python -m venv .venv/ray
+	.venv/ray/bin/pip install -q -r $<
+	touch $@
+
+chaos: setup
+	.venv/bin/python -m tests.chaos --faults $(FAULTS) --seed $(SEED)
 
 clean:
 	rm -rf .venv .tools

@@ -1,0 +1,1 @@
+"""Fleet side by side with torchrun and Ray. docs/benchmarks.md gives each measure's method."""

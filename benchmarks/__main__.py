@@ -1,0 +1,68 @@
+"""`python -m benchmarks [NAMES] [--quick]`. Progress goes to standard error, and the table to standard output."""
+
+import argparse
+import os
+import signal
+import sys
+import time
+import traceback
+from pathlib import Path
+
+from benchmarks import isolation, machine, table
+from benchmarks.bench import Bench
+from benchmarks.measures import MEASURES, WITH_RAY
+from benchmarks.workload import ROOT
+
+
+def parse() -> argparse.Namespace:
+    parser = argparse.ArgumentParser("python -m benchmarks", description="Fleet side by side with torchrun and Ray.")
+    parser.add_argument("names", nargs="*", metavar="NAME", help=f"any of {', '.join(MEASURES)}; default: all")
+    parser.add_argument("--quick", action="store_true", help="one small round, only to show that the code works")
+    parser.add_argument("--rounds", type=int, metavar="N", help="rounds of every measure, instead of each one's own")
+    parser.add_argument(
+        "--ray-python",
+        type=Path,
+        default=ROOT / ".venv/ray/bin/python",
+        metavar="PATH",
+        help="an interpreter that has Ray; default: the one that `make bench` sets up",
+    )
+    options = parser.parse_args()
+    options.names = options.names or list(MEASURES)
+    if unknown := [name for name in options.names if name not in MEASURES]:
+        parser.error(f"there is no measure {unknown[0]!r}; choose from {', '.join(MEASURES)}")
+    if options.rounds is not None and options.rounds < 1:
+        parser.error("--rounds must be at least 1")
+    if WITH_RAY.isdisjoint(options.names):
+        options.ray_python = None
+    elif options.ray_python.exists():
+        options.ray_python = options.ray_python.absolute()
+    else:
+        parser.error(f"{options.ray_python} does not exist; run `make bench`, or pass --ray-python")
+    return options
+
+
+def main() -> int:
+    options = parse()
+    isolation.enter()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that the servers are stopped on the way out.
+    load, began = os.getloadavg()[0], time.monotonic()
+    rows: list[table.Row] = []
+    failed = False
+    for name in options.names:
+        print(f"[{time.monotonic() - began:4.0f} s] {name}", file=sys.stderr)
+        try:
+            with Bench(options.quick, options.rounds, options.ray_python) as bench:
+                rows += MEASURES[name](bench)
+        except Exception:
+            # The other measures' minutes are still worth having.
+            traceback.print_exc()
+            rows.append(table.Row(f"{name}: failed", None))
+            failed = True
+    print(table.render(rows, judged=not options.quick))
+    print(f"\n{machine.hardware()}; load average {load:.1f} at the start; {time.monotonic() - began:.0f} s in all.")
+    print(f"{machine.versions(options.ray_python)}.")
+    return int(failed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

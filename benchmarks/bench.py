@@ -1,0 +1,69 @@
+"""What a measure works with: a scratch folder, servers that last as long as it does, and interleaved rounds."""
+
+import contextlib
+import functools
+import os
+import sys
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Self, TypeVar
+
+from benchmarks import machine
+from benchmarks.launchers.fleet import Fleet
+from benchmarks.launchers.ray import Ray
+from benchmarks.workload import ROOT, Workload
+from tests.harness import S3
+from tests.harness.servers import AWS
+
+T = TypeVar("T")
+
+_FOREIGN_SETTINGS = ("FLEET_", "AWS_", "CELERY_", "RAY_", "OMP_", "PET_")
+
+
+class Bench(contextlib.ExitStack):
+    def __init__(self, quick: bool, rounds: int | None, ray_python: Path | None) -> None:
+        super().__init__()
+        self.quick, self._rounds, self._ray_python = quick, rounds, ray_python
+
+    def __enter__(self) -> Self:
+        self.folder = Path(self.enter_context(tempfile.TemporaryDirectory(prefix="bench-", ignore_cleanup_errors=True)))
+        for name in list(os.environ):
+            if name.startswith(_FOREIGN_SETTINGS) or name.lower().endswith("_proxy"):
+                del os.environ[name]
+        os.environ.update(AWS, AWS_CONFIG_FILE=os.devnull, GLOO_SOCKET_IFNAME="lo")
+        if (tools := str(ROOT / ".tools/bin")) not in os.get_exec_path():
+            os.environ["PATH"] = os.pathsep.join([tools, *os.get_exec_path()])
+        return self
+
+    def size(self, full: T, quick: T) -> T:
+        return quick if self.quick else full
+
+    def workload(self, name: str, **config: object) -> Workload:
+        return Workload(self.folder, name, **config)
+
+    @functools.cached_property
+    def s3(self) -> S3:
+        server = S3(self.folder / "s3")
+        self.callback(server.kill)
+        return server.start()
+
+    def fleet(self) -> Fleet:
+        """A new warm fleet on S3. It stops when the measure ends, unless it is closed sooner."""
+        return self.enter_context(Fleet(Path(tempfile.mkdtemp(prefix="f", dir=self.folder)), self.s3))
+
+    def ray(self) -> Ray:
+        assert self._ray_python, "add this measure to WITH_RAY"
+        return self.enter_context(Ray(self._ray_python, self.folder / "ray"))
+
+    def rounds(self, usual: int, *sides: Callable[[], T]) -> list[list[T]]:
+        """Each side's samples. A round runs every side once, and the next round starts with the next side."""
+        samples: list[list[T]] = [[] for _ in sides]
+        count = self._rounds or self.size(usual, 1)
+        for number in range(count):
+            for turn in range(len(sides)):
+                side = (number + turn) % len(sides)
+                machine.settle()
+                samples[side].append(sides[side]())
+            print(f"         round {number + 1} of {count}", file=sys.stderr)
+        return samples

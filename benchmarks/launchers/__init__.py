@@ -1,0 +1,1 @@
+"""The ways to run a workload on two ranks."""

@@ -1,0 +1,51 @@
+"""A warm fleet of one node, with its storage on S3."""
+
+import contextlib
+import os
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Self
+
+import fleet
+from benchmarks.workload import RANKS, TIMEOUT_S, Workload, check
+from fleet.client.job import Job
+from fleet.store import keys
+from tests.harness import S3, Cluster
+
+
+class Fleet(contextlib.ExitStack):
+    def __init__(self, folder: Path, s3: S3) -> None:
+        super().__init__()
+        self._folder, self._s3 = folder, s3
+
+    def __enter__(self) -> Self:
+        with contextlib.ExitStack() as stack:
+            # Staged and cached checkpoints would fill the disk over several fleets.
+            stack.callback(shutil.rmtree, self._folder, ignore_errors=True)
+            self.cluster = stack.enter_context(Cluster(self._folder, self._s3.prefix(), **self._s3.env_vars))
+            self.worker = self.cluster.start("node").workers["node"]
+            os.environ.update(self.cluster.env)
+            stack.callback(fleet.shutdown)
+            fleet.init()
+            self.push(stack.pop_all())
+        return self
+
+    @contextlib.contextmanager
+    def running(self, workload: Workload, **options: object) -> Iterator[Job]:
+        """Submit the workload and, after the block, wait for it to succeed."""
+        job = fleet.submit(workload.command("fleet"), workers=RANKS, **options)
+        try:
+            yield job
+            check(job.wait(TIMEOUT_S) == "succeeded", "the job did not succeed")
+        except Exception as error:
+            error.add_note("\n".join(list(job.logs())[-60:]))
+            raise
+
+    def run(self, workload: Workload) -> Job:
+        with self.running(workload) as job:
+            return job
+
+    def has_committed(self, job: Job) -> bool:
+        """Whether a running job has a checkpoint. Asking Redis is cheap enough to repeat during an upload."""
+        return bool(self.cluster.redis.client.exists(keys.checkpoints(job.id)))

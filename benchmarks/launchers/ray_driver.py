@@ -1,0 +1,58 @@
+"""Runs under Ray's interpreter: starts Ray, then fits one trainer for each request, and answers when it is done."""
+
+import json
+import os
+import runpy
+import socket
+import sys
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+from benchmarks import isolation
+
+
+def run_script(config: dict[str, Any]) -> None:
+    sys.argv = config["command"]
+    sys.path.insert(0, os.path.dirname(sys.argv[0]))
+    runpy.run_path(sys.argv[0])["main"]()
+
+
+def storage_options(url: str | None) -> dict[str, Any]:
+    from pyarrow.fs import S3FileSystem
+
+    if url is None:
+        return {}
+    filesystem = S3FileSystem(
+        access_key=os.environ["AWS_ACCESS_KEY_ID"],
+        secret_key=os.environ["AWS_SECRET_ACCESS_KEY"],
+        region=os.environ["AWS_DEFAULT_REGION"],
+        endpoint_override=os.environ["AWS_ENDPOINT_URL"],
+    )
+    return {"storage_path": url.removeprefix("s3://"), "storage_filesystem": filesystem}
+
+
+def main() -> None:
+    isolation.require()
+    import ray
+    from ray.train import RunConfig, ScalingConfig
+    from ray.train.torch import TorchTrainer
+
+    ray.init("local", include_dashboard=False, _node_ip_address="127.0.0.1", _temp_dir=str(Path.home()))
+    try:
+        with socket.create_connection(("127.0.0.1", int(sys.argv[1]))) as connection:
+            for request in map(json.loads, connection.makefile()):
+                with mock.patch.dict(os.environ, request["variables"]):
+                    TorchTrainer(
+                        run_script,
+                        train_loop_config={"command": request["command"]},
+                        scaling_config=ScalingConfig(num_workers=request["ranks"]),
+                        run_config=RunConfig(name=os.urandom(4).hex(), **storage_options(request["storage"])),
+                    ).fit()
+                connection.sendall(b"done\n")
+    finally:
+        ray.shutdown()
+
+
+if __name__ == "__main__":
+    main()
