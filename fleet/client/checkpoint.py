@@ -3,13 +3,14 @@
 import contextlib
 import json
 import os
+import shutil
 import tempfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, Self
 
 from fleet.model import layout
-from fleet.model.errors import MissingObjectError
+from fleet.model.errors import DamagedCheckpointError, MissingObjectError
 from fleet.store import manifests
 from fleet.store.storage import open_storage
 from fleet.system.settings import absolute
@@ -30,8 +31,13 @@ class Checkpoint:
     def to_directory(self, path: str | os.PathLike[str] | None = None) -> str:
         """Copy the files into `path`, or a new temporary folder, and return where they are."""
         target = tempfile.mkdtemp(prefix="checkpoint-") if path is None else absolute(path)
-        if target != self.path:
-            manifests.fetch(self.path, Path(target))
+        try:
+            if target != self.path:
+                manifests.fetch(self.path, Path(target))
+        except BaseException:
+            if path is None:
+                shutil.rmtree(target, ignore_errors=True)
+            raise
         return target
 
     @contextlib.contextmanager
@@ -51,7 +57,11 @@ class Checkpoint:
             return {}
 
     def set_metadata(self, metadata: Mapping[str, Any]) -> None:
-        open_storage(self.path).put(layout.METADATA_FILE, json.dumps(dict(metadata)).encode())
+        storage = open_storage(self.path)
+        # Otherwise the metadata alone would pass for a checkpoint that retention has deleted.
+        if not (os.path.isdir(self.path) or storage.keys("")):
+            raise DamagedCheckpointError(f"there is no checkpoint at {self.path}; it may have been deleted")
+        storage.put(layout.METADATA_FILE, json.dumps(dict(metadata)).encode())
 
     def update_metadata(self, metadata: Mapping[str, Any]) -> None:
         self.set_metadata({**self.get_metadata(), **metadata})

@@ -4,10 +4,11 @@ import enum
 import shutil
 import warnings
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from fleet.client.checkpoint import Checkpoint
-from fleet.train import session
+from fleet.train import session, staging
 from fleet.train.context import TrainContext
 
 _warned: set[str] = set()
@@ -34,28 +35,26 @@ def report(
     Every rank should report the same number of times. The checkpoint's folder may be changed or deleted
     as soon as this returns. With `complete`, this rank's files are committed without the other ranks'.
     """
-    current = _session("report")
-    if current is None:
+    current = session_or_warn("report")
+    if current is None or current.finished:
         return
     if checkpoint is None:
         current.emit(metrics, report=True)
         return
     if not isinstance(checkpoint, Checkpoint):
         raise TypeError(f"checkpoint must be a Checkpoint, as from Checkpoint.from_directory(...), not {checkpoint!r}")
-    name = checkpoint_dir_name
-    if name is not None and not (
-        name.isprintable() and 0 < len(name.encode()) < 200 and "/" not in name and name[0] != "."
-    ):
-        raise ValueError(f"checkpoint_dir_name must be one folder's name, not starting with a dot (got {name!r})")
+    staging.check_name(checkpoint_dir_name)
     wait = CheckpointUploadMode(checkpoint_upload_mode) is CheckpointUploadMode.SYNC
-    current.emit(metrics, checkpoint, report=True, name=name, complete=complete, wait=wait)
+    with checkpoint.as_directory() as folder:
+        draft = staging.copy_of(Path(folder), may_be_empty=not (complete or current.in_helper))
+        current.emit(metrics, draft, report=True, name=checkpoint_dir_name, complete=complete, wait=wait)
     if delete_local_checkpoint_after_upload:
         shutil.rmtree(checkpoint.path, ignore_errors=True)
 
 
 def log(metrics: Mapping[str, Any]) -> None:
     """Store values that belong to no result, such as those that only some ranks have."""
-    if current := _session("log"):
+    if current := session_or_warn("log"):
         current.emit(metrics, report=False)
 
 
@@ -66,13 +65,13 @@ def get_context() -> TrainContext:
 
 def get_checkpoint() -> Checkpoint | None:
     """The checkpoint that this rank reported last, or else the one to resume from, or None."""
-    current = _session("get_checkpoint")
+    current = session_or_warn("get_checkpoint")
     return current.latest_checkpoint() if current else None
 
 
 def get_dataset_shard(dataset_name: str | None = None) -> Any:
     """This rank's share of the named dataset, or of the only one. None if there is no such dataset."""
-    current = _session("get_dataset_shard")
+    current = session_or_warn("get_dataset_shard")
     datasets = current.datasets if current else {}
     if dataset_name is None and len(datasets) > 1:
         raise ValueError(f"there are several datasets, so name one of {sorted(datasets)}")
@@ -88,7 +87,7 @@ def should_checkpoint_and_stop() -> bool:
     return current.link.pulse.should_stop() if current else False
 
 
-def _session(caller: str) -> session.Session | None:
+def session_or_warn(caller: str) -> session.Session | None:
     current = session.current()
     if current is None and caller not in _warned:
         _warned.add(caller)

@@ -20,7 +20,7 @@ from typing import Any
 
 from fleet.system import files
 from fleet.system.pulse import Pulse
-from fleet.train import failures
+from fleet.train import failures, pickling
 
 SOCKET_VARIABLE = "FLEET_RANK_SOCKET"
 OWNER_VARIABLE = "FLEET_RANK_PID"
@@ -38,13 +38,17 @@ def connect() -> "Link":
 
 
 def pack(value: object) -> str:
-    import cloudpickle
-
-    return base64.b64encode(cloudpickle.dumps(value)).decode()
+    return base64.b64encode(pickling.with_source(value)).decode()
 
 
 def unpack(text: str) -> Any:
     return pickle.loads(base64.b64decode(text))
+
+
+class _Socket(socket.socket):
+    def __del__(self) -> None:
+        """It ends with its thread, which is no cause for a ResourceWarning."""
+        self.close()
 
 
 class _Line(threading.local):
@@ -127,7 +131,7 @@ class Link:
     def _socket(self) -> socket.socket:
         line = self._line
         if line.pid != os.getpid():
-            line.socket = socket.socket(socket.AF_UNIX)
+            line.socket = _Socket(socket.AF_UNIX)
             line.socket.settimeout(None)
             line.socket.connect(self._address)
             line.pid, line.awaiting = os.getpid(), False

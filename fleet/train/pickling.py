@@ -3,7 +3,10 @@
 import contextlib
 import functools
 import inspect
-from collections.abc import Mapping
+import io
+import linecache
+from collections.abc import Callable, Mapping
+from types import CodeType
 from typing import Any
 
 from fleet.model import limits
@@ -16,14 +19,12 @@ class PicklingError(SpecError, TypeError):
 
 def dumps(**parts: object) -> bytes:
     """The values, as one pickled tuple. The names are for error messages."""
-    import cloudpickle
-
     try:
-        data: bytes = cloudpickle.dumps(tuple(parts.values()))
+        data = with_source(tuple(parts.values()))
     except Exception as error:
-        trail, culprit = _search(parts, set())
+        trail, obstacle = culprit(parts)
         raise PicklingError(
-            f"cannot send {' -> '.join(trail) or 'the job'} to the ranks: a {type(culprit).__name__} cannot be "
+            f"cannot send {trail or 'the job'} to the ranks: a {type(obstacle).__name__} cannot be "
             f"pickled ({error}). Create it inside the training function instead."
         ) from None
     if len(data) > limits.FUNCTION_BYTES:
@@ -34,8 +35,37 @@ def dumps(**parts: object) -> bytes:
     return data
 
 
+def with_source(value: object) -> bytes:
+    """As cloudpickle would, but tracebacks keep their file names and lines, which no node has for a notebook."""
+    import cloudpickle
+
+    class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+        def reducer_override(self, obj: object) -> Any:
+            if not isinstance(obj, CodeType):
+                return super().reducer_override(obj)
+            # linecache gives the same list each time, so a file is pickled once.
+            source = obj.co_filename, linecache.getlines(obj.co_filename)
+            return _located_code, (*self.dispatch_table[CodeType](obj), *source)
+
+    with io.BytesIO() as file:
+        Pickler(file).dump(value)
+        return file.getvalue()
+
+
+def _located_code(build: Callable[..., CodeType], fields: tuple[Any, ...], name: str, lines: list[str]) -> CodeType:
+    """Stored functions refer to this by name."""
+    if lines:
+        linecache.cache[name] = (0, None, lines, name)  # With no time, it is never compared with a file.
+    return build(*fields).replace(co_filename=name)
+
+
+def culprit(parts: Mapping[str, object]) -> tuple[str, object]:
+    """The way to the innermost thing that cannot be pickled, and that thing."""
+    trail, found = _search(parts, set())
+    return " -> ".join(trail), found
+
+
 def _search(members: Mapping[str, object], seen: set[int]) -> tuple[list[str], object]:
-    """The names that lead to the innermost thing that cannot be pickled, and that thing."""
     import cloudpickle
 
     for name, value in members.items():
@@ -44,8 +74,8 @@ def _search(members: Mapping[str, object], seen: set[int]) -> tuple[list[str], o
             try:
                 cloudpickle.dumps(value)
             except Exception:
-                trail, culprit = _search(_members(value), seen)
-                return [name, *trail], culprit if trail else value
+                trail, found = _search(_members(value), seen)
+                return [name, *trail], found if trail else value
     return [], None
 
 

@@ -12,20 +12,24 @@ from pathlib import Path
 from typing import Any, Self
 
 from fleet.client.checkpoint import Checkpoint
-from fleet.model import limits
 from fleet.model.errors import StorageError
 from fleet.system import files
-from fleet.train import failures, link, metrics
+from fleet.train import failures, link, metrics, staging
 from fleet.train.collector import Collector, Report
 from fleet.train.context import TrainContext
 
 _current: "Session | None" = None
 _lock = threading.RLock()
+_started_here = threading.local()
 
 
 def current() -> "Session | None":
     """This process's session. On a rank, and in a rank's child processes, it is made on first use."""
     global _current
+    # A function that outlives its session stays with it, so that its late reports reach no other.
+    own: Session | None = getattr(_started_here, "session", None)
+    if own:
+        return own
     if _current is None and link.SOCKET_VARIABLE in os.environ:
         with _lock, contextlib.suppress(FileNotFoundError, ConnectionError):
             if _current is None:
@@ -98,7 +102,7 @@ class Session:
 
     def start(self) -> Self:
         """Start the function in a thread."""
-        thread = threading.Thread(target=self._main, name="fleet-train", daemon=True)
+        thread = threading.Thread(target=self._main_in_thread, name="fleet-train", daemon=True)
         self._begin(thread)
         self._thread = thread
         thread.start()
@@ -166,13 +170,31 @@ class Session:
 
     # For the function, through fleet.train.
 
+    @property
+    def finished(self) -> bool:
+        return self._finished
+
+    @property
+    def simulated(self) -> bool:
+        """There is no worker, and there are no other ranks, whatever the context says."""
+        return "acknowledged" in self.link.greeting
+
+    @property
+    def in_helper(self) -> bool:
+        """The caller is a thread or a child process of the training function."""
+        return threading.get_ident() != self._owner.ident or os.getpid() != self.link.owner
+
+    @property
+    def has_checkpointed(self) -> bool:
+        return self._staged is not None
+
     def call(self, function: Callable[..., Any], config: Mapping[str, Any] | None) -> Any:
         return function({} if config is None else config) if takes_config(function) else function()
 
     def emit(
         self,
         values: object,
-        checkpoint: Checkpoint | None = None,
+        draft: staging.Draft | None = None,
         *,
         report: bool,
         name: str | None = None,
@@ -182,22 +204,21 @@ class Session:
         if self._finished:
             return
         text = metrics.encode(values)
-        own = threading.get_ident() == self._owner.ident and os.getpid() == self.link.owner
-        acknowledged = "acknowledged" in self.link.greeting
+        own, acknowledged = not self.in_helper, self.simulated
         try:
-            if checkpoint is None:
+            if draft is None:
                 line = f"{'R' if report and own else 'L'}{text}\n".encode()
                 answer = (self.link.exchange if acknowledged else self.link.send)(line)
             else:
-                staged, size = self._stage(checkpoint, complete=complete or not own)
+                staged = staging.stage(self.link, draft)
                 if own:
                     self._staged, self._checkpoint = staged, None
                 answer = (self.link.ask if wait or acknowledged else self.link.tell)(
-                    "checkpoint", staged=str(staged), size=size, metrics=text, name=name, complete=complete,
+                    "checkpoint", staged=str(staged), size=draft.size, metrics=text, name=name, complete=complete,
                     report=own, wait=wait,
                 )  # fmt: skip
         except (ConnectionError, FileNotFoundError):
-            if (own or checkpoint) and not self._finished and self.link.folder.exists():
+            if (own or draft) and not self._finished and self.link.folder.exists():
                 raise
             return  # A helper has outlived its rank.
         if isinstance(answer, str):
@@ -216,29 +237,6 @@ class Session:
             self._checkpoint = Checkpoint(offered)
             self.link.tell("resumed")
         return self._checkpoint
-
-    def _stage(self, checkpoint: Checkpoint, *, complete: bool) -> tuple[Path, int]:
-        """Copy the checkpoint's files, so that the caller may change them as soon as we return."""
-        with checkpoint.as_directory() as directory:
-            source = Path(directory)
-            names = list(files.walk(source, follow_links=True))
-            if len(names) > limits.CHECKPOINT_FILES:
-                raise ValueError(f"{source} has over {limits.CHECKPOINT_FILES} files; is it the right folder?")
-            if complete and not names:
-                raise ValueError(f"the checkpoint at {source} has no files")
-            size = sum((source / name).stat().st_size for name in names)
-            self.link.ask("reserve", size=size)
-            staged = self.link.folder / f"staged-{os.urandom(6).hex()}"
-            try:
-                staged.mkdir()
-                for name in names:
-                    (staged / name).parent.mkdir(parents=True, exist_ok=True)
-                    shutil.copyfile(source / name, staged / name)
-            except BaseException:
-                shutil.rmtree(staged, ignore_errors=True)
-                self.link.tell("release", size=size)
-                raise
-        return staged, size
 
     def _begin(self, owner: threading.Thread) -> Collector:
         global _current
@@ -260,6 +258,10 @@ class Session:
         self.link, self._owner = link.connect(), owner
         fields = ("world_rank", "world_size", "local_rank", "local_world_size", "node_rank", "name")
         self.context = TrainContext(*(self.link.greeting[field] for field in fields))
+
+    def _main_in_thread(self) -> None:
+        _started_here.session = self
+        self._main()
 
     def _main(self) -> None:
         assert self._function

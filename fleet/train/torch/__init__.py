@@ -8,6 +8,7 @@ from fleet.train.torch.accelerator import (
     set_accelerator,
 )
 from fleet.train.torch.prepare import enable_reproducibility, prepare_data_loader, prepare_model
+from fleet.train.torch.state import load_state, save_state
 from fleet.train.torch.trainer import TorchConfig, TorchTrainer
 
 __all__ = [
@@ -18,7 +19,9 @@ __all__ = [
     "get_accelerator",
     "get_device",
     "get_devices",
+    "load_state",
     "prepare_data_loader",
     "prepare_model",
+    "save_state",
     "set_accelerator",
 ]

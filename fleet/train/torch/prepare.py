@@ -1,13 +1,11 @@
 """Making a model and its data loader distributed."""
 
+import contextlib
 import os
-import random
-import types
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Literal
 
-import numpy
 import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
@@ -15,6 +13,7 @@ from torch.utils._pytree import tree_map_only
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, RandomSampler, SequentialSampler
 
 from fleet.train import functions, session
+from fleet.train.torch import rng
 from fleet.train.torch.accelerator import Accelerator, get_accelerator, get_device
 
 _shuffle_seed = 0
@@ -36,8 +35,8 @@ def prepare_model(
     if move_to_device:
         model = model.to(device)
     if accelerator.mixed_precision:
-        model.forward = _Autocast(model, device.type, accelerator.mixed_precision)
-    if parallel_strategy is None or not _distributed():
+        model.forward = _Autocast(model.forward, device.type, accelerator.mixed_precision)
+    if parallel_strategy is None or not is_distributed():
         return model
     options = dict(parallel_strategy_kwargs or {})
     if parallel_strategy == "fsdp":
@@ -69,7 +68,8 @@ def prepare_data_loader(
         loader = _sharded(loader, context.get_world_rank(), context.get_world_size())
     elif not hasattr(loader.sampler, "set_epoch"):
         # So that code written for several ranks also runs on one, where the sampler reshuffles by itself.
-        loader.sampler.set_epoch = _ignore_epoch  # type: ignore[attr-defined]
+        with contextlib.suppress(AttributeError):  # A list or a range may serve as a sampler.
+            loader.sampler.set_epoch = _ignore_epoch  # type: ignore[attr-defined]
     device = get_device()
     if move_to_device and device.type != "cpu":
         return _OnDevice(loader, device, auto_transfer)  # type: ignore[return-value]
@@ -81,18 +81,18 @@ def enable_reproducibility(seed: int = 0) -> None:
     global _shuffle_seed
     _shuffle_seed = seed
     torch.manual_seed(seed)
-    numpy.random.seed(seed)
-    random.seed(seed)
+    rng.seed_host(seed)
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     torch.use_deterministic_algorithms(True)
     torch.backends.cudnn.benchmark = False
 
 
-def _distributed() -> bool:
+def is_distributed() -> bool:
+    """Whether there are other ranks. Having them without a process group is an error."""
     if dist.is_initialized():
         return dist.get_world_size() > 1
     current = session.current()
-    if current and current.context.get_world_size() > 1 and "acknowledged" not in current.link.greeting:
+    if current and current.context.get_world_size() > 1 and not current.simulated:
         raise RuntimeError("there is no process group: use TorchTrainer, or call init_process_group() first")
     return False
 
@@ -100,12 +100,12 @@ def _distributed() -> bool:
 class _Autocast:
     """A model's `forward` under autocast. A class, unlike a closure, survives deepcopy and torch.save."""
 
-    def __init__(self, model: torch.nn.Module, device_type: str, dtype: torch.dtype) -> None:
-        self._model, self._device_type, self._dtype = model, device_type, dtype
+    def __init__(self, forward: Callable[..., Any], device_type: str, dtype: torch.dtype) -> None:
+        self._forward, self._device_type, self._dtype = forward, device_type, dtype
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         with torch.autocast(self._device_type, self._dtype):
-            output = types.MethodType(type(self._model).forward, self._model)(*args, **kwargs)
+            output = self._forward(*args, **kwargs)
         # The loss is computed outside the autocast, where mixed dtypes are an error.
         return tree_map_only(torch.Tensor, lambda t: t.float() if t.dtype == self._dtype else t, output)
 
@@ -124,8 +124,8 @@ class _ShardOfSampler(_Shard):
 
     def __iter__(self) -> Iterator[int]:
         # Every rank must draw the same sequence, whatever it has done to its own random state.
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(self.seed + self.epoch)
+        with rng.seeded(self.seed + self.epoch):
+            getattr(self.dataset, "set_epoch", _ignore_epoch)(self.epoch)
             drawn = list(self.dataset)  # type: ignore[call-overload]
         return (drawn[position] for position in super().__iter__())
 

@@ -1,0 +1,160 @@
+"""Saving all that training needs to go on, and loading it at any world size.
+
+A saved state is a torch.distributed.checkpoint folder, plus `fleet_state.json` (the format's version and the world
+size) and a `rank<N>.pt` for each rank: its random streams, its own values, and the outlines of the rest.
+"""
+
+import json
+import os
+import pickle
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from fleet.client.checkpoint import Checkpoint
+from fleet.model.errors import FormatError
+from fleet.store import documents
+from fleet.train import functions, pickling, session, staging
+from fleet.train.functions import CheckpointUploadMode
+from fleet.train.torch import buckets, rng
+from fleet.train.torch.accelerator import get_device
+from fleet.train.torch.prepare import is_distributed
+
+_INDEX = "fleet_state.json"
+_RESERVED = ("checkpoint", "complete", "restore_rng")
+
+
+def save_state(
+    metrics: Mapping[str, Any],
+    *,
+    checkpoint_dir_name: str | None = None,
+    checkpoint_upload_mode: CheckpointUploadMode = CheckpointUploadMode.ASYNC,
+    **state: Any,
+) -> None:
+    """Report `metrics` with a checkpoint of `state` and of the random streams. Every rank must call it.
+
+    `state` names modules, optimizers, anything else with `state_dict` and `load_state_dict`, and plain values.
+    """
+    for name in state.keys() & _RESERVED:
+        raise TypeError(f"save_state takes no {name!r}; to save something, give it another name")
+    staging.check_name(checkpoint_dir_name)
+    wait = CheckpointUploadMode(checkpoint_upload_mode) is CheckpointUploadMode.SYNC
+    current = functions.session_or_warn("torch.save_state")
+    if current is None or current.finished:
+        return
+    if current.in_helper:
+        raise RuntimeError("save_state must be called by the training function, not by a thread or process of its own")
+    current.emit(metrics, _draft(state), report=True, name=checkpoint_dir_name, wait=wait)
+
+
+def load_state(
+    checkpoint: Checkpoint | str | os.PathLike[str] | None = None, *, restore_rng: bool = True, **state: Any
+) -> dict[str, Any]:
+    """Restore the objects in `state` from `checkpoint`, or from the one to resume from, and return the plain values.
+
+    Plain values in `state` are defaults: with nothing to resume from, they are returned and nothing is changed.
+    """
+    from fleet.train.torch import shards, stateful
+
+    kinds = {name: stateful.kind_of(name, thing) for name, thing in state.items()}
+    values = {name: state[name] for name in state if kinds[name] == "value"}
+    source = _resume_point() if checkpoint is None else checkpoint
+    if source is None:
+        return values
+    source = source if isinstance(source, Checkpoint) else Checkpoint(source)
+    rank, device = dist.get_rank() if dist.is_initialized() else 0, get_device()
+    with source.as_directory() as directory:
+        folder = Path(directory)
+        saved_world_size = _saved_world_size(folder, source)
+        is_new = rank >= saved_world_size
+        own = _read(folder / _rank_file(0 if is_new else rank), device)
+        saved, outlines = own["kinds"], own["outlines"]
+        for name, kind in kinds.items():
+            if saved.get(name, "value") != kind:
+                held = ", ".join(f"{other} ({saved[other]})" for other in saved) or "nothing"
+                raise ValueError(f"the checkpoint at {source.path} has no {kind} named {name!r}; it has {held}")
+        reader = shards.Reader(folder)
+        for name in _in_order(kinds):
+            if kinds[name] != "value":
+                stateful.put(name, state, reader, outlines[name])
+        values |= {name: reader.fill(outlines[name], lambda *_: None) for name in saved if saved[name] == "value"}
+    # Only when resuming is it certain that all ranks are here.
+    if checkpoint is None and dist.is_initialized() and dist.get_world_size() == saved_world_size:
+        for name in sorted(state):
+            buckets.rehearse(state[name], own["gradient_orders"].get(name, []))
+    if restore_rng and is_new:
+        rng.join(own["rng"], rank, device)
+    elif restore_rng:
+        rng.restore(own["rng"], device)
+    return values
+
+
+def _draft(state: Mapping[str, Any]) -> staging.Draft:
+    import cloudpickle
+
+    # On first use, since they import much of torch.distributed.
+    from fleet.train.torch import shards, stateful
+
+    rank, world_size = (dist.get_rank(), dist.get_world_size()) if is_distributed() else (0, 1)
+    writer = shards.Writer(world_size)
+    kinds = {name: stateful.kind_of(name, thing) for name, thing in state.items()}
+    own = {
+        "kinds": kinds,
+        "outlines": {name: stateful.take(name, state, writer, rank) for name in _in_order(kinds)},
+        "rng": rng.capture(get_device()),
+        "gradient_orders": {name: buckets.order_of(thing) for name, thing in state.items()},
+    }
+
+    def write(folder: Path) -> None:
+        try:
+            # A class from the submitting script cannot be found by its name on a rank.
+            torch.save(own, folder / _rank_file(rank), pickle_module=cloudpickle)
+        except (TypeError, pickle.PicklingError) as error:
+            trail, culprit = pickling.culprit(own["outlines"])
+            raise TypeError(f"cannot save {trail}: a {type(culprit).__name__} cannot be pickled ({error})") from None
+        if rank == 0:
+            (folder / _INDEX).write_text(json.dumps({"version": documents.VERSION, "world_size": world_size}))
+        writer.write(folder)
+
+    return staging.Draft(writer.size, write)
+
+
+def _in_order(kinds: Mapping[str, str]) -> list[str]:
+    """The same on all ranks, for FSDP's collectives.
+
+    Modules go first: taking its state reshards one that a forward pass left whole, so that its optimizer's parameters
+    can be found in it. Schedulers and the like go last, since they may look at their optimizers.
+    """
+    return sorted(kinds, key=lambda name: (kinds[name] != "module", kinds[name] != "optimizer", name))
+
+
+def _resume_point() -> Checkpoint | None:
+    current = session.current()
+    if current and current.has_checkpointed and is_distributed():
+        raise RuntimeError(
+            "after a save, a rank holds only its own share of the latest checkpoint; "
+            "call load_state before the first save, or pass it a checkpoint"
+        )
+    return current.latest_checkpoint() if current else None
+
+
+def _saved_world_size(folder: Path, source: Checkpoint) -> int:
+    if not (folder / _INDEX).is_file():
+        raise FormatError(f"the checkpoint at {source.path} was not made by save_state: it has no {_INDEX}")
+    return int(documents.parse((folder / _INDEX).read_bytes(), f"the state at {source.path}")["world_size"])
+
+
+def _rank_file(rank: int) -> str:
+    return f"rank{rank}.pt"
+
+
+def _read(path: Path, device: torch.device) -> Any:
+    """What was on a GPU goes to this rank's device, which need not be the one that it was saved from."""
+
+    def place(storage: Any, location: str) -> Any:
+        return storage if location == "cpu" or device.type == "cpu" else storage.to(device=device)
+
+    return torch.load(path, map_location=place, weights_only=False)
