@@ -110,7 +110,7 @@ class AttemptRun:
     async def _prepare(self) -> Prepared:
         scope, workspace = self._scope, self._workspace
         await scope.store(workspace.prepare)
-        variables = environment.for_job(scope)
+        variables = {**environment.for_job(scope), "FLEET_CHECKPOINT_DIR": str(workspace.checkpoint_folder)}
         resolved = program.resolve(scope, workspace.folder, variables, workspace.function)
         if scope.is_driver:
             return Prepared(resolved, {**variables, **environment.for_driver(scope)}, None, None)
@@ -126,7 +126,6 @@ class AttemptRun:
                 scope.note(f"ranks on {scope.node.name} start in fresh interpreters, which is slower: {why}")
         if scope.node.info.gpus and not environment.visible_gpus(scope) and scope.number == 1:
             scope.note(f"the GPUs on {scope.node.name} are hidden from this job, which asked for none")
-        variables["FLEET_CHECKPOINT_DIR"] = str(workspace.checkpoint_folder)
         meeting = await self._rendezvous.arrange(warm)
         self._snapshots = Snapshots(scope, workspace.checkpoint_folder, self._runs)
         return Prepared(resolved, variables, warm, meeting)

@@ -19,6 +19,8 @@ _EARLY = (
     r"|ONEDNN_|DNNL_|GLOG_|PYTORCH_|TORCH(?!ELASTIC_|_NCCL_|_HOME))[A-Z0-9_]*"
 )
 _SET_IN_SOURCE = re.compile(rf"""(?:environ\[|putenv\(|environ\.setdefault\()\s*["']({_EARLY})["']""".encode())
+# Only the node knows this folder, and a shell around the script would cost it its warm start.
+_CHECKPOINT_DIR = re.compile(r"\$FLEET_CHECKPOINT_DIR\b|\$\{FLEET_CHECKPOINT_DIR\}")
 _SET_AFTER_FORK = ("OMP_NUM_THREADS",)
 
 
@@ -48,7 +50,8 @@ def resolve(scope: Scope, folder: Path, environment: dict[str, str], blob: Path)
             return Program(entry_point(python, "driver", json.dumps(request)))
         return Program(entry_point(python, "rank", json.dumps(request)), request if _is_ours(python) else None)
     assert spec.command
-    head, *arguments = spec.command
+    saves = environment["FLEET_CHECKPOINT_DIR"]
+    head, *arguments = (_CHECKPOINT_DIR.sub(lambda _: saves, word) for word in spec.command)
     if head in ("python", "python3"):
         head = python
     found = shutil.which(folder / head if "/" in head else head, path=environment.get("PATH"))

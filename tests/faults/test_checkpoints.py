@@ -256,3 +256,16 @@ def test_the_marker_file_makes_the_folders_snapshots_exact(cluster):
             time.sleep(0.01)
     """  # fmt: skip
     assert reported(run(source, max_failures=1)) == [{"model": "1", "optimizer": "1"}]
+
+
+def test_a_scripts_own_resume_flag_is_all_that_it_needs(cluster):
+    script("""
+        import pathlib, sys
+        state = pathlib.Path(sys.argv[1].removeprefix("--resume="))
+        if state.exists():
+            sys.exit(print("resumed from", state.read_text(), sys.argv[2]))
+        state.write_text("epoch 3")
+        raise RuntimeError("just after a save")
+    """)
+    shown = cli("run", "--max-failures=1", "train.py", "--resume=${FLEET_CHECKPOINT_DIR}/last.pt", "$HOME").stdout
+    assert shown == "[rank 0] resumed from epoch 3 $HOME\n"
