@@ -56,6 +56,41 @@ class Bucket:
         with self._request("read", key) as s3:
             return bytes(s3.get_object(Bucket=self._bucket, Key=self._key(key))["Body"].read())
 
+    def get_range(self, key: str, start: int, stop: int, etag: str) -> bytes | None:
+        """Those bytes of the version with this ETag, or None if the object has been replaced."""
+        with self._request("read", key) as s3:
+            try:
+                reply = s3.get_object(Bucket=self._bucket, Key=self._key(key), Range=f"bytes={start}-{stop - 1}")
+            except boto_errors.ClientError as error:
+                if error.response.get("ResponseMetadata", {}).get("HTTPStatusCode") == 416:
+                    return None
+                raise
+            # Servers differ over If-Match, and all of them say which version they sent.
+            with contextlib.closing(reply["Body"]) as body:
+                return bytes(body.read()) if reply["ETag"].strip('"') == etag else None
+
+    def describe(self, key: str) -> tuple[int, str]:
+        """An object's size and ETag."""
+        with self._request("read", key) as s3:
+            reply = s3.head_object(Bucket=self._bucket, Key=self._key(key))
+        return reply["ContentLength"], reply["ETag"].strip('"')
+
+    def describe_folder(self, folder: str) -> dict[str, tuple[int, str]]:
+        """The size and ETag of every object under `folder`, by its name relative to it."""
+        prefix = self._folder(folder)
+        with self._request("list", folder) as s3:
+            return {
+                item["Key"].removeprefix(prefix): (item["Size"], item["ETag"].strip('"'))
+                for page in s3.get_paginator("list_objects_v2").paginate(Bucket=self._bucket, Prefix=prefix)
+                for item in page.get("Contents", [])
+                if not item["Key"].endswith("/")
+            }
+
+    def connect(self) -> None:
+        """Build the client now, so that threads about to start do not each build one."""
+        with self._request("read", ""):
+            pass
+
     def put_file(self, key: str, source: Path) -> None:
         with self._request("write", key) as s3:
             if source.stat().st_size < _TRANSFER.multipart_threshold:

@@ -1,0 +1,1 @@
+"""Files as blocks of rows: finding them, fetching them, and each format."""

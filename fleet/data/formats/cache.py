@@ -1,0 +1,117 @@
+"""The node's cache of remote bytes, shared by its processes. It may forget or fail, but never answers wrongly."""
+
+import contextlib
+import fcntl
+import hashlib
+import os
+import time
+import zlib
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from fleet.system.settings import Settings
+
+_DISK_BLOCK = 4096
+_DOWNLOAD_WAIT_S = 30.0
+_LEDGER_WAIT_S = 2.0
+
+
+def cached(key: str, download: Callable[[], bytes]) -> bytes:
+    """What `download` returns, which must be the same for every call with this key."""
+    settings = Settings.load()
+    entry = settings.home / "data-cache" / hashlib.sha256(key.encode()).hexdigest()
+    if (data := _load(entry)) is not None:
+        return data
+    claim = entry.with_suffix(".claim")
+    with _locked(claim, _DOWNLOAD_WAIT_S):
+        try:
+            if (data := _load(entry)) is None:
+                data = download()
+                with contextlib.suppress(OSError):
+                    _store(entry, data, settings.data_cache_bytes)
+            return data
+        finally:
+            with contextlib.suppress(OSError):
+                claim.unlink()
+
+
+def _load(entry: Path) -> bytes | None:
+    try:
+        with entry.open("rb", buffering=0) as file:
+            checksum, data = file.read(4), file.readall()
+    except OSError:
+        return None
+    with contextlib.suppress(OSError):
+        os.utime(entry)
+    # Entries are not synced, so a power cut can leave one with the right name and other bytes.
+    return data if checksum == _checksum(data) else None
+
+
+def _store(entry: Path, data: bytes, limit: int) -> None:
+    folder, needed = entry.parent, _on_disk(len(data) + 4)
+    if needed > limit:
+        return
+    ledger, partial = folder / ".used", folder / ".partial"
+    with _locked(folder / ".lock", _LEDGER_WAIT_S) as held:
+        if not held:
+            return
+        partial.unlink(missing_ok=True)
+        try:
+            used = int(ledger.read_text())
+        except (OSError, ValueError):
+            used = _evict(folder, limit)
+        if used + needed > limit:
+            used = _evict(folder, min(limit - needed, limit * 9 // 10))  # With room to spare: counting is slow.
+        # Counted before it is written, so a kill leaves the ledger too high, which the next eviction corrects.
+        ledger.write_text(str(used + needed))
+        try:
+            with partial.open("wb") as file:
+                file.writelines((_checksum(data), data))
+            partial.replace(entry)
+        finally:
+            partial.unlink(missing_ok=True)
+
+
+def _evict(folder: Path, target: int) -> int:
+    """Remove the least recently used entries until `target` bytes or fewer remain, and say how many do."""
+    entries = []
+    for name in os.listdir(folder):
+        if not name.startswith("."):
+            with contextlib.suppress(FileNotFoundError):
+                status = os.stat(folder / name)
+                entries.append((status.st_mtime_ns, _on_disk(status.st_size), name))
+    used = sum(size for _, size, _ in entries)
+    for _, size, name in sorted(entries):
+        if used <= target:
+            break
+        (folder / name).unlink(missing_ok=True)
+        used -= size
+    return used
+
+
+@contextlib.contextmanager
+def _locked(path: Path, wait_s: float) -> Iterator[bool]:
+    """Says whether it got the lock. The wait is bounded, since the holder may be a frozen process."""
+    with contextlib.ExitStack() as stack:
+        held, deadline = False, time.monotonic() + wait_s
+        with contextlib.suppress(OSError):
+            path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            file = stack.enter_context(path.open("ab"))
+            while not held and time.monotonic() < deadline:
+                try:
+                    fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                except BlockingIOError:
+                    time.sleep(0.002)
+                else:
+                    # Closing is not enough: a child forked meanwhile would keep the lock.
+                    stack.callback(fcntl.flock, file, fcntl.LOCK_UN)
+                    held = True
+        yield held
+
+
+def _checksum(data: bytes) -> bytes:
+    return zlib.crc32(data).to_bytes(4)
+
+
+def _on_disk(size: int) -> int:
+    return -(-size // _DISK_BLOCK) * _DISK_BLOCK

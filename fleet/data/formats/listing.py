@@ -1,0 +1,159 @@
+"""From the paths that a user gave to the files that they meant, in a fixed order."""
+
+import contextlib
+import fnmatch
+import glob
+import itertools
+import os
+import re
+import warnings
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from fleet.data.formats.files import File, ask, is_remote, local_file, unreadable
+from fleet.model.errors import DataError, MissingObjectError
+from fleet.system.settings import absolute
+
+if TYPE_CHECKING:
+    from fleet.store.s3 import Bucket
+
+Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
+Extensions = str | Sequence[str] | None
+
+# A leading underscore alone is not enough: cameras write _DSC0001.JPG.
+_CLUTTER = re.compile(
+    r"\..*|~\$.*|.*\.crc|.*_\$folder\$|thumbs\.db|desktop\.ini|__macosx|__pycache__|_temporary|_delta_log|_logs"
+    r"|_(success|(common_|spark_)?metadata)(\..*)?|_(started|committed)_.*",
+    re.IGNORECASE | re.DOTALL,
+)
+_WILDCARD = re.compile(r"[*?\[]")
+_PART = r"part(-[mr])?-\d+[\w-]*|\d{6}_\d+"
+_TABLE = rf"(.*\.(csv|tsv|psv|dat|jsonl?|ndjson|parquet|pq|arrow|feather|orc|avro|xlsx?|zip)|{_PART})(\.\w+)?"
+
+
+@dataclass(frozen=True)
+class Kind:
+    """Which files in a folder are a format's."""
+
+    name: str
+    extensions: tuple[str, ...]
+    bare: str | None = rf"({_PART})(\.gz)?"
+    """Names that need no extension: those that Spark and Hive write."""
+    similar: str = _TABLE
+    """Names that look like data, and so are not skipped in silence."""
+
+
+def find(paths: Paths, kind: Kind, extensions: Extensions) -> list[tuple[File, str]]:
+    """Each file, with the folder in which the search for it began."""
+    given = [paths] if isinstance(paths, str | os.PathLike) else paths
+    try:
+        texts = [os.fspath(path) for path in given]
+    except TypeError:
+        raise DataError(f"paths should be a path or a list of paths, not {paths!r:.100}") from None
+    if not texts or not all(texts):
+        raise DataError("a path is empty or none was given; name a file, a folder or a glob")
+    if isinstance(extensions, str):
+        extensions = [extensions]
+    return [found for text in texts for found in _find(absolute(text), kind, extensions)]
+
+
+def _find(url: str, kind: Kind, extensions: Sequence[str] | None) -> list[tuple[File, str]]:
+    if "://" in url and not is_remote(url):
+        raise DataError(f"cannot read {url}: only local paths and s3:// are supported; copy it to one of those")
+    root, pattern, files = _search_s3(url) if is_remote(url) else _search_local(url)
+    if [file.url for file in files] == [url] and not pattern:
+        return [(files[0], root)]
+    endings = [extension.lower().lstrip("*.") for extension in (kind.extensions if extensions is None else extensions)]
+    suffixes = tuple(f".{ending}{packed}" for ending in endings for packed in ("", ".gz"))
+
+    def wanted(name: str) -> bool:
+        if name.lower().endswith(suffixes):
+            return True
+        spelled_out = pattern and re.search(r"\.\w+$", pattern[-1]) and fnmatch.fnmatchcase(name, pattern[-1])
+        return extensions is None and bool(spelled_out or (kind.bare and re.fullmatch(kind.bare, name)))
+
+    kept: list[File] = []
+    skipped: list[str] = []
+    for file in sorted(files, key=lambda file: file.url):
+        parts = file.url.removeprefix(root).split("/")
+        if not any(_CLUTTER.fullmatch(part) for part in parts if part not in pattern):
+            kept.append(file) if wanted(parts[-1]) else skipped.append(file.url)
+    fix = "name them outright or pass file_extensions=[...]"
+    if not kept:
+        others = f"; to read others, such as {skipped[0]}, {fix}" if skipped else "; check the path"
+        raise DataError(f"found no {kind.name} files ({', '.join('.' + e for e in endings)}) in {url}{others}")
+    similar = [name for name in skipped if re.fullmatch(kind.similar, os.path.basename(name), re.IGNORECASE)]
+    if similar and extensions is None:
+        message = f"skipped {len(similar)} file(s) not named as {kind.name}, such as {similar[0]}; to read them, {fix}"
+        warnings.warn(message, stacklevel=2)
+    return [(file, root) for file in kept]
+
+
+def _search_local(path: str) -> tuple[str, list[str], list[File]]:
+    if os.path.isfile(path):
+        return os.path.dirname(path), [], [local_file(path)]
+    if os.path.isdir(path):
+        return path, [], list(_walk(path, ()))
+    root = path
+    while not os.path.exists(root):
+        root = os.path.dirname(root)
+    if root == path:
+        raise DataError(f"{path} is a pipe or a device, which cannot be read twice; save its contents to a file")
+    pattern = os.path.relpath(path, root)
+    if not _WILDCARD.search(pattern):
+        raise DataError(f"{path} does not exist; check the path")
+    files: set[File] = set()
+    for name in glob.glob(pattern, root_dir=root, recursive=True):
+        match = os.path.normpath(os.path.join(root, name))
+        files.update(_walk(match, ()) if os.path.isdir(match) else [local_file(match)])
+    return root, pattern.split("/"), list(files)
+
+
+def _walk(folder: str, above: tuple[str, ...]) -> Iterator[File]:
+    """Links are followed, as datasets are often assembled from them, but not in circles."""
+    real = os.path.realpath(folder)
+    if real in above:
+        return
+    try:
+        entries = [entry for entry in os.scandir(folder) if not _CLUTTER.fullmatch(entry.name)]
+    except OSError as error:
+        raise unreadable(folder, error) from None
+    for entry in entries:
+        if entry.is_dir():
+            yield from _walk(entry.path, (*above, real))
+        elif entry.is_file():
+            yield local_file(entry.path)
+        elif entry.is_symlink():
+            warnings.warn(f"skipped {entry.path}, a link that leads to no file; repair or remove it", stacklevel=2)
+
+
+def _search_s3(url: str) -> tuple[str, list[str], list[File]]:
+    if details := ask(url, _describe, scanning=True):
+        return url.rpartition("/")[0], [], [File(url, *details)]
+    parts = url.split("/")
+    fixed = 3 + len(list(itertools.takewhile(lambda part: not _WILDCARD.search(part), parts[3:])))
+    # The longest prefix that exists is literal, whatever characters it holds.
+    for length in range(len(parts), fixed - 1, -1):
+        root, pattern = "/".join(parts[:length]), parts[length:]
+        if objects := ask(root, lambda bucket, key: bucket.describe_folder(key), scanning=True):
+            names = [name for name in objects if _matches(name.split("/"), pattern)]
+            return root, pattern, [File(f"{root}/{name}", *objects[name]) for name in names]
+    return url, [], []
+
+
+def _describe(bucket: "Bucket", key: str) -> tuple[int, str] | None:
+    with contextlib.suppress(MissingObjectError):
+        # Some servers answer for a folder as if it were an empty object.
+        if key and ((details := bucket.describe(key))[0] or not bucket.children(key)):
+            return details
+    return None
+
+
+def _matches(parts: list[str], pattern: list[str]) -> bool:
+    """Whether the pattern matches this path or a folder above it."""
+    if not pattern:
+        return True
+    if pattern[0] == "**":
+        return any(_matches(parts[skip:], pattern[1:]) for skip in range(len(parts)))
+    return bool(parts) and fnmatch.fnmatchcase(parts[0], pattern[0]) and _matches(parts[1:], pattern[1:])
