@@ -29,7 +29,9 @@ def begin(
     resume_from: Committed | None = None,
 ) -> Attempt:
     """Reserve every rank's bundle, and only then send the tasks."""
-    number = (job.attempts[-1].number if job.attempts else 0) + (role == "gang")
+    number = job.attempts[-1].number if job.attempts else 0
+    if role == "gang":
+        number = max(number, job.attempts_seen) + 1
     token = hashlib.sha256(f"{out.seed} {job.id} {role} {number}".encode()).hexdigest()[:16]
     attempt = Attempt(number, token, role, ranks, started_at=out.now, resume_from=resume_from)
     for rank in ranks:

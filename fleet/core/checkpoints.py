@@ -239,7 +239,8 @@ def _refuse(out: Decision, job: Job, attempt: Attempt, pending: Pending, why: st
 
 def _drop(out: Decision, job: Job, attempt: Attempt, pending: Pending, why: str | None) -> None:
     _retire(out, job, attempt, pending, why)
-    retention.discard(out, job, pending.id)
+    if all(found.id != pending.id for found in job.found):
+        retention.discard(out, job, pending.id)
 
 
 def _retire(out: Decision, job: Job, attempt: Attempt, pending: Pending, why: str | None) -> None:

@@ -1,6 +1,6 @@
 """The core's one entry point. An event records facts; the tick that ends each batch acts on them."""
 
-from fleet.core import attempts, checkpoints, lifecycle, membership, queue, stalls, story
+from fleet.core import attempts, checkpoints, findings, lifecycle, membership, queue, stalls, story
 from fleet.model import events
 from fleet.model.commands import Decision, Remember
 from fleet.model.state import Attempt, Job, State
@@ -59,6 +59,8 @@ def _record(state: State, out: Decision, job: Job, event: events.Event) -> None:
     match event:
         case events.Requested():
             lifecycle.request(state, out, job, event.action)
+        case events.Found():
+            findings.record(job, event)
         case events.Published():
             checkpoints.record_commit(state, out, job, event)
         case events.Discarded() if event.checkpoint_id in job.doomed:

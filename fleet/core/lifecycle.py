@@ -2,7 +2,7 @@
 
 from dataclasses import asdict
 
-from fleet.core import attempts, checkpoints, retention, stalls, story
+from fleet.core import attempts, checkpoints, findings, retention, stalls, story
 from fleet.model import limits
 from fleet.model.commands import Decision
 from fleet.model.state import Attempt, Failure, Job, Outcome, Rank, State
@@ -12,6 +12,7 @@ _MAX_BACKOFF_S = 30.0
 
 
 def start(state: State, out: Decision, job: Job, ranks: list[Rank]) -> None:
+    findings.adopt(out, job)
     resume_from = job.checkpoints[-1] if job.checkpoints else None
     attempt = attempts.begin(state, out, job, "gang", ranks, resume_from)
     if job.attempts:
@@ -39,6 +40,7 @@ def start(state: State, out: Decision, job: Job, ranks: list[Rank]) -> None:
 
 
 def request(state: State, out: Decision, job: Job, action: str) -> None:
+    state.replan = True  # It may have been holding nodes for its restart.
     if action == "cancel":
         if job.outcome:
             # Callbacks get to see the end of their job, unless the user will not wait for them.
@@ -98,7 +100,7 @@ def _advance_gang(state: State, out: Decision, job: Job, attempt: Attempt) -> No
         job.reason = "storing its last checkpoints"
     else:
         attempts.close(state, out, job, attempt)
-        job.reason, attempt.stall = "", None
+        job.reason, attempt.stall, state.replan = "", None, True
         _judge(out, job, attempt)
         retention.prune(state, out, job)
         failures = [asdict(failure) for failure in attempt.failures]

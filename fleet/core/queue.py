@@ -10,7 +10,8 @@ def admit(state: State, out: Decision) -> None:
     """Start every job that can start.
 
     A job that has to wait holds the nodes that it could use against the jobs behind it, so small jobs
-    never starve a large one. A job that no present node could ever run holds nothing.
+    never starve a large one. A job that no present node could ever run holds nothing. A job whose
+    attempt is failing holds its own nodes, so that it does not lose its place rank by rank.
     """
     state.replan = False
     for job in state.jobs.values():
@@ -21,15 +22,22 @@ def admit(state: State, out: Decision) -> None:
     waiting = [
         job
         for job in state.jobs.values()
-        if job.state == "queued" and job.outcome is None and job.not_before <= out.now
+        if job.outcome is None and (_is_restarting(job) or (job.state == "queued" and job.not_before <= out.now))
     ]
     for job in sorted(waiting, key=lambda job: (-job.wanted.priority, job.sequence)):
+        if job.attempt:
+            held = {rank.node: job.id for rank in job.attempt.ranks if not rank.lost} | held
+            continue
         spec = job.wanted
         shape = repr((spec.bundles()[0], spec.workers, spec.placement, spec.label_selector))
         reason = verdicts.get(shape) or _try(state, out, job, ready, held)
         if reason:
             verdicts[shape] = reason
             story.explain(out, job, reason)
+
+
+def _is_restarting(job: Job) -> bool:
+    return bool(job.attempt and job.attempt.failures and not job.paused)
 
 
 def _try(state: State, out: Decision, job: Job, ready: list[Node], held: dict[str, str]) -> str | None:

@@ -50,7 +50,7 @@ def disturb(victim, job, dice, count):
     for number, (verb, part) in enumerate(deck[:count], start=1):
         # A quarter of the faults strike while the fleet is still recovering from the one before.
         if dice.random() < 0.75 or number == 1:
-            committed = next_commit(job, committed)
+            committed = next_commit(victim, job, committed)
         rank = dice.choice(job.status()["attempts"][-1]["ranks"])
         lasts_s = dice.choice([0.2, 1, 2 * NODE_TIMEOUT_S]) * dice.uniform(0.8, 1.2)
         if verb == "cut off" and number <= len(FAULTS):
@@ -59,14 +59,15 @@ def disturb(victim, job, dice, count):
         print(f"{number}/{count} at step {committed}: {verb} {part} for {lasts_s:.1f} s", flush=True)
         with victim.suffering(verb, part, rank):
             time.sleep(lasts_s)
-    next_commit(job, committed)
+    next_commit(victim, job, committed)
     return bystanders
 
 
-def next_commit(job, before):
+def next_commit(victim, job, before):
     """Wait for the job to commit again, and make sure that it has lost nothing committed."""
 
     def newest():
+        victim.supervise()
         return max((checkpoint["metrics"]["step"] for checkpoint in job.checkpoints()), default=0)
 
     now = newest()
@@ -78,8 +79,7 @@ def check(victim, job, bystanders):
     history = job.result(PATIENCE_S).metrics_history
     assert [row["step"] for row in history] == list(range(1, len(history) + 1)), "a step is missing or repeated"
     assert {bystander.wait(PATIENCE_S) for bystander in bystanders} == {"succeeded"}, "an accepted job was lost"
-    until(lambda: all(node["state"] == "ready" for node in victim.cluster.nodes().values()), "every node to rejoin")
-    assert not victim.dead(), f"services died by themselves: {victim.dead()}"
+    until(victim.supervise, "every node to rejoin")
 
     reference = fleet.submit("train.py", workers=2, env={"STEPS": str(len(history))})
     assert len(reference.result().metrics_history) == len(history)

@@ -51,8 +51,16 @@ class Victim:
         yield
         mend()
 
-    def dead(self):
-        return [service.log.name for service in self._hosts if not service.alive]
+    def supervise(self):
+        """As systemd would: a service refuses to start while Redis or S3 is away, and is started again.
+
+        Says whether every node is ready.
+        """
+        for service in self._hosts:
+            if not service.alive:
+                assert service.output().splitlines()[-1].startswith("fleet: cannot "), service.output()[-3000:]
+                service.start()
+        return all(node["state"] == "ready" for node in self.cluster.nodes().values())
 
     def _leader(self):
         def took_over_at(coordinator):

@@ -1,0 +1,27 @@
+"""Commits that storage has and Redis has lost.
+
+They are set aside until the next attempt starts, since the live attempt's nodes may yet report them again.
+"""
+
+from dataclasses import replace
+
+from fleet.model.commands import Decision, Remember
+from fleet.model.events import Found
+from fleet.model.state import Job
+
+
+def record(job: Job, event: Found) -> None:
+    known = {*job.doomed, *(checkpoint.id for checkpoint in (*job.checkpoints, *job.damaged))}
+    job.found = [checkpoint for checkpoint in event.checkpoints if checkpoint.id not in known]
+    job.attempts_seen = max(job.attempts_seen, event.attempts_seen)
+
+
+def adopt(out: Decision, job: Job) -> None:
+    """Take in those that are newer than any that the job has. Older ones may have been deleted since."""
+    found, job.found = job.found, []
+    own = [(checkpoint.attempt, checkpoint.index) for checkpoint in job.checkpoints if checkpoint.job_id == job.id]
+    for checkpoint in found:
+        if checkpoint.job_id == job.id and (checkpoint.attempt, checkpoint.index) > max(own, default=(0, 0)):
+            job.checkpoints.append(replace(checkpoint, number=max(checkpoint.number, job.next_checkpoint)))
+            job.next_checkpoint = job.checkpoints[-1].number + 1
+            out.writes.append(Remember(job.id, job.checkpoints[-1]))
