@@ -16,8 +16,8 @@ else:
     _HOMES = {"FleetError": "model.errors", "Job": "client.job", "get_job": "client.job"}
 
     def __getattr__(name: str) -> Any:
-        if name == "train":
-            return importlib.import_module("fleet.train")
+        if name in ("data", "train"):
+            return importlib.import_module(f"fleet.{name}")
         if name in __all__:
             return getattr(importlib.import_module(f"fleet.{_HOMES.get(name, 'client.api')}"), name)
         raise AttributeError(f"module 'fleet' has no attribute {name!r}")

@@ -6,7 +6,7 @@ import time
 import traceback
 from dataclasses import dataclass, replace
 
-from fleet.model import events, layout
+from fleet.model import events, layout, resources
 from fleet.model.errors import DamagedCheckpointError, FleetError
 from fleet.model.state import Failure, Order, Plan
 from fleet.store.storage import open_storage
@@ -153,6 +153,9 @@ class AttemptRun:
             "gpus": [visible.index(position) for position in scope.plan.attempt.ranks[rank].gpus],
             "shared_gpus": len(cards) != len(set(cards)),
             "checkpoint": str(workspace.restored) if workspace.origin else None,
+            "resuming": scope.plan.attempt.resume_from is not None,
+            "nodes": [other.node for other in scope.plan.attempt.ranks],
+            "node_cpus": scope.node.info.resources.get(resources.CPU, 0) / resources.UNIT,
         }
         return Launch(prepared.warm or scope.node.launcher.plain(), request, greeting)
 

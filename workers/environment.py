@@ -21,6 +21,7 @@ def for_job(scope: Scope) -> dict[str, str]:
     return {
         "PYTHONUNBUFFERED": "1",
         **inherited,
+        "FLEET_HOME": str(scope.node.settings.home),  # Whatever the job's HOME, the node has one data cache.
         **scope.spec.env,
         "FLEET_JOB_ID": scope.job_id,
         "FLEET_ATTEMPT": str(scope.number),

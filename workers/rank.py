@@ -93,7 +93,9 @@ def _run_function(worker: link.Link, request: dict[str, Any]) -> int:
         if request["gated"]:
             worker.serve_driver()
         with open(request["target"], "rb") as file:
-            function, config, backend = pickle.load(file)
+            function, config, backend, ingest = pickle.load(file)
+        if ingest:
+            ingest.attach(current)
     except BaseException as error:
         _report(worker, error, "setup")
         return 1

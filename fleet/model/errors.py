@@ -40,6 +40,10 @@ class FormatError(FleetError):
     """Stored data was written in a format that this version does not know."""
 
 
+class DataError(FleetError, ValueError):
+    """A dataset cannot be read as it is."""
+
+
 class SessionMisuseError(FleetError):
     """Something that needs a training session was called outside one."""
 

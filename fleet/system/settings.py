@@ -22,6 +22,7 @@ class Settings:
     staging_bytes: int
     spool_bytes: int
     cache_bytes: int
+    data_cache_bytes: int
 
     @classmethod
     def load(cls) -> "Settings":
@@ -39,6 +40,7 @@ class Settings:
             staging_bytes=int(_number("FLEET_STAGING_MIB", 8192) * limits.MIB),
             spool_bytes=int(_number("FLEET_SPOOL_MIB", 1024) * limits.MIB),
             cache_bytes=int(_number("FLEET_CACHE_MIB", 16384) * limits.MIB),
+            data_cache_bytes=int(_number("FLEET_DATA_CACHE_MIB", 16384) * limits.MIB),
         )
 
     def required_redis_url(self) -> str:

@@ -29,6 +29,7 @@ __all__ = [
     "CheckpointUploadMode",
     "ControllerCallback",
     "ControllerError",
+    "DataConfig",
     "DataParallelTrainer",
     "FailureConfig",
     "Result",
@@ -54,9 +55,13 @@ __all__ = [
 if link.SOCKET_VARIABLE in os.environ:
     os.environ.setdefault(link.OWNER_VARIABLE, str(os.getpid()))
 
-if not TYPE_CHECKING:
+if TYPE_CHECKING:
+    from fleet.train.data_config import DataConfig
+else:
 
     def __getattr__(name: str) -> Any:
         if name in ("torch", "collective"):
             return importlib.import_module(f"{__name__}.{name}")
+        if name == "DataConfig":  # It brings pyarrow, which few ranks and no driver need.
+            return importlib.import_module(f"{__name__}.data_config").DataConfig
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -10,7 +10,7 @@ from types import CodeType
 from typing import Any
 
 from fleet.model import limits
-from fleet.model.errors import SpecError
+from fleet.model.errors import DataError, SpecError
 
 
 class PicklingError(SpecError, TypeError):
@@ -21,6 +21,8 @@ def dumps(**parts: object) -> bytes:
     """The values, as one pickled tuple. The names are for error messages."""
     try:
         data = with_source(tuple(parts.values()))
+    except DataError:  # A dataset that the function captures is counted as it is pickled.
+        raise
     except Exception as error:
         trail, obstacle = culprit(parts)
         raise PicklingError(

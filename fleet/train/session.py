@@ -88,6 +88,8 @@ class Session:
             "checkpoint": checkpoint and checkpoint.path,
         }
         self.datasets = dict(datasets or {})
+        self.stamp: Callable[[Path], None] | None = None
+        """Adds the datasets' positions to a staged checkpoint."""
         self.accelerator: Any = None
         self._collector: Collector | None = None
         self._thread: threading.Thread | None = None
@@ -211,6 +213,8 @@ class Session:
                 answer = (self.link.exchange if acknowledged else self.link.send)(line)
             else:
                 staged = staging.stage(self.link, draft)
+                if self.stamp and own and (complete or self.context.get_world_rank() == 0):
+                    self.stamp(staged)
                 if own:
                     self._staged, self._checkpoint = staged, None
                 answer = (self.link.ask if wait or acknowledged else self.link.tell)(

@@ -7,10 +7,11 @@ from typing import TYPE_CHECKING, Any, Protocol
 from fleet.client.checkpoint import Checkpoint
 from fleet.client.result import Result
 from fleet.train import callbacks, pickling, session
-from fleet.train.config import RunConfig, ScalingConfig, refuse
+from fleet.train.config import RunConfig, ScalingConfig
 
 if TYPE_CHECKING:
     from fleet.client.job import Job
+    from fleet.train.data_config import DataConfig
 
 
 class Backend(Protocol):
@@ -30,11 +31,17 @@ class DataParallelTrainer:
         scaling_config: ScalingConfig | None = None,
         run_config: RunConfig | None = None,
         datasets: Mapping[str, Any] | None = None,
+        dataset_config: "DataConfig | None" = None,
         resume_from_checkpoint: Checkpoint | None = None,
     ) -> None:
         session.takes_config(train_loop_per_worker)
-        if datasets:
-            raise refuse("datasets", "load the data in the training function, and shard it with prepare_data_loader")
+        self.datasets = dict(datasets or {})
+        self._dataset_config = dataset_config
+        self._ingest = None
+        if datasets or dataset_config:
+            from fleet.train.ingest import Ingest
+
+            self._ingest = Ingest(self.datasets, self.get_dataset_config())
         self.train_loop_per_worker = train_loop_per_worker
         self.train_loop_config = train_loop_config
         self.backend_config = backend_config
@@ -44,6 +51,12 @@ class DataParallelTrainer:
         for callback in self.run_config.callbacks or ():
             callbacks.check(callback)
 
+    def get_dataset_config(self) -> "DataConfig":
+        from fleet.train.data_config import DataConfig
+
+        self._dataset_config = self._dataset_config or DataConfig()
+        return self._dataset_config
+
     def submit(self) -> "Job":
         """Queue the run and return at once. The job goes on if this process ends."""
         from fleet.client import submission
@@ -52,6 +65,7 @@ class DataParallelTrainer:
             train_loop_per_worker=self.train_loop_per_worker,
             train_loop_config=self.train_loop_config,
             backend_config=self.backend_config,
+            datasets=self._ingest and self._ingest.for_shipping(self.scaling_config),
         )
         hooks = list(self.run_config.callbacks or ())
         driver = hooks and pickling.dumps(

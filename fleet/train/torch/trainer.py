@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import torch
 import torch.distributed as dist
@@ -15,6 +15,9 @@ from fleet.train import session
 from fleet.train.config import RunConfig, ScalingConfig
 from fleet.train.torch.accelerator import reserved_devices
 from fleet.train.trainer import DataParallelTrainer
+
+if TYPE_CHECKING:
+    from fleet.train.data_config import DataConfig
 
 
 @dataclass
@@ -65,6 +68,7 @@ class TorchTrainer(DataParallelTrainer):
         scaling_config: ScalingConfig | None = None,
         run_config: RunConfig | None = None,
         datasets: Mapping[str, Any] | None = None,
+        dataset_config: "DataConfig | None" = None,
         resume_from_checkpoint: Checkpoint | None = None,
     ) -> None:
         super().__init__(
@@ -74,5 +78,6 @@ class TorchTrainer(DataParallelTrainer):
             scaling_config=scaling_config,
             run_config=run_config,
             datasets=datasets,
+            dataset_config=dataset_config,
             resume_from_checkpoint=resume_from_checkpoint,
         )

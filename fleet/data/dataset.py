@@ -1,0 +1,271 @@
+"""A lazy recipe for rows. Transforms run when rows are wanted, or have to be counted."""
+
+import copy
+import itertools
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy
+import pyarrow
+
+from fleet.data import batching, census, columns, derived, memory
+from fleet.data.blocks import Block
+from fleet.data.context import DataContext
+from fleet.data.iterator import DataIterator, whole
+from fleet.data.plan import Plan
+from fleet.data.steps import Function, Step
+from fleet.model import limits
+from fleet.model.errors import DataError
+
+_FEWEST_BLOCKS = 64
+"""Data in memory is cut into this many, so that shuffling blocks shuffles something."""
+
+Concurrency = int | tuple[int, int] | None
+
+
+@dataclass(frozen=True)
+class Schema:
+    names: list[str]
+    types: list[Any]
+    """Arrow's types, or `object` for a column of Python objects."""
+
+
+class Dataset:
+    """Comes from one of the sources in `fleet.data`. Each transform returns a new one."""
+
+    def __init__(self, build: Callable[[int | None], Plan], seed: int, context: DataContext | None = None) -> None:
+        """`build` may be told that only so many of the first rows are wanted."""
+        self._build, self._seed = build, seed
+        self.context = copy.deepcopy(context or DataContext.get_current())
+        self._built: Plan | None = None
+        self._checked: Plan | None = None
+        self._own: DataIterator | None = None
+        self._draws = itertools.count()
+
+    def map(
+        self,
+        fn: Callable[..., Any],
+        *,
+        fn_args: Sequence[Any] | None = None,
+        fn_kwargs: Mapping[str, Any] | None = None,
+        fn_constructor_args: Sequence[Any] | None = None,
+        fn_constructor_kwargs: Mapping[str, Any] | None = None,
+        concurrency: Concurrency = None,
+    ) -> "Dataset":
+        """Turn each row, a dict, into another. It runs again in each epoch, in `concurrency` processes a rank."""
+        function = Function(fn, fn_args or (), fn_kwargs or {}, fn_constructor_args or (), fn_constructor_kwargs or {})
+        return self._with_step(Step("rows", function, _processes(concurrency)))
+
+    def map_batches(
+        self,
+        fn: Callable[..., Any],
+        *,
+        batch_size: int | None = None,
+        batch_format: str | None = "default",
+        zero_copy_batch: bool = False,
+        fn_args: Sequence[Any] | None = None,
+        fn_kwargs: Mapping[str, Any] | None = None,
+        fn_constructor_args: Sequence[Any] | None = None,
+        fn_constructor_kwargs: Mapping[str, Any] | None = None,
+        concurrency: Concurrency = None,
+        changes_row_count: bool | None = None,
+    ) -> "Dataset":
+        """Turn each batch into another. Unless `changes_row_count` says, a trial shows whether rows come and go.
+
+        `zero_copy_batch` has no meaning here: the function may always change its batch in place.
+        """
+        columns.check_format(batch_format)
+        function = Function(fn, fn_args or (), fn_kwargs or {}, fn_constructor_args or (), fn_constructor_kwargs or {})
+        size = None if batch_size is None else whole("batch_size", batch_size, 1)
+        step = Step("batches", function, _processes(concurrency), 1024, size, batch_format, changes_row_count is None)
+        if changes_row_count is False:
+            return self._with_step(step)
+
+        def build(_: int | None) -> Plan:
+            plan = replace(before := self._plan(), transforms=(*before.transforms, step))
+            return census.counted(plan, len(plan.transforms)) if changes_row_count else plan
+
+        return self._derive(build)
+
+    def filter(
+        self,
+        fn: Callable[..., Any],
+        *,
+        fn_args: Sequence[Any] | None = None,
+        fn_kwargs: Mapping[str, Any] | None = None,
+        fn_constructor_args: Sequence[Any] | None = None,
+        fn_constructor_kwargs: Mapping[str, Any] | None = None,
+        concurrency: Concurrency = None,
+    ) -> "Dataset":
+        """Keep the rows that `fn` is true of. It is asked once about each, before a job is submitted."""
+        function = Function(fn, fn_args or (), fn_kwargs or {}, fn_constructor_args or (), fn_constructor_kwargs or {})
+        predicate = Step("rows", function, _processes(concurrency))
+        return self._derive(lambda enough: census.filtered(self._plan(), predicate, enough))
+
+    def select_columns(self, cols: str | Sequence[str]) -> "Dataset":
+        names = (cols,) if isinstance(cols, str) else tuple(cols)
+        if not names or len(set(names)) < len(names):
+            raise ValueError(f"select_columns takes one or more names, each once (got {list(names)})")
+
+        def build(enough: int | None) -> Plan:
+            plan = self._plan(enough)
+            if plan.transforms:
+                return replace(plan, transforms=(*plan.transforms, census.selection(names)))
+            columns.select(dict.fromkeys(plan.names or names), names)
+            return replace(plan, names=names)
+
+        return self._derive(build)
+
+    def limit(self, limit: int) -> "Dataset":
+        """The first rows. After a shuffle they are a sample, drawn once."""
+        count = whole("limit", limit, 0)
+        return self._derive(lambda _: census.divided(census.checked(self._plan(count)), count)[0])
+
+    def train_test_split(
+        self, test_size: float, *, shuffle: bool = False, seed: int | None = None
+    ) -> tuple["Dataset", "Dataset"]:
+        """The last rows or, with `shuffle`, a random sample are the test set: a fraction of them, or a number."""
+        plan = (self.random_shuffle(seed=seed) if shuffle else self)._counted()
+        count = test_size if isinstance(test_size, int) else math.ceil(round(plan.rows * test_size, 6))
+        if not (0 < count < plan.rows and (isinstance(test_size, int) or test_size < 1)):
+            raise ValueError(f"test_size={test_size} must leave some of the {plan.rows} rows on each side")
+        train, test = census.divided(plan, plan.rows - count)
+        return self._derive(lambda _: train), self._derive(lambda _: test)
+
+    def randomize_block_order(self, *, seed: int | None = None) -> "Dataset":
+        """Blocks come in another order in each epoch. Rows keep theirs within a block."""
+        drawn = self._draw(seed)
+        return self._derive(lambda _: replace(self._plan(), shuffled=True, seed=drawn))
+
+    def random_shuffle(self, *, seed: int | None = None, window_mib: float = 256) -> "Dataset":
+        """In each epoch, blocks are dealt at random into windows of `window_mib`, and each window's rows shuffled."""
+        if not 0 < window_mib < math.inf:
+            raise ValueError(f"window_mib must be a positive number (got {window_mib!r})")
+        drawn, size = self._draw(seed), math.ceil(window_mib * limits.MIB)
+        return self._derive(lambda _: replace(self._plan(), shuffled=True, seed=drawn, window_bytes=size))
+
+    def materialize(self) -> "Dataset":
+        """Run everything once, here and now, and hold the rows in memory. Every epoch is then the same."""
+        pieces = self._in_order(self._plan())._pieces()
+        return of_blocks(in_blocks(batching.gather(pieces, memory.BLOCK_BYTES)), self._seed, self.context)
+
+    def count(self) -> int:
+        self._built = self._checked = census.checked(self._plan(), thorough=True)
+        return self._built.rows
+
+    def schema(self) -> Schema | None:
+        """None if there are no rows."""
+        first = next((piece for piece in self._in_order(self._plan(1))._pieces() if columns.length(piece)), None)
+        return None if first is None else Schema(list(first), [_type(column) for column in first.values()])
+
+    def take(self, limit: int = 20) -> list[dict[str, Any]]:
+        count = whole("limit", limit, 0)
+        return list(itertools.islice(self._in_order(self._plan(count)).iter_rows(), count))
+
+    def take_all(self) -> list[dict[str, Any]]:
+        return list(self._in_order(self._plan()).iter_rows())
+
+    def iterator(self) -> DataIterator:
+        return DataIterator(self._plan(), self.context)
+
+    def streaming_split(
+        self, n: int, *, equal: bool = False, locality_hints: Sequence[Any] | None = None
+    ) -> list[DataIterator]:
+        """`n` iterators that share out each epoch. With a node's name for each, a node's shares are neighbours."""
+        whole("n", n, 1)
+        if locality_hints is not None and len(locality_hints) != n:
+            raise ValueError(f"locality_hints needs one node for each of the {n} shares (got {len(locality_hints)})")
+        plan = self._counted()
+        if equal and plan.rows < n:
+            raise DataError(f"{plan.rows} rows cannot be divided equally among {n} ranks; use fewer, or more data")
+        nodes = {node: place for place, node in enumerate(dict.fromkeys(locality_hints or ()))}
+        seated = sorted(range(n), key=lambda rank: nodes[locality_hints[rank]] if locality_hints else 0)
+        shares = {rank: share for share, rank in enumerate(seated)}
+        return [DataIterator(plan, self.context, shares[rank], n, equal) for rank in range(n)]
+
+    def iter_rows(self) -> Iterable[dict[str, Any]]:
+        return self._iterator().iter_rows()
+
+    def iter_batches(self, **options: Any) -> Iterable[Any]:
+        """As `DataIterator.iter_batches`."""
+        return self._iterator().iter_batches(**options)
+
+    def iter_torch_batches(self, **options: Any) -> Iterable[Any]:
+        """As `DataIterator.iter_torch_batches`."""
+        return self._iterator().iter_torch_batches(**options)
+
+    def __copy__(self) -> "Dataset":
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self), _own=None)
+        return twin
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy is a finished plan, so that no rank lists, counts or filters for itself."""
+        return of_plan, (self._counted(), self.context)
+
+    def _plan(self, enough: int | None = None) -> Plan:
+        if self._built is None and enough is not None:
+            return self._build(enough)
+        self._built = self._built or self._build(None)
+        return self._built
+
+    def _counted(self) -> Plan:
+        self._checked = self._checked or census.checked(self._plan())
+        return self._checked
+
+    def _iterator(self) -> DataIterator:
+        self._own = self._own or self.iterator()
+        return self._own
+
+    def _in_order(self, plan: Plan) -> DataIterator:
+        iterator = DataIterator(plan, copy.deepcopy(self.context))
+        iterator.get_context().execution_options.preserve_order = True
+        return iterator
+
+    def _derive(self, build: Callable[[int | None], Plan]) -> "Dataset":
+        return Dataset(build, self._seed, self.context)
+
+    def _with_step(self, step: Step) -> "Dataset":
+        return self._derive(lambda enough: replace(plan := self._plan(enough), transforms=(*plan.transforms, step)))
+
+    def _draw(self, seed: int | None) -> int:
+        if seed is not None:
+            return whole("seed", seed, 0)
+        return int(numpy.random.SeedSequence([self._seed, next(self._draws)]).generate_state(1)[0])
+
+
+def of_plan(plan: Plan, context: DataContext | None = None) -> Dataset:
+    return Dataset(lambda _: plan, plan.seed, context)
+
+
+def of_blocks(blocks: Iterable[Block], seed: int, context: DataContext | None = None) -> Dataset:
+    return of_plan(Plan(tuple(blocks), seed), context)
+
+
+def in_blocks(wholes: Iterable[Any], count: int | None = None) -> list[Block]:
+    """Columns in memory as at least `count` blocks, if there are that many rows."""
+    return subdivided([block for each in wholes for block in memory.hold(each)], count)
+
+
+def subdivided(blocks: Sequence[Block], count: int | None) -> list[Block]:
+    count = _FEWEST_BLOCKS if count is None else whole("override_num_blocks", count, 1)
+    total, parts = sum(block.rows for block in blocks), list[Block]()
+    for block in blocks:
+        pieces = min(block.rows, -(-count * block.rows // total))
+        edges = [block.rows * number // pieces for number in range(pieces + 1)]
+        parts += [derived.Part(block, stop - start, start) for start, stop in itertools.pairwise(edges)]
+    return parts
+
+
+def _processes(concurrency: Concurrency) -> int:
+    most = concurrency[-1] if isinstance(concurrency, tuple) else concurrency
+    return 1 if most is None else whole("concurrency", most, 0)
+
+
+def _type(column: Any) -> Any:
+    try:
+        return columns.to_arrow(column).type
+    except (pyarrow.ArrowException, OverflowError):
+        return object

@@ -1,0 +1,304 @@
+"""One rank's share of a dataset, epoch after epoch."""
+
+import contextlib
+import copy
+import math
+import os
+import sys
+import threading
+import time
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from fleet.data import batching, columns
+from fleet.data.blocks import Columns
+from fleet.data.context import Allowance, DataContext
+from fleet.data.plan import Plan
+from fleet.data.position import Deal, Position
+from fleet.data.reader import Reader, Request
+from fleet.model import limits
+from fleet.model.errors import DataError, FormatError
+
+_STATE_VERSION = 1
+_AHEAD_BYTES = 32 * limits.MIB
+_ANY_BATCH = 4096
+_PROGRESS_EVERY_S = 10.0
+
+
+@dataclass
+class Seat:
+    """Where an iterator is used. A trainer fills this in for each rank."""
+
+    name: str = "dataset"
+    ranks: int = 1
+    cpus: float = os.cpu_count() or 1
+    device: Callable[[], Any] | None = None
+    exact: bool = False
+    """A pass goes on from where the last one was left."""
+    fewest_rows: int | None = None
+    """Another rank has only this many."""
+
+
+@dataclass(frozen=True)
+class _Options:
+    batch_size: int
+    drop_last: bool
+    prefetch_batches: int
+    buffer: int
+    buffer_seed: int | None
+    by_row: bool = False
+
+
+class _Passes:
+    """Each loop over it is a pass."""
+
+    def __init__(self, start: Callable[[], Iterator[Any]]) -> None:
+        self._start = start
+
+    def __iter__(self) -> Iterator[Any]:
+        return self._start()
+
+
+class DataIterator:
+    """Comes from `get_dataset_shard`, `Dataset.iterator` or `Dataset.streaming_split`."""
+
+    def __init__(self, plan: Plan, context: DataContext, share: int = 0, shares: int = 1, equal: bool = True) -> None:
+        self._plan, self._context, self._share, self._shares, self._equal = plan, context, share, shares, equal
+        self._seat = Seat(ranks=shares)
+        self._position = Position(plan.seed)
+        self._pass: object | None = None
+        self._begun = False
+        self._spent = False
+        self._reordered = False
+        self._reader: Reader | None = None
+
+    def iter_rows(self) -> Iterable[dict[str, Any]]:
+        options = _Options(1, False, 1, 0, None, by_row=True)
+        return _Passes(lambda: self._run(options, columns.to_rows))
+
+    def iter_batches(
+        self,
+        *,
+        prefetch_batches: int = 1,
+        batch_size: int | None = 256,
+        batch_format: str | None = "default",
+        drop_last: bool = False,
+        local_shuffle_buffer_size: int | None = None,
+        local_shuffle_seed: int | None = None,
+    ) -> Iterable[Any]:
+        """Dicts of numpy arrays or, by `batch_format`, DataFrames or Arrow tables."""
+        columns.check_format(batch_format)
+        options = _options(batch_size, drop_last, prefetch_batches, local_shuffle_buffer_size, local_shuffle_seed)
+        return _Passes(lambda: self._run(options, lambda batch: [columns.to_batch(batch, batch_format)]))
+
+    def iter_torch_batches(
+        self,
+        *,
+        prefetch_batches: int = 1,
+        batch_size: int | None = 256,
+        dtypes: Any = None,
+        device: Any = "auto",
+        collate_fn: Callable[[dict[str, Any]], Any] | None = None,
+        drop_last: bool = False,
+        local_shuffle_buffer_size: int | None = None,
+        local_shuffle_seed: int | None = None,
+        pin_memory: bool = False,
+    ) -> Iterable[Any]:
+        """Dicts of tensors, or what `collate_fn` makes of a dict of arrays, on the rank's device or on `device`."""
+        import torch
+
+        from fleet.data import tensors
+
+        if collate_fn and dtypes is not None:
+            raise ValueError("with a collate_fn, set the dtypes in it")
+        options = _options(batch_size, drop_last, prefetch_batches, local_shuffle_buffer_size, local_shuffle_seed)
+        if device == "auto":
+            device = self._seat.device and self._seat.device()
+        target = torch.device("cpu" if device is None else device)
+        pin = pin_memory and torch.cuda.is_available()
+
+        def finish(batch: Columns) -> list[Any]:
+            arrays = columns.to_batch(batch, "numpy")
+            made = collate_fn(arrays) if collate_fn else tensors.convert(arrays, dtypes)
+            return [tensors.move(made, target, pin) if pin or target.type != "cpu" else made]
+
+        return _Passes(lambda: self._run(options, finish))
+
+    def count(self) -> int:
+        """The rows that this iterator gives in a whole epoch."""
+        from fleet.data import census
+
+        if any(step.unchecked for step in self._plan.transforms):
+            self._plan, self._reader = census.checked(self._plan, thorough=True), None
+        each, extra = divmod(self._plan.rows, self._shares)
+        return each + (not self._equal and self._share < extra)
+
+    def get_context(self) -> DataContext:
+        return self._context
+
+    def set_epoch(self, epoch: int) -> None:
+        """Make the next pass that epoch. If it is the one under way, its place is kept."""
+        if epoch != self._position.epoch or (self._begun and not self._seat.exact):
+            self._move_to(Position(self._position.seed, whole("epoch", epoch, 0)))
+
+    def state_dict(self) -> dict[str, Any]:
+        """What has been handed to the loop. It is plain JSON, and any rank's serves every rank."""
+        if self._reordered and self._position.deals:
+            raise DataError("rows have overtaken each other, so set preserve_order or exact_resume to save a position")
+        return self._state()
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Make the next pass give what had not been handed over, divided among however many ranks there now are."""
+        if state["version"] > _STATE_VERSION:
+            raise FormatError(
+                f"the position in {self._seat.name} has format version {state['version']}, and this Fleet reads "
+                f"version {_STATE_VERSION}; upgrade Fleet"
+            )
+        if state["data"] != self._plan.fingerprint:
+            raise DataError(f"the saved position is in other data than {self._seat.name}, or in another shuffle of it")
+        self._move_to(Position(state["seed"], state["epoch"], [Deal(**deal) for deal in state["deals"]]))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_reader": None, "_pass": None}
+
+    def _pieces(self) -> Iterator[Columns]:
+        """The first epoch's rows as they come, with no place kept."""
+        position = Position(self._plan.seed, deals=[Deal(1, True, 0, 0)])
+        with self._reading(position, _Options(1, False, 0, 0, None)) as (pieces, _):
+            yield from pieces
+
+    def _state(self) -> dict[str, Any]:
+        return {"version": _STATE_VERSION, "data": self._plan.fingerprint, **asdict(self._position)}
+
+    def _bookmark(self) -> dict[str, Any]:
+        """What a checkpoint records by itself. Without exact resume, that is only which epoch to give whole."""
+        if self._seat.exact:
+            return self._state()
+        left = self._begun and self._pass is None
+        return {**self._state(), "epoch": self._position.epoch + left, "deals": []}
+
+    def _open_at(self, bookmark: Mapping[str, Any]) -> None:
+        self.load_state_dict(bookmark if self._seat.exact else {**bookmark, "deals": []})
+
+    def _move_to(self, position: Position) -> None:
+        self._position, self._pass, self._begun, self._spent, self._reordered = position, None, False, False, False
+
+    def _run(self, options: _Options, finish: Callable[[Columns], list[Any]]) -> Iterator[Any]:
+        if self._begun and (self._spent or not self._seat.exact):
+            self._move_to(self._position.next_epoch())
+        # A copy, so that an earlier pass which is still going cannot move this one's place.
+        position = self._position = copy.deepcopy(self._position)
+        self._pass, self._begun = position, True
+        seed = position.seed if options.buffer_seed is None else options.buffer_seed
+        deal = position.deal(Deal(self._shares, self._equal, options.buffer, seed))
+        exhausted = False
+        try:
+            with self._reading(position, options) as (pieces, end):
+                smallest, said_at = options.batch_size if options.drop_last else 1, time.monotonic()
+                for batch in _slices(pieces) if options.by_row else batching.rebatch(pieces, options.batch_size):
+                    rows = 1 if options.by_row else columns.length(batch)
+                    for item in finish(batch) if rows >= smallest else ():
+                        if deal.taken >= end:
+                            break
+                        if self._pass is position:
+                            self._spent = end - deal.taken - rows < smallest
+                        elif self._seat.exact:
+                            raise DataError(f"a later pass over {self._seat.name} has taken this one's place")
+                        deal.taken += rows
+                        yield item
+                    if time.monotonic() - said_at >= _PROGRESS_EVERY_S:
+                        said_at = self._say(position, deal.taken)
+                    if deal.taken >= end and self._seat.fewest_rows is not None:
+                        break
+            exhausted = True
+            self._say(position, deal.taken)
+        finally:
+            if self._pass is position:
+                self._pass = None
+                if exhausted or self._spent:
+                    self._move_to(position.next_epoch())
+
+    @contextlib.contextmanager
+    def _reading(self, position: Position, options: _Options) -> Iterator[tuple[Iterable[Columns], float]]:
+        """This share's rows that have not been taken, and the count of taken rows at which the epoch ends."""
+        deal, settings = position.deals[-1], self._context.execution_options
+        share = position.share(self._plan.rows, self._share)
+        skipped = deal.taken // deal.buffer * deal.buffer if deal.buffer else deal.taken
+        unchecked = any(step.unchecked for step in self._plan.transforms)
+        counted = not unchecked or len(share) - skipped < self._plan.rows
+        end = self._end(len(share) if counted else math.inf, options)
+        if not (wanted := share.cut(skipped, len(share))):
+            yield (), end
+            return
+        allowance = Allowance.of(settings, self._seat.cpus, self._seat.ranks)
+        reader, self._reader = self._reader or Reader(self._plan, allowance.processes), None
+        self._reordered = reader.parallel and not (settings.preserve_order or self._seat.exact or deal.taken)
+        stopped, complete = threading.Event(), False
+        pieces: Iterable[Columns]
+        pieces = reader.open(Request(position.seed, position.epoch, wanted, counted, not self._reordered), stopped)
+        if deal.buffer:
+            pieces = self._shuffle_locally(pieces, position, deal.taken)
+        ahead = None
+        if options.prefetch_batches:
+            rows, size = options.prefetch_batches * options.batch_size, max(_AHEAD_BYTES, self._plan.window_bytes // 2)
+            pieces = ahead = batching.Prefetcher(iter(pieces), stopped, rows, size, allowance.prefetch_bytes)
+        try:
+            yield pieces, end
+            complete = self._seat.fewest_rows is None
+        finally:
+            stopped.set()
+            if not (complete and reader.stateful):
+                reader.close()
+            if ahead:
+                ahead.close()
+            self._reader = reader
+
+    def _shuffle_locally(self, pieces: Iterable[Columns], position: Position, taken: int) -> Iterator[Columns]:
+        size = position.deals[-1].buffer
+        first, skip = divmod(taken, size)
+        for number, buffer in enumerate(batching.rebatch(pieces, size), start=first):
+            order = position.buffer_order(len(position.deals) - 1, self._share, number, columns.length(buffer))
+            yield columns.take(buffer, order[skip * (number == first) :])
+
+    def _end(self, rows: float, options: _Options) -> float:
+        name, size, fewest = self._seat.name, options.batch_size, self._seat.fewest_rows
+        if options.drop_last and 0 < self._plan.rows < size * self._shares:
+            warnings.warn(
+                f"{name} gives no batches: drop_last is set, and a share has fewer than {size} rows", stacklevel=2
+            )
+        if fewest is None:
+            return rows
+        batches, own = ((count if options.drop_last else count + size - 1) // size for count in (fewest, int(rows)))
+        if batches < own:
+            warnings.warn(
+                f"{name} ends after {batches} of this rank's {own} batches, when the shortest rank's does, so that "
+                "no collective hangs; list it in unequal_split_datasets to get them all",
+                stacklevel=2,
+            )
+        return min(rows, batches * size)
+
+    def _say(self, position: Position, taken: int) -> float:
+        if self._context.execution_options.verbose_progress:
+            print(f"{self._seat.name}: epoch {position.epoch}, {taken} rows", file=sys.stderr, flush=True)
+        return time.monotonic()
+
+
+def _slices(pieces: Iterable[Columns]) -> Iterator[Columns]:
+    return (part for piece in pieces for part in batching.rebatch([piece], _ANY_BATCH))
+
+
+def _options(batch_size: int | None, drop_last: bool, prefetch: int, buffer: int | None, seed: int | None) -> _Options:
+    size = _ANY_BATCH if batch_size is None else whole("batch_size", batch_size, 1)
+    if seed is not None and buffer is None:
+        raise ValueError("local_shuffle_seed needs a local_shuffle_buffer_size")
+    shuffled = 0 if buffer is None else max(size, whole("local_shuffle_buffer_size", buffer, 1))
+    seed = None if seed is None else whole("local_shuffle_seed", seed, 0)
+    return _Options(size, drop_last, whole("prefetch_batches", prefetch, 0), shuffled, seed)
+
+
+def whole(name: str, value: Any, least: int) -> int:
+    if not hasattr(value, "__index__") or value < least:
+        raise ValueError(f"{name} must be a whole number, {least} or more (got {value!r})")
+    return int(value)

@@ -1,0 +1,118 @@
+"""Transforms, and running them on a chunk of rows."""
+
+import functools
+import inspect
+import random
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import numpy
+
+from fleet.data import columns
+from fleet.data.blocks import Columns
+from fleet.model.errors import DataError
+
+
+class RowCountChanged(DataError):
+    """The second argument is the step's place among its fellows."""
+
+    def __str__(self) -> str:
+        return str(self.args[0])
+
+
+@dataclass(eq=False)
+class Function:
+    """A user's function, or a class that each process makes one instance of."""
+
+    fn: Any
+    args: Sequence[Any] = ()
+    kwargs: Mapping[str, Any] = field(default_factory=dict)
+    constructor_args: Sequence[Any] = ()
+    constructor_kwargs: Mapping[str, Any] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        if not callable(self.fn):
+            raise TypeError(f"fn must be a function or a class, not {type(self.fn).__name__}")
+        if (self.constructor_args or self.constructor_kwargs) and not self.is_class:
+            raise ValueError("fn_constructor_args and fn_constructor_kwargs need fn to be a class")
+
+    @property
+    def name(self) -> str:
+        return str(getattr(self.fn, "__name__", type(self.fn).__name__))
+
+    @property
+    def is_class(self) -> bool:
+        return inspect.isclass(self.fn)
+
+    @functools.cached_property
+    def instance(self) -> Callable[..., Any]:
+        made: Callable[..., Any] = self.fn
+        return made(*self.constructor_args, **self.constructor_kwargs) if self.is_class else made
+
+    def __call__(self, value: Any) -> Any:
+        return self.instance(value, *self.args, **self.kwargs)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "instance"}
+
+
+@dataclass(frozen=True)
+class Step:
+    kind: Literal["rows", "batches", "columns"]
+    """What the function takes. Fleet's own take columns, and give the same for the same rows every time."""
+    function: Function
+    processes: int = 1
+    usual_rows: int = 128
+    """How many rows to send to a process at once."""
+    batch_size: int | None = None
+    batch_format: str | None = None
+    unchecked: bool = False
+    """Nobody has yet looked whether it returns as many rows as it is given."""
+
+    def apply(self, given: Columns) -> Columns:
+        if self.kind == "columns":
+            return dict(self.function(given))
+        if self.kind == "rows":
+            rows = [self.function(row) for row in columns.to_rows(given)]
+            if wrong := [row for row in rows if not (isinstance(row, Mapping) and row)]:
+                raise DataError(f"map({self.function.name}) must return a dict of values, not {wrong[0]!r:.80}")
+            return columns.from_rows(rows)
+        results: list[Columns] = []
+        step = self.batch_size or columns.length(given)
+        for start in range(0, columns.length(given), step):
+            result = self.function(columns.to_batch(columns.cut(given, start, start + step), self.batch_format))
+            results += map(columns.from_batch, result if inspect.isgenerator(result) else [result])
+        return columns.concat([columns.from_arrow(result) for result in results])
+
+
+def chunk_rows(steps: Sequence[Step]) -> int:
+    """Chunks start at multiples of this, wherever a rank starts, so a resumed run draws the same random numbers."""
+    usual = min((step.usual_rows for step in steps), default=1024)
+    batch = max((step.batch_size or 1 for step in steps), default=1)
+    return -(-usual // batch) * batch
+
+
+def run(steps: Sequence[Step], chunk: Columns, *, counted: bool) -> Columns:
+    """With `counted`, others rely on this chunk keeping its length."""
+    for number, step in enumerate(steps):
+        if not (before := columns.length(chunk)):
+            break
+        chunk = step.apply(chunk)
+        if counted and columns.length(chunk) != before:
+            raise RowCountChanged(
+                f"map_batches({step.function.name}) turned {before} rows into {columns.length(chunk)}, and was "
+                "expected to keep their number; pass changes_row_count=True, so that they are counted beforehand",
+                number,
+            )
+    return chunk
+
+
+def seed_everything(*key: int) -> None:
+    """Only for a process of our own: in the rank's it would disturb the training's random numbers."""
+    seed = int(numpy.random.SeedSequence(key).generate_state(1)[0])
+    random.seed(seed)
+    numpy.random.seed(seed)
+    if "torch" in sys.modules:
+        sys.modules["torch"].default_generator.manual_seed(seed)

@@ -1,0 +1,55 @@
+"""Batches as torch tensors."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy
+import torch
+
+from fleet.model.errors import DataError
+
+
+def convert(batch: dict[str, numpy.ndarray], dtypes: Any) -> dict[str, torch.Tensor]:
+    if isinstance(dtypes, Mapping) and not dtypes.keys() <= batch.keys():
+        raise DataError(f"dtypes names {sorted(dtypes.keys() - batch.keys())}, but the columns are {list(batch)}")
+    tensors = {}
+    for name, array in batch.items():
+        try:
+            tensor = torch.from_numpy(array)
+        except TypeError:
+            tensor = _from_objects(name, array)
+        dtype = dtypes.get(name) if isinstance(dtypes, Mapping) else dtypes
+        tensors[name] = tensor if dtype is None else tensor.to(dtype)
+    return tensors
+
+
+def move(batch: Any, device: torch.device, pin_memory: bool) -> Any:
+    if isinstance(batch, torch.Tensor):
+        return (batch.pin_memory() if pin_memory and batch.is_cpu else batch).to(device, non_blocking=pin_memory)
+    if hasattr(batch, "to"):  # Such as a tokenizer's or a graph library's batch.
+        return batch.to(device)
+    if isinstance(batch, Mapping):
+        return {key: move(value, device, pin_memory) for key, value in batch.items()}
+    if isinstance(batch, list | tuple):
+        moved = (move(value, device, pin_memory) for value in batch)
+        return type(batch)(*moved) if hasattr(batch, "_fields") else type(batch)(moved)
+    return batch
+
+
+def _from_objects(name: str, array: numpy.ndarray) -> Any:
+    """Rows such as a torch dataset's (image, label) pairs are collated as a DataLoader would."""
+    values = array.tolist()
+    if any(value is None for value in values):
+        problem = "missing values"
+    elif array.dtype.kind in "mM" or isinstance(values[0], str | bytes):
+        problem = "dates or times" if array.dtype.kind in "mM" else "text"
+    else:
+        try:
+            collated = torch.utils.data.default_collate(values)
+            return torch.as_tensor(numpy.array(values)) if isinstance(values[0], list) else collated
+        except (TypeError, RuntimeError, ValueError) as error:
+            problem = f"values that do not stack ({error})"
+    raise DataError(
+        f"column {name!r} has {problem}, so it cannot be a tensor; leave it out with select_columns, change it with "
+        "map_batches, or pass a collate_fn"
+    )

@@ -1,0 +1,86 @@
+"""How a trainer's datasets are divided among its ranks."""
+
+import copy
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal
+
+from fleet.data import DataContext, DataError, DataIterator, Dataset, ExecutionOptions, ExecutionResources
+
+
+class DataConfig:
+    """Subclass it and override `configure` to divide them another way."""
+
+    # For subclasses that never call our __init__.
+    _datasets_to_split: Literal["all"] | Sequence[str] = "all"
+    _execution_options: ExecutionOptions | Mapping[str, ExecutionOptions] | None = None
+    _enable_shard_locality = True
+    _unequal_split_datasets: Sequence[str] = ()
+    _exact_resume = False
+    _train_resources = ExecutionResources()
+
+    def __init__(
+        self,
+        datasets_to_split: Literal["all"] | Sequence[str] = "all",
+        execution_options: ExecutionOptions | Mapping[str, ExecutionOptions] | None = None,
+        enable_shard_locality: bool = True,
+        *,
+        unequal_split_datasets: Sequence[str] = (),
+        exact_resume: bool = False,
+    ) -> None:
+        if datasets_to_split != "all" and not isinstance(datasets_to_split, list | tuple):
+            raise TypeError(f"datasets_to_split must be 'all' or a list of names, not {datasets_to_split!r}")
+        if not isinstance(unequal_split_datasets, list | tuple):
+            raise TypeError(f"unequal_split_datasets must be a list of names, not {unequal_split_datasets!r}")
+        if datasets_to_split != "all" and (whole := set(unequal_split_datasets) - set(datasets_to_split)):
+            raise ValueError(f"{sorted(whole)} are in unequal_split_datasets, but not in datasets_to_split")
+        self._datasets_to_split, self._unequal_split_datasets = datasets_to_split, unequal_split_datasets
+        self._execution_options, self._enable_shard_locality = execution_options, enable_shard_locality
+        self._exact_resume = exact_resume
+
+    @staticmethod
+    def default_ingest_options() -> ExecutionOptions:
+        """The current `DataContext`'s."""
+        return copy.deepcopy(DataContext.get_current().execution_options)
+
+    def set_train_total_resources(self, num_train_cpus: float, num_train_gpus: float) -> None:
+        """The trainer says what its ranks hold, so that readers leave it to them."""
+        self._train_resources = ExecutionResources(num_train_cpus, num_train_gpus)
+
+    def configure(
+        self,
+        datasets: Mapping[str, Dataset],
+        world_size: int,
+        worker_handles: None,
+        worker_node_ids: Sequence[str] | None,
+        **kwargs: Any,
+    ) -> list[dict[str, DataIterator]]:
+        """Each rank's iterators, by name. Every rank calls this, and takes its own. There are no handles."""
+        shards: list[dict[str, DataIterator]] = [{} for _ in range(world_size)]
+        hints = worker_node_ids if self._enable_shard_locality else None
+        for name, given in datasets.items():
+            dataset = copy.copy(given)
+            dataset.context = DataContext(self._options(name))
+            if self._datasets_to_split == "all" or name in self._datasets_to_split:
+                equal = name not in self._unequal_split_datasets
+                try:
+                    iterators = dataset.streaming_split(world_size, equal=equal, locality_hints=hints)
+                except DataError as error:
+                    raise DataError(f"dataset {name!r}: {error}") from None
+            else:
+                iterators = [dataset.iterator() for _ in shards]
+            for shard, iterator in zip(shards, iterators, strict=True):
+                shard[name] = iterator
+        return shards
+
+    def _names(self) -> set[str]:
+        split = () if self._datasets_to_split == "all" else self._datasets_to_split
+        optioned = self._execution_options if isinstance(self._execution_options, Mapping) else ()
+        return {*split, *optioned, *self._unequal_split_datasets}
+
+    def _options(self, name: str) -> ExecutionOptions:
+        given = self._execution_options
+        chosen = given.get(name) if isinstance(given, Mapping) else given
+        options = copy.deepcopy(chosen) if chosen else self.default_ingest_options()
+        if options.is_resource_limits_default():
+            options.exclude_resources = options.exclude_resources.add(self._train_resources)
+        return options
