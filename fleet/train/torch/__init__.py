@@ -7,7 +7,8 @@ from fleet.train.torch.accelerator import (
     get_devices,
     set_accelerator,
 )
-from fleet.train.torch.prepare import enable_reproducibility, prepare_data_loader, prepare_model
+from fleet.train.torch.loader import prepare_data_loader
+from fleet.train.torch.prepare import enable_reproducibility, prepare_model
 from fleet.train.torch.state import load_state, save_state
 from fleet.train.torch.trainer import TorchConfig, TorchTrainer
 
