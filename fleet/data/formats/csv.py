@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from fleet.data.blocks import Block, Columns
 from fleet.data.formats import csv_rows
@@ -44,6 +45,7 @@ class _Parser:
     delimiter: str
     named: int
     width: int
+    spaced: bool
     columns: tuple[tuple[str, int, pa.DataType, str], ...]
     """The name, position, type and decimal mark of each."""
 
@@ -53,6 +55,8 @@ class _Parser:
 
     def parse(self, data: bytes, names: Sequence[str]) -> Columns:
         cells = csv_rows.cells(self.url, Chunk(data, 0, 1), self.delimiter, self.named, self.width)
+        if self.spaced:
+            cells[1:] = [pc.utf8_ltrim(column, " ") for column in cells[1:]]
         return {name: convert(cells[at], kind, mark) for name, at, kind, mark in self.columns if name in names}
 
 
@@ -107,7 +111,7 @@ def scan(
     for number, survey in enumerate(surveys):
         header = survey.header
         columns = tuple((name, survey.positions[name], kind, marks[number]) for name, (kind, marks) in settled.items())
-        parser = _Parser(survey.url, header.delimiter, len(header.names), header.width, columns)
+        parser = _Parser(survey.url, header.delimiter, len(header.names), header.width, header.spaced, columns)
         found += blocks(survey.text, survey.cuts, parser, include_paths)
     return found
 

@@ -27,7 +27,9 @@ class Header:
     """Empty where the file gives a column none."""
     width: int
     """The cells in the first row of data, which may end in spare delimiters."""
-    remarks: tuple[str, ...] = ()
+    spaced: bool
+    """Whether a space follows each delimiter, as in `a, b, c`."""
+    remarks: tuple[str, ...]
 
 
 @dataclass(frozen=True)
@@ -84,6 +86,8 @@ def read_header(
         return None
     reading = _choose(url, samples, head, guessing, names, delimiter)
     columns, body, remarks = reading.columns, reading.table, []
+    later = reading.table[0].cells[1:]
+    spaced = bool(later) and all(cell.startswith(" ") for cell in later)
     if names is None:
         header, *body = reading.table
         where = f"{url}, line {header.line}"
@@ -91,7 +95,8 @@ def read_header(
             remarks = _doubts(where, reading)
         check_unique([name for name in columns if name], where, "rename one, or pass column_names= and skip_rows=")
         cutter.skip(header.end)
-    return Header(reading.delimiter, tuple(columns), max(len(columns), len(body[0].cells) if body else 0), (*remarks,))
+    width = max(len(columns), len(body[0].cells) if body else 0)
+    return Header(reading.delimiter, tuple(columns), width, spaced, tuple(remarks))
 
 
 def _choose(

@@ -195,12 +195,11 @@ def _examine(file: File, chunk: Chunk) -> Iterator[tuple[int, dict[Finding, None
 
 
 def _stuck(file: File, chunk: Chunk) -> DataError:
-    if len(chunk.data) > ROW_BYTES:
-        try:
-            next(_objects(chunk.data.decode(errors="replace")))
-        except json.JSONDecodeError as error:
-            if error.pos < len(error.doc) // 2 and not error.msg.startswith("Unterminated"):
-                next(_examine(file, chunk))  # It is damaged, not large, and this says where.
+    try:
+        next(_objects(chunk.data.decode(errors="replace")), None)
+    except json.JSONDecodeError as error:
+        if error.pos < len(error.doc) // 2 and not error.msg.startswith("Unterminated"):
+            _by_python(file, chunk)  # It is damaged, not large, and this says where.
     limit = limits.size(ROW_BYTES)
     return DataError(f"{file.url}, line {chunk.line}: one row is over {limit}; save the rows as JSON lines")
 

@@ -59,8 +59,8 @@ def find(paths: Paths, kind: Kind, extensions: Extensions) -> list[tuple[File, s
 
 
 def _find(url: str, kind: Kind, extensions: Sequence[str] | None) -> list[tuple[File, str]]:
-    if "://" in url and not is_remote(url):
-        raise DataError(f"cannot read {url}: only local paths and s3:// are supported; copy it to one of those")
+    if not (is_remote(url) or os.path.isabs(url)):
+        raise DataError(f"cannot read {url}: a path should be local, or s3://bucket/prefix")
     root, pattern, files = _search_s3(url) if is_remote(url) else _search_local(url)
     if [file.url for file in files] == [url] and not pattern:
         return [(files[0], root)]

@@ -50,10 +50,11 @@ class Text:
 
     @classmethod
     def open(cls, file: File, encoding: str | None, fix: str) -> "Text":
-        first = file.read(0, 8, scanning=True)
+        first = file.read(0, 4 * limits.KIB, scanning=True)
         packed = first.startswith(b"\x1f\x8b")
         if packed:
-            first = next(cls(file, packed, "utf-8", fix)._unpacked(scanning=True), b"")
+            with contextlib.suppress(zlib.error):  # Reading the rest reports the damage.
+                first = zlib.decompressobj(wbits=31).decompress(first, 8)
         for magic, what in _NOT_TEXT.items():
             if first.startswith(magic):
                 raise DataError(f"{file.url} is {what}")

@@ -1,0 +1,276 @@
+import csv as standard_csv
+import gzip
+import io
+import os
+from datetime import date
+from unittest import mock
+
+import pyarrow as pa
+import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+from fleet.data.formats import csv, text
+from fleet.model.errors import DataError
+from tests.data.formats.reading import column, part, rows, types, write
+
+CLEAN = "id,name,price\n1,Zoë,1234.5\n2,NA,0.25\n3,b,\n"
+ROWS = [
+    {"id": 1, "name": "Zoë", "price": 1234.5},
+    {"id": 2, "name": "NA", "price": 0.25},
+    {"id": 3, "name": "b", "price": None},
+]
+GERMAN = CLEAN.replace(",", ";").replace(".", ",")
+SAVED = {
+    "clean": CLEAN,
+    "bom": CLEAN.encode("utf-8-sig"),
+    "utf-16": CLEAN.replace(",", "\t").encode("utf-16"),
+    "utf-16 without a mark": CLEAN.encode("utf-16-be"),
+    "crlf": CLEAN.replace("\n", "\r\n"),
+    "cr": CLEAN.replace("\n", "\r"),
+    "semicolons": CLEAN.replace(",", ";"),
+    "pipes": CLEAN.replace(",", "|"),
+    "sep line": "sep=:\r\n" + CLEAN.replace(",", ":"),
+    "decimal commas": GERMAN,
+    "quoted decimal commas": CLEAN.replace("1234.5", '"1234,5"').replace("0.25", '"0,25"'),
+    "thousands": CLEAN.replace("1234.5", '"1,234.5"'),
+    "german thousands": GERMAN.replace("1234", "1.234"),
+    "blank rows": "\n,,\n" + CLEAN.replace("\n", "\n\n,,\n") + "  \n,\n",
+    "trailing delimiters": CLEAN.replace("\n", ",,\n"),
+    "trailing delimiter on rows": CLEAN.replace("\n", ",\n").replace("price,", "price"),
+    "trailing delimiter on header": CLEAN.replace("price", "price,"),
+    "trailing delimiter on one row": CLEAN.replace("0.25", "0.25,"),
+    "empty first column": "".join("," + line for line in CLEAN.splitlines(True)),
+    "spaces": CLEAN.replace(",", ", "),
+    "no final newline": CLEAN.rstrip(),
+    "gzip": gzip.compress(CLEAN.encode()),
+    "gzip of utf-16": gzip.compress(CLEAN.encode("utf-16")),
+}
+
+
+def scan(content, **options):
+    return csv.scan(write("a.csv", content), **options)
+
+
+@pytest.mark.parametrize("form", SAVED)
+def test_a_file_as_people_save_it_gives_the_clean_rows(form):
+    blocks = scan(SAVED[form])
+    assert rows(blocks) == ROWS
+    assert types(blocks) == {"id": pa.int64(), "name": pa.string(), "price": pa.float64()}
+
+
+def test_files_saved_in_different_ways_make_one_dataset():
+    for number, content in enumerate(SAVED.values()):
+        write(f"all/{number}.CSV", content)
+    write("all/reordered.csv.gz", gzip.compress(b"price,id,name\n1,2,c\n"))
+    write("all/empty.csv")
+    write("all/header.csv", "id,name,price\n")
+    assert rows(csv.scan("all")) == [*ROWS * len(SAVED), {"id": 2, "name": "c", "price": 1.0}]
+
+
+@pytest.mark.parametrize(
+    ("title", "table"),
+    [("Sales\n", CLEAN), ("Sales,,\n,,\n", CLEAN), ("Sales, March\n\n", CLEAN), ("Umsatz, 2024\n# x\n", GERMAN)],
+)
+def test_a_title_is_skipped_with_a_warning_that_says_how_to_confirm_it(title, table):
+    lines = title.count("\n")
+    with pytest.warns(UserWarning, match=rf"a.csv, line {lines + 1} is taken as the header.*skip_rows={lines}"):
+        assert rows(scan(title + table)) == ROWS
+    assert rows(scan(title + table, skip_rows=lines)) == ROWS
+
+
+def test_a_file_without_a_header_does_not_lose_its_first_row_in_silence():
+    with pytest.raises(DataError, match=r"line 1 looks like data.*column_names"):
+        scan("1.5,2\n3.5,4\n")
+    with pytest.warns(UserWarning, match="looks like data"):
+        scan("1.5,cat\n3.5,dog\n")
+    assert column(scan("1.5;2\n3.5;4\n", column_names=["x", "y"]), "x") == [1.5, 3.5]
+    assert rows(scan("2020,2021\n1,2\n", skip_rows=0)) == [{"2020": 1, "2021": 2}]
+    assert rows(scan(",0,1\n0,5,6\n")) == [{"column_1": 0, "0": 5, "1": 6}]
+
+
+@pytest.mark.parametrize(
+    ("cells", "values"),
+    [
+        (["007", "12"], ["007", "12"]),
+        (["1", "9223372036854775807"], [1, 2**63 - 1]),
+        (["1", "9223372036854775808"], ["1", "9223372036854775808"]),
+        (["0.5", "9007199254740993"], ["0.5", "9007199254740993"]),
+        (["1", "NA", "null"], [1, None, None]),
+        (["NA", "NA"], ["NA", "NA"]),
+        (["TRUE", "false", ""], [True, False, None]),
+        (["+1", " 2 ", "1e3", "-inf"], [1.0, 2.0, 1000.0, float("-inf")]),
+        (["1.234", "5.678"], [1.234, 5.678]),
+        (['"1,234,567"', "8"], [1234567, 8]),
+        (["192.168.100.200", "a", "b"], ["192.168.100.200", "a", "b"]),
+        (["2024-01-31", "0x1F"], ["2024-01-31", "0x1F"]),
+        (['5" disk', '"a ""b"""'], ['5" disk', 'a "b"']),
+    ],
+)
+def test_a_column_is_typed_only_if_no_value_changes(cells, values):
+    found = column(scan("k,v\n" + "".join(f"k,{cell}\n" for cell in cells)), "v")
+    assert repr(found) == repr(values)
+
+
+@pytest.mark.parametrize("later_file", [False, True])
+def test_a_type_that_shows_late_holds_for_every_block(small_blocks, later_file):
+    header, early, late = "a,b,c\n", "1,,1\n" * 50, "2.5,7,oops\n"
+    write("d/1.csv", header + early + ("" if later_file else late))
+    write("d/2.csv", header + (late if later_file else ""))
+    where = "2.csv, line 2" if later_file else "1.csv, line 52"
+    with pytest.warns(UserWarning, match=f"{where}: 'oops' in column 'c' is not a number"):
+        blocks = csv.scan("d")
+    assert len(blocks) > 3
+    assert types(blocks) == {"a": pa.float64(), "b": pa.int64(), "c": pa.string()}
+    assert rows(blocks) == [{"a": 1.0, "b": None, "c": "1"}] * 50 + [{"a": 2.5, "b": 7, "c": "oops"}]
+
+
+def test_a_message_counts_lines_as_an_editor_does(small_blocks):
+    with pytest.warns(UserWarning, match="line 62: 'x'"):
+        scan("a,b\r\n" + '"two\r\nlines",1\r\n\r\n' * 20 + "c,x\r\n")
+
+
+def test_a_number_that_could_be_read_two_ways_needs_something_to_decide_it():
+    with pytest.raises(DataError, match=r"a.csv, line 2: '1,234' in column 'a' is ambiguous.*decimal="):
+        scan("a;b\n1,234;1\n")
+    assert column(scan("a;b\n1,234;1\n", decimal=","), "a") == [1.234]
+    assert column(scan("a;b\n1,234;1\n", decimal="."), "a") == [1234]
+    assert column(scan("a;b\n1,234;0,5\n"), "a") == [1.234]
+    assert column(scan("a;b\n1,234;0.5\n"), "a") == [1234]
+    assert column(scan("a;b\n1,234;1\n", column_types={"a": str}), "a") == ["1,234"]
+
+
+def test_one_column_is_not_split():
+    assert column(scan("price\n1,5\n2,25\n"), "price") == [1.5, 2.25]
+    assert column(scan('text\nplain\n"a, b"\nc; d\nmore\n'), "text") == ["plain", "a, b", "c; d", "more"]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("a,b,c\n1,2,3\n4,5\n6,7,8\n", r"line 3: expected 3 cell\(s\) but found 2"),
+        ("a,b\n1,2\n3,4\n5,6,7\n", r"line 4: expected 2 cell\(s\) but found 3"),
+        ("a,b\nr1,1,2\nr2,3,4\n", r"line 2: expected 2 cell\(s\) but found 3"),
+        ("a;b\n1,5;2\n2,5;3\n3,5\n", r"line 4: expected 2"),
+        ('a,b\n1,x\n2,"cut\n3,y\n', "line 3: a quote opens here"),
+        ('a,b\n1,"stray\n2,x\n3,"y"\n', "line 2: a quote opens here"),
+        ("a,b,a\n1,2,3\n", "line 1: two columns are named 'a'"),
+        ("a,b;c\nx,y;z\n", "could be separated by ',' or by ';'; pass delimiter="),
+        ('a,b\n"1,2",0.5\n', "'1,2' in column 'a' is ambiguous"),
+        (CLEAN.encode("cp1252"), "line 2: this is not UTF-8 text; pass encoding=.*cp1252"),
+        (CLEAN.encode("utf-16")[:-1], "line 4: this is not UTF-16 text"),
+        (gzip.compress(CLEAN.encode())[:-9], "the gzip is cut short"),
+        (b"PK\x03\x04\x14\0\0\0", "is a zip archive or an Excel workbook"),
+    ],
+    ids=lambda value: repr(value)[:24],
+)
+def test_a_damaged_or_ambiguous_file_is_refused_with_its_name_and_the_cause(content, message):
+    with pytest.raises(DataError, match=f"a.csv.*{message}"):
+        scan(content)
+
+
+def test_an_open_quote_does_not_make_the_scan_hold_the_whole_file(small_blocks, monkeypatch):
+    monkeypatch.setattr(text, "ROW_BYTES", 256)
+    with pytest.raises(DataError, match="line 2: a quote opens here"):
+        scan('a,b\n1,"x\n' + "2,y\n" * 200_000 + 'z"\n')
+
+
+def test_conflicting_headers_name_both_files():
+    with pytest.raises(DataError, match=r"1.csv has a column 'b' that .*2.csv lacks"):
+        csv.scan([write("1.csv", "a,b\n1,2\n"), write("2.csv", "a,c\n1,2\n")])
+
+
+def test_another_encoding_is_read_when_asked_for():
+    assert rows(scan(CLEAN.encode("cp1252"), encoding="windows-1252")) == ROWS
+
+
+def test_given_types_are_used_and_checked_in_the_scan():
+    content = "a,b,c,d\n007,1,2024-01-31,1\n8,300,,2\n"
+    blocks = scan(content, column_types={"a": int, "b": "float32", "c": pa.date32(), "d": str})
+    assert rows(blocks)[0] == {"a": 7, "b": 1.0, "c": date(2024, 1, 31), "d": "1"}
+    assert types(blocks)["b"] == pa.float32()
+    with pytest.raises(DataError, match="line 3: '300' in column 'b' cannot be read as int8"):
+        scan(content, column_types={"b": "int8"})
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"delimiter": "\\t"}, "one ASCII character"),
+        ({"decimal": ";"}, "decimal should be"),
+        ({"encoding": "klingon"}, "encoding should be"),
+        ({"skip_rows": -1}, "skip_rows should be"),
+        ({"column_names": "abc"}, "list of names"),
+        ({"column_types": {"id": "nope"}}, "cannot be 'nope'"),
+        ({"column_types": {"nope": int}}, r"no column 'nope'; its columns are \['id', 'name', 'price'\]"),
+    ],
+)
+def test_a_bad_option_is_explained(options, message):
+    with pytest.raises(DataError, match=message):
+        scan(CLEAN, **options)
+
+
+def test_names_pick_and_order_columns():
+    [block] = scan(CLEAN, include_paths=True)
+    assert list(part(block, 1, 2, ["path", "id"])[0].items()) == [("path", os.path.abspath("a.csv")), ("id", 2)]
+    with pytest.raises(DataError, match="no column 'x'; its columns are"):
+        part(block, 0, 1, ["x"])
+    with pytest.raises(DataError, match="already has a column 'path'"):
+        scan("path,b\nx,1\n", include_paths=True)
+
+
+def test_identity_follows_the_file_the_place_and_the_options(small_blocks):
+    path = write("a.csv", "a,b\n" + "1,2\n" * 40)
+
+    def identities(**options):
+        return {block.identity for block in csv.scan(path, **options)}
+
+    first = identities()
+    assert len(first) == 3
+    assert identities() == first
+    assert not first & identities(column_types={"a": str})
+    os.utime(path, (0, 0))
+    assert not first & identities()
+
+
+@settings(max_examples=100, deadline=None, database=None, suppress_health_check=list(HealthCheck))
+@given(
+    table=st.lists(
+        st.tuples(
+            st.text('ab é\ufeff,;|\t"\r\n', max_size=8),
+            st.integers(-(2**63), 2**63 - 1),
+            st.none() | st.floats(allow_nan=False),
+        ),
+        max_size=12,
+    ),
+    delimiter=st.sampled_from(",;\t|"),
+    decimal=st.sampled_from(".,"),
+    newline=st.sampled_from(["\n", "\r\n", "\r", "\n\n"]),
+    quoting=st.sampled_from([standard_csv.QUOTE_MINIMAL, standard_csv.QUOTE_ALL]),
+    encoding=st.sampled_from(["utf-8", "utf-8", "utf-8-sig", "utf-16"]),
+    packed=st.booleans(),
+    block_bytes=st.integers(1, 100),
+    data=st.data(),
+)
+def test_any_dialect_and_any_block_size_give_back_what_was_written(
+    table, delimiter, decimal, newline, quoting, encoding, packed, block_bytes, data
+):
+    table = [*table, ("z", 0, 0.5)]
+    lines = []
+    for cells in [("s", "i", "f"), *((s, i, "" if f is None else repr(f).replace(".", decimal)) for s, i, f in table)]:
+        standard_csv.writer(line := io.StringIO(), delimiter=delimiter, quoting=quoting).writerow(cells)
+        lines.append(line.getvalue().removesuffix("\r\n"))
+    content = (newline.join(lines) + data.draw(st.sampled_from(["", newline]))).encode(encoding)
+    with mock.patch.object(text, "BLOCK_BYTES", block_bytes):
+        blocks = scan(gzip.compress(content) if packed else content)
+    expected = [dict(zip("sif", row, strict=True)) for row in table]
+    assert rows(blocks) == expected
+    start = data.draw(st.integers(0, blocks[0].rows - 1))
+    stop = data.draw(st.integers(start + 1, blocks[0].rows))
+    assert part(blocks[0], start, stop) == expected[start:stop]
+
+
+def test_a_long_gzip_is_read_from_any_row(monkeypatch):
+    monkeypatch.setattr(text, "BLOCK_BYTES", 100_000)
+    [block] = scan(gzip.compress(("n,s\n" + "".join(f"{n},{'x' * 50}\n" for n in range(20_000))).encode(), 1))
+    assert [row["n"] for row in part(block, 9_000, 19_000, ["n"])] == list(range(9_000, 19_000))

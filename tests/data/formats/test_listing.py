@@ -1,0 +1,93 @@
+import os
+from pathlib import Path
+
+import pytest
+
+from fleet.data.formats.listing import Kind, find
+from fleet.model.errors import DataError
+from tests.data.formats.reading import upload, write
+
+CSV = Kind("CSV", ("csv",))
+DATA = ["B.CSV", "_mine.csv", "a.csv", "odd[1]/x*.csv", "sub/deep/c.csv.gz", "sub/part-00000"]
+CLUTTER = [
+    *("_SUCCESS", "_metadata", ".hidden.csv", ".git/x.csv", "a.csv.crc", "__MACOSX/a.csv", "Thumbs.db"),
+    *("_temporary/0/part-00001.csv", "~$a.csv", "README.txt"),
+]
+
+
+@pytest.fixture(params=["local", "s3"])
+def root(request):
+    if request.param == "local":
+        for name in DATA + CLUTTER:
+            write(f"data/{name}", b"x")
+        write("data2/other.csv", b"x")
+        return os.path.abspath("data")
+    s3 = request.getfixturevalue("s3")
+    prefix = s3.prefix()
+    upload(s3, f"{prefix}/sub/", b"")
+    for name in DATA + CLUTTER:
+        upload(s3, f"{prefix}/{name}", b"x")
+    upload(s3, f"{prefix}2/other.csv", b"x")
+    return prefix
+
+
+def urls(paths, extensions=None):
+    return [file.url for file, _ in find(paths, CSV, extensions)]
+
+
+def test_folders_globs_and_files_give_the_data_in_order_and_no_clutter(root):
+    expected = {
+        "": DATA,
+        "/": DATA,
+        "/*": DATA,
+        "/**": DATA,
+        "/*.csv": ["_mine.csv", "a.csv"],
+        "/**/*.csv": ["_mine.csv", "a.csv", "odd[1]/x*.csv"],
+        "/sub": DATA[-2:],
+        "/s?b/*/*": ["sub/deep/c.csv.gz"],
+        "/*.txt": ["README.txt"],
+        "/odd[1]": ["odd[1]/x*.csv"],
+        "/odd[1]/*": ["odd[1]/x*.csv"],
+        "/odd[1]/x*.csv": ["odd[1]/x*.csv"],
+        "/README.txt": ["README.txt"],
+        "/.hidden.csv": [".hidden.csv"],
+    }
+    assert {path: [url.removeprefix(f"{root}/") for url in urls(root + path)] for path in expected} == expected
+    assert urls(root, [".TXT"]) == [f"{root}/README.txt"]
+
+
+def test_finding_nothing_is_an_error(root):
+    for path in ("absent", "absent.csv", "*.nope"):
+        with pytest.raises(DataError, match="check the path"):
+            urls(f"{root}/{path}")
+    with pytest.raises(DataError, match=r"found no CSV files \(.tsv\).*such as .*file_extensions"):
+        urls(root, ["tsv"])
+
+
+def test_a_list_keeps_its_order_and_paths_become_absolute():
+    second, first = write("a.csv"), write("b.csv")
+    assert urls([Path("b.csv"), "./a.csv"]) == [first, second]
+
+
+def test_a_skipped_file_that_looks_like_data_is_pointed_out():
+    kept = write("d/a.csv")
+    write("d/b.xlsx")
+    with pytest.warns(UserWarning, match=r"skipped 1 file.*b.xlsx"):
+        assert urls("d") == [kept]
+
+
+def test_links_are_followed_but_not_in_circles():
+    write("elsewhere/a.csv")
+    os.mkdir("d")
+    os.symlink("../elsewhere", "d/linked")
+    os.symlink("../d", "elsewhere/back")
+    assert urls("d") == [os.path.abspath("d/linked/a.csv")]
+
+
+@pytest.mark.parametrize(
+    ("paths", "message"),
+    [([], "none was given"), ("", "empty"), (None, "should be a path"), ("gs://b/x", "s3://"), ("s3://", "bucket")],
+)
+def test_what_is_not_a_path_is_explained(paths, message):
+    with pytest.raises(DataError, match=message):
+        urls(paths)
