@@ -3,11 +3,12 @@
 import contextlib
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import fleet
+from benchmarks.launchers.ray_driver import run_script
 from benchmarks.workload import RANKS, TIMEOUT_S, Workload, check
 from fleet.client.job import Job
 from fleet.store import keys
@@ -45,6 +46,24 @@ class Fleet(contextlib.ExitStack):
     def run(self, workload: Workload) -> Job:
         with self.running(workload) as job:
             return job
+
+    def fit(self, workload: Workload, dataset: Mapping[str, Any] | None) -> None:
+        """Run the workload in a TorchTrainer. `dataset` has a Parquet `path`, and says whether to `shuffle`."""
+        from fleet.data import read_parquet
+        from fleet.train import RunConfig, ScalingConfig
+        from fleet.train.torch import TorchTrainer
+
+        datasets = {}
+        if dataset:
+            rows = read_parquet(dataset["path"])
+            datasets["train"] = rows.random_shuffle() if dataset["shuffle"] else rows
+        TorchTrainer(
+            run_script,
+            train_loop_config={"command": workload.command("fleet")},
+            scaling_config=ScalingConfig(RANKS),
+            run_config=RunConfig(verbose=0),
+            datasets=datasets,
+        ).fit()
 
     def has_committed(self, job: Job) -> bool:
         """Whether a running job has a checkpoint. Asking Redis is cheap enough to repeat during an upload."""

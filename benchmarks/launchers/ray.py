@@ -27,6 +27,7 @@ class Ray(contextlib.ExitStack):
         # With this file in its home, Ray does not try to work out which cloud it is on.
         (self._folder / "ray_bootstrap_config.yaml").write_text("{}")
         variables = {"HOME": str(self._folder), "RAY_USAGE_STATS_ENABLED": "0", "PYTHONPATH": str(ROOT)}
+        variables["RAY_DATA_USE_DATASOURCE_V2"] = "0"  # The older Parquet reader is two or three times as fast.
         port = free_port()
         command = [self._python, "-m", "benchmarks.launchers.ray_driver", port]
         self._driver = Process(command, self._folder / "output", {**os.environ, **variables}, self._folder)
@@ -40,10 +41,16 @@ class Ray(contextlib.ExitStack):
             self.push(stack.pop_all())
         return self
 
-    def run(self, workload: Workload, storage: str | None = None, variables: Mapping[str, str] | None = None) -> None:
+    def run(
+        self,
+        workload: Workload,
+        storage: str | None = None,
+        variables: Mapping[str, str] | None = None,
+        dataset: Mapping[str, object] | None = None,
+    ) -> None:
         """Fit a TorchTrainer that runs the workload. `storage` is an s3:// address; the default is a folder."""
         request = {"command": workload.command("ray"), "ranks": RANKS, "storage": storage, "variables": variables or {}}
-        print(json.dumps(request), file=self._channel, flush=True)
+        print(json.dumps({**request, "dataset": dataset}), file=self._channel, flush=True)
         check(self._channel.readline(), f"Ray failed:\n{self._driver.output()[-4000:]}")
 
     def _stop(self) -> None:

@@ -35,18 +35,32 @@ def storage_options(url: str | None) -> dict[str, Any]:
 def main() -> None:
     isolation.require()
     import ray
+    import ray.data
     from ray.train import RunConfig, ScalingConfig
     from ray.train.torch import TorchTrainer
 
-    ray.init("local", include_dashboard=False, _node_ip_address="127.0.0.1", _temp_dir=str(Path.home()))
+    ray.init(
+        "local",
+        include_dashboard=False,
+        _node_ip_address="127.0.0.1",
+        _temp_dir=str(Path.home()),
+        resources={"rank": 2},
+    )
     try:
         with socket.create_connection(("127.0.0.1", int(sys.argv[1]))) as connection:
             for request in map(json.loads, connection.makefile()):
                 with mock.patch.dict(os.environ, request["variables"]):
+                    datasets = {}
+                    if wanted := request["dataset"]:
+                        rows = ray.data.read_parquet(wanted["path"])
+                        datasets["train"] = rows.random_shuffle() if wanted["shuffle"] else rows
+                    # Ray Data's readers need CPUs that the ranks have not reserved.
+                    reserved = {"CPU": 0, "rank": 1} if datasets else {"CPU": 1}
                     TorchTrainer(
                         run_script,
                         train_loop_config={"command": request["command"]},
-                        scaling_config=ScalingConfig(num_workers=request["ranks"]),
+                        scaling_config=ScalingConfig(num_workers=request["ranks"], resources_per_worker=reserved),
+                        datasets=datasets,
                         run_config=RunConfig(name=os.urandom(4).hex(), **storage_options(request["storage"])),
                     ).fit()
                 connection.sendall(b"done\n")

@@ -112,8 +112,10 @@ def _lighten(column: Any) -> Any:
         column = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
     if isinstance(column, numpy.ndarray) or column.null_count:
         return column
-    if _is_number(column.type):
+    if pyarrow.types.is_boolean(column.type):
         return column.to_numpy(zero_copy_only=False)
+    if _is_number(column.type):
+        return numpy.from_dlpack(column)  # `to_numpy` would import pandas, which takes half a second.
     if isinstance(column.type, pyarrow.FixedShapeTensorType) and len(column):
         return column.to_numpy_ndarray()
     return column

@@ -1,9 +1,12 @@
 """Datasets on real ranks."""
 
+import ast
 import hashlib
 import math
 import os
 import signal
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy
@@ -266,3 +269,13 @@ def test_a_run_goes_on_at_another_world_size_but_not_in_other_data_or_another_ru
     origin = first.result().checkpoint
     tuned = DataParallelTrainer(rest, datasets=shuffled(30), dataset_config=exact, resume_from_checkpoint=origin)
     assert len(tuned.fit().return_value) == 30
+
+
+def test_the_manuals_program_and_the_example_run(cluster):
+    root = Path(__file__).parents[2]
+    exec((root / "docs/data.md").read_text().split("```python")[1].split("```")[0], {"__name__": "__main__"})
+    shown = subprocess.run([sys.executable, root / "examples/resume_dataset.py"], capture_output=True, text=True)
+    assert "SIGKILL" in shown.stderr
+    undisturbed, killed = (line.partition(": ")[2] for line in shown.stdout.splitlines())
+    assert undisturbed == killed
+    assert ast.literal_eval(killed)["accuracy"] > 0.9

@@ -260,12 +260,15 @@ def test_the_marker_file_makes_the_folders_snapshots_exact(cluster):
 
 def test_a_scripts_own_resume_flag_is_all_that_it_needs(cluster):
     script("""
-        import pathlib, sys
+        import pathlib, sys, time
         state = pathlib.Path(sys.argv[1].removeprefix("--resume="))
         if state.exists():
             sys.exit(print("resumed from", state.read_text(), sys.argv[2]))
         state.write_text("epoch 3")
-        raise RuntimeError("just after a save")
+        time.sleep(1000)
     """)
-    shown = cli("run", "--max-failures=1", "train.py", "--resume=${FLEET_CHECKPOINT_DIR}/last.pt", "$HOME").stdout
-    assert shown == "[rank 0] resumed from epoch 3 $HOME\n"
+    job = fleet.submit(["train.py", "--resume=${FLEET_CHECKPOINT_DIR}/last.pt", "$HOME"], max_failures=1)
+    until(job.checkpoints)
+    os.kill(pids(job)[0], signal.SIGKILL)
+    assert job.wait(60) == "succeeded"
+    assert list(job.logs(0)) == ["[rank 0] resumed from epoch 3 $HOME"]

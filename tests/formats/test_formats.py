@@ -1,0 +1,63 @@
+"""What version 1 stored must always open, and what a later version stores is refused by name."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+import fleet
+from fleet import data
+from fleet.store import keys
+from fleet.train import Result
+from tests.formats import snapshot
+from tests.harness import cli, log_of
+
+V1 = Path(__file__).with_name("v1")
+INF = float("inf")
+
+
+@pytest.mark.parametrize("redis", [True, False], ids=["with its Redis", "from storage alone"])
+def test_a_version_1_fleet_keeps_its_history_and_finishes_its_jobs(new_cluster, redis):
+    own = new_cluster(FLEET_NODE_TIMEOUT_S=4)
+    snapshot.restore(V1, own, redis=redis)
+    own.start("b")
+    if not redis:
+        cli("recover")
+
+    finished, failed = fleet.get_job("finished"), fleet.get_job("failed")
+    assert finished.result().metrics_history == [{"step": 1, "odd": INF}]
+    assert list(finished.logs(1)) == ["[rank 1] step 1"]
+    finished.download("got")
+    got = {path.name: path.read_text() for path in Path("got").glob("*/*")}
+    assert got == {"shard0": "1", "shard1": "1", "output.txt": "é"}
+    assert (failed.status()["state"], failed.status()["error"]["exit_code"]) == ("failed", 3)
+
+    fleet.get_job("paused").resume()
+    for name, steps in (("queued", [1]), ("running", [1, 2]), ("paused", [1, 2])):
+        job = fleet.get_job(name)
+        assert [row["step"] for row in job.result(100).metrics_history] == steps, log_of(job)
+
+
+@pytest.mark.parametrize("document", ["record.json", "manifests/*.json"])
+def test_a_newer_record_or_manifest_is_refused_by_name(new_cluster, document):
+    own = new_cluster()
+    snapshot.restore(V1, own, redis=False)
+    run = next(Path(own.storage).glob("jobs/*/record.json")).parent
+    assert Result.from_path(run).metrics["step"] == 1
+    path = next(run.glob(document))
+    path.write_text(json.dumps({**json.loads(path.read_text()), "version": 2}))
+    with pytest.raises(fleet.FleetError, match=f"{path.name} has format version 2"):
+        Result.from_path(run)
+
+
+@pytest.mark.parametrize("command", ["jobs", "coordinator", "worker"])
+def test_newer_data_in_redis_is_refused_by_name(new_cluster, command):
+    new_cluster().redis.client.hset(keys.CONFIG, "version", 2)
+    assert "has format version 2" in cli(command, code=1).stderr
+
+
+def test_a_version_1_position_in_a_dataset_still_means_the_same_rows():
+    shard = data.range(20).random_shuffle().streaming_split(3, equal=False)[0]
+    saved = json.loads((V1 / "position.json").read_text())
+    shard.load_state_dict(saved["state"])
+    assert [row["id"] for row in shard.iter_rows()] == saved["rows"]
