@@ -112,10 +112,12 @@ def _lighten(column: Any) -> Any:
         column = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
     if isinstance(column, numpy.ndarray) or column.null_count:
         return column
-    if pyarrow.types.is_boolean(column.type):
+    if pyarrow.types.is_boolean(column.type) or (_is_number(column.type) and not len(column)):
         return column.to_numpy(zero_copy_only=False)
     if _is_number(column.type):
-        return numpy.from_dlpack(column)  # `to_numpy` would import pandas, which takes half a second.
+        # `to_numpy` would import pandas, which takes half a second.
+        kind = numpy.dtype(column.type.to_pandas_dtype())
+        return numpy.frombuffer(column.buffers()[1], kind, len(column), column.offset * kind.itemsize)
     if isinstance(column.type, pyarrow.FixedShapeTensorType) and len(column):
         return column.to_numpy_ndarray()
     return column

@@ -118,6 +118,13 @@ class Dataset:
 
         return self._derive(build)
 
+    def drop_columns(self, cols: str | Sequence[str]) -> "Dataset":
+        names, schema = [cols] if isinstance(cols, str) else list(cols), self.schema()
+        if schema is None:
+            return self
+        columns.select(dict.fromkeys(schema.names), names)
+        return self.select_columns([name for name in schema.names if name not in names])
+
     def limit(self, limit: int) -> "Dataset":
         """The first rows. After a shuffle they are a sample, drawn once."""
         count = whole("limit", limit, 0)
@@ -163,6 +170,12 @@ class Dataset:
     def take(self, limit: int = 20) -> list[dict[str, Any]]:
         count = whole("limit", limit, 0)
         return list(itertools.islice(self._in_order(self._plan(count)).iter_rows(), count))
+
+    def take_batch(self, batch_size: int = 20, *, batch_format: str | None = "default") -> Any:
+        iterator = self._in_order(self._plan(whole("batch_size", batch_size, 1)))
+        for batch in iterator.iter_batches(batch_size=batch_size, batch_format=batch_format):
+            return batch
+        raise DataError("the dataset has no rows")
 
     def take_all(self) -> list[dict[str, Any]]:
         return list(self._in_order(self._plan()).iter_rows())

@@ -110,6 +110,7 @@ class DataIterator:
         import torch
 
         from fleet.data import tensors
+        from fleet.system import devices
 
         if collate_fn and dtypes is not None:
             raise ValueError("with a collate_fn, set the dtypes in it")
@@ -122,7 +123,7 @@ class DataIterator:
         def finish(batch: Columns) -> list[Any]:
             arrays = columns.to_batch(batch, "numpy")
             made = collate_fn(arrays) if collate_fn else tensors.convert(arrays, dtypes)
-            return [tensors.move(made, target, pin) if pin or target.type != "cpu" else made]
+            return [devices.move(made, target, pin_memory=pin) if pin or target.type != "cpu" else made]
 
         return _Passes(lambda: self._run(options, finish))
 

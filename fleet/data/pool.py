@@ -2,6 +2,7 @@
 
 import contextlib
 import multiprocessing
+import os
 import pickle
 import signal
 import sys
@@ -30,7 +31,7 @@ class Pool:
     """
 
     def __init__(self, work: Callable[[Any], Any], processes: int) -> None:
-        self._work = work
+        self._work, self._owner = work, os.getpid()
         self._workers: dict[Any, Any] = {}
         forking = sys.platform == "linux"
         context: Any = multiprocessing.get_context("fork" if forking else "spawn")
@@ -60,7 +61,7 @@ class Pool:
             yield result
 
     def close(self) -> None:
-        for process in self._workers.values():
+        for process in self._workers.values() if os.getpid() == self._owner else ():
             process.kill()
             process.join()
 

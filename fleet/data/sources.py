@@ -5,15 +5,14 @@ import hashlib
 import os
 import secrets
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
-from typing import Any
+from typing import Any, Literal
 
 import numpy
 import pyarrow
 
 from fleet.data import columns as table
 from fleet.data import dataset, memory
-from fleet.data.blocks import Columns
+from fleet.data.blocks import Block, Columns
 from fleet.data.dataset import Dataset
 from fleet.data.iterator import whole
 from fleet.data.steps import Function, Step
@@ -81,11 +80,13 @@ def read_parquet(
     columns: Sequence[str] | None = None,
     include_paths: bool = False,
     file_extensions: Sequence[str] | None = None,
+    shuffle: Literal["files"] | None = None,
+    override_num_blocks: int | None = None,
 ) -> Dataset:
     from fleet.data.formats import parquet
 
     blocks = parquet.scan(paths, columns=columns, include_paths=include_paths, file_extensions=file_extensions)
-    return dataset.of_blocks(blocks, _seed())
+    return _read(blocks, shuffle, override_num_blocks)
 
 
 def read_csv(
@@ -99,6 +100,8 @@ def read_csv(
     column_types: Mapping[str, Any] | None = None,
     include_paths: bool = False,
     file_extensions: Sequence[str] | None = None,
+    shuffle: Literal["files"] | None = None,
+    override_num_blocks: int | None = None,
 ) -> Dataset:
     """Whatever is not given is worked out from the files."""
     from fleet.data.formats import csv
@@ -114,7 +117,7 @@ def read_csv(
         include_paths=include_paths,
         file_extensions=file_extensions,
     )
-    return dataset.of_blocks(blocks, _seed())
+    return _read(blocks, shuffle, override_num_blocks)
 
 
 def read_json(
@@ -123,11 +126,13 @@ def read_json(
     lines: bool | None = None,
     include_paths: bool = False,
     file_extensions: Sequence[str] | None = None,
+    shuffle: Literal["files"] | None = None,
+    override_num_blocks: int | None = None,
 ) -> Dataset:
     from fleet.data.formats import json
 
     blocks = json.scan(paths, lines=lines, include_paths=include_paths, file_extensions=file_extensions)
-    return dataset.of_blocks(blocks, _seed())
+    return _read(blocks, shuffle, override_num_blocks)
 
 
 def read_images(
@@ -137,13 +142,21 @@ def read_images(
     mode: str | None = None,
     include_paths: bool = False,
     file_extensions: Sequence[str] | None = None,
+    shuffle: Literal["files"] | None = None,
+    override_num_blocks: int | None = None,
 ) -> Dataset:
     """Each as an array in the column "image". `size` is (height, width), and `mode` one of Pillow's."""
     from fleet.data.formats import images
 
     decode = Step("columns", Function(images.Decode(size, mode, include_paths)), usual_rows=_HEAVY_ROWS)
-    plan = dataset.of_blocks(images.scan(paths, file_extensions=file_extensions), _seed())._plan()
-    return dataset.of_plan(replace(plan, transforms=(decode,)))
+    return _read(images.scan(paths, file_extensions=file_extensions), shuffle, override_num_blocks)._with_step(decode)
+
+
+def _read(blocks: Sequence[Block], shuffle: str | None, count: int | None) -> Dataset:
+    if shuffle not in ("files", None):
+        raise ValueError(f"shuffle must be 'files' or None, not {shuffle!r}")
+    rows = dataset.of_blocks(blocks if count is None else dataset.subdivided(blocks, count), _seed())
+    return rows.randomize_block_order() if shuffle else rows
 
 
 def _seed() -> int:

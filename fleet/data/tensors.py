@@ -23,19 +23,6 @@ def convert(batch: dict[str, numpy.ndarray], dtypes: Any) -> dict[str, torch.Ten
     return tensors
 
 
-def move(batch: Any, device: torch.device, pin_memory: bool) -> Any:
-    if isinstance(batch, torch.Tensor):
-        return (batch.pin_memory() if pin_memory and batch.is_cpu else batch).to(device, non_blocking=pin_memory)
-    if hasattr(batch, "to"):  # Such as a tokenizer's or a graph library's batch.
-        return batch.to(device)
-    if isinstance(batch, Mapping):
-        return {key: move(value, device, pin_memory) for key, value in batch.items()}
-    if isinstance(batch, list | tuple):
-        moved = (move(value, device, pin_memory) for value in batch)
-        return type(batch)(*moved) if hasattr(batch, "_fields") else type(batch)(moved)
-    return batch
-
-
 def _from_objects(name: str, array: numpy.ndarray) -> Any:
     """Rows such as a torch dataset's (image, label) pairs are collated as a DataLoader would."""
     values = array.tolist()

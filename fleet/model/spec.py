@@ -183,5 +183,9 @@ def _explain(problem: Mapping[str, Any]) -> str:
         return f"unknown key {where!r}" + (f" (did you mean {nearest[0]!r}?)" if nearest else "")
     message = problem["msg"].removeprefix("Value error, ").removeprefix("Input ")
     given = problem["input"]
+    if problem["type"] in ("too_short", "string_too_short"):
+        message = "cannot be empty"
+    elif isinstance(given, float) and given - given != 0:
+        message = "should be a finite number"
     shown = "" if isinstance(given, Mapping) else f" (got {repr(given)[:60]})"
     return f"{where}: {message}{shown}" if where else message

@@ -146,6 +146,7 @@ def test_transforms_compose():
     assert dataset.count() == 3001
     assert dataset.take_all() == [{"twice": at // 2 * 6} for at in range(3001)]
     assert dataset.take(1) == [{"twice": 0}]
+    assert list(data.from_items(ROWS).drop_columns(["id", "gap"]).take_batch(1)) == ["x", "text", "tokens"]
 
 
 def test_take_runs_a_filter_only_as_far_as_it_must():
