@@ -136,7 +136,8 @@ def _by_arrow(data: bytes, schema: pa.Schema | None) -> pa.Table | None:
 
 
 def _by_python(file: File, chunk: Chunk) -> tuple[int, dict[Finding, None]]:
-    rows, findings = 0, {}
+    rows = 0
+    findings: dict[Finding, None] = {}
     for _, own in _examine(file, chunk):
         findings.update(own)
         rows += 1
