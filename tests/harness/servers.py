@@ -114,5 +114,6 @@ class S3(Process):
         with contextlib.suppress(*failures):
             with contextlib.suppress(botocore.exceptions.ClientError):
                 self.client.create_bucket(Bucket=self.bucket)
-            return self.client.put_object(Bucket=self.bucket, Key="ready", Body=os.urandom(4096))
+            # A new server's second write waits some 19 s for more volumes. No test or benchmark should meet that.
+            return [self.client.put_object(Bucket=self.bucket, Key="ready", Body=os.urandom(4096)) for _ in range(2)]
         return False

@@ -121,4 +121,4 @@ class Decode:
 
 def _require_pillow() -> None:
     if importlib.util.find_spec("PIL") is None:
-        raise DataError("reading images needs Pillow, here and on every node: pip install 'fleet-train[images]'")
+        raise DataError("reading images needs Pillow, here and on every node: pip install pillow")

@@ -81,7 +81,7 @@ def test_bad_arguments_and_a_missing_pillow_are_explained(monkeypatch):
     with pytest.raises(DataError, match="RGB"):
         images.Decode(None, "rgb", False)
     monkeypatch.setitem(sys.modules, "PIL", None)
-    with pytest.raises(DataError, match=r"fleet-train\[images\]"):
+    with pytest.raises(DataError, match="pip install pillow"):
         images.Decode(None, None, False)
 
 
