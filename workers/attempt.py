@@ -42,6 +42,7 @@ class AttemptRun:
         self._runs = {rank: RankRun(scope, rank, self._exchange) for rank in scope.ranks}
         self._unfinished = set(scope.ranks)
         self._order = Order()
+        self._abandoned = False
         self._snapshots: Snapshots | None = None
         self._prepared = node.start(self._prepare_or_blame())
         self._helpers = [node.start(self._watch())]
@@ -64,11 +65,12 @@ class AttemptRun:
                 self._scope.node.start(run.send_stack())
         if order.stop == "pause" and before.stop is None:
             self._helpers.append(self._scope.node.start(self._pause()))
-        elif order.stop in _GRACE_S and order.stop != before.stop:
+        elif order.stop in _GRACE_S and order.stop != before.stop and not self._abandoned:
             self._stop(_GRACE_S[order.stop])
 
     def abandon(self, why: str) -> None:
         """The node is going away, which is no fault of the job's."""
+        self._abandoned = True  # The order that answers this must not cut the ranks' time to save.
         for run in self._runs.values():
             if run.running or run.child is None:
                 run.fail(Failure("node", "NodeLost", f"node {self._scope.node.name} is gone: {why}"))
@@ -111,6 +113,7 @@ class AttemptRun:
         scope, workspace = self._scope, self._workspace
         await scope.store(workspace.prepare)
         variables = {**environment.for_job(scope), "FLEET_CHECKPOINT_DIR": str(workspace.checkpoint_folder)}
+        variables |= {name: program.expand(value, variables) for name, value in scope.spec.env.items()}
         resolved = program.resolve(scope, workspace.folder, variables, workspace.function)
         if scope.is_driver:
             return Prepared(resolved, {**variables, **environment.for_driver(scope)}, None, None)
@@ -194,8 +197,7 @@ class AttemptRun:
         runs = self._runs.values()
         if self._snapshots:
             # A rank that was killed, or raised, may have been halfway through a save.
-            voluntary = all(run.exit_code is not None and run.exit_code >= 0 and not run.failure for run in runs)
-            await self._snapshots.finish(trust=voluntary)
+            await self._snapshots.finish(trust=all(run.left_by_itself for run in runs))
         if self._workspace.keeps_outputs and not self._scope.closed and any(run.child for run in runs):
             await self._scope.store(self._workspace.keep_outputs)
 

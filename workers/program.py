@@ -50,8 +50,7 @@ def resolve(scope: Scope, folder: Path, environment: dict[str, str], blob: Path)
             return Program(entry_point(python, "driver", json.dumps(request)))
         return Program(entry_point(python, "rank", json.dumps(request)), request if _is_ours(python) else None)
     assert spec.command
-    saves = environment["FLEET_CHECKPOINT_DIR"]
-    head, *arguments = (_CHECKPOINT_DIR.sub(lambda _: saves, word) for word in spec.command)
+    head, *arguments = (expand(word, environment) for word in spec.command)
     if head in ("python", "python3"):
         head = python
     found = shutil.which(folder / head if "/" in head else head, path=environment.get("PATH"))
@@ -63,6 +62,10 @@ def resolve(scope: Scope, folder: Path, environment: dict[str, str], blob: Path)
     encoded = json.dumps(parsed)
     fits = len(encoded) < 100 * limits.KIB  # Linux limits one argument to 128 KiB.
     return Program(entry_point(head, "rank", encoded) if fits else [head, *arguments], parsed, [head, *arguments])
+
+
+def expand(text: str, environment: dict[str, str]) -> str:
+    return _CHECKPOINT_DIR.sub(lambda _: environment["FLEET_CHECKPOINT_DIR"], text)
 
 
 def must_be_fresh(scope: Scope, program: Program, environment: dict[str, str]) -> str | None:

@@ -46,6 +46,7 @@ class RankRun:
         self.failure: Failure | None = None
         self.interrupted = False
         self.terminated = False
+        self._has_raised = False
         self._signals: set[int] = set()
         self._announced_code: int | None = None
         self._timers: list[asyncio.TimerHandle] = []
@@ -57,6 +58,12 @@ class RankRun:
     @property
     def running(self) -> bool:
         return self.child is not None and not self.child.exited.done()
+
+    @property
+    def left_by_itself(self) -> bool:
+        """It finished, or exited when it was asked to."""
+        blameless = self.failure is None or self.failure.kind == "node"
+        return self.exit_code is not None and self.exit_code >= 0 and blameless and not self._has_raised
 
     async def run(self, launch: Launch) -> None:
         """Start the process, and return when it has gone and all that it said has been heard."""
@@ -165,6 +172,7 @@ class RankRun:
             self._scope.node.uplink.event(events.RankInspected(*self._scope.ids, self.rank, stack))
 
     def _raised(self, failure: Failure, shown: str) -> None:
+        self._has_raised = True
         self._outputs[1].write(stream="traceback", lines=(shown or failure.traceback).splitlines())
         if not self._signals:
             failure.exit_code = 1

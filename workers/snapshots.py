@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import os
+import re
 import shutil
 import time
 from collections.abc import Callable
@@ -12,6 +13,7 @@ import psutil
 
 from fleet.model import events, limits
 from fleet.system import files
+from workers import folders
 from workers.rank_run import RankRun
 from workers.scope import Scope
 
@@ -19,6 +21,9 @@ MARKER = ".fleet-ready"
 """A script creates this when the folder is whole. We remove it once we have our copy."""
 
 _USES_MARKER = ".fleet-exact"
+_LOG = re.compile(r"(\.log|(^|/)log\.txt|tfevents[^/]*)$")
+"""These are never quiet and never closed, and any part of one is as good as the whole."""
+
 _QUIET_S = 0.5
 _POLL_S = 0.1
 _LONG_AGO_NS = 946_684_800 * 10**9
@@ -30,12 +35,14 @@ class Snapshots:
     def __init__(self, scope: Scope, folder: Path, runs: dict[int, RankRun]) -> None:
         self._scope, self._folder, self._runs = scope, folder, runs
         self._changed_at = time.monotonic()
+        self._unsaved_since: float | None = None
+        self._open_file: str | None = None
         self._exact = (folder / _USES_MARKER).exists()
         self._taken = 0
         self._complained = False
         self._closing = asyncio.Event()
         # Reading a file moves its access time on, which is how we know that the script resumed.
-        self._unread = [folder / name for name in files.walk(folder)]
+        self._unread = [folder / name for name in files.walk(folder) if not (folder / name).is_symlink()]
         for path in self._unread:
             os.utime(path, ns=(_LONG_AGO_NS, path.stat().st_mtime_ns))
         self._saved = self._seen = self._survey()
@@ -69,12 +76,14 @@ class Snapshots:
             quiet = time.monotonic() - self._changed_at >= _QUIET_S
         self._exact |= marked_at is not None
         if survey and survey != self._saved:
+            self._unsaved_since = self._unsaved_since or time.monotonic()
             if self._scope.node_rank > 0:
                 self._complain("files in FLEET_CHECKPOINT_DIR are saved from rank 0's node only, so these are not")
             elif marked_at is not None and all(mark[2] <= marked_at for mark in survey.values()):
                 await self._take(survey, lambda: True)
             elif quiet and not self._exact:
                 await self._take(survey, self._nobody_is_writing)
+            self._explain_delay(survey)
         if marked_at is not None and _changed_at(self._folder / MARKER) == marked_at:
             (self._folder / MARKER).unlink(missing_ok=True)
 
@@ -95,7 +104,7 @@ class Snapshots:
             self._complain(f"FLEET_CHECKPOINT_DIR could not be copied: {error}")
             whole = False
         if whole:
-            self._saved = survey
+            self._saved, self._unsaved_since, self._open_file = survey, None, None
             talk.uploads.add(staged, size, index, metrics, None, "snapshot")
         else:
             talk.uploads.release(size)
@@ -104,33 +113,62 @@ class Snapshots:
     def _copy(self, survey: Survey, staged: Path) -> bool:
         self._unread = []  # Our own reading must not be taken for the script's.
         with contextlib.suppress(FileNotFoundError):
-            for name in survey:
+            names = [name for name in files.walk(self._folder) if name != MARKER]
+            names = [name for name in names if not (self._folder / name).is_symlink()]
+            staged.mkdir()
+            for name in names:
                 (staged / name).parent.mkdir(parents=True, exist_ok=True)
                 shutil.copyfile(self._folder / name, staged / name)
+            (staged / folders.DETAILS_FILE).write_bytes(folders.describe(self._folder, names))
             if self._exact:
                 (staged / _USES_MARKER).touch()
-        return self._survey() == survey
+            return self._survey() == survey
+        return False
 
     def _survey(self) -> Survey:
         survey = {}
-        for name in files.walk(self._folder):
-            with contextlib.suppress(FileNotFoundError):
-                status = (self._folder / name).stat()
-                survey[name] = status.st_size, status.st_ino, status.st_ctime_ns
-        survey.pop(MARKER, None)
+        for name in (*files.walk(self._folder), *folders.links(self._folder)):
+            if name != MARKER and not _LOG.search(name):
+                with contextlib.suppress(FileNotFoundError):
+                    status = (self._folder / name).lstat()
+                    survey[name] = status.st_size, status.st_ino, status.st_ctime_ns
         return survey
 
     def _nobody_is_writing(self) -> bool:
-        inside = os.path.realpath(self._folder) + os.sep
+        """A crash closes files too, so a rank that is failing or has just gone counts as writing."""
         for run in self._runs.values():
-            with contextlib.suppress(psutil.Error):
-                rank = psutil.Process(run.child.pid) if run.child and run.running else None
-                for process in (rank, *rank.children(recursive=True)) if rank else ():
-                    with contextlib.suppress(psutil.Error):
-                        for file in process.open_files():
-                            if file.path.startswith(inside) and getattr(file, "mode", "w") != "r":
-                                return False
+            if run.child is None or run.left_by_itself:
+                continue
+            try:
+                rank = psutil.Process(run.child.pid)
+                if name := self._written_by(rank):
+                    self._open_file, self._changed_at = name, time.monotonic()
+                # A dying process has no memory left by the time that its files are closed.
+                if name or run.failure or not rank.memory_info().rss:
+                    return False
+            except psutil.Error:
+                return False
         return True
+
+    def _written_by(self, rank: psutil.Process) -> str | None:
+        inside = os.path.realpath(self._folder) + os.sep
+        for process in (rank, *rank.children(recursive=True)):
+            with contextlib.suppress(psutil.Error):
+                for file in process.open_files():
+                    writing = getattr(file, "mode", "w") != "r" and not _LOG.search(file.path)
+                    if writing and file.path.startswith(inside):
+                        return file.path.removeprefix(inside)
+        return None
+
+    def _explain_delay(self, survey: Survey) -> None:
+        patience_s = self._scope.node.settings.stall_s
+        if self._unsaved_since and time.monotonic() - self._unsaved_since > patience_s and not self._exact:
+            newest = max(survey, key=lambda name: survey[name][2])
+            why = f"{self._open_file} is open for writing" if self._open_file else f"{newest} was still changing"
+            self._complain(
+                f"changes in FLEET_CHECKPOINT_DIR have gone unsaved for {patience_s:g} s, because {why}; "
+                f"keep that file elsewhere, or create {MARKER} there after each save"
+            )
 
     def _notice_reading(self) -> None:
         for path in self._unread[:100]:

@@ -41,7 +41,7 @@ class Uploads:
         self._scope.node.staging.give_back(self, size)
 
     def add(
-        self, staged: Path, size: int, index: int, metrics: str, name: str | None, kind: Kind
+        self, staged: Path, size: int, index: int, metrics: str, name: str | None, kind: Kind, *, disjoint: bool = False
     ) -> "asyncio.Task[str | None]":
         """Announce a part and start its upload. The task gives the reason if the upload fails."""
         scope = self._scope
@@ -57,8 +57,9 @@ class Uploads:
         scope.node.uplink.event(
             events.PartReported(*scope.ids, self._rank, checkpoint_id, self._serial, index, complete, part)
         )
-        # Rank 0 wins every clash, so its files go straight to their final keys. Each key has one writer.
-        prefix = folder if complete or self._rank == 0 else f".rank{self._rank}"
+        # Rank 0 wins every clash, so its files go straight to their final keys, as do files that cannot clash.
+        # Others are copied there at the commit, since each key has one writer.
+        prefix = folder if complete or disjoint or self._rank == 0 else f".rank{self._rank}"
         self._last = scope.node.start(self._upload(self._last, checkpoint_id, prefix, staged, size))
         # The newest reported one stays, since get_checkpoint() may ask for it.
         stale: tuple[Path, asyncio.Task[str | None]] | None = (staged, self._last)

@@ -8,6 +8,7 @@ from fleet.model.errors import StorageError
 from fleet.store import code, manifests, outputs, storage
 from fleet.store.storage import Folder, open_storage
 from fleet.system import files
+from workers import folders
 from workers.scope import Scope, SetupError
 
 _DRIVER_NODE_RANK = 999_999
@@ -41,7 +42,10 @@ class Workspace:
                 raise SetupError(f"the job's code cannot be unpacked: {error}") from None
             if scope.number > 1 and not scope.is_driver:
                 # As under torchrun, a restart finds the files that earlier attempts wrote.
-                outputs.fetch(open_storage(scope.plan.home), scope.job_id, self.folder)
+                home, details = open_storage(scope.plan.home), layout.output_details(scope.job_id)
+                outputs.fetch(home, scope.job_id, self.folder)
+                for name in home.keys(details):
+                    folders.apply(self.folder, home.get(f"{details}/{name}"))
             self._before = self._survey()
         elif not self.folder.is_dir():
             raise SetupError(f"the working folder {self.folder} does not exist on {scope.node.name}")
@@ -52,6 +56,9 @@ class Workspace:
             cached = None if isinstance(open_storage(self.origin), Folder) else scope.node.cache.get
             committed = scope.plan.attempt.resume_from is not None
             manifests.fetch(self.origin, self.restored, committed=committed, cached=cached)
+            if (details_file := self.restored / folders.DETAILS_FILE).exists():
+                folders.apply(self.restored, details_file.read_bytes())
+                details_file.unlink()
 
     @property
     def keeps_outputs(self) -> bool:
@@ -63,6 +70,9 @@ class Workspace:
         prefix = layout.outputs(scope.job_id, scope.number, _DRIVER_NODE_RANK if scope.is_driver else scope.node_rank)
         changed = [name for name, mark in self._survey().items() if before.get(name) != mark]
         manifests.in_parallel(lambda name: home.put_file(f"{prefix}/{name}", self.folder / name), changed)
+        if changed:
+            key = f"{layout.output_details(scope.job_id)}/{prefix.rpartition('/')[2]}.json"
+            home.put(key, folders.describe(self.folder, changed))
 
     def _survey(self) -> dict[str, tuple[int, int]]:
         names = [name for name in files.walk(self.folder) if "__pycache__" not in name.split("/")]

@@ -53,7 +53,8 @@ def jobs(
     """List unfinished and recent jobs, oldest first."""
     from fleet.client import connection
 
-    with connection.current().history() as history:
+    current = connection.current()
+    with current.history() as history:
         found = [views.summary(record) for record in history.records(everything=everything)]
     if as_json:
         print_json(found)
@@ -70,7 +71,8 @@ def jobs(
         )
         for job in found
     ]
-    print_table(("ID", "NAME", "STATE", "WORKERS", "SUBMITTED", "TIME", "REASON"), rows, "no jobs")
+    hint = "" if current.local or everything else "; if Redis has lost them, `fleet recover` brings them back"
+    print_table(("ID", "NAME", "STATE", "WORKERS", "SUBMITTED", "TIME", "REASON"), rows, f"no jobs{hint}")
 
 
 def nodes(as_json: AsJson = False) -> None:

@@ -60,13 +60,14 @@ class _PlainView:
     def update(self, update: Update) -> None:
         rows = update.rows.get("log", [])
         # The coordinator's last word on a job comes after its last result.
-        closing = rows[-1:] if update.record["finished_at"] and rows and rows[-1]["stream"] == "fleet" else []
+        last_word = rows[-1]["lines"][0].partition(":")[0] if rows and rows[-1]["stream"] == "fleet" else ""
+        closing = rows[-1:] if last_word in ("job succeeded", "job failed", "job cancelled") else []
         self._show_rows(rows[: len(rows) - len(closing)])
         for row in update.rows.get("results", []):
             if row["kind"] == "report" and row["rank"] == 0:
                 self._result = row
         self._show_result(final=bool(closing))
-        if update.record["state"] != "failed":  # Whoever attends gives the error in full.
+        if last_word != "job failed":  # Whoever attends gives the error in full.
             self._show_rows(closing)
         waiting = update.record["state"] in ("queued", "paused")
         self._show_reason(update.trouble or (update.record["reason"] if waiting else ""))

@@ -1,6 +1,5 @@
 """A handle on a job. Any process can get one from the job's id."""
 
-import contextlib
 import os
 import time
 from collections.abc import Iterator
@@ -13,7 +12,7 @@ from fleet.client.checkpoint import Checkpoint
 from fleet.client.connection import Connection
 from fleet.client.follow import follow
 from fleet.client.result import Result
-from fleet.model.errors import FleetError, JobNotFoundError
+from fleet.model.errors import FleetError
 from fleet.store import keys, manifests, outputs
 from fleet.store.documents import Document
 from fleet.store.history import FINISHED
@@ -141,9 +140,4 @@ def get_job(job_id: str) -> Job:
     """A handle on the job with this id or, failing that, the newest recent job with this name."""
     connection = connections.current()
     with connection.history() as history:
-        with contextlib.suppress(JobNotFoundError):
-            return Job(history.record(job_id)["id"], connection)
-        for record in reversed(history.records()):
-            if (record["spec"] or {}).get("name") == job_id:
-                return Job(record["id"], connection)
-    raise JobNotFoundError(f"there is no job {job_id!r}; `fleet jobs` lists them")
+        return Job(history.find(job_id), connection)

@@ -77,7 +77,10 @@ def submit_command(target: Target, options: Mapping[str, Any]) -> Job:
     if connection.local and program not in ("python", "python3"):
         found = shutil.which(folder / program if "/" in program else program, path=spec.env.get("PATH"))
         if found is None:
-            raise SpecError(f"cannot run {program}: it is not a .py script, a job file or an executable on PATH")
+            raise SpecError(
+                f"cannot run {program}: it is not a .py script, a job file or an executable on PATH. No shell runs "
+                "the command; for one, write sh -c '...'"
+            )
     if connection.local and spec.working_dir is None:
         return _submit(connection, spec.model_copy(update={"working_dir": str(folder)}), {})
     from fleet.client import packing

@@ -46,6 +46,10 @@ def outputs(job_id: str, attempt: int, node_rank: int) -> str:
     return job(job_id, "outputs", f"{attempt:06d}.{node_rank:06d}")
 
 
+def output_details(job_id: str) -> str:
+    return job(job_id, "output-details")
+
+
 def return_value(job_id: str, attempt: int) -> str:
     return job(job_id, f"return.{attempt}.pkl")
 

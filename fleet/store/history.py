@@ -33,7 +33,17 @@ class History:
             return documents.parse(data, f"the record of job {job_id}")
         if job_id and (record := self.stored_record(layout.job(job_id))):
             return record
-        raise JobNotFoundError(f"there is no job {job_id!r}; `fleet jobs` lists them")
+        raise JobNotFoundError(f"there is no job {job_id!r}; `fleet jobs --all` lists them")
+
+    def find(self, id_or_name: str) -> str:
+        """A job's id. Redis is asked first, so that a live job is found while storage is down."""
+        if self._redis is None or not self._redis.exists(keys.record(id_or_name)):
+            if self._redis is None and id_or_name and self.stored_record(layout.job(id_or_name)):
+                return id_or_name
+            for record in reversed(self.records()):
+                if (record["spec"] or {}).get("name") == id_or_name:
+                    return str(record["id"])
+        return str(self.record(id_or_name)["id"])
 
     def records(self, *, everything: bool = False) -> list[Document]:
         """Oldest first. Redis knows the unfinished and the recent; `everything` adds the rest."""

@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import TypeVar
 
 from fleet.model import layout
-from fleet.model.errors import DamagedCheckpointError, MissingObjectError
+from fleet.model.errors import DamagedCheckpointError, MissingObjectError, StorageError
 from fleet.store import documents
 from fleet.store.documents import Document
-from fleet.store.storage import Folder, Storage, open_storage
+from fleet.store.storage import Storage, open_storage
 from fleet.system import files
 
 T = TypeVar("T")
@@ -28,15 +28,25 @@ def in_parallel(action: Callable[[T], R], items: Iterable[T]) -> list[R]:
 
 
 def publish(root: Storage, data: bytes) -> None:
-    """Write the commit record. In a folder, first link every rank's files into one ordinary directory."""
+    """Gather every rank's files into one folder, which any tool can read, and then write the commit record."""
     manifest = json.loads(data)
-    slot = layout.slot(manifest["id"])
-    if isinstance(root, Folder):
-        for file in manifest["files"]:
-            if file["key"] != (key := f"{manifest['folder']}/{file['path']}"):
-                root.link(f"{slot}/{file['key']}", f"{slot}/{key}")
-                file["key"] = key
-    root.put(layout.manifest(manifest["id"]), json.dumps(manifest).encode())
+    slot, record = layout.slot(manifest["id"]), layout.manifest(manifest["id"])
+
+    def gather(file: Document) -> None:
+        if file["key"] != (key := f"{manifest['folder']}/{file['path']}"):
+            root.copy(f"{slot}/{file['key']}", f"{slot}/{key}")
+            file["key"] = key
+
+    try:
+        in_parallel(gather, manifest["files"] if len(manifest["ranks"]) > 1 else ())
+    except MissingObjectError:
+        if root.exists(record):
+            return  # Another leader has done all this, and removed the parts.
+        raise
+    root.put(record, json.dumps(manifest).encode())
+    with contextlib.suppress(StorageError):  # They would go with the checkpoint in the end.
+        parts = [name for name in root.children(slot) if name.startswith(".rank")] if len(manifest["ranks"]) > 1 else []
+        in_parallel(lambda name: root.delete_folder(f"{slot}/{name}"), parts)
 
 
 def discard(root: Storage, checkpoint_id: str) -> None:
@@ -122,7 +132,11 @@ def fetch(
         except MissingObjectError:
             raise DamagedCheckpointError(f"checkpoint {path} is damaged: {file['path']} is missing") from None
         if file["path"] != layout.METADATA_FILE:
-            _verify(path, file, local)
+            try:
+                _verify(path, file, local)
+            except DamagedCheckpointError:
+                local.unlink()  # So that the folder does not pass for whole.
+                raise
 
     in_parallel(fetch_file, manifest["files"])
     with contextlib.suppress(MissingObjectError):

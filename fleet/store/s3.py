@@ -23,6 +23,9 @@ _TRANSFER = TransferConfig(
     multipart_threshold=16 * limits.MIB,
     multipart_chunksize=16 * limits.MIB,
 )
+_COPY = TransferConfig(
+    preferred_transfer_client="classic", multipart_threshold=256 * limits.MIB, multipart_chunksize=128 * limits.MIB
+)
 _CONFIG = Config(
     connect_timeout=3,
     read_timeout=30,
@@ -102,6 +105,10 @@ class Bucket:
     def get_file(self, key: str, target: Path) -> None:
         with self._request("read", key) as s3, files.replacing(target) as temporary:
             s3.download_file(self._bucket, self._key(key), str(temporary), Config=_TRANSFER)
+
+    def copy(self, source: str, target: str) -> None:
+        with self._request("read", source) as s3:
+            s3.copy({"Bucket": self._bucket, "Key": self._key(source)}, self._bucket, self._key(target), Config=_COPY)
 
     def exists(self, key: str) -> bool:
         try:

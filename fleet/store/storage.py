@@ -29,6 +29,9 @@ class Storage(Protocol):
 
     def get_file(self, key: str, target: Path) -> None: ...
 
+    def copy(self, source: str, target: str) -> None:
+        """Without the bytes passing through this process."""
+
     def exists(self, key: str) -> bool: ...
 
     def keys(self, folder: str) -> list[str]:
@@ -109,7 +112,9 @@ class Folder:
         with self._errors("read", key), files.replacing(target) as temporary:
             shutil.copyfile(self._root / key, temporary)
 
-    def link(self, source: str, target: str) -> None:
+    def copy(self, source: str, target: str) -> None:
+        with self._errors("read", source):
+            (self._root / source).stat()
         with self._errors("write", target):
             files.link_or_copy(self._root / source, self._root / target)
 

@@ -219,7 +219,7 @@ class Session:
                     self._staged, self._checkpoint = staged, None
                 answer = (self.link.ask if wait or acknowledged else self.link.tell)(
                     "checkpoint", staged=str(staged), size=draft.size, metrics=text, name=name, complete=complete,
-                    report=own, wait=wait,
+                    report=own, wait=wait, disjoint=draft.disjoint,
                 )  # fmt: skip
         except (ConnectionError, FileNotFoundError):
             if (own or draft) and not self._finished and self.link.folder.exists():

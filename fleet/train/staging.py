@@ -17,6 +17,8 @@ class Draft:
 
     size: int
     write: Callable[[Path], None]
+    disjoint: bool = False
+    """No other rank writes a file of the same name."""
 
 
 def copy_of(source: Path, *, may_be_empty: bool) -> Draft:

@@ -89,6 +89,11 @@ class DataParallelTrainer:
         """
         from fleet.client import console
 
+        if (current := session.current()) and not current.simulated:
+            console.say(
+                "fit() is being called inside a job, whose resources stay reserved while it waits for more; "
+                "start a program that calls fit() with `python`, not with `fleet run`"
+            )
         job = self.submit()
         console.attend(job, quiet=not self.run_config.verbose, totals=self.train_loop_config)
         return job.result()

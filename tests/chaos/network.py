@@ -23,7 +23,8 @@ def enter():
             pass
         os._exit(os.waitstatus_to_exitcode(ended[1]))
     with IPRoute() as links:
-        links.link("add", ifname="hub", kind="bridge")
+        # Left to itself, a bridge changes its address as cables come and go, and hosts keep the old one.
+        links.link("add", ifname="hub", kind="bridge", address="02:00:00:00:00:01")
     configure("hub", HUB)
 
 

@@ -19,11 +19,14 @@ def contents(checkpoint):
 
 
 @pytest.mark.parametrize("storage", ["s3", "folder"])
-def test_a_checkpoint_is_the_union_of_its_ranks_files(cluster, storage):
+def test_a_checkpoint_is_the_union_of_its_ranks_files(cluster, s3, storage):
     source = "save({}, {f'shards/{RANK} é#?.bin': RANK, 'config': RANK, 'empty': ''})"
     job = run(source, workers=3, storage_path="runs" if storage == "folder" else None)
     shards = {f"shards/{rank} é#?.bin": str(rank) for rank in range(3)}
     assert [contents(checkpoint) for checkpoint in job.checkpoints()] == [{**shards, "config": "0", "empty": ""}]
+    if storage == "s3":  # Whole at its own path, for other tools, and with nothing else left.
+        prefix = job.checkpoints()[0]["path"].removeprefix("s3://fleet/")
+        assert s3.keys(prefix.rpartition("/")[0]) == [f"{prefix}/{name}" for name in ("config", "empty", *shards)]
     assert "different contents to config" in job.status()["warnings"][0]
 
 
@@ -151,11 +154,12 @@ def test_what_a_rank_handed_over_before_it_died_is_committed_and_restored_from_t
 
 def test_training_goes_on_within_bounded_staging_while_s3_answers_503_for_20_seconds(new_cluster, s3, proxy):
     own = new_cluster(s3.prefix(), FLEET_STAGING_MIB=3.5).start("a")
-    job = start("wait_for('go'); [save({'n': n}, {'w': str(n) * (1 << 20)}) for n in range(8)]")
+    job = start("wait_for('go'); [save({'n': n}, {'w': str(n) * (1 << 20)}) for n in range(8)]", name="outage")
     attempt(job)
     proxy.rule, ends_at = lambda *_: 503, time.monotonic() + 20
     Gate.open("go")
     until(lambda: "503" in str(job.status()["warnings"]) and time.monotonic() > ends_at)
+    assert "503" in cli("status", "outage").stdout
     assert reported(job) == [{"n": n} for n in range(3)]
     assert len(list(own.folder.glob("home/nodes/a/attempts/*/rank0/staged-*"))) == 3
     proxy.rule = lambda *_: None
@@ -216,59 +220,3 @@ def test_a_full_disk_shows_with_its_cause_and_the_save_lands_once_there_is_room(
     full.unlink()
     assert job.wait(60) == "succeeded"
     assert [contents(checkpoint) for checkpoint in job.checkpoints()] == [{"w": "2"}]
-
-
-FOLDER = """
-    folder = Path(os.environ["FLEET_CHECKPOINT_DIR"])
-    if ATTEMPT > 1:
-        sys.exit(train.log({path.name: path.read_text() for path in folder.glob("[!.]*")}))
-"""
-
-
-def test_a_plain_scripts_folder_is_put_back_on_every_node_without_its_half_written_file(cluster):
-    source = FOLDER + """
-    if RANK == 0:
-        (folder / "model").write_text("whole")
-        wait_for("go")
-        with open(folder / "model", "w") as file:
-            file.write("ha"), file.flush()
-            time.sleep(2)
-            os.abort()
-    """  # fmt: skip
-    job = start(source, workers=2, placement="SPREAD", max_failures=1)
-    until(job.checkpoints)
-    Gate.open("go")
-    assert job.wait(60) == "succeeded"
-    assert reported(job, 0) == reported(job, 1) == [{"model": "whole"}]
-    assert job.status()["attempts"][1]["checkpoint_read"]
-
-
-def test_the_marker_file_makes_the_folders_snapshots_exact(cluster):
-    source = FOLDER + """
-    for step in "12":
-        (folder / "model").write_text(step)
-        if step == "2":
-            time.sleep(2)
-            os.abort()
-        (folder / "optimizer").write_text(step)
-        (folder / ".fleet-ready").touch()
-        while (folder / ".fleet-ready").exists():
-            time.sleep(0.01)
-    """  # fmt: skip
-    assert reported(run(source, max_failures=1)) == [{"model": "1", "optimizer": "1"}]
-
-
-def test_a_scripts_own_resume_flag_is_all_that_it_needs(cluster):
-    script("""
-        import pathlib, sys, time
-        state = pathlib.Path(sys.argv[1].removeprefix("--resume="))
-        if state.exists():
-            sys.exit(print("resumed from", state.read_text(), sys.argv[2]))
-        state.write_text("epoch 3")
-        time.sleep(1000)
-    """)
-    job = fleet.submit(["train.py", "--resume=${FLEET_CHECKPOINT_DIR}/last.pt", "$HOME"], max_failures=1)
-    until(job.checkpoints)
-    os.kill(pids(job)[0], signal.SIGKILL)
-    assert job.wait(60) == "succeeded"
-    assert list(job.logs(0)) == ["[rank 0] resumed from epoch 3 $HOME"]

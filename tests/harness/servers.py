@@ -3,6 +3,7 @@
 import contextlib
 import os
 import shutil
+from pathlib import Path
 
 import boto3
 import botocore.config
@@ -100,6 +101,13 @@ class S3(Process):
         super().start()
         self.wait_until(self._takes_writes, "the S3 server")
         return self
+
+    def kill(self):
+        super().kill()
+        for word in self.command:
+            if ".port" in word:  # It leaves a socket file for some of its ports, whatever TMPDIR is.
+                for leftover in Path("/tmp").glob(f"seaweedfs-*-{word.partition('=')[2]}.sock"):
+                    leftover.unlink(missing_ok=True)
 
     def prefix(self):
         return f"s3://{self.bucket}/{os.urandom(4).hex()}"

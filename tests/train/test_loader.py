@@ -35,6 +35,7 @@ from fleet.train.torch import (
     save_state,
 )
 from tests.train.helpers import by_rank, finished, rank, trainer
+from tests.train.test_loader_shares import Rotating
 
 
 def prepared(make_loader, number=0, world_size=1, **options):

@@ -119,7 +119,7 @@ def _draft(state: Mapping[str, Any]) -> staging.Draft:
             (folder / _INDEX).write_text(json.dumps({"version": documents.VERSION, "world_size": world_size}))
         writer.write(folder)
 
-    return staging.Draft(writer.size, write)
+    return staging.Draft(writer.size, write, disjoint=True)
 
 
 def _in_order(kinds: Mapping[str, str]) -> list[str]:
