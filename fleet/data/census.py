@@ -43,11 +43,11 @@ def checked(plan: Plan, *, thorough: bool = False) -> Plan:
     return plan
 
 
-def divided(plan: Plan, count: int) -> tuple[Plan, Plan]:
+def divided(plan: Plan, count: int, seed: int) -> tuple[Plan, Plan]:
     """The first `count` rows and the rest. Which rows are first in a shuffled plan is drawn once, here."""
     count, first, rest = min(count, plan.rows), list[Block](), list[Block]()
     if plan.window_bytes:
-        dice, left = numpy.random.default_rng(plan.seed), plan.rows
+        dice, left = numpy.random.default_rng(seed), plan.rows
         for block in plan.blocks:
             left -= block.rows
             if block.rows + left < 10**9:
@@ -61,7 +61,7 @@ def divided(plan: Plan, count: int) -> tuple[Plan, Plan]:
                 count - here,
             )
     else:
-        for block in (plan.blocks[number] for number in Order(plan, plan.seed, 0).blocks):
+        for block in (plan.blocks[number] for number in Order(plan, seed, 0).blocks):
             here = min(count, block.rows)
             first += [block if here == block.rows else derived.Part(block, here)] * (here > 0)
             rest += [derived.Part(block, block.rows - here, here) if here else block] * (here < block.rows)
@@ -74,7 +74,10 @@ def _count(plan: Plan, upto: int, predicate: steps.Step | None, enough: int | No
     early = plan.transforms[:upto]
     if plan.names:
         early = (selection(plan.names), *early)
-    trials = [derived.Computed(block, early, (plan.seed, number)) for number, block in enumerate(plan.blocks)]
+    given = plan.blocks
+    if any(step.kind == "batches" for step in early):
+        given = tuple(derived.aligned(given, steps.chunk_rows(early)))
+    trials = [derived.Computed(block, early, (plan.seed, number)) for number, block in enumerate(given)]
     counts = [step.processes for step in (*early, *filter(None, [predicate]))]
     blocks: list[Block] = []
     found = 0

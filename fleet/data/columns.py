@@ -42,7 +42,10 @@ def concat(parts: Sequence[Columns]) -> Columns:
     if len(parts) < 2:
         return parts[0] if parts else {}
     if other := next((part for part in parts if part.keys() != parts[0].keys()), None):
-        raise DataError(f"some rows have the columns {list(parts[0])}, and others {list(other)}")
+        raise DataError(
+            f"some rows have the columns {list(parts[0])}, and others {list(other)}; a transform must return the "
+            "same ones for every batch"
+        )
     return {name: _join([part[name] for part in parts]) for name in parts[0]}
 
 
@@ -148,6 +151,10 @@ def _to_numpy(column: Any) -> Any:
 def _to_series(column: Any) -> Any:
     if isinstance(column, numpy.ndarray):
         return _objects(_values(column)) if column.ndim > 1 or column.dtype.hasobject else column
+    if column.null_count and _is_number(column.type) and not pyarrow.types.is_floating(column.type):
+        import pandas
+
+        return pandas.array(column.to_pylist(), str(column.type).title().replace("Ui", "UI").replace("Bool", "boolean"))
     return column.to_pandas(integer_object_nulls=True)
 
 

@@ -5,7 +5,7 @@ import itertools
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy
 import pyarrow
@@ -15,7 +15,7 @@ from fleet.data.blocks import Block
 from fleet.data.context import DataContext
 from fleet.data.iterator import DataIterator, whole
 from fleet.data.plan import Plan
-from fleet.data.steps import Function, Step
+from fleet.data.steps import HEAVY_ROWS, Function, Step
 from fleet.model import limits
 from fleet.model.errors import DataError
 
@@ -79,12 +79,13 @@ class Dataset:
         columns.check_format(batch_format)
         function = Function(fn, fn_args or (), fn_kwargs or {}, fn_constructor_args or (), fn_constructor_kwargs or {})
         size = None if batch_size is None else whole("batch_size", batch_size, 1)
-        step = Step("batches", function, _processes(concurrency), 1024, size, batch_format, changes_row_count is None)
-        if changes_row_count is False:
-            return self._with_step(step)
+        processes = _processes(concurrency)
 
         def build(_: int | None) -> Plan:
-            plan = replace(before := self._plan(), transforms=(*before.transforms, step))
+            before = self._plan()
+            usual = HEAVY_ROWS if any(step.usual_rows == HEAVY_ROWS for step in before.transforms) else 1024
+            step = Step("batches", function, processes, 1024, size or usual, batch_format, changes_row_count is None)
+            plan = replace(before, transforms=(*before.transforms, step))
             return census.counted(plan, len(plan.transforms)) if changes_row_count else plan
 
         return self._derive(build)
@@ -118,6 +119,14 @@ class Dataset:
 
         return self._derive(build)
 
+    def flat_map(self, fn: Callable[..., Any], *, concurrency: Concurrency = None) -> "Dataset":
+        """Turn each row into a list of rows."""
+
+        def flatten(batch: Any) -> Any:
+            return columns.from_rows([made for row in columns.to_rows(batch) for made in fn(row)])
+
+        return self.map_batches(flatten, concurrency=concurrency, changes_row_count=True)
+
     def drop_columns(self, cols: str | Sequence[str]) -> "Dataset":
         names, schema = [cols] if isinstance(cols, str) else list(cols), self.schema()
         if schema is None:
@@ -128,7 +137,7 @@ class Dataset:
     def limit(self, limit: int) -> "Dataset":
         """The first rows. After a shuffle they are a sample, drawn once."""
         count = whole("limit", limit, 0)
-        return self._derive(lambda _: census.divided(census.checked(self._plan(count)), count)[0])
+        return self._derive(lambda _: census.divided(plan := census.checked(self._plan(count)), count, plan.seed)[0])
 
     def train_test_split(
         self, test_size: float, *, shuffle: bool = False, seed: int | None = None
@@ -138,20 +147,19 @@ class Dataset:
         count = test_size if isinstance(test_size, int) else math.ceil(round(plan.rows * test_size, 6))
         if not (0 < count < plan.rows and (isinstance(test_size, int) or test_size < 1)):
             raise ValueError(f"test_size={test_size} must leave some of the {plan.rows} rows on each side")
-        train, test = census.divided(plan, plan.rows - count)
+        # A run that is submitted again must not test on rows that it has trained on.
+        train, test = census.divided(plan, plan.rows - count, plan.seed if plan.seed_given else 0)
         return self._derive(lambda _: train), self._derive(lambda _: test)
 
     def randomize_block_order(self, *, seed: int | None = None) -> "Dataset":
         """Blocks come in another order in each epoch. Rows keep theirs within a block."""
-        drawn = self._draw(seed)
-        return self._derive(lambda _: replace(self._plan(), shuffled=True, seed=drawn))
+        return self._shuffled(seed, 0)
 
     def random_shuffle(self, *, seed: int | None = None, window_mib: float = 256) -> "Dataset":
         """In each epoch, blocks are dealt at random into windows of `window_mib`, and each window's rows shuffled."""
         if not 0 < window_mib < math.inf:
             raise ValueError(f"window_mib must be a positive number (got {window_mib!r})")
-        drawn, size = self._draw(seed), math.ceil(window_mib * limits.MIB)
-        return self._derive(lambda _: replace(self._plan(), shuffled=True, seed=drawn, window_bytes=size))
+        return self._shuffled(seed, math.ceil(window_mib * limits.MIB))
 
     def materialize(self) -> "Dataset":
         """Run everything once, here and now, and hold the rows in memory. Every epoch is then the same."""
@@ -179,6 +187,13 @@ class Dataset:
 
     def take_all(self) -> list[dict[str, Any]]:
         return list(self._in_order(self._plan()).iter_rows())
+
+    def show(self, limit: int = 20) -> None:
+        for row in self.take(limit):
+            print(row)
+
+    def to_pandas(self) -> Any:
+        return columns.to_batch(columns.concat(list(self._in_order(self._plan())._pieces())), "pandas")
 
     def iterator(self) -> DataIterator:
         return DataIterator(self._plan(), self.context)
@@ -208,6 +223,9 @@ class Dataset:
     def iter_torch_batches(self, **options: Any) -> Iterable[Any]:
         """As `DataIterator.iter_torch_batches`."""
         return self._iterator().iter_torch_batches(**options)
+
+    def __iter__(self) -> NoReturn:
+        raise TypeError("loop over its iter_batches(), iter_torch_batches() or iter_rows(); count() gives its length")
 
     def __copy__(self) -> "Dataset":
         twin = object.__new__(type(self))
@@ -242,6 +260,15 @@ class Dataset:
 
     def _with_step(self, step: Step) -> "Dataset":
         return self._derive(lambda enough: replace(plan := self._plan(enough), transforms=(*plan.transforms, step)))
+
+    def _shuffled(self, seed: int | None, window_bytes: int) -> "Dataset":
+        drawn = self._draw(seed)
+
+        def build(_: int | None) -> Plan:
+            plan = replace(self._plan(), shuffled=True, seed=drawn, seed_given=seed is not None)
+            return replace(plan, window_bytes=window_bytes or plan.window_bytes)
+
+        return self._derive(build)
 
     def _draw(self, seed: int | None) -> int:
         if seed is not None:

@@ -41,6 +41,31 @@ class Part:
 
 
 @dataclass(frozen=True)
+class Joined:
+    """Several blocks, end to end."""
+
+    parts: tuple[Block, ...]
+
+    @property
+    def rows(self) -> int:
+        return sum(part.rows for part in self.parts)
+
+    @property
+    def size(self) -> int:
+        return sum(part.size for part in self.parts)
+
+    @property
+    def identity(self) -> str:
+        return " ".join(part.identity for part in self.parts)
+
+    def read(self, start: int, stop: int, names: Sequence[str] | None) -> Iterator[Columns]:
+        for part in self.parts:
+            if start < part.rows and stop > 0:
+                yield from part.read(max(0, start), min(stop, part.rows), names)
+            start, stop = start - part.rows, stop - part.rows
+
+
+@dataclass(frozen=True)
 class Computed:
     """Its rows have been counted, so its transforms draw the same random numbers in every epoch."""
 
@@ -82,18 +107,30 @@ def masked(block: Block, marks: numpy.ndarray) -> list[Block]:
     return [block] if rows == block.rows else [Part(block, rows, mask=numpy.packbits(marks).tobytes())] * (rows > 0)
 
 
-def transforms_in(block: Block) -> list[steps.Step]:
-    """Those that reading this block runs."""
-    if isinstance(block, Computed):
-        return [*transforms_in(block.inner), *block.transforms]
-    return transforms_in(block.inner) if isinstance(block, Part) else []
+def aligned(blocks: Sequence[Block], step: int) -> list[Block]:
+    """The same rows in blocks that start at multiples of `step`, so that no block's edge cuts a batch short."""
+    groups: list[list[Block]] = []
+    at = 0
+    for block in blocks:
+        if borrowed := min(block.rows, -at % step):
+            groups[-1].append(block if borrowed == block.rows else Part(block, borrowed))
+        if borrowed < block.rows:
+            groups.append([Part(block, block.rows - borrowed, borrowed) if borrowed else block])
+        at += block.rows
+    return [Joined(tuple(group)) if len(group) > 1 else group[0] for group in groups]
 
 
-def origin(block: Block) -> Block:
-    return origin(block.inner) if isinstance(block, Part | Computed) else block
+def within(block: Block) -> Iterator[Block]:
+    """The block, and all that it is made from."""
+    yield block
+    inner = block.parts if isinstance(block, Joined) else [block.inner] if isinstance(block, Part | Computed) else []
+    for each in inner:
+        yield from within(each)
 
 
-def with_origin(block: Block, change: Callable[[Block], Block]) -> Block:
+def with_origins(block: Block, change: Callable[[Block], Block]) -> Block:
+    if isinstance(block, Joined):
+        return Joined(tuple(with_origins(part, change) for part in block.parts))
     if isinstance(block, Part | Computed):
-        return replace(block, inner=with_origin(block.inner, change))
+        return replace(block, inner=with_origins(block.inner, change))
     return change(block)

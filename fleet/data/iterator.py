@@ -10,7 +10,7 @@ import time
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import asdict, dataclass
-from typing import Any
+from typing import Any, NoReturn
 
 from fleet.data import batching, columns
 from fleet.data.blocks import Columns
@@ -72,6 +72,8 @@ class DataIterator:
         self._begun = False
         self._spent = False
         self._reordered = False
+        self._just_loaded = False
+        self._owes_nothing = False
         self._reader: Reader | None = None
 
     def iter_rows(self) -> Iterable[dict[str, Any]]:
@@ -112,6 +114,9 @@ class DataIterator:
         from fleet.data import tensors
         from fleet.system import devices
 
+        for dtype in dtypes.values() if isinstance(dtypes, Mapping) else [dtypes]:
+            if not isinstance(dtype, torch.dtype | None):
+                raise TypeError(f"dtypes takes torch dtypes, such as torch.float32, not {dtype!r}")
         if collate_fn and dtypes is not None:
             raise ValueError("with a collate_fn, set the dtypes in it")
         options = _options(batch_size, drop_last, prefetch_batches, local_shuffle_buffer_size, local_shuffle_seed)
@@ -141,7 +146,9 @@ class DataIterator:
 
     def set_epoch(self, epoch: int) -> None:
         """Make the next pass that epoch. If it is the one under way, its place is kept."""
-        if epoch != self._position.epoch or (self._begun and not self._seat.exact):
+        if self._just_loaded and epoch == self._position.epoch - 1 and not self._position.deals:
+            self._owes_nothing = True  # It was saved after that epoch's loop had ended.
+        elif epoch != self._position.epoch or (self._begun and not self._seat.exact):
             self._move_to(Position(self._position.seed, whole("epoch", epoch, 0)))
 
     def state_dict(self) -> dict[str, Any]:
@@ -160,6 +167,10 @@ class DataIterator:
         if state["data"] != self._plan.fingerprint:
             raise DataError(f"the saved position is in other data than {self._seat.name}, or in another shuffle of it")
         self._move_to(Position(state["seed"], state["epoch"], [Deal(**deal) for deal in state["deals"]]))
+        self._just_loaded = True
+
+    def __iter__(self) -> NoReturn:
+        raise TypeError("loop over its iter_batches(), iter_torch_batches() or iter_rows()")
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_reader": None, "_pass": None}
@@ -182,11 +193,16 @@ class DataIterator:
 
     def _open_at(self, bookmark: Mapping[str, Any]) -> None:
         self.load_state_dict(bookmark if self._seat.exact else {**bookmark, "deals": []})
+        self._just_loaded = self._seat.exact
 
     def _move_to(self, position: Position) -> None:
         self._position, self._pass, self._begun, self._spent, self._reordered = position, None, False, False, False
+        self._just_loaded = self._owes_nothing = False
 
     def _run(self, options: _Options, finish: Callable[[Columns], list[Any]]) -> Iterator[Any]:
+        self._just_loaded, owes_nothing, self._owes_nothing = False, self._owes_nothing, False
+        if owes_nothing:
+            return
         if self._begun and (self._spent or not self._seat.exact):
             self._move_to(self._position.next_epoch())
         # A copy, so that an earlier pass which is still going cannot move this one's place.
@@ -250,7 +266,7 @@ class DataIterator:
             complete = self._seat.fewest_rows is None
         finally:
             stopped.set()
-            if not (complete and reader.stateful):
+            if not complete:
                 reader.close()
             if ahead:
                 ahead.close()

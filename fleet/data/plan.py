@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import numpy
@@ -18,6 +19,7 @@ class Plan:
     blocks: tuple[Block, ...]
     seed: int
     """Behind every random choice: of order, and in transforms."""
+    seed_given: bool = False
     names: tuple[str, ...] | None = None
     """The columns to read."""
     transforms: tuple[Step, ...] = ()
@@ -36,11 +38,14 @@ class Plan:
         shape = [self.shuffled, self.window_bytes, *(block.identity for block in self.blocks)]
         return hashlib.sha256(repr(shape).encode()).hexdigest()[:32]
 
+    def every_block(self) -> Iterator[Block]:
+        return (inner for block in self.blocks for inner in derived.within(block))
+
     def stored(self, storage: Storage) -> "Plan":
         """With whatever is in this process's memory moved to storage."""
-        held = list({block: None for block in map(derived.origin, self.blocks) if isinstance(block, memory.Held)})
+        held = list({block: None for block in self.every_block() if isinstance(block, memory.Held)})
         moved = dict(zip(map(id, held), in_parallel(lambda block: block.store(storage), held), strict=True))
-        blocks = (derived.with_origin(block, lambda origin: moved.get(id(origin), origin)) for block in self.blocks)
+        blocks = (derived.with_origins(block, lambda origin: moved.get(id(origin), origin)) for block in self.blocks)
         return replace(self, blocks=tuple(blocks))
 
 

@@ -31,12 +31,12 @@ class Request:
 
 
 class Reader:
-    """One pass at a time. Between passes it keeps what is slow to make again."""
+    """One pass at a time. Its processes last from one whole pass to the next, with whatever their functions hold."""
 
     def __init__(self, plan: Plan, processes: int) -> None:
         self._plan = plan
-        inner = [step for block in plan.blocks for step in derived.transforms_in(block)]
-        self.stateful = any(step.function.is_class for step in (*inner, *plan.transforms))
+        computed = [block for block in plan.every_block() if isinstance(block, derived.Computed)]
+        inner = [step for block in computed for step in block.transforms]
         wanted = [_processes(inner), _processes(plan.transforms)]
         if sum(wanted) > processes:
             wanted = [min(count, max(1, processes // 2 if all(wanted) else processes)) for count in wanted]

@@ -15,12 +15,10 @@ from fleet.data import dataset, memory
 from fleet.data.blocks import Block, Columns
 from fleet.data.dataset import Dataset
 from fleet.data.iterator import whole
-from fleet.data.steps import Function, Step
+from fleet.data.steps import HEAVY_ROWS, Function, Step
 from fleet.model.errors import DataError
 
 Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
-
-_HEAVY_ROWS = 32
 
 
 def range(n: int, *, override_num_blocks: int | None = None) -> Dataset:
@@ -32,6 +30,8 @@ def range(n: int, *, override_num_blocks: int | None = None) -> Dataset:
 
 def from_items(items: Iterable[Any], *, override_num_blocks: int | None = None) -> Dataset:
     """A row for each dict. Anything else goes in the column "item"."""
+    if isinstance(items, Mapping | str):
+        raise TypeError(f"from_items takes a list of rows, not a {type(items).__name__}; from_numpy takes columns")
     rows = [item if isinstance(item, Mapping) else {"item": item} for item in items]
     return _held([table.from_rows(rows)], override_num_blocks)
 
@@ -60,9 +60,11 @@ def from_torch(dataset: Any) -> Dataset:
     """Each item in the column "item". A map-style dataset is read on the ranks; an iterable one, here and now."""
     import torch.utils.data
 
+    if isinstance(dataset, torch.utils.data.DataLoader):
+        raise TypeError("from_torch takes a dataset, not a DataLoader; pass loader.dataset")
     if isinstance(dataset, torch.utils.data.IterableDataset) or not hasattr(dataset, "__getitem__"):
         return from_items({"item": item} for item in dataset)
-    return range(len(dataset))._with_step(Step("rows", Function(_item, [dataset]), usual_rows=_HEAVY_ROWS))
+    return range(len(dataset))._with_step(Step("columns", Function(_items, [dataset]), usual_rows=HEAVY_ROWS))
 
 
 def from_huggingface(dataset: Any, *, override_num_blocks: int | None = None) -> Dataset:
@@ -71,7 +73,10 @@ def from_huggingface(dataset: Any, *, override_num_blocks: int | None = None) ->
         raise DataError(f"pass one of the dataset's splits, {list(dataset)}, as in dataset[{next(iter(dataset))!r}]")
     if not hasattr(dataset, "__len__"):
         raise DataError("a streaming dataset cannot be counted; load it without streaming, or read its Parquet files")
-    return from_arrow(dataset.with_format("arrow")[:], override_num_blocks=override_num_blocks)
+    if dataset.format["type"] == "custom":
+        raise DataError("the dataset's with_transform would not be applied; use map or map_batches on the result")
+    names = None if dataset.format["output_all_columns"] else dataset.format["columns"]
+    return from_arrow(dataset.with_format("arrow", names)[:], override_num_blocks=override_num_blocks)
 
 
 def read_parquet(
@@ -95,6 +100,7 @@ def read_csv(
     delimiter: str | None = None,
     decimal: str | None = None,
     encoding: str | None = None,
+    quoting: bool | None = None,
     skip_rows: int | None = None,
     column_names: Sequence[str] | None = None,
     column_types: Mapping[str, Any] | None = None,
@@ -111,6 +117,7 @@ def read_csv(
         delimiter=delimiter,
         decimal=decimal,
         encoding=encoding,
+        quoting=quoting,
         skip_rows=skip_rows,
         column_names=column_names,
         column_types=column_types,
@@ -148,7 +155,7 @@ def read_images(
     """Each as an array in the column "image". `size` is (height, width), and `mode` one of Pillow's."""
     from fleet.data.formats import images
 
-    decode = Step("columns", Function(images.Decode(size, mode, include_paths)), usual_rows=_HEAVY_ROWS)
+    decode = Step("columns", Function(images.Decode(size, mode, include_paths)), usual_rows=HEAVY_ROWS)
     return _read(images.scan(paths, file_extensions=file_extensions), shuffle, override_num_blocks)._with_step(decode)
 
 
@@ -178,5 +185,5 @@ def _each(given: Any, *kinds: type) -> list[Any]:
     return parts
 
 
-def _item(row: dict[str, int], items: Any) -> dict[str, Any]:
-    return {"item": items[row["id"]]}
+def _items(numbers: Columns, items: Any) -> Columns:
+    return table.from_rows([{"item": items[number]} for number in numbers["id"].tolist()])

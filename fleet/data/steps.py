@@ -14,6 +14,9 @@ from fleet.data import columns
 from fleet.data.blocks import Columns
 from fleet.model.errors import DataError
 
+HEAVY_ROWS = 32
+"""A chunk of rows that are each an image, or the like."""
+
 
 class RowCountChanged(DataError):
     """The second argument is the step's place among its fellows."""
@@ -61,12 +64,12 @@ class Function:
 @dataclass(frozen=True)
 class Step:
     kind: Literal["rows", "batches", "columns"]
-    """What the function takes. Fleet's own take columns, and give the same for the same rows every time."""
+    """What the function takes. Fleet's own take columns, and a filter may choose their rows before they run."""
     function: Function
     processes: int = 1
     usual_rows: int = 128
     """How many rows to send to a process at once."""
-    batch_size: int | None = None
+    batch_size: int = 1
     batch_format: str | None = None
     unchecked: bool = False
     """Nobody has yet looked whether it returns as many rows as it is given."""
@@ -80,7 +83,7 @@ class Step:
                 raise DataError(f"map({self.function.name}) must return a dict of values, not {wrong[0]!r:.80}")
             return columns.from_rows(rows)
         results: list[Columns] = []
-        step = self.batch_size or columns.length(given)
+        step = self.batch_size
         for start in range(0, columns.length(given), step):
             result = self.function(columns.to_batch(columns.cut(given, start, start + step), self.batch_format))
             results += map(columns.from_batch, result if inspect.isgenerator(result) else [result])
@@ -90,7 +93,7 @@ class Step:
 def chunk_rows(steps: Sequence[Step]) -> int:
     """Chunks start at multiples of this, wherever a rank starts, so a resumed run draws the same random numbers."""
     usual = min((step.usual_rows for step in steps), default=1024)
-    batch = max((step.batch_size or 1 for step in steps), default=1)
+    batch = max((step.batch_size for step in steps), default=1)
     return -(-usual // batch) * batch
 
 

@@ -34,8 +34,9 @@ def _from_objects(name: str, array: numpy.ndarray) -> Any:
         try:
             collated = torch.utils.data.default_collate(values)
             return torch.as_tensor(numpy.array(values)) if isinstance(values[0], list) else collated
-        except (TypeError, RuntimeError, ValueError) as error:
-            problem = f"values that do not stack ({error})"
+        except (TypeError, RuntimeError, ValueError, KeyError) as error:
+            problem = f"values that do not stack ({error!r})"
+            problem += ", which read_images' size and mode would mend" * (name == "image")
     raise DataError(
         f"column {name!r} has {problem}, so it cannot be a tensor; leave it out with select_columns, change it with "
         "map_batches, or pass a collate_fn"

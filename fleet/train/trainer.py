@@ -35,6 +35,8 @@ class DataParallelTrainer:
         resume_from_checkpoint: Checkpoint | None = None,
     ) -> None:
         session.takes_config(train_loop_per_worker)
+        if not isinstance(datasets, Mapping | None):
+            raise TypeError(f"datasets must be a dict such as {{'train': dataset}}, not {type(datasets).__name__}")
         self.datasets = dict(datasets or {})
         self._dataset_config = dataset_config
         self._ingest = None

@@ -208,3 +208,36 @@ def test_mistakes_are_named(use, message):
 def test_an_empty_dataset_has_no_rows_and_no_schema():
     for empty in (data.range(0), data.from_items([]), data.range(9).filter(lambda _: False).random_shuffle()):
         assert (empty.count(), empty.schema(), empty.take(), ids(empty.materialize())) == (0, None, [], [])
+
+
+def test_a_transform_gets_the_same_whole_batches_whether_or_not_its_rows_are_counted():
+    def pack(batch):
+        tokens = numpy.concatenate(batch["t"])
+        return {"x": tokens[: len(tokens) // 128 * 128].reshape(-1, 128)}
+
+    assert data.from_items([{"t": [1] * 10}] * 1000).map_batches(pack, batch_size=500).count() == 2 * 39
+    centred = data.range(3000).map_batches(lambda batch: {"id": batch["id"] - batch["id"].min()})
+    for each in (centred, centred.filter(lambda _: True), centred.map(lambda row: row)):
+        assert ids(each) == [row % 1024 for row in range(3000)]
+    assert data.range(3).flat_map(lambda row: [row] * row["id"]).to_pandas()["id"].tolist() == [1, 2, 2]
+
+
+def test_an_unseeded_split_is_the_same_in_every_run():
+    def test_rows(**seed):
+        return sorted(ids(data.range(100).random_shuffle(**seed).train_test_split(30)[1]))
+
+    assert test_rows() == test_rows() != test_rows(seed=1)
+
+
+def test_a_torch_datasets_augmentations_and_a_functions_own_generator_vary_between_epochs():
+    class Noisy(torch.utils.data.Dataset):
+        def __len__(self):
+            return 9
+
+        def __getitem__(self, index):
+            return index, random.randrange(10**9)
+
+    dice = numpy.random.default_rng()
+    odd = data.from_torch(Noisy()).filter(lambda row: row["item"][0] % 2).map(lambda row: {"id": row["item"][1]})
+    for dataset in (odd, data.range(4).map(lambda _: {"id": dice.integers(10**9)})):
+        assert len({*ids(dataset), *ids(dataset)}) == 8

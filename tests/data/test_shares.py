@@ -180,3 +180,13 @@ def test_a_slow_chunk_is_overtaken_unless_order_is_preserved(tmp_path, preserve_
     order = ids(dataset)
     assert sorted(order) == list(range(4096))
     assert (order == sorted(order)) == preserve_order
+
+
+def test_an_epoch_that_had_ended_when_it_was_saved_gives_nothing_more():
+    first, second = (data.range(9).random_shuffle(seed=0).iterator() for _ in range(2))
+    ids(first)
+    second.load_state_dict(first.state_dict())
+    second.set_epoch(0)
+    assert ids(second) == []
+    second.set_epoch(1)
+    assert ids(second) == ids(first)

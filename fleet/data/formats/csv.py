@@ -6,8 +6,8 @@ import functools
 import itertools
 import re
 import warnings
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -21,7 +21,7 @@ from fleet.data.formats.csv_header import Header, read_header
 from fleet.data.formats.csv_types import MARKS, Cell, Evidence, convert, is_number
 from fleet.data.formats.files import File, for_each
 from fleet.data.formats.listing import Extensions, Kind, Paths, find
-from fleet.data.formats.text import ROW_BYTES, Chunk, Cut, Cutter, Text, blocks, count_lines
+from fleet.data.formats.text import ROW_BYTES, Chunk, Cut, Cutter, Text, blocks, count_lines, last_line_end
 from fleet.model import limits
 from fleet.model.errors import DataError
 
@@ -37,6 +37,7 @@ class _Options:
     skip_rows: int | None
     names: Sequence[str] | None
     types: dict[str, pa.DataType]
+    quoting: bool | None = None
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,7 @@ class _Parser:
     named: int
     width: int
     spaced: bool
+    quoting: bool
     columns: tuple[tuple[str, int, pa.DataType, str], ...]
     """The name, position, type and decimal mark of each."""
 
@@ -54,7 +56,7 @@ class _Parser:
         return [name for name, *_ in self.columns]
 
     def parse(self, data: bytes, names: Sequence[str]) -> Columns:
-        cells = csv_rows.cells(self.url, Chunk(data, 0, 1), self.delimiter, self.named, self.width)
+        cells = csv_rows.cells(self.url, Chunk(data, 0, 1), self.delimiter, self.named, self.width, self.quoting)
         if self.spaced:
             cells[1:] = [pc.utf8_ltrim(column, " ") for column in cells[1:]]
         return {name: convert(cells[at], kind, mark) for name, at, kind, mark in self.columns if name in names}
@@ -86,13 +88,16 @@ def scan(
     delimiter: str | None = None,
     decimal: str | None = None,
     encoding: str | None = None,
+    quoting: bool | None = None,
     skip_rows: int | None = None,
     column_names: Sequence[str] | None = None,
     column_types: Mapping[str, Any] | None = None,
     include_paths: bool = False,
     file_extensions: Extensions = None,
 ) -> list[Block]:
-    options = _checked(delimiter, decimal, encoding, skip_rows, column_names, column_types or {})
+    options = replace(
+        _checked(delimiter, decimal, encoding, skip_rows, column_names, column_types or {}), quoting=quoting
+    )
     files = [file for file, _ in find(paths, _KIND, file_extensions)]
     surveys = [survey for survey in for_each(functools.partial(_survey, options=options), files) if survey]
     if not surveys:
@@ -111,7 +116,9 @@ def scan(
     for number, survey in enumerate(surveys):
         header = survey.header
         columns = tuple((name, survey.positions[name], kind, marks[number]) for name, (kind, marks) in settled.items())
-        parser = _Parser(survey.url, header.delimiter, len(header.names), header.width, header.spaced, columns)
+        parser = _Parser(
+            survey.url, header.delimiter, len(header.names), header.width, header.spaced, quoting is not False, columns
+        )
         found += blocks(survey.text, survey.cuts, parser, include_paths)
     return found
 
@@ -157,9 +164,9 @@ def _type(name: str, given: Any) -> pa.DataType:
 
 
 def _survey(file: File, options: _Options) -> _Survey | None:
-    text = Text.open(file, options.encoding, _ENCODING_FIX)
+    text, quoting = Text.open(file, options.encoding, _ENCODING_FIX), options.quoting is not False
     with contextlib.closing(Cutter(text)) as cutter:
-        header = read_header(text, cutter, options.delimiter, options.skip_rows, options.names)
+        header = read_header(text, cutter, options.delimiter, options.skip_rows, options.names, quoting)
         if header is None:
             return None
         delimiter, cuts = header.delimiter, []
@@ -172,11 +179,19 @@ def _survey(file: File, options: _Options) -> _Survey | None:
             csv_rows.check_quotes(file.url, chunk, delimiter)
             return DataError(f"{file.url}, line {chunk.line}: a row is over {limits.size(ROW_BYTES)}; check the file")
 
-        for chunk in cutter.chunks(lambda data: csv_rows.last_row_end(data, delimiter), stuck):
-            csv_rows.check_quotes(file.url, chunk, delimiter)
-            columns = csv_rows.cells(file.url, chunk, delimiter, len(names), header.width)
+        row_end = functools.partial(csv_rows.last_row_end, delimiter=delimiter) if quoting else last_line_end
+        for chunk in cutter.chunks(row_end, stuck):
+            if quoting:
+                csv_rows.check_quotes(file.url, chunk, delimiter)
+            if options.quoting is None and delimiter == "\t":
+                csv_rows.check_tabbed_quotes(file.url, chunk)
+            columns = csv_rows.cells(file.url, chunk, delimiter, len(names), header.width, quoting)
             cuts.append(Cut(chunk.offset, chunk.offset + len(chunk.data), len(columns[0])))
-            line_of = _Lines(chunk, delimiter, len(columns[0]))
+            line_of = _Lines(
+                chunk,
+                len(columns[0]),
+                csv_rows.rows(chunk.data, delimiter, chunk.line, quoting=quoting, lone=len(names) == 1),
+            )
             for name, cells in zip(names, columns, strict=True):
                 evidence[name].add(cells, line_of)
     # A column with neither a name nor a value is only a spare delimiter.
@@ -187,10 +202,10 @@ def _survey(file: File, options: _Options) -> _Survey | None:
 class _Lines:
     """The line on which each of a chunk's rows starts, worked out only as far as it is asked for."""
 
-    def __init__(self, chunk: Chunk, delimiter: str, rows: int) -> None:
+    def __init__(self, chunk: Chunk, count: int, rows: Iterator[csv_rows.Row]) -> None:
         self._first = chunk.line
-        self._one_each = count_lines(chunk.data) + (not chunk.data.endswith((b"\r", b"\n"))) == rows
-        self._rows = csv_rows.rows(chunk.data, delimiter, chunk.line)
+        self._one_each = count_lines(chunk.data) + (not chunk.data.endswith((b"\r", b"\n"))) == count
+        self._rows = rows
         self._known: list[int] = []
 
     def __call__(self, row: int) -> int:

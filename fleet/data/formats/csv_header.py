@@ -64,7 +64,7 @@ class _Reading:
 
 
 def read_header(
-    text: Text, cutter: Cutter, delimiter: str | None, skip_rows: int | None, names: Sequence[str] | None
+    text: Text, cutter: Cutter, delimiter: str | None, skip_rows: int | None, names: Sequence[str] | None, quoting: bool
 ) -> Header | None:
     """Leaves `cutter` at the first row of data. None for a file with nothing in it."""
     url = text.file.url
@@ -79,7 +79,7 @@ def read_header(
     head, guessing = cutter.lines(), skip_rows is None and names is None
     text.check(head, cutter.line)
     samples = {
-        each: list(itertools.islice(rows(head, each, cutter.line), _SAMPLE_ROWS))
+        each: list(itertools.islice(rows(head, each, cutter.line, quoting=quoting), _SAMPLE_ROWS))
         for each in delimiter or [each for each in _DELIMITERS if each == "," or each.encode() in head]
     }
     if not all(samples.values()):

@@ -274,3 +274,15 @@ def test_a_long_gzip_is_read_from_any_row(monkeypatch):
     monkeypatch.setattr(text, "BLOCK_BYTES", 100_000)
     [block] = scan(gzip.compress(("n,s\n" + "".join(f"{n},{'x' * 50}\n" for n in range(20_000))).encode(), 1))
     assert [row["n"] for row in part(block, 9_000, 19_000, ["n"])] == list(range(9_000, 19_000))
+
+
+@pytest.mark.parametrize("texts", [['"open', "mid", 'close"'], ['"hi" he said', "x"]])
+def test_quotes_that_may_be_plain_text_between_tabs_are_not_guessed_at(texts):
+    path = write("a.tsv", "text\tlabel\n" + "".join(f"{each}\t1\n" for each in texts))
+    with pytest.raises(DataError, match=r"a\.tsv, line 2.*quoting=False"):
+        csv.scan(path)
+    assert rows(csv.scan(path, quoting=False)) == [{"text": each, "label": 1} for each in texts]
+
+
+def test_a_lone_columns_missing_value_is_a_row_and_a_blank_line_is_not():
+    assert rows(csv.scan(write("a.csv", 'y\n1\n""\n\n3\n'))) == [{"y": 1}, {"y": None}, {"y": 3}]
