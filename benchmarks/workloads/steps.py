@@ -1,22 +1,25 @@
-"""A fixed number of DDP steps."""
+"""DDP steps in short bursts, each when the benchmark gives the word."""
 
 import time
 
-from common import CONFIG, note, process_group
+import torch.distributed as dist
+from common import CONFIG, FOLDER, RANK, note, process_group
 from learner import Learner
-
-WARM_UP_STEPS = 20
 
 
 def main() -> None:
-    with process_group():
+    with process_group(), (FOLDER / f"turns{RANK}").open("rb", buffering=0) as turns:
         learner = Learner()
-        for number in range(WARM_UP_STEPS):
-            learner.step(number)
-        began = time.monotonic()
-        for number in range(CONFIG["count"]):
-            learner.step(number)
-        note("trained", each_s=(time.monotonic() - began) / CONFIG["count"], digest=learner.digest())
+        for burst in range(CONFIG["bursts"]):
+            turns.read(1)
+            learner.step(0)  # Untimed: the caches are cold after the other sides' turns.
+            dist.barrier()
+            began = time.monotonic()
+            for number in range(CONFIG["steps"]):
+                learner.step(number)
+            note("burst", number=burst, each_s=(time.monotonic() - began) / CONFIG["steps"])
+        turns.read(1)  # So that no side's exit disturbs another's last burst.
+        note("trained", digest=learner.digest())
 
 
 if __name__ == "__main__":
