@@ -50,6 +50,11 @@ class Connection:
                 self._open(start)
             return self._redis
 
+    @property
+    def established(self) -> bool:
+        """Redis has answered before, and is expected back if it is away."""
+        return self._redis is not None and self._published is not None and (not self.local or self.local.running)
+
     def storage(self) -> Storage:
         if self.local and self._redis is None:
             return open_storage(self.local.storage)

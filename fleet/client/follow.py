@@ -31,8 +31,7 @@ def follow(
     """Yields at least once a second. Ends after the job has finished and every row has been given."""
     deadline = None if timeout_s is None else time.monotonic() + timeout_s
     cursors = dict.fromkeys(feeds, 0)
-    with connection.history() as history:
-        record = history.record(job_id)
+    record = _first_record(connection, job_id, deadline)
     start = record["state"] not in FINISHED
     while True:
         try:
@@ -62,6 +61,18 @@ def follow(
                     raise
             yield Update(record, trouble=str(error))
             time.sleep(min(0.25, _remaining(job_id, deadline)))
+
+
+def _first_record(connection: Connection, job_id: str, deadline: float | None) -> Document:
+    """A Redis that this process has reached before is waited for; any other may be a wrong address."""
+    while True:
+        try:
+            with connection.history() as history:
+                return history.record(job_id)
+        except UnavailableError:
+            if not connection.established:
+                raise
+        time.sleep(min(0.25, _remaining(job_id, deadline)))
 
 
 @contextlib.contextmanager

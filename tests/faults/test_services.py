@@ -3,6 +3,7 @@
 import os
 import shutil
 
+import pytest
 from celery import Celery
 
 import fleet
@@ -101,6 +102,8 @@ def test_a_job_that_ends_during_a_long_outage_is_delivered_whole_and_no_node_is_
     keeps_stepping(300)
     Gate.open("end")
     until(lambda: all(map(gone, ranks)))
+    with pytest.raises(TimeoutError):
+        job.wait(0.5)
     own.redis.start()
     assert_undisturbed(job)
     assert "node lost" not in own.coordinators[0].output()

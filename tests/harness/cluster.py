@@ -2,8 +2,10 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
+import tempfile
 import textwrap
 from pathlib import Path
 
@@ -46,6 +48,8 @@ class Cluster:
         }
         self.coordinators, self.workers = [], {}
         self._services = []
+        # Killed workers leave temporary files. The path is short, since ranks put sockets there.
+        self._temporary = tempfile.mkdtemp(prefix="fleet-")
 
     def add_coordinator(self, wrapper=(), **variables):
         self.coordinators.append(
@@ -89,6 +93,7 @@ class Cluster:
     def close(self):
         for service in (*self._services, self.redis):
             service.discard()
+        shutil.rmtree(self._temporary, ignore_errors=True)
 
     def __enter__(self):
         return self
@@ -98,7 +103,7 @@ class Cluster:
 
     def _service(self, name, wrapper, variables, *arguments):
         inherited = {key: value for key, value in os.environ.items() if not key.startswith(("FLEET_", "PYTEST_"))}
-        env = {**inherited, **self.env, "TMPDIR": str(self.folder), **{k: str(v) for k, v in variables.items()}}
+        env = {**inherited, **self.env, "TMPDIR": self._temporary, **{k: str(v) for k, v in variables.items()}}
         self._services.append(Process([*wrapper, *FLEET, *arguments], self.folder / f"{name}.log", env, self.folder))
         return self._services[-1].start()
 

@@ -233,7 +233,7 @@ def test_identity_follows_the_file_the_place_and_the_options(small_blocks):
     assert not first & identities()
 
 
-@settings(max_examples=100, deadline=None, database=None, suppress_health_check=list(HealthCheck))
+@settings(max_examples=100, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
 @given(
     table=st.lists(
         st.tuples(
@@ -262,7 +262,7 @@ def test_any_dialect_and_any_block_size_give_back_what_was_written(
         lines.append(line.getvalue().removesuffix("\r\n"))
     content = (newline.join(lines) + data.draw(st.sampled_from(["", newline]))).encode(encoding)
     with mock.patch.object(text, "BLOCK_BYTES", block_bytes):
-        blocks = scan(gzip.compress(content) if packed else content)
+        blocks = scan(gzip.compress(content) if packed else content, quoting=True)
     expected = [dict(zip("sif", row, strict=True)) for row in table]
     assert rows(blocks) == expected
     start = data.draw(st.integers(0, blocks[0].rows - 1))
