@@ -43,8 +43,8 @@ SAVED = {
     "empty first column": "".join("," + line for line in CLEAN.splitlines(True)),
     "spaces": CLEAN.replace(",", ", "),
     "no final newline": CLEAN.rstrip(),
-    "gzip": gzip.compress(CLEAN.encode()),
-    "gzip of utf-16": gzip.compress(CLEAN.encode("utf-16")),
+    "gzip": gzip.compress(CLEAN.encode(), mtime=0),
+    "gzip of utf-16": gzip.compress(CLEAN.encode("utf-16"), mtime=0),
 }
 
 
@@ -62,7 +62,7 @@ def test_a_file_as_people_save_it_gives_the_clean_rows(form):
 def test_files_saved_in_different_ways_make_one_dataset():
     for number, content in enumerate(SAVED.values()):
         write(f"all/{number}.CSV", content)
-    write("all/reordered.csv.gz", gzip.compress(b"price,id,name\n1,2,c\n"))
+    write("all/reordered.csv.gz", gzip.compress(b"price,id,name\n1,2,c\n", mtime=0))
     write("all/empty.csv")
     write("all/header.csv", "id,name,price\n")
     assert rows(csv.scan("all")) == [*ROWS * len(SAVED), {"id": 2, "name": "c", "price": 1.0}]
@@ -159,7 +159,7 @@ def test_one_column_is_not_split():
         ('a,b\n"1,2",0.5\n', "'1,2' in column 'a' is ambiguous"),
         (CLEAN.encode("cp1252"), "line 2: this is not UTF-8 text; pass encoding=.*cp1252"),
         (CLEAN.encode("utf-16")[:-1], "line 4: this is not UTF-16 text"),
-        (gzip.compress(CLEAN.encode())[:-9], "the gzip is cut short"),
+        (gzip.compress(CLEAN.encode(), mtime=0)[:-9], "the gzip is cut short"),
         (b"PK\x03\x04\x14\0\0\0", "is a zip archive or an Excel workbook"),
     ],
     ids=lambda value: repr(value)[:24],
@@ -262,7 +262,7 @@ def test_any_dialect_and_any_block_size_give_back_what_was_written(
         lines.append(line.getvalue().removesuffix("\r\n"))
     content = (newline.join(lines) + data.draw(st.sampled_from(["", newline]))).encode(encoding)
     with mock.patch.object(text, "BLOCK_BYTES", block_bytes):
-        blocks = scan(gzip.compress(content) if packed else content, quoting=True)
+        blocks = scan(gzip.compress(content, mtime=0) if packed else content, quoting=True)
     expected = [dict(zip("sif", row, strict=True)) for row in table]
     assert rows(blocks) == expected
     start = data.draw(st.integers(0, blocks[0].rows - 1))
@@ -272,7 +272,7 @@ def test_any_dialect_and_any_block_size_give_back_what_was_written(
 
 def test_a_long_gzip_is_read_from_any_row(monkeypatch):
     monkeypatch.setattr(text, "BLOCK_BYTES", 100_000)
-    [block] = scan(gzip.compress(("n,s\n" + "".join(f"{n},{'x' * 50}\n" for n in range(20_000))).encode(), 1))
+    [block] = scan(gzip.compress(("n,s\n" + "".join(f"{n},{'x' * 50}\n" for n in range(20_000))).encode(), 1, mtime=0))
     assert [row["n"] for row in part(block, 9_000, 19_000, ["n"])] == list(range(9_000, 19_000))
 
 

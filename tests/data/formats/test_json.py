@@ -24,7 +24,7 @@ SAVED = {
     "crlf and blank lines": "\r\n" + LINES.replace("\n", "\r\n  \r\n"),
     "cr": LINES.replace("\n", "\r"),
     "no final newline": LINES.rstrip(),
-    "gzip": gzip.compress(LINES.encode()),
+    "gzip": gzip.compress(LINES.encode(), mtime=0),
 }
 
 

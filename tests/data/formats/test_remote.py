@@ -42,7 +42,7 @@ def parquet_bytes(rows, **options):
 def test_every_format_reads_from_s3(s3):
     prefix = s3.prefix()
     upload(s3, f"{prefix}/c/1 +é.csv", NUMBERS)
-    upload(s3, f"{prefix}/c/2.csv.gz", gzip.compress(NUMBERS))
+    upload(s3, f"{prefix}/c/2.csv.gz", gzip.compress(NUMBERS, mtime=0))
     upload(s3, f"{prefix}/c/3.csv", b"")
     upload(s3, f"{prefix}/p/year=2024/1.parquet", parquet_bytes(2))
     assert column(csv.scan(f"{prefix}/c"), "n") == [*range(1000)] * 2
@@ -158,7 +158,7 @@ def test_a_child_forked_in_the_middle_of_a_read_can_read(s3):
 def test_a_process_exits_cleanly_with_reads_unfinished(s3):
     prefix = s3.prefix()
     upload(s3, f"{prefix}/a.parquet", parquet_bytes(100_000))
-    upload(s3, f"{prefix}/a.csv", gzip.compress(NUMBERS))
+    upload(s3, f"{prefix}/a.csv", gzip.compress(NUMBERS, mtime=0))
     program = f"""
 from fleet.data.formats import csv, parquet
 reads = [block.read(0, block.rows, None) for block in parquet.scan("{prefix}/a.parquet") + csv.scan("{prefix}/a.csv")]
