@@ -111,7 +111,7 @@ def _or_null(values):
     return st.none() | values
 
 
-@settings(max_examples=60, deadline=None, database=None, suppress_health_check=list(HealthCheck))
+@settings(max_examples=60, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
 @given(
     table=st.lists(
         st.fixed_dictionaries(
