@@ -1,7 +1,10 @@
 """What every source comes down to: blocks whose row counts are known, and that any process can read."""
 
+import os
 from collections.abc import Iterator, Sequence
 from typing import Any, Protocol
+
+Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 
 Columns = dict[str, Any]
 """Equally long columns by name. Each is a numpy array, or a pyarrow Array."""

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import asdict, dataclass
 from typing import Any, NoReturn
 
-from fleet.data import batching, columns
+from fleet.data import batching, census, columns
 from fleet.data.blocks import Columns
 from fleet.data.context import Allowance, DataContext
 from fleet.data.plan import Plan
@@ -134,8 +134,6 @@ class DataIterator:
 
     def count(self) -> int:
         """The rows that this iterator gives in a whole epoch."""
-        from fleet.data import census
-
         if any(step.unchecked for step in self._plan.transforms):
             self._plan, self._reader = census.checked(self._plan, thorough=True), None
         each, extra = divmod(self._plan.rows, self._shares)

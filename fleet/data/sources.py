@@ -12,13 +12,11 @@ import pyarrow
 
 from fleet.data import columns as table
 from fleet.data import dataset, memory
-from fleet.data.blocks import Block, Columns
+from fleet.data.blocks import Block, Columns, Paths
 from fleet.data.dataset import Dataset
 from fleet.data.iterator import whole
 from fleet.data.steps import HEAVY_ROWS, Function, Step
 from fleet.model.errors import DataError
-
-Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 
 
 def range(n: int, *, override_num_blocks: int | None = None) -> Dataset:

@@ -23,7 +23,7 @@ def missing(redis: Any, storage: Storage) -> list[Document]:
     for record in records:
         pipeline.exists(keys.record(record["id"]))
     absent = [record for record, present in zip(records, pipeline.execute(), strict=True) if not present]
-    recent = [record["id"] for record in records if record["state"] in FINISHED][-limits.RECENT_JOBS :]
+    recent = set([record["id"] for record in records if record["state"] in FINISHED][-limits.RECENT_JOBS :])
     return [record for record in absent if record["state"] not in FINISHED or record["id"] in recent]
 
 

@@ -7,20 +7,20 @@ import itertools
 import re
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from fleet.data.blocks import Block, Columns
+from fleet.data.blocks import Block, Columns, Paths
 from fleet.data.formats import csv_rows
 from fleet.data.formats.columns import check_path_is_free, check_unique, pick
 from fleet.data.formats.csv_header import Header, read_header
 from fleet.data.formats.csv_types import MARKS, Cell, Evidence, convert, is_number
 from fleet.data.formats.files import File, for_each
-from fleet.data.formats.listing import Extensions, Kind, Paths, find
+from fleet.data.formats.listing import Extensions, Kind, find
 from fleet.data.formats.text import ROW_BYTES, Chunk, Cut, Cutter, Text, blocks, count_lines, last_line_end
 from fleet.model import limits
 from fleet.model.errors import DataError
@@ -37,7 +37,7 @@ class _Options:
     skip_rows: int | None
     names: Sequence[str] | None
     types: dict[str, pa.DataType]
-    quoting: bool | None = None
+    quoting: bool | None
 
 
 @dataclass(frozen=True)
@@ -95,9 +95,7 @@ def scan(
     include_paths: bool = False,
     file_extensions: Extensions = None,
 ) -> list[Block]:
-    options = replace(
-        _checked(delimiter, decimal, encoding, skip_rows, column_names, column_types or {}), quoting=quoting
-    )
+    options = _checked(delimiter, decimal, encoding, skip_rows, column_names, column_types or {}, quoting)
     files = [file for file, _ in find(paths, _KIND, file_extensions)]
     surveys = [survey for survey in for_each(functools.partial(_survey, options=options), files) if survey]
     if not surveys:
@@ -124,7 +122,13 @@ def scan(
 
 
 def _checked(
-    delimiter: Any, decimal: Any, encoding: Any, skip_rows: Any, names: Any, types: Mapping[str, Any]
+    delimiter: Any,
+    decimal: Any,
+    encoding: Any,
+    skip_rows: Any,
+    names: Any,
+    types: Mapping[str, Any],
+    quoting: bool | None,
 ) -> _Options:
     if delimiter is not None and not (
         isinstance(delimiter, str) and re.fullmatch(r'[^"\r\n\0\x80-\U0010ffff]', delimiter)
@@ -146,7 +150,9 @@ def _checked(
         encoding = codecs.lookup(encoding).name.removesuffix("-sig")
     if not isinstance(types, Mapping):
         raise DataError(f"column_types should be a dict from names to types, not {types!r}")
-    return _Options(delimiter, decimal, encoding, skip_rows, names, {n: _type(n, kind) for n, kind in types.items()})
+    return _Options(
+        delimiter, decimal, encoding, skip_rows, names, {n: _type(n, kind) for n, kind in types.items()}, quoting
+    )
 
 
 def _type(name: str, given: Any) -> pa.DataType:

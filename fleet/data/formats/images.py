@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pyarrow as pa
 
-from fleet.data.blocks import Block, Columns
+from fleet.data.blocks import Block, Columns, Paths
 from fleet.data.formats.columns import PATH, fingerprint, pick
 from fleet.data.formats.files import File, for_each
-from fleet.data.formats.listing import Extensions, Kind, Paths, find
+from fleet.data.formats.listing import Extensions, Kind, find
 from fleet.model.errors import DataError
 
 if TYPE_CHECKING:

@@ -12,12 +12,12 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.json as arrow_json
 
-from fleet.data.blocks import Block, Columns
+from fleet.data.blocks import Block, Columns, Paths
 from fleet.data.formats import json_types
 from fleet.data.formats.columns import check_path_is_free
 from fleet.data.formats.files import File, for_each
 from fleet.data.formats.json_types import Finding
-from fleet.data.formats.listing import Extensions, Kind, Paths, find
+from fleet.data.formats.listing import Extensions, Kind, find
 from fleet.data.formats.text import (
     ROW_BYTES,
     Chunk,

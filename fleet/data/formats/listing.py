@@ -11,6 +11,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from fleet.data.blocks import Paths
 from fleet.data.formats.files import File, ask, is_remote, local_file, unreadable
 from fleet.model.errors import DataError, MissingObjectError
 from fleet.system.settings import absolute
@@ -18,7 +19,6 @@ from fleet.system.settings import absolute
 if TYPE_CHECKING:
     from fleet.store.s3 import Bucket
 
-Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 Extensions = str | Sequence[str] | None
 
 # A leading underscore alone is not enough: cameras write _DSC0001.JPG.

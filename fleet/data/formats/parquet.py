@@ -11,10 +11,10 @@ from urllib.parse import unquote
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from fleet.data.blocks import Block, Columns
+from fleet.data.blocks import Block, Columns, Paths
 from fleet.data.formats.columns import PATH, check_path_is_free, check_unique, fingerprint, pick
 from fleet.data.formats.files import File, for_each
-from fleet.data.formats.listing import Extensions, Kind, Paths, find
+from fleet.data.formats.listing import Extensions, Kind, find
 from fleet.data.formats.ranges import Ranges, Span
 from fleet.data.formats.schemas import conform, plain, widest
 from fleet.model.errors import DataError
