@@ -1,0 +1,8 @@
+"""What to try next. `OptunaSearch` is in `fleet.tune.search.optuna`, since Optuna is an extra."""
+
+from fleet.tune.search.basic_variant import BasicVariantGenerator
+from fleet.tune.search.concurrency_limiter import ConcurrencyLimiter
+from fleet.tune.search.repeater import Repeater
+from fleet.tune.search.searcher import Searcher
+
+__all__ = ["BasicVariantGenerator", "ConcurrencyLimiter", "Repeater", "Searcher"]
