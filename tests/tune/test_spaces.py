@@ -113,8 +113,14 @@ def test_functions_read_other_parameters_in_any_order_and_run_once():
     config = pickle.loads(pickle.dumps(resolve(space, "seed")))
     model = {"width": 8, "depth": 1}
     assert config == {
-        "last": 108, "model": model, "layers": [8, 7], "more": [8, 7, 0], "same": [model] * 3,
-        "text": json.dumps(model), "base": 4, "values": 100,
+        "last": 108,
+        "model": model,
+        "layers": [8, 7],
+        "more": [8, 7, 0],
+        "same": [model] * 3,
+        "text": json.dumps(model),
+        "base": 4,
+        "values": 100,
     }
     assert calls == [1]
 
