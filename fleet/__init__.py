@@ -16,7 +16,7 @@ else:
     _HOMES = {"FleetError": "model.errors", "Job": "client.job", "get_job": "client.job"}
 
     def __getattr__(name: str) -> Any:
-        if name in ("data", "train"):
+        if name in ("data", "train", "tune"):
             return importlib.import_module(f"fleet.{name}")
         if name in __all__:
             return getattr(importlib.import_module(f"fleet.{_HOMES.get(name, 'client.api')}"), name)

@@ -63,7 +63,9 @@ class AttemptRun:
                 run.talk.tell_progress(order.watch)
             if order.dump > before.dump:
                 self._scope.node.start(run.send_stack())
-        if order.stop == "pause" and before.stop is None:
+        if order.stop == "pause" and order.report > before.report:
+            self._halt(order)
+        elif order.stop == "pause" and before.stop is None:
             self._helpers.append(self._scope.node.start(self._pause()))
         elif order.stop in _GRACE_S and order.stop != before.stop and not self._abandoned:
             self._stop(_GRACE_S[order.stop])
@@ -113,6 +115,8 @@ class AttemptRun:
         scope, workspace = self._scope, self._workspace
         await scope.store(workspace.prepare)
         variables = {**environment.for_job(scope), "FLEET_CHECKPOINT_DIR": str(workspace.checkpoint_folder)}
+        if scope.spec.trial:
+            variables["TUNE_ORIG_WORKING_DIR"] = scope.spec.working_dir or str(workspace.folder)
         variables |= {name: program.expand(value, variables) for name, value in scope.spec.env.items()}
         resolved = program.resolve(scope, workspace.folder, variables, workspace.function)
         if scope.is_driver:
@@ -127,7 +131,7 @@ class AttemptRun:
             if why:
                 warm = None
                 scope.note(f"ranks on {scope.node.name} start in fresh interpreters, which is slower: {why}")
-        if scope.node.info.gpus and not environment.visible_gpus(scope) and scope.number == 1:
+        if scope.node.info.gpus and not any(rank.gpus for rank in scope.plan.attempt.ranks) and scope.number == 1:
             scope.note(f"the GPUs on {scope.node.name} are hidden from this job, which asked for none")
         meeting = await self._rendezvous.arrange(warm)
         self._snapshots = Snapshots(scope, workspace.checkpoint_folder, self._runs)
@@ -138,17 +142,19 @@ class AttemptRun:
         if prepared.meeting:
             variables = environment.for_rank(scope, rank, prepared.meeting, variables)
         request: dict[str, object] = {"folder": str(workspace.folder), "environment": variables}
+        helper = rank not in scope.trainers
+        chosen = program.for_helper(scope, prepared.program, workspace.folder) if helper else prepared.program
         if prepared.warm:
-            request |= {"python": prepared.program.python, "threads": environment.threads(variables)}
+            request |= {"python": chosen.python, "threads": environment.threads(variables)}
         else:
-            request["exec"] = prepared.program.command
-        visible = environment.visible_gpus(scope)
+            request["exec"] = chosen.command
+        visible = environment.visible_gpus(scope, rank)
         cards = [(other.node, card) for other in scope.plan.attempt.ranks for card in other.gpus]
         greeting = {
             "world_rank": rank,
             "world_size": scope.world_size,
             "local_rank": scope.ranks.index(rank),
-            "local_world_size": len(scope.ranks),
+            "local_world_size": len(scope.trainers) or 1,
             "node_rank": scope.node_rank,
             "name": scope.spec.name or scope.job_id,
             "job_id": scope.job_id,
@@ -157,10 +163,24 @@ class AttemptRun:
             "shared_gpus": len(cards) != len(set(cards)),
             "checkpoint": str(workspace.restored) if workspace.origin else None,
             "resuming": scope.plan.attempt.resume_from is not None,
-            "nodes": [other.node for other in scope.plan.attempt.ranks],
+            "nodes": [other.node for other in scope.plan.attempt.trainers],
             "node_cpus": scope.node.info.resources.get(resources.CPU, 0) / resources.UNIT,
+            "trial": self._trial_greeting(),
         }
         return Launch(prepared.warm or scope.node.launcher.plain(), request, greeting)
+
+    def _trial_greeting(self) -> dict[str, object] | None:
+        plan, trial = self._scope.plan, self._scope.spec.trial
+        if trial is None:
+            return None
+        # A checkpoint from outside the sweep gives a trial its weights, but not its count of iterations.
+        reached = self._workspace.origin_metrics if plan.attempt.resume_from or trial.borrowed else {}
+        return {
+            **trial.model_dump(),
+            "reached": {name: reached.get(name) for name in ("training_iteration", "time_total_s")},
+            "bundles": [resources.to_amounts(rank.resources) for rank in plan.attempt.ranks],
+            "folder": str(self._workspace.folder),
+        }
 
     async def _run(self, run: RankRun) -> None:
         scope = self._scope
@@ -208,6 +228,12 @@ class AttemptRun:
                 run.pulse.stop_at(0)
             run.stop(grace_s)
             self.claim(run.rank)  # A rank whose task has not come yet must still be seen to end.
+
+    def _halt(self, order: Order) -> None:
+        """The sweep has answered a report with a stop or a pause. Each rank ends once it has made that report."""
+        self._helpers.append(self._scope.node.start(self._stop_after(self._scope.node.settings.stop_grace_s)))
+        for rank in self._scope.trainers:
+            self._runs[rank].halt(order.report, final=order.final)
 
     async def _pause(self) -> None:
         """Agree with the other nodes on the call to should_checkpoint_and_stop() at which all ranks stop."""

@@ -32,6 +32,9 @@ class Conversation:
         self._watch = 0
         self._rounds = 0
         self._reserved: list[int] = []
+        self._trial = scope.spec.trial if rank == 0 else None
+        self._verdict: asyncio.Future[object] | None = None
+        self._awaited: tuple[int, Callable[[], None]] | None = None
         self.uploads = Uploads(scope, rank)
         self.greeting: dict[str, Any] = {}
         self.reports = 0
@@ -39,7 +42,7 @@ class Conversation:
         self.last_metrics = b"{}"
         self.session_pid: int | None = None
         self.held = 0
-        """The rank is waiting for storage, so its silence is not its own doing."""
+        """The rank is waiting for storage or for its sweep, so its silence is not its own doing."""
 
     def hear(self, line: bytes, reply: Reply) -> None:
         # Plain reports and logs are the hot path: they are numbered and passed on without being parsed.
@@ -69,6 +72,14 @@ class Conversation:
                 self._gather(reply, f"call:{message['number']}", 1)
             case "answer":
                 self._exchange.post(f"answer:{message['number']}", self._rank, message["text"])
+            case "hold":
+                self._verdict = self._scope.node.loop.create_future()
+            case "verdict":
+                self._answer(reply, self._holding(self._await_verdict()))
+            case "post":
+                self._exchange.post(message["topic"], self._rank, message["text"])
+            case "read":
+                self._answer(reply, self._exchange.gather(message["topic"], 1, readers=0))
             case "fail":
                 shown = message.pop("shown")
                 self._on_failure(Failure(**message), shown)
@@ -81,6 +92,19 @@ class Conversation:
         if self.reports > self._told and (self._told == 0 or self._told < self._watch):
             self._told = self.reports
             self._scope.node.uplink.event(events.RankPassed(*self._scope.ids, self._rank, self.reports))
+
+    def answer_halt(self, *, final: bool) -> bool:
+        """Tell a rank that waits for its sweep's word to end. Says whether it was waiting."""
+        if self._verdict is None or self._verdict.done():
+            return False
+        self._verdict.set_result({"halt": "stop" if final else "park"})
+        return True
+
+    def when_passed(self, report: int, action: Callable[[], None]) -> None:
+        if self.reports >= report:
+            action()
+        else:
+            self._awaited = report, action
 
     def close(self) -> None:
         for wait in self._waits:
@@ -98,6 +122,29 @@ class Conversation:
             self._row, kind, self.reports, self.rows, time.time(), metrics,
         )  # fmt: skip
         self._scope.node.uplink.row("results", self._scope.job_id, self._scope.token, row)
+        if report and self._trial:
+            self._tell_sweep(self._trial.sweep, metrics)
+        if self._awaited and self.reports >= self._awaited[0]:
+            action, self._awaited = self._awaited[1], None
+            action()
+
+    def _tell_sweep(self, sweep_id: str, metrics: bytes) -> None:
+        scope, waiting = self._scope, self._verdict is not None
+        head = {"kind": "result", "job": scope.job_id, "attempt": scope.number, "index": self.reports}
+        opening = json.dumps({**head, "token": scope.token} if waiting else head).encode()[:-1]
+        scope.node.uplink.row("results", sweep_id, scope.token, b'%b,"metrics":%b}' % (opening, metrics), now=waiting)
+
+    async def _await_verdict(self) -> object:
+        """To go on comes by the attempt's board, and to halt by the node's orders."""
+        assert self._verdict
+        posted = self._scope.node.start(self._exchange.gather(f"verdict:{self.reports}", 1))
+        try:
+            either: list[asyncio.Future[Any]] = [posted, self._verdict]
+            await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
+            return self._verdict.result() if self._verdict.done() else json.loads(posted.result()[0])
+        finally:
+            posted.cancel()
+            self._verdict = None
 
     def _checkpoint(
         self,
@@ -109,10 +156,12 @@ class Conversation:
         name: str | None,
         complete: bool,
         report: bool,
+        row: bool,
         wait: bool,
         disjoint: bool,
     ) -> None:
-        self._record(metrics.encode(), report=report, checkpoint=report)
+        if row:
+            self._record(metrics.encode(), report=report, checkpoint=report)
         # A helper's checkpoint belongs to no result, so it cannot line up with other ranks' and stands alone.
         kind: Kind = "helper" if not report else "complete" if complete else "shared"
         self._reserved.remove(size)
@@ -133,7 +182,7 @@ class Conversation:
             self.held -= 1
 
     def _gather(self, reply: Reply, topic: str, senders: int) -> None:
-        self._answer(reply, self._exchange.gather(topic, senders, readers=len(self._scope.ranks)))
+        self._answer(reply, self._exchange.gather(topic, senders, readers=len(self._scope.trainers)))
 
     def _answer(self, reply: Reply, work: Coroutine[Any, Any, object]) -> None:
         task = self._scope.node.start(work)

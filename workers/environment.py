@@ -18,6 +18,7 @@ def for_job(scope: Scope) -> dict[str, str]:
         with contextlib.suppress(FileNotFoundError):
             inherited = json.loads(Path(scope.spec.submitter.environment_file).read_text())
     inherited.pop("FLEET_REDIS_URL", None)
+    trial = scope.spec.trial
     return {
         "PYTHONUNBUFFERED": "1",
         **inherited,
@@ -26,6 +27,7 @@ def for_job(scope: Scope) -> dict[str, str]:
         "FLEET_JOB_ID": scope.job_id,
         "FLEET_ATTEMPT": str(scope.number),
         "FLEET_NODE": scope.node.name,
+        **({"FLEET_TRIAL_ID": trial.id, "FLEET_PARAMS": trial.params} if trial else {}),
     }
 
 
@@ -51,7 +53,7 @@ def for_rank(scope: Scope, rank: int, meeting: Meeting, job: dict[str, str]) -> 
         "ROLE_RANK": rank,
         "ROLE_NAME": "default",
         "WORLD_SIZE": scope.world_size,
-        "LOCAL_WORLD_SIZE": len(scope.ranks),
+        "LOCAL_WORLD_SIZE": len(scope.trainers),
         "GROUP_WORLD_SIZE": len(scope.nodes),
         "ROLE_WORLD_SIZE": scope.world_size,
         "MASTER_ADDR": meeting.address,
@@ -60,15 +62,22 @@ def for_rank(scope: Scope, rank: int, meeting: Meeting, job: dict[str, str]) -> 
         "TORCHELASTIC_MAX_RESTARTS": scope.spec.max_failures,
         "TORCHELASTIC_RUN_ID": scope.job_id,
         "TORCHELASTIC_USE_AGENT_STORE": meeting.hosted,
-        "CUDA_VISIBLE_DEVICES": ",".join(scope.node.info.gpus[position] for position in visible_gpus(scope)),
     }
+    if rank not in scope.trainers:
+        fixed = {"MASTER_ADDR": meeting.address}  # A helper is in no process group.
+    fixed["CUDA_VISIBLE_DEVICES"] = ",".join(scope.node.info.gpus[position] for position in visible_gpus(scope, rank))
     merged = {**defaults, **({"GLOO_SOCKET_IFNAME": interface} if interface else {}), **job, **fixed}
     return {name: str(value) for name, value in merged.items()}
 
 
-def visible_gpus(scope: Scope) -> list[int]:
-    """All of the job's GPUs here: each rank's first, in order of rank, so that `cuda:LOCAL_RANK` is its own."""
-    shares = [scope.plan.attempt.ranks[rank].gpus for rank in scope.ranks]
+def visible_gpus(scope: Scope, viewer: int) -> list[int]:
+    """All of the ranks' GPUs here: each one's first, in order of rank, so that `cuda:LOCAL_RANK` is its own.
+
+    A helper sees only its own.
+    """
+    shares = [
+        scope.plan.attempt.ranks[rank].gpus for rank in (scope.trainers if viewer in scope.trainers else [viewer])
+    ]
     interleaved = itertools.chain.from_iterable(itertools.zip_longest(*shares))
     return list(dict.fromkeys(position for position in interleaved if position is not None))
 

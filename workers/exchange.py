@@ -21,7 +21,7 @@ class Exchange:
         self._scope.node.uplink.post(self._scope.token, self._scope.world_size, topic, sender, text)
 
     async def gather(self, topic: str, senders: int, readers: int = 1) -> list[str]:
-        """Each sender's text, in order, once there are enough. The topic is forgotten after `readers` calls."""
+        """Each sender's text, in order, once there are enough. After `readers` calls, unless 0, it forgets them."""
         self._reader = self._reader or self._scope.node.start(self._read())
         while len(self._posts.topics[topic]) < senders:
             self._changed.clear()

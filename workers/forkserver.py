@@ -19,7 +19,10 @@ from typing import Any, NoReturn
 from fleet.system import processes
 
 # torch._dynamo is imported by every optimizer and by DDP, and takes almost as long as torch itself.
-_PRELOAD = ("torch", "torch._dynamo", "numpy.random", "cloudpickle", "fleet.train.torch.stateful", "workers.rank")
+_PRELOAD = (
+    *("torch", "torch._dynamo", "numpy.random", "cloudpickle"),
+    *("fleet.train.torch.stateful", "fleet.tune", "workers.rank"),
+)
 
 
 def main() -> None:

@@ -70,8 +70,11 @@ class Output:
         os.close(self._descriptor)
 
     def write(self, **fields: object) -> None:
-        row = json.dumps({"time": time.time(), **self._header, **fields})
-        self._scope.node.uplink.row("log", *self._scope.ids, row.encode())
+        scope, row = self._scope, {"time": time.time(), **self._header, **fields}
+        scope.node.uplink.row("log", *scope.ids, json.dumps(row).encode())
+        if scope.spec.trial and "partial" not in row:
+            row["trial"] = scope.spec.trial.id.rpartition("-")[2]
+            scope.node.uplink.row("log", scope.spec.trial.sweep, scope.token, json.dumps(row).encode())
 
     def _listen(self) -> None:
         self.held = False

@@ -37,6 +37,12 @@ class Program:
 def resolve(scope: Scope, folder: Path, environment: dict[str, str], blob: Path) -> Program:
     spec = scope.spec
     python = spec.submitter.python if spec.submitter else sys.executable
+    if spec.sweep:
+        _check_version(scope, python, spec.sweep.python)
+        path = [os.path.normpath(folder / entry) for entry in spec.sweep.import_path]
+        return Program(
+            entry_point(python, "sweep_driver", json.dumps({"target": str(blob), "path": path, "token": scope.token}))
+        )
     if spec.function:
         _check_version(scope, python, spec.function.python)
         request = {
@@ -62,6 +68,14 @@ def resolve(scope: Scope, folder: Path, environment: dict[str, str], blob: Path)
     encoded = json.dumps(parsed)
     fits = len(encoded) < 100 * limits.KIB  # Linux limits one argument to 128 KiB.
     return Program(entry_point(head, "rank", encoded) if fits else [head, *arguments], parsed, [head, *arguments])
+
+
+def for_helper(scope: Scope, head: Program, folder: Path) -> Program:
+    """A helper imports what rank 0 does, and waits for functions from it."""
+    python = scope.spec.submitter.python if scope.spec.submitter else sys.executable
+    entries = scope.spec.function.import_path if scope.spec.function else head.python["path"] if head.python else ["."]
+    request = {"kind": "helper", "argv": ["fleet"], "path": [os.path.normpath(folder / entry) for entry in entries]}
+    return Program(entry_point(python, "rank", json.dumps(request)), request)
 
 
 def expand(text: str, environment: dict[str, str]) -> str:

@@ -33,7 +33,7 @@ def main() -> None:
     """In a fresh interpreter."""
     request = json.loads(sys.argv[1])
     code = _run(request)
-    if request["kind"] == "function":
+    if request["kind"] in ("function", "helper"):
         _exit(code)
     sys.exit(code)
 
@@ -59,7 +59,10 @@ def _run(request: dict[str, Any]) -> int:
     try:
         if request["kind"] == "function":
             return _run_function(worker, request)
-        _run_program(request, vars(main_module))
+        if request["kind"] == "helper":
+            importlib.import_module("fleet.tune.executor").serve(worker)
+        else:
+            _run_program(request, vars(main_module))
     except SystemExit as stop:
         if stop.code is None or isinstance(stop.code, int):
             return stop.code or 0

@@ -47,6 +47,7 @@ class RankRun:
         self.interrupted = False
         self.terminated = False
         self._has_raised = False
+        self._halted = False
         self._signals: set[int] = set()
         self._announced_code: int | None = None
         self._timers: list[asyncio.TimerHandle] = []
@@ -98,7 +99,7 @@ class RankRun:
         self.interrupted |= self.pulse.stopped
         ours = code is not None and (-code in self._signals or (code >= 0 and bool(self._signals)))
         self.exit_code = self._announced_code if ours and self._announced_code is not None else code
-        if self.exit_code != 0 and not (ours and self.interrupted):
+        if self.exit_code != 0 and not (ours and self.interrupted) and not (self._halted and self.rank):
             killed = hardware.oom_kills() > oom_kills
             self.fail(blame.from_exit(self.exit_code, self._outputs[1].tail, out_of_memory=killed))
 
@@ -130,6 +131,11 @@ class RankRun:
                 processes.send_signal(self.child.pid, signal.SIGTERM)
             self.kill_after(grace_s)
 
+    def halt(self, report: int, *, final: bool) -> None:
+        self.interrupted = self._halted = True
+        if not self.talk.answer_halt(final=final):
+            self.talk.when_passed(report, lambda: self.stop(self._scope.node.settings.stop_grace_s))
+
     def kill_after(self, delay_s: float) -> None:
         self._timers.append(self._scope.node.loop.call_later(delay_s, self.kill))
 
@@ -152,7 +158,7 @@ class RankRun:
         if self._stopped_s >= _STOPPED_FOR_S:
             self.fail(Failure("process", "Stopped", f"the process has been stopped for {_STOPPED_FOR_S:g} s"))
             self.kill()
-        elif not self._scope.is_driver:
+        elif not self._scope.is_driver and self.rank in self._scope.trainers:
             reads = sum(output.reads for output in self._outputs)
             change = self._pace.sample(0 if excused else elapsed_s, self.pulse.beats + self.talk.rows, reads)
             if change == "revived":
@@ -173,6 +179,8 @@ class RankRun:
 
     def _raised(self, failure: Failure, shown: str) -> None:
         self._has_raised = True
+        if self._halted and self.rank:
+            return  # It has gone on to a collective that rank 0 will never join.
         self._outputs[1].write(stream="traceback", lines=(shown or failure.traceback).splitlines())
         if not self._signals:
             failure.exit_code = 1

@@ -27,8 +27,9 @@ class Scope:
         self.job_id, self.token, self.number = plan.job_id, plan.attempt.token, plan.attempt.number
         self.ids = plan.job_id, plan.attempt.token
         self.is_driver = plan.attempt.role == "driver"
-        self.world_size = len(plan.attempt.ranks)
+        self.world_size = len(plan.attempt.trainers)
         self.ranks = [number for number, rank in enumerate(plan.attempt.ranks) if rank.node == node.name]
+        self.trainers = [number for number in self.ranks if number < self.world_size]
         self.nodes = list(dict.fromkeys(rank.node for rank in plan.attempt.ranks))
         self.node_rank = self.nodes.index(node.name)
         self.folder = node.folder / "attempts" / self.token

@@ -130,7 +130,10 @@ class Uplink:
             )
         )
 
-    def row(self, feed: Feed, job_id: str, token: str, row: bytes) -> None:
+    def row(self, feed: Feed, job_id: str, token: str, row: bytes, *, now: bool = False) -> None:
+        """Rows wait a moment for company, unless someone is waiting for them."""
+        if now:
+            self._bell.set()
         if not self._size:
             self._idle.clear()
             asyncio.get_running_loop().call_later(_LINGER_S, self._bell.set)

@@ -2,6 +2,7 @@
 
 import os
 from pathlib import Path
+from typing import Any
 
 from fleet.model import layout
 from fleet.model.errors import StorageError
@@ -20,12 +21,14 @@ class Workspace:
     def __init__(self, scope: Scope) -> None:
         self._scope = scope
         spec, resume_from = scope.spec, scope.plan.attempt.resume_from
-        self.folder = scope.folder / "work" if spec.code else Path(spec.working_dir or scope.node.start_folder)
+        self._private = bool(spec.code or spec.trial)
+        self.folder = scope.folder / "work" if self._private else Path(spec.working_dir or scope.node.start_folder)
         self.function = scope.folder / "function.pkl"
         self.checkpoint_folder = scope.folder / "checkpoint"
         self.origin = None if scope.is_driver else resume_from.path if resume_from else spec.start_from
         for_script = layout.is_snapshot(resume_from.id) if resume_from else spec.command is not None
         self.restored = self.checkpoint_folder if for_script else scope.folder / "restored"
+        self.origin_metrics: dict[str, Any] = {}
         self._before: dict[str, tuple[int, int]] | None = None
 
     def prepare(self) -> None:
@@ -40,6 +43,8 @@ class Workspace:
                 code.unpack(archive, self.folder)
             except ValueError as error:
                 raise SetupError(f"the job's code cannot be unpacked: {error}") from None
+        if self._private:
+            self.folder.mkdir(exist_ok=True)
             if scope.number > 1 and not scope.is_driver:
                 # As under torchrun, a restart finds the files that earlier attempts wrote.
                 home, details = open_storage(scope.plan.home), layout.output_details(scope.job_id)
@@ -49,13 +54,15 @@ class Workspace:
             self._before = self._survey()
         elif not self.folder.is_dir():
             raise SetupError(f"the working folder {self.folder} does not exist on {scope.node.name}")
-        if spec.function:
+        if spec.sweep:
+            self._blob(spec.sweep.blob, self.function)
+        elif spec.function:
             self._blob(spec.function.callbacks or "" if scope.is_driver else spec.function.blob, self.function)
         if self.origin:
             # A folder is as near as the cache is, and reading it also shows that it is still whole.
             cached = None if isinstance(open_storage(self.origin), Folder) else scope.node.cache.get
             committed = scope.plan.attempt.resume_from is not None
-            manifests.fetch(self.origin, self.restored, committed=committed, cached=cached)
+            self.origin_metrics = manifests.fetch(self.origin, self.restored, committed=committed, cached=cached)
             if (details_file := self.restored / folders.DETAILS_FILE).exists():
                 folders.apply(self.restored, details_file.read_bytes())
                 details_file.unlink()

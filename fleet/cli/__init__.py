@@ -23,7 +23,7 @@ for _name in ("run", "submit"):
     app.command(_name, help=launch.HELP[_name], context_settings={"allow_interspersed_args": False})(launch.launch)
 for _command in (
     *(launch.validate, control.wait, inspect.status, inspect.jobs, inspect.nodes, inspect.logs, inspect.metrics),
-    *(inspect.checkpoints, inspect.download, control.cancel, control.pause, control.resume),
+    *(inspect.trials, inspect.checkpoints, inspect.download, control.cancel, control.pause, control.resume),
     *(services.up, services.down, services.coordinator, services.worker, control.recover),
 ):
     app.command()(_command)

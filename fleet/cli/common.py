@@ -1,7 +1,5 @@
 """What the commands share: arguments, tables and JSON."""
 
-import json
-import math
 import sys
 import time
 from collections.abc import Iterable, Sequence
@@ -27,7 +25,7 @@ def pairs(option: str, given: Iterable[str] | None) -> dict[str, str]:
 
 
 def print_json(value: object) -> None:
-    print(json.dumps(_strict(value), indent=2))
+    print(text.strict_json(value))
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]], empty: str) -> None:
@@ -36,20 +34,9 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]], empty: 
     if len(lines) == 1:
         print(empty, file=sys.stderr)
         return
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    for number, line in enumerate(lines):
-        joined = "  ".join(value.ljust(width) for value, width in zip(line, widths, strict=True)).rstrip()
-        print(f"\x1b[1m{joined}\x1b[0m" if number == 0 and sys.stdout.isatty() else joined)
+    for number, line in enumerate(text.aligned(lines)):
+        print(f"\x1b[1m{line}\x1b[0m" if number == 0 and sys.stdout.isatty() else line)
 
 
 def clock(moment: float) -> str:
     return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(moment))
-
-
-def _strict(value: object) -> object:
-    """JSON has no NaN or infinity, so they become the strings that every language's float parser reads."""
-    if isinstance(value, float) and not math.isfinite(value):
-        return json.dumps(value)
-    if isinstance(value, dict):
-        return {key: _strict(item) for key, item in value.items()}
-    return [_strict(item) for item in value] if isinstance(value, list) else value

@@ -1,5 +1,6 @@
 """The commands that only read."""
 
+import json
 import sys
 import time
 from pathlib import Path
@@ -18,7 +19,8 @@ Rank = Annotated[int | None, typer.Option(metavar="R", min=0, help="Only this ra
 
 def status(job_id: JobId, as_json: AsJson = False) -> None:
     """Show a job: its state and why, its attempts, and what went wrong."""
-    job = fleet.get_job(job_id).status()
+    handle = fleet.get_job(job_id)
+    job = handle.status()
     if as_json:
         print_json(job)
         return
@@ -29,10 +31,18 @@ def status(job_id: JobId, as_json: AsJson = False) -> None:
         "workers": job["workers"],
         "storage": job["path"],
     }
+    if job["trial"]:
+        facts |= {"sweep": job["trial"]["sweep"], "config": json.dumps(job["trial"]["config"], ensure_ascii=False)}
     for label, value in facts.items():
         print(f"{label:<10} {text.cell(value)}")
     for warning in job["warnings"]:
         print(f"{'warning':<10} {text.cell(warning)}")
+    if job["sweep"]:
+        from fleet.client.trial_table import Columns
+
+        table = handle._table(handle._record())
+        print(f"{'trials':<10} {table.headline()}\n")
+        _print_trials(Columns().rows(table), job_id, len(table.trials))
     if job["attempts"]:
         print()
         print_table(
@@ -114,8 +124,10 @@ def metrics(job_id: JobId, rank: Rank = None, as_json: AsJson = False) -> None:
         print_json(found)
         return
     names = list(dict.fromkeys(name for row in found for name in row["metrics"]))
+    of_sweep = any("job" in row for row in found)
     rows = [
         (
+            *[row.get("job")] * of_sweep,
             row["attempt"],
             row["rank"],
             f"{row['index'] if row['kind'] == 'report' else 'log'}{' (superseded)' * row['superseded']}",
@@ -123,7 +135,27 @@ def metrics(job_id: JobId, rank: Rank = None, as_json: AsJson = False) -> None:
         )
         for row in found
     ]
-    print_table(("ATTEMPT", "RANK", "RESULT", *names), rows, "no metrics")
+    print_table((*["TRIAL"] * of_sweep, "ATTEMPT", "RANK", "RESULT", *names), rows, "no metrics")
+
+
+def trials(
+    job_id: JobId,
+    as_json: AsJson = False,
+    as_csv: Annotated[bool, typer.Option("--csv", help="Print CSV, with every parameter and metric.")] = False,
+) -> None:
+    """List a sweep's trials, each with its config and its last result."""
+    from fleet.client import trial_table
+
+    if as_json and as_csv:
+        raise SpecError("choose one of --json and --csv")
+    job = fleet.get_job(job_id)
+    table = job._table(job._record())
+    if as_json:
+        print_json([trial.view() for trial in table.trials.values()])
+    elif as_csv:
+        trial_table.write_csv(table.trials.values(), sys.stdout)
+    else:
+        _print_trials(trial_table.Columns(most_rows=len(table.trials)).rows(table), job_id, len(table.trials))
 
 
 def checkpoints(job_id: JobId, as_json: AsJson = False) -> None:
@@ -152,6 +184,12 @@ def download(
     if not made:
         raise FleetError(f"job {job.id} has no checkpoints and no outputs")
     sys.stdout.write("".join(f"{path}\n" for path in made))
+
+
+def _print_trials(rows: list[list[str]], job_id: str, count: int) -> None:
+    print_table(rows[0], rows[1:], "no trials yet")
+    if count >= len(rows):
+        print(f"and {count - len(rows) + 1} more; `fleet trials {text.cell(job_id)}` lists all")
 
 
 def _check_rank(job: "fleet.Job", rank: int | None) -> None:

@@ -3,7 +3,7 @@
 import contextlib
 import sys
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from fleet.client import text, views
@@ -22,17 +22,27 @@ def say(message: str) -> None:
     print(f"[fleet] {text.plain(message)}", file=sys.stderr, flush=True)
 
 
+def on_terminal() -> bool:
+    return sys.stderr.isatty() and sys.stdout.isatty()
+
+
 def attend(job: Job, *, quiet: bool = False, totals: Mapping[str, Any] | None = None) -> Document:
     """Show the job until it ends, and return its record. Ctrl-C cancels it, says so, and is raised again."""
-    try:
+    with cancelling(job):
         if quiet:
             job.wait()
             return job._record()
-        view = _LiveView if sys.stderr.isatty() and sys.stdout.isatty() else _PlainView
+        view = LiveView if on_terminal() else PlainView
         with contextlib.closing(view(job._connection.defaults.show_logs, totals)) as shown:
             for update in follow(job._connection, job.id, ["log", "results"]):
                 shown.update(update)
         return update.record
+
+
+@contextlib.contextmanager
+def cancelling(job: Job) -> Iterator[None]:
+    try:
+        yield
     except KeyboardInterrupt:
         _cancel(job)
         raise
@@ -49,7 +59,7 @@ def _cancel(job: Job) -> None:
         say(f"job {job.id} could not be cancelled, and may still be running: {error}")
 
 
-class _PlainView:
+class PlainView:
     def __init__(self, show_logs: bool, totals: Mapping[str, Any] | None) -> None:
         self._show_logs = show_logs
         self._totals = totals if isinstance(totals, Mapping) else {}
@@ -100,7 +110,7 @@ class _PlainView:
             self._show_row({"stream": "fleet", "lines": [reason]})
 
 
-class _LiveView(_PlainView):
+class LiveView(PlainView):
     def __init__(self, show_logs: bool, totals: Mapping[str, Any] | None) -> None:
         from rich import console, live, progress
 

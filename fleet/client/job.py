@@ -12,10 +12,11 @@ from fleet.client.checkpoint import Checkpoint
 from fleet.client.connection import Connection
 from fleet.client.follow import follow
 from fleet.client.result import Result
+from fleet.client.trials import Table
 from fleet.model.errors import FleetError
 from fleet.store import keys, manifests, outputs
 from fleet.store.documents import Document
-from fleet.store.history import FINISHED
+from fleet.store.history import FINISHED, is_sweep
 from fleet.store.storage import open_storage
 
 _ARCHIVE_WAIT_S = 10.0
@@ -28,7 +29,8 @@ class Job:
 
     def status(self) -> dict[str, Any]:
         """What `fleet status --json` prints."""
-        status, local = views.status(self._record()), self._connection.local
+        record, local = self._record(), self._connection.local
+        status = {**views.status(record), "sweep": self._table(record).summary() if is_sweep(record) else None}
         if local and status["state"] in ("queued", "running") and not local.running:
             status.update(state="queued", reason="the local fleet is not running; `fleet up` starts it")
         return status
@@ -41,14 +43,11 @@ class Job:
 
     def result(self, timeout: float | None = None, *, raise_on_error: bool = True) -> Result:
         """Wait for the job to end. Raises `TrainingFailedError` unless it succeeded or `raise_on_error` is off."""
-        self.wait(timeout)
-        with self._connection.using(start=False) as redis:
-            # So that Result.from_path sees the same at once, whatever then happens to the fleet.
-            deadline = time.monotonic() + _ARCHIVE_WAIT_S
-            while redis and redis.hexists(keys.UNARCHIVED, self.id) and time.monotonic() < deadline:
-                time.sleep(0.005)
+        self._wait_until_stored(timeout)
         with self._connection.history() as history:
-            result = Result(history.record(self.id), history.rows(self.id, "results"))
+            if is_sweep(record := history.record(self.id)):
+                raise FleetError(f"job {self.id} is a sweep; Tuner.restore({self.id!r}).get_results() has its results")
+            result = Result(record, history.rows(self.id, "results"))
         if result.error and raise_on_error:
             raise result.error
         return result
@@ -80,6 +79,10 @@ class Job:
         """The run's committed checkpoints, oldest first, as `fleet checkpoints --json` prints them."""
         return [views.checkpoint(manifest) for manifest in manifests.read_all(open_storage(self._record()["root"]))]
 
+    def trials(self) -> list[dict[str, Any]]:
+        """A sweep's trials, as `fleet trials --json` prints them."""
+        return [trial.view() for trial in self._table(self._record()).trials.values()]
+
     def download(self, path: str | os.PathLike[str], checkpoint: str = "latest") -> list[str]:
         """Copy a checkpoint to `path`/checkpoint and the outputs to `path`/outputs. Returns those that it made.
 
@@ -101,6 +104,20 @@ class Job:
     def _record(self) -> Document:
         with self._connection.history() as history:
             return history.record(self.id)
+
+    def _wait_until_stored(self, timeout: float | None) -> None:
+        """So that reading the job from its path gives the same at once, whatever then happens to the fleet."""
+        self.wait(timeout)
+        with self._connection.using(start=False) as redis:
+            deadline = time.monotonic() + _ARCHIVE_WAIT_S
+            while redis and redis.hexists(keys.UNARCHIVED, self.id) and time.monotonic() < deadline:
+                time.sleep(0.005)
+
+    def _table(self, record: Document) -> Table:
+        if not is_sweep(record):
+            raise FleetError(f"job {self.id} is not a sweep, so it has no trials")
+        with self._connection.using(start=False) as redis:
+            return Table.read(redis, record)
 
     def _log_rows(self, following: bool) -> Iterator[Document]:
         if following:

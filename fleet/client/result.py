@@ -45,13 +45,13 @@ class Result:
             for row in views.metrics(rows)
             if row["rank"] == 0 and row["kind"] == "report" and not row["superseded"]
         ]
-        kept = [(Checkpoint(m["path"]), m["metrics"]) for m in manifests.read_all(open_storage(self.path))]
+        kept = kept_checkpoints(self.path)
         self.checkpoint: Checkpoint | None = kept[-1][0] if kept else None
         # A run that had already reached its end resumes, finds nothing to do, and reports nothing.
         last = self.metrics_history or [metrics for _, metrics in kept]
         self.metrics: dict[str, Any] | None = last[-1] if last else None
         spec = record["spec"] or {}
-        self.best_checkpoints = _ranked(kept, spec.get("checkpoint_score"), spec.get("checkpoint_order", "max"))
+        self.best_checkpoints = ranked(kept, spec.get("checkpoint_score"), spec.get("checkpoint_order", "max"))
 
     @classmethod
     def from_path(cls, path: str | os.PathLike[str]) -> Self:
@@ -94,10 +94,14 @@ class Result:
         if not scored:
             names = sorted({name for _, metrics in self.best_checkpoints for name in metrics})
             raise RuntimeError(f"no checkpoint has a number for {metric!r}; their metrics are {names}")
-        return _ranked(scored, metric, mode)[-1][0]
+        return ranked(scored, metric, mode)[-1][0]
 
     def __repr__(self) -> str:
         return f"Result(metrics={self.metrics}, checkpoint={self.checkpoint}, error={self.error!r}, path={self.path!r})"
+
+
+def kept_checkpoints(root: str) -> list[tuple[Checkpoint, dict[str, Any]]]:
+    return [(Checkpoint(m["path"]), m["metrics"]) for m in manifests.read_all(open_storage(root))]
 
 
 def error_of(record: Document) -> TrainingFailedError | None:
@@ -133,7 +137,7 @@ def exception_of(failure: Document) -> BaseException:
     return error
 
 
-def _ranked(
+def ranked(
     kept: list[tuple[Checkpoint, dict[str, Any]]], metric: str | None, mode: str
 ) -> list[tuple[Checkpoint, dict[str, Any]]]:
     def merit(item: tuple[Checkpoint, Mapping[str, Any]]) -> tuple[bool, float]:

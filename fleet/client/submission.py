@@ -8,11 +8,11 @@ import site
 import sys
 import sysconfig
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from fleet.client import connection as connections
-from fleet.client.connection import Connection
 from fleet.client.job import Job
 from fleet.model import layout
 from fleet.model.errors import SpecError
@@ -20,6 +20,15 @@ from fleet.model.spec import Function, JobSpec, Submitter, parse_spec
 from fleet.system.settings import absolute
 
 Target = str | os.PathLike[str] | Sequence[str] | Mapping[str, Any] | None
+
+
+@dataclass(frozen=True)
+class Parcel:
+    """A job that is ready to be stored."""
+
+    spec: JobSpec
+    blobs: Mapping[str, bytes]
+    import_path: list[str]
 
 
 def resolve(target: Target, options: Mapping[str, Any]) -> tuple[JobSpec, Path]:
@@ -69,6 +78,10 @@ def check_script(spec: JobSpec, folder: Path) -> Path | None:
 
 
 def submit_command(target: Target, options: Mapping[str, Any]) -> Job:
+    return submit(pack_command(target, options))
+
+
+def pack_command(target: Target, options: Mapping[str, Any], *, always_travel: bool = False) -> Parcel:
     connection = connections.current()
     spec, folder = resolve(target, options)
     script = check_script(spec, folder)
@@ -81,8 +94,8 @@ def submit_command(target: Target, options: Mapping[str, Any]) -> Job:
                 f"cannot run {program}: it is not a .py script, a job file or an executable on PATH. No shell runs "
                 "the command; for one, write sh -c '...'"
             )
-    if connection.local and spec.working_dir is None:
-        return _submit(connection, spec.model_copy(update={"working_dir": str(folder)}), {})
+    if connection.local and spec.working_dir is None and not always_travel:
+        return Parcel(spec.model_copy(update={"working_dir": str(folder)}), {}, _import_path(None))
     from fleet.client import packing
 
     command = spec.command
@@ -94,52 +107,58 @@ def submit_command(target: Target, options: Mapping[str, Any]) -> Job:
         position = next(at for at, word in enumerate(command) if word.endswith(".py"))
         command = [*command[:position], str(script.relative_to(folder)), *command[position + 1 :]]
     code = packing.archive(folder, always=script, skip=connection.settings.home)
-    return _submit(connection, spec.model_copy(update={"command": command, "working_dir": None}), {"code": code})
+    spec = spec.model_copy(update={"command": command, "working_dir": None})
+    return Parcel(spec, {"code": code}, _import_path(None if connection.local else folder))
 
 
-def submit_function(
-    fields: Mapping[str, Any], function: bytes, callbacks: bytes | None, *, gated: bool, fresh: bool
-) -> Job:
+def pack_function(
+    fields: Mapping[str, Any],
+    function: bytes,
+    callbacks: bytes | None = None,
+    *,
+    gated: bool = False,
+    fresh: bool = False,
+) -> Parcel:
     connection = connections.current()
-    search = [path for path in map(Path, map(os.path.abspath, sys.path)) if not _is_installed(path)]
     blobs = {"function": function, **({"callbacks": callbacks} if callbacks else {})}
     chosen, folder = connection.defaults.working_dir, None
     if connection.local and not chosen:
-        folder, import_path = os.getcwd(), [str(entry) for entry in search]
+        folder, import_path = os.getcwd(), _import_path(None)
     else:
         from fleet.client import packing
 
-        root = Path(chosen) if chosen else _source_root(search)
+        root = Path(chosen) if chosen else _source_root()
         blobs["code"] = packing.archive(root, source_only=not chosen, skip=connection.settings.home)
-        inside = [entry for entry in search if entry.is_relative_to(root)]
-        import_path = list(dict.fromkeys([*(str(entry.relative_to(root)) for entry in inside), "."]))
+        import_path = _import_path(root)
     entry = Function(
-        blob=_digest(function),
+        blob=digest(function),
         python="{}.{}".format(*sys.version_info),
-        callbacks=_digest(callbacks) if callbacks else None,
+        callbacks=digest(callbacks) if callbacks else None,
         gated=gated,
         fresh=fresh,
         import_path=import_path,
     )
     spec = _merge({**fields, "function": entry}, {}).model_copy(update={"working_dir": folder})
-    return _submit(connection, spec, blobs)
+    return Parcel(spec, blobs, import_path)
 
 
-def _submit(connection: Connection, spec: JobSpec, blobs: Mapping[str, bytes]) -> Job:
-    job_id = f"job-{os.urandom(6).hex()}"
-    update: dict[str, Any] = {"code": _digest(blobs["code"])} if "code" in blobs else {}
+def submit(parcel: Parcel, job_id: str | None = None, place: tuple[str, str] | None = None) -> Job:
+    """`place` is the home and the root of the sweep that the job restores."""
+    connection, spec, blobs = connections.current(), parcel.spec, parcel.blobs
+    job_id = job_id or f"job-{os.urandom(6).hex()}"
+    update: dict[str, Any] = {"code": digest(blobs["code"])} if "code" in blobs else {}
     with connection.using() as redis:
         from fleet.store import inbox
 
         storage = connection.storage()
         for data in blobs.values():
-            if not storage.exists(key := layout.blob(_digest(data))):
+            if not storage.exists(key := layout.blob(digest(data))):
                 storage.put(key, data)
         variables = connection.local and connection.local.remember_environment(job_id)
         if variables:
             update["submitter"] = Submitter(python=sys.executable, environment_file=str(variables))
         try:
-            inbox.submit(redis, storage, job_id, spec.model_copy(update=update))
+            inbox.submit(redis, storage, job_id, spec.model_copy(update=update), place)
         except BaseException:
             if variables:
                 variables.unlink(missing_ok=True)
@@ -168,7 +187,7 @@ def _split(command: str) -> list[str]:
         raise SpecError(f"cannot split the command {command!r}: {error}") from None
 
 
-def _digest(data: bytes) -> str:
+def digest(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()
 
 
@@ -179,12 +198,23 @@ def _is_installed(path: Path) -> bool:
     return any(path.is_relative_to(root) for root in roots)
 
 
-def _source_root(search: list[Path]) -> Path:
+def _search_path() -> list[Path]:
+    return [path for path in map(Path, map(os.path.abspath, sys.path)) if not _is_installed(path)]
+
+
+def _import_path(root: Path | None) -> list[str]:
+    """Where this process imports its own modules from: as it stands, or within a folder that travels."""
+    if root is None:
+        return [str(entry) for entry in _search_path()]
+    return list(dict.fromkeys([*(str(e.relative_to(root)) for e in _search_path() if e.is_relative_to(root)), "."]))
+
+
+def _source_root() -> Path:
     """The folder whose Python source travels with a function: the one that its script imports from."""
     script = getattr(sys.modules.get("__main__"), "__file__", None)
     # A notebook has no script, a launcher such as pytest is not the user's, and `-m` imports from here.
     if script and os.path.isfile(script) and not _is_installed(Path(script).absolute()):
         beside = Path(script).resolve().parent
-        if beside in search:
+        if beside in _search_path():
             return beside
     return Path.cwd()

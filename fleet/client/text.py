@@ -1,5 +1,7 @@
 """Users' text on a terminal: it may have colours, and can do nothing else."""
 
+import json
+import math
 import re
 
 from fleet.store.documents import Document
@@ -24,6 +26,8 @@ def cell(value: object) -> str:
 def tag(row: Document) -> str:
     if row["stream"] in ("fleet", "warning"):
         return "[fleet]" if row["stream"] == "fleet" else "[fleet] warning:"
+    if "trial" in row:
+        return f"[trial {row['trial']} rank {row['rank']}]" if row["rank"] else f"[trial {row['trial']}]"
     return "[driver]" if row["rank"] is None else f"[rank {row['rank']}]"
 
 
@@ -37,3 +41,21 @@ def duration(seconds: float) -> str:
         return f"{max(0, seconds):.1f}s"
     minutes, hours, days = int(seconds // 60) % 60, int(seconds // 3600) % 24, int(seconds // 86400)
     return f"{days}d{hours}h" if days else f"{hours}h{minutes:02d}m" if hours else f"{minutes}m{int(seconds) % 60:02d}s"
+
+
+def aligned(lines: list[list[str]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    return ["  ".join(value.ljust(width) for value, width in zip(line, widths, strict=True)).rstrip() for line in lines]
+
+
+def strict_json(value: object) -> str:
+    return json.dumps(_strict(value), indent=2)
+
+
+def _strict(value: object) -> object:
+    """JSON has no NaN or infinity, so they become the strings that every language's float parser reads."""
+    if isinstance(value, float) and not math.isfinite(value):
+        return json.dumps(value)
+    if isinstance(value, dict):
+        return {key: _strict(item) for key, item in value.items()}
+    return [_strict(item) for item in value] if isinstance(value, list) else value

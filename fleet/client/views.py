@@ -1,12 +1,13 @@
 """Stored records and rows, in the shapes that `--json` and the Python API promise."""
 
+import json
 from collections.abc import Iterable
 from typing import Any
 
 from fleet.model import resources
 from fleet.store.documents import Document
 
-_HIDDEN_SPEC = ("submitter", "version")
+_HIDDEN_SPEC = ("submitter", "sweep", "trial", "version")
 
 
 def status(record: Document) -> Document:
@@ -14,10 +15,12 @@ def status(record: Document) -> Document:
     return {
         **summary(record),
         "attempts": [_attempt(attempt) for attempt in record["attempts"]],
-        "error": _error(record["error"]),
+        "error": error(record["error"]),
         "failures": record["failures"],
         "warnings": record["warnings"],
         "path": record["root"],
+        "driver": _driver(record["driver"]),
+        "trial": _trial(spec.get("trial")),
         "spec": {key: value for key, value in spec.items() if key not in _HIDDEN_SPEC} or None,
     }
 
@@ -26,7 +29,7 @@ def summary(record: Document) -> Document:
     spec = record["spec"] or {}
     return {
         "id": record["id"],
-        "name": spec.get("name") or _default_name(spec),
+        "name": (spec.get("trial") or spec).get("name") or _default_name(spec),
         "state": record["state"],
         "reason": record["reason"],
         "workers": spec.get("workers", 0),
@@ -63,11 +66,16 @@ def checkpoint(manifest: Document) -> Document:
 
 def metrics(rows: Iterable[Document]) -> list[Document]:
     """Every report and log in a results feed. One is superseded once a later attempt starts from before it."""
-    found: dict[tuple[int, int, int], Document] = {}
+    found: dict[tuple[object, ...], Document] = {}
     for row in rows:
         if row["kind"] in ("report", "log"):
             shown = {key: row[key] for key in ("attempt", "rank", "kind", "index", "time", "metrics")}
             found.setdefault((row["attempt"], row["rank"], row["serial"]), {**shown, "superseded": False})
+        elif row["kind"] == "result":  # In a sweep's journal.
+            shown = {key: row[key] for key in ("job", "attempt", "index", "metrics")}
+            found[row["job"], row["attempt"], row["index"]] = {
+                **shown, "rank": 0, "kind": "report", "time": row["metrics"].get("timestamp"), "superseded": False
+            }  # fmt: skip
         elif row["kind"] == "started":
             origin = row["resume_from"]
             point = (origin["attempt"], origin["index"]) if origin and origin["job_id"] == row["job_id"] else (0, 0)
@@ -100,8 +108,16 @@ def _attempt(attempt: Document) -> Document:
         "checkpoint": origin and origin["path"],
         "checkpoint_read": attempt["resumed"],
         "stall": _stall(attempt["stall"]),
-        "error": _error(failures[0] if failures else None),
+        "error": error(failures[0] if failures else None),
     }
+
+
+def _driver(driver: Document | None) -> Document | None:
+    return driver and {key: driver["ranks"][0][key] for key in ("node", "pid")}
+
+
+def _trial(trial: Document | None) -> Document | None:
+    return trial and {"id": trial["id"], "sweep": trial["sweep"], "config": json.loads(trial["params"])}
 
 
 def _stall(stall: Document | None) -> Document | None:
@@ -113,12 +129,12 @@ def _stall(stall: Document | None) -> Document | None:
     }
 
 
-def _error(failure: Document | None) -> dict[str, Any] | None:
+def error(failure: Document | None) -> dict[str, Any] | None:
     return failure and {key: failure[key] for key in ("rank", "node", "type", "message", "traceback", "exit_code")}
 
 
 def _default_name(spec: Document) -> str:
-    command = spec.get("command") or ["function" if spec else "rejected"]
+    command = spec.get("command") or ["sweep" if spec.get("sweep") else "function" if spec else "rejected"]
     return str(next((word for word in command[:3] if word.endswith(".py")), command[0])).rpartition("/")[2][:60]
 
 

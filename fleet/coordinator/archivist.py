@@ -11,6 +11,7 @@ import structlog
 from fleet.model import commands, events, limits
 from fleet.model.errors import FleetError
 from fleet.store import archive, keys
+from fleet.store.manifests import in_parallel
 from fleet.store.storage import Storage
 
 log = structlog.get_logger()
@@ -33,7 +34,8 @@ class Archivist(threading.Thread):
     def notice(self, batch: list[events.Event], decision: commands.Decision) -> None:
         """A new attempt, a cancel or a pause is stored within a second, so that `fleet recover` knows of it."""
         self._soon.extend(event.job_id for event in batch if isinstance(event, events.Requested))
-        self._soon.extend(write.plan.job_id for write in decision.writes if isinstance(write, commands.Open))
+        plans = [write.plan for write in decision.writes if isinstance(write, commands.Open)]
+        self._soon.extend(plan.job_id for plan in plans if plan.spec.trial is None)  # Trials come back by their sweep.
         if any(job.finished_at is not None for job in decision.jobs.values()):
             self._bell.set()
 
@@ -57,10 +59,12 @@ class Archivist(threading.Thread):
         backlog, now = archive.backlog(self._redis), time.monotonic()
         live = self._redis.smismember(keys.LIVE, list(backlog)) if backlog else []
         self._due = {job_id: self._due.get(job_id, now + _EVERY_S) for job_id in backlog}
+        chosen = []
         for (job_id, size), unfinished in zip(backlog.items(), live, strict=True):
             urgent = (size >= _OR_BYTES or not unfinished or job_id in soon) and job_id not in self._failed
             if everything or urgent or now >= self._due[job_id]:
-                self._save(job_id)
+                chosen.append(job_id)
+        in_parallel(self._save, chosen)
 
     def _save(self, job_id: str) -> None:
         try:

@@ -3,7 +3,7 @@
 import bisect
 from dataclasses import replace
 
-from fleet.core import attempts, retention, story
+from fleet.core import attempts, retention, story, sweeps
 from fleet.model import layout, limits
 from fleet.model.commands import Decision, Discard, Publish, Remember
 from fleet.model.events import PartReported, PartStored, Published
@@ -74,16 +74,17 @@ def abandon_uploads(attempt: Attempt, node: str) -> bool:
 
 def settle(state: State, out: Decision, job: Job, attempt: Attempt) -> None:
     """Commit or refuse each waiting checkpoint whose fate is known."""
-    ended = attempt.exited
+    ended, ranks = attempt.exited, attempt.trainers
     # Ranks that save and exit when asked to have ended as cleanly as ranks that finish.
-    clean = ended and not attempt.failures and all(rank.exit_code == 0 for rank in attempt.ranks)
+    clean = ended and not attempt.failures and all(rank.exit_code == 0 for rank in ranks)
+    halted = ended and not attempt.failures and attempt.order.report > 0 and ranks[0].exit_code == 0
     if ended and not attempt.succeeded and attempt.drain_until is None:
         attempt.drain_until = out.now + _DRAIN_S
     overdue = attempt.drain_until is not None and out.now >= attempt.drain_until
-    solo = not any(rank.reports for rank in attempt.ranks[1:]) and (
-        clean or (attempt.solo_at is not None and (ended or out.now >= attempt.solo_at))
+    solo = not any(rank.reports for rank in ranks[1:]) and (
+        clean or halted or (attempt.solo_at is not None and (ended or out.now >= attempt.solo_at))
     )
-    passed = min(rank.reports for rank in attempt.ranks)
+    passed = min(rank.reports for rank in ranks)
     for pending in sorted(attempt.pending, key=lambda pending: pending.index):
         if pending.manifest or not (pending.complete or solo or ended or passed >= pending.index):
             continue
@@ -94,7 +95,7 @@ def settle(state: State, out: Decision, job: Job, attempt: Attempt) -> None:
             elif overdue:
                 _drop(out, job, attempt, pending, "its upload did not finish in time")
         elif clean and uploaded:
-            behind = [number for number, rank in enumerate(attempt.ranks) if rank.reports < pending.index]
+            behind = [number for number, rank in enumerate(ranks) if rank.reports < pending.index]
             _refuse(out, job, attempt, pending, f"rank {story.some(behind)} never made that report")
         elif ended and (overdue or not clean):
             _drop(out, job, attempt, pending, None)
@@ -125,6 +126,7 @@ def record_commit(state: State, out: Decision, job: Job, event: Published) -> No
     bisect.insort(job.checkpoints, checkpoint, key=lambda checkpoint: checkpoint.number)
     out.writes.append(Remember(job.id, checkpoint))
     story.milestone(out, job, "checkpoint", attempt=attempt.number, index=pending.index, path=path)
+    sweeps.tell(state, out, job, "saved", attempt=attempt.number, path=path)
     if job.wanted.checkpoint_score and lead.score is None and attempt.commits == 1:
         story.warn(
             out,
@@ -167,7 +169,7 @@ def _record_storage(attempt: Attempt, number: int, error: str | None) -> None:
 
 def _warn_of_backlog(out: Decision, job: Job, attempt: Attempt) -> None:
     oldest = min((pending.index for pending in attempt.pending if not pending.complete), default=0)
-    behind = [number for number, rank in enumerate(attempt.ranks) if rank.reports < oldest]
+    behind = [number for number, rank in enumerate(attempt.trainers) if rank.reports < oldest]
     # Ranks that are level, or all silent, are only waiting to be asked or to be done without.
     if behind and any(rank.reports for rank in attempt.ranks[1:]) and attempt.order.watch >= oldest:
         story.warn_once(out, job, f"checkpoints are waiting for rank {story.some(behind)} to report. {_ADVICE}")

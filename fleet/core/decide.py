@@ -1,6 +1,6 @@
 """The core's one entry point. An event records facts; the tick that ends each batch acts on them."""
 
-from fleet.core import attempts, checkpoints, findings, lifecycle, membership, queue, stalls, story
+from fleet.core import attempts, checkpoints, findings, lifecycle, membership, queue, stalls, story, sweeps
 from fleet.model import events
 from fleet.model.commands import Decision, Remember
 from fleet.model.state import Attempt, Job, State
@@ -52,6 +52,7 @@ def _accept(state: State, out: Decision, job: Job) -> None:
     job.next_checkpoint = max((checkpoint.number + 1 for checkpoint in job.checkpoints), default=0)
     out.writes += [Remember(job.id, checkpoint) for checkpoint in job.checkpoints]
     state.jobs[job.id] = job
+    sweeps.adopt(state, job)
     story.touch(state, out, job)
 
 
@@ -59,6 +60,12 @@ def _record(state: State, out: Decision, job: Job, event: events.Event) -> None:
     match event:
         case events.Requested():
             lifecycle.request(state, out, job, event.action)
+        case events.Halted():
+            sweeps.halt(state, out, job, event)
+        case events.Unparked():
+            sweeps.unpark(out, job)
+        case events.Amended():
+            sweeps.amend(state, out, job, event)
         case events.Found():
             findings.record(job, event)
         case events.Published():
@@ -97,8 +104,13 @@ def _record_rank(state: State, out: Decision, job: Job, attempt: Attempt, event:
         case events.RankStalled() | events.RankRevived() | events.RankInspected():
             stalls.record(state, out, job, attempt, event)
         # Ranks that are told to stop take their peers' collectives down with them. That is no failure.
-        case events.RankFailed() if attempt.order.stop in (None, "failure"):
+        case events.RankFailed() if attempt.order.stop in (None, "failure") or _failed_alone(attempt, event):
             attempts.record_failure(attempt, event.failure)
         case events.RankExited():
             rank.reports, rank.exit_code, rank.interrupted = event.reports, event.exit_code, event.interrupted
             attempts.release(state, out, rank)
+
+
+def _failed_alone(attempt: Attempt, event: events.RankFailed) -> bool:
+    """A trial of one rank that is halted in a report gets no signal, and has no peer to blame."""
+    return event.rank == 0 and attempt.order.report > 0 and len(attempt.trainers) == 1

@@ -2,7 +2,7 @@
 
 from dataclasses import asdict
 
-from fleet.core import attempts, checkpoints, findings, retention, stalls, story
+from fleet.core import attempts, checkpoints, findings, retention, stalls, story, sweeps
 from fleet.model import limits
 from fleet.model.commands import Decision
 from fleet.model.state import Attempt, Failure, Job, Outcome, Rank, State
@@ -13,7 +13,9 @@ _MAX_BACKOFF_S = 30.0
 
 def start(state: State, out: Decision, job: Job, ranks: list[Rank]) -> None:
     findings.adopt(out, job)
-    resume_from = job.checkpoints[-1] if job.checkpoints else None
+    resume_from = job.resume_point
+    for rank in ranks[job.wanted.workers :]:
+        rank.helper = True
     attempt = attempts.begin(state, out, job, "gang", ranks, resume_from)
     if job.attempts:
         # Only the latest attempt is described in full, so that a record stays small.
@@ -25,7 +27,9 @@ def start(state: State, out: Decision, job: Job, ranks: list[Rank]) -> None:
     job.state, job.reason = "running", ""
     nodes = story.some(list(dict.fromkeys(rank.node for rank in ranks)))
     origin = f", resuming from checkpoint {resume_from.path}" if resume_from else ""
-    story.note(out, job, f"attempt {attempt.number}: {story.count(len(ranks), 'rank')} on {nodes}{origin}")
+    helpers = f" and {story.count(len(job.wanted.helpers), 'helper')}" if job.wanted.helpers else ""
+    size = story.count(job.wanted.workers, "rank") + helpers
+    story.note(out, job, f"attempt {attempt.number}: {size} on {nodes}{origin}")
     story.milestone(
         out,
         job,
@@ -33,7 +37,7 @@ def start(state: State, out: Decision, job: Job, ranks: list[Rank]) -> None:
         attempt=attempt.number,
         job_id=job.id,
         token=attempt.token,
-        world_size=len(ranks),
+        world_size=job.wanted.workers,
         resume_from=resume_from and asdict(resume_from),
     )
     story.touch(state, out, job)
@@ -52,6 +56,8 @@ def request(state: State, out: Decision, job: Job, action: str) -> None:
         job.paused = action == "pause"
         job.not_before = 0.0
         story.note(out, job, f"asked to {action}")
+        if job.wanted.sweep:
+            story.milestone(out, job, "sweep", paused=job.paused)
 
 
 def conclude(job: Job, outcome: Outcome, error: Failure | None = None) -> None:
@@ -67,8 +73,10 @@ def advance(state: State, out: Decision, job: Job) -> None:
     if job.attempt:
         _advance_gang(state, out, job, job.attempt)
     start_driver(state, out, job)
-    if job.attempt is None:
+    busy = sweeps.steer(state, out, job) if job.wanted.sweep else job.attempt is not None
+    if not busy:
         _rest(state, out, job)
+    sweeps.report_state(state, out, job)
     deadlines: list[float | None] = [job.not_before]
     for attempt in job.live:
         if any(rank.state == "sent" for rank in attempt.ranks):
@@ -87,9 +95,9 @@ def _advance_gang(state: State, out: Decision, job: Job, attempt: Attempt) -> No
     stalls.diagnose(out, job, attempt)
     if attempt.failures:
         attempts.stop(state, out, attempt, "failure")
-    elif job.outcome:
+    elif job.outcome or all(rank.state == "exited" for rank in attempt.trainers):
         attempts.stop(state, out, attempt, "cancel")
-    elif job.paused:
+    elif job.halted:
         attempts.stop(state, out, attempt, "pause")
     checkpoints.settle(state, out, job, attempt)
     if not attempt.exited:
@@ -112,7 +120,7 @@ def _judge(out: Decision, job: Job, attempt: Attempt) -> None:
     if job.outcome:
         return
     if not attempt.failures:
-        if attempt.succeeded and attempt.storage_error:
+        if (attempt.succeeded or job.steering.halt == "stop") and attempt.storage_error:
             message = f"the last checkpoint could not be stored: {attempt.storage_error}"
             conclude(job, "failed", Failure("setup", "StorageError", message))
         elif attempt.succeeded:
@@ -140,15 +148,22 @@ def _advance_driver(state: State, out: Decision, job: Job, driver: Attempt) -> N
     cause = driver.failures[0] if driver.failures else None
     if cause:
         attempts.stop(state, out, driver, "failure")
-    if cause and cause.kind != "node":
+    replaceable = cause is not None and (cause.kind == "node" or sweeps.outlives(job, driver, out.now))
+    if cause and not replaceable:
         conclude(job, "failed", cause)
     if driver.exited:
         attempts.close(state, out, job, driver)
         job.driver = None
-        job.driver_done |= cause is None or cause.kind != "node"
+        job.driver_done |= not replaceable
+        if job.wanted.sweep and driver.succeeded:
+            conclude(job, "succeeded")
+        elif job.wanted.sweep and cause and job.outcome is None:
+            sweeps.note_loss(out, job, driver)
 
 
 def _needs_driver(job: Job) -> bool:
+    if job.wanted.sweep:
+        return job.driver is None and job.outcome is None
     function = job.wanted.function
     if not (function and function.callbacks and job.attempts) or job.driver or job.driver_done:
         return False
@@ -159,22 +174,29 @@ def start_driver(state: State, out: Decision, job: Job) -> None:
     """If the job lacks one and any node is open: beside rank 0, for choice."""
     if _needs_driver(job):
         names = [name for name, node in state.nodes.items() if node.open]
-        if names:
-            beside = job.attempts[-1].ranks[0].node
-            rank = Rank(beside if beside in names else min(names), {}, [])
-            job.driver = attempts.begin(state, out, job, "driver", [rank])
-            story.touch(state, out, job)
+        if not names:
+            return
+        if problem := sweeps.misfit(state, job):
+            conclude(job, "failed", Failure("setup", "TuneError", problem))
+        else:
+            beside = job.attempts[-1].ranks[0].node if job.attempts else None
+            node = min(names, key=lambda name: (name != beside, state.nodes[name].tasks, name))
+            job.driver = attempts.begin(state, out, job, "driver", [Rank(node, {}, [])])
+            job.drivers += 1
+        story.touch(state, out, job)
 
 
 def _rest(state: State, out: Decision, job: Job) -> None:
     """The job has no attempt: it is waiting for one, paused, or on its way out."""
-    if job.state == "queued" or not (job.outcome or job.paused):
+    if job.state == "queued" or not (job.outcome or job.halted):
         state.replan = True  # It joins the queue, or leaves it and no longer holds up those behind it.
+    if job.steering.halt == "stop":
+        conclude(job, "succeeded" if job.attempts else "cancelled")
     if job.outcome is None:
-        if job.paused:
+        if job.halted:
             if job.state != "paused":
                 story.note(out, job, "paused")
-            job.state, job.reason = "paused", f"paused; `fleet resume {job.id}` continues it"
+            job.state, job.reason = "paused", sweeps.why_paused(job)
         else:
             job.reason = "" if job.state == "paused" else job.reason
             job.state = "queued"
@@ -188,6 +210,7 @@ def _rest(state: State, out: Decision, job: Job) -> None:
     else:
         job.state, job.finished_at = job.outcome, out.now
         job.reason = job.error.headline() if job.error else "cancelled on request" * (job.state == "cancelled")
+        job.reason = sweeps.why_ended(job) or job.reason
         story.note(out, job, f"job {job.state}" + (f": {job.reason}" if job.error else ""))
         del state.jobs[job.id]
         retention.release_start(state, out, job)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from fleet.model import limits, resources
 from fleet.model.resources import CPU, GPU, UNIT, Resources
-from fleet.model.spec import Placement
+from fleet.model.spec import Gang, Placement
 from fleet.model.state import Node, Rank
 
 
@@ -50,6 +50,10 @@ class Room:
         return Room(self.name, self.free, list(self.gpus), self.tasks)
 
 
+def selected(nodes: Iterable[Node], gang: Gang) -> list[Node]:
+    return [node for node in nodes if gang.label_selector.items() <= node.info.labels.items()]
+
+
 def rooms(nodes: Iterable[Node], bundles: Sequence[Resources], *, emptied: bool = False) -> list[Room]:
     """What the nodes have free now or, if `emptied`, would have with nothing running."""
     found = []
@@ -80,24 +84,33 @@ def place(bundles: Sequence[Resources], free: Sequence[Room], strategy: Placemen
 
 def _pack(bundles: Sequence[Resources], free: Sequence[Room]) -> list[Rank] | None:
     scratch = [room.copy() for room in free]
-    ranks = []
-    for bundle in bundles:
-        room = next((room for room in scratch if room.capacity(bundle)), None)
+    ranks = {}
+    for position in _choosiest_first(bundles, free):
+        room = next((room for room in scratch if room.capacity(bundles[position])), None)
         if room is None:
             return None
-        ranks.append(room.take(bundle))
-    return ranks
+        ranks[position] = room.take(bundles[position])
+    return [ranks[position] for position in range(len(bundles))]
+
+
+def _choosiest_first(bundles: Sequence[Resources], free: Sequence[Room]) -> Sequence[int]:
+    """Or else a bundle that could go anywhere might take the only place of one that could not."""
+    if all(bundle == bundles[0] for bundle in bundles):
+        return range(len(bundles))
+    return sorted(range(len(bundles)), key=lambda position: sum(room.capacity(bundles[position]) for room in free))
 
 
 def _spread(bundles: Sequence[Resources], free: Sequence[Room], *, strict: bool) -> list[Rank] | None:
     scratch = [room.copy() for room in free]
-    ranks = []
-    for bundle in bundles:
+    placed = {}
+    for position in _choosiest_first(bundles, free):
+        bundle = bundles[position]
         fitting = [room for room in scratch if room.capacity(bundle) and not (strict and room.taken)]
         if not fitting:
             return None
         emptiest = min(fitting, key=lambda room: (room.taken, -room.capacity(bundle), room.name))
-        ranks.append(emptiest.take(bundle))
+        placed[position] = emptiest.take(bundle)
+    ranks = [placed[position] for position in range(len(bundles))]
     if all(bundle == bundles[0] for bundle in bundles):
         # Scripts written for torchrun assume that a node's ranks are consecutive.
         ranks.sort(key=lambda rank: rank.node)

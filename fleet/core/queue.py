@@ -1,7 +1,6 @@
 """Who goes next: higher priority first, then first come, first served."""
 
-from fleet.core import lifecycle, placement, story
-from fleet.model import resources
+from fleet.core import lifecycle, placement, story, sweeps
 from fleet.model.commands import Decision
 from fleet.model.state import Job, Node, State
 
@@ -22,14 +21,16 @@ def admit(state: State, out: Decision) -> None:
     waiting = [
         job
         for job in state.jobs.values()
-        if job.outcome is None and (_is_restarting(job) or (job.state == "queued" and job.not_before <= out.now))
+        if job.outcome is None
+        and not job.wanted.sweep
+        and (_is_restarting(job) or (job.state == "queued" and job.not_before <= out.now))
     ]
     for job in sorted(waiting, key=lambda job: (-job.wanted.priority, job.sequence)):
         if job.attempt:
             held = {rank.node: job.id for rank in job.attempt.ranks if not rank.lost} | held
             continue
         spec = job.wanted
-        shape = repr((spec.bundles()[0], spec.workers, spec.placement, spec.label_selector))
+        shape = repr((spec.bundles()[0], spec.workers, spec.helpers, spec.placement, spec.label_selector))
         reason = verdicts.get(shape) or _try(state, out, job, ready, held)
         if reason:
             verdicts[shape] = reason
@@ -37,41 +38,27 @@ def admit(state: State, out: Decision) -> None:
 
 
 def _is_restarting(job: Job) -> bool:
-    return bool(job.attempt and job.attempt.failures and not job.paused)
+    return bool(job.attempt and job.attempt.failures and not job.halted)
 
 
 def _try(state: State, out: Decision, job: Job, ready: list[Node], held: dict[str, str]) -> str | None:
     """Start the job, or say why it waits."""
     spec = job.wanted
     bundles = spec.bundles()
-    nodes = [node for node in ready if spec.label_selector.items() <= node.info.labels.items()]
+    nodes = placement.selected(ready, spec)
     open_nodes = [node for node in nodes if node.info.name not in held]
     if ranks := placement.place(bundles, placement.rooms(open_nodes, bundles), spec.placement):
         lifecycle.start(state, out, job, ranks)
         return None
     if not ready:
         return "waiting for a node to join"
-    need = f"{spec.workers} x ({resources.describe(bundles[0])})"
     emptied = placement.rooms(nodes, bundles, emptied=True)
     if not placement.place(bundles, emptied, spec.placement):
-        return f"no present nodes can hold {need}{_constraints(job)}: {_supply(ready)}; waiting for more to join"
+        reason = f"no present nodes can hold {story.shortfall(spec, ready)}; waiting for more to join"
+        sweeps.warn(state, out, job, reason)
+        return reason
     usable = [room.name for room in emptied if any(room.capacity(bundle) for bundle in bundles)]
     ahead = next((held[name] for name in usable if name in held), None)
     for name in usable:
         held.setdefault(name, job.id)
-    return f"waiting for {need}" + (f", behind job {ahead}" if ahead else " to be free")
-
-
-def _constraints(job: Job) -> str:
-    spec = job.wanted
-    labels = ", ".join(f"{key}={value}" for key, value in spec.label_selector.items())
-    return (f" with {spec.placement}" if spec.placement.startswith("STRICT") else "") + (
-        f" on nodes labelled {labels}" if labels else ""
-    )
-
-
-def _supply(ready: list[Node]) -> str:
-    total: resources.Resources = {}
-    for node in ready:
-        total = resources.add(total, node.info.resources)
-    return f"the fleet has {resources.describe(total)} on {story.count(len(ready), 'node')}"
+    return f"waiting for {story.need(spec)}" + (f", behind job {ahead}" if ahead else " to be free")

@@ -1,9 +1,13 @@
 """How the core records that a job has changed, and tells its user why."""
 
+from collections import Counter
+from collections.abc import Collection
 from typing import Any
 
+from fleet.model import resources
 from fleet.model.commands import Decision, Milestone, Note
-from fleet.model.state import Job, State
+from fleet.model.spec import Gang
+from fleet.model.state import Job, Node, State
 
 _WARNINGS_KEPT = 10
 
@@ -35,8 +39,26 @@ def warn_once(out: Decision, job: Job, text: str) -> None:
         warn(out, job, text)
 
 
-def milestone(out: Decision, job: Job, kind: str, **fields: Any) -> None:
+def milestone(out: Decision, job: Job, kind: str, /, **fields: Any) -> None:
     out.writes.append(Milestone(job.id, {"kind": kind, "time": out.now, **fields}))
+
+
+def need(gang: Gang) -> str:
+    helpers = Counter(resources.describe(resources.to_units(bundle)) for bundle in gang.helpers)
+    kinds = [(resources.describe(gang.bundles()[0]), gang.workers), *helpers.items()]
+    return " + ".join(f"{number} x ({bundle})" for bundle, number in kinds)
+
+
+def shortfall(gang: Gang, nodes: Collection[Node]) -> str:
+    """What a gang needs, against what there is."""
+    labels = ", ".join(f"{key}={value}" for key, value in gang.label_selector.items())
+    terms = f" with {gang.placement}" * gang.placement.startswith("STRICT") + f" on nodes labelled {labels}" * bool(
+        labels
+    )
+    total: resources.Resources = {}
+    for node in nodes:
+        total = resources.add(total, node.info.resources)
+    return f"{need(gang)}{terms}: the fleet has {resources.describe(total)} on {count(len(nodes), 'node')}"
 
 
 def count(number: int, noun: str) -> str:

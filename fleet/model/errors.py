@@ -44,6 +44,10 @@ class DataError(FleetError, ValueError):
     """A dataset cannot be read as it is."""
 
 
+class TuneError(FleetError):
+    """A sweep failed, or cannot do what was asked of it."""
+
+
 class SessionMisuseError(FleetError):
     """Something that needs a training session was called outside one."""
 

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
+from fleet.model.spec import JobSpec
 from fleet.model.state import Committed, Failure, File, Job, NodeInfo, Part, Stack
 
 
@@ -15,6 +16,32 @@ class Submitted:
 class Requested:
     job_id: str
     action: Literal["cancel", "pause", "resume"]
+
+
+@dataclass(slots=True, frozen=True)
+class Halted:
+    """A sweep has stopped a trial for good or, if not `final`, parked it."""
+
+    job_id: str
+    final: bool
+    attempt: int = 0
+    report: int = 0
+    """Where the trial is waiting for this word, if it is."""
+
+
+@dataclass(slots=True, frozen=True)
+class Unparked:
+    job_id: str
+
+
+@dataclass(slots=True, frozen=True)
+class Amended:
+    """A sweep has changed what a trial's next attempts run."""
+
+    job_id: str
+    spec: JobSpec
+    donor: str | None = None
+    """They go on from this job's checkpoint, `spec.start_from`, and not from the trial's own."""
 
 
 @dataclass(slots=True, frozen=True)
@@ -148,6 +175,9 @@ class Tick:
 Event = (
     Submitted
     | Requested
+    | Halted
+    | Unparked
+    | Amended
     | NodeJoined
     | NodeGone
     | RankClaimed

@@ -29,6 +29,18 @@ def join(url: str, *parts: str) -> str:
     return "/".join((url.rstrip("/"), *parts))
 
 
+SWEEP_INDEX = "sweep.json"
+"""In a sweep's root: the jobs that have run it."""
+
+
+def sweep_definition(job_id: str) -> str:
+    return job(job_id, "definition.pkl")
+
+
+def sweep_snapshot(job_id: str) -> str:
+    return job(job_id, "snapshot.pkl")
+
+
 def blob(digest: str) -> str:
     return f"blobs/{digest}"
 

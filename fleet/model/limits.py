@@ -13,6 +13,8 @@ CODE_FILES = 50_000
 FUNCTION_BYTES = 512 * MIB
 REPORT_BYTES = 1 * MIB
 BROADCAST_BYTES = 8 * MIB
+CONFIG_BYTES = 120 * KIB
+"""A trial's config is in a variable of its environment, which Linux limits to 128 KiB."""
 CHECKPOINT_FILES = 20_000
 LOG_LINE_CHARS = 64 * KIB
 ERROR_CHARS = 16 * KIB

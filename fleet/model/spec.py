@@ -71,10 +71,9 @@ class Submitter(_Model):
     """The variables are in a private file, so that no credential is stored with the job."""
 
 
-class JobSpec(_Model):
-    version: Literal[1] = 1
-    name: Annotated[Text, Field(min_length=1, max_length=limits.ID_LENGTH)] | None = None
-    command: Annotated[list[Text], Field(min_length=1)] | None = None
+class Gang(_Model):
+    """What is reserved for a job, all or nothing."""
+
     workers: Annotated[Whole, Field(ge=1, le=limits.WORKERS)] = 1
     cpus_per_worker: Amount = 1
     gpus_per_worker: Amount = 0
@@ -82,26 +81,8 @@ class JobSpec(_Model):
     resources_per_worker: dict[Text, Amount] = {}
     label_selector: dict[Text, Text] = {}
     placement: Placement = "PACK"
-    max_failures: Annotated[Whole, Field(ge=-1)] = 0
-    hang_timeout_s: Annotated[Amount, Field(gt=0)] | None = None
-    priority: Annotated[Whole, Field(ge=-(10**9), le=10**9)] = 0
-    env: dict[Text, Text] = {}
-    working_dir: Text | None = None
-    storage_path: Text | None = None
-    start_from: Text | None = None
-    keep_checkpoints: Annotated[Whole, Field(ge=1)] | None = None
-    checkpoint_score: Text | None = None
-    checkpoint_order: Literal["max", "min"] = "max"
-
-    # Filled in by the client.
-    code: Digest | None = None
-    function: Function | None = None
-    submitter: Submitter | None = None
-
-    @field_validator("command", mode="before")
-    @classmethod
-    def _split_command(cls, value: object) -> object:
-        return shlex.split(value) if isinstance(value, str) else value
+    helpers: Annotated[list[dict[Text, Amount]], Field(max_length=limits.WORKERS)] = []
+    """Further bundles. Each has a process that runs the functions which rank 0 sends it."""
 
     @field_validator("placement", mode="before")
     @classmethod
@@ -123,6 +104,77 @@ class JobSpec(_Model):
                 raise ValueError(f"{name!r} is not a custom resource; CPUs, GPUs and memory have own options")
         return value
 
+    def bundles(self) -> list[resources.Resources]:
+        """What to reserve for each rank, and then for each helper."""
+        amounts = {
+            resources.CPU: self.cpus_per_worker,
+            resources.GPU: self.gpus_per_worker,
+            resources.MEMORY: self.memory_per_worker,
+            **self.resources_per_worker,
+        }
+        return [resources.to_units(amounts)] * self.workers + [resources.to_units(bundle) for bundle in self.helpers]
+
+
+class Sweep(_Model):
+    """Makes the job a sweep: it has a driver and no gang, and the rest of its spec is the pattern for its trials."""
+
+    blob: Digest
+    """The pickled policy, which only the driver opens."""
+    python: str
+    import_path: list[Text] = []
+    metric: Text | None = None
+    mode: Literal["min", "max"] | None = None
+    trials: int | None = None
+    """How many there will be at most, if that is known."""
+    gangs: list[Gang] = []
+    """What its trials are known to need. It does not start unless the fleet could hold each."""
+    earlier: list[Text] = []
+    """The jobs that this one is restored from, oldest first. Their journals come before its own."""
+
+
+class Trial(_Model):
+    """Makes the job a trial of a sweep."""
+
+    sweep: Text
+    id: Text
+    name: Text
+    params: Text = "{}"
+    """The config as JSON, with a name in place of anything that JSON cannot hold."""
+    pickled: Text | None = None
+    """The config itself, where `params` falls short of it."""
+    gate: dict[Text, Annotated[float, Field(allow_inf_nan=False)]] | None = {}
+    """A report waits for the sweep's word once any of these metrics has reached its value. With None, all do."""
+    borrowed: bool = False
+    """`start_from` is another trial's checkpoint, whose count of iterations this one carries on."""
+
+
+class JobSpec(Gang):
+    version: Literal[1] = 1
+    name: Annotated[Text, Field(min_length=1, max_length=limits.ID_LENGTH)] | None = None
+    command: Annotated[list[Text], Field(min_length=1)] | None = None
+    max_failures: Annotated[Whole, Field(ge=-1)] = 0
+    hang_timeout_s: Annotated[Amount, Field(gt=0)] | None = None
+    priority: Annotated[Whole, Field(ge=-(10**9), le=10**9)] = 0
+    env: dict[Text, Text] = {}
+    working_dir: Text | None = None
+    storage_path: Text | None = None
+    start_from: Text | None = None
+    keep_checkpoints: Annotated[Whole, Field(ge=1)] | None = None
+    checkpoint_score: Text | None = None
+    checkpoint_order: Literal["max", "min"] = "max"
+
+    # Filled in by the client.
+    code: Digest | None = None
+    function: Function | None = None
+    submitter: Submitter | None = None
+    sweep: Sweep | None = None
+    trial: Trial | None = None
+
+    @field_validator("command", mode="before")
+    @classmethod
+    def _split_command(cls, value: object) -> object:
+        return shlex.split(value) if isinstance(value, str) else value
+
     @field_validator("env")
     @classmethod
     def _settable(cls, value: dict[str, str]) -> dict[str, str]:
@@ -142,18 +194,8 @@ class JobSpec(_Model):
             raise ValueError('a job needs one command, such as "command": ["python", "train.py"]')
         return self
 
-    def bundles(self) -> list[resources.Resources]:
-        """The gang: what to reserve for each rank."""
-        amounts = {
-            resources.CPU: self.cpus_per_worker,
-            resources.GPU: self.gpus_per_worker,
-            resources.MEMORY: self.memory_per_worker,
-            **self.resources_per_worker,
-        }
-        return [resources.to_units(amounts)] * self.workers
 
-
-CLIENT_FIELDS = frozenset({"code", "function", "submitter"})
+CLIENT_FIELDS = frozenset({"code", "function", "helpers", "submitter", "sweep", "trial"})
 
 
 def parse_spec(fields: object) -> JobSpec:

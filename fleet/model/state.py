@@ -126,6 +126,8 @@ class Rank:
     """Its node has gone. Whatever bears that node's name from now on has no part in this attempt."""
     contributes_from: int | None = None
     """The first report at which it had a part of a shared checkpoint."""
+    helper: bool = False
+    """It only runs functions for rank 0. Helpers come after all the other ranks."""
 
 
 @dataclass(slots=True, frozen=True)
@@ -137,6 +139,10 @@ class Order:
     """Tell the coordinator of each rank's progress until it has passed this report."""
     dump: int = 0
     """Each time this goes up, send every rank's stack."""
+    report: int = 0
+    """With a pause: rank 0 of a trial is waiting in this report, and every rank is to end there."""
+    final: bool = False
+    """With `report`: the trial will not be resumed."""
 
 
 @dataclass(slots=True)
@@ -190,12 +196,32 @@ class Attempt:
     """The number of the newest checkpoint that storage has taken or failed to take."""
 
     @property
+    def trainers(self) -> list[Rank]:
+        return [rank for rank in self.ranks if not rank.helper]
+
+    @property
     def exited(self) -> bool:
         return all(rank.state == "exited" for rank in self.ranks)
 
     @property
     def succeeded(self) -> bool:
-        return self.exited and not self.failures and not any(rank.interrupted for rank in self.ranks)
+        return self.exited and not self.failures and not any(rank.interrupted for rank in self.trainers)
+
+
+@dataclass(slots=True)
+class Steering:
+    """What a trial's sweep has asked of it."""
+
+    halt: Literal["park", "stop"] | None = None
+    """The scheduler has paused it, or has had enough of it."""
+    suspended: bool = False
+    """The whole sweep is paused."""
+    abandoned: bool = False
+    """The sweep ended first. A restored sweep takes such a trial up again."""
+    rebased: int | None = None
+    """Its last attempt before it took over another trial's checkpoint. Its own up to there are no resume points."""
+    told: str = ""
+    """What the sweep last heard of it."""
 
 
 @dataclass(slots=True)
@@ -239,6 +265,9 @@ class Job:
     republished: list[str] = field(default_factory=list)
     """Manifests that a former leader may still be writing."""
     doomed: list[str] = field(default_factory=list)
+    steering: Steering = field(default_factory=Steering)
+    drivers: int = 0
+    """How many have been started."""
     version: int = 1
 
     @property
@@ -249,6 +278,24 @@ class Job:
     @property
     def live(self) -> list[Attempt]:
         return [attempt for attempt in (self.attempt, self.driver) if attempt]
+
+    @property
+    def halted(self) -> bool:
+        """Its user or its sweep wants it to have no attempt."""
+        return self.paused or self.steering.suspended or self.steering.halt is not None
+
+    @property
+    def holds_root(self) -> bool:
+        """Another job could be given the same root, and is refused until this one has finished."""
+        spec = self.spec
+        return spec is not None and spec.trial is None and bool(spec.storage_path or spec.sweep)
+
+    @property
+    def resume_point(self) -> Committed | None:
+        latest = self.checkpoints[-1] if self.checkpoints else None
+        if latest is None or self.steering.rebased is None:
+            return latest
+        return latest if latest.job_id == self.id and latest.attempt > self.steering.rebased else None
 
     @property
     def wanted(self) -> JobSpec:

@@ -6,7 +6,7 @@ from fleet.model import layout, limits
 from fleet.model.errors import StorageError
 from fleet.store import documents, feeds, inbox, keys, manifests
 from fleet.store.documents import Document
-from fleet.store.history import FINAL_RECORD, FINISHED, LIVE_RECORD
+from fleet.store.history import FINAL_RECORD, FINISHED, LIVE_RECORD, is_sweep, is_trial
 from fleet.store.storage import Storage, open_storage
 
 _LINGER_S = 30
@@ -40,13 +40,18 @@ def save(redis: Any, storage: Storage, job_id: str) -> None:
                 raise
             # The job's own storage being closed to us must not cost it its history.
             _copy(redis, storage, [], record, data)
-        if finished:
+        if finished and is_trial(record):
+            _expire(redis, job_id, keys.record(job_id))  # A sweep's thousands must not push out every other job.
+        elif finished:
             storage.delete(layout.unfinished(inbox.fleet_id(redis), job_id))
+            _expire(redis, job_id)
             _retire(redis, job_id)
     redis.eval(_SETTLE, 1, keys.UNARCHIVED, job_id, size or 0, keys.wake(job_id))
 
 
 def _copy(redis: Any, storage: Storage, own: list[Storage], record: Document, data: bytes) -> None:
+    if is_sweep(record):
+        feeds.drop_orphans(redis, [*own, storage], record["id"], "results")
     feeds.roll_over(redis, [storage], record["id"], "log")
     feeds.roll_over(redis, [*own, storage], record["id"], "results")
     for target in (*own, storage):
@@ -64,10 +69,15 @@ def _collect_leftovers(record: Document) -> None:
             root.delete_folder(layout.slot(checkpoint_id))
 
 
+def _expire(redis: Any, job_id: str, *others: str) -> None:
+    pipeline = redis.pipeline()
+    for key in (keys.cursors(job_id), *(keys.feed(feed, job_id) for feed in layout.FEEDS), *others):
+        pipeline.expire(key, _LINGER_S)
+    pipeline.execute()
+
+
 def _retire(redis: Any, job_id: str) -> None:
     pipeline = redis.pipeline()
-    for key in (keys.cursors(job_id), *(keys.feed(feed, job_id) for feed in layout.FEEDS)):
-        pipeline.expire(key, _LINGER_S)
     pipeline.zadd(keys.RETIRED, {job_id: redis.time()[0]})
     pipeline.zrange(keys.RETIRED, 0, -limits.RECENT_JOBS - 1)
     if old := pipeline.execute()[-1]:

@@ -21,12 +21,21 @@ LIVE_RECORD = "live.json"
 SUBMITTED_RECORD = "submitted.json"
 
 
+def is_sweep(record: Document) -> bool:
+    return bool((record["spec"] or {}).get("sweep"))
+
+
+def is_trial(record: Document) -> bool:
+    return bool((record["spec"] or {}).get("trial"))
+
+
 class History:
     """With no Redis, this reads a stopped fleet, or a run's own storage."""
 
     def __init__(self, redis: Any | None, storage: Callable[[], Storage]) -> None:
         self._redis = redis
         self._storage = storage
+        self._feeds = feeds.Reader(redis, storage)
 
     def record(self, job_id: str) -> Document:
         if self._redis is not None and (data := self._redis.get(keys.record(job_id))):
@@ -46,7 +55,7 @@ class History:
         return str(self.record(id_or_name)["id"])
 
     def records(self, *, everything: bool = False) -> list[Document]:
-        """Oldest first. Redis knows the unfinished and the recent; `everything` adds the rest."""
+        """Oldest first, without trials. Redis knows the unfinished and the recent; `everything` adds the rest."""
         found: dict[str, Document] = {}
         if self._redis is not None and (ids := self._redis.zrange(keys.JOBS, 0, -1)):
             for data in filter(None, self._redis.mget([keys.record(job_id.decode()) for job_id in ids])):
@@ -55,7 +64,7 @@ class History:
         if self._redis is None or everything:
             folders = {f"jobs/{name}" for name in self._storage().children("jobs")} - found.keys()
             stored = zip(folders, in_parallel(self.stored_record, folders), strict=True)
-            found.update((folder, record) for folder, record in stored if record)
+            found.update((folder, record) for folder, record in stored if record and not is_trial(record))
         return sorted(found.values(), key=lambda record: record["submitted_at"])
 
     def stored_record(self, folder: str) -> Document | None:
@@ -66,7 +75,9 @@ class History:
         return None
 
     def read(self, job_id: str, feed: Feed, cursor: int) -> tuple[list[Document], int]:
-        return feeds.read(self._redis, self._storage, job_id, feed, cursor)
+        """The next rows after `cursor`, and the new cursor. No rows means that the reader has caught up."""
+        entries = self._feeds.page(job_id, feed, cursor)
+        return [row for _, data in entries for row in json.loads(data)], entries[-1][0] if entries else cursor
 
     def rows(self, job_id: str, feed: Feed) -> Iterator[Document]:
         rows, cursor = self.read(job_id, feed, 0)

@@ -55,17 +55,21 @@ def known(redis: Any, storage: Storage, job_id: str) -> bool:
     return bool(redis.exists(keys.record(job_id))) or storage.exists(layout.job(job_id, FINAL_RECORD))
 
 
-def submit(redis: Any, storage: Storage, job_id: str, spec: JobSpec) -> None:
-    """Make the job, or raise and leave no trace of it. A second call with the same id does nothing."""
+def submit(redis: Any, storage: Storage, job_id: str, spec: JobSpec, place: tuple[str, str] | None = None) -> None:
+    """Make the job, or raise and leave no trace of it. A second call with the same id does nothing.
+
+    `place` is the home and the root of the sweep that the job restores.
+    """
     home, root = storage.url, layout.join(storage.url, layout.job(job_id))
     if spec.storage_path:
         home = root = layout.join(spec.storage_path, layout.segment(spec.name or job_id))
+    home, root = place or (home, root)
     job = Job(job_id, spec, storage.url, home, root, time.time(), reason="waiting for a coordinator")
     story = f"job {job_id} submitted"
     if spec.storage_path:
         _refuse_if_held(job, redis.hget(keys.RUNS, root))
         check(open_storage(root))
-        job.checkpoints = committed(job)
+        job.checkpoints = [] if spec.sweep else committed(job)
         if job.checkpoints:
             story += f"; the run {spec.name!r} exists, so it resumes from its latest checkpoint"
     if spec.start_from and not open_storage(spec.start_from).children(""):
@@ -102,7 +106,7 @@ def enter(redis: Any, job: Job, story: str, archived: tuple[int, int] = (0, 0)) 
         ],
         args=[
             *(job.id, codec.encode_record(job), codec.encode_event(Submitted(job))),
-            job.root if job.spec and job.spec.storage_path else "",
+            job.root if job.holds_root else "",
             job.submitted_at,
             json.dumps([feeds.note_row(time.time(), story)]),
             json.dumps([{"kind": "submitted", "time": time.time()}]),

@@ -36,7 +36,7 @@ def feed(name: Feed, job_id: str) -> str:
 
 
 def cursors(job_id: str) -> str:
-    """Hash: how far each feed has been archived, and how far the job's callbacks have read."""
+    """Hash: how far each feed has been archived, how far the job's callbacks have read, a sweep's last step."""
     return f"fleet:cursors:{job_id}"
 
 

@@ -119,7 +119,7 @@ def _job(job: Job) -> list[Operation]:
     ]
     if job.finished_at is not None:
         operations.append(("DEL", keys.checkpoints(job.id)))
-        if job.spec and job.spec.storage_path:
+        if job.holds_root:
             operations.append(("HDEL", keys.RUNS, job.root))
     return operations
 

@@ -106,8 +106,8 @@ def locate(path: str) -> tuple[Storage, Document] | None:
 
 def fetch(
     path: str, target: Path, *, committed: bool = False, cached: Callable[[str, Path], bool] | None = None
-) -> None:
-    """Copy the checkpoint at `path` into `target`, checking every file of a committed one.
+) -> Document:
+    """Copy the checkpoint at `path` into `target`, checking every file of a committed one. Returns its metrics.
 
     `cached(sha256, file)` may supply a file without a download.
     """
@@ -119,7 +119,7 @@ def fetch(
         if not names and (committed or not Path(path).is_dir()):
             raise DamagedCheckpointError(f"there is no checkpoint at {path}; it may have been deleted")
         in_parallel(lambda name: storage.get_file(name, files.inside(target, name)), names)
-        return
+        return {}
     root, manifest = located
     slot = layout.slot(manifest["id"])
 
@@ -141,6 +141,7 @@ def fetch(
     in_parallel(fetch_file, manifest["files"])
     with contextlib.suppress(MissingObjectError):
         root.get_file(f"{slot}/{manifest['folder']}/{layout.METADATA_FILE}", target / layout.METADATA_FILE)
+    return dict(manifest["metrics"])
 
 
 def verify_in_place(path: str) -> None:

@@ -40,7 +40,7 @@ def restore(redis: Any, storage: Storage, record: Document) -> None:
         for rank in attempt.ranks:
             rank.interrupted, rank.state = rank.state != "exited", "exited"
     job.state, job.reason, job.driver, job.doomed, job.not_before = "queued", "waiting for a coordinator", None, [], 0
-    if job.spec:
+    if job.spec and not job.spec.sweep:
         job.checkpoints, job.attempts_seen = inbox.committed(job), _attempts_seen(job)
     log, results = (feeds.archived_length(storage, job.id, feed) + _GAP for feed in layout.FEEDS)
     fleet_id = inbox.fleet_id(redis)
@@ -63,13 +63,23 @@ def reconcile(redis: Any, storage: Storage, mark: str) -> None:
         return  # Its submitter is between two writes, or died there.
     if data := redis.get(keys.record(record["id"])):
         job = codec.decode(Job, data)
-        if job.spec and job.finished_at is None:
+        if job.spec and job.spec.sweep:
+            _reconcile_trials(redis, job.id)
+        elif job.spec and job.finished_at is None:
             seen = max([_attempts_seen(job), *(attempt["number"] for attempt in record["attempts"])])
             inbox.send(redis, Found(job.id, inbox.committed(job)[-_NEWEST:], seen))
     else:
         restore(redis, storage, record)
         if record["state"] in FINISHED:
             storage.delete(mark)
+
+
+def _reconcile_trials(redis: Any, sweep_id: str) -> None:
+    """A trial and its place in the journal are one write, so Redis can have lost only its last checkpoints."""
+    for job_id in redis.smembers(keys.LIVE):
+        if job_id.startswith(f"{sweep_id}-".encode()) and (data := redis.get(keys.record(job_id.decode()))):
+            job = codec.decode(Job, data)
+            inbox.send(redis, Found(job.id, inbox.committed(job)[-_NEWEST:], _attempts_seen(job)))
 
 
 def _attempts_seen(job: Job) -> int:

@@ -1,14 +1,11 @@
 """How a run is sized, stored and retried."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 from fleet.model.errors import SpecError
-
-if TYPE_CHECKING:
-    from fleet.train.callbacks import Callback
 
 
 def refuse(what: str, instead: str) -> SpecError:
@@ -20,6 +17,10 @@ def _check(**fields: object) -> None:
     from fleet.model.spec import parse_spec
 
     parse_spec({"command": ["-"], **fields})
+
+
+def _is_searched(value: object) -> bool:
+    return hasattr(value, "sample") or (isinstance(value, dict) and "grid_search" in value)
 
 
 @dataclass
@@ -38,6 +39,8 @@ class ScalingConfig:
     def __post_init__(self) -> None:
         if self.accelerator_type:
             raise refuse("accelerator_type", "label the nodes (fleet worker --label gpu=A100) and use label_selector")
+        if any(map(_is_searched, (*vars(self).values(), *(self.resources_per_worker or {}).values()))):
+            return  # Part of a sweep's space. Each trial's own is checked.
         if self.use_gpu != (self.num_gpus_per_worker > 0):
             raise SpecError(f"use_gpu={self.use_gpu} contradicts resources_per_worker={self.resources_per_worker}")
         _check(**self._fields())
@@ -71,8 +74,12 @@ class FailureConfig:
     hang_timeout_s: float | None = None
     controller_failure_limit: int = -1
     """Has no meaning here: a coordinator's failure does not touch a job."""
+    fail_fast: bool | Literal["raise"] = False
+    """For sweeps: end at the first trial that fails. With "raise", `fit()` then raises."""
 
     def __post_init__(self) -> None:
+        if self.fail_fast not in (True, False, "raise", "RAISE"):
+            raise SpecError(f"fail_fast should be True, False or 'raise' (got {self.fail_fast!r})")
         _check(**self._fields())
 
     def _fields(self) -> dict[str, Any]:
@@ -86,8 +93,16 @@ class CheckpointConfig:
     num_to_keep: int | None = None
     checkpoint_score_attribute: str | None = None
     checkpoint_score_order: Literal["max", "min"] = "max"
+    checkpoint_frequency: int = 0
+    """For a sweep's `Trainable` class: save every this many iterations."""
+    checkpoint_at_end: bool | None = None
+    """For a sweep's `Trainable` class: save when it stops. By default it does, if it knows how."""
 
     def __post_init__(self) -> None:
+        if not (isinstance(self.checkpoint_frequency, int) and self.checkpoint_frequency >= 0):
+            raise SpecError(
+                f"checkpoint_frequency should be a whole number, 0 or more (got {self.checkpoint_frequency!r})"
+            )
         _check(**self._fields())
 
     def _fields(self) -> dict[str, Any]:
@@ -107,11 +122,17 @@ class RunConfig:
     storage_filesystem: None = None
     failure_config: FailureConfig | None = field(default_factory=FailureConfig)
     checkpoint_config: CheckpointConfig | None = field(default_factory=CheckpointConfig)
-    callbacks: "Sequence[Callback] | None" = None
+    callbacks: Sequence[Any] | None = None
     worker_runtime_env: Mapping[str, Any] | None = None
     priority: int = 0
     verbose: int = 1
     """0 makes `fit()` print nothing."""
+    stop: Mapping[str, float] | Callable[[str, dict[str, Any]], bool] | None = None
+    """For sweeps: thresholds by metric, a function of a trial's id and its result, or a `Stopper`."""
+    progress_reporter: Any = None
+    """For sweeps: a `CLIReporter`, which says what the table of trials shows."""
+    log_to_file: bool | str | tuple[str, str] = False
+    """Has no meaning here: every rank's output is always stored."""
 
     def __post_init__(self) -> None:
         if self.storage_filesystem is not None:
@@ -122,6 +143,17 @@ class RunConfig:
         for key in (self.worker_runtime_env or {}).keys() - {"env_vars"}:
             raise refuse(f"worker_runtime_env[{key!r}]", "only 'env_vars' is")
         _check(**self._fields())
+
+    def _for_sweeps_only(self) -> list[str]:
+        failures, checkpoints = self.failure_config or FailureConfig(), self.checkpoint_config or CheckpointConfig()
+        given = {
+            "stop": self.stop,
+            "progress_reporter": self.progress_reporter,
+            "fail_fast": failures.fail_fast,
+            "checkpoint_frequency": checkpoints.checkpoint_frequency,
+            "checkpoint_at_end": checkpoints.checkpoint_at_end,
+        }
+        return [name for name, value in given.items() if value]
 
     def _fields(self) -> dict[str, Any]:
         return {

@@ -37,7 +37,7 @@ def dumps(**parts: object) -> bytes:
     return data
 
 
-def with_source(value: object) -> bytes:
+def with_source(value: object, persistent_id: Callable[[object], str | None] | None = None) -> bytes:
     """As cloudpickle would, but tracebacks keep their file names and lines, which no node has for a notebook."""
     import cloudpickle
 
@@ -49,6 +49,8 @@ def with_source(value: object) -> bytes:
             source = obj.co_filename, linecache.getlines(obj.co_filename)
             return _located_code, (*self.dispatch_table[CodeType](obj), *source)
 
+    if persistent_id:
+        Pickler.persistent_id = staticmethod(persistent_id)
     with io.BytesIO() as file:
         Pickler(file).dump(value)
         return file.getvalue()

@@ -17,6 +17,7 @@ from fleet.system import files
 from fleet.train import failures, link, metrics, staging
 from fleet.train.collector import Collector, Report
 from fleet.train.context import TrainContext
+from fleet.train.progress import Progress
 
 _current: "Session | None" = None
 _lock = threading.RLock()
@@ -203,23 +204,27 @@ class Session:
         complete: bool = False,
         wait: bool = False,
     ) -> None:
+        """A report or a log. A draft that comes without a report adds a checkpoint to the last result."""
         if self._finished:
             return
-        text = metrics.encode(values)
         own, acknowledged = not self.in_helper, self.simulated
+        progress = self.progress if report and own else None
+        text = metrics.encode(progress.stamp(values) if progress else values)
         try:
-            if draft is None:
+            staged = staging.stage(self.link, draft) if draft else None
+            if progress:
+                progress.announce(text)
+            if draft is None or staged is None:
                 line = f"{'R' if report and own else 'L'}{text}\n".encode()
                 answer = (self.link.exchange if acknowledged else self.link.send)(line)
             else:
-                staged = staging.stage(self.link, draft)
                 if self.stamp and own and (complete or self.context.get_world_rank() == 0):
                     self.stamp(staged)
                 if own:
                     self._staged, self._checkpoint = staged, None
                 answer = (self.link.ask if wait or acknowledged else self.link.tell)(
                     "checkpoint", staged=str(staged), size=draft.size, metrics=text, name=name, complete=complete,
-                    report=own, wait=wait, disjoint=draft.disjoint,
+                    report=report and own, row=report, wait=wait, disjoint=draft.disjoint,
                 )  # fmt: skip
         except (ConnectionError, FileNotFoundError):
             if (own or draft) and not self._finished and self.link.folder.exists():
@@ -229,6 +234,8 @@ class Session:
             raise StorageError(answer)
         if answer and own:
             raise KeyboardInterrupt
+        if progress:
+            progress.await_verdict()
 
     def latest_checkpoint(self) -> Checkpoint | None:
         if self._checkpoint is None and self._staged:
@@ -262,6 +269,7 @@ class Session:
         self.link, self._owner = link.connect(), owner
         fields = ("world_rank", "world_size", "local_rank", "local_world_size", "node_rank", "name")
         self.context = TrainContext(*(self.link.greeting[field] for field in fields))
+        self.progress = Progress(self.link) if self.link.greeting.get("trial") else None
 
     def _main_in_thread(self) -> None:
         _started_here.session = self

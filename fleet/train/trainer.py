@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 from fleet.client.checkpoint import Checkpoint
 from fleet.client.result import Result
 from fleet.train import callbacks, pickling, session
-from fleet.train.config import RunConfig, ScalingConfig
+from fleet.train.config import RunConfig, ScalingConfig, refuse
 
 if TYPE_CHECKING:
     from fleet.client.job import Job
@@ -63,12 +63,9 @@ class DataParallelTrainer:
         """Queue the run and return at once. The job goes on if this process ends."""
         from fleet.client import submission
 
-        function = pickling.dumps(
-            train_loop_per_worker=self.train_loop_per_worker,
-            train_loop_config=self.train_loop_config,
-            backend_config=self.backend_config,
-            datasets=self._ingest and self._ingest.for_shipping(self.scaling_config),
-        )
+        for name in self.run_config._for_sweeps_only():
+            raise refuse(f"{name} outside a sweep", "give the trainer to a fleet.tune.Tuner, or leave it out")
+        function = self._pickled(self.train_loop_per_worker, self.train_loop_config)
         hooks = list(self.run_config.callbacks or ())
         driver = hooks and pickling.dumps(
             run_config=self.run_config,
@@ -82,7 +79,7 @@ class DataParallelTrainer:
             **self.run_config._fields(),
             "start_from": self.resume_from_checkpoint and self.resume_from_checkpoint.path,
         }
-        return submission.submit_function(fields, function, driver or None, gated=gated, fresh=fresh)
+        return submission.submit(submission.pack_function(fields, function, driver or None, gated=gated, fresh=fresh))
 
     def fit(self) -> Result:
         """Run to the end, showing progress. Raises `TrainingFailedError` if the job does not succeed.
@@ -99,3 +96,12 @@ class DataParallelTrainer:
         job = self.submit()
         console.attend(job, quiet=not self.run_config.verbose, totals=self.train_loop_config)
         return job.result()
+
+    def _pickled(self, function: Callable[..., Any], config: Mapping[str, Any] | None) -> bytes:
+        """What each rank loads."""
+        return pickling.dumps(
+            train_loop_per_worker=function,
+            train_loop_config=config,
+            backend_config=self.backend_config,
+            datasets=self._ingest and self._ingest.for_shipping(self.scaling_config),
+        )

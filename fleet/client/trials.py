@@ -1,0 +1,169 @@
+"""A sweep's trials, as its journal tells of them. Reading it runs none of the user's code."""
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+from fleet.client import text, views
+from fleet.model import layout
+from fleet.store.documents import Document
+from fleet.store.history import FINISHED, History
+from fleet.store.storage import open_storage
+
+
+@dataclass
+class TrialRecord:
+    id: str
+    name: str
+    config: Document = field(default_factory=dict)
+    pickled: str | None = None
+    searched: list[str] = field(default_factory=list)
+    job: str | None = None
+    path: str | None = None
+    state: str = "queued"
+    stopped: bool = False
+    """The scheduler or the time budget cut it short."""
+    error: Document | None = None
+    last: Document = field(default_factory=dict)
+    score: float | None = None
+    """Its last value of the sweep's metric, if that can be ranked, with higher being better."""
+    history: list[Document] = field(default_factory=list)
+    _source: tuple[str, int] | None = None
+    _has_job: bool = False
+    _ended: bool = False
+
+    @property
+    def label(self) -> str:
+        return "stopped" if self.stopped and self.state in ("succeeded", "cancelled") else self.state
+
+    def view(self) -> Document:
+        shown = ("id", "job", "name", "state", "stopped", "config", "path")
+        return {**{key: getattr(self, key) for key in shown}, "metrics": self.last, "error": views.error(self.error)}
+
+
+class Table:
+    def __init__(self, record: Document, *, histories: bool = False) -> None:
+        sweep = record["spec"]["sweep"]
+        self.metric: str | None = sweep["metric"]
+        self.mode: str | None = sweep["mode"]
+        self.planned: int | None = sweep["trials"]
+        self.trials: dict[str, TrialRecord] = {}
+        self._home, self._histories = record["home"], histories
+        self._by_job: dict[str, TrialRecord] = {}
+
+    @classmethod
+    def read(cls, redis: Any | None, record: Document, *, histories: bool = False, own: bool = True) -> Self:
+        """From the journals of the sweeps that this one restores and, with `own`, from its own."""
+        table, history = cls(record, histories=histories), History(redis, lambda: open_storage(record["home"]))
+        for run in (*record["spec"]["sweep"]["earlier"], *[record["id"]] * own):
+            table.add(history.rows(run, "results"))
+        return table
+
+    def add(self, rows: Iterable[Document]) -> None:
+        for row in rows:
+            trial = self._by_job.get(row.get("job", ""))
+            if row["kind"] == "step":
+                for commands in row["tape"].values():
+                    for command in commands:
+                        self._obey(command)
+            elif row["kind"] == "submitted":
+                for trial in self._by_job.values():
+                    if trial._has_job:
+                        trial.state, trial._has_job = "succeeded" if trial._ended else "queued", False
+                self._by_job = {}
+            elif trial and row["kind"] == "result":
+                self._add_result(trial, row)
+            elif trial and row["kind"] == "trial":
+                trial.state, trial.error = row["state"], row["error"] if row["state"] == "failed" else None
+                trial._has_job = row["state"] not in FINISHED or row["abandoned"]
+                trial._ended |= not trial._has_job
+
+    def best(self) -> TrialRecord | None:
+        scored = (trial for trial in self.trials.values() if trial.score is not None)
+        return max(scored, key=lambda trial: trial.score or 0, default=None)
+
+    def summary(self) -> Document:
+        best = self.best()
+        return {
+            "metric": self.metric,
+            "mode": self.mode,
+            "planned": self.planned,
+            "trials": dict(Counter(trial.label for trial in self.trials.values())),
+            "best": best and best.view(),
+        }
+
+    def headline(self) -> str:
+        counts = Counter(trial.label for trial in self.trials.values())
+        made = f"{len(self.trials)}" + (f" of {self.planned}" if self.planned is not None else "")
+        line = ", ".join(f"{count} {label}" for label, count in sorted(counts.items()))
+        best = self.best()
+        lead = (
+            f"; best {text.cell(self.metric)} {text.cell(self._sign * (best.score or 0))}, by {best.job}"
+            if best
+            else ""
+        )
+        return f"{made}: {line}{lead}" if line else made
+
+    @property
+    def _sign(self) -> int:
+        return -1 if self.mode == "min" else 1
+
+    def _obey(self, command: Document) -> None:
+        if command["op"] == "create":
+            self.trials[command["trial"]] = TrialRecord(command["trial"], command["name"])
+        if (trial := self.trials.get(command.get("trial", ""))) is None:
+            return
+        match command["op"]:
+            case "create" | "amend":
+                trial.config, trial.pickled, trial.searched = (
+                    command["params"],
+                    command.get("pickled"),
+                    command["searched"],
+                )
+                if command.get("donor"):
+                    trial._source = None  # What follows is another trial's course, and repeats none of its own.
+            case "launch":
+                trial.job, trial.path = command["job"], layout.join(self._home, layout.job(command["folder"]))
+                trial.state, trial._has_job = "queued", True
+                self._by_job[command["job"]] = trial
+            case "retry":
+                trial.state, trial.error, trial.stopped, trial._ended = "queued", None, False, False
+                if command["afresh"]:
+                    trial.last, trial.score, trial.history = {}, None, []
+            case "stop" if not trial._ended:
+                trial.stopped, trial._ended = not command["done"], True
+                if not trial._has_job and trial.state not in FINISHED:
+                    trial.state = "succeeded" if trial.last else "cancelled"
+
+    def _add_result(self, trial: TrialRecord, row: Document) -> None:
+        metrics, source = row["metrics"], (row["job"], row["attempt"])
+        if self._histories:
+            if trial._source not in (None, source):
+                _drop_repeated(trial.history, metrics["training_iteration"])
+            trial.history.append(metrics)
+        trial.last, trial._source = metrics, source
+        if self.metric and self.mode and self.metric in (values := flatten(metrics)):
+            value = values[self.metric]
+            trial.score = (
+                self._sign * value if isinstance(value, int | float) and -math.inf < value < math.inf else None
+            )
+
+
+def flatten(values: Mapping[str, Any], above: str = "") -> Document:
+    flat: Document = {}
+    for name, value in values.items():
+        flat |= flatten(value, f"{above}{name}/") if isinstance(value, dict) and value else {f"{above}{name}": value}
+    return flat
+
+
+def _drop_repeated(history: list[Document], iteration: object) -> None:
+    """A restarted trial goes over the iterations since its checkpoint again."""
+    while (
+        history
+        and isinstance(iteration, int)
+        and isinstance(last := history[-1]["training_iteration"], int)
+        and last >= iteration
+    ):
+        history.pop()

@@ -1,0 +1,158 @@
+"""What ties trials to their sweep. Which trials to run is not decided here, but by the policy in the sweep's driver.
+
+A sweep is a job with a driver and no gang. Its results feed is its journal, to which its trials' news is added.
+"""
+
+from dataclasses import asdict, replace
+from typing import Any
+
+from fleet.core import attempts, placement, story
+from fleet.model.commands import Decision
+from fleet.model.events import Amended, Halted
+from fleet.model.state import Attempt, Job, State
+
+_QUICK_LOSS_S = 60.0
+_QUICK_LOSSES = 5
+
+
+# The sweep.
+
+
+def misfit(state: State, job: Job) -> str | None:
+    """Why a sweep that is about to begin could never run its trials."""
+    for gang in job.wanted.sweep.gangs if job.wanted.sweep and not job.drivers else ():
+        bundles, nodes = gang.bundles(), placement.selected(state.nodes.values(), gang)
+        if not placement.place(bundles, placement.rooms(nodes, bundles, emptied=True), gang.placement):
+            return f"no trial was started, since no nodes can hold {story.shortfall(gang, state.nodes.values())}"
+    return None
+
+
+def outlives(job: Job, driver: Attempt, now: float) -> bool:
+    """Whether to replace a driver that has failed. One that was killed is, unless that keeps happening."""
+    cause = driver.failures[0]
+    killed = (cause.exit_code or 0) < 0 or cause.type in ("Stopped", "Terminated")
+    hopeless = job.quick_failures >= _QUICK_LOSSES and now - driver.started_at <= _QUICK_LOSS_S
+    return job.wanted.sweep is not None and killed and not hopeless
+
+
+def note_loss(out: Decision, sweep: Job, driver: Attempt) -> None:
+    if driver.failures[0].kind != "node":
+        sweep.quick_failures = 1 if out.now - driver.started_at > _QUICK_LOSS_S else sweep.quick_failures + 1
+    story.note(out, sweep, f"lost its driver ({driver.failures[0].headline()}); another will go on from the journal")
+
+
+def steer(state: State, out: Decision, sweep: Job) -> bool:
+    """Pass a sweep's pause or end on to its trials. Says whether it has yet to come to rest."""
+    trials = [job for job in state.jobs.values() if job.wanted.trial and job.wanted.trial.sweep == sweep.id]
+    for job in trials:
+        if _follow(job, sweep):
+            state.replan = True
+            story.touch(state, out, job)
+    if sweep.outcome:
+        if sweep.driver:
+            attempts.stop(state, out, sweep.driver, "cancel")
+        sweep.reason = "stopping its trials" if trials else "stopping its driver"
+        return bool(trials or sweep.driver)
+    if sweep.paused:
+        sweep.reason = "pausing its trials"
+        return any(job.attempt for job in trials)
+    sweep.state = "running" if sweep.drivers else "queued"
+    sweep.reason = "" if sweep.driver else "waiting for a node to run its driver on"
+    return True
+
+
+# Its trials.
+
+
+def adopt(state: State, job: Job) -> None:
+    if job.wanted.trial:
+        _follow(job, _sweep_of(state, job))
+        job.steering.told = repr(_standing(job))
+
+
+def halt(state: State, out: Decision, job: Job, event: Halted) -> None:
+    if job.outcome or job.steering.halt == "stop":
+        return
+    job.steering.halt, state.replan = "stop" if event.final else "park", True
+    story.note(out, job, f"its sweep {'stops' if event.final else 'pauses'} it")
+    attempt = job.attempt
+    if attempt and event.report and attempt.number == event.attempt and attempt.order.stop in (None, "pause"):
+        order = replace(attempt.order, stop="pause", report=event.report, final=event.final)
+        attempts.set_order(state, out, attempt, order)
+
+
+def unpark(out: Decision, job: Job) -> None:
+    if job.steering.halt == "park":
+        job.steering.halt, job.not_before = None, 0.0
+        story.note(out, job, "its sweep resumes it")
+
+
+def amend(state: State, out: Decision, job: Job, event: Amended) -> None:
+    path = event.spec.start_from if event.donor else job.wanted.start_from
+    donor = state.jobs.get(event.donor) if event.donor else None
+    if donor and path not in (donor.wanted.start_from, *(checkpoint.path for checkpoint in donor.checkpoints)):
+        path = donor.checkpoints[-1].path if donor.checkpoints else path  # Retention has got there first.
+    job.spec, state.replan = event.spec.model_copy(update={"start_from": path}), True
+    if event.donor:
+        job.steering.rebased = job.attempts[-1].number if job.attempts else 0
+        story.note(out, job, f"its sweep has it take over from {event.donor}, at {path}")
+
+
+def report_state(state: State, out: Decision, job: Job) -> None:
+    if (sweep := _sweep_of(state, job)) and (told := repr(standing := _standing(job))) != job.steering.told:
+        job.steering.told = told
+        failures = job.attempts[-1].failures if job.attempts else []
+        error = job.error or (failures[0] if failures and job.state == "queued" else None)
+        tell(state, out, job, "trial", **standing, error=error and asdict(error), abandoned=job.steering.abandoned)
+        if sweep.outcome or sweep.paused:
+            story.touch(state, out, sweep)
+
+
+def tell(state: State, out: Decision, job: Job, kind: str, /, **fields: Any) -> None:
+    if sweep := _sweep_of(state, job):
+        story.milestone(out, sweep, kind, job=job.id, **fields)
+
+
+def warn(state: State, out: Decision, job: Job, reason: str) -> None:
+    if (sweep := _sweep_of(state, job)) and (text := f"trials are held up: {reason}") not in sweep.warnings:
+        story.warn(out, sweep, text)
+        out.jobs[sweep.id] = sweep
+
+
+def why_paused(job: Job) -> str:
+    trial = job.wanted.trial
+    if trial is None or job.paused:
+        return f"paused; `fleet resume {job.id}` continues it"
+    if job.steering.suspended:
+        return f"paused with its sweep; `fleet resume {trial.sweep}` continues it"
+    return "paused by its sweep's scheduler, which may resume it"
+
+
+def why_ended(job: Job) -> str | None:
+    if job.steering.abandoned:
+        return "its sweep ended first"
+    return "stopped by its sweep" if job.steering.halt == "stop" and not job.error else None
+
+
+def _follow(job: Job, sweep: Job | None) -> bool:
+    """Bring a trial into line with its sweep. Says whether that changed it."""
+    if job.outcome or job.steering.halt == "stop":
+        return False
+    if sweep is None or sweep.outcome:
+        job.outcome, job.steering.abandoned = "cancelled", True
+        return True
+    changed, job.steering.suspended = job.steering.suspended != sweep.paused, sweep.paused
+    return changed
+
+
+def _standing(job: Job) -> dict[str, Any]:
+    return {
+        "state": job.state,
+        "attempt": job.attempts[-1].number if job.attempts else 0,
+        "parked": job.state == "paused" and job.steering.halt == "park",
+        "held": job.paused,
+    }
+
+
+def _sweep_of(state: State, job: Job) -> Job | None:
+    return state.jobs.get(job.wanted.trial.sweep) if job.wanted.trial else None

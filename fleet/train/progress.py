@@ -1,0 +1,88 @@
+"""What a rank adds to its reports when its job is a trial, and how rank 0 waits for the sweep's word on them."""
+
+import json
+import time
+from collections.abc import Mapping
+from typing import Any
+
+from fleet.train.link import Link
+
+
+class Halt(SystemExit):
+    """Raised by `report` when the sweep stops or pauses the trial, so that `finally` blocks run."""
+
+    def __init__(self, *, final: bool) -> None:
+        super().__init__(0)
+        self.final = final
+
+
+class Progress:
+    def __init__(self, link: Link) -> None:
+        self._link = link
+        self.trial: dict[str, Any] = link.greeting["trial"]
+        reached = {name: value for name, value in self.trial["reached"].items() if isinstance(value, int | float)}
+        self.iteration = int(reached.get("training_iteration", 0))
+        self.time_total_s: float = reached.get("time_total_s", 0.0)
+        self.last: dict[str, Any] = {}
+        self.leaving = False
+        """The next report is the last whatever the sweep says, so it need not wait."""
+        self.save_wanted = False
+        """The scheduler has asked for a checkpoint of the last result."""
+        self._gate: Mapping[str, float] | None = self.trial["gate"]
+        self._since = time.monotonic()
+        self._waiting = False
+        self._halt: Halt | None = None
+
+    def upcoming(self, values: Mapping[str, Any]) -> dict[str, Any]:
+        """The values as they would be reported now. Counters that the user gives are left as they are."""
+        spent = time.monotonic() - self._since
+        counters = {
+            "training_iteration": self.iteration + 1,
+            "time_this_iter_s": spent,
+            "time_total_s": self.time_total_s + spent,
+            "timestamp": time.time(),
+        }
+        return {**values, **{name: value for name, value in counters.items() if name not in values}}
+
+    def stamp(self, values: object) -> object:
+        if self._halt:  # The function has caught it and carried on.
+            raise self._halt
+        if not isinstance(values, Mapping):
+            return values
+        self.last = self.upcoming(values)
+        return self.last
+
+    def announce(self, text: str) -> None:
+        """Just before a report goes out as this JSON."""
+        self.iteration += 1
+        self.time_total_s += time.monotonic() - self._since
+        self._waiting = self._link.greeting["world_rank"] == 0 and not self.leaving and self._is_gated(text)
+        if self._waiting:
+            self._link.tell("hold")
+
+    def await_verdict(self) -> None:
+        """Just after. Time spent here is not the trial's."""
+        verdict = self._link.ask("verdict") if self._waiting else {}
+        self._since = time.monotonic()
+        self._gate, self.save_wanted = verdict.get("gate", self._gate), verdict.get("save", False)
+        if "halt" in verdict:
+            self._halt = Halt(final=verdict["halt"] == "stop")
+            raise self._halt
+
+    def _is_gated(self, text: str) -> bool:
+        if self._gate is None:
+            return True
+        reported = json.loads(text)
+        return reported.get("done") is True or has_reached(reported, self._gate)
+
+
+def has_reached(reported: Mapping[str, Any], thresholds: Mapping[str, float]) -> bool:
+    """Whether any metric is at its threshold or past it. A name may lead into nested values, as `val/loss`."""
+    for name, value in reported.items():
+        if isinstance(value, Mapping):
+            inner = {key.removeprefix(f"{name}/"): at for key, at in thresholds.items() if key.startswith(f"{name}/")}
+            if inner and has_reached(value, inner):
+                return True
+        elif name in thresholds and isinstance(value, int | float) and value >= thresholds[name]:
+            return True
+    return False

@@ -1,0 +1,38 @@
+"""All that a sweep's policy remembers. A snapshot is this, pickled."""
+
+from collections import deque
+from dataclasses import dataclass, field
+
+from fleet.tune.definition import Advisers
+from fleet.tune.experiment import Trial
+from fleet.tune.roster import Command, Roster
+
+
+@dataclass
+class Memory:
+    advisers: Advisers
+    home: str
+    """The storage that holds the trials' folders."""
+    roster: Roster = field(default_factory=Roster)
+    jobs: dict[str, Trial] = field(default_factory=dict)
+    """Trials' unfinished jobs, by id."""
+    active: dict[str, Trial] = field(default_factory=dict)
+    """Those of them that hold resources or are queued for some."""
+    backlog: deque[Trial] = field(default_factory=deque)
+    """Trials that are to be given a job."""
+    trial_prefix: str = ""
+    job_prefix: str = ""
+    """New each time the sweep is restored, so that no job's id is used twice."""
+    restoring: bool = False
+    paused: bool = False
+    exhausted: bool = False
+    """No more trials will be made."""
+    finished: bool = False
+    aborted: Command | None = None
+    steps: int = 0
+    clock: float | None = None
+    elapsed_s: float = 0.0
+    """Without the time that it spent paused, or waiting to be restored."""
+    reported: set[str] = field(default_factory=set)
+    """The names that the sweep goes by and that some result has had."""
+    warned: set[str] = field(default_factory=set)

@@ -1,0 +1,141 @@
+"""From a trainable and a space to a sweep that is ready to submit. Whatever can be checked beforehand is."""
+
+import dataclasses
+import os
+import sys
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from fleet.client import submission
+from fleet.model.errors import SpecError
+from fleet.model.spec import Gang, Sweep
+from fleet.train import pickling, session
+from fleet.train.config import CheckpointConfig, RunConfig, ScalingConfig, refuse
+from fleet.train.trainer import DataParallelTrainer
+from fleet.tune import runner, script
+from fleet.tune.binding import Bound, is_class
+from fleet.tune.definition import Definition
+from fleet.tune.params import Objects
+from fleet.tune.search import space as spaces
+from fleet.tune.search.basic_variant import BasicVariantGenerator
+from fleet.tune.trainable import defines
+from fleet.tune.workload import Shape, bundle_fields
+
+_SAMPLES_CHECKED = 64
+_TRAINERS_KEYS = ("train_loop_config", "scaling_config")
+
+
+def space_for(bound: Bound, given: Mapping[str, Any] | None) -> dict[str, Any]:
+    spaces.check({} if given is None else given)
+    space = dict(given or {})
+    if isinstance(bound.trainable, DataParallelTrainer):
+        for key in space.keys() - _TRAINERS_KEYS:
+            raise SpecError(
+                f"a trainer's param_space may hold 'train_loop_config' and 'scaling_config', not {key!r}; write "
+                f"{{'train_loop_config': {{{key!r}: ...}}}}"
+            )
+        if isinstance(scaling := space.get("scaling_config"), ScalingConfig):
+            space["scaling_config"] = {name: value for name, value in vars(scaling).items() if value is not None}
+    return space
+
+
+def shape_of(bound: Bound) -> Shape:
+    inner = bound.trainable
+    if isinstance(inner, DataParallelTrainer):
+        return Shape(scaling=inner.scaling_config)
+    options = inner.options if isinstance(inner, script.Script) else {}
+    fixed = {name: value for name, value in options.items() if name in Gang.model_fields}
+    if bound.resources is not None and fixed:
+        raise SpecError(f"the Script has {sorted(fixed)} and with_resources as well; give one or the other")
+    if callable(bound.resources):
+        return Shape(resources=bound.resources)
+    if bound.resources is not None:
+        return Shape(bundle_fields(bound.resources))
+    if is_class(inner) and defines(inner, "default_resource_request"):
+        return Shape(resources=inner.default_resource_request)
+    return Shape(fixed)
+
+
+def pack(bound: Bound, definition: Definition, earlier: list[str], start_from: str | None) -> submission.Parcel:
+    objects = Objects(definition.space)
+    advisers = objects.loads(definition.advisers)
+    parcel = _pack_trainable(bound, definition.run_config, objects, start_from)
+    gangs = {}
+    for config in _samples(definition, own_space=advisers.searcher.adaptive):
+        encoded = objects.encode(config)
+        if parcel.spec.command:
+            _check_for_script(parcel.spec.command, config, encoded)
+        gang = definition.shape.gang(config)
+        gangs[gang.model_dump_json()] = gang
+    if not (gangs or definition.shape.resources):
+        gangs[""] = definition.shape.gang({})
+    blob, tuning = pickling.dumps(the_sweep=definition), definition.tune_config
+    ranked_by = next(
+        (by for by in (tuning, advisers.scheduler, advisers.searcher) if isinstance(by.metric, str)), tuning
+    )
+    sweep = Sweep(
+        blob=submission.digest(blob),
+        python="{}.{}".format(*sys.version_info),
+        import_path=parcel.import_path,
+        metric=ranked_by.metric,
+        mode=ranked_by.mode or tuning.mode,
+        trials=advisers.searcher.total_trials(tuning.num_samples),
+        gangs=list(gangs.values()),
+        earlier=earlier,
+    )
+    spec = parcel.spec.model_copy(update={**dict(next(iter(gangs.values()), {})), "sweep": sweep})
+    return dataclasses.replace(parcel, spec=spec, blobs={**parcel.blobs, "sweep": blob})
+
+
+def _pack_trainable(bound: Bound, run: RunConfig, objects: Objects, start_from: str | None) -> submission.Parcel:
+    inner, saving = bound.trainable, run.checkpoint_config or CheckpointConfig()
+    fields = {**run._fields(), "start_from": start_from}
+    asks_to_save = saving.checkpoint_frequency or saving.checkpoint_at_end
+    if asks_to_save and not is_class(inner):
+        what = "checkpoint_frequency" if saving.checkpoint_frequency else "checkpoint_at_end"
+        raise refuse(f"{what} for anything but a Trainable class", "pass a checkpoint to report() where one is wanted")
+    if isinstance(inner, script.Script):
+        # What the RunConfig leaves at its default must not override the Script's own options.
+        defaults = {**RunConfig()._fields(), "start_from": None}
+        options = {**inner.options, **{name: value for name, value in fields.items() if value != defaults[name]}}
+        return submission.pack_command(inner.command, options, always_travel=True)
+    if isinstance(inner, DataParallelTrainer):
+        if inner.run_config.callbacks:
+            raise refuse("a trainer's own callbacks in a sweep", "give the Tuner's RunConfig a fleet.tune.Callback")
+        fields["start_from"] = start_from or (inner.resume_from_checkpoint and inner.resume_from_checkpoint.path)
+        loop = runner.LoopRunner(objects, inner.train_loop_per_worker, inner.train_loop_config)
+        return submission.pack_function(fields, inner._pickled(loop, None))
+    whole: Any = bound.whole()
+    entry: object
+    if is_class(inner):
+        can_save = defines(inner, "save_checkpoint")
+        for name in ("step", *("save_checkpoint", "load_checkpoint") * bool(asks_to_save or can_save)):
+            if not defines(inner, name):
+                raise SpecError(f"{inner.__name__} must define {name}()")
+        at_end = can_save and saving.checkpoint_at_end is not False
+        entry = runner.ClassRunner(objects, whole, saving.checkpoint_frequency, at_end)
+    else:
+        session.takes_config(whole)
+        entry = runner.FunctionRunner(objects, whole)
+    return submission.pack_function(fields, pickling.dumps(trainable=entry, config=None, backend=None, datasets=None))
+
+
+def _samples(definition: Definition, *, own_space: bool) -> Iterator[dict[str, Any]]:
+    """Configs such as trials will have. None where the searcher may bring parameters of its own."""
+    space, shape = definition.space, definition.shape
+    if own_space and not spaces.dimensions(space):
+        return
+    generator = BasicVariantGenerator(random_state=0)
+    generator.set_search_properties(None, None, space, num_samples=_SAMPLES_CHECKED)
+    varies = shape.resources or (shape.scaling and "scaling_config" in space)
+    for _ in range(_SAMPLES_CHECKED if varies else 1):
+        suggestion: Any = generator.suggest("")
+        yield spaces.complete(space, suggestion)
+
+
+def _check_for_script(command: list[str], config: dict[str, Any], encoded: dict[str, Any]) -> None:
+    script.fill(command, encoded["params"])
+    shown = spaces.flatten(encoded["params"])
+    for name, value in spaces.flatten(config).items():
+        if isinstance(shown.get(name), str) and shown[name] != value and not isinstance(value, os.PathLike):
+            raise SpecError(f"a script gets its parameters as JSON, which cannot hold {name!r} ({shown[name]})")

@@ -1,0 +1,231 @@
+"""A sweep's policy: the journal's rows in, effects out, and no I/O of its own.
+
+A step hears some rows, and then fills whatever room there is. Searchers, schedulers and stoppers only ever lead to
+commands, and only rows and commands change a trial. The commands go on the step's tape. A replay consults the
+advisers again, for the sake of their state, but follows the tape whatever they say this time.
+"""
+
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from fleet.model.errors import TuneError
+from fleet.store.documents import Document
+from fleet.tune.callback import Callback
+from fleet.tune.clerk import Clerk
+from fleet.tune.definition import Definition
+from fleet.tune.effects import Effect
+from fleet.tune.experiment import Trial
+from fleet.tune.hearing import Hearing
+from fleet.tune.memory import Memory
+from fleet.tune.params import Objects
+from fleet.tune.roster import Command
+from fleet.tune.search import space as spaces
+from fleet.tune.search.searcher import Searcher
+from fleet.tune.workload import Pattern
+
+Tape = dict[str, list[Command]]
+"""The commands of a step, by the point in it at which they were given."""
+
+_AHEAD = 16
+_ASK_AGAIN_S = 1.0
+
+
+@dataclass(frozen=True)
+class Outcome:
+    tape: Tape
+    effects: list[Effect]
+
+
+class Policy:
+    def __init__(self, definition: Definition, pattern: Pattern, home: str) -> None:
+        self.definition, self._pattern, self._home = definition, pattern, home
+        self.objects = Objects(definition.space)
+        self.callbacks: Sequence[Callback] = definition.run_config.callbacks or ()
+        self.diverged = False
+        """In a replay, an adviser has said something other than it did the first time."""
+        self.forget()
+
+    def forget(self) -> None:
+        self.memory = Memory(self.objects.loads(self.definition.advisers), self._home)
+
+    @property
+    def over(self) -> bool:
+        return self.memory.finished or self.memory.aborted is not None
+
+    @property
+    def total_trials(self) -> int | None:
+        return self.memory.advisers.searcher.total_trials(self.definition.tune_config.num_samples)
+
+    @property
+    def patience_s(self) -> float:
+        """How long the next step can wait if nothing happens."""
+        memory = self.memory
+        if memory.paused or (memory.exhausted and not memory.roster.has_live_trials()):
+            return math.inf
+        polling = memory.advisers.stopper or not (memory.exhausted or memory.roster.searching)
+        return min(_ASK_AGAIN_S if polling else math.inf, self.definition.tune_config._budget_s - memory.elapsed_s)
+
+    def step(self, rows: Sequence[Document], now: float) -> Outcome:
+        self._run(Clerk(self.definition, self.objects, self.memory, self._pattern, self.callbacks), rows, now, None)
+        return Outcome(self._tape, self._clerk.effects)
+
+    def replay(self, rows: Sequence[Document], now: float, tape: Tape) -> None:
+        self._run(Clerk(self.definition, self.objects, self.memory, None, ()), rows, now, tape)
+
+    def _run(self, clerk: Clerk, rows: Sequence[Document], now: float, recorded: Tape | None) -> None:
+        memory = self.memory
+        if self.over and not any(row["kind"] == "submitted" for row in rows):
+            raise TuneError("the sweep has ended, so it has no more steps")
+        self._clerk, self._recorded, self._points = clerk, recorded, itertools.count()
+        self._tape: Tape = {}
+        if memory.clock is not None and not memory.paused and all(row["kind"] != "submitted" for row in rows):
+            memory.elapsed_s += max(0.0, now - memory.clock)
+        memory.clock = now
+        clerk.call("on_step_begin")
+        hearing = Hearing(self.definition, memory, clerk, self._settle)
+        for row in rows:
+            hearing.hear(row)
+        if memory.restoring:
+            self._restore()
+        if not (memory.aborted or memory.paused):
+            self._end_early()
+            self._fill()
+            self._end()
+        clerk.call("on_step_end")
+        memory.steps += 1
+
+    def _settle(self) -> None:
+        """Carry out what has been asked for, and whatever that leads the advisers to ask for."""
+        roster = self.memory.roster
+        while True:
+            point, commands, roster._asked = str(next(self._points)), list(map(self._written, roster._asked)), []
+            if self._recorded is not None:
+                advised, commands = commands, self._recorded.get(point, [])
+                self.diverged |= _gist(advised) != _gist(commands)
+            if not commands:
+                return
+            self._tape[point] = commands
+            for command in commands:
+                self._clerk.apply(command)
+
+    def _written(self, command: Command) -> Command:
+        if "config" not in command:
+            return command
+        config = command.pop("config")
+        return {
+            **command,
+            **self.objects.encode(config),
+            "searched": list(spaces.varying(self.definition.space, config)),
+        }
+
+    def _restore(self) -> None:
+        """The earlier jobs are gone. Trials that had work left get new ones as room allows."""
+        memory, roster, definition = self.memory, self.memory.roster, self.definition
+        memory.restoring, memory.jobs, memory.active = False, {}, {}
+        memory.backlog.clear()
+        for trial in roster.get_live_trials():
+            trial._held = False
+            if trial._parking:
+                self._clerk.rest(trial)
+            elif trial.status != Trial.PAUSED:
+                roster._set(trial, Trial.PENDING)
+                memory.backlog.append(trial)
+        for trial in roster.trials:
+            again = trial.status == Trial.ERROR and definition.errored is not None
+            if again:
+                roster._ask("retry", trial, afresh=definition.errored == "restart")
+            elif not (trial.is_finished() or definition.resume_unfinished):
+                roster.stop_trial(trial)
+            if definition.corrections and (again or not trial.is_finished()):
+                roster._ask("amend", trial, config=spaces.replaced(trial.config, definition.corrections))
+        self._settle()
+
+    def _end_early(self) -> None:
+        memory, stopper = self.memory, self.memory.advisers.stopper
+        if stopper:
+            stopper.on_clock(memory.elapsed_s)
+        spent = memory.elapsed_s >= self.definition.tune_config._budget_s
+        if (spent or (stopper and stopper.stop_all())) and (memory.roster.has_live_trials() or not memory.exhausted):
+            self._clerk.say("the sweep's time budget is spent" if spent else "the stopper ends the sweep")
+            memory.roster._ask("exhaust")
+            for trial in memory.roster.get_live_trials():
+                memory.roster.stop_trial(trial)
+        self._settle()
+
+    def _fill(self) -> None:
+        memory, roster = self.memory, self.memory.roster
+        roster.searching = not memory.exhausted
+        while True:
+            if not memory.exhausted and len(roster.trials) >= _or_endless(self.total_trials):
+                roster._ask("exhaust")
+            if self._has_room():
+                self._ask_for_launch()
+            if self._changes_anything():
+                continue
+            if not (roster.searching and self._has_room()):
+                break
+            self._ask_searcher()
+            roster.searching &= self._changes_anything() and not memory.exhausted
+
+    def _has_room(self) -> bool:
+        tuning, advisers = self.definition.tune_config, self.memory.advisers
+        # Asking ahead keeps the fleet busy, but wastes what could have been learnt meanwhile.
+        ahead = tuning.max_pending_trials or (1 if advisers.searcher.adaptive or advisers.scheduler.pauses else _AHEAD)
+        statuses = [trial.status for trial in self.memory.active.values() if not trial._held]
+        return len(statuses) < (tuning.max_concurrent_trials or math.inf) and statuses.count(Trial.PENDING) < ahead
+
+    def _changes_anything(self) -> bool:
+        memory, roster = self.memory, self.memory.roster
+        before = len(memory.active), len(memory.backlog), len(roster._unfinished), memory.exhausted
+        self._settle()
+        return before != (len(memory.active), len(memory.backlog), len(roster._unfinished), memory.exhausted)
+
+    def _ask_for_launch(self) -> None:
+        memory, roster = self.memory, self.memory.roster
+        while memory.backlog:
+            trial = memory.backlog.popleft()
+            if trial.status == Trial.PENDING and trial.job_id not in memory.jobs:
+                job_id = f"{memory.job_prefix}-{trial.trial_id.rpartition('-')[2]}"
+                roster._ask("launch", trial, job=job_id, folder=trial._folder or job_id)
+                return
+        chosen = memory.advisers.scheduler.choose_trial_to_run(roster)
+        if chosen is not None and chosen.status == Trial.PAUSED:
+            roster._ask("resume", chosen)
+
+    def _ask_searcher(self) -> None:
+        definition, roster = self.definition, self.memory.roster
+        number = f"{len(roster.trials):05d}"
+        trial_id = f"{self.memory.trial_prefix}-{number}"
+        suggestion: Any = self.memory.advisers.searcher.suggest(trial_id)
+        if suggestion == Searcher.FINISHED:
+            roster._ask("exhaust")
+        elif suggestion is not None:
+            config = spaces.replaced(spaces.complete(definition.space, suggestion), definition.corrections)
+            searched = spaces.varying(definition.space, config)
+            draft = Trial(trial_id, config, searched, spaces.tag(searched))
+            creator = definition.tune_config.trial_name_creator
+            name = str(creator(draft)) if creator else "_".join(filter(None, (number, draft.experiment_tag)))
+            roster._ask("create", draft, config=config, name=name)
+
+    def _end(self) -> None:
+        memory, roster = self.memory, self.memory.roster
+        if memory.exhausted and not (memory.active or memory.backlog):
+            # With nothing running, there will be no news to change the scheduler's mind about those it has paused.
+            for trial in roster.get_live_trials():
+                roster.stop_trial(trial)
+            self._settle()
+            if not memory.jobs:
+                roster._ask("finish")
+                self._settle()
+
+
+def _or_endless(count: int | None) -> float:
+    return math.inf if count is None else count
+
+
+def _gist(commands: list[Command]) -> list[object]:
+    """The commands that can only have come from the advisers."""
+    return [(c["op"], c["trial"], str(c.get("params"))) for c in commands if c["op"] in ("create", "park", "resume")]

@@ -1,0 +1,178 @@
+"""How a sweep's trials turned out."""
+
+import functools
+import math
+import os
+import statistics
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from fleet.client import result as results
+from fleet.client import text, trial_table
+from fleet.client.checkpoint import Checkpoint
+from fleet.client.trials import Table, TrialRecord, flatten
+from fleet.model.errors import SpecError, TuneError
+from fleet.store.documents import Document
+from fleet.store.history import FINISHED, History
+from fleet.store.storage import open_storage
+from fleet.tune.params import Objects
+from fleet.tune.ranking import check_mode, rankable
+from fleet.tune.runner import DEFAULT_METRIC
+
+_SCOPES = ("last", "all", "avg", "last-5-avg", "last-10-avg")
+
+
+class NoBestError(TuneError, RuntimeError):
+    """No trial has a value that can be ranked."""
+
+
+class TrialResult(results.Result):
+    """A trial's `Result`, which also has its `config`, `trial_id` and `state`. Storage is read on first use."""
+
+    def __init__(self, trial: TrialRecord, sweep: Document, objects: Callable[[], Objects]) -> None:
+        self._trial, self._sweep, self._objects = trial, sweep, objects
+        self.trial_id, self.state, self.path = trial.id, trial.state, trial.path or ""
+        self.metrics_history = trial.history
+        failed = {"outcome": "failed", "error": trial.error, "attempts": [{"failures": [trial.error]}]}
+        self.error = results.error_of(failed)
+
+    @functools.cached_property
+    def config(self) -> dict[str, Any]:
+        trial = self._trial
+        return (self._objects() if trial.pickled else Objects({})).decode(trial.config, trial.pickled)
+
+    @functools.cached_property
+    def metrics(self) -> dict[str, Any]:  # type: ignore[override]
+        """The last result. Empty if there is none."""
+        last = self._trial.last
+        return last and {**last, "done": self.state in FINISHED, "trial_id": self.trial_id, "config": self.config}
+
+    @functools.cached_property
+    def checkpoint(self) -> Checkpoint | None:  # type: ignore[override]
+        return self._kept[-1][0] if self._kept else None
+
+    @functools.cached_property
+    def best_checkpoints(self) -> list[tuple[Checkpoint, dict[str, Any]]]:  # type: ignore[override]
+        spec = self._sweep["spec"]
+        return results.ranked(self._kept, spec["checkpoint_score"], spec["checkpoint_order"])
+
+    @functools.cached_property
+    def _kept(self) -> list[tuple[Checkpoint, dict[str, Any]]]:
+        return results.kept_checkpoints(self.path) if self.path else []
+
+    @functools.cached_property
+    def _record(self) -> Document:  # type: ignore[override]
+        if self.state != "succeeded" or self._trial.job is None:
+            return {"outcome": self.state}
+        return History(None, lambda: open_storage(self._sweep["home"])).record(self._trial.job)
+
+    def _value(self, metric: str, mode: str, scope: str, *, finite: bool) -> float | None:
+        given = [values[metric] for values in map(flatten, self.metrics_history) if metric in values]
+        numbers = [None if finite and value in (math.inf, -math.inf) else rankable(value) for value in given]
+        if scope == "last":
+            return numbers[-1] if numbers else None
+        if scope == "all":
+            return (max if mode == "max" else min)((number for number in numbers if number is not None), default=None)
+        window = numbers if scope == "avg" else numbers[-int(scope.split("-")[1]) :]
+        known = [number for number in window if number is not None]
+        return statistics.mean(known) if known and len(known) == len(window) else None
+
+
+class ResultGrid:
+    """A sequence of each trial's result, in the order in which the trials were made."""
+
+    def __init__(self, record: Document, redis: Any | None, space: Callable[[], Mapping[str, Any]]) -> None:
+        self._table = Table.read(redis, record, histories=True)
+        self.experiment_path: str = record["root"]
+        objects = functools.cache(lambda: Objects(space()))
+        self._results = [TrialResult(trial, record, objects) for trial in self._table.trials.values()]
+
+    def __len__(self) -> int:
+        return len(self._results)
+
+    def __getitem__(self, index: int) -> TrialResult:
+        return self._results[index]
+
+    def __iter__(self) -> Iterator[TrialResult]:
+        return iter(self._results)
+
+    @property
+    def errors(self) -> list[Exception]:
+        return [result.error for result in self if result.error]
+
+    @property
+    def num_errors(self) -> int:
+        return len(self.errors)
+
+    @property
+    def num_terminated(self) -> int:
+        """Trials that ended by themselves or were stopped by the sweep."""
+        return sum(trial.label in ("succeeded", "stopped") for trial in self._table.trials.values())
+
+    def get_best_result(
+        self, metric: str | None = None, mode: str | None = None, scope: str = "last", filter_nan_and_inf: bool = True
+    ) -> TrialResult:
+        """By each trial's `last` value, the best of `all`, or a mean: `avg`, `last-5-avg` or `last-10-avg`.
+
+        NaN, None and text never win. An infinity can, with `filter_nan_and_inf` off.
+        """
+        if len(self) == 1 and not (metric or mode or self._table.metric):
+            return self[0]
+        metric, mode = self._ranking(metric, mode)
+        if scope not in _SCOPES:
+            raise SpecError(f"scope should be one of {', '.join(_SCOPES)} (got {scope!r})")
+        values = {result: result._value(metric, mode, scope, finite=filter_nan_and_inf) for result in self}
+        ranked = {result: value for result, value in values.items() if value is not None}
+        if not ranked:
+            raise self._nothing_to_rank(metric)
+        return (max if mode == "max" else min)(ranked, key=lambda result: ranked[result])
+
+    def get_dataframe(self, filter_metric: str | None = None, filter_mode: str | None = None) -> Any:
+        """A row for each trial: its last result or, with the filter, its best. Needs pandas."""
+        import pandas
+
+        ranking = self._ranking(filter_metric, filter_mode) if filter_metric or filter_mode else None
+        rows = []
+        for result in self:
+            trial = result._trial
+            chosen = _best_row(trial.history, *ranking) if ranking else flatten(trial.last)
+            own = {"trial_id": trial.id, "state": trial.label, "logdir": trial.path}
+            rows.append({**chosen, **flatten(trial.config, "config/"), **own})
+        return pandas.DataFrame(rows)
+
+    def to_csv(self, path: str | os.PathLike[str]) -> None:
+        """As `fleet trials --csv`."""
+        with open(path, "w", newline="", encoding="utf-8", errors="backslashreplace") as file:
+            trial_table.write_csv(self._table.trials.values(), file)
+
+    def to_json(self, path: str | os.PathLike[str]) -> None:
+        """As `fleet trials --json`."""
+        Path(path).write_text(text.strict_json([trial.view() for trial in self._table.trials.values()]) + "\n")
+
+    def __repr__(self) -> str:
+        return f"ResultGrid({self._table.headline()})"
+
+    def _ranking(self, metric: str | None, mode: str | None) -> tuple[str, str]:
+        check_mode(mode)
+        metric, mode = metric or self._table.metric, mode or self._table.mode
+        if mode is None or (metric is None and DEFAULT_METRIC not in self._names()):
+            raise SpecError(
+                f"say which metric to go by and its mode, here or in TuneConfig; trials reported {self._names()}"
+            )
+        return metric or DEFAULT_METRIC, mode
+
+    def _names(self) -> list[str]:
+        return sorted({name for result in self for values in result.metrics_history for name in flatten(values)})
+
+    def _nothing_to_rank(self, metric: str) -> NoBestError:
+        names = self._names()
+        why = "none has a number for it" if metric in names else f"they reported {', '.join(names) or 'nothing'}"
+        failed = f". {self.num_errors} failed, the first with: {self.errors[0]}" if self.errors else ""
+        return NoBestError(f"none of {len(self)} trials can be ranked by {metric!r}: {why}{failed}")
+
+
+def _best_row(history: list[Document], metric: str, mode: str) -> Document:
+    rows = [(rankable(row.get(metric)), row) for row in map(flatten, history)]
+    ranked = [(value, row) for value, row in rows if value is not None]
+    return (max if mode == "max" else min)(ranked, key=lambda pair: pair[0])[1] if ranked else {}

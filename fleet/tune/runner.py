@@ -1,0 +1,120 @@
+"""What runs in a trial's process: the user's function with the trial's config, or the loop around their class."""
+
+import inspect
+import json
+import numbers
+import tempfile
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from fleet import train
+from fleet.train import session, staging
+from fleet.train.progress import Halt, Progress
+from fleet.tune.params import Objects
+from fleet.tune.trainable import Trainable, defines
+
+DEFAULT_METRIC = "_metric"
+"""The name of a bare number that a function returns."""
+
+
+@dataclass
+class FunctionRunner:
+    objects: Objects
+    function: Callable[..., Any]
+
+    def __call__(self) -> None:
+        current, progress = _session()
+        value = current.call(self.function, _config(self.objects, progress))
+        if inspect.isgenerator(value):
+            for each in value:
+                train.report(_as_metrics(each))
+        elif value is not None:
+            progress.leaving = True
+            train.report({**_as_metrics(value), "done": True})
+
+
+@dataclass
+class LoopRunner:
+    """On each rank of a trainer."""
+
+    objects: Objects
+    function: Callable[..., Any]
+    defaults: Mapping[str, Any] | None
+
+    def __call__(self) -> Any:
+        current, progress = _session()
+        chosen = _config(self.objects, progress).get("train_loop_config", {})
+        return current.call(self.function, _merged(self.defaults or {}, chosen))
+
+
+@dataclass
+class ClassRunner:
+    objects: Objects
+    kind: type[Trainable]
+    frequency: int
+    at_end: bool
+
+    def __call__(self) -> None:
+        _, progress = _session()
+        instance = self.kind(_config(self.objects, progress))
+        try:
+            if checkpoint := train.get_checkpoint():
+                instance.restore(checkpoint)
+            self._loop(instance, progress)
+        finally:
+            instance.cleanup()
+
+    def _loop(self, instance: Trainable, progress: Progress) -> None:
+        saved = True
+        try:
+            while not (progress.leaving or train.should_checkpoint_and_stop()):
+                result = instance.train()
+                progress.leaving = bool(result.get("done"))
+                due = self.frequency and instance.iteration % self.frequency == 0
+                saved = bool(due or result.get("should_checkpoint") or (progress.leaving and self.at_end))
+                with tempfile.TemporaryDirectory() as folder:
+                    train.report({**result, "done": progress.leaving}, instance.save(folder) if saved else None)
+                if progress.save_wanted and not saved:
+                    saved = self._save_last(instance, progress)
+            wanted = not progress.leaving
+        except Halt as halt:
+            wanted = self.at_end or not halt.final
+        if wanted and not saved:
+            self._save_last(instance, progress)
+
+    def _save_last(self, instance: Trainable, progress: Progress) -> bool:
+        """Add a checkpoint to the result that has just been reported."""
+        if defines(self.kind, "save_checkpoint"):
+            with tempfile.TemporaryDirectory() as folder:
+                draft = staging.copy_of(Path(instance.save(folder).path), may_be_empty=False)
+                _session()[0].emit(progress.last, draft, report=False, name=f"checkpoint_{progress.iteration:06d}")
+        return True
+
+
+def _session() -> tuple[session.Session, Progress]:
+    current = session.current()
+    assert current
+    assert current.progress
+    return current, current.progress
+
+
+def _config(objects: Objects, progress: Progress) -> dict[str, Any]:
+    return objects.decode(json.loads(progress.trial["params"]), progress.trial["pickled"])
+
+
+def _as_metrics(value: Any) -> Mapping[str, Any]:
+    if isinstance(value, Mapping):
+        return value
+    if isinstance(value, numbers.Number) or getattr(value, "shape", None) == ():
+        return {DEFAULT_METRIC: value}
+    raise TypeError(f"a trial's function may return or yield a dict of metrics or a number, not {type(value).__name__}")
+
+
+def _merged(defaults: Mapping[str, Any], chosen: Mapping[str, Any]) -> dict[str, Any]:
+    merged = dict(defaults)
+    for key, value in chosen.items():
+        both = isinstance(value, dict) and isinstance(merged.get(key), dict)
+        merged[key] = _merged(merged[key], value) if both else value
+    return merged

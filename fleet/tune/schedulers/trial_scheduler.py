@@ -1,0 +1,116 @@
+"""The interface of everything that decides which trials go on."""
+
+import math
+from collections.abc import Mapping
+from typing import Any, Final
+
+from fleet.model.errors import SpecError
+from fleet.tune import ranking
+from fleet.tune.experiment import Trial
+from fleet.tune.roster import Roster
+
+Gate = Mapping[str, float] | None
+"""A trial's report waits for a decision once any of these metrics has reached its value. With None, every one does."""
+
+
+class TrialScheduler:
+    """Hears each result, and says whether its trial goes on. A subclass needs only `on_trial_result`.
+
+    A sweep pickles its scheduler, and after a crash repeats the calls made since.
+    """
+
+    CONTINUE: Final = "CONTINUE"
+    PAUSE: Final = "PAUSE"
+    STOP: Final = "STOP"
+    NOOP: Final = "NOOP"
+    """The same as CONTINUE."""
+
+    pauses = False
+    """It pauses trials in order to choose among them, so the sweep should not queue new ones ahead of time."""
+    requires_metric = True
+    """A first result without its metric ends the sweep."""
+
+    # Defaults are on the class, since subclasses often do not call __init__.
+    _metric: str | None = None
+    _mode: str | None = None
+
+    @property
+    def metric(self) -> str | None:
+        return self._metric
+
+    @property
+    def mode(self) -> str | None:
+        return self._mode
+
+    def set_search_properties(self, metric: str | None, mode: str | None, **spec: Any) -> bool:
+        self._metric, self._mode = self._metric or metric, self._mode or mode
+        return True
+
+    def next_decision(self, trial: Trial) -> Gate:
+        """Which of the trial's next reports wait for `on_trial_result`. The others are heard while it runs on."""
+        return None
+
+    def on_trial_add(self, tune_controller: Roster, trial: Trial) -> None:
+        pass
+
+    def on_trial_result(self, tune_controller: Roster, trial: Trial, result: dict[str, Any]) -> str:
+        """CONTINUE, PAUSE or STOP."""
+        return self.CONTINUE
+
+    def on_trial_complete(self, tune_controller: Roster, trial: Trial, result: dict[str, Any]) -> None:
+        """It has ended by itself or been stopped, with this result."""
+
+    def on_trial_error(self, tune_controller: Roster, trial: Trial) -> None:
+        pass
+
+    def on_trial_remove(self, tune_controller: Roster, trial: Trial) -> None:
+        """It has been cancelled, or has ended without a result."""
+
+    def choose_trial_to_run(self, tune_controller: Roster) -> Trial | None:
+        """Asked whenever there is room: a paused trial to resume, or None to start a new one."""
+        return None if tune_controller.searching else tune_controller.longest_paused()
+
+
+class FIFOScheduler(TrialScheduler):
+    """Runs every trial to its end."""
+
+    def next_decision(self, trial: Trial) -> Gate:
+        return {}
+
+
+class RankingScheduler(TrialScheduler):
+    """Compares trials by one metric, at equal values of `time_attr`."""
+
+    def __init__(self, time_attr: str, metric: str | None, mode: str | None) -> None:
+        ranking.check_mode(mode)
+        self._time_attr, self._metric, self._mode = time_attr, metric, mode
+
+    def set_search_properties(self, metric: str | None, mode: str | None, **spec: Any) -> bool:
+        super().set_search_properties(metric, mode)
+        if not (self._metric and self._mode):
+            raise SpecError(f"{type(self).__name__} needs a metric and a mode; give them to it or to TuneConfig")
+        return True
+
+    def _read(self, result: Mapping[str, Any]) -> tuple[float, float] | None:
+        """Its time and its score, if it has them. Higher is better, and what cannot be ranked is worst."""
+        time = ranking.rankable(result.get(self._time_attr))
+        if time is None or self._metric not in result:
+            return None
+        score = ranking.score(result, self._metric, self._mode)
+        return time, -math.inf if score is None else score
+
+
+def check_positive(name: str, value: object, above: float = 0) -> None:
+    number = ranking.rankable(value)
+    if number is None or number <= above:
+        raise SpecError(f"{name} must be a number above {above:g}, not {value!r}")
+
+
+def gate_of(scheduler: TrialScheduler, trial: Trial) -> Gate:
+    """A subclass that has its own way of deciding, but says nothing of when, decides on every result."""
+    for kind in type(scheduler).__mro__:
+        if "next_decision" in vars(kind):
+            break
+        if "on_trial_result" in vars(kind):
+            return None
+    return scheduler.next_decision(trial)

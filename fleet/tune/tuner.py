@@ -1,0 +1,221 @@
+"""Starting, following and restoring sweeps."""
+
+import dataclasses
+import os
+import pickle
+from collections.abc import Mapping
+from typing import Any, Self
+
+from fleet.client import connection, console
+from fleet.client.job import Job, get_job
+from fleet.client.result import describe
+from fleet.model import layout
+from fleet.model.errors import FleetError, JobNotFoundError, SpecError, TuneError
+from fleet.store import keys
+from fleet.store.documents import Document
+from fleet.store.history import FINISHED, History, is_sweep
+from fleet.store.storage import open_storage
+from fleet.system.settings import absolute
+from fleet.train.config import RunConfig, refuse
+from fleet.tune.binding import as_bound
+from fleet.tune.config import TuneConfig
+from fleet.tune.definition import Definition, define, revise
+from fleet.tune.reporter import CLIReporter
+from fleet.tune.result_grid import ResultGrid
+
+
+class SweepJob(Job):
+    def result(self, timeout: float | None = None, *, raise_on_error: bool = True) -> ResultGrid:  # type: ignore[override]
+        """Wait for the sweep to end. Raises `TuneError` unless it succeeded or `raise_on_error` is off."""
+        self._wait_until_stored(timeout)
+        record = self._record()
+        if raise_on_error and record["state"] != "succeeded":
+            raise _error_of(record)
+        return _results(record)
+
+
+class Tuner:
+    """Runs `trainable` once for each config that the searcher draws from `param_space`. Each trial is a job."""
+
+    def __init__(
+        self,
+        trainable: Any = None,
+        *,
+        param_space: Mapping[str, Any] | None = None,
+        tune_config: TuneConfig | None = None,
+        run_config: RunConfig | None = None,
+    ) -> None:
+        for name, value, kind in (("tune_config", tune_config, TuneConfig), ("run_config", run_config, RunConfig)):
+            if not isinstance(value, kind | None):
+                raise TypeError(f"{name} must be a {kind.__name__}, not {type(value).__name__}")
+        self._bound = None if trainable is None else as_bound(trainable)
+        self._space, self._tuning = param_space, tune_config
+        self._run: RunConfig = run_config or getattr(trainable, "run_config", None) or RunConfig()
+        self._reporter = self._run.progress_reporter or CLIReporter()
+        if not isinstance(self._reporter, CLIReporter):
+            raise TypeError(f"progress_reporter must be a CLIReporter, not {self._reporter!r}")
+        self._start_from: str | None = None
+        self._root: str | None = None
+        """Of the sweep that this Tuner has submitted, or restores."""
+        self._restoring: dict[str, Any] | None = None
+
+    @classmethod
+    def restore(
+        cls,
+        path: str | os.PathLike[str],
+        trainable: Any = None,
+        resume_unfinished: bool = True,
+        resume_errored: bool = False,
+        restart_errored: bool = False,
+        param_space: Mapping[str, Any] | None = None,
+        storage_filesystem: None = None,
+        *,
+        tune_config: TuneConfig | None = None,
+    ) -> Self:
+        """The sweep at this path, or with this id. `fit()` follows it if it is still going, and else takes it up again.
+
+        Failed trials go on from their checkpoints with `resume_errored`, or start over with `restart_errored`.
+        `param_space` may correct constants. With `tune_config`, a new searcher and scheduler hear all results so far.
+        """
+        if storage_filesystem is not None:
+            raise refuse("storage_filesystem", "give a folder or an s3:// address, and set the AWS_* variables")
+        if resume_errored and restart_errored:
+            raise SpecError("choose one of resume_errored and restart_errored")
+        tuner = cls(trainable, param_space=param_space, tune_config=tune_config)
+        tuner._root = _locate(path)
+        errored = "resume" if resume_errored else "restart" if restart_errored else None
+        tuner._restoring = {"resume_unfinished": resume_unfinished, "errored": errored}
+        return tuner
+
+    @classmethod
+    def can_restore(cls, path: str | os.PathLike[str], storage_filesystem: None = None) -> bool:
+        if storage_filesystem is not None:
+            raise refuse("storage_filesystem", "give a folder or an s3:// address, and set the AWS_* variables")
+        return open_storage(absolute(path)).exists(layout.SWEEP_INDEX)
+
+    def submit(self) -> SweepJob:
+        """Queue the sweep and return at once. It goes on if this process ends."""
+        from fleet.client import submission
+        from fleet.store import journal
+        from fleet.tune import packaging
+
+        before = _latest(self._root) if self._root and self._restoring else None
+        if before and (live := self._still_going(before)):
+            return live
+        if self._bound is None:
+            raise SpecError("a sweep needs a trainable: pass the function, class, trainer or Script that trials run")
+        earlier = [*before["spec"]["sweep"]["earlier"], before["id"]] if before else []
+        shape = packaging.shape_of(self._bound)
+        space = packaging.space_for(self._bound, self._space)
+        if before:
+            changed_space = None if self._space is None else space
+            definition = revise(_definition(before), changed_space, self._tuning, shape, len(earlier))
+            definition = dataclasses.replace(definition, **self._restoring or {})
+            self._run = definition.run_config
+        else:
+            definition = define(space, self._tuning or TuneConfig(), self._run, shape)
+        start_from = before["spec"]["start_from"] if before else self._start_from
+        parcel = packaging.pack(self._bound, definition, earlier, start_from)
+        job = submission.submit(
+            parcel, f"sweep-{os.urandom(5).hex()}", (before["home"], before["root"]) if before else None
+        )
+        record = job._record()
+        open_storage(record["home"]).put(layout.sweep_definition(job.id), parcel.blobs["sweep"])
+        replaces = not before and Tuner.can_restore(record["root"])
+        journal.write_index(record["root"], [*earlier, job.id])
+        if replaces and self._run.verbose:
+            console.say(f"{record['root']} held an earlier sweep; this is a new one, and Tuner.restore continues one")
+        self._root = record["root"]
+        return SweepJob(job.id, job._connection)
+
+    def fit(self) -> ResultGrid:
+        """Run to the end, showing progress. Raises `TuneError` if the sweep fails; a failed trial is only a result.
+
+        Ctrl-C cancels the sweep, which can then be restored.
+        """
+        from fleet.client import sweep_console
+
+        job = self.submit()
+        with console.cancelling(job):
+            if self._run.verbose:
+                console.say(f"results of {job.id} are in {self._root}")
+                sweep_console.attend(job, self._reporter._columns(), self._reporter.max_report_frequency)
+            results = job.result(raise_on_error=False)
+        record = job._record()
+        failures = self._run.failure_config
+        quietly = failures and failures.fail_fast is True and (record["error"] or {}).get("type") == "FailFastError"
+        if record["state"] != "succeeded" and not quietly:
+            raise _error_of(record) from next(iter(results.errors), None)
+        if results.errors and self._run.verbose:
+            console.say(f"{results.num_errors} of {len(results)} trials failed. The first: {results.errors[0]}")
+        return results
+
+    def get_results(self) -> ResultGrid:
+        """The trials so far. The sweep need not have ended, nor its fleet be running."""
+        if self._root is None:
+            raise TuneError("there are no results yet; call fit() or submit(), or make the Tuner with Tuner.restore")
+        return _results(_latest(self._root))
+
+    def _still_going(self, record: Document) -> SweepJob | None:
+        current = connection.current()
+        with current.using() as redis:
+            if not (
+                redis.exists(keys.record(record["id"]))
+                and Job(record["id"], current)._record()["state"] not in FINISHED
+            ):
+                return None
+        if self._restoring != {"resume_unfinished": True, "errored": None} or self._tuning:
+            raise TuneError(f"{record['id']} has not ended, so it cannot be changed; wait for it, or cancel it first")
+        console.say(f"{record['id']} is still going, so it is followed as it is")
+        return SweepJob(record["id"], current)
+
+
+def _locate(path: str | os.PathLike[str]) -> str:
+    from fleet.store import journal
+
+    given = os.fspath(path)
+    if "/" not in given and not Tuner.can_restore(given):
+        try:
+            record = get_job(given)._record()
+        except JobNotFoundError:
+            pass
+        else:
+            if not is_sweep(record):
+                raise JobNotFoundError(f"job {given} is not a sweep")
+            return str(record["root"])
+    journal.read_index(absolute(given))
+    return absolute(given)
+
+
+def _latest(root: str) -> Document:
+    """The record of the last job that ran the sweep: its fleet's, or else the copy beside its results."""
+    from fleet.store import journal
+
+    home, runs = journal.read_index(root)
+    with connection.current().using(start=False) as redis:
+        return {**History(redis, lambda: open_storage(home)).record(runs[-1]), "home": home, "root": root}
+
+
+def _results(record: Document) -> ResultGrid:
+    with connection.current().using(start=False) as redis:
+        return ResultGrid(record, redis, lambda: _definition(record).space)
+
+
+def _definition(record: Document) -> Definition:
+    data = open_storage(record["home"]).get(layout.sweep_definition(record["id"]))
+    try:
+        definition: Definition = pickle.loads(data)[0]
+    except Exception as error:
+        raise FleetError(
+            f"the sweep's space, searcher and callbacks cannot be loaded here ({type(error).__name__}: {error}). "
+            f"They were pickled by Python {record['spec']['sweep']['python']}, and need the modules they came from"
+        ) from error
+    return definition
+
+
+def _error_of(record: Document) -> TuneError:
+    cause = (
+        record["error"] and describe({**record["error"], "node": None}).replace("the job failed", "failed", 1).strip()
+    )
+    advice = f"Results so far are kept, and Tuner.restore({record['root']!r}, trainable) takes it up again."
+    return TuneError(f"{record['id']} {cause or 'was cancelled'}\n{advice}")

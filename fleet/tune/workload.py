@@ -1,0 +1,88 @@
+"""What a trial's job looks like: the gang that its config calls for, and the rest of its spec."""
+
+import json
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from fleet.model.errors import SpecError
+from fleet.train.config import ScalingConfig
+from fleet.tune import script
+from fleet.tune.experiment import Trial
+from fleet.tune.resources import as_factory
+from fleet.tune.schedulers.trial_scheduler import Gate
+
+if TYPE_CHECKING:
+    from fleet.model.spec import Gang, JobSpec
+
+
+@dataclass(frozen=True)
+class Shape:
+    """The fields of a trial's spec that may depend on its config."""
+
+    fixed: dict[str, Any] = field(default_factory=dict)
+    resources: Callable[[dict[str, Any]], object] | None = None
+    scaling: ScalingConfig | None = None
+    """A trainer's own, which `config["scaling_config"]` may change."""
+
+    def gang(self, config: dict[str, Any]) -> "Gang":
+        from fleet.model.spec import Gang, parse_spec
+
+        fields = self.fixed
+        if self.resources and (asked := self.resources(config)) is not None:
+            fields = bundle_fields(asked)
+        elif self.scaling:
+            fields = _scaled(self.scaling, config.get("scaling_config", {}))._fields()
+        spec = parse_spec({"command": ["-"], **fields})
+        return Gang.model_construct(**{name: getattr(spec, name) for name in Gang.model_fields})
+
+
+class Pattern:
+    """Makes trials' specs from their sweep's."""
+
+    def __init__(self, sweep_id: str, sweep: "JobSpec", shape: Shape) -> None:
+        self._sweep_id, self._sweep, self._shape = sweep_id, sweep, shape
+
+    def spec(self, trial: Trial, encoded: Mapping[str, Any], gate: Gate, borrowed: str | None) -> "JobSpec":
+        from fleet.model import spec
+
+        sweep = self._sweep
+        part = spec.Trial(
+            sweep=self._sweep_id,
+            id=trial.trial_id,
+            name=trial.trial_name.replace("\0", ""),
+            params=json.dumps(encoded["params"]),
+            pickled=encoded.get("pickled"),
+            gate=None if gate is None else dict(gate),
+            borrowed=borrowed is not None,
+        )
+        changes = {
+            **dict(self._shape.gang(trial.config)),
+            "name": sweep.name or self._sweep_id,
+            "command": sweep.command and script.fill(sweep.command, encoded["params"]),
+            "start_from": borrowed or sweep.start_from,
+        }
+        return sweep.model_copy(update={**changes, "sweep": None, "trial": part})
+
+
+def bundle_fields(resources: object) -> dict[str, Any]:
+    if isinstance(resources, ScalingConfig):
+        raise SpecError("a ScalingConfig is for trainers; give a function or a class a dict such as {'cpu': 2}")
+    factory = as_factory(resources)
+    head, *helpers = [{}, *factory.bundles] if factory.head_bundle_is_empty else factory.bundles
+    return {
+        "cpus_per_worker": head.pop("CPU", 0),
+        "gpus_per_worker": head.pop("GPU", 0),
+        "memory_per_worker": int(head.pop("memory", 0)),
+        "resources_per_worker": head,
+        "helpers": helpers,
+        "placement": factory.strategy,
+    }
+
+
+def _scaled(base: ScalingConfig, changes: object) -> ScalingConfig:
+    if isinstance(changes, ScalingConfig):
+        return changes
+    if not isinstance(changes, Mapping) or changes.keys() - vars(base).keys():
+        raise SpecError(f"scaling_config should be a ScalingConfig, or a dict of its arguments (got {changes!r})")
+    return ScalingConfig(**{**vars(base), **changes})

@@ -1,0 +1,61 @@
+"""The process that runs a sweep's policy."""
+
+import contextlib
+import json
+import os
+import pickle
+import signal
+import sys
+from typing import NoReturn
+
+from fleet.client import connection
+from fleet.model import codec
+from fleet.model.state import Job
+from fleet.store import keys
+from fleet.train import link
+from fleet.tune.driver import Driver
+
+
+class _Terminated(BaseException):
+    pass
+
+
+def main() -> None:
+    request = json.loads(sys.argv[1])
+    del sys.modules["workers"]
+    sys.path[:0] = request["path"]
+    worker = link.connect()
+    del os.environ[link.SOCKET_VARIABLE]  # Searchers and callbacks are not inside a training session.
+    try:
+        with open(request["target"], "rb") as file:
+            (definition,) = pickle.load(file)
+        _drive(Driver(connection.current().redis(), _job(), request["token"], definition))
+    except BaseException as error:  # Even sys.exit(0) in a callback, which would pass for the sweep's end.
+        worker.fail(error, "setup")
+        sys.exit(1)
+
+
+def _drive(driver: Driver) -> None:
+    signal.signal(signal.SIGTERM, _terminate)
+    try:
+        driver.run()
+    except _Terminated:
+        with contextlib.suppress(Exception):
+            if _job().outcome:  # Otherwise it is the node that is leaving, and another driver goes on.
+                driver.say_goodbye()
+        signal.raise_signal(signal.SIGTERM)
+    except Exception:
+        with contextlib.suppress(Exception):
+            driver.say_goodbye()
+        raise
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    driver.say_goodbye()
+
+
+def _terminate(*_: object) -> NoReturn:
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    raise _Terminated
+
+
+def _job() -> Job:
+    return codec.decode(Job, connection.current().redis().get(keys.record(os.environ["FLEET_JOB_ID"])))
