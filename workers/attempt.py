@@ -1,7 +1,6 @@
 """This node's share of one attempt: prepare once, run each rank that is claimed, stop when told."""
 
 import asyncio
-import shutil
 import time
 import traceback
 from dataclasses import dataclass, replace
@@ -100,7 +99,7 @@ class AttemptRun:
         await self.settled()
         await asyncio.wait([self._prepared])
         self._rendezvous.close()
-        await self._scope.node.in_thread(lambda: shutil.rmtree(self._scope.folder, ignore_errors=True))
+        await self._scope.node.in_thread(self._workspace.remove)
 
     async def _prepare_or_blame(self) -> Prepared | Failure:
         try:
@@ -116,9 +115,9 @@ class AttemptRun:
         await scope.store(workspace.prepare)
         variables = {**environment.for_job(scope), "FLEET_CHECKPOINT_DIR": str(workspace.checkpoint_folder)}
         if scope.spec.trial:
-            variables["TUNE_ORIG_WORKING_DIR"] = scope.spec.working_dir or str(workspace.folder)
+            variables["TUNE_ORIG_WORKING_DIR"] = scope.spec.working_dir or str(workspace.source)
         variables |= {name: program.expand(value, variables) for name, value in scope.spec.env.items()}
-        resolved = program.resolve(scope, workspace.folder, variables, workspace.function)
+        resolved = program.resolve(scope, workspace.source, variables, workspace.function)
         if scope.is_driver:
             return Prepared(resolved, {**variables, **environment.for_driver(scope)}, None, None)
         warm = None
@@ -143,7 +142,7 @@ class AttemptRun:
             variables = environment.for_rank(scope, rank, prepared.meeting, variables)
         request: dict[str, object] = {"folder": str(workspace.folder), "environment": variables}
         helper = rank not in scope.trainers
-        chosen = program.for_helper(scope, prepared.program, workspace.folder) if helper else prepared.program
+        chosen = program.for_helper(scope, prepared.program, workspace.source) if helper else prepared.program
         if prepared.warm:
             request |= {"python": chosen.python, "threads": environment.threads(variables)}
         else:

@@ -32,6 +32,7 @@ def main() -> None:
         gc.disable()
         for name in _PRELOAD:
             importlib.import_module(name)
+        sys.modules["workers.rank"].prepare_forks()
         # Frozen objects are never visited by a rank's collector, so their pages stay shared.
         gc.freeze()
         gc.enable()
@@ -89,8 +90,10 @@ def _become(request: dict[str, Any], descriptors: list[int]) -> dict[str, Any]:
     for target, descriptor in enumerate(descriptors, start=1):
         os.dup2(descriptor, target)
         os.close(descriptor)
-    os.environ.clear()
-    os.environ.update(request["environment"])
+    wanted = request["environment"]
+    for name in os.environ.keys() - wanted.keys():
+        del os.environ[name]
+    os.environ.update({name: value for name, value in wanted.items() if os.environ.get(name) != value})
     os.chdir(request["folder"])
     return request
 

@@ -19,6 +19,7 @@ from workers import hardware
 from workers.cache import Cache
 from workers.launcher import Launcher
 from workers.staging import Budget
+from workers.trees import Trees
 from workers.uplink import Uplink
 
 log = structlog.get_logger()
@@ -57,9 +58,10 @@ class Node:
         self.interface, self.loopback = hardware.interface_of(address), hardware.interface_of("127.0.0.1")
         self.redis = self.redis_address.connect_async()
         self.uplink = Uplink(self.redis, self.info.incarnation, folder, settings.spool_bytes)
-        for leftovers in ("attempts", "cache"):
+        for leftovers in ("attempts", "cache", "code"):
             shutil.rmtree(folder / leftovers, ignore_errors=True)
         self.cache = Cache(folder / "cache", settings.cache_bytes)
+        self.trees = Trees(folder / "code")
         self.staging = Budget(settings.staging_bytes)
         self.checked_storage: set[str] = set()
         self.start_folder = os.getcwd()

@@ -4,11 +4,13 @@ import atexit
 import builtins
 import contextlib
 import ctypes
+import functools
 import gc
 import importlib
 import importlib.machinery
 import io
 import json
+import logging
 import multiprocessing.process
 import os
 import pickle
@@ -20,6 +22,7 @@ import tempfile
 import threading
 import time
 import types
+import weakref
 import zipfile
 from datetime import timedelta
 from typing import Any, NoReturn
@@ -27,6 +30,8 @@ from typing import Any, NoReturn
 from fleet.train import failures, link, session
 
 _GROUPS: list[object] = []
+_IO_BASE: Any = io.IOBase.__base__
+"""The same classes derive from this, and asking about it does not set off a search through every abstract class."""
 
 
 def main() -> None:
@@ -36,6 +41,19 @@ def main() -> None:
     if request["kind"] in ("function", "helper"):
         _exit(code)
     sys.exit(code)
+
+
+def prepare_forks() -> None:
+    """In the warm server. A fork pays for each page that it touches, so it should walk through little."""
+    _our_modules()
+    sys.path_importer_cache.clear()  # Each fork looks at the folders afresh.
+    # At exit, these would unregister each of torch's operators, which takes longer than all else in a short rank.
+    for finalizer in list(weakref.finalize._registry):  # type: ignore[attr-defined]
+        finalizer.detach()
+    dynamo = sys.modules["torch._dynamo.utils"]
+    if dump := getattr(dynamo, "dump_compile_times", None):  # It lays out its table even if nobody will see it.
+        atexit.unregister(dump)
+        atexit.register(lambda: dynamo.log.isEnabledFor(logging.INFO) and dump())
 
 
 def run_forked(request: dict[str, Any]) -> NoReturn:
@@ -48,7 +66,7 @@ def run_forked(request: dict[str, Any]) -> NoReturn:
 
 def _run(request: dict[str, Any]) -> int:
     os.environ[link.OWNER_VARIABLE] = str(os.getpid())
-    for name in [name for name in sys.modules if name.partition(".")[0] == "workers"]:
+    for name in _our_modules():
         del sys.modules[name]  # A user's own workers.py must win.
     sys.path[:0] = request["path"]
     sys.argv = request["argv"]
@@ -72,6 +90,11 @@ def _run(request: dict[str, Any]) -> int:
         _report(worker, error, "process")
         return 1
     return 0
+
+
+@functools.cache
+def _our_modules() -> list[str]:
+    return [name for name in sys.modules if name.partition(".")[0] == "workers"]
 
 
 def _run_program(request: dict[str, Any], namespace: dict[str, Any]) -> None:
@@ -145,7 +168,6 @@ def _look_new(threads: int) -> None:
     tempfile.tempdir = None
     time.tzset()
     multiprocessing.process.ORIGINAL_DIR = os.getcwd()  # type: ignore[attr-defined]
-    importlib.invalidate_caches()
     _keep_groups()
 
 
@@ -186,7 +208,7 @@ def _exit(code: int) -> NoReturn:
 def _for_open_files(action: str) -> None:
     """Outermost first: a text layer, then an archive or a compressor, then the file's own buffer."""
     everything = gc.get_objects()
-    kinds = {kind for kind in set(map(type, everything)) if issubclass(kind, io.IOBase | zipfile.ZipFile)}
+    kinds = {kind for kind in set(map(type, everything)) if issubclass(kind, (_IO_BASE, zipfile.ZipFile))}
     found = [item for item in everything if type(item) in kinds]
     found.sort(key=lambda file: (not isinstance(file, io.TextIOBase), type(file).__module__ == "_io"))
     for file in found:

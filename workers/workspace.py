@@ -1,6 +1,7 @@
 """An attempt's files on this node: its code, its function, its resume point and, at the end, its outputs."""
 
 import os
+import shutil
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +24,10 @@ class Workspace:
         spec, resume_from = scope.spec, scope.plan.attempt.resume_from
         self._private = bool(spec.code or spec.trial)
         self.folder = scope.folder / "work" if self._private else Path(spec.working_dir or scope.node.start_folder)
+        # A trial's function starts in an empty folder, so its code need not be copied, nor compiled, for each trial.
+        self._shared = spec.code if spec.trial and spec.function else None
+        self.source = scope.node.trees.path(self._shared) if self._shared else self.folder
+        self._acquired = False
         self.function = scope.folder / "function.pkl"
         self.checkpoint_folder = scope.folder / "checkpoint"
         self.origin = None if scope.is_driver else resume_from.path if resume_from else spec.start_from
@@ -37,12 +42,11 @@ class Workspace:
         if spec.storage_path and spec.storage_path not in scope.node.checked_storage:
             storage.check(open_storage(scope.plan.root))
             scope.node.checked_storage.add(spec.storage_path)
-        if spec.code:
-            archive = self._blob(spec.code, scope.folder / "code.zip")
-            try:
-                code.unpack(archive, self.folder)
-            except ValueError as error:
-                raise SetupError(f"the job's code cannot be unpacked: {error}") from None
+        if self._shared and not self._acquired:
+            scope.node.trees.acquire(self._shared, self._unpack)
+            self._acquired = True
+        elif spec.code and not self._shared:
+            self._unpack(self.folder)
         if self._private:
             self.folder.mkdir(exist_ok=True)
             if scope.number > 1 and not scope.is_driver:
@@ -80,6 +84,18 @@ class Workspace:
         if changed:
             key = f"{layout.output_details(scope.job_id)}/{prefix.rpartition('/')[2]}.json"
             home.put(key, folders.describe(self.folder, changed))
+
+    def remove(self) -> None:
+        shutil.rmtree(self._scope.folder, ignore_errors=True)
+        if self._shared and self._acquired:
+            self._scope.node.trees.release(self._shared)
+
+    def _unpack(self, target: Path) -> None:
+        assert self._scope.spec.code
+        try:
+            code.unpack(self._blob(self._scope.spec.code, self._scope.folder / "code.zip"), target)
+        except ValueError as error:
+            raise SetupError(f"the job's code cannot be unpacked: {error}") from None
 
     def _survey(self) -> dict[str, tuple[int, int]]:
         names = [name for name in files.walk(self.folder) if "__pycache__" not in name.split("/")]
