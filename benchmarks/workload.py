@@ -25,8 +25,8 @@ class Workload:
         self.folder = Path(tempfile.mkdtemp(prefix=f"{name}-", dir=parent))
         self._script = ROOT / "benchmarks/workloads" / f"{name}.py"
         self._config = config
-        self._journal = self.folder / "journal"
-        self._journal.touch()
+        self.journal = self.folder / "journal"
+        self.journal.touch()
         self._entries: list[dict[str, Any]] = []
         self._offset = 0
 
@@ -35,7 +35,7 @@ class Workload:
         return [str(self._script), json.dumps({**self._config, "folder": str(self.folder), "library": library})]
 
     def entries(self, kind: str, **fields: object) -> list[dict[str, Any]]:
-        with self._journal.open("rb") as journal:
+        with self.journal.open("rb") as journal:
             journal.seek(self._offset)
             lines, newline, _ = journal.read().rpartition(b"\n")
         self._offset += len(lines + newline)

@@ -50,7 +50,14 @@ class Ray(contextlib.ExitStack):
     ) -> None:
         """Fit a TorchTrainer that runs the workload. `storage` is an s3:// address; the default is a folder."""
         request = {"command": workload.command("ray"), "ranks": RANKS, "storage": storage, "variables": variables or {}}
-        print(json.dumps({**request, "dataset": dataset}), file=self._channel, flush=True)
+        self._ask({**request, "dataset": dataset})
+
+    def sweep(self, arguments: Mapping[str, object]) -> None:
+        """Call `benchmarks.trials.run` with these."""
+        self._ask({"sweep": arguments})
+
+    def _ask(self, request: Mapping[str, object]) -> None:
+        print(json.dumps(request), file=self._channel, flush=True)
         check(self._channel.readline(), f"Ray failed:\n{self._driver.output()[-4000:]}")
 
     def _stop(self) -> None:

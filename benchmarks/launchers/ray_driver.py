@@ -1,4 +1,4 @@
-"""Runs under Ray's interpreter: starts Ray, then fits one trainer for each request, and answers when it is done."""
+"""Runs under Ray's interpreter: starts Ray, then fits a trainer or a sweep for each request, and answers."""
 
 import json
 import os
@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
-from benchmarks import isolation
+from benchmarks import isolation, trials
 
 
 def run_script(config: dict[str, Any]) -> None:
@@ -32,12 +32,30 @@ def storage_options(url: str | None) -> dict[str, Any]:
     return {"storage_path": url.removeprefix("s3://"), "storage_filesystem": filesystem}
 
 
-def main() -> None:
-    isolation.require()
-    import ray
+def fit(request: dict[str, Any]) -> None:
     import ray.data
     from ray.train import RunConfig, ScalingConfig
     from ray.train.torch import TorchTrainer
+
+    with mock.patch.dict(os.environ, request["variables"]):
+        datasets = {}
+        if wanted := request["dataset"]:
+            rows = ray.data.read_parquet(wanted["path"])
+            datasets["train"] = rows.random_shuffle() if wanted["shuffle"] else rows
+        # Ray Data's readers need CPUs that the ranks have not reserved.
+        reserved = {"CPU": 0, "rank": 1} if datasets else {"CPU": 1}
+        TorchTrainer(
+            run_script,
+            train_loop_config={"command": request["command"]},
+            scaling_config=ScalingConfig(num_workers=request["ranks"], resources_per_worker=reserved),
+            datasets=datasets,
+            run_config=RunConfig(name=os.urandom(4).hex(), **storage_options(request["storage"])),
+        ).fit()
+
+
+def main() -> None:
+    isolation.require()
+    import ray
 
     ray.init(
         "local",
@@ -49,20 +67,10 @@ def main() -> None:
     try:
         with socket.create_connection(("127.0.0.1", int(sys.argv[1]))) as connection:
             for request in map(json.loads, connection.makefile()):
-                with mock.patch.dict(os.environ, request["variables"]):
-                    datasets = {}
-                    if wanted := request["dataset"]:
-                        rows = ray.data.read_parquet(wanted["path"])
-                        datasets["train"] = rows.random_shuffle() if wanted["shuffle"] else rows
-                    # Ray Data's readers need CPUs that the ranks have not reserved.
-                    reserved = {"CPU": 0, "rank": 1} if datasets else {"CPU": 1}
-                    TorchTrainer(
-                        run_script,
-                        train_loop_config={"command": request["command"]},
-                        scaling_config=ScalingConfig(num_workers=request["ranks"], resources_per_worker=reserved),
-                        datasets=datasets,
-                        run_config=RunConfig(name=os.urandom(4).hex(), **storage_options(request["storage"])),
-                    ).fit()
+                if "sweep" in request:
+                    trials.run("ray", **request["sweep"])
+                else:
+                    fit(request)
                 connection.sendall(b"done\n")
     finally:
         ray.shutdown()

@@ -1,9 +1,22 @@
-"""One module a measure. Each has a `measure(bench)` that gives its rows of the table."""
+"""Each measure is a function of a `Bench` that gives its rows of the table."""
 
-from benchmarks.measures import checkpoint, cold, goodput, idle, ingest, memory, recovery, report, start, step
+from benchmarks.measures import (
+    asha,
+    checkpoint,
+    cold,
+    goodput,
+    idle,
+    ingest,
+    memory,
+    recovery,
+    report,
+    start,
+    step,
+    sweep,
+)
 
 MEASURES = {
     module.__name__.rpartition(".")[2]: module.measure
-    for module in (start, cold, report, step, idle, recovery, checkpoint, goodput, memory, ingest)
-}
-WITH_RAY = frozenset({"start", "report", "checkpoint", "ingest"})
+    for module in (start, cold, report, step, idle, recovery, checkpoint, goodput, memory, ingest, asha)
+} | {"trials": sweep.overhead, "slots": sweep.slots, "growth": sweep.growth}
+WITH_RAY = frozenset({"start", "report", "checkpoint", "ingest", "trials"})
