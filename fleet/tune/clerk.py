@@ -45,6 +45,8 @@ class Clerk:
                 self._create(command)
             case "exhaust":
                 self._memory.exhausted, self._roster.searching = True, False
+            case "reopen":
+                self._memory.exhausted = False
             case "finish":
                 self._memory.finished = True
             case "abort":

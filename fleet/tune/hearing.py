@@ -46,6 +46,7 @@ class Hearing:
     def _begin(self, row: Document) -> None:
         memory = self._memory
         memory.restoring = bool(memory.trial_prefix)
+        memory.runs += row["number"] == 1
         memory.trial_prefix = memory.trial_prefix or row["run"]
         # A journal that does not start here has been recovered from storage, and may lack jobs that it had made.
         memory.job_prefix = row["run"] + (f"-r{int(row['time']) % 10**6}" if row["number"] > 1 else "")
@@ -121,6 +122,7 @@ class Hearing:
         del self._memory.jobs[row["job"]]
         self._memory.active.pop(row["job"], None)
         if row["abandoned"]:
+            self._memory.paused = True  # The sweep is ending. What is left is for a restore to decide.
             return
         failed = row["state"] == "failed"
         trial._parking = False

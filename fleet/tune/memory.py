@@ -23,6 +23,8 @@ class Memory:
     trial_prefix: str = ""
     job_prefix: str = ""
     """New each time the sweep is restored, so that no job's id is used twice."""
+    runs: int = 0
+    """How many jobs have run the sweep, counting this one."""
     restoring: bool = False
     paused: bool = False
     exhausted: bool = False

@@ -5,7 +5,6 @@ commands, and only rows and commands change a trial. The commands go on the step
 advisers again, for the sake of their state, but follows the tape whatever they say this time.
 """
 
-import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -79,7 +78,7 @@ class Policy:
         memory = self.memory
         if self.over and not any(row["kind"] == "submitted" for row in rows):
             raise TuneError("the sweep has ended, so it has no more steps")
-        self._clerk, self._recorded, self._points = clerk, recorded, itertools.count()
+        self._clerk, self._recorded, self._point = clerk, recorded, 0
         self._tape: Tape = {}
         if memory.clock is not None and not memory.paused and all(row["kind"] != "submitted" for row in rows):
             memory.elapsed_s += max(0.0, now - memory.clock)
@@ -94,6 +93,8 @@ class Policy:
             self._end_early()
             self._fill()
             self._end()
+        while self._point <= max(map(int, recorded or ()), default=-1):  # New limits can end a replayed step sooner.
+            self._settle()
         clerk.call("on_step_end")
         memory.steps += 1
 
@@ -101,7 +102,8 @@ class Policy:
         """Carry out what has been asked for, and whatever that leads the advisers to ask for."""
         roster = self.memory.roster
         while True:
-            point, commands, roster._asked = str(next(self._points)), list(map(self._written, roster._asked)), []
+            point, commands, roster._asked = str(self._point), list(map(self._written, roster._asked)), []
+            self._point += 1
             if self._recorded is not None:
                 advised, commands = commands, self._recorded.get(point, [])
                 self.diverged |= _gist(advised) != _gist(commands)
@@ -109,7 +111,14 @@ class Policy:
                 return
             self._tape[point] = commands
             for command in commands:
+                if command["op"] == "create" and self._predates_advisers:
+                    self.memory.advisers.searcher.suggest(command["trial"])
                 self._clerk.apply(command)
+
+    @property
+    def _predates_advisers(self) -> bool:
+        """The step was taken with other advisers and limits, so only its tape says when the searcher was asked."""
+        return self._recorded is not None and self.memory.runs <= self.definition.renewed_after
 
     def _written(self, command: Command) -> Command:
         if "config" not in command:
@@ -126,6 +135,8 @@ class Policy:
         memory, roster, definition = self.memory, self.memory.roster, self.definition
         memory.restoring, memory.jobs, memory.active = False, {}, {}
         memory.backlog.clear()
+        if definition.renewed_after and memory.exhausted:
+            roster._ask("reopen")  # There may be more samples now, or more time.
         for trial in roster.get_live_trials():
             trial._held = False
             if trial._parking:
@@ -135,11 +146,12 @@ class Policy:
                 memory.backlog.append(trial)
         for trial in roster.trials:
             again = trial.status == Trial.ERROR and definition.errored is not None
+            goes_on = again or (definition.resume_unfinished and not trial.is_finished())
             if again:
                 roster._ask("retry", trial, afresh=definition.errored == "restart")
-            elif not (trial.is_finished() or definition.resume_unfinished):
+            elif not (goes_on or trial.is_finished()):
                 roster.stop_trial(trial)
-            if definition.corrections and (again or not trial.is_finished()):
+            if definition.corrections and goes_on:
                 roster._ask("amend", trial, config=spaces.replaced(trial.config, definition.corrections))
         self._settle()
 
@@ -167,7 +179,8 @@ class Policy:
                 continue
             if not (roster.searching and self._has_room()):
                 break
-            self._ask_searcher()
+            if not self._predates_advisers:
+                self._ask_searcher()
             roster.searching &= self._changes_anything() and not memory.exhausted
 
     def _has_room(self) -> bool:

@@ -23,6 +23,7 @@ class _Member:
     time: float = 0.0
     score: float | None = None
     arrived: bool = False
+    took_over_at: float = -math.inf
 
 
 class PopulationBasedTraining(RankingScheduler):
@@ -129,6 +130,10 @@ class PopulationBasedTraining(RankingScheduler):
             if any(self._members[donor.trial_id].time > self._first for donor in best):
                 roster.warn("the best trials have no checkpoint for others to take over; report one with each result")
             return False
+        # Where scores worsen with time, trials would otherwise send each other back to the same point for ever.
+        since = self._members[trial.trial_id].took_over_at
+        if not (donors := [donor for donor in donors if self._members[donor.trial_id].time > since]):
+            return False
         donor = self._rng.choice(donors)
         config = mutations.varied(donor.config, self._mutations, self._resample, self._factors, self._rng)
         if self._explore and (config := self._explore(config)) is None:
@@ -136,5 +141,5 @@ class PopulationBasedTraining(RankingScheduler):
         roster.exploit(trial, config, donor)
         # It stands where its donor does, so it is not replaced again before its new config has been tried.
         theirs = self._members[donor.trial_id]
-        self._members[trial.trial_id] = _Member(theirs.due, theirs.time, theirs.score)
+        self._members[trial.trial_id] = _Member(theirs.due, theirs.time, theirs.score, took_over_at=theirs.time)
         return True
