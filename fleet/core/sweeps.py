@@ -66,32 +66,34 @@ def steer(state: State, out: Decision, sweep: Job) -> bool:
 
 def adopt(state: State, job: Job) -> None:
     if job.wanted.trial:
+        if job.wanted.trial.borrowed:
+            job.spec = job.wanted.model_copy(update={"start_from": _still_kept(state, job.wanted.start_from)})
         _follow(job, _sweep_of(state, job))
         job.steering.told = repr(_standing(job))
 
 
 def halt(state: State, out: Decision, job: Job, event: Halted) -> None:
-    if job.outcome or job.steering.halt == "stop":
+    if job.outcome:
         return
-    job.steering.halt, state.replan = "stop" if event.final else "park", True
-    story.note(out, job, f"its sweep {'stops' if event.final else 'pauses'} it")
+    final = event.final or job.steering.halt == "stop"
+    if job.steering.halt != ("stop" if final else "park"):
+        job.steering.halt, state.replan = "stop" if final else "park", True
+        story.note(out, job, f"its sweep {'stops' if final else 'pauses'} it")
     attempt = job.attempt
     if attempt and event.report and attempt.number == event.attempt and attempt.order.stop in (None, "pause"):
-        order = replace(attempt.order, stop="pause", report=event.report, final=event.final)
+        order = replace(attempt.order, stop="pause", report=event.report, final=final)
         attempts.set_order(state, out, attempt, order)
 
 
 def unpark(out: Decision, job: Job) -> None:
     if job.steering.halt == "park":
         job.steering.halt, job.not_before = None, 0.0
+        job.steering.told = ""  # If this batch parks it again, its sweep must still hear so.
         story.note(out, job, "its sweep resumes it")
 
 
 def amend(state: State, out: Decision, job: Job, event: Amended) -> None:
-    path = event.spec.start_from if event.donor else job.wanted.start_from
-    donor = state.jobs.get(event.donor) if event.donor else None
-    if donor and path not in (donor.wanted.start_from, *(checkpoint.path for checkpoint in donor.checkpoints)):
-        path = donor.checkpoints[-1].path if donor.checkpoints else path  # Retention has got there first.
+    path = _still_kept(state, event.spec.start_from) if event.donor else job.wanted.start_from
     job.spec, state.replan = event.spec.model_copy(update={"start_from": path}), True
     if event.donor:
         job.steering.rebased = job.attempts[-1].number if job.attempts else 0
@@ -143,6 +145,14 @@ def _follow(job: Job, sweep: Job | None) -> bool:
         return True
     changed, job.steering.suspended = job.steering.suspended != sweep.paused, sweep.paused
     return changed
+
+
+def _still_kept(state: State, path: str | None) -> str | None:
+    """A borrowed checkpoint, or its owner's latest if retention has got there first."""
+    for owner in state.jobs.values():
+        if path and owner.checkpoints and path.startswith(f"{owner.root}/"):
+            return path if any(kept.path == path for kept in owner.checkpoints) else owner.checkpoints[-1].path
+    return path
 
 
 def _standing(job: Job) -> dict[str, Any]:

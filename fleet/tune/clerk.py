@@ -77,7 +77,9 @@ class Clerk:
         self._waiting, self._save = result, False
 
     def release(self, trial: Trial) -> None:
-        if self._waiting and self._pattern:
+        if self._waiting and (trial.is_finished() or trial._parking):
+            self._halt(trial, final=trial.is_finished())  # The earlier halt did not name this report.
+        elif self._waiting and self._pattern:
             verdict = {"gate": self._gate(trial), "save": self._save}
             self.effects.append(effects.Proceed(self._waiting["token"], self._waiting["index"], verdict))
         self._waiting = None

@@ -50,7 +50,7 @@ class Hearing:
         memory.trial_prefix = memory.trial_prefix or row["run"]
         # A journal that does not start here has been recovered from storage, and may lack jobs that it had made.
         memory.job_prefix = row["run"] + (f"-r{int(row['time']) % 10**6}" if row["number"] > 1 else "")
-        memory.finished, memory.aborted = False, None
+        memory.finished, memory.ending, memory.aborted = False, False, None
         memory.paused &= row["number"] > 1
 
     def _result(self, trial: Trial, row: Document) -> None:
@@ -122,7 +122,7 @@ class Hearing:
         del self._memory.jobs[row["job"]]
         self._memory.active.pop(row["job"], None)
         if row["abandoned"]:
-            self._memory.paused = True  # The sweep is ending. What is left is for a restore to decide.
+            self._memory.ending = True
             return
         failed = row["state"] == "failed"
         trial._parking = False

@@ -27,6 +27,8 @@ class Memory:
     """How many jobs have run the sweep, counting this one."""
     restoring: bool = False
     paused: bool = False
+    ending: bool = False
+    """Its job is ending, and takes the trials with it. What becomes of them is for a restore to decide."""
     exhausted: bool = False
     """No more trials will be made."""
     finished: bool = False

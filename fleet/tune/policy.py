@@ -62,7 +62,7 @@ class Policy:
     def patience_s(self) -> float:
         """How long the next step can wait if nothing happens."""
         memory = self.memory
-        if memory.paused or (memory.exhausted and not memory.roster.has_live_trials()):
+        if memory.paused or memory.ending or (memory.exhausted and not memory.roster.has_live_trials()):
             return math.inf
         polling = memory.advisers.stopper or not (memory.exhausted or memory.roster.searching)
         return min(_ASK_AGAIN_S if polling else math.inf, self.definition.tune_config._budget_s - memory.elapsed_s)
@@ -89,7 +89,7 @@ class Policy:
             hearing.hear(row)
         if memory.restoring:
             self._restore()
-        if not (memory.aborted or memory.paused):
+        if not (memory.aborted or memory.paused or memory.ending):
             self._end_early()
             self._fill()
             self._end()
