@@ -44,7 +44,7 @@ def _drive(driver: Driver) -> None:
             if _job().outcome:  # Otherwise it is the node that is leaving, and another driver goes on.
                 driver.say_goodbye()
         signal.raise_signal(signal.SIGTERM)
-    except Exception:
+    except BaseException:
         with contextlib.suppress(Exception):
             driver.say_goodbye()
         raise

@@ -1,6 +1,7 @@
 """The loop around a sweep's policy: read the journal, take a step, commit it; now and then, take a snapshot."""
 
 import contextlib
+import dataclasses
 import functools
 import os
 import time
@@ -12,9 +13,10 @@ import redis
 
 from fleet.model import layout
 from fleet.model.errors import StorageError, TuneError
-from fleet.model.events import Troubled
+from fleet.model.events import Amended, Troubled
+from fleet.model.spec import JobSpec
 from fleet.model.state import Job, Steering
-from fleet.store import inbox, journal
+from fleet.store import inbox, journal, manifests
 from fleet.store.documents import Document
 from fleet.store.storage import open_storage
 from fleet.tune import effects, snapshots
@@ -28,7 +30,8 @@ T = TypeVar("T")
 _SNAPSHOT_EVERY_S = 10.0
 _SNAPSHOT_SHARE = 0.02
 """Of the driver's time. Snapshots grow with the sweep, so they must get rarer for a trial's cost to stay the same."""
-_LONGEST_WAIT_S = 5.0
+_LONGEST_WAIT_S = 1.0
+"""A Redis that has lost its last writes numbers new entries below the cursor, so they do not end a wait."""
 
 
 class Driver:
@@ -91,6 +94,10 @@ class Driver:
         while rows := _persistently(self._journal.page):
             self._unheard += [row for row in rows if row["kind"] != "step"]
 
+    @property
+    def _was_restored(self) -> bool:
+        return self.policy.memory.job_prefix != self.policy.memory.trial_prefix
+
     def _unheard_restores(self) -> bool:
         return any(row["kind"] == "submitted" for row in self._unheard)
 
@@ -100,6 +107,8 @@ class Driver:
             match effect:
                 case effects.Launch():
                     outbox.submit(self._trial_job(effect))
+                case Amended():
+                    outbox.send(dataclasses.replace(effect, spec=self._startable(effect.spec)))
                 case effects.Proceed():
                     outbox.answer(effect.token, effect.report, effect.verdict)
                 case effects.Say(text, warning=False):
@@ -111,11 +120,20 @@ class Driver:
         return outbox
 
     def _trial_job(self, launch: effects.Launch) -> Job:
-        job = Job(launch.job_id, launch.spec, self._job.storage, self._job.home, launch.root, time.time())
+        spec = self._startable(launch.spec)
+        job = Job(launch.job_id, spec, self._job.storage, self._job.home, launch.root, time.time())
         job.steering = Steering(rebased=0 if launch.rebased else None)
         if not launch.root.endswith(layout.job(job.id)):
             job.checkpoints = inbox.committed(job)
         return job
+
+    def _startable(self, spec: JobSpec) -> JobSpec:
+        """Only a live job keeps a borrowed checkpoint from its owner's retention, and a restore ends every job."""
+        if not (spec.trial and spec.trial.borrowed and spec.start_from and self._was_restored):
+            return spec
+        owner = open_storage(spec.start_from.rsplit("/", 3)[0])
+        kept = [manifest["path"] for manifest in _persistently(lambda: manifests.read_all(owner))]
+        return spec if spec.start_from in kept or not kept else spec.model_copy(update={"start_from": kept[-1]})
 
     def _recall(self) -> snapshots.Snapshot | None:
         """Bring the policy up to the journal's last step, from the newest snapshot that is of any use."""

@@ -147,7 +147,7 @@ def _channel(connected: socket.socket) -> "connection.Connection[Any, Any]":
 def _answer(data: bytes) -> bytes:
     try:
         return pickling.with_source((True, pickle.loads(data)[0]()))
-    except Exception as error:
+    except (Exception, SystemExit) as error:  # A helper that left quietly would keep its head waiting.
         return pickle.dumps((False, failures.describe(error)))
 
 
