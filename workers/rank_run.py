@@ -47,7 +47,7 @@ class RankRun:
         self.interrupted = False
         self.terminated = False
         self._has_raised = False
-        self._halted = False
+        self._halted_at = 0
         self._signals: set[int] = set()
         self._announced_code: int | None = None
         self._timers: list[asyncio.TimerHandle] = []
@@ -65,6 +65,11 @@ class RankRun:
         """It finished, or exited when it was asked to."""
         blameless = self.failure is None or self.failure.kind == "node"
         return self.exit_code is not None and self.exit_code >= 0 and blameless and not self._has_raised
+
+    @property
+    def _overran(self) -> bool:
+        """Its trial is halted and it had nothing left to report, so it went on to a collective without rank 0."""
+        return self.rank > 0 and self._halted_at > 0 and not 0 < self.talk.reports < self._halted_at
 
     async def run(self, launch: Launch) -> None:
         """Start the process, and return when it has gone and all that it said has been heard."""
@@ -99,7 +104,9 @@ class RankRun:
         self.interrupted |= self.pulse.stopped
         ours = code is not None and (-code in self._signals or (code >= 0 and bool(self._signals)))
         self.exit_code = self._announced_code if ours and self._announced_code is not None else code
-        if self.exit_code != 0 and not (ours and self.interrupted) and not (self._halted and self.rank):
+        if self.exit_code == 0 and self.rank not in scope.trainers and not self.interrupted:
+            self.fail(Failure("process", "HelperExited", "a function that it ran for rank 0 ended its process"))
+        elif self.exit_code != 0 and not (ours and self.interrupted) and not self._overran:
             killed = hardware.oom_kills() > oom_kills
             self.fail(blame.from_exit(self.exit_code, self._outputs[1].tail, out_of_memory=killed))
 
@@ -132,7 +139,7 @@ class RankRun:
             self.kill_after(grace_s)
 
     def halt(self, report: int, *, final: bool) -> None:
-        self.interrupted = self._halted = True
+        self.interrupted, self._halted_at = True, report
         if not self.talk.answer_halt(final=final):
             self.talk.when_passed(report, lambda: self.stop(self._scope.node.settings.stop_grace_s))
 
@@ -179,8 +186,8 @@ class RankRun:
 
     def _raised(self, failure: Failure, shown: str) -> None:
         self._has_raised = True
-        if self._halted and self.rank:
-            return  # It has gone on to a collective that rank 0 will never join.
+        if self._overran:
+            return
         self._outputs[1].write(stream="traceback", lines=(shown or failure.traceback).splitlines())
         if not self._signals:
             failure.exit_code = 1

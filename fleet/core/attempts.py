@@ -73,6 +73,10 @@ def record_failure(attempt: Attempt, failure: Failure) -> None:
     attempt.failures = sorted([*attempt.failures, failure], key=_distance_from_root)[:_FAILURES_KEPT]
 
 
+def blames_peer(failure: Failure) -> bool:
+    return failure.kind == "process" and bool(_PEER_ERROR.search(f"{failure.type} {failure.message}"))
+
+
 def release(state: State, out: Decision, rank: Rank) -> None:
     if rank.state != "exited":
         rank.state = "exited"
@@ -99,6 +103,4 @@ def _distance_from_root(failure: Failure) -> int:
 
     If one of those was the job's own after all, the next attempt shows it.
     """
-    if failure.kind == "process" and _PEER_ERROR.search(f"{failure.type} {failure.message}"):
-        return len(_ROOT_FIRST)
-    return _ROOT_FIRST.index(failure.kind)
+    return len(_ROOT_FIRST) if blames_peer(failure) else _ROOT_FIRST.index(failure.kind)

@@ -3,7 +3,7 @@
 from fleet.core import attempts, checkpoints, findings, lifecycle, membership, queue, stalls, story, sweeps
 from fleet.model import events
 from fleet.model.commands import Decision, Remember
-from fleet.model.state import Attempt, Job, State
+from fleet.model.state import Attempt, Failure, Job, State
 
 
 def decide(state: State, event: events.Event, out: Decision) -> None:
@@ -104,13 +104,13 @@ def _record_rank(state: State, out: Decision, job: Job, attempt: Attempt, event:
         case events.RankStalled() | events.RankRevived() | events.RankInspected():
             stalls.record(state, out, job, attempt, event)
         # Ranks that are told to stop take their peers' collectives down with them. That is no failure.
-        case events.RankFailed() if attempt.order.stop in (None, "failure") or _failed_alone(attempt, event):
+        case events.RankFailed() if attempt.order.stop in (None, "failure") or _is_own_fault(attempt, event.failure):
             attempts.record_failure(attempt, event.failure)
         case events.RankExited():
             rank.reports, rank.exit_code, rank.interrupted = event.reports, event.exit_code, event.interrupted
             attempts.release(state, out, rank)
 
 
-def _failed_alone(attempt: Attempt, event: events.RankFailed) -> bool:
-    """A trial of one rank that is halted in a report gets no signal, and has no peer to blame."""
-    return event.rank == 0 and attempt.order.report > 0 and len(attempt.trainers) == 1
+def _is_own_fault(attempt: Attempt, failure: Failure) -> bool:
+    """A trial that is halted in a report is left to end by itself, and can fail at that: in its last save, say."""
+    return attempt.order.report > 0 and failure.kind == "process" and not attempts.blames_peer(failure)

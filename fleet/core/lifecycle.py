@@ -129,8 +129,10 @@ def _judge(out: Decision, job: Job, attempt: Attempt) -> None:
     cause = attempt.failures[0]
     job.failures += cause.kind == "process"
     budget = job.wanted.max_failures
-    if cause.kind == "setup" or (budget != -1 and job.failures > budget):
+    stopped = job.steering.halt == "stop"
+    if cause.kind == "setup" or (budget != -1 and job.failures > budget) or (stopped and cause.kind == "process"):
         conclude(job, "failed", cause)
+    if job.outcome or stopped:
         return
     if cause.kind == "checkpoint" and attempt.resume_from:
         retention.set_aside(out, job, attempt.resume_from)

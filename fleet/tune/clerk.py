@@ -15,7 +15,7 @@ from fleet.tune.experiment import Trial
 from fleet.tune.memory import Memory
 from fleet.tune.params import Objects
 from fleet.tune.roster import Command
-from fleet.tune.schedulers.trial_scheduler import Gate, gate_of
+from fleet.tune.schedulers.trial_scheduler import NO_CHECKPOINTS, Gate, gate_of
 from fleet.tune.search import space as spaces
 from fleet.tune.workload import Pattern
 
@@ -167,8 +167,7 @@ class Clerk:
         if trial._searched:
             self._advisers.searcher.on_unpause(trial.trial_id)
         if trial.last_result and trial._checkpoint is None:
-            text = "paused trials have no checkpoint, so they start over when resumed; report one with each result"
-            self._roster.warn(text)
+            self._roster.warn(NO_CHECKPOINTS)
 
     def _amend(self, trial: Trial, command: Command) -> None:
         self._configure(trial, command)

@@ -16,7 +16,7 @@ from fleet.model.errors import StorageError, TuneError
 from fleet.model.events import Amended, Troubled
 from fleet.model.spec import JobSpec
 from fleet.model.state import Job, Steering
-from fleet.store import inbox, journal, manifests
+from fleet.store import inbox, journal, keys, manifests
 from fleet.store.documents import Document
 from fleet.store.storage import open_storage
 from fleet.tune import effects, snapshots
@@ -30,6 +30,7 @@ T = TypeVar("T")
 _SNAPSHOT_EVERY_S = 10.0
 _SNAPSHOT_SHARE = 0.02
 """Of the driver's time. Snapshots grow with the sweep, so they must get rarer for a trial's cost to stay the same."""
+_SUSPECT_LAUNCHES = 64
 _LONGEST_WAIT_S = 1.0
 """A Redis that has lost its last writes numbers new entries below the cursor, so they do not end a wait."""
 
@@ -39,6 +40,7 @@ class Driver:
         assert job.wanted.sweep
         self._redis, self._job, self._home = client, job, open_storage(job.home)
         self._runs = [*job.wanted.sweep.earlier, job.id]
+        self._token = token
         self._journal = journal.Journal(client, self._home, self._runs, token)
         self.policy = Policy(definition, Pattern(job.id, job.wanted, definition.shape), job.home)
         self._unheard: list[Document] = []
@@ -47,6 +49,10 @@ class Driver:
         self._uploader = ThreadPoolExecutor(1, "snapshot")
         self._upload: Future[None] | None = None
         self._warned: set[str] = set()
+        self._suspect = _SUSPECT_LAUNCHES if job.drivers > 1 else 0
+        # Redis's clock, carried forward by ours, so that time budgets mean the same to every driver.
+        seconds, microseconds = _persistently(client.time)
+        self._epoch: float = seconds + microseconds / 1e6 - time.monotonic()
 
     def run(self) -> None:
         """To the end of the sweep. Raises if it has failed."""
@@ -66,6 +72,7 @@ class Driver:
             except journal.Stale:
                 time.sleep(0.1)
                 self._recall()
+                self._suspect = _SUSPECT_LAUNCHES
                 wait_s = 0.0
         self._uploader.shutdown()
         if aborted := policy.memory.aborted:
@@ -82,10 +89,11 @@ class Driver:
             with contextlib.suppress(redis.RedisError):
                 self._journal.wait(min(left_s, _LONGEST_WAIT_S))
             self._read()
-        rows, self._unheard, now = self._unheard, [], time.time()
+        rows, self._unheard, now = self._unheard, [], self._epoch + time.monotonic()
         outcome = self.policy.step(rows, now)
         step = {"id": os.urandom(6).hex(), "time": now, "tape": outcome.tape}
-        _persistently(lambda: self._journal.commit(step, self._outbox(outcome.effects)))
+        outbox = _persistently(lambda: self._outbox(outcome.effects))
+        _persistently(lambda: self._journal.commit(step, outbox))
         self._step_id = str(step["id"])
         if self.policy.over or time.monotonic() >= self._snapshot_at:
             self._snapshot()
@@ -125,7 +133,17 @@ class Driver:
         job.steering = Steering(rebased=0 if launch.rebased else None)
         if not launch.root.endswith(layout.job(job.id)):
             job.checkpoints = inbox.committed(job)
+        elif self._suspect:
+            self._clear(job.id)
         return job
+
+    def _clear(self, job_id: str) -> None:
+        """A Redis that lost a trial's making has left its id to be used again, perhaps for another config."""
+        self._suspect -= 1
+        # Asked in this order: if this driver has been replaced, the folder is that of its successor's trial.
+        if self._home.keys(layout.job(job_id)) and self._redis.hexists(keys.PLANS, self._token):
+            self._home.delete_folder(layout.job(job_id))
+            self._suspect = _SUSPECT_LAUNCHES
 
     def _startable(self, spec: JobSpec) -> JobSpec:
         """Only a live job keeps a borrowed checkpoint from its owner's retention, and a restore ends every job."""

@@ -136,6 +136,7 @@ def serve(link: Link) -> None:
         channel.send_bytes(b"%d" % link.greeting["world_rank"])
         while True:
             channel.send_bytes(_answer(channel.recv_bytes()))
+    threading.Event().wait()  # Its worker ends it, and takes any other exit for a failure.
 
 
 def _channel(connected: socket.socket) -> "connection.Connection[Any, Any]":
@@ -147,7 +148,7 @@ def _channel(connected: socket.socket) -> "connection.Connection[Any, Any]":
 def _answer(data: bytes) -> bytes:
     try:
         return pickling.with_source((True, pickle.loads(data)[0]()))
-    except (Exception, SystemExit) as error:  # A helper that left quietly would keep its head waiting.
+    except (Exception, SystemExit) as error:
         return pickle.dumps((False, failures.describe(error)))
 
 

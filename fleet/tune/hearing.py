@@ -12,7 +12,7 @@ from fleet.tune.clerk import Clerk, flat
 from fleet.tune.definition import Definition
 from fleet.tune.experiment import Trial
 from fleet.tune.memory import Memory
-from fleet.tune.schedulers.trial_scheduler import TrialScheduler
+from fleet.tune.schedulers.trial_scheduler import NO_CHECKPOINTS, TrialScheduler
 from fleet.tune.search.space import flatten
 
 
@@ -139,6 +139,8 @@ class Hearing:
             if self._definition.fail_fast:
                 self._roster._ask("abort", fail_fast=True, message=f"fail_fast is set, and {headline}")
         else:
+            if self._advisers.scheduler.pauses and row["state"] == "succeeded" and trial._checkpoint is None:
+                self._roster.warn(NO_CHECKPOINTS)
             self._clerk.say(_farewell(trial, row, self._definition.tune_config.metric))
         self._clerk.call("on_trial_error" if failed else "on_trial_complete", trial=trial)
 

@@ -110,3 +110,12 @@ def test_a_trial_with_helpers_ends_however_it_is_ended(cluster):
     assert (unused.state, stopped.state, history(stopped)) == ("succeeded", "succeeded", [1, 2])
     assert "7" in str(died.error)
     assert "from the head" in str(raised.error)
+
+
+def test_a_function_that_ends_its_helper_fails_the_trial(cluster):
+    def trial(config):
+        tune.get_executor().submit(os._exit, 0).result()
+
+    bundles = tune.PlacementGroupFactory([{"CPU": 0.5}, {"CPU": 0.5}])
+    (result,) = tuner(tune.with_resources(trial, bundles)).submit().result(100)
+    assert "ended its process" in str(result.error)

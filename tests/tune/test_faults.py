@@ -5,6 +5,7 @@ import shutil
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import fleet
 from fleet import tune
@@ -123,7 +124,7 @@ def test_a_sweep_outlives_its_submitter_and_its_drivers_node(new_cluster):
 def test_a_sweep_whose_redis_loses_its_last_writes_decides_as_an_undisturbed_one(new_cluster, tmp_path):
     """These trials save nothing. One that resumed from a checkpoint would not repeat the results that were lost."""
     own, desk = new_cluster().start("a"), Desk()
-    expected = verdicts(halving(desk, {}, promote=False))
+    expected = outcome(halving(desk, {}, promote=False))
     job = halving(desk, {1: "copied", 4: "reverted"}, promote=False)
     arrive(desk, "copied")
     own.redis.freeze()
@@ -131,12 +132,16 @@ def test_a_sweep_whose_redis_loses_its_last_writes_decides_as_an_undisturbed_one
     own.redis.thaw()
     desk.open("copied")
     arrive(desk, "reverted")
+    orphan = Path(job.trials()[4]["path"], "manifests", "of the trial that Redis forgets.json")
+    orphan.parent.mkdir(parents=True)
+    orphan.touch()
     own.redis.kill()
     shutil.rmtree(own.redis.folder)
     (tmp_path / "earlier").rename(own.redis.folder)
     own.redis.start()
     desk.open("reverted")
-    assert verdicts(job) == expected
+    assert outcome(job) == expected
+    assert not orphan.exists()
     until(own.is_idle)
 
 

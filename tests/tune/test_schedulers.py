@@ -249,7 +249,7 @@ def test_pbt_draws_what_the_space_lacks_before_a_trial_starts():
 def test_pbt_without_checkpoints_says_so():
     bench = Bench(xs(4.0, 1.0), slots=2, length=5, saves=False, scheduler=pbt(), max_pending_trials=2).run()
     assert final_xs(bench) == [4, 1]
-    assert sum("no checkpoint for others" in text for text in bench.said) == 1
+    assert sum("have no checkpoint" in text for text in bench.said) == 1
 
 
 _SCHEDULERS = {

@@ -11,9 +11,11 @@ from fleet.tune.experiment import Trial
 from fleet.tune.ranking import rankable
 from fleet.tune.roster import Roster
 from fleet.tune.schedulers import mutations
-from fleet.tune.schedulers.trial_scheduler import Gate, RankingScheduler, check_positive
+from fleet.tune.schedulers.trial_scheduler import NO_CHECKPOINTS, Gate, RankingScheduler, check_positive
 from fleet.tune.search.seeds import seed_from
 from fleet.tune.search.space import replaced
+
+_UPLOAD_S = 60.0
 
 
 @dataclass
@@ -127,8 +129,9 @@ class PopulationBasedTraining(RankingScheduler):
     def _exploit(self, roster: Roster, trial: Trial, best: list[Trial]) -> bool:
         donors = [donor for donor in best if donor.checkpoint]
         if not donors:
-            if any(self._members[donor.trial_id].time > self._first for donor in best):
-                roster.warn("the best trials have no checkpoint for others to take over; report one with each result")
+            # A checkpoint that has only just been reported is still on its way.
+            if any(self._members[donor.trial_id].time > self._first and _age_s(donor) > _UPLOAD_S for donor in best):
+                roster.warn(NO_CHECKPOINTS)
             return False
         # Where scores worsen with time, trials would otherwise send each other back to the same point for ever.
         since = self._members[trial.trial_id].took_over_at
@@ -143,3 +146,7 @@ class PopulationBasedTraining(RankingScheduler):
         theirs = self._members[donor.trial_id]
         self._members[trial.trial_id] = _Member(theirs.due, theirs.time, theirs.score, took_over_at=theirs.time)
         return True
+
+
+def _age_s(trial: Trial) -> float:
+    return rankable(trial.last_result.get("time_total_s")) or 0

@@ -12,6 +12,10 @@ from fleet.tune.roster import Roster
 Gate = Mapping[str, float] | None
 """A trial's report waits for a decision once any of these metrics has reached its value. With None, every one does."""
 
+NO_CHECKPOINTS = (
+    "trials have no checkpoint, so they start over when resumed and cannot be taken over; report one with each result"
+)
+
 
 class TrialScheduler:
     """Hears each result, and says whether its trial goes on. A subclass needs only `on_trial_result`.
