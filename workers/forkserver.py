@@ -23,6 +23,11 @@ _PRELOAD = (
     *("torch", "torch._dynamo", "numpy.random", "cloudpickle"),
     *("fleet.train.torch.stateful", "fleet.tune", "workers.rank"),
 )
+_SPARE_AFTER_S = 0.1
+"""Copying torch's page tables is a quarter of a warm start, so it is done ahead, once the last ranks have got going."""
+
+_Order = tuple[dict[str, Any], list[int]]
+"""What a child is to run, and the descriptors that it is given."""
 
 
 def main() -> None:
@@ -36,7 +41,7 @@ def main() -> None:
         # Frozen objects are never visited by a rank's collector, so their pages stay shared.
         gc.freeze()
         gc.enable()
-    request = _serve(control)
+    request = _Server(control, keeps_spare=warm).serve()
     if "exec" in request:
         _exec(request["exec"])
     from workers import rank
@@ -44,38 +49,99 @@ def main() -> None:
     rank.run_forked(request)
 
 
-def _serve(control: socket.socket) -> dict[str, Any]:
-    """Returns only in a new child, with what that child is to run."""
-    bell, ring = socket.socketpair()
-    ring.setblocking(False)
-    signal.signal(signal.SIGCHLD, lambda *_: None)
-    signal.set_wakeup_fd(ring.fileno(), warn_on_full_buffer=False)
-    children: set[int] = set()
-    with contextlib.suppress(EOFError, ConnectionError):
-        _say(control, modules=_top_level_modules())
-        while True:
-            ready, _, _ = select.select([control, bell], [], [])
-            if bell in ready:
-                bell.recv(4096)
-                _reap(control, children)
-            if control in ready:
-                request, descriptors = _receive(control)
-                try:
-                    pid = os.fork()
-                except OSError as error:
-                    _say(control, error=f"cannot fork: {error}")
-                else:
-                    if pid == 0:
-                        signal.set_wakeup_fd(-1)
-                        for channel in (control, bell, ring):
-                            channel.close()
-                        return _become(request, descriptors)
-                    children.add(pid)
-                    _say(control, started=pid)
-                for descriptor in descriptors:
-                    os.close(descriptor)
-    _kill_everything(children)
-    os._exit(0)
+class _Server:
+    def __init__(self, control: socket.socket, *, keeps_spare: bool) -> None:
+        self._control, self._keeps_spare = control, keeps_spare
+        self._bell, self._ring = socket.socketpair()
+        self._children: set[int] = set()
+        self._spare: tuple[int, socket.socket] | None = None
+        """A child that was forked ahead of its request, and the socket on which it waits for one."""
+
+    def serve(self) -> dict[str, Any]:
+        """Returns only in a new child, with what that child is to run."""
+        self._ring.setblocking(False)
+        signal.signal(signal.SIGCHLD, lambda *_: None)
+        signal.set_wakeup_fd(self._ring.fileno(), warn_on_full_buffer=False)
+        with contextlib.suppress(EOFError, ConnectionError):
+            _say(self._control, modules=_top_level_modules())
+            while True:
+                wait_s = _SPARE_AFTER_S if self._keeps_spare and self._spare is None else None
+                ready, _, _ = select.select([self._control, self._bell], [], [], wait_s)
+                if self._bell in ready:
+                    self._bell.recv(4096)
+                    self._reap()
+                order = self._start() if self._control in ready else None if ready else self._fork_spare()
+                if order:
+                    return _become(*order)
+        _kill_everything(self._children)
+        os._exit(0)
+
+    def _start(self) -> _Order | None:
+        order = _receive(self._control)
+        try:
+            pid = self._hand_to_spare(order) or self._fork()
+        except OSError as error:
+            _say(self._control, error=f"cannot fork: {error}")
+        else:
+            if pid == 0:
+                return order
+            self._children.add(pid)
+            _say(self._control, started=pid)
+        for descriptor in order[1]:
+            os.close(descriptor)
+        return None
+
+    def _fork(self) -> int:
+        if (pid := os.fork()) == 0:
+            signal.set_wakeup_fd(-1)
+            for channel in (self._control, self._bell, self._ring):
+                channel.close()
+        return pid
+
+    def _fork_spare(self) -> _Order | None:
+        ours, theirs = socket.socketpair()
+        with theirs, contextlib.suppress(OSError):  # Without one, the next request has to fork, and says why it cannot.
+            if pid := self._fork():
+                self._spare = pid, ours
+                return None
+            ours.close()
+            try:
+                return _receive(theirs)
+            except (EOFError, OSError):
+                os._exit(0)
+        ours.close()
+        return None
+
+    def _hand_to_spare(self, order: _Order) -> int | None:
+        if self._spare is None:
+            return None
+        (pid, channel), self._spare = self._spare, None
+        with channel, contextlib.suppress(OSError):
+            send_order(channel, *order)
+            return pid
+        return None
+
+    def _reap(self) -> None:
+        ended = {}
+        with contextlib.suppress(ChildProcessError):
+            while (reaped := os.waitpid(-1, os.WNOHANG))[0]:
+                if reaped[0] in self._children:
+                    self._children.remove(reaped[0])
+                    ended[reaped[0]] = os.waitstatus_to_exitcode(reaped[1])
+                elif self._spare and reaped[0] == self._spare[0]:
+                    self._spare[1].close()
+                    self._spare = None
+        for pid in {*ended, *_children()} - self._children:
+            if not (self._spare and pid == self._spare[0]):
+                processes.kill_group(pid)
+        for pid, code in ended.items():
+            _say(self._control, exited=pid, code=code)
+
+
+def send_order(channel: socket.socket, request: dict[str, Any], descriptors: list[int]) -> None:
+    body = json.dumps(request).encode()
+    socket.send_fds(channel, [len(body).to_bytes(4)], descriptors)
+    channel.sendall(body)
 
 
 def _become(request: dict[str, Any], descriptors: list[int]) -> dict[str, Any]:
@@ -108,19 +174,6 @@ def _exec(command: list[str]) -> NoReturn:
         os._exit(127 if isinstance(error, FileNotFoundError) else 126)
 
 
-def _reap(control: socket.socket, children: set[int]) -> None:
-    ended = {}
-    with contextlib.suppress(ChildProcessError):
-        while (reaped := os.waitpid(-1, os.WNOHANG))[0]:
-            if reaped[0] in children:
-                children.remove(reaped[0])
-                ended[reaped[0]] = os.waitstatus_to_exitcode(reaped[1])
-    for pid in {*ended, *_children()} - children:
-        processes.kill_group(pid)
-    for pid, code in ended.items():
-        _say(control, exited=pid, code=code)
-
-
 def _kill_everything(children: set[int]) -> None:
     with contextlib.suppress(ChildProcessError):
         while True:
@@ -144,7 +197,7 @@ def _top_level_modules() -> dict[str, str]:
     return {name: origin for name, origin in origins.items() if origin and name != "workers"}
 
 
-def _receive(control: socket.socket) -> tuple[dict[str, Any], list[int]]:
+def _receive(control: socket.socket) -> _Order:
     header, descriptors, _, _ = socket.recv_fds(control, 4, 4)
     size, body = int.from_bytes(header), b""
     while header and len(body) < size and (chunk := control.recv(size - len(body))):

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import json
 import os
 import site
@@ -13,6 +14,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from fleet.system import processes
+from workers.forkserver import send_order
 
 _SINGLE_THREADED = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 
@@ -68,9 +70,7 @@ class ForkServer:
     async def spawn(self, request: dict[str, Any], descriptors: list[int]) -> Child:
         if not await self.boot():
             raise OSError("the fork server has stopped")
-        body = json.dumps(request).encode()
-        socket.send_fds(self._socket, [len(body).to_bytes(4)], descriptors)
-        self._socket.sendall(body)
+        send_order(self._socket, request, descriptors)
         started: asyncio.Future[Child] = asyncio.get_running_loop().create_future()
         self._starting.append(started)
         return await started
@@ -172,4 +172,9 @@ def _finish(child: Child, code: int | None) -> None:
 
 def _installed() -> list[list[str]]:
     folders = filter(os.path.isdir, (*site.getsitepackages(), site.getusersitepackages()))
-    return [sorted(name for name in os.listdir(path) if name.endswith((".dist-info", ".pth"))) for path in folders]
+    return [_packages(path, os.stat(path).st_mtime_ns) for path in folders]
+
+
+@functools.lru_cache(maxsize=8)
+def _packages(folder: str, modified_ns: int) -> list[str]:
+    return sorted(name for name in os.listdir(folder) if name.endswith((".dist-info", ".pth")))

@@ -135,6 +135,8 @@ def _parse(arguments: list[str], folder: Path) -> dict[str, Any] | None:
 
 def _is_ours(python: str) -> bool:
     """The same binary in another folder is another virtual environment."""
+    if python == sys.executable:
+        return True
     same_folder = os.path.realpath(os.path.dirname(python)) == os.path.realpath(os.path.dirname(sys.executable))
     return same_folder and os.path.realpath(python) == os.path.realpath(sys.executable)
 

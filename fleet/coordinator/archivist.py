@@ -36,7 +36,8 @@ class Archivist(threading.Thread):
         self._soon.extend(event.job_id for event in batch if isinstance(event, events.Requested))
         plans = [write.plan for write in decision.writes if isinstance(write, commands.Open)]
         self._soon.extend(plan.job_id for plan in plans if plan.spec.trial is None)  # Trials come back by their sweep.
-        if any(job.finished_at is not None for job in decision.jobs.values()):
+        # Nobody waits for one trial, and storing it now would compete with starting the next.
+        if any(job.finished_at is not None and not (job.spec and job.spec.trial) for job in decision.jobs.values()):
             self._bell.set()
 
     def finish(self) -> None:

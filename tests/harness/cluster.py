@@ -80,11 +80,11 @@ class Cluster:
         return {name.decode(): json.loads(data) for name, data in self.redis.client.hgetall(keys.NODES).items()}
 
     def is_idle(self):
-        """No job is unfinished, nothing is reserved, and each worker has only its fork servers."""
+        """No job is unfinished, nothing is reserved, and each worker has only its fork servers and a spare."""
         return (
             not self.redis.client.exists(keys.ACTIVE, keys.PLANS)
             and not any(node["used"] or node["tasks"] or any(node["gpu_used"]) for node in self.nodes().values())
-            and all(len(worker.family()) <= 3 for worker in self.workers.values() if worker.alive)
+            and all(len(worker.family()) <= 4 for worker in self.workers.values() if worker.alive)
         )
 
     def logs(self):
