@@ -48,9 +48,11 @@ class Bench(contextlib.ExitStack):
         self.callback(server.kill)
         return server.start()
 
-    def fleet(self) -> Fleet:
-        """A new warm fleet on S3. It stops when the measure ends, unless it is closed sooner."""
-        return self.enter_context(Fleet(Path(tempfile.mkdtemp(prefix="f", dir=self.folder)), self.s3))
+    def fleet(self, *, on_s3: bool = True) -> Fleet:
+        """A new warm fleet. It stops when the measure ends, unless it is closed sooner."""
+        return self.enter_context(
+            Fleet(Path(tempfile.mkdtemp(prefix="f", dir=self.folder)), self.s3 if on_s3 else None)
+        )
 
     def ray(self) -> Ray:
         assert self._ray_python, "add this measure to WITH_RAY"

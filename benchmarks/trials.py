@@ -3,6 +3,7 @@
 import importlib
 import json
 import os
+import sys
 import time
 from typing import Any
 
@@ -29,3 +30,10 @@ def run(library: str, journal: str, count: int, seconds: float, halving: bool = 
         run_config=tune.RunConfig(verbose=0),
     ).fit()
     note("swept", began=began, right=sum(result.metrics["score"] == result.config["x"] for result in results))
+
+
+if __name__ == "__main__":
+    for module in sys.argv[2:]:
+        importlib.import_module(module)
+    run("fleet", os.devnull, 2, 0)  # Ray's driver, too, has made its imports and connections before it is timed.
+    run("fleet", **json.loads(sys.argv[1]))

@@ -22,6 +22,7 @@ from workers.workspace import Workspace
 
 _GRACE_S = {"failure": 1.0, "cancel": 5.0}
 _CHECK_EVERY_S = 0.5
+_CLAIM_AFTER_S = 0.2
 
 
 @dataclass(frozen=True)
@@ -118,18 +119,19 @@ class AttemptRun:
             variables["TUNE_ORIG_WORKING_DIR"] = scope.spec.working_dir or str(workspace.source)
         variables |= {name: program.expand(value, variables) for name, value in scope.spec.env.items()}
         resolved = program.resolve(scope, workspace.source, variables, workspace.function)
-        if scope.is_driver:
-            return Prepared(resolved, {**variables, **environment.for_driver(scope)}, None, None)
         warm = None
         if resolved.python:
             why = program.must_be_fresh(scope, resolved, variables)
-            if why is None and (warm := await scope.node.launcher.warm()):
+            if why is None and (warm := await scope.node.launcher.warm(lean=program.is_lean(scope))):
                 why = program.shadowed(resolved, warm)
                 if why and resolved.bare:
                     resolved = program.Program(resolved.bare)
             if why:
                 warm = None
-                scope.note(f"ranks on {scope.node.name} start in fresh interpreters, which is slower: {why}")
+                who = "trials" if scope.is_driver else "ranks"
+                scope.note(f"{who} on {scope.node.name} start in fresh interpreters, which is slower: {why}")
+        if scope.is_driver:
+            return Prepared(resolved, {**variables, **environment.for_driver(scope)}, warm, None)
         if scope.node.info.gpus and not any(rank.gpus for rank in scope.plan.attempt.ranks) and scope.number == 1:
             scope.note(f"the GPUs on {scope.node.name} are hidden from this job, which asked for none")
         meeting = await self._rendezvous.arrange(warm)
@@ -183,7 +185,7 @@ class AttemptRun:
 
     async def _run(self, run: RankRun) -> None:
         scope = self._scope
-        scope.node.uplink.event(events.RankClaimed(*scope.ids, run.rank))
+        slow = scope.node.loop.call_later(_CLAIM_AFTER_S, self._tell_claimed, run)
         try:
             if not run.failure:
                 await asyncio.wait([self._prepared])
@@ -196,6 +198,7 @@ class AttemptRun:
                 await self._keep_return_value(run)
         except Exception as error:
             run.fail(_blame(error))
+        slow.cancel()
         self._unfinished.remove(run.rank)
         try:
             if not self._unfinished:
@@ -204,6 +207,11 @@ class AttemptRun:
             scope.trouble(f"the job's outputs could not be kept: {error}")
             run.fail(_blame(error))
         run.finish()
+
+    def _tell_claimed(self, run: RankRun) -> None:
+        """A rank that starts quickly says so along with its pid, which spares the coordinator a commit."""
+        if run.child is None:
+            self._scope.node.uplink.event(events.RankClaimed(*self._scope.ids, run.rank))
 
     async def _keep_return_value(self, run: RankRun) -> None:
         scope, value = self._scope, run.folder / RETURN_FILE

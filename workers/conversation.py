@@ -72,6 +72,8 @@ class Conversation:
                 self._gather(reply, f"call:{message['number']}", 1)
             case "answer":
                 self._exchange.post(f"answer:{message['number']}", self._rank, message["text"])
+            case "torch" if self._scope.spec.function and not self._scope.spec.function.torch:
+                self._scope.node.launcher.torch_users.add(self._scope.spec.function.blob)
             case "hold":
                 self._verdict = self._scope.node.loop.create_future()
             case "verdict":
@@ -87,9 +89,9 @@ class Conversation:
                 self._on_exit(message["code"])
 
     def tell_progress(self, watch: int | None = None) -> None:
-        """The coordinator hears of a rank's first report, and of later ones only while a checkpoint waits."""
+        """The coordinator hears of a rank's first report, and of later ones only while a checkpoint waits for it."""
         self._watch = self._watch if watch is None else watch
-        if self.reports > self._told and (self._told == 0 or self._told < self._watch):
+        if self._scope.world_size > 1 and self.reports > self._told and (not self._told or self._told < self._watch):
             self._told = self.reports
             self._scope.node.uplink.event(events.RankPassed(*self._scope.ids, self._rank, self.reports))
 

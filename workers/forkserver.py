@@ -1,7 +1,8 @@
 """The parent of every rank. It forks them on request, and outlives the worker just long enough to kill them.
 
-A node runs two: a warm one that has imported torch, and a plain one that starts any other command.
-The warm one must touch neither CUDA nor threads, since a fork would inherit them broken.
+A node runs a warm one that has imported torch, and a plain one that starts any other command. With its first sweep it
+adds a lean one for drivers and for trials without torch, whose forks cost a third as much.
+None may touch CUDA or threads, since a fork would inherit them broken.
 """
 
 import contextlib
@@ -18,11 +19,13 @@ from typing import Any, NoReturn
 
 from fleet.system import processes
 
-# torch._dynamo is imported by every optimizer and by DDP, and takes almost as long as torch itself.
-_PRELOAD = (
-    *("torch", "torch._dynamo", "numpy.random", "cloudpickle"),
-    *("fleet.train.torch.stateful", "fleet.tune", "workers.rank"),
-)
+_COMMON = ("numpy.random", "cloudpickle", "fleet.tune", "workers.rank")
+_PRELOAD = {
+    "plain": (),
+    "lean": (*_COMMON, "fleet.tune.driver_process"),
+    # torch._dynamo is imported by every optimizer and by DDP, and takes almost as long as torch itself.
+    "warm": ("torch", "torch._dynamo", "fleet.train.torch.stateful", *_COMMON),
+}
 _SPARE_AFTER_S = 0.1
 """Copying torch's page tables is a quarter of a warm start, so it is done ahead, once the last ranks have got going."""
 
@@ -31,17 +34,17 @@ _Order = tuple[dict[str, Any], list[int]]
 
 
 def main() -> None:
-    control, warm = socket.socket(fileno=int(sys.argv[1])), sys.argv[2] == "warm"
+    control, kind = socket.socket(fileno=int(sys.argv[1])), sys.argv[2]
     processes.adopt_orphans()
-    if warm:
+    if _PRELOAD[kind]:
         gc.disable()
-        for name in _PRELOAD:
+        for name in _PRELOAD[kind]:
             importlib.import_module(name)
         sys.modules["workers.rank"].prepare_forks()
         # Frozen objects are never visited by a rank's collector, so their pages stay shared.
         gc.freeze()
         gc.enable()
-    request = _Server(control, keeps_spare=warm).serve()
+    request = _Server(control, keeps_spare=kind == "warm").serve()
     if "exec" in request:
         _exec(request["exec"])
     from workers import rank

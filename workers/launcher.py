@@ -16,6 +16,8 @@ from typing import Any
 from fleet.system import processes
 from workers.forkserver import send_order
 
+_CAN_FORK = sys.platform == "linux"
+"""A fork of a process that has loaded Apple's frameworks is not safe."""
 _SINGLE_THREADED = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 
 
@@ -36,14 +38,14 @@ class Child:
 
 
 class ForkServer:
-    def __init__(self, *, warm: bool) -> None:
+    def __init__(self, kind: str) -> None:
         self._socket, theirs = socket.socketpair()
         self.installed = _installed()
         self.environment = dict(os.environ)
         private = {name: value for name, value in os.environ.items() if name != "FLEET_REDIS_URL"}
         with theirs:
             self._process = subprocess.Popen(
-                entry_point(sys.executable, "forkserver", str(theirs.fileno()), "warm" if warm else "plain"),
+                entry_point(sys.executable, "forkserver", str(theirs.fileno()), kind),
                 env={**private, **dict.fromkeys(_SINGLE_THREADED, "1"), "PYTHONUNBUFFERED": "1"},
                 stdin=subprocess.DEVNULL,
                 stdout=sys.stderr,
@@ -135,33 +137,34 @@ class ForkServer:
 
 
 class Launcher:
-    """Keeps one plain and one warm server going."""
+    """Keeps the node's servers going."""
 
     def __init__(self) -> None:
-        # A fork of a process that has loaded Apple's frameworks is not safe.
-        self._warm = ForkServer(warm=True) if sys.platform == "linux" else None
-        self._plain = ForkServer(warm=False)
+        self._servers = {kind: ForkServer(kind) for kind in (("warm", "plain") if _CAN_FORK else ("plain",))}
+        self.torch_users: set[str] = set()
+        """Pickled functions that were taken to have no need of torch, and then imported it."""
 
     def plain(self) -> ForkServer:
-        if not self._plain.alive:
-            self._plain = ForkServer(warm=False)
-        return self._plain
+        if not self._servers["plain"].alive:
+            self._servers["plain"] = ForkServer("plain")
+        return self._servers["plain"]
 
-    async def warm(self) -> ForkServer | None:
-        """The warm server once it has booted, or None where there can be none."""
-        server = self._warm
-        if server is None:
+    async def warm(self, *, lean: bool = False) -> ForkServer | None:
+        """The warm server or the lean one, once it has booted, or None where there can be none."""
+        if not _CAN_FORK:
             return None
+        kind = "lean" if lean else "warm"
+        server = self._servers[kind] = self._servers.get(kind) or ForkServer(kind)
         # A server sees neither packages that were upgraded after it started, nor new editable installs.
         if (server.modules and not server.alive) or server.installed != _installed():
-            old, server = server, ForkServer(warm=True)
-            self._warm = server
+            old, server = server, ForkServer(kind)
+            self._servers[kind] = server
             await old.boot()
             old.retire()
         return server if await server.boot() else None
 
     def close(self) -> None:
-        for server in filter(None, (self._warm, self._plain)):
+        for server in self._servers.values():
             server.close()
 
 

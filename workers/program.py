@@ -40,9 +40,8 @@ def resolve(scope: Scope, folder: Path, environment: dict[str, str], blob: Path)
     if spec.sweep:
         _check_version(scope, python, spec.sweep.python)
         path = [os.path.normpath(folder / entry) for entry in spec.sweep.import_path]
-        return Program(
-            entry_point(python, "sweep_driver", json.dumps({"target": str(blob), "path": path, "token": scope.token}))
-        )
+        policy = {"kind": "sweep", "target": str(blob), "argv": ["fleet"], "path": path, "token": scope.token}
+        return Program(entry_point(python, "rank", json.dumps(policy)), policy if _is_ours(python) else None)
     if spec.function:
         _check_version(scope, python, spec.function.python)
         request = {
@@ -76,6 +75,13 @@ def for_helper(scope: Scope, head: Program, folder: Path) -> Program:
     entries = scope.spec.function.import_path if scope.spec.function else head.python["path"] if head.python else ["."]
     request = {"kind": "helper", "argv": ["fleet"], "path": [os.path.normpath(folder / entry) for entry in entries]}
     return Program(entry_point(python, "rank", json.dumps(request)), request)
+
+
+def is_lean(scope: Scope) -> bool:
+    """Whether it can do without torch, as far as is known."""
+    function = scope.spec.function
+    spared = function and not function.torch and function.blob not in scope.node.launcher.torch_users
+    return bool(scope.spec.sweep or spared)
 
 
 def expand(text: str, environment: dict[str, str]) -> str:

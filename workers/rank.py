@@ -38,26 +38,26 @@ def main() -> None:
     """In a fresh interpreter."""
     request = json.loads(sys.argv[1])
     code = _run(request)
-    if request["kind"] in ("function", "helper"):
+    if request["kind"] in ("function", "helper", "sweep"):
         _exit(code)
     sys.exit(code)
 
 
 def prepare_forks() -> None:
-    """In the warm server. A fork pays for each page that it touches, so it should walk through little."""
+    """In a server. A fork pays for each page that it touches, so it should walk through little."""
     _our_modules()
     sys.path_importer_cache.clear()  # Each fork looks at the folders afresh.
     # At exit, these would unregister each of torch's operators, which takes longer than all else in a short rank.
     for finalizer in list(weakref.finalize._registry):  # type: ignore[attr-defined]
         finalizer.detach()
-    dynamo = sys.modules["torch._dynamo.utils"]
+    dynamo: Any = sys.modules.get("torch._dynamo.utils")
     if dump := getattr(dynamo, "dump_compile_times", None):  # It lays out its table even if nobody will see it.
         atexit.unregister(dump)
         atexit.register(lambda: dynamo.log.isEnabledFor(logging.INFO) and dump())
 
 
 def run_forked(request: dict[str, Any]) -> NoReturn:
-    """In a fork of the warm server."""
+    """In a fork of the warm server, or of the lean one."""
     if "store" in request:
         _host_store(**request["store"])
     _look_new(request["threads"])
@@ -77,6 +77,10 @@ def _run(request: dict[str, Any]) -> int:
     try:
         if request["kind"] == "function":
             return _run_function(worker, request)
+        if request["kind"] == "sweep":
+            from fleet.tune import driver_process
+
+            return driver_process.serve(worker, request["target"], request["token"])
         if request["kind"] == "helper":
             importlib.import_module("fleet.tune.executor").serve(worker)
         else:
@@ -150,15 +154,17 @@ def _report(worker: link.Link, error: BaseException, kind: str) -> None:
 def _look_new(threads: int) -> None:
     """Undo what a fork shares with its siblings, or remembers from the server."""
     import numpy
-    import torch
 
-    torch.default_generator.seed()
     numpy.random.seed()
     if threads > 1:
         import threadpoolctl
 
         threadpoolctl.threadpool_limits(threads)
-        torch.set_num_threads(threads)
+    if torch := sys.modules.get("torch"):
+        torch.default_generator.seed()
+        if threads > 1:
+            torch.set_num_threads(threads)
+        _keep_groups()
     for name, descriptor in (("stdout", 1), ("stderr", 2)):
         old = getattr(sys, name)
         stream = io.TextIOWrapper(io.FileIO(descriptor, "w", False), old.encoding, old.errors, write_through=True)
@@ -168,7 +174,6 @@ def _look_new(threads: int) -> None:
     tempfile.tempdir = None
     time.tzset()
     multiprocessing.process.ORIGINAL_DIR = os.getcwd()  # type: ignore[attr-defined]
-    _keep_groups()
 
 
 def _keep_groups() -> None:

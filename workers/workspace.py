@@ -73,7 +73,7 @@ class Workspace:
 
     @property
     def keeps_outputs(self) -> bool:
-        return self._before is not None
+        return self._before is not None and os.path.isdir(self.folder) and bool(os.listdir(self.folder))
 
     def keep_outputs(self) -> None:
         scope, before = self._scope, self._before or {}

@@ -1,22 +1,26 @@
-"""A warm fleet of one node, with its storage on S3."""
+"""A warm fleet of one node, with its storage on S3 or else in a folder."""
 
 import contextlib
+import json
 import os
 import shutil
+import subprocess
+import sys
+import tempfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, Self
 
 import fleet
 from benchmarks.launchers.ray_driver import run_script
-from benchmarks.workload import RANKS, TIMEOUT_S, Workload, check
+from benchmarks.workload import RANKS, ROOT, TIMEOUT_S, Workload, check
 from fleet.client.job import Job
 from fleet.store import keys
 from tests.harness import S3, Cluster
 
 
 class Fleet(contextlib.ExitStack):
-    def __init__(self, folder: Path, s3: S3) -> None:
+    def __init__(self, folder: Path, s3: S3 | None) -> None:
         super().__init__()
         self._folder, self._s3 = folder, s3
 
@@ -24,7 +28,8 @@ class Fleet(contextlib.ExitStack):
         with contextlib.ExitStack() as stack:
             # Staged and cached checkpoints would fill the disk over several fleets.
             stack.callback(shutil.rmtree, self._folder, ignore_errors=True)
-            self.cluster = stack.enter_context(Cluster(self._folder, self._s3.prefix(), **self._s3.env_vars))
+            storage, variables = (self._s3.prefix(), self._s3.env_vars) if self._s3 else (None, {})
+            self.cluster = stack.enter_context(Cluster(self._folder, storage, **variables))
             self.worker = self.cluster.start("node").workers["node"]
             os.environ.update(self.cluster.env)
             stack.callback(fleet.shutdown)
@@ -64,6 +69,12 @@ class Fleet(contextlib.ExitStack):
             run_config=RunConfig(verbose=0),
             datasets=datasets,
         ).fit()
+
+    def sweep(self, arguments: Mapping[str, object], *, torch: bool) -> None:
+        """Call `benchmarks.trials.run` with these, in a program of its own that may have imported torch."""
+        script = shutil.copy(ROOT / "benchmarks/trials.py", tempfile.mkdtemp(dir=self._folder))
+        command = [sys.executable, script, json.dumps(arguments), *["torch"] * torch]
+        subprocess.run(command, env={**os.environ, **self.cluster.env}, check=True)
 
     def has_committed(self, job: Job) -> bool:
         """Whether a running job has a checkpoint. Asking Redis is cheap enough to repeat during an upload."""

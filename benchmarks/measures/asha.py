@@ -1,7 +1,9 @@
 """How much of a random search's epochs ASHA needs, and how much accuracy it gives up: the digits example's sweep."""
 
+import contextlib
 import functools
 import runpy
+import tempfile
 
 from benchmarks.bench import Bench
 from benchmarks.table import Row, Series, Target, within
@@ -12,6 +14,8 @@ def measure(bench: Bench) -> list[Row]:
     from fleet import tune
 
     bench.fleet()
+    # Or else this repository would travel with the trials, and its `fleet` would keep them from being forked.
+    bench.enter_context(contextlib.chdir(tempfile.mkdtemp(dir=bench.folder)))
     example = runpy.run_path(str(ROOT / "examples/tune_digits.py"))
     training, validation, _ = example["load_splits"]()
     count, epochs = bench.size(64, 8), example["EPOCHS"]

@@ -19,11 +19,12 @@ def measure(bench: Bench) -> list[Row]:
     fleet.run(workload := bench.workload("all_reduce"))
     reduced_at(workload)
     until(cluster.is_idle, "the fleet to be idle")
+    time.sleep(1)  # For the spare to be forked.
     services = [
         member for service in (cluster.redis, *cluster.coordinators, fleet.worker) for member in service.family()
     ]
     warm = [process for process in services if process.cmdline()[-1] == "warm"]
-    check(len(warm) == 1, f"there should be one warm fork server, not {len(warm)}")
+    check(len(warm) == 2, f"there should be a warm fork server and its spare, not {len(warm)} such processes")
     others = [process for process in services if process not in warm]
 
     def sample() -> tuple[float, float, float]:

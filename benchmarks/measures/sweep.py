@@ -1,32 +1,42 @@
 """What a sweep costs beyond its trials' own work."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
-from benchmarks import trials
 from benchmarks.bench import Bench
-from benchmarks.launchers.ray import Ray
 from benchmarks.table import Row, Series, Target, faster, within
 from benchmarks.workload import RANKS, check
 
+Launch = Callable[[dict[str, Any]], None]
+
 
 def overhead(bench: Bench) -> list[Row]:
-    bench.fleet()
-    ray = bench.ray()
-    _sweep(bench, RANKS)
-    _sweep(bench, RANKS, ray=ray)
-    rows = []
-    for count, target in bench.size(((100, 2), (1000, None)), ((10, 2),)):
-        ours, theirs = bench.rounds(3, lambda n=count: _cost(bench, n), lambda n=count: _cost(bench, n, ray=ray))
+    in_folder, on_s3, ray = bench.fleet(on_s3=False), bench.fleet(), bench.ray()
+    _sweep(bench, ray.sweep, RANKS, shared=True)
+    plain = functools.partial(in_folder.sweep, torch=False)
+
+    def compare(count: int, sides: dict[str, Launch], times: float | None = None) -> list[Row]:
+        ours = [functools.partial(_cost, bench, launch, count) for launch in sides.values()]
+        *costs, theirs = bench.rounds(3, *ours, functools.partial(_cost, bench, ray.sweep, count, shared=True))
         peer = Series(theirs, label="Ray Tune, reusing actors,")
-        rows.append(faster(f"a no-op trial, of {count:,}", Series(ours), peer, target))
-    return rows
+        return [
+            faster(f"a no-op trial, of {count:,}{note}", Series(cost), peer, None if note else times)
+            for note, cost in zip(sides, costs, strict=True)
+        ]
+
+    variants = {
+        ", forked with torch": functools.partial(in_folder.sweep, torch=True),
+        ", stored on S3": functools.partial(on_s3.sweep, torch=False),
+    }
+    return compare(bench.size(100, 10), {"": plain, **variants}, 2) + compare(bench.size(1000, 20), {"": plain})
 
 
 def slots(bench: Bench) -> list[Row]:
-    bench.fleet()
+    launch = functools.partial(bench.fleet().sweep, torch=True)
 
     def busy_share() -> float:
-        _, ran = _sweep(bench, bench.size(60, 4), seconds=1)
+        _, ran = _sweep(bench, launch, bench.size(60, 4), seconds=1)
         span_s = max(trial["time"] for trial in ran) - min(trial["began"] for trial in ran)
         return 100 * sum(trial["time"] - trial["began"] for trial in ran) / (RANKS * span_s)
 
@@ -35,29 +45,25 @@ def slots(bench: Bench) -> list[Row]:
 
 
 def growth(bench: Bench) -> list[Row]:
-    bench.fleet()
+    launch = functools.partial(bench.fleet(on_s3=False).sweep, torch=False)
     few, many = bench.size((1000, 10_000), (20, 200))
-    small, large = bench.rounds(1, lambda: _cost(bench, few, halving=True), lambda: _cost(bench, many, halving=True))
+    small, large = bench.rounds(1, *(functools.partial(_cost, bench, launch, n, halving=True) for n in (few, many)))
     return [within(f"a no-op trial under ASHA, of {many:,}", Series(large), Series(small, label=f"of {few:,}:"), 1.1)]
 
 
-def _cost(bench: Bench, count: int, **options: Any) -> float:
-    return _sweep(bench, count, **options)[0] / count
+def _cost(bench: Bench, launch: Launch, count: int, **options: Any) -> float:
+    return _sweep(bench, launch, count, **options)[0] / count
 
 
 def _sweep(
-    bench: Bench, count: int, seconds: float = 0, halving: bool = False, ray: Ray | None = None
+    bench: Bench, launch: Launch, count: int, seconds: float = 0, halving: bool = False, shared: bool = False
 ) -> tuple[float, list[dict[str, Any]]]:
-    """How long `fit()` took, and what each trial noted."""
+    """How long `fit()` took, and what each trial noted. With `shared`, trials may have a process in common."""
     workload = bench.workload("sweep")
-    arguments = {"journal": str(workload.journal), "count": count, "seconds": seconds, "halving": halving}
-    if ray:
-        ray.sweep(arguments)
-    else:
-        trials.run("fleet", **arguments)
+    launch({"journal": str(workload.journal), "count": count, "seconds": seconds, "halving": halving})
     (swept,), ran = workload.entries("swept"), workload.entries("trial")
     check(len(ran) == swept["right"] == count, f"of {count} trials, {len(ran)} ran and {swept['right']} have results")
     # The kernel's numbers for processes come round again, but not within a hundred trials.
     recent = ([trial["process"] for trial in ran[start : start + 100]] for start in range(0, count, 100))
-    check(ray or all(len(set(ids)) == len(ids) for ids in recent), "two trials shared a process")
+    check(shared or all(len(set(ids)) == len(ids) for ids in recent), "two trials shared a process")
     return swept["time"] - swept["began"], ran

@@ -11,10 +11,12 @@ from fleet.model.errors import UnavailableError
 from fleet.model.layout import Feed
 from fleet.store import keys
 from fleet.store.documents import Document
-from fleet.store.history import FINISHED, History
+from fleet.store.history import FINISHED, History, is_sweep
 
 _LOOK_ANYWAY_S = 1.0
 """Pub/sub drops messages without a word, so a wake-up is only ever a hint."""
+_SWEEP_LOOK_S = 0.05
+"""A busy sweep has news all the time, and reading each piece by itself would take the machine from its trials."""
 
 
 @dataclass
@@ -52,6 +54,7 @@ def follow(
                         if not more:
                             return
                     else:
+                        time.sleep(_SWEEP_LOOK_S * (is_sweep(record) and not more))
                         _sleep(bell, _remaining(job_id, deadline) * (not more))
         except UnavailableError as error:
             if connection.local and not connection.local.running:

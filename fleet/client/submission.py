@@ -118,6 +118,7 @@ def pack_function(
     *,
     gated: bool = False,
     fresh: bool = False,
+    torch: bool = True,
 ) -> Parcel:
     connection = connections.current()
     blobs = {"function": function, **({"callbacks": callbacks} if callbacks else {})}
@@ -136,6 +137,7 @@ def pack_function(
         callbacks=digest(callbacks) if callbacks else None,
         gated=gated,
         fresh=fresh,
+        torch=torch,
         import_path=import_path,
     )
     spec = _merge({**fields, "function": entry}, {}).model_copy(update={"working_dir": folder})

@@ -12,8 +12,6 @@ from fleet.client.trial_table import Columns
 from fleet.client.trials import Table
 
 _REDRAW_S = 0.25
-_LOOK_S = 0.05
-"""A busy sweep has news all the time, and reading each piece by itself would take the machine from its trials."""
 
 
 def attend(job: Job, columns: Columns, print_every_s: float) -> None:
@@ -30,8 +28,6 @@ def attend(job: Job, columns: Columns, print_every_s: float) -> None:
                 before, shown, shown_at = shown, _lines(table, columns), time.monotonic()
                 if shown != before:
                     view.show_table(shown)
-            if not any(update.rows.values()):
-                time.sleep(_LOOK_S)
     if table.trials:
         _PlainSweep(False, None).show_table(_lines(table, columns))
 

@@ -1,8 +1,13 @@
 """Who goes next: higher priority first, then first come, first served."""
 
+import operator
+
 from fleet.core import lifecycle, placement, story, sweeps
 from fleet.model.commands import Decision
+from fleet.model.spec import Gang
 from fleet.model.state import Job, Node, State
+
+_GANG = operator.attrgetter(*Gang.model_fields)
 
 
 def admit(state: State, out: Decision) -> None:
@@ -29,8 +34,7 @@ def admit(state: State, out: Decision) -> None:
         if job.attempt:
             held = {rank.node: job.id for rank in job.attempt.ranks if not rank.lost} | held
             continue
-        spec = job.wanted
-        shape = repr((spec.bundles()[0], spec.workers, spec.helpers, spec.placement, spec.label_selector))
+        shape = repr(_GANG(job.wanted))
         reason = verdicts.get(shape) or _try(state, out, job, ready, held)
         if reason:
             verdicts[shape] = reason

@@ -60,6 +60,8 @@ class Function(_Model):
     """Ranks wait for the driver's word before they load the function."""
     fresh: bool = False
     """Callbacks run code on the ranks first, so nothing may have been imported yet."""
+    torch: bool = True
+    """Off for a trial that shows no sign of using it, and is quicker to fork without."""
     import_path: list[Text] = []
 
 

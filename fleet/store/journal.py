@@ -84,6 +84,8 @@ class Journal:
         self._commit = redis.register_script(_COMMIT)
         self._feed = keys.feed("results", runs[-1])
         self.run, self.cursor, self._digest, self._head = runs[0], 0, "", ""
+        self.caught_up = False
+        """The last page is known to have reached the end."""
 
     def seek(self, run: str, cursor: int) -> None:
         """Go back to just after an entry, to replay from there."""
@@ -92,6 +94,7 @@ class Journal:
 
     def page(self) -> list[Document]:
         """The next rows, each with its `run` and the `number` of its entry. None once there is nothing new."""
+        self.caught_up = False
         if self._digest:
             # The usual case, in one call: the entry that was read last, to be sure of it, and what has followed.
             found = self._redis.xrange(self._feed, f"0-{self.cursor}", count=_PAGE)
@@ -99,6 +102,7 @@ class Journal:
             if not entries or (entries[0][0] == self.cursor and _digest(entries[0][1]) != self._digest):
                 raise Stale
             if entries[0][0] == self.cursor:
+                self.caught_up = len(entries) < _PAGE
                 return self._take(entries[1:])
         while not (entries := self._reader.page(self.run, "results", self.cursor)) and self.run != self._runs[-1]:
             self.run, self.cursor = self._runs[self._runs.index(self.run) + 1], 0

@@ -141,6 +141,8 @@ class Link:
         from torch.optim.optimizer import register_optimizer_step_post_hook
 
         register_optimizer_step_post_hook(self.pulse.beat)
+        if self.greeting.get("trial"):
+            self.tell("torch")  # So that the sweep's next trials here are forked with it.
 
 
 def _when_imported(name: str, action: Callable[[], None]) -> None:

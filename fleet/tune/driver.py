@@ -101,6 +101,8 @@ class Driver:
     def _read(self) -> None:
         while rows := _persistently(self._journal.page):
             self._unheard += [row for row in rows if row["kind"] != "step"]
+            if self._journal.caught_up:
+                break
 
     @property
     def _was_restored(self) -> bool:

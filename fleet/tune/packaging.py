@@ -117,7 +117,8 @@ def _pack_trainable(bound: Bound, run: RunConfig, objects: Objects, start_from: 
     else:
         session.takes_config(whole)
         entry = runner.FunctionRunner(objects, whole)
-    return submission.pack_function(fields, pickling.dumps(trainable=entry, config=None, backend=None, datasets=None))
+    blob = pickling.dumps(trainable=entry, config=None, backend=None, datasets=None)
+    return submission.pack_function(fields, blob, torch="torch" in sys.modules or b"torch" in blob)
 
 
 def _samples(definition: Definition, *, own_space: bool) -> Iterator[dict[str, Any]]:

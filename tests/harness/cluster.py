@@ -1,5 +1,6 @@
 """A fleet as an operator would run it: a Redis, `fleet coordinator` and `fleet worker`, each a process."""
 
+import contextlib
 import json
 import os
 import shutil
@@ -7,7 +8,10 @@ import subprocess
 import sys
 import tempfile
 import textwrap
+from collections import Counter
 from pathlib import Path
+
+import psutil
 
 from fleet.store import keys
 from tests.harness.processes import Process, until
@@ -30,6 +34,14 @@ def script(source, name="train.py"):
     Path(name).parent.mkdir(parents=True, exist_ok=True)
     Path(name).write_text(textwrap.dedent(source))
     return name
+
+
+def _has_only_servers(worker):
+    """One of each kind, and the fork that the warm one keeps ready."""
+    with contextlib.suppress(psutil.Error, IndexError):
+        kinds = [member.cmdline()[-1] for member in worker.family() if member.pid != worker.pid]
+        return Counter(kinds) <= Counter(["plain", "lean", "warm", "warm"])
+    return False
 
 
 class Cluster:
@@ -84,7 +96,7 @@ class Cluster:
         return (
             not self.redis.client.exists(keys.ACTIVE, keys.PLANS)
             and not any(node["used"] or node["tasks"] or any(node["gpu_used"]) for node in self.nodes().values())
-            and all(len(worker.family()) <= 4 for worker in self.workers.values() if worker.alive)
+            and all(_has_only_servers(worker) for worker in self.workers.values() if worker.alive)
         )
 
     def logs(self):

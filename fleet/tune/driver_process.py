@@ -1,11 +1,9 @@
 """The process that runs a sweep's policy."""
 
 import contextlib
-import json
 import os
 import pickle
 import signal
-import sys
 from typing import NoReturn
 
 from fleet.client import connection
@@ -20,19 +18,17 @@ class _Terminated(BaseException):
     pass
 
 
-def main() -> None:
-    request = json.loads(sys.argv[1])
-    del sys.modules["workers"]
-    sys.path[:0] = request["path"]
-    worker = link.connect()
+def serve(worker: link.Link, blob: str, token: str) -> int:
+    """Returns the exit code."""
     del os.environ[link.SOCKET_VARIABLE]  # Searchers and callbacks are not inside a training session.
     try:
-        with open(request["target"], "rb") as file:
+        with open(blob, "rb") as file:
             (definition,) = pickle.load(file)
-        _drive(Driver(connection.current().redis(), _job(), request["token"], definition))
+        _drive(Driver(connection.current().redis(), _job(), token, definition))
     except BaseException as error:  # Even sys.exit(0) in a callback, which would pass for the sweep's end.
         worker.fail(error, "setup")
-        sys.exit(1)
+        return 1
+    return 0
 
 
 def _drive(driver: Driver) -> None:
