@@ -33,7 +33,7 @@ class Fleet(contextlib.ExitStack):
             self.worker = self.cluster.start("node").workers["node"]
             os.environ.update(self.cluster.env)
             stack.callback(fleet.shutdown)
-            fleet.init()
+            fleet.init(ignore_reinit_error=True)
             self.push(stack.pop_all())
         return self
 
