@@ -8,15 +8,16 @@ __version__ = "0.1.0"
 __all__ = ["FleetError", "Job", "get_job", "init", "is_initialized", "shutdown", "submit"]
 
 if TYPE_CHECKING:
-    from fleet.client.api import init, is_initialized, shutdown, submit
+    from fleet.client.api import init, is_initialized, shutdown
     from fleet.client.job import Job, get_job
+    from fleet.launch.submitting import submit
     from fleet.model.errors import FleetError
 else:
     # Each name is imported on first use, since every command and every rank imports this package.
-    _HOMES = {"FleetError": "model.errors", "Job": "client.job", "get_job": "client.job"}
+    _HOMES = {"FleetError": "model.errors", "Job": "client.job", "get_job": "client.job", "submit": "launch.submitting"}
 
     def __getattr__(name: str) -> Any:
-        if name in ("data", "train", "tune"):
+        if name in ("data", "launch", "train", "tune"):
             return importlib.import_module(f"fleet.{name}")
         if name in __all__:
             return getattr(importlib.import_module(f"fleet.{_HOMES.get(name, 'client.api')}"), name)

@@ -102,6 +102,7 @@ class Agent:
             try:
                 started = time.monotonic()
                 backlog = await self._sync()
+                node.launcher.tidy()
                 await node.redis.blpop([keys.bell(node.info.incarnation)], self._period_s)
                 self._check_consumer(backlog, min(time.monotonic() - started, self._period_s))
             except (redis.RedisError, OSError):

@@ -10,7 +10,7 @@ from fleet.model.errors import DamagedCheckpointError, FleetError
 from fleet.model.state import Failure, Order, Plan
 from fleet.store.storage import open_storage
 from fleet.train.link import RETURN_FILE
-from workers import environment, program
+from workers import environment, program, runtimes
 from workers.exchange import Exchange
 from workers.launcher import ForkServer
 from workers.node import Node
@@ -31,6 +31,7 @@ class Prepared:
     environment: dict[str, str]
     warm: ForkServer | None
     meeting: Meeting | None
+    python: str
 
 
 class AttemptRun:
@@ -114,29 +115,32 @@ class AttemptRun:
     async def _prepare(self) -> Prepared:
         scope, workspace = self._scope, self._workspace
         await scope.store(workspace.prepare)
-        variables = {**environment.for_job(scope), "FLEET_CHECKPOINT_DIR": str(workspace.checkpoint_folder)}
+        runtime = await runtimes.prepare(scope, environment.for_job(scope))
+        variables = {**runtime.environment, "FLEET_CHECKPOINT_DIR": str(workspace.checkpoint_folder)}
         if scope.spec.trial:
             variables["TUNE_ORIG_WORKING_DIR"] = scope.spec.working_dir or str(workspace.source)
-        variables |= {name: program.expand(value, variables) for name, value in scope.spec.env.items()}
-        resolved = program.resolve(scope, workspace.source, variables, workspace.function)
+        variables |= {name: program.expand(variables[name], variables) for name in scope.spec.env}
+        resolved = program.resolve(scope, runtime, workspace.source, variables, workspace.function)
         warm = None
         if resolved.python:
-            why = program.must_be_fresh(scope, resolved, variables)
-            if why is None and (warm := await scope.node.launcher.warm(lean=program.is_lean(scope))):
-                why = program.shadowed(resolved, warm)
+            why = program.must_be_fresh(scope, resolved, variables, runtime)
+            if why is None and (warm := await runtimes.server(scope, runtime)):
+                why = warm.unsafe or program.shadowed(resolved, warm)
                 if why and resolved.bare:
                     resolved = program.Program(resolved.bare)
             if why:
                 warm = None
                 who = "trials" if scope.is_driver else "ranks"
                 scope.note(f"{who} on {scope.node.name} start in fresh interpreters, which is slower: {why}")
+        elif scope.spec.preload and not scope.is_driver:
+            scope.note("preload has no effect: the command is not a plain use of the job's Python", warning=True)
         if scope.is_driver:
-            return Prepared(resolved, {**variables, **environment.for_driver(scope)}, warm, None)
+            return Prepared(resolved, {**variables, **environment.for_driver(scope)}, warm, None, runtime.python)
         if scope.node.info.gpus and not any(rank.gpus for rank in scope.plan.attempt.ranks) and scope.number == 1:
             scope.note(f"the GPUs on {scope.node.name} are hidden from this job, which asked for none")
         meeting = await self._rendezvous.arrange(warm)
         self._snapshots = Snapshots(scope, workspace.checkpoint_folder, self._runs)
-        return Prepared(resolved, variables, warm, meeting)
+        return Prepared(resolved, variables, warm, meeting, runtime.python)
 
     def _launch(self, prepared: Prepared, rank: int) -> Launch:
         scope, workspace, variables = self._scope, self._workspace, prepared.environment
@@ -144,7 +148,11 @@ class AttemptRun:
             variables = environment.for_rank(scope, rank, prepared.meeting, variables)
         request: dict[str, object] = {"folder": str(workspace.folder), "environment": variables}
         helper = rank not in scope.trainers
-        chosen = program.for_helper(scope, prepared.program, workspace.source) if helper else prepared.program
+        chosen = (
+            program.for_helper(scope, prepared.python, prepared.program, workspace.source)
+            if helper
+            else prepared.program
+        )
         if prepared.warm:
             request |= {"python": chosen.python, "threads": environment.threads(variables)}
         else:

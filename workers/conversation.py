@@ -47,7 +47,7 @@ class Conversation:
     def hear(self, line: bytes, reply: Reply) -> None:
         # Plain reports and logs are the hot path: they are numbered and passed on without being parsed.
         if line[:1] in b"RL":
-            self._record(line[1:], report=line[:1] == b"R")
+            self._record(self._scope.redactor.metrics(line[1:]), report=line[:1] == b"R")
             self.tell_progress()
             return
         message = json.loads(line)
@@ -162,6 +162,7 @@ class Conversation:
         wait: bool,
         disjoint: bool,
     ) -> None:
+        metrics = self._scope.redactor.metrics(metrics.encode()).decode()
         if row:
             self._record(metrics.encode(), report=report, checkpoint=report)
         # A helper's checkpoint belongs to no result, so it cannot line up with other ranks' and stands alone.

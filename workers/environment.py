@@ -8,7 +8,8 @@ from pathlib import Path
 
 from fleet.model import resources
 from workers.rendezvous import Meeting
-from workers.scope import Scope
+from workers.scope import Scope, SetupError
+from workers.secrets import SECRET_PREFIX, shareable
 
 
 def for_job(scope: Scope) -> dict[str, str]:
@@ -17,7 +18,9 @@ def for_job(scope: Scope) -> dict[str, str]:
     if scope.spec.submitter:
         with contextlib.suppress(FileNotFoundError):
             inherited = json.loads(Path(scope.spec.submitter.environment_file).read_text())
-    inherited.pop("FLEET_REDIS_URL", None)
+    secrets = {name: _secret(scope, name, inherited) for name in scope.spec.secrets}
+    scope.redactor.learn(secrets)
+    inherited = {**shareable(inherited), **secrets}
     trial = scope.spec.trial
     return {
         "PYTHONUNBUFFERED": "1",
@@ -29,6 +32,14 @@ def for_job(scope: Scope) -> dict[str, str]:
         "FLEET_NODE": scope.node.name,
         **({"FLEET_TRIAL_ID": trial.id, "FLEET_PARAMS": trial.params} if trial else {}),
     }
+
+
+def _secret(scope: Scope, name: str, inherited: dict[str, str]) -> str:
+    for source in (inherited, os.environ):
+        for key in (SECRET_PREFIX + name, name):
+            if key in source:
+                return source[key]
+    raise SetupError(f"the secret {name} is not set on {scope.node.name}; start its worker with {SECRET_PREFIX}{name}")
 
 
 def for_driver(scope: Scope) -> dict[str, str]:

@@ -10,10 +10,12 @@ import gc
 import importlib
 import json
 import os
+import pkgutil
 import select
 import signal
 import socket
 import sys
+import threading
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -34,12 +36,13 @@ _Order = tuple[dict[str, Any], list[int]]
 
 
 def main() -> None:
-    control, kind = socket.socket(fileno=int(sys.argv[1])), sys.argv[2]
+    control, kind = socket.socket(fileno=int(sys.argv[1])), sys.argv[-1]
     processes.adopt_orphans()
     if _PRELOAD[kind]:
         gc.disable()
         for name in _PRELOAD[kind]:
             importlib.import_module(name)
+        _preload(control, sys.argv[2:-1])
         sys.modules["workers.rank"].prepare_forks()
         # Frozen objects are never visited by a rank's collector, so their pages stay shared.
         gc.freeze()
@@ -50,6 +53,22 @@ def main() -> None:
     from workers import rank
 
     rank.run_forked(request)
+
+
+def _preload(control: socket.socket, names: list[str]) -> None:
+    """A name may lead to an attribute, since some packages import their heavy parts only when those are asked for."""
+    for name in names:
+        try:
+            pkgutil.resolve_name(name)
+        except BaseException as error:
+            _say(control, broken=f"cannot preload {name}: {type(error).__name__}: {error}")
+            os._exit(1)
+
+
+def _why_unsafe() -> str | None:
+    if "torch" in sys.modules and sys.modules["torch"].cuda.is_initialized():
+        return "a preloaded module has initialised CUDA"
+    return "a preloaded module has started a thread" if threading.active_count() > 1 else None
 
 
 class _Server:
@@ -66,7 +85,7 @@ class _Server:
         signal.signal(signal.SIGCHLD, lambda *_: None)
         signal.set_wakeup_fd(self._ring.fileno(), warn_on_full_buffer=False)
         with contextlib.suppress(EOFError, ConnectionError):
-            _say(self._control, modules=_top_level_modules())
+            _say(self._control, modules=_top_level_modules(), unsafe=_why_unsafe())
             while True:
                 wait_s = _SPARE_AFTER_S if self._keeps_spare and self._spare is None else None
                 ready, _, _ = select.select([self._control, self._bell], [], [], wait_s)

@@ -9,15 +9,21 @@ import site
 import socket
 import subprocess
 import sys
+import time
 from collections import deque
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from fleet.system import processes
 from workers.forkserver import send_order
+from workers.secrets import shareable
 
 _CAN_FORK = sys.platform == "linux"
 """A fork of a process that has loaded Apple's frameworks is not safe."""
+_KEPT = 3
+_KEPT_S = 3600.0
+_CLAIMED_S = 30.0
+"""An attempt that has been given a server may wait this long for its other nodes before it forks."""
 _SINGLE_THREADED = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 
 
@@ -30,6 +36,21 @@ def entry_point(python: str, module: str, *arguments: str) -> list[str]:
     return [python, "-P", "-c", code, *arguments]
 
 
+class PreloadError(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """What a server is. Jobs that call for the same share one."""
+
+    kind: Literal["plain", "lean", "warm"]
+    python: str = sys.executable
+    preload: tuple[str, ...] = ()
+    environment: frozenset[tuple[str, str]] | None = None
+    """A job's own, since its modules read their variables as they are imported. None is the worker's."""
+
+
 @dataclass
 class Child:
     pid: int
@@ -38,14 +59,13 @@ class Child:
 
 
 class ForkServer:
-    def __init__(self, kind: str) -> None:
+    def __init__(self, recipe: Recipe) -> None:
         self._socket, theirs = socket.socketpair()
         self.installed = _installed()
-        self.environment = dict(os.environ)
-        private = {name: value for name, value in os.environ.items() if name != "FLEET_REDIS_URL"}
+        private = shareable(os.environ) if recipe.environment is None else dict(recipe.environment)
         with theirs:
             self._process = subprocess.Popen(
-                entry_point(sys.executable, "forkserver", str(theirs.fileno()), kind),
+                entry_point(recipe.python, "forkserver", str(theirs.fileno()), *recipe.preload, recipe.kind),
                 env={**private, **dict.fromkeys(_SINGLE_THREADED, "1"), "PYTHONUNBUFFERED": "1"},
                 stdin=subprocess.DEVNULL,
                 stdout=sys.stderr,
@@ -54,12 +74,21 @@ class ForkServer:
                 start_new_session=True,
             )
         self.modules: dict[str, str] | None = None
+        self.unsafe: str | None = None
+        """Why its forks would be broken."""
+        self.broken: str | None = None
+        """Why it could not start."""
+        self.used_at = time.monotonic()
         self.alive = True
         self._retired = False
         self._booted: asyncio.Event | None = None
         self._buffer = b""
         self._starting: deque[asyncio.Future[Child]] = deque()
         self._children: dict[int, Child] = {}
+
+    @property
+    def idle_s(self) -> float:
+        return 0.0 if self._children or self._starting or not self.modules else time.monotonic() - self.used_at
 
     async def boot(self) -> bool:
         """Wait until the server has started, and say whether it can fork."""
@@ -107,8 +136,10 @@ class ForkServer:
     def _hear(self, message: dict[str, Any]) -> None:
         assert self._booted
         if "modules" in message:
-            self.modules = message["modules"]
+            self.modules, self.unsafe, self.used_at = message["modules"], message["unsafe"], time.monotonic()
             self._booted.set()
+        elif "broken" in message:
+            self.broken = message["broken"]
         elif "started" in message:
             child = Child(message["started"], asyncio.get_running_loop().create_future())
             self._children[child.pid] = child
@@ -117,6 +148,7 @@ class ForkServer:
             else:
                 started.set_result(child)
         elif "exited" in message:
+            self.used_at = time.monotonic()
             _finish(self._children.pop(message["exited"]), message["code"])
         elif not (started := self._starting.popleft()).cancelled():
             started.set_exception(OSError(message["error"]))
@@ -140,31 +172,49 @@ class Launcher:
     """Keeps the node's servers going."""
 
     def __init__(self) -> None:
-        self._servers = {kind: ForkServer(kind) for kind in (("warm", "plain") if _CAN_FORK else ("plain",))}
+        self._plain = ForkServer(Recipe("plain"))
+        self._servers = {Recipe("warm"): ForkServer(Recipe("warm"))} if _CAN_FORK else {}
+        """The most recently used comes last."""
         self.torch_users: set[str] = set()
         """Pickled functions that were taken to have no need of torch, and then imported it."""
 
     def plain(self) -> ForkServer:
-        if not self._servers["plain"].alive:
-            self._servers["plain"] = ForkServer("plain")
-        return self._servers["plain"]
+        if not self._plain.alive:
+            self._plain = ForkServer(Recipe("plain"))
+        return self._plain
 
-    async def warm(self, *, lean: bool = False) -> ForkServer | None:
-        """The warm server or the lean one, once it has booted, or None where there can be none."""
+    async def warm(self, recipe: Recipe | None = None) -> ForkServer | None:
+        """That server once it has booted, or None where there can be none. By default, the node's own with torch."""
         if not _CAN_FORK:
             return None
-        kind = "lean" if lean else "warm"
-        server = self._servers[kind] = self._servers.get(kind) or ForkServer(kind)
+        recipe = recipe or Recipe("warm")
+        server = self._servers.pop(recipe) if recipe in self._servers else ForkServer(recipe)
+        self._servers[recipe] = server
         # A server sees neither packages that were upgraded after it started, nor new editable installs.
         if (server.modules and not server.alive) or server.installed != _installed():
-            old, server = server, ForkServer(kind)
-            self._servers[kind] = server
+            old, server = server, ForkServer(recipe)
+            self._servers[recipe] = server
             await old.boot()
             old.retire()
-        return server if await server.boot() else None
+        server.used_at = time.monotonic()
+        if await server.boot():
+            return server
+        if recipe.environment is not None and self._servers.get(recipe) is server:
+            del self._servers[recipe]  # What it lacked may be installed before the next job.
+        if server.broken:
+            raise PreloadError(server.broken)
+        return None
+
+    def tidy(self) -> None:
+        """Jobs' own servers are large, so only a few idle ones are kept, and not for long."""
+        idle = [recipe for recipe, server in self._servers.items() if recipe.environment is not None and server.idle_s]
+        for position, recipe in enumerate(reversed(idle)):
+            idle_s = self._servers[recipe].idle_s
+            if idle_s > _KEPT_S or (position >= _KEPT and idle_s > _CLAIMED_S):
+                self._servers.pop(recipe).retire()
 
     def close(self) -> None:
-        for server in self._servers.values():
+        for server in (*self._servers.values(), self._plain):
             server.close()
 
 

@@ -70,7 +70,7 @@ class Output:
         os.close(self._descriptor)
 
     def write(self, **fields: object) -> None:
-        scope, row = self._scope, {"time": time.time(), **self._header, **fields}
+        scope, row = self._scope, {"time": time.time(), **self._header, **self._scope.redactor.fields(fields)}
         scope.node.uplink.row("log", *scope.ids, json.dumps(row).encode())
         if scope.spec.trial and "partial" not in row:
             row["trial"] = scope.spec.trial.id.rpartition("-")[2]

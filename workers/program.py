@@ -4,13 +4,13 @@ import json
 import os
 import re
 import shutil
-import sys
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from fleet.model import limits
 from workers.launcher import ForkServer, entry_point
+from workers.runtimes import Runtime, is_same
 from workers.scope import Scope, SetupError
 
 # Variables that the interpreter, the loader, numpy or torch read once, before a fork could set them.
@@ -34,16 +34,15 @@ class Program:
     """Starts it with nothing of ours imported first, at the price of its stacks and structured errors."""
 
 
-def resolve(scope: Scope, folder: Path, environment: dict[str, str], blob: Path) -> Program:
-    spec = scope.spec
-    python = spec.submitter.python if spec.submitter else sys.executable
+def resolve(scope: Scope, runtime: Runtime, folder: Path, environment: dict[str, str], blob: Path) -> Program:
+    spec, python = scope.spec, runtime.python
     if spec.sweep:
-        _check_version(scope, python, spec.sweep.python)
+        _check_version(scope, runtime, spec.sweep.python)
         path = [os.path.normpath(folder / entry) for entry in spec.sweep.import_path]
         policy = {"kind": "sweep", "target": str(blob), "argv": ["fleet"], "path": path, "token": scope.token}
-        return Program(entry_point(python, "rank", json.dumps(policy)), policy if _is_ours(python) else None)
+        return Program(entry_point(python, "rank", json.dumps(policy)), policy if runtime.forks else None)
     if spec.function:
-        _check_version(scope, python, spec.function.python)
+        _check_version(scope, runtime, spec.function.python)
         request = {
             "kind": "function",
             "target": str(blob),
@@ -53,7 +52,7 @@ def resolve(scope: Scope, folder: Path, environment: dict[str, str], blob: Path)
         }
         if scope.is_driver:
             return Program(entry_point(python, "driver", json.dumps(request)))
-        return Program(entry_point(python, "rank", json.dumps(request)), request if _is_ours(python) else None)
+        return Program(entry_point(python, "rank", json.dumps(request)), request if runtime.forks else None)
     assert spec.command
     head, *arguments = (expand(word, environment) for word in spec.command)
     if head in ("python", "python3"):
@@ -61,7 +60,7 @@ def resolve(scope: Scope, folder: Path, environment: dict[str, str], blob: Path)
     found = shutil.which(folder / head if "/" in head else head, path=environment.get("PATH"))
     if found is None:
         raise SetupError(f"cannot run {head}: there is no such executable on {scope.node.name}")
-    parsed = _parse(arguments, folder) if _is_ours(str(found)) else None
+    parsed = _parse(arguments, folder) if runtime.forks and is_same(str(found), python) else None
     if parsed is None:
         return Program([head, *arguments])
     encoded = json.dumps(parsed)
@@ -69,34 +68,27 @@ def resolve(scope: Scope, folder: Path, environment: dict[str, str], blob: Path)
     return Program(entry_point(head, "rank", encoded) if fits else [head, *arguments], parsed, [head, *arguments])
 
 
-def for_helper(scope: Scope, head: Program, folder: Path) -> Program:
+def for_helper(scope: Scope, python: str, head: Program, folder: Path) -> Program:
     """A helper imports what rank 0 does, and waits for functions from it."""
-    python = scope.spec.submitter.python if scope.spec.submitter else sys.executable
     entries = scope.spec.function.import_path if scope.spec.function else head.python["path"] if head.python else ["."]
     request = {"kind": "helper", "argv": ["fleet"], "path": [os.path.normpath(folder / entry) for entry in entries]}
     return Program(entry_point(python, "rank", json.dumps(request)), request)
-
-
-def is_lean(scope: Scope) -> bool:
-    """Whether it can do without torch, as far as is known."""
-    function = scope.spec.function
-    spared = function and not function.torch and function.blob not in scope.node.launcher.torch_users
-    return bool(scope.spec.sweep or spared)
 
 
 def expand(text: str, environment: dict[str, str]) -> str:
     return _CHECKPOINT_DIR.sub(lambda _: environment["FLEET_CHECKPOINT_DIR"], text)
 
 
-def must_be_fresh(scope: Scope, program: Program, environment: dict[str, str]) -> str | None:
+def must_be_fresh(scope: Scope, program: Program, environment: dict[str, str], runtime: Runtime) -> str | None:
     """Why a fork would behave differently, as far as can be told without the warm server."""
     assert program.python
     if environment.get("FLEET_FORK") == "0":
         return "FLEET_FORK=0 is set"
     if scope.spec.function and scope.spec.function.fresh:
         return "a callback runs code on the ranks before anything is imported"
-    for name in sorted(environment.keys() | os.environ.keys()):
-        if re.fullmatch(_EARLY, name) and name not in _SET_AFTER_FORK and environment.get(name) != os.environ.get(name):
+    servers = runtime.environment if runtime.own_server else os.environ
+    for name in sorted(environment.keys() | servers.keys()):
+        if re.fullmatch(_EARLY, name) and name not in _SET_AFTER_FORK and environment.get(name) != servers.get(name):
             return f"{name} differs from the worker's, and is read when Python or torch starts"
     kind, target = program.python["kind"], program.python["target"]
     source = Path(target).read_bytes() if kind == "script" else os.fsencode(target) if kind == "code" else b""
@@ -139,19 +131,9 @@ def _parse(arguments: list[str], folder: Path) -> dict[str, Any] | None:
     }
 
 
-def _is_ours(python: str) -> bool:
-    """The same binary in another folder is another virtual environment."""
-    if python == sys.executable:
-        return True
-    same_folder = os.path.realpath(os.path.dirname(python)) == os.path.realpath(os.path.dirname(sys.executable))
-    return same_folder and os.path.realpath(python) == os.path.realpath(sys.executable)
-
-
-def _check_version(scope: Scope, python: str, wanted: str) -> None:
-    # On the local fleet, ranks run the very interpreter that pickled the function.
-    here = "{}.{}".format(*sys.version_info)
-    if _is_ours(python) and here != wanted:
+def _check_version(scope: Scope, runtime: Runtime, wanted: str) -> None:
+    if runtime.version not in (None, wanted):
         raise SetupError(
-            f"the training function was pickled by Python {wanted}, and {scope.node.name} runs Python {here}; "
-            "use the same minor version on both, or submit a script"
+            f"the training function was pickled by Python {wanted}, and {scope.node.name} runs Python "
+            f"{runtime.version}; use the same minor version on both, or submit a script"
         )

@@ -120,6 +120,7 @@ class RankRun:
     def fail(self, failure: Failure) -> None:
         if self.failure is None:
             self.failure = failure
+            self._scope.redactor.failure(failure)
             failure.node = self._scope.node.name
             if self._scope.is_driver:
                 failure.kind = "node" if failure.kind == "node" else "setup"

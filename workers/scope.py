@@ -13,6 +13,7 @@ from fleet.model.state import Plan
 from fleet.store import feeds
 from fleet.store.storage import patiently
 from workers.node import Node
+from workers.secrets import Redactor
 
 T = TypeVar("T")
 
@@ -34,6 +35,7 @@ class Scope:
         self.node_rank = self.nodes.index(node.name)
         self.folder = node.folder / "attempts" / self.token
         self.log = structlog.get_logger().bind(job=self.job_id, attempt=self.number)
+        self.redactor = Redactor()
         self.closed = False
 
     def note(self, text: str, *, warning: bool = False) -> None:

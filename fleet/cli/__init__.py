@@ -22,7 +22,16 @@ for _name in ("run", "submit"):
     # Options end at the script, so that the rest are the script's own.
     app.command(_name, help=launch.HELP[_name], context_settings={"allow_interspersed_args": False})(launch.launch)
 for _command in (
-    *(launch.validate, control.wait, inspect.status, inspect.jobs, inspect.nodes, inspect.logs, inspect.metrics),
+    *(
+        launch.validate,
+        launch.schema,
+        control.wait,
+        inspect.status,
+        inspect.jobs,
+        inspect.nodes,
+        inspect.logs,
+        inspect.metrics,
+    ),
     *(inspect.trials, inspect.checkpoints, inspect.download, control.cancel, control.pause, control.resume),
     *(services.up, services.down, services.coordinator, services.worker, control.recover),
 ):

@@ -21,6 +21,10 @@ HELP = {
 
 _VERDICT_WAIT_S = 1.0
 
+Sets = Annotated[
+    list[str] | None, Option("--set", metavar="K=V", help="Set any key of the job, such as sweep.num_samples=20.")
+]
+
 
 def launch(
     context: typer.Context,
@@ -37,23 +41,32 @@ def launch(
     priority: Annotated[int | None, Option(metavar="P", help="Higher starts first. Default: 0.")] = None,
     name: Annotated[str | None, Option(help="A name for the job.")] = None,
     env: Annotated[list[str] | None, Option(metavar="K=V", help="A variable for the ranks.")] = None,
+    secret: Annotated[
+        list[str] | None, Option(metavar="K", help="A variable to take from the worker, unstored.")
+    ] = None,
+    python: Annotated[str | None, Option(metavar="PATH", help="The interpreter on the nodes.")] = None,
+    pip: Annotated[list[str] | None, Option(metavar="REQ", help="A requirement, or a file of them.")] = None,
+    preload: Annotated[list[str] | None, Option(metavar="MODULE", help="Keep it imported, for restarts.")] = None,
     working_dir: Annotated[str | None, Option(metavar="DIR", help="Send this folder, and run in a copy.")] = None,
     storage_path: Annotated[str | None, Option(metavar="URL", help="Keep checkpoints here, under the name.")] = None,
     start_from: Annotated[str | None, Option(metavar="URL", help="A checkpoint to start from.")] = None,
     keep_checkpoints: Annotated[int | None, Option(metavar="N", help="Keep only the newest N.")] = None,
+    sets: Sets = None,
 ) -> None:
-    from fleet.client import submission
+    from fleet.launch import submitting
 
     given: dict[str, Any] = {
         **context.params,
         "resources_per_worker": pairs("--resource", resource),
         "label_selector": pairs("--label", label),
         "env": pairs("--env", env),
+        "secrets": secret,
+        "pip": pip,
+        "preload": preload,
     }
-    options = {
-        key: value for key, value in given.items() if value is not None and key not in ("target", "resource", "label")
-    }
-    job = submission.submit_command(target, options)
+    own = ("target", "resource", "label", "secret", "sets")
+    options = {key: value for key, value in given.items() if value not in (None, [], {}) and key not in own}
+    job = submitting.read(target, options, sets or ()).submit()
     if context.info_name == "submit":
         print(job.id, flush=True)
         _warn_if_stuck(job)
@@ -62,24 +75,29 @@ def launch(
 
 
 def validate(
-    file: Annotated[Path, typer.Argument(metavar="FILE", help="A job file, in YAML or JSON.")],
+    file: Annotated[Path, typer.Argument(metavar="FILE", help="A job file, in YAML or JSON.")], sets: Sets = None
 ) -> None:
     """Check a job file and print the job that it describes. Contacts nothing."""
-    from fleet.client import jobfile, submission
-    from fleet.model.spec import CLIENT_FIELDS
+    from fleet.launch import submitting
 
-    if file.suffix.lower() not in jobfile.SUFFIXES:
+    if not submitting.is_job_file(file):
         raise SpecError(f"{file} is not a job file: its name should end in .yaml, .yml or .json")
-    spec, folder = submission.resolve(file, {})
-    submission.check_script(spec, folder)
-    print_json(spec.model_dump(mode="json", exclude=set(CLIENT_FIELDS)))
+    print_json(submitting.read(file, {}, sets or ()).resolved())
+
+
+def schema() -> None:
+    """Print the JSON Schema of job files, for editors."""
+    from fleet.launch.schema import job_schema
+
+    print_json(job_schema())
 
 
 def _attend(job: "Job") -> NoReturn:
     from fleet.client import console, result, text
+    from fleet.store.history import is_sweep
 
     try:
-        record = console.attend(job)
+        record = _attend_sweep(job) if is_sweep(job._record()) else console.attend(job)
     except KeyboardInterrupt:
         raise typer.Exit(130) from None
     if error := record["error"]:
@@ -88,6 +106,14 @@ def _attend(job: "Job") -> NoReturn:
         code = error["exit_code"] or 1
         raise typer.Exit(128 - code if code < 0 else code)
     raise typer.Exit(record["state"] != "succeeded")
+
+
+def _attend_sweep(job: "Job") -> dict[str, Any]:
+    from fleet.client import console, sweep_console
+
+    with console.cancelling(job):
+        sweep_console.attend(job)
+    return job._record()
 
 
 def _warn_if_stuck(job: "Job") -> None:

@@ -1,16 +1,13 @@
 """The functions of the top-level `fleet` package."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from fleet.client import connection
-from fleet.client.job import Job
 from fleet.client.local import Shape
+from fleet.client.runtime_env import runtime_fields
 from fleet.model.errors import SpecError, UnavailableError
 from fleet.system.settings import absolute
-
-if TYPE_CHECKING:
-    from fleet.client.submission import Target
 
 
 def init(
@@ -31,7 +28,7 @@ def init(
     """Choose a fleet and connect to it now. Without this, the first submission does so by the settings.
 
     `address` is a Redis URL, "local", or "auto" for a fleet that is already there. The sizes apply when this
-    call starts the local fleet. `runtime_env` may hold "env_vars" and "working_dir" for every job.
+    call starts the local fleet. `runtime_env` gives every job its environment, and its "working_dir".
     `object_store_memory`, `namespace` and the two logging arguments have no meaning here.
     """
     if connection.configured():
@@ -40,20 +37,18 @@ def init(
         raise RuntimeError(
             "fleet.init() has been called; call fleet.shutdown() first, or pass ignore_reinit_error=True"
         )
-    runtime_env = runtime_env or {}
-    for key in runtime_env.keys() - {"env_vars", "working_dir"}:
-        raise SpecError(f"runtime_env[{key!r}] is not supported; only 'env_vars' and 'working_dir' are")
+    runtime_env = dict(runtime_env or {})
+    folder = runtime_env.pop("working_dir", None)
     if include_dashboard:
         raise SpecError("include_dashboard is not supported; watch jobs with `fleet status` or Flower")
     for name, amount in {"num_cpus": num_cpus or 0, "num_gpus": num_gpus or 0, **(resources or {})}.items():
         if not 0 <= amount < 1e15:
             raise SpecError(f"{name} should be a number, 0 or more (got {amount!r})")
     custom = tuple(f"{name}={amount}" for name, amount in (resources or {}).items())
-    folder = runtime_env.get("working_dir")
     defaults = connection.Defaults(
         address=None if address == "auto" else address,
         shape=Shape(1, num_cpus, num_gpus, custom, stretch=num_cpus is None),
-        env=dict(runtime_env.get("env_vars", {})),
+        fields=runtime_fields(runtime_env, "runtime_env"),
         working_dir=folder and absolute(folder),
         show_logs=log_to_driver,
     )
@@ -84,14 +79,3 @@ def shutdown() -> None:
     """Let go of the fleet. Jobs carry on; a local fleet that started by itself stops once it has none."""
     connection.configure(None)
     connection.close_all()
-
-
-def submit(target: "Target" = None, /, **options: Any) -> Job:
-    """Queue a job and return its handle.
-
-    `target` is a script, a job file, a command (a list, or a string to split) or a spec as a mapping.
-    `options` are the spec's keys, such as `workers=2`, and win over the target's own.
-    """
-    from fleet.client import submission
-
-    return submission.submit_command(target, options)

@@ -21,7 +21,8 @@ class Defaults:
 
     address: str | None = None
     shape: Shape = field(default_factory=lambda: Shape(stretch=True))
-    env: dict[str, str] = field(default_factory=dict)
+    fields: dict[str, Any] = field(default_factory=dict)
+    """Of every job's spec."""
     working_dir: str | None = None
     show_logs: bool = True
 

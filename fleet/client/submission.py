@@ -14,12 +14,13 @@ from typing import Any
 
 from fleet.client import connection as connections
 from fleet.client.job import Job
+from fleet.client.runtime_env import requirements
 from fleet.model import layout
 from fleet.model.errors import SpecError
 from fleet.model.spec import Function, JobSpec, Submitter, parse_spec
 from fleet.system.settings import absolute
 
-Target = str | os.PathLike[str] | Sequence[str] | Mapping[str, Any] | None
+Command = str | os.PathLike[str] | Sequence[str]
 
 
 @dataclass(frozen=True)
@@ -31,30 +32,17 @@ class Parcel:
     import_path: list[str]
 
 
-def resolve(target: Target, options: Mapping[str, Any]) -> tuple[JobSpec, Path]:
-    """The spec for a script, a job file, a command or a mapping, and the folder that it is to run in."""
-    folder, source = Path.cwd(), ""
-    if isinstance(target, str | os.PathLike):
-        path = os.fspath(target)
-        target = [path] if os.path.exists(path) or not isinstance(target, str) else _split(path)
-    if target is None or isinstance(target, Mapping):
-        fields = dict(target or {})
-    elif target and Path(target[0]).suffix.lower() in (".yaml", ".yml", ".json"):
-        from fleet.client import jobfile
+def words(command: Command) -> list[str]:
+    """A string is split as a shell would, unless it is a file's name."""
+    if isinstance(command, str | os.PathLike):
+        path = os.fspath(command)
+        return [path] if os.path.exists(path) or not isinstance(command, str) else _split(path)
+    return [os.fspath(word) if isinstance(word, os.PathLike) else word for word in command]
 
-        if len(target) > 1:
-            raise SpecError(f"a job file takes no arguments (got {target[1]!r}); put options before it")
-        fields, folder, source = (
-            jobfile.load(Path(target[0])),
-            Path(target[0]).absolute().parent,
-            f"{target[0]}: ",
-        )
-    else:
-        fields = {"command": [os.fspath(word) if isinstance(word, os.PathLike) else word for word in target]}
-    try:
-        spec = _merge(fields, options)
-    except SpecError as error:
-        raise SpecError(f"{source}{error}") from None
+
+def resolve(fields: Mapping[str, Any], folder: Path) -> tuple[JobSpec, Path]:
+    """The spec of a job that runs a command, and the folder that it is to run in."""
+    spec = _merge(fields)
     assert spec.command
     if spec.command[0].endswith(".py"):
         spec = spec.model_copy(update={"command": ["python", *spec.command]})
@@ -77,17 +65,13 @@ def check_script(spec: JobSpec, folder: Path) -> Path | None:
     return script
 
 
-def submit_command(target: Target, options: Mapping[str, Any]) -> Job:
-    return submit(pack_command(target, options))
-
-
-def pack_command(target: Target, options: Mapping[str, Any], *, always_travel: bool = False) -> Parcel:
+def pack_command(fields: Mapping[str, Any], folder: Path, *, always_travel: bool = False) -> Parcel:
     connection = connections.current()
-    spec, folder = resolve(target, options)
+    spec, folder = resolve(fields, folder)
     script = check_script(spec, folder)
     assert spec.command
     program = spec.command[0]
-    if connection.local and program not in ("python", "python3"):
+    if connection.local and program not in ("python", "python3") and not (spec.pip or spec.python):
         found = shutil.which(folder / program if "/" in program else program, path=spec.env.get("PATH"))
         if found is None:
             raise SpecError(
@@ -140,7 +124,7 @@ def pack_function(
         torch=torch,
         import_path=import_path,
     )
-    spec = _merge({**fields, "function": entry}, {}).model_copy(update={"working_dir": folder})
+    spec = _merge({**fields, "function": entry}).model_copy(update={"working_dir": folder})
     return Parcel(spec, blobs, import_path)
 
 
@@ -168,13 +152,21 @@ def submit(parcel: Parcel, job_id: str | None = None, place: tuple[str, str] | N
     return Job(job_id, connection)
 
 
-def _merge(fields: Mapping[str, Any], options: Mapping[str, Any]) -> JobSpec:
-    """`fleet.init`'s defaults, then the fields, then the options. Mappings are merged key by key."""
-    defaults = connections.current().defaults
-    merged: dict[str, Any] = {"env": defaults.env, "working_dir": defaults.working_dir}
-    for name, value in (*fields.items(), *options.items()):
+def overlaid(fields: Mapping[str, Any], options: Mapping[str, Any]) -> dict[str, Any]:
+    """The options win. Mappings are merged key by key."""
+    merged = dict(fields)
+    for name, value in options.items():
         both = isinstance(value, Mapping) and isinstance(merged.get(name), Mapping)
         merged[name] = {**merged[name], **value} if both else value
+    return merged
+
+
+def _merge(fields: Mapping[str, Any]) -> JobSpec:
+    """With `fleet.init`'s defaults beneath."""
+    defaults = connections.current().defaults
+    merged = overlaid({**defaults.fields, "working_dir": defaults.working_dir}, fields)
+    if "pip" in merged:
+        merged["pip"] = requirements(merged["pip"], Path.cwd())
     for name in ("working_dir", "storage_path", "start_from"):
         value = getattr(merged.get(name), "path", merged.get(name))
         if isinstance(value, str | os.PathLike):

@@ -14,8 +14,9 @@ from fleet.client.trials import Table
 _REDRAW_S = 0.25
 
 
-def attend(job: Job, columns: Columns, print_every_s: float) -> None:
+def attend(job: Job, columns: Columns | None = None, print_every_s: float = 30) -> None:
     """Until the sweep ends."""
+    columns = columns or Columns()
     with job._connection.using() as redis:
         table = Table.read(redis, job._record(), own=False)
     view = (_LiveSweep if console.on_terminal() else _PlainSweep)(job._connection.defaults.show_logs, None)

@@ -1,6 +1,6 @@
 """The errors that users see. Each message names a cause and, where there is one, a fix."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 
@@ -10,6 +10,17 @@ class FleetError(Exception):
 
 class SpecError(FleetError, ValueError):
     """What was asked for is not valid. Nothing was submitted."""
+
+
+class FieldError(SpecError):
+    """Each problem comes with the keys that lead to it, so that a file's reader can say on which line it is."""
+
+    def __init__(self, problems: Sequence[tuple[tuple[Any, ...], str]]) -> None:
+        super().__init__("; ".join(text for _, text in problems))
+        self.problems = list(problems)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.problems,)
 
 
 class UnavailableError(FleetError):

@@ -1,16 +1,12 @@
 """What a user asks for: the one spec that commands, files, queue messages and trainers all become."""
 
-import difflib
+import re
 import shlex
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import (
-    AfterValidator,
-    BaseModel,
-    BeforeValidator,
     ByteSize,
-    ConfigDict,
     Field,
     ValidationError,
     field_validator,
@@ -19,6 +15,7 @@ from pydantic import (
 
 from fleet.model import limits, resources
 from fleet.model.errors import SpecError
+from fleet.model.fields import Amount, Digest, Model, Seconds, Text, Whole, explained
 
 Placement = Literal["PACK", "SPREAD", "STRICT_PACK", "STRICT_SPREAD"]
 
@@ -28,29 +25,7 @@ RANK_VARIABLES = frozenset(
 )
 
 
-def _not_boolean(value: object) -> object:
-    if isinstance(value, bool):
-        raise ValueError("should be a number")
-    return value
-
-
-def _no_nul(value: str) -> str:
-    if "\0" in value:
-        raise ValueError("cannot hold a NUL character")
-    return value
-
-
-Whole = Annotated[int, BeforeValidator(_not_boolean)]
-Amount = Annotated[float, BeforeValidator(_not_boolean), Field(ge=0, le=1e15, allow_inf_nan=False)]
-Text = Annotated[str, AfterValidator(_no_nul)]
-Digest = Annotated[str, Field(pattern="^[0-9a-f]{64}$")]
-
-
-class _Model(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True)
-
-
-class Function(_Model):
+class Function(Model):
     """A pickled training function, and its callbacks. Only ranks and drivers ever open them."""
 
     blob: Digest
@@ -65,7 +40,7 @@ class Function(_Model):
     import_path: list[Text] = []
 
 
-class Submitter(_Model):
+class Submitter(Model):
     """On the local fleet, ranks use the submitter's interpreter and environment, as under torchrun."""
 
     python: Text
@@ -73,7 +48,7 @@ class Submitter(_Model):
     """The variables are in a private file, so that no credential is stored with the job."""
 
 
-class Gang(_Model):
+class Gang(Model):
     """What is reserved for a job, all or nothing."""
 
     workers: Annotated[Whole, Field(ge=1, le=limits.WORKERS)] = 1
@@ -117,7 +92,7 @@ class Gang(_Model):
         return [resources.to_units(amounts)] * self.workers + [resources.to_units(bundle) for bundle in self.helpers]
 
 
-class Sweep(_Model):
+class Sweep(Model):
     """Makes the job a sweep: it has a driver and no gang, and the rest of its spec is the pattern for its trials."""
 
     blob: Digest
@@ -134,7 +109,7 @@ class Sweep(_Model):
     """The jobs that this one is restored from, oldest first. Their journals come before its own."""
 
 
-class Trial(_Model):
+class Trial(Model):
     """Makes the job a trial of a sweep."""
 
     sweep: Text
@@ -155,9 +130,13 @@ class JobSpec(Gang):
     name: Annotated[Text, Field(min_length=1, max_length=limits.ID_LENGTH)] | None = None
     command: Annotated[list[Text], Field(min_length=1)] | None = None
     max_failures: Annotated[Whole, Field(ge=-1)] = 0
-    hang_timeout_s: Annotated[Amount, Field(gt=0)] | None = None
+    hang_timeout_s: Seconds | None = None
     priority: Annotated[Whole, Field(ge=-(10**9), le=10**9)] = 0
     env: dict[Text, Text] = {}
+    python: Annotated[Text, Field(min_length=1)] | None = None
+    pip: list[Text] = []
+    preload: list[Annotated[str, Field(pattern=r"^[^\W\d]\w*([.:][^\W\d]\w*)*$")]] = []
+    secrets: list[Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")]] = []
     working_dir: Text | None = None
     storage_path: Text | None = None
     start_from: Text | None = None
@@ -177,6 +156,23 @@ class JobSpec(Gang):
     def _split_command(cls, value: object) -> object:
         return shlex.split(value) if isinstance(value, str) else value
 
+    @field_validator("pip", "preload", "secrets", mode="before")
+    @classmethod
+    def _one_or_many(cls, value: object) -> object:
+        return [value] if isinstance(value, str) else value
+
+    @field_validator("pip")
+    @classmethod
+    def _same_everywhere(cls, lines: list[str]) -> list[str]:
+        for line in lines:
+            if re.match(r"\s*(\.|-e\b|--editable|-[rc]\b|--requirement|--constraint)", line) or "\n" in line:
+                raise ValueError(f"{line!r} depends on a local file; name packages, URLs or absolute paths")
+            if re.search(r"://[^/@\s]*:(?!\$\{)[^/@\s]+@", line):
+                raise ValueError(
+                    "a password here would be stored with the job; write ${NAME}, and list NAME in secrets"
+                )
+        return lines
+
     @field_validator("env")
     @classmethod
     def _settable(cls, value: dict[str, str]) -> dict[str, str]:
@@ -194,6 +190,8 @@ class JobSpec(Gang):
     def _one_entry_point(self) -> Self:
         if (self.command is None) == (self.function is None):
             raise ValueError('a job needs one command, such as "command": ["python", "train.py"]')
+        for name in self.env.keys() & self.secrets:
+            raise ValueError(f"{name} is a secret, so it cannot have a value in env, which is stored with the job")
         return self
 
 
@@ -210,7 +208,7 @@ def parse_spec(fields: object) -> JobSpec:
     try:
         spec = JobSpec.model_validate({**fields, "version": 1})
     except ValidationError as error:
-        raise SpecError("; ".join(_explain(problem) for problem in error.errors()[:5])) from None
+        raise explained(error, JobSpec.model_fields.keys() - CLIENT_FIELDS) from None
     length = len(spec.model_dump_json())
     if length > limits.SPEC_BYTES:
         raise SpecError(
@@ -218,18 +216,3 @@ def parse_spec(fields: object) -> JobSpec:
             "pass large values in a file"
         )
     return spec
-
-
-def _explain(problem: Mapping[str, Any]) -> str:
-    where = ".".join(str(part) for part in problem["loc"])[:80]
-    if problem["type"] == "extra_forbidden":
-        nearest = difflib.get_close_matches(where, JobSpec.model_fields.keys() - CLIENT_FIELDS, n=1)
-        return f"unknown key {where!r}" + (f" (did you mean {nearest[0]!r}?)" if nearest else "")
-    message = problem["msg"].removeprefix("Value error, ").removeprefix("Input ")
-    given = problem["input"]
-    if problem["type"] in ("too_short", "string_too_short"):
-        message = "cannot be empty"
-    elif isinstance(given, float) and given - given != 0:
-        message = "should be a finite number"
-    shown = "" if isinstance(given, Mapping) else f" (got {repr(given)[:60]})"
-    return f"{where}: {message}{shown}" if where else message

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from fleet.client.runtime_env import runtime_fields
 from fleet.model.errors import SpecError
 
 
@@ -140,8 +141,6 @@ class RunConfig:
                 "storage_filesystem",
                 "give storage_path a folder or s3:// address, and set the AWS_* variables",
             )
-        for key in (self.worker_runtime_env or {}).keys() - {"env_vars"}:
-            raise refuse(f"worker_runtime_env[{key!r}]", "only 'env_vars' is")
         _check(**self._fields())
 
     def _for_sweeps_only(self) -> list[str]:
@@ -160,7 +159,7 @@ class RunConfig:
             "name": self.name,
             "storage_path": self.storage_path and os.fspath(self.storage_path),
             "priority": self.priority,
-            "env": dict((self.worker_runtime_env or {}).get("env_vars", {})),
+            **runtime_fields(self.worker_runtime_env or {}, "worker_runtime_env"),
             **(self.failure_config or FailureConfig())._fields(),
             **(self.checkpoint_config or CheckpointConfig())._fields(),
         }

@@ -60,15 +60,7 @@ def pack(bound: Bound, definition: Definition, earlier: list[str], start_from: s
     objects = Objects(definition.space)
     advisers = objects.loads(definition.advisers)
     parcel = _pack_trainable(bound, definition.run_config, objects, start_from)
-    gangs = {}
-    for config in _samples(definition, own_space=advisers.searcher.adaptive):
-        encoded = objects.encode(config)
-        if parcel.spec.command:
-            _check_for_script(parcel.spec.command, config, encoded)
-        gang = definition.shape.gang(config)
-        gangs[gang.model_dump_json()] = gang
-    if not (gangs or definition.shape.resources):
-        gangs[""] = definition.shape.gang({})
+    gangs = try_out(definition, parcel.spec.command)
     blob, tuning = pickling.dumps(the_sweep=definition), definition.tune_config
     ranked_by = next(
         (by for by in (tuning, advisers.scheduler, advisers.searcher) if isinstance(by.metric, str)), tuning
@@ -80,11 +72,26 @@ def pack(bound: Bound, definition: Definition, earlier: list[str], start_from: s
         metric=ranked_by.metric,
         mode=ranked_by.mode or tuning.mode,
         trials=advisers.searcher.total_trials(tuning.num_samples),
-        gangs=list(gangs.values()),
+        gangs=gangs,
         earlier=earlier,
     )
-    spec = parcel.spec.model_copy(update={**dict(next(iter(gangs.values()), {})), "sweep": sweep})
+    spec = parcel.spec.model_copy(update={**dict(gangs[0] if gangs else {}), "sweep": sweep})
     return dataclasses.replace(parcel, spec=spec, blobs={**parcel.blobs, "sweep": blob})
+
+
+def try_out(definition: Definition, command: list[str] | None) -> list[Gang]:
+    """Make some trials' configs, to find what is wrong with them now. Returns the gangs that they need."""
+    objects = Objects(definition.space)
+    gangs = {}
+    for config in _samples(definition, own_space=objects.loads(definition.advisers).searcher.adaptive):
+        encoded = objects.encode(config)
+        if command:
+            _check_for_script(command, config, encoded)
+        gang = definition.shape.gang(config)
+        gangs[gang.model_dump_json()] = gang
+    if not (gangs or definition.shape.resources):
+        gangs[""] = definition.shape.gang({})
+    return list(gangs.values())
 
 
 def _pack_trainable(bound: Bound, run: RunConfig, objects: Objects, start_from: str | None) -> submission.Parcel:
@@ -97,8 +104,10 @@ def _pack_trainable(bound: Bound, run: RunConfig, objects: Objects, start_from: 
     if isinstance(inner, script.Script):
         # What the RunConfig leaves at its default must not override the Script's own options.
         defaults = {**RunConfig()._fields(), "start_from": None}
-        options = {**inner.options, **{name: value for name, value in fields.items() if value != defaults[name]}}
-        return submission.pack_command(inner.command, options, always_travel=True)
+        options = submission.overlaid(inner.options, {name: v for name, v in fields.items() if v != defaults.get(name)})
+        return submission.pack_command(
+            {**options, "command": submission.words(inner.command)}, inner._folder, always_travel=True
+        )
     if isinstance(inner, DataParallelTrainer):
         if inner.run_config.callbacks:
             raise refuse("a trainer's own callbacks in a sweep", "give the Tuner's RunConfig a fleet.tune.Callback")

@@ -4,6 +4,7 @@ import json
 import os
 import re
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from fleet.model.errors import SpecError
@@ -21,6 +22,7 @@ class Script:
 
     def __init__(self, command: str | os.PathLike[str] | Sequence[str], **options: Any) -> None:
         self.command, self.options = command, options
+        self._folder = Path.cwd()
 
 
 def fill(command: Sequence[str], params: Mapping[str, Any]) -> list[str]:

@@ -156,6 +156,14 @@ class Tuner:
             raise TuneError("there are no results yet; call fit() or submit(), or make the Tuner with Tuner.restore")
         return _results(_latest(self._root))
 
+    def _check(self, command: list[str]) -> None:
+        """Of a Script's sweep, as far as can be done without a fleet."""
+        from fleet.tune import packaging
+
+        assert self._bound
+        space, shape = packaging.space_for(self._bound, self._space), packaging.shape_of(self._bound)
+        packaging.try_out(define(space, self._tuning or TuneConfig(), self._run, shape), command)
+
     def _still_going(self, record: Document) -> SweepJob | None:
         current = connection.current()
         with current.using() as redis:

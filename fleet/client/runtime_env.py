@@ -1,0 +1,53 @@
+"""A job's environment as Ray's `runtime_env` says it, and requirements as people keep them."""
+
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from fleet.model.errors import SpecError
+
+_FIELDS = {"env_vars": "env", "py_executable": "python", "pip": "pip", "preload": "preload", "secrets": "secrets"}
+_INCLUDE = re.compile(r"(?:-r|--requirement)[\s=]*(.+)")
+_DEEPEST = 16
+
+
+def runtime_fields(runtime_env: Mapping[str, Any], argument: str) -> dict[str, Any]:
+    """The same, under the spec's names."""
+    for key in runtime_env.keys() - _FIELDS.keys():
+        raise SpecError(f"{argument}[{key!r}] is not supported; only {', '.join(map(repr, _FIELDS))} are")
+    fields = {_FIELDS[key]: value for key, value in runtime_env.items()}
+    if isinstance(pip := fields.get("pip"), Mapping):
+        for key in pip.keys() - {"packages"}:
+            raise SpecError(f"{argument}['pip'][{key!r}] is not supported; only 'packages' is")
+        fields["pip"] = pip.get("packages", [])
+    return fields | ({"pip": requirements(fields["pip"], Path.cwd())} if "pip" in fields else {})
+
+
+def requirements(given: Any, folder: Path, depth: int = 0) -> Any:
+    """Lines for pip, with those of each file that is named put in its place. The spec refuses anything else."""
+    entries = [os.fspath(given)] if isinstance(given, str | os.PathLike) else given
+    if not isinstance(entries, list | tuple):
+        return given
+    lines = []
+    for entry in entries:
+        text = os.fspath(entry).strip() if isinstance(entry, str | os.PathLike) else ""
+        if (included := _INCLUDE.fullmatch(text)) or re.fullmatch(r"[^-][^:]*\.(txt|in)", text):
+            path = folder / os.path.expanduser(included[1] if included else text)
+            if depth == _DEEPEST:
+                raise SpecError(f"the requirements in {path} include themselves")
+            lines += requirements(_read(path), path.parent, depth + 1)
+        else:
+            lines.append(text or entry)
+    return lines
+
+
+def _read(path: Path) -> list[str]:
+    try:
+        data = path.read_bytes()
+    except OSError as error:
+        raise SpecError(f"cannot read the requirements in {path}: {error.strerror}") from None
+    text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", "replace")
+    lines = re.sub(r"\\\r?\n", " ", text).splitlines()
+    return list(filter(None, (re.sub(r"(^|\s)#.*", "", line).strip() for line in lines)))

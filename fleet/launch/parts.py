@@ -1,0 +1,104 @@
+"""A sweep's parts, as a job file names them: domains, searchers, schedulers, stoppers and callbacks."""
+
+import contextlib
+import inspect
+import pkgutil
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from fleet.launch.documents import Keys
+from fleet.model.errors import FieldError
+from fleet.model.fields import dotted, unknown_key
+from fleet.tune.search import sample
+
+DOMAINS: dict[str, Callable[..., Any]] = {
+    name: getattr(sample, name)
+    for kind in ("uniform", "loguniform", "randint", "lograndint", "randn")
+    for name in (kind, f"q{kind}")
+}
+LISTED = {"choice": sample.choice, "grid_search": sample.grid_search}
+
+PARTS = {
+    "searcher": {
+        "random": "fleet.tune.search:BasicVariantGenerator",
+        "grid": "fleet.tune.search:BasicVariantGenerator",
+        "optuna": "fleet.tune.search.optuna:OptunaSearch",
+        "repeater": "fleet.tune.search:Repeater",
+        "limiter": "fleet.tune.search:ConcurrencyLimiter",
+    },
+    "scheduler": {
+        "fifo": "fleet.tune.schedulers:FIFOScheduler",
+        "asha": "fleet.tune.schedulers:ASHAScheduler",
+        "hyperband": "fleet.tune.schedulers:HyperBandScheduler",
+        "median": "fleet.tune.schedulers:MedianStoppingRule",
+        "pbt": "fleet.tune.schedulers:PopulationBasedTraining",
+    },
+    "stopper": {
+        "trial_plateau": "fleet.tune.stopper:TrialPlateauStopper",
+        "sweep_plateau": "fleet.tune.stopper:ExperimentPlateauStopper",
+    },
+    "callback": {},
+}
+
+
+def space(node: Any, keys: Keys) -> Any:
+    """`{loguniform: [1e-4, 1e-1]}` and its kin become domains, and all else stays a constant."""
+    if isinstance(node, list):
+        return [space(item, (*keys, position)) for position, item in enumerate(node)]
+    if not isinstance(node, dict):
+        return node
+    name, given = next(iter(node.items())) if len(node) == 1 else (None, None)
+    if name in LISTED:
+        values = space(given, (*keys, name))
+        with _blaming(keys):
+            return LISTED[name](values)
+    if name in DOMAINS:
+        return _call(DOMAINS[name], given, (*keys, name))
+    if isinstance(given, list) and "did you mean" in (problem := _near_miss((*keys, name))):
+        raise FieldError([((*keys, name), problem)])
+    return {key: space(item, (*keys, key)) for key, item in node.items()}
+
+
+def part(role: str, node: Any, keys: Keys) -> Any:
+    """From a type, or `{type: ..., ARGUMENT: ...}`. A type is one of ours, or a user's `module:Class`."""
+    arguments = dict(node) if isinstance(node, Mapping) else {"type": node}
+    name, ours = arguments.pop("type", None), PARTS[role]
+    if not (isinstance(name, str) and (name in ours or ":" in name)):
+        kinds = ", ".join([*ours, "module:Class"])
+        raise FieldError([((*keys, "type"), f"{dotted(keys)}: its type should be one of {kinds} (got {name!r})")])
+    with _blaming((*keys, "type"), ImportError, AttributeError):
+        kind = pkgutil.resolve_name(ours.get(name, name))
+    if "searcher" in arguments:
+        arguments["searcher"] = part("searcher", arguments["searcher"], (*keys, "searcher"))
+    if "hyperparam_mutations" in arguments:
+        arguments["hyperparam_mutations"] = space(arguments["hyperparam_mutations"], (*keys, "hyperparam_mutations"))
+    return _call(kind, arguments, keys)
+
+
+def _call(function: Callable[..., Any], given: Any, keys: Keys) -> Any:
+    parameters = inspect.signature(function).parameters
+    if isinstance(given, Mapping) and not any(each.kind is each.VAR_KEYWORD for each in parameters.values()):
+        for name in given.keys() - parameters.keys():
+            raise FieldError([((*keys, name), unknown_key((*keys, name), parameters))])
+    with _blaming(keys, ImportError):
+        return (
+            function(**given)
+            if isinstance(given, Mapping)
+            else function(*given if isinstance(given, list) else [given])
+        )
+
+
+def _near_miss(keys: Keys) -> str:
+    """A misspelt domain would otherwise reach every trial as a constant."""
+    return unknown_key(
+        keys, [name for name in (*DOMAINS, *LISTED) if abs(len(name) - len(str(keys[-1]))) <= 1], cutoff=0.8
+    )
+
+
+@contextlib.contextmanager
+def _blaming(keys: Keys, *others: type[Exception]) -> Iterator[None]:
+    caught: tuple[type[Exception], ...] = (ValueError, TypeError, *others)
+    try:
+        yield
+    except caught as error:
+        raise FieldError([(keys, f"{dotted(keys)}: {error}")]) from None

@@ -1,0 +1,67 @@
+"""The JSON Schema of job files. It is made from the models and classes that read them, so it cannot fall behind."""
+
+import inspect
+import pkgutil
+from typing import Any
+
+from fleet.launch import parts
+from fleet.launch.submitting import FILE_KEYS
+from fleet.launch.sweeps import SweepSection
+from fleet.model.spec import JobSpec
+
+_BOUNDS = {"ge": "minimum", "gt": "exclusiveMinimum", "le": "maximum"}
+_SCALAR = {"type": ["string", "number", "boolean"]}
+_WORDS = {"anyOf": [{"type": "string"}, {"type": "array", "items": _SCALAR}]}
+_TIME = {"type": ["number", "string", "null"], "description": "Seconds, or a time such as 90s, 5m or 1h30m."}
+
+# Where people may write more than the spec goes on to hold.
+_AS_WRITTEN = {
+    **dict.fromkeys(("command", "pip", "preload", "secrets"), _WORDS),
+    **{name: {"type": "object", "additionalProperties": _SCALAR} for name in ("env", "label_selector")},
+    "name": {"type": ["string", "number", "null"]},
+    "placement": {"type": "string", "pattern": "^([Ss][Tt][Rr][Ii][Cc][Tt][-_])?(PACK|pack|SPREAD|spread)$"},
+    "memory_per_worker": {"type": ["number", "string"], "description": "Bytes, or a size such as 4GiB."},
+    "hang_timeout_s": _TIME,
+}
+
+
+def job_schema() -> dict[str, Any]:
+    job, sweep = JobSpec.model_json_schema()["properties"], SweepSection.model_json_schema()["properties"]
+    sweep |= {
+        role: {"anyOf": [{"$ref": f"#/$defs/{role}"}, {"type": "null"}]}
+        for role in ("searcher", "scheduler", "stopper")
+    }
+    sweep |= {"time_budget_s": _TIME, "callbacks": {"type": "array", "items": {"$ref": "#/$defs/callback"}}}
+    return {
+        "$schema": "https://json-schema.org/draft/2020-12/schema",
+        "title": "A Fleet job",
+        **_closed(
+            {name: _AS_WRITTEN.get(name, job[name]) for name in job if name in FILE_KEYS} | {"sweep": _closed(sweep)}
+        ),
+        "patternProperties": {"^(x-|\\$schema$)": {}},
+        "required": ["command"],
+        "$defs": {role: _part(kinds) for role, kinds in parts.PARTS.items()},
+    }
+
+
+def _part(kinds: dict[str, str]) -> dict[str, Any]:
+    users = {"type": "string", "pattern": ":"}
+    forms = [{"enum": list(kinds)}] * bool(kinds) + [users]
+    for name, kind in kinds.items():
+        arguments: dict[str, Any] = {
+            argument: {} for argument in inspect.signature(pkgutil.resolve_name(kind)).parameters
+        }
+        forms.append({**_closed({"type": {"const": name}, **arguments}), "required": ["type"]})
+    return {"anyOf": [*forms, {"type": "object", "properties": {"type": users}, "required": ["type"]}]}
+
+
+def _closed(properties: dict[str, Any]) -> dict[str, Any]:
+    tidied = {name: _standard(each) for name, each in properties.items()}
+    return {"type": "object", "properties": tidied, "additionalProperties": False}
+
+
+def _standard(node: Any) -> Any:
+    """Pydantic leaves a bound under its own name if a validator comes before it."""
+    if isinstance(node, dict) and "properties" not in node:
+        return {_BOUNDS.get(key, key): _standard(value) for key, value in node.items() if key != "title"}
+    return list(map(_standard, node)) if isinstance(node, list) else node

@@ -1,0 +1,88 @@
+"""The `sweep` section of a job file, which makes the job's command the trainable of a `Tuner`."""
+
+import contextlib
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, ValidationError
+
+from fleet import tune
+from fleet.client.job import Job
+from fleet.launch import parts
+from fleet.launch.documents import typed
+from fleet.model.errors import FieldError, SpecError
+from fleet.model.fields import Amount, Model, Seconds, Text, Whole, explained
+from fleet.model.spec import JobSpec
+
+Count = Annotated[Whole, Field(ge=1)]
+Part = str | dict[str, Any]
+
+
+class SweepSection(Model):
+    space: dict[str, Any] = {}
+    metric: Text | None = None
+    mode: Literal["min", "max"] | None = None
+    num_samples: Annotated[Whole, Field(ge=-1)] = 1
+    max_concurrent_trials: Count | None = None
+    max_pending_trials: Count | None = None
+    time_budget_s: Seconds | None = None
+    searcher: Part | None = None
+    scheduler: Part | None = None
+    stop: dict[Text, float] = {}
+    stopper: Part | None = None
+    fail_fast: bool = False
+    callbacks: list[Part] = []
+    bundles: list[dict[Text, Amount]] = []
+    """Beside the job's own, for `tune.get_executor()`."""
+
+    def check(self, spec: JobSpec, folder: Path) -> None:
+        with _importing_from(folder):
+            self._tuner(spec, folder)._check(spec.command or [])
+
+    def submit(self, spec: JobSpec, folder: Path) -> Job:
+        with _importing_from(folder):
+            return self._tuner(spec, folder).submit()
+
+    def _tuner(self, spec: JobSpec, folder: Path) -> tune.Tuner:
+        def part(role: str) -> Any:
+            return getattr(self, role) and parts.part(role, getattr(self, role), ("sweep", role))
+
+        if self.stop and self.stopper:
+            raise SpecError("give sweep.stop or sweep.stopper, but not both")
+        script = tune.Script(**spec.model_dump(exclude_defaults=True), helpers=self.bundles)
+        script._folder = folder
+        limits = self.model_dump(
+            include={"num_samples", "max_concurrent_trials", "max_pending_trials", "time_budget_s"}
+        )
+        callbacks = [parts.part("callback", each, ("sweep", "callbacks", n)) for n, each in enumerate(self.callbacks)]
+        return tune.Tuner(
+            script,
+            param_space={name: parts.space(value, ("sweep", "space", name)) for name, value in self.space.items()},
+            tune_config=tune.TuneConfig(self.mode, self.metric, part("searcher"), part("scheduler"), **limits),
+            run_config=tune.RunConfig(
+                stop=self.stop or part("stopper"),
+                failure_config=tune.FailureConfig(fail_fast=self.fail_fast),
+                callbacks=callbacks,
+            ),
+        )
+
+
+def parse(section: object) -> SweepSection:
+    try:
+        return SweepSection.model_validate(typed(section))
+    except ValidationError as error:
+        raise explained(error, SweepSection.model_fields, ("sweep",)) from None
+
+
+@contextlib.contextmanager
+def _importing_from(folder: Path) -> Iterator[None]:
+    """Users' own searchers and callbacks are beside the file. One of the wrong kind is the file's mistake."""
+    sys.path.insert(0, str(folder))
+    try:
+        yield
+    except TypeError as error:
+        raise FieldError([(("sweep",), str(error))]) from None
+    finally:
+        sys.path.remove(str(folder))

@@ -1,0 +1,76 @@
+"""The kinds of value that specs and job files are made of, and what to say when one is wrong."""
+
+import difflib
+import re
+from collections.abc import Collection, Mapping
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+
+from fleet.model.errors import FieldError
+
+_UNITS = {"ms": 0.001, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86_400}
+_SPAN = re.compile(r"\s*(\d+\.?\d*|\.\d+)\s*(ms|min|[smhd])\s*")
+
+
+def _not_boolean(value: object) -> object:
+    if isinstance(value, bool):
+        raise ValueError("should be a number")
+    return value
+
+
+def _no_nul(value: str) -> str:
+    if "\0" in value:
+        raise ValueError("cannot hold a NUL character")
+    return value
+
+
+def _as_seconds(value: object) -> object:
+    if not (isinstance(value, str) and value.rstrip()[-1:].isalpha()):
+        return _not_boolean(value)
+    if _SPAN.sub("", value):
+        raise ValueError("should be a number of seconds, or a time such as 90s, 5m or 1h30m")
+    return sum(float(number) * _UNITS[unit] for number, unit in _SPAN.findall(value))
+
+
+Whole = Annotated[int, BeforeValidator(_not_boolean)]
+Amount = Annotated[float, BeforeValidator(_not_boolean), Field(ge=0, le=1e15, allow_inf_nan=False)]
+Seconds = Annotated[float, BeforeValidator(_as_seconds), Field(gt=0, le=1e15, allow_inf_nan=False)]
+Text = Annotated[str, AfterValidator(_no_nul)]
+Digest = Annotated[str, Field(pattern="^[0-9a-f]{64}$")]
+
+
+class Model(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True)
+
+
+def explained(error: ValidationError, keys: Collection[str], above: tuple[Any, ...] = ()) -> FieldError:
+    """`keys` are those that the model takes, and `above` leads to it."""
+    return FieldError([((*above, *p["loc"]), _explain(p, keys, above)) for p in error.errors()[:5]])
+
+
+def unknown_key(path: tuple[Any, ...], keys: Collection[str], cutoff: float = 0.6) -> str:
+    nearest = difflib.get_close_matches(str(path[-1]), keys, n=1, cutoff=cutoff)
+    return f"unknown key {dotted(path)!r}" + (f" (did you mean {nearest[0]!r}?)" if nearest else "")
+
+
+def dotted(path: tuple[Any, ...]) -> str:
+    return ".".join(map(str, path))[:80]
+
+
+def _explain(problem: Mapping[str, Any], keys: Collection[str], above: tuple[Any, ...]) -> str:
+    path = (*above, *problem["loc"])
+    if problem["type"] == "extra_forbidden":
+        return unknown_key(path, keys)
+    message = problem["msg"].removeprefix("Value error, ").removeprefix("Input ")
+    given = problem["input"]
+    if problem["type"] in ("too_short", "string_too_short"):
+        message = "cannot be empty"
+    elif problem["type"] == "string_pattern_mismatch":
+        message = "should be a name, and nothing more"
+    elif isinstance(given, float) and given - given != 0:
+        message = "should be a finite number"
+    # What was given for these may be a secret that has been pasted where its name belongs.
+    hidden = isinstance(given, Mapping) or path[:1] in (("secrets",), ("pip",))
+    shown = "" if hidden else f" (got {repr(given)[:60]})"
+    return f"{dotted(path)}: {message}{shown}" if path else message

@@ -1,0 +1,131 @@
+"""A job's own interpreter, packages, warm imports and secrets."""
+
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+
+import fleet
+from fleet import train
+from fleet.client.runtime_env import requirements
+from fleet.model.errors import SpecError
+from tests.harness import log_of, reported, run, script
+
+TOKEN = 'hunter2-"and"-more'
+
+
+def wheel(name, source):
+    """pip's lines for a package that is made here."""
+    folder = Path.cwd().parent / "wheels"
+    folder.mkdir(exist_ok=True)
+    with zipfile.ZipFile(folder / f"{name}-1-py3-none-any.whl", "w") as archive:
+        archive.writestr(f"{name}.py", source)
+        archive.writestr(f"{name}-1.dist-info/METADATA", f"Metadata-Version: 2.1\nName: {name}\nVersion: 1\n")
+        archive.writestr(f"{name}-1.dist-info/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n")
+        archive.writestr(f"{name}-1.dist-info/RECORD", "")
+    return ["--no-index", f"--find-links {folder}", name]
+
+
+def test_requirements_are_installed_once_and_a_preloaded_module_outlasts_restarts_and_jobs(new_cluster):
+    new_cluster().start("a")
+    lines = wheel("heavy", "import os\nLOADED_BY, MODE = os.getpid(), os.environ['MODE']")
+    options = {"pip": lines, "preload": ["heavy"], "env": {"MODE": "fast"}}
+    source = """
+        import heavy
+        train.report({"by": heavy.LOADED_BY, "me": os.getpid(), "mode": heavy.MODE})
+        sys.exit(ATTEMPT == 1)
+    """
+    job = run(source, max_failures=1, **options)
+    first, second = (row["metrics"] for row in job.metrics())
+    assert first["by"] == second["by"] not in (first["me"], second["me"])
+    assert (first["mode"], log_of(job).count("installing the job's requirements")) == ("fast", 1)
+
+    def loop():
+        import heavy
+
+        return heavy.LOADED_BY
+
+    environment = {"pip": {"packages": lines}, "preload": ["heavy"], "env_vars": job.status()["spec"]["env"]}
+    later = train.DataParallelTrainer(loop, run_config=train.RunConfig(worker_runtime_env=environment)).submit()
+    assert later.result(100).return_value == first["by"]
+    assert "installing" not in log_of(later)
+    assert "No module named 'heavy'" in log_of(run("import heavy", "failed"))
+
+    absent = run("pass", "failed", pip=[*lines[:2], "absent"], max_failures=3).status()
+    assert "No matching distribution found for absent" in absent["reason"]
+    assert len(absent["attempts"]) == 1
+
+
+def test_a_module_that_cannot_be_preloaded_is_named(cluster):
+    assert "cannot preload absent: ModuleNotFoundError" in run("pass", "failed", preload=["absent"]).status()["reason"]
+
+
+def test_a_plain_script_runs_in_an_interpreter_without_fleet(cluster, tmp_path):
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", tmp_path / "bare"], check=True)
+    python = str(tmp_path / "bare/bin/python")
+    name = script("import importlib.util as u, os, sys; print(sys.prefix, u.find_spec('torch'), os.environ['RANK'])")
+    job = fleet.submit(name, python=python, workers=2)
+    assert job.wait(100) == "succeeded", log_of(job)
+    assert f"[rank 1] {tmp_path / 'bare'} None 1" in log_of(job)
+    for options, reason in (
+        ({"preload": ["json"]}, "lacks this version of fleet"),
+        ({"python": "/no"}, "no interpreter /no"),
+    ):
+        job = fleet.submit(name, **{"python": python, **options})
+        assert job.wait(100) == "failed"
+        assert reason in job.status()["reason"]
+
+
+def test_a_secret_reaches_only_jobs_that_name_it_and_is_stored_nowhere(new_cluster):
+    own = new_cluster()
+    own.add_coordinator()
+    own.add_worker("a", FLEET_SECRET_TOKEN=TOKEN)
+    own.ready()
+    source = """
+        token = os.environ["TOKEN"]
+        print("it is", token)
+        train.report({"length": len(token), "url": ["https://" + token]})
+        save({"token": token}, {"file": "x"})
+        raise ValueError(token)
+    """
+    job = run(source, "failed", secrets=["TOKEN"])
+    assert reported(job)[0] == {"length": len(TOKEN), "url": ["https://[secret TOKEN]"]}
+    assert "it is [secret TOKEN]" in log_of(job)
+    assert "[secret TOKEN]" in repr(job.result(raise_on_error=False).error.worker_failures[0])
+    other = run("train.report({'seen': 'hunter2' in str(os.environ) + Path('/proc/self/environ').read_text()})")
+    assert reported(other) == [{"seen": False}]
+    assert "the secret OTHER is not set on a" in run("pass", "failed", secrets=["OTHER"]).status()["reason"]
+    stored = [path for root in (own.storage, own.redis.folder) for path in Path(root).rglob("*") if path.is_file()]
+    assert any(b"[secret TOKEN]" in path.read_bytes() for path in stored)
+    assert not [path for path in stored if b"hunter2" in path.read_bytes()]
+
+
+def test_requirement_files_are_read_as_people_keep_them():
+    Path("more").mkdir()
+    Path("requirements.txt").write_bytes(
+        "\ufeff# pinned\r\na==1 \\\r\n  --hash=x  # why\r\n\r\n-r more/b.txt\r\n".encode()
+    )
+    Path("more/b.txt").write_bytes("b @ https://host/b.whl#egg=b\n".encode("utf-16"))
+    found = requirements(["requirements.txt", "c"], Path.cwd())
+    assert [line.split() for line in found] == [["a==1", "--hash=x"], ["b", "@", "https://host/b.whl#egg=b"], ["c"]]
+    script("-r loop.txt", "loop.txt")
+    with pytest.raises(SpecError, match="include themselves"):
+        requirements("loop.txt", Path.cwd())
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"pip": ["-e ."]}, "depends on a local file"),
+        ({"pip": ["--index-url https://me:hunter2@host/simple"]}, "would be stored"),
+        ({"secrets": ["TOKEN=hunter2"]}, "should be a name"),
+        ({"secrets": ["TOKEN"], "env": {"TOKEN": "hunter2"}}, "cannot have a value"),
+        ({"preload": ["import os"]}, "should be a name"),
+    ],
+)
+def test_what_would_leak_or_differ_between_nodes_is_refused(options, message):
+    with pytest.raises(SpecError, match=message) as raised:
+        fleet.submit(["true"], **options)
+    assert "hunter2" not in str(raised.value)
