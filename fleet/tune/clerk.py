@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from fleet.model import layout
+from fleet.model.errors import SpecError
 from fleet.model.events import Amended, Halted, Unparked
 from fleet.model.spec import JobSpec
 from fleet.store.documents import Document
@@ -97,6 +98,8 @@ class Clerk:
         if trial._searched:
             trial._searched = False
             self._advisers.searcher.on_trial_complete(trial.trial_id, result and flat(result), error=result is None)
+        elif trial._foreign and result:
+            self._teach(trial, flat(result))
 
     def call(self, hook: str, **arguments: Any) -> None:
         for callback in self._callbacks:
@@ -104,6 +107,15 @@ class Clerk:
 
     def say(self, text: str) -> None:
         self.effects.append(effects.Say(text))
+
+    def _teach(self, trial: Trial, result: Document) -> None:
+        searcher, trial._foreign = self._advisers.searcher, False
+        metric = searcher.metric or self._definition.tune_config.metric
+        value: Any = list(map(result.get, metric)) if isinstance(metric, list | tuple) else result.get(metric or "")
+        try:
+            searcher.add_evaluated_point(trial.config, value)
+        except (NotImplementedError, SpecError):
+            self._memory.untaught = True
 
     def _create(self, command: Command) -> None:
         trial = Trial(command["trial"], {}, trial_name=command["name"])

@@ -169,6 +169,10 @@ class Driver:
                 break
         else:
             self._replay(snapshot := None)
+        if policy.memory.untaught:
+            self._warn(
+                "the new searcher has not learnt from the earlier trials: it neither repeats them nor can be told"
+            )
         if policy.diverged and not policy.definition.renewed_after:
             self._warn(
                 "the searcher or the scheduler did not repeat itself when the sweep's last steps were replayed, so it "

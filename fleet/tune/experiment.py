@@ -45,6 +45,8 @@ class Trial:
     """Paused by its user, so the scheduler can neither run it nor count on it."""
     _searched: bool = True
     """The searcher has yet to hear of its completion."""
+    _foreign: bool = False
+    """An earlier searcher suggested it, so this one can only be told of it as a point evaluated elsewhere."""
 
     @property
     def checkpoint(self) -> Checkpoint | None:

@@ -33,6 +33,8 @@ class Memory:
     """No more trials will be made."""
     finished: bool = False
     aborted: Command | None = None
+    untaught: bool = False
+    """A new searcher could not be told of some earlier trials."""
     steps: int = 0
     clock: float | None = None
     elapsed_s: float = 0.0

@@ -6,7 +6,8 @@ advisers again, for the sake of their state, but follows the tape whatever they 
 """
 
 import math
-from collections.abc import Sequence
+import operator
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -111,9 +112,25 @@ class Policy:
                 return
             self._tape[point] = commands
             for command in commands:
-                if command["op"] == "create" and self._predates_advisers:
-                    self.memory.advisers.searcher.suggest(command["trial"])
                 self._clerk.apply(command)
+                if command["op"] == "create" and self._predates_advisers:
+                    self._introduce(roster.trials[-1])
+
+    def _introduce(self, trial: Trial) -> None:
+        """A new searcher is asked for each earlier trial. If it suggests another, it must not get this one's result."""
+        searcher = self.memory.advisers.searcher
+        suggestion = searcher.suggest(trial.trial_id)
+        if not searcher.adaptive:
+            return
+        if isinstance(suggestion, Mapping):
+            config = spaces.complete(self.definition.space, suggestion)
+            shown = (
+                self.objects.shown(spaces.replaced(c, self.definition.corrections)) for c in (config, trial.config)
+            )
+            if operator.eq(*shown):
+                return
+            searcher.on_trial_complete(trial.trial_id, None, error=True)
+        trial._searched, trial._foreign = False, True
 
     @property
     def _predates_advisers(self) -> bool:

@@ -54,11 +54,11 @@ def record(target):
         target.mkdir()
         dumped = json.dumps(_dump(cluster.redis.client), indent=1)
         (target / "redis.json").write_text(dumped.replace(str(cluster.folder), ROOT))
-        _copy(Path(cluster.storage), target / "storage", str(cluster.folder), ROOT)
+        copy(Path(cluster.storage), target / "storage", str(cluster.folder), ROOT)
 
 
 def restore(source, cluster, *, redis=True):
-    _copy(source / "storage", Path(cluster.storage), ROOT, str(cluster.folder))
+    copy(source / "storage", Path(cluster.storage), ROOT, str(cluster.folder))
     dumped = json.loads((source / "redis.json").read_text().replace(ROOT, str(cluster.folder)))
     for command in dumped if redis else ():
         cluster.redis.client.execute_command(*command)
@@ -81,7 +81,7 @@ def _dump(client):
     return [[word.decode() if isinstance(word, bytes) else word for word in command] for command in commands]
 
 
-def _copy(source, target, old, new):
+def copy(source, target, old, new):
     shutil.copytree(source, target)
     for path in target.rglob("*.json*"):
         path.write_text(path.read_text().replace(old, new))

@@ -6,11 +6,11 @@ from pathlib import Path
 import pytest
 
 import fleet
-from fleet import data
+from fleet import data, tune
 from fleet.store import keys
 from fleet.train import Result
-from tests.formats import snapshot
-from tests.harness import cli, log_of
+from tests.formats import snapshot, sweep
+from tests.harness import cli, log_of, script
 
 V1 = Path(__file__).with_name("v1")
 INF = float("inf")
@@ -54,6 +54,23 @@ def test_a_newer_record_or_manifest_is_refused_by_name(new_cluster, document):
 def test_newer_data_in_redis_is_refused_by_name(new_cluster, command):
     new_cluster().redis.client.hset(keys.CONFIG, "version", 2)
     assert "has format version 2" in cli(command, code=1).stderr
+
+
+@pytest.mark.parametrize("snapshots", [True, False], ids=["from its snapshot", "from its journal alone"])
+def test_a_version_1_sweep_has_its_results_and_goes_on(cluster, tmp_path, snapshots):
+    snapshot.copy(V1 / "sweep", path := tmp_path / "sweep", snapshot.ROOT, str(path))
+    if not snapshots:
+        next(path.glob("jobs/*/snapshot.pkl")).unlink()
+
+    def scores(results):
+        return [[(metrics["score"], metrics["from"]) for metrics in result.metrics_history] for result in results]
+
+    before = tune.Tuner.restore(path).get_results()
+    assert scores(before) == [[(2, 0), (4, 0)], [(1, 0)], [(3, 0)]]
+    assert before[0].config["shape"] == (1, 2)
+    assert Path(before[0].checkpoint.path, "step").read_text() == "2"
+    after = tune.Tuner.restore(path, tune.Script(script(sweep.TRIAL))).fit()
+    assert scores(after)[2:] == [[(3, 0), (6, 1)], [(2.5, 0), (5, 0)], [(4, 0), (8, 0)]]
 
 
 def test_a_version_1_position_in_a_dataset_still_means_the_same_rows():

@@ -9,6 +9,7 @@ from fleet import tune
 from fleet.tune import FailureConfig, TuneError
 from fleet.tune.schedulers import ASHAScheduler, TrialScheduler
 from fleet.tune.search import BasicVariantGenerator, ConcurrencyLimiter, Repeater, Searcher
+from fleet.tune.search.optuna import OptunaSearch
 from fleet.tune.stopper import TimeoutStopper
 from fleet.tune.workload import Shape, bundle_fields
 from tests.tune.bench import Bench, Listed, level, number_of, xs
@@ -352,3 +353,11 @@ def test_the_check_for_the_metric_can_be_turned_off(monkeypatch):
 def test_a_stop_criterion_that_nothing_reports_is_warned_of_once():
     bench = Bench(num_samples=2, run={"stop": {"epoch": 2}}).run()
     assert sum("goes by 'epoch'" in text for text in bench.said) == 1
+
+
+def test_a_new_searcher_credits_earlier_results_to_the_configs_that_had_them():
+    bench = Bench({"x": tune.uniform(0, 1)}, search_alg=OptunaSearch(seed=1), num_samples=3).run()
+    bench.restore(tuning=tune.TuneConfig("max", "score", OptunaSearch(seed=2), num_samples=5)).run()
+    learnt = [(trial.params["x"], trial.value) for trial in bench.searcher.study.trials if trial.value is not None]
+    assert learnt == [(trial.config["x"], trial.config["x"]) for trial in bench.trials]
+    assert (len(learnt), bench.policy.memory.untaught) == (5, False)
