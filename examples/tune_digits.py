@@ -80,7 +80,7 @@ def main() -> None:
             mode="max",
             num_samples=40,
             search_alg=tune.search.BasicVariantGenerator(random_state=0),
-            scheduler=ASHAScheduler(max_t=EPOCHS, reduction_factor=3),
+            scheduler=ASHAScheduler(max_t=EPOCHS, grace_period=3, reduction_factor=3),
         ),
         run_config=tune.RunConfig(name="tune-digits", checkpoint_config=tune.CheckpointConfig(num_to_keep=1)),
     ).fit()

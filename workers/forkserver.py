@@ -31,6 +31,9 @@ _PRELOAD = {
 _SPARE_AFTER_S = 0.1
 """Copying torch's page tables is a quarter of a warm start, so it is done ahead, once the last ranks have got going."""
 
+_BORN_WITH: dict[str, str] = {}
+"""The variables that each child inherits, in a form that is quick to compare."""
+
 _Order = tuple[dict[str, Any], list[int]]
 """What a child is to run, and the descriptors that it is given."""
 
@@ -47,6 +50,7 @@ def main() -> None:
         # Frozen objects are never visited by a rank's collector, so their pages stay shared.
         gc.freeze()
         gc.enable()
+    _BORN_WITH.update(os.environ)
     request = _Server(control, keeps_spare=kind == "warm").serve()
     if "exec" in request:
         _exec(request["exec"])
@@ -179,9 +183,10 @@ def _become(request: dict[str, Any], descriptors: list[int]) -> dict[str, Any]:
         os.dup2(descriptor, target)
         os.close(descriptor)
     wanted = request["environment"]
-    for name in os.environ.keys() - wanted.keys():
+    for name in _BORN_WITH.keys() - wanted.keys():
         del os.environ[name]
-    os.environ.update({name: value for name, value in wanted.items() if os.environ.get(name) != value})
+    for name, value in wanted.items() - _BORN_WITH.items():
+        os.environ[name] = value
     os.chdir(request["folder"])
     return request
 

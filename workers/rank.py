@@ -46,6 +46,8 @@ def main() -> None:
 def prepare_forks() -> None:
     """In a server. A fork pays for each page that it touches, so it should walk through little."""
     _our_modules()
+    if codec := sys.modules.get("fleet.model.codec"):  # A driver would otherwise spend most of its start on this.
+        codec.prepare()
     sys.path_importer_cache.clear()  # Each fork looks at the folders afresh.
     # At exit, these would unregister each of torch's operators, which takes longer than all else in a short rank.
     for finalizer in list(weakref.finalize._registry):  # type: ignore[attr-defined]

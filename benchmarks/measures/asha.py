@@ -22,7 +22,7 @@ def measure(bench: Bench) -> list[Row]:
 
     def search(seeds: list[int], halving: bool) -> tuple[float, int]:
         """The best trial's last validation accuracy, and the epochs of all."""
-        scheduler = tune.schedulers.ASHAScheduler(max_t=epochs, reduction_factor=3) if halving else None
+        scheduler = tune.schedulers.ASHAScheduler(max_t=epochs, grace_period=3, reduction_factor=3) if halving else None
         searcher = tune.search.BasicVariantGenerator(random_state=len(seeds))
         seeds.append(len(seeds))
         results = tune.Tuner(

@@ -1,6 +1,7 @@
 """What a sweep costs beyond its trials' own work."""
 
 import functools
+import statistics
 from collections.abc import Callable
 from typing import Any
 
@@ -16,9 +17,9 @@ def overhead(bench: Bench) -> list[Row]:
     _sweep(bench, ray.sweep, RANKS, shared=True)
     plain = functools.partial(in_folder.sweep, torch=False)
 
-    def compare(count: int, sides: dict[str, Launch], times: float | None = None) -> list[Row]:
+    def compare(count: int, rounds: int, sides: dict[str, Launch], times: float | None = None) -> list[Row]:
         ours = [functools.partial(_cost, bench, launch, count) for launch in sides.values()]
-        *costs, theirs = bench.rounds(3, *ours, functools.partial(_cost, bench, ray.sweep, count, shared=True))
+        *costs, theirs = bench.rounds(rounds, *ours, functools.partial(_cost, bench, ray.sweep, count, shared=True))
         peer = Series(theirs, label="Ray Tune, reusing actors,")
         return [
             faster(f"a no-op trial, of {count:,}{note}", Series(cost), peer, None if note else times)
@@ -29,7 +30,7 @@ def overhead(bench: Bench) -> list[Row]:
         ", forked with torch": functools.partial(in_folder.sweep, torch=True),
         ", stored on S3": functools.partial(on_s3.sweep, torch=False),
     }
-    return compare(bench.size(100, 10), {"": plain, **variants}, 2) + compare(bench.size(1000, 20), {"": plain})
+    return compare(bench.size(100, 10), 5, {"": plain, **variants}, 2) + compare(bench.size(1000, 20), 2, {"": plain})
 
 
 def slots(bench: Bench) -> list[Row]:
@@ -47,7 +48,13 @@ def slots(bench: Bench) -> list[Row]:
 def growth(bench: Bench) -> list[Row]:
     launch = functools.partial(bench.fleet(on_s3=False).sweep, torch=False)
     few, many = bench.size((1000, 10_000), (20, 200))
-    small, large = bench.rounds(1, *(functools.partial(_cost, bench, launch, n, halving=True) for n in (few, many)))
+
+    def both() -> tuple[float, float]:
+        """The machine's speed drifts over the minutes that the large sweep takes, so small ones stand on each side."""
+        costs = [_cost(bench, launch, count, halving=True) for count in (few, few, many, few, few)]
+        return costs.pop(2), statistics.mean(costs)
+
+    large, small = zip(*bench.rounds(1, both)[0], strict=True)
     return [within(f"a no-op trial under ASHA, of {many:,}", Series(large), Series(small, label=f"of {few:,}:"), 1.1)]
 
 

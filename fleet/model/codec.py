@@ -20,6 +20,12 @@ def _adapter(kind: type) -> TypeAdapter[Any]:
     return TypeAdapter(kind)
 
 
+def prepare() -> None:
+    """Build every validator now, in a process that is about to be forked many times."""
+    for kind in (Job, *_EVENTS.values()):
+        _adapter(kind)
+
+
 def encode(value: object) -> bytes:
     kind: type = type(value)
     return _adapter(kind).dump_json(value)

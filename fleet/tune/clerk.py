@@ -1,7 +1,6 @@
 """Carrying out the policy's commands: changing trials, telling the advisers, and listing the effects."""
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 from fleet.model import layout
@@ -10,7 +9,6 @@ from fleet.model.events import Amended, Halted, Unparked
 from fleet.model.spec import JobSpec
 from fleet.store.documents import Document
 from fleet.tune import effects
-from fleet.tune.callback import Callback
 from fleet.tune.definition import Definition
 from fleet.tune.experiment import Trial
 from fleet.tune.memory import Memory
@@ -22,18 +20,13 @@ from fleet.tune.workload import Pattern
 
 
 class Clerk:
-    """One for each step. In a replay it has no `pattern` and no callbacks, and so no effects."""
+    """One for each step. In a replay, which is not `live`, it makes no specs and calls no callbacks."""
 
     def __init__(
-        self,
-        definition: Definition,
-        objects: Objects,
-        memory: Memory,
-        pattern: Pattern | None,
-        callbacks: Sequence[Callback],
+        self, definition: Definition, objects: Objects, memory: Memory, pattern: Pattern, *, live: bool
     ) -> None:
-        self._definition, self._objects, self._memory = definition, objects, memory
-        self._pattern, self._callbacks = pattern, callbacks
+        self._definition, self._objects, self._memory, self._pattern = definition, objects, memory, pattern
+        self._live = live
         self._roster, self._advisers = memory.roster, memory.advisers
         self.effects: list[effects.Effect] = []
         self._waiting: Document | None = None
@@ -80,7 +73,7 @@ class Clerk:
     def release(self, trial: Trial) -> None:
         if self._waiting and (trial.is_finished() or trial._parking):
             self._halt(trial, final=trial.is_finished())  # The earlier halt did not name this report.
-        elif self._waiting and self._pattern:
+        elif self._waiting and self._live:
             verdict = {"gate": self._gate(trial), "save": self._save}
             self.effects.append(effects.Proceed(self._waiting["token"], self._waiting["index"], verdict))
         self._waiting = None
@@ -102,7 +95,7 @@ class Clerk:
             self._teach(trial, flat(result))
 
     def call(self, hook: str, **arguments: Any) -> None:
-        for callback in self._callbacks:
+        for callback in self._definition.callbacks if self._live else ():
             getattr(callback, hook)(iteration=self._memory.steps, trials=self._roster.trials, **arguments)
 
     def say(self, text: str) -> None:
@@ -141,8 +134,8 @@ class Clerk:
     def _launch(self, trial: Trial, job_id: str, folder: str) -> None:
         trial.job_id, trial._folder, trial._attempt, trial._rebased = job_id, folder, 0, 0
         self._memory.jobs[job_id] = self._memory.active[job_id] = trial
-        trial.path = layout.join(self._memory.home, layout.job(folder))
-        if self._pattern:
+        trial.path = layout.join(self._pattern.home, layout.job(folder))
+        if self._live:
             rebased = trial._borrowed is not None and trial._borrowed == trial._checkpoint
             self.effects.append(effects.Launch(job_id, self._spec(trial, borrowing=rebased), trial.path, rebased))
 
@@ -188,7 +181,7 @@ class Clerk:
             trial._checkpoint = trial._borrowed = donor._checkpoint
             trial._rebased = trial._attempt
             self.say(f"trial {trial.trial_id} takes over from {donor.trial_id}, with {trial.experiment_tag}")
-        if self._pattern and trial.job_id and trial.job_id in self._memory.jobs:
+        if self._live and trial.job_id and trial.job_id in self._memory.jobs:
             spec = self._spec(trial, borrowing=trial._borrowed is not None)
             self.effects.append(Amended(trial.job_id, spec, donor.job_id if donor else None))
 
@@ -203,7 +196,6 @@ class Clerk:
         return self._waiting is not None and self._waiting["job"] == trial.job_id
 
     def _spec(self, trial: Trial, *, borrowing: bool) -> JobSpec:
-        assert self._pattern
         encoded = self._objects.encode(trial.config)
         return self._pattern.spec(trial, encoded, self._gate(trial), trial._borrowed if borrowing else None)
 

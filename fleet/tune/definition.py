@@ -5,7 +5,7 @@ import dataclasses
 import json
 import os
 import random
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -53,6 +53,10 @@ class Definition:
     errored: Literal["resume", "restart"] | None = None
     renewed_after: int = 0
     """The advisers are newer than this many of the sweep's runs, whose snapshots are therefore of no use."""
+
+    @property
+    def callbacks(self) -> Sequence[callback.Callback]:
+        return self.run_config.callbacks or ()
 
     @property
     def thresholds(self) -> Mapping[str, float]:

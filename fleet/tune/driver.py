@@ -42,7 +42,7 @@ class Driver:
         self._runs = [*job.wanted.sweep.earlier, job.id]
         self._token = token
         self._journal = journal.Journal(client, self._home, self._runs, token)
-        self.policy = Policy(definition, Pattern(job.id, job.wanted, definition.shape), job.home)
+        self.policy = Policy(definition, Pattern(job.id, job.wanted, definition.shape, job.home))
         self._unheard: list[Document] = []
         self._step_id = ""
         self._snapshot_at = 0.0
@@ -58,10 +58,10 @@ class Driver:
         """To the end of the sweep. Raises if it has failed."""
         policy = self.policy
         snapshot = self._recall()
-        for callback, state in zip(policy.callbacks, snapshot.callbacks if snapshot else (), strict=False):
+        for callback, state in zip(policy.definition.callbacks, snapshot.callbacks if snapshot else (), strict=False):
             if state is not None:
                 callback.set_state(state)
-        for callback in policy.callbacks:
+        for callback in policy.definition.callbacks:
             tuning, stop = policy.definition.tune_config, policy.definition.run_config.stop
             callback.setup(stop=stop, num_samples=tuning.num_samples, total_num_samples=policy.total_trials)
         wait_s = 0.0
@@ -79,7 +79,7 @@ class Driver:
             raise (FailFastError if aborted["fail_fast"] else TuneError)(aborted["message"])
 
     def say_goodbye(self) -> None:
-        for callback in self.policy.callbacks:
+        for callback in self.policy.definition.callbacks:
             callback.on_experiment_end(trials=self.policy.memory.roster.trials)
 
     def _step(self, wait_s: float) -> None:
@@ -95,6 +95,8 @@ class Driver:
         outbox = _persistently(lambda: self._outbox(outcome.effects))
         _persistently(lambda: self._journal.commit(step, outbox))
         self._step_id = str(step["id"])
+        if self.policy.memory.untaught:
+            self._warn("the new searcher has not learnt from earlier trials that it would not have suggested")
         if self.policy.over or time.monotonic() >= self._snapshot_at:
             self._snapshot()
 
@@ -169,10 +171,6 @@ class Driver:
                 break
         else:
             self._replay(snapshot := None)
-        if policy.memory.untaught:
-            self._warn(
-                "the new searcher has not learnt from the earlier trials: it neither repeats them nor can be told"
-            )
         if policy.diverged and not policy.definition.renewed_after:
             self._warn(
                 "the searcher or the scheduler did not repeat itself when the sweep's last steps were replayed, so it "
@@ -210,7 +208,7 @@ class Driver:
         policy, started = self.policy, time.monotonic()
         if self._upload and not self._upload.done() and not policy.over:
             return
-        states = [callback.get_state() for callback in policy.callbacks]
+        states = [callback.get_state() for callback in policy.definition.callbacks]
         snapshot = snapshots.Snapshot(
             self._job.id, self._journal.cursor, self._step_id, policy.memory, states, snapshots.generators()
         )

@@ -11,8 +11,6 @@ from fleet.tune.roster import Command, Roster
 @dataclass
 class Memory:
     advisers: Advisers
-    home: str
-    """The storage that holds the trials' folders."""
     roster: Roster = field(default_factory=Roster)
     jobs: dict[str, Trial] = field(default_factory=dict)
     """Trials' unfinished jobs, by id."""

@@ -13,7 +13,6 @@ from typing import Any
 
 from fleet.model.errors import TuneError
 from fleet.store.documents import Document
-from fleet.tune.callback import Callback
 from fleet.tune.clerk import Clerk
 from fleet.tune.definition import Definition
 from fleet.tune.effects import Effect
@@ -40,16 +39,15 @@ class Outcome:
 
 
 class Policy:
-    def __init__(self, definition: Definition, pattern: Pattern, home: str) -> None:
-        self.definition, self._pattern, self._home = definition, pattern, home
+    def __init__(self, definition: Definition, pattern: Pattern) -> None:
+        self.definition, self._pattern = definition, pattern
         self.objects = Objects(definition.space)
-        self.callbacks: Sequence[Callback] = definition.run_config.callbacks or ()
         self.diverged = False
         """In a replay, an adviser has said something other than it did the first time."""
         self.forget()
 
     def forget(self) -> None:
-        self.memory = Memory(self.objects.loads(self.definition.advisers), self._home)
+        self.memory = Memory(self.objects.loads(self.definition.advisers))
 
     @property
     def over(self) -> bool:
@@ -69,11 +67,11 @@ class Policy:
         return min(_ASK_AGAIN_S if polling else math.inf, self.definition.tune_config._budget_s - memory.elapsed_s)
 
     def step(self, rows: Sequence[Document], now: float) -> Outcome:
-        self._run(Clerk(self.definition, self.objects, self.memory, self._pattern, self.callbacks), rows, now, None)
+        self._run(Clerk(self.definition, self.objects, self.memory, self._pattern, live=True), rows, now, None)
         return Outcome(self._tape, self._clerk.effects)
 
     def replay(self, rows: Sequence[Document], now: float, tape: Tape) -> None:
-        self._run(Clerk(self.definition, self.objects, self.memory, None, ()), rows, now, tape)
+        self._run(Clerk(self.definition, self.objects, self.memory, self._pattern, live=False), rows, now, tape)
 
     def _run(self, clerk: Clerk, rows: Sequence[Document], now: float, recorded: Tape | None) -> None:
         memory = self.memory

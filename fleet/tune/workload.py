@@ -40,8 +40,11 @@ class Shape:
 class Pattern:
     """Makes trials' specs from their sweep's."""
 
-    def __init__(self, sweep_id: str, sweep: "JobSpec", shape: Shape) -> None:
+    def __init__(self, sweep_id: str, sweep: "JobSpec", shape: Shape, home: str) -> None:
+        self.home = home
+        """The storage that holds the trials' folders."""
         self._sweep_id, self._sweep, self._shape = sweep_id, sweep, shape
+        self._same_gang = None if shape.resources or shape.scaling else shape.gang({})
 
     def spec(self, trial: Trial, encoded: Mapping[str, Any], gate: Gate, borrowed: str | None) -> "JobSpec":
         from fleet.model import spec
@@ -57,7 +60,7 @@ class Pattern:
             borrowed=borrowed is not None,
         )
         changes = {
-            **dict(self._shape.gang(trial.config)),
+            **dict(self._same_gang or self._shape.gang(trial.config)),
             "name": sweep.name or self._sweep_id,
             "command": sweep.command and script.fill(sweep.command, encoded["params"]),
             "start_from": borrowed or sweep.start_from,

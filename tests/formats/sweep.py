@@ -45,6 +45,9 @@ def record(target):
         copy(Path(folder, "sweep"), target, f"{folder}/sweep", ROOT)
         for leftover in target.glob("jobs/*/output*"):
             shutil.rmtree(leftover)
+        # Nothing may depend on where the sweep used to be. The length stays, so that pickles do too.
+        for path in filter(Path.is_file, target.rglob("*")):
+            path.write_bytes(path.read_bytes().replace(folder.encode(), b"/gone".ljust(len(folder), b"_")))
 
 
 if __name__ == "__main__":

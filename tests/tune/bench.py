@@ -158,7 +158,7 @@ class Bench:
 
     def replayed(self, snapshot=None):
         """The policy that a new driver would arrive at."""
-        policy = Policy(self.definition, Pattern(self.sweep.id, self.sweep.wanted, self.definition.shape), "/s")
+        policy = Policy(self.definition, Pattern(self.sweep.id, self.sweep.wanted, self.definition.shape, "/s"))
         start, unheard = 0, []
         if snapshot:
             start, policy.memory = snapshot[0], policy.objects.loads(snapshot[1])

@@ -202,12 +202,13 @@ def test_a_driver_that_hears_of_its_sweeps_cancel_gives_up_no_trial_and_makes_no
     assert bench.run().restore().run().reached == [3] * samples
 
 
-def test_a_restore_with_a_new_searcher_tells_it_of_all_results_so_far():
+def test_a_restore_with_a_new_searcher_tells_it_the_results_of_what_it_would_have_suggested():
     bench = Bench(search_alg=Listed({"x": 1}, {"x": 2}), num_samples=-1)
     bench.run(until=lambda: bench.reported[1])
-    searcher = Listed({"x": 7}, {"x": 8}, {"x": 9})
+    searcher = Listed({"x": 1}, {"x": 8}, {"x": 9})
     bench.cancel().restore(tuning=TuneConfig("max", "score", searcher, num_samples=-1)).run()
-    assert bench.searcher.completions[:2] == [(0, 1, False), (1, 2, False)]
+    assert sorted(bench.searcher.completions) == [(0, 1, False), (1, None, True), (2, 9, False)]
+    assert bench.policy.memory.untaught
 
 
 def test_a_restore_with_more_samples_takes_a_finished_sweep_further():
