@@ -3,7 +3,9 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-__version__ = "0.1.0"
+from fleet.model.version import VERSION
+
+__version__ = VERSION
 
 __all__ = ["FleetError", "Job", "get_job", "init", "is_initialized", "shutdown", "submit"]
 

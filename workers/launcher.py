@@ -68,7 +68,9 @@ class ForkServer:
                 entry_point(recipe.python, "forkserver", str(theirs.fileno()), *recipe.preload, recipe.kind),
                 env={**private, **dict.fromkeys(_SINGLE_THREADED, "1"), "PYTHONUNBUFFERED": "1"},
                 stdin=subprocess.DEVNULL,
-                stdout=sys.stderr,
+                # What a job's own modules print as they are imported could hold its secrets.
+                stdout=sys.stderr if recipe.environment is None else subprocess.DEVNULL,
+                stderr=subprocess.STDOUT,
                 pass_fds=[theirs.fileno()],
                 # In a session of its own, it survives a kill of the worker's group, and cleans up.
                 start_new_session=True,

@@ -9,6 +9,7 @@ from collections import deque
 
 from fleet.model import limits
 from workers.scope import Scope
+from workers.secrets import Redactor
 
 _PARTIAL_EVERY_S = 0.25
 
@@ -16,7 +17,8 @@ _PARTIAL_EVERY_S = 0.25
 class Lines:
     """Splits bytes into lines as a terminal would leave them: a carriage return starts the line again."""
 
-    def __init__(self) -> None:
+    def __init__(self, redactor: Redactor) -> None:
+        self._redactor = redactor
         self._decoder = codecs.getincrementaldecoder("utf-8")("backslashreplace")
         self._unfinished = ""
 
@@ -25,10 +27,12 @@ class Lines:
         return _shown(self._unfinished)
 
     def feed(self, data: bytes, *, final: bool = False) -> list[str]:
-        *whole, rest = (self._unfinished + self._decoder.decode(data, final)).split("\n")
+        text: str = self._redactor.fields(self._unfinished + self._decoder.decode(data, final))
+        *whole, rest = text.split("\n")
         lines = [_shown(line) for line in whole]
         rest = _shown(rest) + "\r" * rest.endswith("\r")
-        keep = 0 if final else len(rest) % limits.LOG_LINE_CHARS
+        held = min(len(rest), self._redactor.longest)  # It could be the start of a secret.
+        keep = 0 if final else (len(rest) - held) % limits.LOG_LINE_CHARS + held
         overflow, self._unfinished = rest[: len(rest) - keep].rstrip("\r"), rest[len(rest) - keep :]
         if overflow:
             lines.append(overflow)
@@ -48,7 +52,7 @@ class Output:
         self._header = {"attempt": scope.number, "rank": None if scope.is_driver else rank, "stream": stream}
         self._descriptor, self.write_end = os.pipe()
         os.set_blocking(self._descriptor, False)
-        self._lines = Lines()
+        self._lines = Lines(scope.redactor)
         self._partial_timer: asyncio.TimerHandle | None = None
         self._dropped = 0
         self._open = True

@@ -18,16 +18,23 @@ def shareable(variables: Mapping[str, str]) -> dict[str, str]:
 
 
 class Redactor:
-    """Puts a secret's name in its place. It finds values as they are, not encoded or broken up."""
+    """Puts a secret's name in its place. It finds values as they are, or as Python or JSON quotes them."""
 
     def __init__(self) -> None:
         self._names: dict[str, str] = {}
         self._pattern: re.Pattern[str] | None = None
+        self.longest = 0
 
     def learn(self, secrets: Mapping[str, str]) -> None:
         # Logs are stored by the line, so each line of a key counts by itself.
         lines = {line.strip(): name for name, value in secrets.items() for line in value.splitlines()}
-        self._names = {line: name for line, name in lines.items() if len(line) >= _SHORTEST}
+        self._names = {
+            form: name
+            for line, name in lines.items()
+            if len(line) >= _SHORTEST
+            for form in (line, repr(line)[1:-1], json.dumps(line)[1:-1])
+        }
+        self.longest = max(map(len, self._names), default=0)
         if self._names:
             self._pattern = re.compile("|".join(map(re.escape, sorted(self._names, key=len, reverse=True))))
 

@@ -1,8 +1,10 @@
 """Environments built from a job's requirements: once a machine, on top of an interpreter's own packages."""
 
+import contextlib
 import hashlib
 import json
 import os
+import shlex
 import shutil
 import subprocess
 import time
@@ -10,7 +12,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-import fleet
+from fleet.model.version import VERSION
 from fleet.system import files
 from workers.scope import Scope, SetupError
 
@@ -46,7 +48,7 @@ def inspect(python: str, environment: Mapping[str, str]) -> Facts:
             raise SetupError(f"{python} is not a Python interpreter") from None
         _known[python] = (
             time.monotonic(),
-            (facts := Facts(version, fleet_version == fleet.__version__, has_pip, packages)),
+            (facts := Facts(version, fleet_version == VERSION, has_pip, packages)),
         )
     return facts
 
@@ -79,15 +81,35 @@ def _install(
         if (folder / _READY).exists():
             return
         announce()
-        shutil.rmtree(folder, ignore_errors=True)  # What a failed or killed build left.
+        shutil.rmtree(folder, ignore_errors=True)  # What a killed build left.
         _run([base, "-m", "venv", *["--without-pip"] * facts.has_pip, str(folder)], environment, "venv failed")
         # --system-site-packages would skip over a base that is itself a virtual environment.
         beneath = "".join(f"import site; site.addsitedir({path!r})\n" for path in facts.packages if os.path.isdir(path))
         next(folder.glob("lib/python*/site-packages")).joinpath("fleet-base.pth").write_text(beneath)
         (folder / "requirements.txt").write_text("".join(f"{line}\n" for line in lines))
         pip = [str(folder / "bin/python"), "-m", "pip", "install", "--no-input", "--disable-pip-version-check"]
-        _run([*pip, "-r", str(folder / "requirements.txt")], environment, "the job's requirements cannot be installed")
+        try:
+            _run([*pip, "-r", str(folder / "requirements.txt")], environment, "its requirements cannot be installed")
+        except SetupError:
+            shutil.rmtree(folder, ignore_errors=True)
+            raise
+        _lend_commands(Path(base).parent, folder / "bin")
         (folder / _READY).touch()
+
+
+def _lend_commands(base: Path, own: Path) -> None:
+    """The base's commands, such as torchrun, name its interpreter, and would run without the job's packages."""
+    for command in base.iterdir():
+        with contextlib.suppress(OSError), command.open("rb") as file:
+            opening = file.read(512)
+            if (
+                opening.startswith(b"#!")
+                and os.fsencode(base / "python") in opening
+                and not (own / command.name).exists()
+            ):
+                run = shlex.join([str(own / "python"), str(command)])
+                (own / command.name).write_text(f'#!/bin/sh\nexec {run} "$@"\n')
+                (own / command.name).chmod(0o755)
 
 
 def _run(command: list[str], environment: Mapping[str, str], problem: str) -> str:

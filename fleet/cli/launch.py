@@ -113,6 +113,9 @@ def _attend_sweep(job: "Job") -> dict[str, Any]:
 
     with console.cancelling(job):
         sweep_console.attend(job)
+    if job.status()["sweep"]["trials"].keys() == {"failed"}:
+        console.say("every trial failed")
+        raise typer.Exit(1)
     return job._record()
 
 

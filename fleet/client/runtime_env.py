@@ -25,6 +25,12 @@ def runtime_fields(runtime_env: Mapping[str, Any], argument: str) -> dict[str, A
     return fields | ({"pip": requirements(fields["pip"], Path.cwd())} if "pip" in fields else {})
 
 
+def interpreter(given: Any, folder: Path) -> Any:
+    """A relative path starts at the folder. A bare name is for the nodes' PATH, and `~` is their home."""
+    text = os.fspath(given) if isinstance(given, os.PathLike) else given
+    return os.path.abspath(folder / text) if isinstance(text, str) and "/" in text and text[0] != "~" else text
+
+
 def requirements(given: Any, folder: Path, depth: int = 0) -> Any:
     """Lines for pip, with those of each file that is named put in its place. The spec refuses anything else."""
     entries = [os.fspath(given)] if isinstance(given, str | os.PathLike) else given
@@ -33,7 +39,7 @@ def requirements(given: Any, folder: Path, depth: int = 0) -> Any:
     lines = []
     for entry in entries:
         text = os.fspath(entry).strip() if isinstance(entry, str | os.PathLike) else ""
-        if (included := _INCLUDE.fullmatch(text)) or re.fullmatch(r"[^-][^:]*\.(txt|in)", text):
+        if (included := _INCLUDE.fullmatch(text)) or re.fullmatch(r"[^-][^:]*\.(txt|in)", text, re.I):
             path = folder / os.path.expanduser(included[1] if included else text)
             if depth == _DEEPEST:
                 raise SpecError(f"the requirements in {path} include themselves")

@@ -2,7 +2,6 @@
 
 import hashlib
 import os
-import shlex
 import shutil
 import site
 import sys
@@ -14,10 +13,10 @@ from typing import Any
 
 from fleet.client import connection as connections
 from fleet.client.job import Job
-from fleet.client.runtime_env import requirements
+from fleet.client.runtime_env import interpreter, requirements
 from fleet.model import layout
 from fleet.model.errors import SpecError
-from fleet.model.spec import Function, JobSpec, Submitter, parse_spec
+from fleet.model.spec import Function, JobSpec, Submitter, parse_spec, split_command
 from fleet.system.settings import absolute
 
 Command = str | os.PathLike[str] | Sequence[str]
@@ -165,6 +164,7 @@ def _merge(fields: Mapping[str, Any]) -> JobSpec:
     """With `fleet.init`'s defaults beneath."""
     defaults = connections.current().defaults
     merged = overlaid({**defaults.fields, "working_dir": defaults.working_dir}, fields)
+    merged["python"] = interpreter(merged.get("python"), Path.cwd())
     if "pip" in merged:
         merged["pip"] = requirements(merged["pip"], Path.cwd())
     for name in ("working_dir", "storage_path", "start_from"):
@@ -176,7 +176,7 @@ def _merge(fields: Mapping[str, Any]) -> JobSpec:
 
 def _split(command: str) -> list[str]:
     try:
-        return shlex.split(command)
+        return split_command(command)
     except ValueError as error:
         raise SpecError(f"cannot split the command {command!r}: {error}") from None
 

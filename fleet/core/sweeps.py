@@ -132,7 +132,7 @@ def why_paused(job: Job) -> str:
 
 def why_ended(job: Job) -> str | None:
     if job.steering.abandoned:
-        return "its sweep ended first"
+        return "its sweep ended first; if that is restored, the trial goes on as a new job"
     return "stopped by its sweep" if job.steering.halt == "stop" and not job.error else None
 
 

@@ -117,7 +117,8 @@ def load(path: Path) -> Document:
         fields = (_json if path.suffix.lower() == ".json" else _yaml)(_decode(data), lines)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise SpecError(f"{path}{line}: {error.problem}") from None
+        context = f"{error.context}, " if str(error.problem).startswith("but") else ""
+        raise SpecError(f"{path}{line}: {context}{error.problem}") from None
     except json.JSONDecodeError as error:
         raise SpecError(f"{path}, line {error.lineno}: {error.msg}") from None
     except RecursionError:
@@ -200,4 +201,5 @@ def _with(node: Any, keys: Keys, value: object, name: str) -> Any:
         return [*node[:at], _with(node[at], keys[1:], value, name), *node[at + 1 :]]
     if not isinstance(node, dict | None):
         raise SpecError(f"cannot set {name}: what comes before {keys[0]!r} has no such key")
-    return {**(node or {}), keys[0]: _with((node or {}).get(keys[0]), keys[1:], value, name)}
+    changed = {**(node or {}), keys[0]: _with((node or {}).get(keys[0]), keys[1:], value, name)}
+    return {key: item for key, item in changed.items() if item is not None or key != keys[0]}

@@ -1,6 +1,7 @@
 """A sweep's parts, as a job file names them: domains, searchers, schedulers, stoppers and callbacks."""
 
 import contextlib
+import difflib
 import inspect
 import pkgutil
 from collections.abc import Callable, Iterator, Mapping
@@ -17,6 +18,7 @@ DOMAINS: dict[str, Callable[..., Any]] = {
     for name in (kind, f"q{kind}")
 }
 LISTED = {"choice": sample.choice, "grid_search": sample.grid_search}
+_OTHER_NAMES = {"grid": "grid_search", "values": "choice", "choices": "choice", "categorical": "choice"}
 
 PARTS = {
     "searcher": {
@@ -54,8 +56,9 @@ def space(node: Any, keys: Keys) -> Any:
             return LISTED[name](values)
     if name in DOMAINS:
         return _call(DOMAINS[name], given, (*keys, name))
-    if isinstance(given, list) and "did you mean" in (problem := _near_miss((*keys, name))):
-        raise FieldError([((*keys, name), problem)])
+    for key in (key for key, item in node.items() if isinstance(item, list)):
+        if problem := _near_miss((*keys, key), alone=len(node) == 1):
+            raise FieldError([((*keys, key), problem)])
     return {key: space(item, (*keys, key)) for key, item in node.items()}
 
 
@@ -63,6 +66,7 @@ def part(role: str, node: Any, keys: Keys) -> Any:
     """From a type, or `{type: ..., ARGUMENT: ...}`. A type is one of ours, or a user's `module:Class`."""
     arguments = dict(node) if isinstance(node, Mapping) else {"type": node}
     name, ours = arguments.pop("type", None), PARTS[role]
+    name = name.lower() if isinstance(name, str) and ":" not in name else name
     if not (isinstance(name, str) and (name in ours or ":" in name)):
         kinds = ", ".join([*ours, "module:Class"])
         raise FieldError([((*keys, "type"), f"{dotted(keys)}: its type should be one of {kinds} (got {name!r})")])
@@ -88,11 +92,13 @@ def _call(function: Callable[..., Any], given: Any, keys: Keys) -> Any:
         )
 
 
-def _near_miss(keys: Keys) -> str:
-    """A misspelt domain would otherwise reach every trial as a constant."""
-    return unknown_key(
-        keys, [name for name in (*DOMAINS, *LISTED) if abs(len(name) - len(str(keys[-1]))) <= 1], cutoff=0.8
-    )
+def _near_miss(keys: Keys, *, alone: bool) -> str | None:
+    """A domain that is written wrongly would otherwise reach every trial as a constant."""
+    name, known = str(keys[-1]), [*DOMAINS, *LISTED]
+    if name in known:
+        return f"{dotted(keys)} should be the only key there, with all of its arguments in its list"
+    meant = _OTHER_NAMES.get(name) or next(iter(difflib.get_close_matches(name, known, 1, 0.85)), None)
+    return f"unknown key {dotted(keys)!r} (did you mean {meant!r}?)" if meant and alone else None
 
 
 @contextlib.contextmanager

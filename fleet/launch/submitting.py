@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from fleet.client import submission
 from fleet.client.job import Job
-from fleet.client.runtime_env import requirements
+from fleet.client.runtime_env import interpreter, requirements
 from fleet.launch import documents
 from fleet.launch.documents import Document
 from fleet.model.errors import FieldError, SpecError
@@ -97,9 +97,9 @@ def _document(target: Target) -> tuple[Document, Path]:
         raise SpecError(f"a job file takes no arguments (got {command[1]!r}); put options before it, and use --set")
     document, folder = documents.load(Path(command[0])), Path(command[0]).absolute().parent
     fields = document.fields
-    for name in (*_PATHS, "python"):
-        given = fields.get(name)
-        if isinstance(given, str) and "://" not in given and (name != "python" or given.startswith(".")):
+    fields["python"] = interpreter(fields.get("python"), folder)
+    for name in _PATHS:
+        if isinstance(given := fields.get(name), str) and "://" not in given:
             fields[name] = os.path.abspath(folder / os.path.expanduser(given))
     if isinstance(fields.get("command"), list):
         fields["command"] = list(map(_as_word, fields["command"]))

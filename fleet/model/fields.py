@@ -26,7 +26,7 @@ def _no_nul(value: str) -> str:
 
 
 def _as_seconds(value: object) -> object:
-    if not (isinstance(value, str) and value.rstrip()[-1:].isalpha()):
+    if not (isinstance(value, str) and (value.rstrip()[-1:].isalpha() or ":" in value)):
         return _not_boolean(value)
     if _SPAN.sub("", value):
         raise ValueError("should be a number of seconds, or a time such as 90s, 5m or 1h30m")
@@ -49,8 +49,9 @@ def explained(error: ValidationError, keys: Collection[str], above: tuple[Any, .
     return FieldError([((*above, *p["loc"]), _explain(p, keys, above)) for p in error.errors()[:5]])
 
 
-def unknown_key(path: tuple[Any, ...], keys: Collection[str], cutoff: float = 0.6) -> str:
-    nearest = difflib.get_close_matches(str(path[-1]), keys, n=1, cutoff=cutoff)
+def unknown_key(path: tuple[Any, ...], keys: Collection[str]) -> str:
+    nearest = difflib.get_close_matches(str(path[-1]), keys, n=1)
+    nearest = nearest or sorted(key for key in keys if key.startswith(f"{path[-1]}_"))
     return f"unknown key {dotted(path)!r}" + (f" (did you mean {nearest[0]!r}?)" if nearest else "")
 
 
@@ -67,7 +68,7 @@ def _explain(problem: Mapping[str, Any], keys: Collection[str], above: tuple[Any
     if problem["type"] in ("too_short", "string_too_short"):
         message = "cannot be empty"
     elif problem["type"] == "string_pattern_mismatch":
-        message = "should be a name, and nothing more"
+        message = "should be a name, as it is written in code"
     elif isinstance(given, float) and given - given != 0:
         message = "should be a finite number"
     # What was given for these may be a secret that has been pasted where its name belongs.

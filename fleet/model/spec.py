@@ -25,6 +25,28 @@ RANK_VARIABLES = frozenset(
 )
 
 
+_LOCAL_REQUIREMENT = re.compile(
+    r"\.|-[erc]\b|--(editable|requirement|constraint)|[\w.-]+(/|\.whl$|\.tar\.gz$)|(-f|--find-links)[\s=]+[\w.][^:]*$"
+)
+
+
+def split_command(text: str) -> list[str]:
+    """As a shell would. Raises ValueError for what only a shell could do."""
+    # YAML folds a line's end into a space, even after a backslash.
+    text = re.sub(r"(?<=\s)\\\s|\\\r?\n", " ", text)
+    words = shlex.split(text)
+    unquoted = re.sub(r"""\\.|"(?:\\.|[^"\\])*"|'[^']*'""", "_", text)
+    if "\n" in unquoted.strip():
+        raise ValueError("it is one command; end a line with a backslash to go on with it, or write sh -c '...'")
+    if operator := next(
+        (word for word in unquoted.split() if re.fullmatch(r"[\d&]?(>>?|<)(&\d)?|\|\|?|&&?|;", word)), None
+    ):
+        raise ValueError(f"no shell runs the command, so {operator} would be an argument; write sh -c '...'")
+    if words and re.match(r"[A-Za-z_]\w*=", words[0]):
+        raise ValueError(f"no shell runs the command, so set {words[0].partition('=')[0]} in env")
+    return words
+
+
 class Function(Model):
     """A pickled training function, and its callbacks. Only ranks and drivers ever open them."""
 
@@ -154,7 +176,7 @@ class JobSpec(Gang):
     @field_validator("command", mode="before")
     @classmethod
     def _split_command(cls, value: object) -> object:
-        return shlex.split(value) if isinstance(value, str) else value
+        return split_command(value) if isinstance(value, str) else value
 
     @field_validator("pip", "preload", "secrets", mode="before")
     @classmethod
@@ -165,7 +187,7 @@ class JobSpec(Gang):
     @classmethod
     def _same_everywhere(cls, lines: list[str]) -> list[str]:
         for line in lines:
-            if re.match(r"\s*(\.|-e\b|--editable|-[rc]\b|--requirement|--constraint)", line) or "\n" in line:
+            if _LOCAL_REQUIREMENT.match(line.strip()) or "\n" in line:
                 raise ValueError(f"{line!r} depends on a local file; name packages, URLs or absolute paths")
             if re.search(r"://[^/@\s]*:(?!\$\{)[^/@\s]+@", line):
                 raise ValueError(

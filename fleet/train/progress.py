@@ -30,8 +30,15 @@ class Progress:
         """The scheduler has asked for a checkpoint of the last result."""
         self._gate: Mapping[str, float] | None = self.trial["gate"]
         self._since = time.monotonic()
-        self._waiting = False
+        self._waiting = self._asking = False
         self._halt: Halt | None = None
+        self.terminated = False
+
+    def terminate(self, *_: object) -> None:
+        """For SIGTERM, in a loop that can save between steps. No verdict is waited for: the driver may have gone."""
+        self.terminated = True
+        if self._asking:
+            raise Halt(final=False)
 
     def upcoming(self, values: Mapping[str, Any]) -> dict[str, Any]:
         """The values as they would be reported now. Counters that the user gives are left as they are."""
@@ -62,7 +69,11 @@ class Progress:
 
     def await_verdict(self) -> None:
         """Just after. Time spent here is not the trial's."""
-        verdict = self._link.ask("verdict") if self._waiting else {}
+        try:
+            self._asking = self._waiting
+            verdict = self._link.ask("verdict") if self._waiting and not self.terminated else {}
+        finally:
+            self._asking = False
         self._since = time.monotonic()
         self._gate, self.save_wanted = verdict.get("gate", self._gate), verdict.get("save", False)
         if "halt" in verdict:

@@ -8,7 +8,6 @@ from fleet.tune import schedulers, search, stopper
 from fleet.tune.analysis import ExperimentAnalysis, run
 from fleet.tune.binding import with_parameters, with_resources
 from fleet.tune.callback import Callback
-from fleet.tune.config import TuneConfig
 from fleet.tune.executor import get_executor
 from fleet.tune.functions import TuneContext, get_context, report
 from fleet.tune.reporter import CLIReporter
@@ -32,6 +31,7 @@ from fleet.tune.search.sample import (
 )
 from fleet.tune.stopper import Stopper
 from fleet.tune.trainable import Trainable
+from fleet.tune.tune_config import TuneConfig
 from fleet.tune.tuner import Tuner
 
 __all__ = [

@@ -12,12 +12,12 @@ from fleet.system.settings import absolute
 from fleet.train.config import CheckpointConfig, FailureConfig, RunConfig
 from fleet.tune.binding import with_resources
 from fleet.tune.callback import Callback
-from fleet.tune.config import TuneConfig
 from fleet.tune.experiment import Trial
 from fleet.tune.reporter import CLIReporter
 from fleet.tune.result_grid import ResultGrid, TrialResult
 from fleet.tune.schedulers import TrialScheduler
 from fleet.tune.search import Searcher
+from fleet.tune.tune_config import TuneConfig
 from fleet.tune.tuner import Tuner
 
 _STATUS = {"queued": Trial.PENDING, "running": Trial.RUNNING, "paused": Trial.PAUSED, "failed": Trial.ERROR}
@@ -47,7 +47,11 @@ class FinishedTrial:
 
 
 class ExperimentAnalysis:
-    def __init__(self, grid: ResultGrid) -> None:
+    """Made by `run`, or from a sweep's path."""
+
+    def __init__(self, experiment_checkpoint_path: ResultGrid | str | os.PathLike[str]) -> None:
+        given = experiment_checkpoint_path
+        grid = given if isinstance(given, ResultGrid) else Tuner.restore(given).get_results()
         self.grid, self.experiment_path = grid, grid.experiment_path
         self._trials = {result.trial_id: FinishedTrial(result) for result in grid}
         self.trials = list(self._trials.values())

@@ -13,7 +13,6 @@ from fleet.model.errors import SpecError
 from fleet.train import pickling
 from fleet.train.config import FailureConfig, RunConfig
 from fleet.tune import callback
-from fleet.tune.config import TuneConfig
 from fleet.tune.params import Objects
 from fleet.tune.ranking import rankable
 from fleet.tune.schedulers.trial_scheduler import FIFOScheduler, TrialScheduler
@@ -22,6 +21,7 @@ from fleet.tune.search.basic_variant import BasicVariantGenerator
 from fleet.tune.search.searcher import Searcher, configure
 from fleet.tune.search.text import short
 from fleet.tune.stopper import FunctionStopper, Stopper
+from fleet.tune.tune_config import TuneConfig
 from fleet.tune.workload import Shape
 
 
@@ -147,7 +147,7 @@ def _stopper(stop: object) -> Stopper | None:
         for name, value in stop.items():
             if not isinstance(name, str) or rankable(value) is None:
                 raise SpecError(
-                    f"stop takes a number for each metric, as {{'training_iteration': 10}} (got {name!r}: {value!r})"
+                    f"stop takes a number for each metric, as {{'val/accuracy': 0.9}} (got {name!r}: {value!r})"
                 )
         return None
     if stop is None or isinstance(stop, Stopper):

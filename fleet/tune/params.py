@@ -7,6 +7,7 @@ snapshots refer to it by its place in the space, so that a restore can put anoth
 import base64
 import io
 import json
+import math
 import pickle
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -81,8 +82,10 @@ class Objects:
             return [self.shown(item) for item in value]
         if _is_scalar(value):
             return value
-        if getattr(value, "shape", None) == () and _is_scalar(number := value.item()):
-            return number
+        if hasattr(value, "tolist") and isinstance(shape := getattr(value, "shape", None), tuple):
+            if math.prod(shape) > _SMALL:
+                return f"<{type(value).__name__} {tuple(shape)}>"
+            return json.loads(json.dumps(value.tolist(), default=str))
         text = getattr(value, "__name__", None) or str(value)
         return (
             text if isinstance(text, str) and len(text) < 200 and " at 0x" not in text else f"<{type(value).__name__}>"

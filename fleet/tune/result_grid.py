@@ -28,12 +28,12 @@ class NoBestError(TuneError, RuntimeError):
 
 
 class TrialResult(results.Result):
-    """A trial's `Result`, which also has its `config`, `trial_id` and `state`. Storage is read on first use."""
+    """A `Result` that also has `config`, `trial_id`, `job_id` and `state`. Storage is read on first use."""
 
     def __init__(self, trial: TrialRecord, sweep: Document, objects: Callable[[], Objects]) -> None:
         self._trial, self._sweep, self._objects = trial, sweep, objects
         self.trial_id, self.state, self.path = trial.id, trial.state, trial.path or ""
-        self.metrics_history = trial.history
+        self.job_id, self.metrics_history = trial.job, trial.history
         failed = {"outcome": "failed", "error": trial.error, "attempts": [{"failures": [trial.error]}]}
         self.error = results.error_of(failed)
 

@@ -3,6 +3,7 @@
 import inspect
 import json
 import numbers
+import signal
 import tempfile
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -62,14 +63,19 @@ class ClassRunner:
         try:
             if checkpoint := train.get_checkpoint():
                 instance.restore(checkpoint)
+            if defines(self.kind, "save_checkpoint") and signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:
+                signal.signal(signal.SIGTERM, progress.terminate)
             self._loop(instance, progress)
         finally:
             instance.cleanup()
+        if progress.terminated:  # A clean exit would pass for the end of its work.
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+            signal.raise_signal(signal.SIGTERM)
 
     def _loop(self, instance: Trainable, progress: Progress) -> None:
         saved = True
         try:
-            while not (progress.leaving or train.should_checkpoint_and_stop()):
+            while not (progress.leaving or progress.terminated or train.should_checkpoint_and_stop()):
                 result = instance.train()
                 progress.leaving = bool(result.get("done"))
                 due = self.frequency and instance.iteration % self.frequency == 0

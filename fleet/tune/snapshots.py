@@ -6,9 +6,9 @@ import sys
 from dataclasses import dataclass
 from typing import Any
 
-import fleet
 from fleet.model import layout
 from fleet.model.errors import MissingObjectError
+from fleet.model.version import VERSION
 from fleet.store.storage import Storage
 from fleet.train import pickling
 from fleet.tune.memory import Memory
@@ -70,4 +70,4 @@ def seed_generators(seed: int) -> None:
 
 
 def _header() -> bytes:
-    return json.dumps({"version": 1, "fleet": fleet.__version__}).encode() + b"\n"
+    return json.dumps({"version": 1, "fleet": VERSION}).encode() + b"\n"

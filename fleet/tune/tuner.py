@@ -18,10 +18,10 @@ from fleet.store.storage import open_storage
 from fleet.system.settings import absolute
 from fleet.train.config import RunConfig, refuse
 from fleet.tune.binding import as_bound
-from fleet.tune.config import TuneConfig
 from fleet.tune.definition import Definition, define, revise
 from fleet.tune.reporter import CLIReporter
 from fleet.tune.result_grid import ResultGrid
+from fleet.tune.tune_config import TuneConfig
 
 
 class SweepJob(Job):
@@ -57,6 +57,7 @@ class Tuner:
         self._start_from: str | None = None
         self._root: str | None = None
         """Of the sweep that this Tuner has submitted, or restores."""
+        self._job_id: str | None = None
         self._restoring: dict[str, Any] | None = None
 
     @classmethod
@@ -82,7 +83,7 @@ class Tuner:
         if resume_errored and restart_errored:
             raise SpecError("choose one of resume_errored and restart_errored")
         tuner = cls(trainable, param_space=param_space, tune_config=tune_config)
-        tuner._root = _locate(path)
+        tuner._root, tuner._job_id = _locate(path)
         errored = "resume" if resume_errored else "restart" if restart_errored else None
         tuner._restoring = {"resume_unfinished": resume_unfinished, "errored": errored}
         return tuner
@@ -99,7 +100,7 @@ class Tuner:
         from fleet.store import journal
         from fleet.tune import packaging
 
-        before = _latest(self._root) if self._root and self._restoring else None
+        before = _latest(self._root, self._job_id) if self._root and self._restoring else None
         if before and (live := self._still_going(before)):
             return live
         if self._bound is None:
@@ -125,7 +126,7 @@ class Tuner:
         journal.write_index(record["root"], [*earlier, job.id])
         if replaces and self._run.verbose:
             console.say(f"{record['root']} held an earlier sweep; this is a new one, and Tuner.restore continues one")
-        self._root = record["root"]
+        self._root, self._job_id = record["root"], job.id
         return SweepJob(job.id, job._connection)
 
     def fit(self) -> ResultGrid:
@@ -154,7 +155,7 @@ class Tuner:
         """The trials so far. The sweep need not have ended, nor its fleet be running."""
         if self._root is None:
             raise TuneError("there are no results yet; call fit() or submit(), or make the Tuner with Tuner.restore")
-        return _results(_latest(self._root))
+        return _results(_latest(self._root, self._job_id))
 
     def _check(self, command: list[str]) -> None:
         """Of a Script's sweep, as far as can be done without a fleet."""
@@ -178,7 +179,8 @@ class Tuner:
         return SweepJob(record["id"], current)
 
 
-def _locate(path: str | os.PathLike[str]) -> str:
+def _locate(path: str | os.PathLike[str]) -> tuple[str, str | None]:
+    """The sweep's root, and its job if that is what was given."""
     from fleet.store import journal
 
     given = os.fspath(path)
@@ -190,18 +192,19 @@ def _locate(path: str | os.PathLike[str]) -> str:
         else:
             if not is_sweep(record):
                 raise JobNotFoundError(f"job {given} is not a sweep")
-            return str(record["root"])
+            return record["root"], record["id"]
     journal.read_index(absolute(given))
-    return absolute(given)
+    return absolute(given), None
 
 
-def _latest(root: str) -> Document:
+def _latest(root: str, job_id: str | None) -> Document:
     """The record of the last job that ran the sweep: its fleet's, or else the copy beside its results."""
     from fleet.store import journal
 
     home, runs = journal.read_index(root)
+    last = job_id if job_id and job_id not in runs else runs[-1]  # Another sweep may have taken its name since.
     with connection.current().using(start=False) as redis:
-        return {**History(redis, lambda: open_storage(home)).record(runs[-1]), "home": home, "root": root}
+        return {**History(redis, lambda: open_storage(home)).record(last), "home": home, "root": root}
 
 
 def _results(record: Document) -> ResultGrid:

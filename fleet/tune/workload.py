@@ -1,6 +1,7 @@
 """What a trial's job looks like: the gang that its config calls for, and the rest of its spec."""
 
 import json
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
@@ -72,6 +73,9 @@ def bundle_fields(resources: object) -> dict[str, Any]:
     if isinstance(resources, ScalingConfig):
         raise SpecError("a ScalingConfig is for trainers; give a function or a class a dict such as {'cpu': 2}")
     factory = as_factory(resources)
+    for name in factory.required_resources:
+        if meant := re.fullmatch(r"num_([cg]pu)s?|([cg]pu)s", name.lower()):
+            raise SpecError(f"{name!r} would be taken for a custom resource; write {meant[1] or meant[2]!r}")
     head, *helpers = [{}, *factory.bundles] if factory.head_bundle_is_empty else factory.bundles
     return {
         "cpus_per_worker": head.pop("CPU", 0),

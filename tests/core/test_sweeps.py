@@ -216,7 +216,7 @@ def test_a_sweep_that_ends_early_takes_its_trials_with_it_and_ends_last(core, sw
     obey(core, running)
     assert sweep.state == outcome
     for job in (parked, running, queued, late):
-        assert (job.state, job.reason) == ("cancelled", "its sweep ended first")
+        assert (job.state, job.reason.partition(";")[0]) == ("cancelled", "its sweep ended first")
         assert news(core, sweep, job)[-1]["abandoned"]
     assert is_idle(core)
 

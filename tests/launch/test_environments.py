@@ -51,6 +51,9 @@ def test_requirements_are_installed_once_and_a_preloaded_module_outlasts_restart
     later = train.DataParallelTrainer(loop, run_config=train.RunConfig(worker_runtime_env=environment)).submit()
     assert later.result(100).return_value == first["by"]
     assert "installing" not in log_of(later)
+    script("import heavy\ndef test_it(): pass", "test_it.py")
+    command = fleet.submit("pytest test_it.py", pip=lines, env={"MODE": "any", "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"})
+    assert command.wait(100) == "succeeded", log_of(command)
     assert "No module named 'heavy'" in log_of(run("import heavy", "failed"))
 
     absent = run("pass", "failed", pip=[*lines[:2], "absent"], max_failures=3).status()
@@ -86,6 +89,7 @@ def test_a_secret_reaches_only_jobs_that_name_it_and_is_stored_nowhere(new_clust
     source = """
         token = os.environ["TOKEN"]
         print("it is", token)
+        print("x" * 65530 + token, json.dumps(token))
         train.report({"length": len(token), "url": ["https://" + token]})
         save({"token": token}, {"file": "x"})
         raise ValueError(token)
@@ -99,7 +103,7 @@ def test_a_secret_reaches_only_jobs_that_name_it_and_is_stored_nowhere(new_clust
     assert "the secret OTHER is not set on a" in run("pass", "failed", secrets=["OTHER"]).status()["reason"]
     stored = [path for root in (own.storage, own.redis.folder) for path in Path(root).rglob("*") if path.is_file()]
     assert any(b"[secret TOKEN]" in path.read_bytes() for path in stored)
-    assert not [path for path in stored if b"hunter2" in path.read_bytes()]
+    assert not [path for path in stored if b"hunter" in path.read_bytes()]
 
 
 def test_requirement_files_are_read_as_people_keep_them():

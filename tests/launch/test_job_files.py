@@ -35,6 +35,13 @@ def resolved(text, *assignments, name="job.yaml", **options):
         ("command: [a]\npip: absent.txt", "line 2: cannot read the requirements in"),
         ("command: [a]\nfunction: {}", "unknown key 'function'"),
         ("command: [a\n", "line 2"),
+        ("command: echo a > out.log", "line 1: command: no shell runs the command, so > would be an argument"),
+        ("command: |\n  cd a\n  echo b", "it is one command"),
+        ("command: [a]\ngpus: 1", "(did you mean 'gpus_per_worker'?)"),
+        ("command: [a]\npip: [dist/a.whl]", "depends on a local file"),
+        (SWEEP + "  space: {a: {grid: [1, 2]}}", "(did you mean 'grid_search'?)"),
+        (SWEEP + "  space: {a: {uniform: [1, 2], q: 1}}", "sweep.space.a.uniform should be the only key"),
+        ("command: SEED=1 echo a", "set SEED in env"),
         ("- a", "should hold keys and values"),
         ("workers: 2", "a job needs one command"),
         ("command: [a]\nversion: 2", "upgrade Fleet"),
@@ -89,11 +96,18 @@ def test_values_mean_what_they_look_like_and_words_stay_as_typed():
     assert list(job["sweep"]["space"].values()) == expected
 
 
+@pytest.mark.parametrize("style", ["|", ">", ""])
+def test_a_command_may_go_over_lines_as_in_a_shell_script(style):
+    text = f"command: {style}\n  echo '>' a\\ b \\\n    --lr 1 \\\n  c"
+    assert resolved(text)["command"] == ["echo", ">", "a b", "--lr", "1", "c"]
+
+
 def test_set_wins_over_the_file_and_an_option_over_both():
     text = "x-e: &e {A: 1}\ncommand: [echo, a]\nenv: *e\nlabel_selector: *e\nworkers: 2\npriority: 5\nmax_failures: 1"
     job = resolved(text, "workers=3", "env.A=a=b: c", "command.1=b", "priority=null", "max_failures=2", max_failures=4)
     assert (job["workers"], job["priority"], job["max_failures"], job["command"]) == (3, 0, 4, ["echo", "b"])
     assert (job["env"], job["label_selector"]) == ({"A": "a=b: c"}, {"A": "1"})
+    assert resolved(text, "env.A=null")["env"] == {}
     with pytest.raises(SpecError, match=r"^workers: should be greater"):
         resolved(text, "workers=0")
     with pytest.raises(SpecError, match="--set takes KEY=VALUE"):

@@ -1,8 +1,11 @@
 """A trial that its sweep stops is left to end by itself, and what goes wrong meanwhile is not hidden."""
 
+import time
+
 import pytest
 
 from fleet import train, tune
+from fleet.train import session
 from tests.harness import log_of, until
 from tests.tune.helpers import Desk, history, save, steps_to, trial_job, tuner
 
@@ -41,3 +44,27 @@ def test_a_rank_that_fails_short_of_the_last_report_fails_the_trial():
     job = tuner(trainer, stop={"training_iteration": 3}).submit()
     until(lambda: desk.is_open("halted"))
     assert "its shard is missing" in str(job.result(100)[0].error)
+
+
+def test_a_class_is_saved_when_its_sweep_is_cancelled_and_repeats_no_step():
+    desk = Desk()
+
+    class Counter(tune.Trainable):
+        def step(self):
+            desk.note("steps", self.iteration)
+            while self.iteration == 2 and not session.current().progress.terminated:
+                time.sleep(0.01)
+            return {"done": self.iteration == 4}
+
+        def save_checkpoint(self, checkpoint_dir):
+            return {}
+
+        def load_checkpoint(self, checkpoint):
+            pass
+
+    job = tuner(Counter, stop=lambda trial_id, result: False).submit()
+    until(lambda: 2 in desk.notes("steps"))
+    job.cancel()
+    job.wait(100)
+    (result,) = tune.Tuner.restore(job.id, Counter).fit()
+    assert (desk.notes("steps"), history(result)) == ([0, 1, 2, 3, 4], [1, 2, 3, 4, 5])

@@ -231,3 +231,16 @@ def test_a_searcher_that_cannot_be_saved_is_warned_of_and_still_outlives_its_dri
     assert (desk.notes("ran"), states(job)) == ([1, 2, 3], ["succeeded"] * 3)
     (warning,) = job.status()["warnings"]
     assert "searcher -> .lock is a lock" in warning
+
+
+def test_a_sweep_whose_name_has_been_taken_is_found_by_its_id(tmp_path):
+    first, second = (tuner(lambda config: config["x"], over(x), name="same", storage_path=tmp_path) for x in (1, 2))
+    job = first.submit()
+    finished(job)
+    second.fit()
+    found = [
+        first.get_results(),
+        tune.Tuner.restore(job.id).get_results(),
+        tune.ExperimentAnalysis(tmp_path / "same").grid,
+    ]
+    assert [results[0].config["x"] for results in found] == [1, 1, 2]

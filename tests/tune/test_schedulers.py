@@ -242,6 +242,11 @@ def test_pbt_ends_though_scores_worsen_with_time(slots):
     assert bench.run().reached == [7] * 3
 
 
+def test_trials_that_take_turns_are_ranked_by_the_same_round():
+    bench = Bench(xs(1.0, 1.1, 1.2), length=6, scheduler=pbt(), curve=lambda config, at: {"score": config["x"] * at})
+    assert any(text.startswith("trial sweep0-00000 takes over") for text in bench.run().said)
+
+
 def test_pbt_draws_what_the_space_lacks_before_a_trial_starts():
     assert Bench(scheduler=pbt(), curve=lambda config, at: {"score": config["x"]}).run().reached == [3]
 

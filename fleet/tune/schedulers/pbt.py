@@ -23,7 +23,8 @@ class _Member:
     due: float
     """The time at which it is next held against the others."""
     time: float = 0.0
-    score: float | None = None
+    scores: tuple[float, ...] = ()
+    """One for each time that it has been."""
     arrived: bool = False
     took_over_at: float = -math.inf
 
@@ -83,13 +84,15 @@ class PopulationBasedTraining(RankingScheduler):
         member, reading = self._members[trial.trial_id], self._read(result)
         if reading is None or reading[0] < member.due or member.arrived:
             return self.CONTINUE
-        member.time, member.score = reading
+        member.time, member.scores = reading[0], (*member.scores, reading[1])
         member.due = member.time + self._interval
         if self._synch:
             member.arrived = True
             return self.PAUSE
         tune_controller.save_trial(trial)
-        worst, best = self._quantiles(tune_controller)
+        # Scores mostly improve with time, so only those of one round are compared: the latest that most have had.
+        rounds = sorted((len(each.scores) for each in self._members.values() if each.scores), reverse=True)
+        worst, best = self._quantiles(tune_controller, min(len(member.scores), rounds[len(rounds) // 2]))
         if trial in worst and self._exploit(tune_controller, trial, best):
             return self.PAUSE
         return self.PAUSE if tune_controller.has_waiting_trials() else self.CONTINUE
@@ -107,7 +110,7 @@ class PopulationBasedTraining(RankingScheduler):
             return None  # The whole population starts before any of it has a second turn.
         members = self._members
         if self._synch and all(member.arrived for member in members.values()) and tune_controller.all_paused():
-            worst, best = self._quantiles(tune_controller)
+            worst, best = self._quantiles(tune_controller, 0)
             for trial in worst:
                 self._exploit(tune_controller, trial, best)
             for member in members.values():
@@ -116,11 +119,12 @@ class PopulationBasedTraining(RankingScheduler):
         ready = [trial for trial in paused if not members[trial.trial_id].arrived]
         return min(ready, key=lambda trial: members[trial.trial_id].time, default=None)
 
-    def _quantiles(self, roster: Roster) -> tuple[list[Trial], list[Trial]]:
+    def _quantiles(self, roster: Roster, turn: int) -> tuple[list[Trial], list[Trial]]:
+        """The worst and the best by their scores in that round, counted from 1; or, with 0, by their latest."""
         scores = {
-            trial: score
+            trial: had[turn - 1]
             for trial in roster.get_live_trials()
-            if (score := self._members[trial.trial_id].score) is not None
+            if len(had := self._members[trial.trial_id].scores) >= max(1, turn)
         }
         ranked = sorted(scores, key=lambda trial: scores[trial])
         count = min(math.ceil(len(ranked) * self._fraction), len(ranked) // 2)
@@ -144,7 +148,7 @@ class PopulationBasedTraining(RankingScheduler):
         roster.exploit(trial, config, donor)
         # It stands where its donor does, so it is not replaced again before its new config has been tried.
         theirs = self._members[donor.trial_id]
-        self._members[trial.trial_id] = _Member(theirs.due, theirs.time, theirs.score, took_over_at=theirs.time)
+        self._members[trial.trial_id] = _Member(theirs.due, theirs.time, theirs.scores, took_over_at=theirs.time)
         return True
 
 

@@ -1,0 +1,5 @@
+"""Where Ray Tune's programs import this from."""
+
+from fleet.model.errors import TuneError
+
+__all__ = ["TuneError"]
