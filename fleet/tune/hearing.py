@@ -132,10 +132,9 @@ class Hearing:
             self._clerk.conclude(trial, Trial.ERROR if failed else Trial.TERMINATED, sound=row["state"] == "succeeded")
         if failed:
             self._roster._set(trial, Trial.ERROR)  # Even if it had been stopped: its last checkpoint may be lost.
-            headline = f"trial {row['job']} failed with {row['error']['type']}: {row['error']['message']}".partition(
-                "\n"
-            )[0]
-            self._clerk.say(f"{headline[:500]} (`fleet status {row['job']}` has more)")
+            message = row["error"]["message"].partition("\n")[0][:500]
+            headline = f"trial {row['job']} failed with {row['error']['type']}: {message}"
+            self._clerk.say(f"{headline} (`fleet status {row['job']}` has more)")
             if self._definition.fail_fast:
                 self._roster._ask("abort", fail_fast=True, message=f"fail_fast is set, and {headline}")
         else:
@@ -147,9 +146,8 @@ class Hearing:
 
 def _farewell(trial: Trial, row: Document, metric: str | None) -> str:
     result = flatten(trial._ranked or trial.last_result)
-    after = (
-        f" after {result['training_iteration']} iterations".replace(" 1 iterations", " 1 iteration") if result else ""
-    )
+    count = result.get("training_iteration")
+    after = f" after {count} iteration{'s' * (count != 1)}" if result else ""
     ending = "was stopped" if trial._cut_short else row["state"]
     score = f" with {metric}={cell(result[metric])[:40]}" if metric in result else ""
     return f"trial {row['job']} {ending}{after}{score}" + f" ({trial.experiment_tag})" * bool(trial.experiment_tag)

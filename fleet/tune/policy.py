@@ -6,7 +6,6 @@ advisers again, for the sake of their state, but follows the tape whatever they 
 """
 
 import math
-import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -26,7 +25,11 @@ from fleet.tune.search.searcher import Searcher
 from fleet.tune.workload import Pattern
 
 Tape = dict[str, list[Command]]
-"""The commands of a step, by the point in it at which they were given."""
+"""The commands of a step, in order, by the point at which they were given.
+
+`2.0` is the first point after its third row; those after the last row are numbered as if there were one more. Stored
+tapes rely only on that row's number: within it, whatever a replay has not got to is carried out at its end.
+"""
 
 _AHEAD = 16
 _ASK_AGAIN_S = 1.0
@@ -77,7 +80,7 @@ class Policy:
         memory = self.memory
         if self.over and not any(row["kind"] == "submitted" for row in rows):
             raise TuneError("the sweep has ended, so it has no more steps")
-        self._clerk, self._recorded, self._point = clerk, recorded, 0
+        self._clerk, self._recorded, self._row, self._point = clerk, recorded, 0, 0
         self._tape: Tape = {}
         if memory.clock is not None and not memory.paused and all(row["kind"] != "submitted" for row in rows):
             memory.elapsed_s += max(0.0, now - memory.clock)
@@ -86,22 +89,31 @@ class Policy:
         hearing = Hearing(self.definition, memory, clerk, self._settle)
         for row in rows:
             hearing.hear(row)
+            self._next_row()
         if memory.restoring:
             self._restore()
         if not (memory.aborted or memory.paused or memory.ending):
             self._end_early()
             self._fill()
             self._end()
-        while self._point <= max(map(int, recorded or ()), default=-1):  # New limits can end a replayed step sooner.
-            self._settle()
+        self._next_row()
         clerk.call("on_step_end")
         memory.steps += 1
+
+    def _next_row(self) -> None:
+        """With other limits, or in another release, a replay may pass fewer points than the step first did."""
+        for point, commands in (self._recorded or {}).items():
+            row, _, position = point.partition(".")
+            if int(row) == self._row and int(position) >= self._point:
+                self._carry_out(commands)
+                self.memory.roster._asked.clear()
+        self._row, self._point = self._row + 1, 0
 
     def _settle(self) -> None:
         """Carry out what has been asked for, and whatever that leads the advisers to ask for."""
         roster = self.memory.roster
         while True:
-            point, commands, roster._asked = str(self._point), list(map(self._written, roster._asked)), []
+            point, commands, roster._asked = f"{self._row}.{self._point}", list(map(self._written, roster._asked)), []
             self._point += 1
             if self._recorded is not None:
                 advised, commands = commands, self._recorded.get(point, [])
@@ -109,10 +121,13 @@ class Policy:
             if not commands:
                 return
             self._tape[point] = commands
-            for command in commands:
-                self._clerk.apply(command)
-                if command["op"] == "create" and self._predates_advisers:
-                    self._introduce(roster.trials[-1])
+            self._carry_out(commands)
+
+    def _carry_out(self, commands: list[Command]) -> None:
+        for command in commands:
+            self._clerk.apply(command)
+            if command["op"] == "create" and self._predates_advisers:
+                self._introduce(self.memory.roster.trials[-1])
 
     def _introduce(self, trial: Trial) -> None:
         """A new searcher is asked for each earlier trial. If it suggests another, it must not get this one's result."""
@@ -122,10 +137,8 @@ class Policy:
             return
         if isinstance(suggestion, Mapping):
             config = spaces.complete(self.definition.space, suggestion)
-            shown = (
-                self.objects.shown(spaces.replaced(c, self.definition.corrections)) for c in (config, trial.config)
-            )
-            if operator.eq(*shown):
+            ours, theirs = (spaces.replaced(each, self.definition.corrections) for each in (config, trial.config))
+            if self.objects.shown(ours) == self.objects.shown(theirs):
                 return
             searcher.on_trial_complete(trial.trial_id, None, error=True)
         trial._searched, trial._foreign = False, True

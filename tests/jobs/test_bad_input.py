@@ -3,6 +3,7 @@
 import hashlib
 import io
 import json
+import os
 import zipfile
 from pathlib import Path
 
@@ -109,7 +110,8 @@ def test_a_code_archive_cannot_unpack_outside_its_folder(cluster, tmp_path, name
     job = fleet.get_job(job_id)
     assert job.wait(60) == "failed"
     assert "code cannot be unpacked" in log_of(job)
-    assert not [*tmp_path.rglob("escaped"), *cluster.folder.rglob("escaped")]
+    # Unlike rglob, os.walk passes over the folders that the worker is deleting meanwhile.
+    assert not [names for top in (tmp_path, cluster.folder) for _, _, names in os.walk(top) if "escaped" in names]
 
 
 def test_a_bad_job_file_is_explained():

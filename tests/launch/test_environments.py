@@ -101,6 +101,7 @@ def test_a_secret_reaches_only_jobs_that_name_it_and_is_stored_nowhere(new_clust
     other = run("train.report({'seen': 'hunter2' in str(os.environ) + Path('/proc/self/environ').read_text()})")
     assert reported(other) == [{"seen": False}]
     assert "the secret OTHER is not set on a" in run("pass", "failed", secrets=["OTHER"]).status()["reason"]
+    own.coordinators[0].stop()  # It stores all that is left.
     stored = [path for root in (own.storage, own.redis.folder) for path in Path(root).rglob("*") if path.is_file()]
     assert any(b"[secret TOKEN]" in path.read_bytes() for path in stored)
     assert not [path for path in stored if b"hunter" in path.read_bytes()]

@@ -238,7 +238,7 @@ def test_a_scaling_config_chooses_the_node(cluster, options, node):
         (lambda: train.ScalingConfig(accelerator_type="A100"), "label_selector"),
         (lambda: train.CheckpointConfig(num_to_keep=0), "keep"),
         (lambda: train.FailureConfig(max_failures=-2), "max_failures"),
-        (lambda: train.RunConfig(worker_runtime_env={"pip": ["x"]}), "only 'env_vars'"),
+        (lambda: train.RunConfig(worker_runtime_env={"conda": ["x"]}), "only 'env_vars'"),
         (lambda: train.DataParallelTrainer(lambda a, b: None), "no argument or one"),
     ],
 )

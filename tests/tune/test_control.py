@@ -113,6 +113,8 @@ def test_on_a_terminal_the_table_is_live_and_ctrl_c_cancels_the_sweep():
         import os, signal, time
         from fleet import tune
 
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # It is ignored if the tests run in the background.
+
         def trial(config):
             tune.report(score=111.5)
             while not os.path.exists("{desk.folder}/go"):
