@@ -9,6 +9,7 @@ from pathspec import GitIgnoreSpec
 from fleet.model import limits
 from fleet.model.errors import SpecError
 from fleet.store import code
+from fleet.system import files
 
 _IGNORE_FILES = (".gitignore", ".fleetignore")
 _NEVER = {".git", ".hg", ".svn", "__pycache__", ".ipynb_checkpoints"}
@@ -91,8 +92,7 @@ def _rules(folder: Path) -> Rules:
 
 
 def _parse(path: Path) -> GitIgnoreSpec:
-    data = path.read_bytes()
-    lines = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", "replace").splitlines()
+    lines = files.decode(path.read_bytes(), "replace").splitlines()
     try:
         return GitIgnoreSpec.from_lines(lines)
     except ValueError as error:

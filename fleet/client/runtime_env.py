@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from fleet.model.errors import SpecError
+from fleet.system import files
 
 _FIELDS = {"env_vars": "env", "py_executable": "python", "pip": "pip", "preload": "preload", "secrets": "secrets"}
 _INCLUDE = re.compile(r"(?:-r|--requirement)[\s=]*(.+)")
@@ -54,6 +55,6 @@ def _read(path: Path) -> list[str]:
         data = path.read_bytes()
     except OSError as error:
         raise SpecError(f"cannot read the requirements in {path}: {error.strerror}") from None
-    text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", "replace")
+    text = files.decode(data, "replace")
     lines = re.sub(r"\\\r?\n", " ", text).splitlines()
     return list(filter(None, (re.sub(r"(^|\s)#.*", "", line).strip() for line in lines)))

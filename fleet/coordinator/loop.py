@@ -2,7 +2,6 @@
 
 import os
 import threading
-import time
 from typing import Any
 
 import structlog
@@ -18,6 +17,7 @@ from fleet.model.commands import Decision
 from fleet.model.errors import FormatError
 from fleet.store import keys
 from fleet.store.address import FORMAT_VERSION
+from fleet.store.clock import shared_clock
 from fleet.store.ledger import LEASE_S, Ledger
 from fleet.store.storage import Storage
 from fleet.system.settings import Settings
@@ -32,9 +32,7 @@ class Term:
         self._redis, self._ledger, self._dispatcher, self._storage = redis, ledger, dispatcher, storage
         self._timeout_s = settings.node_timeout_s
         self._state = ledger.load()
-        # Redis's clock, carried forward by ours, so that deadlines mean the same to every leader.
-        seconds, microseconds = redis.time()
-        self._epoch: float = seconds + microseconds / 1e6 - time.monotonic()
+        self._now = shared_clock(redis)
         self._over = threading.Event()
         self._archivist = Archivist(redis, storage, self._over)
         self._restorer = Restorer(redis, storage, self._over)
@@ -80,9 +78,6 @@ class Term:
             self._dispatcher.send(decision.sends)
             self._archivist.notice(batch, decision)
             _log(batch, decision)
-
-    def _now(self) -> float:
-        return self._epoch + time.monotonic()
 
 
 def _decode(entry: bytes) -> events.Event | None:

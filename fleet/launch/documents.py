@@ -12,6 +12,7 @@ import yaml
 
 from fleet.model import limits
 from fleet.model.errors import FieldError, SpecError
+from fleet.system import files
 
 Keys = tuple[Any, ...]
 
@@ -145,7 +146,7 @@ def typed(value: Any) -> Any:
 
 def _decode(data: bytes) -> str:
     try:
-        return data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+        return files.decode(data)
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise ValueError(f"line {line} is not UTF-8; save the file as UTF-8") from None

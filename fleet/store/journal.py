@@ -16,7 +16,7 @@ from fleet.model.events import Event, Submitted
 from fleet.model.state import Job
 from fleet.store import board, documents, feeds, keys
 from fleet.store.documents import Document
-from fleet.store.ledger import Operation
+from fleet.store.operations import Operation, guarded, packed
 from fleet.store.storage import Storage, open_storage
 
 _BOARD_LENGTH = 10_000
@@ -24,7 +24,7 @@ _PAGE = 256
 
 # Only the job's live driver may commit, only on top of the step that it knows of, and only if the last entry that it
 # read is still that entry: a Redis that has lost its last writes numbers new ones the same.
-_COMMIT = """#!lua
+_GUARD = """
 local plans, cursors, feed = unpack(KEYS)
 local token, before, after, number, digest = unpack(ARGV, 1, 5)
 local head = redis.call('HGET', cursors, 'step') or ''
@@ -33,14 +33,8 @@ if redis.call('HEXISTS', plans, token) == 0 or head ~= before then return 0 end
 local last = redis.call('XRANGE', feed, '0-' .. number, '+', 'COUNT', 1)[1]
 if not last or (last[1] == '0-' .. number and redis.sha1hex(last[2][2]) ~= digest) then return 0 end
 redis.call('HSET', cursors, 'step', after)
-local at = 6
-while at <= #ARGV do
-    local count = tonumber(ARGV[at])
-    redis.call(unpack(ARGV, at + 1, at + count))
-    at = at + count + 1
-end
-return 1
 """
+_COMMIT = guarded(_GUARD, arguments=5)
 
 
 class Stale(Exception):
@@ -120,7 +114,7 @@ class Journal:
             ("HINCRBY", keys.UNARCHIVED, self.run, len(str(record[-1]))),
             ("PUBLISH", keys.wake(self.run), ""),
         ]
-        arguments = [item for operation in operations for item in (len(operation), *operation)]
+        arguments = packed(operations)
         if not self._commit(
             keys=[keys.PLANS, keys.cursors(self.run), self._feed],
             args=[self._token, self._head, step["id"], self.cursor, self._digest, *arguments],

@@ -10,6 +10,7 @@ from fleet.model.commands import Decision
 from fleet.model.layout import Feed
 from fleet.model.state import Committed, Job, Node, State
 from fleet.store import board, documents, feeds, keys
+from fleet.store.operations import Operation, guarded, packed
 
 LEASE_S = 3.0
 _BATCH = 1000
@@ -24,21 +25,12 @@ return 1
 _RELEASE = "if redis.call('GET', KEYS[1]) == ARGV[1] then redis.call('DEL', KEYS[1]) end"
 
 # The count of commits is the fence. It also catches a Redis that has lost its last writes.
-# The first line makes Redis refuse the whole script when it is full or read-only, rather than half of it.
-_COMMIT = """#!lua
+_GUARD = """
 if redis.call('GET', KEYS[1]) ~= ARGV[1] then return 0 end
 if (redis.call('HGET', KEYS[2], 'commits') or '0') ~= ARGV[2] then return 0 end
 redis.call('HINCRBY', KEYS[2], 'commits', 1)
-local at = 3
-while at <= #ARGV do
-    local count = tonumber(ARGV[at])
-    redis.call(unpack(ARGV, at + 1, at + count))
-    at = at + count + 1
-end
-return 1
 """
-
-Operation = tuple[str | bytes | int | float, ...]
+_COMMIT = guarded(_GUARD, arguments=2)
 
 
 class LeaseLost(Exception):
@@ -103,7 +95,7 @@ class Ledger:
             operations += _node(node)
         for job in decision.jobs.values():
             operations += _job(job)
-        arguments = [item for operation in operations for item in (len(operation), *operation)]
+        arguments = packed(operations)
         if not self._commit(keys=[keys.LEADER, keys.POSITION], args=[self._identity, self._commits, *arguments]):
             raise LeaseLost
         self._commits += 1

@@ -17,6 +17,7 @@ from fleet.model.events import Amended, Troubled
 from fleet.model.spec import JobSpec
 from fleet.model.state import Job, Steering
 from fleet.store import inbox, journal, keys, manifests
+from fleet.store.clock import shared_clock
 from fleet.store.documents import Document
 from fleet.store.storage import open_storage
 from fleet.tune import effects, snapshots
@@ -50,9 +51,7 @@ class Driver:
         self._upload: Future[None] | None = None
         self._warned: set[str] = set()
         self._suspect = _SUSPECT_LAUNCHES if job.drivers > 1 else 0
-        # Redis's clock, carried forward by ours, so that time budgets mean the same to every driver.
-        seconds, microseconds = _persistently(client.time)
-        self._epoch: float = seconds + microseconds / 1e6 - time.monotonic()
+        self._now = _persistently(lambda: shared_clock(client))
 
     def run(self) -> None:
         """To the end of the sweep. Raises if it has failed."""
@@ -89,7 +88,7 @@ class Driver:
             with contextlib.suppress(redis.RedisError):
                 self._journal.wait(min(left_s, _LONGEST_WAIT_S))
             self._read()
-        rows, self._unheard, now = self._unheard, [], self._epoch + time.monotonic()
+        rows, self._unheard, now = self._unheard, [], self._now()
         outcome = self.policy.step(rows, now)
         step = {"id": os.urandom(6).hex(), "time": now, "tape": outcome.tape}
         outbox = _persistently(lambda: self._outbox(outcome.effects))
