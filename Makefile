@@ -8,7 +8,9 @@ export PATH := $(CURDIR)/.venv/bin:$(CURDIR)/.tools/bin:$(PATH)
 VENV := .venv/.installed
 TOOLS := .tools/.installed
 
-.PHONY: setup demo test lint bench chaos clean
+INTEGRATIONS := .venv/.integrations .venv/horovod/.installed
+
+.PHONY: setup demo test test-integrations lint bench chaos clean
 
 setup: $(VENV) $(TOOLS)
 
@@ -31,10 +33,23 @@ lint: $(VENV)
 	.venv/bin/lint-imports
 
 test: setup lint
-	.venv/bin/pytest -q -n $(JOBS) --dist worksteal
+	.venv/bin/pytest -q -n $(JOBS) --dist worksteal --ignore tests/integrations
+
+# Lightning, Transformers, Accelerate, DeepSpeed and Horovod. It downloads distilgpt2 from Hugging Face.
+test-integrations: setup $(INTEGRATIONS)
+	.venv/bin/pytest -q -n 2 --dist worksteal tests/integrations
+
+.venv/.integrations: requirements-integrations.txt | $(VENV)
+	.venv/bin/pip install -q -c requirements-dev.txt -r $<
+	touch $@
+
+# Horovod's last release needs an older Python and torch, so it has an environment of its own.
+.venv/horovod/.installed: scripts/install_servers.py | $(VENV)
+	.venv/bin/python scripts/install_servers.py .venv/horovod 'horovod=0.28.1=cpu*' 'pytorch=2.1.*=cpu*' 'numpy<2'
+	touch $@
 
 # For example: make bench BENCH='start cold --rounds 9'
-bench: setup .venv/ray/.installed
+bench: setup .venv/ray/.installed .venv/.integrations
 	@.venv/bin/python -m benchmarks $(BENCH)
 
 .venv/ray/.installed: benchmarks/requirements-ray.txt | $(VENV)

@@ -30,6 +30,7 @@ def for_job(scope: Scope) -> dict[str, str]:
         "FLEET_JOB_ID": scope.job_id,
         "FLEET_ATTEMPT": str(scope.number),
         "FLEET_NODE": scope.node.name,
+        **({"FLEET_PARAMS": json.dumps(scope.spec.params)} if scope.spec.params else {}),
         **({"FLEET_TRIAL_ID": trial.id, "FLEET_PARAMS": trial.params} if trial else {}),
     }
 

@@ -9,6 +9,7 @@ from typing import Any, Literal
 from fleet.client import connection as connections
 from fleet.client import text, views
 from fleet.client.checkpoint import Checkpoint
+from fleet.client.choice import choose
 from fleet.client.connection import Connection
 from fleet.client.follow import follow
 from fleet.client.result import Result
@@ -79,8 +80,14 @@ class Job:
         """The run's committed checkpoints, oldest first, as `fleet checkpoints --json` prints them."""
         return [views.checkpoint(manifest) for manifest in manifests.read_all(open_storage(self._record()["root"]))]
 
+    def checkpoint(self, which: str = "latest") -> Checkpoint:
+        """The "latest" or the "best" checkpoint, or the one with this id. Of a sweep, among all of its trials'."""
+        if chosen := choose(self._record(), self._roots(), which):
+            return chosen
+        raise FleetError(f"job {self.id} has no checkpoints")
+
     def trials(self) -> list[dict[str, Any]]:
-        """A sweep's trials, as `fleet trials --json` prints them."""
+        """A sweep's trials, as `fleet trials --json` prints them. Any other job is its own only trial."""
         return [trial.view() for trial in self._table(self._record()).trials.values()]
 
     def download(self, path: str | os.PathLike[str], checkpoint: str = "latest") -> list[str]:
@@ -89,7 +96,7 @@ class Job:
         `checkpoint` is "latest", "best" or a checkpoint's id.
         """
         record, target, made = self._record(), Path(path), []
-        if chosen := self._choose(record, checkpoint):
+        if chosen := choose(record, self._roots(), checkpoint):
             made.append(chosen.to_directory(target / "checkpoint"))
         if outputs.fetch(open_storage(record["home"]), self.id, target / "outputs"):
             made.append(str((target / "outputs").absolute()))
@@ -115,9 +122,16 @@ class Job:
 
     def _table(self, record: Document) -> Table:
         if not is_sweep(record):
-            raise FleetError(f"job {self.id} is not a sweep, so it has no trials")
+            with self._connection.history() as history:
+                return Table.of_one(record, history.rows(self.id, "results"))
         with self._connection.using(start=False) as redis:
             return Table.read(redis, record)
+
+    def _roots(self) -> list[str]:
+        """Where the job's checkpoints are, or its trials'."""
+        if not is_sweep(record := self._record()):
+            return [record["root"]]
+        return [trial.path for trial in self._table(record).trials.values() if trial.path]
 
     def _log_rows(self, following: bool) -> Iterator[Document]:
         if following:
@@ -138,19 +152,6 @@ class Job:
             return
         with self._connection.using() as redis:
             inbox.request(redis, Requested(self.id, action))
-
-    def _choose(self, record: Document, which: str) -> Checkpoint | None:
-        kept = manifests.read_all(open_storage(record["root"]))
-        spec = record["spec"] or {}
-        if which == "best":
-            if not spec.get("checkpoint_score"):
-                raise FleetError(f"job {self.id} has no checkpoint score, so none is best; choose one by its id")
-            return Result(record, []).get_best_checkpoint(spec["checkpoint_score"], spec["checkpoint_order"])
-        if which != "latest":
-            kept = [manifest for manifest in kept if manifest["id"] == which]
-            if not kept:
-                raise FleetError(f"job {self.id} has no checkpoint {which!r}; `fleet checkpoints` lists them")
-        return Checkpoint(kept[-1]["path"]) if kept else None
 
 
 def get_job(job_id: str) -> Job:

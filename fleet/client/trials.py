@@ -45,7 +45,7 @@ class TrialRecord:
 
 class Table:
     def __init__(self, record: Document, *, histories: bool = False) -> None:
-        sweep = record["spec"]["sweep"]
+        sweep = (record["spec"] or {}).get("sweep") or {"metric": None, "mode": None, "trials": 1}
         self.metric: str | None = sweep["metric"]
         self.mode: str | None = sweep["mode"]
         self.planned: int | None = sweep["trials"]
@@ -59,6 +59,18 @@ class Table:
         table, history = cls(record, histories=histories), History(redis, lambda: open_storage(record["home"]))
         for run in (*record["spec"]["sweep"]["earlier"], *[record["id"]] * own):
             table.add(history.rows(run, "results"))
+        return table
+
+    @classmethod
+    def of_one(cls, record: Document, results: Iterable[Document]) -> Self:
+        """For a job that is no sweep."""
+        table, status, spec = cls(record), views.status(record), record["spec"] or {}
+        config = status["trial"]["config"] if status["trial"] else spec.get("params", {})
+        reports = [row for row in views.metrics(results) if (row["rank"], row["kind"]) == (0, "report")]
+        table.trials[record["id"]] = TrialRecord(
+            record["id"], status["name"], config, searched=list(flatten(config)), job=record["id"], path=record["root"],
+            state=record["state"], error=record["error"], last=reports[-1]["metrics"] if reports else {},
+        )  # fmt: skip
         return table
 
     def add(self, rows: Iterable[Document]) -> None:

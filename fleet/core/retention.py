@@ -54,7 +54,7 @@ def _surplus(job: Job) -> list[Committed]:
     def merit(checkpoint: Committed) -> tuple[bool, float, int]:
         return checkpoint.score is not None, sign * (checkpoint.score or 0), checkpoint.number
 
-    keep = {job.checkpoints[-1].id}
+    keep = {checkpoint.id for checkpoint in job.checkpoints[-spec.keep_latest_checkpoints :]}
     attempt = job.attempt
     # A node that is still downloading the resume point has a rank with no process yet.
     if attempt and attempt.resume_from and any(r.pid is None and r.state != "exited" for r in attempt.ranks):

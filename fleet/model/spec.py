@@ -8,6 +8,7 @@ from typing import Annotated, Literal, Self
 from pydantic import (
     ByteSize,
     Field,
+    JsonValue,
     ValidationError,
     field_validator,
     model_validator,
@@ -155,6 +156,8 @@ class JobSpec(Gang):
     hang_timeout_s: Seconds | None = None
     priority: Annotated[Whole, Field(ge=-(10**9), le=10**9)] = 0
     env: dict[Text, Text] = {}
+    params: dict[Text, JsonValue] = {}
+    """Given to the ranks as FLEET_PARAMS. In a sweep, each trial's config takes their place."""
     python: Annotated[Text, Field(min_length=1)] | None = None
     pip: list[Text] = []
     preload: list[Annotated[str, Field(pattern=r"^[^\W\d]\w*([.:][^\W\d]\w*)*$")]] = []
@@ -163,6 +166,7 @@ class JobSpec(Gang):
     storage_path: Text | None = None
     start_from: Text | None = None
     keep_checkpoints: Annotated[Whole, Field(ge=1)] | None = None
+    keep_latest_checkpoints: Annotated[Whole, Field(ge=1)] = 1
     checkpoint_score: Text | None = None
     checkpoint_order: Literal["max", "min"] = "max"
 
