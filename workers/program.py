@@ -4,21 +4,17 @@ import json
 import os
 import re
 import shutil
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from fleet.model import limits
+from fleet.model import layers, limits
+from fleet.system import interpreter
 from workers.launcher import ForkServer, entry_point
-from workers.runtimes import Runtime, is_same
+from workers.runtimes import Runtime
 from workers.scope import Scope, SetupError
 
-# Variables that the interpreter, the loader, numpy or torch read once, before a fork could set them.
-_EARLY = (
-    r"(?:PYTHON(?!UNBUFFERED)|LD_|DYLD_|MALLOC_|GLIBC_|LC_|LANG\b|(?:G?OMP|MKL|OPENBLAS|KMP)_|NPY_|NUMPY_|ATEN_"
-    r"|ONEDNN_|DNNL_|GLOG_|PYTORCH_|TORCH(?!ELASTIC_|_NCCL_|_HOME))[A-Z0-9_]*"
-)
-_SET_IN_SOURCE = re.compile(rf"""(?:environ\[|putenv\(|environ\.setdefault\()\s*["']({_EARLY})["']""".encode())
 # Only the node knows this folder, and a shell around the script would cost it its warm start.
 _CHECKPOINT_DIR = re.compile(r"\$FLEET_CHECKPOINT_DIR\b|\$\{FLEET_CHECKPOINT_DIR\}")
 _SET_AFTER_FORK = ("OMP_NUM_THREADS",)
@@ -60,12 +56,19 @@ def resolve(scope: Scope, runtime: Runtime, folder: Path, environment: dict[str,
     found = shutil.which(folder / head if "/" in head else head, path=environment.get("PATH"))
     if found is None:
         raise SetupError(f"cannot run {head}: there is no such executable on {scope.node.name}")
-    parsed = _parse(arguments, folder) if runtime.forks and is_same(str(found), python) else None
-    if parsed is None:
-        return Program([head, *arguments])
+    if layers.within(command := [head, *arguments]) and (position := layers.script_position(command)):
+        _require(folder / command[position])
+    parsed = interpreter.parse(arguments, folder) if interpreter.is_same(str(found), python) else None
+    if parsed and not runtime.has_fleet and parsed["kind"] == "module" and parsed["target"].startswith("fleet.launch."):
+        # The layer runs in our interpreter, where the job's files have no place, and starts the job's.
+        return Program(entry_point(sys.executable, "rank", json.dumps({**parsed, "path": [], "job_python": python})))
+    if parsed is None or not runtime.forks:
+        return Program(command)
+    if parsed["kind"] == "script":
+        _require(Path(parsed["target"]))
     encoded = json.dumps(parsed)
     fits = len(encoded) < 100 * limits.KIB  # Linux limits one argument to 128 KiB.
-    return Program(entry_point(head, "rank", encoded) if fits else [head, *arguments], parsed, [head, *arguments])
+    return Program(entry_point(head, "rank", encoded) if fits else command, parsed, command)
 
 
 def for_helper(scope: Scope, python: str, head: Program, folder: Path) -> Program:
@@ -87,48 +90,23 @@ def must_be_fresh(scope: Scope, program: Program, environment: dict[str, str], r
     if scope.spec.function and scope.spec.function.fresh:
         return "a callback runs code on the ranks before anything is imported"
     servers = runtime.environment if runtime.own_server else os.environ
-    for name in sorted(environment.keys() | servers.keys()):
-        if re.fullmatch(_EARLY, name) and name not in _SET_AFTER_FORK and environment.get(name) != servers.get(name):
+    for name in interpreter.early_changes(servers, environment):
+        if name not in _SET_AFTER_FORK:
             return f"{name} differs from the worker's, and is read when Python or torch starts"
-    kind, target = program.python["kind"], program.python["target"]
-    source = Path(target).read_bytes() if kind == "script" else os.fsencode(target) if kind == "code" else b""
-    if match := _SET_IN_SOURCE.search(source):
-        return f"the script uses {match[1].decode()}, which is read when Python or torch starts"
-    return None
+    return interpreter.too_late_for(program.python)
 
 
 def shadowed(program: Program, warm: ForkServer) -> str | None:
     """Why a fork would ignore one of the user's files."""
     assert program.python
     assert warm.modules
-    for folder in filter(os.path.isdir, program.python["path"]):
-        for entry in os.listdir(folder):
-            origin = warm.modules.get(entry.removesuffix(".py"))
-            own = os.path.join(folder, entry if entry.endswith(".py") else f"{entry}/__init__.py")
-            if origin and os.path.isfile(own) and os.path.realpath(own) != os.path.realpath(origin):
-                return f"{entry} has the name of a module that the warm server has imported"
-    return None
+    entry = interpreter.shadowed(program.python["path"], warm.modules)
+    return f"{entry} has the name of a module that the warm server has imported" if entry else None
 
 
-def _parse(arguments: list[str], folder: Path) -> dict[str, Any] | None:
-    """Python's own command line, if it is one of the three plain forms."""
-    first, *rest = arguments[arguments[:1] == ["-u"] :] or ["-"]
-    if first in ("-m", "-c") and rest:
-        kind = "module" if first == "-m" else "code"
-        return {"kind": kind, "target": rest[0], "argv": [first, *rest[1:]], "path": [str(folder)]}
-    if first.startswith("-"):
-        return None
-    script = folder / first
+def _require(script: Path) -> None:
     if not script.exists():
         raise SetupError(f"the script {script} does not exist; send the code with the job, or set working_dir")
-    if script.suffix in (".pyc", ".pyz", ".zip") or script.is_dir():
-        return None
-    return {
-        "kind": "script",
-        "target": str(script),
-        "argv": [first, *rest],
-        "path": [str(script.resolve().parent)],
-    }
 
 
 def _check_version(scope: Scope, runtime: Runtime, wanted: str) -> None:

@@ -1,13 +1,11 @@
 """The first and last code to run in a rank: it sets the stage, runs the user's program, and reports its end."""
 
 import atexit
-import builtins
 import contextlib
 import ctypes
 import functools
 import gc
 import importlib
-import importlib.machinery
 import io
 import json
 import logging
@@ -15,18 +13,17 @@ import multiprocessing.process
 import os
 import pickle
 import re
-import runpy
 import signal
 import sys
 import tempfile
 import threading
 import time
-import types
 import weakref
 import zipfile
 from datetime import timedelta
 from typing import Any, NoReturn
 
+from fleet.system import interpreter
 from fleet.train import failures, link, session
 
 _GROUPS: list[object] = []
@@ -70,10 +67,9 @@ def _run(request: dict[str, Any]) -> int:
     os.environ[link.OWNER_VARIABLE] = str(os.getpid())
     for name in _our_modules():
         del sys.modules[name]  # A user's own workers.py must win.
-    sys.path[:0] = request["path"]
-    sys.argv = request["argv"]
-    main_module = sys.modules["__main__"] = sys.modules["__mp_main__"] = types.ModuleType("__main__")
-    vars(main_module)["__builtins__"] = builtins
+    if "job_python" in request:
+        os.environ[interpreter.JOB_PYTHON_VARIABLE] = request["job_python"]
+    interpreter.set_stage(request)
     worker = link.connect()
     worker.watch()
     try:
@@ -86,7 +82,7 @@ def _run(request: dict[str, Any]) -> int:
         if request["kind"] == "helper":
             importlib.import_module("fleet.tune.executor").serve(worker)
         else:
-            _run_program(request, vars(main_module))
+            interpreter.run(request)
     except SystemExit as stop:
         if stop.code is None or isinstance(stop.code, int):
             return stop.code or 0
@@ -101,19 +97,6 @@ def _run(request: dict[str, Any]) -> int:
 @functools.cache
 def _our_modules() -> list[str]:
     return [name for name in sys.modules if name.partition(".")[0] == "workers"]
-
-
-def _run_program(request: dict[str, Any], namespace: dict[str, Any]) -> None:
-    target = request["target"]
-    if request["kind"] == "module":
-        # What `python -m` itself calls. The public run_module restores __main__ before threads have ended.
-        runpy._run_module_as_main(target)  # type: ignore[attr-defined]
-    elif request["kind"] == "code":
-        exec(compile(target, "<string>", "exec", dont_inherit=True), namespace)
-    else:
-        loader = importlib.machinery.SourceFileLoader("__main__", target)
-        namespace.update(__file__=target, __cached__=None, __loader__=loader)
-        exec(compile(loader.get_data(target), target, "exec", dont_inherit=True), namespace)
 
 
 def _run_function(worker: link.Link, request: dict[str, Any]) -> int:

@@ -7,6 +7,7 @@ import shutil
 import sys
 from dataclasses import dataclass
 
+from fleet.system.interpreter import is_same
 from workers import virtualenvs
 from workers.launcher import ForkServer, PreloadError, Recipe
 from workers.scope import Scope, SetupError
@@ -23,6 +24,7 @@ class Runtime:
     """None for the submitter's own interpreter, which can load whatever it has pickled."""
     forks: bool
     own_server: bool = False
+    has_fleet: bool = True
 
 
 async def prepare(scope: Scope, environment: dict[str, str]) -> Runtime:
@@ -47,7 +49,9 @@ async def prepare(scope: Scope, environment: dict[str, str]) -> Runtime:
             f"{python} on {scope.node.name} lacks this version of fleet-train, which only a plain script without "
             "preload can do without"
         )
-    return Runtime(python, environment, facts.version, forks=facts.has_fleet, own_server=True)
+    return Runtime(
+        python, environment, facts.version, forks=facts.has_fleet, own_server=True, has_fleet=facts.has_fleet
+    )
 
 
 async def server(scope: Scope, runtime: Runtime) -> ForkServer | None:
@@ -61,10 +65,3 @@ async def server(scope: Scope, runtime: Runtime) -> ForkServer | None:
         return await launcher.warm(Recipe("lean" if lean else "warm", runtime.python, preload, lasting))
     except PreloadError as error:
         raise SetupError(f"{error}. It takes packages that are installed on {scope.node.name}") from None
-
-
-def is_same(python: str, other: str) -> bool:
-    """The same binary in another folder is another virtual environment."""
-    return python == other or all(
-        os.path.realpath(part(python)) == os.path.realpath(part(other)) for part in (os.path.dirname, str)
-    )

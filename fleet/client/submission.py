@@ -14,7 +14,7 @@ from typing import Any
 from fleet.client import connection as connections
 from fleet.client.job import Job
 from fleet.client.runtime_env import interpreter, requirements
-from fleet.model import layout
+from fleet.model import layers, layout
 from fleet.model.errors import SpecError
 from fleet.model.spec import Function, JobSpec, Submitter, parse_spec, split_command
 from fleet.system.settings import absolute
@@ -54,13 +54,14 @@ def resolve(fields: Mapping[str, Any], folder: Path) -> tuple[JobSpec, Path]:
 def check_script(spec: JobSpec, folder: Path) -> Path | None:
     """The script that the command runs, if it plainly runs one."""
     assert spec.command
-    python, *arguments = [word for word in spec.command[:3] if word != "-u"]
-    if not (arguments and Path(python).name.startswith("python") and arguments[0].endswith(".py")):
+    position = layers.script_position(spec.command)
+    if position is None:
         return None
-    script = Path(os.path.abspath(folder / arguments[0]))
+    name = spec.command[position]
+    script = Path(os.path.abspath(folder / name))
     if not script.is_file():
-        where = "" if os.path.isabs(arguments[0]) else f" in {folder}"
-        raise SpecError(f"there is no script {arguments[0]}{where}; check the path")
+        where = "" if os.path.isabs(name) else f" in {folder}"
+        raise SpecError(f"there is no script {name}{where}; check the path")
     return script
 
 
@@ -87,7 +88,8 @@ def pack_command(fields: Mapping[str, Any], folder: Path, *, always_travel: bool
             if spec.working_dir:
                 raise SpecError(f"{script} is outside the working folder {folder}, so it would not travel")
             folder = script.parent
-        position = next(at for at, word in enumerate(command) if word.endswith(".py"))
+        position = layers.script_position(command)
+        assert position
         command = [*command[:position], str(script.relative_to(folder)), *command[position + 1 :]]
     code = packing.archive(folder, always=script, skip=connection.settings.home)
     spec = spec.model_copy(update={"command": command, "working_dir": None})

@@ -1,0 +1,86 @@
+"""Running a Python program in an interpreter that has already started, and telling when that would change it."""
+
+import builtins
+import importlib.machinery
+import os
+import re
+import runpy
+import sys
+import types
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+JOB_PYTHON_VARIABLE = "FLEET_JOB_PYTHON"
+"""Names the job's interpreter to a launch layer that has to run in another."""
+
+# Variables that the interpreter, the loader, numpy or torch read once, before a fork could set them.
+_EARLY = (
+    r"(?:PYTHON(?!UNBUFFERED)|LD_|DYLD_|MALLOC_|GLIBC_|LC_|LANG\b|(?:G?OMP|MKL|OPENBLAS|KMP)_|NPY_|NUMPY_|ATEN_"
+    r"|ONEDNN_|DNNL_|GLOG_|PYTORCH_|TORCH(?!ELASTIC_|_NCCL_|_HOME))[A-Z0-9_]*"
+)
+_SET_IN_SOURCE = re.compile(rf"""(?:environ\[|putenv\(|environ\.setdefault\()\s*["']({_EARLY})["']""".encode())
+
+
+def parse(arguments: list[str], folder: Path) -> dict[str, Any] | None:
+    """Python's own command line, if it is one of the three plain forms."""
+    first, *rest = arguments[arguments[:1] == ["-u"] :] or ["-"]
+    if first in ("-m", "-c") and rest:
+        kind = "module" if first == "-m" else "code"
+        return {"kind": kind, "target": rest[0], "argv": [first, *rest[1:]], "path": [str(folder)]}
+    script = folder / first
+    if first.startswith("-") or script.suffix in (".pyc", ".pyz", ".zip") or script.is_dir():
+        return None
+    return {"kind": "script", "target": str(script), "argv": [first, *rest], "path": [str(script.resolve().parent)]}
+
+
+def set_stage(program: Mapping[str, Any]) -> None:
+    sys.path[:0] = program["path"]
+    sys.argv = program["argv"]
+    main_module = sys.modules["__main__"] = sys.modules["__mp_main__"] = types.ModuleType("__main__")
+    vars(main_module)["__builtins__"] = builtins
+
+
+def run(program: Mapping[str, Any]) -> None:
+    target, namespace = program["target"], vars(sys.modules["__main__"])
+    if program["kind"] == "module":
+        # What `python -m` itself calls. The public run_module restores __main__ before threads have ended.
+        runpy._run_module_as_main(target)  # type: ignore[attr-defined]
+    elif program["kind"] == "code":
+        exec(compile(target, "<string>", "exec", dont_inherit=True), namespace)
+    else:
+        loader = importlib.machinery.SourceFileLoader("__main__", target)
+        namespace.update(__file__=target, __cached__=None, __loader__=loader)
+        exec(compile(loader.get_data(target), target, "exec", dont_inherit=True), namespace)
+
+
+def early_changes(before: Mapping[str, str], after: Mapping[str, str]) -> list[str]:
+    """The variables that differ, of those that are read when Python or torch starts."""
+    names = sorted(before.keys() | after.keys())
+    return [name for name in names if re.fullmatch(_EARLY, name) and before.get(name) != after.get(name)]
+
+
+def too_late_for(program: Mapping[str, Any]) -> str | None:
+    """Why the program must start before torch has been imported."""
+    kind, target = program["kind"], program["target"]
+    source = Path(target).read_bytes() if kind == "script" else os.fsencode(target) if kind == "code" else b""
+    match = _SET_IN_SOURCE.search(source)
+    return f"the script uses {match[1].decode()}, which is read when Python or torch starts" if match else None
+
+
+def shadowed(folders: Iterable[str], origins: Mapping[str, str | None]) -> str | None:
+    """An entry in the folders that would lose to an imported module. `origins` has those modules' files, by name."""
+    for folder in filter(os.path.isdir, folders):
+        for entry in os.listdir(folder):
+            origin = origins.get(entry.removesuffix(".py"))
+            own = os.path.join(folder, entry if entry.endswith(".py") else f"{entry}/__init__.py")
+            if origin and os.path.isfile(own) and os.path.realpath(own) != os.path.realpath(origin):
+                return entry
+    return None
+
+
+def is_same(python: str, other: str) -> bool:
+    """The same binary in another folder is another virtual environment."""
+    return python == other or all(
+        os.path.realpath(part(python)) == os.path.realpath(part(other)) for part in (os.path.dirname, str)
+    )
