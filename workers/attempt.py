@@ -14,6 +14,7 @@ from workers import environment, program, runtimes
 from workers.exchange import Exchange
 from workers.launcher import ForkServer
 from workers.node import Node
+from workers.profile import Profile
 from workers.rank_run import Launch, RankRun
 from workers.rendezvous import Meeting, Rendezvous
 from workers.scope import Scope, SetupError
@@ -40,7 +41,8 @@ class AttemptRun:
         self._exchange = Exchange(scope)
         self._rendezvous = Rendezvous(scope, self._exchange)
         self._workspace = Workspace(scope)
-        self._runs = {rank: RankRun(scope, rank, self._exchange) for rank in scope.ranks}
+        self._profile = Profile(scope)
+        self._runs = {rank: RankRun(scope, rank, self._exchange, self._profile) for rank in scope.ranks}
         self._unfinished = set(scope.ranks)
         self._order = Order()
         self._abandoned = False
@@ -62,6 +64,8 @@ class AttemptRun:
         for run in self._runs.values():
             if not run.ended.is_set():
                 run.talk.tell_progress(order.watch)
+                for request in order.traces:
+                    run.talk.traces.ask(request)
             if order.dump > before.dump:
                 self._scope.node.start(run.send_stack())
         if order.stop == "pause" and order.report > before.report:
@@ -207,6 +211,7 @@ class AttemptRun:
         except Exception as error:
             run.fail(_blame(error))
         slow.cancel()
+        await run.talk.traces.settle()
         self._unfinished.remove(run.rank)
         try:
             if not self._unfinished:
@@ -277,6 +282,7 @@ class AttemptRun:
         checked_at = time.monotonic()
         while self._unfinished:
             await asyncio.sleep(_CHECK_EVERY_S)
+            self._profile.tick()
             # Time that we spent frozen, or made any rank wait, is not held against the ranks.
             elapsed_s, checked_at = min(time.monotonic() - checked_at, 2 * _CHECK_EVERY_S), time.monotonic()
             held = any(run.held for run in self._runs.values()) or not self._scope.node.uplink.online

@@ -12,6 +12,7 @@ from fleet.model.state import Failure
 from workers.channel import Reply
 from workers.exchange import Exchange
 from workers.scope import Scope
+from workers.traces import Traces
 from workers.uploads import Kind, Uploads
 
 
@@ -36,6 +37,7 @@ class Conversation:
         self._verdict: asyncio.Future[object] | None = None
         self._awaited: tuple[int, Callable[[], None]] | None = None
         self.uploads = Uploads(scope, rank)
+        self.traces = Traces(scope, rank)
         self.greeting: dict[str, Any] = {}
         self.reports = 0
         self.rows = 0
@@ -82,6 +84,8 @@ class Conversation:
                 self._exchange.post(message["topic"], self._rank, message["text"])
             case "read":
                 self._answer(reply, self._exchange.gather(message["topic"], 1, readers=0))
+            case "trace":
+                self.traces.hear(**message)
             case "fail":
                 shown = message.pop("shown")
                 self._on_failure(Failure(**message), shown)

@@ -150,18 +150,26 @@ class _Server:
     def _reap(self) -> None:
         ended = {}
         with contextlib.suppress(ChildProcessError):
-            while (reaped := os.waitpid(-1, os.WNOHANG))[0]:
+            while (reaped := os.wait4(-1, os.WNOHANG))[0]:
                 if reaped[0] in self._children:
                     self._children.remove(reaped[0])
-                    ended[reaped[0]] = os.waitstatus_to_exitcode(reaped[1])
+                    ended[reaped[0]] = os.waitstatus_to_exitcode(reaped[1]), _usage(reaped[2])
                 elif self._spare and reaped[0] == self._spare[0]:
                     self._spare[1].close()
                     self._spare = None
         for pid in {*ended, *_children()} - self._children:
             if not (self._spare and pid == self._spare[0]):
                 processes.kill_group(pid)
-        for pid, code in ended.items():
-            _say(self._control, exited=pid, code=code)
+        for pid, (code, usage) in ended.items():
+            _say(self._control, exited=pid, code=code, usage=usage)
+
+
+def _usage(used: Any) -> dict[str, float]:
+    cpu_s = used.ru_utime + used.ru_stime
+    if sys.platform != "linux":  # macOS gives the peak in bytes, and counts operations on the disk, not blocks.
+        return {"cpu_s": cpu_s, "peak_rss": used.ru_maxrss}
+    disk = {"disk_read": 512 * used.ru_inblock, "disk_written": 512 * used.ru_oublock}
+    return {"cpu_s": cpu_s, "peak_rss": 1024 * used.ru_maxrss, **disk}
 
 
 def send_order(channel: socket.socket, request: dict[str, Any], descriptors: list[int]) -> None:

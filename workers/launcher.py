@@ -11,7 +11,7 @@ import subprocess
 import sys
 import time
 from collections import deque
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from fleet.system import processes
@@ -56,6 +56,8 @@ class Child:
     pid: int
     exited: "asyncio.Future[int | None]"
     """The exit code, negative for a signal, or None if the fork server died and took the child with it."""
+    usage: dict[str, float] = field(default_factory=dict)
+    """What the kernel says that it used, once it has exited."""
 
 
 class ForkServer:
@@ -151,7 +153,9 @@ class ForkServer:
                 started.set_result(child)
         elif "exited" in message:
             self.used_at = time.monotonic()
-            _finish(self._children.pop(message["exited"]), message["code"])
+            child = self._children.pop(message["exited"])
+            child.usage = message.get("usage", {})
+            _finish(child, message["code"])
         elif not (started := self._starting.popleft()).cancelled():
             started.set_exception(OSError(message["error"]))
 

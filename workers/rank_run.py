@@ -20,6 +20,7 @@ from workers.conversation import Conversation
 from workers.exchange import Exchange
 from workers.launcher import Child, ForkServer
 from workers.output import Output
+from workers.profile import Profile
 from workers.scope import Scope
 
 _EXIT_DEADLINE_S = 10.0
@@ -34,8 +35,8 @@ class Launch:
 
 
 class RankRun:
-    def __init__(self, scope: Scope, rank: int, exchange: Exchange) -> None:
-        self._scope, self.rank = scope, rank
+    def __init__(self, scope: Scope, rank: int, exchange: Exchange, profile: Profile) -> None:
+        self._scope, self.rank, self._profile = scope, rank, profile
         self.folder = scope.folder / f"rank{rank}"
         self.talk = Conversation(scope, rank, exchange, self._raised, self._exiting)
         self.pulse: Pulse | None = None
@@ -76,6 +77,7 @@ class RankRun:
         scope, node = self._scope, self._scope.node
         self.folder.mkdir(parents=True)
         self.pulse = Pulse(self.folder, create=True)
+        self.talk.traces.start(self.pulse)
         self.talk.greeting = {**launch.greeting, "folder": str(self.folder)}
         address = node.sockets / f"{scope.token}.{self.rank}"
         request = {
@@ -96,9 +98,11 @@ class RankRun:
                     os.close(output.write_end)
             node.uplink.event(events.RankClaimed(*scope.ids, self.rank, self.child.pid))
             scope.log.info("rank started", rank=self.rank, pid=self.child.pid)
+            self._profile.add(self.rank, self.child, self.pulse)
             if self.interrupted or self.failure:
                 self.kill()
             code = await self.child.exited
+        self._profile.end(self.rank)
         for timer in self._timers:
             timer.cancel()
         self.interrupted |= self.pulse.stopped

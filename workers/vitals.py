@@ -13,6 +13,7 @@ from fleet.system.pulse import STACK_SIGNAL, Pulse
 _TIMES_USUAL = 10
 _FRAME = re.compile(r'  File "(.*)", line (\d+) in (.*)')
 _WAITING = re.compile(r"torch/(distributed/(?!checkpoint/filesystem)|autograd/|nn/parallel/)|fleet/train/link")
+_HOOKS = "/fleet/train/step_hooks.py"
 _PLUMBING = re.compile(r"/workers/(rank|forkserver)\.py$|^<frozen runpy>$")
 
 
@@ -59,7 +60,7 @@ async def take_stack(pid: int, pulse: Pulse, silent_s: float) -> Stack:
         if dump and dump == before:
             break
     # The main thread comes last, its innermost frame first.
-    frames = _FRAME.findall(dump.strip().rpartition("\n\n")[2])
+    frames = [frame for frame in _FRAME.findall(dump.strip().rpartition("\n\n")[2]) if not frame[0].endswith(_HOOKS)]
     if not frames:
         return Stack("  (no stack: the process is stopped, or is not Python under Fleet)", silent_s, waiting=False)
     outermost = min((at for at, frame in enumerate(frames) if _PLUMBING.search(frame[0])), default=len(frames))

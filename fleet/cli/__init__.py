@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 import fleet
-from fleet.cli import control, inspect, launch, services
+from fleet.cli import control, inspect, launch, profile, services
 from fleet.model.errors import FleetError, SpecError
 
 app = typer.Typer(
@@ -31,6 +31,7 @@ for _command in (
         inspect.nodes,
         inspect.logs,
         inspect.metrics,
+        profile.profile,
     ),
     *(inspect.trials, inspect.checkpoints, inspect.download, control.cancel, control.pause, control.resume),
     *(services.up, services.down, services.coordinator, services.worker, control.recover),

@@ -51,6 +51,7 @@ def launch(
     storage_path: Annotated[str | None, Option(metavar="URL", help="Keep checkpoints here, under the name.")] = None,
     start_from: Annotated[str | None, Option(metavar="URL", help="A checkpoint to start from.")] = None,
     keep_checkpoints: Annotated[int | None, Option(metavar="N", help="Keep only the newest N.")] = None,
+    trace_steps: Annotated[str | None, Option(metavar="A:B", help="Run torch.profiler over these steps.")] = None,
     sets: Sets = None,
 ) -> None:
     from fleet.launch import submitting
@@ -82,7 +83,9 @@ def validate(
 
     if not submitting.is_job_file(file):
         raise SpecError(f"{file} is not a job file: its name should end in .yaml, .yml or .json")
-    print_json(submitting.read(file, {}, sets or ()).resolved())
+    request = submitting.read(file, {}, sets or (), submitting=False)
+    print_json(request.resolved())
+    request.warn()
 
 
 def schema() -> None:

@@ -1,5 +1,6 @@
 """A handle on a job. Any process can get one from the job's id."""
 
+import itertools
 import os
 import time
 from collections.abc import Iterator
@@ -7,14 +8,14 @@ from pathlib import Path
 from typing import Any, Literal
 
 from fleet.client import connection as connections
-from fleet.client import text, views
+from fleet.client import profile, text, traces, views
 from fleet.client.checkpoint import Checkpoint
 from fleet.client.choice import choose
 from fleet.client.connection import Connection
 from fleet.client.follow import follow
 from fleet.client.result import Result
 from fleet.client.trials import Table
-from fleet.model.errors import FleetError
+from fleet.model.errors import FleetError, SpecError
 from fleet.store import keys, manifests, outputs
 from fleet.store.documents import Document
 from fleet.store.history import FINISHED, is_sweep
@@ -90,6 +91,42 @@ class Job:
         """A sweep's trials, as `fleet trials --json` prints them. Any other job is its own only trial."""
         return [trial.view() for trial in self._table(self._record()).trials.values()]
 
+    def profile(self, *, rank: int | None = None, attempt: int | None = None) -> dict[str, Any]:
+        """What each rank used and where its time went, as `fleet profile --json` prints it. Of the latest attempt."""
+        if is_sweep(record := self._record()) and rank is None and attempt is None:
+            jobs = [trial.job for trial in self._table(record).trials.values() if trial.job]
+            return {**profile.view(record, None, ()), "trials": jobs}
+        self._check_has_rank(record, rank)
+        chosen = profile.choose_attempt(record, attempt)
+        with self._connection.history() as history:
+            rows = itertools.chain(history.rows(self.id, "profile"), history.rows(self.id, "results"))
+            return profile.view(record, chosen, rows, rank)
+
+    def trace(
+        self,
+        steps: int,
+        path: str | os.PathLike[str] = "traces",
+        *,
+        rank: int | None = None,
+        timeout: float | None = 60,
+    ) -> list[str]:
+        """Run torch.profiler over a running job's next steps, and copy each rank's trace to `path`. Returns the files.
+
+        After a TimeoutError the request stands, and `traces` fetches what comes of it.
+        """
+        traces.check_steps(steps)
+        self._check_has_rank(record := self._record(), rank)
+        return traces.fetch(record, traces.take(self._connection, record, steps, rank, timeout), path)
+
+    def traces(self, path: str | os.PathLike[str], *, rank: int | None = None, attempt: int | None = None) -> list[str]:
+        """Copy the job's stored traces to `path`, by default those of every attempt. Returns the files."""
+        self._check_has_rank(record := self._record(), rank)
+        profile.choose_attempt(record, attempt)
+        with self._connection.history() as history:
+            rows = [row for row in history.rows(self.id, "profile") if row["kind"] == "trace"]
+        wanted = [row for row in rows if rank in (None, row["rank"]) and attempt in (None, row["attempt"])]
+        return traces.fetch(record, wanted, path)
+
     def download(self, path: str | os.PathLike[str], checkpoint: str = "latest") -> list[str]:
         """Copy a checkpoint to `path`/checkpoint and the outputs to `path`/outputs. Returns those that it made.
 
@@ -111,6 +148,11 @@ class Job:
     def _record(self) -> Document:
         with self._connection.history() as history:
             return history.record(self.id)
+
+    def _check_has_rank(self, record: Document, rank: int | None) -> None:
+        if is_sweep(record):
+            raise SpecError(f"job {self.id} is a sweep, and has no ranks; `fleet profile {self.id}` lists its trials")
+        profile.check_rank(record, rank)
 
     def _wait_until_stored(self, timeout: float | None) -> None:
         """So that reading the job from its path gives the same at once, whatever then happens to the fleet."""

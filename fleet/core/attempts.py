@@ -7,10 +7,11 @@ from typing import Literal
 
 from fleet.core import placement, story
 from fleet.model.commands import Close, Decision, Instruct, Open, StartRank
-from fleet.model.state import Attempt, Committed, Failure, Job, Order, Plan, Rank, State, StopCause
+from fleet.model.state import Attempt, Committed, Failure, Job, Order, Plan, Rank, State, StopCause, TraceRequest
 
 _RESEND_AFTER_S = 2.0
 _FAILURES_KEPT = 32
+_TRACES_KEPT = 8
 _ROOT_FIRST = ("checkpoint", "node", "setup", "process")
 
 # What a rank sees when a peer has gone. Such an error is the root cause only if there is no other.
@@ -59,6 +60,11 @@ def stop(state: State, out: Decision, attempt: Attempt, cause: StopCause) -> Non
     """A pause gives ranks the longest to exit, so any other cause may cut it short."""
     if attempt.order.stop in (None, "pause") and not attempt.exited:
         set_order(state, out, attempt, replace(attempt.order, stop=cause))
+
+
+def ask_for_trace(state: State, out: Decision, attempt: Attempt, request: TraceRequest) -> None:
+    traces = (*attempt.order.traces, request)[-_TRACES_KEPT:]
+    set_order(state, out, attempt, replace(attempt.order, traces=traces))
 
 
 def set_order(state: State, out: Decision, attempt: Attempt, order: Order) -> None:

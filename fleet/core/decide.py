@@ -60,6 +60,8 @@ def _record(state: State, out: Decision, job: Job, event: events.Event) -> None:
     match event:
         case events.Requested():
             lifecycle.request(state, out, job, event.action)
+        case events.TraceAsked() if job.attempt and job.attempt.number == event.attempt:
+            attempts.ask_for_trace(state, out, job.attempt, event.request)
         case events.Halted():
             sweeps.halt(state, out, job, event)
         case events.Unparked():

@@ -8,7 +8,7 @@ import sys
 import threading
 import time
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from dataclasses import asdict, dataclass
 from typing import Any, NoReturn
 
@@ -20,6 +20,7 @@ from fleet.data.position import Deal, Position
 from fleet.data.reader import Reader, Request
 from fleet.model import limits
 from fleet.model.errors import DataError, FormatError
+from fleet.system.stopwatch import DATA, WATCH
 
 _STATE_VERSION = 1
 _AHEAD_BYTES = 32 * limits.MIB
@@ -93,7 +94,7 @@ class DataIterator:
         """Dicts of numpy arrays or, by `batch_format`, DataFrames or Arrow tables."""
         columns.check_format(batch_format)
         options = _options(batch_size, drop_last, prefetch_batches, local_shuffle_buffer_size, local_shuffle_seed)
-        return _Passes(lambda: self._run(options, lambda batch: [columns.to_batch(batch, batch_format)]))
+        return _Passes(lambda: _timed(self._run(options, lambda batch: [columns.to_batch(batch, batch_format)])))
 
     def iter_torch_batches(
         self,
@@ -130,7 +131,7 @@ class DataIterator:
             made = collate_fn(arrays) if collate_fn else tensors.convert(arrays, dtypes)
             return [devices.move(made, target, pin_memory=pin) if pin or target.type != "cpu" else made]
 
-        return _Passes(lambda: self._run(options, finish))
+        return _Passes(lambda: _timed(self._run(options, finish)))
 
     def count(self) -> int:
         """The rows that this iterator gives in a whole epoch."""
@@ -197,7 +198,7 @@ class DataIterator:
         self._position, self._pass, self._begun, self._spent, self._reordered = position, None, False, False, False
         self._just_loaded = self._owes_nothing = False
 
-    def _run(self, options: _Options, finish: Callable[[Columns], list[Any]]) -> Iterator[Any]:
+    def _run(self, options: _Options, finish: Callable[[Columns], list[Any]]) -> Generator[Any, None, None]:
         self._just_loaded, owes_nothing, self._owes_nothing = False, self._owes_nothing, False
         if owes_nothing:
             return
@@ -298,6 +299,20 @@ class DataIterator:
         if self._context.execution_options.verbose_progress:
             print(f"{self._seat.name}: epoch {position.epoch}, {taken} rows", file=sys.stderr, flush=True)
         return time.monotonic()
+
+
+def _timed(batches: Generator[Any, None, None]) -> Iterator[Any]:
+    """Count the time that each takes to come as the rank's data wait."""
+    with contextlib.closing(batches):
+        while True:
+            began = WATCH.enter()
+            try:
+                batch = next(batches)
+            except StopIteration:
+                return
+            finally:
+                WATCH.leave(began, DATA)
+            yield batch
 
 
 def _slices(pieces: Iterable[Columns]) -> Iterator[Columns]:

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from fleet.model.spec import JobSpec
-from fleet.model.state import Committed, Failure, File, Job, NodeInfo, Part, Stack
+from fleet.model.state import Committed, Failure, File, Job, NodeInfo, Part, Stack, TraceRequest
 
 
 @dataclass(slots=True, frozen=True)
@@ -16,6 +16,13 @@ class Submitted:
 class Requested:
     job_id: str
     action: Literal["cancel", "pause", "resume"]
+
+
+@dataclass(slots=True, frozen=True)
+class TraceAsked:
+    job_id: str
+    attempt: int
+    request: TraceRequest
 
 
 @dataclass(slots=True, frozen=True)
@@ -175,6 +182,7 @@ class Tick:
 Event = (
     Submitted
     | Requested
+    | TraceAsked
     | Halted
     | Unparked
     | Amended

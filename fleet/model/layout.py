@@ -4,8 +4,8 @@ import hashlib
 from typing import Literal
 from urllib.parse import quote
 
-Feed = Literal["log", "results"]
-FEEDS: tuple[Feed, ...] = ("log", "results")
+Feed = Literal["log", "results", "profile"]
+FEEDS: tuple[Feed, ...] = ("log", "results", "profile")
 
 UNFINISHED = "unfinished"
 SNAPSHOT = ".folder"
@@ -64,6 +64,10 @@ def output_details(job_id: str) -> str:
 
 def return_value(job_id: str, attempt: int) -> str:
     return job(job_id, f"return.{attempt}.pkl")
+
+
+def trace(job_id: str, attempt: int, rank: int, first: int, end: int) -> str:
+    return job(job_id, "traces", f"attempt{attempt}.steps{first}-{end}.rank{rank}.json")
 
 
 def checkpoint_id(job_id: str, attempt: int, index: int) -> str:

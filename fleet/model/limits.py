@@ -21,6 +21,7 @@ ERROR_CHARS = 16 * KIB
 RECENT_JOBS = 1_000
 ATTEMPTS_KEPT = 100
 SNAPSHOTS_KEPT = 3
+TRACE_STEPS = 1_000
 
 SOLO_WAIT_S = 30.0
 """How long rank 0 must be the only reporter before its results count without the other ranks'."""

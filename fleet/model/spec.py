@@ -48,6 +48,18 @@ def split_command(text: str) -> list[str]:
     return words
 
 
+def step_range(text: str) -> tuple[int, int]:
+    """FIRST:END, as in a slice. Raises ValueError for one that cannot be traced."""
+    if not (match := re.fullmatch(r"([0-9]{1,15}):([0-9]{1,15})", text)):
+        raise ValueError('should be a range of steps, such as "10:15"')
+    first, end = map(int, match.groups())
+    if first == 0:
+        raise ValueError("cannot start at step 0, since a trace starts where a step ends; start at 1 or later")
+    if not 0 < end - first <= limits.TRACE_STEPS:
+        raise ValueError(f"should hold 1 to {limits.TRACE_STEPS} steps; its end is not one of them")
+    return first, end
+
+
 class Function(Model):
     """A pickled training function, and its callbacks. Only ranks and drivers ever open them."""
 
@@ -169,6 +181,7 @@ class JobSpec(Gang):
     keep_latest_checkpoints: Annotated[Whole, Field(ge=1)] = 1
     checkpoint_score: Text | None = None
     checkpoint_order: Literal["max", "min"] = "max"
+    trace_steps: Text | None = None
 
     # Filled in by the client.
     code: Digest | None = None
@@ -198,6 +211,13 @@ class JobSpec(Gang):
                     "a password here would be stored with the job; write ${NAME}, and list NAME in secrets"
                 )
         return lines
+
+    @field_validator("trace_steps")
+    @classmethod
+    def _traceable(cls, value: str | None) -> str | None:
+        if value is not None:
+            step_range(value)
+        return value
 
     @field_validator("env")
     @classmethod

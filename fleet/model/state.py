@@ -131,6 +131,16 @@ class Rank:
 
 
 @dataclass(slots=True, frozen=True)
+class TraceRequest:
+    id: str
+    steps: int
+    rank: int | None = None
+    """None for every rank."""
+    first: int = 0
+    """The trace starts at this step or, if that has passed, at the next."""
+
+
+@dataclass(slots=True, frozen=True)
 class Order:
     """What an attempt's nodes should be doing. They compare it with what they run, and act."""
 
@@ -143,6 +153,8 @@ class Order:
     """With a pause: rank 0 of a trial is waiting in this report, and every rank is to end there."""
     final: bool = False
     """With `report`: the trial will not be resumed."""
+    traces: tuple[TraceRequest, ...] = ()
+    """The latest few. A node acts on each once."""
 
 
 @dataclass(slots=True)

@@ -25,12 +25,15 @@ def backlog(redis: Any) -> dict[str, int]:
 
 def save(redis: Any, storage: Storage, job_id: str) -> None:
     """Bring storage up to date with one job. The record goes last: it vouches for the feeds."""
-    size, data = redis.pipeline().hget(keys.UNARCHIVED, job_id).get(keys.record(job_id)).execute()
+    pipeline = redis.pipeline().hget(keys.UNARCHIVED, job_id).get(keys.record(job_id))
+    size, data, sampled = pipeline.exists(keys.feed("profile", job_id)).execute()
     if size and data:
         record = documents.parse(data, f"the record of job {job_id}")
         finished = record["state"] in FINISHED
         # A run's own storage gets a copy of its results, so that it can be read with no fleet at all.
         own = [] if record["home"] == storage.url else [open_storage(record["home"])]
+        if sampled:
+            feeds.roll_over(redis, [storage], job_id, "profile")
         try:
             _copy(redis, storage, own, record, data)
             if finished:

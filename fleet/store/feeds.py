@@ -1,4 +1,4 @@
-"""A job's two feeds, its log and its results: a Redis stream whose old entries move to storage.
+"""A job's feeds, its log, its results and its profile: each a Redis stream whose old entries move to storage.
 
 Entries are numbered 1, 2, 3... (stream ids 0-1, 0-2...), so a reader's cursor is one number, and a gap
 tells it to look in storage. Each entry is a JSON list of rows. A segment in storage holds one entry a line.

@@ -17,7 +17,7 @@ from fleet.store.storage import Storage, check, open_storage
 
 # The record is written here, not by the coordinator, so that a job can be seen the moment it is accepted.
 _SUBMIT = """
-local record, runs, jobs, active, events, log, results = unpack(KEYS)
+local record, runs, jobs, active, events, log, results, profile = unpack(KEYS)
 local id, data, event, run, time, first_log, first_result = unpack(ARGV)
 if redis.call('EXISTS', record) == 1 then return false end
 if run ~= '' and redis.call('HSETNX', runs, run, id) == 0 then return redis.call('HGET', runs, run) end
@@ -27,6 +27,8 @@ redis.call('SADD', active, id)
 redis.call('XADD', events, '*', 'e', event)
 redis.call('XADD', log, '0-' .. ARGV[8], 'd', first_log)
 redis.call('XADD', results, '0-' .. ARGV[9], 'd', first_result)
+-- A new job's profile begins with its first sample, so a short job has none to store.
+if ARGV[10] ~= '1' then redis.call('XADD', profile, '0-' .. ARGV[10], 'd', '[{"kind": "recovered"}]') end
 return false
 """
 
@@ -97,7 +99,7 @@ def committed(job: Job) -> list[Committed]:
     ]
 
 
-def enter(redis: Any, job: Job, story: str, archived: tuple[int, int] = (0, 0)) -> None:
+def enter(redis: Any, job: Job, story: str, archived: tuple[int, ...] = (0, 0, 0)) -> None:
     """Put a job into Redis, its feeds continuing after `archived`, unless another holds its named run."""
     holder: bytes | None = redis.register_script(_SUBMIT)(
         keys=[

@@ -42,10 +42,10 @@ def restore(redis: Any, storage: Storage, record: Document) -> None:
     job.state, job.reason, job.driver, job.doomed, job.not_before = "queued", "waiting for a coordinator", None, [], 0
     if job.spec and not job.spec.sweep:
         job.checkpoints, job.attempts_seen = inbox.committed(job), _attempts_seen(job)
-    log, results = (feeds.archived_length(storage, job.id, feed) + _GAP for feed in layout.FEEDS)
+    archived = tuple(feeds.archived_length(storage, job.id, feed) + _GAP for feed in layout.FEEDS)
     fleet_id = inbox.fleet_id(redis)
     storage.put(layout.unfinished(fleet_id, job.id), b"")
-    inbox.enter(redis, job, f"job {job.id} was recovered from storage", (log, results))
+    inbox.enter(redis, job, f"job {job.id} was recovered from storage", archived)
     for other in set(storage.children(layout.UNFINISHED)) - {fleet_id}:
         storage.delete(layout.unfinished(other, job.id))
 

@@ -20,7 +20,7 @@ from typing import Any
 
 from fleet.system import files
 from fleet.system.pulse import Pulse
-from fleet.train import failures, pickling
+from fleet.train import failures, pickling, step_hooks
 
 SOCKET_VARIABLE = "FLEET_RANK_SOCKET"
 OWNER_VARIABLE = "FLEET_RANK_PID"
@@ -97,6 +97,7 @@ class Link:
         if not self._watched and self.owner == os.getpid():
             self._watched = True
             self.pulse.offer_stacks()
+            self.pulse.start_stopwatch()
             _when_imported("torch", self._count_steps)
 
     def serve_driver(self) -> None:
@@ -138,9 +139,7 @@ class Link:
         return line.socket
 
     def _count_steps(self) -> None:
-        from torch.optim.optimizer import register_optimizer_step_post_hook
-
-        register_optimizer_step_post_hook(self.pulse.beat)
+        step_hooks.install(self.pulse, self.tell)
         if self.greeting.get("trial"):
             self.tell("torch")  # So that the sweep's next trials here are forked with it.
 

@@ -1,0 +1,80 @@
+"""Asking a running job for torch.profiler traces, and fetching those that a job has stored."""
+
+import os
+from collections.abc import Iterable
+from pathlib import Path
+
+from fleet.client.connection import Connection
+from fleet.client.follow import follow
+from fleet.model import limits
+from fleet.model.errors import FleetError, SpecError
+from fleet.store.documents import Document
+from fleet.store.manifests import in_parallel
+from fleet.store.storage import open_storage
+
+
+def take(
+    connection: Connection, record: Document, steps: int, rank: int | None, timeout_s: float | None
+) -> list[Document]:
+    """Trace the next steps, and give the row of each rank that has done so. The job's log says why any has not."""
+    job_id, number, request = record["id"], _running_attempt(record), _ask(connection, record, steps, rank)
+    wanted = set(range(record["spec"]["workers"])) if rank is None else {rank}
+    answers: dict[int, Document] = {}
+    try:
+        for update in follow(connection, job_id, ["profile"], timeout_s):
+            rows = update.rows.get("profile", [])
+            answers |= {row["rank"]: row for row in rows if row.get("request") == request}
+            awaited = wanted - answers.keys()
+            # A rank's answer comes before its exit, so one that has gone owes none once the feed has been read.
+            if not awaited or not (rows or update.trouble or awaited & _running_ranks(update.record, number)):
+                break
+    except TimeoutError:
+        raise TimeoutError(
+            f"rank {min(wanted - answers.keys())} of job {job_id} has not finished {steps} more steps of a torch "
+            f"optimizer in {timeout_s:g} s; if it does, `fleet profile {job_id} --traces FOLDER` fetches the trace"
+        ) from None
+    if traced := [answers[each] for each in sorted(answers) if answers[each]["key"]]:
+        return traced
+    why = answers[min(wanted)]["problem"] if min(wanted) in answers else "it ended first"
+    raise FleetError(f"rank {min(wanted)} of job {job_id} has no trace: {why}")
+
+
+def fetch(record: Document, rows: Iterable[Document], folder: str | os.PathLike[str]) -> list[str]:
+    home, target = open_storage(record["home"]), Path(folder).absolute()
+    paths = {row["key"]: target / row["key"].rpartition("/")[2] for row in rows if row.get("key")}
+    if paths:
+        target.mkdir(parents=True, exist_ok=True)
+    in_parallel(lambda key: home.get_file(key, paths[key]), paths)
+    return sorted(map(str, paths.values()))
+
+
+def _running_ranks(record: Document, number: int) -> set[int]:
+    ranks = next((attempt["ranks"] for attempt in record["attempts"] if attempt["number"] == number), [])
+    return {rank for rank, placed in enumerate(ranks) if placed["state"] != "exited"}
+
+
+def _running_attempt(record: Document) -> int:
+    if not record["attempts"] or record["attempts"][-1]["ended_at"] is not None:
+        raise FleetError(
+            f"job {record['id']} has no running ranks to trace (it is {record['state']}); "
+            "to trace a job from its start, submit it with trace_steps"
+        )
+    return int(record["attempts"][-1]["number"])
+
+
+def _ask(connection: Connection, record: Document, steps: int, rank: int | None) -> str:
+    from fleet.model.events import TraceAsked
+    from fleet.model.state import TraceRequest
+    from fleet.store import inbox
+
+    if rank is not None and rank >= record["spec"]["workers"]:
+        raise SpecError(f"rank {rank} of job {record['id']} is a helper, which cannot be traced")
+    request = TraceRequest(os.urandom(8).hex(), steps, rank)
+    with connection.using() as redis:
+        inbox.send(redis, TraceAsked(record["id"], _running_attempt(record), request))
+    return request.id
+
+
+def check_steps(steps: object) -> None:
+    if isinstance(steps, bool) or not isinstance(steps, int) or not 1 <= steps <= limits.TRACE_STEPS:
+        raise SpecError(f"a trace takes a count of steps, from 1 to {limits.TRACE_STEPS} (got {steps!r})")

@@ -1,0 +1,77 @@
+"""The hooks in torch that count a rank's steps and time its waits. None of them touches CUDA."""
+
+import contextlib
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from fleet.system.pulse import Pulse
+from fleet.system.stopwatch import DATA, SYNC, WATCH
+from fleet.train.tracer import Tracer
+
+
+def install(pulse: Pulse, tell: Callable[..., None]) -> None:
+    import torch
+    from torch.optim.optimizer import register_optimizer_step_post_hook
+
+    tracer, compiling = Tracer(pulse, tell), torch.compiler.is_dynamo_compiling
+
+    def after_step(optimizer: Any, *_: object) -> None:
+        if compiling():
+            # torch's own optimizers have ended their graph by now, so to leave the compiler here splits nothing.
+            if not type(optimizer).step.__module__.startswith("torch.optim."):
+                return
+            torch._dynamo.graph_break()
+        pulse.beat()
+        if WATCH.step(id(optimizer)) and tracer.wanted:
+            tracer.after_step()
+
+    _hide_from_compiler(after_step, callees=True)
+    register_optimizer_step_post_hook(after_step)
+    for owner, name, kind in _waits(torch):
+        if hasattr(owner, name):  # These are torch's private names. Without one, a figure is 0 and the job runs.
+            setattr(owner, name, _timed(getattr(owner, name), kind, compiling))
+
+
+def _waits(torch: Any) -> list[tuple[object, str, int]]:
+    loading = torch.utils.data.dataloader
+    return [
+        (loading.DataLoader, "_get_iterator", DATA),
+        (getattr(loading, "_BaseDataLoaderIter", None), "__next__", DATA),
+        # DDP waits for its gradients inside the engine, so the whole of backward counts as waiting for other ranks.
+        (torch.autograd, "_engine_run_backward", SYNC),
+        (torch.distributed, "_broadcast_coalesced", SYNC),
+        (getattr(torch.distributed, "Work", None), "wait", SYNC),
+    ]
+
+
+def _timed(function: Callable[..., Any], kind: int, compiling: Callable[[], bool]) -> Callable[..., Any]:
+    enter, leave = WATCH.enter, WATCH.leave
+
+    @functools.wraps(function)
+    def timed(*args: Any, **kwargs: Any) -> Any:
+        if compiling():
+            return function(*args, **kwargs)
+        began = enter()
+        try:
+            return function(*args, **kwargs)
+        except BaseException as error:
+            # A bare raise does not put this frame back.
+            error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next
+            raise
+        finally:
+            leave(began, kind)
+
+    for ours in (timed, enter, leave):
+        _hide_from_compiler(ours, callees=False)
+    return timed
+
+
+def _hide_from_compiler(function: Any, *, callees: bool) -> None:
+    """After a graph break, torch.compile would take each of our frames for a function to compile."""
+    import torch
+
+    with contextlib.suppress(AttributeError):
+        frames: Any = torch._C._dynamo.eval_frame
+        skip, usual = frames._FrameAction.SKIP, frames._FrameAction.DEFAULT
+        frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip if callees else usual))

@@ -1,0 +1,94 @@
+"""Running torch.profiler over the steps that the worker asks for. `workers.traces` is the other end."""
+
+import atexit
+import functools
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from fleet.system.pulse import Pulse
+from fleet.system.stopwatch import WATCH
+
+
+@dataclass
+class _Recording:
+    request: dict[str, Any]
+    first: int
+    profiler: Any
+
+
+class Tracer:
+    def __init__(self, pulse: Pulse, tell: Callable[..., None]) -> None:
+        from torch.autograd import profiler
+
+        self._pulse, self._tell, self._pid = pulse, tell, os.getpid()
+        self._read = 0
+        self._queue: list[dict[str, Any]] = []
+        self._recording: _Recording | None = None
+        self._taken = False
+        """A profiler has been prepared or started. torch has room for one, and may crash on a second."""
+        for name, taken in (("_prepare_profiler", True), ("_enable_profiler", True), ("_disable_profiler", False)):
+            if hasattr(profiler, name):
+                setattr(profiler, name, self._giving_way(getattr(profiler, name), taken))
+
+    @property
+    def wanted(self) -> bool:
+        return self._recording is not None or self._pulse.traces > self._read or bool(self._queue)
+
+    def after_step(self) -> None:
+        if self._pulse.traces > self._read:
+            requests = self._pulse.trace_requests()
+            self._queue += requests[self._read :]
+            self._read = len(requests)
+        # Never an end and a start at once: the optimizer's own event is still open, and belongs to the old profiler.
+        if self._recording:
+            if WATCH.steps >= self._recording.first + self._recording.request["steps"]:
+                self._finish()
+                WATCH.excuse()
+        elif due := next((request for request in self._queue if request["first"] <= WATCH.steps), None):
+            self._queue.remove(due)
+            self._begin(due)
+            WATCH.excuse()
+
+    def _begin(self, request: dict[str, Any]) -> None:
+        import torch
+
+        if self._taken:
+            self._tell("trace", request=request["id"], problem="the job's own torch.profiler was running")
+            return
+        kinds = torch.profiler.ProfilerActivity
+        try:
+            activities = [kinds.CPU, *[kinds.CUDA] * torch.cuda.is_initialized()]
+            profiler = torch.profiler.profile(activities=activities)
+            profiler.start()
+        except Exception as error:
+            self._taken = False
+            self._tell("trace", request=request["id"], problem=f"torch.profiler could not start: {error}")
+        else:
+            self._recording = _Recording(request, WATCH.steps, profiler)
+            atexit.register(self._finish)
+
+    def _finish(self) -> None:
+        recording, self._recording = self._recording, None
+        atexit.unregister(self._finish)
+        if recording is None or os.getpid() != self._pid:
+            return
+        request = recording.request["id"]
+        try:
+            recording.profiler.stop()
+            recording.profiler.export_chrome_trace(str(self._pulse.trace_file(request)))
+        except Exception as error:
+            self._tell("trace", request=request, problem=f"torch.profiler could not save it: {error}")
+        else:
+            self._tell("trace", request=request, first=recording.first, steps=WATCH.steps - recording.first)
+
+    def _giving_way(self, function: Callable[..., Any], taken: bool) -> Callable[..., Any]:
+        @functools.wraps(function)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            if taken and self._recording:
+                self._finish()
+            self._taken = taken
+            return function(*args, **kwargs)
+
+        return call

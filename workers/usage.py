@@ -1,0 +1,129 @@
+"""What a rank's processes, its GPUs and its node's network have used. These calls block, so they run in a thread."""
+
+import contextlib
+import functools
+import os
+import time
+from typing import Any
+
+import psutil
+
+_PSS_SHARE = 0.002
+"""Of a core, for each rank. To apportion shared pages, the kernel walks every page of every process."""
+_LOOPBACK = ("lo", "lo0")
+
+
+class Tree:
+    """A rank and its descendants."""
+
+    def __init__(self, pid: int) -> None:
+        self._pid = pid
+        self._apportion_at = 0.0
+        self._beyond_rss = 0
+        self.shared = 0
+        """How much of the rank's own resident memory is put down to other processes, such as the fork server."""
+
+    def read(self) -> dict[str, float]:
+        """Empty if the rank has gone. A process's counters include those of the children that it has waited for."""
+        totals: dict[str, float] = {}
+        family = _family(self._pid)
+        for process in family:
+            with contextlib.suppress(psutil.Error):
+                for name, value in _counters(process).items():
+                    totals[name] = totals.get(name, 0) + value
+        try:
+            return {**totals, "memory": self._memory(family)} if totals else {}
+        except psutil.Error:
+            return {}
+
+    def _memory(self, family: list[psutil.Process]) -> int:
+        """The tree's proportional set size. Between two measurements, it moves with the rank's resident size."""
+        rss = family[0].memory_info().rss
+        if time.monotonic() >= self._apportion_at:
+            began, sizes = time.thread_time(), [_pss(process) for process in family]
+            self._beyond_rss, self.shared = sum(sizes) - rss, max(0, rss - sizes[0])
+            self._apportion_at = time.monotonic() + (time.thread_time() - began) / _PSS_SHARE
+        return int(max(0, rss + self._beyond_rss))
+
+
+def gpus(cards: list[str]) -> list[dict[str, Any]]:
+    """Each whole card's load, whoever causes it. One that NVML cannot tell about is left out."""
+    import pynvml
+
+    found = []
+    for card in cards:
+        with contextlib.suppress(pynvml.NVMLError, LookupError):
+            handle = _handle(card)
+            memory = pynvml.nvmlDeviceGetMemoryInfo(handle)
+            busy = None
+            with contextlib.suppress(pynvml.NVMLError):  # A MIG slice has memory, and no utilisation.
+                busy = pynvml.nvmlDeviceGetUtilizationRates(handle).gpu / 100
+            found.append({"card": card, "utilization": busy, "memory": memory.used, "capacity": memory.total})
+    return found
+
+
+def network() -> dict[str, int]:
+    """The node's bytes since it booted. Bridges and bonds would count a byte again, so real devices are preferred."""
+    counters = psutil.net_io_counters(pernic=True)
+    outer = [name for name in counters if name not in _LOOPBACK]
+    chosen = [counters[name] for name in [n for n in outer if os.path.exists(f"/sys/class/net/{n}/device")] or outer]
+    return {
+        "received": sum(counter.bytes_recv for counter in chosen),
+        "sent": sum(counter.bytes_sent for counter in chosen),
+        "loopback": sum(counters[name].bytes_sent for name in _LOOPBACK if name in counters),
+    }
+
+
+@functools.cache
+def _handle(card: str) -> Any:
+    import pynvml
+
+    pynvml.nvmlInit()
+    if card.isdecimal():
+        return pynvml.nvmlDeviceGetHandleByIndex(int(card))
+    if card.startswith("MIG-"):
+        return pynvml.nvmlDeviceGetHandleByUUID(card)
+    handles = map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount()))
+    return [handle for handle in handles if pynvml.nvmlDeviceGetUUID(handle).startswith(card)][0]  # noqa: RUF015
+
+
+def _counters(process: psutil.Process) -> dict[str, float]:
+    times = process.cpu_times()
+    found = {"cpu_s": times.user + times.system + times.children_user + times.children_system}
+    with contextlib.suppress(AttributeError, psutil.AccessDenied):  # macOS has none.
+        disk = process.io_counters()
+        found |= {"disk_read": disk.read_bytes, "disk_written": disk.write_bytes}
+    return found
+
+
+def _pss(process: psutil.Process) -> int:
+    with contextlib.suppress(psutil.Error):
+        if psutil.LINUX:
+            with contextlib.suppress(psutil.AccessDenied):
+                return int(process.memory_full_info().pss)
+        return int(process.memory_info().rss)
+    return 0
+
+
+def _family(pid: int) -> list[psutil.Process]:
+    """The rank comes first. psutil would read every process on the machine to find its children."""
+    try:
+        family = [psutil.Process(pid)]
+        if not os.path.exists(f"/proc/{pid}/task/{pid}/children"):
+            return family + family[0].children(recursive=True)
+    except psutil.Error:
+        return []
+    for process in family:
+        for child in _children(process.pid):
+            with contextlib.suppress(psutil.Error):
+                family.append(psutil.Process(child))
+    return family
+
+
+def _children(pid: int) -> set[int]:
+    found: set[int] = set()
+    with contextlib.suppress(OSError):
+        for thread in os.listdir(f"/proc/{pid}/task"):
+            with contextlib.suppress(OSError), open(f"/proc/{pid}/task/{thread}/children", "rb", 0) as file:
+                found.update(map(int, file.read().split()))
+    return found
