@@ -11,7 +11,7 @@ from fleet.model.errors import SpecError
 from fleet.store import code
 from fleet.system import files
 
-_IGNORE_FILES = (".gitignore", ".fleetignore")
+_IGNORE_FILES = (".gitignore", ".detignore", ".fleetignore")
 _NEVER = {".git", ".hg", ".svn", "__pycache__", ".ipynb_checkpoints"}
 _NEVER_SOURCE = {"node_modules", "site-packages"}
 

@@ -1,1 +1,5 @@
 """Ways to bring a job: job files, experiment files, launch layers and Trial classes."""
+
+from fleet.launch.info import ExperimentInfo, get_experiment
+
+__all__ = ["ExperimentInfo", "get_experiment"]

@@ -44,12 +44,14 @@ PARTS = {
 
 
 def space(node: Any, keys: Keys) -> Any:
-    """`{loguniform: [1e-4, 1e-1]}` and its kin become domains, and all else stays a constant."""
+    """`{loguniform: [1e-4, 1e-1]}` and its kin become domains, and all else stays a constant, as `{const: X}` does."""
     if isinstance(node, list):
         return [space(item, (*keys, position)) for position, item in enumerate(node)]
     if not isinstance(node, dict):
         return node
     name, given = next(iter(node.items())) if len(node) == 1 else (None, None)
+    if name == "const":
+        return given
     if name in LISTED:
         values = space(given, (*keys, name))
         with _blaming(keys):

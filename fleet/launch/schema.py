@@ -5,7 +5,7 @@ import pkgutil
 from typing import Any
 
 from fleet.launch import parts
-from fleet.launch.submitting import FILE_KEYS
+from fleet.launch.requests import FILE_KEYS
 from fleet.launch.sweeps import SweepSection
 from fleet.model.spec import JobSpec
 

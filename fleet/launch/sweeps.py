@@ -9,15 +9,23 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, ValidationError
 
 from fleet import tune
+from fleet.client import console
 from fleet.client.job import Job
 from fleet.launch import parts
 from fleet.launch.documents import typed
-from fleet.model.errors import FieldError, SpecError
+from fleet.model.errors import FieldError, SpecError, TuneError
 from fleet.model.fields import Amount, Model, Seconds, Text, Whole, explained
 from fleet.model.spec import JobSpec
+from fleet.tune.experiment import Trial
 
 Count = Annotated[Whole, Field(ge=1)]
 Part = str | dict[str, Any]
+
+
+class NeedsSuccess(tune.Callback):
+    def on_experiment_end(self, trials: list[Trial], **info: Any) -> None:
+        if trials and all(trial.status == Trial.ERROR for trial in trials):
+            raise TuneError(f"all {len(trials)} trials failed; `fleet trials` and `fleet logs` say why")
 
 
 class SweepSection(Model):
@@ -33,6 +41,12 @@ class SweepSection(Model):
     stop: dict[Text, float] = {}
     stopper: Part | None = None
     fail_fast: bool = False
+    needs_success: bool = False
+    """The sweep fails if all of its trials do."""
+    restore: Text | None = None
+    """The id or the path of a sweep to take up again."""
+    errored: Literal["resume", "restart"] | None = None
+    """What becomes of its failed trials."""
     callbacks: list[Part] = []
     bundles: list[dict[Text, Amount]] = []
     """Beside the job's own, for `tune.get_executor()`."""
@@ -43,7 +57,12 @@ class SweepSection(Model):
 
     def submit(self, spec: JobSpec, folder: Path) -> Job:
         with _importing_from(folder):
-            return self._tuner(spec, folder).submit()
+            tuner = self._tuner(spec, folder)
+            if self.restore:
+                console.say(f"{self.restore} goes on with this file's job and constants, and with its own search")
+                failed = {f"{self.errored}_errored": True} if self.errored else {}
+                tuner = tune.Tuner.restore(self.restore, tuner._bound, param_space=tuner._space, **failed)  # type: ignore[arg-type]
+            return tuner.submit()
 
     def _tuner(self, spec: JobSpec, folder: Path) -> tune.Tuner:
         def part(role: str) -> Any:
@@ -51,6 +70,8 @@ class SweepSection(Model):
 
         if self.stop and self.stopper:
             raise SpecError("give sweep.stop or sweep.stopper, but not both")
+        if self.errored and not self.restore:
+            raise SpecError("sweep.errored is for a sweep that sweep.restore names")
         script = tune.Script(**spec.model_dump(exclude_defaults=True), helpers=self.bundles)
         script._folder = folder
         limits = self.model_dump(
@@ -64,7 +85,7 @@ class SweepSection(Model):
             run_config=tune.RunConfig(
                 stop=self.stop or part("stopper"),
                 failure_config=tune.FailureConfig(fail_fast=self.fail_fast),
-                callbacks=callbacks,
+                callbacks=[*callbacks, *[NeedsSuccess()] * self.needs_success],
             ),
         )
 

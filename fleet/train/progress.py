@@ -7,6 +7,9 @@ from typing import Any
 
 from fleet.train.link import Link
 
+INTERIM = "interim"
+"""True in a result that comes between validations, and so need not hold the sweep's metric."""
+
 
 class Halt(SystemExit):
     """Raised by `report` when the sweep stops or pauses the trial, so that `finally` blocks run."""
@@ -28,7 +31,7 @@ class Progress:
         """The next report is the last whatever the sweep says, so it need not wait."""
         self.save_wanted = False
         """The scheduler has asked for a checkpoint of the last result."""
-        self._gate: Mapping[str, float] | None = self.trial["gate"]
+        self.gate: Mapping[str, float] | None = self.trial["gate"]
         self._since = time.monotonic()
         self._waiting = self._asking = False
         self._halt: Halt | None = None
@@ -75,16 +78,16 @@ class Progress:
         finally:
             self._asking = False
         self._since = time.monotonic()
-        self._gate, self.save_wanted = verdict.get("gate", self._gate), verdict.get("save", False)
+        self.gate, self.save_wanted = verdict.get("gate", self.gate), verdict.get("save", False)
         if "halt" in verdict:
             self._halt = Halt(final=verdict["halt"] == "stop")
             raise self._halt
 
     def _is_gated(self, text: str) -> bool:
-        if self._gate is None:
+        if self.gate is None:
             return True
         reported = json.loads(text)
-        return reported.get("done") is True or has_reached(reported, self._gate)
+        return reported.get("done") is True or has_reached(reported, self.gate)
 
 
 def has_reached(reported: Mapping[str, Any], thresholds: Mapping[str, float]) -> bool:

@@ -7,7 +7,7 @@ from fleet.client.text import cell
 from fleet.model.errors import TuneError
 from fleet.store.documents import Document
 from fleet.store.history import FINISHED
-from fleet.train.progress import has_reached
+from fleet.train.progress import INTERIM, has_reached
 from fleet.tune.clerk import Clerk, flat
 from fleet.tune.definition import Definition
 from fleet.tune.experiment import Trial
@@ -72,7 +72,7 @@ class Hearing:
             trial._ranked = result
         counters = list(filter(None, [getattr(scheduler, "_time_attr", None), *self._definition.thresholds]))
         seen.update(name for name in (*metrics, *counters) if name in names)
-        for name in (name for name in (*metrics, *counters) if name not in seen):
+        for name in (name for name in (*metrics, *counters) if name not in seen and not result.get(INTERIM)):
             if name in metrics and self._definition.strict and scheduler.requires_metric:
                 self._roster._ask("abort", fail_fast=False, message=_missing(trial, name, names))
             elif name not in metrics:

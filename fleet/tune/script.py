@@ -45,6 +45,11 @@ def fill(command: Sequence[str], params: Mapping[str, Any]) -> list[str]:
     return filled
 
 
+def literal(word: str) -> str:
+    """What `fill` turns into this very text."""
+    return re.sub(r"(?<!\$)\{[^\W\d][\w./-]*(?::[^{}]*)?\}", r"{\g<0>}", word)
+
+
 def _find(params: Mapping[str, Any], name: str) -> Any:
     if name in params:
         return params[name]

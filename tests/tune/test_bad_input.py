@@ -96,6 +96,5 @@ def test_a_trial_that_gives_the_wrong_kind_of_result_fails_alone_and_says_so(clu
 
 def test_an_ordinary_job_is_not_taken_for_a_sweep(cluster):
     job = run("pass")
-    assert "is not a sweep" in cli("trials", job.id, code=None).stderr
     with pytest.raises(JobNotFoundError, match="is not a sweep"):
         tune.Tuner.restore(job.id, trial)

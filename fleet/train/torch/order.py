@@ -127,7 +127,7 @@ class Order:
         batches = wanted if size is None else iter(BatchSampler(wanted, size, self._drop_last))
         if not self.for_workers:
             return batches
-        return map(_Seeded, batches, count((self.place.noise or 0) + self.start + self.rank, self.step))
+        return map(Seeded, batches, count((self.place.noise or 0) + self.start + self.rank, self.step))
 
     def _length(self) -> int:
         return len(self.source.dataset if self.distributed else self.source)
@@ -226,7 +226,7 @@ def draw(generator: torch.Generator | None = None) -> int:
     return int(torch.empty((), dtype=torch.int64, device=_CPU).random_(generator=generator)) // 2
 
 
-class _Seeded:
+class Seeded:
     """Indices that seed the worker which unpickles them, so that a batch does not depend on those before it.
 
     Wrapping the dataset instead would hide it from `get_worker_info().dataset`.

@@ -30,7 +30,7 @@ def prepare_model(
     if move_to_device:
         model = model.to(device)
     if accelerator.mixed_precision:
-        model.forward = _Autocast(model.forward, device.type, accelerator.mixed_precision)
+        model.forward = Autocast(model.forward, device.type, accelerator.mixed_precision)
     if parallel_strategy is None or not is_distributed():
         return model
     options = dict(parallel_strategy_kwargs or {})
@@ -63,7 +63,7 @@ def is_distributed() -> bool:
     return False
 
 
-class _Autocast:
+class Autocast:
     """A model's `forward` under autocast. A class, unlike a closure, survives deepcopy and torch.save."""
 
     def __init__(self, forward: Callable[..., Any], device_type: str, dtype: torch.dtype) -> None:

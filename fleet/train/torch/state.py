@@ -47,7 +47,7 @@ def save_state(
         return
     if current.in_helper:
         raise RuntimeError("save_state must be called by the training function, not by a thread or process of its own")
-    current.emit(metrics, _draft(state), report=True, name=checkpoint_dir_name, wait=wait)
+    current.emit(metrics, draft(state), report=True, name=checkpoint_dir_name, wait=wait)
 
 
 def load_state(
@@ -92,7 +92,7 @@ def load_state(
     return values
 
 
-def _draft(state: Mapping[str, Any]) -> staging.Draft:
+def draft(state: Mapping[str, Any]) -> staging.Draft:
     import cloudpickle
 
     # On first use, since they import much of torch.distributed.

@@ -1,0 +1,1 @@
+"""Determined's experiment files, as the jobs and sweeps that they describe."""

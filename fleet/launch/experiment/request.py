@@ -1,0 +1,190 @@
+"""An experiment file as an ordinary request for a job or a sweep."""
+
+import contextlib
+import json
+import os
+import posixpath
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from fleet.client import connection, submission
+from fleet.launch import info
+from fleet.launch.documents import Document, typed
+from fleet.launch.experiment import config as configs
+from fleet.launch.experiment import entrypoints, hyperparameters, searchers
+from fleet.launch.requests import FILE_KEYS, Request, request_for
+from fleet.model import limits, resources
+from fleet.model.errors import FieldError, SpecError
+from fleet.model.fields import dotted
+
+_USUAL_PRIORITY = 42
+_JOIN_WAIT_S = 60.0
+_LOOP_KEYS = (
+    "checkpoint_policy",
+    "min_checkpoint_period",
+    "min_validation_period",
+    "optimizations",
+    "perform_initial_validation",
+    "records_per_epoch",
+    "scheduling_unit",
+)
+_SAME_LINE = {"command": ("entrypoint",), "env": ("environment",), "workers": ("resources", "slots_per_trial")}
+
+
+class Experiment:
+    """`fields` may hold a job's own keys too. They win over what the experiment's keys would make of them."""
+
+    def __init__(self, document: Document, fields: Mapping[str, Any], folder: Path) -> None:
+        self._document, self._folder = document, folder
+        self._own = {name: value for name, value in fields.items() if name in FILE_KEYS - {"command", "name"}}
+        self._unhonoured: configs.Warnings = []
+        self._notes: configs.Warnings = []
+        with document.blamed():
+            theirs = {name: value for name, value in fields.items() if name not in self._own}
+            self._config = configs.parse(theirs, FILE_KEYS - {"command"}, self._unhonoured)
+        for name, keys in {**_SAME_LINE, "sweep": ("searcher",)}.items():
+            if keys in document.lines:
+                document.lines.setdefault((name,), document.lines[keys])
+
+    def request(self, *, submitting: bool) -> Request:
+        """Unless it is `submitting`, this contacts nothing, and shows what is left to chance as null."""
+        config, unhonoured, notes = self._config, list(self._unhonoured), self._notes
+        seed = config.reproducibility.experiment_seed
+        if submitting:
+            self.request(submitting=False).resolved()  # Its mistakes are found before any fleet is started.
+            seed = int.from_bytes(os.urandom(4)) >> 1 if seed is None else seed
+        notes.clear()
+        with self._document.blamed():
+            grid = config.searcher.name == "grid"
+            space = hyperparameters.space(config.hyperparameters, ("hyperparameters",), grid=grid, notes=notes)
+            sweep = searchers.section(config, space, seed, unhonoured)
+            gang = self._gang(submitting)
+            fields = {
+                "command": self._command(templated=sweep is not None),
+                "name": (config.name or config.description or "")[: limits.ID_LENGTH] or None,
+                "max_failures": config.max_restarts,
+                "env": self._variables(
+                    seed, gpus=bool(typed(self._own.get("gpus_per_worker", gang["gpus_per_worker"])))
+                ),
+                **gang,
+                **self._checkpoints(unhonoured, submitting=submitting),
+                **({"sweep": sweep} if sweep else {"params": _one_draw(space, seed)}),
+            }
+        if not config.profiling.enabled:
+            notes.append((("profiling", "enabled"), "profiling.enabled is off, but every job has a profile"))
+        if config.optimizations.mixed_precision in ("O2", "O3"):
+            notes.append((("optimizations", "mixed_precision"), "optimizations.mixed_precision is taken as O1"))
+        if (self._folder / "startup-hook.sh").is_file():
+            notes.append(((), "startup-hook.sh is not run; list the job's packages under pip"))
+        said = [*((keys, f"{dotted(keys)} is not honoured: {why}") for keys, why in unhonoured), *notes]
+        said.sort(key=lambda item: self._document.lines.get(item[0], 0))
+        warnings = tuple(self._document.where(keys) + text for keys, text in said)
+        return request_for(self._document, submission.overlaid(fields, self._own), self._folder, warnings)
+
+    def _command(self, *, templated: bool) -> list[str]:
+        config = self._config
+        command = entrypoints.command(config.entrypoint)
+        words = " ".join(command).split()
+        if config.resources.slots_per_trial > 1 and "-m" not in words and "workers" not in self._own:
+            text = "entrypoint runs once for each slot; for one process with them all, set workers and gpus_per_worker"
+            self._notes.append((("entrypoint",), text))
+        given = [key for key in _LOOP_KEYS if key in config.model_fields_set]
+        given += ["searcher.max_length"] * bool(config.searcher.max_length)
+        if given and "--trial" not in words and not any(map(self._uses_our_loop, words)):
+            text = (
+                f"{', '.join(given)}: only a Trial follows these; a script reads them with fleet.launch.get_experiment"
+            )
+            self._notes.append((("entrypoint",), text))
+        if templated:
+            from fleet.tune import script
+
+            return list(map(script.literal, command))
+        return command
+
+    def _uses_our_loop(self, word: str) -> bool:
+        with contextlib.suppress(OSError, ValueError):
+            return word.endswith(".py") and b"fleet.launch" in (self._folder / word).read_bytes()
+        return False
+
+    def _gang(self, submitting: bool) -> dict[str, Any]:
+        asked = self._config.resources
+        labels = {"pool": asked.resource_pool, "label": asked.agent_label}
+        labels = {name: value for name, value in labels.items() if value not in ("", "default")}
+        unsaid = asked.slots_per_trial > 0 and "gpus_per_worker" not in self._own
+        return {
+            "workers": max(1, asked.slots_per_trial),
+            "gpus_per_worker": int(unsaid and submitting and self._slots_are_gpus(labels)),
+            "label_selector": labels,
+            "placement": "STRICT_PACK" if asked.is_single_node else "PACK",
+            "priority": _USUAL_PRIORITY - asked.priority,
+        }
+
+    def _slots_are_gpus(self, labels: dict[str, str]) -> bool:
+        """As in Determined, a slot is a GPU where the nodes have any, and otherwise a CPU."""
+        current, deadline = connection.current(), time.monotonic() + _JOIN_WAIT_S
+        current.redis()
+        while True:
+            with current.history() as history:
+                nodes = [node["info"] for node in history.nodes() if labels.items() <= node["info"]["labels"].items()]
+            if nodes or labels or not current.local or time.monotonic() > deadline:
+                break
+            time.sleep(0.05)
+        if not nodes:
+            text = (
+                "no node that it could use has joined, so a slot is taken to be a CPU; gpus_per_worker says otherwise"
+            )
+            self._notes.append((("resources",), text))
+        return any(node["resources"].get(resources.GPU) for node in nodes)
+
+    def _variables(self, seed: int | None, *, gpus: bool) -> dict[str, str]:
+        keys, by_device = ("environment", "environment_variables"), self._config.environment.environment_variables
+        variables = {}
+        for line in [*by_device.get("gpu", []), *by_device.get("cuda", [])] if gpus else by_device.get("cpu", []):
+            name, equals, variables[name] = line.partition("=")
+            if not equals:
+                raise FieldError([(keys, f"{dotted(keys)}: each should be NAME=VALUE (got {line[:60]!r})")])
+            if "$" in line.replace("$FLEET_CHECKPOINT_DIR", ""):
+                self._notes.append((keys, f"{dotted(keys)}: the $ in {name} is not expanded"))
+        shown = self._config.model_dump(exclude={"environment"}, exclude_none=True)
+        text = json.dumps({**shown, "reproducibility": {"experiment_seed": seed}})
+        if len(text) > limits.CONFIG_BYTES:
+            raise SpecError(
+                f"an experiment is limited to {limits.size(limits.CONFIG_BYTES)}; put large values in a file"
+            )
+        return {**variables, info.CONFIG_VARIABLE: text}
+
+    def _checkpoints(self, unhonoured: configs.Warnings, *, submitting: bool) -> dict[str, Any]:
+        storage, searcher = self._config.checkpoint_storage, self._config.searcher
+        # The best of an experiment are among the best of its trials.
+        best = max(storage.save_trial_best, storage.save_experiment_best) if searcher.metric else 0
+        if storage.save_trial_latest == 0:
+            unhonoured.append((("checkpoint_storage", "save_trial_latest"), "a trial's latest checkpoint is kept"))
+        latest = max(1, storage.save_trial_latest)
+        fields: dict[str, Any] = {"keep_checkpoints": best or latest, "keep_latest_checkpoints": latest}
+        if best:
+            fields["checkpoint_score"] = searcher.metric
+            fields["checkpoint_order"] = "min" if searcher.smaller_is_better else "max"
+        if storage.type == "s3":
+            path = f"s3://{storage.bucket}{posixpath.normpath('/' + (storage.prefix or '').strip('/'))}".rstrip("/")
+        elif storage.type == "shared_fs":
+            path = os.path.join(self._folder, storage.host_path or "", storage.storage_path or "")
+        elif storage.type == "directory":
+            path = os.path.join(self._folder, storage.container_path or "")
+        else:
+            if storage.type:
+                unhonoured.append((("checkpoint_storage", "type"), "checkpoints go to the fleet's own storage instead"))
+            return fields
+        # A job of the same name and path would resume the last one, and each experiment is a new one.
+        run = f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(3).hex()}" if submitting else ""
+        return {**fields, "storage_path": posixpath.join(path, run)}
+
+
+def _one_draw(space: dict[str, Any], seed: int | None) -> dict[str, Any]:
+    if not any(isinstance(value, dict) for value in space.values()):
+        return space
+    from fleet.launch import parts
+    from fleet.tune.search.resolve import resolve
+
+    return resolve({name: parts.space(value, ("hyperparameters", name)) for name, value in space.items()}, str(seed))

@@ -1,0 +1,144 @@
+"""Dealing a user's loader out to the ranks.
+
+A global batch is the same records at any world size, and no record is counted twice. So shares may differ by a record,
+and each comes with the weight that makes the ranks' mean gradient the global batch's.
+"""
+
+import copy
+import math
+from collections import deque
+from collections.abc import Iterator, Sized
+from itertools import count, islice
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, IterableDataset
+
+from fleet.launch.pytorch.context import PyTorchTrialContext
+from fleet.launch.pytorch.lengths import Position
+from fleet.launch.pytorch.trial import PyTorchTrial
+from fleet.train.torch.loader import PreparedLoader, prepare_data_loader
+from fleet.train.torch.order import Order, Seeded, has_own_batches
+
+Dealt = tuple[Any, int, float]
+"""A batch, how many of its records count, and the weight of its gradient."""
+
+
+def deal(trial: PyTorchTrial, context: PyTorchTrialContext, *, training: bool) -> "Shares | Stream":
+    method = "build_training_data_loader" if training else "build_validation_data_loader"
+    loader = getattr(trial, method)()
+    if not isinstance(loader, DataLoader):
+        raise TypeError(f"{method}() must return a DataLoader, not {type(loader).__name__}")
+    if isinstance(loader, PreparedLoader):
+        raise TypeError(f"{method}() must not call prepare_data_loader; a Trial's loaders are shared out for it")
+    step, wanted = (loader.batch_size or 1) * context.distributed.size, context.get_hparams().get("global_batch_size")
+    if wanted is not None and (loader.batch_size in (None, context.get_per_slot_batch_size())):
+        step = context.get_global_batch_size()
+    elif wanted is not None and training:
+        context._say(
+            f"warning: global_batch_size is {wanted}, but the training loader's batch_size of {loader.batch_size} "
+            f"makes it {step}; build the loader with context.get_per_slot_batch_size()"
+        )
+    if isinstance(loader.dataset, IterableDataset):
+        return Stream(loader, trial, context, step)
+    shares = Shares(loader, context, step, padded=training)
+    if not shares.length:
+        raise ValueError(f"the loader from {method}() has no batches")
+    return shares
+
+
+class _WholeOrder(Order):
+    """Of all ranks together, even if the user's sampler is a DistributedSampler."""
+
+    def __init__(self, loader: DataLoader[Any], seed: int) -> None:
+        super().__init__(loader, 0, 1, padded=False)
+        self.rank, self.shares, self.seeds, self._tells_epoch = 0, 1, [seed] * 3, True
+
+
+class Shares:
+    """For a dataset with indices. It is also the sampler of its own copy of the loader."""
+
+    def __init__(self, loader: DataLoader[Any], context: PyTorchTrialContext, step: int, *, padded: bool) -> None:
+        self._rank, self._size = context.distributed.rank, context.distributed.size
+        self._seed, self._padded = context.get_trial_seed(), padded
+        self._order = _WholeOrder(loader, self._seed)
+        self.step = step
+        # A loader that makes its own batches gives one to each rank in turn.
+        self._split = loader.batch_size is not None
+        self._take = step if self._split else self._size
+        self._sized = has_own_batches(loader)
+        self._drop_last = loader.drop_last
+        if not isinstance(self._order.source, Sized):
+            raise TypeError(f"the loader's {type(self._order.source).__name__} needs a __len__, which ends an epoch")
+        self.length = (math.floor if loader.drop_last else math.ceil)(self._order.samples() / self._take)
+        self._first = 0
+        self._dealt: deque[tuple[int, float]] = deque()
+        self._loader = copy.copy(loader)
+        vars(self._loader).update(
+            {"sampler" if loader.batch_sampler is None else "batch_sampler": self},
+            generator=torch.Generator().manual_seed(self._seed),  # Or each pass would draw from the global stream.
+            in_order=True,
+            _iterator=None,
+        )
+
+    def endless(self, position: Position) -> Iterator[Dealt]:
+        first = position.in_epoch
+        for epoch in count(position.epoch):
+            for dealt in self.once(epoch, first):
+                first += 1
+                yield dealt
+            if first < self.length:
+                raise ValueError(f"the sampler's length makes an epoch {self.length} batches, but it gave {first}")
+            first = 0
+
+    def once(self, epoch: int = 0, first: int = 0) -> Iterator[Dealt]:
+        self._order.set_epoch(epoch)
+        self._first = first
+        self._dealt.clear()
+        for batch in self._loader:
+            yield batch, *self._dealt.popleft()
+
+    def __iter__(self) -> Iterator[Any]:
+        rank, size, order = self._rank, self._size, self._order.share(self._first * self._take)
+        for number in range(self._first, self.length):
+            if not (whole := list(islice(order, self._take))):
+                return
+            if self._split:
+                own, total = whole[rank::size] or whole[:1], len(whole)
+                records = len(own)
+            else:
+                own, total = whole[rank % len(whole)], sum(map(len, whole)) if self._sized else len(whole)
+                records = len(own) if self._sized else 1
+            if rank >= len(whole):
+                if not self._padded:
+                    return
+                records = 0  # It has to take part in the step, so it repeats a record that counts for nothing.
+            self._dealt.append((records, records * size / total))
+            place = (self._order.epoch * self.length + number) * size + rank
+            yield Seeded(own, (self._seed << 31) + place) if self._loader.num_workers else own
+
+
+class Stream:
+    """For an IterableDataset, which must give each rank its own records. A rank that runs out starts it again."""
+
+    def __init__(self, loader: DataLoader[Any], trial: PyTorchTrial, context: PyTorchTrialContext, step: int) -> None:
+        self._trial, self.step = trial, step
+        if loader.generator is None:
+            loader.generator = torch.Generator().manual_seed(context.get_trial_seed() + context.distributed.rank)
+        self.loader = prepare_data_loader(loader, add_dist_sampler=False, move_to_device=False)
+        records = context.get_experiment_config().get("records_per_epoch")
+        own = len(loader) if isinstance(loader.dataset, Sized) else None
+        self.length: int | None = math.ceil(records / step) if records else context.distributed.broadcast(own)
+
+    def endless(self, position: Position) -> Iterator[Dealt]:
+        empty_passes = 0
+        while empty_passes < 2:  # The rest of a resumed pass may be nothing.
+            empty_passes += 1
+            for dealt in self.once():
+                empty_passes = 0
+                yield dealt
+        raise ValueError("the training loader has no batches for this rank")
+
+    def once(self) -> Iterator[Dealt]:
+        for batch in self.loader:
+            yield batch, self._trial.get_batch_length(batch), 1.0

@@ -1,0 +1,123 @@
+"""What a checkpoint holds so that its Trial can be built again anywhere: its source, class and arguments."""
+
+import contextlib
+import importlib
+import inspect
+import io
+import json
+import operator
+import sys
+import zipfile
+from collections.abc import Iterator
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from fleet.launch.pytorch.context import PyTorchTrialContext
+from fleet.launch.pytorch.trial import PyTorchTrial
+from fleet.model.errors import FormatError
+from fleet.store import documents
+
+INDEX, CODE = "fleet_trial.json", "code.zip"
+
+importing = False
+"""A checkpoint's code is being imported, which must not set off its training."""
+
+
+def files(trial: PyTorchTrial, context: PyTorchTrialContext) -> dict[str, bytes]:
+    """Made once, as training starts, since the source may be edited while it runs."""
+    kind = type(trial)
+    home = _source_of(sys.modules.get(kind.__module__))
+    module = home.stem if home and kind.__module__ == "__main__" else kind.__module__
+    index = {
+        "version": documents.VERSION,
+        "class": f"{module}:{kind.__qualname__}" if home and "<" not in kind.__qualname__ else None,
+        "arguments": _arguments(trial),
+        "models": len(context.models),
+        "experiment": context._info._asdict(),
+    }
+    archive = io.BytesIO()
+    with zipfile.ZipFile(archive, "w", zipfile.ZIP_DEFLATED) as bundle:
+        sources = dict(_own_sources([Path.cwd(), *([home.parent] if home else [])]))
+        if home and kind.__module__ == "__main__":
+            sources[home.name] = home
+        # A package with no __init__.py is found in an archive only by its folder's entry.
+        for folder in sorted({str(parent) for name in sources for parent in PurePosixPath(name).parents} - {"."}):
+            bundle.mkdir(folder)
+        for name, path in sources.items():
+            bundle.writestr(name, path.read_bytes())
+    return {INDEX: json.dumps(index, indent=1, default=repr).encode(), CODE: archive.getvalue()}
+
+
+def read(folder: Path, shown: str) -> dict[str, Any]:
+    if not (folder / INDEX).is_file():
+        raise FormatError(f"the checkpoint at {shown} was not made by a Trial: it has no {INDEX}")
+    return documents.parse((folder / INDEX).read_bytes(), f"the checkpoint at {shown}")
+
+
+@contextlib.contextmanager
+def code_of(folder: Path) -> Iterator[None]:
+    """For a while, the checkpoint's modules take the place of any of the same names."""
+    global importing
+    with zipfile.ZipFile(folder / CODE) as bundle:
+        tops = {name.partition("/")[0].removesuffix(".py") for name in bundle.namelist()}
+
+    def take_out() -> dict[str, Any]:
+        return {name: sys.modules.pop(name) for name in list(sys.modules) if name.partition(".")[0] in tops}
+
+    theirs, entry, importing = take_out(), str(folder / CODE), True
+    sys.path.insert(0, entry)
+    try:
+        yield
+    finally:
+        importing = False
+        sys.path.remove(entry)
+        take_out()
+        sys.modules.update(theirs)
+
+
+def find_class(name: str) -> type[PyTorchTrial]:
+    """From `module:Class`. With no module, it is in the working folder's __init__.py."""
+    module, _, path = name.rpartition(":")
+    try:
+        kind = operator.attrgetter(path)(importlib.import_module(module or "__init__"))
+    except ModuleNotFoundError as error:
+        if error.name == "determined":
+            error.add_note("On Fleet, write `from fleet.launch import pytorch` for `from determined import pytorch`.")
+        raise
+    except AttributeError as error:
+        if error.name not in path.split("."):
+            raise
+        raise ImportError(f"cannot find the Trial {name}: {error}") from None
+    if not (isinstance(kind, type) and issubclass(kind, PyTorchTrial)):
+        raise TypeError(f"{name} is not a subclass of fleet.launch.pytorch.PyTorchTrial")
+    return kind
+
+
+def _arguments(trial: PyTorchTrial) -> dict[str, Any] | None:
+    """Those besides the context, by name, if JSON can hold them."""
+    args, kwargs = trial._built_with
+    signature = inspect.signature(type(trial).__init__)
+    given = dict(list(signature.bind(trial, *args, **kwargs).arguments.items())[1:])
+    for name in list(given):
+        if signature.parameters[name].kind is inspect.Parameter.VAR_KEYWORD:
+            given |= given.pop(name)
+    given = {name: value for name, value in given.items() if not isinstance(value, PyTorchTrialContext)}
+    with contextlib.suppress(TypeError, ValueError):
+        return dict(json.loads(json.dumps(given)))
+    return None
+
+
+def _source_of(module: object) -> Path | None:
+    name = vars(module).get("__file__") if inspect.ismodule(module) else None
+    return Path(name).absolute() if isinstance(name, str) and name.endswith(".py") and Path(name).is_file() else None
+
+
+def _own_sources(roots: list[Path]) -> Iterator[tuple[str, Path]]:
+    prefixes = tuple(str(root) for root in roots)
+    for name, module in list(sys.modules.items()):
+        origin = vars(module).get("__file__") if inspect.ismodule(module) else None
+        if not (isinstance(origin, str) and origin.startswith(prefixes)) or "-packages/" in origin:
+            continue
+        top = name.partition(".")[0]
+        if top not in ("fleet", "__main__", "__mp_main__", *sys.stdlib_module_names) and (path := _source_of(module)):
+            yield name.replace(".", "/") + ("/__init__.py" if hasattr(module, "__path__") else ".py"), path

@@ -1,0 +1,213 @@
+"""A trial's loop: train until something is due, then validate, save and report in one result."""
+
+import dataclasses
+import functools
+import math
+import numbers
+import sys
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from fleet.client import text
+from fleet.launch.pytorch import batches, reducers
+from fleet.launch.pytorch.context import PyTorchTrialContext
+from fleet.launch.pytorch.lengths import Length, Position
+from fleet.launch.pytorch.saving import Saver, Source
+from fleet.launch.pytorch.trial import Hooks, PyTorchTrial
+from fleet.launch.pytorch.validation import Validation
+from fleet.launch.pytorch.verdicts import Verdicts
+from fleet.train import session, should_checkpoint_and_stop
+from fleet.train.progress import INTERIM, Halt
+from fleet.train.torch import rng
+
+_SAVE_AT_LEAST_EVERY_S = 600.0
+
+
+@dataclass(frozen=True)
+class Plan:
+    length: Length
+    reporting: Length | None
+    validation: Length | None
+    checkpoint: Length | None
+    policy: str
+    validate_first: bool
+    validation_batches: int | None
+    metric: str | None
+    smaller_is_better: bool
+
+
+class Loop:
+    def __init__(self, trial: PyTorchTrial, context: PyTorchTrialContext, plan: Plan) -> None:
+        self._trial, self._context, self._plan, self._peers = trial, context, plan, context.distributed
+        self._data = batches.deal(trial, context, training=True)
+        self._position = context._position = Position(self._data.step, self._data.length)
+        self._hooks = Hooks(trial)
+        self._validation = Validation(trial, context, self._hooks, most=plan.validation_batches)
+        self._saver = Saver(trial, context, self._hooks, self._data)
+        self._session = session.current()
+        progress = self._session and self._session.progress
+        self._verdicts = Verdicts(progress, self._peers) if progress else None
+        self._outputs: list[reducers.Weighed] = []
+        self._best: float | None = None
+        self._stopped = False
+        self._saved_at = time.monotonic()
+        self._end = 0
+
+    def run(self, latest_checkpoint: Source | None) -> None:
+        resumed = self._start(latest_checkpoint)
+        position, plan = self._position, self._plan
+        self._batches = self._data.endless(position)
+        try:
+            if plan.validate_first and not resumed:
+                self._conclude(validate=True)
+            while position.batches < self._end and not self._stopped:
+                deciding = self._verdicts.next_due(position) if self._verdicts else math.inf
+                validating = min(position.next_of(plan.validation), deciding)
+                saving = min(position.next_of(plan.checkpoint), deciding)
+                paused = self._train(min(validating, saving, position.next_of(plan.reporting), self._end))
+                self._conclude(validate=position.batches >= validating, save=paused or position.batches >= saving)
+                if paused:
+                    raise Halt(final=False)  # What follows fit() is for a model that has finished.
+        except Halt:
+            self._hooks.call("on_trial_shutdown")
+            raise
+        self._hooks.call("on_trial_shutdown")
+
+    def _start(self, latest_checkpoint: Source | None) -> bool:
+        context, position, ranks = self._context, self._position, self._peers.size
+        if self._peers.rank:  # All were built alike, and from here each has dropout masks of its own.
+            torch.manual_seed(context.get_trial_seed() + self._peers.rank)
+            rng.seed_host(context.get_trial_seed() + self._peers.rank)
+        path, saved = self._saver.restore(latest_checkpoint)
+        if saved:
+            position.take_up(Position(**saved["position"]))
+            self._best, self._stopped = saved["best"], saved["stopped"]
+        self._end = position.end_of(self._plan.length)
+        for period in (self._plan.validation, self._plan.checkpoint, self._plan.reporting):
+            position.next_of(period)  # One that cannot be counted fails now.
+        where = f"on DDP over {ranks} ranks" if ranks > 1 else "directly, on one rank"
+        origin = f", resuming at {position.batches}" if saved else ", from a checkpoint's weights" if path else ""
+        context._say(
+            f"{type(self._trial).__name__} runs {where} ({context.device.type}): {self._end} batches of "
+            f"{position.step}{origin}"
+        )
+        if self._session is None:
+            context._say("warning: outside a Fleet job no checkpoint is saved; start this with `fleet run`")
+        for model in context.models:
+            model.train()
+        streams = rng.capture(context.device)
+        self._hooks.call("on_trial_startup", position.batches, path)
+        self._hooks.call("on_training_start")
+        if saved:
+            rng.restore(streams, context.device)  # An undisturbed run would not have called them again.
+        return saved is not None
+
+    def _train(self, until: float) -> bool:
+        """Up to the first optimizer step at or past `until`. Says whether a pause cut it short."""
+        context, position, train_batch = self._context, self._position, self._trial.train_batch
+        average = context._optimizations.get("average_aggregated_gradients", True)
+        for _, reducer in context._reducers["training"]:
+            reducer.reset()
+        while position.batches < until:
+            before = self._counts() if context.lr_schedulers else None
+            size = min(context._group - position.batches % context._group, self._end - position.batches)
+            for left in range(size, 0, -1):
+                epoch, in_epoch = position.epoch, position.in_epoch
+                if in_epoch == 0:
+                    self._hooks.call("on_training_epoch_start", epoch)
+                batch, records, weight = next(self._batches)
+                context._begin_batch(weight / size if average else weight, last_of_group=left == 1)
+                given = context.to_device(batch) if context._moves_batches else batch
+                self._outputs.append((_scalars(train_batch(given, epoch, position.batches)), records))
+                position.batches += 1
+                if left == 1:
+                    context._end_group()
+                    for scheduler in context.lr_schedulers if before else ():
+                        scheduler.catch_up(before, self._counts())  # type: ignore[arg-type]
+                if in_epoch + 1 == position.epoch_length:
+                    self._hooks.call("on_training_epoch_end", epoch)
+            if should_checkpoint_and_stop():
+                return True
+        return False
+
+    def _counts(self) -> tuple[int, int, int]:
+        position = self._position
+        return position.epoch, position.batches, position.batches // self._context._group
+
+    def _conclude(self, *, validate: bool, save: bool = False) -> None:
+        position, plan = self._position, self._plan
+        trained = self._training_metrics() if self._outputs else {}
+        validated = self._validate() if validate or position.batches >= self._end else None
+        overdue = time.monotonic() - self._saved_at > _SAVE_AT_LEAST_EVERY_S
+        stops, overdues = zip(*self._peers.allgather((self._context._stop_requested, overdue)), strict=True)
+        self._stopped = any(stops)
+        if self._stopped and validated is None:
+            validated = self._validate()
+        last = self._stopped or position.batches >= self._end
+        save |= last or any(overdues)
+        if validated is not None:
+            improved = self._is_best(validated)
+            save |= position.batches > 0 and (plan.policy == "all" or (plan.policy == "best" and improved))
+            save |= bool(self._verdicts and self._verdicts.may_halt(position))
+        metrics = {**position.counters(), **(validated or {}), **{f"train/{n}": value for n, value in trained.items()}}
+        if self._verdicts:
+            metrics |= {"done": True} if last else {INTERIM: True} if validated is None else {}
+            self._verdicts.hear(functools.partial(self._report, metrics, save=save), last=last)
+        else:
+            self._report(metrics, save=save)
+
+    def _training_metrics(self) -> dict[str, Any]:
+        outputs, self._outputs = self._outputs, []
+        counted = self._peers.rank == 0 or self._context._optimizations.get("average_training_metrics", True)
+        custom = self._context._reducers["training"]
+        metrics = reducers.reduce(self._peers, outputs if counted else [], reducers.Reducer.AVG, custom)
+        self._hooks.call("on_training_workload_end", metrics, [each for each, _ in outputs])
+        return metrics
+
+    def _validate(self) -> dict[str, Any]:
+        metrics, wanted = self._validation.run(), self._plan.metric
+        if wanted and wanted not in metrics:
+            raise ValueError(f"searcher.metric is {wanted!r}, but validation gave {', '.join(metrics) or 'nothing'}")
+        return metrics
+
+    def _is_best(self, validated: dict[str, Any]) -> bool:
+        """With no metric to go by, each is."""
+        if (metric := self._plan.metric) is None:
+            return True
+        if not isinstance(value := validated[metric], numbers.Real):
+            raise TypeError(f"searcher.metric is {metric!r}, which should be one number, not {value!r}")
+        score = float(value) if self._plan.smaller_is_better else -float(value)
+        if improved := not math.isnan(score) and (self._best is None or score < self._best):
+            self._best = score
+        return improved
+
+    def _report(self, metrics: dict[str, Any], *, save: bool) -> None:
+        if self._session is None:
+            if self._peers.rank == 0:
+                print(text.metrics(metrics, len(metrics)), file=sys.stderr, flush=True)
+        elif save:
+            self._saved_at = time.monotonic()
+            loop = {"position": dataclasses.asdict(self._position), "best": self._best, "stopped": self._stopped}
+            self._saver.report(self._session, metrics, loop)
+        else:
+            self._session.emit(metrics, report=True)
+
+
+def _scalars(output: Any) -> dict[str, Any]:
+    """Still on their device, so that no step waits for a GPU."""
+    if isinstance(output, torch.Tensor):
+        output = {"loss": output}
+    elif type(output) is not dict and not isinstance(output := {} if output is None else output, Mapping):
+        raise TypeError(f"train_batch() must return the loss or a dict of metrics, not {type(output).__name__}")
+    scalars: dict[str, Any] = {}
+    for name, value in output.items():
+        if isinstance(value, torch.Tensor):
+            if value.numel() == 1:
+                scalars[name] = value.detach().reshape(()) if value.ndim else value.detach()
+        elif isinstance(value, numbers.Real):
+            scalars[name] = value
+    return scalars

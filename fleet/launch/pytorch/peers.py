@@ -1,0 +1,63 @@
+"""A trial's ranks, and how they exchange small Python values."""
+
+import os
+from typing import Any, TypeVar
+
+import torch.distributed as dist
+
+T = TypeVar("T")
+
+
+class Peers:
+    """`context.distributed`. Every rank must make the same exchanges in the same order."""
+
+    def __init__(self, *, alone: bool) -> None:
+        def place(name: str, default: int) -> int:
+            return default if alone else int(os.environ.get(name, default))
+
+        self.rank, self.size = (0, 1) if alone else (dist.get_rank(), dist.get_world_size())
+        self.local_rank, self.local_size = place("LOCAL_RANK", self.rank), place("LOCAL_WORLD_SIZE", self.size)
+        self.cross_rank, self.cross_size = place("GROUP_RANK", 0), place("GROUP_WORLD_SIZE", 1)
+        # On the host, so that values need not pass through a GPU.
+        self._group = None if alone or dist.get_backend() == "gloo" else dist.new_group(backend="gloo")
+
+    def get_rank(self) -> int:
+        return self.rank
+
+    def get_size(self) -> int:
+        return self.size
+
+    def get_local_rank(self) -> int:
+        return self.local_rank
+
+    def get_local_size(self) -> int:
+        return self.local_size
+
+    def get_cross_rank(self) -> int:
+        return self.cross_rank
+
+    def get_cross_size(self) -> int:
+        return self.cross_size
+
+    def get_num_agents(self) -> int:
+        return self.cross_size
+
+    def allgather(self, stuff: T) -> list[T]:
+        everyones = [stuff] * self.size
+        if self.size > 1:
+            dist.all_gather_object(everyones, stuff, self._group)
+        return everyones
+
+    def gather(self, stuff: T) -> list[T] | None:
+        """On rank 0, and None elsewhere."""
+        everyones = [stuff] * self.size if self.rank == 0 else None
+        if self.size > 1:
+            dist.gather_object(stuff, everyones, 0, self._group)
+        return everyones
+
+    def broadcast(self, stuff: Any) -> Any:
+        """Rank 0's."""
+        box = [stuff]
+        if self.size > 1:
+            dist.broadcast_object_list(box, 0, self._group)
+        return box[0]

@@ -1,0 +1,74 @@
+"""A trial's checkpoints: a saved state, as `save_state` writes it, and the trial's blueprint."""
+
+import dataclasses
+import os
+from pathlib import Path
+from typing import Any
+
+from fleet.client.checkpoint import Checkpoint
+from fleet.launch.pytorch import blueprint
+from fleet.launch.pytorch.batches import Shares, Stream
+from fleet.launch.pytorch.context import PyTorchTrialContext
+from fleet.launch.pytorch.trial import Hooks, PyTorchTrial
+from fleet.train import session
+from fleet.train.torch import state
+
+Source = Checkpoint | str | os.PathLike[str]
+
+
+def models_of(context: PyTorchTrialContext) -> dict[str, Any]:
+    return {f"model{number}": model for number, model in enumerate(context.models)}
+
+
+class Saver:
+    def __init__(self, trial: PyTorchTrial, context: PyTorchTrialContext, hooks: Hooks, data: Shares | Stream) -> None:
+        self._context, self._hooks = context, hooks
+        self._objects = {
+            **models_of(context),
+            **{f"optimizer{number}": optimizer for number, optimizer in enumerate(context.optimizers)},
+            **{f"scheduler{number}": each.scheduler for number, each in enumerate(context.lr_schedulers)},
+            **({"scaler": context._scaler} if context._scaler else {}),
+            **({"loader": data.loader} if isinstance(data, Stream) else {}),
+        }
+        self._blueprint = blueprint.files(trial, context) if context.distributed.rank == 0 else {}
+
+    def restore(self, given: Source | None) -> tuple[str | None, dict[str, Any] | None]:
+        """The checkpoint's path, and the loop's saved values unless it has lent only its weights."""
+        current = session.current()
+        offered = current.latest_checkpoint() if current else None
+        lent = bool(current and current.progress and current.progress.trial["borrowed"])
+        own = bool(current and offered and (lent or current.link.greeting.get("resuming", True)))
+        if (source := offered if own else given or offered) is None:
+            return None, None
+        source = source if isinstance(source, Checkpoint) else Checkpoint(source)
+        if not own and source is offered:
+            state.load_state(source, restore_rng=False, **models_of(self._context))
+            return source.path, None
+        chosen = [[dict(group) for group in optimizer.param_groups] for optimizer in self._context.optimizers]
+        saved = state.load_state(None if own else source, **self._objects)
+        if lent and not (current and current.link.greeting["resuming"]):  # The sweep has changed its hyperparameters.
+            for optimizer, groups in zip(self._context.optimizers, chosen, strict=True):
+                for group, wanted in zip(optimizer.param_groups, groups, strict=True):
+                    group.update(wanted)
+        self._hooks.call("on_checkpoint_load_start", saved["extra"])
+        for name, callback in self._hooks.callbacks.items():
+            if name in saved["callbacks"]:
+                callback.load_state_dict(saved["callbacks"][name])
+        return source.path, {**saved["loop"], "stopped": own and not lent and saved["loop"]["stopped"]}
+
+    def report(self, current: session.Session, metrics: dict[str, Any], loop: dict[str, Any]) -> None:
+        extra: dict[str, Any] = {}
+        self._hooks.call("on_checkpoint_save_start", extra)
+        callbacks = {name: callback.state_dict() for name, callback in self._hooks.callbacks.items()}
+        saved = state.draft({**self._objects, "loop": loop, "callbacks": callbacks, "extra": extra})
+
+        def write(folder: Path) -> None:
+            saved.write(folder)
+            for name, data in self._blueprint.items():
+                (folder / name).write_bytes(data)
+            if self._blueprint:
+                self._hooks.call("on_checkpoint_write_end", str(folder))
+
+        name, wait = f"batch_{self._context._position.batches:06d}", self._hooks.listen_to("on_checkpoint_upload_end")
+        current.emit(metrics, dataclasses.replace(saved, write=write), report=True, name=name, wait=wait)
+        self._hooks.call("on_checkpoint_upload_end", name)

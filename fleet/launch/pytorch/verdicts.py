@@ -1,0 +1,46 @@
+"""In a sweep, bringing every rank the word that only rank 0 hears."""
+
+import contextlib
+import math
+import signal
+from collections.abc import Callable
+
+from fleet.launch.pytorch.lengths import KINDS, Position
+from fleet.launch.pytorch.peers import Peers
+from fleet.train.progress import Halt, Progress
+
+
+class Verdicts:
+    def __init__(self, progress: Progress, peers: Peers) -> None:
+        self._progress, self._peers = progress, peers
+        self._gate = progress.gate
+
+    def next_due(self, position: Position) -> float:
+        """The count of batches at which the scheduler next decides, if it goes by one of our counters."""
+        counters = position.counters()
+        ahead = {unit: at for unit, at in (self._gate or {}).items() if unit in KINDS and counters.get(unit, at) < at}
+        return min((position.batch_at(unit, at) for unit, at in ahead.items()), default=math.inf)
+
+    def may_halt(self, position: Position) -> bool:
+        """Whether the scheduler could pause the trial at a validation, by a measure that we cannot foresee."""
+        return self._gate is None or bool(self._gate.keys() - position.counters().keys())
+
+    def hear(self, report: Callable[[], None], *, last: bool) -> None:
+        """Make the report. If it halts the trial, `Halt` is raised on every rank."""
+        self._progress.leaving = last
+        signals: list[int] = []
+        # The other ranks are told of a halt by SIGTERM, which would end them before their callbacks had run.
+        before = signal.signal(signal.SIGTERM, lambda number, _: signals.append(number)) if self._peers.rank else None
+        final = None
+        try:
+            report()
+        except Halt as halt:
+            final = halt.final
+        with contextlib.suppress(*[RuntimeError] * bool(signals)):
+            final, self._gate = self._peers.broadcast((final, self._progress.gate))
+        if final is not None:
+            raise Halt(final=final)
+        if self._peers.rank:
+            signal.signal(signal.SIGTERM, before)
+            if signals:
+                signal.raise_signal(signal.SIGTERM)
