@@ -49,7 +49,7 @@ def fetch(record: Document, rows: Iterable[Document], folder: str | os.PathLike[
 
 
 def _running_ranks(record: Document, number: int) -> set[int]:
-    ranks = next((attempt["ranks"] for attempt in record["attempts"] if attempt["number"] == number), [])
+    ranks = [placed for attempt in record["attempts"] if attempt["number"] == number for placed in attempt["ranks"]]
     return {rank for rank, placed in enumerate(ranks) if placed["state"] != "exited"}
 
 
