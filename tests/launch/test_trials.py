@@ -463,3 +463,9 @@ def test_only_a_trials_checkpoint_loads_as_a_model():
     Path("weights.pt").touch()
     with pytest.raises(FormatError, match="was not made by a Trial"):
         pytorch.load_model(".")
+
+
+def test_the_manuals_trial_learns_its_line(cluster):
+    source = re.search(r"```python\n(.*?)```", (EXAMPLE.parents[1] / "docs/trials.md").read_text(), re.DOTALL)[1]
+    job = finished(fleet.submit(script(source, "line.py"), workers=2))
+    assert pytorch.load_model(job.checkpoint()).weight.item() == pytest.approx(3, abs=0.01)
