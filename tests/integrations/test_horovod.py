@@ -46,7 +46,8 @@ sys.stdout.write(f"{{rank.value}} of {{size.value}} is rank {{os.environ['RANK']
 
 def start(source, *options, workers=2, placement="STRICT_SPREAD", **spec):
     command = [*LAYER, *options, "--", "python3", script(PRELUDE + textwrap.dedent(source))]
-    env = {"GATES": str(Gate.folder())}
+    # UCX, the default, would join the two nodes through this host's memory, and its TCP does not work on loopback.
+    env = {"GATES": str(Gate.folder()), "MPIR_CVAR_CH4_NETMOD": "ofi", "FI_PROVIDER": "tcp"}
     return fleet.submit(command, python=str(PYTHON), workers=workers, placement=placement, env=env, **spec)
 
 
@@ -91,6 +92,7 @@ def test_two_ranks_on_each_of_two_nodes_train_as_one_and_a_cancel_leaves_nothing
     members = family(job)
     proxies = [member.cmdline() for member in members if member.name() == "hydra_pmi_proxy"]
     assert [words[words.index("--control-port") + 1].rpartition(":")[0] for words in proxies] == ["127.0.0.1"] * 2
+    assert all(psutil.Process(one["pid"]).net_connections() for one in said)
     assert {line.raddr.ip for member in members for line in member.net_connections() if line.raddr} == {"127.0.0.1"}
     job.cancel()
     assert job.wait(60) == "cancelled"

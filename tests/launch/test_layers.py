@@ -198,3 +198,54 @@ def test_layer_outside_fleet_is_a_single_rank(layer):
     given = json.loads(outside(layer, script(SHOW)).stdout)
     assert [given[name] for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR")] == ["0", "0", "1", "127.0.0.1"]
     assert int(given["MASTER_PORT"]) > 0
+
+
+TRIAL = """
+import torch
+from fleet.launch.pytorch import DataLoader, PyTorchTrial
+
+class Line(PyTorchTrial):
+    def __init__(self, context):
+        self.context = context
+        self.model = context.wrap_model(torch.nn.Linear(1, 1))
+        self.optimizer = context.wrap_optimizer(torch.optim.SGD(self.model.parameters(), lr=0.1))
+
+    def build_training_data_loader(self):
+        return DataLoader(torch.linspace(0, 1, 32)[:, None], batch_size=self.context.get_per_slot_batch_size())
+
+    build_validation_data_loader = build_training_data_loader
+
+    def train_batch(self, batch, epoch_idx, batch_idx):
+        self.context.backward(loss := self.evaluate_batch(batch)["loss"])
+        self.context.step_optimizer(self.optimizer)
+        print("batch", batch_idx, "of", len(batch), "weight", next(self.model.parameters()).item())
+        return {"loss": loss}
+
+    def evaluate_batch(self, batch):
+        return {"loss": (self.model(batch) - 2 * batch).square().mean()}
+"""
+
+
+@pytest.mark.parametrize(
+    ("layer", "slots", "said"),
+    [
+        ("torch_distributed", 2, "DDP"),
+        ("deepspeed", 2, "the Trial runs on DDP rather than DeepSpeed"),
+        ("horovod --autohorovod", 2, "the Trial runs on DDP rather than Horovod"),
+        ("horovod --autohorovod", 1, "the Trial runs directly, with no MPI"),
+    ],
+)
+def test_trial_trains_under_any_layer_and_the_log_says_how(cluster, layer, slots, said):
+    script(TRIAL, "model_def.py")
+    experiment = f"""
+        entrypoint: python3 -m determined.launch.{layer} --trial model_def:Line
+        hyperparameters: {{global_batch_size: 8}}
+        searcher: {{name: single, metric: loss, max_length: {{batches: 4}}}}
+        resources: {{slots_per_trial: {slots}}}
+    """
+    job = fleet.submit(script(experiment, "experiment.yaml"))
+    assert job.wait(100) == "succeeded", log_of(job)
+    assert [line[:8] for line in job.logs() if said in line] == ["[rank 0]"]
+    steps = [[line.partition("] ")[2] for line in job.logs(rank) if " weight " in line] for rank in range(slots)]
+    assert [step.partition(" weight")[0] for step in steps[0]] == [f"batch {n} of {8 // slots}" for n in range(4)]
+    assert steps[-1] == steps[0]
