@@ -56,6 +56,8 @@ def for_rank(scope: Scope, rank: int, meeting: Meeting, job: dict[str, str]) -> 
     """torchrun's variables, and this rank's share of the node."""
     cpus = scope.plan.attempt.ranks[rank].resources.get(resources.CPU, 0) // resources.UNIT
     defaults = {"OMP_NUM_THREADS": max(1, cpus), "TORCH_NCCL_ASYNC_ERROR_HANDLING": 1}
+    if rank in scope.trainers and scope.world_size > 1 and not any(peer.gpus for peer in scope.plan.attempt.ranks):
+        defaults["ACCELERATE_USE_CPU"] = 1  # Or each rank of an Accelerate or Transformers script would train alone.
     # Gloo would listen where the host's name resolves, which is often loopback, or nowhere.
     interface = scope.node.interface if len(scope.nodes) > 1 else scope.node.loopback
     fixed = {
