@@ -1,0 +1,44 @@
+"""Lightning comes as two packages with the same contents, and each refuses the other's objects."""
+
+import contextlib
+import importlib
+import importlib.util
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+
+def _installed() -> list[Any]:
+    """One that the program has imported comes first."""
+    names = sorted(("lightning.pytorch", "pytorch_lightning"), key=lambda name: name not in sys.modules)
+    found = [importlib.import_module(name) for name in names if importlib.util.find_spec(name.partition(".")[0])]
+    if not found:
+        raise ModuleNotFoundError("Lightning is not installed; run `pip install lightning`", name="lightning")
+    return found
+
+
+PACKAGES = _installed()
+
+Callback: Any = type("Callback", tuple(package.Callback for package in PACKAGES), {})
+_environments = [importlib.import_module(f"{package.__name__}.plugins.environments") for package in PACKAGES]
+Environment: Any = type("Environment", tuple(module.LightningEnvironment for module in _environments), {})
+
+
+def package_of(trainer: object) -> Any:
+    for package in PACKAGES:
+        if isinstance(trainer, package.Trainer):
+            return package
+    raise TypeError(f"expected a Lightning Trainer, not a {type(trainer).__name__}")
+
+
+@contextlib.contextmanager
+def replaced(owner: object, name: str, value: object) -> Iterator[None]:
+    """Give one object another attribute or method for a while."""
+    own = vars(owner)
+    before = {name: own[name]} if name in own else {}
+    own[name] = value
+    try:
+        yield
+    finally:
+        del own[name]
+        own.update(before)

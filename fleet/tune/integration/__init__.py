@@ -1,0 +1,1 @@
+"""Callbacks by which other libraries report to a sweep."""
