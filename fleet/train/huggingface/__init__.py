@@ -1,0 +1,1 @@
+"""Integrations with Hugging Face's libraries. Accelerate needs none."""

@@ -1,0 +1,85 @@
+"""Starting a Trainer from the job's checkpoint.
+
+`Trainer.train` loads its checkpoint before it calls any callback, so it is wrapped. A Trainer without Fleet's callback
+is left as it is.
+"""
+
+import contextlib
+import functools
+import itertools
+import json
+import sys
+import weakref
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from transformers import Trainer
+
+from fleet.client.checkpoint import Checkpoint
+from fleet.train import session
+from fleet.train.huggingface.transformers import saving
+from fleet.train.huggingface.transformers.callback import FleetTrainReportCallback
+
+_STATE = "trainer_state.json"
+
+_calls: "weakref.WeakKeyDictionary[session.Session, Iterator[int]]" = weakref.WeakKeyDictionary()
+
+
+def adapt_trainers() -> None:
+    train = Trainer.train
+
+    @functools.wraps(train)
+    def train_in_job(
+        self: Any, resume_from_checkpoint: Any = None, trial: Any = None, *args: Any, **kwargs: Any
+    ) -> Any:
+        ours = [each for each in self.callback_handler.callbacks if isinstance(each, FleetTrainReportCallback)]
+        if not (ours and (current := session.current())):
+            return train(self, resume_from_checkpoint, trial, *args, **kwargs)
+        if len(ours) > 1:
+            raise ValueError("a Trainer takes one FleetTrainReportCallback")
+        if trial is not None:
+            raise ValueError("FleetTrainReportCallback cannot follow hyperparameter_search; use fleet.tune")
+        with contextlib.ExitStack() as stack:
+            start = _prepare(stack, current, self, ours[0], resume_from_checkpoint)
+            return train(self, start, trial, *args, **kwargs)
+
+    Trainer.train = train_in_job
+
+
+def _prepare(
+    stack: contextlib.ExitStack, current: session.Session, trainer: Any, callback: FleetTrainReportCallback, given: Any
+) -> Any:
+    """What to resume from. The job's own progress goes before `given`, which its first attempt started from."""
+    callback._call = next(_calls.setdefault(current, itertools.count(1)))
+    stack.callback(setattr, callback, "_call", 0)
+    greeting = current.link.greeting
+    if not greeting["checkpoint"] or (given and given is not True and not greeting.get("resuming")):
+        return given
+    folder = Path(stack.enter_context(Checkpoint(greeting["checkpoint"]).as_directory()))
+    saved = folder / callback.CHECKPOINT_NAME
+    if not (saved / _STATE).is_file():
+        reason = f"has no {callback.CHECKPOINT_NAME}/{_STATE}"
+    elif (call := saving.call_that_saved(folder)) != callback._call:
+        reason = f"is from call {call} to train, and this is {callback._call}"
+    else:
+        current.link.tell("resumed")
+        _skip_if_finished(stack, trainer, json.loads((saved / _STATE).read_bytes())["global_step"])
+        return str(saved)
+    if not given and trainer.args.process_index == 0:
+        print(f"fleet: the job's checkpoint {reason}, so this training does not resume from it", file=sys.stderr)
+    return given
+
+
+def _skip_if_finished(stack: contextlib.ExitStack, trainer: Any, step: int) -> None:
+    """From a last checkpoint in mid-epoch, the Trainer would make one more step before it looked at `max_steps`."""
+    if run_epoch := getattr(trainer, "_run_epoch", None):
+
+        def run_unless_finished(*args: Any, **kwargs: Any) -> None:
+            if step < trainer.state.max_steps:
+                run_epoch(*args, **kwargs)
+            else:
+                trainer.control.should_training_stop = True
+
+        trainer._run_epoch = run_unless_finished
+        stack.callback(delattr, trainer, "_run_epoch")
