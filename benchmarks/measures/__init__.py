@@ -8,6 +8,7 @@ from benchmarks.measures import (
     idle,
     ingest,
     memory,
+    preload,
     recovery,
     report,
     start,
@@ -17,6 +18,6 @@ from benchmarks.measures import (
 
 MEASURES = {
     module.__name__.rpartition(".")[2]: module.measure
-    for module in (start, cold, report, step, idle, recovery, checkpoint, goodput, memory, ingest, asha)
+    for module in (start, cold, report, step, idle, recovery, preload, checkpoint, goodput, memory, ingest, asha)
 } | {"trials": sweep.overhead, "slots": sweep.slots, "growth": sweep.growth}
 WITH_RAY = frozenset({"start", "report", "checkpoint", "ingest", "trials"})
