@@ -9,15 +9,32 @@ from benchmarks.measures import (
     ingest,
     memory,
     preload,
+    profile,
     recovery,
     report,
     start,
     step,
     sweep,
+    trial,
 )
 
 MEASURES = {
     module.__name__.rpartition(".")[2]: module.measure
-    for module in (start, cold, report, step, idle, recovery, preload, checkpoint, goodput, memory, ingest, asha)
+    for module in (
+        start,
+        cold,
+        report,
+        step,
+        idle,
+        recovery,
+        preload,
+        checkpoint,
+        goodput,
+        memory,
+        ingest,
+        trial,
+        profile,
+        asha,
+    )
 } | {"trials": sweep.overhead, "slots": sweep.slots, "growth": sweep.growth}
 WITH_RAY = frozenset({"start", "report", "checkpoint", "ingest", "trials"})

@@ -17,7 +17,7 @@ _ROOT_FIRST = ("checkpoint", "node", "setup", "process")
 # What a rank sees when a peer has gone. Such an error is the root cause only if there is no other.
 _PEER_ERROR = re.compile(
     r"Connection (closed|reset) by peer|Broken pipe|Read error|Connection refused|connectFullMesh"
-    r"|gloo/transport|NCCL (error|communicator)|ncclRemoteError|Dist(Network|Store|Backend)Error"
+    r"|gloo/transport|NCCL (error|communicator)|ncclRemoteError|Dist(Network|Store|Backend)Error|Horovod has been shut down"
 )
 
 
