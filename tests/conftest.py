@@ -9,6 +9,7 @@ import cloudpickle
 import pytest
 
 import fleet
+from fleet.client import connection, upkeep
 from fleet.client.local import LocalFleet
 from fleet.store import keys
 from fleet.system.settings import Settings
@@ -79,6 +80,9 @@ def cluster(_shared_cluster, monkeypatch):
     for job_id in shared.redis.client.sunion(keys.LIVE, keys.ACTIVE):
         fleet.get_job(job_id.decode()).cancel()
     until(shared.is_idle, "the fleet to be left with no process or reservation")
+    for name, node in shared.nodes().items():
+        if node["faults"] or node["closure"]:  # Tests that fail once on purpose must not add up to a quarantine.
+            upkeep.undrain(connection.current(), name)
     for service in (*shared.coordinators, *shared.workers.values()):
         assert service.alive, service.output()
         assert '"exception"' not in service.output(), service.output()[-6000:]

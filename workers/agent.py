@@ -5,6 +5,7 @@ import contextlib
 import time
 from collections import OrderedDict
 from dataclasses import replace
+from typing import Any
 
 import redis
 import structlog
@@ -14,6 +15,7 @@ from fleet.model.errors import SpecError
 from fleet.model.state import Order, Plan
 from fleet.store import keys
 from workers.attempt import AttemptRun
+from workers.health import Health
 from workers.node import Node
 from workers.rank_run import RankRun
 
@@ -21,6 +23,8 @@ log = structlog.get_logger()
 
 _FINISHED_KEPT = 10_000
 _SHUTDOWN_S = 20.0
+_ANSWER_S = 3.0
+_HEALTH_TIMEOUT_S = 90.0
 
 _BEAT = """
 local beats, members, orders, delivered, config, queue = unpack(KEYS)
@@ -37,6 +41,8 @@ class Agent:
         self.node = node
         self.loop = asyncio.get_running_loop()
         self.consuming = asyncio.Event()
+        self.hurried = False
+        """A second signal has come, so there is no time for a drain."""
         self._stopping = stopping
         self._exit_code = 0
         self._beat = node.redis.register_script(_BEAT)
@@ -96,7 +102,10 @@ class Agent:
 
     async def _work(self) -> None:
         node = self.node
+        health = Health(node.settings, node.folder, node.info.gpus)
+        node.info = replace(node.info, ailment=await node.in_thread(health.ailment))
         await self.consuming.wait()
+        node.start(self._check_health(health))
         node.start(self._warm_up())
         while True:
             try:
@@ -107,6 +116,17 @@ class Agent:
                 self._check_consumer(backlog, min(time.monotonic() - started, self._period_s))
             except (redis.RedisError, OSError):
                 await asyncio.sleep(0.2)
+
+    async def _check_health(self, health: Health) -> None:
+        while True:
+            await asyncio.sleep(self.node.settings.health_every_s)
+            try:
+                ailment = await asyncio.wait_for(self.node.in_thread(health.ailment), _HEALTH_TIMEOUT_S)
+            except TimeoutError:  # A GPU that has fallen off its bus, or a dead mount, can block for ever.
+                ailment = f"its disk or its GPUs have not answered in {_HEALTH_TIMEOUT_S:g} s"
+            if ailment != self.node.info.ailment and not self._stopping.is_set():
+                log.warning(f"quarantined: {ailment}" if ailment else "healthy again")
+                self._announce(ailment=ailment)
 
     async def _warm_up(self) -> None:
         if await self.node.launcher.warm() is None:
@@ -170,18 +190,29 @@ class Agent:
             for attempt in self._attempts.values():
                 attempt.give_up_unclaimed(self.node.info.problem)
 
-    def _announce(self, *, problem: str | None = None, warm: bool | None = None) -> None:
-        info = self.node.info
-        self.node.info = replace(info, problem=info.problem if problem is None else problem, warm=warm or info.warm)
+    def _announce(self, **changes: Any) -> None:
+        self.node.info = replace(self.node.info, **changes)
         self.node.uplink.event(events.NodeJoined(self.node.info))
 
     async def _leave(self) -> None:
-        """Stop the ranks, finish what they handed over, and say goodbye, as far as time allows."""
+        """Have the jobs save and move; then stop what is left, finish its uploads, and say goodbye."""
         node = self.node
+        if self._attempts:
+            self._announce(problem="its worker is stopping", leaving=True)
+            await self._drain()
         if attempts := list(self._attempts.values()):
-            self._announce(problem="its worker is stopping")
             for attempt in attempts:
                 attempt.abandon("its worker was stopped")
             await asyncio.wait([node.start(attempt.settled()) for attempt in attempts], timeout=_SHUTDOWN_S)
         node.uplink.event(events.NodeGone(node.name, node.info.incarnation, "left", "its worker was stopped"))
         await asyncio.wait_for(node.uplink.drained(), 3)
+
+    async def _drain(self) -> None:
+        """It takes the coordinator to stop a gang's ranks on all of their nodes at one step."""
+        began = time.monotonic()
+        while self._attempts and not (self.hurried or self._exit_code):
+            waited_s = time.monotonic() - began
+            unanswered = waited_s > _ANSWER_S and not all(attempt.stopping for attempt in self._attempts.values())
+            if unanswered or waited_s > self.node.settings.drain_s:
+                return
+            await asyncio.sleep(0.02)

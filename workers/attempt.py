@@ -50,6 +50,10 @@ class AttemptRun:
         self._prepared = node.start(self._prepare_or_blame())
         self._helpers = [node.start(self._watch())]
 
+    @property
+    def stopping(self) -> bool:
+        return self._order.stop is not None or not self._unfinished
+
     def claim(self, rank: int) -> RankRun | None:
         """Start a rank, unless that has been done. One event loop runs all claims, so they cannot race."""
         run = self._runs.get(rank)

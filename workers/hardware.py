@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import socket
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -23,6 +24,7 @@ class Offer:
     """Each as it is written in CUDA_VISIBLE_DEVICES."""
     labels: dict[str, str]
     stretch: bool
+    pool: str
 
     @classmethod
     def detect(
@@ -34,6 +36,7 @@ class Offer:
         custom: dict[str, float],
         labels: dict[str, str],
         stretch: bool,
+        pool: str = "default",
         share: tuple[int, int] = (0, 1),
     ) -> "Offer":
         """What was declared, and for the rest what can be found.
@@ -47,7 +50,7 @@ class Offer:
             resources.MEMORY: find_memory() if memory is None else memory,
             **custom,
         }
-        return cls(resources.to_units(amounts), cards, labels, stretch)
+        return cls(resources.to_units(amounts), cards, {**_model_label(cards), **labels}, stretch, pool)
 
 
 def find_cpus() -> float:
@@ -102,6 +105,32 @@ def oom_kills() -> int:
     """How many processes the kernel has killed for want of memory since it booted."""
     words = _read(Path("/proc/vmstat"))
     return int(words[words.index("oom_kill") + 1]) if "oom_kill" in words else 0
+
+
+def _model_label(cards: list[str]) -> dict[str, str]:
+    """Such as `gpu=A100`, if all of the cards are of one model."""
+    if not cards:
+        return {}
+    import pynvml
+
+    with contextlib.suppress(pynvml.NVMLError), contextlib.ExitStack() as stack:
+        pynvml.nvmlInit()
+        stack.callback(pynvml.nvmlShutdown)
+        models = {_model(pynvml.nvmlDeviceGetName(handle_of(card))) for card in cards}
+        return {"gpu": models.pop()} if len(models) == 1 else {}
+    return {}
+
+
+def handle_of(card: str) -> object:
+    import pynvml
+
+    return pynvml.nvmlDeviceGetHandleByIndex(int(card)) if card.isdecimal() else pynvml.nvmlDeviceGetHandleByUUID(card)
+
+
+def _model(name: str) -> str:
+    words = re.sub(r"\b(NVIDIA|Tesla|GeForce)\b", "", name).split()
+    short = words and re.match(r"[A-Z]{1,2}\d+[A-Z]?\b", words[0])
+    return short[0] if short else "-".join(words)
 
 
 def _nvml_uuids() -> list[str]:

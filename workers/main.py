@@ -41,6 +41,13 @@ def serve(settings: Settings, name: str, offer: Offer) -> None:
         from workers.tasks import Consumer
 
         agent = Agent(Node(settings, name, offer, folder, sockets, launcher), stopping)
+
+        def stop() -> None:
+            agent.hurried = stopping.is_set()
+            stopping.set()
+
+        for number in (signal.SIGTERM, signal.SIGINT):
+            asyncio.get_running_loop().add_signal_handler(number, stop)
         await agent.claim_name()
         consumer = Consumer(agent)
         consumer.start()

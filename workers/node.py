@@ -53,7 +53,7 @@ class Node:
         logs.configure(service="worker", node=name)
         self.info = NodeInfo(
             name, os.urandom(8).hex(), address, offer.resources, offer.gpus, offer.labels, offer.stretch,
-            pid=os.getpid(),
+            pid=os.getpid(), pool=offer.pool,
         )  # fmt: skip
         self.interface, self.loopback = hardware.interface_of(address), hardware.interface_of("127.0.0.1")
         self.redis = self.redis_address.connect_async()

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 import fleet
-from fleet.cli import control, inspect, launch, profile, services
+from fleet.cli import control, inspect, launch, profile, scheduling, services
 from fleet.model.errors import FleetError, SpecError
 
 app = typer.Typer(
@@ -34,9 +34,12 @@ for _command in (
         profile.profile,
     ),
     *(inspect.trials, inspect.checkpoints, inspect.download, control.cancel, control.pause, control.resume),
+    *(scheduling.why, scheduling.queue, scheduling.demand, scheduling.pools, scheduling.projects, scheduling.project),
+    *(scheduling.drain, scheduling.undrain),
     *(services.up, services.down, services.coordinator, services.worker, control.recover),
 ):
     app.command()(_command)
+app.command(context_settings={"ignore_unknown_options": True})(scheduling.priority)  # -5 is no option.
 
 
 def _show_version(wanted: bool) -> None:

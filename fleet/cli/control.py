@@ -56,11 +56,13 @@ def recover(
 ) -> None:
     """After the loss of Redis, list finished jobs again and resume unfinished ones, from storage."""
     from fleet.client import connection
-    from fleet.store import recovery
+    from fleet.store import policies, recovery
 
     current, finished, failed = connection.current(), 0, False
     with current.using() as redis:
         storage = current.storage()
+        if not dry_run:
+            policies.restore(redis, storage)
         for record in recovery.missing(redis, storage):
             try:
                 if not dry_run:

@@ -28,7 +28,8 @@ def status(job_id: JobId, as_json: AsJson = False) -> None:
         "job": f"{job['id']} ({job['name']})",
         "state": job["state"] + (f": {job['reason']}" if job["reason"] else ""),
         "submitted": f"{clock(job['submitted_at'])}, {_age(job)}",
-        "workers": job["workers"],
+        "workers": views.size(job),
+        "queue": f"priority {job['priority']}, project {job['project']}, pool {job['pool']}",
         "storage": job["path"],
     }
     if job["trial"]:
@@ -46,7 +47,7 @@ def status(job_id: JobId, as_json: AsJson = False) -> None:
     if job["attempts"]:
         print()
         print_table(
-            ("ATTEMPT", "STATE", "TIME", "NODES", "RESUMED FROM", "CAUSE"),
+            ("ATTEMPT", "STATE", "TIME", "RANKS", "NODES", "RESUMED FROM", "CAUSE"),
             map(_attempt_row, job["attempts"]),
             "",
         )
@@ -74,7 +75,7 @@ def jobs(
             job["id"],
             job["name"],
             job["state"],
-            job["workers"],
+            views.size(job),
             clock(job["submitted_at"]),
             _age(job),
             job["reason"][:120],
@@ -97,7 +98,7 @@ def nodes(as_json: AsJson = False) -> None:
         return
     hint = "`fleet up` starts the local fleet" if current.local else "`fleet worker` adds one"
     print_table(
-        ("NAME", "STATE", "ADDRESS", "RESERVED", "LABELS", "REASON"),
+        ("NAME", "STATE", "POOL", "ADDRESS", "RESERVED", "LABELS", "REASON"),
         map(_node_row, found),
         f"no nodes; {hint}",
     )
@@ -208,9 +209,10 @@ def _attempt_row(attempt: dict[str, Any]) -> tuple[object, ...]:
         attempt["number"],
         attempt["state"],
         text.duration((attempt["ended_at"] or time.time()) - attempt["started_at"]),
+        len(attempt["ranks"]),
         ",".join(attempt["nodes"][:4]) + ",..." * (len(attempt["nodes"]) > 4),
         origin and f"{origin.rsplit('/', 2)[-2]} ({'read' if attempt['checkpoint_read'] else 'not read'})",
-        error and f"{who}{error['type']}: {error['message'][:100]}",
+        f"{who}{error['type']}: {error['message'][:100]}" if error else (attempt["yielded"] or {}).get("text"),
     )
 
 
@@ -222,4 +224,4 @@ def _node_row(node: dict[str, Any]) -> tuple[object, ...]:
             f"{limits.size(used)}/{limits.size(total)}" if name == "memory" else f"{used:g}/{total:g} {name}"
         )
     labels = ",".join(f"{key}={value}" for key, value in node["labels"].items())
-    return node["name"], node["state"], node["address"], ", ".join(reserved), labels, node["reason"]
+    return node["name"], node["state"], node["pool"], node["address"], ", ".join(reserved), labels, node["reason"]

@@ -9,7 +9,7 @@ import typer
 from typer import Option
 
 from fleet.cli.common import pairs, print_json
-from fleet.model.errors import SpecError
+from fleet.model.errors import FleetError, SpecError
 
 if TYPE_CHECKING:
     from fleet.client.job import Job
@@ -29,7 +29,9 @@ Sets = Annotated[
 def launch(
     context: typer.Context,
     target: Annotated[list[str], typer.Argument(metavar="SCRIPT.py [ARGS]... | FILE.yaml | -- COMMAND...")],
-    workers: Annotated[int | None, Option("--workers", "-n", metavar="N", help="Ranks. Default: 1.")] = None,
+    workers: Annotated[
+        str | None, Option("--workers", "-n", metavar="N", help="Ranks, or MIN:MAX. Default: 1.")
+    ] = None,
     cpus_per_worker: Annotated[float | None, Option(metavar="C", help="CPUs, and threads, a rank. Default: 1.")] = None,
     gpus_per_worker: Annotated[float | None, Option(metavar="G", help="Whole GPUs, or a fraction of one.")] = None,
     memory_per_worker: Annotated[str | None, Option(metavar="SIZE", help="Memory to reserve, such as 4GiB.")] = None,
@@ -39,6 +41,14 @@ def launch(
     max_failures: Annotated[int | None, Option(metavar="K", help="Restarts allowed; -1 for any. Default: 0.")] = None,
     hang_timeout_s: Annotated[float | None, Option(metavar="S", help="Count a stall this long as a failure.")] = None,
     priority: Annotated[int | None, Option(metavar="P", help="Higher starts first. Default: 0.")] = None,
+    preemptible: Annotated[bool | None, Option(help="Whether it yields to other jobs. Default: it does.")] = None,
+    pool: Annotated[str | None, Option(metavar="NAME", help="The pool of nodes to run in.")] = None,
+    project: Annotated[str | None, Option(metavar="NAME", help="The project whose share it uses.")] = None,
+    time_limit_s: Annotated[
+        str | None, Option("--time-limit", "--time-limit-s", metavar="TIME", help="Such as 2h. It allows backfill.")
+    ] = None,
+    after: Annotated[list[str] | None, Option(metavar="JOB", help="Start once this job has succeeded.")] = None,
+    if_unplaceable: Annotated[str | None, Option(metavar="wait|fail", help="If no present nodes can hold it.")] = None,
     name: Annotated[str | None, Option(help="A name for the job.")] = None,
     env: Annotated[list[str] | None, Option(metavar="K=V", help="A variable for the ranks.")] = None,
     secret: Annotated[
@@ -63,6 +73,7 @@ def launch(
         "env": pairs("--env", env),
         "secrets": secret,
         "pip": pip,
+        "after": after,
         "preload": preload,
     }
     own = ("target", "resource", "label", "secret", "sets")
@@ -138,4 +149,6 @@ def _warn_if_stuck(job: "Job") -> None:
             if update.record["sequence"]:
                 if views.unplaceable(update.record["reason"]):
                     console.say(update.record["reason"])
+                elif (update.record["error"] or {}).get("type") == "Unplaceable":
+                    raise FleetError(f"job {job.id} failed: {update.record['error']['message']}")
                 return

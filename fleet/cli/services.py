@@ -6,11 +6,13 @@ import os
 import socket
 import sys
 import time
+from dataclasses import replace
 from typing import Annotated, Any
 
 from typer import Option
 
 from fleet.cli.common import AsJson, pairs, print_json
+from fleet.cli.scheduling import check_names
 from fleet.model.errors import SpecError, UnavailableError
 from fleet.system import processes
 from fleet.system.settings import Settings
@@ -89,6 +91,10 @@ def worker(
     memory: Annotated[str | None, Option(metavar="SIZE", help="Memory to offer, such as 64GiB.")] = None,
     resource: Custom = None,
     label: Annotated[list[str] | None, Option(metavar="K=V", help="A label that jobs can select.")] = None,
+    pool: Annotated[str, Option(metavar="NAME", help="Take only the jobs that name this pool.")] = "default",
+    health_check: Annotated[
+        str | None, Option(metavar="COMMAND", help="Run now and then; while it fails, the node gets no work.")
+    ] = None,
     stretch: Annotated[bool, Option(hidden=True)] = False,
     share: Annotated[str, Option(hidden=True)] = "0/1",
 ) -> None:
@@ -97,6 +103,9 @@ def worker(
     if not (0 < len(name) <= 100 and all(c.isascii() and (c.isalnum() or c in "._-") for c in name)):
         raise SpecError(f"a node's name is 1 to 100 letters, digits, dots, dashes and underscores (got {name!r})")
     custom, labels = _amounts(cpus, resource), pairs("--label", label)
+    if pool != "default":
+        check_names(pool=pool)
+    settings = Settings.load()
     sys.path.insert(0, processes.INSTALL_ROOT)  # Ours, even if the user has a `workers` on PYTHONPATH.
     importlib.import_module("workers")
     del sys.path[0]
@@ -109,10 +118,11 @@ def worker(
         memory=_size(memory),
         custom=custom,
         labels=labels,
+        pool=pool,
         stretch=stretch,
         share=(part, parts),
     )
-    serve(Settings.load(), name, offer)
+    serve(replace(settings, health_check=health_check or settings.health_check), name, offer)
 
 
 def _local(current: Any) -> Any:

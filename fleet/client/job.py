@@ -66,6 +66,25 @@ class Job:
         """Queue a paused job again. It starts from its latest checkpoint."""
         self._request("resume")
 
+    def set_priority(self, priority: int) -> None:
+        """Higher starts first, and may preempt lower. A sweep's goes for its trials too."""
+        from fleet.model.events import Prioritized
+        from fleet.model.spec import parse_spec
+        from fleet.store import inbox
+
+        priority = parse_spec({"command": ["-"], "priority": priority}).priority
+        if (state := self._record()["state"]) in FINISHED:
+            raise FleetError(f"cannot change the priority of job {self.id}: it has ended ({state})")
+        with self._connection.using() as redis:
+            inbox.request(redis, Prioritized(self.id, priority))
+
+    def why(self) -> dict[str, Any]:
+        """What it waits for and behind whom, and every decision about it, as `fleet why --json` prints them."""
+        from fleet.client import queue
+
+        with self._connection.using(start=False) as redis, self._connection.history() as history:
+            return queue.why(redis, history, self.id)
+
     def logs(self, rank: int | None = None, follow: bool = False) -> Iterator[str]:
         """The log's lines, tagged with their ranks. With `follow`, goes on until the job ends."""
         for row in self._log_rows(follow):
@@ -78,8 +97,9 @@ class Job:
             return views.metrics(history.rows(self.id, "results"))
 
     def checkpoints(self) -> list[dict[str, Any]]:
-        """The run's committed checkpoints, oldest first, as `fleet checkpoints --json` prints them."""
-        return [views.checkpoint(manifest) for manifest in manifests.read_all(open_storage(self._record()["root"]))]
+        """The run's committed checkpoints, oldest first, as `fleet checkpoints --json` prints them; or each trial's."""
+        runs = manifests.in_parallel(lambda root: manifests.read_all(open_storage(root)), self._roots())
+        return [views.checkpoint(manifest) for run in runs for manifest in run]
 
     def checkpoint(self, which: str = "latest") -> Checkpoint:
         """The "latest" or the "best" checkpoint, or the one with this id. Of a sweep, among all of its trials'."""

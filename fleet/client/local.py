@@ -20,7 +20,7 @@ from fleet.model.errors import UnavailableError
 from fleet.system import files, processes
 from fleet.system.settings import Settings
 
-_STOP_S = 60.0
+_STOP_S = 90.0
 
 
 @dataclass(frozen=True)

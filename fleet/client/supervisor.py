@@ -180,7 +180,7 @@ def _stop(tier: list[Service]) -> None:
         process.terminate()
     for process in running:
         try:
-            process.wait(25)
+            process.wait(Settings.load().drain_s + 25)
         except subprocess.TimeoutExpired:
             process.kill()
             process.wait()

@@ -18,7 +18,11 @@ def take(
 ) -> list[Document]:
     """Trace the next steps, and give the row of each rank that has done so. The job's log says why any has not."""
     job_id, number, request = record["id"], _running_attempt(record), _ask(connection, record, steps, rank)
-    wanted = set(range(record["spec"]["workers"])) if rank is None else {rank}
+    wanted = (
+        {number for number, each in enumerate(record["attempts"][-1]["ranks"]) if not each["helper"]}
+        if rank is None
+        else {rank}
+    )
     answers: dict[int, Document] = {}
     try:
         for update in follow(connection, job_id, ["profile"], timeout_s):

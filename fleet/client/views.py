@@ -33,19 +33,28 @@ def summary(record: Document) -> Document:
         "state": record["state"],
         "reason": record["reason"],
         "workers": spec.get("workers", 0),
+        "min_workers": spec.get("min_workers"),
         "priority": spec.get("priority", 0),
+        "pool": spec.get("pool", "default"),
+        "project": spec.get("project", "default"),
         "submitted_at": record["submitted_at"],
         "finished_at": record["finished_at"],
     }
 
 
+def size(job: Document) -> str:
+    """Of a summary: its ranks, as --workers takes them."""
+    return f"{job['min_workers']}:{job['workers']}" if job["min_workers"] else str(job["workers"])
+
+
 def node(record: Document) -> Document:
     info = record["info"]
-    unhealthy = record["state"] == "ready" and info["problem"]
+    state, reason = _condition(record)
     return {
         "name": info["name"],
-        "state": "unhealthy" if unhealthy else record["state"],
-        "reason": unhealthy or record["reason"],
+        "state": state,
+        "reason": reason,
+        "pool": info.get("pool", "default"),
         "address": info["address"],
         "pid": info["pid"],
         "warm": info["warm"],
@@ -53,6 +62,19 @@ def node(record: Document) -> Document:
         "used": resources.to_amounts(record["used"]),
         "labels": info["labels"],
     }
+
+
+def _condition(record: Document) -> tuple[str, str]:
+    info, closure = record["info"], record.get("closure")
+    if record["state"] != "ready":
+        return record["state"], record["reason"] + (f"; it is {closure['kind']}" if closure else "")
+    if info.get("leaving"):
+        return "draining", info["problem"]
+    if closure:
+        return "draining" if closure["kind"] == "drained" and record["tasks"] else closure["kind"], closure["reason"]
+    if info.get("ailment"):
+        return "quarantined", info["ailment"]
+    return ("unhealthy", info["problem"]) if info["problem"] else ("ready", record["reason"])
 
 
 def checkpoint(manifest: Document) -> Document:
@@ -107,6 +129,7 @@ def _attempt(attempt: Document) -> Document:
         ],
         "checkpoint": origin and origin["path"],
         "checkpoint_read": attempt["resumed"],
+        "yielded": attempt.get("yielded"),
         "stall": _stall(attempt["stall"]),
         "error": error(failures[0] if failures else None),
     }
@@ -140,4 +163,4 @@ def _default_name(spec: Document) -> str:
 
 def unplaceable(reason: str) -> bool:
     """Whether a waiting job's reason is that it needs more than the fleet has."""
-    return reason.startswith("no present nodes")
+    return reason.startswith("no present nodes") or " is more than project " in reason

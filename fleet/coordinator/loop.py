@@ -14,10 +14,11 @@ from fleet.coordinator.restorer import Restorer
 from fleet.core import decide
 from fleet.model import codec, commands, events
 from fleet.model.commands import Decision
-from fleet.model.errors import FormatError
+from fleet.model.errors import FleetError, FormatError
 from fleet.store import keys
 from fleet.store.address import FORMAT_VERSION
 from fleet.store.clock import shared_clock
+from fleet.store.history import History
 from fleet.store.ledger import LEASE_S, Ledger
 from fleet.store.storage import Storage
 from fleet.system.settings import Settings
@@ -30,7 +31,7 @@ class Term:
         self, redis: Any, ledger: Ledger, dispatcher: Dispatcher, storage: Storage, settings: Settings
     ) -> None:
         self._redis, self._ledger, self._dispatcher, self._storage = redis, ledger, dispatcher, storage
-        self._timeout_s = settings.node_timeout_s
+        self._timeout_s, self._max_jobs = settings.node_timeout_s, settings.max_jobs
         self._state = ledger.load()
         self._now = shared_clock(redis)
         self._over = threading.Event()
@@ -39,7 +40,7 @@ class Term:
 
     def run(self, stopping: threading.Event) -> None:
         config = {"version": FORMAT_VERSION, "storage": self._storage.url, "node_timeout_s": self._timeout_s}
-        self._redis.hset(keys.CONFIG, mapping=config)
+        self._redis.hset(keys.CONFIG, mapping={**config, "max_jobs": self._max_jobs})
         self._archivist.start()
         self._restorer.start()
         Intake(self._redis, self._storage, self._over).start()
@@ -65,15 +66,29 @@ class Term:
             wake_at = 0.0 if at_once else min([next_round, *self._state.due.values()])
             entries, drained = self._ledger.take(wake_at - self._now())
             batch += filter(None, map(_decode, entries))
+            batch += self._already_ended(batch)
             self._step(batch, drained=drained and placing and not last)
             if last:
                 return
+
+    def _already_ended(self, batch: list[events.Event]) -> list[events.Event]:
+        """The core knows only unfinished jobs, and one that a newcomer comes after may have ended since it was sent."""
+        history, found = History(self._redis, lambda: self._storage), []
+        for job in (event.job for event in batch if isinstance(event, events.Submitted)):
+            for other in (other for other in job.awaiting if other not in self._state.jobs):
+                try:
+                    state = history.record(other)["state"]
+                except FleetError as error:
+                    state = f"could not be read: {error}"
+                if state not in ("queued", "running", "paused"):
+                    found.append(events.Awaited(job.id, other, state))
+        return list(found)
 
     def _step(self, batch: list[events.Event], *, drained: bool) -> None:
         decision = Decision(self._now(), os.urandom(8).hex())
         for event in (*batch, events.Tick(drained)):
             decide(self._state, event, decision)
-        if batch or decision.jobs:
+        if batch or decision.jobs or decision.outlooks:
             self._ledger.commit(decision)
             self._dispatcher.send(decision.sends)
             self._archivist.notice(batch, decision)
@@ -94,6 +109,8 @@ def _log(batch: list[events.Event], decision: Decision) -> None:
             log.info("node is ready", node=event.info.name, warm=event.info.warm)
         elif isinstance(event, events.NodeGone):
             log.warning(f"node {event.state}", node=event.name, reason=event.reason)
+        elif isinstance(event, events.Drained | events.Undrained):
+            log.info(f"node {type(event).__name__.lower()}", node=event.name)
     for write in decision.writes:
         if isinstance(write, commands.Note):
             attempts = decision.jobs[write.job_id].attempts

@@ -17,7 +17,8 @@ _ROOT_FIRST = ("checkpoint", "node", "setup", "process")
 # What a rank sees when a peer has gone. Such an error is the root cause only if there is no other.
 _PEER_ERROR = re.compile(
     r"Connection (closed|reset) by peer|Broken pipe|Read error|Connection refused|connectFullMesh"
-    r"|gloo/transport|NCCL (error|communicator)|ncclRemoteError|Dist(Network|Store|Backend)Error|Horovod has been shut down"
+    r"|gloo/transport|NCCL (error|communicator)|ncclRemoteError|Dist(Network|Store|Backend)Error"
+    r"|Horovod has been shut down"
 )
 
 
@@ -36,8 +37,8 @@ def begin(
     token = hashlib.sha256(f"{out.seed} {job.id} {role} {number}".encode()).hexdigest()[:16]
     attempt = Attempt(number, token, role, ranks, started_at=out.now, resume_from=resume_from)
     for rank in ranks:
-        node = out.nodes[rank.node] = state.nodes[rank.node]
-        placement.book(node, rank, +1)
+        placement.book(state.nodes[rank.node], rank, +1)
+        story.touch_node(state, out, state.nodes[rank.node])
     addresses = {rank.node: state.nodes[rank.node].info.address for rank in ranks}
     out.writes.append(Open(Plan(job.id, job.wanted, job.storage, job.home, job.root, attempt, addresses)))
     _instruct(state, out, attempt, attempt.order)
@@ -86,8 +87,8 @@ def blames_peer(failure: Failure) -> bool:
 def release(state: State, out: Decision, rank: Rank) -> None:
     if rank.state != "exited":
         rank.state = "exited"
-        node = out.nodes[rank.node] = state.nodes[rank.node]
-        placement.book(node, rank, -1)
+        placement.book(state.nodes[rank.node], rank, -1)
+        story.touch_node(state, out, state.nodes[rank.node])
         state.replan = True
 
 

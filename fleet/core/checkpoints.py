@@ -3,7 +3,7 @@
 import bisect
 from dataclasses import replace
 
-from fleet.core import attempts, retention, story, sweeps
+from fleet.core import attempts, index, quarantine, retention, story, sweeps
 from fleet.model import layout, limits
 from fleet.model.commands import Decision, Discard, Publish, Remember
 from fleet.model.events import PartReported, PartStored, Published
@@ -119,7 +119,11 @@ def record_commit(state: State, out: Decision, job: Job, event: Published) -> No
         _drop(out, job, attempt, pending, event.error)
         return
     attempt.pending.remove(pending)
-    attempt.commits += 1
+    attempt.commits, attempt.saved_at = attempt.commits + 1, out.now
+    if attempt.commits == 1:
+        quarantine.record_success(state, out, job, attempt)
+    if len(attempt.trainers) < job.wanted.workers:
+        index.of(state).pool(job.wanted.pool).growable[job.id], state.replan = None, True
     lead = pending.parts[min(pending.parts)]
     path = layout.join(job.root, layout.slot(pending.id), lead.folder)
     checkpoint = Committed(pending.id, number, job.id, attempt.number, pending.index, path, lead.score)

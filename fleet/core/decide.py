@@ -1,6 +1,18 @@
 """The core's one entry point. An event records facts; the tick that ends each batch acts on them."""
 
-from fleet.core import attempts, checkpoints, findings, lifecycle, membership, queue, stalls, story, sweeps
+from fleet.core import (
+    attempts,
+    checkpoints,
+    dependencies,
+    findings,
+    index,
+    lifecycle,
+    membership,
+    queue,
+    stalls,
+    story,
+    sweeps,
+)
 from fleet.model import events
 from fleet.model.commands import Decision, Remember
 from fleet.model.state import Attempt, Failure, Job, State
@@ -8,6 +20,7 @@ from fleet.model.state import Attempt, Failure, Job, State
 
 def decide(state: State, event: events.Event, out: Decision) -> None:
     """Apply one event to `state`, and add what changed and what to do to `out`."""
+    state.index = state.index or index.Index(state, out.now)
     match event:
         case events.Tick():
             _tick(state, out, event.drained)
@@ -17,12 +30,20 @@ def decide(state: State, event: events.Event, out: Decision) -> None:
             membership.join(state, out, event.info)
         case events.NodeGone():
             membership.leave(state, out, event)
+        case events.Drained():
+            membership.drain(state, out, event)
+        case events.Undrained():
+            membership.undrain(state, out, event.name)
+        case events.Configured():
+            state.projects[event.project.key], state.replan = event.project, True
+            out.projects.append(event.project)
         case events.TookOver():
             for job in state.jobs.values():
                 checkpoints.take_over(out, job)
                 for attempt in job.live:
                     attempt.resend_at = out.now
-                state.due[job.id] = out.now
+                if job.live or job.not_before:  # Others wait for events, and a long queue need not be stored again.
+                    state.due[job.id] = out.now
         case _ if event.job_id in state.jobs:
             _record(state, out, state.jobs[event.job_id], event)
 
@@ -35,8 +56,11 @@ def _tick(state: State, out: Decision, drained: bool) -> None:
 
 
 def _advance_due(state: State, out: Decision) -> None:
-    for job_id in [job_id for job_id, when in state.due.items() if when <= out.now]:
-        lifecycle.advance(state, out, state.jobs[job_id])
+    """One job's end can make another due, as when that comes after it."""
+    while due := [job_id for job_id, when in state.due.items() if when <= out.now]:
+        index.of(state).refresh()
+        for job_id in due:
+            lifecycle.advance(state, out, state.jobs[job_id])
 
 
 def _accept(state: State, out: Decision, job: Job) -> None:
@@ -53,6 +77,7 @@ def _accept(state: State, out: Decision, job: Job) -> None:
     out.writes += [Remember(job.id, checkpoint) for checkpoint in job.checkpoints]
     state.jobs[job.id] = job
     sweeps.adopt(state, job)
+    index.of(state).sync(job, out.now)
     story.touch(state, out, job)
 
 
@@ -60,6 +85,11 @@ def _record(state: State, out: Decision, job: Job, event: events.Event) -> None:
     match event:
         case events.Requested():
             lifecycle.request(state, out, job, event.action)
+        case events.Prioritized():
+            for each in (job, *sweeps.trials_of(state, job)):
+                lifecycle.prioritize(state, out, each, event.priority)
+        case events.Awaited():
+            dependencies.hear(state, out, job, event.other, event.state)
         case events.TraceAsked() if job.attempt and job.attempt.number == event.attempt:
             attempts.ask_for_trace(state, out, job.attempt, event.request)
         case events.Halted():
@@ -68,6 +98,7 @@ def _record(state: State, out: Decision, job: Job, event: events.Event) -> None:
             sweeps.unpark(out, job)
         case events.Amended():
             sweeps.amend(state, out, job, event)
+            index.of(state).sync(job, out.now)
         case events.Found():
             findings.record(job, event)
         case events.Published():

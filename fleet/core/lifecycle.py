@@ -2,7 +2,19 @@
 
 from dataclasses import asdict
 
-from fleet.core import attempts, checkpoints, findings, retention, stalls, story, sweeps
+from fleet.core import (
+    attempts,
+    checkpoints,
+    dependencies,
+    findings,
+    index,
+    quarantine,
+    retention,
+    stalls,
+    story,
+    sweeps,
+    yielding,
+)
 from fleet.model import limits
 from fleet.model.commands import Decision
 from fleet.model.state import Attempt, Failure, Job, Outcome, Rank, State
@@ -14,7 +26,8 @@ _MAX_BACKOFF_S = 30.0
 def start(state: State, out: Decision, job: Job, ranks: list[Rank]) -> None:
     findings.adopt(out, job)
     resume_from = job.resume_point
-    for rank in ranks[job.wanted.workers :]:
+    workers = len(ranks) - len(job.wanted.helpers)
+    for rank in ranks[workers:]:
         rank.helper = True
     attempt = attempts.begin(state, out, job, "gang", ranks, resume_from)
     if job.attempts:
@@ -24,11 +37,12 @@ def start(state: State, out: Decision, job: Job, ranks: list[Rank]) -> None:
         for failure in previous.failures:
             failure.pickled = None
     job.attempts = [*job.attempts, attempt][-limits.ATTEMPTS_KEPT :]
-    job.state, job.reason = "running", ""
+    job.state, job.reason, job.claim, job.holding_since = "running", "", None, None
+    index.of(state).sync(job, out.now)
     nodes = story.some(list(dict.fromkeys(rank.node for rank in ranks)))
     origin = f", resuming from checkpoint {resume_from.path}" if resume_from else ""
     helpers = f" and {story.count(len(job.wanted.helpers), 'helper')}" if job.wanted.helpers else ""
-    size = story.count(job.wanted.workers, "rank") + helpers
+    size = story.count(workers, "rank") + f" (of up to {job.wanted.workers})" * (workers < job.wanted.workers) + helpers
     story.note(out, job, f"attempt {attempt.number}: {size} on {nodes}{origin}")
     story.milestone(
         out,
@@ -37,7 +51,7 @@ def start(state: State, out: Decision, job: Job, ranks: list[Rank]) -> None:
         attempt=attempt.number,
         job_id=job.id,
         token=attempt.token,
-        world_size=job.wanted.workers,
+        world_size=workers,
         resume_from=resume_from and asdict(resume_from),
     )
     story.touch(state, out, job)
@@ -60,6 +74,13 @@ def request(state: State, out: Decision, job: Job, action: str) -> None:
             story.milestone(out, job, "sweep", paused=job.paused)
 
 
+def prioritize(state: State, out: Decision, job: Job, priority: int) -> None:
+    if priority != job.wanted.priority:
+        story.note(out, job, f"its priority is changed from {job.wanted.priority} to {priority}")
+        job.spec, state.replan = job.wanted.model_copy(update={"priority": priority}), True
+        story.touch(state, out, job)
+
+
 def conclude(job: Job, outcome: Outcome, error: Failure | None = None) -> None:
     if job.outcome is None or (job.outcome == "succeeded" and outcome == "failed"):
         job.outcome, job.error = outcome, error
@@ -68,6 +89,7 @@ def conclude(job: Job, outcome: Outcome, error: Failure | None = None) -> None:
 def advance(state: State, out: Decision, job: Job) -> None:
     """Do whatever the job's facts now call for, and set when to look again."""
     out.jobs[job.id] = job
+    deadlines = [yielding.check(state, out, job, attempt) for attempt in job.live]
     if job.driver:
         _advance_driver(state, out, job, job.driver)
     if job.attempt:
@@ -77,7 +99,13 @@ def advance(state: State, out: Decision, job: Job) -> None:
     if not busy:
         _rest(state, out, job)
     sweeps.report_state(state, out, job)
-    deadlines: list[float | None] = [job.not_before]
+    if (job.outcome or job.halted or job.not_before > out.now) and (job.claim or job.holding_since):
+        job.claim, job.holding_since, state.replan = None, None, True
+    index.of(state).sync(job, out.now)
+    if job.finished_at is not None:
+        retention.release_start(state, out, job)
+        dependencies.announce(state, out, job)
+    deadlines.append(job.not_before)
     for attempt in job.live:
         if any(rank.state == "sent" for rank in attempt.ranks):
             if out.now >= attempt.resend_at:
@@ -93,26 +121,48 @@ def advance(state: State, out: Decision, job: Job) -> None:
 
 def _advance_gang(state: State, out: Decision, job: Job, attempt: Attempt) -> None:
     stalls.diagnose(out, job, attempt)
+    before = attempt.order.stop
     if attempt.failures:
         attempts.stop(state, out, attempt, "failure")
+        if before is None:
+            job.claim = yielding.own_place(attempt)
     elif job.outcome or all(rank.state == "exited" for rank in attempt.trainers):
         attempts.stop(state, out, attempt, "cancel")
     elif job.halted:
         attempts.stop(state, out, attempt, "pause")
+    state.replan |= attempt.order.stop != before
     checkpoints.settle(state, out, job, attempt)
     if not attempt.exited:
         stop = attempt.order.stop
         stalled = attempt.stall and attempt.stall.verdict
         job.reason = f"stopping its ranks after a {stop}" if stop else stalled or ""
+        if attempt.yielded and stop == "pause":
+            job.reason = f"saving and stopping: {attempt.yielded.text}"
     elif attempt.pending:
         job.reason = "storing its last checkpoints"
     else:
         attempts.close(state, out, job, attempt)
         job.reason, attempt.stall, state.replan = "", None, True
+        if attempt.succeeded:
+            quarantine.record_success(state, out, job, attempt)
+        elif attempt.failures:
+            quarantine.record_failure(state, out, job, attempt, attempt.failures[0])
+        _count_time(out, job, attempt)
         _judge(out, job, attempt)
         retention.prune(state, out, job)
         failures = [asdict(failure) for failure in attempt.failures]
         story.milestone(out, job, "ended", attempt=attempt.number, failures=failures, last=bool(job.outcome))
+
+
+def _count_time(out: Decision, job: Job, attempt: Attempt) -> None:
+    """Time is not counted if it was the fleet that cut the attempt short, and none of its work was kept."""
+    cause = attempt.yielded and attempt.yielded.cause
+    fleets_doing = cause in ("preempted", "drained") or any(failure.kind == "node" for failure in attempt.failures)
+    if attempt.commits or not fleets_doing:
+        job.ran_s += out.now - attempt.started_at
+    limit = job.wanted.time_limit_s
+    if limit and not attempt.succeeded and (cause == "time limit" or job.ran_s >= limit):
+        conclude(job, "failed", Failure("setup", "TimeLimit", f"it has reached its time limit of {limit:g} s"))
 
 
 def _judge(out: Decision, job: Job, attempt: Attempt) -> None:
@@ -163,18 +213,9 @@ def _advance_driver(state: State, out: Decision, job: Job, driver: Attempt) -> N
             sweeps.note_loss(out, job, driver)
 
 
-def _needs_driver(job: Job) -> bool:
-    if job.wanted.sweep:
-        return job.driver is None and job.outcome is None
-    function = job.wanted.function
-    if not (function and function.callbacks and job.attempts) or job.driver or job.driver_done:
-        return False
-    return job.attempt is not None or job.outcome in ("succeeded", "failed")
-
-
 def start_driver(state: State, out: Decision, job: Job) -> None:
     """If the job lacks one and any node is open: beside rank 0, for choice."""
-    if _needs_driver(job):
+    if job.lacks_driver:
         names = [name for name, node in state.nodes.items() if node.open]
         if not names:
             return
@@ -182,9 +223,11 @@ def start_driver(state: State, out: Decision, job: Job) -> None:
             conclude(job, "failed", Failure("setup", "TuneError", problem))
         else:
             beside = job.attempts[-1].ranks[0].node if job.attempts else None
-            node = min(names, key=lambda name: (name != beside, state.nodes[name].tasks, name))
+            nodes, pool = state.nodes, job.wanted.pool
+            node = min(names, key=lambda name: (name != beside, nodes[name].info.pool != pool, nodes[name].tasks, name))
             job.driver = attempts.begin(state, out, job, "driver", [Rank(node, {}, [])])
             job.drivers += 1
+        index.of(state).sync(job, out.now)
         story.touch(state, out, job)
 
 
@@ -203,9 +246,11 @@ def _rest(state: State, out: Decision, job: Job) -> None:
             job.reason = "" if job.state == "paused" else job.reason
             job.state = "queued"
             job.reason = "backing off after repeated failures" if job.not_before > out.now else job.reason
+            if job.awaiting:
+                job.reason = f"waiting for {story.some(job.awaiting)} to succeed"
     elif job.driver:
         job.reason = "running its callbacks"
-    elif _needs_driver(job):
+    elif job.lacks_driver:
         job.reason = f"waiting for a node to run its callbacks on; `fleet cancel {job.id}` ends it without them"
     elif job.doomed:
         job.reason = "deleting old checkpoints"
@@ -215,4 +260,3 @@ def _rest(state: State, out: Decision, job: Job) -> None:
         job.reason = sweeps.why_ended(job) or job.reason
         story.note(out, job, f"job {job.state}" + (f": {job.reason}" if job.error else ""))
         del state.jobs[job.id]
-        retention.release_start(state, out, job)

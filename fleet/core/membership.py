@@ -1,9 +1,9 @@
-"""Nodes coming and going."""
+"""Nodes coming, going, and being closed to work."""
 
-from fleet.core import attempts, checkpoints, story
+from fleet.core import attempts, checkpoints, index, story
 from fleet.model.commands import Decision, Dismiss
-from fleet.model.events import NodeGone
-from fleet.model.state import Failure, Node, NodeInfo, State
+from fleet.model.events import Drained, NodeGone
+from fleet.model.state import Closure, Failure, Job, Node, NodeInfo, State
 
 _SHOWN_LOST_S = 24 * 3600
 
@@ -11,40 +11,63 @@ _SHOWN_LOST_S = 24 * 3600
 def join(state: State, out: Decision, info: NodeInfo) -> None:
     node = state.nodes.get(info.name)
     if node and node.state == "ready" and node.info.incarnation == info.incarnation:
-        node.info = info
+        was_open, node.info = node.open, info
+        node.since = out.now if node.open and not was_open else node.since
     else:
         if node:
             leave(state, out, NodeGone(info.name, node.info.incarnation, "lost", "its worker restarted"))
-        node = state.nodes[info.name] = Node(info, since=out.now, gpu_used=[0] * len(info.gpus))
-    out.nodes[info.name] = node
-    state.replan = True
+        closure = node.closure if node else None
+        node = state.nodes[info.name] = Node(info, since=out.now, gpu_used=[0] * len(info.gpus), closure=closure)
+    _changed(state, out, node)
+
+
+def drain(state: State, out: Decision, event: Drained) -> None:
+    if node := state.nodes.get(event.name):
+        deadline = None if event.deadline_s is None else out.now + event.deadline_s
+        node.closure = Closure("drained", event.reason or (node.closure.reason if node.closure else ""), deadline)
+        _changed(state, out, node)
+
+
+def undrain(state: State, out: Decision, name: str) -> None:
+    if node := state.nodes.get(name):
+        node.since = out.now if node.closure else node.since
+        node.closure, node.faults = None, []
+        _changed(state, out, node)
 
 
 def leave(state: State, out: Decision, event: NodeGone) -> None:
     node = state.nodes.get(event.name)
     if node is None or node.state != "ready" or node.info.incarnation != event.incarnation:
         return
-    for job in state.jobs.values():
+    for job in _jobs_on(state, event.name):
         for attempt in job.live:
-            here = [(number, rank) for number, rank in enumerate(attempt.ranks) if rank.node == event.name]
-            if not here:
-                continue
-            running = [number for number, rank in here if rank.state != "exited"]
-            uploading = checkpoints.abandon_uploads(attempt, event.name)
-            if running or uploading:
+            here = [rank for rank in attempt.ranks if rank.node == event.name]
+            uploading = here and checkpoints.abandon_uploads(attempt, event.name)
+            if uploading or any(rank.state != "exited" for rank in here):
                 message = f"node {event.name} is gone: {event.reason}"
                 attempts.record_failure(attempt, Failure("node", "NodeLost", message, node=event.name))
-            for _, rank in here:
+            for rank in here:
                 rank.lost = True
                 rank.interrupted |= rank.state != "exited"
                 attempts.release(state, out, rank)
-            story.touch(state, out, job)
-    node.state, node.reason, node.since = event.state, event.reason, out.now
-    out.nodes[event.name] = node
+    # A closed node is remembered, so that it is still closed when it comes back.
+    node.state, node.reason, node.since = "lost" if node.closure else event.state, event.reason, out.now
+    _changed(state, out, node)
     out.writes.append(Dismiss(event.incarnation))
     # A lost node stays on show for a day; one that said goodbye does not.
     for other in list(state.nodes.values()):
-        if other.state == "left" or (other.state == "lost" and out.now - other.since > _SHOWN_LOST_S):
+        forgotten = other.state == "lost" and not other.closure and out.now - other.since > _SHOWN_LOST_S
+        if other.state == "left" or forgotten:
             other.state = "left"
-            out.nodes[other.info.name] = state.nodes.pop(other.info.name)
+            story.touch_node(state, out, state.nodes.pop(other.info.name))
+
+
+def _changed(state: State, out: Decision, node: Node) -> None:
+    story.touch_node(state, out, node)
     state.replan = True
+    for job in _jobs_on(state, node.info.name):
+        story.touch(state, out, job)
+
+
+def _jobs_on(state: State, name: str) -> list[Job]:
+    return [entry.job for entry in index.of(state).on_node.get(name, {}).values()]

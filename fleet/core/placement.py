@@ -1,120 +1,74 @@
 """Which nodes and GPUs a gang gets: all of it, or nothing."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
-from fleet.model import limits, resources
+from fleet.core.rooms import TASKS, Need, Room
+from fleet.model import resources
 from fleet.model.resources import CPU, GPU, UNIT, Resources
-from fleet.model.spec import Gang, Placement
 from fleet.model.state import Node, Rank
+
+Allotment = dict[str, list[int]]
+"""For each node, the ranks that go there."""
 
 
 @dataclass(slots=True)
-class Room:
-    """A scratch copy of what one node has free."""
+class Offer:
+    """Nodes that all have the same room."""
 
-    name: str
-    free: Resources
-    gpus: list[int]
-    tasks: int
-    shared: set[int] = field(default_factory=set)
-    taken: int = 0
-
-    def capacity(self, bundle: Resources) -> int:
-        """How many of this bundle fit."""
-        counts = [self.free.get(name, 0) // need for name, need in bundle.items() if name != GPU]
-        need = bundle.get(GPU, 0)
-        if need >= UNIT:
-            counts.append(self.gpus.count(UNIT) // (need // UNIT))
-        elif need:
-            counts.append(sum(free // need for free in self.gpus))
-        return max(0, min([self.tasks, *counts]))
-
-    def take(self, bundle: Resources) -> Rank:
-        need = bundle.get(GPU, 0)
-        share = min(need, UNIT)
-        # Fill the fullest card that fits, to keep whole ones free. But NCCL refuses two ranks of one
-        # gang on one card, so a gang's own ranks double up only as a last resort.
-        fitting = [position for position, free in enumerate(self.gpus) if free >= share]
-        fitting.sort(key=lambda position: (position in self.shared, self.gpus[position]))
-        chosen = fitting[: -(-need // UNIT)]
-        for position in chosen:
-            self.gpus[position] -= share
-        self.shared.update(chosen)
-        self.free = resources.add(self.free, bundle, -1)
-        self.tasks -= 1
-        self.taken += 1
-        return Rank(self.name, bundle, chosen)
-
-    def copy(self) -> "Room":
-        return Room(self.name, self.free, list(self.gpus), self.tasks)
+    room: Room
+    slots: int
+    names: list[str]
+    liked: bool = False
+    """It has the job's checkpoint in its cache."""
 
 
-def selected(nodes: Iterable[Node], gang: Gang) -> list[Node]:
-    return [node for node in nodes if gang.label_selector.items() <= node.info.labels.items()]
+def most(need: Need, offers: Sequence[Offer]) -> int:
+    """The most ranks that it could start with, or 0."""
+    if need.helpers:
+        return need.least if allot(need, offers, need.least) else 0
+    if need.gang.placement == "STRICT_PACK":
+        count = max((offer.slots for offer in offers), default=0)
+    else:
+        count = sum(offer.slots * len(offer.names) for offer in offers)
+    return min(count, need.most) if count >= need.least else 0
 
 
-def rooms(nodes: Iterable[Node], bundles: Sequence[Resources], *, emptied: bool = False) -> list[Room]:
-    """What the nodes have free now or, if `emptied`, would have with nothing running."""
-    found = []
-    for node in nodes:
-        total = dict(node.info.resources)
-        if node.info.stretch:
-            total[CPU] = max(total.get(CPU, 0), sum(bundle.get(CPU, 0) for bundle in bundles))
-        if emptied:
-            found.append(Room(node.info.name, total, [UNIT] * len(node.gpu_used), limits.TASKS_PER_NODE))
-        else:
-            free, gpus = resources.add(total, node.used, -1), [UNIT - used for used in node.gpu_used]
-            found.append(Room(node.info.name, free, gpus, limits.TASKS_PER_NODE - node.tasks))
-    return found
+def allot(need: Need, offers: Sequence[Offer], workers: int) -> Allotment | None:
+    """`workers` is no more than `most` has allowed. Only a gang with helpers can then fail to fit."""
+    if need.helpers:
+        return _unequal(need, offers)
+    counts = (_pack if need.gang.placement.endswith("PACK") else _spread)(need, offers, workers)
+    allotment, first = {}, 0
+    for name, count in counts.items():  # Scripts written for torchrun assume that a node's ranks are consecutive.
+        allotment[name], first = list(range(first, first + count)), first + count
+    return allotment
 
 
-def place(bundles: Sequence[Resources], free: Sequence[Room], strategy: Placement) -> list[Rank] | None:
-    """One rank for each bundle, or None. `free` is left as it was."""
-    if strategy in ("PACK", "STRICT_PACK"):
-        tightest_first = sorted(free, key=lambda room: (room.capacity(bundles[0]), room.name))
-        for room in tightest_first:
-            if ranks := _pack(bundles, [room]):
-                return ranks
-        if strategy == "STRICT_PACK":
-            return None
-        return _pack(bundles, sorted(free, key=lambda room: (-room.capacity(bundles[0]), room.name)))
-    return _spread(bundles, free, strict=strategy == "STRICT_SPREAD")
+def ranks_of(need: Need, allotment: Allotment, room_of: Callable[[str], Room]) -> list[Rank]:
+    bundles = _bundles(need, allotment)
+    ranks: dict[int, Rank] = {}
+    for name, numbers in allotment.items():
+        room = room_of(name)
+        ranks |= {number: room.take(name, bundles[number]) for number in numbers}
+    return [ranks[number] for number in range(len(bundles))]
 
 
-def _pack(bundles: Sequence[Resources], free: Sequence[Room]) -> list[Rank] | None:
-    scratch = [room.copy() for room in free]
-    ranks = {}
-    for position in _choosiest_first(bundles, free):
-        room = next((room for room in scratch if room.capacity(bundles[position])), None)
-        if room is None:
-            return None
-        ranks[position] = room.take(bundles[position])
-    return [ranks[position] for position in range(len(bundles))]
+def shares_of(need: Need, allotment: Allotment) -> dict[str, Resources]:
+    """What to set aside on each node."""
+    if not need.helpers:
+        one = {**need.bundle, TASKS: 1}
+        return {name: {key: n * len(numbers) for key, n in one.items()} for name, numbers in allotment.items()}
+    bundles = _bundles(need, allotment)
+    return footprint([Rank(name, bundles[number], []) for name, numbers in allotment.items() for number in numbers])
 
 
-def _choosiest_first(bundles: Sequence[Resources], free: Sequence[Room]) -> Sequence[int]:
-    """Or else a bundle that could go anywhere might take the only place of one that could not."""
-    if all(bundle == bundles[0] for bundle in bundles):
-        return range(len(bundles))
-    return sorted(range(len(bundles)), key=lambda position: sum(room.capacity(bundles[position]) for room in free))
-
-
-def _spread(bundles: Sequence[Resources], free: Sequence[Room], *, strict: bool) -> list[Rank] | None:
-    scratch = [room.copy() for room in free]
-    placed = {}
-    for position in _choosiest_first(bundles, free):
-        bundle = bundles[position]
-        fitting = [room for room in scratch if room.capacity(bundle) and not (strict and room.taken)]
-        if not fitting:
-            return None
-        emptiest = min(fitting, key=lambda room: (room.taken, -room.capacity(bundle), room.name))
-        placed[position] = emptiest.take(bundle)
-    ranks = [placed[position] for position in range(len(bundles))]
-    if all(bundle == bundles[0] for bundle in bundles):
-        # Scripts written for torchrun assume that a node's ranks are consecutive.
-        ranks.sort(key=lambda rank: rank.node)
-    return ranks
+def footprint(ranks: Sequence[Rank]) -> dict[str, Resources]:
+    shares: dict[str, Resources] = {}
+    for rank in ranks:
+        shares[rank.node] = resources.add(shares.get(rank.node, {}), {**rank.resources, TASKS: 1})
+    return shares
 
 
 def book(node: Node, rank: Rank, sign: int) -> None:
@@ -123,3 +77,72 @@ def book(node: Node, rank: Rank, sign: int) -> None:
     node.tasks += sign
     for position in rank.gpus:
         node.gpu_used[position] += sign * min(rank.resources[GPU], UNIT)
+
+
+def _bundles(need: Need, allotment: Allotment) -> list[Resources]:
+    return [need.bundle] * (sum(map(len, allotment.values())) - len(need.helpers)) + need.helpers
+
+
+def _snugness(need: Need, offer: Offer) -> tuple[object, ...]:
+    """The least comes first: it leaves whole cards, and then whole nodes, for those who need them."""
+    share, room = need.bundle.get(GPU, 0), offer.room
+    opens_a_card = 0 < share < UNIT and not any(share <= free < UNIT for free in room.gpus)
+    return not offer.liked, opens_a_card, sum(room.gpus), offer.slots, room.free.get(CPU, 0)
+
+
+def _pack(need: Need, offers: Sequence[Offer], left: int) -> dict[str, int]:
+    """The roomiest nodes, for the fewest, until what is left fits on one; and for that, the snuggest."""
+    counts: dict[str, int] = {}
+    ordered = sorted(offers, key=lambda offer: (-offer.slots, _snugness(need, offer), offer.names[0]))
+    for position, offer in enumerate(ordered):
+        for used, name in enumerate(offer.names):
+            if offer.slots >= left:
+                others = [(other, other.names[0]) for other in ordered[position + 1 :] if other.slots >= left]
+                last = min([(offer, offer.names[used]), *others], key=lambda pair: (_snugness(need, pair[0]), pair[1]))
+                return {**counts, last[1]: left}
+            counts[name], left = offer.slots, left - offer.slots
+    raise AssertionError("more ranks were allotted than fit")
+
+
+def _spread(need: Need, offers: Sequence[Offer], left: int) -> dict[str, int]:
+    roomiest = sorted(
+        (-offer.room.capacity(need.bundle), not offer.liked, name, offer.slots)
+        for offer in offers
+        for name in offer.names[:left]
+    )
+    slots = {name: count for _, _, name, count in roomiest[:left]}
+    counts: Counter[str] = Counter()
+    while left:
+        turn = [name for name, count in slots.items() if counts[name] < count][:left]
+        assert turn, "more ranks were allotted than fit"
+        counts.update(turn)
+        left -= len(turn)
+    return dict(sorted(counts.items()))
+
+
+def _unequal(need: Need, offers: Sequence[Offer]) -> Allotment | None:
+    bundles, strategy = [need.bundle] * need.least + need.helpers, need.gang.placement
+    rooms = {name: need.stretched(offer.room) for offer in offers for name in offer.names[: len(bundles)]}
+    # Or else a bundle that could go anywhere might take the only place of one that could not.
+    choosiest = sorted(enumerate(bundles), key=lambda item: sum(room.capacity(item[1]) for room in rooms.values()))
+
+    def fill(names: list[str]) -> Allotment | None:
+        scratch = {name: rooms[name].copy() for name in names}
+        chosen: Allotment = {}
+        for number, bundle in choosiest:
+            fitting = [name for name, room in scratch.items() if room.capacity(bundle)]
+            if strategy.endswith("SPREAD"):
+                fitting = [name for name in fitting if strategy == "SPREAD" or name not in chosen]
+                fitting.sort(key=lambda name: (len(chosen.get(name, ())), -scratch[name].capacity(bundle), name))
+            if not fitting:
+                return None
+            scratch[fitting[0]].take(fitting[0], bundle)
+            chosen.setdefault(fitting[0], []).append(number)
+        return chosen
+
+    if strategy.endswith("PACK"):
+        for name in sorted(rooms, key=lambda name: (rooms[name].capacity(need.bundle), name)):
+            if whole := fill([name]):
+                return whole
+    roomiest = sorted(rooms, key=lambda name: (-rooms[name].capacity(need.bundle), name))
+    return None if strategy == "STRICT_PACK" else fill(roomiest)

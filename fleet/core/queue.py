@@ -1,68 +1,208 @@
-"""Who goes next: higher priority first, then first come, first served."""
+"""Who goes next, in one pass over each pool's queue.
 
-import operator
+First come jobs within their project's quota, then higher priorities, then the project and the sweep that are using
+least of their share, then the earliest. A job that cannot start displaces others if it may. Failing that, room is held
+for it, which later jobs may borrow only if they will be gone in time.
+"""
 
-from fleet.core import lifecycle, placement, story, sweeps
+import heapq
+import math
+from typing import Any
+
+from fleet.core import elastic, holds, index, lifecycle, outlook, placement, preemption, story, sweeps, yielding
+from fleet.core.floor import Kind, could_ever_hold
+from fleet.core.index import CLAIMING, WAITING, Entry, Lane, Pool
+from fleet.core.outlook import Wait
+from fleet.core.shares import Shares
 from fleet.model.commands import Decision
-from fleet.model.spec import Gang
-from fleet.model.state import Job, Node, State
+from fleet.model.state import Failure, Job, State, Yield
 
-_GANG = operator.attrgetter(*Gang.model_fields)
+_STARTS_AT_ONCE = 4096
+"""Ranks. More wait for the next commit, so that none outlasts the leader's lease."""
 
 
 def admit(state: State, out: Decision) -> None:
-    """Start every job that can start.
-
-    A job that has to wait holds the nodes that it could use against the jobs behind it, so small jobs
-    never starve a large one. A job that no present node could ever run holds nothing. A job whose
-    attempt is failing holds its own nodes, so that it does not lose its place rank by rank.
-    """
     state.replan = False
-    for job in state.jobs.values():
-        lifecycle.start_driver(state, out, job)
-    ready = [node for node in state.nodes.values() if node.open]
-    held: dict[str, str] = {}
-    verdicts: dict[str, str] = {}
-    waiting = [
-        job
-        for job in state.jobs.values()
-        if job.outcome is None
-        and not job.wanted.sweep
-        and (_is_restarting(job) or (job.state == "queued" and job.not_before <= out.now))
-    ]
-    for job in sorted(waiting, key=lambda job: (-job.wanted.priority, job.sequence)):
-        if job.attempt:
-            held = {rank.node: job.id for rank in job.attempt.ranks if not rank.lost} | held
-            continue
-        shape = repr(_GANG(job.wanted))
-        reason = verdicts.get(shape) or _try(state, out, job, ready, held)
-        if reason:
-            verdicts[shape] = reason
-            story.explain(out, job, reason)
+    known = index.of(state)
+    known.refresh()
+    for entry in sorted(known.driverless.values(), key=lambda entry: entry.job.sequence):
+        lifecycle.start_driver(state, out, entry.job)
+    for pool in list(known.pools.values()):
+        while (turn := _Pass(state, out, pool)).run():
+            pass
+        outlook.publish(state, out, pool, turn.shares, turn.waits)
 
 
-def _is_restarting(job: Job) -> bool:
-    return bool(job.attempt and job.attempt.failures and not job.halted)
+class _Pass:
+    def __init__(self, state: State, out: Decision, pool: Pool) -> None:
+        self._state, self._out, self._pool, self._floor = state, out, pool, pool.floor
+        self._index = index.of(state)
+        self._index.refresh()
+        self.shares = Shares(state, pool)
+        self.waits: list[Wait] = []
+        self._holders: dict[Kind, str] = {}
+        self._loan_s: float | None = None
+        """How long what is held may be borrowed for."""
+        self._limited: dict[tuple[str, str], str] = {}
+        self._again = False
+
+    def run(self) -> bool:
+        """Says whether what it has done calls for another pass."""
+        heap = [(self._standing(lane), lane) for lane in self._pool.lanes.values()]
+        heapq.heapify(heap)
+        while heap:
+            if len(self._out.sends) >= _STARTS_AT_ONCE:
+                self._state.replan, self._again = True, False
+                break
+            standing, lane = heapq.heappop(heap)
+            # Starting a job only ever lowers a standing, so the stale ones need no looking at until they come up.
+            if lane.jobs and (self._standing(lane) != standing or self._serve(lane)) and lane.jobs:
+                heapq.heappush(heap, (self._standing(lane), lane))
+        growable, self._pool.growable = self._pool.growable, {}
+        for entry in filter(None, map(self._index.entries.get, growable)):
+            if not self._holders.keys() & self._floor.usable(entry.need):  # Those who wait come first.
+                elastic.grow(self._state, self._out, self._pool, self.shares, entry)
+        self._floor.end_pass()
+        return self._again
+
+    def _standing(self, lane: Lane) -> tuple[Any, ...]:
+        shares, project = self.shares, lane.project
+        guaranteed = shares.within_quota(project, lane.need, {} if lane.stage == CLAIMING else lane.need.total)
+        fullness = (shares.fullness(project), shares.fullness(project, lane.sweep)) if lane.stage == WAITING else ()
+        return not guaranteed, -lane.priority, lane.stage, fullness, lane.jobs[0]
+
+    def _serve(self, lane: Lane) -> bool:
+        """Deal with the lane's first job. Says whether any job has left the lane."""
+        entry = self._index.entries[lane.jobs[0][1]]
+        job, need = entry.job, entry.need
+        if job.claim:
+            return self._redeem(lane, entry)
+        if wait := self._barred(lane, job):
+            self.waits.append(wait)
+            return False
+        if self._start(entry):
+            return True
+        if lane.placeable[0] != self._floor.version:
+            lane.placeable = self._floor.version, self._floor.could_hold(need)
+        if not lane.placeable[1]:
+            return self._refuse(lane, job)
+        if self._preempt(lane, entry):
+            return True
+        short = lane.timed and self._loan_s and lane.timed[0][0] <= self._loan_s
+        if short and self._start(self._index.entries[lane.timed[0][2]], borrowing=True):
+            return True
+        return self._hold(lane, entry)
+
+    def _redeem(self, lane: Lane, entry: Entry) -> bool:
+        job, claim = entry.job, entry.job.claim
+        assert claim
+        making_way = [job_id for token in claim.tokens for job_id in self._index.tokens.get(token, ())]
+        if job.attempt is None and not self.shares.past_limit(lane.project, lane.need, {}) and self._start(entry):
+            return True
+        if making_way:
+            self._floor.set_aside(claim.shares, lendable=False)
+            self.waits.append(outlook.claiming(lane, job, making_way))
+            return False
+        # The room has gone, with its node or to a higher priority. The job keeps its turn.
+        job.claim, job.holding_since, self._again = None, self._out.now, True
+        self._changed(job)
+        return True
+
+    def _barred(self, lane: Lane, job: Job) -> Wait | None:
+        """By its project's limit. The project's later jobs wait behind it, or they could keep it out for ever."""
+        need, project = lane.need, lane.project
+        if not (limit := self.shares.terms[project].limit):
+            return None
+        if self.shares.past_limit(project, need, need.total, alone=True):
+            return outlook.limited(lane, job, limit, None, alone=True)
+        ahead = next((self._limited[project, name] for name in need.total if (project, name) in self._limited), None)
+        for name in (past := self.shares.past_limit(project, need, need.total)):
+            self._limited.setdefault((project, name), job.id)
+        return outlook.limited(lane, job, limit, ahead, alone=False) if past or ahead else None
+
+    def _start(self, entry: Entry, *, borrowing: bool = False) -> bool:
+        job, need, floor = entry.job, entry.need, self._floor
+        liked = _caching(job)
+        offers = floor.offers(need, borrowing=borrowing, liked=liked)
+        if not (size := placement.most(need, offers)):
+            return False
+        if job.suspects:
+            others = floor.offers(need, borrowing=borrowing, liked=liked, without=job.suspects)
+            if fewer := placement.most(need, others):
+                offers, size = others, fewer
+        if size > need.least:
+            # What was taken from others is for its least size, and it must not end up over its share by that.
+            took = job.claim and not (job.attempts and job.claim.tokens == [job.attempts[-1].token])
+            allowed = self.shares.most_ranks(job.wanted.project, need, entry.charge)
+            size = need.least if took else max(need.least, min(size, allowed))
+        allotment = placement.allot(need, offers, size)
+        assert allotment
+        if borrowing:
+            ahead = next(iter(self._holders.values()))
+            story.note(self._out, job, f"goes ahead of job {ahead}, since its time limit is short enough")
+        ranks = placement.ranks_of(need, allotment, lambda name: floor.room(name, borrowing=borrowing))
+        lifecycle.start(self._state, self._out, job, ranks)
+        self._index.refresh()
+        self._again |= bool(self.waits)
+        return True
+
+    def _refuse(self, lane: Lane, job: Job) -> bool:
+        nodes = self._state.nodes
+        wait = outlook.unplaceable(lane, job, self._pool, any_nodes=bool(nodes))
+        if job.gives_up and nodes and not could_ever_hold(nodes.values(), self._pool.name, lane.need):
+            problem = wait.reason.removesuffix(outlook.WAITS_FOR_MORE)
+            lifecycle.conclude(job, "failed", Failure("setup", "Unplaceable", problem))
+            self._changed(job)
+            return True
+        if nodes:
+            sweeps.warn(self._state, self._out, job, wait.reason)
+        self.waits.append(wait)
+        return False
+
+    def _preempt(self, lane: Lane, entry: Entry) -> bool:
+        if not (eviction := preemption.plan(self._pool, self.shares, entry, self._out.now)):
+            return False
+        job = entry.job
+        for victim in eviction.victims:
+            why = f"has priority {lane.priority}"
+            if victim.wanted.priority >= lane.priority:
+                why = f"takes back what project {lane.project} is owed"
+            yielding.ask(self._state, self._out, victim, Yield("preempted", f"preempted by job {job.id}, which {why}"))
+        if eviction.victims:
+            story.note(self._out, job, f"preempts {story.some([victim.id for victim in eviction.victims])}")
+        job.claim, self._again = eviction.claim, True
+        self._floor.set_aside(eviction.claim.shares, lendable=False)
+        self._changed(job)
+        return True
+
+    def _hold(self, lane: Lane, entry: Entry) -> bool:
+        job, need, floor, now = entry.job, entry.need, self._floor, self._out.now
+        kinds = floor.usable(need)
+        ahead = next((self._holders[kind] for kind in kinds if kind in self._holders), None)
+        if all(kind in self._holders for kind in kinds):
+            self.waits.append(outlook.blocked(lane, job, ahead, None))
+            return False
+        hold = holds.plan(self._index, self._pool, need, now - (job.holding_since or now))
+        idles = any(floor.room(name).free.get(need.main, 0) > 0 for name in hold.shares)
+        if idles and job.holding_since is None:
+            job.holding_since, self._again = now, True
+            story.note(self._out, job, "it is first in line, so room is kept for it as other jobs end")
+            self._changed(job)
+        floor.set_aside(hold.shares, lendable=True)
+        self._holders = dict.fromkeys(kinds, job.id) | self._holders
+        loan_s = holds.BLIND_LOAN_S if hold.starts_by is None else hold.starts_by - now
+        self._loan_s = min(loan_s, math.inf if self._loan_s is None else self._loan_s)
+        self.waits.append(outlook.blocked(lane, job, ahead, hold.starts_by))
+        return False
+
+    def _changed(self, job: Job) -> None:
+        self._index.sync(job, self._out.now)
+        story.touch(self._state, self._out, job)
 
 
-def _try(state: State, out: Decision, job: Job, ready: list[Node], held: dict[str, str]) -> str | None:
-    """Start the job, or say why it waits."""
-    spec = job.wanted
-    bundles = spec.bundles()
-    nodes = placement.selected(ready, spec)
-    open_nodes = [node for node in nodes if node.info.name not in held]
-    if ranks := placement.place(bundles, placement.rooms(open_nodes, bundles), spec.placement):
-        lifecycle.start(state, out, job, ranks)
-        return None
-    if not ready:
-        return "waiting for a node to join"
-    emptied = placement.rooms(nodes, bundles, emptied=True)
-    if not placement.place(bundles, emptied, spec.placement):
-        reason = f"no present nodes can hold {story.shortfall(spec, ready)}; waiting for more to join"
-        sweeps.warn(state, out, job, reason)
-        return reason
-    usable = [room.name for room in emptied if any(room.capacity(bundle) for bundle in bundles)]
-    ahead = next((held[name] for name in usable if name in held), None)
-    for name in usable:
-        held.setdefault(name, job.id)
-    return f"waiting for {story.need(spec)}" + (f", behind job {ahead}" if ahead else " to be free")
+def _caching(job: Job) -> list[str]:
+    """The nodes that last wrote or read the checkpoint that it would resume from."""
+    if (point := job.resume_point) is None:
+        return []
+    users = (attempt for attempt in job.attempts[-3:] if attempt.commits or attempt.resume_from == point)
+    return sorted({rank.node for attempt in list(users)[-1:] for rank in attempt.ranks})

@@ -1,6 +1,6 @@
 """Which committed checkpoints to delete, and when."""
 
-from fleet.core import story
+from fleet.core import index, story
 from fleet.model import layout, limits
 from fleet.model.commands import Decision, Discard, Forget
 from fleet.model.state import Committed, Job, State
@@ -9,7 +9,7 @@ from fleet.model.state import Committed, Job, State
 def prune(state: State, out: Decision, job: Job) -> None:
     """Delete what the job no longer needs, except what a live job starts from."""
     unneeded = [*_surplus(job), *_done_without(job)]
-    wanted = {other.wanted.start_from for other in state.jobs.values()} if unneeded else set()
+    wanted = index.of(state).starts
     if gone := dict.fromkeys(checkpoint.id for checkpoint in unneeded if checkpoint.path not in wanted):
         job.checkpoints = [checkpoint for checkpoint in job.checkpoints if checkpoint.id not in gone]
         job.damaged = [checkpoint for checkpoint in job.damaged if checkpoint.id not in gone]
@@ -20,11 +20,9 @@ def prune(state: State, out: Decision, job: Job) -> None:
 
 def release_start(state: State, out: Decision, finished: Job) -> None:
     """The checkpoint that a finished job started from may have been kept only for its sake."""
-    if path := finished.wanted.start_from:
-        for job in state.jobs.values():
-            if path.startswith(job.root):
-                prune(state, out, job)
-                story.touch(state, out, job)
+    for job in index.of(state).owners(finished.wanted.start_from):
+        prune(state, out, job)
+        story.touch(state, out, job)
 
 
 def set_aside(out: Decision, job: Job, damaged: Committed) -> None:

@@ -1,12 +1,12 @@
 """How the core records that a job has changed, and tells its user why."""
 
 from collections import Counter
-from collections.abc import Collection
 from typing import Any
 
+from fleet.core import index
 from fleet.model import resources
 from fleet.model.commands import Decision, Milestone, Note
-from fleet.model.spec import Gang
+from fleet.model.spec import DEFAULT, Gang
 from fleet.model.state import Job, Node, State
 
 _WARNINGS_KEPT = 10
@@ -16,6 +16,11 @@ def touch(state: State, out: Decision, job: Job) -> None:
     """Store the job, and have this batch's closing tick work out what follows."""
     out.jobs[job.id] = job
     state.due[job.id] = out.now
+
+
+def touch_node(state: State, out: Decision, node: Node) -> None:
+    out.nodes[node.info.name] = node
+    index.of(state).node_changed(node.info.name)
 
 
 def explain(out: Decision, job: Job, reason: str) -> None:
@@ -45,20 +50,19 @@ def milestone(out: Decision, job: Job, kind: str, /, **fields: Any) -> None:
 
 def need(gang: Gang) -> str:
     helpers = Counter(resources.describe(resources.to_units(bundle)) for bundle in gang.helpers)
-    kinds = [(resources.describe(gang.bundles()[0]), gang.workers), *helpers.items()]
+    workers = f"{gang.min_workers} to {gang.workers}" if gang.min_workers else gang.workers
+    kinds = [(resources.describe(gang.bundles(1)[0]), workers), *helpers.items()]
     return " + ".join(f"{number} x ({bundle})" for bundle, number in kinds)
 
 
-def shortfall(gang: Gang, nodes: Collection[Node]) -> str:
+def shortfall(gang: Gang, pool: str, total: resources.Resources, nodes: int) -> str:
     """What a gang needs, against what there is."""
     labels = ", ".join(f"{key}={value}" for key, value in gang.label_selector.items())
     terms = f" with {gang.placement}" * gang.placement.startswith("STRICT") + f" on nodes labelled {labels}" * bool(
         labels
     )
-    total: resources.Resources = {}
-    for node in nodes:
-        total = resources.add(total, node.info.resources)
-    return f"{need(gang)}{terms}: the fleet has {resources.describe(total)} on {count(len(nodes), 'node')}"
+    where = "the fleet" if pool == DEFAULT and nodes else f"the pool {pool}"
+    return f"{need(gang)}{terms}: {where} has {resources.describe(total)} on {count(nodes, 'node')} open to work"
 
 
 def count(number: int, noun: str) -> str:

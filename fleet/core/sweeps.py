@@ -6,7 +6,9 @@ A sweep is a job with a driver and no gang. Its results feed is its journal, to 
 from dataclasses import asdict, replace
 from typing import Any
 
-from fleet.core import attempts, placement, story
+from fleet.core import attempts, index, story
+from fleet.core.floor import could_ever_hold
+from fleet.core.rooms import Need
 from fleet.model.commands import Decision
 from fleet.model.events import Amended, Halted
 from fleet.model.state import Attempt, Job, State
@@ -20,10 +22,12 @@ _QUICK_LOSSES = 5
 
 def misfit(state: State, job: Job) -> str | None:
     """Why a sweep that is about to begin could never run its trials."""
-    for gang in job.wanted.sweep.gangs if job.wanted.sweep and not job.drivers else ():
-        bundles, nodes = gang.bundles(), placement.selected(state.nodes.values(), gang)
-        if not placement.place(bundles, placement.rooms(nodes, bundles, emptied=True), gang.placement):
-            return f"no trial was started, since no nodes can hold {story.shortfall(gang, state.nodes.values())}"
+    spec = job.wanted
+    for gang in spec.sweep.gangs if spec.sweep and not job.drivers and spec.if_unplaceable != "wait" else ():
+        if not could_ever_hold(state.nodes.values(), spec.pool, Need(gang)):
+            floor = index.of(state).pool(spec.pool).floor
+            lack = story.shortfall(gang, spec.pool, floor.total, floor.size)
+            return f"no trial was started, since no nodes can hold {lack}"
     return None
 
 
@@ -41,9 +45,14 @@ def note_loss(out: Decision, sweep: Job, driver: Attempt) -> None:
     story.note(out, sweep, f"lost its driver ({driver.failures[0].headline()}); another will go on from the journal")
 
 
+def trials_of(state: State, sweep: Job) -> list[Job]:
+    found = (entry.job for entry in index.of(state).trials.get(sweep.id, {}).values())
+    return sorted(found, key=lambda job: job.sequence)
+
+
 def steer(state: State, out: Decision, sweep: Job) -> bool:
     """Pass a sweep's pause or end on to its trials. Says whether it has yet to come to rest."""
-    trials = [job for job in state.jobs.values() if job.wanted.trial and job.wanted.trial.sweep == sweep.id]
+    trials = trials_of(state, sweep)
     for job in trials:
         if _follow(job, sweep):
             state.replan = True
@@ -56,6 +65,8 @@ def steer(state: State, out: Decision, sweep: Job) -> bool:
     if sweep.paused:
         sweep.reason = "pausing its trials"
         return any(job.attempt for job in trials)
+    if sweep.awaiting:
+        return False
     sweep.state = "running" if sweep.drivers else "queued"
     sweep.reason = "" if sweep.driver else "waiting for a node to run its driver on"
     return True
@@ -68,7 +79,9 @@ def adopt(state: State, job: Job) -> None:
     if job.wanted.trial:
         if job.wanted.trial.borrowed:
             job.spec = job.wanted.model_copy(update={"start_from": _still_kept(state, job.wanted.start_from)})
-        _follow(job, _sweep_of(state, job))
+        _follow(job, sweep := _sweep_of(state, job))
+        if sweep and sweep.wanted.priority != job.wanted.priority:  # It has changed since the driver read it.
+            job.spec = job.wanted.model_copy(update={"priority": sweep.wanted.priority})
         job.steering.told = repr(_standing(job))
 
 
@@ -94,7 +107,8 @@ def unpark(out: Decision, job: Job) -> None:
 
 def amend(state: State, out: Decision, job: Job, event: Amended) -> None:
     path = _still_kept(state, event.spec.start_from) if event.donor else job.wanted.start_from
-    job.spec, state.replan = event.spec.model_copy(update={"start_from": path}), True
+    job.spec, state.replan = event.spec.model_copy(update={"start_from": path, "priority": job.wanted.priority}), True
+    job.claim = None
     if event.donor:
         job.steering.rebased = job.attempts[-1].number if job.attempts else 0
         story.note(out, job, f"its sweep has it take over from {event.donor}, at {path}")
@@ -149,8 +163,8 @@ def _follow(job: Job, sweep: Job | None) -> bool:
 
 def _still_kept(state: State, path: str | None) -> str | None:
     """A borrowed checkpoint, or its owner's latest if retention has got there first."""
-    for owner in state.jobs.values():
-        if path and owner.checkpoints and path.startswith(f"{owner.root}/"):
+    for owner in index.of(state).owners(path):
+        if owner.checkpoints:
             return path if any(kept.path == path for kept in owner.checkpoints) else owner.checkpoints[-1].path
     return path
 

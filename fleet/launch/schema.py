@@ -7,6 +7,7 @@ from typing import Any
 from fleet.launch import parts
 from fleet.launch.requests import FILE_KEYS
 from fleet.launch.sweeps import SweepSection
+from fleet.model import limits
 from fleet.model.spec import JobSpec
 
 _BOUNDS = {"ge": "minimum", "gt": "exclusiveMinimum", "le": "maximum"}
@@ -16,12 +17,20 @@ _TIME = {"type": ["number", "string", "null"], "description": "Seconds, or a tim
 
 # Where people may write more than the spec goes on to hold.
 _AS_WRITTEN = {
-    **dict.fromkeys(("command", "pip", "preload", "secrets"), _WORDS),
+    **dict.fromkeys(("command", "pip", "preload", "secrets", "after"), _WORDS),
     **{name: {"type": "object", "additionalProperties": _SCALAR} for name in ("env", "label_selector")},
     "name": {"type": ["string", "number", "null"]},
     "placement": {"type": "string", "pattern": "^([Ss][Tt][Rr][Ii][Cc][Tt][-_])?(PACK|pack|SPREAD|spread)$"},
     "memory_per_worker": {"type": ["number", "string"], "description": "Bytes, or a size such as 4GiB."},
     "hang_timeout_s": _TIME,
+    "time_limit_s": _TIME,
+    "workers": {
+        "anyOf": [
+            {"type": "integer", "minimum": 1, "maximum": limits.WORKERS},
+            {"type": "string", "pattern": "^[0-9]+:[0-9]+$"},
+            {"type": "array", "items": {"type": "integer", "minimum": 1}, "minItems": 2, "maxItems": 2},
+        ]
+    },
 }
 
 

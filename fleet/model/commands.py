@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from fleet.model.state import Committed, Job, Manifest, Node, Order, Plan
+from fleet.model.state import Committed, Job, Manifest, Node, Order, Plan, Project
 
 
 @dataclass(slots=True, frozen=True)
@@ -101,5 +101,8 @@ class Decision:
     """Fresh randomness, from which attempts' tokens are derived."""
     jobs: dict[str, Job] = field(default_factory=dict)
     nodes: dict[str, Node] = field(default_factory=dict)
+    projects: list[Project] = field(default_factory=list)
+    outlooks: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """By pool: who waits for what, for clients to show. No decision reads it."""
     writes: list[Write] = field(default_factory=list)
     sends: list[Send] = field(default_factory=list)

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from fleet.model.spec import JobSpec
-from fleet.model.state import Committed, Failure, File, Job, NodeInfo, Part, Stack, TraceRequest
+from fleet.model.state import Committed, Failure, File, Job, NodeInfo, Part, Project, Stack, TraceRequest
 
 
 @dataclass(slots=True, frozen=True)
@@ -16,6 +16,38 @@ class Submitted:
 class Requested:
     job_id: str
     action: Literal["cancel", "pause", "resume"]
+
+
+@dataclass(slots=True, frozen=True)
+class Prioritized:
+    job_id: str
+    priority: int
+
+
+@dataclass(slots=True, frozen=True)
+class Awaited:
+    """A job that this one comes after had ended by the time that this one was taken in."""
+
+    job_id: str
+    other: str
+    state: str
+
+
+@dataclass(slots=True, frozen=True)
+class Configured:
+    project: Project
+
+
+@dataclass(slots=True, frozen=True)
+class Drained:
+    name: str
+    reason: str = ""
+    deadline_s: float | None = None
+
+
+@dataclass(slots=True, frozen=True)
+class Undrained:
+    name: str
 
 
 @dataclass(slots=True, frozen=True)
@@ -182,6 +214,11 @@ class Tick:
 Event = (
     Submitted
     | Requested
+    | Prioritized
+    | Awaited
+    | Configured
+    | Drained
+    | Undrained
     | TraceAsked
     | Halted
     | Unparked

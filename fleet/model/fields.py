@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
-from fleet.model.errors import FieldError
+from fleet.model.errors import FieldError, SpecError
 
 _UNITS = {"ms": 0.001, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86_400}
 _SPAN = re.compile(r"\s*(\d+\.?\d*|\.\d+)\s*(ms|min|[smhd])\s*")
@@ -31,6 +31,17 @@ def _as_seconds(value: object) -> object:
     if _SPAN.sub("", value):
         raise ValueError("should be a number of seconds, or a time such as 90s, 5m or 1h30m")
     return sum(float(number) * _UNITS[unit] for number, unit in _SPAN.findall(value))
+
+
+def seconds(name: str, given: str) -> float:
+    """0 or more, as people write them."""
+    try:
+        value = float(str(_as_seconds(given)))
+    except ValueError:
+        value = -1
+    if not 0 <= value <= 1e15:
+        raise SpecError(f"{name} takes a number of seconds, or a time such as 90s, 5m or 1h30m (got {given!r})")
+    return value
 
 
 Whole = Annotated[int, BeforeValidator(_not_boolean)]
@@ -69,6 +80,8 @@ def _explain(problem: Mapping[str, Any], keys: Collection[str], above: tuple[Any
         message = "cannot be empty"
     elif problem["type"] == "string_pattern_mismatch":
         message = "should be a name, as it is written in code"
+        if path[-1] in ("pool", "project"):
+            message = "should be up to 100 letters, digits, dots, dashes and underscores"
     elif isinstance(given, float) and given - given != 0:
         message = "should be a finite number"
     # What was given for these may be a secret that has been pasted where its name belongs.

@@ -8,6 +8,7 @@ Feed = Literal["log", "results", "profile"]
 FEEDS: tuple[Feed, ...] = ("log", "results", "profile")
 
 UNFINISHED = "unfinished"
+POOLS, PROJECTS = "pools", "projects"
 SNAPSHOT = ".folder"
 """Ends the id of a checkpoint that was made from a plain script's FLEET_CHECKPOINT_DIR."""
 

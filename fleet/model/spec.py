@@ -3,7 +3,7 @@
 import re
 import shlex
 from collections.abc import Mapping
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     ByteSize,
@@ -19,6 +19,11 @@ from fleet.model.errors import SpecError
 from fleet.model.fields import Amount, Digest, Model, Seconds, Text, Whole, explained
 
 Placement = Literal["PACK", "SPREAD", "STRICT_PACK", "STRICT_SPREAD"]
+
+DEFAULT = "default"
+"""The pool, and the project, of whatever names none."""
+
+Name = Annotated[Text, Field(pattern=r"^\w[\w.-]{0,99}$")]
 
 RANK_VARIABLES = frozenset(
     {"RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "GROUP_RANK", "MASTER_ADDR"}
@@ -87,6 +92,8 @@ class Gang(Model):
     """What is reserved for a job, all or nothing."""
 
     workers: Annotated[Whole, Field(ge=1, le=limits.WORKERS)] = 1
+    min_workers: Annotated[Whole, Field(ge=1)] | None = None
+    """Makes the gang elastic: it runs with any number of ranks from this up to `workers`."""
     cpus_per_worker: Amount = 1
     gpus_per_worker: Amount = 0
     memory_per_worker: ByteSize = ByteSize(0)
@@ -95,6 +102,23 @@ class Gang(Model):
     placement: Placement = "PACK"
     helpers: Annotated[list[dict[Text, Amount]], Field(max_length=limits.WORKERS)] = []
     """Further bundles. Each has a process that runs the functions which rank 0 sends it."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _range(cls, given: Any) -> Any:
+        workers = given.get("workers") if isinstance(given, Mapping) else None
+        ends = workers.split(":") if isinstance(workers, str) else workers
+        if isinstance(ends, list | tuple) and len(ends) == 2:
+            return {**given, "min_workers": ends[0], "workers": ends[1]}
+        return given
+
+    @model_validator(mode="after")
+    def _least_first(self) -> Self:
+        if self.min_workers and self.min_workers > self.workers:
+            raise ValueError(f"workers: the least, {self.min_workers}, is more than the most, {self.workers}")
+        if self.min_workers and self.helpers:
+            raise ValueError("a gang with further bundles cannot be elastic")
+        return self
 
     @field_validator("placement", mode="before")
     @classmethod
@@ -116,7 +140,7 @@ class Gang(Model):
                 raise ValueError(f"{name!r} is not a custom resource; CPUs, GPUs and memory have own options")
         return value
 
-    def bundles(self) -> list[resources.Resources]:
+    def bundles(self, workers: int | None = None) -> list[resources.Resources]:
         """What to reserve for each rank, and then for each helper."""
         amounts = {
             resources.CPU: self.cpus_per_worker,
@@ -124,7 +148,7 @@ class Gang(Model):
             resources.MEMORY: self.memory_per_worker,
             **self.resources_per_worker,
         }
-        return [resources.to_units(amounts)] * self.workers + [resources.to_units(bundle) for bundle in self.helpers]
+        return [resources.to_units(amounts)] * (workers or self.workers) + list(map(resources.to_units, self.helpers))
 
 
 class Sweep(Model):
@@ -166,7 +190,15 @@ class JobSpec(Gang):
     command: Annotated[list[Text], Field(min_length=1)] | None = None
     max_failures: Annotated[Whole, Field(ge=-1)] = 0
     hang_timeout_s: Seconds | None = None
-    priority: Annotated[Whole, Field(ge=-(10**9), le=10**9)] = 0
+    priority: Annotated[Whole, Field(ge=-limits.PRIORITY, le=limits.PRIORITY)] = 0
+    preemptible: bool = True
+    pool: Name = DEFAULT
+    project: Name = DEFAULT
+    time_limit_s: Seconds | None = None
+    after: Annotated[list[Text], Field(max_length=limits.AFTER)] = []
+    """Jobs that must succeed before this one starts."""
+    if_unplaceable: Literal["wait", "fail"] | None = None
+    """If no present nodes could hold it. By default a job waits for more, and a sweep fails."""
     env: dict[Text, Text] = {}
     params: dict[Text, JsonValue] = {}
     """Given to the ranks as FLEET_PARAMS. In a sweep, each trial's config takes their place."""
@@ -195,10 +227,16 @@ class JobSpec(Gang):
     def _split_command(cls, value: object) -> object:
         return split_command(value) if isinstance(value, str) else value
 
-    @field_validator("pip", "preload", "secrets", mode="before")
+    @field_validator("pip", "preload", "secrets", "after", mode="before")
     @classmethod
     def _one_or_many(cls, value: object) -> object:
         return [value] if isinstance(value, str) else value
+
+    @field_validator("after", mode="before")
+    @classmethod
+    def _handles_too(cls, value: object) -> object:
+        given = [value] if hasattr(value, "id") else value
+        return [getattr(each, "id", each) for each in given] if isinstance(given, list | tuple) else given
 
     @field_validator("pip")
     @classmethod

@@ -1,10 +1,10 @@
 """What the coordinator knows: jobs, their attempts and checkpoints, and nodes."""
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 from fleet.model.resources import Resources
-from fleet.model.spec import JobSpec
+from fleet.model.spec import DEFAULT, JobSpec
 
 JobState = Literal["queued", "running", "paused", "succeeded", "failed", "cancelled"]
 Outcome = Literal["succeeded", "failed", "cancelled"]
@@ -178,6 +178,14 @@ class Stall:
     verdict: str | None = None
 
 
+@dataclass(slots=True, frozen=True)
+class Yield:
+    """Why the scheduler has asked an attempt to save and stop."""
+
+    cause: Literal["preempted", "drained", "growing", "time limit"]
+    text: str
+
+
 @dataclass(slots=True)
 class Attempt:
     number: int
@@ -206,6 +214,9 @@ class Attempt:
     """Why the newest checkpoint could not be stored."""
     newest_stored: int = -1
     """The number of the newest checkpoint that storage has taken or failed to take."""
+    yielded: Yield | None = None
+    saved_at: float | None = None
+    """When it last committed a checkpoint."""
 
     @property
     def trainers(self) -> list[Rank]:
@@ -234,6 +245,16 @@ class Steering:
     """Its last attempt before it took over another trial's checkpoint. Its own up to there are no resume points."""
     told: str = ""
     """What the sweep last heard of it."""
+
+
+@dataclass(slots=True, frozen=True)
+class Claim:
+    """Room that is about to come free, and that only this job, or one of a higher standing, may take."""
+
+    shares: dict[str, Resources]
+    """By node."""
+    tokens: list[str]
+    """The attempts that are making way: its victims', or its own if it is restarting."""
 
 
 @dataclass(slots=True)
@@ -280,6 +301,15 @@ class Job:
     steering: Steering = field(default_factory=Steering)
     drivers: int = 0
     """How many have been started."""
+    awaiting: list[str] = field(default_factory=list)
+    """Those of `after` that have yet to succeed."""
+    claim: Claim | None = None
+    holding_since: float | None = None
+    """From when room has stood idle for it. It keeps its turn from then on, whatever the projects' shares do."""
+    ran_s: float = 0.0
+    """How much of its time limit its ended attempts have used."""
+    suspects: list[str] = field(default_factory=list)
+    """Nodes on which it failed before it had got anywhere."""
     version: int = 1
 
     @property
@@ -295,6 +325,26 @@ class Job:
     def halted(self) -> bool:
         """Its user or its sweep wants it to have no attempt."""
         return self.paused or self.steering.suspended or self.steering.halt is not None
+
+    @property
+    def deadline(self) -> float | None:
+        """When its live attempt reaches its time limit."""
+        limit, attempt = self.wanted.time_limit_s, self.attempt
+        return attempt.started_at + limit - self.ran_s if limit and attempt else None
+
+    @property
+    def gives_up(self) -> bool:
+        """It fails, rather than waits, if no node could hold it. Once it has run, its nodes may yet come back."""
+        return self.wanted.if_unplaceable == "fail" and not self.attempts
+
+    @property
+    def lacks_driver(self) -> bool:
+        if self.wanted.sweep:
+            return self.driver is None and self.outcome is None and not self.awaiting
+        function = self.wanted.function
+        if not (function and function.callbacks and self.attempts) or self.driver or self.driver_done:
+            return False
+        return self.attempt is not None or self.outcome in ("succeeded", "failed")
 
     @property
     def holds_root(self) -> bool:
@@ -332,6 +382,32 @@ class NodeInfo:
     problem: str = ""
     """Why it should get no new work for now."""
     pid: int = 0
+    pool: str = DEFAULT
+    ailment: str = ""
+    """The health check that it is failing."""
+    leaving: bool = False
+    """Its worker has been told to stop, and is giving its jobs a little time to move."""
+
+
+@dataclass(slots=True, frozen=True)
+class Closure:
+    """A node gets no work until an operator says so, even if its worker restarts."""
+
+    kind: Literal["drained", "quarantined"]
+    reason: str
+    deadline: float | None = None
+    """Of a drain: when all of its jobs are moved. With none, those that allow preemption are moved at once."""
+
+
+@dataclass(slots=True)
+class Fault:
+    """An attempt that failed on a node before it had got anywhere."""
+
+    program: str
+    job_id: str
+    headline: str
+    proven: bool = False
+    """The same program has worked on other nodes."""
 
 
 @dataclass(slots=True)
@@ -343,10 +419,30 @@ class Node:
     used: Resources = field(default_factory=dict)
     gpu_used: list[int] = field(default_factory=list)
     tasks: int = 0
+    closure: Closure | None = None
+    faults: list[Fault] = field(default_factory=list)
+    """Since it last did any work well."""
 
     @property
     def open(self) -> bool:
-        return self.state == "ready" and not self.info.problem
+        return self.state == "ready" and not (self.info.problem or self.info.ailment or self.closure)
+
+
+@dataclass(slots=True, frozen=True)
+class Project:
+    """A project's terms in one pool."""
+
+    name: str
+    pool: str = DEFAULT
+    weight: float = 1.0
+    quota: Resources = field(default_factory=dict)
+    """What it can always get, by taking back what others have borrowed."""
+    limit: Resources = field(default_factory=dict)
+    version: int = 1
+
+    @property
+    def key(self) -> str:
+        return f"{self.pool}/{self.name}"
 
 
 @dataclass(slots=True)
@@ -373,3 +469,7 @@ class State:
     replan: bool = True
     """The queue or the free resources have changed since placement last ran."""
     sequence: int = 0
+    projects: dict[str, Project] = field(default_factory=dict)
+    """By key. Any other project has a weight of 1."""
+    index: Any = field(default=None, compare=False, repr=False)
+    """The core's own, made from the rest when it is first needed."""

@@ -6,13 +6,13 @@ import os
 import time
 from typing import Any
 
-from fleet.model import codec, layout
-from fleet.model.errors import SpecError, StorageError
-from fleet.model.events import Event, Requested, Submitted
-from fleet.model.spec import JobSpec
+from fleet.model import codec, layout, limits
+from fleet.model.errors import JobNotFoundError, SpecError, StorageError
+from fleet.model.events import Event, Prioritized, Requested, Submitted
+from fleet.model.spec import DEFAULT, JobSpec
 from fleet.model.state import Committed, Failure, Job
-from fleet.store import feeds, keys, manifests
-from fleet.store.history import FINAL_RECORD, SUBMITTED_RECORD
+from fleet.store import feeds, keys, manifests, policies
+from fleet.store.history import FINAL_RECORD, SUBMITTED_RECORD, History
 from fleet.store.storage import Storage, check, open_storage
 
 # The record is written here, not by the coordinator, so that a job can be seen the moment it is accepted.
@@ -43,7 +43,7 @@ def send(redis: Any, event: Event) -> None:
     redis.xadd(keys.EVENTS, {"e": codec.encode_event(event)})
 
 
-def request(redis: Any, event: Requested) -> None:
+def request(redis: Any, event: Requested | Prioritized) -> None:
     """The job counts as active until the coordinator has answered, so that a local fleet stays up for it."""
     redis.eval(_REQUEST, 3, keys.EVENTS, keys.LIVE, keys.ACTIVE, event.job_id, codec.encode_event(event))
 
@@ -68,6 +68,8 @@ def submit(redis: Any, storage: Storage, job_id: str, spec: JobSpec, place: tupl
     home, root = place or (home, root)
     job = Job(job_id, spec, storage.url, home, root, time.time(), reason="waiting for a coordinator")
     story = f"job {job_id} submitted"
+    _check_queue(redis, spec)
+    job.awaiting = _unfinished(History(redis, lambda: storage), spec.after)
     if spec.storage_path:
         _refuse_if_held(job, redis.hget(keys.RUNS, root))
         check(open_storage(root))
@@ -129,6 +131,31 @@ def _accept(redis: Any, storage: Storage, job: Job, story: str) -> None:
             storage.delete(mark)
             storage.delete_folder(layout.job(job.id))
         raise
+
+
+def _check_queue(redis: Any, spec: JobSpec) -> None:
+    if spec.pool != DEFAULT:
+        policies.check_pool(redis, spec.pool)
+    count, most = redis.pipeline(transaction=False).scard(keys.ACTIVE).hget(keys.CONFIG, "max_jobs").execute()
+    if count >= int(most or limits.ACTIVE_JOBS):
+        raise SpecError(
+            f"the queue is full: {count} jobs are queued or running, which is the limit (the coordinator's "
+            "FLEET_MAX_JOBS); submit again when some have ended"
+        )
+
+
+def _unfinished(history: History, names: list[str]) -> list[str]:
+    """The ids of those that have yet to succeed."""
+    ids = []
+    for name in names:
+        try:
+            record = history.record(history.find(name))
+        except JobNotFoundError as error:
+            raise SpecError(f"after: {error}") from None
+        if record["state"] in ("failed", "cancelled"):
+            raise SpecError(f"after: job {record['id']} can no longer succeed ({record['state']})")
+        ids += [record["id"]] * (record["state"] != "succeeded")
+    return list(dict.fromkeys(ids))
 
 
 def _refuse_if_held(job: Job, holder: bytes | None) -> None:

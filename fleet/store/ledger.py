@@ -8,7 +8,7 @@ from typing import Any
 from fleet.model import codec, commands
 from fleet.model.commands import Decision
 from fleet.model.layout import Feed
-from fleet.model.state import Committed, Job, Node, State
+from fleet.model.state import Committed, Job, Node, Project, State
 from fleet.store import board, documents, feeds, keys
 from fleet.store.operations import Operation, guarded, packed
 
@@ -59,8 +59,18 @@ class Ledger:
         for data in self._redis.hvals(keys.NODES):
             node = codec.decode(Node, data)
             state.nodes[node.info.name] = node
+        for data in self._redis.hvals(keys.PROJECTS):
+            project = codec.decode(Project, data)
+            state.projects[project.key] = project
+        live = sorted(self._redis.smembers(keys.LIVE))
+        for start in range(0, len(live), _BATCH):
+            self._load_jobs(state, live[start : start + _BATCH])
+            self.check()  # A long queue takes longer to load than the lease lasts.
+        return state
+
+    def _load_jobs(self, state: State, ids: list[bytes]) -> None:
         pipeline = self._redis.pipeline(transaction=False)
-        for job_id in sorted(self._redis.smembers(keys.LIVE)):
+        for job_id in ids:
             pipeline.get(keys.record(job_id.decode())).hvals(keys.checkpoints(job_id.decode()))
         replies = pipeline.execute()
         for record, checkpoints in zip(replies[::2], replies[1::2], strict=True):
@@ -69,7 +79,6 @@ class Ledger:
             job.checkpoints = sorted((codec.decode(Committed, c) for c in checkpoints), key=lambda c: c.number)
             state.jobs[job.id] = job
             state.sequence = max(state.sequence, job.sequence)
-        return state
 
     def take(self, wait_s: float) -> tuple[list[bytes], bool]:
         """The next events, and whether that was all of them. They stay in the inbox until `commit`."""
@@ -91,6 +100,9 @@ class Ledger:
             ("XTRIM", keys.EVENTS, "MINID", self._cursor),
             *_writes(decision),
         ]
+        operations += [("HSET", keys.PROJECTS, each.key, codec.encode(each)) for each in decision.projects]
+        operations += [("HSET", keys.OUTLOOKS, pool, json.dumps(each)) for pool, each in decision.outlooks.items()]
+        operations += [("SADD", keys.POOLS, pool) for pool in {node.info.pool for node in decision.nodes.values()}]
         for node in decision.nodes.values():
             operations += _node(node)
         for job in decision.jobs.values():

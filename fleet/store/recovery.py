@@ -40,6 +40,7 @@ def restore(redis: Any, storage: Storage, record: Document) -> None:
         for rank in attempt.ranks:
             rank.interrupted, rank.state = rank.state != "exited", "exited"
     job.state, job.reason, job.driver, job.doomed, job.not_before = "queued", "waiting for a coordinator", None, [], 0
+    job.claim = None
     if job.spec and not job.spec.sweep:
         job.checkpoints, job.attempts_seen = inbox.committed(job), _attempts_seen(job)
     archived = tuple(feeds.archived_length(storage, job.id, feed) + _GAP for feed in layout.FEEDS)

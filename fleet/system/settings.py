@@ -18,6 +18,11 @@ class Settings:
     node_address: str | None
     storage_timeout_s: float
     stop_grace_s: float
+    drain_s: float
+    health_check: str | None
+    health_every_s: float
+    min_free_disk_bytes: int
+    max_jobs: int
     stall_s: float
     staging_bytes: int
     spool_bytes: int
@@ -36,6 +41,11 @@ class Settings:
             node_address=_text("FLEET_NODE_ADDRESS"),
             storage_timeout_s=_number("FLEET_STORAGE_TIMEOUT_S", 600),
             stop_grace_s=_number("FLEET_STOP_GRACE_S", 30),
+            drain_s=_number("FLEET_DRAIN_S", 20),
+            health_check=_text("FLEET_HEALTH_CHECK"),
+            health_every_s=_number("FLEET_HEALTH_EVERY_S", 30),
+            min_free_disk_bytes=int(_number("FLEET_MIN_FREE_DISK_MIB", 100) * limits.MIB),
+            max_jobs=math.ceil(_number("FLEET_MAX_JOBS", limits.ACTIVE_JOBS)),
             stall_s=_number("FLEET_STALL_S", 20),
             staging_bytes=int(_number("FLEET_STAGING_MIB", 8192) * limits.MIB),
             spool_bytes=int(_number("FLEET_SPOOL_MIB", 1024) * limits.MIB),

@@ -2,11 +2,22 @@
 
 import os
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Literal
 
 from fleet.client.runtime_env import runtime_fields
 from fleet.model.errors import SpecError
+
+_AS_IN_THE_SPEC = (
+    "priority",
+    "preemptible",
+    "pool",
+    "project",
+    "time_limit_s",
+    "after",
+    "if_unplaceable",
+    "trace_steps",
+)
 
 
 def refuse(what: str, instead: str) -> SpecError:
@@ -28,18 +39,18 @@ def _is_searched(value: object) -> bool:
 class ScalingConfig:
     """The gang. A rank reserves one CPU or, with `use_gpu`, one GPU, unless `resources_per_worker` says more."""
 
-    num_workers: int = 1
+    num_workers: int | tuple[int, int] = 1
+    """Or the least and the most, for an elastic job."""
     use_gpu: bool = False
     resources_per_worker: Mapping[str, float] | None = None
     placement_strategy: str = "PACK"
     label_selector: Mapping[str, str] | None = None
     accelerator_type: str | None = None
+    """Such as "A100". It selects nodes by their label `gpu`."""
     trainer_resources: Mapping[str, float] | None = None
     """Has no meaning here: no trainer process holds resources."""
 
     def __post_init__(self) -> None:
-        if self.accelerator_type:
-            raise refuse("accelerator_type", "label the nodes (fleet worker --label gpu=A100) and use label_selector")
         if any(map(_is_searched, (*vars(self).values(), *(self.resources_per_worker or {}).values()))):
             return  # Part of a sweep's space. Each trial's own is checked.
         if self.use_gpu != (self.num_gpus_per_worker > 0):
@@ -63,7 +74,10 @@ class ScalingConfig:
             "memory_per_worker": asked.get("memory", 0),
             "resources_per_worker": {name: asked[name] for name in asked if name not in ("CPU", "GPU", "memory")},
             "placement": self.placement_strategy,
-            "label_selector": self.label_selector or {},
+            "label_selector": {
+                **(self.label_selector or {}),
+                **({"gpu": self.accelerator_type} if self.accelerator_type else {}),
+            },
         }
 
 
@@ -134,6 +148,14 @@ class RunConfig:
     """For sweeps: a `CLIReporter`, which says what the table of trials shows."""
     log_to_file: bool | str | tuple[str, str] = False
     """Has no meaning here: every rank's output is always stored."""
+    _: KW_ONLY
+    preemptible: bool = True
+    pool: str = "default"
+    project: str = "default"
+    time_limit_s: float | str | None = None
+    after: Sequence[str] = ()
+    if_unplaceable: Literal["wait", "fail"] | None = None
+    trace_steps: str | None = None
 
     def __post_init__(self) -> None:
         if self.storage_filesystem is not None:
@@ -158,7 +180,7 @@ class RunConfig:
         return {
             "name": self.name,
             "storage_path": self.storage_path and os.fspath(self.storage_path),
-            "priority": self.priority,
+            **{name: getattr(self, name) for name in _AS_IN_THE_SPEC},
             **runtime_fields(self.worker_runtime_env or {}, "worker_runtime_env"),
             **(self.failure_config or FailureConfig())._fields(),
             **(self.checkpoint_config or CheckpointConfig())._fields(),

@@ -37,7 +37,7 @@ class Ingest:
 
     def for_shipping(self, scaling: ScalingConfig) -> "Ingest":
         """Counted, checked, and with what was in memory put in storage."""
-        ranks = scaling.num_workers
+        ranks = scaling.num_workers if isinstance(scaling.num_workers, int) else scaling.num_workers[-1]
         for name, dataset in self._datasets.items():
             if not dataset._counted().rows:
                 raise DataError(f"dataset {name!r} has no rows; check its files and filters")

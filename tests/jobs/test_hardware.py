@@ -38,6 +38,8 @@ def four_gpus(monkeypatch):
         "nvmlShutdown": lambda: None,
         "nvmlDeviceGetCount": lambda: 4,
         "nvmlDeviceGetHandleByIndex": lambda index: index,
+        "nvmlDeviceGetName": lambda handle: "NVIDIA A100-SXM4-80GB",
+        "nvmlDeviceGetHandleByUUID": lambda uuid: uuid,
         "nvmlDeviceGetUUID": lambda handle: f"GPU-{handle}abc",
     }
     for name, answer in answers.items():

@@ -8,7 +8,7 @@ from fleet import train, tune
 from fleet.model.errors import FleetError, JobNotFoundError, SpecError
 from fleet.store import keys
 from fleet.tune.schedulers import ASHAScheduler
-from tests.harness import cli, run, script
+from tests.harness import run, script
 from tests.tune.helpers import BY_SCORE, over, tuner
 
 

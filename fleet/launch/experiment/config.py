@@ -39,7 +39,8 @@ UNHONOURED: dict[str, dict[str, str]] = {
         "bind_mounts": f"{_CONTAINER}, so use the host's paths",
         "data_layer": "read data with a DataLoader or fleet.data",
         "debug": "set TORCH_DISTRIBUTED_DEBUG or NCCL_DEBUG in the environment",
-        **dict.fromkeys(("integrations", "internal", "labels", "project", "security", "workspace"), _TEAMS),
+        **dict.fromkeys(("integrations", "internal", "labels", "security"), _TEAMS),
+        "workspace": "there are only projects",
         "log_policies": "logs do not steer restarts",
         **dict.fromkeys(("pbs", "slurm"), "Fleet places jobs itself"),
         "preemption_timeout": "the workers' FLEET_STOP_GRACE_S sets it",
@@ -71,7 +72,7 @@ UNHONOURED: dict[str, dict[str, str]] = {
         **dict.fromkeys(("devices", "shm_size"), _CONTAINER),
         "native_parallel": "each slot is a rank",
         "slots": "use slots_per_trial",
-        "weight": "jobs go by priority",
+        "weight": "weights are projects'; see `fleet project`",
     },
     "searcher": dict.fromkeys(("source_checkpoint_uuid", "source_trial_id"), _SOURCE),
 }

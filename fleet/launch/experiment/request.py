@@ -4,12 +4,13 @@ import contextlib
 import json
 import os
 import posixpath
+import re
 import time
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from fleet.client import connection, submission
+from fleet.client import connection, submission, views
 from fleet.launch import info
 from fleet.launch.documents import Document, typed
 from fleet.launch.experiment import config as configs
@@ -18,6 +19,7 @@ from fleet.launch.requests import FILE_KEYS, Request, request_for
 from fleet.model import limits, resources
 from fleet.model.errors import FieldError, SpecError
 from fleet.model.fields import dotted
+from fleet.model.spec import DEFAULT
 
 _USUAL_PRIORITY = 42
 _JOIN_WAIT_S = 60.0
@@ -39,6 +41,8 @@ class Experiment:
     def __init__(self, document: Document, fields: Mapping[str, Any], folder: Path) -> None:
         self._document, self._folder = document, folder
         self._own = {name: value for name, value in fields.items() if name in FILE_KEYS - {"command", "name"}}
+        if isinstance(project := self._own.pop("project", None), str) and project:  # Determined's are any text.
+            self._own["project"] = re.sub(r"[^\w.-]+", "-", project).strip("-.")[:100]
         self._unhonoured: configs.Warnings = []
         self._notes: configs.Warnings = []
         with document.blamed():
@@ -110,25 +114,27 @@ class Experiment:
 
     def _gang(self, submitting: bool) -> dict[str, Any]:
         asked = self._config.resources
-        labels = {"pool": asked.resource_pool, "label": asked.agent_label}
-        labels = {name: value for name, value in labels.items() if value not in ("", "default")}
+        labels = {"label": asked.agent_label} if asked.agent_label else {}
+        pool = self._own.get("pool") or asked.resource_pool or DEFAULT
         unsaid = asked.slots_per_trial > 0 and "gpus_per_worker" not in self._own
         return {
             "workers": max(1, asked.slots_per_trial),
-            "gpus_per_worker": int(unsaid and submitting and self._slots_are_gpus(labels)),
+            "gpus_per_worker": int(unsaid and submitting and self._slots_are_gpus(pool, labels)),
+            "pool": pool,
             "label_selector": labels,
             "placement": "STRICT_PACK" if asked.is_single_node else "PACK",
             "priority": _USUAL_PRIORITY - asked.priority,
         }
 
-    def _slots_are_gpus(self, labels: dict[str, str]) -> bool:
+    def _slots_are_gpus(self, pool: str, labels: dict[str, str]) -> bool:
         """As in Determined, a slot is a GPU where the nodes have any, and otherwise a CPU."""
         current, deadline = connection.current(), time.monotonic() + _JOIN_WAIT_S
         current.redis()
         while True:
             with current.history() as history:
-                nodes = [node["info"] for node in history.nodes() if labels.items() <= node["info"]["labels"].items()]
-            if nodes or labels or not current.local or time.monotonic() > deadline:
+                present = list(map(views.node, history.nodes()))
+            nodes = [node for node in present if node["pool"] == pool and labels.items() <= node["labels"].items()]
+            if present or not current.local or time.monotonic() > deadline:
                 break
             time.sleep(0.05)
         if not nodes:

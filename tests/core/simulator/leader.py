@@ -61,7 +61,7 @@ class Leader:
         for event in (*batch, events.Tick(drained)):
             decide(self.state, event, decision)
         crash, down_s = self.doom if self.doom and decision.sends else (None, 0)
-        if crash != "crash before commit" and (batch or decision.jobs):
+        if crash != "crash before commit" and (batch or decision.jobs or decision.outlooks):
             self._world.ring(self._ledger.commit(decision, taken))
             self._world.audit.step(batch, decision, self.state)
         if crash:

@@ -1,0 +1,212 @@
+"""The commands about the queue, and about who may use which nodes."""
+
+import math
+import sys
+import time
+from collections.abc import Mapping
+from typing import Annotated, Any
+
+import typer
+from typer import Argument, Option
+
+import fleet
+from fleet.cli.common import AsJson, JobId, clock, pairs, print_json, print_table
+from fleet.client import text, views
+from fleet.model import resources
+from fleet.model.errors import SpecError
+
+NodeName = Annotated[str, Argument(metavar="NODE", help="The node's name.")]
+
+_TIMED_OUT = 124
+
+
+def why(job_id: JobId, as_json: AsJson = False) -> None:
+    """Say what a job waits for and behind whom, and tell every decision about it."""
+    found = fleet.get_job(job_id).why()
+    if as_json:
+        print_json(found)
+        return
+    print(text.plain(f"job {found['id']} is {found['state']}" + (f": {found['reason']}" if found["reason"] else "")))
+    if position := found["position"]:
+        more = position - 1 - len(found["behind"])
+        behind = f", behind {', '.join(found['behind'])}" + f" and {more} more" * bool(more) if position > 1 else ""
+        terms = f"priority {found['priority']}, project {found['project']}"
+        print(text.plain(f"it is number {position} in the pool {found['pool']} ({terms}){behind}"))
+    if found["starts_by"]:
+        print(f"by the time limits of the jobs that are running, it starts by {clock(found['starts_by'])}")
+    print()
+    for entry in found["story"]:
+        print(text.plain(f"{clock(entry['time'])}  {entry['text']}"))
+
+
+def queue(as_json: AsJson = False) -> None:
+    """List the waiting jobs, in the order in which each pool would consider them now."""
+    found = _read("waiting")
+    if as_json:
+        print_json(found)
+        return
+    rows = [
+        (
+            *(job[key] for key in ("id", "name", "pool", "project", "priority")),
+            views.size(job),
+            text.duration(time.time() - job["submitted_at"]),
+            job["reason"],
+        )
+        for job in found
+    ]
+    print_table(("ID", "NAME", "POOL", "PROJECT", "PRIORITY", "WORKERS", "AGE", "REASON"), rows, "no job is waiting")
+
+
+def priority(job_id: JobId, value: Annotated[int, Argument(metavar="P", help="Higher starts first.")]) -> None:
+    """Change a job's priority, or a sweep's and its trials'."""
+    job = fleet.get_job(job_id)
+    job.set_priority(value)
+    print(f"job {text.cell(job.id)} has priority {value}", file=sys.stderr)
+
+
+def demand(as_json: AsJson = False) -> None:
+    """Show what waits only for want of nodes, for autoscalers."""
+    found = _read("demand")
+    if as_json:
+        print_json(found)
+        return
+    rows = [
+        (
+            *(each[key] for key in ("pool", "jobs", "workers")),
+            *(_amounts(each["bundle"]), ",".join(f"{k}={v}" for k, v in each["label_selector"].items())),
+            *(each["placement"], "no" if each["unplaceable"] else "yes"),
+        )
+        for each in found
+    ]
+    header = ("POOL", "JOBS", "WORKERS", "EACH", "LABELS", "PLACEMENT", "FITS PRESENT NODES")
+    print_table(header, rows, "nothing is waiting for nodes")
+
+
+def projects(as_json: AsJson = False) -> None:
+    """List the projects: their terms, their shares now, and what they use."""
+    found = _read("projects")
+    if as_json:
+        print_json(found)
+        return
+    rows = [
+        (each["name"], each["pool"], each["weight"], *(_amounts(each[k]) for k in ("quota", "limit", "share", "used")))
+        for each in found
+    ]
+    print_table(("PROJECT", "POOL", "WEIGHT", "QUOTA", "LIMIT", "SHARE", "USED"), rows, "no project has terms or work")
+
+
+def project(
+    name: Annotated[str, Argument(metavar="NAME", help="The project's name.")],
+    pool: Annotated[str, Option(help="The pool that these terms are for.")] = "default",
+    weight: Annotated[float | None, Option(metavar="W", help="Its share against others'. Default: 1.")] = None,
+    quota: Annotated[list[str] | None, Option(metavar="K=N", help="CPUs or GPUs that it can always get.")] = None,
+    limit: Annotated[list[str] | None, Option(metavar="K=N", help="The most that it may use. `none` lifts it.")] = None,
+) -> None:
+    """Set a project's weight, quota or limit in a pool."""
+    from fleet.client import connection, upkeep
+
+    check_names(project=name, pool=pool)
+    changes = {"weight": weight, "quota": _bounds("--quota", quota), "limit": _bounds("--limit", limit)}
+    if weight is not None and not 0 < weight < 1e9:
+        raise SpecError(f"--weight takes a number above 0 (got {weight})")
+    if weight is None and not (quota or limit):
+        raise SpecError("give --weight, --quota or --limit; `fleet projects` shows the terms")
+    upkeep.set_project(connection.current(), name, pool, changes)
+    projects()
+
+
+def pools(
+    add: Annotated[
+        str | None, Option(metavar="NAME", help="Take jobs for a pool whose nodes are yet to start.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """List the pools."""
+    from fleet.client import connection
+    from fleet.store import policies
+
+    check_names(pool="default" if add is None else add)
+    current = connection.current()
+    with current.using(start=add is not None) as redis, current.history() as history:
+        if add:
+            policies.add_pool(redis, current.storage(), add)
+        nodes = [node for node in map(views.node, history.nodes()) if node["state"] == "ready"]
+        found = [_pool(name, nodes) for name in (policies.pools(redis) if redis else ["default"])]
+    if as_json:
+        print_json(found)
+        return
+    rows = [(each["name"], each["nodes"], _amounts(each["resources"]), _amounts(each["used"])) for each in found]
+    print_table(("POOL", "OPEN NODES", "RESOURCES", "RESERVED"), rows, "")
+
+
+def drain(
+    name: NodeName,
+    reason: Annotated[str, Option(help="Shown by `fleet nodes`.")] = "",
+    deadline: Annotated[str | None, Option(metavar="TIME", help="Let its jobs run this long, then move all.")] = None,
+    wait: Annotated[bool, Option("--wait", help="Return only once the node is empty.")] = False,
+    timeout: Annotated[float | None, Option(metavar="S", min=0, help="Wait, but give up after this.")] = None,
+) -> None:
+    """Give a node no more work, and have its jobs save and move. Those that forbid preemption finish there."""
+    from fleet.client import connection, upkeep
+    from fleet.model.fields import seconds
+
+    current = connection.current()
+    upkeep.drain(current, name, reason, None if deadline is None else seconds("--deadline", deadline))
+    empty = upkeep.wait_until_empty(current, name, timeout if wait or timeout is not None else 0)
+    print(f"node {name} is {'drained' if empty else 'draining'}; `fleet undrain {name}` opens it", file=sys.stderr)
+    raise typer.Exit(_TIMED_OUT * (timeout is not None and not empty))
+
+
+def undrain(name: NodeName) -> None:
+    """Open a drained or quarantined node to work again."""
+    from fleet.client import connection, upkeep
+
+    node = views.node(upkeep.undrain(connection.current(), name))
+    print(
+        text.plain(f"node {name} is {node['state']}" + (f": {node['reason']}" * bool(node["reason"]))), file=sys.stderr
+    )
+    raise typer.Exit(node["state"] == "quarantined")
+
+
+def check_names(**names: str) -> None:
+    from fleet.model.spec import parse_spec
+
+    parse_spec({"command": ["-"], **names})
+
+
+def _read(what: str) -> Any:
+    from fleet.client import connection
+    from fleet.client import queue as queues
+
+    with connection.current().using(start=False) as redis:
+        return getattr(queues, what)(redis)
+
+
+def _pool(name: str, nodes: list[dict[str, Any]]) -> dict[str, Any]:
+    own = [node for node in nodes if node["pool"] == name]
+    sums = {
+        key: {kind: sum(node[key].get(kind, 0) for node in own) for node in own for kind in node[key]}
+        for key in ("resources", "used")
+    }
+    return {"name": name, "nodes": len(own), **sums}
+
+
+def _amounts(amounts: Mapping[str, float]) -> str:
+    return ", ".join(
+        resources.describe(resources.to_units({name: n})) if n else f"0 {name}" for name, n in amounts.items()
+    )
+
+
+def _bounds(option: str, given: list[str] | None) -> dict[str, float | None]:
+    bounds: dict[str, float | None] = {}
+    for key, value in pairs(option, given).items():
+        name = key.upper().removesuffix("S") if key.upper().removesuffix("S") in ("CPU", "GPU") else key
+        if name.lower() == "memory" or (option == "--quota" and name not in ("CPU", "GPU")):
+            raise SpecError(f"{option} takes CPU or GPU{', or a custom resource' * (option == '--limit')}, not {key!r}")
+        try:
+            amount = bounds[name] = None if value.lower() == "none" else float(value)
+        except ValueError:
+            amount = math.nan
+        if amount is not None and not 0 <= amount < 1e15:
+            raise SpecError(f"{option} {key} takes a number, 0 or more, or `none` (got {value!r})")
+    return bounds

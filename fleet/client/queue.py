@@ -1,0 +1,91 @@
+"""Who is waiting, for what and behind whom, from the coordinator's summary of each pool."""
+
+import json
+from typing import Any
+
+from fleet.client import views
+from fleet.model import resources
+from fleet.store import keys, policies
+from fleet.store.documents import Document
+from fleet.store.history import History
+
+_PAGE = 1000
+_AHEAD_SHOWN = 5
+
+
+def waiting(redis: Any | None) -> list[Document]:
+    """Queued jobs and trials, by pool, in the order in which each pool would consider them now."""
+    if redis is None:
+        return []
+    outlooks, found = policies.outlooks(redis), []
+    places: dict[tuple[object, ...], int] = {}
+    for pool, outlook in outlooks.items():
+        for place, lane in enumerate(outlook["lanes"]):
+            places[lane["first"],] = place
+            if not lane["alone"]:
+                places.setdefault((pool, lane["priority"], lane["project"], lane["sweep"]), place)
+    ids = [job_id.decode() for job_id in redis.smembers(keys.ACTIVE)]
+    for start in range(0, len(ids), _PAGE):
+        records = map(json.loads, filter(None, redis.mget(list(map(keys.record, ids[start : start + _PAGE])))))
+        found += [_entry(record, places) for record in records if record["state"] == "queued" and record["spec"]]
+    return [entry for _, entry in sorted(found, key=lambda pair: pair[0])]
+
+
+def _entry(record: Document, places: dict[tuple[object, ...], int]) -> tuple[tuple[Any, ...], Document]:
+    shown, spec = views.summary(record), record["spec"]
+    sweep = (spec["trial"] or {}).get("sweep")
+    alone = record.get("claim") or record.get("holding_since")
+    key = (record["id"],) if alone else (shown["pool"], shown["priority"], shown["project"], sweep or "")
+    in_line = not (record.get("awaiting") or spec["sweep"])
+    order = shown["pool"], not in_line, places.get(key, len(places)), record["sequence"] or float("inf")
+    return order, {**shown, "sweep": sweep, "time_limit_s": spec.get("time_limit_s"), "in_line": in_line}
+
+
+def why(redis: Any | None, history: History, job_id: str) -> Document:
+    shown = views.summary(history.record(job_id))
+    ahead, lanes = None, []
+    if redis is not None and shown["state"] == "queued":
+        line = [each for each in waiting(redis) if each["pool"] == shown["pool"] and each["in_line"]]
+        ids = [each["id"] for each in line if each["id"] == job_id or not views.unplaceable(each["reason"])]
+        ahead = ids[: ids.index(job_id)] if job_id in ids and not views.unplaceable(shown["reason"]) else None
+        lanes = policies.outlooks(redis).get(shown["pool"], {}).get("lanes", [])
+    told = (row for row in history.rows(job_id, "log") if row["stream"] in ("fleet", "warning"))
+    return {
+        **{key: shown[key] for key in ("id", "state", "reason", "priority", "pool", "project")},
+        "position": None if ahead is None else len(ahead) + 1,
+        "behind": (ahead or [])[:_AHEAD_SHOWN],
+        "starts_by": next((lane["starts_by"] for lane in lanes if lane["first"] == job_id), None),
+        "story": [{"time": row["time"], "text": "\n".join(row["lines"])} for row in told],
+    }
+
+
+def demand(redis: Any | None) -> list[Document]:
+    """What waits only for want of nodes: gangs of each shape. Each needs all of its ranks at once."""
+    found: dict[str, Document] = {}
+    for pool, outlook in policies.outlooks(redis).items() if redis else ():
+        for lane in (lane for lane in outlook["lanes"] if lane["status"] in ("blocked", "unplaceable")):
+            shape = {
+                "pool": pool,
+                **{k: lane[k] for k in ("workers", "bundle", "helpers", "label_selector", "placement")},
+            }
+            blank = {**shape, "jobs": 0, "unplaceable": lane["status"] == "unplaceable"}
+            found.setdefault(json.dumps(shape, sort_keys=True), blank)["jobs"] += lane["jobs"]
+    return list(found.values())
+
+
+def projects(redis: Any | None) -> list[Document]:
+    """Those that have terms, or work."""
+    if redis is None:
+        return []
+    terms = {(each["pool"], each["name"]): each for each in policies.projects(redis)}
+    live = {(pool, name): each for pool, o in policies.outlooks(redis).items() for name, each in o["projects"].items()}
+    return [
+        {
+            "name": name,
+            "pool": pool,
+            "weight": terms.get((pool, name), {}).get("weight", 1.0),
+            **{key: resources.to_amounts(terms.get((pool, name), {}).get(key, {})) for key in ("quota", "limit")},
+            **{key: live.get((pool, name), {}).get(key, {}) for key in ("used", "share")},
+        }
+        for pool, name in sorted({*terms, *live})
+    ]

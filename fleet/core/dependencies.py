@@ -1,0 +1,25 @@
+"""Jobs that come after others."""
+
+from fleet.core import index, story
+from fleet.model.commands import Decision
+from fleet.model.state import Failure, Job, State
+
+
+def hear(state: State, out: Decision, job: Job, other: str, ending: str) -> None:
+    if other not in job.awaiting or job.outcome:
+        return
+    job.awaiting = [each for each in job.awaiting if each != other]
+    if ending == "succeeded":
+        story.note(out, job, f"job {other}, which it comes after, has succeeded")
+    else:
+        ending = "was cancelled" if ending == "cancelled" else ending
+        job.outcome, job.error = (
+            "failed",
+            Failure("setup", "DependencyFailed", f"it comes after job {other}, which {ending}"),
+        )
+    story.touch(state, out, job)
+
+
+def announce(state: State, out: Decision, finished: Job) -> None:
+    for entry in list(index.of(state).dependents.get(finished.id, {}).values()):
+        hear(state, out, entry.job, finished.id, finished.state)

@@ -1,0 +1,75 @@
+"""Telling a bad node from a bad script: the node's failures count only once the same program has worked elsewhere."""
+
+import hashlib
+
+from fleet.core import index, story
+from fleet.model.commands import Decision
+from fleet.model.state import Attempt, Closure, Failure, Fault, Job, State
+
+STRIKES = 3
+_QUICK_S = 60.0
+_FAULTS_KEPT = 16
+_PROGRAMS_KEPT = 1000
+
+
+def record_failure(state: State, out: Decision, job: Job, attempt: Attempt, cause: Failure) -> None:
+    """An attempt that had got somewhere says nothing against its node, whose cache will serve its retry."""
+    node = state.nodes.get(cause.node or "")
+    got_somewhere = attempt.commits or any(rank.reports for rank in attempt.ranks)
+    if (
+        node is None
+        or cause.kind not in ("process", "setup")
+        or got_somewhere
+        or out.now - attempt.started_at > _QUICK_S
+    ):
+        return
+    name, program = node.info.name, _program(job)
+    job.suspects = [*(other for other in job.suspects if other != name), name][-_FAULTS_KEPT:]
+    others = [fault for fault in node.faults if fault.job_id != job.id]
+    node.faults = [*others, Fault(program, job.id, cause.headline())][-_FAULTS_KEPT:]
+    story.touch_node(state, out, node)
+    if index.of(state).worked.get(program, set()) - {name}:
+        _prove(state, out, job, name, program)
+
+
+def record_success(state: State, out: Decision, job: Job, attempt: Attempt) -> None:
+    """The attempt has succeeded, or committed its first checkpoint."""
+    known, program, hosts = index.of(state), _program(job), {rank.node for rank in attempt.ranks}
+    known.worked.pop(program, None)
+    known.worked[program] = hosts
+    if len(known.worked) > _PROGRAMS_KEPT:
+        del known.worked[next(iter(known.worked))]
+    job.suspects = [name for name in job.suspects if name not in hosts]
+    known.refresh()
+    for name in sorted(known.faulted):
+        if name in hosts:
+            state.nodes[name].faults = []
+            story.touch_node(state, out, state.nodes[name])
+        else:
+            _prove(state, out, job, name, program)
+
+
+def _prove(state: State, out: Decision, witness: Job, name: str, program: str) -> None:
+    node = state.nodes[name]
+    for fault in node.faults:
+        if fault.program == program and not fault.proven:
+            fault.proven = True
+            story.touch_node(state, out, node)
+    proven = [fault for fault in node.faults if fault.proven]
+    if len(proven) < STRIKES or not node.open or proven[-1].program != program:
+        return
+    # However it looks, most of a pool is not broken at once.
+    peers = [other for other in state.nodes.values() if other.info.pool == node.info.pool and other.state == "ready"]
+    if 2 * (1 + sum(bool(other.closure and other.closure.kind == "quarantined") for other in peers)) <= len(peers):
+        jobs = story.some([fault.job_id for fault in proven])
+        reason = f"it failed {len(proven)} jobs that work on other nodes ({jobs}); the last with {proven[-1].headline}"
+        node.closure, state.replan = Closure("quarantined", reason), True
+        story.touch_node(state, out, node)
+        story.warn(out, witness, f"node {name} is quarantined: {reason}")
+
+
+def _program(job: Job) -> str:
+    spec = job.wanted
+    what = spec.command, spec.function and spec.function.blob, spec.code, spec.working_dir, spec.env, spec.params
+    how = spec.python, spec.pip, spec.workers, spec.gpus_per_worker, spec.trial and spec.trial.params
+    return hashlib.sha256(repr((what, how)).encode()).hexdigest()[:16]

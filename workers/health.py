@@ -1,0 +1,85 @@
+"""Whether this node is fit for work: its disk, its GPUs, and the operator's own check."""
+
+import contextlib
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+
+from fleet.model import limits
+from fleet.system import processes
+from fleet.system.settings import Settings
+from workers.hardware import handle_of
+
+_SCRIPT_TIMEOUT_S = 60.0
+
+
+class Health:
+    def __init__(self, settings: Settings, folder: Path, cards: list[str]) -> None:
+        self._settings, self._folder, self._cards = settings, folder, cards
+        self._had_nvml = False
+
+    def ailment(self) -> str:
+        """The first check that fails, or nothing. It blocks."""
+        return self._disk() or self._gpus() or self._script()
+
+    def _disk(self) -> str:
+        try:
+            free = shutil.disk_usage(self._folder).free
+            with tempfile.TemporaryFile(dir=self._folder, buffering=0) as probe:
+                probe.write(b".")
+        except OSError as error:
+            return f"it cannot write in {self._folder}: {error.strerror}"
+        if free < (least := self._settings.min_free_disk_bytes):
+            return f"its disk has less than {limits.size(least)} free at {self._folder} (FLEET_MIN_FREE_DISK_MIB)"
+        return ""
+
+    def _gpus(self) -> str:
+        if not self._cards:
+            return ""
+        import pynvml
+
+        try:
+            pynvml.nvmlInit()
+        except pynvml.NVMLError as error:  # A node whose GPUs were declared by hand may never have had it.
+            return f"NVML has stopped answering: {error}" if self._had_nvml else ""
+        self._had_nvml = True
+        try:
+            return next(filter(None, map(_fault_of, self._cards)), "")
+        finally:
+            with contextlib.suppress(pynvml.NVMLError):
+                pynvml.nvmlShutdown()
+
+    def _script(self) -> str:
+        if (command := self._settings.health_check) is None:
+            return ""
+        with tempfile.TemporaryFile(dir=self._folder) as output:  # A pipe would wait for whatever it leaves running.
+            check = subprocess.Popen(
+                command, shell=True, stdin=subprocess.DEVNULL, stdout=output, stderr=output, start_new_session=True
+            )
+            try:
+                code = check.wait(_SCRIPT_TIMEOUT_S)
+            except subprocess.TimeoutExpired:
+                processes.kill_group(check.pid)
+                check.wait()
+                return f"its health check has not answered in {_SCRIPT_TIMEOUT_S:g} s"
+            output.seek(max(0, output.seek(0, 2) - 500))
+            said = output.read().decode(errors="replace").strip().rpartition("\n")[2]
+        return f"its health check exited with code {code}" + f": {said}" * bool(said) if code else ""
+
+
+def _fault_of(card: str) -> str:
+    import pynvml
+
+    try:
+        kind = pynvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED, pynvml.NVML_VOLATILE_ECC
+        errors = pynvml.nvmlDeviceGetTotalEccErrors(handle_of(card), *kind)
+    except pynvml.NVMLError as error:
+        # Many cards have no ECC, and NVML knows none by a shortened UUID.
+        lost = error.value in (
+            pynvml.NVML_ERROR_GPU_IS_LOST,
+            pynvml.NVML_ERROR_RESET_REQUIRED,
+            pynvml.NVML_ERROR_UNKNOWN,
+        )
+        return f"NVML reports of GPU {card}: {error}" if lost else ""
+    return f"GPU {card} has had uncorrectable memory errors since its last reset" if errors else ""
