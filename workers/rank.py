@@ -23,6 +23,7 @@ import zipfile
 from datetime import timedelta
 from typing import Any, NoReturn
 
+from fleet.model.errors import ExperimentError
 from fleet.system import interpreter
 from fleet.train import failures, link, session
 
@@ -89,7 +90,7 @@ def _run(request: dict[str, Any]) -> int:
         print(stop.code, file=sys.stderr)
         return 1
     except BaseException as error:
-        _report(worker, error, "process")
+        _report(worker, error, "setup" if isinstance(error, ExperimentError) else "process")
         return 1
     return 0
 

@@ -20,6 +20,9 @@ _BACKLOG = 100
 
 _REPUBLISHED_KEPT = 64
 
+_INTERIM = '"interim":true'
+"""In the metrics of a result that is not meant to have a score."""
+
 _ADVICE = (
     "Every rank must call report() the same number of times; use fleet.train.log() for values that only "
     "some ranks have, or report(..., complete=True) for a checkpoint that one rank writes alone."
@@ -131,7 +134,7 @@ def record_commit(state: State, out: Decision, job: Job, event: Published) -> No
     out.writes.append(Remember(job.id, checkpoint))
     story.milestone(out, job, "checkpoint", attempt=attempt.number, index=pending.index, path=path)
     sweeps.tell(state, out, job, "saved", attempt=attempt.number, path=path)
-    if job.wanted.checkpoint_score and lead.score is None and attempt.commits == 1:
+    if job.wanted.checkpoint_score and lead.score is None and attempt.commits == 1 and _INTERIM not in lead.metrics:
         story.warn(
             out,
             job,

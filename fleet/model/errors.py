@@ -23,6 +23,10 @@ class FieldError(SpecError):
         return type(self), (self.problems,)
 
 
+class ExperimentError(SpecError):
+    """An experiment file does not fit its code. It shows only in a rank, and no retry would fare better."""
+
+
 class UnavailableError(FleetError):
     """Redis or the local fleet cannot be reached."""
 

@@ -64,6 +64,7 @@ class Link:
         self._address = address
         self._line = _Line()
         self._watched = False
+        self._tracer: Any = None
         self.owner = int(os.environ.get(OWNER_VARIABLE, 0))
         self.greeting: dict[str, Any] = self.ask("hello", owner=self.owner)
         self.folder = Path(self.greeting["folder"])
@@ -117,6 +118,8 @@ class Link:
             temporary.write_bytes(data)
 
     def fail(self, error: BaseException, kind: str, shown: str = "") -> None:
+        if self._tracer:
+            self._tracer.finish()  # Once the worker knows, this rank is stopped with the rest.
         self.tell("fail", kind=kind, shown=failures.clip(shown), **failures.describe(error))
 
     def announce_exit(self, code: int) -> None:
@@ -139,7 +142,7 @@ class Link:
         return line.socket
 
     def _count_steps(self) -> None:
-        step_hooks.install(self.pulse, self.tell)
+        self._tracer = step_hooks.install(self.pulse, self.tell)
         if self.greeting.get("trial"):
             self.tell("torch")  # So that the sweep's next trials here are forked with it.
 

@@ -10,7 +10,7 @@ from fleet.system.stopwatch import DATA, SYNC, WATCH
 from fleet.train.tracer import Tracer
 
 
-def install(pulse: Pulse, tell: Callable[..., None]) -> None:
+def install(pulse: Pulse, tell: Callable[..., None]) -> Tracer:
     import torch
     from torch.optim.optimizer import register_optimizer_step_post_hook
 
@@ -31,6 +31,7 @@ def install(pulse: Pulse, tell: Callable[..., None]) -> None:
     for owner, name, kind in _waits(torch):
         if hasattr(owner, name):  # These are torch's private names. Without one, a figure is 0 and the job runs.
             setattr(owner, name, _timed(getattr(owner, name), kind, compiling))
+    return tracer
 
 
 def _waits(torch: Any) -> list[tuple[object, str, int]]:

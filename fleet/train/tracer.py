@@ -44,7 +44,7 @@ class Tracer:
         # Never an end and a start at once: the optimizer's own event is still open, and belongs to the old profiler.
         if self._recording:
             if WATCH.steps >= self._recording.first + self._recording.request["steps"]:
-                self._finish()
+                self.finish()
                 WATCH.excuse()
         elif due := next((request for request in self._queue if request["first"] <= WATCH.steps), None):
             self._queue.remove(due)
@@ -67,11 +67,11 @@ class Tracer:
             self._tell("trace", request=request["id"], problem=f"torch.profiler could not start: {error}")
         else:
             self._recording = _Recording(request, WATCH.steps, profiler)
-            atexit.register(self._finish)
+            atexit.register(self.finish)
 
-    def _finish(self) -> None:
+    def finish(self) -> None:
         recording, self._recording = self._recording, None
-        atexit.unregister(self._finish)
+        atexit.unregister(self.finish)
         if recording is None or os.getpid() != self._pid:
             return
         request = recording.request["id"]
@@ -87,7 +87,7 @@ class Tracer:
         @functools.wraps(function)
         def call(*args: Any, **kwargs: Any) -> Any:
             if taken and self._recording:
-                self._finish()
+                self.finish()
             self._taken = taken
             return function(*args, **kwargs)
 

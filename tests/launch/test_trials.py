@@ -262,6 +262,13 @@ def test_a_search_whose_trials_all_fail_has_failed(cluster):
     assert job.trials()[0]["error"]["message"] == "searcher.metric is 'error', but validation gave loss"
 
 
+def test_a_misspelt_metric_costs_no_training_and_no_retry(cluster):
+    write()
+    job = finished(experiment(2, searcher={"metric": "los"}, max_restarts=5), "failed")
+    assert len(job.status()["attempts"]) == 1
+    assert [each["metrics"]["batches"] for each in job.checkpoints()] == [6]
+
+
 def test_retention_keeps_the_best_and_the_latest(cluster):
     write("""
         class Trial(Base):

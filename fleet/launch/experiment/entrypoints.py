@@ -29,7 +29,8 @@ def command(entrypoint: str | list[str]) -> list[str]:
 def _renamed(text: str) -> str:
     def ours(match: re.Match[str]) -> str:
         if match[1] not in LAYERS:
-            raise FieldError([(("entrypoint",), f"entrypoint: of {match[0]}'s kin, Fleet has {', '.join(LAYERS)}")])
+            problem = f"entrypoint: leave {match[0]} out, or use one of the layers {', '.join(LAYERS)}"
+            raise FieldError([(("entrypoint",), problem)])
         return f"fleet.launch.{match[1]}"
 
     return _LAYER.sub(ours, text)

@@ -42,6 +42,9 @@ def deal(trial: PyTorchTrial, context: PyTorchTrialContext, *, training: bool) -
     if isinstance(loader.dataset, IterableDataset):
         return Stream(loader, trial, context, step)
     shares = Shares(loader, context, step, padded=training)
+    given = context.get_experiment_config().get("records_per_epoch")
+    if training and given and isinstance(loader.dataset, Sized) and given != len(loader.dataset):
+        context._say(f"warning: records_per_epoch is {given}, but an epoch is the dataset's {len(loader.dataset)}")
     if not shares.length:
         raise ValueError(f"the loader from {method}() has no batches")
     return shares

@@ -14,7 +14,7 @@ from typing import Any
 
 from fleet.launch.pytorch.context import PyTorchTrialContext
 from fleet.launch.pytorch.trial import PyTorchTrial
-from fleet.model.errors import FormatError
+from fleet.model.errors import ExperimentError, FormatError
 from fleet.store import documents
 
 INDEX, CODE = "fleet_trial.json", "code.zip"
@@ -83,13 +83,15 @@ def find_class(name: str) -> type[PyTorchTrial]:
     except ModuleNotFoundError as error:
         if error.name == "determined":
             error.add_note("On Fleet, write `from fleet.launch import pytorch` for `from determined import pytorch`.")
-        raise
+        if error.name != module:
+            raise
+        raise ExperimentError(f"cannot find the Trial {name}: {error}") from None
     except AttributeError as error:
         if error.name not in path.split("."):
             raise
-        raise ImportError(f"cannot find the Trial {name}: {error}") from None
+        raise ExperimentError(f"cannot find the Trial {name}: {error}") from None
     if not (isinstance(kind, type) and issubclass(kind, PyTorchTrial)):
-        raise TypeError(f"{name} is not a subclass of fleet.launch.pytorch.PyTorchTrial")
+        raise ExperimentError(f"{name} is not a subclass of fleet.launch.pytorch.PyTorchTrial")
     return kind
 
 

@@ -20,6 +20,7 @@ from fleet.launch.pytorch.saving import Saver, Source
 from fleet.launch.pytorch.trial import Hooks, PyTorchTrial
 from fleet.launch.pytorch.validation import Validation
 from fleet.launch.pytorch.verdicts import Verdicts
+from fleet.model.errors import ExperimentError
 from fleet.train import session, should_checkpoint_and_stop
 from fleet.train.progress import INTERIM, Halt
 from fleet.train.torch import rng
@@ -141,21 +142,26 @@ class Loop:
     def _conclude(self, *, validate: bool, save: bool = False) -> None:
         position, plan = self._position, self._plan
         trained = self._training_metrics() if self._outputs else {}
-        validated = self._validate() if validate or position.batches >= self._end else None
+        validated = self._validation.run() if validate or position.batches >= self._end else None
         overdue = time.monotonic() - self._saved_at > _SAVE_AT_LEAST_EVERY_S
         stops, overdues = zip(*self._peers.allgather((self._context._stop_requested, overdue)), strict=True)
         self._stopped = any(stops)
         if self._stopped and validated is None:
-            validated = self._validate()
+            validated = self._validation.run()
         last = self._stopped or position.batches >= self._end
         save |= last or any(overdues)
+        if validated is not None and plan.metric and plan.metric not in validated:
+            self._report({**position.counters(), **validated, INTERIM: True}, save=position.batches > 0)
+            self._peers.allgather(None)  # Every rank has handed its part over before any fails.
+            raise ExperimentError(f"searcher.metric is {plan.metric!r}, but validation gave {', '.join(validated)}")
         if validated is not None:
             improved = self._is_best(validated)
             save |= position.batches > 0 and (plan.policy == "all" or (plan.policy == "best" and improved))
             save |= bool(self._verdicts and self._verdicts.may_halt(position))
         metrics = {**position.counters(), **(validated or {}), **{f"train/{n}": value for n, value in trained.items()}}
+        metrics |= {INTERIM: True} if validated is None else {}
         if self._verdicts:
-            metrics |= {"done": True} if last else {INTERIM: True} if validated is None else {}
+            metrics |= {"done": True} if last else {}
             self._verdicts.hear(functools.partial(self._report, metrics, save=save), last=last)
         else:
             self._report(metrics, save=save)
@@ -166,12 +172,6 @@ class Loop:
         custom = self._context._reducers["training"]
         metrics = reducers.reduce(self._peers, outputs if counted else [], reducers.Reducer.AVG, custom)
         self._hooks.call("on_training_workload_end", metrics, [each for each, _ in outputs])
-        return metrics
-
-    def _validate(self) -> dict[str, Any]:
-        metrics, wanted = self._validation.run(), self._plan.metric
-        if wanted and wanted not in metrics:
-            raise ValueError(f"searcher.metric is {wanted!r}, but validation gave {', '.join(metrics) or 'nothing'}")
         return metrics
 
     def _is_best(self, validated: dict[str, Any]) -> bool:

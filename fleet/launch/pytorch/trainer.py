@@ -18,6 +18,7 @@ from fleet.launch.pytorch.loop import Loop, Plan
 from fleet.launch.pytorch.peers import Peers
 from fleet.launch.pytorch.saving import Source
 from fleet.launch.pytorch.trial import PyTorchTrial
+from fleet.model.errors import ExperimentError
 from fleet.train import session
 from fleet.train.torch import rng
 from fleet.train.torch.accelerator import get_device
@@ -121,7 +122,14 @@ class Trainer:
             return given
         if searcher.get("max_time") and searcher.get("time_metric") in KINDS:
             return KINDS[searcher["time_metric"]](int(searcher["max_time"]))
-        raise ValueError("the trial has no length; set searcher.max_length in its experiment file, or pass max_length")
+        if searcher.get("max_time"):
+            raise ExperimentError(
+                f"searcher.time_metric is {searcher.get('time_metric')!r}, so max_time gives the trial no length; "
+                f"use one of {', '.join(KINDS)}, or pass max_length to fit"
+            )
+        raise ExperimentError(
+            "the trial has no length; set searcher.max_length in its experiment file, or pass max_length"
+        )
 
 
 def run_trial(name: str) -> None:
