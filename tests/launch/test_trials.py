@@ -476,3 +476,17 @@ def test_the_manuals_trial_learns_its_line(cluster):
     source = re.search(r"```python\n(.*?)```", (EXAMPLE.parents[1] / "docs/trials.md").read_text(), re.DOTALL)[1]
     job = finished(fleet.submit(script(source, "line.py"), workers=2))
     assert pytorch.load_model(job.checkpoint()).weight.item() == pytest.approx(3, abs=0.01)
+
+
+def test_a_version_1_checkpoint_loads_as_a_model_and_trains_on():
+    saved = Path(__file__).with_name("trial_v1")
+    assert pytorch.load_model(saved).weight.item() == pytest.approx(3, abs=0.01)
+    kind = type(pytorch.load_trial_from_checkpoint_path(saved))
+
+    def train():
+        with pytorch.init(hparams={"lr": 0.2, "global_batch_size": 10}) as context:
+            pytorch.Trainer(kind(context), context).fit(max_length=pytorch.Batch(51), latest_checkpoint=saved)
+
+    with Session(train) as session:
+        session.run()
+        assert session.poll().metrics["train/loss"] < 1e-4
