@@ -10,7 +10,6 @@ from fleet.model.state import Claim, Job, State, Yield
 _SETTLE_S = 5.0
 _RECENT_S = 1800.0
 _LONGEST_SETTLE_S = 600.0
-_LEAST_GAIN = 1.1
 
 
 def grow(state: State, out: Decision, pool: Pool, shares: Shares, entry: Entry) -> None:
@@ -27,7 +26,7 @@ def grow(state: State, out: Decision, pool: Pool, shares: Shares, entry: Entry) 
     vacancy = Vacancy(pool.floor, need, without={*newcomers, *job.suspects} - entry.ranks.keys())
     vacancy.change(entry.ranks)
     size = min(placement.most(need, vacancy.offers()), shares.most_ranks(job.wanted.project, need, entry.charge))
-    if size >= min(need.most, len(attempt.ranks) * _LEAST_GAIN) and size > len(attempt.ranks):
+    if (gain := size - len(attempt.ranks)) > 0 and (size == need.most or gain * 10 >= len(attempt.ranks)):
         claim = Claim(vacancy.shares(size), [attempt.token])
         why = Yield("growing", f"there is room to grow from {len(attempt.ranks)} to {story.count(size, 'rank')}")
         yielding.ask(state, out, job, why, claim)

@@ -1,7 +1,9 @@
 """The room that is kept for the first job in line, and for how long others may borrow it."""
 
 from dataclasses import dataclass
+from itertools import chain
 
+from fleet.core import placement
 from fleet.core.floor import Floor, Vacancy
 from fleet.core.index import Index, Pool
 from fleet.core.rooms import TASKS, Need
@@ -21,10 +23,10 @@ class Hold:
     """Known if the time limits of running jobs are enough to make room."""
 
 
-def plan(index: Index, pool: Pool, need: Need, waited_s: float) -> Hold:
-    if pool.ends:
+def plan(index: Index, pool: Pool, need: Need, now: float, waited_s: float) -> Hold:
+    if pool.ends or pool.stopping:
         vacancy = Vacancy(pool.floor, need)
-        for end, job_id in pool.ends:
+        for end, job_id in chain(((now, job_id) for job_id in sorted(pool.stopping)), pool.ends):
             vacancy.change(index.entries[job_id].ranks)
             if vacancy.fits():
                 return Hold(vacancy.shares(), end)
@@ -42,7 +44,7 @@ def _nearest(floor: Floor, need: Need, waited_s: float) -> dict[str, Resources]:
     for lot in lots:
         for name in lot.names:
             count = min(need.slots(lot.kind.empty), need.least, left)
-            shares[name], left = resources.add({}, {**need.bundle, TASKS: 1}, count), left - count
+            shares[name], left = resources.add({}, placement.share_of(need.bundle), count), left - count
             if not left:
                 return shares
     return shares

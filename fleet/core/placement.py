@@ -58,7 +58,7 @@ def ranks_of(need: Need, allotment: Allotment, room_of: Callable[[str], Room]) -
 def shares_of(need: Need, allotment: Allotment) -> dict[str, Resources]:
     """What to set aside on each node."""
     if not need.helpers:
-        one = {**need.bundle, TASKS: 1}
+        one = share_of(need.bundle)
         return {name: {key: n * len(numbers) for key, n in one.items()} for name, numbers in allotment.items()}
     bundles = _bundles(need, allotment)
     return footprint([Rank(name, bundles[number], []) for name, numbers in allotment.items() for number in numbers])
@@ -67,8 +67,13 @@ def shares_of(need: Need, allotment: Allotment) -> dict[str, Resources]:
 def footprint(ranks: Sequence[Rank]) -> dict[str, Resources]:
     shares: dict[str, Resources] = {}
     for rank in ranks:
-        shares[rank.node] = resources.add(shares.get(rank.node, {}), {**rank.resources, TASKS: 1})
+        shares[rank.node] = resources.add(shares.get(rank.node, {}), share_of(rank.resources))
     return shares
+
+
+def share_of(bundle: Resources) -> Resources:
+    """What to set aside for one rank. A fraction keeps a whole card, since scraps of several are no use to it."""
+    return {**bundle, TASKS: 1} | ({GPU: max(UNIT, bundle[GPU])} if GPU in bundle else {})
 
 
 def book(node: Node, rank: Rank, sign: int) -> None:

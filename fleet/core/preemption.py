@@ -21,12 +21,12 @@ class Eviction:
 def plan(pool: Pool, shares: Shares, taker: Entry, now: float) -> Eviction | None:
     """Nobody is displaced unless that lets the taker start. A priority is touched only if all lower ones fail."""
     search = _Search(pool, shares, taker, now)
-    groups = sorted(key for key in pool.preemptible if search.may_take(*key, {}))
+    groups = sorted(key for key in pool.preemptible if search.might_take(*key))
     candidates: list[Entry] = []
     for _, keys in groupby(groups, key=lambda key: key[0]):
-        candidates += [entry for key in keys for entry in pool.preemptible[key].values()]
+        candidates += [entry for key in keys for entry in pool.preemptible[key].values() if search.may_take(entry, {})]
         if found := search.best(candidates):
-            return found
+            return found if found.claim.tokens else None
     return None
 
 
@@ -37,9 +37,17 @@ class _Search:
         self._guaranteed = shares.within_quota(spec.project, taker.need, taker.need.total)
         self._owed = shares.within_share(spec.project, taker.need, taker.need.total)
 
-    def may_take(self, priority: int, project: str, taken: Resources) -> bool:
-        """From a project that has given up `taken` already."""
-        shares, need, lower = self._shares, self._need, priority < self._spec.priority
+    def might_take(self, priority: int, project: str) -> bool:
+        """Rules out whole groups, so that their jobs need no looking at."""
+        if (lower := priority < self._spec.priority) or project == self._spec.project:
+            return lower
+        owed = priority == self._spec.priority and self._owed
+        return project in self._shares.terms and (self._guaranteed or (owed and self._shares.fullness(project) > 1))
+
+    def may_take(self, victim: Entry, taken: Resources) -> bool:
+        """Once its project has given up `taken`. Judged in the victim's resource, so that it cannot take it back."""
+        priority, project = victim.job.wanted.priority, victim.job.wanted.project
+        shares, need, lower = self._shares, victim.need, priority < self._spec.priority
         if project == self._spec.project or project not in shares.terms:
             return lower
         less = resources.add({}, taken, -1)
@@ -82,7 +90,7 @@ class _Search:
         taken: dict[str, Resources] = {}
         for entry in order:
             spec = entry.job.wanted
-            if self.may_take(spec.priority, spec.project, taken.get(spec.project, {})):
+            if self.may_take(entry, taken.get(spec.project, {})):
                 taken[spec.project] = resources.add(taken.get(spec.project, {}), entry.charge)
                 chosen.append(entry)
                 vacancy.change(entry.ranks)

@@ -56,7 +56,7 @@ def _prove(state: State, out: Decision, witness: Job, name: str, program: str) -
             fault.proven = True
             story.touch_node(state, out, node)
     proven = [fault for fault in node.faults if fault.proven]
-    if len(proven) < STRIKES or not node.open or proven[-1].program != program:
+    if len(proven) < STRIKES or not node.open or all(fault.program != program for fault in proven):
         return
     # However it looks, most of a pool is not broken at once.
     peers = [other for other in state.nodes.values() if other.info.pool == node.info.pool and other.state == "ready"]
@@ -72,4 +72,5 @@ def _program(job: Job) -> str:
     spec = job.wanted
     what = spec.command, spec.function and spec.function.blob, spec.code, spec.working_dir, spec.env, spec.params
     how = spec.python, spec.pip, spec.workers, spec.gpus_per_worker, spec.trial and spec.trial.params
-    return hashlib.sha256(repr((what, how)).encode()).hexdigest()[:16]
+    given = spec.start_from, spec.secrets, spec.preload
+    return hashlib.sha256(repr((what, how, given)).encode()).hexdigest()[:16]

@@ -7,13 +7,16 @@ for it, which later jobs may borrow only if they will be gone in time.
 
 import heapq
 import math
+from collections import Counter
+from collections.abc import Sequence
 from typing import Any
 
 from fleet.core import elastic, holds, index, lifecycle, outlook, placement, preemption, story, sweeps, yielding
 from fleet.core.floor import Kind, could_ever_hold
-from fleet.core.index import CLAIMING, WAITING, Entry, Lane, Pool
+from fleet.core.index import CLAIMING, HOLDING, WAITING, Entry, Lane, Pool
 from fleet.core.outlook import Wait
 from fleet.core.shares import Shares
+from fleet.model import resources
 from fleet.model.commands import Decision
 from fleet.model.state import Failure, Job, State, Yield
 
@@ -44,6 +47,7 @@ class _Pass:
         self._loan_s: float | None = None
         """How long what is held may be borrowed for."""
         self._limited: dict[tuple[str, str], str] = {}
+        self._stages = Counter(lane.stage for lane in pool.lanes.values())
         self._again = False
 
     def run(self) -> bool:
@@ -58,16 +62,24 @@ class _Pass:
             # Starting a job only ever lowers a standing, so the stale ones need no looking at until they come up.
             if lane.jobs and (self._standing(lane) != standing or self._serve(lane)) and lane.jobs:
                 heapq.heappush(heap, (self._standing(lane), lane))
-        growable, self._pool.growable = self._pool.growable, {}
-        for entry in filter(None, map(self._index.entries.get, growable)):
-            if not self._holders.keys() & self._floor.usable(entry.need):  # Those who wait come first.
-                elastic.grow(self._state, self._out, self._pool, self.shares, entry)
+        if not (self._again or heap):
+            self._grow()
         self._floor.end_pass()
         return self._again
+
+    def _grow(self) -> None:
+        """Once all who wait have had their turn, since they come first."""
+        growable, self._pool.growable = self._pool.growable, {}
+        for entry in filter(None, map(self._index.entries.get, growable)):
+            if not self._holders.keys() & self._floor.usable(entry.need):
+                elastic.grow(self._state, self._out, self._pool, self.shares, entry)
 
     def _standing(self, lane: Lane) -> tuple[Any, ...]:
         shares, project = self.shares, lane.project
         guaranteed = shares.within_quota(project, lane.need, {} if lane.stage == CLAIMING else lane.need.total)
+        if lane.stage == CLAIMING and shares.terms[project].quota:
+            # Or else a victim that its own project's quota covers would get the room back.
+            guaranteed |= _took(self._index.entries[lane.jobs[0][1]].job)
         fullness = (shares.fullness(project), shares.fullness(project, lane.sweep)) if lane.stage == WAITING else ()
         return not guaranteed, -lane.priority, lane.stage, fullness, lane.jobs[0]
 
@@ -77,16 +89,14 @@ class _Pass:
         job, need = entry.job, entry.need
         if job.claim:
             return self._redeem(lane, entry)
-        if wait := self._barred(lane, job):
-            self.waits.append(wait)
-            return False
-        if self._start(entry):
-            return True
         if lane.placeable[0] != self._floor.version:
             lane.placeable = self._floor.version, self._floor.could_hold(need)
         if not lane.placeable[1]:
             return self._refuse(lane, job)
-        if self._preempt(lane, entry):
+        if wait := self._barred(lane, job):
+            self.waits.append(wait)
+            return False
+        if self._start(entry) or self._preempt(lane, entry):
             return True
         short = lane.timed and self._loan_s and lane.timed[0][0] <= self._loan_s
         if short and self._start(self._index.entries[lane.timed[0][2]], borrowing=True):
@@ -97,10 +107,17 @@ class _Pass:
         job, claim = entry.job, entry.job.claim
         assert claim
         making_way = [job_id for token in claim.tokens for job_id in self._index.tokens.get(token, ())]
-        if job.attempt is None and not self.shares.past_limit(lane.project, lane.need, {}) and self._start(entry):
-            return True
+        if job.attempt is None and not self.shares.past_limit(lane.project, lane.need, {}):
+            # Its turn comes before a holder's only for the room that it has claimed, unless that has gone.
+            confined = self._stages[HOLDING] > 0
+            if confined and self._start(entry, within=sorted(claim.shares)):
+                return True
+            if not (confined and making_way) and self._start(entry):
+                return True
         if making_way:
-            self._floor.set_aside(claim.shares, lendable=False)
+            own = placement.footprint([r for ranks in entry.ranks.values() for r in ranks if r.state != "exited"])
+            owed = {name: resources.add(share, own.get(name, {}), -1) for name, share in claim.shares.items()}
+            self._floor.set_aside({name: _positive(share) for name, share in owed.items()}, lendable=False)
             self.waits.append(outlook.claiming(lane, job, making_way))
             return False
         # The room has gone, with its node or to a higher priority. The job keeps its turn.
@@ -120,21 +137,27 @@ class _Pass:
             self._limited.setdefault((project, name), job.id)
         return outlook.limited(lane, job, limit, ahead, alone=False) if past or ahead else None
 
-    def _start(self, entry: Entry, *, borrowing: bool = False) -> bool:
+    def _start(self, entry: Entry, *, borrowing: bool = False, within: Sequence[str] = ()) -> bool:
         job, need, floor = entry.job, entry.need, self._floor
-        liked = _caching(job)
-        offers = floor.offers(need, borrowing=borrowing, liked=liked)
+
+        def offered(without: Sequence[str]) -> list[placement.Offer]:
+            found = floor.offers(need, borrowing=borrowing, liked=within or _caching(job), without=without)
+            return [offer for offer in found if offer.liked or not within]
+
+        offers = offered(())
         if not (size := placement.most(need, offers)):
             return False
         if job.suspects:
-            others = floor.offers(need, borrowing=borrowing, liked=liked, without=job.suspects)
+            others = offered(job.suspects)
             if fewer := placement.most(need, others):
                 offers, size = others, fewer
         if size > need.least:
+            # A quota puts it before others' claims, but only for as much as the quota covers.
+            project, rivals = job.wanted.project, self._stages[CLAIMING] > bool(job.claim)
+            in_quota = rivals and self.shares.within_quota(project, need, {} if job.claim else need.total)
+            allowed = self.shares.most_ranks(project, need, entry.charge, in_quota=in_quota)
             # What was taken from others is for its least size, and it must not end up over its share by that.
-            took = job.claim and not (job.attempts and job.claim.tokens == [job.attempts[-1].token])
-            allowed = self.shares.most_ranks(job.wanted.project, need, entry.charge)
-            size = need.least if took else max(need.least, min(size, allowed))
+            size = need.least if _took(job) else max(need.least, min(size, allowed))
         allotment = placement.allot(need, offers, size)
         assert allotment
         if borrowing:
@@ -182,7 +205,7 @@ class _Pass:
         if all(kind in self._holders for kind in kinds):
             self.waits.append(outlook.blocked(lane, job, ahead, None))
             return False
-        hold = holds.plan(self._index, self._pool, need, now - (job.holding_since or now))
+        hold = holds.plan(self._index, self._pool, need, now, now - (job.holding_since or now))
         idles = any(floor.room(name).free.get(need.main, 0) > 0 for name in hold.shares)
         if idles and job.holding_since is None:
             job.holding_since, self._again = now, True
@@ -198,6 +221,15 @@ class _Pass:
     def _changed(self, job: Job) -> None:
         self._index.sync(job, self._out.now)
         story.touch(self._state, self._out, job)
+
+
+def _took(job: Job) -> bool:
+    """Its claim is to other jobs' room, and not to its own."""
+    return bool(job.claim and not (job.attempts and job.claim.tokens == [job.attempts[-1].token]))
+
+
+def _positive(share: resources.Resources) -> resources.Resources:
+    return {name: amount for name, amount in share.items() if amount > 0}
 
 
 def _caching(job: Job) -> list[str]:

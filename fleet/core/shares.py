@@ -16,7 +16,8 @@ from fleet.model.state import Project, State
 class Shares:
     def __init__(self, state: State, pool: Pool) -> None:
         self._pool = pool
-        active = sorted({*pool.usage, *(lane.project for lane in pool.lanes.values())})
+        stopping = (entry.job.wanted.project for entry in pool.stopping.values() if entry.job.attempts[-1].yielded)
+        active = sorted({*pool.usage, *stopping, *(lane.project for lane in pool.lanes.values())})
         self.terms = {name: state.projects.get(f"{pool.name}/{name}") or Project(name, pool.name) for name in active}
         weights = sum(terms.weight for terms in self.terms.values())
         self.entitled: dict[str, dict[str, float]] = {name: {} for name in active}
@@ -47,10 +48,11 @@ class Shares:
         limit = self.terms[project].limit
         return _beyond(more if alone else resources.add(self.used(project), more), limit, need) if limit else []
 
-    def most_ranks(self, project: str, need: Need, charged: Mapping[str, int]) -> int:
-        """That its limit allows a job which is now charged this much."""
-        limit, used = self.terms[project].limit, resources.add(self.used(project), charged, -1)
-        counts = [(limit[name] - used.get(name, 0)) // each for name, each in need.bundle.items() if name in limit]
+    def most_ranks(self, project: str, need: Need, charged: Mapping[str, int], *, in_quota: bool = False) -> int:
+        """That its limit, and perhaps its quota, allow a job which is now charged this much."""
+        terms, used = self.terms.get(project) or Project(project), resources.add(self.used(project), charged, -1)
+        bounds = [*terms.limit.items(), *(terms.quota.items() if in_quota else ())]
+        counts = [(bound - used.get(name, 0)) // need.bundle[name] for name, bound in bounds if name in need.bundle]
         return min([need.most, *counts])
 
 

@@ -425,7 +425,8 @@ class Node:
 
     @property
     def open(self) -> bool:
-        return self.state == "ready" and not (self.info.problem or self.info.ailment or self.closure)
+        info = self.info
+        return self.state == "ready" and not (info.problem or info.ailment or info.leaving or self.closure)
 
 
 @dataclass(slots=True, frozen=True)
