@@ -3,7 +3,7 @@
 from fleet.core import decide
 from fleet.model import commands, events, layout, resources
 from fleet.model.spec import Function, JobSpec
-from fleet.model.state import Failure, File, Job, NodeInfo, Part, State
+from fleet.model.state import Failure, File, Job, NodeInfo, Part, Project, State
 
 WITH_CALLBACKS = {"command": None, "function": Function(blob="0" * 64, python="3", callbacks="1" * 64)}
 
@@ -50,8 +50,34 @@ class Core:
     def submit(self, drained=True, **spec):
         job_id = f"job{self.state.sequence + 1}"
         job = Job(job_id, JobSpec(**{"command": ["train"], **spec}), "/s", "/s", f"/s/{job_id}", self.now)
+        job.awaiting = list(job.wanted.after)
         self.tell(events.Submitted(job), drained=drained)
         return job
+
+    def project(self, name, weight=1.0, quota=None, limit=None, pool="default"):
+        terms = resources.to_units(quota or {}), resources.to_units(limit or {})
+        self.tell(events.Configured(Project(name, pool, weight, *terms)))
+
+    def replace_leader(self):
+        self.state.index, self.state.replan = None, True
+        self.tell(events.TookOver())
+
+    def obey(self, *jobs):
+        """The ranks of those that have been asked to stop do so."""
+        for job in stopping(jobs):
+            attempt = job.attempt
+            self.tell(*(events.RankExited(job.id, attempt.token, n, 0, 0, True) for n in range(len(attempt.ranks))))
+
+    def settle(self):
+        """Until nobody is being asked to stop."""
+        for _ in range(10):
+            if not (jobs := stopping(self.state.jobs.values())):
+                return
+            self.obey(*jobs)
+        raise AssertionError("jobs keep stopping each other")
+
+    def checkpoint(self, job):
+        self.save(job, 0, job.attempt.commits + 1, complete=True)
 
     def ask(self, job, action):
         self.tell(events.Requested(job.id, action))
@@ -107,6 +133,14 @@ class Core:
 
 def nodes_of(job):
     return [rank.node for rank in job.attempt.ranks]
+
+
+def stopping(jobs):
+    return [job for job in jobs if job.attempt and job.attempt.order.stop]
+
+
+def running(jobs):
+    return [job for job in jobs if job.attempt and not job.attempt.order.stop]
 
 
 def kept(job):

@@ -112,3 +112,34 @@ def test_ranks_that_ask_for_nothing_are_still_limited_on_each_node(core):
     core.node("a")
     assert core.submit(workers=limits.TASKS_PER_NODE, cpus_per_worker=0).state == "running"
     assert core.submit(cpus_per_worker=0).state == "queued"
+
+
+def test_a_job_runs_only_in_its_pool(core):
+    core.node("a")
+    job = core.submit(pool="big")
+    assert "the pool big has no resources" in job.reason
+    core.node("b", 1, pool="big")
+    assert (nodes_of(job), nodes_of(core.submit())) == (["b"], ["a"])
+
+
+def test_small_jobs_fill_one_node_so_that_another_stays_whole(core):
+    core.node("a", 8, gpus=4)
+    core.node("b", 8, gpus=4)
+    assert [nodes_of(core.submit(gpus_per_worker=1)) for _ in range(4)] == [["a"]] * 4
+
+
+def test_a_job_without_gpus_leaves_the_cpus_of_gpu_nodes_alone(core):
+    core.node("a", 2, gpus=2)
+    core.node("b", 8)
+    assert nodes_of(core.submit()) == ["b"]
+
+
+def test_a_resumed_job_prefers_the_node_that_caches_its_checkpoint(core):
+    core.node("large", 8)
+    job = core.submit()
+    core.checkpoint(job)
+    core.ask(job, "pause")
+    core.obey(job)
+    core.node("snug", 1)
+    core.ask(job, "resume")
+    assert nodes_of(job) == ["large"]

@@ -77,3 +77,25 @@ def test_news_of_a_paused_job_does_not_make_the_queue_be_planned_again(core):
     core.ask(job, "pause")
     core.tell(events.Troubled(job.id, "storage is slow"), drained=False)
     assert not core.state.replan
+
+
+def test_a_job_that_is_told_to_fail_does_so_once_there_are_nodes_and_none_could_hold_it(core):
+    job = core.submit(gpus_per_worker=8, if_unplaceable="fail")
+    assert job.state == "queued"
+    core.node("a")
+    assert (job.state, job.error.type) == ("failed", "Unplaceable")
+
+
+def test_a_job_that_is_told_to_fail_still_waits_for_a_busy_or_a_lost_node(core):
+    core.node("a", 1)
+    core.submit()
+    job = core.submit(if_unplaceable="fail")
+    core.lose("a")
+    assert job.state == "queued"
+
+
+def test_changing_a_priority_changes_the_order(core):
+    first, second = core.submit(), core.submit()
+    core.tell(events.Prioritized(second.id, 1))
+    core.node("a", 1)
+    assert (first.state, second.state) == ("queued", "running")

@@ -3,15 +3,18 @@
 from collections import Counter, defaultdict
 
 from fleet.core import decide
+from fleet.core.index import Index
 from fleet.model import commands, events
 from fleet.model.resources import GPU, UNIT
 from tests.core.simulator.audit_checkpoints import CheckpointAudit
+from tests.core.simulator.audit_scheduling import SchedulingAudit, contents
 
 
 class Audit:
     def __init__(self, world):
         self._world = world
         self.checkpoints = CheckpointAudit(world)
+        self.scheduling = SchedulingAudit(world)
         self.may_linger = self.checkpoints.may_linger
         self.finished = {}
         self.concluded = set()
@@ -37,6 +40,7 @@ class Audit:
         for job in decision.jobs.values():
             self._job(job)
         self.checkpoints.step(decision, state)
+        self.scheduling.step(decision, state)
         self._reload(decision, state)
 
     def all_work_ended(self):
@@ -124,16 +128,19 @@ class Audit:
         if job.state == "cancelled":
             assert job.id in self._cancelled
         elif job.state == "failed":
-            excused = self._own[job.id, "setup"] or job.error.type == "StorageError"
+            excused = self._own[job.id, "setup"] or job.error.type == "StorageError" or self.scheduling.excuses(job)
             assert excused or 0 <= budget < own, "a job failed within its max_failures"
         else:
             token = job.attempts[-1].token
-            assert all((token, rank) in self._started for rank in range(job.spec.workers))
+            assert all((token, rank) in self._started for rank in range(len(job.attempts[-1].ranks)))
             assert token not in self._world.broken or self._own[job.id, "process"], "a broken gang succeeded"
 
     def _reload(self, decision, state):
         loaded = self._world.ledger.load()
-        assert (loaded.jobs, loaded.nodes) == (state.jobs, state.nodes), "a change was not stored"
+        stored = loaded.jobs, loaded.nodes, loaded.projects
+        assert stored == (state.jobs, state.nodes, state.projects), "a change was not stored"
+        loaded.index = Index(loaded, decision.now)
+        assert contents(state.index) == contents(loaded.index), "the index differs from one made afresh"
         idle = not state.replan and all(when > decision.now for when in state.due.values())
         if idle:
             # A successor looks at everything afresh, so it finds whatever this leader has overlooked.
@@ -148,7 +155,8 @@ def _running(attempt):
 
 
 def _check_gang(spec, ranks):
-    assert [rank.resources for rank in ranks] == spec.bundles(), "part of a gang was placed"
+    assert (spec.min_workers or spec.workers) <= len(ranks) <= spec.workers, "part of a gang was placed"
+    assert [rank.resources for rank in ranks] == spec.bundles(len(ranks))
     assert all(len(set(rank.gpus)) == -(-spec.gpus_per_worker // 1) for rank in ranks)
     nodes = len({rank.node for rank in ranks})
-    assert nodes == {"STRICT_PACK": 1, "STRICT_SPREAD": spec.workers}.get(spec.placement, nodes)
+    assert nodes == {"STRICT_PACK": 1, "STRICT_SPREAD": len(ranks)}.get(spec.placement, nodes)

@@ -58,6 +58,7 @@ class Leader:
 
     def _step(self, batch, taken, drained):
         decision = commands.Decision(self._clock.now, f"{self._clock.random.getrandbits(64):x}")
+        batch = [*batch, *self._already_ended(batch)]
         for event in (*batch, events.Tick(drained)):
             decide(self.state, event, decision)
         crash, down_s = self.doom if self.doom and decision.sends else (None, 0)
@@ -74,6 +75,11 @@ class Leader:
             self.wake()
         elif self.state.due:
             self._wake(max(self._clock.now, min(self.state.due.values())))
+
+    def _already_ended(self, batch):
+        jobs = [event.job for event in batch if isinstance(event, events.Submitted)]
+        ended = self._world.audit.finished
+        return [events.Awaited(j.id, other, ended[other].state) for j in jobs for other in j.awaiting if other in ended]
 
     def _send(self, command):
         clock = self._clock

@@ -3,7 +3,7 @@
 from collections import defaultdict
 
 from fleet.model import codec, commands
-from fleet.model.state import Committed, Job, Node, State
+from fleet.model.state import Committed, Job, Node, Project, State
 
 
 class Ledger:
@@ -13,6 +13,7 @@ class Ledger:
         self.live = set()
         self.checkpoints = defaultdict(dict)
         self.nodes = {}
+        self.projects = {}
         self.members = {}
         self.beats = {}
         self.plans = {}
@@ -23,6 +24,7 @@ class Ledger:
         state = State()
         for name in sorted(self.nodes):
             state.nodes[name] = codec.decode(Node, self.nodes[name])
+        state.projects = {key: codec.decode(Project, data) for key, data in self.projects.items()}
         for job_id in sorted(self.live):
             job = state.jobs[job_id] = self.job(job_id)
             stored = (codec.decode(Committed, data) for data in self.checkpoints[job_id].values())
@@ -44,6 +46,7 @@ class Ledger:
                 del self.members[name]
             if node.state == "left":
                 del self.nodes[name]
+        self.projects |= {project.key: codec.encode(project) for project in decision.projects}
         for job in decision.jobs.values():
             self.records[job.id] = codec.encode_record(job)
             (self.live.add if job.finished_at is None else self.live.discard)(job.id)

@@ -29,6 +29,8 @@ class RankRun:
         self.tell(events.RankClaimed, 1000 + self.rank)
         if self.attempt.plan.attempt.role == "driver":
             self._follow()
+        elif self._worker.name in self._world.bad:
+            self.crash(Failure("process", "RuntimeError", "CUDA error: unknown error"), own=True)
         else:
             late = self.attempt.work.style == "late starter" and self.rank == 1
             self._worker.later(40 * late + self._step_s(), self._step)

@@ -4,7 +4,9 @@ from dataclasses import dataclass
 
 from hypothesis import strategies as st
 
-from fleet.model.spec import Function, JobSpec
+from fleet.model import resources
+from fleet.model.spec import DEFAULT, Function, JobSpec
+from fleet.model.state import Project
 
 ALIGNED = ("sharded", "rank 0 saves", "rank 0 reports", "complete", "mixed", "folder")
 """Ways to checkpoint that are correct, so that a job that succeeds must have its last checkpoint."""
@@ -17,13 +19,29 @@ FAULTS = (
     *("fail rank", "fail setup", "stall rank", "hang rank"),
     *("storage outage", "slow storage", "damage checkpoint"),
     *("cancel", "pause", "resume"),
+    *("drain node", "drain node by a deadline", "sicken node", "change priority", "change terms"),
 )
+
+PROJECTS = ("default", "vision", "speech")
 
 
 @dataclass(frozen=True)
 class Machine:
     cpus: int
     gpus: int
+    pool: str
+    bad: bool
+    """Until the faults stop, every rank that starts there fails."""
+
+
+@dataclass(frozen=True)
+class Terms:
+    weight: float
+    quota: dict[str, int]
+    limit: dict[str, int]
+
+    def of(self, project):
+        return Project(project, DEFAULT, self.weight, resources.to_units(self.quota), resources.to_units(self.limit))
 
 
 @dataclass(frozen=True)
@@ -42,8 +60,20 @@ class Work:
     keep: int | None
     score: str | None
     starts_from_another: bool
+    pool: str
+    project: str
+    preemptible: bool
+    elastic: bool
+    time_limit_s: float | None
+    after: int | None
+    """Picks one of the jobs that were submitted earlier."""
+    gives_up: bool
 
-    def spec(self, start_from):
+    @property
+    def least(self):
+        return (self.workers + 2) // 3 if self.elastic else self.workers
+
+    def spec(self, start_from, after):
         function = Function(blob="0" * 64, python="3", callbacks="1" * 64 if self.callbacks else None)
         return JobSpec(
             function=function,
@@ -57,13 +87,23 @@ class Work:
             checkpoint_score=self.score and "score",
             checkpoint_order=self.score or "max",
             start_from=start_from,
+            min_workers=self.least if self.elastic else None,
+            pool=self.pool,
+            project=self.project,
+            preemptible=self.preemptible,
+            time_limit_s=self.time_limit_s,
+            after=after,
+            if_unplaceable="fail" if self.gives_up else None,
         )
 
-    def fits(self, machines):
+    def fits(self, machines, limit):
         """Whether an idle fleet could run it, worked out without the core."""
+        if self.least * self.cpus > limit.get("CPU", 99) or self.least * self.gpus > limit.get("GPU", 99):
+            return False
+        machines = [machine for machine in machines if machine.pool == self.pool]
         slots = [min(m.cpus // self.cpus, m.gpus // self.gpus if self.gpus else m.cpus / self.cpus) for m in machines]
-        room = {"STRICT_PACK": max(slots), "STRICT_SPREAD": sum(map(bool, slots))}.get(self.placement, sum(slots))
-        return room >= self.workers
+        room = {"STRICT_PACK": max(slots, default=0), "STRICT_SPREAD": sum(map(bool, slots))}
+        return room.get(self.placement, sum(slots)) >= self.least
 
 
 @dataclass(frozen=True)
@@ -78,6 +118,8 @@ class Fault:
 @dataclass(frozen=True)
 class Scenario:
     machines: list[Machine]
+    terms: list[Terms]
+    """One for each project, in the default pool."""
     jobs: list[Work]
     faults: list[Fault]
     turbulence: float
@@ -88,7 +130,14 @@ def _one(*values):
     return st.sampled_from(values)
 
 
-_machines = st.builds(Machine, cpus=_one(2, 1, 4), gpus=_one(2, 0, 1))
+_pools = _one(*[DEFAULT] * 7, "other")
+_machines = st.builds(Machine, cpus=_one(2, 1, 4), gpus=_one(2, 0, 1), pool=_pools, bad=_one(*[False] * 7, True))
+_terms = st.builds(
+    Terms,
+    weight=_one(1.0, 3.0),
+    quota=_one({}, {}, {"CPU": 1}, {"CPU": 2}, {"GPU": 1}, {"CPU": 3, "GPU": 2}),
+    limit=_one({}, {}, {}, {"CPU": 3}, {"GPU": 2}),
+)
 _jobs = st.builds(
     Work,
     at=st.integers(0, 12),
@@ -96,7 +145,7 @@ _jobs = st.builds(
     cpus=_one(1, 0.5),
     gpus=_one(0, 0, 0, 0.25, 0.5, 1, 2),
     placement=_one("SPREAD", "PACK", "STRICT_SPREAD", "STRICT_PACK"),
-    priority=_one(0, 1),
+    priority=_one(0, 0, 1, 2),
     max_failures=_one(-1, 0, 1, 3),
     callbacks=st.booleans(),
     style=_one(*STYLES),
@@ -105,6 +154,13 @@ _jobs = st.builds(
     keep=_one(1, None, 2),
     score=_one(None, "max", "min"),
     starts_from_another=st.booleans(),
+    pool=_pools,
+    project=_one(*PROJECTS),
+    preemptible=_one(True, True, True, False),
+    elastic=_one(False, False, True),
+    time_limit_s=_one(None, None, None, 10.0, 60.0, 2000.0),
+    after=_one(None, None, None, None, 0, 1),
+    gives_up=_one(False, False, False, True),
 )
 _faults = st.builds(
     Fault,
@@ -117,7 +173,8 @@ _faults = st.builds(
 scenarios = st.builds(
     Scenario,
     machines=st.lists(_machines, min_size=2, max_size=4),
-    jobs=st.lists(_jobs, min_size=1, max_size=6),
+    terms=st.lists(_terms, min_size=len(PROJECTS), max_size=len(PROJECTS)),
+    jobs=st.lists(_jobs, min_size=2, max_size=8),
     faults=st.lists(_faults, min_size=4, max_size=25),
     turbulence=_one(0.0, 0.05, 0.3),
     seed=st.integers(0, 2**32),

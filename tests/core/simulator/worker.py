@@ -6,17 +6,21 @@ from fleet.model import codec, events, resources
 from fleet.model.state import NodeInfo, Plan
 from tests.core.simulator.attempt import AttemptRun
 
+_ANSWER_S = 3
+_DRAIN_S = 20
+
 
 class Worker:
     def __init__(self, world, name, incarnation, machine):
         self.world, self.name, self.incarnation = world, name, incarnation
         self._clock, self._ledger = world.clock, world.ledger
         amounts = resources.to_units({"CPU": machine.cpus, "GPU": machine.gpus})
-        self._info = NodeInfo(name, incarnation, name, amounts, [f"gpu{n}" for n in range(machine.gpus)])
+        cards = [f"gpu{n}" for n in range(machine.gpus)]
+        self._info = NodeInfo(name, incarnation, name, amounts, cards, pool=machine.pool)
         self.attempts = {}
         self.alive = True
         self.frozen_until = self.cut_off_until = self.deaf_until = 0.0
-        self._stopping = False
+        self._stopping = self._abandoning = False
         self._finished = set()
         self._spool, self._sent = [], []
         self._joining = False
@@ -48,11 +52,28 @@ class Worker:
             attempt.die()
 
     def leave(self):
-        self._stopping = True
-        self._announce("its worker is stopping")
+        if not self._stopping:
+            self._stopping = True
+            if self.attempts:
+                self._info = replace(self._info, leaving=True)
+                self._announce("its worker is stopping")
+            self._drain(self._clock.now)
+
+    def ail(self, ailment):
+        self._info = replace(self._info, ailment=ailment)
+        if not self._stopping:
+            self._announce(self._info.problem)
+
+    def _drain(self, began):
+        waited_s = self._clock.now - began
+        unanswered = waited_s > _ANSWER_S and not all(attempt.order.stop for attempt in self.attempts.values())
+        if self.attempts and not unanswered and waited_s <= _DRAIN_S:
+            self.later(0.25, self._drain, began)
+            return
+        self._abandoning = True
         for attempt in self.attempts.values():
             attempt.abandon()
-        self.later(self._clock.random.uniform(0, 4), self._say_goodbye)
+        self.later(self._clock.random.uniform(0, 4) * bool(self.attempts), self._say_goodbye)
 
     def sync(self):
         if self._clock.now < self.cut_off_until:
@@ -66,7 +87,7 @@ class Worker:
         for token, order in orders.items():
             if token not in self.attempts and token not in self._finished and token in ledger.plans:
                 self.attempts[token] = AttemptRun(self, codec.decode(Plan, ledger.plans[token]))
-                if self._stopping:
+                if self._abandoning:
                     self.attempts[token].abandon()
             if token in self.attempts:
                 self.attempts[token].obey(order)

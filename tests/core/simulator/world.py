@@ -3,11 +3,13 @@
 import itertools
 
 from fleet.model import codec, events
+from fleet.model.spec import DEFAULT
 from fleet.model.state import Failure, Job
 from tests.core.simulator.audit import Audit
 from tests.core.simulator.clock import Clock
 from tests.core.simulator.leader import Leader
 from tests.core.simulator.ledger import Ledger
+from tests.core.simulator.scenario import PROJECTS
 from tests.core.simulator.storage import Storage
 from tests.core.simulator.worker import Worker
 
@@ -26,6 +28,10 @@ class World:
         """Attempts that have lost a process, so that its peers' collectives fail."""
         self.workers = {}
         self._machines = {f"node{number}": machine for number, machine in enumerate(scenario.machines)}
+        self.bad = {name for name, machine in self._machines.items() if machine.bad}
+        self.calm = False
+        self._terms = dict(zip(PROJECTS, scenario.terms, strict=True))
+        self._submitted = []
         self._incarnations = itertools.count()
         self._elect()
 
@@ -33,6 +39,8 @@ class World:
         clock = self.clock
         for name in self._machines:
             self._boot(name)
+        for project, terms in self._terms.items():
+            self.tell(events.Configured(terms.of(project)))
         for job_id, work in self.work.items():
             clock.at(work.at, self._submit, job_id, work)
         when, calm_at = 0.0, max(work.at for work in self.work.values())
@@ -80,15 +88,28 @@ class World:
     def _submit(self, job_id, work):
         latest = [kept[-1].path for other in self.work if (kept := self.audit.checkpoints.kept(other))]
         start_from = self.clock.random.choice(latest) if latest and work.starts_from_another else None
-        self.tell(events.Submitted(Job(job_id, work.spec(start_from), "s3://b", "s3://b", f"s3://b/{job_id}", 0.0)))
+        after = [] if work.after is None else self._submitted[work.after :][:1]
+        job = Job(job_id, work.spec(start_from, after), "s3://b", "s3://b", f"s3://b/{job_id}", 0.0, awaiting=after)
+        self._submitted.append(job_id)
+        self.tell(events.Submitted(job))
 
     def _all_finished(self):
         return len(self.audit.finished) == len(self.work)
 
     def _calm(self):
         self.clock.turbulence, self.leader.doom = 0.0, None
+        self.calm, self.bad = True, set()
         for job_id, work in self.work.items():
-            self.tell(events.Requested(job_id, "resume" if work.fits(self._scenario.machines) else "cancel"))
+            limit = self._terms[work.project].limit if work.pool == DEFAULT else {}
+            self.tell(events.Requested(job_id, "resume" if work.fits(self._scenario.machines, limit) else "cancel"))
+        self._reopen()
+
+    def _reopen(self):
+        """The proof against a node can come after it has been mended."""
+        for name, node in self.ledger.load().nodes.items():
+            if node.closure:
+                self.tell(events.Undrained(name))
+        self.clock.later(30, self._reopen)
 
     def _inject(self, fault):
         def pick(candidates):
@@ -122,6 +143,13 @@ class World:
                     self.tell(events.Requested(job_id, fault.kind))
                     if fault.kind == "pause":
                         self.clock.at(until, self.tell, events.Requested(job_id, "resume"))
+            case "change priority":
+                for job_id in pick([job_id for job_id in self._submitted if job_id not in self.audit.finished]):
+                    self.tell(events.Prioritized(job_id, self.clock.random.randint(-1, 3)))
+            case "change terms":
+                (project,) = pick(PROJECTS)
+                self._terms[project] = self.clock.random.choice(self._scenario.terms)
+                self.tell(events.Configured(self._terms[project].of(project)))
             case _:
                 self._harm(*pick(list(self.workers.values())), fault, until)
 
@@ -135,6 +163,12 @@ class World:
             case "stop node":
                 worker.later(0, worker.leave)
                 self.clock.at(until, self._boot, worker.name)
+            case "drain node" | "drain node by a deadline":
+                self.tell(events.Drained(worker.name, "", None if fault.kind == "drain node" else fault.target))
+                self.clock.at(until, self.tell, events.Undrained(worker.name))
+            case "sicken node":
+                worker.later(0, worker.ail, "its disk is full")
+                worker.later(fault.lasts_s, worker.ail, "")
             case "freeze node":
                 worker.frozen_until = until
             case "cut node off":
