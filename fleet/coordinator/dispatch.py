@@ -7,7 +7,7 @@ from typing import Any
 
 import redis
 import structlog
-from kombu.exceptions import OperationalError
+from kombu.exceptions import KombuError
 
 from fleet.model import codec, commands, events, layout
 from fleet.model.errors import StorageError
@@ -17,6 +17,8 @@ from fleet.store.storage import open_storage, patiently
 from fleet.system.settings import Settings
 
 log = structlog.get_logger()
+
+_TASKS_AT_ONCE = 128
 
 
 class Dispatcher:
@@ -32,14 +34,16 @@ class Dispatcher:
         for command in sends:
             if not isinstance(command, commands.StartRank):
                 self._storage_threads.submit(self._store, command)
+        if not (starts := [command for command in sends if isinstance(command, commands.StartRank)]):
+            return
         try:
-            for command in sends:
-                if isinstance(command, commands.StartRank):
-                    self._start(command)
-        except (OperationalError, redis.RedisError) as error:
+            with self._celery.producer_or_acquire() as producer, producer.batch(_TASKS_AT_ONCE):
+                for start in starts:
+                    self._start(start, producer)
+        except (KombuError, redis.RedisError) as error:
             log.warning("could not send a task; it will be sent again", error=str(error))
 
-    def _start(self, command: commands.StartRank) -> None:
+    def _start(self, command: commands.StartRank, producer: Any) -> None:
         self._celery.send_task(
             broker.RANK_TASK,
             kwargs={
@@ -51,6 +55,7 @@ class Dispatcher:
             task_id=f"{command.token}-{command.rank}-{command.send}",
             queue=layout.node_queue(command.node),
             ignore_result=True,
+            producer=producer,
         )
 
     def _store(self, command: commands.Publish | commands.Discard) -> None:

@@ -5,6 +5,7 @@ second list in one step, and leave that list only once their job is recorded.
 """
 
 import base64
+import contextlib
 import json
 import threading
 from datetime import UTC, datetime
@@ -27,12 +28,22 @@ log = structlog.get_logger()
 
 _PRIORITY_QUEUES = [f"{keys.SUBMIT_QUEUE}{Channel.sep}{step}" for step in PRIORITY_STEPS if step]
 
+_BATCH = 256
+_BATCH_BYTES = 4 * limits.MIB
+
+# Newest first. What is already in the second list, from a batch that was cut short, is dealt with before any more.
 _NEXT = """
-local waiting = redis.call('LINDEX', KEYS[1], -1)
-for i = 2, #KEYS do
-    waiting = waiting or redis.call('LMOVE', KEYS[i], KEYS[1], 'RIGHT', 'LEFT')
+if redis.call('EXISTS', KEYS[1]) == 0 then
+    local count, bytes = tonumber(ARGV[1]), tonumber(ARGV[2])
+    for i = 2, #KEYS do
+        while count > 0 and bytes > 0 do
+            local message = redis.call('LMOVE', KEYS[i], KEYS[1], 'RIGHT', 'LEFT')
+            if not message then break end
+            count, bytes = count - 1, bytes - #message
+        end
+    end
 end
-return waiting
+return redis.call('LRANGE', KEYS[1], 0, -1)
 """
 
 
@@ -45,9 +56,12 @@ class Intake(threading.Thread):
         take = self._redis.register_script(_NEXT)
         while not self._over.is_set():
             try:
-                if message := take(keys=[keys.INTAKE, keys.SUBMIT_QUEUE, *_PRIORITY_QUEUES]):
-                    self._accept(message)
-                    self._redis.lrem(keys.INTAKE, -1, message)
+                if messages := take([keys.INTAKE, keys.SUBMIT_QUEUE, *_PRIORITY_QUEUES], [_BATCH, _BATCH_BYTES])[::-1]:
+                    self._accept(messages)
+                    pipeline = self._redis.pipeline(transaction=False)
+                    for message in messages:
+                        pipeline.lrem(keys.INTAKE, -1, message)
+                    pipeline.execute()
                 else:
                     # Moving the queue's tail onto itself waits for a message without taking it.
                     self._redis.blmove(keys.SUBMIT_QUEUE, keys.SUBMIT_QUEUE, 1, "RIGHT", "RIGHT")
@@ -55,22 +69,47 @@ class Intake(threading.Thread):
                 log.warning("could not take a submission; retrying", error=str(error))
                 self._over.wait(1)
 
-    def _accept(self, message: bytes) -> None:
+    def _accept(self, messages: list[bytes]) -> None:
+        """In order. Neighbours that stand alone are stored together."""
+        envelopes: dict[str, dict[str, Any]] = {}
+        for job_id, envelope in filter(None, map(_opened, messages)):
+            envelopes.setdefault(job_id, envelope)
+        together: dict[str, JobSpec] = {}
+        for job_id in inbox.unknown(self._redis, self._storage, list(envelopes)):
+            with contextlib.suppress(FleetError):
+                if inbox.stands_alone(spec := _spec(envelopes[job_id])):
+                    together[job_id] = spec
+                    continue
+            self._several(together, envelopes)
+            together = {}
+            self._one(job_id, envelopes[job_id])
+        self._several(together, envelopes)
+
+    def _several(self, specs: dict[str, JobSpec], envelopes: dict[str, dict[str, Any]]) -> None:
         try:
-            envelope = json.loads(message)
-            job_id = envelope["headers"].get("id") or envelope["properties"]["correlation_id"]
-            usable = job_id.isprintable() and 0 < len(job_id) <= limits.ID_LENGTH
-        except (ValueError, LookupError, TypeError, AttributeError):
-            usable = False
-        if not usable:
-            log.error("dropped a queue message that has no usable task id", message=repr(message[:100]))
-        elif not inbox.known(self._redis, self._storage, job_id):
-            try:
-                inbox.submit(self._redis, self._storage, job_id, _spec(envelope))
-            except FleetError as error:
-                if isinstance(error, StorageError) and error.transient and self._storage.url in str(error):
-                    raise
-                inbox.reject(self._redis, self._storage, job_id, str(error))
+            if specs:
+                inbox.submit_all(self._redis, self._storage, specs)
+        except FleetError:
+            for job_id in specs:  # To find out which are at fault.
+                self._one(job_id, envelopes[job_id])
+
+    def _one(self, job_id: str, envelope: dict[str, Any]) -> None:
+        try:
+            inbox.submit(self._redis, self._storage, job_id, _spec(envelope))
+        except FleetError as error:
+            if isinstance(error, StorageError) and error.transient and self._storage.url in str(error):
+                raise
+            inbox.reject(self._redis, self._storage, job_id, str(error))
+
+
+def _opened(message: bytes) -> tuple[str, dict[str, Any]] | None:
+    with contextlib.suppress(ValueError, LookupError, TypeError, AttributeError):
+        envelope = json.loads(message)
+        job_id = envelope["headers"].get("id") or envelope["properties"]["correlation_id"]
+        if job_id.isprintable() and 0 < len(job_id) <= limits.ID_LENGTH:
+            return job_id, envelope
+    log.error("dropped a queue message that has no usable task id", message=repr(message[:100]))
+    return None
 
 
 def _spec(envelope: dict[str, Any]) -> JobSpec:

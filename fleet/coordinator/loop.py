@@ -9,6 +9,7 @@ import structlog
 from fleet.coordinator.archivist import Archivist
 from fleet.coordinator.dispatch import Dispatcher
 from fleet.coordinator.intake import Intake
+from fleet.coordinator.keeper import Keeper
 from fleet.coordinator.liveness import Liveness
 from fleet.coordinator.restorer import Restorer
 from fleet.core import decide
@@ -28,11 +29,13 @@ log = structlog.get_logger()
 
 class Term:
     def __init__(
-        self, redis: Any, ledger: Ledger, dispatcher: Dispatcher, storage: Storage, settings: Settings
+        self, redis: Any, ledger: Ledger, keeper: Keeper, dispatcher: Dispatcher, storage: Storage, settings: Settings
     ) -> None:
         self._redis, self._ledger, self._dispatcher, self._storage = redis, ledger, dispatcher, storage
         self._timeout_s, self._max_jobs = settings.node_timeout_s, settings.max_jobs
-        self._state = ledger.load()
+        self._keeper = keeper
+        with keeper.busy():
+            self._state = ledger.load()
         self._now = shared_clock(redis)
         self._over = threading.Event()
         self._archivist = Archivist(redis, storage, self._over)
@@ -43,7 +46,6 @@ class Term:
         self._redis.hset(keys.CONFIG, mapping={**config, "max_jobs": self._max_jobs})
         self._archivist.start()
         self._restorer.start()
-        Intake(self._redis, self._storage, self._over).start()
         try:
             self._lead(stopping)
         finally:
@@ -53,10 +55,13 @@ class Term:
     def _lead(self, stopping: threading.Event) -> None:
         period_s = min(LEASE_S, self._timeout_s) / 4
         liveness = Liveness(self._redis, self._timeout_s, period_s)
-        self._step([events.TookOver()], drained=False)
-        next_round = 0.0
+        with self._keeper.busy():
+            self._step([events.TookOver()], drained=False)
+        intake, next_round = Intake(self._redis, self._storage, self._over), 0.0
         while True:
             last, placing = stopping.is_set(), self._restorer.looked
+            if placing and intake.ident is None:  # No sooner, or the restorer could enter its batch out of order.
+                intake.start()
             batch: list[events.Event] = []
             if self._now() >= next_round:
                 self._ledger.check()
@@ -65,9 +70,10 @@ class Term:
             at_once = batch or last or (placing and self._state.replan)
             wake_at = 0.0 if at_once else min([next_round, *self._state.due.values()])
             entries, drained = self._ledger.take(wake_at - self._now())
-            batch += filter(None, map(_decode, entries))
-            batch += self._already_ended(batch)
-            self._step(batch, drained=drained and placing and not last)
+            with self._keeper.busy():
+                batch += filter(None, map(_decode, entries))
+                batch += self._already_ended(batch)
+                self._step(batch, drained=drained and placing and not last)
             if last:
                 return
 

@@ -8,6 +8,7 @@ import redis
 import structlog
 
 from fleet.coordinator.dispatch import Dispatcher
+from fleet.coordinator.keeper import Keeper
 from fleet.coordinator.loop import Term
 from fleet.model.errors import SpecError
 from fleet.model.events import Tick
@@ -46,13 +47,14 @@ def serve(settings: Settings) -> None:
         signal.signal(number, stop)
     log.info("standing by", redis=str(address), storage=url)
     ledger, dispatcher = Ledger(client), Dispatcher(address, client, settings)
+    (keeper := Keeper(ledger)).start()
     reachable = True
     while not stopping.is_set():
         try:
             if ledger.hold():
                 log.info("leading")
                 reachable = True
-                Term(client, ledger, dispatcher, storage, settings).run(stopping)
+                Term(client, ledger, keeper, dispatcher, storage, settings).run(stopping)
         except LeaseLost:
             log.warning("lost the lease; standing by")
             continue

@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import time
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from fleet.model import codec, layout, limits
@@ -53,8 +54,14 @@ def fleet_id(redis: Any) -> str:
     return str(made[1].decode())
 
 
-def known(redis: Any, storage: Storage, job_id: str) -> bool:
-    return bool(redis.exists(keys.record(job_id))) or storage.exists(layout.job(job_id, FINAL_RECORD))
+def unknown(redis: Any, storage: Storage, ids: list[str]) -> list[str]:
+    """Those that no job has or has had."""
+    pipeline = redis.pipeline(transaction=False)
+    for job_id in ids:
+        pipeline.exists(keys.record(job_id))
+    absent = [job_id for job_id, present in zip(ids, pipeline.execute(), strict=True) if not present]
+    ended = manifests.in_parallel(storage.exists, [layout.job(job_id, FINAL_RECORD) for job_id in absent])
+    return [job_id for job_id, stored in zip(absent, ended, strict=True) if not stored]
 
 
 def submit(redis: Any, storage: Storage, job_id: str, spec: JobSpec, place: tuple[str, str] | None = None) -> None:
@@ -62,23 +69,31 @@ def submit(redis: Any, storage: Storage, job_id: str, spec: JobSpec, place: tupl
 
     `place` is the home and the root of the sweep that the job restores.
     """
-    home, root = storage.url, layout.join(storage.url, layout.job(job_id))
-    if spec.storage_path:
-        home = root = layout.join(spec.storage_path, layout.segment(spec.name or job_id))
-    home, root = place or (home, root)
-    job = Job(job_id, spec, storage.url, home, root, time.time(), reason="waiting for a coordinator")
-    story = f"job {job_id} submitted"
-    _check_queue(redis, spec)
+    job, story = _new(storage, job_id, spec, place), f"job {job_id} submitted"
+    _check_queue(redis, [spec])
     job.awaiting = _unfinished(History(redis, lambda: storage), spec.after)
     if spec.storage_path:
-        _refuse_if_held(job, redis.hget(keys.RUNS, root))
-        check(open_storage(root))
+        _refuse_if_held(job, redis.hget(keys.RUNS, job.root))
+        check(open_storage(job.root))
         job.checkpoints = [] if spec.sweep else committed(job)
         if job.checkpoints:
             story += f"; the run {spec.name!r} exists, so it resumes from its latest checkpoint"
     if spec.start_from and not open_storage(spec.start_from).children(""):
         raise SpecError(f"there is no checkpoint to start from at {spec.start_from}")
     _accept(redis, storage, job, story)
+
+
+def stands_alone(spec: JobSpec) -> bool:
+    """Whether it can be accepted without a look at any other job or storage."""
+    return not (spec.after or spec.storage_path or spec.start_from or spec.sweep)
+
+
+def submit_all(redis: Any, storage: Storage, specs: Mapping[str, JobSpec]) -> None:
+    """Make jobs that stand alone, in order: all or none. After an error, each must be submitted or rejected anew."""
+    _check_queue(redis, specs.values())
+    jobs = [_new(storage, job_id, spec) for job_id, spec in specs.items()]
+    _store(storage, fleet_id(redis), jobs)
+    enter_all(redis, jobs)
 
 
 def reject(redis: Any, storage: Storage, job_id: str, reason: str) -> None:
@@ -103,41 +118,62 @@ def committed(job: Job) -> list[Committed]:
 
 def enter(redis: Any, job: Job, story: str, archived: tuple[int, ...] = (0, 0, 0)) -> None:
     """Put a job into Redis, its feeds continuing after `archived`, unless another holds its named run."""
-    holder: bytes | None = redis.register_script(_SUBMIT)(
-        keys=[
-            *(keys.record(job.id), keys.RUNS, keys.JOBS, keys.ACTIVE, keys.EVENTS),
-            *(keys.feed(feed, job.id) for feed in layout.FEEDS),
-        ],
-        args=[
-            *(job.id, codec.encode_record(job), codec.encode_event(Submitted(job))),
-            job.root if job.holds_root else "",
-            job.submitted_at,
-            json.dumps([feeds.note_row(time.time(), story)]),
-            json.dumps([{"kind": "submitted", "time": time.time()}]),
-            *(length + 1 for length in archived),
-        ],
-    )
-    _refuse_if_held(job, holder)
+    _refuse_if_held(job, redis.register_script(_SUBMIT)(*_entry(job, story, archived)))
+
+
+def enter_all(redis: Any, jobs: list[Job]) -> None:
+    """New jobs that have no named run, in order and in one transaction."""
+    script, pipeline = redis.register_script(_SUBMIT), redis.pipeline()
+    for job in jobs:
+        script(*_entry(job, f"job {job.id} submitted", (0, 0, 0)), client=pipeline)
+    pipeline.execute()
+
+
+def _entry(job: Job, story: str, archived: tuple[int, ...]) -> tuple[list[str], list[object]]:
+    """The keys and the arguments of `_SUBMIT`."""
+    return [
+        *(keys.record(job.id), keys.RUNS, keys.JOBS, keys.ACTIVE, keys.EVENTS),
+        *(keys.feed(feed, job.id) for feed in layout.FEEDS),
+    ], [
+        *(job.id, codec.encode_record(job), codec.encode_event(Submitted(job))),
+        job.root if job.holds_root else "",
+        job.submitted_at,
+        json.dumps([feeds.note_row(time.time(), story)]),
+        json.dumps([{"kind": "submitted", "time": time.time()}]),
+        *(length + 1 for length in archived),
+    ]
+
+
+def _new(storage: Storage, job_id: str, spec: JobSpec, place: tuple[str, str] | None = None) -> Job:
+    home, root = storage.url, layout.join(storage.url, layout.job(job_id))
+    if spec.storage_path:
+        home = root = layout.join(spec.storage_path, layout.segment(spec.name or job_id))
+    home, root = place or (home, root)
+    return Job(job_id, spec, storage.url, home, root, time.time(), reason="waiting for a coordinator")
+
+
+def _store(storage: Storage, fleet: str, jobs: list[Job]) -> None:
+    records = {layout.job(job.id, SUBMITTED_RECORD): codec.encode_record(job) for job in jobs}
+    storage.put_all(records | {layout.unfinished(fleet, job.id): b"" for job in jobs})
 
 
 def _accept(redis: Any, storage: Storage, job: Job, story: str) -> None:
-    mark = layout.unfinished(fleet_id(redis), job.id)
-    objects = {layout.job(job.id, SUBMITTED_RECORD): codec.encode_record(job), mark: b""}
+    fleet = fleet_id(redis)
     try:
-        manifests.in_parallel(lambda key: storage.put(key, objects[key]), objects)
+        _store(storage, fleet, [job])
         enter(redis, job, story)
     except BaseException:
         with contextlib.suppress(StorageError):
-            storage.delete(mark)
+            storage.delete(layout.unfinished(fleet, job.id))
             storage.delete_folder(layout.job(job.id))
         raise
 
 
-def _check_queue(redis: Any, spec: JobSpec) -> None:
-    if spec.pool != DEFAULT:
-        policies.check_pool(redis, spec.pool)
+def _check_queue(redis: Any, specs: Collection[JobSpec]) -> None:
+    for pool in {spec.pool for spec in specs} - {DEFAULT}:
+        policies.check_pool(redis, pool)
     count, most = redis.pipeline(transaction=False).scard(keys.ACTIVE).hget(keys.CONFIG, "max_jobs").execute()
-    if count >= int(most or limits.ACTIVE_JOBS):
+    if count + len(specs) > int(most or limits.ACTIVE_JOBS):
         raise SpecError(
             f"the queue is full: {count} jobs are queued or running, which is the limit (the coordinator's "
             "FLEET_MAX_JOBS); submit again when some have ended"

@@ -22,6 +22,7 @@ redis.call('SET', KEYS[1], ARGV[1], 'PX', ARGV[2])
 return 1
 """
 
+_EXTEND = "if redis.call('GET', KEYS[1]) == ARGV[1] then redis.call('PEXPIRE', KEYS[1], ARGV[2]) end"
 _RELEASE = "if redis.call('GET', KEYS[1]) == ARGV[1] then redis.call('DEL', KEYS[1]) end"
 
 # The count of commits is the fence. It also catches a Redis that has lost its last writes.
@@ -49,6 +50,10 @@ class Ledger:
         """Take the lease if it is free, or extend ours."""
         return bool(self._hold(keys=[keys.LEADER], args=[self._identity, int(LEASE_S * 1000)]))
 
+    def extend(self) -> None:
+        """Only if it is still ours."""
+        self._redis.eval(_EXTEND, 1, keys.LEADER, self._identity, int(LEASE_S * 1000))
+
     def release(self) -> None:
         self._redis.eval(_RELEASE, 1, keys.LEADER, self._identity)
 
@@ -65,7 +70,6 @@ class Ledger:
         live = sorted(self._redis.smembers(keys.LIVE))
         for start in range(0, len(live), _BATCH):
             self._load_jobs(state, live[start : start + _BATCH])
-            self.check()  # A long queue takes longer to load than the lease lasts.
         return state
 
     def _load_jobs(self, state: State, ids: list[bytes]) -> None:
@@ -105,12 +109,20 @@ class Ledger:
         operations += [("SADD", keys.POOLS, pool) for pool in {node.info.pool for node in decision.nodes.values()}]
         for node in decision.nodes.values():
             operations += _node(node)
+        told = {write.job_id for write in decision.writes if isinstance(write, commands.Note | commands.Milestone)}
         for job in decision.jobs.values():
             operations += _job(job)
+            if job.id in told or not _only_waits(job):
+                operations.append(("HINCRBY", keys.UNARCHIVED, job.id, 1))
         arguments = packed(operations)
         if not self._commit(keys=[keys.LEADER, keys.POSITION], args=[self._identity, self._commits, *arguments]):
             raise LeaseLost
         self._commits += 1
+
+
+def _only_waits(job: Job) -> bool:
+    """Its submitted record is then all that storage needs, so a long queue costs the archivist nothing."""
+    return job.state == "queued" and not (job.attempts or job.outcome or job.wanted.sweep or job.wanted.trial)
 
 
 def _job(job: Job) -> list[Operation]:
@@ -118,7 +130,6 @@ def _job(job: Job) -> list[Operation]:
         ("SET", keys.record(job.id), codec.encode_record(job)),
         ("SADD" if job.state in ("queued", "running") else "SREM", keys.ACTIVE, job.id),
         ("SADD" if job.finished_at is None else "SREM", keys.LIVE, job.id),
-        ("HINCRBY", keys.UNARCHIVED, job.id, 1),
         ("PUBLISH", keys.wake(job.id), ""),
     ]
     if job.finished_at is not None:

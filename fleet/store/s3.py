@@ -3,7 +3,8 @@
 import contextlib
 import functools
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -54,6 +55,10 @@ class Bucket:
     def put(self, key: str, data: bytes) -> None:
         with self._request("write", key) as s3:
             s3.put_object(Bucket=self._bucket, Key=self._key(key), Body=data)
+
+    def put_all(self, objects: Mapping[str, bytes]) -> None:
+        with ThreadPoolExecutor(32) as pool:
+            list(pool.map(self.put, objects, objects.values()))
 
     def get(self, key: str) -> bytes:
         with self._request("read", key) as s3:

@@ -6,7 +6,7 @@ import functools
 import os
 import shutil
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Protocol, TypeVar
 
@@ -22,6 +22,9 @@ class Storage(Protocol):
     url: str
 
     def put(self, key: str, data: bytes) -> None: ...
+
+    def put_all(self, objects: Mapping[str, bytes]) -> None:
+        """Faster than one at a time. If it fails, any of them may have been written."""
 
     def get(self, key: str) -> bytes: ...
 
@@ -99,6 +102,10 @@ class Folder:
     def put(self, key: str, data: bytes) -> None:
         with self._errors("write", key), files.replacing(self._root / key, durable=True) as temporary:
             temporary.write_bytes(data)
+
+    def put_all(self, objects: Mapping[str, bytes]) -> None:
+        with self._errors("write", next(iter(objects), "")):
+            files.write_all({self._root / key: data for key, data in objects.items()})
 
     def get(self, key: str) -> bytes:
         with self._errors("read", key):

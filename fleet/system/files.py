@@ -6,7 +6,8 @@ import hashlib
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path, PurePosixPath
 
 PARTIAL = ".fleet-partial-"
@@ -27,6 +28,28 @@ def replacing(target: Path, *, durable: bool = False, mode: int = 0o666) -> Iter
             _sync(target.parent)
     except BaseException:
         temporary.unlink(missing_ok=True)
+        raise
+
+
+def write_all(contents: Mapping[Path, bytes]) -> None:
+    """Each file atomically and durably. They go through each stage together, so the disk can share its flushes."""
+    temporaries = {target: target.with_name(PARTIAL + os.urandom(8).hex()) for target in contents}
+    folders = {target.parent for target in contents}
+    try:
+        for folder in folders:
+            folder.mkdir(parents=True, exist_ok=True)
+        for target, temporary in temporaries.items():
+            with open(temporary, "xb") as file:
+                file.write(contents[target])
+        with ThreadPoolExecutor(8) as pool:
+            list(pool.map(_sync, temporaries.values()))
+            for target, temporary in temporaries.items():
+                os.replace(temporary, target)
+            list(pool.map(_sync, folders))
+    except BaseException:
+        for temporary in temporaries.values():
+            with contextlib.suppress(OSError):
+                temporary.unlink()
         raise
 
 

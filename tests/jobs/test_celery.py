@@ -12,7 +12,9 @@ from celery import Celery
 import fleet
 from fleet.model import layout
 from fleet.model.errors import JobNotFoundError
-from fleet.store import keys
+from fleet.model.events import Requested
+from fleet.store import inbox, keys
+from fleet.store.storage import open_storage
 from tests.harness import Gate, Process, attempt, gone, log_of, pids, run, start, until
 from tests.harness.processes import free_port
 
@@ -79,6 +81,37 @@ def test_odd_ids_and_unreadable_messages_do_no_harm(app, cluster):
     assert job.result().error is None
     assert list(job.logs(0)) == ["[rank 0] hello"]
     assert job.status()["path"].startswith(f"{cluster.storage}/jobs/%2E.%2F")
+
+
+def test_a_burst_keeps_its_order_through_duplicates_rejections_and_dependencies(app, cluster):
+    waits = {"command": "true", "gpus_per_worker": 64}
+    ids = [str(uuid.uuid4()) for _ in range(300)]
+    odd = {3: {"after": ids[2]}, 5: {"wrokers": 1}, 8: {"pool": "absent"}, 280: {"after": ids[279]}}
+    for number in (0, 1, 0, *range(2, 300), 1):
+        app.send_task("fleet.submit", [{**waits, **odd.get(number, {})}], queue="staged", task_id=ids[number])
+    redis = cluster.redis.client
+    redis.rename("staged", keys.SUBMIT_QUEUE)
+    try:
+        until(lambda: not redis.exists(keys.SUBMIT_QUEUE, keys.INTAKE) and redis.sismember(keys.LIVE, ids[-1]))
+        records = [json.loads(data) for data in redis.mget(map(keys.record, ids))]
+        assert [number for number, record in enumerate(records) if record["state"] != "queued"] == [5, 8]
+        order = [record["sequence"] for record in records if record["state"] == "queued"]
+        assert order == list(range(order[0], order[0] + 298))
+        assert (records[3]["awaiting"], records[280]["awaiting"]) == ([ids[2]], [ids[279]])
+        assert all(open_storage(cluster.storage).exists(layout.job(job_id, "submitted.json")) for job_id in ids)
+    finally:
+        for job_id in ids:
+            inbox.request(redis, Requested(job_id, "cancel"))
+
+
+def test_a_burst_fills_the_queue_to_its_limit_and_the_rest_are_rejected(new_cluster):
+    cluster = new_cluster(FLEET_MAX_JOBS=3)
+    with Celery(broker=cluster.redis.url, set_as_current=False) as app:
+        ids = [app.send_task("fleet.submit", [{"command": "true"}], queue="fleet").id for _ in range(5)]
+    redis = cluster.start().redis.client
+    until(lambda: not redis.exists(keys.SUBMIT_QUEUE, keys.INTAKE))
+    reasons = [json.loads(data)["reason"] for data in redis.mget(map(keys.record, ids))]
+    assert ["the queue is full" in reason for reason in reasons] == [False] * 3 + [True] * 2
 
 
 def test_a_ranks_message_delivered_again_starts_nothing(app, cluster):
