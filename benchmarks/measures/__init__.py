@@ -12,6 +12,8 @@ from benchmarks.measures import (
     profile,
     recovery,
     report,
+    scale,
+    scheduling,
     start,
     step,
     sweep,
@@ -35,6 +37,8 @@ MEASURES = {
         trial,
         profile,
         asha,
+        scheduling,
+        scale,
     )
 } | {"trials": sweep.overhead, "slots": sweep.slots, "growth": sweep.growth}
 WITH_RAY = frozenset({"start", "report", "checkpoint", "ingest", "trials"})

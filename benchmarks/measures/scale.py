@@ -1,0 +1,60 @@
+"""What one coordinator and one Redis can carry. The nodes are stand-ins, which run nothing."""
+
+import time
+
+import psutil
+
+from benchmarks.bench import Bench
+from benchmarks.launchers.crowd import Crowd
+from benchmarks.table import Row, Series, Target, within
+from fleet.model import limits
+
+
+def measure(bench: Bench) -> list[Row]:
+    nodes, ranks, queued, most = bench.size((1000, 1024, 10_000, limits.ACTIVE_JOBS), (20, 64, 500, 1000))
+    with Crowd(bench.folder / "folder", nodes) as crowd:
+        (idle,) = bench.rounds(3, lambda: _shares(bench, crowd))
+        ours, bare = bench.rounds(5, lambda: crowd.dispatch(ranks), lambda: crowd.send_bare(ranks))
+        crowd.occupy()
+        empty = _memory(crowd)
+        (in_folder,) = bench.rounds(3, lambda: crowd.submit(bench.size(3000, 100)))
+        queued = max(queued, crowd.unfinished())
+        crowd.fill(queued)
+        coordinator_kib, redis_kib = ((now - then) / queued for now, then in zip(_memory(crowd), empty, strict=True))
+        (long,) = bench.rounds(1, crowd.take_over)
+        crowd.fill(most := max(most, queued))
+        (longest,) = bench.rounds(1, crowd.take_over)
+        (full,) = bench.rounds(1, lambda: _shares(bench, crowd))
+        crowd.check_health()
+    with Crowd(bench.folder / "on-s3", nodes, bench.s3) as crowd:
+        crowd.occupy()
+        (on_s3,) = bench.rounds(3, lambda: crowd.submit(bench.size(500, 20)))
+        crowd.check_health()
+    beating, peer = f"{nodes:,} stand-in nodes beating, share of a core", Series(bare, label="bare Celery sends")
+    return [
+        Row(beating, Series([*map(sum, idle)], "%"), target=Target("under 50%", most=50)),
+        Row("of which Redis", Series([redis for _, redis in idle], "%")),
+        Row(f"the same with {most:,} jobs queued", Series([*map(sum, full)], "%")),
+        within(f"dispatch of {ranks:,} ranks to stand-in nodes", Series(ours), peer, 2),
+        Row("submissions accepted, in a folder", Series(in_folder, "a second"), target=Target("at least 500", 500)),
+        Row("submissions accepted, on S3", Series(on_s3, "a second")),
+        Row("Redis's memory a queued job", Series([redis_kib], "KiB")),
+        Row("coordinator's memory a queued job", Series([coordinator_kib], "KiB")),
+        Row(f"a new leader takes over {queued:,} jobs", Series(long)),
+        Row(f"a new leader takes over {most:,} jobs", Series(longest)),
+    ]
+
+
+def _shares(bench: Bench, crowd: Crowd) -> list[float]:
+    """The coordinator's and Redis's, in percent of a core."""
+    processes = [psutil.Process(crowd.leader.pid), psutil.Process(crowd.cluster.redis.pid)]
+    before, began = [sum(process.cpu_times()[:2]) for process in processes], time.monotonic()
+    time.sleep(bench.size(4, 1))
+    used = [sum(process.cpu_times()[:2]) - then for process, then in zip(processes, before, strict=True)]
+    return [100 * cpu_s / (time.monotonic() - began) for cpu_s in used]
+
+
+def _memory(crowd: Crowd) -> tuple[float, float]:
+    """The coordinator's and Redis's, in KiB."""
+    resident = psutil.Process(crowd.leader.pid).memory_info().rss
+    return resident / limits.KIB, crowd.redis.info("memory")["used_memory"] / limits.KIB
