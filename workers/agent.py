@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import time
 from collections import OrderedDict
+from collections.abc import AsyncIterator
 from dataclasses import replace
 from typing import Any
 
@@ -24,7 +25,6 @@ log = structlog.get_logger()
 _FINISHED_KEPT = 10_000
 _SHUTDOWN_S = 20.0
 _ANSWER_S = 3.0
-_HEALTH_TIMEOUT_S = 90.0
 
 _BEAT = """
 local beats, members, orders, delivered, config, queue = unpack(KEYS)
@@ -102,10 +102,11 @@ class Agent:
 
     async def _work(self) -> None:
         node = self.node
-        health = Health(node.settings, node.folder, node.info.gpus)
-        node.info = replace(node.info, ailment=await node.in_thread(health.ailment))
+        ailments = Health(node.settings, node.folder, node.info.gpus).watch(node.in_thread)
+        ailment = await anext(ailments)
+        node.info = replace(node.info, ailment=ailment)
         await self.consuming.wait()
-        node.start(self._check_health(health))
+        node.start(self._check_health(ailments))
         node.start(self._warm_up())
         while True:
             try:
@@ -117,13 +118,8 @@ class Agent:
             except (redis.RedisError, OSError):
                 await asyncio.sleep(0.2)
 
-    async def _check_health(self, health: Health) -> None:
-        while True:
-            await asyncio.sleep(self.node.settings.health_every_s)
-            try:
-                ailment = await asyncio.wait_for(self.node.in_thread(health.ailment), _HEALTH_TIMEOUT_S)
-            except TimeoutError:  # A GPU that has fallen off its bus, or a dead mount, can block for ever.
-                ailment = f"its disk or its GPUs have not answered in {_HEALTH_TIMEOUT_S:g} s"
+    async def _check_health(self, ailments: AsyncIterator[str]) -> None:
+        async for ailment in ailments:
             if ailment != self.node.info.ailment and not self._stopping.is_set():
                 log.warning(f"quarantined: {ailment}" if ailment else "healthy again")
                 self._announce(ailment=ailment)

@@ -1,9 +1,11 @@
 """Whether this node is fit for work: its disk, its GPUs, and the operator's own check."""
 
+import asyncio
 import contextlib
 import shutil
 import subprocess
 import tempfile
+from collections.abc import AsyncIterator, Awaitable, Callable
 from pathlib import Path
 
 from fleet.model import limits
@@ -12,6 +14,7 @@ from fleet.system.settings import Settings
 from workers.hardware import handle_of
 
 _SCRIPT_TIMEOUT_S = 60.0
+_TIMEOUT_S = 90.0
 
 
 class Health:
@@ -19,9 +22,21 @@ class Health:
         self._settings, self._folder, self._cards = settings, folder, cards
         self._had_nvml = False
 
+    async def watch(self, in_thread: Callable[[Callable[[], str]], Awaitable[str]]) -> AsyncIterator[str]:
+        """Each check's verdict. A lost GPU or a dead mount can block one for ever, and then no other is begun."""
+        while True:
+            check = asyncio.ensure_future(in_thread(self.ailment))
+            if not (await asyncio.wait([check], timeout=_TIMEOUT_S))[0]:
+                yield f"its disk or its GPUs have not answered in {_TIMEOUT_S:g} s"
+            yield await check
+            await asyncio.sleep(self._settings.health_every_s)
+
     def ailment(self) -> str:
         """The first check that fails, or nothing. It blocks."""
-        return self._disk() or self._gpus() or self._script()
+        try:
+            return self._disk() or self._gpus() or self._script()
+        except OSError as error:  # Such as having no memory or process to spare.
+            return f"its health check cannot be run: {error}"
 
     def _disk(self) -> str:
         try:
