@@ -19,7 +19,7 @@ HELP = {
     "submit": "Queue a job and print its id.",
 }
 
-_VERDICT_WAIT_S = 1.0
+_VERDICT_WAIT_S = 5.0
 
 Sets = Annotated[
     list[str] | None, Option("--set", metavar="K=V", help="Set any key of the job, such as sweep.num_samples=20.")

@@ -26,7 +26,8 @@ def why(job_id: JobId, as_json: AsJson = False) -> None:
     if as_json:
         print_json(found)
         return
-    print(text.plain(f"job {found['id']} is {found['state']}" + (f": {found['reason']}" if found["reason"] else "")))
+    state = f"{'has' if found['state'] in ('succeeded', 'failed') else 'is'} {found['state']}"
+    print(text.plain(f"job {found['id']} {state}" + (f": {found['reason']}" if found["reason"] else "")))
     if position := found["position"]:
         more = position - 1 - len(found["behind"])
         behind = f", behind {', '.join(found['behind'])}" + f" and {more} more" * bool(more) if position > 1 else ""
@@ -150,6 +151,8 @@ def drain(
     from fleet.client import connection, upkeep
     from fleet.model.fields import seconds
 
+    if timeout is not None and math.isnan(timeout):
+        raise SpecError("--timeout takes a number of seconds (got nan)")
     current = connection.current()
     upkeep.drain(current, name, reason, None if deadline is None else seconds("--deadline", deadline))
     empty = upkeep.wait_until_empty(current, name, timeout if wait or timeout is not None else 0)

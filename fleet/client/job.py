@@ -31,8 +31,12 @@ class Job:
 
     def status(self) -> dict[str, Any]:
         """What `fleet status --json` prints."""
-        record, local = self._record(), self._connection.local
-        status = {**views.status(record), "sweep": self._table(record).summary() if is_sweep(record) else None}
+        record = self._record()
+        sweep = self._table(record).summary() if is_sweep(record) else None
+        return self._unless_stopped({**views.status(record), "sweep": sweep})
+
+    def _unless_stopped(self, status: dict[str, Any]) -> dict[str, Any]:
+        local = self._connection.local
         if local and status["state"] in ("queued", "running") and not local.running:
             status.update(state="queued", reason="the local fleet is not running; `fleet up` starts it")
         return status
@@ -83,7 +87,8 @@ class Job:
         from fleet.client import queue
 
         with self._connection.using(start=False) as redis, self._connection.history() as history:
-            return queue.why(redis, history, self.id)
+            found = queue.why(redis, history, self.id)
+        return self._unless_stopped(found)
 
     def logs(self, rank: int | None = None, follow: bool = False) -> Iterator[str]:
         """The log's lines, tagged with their ranks. With `follow`, goes on until the job ends."""

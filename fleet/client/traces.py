@@ -73,9 +73,12 @@ def _ask(connection: Connection, record: Document, steps: int, rank: int | None)
 
     if rank is not None and rank >= record["spec"]["workers"]:
         raise SpecError(f"rank {rank} of job {record['id']} is a helper, which cannot be traced")
+    attempt, size = _running_attempt(record), len(record["attempts"][-1]["ranks"])
+    if rank is not None and rank >= size:
+        raise SpecError(f"job {record['id']} has no rank {rank} now; its last is {size - 1}")
     request = TraceRequest(os.urandom(8).hex(), steps, rank)
     with connection.using() as redis:
-        inbox.send(redis, TraceAsked(record["id"], _running_attempt(record), request))
+        inbox.send(redis, TraceAsked(record["id"], attempt, request))
     return request.id
 
 
