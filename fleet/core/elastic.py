@@ -18,11 +18,11 @@ def grow(state: State, out: Decision, pool: Pool, shares: Shares, entry: Entry) 
     if attempt is None or attempt.order.stop or any(rank.state == "exited" for rank in attempt.ranks):
         return
     settled = out.now - _settle_s(job, out.now)
-    if attempt.started_at > settled or not any(
-        need.stretched(lot.room).capacity(need.bundle) for lot in pool.floor.lots.values()
-    ):
+    lots = (lot for lot in pool.floor.lots.values() if need.selects(lot.kind.info))
+    roomy = [lot for lot in lots if need.stretched(lot.room).capacity(need.bundle)]
+    if attempt.started_at > settled or not roomy:
         return
-    newcomers = {name for kind in pool.floor.usable(need) for name in kind.names if state.nodes[name].since > settled}
+    newcomers = {name for lot in roomy for name in lot.names if state.nodes[name].since > settled}
     vacancy = Vacancy(pool.floor, need, without={*newcomers, *job.suspects} - entry.ranks.keys())
     vacancy.change(entry.ranks)
     size = min(placement.most(need, vacancy.offers()), shares.most_ranks(job.wanted.project, need, entry.charge))

@@ -21,6 +21,7 @@ from fleet.model.state import Attempt, Failure, Job, Outcome, Rank, State
 
 _QUICK_FAILURE_S = 60.0
 _MAX_BACKOFF_S = 30.0
+_ROOM_KEPT_S = 600.0
 
 
 def start(state: State, out: Decision, job: Job, ranks: list[Rank]) -> None:
@@ -78,6 +79,7 @@ def prioritize(state: State, out: Decision, job: Job, priority: int) -> None:
     if priority != job.wanted.priority:
         story.note(out, job, f"its priority is changed from {job.wanted.priority} to {priority}")
         job.spec, state.replan = job.wanted.model_copy(update={"priority": priority}), True
+        job.displaced = {}
         story.touch(state, out, job)
 
 
@@ -147,6 +149,11 @@ def _advance_gang(state: State, out: Decision, job: Job, attempt: Attempt) -> No
             quarantine.record_success(state, out, job, attempt)
         elif attempt.failures:
             quarantine.record_failure(state, out, job, attempt, attempt.failures[0])
+        if (
+            not (attempt.yielded and attempt.yielded.cause == "preempted")
+            or out.now - attempt.started_at > _ROOM_KEPT_S
+        ):
+            job.displaced = {}
         _count_time(out, job, attempt)
         _judge(out, job, attempt)
         retention.prune(state, out, job)

@@ -11,6 +11,9 @@ from fleet.model import resources
 from fleet.model.resources import UNIT, Resources
 from fleet.model.state import Claim, Job
 
+_TRIES = 2
+"""Priorities, shares and quotas can beat each other in a circle. A job leaves alone a victim that keeps coming back."""
+
 
 @dataclass(frozen=True)
 class Eviction:
@@ -36,6 +39,8 @@ class _Search:
         self._spec = spec = taker.job.wanted
         self._guaranteed = shares.within_quota(spec.project, taker.need, taker.need.total)
         self._owed = shares.within_share(spec.project, taker.need, taker.need.total)
+        tries = _TRIES * (1 + self._guaranteed)  # So that it is not a quota that gives way.
+        self._spared = {job_id for job_id, times in taker.job.displaced.items() if times >= tries}
 
     def might_take(self, priority: int, project: str) -> bool:
         """Rules out whole groups, so that their jobs need no looking at."""
@@ -48,6 +53,8 @@ class _Search:
         """Once its project has given up `taken`. Judged in the victim's resource, so that it cannot take it back."""
         priority, project = victim.job.wanted.priority, victim.job.wanted.project
         shares, need, lower = self._shares, victim.need, priority < self._spec.priority
+        if victim.job.id in self._spared:
+            return False
         if project == self._spec.project or project not in shares.terms:
             return lower
         less = resources.add({}, taken, -1)

@@ -190,6 +190,7 @@ class _Pass:
             why = f"has priority {lane.priority}"
             if victim.wanted.priority >= lane.priority:
                 why = f"takes back what project {lane.project} is owed"
+            job.displaced[victim.id] = job.displaced.get(victim.id, 0) + 1
             yielding.ask(self._state, self._out, victim, Yield("preempted", f"preempted by job {job.id}, which {why}"))
         if eviction.victims:
             story.note(self._out, job, f"preempts {story.some([victim.id for victim in eviction.victims])}")
@@ -207,7 +208,9 @@ class _Pass:
             return False
         hold = holds.plan(self._index, self._pool, need, now, now - (job.holding_since or now))
         idles = any(floor.room(name).free.get(need.main, 0) > 0 for name in hold.shares)
-        if idles and job.holding_since is None:
+        # Or else a project that has more would slip below this one, and ahead of it, whenever one of its jobs ended.
+        owed = len(self.shares.terms) > 1 and self.shares.fullness(lane.project) < 1
+        if (idles or owed) and job.holding_since is None:
             job.holding_since, self._again = now, True
             story.note(self._out, job, "it is first in line, so room is kept for it as other jobs end")
             self._changed(job)

@@ -305,7 +305,9 @@ class Job:
     """Those of `after` that have yet to succeed."""
     claim: Claim | None = None
     holding_since: float | None = None
-    """From when room has stood idle for it. It keeps its turn from then on, whatever the projects' shares do."""
+    """From when room has stood idle for it, or been owed. It keeps its turn, whatever the projects' shares do."""
+    displaced: dict[str, int] = field(default_factory=dict)
+    """The jobs that it has preempted, and how often, since it last kept the room that it had taken."""
     ran_s: float = 0.0
     """How much of its time limit its ended attempts have used."""
     suspects: list[str] = field(default_factory=list)

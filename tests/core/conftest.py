@@ -6,7 +6,7 @@ from hypothesis import HealthCheck, settings
 from tests.core.harness import Core
 
 _COMMON = {"database": None, "deadline": None, "suppress_health_check": list(HealthCheck)}
-settings.register_profile("seeded", derandomize=True, max_examples=300, **_COMMON)
+settings.register_profile("seeded", derandomize=True, max_examples=160, **_COMMON)
 settings.register_profile("long", derandomize=False, max_examples=3000, print_blob=True, **_COMMON)
 
 

@@ -144,3 +144,14 @@ def test_raising_a_waiting_jobs_priority_or_lowering_a_running_ones_preempts(cor
     core.tell(events.Prioritized(second.id, -1))
     core.obey(second)
     assert running([first, second]) == [first]
+
+
+def test_a_job_may_displace_the_same_victim_each_time_that_it_is_resumed(core):
+    core.node("a", 1)
+    low, high = core.submit(), core.submit(priority=1)
+    for _ in range(5):
+        core.obey(low)
+        assert running([high])
+        core.ask(high, "pause")
+        core.obey(high)
+        core.ask(high, "resume")

@@ -118,3 +118,14 @@ def test_one_sweep_cannot_bury_its_projects_other_jobs(core):
     late = core.submit()
     core.exit(trials[0])
     assert running([*trials, late]) == [trials[1], late]
+
+
+def test_a_priority_a_quota_and_a_share_do_not_chase_each_other_for_ever(core):
+    core.node("a", 4, gpus=2)
+    core.project("y", weight=3)
+    core.project("z", quota={"GPU": 2})
+    covered = core.submit(project="z", workers=2, gpus_per_worker=1)
+    core.submit(project="y", workers=2, priority=2)
+    core.submit(project="z", cpus_per_worker=2, priority=2)
+    core.settle()
+    assert running([covered])

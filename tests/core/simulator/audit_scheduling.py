@@ -10,12 +10,14 @@ class SchedulingAudit:
     def __init__(self, world):
         self._world = world
         self._yielded = set()
+        self._closures = {}
         self._stops_in_calm = Counter()
 
     def step(self, decision, state):
         for write in decision.writes:
             if isinstance(write, commands.Open):
                 self._start(write.plan, state)
+        self._closures = {name: node.closure for name, node in state.nodes.items()}
         for job in decision.jobs.values():
             attempt = job.attempt
             if attempt and attempt.yielded and attempt.token not in self._yielded:
@@ -41,7 +43,10 @@ class SchedulingAudit:
     def _start(self, plan, state):
         spec, nodes = plan.spec, [state.nodes[rank.node] for rank in plan.attempt.ranks]
         for node in nodes:
-            closed = node.closure or node.info.ailment or node.info.problem or node.info.leaving
+            # Drivers start while jobs are still being advanced, so the proof against a node may follow in that tick.
+            excused = plan.attempt.role == "driver" and not self._closures.get(node.info.name)
+            closure = node.closure and not (excused and node.closure.kind == "quarantined")
+            closed = closure or node.info.ailment or node.info.problem or node.info.leaving
             assert not closed, "work started on a closed node"
         if plan.attempt.role != "gang":
             return
