@@ -8,13 +8,14 @@ from benchmarks.bench import Bench
 from benchmarks.launchers.crowd import Crowd
 from benchmarks.table import Row, Series, Target, within
 from fleet.model import limits
+from fleet.store import keys
 
 
 def measure(bench: Bench) -> list[Row]:
     nodes, ranks, queued, most = bench.size((1000, 1024, 10_000, limits.ACTIVE_JOBS), (20, 64, 500, 1000))
     with Crowd(bench.folder / "folder", nodes) as crowd:
         (idle,) = bench.rounds(3, lambda: _shares(bench, crowd))
-        ours, bare = bench.rounds(5, lambda: crowd.dispatch(ranks), lambda: crowd.send_bare(ranks))
+        ours, bare = bench.rounds(3, lambda: crowd.dispatch(ranks), lambda: crowd.send_bare(ranks))
         crowd.occupy()
         empty = _memory(crowd)
         (in_folder,) = bench.rounds(3, lambda: crowd.submit(bench.size(3000, 100)))
@@ -28,13 +29,14 @@ def measure(bench: Bench) -> list[Row]:
         crowd.check_health()
     with Crowd(bench.folder / "on-s3", nodes, bench.s3) as crowd:
         crowd.occupy()
-        (on_s3,) = bench.rounds(3, lambda: crowd.submit(bench.size(500, 20)))
+        (on_s3,) = bench.rounds(3, lambda: crowd.submit(bench.size(300, 20)))
         crowd.check_health()
     beating, peer = f"{nodes:,} stand-in nodes beating, share of a core", Series(bare, label="bare Celery sends")
     return [
-        Row(beating, Series([*map(sum, idle)], "%"), target=Target("under 50%", most=50)),
-        Row("of which Redis", Series([redis for _, redis in idle], "%")),
-        Row(f"the same with {most:,} jobs queued", Series([*map(sum, full)], "%")),
+        Row(beating, Series([sum(each[:2]) for each in idle], "%"), target=Target("under 50%", most=50)),
+        Row("of which Redis", Series([redis for _, redis, _ in idle], "%")),
+        Row("heartbeats heard", Series([beats for _, _, beats in idle], "a second")),
+        Row(f"the same with {most:,} jobs queued", Series([sum(each[:2]) for each in full], "%")),
         within(f"dispatch of {ranks:,} ranks to stand-in nodes", Series(ours), peer, 2),
         Row("submissions accepted, in a folder", Series(in_folder, "a second"), target=Target("at least 500", 500)),
         Row("submissions accepted, on S3", Series(on_s3, "a second")),
@@ -46,12 +48,17 @@ def measure(bench: Bench) -> list[Row]:
 
 
 def _shares(bench: Bench, crowd: Crowd) -> list[float]:
-    """The coordinator's and Redis's, in percent of a core."""
+    """The coordinator's and Redis's, in percent of a core, and the heartbeats a second that they were for."""
     processes = [psutil.Process(crowd.leader.pid), psutil.Process(crowd.cluster.redis.pid)]
-    before, began = [sum(process.cpu_times()[:2]) for process in processes], time.monotonic()
+
+    def totals() -> list[float]:
+        beats = sum(map(int, crowd.redis.hvals(keys.BEATS)))
+        return [*(100 * sum(process.cpu_times()[:2]) for process in processes), beats]
+
+    before, began = totals(), time.monotonic()
     time.sleep(bench.size(4, 1))
-    used = [sum(process.cpu_times()[:2]) - then for process, then in zip(processes, before, strict=True)]
-    return [100 * cpu_s / (time.monotonic() - began) for cpu_s in used]
+    after, elapsed_s = totals(), time.monotonic() - began
+    return [(now - then) / elapsed_s for now, then in zip(after, before, strict=True)]
 
 
 def _memory(crowd: Crowd) -> tuple[float, float]:
