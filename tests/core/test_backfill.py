@@ -104,9 +104,9 @@ def test_a_higher_priority_may_take_the_room_that_is_kept(core):
 def test_a_gang_keeps_its_turn_though_another_project_dips_below_its_own_whenever_a_job_ends(core):
     core.node("a", 9)
     core.submit(workers=4)
-    jobs = [core.submit(project="other", workers=2), core.submit(project="other", workers=3)]
+    jobs = [core.submit(project="other", cpus_per_worker=size) for size in (2, 3)]
     gang = core.submit(workers=5)
     for job in jobs:
-        core.submit(project="other", workers=job.wanted.workers)
+        core.submit(project="other", cpus_per_worker=job.wanted.cpus_per_worker)
         core.exit(job)
     assert running([gang])

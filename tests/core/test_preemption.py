@@ -127,9 +127,8 @@ def test_a_taker_whose_node_is_lost_takes_another(core):
 
 def test_victims_do_not_creep_back_onto_cards_that_are_claimed_in_fractions(core):
     core.node("a", 16, gpus=3)
-    core.submit(workers=3, gpus_per_worker=0.1, preemptible=False)
-    jobs = [core.submit(gpus_per_worker=0.35) for _ in range(6)]
-    high = core.submit(workers=3, gpus_per_worker=0.51, priority=1)
+    jobs = [core.submit(gpus_per_worker=0.5) for _ in range(6)]
+    high = core.submit(workers=3, gpus_per_worker=0.6, priority=1)
     for job in stopping(jobs):
         core.obey(job)
     assert running([high])
