@@ -59,12 +59,12 @@ def _trace(job: "fleet.Job", steps: int, folder: Path | None, rank: int | None, 
     except TimeoutError as error:
         print(f"fleet: {text.plain(str(error))}", file=sys.stderr)
         raise typer.Exit(_TIMED_OUT) from None
-    if rank is None and len(paths) < _size(job.status()):
+    if rank is None and len(paths) < _ranks(job.status()):
         print(f"fleet: some ranks have no trace; `fleet profile {text.cell(job.id)}` says why", file=sys.stderr)
     return paths
 
 
-def _size(status: dict[str, Any]) -> int:
+def _ranks(status: dict[str, Any]) -> int:
     """An elastic job may have fewer ranks than it asked for."""
     return int(min(status["workers"], len(status["attempts"][-1]["ranks"])))
 
