@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from fleet import tune
+from fleet import train, tune
 from tests.harness import Gate, attempt, cli, log_of, run, start, until
 from tests.scheduling.helpers import assert_no_step_lost_or_repeated, causes, counting, shown, succeed, under_way, waits
 from tests.tune.helpers import Desk, driver, finished, over, save, steps_to, tuner
@@ -86,6 +86,8 @@ def test_a_sweeps_trials_and_its_driver_make_way_and_no_trial_loses_or_repeats_a
             if desk.is_open("end"):
                 return
             save(step)
+            if train.should_checkpoint_and_stop():
+                return
             time.sleep(0.1)
 
     def both_step_twice():
