@@ -116,7 +116,7 @@ def _attend(job: "Job") -> NoReturn:
         raise typer.Exit(130) from None
     if error := record["error"]:
         story = result.describe(error, traceback=not error["echoed"])
-        print(text.plain(f"[fleet] job {job.id} failed: {story}"), file=sys.stderr)
+        print(text.plain(f"[fleet] job {job.id} failed: {story.removeprefix('the job failed with ')}"), file=sys.stderr)
         code = error["exit_code"] or 1
         raise typer.Exit(128 - code if code < 0 else code)
     raise typer.Exit(record["state"] != "succeeded")

@@ -113,6 +113,12 @@ def project(
     if weight is None and not (quota or limit):
         raise SpecError("give --weight, --quota or --limit; `fleet projects` shows the terms")
     upkeep.set_project(connection.current(), name, pool, changes)
+    with connection.current().history() as history:
+        present = _pool(pool, list(map(views.node, history.nodes())))["resources"]
+    quotas = [each["quota"] for each in _read("projects") if each["pool"] == pool]
+    for kind in ("CPU", "GPU"):
+        if present and (promised := sum(each.get(kind, 0) for each in quotas)) > present.get(kind, 0):
+            print(f"warning: quotas add up to {promised:g} {kind}, more than the pool has", file=sys.stderr)
     projects()
 
 
@@ -157,6 +163,8 @@ def drain(
     upkeep.drain(current, name, reason, None if deadline is None else seconds("--deadline", deadline))
     empty = upkeep.wait_until_empty(current, name, timeout if wait or timeout is not None else 0)
     print(f"node {name} is {'drained' if empty else 'draining'}; `fleet undrain {name}` opens it", file=sys.stderr)
+    if timeout is not None and not empty:
+        print(f"gave up waiting after {timeout:g} s; `fleet jobs` shows what is still running", file=sys.stderr)
     raise typer.Exit(_TIMED_OUT * (timeout is not None and not empty))
 
 

@@ -92,8 +92,8 @@ class Floor:
     def kind_of(self, name: str) -> Kind | None:
         return self._lot_of[name].kind if name in self._lot_of else None
 
-    def slots_on(self, need: Need, name: str) -> int:
-        return need.slots(self._lot_of[name].room)
+    def slots_on(self, need: Need, name: str, *, borrowing: bool) -> int:
+        return need.slots(self._lot_of[name].lendable if borrowing else self._lot_of[name].room)
 
     def offers(
         self, need: Need, *, borrowing: bool = False, without: Collection[str] = (), liked: Collection[str] = ()
@@ -134,12 +134,12 @@ class Floor:
 class Vacancy:
     """The room that there would be for one gang, if some ranks left."""
 
-    def __init__(self, floor: Floor, need: Need, without: Collection[str] = ()) -> None:
-        self._floor, self._need, self._without = floor, need, without
+    def __init__(self, floor: Floor, need: Need, without: Collection[str] = (), *, borrowing: bool = False) -> None:
+        self._floor, self._need, self._without, self._borrowing = floor, need, without, borrowing
         self._kinds = set(floor.usable(need))
         self._leaving: dict[str, list[Rank]] = {}
         self._changed: dict[str, Offer] = {}
-        self.slots = sum(offer.slots * len(offer.names) for offer in floor.offers(need, without=without))
+        self.slots = sum(offer.slots * len(offer.names) for offer in self.offers())
 
     def touches(self, name: str) -> bool:
         return self._floor.kind_of(name) in self._kinds and name not in self._without
@@ -147,13 +147,17 @@ class Vacancy:
     def change(self, ranks: Mapping[str, Sequence[Rank]], *, leave: bool = True) -> None:
         """They leave or, after all, stay."""
         for name in filter(self.touches, ranks):
-            before = self._changed[name].slots if name in self._changed else self._floor.slots_on(self._need, name)
+            before = (
+                self._changed[name].slots
+                if name in self._changed
+                else self._floor.slots_on(self._need, name, borrowing=self._borrowing)
+            )
             if leave:
                 self._leaving.setdefault(name, []).extend(rank for rank in ranks[name] if rank.state != "exited")
             else:
                 staying = set(map(id, ranks[name]))
                 self._leaving[name] = [rank for rank in self._leaving[name] if id(rank) not in staying]
-            room = self._floor.room(name, self._leaving[name])
+            room = self._floor.room(name, self._leaving[name], borrowing=self._borrowing)
             self._changed[name] = Offer(room, self._need.slots(room), [name])
             self.slots += self._changed[name].slots - before
 
@@ -161,7 +165,7 @@ class Vacancy:
         return bool(placement.most(self._need, self.offers())) if self._need.helpers else self.slots >= self._need.least
 
     def offers(self) -> list[Offer]:
-        rest = self._floor.offers(self._need, without={*self._without, *self._changed})
+        rest = self._floor.offers(self._need, borrowing=self._borrowing, without={*self._without, *self._changed})
         return [*rest, *(offer for offer in self._changed.values() if offer.slots)]
 
     def shares(self, workers: int | None = None) -> dict[str, Resources]:

@@ -17,6 +17,7 @@ from fleet.core import (
 )
 from fleet.model import limits
 from fleet.model.commands import Decision
+from fleet.model.spec import DEFAULT
 from fleet.model.state import Attempt, Failure, Job, Outcome, Rank, State
 
 _QUICK_FAILURE_S = 60.0
@@ -223,7 +224,10 @@ def _advance_driver(state: State, out: Decision, job: Job, driver: Attempt) -> N
 def start_driver(state: State, out: Decision, job: Job) -> None:
     """If the job lacks one and any node is open: beside rank 0, for choice."""
     if job.lacks_driver:
-        names = [name for name, node in state.nodes.items() if node.open]
+        # A pool may have no nodes until its trials ask for them.
+        names = [
+            name for name, node in state.nodes.items() if node.open and node.info.pool in (job.wanted.pool, DEFAULT)
+        ]
         if not names:
             return
         if problem := sweeps.misfit(state, job):

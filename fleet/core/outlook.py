@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any, Literal
 
-from fleet.core import story
+from fleet.core import index, story
 from fleet.core.index import WAITING, Lane, Pool
 from fleet.core.shares import Shares
 from fleet.model import resources
@@ -45,13 +45,15 @@ def limited(lane: Lane, job: Job, limit: Resources, ahead: str | None, *, alone:
     return Wait(lane, job, "limited", reason + (f", behind job {ahead}" if ahead else ""), reason)
 
 
-def unplaceable(lane: Lane, job: Job, pool: Pool, *, any_nodes: bool) -> Wait:
+def unplaceable(state: State, lane: Lane, job: Job, pool: Pool) -> Wait:
+    any_nodes = bool(state.nodes)
     reason = "waiting for a node to join"
     if any_nodes:
         reason = (
             f"no present nodes can hold {story.shortfall(lane.need.gang, pool.name, pool.floor.total, pool.floor.size)}"
         )
-        reason += WAITS_FOR_MORE
+        closed = sorted(name for name in index.of(state).closing if state.nodes[name].info.pool == pool.name)
+        reason += f", and {story.some(closed)} closed (see `fleet nodes`)" * bool(closed) + WAITS_FOR_MORE
     return Wait(lane, job, "unplaceable", reason, reason.rsplit(": ", 1)[0] + WAITS_FOR_MORE * any_nodes)
 
 

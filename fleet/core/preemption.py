@@ -4,12 +4,14 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import groupby
 
+from fleet.core import story, yielding
 from fleet.core.floor import Vacancy
 from fleet.core.index import Entry, Pool
 from fleet.core.shares import Shares
 from fleet.model import resources
+from fleet.model.commands import Decision
 from fleet.model.resources import UNIT, Resources
-from fleet.model.state import Claim, Job
+from fleet.model.state import Claim, Job, State, Yield
 
 _TRIES = 2
 """Priorities, shares and quotas can beat each other in a circle. A job leaves alone a victim that keeps coming back."""
@@ -21,9 +23,9 @@ class Eviction:
     claim: Claim
 
 
-def plan(pool: Pool, shares: Shares, taker: Entry, now: float) -> Eviction | None:
+def plan(pool: Pool, shares: Shares, taker: Entry, now: float, *, borrowing: bool = False) -> Eviction | None:
     """Nobody is displaced unless that lets the taker start. A priority is touched only if all lower ones fail."""
-    search = _Search(pool, shares, taker, now)
+    search = _Search(pool, shares, taker, now, borrowing)
     groups = sorted(key for key in pool.preemptible if search.might_take(*key))
     candidates: list[Entry] = []
     for _, keys in groupby(groups, key=lambda key: key[0]):
@@ -33,12 +35,26 @@ def plan(pool: Pool, shares: Shares, taker: Entry, now: float) -> Eviction | Non
     return None
 
 
+def carry_out(state: State, out: Decision, taker: Job, victims: list[Job]) -> None:
+    spec = taker.wanted
+    for victim in victims:
+        why = f"has priority {spec.priority}"
+        if victim.wanted.priority >= spec.priority:
+            why = f"takes back what project {spec.project} is owed"
+        taker.displaced[victim.id] = taker.displaced.get(victim.id, 0) + 1
+        yielding.ask(state, out, victim, Yield("preempted", f"preempted by job {taker.id}, which {why}"))
+    if victims:
+        story.note(out, taker, f"preempts {story.some([victim.id for victim in victims])}")
+
+
 class _Search:
-    def __init__(self, pool: Pool, shares: Shares, taker: Entry, now: float) -> None:
+    def __init__(self, pool: Pool, shares: Shares, taker: Entry, now: float, borrowing: bool) -> None:
         self._pool, self._shares, self._need, self._now = pool, shares, taker.need, now
         self._spec = spec = taker.job.wanted
-        self._guaranteed = shares.within_quota(spec.project, taker.need, taker.need.total)
-        self._owed = shares.within_share(spec.project, taker.need, taker.need.total)
+        self._own, self._borrowing = taker.ranks, borrowing
+        more = resources.add(taker.need.total, taker.charge, -1)  # An elastic taker may be running.
+        self._guaranteed = shares.within_quota(spec.project, taker.need, more)
+        self._owed = shares.within_share(spec.project, taker.need, more)
         tries = _TRIES * (1 + self._guaranteed)  # So that it is not a quota that gives way.
         self._spared = {job_id for job_id, times in taker.job.displaced.items() if times >= tries}
 
@@ -114,7 +130,8 @@ class _Search:
         return chosen, vacancy
 
     def _vacancy(self) -> Vacancy:
-        vacancy = Vacancy(self._pool.floor, self._need)
+        vacancy = Vacancy(self._pool.floor, self._need, borrowing=self._borrowing)
+        vacancy.change(self._own)
         for entry in self._pool.stopping.values():
             vacancy.change(entry.ranks)
         return vacancy

@@ -11,14 +11,15 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from fleet.core import elastic, holds, index, lifecycle, outlook, placement, preemption, story, sweeps, yielding
+from fleet.core import elastic, holds, index, lifecycle, outlook, placement, preemption, story, sweeps
 from fleet.core.floor import Kind, could_ever_hold
 from fleet.core.index import CLAIMING, HOLDING, WAITING, Entry, Lane, Pool
 from fleet.core.outlook import Wait
+from fleet.core.rooms import TASKS
 from fleet.core.shares import Shares
 from fleet.model import resources
 from fleet.model.commands import Decision
-from fleet.model.state import Failure, Job, State, Yield
+from fleet.model.state import Failure, Job, State
 
 _STARTS_AT_ONCE = 4096
 """Ranks. More wait for the next commit, so that none outlasts the leader's lease."""
@@ -71,8 +72,8 @@ class _Pass:
         """Once all who wait have had their turn, since they come first."""
         growable, self._pool.growable = self._pool.growable, {}
         for entry in filter(None, map(self._index.entries.get, growable)):
-            if not self._holders.keys() & self._floor.usable(entry.need):
-                elastic.grow(self._state, self._out, self._pool, self.shares, entry)
+            wanted = bool(self._holders.keys() & self._floor.usable(entry.need))
+            elastic.grow(self._state, self._out, self._pool, self.shares, entry, others_wait=wanted)
 
     def _standing(self, lane: Lane) -> tuple[Any, ...]:
         shares, project = self.shares, lane.project
@@ -94,14 +95,18 @@ class _Pass:
         if not lane.placeable[1]:
             return self._refuse(lane, job)
         if wait := self._barred(lane, job):
-            self.waits.append(wait)
-            return False
-        if self._start(entry) or self._preempt(lane, entry):
+            hopeless = bool(self.shares.past_limit(lane.project, need, need.total, alone=True))
+            return self._turn_down(wait, fails=job.gives_up and hopeless, lasting=hopeless)
+        if self._start(entry) or self._preempt(entry):
             return True
-        short = lane.timed and self._loan_s and lane.timed[0][0] <= self._loan_s
-        if short and self._start(self._index.entries[lane.timed[0][2]], borrowing=True):
-            return True
+        if self._may_borrow(lane):
+            shortest = self._index.entries[lane.timed[0][2]]
+            if self._start(shortest, borrowing=True) or self._preempt(shortest, borrowing=True):
+                return True
         return self._hold(lane, entry)
+
+    def _may_borrow(self, lane: Lane) -> bool:
+        return bool(lane.timed and self._loan_s and lane.timed[0][0] <= self._loan_s)
 
     def _redeem(self, lane: Lane, entry: Entry) -> bool:
         job, claim = entry.job, entry.job.claim
@@ -110,9 +115,10 @@ class _Pass:
         if job.attempt is None and not self.shares.past_limit(lane.project, lane.need, {}):
             # Its turn comes before a holder's only for the room that it has claimed, unless that has gone.
             confined = self._stages[HOLDING] > 0
-            if confined and self._start(entry, within=sorted(claim.shares)):
+            least, borrowing = _claimed(job) if making_way and _took(job) else 0, _took(job) and self._may_borrow(lane)
+            if confined and self._start(entry, borrowing=borrowing, within=sorted(claim.shares), least=least):
                 return True
-            if not (confined and making_way) and self._start(entry):
+            if not (confined and making_way) and self._start(entry, borrowing=borrowing, least=least):
                 return True
         if making_way:
             own = placement.footprint([r for ranks in entry.ranks.values() for r in ranks if r.state != "exited"])
@@ -137,7 +143,7 @@ class _Pass:
             self._limited.setdefault((project, name), job.id)
         return outlook.limited(lane, job, limit, ahead, alone=False) if past or ahead else None
 
-    def _start(self, entry: Entry, *, borrowing: bool = False, within: Sequence[str] = ()) -> bool:
+    def _start(self, entry: Entry, *, borrowing: bool = False, within: Sequence[str] = (), least: int = 0) -> bool:
         job, need, floor = entry.job, entry.need, self._floor
 
         def offered(without: Sequence[str]) -> list[placement.Offer]:
@@ -145,7 +151,7 @@ class _Pass:
             return [offer for offer in found if offer.liked or not within]
 
         offers = offered(())
-        if not (size := placement.most(need, offers)):
+        if (size := placement.most(need, offers)) < max(1, least):
             return False
         if job.suspects:
             others = offered(job.suspects)
@@ -156,8 +162,8 @@ class _Pass:
             project, rivals = job.wanted.project, self._stages[CLAIMING] > bool(job.claim)
             in_quota = rivals and self.shares.within_quota(project, need, {} if job.claim else need.total)
             allowed = self.shares.most_ranks(project, need, entry.charge, in_quota=in_quota)
-            # What was taken from others is for its least size, and it must not end up over its share by that.
-            size = need.least if _took(job) else max(need.least, min(size, allowed))
+            # It must not end up over its share by what it has taken from others.
+            size = max(need.least, min(size, allowed, _claimed(job) if _took(job) else size))
         allotment = placement.allot(need, offers, size)
         assert allotment
         if borrowing:
@@ -171,29 +177,27 @@ class _Pass:
 
     def _refuse(self, lane: Lane, job: Job) -> bool:
         nodes = self._state.nodes
-        wait = outlook.unplaceable(lane, job, self._pool, any_nodes=bool(nodes))
-        if job.gives_up and nodes and not could_ever_hold(nodes.values(), self._pool.name, lane.need):
+        wait = outlook.unplaceable(self._state, lane, job, self._pool)
+        fails = job.gives_up and bool(nodes) and not could_ever_hold(nodes.values(), self._pool.name, lane.need)
+        return self._turn_down(wait, fails=fails, lasting=bool(nodes))
+
+    def _turn_down(self, wait: Wait, *, fails: bool, lasting: bool) -> bool:
+        job = wait.job
+        if fails:
             problem = wait.reason.removesuffix(outlook.WAITS_FOR_MORE)
             lifecycle.conclude(job, "failed", Failure("setup", "Unplaceable", problem))
             self._changed(job)
             return True
-        if nodes:
+        if lasting:
             sweeps.warn(self._state, self._out, job, wait.reason)
         self.waits.append(wait)
         return False
 
-    def _preempt(self, lane: Lane, entry: Entry) -> bool:
-        if not (eviction := preemption.plan(self._pool, self.shares, entry, self._out.now)):
+    def _preempt(self, entry: Entry, *, borrowing: bool = False) -> bool:
+        if not (eviction := preemption.plan(self._pool, self.shares, entry, self._out.now, borrowing=borrowing)):
             return False
         job = entry.job
-        for victim in eviction.victims:
-            why = f"has priority {lane.priority}"
-            if victim.wanted.priority >= lane.priority:
-                why = f"takes back what project {lane.project} is owed"
-            job.displaced[victim.id] = job.displaced.get(victim.id, 0) + 1
-            yielding.ask(self._state, self._out, victim, Yield("preempted", f"preempted by job {job.id}, which {why}"))
-        if eviction.victims:
-            story.note(self._out, job, f"preempts {story.some([victim.id for victim in eviction.victims])}")
+        preemption.carry_out(self._state, self._out, job, eviction.victims)
         job.claim, self._again = eviction.claim, True
         self._floor.set_aside(eviction.claim.shares, lendable=False)
         self._changed(job)
@@ -229,6 +233,11 @@ class _Pass:
 def _took(job: Job) -> bool:
     """Its claim is to other jobs' room, and not to its own."""
     return bool(job.claim and not (job.attempts and job.claim.tokens == [job.attempts[-1].token]))
+
+
+def _claimed(job: Job) -> int:
+    """How many ranks its claim is for."""
+    return sum(share[TASKS] for share in job.claim.shares.values()) - len(job.wanted.helpers) if job.claim else 0
 
 
 def _positive(share: resources.Resources) -> resources.Resources:

@@ -93,6 +93,9 @@ class Need:
         self.main = GPU if GPU in self.total else CPU
         """What it is measured in."""
 
+    def at_least(self, workers: int) -> "Need":
+        return Need(self.gang.model_copy(update={"min_workers": workers}))
+
     def total_for(self, workers: int) -> Resources:
         total = resources.add({}, self.bundle, workers)
         for helper in self.helpers:
@@ -103,7 +106,7 @@ class Need:
         return self.gang.label_selector.items() <= info.labels.items()
 
     def stretched(self, room: Room) -> Room:
-        if room.stretch is None or (extra := self.total_for(self.most).get(CPU, 0) - room.stretch) <= 0:
+        if room.stretch is None or (extra := self.total.get(CPU, 0) - room.stretch) <= 0:
             return room
         return Room(resources.add(room.free, {CPU: extra}), room.gpus, room.tasks)
 

@@ -100,3 +100,22 @@ def test_one_that_asks_for_no_resources_can_grow_too(core):
     core.checkpoint(job)
     core.obey(job)
     assert nodes_of(job) == ["a", "b"]
+
+
+def test_elastic_jobs_come_to_their_projects_shares_and_stay_there(core):
+    core.project("y", weight=3)
+    core.node("a", 4)
+    first, second = core.submit(workers="1:4", project="x"), core.submit(workers="1:4", project="y")
+    for _ in range(6):
+        core.settle()
+        core.wait(700)
+        for job in (first, second):
+            if running([job]):
+                core.checkpoint(job)
+    assert [len(job.attempt.ranks) for job in (first, second)] == [1, 3]
+    assert [len(job.attempts) for job in (first, second)] == [3, 2]
+
+
+def test_the_local_fleet_stretches_only_to_its_least_size(core):
+    core.node("local", 2, stretch=True)
+    assert len(core.submit(workers="3:64").attempt.ranks) == 3

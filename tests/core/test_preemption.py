@@ -154,3 +154,14 @@ def test_a_job_may_displace_the_same_victim_each_time_that_it_is_resumed(core):
         core.ask(high, "pause")
         core.obey(high)
         core.ask(high, "resume")
+
+
+def test_a_short_job_preempts_within_room_that_is_kept_for_a_higher_priority(core):
+    core.node("a", 2)
+    core.submit(preemptible=False)
+    low, top = core.submit(priority=-10), core.submit(workers=2, priority=5)
+    unlimited = core.submit(priority=4)
+    assert low.attempt.order.stop is None
+    short = core.submit(priority=4, time_limit_s=60)
+    core.settle()
+    assert [job.state for job in (low, top, unlimited, short)] == ["queued", "queued", "queued", "running"]

@@ -129,3 +129,10 @@ def test_a_priority_a_quota_and_a_share_do_not_chase_each_other_for_ever(core):
     core.submit(project="z", cpus_per_worker=2, priority=2)
     core.settle()
     assert running([covered])
+
+
+def test_a_job_that_its_projects_limit_could_never_allow_fails_if_it_is_told_to(core):
+    core.project("x", limit={"CPU": 3})
+    core.node("a", 8)
+    job = core.submit(project="x", workers=4, if_unplaceable="fail")
+    assert (job.state, job.error.message) == ("failed", "4 x (1 CPU) is more than project x's limit of 3 CPU")
