@@ -10,7 +10,7 @@ TOOLS := .tools/.installed
 
 INTEGRATIONS := .venv/.integrations .venv/horovod/.installed
 
-.PHONY: setup demo test test-integrations lint bench chaos clean
+.PHONY: setup demo test test-operations test-integrations lint bench chaos clean
 
 setup: $(VENV) $(TOOLS)
 
@@ -20,7 +20,7 @@ $(VENV): pyproject.toml requirements-dev.txt
 	touch $@
 
 $(TOOLS): scripts/install_servers.py | $(VENV)
-	.venv/bin/python scripts/install_servers.py .tools 'redis-server>=7' seaweedfs docker-compose
+	.venv/bin/python scripts/install_servers.py .tools 'redis-server>=7' seaweedfs docker-compose prometheus
 	touch $@
 
 demo: setup
@@ -33,7 +33,12 @@ lint: $(VENV)
 	.venv/bin/lint-imports
 
 test: setup lint
-	.venv/bin/pytest -q -n $(JOBS) --dist worksteal --ignore tests/integrations
+	.venv/bin/pytest -q -n $(JOBS) --dist worksteal --ignore tests/integrations --ignore tests/operations
+
+# The dashboard, Flower, metrics, security, infra/ and the runbooks. It needs Chromium and systemd-analyze.
+test-operations: setup
+	scripts/install_packages.sh chromium:chromium systemd-analyze:systemd
+	.venv/bin/pytest -q -n $(JOBS) --dist worksteal tests/operations
 
 # Lightning, Transformers, Accelerate, DeepSpeed and Horovod. It downloads distilgpt2 from Hugging Face.
 test-integrations: setup $(INTEGRATIONS)

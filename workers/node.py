@@ -1,7 +1,9 @@
 """What all of a node's attempts share: its connections, folders, threads and budgets."""
 
 import asyncio
+import importlib.metadata
 import os
+import platform
 import shutil
 from collections.abc import Callable, Coroutine
 from concurrent.futures import ThreadPoolExecutor
@@ -11,6 +13,7 @@ from typing import Any, TypeVar
 import structlog
 
 from fleet.model.state import NodeInfo
+from fleet.model.version import VERSION
 from fleet.store import storage
 from fleet.store.address import Address
 from fleet.system import logs
@@ -53,7 +56,7 @@ class Node:
         logs.configure(service="worker", node=name)
         self.info = NodeInfo(
             name, os.urandom(8).hex(), address, offer.resources, offer.gpus, offer.labels, offer.stretch,
-            pid=os.getpid(), pool=offer.pool,
+            pid=os.getpid(), pool=offer.pool, **_versions(),
         )  # fmt: skip
         self.interface, self.loopback = hardware.interface_of(address), hardware.interface_of("127.0.0.1")
         self.redis = self.redis_address.connect_async()
@@ -83,6 +86,10 @@ class Node:
         self._tasks.remove(task)
         if not task.cancelled() and task.exception():
             log.error("a background task failed", exc_info=task.exception())
+
+
+def _versions() -> dict[str, Any]:
+    return {"fleet": VERSION, "python": platform.python_version(), "torch": importlib.metadata.version("torch")}
 
 
 def _own_address(client: Any) -> str:

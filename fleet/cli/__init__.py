@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 import fleet
-from fleet.cli import control, inspect, launch, profile, scheduling, services
+from fleet.cli import cleanup, control, doctor, export, flower, inspect, launch, profile, scheduling, services, ui
 from fleet.model.errors import FleetError, SpecError
 
 app = typer.Typer(
@@ -37,6 +37,7 @@ for _command in (
     *(scheduling.why, scheduling.queue, scheduling.demand, scheduling.pools, scheduling.projects, scheduling.project),
     *(scheduling.drain, scheduling.undrain),
     *(services.up, services.down, services.coordinator, services.worker, control.recover),
+    *(*ui.COMMANDS, *flower.COMMANDS, *export.COMMANDS, *doctor.COMMANDS, *cleanup.COMMANDS),
 ):
     app.command()(_command)
 app.command(context_settings={"ignore_unknown_options": True})(scheduling.priority)  # -5 is no option.

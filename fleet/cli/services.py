@@ -20,6 +20,7 @@ from fleet.system.settings import Settings
 Cpus = Annotated[float | None, Option(metavar="C", min=0, help="CPUs to offer. Default: those found.")]
 Gpus = Annotated[int | None, Option(metavar="G", min=0, help="GPUs to offer. Default: those found.")]
 Custom = Annotated[list[str] | None, Option(metavar="K=N", help="A custom resource to offer.")]
+Http = Annotated[str | None, Option(metavar="[HOST:]PORT", help="Serve /metrics, /healthz and /readyz here.")]
 
 _WARM_WAIT_S = 300.0
 
@@ -75,11 +76,11 @@ def down() -> None:
         print(f"unfinished jobs go on when it next starts, unless cancelled: {', '.join(waiting)}")
 
 
-def coordinator() -> None:
+def coordinator(http: Http = None) -> None:
     """Run a coordinator for the fleet at FLEET_REDIS_URL. Of several, one leads and the rest stand by."""
     from fleet.coordinator.main import serve
 
-    serve(Settings.load())
+    serve(_settings(http=http))
     sys.stderr.flush()
     os._exit(0)  # Threads that wait on storage or Redis have nothing left to say.
 
@@ -95,6 +96,8 @@ def worker(
     health_check: Annotated[
         str | None, Option(metavar="COMMAND", help="Run now and then; while it fails, the node gets no work.")
     ] = None,
+    run_as: Annotated[str | None, Option(metavar="USER", help="Run jobs' processes as this user.")] = None,
+    http: Http = None,
     stretch: Annotated[bool, Option(hidden=True)] = False,
     share: Annotated[str, Option(hidden=True)] = "0/1",
 ) -> None:
@@ -105,7 +108,7 @@ def worker(
     custom, labels = _amounts(cpus, resource), pairs("--label", label)
     if pool != "default":
         check_names(pool=pool)
-    settings = Settings.load()
+    settings = _settings(health_check=health_check, run_as=run_as, http=http)
     sys.path.insert(0, processes.INSTALL_ROOT)  # Ours, even if the user has a `workers` on PYTHONPATH.
     importlib.import_module("workers")
     del sys.path[0]
@@ -122,7 +125,12 @@ def worker(
         stretch=stretch,
         share=(part, parts),
     )
-    serve(replace(settings, health_check=health_check or settings.health_check), name, offer)
+    serve(settings, name, offer)
+
+
+def _settings(**options: Any) -> Settings:
+    """An option that is given wins over its variable."""
+    return replace(Settings.load(), **{name: value for name, value in options.items() if value})
 
 
 def _local(current: Any) -> Any:

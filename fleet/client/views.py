@@ -61,6 +61,7 @@ def node(record: Document) -> Document:
         "resources": resources.to_amounts(info["resources"]),
         "used": resources.to_amounts(record["used"]),
         "labels": info["labels"],
+        "versions": {name: info.get(name) or None for name in ("fleet", "python", "torch")},
     }
 
 

@@ -1,12 +1,15 @@
-"""The thread that extends the lease through work that may outlast it, such as taking over a long queue."""
+"""The thread that extends the lease through work that may outlast it, and says that this coordinator is running."""
 
 import contextlib
+import itertools
 import threading
 import time
 from collections.abc import Iterator
+from typing import Any
 
 import redis
 
+from fleet.store import presence
 from fleet.store.ledger import LEASE_S, Ledger
 
 _PATIENCE_S = 60.0
@@ -16,9 +19,9 @@ _PATIENCE_S = 60.0
 class Keeper(threading.Thread):
     """It cannot make a deposed leader's commit count: the ledger's count of commits fences that."""
 
-    def __init__(self, ledger: Ledger) -> None:
+    def __init__(self, client: Any, ledger: Ledger) -> None:
         super().__init__(name="keeper", daemon=True)
-        self._ledger, self._until = ledger, 0.0
+        self._redis, self._ledger, self._until = client, ledger, 0.0
 
     @contextlib.contextmanager
     def busy(self) -> Iterator[None]:
@@ -29,8 +32,10 @@ class Keeper(threading.Thread):
             self._until = 0.0
 
     def run(self) -> None:
-        while True:
-            time.sleep(LEASE_S / 6)
-            if time.monotonic() < self._until:
-                with contextlib.suppress(redis.RedisError):
+        for turn in itertools.count():
+            with contextlib.suppress(redis.RedisError):
+                if time.monotonic() < self._until:
                     self._ledger.extend()
+                if turn % 4 == 0:
+                    presence.announce(self._redis, self._ledger.identity)
+            time.sleep(LEASE_S / 6)

@@ -13,7 +13,7 @@ from fleet.coordinator.keeper import Keeper
 from fleet.coordinator.loop import Term
 from fleet.model.errors import SpecError
 from fleet.model.events import Tick
-from fleet.store import inbox
+from fleet.store import inbox, presence
 from fleet.store.address import Address
 from fleet.store.ledger import LeaseLost, Ledger
 from fleet.store.storage import check, open_storage
@@ -49,7 +49,7 @@ def serve(settings: Settings) -> None:
         signal.signal(number, stop)
     log.info("standing by", redis=str(address), storage=url)
     ledger, dispatcher = Ledger(client), Dispatcher(address, client, settings)
-    (keeper := Keeper(ledger)).start()
+    (keeper := Keeper(client, ledger)).start()
     reachable = True
     while not stopping.is_set():
         try:
@@ -67,4 +67,5 @@ def serve(settings: Settings) -> None:
         stopping.wait(_STANDBY_POLL_S)
     with contextlib.suppress(redis.RedisError):
         ledger.release()
+        presence.withdraw(client, ledger.identity)
     log.info("stopped")

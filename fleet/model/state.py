@@ -389,6 +389,10 @@ class NodeInfo:
     """The health check that it is failing."""
     leaving: bool = False
     """Its worker has been told to stop, and is giving its jobs a little time to move."""
+    fleet: str = ""
+    """Its version of Fleet. `python` and `torch` are its own interpreter's."""
+    python: str = ""
+    torch: str = ""
 
 
 @dataclass(slots=True, frozen=True)

@@ -8,6 +8,7 @@ SUBMIT_QUEUE = "fleet"
 INTAKE = "fleet:intake"  # list: queue messages being turned into jobs
 EVENTS = "fleet:events"  # stream: the coordinator's inbox
 LEADER = "fleet:leader"  # string with a lifetime: the lease
+COORDINATORS = "fleet:coordinators"  # hash: identity -> host, version and when it was last heard
 POSITION = "fleet:position"  # hash: the inbox's cursor, the number of commits, and the last server checked
 CONFIG = "fleet:config"  # hash: the fleet's storage, node timeout and format version
 IDENTITY = "fleet:identity"  # string: tells this fleet from others that share its storage
@@ -24,6 +25,8 @@ OUTLOOKS = "fleet:outlooks"  # hash: pool -> who waits for what
 BEATS = "fleet:beats"  # hash: incarnation -> count of heartbeats
 PLANS = "fleet:plans"  # hash: token -> plan; a token that is absent is fenced off
 UNARCHIVED = "fleet:unarchived"  # hash: job -> bytes written since it was last archived
+UNBOUND = "fleet:unbound"  # hash: feed/job -> how much has been archived since it was last bound
+WEBHOOKS = "fleet:webhooks"  # stream: ends of jobs that the webhook has yet to be told of
 
 
 def record(job_id: str) -> str:

@@ -41,21 +41,21 @@ class LeaseLost(Exception):
 class Ledger:
     def __init__(self, redis: Any) -> None:
         self._redis = redis
-        self._identity = os.urandom(8).hex()
+        self.identity = os.urandom(8).hex()
         self._hold, self._commit = redis.register_script(_HOLD), redis.register_script(_COMMIT)
         self._cursor = "0-0"
         self._commits = 0
 
     def hold(self) -> bool:
         """Take the lease if it is free, or extend ours."""
-        return bool(self._hold(keys=[keys.LEADER], args=[self._identity, int(LEASE_S * 1000)]))
+        return bool(self._hold(keys=[keys.LEADER], args=[self.identity, int(LEASE_S * 1000)]))
 
     def extend(self) -> None:
         """Only if it is still ours."""
-        self._redis.eval(_EXTEND, 1, keys.LEADER, self._identity, int(LEASE_S * 1000))
+        self._redis.eval(_EXTEND, 1, keys.LEADER, self.identity, int(LEASE_S * 1000))
 
     def release(self) -> None:
-        self._redis.eval(_RELEASE, 1, keys.LEADER, self._identity)
+        self._redis.eval(_RELEASE, 1, keys.LEADER, self.identity)
 
     def load(self) -> State:
         cursor, commits = self._redis.hmget(keys.POSITION, "cursor", "commits")
@@ -115,7 +115,7 @@ class Ledger:
             if job.id in told or not _only_waits(job):
                 operations.append(("HINCRBY", keys.UNARCHIVED, job.id, 1))
         arguments = packed(operations)
-        if not self._commit(keys=[keys.LEADER, keys.POSITION], args=[self._identity, self._commits, *arguments]):
+        if not self._commit(keys=[keys.LEADER, keys.POSITION], args=[self.identity, self._commits, *arguments]):
             raise LeaseLost
         self._commits += 1
 

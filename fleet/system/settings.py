@@ -2,7 +2,7 @@
 
 import math
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from fleet.model import limits
@@ -11,7 +11,7 @@ from fleet.model.errors import SpecError
 
 @dataclass(frozen=True)
 class Settings:
-    redis_url: str | None
+    redis_url: str | None = field(repr=False)
     storage: str | None
     home: Path
     node_timeout_s: float
@@ -28,6 +28,11 @@ class Settings:
     spool_bytes: int
     cache_bytes: int
     data_cache_bytes: int
+    log_bytes_per_s: float
+    http: str | None
+    webhook_url: str | None = field(repr=False)
+    webhook_secret: str | None = field(repr=False)
+    run_as: str | None
 
     @classmethod
     def load(cls) -> "Settings":
@@ -51,6 +56,11 @@ class Settings:
             spool_bytes=int(_number("FLEET_SPOOL_MIB", 1024) * limits.MIB),
             cache_bytes=int(_number("FLEET_CACHE_MIB", 16384) * limits.MIB),
             data_cache_bytes=int(_number("FLEET_DATA_CACHE_MIB", 16384) * limits.MIB),
+            log_bytes_per_s=_number("FLEET_LOG_MIB_PER_S", 1) * limits.MIB,
+            http=_text("FLEET_HTTP"),
+            webhook_url=_text("FLEET_WEBHOOK_URL"),
+            webhook_secret=_text("FLEET_WEBHOOK_SECRET"),
+            run_as=_text("FLEET_RUN_AS"),
         )
 
     def required_redis_url(self) -> str:

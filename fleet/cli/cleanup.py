@@ -1,0 +1,5 @@
+"""`gc` and `rm`."""
+
+from collections.abc import Callable
+
+COMMANDS: tuple[Callable[..., None], ...] = ()

@@ -1,0 +1,5 @@
+"""`tensorboard`."""
+
+from collections.abc import Callable
+
+COMMANDS: tuple[Callable[..., None], ...] = ()

@@ -1,0 +1,5 @@
+"""`flower`."""
+
+from collections.abc import Callable
+
+COMMANDS: tuple[Callable[..., None], ...] = ()

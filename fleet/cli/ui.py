@@ -1,0 +1,5 @@
+"""`ui`."""
+
+from collections.abc import Callable
+
+COMMANDS: tuple[Callable[..., None], ...] = ()
