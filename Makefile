@@ -35,9 +35,10 @@ lint: $(VENV)
 test: setup lint
 	.venv/bin/pytest -q -n $(JOBS) --dist worksteal --ignore tests/integrations --ignore tests/operations
 
-# The dashboard, Flower, metrics, security, infra/ and the runbooks. It needs Chromium and systemd-analyze.
+# The dashboard, Flower, metrics, security, infra/ and the runbooks. It needs Chromium, systemd and promtool.
 test-operations: setup
 	scripts/install_packages.sh chromium:chromium systemd-analyze:systemd
+	scripts/install_promtool.sh .tools/bin
 	.venv/bin/pytest -q -n $(JOBS) --dist worksteal tests/operations
 
 # Lightning, Transformers, Accelerate, DeepSpeed and Horovod. It downloads distilgpt2 from Hugging Face.

@@ -59,6 +59,7 @@ def status(job_id: JobId, as_json: AsJson = False) -> None:
 
 def jobs(
     everything: Annotated[bool, typer.Option("--all", help="Include old jobs, from storage.")] = False,
+    last: Annotated[int | None, typer.Option(metavar="N", min=1, help="Only the newest N, old or not.")] = None,
     as_json: AsJson = False,
 ) -> None:
     """List unfinished and recent jobs, oldest first."""
@@ -66,7 +67,8 @@ def jobs(
 
     current = connection.current()
     with current.history() as history:
-        found = [views.summary(record) for record in history.records(everything=everything)]
+        records = history.newest(last)[0][::-1] if last else history.records(everything=everything)
+    found = [views.summary(record) for record in records]
     if as_json:
         print_json(found)
         return
@@ -108,11 +110,12 @@ def logs(
     job_id: JobId,
     rank: Rank = None,
     follow: Annotated[bool, typer.Option("--follow", "-f", help="Go on until the job ends.")] = False,
+    tail: Annotated[int | None, typer.Option("--tail", "-n", metavar="N", min=0, help="Only the last N lines.")] = None,
 ) -> None:
     """Print a job's log, each line tagged with its rank."""
     job = fleet.get_job(job_id)
     _check_rank(job, rank)
-    for line in job.logs(rank, follow):
+    for line in job.logs(rank, follow, tail=tail):
         print(line, flush=follow)
 
 

@@ -28,11 +28,11 @@ class Update:
 
 
 def follow(
-    connection: Connection, job_id: str, feeds: Sequence[Feed] = (), timeout_s: float | None = None
+    connection: Connection, job_id: str, feeds: Sequence[Feed] = (), timeout_s: float | None = None, after: int = 0
 ) -> Iterator[Update]:
-    """Yields at least once a second. Ends after the job has finished and every row has been given."""
+    """Yields at least once a second. Ends after the job has finished and every row past entry `after` is given."""
     deadline = None if timeout_s is None else time.monotonic() + timeout_s
-    cursors = dict.fromkeys(feeds, 0)
+    cursors = dict.fromkeys(feeds, after)
     record = _first_record(connection, job_id, deadline)
     start = record["state"] not in FINISHED
     while True:

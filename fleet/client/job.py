@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from fleet.client import connection as connections
-from fleet.client import profile, text, traces, views
+from fleet.client import pages, profile, text, traces, views
 from fleet.client.checkpoint import Checkpoint
 from fleet.client.choice import choose
 from fleet.client.connection import Connection
@@ -16,7 +16,7 @@ from fleet.client.follow import follow
 from fleet.client.result import Result
 from fleet.client.trials import Table
 from fleet.model.errors import FleetError, SpecError
-from fleet.store import keys, manifests, outputs
+from fleet.store import keys, manifests, outputs, summaries
 from fleet.store.documents import Document
 from fleet.store.history import FINISHED, is_sweep
 from fleet.store.storage import open_storage
@@ -90,9 +90,14 @@ class Job:
             found = queue.why(redis, history, self.id)
         return self._unless_stopped(found)
 
-    def logs(self, rank: int | None = None, follow: bool = False) -> Iterator[str]:
-        """The log's lines, tagged with their ranks. With `follow`, goes on until the job ends."""
-        for row in self._log_rows(follow):
+    def logs(self, rank: int | None = None, follow: bool = False, *, tail: int | None = None) -> Iterator[str]:
+        """The log's lines, tagged with their ranks. `tail` starts that many from the end, and `follow` goes on.
+
+        With `follow`, it ends when the job does.
+        """
+        if tail is not None and tail < 0:
+            raise SpecError(f"tail should be 0 or more (got {tail})")
+        for row in self._log_rows(follow, rank, tail):
             if rank is None or row.get("rank") == rank:
                 yield from (f"{text.tag(row)} {text.plain(line)}" for line in row["lines"])
 
@@ -124,7 +129,10 @@ class Job:
         self._check_has_rank(record, rank)
         chosen = profile.choose_attempt(record, attempt)
         with self._connection.history() as history:
-            rows = itertools.chain(history.rows(self.id, "profile"), history.rows(self.id, "results"))
+            summary = history.summary(self.id, "results")
+            whole = chosen is None or summaries.has_all_usage(summary, chosen["number"])
+            totals = summary["usage"] if whole else history.rows(self.id, "results")
+            rows = itertools.chain(history.rows(self.id, "profile"), totals)
             return profile.view(record, chosen, rows, rank)
 
     def trace(
@@ -190,7 +198,7 @@ class Job:
     def _table(self, record: Document) -> Table:
         if not is_sweep(record):
             with self._connection.history() as history:
-                return Table.of_one(record, history.rows(self.id, "results"))
+                return Table.of_one(record, history.summary(self.id, "results")["last"])
         with self._connection.using(start=False) as redis:
             return Table.read(redis, record)
 
@@ -200,11 +208,16 @@ class Job:
             return [record["root"]]
         return [trial.path for trial in self._table(record).trials.values() if trial.path]
 
-    def _log_rows(self, following: bool) -> Iterator[Document]:
+    def _log_rows(self, following: bool, rank: int | None, tail: int | None) -> Iterator[Document]:
+        reached = 0
+        if tail is not None:
+            with self._connection.history() as history:
+                rows, reached = pages.tail(history, self.id, rank, tail)
+            yield from rows
         if following:
-            for update in follow(self._connection, self.id, ["log"]):
+            for update in follow(self._connection, self.id, ["log"], after=reached):
                 yield from update.rows.get("log", [])
-        else:
+        elif tail is None:
             with self._connection.history() as history:
                 yield from history.rows(self.id, "log")
 

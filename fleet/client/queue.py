@@ -49,7 +49,10 @@ def why(redis: Any | None, history: History, job_id: str) -> Document:
         ids = [each["id"] for each in line if each["id"] == job_id or not views.unplaceable(each["reason"])]
         ahead = ids[: ids.index(job_id)] if job_id in ids and not views.unplaceable(shown["reason"]) else None
         lanes = policies.outlooks(redis).get(shown["pool"], {}).get("lanes", [])
-    told = (row for row in history.rows(job_id, "log") if row["stream"] in ("fleet", "warning"))
+    log = history.summary(job_id, "log")
+    told = log["story"]
+    if log["untold"]:
+        told = [{"time": told[0]["time"], "lines": [f"{log['untold']} earlier lines are in its log"]}, *told]
     return {
         **{key: shown[key] for key in ("id", "state", "reason", "priority", "pool", "project")},
         "position": None if ahead is None else len(ahead) + 1,

@@ -62,14 +62,13 @@ class Table:
         return table
 
     @classmethod
-    def of_one(cls, record: Document, results: Iterable[Document]) -> Self:
+    def of_one(cls, record: Document, last_report: Document | None) -> Self:
         """For a job that is no sweep."""
         table, status, spec = cls(record), views.status(record), record["spec"] or {}
         config = status["trial"]["config"] if status["trial"] else spec.get("params", {})
-        reports = [row for row in views.metrics(results) if (row["rank"], row["kind"]) == (0, "report")]
         table.trials[record["id"]] = TrialRecord(
             record["id"], status["name"], config, searched=list(flatten(config)), job=record["id"], path=record["root"],
-            state=record["state"], error=record["error"], last=reports[-1]["metrics"] if reports else {},
+            state=record["state"], error=record["error"], last=last_report["metrics"] if last_report else {},
         )  # fmt: skip
         return table
 

@@ -8,6 +8,7 @@ from typing import Any
 import redis
 import structlog
 
+from fleet.coordinator.binder import Binder
 from fleet.model import commands, events, limits
 from fleet.model.errors import FleetError
 from fleet.store import archive, keys
@@ -47,6 +48,7 @@ class Archivist(threading.Thread):
         self._round(everything=True)
 
     def run(self) -> None:
+        Binder(self._redis, self._storage.url, self._over).start()
         while not self._over.is_set():
             try:
                 self._round(everything=False)

@@ -7,10 +7,12 @@ from urllib.parse import quote
 Feed = Literal["log", "results", "profile"]
 FEEDS: tuple[Feed, ...] = ("log", "results", "profile")
 
-UNFINISHED = "unfinished"
+UNFINISHED, HISTORY = "unfinished", "history"
 POOLS, PROJECTS = "pools", "projects"
 SNAPSHOT = ".folder"
 """Ends the id of a checkpoint that was made from a plain script's FLEET_CHECKPOINT_DIR."""
+
+_END_OF_TIME_US = 10**16 - 1
 
 METADATA_FILE = ".metadata.json"
 """A checkpoint's user metadata. It may change after the commit, so it has no hash."""
@@ -53,6 +55,21 @@ def job(job_id: str, *parts: str) -> str:
 def unfinished(fleet_id: str, job_id: str | None = None) -> str:
     """An empty object for each job that a fleet has yet to finish, so that none need be searched for."""
     return join(UNFINISHED, fleet_id, *([] if job_id is None else [segment(job_id)]))
+
+
+def listing(job_id: str, submitted_at: float) -> str:
+    """An empty object for each finished job. The newest sorts first, and no folder has more than a day's."""
+    countdown = f"{_END_OF_TIME_US - int(submitted_at * 1e6):016d}"
+    return join(HISTORY, countdown[:5], countdown[5:8], f"{countdown[8:]}.{segment(job_id)}")
+
+
+def listed_at(key: str) -> float:
+    """When the job was submitted, to within a microsecond."""
+    return (_END_OF_TIME_US - int(key.removeprefix(HISTORY).replace("/", "")[:16])) / 1e6
+
+
+def summary(job_id: str, feed: Feed) -> str:
+    return job(job_id, f"{feed}.summary.json")
 
 
 def outputs(job_id: str, attempt: int, node_rank: int) -> str:

@@ -26,6 +26,11 @@ RECENT_JOBS = 1_000
 ATTEMPTS_KEPT = 100
 SNAPSHOTS_KEPT = 3
 TRACE_STEPS = 1_000
+CURVES = 500
+CURVE_POINTS = 512
+STORY_LINES = 2_000
+UNARCHIVED_BYTES = 256 * MIB
+"""Of one job's feeds, in Redis while storage is away. Beyond it, the log is dropped."""
 
 SOLO_WAIT_S = 30.0
 """How long rank 0 must be the only reporter before its results count without the other ranks'."""

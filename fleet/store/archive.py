@@ -12,15 +12,36 @@ from fleet.store.storage import Storage, open_storage
 _LINGER_S = 30
 """How long a finished job's feeds stay in Redis, for followers who are still reading them."""
 
+_BIND_AT_BYTES = 2 * limits.MIB
+_BIND_FINISHED_AT_BYTES = 512 * limits.KIB
+
 _SETTLE = """
 if redis.call('HINCRBY', KEYS[1], ARGV[1], -ARGV[2]) <= 0 then redis.call('HDEL', KEYS[1], ARGV[1]) end
-redis.call('PUBLISH', ARGV[3], '')
+if ARGV[3] then redis.call('PUBLISH', ARGV[3], '') end
 """
 
 
 def backlog(redis: Any) -> dict[str, int]:
     """The jobs with something to archive, and roughly how many bytes."""
     return {job_id.decode(): int(size) for job_id, size in redis.hgetall(keys.UNARCHIVED).items()}
+
+
+def unbound(redis: Any) -> dict[str, int]:
+    """Each FEED/JOB that is worth binding now, and its weight. Finished jobs' that never will be are forgotten."""
+    weights = {name.decode(): int(weight) for name, weight in redis.hgetall(keys.UNBOUND).items()}
+    live = redis.smismember(keys.LIVE, [name.partition("/")[2] for name in weights]) if weights else []
+    due, pipeline = {}, redis.pipeline(transaction=False)
+    for (name, weight), unfinished in zip(weights.items(), live, strict=True):
+        if weight >= (_BIND_AT_BYTES if unfinished else _BIND_FINISHED_AT_BYTES):
+            due[name] = weight
+        elif not unfinished:
+            settle_binding(pipeline, name, weight)
+    pipeline.execute()
+    return due
+
+
+def settle_binding(redis: Any, name: str, weight: int) -> None:
+    redis.eval(_SETTLE, 1, keys.UNBOUND, name, weight)
 
 
 def save(redis: Any, storage: Storage, job_id: str) -> None:
@@ -46,6 +67,7 @@ def save(redis: Any, storage: Storage, job_id: str) -> None:
         if finished and is_trial(record):
             _expire(redis, job_id, keys.record(job_id))  # A sweep's thousands must not push out every other job.
         elif finished:
+            storage.put(layout.listing(job_id, record["submitted_at"]), b"")
             storage.delete(layout.unfinished(inbox.fleet_id(redis), job_id))
             _expire(redis, job_id)
             _retire(redis, job_id)
@@ -56,7 +78,7 @@ def _copy(redis: Any, storage: Storage, own: list[Storage], record: Document, da
     if is_sweep(record):
         feeds.drop_orphans(redis, [*own, storage], record["id"], "results")
     feeds.roll_over(redis, [storage], record["id"], "log")
-    feeds.roll_over(redis, [*own, storage], record["id"], "results")
+    feeds.roll_over(redis, [*own, storage], record["id"], "results", bound=not is_sweep(record))
     for target in (*own, storage):
         target.put(layout.job(record["id"], FINAL_RECORD if record["state"] in FINISHED else LIVE_RECORD), data)
 

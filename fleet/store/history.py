@@ -5,10 +5,10 @@ import json
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from fleet.model import layout
-from fleet.model.errors import JobNotFoundError, MissingObjectError
+from fleet.model import layout, limits
+from fleet.model.errors import JobNotFoundError, MissingObjectError, StorageError
 from fleet.model.layout import Feed
-from fleet.store import documents, feeds, keys
+from fleet.store import documents, feeds, keys, summaries
 from fleet.store.documents import Document
 from fleet.store.manifests import in_parallel
 from fleet.store.storage import Storage
@@ -19,6 +19,8 @@ FINISHED = ("succeeded", "failed", "cancelled")
 FINAL_RECORD = "record.json"
 LIVE_RECORD = "live.json"
 SUBMITTED_RECORD = "submitted.json"
+
+_SAME_MOMENT = 16
 
 
 def is_sweep(record: Document) -> bool:
@@ -61,11 +63,43 @@ class History:
             for data in filter(None, self._redis.mget([keys.record(job_id.decode()) for job_id in ids])):
                 record = documents.parse(data, "a job's record")
                 found[layout.job(record["id"])] = record
+        if self._redis is None and not everything and self._storage().keys_after(layout.HISTORY, "", 1):
+            return self.newest(limits.RECENT_JOBS)[0][::-1]
         if self._redis is None or everything:
             folders = {f"jobs/{name}" for name in self._storage().children("jobs")} - found.keys()
             stored = zip(folders, in_parallel(self.stored_record, folders), strict=True)
             found.update((folder, record) for folder, record in stored if record and not is_trial(record))
         return sorted(found.values(), key=lambda record: record["submitted_at"])
+
+    def newest(self, count: int, before: str | None = None) -> tuple[list[Document], str | None]:
+        """Some jobs, newest first and without trials, and where the next ones start, if there are any."""
+        known = self._unlisted(count + 1, before)
+        try:
+            listed = self._storage().keys_after(layout.HISTORY, before or "", count + 1)
+        except StorageError:
+            if len(known) <= count and (before or not known):
+                raise
+            listed = []  # What Redis has will do for now.
+        places = sorted(place for place in {*known, *listed} if place > (before or ""))
+        absent = [place for place in places[:count] if place not in known]
+        folders = [f"jobs/{place.partition('.')[2]}" for place in absent]
+        found = {**known, **dict(zip(absent, in_parallel(self.stored_record, folders), strict=True))}
+        return list(filter(None, map(found.get, places[:count]))), places[count - 1] if len(places) > count else None
+
+    def _unlisted(self, count: int, before: str | None) -> dict[str, Document]:
+        """Storage lists only finished jobs. These include the others, each under the place that it will have."""
+        if self._redis is None:
+            marks = self._storage().keys(layout.UNFINISHED)
+            records = in_parallel(self.stored_record, [f"jobs/{mark.rpartition('/')[2]}" for mark in marks])
+        else:
+            latest = layout.listed_at(before) + 2e-6 if before else "+inf"
+            ids = self._redis.zrevrangebyscore(keys.JOBS, latest, "-inf", 0, count + _SAME_MOMENT)
+            stored = self._redis.mget([keys.record(job_id.decode()) for job_id in ids]) if ids else []
+            records = [documents.parse(data, "a job's record") for data in stored if data]
+        return {
+            layout.listing(record["id"], record["submitted_at"]).partition("/")[2]: record
+            for record in filter(None, records)
+        }
 
     def stored_record(self, folder: str) -> Document | None:
         storage = self._storage()
@@ -80,10 +114,43 @@ class History:
         return [row for _, data in entries for row in json.loads(data)], entries[-1][0] if entries else cursor
 
     def rows(self, job_id: str, feed: Feed) -> Iterator[Document]:
-        rows, cursor = self.read(job_id, feed, 0)
-        while rows:
-            yield from rows
-            rows, cursor = self.read(job_id, feed, cursor)
+        for _, data in self.entries(job_id, feed):
+            yield from json.loads(data)
+
+    def entries(self, job_id: str, feed: Feed, cursor: int = 0, floor: int = 0) -> Iterator[feeds.Entry]:
+        while entries := self._feeds.page(job_id, feed, cursor, floor):
+            yield from entries
+            cursor = entries[-1][0]
+
+    def summary(self, job_id: str, feed: Feed) -> Document:
+        """Up to date. Storage is not asked about a feed that Redis has all of, which may be while it is down."""
+        whole = self._redis is not None and self._redis.xrange(keys.feed(feed, job_id), "0-1", "0-1")
+        summary = summaries.blank(feed) if whole else summaries.load(self._storage(), job_id, feed)
+        summaries.add(summary, self.entries(job_id, feed, summary["cursor"], summaries.floor(summary)))
+        return summary
+
+    def entries_before(self, job_id: str, before: int | None, rank: int | None = None) -> Iterator[feeds.Entry]:
+        """A log's, newest first. After the first, some of those that have nothing of `rank`'s are left out."""
+        for entry in self._feeds.recent(job_id, "log", before):
+            yield entry
+            before = entry[0]
+        if before == 1:
+            return
+        storage = self._storage()
+        summary = summaries.load(storage, job_id, "log")
+        ahead = [*summary["segments"], *feeds.segments(storage, job_id, "log", summaries.floor(summary))]
+        while ahead:
+            first, last, *bound = ahead.pop()
+            silent = before and rank is not None and len(bound) == 2 and not int(bound[1], 16) >> rank & 1
+            if silent or first >= (before or last + 1):
+                continue
+            try:
+                entries = feeds.read(storage, (first, last, feeds.segment_key(job_id, "log", first, last)))
+            except MissingObjectError:  # It has been joined with others since.
+                ahead = [each for each in feeds.segments(storage, job_id, "log") if each[:2] != (first, last)]
+                continue
+            yield from reversed(entries[: before and before - first])
+            before = first
 
     def nodes(self) -> list[Document]:
         stored = [] if self._redis is None else self._redis.hvals(keys.NODES)

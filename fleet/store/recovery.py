@@ -18,7 +18,7 @@ _GAP = 10**6
 
 def missing(redis: Any, storage: Storage) -> list[Document]:
     """The stored records of every job that Redis does not have, oldest first."""
-    records = History(None, lambda: storage).records()
+    records = History(None, lambda: storage).records(everything=True)
     pipeline = redis.pipeline(transaction=False)
     for record in records:
         pipeline.exists(keys.record(record["id"]))

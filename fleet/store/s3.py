@@ -16,6 +16,7 @@ from botocore.config import Config
 
 from fleet.model import limits
 from fleet.model.errors import MissingObjectError, SpecError, StorageError
+from fleet.store.storage import Stat
 from fleet.system import files
 
 # The CRT client ignores a custom endpoint. Parts are streamed from disk, so memory does not grow with size.
@@ -83,12 +84,13 @@ class Bucket:
             reply = s3.head_object(Bucket=self._bucket, Key=self._key(key))
         return reply["ContentLength"], reply["ETag"].strip('"')
 
-    def describe_folder(self, folder: str) -> dict[str, tuple[int, str]]:
-        """The size and ETag of every object under `folder`, by its name relative to it."""
+    def describe_folder(self, folder: str) -> dict[str, Stat]:
         prefix = self._folder(folder)
         with self._request("list", folder) as s3:
             return {
-                item["Key"].removeprefix(prefix): (item["Size"], item["ETag"].strip('"'))
+                item["Key"].removeprefix(prefix): Stat(
+                    item["Size"], item["LastModified"].timestamp(), item["ETag"].strip('"')
+                )
                 for page in s3.get_paginator("list_objects_v2").paginate(Bucket=self._bucket, Prefix=prefix)
                 for item in page.get("Contents", [])
                 if not item["Key"].endswith("/")
@@ -125,6 +127,18 @@ class Bucket:
 
     def keys(self, folder: str) -> list[str]:
         return [name for name in self._list(folder) if name and not name.endswith("/")]
+
+    def keys_after(self, folder: str, after: str, count: int) -> list[str]:
+        prefix, names = self._folder(folder), list[str]()
+        start = {"StartAfter": prefix + after} if after else {}
+        with self._request("list", folder) as s3:
+            for page in s3.get_paginator("list_objects_v2").paginate(
+                Bucket=self._bucket, Prefix=prefix, PaginationConfig={"PageSize": min(count, 1000)}, **start
+            ):
+                names += [item["Key"] for item in page.get("Contents", []) if not item["Key"].endswith("/")]
+                if len(names) >= count:
+                    break
+        return sorted(name.removeprefix(prefix) for name in names)[:count]
 
     def children(self, folder: str) -> list[str]:
         return sorted({name.rstrip("/") for name in self._list(folder, Delimiter="/") if name})

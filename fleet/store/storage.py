@@ -3,17 +3,24 @@
 import contextlib
 import errno
 import functools
+import itertools
 import os
 import shutil
 import time
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Protocol, TypeVar
+from typing import NamedTuple, Protocol, TypeVar
 
 from fleet.model.errors import MissingObjectError, SpecError, StorageError
 from fleet.system import files
 
 T = TypeVar("T")
+
+
+class Stat(NamedTuple):
+    size: int
+    modified: float
+    etag: str = ""
 
 
 class Storage(Protocol):
@@ -39,6 +46,12 @@ class Storage(Protocol):
 
     def keys(self, folder: str) -> list[str]:
         """Every object under `folder`, relative to it, sorted."""
+
+    def keys_after(self, folder: str, after: str, count: int) -> list[str]:
+        """The first `count` of `keys` that sort after `after`, without listing the rest."""
+
+    def describe_folder(self, folder: str) -> dict[str, Stat]:
+        """Every object under `folder`, by its name relative to it."""
 
     def children(self, folder: str) -> list[str]:
         """The names directly under `folder`, sorted. Some servers also list folders that are now empty."""
@@ -131,6 +144,22 @@ class Folder:
     def keys(self, folder: str) -> list[str]:
         with self._errors("list", folder):
             return sorted(key for key in files.walk(self._root / folder) if files.PARTIAL not in key)
+
+    def keys_after(self, folder: str, after: str, count: int) -> list[str]:
+        def walk(above: str) -> Iterator[str]:
+            for name in self.children(f"{folder}/{above}"):
+                if (key := above + name) > after or after.startswith(f"{key}/"):
+                    yield from walk(f"{key}/") if (self._root / folder / key).is_dir() else [key]
+
+        return list(itertools.islice(walk(""), count))
+
+    def describe_folder(self, folder: str) -> dict[str, Stat]:
+        found = {}
+        for key in self.keys(folder):
+            with self._errors("list", folder), contextlib.suppress(FileNotFoundError):
+                status = (self._root / folder / key).stat()
+                found[key] = Stat(status.st_size, status.st_mtime)
+        return found
 
     def children(self, folder: str) -> list[str]:
         with self._errors("list", folder), contextlib.suppress(FileNotFoundError, NotADirectoryError):

@@ -83,9 +83,10 @@ def test_a_running_rank_is_sampled_with_its_children_and_its_profile_outlives_re
         """,
         memory_per_worker="100MiB",
     )
-    until(lambda: (found := job.profile())["findings"] and found["nodes"][0]["series"], "samples")
+    until(lambda: job.profile()["nodes"] and job.profile()["nodes"][0]["series"], "samples")
+    until(lambda: job.profile()["ranks"][0]["series"][-1]["memory"] > 300e6, "a sample after the child has grown")
     (rank,) = job.profile()["ranks"]
-    assert (rank["final"], rank["peak_memory"] > 300e6, rank["series"][-1]["memory"] > 300e6) == (False, True, True)
+    assert (rank["final"], rank["peak_memory"] > 300e6) == (False, True)
     Gate.open("seen")
     job.result(100)
     found = json.loads(cli("profile", job.id, "--json").stdout)

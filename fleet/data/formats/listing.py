@@ -138,7 +138,7 @@ def _search_s3(url: str) -> tuple[str, list[str], list[File]]:
         root, pattern = "/".join(parts[:length]), parts[length:]
         if objects := ask(root, lambda bucket, key: bucket.describe_folder(key), scanning=True):
             names = [name for name in objects if _matches(name.split("/"), pattern)]
-            return root, pattern, [File(f"{root}/{name}", *objects[name]) for name in names]
+            return root, pattern, [File(f"{root}/{name}", objects[name].size, objects[name].etag) for name in names]
     return url, [], []
 
 

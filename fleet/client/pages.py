@@ -1,0 +1,114 @@
+"""Parts of the history, whose cost does not grow with it: some jobs, some lines of a log, a job's curves."""
+
+import re
+from collections.abc import Iterator
+from itertools import groupby
+
+from fleet.client import views
+from fleet.model import limits
+from fleet.model.errors import SpecError
+from fleet.store import curves as stored_curves
+from fleet.store import feeds
+from fleet.store.documents import Document
+from fleet.store.history import History
+
+_SEARCHED_BYTES = 16 * limits.MIB
+"""A quiet rank's lines may be far apart. A page ends after this much, and the next goes on from there."""
+
+_Place = tuple[int, int]
+"""Just before a line: its entry's number, and its position among all of that entry's lines."""
+_Line = tuple[_Place, Document, str]
+
+
+def jobs(history: History, limit: int = 50, before: str | None = None) -> Document:
+    """Newest first, without trials. `next`, if there are more, is the next page's `before`."""
+    if before is not None and not re.fullmatch(r"[0-9]{5}/[0-9]{3}/[0-9]{8}\.[^/]+", before):
+        raise SpecError(f"{before[:80]!r} is not a place in the list of jobs")
+    records, following = history.newest(limit, before)
+    return {"jobs": list(map(views.summary, records)), "next": following}
+
+
+def curves(history: History, job_id: str) -> list[Document]:
+    """Each numeric metric, from the lowest rank that gives it. A point is [step, time, mean, lowest, highest]."""
+    return stored_curves.view(history.summary(job_id, "results")["curves"])
+
+
+def log(
+    history: History,
+    job_id: str,
+    *,
+    rank: int | None = None,
+    lines: int = 200,
+    before: str | None = None,
+    after: str | None = None,
+) -> Document:
+    """The last lines, or those on one side of a cursor that an earlier page gave. `before` is None at the start."""
+    if after is not None:
+        start = _parse(after)
+        found, end = _forward(history, job_id, rank, lines, start)
+        return {"rows": _rows(found), "before": _cursor(start), "after": _cursor(end)}
+    found, older, end = _backward(history, job_id, rank, lines, None if before is None else _parse(before))
+    return {"rows": _rows(found), "before": older and _cursor(older), "after": _cursor(end)}
+
+
+def tail(history: History, job_id: str, rank: int | None, lines: int) -> tuple[list[Document], int]:
+    """The last lines, however far back they are, and the entry that the log had reached."""
+    found, older, end = _backward(history, job_id, rank, lines, None)
+    while older and len(found) < lines:
+        more, older, _ = _backward(history, job_id, rank, lines - len(found), older)
+        found[:0] = more
+    return _rows(found), end[0] - 1
+
+
+def _forward(history: History, job_id: str, rank: int | None, most: int, start: _Place) -> tuple[list[_Line], _Place]:
+    found: list[_Line] = []
+    end, searched = start, 0
+    for number, data in history.entries(job_id, "log", start[0] - 1):
+        for line in _lines(number, data, rank):
+            if len(found) >= most and line[0] >= start:
+                return found, line[0]
+            found += [line] * (line[0] >= start)
+        end, searched = (number + 1, 0), searched + len(data)
+        if searched > _SEARCHED_BYTES:
+            break
+    return found, end
+
+
+def _backward(
+    history: History, job_id: str, rank: int | None, most: int, end: _Place | None
+) -> tuple[list[_Line], _Place | None, _Place]:
+    found: list[_Line] = []
+    searched = 0
+    for number, data in history.entries_before(job_id, end and end[0] + bool(end[1]), rank):
+        end = end or (number + 1, 0)
+        found[:0] = [line for line in _lines(number, data, rank) if line[0] < end]
+        searched += len(data)
+        if len(found) > most:
+            found = found[len(found) - most :]
+            return found, found[0][0] if found else end, end
+        if searched > _SEARCHED_BYTES:
+            return found, (number, 0), end
+    return found, None, end or (1, 0)
+
+
+def _lines(number: int, data: bytes, rank: int | None) -> Iterator[_Line]:
+    position = 0
+    for row in feeds.rows_of(data, rank):
+        if rank is None or row.get("rank") == rank:
+            yield from (((number, at), row, line) for at, line in enumerate(row["lines"], position))
+        position += len(row["lines"])
+
+
+def _rows(lines: list[_Line]) -> list[Document]:
+    groups = (list(group) for _, group in groupby(lines, lambda line: id(line[1])))
+    return [{**group[0][1], "lines": [text for _, _, text in group]} for group in groups]
+
+
+def _cursor(place: _Place) -> str:
+    return f"{place[0]}.{place[1]}"
+
+
+def _parse(cursor: str) -> _Place:
+    if not (match := re.fullmatch(r"([1-9][0-9]{0,11})\.([0-9]{1,9})", cursor)):
+        raise SpecError(f"{cursor[:80]!r} is not a place in a log")
+    return int(match[1]), int(match[2])
