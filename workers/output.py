@@ -8,10 +8,13 @@ import time
 from collections import deque
 
 from fleet.model import limits
+from workers.flood import Allowance, Gap
 from workers.scope import Scope
 from workers.secrets import Redactor
 
 _PARTIAL_EVERY_S = 0.25
+_BREATH_S = 0.004
+"""Between two reads of a busy pipe, so that it costs the worker little, and other ranks get their turn."""
 
 
 class Lines:
@@ -55,6 +58,9 @@ class Output:
         self._lines = Lines(scope.redactor)
         self._partial_timer: asyncio.TimerHandle | None = None
         self._dropped = 0
+        self._allowance = Allowance(scope.node.settings.log_bytes_per_s, len(scope.plan.attempt.ranks))
+        self._gap: Gap | None = None
+        self._flooded = False
         self._open = True
         self.tail: deque[str] = deque(maxlen=200)
         self.reads = 0
@@ -66,6 +72,7 @@ class Output:
         for _ in range(32):
             if not self._take():
                 break
+        self._close_gap()
         self._emit(self._lines.feed(b"", final=True), force=True)
         if self._partial_timer:
             self._partial_timer.cancel()
@@ -91,7 +98,14 @@ class Output:
             self.held = True
             self._scope.node.loop.remove_reader(self._descriptor)
             uplink.when_room(self._listen)
-        elif self._take() and self._lines.partial and self._partial_timer is None:
+        elif self._take():
+            self._look_again()
+            if self._allowance.strained:
+                self._scope.node.loop.remove_reader(self._descriptor)
+                self._scope.node.loop.call_later(_BREATH_S, self._listen)
+
+    def _look_again(self) -> None:
+        if (self._lines.partial or self._gap) and self._partial_timer is None:
             self._partial_timer = self._scope.node.loop.call_later(_PARTIAL_EVERY_S, self._show_partial)
 
     def _take(self) -> bool:
@@ -103,8 +117,29 @@ class Output:
             self._scope.node.loop.remove_reader(self._descriptor)
             return False
         self.reads += 1
-        self._emit(self._lines.feed(data))
+        if self._gap is None and self._allowance.admits(data):
+            self._emit(self._lines.feed(data))
+        else:
+            self._gap = self._gap or self._open_gap()
+            self._gap.add(data)
         return True
+
+    def _open_gap(self) -> Gap:
+        self._lines = Lines(self._scope.redactor)  # The line that was under way is the gap's first.
+        if not self._flooded:
+            self._flooded = True
+            who = "the driver" if self._scope.is_driver else f"rank {self._header['rank']}"
+            self._scope.trouble(
+                f"{who} writes more than {limits.size(self._allowance.rate)} a second to {self._header['stream']} "
+                "(FLEET_LOG_MIB_PER_S), so lines are being dropped; the log shows where"
+            )
+        return Gap()
+
+    def _close_gap(self) -> None:
+        if self._gap:
+            (lost, kept), self._gap = self._gap.close(), None
+            self._allowance.spend(kept)
+            self._emit([f"[fleet dropped {lost} lines here]", *self._lines.feed(kept)])
 
     def _emit(self, lines: list[str], *, force: bool = False) -> None:
         uplink = self._scope.node.uplink
@@ -121,5 +156,9 @@ class Output:
     def _show_partial(self) -> None:
         """A progress bar, for those who are watching. It enters the log proper when its line ends."""
         self._partial_timer = None
-        if self._lines.partial and not self._scope.node.uplink.full:
+        if self._gap and self._gap.can_close and self._allowance.admits(b""):
+            self._close_gap()
+        if self._gap:
+            self._look_again()
+        elif self._lines.partial and not self._scope.node.uplink.full:
             self.write(lines=[], partial=self._lines.partial[-500:])

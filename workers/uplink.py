@@ -30,8 +30,13 @@ _REPLAY_BYTES = 8 * limits.MIB
 _REPLAY_S = 120.0
 _LINGER_S = 0.02
 
+_DROPPING = (
+    '[{"stream": "warning", "lines": ["output is dropped from here until storage is back, since Redis holds '
+    f'{limits.size(limits.UNARCHIVED_BYTES)} of this job"], "time": '
+)
+
 # ARGV: the batch's number, whether it may follow a gap, then (kind, token, key, job or limit, data) for each write.
-_DELIVER = """#!lua
+_DELIVER = f"""#!lua
 local delivered, events, plans, unarchived = unpack(KEYS)
 local last, number = tonumber(redis.call('GET', delivered) or 0), tonumber(ARGV[1])
 if number <= last or (number > last + 1 and ARGV[2] == '0') then return last end
@@ -43,6 +48,12 @@ for at = 4, #ARGV, 5 do
         -- The attempt is over: nothing more of it is accepted.
     elseif kind == 'post' then
         redis.call('XADD', key, 'MAXLEN', '~', extra, '*', 'd', data)
+    elseif kind == 'log' and tonumber(redis.call('HGET', unarchived, extra) or 0) > {limits.UNARCHIVED_BYTES} then
+        -- Storage has long been away, and a full Redis would stop every job.
+        local last = redis.call('XREVRANGE', key, '+', '-', 'COUNT', 1)[1]
+        if not last or string.sub(last[2][2], 1, {len(_DROPPING)}) ~= '{_DROPPING}' then
+            redis.call('XADD', key, '0-*', 'd', '{_DROPPING}' .. redis.call('TIME')[1] .. '}}]')
+        end
     else
         redis.call('XADD', key, '0-*', 'd', data)
         redis.call('HINCRBY', unarchived, extra, #data)
@@ -171,7 +182,7 @@ class Uplink:
 
     def _seal(self) -> None:
         for (feed, job_id, token), rows in self._rows.items():
-            self._writes += ("row", token, keys.feed(feed, job_id), job_id, b"[%b]" % b",".join(rows))
+            self._writes += (feed, token, keys.feed(feed, job_id), job_id, b"[%b]" % b",".join(rows))
         if self._writes:
             self._spool.push(marshal.dumps(self._writes))
         self._rows, self._writes, self._size = {}, [], 0
