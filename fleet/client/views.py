@@ -29,7 +29,7 @@ def summary(record: Document) -> Document:
     spec = record["spec"] or {}
     return {
         "id": record["id"],
-        "name": (spec.get("trial") or spec).get("name") or _default_name(spec),
+        "name": name(spec),
         "state": record["state"],
         "reason": record["reason"],
         "workers": spec.get("workers", 0),
@@ -40,6 +40,10 @@ def summary(record: Document) -> Document:
         "submitted_at": record["submitted_at"],
         "finished_at": record["finished_at"],
     }
+
+
+def name(spec: Document) -> str:
+    return str((spec.get("trial") or spec).get("name") or _default_name(spec))
 
 
 def size(job: Document) -> str:
