@@ -2,7 +2,9 @@
 
 import asyncio
 import contextlib
+import math
 import time
+import weakref
 from collections import OrderedDict
 from collections.abc import AsyncIterator
 from dataclasses import replace
@@ -25,6 +27,7 @@ log = structlog.get_logger()
 _FINISHED_KEPT = 10_000
 _SHUTDOWN_S = 20.0
 _ANSWER_S = 3.0
+_SILENT_S = 5.0
 
 _BEAT = """
 local beats, members, orders, delivered, config, queue = unpack(KEYS)
@@ -50,9 +53,34 @@ class Agent:
         self._attempts: dict[str, AttemptRun] = {}
         self._finished: OrderedDict[str, None] = OrderedDict()
         self._timeout_s = node.settings.node_timeout_s
-        self._was_member = False
+        self._claimed: weakref.WeakSet[RankRun] = weakref.WeakSet()
+        self._synced_at = -math.inf
+        self._is_member = self._was_member = False
         self._joined_at = 0.0
         self._unheard_s = 0.0
+
+    @property
+    def ranks(self) -> int:
+        return sum(run.running for run in self._claimed)
+
+    @property
+    def reaches_redis(self) -> bool:
+        return time.monotonic() - self._synced_at < _SILENT_S
+
+    @property
+    def hindrance(self) -> str:
+        """Why it could not take work now, if it could not."""
+        info = self.node.info
+        reasons = (
+            (self._stopping.is_set(), "leaving"),
+            (not self.consuming.is_set(), "starting"),
+            (not self.reaches_redis, "Redis does not answer"),
+            (not self._is_member, "waiting for a coordinator to let it join"),
+            (info.ailment, f"quarantined: {info.ailment}"),
+            (info.problem, info.problem),
+            (not info.warm, "warming up"),
+        )
+        return next((reason for holds, reason in reasons if holds), "")
 
     @property
     def _period_s(self) -> float:
@@ -98,7 +126,9 @@ class Agent:
                 await self._sync()
                 break
             await asyncio.sleep(0.2)
-        return self._attempts[token].claim(rank) if token in self._attempts else None
+        if run := self._attempts[token].claim(rank) if token in self._attempts else None:
+            self._claimed.add(run)
+        return run
 
     async def _work(self) -> None:
         node = self.node
@@ -116,6 +146,7 @@ class Agent:
                 await node.redis.blpop([keys.bell(node.info.incarnation)], self._period_s)
                 self._check_consumer(backlog, min(time.monotonic() - started, self._period_s))
             except (redis.RedisError, OSError):
+                self._synced_at = -math.inf
                 await asyncio.sleep(0.2)
 
     async def _check_health(self, ailments: AsyncIterator[str]) -> None:
@@ -142,7 +173,7 @@ class Agent:
                 ],
                 args=[node.name, incarnation],
             )
-            self._timeout_s = float(timeout_s or self._timeout_s)
+            self._timeout_s, self._synced_at = float(timeout_s or self._timeout_s), time.monotonic()
             if int(delivered or 0) < acknowledged:
                 node.uplink.rewind(int(delivered or 0))
             await self._obey({t.decode(): codec.decode(Order, o) for t, o in zip(flat[::2], flat[1::2], strict=True)})
@@ -165,7 +196,8 @@ class Agent:
                 self._attempts[token].obey(order)
 
     def _check_membership(self, member: str | None) -> None:
-        if member == self.node.info.incarnation:
+        self._is_member = member == self.node.info.incarnation
+        if self._is_member:
             if not self._was_member:
                 log.info("joined", address=self.node.info.address)
             self._was_member, self._joined_at = True, 0.0

@@ -24,6 +24,11 @@ def serve(settings: Settings, name: str, offer: Offer) -> None:
     folder.mkdir(parents=True, exist_ok=True, mode=0o700)
     if files.lock(folder / "lock", wait=False) is None:
         raise SpecError(f"a worker named {name!r} is already running here; choose another --name")
+    endpoints = None
+    if settings.http:
+        from fleet.system.endpoints import Endpoints
+
+        endpoints = Endpoints(settings.http, "worker")
     # Importing torch takes longer than everything else together, so it starts before our own imports.
     launcher = Launcher()
     sockets = files.socket_folder()
@@ -48,6 +53,10 @@ def serve(settings: Settings, name: str, offer: Offer) -> None:
 
         for number in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(number, stop)
+        if endpoints:
+            from workers.monitor import Monitor
+
+            agent.node.start(Monitor(endpoints, agent).run())
         await agent.claim_name()
         consumer = Consumer(agent)
         consumer.start()

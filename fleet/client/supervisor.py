@@ -16,8 +16,9 @@ from typing import Any
 from urllib.parse import unquote
 
 from fleet.client.local import Card, LocalFleet, Shape
+from fleet.model.errors import SpecError
 from fleet.system import files, processes
-from fleet.system.settings import Settings
+from fleet.system.settings import Settings, listening_address
 
 _LOOK_EVERY_S = 0.5
 _LOG_BYTES = 16 << 20
@@ -79,7 +80,7 @@ def main() -> None:
         print("ready", flush=True)
         os.dup2(2, 1)
         _supervise(fleet, url, tiers, stopping)
-    except StartError as error:
+    except (StartError, SpecError) as error:
         (fleet.folder / "failure").write_text(str(error))
     finally:
         for tier in reversed(tiers):
@@ -90,6 +91,14 @@ def _start(fleet: LocalFleet, brief: dict[str, Any], tiers: list[list[Service]])
     def service(name: str, *command: str) -> Service:
         return Service(list(command), fleet.folder / f"{name}.log", brief["lock"])
 
+    def http(offset: int) -> list[str]:
+        """The coordinator has FLEET_HTTP's port, and the workers have those that follow."""
+        if listening is None:
+            return []
+        host, first = listening
+        return [f"--http={f'[{host}]' if ':' in host else host}:{first + offset}"]
+
+    listening = listening_address(text) if (text := Settings.load().http) else None
     started_at = time.time()
     password = secrets.token_hex(24)
     with socket.create_server(("127.0.0.1", 0)) as probe:
@@ -119,6 +128,7 @@ def _start(fleet: LocalFleet, brief: dict[str, Any], tiers: list[list[Service]])
         service(
             f"worker-{name}",
             *processes.python_module("fleet", "worker", f"--name={name}", f"--share={number}/{shape.nodes}", *options),
+            *http(number + 1),
         )
         for number, name in enumerate(names)
     ]

@@ -1,8 +1,9 @@
 """One term as leader: take events, decide, commit, and only then send."""
 
+import contextlib
 import os
 import threading
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import structlog
 
@@ -24,16 +25,28 @@ from fleet.store.ledger import LEASE_S, Ledger
 from fleet.store.storage import Storage
 from fleet.system.settings import Settings
 
+if TYPE_CHECKING:
+    from fleet.coordinator.courier import Courier
+    from fleet.coordinator.monitor import Monitor
+
 log = structlog.get_logger()
 
 
 class Term:
     def __init__(
-        self, redis: Any, ledger: Ledger, keeper: Keeper, dispatcher: Dispatcher, storage: Storage, settings: Settings
+        self,
+        redis: Any,
+        ledger: Ledger,
+        keeper: Keeper,
+        dispatcher: Dispatcher,
+        storage: Storage,
+        settings: Settings,
+        monitor: "Monitor | None",
+        courier: "Courier | None",
     ) -> None:
         self._redis, self._ledger, self._dispatcher, self._storage = redis, ledger, dispatcher, storage
         self._timeout_s, self._max_jobs = settings.node_timeout_s, settings.max_jobs
-        self._keeper = keeper
+        self._keeper, self._monitor, self._courier = keeper, monitor, courier
         with keeper.busy():
             self._state = ledger.load()
         self._now = shared_clock(redis)
@@ -46,10 +59,14 @@ class Term:
         self._redis.hset(keys.CONFIG, mapping={**config, "max_jobs": self._max_jobs})
         self._archivist.start()
         self._restorer.start()
-        try:
+        with contextlib.ExitStack() as term:
+            term.callback(self._over.set)
+            if self._courier:
+                term.enter_context(self._courier.leading())
+            if self._monitor:
+                with self._keeper.busy():
+                    term.enter_context(self._monitor.leading(self._state, self._now))
             self._lead(stopping)
-        finally:
-            self._over.set()
         self._archivist.finish()
 
     def _lead(self, stopping: threading.Event) -> None:
@@ -59,6 +76,7 @@ class Term:
             self._step([events.TookOver()], drained=False)
         intake, next_round = Intake(self._redis, self._storage, self._over), 0.0
         while True:
+            self._beat()
             last, placing = stopping.is_set(), self._restorer.looked
             if placing and intake.ident is None:  # No sooner, or the restorer could enter its batch out of order.
                 intake.start()
@@ -82,6 +100,7 @@ class Term:
         history, found = History(self._redis, lambda: self._storage), []
         for job in (event.job for event in batch if isinstance(event, events.Submitted)):
             for other in (other for other in job.awaiting if other not in self._state.jobs):
+                self._beat()  # Each of these may wait for storage, and that is no reason to be restarted.
                 try:
                     state = history.record(other)["state"]
                 except FleetError as error:
@@ -98,7 +117,15 @@ class Term:
             self._ledger.commit(decision)
             self._dispatcher.send(decision.sends)
             self._archivist.notice(batch, decision)
+            if self._monitor:
+                self._monitor.committed(batch, decision)
+            if self._courier and any(job.finished_at is not None for job in decision.jobs.values()):
+                self._courier.ring()
             _log(batch, decision)
+
+    def _beat(self) -> None:
+        if self._monitor:
+            self._monitor.beat()
 
 
 def _decode(entry: bytes) -> events.Event | None:

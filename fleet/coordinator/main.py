@@ -27,6 +27,16 @@ _STANDBY_POLL_S = 0.25
 
 def serve(settings: Settings) -> None:
     address = Address(settings.required_redis_url())
+    endpoints = webhook = monitor = courier = None
+    if settings.webhook_url:
+        from fleet.coordinator.courier import Courier, Webhook
+
+        webhook = Webhook(settings.webhook_url, settings.webhook_secret)
+    if settings.http:
+        from fleet.coordinator.monitor import Monitor
+        from fleet.system.endpoints import Endpoints
+
+        endpoints = Endpoints(settings.http, "coordinator")
     client, config = address.open()
     url = settings.storage or config.get("storage")
     if url is None:
@@ -48,15 +58,23 @@ def serve(settings: Settings) -> None:
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, stop)
     log.info("standing by", redis=str(address), storage=url)
-    ledger, dispatcher = Ledger(client), Dispatcher(address, client, settings)
+    ledger, dispatcher = Ledger(client, has_webhook=webhook is not None), Dispatcher(address, client, settings)
     (keeper := Keeper(client, ledger)).start()
+    if endpoints:
+        monitor = Monitor(endpoints, client, ledger.identity, storage, settings.health_every_s)
+    if webhook:
+        (courier := Courier(client, webhook)).start()
+    elif settings.webhook_secret:
+        log.warning("FLEET_WEBHOOK_SECRET has no effect without FLEET_WEBHOOK_URL")
     reachable = True
     while not stopping.is_set():
+        if endpoints:
+            endpoints.beat()
         try:
             if ledger.hold():
                 log.info("leading")
                 reachable = True
-                Term(client, ledger, keeper, dispatcher, storage, settings).run(stopping)
+                Term(client, ledger, keeper, dispatcher, storage, settings, monitor, courier).run(stopping)
         except LeaseLost:
             log.warning("lost the lease; standing by")
             continue
@@ -68,4 +86,6 @@ def serve(settings: Settings) -> None:
     with contextlib.suppress(redis.RedisError):
         ledger.release()
         presence.withdraw(client, ledger.identity)
+    if courier:
+        courier.finish()
     log.info("stopped")

@@ -32,6 +32,7 @@ def start(state: State, out: Decision, job: Job, ranks: list[Rank]) -> None:
     for rank in ranks[workers:]:
         rank.helper = True
     attempt = attempts.begin(state, out, job, "gang", ranks, resume_from)
+    attempt.waited_s, job.in_line_since = max(0.0, out.now - (job.in_line_since or out.now)), None
     if job.attempts:
         # Only the latest attempt is described in full, so that a record stays small.
         previous = job.attempts[-1]
@@ -102,6 +103,7 @@ def advance(state: State, out: Decision, job: Job) -> None:
     if not busy:
         _rest(state, out, job)
     sweeps.report_state(state, out, job)
+    job.in_line_since = (job.in_line_since or out.now) if job.in_line else None
     if (job.outcome or job.halted or job.not_before > out.now) and (job.claim or job.holding_since):
         job.claim, job.holding_since, state.replan = None, None, True
     index.of(state).sync(job, out.now)

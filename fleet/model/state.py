@@ -217,6 +217,8 @@ class Attempt:
     yielded: Yield | None = None
     saved_at: float | None = None
     """When it last committed a checkpoint."""
+    waited_s: float = 0.0
+    """In the queue, before it started."""
 
     @property
     def trainers(self) -> list[Rank]:
@@ -312,6 +314,7 @@ class Job:
     """How much of its time limit its ended attempts have used."""
     suspects: list[str] = field(default_factory=list)
     """Nodes on which it failed before it had got anywhere."""
+    in_line_since: float | None = None
     version: int = 1
 
     @property
@@ -327,6 +330,11 @@ class Job:
     def halted(self) -> bool:
         """Its user or its sweep wants it to have no attempt."""
         return self.paused or self.steering.suspended or self.steering.halt is not None
+
+    @property
+    def in_line(self) -> bool:
+        """It waits for room, and not for another job or for its user."""
+        return self.state == "queued" and not (self.outcome or self.awaiting or self.wanted.sweep)
 
     @property
     def deadline(self) -> float | None:

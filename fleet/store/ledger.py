@@ -9,7 +9,7 @@ from fleet.model import codec, commands
 from fleet.model.commands import Decision
 from fleet.model.layout import Feed
 from fleet.model.state import Committed, Job, Node, Project, State
-from fleet.store import board, documents, feeds, keys
+from fleet.store import board, documents, feeds, keys, webhooks
 from fleet.store.operations import Operation, guarded, packed
 
 LEASE_S = 3.0
@@ -39,8 +39,8 @@ class LeaseLost(Exception):
 
 
 class Ledger:
-    def __init__(self, redis: Any) -> None:
-        self._redis = redis
+    def __init__(self, redis: Any, *, has_webhook: bool = False) -> None:
+        self._redis, self._has_webhook = redis, has_webhook
         self.identity = os.urandom(8).hex()
         self._hold, self._commit = redis.register_script(_HOLD), redis.register_script(_COMMIT)
         self._cursor = "0-0"
@@ -112,6 +112,8 @@ class Ledger:
         told = {write.job_id for write in decision.writes if isinstance(write, commands.Note | commands.Milestone)}
         for job in decision.jobs.values():
             operations += _job(job)
+            if self._has_webhook:
+                operations += webhooks.queued(job)
             if job.id in told or not _only_waits(job):
                 operations.append(("HINCRBY", keys.UNARCHIVED, job.id, 1))
         arguments = packed(operations)

@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -76,6 +77,16 @@ def absolute(location: str | os.PathLike[str]) -> str:
     """A folder or URL in the one form that means the same in every process."""
     text = os.fspath(location).removeprefix("file://")
     return text.rstrip("/") if "://" in text else os.path.abspath(os.path.expanduser(text))
+
+
+def listening_address(text: str) -> tuple[str, int]:
+    """Of `[HOST:]PORT`. A bare port is on loopback."""
+    match = re.fullmatch(r"(?:([A-Za-z0-9._-]+):|\[([0-9A-Fa-f:.]+)\]:)?([0-9]{1,5})", text)
+    if match is None or not 0 < int(match[3]) < 65536:
+        raise SpecError(
+            f"--http and FLEET_HTTP take [HOST:]PORT, such as 9400, 0.0.0.0:9400 or [::]:9400 (got {text!r})"
+        )
+    return match[1] or match[2] or "127.0.0.1", int(match[3])
 
 
 def _text(name: str) -> str | None:

@@ -1,0 +1,129 @@
+"""Counters of what this process has committed while it led, and the bounds on every metric's labels."""
+
+from collections.abc import Callable, Iterable
+from typing import get_args
+
+from prometheus_client import Counter, Histogram
+from prometheus_client.core import Metric
+
+from fleet.model import commands, events, resources
+from fleet.model.commands import Decision
+from fleet.model.spec import DEFAULT
+from fleet.model.state import Attempt, Job, Outcome
+
+POOLS, PROJECTS, RESOURCES, VERSIONS = 20, 50, 20, 10
+OTHER = "other"
+
+_WAITS_S = (0.1, 1, 5, 15, 60, 300, 900, 3600, 4 * 3600, 24 * 3600)
+_CAUSES = ("failure", "hang", "node", "checkpoint", "preempted", "drained", "growing", "paused")
+_TIMED = (resources.CPU, resources.GPU)
+_STORAGE_ERRORS: dict[type, str] = {events.PartStored: "upload", events.Published: "commit", events.Discarded: "delete"}
+
+
+class Label:
+    """The first `most` values stand for themselves, for the life of the process. The rest share one."""
+
+    def __init__(self, most: int, *first: str, on_new: Callable[[str], None] = lambda _: None) -> None:
+        self._most, self._on_new, self._values = most, on_new, dict[str, None]()
+        for value in first:
+            self(value)
+
+    def __call__(self, value: str) -> str:
+        if value not in self._values:
+            value = value if len(self._values) < self._most else OTHER
+            if value not in self._values:
+                self._values[value] = None
+                self._on_new(value)
+        return value
+
+    def known(self) -> list[str]:
+        return list(self._values)
+
+    def named(self) -> set[str]:
+        return set(self._values) - {OTHER}
+
+
+class Tally:
+    def __init__(self) -> None:
+        def counter(name: str, meaning: str, label: str, values: Iterable[str]) -> Counter:
+            made = Counter(name, meaning, [label], registry=None)
+            for value in values:  # A series that began at 1 would hide that first event from rate().
+                made.labels(value)
+            return made
+
+        self._ended = Counter("fleet_jobs_ended", "Jobs that have ended.", ["kind", "outcome"], registry=None)
+        for kind in ("job", "sweep", "trial"):
+            for outcome in get_args(Outcome):
+                self._ended.labels(kind, outcome)
+        self._restarts = counter(
+            "fleet_restarts", "Attempts after a job's first, by what ended the last.", "cause", _CAUSES
+        )
+        self._checkpoints = counter("fleet_checkpoints", "Reported checkpoints.", "outcome", ("committed", "failed"))
+        self.storage_errors = counter(
+            "fleet_storage_errors",
+            "Requests to storage given up on.",
+            "operation",
+            ("probe", *_STORAGE_ERRORS.values()),
+        )
+        self._waits = Histogram(
+            "fleet_queue_wait_seconds", "How long each attempt waited.", ["pool"], buckets=_WAITS_S, registry=None
+        )
+        self._reserved = Counter(
+            "fleet_reserved_seconds",
+            "CPU- and GPU-seconds that attempts reserved, by whether their work was kept.",
+            ["pool", "resource", "work"],
+            registry=None,
+        )
+        self.pools, self.projects = Label(POOLS, DEFAULT, on_new=self._begin), Label(PROJECTS, DEFAULT)
+        self.resources, self.versions = Label(RESOURCES, *resources.BUILT_IN), Label(VERSIONS)
+
+    def record(self, batch: list[events.Event], decision: Decision) -> None:
+        for event in batch:
+            if getattr(event, "error", None) and type(event) in _STORAGE_ERRORS:
+                self.storage_errors.labels(_STORAGE_ERRORS[type(event)]).inc()
+        for write in decision.writes:
+            if isinstance(write, commands.Open) and write.plan.attempt.role == "gang":
+                self._waits.labels(self.pools(write.plan.spec.pool)).observe(write.plan.attempt.waited_s)
+                if len(attempts := decision.jobs[write.plan.job_id].attempts) > 1:
+                    self._restarts.labels(_cause(attempts[-2])).inc()
+            elif isinstance(write, commands.Milestone) and write.row["kind"] == "checkpoint":
+                self._checkpoints.labels("committed" if write.row["path"] else "failed").inc()
+        for job in decision.jobs.values():
+            if job.finished_at is not None:
+                kind = "trial" if job.spec and job.spec.trial else "sweep" if job.spec and job.spec.sweep else "job"
+                self._ended.labels(kind, job.state).inc()
+
+    def settle(self, job: Job, token: str, since: float) -> None:
+        """Count an attempt's time from `since`, as far as its fate is known: to its latest commit, or to its end."""
+        attempt = next(attempt for attempt in reversed(job.attempts) if attempt.token == token)
+        safe_until = attempt.saved_at or since
+        self._spend(job, attempt, safe_until - since, "kept")
+        if attempt.ended_at is not None:
+            # A trial that its sweep has had enough of has given all that was wanted of it.
+            done = attempt.succeeded or (job.steering.halt == "stop" and not attempt.failures)
+            kept = done and not attempt.storage_error
+            self._spend(job, attempt, attempt.ended_at - safe_until, "kept" if kept else "lost")
+
+    def metrics(self) -> Iterable[Metric]:
+        for each in (self._ended, self._restarts, self._checkpoints, self.storage_errors, self._waits, self._reserved):
+            for family in each.collect():
+                family.samples = [sample for sample in family.samples if not sample.name.endswith("_created")]
+                yield family
+
+    def _begin(self, pool: str) -> None:
+        self._waits.labels(pool)
+        for resource in _TIMED:
+            for work in ("kept", "lost"):
+                self._reserved.labels(pool, resource, work)
+
+    def _spend(self, job: Job, attempt: Attempt, seconds: float, work: str) -> None:
+        for resource in _TIMED if seconds > 0 else ():
+            held = sum(rank.resources.get(resource, 0) for rank in attempt.ranks) / resources.UNIT
+            self._reserved.labels(self.pools(job.wanted.pool), resource, work).inc(held * seconds)
+
+
+def _cause(attempt: Attempt) -> str:
+    if not attempt.failures:
+        return attempt.yielded.cause if attempt.yielded else "paused"
+    root = attempt.failures[0]
+    return root.kind if root.kind in ("node", "checkpoint") else "hang" if root.type == "Hang" else "failure"
