@@ -2,6 +2,7 @@
 
 import functools
 import json
+import logging
 import os
 import pickle
 import sys
@@ -15,8 +16,9 @@ from fleet.client import connection, result
 from fleet.client.checkpoint import Checkpoint
 from fleet.client.follow import follow
 from fleet.model import limits
-from fleet.store import board, keys
+from fleet.store import address, board, keys
 from fleet.store.documents import Document
+from fleet.system import processes
 from fleet.train import callbacks, link
 
 
@@ -25,6 +27,8 @@ class _AttemptOver(BaseException):
 
 
 def main() -> None:
+    processes.keep_private()  # Its variables hold a Redis login.
+    address.refusals.addHandler(logging.StreamHandler())
     request = json.loads(sys.argv[1])
     del sys.modules["workers"]
     sys.path[:0] = request["path"]

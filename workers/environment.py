@@ -6,10 +6,10 @@ import json
 import os
 from pathlib import Path
 
-from fleet.model import resources
+from fleet.model import credentials, resources
 from workers.rendezvous import Meeting
 from workers.scope import Scope, SetupError
-from workers.secrets import SECRET_PREFIX, shareable
+from workers.secrets import shareable, unasked
 
 
 def for_job(scope: Scope) -> dict[str, str]:
@@ -19,8 +19,8 @@ def for_job(scope: Scope) -> dict[str, str]:
         with contextlib.suppress(FileNotFoundError):
             inherited = json.loads(Path(scope.spec.submitter.environment_file).read_text())
     secrets = {name: _secret(scope, name, inherited) for name in scope.spec.secrets}
-    scope.redactor.learn(secrets)
     inherited = {**shareable(inherited), **secrets}
+    scope.redactor.learn(unasked(inherited | (for_driver(scope) if scope.is_driver else {})) | secrets)
     trial = scope.spec.trial
     return {
         "PYTHONUNBUFFERED": "1",
@@ -36,17 +36,19 @@ def for_job(scope: Scope) -> dict[str, str]:
 
 
 def _secret(scope: Scope, name: str, inherited: dict[str, str]) -> str:
+    offered = credentials.SECRET_PREFIX + name
     for source in (inherited, os.environ):
-        for key in (SECRET_PREFIX + name, name):
-            if key in source:
-                return source[key]
-    raise SetupError(f"the secret {name} is not set on {scope.node.name}; start its worker with {SECRET_PREFIX}{name}")
+        if offered in source:
+            return source[offered]
+        if name in source and name not in credentials.of_services(source):
+            return source[name]
+    raise SetupError(f"the secret {name} is not set on {scope.node.name}; start its worker with {offered}")
 
 
 def for_driver(scope: Scope) -> dict[str, str]:
     """A driver follows its job as a client does."""
     return {
-        "FLEET_REDIS_URL": scope.node.redis_address.url,
+        "FLEET_REDIS_URL": scope.node.settings.driver_redis_url or scope.node.redis_address.url,
         "FLEET_STORAGE": scope.plan.storage,
         "CUDA_VISIBLE_DEVICES": "",
     }

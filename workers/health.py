@@ -2,15 +2,17 @@
 
 import asyncio
 import contextlib
+import os
 import shutil
 import subprocess
 import tempfile
 from collections.abc import AsyncIterator, Awaitable, Callable
 from pathlib import Path
 
-from fleet.model import limits
+from fleet.model import credentials, limits
 from fleet.system import processes
 from fleet.system.settings import Settings
+from workers import account
 from workers.hardware import handle_of
 
 _SCRIPT_TIMEOUT_S = 60.0
@@ -70,7 +72,15 @@ class Health:
             return ""
         with tempfile.TemporaryFile(dir=self._folder) as output:  # A pipe would wait for whatever it leaves running.
             check = subprocess.Popen(
-                command, shell=True, stdin=subprocess.DEVNULL, stdout=output, stderr=output, start_new_session=True
+                command,
+                shell=True,
+                # Jobs of the same user could read them there, and what it prints is shown to everyone.
+                env={name: os.environ[name] for name in os.environ.keys() - credentials.of_services(os.environ)},
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                start_new_session=True,
+                **account.as_root(),
             )
             try:
                 code = check.wait(_SCRIPT_TIMEOUT_S)

@@ -15,6 +15,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from fleet.system import processes
+from workers import account
 from workers.forkserver import send_order
 from workers.secrets import shareable
 
@@ -76,6 +77,7 @@ class ForkServer:
                 pass_fds=[theirs.fileno()],
                 # In a session of its own, it survives a kill of the worker's group, and cleans up.
                 start_new_session=True,
+                **account.as_user(),
             )
         self.modules: dict[str, str] | None = None
         self.unsafe: str | None = None

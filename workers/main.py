@@ -11,6 +11,7 @@ from fleet.model import layout
 from fleet.model.errors import SpecError
 from fleet.system import files
 from fleet.system.settings import Settings
+from workers import account
 from workers.hardware import Offer
 from workers.launcher import Launcher
 
@@ -20,6 +21,7 @@ __all__ = ["Offer", "serve"]
 def serve(settings: Settings, name: str, offer: Offer) -> None:
     """Run a worker until it is signalled."""
     settings.required_redis_url()
+    settings = account.assume(settings)
     folder = settings.home / "nodes" / layout.segment(name)
     folder.mkdir(parents=True, exist_ok=True, mode=0o700)
     if files.lock(folder / "lock", wait=False) is None:
@@ -59,7 +61,8 @@ def serve(settings: Settings, name: str, offer: Offer) -> None:
             agent.node.start(Monitor(endpoints, agent).run())
         await agent.claim_name()
         consumer = Consumer(agent)
-        consumer.start()
+        with account.own_files():
+            consumer.start()
         code = await agent.run()
         consumer.say_goodbye()
         clean_up()

@@ -12,13 +12,14 @@ from typing import Any, TypeVar
 
 import structlog
 
+from fleet.model.errors import FleetError
 from fleet.model.state import NodeInfo
 from fleet.model.version import VERSION
-from fleet.store import storage
+from fleet.store import keys, storage
 from fleet.store.address import Address
 from fleet.system import logs
 from fleet.system.settings import Settings
-from workers import hardware
+from workers import account, hardware
 from workers.cache import Cache
 from workers.launcher import Launcher
 from workers.staging import Budget
@@ -47,20 +48,25 @@ class Node:
             sockets,
             launcher,
         )
-        self.redis_address = Address(settings.required_redis_url())
-        client, config = self.redis_address.open()
+        with account.own_files():
+            self.redis_address = Address(settings.required_redis_url())
+            client, config = self.redis_address.open()
+            self.redis_address.require(client, "run a worker", "HINCRBY", keys.BEATS, "", "1")
+            address = settings.node_address or _own_address(client)
+            client.close()
+        if settings.driver_redis_url:
+            _check_driver_login(settings.driver_redis_url)
         if url := storage.agreed(settings.storage, config.get("storage")):
             storage.check(storage.open_storage(url))
-        address = settings.node_address or _own_address(client)
-        client.close()
         logs.configure(service="worker", node=name)
         self.info = NodeInfo(
             name, os.urandom(8).hex(), address, offer.resources, offer.gpus, offer.labels, offer.stretch,
             pid=os.getpid(), pool=offer.pool, **_versions(),
         )  # fmt: skip
         self.interface, self.loopback = hardware.interface_of(address), hardware.interface_of("127.0.0.1")
-        self.redis = self.redis_address.connect_async()
-        self.uplink = Uplink(self.redis, self.info.incarnation, folder, settings.spool_bytes)
+        self.redis = self.redis_address.connect_async(account.own_files)
+        with account.own_files():  # Or a job's link to /proc/self/fd/N would have us open the spool again.
+            self.uplink = Uplink(self.redis, self.info.incarnation, folder, settings.spool_bytes)
         for leftovers in ("attempts", "cache", "code"):
             shutil.rmtree(folder / leftovers, ignore_errors=True)
         self.cache = Cache(folder / "cache", settings.cache_bytes)
@@ -90,6 +96,16 @@ class Node:
 
 def _versions() -> dict[str, Any]:
     return {"fleet": VERSION, "python": platform.python_version(), "torch": importlib.metadata.version("torch")}
+
+
+def _check_driver_login(url: str) -> None:
+    """Now, rather than in somebody's sweep."""
+    try:
+        address = Address(url)
+        with address.open()[0] as client:
+            address.require(client, "run a driver", "HSET", keys.cursors("job"), "step", "")
+    except FleetError as error:
+        raise type(error)(str(error).replace("FLEET_REDIS_URL", "FLEET_DRIVER_REDIS_URL")) from None
 
 
 def _own_address(client: Any) -> str:

@@ -8,7 +8,7 @@ import sys
 from dataclasses import dataclass
 
 from fleet.system.interpreter import is_same
-from workers import virtualenvs
+from workers import account, virtualenvs
 from workers.launcher import ForkServer, PreloadError, Recipe
 from workers.scope import Scope, SetupError
 
@@ -34,7 +34,8 @@ async def prepare(scope: Scope, environment: dict[str, str]) -> Runtime:
         ours = is_same(python, sys.executable)
         return Runtime(python, environment, "{}.{}".format(*sys.version_info) if ours else None, forks=ours)
     if spec.python:
-        found = shutil.which(os.path.expanduser(spec.python), path=environment.get("PATH"))
+        wanted = re.sub(r"^~(?=/)", lambda _: "~" + account.variables().get("USER", ""), spec.python)
+        found = shutil.which(os.path.expanduser(wanted), path=environment.get("PATH"))
         if found is None:
             raise SetupError(f"there is no interpreter {spec.python} on {scope.node.name}")
         python = os.path.abspath(found)

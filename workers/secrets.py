@@ -6,15 +6,25 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from fleet.model import credentials
 from fleet.model.state import Failure
+from workers import account
 
-SECRET_PREFIX = "FLEET_SECRET_"
 _SHORTEST = 6
 """Anything shorter turns up in logs by chance, and blanking it out would only say what it is."""
 
 
 def shareable(variables: Mapping[str, str]) -> dict[str, str]:
-    return {k: value for k, value in variables.items() if k != "FLEET_REDIS_URL" and not k.startswith(SECRET_PREFIX)}
+    """What a job may inherit."""
+    private = credentials.of_services(variables)
+    kept = {k: value for k, value in variables.items() if not (k in private or k.startswith(credentials.SECRET_PREFIX))}
+    return kept | account.variables()
+
+
+def unasked(variables: Mapping[str, str]) -> dict[str, str]:
+    """The credentials among a job's variables, to redact. A short one, such as "testing", could be a metric's name."""
+    found = credentials.values(variables).items()
+    return {name: "\n".join(v for v, source in found if source == name and len(v) >= 12) for _, name in found}
 
 
 class Redactor:
@@ -54,4 +64,6 @@ class Redactor:
             failure.pickled = None
 
     def metrics(self, text: bytes) -> bytes:
-        return text if self._pattern is None else json.dumps(self.fields(json.loads(text))).encode()
+        if self._pattern is None or not self._pattern.search(text.decode(errors="replace")):
+            return text
+        return json.dumps(self.fields(json.loads(text))).encode()

@@ -14,6 +14,7 @@ from pathlib import Path
 
 from fleet.model.version import VERSION
 from fleet.system import files
+from workers import account
 from workers.scope import Scope, SetupError
 
 _READY = "ready"
@@ -123,10 +124,11 @@ def _run(command: list[str], environment: Mapping[str, str], problem: str) -> st
             capture_output=True,
             text=True,
             errors="replace",
+            **account.as_user(),
         )
     except OSError as error:
         raise SetupError(f"{problem}: {error.strerror}") from None
     if done.returncode:
         last = (done.stderr.strip() or done.stdout.strip()).splitlines()[-20:]
         raise SetupError("\n".join([f"{problem}: {last[-1] if last else done.returncode}", *last[:-1]]))
-    return done.stdout
+    return str(done.stdout)

@@ -14,7 +14,7 @@ from pydantic import (
     model_validator,
 )
 
-from fleet.model import limits, resources
+from fleet.model import credentials, limits, resources
 from fleet.model.errors import SpecError
 from fleet.model.fields import Amount, Digest, Model, Seconds, Text, Whole, explained
 
@@ -293,6 +293,12 @@ def parse_spec(fields: object) -> JobSpec:
         spec = JobSpec.model_validate({**fields, "version": 1})
     except ValidationError as error:
         raise explained(error, JobSpec.model_fields.keys() - CLIENT_FIELDS) from None
+    # Not in the model, which must go on loading every job that has been stored.
+    for name, value in spec.env.items():
+        if credentials.is_credential(name, value):
+            raise SpecError(f"env: {name} is a credential, and env is stored with the job; give it in secrets instead")
+    for location in filter(None, (spec.storage_path, spec.start_from, spec.working_dir)):
+        credentials.check_location(location)
     length = len(spec.model_dump_json())
     if length > limits.SPEC_BYTES:
         raise SpecError(

@@ -6,6 +6,8 @@ import os
 import re
 import ssl
 import time
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 from urllib.parse import parse_qsl, quote, unquote, urlsplit
 
@@ -75,9 +77,21 @@ class Address:
         """A client that retries a dropped connection once. Every write that we make can be repeated."""
         return self._client(redis, retry=Retry(ConstantBackoff(0.05), 1, (redis.ConnectionError,)))
 
-    def connect_async(self) -> Any:
-        """A client for a worker, which does its own retrying, and blocks one connection an attempt."""
-        return self._client(redis.asyncio, retry=None, max_connections=4096)
+    def connect_async(self, reading: Callable[[], AbstractContextManager[None]] = nullcontext) -> Any:
+        """A client for a worker, which does its own retrying, and blocks one connection an attempt.
+
+        Each new connection reads the TLS files, and does so within `reading`.
+        """
+        client = self._client(redis.asyncio, retry=None, max_connections=4096)
+        for each in (client, *(client.connection_pool.sentinel_manager.sentinels if self._sentinel else ())):
+
+            class Connection(each.connection_pool.connection_class):  # type: ignore[misc,name-defined]
+                def _connection_arguments(self) -> Any:
+                    with reading():
+                        return super()._connection_arguments()
+
+            each.connection_pool.connection_class = Connection
+        return client
 
     def celery_options(self) -> dict[str, Any]:
         transport: dict[str, Any] = {"socket_connect_timeout": 3, "socket_timeout": 10, "socket_keepalive": True}
@@ -106,14 +120,17 @@ class Address:
         if isinstance(error, redis.exceptions.NoPermissionError) or _FORBIDDEN.search(str(error)):
             # A pipeline's error begins with the command's arguments, and a script's ends with its hash.
             said = re.sub(r"(?s)^Command #.* caused error: | script: \w{40}.*", "", str(error))
-            return self.forbidden(f"do this ({said})")
+            return self._forbidden(f"do this ({said})")
         return None
 
-    def forbidden(self, what: str) -> str:
-        return (
-            f"Redis at {self} does not let the user {self.user!r} {what}; name another in FLEET_REDIS_URL "
-            "(docs/security.md says which may do what)"
-        )
+    def require(self, client: Any, purpose: str, *command: str) -> None:
+        """Fail at once if our user may not run this command, without running it."""
+        try:
+            allowed = client.eval("return redis.acl_check_cmd(unpack(ARGV))", 0, *command)
+        except redis.RedisError as error:
+            raise self.unavailable(error) from None
+        if not allowed:
+            raise UnavailableError(self._forbidden(purpose))
 
     def open(self) -> tuple[Any, dict[str, str]]:
         """Connect, and fail at once if this is no Redis that we can use. Also returns the fleet's settings."""
@@ -131,6 +148,12 @@ class Address:
                 f"version {FORMAT_VERSION}; upgrade Fleet"
             )
         return client, config
+
+    def _forbidden(self, what: str) -> str:
+        return (
+            f"Redis at {self} does not let the user {self.user!r} {what}; name another in FLEET_REDIS_URL "
+            "(docs/security.md says which may do what)"
+        )
 
     def _tls_trouble(self, clues: str, said: str) -> str | None:
         if found := re.search(r"certificate verify failed: (.*?)\.? \(_ssl", clues):

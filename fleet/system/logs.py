@@ -1,9 +1,16 @@
 """The services' own logs: readable on a terminal, JSON lines anywhere else."""
 
+import json
 import logging
+import os
 import sys
 
 import structlog
+
+from fleet.model import credentials
+
+_SHORTEST = 8
+"""A shorter credential would match by chance, and spoil the lines."""
 
 
 def configure(**context: str) -> None:
@@ -18,7 +25,21 @@ def configure(**context: str) -> None:
         structlog.processors.TimeStamper(fmt="iso", utc=True),
         structlog.processors.format_exc_info,
     ]
-    renderer = structlog.dev.ConsoleRenderer() if sys.stderr.isatty() else structlog.processors.JSONRenderer()
+    render = structlog.dev.ConsoleRenderer() if sys.stderr.isatty() else structlog.processors.JSONRenderer()
+    hidden = {
+        form: f"[{name}]"
+        for value, name in sorted(credentials.values(os.environ).items(), key=lambda item: -len(item[0]))
+        if len(value) >= _SHORTEST
+        for form in (json.dumps(repr(value)[1:-1])[1:-1], json.dumps(value)[1:-1], value)
+    }
+
+    def renderer(logger: object, method: str, event: structlog.typing.EventDict) -> str:
+        """Libraries' messages and tracebacks can quote anything, so credentials are taken out of the whole line."""
+        line = str(render(logger, method, event))
+        for form, name in hidden.items():
+            line = line.replace(form, name)
+        return credentials.without_passwords(line)
+
     structlog.configure(
         processors=[*shared, renderer],
         wrapper_class=structlog.make_filtering_bound_logger(logging.INFO),

@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 _PR_SET_PDEATHSIG = 1
+_PR_SET_DUMPABLE = 4
 _PR_SET_CHILD_SUBREAPER = 36
 
 INSTALL_ROOT = str(Path(__file__).parents[2])
@@ -21,6 +22,11 @@ def signal_on_parent_death(signal_number: int) -> None:
 def adopt_orphans() -> None:
     """Become the parent of any descendant whose own parent dies, so that none can slip away."""
     _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+
+
+def keep_private() -> None:
+    """Only root may then read this process's variables, memory and descriptors. What it executes is not affected."""
+    _prctl(_PR_SET_DUMPABLE, 0)
 
 
 def send_signal(pid: int, signal_number: int) -> None:

@@ -6,7 +6,7 @@ import re
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from fleet.model import limits
+from fleet.model import credentials, limits
 from fleet.model.errors import SpecError
 
 
@@ -34,6 +34,7 @@ class Settings:
     webhook_url: str | None = field(repr=False)
     webhook_secret: str | None = field(repr=False)
     run_as: str | None
+    driver_redis_url: str | None = field(repr=False)
 
     @classmethod
     def load(cls) -> "Settings":
@@ -62,6 +63,7 @@ class Settings:
             webhook_url=_text("FLEET_WEBHOOK_URL"),
             webhook_secret=_text("FLEET_WEBHOOK_SECRET"),
             run_as=_text("FLEET_RUN_AS"),
+            driver_redis_url=_text("FLEET_DRIVER_REDIS_URL"),
         )
 
     def required_redis_url(self) -> str:
@@ -76,6 +78,7 @@ class Settings:
 def absolute(location: str | os.PathLike[str]) -> str:
     """A folder or URL in the one form that means the same in every process."""
     text = os.fspath(location).removeprefix("file://")
+    credentials.check_location(text)
     return text.rstrip("/") if "://" in text else os.path.abspath(os.path.expanduser(text))
 
 

@@ -1,6 +1,7 @@
 """The process that runs a sweep's policy."""
 
 import contextlib
+import logging
 import os
 import pickle
 import signal
@@ -9,7 +10,8 @@ from typing import NoReturn
 from fleet.client import connection
 from fleet.model import codec
 from fleet.model.state import Job
-from fleet.store import keys
+from fleet.store import address, keys
+from fleet.system import processes
 from fleet.train import link
 from fleet.tune.driver import Driver
 
@@ -20,6 +22,8 @@ class _Terminated(BaseException):
 
 def serve(worker: link.Link, blob: str, token: str) -> int:
     """Returns the exit code."""
+    processes.keep_private()  # Its variables hold a Redis login.
+    address.refusals.addHandler(logging.StreamHandler())
     del os.environ[link.SOCKET_VARIABLE]  # Searchers and callbacks are not inside a training session.
     try:
         with open(blob, "rb") as file:
