@@ -3,33 +3,18 @@
 import asyncio
 import contextlib
 import threading
+import time
 from typing import Any
 
-from celery import signals
 from celery.concurrency import thread
-from celery.exceptions import Ignore
 from celery.worker import consumer
 
+from fleet.client import rank_tasks
 from fleet.model import layout, limits
 from fleet.store import broker
+from workers import remote_control
 from workers.agent import Agent
 from workers.rank_run import RankRun
-
-
-class RankError(Exception):
-    """Marks a task as failed in Flower."""
-
-
-class Pool(thread.TaskPool):  # type: ignore[misc]
-    """Threads, since each task only waits. The stock pool cannot terminate; we do it on `task_revoked`."""
-
-    def terminate_job(self, pid: int, signal: int | None = None) -> None:
-        pass
-
-    def on_apply(self, *args: Any, **kwargs: Any) -> Any:
-        result = super().on_apply(*args, **kwargs)
-        result.terminate = lambda _signal: None
-        return result
 
 
 class Reconnecting(consumer.Consumer):  # type: ignore[misc]
@@ -45,18 +30,20 @@ class Consumer(threading.Thread):
         super().__init__(name="celery", daemon=True)
         self._agent = agent
         self._running: dict[str, RankRun] = {}
-        app = broker.celery_app(agent.node.redis_address)
+        self._telling = threading.Lock()
+        self._app = app = broker.celery_app(agent.node.redis_address)
         app.set_default()  # The pool's threads look their task up in it.
 
-        def run_rank(task: Any, job: str, attempt: int, rank: int, token: str) -> int | None:
-            return self._run_rank(task, token, rank)
+        def run_rank(job: str, attempt: int, rank: int, token: str) -> None:
+            self._run_rank(token, rank)
 
-        app.task(run_rank, name=broker.RANK_TASK, bind=True, throws=(RankError,), shared=False)
-        signals.task_revoked.connect(self._revoked, weak=False)
+        # Celery's own events would tell of every duplicate, and of a task's end rather than its rank's.
+        app.task(run_rank, name=broker.RANK_TASK, send_events=False, shared=False)
+        remote_control.install(str(agent.node.redis_address), self._terminate)
         self._worker = app.WorkController(
-            hostname=f"fleet@{agent.node.name}",
+            hostname=broker.worker_name(agent.node.name),
             queues=[layout.node_queue(agent.node.name)],
-            pool_cls=Pool,
+            pool_cls=thread.TaskPool,  # Each task only waits.
             consumer_cls=Reconnecting,
             # Room for every rank, for drivers, and for duplicates on their way to being ignored.
             concurrency=limits.TASKS_PER_NODE * 4,
@@ -77,26 +64,32 @@ class Consumer(threading.Thread):
             with contextlib.suppress(Exception):
                 self._worker.consumer.event_dispatcher.send("worker-offline")
 
-    def _run_rank(self, task: Any, token: str, rank: int) -> int | None:
-        run = asyncio.run_coroutine_threadsafe(self._claim_and_wait(task.request.id, token, rank), self._agent.loop)
-        ended = run.result()
-        if task.request.id in self._running or (ended and ended.terminated):
-            raise Ignore  # Anything else would overwrite the state that Flower has for this task.
-        if ended and ended.failure:
-            raise RankError(ended.failure.headline())
-        if ended is None or ended.interrupted:
-            task.send_event("task-revoked", terminated=True, retry=False)
-            raise Ignore
-        return ended.exit_code
+    def _run_rank(self, token: str, rank: int) -> None:
+        loop = self._agent.loop
+        run = asyncio.run_coroutine_threadsafe(self._agent.claim(token, rank), loop).result()
+        if run is None:
+            return
+        began, plan = time.monotonic(), run._scope.plan
+        identity = rank_tasks.identity(plan.job_id, plan.spec, plan.attempt, rank)
+        self._running[identity["uuid"]] = run
+        self._tell(type="task-started", **identity)
+        asyncio.run_coroutine_threadsafe(run.ended.wait(), loop).result()
+        del self._running[identity["uuid"]]
+        self._tell(**identity, **_outcome(run), runtime=time.monotonic() - began)
 
-    async def _claim_and_wait(self, task_id: str, token: str, rank: int) -> RankRun | None:
-        run = await self._agent.claim(token, rank)
+    def _tell(self, hostname: str, **event: Any) -> None:
+        """One at a time, over one connection. An event may be lost: Flower also reads the jobs' records."""
+        with self._telling, contextlib.suppress(Exception), self._app.events.default_dispatcher(hostname) as events:
+            events.send(**event)
+
+    def _terminate(self, task_id: str) -> bool:
+        run = self._running.get(task_id)
         if run:
-            self._running[task_id] = run
-            await run.ended.wait()
-            del self._running[task_id]
-        return run
-
-    def _revoked(self, request: Any, terminated: bool, **_: Any) -> None:
-        if terminated and (run := self._running.get(request.id)):
             self._agent.loop.call_soon_threadsafe(run.terminate)
+        return run is not None
+
+
+def _outcome(run: RankRun) -> rank_tasks.Fields:
+    if run.failure:
+        return rank_tasks.failed(run.failure)
+    return rank_tasks.revoked("stopped") if run.interrupted or run.exit_code else rank_tasks.succeeded()

@@ -1,5 +1,55 @@
-"""`flower`."""
+"""`fleet flower`."""
 
+import importlib.util
+import os
+import sys
 from collections.abc import Callable
+from typing import Annotated
 
-COMMANDS: tuple[Callable[..., None], ...] = ()
+from typer import Option
+
+from fleet.model.errors import SpecError, UnavailableError
+
+
+def flower(
+    host: Annotated[
+        str, Option(metavar="ADDRESS", help="Where to listen. Beyond loopback, FLEET_FLOWER_AUTH must be set.")
+    ] = "127.0.0.1",
+    port: Annotated[int, Option("--port", metavar="PORT", min=1, max=65535, help="The port to listen on.")] = 5555,
+) -> None:
+    """Run Flower, which shows each rank as a Celery task, and can terminate it."""
+    if importlib.util.find_spec("flower") is None:
+        raise UnavailableError('Flower is not installed; run `pip install ".[flower]"` in a checkout of Fleet')
+    from fleet.client import connection
+    from fleet.store.address import Address
+    from fleet.system import logs
+    from fleet.web.flower_guard import is_loopback
+
+    login = os.environ.get("FLEET_FLOWER_AUTH", "").strip() or None
+    if login and not all(login.partition(":")):
+        raise SpecError("FLEET_FLOWER_AUTH should be USER:PASSWORD, with neither empty")
+    if not (login or is_loopback(host)):
+        raise SpecError(
+            f"--host {host!r} is not loopback, so Flower needs a login; set FLEET_FLOWER_AUTH=USER:PASSWORD"
+        )
+    current = connection.current()
+    if current.redis(start=False) is None:
+        raise UnavailableError("no fleet is running here; start one with `fleet up`, or set FLEET_REDIS_URL")
+    local = current.local
+    card = local.card if local else None
+
+    def check() -> None:
+        """The next local fleet may have another address."""
+        if local and not (local.running and local.card == card):
+            raise UnavailableError(local.why_stopped())
+
+    from fleet.web import flower as server
+
+    logs.configure(service="flower")
+    server.serve(Address(card.redis_url if card else current.settings.required_redis_url()), host, port, login, check)
+    connection.close_all()
+    sys.stderr.flush()
+    os._exit(0)  # Celery's threads may be waiting for Redis.
+
+
+COMMANDS: tuple[Callable[..., None], ...] = (flower,)

@@ -52,7 +52,7 @@ class Dispatcher:
                 "rank": command.rank,
                 "token": command.token,
             },
-            task_id=f"{command.token}-{command.rank}-{command.send}",
+            task_id=broker.task_id(command.token, command.rank),
             queue=layout.node_queue(command.node),
             ignore_result=True,
             producer=producer,

@@ -10,6 +10,15 @@ RANK_TASK = "fleet.rank"
 SUBMIT_TASK = "fleet.submit"
 
 
+def task_id(token: str, rank: int) -> str:
+    """The same however often the task is sent, so that a rank is one task."""
+    return f"{token}-{rank}"
+
+
+def worker_name(node: str) -> str:
+    return f"fleet@{node}"
+
+
 def celery_app(address: Address) -> Any:
     app = Celery("fleet", set_as_current=False, fixups=[])
     app.conf.update(

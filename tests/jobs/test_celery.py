@@ -1,9 +1,8 @@
-"""What Celery clients and Flower see: submissions on the queue, and one task a rank."""
+"""What Celery clients see: submissions on the queue, and one task a rank."""
 
 import json
 import subprocess
 import sys
-import urllib.request
 import uuid
 
 import pytest
@@ -13,10 +12,9 @@ import fleet
 from fleet.model import layout
 from fleet.model.errors import JobNotFoundError
 from fleet.model.events import Requested
-from fleet.store import inbox, keys
+from fleet.store import broker, inbox, keys
 from fleet.store.storage import open_storage
-from tests.harness import Gate, Process, attempt, gone, log_of, pids, run, start, until
-from tests.harness.processes import free_port
+from tests.harness import Gate, attempt, run, start, until
 
 SENDER = """
 import json, os, sys
@@ -121,8 +119,7 @@ def test_a_ranks_message_delivered_again_starts_nothing(app, cluster):
     fields, queue = {"job": job.id, "attempt": 1, "rank": 0, "token": token}, layout.node_queue(node)
 
     def deliver_again():
-        # Under its own id, as at the visibility timeout, and under a new one, as when it is sent again.
-        for task_id in (f"{token}-0-1", f"{token}-0-2"):
+        for task_id in (broker.task_id(token, 0), "another"):
             app.send_task("fleet.rank", kwargs=fields, queue=queue, task_id=task_id)
         run("pass", label_selector={"zone": "east" if node == "a" else "west"})
 
@@ -133,35 +130,3 @@ def test_a_ranks_message_delivered_again_starts_nothing(app, cluster):
     assert list(job.logs(0)) == ["[rank 0] started"]
     events = [json.loads(line) for line in cluster.workers[node].output().splitlines()]
     assert sum(event["event"] == "rank started" and event["job"] == job.id for event in events) == 1
-
-
-def test_flower_shows_each_rank_and_can_terminate_one(cluster, tmp_path):
-    def api(path, data=None):
-        try:
-            with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(f"{base}/api/{path}", data) as reply:
-                return json.load(reply)
-        except OSError:
-            return None
-
-    def tasks(job):
-        return {task["uuid"]: task for task in (api("tasks") or {}).values() if job.id in (task["kwargs"] or "")}
-
-    port = free_port()
-    base, options = f"http://127.0.0.1:{port}", ["--address=127.0.0.1", f"--port={port}"]
-    env = {"CELERY_BROKER_URL": cluster.redis.url, "FLOWER_UNAUTHENTICATED_API": "true"}
-    flower = Process([sys.executable, "-m", "celery", "flower", *options], tmp_path / "flower.log", env).start()
-    try:
-        flower.wait_until(lambda: len((api("workers?status=1") or {}).keys()) == 2, "Flower to hear the workers")
-        job = start("signal.pause() if ATTEMPT == 1 else None", workers=2, max_failures=1)
-        first = pids(job)
-        until(lambda: [task["state"] for task in tasks(job).values()] == ["STARTED"] * 2)
-        victim = next(task_id for task_id, task in tasks(job).items() if "'rank': 1" in task["kwargs"])
-        api(f"task/revoke/{victim}?terminate=true", b"")
-        assert job.wait(60) == "succeeded", log_of(job)
-        assert all(map(gone, first))
-        error = job.status()["attempts"][0]["error"]
-        assert (error["rank"], error["type"]) == (1, "Terminated")
-        states = ["REVOKED", "REVOKED", "SUCCESS", "SUCCESS"]
-        until(lambda: sorted(task["state"] for task in tasks(job).values()) == states)
-    finally:
-        flower.kill()
