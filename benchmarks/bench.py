@@ -25,6 +25,8 @@ class Bench(contextlib.ExitStack):
     def __init__(self, quick: bool, rounds: int | None, ray_python: Path | None) -> None:
         super().__init__()
         self.quick, self._rounds, self._ray_python = quick, rounds, ray_python
+        self.variables: dict[str, object] = {}
+        """For the services of fleets that are yet to start."""
 
     def __enter__(self) -> Self:
         self.folder = Path(self.enter_context(tempfile.TemporaryDirectory(prefix="bench-", ignore_cleanup_errors=True)))
@@ -51,7 +53,7 @@ class Bench(contextlib.ExitStack):
     def fleet(self, *, on_s3: bool = True) -> Fleet:
         """A new warm fleet. It stops when the measure ends, unless it is closed sooner."""
         return self.enter_context(
-            Fleet(Path(tempfile.mkdtemp(prefix="f", dir=self.folder)), self.s3 if on_s3 else None)
+            Fleet(Path(tempfile.mkdtemp(prefix="f", dir=self.folder)), self.s3 if on_s3 else None, **self.variables)
         )
 
     def ray(self) -> Ray:

@@ -20,16 +20,16 @@ from tests.harness import S3, Cluster
 
 
 class Fleet(contextlib.ExitStack):
-    def __init__(self, folder: Path, s3: S3 | None) -> None:
+    def __init__(self, folder: Path, s3: S3 | None, **variables: object) -> None:
         super().__init__()
-        self._folder, self._s3 = folder, s3
+        self._folder, self._s3, self._variables = folder, s3, variables
 
     def __enter__(self) -> Self:
         with contextlib.ExitStack() as stack:
             # Staged and cached checkpoints would fill the disk over several fleets.
             stack.callback(shutil.rmtree, self._folder, ignore_errors=True)
             storage, variables = (self._s3.prefix(), self._s3.env_vars) if self._s3 else (None, {})
-            self.cluster = stack.enter_context(Cluster(self._folder, storage, **variables))
+            self.cluster = stack.enter_context(Cluster(self._folder, storage, **variables, **self._variables))
             self.worker = self.cluster.start("node").workers["node"]
             os.environ.update(self.cluster.env)
             stack.callback(fleet.shutdown)

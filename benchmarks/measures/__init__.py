@@ -4,7 +4,9 @@ from benchmarks.measures import (
     asha,
     checkpoint,
     cold,
+    flood,
     goodput,
+    history,
     idle,
     ingest,
     memory,
@@ -14,6 +16,7 @@ from benchmarks.measures import (
     report,
     scale,
     scheduling,
+    soak,
     start,
     step,
     sweep,
@@ -39,6 +42,9 @@ MEASURES = {
         asha,
         scheduling,
         scale,
+        history,
+        flood,
+        soak,
     )
 } | {"trials": sweep.overhead, "slots": sweep.slots, "growth": sweep.growth}
 WITH_RAY = frozenset({"start", "report", "checkpoint", "ingest", "trials"})
