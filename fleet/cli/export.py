@@ -1,5 +1,40 @@
-"""`tensorboard`."""
+"""`fleet tensorboard`."""
 
+import importlib.util
+import shlex
+import sys
 from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated
 
-COMMANDS: tuple[Callable[..., None], ...] = ()
+from typer import Argument, Option
+
+from fleet.cli.common import JobId
+from fleet.client import text
+from fleet.model.errors import FleetError
+
+
+def tensorboard(
+    job: JobId,
+    folder: Annotated[Path, Argument(metavar="[FOLDER]", help="TensorBoard's --logdir.")] = Path("tensorboard"),
+    follow: Annotated[bool, Option("--follow", "-f", help="Keep adding to the files until the job ends.")] = False,
+) -> None:
+    """Write a job's metrics, or each trial's of a sweep, as TensorBoard's event files. Prints their folder."""
+    if importlib.util.find_spec("tensorboard") is None or importlib.util.find_spec("tensorboard.compat") is None:
+        raise FleetError('this needs TensorBoard; in a checkout of Fleet, run `pip install ".[tensorboard]"`')
+    from fleet.client import connection, event_files
+
+    current = connection.current()
+    with current.history() as history:
+        record = history.record(history.find(job))
+    runs = None
+    for written, count in event_files.export(current, record, folder, following=follow):
+        if runs is None:
+            print(text.plain(str(written)), flush=True)
+            print(f"to see it: tensorboard --logdir {text.plain(shlex.quote(str(folder)))}", file=sys.stderr)
+        runs = count
+    if not runs:
+        print(f"job {text.plain(record['id'])} has reported no metrics", file=sys.stderr)
+
+
+COMMANDS: tuple[Callable[..., None], ...] = (tensorboard,)
