@@ -1,0 +1,68 @@
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: ui
+spec:
+  replicas: 1
+  selector:
+    matchLabels: {app.kubernetes.io/name: fleet-ui}
+  template:
+    metadata:
+      labels: {app.kubernetes.io/name: fleet-ui, app.kubernetes.io/part-of: fleet}
+    spec:
+      automountServiceAccountToken: false
+      enableServiceLinks: false
+      securityContext:
+        runAsNonRoot: true
+        runAsUser: 10001
+        seccompProfile: {type: RuntimeDefault}
+      containers:
+        - name: ui
+          image: fleet
+          command: [fleet, ui, --host, 0.0.0.0, --port, "8265"]
+          ports: [{name: http, containerPort: 8265}]
+          envFrom:
+            - configMapRef: {name: fleet-settings}
+            - secretRef: {name: fleet-storage}
+          env:
+            - name: FLEET_REDIS_URL
+              valueFrom:
+                secretKeyRef: {name: fleet, key: submitter-url}
+            - name: FLEET_UI_TOKEN
+              valueFrom:
+                secretKeyRef: {name: fleet, key: ui-token}
+          startupProbe:
+            httpGet: {path: /healthz, port: http}
+            periodSeconds: 2
+            failureThreshold: 90
+          livenessProbe:
+            httpGet: {path: /healthz, port: http}
+            timeoutSeconds: 5
+            failureThreshold: 6
+          readinessProbe:
+            httpGet: {path: /healthz, port: http}
+            timeoutSeconds: 5
+            periodSeconds: 5
+          resources:
+            requests: {cpu: 100m, memory: 512Mi}
+          securityContext:
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities: {drop: [ALL]}
+          volumeMounts:
+            - {name: ca, mountPath: /etc/fleet/tls, readOnly: true}
+            - {name: tmp, mountPath: /tmp}
+      volumes:
+        - name: ca
+          secret:
+            secretName: redis-tls
+            items: [{key: ca.crt, path: ca.crt}]
+        - {name: tmp, emptyDir: {}}
+---
+apiVersion: v1
+kind: Service
+metadata:
+  name: ui
+spec:
+  selector: {app.kubernetes.io/name: fleet-ui}
+  ports: [{name: http, port: 8265, targetPort: http}]

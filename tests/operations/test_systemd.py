@@ -1,0 +1,55 @@
+"""infra/systemd, as far as it can be checked without starting a unit."""
+
+import re
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.harness.deployed import ROOT, USERS, accepted, longest_stop_s
+from tests.harness.processes import program
+
+FOLDER = ROOT / "infra/systemd"
+
+
+def values(service, key):
+    return re.findall(rf"^{key}=(.*)", (FOLDER / f"fleet-{service}.service").read_text(), re.MULTILINE)
+
+
+def test_systemd_has_nothing_to_say_of_the_units(tmp_path):
+    def complaints(mistake=""):
+        for unit in FOLDER.glob("*.service"):
+            text = unit.read_text().replace("/opt/fleet/bin", str(Path(sys.executable).parent))
+            (tmp_path / unit.name).write_text(text.replace("[Install]", f"{mistake}\n[Install]"))
+        command = [program("systemd-analyze"), "verify", "--recursive-errors=no", *tmp_path.glob("*.service")]
+        done = subprocess.run(command, capture_output=True, text=True)
+        return done.returncode, done.stdout + done.stderr
+
+    assert {unit.stem for unit in FOLDER.glob("*.service")} == {f"fleet-{service}" for service in USERS}
+    assert complaints() == (0, "")
+    assert "KilMode" in complaints("KilMode=mixed")[1]
+
+
+@pytest.mark.parametrize(("service", "port"), {"coordinator": 9400, "worker": 9401, "ui": 8265, "flower": 5555}.items())
+def test_fleet_takes_each_units_command_and_every_variable_in_its_example(service, port):
+    parts = dict(part.split("\n", 1) for part in (FOLDER / "fleet.env.example").read_text().split("# --- ")[1:])
+    of_unit = dict(line.split("=", 1) for line in values(service, "Environment"))
+    for line, host in ((r"^(\w+)=(.*)", "127.0.0.1"), (r"^#?(\w+)=(.*)", None)):
+        variables = of_unit | dict(re.findall(line, parts["storage"] + parts[service], re.MULTILINE))
+        (command,) = values(service, "ExecStart")
+        options = accepted(
+            shlex.split(command.replace("$WORKER_OPTIONS", variables.get("WORKER_OPTIONS", ""))), variables
+        )
+        assert (options["host"], options["port"]) == (host or options["host"], port)
+    assert values(service, "EnvironmentFile") == [f"/etc/fleet/{service}.env"]
+    assert of_unit["FLEET_HOME"] == f"/var/lib/{values(service, 'StateDirectory')[0]}"
+
+
+def test_the_workers_unit_allows_a_drain_gpus_and_another_user():
+    assert (values("worker", "KillMode"), values("worker", "OOMPolicy")) == (["mixed"], ["continue"])
+    assert int(values("worker", "TimeoutStopSec")[0]) >= longest_stop_s()
+    for harmful in ("User", "PrivateUsers", "PrivateDevices", "DevicePolicy", "ProtectClock", "MemoryDenyWriteExecute"):
+        assert not values("worker", harmful)
+    assert {"CAP_CHOWN", "CAP_SETUID", "CAP_SETGID"} <= set(values("worker", "CapabilityBoundingSet")[0].split())
