@@ -1,9 +1,9 @@
-# A whole fleet on one machine. Copy .env.example to .env and fill it in, then:
+# A whole fleet on one machine. Make a .env as .env.example says, then:
 #
 #   docker compose up --build --scale worker=2
 #   docker compose --profile gpu up --build --scale worker=0
 #
-# Anyone who can reach Redis can run code on the workers, so every port is published on loopback only.
+# Nothing here uses TLS, so every port is published on loopback only.
 name: fleet
 
 x-service: &service
@@ -19,7 +19,7 @@ x-image: &image
 
 x-s3-keys: &s3-keys
   AWS_ACCESS_KEY_ID: ${S3_ACCESS_KEY:-fleet}
-  AWS_SECRET_ACCESS_KEY: ${S3_SECRET_KEY:?set it in .env; see .env.example}
+  AWS_SECRET_ACCESS_KEY: ${S3_SECRET_KEY:?see .env.example}
 
 x-storage: &storage
   <<: *s3-keys
@@ -30,9 +30,8 @@ x-storage: &storage
 
 x-fleet: &fleet
   <<: [*service, *image]
-  environment:
-    <<: *storage
-    FLEET_REDIS_URL: &redis-url redis://:${REDIS_PASSWORD:?set it in .env; see .env.example}@redis:6379/0
+  cap_drop: [ALL]
+  security_opt: ["no-new-privileges:true"]
   depends_on:
     redis: {condition: service_healthy}
     bucket: {condition: service_completed_successfully}
@@ -46,31 +45,45 @@ x-check: &check
 # A worker takes its container's host name as its own, so that replicas differ.
 x-worker: &worker
   <<: *fleet
+  # Root, only so that jobs can run as a user who cannot read the worker's credentials.
+  user: "0"
+  cap_add: [CHOWN, DAC_OVERRIDE, KILL, SETGID, SETUID]
+  environment:
+    <<: *storage
+    FLEET_REDIS_URL: redis://worker:${REDIS_WORKER_PASSWORD:?see .env.example}@redis:6379/0
+    FLEET_DRIVER_REDIS_URL: redis://driver:${REDIS_DRIVER_PASSWORD:?see .env.example}@redis:6379/0
+    FLEET_RUN_AS: fleet-job
+    FLEET_HTTP: "9401"
   shm_size: ${WORKER_SHM_SIZE:-4gb}  # DataLoader workers and NCCL outgrow Docker's 64 MB at once.
   stop_grace_period: 1m  # Time to stop the ranks and upload what they have handed over.
   healthcheck:
     <<: *check
-    test: [CMD, python, /opt/fleet/health.py, worker]
+    test: [CMD, curl, -sS, --fail-with-body, "http://127.0.0.1:9401/readyz"]
 
 services:
   redis:
     <<: *service
     image: redis:8
+    user: redis
     command:
-      - redis-server
-      - --requirepass
-      - ${REDIS_PASSWORD:?set it in .env; see .env.example}
-      - --appendonly
-      - "yes"
-      - --maxmemory-policy
-      - noeviction  # Redis holds the jobs' state, not a cache.
+      - sh
+      - -c
+      - >-
+        sh /etc/fleet/redis/acl.sh users.acl &&
+        exec redis-server /etc/fleet/redis/redis.conf --tls-port 0 --tls-replication no --port 6379
     environment:
-      REDISCLI_AUTH: ${REDIS_PASSWORD:?set it in .env; see .env.example}
+      REDIS_COORDINATOR_PASSWORD: ${REDIS_COORDINATOR_PASSWORD:?see .env.example}
+      REDIS_WORKER_PASSWORD: ${REDIS_WORKER_PASSWORD:?see .env.example}
+      REDIS_DRIVER_PASSWORD: ${REDIS_DRIVER_PASSWORD:?see .env.example}
+      REDIS_SUBMITTER_PASSWORD: ${REDIS_SUBMITTER_PASSWORD:?see .env.example}
+      REDIS_FLOWER_PASSWORD: ${REDIS_FLOWER_PASSWORD:?see .env.example}
+      REDIS_OPERATOR_PASSWORD: ${REDIS_OPERATOR_PASSWORD:?see .env.example}
+      REDISCLI_AUTH: ${REDIS_OPERATOR_PASSWORD:?see .env.example}
     ports: ["127.0.0.1:${REDIS_PORT:-6379}:6379"]
-    volumes: [redis:/data]
+    volumes: ["redis:/data", "./infra/redis:/etc/fleet/redis:ro"]
     healthcheck:
       <<: *check
-      test: [CMD-SHELL, redis-cli ping | grep -q PONG]  # redis-cli exits 0 on an error reply.
+      test: [CMD-SHELL, redis-cli -p 6379 --user operator ping | grep -q PONG]  # It exits 0 on an error reply.
 
   seaweedfs:
     <<: *service
@@ -110,9 +123,13 @@ services:
   coordinator:
     <<: *fleet
     command: [fleet, coordinator]
+    environment:
+      <<: *storage
+      FLEET_REDIS_URL: redis://coordinator:${REDIS_COORDINATOR_PASSWORD:?see .env.example}@redis:6379/0
+      FLEET_HTTP: "9400"
     healthcheck:
       <<: *check
-      test: [CMD, python, /opt/fleet/health.py, coordinator]
+      test: [CMD, curl, -sS, --fail-with-body, "http://127.0.0.1:9400/readyz"]
 
   worker:
     <<: *worker
@@ -132,18 +149,28 @@ services:
           devices:
             - {driver: nvidia, count: all, capabilities: [gpu]}
 
-  flower:
-    <<: [*service, *image]
-    command: [celery, flower, --address=0.0.0.0, --port=5555]
+  ui:
+    <<: *fleet
+    command: [fleet, ui, --host, 0.0.0.0, --port, "8265"]
     environment:
-      CELERY_BROKER_URL: *redis-url
-      FLOWER_BASIC_AUTH: ${FLOWER_USER:-fleet}:${FLOWER_PASSWORD:?set it in .env; see .env.example}
-    ports: ["127.0.0.1:${FLOWER_PORT:-5555}:5555"]
-    depends_on:
-      redis: {condition: service_healthy}
+      <<: *storage
+      FLEET_REDIS_URL: redis://submitter:${REDIS_SUBMITTER_PASSWORD:?see .env.example}@redis:6379/0
+      FLEET_UI_TOKEN: ${FLEET_UI_TOKEN:?see .env.example}
+    ports: ["127.0.0.1:${UI_PORT:-8265}:8265"]
     healthcheck:
       <<: *check
-      test: [CMD, python, -c, "from urllib.request import urlopen; urlopen('http://127.0.0.1:5555/healthcheck')"]
+      test: [CMD, curl, -sS, --fail-with-body, "http://127.0.0.1:8265/healthz"]
+
+  flower:
+    <<: *fleet
+    command: [fleet, flower, --host, 0.0.0.0, --port, "5555"]
+    environment:
+      FLEET_REDIS_URL: redis://flower:${REDIS_FLOWER_PASSWORD:?see .env.example}@redis:6379/0
+      FLEET_FLOWER_AUTH: fleet:${FLOWER_PASSWORD:?see .env.example}
+    ports: ["127.0.0.1:${FLOWER_PORT:-5555}:5555"]
+    healthcheck:
+      <<: *check
+      test: [CMD, curl, -sS, --fail-with-body, "http://127.0.0.1:5555/healthcheck"]
 
 volumes:
   redis:

@@ -1,4 +1,4 @@
-# One image for the coordinator, the workers and Flower. Build it from the checkout's root:
+# One image for the coordinator, the workers, the dashboard and Flower. Build it from the checkout's root:
 #   docker build -f infra/Dockerfile -t fleet .
 # Jobs run in the worker's interpreter, so add their packages in an image that starts from this one.
 ARG PYTHON_VERSION=3.11
@@ -10,15 +10,20 @@ ENV PIP_NO_CACHE_DIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1 PIP_ROOT_USER_ACTION=igno
 ARG TORCH_VERSION=2.13.0
 RUN pip install "torch==${TORCH_VERSION}"
 
+# For health checks.
+RUN apt-get update && apt-get install -y --no-install-recommends curl && rm -r /var/lib/apt/lists
+
 COPY pyproject.toml README.md /tmp/source/
 COPY fleet /tmp/source/fleet
 COPY workers /tmp/source/workers
-RUN pip install "/tmp/source[flower]" && rm -r /tmp/source
+RUN pip install "/tmp/source[flower,ui]" && rm -r /tmp/source
 COPY --chmod=755 infra/*.py /opt/fleet/
 
-RUN useradd --create-home --uid 10001 fleet && install -d -o fleet -g fleet /var/lib/fleet
+# Services run as fleet. A worker is started as root instead, with `--run-as fleet-job`.
+RUN useradd --create-home --uid 10001 fleet && useradd --create-home --uid 10002 fleet-job \
+    && install -d -o fleet -g fleet /var/lib/fleet
 USER 10001
-WORKDIR /home/fleet
+WORKDIR /
 ENV FLEET_HOME=/var/lib/fleet
 # Checkpoints are staged and cached here, which the container's layered file system would slow down.
 VOLUME /var/lib/fleet

@@ -1,25 +1,26 @@
 """docker-compose.yml, as far as it can be checked with no container engine."""
 
+import contextlib
 import functools
 import json
 import os
 import re
-import socket
 import subprocess
 import sys
+import urllib.request
 from pathlib import Path
 
 import pytest
-import typer.main
 
-from fleet.cli import app
-from fleet.store.address import Address
-from fleet.system import settings
-from tests.harness.processes import program
+import fleet
+from tests.harness import Process, run
+from tests.harness.cluster import FLEET
+from tests.harness.deployed import ROOT, accepted, longest_stop_s
+from tests.harness.processes import free_port, program
 
-ROOT = Path(__file__).parents[1]
-SECRETS = {"REDIS_PASSWORD": "redis1", "S3_SECRET_KEY": "storage1", "FLOWER_PASSWORD": "flower1"}
-FLEET_SERVICES = ("coordinator", "worker", "gpu-worker")
+EXAMPLE = (ROOT / ".env.example").read_text()
+SECRETS = {name: f"canary{number}ofsixteenormore" for number, name in enumerate(re.findall(r"(?m)^(\w+)=$", EXAMPLE))}
+FLEET_SERVICES = ("coordinator", "worker", "gpu-worker", "ui", "flower")
 
 
 def config(variables, *options):
@@ -49,7 +50,7 @@ def run_from_image(command, **variables):
 
 
 def test_the_gpu_worker_starts_only_with_its_profile():
-    assert services().keys() == {"redis", "seaweedfs", "bucket", "coordinator", "worker", "flower"}
+    assert services().keys() == {"redis", "seaweedfs", "bucket", "coordinator", "worker", "ui", "flower"}
     assert everything().keys() - services().keys() == {"gpu-worker"}
     (device,) = everything()["gpu-worker"]["deploy"]["resources"]["reservations"]["devices"]
     assert device["capabilities"] == ["gpu"]
@@ -64,8 +65,15 @@ def test_no_password_has_a_default(missing):
 
 def test_the_example_lists_every_variable_with_its_default():
     used = re.findall(r"\$\{(\w+):(?:-([^}]*))?", (ROOT / "docker-compose.yml").read_text())
-    listed = re.findall(r"^#?(\w+)=(.*)", (ROOT / ".env.example").read_text(), re.MULTILINE)
+    listed = re.findall(r"^#?(\w+)=(.*)", EXAMPLE, re.MULTILINE)
     assert set(used) == set(listed)
+
+
+def test_the_examples_command_makes_a_private_file_with_a_new_password_for_each():
+    Path(".env.example").write_text(EXAMPLE)
+    subprocess.run(re.search(r"\(umask.*", EXAMPLE)[0], shell=True, check=True)
+    assert len(set(re.findall(r"(?m)^\w+=(\w{48})$", Path(".env").read_text()))) == len(SECRETS)
+    assert Path(".env").stat().st_mode & 0o077 == 0
 
 
 def test_only_ports_with_a_login_are_published_and_only_on_loopback():
@@ -74,19 +82,17 @@ def test_only_ports_with_a_login_are_published_and_only_on_loopback():
         for name, service in everything().items()
         for port in service.get("ports", [])
     }
-    assert published == {("redis", "127.0.0.1", 6379), ("seaweedfs", "127.0.0.1", 8333), ("flower", "127.0.0.1", 5555)}
+    wanted = {"redis": 6379, "seaweedfs": 8333, "ui": 8265, "flower": 5555}
+    assert published == {(name, "127.0.0.1", port) for name, port in wanted.items()}
     assert "-ip.bind=127.0.0.1" in services()["seaweedfs"]["command"]
     assert services()["seaweedfs"]["environment"]["AWS_SECRET_ACCESS_KEY"] == SECRETS["S3_SECRET_KEY"]
-    assert services()["flower"]["environment"]["FLOWER_BASIC_AUTH"] == f"fleet:{SECRETS['FLOWER_PASSWORD']}"
+    assert services()["flower"]["environment"]["FLEET_FLOWER_AUTH"] == f"fleet:{SECRETS['FLOWER_PASSWORD']}"
+    assert services()["ui"]["environment"]["FLEET_UI_TOKEN"] == SECRETS["FLEET_UI_TOKEN"]
 
 
-def test_redis_is_durable_and_has_the_password_that_the_others_use():
-    _, *words = services()["redis"]["command"]
-    options = dict(zip(words[::2], words[1::2], strict=True))
-    assert (options["--appendonly"], options["--maxmemory-policy"]) == ("yes", "noeviction")
-    url = f"redis://:{options['--requirepass']}@redis:6379/0"
-    assert {everything()[name]["environment"]["FLEET_REDIS_URL"] for name in FLEET_SERVICES} == {url}
-    assert services()["flower"]["environment"]["CELERY_BROKER_URL"] == url
+def test_no_password_is_on_a_command_line():
+    for name, service in everything().items():
+        assert "canary" not in str([service["command"], service.get("healthcheck")]), name
 
 
 def test_every_lasting_service_has_an_init_process_and_a_health_check():
@@ -101,22 +107,17 @@ def test_workers_can_be_scaled_and_have_room_for_data_loaders(name):
     assert not worker.keys() & {"container_name", "hostname", "ports"}
     assert "--name" not in worker["command"]
     assert int(worker["shm_size"]) >= 2**30
+    minutes, seconds = re.fullmatch(r"(\d+)m(\d+)s", worker["stop_grace_period"]).groups()
+    assert 60 * int(minutes) + int(seconds) >= longest_stop_s()
+    assert f" {worker['environment']['FLEET_RUN_AS']} " in (ROOT / "infra/Dockerfile").read_text()
 
 
 @pytest.mark.parametrize("name", FLEET_SERVICES)
-def test_fleet_accepts_the_command_and_the_settings(name, monkeypatch):
+def test_fleet_accepts_the_command_and_the_settings_and_listens_where_it_is_checked(name):
     service = everything()[name]
-    executable, subcommand, *arguments = service["command"]
-    assert executable == "fleet"
-    typer.main.get_command(app).commands[subcommand].make_context(subcommand, arguments)
-
-    given = {key: value for key, value in service["environment"].items() if key.startswith("FLEET_")}
-    assert given.keys() <= set(re.findall(r'"(FLEET_\w+)"', Path(settings.__file__).read_text()))
-    for key, value in given.items():
-        monkeypatch.setenv(key, value)
-    loaded = settings.Settings.load()
-    assert str(Address(loaded.required_redis_url())) == "redis://redis:6379/0"
-    assert loaded.storage == services()["bucket"]["environment"]["FLEET_STORAGE"]
+    port = accepted(service["command"], service["environment"])["port"]
+    assert f":{port}/" in service["healthcheck"]["test"][-1]
+    assert [each["target"] for each in service.get("ports", [])] in ([], [port])
 
 
 def test_the_bucket_is_created_and_a_second_start_keeps_its_objects(s3):
@@ -129,15 +130,45 @@ def test_the_bucket_is_created_and_a_second_start_keeps_its_objects(s3):
     s3.client.head_object(Bucket=bucket, Key="kept")
 
 
-def test_health_checks_pass_only_once_their_service_is_up(new_cluster):
-    def check(name):
-        return run_from_image(services()[name]["healthcheck"]["test"][1:])
+def test_the_services_run_a_job_under_their_own_redis_users_and_pass_their_health_checks(s3, tmp_path, monkeypatch):
+    """Each is a process here, with loopback ports in place of the network's names, and with no change of user."""
+    monkeypatch.setenv("no_proxy", "*")
+    ports = {port: str(free_port()) for port in ("6379", "9400", "9401", "8265", "5555")}
+    storage = {**s3.env_vars, "FLEET_STORAGE": s3.prefix(), "FLEET_RUN_AS": ""}
 
-    cluster = new_cluster()
-    assert "no coordinator" in check("coordinator").stderr
-    cluster.start()
-    assert check("coordinator").returncode == 0
-    assert "has not joined" in check("worker").stderr
-    cluster.add_worker(socket.gethostname())
-    cluster.ready()
-    assert check("worker").returncode == 0
+    def here(text):
+        text = text.replace("/etc/fleet/redis", str(ROOT / "infra/redis")).replace("0.0.0.0", "127.0.0.1")
+        text = text.replace("@redis:", "@127.0.0.1:").replace("--port 6379", "--bind 127.0.0.1 --port 6379")
+        return re.sub(rf"\b({'|'.join(ports)})\b", lambda found: ports[found[0]], text)
+
+    def start(name):
+        service = services()[name]
+        env = {**os.environ, **{key: here(value) for key, value in service["environment"].items()}, **storage}
+        executable, *arguments = map(here, service["command"])
+        command = [*(FLEET if executable == "fleet" else [executable]), *arguments]
+        kind, *check = map(here, service["healthcheck"]["test"])
+
+        def healthy():
+            return subprocess.run(check, shell=kind == "CMD-SHELL", env=env, capture_output=True).returncode == 0
+
+        assert not healthy()
+        process = Process(command, tmp_path / f"{name}.log", env, tmp_path).start()
+        stack.callback(process.discard)
+        return lambda: process.wait_until(healthy, name)
+
+    with contextlib.ExitStack() as stack:
+        start("redis")()
+        start("coordinator")()
+        for wait in [start(name) for name in ("worker", "ui", "flower")]:
+            wait()
+        url = f"redis://operator:{SECRETS['REDIS_OPERATOR_PASSWORD']}@127.0.0.1:{ports['6379']}/0"
+        monkeypatch.setenv("FLEET_REDIS_URL", url)
+        job = run("pass", workers=2)
+        token = {"Authorization": f"Bearer {SECRETS['FLEET_UI_TOKEN']}"}
+        with urllib.request.urlopen(
+            urllib.request.Request(here("http://127.0.0.1:8265/api/jobs"), None, token)
+        ) as page:
+            assert job.id in page.read().decode()
+        fleet.shutdown()
+        assert (tmp_path / "appendonlydir").is_dir()
+        assert not re.search("canary|does not let the user", "".join(log.read_text() for log in tmp_path.glob("*.log")))
