@@ -229,7 +229,7 @@ def _read(history: History, job_id: str) -> Iterable[list[Document]]:
 def _folder_name(name: str, identity: str) -> str:
     """The id keeps it unique, whatever has to be left out of the name."""
     readable = re.sub(r"[^A-Za-z0-9_=,+.-]+", "_", name).strip("._-")[:48]
-    return layout.segment(identity) if readable in ("", identity) else f"{readable}_{layout.segment(identity)}"
+    return layout.segment(identity) if identity.startswith(readable) else f"{readable}_{layout.segment(identity)}"
 
 
 def _whole(value: object) -> int | None:
