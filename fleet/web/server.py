@@ -1,0 +1,53 @@
+"""Starting the dashboard."""
+
+import contextlib
+import ipaddress
+import os
+import socket
+
+import uvicorn
+
+from fleet.model.errors import FleetError, SpecError
+from fleet.store.address import Address
+from fleet.system import logs
+from fleet.system.settings import Settings
+from fleet.web import app
+from fleet.web.guard import Access
+
+_SHORTEST_TOKEN = 16
+_ADVICE = "`openssl rand -hex 24` makes one"
+
+
+def serve(host: str, port: int) -> None:
+    settings, token = Settings.load(), _take_token()
+    if settings.redis_url:
+        Address(settings.redis_url)  # A malformed one is an error now. A Redis that is away is only a banner.
+    try:
+        family, _, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        loopback = ipaddress.ip_address(address[0]).is_loopback
+        if not (loopback or token):
+            raise SpecError(f"other machines can reach {host}, so set FLEET_UI_TOKEN first; {_ADVICE}")
+        listener = socket.create_server(address, family=family)
+    except (OSError, UnicodeError) as error:
+        raise FleetError(f"cannot listen on {host!r}, port {port}: {error}; choose another --host or --port") from None
+    logs.configure(service="ui")
+    config = uvicorn.Config(
+        app.create(settings, Access(token, host if loopback else None)),
+        log_config=None,
+        access_log=False,
+        server_header=False,
+        ws="none",
+        timeout_graceful_shutdown=3,
+    )
+    shown = f"[{host}]" if ":" in host else host
+    print(f"the dashboard is at http://{shown}:{listener.getsockname()[1]}/", flush=True)
+    with contextlib.suppress(KeyboardInterrupt):
+        uvicorn.Server(config).run([listener])
+
+
+def _take_token() -> str | None:
+    """It leaves the environment, which a local fleet that is started from here would pass on."""
+    token = os.environ.pop("FLEET_UI_TOKEN", "").strip()
+    if token and not (len(token) >= _SHORTEST_TOKEN and token.isascii() and token.isprintable()):
+        raise SpecError(f"FLEET_UI_TOKEN should be {_SHORTEST_TOKEN} or more printable ASCII characters; {_ADVICE}")
+    return token or None

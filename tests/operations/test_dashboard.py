@@ -1,0 +1,462 @@
+"""The dashboard, in headless Chromium against real fleets."""
+
+import contextlib
+import csv
+import http.client
+import http.server
+import io
+import json
+import os
+import re
+import subprocess
+import sys
+import threading
+import time
+import zipfile
+from urllib.parse import urlencode
+
+import pytest
+from celery import Celery
+from playwright.sync_api import expect, sync_playwright
+
+import fleet
+from fleet import tune
+from fleet.client.local import LocalFleet
+from fleet.client.trials import Table
+from fleet.store import keys
+from fleet.system.settings import Settings
+from fleet.web import guard, sweeps
+from tests.conftest import ROOT
+from tests.harness import Gate, Process, attempt, cli, script, start, until
+from tests.harness.cluster import FLEET
+from tests.harness.processes import free_port, program
+
+MARKUP = """<img src=x onerror="alert(1)"><b>&amp;</b>"""
+TOKEN = "a-token-that-is-not-for-logs"
+OURS = {"X-Fleet-UI": "1"}
+QUIET = ("gpu", "quic", "background-networking", "component-update", "sync")
+
+expect.set_options(timeout=90_000)
+
+
+class Dashboard(Process):
+    def __init__(self, folder, **variables):
+        self.port = free_port()
+        self.url = f"http://127.0.0.1:{self.port}/"
+        super().__init__([*FLEET, "ui", "--port", self.port], folder / "ui.log", {**os.environ, **variables})
+
+    def __enter__(self):
+        self.start().wait_until(lambda: self.url in self.output(), "the dashboard")
+        return self
+
+    def __exit__(self, *_):
+        self.kill()
+        assert "Traceback" not in self.output(), self.output()
+
+    def job(self, job_id, **more):
+        return f"{self.url}job?{urlencode({'id': job_id, **more})}"
+
+    def ask(self, path, method="GET", headers=None, **query):
+        with contextlib.closing(http.client.HTTPConnection("127.0.0.1", self.port)) as connection:
+            connection.request(method, f"{path}?{urlencode(query)}", headers=headers or {})
+            reply = connection.getresponse()
+            reply.text = reply.read().decode()
+        return reply
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with sync_playwright() as playwright:
+        flags = ["--no-first-run", *(f"--disable-{name}" for name in QUIET)]
+        yield playwright.chromium.launch(executable_path=program("chromium"), args=flags)
+
+
+@pytest.fixture
+def page(browser):
+    """No page may raise, break its policy, run a user's script or ask another origin for anything."""
+    with browser.new_context() as context:
+        page, faults = context.new_page(), []
+        page.set_default_timeout(90_000)
+        page.failures_expected = False
+
+        def heard(message):
+            if message.type == "error" and not (page.failures_expected and "Failed to load resource" in message.text):
+                faults.append(message.text)
+
+        def asked(request):
+            if not request.is_navigation_request() and request.url.split("/")[2] != page.url.split("/")[2]:
+                faults.append(request.url)
+
+        page.on("console", heard)
+        page.on("request", asked)
+        page.on("pageerror", lambda error: faults.append(error.stack))
+        page.on("dialog", lambda dialog: (faults.append("a script ran"), dialog.dismiss()))
+        yield page
+        assert faults == []
+
+
+@pytest.fixture(scope="module")
+def _shared_dashboard(_shared_cluster, tmp_path_factory):
+    with Dashboard(tmp_path_factory.mktemp("ui"), **_shared_cluster.env) as shared:
+        yield shared
+
+
+@pytest.fixture
+def ui(cluster, _shared_dashboard):
+    return _shared_dashboard
+
+
+def follow(page, name):
+    page.get_by_role("link", name=name, exact=True).first.press("Enter")
+
+
+def press(page, name):
+    page.get_by_role("button", name=name, exact=True).press("Enter")
+
+
+def state(page):
+    return page.locator(".title .badge")
+
+
+def row(page, text):
+    return page.locator("tbody tr", has_text=text)
+
+
+def shows_as_text(page, where):
+    expect(page.locator(where).filter(has_text=MARKUP).first).to_be_visible()
+    assert page.locator("main img, main b, dialog img, #banners img").count() == 0
+
+
+def test_a_running_job_is_followed_and_controlled_by_keyboard(ui, page):
+    job = start(
+        """
+        if ATTEMPT == 1:
+            for line in range(300):
+                print(f"line {line} of {RANK}")
+            save({"step": 1, "loss": 0.5}, {"weights": "12345"})
+            wait_for("more")
+            train.report({"step": 2, "loss": 0.25, "late": 1e-24})
+            train.report({"step": 3, "loss": 0.125, "late": 1e-7})
+            wait_for("tail")
+            print(f"the newest of {RANK}", flush=True)
+        while not train.should_checkpoint_and_stop():
+            time.sleep(0.01)
+        """,
+        name="watched",
+        workers=2,
+        cpus_per_worker=2,
+    )
+    attempt(job)
+    waiting = start("", name="patient")
+
+    page.goto(ui.url + "queue")
+    expect(row(page, "patient")).to_contain_text(until(lambda: waiting.status()["reason"]))
+    follow(page, "patient")
+    expect(page.locator("main")).to_contain_text("It is number 1 in the pool default")
+    follow(page, "Nodes")
+    expect(row(page, "zone=east")).to_contain_text(re.compile("ready.*2 of 2.*watched"))
+    cli("drain", "b", "--reason", MARKUP, "--deadline", "1h")
+    expect(row(page, "zone=west")).to_contain_text("draining")
+    shows_as_text(page, "td")
+    follow(page, "Jobs")
+    expect(row(page, "watched")).to_contain_text("running")
+    follow(page, "watched")
+    cli("undrain", "b")
+
+    expect(page.locator(".chart figcaption")).to_have_text(["loss0.5"])
+    Gate.open("more")
+    expect(page.locator(".chart figcaption")).to_have_text(["loss0.125", "late1e-7"])
+    page.get_by_label("Scale").select_option("log")
+    page.get_by_label("Filter metrics").fill("lat")
+    expect(page.locator(".chart h3")).to_have_text(["late"])
+    page.reload()  # The address holds all of that.
+    expect(page.locator(".chart h3")).to_have_text(["late"])
+    expect(page.get_by_label("Scale")).to_have_value("log")
+    plot = page.locator(".u-over")
+    plot.hover(position={"x": 5, "y": plot.bounding_box()["height"] - 10})
+    expect(page.locator(".tip")).to_have_text("attempt 11e-24at 2")
+
+    follow(page, "Logs")
+    page.get_by_label("Rank").select_option("1")
+    lines, wanted = page.locator(".line .message"), [f"line {line} of 1" for line in range(300)]
+    expect(lines).to_have_text(wanted[100:])
+    Gate.open("tail")
+    expect(lines).to_have_text([*wanted[100:], "the newest of 1"])
+    press(page, "Load older")
+    expect(lines).to_have_text([*wanted, "the newest of 1"])
+    expect(page.get_by_role("button", name="Load older")).to_be_hidden()
+
+    follow(page, "Checkpoints")
+    expect(row(page, until(job.checkpoints)[0]["id"])).to_contain_text(re.compile("5 B.*loss 0.5"))
+    follow(page, "Profile")
+    expect(page.locator("tbody td:nth-child(2)")).to_have_text(attempt(job)["nodes"])
+    expect(page.locator(".chart", has_text="Memory").locator("canvas")).to_be_visible()
+
+    follow(page, "Overview")
+    press(page, "Pause")
+    expect(state(page)).to_have_text("paused")
+    press(page, "Resume")
+    expect(page.locator("tbody .badge").nth(1)).to_have_text("running")
+    press(page, "Cancel")
+    page.keyboard.press("Enter")  # The safe answer has the focus.
+    expect(page.get_by_role("dialog")).to_be_hidden()
+    press(page, "Pause")
+    expect(state(page)).to_have_text("paused")
+    press(page, "Cancel")
+    press(page, "Cancel the job")
+    expect(state(page)).to_have_text("cancelled")
+    expect(page.locator(".story")).to_contain_text("asked to resume")
+    assert job.status()["state"] == "cancelled"
+
+
+def test_users_text_stays_text_and_their_variables_stay_hidden(cluster, ui, page):
+    source = script(
+        f"""
+        from fleet import train
+        text = {MARKUP!r}
+        print("\\x1b[31mred\\x1b[0m \\x1b]0;title\\x07" + text)
+        checkpoint = train.Checkpoint.from_directory(__import__("tempfile").mkdtemp())
+        open(checkpoint.path + "/weights", "w").close()
+        train.report({{text: 1.0, "nan": float("nan"), "inf": float("inf"), "words": text}}, checkpoint)
+        raise ValueError(text)
+        """
+    )
+    job_id = f"../{MARKUP}/?a=1&b#%2F é/.."
+    spec = {
+        "command": [sys.executable, os.path.abspath(source)],
+        "name": MARKUP,
+        "env": {"API_KEY": "hidden-value"},
+        "params": {MARKUP: 2**63 + 1},
+    }
+    with Celery(broker=cluster.redis.url, set_as_current=False) as app:
+        app.send_task("fleet.submit", [spec], queue="fleet", task_id=job_id)
+    page.goto(ui.url)
+    shows_as_text(page, ".id")
+    follow(page, MARKUP)
+    expect(state(page)).to_have_text("failed")
+    for where in ("h1", ".facts", ".cause .message", ".cause pre", ".chart h3", "td summary", ".story"):
+        shows_as_text(page, where)
+    expect(page.locator(".cause h2")).to_contain_text("rank 0 on")
+    expect(page.locator(".latest")).to_have_text(["1", "not finite", "not finite"])
+    follow(page, "Logs")
+    expect(page.locator(".line .message").filter(has_text=re.compile("^red <"))).to_have_text([f"red {MARKUP}"])
+    follow(page, "Checkpoints")
+    shows_as_text(page, ".tag")
+    expect(page.locator(".tag")).to_contain_text(["nan NaN", "inf Infinity"])
+    follow(page, "Spec")
+    expect(page.locator("main section > pre")).to_contain_text(str(2**63 + 1))
+    expect(row(page, "values hidden")).to_contain_text("API_KEY")
+    assert "hidden-value" not in ui.ask("/api/job", id=job_id).text
+
+    page.failures_expected = True
+    page.get_by_label("Open a job by its id").fill(MARKUP)
+    page.keyboard.press("Enter")
+    shows_as_text(page, ".empty")
+    for path, query, said in [
+        ("/api/jobs", {"before": "x"}, "not a place"),
+        ("/api/log", {"id": job_id, "rank": -1}, "rank"),
+        ("/api/trials", {"id": job_id}, "no sweep"),
+    ]:
+        assert ((reply := ui.ask(path, **query)).status, said in reply.text) == (400, True)
+    assert ui.ask("/api/actions/pause", "POST", OURS, id=job_id).status == 409
+
+
+def test_a_sweeps_trials_are_sorted_drawn_and_downloaded(ui, page):
+    gates = Gate.folder()
+
+    def trainable(config):
+        for step in (1, 2):
+            score = float("nan") if config["x"] == 3 else config["x"] * step
+            tune.report({"score": score, MARKUP: -score, "=sum": "@cmd"})
+            while not (gates / "on").exists():
+                time.sleep(0.01)
+
+    space = {"x": tune.grid_search([10, 3, 2]), "note": tune.choice([f"=1+1{MARKUP}"])}
+    sweep = tune.Tuner(trainable, param_space=space, tune_config=tune.TuneConfig(metric="score", mode="min")).submit()
+    page.goto(ui.job(sweep.id))
+    scores = page.locator("tbody td:nth-child(3)")
+    expect(scores).to_have_text(["2", "10", "NaN"])
+    Gate.open("on")
+    expect(scores).to_have_text(["4", "20", "NaN"])
+    expect(state(page)).to_have_text("succeeded")
+    shows_as_text(page, "th")
+    shows_as_text(page, "td")
+
+    page.locator("th a", has_text="score").press("Enter")
+    expect(scores).to_have_text(["20", "4", "NaN"])
+    page.locator("th a", has_text=re.compile("^x")).press("Enter")
+    expect(scores).to_have_text(["4", "NaN", "20"])
+    page.get_by_label("Metric").select_option(MARKUP)
+    page.reload()
+    expect(scores).to_have_text(["4", "NaN", "20"])
+    shows_as_text(page, ".chart h3")
+    plot = page.locator(".u-over")
+    plot.hover(position={key: plot.bounding_box()[side] - 5 for key, side in (("x", "width"), ("y", "height"))})
+    expect(page.locator(".tip")).to_contain_text("-20at 2")
+
+    with page.expect_download() as download:
+        follow(page, "Download CSV")
+    table = list(csv.DictReader(io.StringIO(download.value.path().read_text())))
+    assert [(each["config/note"], each["'=sum"]) for each in table] == [(f"'=1+1{MARKUP}", "'@cmd")] * 3
+    assert sorted(each["score"] for each in table) == ["20", "4", "nan"]
+    page.locator("tbody a").first.press("Enter")
+    expect(page.locator(".chart figcaption").first).to_have_text("score4")
+    follow(page, sweep.id)
+    follow(page, "Story")
+    expect(page.locator(".story")).to_contain_text("submitted")
+
+
+def test_a_long_journal_is_read_once_held_small_and_read_again_if_redis_loses_its_end(new_cluster, monkeypatch):
+    own = new_cluster()
+    redis, feed, taken = own.redis.client, keys.feed("results", "s"), []
+    sweep = {"metric": "loss", "mode": "min", "trials": None, "earlier": []}
+    record = {"id": "s", "submitted_at": 0, "state": "running", "home": own.storage, "spec": {"sweep": sweep}}
+    add, tables = Table.add, sweeps.Tables()
+    monkeypatch.setattr(Table, "add", lambda table, rows: add(table, (taken.append(row) or row for row in rows)))
+
+    def write(*rows):
+        redis.xadd(feed, {"d": json.dumps(rows)}, id="0-*")
+
+    def result(job, step, loss):
+        return {"kind": "result", "job": job, "attempt": 1, "metrics": {"training_iteration": step, "loss": loss}}
+
+    def view(start=0, **options):
+        taken.clear()
+        with tables.open(redis, record, **options) as (table, caught_up):
+            return {**sweeps.view(table, None, False, start, None), "caught_up": caught_up}
+
+    for name in map(str, range(70)):
+        made = {"op": "create", "trial": name, "name": name, "params": {}, "searched": []}
+        launched = {"op": "launch", "trial": name, "job": name, "folder": name}
+        write({"kind": "step", "tape": {"0": [made, launched]}}, result(name, 1, 100.0 + int(name)))
+    write(*(result("7", step, 1 / step) for step in range(2, 5001)))
+    assert not view(patience_s=0)["caught_up"]
+    found = view()
+    curve = found["trials"][0]["curve"]
+    assert (found["total"], len(found["trials"]), len(view(start=50)["trials"])) == (70, 50, 20)
+    assert 200 < len(curve) < 300
+    assert (curve[0][0] < 25, curve[-1]) == (True, [5000, 1 / 5000])
+
+    write(result("8", 2, -1.0))
+    assert (view()["best"]["id"], len(taken)) == ("8", 1)
+    kept = redis.xrange(feed)[:-1]
+    redis.delete(feed)
+    for number, fields in kept:
+        redis.xadd(feed, fields, id=number)
+    write(result("9", 2, -0.5))
+    assert view()["best"]["id"] == "9"
+
+
+def test_other_sites_can_neither_read_nor_act(ui, page, browser):
+    job = start("", workers=64)
+    path, bait = "/api/actions/cancel", f"{ui.url}api/actions/cancel?id={job.id}"
+    assert [ui.ask(each).status for each in ("/docs", "/openapi.json", path)] == [404, 404, 405]
+    assert ui.ask("/api/jobs", headers={"Host": f"rebound.invalid:{ui.port}"}).status == 403
+    assert ui.ask("/api/jobs", headers={"Host": "localhost:9000"}).status == 200  # Through a tunnel.
+    assert "default-src 'none'" in ui.ask("/").headers["Content-Security-Policy"]
+    for headers in ({}, {**OURS, "Origin": "http://127.0.0.1:1"}, {**OURS, "Sec-Fetch-Site": "same-site"}):
+        assert ui.ask(path, "POST", headers, id=job.id).status == 403
+
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), http.server.SimpleHTTPRequestHandler) as other:
+        threading.Thread(target=other.serve_forever, args=[0.05], daemon=True).start()
+        script(f'<form method="post" action="{bait}"><button>Go</button></form>', "index.html")
+        with browser.new_context() as context:
+            visitor = context.new_page()
+            visitor.goto(f"http://127.0.0.1:{other.server_port}/")
+            tried = "([url, options]) => fetch(url, options).then(() => 'answered', () => 'blocked')"
+            assert visitor.evaluate(tried, [bait, {"method": "POST", "headers": OURS}]) == "blocked"
+            assert visitor.evaluate(tried, [f"{ui.url}api/jobs", {}]) == "blocked"
+            with visitor.expect_response(bait) as answer:
+                press(visitor, "Go")
+            assert answer.value.status == 403
+        other.shutdown()
+
+    page.goto(ui.job(job.id))
+    press(page, "Pause")  # Requests are taken in order, so no cancel came before it.
+    expect(state(page)).to_have_text("paused")
+
+
+def test_a_token_guards_everything_but_health(cluster, page, tmp_path, monkeypatch):
+    assert "set FLEET_UI_TOKEN" in cli("ui", "--host", "0.0.0.0", code=2).stderr
+    assert "16 or more" in cli("ui", code=2, env={**os.environ, "FLEET_UI_TOKEN": "short"}).stderr
+    with Dashboard(tmp_path, FLEET_UI_TOKEN=TOKEN) as ui:
+        assert "choose another" in cli("ui", "--port", ui.port, code=1).stderr
+        assert ui.ask("/healthz").status == 200
+        for headers in ({}, {"Authorization": f"Bearer {TOKEN[:-1]}é"}, {"Cookie": f"fleet_ui_{ui.port}=9999999999.0"}):
+            assert {ui.ask(path, headers=headers).status for path in ("/", "/api/jobs", "/api/trials.csv")} == {401}
+            assert ui.ask("/api/actions/cancel", "POST", {**OURS, **headers}, id="any").status == 401
+        assert ui.ask("/api/jobs", headers={"Authorization": f"Bearer {TOKEN}"}).status == 200
+        for age, status in ((-60, 200), (60, 401)):
+            cookie = guard.Access(TOKEN, None)._signed(int(time.time()) - age)
+            assert ui.ask("/api/jobs", headers={"Cookie": f"fleet_ui_{ui.port}={cookie}"}).status == status
+
+        page.failures_expected = True
+        page.goto(ui.url + "nodes")
+        page.get_by_label("Token").fill("not the token")
+        press(page, "Sign in")
+        expect(page.get_by_role("alert")).to_contain_text("not this dashboard's token")
+        page.get_by_label("Token").fill(TOKEN)
+        press(page, "Sign in")
+        expect(row(page, "zone=east")).to_be_visible()
+        (cookie,) = page.context.cookies()
+        assert (cookie["httpOnly"], cookie["sameSite"], TOKEN in cookie["value"]) == (True, "Lax", False)
+        page.context.clear_cookies()
+        expect(page.get_by_label("Token")).to_be_visible()
+    assert TOKEN not in ui.output()
+
+
+def test_outages_show_as_banners_and_the_page_recovers(new_cluster, s3, proxy, page, tmp_path):
+    own = new_cluster(s3.prefix(), **proxy.env_vars)
+    jobs = [fleet.submit(["true"]) for _ in range(51)]
+    own.redis.kill()
+    banners, page.failures_expected = page.locator("#banners"), True
+    with Dashboard(tmp_path) as ui:
+        page.goto(ui.url)
+        expect(banners).to_contain_text("Cannot reach Redis")
+        assert "not-for-logs" not in page.content()
+        proxy.rule = lambda method, path: 403
+        own.redis.start()
+        expect(banners).to_contain_text(re.compile("No coordinator is leading.*Storage is failing"))
+        expect(page.locator("tbody tr")).to_have_count(50)
+        proxy.rule = lambda method, path: None
+        own.add_coordinator()
+        expect(banners).to_be_empty()
+        follow(page, "Older")
+        expect(page.locator("tbody tr")).to_have_count(1)
+        assert page.locator(".id").inner_text() == jobs[0].id
+    expect(banners).to_contain_text("server does not answer")
+
+
+def test_the_local_fleet_is_neither_started_nor_kept_up_unasked(page, tmp_path):
+    local = LocalFleet(Settings.load())
+    with Dashboard(tmp_path) as ui:
+        page.failures_expected = True  # A request may be under way as the fleet stops.
+        page.goto(ui.url)
+        expect(page.locator("#banners")).to_contain_text("The local fleet is not running")
+        expect(page.locator(".empty")).to_contain_text("No jobs")
+        assert not local.folder.exists()
+
+        job = fleet.submit(["sh", "-c", 'echo "try $FLEET_ATTEMPT"; [ $FLEET_ATTEMPT = 2 ] || exec sleep 600'])
+        attempt(job)
+        fleet.shutdown()
+        page.goto(ui.job(job.id, tab="logs"))
+        expect(page.locator(".log")).to_contain_text("try 1")
+        press(page, "Pause")
+        expect(page.locator("#banners")).to_contain_text("The local fleet is not running")
+        expect(state(page)).to_have_text("paused")
+        assert "not running" in ui.ask("/api/actions/resume", "POST", OURS, id=job.id).text
+        assert not local.running
+
+        press(page, "Resume")
+        expect(page.get_by_role("dialog")).to_contain_text("This starts the local fleet")
+        press(page, "Resume the job")
+        expect(state(page)).to_have_text("succeeded")
+        expect(page.locator(".log")).to_contain_text("try 2")
+        until(lambda: not local.running, "the fleet to stop by itself")
+
+
+def test_the_wheel_has_every_static_file(tmp_path):
+    subprocess.run([sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path], cwd=ROOT, check=True)
+    wanted = {str(path.relative_to(ROOT)) for path in (ROOT / "fleet/web/static").rglob("*") if path.is_file()}
+    assert any(name.endswith("uPlot.iife.min.js") for name in wanted)
+    assert wanted <= set(zipfile.ZipFile(next(tmp_path.glob("*.whl"))).namelist())
