@@ -1,5 +1,93 @@
 """`doctor` and `support-bundle`."""
 
+import dataclasses
+import os
+import signal
+import sys
+import threading
+import time
+from collections import Counter
 from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, NoReturn
 
-COMMANDS: tuple[Callable[..., None], ...] = ()
+import typer
+from typer import Argument, Option
+
+from fleet.cli.common import AsJson, print_json
+from fleet.client import text
+from fleet.model.errors import FleetError, SpecError
+
+Timeout = Annotated[float, Option(metavar="S", help="How long to wait for any one answer.")]
+
+
+def doctor(timeout: Timeout = 30, as_json: AsJson = False) -> None:
+    """Check Redis, storage, the coordinators, the nodes and their GPUs, and run an all-reduce. Exits 1 on a failure."""
+    from fleet.client import connection
+    from fleet.client.doctor.examination import Examination
+
+    _check(timeout)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that its job is removed, as on Ctrl-C.
+    found = []
+    for finding in Examination(connection.current(), timeout).run():
+        found.append(finding)
+        if not as_json:
+            state = "FAILED" if finding.state == "failed" else finding.state
+            print(f"{state:<12} {text.cell(finding.check)}: {text.cell(finding.detail)}", flush=True)
+            for label, value in (("fix", finding.fix), ("runbook", finding.runbook)):
+                if value:
+                    print(f"{'':<12} {label}: {text.cell(value)}", flush=True)
+    counts = Counter(finding.state for finding in found)
+    if as_json:
+        print_json({"ok": not counts["failed"], "checks": list(map(dataclasses.asdict, found))})
+    else:
+        print("\n" + ", ".join(f"{state}: {counts[state]}" for state in ("ok", "warning", "not checked", "failed")))
+    _exit(int(counts["failed"] > 0))
+
+
+def support_bundle(
+    file: Annotated[Path | None, Argument(metavar="[FILE]", help="Default: fleet-support-TIME.tar.gz")] = None,
+    job: Annotated[list[str] | None, Option(metavar="ID", help="Add this job's status, story and log's end.")] = None,
+    timeout: Timeout = 15,
+) -> None:
+    """Write one archive that describes the fleet, with secrets removed. It changes nothing in the fleet."""
+    from fleet.client import connection
+    from fleet.client.doctor import bundle
+
+    _check(timeout)
+    if len(jobs := list(dict.fromkeys(job or ()))) > bundle.JOBS:
+        raise SpecError(f"a bundle holds at most {bundle.JOBS} jobs (got {len(jobs)})")
+    file = file or Path(time.strftime("fleet-support-%Y%m%d-%H%M%S.tar.gz"))
+    made = bundle.Bundle(connection.current(), timeout)
+    try:
+        with open(file, "xb", opener=lambda path, flags: os.open(path, flags, 0o600)) as target:
+            try:
+                made.gather(jobs)
+                made.write(target)
+            except BaseException:
+                file.unlink()
+                raise
+    except OSError as error:
+        raise FleetError(f"cannot write {file}: {error.strerror}") from None
+    for name, why in made.missing.items():
+        print(f"left out {text.cell(name)}: {text.cell(why)}", file=sys.stderr)
+    print(bundle.NOTICE, file=sys.stderr)
+    print(file)
+    _exit(0)
+
+
+def _check(timeout: float) -> None:
+    if not 1 <= timeout <= 3600:
+        raise SpecError(f"--timeout takes 1 to 3600 seconds (got {timeout:g})")
+
+
+def _exit(code: int) -> NoReturn:
+    """A check that was given up on may hold a lock or a thread that an orderly exit would wait for."""
+    if threading.active_count() > 1:
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(code)
+    raise typer.Exit(code)
+
+
+COMMANDS: tuple[Callable[..., None], ...] = (doctor, support_bundle)

@@ -138,14 +138,12 @@ def submit(parcel: Parcel, job_id: str | None = None, place: tuple[str, str] | N
         from fleet.store import inbox
 
         storage = connection.storage()
-        for data in blobs.values():
-            if not storage.exists(key := layout.blob(digest(data))):
-                storage.put(key, data)
+        by_key = {layout.blob(digest(data)): data for data in blobs.values()}
         variables = connection.local and connection.local.remember_environment(job_id)
         if variables:
             update["submitter"] = Submitter(python=sys.executable, environment_file=str(variables))
         try:
-            inbox.submit(redis, storage, job_id, spec.model_copy(update=update), place)
+            inbox.submit(redis, storage, job_id, spec.model_copy(update=update), place, by_key)
         except BaseException:
             if variables:
                 variables.unlink(missing_ok=True)

@@ -4,7 +4,7 @@ import contextlib
 import json
 import os
 import time
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from fleet.model import codec, layout, limits
@@ -12,7 +12,7 @@ from fleet.model.errors import JobNotFoundError, SpecError, StorageError
 from fleet.model.events import Event, Prioritized, Requested, Submitted
 from fleet.model.spec import DEFAULT, JobSpec
 from fleet.model.state import Committed, Failure, Job
-from fleet.store import feeds, keys, manifests, policies
+from fleet.store import feeds, keys, manifests, notices, policies
 from fleet.store.history import FINAL_RECORD, SUBMITTED_RECORD, History
 from fleet.store.storage import Storage, check, open_storage
 
@@ -64,10 +64,17 @@ def unknown(redis: Any, storage: Storage, ids: list[str]) -> list[str]:
     return [job_id for job_id, stored in zip(absent, ended, strict=True) if not stored]
 
 
-def submit(redis: Any, storage: Storage, job_id: str, spec: JobSpec, place: tuple[str, str] | None = None) -> None:
+def submit(
+    redis: Any,
+    storage: Storage,
+    job_id: str,
+    spec: JobSpec,
+    place: tuple[str, str] | None = None,
+    blobs: Mapping[str, bytes] | None = None,
+) -> None:
     """Make the job, or raise and leave no trace of it. A second call with the same id does nothing.
 
-    `place` is the home and the root of the sweep that the job restores.
+    `place` is the home and the root of the sweep that the job restores. `blobs` are stored with it, by key.
     """
     job, story = _new(storage, job_id, spec, place), f"job {job_id} submitted"
     _check_queue(redis, [spec])
@@ -80,7 +87,8 @@ def submit(redis: Any, storage: Storage, job_id: str, spec: JobSpec, place: tupl
             story += f"; the run {spec.name!r} exists, so it resumes from its latest checkpoint"
     if spec.start_from and not open_storage(spec.start_from).children(""):
         raise SpecError(f"there is no checkpoint to start from at {spec.start_from}")
-    _accept(redis, storage, job, story)
+    _store_blobs(storage, blobs or {})
+    _accept(redis, storage, job, story, lambda: _outlast_deletions(storage, job, blobs or {}))
 
 
 def stands_alone(spec: JobSpec) -> bool:
@@ -157,10 +165,44 @@ def _store(storage: Storage, fleet: str, jobs: list[Job]) -> None:
     storage.put_all(records | {layout.unfinished(fleet, job.id): b"" for job in jobs})
 
 
-def _accept(redis: Any, storage: Storage, job: Job, story: str) -> None:
+def _store_blobs(storage: Storage, blobs: Mapping[str, bytes]) -> None:
+    for key, data in blobs.items():
+        if not storage.exists(key):
+            storage.put(key, data)
+
+
+def _outlast_deletions(storage: Storage, job: Job, blobs: Mapping[str, bytes]) -> None:
+    """Now that the job is stored, `fleet gc` and `fleet rm` spare what it needs. One may have begun before that."""
+    spec = job.wanted
+
+    def datasets() -> set[str]:
+        pickles = notices.blobs(json.loads(codec.encode_record(job)))[1]
+        return {key for pickled in pickles & blobs.keys() for key in notices.blobs_within(blobs[pickled])}
+
+    def wanted() -> list[str]:
+        return [*notices.needs(json.loads(codec.encode_record(job))), *blobs, *datasets()]
+
+    if (stands_alone(spec) and not blobs) or not notices.heed(storage, job.id, wanted):
+        return
+    _store_blobs(storage, blobs)
+    lost = None
+    if job.checkpoints and committed(job) != job.checkpoints:
+        lost = f"a checkpoint of the run {spec.name!r}"
+    elif spec.start_from and not open_storage(spec.start_from).children(""):
+        lost = f"the checkpoint {spec.start_from}"
+    elif spec.sweep and not all(map(open_storage(job.home).exists, map(layout.sweep_definition, spec.sweep.earlier))):
+        lost = "the sweep that it restores"
+    elif not all(manifests.in_parallel(storage.exists, datasets())):
+        lost = "the stored copy of a dataset"
+    if lost:
+        raise SpecError(f"{lost} was removed while the job was being submitted; submit it again")
+
+
+def _accept(redis: Any, storage: Storage, job: Job, story: str, confirm: Callable[[], None] = lambda: None) -> None:
     fleet = fleet_id(redis)
     try:
         _store(storage, fleet, [job])
+        confirm()
         enter(redis, job, story)
     except BaseException:
         with contextlib.suppress(StorageError):

@@ -1,0 +1,62 @@
+"""What a check says, and running one without ever waiting on it for good."""
+
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal, TypeVar
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Finding:
+    check: str
+    state: Literal["ok", "warning", "failed", "not checked"]
+    detail: str
+    fix: str | None = None
+    runbook: str | None = None
+
+
+def ok(check: str, detail: str) -> Finding:
+    return Finding(check, "ok", detail)
+
+
+def unchecked(check: str, why: str) -> Finding:
+    return Finding(check, "not checked", why)
+
+
+def warning(check: str, detail: str, fix: str, runbook: str | None = None) -> Finding:
+    return Finding(check, "warning", detail, fix, runbook and f"docs/runbooks/{runbook}.md")
+
+
+def failed(check: str, detail: str, fix: str, runbook: str | None = None) -> Finding:
+    return Finding(check, "failed", detail, fix, runbook and f"docs/runbooks/{runbook}.md")
+
+
+def within(timeout_s: float, action: Callable[[], T], stop: threading.Event | None = None) -> T:
+    """Raises TimeoutError, and leaves the action running: a dead mount blocks in a way that nothing can interrupt.
+
+    On Ctrl-C an action that heeds `stop` is given time to clear up.
+    """
+    results: list[T] = []
+    errors: list[Exception] = []
+    done = threading.Event()
+
+    def work() -> None:
+        try:
+            results.append(action())
+        except Exception as error:
+            errors.append(error)
+        done.set()
+
+    threading.Thread(target=work, daemon=True).start()
+    try:
+        done.wait(timeout_s)
+    except KeyboardInterrupt:
+        if stop:
+            stop.set()
+            done.wait(timeout_s)
+        raise
+    if not results:
+        raise errors[0] if errors else TimeoutError(f"no answer in {timeout_s:g} s")
+    return results[0]
