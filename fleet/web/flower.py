@@ -107,10 +107,15 @@ class App(Flower):  # type: ignore[misc]
 
     async def queues(self, _: object) -> list[dict[str, Any]]:
         """Flower's own way asks only the first Sentinel, and always about database 0."""
-        names, pipeline = [keys.SUBMIT_QUEUE, *map(layout.node_queue, await self._nodes())], self.redis.pipeline(False)
-        for name in names:
-            pipeline.llen(name)
-        return [{"name": name, "messages": count} for name, count in zip(names, await pipeline.execute(), strict=True)]
+        try:
+            names = [keys.SUBMIT_QUEUE, *map(layout.node_queue, await self._nodes())]
+            pipeline = self.redis.pipeline(transaction=False)
+            for name in names:
+                pipeline.llen(name)
+            counts = await pipeline.execute()
+        except redis.RedisError:
+            raise web.HTTPError(503, "Redis does not answer.") from None
+        return [{"name": name, "messages": count} for name, count in zip(names, counts, strict=True)]
 
     async def _nodes(self) -> list[str]:
         return sorted(name.decode() for name in await self.redis.hkeys(keys.NODES))

@@ -88,6 +88,8 @@ class Tasks(EventsState):  # type: ignore[misc]
                     identity = rank_tasks.identity(job.id, job.wanted, attempt, number)
                     self.event({**identity, "type": "task-started", **_stamp(attempt.started_at)})
                     watched.ranks.add(number)
+                    if rank.state == "exited":  # The others may run for days yet.
+                        self._end(self.tasks[identity["uuid"]], _verdict(job, attempt, number, states.STARTED), None)
             watched.whole = len(watched.ranks) == len(attempt.ranks)
         if not over or (attempt and attempt.ended_at is None):
             return

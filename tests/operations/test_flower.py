@@ -189,6 +189,7 @@ def test_behind_tls_and_sentinel_a_login_covers_everything_no_secret_shows_and_a
         worker = cluster.add_worker("a", FLEET_REDIS_URL=sentinel.url_of("worker"), FLEET_SECRET_KEY="canary-secret")
         with Flower(LOGIN, FLEET_REDIS_URL=sentinel.url_of("flower")) as flower:
             cluster.ready()
+            until(lambda: flower.get("/api/workers?status=1"), "Flower to hear the worker")
             failed = run("raise KeyError(os.environ['KEY'])", "failed", secrets=["KEY"], env={"OTHER": "canary-env"})
             task = flower.shows(failed, {(1, 0): r"FAILURE: .*\[secret KEY\]"})[1, 0]
             job = start("wait_for('never')")
@@ -226,6 +227,8 @@ def test_behind_tls_and_sentinel_a_login_covers_everything_no_secret_shows_and_a
             flower.shows(job, {(1, 0): "FAILURE: a: NodeLost: node a is gone"})
             assert "canary" not in flower.output() + " ".join(psutil.Process(flower.pid).cmdline())
             assert master.refusals() == sentinel.refusals() == []
+            master.kill()
+            assert (flower.ask("/tasks")[0], flower.ask("/api/queues/length")[0]) == (200, 503)
     finally:
         sentinel.kill()
 
@@ -267,12 +270,13 @@ def test_it_does_not_start_without_what_it_needs(options, login, code, complaint
 
 
 def test_it_finds_the_local_fleet_and_ends_with_it():
-    job = start("signal.pause()")
+    job = start("RANK or signal.pause()", workers=2)
+    until(lambda: attempt(job)["ranks"][1]["exit_code"] == 0, "rank 1 to finish")
     with Flower() as flower:
-        flower.shows(job, {(1, 0): "STARTED"})
+        flower.shows(job, {(1, 0): "STARTED", (1, 1): "SUCCESS"})
         assert "cannot listen" in cli("flower", "--port", flower.port, code=1).stderr
         os.kill(pids(job)[0], signal.SIGKILL)
-        flower.shows(job, {(1, 0): "FAILURE: .*SIGKILL"})
+        flower.shows(job, {(1, 0): "FAILURE: .*SIGKILL", (1, 1): "SUCCESS"})
         fleet.shutdown()
         cli("down")
         assert flower.popen.wait(60) == 1
