@@ -20,7 +20,7 @@ $(VENV): pyproject.toml requirements-dev.txt
 	touch $@
 
 $(TOOLS): scripts/install_servers.py | $(VENV)
-	.venv/bin/python scripts/install_servers.py .tools 'redis-server>=7' seaweedfs docker-compose prometheus
+	.venv/bin/python scripts/install_servers.py .tools 'redis-server>=7' seaweedfs docker-compose prometheus rclone
 	touch $@
 
 demo: setup
@@ -37,7 +37,7 @@ test: setup lint
 
 # The dashboard, Flower, metrics, security, infra/ and the runbooks. It needs Chromium, systemd and promtool.
 test-operations: setup
-	scripts/install_packages.sh chromium:chromium systemd-analyze:systemd
+	scripts/install_packages.sh chromium:chromium systemd-analyze:systemd curl:curl
 	scripts/install_promtool.sh .tools/bin
 	.venv/bin/pytest -q -n $(JOBS) --dist worksteal tests/operations
 

@@ -42,7 +42,7 @@ class Monitor:
 
     def _read(self) -> _Reading:
         agent, node = self._agent, self._node
-        return _Reading(agent.hindrance, agent.reaches_redis, agent.ranks, node.uplink._spool.size, node.staging._used)
+        return _Reading(agent.hindrance, agent.reaches_redis, agent.ranks, node.uplink.spooled, node.staging.used)
 
     def _readiness(self) -> tuple[bool, str]:
         hindrance = self._reading.hindrance

@@ -123,6 +123,10 @@ class Uplink:
         room = _MEMORY_BYTES if self.online or self._spool.disk_full else self._spool_bytes
         return self._spool.size >= room
 
+    @property
+    def spooled(self) -> int:
+        return self._spool.size
+
     def when_room(self, callback: Callable[[], None]) -> None:
         """Call back when there is room again, or Redis has come or gone."""
         self._waiting.append(callback)

@@ -25,10 +25,6 @@ INFRA = Path(__file__).parents[2] / "infra"
 RULES = yaml.safe_load((INFRA / "prometheus/alerts.yml").read_text())["groups"][0]["rules"]
 DASHBOARD = json.loads((INFRA / "grafana/fleet.json").read_text())
 QUERIES = [target["expr"] for panel in DASHBOARD["panels"] for target in panel.get("targets", ())]
-RUNBOOKS = (
-    *("stuck-job", "hung-job", "bad-node", "coordinator-failover", "redis-down", "storage-down", "full-disk"),
-    *("rolling-upgrade", "backup-restore", "rotating-credentials"),
-)
 
 DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 ONE_CARD = """
@@ -107,7 +103,7 @@ def test_every_alert_passes_promtool_is_seen_to_fire_and_names_a_runbook():
     checks = {(each["alertname"], bool(each["exp_alerts"])) for case in cases for each in case["alert_rule_test"]}
     assert checks == {(rule["alert"], fires) for rule in RULES for fires in (True, False)}
     for rule in RULES:
-        assert rule["annotations"]["runbook_url"] in [f"docs/runbooks/{name}.md" for name in RUNBOOKS]
+        assert (Path(__file__).parents[2] / rule["annotations"]["runbook_url"]).is_file()
 
 
 def test_prometheus_draws_every_panel_of_a_real_fleet_and_probes_tell_an_outage_from_a_crash(
