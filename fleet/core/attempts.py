@@ -51,7 +51,7 @@ def send_unclaimed(out: Decision, job: Job, attempt: Attempt) -> None:
     attempt.sends += 1
     attempt.resend_at = out.now + _RESEND_AFTER_S * min(attempt.sends, 5)
     out.sends += [
-        StartRank(job.id, attempt.number, attempt.token, number, rank.node, attempt.sends)
+        StartRank(job.id, attempt.number, attempt.token, number, rank.node)
         for number, rank in enumerate(attempt.ranks)
         if rank.state == "sent"
     ]

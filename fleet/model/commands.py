@@ -70,7 +70,6 @@ class StartRank:
     token: str
     rank: int
     node: str
-    send: int
 
 
 @dataclass(slots=True, frozen=True)

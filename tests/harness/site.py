@@ -129,7 +129,7 @@ class Site(Cluster):
         request.sendall(self._manage(self.hosts[host], verb, unit).encode())
 
     def _manage(self, host, verb, unit):
-        if (verb, unit) == ("restart", "redis-server"):
+        if (verb, unit) == ("restart", "fleet-redis"):
             self.redis.stop()
             self.redis.start()
             return "0"
