@@ -157,7 +157,7 @@ def test_each_fault_of_a_node_or_a_leader_is_named_and_the_rest_is_still_checked
     assert "b is lost: no heartbeat" in examine(1, read_only=True).said("failed")["nodes"]
 
 
-def test_storage_that_alters_or_refuses_what_it_is_given_fails(proxy, s3, monkeypatch):
+def test_storage_that_alters_or_refuses_what_it_is_given_fails(s3, proxy, monkeypatch):
     monkeypatch.setenv("FLEET_STORAGE", url := s3.prefix())
     proxy.rule = lambda method, path: "mangle" if method == "GET" and ".probe" in path else None
     assert "returned other bytes" in examine().said("failed")["storage"]
