@@ -37,7 +37,7 @@ for _command in (
     *(scheduling.why, scheduling.queue, scheduling.demand, scheduling.pools, scheduling.projects, scheduling.project),
     *(scheduling.drain, scheduling.undrain),
     *(services.up, services.down, services.coordinator, services.worker, control.recover),
-    *(*ui.COMMANDS, *flower.COMMANDS, *export.COMMANDS, *doctor.COMMANDS, *cleanup.COMMANDS),
+    *(ui.ui, flower.flower, export.tensorboard, doctor.doctor, doctor.support_bundle, cleanup.gc, cleanup.rm),
 ):
     app.command()(_command)
 app.command(context_settings={"ignore_unknown_options": True})(scheduling.priority)  # -5 is no option.

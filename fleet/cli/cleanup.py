@@ -3,7 +3,7 @@
 import contextlib
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -140,6 +140,3 @@ def _total(plan: "Plan") -> str:
     kinds = {item.kind for item in plan.doomed}
     noun = kinds.pop() if kinds in ({"job"}, {"checkpoint"}) else "item"
     return f"{count} {noun}{'s' * (count != 1)}, {limits.size(size)}" + f" ({size} bytes)" * (size >= limits.KIB)
-
-
-COMMANDS: tuple[Callable[..., None], ...] = (gc, rm)

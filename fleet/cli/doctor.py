@@ -7,7 +7,6 @@ import sys
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, NoReturn
 
@@ -88,6 +87,3 @@ def _exit(code: int) -> NoReturn:
         sys.stderr.flush()
         os._exit(code)
     raise typer.Exit(code)
-
-
-COMMANDS: tuple[Callable[..., None], ...] = (doctor, support_bundle)

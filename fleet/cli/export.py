@@ -3,7 +3,6 @@
 import importlib.util
 import shlex
 import sys
-from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated
 
@@ -35,6 +34,3 @@ def tensorboard(
         runs = count
     if not runs:
         print(f"job {text.plain(record['id'])} has reported no metrics", file=sys.stderr)
-
-
-COMMANDS: tuple[Callable[..., None], ...] = (tensorboard,)

@@ -3,7 +3,6 @@
 import importlib.util
 import os
 import sys
-from collections.abc import Callable
 from typing import Annotated
 
 from typer import Option
@@ -50,6 +49,3 @@ def flower(
     connection.close_all()
     sys.stderr.flush()
     os._exit(0)  # Celery's threads may be waiting for Redis.
-
-
-COMMANDS: tuple[Callable[..., None], ...] = (flower,)

@@ -1,6 +1,5 @@
 """`ui`."""
 
-from collections.abc import Callable
 from importlib.util import find_spec
 from typing import Annotated
 
@@ -19,6 +18,3 @@ def ui(
     from fleet.web.server import serve
 
     serve(host, port)
-
-
-COMMANDS: tuple[Callable[..., None], ...] = (ui,)

@@ -40,7 +40,7 @@ def init(
     runtime_env = dict(runtime_env or {})
     folder = runtime_env.pop("working_dir", None)
     if include_dashboard:
-        raise SpecError("include_dashboard is not supported; watch jobs with `fleet status` or Flower")
+        raise SpecError("include_dashboard is not supported; run `fleet ui` for the dashboard")
     for name, amount in {"num_cpus": num_cpus or 0, "num_gpus": num_gpus or 0, **(resources or {})}.items():
         if not 0 <= amount < 1e15:
             raise SpecError(f"{name} should be a number, 0 or more (got {amount!r})")

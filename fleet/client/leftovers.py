@@ -8,11 +8,11 @@ from fleet.client.census import Census
 from fleet.client.removal import Item, Plan
 from fleet.model import layout
 from fleet.model.errors import FleetError, MissingObjectError, StorageError
-from fleet.store import belongings, notices, strays
+from fleet.store import belongings, notices
 from fleet.store.documents import Document
 from fleet.store.history import FINISHED, is_sweep
 from fleet.store.manifests import in_parallel
-from fleet.store.storage import Storage, open_storage
+from fleet.store.storage import Storage, Stray, open_storage
 
 
 def plan(census: Census, before: float) -> Plan:
@@ -22,8 +22,8 @@ def plan(census: Census, before: float) -> Plan:
     finished = [record for record in records if record["state"] in FINISHED and not census.elsewhere(record)]
     busy = {layout.segment(record["id"]) for record in census.unfinished()}
     items = [item for found in in_parallel(lambda record: _uncommitted(record, before), finished) for item in found]
-    items += _strays(storage, [*strays.probes(storage), *strays.uploads(storage, "blobs")], before)
-    items += _strays(storage, [s for s in strays.uploads(storage, "jobs") if not _within(s.key, busy)], before)
+    items += _strays(storage, [*storage.probes(), *storage.uploads("blobs")], before)
+    items += _strays(storage, [s for s in storage.uploads("jobs") if not _within(s.key, busy)], before)
     for home, theirs in _own_storages(storage, finished).items():
         items += _in_own_storage(open_storage(home), theirs, before)
     for key, size in notices.abandoned(storage, before).items():
@@ -116,9 +116,9 @@ def _own_storages(storage: Storage, finished: list[Document]) -> dict[str, set[s
 def _in_own_storage(home: Storage, theirs: set[str], before: float) -> list[Item]:
     """Only in the folders of finished jobs. Any other upload there may be its user's."""
     try:
-        found = [stray for stray in strays.uploads(home, "jobs") if stray.key.split("/")[1] in theirs]
-        found += [s for s in strays.uploads(home, "checkpoints") if belongings.maker(s.key.split("/")[1]) in theirs]
-        return list(_strays(home, [*found, *strays.probes(home)], before))
+        found = [stray for stray in home.uploads("jobs") if stray.key.split("/")[1] in theirs]
+        found += [s for s in home.uploads("checkpoints") if belongings.maker(s.key.split("/")[1]) in theirs]
+        return list(_strays(home, [*found, *home.probes()], before))
     except StorageError as error:
         return [Item("upload", None, home.url, outcome="skipped", reason=str(error))]
 
@@ -142,7 +142,7 @@ def _within(key: str, jobs: set[str]) -> bool:
     return name in jobs or any(name[:at] in jobs for at, letter in enumerate(name) if letter == "-")
 
 
-def _strays(storage: Storage, found: Iterable[strays.Stray], before: float) -> Iterator[Item]:
+def _strays(storage: Storage, found: Iterable[Stray], before: float) -> Iterator[Item]:
     for stray in found:
         if stray.modified < before:
             # One under a job's checkpoints is spared by that job's own need of them.

@@ -23,6 +23,9 @@ Placement = Literal["PACK", "SPREAD", "STRICT_PACK", "STRICT_SPREAD"]
 DEFAULT = "default"
 """The pool, and the project, of whatever names none."""
 
+DOCTOR = "fleet-doctor"
+"""The project of the jobs by which `fleet doctor` checks a fleet."""
+
 Name = Annotated[Text, Field(pattern=r"^\w[\w.-]{0,99}$")]
 
 RANK_VARIABLES = frozenset(

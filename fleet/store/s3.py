@@ -16,7 +16,7 @@ from botocore.config import Config
 
 from fleet.model import limits
 from fleet.model.errors import MissingObjectError, SpecError, StorageError
-from fleet.store.storage import Stat
+from fleet.store.storage import PROBE, Stat, Stray
 from fleet.system import files
 
 # The CRT client ignores a custom endpoint. Parts are streamed from disk, so memory does not grow with size.
@@ -155,10 +155,45 @@ class Bucket:
                 reply = s3.delete_objects(Bucket=self._bucket, Delete={"Objects": doomed[start : start + 1000]})
                 for failure in reply.get("Errors", []):
                     raise StorageError(f"cannot delete s3://{self._bucket}/{failure['Key']}: {failure['Code']}")
-            for page in s3.get_paginator("list_multipart_uploads").paginate(Bucket=self._bucket, Prefix=prefix):
-                for upload in page.get("Uploads", []):
-                    with contextlib.suppress(s3.exceptions.NoSuchUpload):
-                        s3.abort_multipart_upload(Bucket=self._bucket, Key=upload["Key"], UploadId=upload["UploadId"])
+        for which, _ in self._multiparts(folder):
+            self._abort(which)
+
+    def probes(self) -> list[Stray]:
+        with self._request("list", "") as s3:
+            items = s3.list_objects_v2(Bucket=self._bucket, Prefix=self._key(".probe-")).get("Contents", [])
+        return [
+            Stray("probe", key, item["Size"], item["LastModified"].timestamp(), functools.partial(self.delete, key))
+            for item in items
+            if PROBE.fullmatch(key := item["Key"].removeprefix(self._folder("")))
+        ]
+
+    def uploads(self, folder: str) -> list[Stray]:
+        found = []
+        for which, began in self._multiparts(folder):
+            with self._request("list", folder) as s3, contextlib.suppress(s3.exceptions.NoSuchUpload):
+                parts = list(s3.get_paginator("list_parts").paginate(**which).search("Parts || `[]`"))
+                # Some servers do not say when an upload began. One with no time at all may have just done so.
+                if times := list(filter(None, [began, *(part["LastModified"] for part in parts)])):
+                    key, size = which["Key"].removeprefix(self._folder("")), sum(part["Size"] for part in parts)
+                    abort = functools.partial(self._abort, which)
+                    found.append(Stray("upload", key, size, max(times).timestamp(), abort))
+        return found
+
+    def _multiparts(self, folder: str) -> list[tuple[dict[str, str], Any]]:
+        """The arguments that name each, and when it began."""
+        with self._request("list", folder) as s3:
+            pages = s3.get_paginator("list_multipart_uploads").paginate(
+                Bucket=self._bucket, Prefix=self._folder(folder)
+            )
+            return [
+                ({"Bucket": self._bucket, "Key": each["Key"], "UploadId": each["UploadId"]}, each.get("Initiated"))
+                for page in pages
+                for each in page.get("Uploads", [])
+            ]
+
+    def _abort(self, which: dict[str, str]) -> None:
+        with self._request("delete", which["Key"]) as s3, contextlib.suppress(s3.exceptions.NoSuchUpload):
+            s3.abort_multipart_upload(**which)
 
     def _list(self, folder: str, **options: str) -> list[str]:
         prefix, names = self._folder(folder), []

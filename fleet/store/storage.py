@@ -5,22 +5,35 @@ import errno
 import functools
 import itertools
 import os
+import re
 import shutil
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import NamedTuple, Protocol, TypeVar
+from typing import Literal, NamedTuple, Protocol, TypeVar
 
 from fleet.model.errors import MissingObjectError, SpecError, StorageError
 from fleet.system import files
 
 T = TypeVar("T")
 
+PROBE = re.compile(r"\.probe-[0-9a-f]{16}")
+
 
 class Stat(NamedTuple):
     size: int
     modified: float
     etag: str = ""
+
+
+class Stray(NamedTuple):
+    """What a writer that died has left."""
+
+    kind: Literal["probe", "upload"]
+    key: str
+    size: int
+    modified: float
+    delete: Callable[[], None]
 
 
 class Storage(Protocol):
@@ -60,6 +73,12 @@ class Storage(Protocol):
 
     def delete_folder(self, folder: str) -> None:
         """Also discards any upload under it that was never finished."""
+
+    def probes(self) -> list[Stray]:
+        """The objects of any `check` that has not deleted its own."""
+
+    def uploads(self, folder: str) -> list[Stray]:
+        """Those under `folder` that are unfinished."""
 
 
 @functools.lru_cache(maxsize=64)
@@ -173,6 +192,21 @@ class Folder:
     def delete_folder(self, folder: str) -> None:
         with self._errors("delete", folder), contextlib.suppress(FileNotFoundError):
             shutil.rmtree(self._root / folder)
+
+    def probes(self) -> list[Stray]:
+        return self._strays("probe", filter(PROBE.fullmatch, self.children("")))
+
+    def uploads(self, folder: str) -> list[Stray]:
+        names = (name for name in files.walk(self._root / folder) if name.rpartition("/")[2].startswith(files.PARTIAL))
+        return self._strays("upload", (f"{folder}/{name}" for name in names))
+
+    def _strays(self, kind: Literal["probe", "upload"], keys: Iterable[str]) -> list[Stray]:
+        found = []
+        for key in keys:
+            with contextlib.suppress(FileNotFoundError):
+                status = os.lstat(self._root / key)
+                found.append(Stray(kind, key, status.st_size, status.st_mtime, functools.partial(self.delete, key)))
+        return found
 
     @contextlib.contextmanager
     def _errors(self, verb: str, key: str) -> Iterator[None]:

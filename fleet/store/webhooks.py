@@ -3,6 +3,7 @@
 import hashlib
 import json
 
+from fleet.model.spec import DOCTOR
 from fleet.model.state import Job
 from fleet.store import keys
 from fleet.store.operations import Operation
@@ -16,7 +17,7 @@ _INERT = str.maketrans({"&": "&amp;", "<": "&lt;", ">": "&gt;", "@": "@\u200b", 
 
 def queued(job: Job) -> list[Operation]:
     """For the commit that stores this job. A sweep speaks for its trials."""
-    if job.finished_at is None or (job.spec and job.spec.trial):
+    if job.finished_at is None or (job.spec and (job.spec.trial or job.spec.project == DOCTOR)):
         return []
     return [("XADD", keys.WEBHOOKS, "MAXLEN", KEPT, "*", "d", json.dumps(_message(job)))]
 

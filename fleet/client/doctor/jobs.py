@@ -16,7 +16,7 @@ from fleet.model import limits
 from fleet.model.errors import JobNotFoundError
 from fleet.model.events import Requested
 from fleet.model.resources import CPU, UNIT
-from fleet.model.spec import parse_spec
+from fleet.model.spec import DOCTOR, parse_spec
 from fleet.store import belongings, inbox
 from fleet.store.documents import Document
 from fleet.store.history import FINISHED, History
@@ -113,7 +113,7 @@ class Bench:
         job_id, history = f"doctor-{os.urandom(6).hex()}", History(self.redis, lambda: self.storage)
         belongings.forget(self.redis, job_id)  # A user who may not remove the job finds out before making it.
         # Its own project has no quota, and nothing has a lower priority, so it can displace no job.
-        fields |= {"name": "fleet-doctor", "project": "fleet-doctor", "priority": -limits.PRIORITY}
+        fields |= {"name": DOCTOR, "project": DOCTOR, "priority": -limits.PRIORITY}
         # With the id in it, it is a program of its own, whose failure counts toward no quarantine.
         fields |= {"command": ["python", "-c", source, job_id], "working_dir": "/", "cpus_per_worker": _CPUS}
         spec = parse_spec({**fields, "time_limit_s": 2 * self.timeout_s})
