@@ -85,8 +85,7 @@ def _add_job_routes(app: FastAPI, fleet: Onlooker) -> None:
 
     @app.get("/api/story")
     def story(job_id: JobId) -> Response:
-        why = Job(job_id, fleet).why()
-        return _json({**why, "story": why["story"][-reading.MOST_ROWS :], "total": len(why["story"])})
+        return _json(Job(job_id, fleet).why())
 
     @app.get("/api/curves")
     def curves(job_id: JobId, name: str = "") -> Response:

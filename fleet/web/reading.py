@@ -15,7 +15,7 @@ from fleet.store.history import History, is_sweep
 from fleet.store.storage import open_storage
 from fleet.web.onlooker import Onlooker
 
-MOST_ROWS = 500
+_MOST_ROWS = 500
 _CHECKPOINTS = 50
 _JOBS_A_NODE = 8
 _CHARTS = 24
@@ -80,7 +80,7 @@ def waiting(redis: Any | None) -> Document:
         if entry["in_line"] and not views.unplaceable(entry["reason"]):
             places[entry["pool"]] += 1
             entry["place"] = places[entry["pool"]]
-    return {"jobs": found[:MOST_ROWS], "total": len(found)}
+    return {"jobs": found[:_MOST_ROWS], "total": len(found)}
 
 
 def nodes(redis: Any | None, history: History) -> Document:
@@ -98,7 +98,7 @@ def nodes(redis: Any | None, history: History) -> Document:
     found.sort(key=lambda node: (node["state"] == "left", node["state"] == "ready"))
     present = [node for node in found if node["state"] not in ("lost", "left")]
     return {
-        "nodes": found[:MOST_ROWS],
+        "nodes": found[:_MOST_ROWS],
         "total": len(found),
         "ready": sum(node["state"] == "ready" for node in found),
         **{

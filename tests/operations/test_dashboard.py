@@ -30,6 +30,7 @@ from tests.conftest import ROOT
 from tests.harness import Gate, Process, attempt, cli, script, start, until
 from tests.harness.cluster import FLEET
 from tests.harness.processes import free_port, program
+from tests.harness.secured import SecuredRedis
 
 MARKUP = """<img src=x onerror="alert(1)"><b>&amp;</b>"""
 TOKEN = "a-token-that-is-not-for-logs"
@@ -198,7 +199,8 @@ def test_a_running_job_is_followed_and_controlled_by_keyboard(ui, page):
     press(page, "Resume")
     expect(page.locator("tbody .badge").nth(1)).to_have_text("running")
     press(page, "Cancel")
-    page.keyboard.press("Enter")  # The safe answer has the focus.
+    expect(page.get_by_role("button", name="Leave it")).to_be_focused()
+    page.keyboard.press("Enter")
     expect(page.get_by_role("dialog")).to_be_hidden()
     press(page, "Pause")
     expect(state(page)).to_have_text("paused")
@@ -425,6 +427,16 @@ def test_outages_show_as_banners_and_the_page_recovers(new_cluster, s3, proxy, p
         expect(page.locator("tbody tr")).to_have_count(1)
         assert page.locator(".id").inner_text() == jobs[0].id
     expect(banners).to_contain_text("server does not answer")
+
+
+def test_as_the_viewer_it_shows_everything_and_changes_nothing(new_cluster, tmp_path):
+    own = new_cluster(redis=SecuredRedis(tmp_path / "redis").start())
+    job = fleet.submit(["true"])
+    with Dashboard(tmp_path, FLEET_REDIS_URL=own.redis.url_of("viewer")) as ui:
+        for name in ("fleet", "jobs", "queue", "nodes", "job", "story", "curves", "log", "checkpoints", "profile"):
+            assert ui.ask(f"/api/{name}", id=job.id).status == 200
+        assert own.redis.refusals() == []
+        assert "does not let the user 'viewer'" in ui.ask("/api/actions/cancel", "POST", OURS, id=job.id).text
 
 
 def test_the_local_fleet_is_neither_started_nor_kept_up_unasked(page, tmp_path):

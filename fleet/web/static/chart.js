@@ -35,7 +35,11 @@ export class Chart {
   draw({ title, latest, axis, lines, log = false, time = false, format = number, keyed = true }) {
     render(this.#head, h("h3", title), h("span.latest", latest));
     const entries = new Map(keyed && lines.length > 1 ? lines.map((line) => [line.label, line]) : []);
-    render(this.#key, [...entries.values()].slice(-COLOURS).map((line) => h("span", swatch(line), line.label)), h("span.axis", axis));
+    render(
+      this.#key,
+      [...entries.values()].slice(-COLOURS).map((line) => h("span", swatch(line), line.label)),
+      h("span.axis", axis),
+    );
     this.#area.ariaLabel = plain(`${title} by ${axis}`);
     this.#lines = lines;
     const { data, banded } = aligned(lines, log);
@@ -43,7 +47,11 @@ export class Chart {
     if (shape !== this.#shape) {
       this.#plot?.destroy();
       [this.#shape, this.#zoomed, this.#nearest] = [shape, false, null];
-      this.#plot = new uPlot(this.#options({ log, time, format: log ? (power) => format(rounded(10 ** power)) : format, banded }), data, this.#area);
+      this.#plot = new uPlot(
+        this.#options({ log, time, format: log ? (power) => format(rounded(10 ** power)) : format, banded }),
+        data,
+        this.#area,
+      );
       this.#plot.over.append(this.#tip);
       this.#plot.over.addEventListener("dblclick", () => (this.#zoomed = false));
     } else {
@@ -98,10 +106,17 @@ export class Chart {
       scales: { x: { time }, y: log ? { range: logRange } : {} },
       axes: [
         { ...axis, size: 26, space: 70, values: labels(time ? shortClock : number) },
-        { ...axis, size: widest, values: labels(format), ...(log ? { splits: logTicks } : format === size && { incrs: POWERS_OF_TWO }) },
+        {
+          ...axis,
+          size: widest,
+          values: labels(format),
+          ...(log ? { splits: logTicks } : format === size && { incrs: POWERS_OF_TWO }),
+        },
       ],
       series: [{}, ...lines.map(drawn), ...banded.flatMap((shown) => [edge(shown), edge(shown)])],
-      bands: lines.flatMap((line, place) => (banded[place] ? { series: bounds(place), fill: () => `${css(colour(line))}30` } : [])),
+      bands: lines.flatMap((line, place) =>
+        banded[place] ? { series: bounds(place), fill: () => `${css(colour(line))}30` } : [],
+      ),
       hooks: {
         setSelect: [() => (this.#zoomed = true)],
         setSeries: [(plot, series) => this.#pointAt(plot, series, { time, format })],
@@ -124,7 +139,13 @@ export class Chart {
     this.#tip.hidden = left < 0 || typeof value !== "number";
     if (this.#tip.hidden) return;
     const line = this.#lines[this.#nearest - 1];
-    render(this.#tip, swatch(line), line.label, h("strong", format(value)), `at ${(time ? clock : number)(plot.data[0][at])}`);
+    render(
+      this.#tip,
+      swatch(line),
+      line.label,
+      h("strong", format(value)),
+      `at ${(time ? clock : number)(plot.data[0][at])}`,
+    );
     const shift = (left / plot.over.clientWidth) * this.#tip.offsetWidth;
     this.#tip.style.transform = `translate(${left - shift}px, ${top - 36}px)`;
   }
@@ -159,13 +180,17 @@ function logRange(_plot, least, most) {
 /** Round values between two powers of ten, as powers of ten. */
 function logTicks(_plot, _axis, least, most) {
   const multiples = (from, to, step) =>
-    Array.from({ length: Math.floor(to / step) - Math.ceil(from / step) + 1 }, (_, n) => (Math.ceil(from / step) + n) * step);
+    Array.from(
+      { length: Math.floor(to / step) - Math.ceil(from / step) + 1 },
+      (_, n) => (Math.ceil(from / step) + n) * step,
+    );
   if (most - least > 2.5) return multiples(least, most, Math.ceil((most - least) / 6));
   const [low, high] = [10 ** least, 10 ** most];
   const decade = 10 ** Math.floor(Math.log10(high - low));
-  const values = most - least > 0.7
-    ? multiples(least - 1, most, 1).flatMap((power) => [1, 2, 5].map((factor) => factor * 10 ** power))
-    : multiples(low, high, high - low < 2.5 * decade ? decade / 2 : decade);
+  const values =
+    most - least > 0.7
+      ? multiples(least - 1, most, 1).flatMap((power) => [1, 2, 5].map((factor) => factor * 10 ** power))
+      : multiples(low, high, high - low < 2.5 * decade ? decade / 2 : decade);
   return values.filter((value) => low <= value && value <= high).map(Math.log10);
 }
 

@@ -7,7 +7,10 @@ export const plain = (text) => String(text).replace(ESCAPES, "");
 
 const present = (value) => value !== null && value !== undefined && value !== false;
 const nodes = (children) =>
-  children.flat(Infinity).filter(present).map((child) => (child instanceof Node ? child : new Text(plain(child))));
+  children
+    .flat(Infinity)
+    .filter(present)
+    .map((child) => (child instanceof Node ? child : new Text(plain(child))));
 
 /** An element, as in h("td.number", { title }, child, ...). The attributes may be left out. */
 export function h(kind, ...rest) {
@@ -47,6 +50,7 @@ function update(old, fresh) {
 }
 
 function set(element, name, value) {
-  if (name === "style") element.style.cssText = value; // The policy refuses the attribute itself.
+  if (name === "style")
+    element.style.cssText = value; // The policy refuses the attribute itself.
   else element.setAttribute(name, value);
 }

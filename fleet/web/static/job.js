@@ -8,7 +8,13 @@ import { checkpointsPanel, overviewPanel, profilePanel, specPanel, storyPanel } 
 import { badge, block, empty, facts, jobLink } from "./parts.js";
 import { trialsPanel } from "./sweep.js";
 
-const OF_A_JOB = { Overview: overviewPanel, Logs: logPanel, Checkpoints: checkpointsPanel, Profile: profilePanel, Spec: specPanel };
+const OF_A_JOB = {
+  Overview: overviewPanel,
+  Logs: logPanel,
+  Checkpoints: checkpointsPanel,
+  Profile: profilePanel,
+  Spec: specPanel,
+};
 const OF_A_SWEEP = { Trials: trialsPanel, Story: storyPanel, Logs: logPanel, Spec: specPanel };
 
 export function jobPage(root, signal) {
@@ -25,7 +31,10 @@ export function jobPage(root, signal) {
     const names = Object.keys(panels);
     const name = names.find((each) => each.toLowerCase() === param("tab")) ?? names[0];
     const href = (each) => address("job", { id, tab: each === names[0] ? null : each.toLowerCase() });
-    render(tabs, names.map((each) => h("a", { href: href(each), "aria-current": each === name && "page" }, each)));
+    render(
+      tabs,
+      names.map((each) => h("a", { href: href(each), "aria-current": each === name && "page" }, each)),
+    );
     if (open?.name === name) return;
     open?.leaving.abort();
     open = { name, leaving: new AbortController() };
@@ -34,7 +43,8 @@ export function jobPage(root, signal) {
     panels[name](body, AbortSignal.any([signal, open.leaving.signal]), () => job);
   }
 
-  const load = () => call("job", { id }).catch((error) => ([400, 404].includes(error.status) ? error : Promise.reject(error)));
+  const load = () =>
+    call("job", { id }).catch((error) => ([400, 404].includes(error.status) ? error : Promise.reject(error)));
   const refresh = watch(signal, load, (answer) => {
     if (answer instanceof Error) {
       open?.leaving.abort();
@@ -43,7 +53,10 @@ export function jobPage(root, signal) {
     }
     job = answer;
     document.title = plain(`${job.name} · ${job.state} · Fleet`);
-    render(head, heading(job, (action) => act(job, action).then(refresh)));
+    render(
+      head,
+      heading(job, (action) => act(job, action).then(refresh)),
+    );
     showPanel();
     return job.finished_at ? false : 1000;
   });
@@ -64,11 +77,12 @@ function heading(job, take) {
       h("h1", job.name),
       badge(job.state),
       h("span.muted", pending),
-      !job.finished_at && h(
-        "div.actions",
-        job.pausing ? button("button", "resume", "Resume") : button("button", "pause", "Pause"),
-        button("button.danger", "cancel", "Cancel"),
-      ),
+      !job.finished_at &&
+        h(
+          "div.actions",
+          job.pausing ? button("button", "resume", "Resume") : button("button", "pause", "Pause"),
+          button("button.danger", "cancel", "Cancel"),
+        ),
     ),
     facts([
       ["Id", h("span.mono", job.id)],
@@ -102,7 +116,8 @@ async function act(job, action) {
   try {
     const { stopped } = await call("stopped");
     const warnings = [
-      action === "cancel" && `It stops for good${job.is_sweep ? ", with all of its trials" : ""}. Its checkpoints, logs and metrics stay.`,
+      action === "cancel" &&
+        `It stops for good${job.is_sweep ? ", with all of its trials" : ""}. Its checkpoints, logs and metrics stay.`,
       stopped && "This starts the local fleet, and its other unfinished jobs go on too.",
     ].filter(Boolean);
     if (warnings.length && !(await confirmed(action, job, warnings))) return;
@@ -121,7 +136,11 @@ function confirmed(action, job, warnings) {
     h(
       "div.actions",
       h("button", { autofocus: true, onclick: () => dialog.close() }, "Leave it"),
-      h(action === "cancel" ? "button.primary.danger" : "button.primary", { onclick: () => dialog.close("yes") }, `${verb} the job`),
+      h(
+        action === "cancel" ? "button.primary.danger" : "button.primary",
+        { onclick: () => dialog.close("yes") },
+        `${verb} the job`,
+      ),
     ),
   );
   dialog.returnValue = "";

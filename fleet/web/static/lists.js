@@ -13,7 +13,10 @@ function list(root, signal, title, load, draw) {
   const body = h("div");
   document.title = `${title} · Fleet`;
   root.append(h("h1", title), body);
-  onMove(signal, watch(signal, load, (answer) => render(body, draw(answer))));
+  onMove(
+    signal,
+    watch(signal, load, (answer) => render(body, draw(answer))),
+  );
 }
 
 export function jobsPage(root, signal) {
@@ -26,15 +29,21 @@ export function jobsPage(root, signal) {
     ["Time", (job) => lasted(job.submitted_at, job.finished_at), "number"],
     ["Reason", (job) => h("span.clamped", job.reason), "prose"],
   ];
-  list(root, signal, "Jobs", () => call("jobs", { before: param("before") }), ({ jobs, next }) => [
-    jobs.length ? table(columns, jobs) : empty("No jobs. ", h("code", "fleet submit train.py"), " makes one."),
-    h(
-      "nav.pager",
-      { "aria-label": "Pages of jobs" },
-      param("before") && h("a.button", { href: here({ before: null }) }, "Newest"),
-      next && h("a.button", { href: here({ before: next }), onclick: () => scrollTo(0, 0) }, "Older"),
-    ),
-  ]);
+  list(
+    root,
+    signal,
+    "Jobs",
+    () => call("jobs", { before: param("before") }),
+    ({ jobs, next }) => [
+      jobs.length ? table(columns, jobs) : empty("No jobs. ", h("code", "fleet submit train.py"), " makes one."),
+      h(
+        "nav.pager",
+        { "aria-label": "Pages of jobs" },
+        param("before") && h("a.button", { href: here({ before: null }) }, "Newest"),
+        next && h("a.button", { href: here({ before: next }), onclick: () => scrollTo(0, 0) }, "Older"),
+      ),
+    ],
+  );
 }
 
 export function queuePage(root, signal) {
@@ -48,11 +57,24 @@ export function queuePage(root, signal) {
     ["Age", (job) => lasted(job.submitted_at), "number"],
     ["Why it waits", (job) => job.reason, "prose"],
   ];
-  list(root, signal, "Queue", () => call("queue"), ({ jobs, total, stopped }) => {
-    if (!total) return empty(stopped ? "There is no queue while the fleet is stopped." : "No job is waiting.");
-    const cut = total > jobs.length && [` The first ${jobs.length} are shown; `, h("code", "fleet queue"), " lists all."];
-    return [note(`${count(total, "job")}, in the order in which each pool would consider them.`, cut), table(columns, jobs)];
-  });
+  list(
+    root,
+    signal,
+    "Queue",
+    () => call("queue"),
+    ({ jobs, total, stopped }) => {
+      if (!total) return empty(stopped ? "There is no queue while the fleet is stopped." : "No job is waiting.");
+      const cut = total > jobs.length && [
+        ` The first ${jobs.length} are shown; `,
+        h("code", "fleet queue"),
+        " lists all.",
+      ];
+      return [
+        note(`${count(total, "job")}, in the order in which each pool would consider them.`, cut),
+        table(columns, jobs),
+      ];
+    },
+  );
 }
 
 export function nodesPage(root, signal) {
@@ -68,19 +90,25 @@ export function nodesPage(root, signal) {
     ["Fleet", (node) => node.versions.fleet],
     ["Reason", (node) => node.reason, "remark"],
   ];
-  list(root, signal, "Nodes", () => call("nodes"), (all) => {
-    if (!all.total) return empty("No nodes. ", !all.stopped && [h("code", "fleet worker"), " adds one."]);
-    const reserved = (name, kind) => all.resources[kind] > 0 && [`${name} reserved`, meter(all, kind)];
-    const totals = [reserved("CPUs", "CPU"), reserved("GPUs", "GPU"), reserved("Memory", "memory")];
-    return [
-      facts([["Ready", `${all.ready} of ${count(all.total, "node")}`], ...totals]),
-      table(columns, all.nodes),
-      note(
-        "The bars show what jobs have reserved. A job's profile shows what it uses.",
-        all.total > all.nodes.length && ` Only ${all.nodes.length} nodes are shown, those in trouble first.`,
-      ),
-    ];
-  });
+  list(
+    root,
+    signal,
+    "Nodes",
+    () => call("nodes"),
+    (all) => {
+      if (!all.total) return empty("No nodes. ", !all.stopped && [h("code", "fleet worker"), " adds one."]);
+      const reserved = (name, kind) => all.resources[kind] > 0 && [`${name} reserved`, meter(all, kind)];
+      const totals = [reserved("CPUs", "CPU"), reserved("GPUs", "GPU"), reserved("Memory", "memory")];
+      return [
+        facts([["Ready", `${all.ready} of ${count(all.total, "node")}`], ...totals]),
+        table(columns, all.nodes),
+        note(
+          "The bars show what jobs have reserved. A job's profile shows what it uses.",
+          all.total > all.nodes.length && ` Only ${all.nodes.length} nodes are shown, those in trouble first.`,
+        ),
+      ];
+    },
+  );
 }
 
 /** With `shares`, a bar for each: a node's cards. */

@@ -42,11 +42,18 @@ const banners = new Map();
 
 /** Each source has its own messages, which its next call replaces. Parts that fail alike share a banner. */
 export function announce(source, messages, tone = "bad") {
-  if (messages.length) banners.set(source, messages.map((message) => [message, tone]));
+  if (messages.length)
+    banners.set(
+      source,
+      messages.map((message) => [message, tone]),
+    );
   else banners.delete(source);
   const sentence = (text) => text[0].toUpperCase() + text.slice(1);
   const shown = [...new Map([...banners.values()].flat())].sort(([a], [b]) => (a === STALE) - (b === STALE));
-  render(document.querySelector("#banners"), shown.map(([text, kind]) => h(`p.banner.${kind}`, sentence(text))));
+  render(
+    document.querySelector("#banners"),
+    shown.map(([text, kind]) => h(`p.banner.${kind}`, sentence(text))),
+  );
 }
 
 /**

@@ -23,7 +23,12 @@ export function logPanel(root, signal, job) {
   const atEnd = () => pane.scrollHeight - pane.scrollTop - pane.clientHeight < 40;
   const read = (values) => call("log", { id: job().id, rank: param("rank"), lines: PAGE, ...values });
   const line = ([time, tag, stream, text]) =>
-    h(["fleet", "warning"].includes(stream) ? `div.line.${stream}` : "div.line", h("span.time", clock(time), " "), h("span.who", tag, " "), h("span.message", text));
+    h(
+      ["fleet", "warning"].includes(stream) ? `div.line.${stream}` : "div.line",
+      h("span.time", clock(time), " "),
+      h("span.who", tag, " "),
+      h("span.message", text),
+    );
 
   async function load() {
     if (wanted === "older") return ["older", await read({ before })];
@@ -55,7 +60,8 @@ export function logPanel(root, signal, job) {
   function showRanks() {
     const ranks = Array.from({ length: Math.min(job().rank_count, RANKS_OFFERED) }, (_, rank) => rank);
     const named = new Set([...ranks.map(String), param("rank") ?? "0"]);
-    if (!job().is_sweep) render(choices, chooser("Rank", "rank", [["", "all"], ...[...named].map((rank) => [rank, rank])]));
+    if (!job().is_sweep)
+      render(choices, chooser("Rank", "rank", [["", "all"], ...[...named].map((rank) => [rank, rank])]));
   }
 
   function showStatus() {

@@ -40,8 +40,12 @@ document.querySelector("#open").onkeydown = ({ key, target }) => {
 };
 
 route();
-watch(new AbortController().signal, () => call("fleet"), (fleet) => {
-  announce("problems", fleet.problems);
-  announce("stopped", fleet.stopped ? [STOPPED] : [], "idle");
-  return 3000;
-});
+watch(
+  new AbortController().signal,
+  () => call("fleet"),
+  (fleet) => {
+    announce("problems", fleet.problems);
+    announce("stopped", fleet.stopped ? [STOPPED] : [], "idle");
+    return 3000;
+  },
+);

@@ -9,10 +9,13 @@ import { badge, block, chooser, empty, jobLink, note, scaleChooser, section, tab
 /** As `watch`, until an answer comes that was asked for after the job's end. */
 export function watchJob(signal, job, path, values, show) {
   const load = async () => [job().finished_at, await call(path, { id: job().id, ...values() })];
-  onMove(signal, watch(signal, load, ([ended, answer]) => {
-    const pause = show(answer);
-    return ended && pause !== 0 ? false : pause;
-  }));
+  onMove(
+    signal,
+    watch(signal, load, ([ended, answer]) => {
+      const pause = show(answer);
+      return ended && pause !== 0 ? false : pause;
+    }),
+  );
 }
 
 export function overviewPanel(root, signal, job) {
@@ -24,18 +27,33 @@ export function overviewPanel(root, signal, job) {
   tools.append(filter, choices);
   root.append(tools, charts, notes);
 
-  watchJob(signal, job, "curves", () => ({ name: param("metric") }), ({ curves, total, limit }) => {
-    tools.hidden = !total && !param("metric");
-    if (document.activeElement !== filter) filter.value = param("metric") ?? "";
-    render(choices, chooser("Against", "x", [["", "steps"], ["time", "time"]]), scaleChooser());
-    draw(curves.map(drawing));
-    render(
-      notes,
-      !total && job().attempts.length > 0 && note(param("metric") ? "No metric has that in its name." : "It has reported no numbers."),
-      total > curves.length && note(`${curves.length} of ${total} metrics are drawn. Filter to see the others.`),
-      limit && note(`Only a job's first ${limit} metrics have curves.`),
-    );
-  });
+  watchJob(
+    signal,
+    job,
+    "curves",
+    () => ({ name: param("metric") }),
+    ({ curves, total, limit }) => {
+      tools.hidden = !total && !param("metric");
+      if (document.activeElement !== filter) filter.value = param("metric") ?? "";
+      render(
+        choices,
+        chooser("Against", "x", [
+          ["", "steps"],
+          ["time", "time"],
+        ]),
+        scaleChooser(),
+      );
+      draw(curves.map(drawing));
+      render(
+        notes,
+        !total &&
+          job().attempts.length > 0 &&
+          note(param("metric") ? "No metric has that in its name." : "It has reported no numbers."),
+        total > curves.length && note(`${curves.length} of ${total} metrics are drawn. Filter to see the others.`),
+        limit && note(`Only a job's first ${limit} metrics have curves.`),
+      );
+    },
+  );
   storyPanel(root, signal, job);
 }
 
@@ -64,15 +82,20 @@ const ATTEMPTS = [
   ["Time", (attempt) => lasted(attempt.started_at, attempt.ended_at), "number"],
   ["Ranks", (attempt) => attempt.ranks, "number"],
   ["Nodes", ({ nodes }) => nodes.slice(0, 4).join(", ") + (nodes.length > 4 ? ` and ${nodes.length - 4} more` : "")],
-  ["Resumed from", ({ checkpoint, checkpoint_read: read }) =>
-    checkpoint && [h("span.mono", checkpoint.split("/").at(-2)), !read && " (not read)"]],
+  [
+    "Resumed from",
+    ({ checkpoint, checkpoint_read: read }) =>
+      checkpoint && [h("span.mono", checkpoint.split("/").at(-2)), !read && " (not read)"],
+  ],
   ["Cause", cause, "prose"],
 ];
 
 function cause({ error, yielded, stall }) {
   const stacks = Object.entries(stall?.stacks ?? {}).map(([rank, stack]) => `rank ${rank}:\n${stack}`);
   const who = error?.rank === null ? "" : `rank ${error?.rank}: `;
-  const text = error ? `${who}${error.type}: ${error.message.trim().split("\n")[0]}` : (stall?.message ?? yielded?.text);
+  const text = error
+    ? `${who}${error.type}: ${error.message.trim().split("\n")[0]}`
+    : (stall?.message ?? yielded?.text);
   const more = [error?.traceback, ...stacks].filter(Boolean).join("\n\n");
   return more ? h("details", h("summary", text), block(more)) : text;
 }
@@ -80,18 +103,20 @@ function cause({ error, yielded, stall }) {
 export function storyPanel(root, signal, job) {
   const body = root.appendChild(h("div"));
   const entry = ({ time, text }) => h("li", h("span.time", clock(time)), h("span.message", text));
-  watchJob(signal, job, "story", () => ({}), (why) => {
-    render(
-      body,
-      why.position && section("In the queue", h("p", place(why))),
-      job().attempts.length > 0 && section("Attempts", table(ATTEMPTS, job().attempts)),
-      section(
-        "Story",
-        why.total > why.story.length && note(`The last ${why.story.length} entries are shown.`),
-        h("ol.card.story", why.story.map(entry)),
-      ),
-    );
-  });
+  watchJob(
+    signal,
+    job,
+    "story",
+    () => ({}),
+    (why) => {
+      render(
+        body,
+        why.position && section("In the queue", h("p", place(why))),
+        job().attempts.length > 0 && section("Attempts", table(ATTEMPTS, job().attempts)),
+        section("Story", h("ol.card.story", why.story.map(entry))),
+      );
+    },
+  );
 }
 
 function place({ position, behind, pool, starts_by: startsBy }) {
@@ -116,14 +141,21 @@ export function checkpointsPanel(root, signal, job) {
     ["Metrics", (each) => Object.entries(each.metrics).slice(0, 6).map(metric)],
     ["Path", (each) => h("span.id.whole", each.path), "prose"],
   ];
-  watchJob(signal, job, "checkpoints", () => ({}), ({ checkpoints, total }) => {
-    render(
-      root,
-      total ? table(columns, checkpoints) : empty("It has no committed checkpoint."),
-      total > checkpoints.length && note(`The newest ${checkpoints.length} of ${total}. `, h("code", "fleet checkpoints"), " lists all."),
-    );
-    return 5000;
-  });
+  watchJob(
+    signal,
+    job,
+    "checkpoints",
+    () => ({}),
+    ({ checkpoints, total }) => {
+      render(
+        root,
+        total ? table(columns, checkpoints) : empty("It has no committed checkpoint."),
+        total > checkpoints.length &&
+          note(`The newest ${checkpoints.length} of ${total}. `, h("code", "fleet checkpoints"), " lists all."),
+      );
+      return 5000;
+    },
+  );
 }
 
 const MEASURES = [
@@ -139,10 +171,23 @@ const USAGE = [
   ["Rank", (rank) => rank.rank],
   ["Node", (rank) => rank.node],
   ["Time", (rank) => duration(rank.wall_s), "number"],
-  ["CPUs", ({ cpu_s: used, wall_s: wall, reserved }) => (used === null ? "–" : `${(used / wall).toFixed(2)} of ${reserved.cpus}`), "number"],
-  ["Peak memory", (rank) => (rank.peak_memory === null && rank.peak_rss ? `<${size(rank.peak_rss)}` : size(rank.peak_memory)), "number"],
+  [
+    "CPUs",
+    ({ cpu_s: used, wall_s: wall, reserved }) =>
+      used === null ? "–" : `${(used / wall).toFixed(2)} of ${reserved.cpus}`,
+    "number",
+  ],
+  [
+    "Peak memory",
+    (rank) => (rank.peak_memory === null && rank.peak_rss ? `<${size(rank.peak_rss)}` : size(rank.peak_memory)),
+    "number",
+  ],
   ["GPU busy", ({ gpus }) => gpus.map((gpu) => percent(gpu.utilization)).join(", ") || "–", "number"],
-  ["GPU memory", ({ gpus }) => gpus.map((gpu) => `${size(gpu.peak_memory)} of ${size(gpu.capacity)}`).join(", ") || "–", "number"],
+  [
+    "GPU memory",
+    ({ gpus }) => gpus.map((gpu) => `${size(gpu.peak_memory)} of ${size(gpu.capacity)}`).join(", ") || "–",
+    "number",
+  ],
   ["Steps", (rank) => rank.steps, "number"],
   ["Step", ({ step }) => duration(step?.mean_s), "number"],
   ["Slowest", ({ step }) => duration(step?.max_s), "number"],
@@ -159,29 +204,50 @@ export function profilePanel(root, signal, job) {
   const [above, charts] = [h("div"), h("div.charts")];
   const draw = gallery(charts, signal);
   root.append(above, charts);
-  watchJob(signal, job, "profile", () => ({ attempt: param("attempt") }), ({ ranks, findings, rank_count: all, drawn }) => {
-    const attempts = job().attempts.map(({ number }) => [number, number]);
-    const columns = USAGE.filter(([name]) => !name.startsWith("GPU") || ranks.some((rank) => rank.gpus.length));
-    render(
-      above,
-      attempts.length > 1 && h("div.tools", chooser("Attempt", "attempt", [["", "latest"], ...attempts])),
-      findings.map((finding) => h("p.callout.warn", finding.message)),
-      all ? table(columns, ranks) : empty("It has had no attempt, so it has no profile."),
-      all > drawn && note(`Of ${count(all, "rank")}, the first ${ranks.length} are listed and the first ${drawn} drawn.`),
-    );
-    const lines = (read) => ranks.slice(0, drawn).map(({ rank, series }) => ({
-      label: `rank ${rank}`,
-      colour: rank,
-      points: series.map((sample) => [sample.time, read(sample)]).filter(([, value]) => value !== null),
-    }));
-    const drawings = MEASURES.map(([title, read, format]) => ({ title, axis: "time", time: true, format, lines: lines(read) }));
-    draw(drawings.filter((each) => each.lines.some((line) => line.points.some(([, value]) => value))));
-    return 5000;
-  });
+  watchJob(
+    signal,
+    job,
+    "profile",
+    () => ({ attempt: param("attempt") }),
+    ({ ranks, findings, rank_count: all, drawn }) => {
+      const attempts = job().attempts.map(({ number }) => [number, number]);
+      const columns = USAGE.filter(([name]) => !name.startsWith("GPU") || ranks.some((rank) => rank.gpus.length));
+      render(
+        above,
+        attempts.length > 1 && h("div.tools", chooser("Attempt", "attempt", [["", "latest"], ...attempts])),
+        findings.map((finding) => h("p.callout.warn", finding.message)),
+        all ? table(columns, ranks) : empty("It has had no attempt, so it has no profile."),
+        all > drawn &&
+          note(`Of ${count(all, "rank")}, the first ${ranks.length} are listed and the first ${drawn} drawn.`),
+      );
+      const lines = (read) =>
+        ranks.slice(0, drawn).map(({ rank, series }) => ({
+          label: `rank ${rank}`,
+          colour: rank,
+          points: series.map((sample) => [sample.time, read(sample)]).filter(([, value]) => value !== null),
+        }));
+      const drawings = MEASURES.map(([title, read, format]) => ({
+        title,
+        axis: "time",
+        time: true,
+        format,
+        lines: lines(read),
+      }));
+      draw(drawings.filter((each) => each.lines.some((line) => line.points.some(([, value]) => value))));
+      return 5000;
+    },
+  );
 }
 
 export function specPanel(root, _, job) {
   const { config, spec, path } = job();
-  const columns = [["Field", ([name]) => (name === "env" ? "env (values hidden)" : name), "time"], ["Value", ([, value]) => h("span.mono", value), "prose"]];
-  render(root, config && section("Config", block(config)), section("Spec", table(columns, [...spec, ["storage", path]])));
+  const columns = [
+    ["Field", ([name]) => (name === "env" ? "env (values hidden)" : name), "time"],
+    ["Value", ([, value]) => h("span.mono", value), "prose"],
+  ];
+  render(
+    root,
+    config && section("Config", block(config)),
+    section("Spec", table(columns, [...spec, ["storage", path]])),
+  );
 }

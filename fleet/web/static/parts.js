@@ -4,8 +4,17 @@ import { h } from "./dom.js";
 import { address, go, here, param } from "./live.js";
 
 const TONES = {
-  running: "busy", succeeded: "good", ready: "good", failed: "bad", lost: "bad", quarantined: "bad", unhealthy: "bad",
-  queued: "warn", draining: "warn", drained: "warn", paused: "held",
+  running: "busy",
+  succeeded: "good",
+  ready: "good",
+  failed: "bad",
+  lost: "bad",
+  quarantined: "bad",
+  unhealthy: "bad",
+  queued: "warn",
+  draining: "warn",
+  drained: "warn",
+  paused: "held",
 };
 
 export const badge = (state) => h(`span.badge.${TONES[state] ?? "idle"}`, state);
@@ -22,14 +31,31 @@ export function table(columns, rows) {
     "div.card.scrolls",
     h(
       "table",
-      h("thead", h("tr", columns.map(([heading, , kind]) => cell("th", kind, heading)))),
-      h("tbody", rows.map((row) => h("tr", columns.map(([, show, kind]) => cell("td", kind, show(row)))))),
+      h(
+        "thead",
+        h(
+          "tr",
+          columns.map(([heading, , kind]) => cell("th", kind, heading)),
+        ),
+      ),
+      h(
+        "tbody",
+        rows.map((row) =>
+          h(
+            "tr",
+            columns.map(([, show, kind]) => cell("td", kind, show(row))),
+          ),
+        ),
+      ),
     ),
   );
 }
 
 export const facts = (pairs) =>
-  h("dl.facts", pairs.filter(Boolean).map(([name, value]) => h("div", h("dt", name), h("dd", value))));
+  h(
+    "dl.facts",
+    pairs.filter(Boolean).map(([name, value]) => h("div", h("dt", name), h("dd", value))),
+  );
 
 /** Sets the address's `name`. An option is [value, text], and the first one is the default. */
 export function chooser(label, name, options) {
@@ -38,4 +64,8 @@ export function chooser(label, name, options) {
   return h("label.choice", h("span", label), h("select", { onchange, "aria-label": label }, options.map(option)));
 }
 
-export const scaleChooser = () => chooser("Scale", "scale", [["", "linear"], ["log", "log"]]);
+export const scaleChooser = () =>
+  chooser("Scale", "scale", [
+    ["", "linear"],
+    ["log", "log"],
+  ]);
