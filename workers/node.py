@@ -19,7 +19,7 @@ from fleet.store import keys, storage
 from fleet.store.address import Address
 from fleet.system import logs
 from fleet.system.settings import Settings
-from workers import account, hardware
+from workers import account, envelopes, hardware
 from workers.cache import Cache
 from workers.launcher import Launcher
 from workers.staging import Budget
@@ -59,6 +59,7 @@ class Node:
         if url := storage.agreed(settings.storage, config.get("storage")):
             storage.check(storage.open_storage(url))
         logs.configure(service="worker", node=name)
+        envelopes.drop_unreadable()
         self.info = NodeInfo(
             name, os.urandom(8).hex(), address, offer.resources, offer.gpus, offer.labels, offer.stretch,
             pid=os.getpid(), pool=offer.pool, **_versions(),

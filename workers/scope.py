@@ -53,7 +53,7 @@ class Scope:
 
         def on_trouble(error: StorageError) -> None:
             nonlocal told
-            if self.closed:
+            if self.closed or isinstance(error.__context__, PermissionError):  # A file here that we may not read.
                 raise error
             if not told:
                 told = True

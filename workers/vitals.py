@@ -1,6 +1,7 @@
 """Telling a slow rank from a stuck one, by its own pace."""
 
 import asyncio
+import contextlib
 import re
 from dataclasses import dataclass
 from typing import Literal
@@ -51,14 +52,15 @@ class Pace:
 
 
 async def take_stack(pid: int, pulse: Pulse, silent_s: float) -> Stack:
-    pulse.stack_file.write_bytes(b"")
-    processes.send_signal(pid, STACK_SIGNAL)
     dump = ""
-    for _ in range(20):
-        await asyncio.sleep(0.05)
-        before, dump = dump, pulse.stack_file.read_text(errors="replace")
-        if dump and dump == before:
-            break
+    with contextlib.suppress(OSError):  # The file is in the rank's own folder.
+        pulse.stack_file.write_bytes(b"")
+        processes.send_signal(pid, STACK_SIGNAL)
+        for _ in range(20):
+            await asyncio.sleep(0.05)
+            before, dump = dump, pulse.stack_file.read_text(errors="replace")
+            if dump and dump == before:
+                break
     # The main thread comes last, its innermost frame first.
     frames = [frame for frame in _FRAME.findall(dump.strip().rpartition("\n\n")[2]) if not frame[0].endswith(_HOOKS)]
     if not frames:

@@ -1,0 +1,25 @@
+"""Celery refuses a task that is not JSON, but a message that is not even an envelope would end its consumer."""
+
+import functools
+from typing import Any
+
+import structlog
+from kombu.transport.redis import Transport
+
+log = structlog.get_logger()
+
+
+@functools.cache
+def drop_unreadable() -> None:
+    """Such a message has left Redis by the time that it fails, so reading can go on with the next."""
+    read = Transport.on_readable
+
+    def on_readable(transport: Any, descriptor: int) -> None:
+        try:
+            read(transport, descriptor)
+        except transport.connection_errors:
+            raise
+        except (ValueError, LookupError, TypeError, AttributeError) as error:
+            log.error("dropped a message that is not one of Celery's", error=f"{type(error).__name__}: {error}"[:200])
+
+    Transport.on_readable = on_readable
