@@ -12,7 +12,7 @@ log = structlog.get_logger()
 @functools.cache
 def drop_unreadable() -> None:
     """Such a message has left Redis by the time that it fails, so reading can go on with the next."""
-    read = Transport.on_readable
+    read: Any = Transport.on_readable
 
     def on_readable(transport: Any, descriptor: int) -> None:
         try:
@@ -22,4 +22,4 @@ def drop_unreadable() -> None:
         except (ValueError, LookupError, TypeError, AttributeError) as error:
             log.error("dropped a message that is not one of Celery's", error=f"{type(error).__name__}: {error}"[:200])
 
-    Transport.on_readable = on_readable
+    Transport.on_readable = on_readable  # type: ignore[method-assign]

@@ -70,8 +70,11 @@ def cli_as(server, user, *arguments, code=0):
     return done
 
 
-def control(server, user):
-    return broker.celery_app(Address(server.url_of(user))).control
+def ping_as(server, user, timeout):
+    app = broker.celery_app(Address(server.url_of(user)))
+    app.control.mailbox.producer_pool = None  # Its connections are shared by all apps, and some tests cut them.
+    with app.connection_for_write() as connection:
+        return app.control.ping(limit=1, timeout=timeout, connection=connection)
 
 
 def test_each_part_does_all_of_its_work_under_its_own_user(secured):
@@ -99,7 +102,7 @@ def test_each_part_does_all_of_its_work_under_its_own_user(secured):
     assert waiting.id in cli_as(server, "viewer", "queue").stdout
     cli_as(server, "submitter", "cancel", waiting.id)
     for user in ("flower", "operator"):
-        assert control(server, user).ping(limit=1, timeout=30) == [{"fleet@a": {"ok": "pong"}}]
+        assert ping_as(server, user, 30) == [{"fleet@a": {"ok": "pong"}}]
     for command in (["pools", "--add", "spare"], ["gc", job.id], ["rm", job.id], ["recover"], ["doctor"]):
         cli_as(server, "operator", *command)
     assert not server.client.exists(keys.record(job.id))
@@ -278,7 +281,7 @@ def test_a_pickle_is_never_loaded_and_does_the_worker_no_harm(secured, tmp_path)
         server.client.lpush(layout.node_queue("a"), message)
         server.client.publish("/0.celery.pidbox", message)
     run("pass")
-    until(lambda: control(server, "flower").ping(limit=1, timeout=2), "the control channel")
+    until(lambda: ping_as(server, "flower", 2), "the control channel")
     Gate.open("go")
     assert (job.wait(60), len(job.status()["attempts"]), worker.alive) == ("succeeded", 1, True)
     assert "serializer='json'" in fleet.get_job(submitted).status()["reason"]
@@ -322,7 +325,8 @@ def test_no_credential_reaches_a_rank_a_command_line_redis_or_storage(secured):
         with pytest.raises(SpecError, match=r"in secrets|cannot hold a login") as caught:
             fleet.submit("true", **options)
         assert not LEAK.search(str(caught.value))
-    with broker.celery_app(Address(secured.redis.url_of("submitter"))) as app:
+    with Celery(set_as_current=False) as app:
+        app.conf.update(Address(secured.redis.url_of("submitter")).celery_options())
         spec = {"command": ["true"], "start_from": "s3://id:canary-key@bucket/checkpoint"}
         rejected = app.send_task(broker.SUBMIT_TASK, [spec], queue=keys.SUBMIT_QUEUE).id
 
