@@ -37,6 +37,7 @@ class Launch:
 class RankRun:
     def __init__(self, scope: Scope, rank: int, exchange: Exchange, profile: Profile) -> None:
         self._scope, self.rank, self._profile = scope, rank, profile
+        self.plan = scope.plan
         self.folder = scope.folder / f"rank{rank}"
         self.talk = Conversation(scope, rank, exchange, self._raised, self._exiting)
         self.pulse: Pulse | None = None

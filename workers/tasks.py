@@ -69,7 +69,7 @@ class Consumer(threading.Thread):
         run = asyncio.run_coroutine_threadsafe(self._agent.claim(token, rank), loop).result()
         if run is None:
             return
-        began, plan = time.monotonic(), run._scope.plan
+        began, plan = time.monotonic(), run.plan
         identity = rank_tasks.identity(plan.job_id, plan.spec, plan.attempt, rank)
         self._running[identity["uuid"]] = run
         self._tell(type="task-started", **identity)

@@ -60,13 +60,15 @@ def rm(
     ids: Ids = None, older_than: OlderThan = None, dry_run: DryRun = False, yes: Yes = False, as_json: AsJson = False
 ) -> None:
     """Remove finished jobs altogether: their checkpoints, outputs, logs, metrics and records."""
-    from fleet.client import removal
-    from fleet.store import belongings
+    from fleet.client import connection, removal
+    from fleet.store import belongings, keys
 
     cutoff = _cutoff(ids, older_than)
     if not ids and cutoff is None:
         raise SpecError("name the jobs to remove, or give --older-than")
     with _census(start=not dry_run) as census:
+        if not dry_run:
+            connection.current()._address.require(census.redis, "remove jobs", "DEL", keys.record("job"))
         if not dry_run:
             belongings.forget(
                 census.redis, ""

@@ -21,7 +21,7 @@ def flower(
         raise UnavailableError('Flower is not installed; run `pip install ".[flower]"` in a checkout of Fleet')
     from fleet.client import connection
     from fleet.store.address import Address
-    from fleet.system import logs
+    from fleet.system import logs, processes
     from fleet.web.flower_guard import is_loopback
 
     login = os.environ.get("FLEET_FLOWER_AUTH", "").strip() or None
@@ -44,6 +44,7 @@ def flower(
 
     from fleet.web import flower as server
 
+    processes.keep_private()
     logs.configure(service="flower")
     server.serve(Address(card.redis_url if card else current.settings.required_redis_url()), host, port, login, check)
     connection.close_all()

@@ -80,6 +80,7 @@ def coordinator(http: Http = None) -> None:
     """Run a coordinator for the fleet at FLEET_REDIS_URL. Of several, one leads and the rest stand by."""
     from fleet.coordinator.main import serve
 
+    processes.keep_private()
     serve(_settings(http=http))
     sys.stderr.flush()
     os._exit(0)  # Threads that wait on storage or Redis have nothing left to say.

@@ -6,6 +6,7 @@ from typing import Annotated
 from typer import Option
 
 from fleet.model.errors import FleetError
+from fleet.system import processes
 
 
 def ui(
@@ -17,4 +18,5 @@ def ui(
         raise FleetError('the dashboard needs FastAPI and uvicorn; in a checkout of Fleet, run `pip install ".[ui]"`')
     from fleet.web.server import serve
 
+    processes.keep_private()
     serve(host, port)

@@ -10,7 +10,7 @@ from typing import Any, cast
 import redis
 import structlog
 
-from fleet.model import layout
+from fleet.model import credentials, layout
 from fleet.model.errors import FleetError
 from fleet.store import archive, binding
 from fleet.store.storage import open_storage
@@ -40,7 +40,10 @@ class Binder(threading.Thread):
         code = f"import sys; sys.path.insert(0, {processes.INSTALL_ROOT!r}); from {__name__} import main; main()"
         try:
             done = subprocess.run(
-                [sys.executable, "-P", "-c", code, self._url], input="\n".join(due).encode(), capture_output=True
+                [sys.executable, "-P", "-c", code, self._url],
+                env={name: os.environ[name] for name in os.environ.keys() - credentials.of_services(os.environ)},
+                input="\n".join(due).encode(),
+                capture_output=True,
             )
         except OSError as error:
             log.warning("could not start the binder", error=str(error))

@@ -1,10 +1,10 @@
 """Nodes, coordinators and Redis going away."""
 
+import functools
 import os
 import shutil
 
 import pytest
-from celery import Celery
 
 import fleet
 from fleet.store import keys
@@ -293,11 +293,15 @@ def test_commits_that_redis_has_forgotten_are_found_in_storage(new_cluster, tmp_
 
 
 def test_a_node_whose_consumer_is_deaf_is_shown_unhealthy_and_its_job_goes_elsewhere(new_cluster):
-    own = new_cluster(FLEET_NODE_TIMEOUT_S=4).start("a", "b")
-    with Celery(broker=own.redis.url, set_as_current=False) as app:
-        assert app.control.cancel_consumer("fleet.node.a", destination=["fleet@a"], reply=True, timeout=60)
-        job = run("pass")
-        assert [attempt["nodes"] for attempt in job.status()["attempts"]] == [["a"], ["b"]]
-        assert "unhealthy" in cli("nodes").stdout
-        app.control.add_consumer("fleet.node.a", destination=["fleet@a"])
+    own = new_cluster(FLEET_NODE_TIMEOUT_S=4)
+    rights = functools.partial(own.redis.client.execute_command, "ACL", "SETUSER", "a")
+    rights("on", ">password", "~*", "&*", "+@all")
+    own.add_worker("a", FLEET_REDIS_URL=f"redis://a:password@127.0.0.1:{own.redis.port}/0")
+    own.start("b")
+    rights("-brpop")  # Only Celery uses it.
+    until(own.redis.client.acl_log, "the consumer's next read")
+    job = run("pass")
+    assert [attempt["nodes"] for attempt in job.status()["attempts"]] == [["a"], ["b"]]
+    assert "unhealthy" in cli("nodes").stdout
+    rights("+brpop")
     run("pass", workers=4)

@@ -103,6 +103,8 @@ def test_each_part_does_all_of_its_work_under_its_own_user(secured):
     cli_as(server, "submitter", "cancel", waiting.id)
     for user in ("flower", "operator"):
         assert ping_as(server, user, 30) == [{"fleet@a": {"ok": "pong"}}]
+    assert "'submitter' remove jobs" in cli_as(server, "submitter", "rm", job.id, code=1).stderr
+    assert len(job.checkpoints()) == 2
     for command in (["pools", "--add", "spare"], ["gc", job.id], ["rm", job.id], ["recover"], ["doctor"]):
         cli_as(server, "operator", *command)
     assert not server.client.exists(keys.record(job.id))
