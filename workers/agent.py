@@ -55,6 +55,9 @@ class Agent:
         self._timeout_s = node.settings.node_timeout_s
         self._claimed: weakref.WeakSet[RankRun] = weakref.WeakSet()
         self._synced_at = -math.inf
+        self._error: Exception | None = None
+        self._rival: tuple[str, bytes | None, float] | None = None
+        """Another holder of our name, its count of heartbeats, and when we first saw that."""
         self._is_member = self._was_member = False
         self._joined_at = 0.0
         self._unheard_s = 0.0
@@ -65,16 +68,18 @@ class Agent:
 
     @property
     def reaches_redis(self) -> bool:
-        return time.monotonic() - self._synced_at < _SILENT_S
+        """Heartbeats can go on over an old connection while each new one is refused."""
+        return time.monotonic() - self._synced_at < _SILENT_S and self.node.uplink.online
 
     @property
     def hindrance(self) -> str:
         """Why it could not take work now, if it could not."""
-        info = self.node.info
+        info, uplink = self.node.info, self.node.uplink
+        error = self._error or (None if uplink.online else uplink.error)
         reasons = (
             (self._stopping.is_set(), "leaving"),
             (not self.consuming.is_set(), "starting"),
-            (not self.reaches_redis, "Redis does not answer"),
+            (not self.reaches_redis, (error and self.node.redis_address.refusal(error)) or "Redis does not answer"),
             (not self._is_member, "waiting for a coordinator to let it join"),
             (info.ailment, f"quarantined: {info.ailment}"),
             (info.problem, info.problem),
@@ -145,8 +150,9 @@ class Agent:
                 node.launcher.tidy()
                 await node.redis.blpop([keys.bell(node.info.incarnation)], self._period_s)
                 self._check_consumer(backlog, min(time.monotonic() - started, self._period_s))
-            except (redis.RedisError, OSError):
-                self._synced_at = -math.inf
+                self._error = None
+            except (redis.RedisError, OSError) as error:
+                self._synced_at, self._error = -math.inf, error
                 await asyncio.sleep(0.2)
 
     async def _check_health(self, ailments: AsyncIterator[str]) -> None:
@@ -177,7 +183,7 @@ class Agent:
             if int(delivered or 0) < acknowledged:
                 node.uplink.rewind(int(delivered or 0))
             await self._obey({t.decode(): codec.decode(Order, o) for t, o in zip(flat[::2], flat[1::2], strict=True)})
-            self._check_membership(member and member.decode())
+            await self._check_membership(member and member.decode())
         return int(backlog)
 
     async def _obey(self, orders: dict[str, Order]) -> None:
@@ -195,17 +201,26 @@ class Agent:
             if token in self._attempts:
                 self._attempts[token].obey(order)
 
-    def _check_membership(self, member: str | None) -> None:
+    async def _check_membership(self, member: str | None) -> None:
         self._is_member = member == self.node.info.incarnation
         if self._is_member:
             if not self._was_member:
                 log.info("joined", address=self.node.info.address)
-            self._was_member, self._joined_at = True, 0.0
-        elif member and self._was_member:
-            self.fail("another worker has taken this node's name")
+            self._was_member, self._joined_at, self._rival = True, 0.0, None
+        elif member and self._was_member and await self._may_be_alive(member):
+            return
         elif not self._stopping.is_set() and (not self._joined_at or time.monotonic() - self._joined_at > 30):
             self._joined_at = time.monotonic()
             self._announce()
+
+    async def _may_be_alive(self, rival: str) -> bool:
+        """A Redis that has gone back in time can name our own predecessor."""
+        beats, now = await self.node.redis.hget(keys.BEATS, rival), time.monotonic()
+        if self._rival is None or self._rival[0] != rival:
+            self._rival = rival, beats, now
+        if beats not in (self._rival[1], None):
+            self.fail("another worker has taken this node's name")
+        return now - self._rival[2] < _ANSWER_S
 
     def _check_consumer(self, backlog: int, elapsed_s: float) -> None:
         """Celery's connection can die while ours lives. Tasks that lie untaken give it away."""

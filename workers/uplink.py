@@ -116,6 +116,8 @@ class Uplink:
         self._idle = asyncio.Event()
         self.acknowledged = 0
         self.online = True
+        self.error: Exception | None = None
+        """Why the last batch could not be sent."""
 
     @property
     def full(self) -> bool:
@@ -125,7 +127,7 @@ class Uplink:
 
     @property
     def spooled(self) -> int:
-        return self._spool.size
+        return self._spool.size + self._size
 
     def when_room(self, callback: Callable[[], None]) -> None:
         """Call back when there is room again, or Redis has come or gone."""
@@ -215,7 +217,7 @@ class Uplink:
         except (redis.RedisError, OSError) as error:
             if online:
                 log.warning("Redis is away; spooling", error=str(error))
-            self.online = False
+            self.online, self.error = False, error
         if not self.full or online != self.online:
             waiting, self._waiting = self._waiting, []
             for callback in waiting:

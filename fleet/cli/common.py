@@ -3,12 +3,15 @@
 import sys
 import time
 from collections.abc import Iterable, Sequence
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from fleet.client import text
 from fleet.model.errors import SpecError
+
+if TYPE_CHECKING:
+    from fleet.client.job import Job
 
 JobId = Annotated[str, typer.Argument(metavar="ID", help="The job's id, or its name.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, for programs.")]
@@ -22,6 +25,12 @@ def pairs(option: str, given: Iterable[str] | None) -> dict[str, str]:
             raise SpecError(f"{option} takes KEY=VALUE (got {item!r})")
         found[key] = value
     return found
+
+
+def announce_start(job: "Job") -> None:
+    """For a command that needs the fleet, and does not sound as if it would start one."""
+    if job._connection.stopped and job._record()["finished_at"] is None:
+        print("starting the local fleet, where unfinished jobs go on; `fleet down` stops it", file=sys.stderr)
 
 
 def print_json(value: object) -> None:

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 import fleet
-from fleet.cli.common import JobId
+from fleet.cli.common import JobId, announce_start
 from fleet.client import text
 from fleet.model.errors import FleetError
 
@@ -21,7 +21,7 @@ def wait(
     timeout: Annotated[float | None, typer.Option(metavar="S", min=0, help="Give up after this.")] = None,
 ) -> None:
     """Wait for a job to end. Exits 0 if it succeeded, 124 on a timeout, and 1 otherwise."""
-    job = fleet.get_job(job_id)
+    announce_start(job := fleet.get_job(job_id))
     try:
         code = int(job.wait(timeout) != "succeeded")
     except TimeoutError:
@@ -32,21 +32,21 @@ def wait(
 
 def cancel(job_id: JobId) -> None:
     """Stop a job for good."""
-    job = fleet.get_job(job_id)
+    announce_start(job := fleet.get_job(job_id))
     job.cancel()
     _confirm(job, "cancel", lambda state: False)
 
 
 def pause(job_id: JobId) -> None:
     """Stop a job's ranks and free their resources, until it is resumed."""
-    job = fleet.get_job(job_id)
+    announce_start(job := fleet.get_job(job_id))
     job.pause()
     _confirm(job, "pause", lambda state: state == "paused")
 
 
 def resume(job_id: JobId) -> None:
     """Continue a paused job from its latest checkpoint."""
-    job = fleet.get_job(job_id)
+    announce_start(job := fleet.get_job(job_id))
     job.resume()
     _confirm(job, "resume", lambda state: state != "paused")
 

@@ -8,7 +8,8 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from fleet.cli.common import JobId
+import fleet
+from fleet.cli.common import JobId, announce_start
 from fleet.client import text
 from fleet.model.errors import FleetError
 
@@ -24,8 +25,9 @@ def tensorboard(
     from fleet.client import connection, event_files
 
     current = connection.current()
-    with current.history() as history:
-        record = history.record(history.find(job))
+    record = (handle := fleet.get_job(job))._record()
+    if follow:
+        announce_start(handle)
     runs = None
     for written, count in event_files.export(current, record, folder, following=follow):
         if runs is None:

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import typer
 
 import fleet
-from fleet.cli.common import AsJson, JobId, clock, print_json, print_table
+from fleet.cli.common import AsJson, JobId, announce_start, clock, print_json, print_table
 from fleet.client import text, views
 from fleet.model import layout, limits
 from fleet.model.errors import FleetError, SpecError
@@ -68,7 +68,7 @@ def jobs(
     current = connection.current()
     with current.history() as history:
         records = history.newest(last)[0][::-1] if last else history.records(everything=everything)
-    found = [views.summary(record) for record in records]
+    found = [views.as_it_stands(views.summary(record), current.stopped) for record in records]
     if as_json:
         print_json(found)
         return
@@ -112,11 +112,19 @@ def logs(
     follow: Annotated[bool, typer.Option("--follow", "-f", help="Go on until the job ends.")] = False,
     tail: Annotated[int | None, typer.Option("--tail", "-n", metavar="N", min=0, help="Only the last N lines.")] = None,
 ) -> None:
-    """Print a job's log, each line tagged with its rank."""
+    """Print a job's log, each line tagged with its rank. Progress bars that are under way go to standard error."""
+    from fleet.client import pages
+
     job = fleet.get_job(job_id)
     _check_rank(job, rank)
+    if follow:
+        announce_start(job)
     for line in job.logs(rank, follow, tail=tail):
         print(line, flush=follow)
+    sys.stdout.flush()
+    with job._connection.history() as history:
+        for row in pages.unfinished(history, history.record(job.id), rank):
+            print(text.tag(row), text.plain(row["partial"]), file=sys.stderr)
 
 
 def metrics(job_id: JobId, rank: Rank = None, as_json: AsJson = False) -> None:

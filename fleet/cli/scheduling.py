@@ -42,6 +42,8 @@ def why(job_id: JobId, as_json: AsJson = False) -> None:
 
 def queue(as_json: AsJson = False) -> None:
     """List the waiting jobs, in the order in which each pool would consider them now."""
+    from fleet.client import connection
+
     found = _read("waiting")
     if as_json:
         print_json(found)
@@ -55,7 +57,12 @@ def queue(as_json: AsJson = False) -> None:
         )
         for job in found
     ]
-    print_table(("ID", "NAME", "POOL", "PROJECT", "PRIORITY", "WORKERS", "AGE", "REASON"), rows, "no job is waiting")
+    none = (
+        "the local fleet is not running; `fleet jobs` lists its jobs"
+        if connection.current().stopped
+        else "no job is waiting"
+    )
+    print_table(("ID", "NAME", "POOL", "PROJECT", "PRIORITY", "WORKERS", "AGE", "REASON"), rows, none)
 
 
 def priority(job_id: JobId, value: Annotated[int, Argument(metavar="P", help="Higher starts first.")]) -> None:

@@ -56,6 +56,11 @@ class Connection:
         """Redis has answered before, and is expected back if it is away."""
         return self._redis is not None and self._published is not None and (not self.local or self.local.running)
 
+    @property
+    def stopped(self) -> bool:
+        """It is to a local fleet that is not running."""
+        return self.local is not None and not self.local.running
+
     def storage(self) -> Storage:
         if self.local and self._redis is None:
             return open_storage(self.local.storage)

@@ -33,13 +33,7 @@ class Job:
         """What `fleet status --json` prints."""
         record = self._record()
         sweep = self._table(record).summary() if is_sweep(record) else None
-        return self._unless_stopped({**views.status(record), "sweep": sweep})
-
-    def _unless_stopped(self, status: dict[str, Any]) -> dict[str, Any]:
-        local = self._connection.local
-        if local and status["state"] in ("queued", "running") and not local.running:
-            status.update(state="queued", reason="the local fleet is not running; `fleet up` starts it")
-        return status
+        return views.as_it_stands({**views.status(record), "sweep": sweep}, self._connection.stopped)
 
     def wait(self, timeout: float | None = None) -> str:
         """Wait for the job to end, and return its state. Raises TimeoutError, leaving the job running."""
@@ -80,6 +74,7 @@ class Job:
         if (state := self._record()["state"]) in FINISHED:
             raise FleetError(f"cannot change the priority of job {self.id}: it has ended ({state})")
         with self._connection.using() as redis:
+            self._check_known(redis, "change the priority of")
             inbox.request(redis, Prioritized(self.id, priority))
 
     def why(self) -> dict[str, Any]:
@@ -88,7 +83,7 @@ class Job:
 
         with self._connection.using(start=False) as redis, self._connection.history() as history:
             found = queue.why(redis, history, self.id)
-        return self._unless_stopped(found)
+        return views.as_it_stands(found, self._connection.stopped)
 
     def logs(self, rank: int | None = None, follow: bool = False, *, tail: int | None = None) -> Iterator[str]:
         """The log's lines, tagged with their ranks. `tail` starts that many from the end, and `follow` goes on.
@@ -231,7 +226,13 @@ class Job:
                 raise FleetError(f"cannot {action} job {self.id}: it has ended ({state})")
             return
         with self._connection.using() as redis:
+            self._check_known(redis, action)
             inbox.request(redis, Requested(self.id, action))
+
+    def _check_known(self, redis: Any, action: str) -> None:
+        """The coordinator would drop a request about a job that only storage has."""
+        if not redis.exists(keys.record(self.id)):
+            raise FleetError(f"cannot {action} job {self.id}: Redis has lost it; run `fleet recover` first")
 
 
 def get_job(job_id: str) -> Job:

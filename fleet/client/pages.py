@@ -1,19 +1,19 @@
 """Parts of the history, whose cost does not grow with it: some jobs, some lines of a log, a job's curves."""
 
+import itertools
 import re
 from collections.abc import Iterator
-from itertools import groupby
 
 from fleet.client import views
 from fleet.model import limits
 from fleet.model.errors import SpecError
-from fleet.store import curves as stored_curves
 from fleet.store import feeds
 from fleet.store.documents import Document
 from fleet.store.history import History
 
 _SEARCHED_BYTES = 16 * limits.MIB
 """A quiet rank's lines may be far apart. A page ends after this much, and the next goes on from there."""
+_UNFINISHED_ENTRIES, _UNFINISHED_BYTES = 32, 256 * limits.KIB
 
 _Place = tuple[int, int]
 """Just before a line: its entry's number, and its position among all of that entry's lines."""
@@ -29,8 +29,11 @@ def jobs(history: History, limit: int = 50, before: str | None = None) -> Docume
 
 
 def curves(history: History, job_id: str) -> list[Document]:
-    """Each numeric metric, from the lowest rank that gives it. A point is [step, time, mean, lowest, highest]."""
-    return stored_curves.view(history.summary(job_id, "results")["curves"])
+    """Each numeric metric, from the lowest rank that gives it.
+
+    A point is [step, time, mean, lowest, highest, the highest's step, how many are not finite].
+    """
+    return list(history.summary(job_id, "results")["curves"].view())
 
 
 def log(
@@ -49,6 +52,21 @@ def log(
         return {"rows": _rows(found), "before": _cursor(start), "after": _cursor(end)}
     found, older, end = _backward(history, job_id, rank, lines, None if before is None else _parse(before))
     return {"rows": _rows(found), "before": older and _cursor(older), "after": _cursor(end)}
+
+
+def unfinished(history: History, record: Document, rank: int | None = None) -> list[Document]:
+    """The lines that running ranks have begun and not ended, such as progress bars, as rows of the log."""
+    latest: dict[tuple[int, str], Document] = {}
+    attempt, searched = record["attempts"][-1] if record["attempts"] else None, 0
+    if attempt is None or attempt["ended_at"] is not None:
+        return []
+    for _, data in itertools.islice(history.entries_before(record["id"], None), _UNFINISHED_ENTRIES):
+        for row in reversed(feeds.rows_of(data, rank)):
+            if row.get("attempt") == attempt["number"] and row["rank"] is not None and rank in (None, row["rank"]):
+                latest.setdefault((row["rank"], row["stream"]), row)
+        if (searched := searched + len(data)) > _UNFINISHED_BYTES:
+            break
+    return [{**row, "lines": [row["partial"]]} for _, row in sorted(latest.items()) if "partial" in row]
 
 
 def tail(history: History, job_id: str, rank: int | None, lines: int) -> tuple[list[Document], int]:
@@ -100,7 +118,7 @@ def _lines(number: int, data: bytes, rank: int | None) -> Iterator[_Line]:
 
 
 def _rows(lines: list[_Line]) -> list[Document]:
-    groups = (list(group) for _, group in groupby(lines, lambda line: id(line[1])))
+    groups = (list(group) for _, group in itertools.groupby(lines, lambda line: id(line[1])))
     return [{**group[0][1], "lines": [text for _, _, text in group]} for group in groups]
 
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 
 from fleet.client import choice
 from fleet.client.census import Census
+from fleet.client.trials import Table
 from fleet.model import layout
 from fleet.model.errors import FleetError, JobNotFoundError, SpecError, StorageError
 from fleet.store import belongings, journal, keys, notices
@@ -124,7 +125,7 @@ def checkpoints(census: Census, records: list[Document], keep: Collection[str] =
 
     for record, found in zip(records, in_parallel(survey, records), strict=True):
         try:
-            kept, trouble = _kept(record, found, keep), census.elsewhere(record)
+            kept, trouble = _kept(census, record, found, keep), census.elsewhere(record)
         except FleetError as error:
             kept, trouble = {}, f"--keep best: {str(error).partition(';')[0]}"
         # A sweep that is being restored needs its trials' checkpoints before any of those trials is a job again.
@@ -224,7 +225,7 @@ def _slots_of(roots: dict[str, str]) -> list[Slot]:
     return [slot for found in in_parallel(lambda root: belongings.slots(root, makers[root]), makers) for slot in found]
 
 
-def _kept(record: Document, slots: list[Slot], keep: Collection[str]) -> dict[str, str]:
+def _kept(census: Census, record: Document, slots: list[Slot], keep: Collection[str]) -> dict[str, str]:
     """Why each stays, by its id."""
     whole = [(slot.root.url, slot.manifest) for slot in slots if slot.committed and slot.manifest]
     whole.sort(key=lambda pair: (pair[1]["number"], pair[1]["time"]))
@@ -232,6 +233,10 @@ def _kept(record: Document, slots: list[Slot], keep: Collection[str]) -> dict[st
     if "best" in keep and whole:
         best = choice._best(record, [{**each, "metrics": json.loads(each["metrics"])} for _, each in whole])
         kept |= {best["id"]: "it is the best"} if best else {}
+        # `status` and get_best_result() rank trials by their last results, and may name another.
+        leader = Table.read(census.redis, record).best() if is_sweep(record) else None
+        if leader and (last := dict(whole).get(leader.path or "")):
+            kept.setdefault(last["id"], "it is the best trial's last")
     return kept
 
 

@@ -35,6 +35,7 @@ class Columns:
         parameters = _headings(self.parameters, searched, _MOST_PARAMETERS)
         metrics = _headings(self.metrics, reported, _MOST_METRICS)
         metrics = {**({} if self.metrics else _COUNTERS), **metrics}
+        parameters = {name: f"config/{h}" if h in metrics.values() else h for name, h in parameters.items()}
         rows = [["TRIAL", "STATE", *map(text.cell, (*parameters.values(), *metrics.values()))]]
         for trial, config, last in trials:
             if isinstance(seconds := last.get("time_total_s"), int | float) and 0 <= seconds < 1e12:

@@ -46,6 +46,13 @@ def name(spec: Document) -> str:
     return str((spec.get("trial") or spec).get("name") or _default_name(spec))
 
 
+def as_it_stands(job: Document, stopped: bool) -> Document:
+    """A stopped fleet's records still say what was so when it stopped."""
+    if stopped and job["state"] in ("queued", "running"):
+        return {**job, "state": "queued", "reason": "the local fleet is not running; `fleet up` starts it"}
+    return job
+
+
 def size(job: Document) -> str:
     """Of a summary: its ranks, as --workers takes them."""
     return f"{job['min_workers']}:{job['workers']}" if job["min_workers"] else str(job["workers"])

@@ -15,9 +15,9 @@ from fleet.coordinator.census import Census
 from fleet.coordinator.tally import Tally
 from fleet.model import events
 from fleet.model.commands import Decision
-from fleet.model.errors import FleetError
+from fleet.model.errors import FleetError, FormatError
 from fleet.model.state import State
-from fleet.store import keys, presence
+from fleet.store import keys, presence, recovery
 from fleet.store.storage import Storage, check
 from fleet.system.endpoints import Endpoints, gauge, gauges
 
@@ -46,6 +46,7 @@ class Monitor:
         self._census: Census | None = None
         self._reading: _Reading | None = None
         self._storage_works, self._storage_asked_at = True, 0.0
+        self._unrecovered = False
         self._look_at_redis()
         endpoints.readiness, endpoints.metrics = self._readiness, self._metrics
         for watch in (self._watch_redis, self._watch_storage):
@@ -89,6 +90,7 @@ class Monitor:
         yield from census.metrics()
         yield gauge("fleet_unarchived_bytes", "Logs and results that only Redis has so far.", reading.unarchived)
         yield gauge("fleet_webhooks_pending", "Ends of jobs that the webhook has yet to take.", reading.webhooks)
+        yield gauge("fleet_needs_recovery", "1 if storage has unfinished jobs that Redis has lost.", self._unrecovered)
         asked_at = self._storage_asked_at
         silent = asked_at and time.monotonic() - asked_at > _STORAGE_SILENT_S
         yield gauge(
@@ -126,6 +128,8 @@ class Monitor:
             try:
                 check(self._storage)
                 self._storage_works = True
+                with contextlib.suppress(redis.RedisError, FormatError):
+                    self._unrecovered = bool(recovery.unrecovered(self._redis, self._storage))
             except FleetError as error:
                 if self._storage_works:
                     log.warning("storage has failed a round trip", error=str(error))

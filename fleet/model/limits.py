@@ -26,8 +26,9 @@ RECENT_JOBS = 1_000
 ATTEMPTS_KEPT = 100
 SNAPSHOTS_KEPT = 3
 TRACE_STEPS = 1_000
-CURVES = 500
+CURVES = 4_000
 CURVE_POINTS = 512
+ALL_CURVES_POINTS = 128_000
 STORY_LINES = 2_000
 UNARCHIVED_BYTES = 256 * MIB
 """Of one job's feeds, in Redis while storage is away. Beyond it, the log is dropped."""

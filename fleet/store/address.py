@@ -106,6 +106,10 @@ class Address:
 
     def unavailable(self, error: Exception) -> UnavailableError:
         said = str(error).rstrip(".")
+        if "'maxmemory'" in f"{said} {error.__context__}":
+            return UnavailableError(
+                f"Redis at {self} is at its maxmemory, and takes no writes; `fleet doctor` has the fix"
+            )
         return UnavailableError(
             self.refusal(error)
             or self._tls_trouble(f"{said} {error.__context__}", said)

@@ -4,10 +4,9 @@ A segment is deleted only once a larger one that holds all of it is stored. So a
 leave entries in two places, which readers allow for, and never in none.
 """
 
-import json
 import re
 
-from fleet.model import layout, limits
+from fleet.model import limits
 from fleet.model.layout import Feed
 from fleet.store import feeds, summaries
 from fleet.store.documents import Document
@@ -41,7 +40,7 @@ def bind(storage: Storage, job_id: str, feed: Feed) -> None:
             run += entries
             size, reached = size + sum(len(data) for _, data in entries), entries[-1][0]
     table.append(_join(storage, job_id, feed, run, stored))
-    storage.put(layout.summary(job_id, feed), json.dumps(summary, separators=(",", ":")).encode())
+    summaries.save(storage, job_id, feed, summary)
     in_parallel(storage.delete, [segment[2] for segment in listed if _is_spare(segment, summary)])
 
 

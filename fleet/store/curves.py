@@ -1,10 +1,13 @@
 """A job's metrics as curves of bounded length, however many values it has reported.
 
-Neighbouring values share a bucket, which keeps their lowest and highest, so no spike is lost.
+Neighbouring values share a bucket, which keeps their lowest and highest and counts those that are not finite. So no
+spike and no NaN is lost.
 """
 
+import json
 import math
 from collections.abc import Iterator
+from dataclasses import dataclass
 from itertools import groupby
 from typing import Any
 
@@ -12,131 +15,180 @@ from fleet.model import limits
 from fleet.store.documents import Document
 
 AXES = ("step", "global_step", "training_iteration", "epoch")
-"""The first of these that comes with a metric says where its values stand."""
+"""The first of these that comes with a metric says where its values stand, for as long as it tells them apart."""
 
 _BOOKKEEPING = frozenset(
     {*AXES, "timestamp", "pid", "time_total_s", "time_this_iter_s", "time_since_restore", "iterations_since_restore"}
 )
 
-# A bucket is a list, since thousands are stored.
-_ATTEMPT, _SUPERSEDED, _REPORT, _STEP, _TIME, _COUNT, _FINITE, _MEAN, _LOW, _HIGH = range(10)
+_Place = tuple[float, int]
+"""Of a value: on its metric's axis, and by the count of reports or of that metric's logs."""
 
 
-def blank() -> Document:
-    return {"series": {}, "serials": {}, "reports_before": {}}
+@dataclass(slots=True)
+class _Bucket:
+    attempt: int
+    report: int
+    """Its first value is lost by a restart from before this report."""
+    place: _Place
+    time: float
+    count: int
+    finite: int
+    mean: float
+    low: float
+    high: float
+    peak: _Place
+    superseded: bool = False
+
+    def extend(self, later: "_Bucket") -> None:
+        if later.finite and not self.finite:
+            self.mean, self.low, self.high, self.peak = later.mean, later.low, later.high, later.peak
+        elif later.finite:
+            share = later.finite / (self.finite + later.finite)
+            self.mean, self.low = self.mean * (1 - share) + later.mean * share, min(self.low, later.low)
+            if later.high > self.high:
+                self.high, self.peak = later.high, later.peak
+        self.place, self.time = later.place, later.time
+        self.count += later.count
+        self.finite += later.finite
+
+    def point(self, by: int) -> list[float | None]:
+        values = [self.mean, self.low, self.high, self.peak[by]] if self.finite else [None] * 4
+        return [self.place[by], self.time, *values, self.count - self.finite]
 
 
-def add(curves: Document, row: Document) -> None:
-    """Take in any row of a results feed."""
-    if row["kind"] == "started":
-        _restart(curves, row)
-    elif row["kind"] in ("report", "log") and row["serial"] > curves["serials"].get(str(row["rank"]), 0):
-        curves["serials"][str(row["rank"])] = row["serial"]  # A failover of Redis can repeat rows.
-        for name, value in _numbers(row["metrics"]):
-            series = curves["series"].get(name)
-            room = series is not None or len(curves["series"]) < limits.CURVES
-            if room and (series is None or row["rank"] < series["rank"]):
-                axis = next((axis for axis in AXES if _place(row, axis) is not None), row["kind"])
-                series = {"rank": row["rank"], "axis": axis, "width": 1, "count": 0, "buckets": []}
-                curves["series"][name] = series
-            if series is not None and series["rank"] == row["rank"]:
-                _extend(series, row, _step(curves, series, row), value)
+@dataclass(slots=True)
+class _Series:
+    rank: int
+    kind: str
+    axis: str | None
+    buckets: list[_Bucket]
+    width: int = 1
+    count: int = 0
+    repeats: int = 0
+    last: float = 0
+
+    def add(self, bucket: _Bucket, value: float, most: int) -> None:
+        before = self.buckets[-1] if self.buckets and self.buckets[-1].attempt == bucket.attempt else None
+        if before and self.axis and bucket.place[0] <= before.place[0]:
+            self.repeats += 1
+            if bucket.place[0] < before.place[0] or self.repeats > max(2, self.count / 4):
+                self.axis = None
+        self.count, self.last = self.count + 1, value
+        if before and before.count < self.width:
+            before.extend(bucket)
+            return
+        if len(self.buckets) >= most:
+            self._thin(most)
+        self.buckets.append(bucket)
+
+    def _thin(self, most: int) -> None:
+        """Double the buckets' width. Attempts share none, so of very many attempts the oldest go."""
+        while len(self.buckets) > most * 7 // 8:
+            merged: list[_Bucket] = []
+            for bucket in self.buckets:
+                if merged and _line(merged[-1]) == _line(bucket) and merged[-1].count + bucket.count <= 2 * self.width:
+                    merged[-1].extend(bucket)
+                else:
+                    merged.append(bucket)
+            if len(merged) < len(self.buckets):
+                self.buckets, self.width = merged, 2 * self.width
+            else:
+                self.buckets = merged[-(most * 7 // 8) :]
 
 
-def view(curves: Document) -> list[Document]:
-    return [
-        {
-            "name": name,
-            "rank": series["rank"],
-            "axis": series["axis"],
-            "lines": [
-                {"attempt": attempt, "superseded": superseded, "points": list(map(_point, buckets))}
-                for (attempt, superseded), buckets in groupby(series["buckets"], lambda each: each[:_REPORT])
-            ],
+class Curves:
+    def __init__(self, stored: Document | None = None) -> None:
+        stored = stored or {"series": {}, "serials": {}, "reports_before": {}}
+        self._serials: dict[str, int] = stored["serials"]
+        self._reports_before: dict[str, int] = stored["reports_before"]
+        self._series = {
+            name: _Series(**{**series, "buckets": [_Bucket(*bucket) for bucket in series["buckets"]]})
+            for name, series in stored["series"].items()
         }
-        for name, series in curves["series"].items()
-    ]
+
+    def stored(self) -> Document:
+        series = {
+            name: {**_fields(each), "buckets": [list(_fields(bucket).values()) for bucket in each.buckets]}
+            for name, each in self._series.items()
+        }
+        return {"series": series, "serials": self._serials, "reports_before": self._reports_before}
+
+    def add(self, row: Document) -> None:
+        """Take in any row of a results feed."""
+        if row["kind"] == "started":
+            self._restart(row)
+        elif row["kind"] in ("report", "log") and row["serial"] > self._serials.get(str(row["rank"]), 0):
+            self._serials[str(row["rank"])] = row["serial"]  # A failover of Redis can repeat rows.
+            for name, value in _numbers(row["metrics"]):
+                series = self._series.get(name)
+                if row["rank"] < series.rank if series else len(self._series) < limits.CURVES:
+                    axis = next((axis for axis in AXES if _given(row, axis) is not None), None)
+                    series = self._series[name] = _Series(row["rank"], row["kind"], axis, [])
+                if series and series.rank == row["rank"]:
+                    most = min(limits.CURVE_POINTS, limits.ALL_CURVES_POINTS // len(self._series))
+                    series.add(self._bucket(series, row, value), value, most)
+
+    def view(self) -> list[Document]:
+        return [
+            {
+                "name": name,
+                "rank": series.rank,
+                "axis": series.axis or series.kind,
+                "last": series.last if math.isfinite(series.last) else json.dumps(series.last),
+                "lines": [
+                    {"attempt": attempt, "superseded": lost, "points": [b.point(not series.axis) for b in buckets]}
+                    for (attempt, lost), buckets in groupby(series.buckets, _line)
+                ],
+            }
+            for name, series in self._series.items()
+        ]
+
+    def _bucket(self, series: _Series, row: Document, value: float) -> _Bucket:
+        reports = self._reports_before.get(str(row["attempt"]), 0) + row["index"]
+        given = _given(row, series.axis) if series.axis else 0
+        place = (
+            series.buckets[-1].place[0] if given is None else given,
+            reports if series.kind == "report" else series.count + 1,
+        )
+        report = row["index"] + (row["kind"] == "log")  # A log's index is the number of reports before it.
+        return _Bucket(row["attempt"], report, place, row["time"], 1, math.isfinite(value), value, value, value, place)
+
+    def _restart(self, row: Document) -> None:
+        origin, before = row["resume_from"], self._reports_before
+        point = (origin["attempt"], origin["index"]) if origin and origin["job_id"] == row["job_id"] else (0, 0)
+        start, recent = before.get(str(point[0]), 0), dict(list(before.items())[-limits.ATTEMPTS_KEPT :])
+        self._reports_before, self._serials = (
+            {str(point[0]): start, **recent, str(row["attempt"]): start + point[1]},
+            {},
+        )
+        for series in self._series.values():
+            for bucket in series.buckets:
+                if not bucket.superseded and (bucket.attempt, bucket.report) > point:
+                    bucket.superseded = True
+                    series.count -= bucket.count
+
+
+def _line(bucket: _Bucket) -> tuple[int, bool]:
+    return bucket.attempt, bucket.superseded
+
+
+def _fields(value: Any) -> Document:
+    return {name: getattr(value, name) for name in value.__slots__}
 
 
 def _numbers(metrics: Document, above: str = "") -> Iterator[tuple[str, float]]:
     for name, value in metrics.items():
         if type(value) is dict:
             yield from _numbers(value, f"{above}{name}/")
-        elif (above or name not in _BOOKKEEPING) and (type(value) is float or _is_small_int(value)):
+        elif (above or name not in _BOOKKEEPING) and _is_number(value):
             yield above + name, value
 
 
-def _is_small_int(value: Any) -> bool:
-    return type(value) is int and value.bit_length() < 1000
+def _is_number(value: Any) -> bool:
+    return type(value) is float or (type(value) is int and value.bit_length() < 1000)
 
 
-def _place(row: Document, axis: str) -> float | None:
+def _given(row: Document, axis: str) -> float | None:
     value: float = row["metrics"].get(axis)
-    return value if (type(value) is float and math.isfinite(value)) or _is_small_int(value) else None
-
-
-def _step(curves: Document, series: Document, row: Document) -> float:
-    if series["axis"] == "report":
-        return int(curves["reports_before"].get(str(row["attempt"]), 0) + row["index"])
-    if series["axis"] == "log":
-        return int(series["count"] + 1)
-    given = _place(row, series["axis"])
-    return series["buckets"][-1][_STEP] if given is None else given
-
-
-def _extend(series: Document, row: Document, step: float, value: float) -> None:
-    buckets = series["buckets"]
-    if not buckets or buckets[-1][_COUNT] >= series["width"] or buckets[-1][_ATTEMPT] != row["attempt"]:
-        if len(buckets) >= limits.CURVE_POINTS:
-            _thin(series)
-        # A log's index is the number of reports before it.
-        buckets.append([row["attempt"], False, row["index"] + (row["kind"] == "log"), 0, 0, 0, 0, 0, value, value])
-    bucket = buckets[-1]
-    bucket[_STEP], bucket[_TIME] = step, row["time"]
-    bucket[_COUNT] += 1
-    series["count"] += 1
-    if math.isfinite(value):
-        _blend(bucket, 1, value, value, value)
-
-
-def _blend(bucket: list[Any], finite: int, mean: float, low: float, high: float) -> None:
-    if bucket[_FINITE]:
-        share = finite / (bucket[_FINITE] + finite)
-        mean = bucket[_MEAN] * (1 - share) + mean * share
-        low, high = min(low, bucket[_LOW]), max(high, bucket[_HIGH])
-    bucket[_FINITE:] = bucket[_FINITE] + finite, mean, low, high
-
-
-def _thin(series: Document) -> None:
-    """Double the buckets' width. Attempts share none, so of very many attempts the oldest go."""
-    buckets, width, merged = series["buckets"], 2 * series["width"], list[list[Any]]()
-    for bucket in buckets:
-        if merged and (last := merged[-1])[:_REPORT] == bucket[:_REPORT] and last[_COUNT] + bucket[_COUNT] <= width:
-            last[_STEP : _COUNT + 1] = bucket[_STEP], bucket[_TIME], last[_COUNT] + bucket[_COUNT]
-            if bucket[_FINITE]:
-                _blend(last, *bucket[_FINITE:])
-        else:
-            merged.append(bucket)
-    if len(merged) < len(buckets):
-        series["width"] = width
-    buckets[:] = merged[-limits.CURVE_POINTS * 7 // 8 :]
-
-
-def _restart(curves: Document, row: Document) -> None:
-    origin, before = row["resume_from"], curves["reports_before"]
-    point = (origin["attempt"], origin["index"]) if origin and origin["job_id"] == row["job_id"] else (0, 0)
-    reached = before.get(str(point[0]), 0) + point[1]
-    curves["reports_before"] = {
-        str(point[0]): reached - point[1],
-        **dict(list(before.items())[-limits.ATTEMPTS_KEPT :]),
-    }
-    curves["reports_before"][str(row["attempt"])], curves["serials"] = reached, {}
-    for series in curves["series"].values():
-        for bucket in series["buckets"]:
-            if not bucket[_SUPERSEDED] and (bucket[_ATTEMPT], bucket[_REPORT]) > point:
-                bucket[_SUPERSEDED] = True
-                series["count"] -= bucket[_COUNT]
-
-
-def _point(bucket: list[Any]) -> list[float | None]:
-    return [bucket[_STEP], bucket[_TIME], *(bucket[_MEAN:] if bucket[_FINITE] else [None] * 3)]
+    return value if _is_number(value) and math.isfinite(value) else None

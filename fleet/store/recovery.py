@@ -9,6 +9,7 @@ from fleet.model.state import Failure, Job
 from fleet.store import feeds, inbox, keys
 from fleet.store.documents import Document
 from fleet.store.history import FINISHED, History
+from fleet.store.manifests import in_parallel
 from fleet.store.storage import Storage, open_storage
 
 _NEWEST = 32
@@ -55,6 +56,17 @@ def unfinished(redis: Any, storage: Storage) -> list[str]:
     """The marks of the jobs that this fleet has accepted, and storage has not seen end."""
     folder = layout.unfinished(inbox.fleet_id(redis))
     return [f"{folder}/{name}" for name in storage.children(folder)]
+
+
+def unrecovered(redis: Any, storage: Storage) -> list[str]:
+    """Some of the unfinished jobs that storage has from an earlier Redis, which only `fleet recover` takes up."""
+    ours, history = (redis.get(keys.IDENTITY) or b"").decode(), History(None, lambda: storage)
+    folders = [layout.unfinished(other) for other in storage.children(layout.UNFINISHED) if other != ours]
+    names = [name for folder in folders for name in storage.keys_after(folder, "", _NEWEST)]
+    records = filter(None, in_parallel(history.stored_record, [f"jobs/{name}" for name in names]))
+    return [
+        each["id"] for each in records if each["state"] not in FINISHED and not redis.exists(keys.record(each["id"]))
+    ]
 
 
 def reconcile(redis: Any, storage: Storage, mark: str) -> None:

@@ -11,7 +11,8 @@ from collections.abc import Iterable
 from fleet.model import layout, limits
 from fleet.model.errors import FormatError, MissingObjectError
 from fleet.model.layout import Feed
-from fleet.store import curves, documents
+from fleet.store import documents
+from fleet.store.curves import Curves
 from fleet.store.documents import Document
 from fleet.store.feeds import Entry
 from fleet.store.storage import Storage
@@ -24,15 +25,21 @@ def blank(feed: Feed) -> Document:
     """Each of `segments` has its first and last entries, its size, and a bit for each rank in it, in hexadecimal."""
     gists: dict[Feed, Document] = {
         "log": {"story": [], "untold": 0},
-        "results": {"curves": curves.blank(), "usage": [], "last": None},
+        "results": {"curves": Curves(), "usage": [], "last": None},
     }
     return {"version": 1, "cursor": 0, "segments": [], **gists.get(feed, {})}
 
 
 def load(storage: Storage, job_id: str, feed: Feed) -> Document:
     with contextlib.suppress(MissingObjectError, FormatError):
-        return documents.parse(storage.get(layout.summary(job_id, feed)), "a summary")
+        summary = documents.parse(storage.get(layout.summary(job_id, feed)), "a summary")
+        return {**summary, "curves": Curves(summary["curves"])} if "curves" in summary else summary
     return blank(feed)
+
+
+def save(storage: Storage, job_id: str, feed: Feed, summary: Document) -> None:
+    data = json.dumps(summary, separators=(",", ":"), default=Curves.stored)
+    storage.put(layout.summary(job_id, feed), data.encode())
 
 
 def floor(summary: Document) -> int:
@@ -56,7 +63,7 @@ def has_all_usage(summary: Document, attempt: int) -> bool:
 
 def _add_results(summary: Document, rows: list[Document]) -> None:
     for row in rows:
-        curves.add(summary["curves"], row)
+        summary["curves"].add(row)
         if row["kind"] == "usage":
             summary["usage"].append(row)
         elif row["kind"] == "report" and row["rank"] == 0:

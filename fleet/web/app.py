@@ -15,7 +15,7 @@ from fastapi.responses import HTMLResponse, PlainTextResponse
 from fastapi.staticfiles import StaticFiles
 from starlette.types import ASGIApp
 
-from fleet.client import pages, text, trial_table
+from fleet.client import pages, text, trial_table, views
 from fleet.client.connection import Connection, Defaults
 from fleet.client.job import Job
 from fleet.client.trials import Table
@@ -65,7 +65,7 @@ def _add_fleet_routes(app: FastAPI, fleet: Onlooker) -> None:
     def jobs(before: str | None = None) -> Response:
         with fleet.history() as history:
             page, stopped = pages.jobs(history, before=before), fleet.stopped
-        return _json({**page, "jobs": [reading.as_it_stands(job, stopped) for job in page["jobs"]]})
+        return _json({**page, "jobs": [views.as_it_stands(job, stopped) for job in page["jobs"]]})
 
     @app.get("/api/queue")
     def queue() -> Response:
@@ -81,7 +81,8 @@ def _add_fleet_routes(app: FastAPI, fleet: Onlooker) -> None:
 def _add_job_routes(app: FastAPI, fleet: Onlooker) -> None:
     @app.get("/api/job")
     def job(job_id: JobId) -> Response:
-        return _json(reading.job(_record(fleet, job_id), fleet.stopped))
+        with fleet.history() as history:
+            return _json(reading.job(history.record(history.find(job_id)), fleet.stopped))
 
     @app.get("/api/story")
     def story(job_id: JobId) -> Response:
@@ -103,8 +104,15 @@ def _add_job_routes(app: FastAPI, fleet: Onlooker) -> None:
     ) -> Response:
         with fleet.history() as history:
             page = pages.log(history, job_id, rank=rank, lines=lines, before=before, after=after)
-        shown = [[row["time"], text.tag(row), row["stream"], line] for row in page["rows"] for line in row["lines"]]
-        return _json({"lines": shown, "before": page["before"], "after": page["after"]})
+            bars = pages.unfinished(history, history.record(job_id), rank)
+        return _json(
+            {
+                "lines": _lines(page["rows"]),
+                "unfinished": _lines(bars),
+                "before": page["before"],
+                "after": page["after"],
+            }
+        )
 
     @app.get("/api/checkpoints")
     def checkpoints(job_id: JobId) -> Response:
@@ -154,6 +162,10 @@ def _record(fleet: Onlooker, job_id: str, *, sweep: bool | None = None) -> Docum
     if sweep not in (None, is_sweep(record)):
         raise SpecError(f"job {job_id} is {'no sweep' if sweep else 'a sweep; ask this of one of its trials'}")
     return record
+
+
+def _lines(rows: list[Document]) -> list[list[object]]:
+    return [[row["time"], text.tag(row), row["stream"], line] for row in rows for line in row["lines"]]
 
 
 async def _page() -> Response:

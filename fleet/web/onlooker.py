@@ -12,10 +12,6 @@ class Onlooker(Connection):
         super().__init__(settings, Defaults())
         self.local = self.local and _Watched(settings)
 
-    @property
-    def stopped(self) -> bool:
-        return self.local is not None and not self.local.running
-
 
 class _Watched(LocalFleet):
     def attach(self, start: Shape | None) -> Card | None:

@@ -45,13 +45,6 @@ def describe(error: FleetError) -> str:
     return f"storage is failing: {error}" if isinstance(error, StorageError) else str(error)
 
 
-def as_it_stands(job: Document, stopped: bool) -> Document:
-    """A stopped fleet's records still say what was so when it stopped."""
-    if stopped and job["state"] in ("queued", "running"):
-        return {**job, "state": "queued", "reason": "the local fleet is not running; `fleet up` starts it"}
-    return job
-
-
 def job(record: Document, stopped: bool) -> Document:
     status = views.status(record)
     spec = status.pop("spec") or {}
@@ -62,7 +55,7 @@ def job(record: Document, stopped: bool) -> Document:
     if "env" in terms:
         terms["env"] = list(terms["env"])  # The names alone: people put credentials there.
     return {
-        **as_it_stands(status, stopped),
+        **views.as_it_stands(status, stopped),
         "is_sweep": is_sweep(record),
         "pausing": record["paused"],
         "ending": record["outcome"] is not None,

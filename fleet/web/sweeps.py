@@ -79,7 +79,7 @@ def view(table: Table, sort: str | None, descending: bool, start: int, metric: s
     reported = [name for name in dict.fromkeys([table.metric, *named]) if name and name not in _UNSHOWN]
     columns = {
         **{f"metric/{name}": name for name in reported[:_MOST_COLUMNS]},
-        **{f"config/{name}": name for name in list(searched)[:_MOST_COLUMNS]},
+        **{f"config/{name}": "config/" * (name in reported) + name for name in list(searched)[:_MOST_COLUMNS]},
         **{f"metric/{name}": heading for name, heading in _COUNTERS.items()},
     }
     if sort is None:

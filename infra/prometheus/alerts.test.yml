@@ -220,3 +220,27 @@ tests:
             exp_annotations:
               summary: "2 versions of Fleet are running."
               runbook_url: docs/runbooks/rolling-upgrade.md
+
+  - name: a worker that does not come back from a restart, and a Redis that comes back empty
+    interval: 1m
+    input_series:
+      - {series: 'up{job="fleet-worker", instance="a"}', values: 1 0x20}
+      - {series: 'up{job="fleet-worker", instance="b"}', values: 1 0 1x19}
+      - {series: 'fleet_needs_recovery', values: 0x9 1x10}
+    alert_rule_test:
+      - {eval_time: 5m, alertname: FleetWorkerDown, exp_alerts: []}
+      - eval_time: 12m
+        alertname: FleetWorkerDown
+        exp_alerts:
+          - exp_labels: {severity: warning, job: fleet-worker, instance: a}
+            exp_annotations:
+              summary: "The worker at a is down or stuck."
+              runbook_url: docs/runbooks/bad-node.md
+      - {eval_time: 5m, alertname: FleetJobsLost, exp_alerts: []}
+      - eval_time: 12m
+        alertname: FleetJobsLost
+        exp_alerts:
+          - exp_labels: {severity: critical}
+            exp_annotations:
+              summary: "Redis has lost unfinished jobs, which wait for fleet recover."
+              runbook_url: docs/runbooks/redis-down.md

@@ -45,6 +45,14 @@ groups:
           summary: "The worker at {{ $labels.instance }} cannot write to Redis."
           runbook_url: docs/runbooks/redis-down.md
 
+      - alert: FleetJobsLost
+        expr: max(fleet_needs_recovery) == 1
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "Redis has lost unfinished jobs, which wait for fleet recover."
+          runbook_url: docs/runbooks/redis-down.md
+
       - alert: FleetStorageDown
         expr: max(fleet_storage_up) == 0
         for: 2m
@@ -67,6 +75,14 @@ groups:
         annotations:
           summary: "{{ $value | humanize1024 }}B of logs and results are in Redis and not in storage."
           runbook_url: docs/runbooks/storage-down.md
+
+      - alert: FleetWorkerDown
+        expr: up{job="fleet-worker"} == 0 or fleet_healthy{job="fleet-worker"} == 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "The worker at {{ $labels.instance }} is down or stuck."
+          runbook_url: docs/runbooks/bad-node.md
 
       - alert: FleetNodesLost
         expr: max by (pool) (fleet_nodes{state="lost"}) > 0

@@ -1,6 +1,7 @@
 """Nodes, coordinators and Redis going away."""
 
 import functools
+import json
 import os
 import shutil
 
@@ -305,3 +306,18 @@ def test_a_node_whose_consumer_is_deaf_is_shown_unhealthy_and_its_job_goes_elsew
     assert "unhealthy" in cli("nodes").stdout
     rights("+brpop")
     run("pass", workers=4)
+
+
+def test_a_worker_rejoins_a_redis_that_has_gone_back_to_its_predecessor_and_gives_way_to_a_live_one(new_cluster):
+    own = new_cluster().start("a")
+    redis, worker = own.redis.client, own.workers["a"]
+    until(lambda: "joined" in worker.output())
+    ours, record = redis.hget(keys.MEMBERS, "a"), own.nodes()["a"]
+    record["info"]["incarnation"] = "earlier"
+    pipeline = redis.pipeline().hset(keys.NODES, "a", json.dumps(record)).hset(keys.MEMBERS, "a", "earlier")
+    pipeline.hincrby(keys.POSITION, "commits", -1).execute()
+    worker.wait_until(lambda: redis.hget(keys.MEMBERS, "a") == ours, "it to join again")
+    run("pass")
+    redis.hset(keys.MEMBERS, "a", "later")
+    until(lambda: redis.hincrby(keys.BEATS, "later") and not worker.alive, "it to give way")
+    assert "another worker has taken this node's name" in worker.output()

@@ -133,6 +133,8 @@ class Site(Cluster):
             self.redis.stop()
             self.redis.start()
             return "0"
+        if (verb, unit) == ("-u", "fleet-redis"):
+            return "0" + self.redis.output()[-3000:]
         assert (RUNBOOKS.parents[1] / f"infra/systemd/{unit}.service").exists()
         service = host.services.get(role := unit.removeprefix("fleet-"))
         if verb == "-u":

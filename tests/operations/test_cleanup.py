@@ -6,6 +6,7 @@ import os
 import pty
 import shutil
 import subprocess
+import tempfile
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -317,6 +318,20 @@ def test_a_sweep_goes_with_its_trials_but_not_from_under_one_that_restores_it(ei
     assert [(each.metrics["score"], each.checkpoint) for each in second.result()] == [(2, None), (4, None)]
     assert carried_out(rm(first.id, second.id)) == [("job", "removed")] * 2
     assert traces_of(either, first.id) == traces_of(either, second.id) == open_storage(url).keys("") == []
+
+
+def test_keeping_a_sweeps_best_keeps_the_trial_that_it_calls_best_too(cluster):
+    def trial(config):
+        for loss in config["losses"]:
+            with tempfile.TemporaryDirectory() as folder:
+                Path(folder, "weights").touch()
+                tune.report({"loss": loss}, checkpoint=tune.Checkpoint.from_directory(folder))
+
+    space, tuning = {"losses": tune.grid_search([(9, 5, 3), (9, 2, 8)])}, tune.TuneConfig(metric="loss", mode="min")
+    (sweep := tune.Tuner(trial, param_space=space, tune_config=tuning).submit()).result()
+    carried_out(gc(sweep.id, keep=["best"]))
+    assert sorted(each["metrics"]["loss"] for each in sweep.checkpoints()) == [2, 3]
+    assert sweep.result().get_best_result().checkpoint
 
 
 def test_gc_with_no_job_removes_only_what_nothing_refers_to(either, s3):

@@ -138,8 +138,12 @@ def test_a_running_job_is_followed_and_controlled_by_keyboard(ui, page):
             wait_for("more")
             train.report({"step": 2, "loss": 0.25, "late": 1e-24})
             train.report({"step": 3, "loss": 0.125, "late": 1e-7})
+            wait_for("nan")
+            train.report({"step": 4, "loss": float("nan")})
             wait_for("tail")
-            print(f"the newest of {RANK}", flush=True)
+            print("\\r7%", end="", flush=True)
+            wait_for("line")
+            print(f"\\rthe newest of {RANK}", flush=True)
         while not train.should_checkpoint_and_stop():
             time.sleep(0.01)
         """,
@@ -176,12 +180,19 @@ def test_a_running_job_is_followed_and_controlled_by_keyboard(ui, page):
     plot = page.locator(".u-over")
     plot.hover(position={"x": 5, "y": plot.bounding_box()["height"] - 10})
     expect(page.locator(".tip")).to_have_text("attempt 11e-24at 2")
+    Gate.open("nan")
+    page.get_by_label("Open a job by id or name").fill("watched")
+    page.keyboard.press("Enter")
+    expect(page.locator(".chart").first).to_contain_text(re.compile("lossNaN.*1 not finite"))
+    assert job.id in page.url
 
     follow(page, "Logs")
     page.get_by_label("Rank").select_option("1")
     lines, wanted = page.locator(".line .message"), [f"line {line} of 1" for line in range(300)]
     expect(lines).to_have_text(wanted[100:])
     Gate.open("tail")
+    expect(lines).to_have_text([*wanted[100:], "7%"])
+    Gate.open("line")
     expect(lines).to_have_text([*wanted[100:], "the newest of 1"])
     press(page, "Load older")
     expect(lines).to_have_text([*wanted, "the newest of 1"])
@@ -239,7 +250,7 @@ def test_users_text_stays_text_and_their_variables_stay_hidden(cluster, ui, page
     for where in ("h1", ".facts", ".cause .message", ".cause pre", ".chart h3", "td summary", ".story"):
         shows_as_text(page, where)
     expect(page.locator(".cause h2")).to_contain_text("rank 0 on")
-    expect(page.locator(".latest")).to_have_text(["1", "not finite", "not finite"])
+    expect(page.locator(".latest")).to_have_text(["1", "NaN", "Infinity"])
     follow(page, "Logs")
     expect(page.locator(".line .message").filter(has_text=re.compile("^red <"))).to_have_text([f"red {MARKUP}"])
     follow(page, "Checkpoints")
@@ -251,7 +262,7 @@ def test_users_text_stays_text_and_their_variables_stay_hidden(cluster, ui, page
     assert "hidden-value" not in ui.ask("/api/job", id=job_id).text
 
     page.failures_expected = True
-    page.get_by_label("Open a job by its id").fill(MARKUP)
+    page.get_by_label("Open a job by id or name").fill(f"{MARKUP}?")
     page.keyboard.press("Enter")
     shows_as_text(page, ".empty")
     for path, query, said in [

@@ -16,7 +16,7 @@ from fleet.client.doctor import services
 from fleet.client.doctor.examination import Examination
 from fleet.client.doctor.scrubbing import Scrubber
 from fleet.store import keys
-from fleet.store.storage import open_storage
+from fleet.store.storage import PROBE, open_storage
 from tests.harness import Gate, Redis, attempt, cli, run, script, start, until
 from tests.harness.cluster import FLEET
 from tests.harness.secured import SecuredRedis
@@ -41,7 +41,7 @@ def examine(timeout_s=60, **options):
 def leavings(of):
     redis = of.redis.client
     names = [*open_storage(of.storage).keys(""), *map(str, (*redis.keys(), *redis.zrange(keys.JOBS, 0, -1)))]
-    return [name for name in names if "doctor" in name or ".probe" in name]
+    return [name for name in names if "doctor" in name or PROBE.search(name)]
 
 
 def unpacked(*arguments):

@@ -11,6 +11,7 @@ from fleet.client import pages, queue
 from fleet.model import layout, limits
 from fleet.model.errors import SpecError
 from fleet.store import binding, feeds, keys, summaries
+from fleet.store.curves import Curves
 from fleet.store.history import History
 from fleet.store.storage import open_storage
 from tests.harness import Gate, cli, run, start, until
@@ -152,7 +153,10 @@ def test_a_curve_is_short_and_keeps_spikes_rare_metrics_and_what_a_restart_super
     rows = [started(1)]
     for index in range(1, 20_001):
         rare = {"val": {"loss": 1 / index}, "odd": math.nan, "huge": 10**400, "text": "x"} if index % 5000 == 0 else {}
-        rows += [report(index, loss=1e6 if index == 7777 else 1.0, **rare), report(index, rank=1, loss=-1.0)]
+        rows += [
+            report(index, loss={7777: 1e6, 9000: math.nan}.get(index, 1.0), **rare),
+            report(index, rank=1, loss=-1.0),
+        ]
     rows += [rows[-2], started(2, (1, 15_000)), report(1, attempt=2, loss=2.0)]
     rows += [report(1, attempt=2, rank=3, kind="log", own=5, step=70)]
     entries = [rows[at : at + 1000] for at in range(0, len(rows), 1000)]
@@ -168,12 +172,30 @@ def test_a_curve_is_short_and_keeps_spikes_rare_metrics_and_what_a_restart_super
     assert limits.CURVE_POINTS / 2 <= len(points) <= limits.CURVE_POINTS
     assert (min(point[3] for point in points), max(point[4] for point in points), points[-1][0]) == (1, 1e6, 20_000)
     assert 15_000 <= kept["points"][-1][0] < 15_100
-    assert second["points"] == [[15_001, 1.0, 2.0, 2.0, 2.0]]
+    assert second["points"] == [[15_001, 1.0, 2.0, 2.0, 2.0, 15_001, 0]]
+    assert [point[5] for point in points if point[4] == 1e6] == [7777]
+    assert (sum(point[6] for point in points), found["loss"]["last"], found["odd"]["last"]) == (1, 2.0, "NaN")
     assert [point[0] for point in found["val/loss"]["lines"][0]["points"]] == [5000, 10_000, 15_000]
-    assert found["odd"]["lines"][0]["points"][0][2:] == [None] * 3
+    assert found["odd"]["lines"][0]["points"][0][2:] == [None] * 4 + [1]
     assert (found["own"]["rank"], found["own"]["axis"], found["own"]["lines"][0]["points"][0][0]) == (3, "step", 70)
     folder.delete(layout.summary(JOB, "results"))
     assert pages.curves(history, JOB) == list(found.values())
+
+
+def test_an_axis_that_does_not_tell_values_apart_gives_way_and_many_metrics_share_the_points(monkeypatch):
+    monkeypatch.setattr(limits, "ALL_CURVES_POINTS", 4000)
+    curves = Curves()
+    for index in range(1, 301):
+        curves.add(report(3 * index, by_epoch=1, epoch=index // 50))
+        curves.add(report(3 * index + 1, resetting=1, step=index % 50))
+        curves.add(report(3 * index + 2, rising=1, step=10 * min(index, 299)))
+    ends = [(curve["axis"], curve["lines"][0]["points"][-1][0]) for curve in curves.view()]
+    assert ends == [("report", 900), ("report", 901), ("step", 2990)]
+    for index in range(1000, 1100):
+        curves.add(report(index, rising=1, **dict.fromkeys(map(str, range(97)), 0)))
+    points = [curve["lines"][0]["points"] for curve in curves.view()[2:]]
+    assert all(20 <= len(each) <= 40 for each in points)
+    assert points[0][0][0] < 200
 
 
 def test_the_list_of_jobs_is_paged_newest_first_across_days(storage):
@@ -198,8 +220,9 @@ def test_a_real_jobs_long_feeds_are_bound_and_its_pages_agree_with_them(cluster)
         for step in range(20_000):
             train.report({"loss": 1 / (step + 1), "step": step})
             print(step, "x" * 100)
+        print("\\r10%\\r20%", end="", file=sys.stderr)
         wait_for("go")
-        print("last")
+        print("\\rlast", file=sys.stderr)
         """,
         workers=2,
     )
@@ -208,6 +231,7 @@ def test_a_real_jobs_long_feeds_are_bound_and_its_pages_agree_with_them(cluster)
     following = job.logs(1, follow=True, tail=1)
     until(lambda: next(job.logs(1, tail=1)).startswith("[rank 1] 19999 "))
     assert next(following).startswith("[rank 1] 19999 ")
+    until(lambda: cli("logs", job.id, "--tail", 0).stderr == "[rank 0] 20%\n[rank 1] 20%\n", "the progress bars")
     Gate.open("go")
     assert list(following) == ["[rank 1] last"]
     job.result()

@@ -1,6 +1,7 @@
 """Each runbook's fault is caused, and then its own commands are run. No shell block may be left out."""
 
 import contextlib
+import http.client
 import re
 import shutil
 import site as python_site
@@ -16,7 +17,7 @@ from fleet.model.version import VERSION
 from fleet.store import keys, presence
 from fleet.store.storage import open_storage
 from tests.conftest import ROOT
-from tests.harness import Gate, attempt, cli, log_of, pids, reported, run, start, until
+from tests.harness import Gate, Process, attempt, cli, log_of, pids, reported, run, start, until
 from tests.harness.secured import PASSWORDS
 from tests.harness.site import RUNBOOKS, Site, blocks, small_disk
 
@@ -72,6 +73,12 @@ def finishes(job, *, attempts=None):
     steps, status = [row["step"] for row in reported(job)], job.status()
     assert (steps, status["failures"]) == (list(range(1, len(steps) + 1)), 0)
     assert attempts in (None, len(status["attempts"]))
+
+
+def served(port, path):
+    with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port)) as connection:
+        connection.request("GET", f"/{path}")
+        return connection.getresponse().read().decode()
 
 
 def state_of(name):
@@ -159,7 +166,7 @@ def test_coordinator_failover(follow):
     job = training()
     until(lambda: len(presence.coordinators(site.redis.client)) == 2)
     first.freeze()
-    until(lambda: "leading" in second.output())
+    until(lambda: "leading" in served(site.hosts["b"].ports["coordinator"], "readyz"))
     assert site.run("On each coordinator's host", "b").endswith("leading\n")
     second.kill()
     until(lambda: not site.redis.client.exists(keys.LEADER))
@@ -172,7 +179,7 @@ def test_coordinator_failover(follow):
 
 
 def test_redis_down_full_and_lost(follow):
-    site = follow("redis-down").start("a")
+    site = follow("redis-down", FLEET_HEALTH_EVERY_S=1).start("a")
     job = training()
     ranks = pids(job)
     site.redis.kill()
@@ -181,8 +188,10 @@ def test_redis_down_full_and_lost(follow):
     advances(job)
 
     site.redis.client.config_set("maxmemory", "1")
-    assert "maxmemory" in cli("submit", "--", "true", code=1).stderr
-    assert "maxmemory_human:1B" in site.run("Check", failing=True)
+    assert "is at its maxmemory" in cli("submit", "--", "true", code=1).stderr
+    assert re.search(
+        r"(?s)FAILED +redis memory.*leave the services running.*maxmemory_human:1B", site.run("Check", failing=True)
+    )
     site.run("It is full", MORE="1gb")
     advances(job)
     assert (pids(job), len(job.status()["attempts"])) == (ranks, 1)
@@ -190,8 +199,14 @@ def test_redis_down_full_and_lost(follow):
     old = run("pass")
     old.result()
     site.redis.kill()
-    shutil.rmtree(site.redis.folder / "appendonlydir")
-    site.redis.start()
+    with max((site.redis.folder / "appendonlydir").glob("*.aof")).open("r+b") as file:
+        file.write(bytes(100))
+    Process.start(site.redis).popen.wait()
+    assert "Bad file format" in site.run("Check", failing=True)
+    site.run("Its file is damaged")
+    assert re.search(rf"FAILED +jobs: .*{job.id}\n.*fleet recover", site.run("Check", failing=True))
+    assert "run `fleet recover` first" in cli("cancel", job.id, code=1).stderr
+    until(lambda: "fleet_needs_recovery 1" in served(site.hosts["a"].ports["coordinator"], "metrics"))
     reached = max(each["metrics"]["step"] for each in job.checkpoints())
     listed = site.run("Its data is lost")
     assert f"took up {job.id}" in listed
@@ -287,7 +302,7 @@ def test_backup_and_restore(follow, s3, tmp_path):
     assert "record.json" in site.run("Check", failing=True, **places)
     site.run("Stop everything")
     open_storage(site.storage).delete_folder("")
-    assert not old.checkpoints()
+    assert re.search(r"FAILED +jobs: storage has lost", cli("doctor", "--timeout", 2, code=1).stdout)
     site.run("Restore", **places)
     site.run("Start everything")
     until(lambda: "resumed 3" in log_of(job))
@@ -305,7 +320,13 @@ def test_rotating_credentials(follow):
     (thief := site.redis.client_of("worker")).ping()
     held = thief.connection_pool.get_connection()
     assert "user=worker" in site.run("Check")
-    said = site.run("Add the new password", NEW=new)
+    site.redis.client.execute_command("ACL", "SETUSER", "worker", "resetpass", ">mistaken")
+    site.redis.client.client_kill_filter(user="worker")
+    until(lambda: "refused the password" in served(site.hosts["a"].ports["worker"], "readyz"))
+    assert "NEW" in site.run("Add the new password", failing=True)
+    said = site.run("Add the new password", NEW=new) + site.run("Add the new password", NEW=new)
+    held.disconnect()
+    held.connect()
     advances(job)
     said += site.run("Move each service to it", NEW=new)
     assert site.redis.client_of("worker").ping()

@@ -36,6 +36,7 @@ class Examination:
     def __init__(self, connection: Connection, timeout_s: float, *, read_only: bool = False) -> None:
         self._connection, self._timeout_s, self._read_only = connection, timeout_s, read_only
         self._answer_s = min(timeout_s, _ANSWER_S)
+        self._unwritable = False
         self.redis: Any = None
         self.storage: Storage | None = None
         """Each is set once it has been found to work."""
@@ -49,9 +50,13 @@ class Examination:
             yield from self._check("redis", self._connect)
             absent = "Redis cannot be used"
         if self.redis:
-            yield from self._check("redis settings", lambda: services.redis_server(self.redis))
+            yield from self._check("redis settings", self._try_redis)
         yield from self._check("storage", self._try_storage)
-        if self.redis:
+        if self.redis and (storage := self.storage):
+            yield from self._check("jobs", lambda: services.agreement(self.redis, storage))
+        if self._unwritable:
+            yield from (unchecked(name, "Redis takes no writes; leave the services running") for name in _NEED_REDIS)
+        elif self.redis:
             yield from self._fleet()
         else:
             yield from (unchecked(name, absent) for name in _NEED_REDIS)
@@ -59,6 +64,12 @@ class Examination:
     def _connect(self) -> Iterator[Finding]:
         self.redis = self._connection.redis(start=False)
         yield ok("redis", f"{self._connection._address} answers")
+
+    def _try_redis(self) -> Iterator[Finding]:
+        yield from services.redis_server(self.redis)
+        info = self.redis.info()
+        full = 0 < info.get("maxmemory", 0) <= info["used_memory"] and info.get("maxmemory_policy") == "noeviction"
+        self._unwritable = full or info.get("aof_last_write_status", "ok") != "ok"
 
     def _try_storage(self) -> Iterator[Finding]:
         connection = self._connection
@@ -140,7 +151,7 @@ def _explain(name: str, error: Exception) -> Finding:
     while cause := causes[-1].__cause__ or causes[-1].__context__:
         causes.append(cause)
     if name != "redis" and any(isinstance(cause, redis.exceptions.NoPermissionError) for cause in causes):
-        return unchecked(name, f"this Redis user lacks a right that `operator` has ({str(causes[-1])[-160:]})")
+        return unchecked(name, "this Redis user lacks a right that `operator` has")
     if isinstance(error, SpecError) and name not in _FIXES:
         return unchecked(name, str(error))  # The queue is full.
     detail = str(error) if isinstance(error, FleetError | TimeoutError) else f"{type(error).__name__}: {error}"

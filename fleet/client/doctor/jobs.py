@@ -126,8 +126,10 @@ class Bench:
             removed = self._remove(history, job_id)
         rows = [json.loads(line.removeprefix(_MARK)) for line in lines if line.startswith(_MARK)]
         if not removed:
-            again = f"run `fleet cancel {job_id}` and `fleet rm {job_id}`"
-            yield failed(name, f"its job {job_id} could not be ended and removed", again, "stuck-job")
+            again = (
+                f"see its nodes' logs and /readyz, since one may be unable to write to Redis; then `fleet rm {job_id}`"
+            )
+            yield failed(name, f"its job {job_id} has not ended on being cancelled", again, "redis-down")
         if job["state"] == "succeeded" and len(rows) == spec.workers:
             return rows
         if not job["attempts"] or any(

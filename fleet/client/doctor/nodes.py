@@ -55,7 +55,7 @@ def heartbeats(redis: Any, records: list[Document], timeout_s: float, bad: set[s
     _until(lambda: not silent(), timeout_s)
     bad.update(found := silent())
     if found:
-        fix = "check that those workers are running and can reach Redis, or restart them"
+        fix = "start any of them that has stopped; the others' logs and /readyz say why Redis is not reached"
         yield failed("heartbeats", f"none in {timeout_s:g} s from {some(found)}", fix, "bad-node")
     else:
         yield ok("heartbeats", f"they move on {some(list(names.values()))}")

@@ -5,11 +5,13 @@ from collections.abc import Iterator
 from typing import Any
 
 from fleet.client.doctor.findings import Finding, failed, ok, unchecked, warning
+from fleet.client.doctor.nodes import some
 from fleet.client.upkeep import _until
-from fleet.model import codec, limits
+from fleet.model import codec, layout, limits
 from fleet.model.events import Tick
-from fleet.store import keys, presence
+from fleet.store import keys, presence, recovery
 from fleet.store.address import MINIMUM_SERVER
+from fleet.store.history import FINAL_RECORD
 from fleet.store.ledger import LEASE_S
 from fleet.store.storage import Storage, check
 
@@ -71,6 +73,18 @@ def storage(store: Storage, *, read_only: bool) -> Iterator[Finding]:
         check(store)
     did = "listed" if read_only else "listed, wrote, read back and deleted"
     yield ok("storage", f"{store.url}: {did} in {1000 * (time.monotonic() - began):.0f} ms")
+
+
+def agreement(redis: Any, store: Storage) -> Iterator[Finding]:
+    """Each of the two can lose everything and still answer."""
+    newest = [job_id.decode() for job_id in redis.zrevrange(keys.RETIRED, 0, 2)]
+    if lost := recovery.unrecovered(redis, store):
+        fix = "run `fleet recover`, unless another fleet has the same FLEET_STORAGE; give each a prefix of its own"
+        yield failed("jobs", f"storage has unfinished jobs that Redis has not: {some(lost)}", fix, "redis-down")
+    elif gone := [job_id for job_id in newest if not store.exists(layout.job(job_id, FINAL_RECORD))]:
+        yield failed("jobs", f"storage has lost jobs that it had: {some(gone)}", "restore it", "backup-restore")
+    else:
+        yield ok("jobs", "storage has none that Redis has lost, and has the latest that ended")
 
 
 def leader(redis: Any, timeout_s: float, *, read_only: bool, local: bool) -> Iterator[Finding]:

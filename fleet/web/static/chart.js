@@ -1,4 +1,5 @@
 // Line charts, drawn by uPlot. A line is { label, colour, dashed, points: [[x, y, lowest, highest], ...] }.
+// A point may go on with the x of its highest value, and how many of its values were not finite.
 
 import { h, plain, render } from "./dom.js";
 import { clock, number, size } from "./format.js";
@@ -32,12 +33,13 @@ export class Chart {
     dark.addEventListener("change", this.#recolour);
   }
 
-  draw({ title, latest, axis, lines, log = false, time = false, format = number, keyed = true }) {
+  draw({ title, latest, caution, axis, lines, log = false, time = false, format = number, keyed = true }) {
     render(this.#head, h("h3", title), h("span.latest", latest));
     const entries = new Map(keyed && lines.length > 1 ? lines.map((line) => [line.label, line]) : []);
     render(
       this.#key,
       [...entries.values()].slice(-COLOURS).map((line) => h("span", swatch(line), line.label)),
+      caution && h("span.bad-text", caution),
       h("span.axis", axis),
     );
     this.#area.ariaLabel = plain(`${title} by ${axis}`);
@@ -99,7 +101,7 @@ export class Chart {
     const bounds = (place) => [lines.length + 2 * place + 2, lines.length + 2 * place + 1];
     return {
       ...this.#size(),
-      padding: [10, 18, 0, 0],
+      padding: [10, 26, 0, 0],
       legend: { show: false },
       focus: { alpha: 0.25 },
       cursor: { y: false, hover: { prox: 60 }, focus: { prox: Infinity }, points: { show: false } },
@@ -115,14 +117,26 @@ export class Chart {
       ],
       series: [{}, ...lines.map(drawn), ...banded.flatMap((shown) => [edge(shown), edge(shown)])],
       bands: lines.flatMap((line, place) =>
-        banded[place] ? { series: bounds(place), fill: () => `${css(colour(line))}30` } : [],
+        banded[place] ? { series: bounds(place), fill: () => `${css(colour(line))}48` } : [],
       ),
       hooks: {
+        draw: [(plot) => this.#markNotFinite(plot)],
         setSelect: [() => (this.#zoomed = true)],
         setSeries: [(plot, series) => this.#pointAt(plot, series, { time, format })],
         setCursor: [(plot) => this.#showTip(plot, { time, format })],
       },
     };
+  }
+
+  #markNotFinite(plot) {
+    const { ctx, bbox } = plot;
+    ctx.save();
+    ctx.fillStyle = css("--bad");
+    for (const [x, , , , , notFinite] of this.#lines.flatMap((line) => line.points)) {
+      if (notFinite && plot.scales.x.min <= x && x <= plot.scales.x.max)
+        ctx.fillRect(plot.valToPos(x, "x", true) - devicePixelRatio, bbox.top, 2 * devicePixelRatio, bbox.height / 12);
+    }
+    ctx.restore();
   }
 
   #pointAt(plot, series, units) {
@@ -139,12 +153,15 @@ export class Chart {
     this.#tip.hidden = left < 0 || typeof value !== "number";
     if (this.#tip.hidden) return;
     const line = this.#lines[this.#nearest - 1];
+    const [, , low, high, peak, notFinite] = line.points.findLast(([x]) => rounded(x) === plot.data[0][at]) ?? [];
     render(
       this.#tip,
       swatch(line),
       line.label,
-      h("strong", format(value)),
+      h("strong", (low < high ? "≈ " : "") + format(value)),
       `at ${(time ? clock : number)(plot.data[0][at])}`,
+      low < high && `; from ${number(low)} to ${number(high)}${peak === null ? "" : ` at ${number(peak)}`}`,
+      notFinite > 0 && `; ${notFinite} not finite`,
     );
     const shift = (left / plot.over.clientWidth) * this.#tip.offsetWidth;
     this.#tip.style.transform = `translate(${left - shift}px, ${top - 36}px)`;

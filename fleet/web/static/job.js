@@ -2,7 +2,7 @@
 
 import { h, plain, render } from "./dom.js";
 import { clock, lasted, workers } from "./format.js";
-import { address, announce, call, onMove, param, watch } from "./live.js";
+import { address, announce, call, go, here, onMove, param, watch } from "./live.js";
 import { logPanel } from "./log.js";
 import { checkpointsPanel, overviewPanel, profilePanel, specPanel, storyPanel } from "./panels.js";
 import { badge, block, empty, facts, jobLink } from "./parts.js";
@@ -49,6 +49,10 @@ export function jobPage(root, signal) {
     if (answer instanceof Error) {
       open?.leaving.abort();
       render(root, h("h1", "No such job"), empty(answer.message));
+      return false;
+    }
+    if (answer.id !== id) {
+      go(here({ id: answer.id }), { replace: true }); // It was asked for by its name.
       return false;
     }
     job = answer;

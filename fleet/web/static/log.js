@@ -11,10 +11,11 @@ const MOST_LINES = 5000;
 const RANKS_OFFERED = 1024;
 
 export function logPanel(root, signal, job) {
-  const [choices, status, lines] = [h("div.tools"), h("span.muted"), h("div")];
+  const [choices, status, lines, unfinished] = [h("div.tools"), h("span.muted"), h("div"), h("div")];
   const older = h("button", { hidden: true, onclick: () => ask("older") }, "Load older");
   const newest = h("button", { hidden: true, onclick: () => ask("tail") }, "Go to the end");
-  const pane = h("div.card.log", { tabindex: 0, role: "region", "aria-label": "Log", onscroll: showStatus }, lines);
+  const region = { tabindex: 0, role: "region", "aria-label": "Log", onscroll: showStatus };
+  const pane = h("div.card.log", region, lines, unfinished);
   let wanted = "tail";
   let before;
   let after;
@@ -46,6 +47,7 @@ export function logPanel(root, signal, job) {
     const [following, fromEnd] = [atEnd(), pane.scrollHeight - pane.scrollTop];
     if (kind === "tail") lines.replaceChildren();
     if (page) lines[kind === "older" ? "prepend" : "append"](...page.lines.map(line));
+    if (page) unfinished.replaceChildren(...page.unfinished.map(line));
     if (kind === "tail" || kind === "older") before = page.before;
     if (kind === "tail" || kind === "newer") after = page.after;
     if (kind === "older") pane.scrollTop = pane.scrollHeight - fromEnd;

@@ -57,12 +57,13 @@ export function overviewPanel(root, signal, job) {
   storyPanel(root, signal, job);
 }
 
-function drawing({ name, rank, axis, lines }) {
+function drawing({ name, rank, axis, last, lines }) {
   const time = param("x") === "time";
-  const [, , last, low, high] = lines.at(-1).points.at(-1); // On a long curve, it stands for several values.
+  const broken = lines.flatMap(({ points }) => points).reduce((sum, point) => sum + point[6], 0);
   return {
     title: name,
-    latest: last === null ? "not finite" : `${low < high ? "≈ " : ""}${number(last)}`,
+    latest: typeof last === "string" ? h("span.bad-text", last) : number(last),
+    caution: broken > 0 && `${broken} not finite`,
     axis: (time ? "time" : axis) + (rank ? `, rank ${rank}` : ""),
     time,
     log: param("scale") === "log",
@@ -70,7 +71,9 @@ function drawing({ name, rank, axis, lines }) {
       label: superseded ? "superseded" : `attempt ${attempt}`,
       colour: superseded ? null : attempt - 1,
       dashed: superseded,
-      points: points.map(([step, moment, ...values]) => [time ? moment : step, ...values]),
+      points: points.map(([step, moment, mean, low, high, peak, notFinite]) =>
+        time ? [moment, mean, low, high, null, notFinite] : [step, mean, low, high, peak, notFinite],
+      ),
     })),
   };
 }

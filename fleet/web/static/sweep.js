@@ -68,7 +68,7 @@ function summary({ total, planned, counts, best, metric, mode, choices, caught_u
         .sort()
         .map(([state, amount]) => [state[0].toUpperCase() + state.slice(1), amount]),
       best && [
-        `${mode === "min" ? "Lowest" : "Highest"} ${metric}`,
+        `${mode === "min" ? "Lowest" : "Highest"} last ${metric}`,
         [number(best.value), ", by ", jobLink(best.job, label(best))],
       ],
     ]),
