@@ -6,7 +6,7 @@ import time
 import psutil
 
 from benchmarks.bench import Bench
-from benchmarks.table import Row, Series, Target, ratios, within
+from benchmarks.table import Row, Series, Target, ratios
 from benchmarks.workload import RANKS, check
 
 _STEPS = 4
@@ -31,14 +31,18 @@ def measure(bench: Bench) -> list[Row]:
         before = _cpu_s(worker)
         time.sleep(idle_s := bench.size(10, 1))
         share = busy_s / span_s - (_cpu_s(worker) - before) / idle_s
-        return [*(statistics.median(times[side]) for side in ("on", "off", "again")), 100 * share / RANKS]
+        medians = [statistics.median(times[side]) for side in ("on", "off", "again")]
+        # Bursts that are neighbours meet the same machine, whose drift over a job is more than the hooks cost.
+        paired = [ratios(Series(times[side]), Series(times["off"])).median for side in ("on", "again")]
+        return [*medians, *paired, 100 * share / RANKS]
 
-    on, off, again, sampling = zip(*bench.rounds(5, one_job)[0], strict=True)
+    on, off, again, cost, noise, sampling = zip(*bench.rounds(5, one_job)[0], strict=True)
     peer, control = Series(off, label="without"), Series(again, label="without")
+    small = Target("at most 1.01x as much", most=1.01)
     quiet = Target("noise within 1%", least=0.99, most=1.01)
     return [
-        within("step time with the profile's hooks", Series(on), peer, 1.01),
-        Row("step time without them, A/A control", None, control, ratios(control, peer), quiet),
+        Row("step time with the profile's hooks", Series(on), peer, Series(cost, "x"), small),
+        Row("step time without them, A/A control", None, control, Series(noise, "x"), quiet),
         # Everything that the worker does beyond idling, so an upper bound on the sampling.
         Row("worker while sampling, share of a core a rank", Series(sampling, "%"), target=Target("under 1%", most=1)),
     ]
