@@ -54,9 +54,13 @@ test-integrations: setup $(INTEGRATIONS)
 	.venv/bin/python scripts/install_servers.py .venv/horovod 'horovod=0.28.1=cpu*' 'pytorch=2.1.*=cpu*' 'numpy<2'
 	touch $@
 
-# For example: make bench BENCH='start cold --rounds 9'
-bench: setup .venv/ray/.installed .venv/.integrations
+# For example: make bench BENCH='start cold --rounds 9', or BENCH=all
+bench: setup .venv/ray/.installed .venv/.integrations .venv/.benchmarks
 	@.venv/bin/python -m benchmarks $(BENCH)
+
+.venv/.benchmarks: benchmarks/requirements.txt | $(VENV)
+	.venv/bin/pip install -q -c requirements-dev.txt -r $<
+	touch $@
 
 .venv/ray/.installed: benchmarks/requirements-ray.txt | $(VENV)
 	.venv/bin/python -m venv .venv/ray

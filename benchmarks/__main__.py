@@ -1,4 +1,4 @@
-"""`python -m benchmarks [NAMES] [--quick]`. Progress goes to standard error, and the table to standard output."""
+"""`python -m benchmarks [NAMES] [--quick]`. It prints the table, and writes that and a chart to a folder."""
 
 import argparse
 import os
@@ -8,15 +8,17 @@ import time
 import traceback
 from pathlib import Path
 
-from benchmarks import isolation, machine, table
+from benchmarks import chart, isolation, machine, table
 from benchmarks.bench import Bench
-from benchmarks.measures import MEASURES, WITH_RAY
+from benchmarks.measures import HEADLINE, MEASURES, WITH_RAY
 from benchmarks.workload import ROOT
 
 
 def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser("python -m benchmarks", description="Fleet side by side with torchrun and Ray.")
-    parser.add_argument("names", nargs="*", metavar="NAME", help=f"any of {', '.join(MEASURES)}; default: all")
+    names = f"`all`, or any of {', '.join(MEASURES)}; default: the first {len(HEADLINE)}"
+    parser.add_argument("names", nargs="*", metavar="NAME", help=names)
+    parser.add_argument("--out", type=Path, default=ROOT / "build/bench", help="the folder for the table and the chart")
     parser.add_argument("--quick", action="store_true", help="one small round, only to show that the code works")
     parser.add_argument("--rounds", type=int, metavar="N", help="rounds of every measure, instead of each one's own")
     parser.add_argument(
@@ -27,7 +29,7 @@ def parse() -> argparse.Namespace:
         help="an interpreter that has Ray; default: the one that `make bench` sets up",
     )
     options = parser.parse_args()
-    options.names = options.names or list(MEASURES)
+    options.names = list(MEASURES) if options.names == ["all"] else options.names or list(HEADLINE)
     if unknown := [name for name in options.names if name not in MEASURES]:
         parser.error(f"there is no measure {unknown[0]!r}; choose from {', '.join(MEASURES)}")
     if options.rounds is not None and options.rounds < 1:
@@ -58,9 +60,16 @@ def main() -> int:
             traceback.print_exc()
             rows.append(table.Row(f"{name}: failed", None))
             failed = True
-    print(table.render(rows, judged=not options.quick))
-    print(f"\n{machine.hardware()}; load average {load:.1f} at the start; {time.monotonic() - began:.0f} s in all.")
-    print(f"{machine.versions(options.ray_python)}.")
+    results = (
+        f"{table.render(rows, judged=not options.quick)}\n\n"
+        f"{machine.hardware()}; load average {load:.1f} at the start; {time.monotonic() - began:.0f} s in all.\n"
+        f"{machine.versions(options.ray_python)}.\n"
+    )
+    print(results, end="", flush=True)
+    options.out.mkdir(parents=True, exist_ok=True)
+    (options.out / "results.md").write_text(results)
+    chart.draw(rows, options.out / "results.svg")
+    print(f"The results are in {options.out}.", file=sys.stderr)
     return int(failed)
 
 

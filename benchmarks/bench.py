@@ -5,18 +5,26 @@ import functools
 import os
 import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Self, TypeVar
+from typing import Any, Self, TypeVar
 
 from benchmarks import machine
+from benchmarks.launchers.command import torchrun
 from benchmarks.launchers.fleet import Fleet
+from benchmarks.launchers.floor import Floor
 from benchmarks.launchers.ray import Ray
+from benchmarks.table import Series
 from benchmarks.workload import ROOT, Workload
 from tests.harness import S3
 from tests.harness.servers import AWS
 
 T = TypeVar("T")
+
+Launch = Callable[..., contextlib.AbstractContextManager[Any]]
+"""Starts a workload, with `max_failures` if given, and waits for it to succeed after the block."""
+
+FLEET, FLOOR, TORCHRUN, RAY, RAY_TUNED = "", "bare fork", "torchrun", "Ray", "Ray, tuned"
 
 _FOREIGN_SETTINGS = ("FLEET_", "AWS_", "CELERY_", "RAY_", "OMP_", "PET_")
 
@@ -58,7 +66,21 @@ class Bench(contextlib.ExitStack):
 
     def ray(self) -> Ray:
         assert self._ray_python, "add this measure to WITH_RAY"
-        return self.enter_context(Ray(self._ray_python, self.folder / "ray"))
+        return self.enter_context(Ray(self._ray_python, Path(tempfile.mkdtemp(prefix="r", dir=self.folder))))
+
+    def launchers(self) -> dict[str, Launch]:
+        """Every side, by its label. Those that can be warm are."""
+        floor, fleet, ray = self.enter_context(Floor()), self.fleet(), self.ray()
+        rays = {RAY: ray.running, RAY_TUNED: functools.partial(ray.running, tuned=True)}
+        return {FLEET: fleet.running, FLOOR: floor.running, TORCHRUN: torchrun, **rays}
+
+    def compare(
+        self, usual: int, sample: Callable[[T], float], sides: Mapping[str, T], unit: str = "s"
+    ) -> dict[str, Series]:
+        samples = self.rounds(usual, *(functools.partial(sample, side) for side in sides.values()))
+        return {label: Series(values, unit, label) for label, values in zip(sides, samples, strict=True)}
+
+    settle = staticmethod(machine.settle)
 
     def rounds(self, usual: int, *sides: Callable[[], T]) -> list[list[T]]:
         """Each side's samples. A round runs every side once, and the next round starts with the next side."""

@@ -18,13 +18,17 @@ class Series:
     def median(self) -> float:
         return statistics.median(self.values)
 
+    def named(self, label: str) -> "Series":
+        return Series(self.values, self.unit, label)
+
     def __str__(self) -> str:
         scale, unit = 1.0, self.unit
         if unit == "s" and self.median < 1:
             scale, unit = (1e3, "ms") if self.median >= 1e-3 else (1e6, "µs")
-        digits = 4 if unit in ("x", "%") else 3
+        attached = unit.startswith(("x", "%"))
+        digits = 4 if attached else 3
         middle, low, high = (_round(v * scale, digits) for v in (self.median, min(self.values), max(self.values)))
-        gap = "" if unit in ("x", "%") else " "
+        gap = "" if attached else " "
         spread = f" ({low} to {high})" if len(self.values) > 1 else ""
         return f"{self.label} {middle}{gap}{unit}{spread}".strip()
 
@@ -47,6 +51,11 @@ class Row:
     target: Target | None = None
 
     @property
+    def is_floor(self) -> bool:
+        """The peer is the least that the work can take, and no product."""
+        return self.peer is not None and not self.peer.label.startswith(("Ray", "torchrun"))
+
+    @property
     def verdict(self) -> str:
         judged = self.ratio or self.fleet
         if not (self.target and judged):
@@ -54,24 +63,26 @@ class Row:
         return "met" if self.target.least <= judged.median <= self.target.most else "**missed**"
 
 
-def ratios(over: Series, under: Series) -> Series:
+def ratios(over: Series, under: Series, unit: str = "x") -> Series:
     """Round by round, so that a slow spell of the machine, which hits both sides of a round, cancels out."""
-    return Series([top / bottom for top, bottom in zip(over.values, under.values, strict=True)], "x")
+    return Series([top / bottom for top, bottom in zip(over.values, under.values, strict=True)], unit)
 
 
 def faster(measure: str, fleet: Series, peer: Series, times: float | None = None) -> Row:
     target = Target(f"at least {times:g}x faster", least=times) if times else None
-    return Row(measure, fleet, peer, ratios(peer, fleet), target)
+    return Row(measure, fleet, peer, ratios(peer, fleet, "x faster"), target)
 
 
-def within(measure: str, fleet: Series, peer: Series, times: float) -> Row:
-    return Row(measure, fleet, peer, ratios(fleet, peer), Target(f"at most {times:g}x as much", most=times))
+def within(measure: str, fleet: Series, peer: Series, times: float | None = None) -> Row:
+    target = Target(f"at most {times:g}x as much", most=times) if times else None
+    return Row(measure, fleet, peer, ratios(fleet, peer, "x as much"), target)
 
 
 def render(rows: Sequence[Row], *, judged: bool) -> str:
     lines = [("measure", "Fleet", "peer", "ratio", "target", "result"), ("---",) * 6]
-    for row in rows:
-        cells = (row.measure, row.fleet, row.peer, row.ratio, row.target and row.target.text)
+    for before, row in zip([None, *rows], rows, strict=False):
+        ours = ("", "") if before and before.measure == row.measure else (row.measure, row.fleet)
+        cells = (*ours, row.peer, row.ratio, row.target and row.target.text)
         lines.append((*(str(cell or "") for cell in cells), row.verdict if judged else row.verdict and "not judged"))
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 

@@ -47,12 +47,12 @@ class Workload:
         check(sorted(entry["rank"] for entry in found) == list(range(RANKS)), f"not one {kind} a rank: {found}")
         return found
 
-    def wait_for(self, kind: str, **fields: object) -> dict[str, Any]:
+    def wait_for(self, kind: str, after: float = 0, **fields: object) -> dict[str, Any]:
         """The first such entry. Entries carry their own times, so looking rarely costs no precision."""
         deadline = time.monotonic() + TIMEOUT_S
-        while not (found := self.entries(kind, **fields)):
+        while not (found := [entry for entry in self.entries(kind, **fields) if entry["time"] > after]):
             check(time.monotonic() < deadline, f"{self._script.name} never reached {kind} {fields}")
-            time.sleep(0.1)
+            time.sleep(0.05)
         return found[0]
 
     def stop(self) -> None:

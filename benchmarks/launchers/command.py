@@ -13,12 +13,12 @@ from tests.harness import Process
 from tests.harness.cluster import FLEET
 
 
-def torchrun(workload: Workload, restarts: int = 0) -> contextlib.AbstractContextManager[None]:
+def torchrun(workload: Workload, max_failures: int = 0) -> contextlib.AbstractContextManager[None]:
     """Start the workload and, after the block, wait for it to succeed."""
     command = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-    command += [f"--nproc-per-node={RANKS}", f"--max-restarts={restarts}", *workload.command(None)]
+    command += [f"--nproc-per-node={RANKS}", f"--max-restarts={max_failures}", *workload.command(None)]
     # Without this, restarted ranks find the dead ranks' addresses in the agent's store, and dial those.
-    return _running(workload, command, {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"} if restarts else {})
+    return _running(workload, command, {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"} if max_failures else {})
 
 
 @contextlib.contextmanager

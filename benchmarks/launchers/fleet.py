@@ -70,10 +70,10 @@ class Fleet(contextlib.ExitStack):
             datasets=datasets,
         ).fit()
 
-    def sweep(self, arguments: Mapping[str, object], *, torch: bool) -> None:
+    def sweep(self, arguments: Mapping[str, object], *, torch: bool, library: str = "fleet") -> None:
         """Call `benchmarks.trials.run` with these, in a program of its own that may have imported torch."""
         script = shutil.copy(ROOT / "benchmarks/trials.py", tempfile.mkdtemp(dir=self._folder))
-        command = [sys.executable, script, json.dumps(arguments), *["torch"] * torch]
+        command = [sys.executable, script, library, json.dumps(arguments), *["torch"] * torch]
         subprocess.run(command, env={**os.environ, **self.cluster.env}, check=True)
 
     def has_committed(self, job: Job) -> bool:

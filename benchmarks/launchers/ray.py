@@ -4,9 +4,9 @@ import contextlib
 import json
 import os
 import socket
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import psutil
 
@@ -23,11 +23,9 @@ class Ray(contextlib.ExitStack):
 
     def __enter__(self) -> Self:
         isolation.require()
-        self._folder.mkdir()
         # With this file in its home, Ray does not try to work out which cloud it is on.
         (self._folder / "ray_bootstrap_config.yaml").write_text("{}")
         variables = {"HOME": str(self._folder), "RAY_USAGE_STATS_ENABLED": "0", "PYTHONPATH": str(ROOT)}
-        variables["RAY_DATA_USE_DATASOURCE_V2"] = "0"  # The older Parquet reader is two or three times as fast.
         port = free_port()
         command = [self._python, "-m", "benchmarks.launchers.ray_driver", port]
         self._driver = Process(command, self._folder / "output", {**os.environ, **variables}, self._folder)
@@ -41,23 +39,35 @@ class Ray(contextlib.ExitStack):
             self.push(stack.pop_all())
         return self
 
-    def run(
+    @contextlib.contextmanager
+    def running(
         self,
         workload: Workload,
+        max_failures: int = 0,
+        *,
+        tuned: bool = False,
         storage: str | None = None,
         variables: Mapping[str, str] | None = None,
         dataset: Mapping[str, object] | None = None,
-    ) -> None:
+    ) -> Iterator[None]:
         """Fit a TorchTrainer that runs the workload. `storage` is an s3:// address; the default is a folder."""
-        request = {"command": workload.command("ray"), "ranks": RANKS, "storage": storage, "variables": variables or {}}
-        self._ask({**request, "dataset": dataset})
+        request = {"command": workload.command("ray"), "ranks": RANKS, "max_failures": max_failures, "tuned": tuned}
+        with self._asking({**request, "storage": storage, "variables": variables or {}, "dataset": dataset}):
+            yield
+
+    def run(self, workload: Workload, **options: Any) -> None:
+        with self.running(workload, **options):
+            pass
 
     def sweep(self, arguments: Mapping[str, object]) -> None:
         """Call `benchmarks.trials.run` with these."""
-        self._ask({"sweep": arguments})
+        with self._asking({"sweep": arguments}):
+            pass
 
-    def _ask(self, request: Mapping[str, object]) -> None:
+    @contextlib.contextmanager
+    def _asking(self, request: Mapping[str, object]) -> Iterator[None]:
         print(json.dumps(request), file=self._channel, flush=True)
+        yield
         check(self._channel.readline(), f"Ray failed:\n{self._driver.output()[-4000:]}")
 
     def _stop(self) -> None:

@@ -33,13 +33,17 @@ def storage_options(url: str | None) -> dict[str, Any]:
 
 
 def fit(request: dict[str, Any]) -> None:
-    import ray.data
-    from ray.train import RunConfig, ScalingConfig
+    from ray.train import CheckpointConfig, FailureConfig, RunConfig, ScalingConfig
     from ray.train.torch import TorchTrainer
 
-    with mock.patch.dict(os.environ, request["variables"]):
+    # Ray notices a report, a failure or an end at its controller's next poll, which by default is 2 s away.
+    polling = {"RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.001"} if request["tuned"] and not request["dataset"] else {}
+    with mock.patch.dict(os.environ, request["variables"] | polling):
         datasets = {}
         if wanted := request["dataset"]:
+            import ray.data
+
+            ray.data.DataContext.get_current().use_datasource_v2 = not request["tuned"]  # The older is the faster.
             rows = ray.data.read_parquet(wanted["path"])
             datasets["train"] = rows.random_shuffle() if wanted["shuffle"] else rows
         # Ray Data's readers need CPUs that the ranks have not reserved.
@@ -49,7 +53,12 @@ def fit(request: dict[str, Any]) -> None:
             train_loop_config={"command": request["command"]},
             scaling_config=ScalingConfig(num_workers=request["ranks"], resources_per_worker=reserved),
             datasets=datasets,
-            run_config=RunConfig(name=os.urandom(4).hex(), **storage_options(request["storage"])),
+            run_config=RunConfig(
+                name=os.urandom(4).hex(),
+                failure_config=FailureConfig(request["max_failures"]),
+                checkpoint_config=CheckpointConfig(num_to_keep=3),
+                **storage_options(request["storage"]),
+            ),
         ).fit()
 
 

@@ -18,33 +18,42 @@ from benchmarks.measures import (
     scheduling,
     soak,
     start,
+    state,
+    status,
     step,
     sweep,
     trial,
 )
 
+HEADLINE = {
+    "start": start.measure,
+    "cold": cold.measure,
+    "recovery": recovery.measure,
+    "goodput": goodput.measure,
+    "report": report.measure,
+    "state": state.measure,
+    "trials": sweep.overhead,
+    "ingest": ingest.measure,
+    "status": status.measure,
+}
 MEASURES = {
-    module.__name__.rpartition(".")[2]: module.measure
-    for module in (
-        start,
-        cold,
-        report,
-        step,
-        idle,
-        recovery,
-        preload,
-        checkpoint,
-        goodput,
-        memory,
-        ingest,
-        trial,
-        profile,
-        asha,
-        scheduling,
-        scale,
-        history,
-        flood,
-        soak,
-    )
-} | {"trials": sweep.overhead, "slots": sweep.slots, "growth": sweep.growth}
-WITH_RAY = frozenset({"start", "report", "checkpoint", "ingest", "trials"})
+    **HEADLINE,
+    "step": step.measure,
+    "idle": idle.measure,
+    "checkpoint": checkpoint.measure,
+    "memory": memory.measure,
+    "datasets": ingest.variants,
+    "sweeps": sweep.variants,
+    "slots": sweep.slots,
+    "growth": sweep.growth,
+    "asha": asha.measure,
+    "trial": trial.measure,
+    "preload": preload.measure,
+    "profile": profile.measure,
+    "scheduling": scheduling.measure,
+    "scale": scale.measure,
+    "history": history.measure,
+    "flood": flood.measure,
+    "soak": soak.measure,
+}
+WITH_RAY = frozenset({*HEADLINE.keys() - {"status"}, "checkpoint", "datasets", "sweeps"})

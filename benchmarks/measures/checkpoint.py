@@ -33,7 +33,7 @@ def measure(bench: Bench) -> list[Row]:
     def under_ray() -> float:
         workload, url = bench.workload("save", checkpoint=str(payload.folder)), s3.prefix()
         workload.stop()  # Ray's report returns only after the upload, so there is nothing to wait for.
-        ray.run(workload, url, s3.env_vars)
+        ray.run(workload, storage=url, variables=s3.env_vars)
         payload.check_stored(s3, url)
         return _blocked(workload)
 

@@ -5,7 +5,7 @@ import time
 import psutil
 
 from benchmarks.bench import Bench
-from benchmarks.measures.start import reduced_at
+from benchmarks.measures.start import stepped_at
 from benchmarks.payload import MIB
 from benchmarks.table import Row, Series, Target
 from benchmarks.workload import check
@@ -16,8 +16,8 @@ def measure(bench: Bench) -> list[Row]:
     fleet = bench.fleet()
     cluster = fleet.cluster
     # A job first, since some modules and threads come into being only when they are needed.
-    fleet.run(workload := bench.workload("all_reduce"))
-    reduced_at(workload)
+    fleet.run(workload := bench.workload("first_step"))
+    stepped_at(workload)
     until(cluster.is_idle, "the fleet to be idle")
     time.sleep(1)  # For the spare to be forked.
     services = [

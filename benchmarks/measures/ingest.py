@@ -9,47 +9,39 @@ import numpy
 import pyarrow
 import pyarrow.parquet
 
-from benchmarks.bench import Bench
-from benchmarks.table import Row, Series, Target, faster, ratios, within
+from benchmarks.bench import FLEET, RAY, RAY_TUNED, Bench
+from benchmarks.table import Row, Series, faster, within
 from benchmarks.workload import check
 
 _FILES, _COLUMNS = 4, 32
+_NAME = "an epoch of 1M Parquet rows"
 
 
 def measure(bench: Bench) -> list[Row]:
-    fleet, ray = bench.fleet(), bench.ray()
-    rows = bench.size(1_000_000, 20_000)
-    small, large, remote = bench.folder / "small", bench.folder / "large", bench.s3.prefix()
-    total = _write(small, large, rows)
-    for path in small.iterdir():
+    files = _Files(bench)
+    readers = {FLEET: "fleet", "pyarrow loop": "plain", RAY: "ray", RAY_TUNED: "tuned"}
+    took = bench.compare(3, lambda reader: files.epoch(reader, files.small)["took_s"], readers)
+    ours = took.pop(FLEET)
+    return [faster(_NAME, ours, peer, {"pyarrow loop": 1, RAY_TUNED: 10}.get(label)) for label, peer in took.items()]
+
+
+def variants(bench: Bench) -> list[Row]:
+    files, remote = _Files(bench), bench.s3.prefix()
+    for path in files.small.iterdir():
         bench.s3.client.upload_file(str(path), bench.s3.bucket, f"{remote.rpartition('/')[2]}/{path.name}")
 
-    def sample(
-        reader: str, path: object, shuffle: bool = False, times: int = 1, cached: bool = False
-    ) -> dict[str, float]:
-        workload = bench.workload("ingest", plain=reader == "plain", path=str(path))
-        if not cached:
-            shutil.rmtree(Path(os.environ["FLEET_HOME"], "data-cache"), ignore_errors=True)
-        dataset = None if reader == "plain" else {"path": str(path), "shuffle": shuffle}
-        ray.run(workload, dataset=dataset) if reader == "ray" else fleet.fit(workload, dataset)
-        ranks = workload.from_every_rank("read")
-        got = [sum(rank[key] for rank in ranks) for key in ("rows", "total", "columns")]
-        check(got == [rows * times, total * times, 2 * _COLUMNS], f"{reader} read {got}")
-        return {key: max(rank[key] for rank in ranks) for key in ("first_s", "took_s", "peak_kib")}
-
     def from_the_cache() -> dict[str, float]:
-        sample("fleet", remote)
-        return sample("fleet", remote, cached=True)
+        files.epoch("fleet", remote)
+        return files.epoch("fleet", remote, cached=True)
 
     sides = {
-        "ours": partial(sample, "fleet", small),
-        "plain": partial(sample, "plain", small),
-        "ray": partial(sample, "ray", small),
-        "ours shuffled": partial(sample, "fleet", small, True),
-        "ray shuffled": partial(sample, "ray", small, True),
-        "ours large": partial(sample, "fleet", large, times=10),
-        "ours s3": partial(sample, "fleet", remote),
-        "plain s3": partial(sample, "plain", remote),
+        "ours": partial(files.epoch, "fleet", files.small),
+        "plain": partial(files.epoch, "plain", files.small),
+        "ours shuffled": partial(files.epoch, "fleet", files.small, shuffle=True),
+        "ray shuffled": partial(files.epoch, "tuned", files.small, shuffle=True),
+        "ours large": partial(files.epoch, "fleet", files.large),
+        "ours s3": partial(files.epoch, "fleet", remote),
+        "plain s3": partial(files.epoch, "plain", remote),
         "ours cached": from_the_cache,
     }
     samples = dict(zip(sides, bench.rounds(3, *sides.values()), strict=True))
@@ -59,19 +51,38 @@ def measure(bench: Bench) -> list[Row]:
             return Series([each[key] / 1024 for each in samples[side]], "MiB", label)
         return Series([each[key] for each in samples[side]], label=label)
 
-    name, ours, plain = "an epoch of 1M rows", of("ours"), of("plain", "pyarrow loop")
     return [
-        Row(name, ours, plain, ratios(plain, ours), Target("at least 0.7x as fast", least=0.7)),
-        faster(name, ours, of("ray", "Ray Data, tuned,"), 10),
-        faster(f"{name}, shuffled", of("ours shuffled"), of("ray shuffled", "Ray Data, tuned,"), 5),
+        faster(f"{_NAME}, shuffled", of("ours shuffled"), of("ray shuffled", RAY_TUNED), 5),
         within("the first batch", of("ours", key="first_s"), of("plain", "pyarrow loop", "first_s"), 5),
         within("an epoch of 10M rows", of("ours large"), of("ours", "1M rows"), 11),
         within(
             "a rank's peak memory, 10M rows", of("ours large", key="peak_kib"), of("ours", "1M rows", "peak_kib"), 1.2
         ),
-        faster(f"{name} from S3", of("ours s3"), of("plain s3", "pyarrow loop")),
-        faster(f"{name} from S3, cached", of("ours cached"), of("plain s3", "pyarrow loop")),
+        faster(f"{_NAME} from S3", of("ours s3"), of("plain s3", "pyarrow loop")),
+        faster(f"{_NAME} from S3, cached", of("ours cached"), of("plain s3", "pyarrow loop")),
     ]
+
+
+class _Files:
+    def __init__(self, bench: Bench) -> None:
+        self._bench, self._fleet, self._ray = bench, bench.fleet(), bench.ray()
+        self._rows = bench.size(1_000_000, 20_000)
+        self.small, self.large = bench.folder / "small", bench.folder / "large"
+        self._total = _write(self.small, self.large, self._rows)
+
+    def epoch(self, reader: str, path: object, *, shuffle: bool = False, cached: bool = False) -> dict[str, float]:
+        workload = self._bench.workload("ingest", plain=reader == "plain", path=str(path))
+        if not cached:
+            shutil.rmtree(Path(os.environ["FLEET_HOME"], "data-cache"), ignore_errors=True)
+        dataset = None if reader == "plain" else {"path": str(path), "shuffle": shuffle}
+        if reader in ("ray", "tuned"):
+            self._ray.run(workload, tuned=reader == "tuned", dataset=dataset)
+        else:
+            self._fleet.fit(workload, dataset)
+        ranks, times = workload.from_every_rank("read"), 10 if path == self.large else 1
+        got = [sum(rank[key] for rank in ranks) for key in ("rows", "total", "columns")]
+        check(got == [self._rows * times, self._total * times, 2 * _COLUMNS], f"{reader} read {got}")
+        return {key: max(rank[key] for rank in ranks) for key in ("first_s", "took_s", "peak_kib")}
 
 
 def _write(small: Path, large: Path, rows: int) -> int:

@@ -29,6 +29,6 @@ def measure(bench: Bench) -> list[Row]:
         check_resumed(workload, kills=1)
         return elapsed
 
-    launchers = (partial(bench.fleet().running, max_failures=1, preload=PRELOAD), partial(torchrun, restarts=1))
+    launchers = (partial(bench.fleet().running, max_failures=1, preload=PRELOAD), partial(torchrun, max_failures=1))
     ours, theirs = bench.rounds(3, *(partial(sample, launch) for launch in launchers))
     return [faster("SIGKILL to first resumed step, Transformers", Series(ours), Series(theirs, label="torchrun"), 5)]

@@ -4,13 +4,9 @@ import os
 import random
 import signal
 import time
-from collections.abc import Callable
-from contextlib import AbstractContextManager
-from functools import partial
 
-from benchmarks.bench import Bench
-from benchmarks.launchers.command import torchrun
-from benchmarks.table import Row, Series, faster
+from benchmarks.bench import FLEET, FLOOR, TORCHRUN, Bench, Launch
+from benchmarks.table import Row, faster, within
 from benchmarks.workload import RANKS, Workload, check
 
 
@@ -32,10 +28,10 @@ def check_resumed(workload: Workload, kills: int) -> None:
 
 
 def measure(bench: Bench) -> list[Row]:
-    def sample(launch: Callable[[Workload], AbstractContextManager[object]]) -> float:
+    def sample(launch: Launch) -> float:
         workload = bench.workload("resumable")
-        with launch(workload):
-            workload.wait_for("saving")
+        with launch(workload, max_failures=1):
+            workload.wait_for("saved")
             time.sleep(random.uniform(1, 1.5))  # Anywhere between two saves, so an upload may be under way.
             killed = kill(workload, attempt=1, rank=1)
             elapsed = workload.wait_for("step", attempt=2)["time"] - killed
@@ -43,6 +39,9 @@ def measure(bench: Bench) -> list[Row]:
         check_resumed(workload, kills=1)
         return elapsed
 
-    launchers = (partial(bench.fleet().running, max_failures=1), partial(torchrun, restarts=1))
-    ours, theirs = bench.rounds(3, *(partial(sample, launch) for launch in launchers))
-    return [faster("SIGKILL to first resumed step", Series(ours), Series(theirs, label="torchrun"), 8)]
+    took = bench.compare(5, sample, bench.launchers())
+    name, ours = "SIGKILL to first resumed step", took.pop(FLEET)
+    return [
+        within(name, ours, took.pop(FLOOR)),
+        *(faster(name, ours, peer, {TORCHRUN: 20}.get(label)) for label, peer in took.items()),
+    ]

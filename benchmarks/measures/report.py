@@ -1,34 +1,43 @@
-"""What one `report` costs its caller."""
+"""What one `report` costs its caller, and how many a second a job can keep up."""
 
-from benchmarks.bench import Bench
-from benchmarks.table import Row, Series, faster
+import json
+import time
+
+from benchmarks.bench import FLEET, FLOOR, RAY, RAY_TUNED, TORCHRUN, Bench
+from benchmarks.table import Row, Series, faster, within
 from benchmarks.workload import RANKS, Workload, check
-
-# Ray's report waits for the controller's next poll, which by default is 2 s away.
-_TUNED = {"RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.001"}
 
 
 def measure(bench: Bench) -> list[Row]:
-    fleet, ray = bench.fleet(), bench.ray()
+    launchers = bench.launchers()
+    del launchers[TORCHRUN]  # It has no reports.
 
-    def under_fleet() -> float:
-        count = bench.size(10_000, 200)
+    def run(label: str, count: int) -> tuple[Workload, float]:
+        """Also gives the time by which the job had ended, with all of its reports in Redis."""
         workload = bench.workload("reports", count=count)
-        rows = fleet.run(workload).metrics()
+        with launchers[label](workload) as job:
+            pass
+        ended = time.monotonic()
         sent = [{"step": step, "loss": 1 / (step + 1)} for step in range(count + 1)]
-        for rank in range(RANKS):
+        rows = job.metrics() if label == FLEET else []
+        for rank in range(RANKS) if label in (FLEET, FLOOR) else ():
             stored = [row["metrics"] for row in rows if row["rank"] == rank]
+            stored = stored or [*map(json.loads, (workload.folder / f"reports{rank}").read_text().splitlines())]
             check(stored == sent, f"rank {rank}'s {len(stored)} stored reports are not the {len(sent)} that it made")
-        return _cost(workload)
+        return workload, ended
 
-    def under_ray() -> float:
-        workload = bench.workload("reports", count=bench.size(200, 10))
-        ray.run(workload, variables=_TUNED)
-        return _cost(workload)
+    def burst(label: str) -> float:
+        workload, _ = run(label, 3 if label == RAY else bench.size(1000, 50))  # Ray's take 2 s each.
+        return max(entry["each_s"] for entry in workload.from_every_rank("reported"))
 
-    ours, theirs = bench.rounds(3, under_fleet, under_ray)
-    return [faster("`report`, cost to the caller", Series(ours), Series(theirs, label="Ray, tuned,"), 100)]
+    def sustained() -> float:
+        workload, ended = run(FLEET, count := bench.size(250_000, 1000))
+        return RANKS * count / (ended - min(entry["began"] for entry in workload.from_every_rank("reported")))
 
-
-def _cost(workload: Workload) -> float:
-    return max(entry["each_s"] for entry in workload.from_every_rank("reported"))
+    took = bench.compare(3, burst, {label: label for label in launchers})
+    name, ours = "`report`, the caller's time in a burst of 1,000", took.pop(FLEET)
+    return [
+        within(name, ours, took.pop(FLOOR)),
+        *(faster(name, ours, peer, {RAY_TUNED: 500}.get(label)) for label, peer in took.items()),
+        Row("reports stored, over 500,000", Series(*bench.rounds(3, sustained), "a second")),
+    ]

@@ -1,48 +1,44 @@
-"""From submitting a job to its first all-reduce."""
+"""From submitting a job to its first DDP step."""
 
 import contextlib
 import time
-from collections.abc import Callable
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
-from benchmarks.bench import Bench
-from benchmarks.launchers.command import torchrun
-from benchmarks.table import Row, Series, faster
+from benchmarks.bench import FLEET, FLOOR, RAY, TORCHRUN, Bench, Launch
+from benchmarks.table import Row, faster, within
 from benchmarks.workload import RANKS, ROOT, Workload, check
 
 
-def reduced_at(workload: Workload) -> float:
-    """When the last rank had the sum."""
-    entries = workload.from_every_rank("reduced")
-    check(all(entry["total"] == sum(range(RANKS + 1)) for entry in entries), f"wrong sums: {entries}")
+def stepped_at(workload: Workload) -> float:
+    """When the last rank had made its step."""
+    entries = workload.from_every_rank("stepped")
+    check(all(entry["mean"] == (RANKS + 1) / 2 for entry in entries), f"wrong results: {entries}")
     return max(entry["time"] for entry in entries)
 
 
 def measure(bench: Bench) -> list[Row]:
-    def sample(run: Callable[[Workload], object]) -> float:
-        workload, began = bench.workload("all_reduce"), time.monotonic()
-        run(workload)
-        return reduced_at(workload) - began
-
-    def under_torchrun(workload: Workload) -> None:
-        with torchrun(workload):
+    def sample(launch: Launch) -> float:
+        workload, began = bench.workload("first_step"), time.monotonic()
+        with launch(workload):
             pass
+        return stepped_at(workload) - began
 
-    def under_fleet(folder: Path, workload: Workload) -> None:
-        with contextlib.chdir(folder):
-            fleet.run(workload)
+    @contextlib.contextmanager
+    def sending(folder: Path, workload: Workload) -> Iterator[None]:
+        with contextlib.chdir(folder), fleet(workload):
+            yield
 
-    fleet = bench.fleet()
-    projects = partial(under_fleet, ROOT / "benchmarks/workloads"), partial(under_fleet, ROOT)
-    sides = [partial(sample, run) for run in (*projects, under_torchrun, bench.ray().run)]
-    if not bench.quick:
-        for warm_up in sides:
-            warm_up()
-    ours, with_more_code, torchruns, rays = bench.rounds(3, *sides)
-    name = "warm submit to first all-reduce"
+    sides = bench.launchers()
+    fleet = sides[FLEET]
+    sides |= {FLEET: partial(sending, ROOT / "benchmarks/workloads"), "large": partial(sending, ROOT)}
+    for warm_up in () if bench.quick else sides.values():
+        sample(warm_up)
+    took = bench.compare(5, sample, sides)
+    name, ours, large = "warm submit to first DDP step", took.pop(FLEET), took.pop("large").named("")
     return [
-        faster(name, Series(ours), Series(torchruns, label="torchrun"), 15),
-        faster(name, Series(ours), Series(rays, label="Ray")),
-        faster(f"{name}, sending this whole repository", Series(with_more_code), Series(torchruns, label="torchrun")),
+        within(name, ours, took.pop(FLOOR), 2.5),
+        *(faster(name, ours, peer, {RAY: 100, TORCHRUN: 15}.get(label)) for label, peer in took.items()),
+        faster("the same, sending this whole repository", large, took[TORCHRUN]),
     ]

@@ -1,11 +1,12 @@
 """What a sweep costs beyond its trials' own work."""
 
 import functools
+import operator
 import statistics
 from collections.abc import Callable
 from typing import Any
 
-from benchmarks.bench import Bench
+from benchmarks.bench import FLEET, FLOOR, RAY, RAY_TUNED, Bench
 from benchmarks.table import Row, Series, Target, faster, within
 from benchmarks.workload import RANKS, check
 
@@ -13,24 +14,40 @@ Launch = Callable[[dict[str, Any]], None]
 
 
 def overhead(bench: Bench) -> list[Row]:
+    fleet, ray, count = bench.fleet(on_s3=False), bench.ray(), bench.size(100, 10)
+    _sweep(bench, ray.sweep, RANKS, shared=True)
+    sides = {
+        FLEET: lambda: _cost(bench, functools.partial(fleet.sweep, torch=False), count),
+        FLOOR: lambda: _cost(bench, functools.partial(fleet.sweep, torch=False, library=""), count),
+        RAY: lambda: _cost(bench, lambda arguments: ray.sweep({**arguments, "reuse": False}), bench.size(6, 2)),
+        RAY_TUNED: lambda: _cost(bench, ray.sweep, count, shared=True),
+    }
+    took = bench.compare(5, operator.call, sides)
+    name, ours = f"a no-op trial, of {count}", took.pop(FLEET)
+    return [
+        within(name, ours, took.pop(FLOOR)),
+        *(faster(name, ours, peer, {RAY_TUNED: 4}.get(label)) for label, peer in took.items()),
+    ]
+
+
+def variants(bench: Bench) -> list[Row]:
     in_folder, on_s3, ray = bench.fleet(on_s3=False), bench.fleet(), bench.ray()
     _sweep(bench, ray.sweep, RANKS, shared=True)
-    plain = functools.partial(in_folder.sweep, torch=False)
 
-    def compare(count: int, rounds: int, sides: dict[str, Launch], times: float | None = None) -> list[Row]:
+    def compare(count: int, rounds: int, sides: dict[str, Launch]) -> list[Row]:
         ours = [functools.partial(_cost, bench, launch, count) for launch in sides.values()]
         *costs, theirs = bench.rounds(rounds, *ours, functools.partial(_cost, bench, ray.sweep, count, shared=True))
-        peer = Series(theirs, label="Ray Tune, reusing actors,")
         return [
-            faster(f"a no-op trial, of {count:,}{note}", Series(cost), peer, None if note else times)
+            faster(f"a no-op trial, of {count:,}{note}", Series(cost), Series(theirs, label=RAY_TUNED))
             for note, cost in zip(sides, costs, strict=True)
         ]
 
-    variants = {
+    dearer = {
         ", forked with torch": functools.partial(in_folder.sweep, torch=True),
         ", stored on S3": functools.partial(on_s3.sweep, torch=False),
     }
-    return compare(bench.size(100, 10), 5, {"": plain, **variants}, 2) + compare(bench.size(1000, 20), 2, {"": plain})
+    longer = {"": functools.partial(in_folder.sweep, torch=False)}
+    return compare(bench.size(100, 10), 5, dearer) + compare(bench.size(1000, 20), 2, longer)
 
 
 def slots(bench: Bench) -> list[Row]:

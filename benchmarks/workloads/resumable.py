@@ -8,11 +8,10 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from common import FOLDER, RANK, note, process_group, should_stop, train_module
+from common import CONFIG, FOLDER, RANK, note, process_group, should_stop, train_module
 from learner import Learner
 
-SAVE_EVERY_S = 0.5
-ATTEMPT = int(os.environ["TORCHELASTIC_RESTART_COUNT"]) + 1
+SAVE_EVERY_S = CONFIG.get("every_s", 0.5)
 FILE = "state.pt"
 
 train = train_module()
@@ -41,13 +40,21 @@ def save(learner: Learner, step: int) -> None:
             Path(folder, FILE).replace(FOLDER / FILE)
 
 
+def count_start() -> int:
+    """Which attempt this is. Not every launcher says."""
+    with (FOLDER / f"starts{RANK}").open("ab") as starts:
+        starts.write(b".")
+        return starts.tell()
+
+
 def main() -> None:
     with process_group():
+        attempt = count_start()
         learner, step = Learner(), 0
         if state := load():
             learner.network.load_state_dict(state["weights"])
             step = state["step"]
-        note("started", attempt=ATTEMPT, pid=os.getpid(), step=step, digest=learner.digest())
+        note("started", attempt=attempt, pid=os.getpid(), step=step, digest=learner.digest())
         due, stopping = time.monotonic() + SAVE_EVERY_S, False
         while not stopping:
             step, began = step + 1, time.monotonic()
@@ -57,10 +64,11 @@ def main() -> None:
             dist.broadcast(orders, 0)
             saving, stopping = orders.tolist()
             if RANK == 0:
-                note("step", attempt=ATTEMPT, step=step, began=began)
+                note("step", attempt=attempt, step=step, began=began)
             if saving:
-                due += SAVE_EVERY_S
                 save(learner, step)
+                note("saved")
+                due = time.monotonic() + SAVE_EVERY_S
 
 
 if __name__ == "__main__":
