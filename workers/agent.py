@@ -187,15 +187,19 @@ class Agent:
         return int(backlog)
 
     async def _obey(self, orders: dict[str, Order]) -> None:
+        new = [token for token in orders if token not in self._attempts and token not in self._finished]
+        plans = dict(zip(new, await self.node.redis.hmget(keys.PLANS, new) if new else (), strict=True))
+        # Nothing is awaited from here on, so a restart takes its predecessor's folder before that is removed.
+        ended = []
         for token in self._attempts.keys() - orders.keys():
-            self.node.start(self._attempts.pop(token).close())
+            ended.append(self._attempts.pop(token))
+            self.node.start(ended[-1].close())
             self._finished[token] = None
             if len(self._finished) > _FINISHED_KEPT:
                 self._finished.popitem(last=False)
         for token, order in orders.items():
-            known = token in self._attempts or token in self._finished
-            if not known and (plan := await self.node.redis.hget(keys.PLANS, token)):
-                self._attempts[token] = AttemptRun(self.node, codec.decode(Plan, plan))
+            if plan := plans.get(token):
+                self._attempts[token] = AttemptRun(self.node, codec.decode(Plan, plan), ended)
                 if self._stopping.is_set():
                     self._attempts[token].abandon("its worker was stopped")
             if token in self._attempts:

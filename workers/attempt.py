@@ -3,6 +3,7 @@
 import asyncio
 import time
 import traceback
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from fleet.model import events, layout, resources
@@ -36,11 +37,15 @@ class Prepared:
 
 
 class AttemptRun:
-    def __init__(self, node: Node, plan: Plan) -> None:
+    def __init__(self, node: Node, plan: Plan, ended: Iterable["AttemptRun"] = ()) -> None:
+        """`ended` are attempts that are about to be closed."""
         self._scope = scope = Scope(node, plan)
         self._exchange = Exchange(scope)
         self._rendezvous = Rendezvous(scope, self._exchange)
         self._workspace = Workspace(scope)
+        for other in ended:
+            if other._scope.job_id == scope.job_id and not (scope.is_driver or other._scope.is_driver):
+                self._workspace.inherit(other._workspace)
         self._profile = Profile(scope)
         self._runs = {rank: RankRun(scope, rank, self._exchange, self._profile) for rank in scope.ranks}
         self._unfinished = set(scope.ranks)

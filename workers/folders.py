@@ -1,15 +1,44 @@
-"""What storage does not keep of a folder, and scripts resume by: files' times, links and empty folders."""
+"""What a folder holds, with what storage does not keep and scripts resume by: times, links and empty folders."""
 
 import contextlib
 import json
 import os
+import stat
 from collections.abc import Iterable
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from fleet.store import documents
 from fleet.system import files
 
 DETAILS_FILE = ".fleet-folder.json"
+
+
+@dataclass
+class Survey:
+    marks: dict[str, tuple[int, int]] = field(default_factory=dict)
+    """Each regular file's size and time."""
+    plain: bool = True
+    """There is nothing but those and folders."""
+
+
+def survey(folder: Path) -> Survey:
+    """Without Python's bytecode, which is nobody's output."""
+    found, ahead = Survey(), [""]
+    for above in ahead:
+        try:
+            with os.scandir(f"{folder}/{above}") as listing:
+                entries = [(entry.name, entry.stat(follow_symlinks=False)) for entry in listing]
+        except OSError:
+            entries, found.plain = [], False
+        for name, status in entries:
+            if stat.S_ISREG(status.st_mode):
+                found.marks[above + name] = status.st_size, status.st_mtime_ns
+            elif not stat.S_ISDIR(status.st_mode):
+                found.plain = False
+            elif name != "__pycache__":
+                ahead.append(f"{above}{name}/")
+    return found
 
 
 def links(folder: Path) -> dict[str, str]:

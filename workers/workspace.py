@@ -1,5 +1,6 @@
 """An attempt's files on this node: its code, its function, its resume point and, at the end, its outputs."""
 
+import contextlib
 import os
 import shutil
 from pathlib import Path
@@ -28,13 +29,29 @@ class Workspace:
         self._shared = spec.code if spec.trial and spec.function else None
         self.source = scope.node.trees.path(self._shared) if self._shared else self.folder
         self._acquired = False
+        node_rank = _DRIVER_NODE_RANK if scope.is_driver else scope.node_rank
+        self._outputs = layout.outputs(scope.job_id, scope.number, node_rank)
+        self._source_name = self._outputs.rpartition("/")[2]
         self.function = scope.folder / "function.pkl"
         self.checkpoint_folder = scope.folder / "checkpoint"
         self.origin = None if scope.is_driver else resume_from.path if resume_from else spec.start_from
         for_script = layout.is_snapshot(resume_from.id) if resume_from else spec.command is not None
         self.restored = self.checkpoint_folder if for_script else scope.folder / "restored"
         self.origin_metrics: dict[str, Any] = {}
-        self._before: dict[str, tuple[int, int]] | None = None
+        self._before: folders.Survey | None = None
+        self._left: folders.Survey | None = None
+        """What is in the folder, once that is all in storage and is what the next attempt would fetch."""
+        self._inherited: tuple[str, folders.Survey | None] | None = None
+        """Whose the folder was and, unless other nodes have files to add, what it holds."""
+
+    def inherit(self, last: "Workspace") -> None:
+        """Take the last attempt's folder, which spares a restart the unpacking and downloading. It does not block."""
+        old, new = last._scope, self._scope
+        if last._left and (old.number + 1, old.spec.code) == (new.number, new.spec.code):
+            with contextlib.suppress(OSError):
+                new.folder.mkdir(parents=True, exist_ok=True)
+                last.folder.rename(self.folder)
+                self._inherited = last._source_name, last._left if len(old.nodes) == 1 else None
 
     def prepare(self) -> None:
         scope, spec = self._scope, self._scope.spec
@@ -45,17 +62,10 @@ class Workspace:
         if self._shared and not self._acquired:
             scope.node.trees.acquire(self._shared, self._unpack)
             self._acquired = True
-        elif spec.code and not self._shared:
+        elif spec.code and not (self._shared or self._inherited):
             self._unpack(self.folder)
         if self._private:
-            self.folder.mkdir(exist_ok=True)
-            if scope.number > 1 and not scope.is_driver:
-                # As under torchrun, a restart finds the files that earlier attempts wrote.
-                home, details = open_storage(scope.plan.home), layout.output_details(scope.job_id)
-                outputs.fetch(home, scope.job_id, self.folder)
-                for name in home.keys(details):
-                    folders.apply(self.folder, home.get(f"{details}/{name}"))
-            self._before = self._survey()
+            self._before = self._gather_outputs()
         elif not self.folder.is_dir():
             raise SetupError(f"the working folder {self.folder} does not exist on {scope.node.name}")
         if spec.sweep:
@@ -76,14 +86,16 @@ class Workspace:
         return self._before is not None and os.path.isdir(self.folder) and bool(os.listdir(self.folder))
 
     def keep_outputs(self) -> None:
-        scope, before = self._scope, self._before or {}
+        assert self._before
+        scope, before, now = self._scope, self._before.marks, folders.survey(self.folder)
         home = open_storage(scope.plan.home)
-        prefix = layout.outputs(scope.job_id, scope.number, _DRIVER_NODE_RANK if scope.is_driver else scope.node_rank)
-        changed = [name for name, mark in self._survey().items() if before.get(name) != mark]
-        manifests.in_parallel(lambda name: home.put_file(f"{prefix}/{name}", self.folder / name), changed)
+        changed = [name for name, mark in now.marks.items() if before.get(name) != mark]
+        manifests.in_parallel(lambda name: home.put_file(f"{self._outputs}/{name}", self.folder / name), changed)
         if changed:
-            key = f"{layout.output_details(scope.job_id)}/{prefix.rpartition('/')[2]}.json"
+            key = f"{layout.output_details(scope.job_id)}/{self._source_name}.json"
             home.put(key, folders.describe(self.folder, changed))
+        # Storage would bring a deleted file back, and mend a link that names this folder.
+        self._left = now if now.plain and before.keys() <= now.marks.keys() else None
 
     def remove(self) -> None:
         shutil.rmtree(self._scope.folder, ignore_errors=True)
@@ -97,10 +109,18 @@ class Workspace:
         except ValueError as error:
             raise SetupError(f"the job's code cannot be unpacked: {error}") from None
 
-    def _survey(self) -> dict[str, tuple[int, int]]:
-        names = [name for name in files.walk(self.folder) if "__pycache__" not in name.split("/")]
-        found = {name: os.lstat(self.folder / name) for name in names if not os.path.islink(self.folder / name)}
-        return {name: (status.st_size, status.st_mtime_ns) for name, status in found.items()}
+    def _gather_outputs(self) -> folders.Survey:
+        """As under torchrun, a restart finds the files that earlier attempts wrote."""
+        scope, (held, whole) = self._scope, self._inherited or (None, None)
+        if whole:
+            return whole
+        self.folder.mkdir(exist_ok=True)
+        if scope.number > 1 and not scope.is_driver:
+            home, details = open_storage(scope.plan.home), layout.output_details(scope.job_id)
+            outputs.fetch(home, scope.job_id, self.folder, held)
+            for name in home.keys(details):
+                folders.apply(self.folder, home.get(f"{details}/{name}"))
+        return folders.survey(self.folder)
 
     def _blob(self, digest: str, target: Path) -> Path:
         cache = self._scope.node.cache

@@ -15,7 +15,7 @@ _IGNORE_FILES = (".gitignore", ".detignore", ".fleetignore")
 _NEVER = {".git", ".hg", ".svn", "__pycache__", ".ipynb_checkpoints"}
 _NEVER_SOURCE = {"node_modules", "site-packages"}
 
-Rules = list[tuple[Path, GitIgnoreSpec]]
+Rules = list[tuple[str, GitIgnoreSpec]]
 
 
 def archive(root: Path, *, source_only: bool = False, always: Path | None = None, skip: Path | None = None) -> bytes:
@@ -24,51 +24,55 @@ def archive(root: Path, *, source_only: bool = False, always: Path | None = None
         raise SpecError(f"the working folder {root} does not exist")
     walk = _Walk(root, source_only, skip)
     try:
-        walk.enter(root, _inherited_rules(root), set())
+        walk.enter(str(root), _inherited_rules(root), set())
         if always:
-            walk.add(always)
-        return code.pack(walk.entries)
+            walk.add(str(always), always.stat().st_size)
+        return code.pack(root, walk.names)
     except OSError as error:
         raise SpecError(f"cannot read {error.filename}: {error.strerror}; list it in .fleetignore") from None
 
 
 class _Walk:
+    """In plain strings, since pathlib would take longer than all the reading and compressing."""
+
     def __init__(self, root: Path, source_only: bool, skip: Path | None) -> None:
         self._root, self._source_only, self._skip = root, source_only, skip
-        self.entries: dict[str, Path] = {}
+        self.names: set[str] = set()
         self._sizes: Counter[str] = Counter()
         self._counts: Counter[str] = Counter()
         self._size = 0
 
-    def enter(self, folder: Path, rules: Rules, above: set[str]) -> None:
+    def enter(self, folder: str, rules: Rules, above: set[str]) -> None:
         rules, above = rules + _rules(folder), above | {os.path.realpath(folder)}
-        for path in sorted(folder.iterdir()):
-            is_folder = path.is_dir()
-            if path.name in _NEVER or _ignored(path, is_folder, rules):
+        with os.scandir(folder) as listing:
+            entries = sorted(listing, key=lambda entry: entry.name)
+        for entry in entries:
+            is_folder = os.path.isdir(entry) if entry.is_symlink() else entry.is_dir()
+            if entry.name in _NEVER or _ignored(entry.path, is_folder, rules):
                 continue
             if not is_folder:
-                if path.is_file() and (path.suffix == ".py" or not self._source_only):
-                    self.add(path)
-            elif self._wanted(path) and os.path.realpath(path) not in above:
+                if (entry.name.endswith(".py") or not self._source_only) and os.path.isfile(entry):
+                    self.add(entry.path, entry.stat().st_size)
+            elif self._wanted(Path(entry)) and os.path.realpath(entry) not in above:
                 if not self._source_only:
-                    self.add(path)
-                self.enter(path, rules, above)
+                    self.add(f"{entry.path}/", 0)
+                self.enter(entry.path, rules, above)
 
-    def add(self, path: Path) -> None:
-        name = path.relative_to(self._root).as_posix()
-        if name in self.entries:
+    def add(self, path: str, size: int) -> None:
+        name = _below(str(self._root), path)
+        if name in self.names:
             return
         if not name.isprintable():
             raise SpecError(f"the name {name!r} is not text; rename the file, or list it in .fleetignore")
-        size, top = 0 if path.is_dir() else path.stat().st_size, name.partition("/")[0]
-        self.entries[name] = path
+        top = name.partition("/")[0]
+        self.names.add(name)
         self._sizes[top] += size
         self._counts[top] += 1
         self._size += size
         if self._size > limits.CODE_BYTES:
             largest = ", ".join(f"{top} ({limits.size(size)})" for top, size in self._sizes.most_common(3) if size)
             raise self._too_much(limits.size(limits.CODE_BYTES), largest)
-        if len(self.entries) > limits.CODE_FILES:
+        if len(self.names) > limits.CODE_FILES:
             most = ", ".join(f"{top} ({count})" for top, count in self._counts.most_common(3))
             raise self._too_much(f"{limits.CODE_FILES} files", most)
 
@@ -86,8 +90,8 @@ class _Walk:
         )
 
 
-def _rules(folder: Path) -> Rules:
-    paths = [folder / name for name in _IGNORE_FILES if os.path.isfile(folder / name)]
+def _rules(folder: str) -> Rules:
+    paths = [Path(folder, name) for name in _IGNORE_FILES if os.path.isfile(f"{folder}/{name}")]
     return [(folder, _parse(path)) for path in paths]
 
 
@@ -103,16 +107,20 @@ def _inherited_rules(root: Path) -> Rules:
     """Those of the folders above, as far up as the repository goes, unless they would ignore the root itself."""
     rules: Rules = []
     for folder in () if (root / ".git").exists() else root.parents:
-        rules = _rules(folder) + rules
+        rules = _rules(str(folder)) + rules
         if os.path.exists(folder / ".git"):
-            return [] if _ignored(root, True, rules) else rules
+            return [] if _ignored(str(root), True, rules) else rules
     return []
 
 
-def _ignored(path: Path, is_folder: bool, rules: Rules) -> bool:
+def _ignored(path: str, is_folder: bool, rules: Rules) -> bool:
     """The nearest file that has a say decides, and .fleetignore comes after .gitignore."""
     for folder, spec in reversed(rules):
-        verdict = spec.check_file(path.relative_to(folder).as_posix() + "/" * is_folder).include
+        verdict = spec.check_file(_below(folder, path) + "/" * is_folder).include
         if verdict is not None:
             return verdict
     return False
+
+
+def _below(folder: str, path: str) -> str:
+    return path.removeprefix(folder).removeprefix("/")

@@ -8,8 +8,11 @@ from fleet.store.storage import Storage
 from fleet.system import files
 
 
-def fetch(home: Storage, job_id: str, target: Path) -> int:
-    """Merge them into `target`: for one path, the latest attempt wins, then its lowest node. Returns how many."""
+def fetch(home: Storage, job_id: str, target: Path, held: str | None = None) -> int:
+    """Merge them into `target`: for one path, the latest attempt wins, then its lowest node. Returns how many.
+
+    `held` is the ATTEMPT.NODE whose folder `target` was. It has that one's files, and all earlier attempts'.
+    """
     folder = layout.job(job_id, "outputs")
     newest: dict[str, tuple[int, str]] = {}
     for key in home.keys(folder):
@@ -17,5 +20,7 @@ def fetch(home: Storage, job_id: str, target: Path) -> int:
         attempt = int(source.partition(".")[0])
         if name not in newest or attempt > newest[name][0]:
             newest[name] = attempt, key
-    in_parallel(lambda name: home.get_file(f"{folder}/{newest[name][1]}", files.inside(target, name)), newest)
-    return len(newest)
+    since = int(held.partition(".")[0]) if held else 0
+    wanted = [name for name, (attempt, key) in newest.items() if attempt >= since and key.partition("/")[0] != held]
+    in_parallel(lambda name: home.get_file(f"{folder}/{newest[name][1]}", files.inside(target, name)), wanted)
+    return len(wanted)

@@ -8,7 +8,7 @@ import shutil
 import tempfile
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
 PARTIAL = ".fleet-partial-"
 
@@ -81,18 +81,20 @@ def walk(folder: Path, *, follow_links: bool = False) -> Iterator[str]:
     """The relative path of every regular file under `folder`, in a stable order."""
     for parent, folders, names in os.walk(folder, followlinks=follow_links):
         folders.sort()
-        for name in sorted(names):
-            path = Path(parent, name)
-            if path.is_file():
-                yield path.relative_to(folder).as_posix()
+        above = "" if parent == str(folder) else f"{os.path.relpath(parent, folder)}/"
+        yield from (above + name for name in sorted(names) if os.path.isfile(f"{parent}/{name}"))
 
 
 def inside(folder: Path, relative: str) -> Path:
     """`folder / relative`, refusing any name that would land elsewhere."""
-    parts = PurePosixPath(relative)
-    if parts.is_absolute() or ".." in parts.parts or not parts.parts or "\0" in relative:
-        raise ValueError(f"{relative!r} would land outside its folder")
-    return folder / parts
+    check_relative(relative)
+    return folder / relative
+
+
+def check_relative(name: str) -> None:
+    parts = set(name.split("/"))
+    if name.startswith("/") or ".." in parts or parts <= {"", "."} or "\0" in name:
+        raise ValueError(f"{name!r} would land outside its folder")
 
 
 def socket_folder() -> Path:
