@@ -10,9 +10,11 @@ TOOLS := .tools/.installed
 
 INTEGRATIONS := .venv/.integrations .venv/horovod/.installed
 
-.PHONY: setup demo test test-operations test-integrations lint bench chaos clean
+.PHONY: setup demo test test-operations test-integrations test-gpu lint bench chaos clean
 
+# An editable install has no bytecode, and Python may have been told not to write any.
 setup: $(VENV) $(TOOLS)
+	@.venv/bin/python -m compileall -q fleet workers
 
 $(VENV): pyproject.toml requirements-dev.txt
 	test -x .venv/bin/pip || $(PYTHON) -m venv .venv
@@ -33,7 +35,7 @@ lint: $(VENV)
 	.venv/bin/lint-imports
 
 test: setup lint
-	.venv/bin/pytest -q -n $(JOBS) --dist worksteal --ignore tests/integrations --ignore tests/operations
+	.venv/bin/pytest -q -n $(JOBS) --dist worksteal --ignore tests/integrations --ignore tests/operations --ignore tests/gpu
 
 # The dashboard, Flower, metrics, security, infra/ and the runbooks. It needs Chromium, systemd and promtool.
 test-operations: setup
@@ -44,6 +46,10 @@ test-operations: setup
 # Lightning, Transformers, Accelerate, DeepSpeed and Horovod. It downloads distilgpt2 from Hugging Face.
 test-integrations: setup $(INTEGRATIONS)
 	.venv/bin/pytest -q -n 2 --dist worksteal tests/integrations
+
+# Real GPUs, which nothing else should be using. It fails without one, so CI does not call it.
+test-gpu: setup
+	.venv/bin/pytest -q tests/gpu
 
 .venv/.integrations: requirements-integrations.txt | $(VENV)
 	.venv/bin/pip install -q -c requirements-dev.txt -r $<

@@ -1,6 +1,7 @@
 """`fleet worker`: start the node's parts, and stop them in order."""
 
 import asyncio
+import gc
 import os
 import shutil
 import signal
@@ -63,6 +64,8 @@ def serve(settings: Settings, name: str, offer: Offer) -> None:
         consumer = Consumer(agent)
         with account.own_files():
             consumer.start()
+        gc.freeze()
+        gc.set_threshold(700)  # Python's own again, since an attempt's garbage holds descriptors.
         code = await agent.run()
         consumer.say_goodbye()
         clean_up()

@@ -1,46 +1,50 @@
-"""The `fleet` command: a thin face over the client library. Commands import what they need when they run."""
+"""The `fleet` command: a thin face over the client library. Only the command that is to run is imported."""
 
+import atexit
+import gc
+import importlib
 import os
 import sys
-from typing import Annotated
+from collections.abc import Iterable
+from typing import Annotated, Any
 
 import typer
 
 import fleet
-from fleet.cli import cleanup, control, doctor, export, flower, inspect, launch, profile, scheduling, services, ui
 from fleet.model.errors import FleetError, SpecError
 
-app = typer.Typer(
-    add_completion=False,
-    no_args_is_help=True,
-    rich_markup_mode=None,
-    pretty_exceptions_enable=False,
-    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
-)
+_MODULES = {
+    "launch": "run submit validate schema",
+    "inspect": "status jobs nodes logs metrics trials checkpoints download",
+    "profile": "profile",
+    "control": "wait cancel pause resume recover",
+    "scheduling": "why queue priority demand pools projects project drain undrain",
+    "services": "up down coordinator worker",
+    "ui": "ui",
+    "flower": "flower",
+    "export": "tensorboard",
+    "doctor": "doctor support-bundle",
+    "cleanup": "gc rm",
+}
+_COMMANDS = {name: module for module, names in _MODULES.items() for name in names.split()}
+_LAUNCH: dict[str, Any] = {"allow_interspersed_args": False}  # Options end at the script, and the rest are its own.
+_PARSING = {"run": _LAUNCH, "submit": _LAUNCH, "priority": {"ignore_unknown_options": True}}  # -5 is no option.
 
-for _name in ("run", "submit"):
-    # Options end at the script, so that the rest are the script's own.
-    app.command(_name, help=launch.HELP[_name], context_settings={"allow_interspersed_args": False})(launch.launch)
-for _command in (
-    *(
-        launch.validate,
-        launch.schema,
-        control.wait,
-        inspect.status,
-        inspect.jobs,
-        inspect.nodes,
-        inspect.logs,
-        inspect.metrics,
-        profile.profile,
-    ),
-    *(inspect.trials, inspect.checkpoints, inspect.download, control.cancel, control.pause, control.resume),
-    *(scheduling.why, scheduling.queue, scheduling.demand, scheduling.pools, scheduling.projects, scheduling.project),
-    *(scheduling.drain, scheduling.undrain),
-    *(services.up, services.down, services.coordinator, services.worker, control.recover),
-    *(ui.ui, flower.flower, export.tensorboard, doctor.doctor, doctor.support_bundle, cleanup.gc, cleanup.rm),
-):
-    app.command()(_command)
-app.command(context_settings={"ignore_unknown_options": True})(scheduling.priority)  # -5 is no option.
+
+def application(names: Iterable[str] = _COMMANDS) -> typer.Typer:
+    app = typer.Typer(
+        add_completion=False,
+        no_args_is_help=True,
+        rich_markup_mode=None,
+        pretty_exceptions_enable=False,
+        context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+    )
+    app.callback()(_options)
+    for name in names:
+        module = importlib.import_module(f"fleet.cli.{_COMMANDS[name]}")
+        function = getattr(module, name.replace("-", "_"))
+        app.command(name, help=getattr(module, "HELP", {}).get(name), context_settings=_PARSING.get(name))(function)
+    return app
 
 
 def _show_version(wanted: bool) -> None:
@@ -49,7 +53,6 @@ def _show_version(wanted: bool) -> None:
         raise typer.Exit
 
 
-@app.callback()
 def _options(
     version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
 ) -> None:
@@ -59,8 +62,11 @@ def _options(
 def main() -> None:
     for stream in (sys.stdout, sys.stderr):
         stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    # Imports make many objects and little garbage. A full collection also walks a coordinator's whole queue.
+    gc.set_threshold(20_000)
+    atexit.register(gc.freeze)  # Or the interpreter would collect its modules before it exits.
     try:
-        app(prog_name="fleet")
+        application(_COMMANDS.keys() & sys.argv[1:2] or _COMMANDS)(prog_name="fleet")
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(1)

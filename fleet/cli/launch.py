@@ -26,7 +26,7 @@ Sets = Annotated[
 ]
 
 
-def launch(
+def _launch(
     context: typer.Context,
     target: Annotated[list[str], typer.Argument(metavar="SCRIPT.py [ARGS]... | FILE.yaml | -- COMMAND...")],
     workers: Annotated[
@@ -84,6 +84,9 @@ def launch(
         _warn_if_stuck(job)
     else:
         _attend(job)
+
+
+run = submit = _launch
 
 
 def validate(

@@ -1,7 +1,6 @@
 """`fleet coordinator`: wait for the lease, lead while it lasts, and repeat."""
 
 import contextlib
-import gc
 import signal
 import threading
 
@@ -44,7 +43,6 @@ def serve(settings: Settings) -> None:
     storage = open_storage(url)
     check(storage)
     logs.configure(service="coordinator")
-    gc.set_threshold(20_000)  # A full collection walks the whole queue, and stops every thread while it does.
     stopping = threading.Event()
 
     def stop(*_: object) -> None:

@@ -7,7 +7,7 @@ from unittest import mock
 
 import typer.main
 
-from fleet.cli import app
+from fleet.cli import application
 from fleet.store.address import Address
 from fleet.system import settings
 
@@ -21,7 +21,7 @@ def accepted(command, variables):
     """The options that Fleet makes of a command, with the `host` and `port` at which it would listen."""
     executable, name, *arguments = command
     assert Path(executable).name == "fleet"
-    options = typer.main.get_command(app).commands[name].make_context(name, arguments).params
+    options = typer.main.get_command(application()).commands[name].make_context(name, arguments).params
     source = "".join((ROOT / path).read_text() for path in (settings.__file__, _READERS.get(name)) if path)
     assert {key for key in variables if key.startswith("FLEET_")} <= set(re.findall(r'"(FLEET_\w+)"', source))
     with mock.patch.dict(os.environ, variables, clear=True):
