@@ -1,0 +1,111 @@
+"""What only hardware can show. `make test-gpu` runs these, on GPUs that nothing else is using."""
+
+import pynvml
+import torch
+
+from fleet import train
+from fleet.train.torch import TorchTrainer, get_device, load_state, prepare_model, save_state
+from tests.harness import Gate, gone, pids, reported, run, start, until
+
+GIB = 2**30
+
+REPORT_DEVICE = """
+    forked = "torch" in sys.modules
+    import torch
+    untouched = not torch.cuda.is_initialized()
+    device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
+    total = torch.ones(3, device=device).sum().item()
+    uuid = f"GPU-{torch.cuda.get_device_properties(device).uuid}"
+    train.report({"forked": forked, "untouched": untouched, "total": total, "uuid": uuid})
+"""
+
+
+def test_each_forked_rank_computes_on_the_card_that_was_reserved_for_it(cards):
+    job = run(REPORT_DEVICE, workers=len(cards), gpus_per_worker=1)
+    ranks = job.status()["attempts"][0]["ranks"]
+    assert sorted(rank["gpus"] for rank in ranks) == [[position] for position in range(len(cards))]
+    for rank in ranks:
+        uuid = pynvml.nvmlDeviceGetUUID(cards[rank["gpus"][0]])
+        assert reported(job, rank["rank"]) == [{"forked": True, "untouched": True, "total": 3, "uuid": uuid}]
+
+
+def test_a_job_that_asks_for_no_gpu_sees_none():
+    assert reported(run("import torch; train.report({'count': torch.cuda.device_count()})")) == [{"count": 0}]
+
+
+def test_nccl_starts_in_forked_ranks_and_reduces_over_every_card(cards):
+    def loop():
+        total = torch.tensor(train.get_context().get_world_rank() + 1.0, device=get_device())
+        torch.distributed.all_reduce(total)
+        train.report({"backend": str(torch.distributed.get_backend()), "total": total})
+
+    result = TorchTrainer(loop, scaling_config=train.ScalingConfig(len(cards), use_gpu=True)).fit()
+    assert result.metrics == {"backend": "nccl", "total": sum(range(len(cards) + 1))}
+
+
+def test_two_fractional_jobs_use_one_card_at_once():
+    jobs = [start(REPORT_DEVICE + "    wait_for('end')", gpus_per_worker=0.5) for _ in range(2)]
+    first, second = (until(lambda job=job: reported(job))[0] for job in jobs)
+    assert first["uuid"] == second["uuid"]
+    assert [job.status()["state"] for job in jobs] == ["running"] * 2
+    Gate.open("end")
+    assert [job.wait(60) for job in jobs] == ["succeeded"] * 2
+
+
+def test_weights_optimizer_and_random_stream_on_the_gpu_resume_exactly_after_a_kill(cards):
+    def loop(config):
+        import os
+        import signal
+
+        torch.manual_seed(train.get_context().get_world_rank())
+        layers = torch.nn.Linear(8, 8), torch.nn.Dropout(0.5), torch.nn.Linear(8, 1)
+        model = prepare_model(torch.nn.Sequential(*layers))
+        optimizer = torch.optim.Adam(model.parameters(), lr=0.1)
+        done = load_state(model=model, optimizer=optimizer, step=0)["step"]
+        for step in range(done + 1, 7):
+            optimizer.zero_grad()
+            model(torch.randn(4, 8, device=get_device())).square().mean().backward()
+            optimizer.step()
+            weights = torch.nn.utils.parameters_to_vector(model.parameters())
+            values = {"weights": weights.detach(), "cuda": weights.is_cuda, "from": done}
+            save_state(values, checkpoint_upload_mode="SYNC", model=model, optimizer=optimizer, step=step)
+            if step == config["kill_at"]:
+                torch.distributed.barrier()
+                os.kill(os.getpid(), signal.SIGKILL)
+
+    def fit(kill_at):
+        return TorchTrainer(
+            loop,
+            train_loop_config={"kill_at": kill_at},
+            scaling_config=train.ScalingConfig(min(2, len(cards)), use_gpu=True),
+            run_config=train.RunConfig(failure_config=train.FailureConfig(max_failures=1)),
+        ).fit()
+
+    undisturbed, resumed = fit(None).metrics, fit(3).metrics
+    assert undisturbed["cuda"]
+    assert resumed == {**undisturbed, "from": 3}
+
+
+def test_a_cancel_frees_the_cards_memory_even_from_a_child_that_ignores_signals(cards):
+    def used():
+        return sum(pynvml.nvmlDeviceGetMemoryInfo(card).used for card in cards)
+
+    before = used()
+    source = f"""
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        if os.fork() == 0:
+            os.setsid()
+        import torch
+        held = torch.ones({GIB}, dtype=torch.uint8, device="cuda")
+        torch.cuda.synchronize()
+        train.log({{"pid": os.getpid()}})
+        wait_for("never")
+    """
+    job = start(source, gpus_per_worker=1)
+    until(lambda: len(reported(job)) == 2, "both processes to hold memory")
+    holders = [row["pid"] for row in reported(job)]
+    assert pids(job)[0] in holders
+    assert used() - before > 1.5 * GIB
+    job.cancel()
+    assert job.wait(60) == "cancelled"
+    until(lambda: all(map(gone, holders)) and used() - before < GIB / 8, "the memory to be free")
