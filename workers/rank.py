@@ -115,10 +115,10 @@ def _run_function(worker: link.Link, request: dict[str, Any]) -> int:
     except BaseException as error:
         _report(worker, error, "setup")
         return 1
-    with backend.running() if backend else contextlib.nullcontext():
+    with backend._running() if backend else contextlib.nullcontext():
         if "torch" in sys.modules:
             _keep_groups()
-        value = current.call(function, config)
+        value = session.call(function, config)
     if value is not None and worker.greeting["world_rank"] == 0:
         try:
             worker.hand_over_return_value(cloudpickle.dumps(value))

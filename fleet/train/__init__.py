@@ -20,7 +20,7 @@ from fleet.train.functions import (
     report,
     should_checkpoint_and_stop,
 )
-from fleet.train.session import Session
+from fleet.train.local_session import Session
 from fleet.train.trainer import DataParallelTrainer
 
 __all__ = [

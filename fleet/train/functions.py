@@ -87,7 +87,7 @@ def should_checkpoint_and_stop() -> bool:
     return current.link.pulse.should_stop() if current else False
 
 
-def session_or_warn(caller: str) -> session.Session | None:
+def session_or_warn(caller: str) -> session.RankSession | None:
     current = session.current()
     if current is None and caller not in _warned:
         _warned.add(caller)

@@ -15,7 +15,7 @@ from fleet.model.errors import SpecError
 from fleet.store import documents
 from fleet.train.config import ScalingConfig
 from fleet.train.data_config import DataConfig
-from fleet.train.session import Session
+from fleet.train.session import RankSession
 
 POSITIONS_FILE = ".fleet-data.json"
 
@@ -52,7 +52,7 @@ class Ingest:
         self._config.set_train_total_resources(ranks * scaling.num_cpus_per_worker, ranks * scaling.num_gpus_per_worker)
         return shipped
 
-    def attach(self, session: Session) -> None:
+    def attach(self, session: RankSession) -> None:
         """On a rank: take its shards, and put them where the run's last checkpoint left them."""
         greeting, config = session.link.greeting, self._config
         rank, ranks = greeting["world_rank"], greeting["world_size"]

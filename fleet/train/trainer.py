@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 
 class Backend(Protocol):
-    def running(self) -> contextlib.AbstractContextManager[None]:
+    def _running(self) -> contextlib.AbstractContextManager[None]:
         """Surrounds the training function on each rank."""
 
 

@@ -52,14 +52,14 @@ class ExperimentAnalysis:
     def __init__(self, experiment_checkpoint_path: ResultGrid | str | os.PathLike[str]) -> None:
         given = experiment_checkpoint_path
         grid = given if isinstance(given, ResultGrid) else Tuner.restore(given).get_results()
-        self.grid, self.experiment_path = grid, grid.experiment_path
+        self._grid, self.experiment_path = grid, grid.experiment_path
         self._trials = {result.trial_id: FinishedTrial(result) for result in grid}
         self.trials = list(self._trials.values())
 
     def get_best_trial(
         self, metric: str | None = None, mode: str | None = None, scope: str = "last", filter_nan_and_inf: bool = True
     ) -> FinishedTrial:
-        return self._trials[self.grid.get_best_result(metric, mode, scope, filter_nan_and_inf).trial_id]
+        return self._trials[self._grid.get_best_result(metric, mode, scope, filter_nan_and_inf).trial_id]
 
     def get_best_config(
         self, metric: str | None = None, mode: str | None = None, scope: str = "last"
@@ -69,11 +69,11 @@ class ExperimentAnalysis:
     def get_best_checkpoint(
         self, trial: FinishedTrial, metric: str | None = None, mode: str | None = None
     ) -> Checkpoint | None:
-        ranking: Any = self.grid._ranking(metric, mode)
+        ranking: Any = self._grid._ranking(metric, mode)
         return trial.result.get_best_checkpoint(*ranking) if trial.checkpoint else None
 
     def dataframe(self, metric: str | None = None, mode: str | None = None) -> Any:
-        return self.grid.get_dataframe(metric, mode)
+        return self._grid.get_dataframe(metric, mode)
 
     @property
     def best_trial(self) -> FinishedTrial:

@@ -5,6 +5,8 @@ from typing import Any, ClassVar
 
 from fleet.client.checkpoint import Checkpoint
 
+__all__ = ["Trial"]
+
 
 @dataclass(eq=False)
 class Trial:

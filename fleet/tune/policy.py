@@ -186,7 +186,7 @@ class Policy:
     def _end_early(self) -> None:
         memory, stopper = self.memory, self.memory.advisers.stopper
         if stopper:
-            stopper.on_clock(memory.elapsed_s)
+            stopper._on_clock(memory.elapsed_s)
         spent = memory.elapsed_s >= self.definition.tune_config._budget_s
         if (spent or (stopper and stopper.stop_all())) and (memory.roster.has_live_trials() or not memory.exhausted):
             self._clerk.say("the sweep's time budget is spent" if spent else "the stopper ends the sweep")

@@ -26,8 +26,8 @@ class FunctionRunner:
     function: Callable[..., Any]
 
     def __call__(self) -> None:
-        current, progress = _session()
-        value = current.call(self.function, _config(self.objects, progress))
+        _, progress = _session()
+        value = session.call(self.function, _config(self.objects, progress))
         if inspect.isgenerator(value):
             for each in value:
                 train.report(_as_metrics(each))
@@ -45,9 +45,9 @@ class LoopRunner:
     defaults: Mapping[str, Any] | None
 
     def __call__(self) -> Any:
-        current, progress = _session()
+        _, progress = _session()
         chosen = _config(self.objects, progress).get("train_loop_config", {})
-        return current.call(self.function, _merged(self.defaults or {}, chosen))
+        return session.call(self.function, _merged(self.defaults or {}, chosen))
 
 
 @dataclass
@@ -99,7 +99,7 @@ class ClassRunner:
         return True
 
 
-def _session() -> tuple[session.Session, Progress]:
+def _session() -> tuple[session.RankSession, Progress]:
     current = session.current()
     assert current
     assert current.progress

@@ -9,6 +9,17 @@ from typing import Any
 from fleet.model.errors import SpecError
 from fleet.tune.ranking import check_count, check_mode, rankable, score
 
+__all__ = [
+    "CombinedStopper",
+    "ExperimentPlateauStopper",
+    "FunctionStopper",
+    "MaximumIterationStopper",
+    "NoopStopper",
+    "Stopper",
+    "TimeoutStopper",
+    "TrialPlateauStopper",
+]
+
 
 class Stopper:
     """Sees every result. A sweep pickles its stopper, and after a crash repeats the calls made since."""
@@ -21,7 +32,7 @@ class Stopper:
         """Whether the sweep should end."""
         return False
 
-    def on_clock(self, elapsed_s: float) -> None:
+    def _on_clock(self, elapsed_s: float) -> None:
         """Hears, at each step, how long the sweep has been running."""
 
 
@@ -46,9 +57,9 @@ class CombinedStopper(Stopper):
     def stop_all(self) -> bool:
         return any(stopper.stop_all() for stopper in self._stoppers)
 
-    def on_clock(self, elapsed_s: float) -> None:
+    def _on_clock(self, elapsed_s: float) -> None:
         for stopper in self._stoppers:
-            stopper.on_clock(elapsed_s)
+            stopper._on_clock(elapsed_s)
 
 
 class FunctionStopper(Stopper):
@@ -101,7 +112,7 @@ class TimeoutStopper(Stopper):
         self._timeout_s = _at_least_zero("timeout", seconds)
         self._elapsed_s = -math.inf
 
-    def on_clock(self, elapsed_s: float) -> None:
+    def _on_clock(self, elapsed_s: float) -> None:
         self._elapsed_s = elapsed_s
 
     def stop_all(self) -> bool:

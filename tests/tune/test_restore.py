@@ -241,6 +241,6 @@ def test_a_sweep_whose_name_has_been_taken_is_found_by_its_id(tmp_path):
     found = [
         first.get_results(),
         tune.Tuner.restore(job.id).get_results(),
-        tune.ExperimentAnalysis(tmp_path / "same").grid,
     ]
-    assert [results[0].config["x"] for results in found] == [1, 1, 2]
+    assert [results[0].config["x"] for results in found] == [1, 1]
+    assert tune.ExperimentAnalysis(tmp_path / "same").trials[0].config["x"] == 2

@@ -362,5 +362,5 @@ def test_optuna_refuses_what_it_cannot_do(options, space, message):
 
 def test_a_missing_optuna_says_how_to_install_it(monkeypatch):
     monkeypatch.setitem(sys.modules, "optuna", None)
-    with pytest.raises(ImportError, match=r"fleet-train\[optuna\]"):
+    with pytest.raises(ImportError, match="pip install optuna"):
         OptunaSearch()

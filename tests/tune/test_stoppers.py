@@ -37,9 +37,9 @@ def test_iterations_repeated_after_a_recovery_are_not_counted_twice():
 @pytest.mark.parametrize("timeout", [60, datetime.timedelta(minutes=1)])
 def test_a_timeout_goes_by_the_sweep_s_own_clock(timeout):
     stopper = CombinedStopper(NoopStopper(), TimeoutStopper(timeout))
-    stopper.on_clock(59.9)
+    stopper._on_clock(59.9)
     assert not stopper.stop_all()
-    stopper.on_clock(60)
+    stopper._on_clock(60)
     assert stopper.stop_all()
 
 

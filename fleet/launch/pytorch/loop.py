@@ -128,7 +128,7 @@ class Loop:
                 if left == 1:
                     context._end_group()
                     for scheduler in context.lr_schedulers if before else ():
-                        scheduler.catch_up(before, self._counts())  # type: ignore[arg-type]
+                        scheduler._catch_up(before, self._counts())  # type: ignore[arg-type]
                 if in_epoch + 1 == position.epoch_length:
                     self._hooks.call("on_training_epoch_end", epoch)
             if should_checkpoint_and_stop():

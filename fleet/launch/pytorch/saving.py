@@ -56,7 +56,7 @@ class Saver:
                 callback.load_state_dict(saved["callbacks"][name])
         return source.path, {**saved["loop"], "stopped": own and not lent and saved["loop"]["stopped"]}
 
-    def report(self, current: session.Session, metrics: dict[str, Any], loop: dict[str, Any]) -> None:
+    def report(self, current: session.RankSession, metrics: dict[str, Any], loop: dict[str, Any]) -> None:
         extra: dict[str, Any] = {}
         self._hooks.call("on_checkpoint_save_start", extra)
         callbacks = {name: callback.state_dict() for name, callback in self._hooks.callbacks.items()}

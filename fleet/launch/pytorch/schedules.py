@@ -20,7 +20,7 @@ class LRScheduler:
             raise ValueError(f"frequency must be a whole number, 1 or more (got {frequency!r})")
         self.scheduler, self._mode, self._frequency = scheduler, step_mode, frequency
 
-    def catch_up(self, before: tuple[int, int, int], now: tuple[int, int, int]) -> None:
+    def _catch_up(self, before: tuple[int, int, int], now: tuple[int, int, int]) -> None:
         """After an optimizer's step. Each tuple counts epochs, batches and optimizer steps."""
         if self._mode is not self.StepMode.MANUAL_STEP:
             unit = min(self._mode.value - 1, 2)

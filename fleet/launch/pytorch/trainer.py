@@ -148,7 +148,7 @@ def _joined() -> Iterator[None]:
     if dist.is_initialized() or int(os.environ.get("WORLD_SIZE", 1)) == 1:
         yield
     elif current and not current.simulated:
-        with TorchConfig().running():
+        with TorchConfig()._running():
             yield
     else:  # Under torchrun.
         if torch.cuda.is_available():

@@ -15,6 +15,11 @@ __all__ = [
     "FleetFSDPStrategy",
     "FleetLightningEnvironment",
     "FleetTrainReportCallback",
+    "RayDDPStrategy",
+    "RayDeepSpeedStrategy",
+    "RayFSDPStrategy",
+    "RayLightningEnvironment",
+    "RayTrainReportCallback",
     "prepare_trainer",
 ]
 

@@ -24,7 +24,7 @@ from fleet.train.lightning.place import Place
 from fleet.train.lightning.strategies import job_context
 from fleet.train.torch import rng
 
-_fits: "weakref.WeakKeyDictionary[session.Session, Iterator[int]]" = weakref.WeakKeyDictionary()
+_fits: "weakref.WeakKeyDictionary[session.RankSession, Iterator[int]]" = weakref.WeakKeyDictionary()
 
 
 class FleetTrainReportCallback(Callback):
@@ -75,7 +75,7 @@ class FleetTrainReportCallback(Callback):
 class _Fit(contextlib.ExitStack):
     """One call to `Trainer.fit`."""
 
-    def __init__(self, options: FleetTrainReportCallback, current: session.Session, trainer: Any) -> None:
+    def __init__(self, options: FleetTrainReportCallback, current: session.RankSession, trainer: Any) -> None:
         super().__init__()
         self._options, self._session, self._trainer = options, current, trainer
         self._number = next(_fits.setdefault(current, itertools.count(1)))

@@ -9,11 +9,11 @@ from typing import Any
 from fleet.system import files
 from fleet.train import staging
 from fleet.train.lightning.packages import package_of, replaced
-from fleet.train.session import Session
+from fleet.train.session import RankSession
 
 
 @contextlib.contextmanager
-def saved(current: Session, trainer: Any, name: str) -> Iterator[Path]:
+def saved(current: RankSession, trainer: Any, name: str) -> Iterator[Path]:
     """A temporary folder with what this rank wrote of the checkpoint `name`. Every rank must enter it."""
     package, strategy = package_of(trainer), trainer.strategy
     with tempfile.TemporaryDirectory(prefix="lightning-", dir=current.link.folder) as folder:

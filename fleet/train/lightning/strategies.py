@@ -53,7 +53,7 @@ class Placed(_Strategy):
         made._arguments = args, kwargs
         return made
 
-    def for_package(self, package: Any) -> Any:
+    def _for_package(self, package: Any) -> Any:
         """The same strategy, as that package's Trainer needs it."""
         if isinstance(self, package.strategies.Strategy):
             return self

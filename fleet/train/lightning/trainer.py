@@ -45,7 +45,7 @@ def _adapt(package: Any) -> None:
         if ours and (context := job_context()) and context.get_world_size() > 1:
             options = _spanning(context, options)
         if isinstance(options.get("strategy"), Placed):
-            options["strategy"] = options["strategy"].for_package(package)
+            options["strategy"] = options["strategy"]._for_package(package)
         construct(self, *args, **options)
 
     package.Trainer.__init__ = construct_for_job

@@ -60,7 +60,7 @@ def get_devices() -> list[torch.device]:
     return reserved_devices()
 
 
-def _session(caller: str) -> session.Session:
+def _session(caller: str) -> session.RankSession:
     if current := session.current():
         return current
     raise SessionMisuseError(f"{caller}() works only inside a training function, in a Fleet job or a Session")

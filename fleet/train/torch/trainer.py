@@ -33,7 +33,7 @@ class TorchConfig:
             raise ValueError(f"init_method must be 'env' or 'tcp', not {self.init_method!r}")
 
     @contextlib.contextmanager
-    def running(self) -> Iterator[None]:
+    def _running(self) -> Iterator[None]:
         current = session.current()
         assert current
         device = reserved_devices()[0]

@@ -12,6 +12,8 @@ from fleet.tune.search.space import check, dimensions
 from fleet.tune.search.text import short
 from fleet.tune.search.tree import name, put
 
+__all__ = ["OptunaSearch"]
+
 
 class OptunaSearch(Searcher):
     """Searches the sweep's `param_space`, or else `space`.
@@ -37,7 +39,7 @@ class OptunaSearch(Searcher):
         try:
             import optuna
         except ImportError as error:
-            raise ImportError("OptunaSearch needs Optuna: pip install 'fleet-train[optuna]'", name="optuna") from error
+            raise ImportError("OptunaSearch needs Optuna: pip install optuna", name="optuna") from error
         super().__init__(metric, mode)
         if storage is not None:
             raise SpecError(

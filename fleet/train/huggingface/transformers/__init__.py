@@ -4,7 +4,7 @@ from fleet.train.huggingface.transformers.batches import prepare_trainer
 from fleet.train.huggingface.transformers.callback import FleetTrainReportCallback
 from fleet.train.huggingface.transformers.resuming import adapt_trainers
 
-__all__ = ["FleetTrainReportCallback", "prepare_trainer"]
+__all__ = ["FleetTrainReportCallback", "RayTrainReportCallback", "prepare_trainer"]
 
 RayTrainReportCallback = FleetTrainReportCallback
 

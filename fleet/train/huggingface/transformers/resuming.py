@@ -23,7 +23,7 @@ from fleet.train.huggingface.transformers.callback import FleetTrainReportCallba
 
 _STATE = "trainer_state.json"
 
-_calls: "weakref.WeakKeyDictionary[session.Session, Iterator[int]]" = weakref.WeakKeyDictionary()
+_calls: "weakref.WeakKeyDictionary[session.RankSession, Iterator[int]]" = weakref.WeakKeyDictionary()
 
 
 def adapt_trainers() -> None:
@@ -48,7 +48,11 @@ def adapt_trainers() -> None:
 
 
 def _prepare(
-    stack: contextlib.ExitStack, current: session.Session, trainer: Any, callback: FleetTrainReportCallback, given: Any
+    stack: contextlib.ExitStack,
+    current: session.RankSession,
+    trainer: Any,
+    callback: FleetTrainReportCallback,
+    given: Any,
 ) -> Any:
     """What to resume from. The job's own progress goes before `given`, which its first attempt started from."""
     callback._call = next(_calls.setdefault(current, itertools.count(1)))
