@@ -10,7 +10,7 @@ TOOLS := .tools/.installed
 
 INTEGRATIONS := .venv/.integrations .venv/horovod/.installed
 
-.PHONY: setup demo test test-operations test-integrations test-gpu lint bench chaos clean
+.PHONY: setup demo test test-operations test-integrations test-manual test-gpu lint bench chaos clean
 
 # An editable install has no bytecode, and Python may have been told not to write any.
 setup: $(VENV) $(TOOLS)
@@ -35,7 +35,11 @@ lint: $(VENV)
 	.venv/bin/lint-imports
 
 test: setup lint
-	.venv/bin/pytest -q -n $(JOBS) --dist worksteal --ignore tests/integrations --ignore tests/operations --ignore tests/gpu
+	.venv/bin/pytest -q -n $(JOBS) --dist worksteal $(addprefix --ignore=tests/,manual operations integrations gpu)
+
+# The manual's links and commands.
+test-manual: setup
+	.venv/bin/pytest -q -n $(JOBS) --dist worksteal tests/manual
 
 # The dashboard, Flower, metrics, security, infra/ and the runbooks. It needs Chromium, systemd and promtool.
 test-operations: setup

@@ -9,7 +9,8 @@ from collections.abc import Iterator
 
 from benchmarks.workload import RANKS, ROOT, Workload, check
 
-_COMMAND = [sys.executable, str(ROOT / "benchmarks/launchers/floor_server.py"), str(RANKS)]
+_COMMAND = [sys.executable, "-P", str(ROOT / "benchmarks/launchers/floor_server.py"), str(RANKS)]
+_VARIABLES = {"OMP_NUM_THREADS": "1", "TORCH_CPP_LOG_LEVEL": "ERROR"}
 
 
 class Floor(contextlib.ExitStack):
@@ -18,7 +19,7 @@ class Floor(contextlib.ExitStack):
     def __init__(self) -> None:
         super().__init__()
         self._server = subprocess.Popen(
-            _COMMAND, env={**os.environ, "OMP_NUM_THREADS": "1"}, stdin=subprocess.PIPE, stdout=subprocess.PIPE
+            _COMMAND, env={**os.environ, **_VARIABLES}, stdin=subprocess.PIPE, stdout=subprocess.PIPE
         )
         self.callback(self._server.wait)
         self.callback(self._server.terminate)

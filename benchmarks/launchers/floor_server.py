@@ -23,7 +23,8 @@ def become_rank(rank: int, size: int, listener: socket.socket, command: list[str
     hosting = {"is_master": True, "master_listen_fd": listener.fileno()} if rank == 0 else {}
     store = dist.TCPStore(*listener.getsockname(), wait_for_workers=False, **hosting)
     dist.init_process_group("gloo", store=store, rank=rank, world_size=size)
-    sys.argv, sys.path[0] = command, os.path.dirname(command[0])
+    sys.argv = command
+    sys.path.insert(0, os.path.dirname(command[0]))
     runpy.run_path(command[0], run_name="__main__")
     dist.barrier()
 

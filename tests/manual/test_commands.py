@@ -1,0 +1,113 @@
+"""The manual's commands, typed into a shell beside a local fleet.
+
+Other tests run the runbooks, the services' commands, and those that need DeepSpeed or Horovod.
+"""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import fleet
+from tests.harness import cli, reported, script, until
+from tests.manual.pages import PAGES, ROOT, blocks, commands
+
+ELSEWHERE = re.compile(r"^fleet (ui|flower|coordinator|worker)\b|deepspeed|horovod|--gpus-per-worker")
+
+TRAIN = """
+    import os, sys, time
+    import torch
+    from fleet import train
+
+    print("given", *sys.argv[1:])
+    optimizer = torch.optim.SGD(torch.nn.Linear(1, 1).parameters(), lr=0.1)
+    for step in range(10**9 if "ENDLESS" in os.environ else 20):
+        optimizer.step()
+        train.report({"loss": 1 / (step + 1), "shard": os.environ.get("SHARD")})
+        time.sleep(0.05 * ("ENDLESS" in os.environ))
+"""
+
+
+@pytest.fixture(autouse=True)
+def _project():
+    script(TRAIN), script(TRAIN, "pkg/train.py")
+    script(blocks("docs/job-files.md", "yaml")[0].replace("4GiB", "64MiB"), "job.yaml")
+    shutil.copytree(ROOT / "examples", "examples")
+
+
+def typed(page, **meanings):
+    """What the page's commands print. `meanings` are for the words that stand for something."""
+    shown = []
+    for line in commands(page):
+        if not ELSEWHERE.search(line):
+            for word, meaning in meanings.items():
+                line = re.sub(rf"\b{word}\b", meaning, line)
+            done = subprocess.run(line, shell=True, capture_output=True, text=True, stdin=subprocess.DEVNULL)
+            assert done.returncode == 0, f"{line}\n{done.stdout[-2000:]}\n{done.stderr[-2000:]}"
+            shown += done.stdout, done.stderr
+    return "".join(shown)
+
+
+def test_no_page_with_commands_is_left_out():
+    have = {page for page in PAGES if "runbooks" not in page and any(not ELSEWHERE.search(c) for c in commands(page))}
+    assert have == set(re.findall(r'typed\(\s*"(\S+)"', Path(__file__).read_text()))
+
+
+def test_the_readme_and_the_pages_on_running_jobs():
+    assert "given --your-flag" in typed("README.md")
+    typed("docs/monitoring.md")
+    assert list(Path("runs").rglob("*tfevents*"))
+    cli("down"), cli("up", "--cpus", 4)
+    assert typed("docs/commands.md").count("given --lr 0.1") == 4
+    assert typed("docs/job-files.md").count("given --epochs 10") == 2 + 4
+    assert typed("docs/launch-layers.md").count("given --lr 0.1") == 4
+    assert re.search(r"given --out /\S+ --resume", typed("docs/faults.md"))
+
+    script(layer := blocks("docs/launch-layers.md", "python")[-1], "my_layer.py")
+    job = fleet.get_job(cli("submit", *re.search(r"`fleet run (.*)`", layer)[1].split()).stdout.strip())
+    assert job.wait(100) == "succeeded"
+    assert reported(job, 1)[0]["shard"] == "part-1"
+
+
+def test_the_pages_on_watching_and_steering():
+    # The page's two ways to start are alternatives. What follows them is for a fleet with more than this machine.
+    assert "local-1, local-2" in typed("docs/deployment.md", up="down; fleet up", doctor="doctor --help")
+    cli("up", "--cpus", 4)
+    old = fleet.submit("train.py")
+    assert old.wait(100) == "succeeded"
+    assert "removed" in typed("docs/upkeep.md", **{"job-1a2b3c4d5e6f": old.id, "sweep-0123456789": old.id}).lower()
+
+    job = fleet.submit("train.py", workers=2, max_failures=1, env={"ENDLESS": "1"}, trace_steps="1:2")
+    until(lambda: reported(job, 1))
+    os.kill(job.status()["attempts"][0]["ranks"][0]["pid"], 9)
+    until(lambda: any(row["attempt"] == 2 and row["index"] > 3 for row in job.metrics()))
+    typed("docs/profiles.md", ID=job.id)
+    assert list(Path("FOLDER").iterdir())
+    assert "vision" in typed("docs/scheduling.md", ID=job.id, node7="local", wait="deadline 0")
+    assert job.status()["priority"] == 10
+    job.cancel()
+
+
+def test_the_experiments_page_and_loading_its_model():
+    cli("up", "--cpus", 2)
+    assert "accuracy" in typed("docs/experiments.md")
+    from fleet.launch import pytorch
+
+    exec(blocks("docs/trials.md", "py")[0], names := {"fleet": fleet, "pytorch": pytorch})
+    assert len(names["model"].state_dict()) == len(names["trial"].context.models[0].state_dict()) > 0
+
+
+def test_a_celery_client_submits_as_shown(cluster):
+    source = blocks("docs/commands.md", "python")[0].replace("/shared", os.getcwd())
+    subprocess.run([sys.executable, "-c", source], check=True)
+    until(lambda: cli("wait", "nightly-42", code=None).returncode == 0)
+
+
+def test_the_sweep_example_finds_a_good_classifier():
+    shown = subprocess.run([sys.executable, "examples/tune_digits.py"], capture_output=True, text=True)
+    assert shown.returncode == 0, shown.stderr
+    assert float(re.search(r"held-out accuracy: ([\d.]+)%", shown.stdout)[1]) > 90

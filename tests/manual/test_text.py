@@ -1,0 +1,55 @@
+"""What can be checked of the manual without a fleet."""
+
+import re
+import shlex
+
+import pytest
+import typer.main
+
+from fleet.cli import application
+from tests.manual.pages import PAGES, ROOT, blocks, commands
+
+
+def prose(path):
+    return re.sub(r"```.*?```", "", path.read_text(), flags=re.DOTALL)
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_every_link_leads_to_a_file_and_a_heading(page):
+    for link in re.findall(r"\]\((?!https://)([^)\s]+)\)", prose(ROOT / page)):
+        name, _, anchor = link.partition("#")
+        target = (ROOT / page).parent / name if name else ROOT / page
+        assert target.exists(), link
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", prose(target), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w\- ]", "", text.lower()).replace(" ", "-") for text in headings], link
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_every_file_that_is_named_exists(page):
+    named = re.findall(r"`((?:fleet|workers|tests|examples|infra|benchmarks)/[\w/.-]+)`", prose(ROOT / page))
+    assert [name for name in named if not (ROOT / name).exists()] == []
+
+
+def test_every_command_and_option_that_is_named_exists():
+    known = typer.main.get_command(application()).commands
+    checked = 0
+    for page in PAGES:
+        for line in (*commands(page), *re.findall(r"`(fleet [a-z][^`]*)`", prose(ROOT / page))):
+            _, name, *words = shlex.split(re.split(r" -- | \S+\.py| \| |\$\(", line)[0])
+            assert name in known, (page, line)
+            flags = {flag for option in known[name].params for flag in (*option.opts, *option.secondary_opts)}
+            assert set(re.findall(r"(?<![\w-])--[a-z-]+", " ".join(words))) <= {*flags, "--help"}, (page, line)
+            checked += 1
+    assert checked > 200
+
+
+def test_every_page_is_in_the_readmes_table():
+    listed = re.findall(r"\]\((docs/[^)#]+)\)", (ROOT / "README.md").read_text())
+    assert {page for page in PAGES[1:] if page.count("/") == 1} <= set(listed)
+
+
+def test_every_piece_of_python_compiles():
+    for page in PAGES:
+        for source in blocks(page, "py(?:thon)?"):
+            compile("def _():\n" + "".join(f" {line}\n" for line in source.splitlines()), page, "exec")
