@@ -23,7 +23,7 @@ def check(condition: object, problem: str) -> None:
 class Workload:
     def __init__(self, parent: Path, name: str, **config: object) -> None:
         self.folder = Path(tempfile.mkdtemp(prefix=f"{name}-", dir=parent))
-        self._script = ROOT / "benchmarks/workloads" / f"{name}.py"
+        self.script = ROOT / "benchmarks/workloads" / f"{name}.py"
         self._config = config
         self.journal = self.folder / "journal"
         self.journal.touch()
@@ -32,7 +32,7 @@ class Workload:
 
     def command(self, library: str | None) -> list[str]:
         """The script and its argument. `library` is the package whose `train` module it may report to."""
-        return [str(self._script), json.dumps({**self._config, "folder": str(self.folder), "library": library})]
+        return [str(self.script), json.dumps({**self._config, "folder": str(self.folder), "library": library})]
 
     def entries(self, kind: str, **fields: object) -> list[dict[str, Any]]:
         with self.journal.open("rb") as journal:
@@ -51,7 +51,7 @@ class Workload:
         """The first such entry. Entries carry their own times, so looking rarely costs no precision."""
         deadline = time.monotonic() + TIMEOUT_S
         while not (found := [entry for entry in self.entries(kind, **fields) if entry["time"] > after]):
-            check(time.monotonic() < deadline, f"{self._script.name} never reached {kind} {fields}")
+            check(time.monotonic() < deadline, f"{self.script.name} never reached {kind} {fields}")
             time.sleep(0.05)
         return found[0]
 

@@ -10,6 +10,10 @@ from workers.node import Node
 
 Reply = Callable[[object], None]
 
+_BURST_LINES = 4
+_BREATH_S = 0.002
+"""In a burst of reports, waking us for each one would cost the rank more than all else."""
+
 
 class Channel:
     def __init__(self, node: Node, path: Path, hear: Callable[[bytes, Reply], None]) -> None:
@@ -53,19 +57,20 @@ class Channel:
             self.held = True
             self._node.loop.remove_reader(peer)
             self._node.uplink.when_room(lambda: self._listen(peer))
-        else:
-            self._take(peer)
+        elif (data := self._take(peer)).count(b"\nR") + data.count(b"\nL") >= _BURST_LINES and len(data) < 1 << 16:
+            self._node.loop.remove_reader(peer)
+            self._node.loop.call_later(_BREATH_S, self._listen, peer)
 
-    def _take(self, peer: socket.socket) -> bool:
+    def _take(self, peer: socket.socket) -> bytes:
         try:
             data = peer.recv(1 << 18)
         except BlockingIOError:
-            return False
+            return b""
         except OSError:
             data = b""
         if not data:
             self._drop(peer)
-            return False
+            return b""
 
         def reply(answer: object) -> None:
             self._node.start(self._send(peer, json.dumps(answer).encode() + b"\n"))
@@ -73,7 +78,7 @@ class Channel:
         *lines, self._peers[peer] = (self._peers[peer] + data).split(b"\n")
         for line in lines:
             self._hear(line, reply)
-        return True
+        return data
 
     async def _send(self, peer: socket.socket, data: bytes) -> None:
         with contextlib.suppress(OSError):

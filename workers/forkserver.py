@@ -29,7 +29,9 @@ _PRELOAD = {
     "warm": ("torch", "torch._dynamo", "fleet.train.torch.stateful", *_COMMON),
 }
 _SPARE_AFTER_S = 0.1
-"""Copying torch's page tables is a quarter of a warm start, so it is done ahead, once the last ranks have got going."""
+"""Copying torch's page tables takes 10 ms a rank, so it is done ahead, once the last ranks have got going."""
+_FEWEST_SPARES, _MOST_SPARES = 3, 17
+"""For 2 and for 16 ranks, with their store. Between those, there are enough to restart all that is running."""
 
 _BORN_WITH: dict[str, str] = {}
 """The variables that each child inherits, in a form that is quick to compare."""
@@ -51,7 +53,7 @@ def main() -> None:
         gc.freeze()
         gc.enable()
     _BORN_WITH.update(os.environ)
-    request = _Server(control, keeps_spare=kind == "warm").serve()
+    request = _Server(control, keeps_spares=kind == "warm").serve()
     if "exec" in request:
         _exec(request["exec"])
     from workers import rank
@@ -76,12 +78,12 @@ def _why_unsafe() -> str | None:
 
 
 class _Server:
-    def __init__(self, control: socket.socket, *, keeps_spare: bool) -> None:
-        self._control, self._keeps_spare = control, keeps_spare
+    def __init__(self, control: socket.socket, *, keeps_spares: bool) -> None:
+        self._control, self._keeps_spares = control, keeps_spares
         self._bell, self._ring = socket.socketpair()
         self._children: set[int] = set()
-        self._spare: tuple[int, socket.socket] | None = None
-        """A child that was forked ahead of its request, and the socket on which it waits for one."""
+        self._spares: dict[int, socket.socket] = {}
+        """Children that were forked ahead of their requests, and the sockets on which they wait for one."""
 
     def serve(self) -> dict[str, Any]:
         """Returns only in a new child, with what that child is to run."""
@@ -91,7 +93,8 @@ class _Server:
         with contextlib.suppress(EOFError, ConnectionError):
             _say(self._control, modules=_top_level_modules(), unsafe=_why_unsafe())
             while True:
-                wait_s = _SPARE_AFTER_S if self._keeps_spare and self._spare is None else None
+                wanted = min(max(len(self._children), _FEWEST_SPARES), _MOST_SPARES) * self._keeps_spares
+                wait_s = _SPARE_AFTER_S if len(self._spares) < wanted else None
                 ready, _, _ = select.select([self._control, self._bell], [], [], wait_s)
                 if self._bell in ready:
                     self._bell.recv(4096)
@@ -120,7 +123,7 @@ class _Server:
     def _fork(self) -> int:
         if (pid := os.fork()) == 0:
             signal.set_wakeup_fd(-1)
-            for channel in (self._control, self._bell, self._ring):
+            for channel in (self._control, self._bell, self._ring, *self._spares.values()):
                 channel.close()
         return pid
 
@@ -128,7 +131,7 @@ class _Server:
         ours, theirs = socket.socketpair()
         with theirs, contextlib.suppress(OSError):  # Without one, the next request has to fork, and says why it cannot.
             if pid := self._fork():
-                self._spare = pid, ours
+                self._spares[pid] = ours
                 return None
             ours.close()
             try:
@@ -139,9 +142,9 @@ class _Server:
         return None
 
     def _hand_to_spare(self, order: _Order) -> int | None:
-        if self._spare is None:
+        if not self._spares:
             return None
-        (pid, channel), self._spare = self._spare, None
+        pid, channel = self._spares.popitem()
         with channel, contextlib.suppress(OSError):
             send_order(channel, *order)
             return pid
@@ -154,12 +157,10 @@ class _Server:
                 if reaped[0] in self._children:
                     self._children.remove(reaped[0])
                     ended[reaped[0]] = os.waitstatus_to_exitcode(reaped[1]), _usage(reaped[2])
-                elif self._spare and reaped[0] == self._spare[0]:
-                    self._spare[1].close()
-                    self._spare = None
-        for pid in {*ended, *_children()} - self._children:
-            if not (self._spare and pid == self._spare[0]):
-                processes.kill_group(pid)
+                elif reaped[0] in self._spares:
+                    self._spares.pop(reaped[0]).close()
+        for pid in {*ended, *_children()} - self._children - self._spares.keys():
+            processes.kill_group(pid)
         for pid, (code, usage) in ended.items():
             _say(self._control, exited=pid, code=code, usage=usage)
 

@@ -19,12 +19,12 @@ def measure(bench: Bench) -> list[Row]:
     fleet.run(workload := bench.workload("first_step"))
     stepped_at(workload)
     until(cluster.is_idle, "the fleet to be idle")
-    time.sleep(1)  # For the spare to be forked.
+    time.sleep(1)  # For the spares to be forked.
     services = [
         member for service in (cluster.redis, *cluster.coordinators, fleet.worker) for member in service.family()
     ]
     warm = [process for process in services if process.cmdline()[-1] == "warm"]
-    check(len(warm) == 2, f"there should be a warm fork server and its spare, not {len(warm)} such processes")
+    check(len(warm) == 4, f"there should be a warm fork server and 3 spares, not {len(warm)} such processes")
     others = [process for process in services if process not in warm]
 
     def sample() -> tuple[float, float, float]:

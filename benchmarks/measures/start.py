@@ -1,6 +1,7 @@
 """From submitting a job to its first DDP step."""
 
 import contextlib
+import shutil
 import time
 from collections.abc import Iterator
 from functools import partial
@@ -30,15 +31,26 @@ def measure(bench: Bench) -> list[Row]:
         with contextlib.chdir(folder), fleet(workload):
             yield
 
+    @contextlib.contextmanager
+    def after_an_edit(workload: Workload) -> Iterator[None]:
+        workload.script = edited / workload.script.name
+        (edited / "edit.py").write_text(f"# {workload.folder}")
+        with sending(edited, workload):
+            yield
+
+    edited = Path(shutil.copytree(ROOT / "benchmarks/workloads", bench.folder / "edited"))
     sides = bench.launchers()
     fleet = sides[FLEET]
-    sides |= {FLEET: partial(sending, ROOT / "benchmarks/workloads"), "large": partial(sending, ROOT)}
+    sides |= {FLEET: partial(sending, ROOT / "benchmarks/workloads"), "edited": after_an_edit}
+    sides["large"] = partial(sending, ROOT)
     for warm_up in () if bench.quick else sides.values():
         sample(warm_up)
     took = bench.compare(5, sample, sides)
-    name, ours, large = "warm submit to first DDP step", took.pop(FLEET), took.pop("large").named("")
+    name, floor = "warm submit to first DDP step", took.pop(FLOOR)
+    ours, changed, large = (took.pop(side).named("") for side in (FLEET, "edited", "large"))
     return [
-        within(name, ours, took.pop(FLOOR), 2.5),
+        within(name, ours, floor, 2.5),
         *(faster(name, ours, peer, {RAY: 100, TORCHRUN: 15}.get(label)) for label, peer in took.items()),
-        faster("the same, sending this whole repository", large, took[TORCHRUN]),
+        within("the same, with code that storage and the node lack", changed, floor),
+        within("the same, sending this whole repository", large, floor),
     ]

@@ -10,6 +10,8 @@ from benchmarks.workload import RANKS, TIMEOUT_S, check
 from fleet.client.job import Job
 
 _SAVES = 3
+_APART_S = 3.0
+"""Most of the time goes on getting new memory, which is quicker just after some was freed. So all sides wait alike."""
 
 
 def measure(bench: Bench) -> list[Row]:
@@ -19,14 +21,15 @@ def measure(bench: Bench) -> list[Row]:
         workload = bench.workload("state", mebibytes=size, saves=_SAVES, copy=label == FLOOR)
         with launchers[label](workload) as job:
             for number in range(_SAVES):
-                digest = workload.wait_for("weights", number=number)["digest"]
+                saved = workload.wait_for("weights", number=number)
                 deadline = time.monotonic() + TIMEOUT_S
                 while label == FLEET and len(job.checkpoints()) <= number:
                     check(time.monotonic() < deadline, "a checkpoint was never committed")
                     time.sleep(0.1)
+                time.sleep(max(0.0, saved["time"] + bench.size(_APART_S, 0) - time.monotonic()))
                 bench.settle()
                 (workload.folder / f"go{number}").touch()
-        check(label != FLEET or _digest(job, size) == digest, "the stored weights are not those that were saved")
+        check(label != FLEET or _digest(job, size) == saved["digest"], "the stored weights are not those saved")
         stalls = [[each["time"] - each["began"] for each in workload.entries("saved", number=n)] for n in range(_SAVES)]
         check(all(len(ranks) == RANKS for ranks in stalls), "a rank missed a save")
         return statistics.median(map(max, stalls))

@@ -1,5 +1,6 @@
 """From what a user typed to an accepted job. Everything that can be checked is, before anything is stored."""
 
+import functools
 import hashlib
 import os
 import shutil
@@ -187,9 +188,14 @@ def digest(data: bytes) -> str:
 
 def _is_installed(path: Path) -> bool:
     """Whether it belongs to the interpreter or its packages, which the nodes have for themselves."""
+    return f"{path}/".startswith(_installed_roots())
+
+
+@functools.cache
+def _installed_roots() -> tuple[str, ...]:
     paths = sysconfig.get_paths()
     roots = (paths["stdlib"], paths["scripts"], *site.getsitepackages(), site.getusersitepackages())
-    return any(path.is_relative_to(root) for root in roots)
+    return tuple(f"{Path(root)}/" for root in roots)
 
 
 def _search_path() -> list[Path]:

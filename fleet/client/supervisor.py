@@ -85,6 +85,7 @@ def main() -> None:
     finally:
         for tier in reversed(tiers):
             _stop(tier)
+    os._exit(0)  # The interpreter's own end would keep the client waiting.
 
 
 def _start(fleet: LocalFleet, brief: dict[str, Any], tiers: list[list[Service]]) -> str:
@@ -189,11 +190,10 @@ def _stop(tier: list[Service]) -> None:
     for process in running:
         process.terminate()
     for process in running:
-        try:
-            process.wait(Settings.load().drain_s + 25)
-        except subprocess.TimeoutExpired:
-            process.kill()
-            process.wait()
+        # A wait with a timeout polls, and `fleet run` is waiting for us.
+        (deadline := threading.Timer(Settings.load().drain_s + 25, process.kill)).start()
+        process.wait()
+        deadline.cancel()
 
 
 if __name__ == "__main__":

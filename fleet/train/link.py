@@ -137,6 +137,7 @@ class Link:
         if line.pid != os.getpid():
             line.socket = _Socket(socket.AF_UNIX)
             line.socket.settimeout(None)
+            line.socket.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1 << 18)  # Each report counts as about 1 KiB.
             line.socket.connect(self._address)
             line.pid, line.awaiting = os.getpid(), False
         return line.socket

@@ -37,10 +37,14 @@ def script(source, name="train.py"):
 
 
 def _has_only_servers(worker):
-    """One of each kind, and the fork that the warm one keeps ready."""
-    with contextlib.suppress(psutil.Error, IndexError):
-        kinds = [member.cmdline()[-1] for member in worker.family() if member.pid != worker.pid]
-        return Counter(kinds) <= Counter(["plain", "lean", "warm", "warm"])
+    """One of each kind, and the forks that the warm one keeps ready."""
+    with contextlib.suppress(psutil.Error, IndexError, ProcessLookupError):
+        # A fork that has been given work leads a session of its own.
+        leaders = [member for member in worker.family()[1:] if os.getsid(member.pid) == member.pid]
+        spares = [member for member in worker.family()[1:] if member not in leaders]
+        servers = Counter(member.cmdline()[-1] for member in leaders)
+        waiting = all(member.cmdline()[-1] == "warm" and member.parent() in leaders for member in spares)
+        return waiting and servers <= Counter(["plain", "lean", "warm"])
     return False
 
 
@@ -92,7 +96,7 @@ class Cluster:
         return {name.decode(): json.loads(data) for name, data in self.redis.client.hgetall(keys.NODES).items()}
 
     def is_idle(self):
-        """No job is unfinished, nothing is reserved, and each worker has only its fork servers and a spare."""
+        """No job is unfinished, nothing is reserved, and each worker has only its fork servers and spares."""
         return (
             not self.redis.client.exists(keys.ACTIVE, keys.PLANS)
             and not any(node["used"] or node["tasks"] or any(node["gpu_used"]) for node in self.nodes().values())
