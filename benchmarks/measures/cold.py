@@ -24,7 +24,7 @@ def measure(bench: Bench) -> list[Row]:
 
     @contextlib.contextmanager
     def cold_ray(workload: Workload, *, tuned: bool) -> Iterator[None]:
-        with bench.ray() as ray, ray.running(workload, tuned=tuned):
+        with contextlib.closing(bench.ray()) as ray, ray.running(workload, tuned=tuned):
             yield
 
     @contextlib.contextmanager

@@ -4,7 +4,7 @@ import time
 from functools import partial
 
 from benchmarks.bench import FLEET, Bench, Launch
-from benchmarks.measures.recovery import check_resumed, kill
+from benchmarks.measures.recovery import check_resumed, kill, wait_for_a_checkpoint
 from benchmarks.table import Row, Target
 from benchmarks.workload import RANKS, check
 
@@ -22,6 +22,7 @@ def measure(bench: Bench) -> list[Row]:
             time.sleep(max(0, moment - time.monotonic()))
 
         with launch(workload, max_failures=_KILLS):
+            wait_for_a_checkpoint(workload)
             for attempt in range(1, _KILLS + 1):
                 sleep_until(began + (attempt - 0.5) * period_s)
                 # Early, midway and late between two saves, so that as much work is lost as on average.

@@ -10,6 +10,13 @@ from benchmarks.table import Row, faster, within
 from benchmarks.workload import RANKS, Workload, check
 
 
+def wait_for_a_checkpoint(workload: Workload) -> None:
+    """Ray counts one only at its next poll, which has come for the first by the time of the third."""
+    moment = 0.0
+    for _ in range(3):
+        moment = workload.wait_for("saved", after=moment, rank=0)["time"]
+
+
 def kill(workload: Workload, attempt: int, rank: int) -> float:
     """Returns the time of the kill."""
     pid = workload.wait_for("started", attempt=attempt, rank=rank)["pid"]
@@ -31,7 +38,7 @@ def measure(bench: Bench) -> list[Row]:
     def sample(launch: Launch) -> float:
         workload = bench.workload("resumable")
         with launch(workload, max_failures=1):
-            workload.wait_for("saved")
+            wait_for_a_checkpoint(workload)
             time.sleep(random.uniform(1, 1.5))  # Anywhere between two saves, so an upload may be under way.
             killed = kill(workload, attempt=1, rank=1)
             elapsed = workload.wait_for("step", attempt=2)["time"] - killed
