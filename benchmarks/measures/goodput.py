@@ -1,12 +1,13 @@
 """The share of a job's wall time that goes into steps that it keeps, while its ranks are being killed."""
 
+import contextlib
 import time
 from functools import partial
 
 from benchmarks.bench import FLEET, Bench, Launch
 from benchmarks.measures.recovery import check_resumed, kill, wait_for_a_checkpoint
 from benchmarks.table import Row, Target
-from benchmarks.workload import RANKS, check
+from benchmarks.workload import RANKS, ROOT, check
 
 _KILLS = 3
 _SAVE_EVERY_S = 0.5
@@ -43,7 +44,8 @@ def measure(bench: Bench) -> list[Row]:
 
     sides = bench.launchers()
     sides[FLEET] = partial(sides[FLEET], keep_checkpoints=3)
-    shares = bench.compare(1, sample, sides, unit="%")
+    with contextlib.chdir(ROOT / "benchmarks/workloads"):  # Fleet sends the current folder.
+        shares = bench.compare(1, sample, sides, unit="%")
     name, ours = f"goodput, a rank killed every {period_s} s", shares.pop(FLEET)
     goal = Target("at least 97%", least=97)
     return [Row(name, ours, peer, target=None if at else goal) for at, peer in enumerate(shares.values())]

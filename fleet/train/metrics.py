@@ -1,8 +1,8 @@
 """Metrics as JSON, whatever kinds of number they hold."""
 
+import _json
 import dataclasses
 import enum
-import json
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,12 +13,19 @@ def encode(metrics: object) -> str:
     if type(metrics) is not dict and not isinstance(metrics, Mapping):
         raise TypeError(f"metrics must be a mapping such as {{'loss': 0.3}}, not {type(metrics).__name__}")
     try:
-        text = _encoder.encode(metrics)
+        text = _as_json(metrics)
     except TypeError:
-        text = _encoder.encode(_with_text_keys(metrics))
+        text = _as_json(_with_text_keys(metrics))
     if len(text) > limits.REPORT_BYTES:
         raise _too_large(limits.size(len(text)))
     return text
+
+
+def _as_json(value: object) -> str:
+    """What `json.dumps` does, without its Python layers, which would be a sixth of a report's cost."""
+    return "".join(
+        _json.make_encoder({}, _plain, _json.encode_basestring_ascii, None, ":", ",", False, False, True)(value, 0)
+    )
 
 
 def _plain(value: Any) -> object:
@@ -48,6 +55,3 @@ def _with_text_keys(value: object) -> object:
 def _too_large(size: str) -> ValueError:
     limit = limits.size(limits.REPORT_BYTES)
     return ValueError(f"this report holds {size}, over the limit of {limit}; put large values in a checkpoint")
-
-
-_encoder = json.JSONEncoder(default=_plain, separators=(",", ":"))

@@ -49,12 +49,16 @@ def record(target):
                 jobs[name].pause()
         queued = fleet.submit(["train.py", "end"], name="queued")
         until(lambda: "waiting for 1" in queued.status()["reason"])
-        cluster.coordinators[0].stop()
-        cluster.workers["a"].kill()
-        target.mkdir()
-        dumped = json.dumps(_dump(cluster.redis.client), indent=1)
-        (target / "redis.json").write_text(dumped.replace(str(cluster.folder), ROOT))
-        copy(Path(cluster.storage), target / "storage", str(cluster.folder), ROOT)
+        save(cluster, target)
+
+
+def save(cluster, target):
+    cluster.coordinators[0].stop()
+    cluster.workers["a"].kill()
+    target.mkdir()
+    dumped = json.dumps(_dump(cluster.redis.client), indent=1)
+    (target / "redis.json").write_text(dumped.replace(str(cluster.folder), ROOT))
+    copy(Path(cluster.storage), target / "storage", str(cluster.folder), ROOT)
 
 
 def restore(source, cluster, *, redis=True):

@@ -10,7 +10,7 @@ from fleet import data, tune
 from fleet.store import keys
 from fleet.train import Result
 from tests.formats import snapshot, sweep
-from tests.harness import cli, log_of, script
+from tests.harness import cli, log_of, script, until
 
 V1 = Path(__file__).with_name("v1")
 INF = float("inf")
@@ -36,6 +36,37 @@ def test_a_version_1_fleet_keeps_its_history_and_finishes_its_jobs(new_cluster, 
     for name, steps in (("queued", [1]), ("running", [1, 2]), ("paused", [1, 2])):
         job = fleet.get_job(name)
         assert [row["step"] for row in job.result(100).metrics_history] == steps, log_of(job)
+
+
+@pytest.mark.parametrize("redis", [True, False], ids=["with its Redis", "from storage alone"])
+def test_a_version_1_fleet_keeps_its_pools_projects_summaries_and_order_of_work(new_cluster, redis):
+    def shown(*command):
+        return json.loads(cli(*command, "--json").stdout)
+
+    own = new_cluster(FLEET_NODE_TIMEOUT_S=4)
+    snapshot.restore(V1 / "team", own, redis=redis)
+    own.add_coordinator()
+    worker = own.add_worker("a", "--pool", "big")
+    until(lambda: own.nodes().get("a", {}).get("info", {}).get("pid") == worker.pid)
+    if redis:
+        until(
+            lambda: [(node["state"], "new driver" in node["reason"]) for node in shown("nodes")] == [("drained", True)]
+        )
+    cli(*(["undrain", "a"] if redis else ["recover"]))
+
+    assert {"big", "spare"} <= {pool["name"] for pool in shown("pools")}
+    assert [(each["weight"], each["quota"]) for each in shown("projects") if each["name"] == "vision"] == [
+        (2, {"CPU": 1})
+    ]
+    listed = {job["name"]: job for job in shown("jobs", "--all")}
+    finished, first, second = (fleet.get_job(listed[name]["id"]) for name in ("finished", "first", "second"))
+    assert list(finished.logs(0, tail=2)) == ["[rank 0] step 1", "[rank 0] step 2"]
+    assert finished.result().metrics_history == [{"step": step} for step in range(3)]
+    assert len(finished.profile()["ranks"]) == 1
+    assert "succeeded" in finished.why()["story"][-1]["text"]
+    assert second.wait(100) == "succeeded"
+    assert first.status()["finished_at"] <= second.status()["attempts"][0]["started_at"]
+    assert [job.status()["priority"] for job in (first, second)] == [5, 9]
 
 
 @pytest.mark.parametrize("document", ["record.json", "manifests/*.json"])

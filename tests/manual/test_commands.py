@@ -54,7 +54,7 @@ def typed(page, **meanings):
 
 def test_no_page_with_commands_is_left_out():
     have = {page for page in PAGES if "runbooks" not in page and any(not ELSEWHERE.search(c) for c in commands(page))}
-    assert have == set(re.findall(r'typed\(\s*"(\S+)"', Path(__file__).read_text()))
+    assert have == set(re.findall(r'typed\(\s*"([^"]+)"', Path(__file__).read_text()))
 
 
 def test_the_readme_and_the_pages_on_running_jobs():
