@@ -39,7 +39,7 @@ def draw(rows: Sequence[Row], target: Path) -> None:
         else:
             axes.set_xlim(0, max(medians) * 1.25)
         axes.set_title(group[0].measure.replace("`", ""), loc="left", fontsize=10, fontweight="bold")
-        axes.set_xlabel("shorter is better; log scale" if timed else "", fontsize=8, color=_THEIRS)
+        axes.set_xlabel("shorter is better; log scale" if timed else "longer is better", fontsize=8, color=_THEIRS)
         axes.set_ylim(4.6, -0.6)
         axes.tick_params(which="both", left=False, bottom=False, labelbottom=False)
         axes.spines[["top", "right", "bottom"]].set_visible(False)
