@@ -1,12 +1,15 @@
 """The package works when installed away from its checkout."""
 
+import importlib.metadata
 import shutil
 import subprocess
 import sys
 import sysconfig
+import tomllib
 from pathlib import Path
 
 import pytest
+from packaging.requirements import Requirement
 
 from tests.harness import script
 
@@ -19,8 +22,30 @@ def call(*command, **options):
     return done.stdout
 
 
+def needed(requirements, seen, extra=""):
+    """The distributions that pip would install for these."""
+    for wanted in map(Requirement, requirements):
+        if wanted.marker is None or wanted.marker.evaluate({"extra": extra}):
+            yield (found := importlib.metadata.distribution(wanted.name))
+            for option in {"", *wanted.extras}:
+                if (found.name, option) not in seen:
+                    seen.add((found.name, option))
+                    yield from needed(found.requires or (), seen, option)
+
+
+def lend_only_what_is_declared(folder):
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    requirements = project["dependencies"] + project["optional-dependencies"]["ui"]
+    distributions = {found.name: found for found in needed(requirements, set())}.values()
+    folder.mkdir()
+    for name in {file.parts[0] for found in distributions for file in found.files} - {"..", "__pycache__"}:
+        (folder / name).symlink_to(Path(sysconfig.get_path("purelib"), name))
+    return str(folder)
+
+
 @pytest.mark.parametrize("source", ["wheel", "git"])
-def test_an_installed_copy_runs_a_job(tmp_path, source):
+def test_an_installed_copy_runs_a_job_with_only_its_declared_dependencies(tmp_path, monkeypatch, source):
+    monkeypatch.delenv("PYTHONPATH", raising=False)
     copy, venv = tmp_path / "copy", tmp_path / "venv"
     for name in ("fleet", "workers"):
         shutil.copytree(ROOT / name, copy / name, ignore=shutil.ignore_patterns("__pycache__"))
@@ -41,6 +66,8 @@ def test_an_installed_copy_runs_a_job(tmp_path, source):
     (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
     call(venv / "bin/python", "-m", "pip", "install", "--no-index", "--no-build-isolation", wanted)
     shutil.rmtree(copy)
+    (packages / "borrowed.pth").write_text(lend_only_what_is_declared(tmp_path / "declared"))
+    call(venv / "bin/python", "-c", "import fleet.data, fleet.train.torch, fleet.tune, fleet.web.app, uvicorn")
 
     script("import fleet.train; fleet.train.report({'ok': 1}); print(fleet.__file__)")
     shown = call(venv / "bin/fleet", "run", "--workers", 2, "train.py")
