@@ -55,8 +55,10 @@ class Service:
         return self.process is not None and self.process.poll() is None
 
     def revive(self) -> None:
-        if not self.alive:
-            self.crashes = [at for at in (*self.crashes, time.monotonic()) if time.monotonic() - at < 10]
+        if self.process and not self.alive:
+            # On a busy machine, a service that can never start takes its time to find that out.
+            window_s = 10 if self.process.returncode <= 0 else 180
+            self.crashes = [at for at in (*self.crashes, time.monotonic()) if time.monotonic() - at < window_s]
             if len(self.crashes) >= _CRASHES_ALLOWED:
                 raise self.failure()
             self.start()

@@ -19,6 +19,11 @@ _EARLY = (
     r"(?:PYTHON(?!UNBUFFERED)|LD_|DYLD_|MALLOC_|GLIBC_|LC_|LANG\b|(?:G?OMP|MKL|OPENBLAS|KMP)_|NPY_|NUMPY_|ATEN_"
     r"|ONEDNN_|DNNL_|GLOG_|PYTORCH_|TORCH(?!ELASTIC_|_NCCL_|_HOME))[A-Z0-9_]*"
 )
+# What importing scikit-learn, Lightning or torch's compiler leaves in a submitter's environment. No fork minds these.
+_LEFT_BY_IMPORTS = re.compile(
+    r"KMP_DUPLICATE_LIB_OK=True|KMP_INIT_AT_FORK=FALSE|PYTORCH_NVML_BASED_CUDA_CHECK=1"
+    r"|TORCHINDUCTOR_CACHE_DIR=.*/torchinductor_[^/]*"
+)
 _SET_IN_SOURCE = re.compile(rf"""(?:environ\[|putenv\(|environ\.setdefault\()\s*["']({_EARLY})["']""".encode())
 
 
@@ -56,8 +61,8 @@ def run(program: Mapping[str, Any]) -> None:
 
 def early_changes(before: Mapping[str, str], after: Mapping[str, str]) -> list[str]:
     """The variables that differ, of those that are read when Python or torch starts."""
-    names = sorted(before.keys() | after.keys())
-    return [name for name in names if re.fullmatch(_EARLY, name) and before.get(name) != after.get(name)]
+    differing = [pair for pair in before.items() ^ after.items() if re.fullmatch(_EARLY, pair[0])]
+    return sorted({name for name, value in differing if not _LEFT_BY_IMPORTS.fullmatch(f"{name}={value}")})
 
 
 def too_late_for(program: Mapping[str, Any]) -> str | None:

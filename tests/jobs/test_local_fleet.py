@@ -102,6 +102,36 @@ def test_a_local_fleet_mends_itself_and_dies_whole_with_its_supervisor():
     until(lambda: not running(), "the services to follow their supervisor")
 
 
+def test_ranks_start_warm_whatever_the_submitter_has_imported():
+    plain = {name: value for name, value in os.environ.items() if not name.startswith(("KMP_", "TORCHINDUCTOR_"))}
+    script("import sys; print('warm' * ('torch' in sys.modules))")
+    source = """
+        import os, sklearn, torch._dynamo, fleet
+        assert {"KMP_DUPLICATE_LIB_OK", "TORCHINDUCTOR_CACHE_DIR"} <= set(os.environ)
+        for number, chosen in enumerate([{}, {"TORCHINDUCTOR_CACHE_DIR": os.getcwd()}]):
+            os.environ.update(chosen)
+            assert fleet.submit("train.py", name=f"job{number}").wait(100) == "succeeded"
+    """
+    cli("up", env=plain)
+    subprocess.run([sys.executable, script(source, "submit.py")], env=plain, check=True)
+    assert "fresh" not in log_of(fleet.get_job("job0"))
+    assert "warm" in log_of(fleet.get_job("job0"))
+    assert "TORCHINDUCTOR_CACHE_DIR differs" in log_of(fleet.get_job("job1"))
+
+
+def test_a_service_that_is_slow_to_crash_stops_the_fleet_and_is_named(tmp_path):
+    source = """
+        import os, sys, time
+        if sys.orig_argv[-1] == "coordinator":
+            time.sleep(5)
+            print("no such module", flush=True)
+            os._exit(1)
+    """
+    script(source, tmp_path / "broken/sitecustomize.py")
+    message = cli("run", script("pass"), env={**os.environ, "PYTHONPATH": str(tmp_path / "broken")}, code=1).stderr
+    assert "coordinator exited, saying 'no such module'" in message
+
+
 def test_with_no_server_and_no_conda_the_message_gives_the_commands(tmp_path):
     env = {**os.environ, "PATH": str(tmp_path), "XDG_CACHE_HOME": str(tmp_path)}
     message = cli("run", script("pass"), env=env, code=1).stderr
