@@ -44,7 +44,7 @@ def _name(out: Decision, job: Job, attempt: Attempt, stall: Stall) -> None:
     node = attempt.ranks[culprits[0]].node
     silence = f"no progress for {stall.silent_s:.0f} s"
     stall.verdict = f"stalled: rank {story.some(culprits)} (on {node}) has made {silence}"
-    fate = "restarting the attempt" if stall.fatal else "it keeps running; set hang_timeout_s to restart on a stall"
+    fate = "ending the attempt" if stall.fatal else "it keeps running; set hang_timeout_s to restart on a stall"
     story.warn(out, job, f"{stall.verdict}; {fate}")
     alike: dict[str, list[int]] = {}
     for rank in sorted(stall.stacks, key=lambda rank: (rank not in culprits, rank)):

@@ -126,6 +126,12 @@ def test_the_published_schema_is_current_and_agrees_with_the_reader():
             jsonschema.validate({"command": "a", **wrong}, schema)
 
 
+def test_run_and_wait_both_fail_for_a_sweep_whose_trials_all_failed(cluster):
+    text = "name: doomed\ncommand: ['false', '{x}']\nsweep: {metric: m, mode: max, space: {x: {grid: [1, 2]}}}\n"
+    assert "every trial failed" in cli("run", script(text, "job.yaml"), code=1).stderr
+    assert "every trial failed" in cli("wait", "doomed", code=1).stderr
+
+
 def test_the_manuals_sweep_runs_with_a_callback_from_beside_its_file(cluster):
     script(
         """
