@@ -95,9 +95,7 @@ def test_the_pages_on_watching_and_steering():
 def test_the_experiments_page_and_loading_its_model():
     cli("up", "--cpus", 2)
     assert "accuracy" in typed("docs/experiments.md")
-    from fleet.launch import pytorch
-
-    exec(blocks("docs/trials.md", "py")[0], names := {"fleet": fleet, "pytorch": pytorch})
+    exec(blocks("docs/trials.md", "py")[0], names := {})
     assert len(names["model"].state_dict()) == len(names["trial"].context.models[0].state_dict()) > 0
 
 
