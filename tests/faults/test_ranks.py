@@ -151,7 +151,7 @@ def test_a_pause_stops_all_ranks_at_one_step_and_resume_continues_from_it(cluste
     if in_step:
         assert "paused" in cli("pause", job.id).stderr
     else:
-        job.pause()  # While a command started, the fastest rank would gain a lead that takes four times as long to close.
+        job.pause()  # A command is slow to start, and the fastest rank's lead would grow meanwhile.
     until(lambda: job.status()["state"] == "paused")
     assert not any(node["used"] for node in json.loads(cli("nodes", "--json").stdout))
     step = job.checkpoints()[0]["metrics"]["at"]

@@ -127,7 +127,7 @@ def test_the_published_schema_is_current_and_agrees_with_the_reader():
 
 
 def test_run_and_wait_both_fail_for_a_sweep_whose_trials_all_failed(cluster):
-    text = "name: doomed\ncommand: ['false', '{x}']\nsweep: {metric: m, mode: max, space: {x: {grid: [1, 2]}}}\n"
+    text = "name: doomed\ncommand: ['false', '{x}']\nsweep: {metric: m, mode: max, space: {x: {grid_search: [1]}}}\n"
     assert "every trial failed" in cli("run", script(text, "job.yaml"), code=1).stderr
     assert "every trial failed" in cli("wait", "doomed", code=1).stderr
 
