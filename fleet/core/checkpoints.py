@@ -134,13 +134,6 @@ def record_commit(state: State, out: Decision, job: Job, event: Published) -> No
     out.writes.append(Remember(job.id, checkpoint))
     story.milestone(out, job, "checkpoint", attempt=attempt.number, index=pending.index, path=path)
     sweeps.tell(state, out, job, "saved", attempt=attempt.number, path=path)
-    if job.wanted.checkpoint_score and lead.score is None and attempt.commits == 1 and _INTERIM not in lead.metrics:
-        story.warn(
-            out,
-            job,
-            f"checkpoint {pending.index} has no number for {job.wanted.checkpoint_score!r} among its metrics; "
-            "such checkpoints rank last",
-        )
     _replace_refused(out, job, None)
     # A job that keeps every checkpoint must not pay for looking through them all at each commit.
     if job.wanted.keep_checkpoints or job.damaged or layout.is_snapshot(checkpoint.id):
@@ -208,6 +201,16 @@ def _judge(out: Decision, job: Job, attempt: Attempt, pending: Pending) -> None:
     if conflicts:
         warning = f"ranks wrote different contents to {story.some(sorted(conflicts))}; the lowest rank's are kept"
         story.warn_once(out, job, warning)
+    # Judged here, since storage may answer for a later checkpoint first.
+    is_first = not attempt.commits and not any(other.manifest for other in attempt.pending)
+    if (
+        is_first
+        and (name := job.wanted.checkpoint_score)
+        and parts[0].score is None
+        and _INTERIM not in parts[0].metrics
+    ):
+        warning = f"checkpoint {pending.index} has no number for {name!r} among its metrics; such checkpoints rank last"
+        story.warn(out, job, warning)
     pending.manifest = Manifest(
         id=pending.id,
         number=pending.number,

@@ -40,6 +40,15 @@ def test_a_missing_score_is_pointed_out_once(core):
     assert ["no number for 'accuracy'" in warning for warning in job.warnings] == [True]
 
 
+@pytest.mark.parametrize(("scores", "warnings"), [((1.0, None), 0), ((None, 1.0), 1)])
+def test_that_warning_is_about_the_first_checkpoint_whichever_storage_answers_for_first(core, scores, warnings):
+    job = core.submit(checkpoint_score="s")
+    core.storage_answers = False
+    ids = [core.save(job, 0, index, score=score) for index, score in enumerate(scores, 1)]
+    core.tell(*(events.Published(job.id, each) for each in reversed(ids)))
+    assert (kept(job), len(job.warnings)) == ([1, 2], warnings)
+
+
 def test_only_the_newest_folder_snapshots_are_kept_by_default(core):
     job = core.submit()
     core.save(job, 0, 1)
