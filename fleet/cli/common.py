@@ -36,7 +36,9 @@ def announce_start(job: "Job") -> None:
 def exit_if_every_trial_failed(job: "Job") -> None:
     """Such a sweep has run to its end, but no script should take it for a success."""
     if (sweep := job.status()["sweep"]) and sweep["trials"].keys() == {"failed"}:
-        print("[fleet] every trial failed", file=sys.stderr)
+        from fleet.client import console
+
+        console.say("every trial failed")
         raise typer.Exit(1)
 
 
