@@ -20,9 +20,10 @@ INF = float("inf")
 def test_a_version_1_fleet_keeps_its_history_and_finishes_its_jobs(new_cluster, redis):
     own = new_cluster(FLEET_NODE_TIMEOUT_S=4)
     snapshot.restore(V1, own, redis=redis)
-    own.start("b")
     if not redis:
-        cli("recover")
+        assert "--take-over" in cli("recover", code=1).stderr  # Nothing shows that its fleet is gone.
+        cli("recover", "--take-over")
+    own.start("b")
 
     finished, failed = fleet.get_job("finished"), fleet.get_job("failed")
     assert finished.result().metrics_history == [{"step": 1, "odd": INF}]
@@ -45,6 +46,8 @@ def test_a_version_1_fleet_keeps_its_pools_projects_summaries_and_order_of_work(
 
     own = new_cluster(FLEET_NODE_TIMEOUT_S=4)
     snapshot.restore(V1 / "team", own, redis=redis)
+    if not redis:
+        cli("recover", "--take-over")
     own.add_coordinator()
     worker = own.add_worker("a", "--pool", "big")
     until(lambda: own.nodes().get("a", {}).get("info", {}).get("pid") == worker.pid)
@@ -52,7 +55,7 @@ def test_a_version_1_fleet_keeps_its_pools_projects_summaries_and_order_of_work(
         until(
             lambda: [(node["state"], "new driver" in node["reason"]) for node in shown("nodes")] == [("drained", True)]
         )
-    cli(*(["undrain", "a"] if redis else ["recover"]))
+        cli("undrain", "a")
 
     assert {"big", "spare"} <= {pool["name"] for pool in shown("pools")}
     assert [(each["weight"], each["quota"]) for each in shown("projects") if each["name"] == "vision"] == [

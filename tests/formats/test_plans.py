@@ -1,0 +1,53 @@
+"""A worker of the first release reads today's plans, and takes them to mean the same."""
+
+import json
+import os
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+from fleet.model import codec, commands, features
+from fleet.model.spec import Function, JobSpec, Submitter, Sweep, Trial
+from fleet.model.state import Attempt, Plan, Rank
+from fleet.store import ledger
+
+WHEEL = Path(__file__).parent / "v1/fleet_train-0.1.0-py3-none-any.whl"
+READ = """
+import sys
+from fleet.model import codec, state, version
+assert version.VERSION == "0.1.0"
+print(codec.decode(state.Plan, sys.stdin.buffer.read()).spec.model_dump_json())
+"""
+
+
+def as_the_release_reads(spec):
+    plan = Plan("job", spec, "/s", "/s", "/s/job", Attempt(1, "token", "gang", [Rank("a", {}, [])], 0.0), {"a": "a"})
+    stored = ledger._writes(commands.Decision(0.0, "", writes=[commands.Open(plan)]))[0][-1]
+    environment = {**os.environ, "PYTHONPATH": str(WHEEL)}
+    return json.loads(subprocess.check_output([sys.executable, "-P", "-c", READ], input=stored, env=environment))
+
+
+def test_every_key_and_default_that_the_release_lacks_is_listed_as_a_feature():
+    digest = "0" * 64
+    spec = JobSpec(
+        function=Function(blob=digest, python="3"),
+        submitter=Submitter(python="python", environment_file="file"),
+        sweep=Sweep(blob=digest, python="3"),
+        trial=Trial(sweep="s", id="t", name="t"),
+    )
+    assert as_the_release_reads(spec) == spec.model_dump(mode="json", exclude=set(features.NEWER_KEYS))
+
+
+def test_a_newer_key_that_is_at_its_default_does_not_reach_the_release(monkeypatch):
+    class Newer(JobSpec):
+        image: str | None = None
+
+    @dataclass
+    class NewerPlan(Plan):
+        spec: Newer
+
+    adapter = codec._adapter(NewerPlan)
+    monkeypatch.setattr(codec, "_adapter", lambda _: adapter)
+    monkeypatch.setitem(globals(), "Plan", NewerPlan)
+    assert as_the_release_reads(Newer(command=["train"], workers=3))["workers"] == 3
