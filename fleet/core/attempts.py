@@ -6,12 +6,14 @@ from dataclasses import replace
 from typing import Literal
 
 from fleet.core import placement, story
+from fleet.model import features, limits
 from fleet.model.commands import Close, Decision, Instruct, Open, StartRank
 from fleet.model.state import Attempt, Committed, Failure, Job, Order, Plan, Rank, State, StopCause, TraceRequest
 
 _RESEND_AFTER_S = 2.0
 _FAILURES_KEPT = 32
 _TRACES_KEPT = 8
+_OLD_TEXT = 2000
 _ROOT_FIRST = ("checkpoint", "node", "setup", "process")
 
 # What a rank sees when a peer has gone. Such an error is the root cause only if there is no other.
@@ -40,7 +42,9 @@ def begin(
         placement.book(state.nodes[rank.node], rank, +1)
         story.touch_node(state, out, state.nodes[rank.node])
     addresses = {rank.node: state.nodes[rank.node].info.address for rank in ranks}
-    out.writes.append(Open(Plan(job.id, job.wanted, job.storage, job.home, job.root, attempt, addresses)))
+    if all(features.TAGGED_CHECKPOINTS in state.nodes[name].info.features for name in addresses):
+        attempt.tag = token[:8]
+    out.writes.append(Open(Plan(job.id, job.wanted, job.storage, job.home, job.root, attempt, addresses, job.anchor)))
     _instruct(state, out, attempt, attempt.order)
     send_unclaimed(out, job, attempt)
     return attempt
@@ -78,6 +82,21 @@ def record_failure(attempt: Attempt, failure: Failure) -> None:
     if any(known == failure or (known.rank is not None and known.rank == failure.rank) for known in attempt.failures):
         return
     attempt.failures = sorted([*attempt.failures, failure], key=_distance_from_root)[:_FAILURES_KEPT]
+
+
+def abridge(earlier: list[Attempt]) -> None:
+    """Before a new attempt. The record is written at every change, so it must not grow as ranks times attempts."""
+    for attempt in earlier[-1:]:
+        attempt.failures = attempt.failures[:1]
+        for failure in attempt.failures:
+            failure.pickled = None
+    for attempt in earlier[:-1]:
+        if len(attempt.ranks) > limits.OLD_ATTEMPT_RANKS:
+            attempt.size, interrupted = len(attempt.ranks), any(rank.interrupted for rank in attempt.ranks)
+            attempt.ranks = attempt.ranks[: limits.OLD_ATTEMPT_RANKS]
+            attempt.ranks[0].interrupted = interrupted  # So that it still reads as stopped, and not as succeeded.
+        for failure in attempt.failures:
+            failure.message, failure.traceback = failure.message[:_OLD_TEXT], failure.traceback[-_OLD_TEXT:]
 
 
 def blames_peer(failure: Failure) -> bool:

@@ -1,16 +1,17 @@
 """When ranks' parts become a checkpoint, and when they never will."""
 
 import bisect
+import json
 from dataclasses import replace
 
-from fleet.core import attempts, index, quarantine, retention, story, sweeps
-from fleet.model import layout, limits
-from fleet.model.commands import Decision, Discard, Publish, Remember
-from fleet.model.events import PartReported, PartStored, Published
-from fleet.model.state import Attempt, Committed, File, Job, Manifest, Pending, State
+from fleet.core import attempts, index, lineage, quarantine, relocation, retention, story, sweeps
+from fleet.model import features, layout, limits, metrics
+from fleet.model.commands import Decision, Publish, Remember
+from fleet.model.events import PartReported, PartStored, Published, Uploading
+from fleet.model.state import Attempt, Committed, File, Job, Manifest, Part, Pending, State
 
-_DRAIN_S = 120.0
-"""How long a failed attempt's uploads may hold up its successor."""
+_SILENCE_S = 120.0
+"""How long an ended attempt's uploads are waited for with no word of them."""
 
 _CATCH_UP_S = 10.0
 """How long a new leader listens before it takes other ranks' silence to mean that they never report."""
@@ -19,9 +20,6 @@ _BACKLOG = 100
 """How many checkpoints may wait for a rank before the user is told."""
 
 _REPUBLISHED_KEPT = 64
-
-_INTERIM = '"interim":true'
-"""In the metrics of a result that is not meant to have a score."""
 
 _ADVICE = (
     "Every rank must call report() the same number of times; use fleet.train.log() for values that only "
@@ -60,10 +58,23 @@ def add_part(out: Decision, job: Job, attempt: Attempt, event: PartReported) -> 
         attempt.solo_at = out.now + limits.SOLO_WAIT_S
 
 
-def store_part(attempt: Attempt, event: PartStored) -> None:
+def store_part(out: Decision, attempt: Attempt, event: PartStored) -> None:
     pending = _find(attempt, event.checkpoint_id)
     if pending and (part := pending.parts.get(event.rank)) and part.files is None:
         part.files, part.requires, part.error = event.files, event.requires, event.error
+        part.denied = event.denied
+        _keep_waiting(out, attempt)
+
+
+def note_uploading(out: Decision, job: Job, attempt: Attempt, event: Uploading) -> None:
+    """The worker decides when to give up on storage, except that a cancel does not wait out an outage."""
+    if event.moving or job.outcome != "cancelled":
+        _keep_waiting(out, attempt)
+
+
+def _keep_waiting(out: Decision, attempt: Attempt) -> None:
+    if attempt.drain_until is not None:
+        attempt.drain_until = out.now + _SILENCE_S
 
 
 def abandon_uploads(attempt: Attempt, node: str) -> bool:
@@ -82,8 +93,9 @@ def settle(state: State, out: Decision, job: Job, attempt: Attempt) -> None:
     clean = ended and not attempt.failures and all(rank.exit_code == 0 for rank in ranks)
     halted = ended and not attempt.failures and attempt.order.report > 0 and ranks[0].exit_code == 0
     if ended and not attempt.succeeded and attempt.drain_until is None:
-        attempt.drain_until = out.now + _DRAIN_S
+        attempt.drain_until = out.now + _SILENCE_S
     overdue = attempt.drain_until is not None and out.now >= attempt.drain_until
+    overdue = overdue and (job.outcome == "cancelled" or _would_have_heard(state, attempt))
     solo = not any(rank.reports for rank in ranks[1:]) and (
         clean or halted or (attempt.solo_at is not None and (ended or out.now >= attempt.solo_at))
     )
@@ -94,9 +106,10 @@ def settle(state: State, out: Decision, job: Job, attempt: Attempt) -> None:
         uploaded = all(part.files is not None for part in pending.parts.values())
         if pending.complete or solo or passed >= pending.index:
             if uploaded:
+                relocation.blame_uploads(state, job, attempt, list(pending.parts.values()))
                 _judge(out, job, attempt, pending)
             elif overdue:
-                _drop(out, job, attempt, pending, "its upload did not finish in time")
+                _drop(out, job, attempt, pending, f"its upload has made no progress for {_SILENCE_S:g} s")
         elif clean and uploaded:
             behind = [number for number, rank in enumerate(ranks) if rank.reports < pending.index]
             _refuse(out, job, attempt, pending, f"rank {story.some(behind)} never made that report")
@@ -104,6 +117,13 @@ def settle(state: State, out: Decision, job: Job, attempt: Attempt) -> None:
             _drop(out, job, attempt, pending, None)
     watch = max([attempt.order.watch, *(p.index for p in attempt.pending if not p.complete)])
     attempts.set_order(state, out, attempt, replace(attempt.order, watch=watch))
+
+
+def _would_have_heard(state: State, attempt: Attempt) -> bool:
+    """A worker that does not report progress is waited for until it answers, or is lost."""
+    parts = (part for pending in attempt.pending for part in pending.parts.values() if part.files is None)
+    nodes = filter(None, map(state.nodes.get, {attempt.ranks[part.rank].node for part in parts}))
+    return all(features.UPLOAD_PROGRESS in node.info.features for node in nodes)
 
 
 def deadlines(attempt: Attempt) -> list[float | None]:
@@ -114,7 +134,7 @@ def record_commit(state: State, out: Decision, job: Job, event: Published) -> No
     attempt = job.attempt
     pending = _find(attempt, event.checkpoint_id) if attempt else None
     if attempt is None or pending is None or pending.manifest is None:
-        _undo_late_publish(out, job, event.checkpoint_id)
+        retention.undo_late_publish(out, job, event.checkpoint_id)
         return
     number = pending.manifest.number
     _record_storage(attempt, number, event.error)
@@ -127,38 +147,29 @@ def record_commit(state: State, out: Decision, job: Job, event: Published) -> No
         quarantine.record_success(state, out, job, attempt)
     if len(attempt.trainers) < job.wanted.workers:
         index.of(state).pool(job.wanted.pool).growable[job.id], state.replan = None, True
-    lead = pending.parts[min(pending.parts)]
-    path = layout.join(job.root, layout.slot(pending.id), lead.folder)
-    checkpoint = Committed(pending.id, number, job.id, attempt.number, pending.index, path, lead.score)
+    path = layout.join(job.root, layout.slot(pending.id), pending.manifest.folder)
+    checkpoint = replace(_describe(job, attempt, pending), path=path, lineage=pending.manifest.lineage)
     bisect.insort(job.checkpoints, checkpoint, key=lambda checkpoint: checkpoint.number)
+    job.found = [each for each in job.found if each.id != checkpoint.id]
     out.writes.append(Remember(job.id, checkpoint))
     story.milestone(out, job, "checkpoint", attempt=attempt.number, index=pending.index, path=path)
     sweeps.tell(state, out, job, "saved", attempt=attempt.number, path=path)
-    _replace_refused(out, job, None)
     # A job that keeps every checkpoint must not pay for looking through them all at each commit.
-    if job.wanted.keep_checkpoints or job.damaged or layout.is_snapshot(checkpoint.id):
+    if job.wanted.keep_checkpoints or job.uncommitted or layout.is_snapshot(checkpoint.id):
         retention.prune(state, out, job)
 
 
 def take_over(out: Decision, job: Job) -> None:
     """Repeat what is unanswered, and hold against no rank the time in which nobody was listening."""
-    out.sends += [Discard(job.id, job.root, checkpoint_id) for checkpoint_id in job.doomed]
     attempt = job.attempt
     if attempt is None:
         return
     manifests = [pending.manifest for pending in attempt.pending if pending.manifest]
-    out.sends += [Publish(job.id, job.root, manifest) for manifest in manifests]
+    out.sends += [Publish(job.id, job.root, manifest, job.anchor) for manifest in manifests]
     job.republished = [*job.republished, *(manifest.id for manifest in manifests)][-_REPUBLISHED_KEPT:]
     if attempt.solo_at is not None and not attempt.judged:
         attempt.solo_at = max(attempt.solo_at, out.now + _CATCH_UP_S)
-    if attempt.drain_until is not None:
-        attempt.drain_until = out.now + _DRAIN_S
-
-
-def _undo_late_publish(out: Decision, job: Job, checkpoint_id: str) -> None:
-    """A former leader's write may have brought back the manifest of a checkpoint that has been deleted."""
-    if checkpoint_id in job.republished and all(c.id != checkpoint_id for c in (*job.checkpoints, *job.damaged)):
-        retention.discard(out, job, checkpoint_id)
+    _keep_waiting(out, attempt)
 
 
 def _record_storage(attempt: Attempt, number: int, error: str | None) -> None:
@@ -201,16 +212,9 @@ def _judge(out: Decision, job: Job, attempt: Attempt, pending: Pending) -> None:
     if conflicts:
         warning = f"ranks wrote different contents to {story.some(sorted(conflicts))}; the lowest rank's are kept"
         story.warn_once(out, job, warning)
-    # Judged here, since storage may answer for a later checkpoint first.
-    is_first = not attempt.commits and not any(other.manifest for other in attempt.pending)
-    if (
-        is_first
-        and (name := job.wanted.checkpoint_score)
-        and parts[0].score is None
-        and _INTERIM not in parts[0].metrics
-    ):
-        warning = f"checkpoint {pending.index} has no number for {name!r} among its metrics; such checkpoints rank last"
-        story.warn(out, job, warning)
+    if _why_unscored(job, parts[0]) == "missing" and not layout.is_snapshot(pending.id):
+        name = job.wanted.checkpoint_score
+        story.warn_once(out, job, f"a checkpoint has no number for {name!r} among its metrics; all such are kept")
     pending.manifest = Manifest(
         id=pending.id,
         number=pending.number,
@@ -222,8 +226,9 @@ def _judge(out: Decision, job: Job, attempt: Attempt, pending: Pending) -> None:
         ranks=[part.rank for part in parts],
         files=list(files.values()),
         time=out.now,
+        lineage=lineage.settle(out, job, attempt, parts[0]),
     )
-    out.sends.append(Publish(job.id, job.root, pending.manifest))
+    out.sends.append(Publish(job.id, job.root, pending.manifest, job.anchor))
 
 
 def _misalignment(attempt: Attempt, pending: Pending) -> str | None:
@@ -245,27 +250,42 @@ def _misalignment(attempt: Attempt, pending: Pending) -> str | None:
 
 def _refuse(out: Decision, job: Job, attempt: Attempt, pending: Pending, why: str) -> None:
     where = layout.join(job.root, layout.slot(pending.id))
-    _retire(out, job, attempt, pending, f"{why}. {_ADVICE} Its files stay in {where} until the next checkpoint")
-    _replace_refused(out, job, pending.id)
+    _drop(out, job, attempt, pending, f"{why}. {_ADVICE} Its files stay in {where} until the next checkpoint")
+    job.refused = pending.id
 
 
 def _drop(out: Decision, job: Job, attempt: Attempt, pending: Pending, why: str | None) -> None:
-    _retire(out, job, attempt, pending, why)
-    if all(found.id != pending.id for found in job.found):
-        retention.discard(out, job, pending.id)
-
-
-def _retire(out: Decision, job: Job, attempt: Attempt, pending: Pending, why: str | None) -> None:
     attempt.pending.remove(pending)
     story.milestone(out, job, "checkpoint", attempt=attempt.number, index=pending.index, path=None)
     if why:
         story.warn(out, job, f"the checkpoint of report {pending.index} was not committed: {why}")
+    if all(part.files is not None and not part.error for part in pending.parts.values()):
+        retention.keep_uncommitted(job, _describe(job, attempt, pending))
+    else:
+        retention.discard_incomplete(out, job, pending.id)
 
 
-def _replace_refused(out: Decision, job: Job, checkpoint_id: str | None) -> None:
-    if job.refused:
-        retention.discard(out, job, job.refused)
-    job.refused = checkpoint_id
+def _describe(job: Job, attempt: Attempt, pending: Pending) -> Committed:
+    lead = pending.parts[min(pending.parts)]
+    return Committed(
+        id=pending.id,
+        number=job.next_checkpoint if pending.number is None else pending.number,
+        job_id=job.id,
+        attempt=attempt.number,
+        index=pending.index,
+        path="",
+        score=lead.score,
+        unscored=_why_unscored(job, lead),
+        position=lead.position,
+        lineage=lineage.of(job, attempt, lead),
+    )
+
+
+def _why_unscored(job: Job, lead: Part) -> metrics.Unscored | None:
+    if lead.score is not None or not job.wanted.checkpoint_score:
+        return None
+    # A worker of the first release does not find a nested score.
+    return metrics.why_unscored(json.loads(lead.metrics), job.wanted.checkpoint_score) or "missing"
 
 
 def _find(attempt: Attempt, checkpoint_id: str) -> Pending | None:

@@ -3,29 +3,40 @@
 from fleet.core import (
     attempts,
     checkpoints,
+    crashes,
     dependencies,
     findings,
     index,
     lifecycle,
     membership,
     queue,
+    relocation,
+    retention,
     stalls,
     story,
     sweeps,
 )
 from fleet.model import events
 from fleet.model.commands import Decision, Remember
+from fleet.model.errors import blaming
 from fleet.model.state import Attempt, Failure, Job, State
 
 
 def decide(state: State, event: events.Event, out: Decision) -> None:
-    """Apply one event to `state`, and add what changed and what to do to `out`."""
+    """Apply one event to `state`, and add what changed and what to do to `out`.
+
+    After a `JobFault`, neither `state` nor `out` may be used again.
+    """
+    if isinstance(event, events.Crashed):
+        crashes.fail_job(state, out, event)
+        return
     state.index = state.index or index.Index(state, out.now)
     match event:
         case events.Tick():
             _tick(state, out, event.drained)
         case events.Submitted():
-            _accept(state, out, event.job)
+            with blaming(event.job.id):
+                _accept(state, out, event.job)
         case events.NodeJoined():
             membership.join(state, out, event.info)
         case events.NodeGone():
@@ -34,18 +45,31 @@ def decide(state: State, event: events.Event, out: Decision) -> None:
             membership.drain(state, out, event)
         case events.Undrained():
             membership.undrain(state, out, event.name)
+        case events.ClosureFound():
+            membership.restore_closure(state, out, event)
+        case events.NodeForgotten():
+            membership.forget(state, out, event.name)
         case events.Configured():
             state.projects[event.project.key], state.replan = event.project, True
             out.projects.append(event.project)
         case events.TookOver():
             for job in state.jobs.values():
-                checkpoints.take_over(out, job)
-                for attempt in job.live:
-                    attempt.resend_at = out.now
-                if job.live or job.not_before:  # Others wait for events, and a long queue need not be stored again.
-                    state.due[job.id] = out.now
+                with blaming(job.id):
+                    _take_over(state, out, job, event)
         case _ if event.job_id in state.jobs:
-            _record(state, out, state.jobs[event.job_id], event)
+            with blaming(event.job_id):
+                _record(state, out, state.jobs[event.job_id], event)
+
+
+def _take_over(state: State, out: Decision, job: Job, event: events.TookOver) -> None:
+    checkpoints.take_over(out, job)
+    retention.take_over(state, out, job)
+    for attempt in job.live:
+        attempt.resend_at = out.now
+    job.unchecked |= event.server_changed
+    # Others wait for events, and a long queue need not be stored again.
+    if job.live or job.not_before or job.driver_not_before or job.condemned or event.server_changed:
+        state.due[job.id] = out.now
 
 
 def _tick(state: State, out: Decision, drained: bool) -> None:
@@ -60,7 +84,8 @@ def _advance_due(state: State, out: Decision) -> None:
     while due := [job_id for job_id, when in state.due.items() if when <= out.now]:
         index.of(state).refresh()
         for job_id in due:
-            lifecycle.advance(state, out, state.jobs[job_id])
+            with blaming(job_id):
+                lifecycle.advance(state, out, state.jobs[job_id])
 
 
 def _accept(state: State, out: Decision, job: Job) -> None:
@@ -74,9 +99,12 @@ def _accept(state: State, out: Decision, job: Job) -> None:
     state.sequence += 1
     job.sequence = state.sequence
     job.next_checkpoint = max((checkpoint.number + 1 for checkpoint in job.checkpoints), default=0)
+    retention.adopt(job)
     out.writes += [Remember(job.id, checkpoint) for checkpoint in job.checkpoints]
     state.jobs[job.id] = job
-    sweeps.adopt(state, job)
+    if job.spec.trial and (sweep := state.jobs.get(job.spec.trial.sweep)):
+        job.anchor = sweep.anchor
+    sweeps.adopt(state, out, job)
     index.of(state).sync(job, out.now)
     story.touch(state, out, job)
 
@@ -99,16 +127,23 @@ def _record(state: State, out: Decision, job: Job, event: events.Event) -> None:
         case events.Amended():
             sweeps.amend(state, out, job, event)
             index.of(state).sync(job, out.now)
+        case events.Lent():
+            sweeps.keep_lent(state, out, job, event)
         case events.Found():
             findings.record(job, event)
+            retention.prune(state, out, job)
         case events.Published():
+            job.storage_trouble = ""
             checkpoints.record_commit(state, out, job, event)
+        case events.Condemned():
+            retention.confirm(state, out, job, event)
         case events.Discarded() if event.checkpoint_id in job.doomed:
-            job.doomed.remove(event.checkpoint_id)
-            if event.error:
-                story.warn(out, job, f"could not delete checkpoint {event.checkpoint_id}: {event.error}")
-        case events.Troubled() if event.text not in job.warnings[-3:]:
-            story.warn(out, job, event.text)
+            job.storage_trouble = ""
+            retention.record_deletion(state, out, job, event)
+        case events.Troubled():
+            job.storage_trouble = event.text if event.stuck else job.storage_trouble
+            if event.text not in job.warnings[-3:]:
+                story.warn(out, job, event.text)
         case events.RankEvent():
             attempt = next((attempt for attempt in job.live if attempt.token == event.token), None)
             if attempt is None or not 0 <= event.rank < len(attempt.ranks) or attempt.ranks[event.rank].lost:
@@ -120,14 +155,18 @@ def _record(state: State, out: Decision, job: Job, event: events.Event) -> None:
 def _record_rank(state: State, out: Decision, job: Job, attempt: Attempt, event: events.RankEvent) -> None:
     rank = attempt.ranks[event.rank]
     match event:
-        # These three may follow the rank's exit: its worker still uploads, and snapshots the node's
+        # These five may follow the rank's exit: its worker still uploads, and snapshots the node's
         # FLEET_CHECKPOINT_DIR in rank 0's name once the last rank there has gone.
         case events.PartReported():
             checkpoints.add_part(out, job, attempt, event)
         case events.PartStored():
-            checkpoints.store_part(attempt, event)
+            checkpoints.store_part(out, attempt, event)
+        case events.Uploading():
+            checkpoints.note_uploading(out, job, attempt, event)
         case events.RankResumed():
             attempt.resumed = True
+        case events.RankFailed() if rank.state == "exited" and relocation.blames_node(event.failure):
+            attempts.record_failure(attempt, event.failure)
         case _ if rank.state == "exited":
             pass
         case events.RankClaimed():

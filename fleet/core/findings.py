@@ -7,21 +7,28 @@ from dataclasses import replace
 
 from fleet.model.commands import Decision, Remember
 from fleet.model.events import Found
-from fleet.model.state import Job
+from fleet.model.state import Committed, Job
 
 
 def record(job: Job, event: Found) -> None:
     known = {*job.doomed, *(checkpoint.id for checkpoint in (*job.checkpoints, *job.damaged))}
     job.found = [checkpoint for checkpoint in event.checkpoints if checkpoint.id not in known]
     job.attempts_seen = max(job.attempts_seen, event.attempts_seen)
+    job.unchecked = False
 
 
 def adopt(out: Decision, job: Job) -> None:
     """Take in those that are newer than any that the job has. Older ones may have been deleted since."""
     found, job.found = job.found, []
-    own = [(checkpoint.attempt, checkpoint.index) for checkpoint in job.checkpoints if checkpoint.job_id == job.id]
+    job.uncommitted = [each for each in job.uncommitted if all(each.id != other.id for other in found)]
+    newest = max((_age(each) for each in job.checkpoints if each.job_id == job.id), default=(0, 0, ""))
     for checkpoint in found:
-        if checkpoint.job_id == job.id and (checkpoint.attempt, checkpoint.index) > max(own, default=(0, 0)):
+        if checkpoint.job_id == job.id and _age(checkpoint) > newest:
             job.checkpoints.append(replace(checkpoint, number=max(checkpoint.number, job.next_checkpoint)))
             job.next_checkpoint = job.checkpoints[-1].number + 1
             out.writes.append(Remember(job.id, job.checkpoints[-1]))
+
+
+def _age(checkpoint: Committed) -> tuple[int, int, str]:
+    """A script that never reports has the index 0 for all of its snapshots, whose ids count up."""
+    return checkpoint.attempt, checkpoint.index, checkpoint.id

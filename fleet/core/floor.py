@@ -15,7 +15,7 @@ from fleet.model.state import Node, NodeInfo, Rank
 
 @dataclass(eq=False)
 class Kind:
-    """Nodes with the same resources and labels."""
+    """Nodes with the same resources, labels and features."""
 
     info: NodeInfo
     empty: Room
@@ -184,7 +184,8 @@ def could_ever_hold(nodes: Iterable[Node], pool: str, need: Need) -> bool:
 
 
 def _kind_key(info: NodeInfo) -> tuple[Any, ...]:
-    return tuple(sorted(info.resources.items())), tuple(sorted(info.labels.items())), len(info.gpus), info.stretch
+    offer = tuple(sorted(info.resources.items())), tuple(sorted(info.labels.items()))
+    return *offer, len(info.gpus), info.stretch, tuple(sorted(info.features))
 
 
 def _remove(names: list[str], name: str) -> None:

@@ -10,7 +10,8 @@ from typing import Any, TypeVar
 
 from fleet.core.floor import Floor
 from fleet.core.rooms import Need
-from fleet.model import resources
+from fleet.model import references, resources
+from fleet.model.errors import blaming
 from fleet.model.resources import Resources
 from fleet.model.state import Job, Rank, State
 
@@ -80,8 +81,8 @@ class Index:
         self.trials: dict[str, dict[str, Entry]] = {}
         self.dependents: dict[str, dict[str, Entry]] = {}
         self.by_root: dict[str, dict[str, Entry]] = {}
-        self.starts: dict[str, dict[str, Entry]] = {}
-        """Jobs, by the checkpoint that they start from."""
+        self.needed: dict[str, dict[str, Entry]] = {}
+        """Jobs, by the id of each checkpoint that they name."""
         self.driverless: dict[str, Entry] = {}
         self.closing: set[str] = set()
         """Nodes that jobs are to leave."""
@@ -91,7 +92,8 @@ class Index:
         self._pool_of: dict[str, Pool] = {}
         self._stale = dict.fromkeys(state.nodes)
         for job in state.jobs.values():
-            self.sync(job, now)
+            with blaming(job.id):
+                self.sync(job, now)
         self.refresh()
 
     def pool(self, name: str) -> Pool:
@@ -116,16 +118,17 @@ class Index:
                 self._pool_of[name] = pool
             leaving = node and (node.info.leaving or node.closure)
             (self.closing.add if leaving else self.closing.discard)(name)
-            (self.faulted.add if node and node.faults else self.faulted.discard)(name)
+            (self.faulted.add if node and (node.faults or node.trouble) else self.faulted.discard)(name)
 
     def sync(self, job: Job, now: float) -> None:
         """Bring one job's entry into line with it."""
         entry, spec, attempt = self.entries.get(job.id), job.wanted, job.attempt
-        wants = not (job.outcome or spec.sweep or job.halted or job.awaiting)
+        wants = not (job.outcome or spec.sweep or job.halted or job.awaiting or job.unchecked)
         waiting = wants and (job.claim is not None or (attempt is None and job.not_before <= now))
         signature = (
             *(spec, waiting, job.claim, job.holding_since, len(job.awaiting), job.finished_at, job.lacks_driver),
             *(attempt and attempt.token, attempt and attempt.order.stop, job.driver and job.driver.token),
+            tuple(job.needs),
         )
         if entry and entry.signature == signature:
             return
@@ -144,7 +147,7 @@ class Index:
         job, spec, attempt = entry.job, entry.job.wanted, entry.job.attempt
         pool = self.pool(spec.pool)
         _file(entry, self.by_root, [job.root])
-        _file(entry, self.starts, [spec.start_from] if spec.start_from else [])
+        _file(entry, self.needed, sorted(needed_by(job)))
         _file(entry, self.trials, [spec.trial.sweep] if spec.trial else [])
         _file(entry, self.dependents, job.awaiting)
         _file(entry, self.tokens, [live.token for live in job.live])
@@ -191,6 +194,11 @@ def of(state: State) -> Index:
     """`decide` has made it."""
     index: Index = state.index
     return index
+
+
+def needed_by(job: Job) -> set[str]:
+    """The ids of the checkpoints that must be kept until it has finished."""
+    return {*job.needs, *references.in_spec(job.wanted)}
 
 
 def _sweep_of(job: Job) -> str:

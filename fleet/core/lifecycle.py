@@ -9,20 +9,22 @@ from fleet.core import (
     findings,
     index,
     quarantine,
+    relocation,
     retention,
     stalls,
     story,
     sweeps,
     yielding,
 )
-from fleet.model import limits
+from fleet.model import features, limits
 from fleet.model.commands import Decision
 from fleet.model.spec import DEFAULT
-from fleet.model.state import Attempt, Failure, Job, Outcome, Rank, State
+from fleet.model.state import STORAGE_AWAY, Attempt, Failure, Job, Outcome, Rank, State
 
 _QUICK_FAILURE_S = 60.0
 _MAX_BACKOFF_S = 30.0
 _ROOM_KEPT_S = 600.0
+_UNCHECKED = "Redis has restarted or failed over, so the job is being checked against its storage"
 
 
 def start(state: State, out: Decision, job: Job, ranks: list[Rank]) -> None:
@@ -33,12 +35,7 @@ def start(state: State, out: Decision, job: Job, ranks: list[Rank]) -> None:
         rank.helper = True
     attempt = attempts.begin(state, out, job, "gang", ranks, resume_from)
     attempt.waited_s, job.in_line_since = max(0.0, out.now - (job.in_line_since or out.now)), None
-    if job.attempts:
-        # Only the latest attempt is described in full, so that a record stays small.
-        previous = job.attempts[-1]
-        previous.failures = previous.failures[:1]
-        for failure in previous.failures:
-            failure.pickled = None
+    attempts.abridge(job.attempts)
     job.attempts = [*job.attempts, attempt][-limits.ATTEMPTS_KEPT :]
     job.state, job.reason, job.claim, job.holding_since = "running", "", None, None
     index.of(state).sync(job, out.now)
@@ -55,6 +52,7 @@ def start(state: State, out: Decision, job: Job, ranks: list[Rank]) -> None:
         job_id=job.id,
         token=attempt.token,
         world_size=workers,
+        nodes=[rank.node for rank in ranks],
         resume_from=resume_from and asdict(resume_from),
     )
     story.touch(state, out, job)
@@ -108,9 +106,9 @@ def advance(state: State, out: Decision, job: Job) -> None:
         job.claim, job.holding_since, state.replan = None, None, True
     index.of(state).sync(job, out.now)
     if job.finished_at is not None:
-        retention.release_start(state, out, job)
+        retention.release(state, out, job)
         dependencies.announce(state, out, job)
-    deadlines.append(job.not_before)
+    deadlines += [job.not_before, job.driver_not_before]
     for attempt in job.live:
         if any(rank.state == "sent" for rank in attempt.ranks):
             if out.now >= attempt.resend_at:
@@ -137,6 +135,9 @@ def _advance_gang(state: State, out: Decision, job: Job, attempt: Attempt) -> No
         attempts.stop(state, out, attempt, "pause")
     state.replan |= attempt.order.stop != before
     checkpoints.settle(state, out, job, attempt)
+    if attempt.failures and attempt.order.stop is None:  # A node has turned out to be unable to store.
+        attempts.stop(state, out, attempt, "failure")
+        state.replan = True
     if not attempt.exited:
         stop = attempt.order.stop
         stalled = attempt.stall and attempt.stall.verdict
@@ -158,7 +159,7 @@ def _advance_gang(state: State, out: Decision, job: Job, attempt: Attempt) -> No
         ):
             job.displaced = {}
         _count_time(out, job, attempt)
-        _judge(out, job, attempt)
+        _judge(state, out, job, attempt)
         retention.prune(state, out, job)
         failures = [asdict(failure) for failure in attempt.failures]
         story.milestone(out, job, "ended", attempt=attempt.number, failures=failures, last=bool(job.outcome))
@@ -175,7 +176,7 @@ def _count_time(out: Decision, job: Job, attempt: Attempt) -> None:
         conclude(job, "failed", Failure("setup", "TimeLimit", f"it has reached its time limit of {limit:g} s"))
 
 
-def _judge(out: Decision, job: Job, attempt: Attempt) -> None:
+def _judge(state: State, out: Decision, job: Job, attempt: Attempt) -> None:
     """An attempt has ended: the job is over, or goes back to the queue."""
     if job.outcome:
         return
@@ -190,7 +191,16 @@ def _judge(out: Decision, job: Job, attempt: Attempt) -> None:
     job.failures += cause.kind == "process"
     budget = job.wanted.max_failures
     stopped = job.steering.halt == "stop"
-    if cause.kind == "setup" or (budget != -1 and job.failures > budget) or (stopped and cause.kind == "process"):
+    if moving := relocation.blames_node(cause):
+        relocation.record(state, out, job, attempt)
+        if relocation.is_hopeless(state, job, cause):
+            relocation.clear_nodes(state, out, job)
+            conclude(job, "failed", cause)
+        else:
+            story.warn_once(out, job, f"node {cause.node} cannot run it, which spends no retry: {cause.message[:500]}")
+    elif cause.type == STORAGE_AWAY:
+        relocation.record_outage(state, out, job, cause)
+    elif cause.kind == "setup" or (budget != -1 and job.failures > budget) or (stopped and cause.kind == "process"):
         conclude(job, "failed", cause)
     if job.outcome or stopped:
         return
@@ -199,6 +209,7 @@ def _judge(out: Decision, job: Job, attempt: Attempt) -> None:
         story.warn(out, job, f"{cause.message}; falling back to the checkpoint before it, if there is one")
         return
     progressed = attempt.commits or out.now - attempt.started_at > _QUICK_FAILURE_S
+    progressed = progressed or (moving and job.refusals <= len(job.suspects))  # Each node is tried once at once.
     job.quick_failures = 1 if progressed else job.quick_failures + 1
     delay = 0.0 if job.quick_failures == 1 else min(_MAX_BACKOFF_S, 0.5 * 2 ** min(job.quick_failures - 2, 10))
     job.not_before = out.now + delay
@@ -211,6 +222,15 @@ def _advance_driver(state: State, out: Decision, job: Job, driver: Attempt) -> N
     if cause:
         attempts.stop(state, out, driver, "failure")
     replaceable = cause is not None and (cause.kind == "node" or sweeps.outlives(job, driver, out.now))
+    if cause and relocation.blames_node(cause):
+        if not driver.exited:
+            return
+        relocation.record(state, out, job, driver)
+        untried = any(name not in job.suspects for name in _driver_hosts(state, job))
+        replaceable = relocation.driver_may_move(job, cause, untried=untried)
+        job.driver_not_before = 0.0 if untried else out.now + min(_MAX_BACKOFF_S, job.refusals)
+        if not replaceable:
+            relocation.clear_nodes(state, out, job)
     if cause and not replaceable:
         conclude(job, "failed", cause)
     if driver.exited:
@@ -225,23 +245,27 @@ def _advance_driver(state: State, out: Decision, job: Job, driver: Attempt) -> N
 
 def start_driver(state: State, out: Decision, job: Job) -> None:
     """If the job lacks one and any node is open: beside rank 0, for choice."""
-    if job.lacks_driver:
-        # A pool may have no nodes until its trials ask for them.
-        names = [
-            name for name, node in state.nodes.items() if node.open and node.info.pool in (job.wanted.pool, DEFAULT)
-        ]
-        if not names:
+    if job.lacks_driver and job.driver_not_before <= out.now:
+        if not (names := _driver_hosts(state, job)):
             return
         if problem := sweeps.misfit(state, job):
             conclude(job, "failed", Failure("setup", "TuneError", problem))
         else:
             beside = job.attempts[-1].ranks[0].node if job.attempts else None
             nodes, pool = state.nodes, job.wanted.pool
+            names = [name for name in names if name not in job.suspects] or [min(names, key=job.suspects.index)]
             node = min(names, key=lambda name: (name != beside, nodes[name].info.pool != pool, nodes[name].tasks, name))
             job.driver = attempts.begin(state, out, job, "driver", [Rank(node, {}, [])])
             job.drivers += 1
         index.of(state).sync(job, out.now)
         story.touch(state, out, job)
+
+
+def _driver_hosts(state: State, job: Job) -> list[str]:
+    """A pool may have no nodes until its trials ask for them, so the default pool's will do."""
+    pools, required = (job.wanted.pool, DEFAULT), features.required(job.wanted)
+    nodes = (node.info for node in state.nodes.values() if node.open)
+    return [info.name for info in nodes if info.pool in pools and required.issubset(info.features)]
 
 
 def _rest(state: State, out: Decision, job: Job) -> None:
@@ -250,6 +274,8 @@ def _rest(state: State, out: Decision, job: Job) -> None:
         state.replan = True  # It joins the queue, or leaves it and no longer holds up those behind it.
     if job.steering.halt == "stop":
         conclude(job, "succeeded" if job.attempts else "cancelled")
+    if job.outcome:
+        retention.discard_strays(state, out, job)
     if job.outcome is None:
         if job.halted:
             if job.state != "paused":
@@ -259,13 +285,17 @@ def _rest(state: State, out: Decision, job: Job) -> None:
             job.reason = "" if job.state == "paused" else job.reason
             job.state = "queued"
             job.reason = "backing off after repeated failures" if job.not_before > out.now else job.reason
+            if job.unchecked:
+                job.reason = _UNCHECKED
+            elif job.reason == _UNCHECKED:
+                job.reason = ""
             if job.awaiting:
                 job.reason = f"waiting for {story.some(job.awaiting)} to succeed"
     elif job.driver:
         job.reason = "running its callbacks"
     elif job.lacks_driver:
         job.reason = f"waiting for a node to run its callbacks on; `fleet cancel {job.id}` ends it without them"
-    elif job.doomed:
+    elif job.doomed or job.condemned:
         job.reason = "deleting old checkpoints"
     else:
         job.state, job.finished_at = job.outcome, out.now

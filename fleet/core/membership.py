@@ -2,10 +2,10 @@
 
 from fleet.core import attempts, checkpoints, index, story
 from fleet.model.commands import Decision, Dismiss
-from fleet.model.events import Drained, NodeGone
+from fleet.model.events import ClosureFound, Drained, NodeGone
 from fleet.model.state import Closure, Failure, Job, Node, NodeInfo, State
 
-_SHOWN_LOST_S = 24 * 3600
+SHOWN_LOST_S = 24 * 3600
 
 
 def join(state: State, out: Decision, info: NodeInfo) -> None:
@@ -35,6 +35,19 @@ def undrain(state: State, out: Decision, name: str) -> None:
         _changed(state, out, node)
 
 
+def restore_closure(state: State, out: Decision, event: ClosureFound) -> None:
+    if node := state.nodes.get(event.name):
+        node.closure = event.closure
+        _changed(state, out, node)
+
+
+def forget(state: State, out: Decision, name: str) -> None:
+    if (node := state.nodes.get(name)) and node.state != "ready":
+        node.state = "left"
+        story.touch_node(state, out, state.nodes.pop(name))
+        state.replan = True
+
+
 def leave(state: State, out: Decision, event: NodeGone) -> None:
     node = state.nodes.get(event.name)
     if node is None or node.state != "ready" or node.info.incarnation != event.incarnation:
@@ -56,7 +69,7 @@ def leave(state: State, out: Decision, event: NodeGone) -> None:
     out.writes.append(Dismiss(event.incarnation))
     # A lost node stays on show for a day; one that said goodbye does not.
     for other in list(state.nodes.values()):
-        forgotten = other.state == "lost" and not other.closure and out.now - other.since > _SHOWN_LOST_S
+        forgotten = other.state == "lost" and not other.closure and out.now - other.since > SHOWN_LOST_S
         if other.state == "left" or forgotten:
             other.state = "left"
             story.touch_node(state, out, state.nodes.pop(other.info.name))

@@ -7,6 +7,7 @@ from fleet.model.commands import Decision
 from fleet.model.state import Attempt, Closure, Failure, Fault, Job, State
 
 STRIKES = 3
+SUSPECTS_KEPT = 16
 _QUICK_S = 60.0
 _FAULTS_KEPT = 16
 _PROGRAMS_KEPT = 1000
@@ -24,12 +25,16 @@ def record_failure(state: State, out: Decision, job: Job, attempt: Attempt, caus
     ):
         return
     name, program = node.info.name, _program(job)
-    job.suspects = [*(other for other in job.suspects if other != name), name][-_FAULTS_KEPT:]
+    suspect(job, name)
     others = [fault for fault in node.faults if fault.job_id != job.id]
     node.faults = [*others, Fault(program, job.id, cause.headline())][-_FAULTS_KEPT:]
     story.touch_node(state, out, node)
     if index.of(state).worked.get(program, set()) - {name}:
         _prove(state, out, job, name, program)
+
+
+def suspect(job: Job, name: str) -> None:
+    job.suspects = [*(other for other in job.suspects if other != name), name][-SUSPECTS_KEPT:]
 
 
 def record_success(state: State, out: Decision, job: Job, attempt: Attempt) -> None:
@@ -40,10 +45,11 @@ def record_success(state: State, out: Decision, job: Job, attempt: Attempt) -> N
     if len(known.worked) > _PROGRAMS_KEPT:
         del known.worked[next(iter(known.worked))]
     job.suspects = [name for name in job.suspects if name not in hosts]
+    job.refusals = 0
     known.refresh()
     for name in sorted(known.faulted):
         if name in hosts:
-            state.nodes[name].faults = []
+            state.nodes[name].faults, state.nodes[name].trouble = [], ""
             story.touch_node(state, out, state.nodes[name])
         else:
             _prove(state, out, job, name, program)

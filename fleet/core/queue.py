@@ -19,6 +19,7 @@ from fleet.core.rooms import TASKS
 from fleet.core.shares import Shares
 from fleet.model import resources
 from fleet.model.commands import Decision
+from fleet.model.errors import blaming
 from fleet.model.state import Failure, Job, State
 
 _STARTS_AT_ONCE = 4096
@@ -30,11 +31,17 @@ def admit(state: State, out: Decision) -> None:
     known = index.of(state)
     known.refresh()
     for entry in sorted(known.driverless.values(), key=lambda entry: entry.job.sequence):
-        lifecycle.start_driver(state, out, entry.job)
+        with blaming(entry.job.id):
+            lifecycle.start_driver(state, out, entry.job)
+    held_up: set[str] = set()
     for pool in list(known.pools.values()):
         while (turn := _Pass(state, out, pool)).run():
             pass
         outlook.publish(state, out, pool, turn.shares, turn.waits)
+        held_up |= turn.held_up
+    if not state.replan:
+        for sweep in filter(None, map(state.jobs.get, known.trials.keys() - held_up)):
+            story.withdraw(out, sweep, "trials are held up")
 
 
 class _Pass:
@@ -44,6 +51,8 @@ class _Pass:
         self._index.refresh()
         self.shares = Shares(state, pool)
         self.waits: list[Wait] = []
+        self.held_up: set[str] = set()
+        """The sweeps that have trials which no present node can take."""
         self._holders: dict[Kind, str] = {}
         self._loan_s: float | None = None
         """How long what is held may be borrowed for."""
@@ -73,7 +82,8 @@ class _Pass:
         growable, self._pool.growable = self._pool.growable, {}
         for entry in filter(None, map(self._index.entries.get, growable)):
             wanted = bool(self._holders.keys() & self._floor.usable(entry.need))
-            elastic.grow(self._state, self._out, self._pool, self.shares, entry, others_wait=wanted)
+            with blaming(entry.job.id):
+                elastic.grow(self._state, self._out, self._pool, self.shares, entry, others_wait=wanted)
 
     def _standing(self, lane: Lane) -> tuple[Any, ...]:
         shares, project = self.shares, lane.project
@@ -86,6 +96,10 @@ class _Pass:
 
     def _serve(self, lane: Lane) -> bool:
         """Deal with the lane's first job. Says whether any job has left the lane."""
+        with blaming(lane.jobs[0][1]):
+            return self._serve_first(lane)
+
+    def _serve_first(self, lane: Lane) -> bool:
         entry = self._index.entries[lane.jobs[0][1]]
         job, need = entry.job, entry.need
         if job.claim:
@@ -153,10 +167,12 @@ class _Pass:
         offers = offered(())
         if (size := placement.most(need, offers)) < max(1, least):
             return False
-        if job.suspects:
-            others = offered(job.suspects)
+        # If it cannot avoid them all, it goes back to those that it failed on longest ago, which may have mended.
+        for oldest in range(len(job.suspects)):
+            others = offered(job.suspects[oldest:])
             if fewer := placement.most(need, others):
                 offers, size = others, fewer
+                break
         if size > need.least:
             # A quota puts it before others' claims, but only for as much as the quota covers.
             project, rivals = job.wanted.project, self._stages[CLAIMING] > bool(job.claim)
@@ -190,6 +206,8 @@ class _Pass:
             return True
         if lasting:
             sweeps.warn(self._state, self._out, job, wait.reason)
+            if job.wanted.trial:
+                self.held_up.add(job.wanted.trial.sweep)
         self.waits.append(wait)
         return False
 

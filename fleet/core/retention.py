@@ -1,65 +1,206 @@
-"""Which committed checkpoints to delete, and when."""
+"""The one place that decides what Fleet deletes by itself. Whatever it cannot prove to be superseded is kept.
+
+A checkpoint is deleted in three steps:
+
+1. `prune` condemns it. That commit leaves a mark in Redis, which makes new submissions that name it fail.
+2. The same commit puts `Condemned` in the inbox, behind every job that was accepted before the mark. `confirm` then
+   deletes the checkpoint, unless one of those jobs needs it.
+3. The deletion names witnesses, the checkpoints that supersede it, and happens only if storage has those whole.
+"""
+
+import bisect
+from urllib.parse import unquote
 
 from fleet.core import index, story
 from fleet.model import layout, limits
-from fleet.model.commands import Decision, Discard, Forget
+from fleet.model.commands import Condemn, Decision, Discard, DiscardStrays, Forget, Remember, Unmark
+from fleet.model.events import Condemned, Discarded
 from fleet.model.state import Committed, Job, State
+
+_UNCOMMITTED_TRACKED = 100
+"""Of more than this many, the oldest are left in storage for `fleet gc`."""
 
 
 def prune(state: State, out: Decision, job: Job) -> None:
-    """Delete what the job no longer needs, except what a live job starts from."""
-    unneeded = [*_surplus(job), *_done_without(job)]
-    wanted = index.of(state).starts
-    if gone := dict.fromkeys(checkpoint.id for checkpoint in unneeded if checkpoint.path not in wanted):
-        job.checkpoints = [checkpoint for checkpoint in job.checkpoints if checkpoint.id not in gone]
-        job.damaged = [checkpoint for checkpoint in job.damaged if checkpoint.id not in gone]
-        for checkpoint_id in gone:
-            out.writes.append(Forget(job.id, checkpoint_id))
-            discard(out, job, checkpoint_id)
+    """One batch at a time, so that deletions keep up with any rate of commits: a batch's witnesses are checked once."""
+    if not (job.condemned or job.deleting) and (ids := [each.id for each in _superseded(state, job)]):
+        _condemn(out, job, ids)
 
 
-def release_start(state: State, out: Decision, finished: Job) -> None:
-    """The checkpoint that a finished job started from may have been kept only for its sake."""
-    for job in index.of(state).owners(finished.wanted.start_from):
+def confirm(state: State, out: Decision, job: Job, event: Condemned) -> None:
+    superseded = {each.id: each for each in _superseded(state, job)}
+    confirmed = []
+    for checkpoint_id in [each for each, mark in job.condemned.items() if mark == event.mark]:
+        del job.condemned[checkpoint_id]
+        if checkpoint := superseded.get(checkpoint_id):
+            _give_up(out, job, checkpoint)
+            confirmed.append(checkpoint_id)
+        else:
+            out.writes.append(Unmark(checkpoint_id, deleted=False))
+    for checkpoint_id in confirmed:
+        _send(state, out, job, checkpoint_id)
+    prune(state, out, job)
+
+
+def record_deletion(state: State, out: Decision, job: Job, event: Discarded) -> None:
+    job.doomed.remove(event.checkpoint_id)
+    if checkpoint := next((each for each in job.deleting if each.id == event.checkpoint_id), None):
+        job.deleting.remove(checkpoint)
+        out.writes.append(Unmark(checkpoint.id, deleted=not event.intact))
+        if event.intact and checkpoint.path:
+            bisect.insort(job.checkpoints, checkpoint, key=lambda each: each.number)
+            out.writes.append(Remember(job.id, checkpoint))
+    for damaged in [each for each in job.checkpoints if each.id == event.damaged]:
+        set_aside(out, job, damaged)
+    if event.error:
+        story.warn(out, job, f"could not delete checkpoint {event.checkpoint_id}: {event.error}")
+    elif checkpoint:
+        prune(state, out, job)
+
+
+def release(state: State, out: Decision, finished: Job) -> None:
+    """The checkpoints that a finished job named may have been kept only for its sake."""
+    makers = sorted({unquote(layout.maker(each) or "") for each in index.needed_by(finished)})
+    for job in (*index.of(state).owners(finished.wanted.start_from), *filter(None, map(state.jobs.get, makers))):
         prune(state, out, job)
         story.touch(state, out, job)
 
 
 def set_aside(out: Decision, job: Job, damaged: Committed) -> None:
-    """Resume from it no more. It is not deleted yet: a node that cannot see the storage would condemn them all."""
-    if damaged in job.checkpoints:
-        job.checkpoints.remove(damaged)
+    """Resume from it no more. It is never deleted: most of its files may be good, and its user may have edited it."""
+    if any(each.id == damaged.id for each in job.checkpoints):
+        job.checkpoints = [each for each in job.checkpoints if each.id != damaged.id]
         job.damaged.append(damaged)
         out.writes.append(Forget(job.id, damaged.id))
 
 
-def discard(out: Decision, job: Job, checkpoint_id: str) -> None:
-    job.doomed.append(checkpoint_id)
-    out.sends.append(Discard(job.id, job.root, checkpoint_id))
+def keep_uncommitted(job: Job, uploaded: Committed) -> None:
+    """Its ranks' files are in storage and may be of use, so they stay until a commit supersedes them."""
+    job.uncommitted = [*job.uncommitted, uploaded][-_UNCOMMITTED_TRACKED:]
 
 
-def _surplus(job: Job) -> list[Committed]:
-    """All but the `keep_checkpoints` best (or newest), the latest, and a resume point that is being fetched."""
-    spec = job.wanted
-    candidates, count = job.checkpoints, spec.keep_checkpoints
-    if count is None:
-        # Each snapshot of FLEET_CHECKPOINT_DIR is the whole folder, so keeping all would fill any disk.
-        candidates, count = [c for c in candidates if layout.is_snapshot(c.id)], limits.SNAPSHOTS_KEPT
-    if len(candidates) <= count:
+def discard_incomplete(out: Decision, job: Job, checkpoint_id: str) -> None:
+    """For an upload that was never finished, and so was never a checkpoint. Its parts may be what has filled a disk."""
+    # A Redis that has lost its last writes may have lost its end and its commit too.
+    if not job.unchecked and all(found.id != checkpoint_id for found in job.found):
+        job.doomed.append(checkpoint_id)
+        out.sends.append(Discard(job.id, job.root, checkpoint_id, anchor=job.anchor))
+
+
+def undo_late_publish(out: Decision, job: Job, checkpoint_id: str) -> None:
+    """A former leader's write may have brought back the manifest of a checkpoint that has been deleted."""
+    if checkpoint_id in job.republished and checkpoint_id not in {*_known(job), *job.doomed}:
+        discard_incomplete(out, job, checkpoint_id)
+
+
+def discard_strays(state: State, out: Decision, job: Job) -> None:
+    """At the job's end: what lost nodes went on uploading, unheard, for attempts that later ones have superseded."""
+    if not job.strays_discarded:
+        job.strays_discarded = True
+        if _outlived_attempts(job):
+            job.doomed.append(DiscardStrays.ID)
+            _send(state, out, job, DiscardStrays.ID)
+
+
+def adopt(job: Job) -> None:
+    """A job that is recovered from storage comes with its old record, and with the checkpoints that are there now."""
+    stored = {each.id for each in job.checkpoints}
+    job.uncommitted = [each for each in job.uncommitted if each.id not in stored]
+    job.checkpoints = [each for each in job.checkpoints if all(each.id != other.id for other in job.damaged)]
+    job.condemned, job.deleting, job.storage_trouble = {}, [], ""
+
+
+def take_over(state: State, out: Decision, job: Job) -> None:
+    """Repeat what is unanswered."""
+    for checkpoint_id in job.doomed:
+        _send(state, out, job, checkpoint_id)
+    if job.condemned:
+        _condemn(out, job, list(job.condemned))
+
+
+def _condemn(out: Decision, job: Job, ids: list[str]) -> None:
+    job.condemned |= dict.fromkeys(ids, out.seed)
+    out.writes.append(Condemn(job.id, ids, out.seed))
+
+
+def _give_up(out: Decision, job: Job, checkpoint: Committed) -> None:
+    if checkpoint in job.uncommitted:
+        job.uncommitted.remove(checkpoint)
+    else:
+        job.checkpoints.remove(checkpoint)
+        out.writes.append(Forget(job.id, checkpoint.id))
+    job.doomed.append(checkpoint.id)
+    job.deleting.append(checkpoint)
+
+
+def _send(state: State, out: Decision, job: Job, checkpoint_id: str) -> None:
+    if checkpoint_id == DiscardStrays.ID:
+        keep = frozenset({*_known(job), *index.of(state).needed})
+        out.sends.append(DiscardStrays(job.id, job.root, _outlived_attempts(job), keep, job.anchor))
+    elif not (checkpoint := next((each for each in job.deleting if each.id == checkpoint_id), None)):
+        out.sends.append(Discard(job.id, job.root, checkpoint_id, anchor=job.anchor))
+    else:
+        out.sends.append(Discard(job.id, job.root, checkpoint_id, _witnesses(job, checkpoint), job.anchor))
+
+
+def _superseded(state: State, job: Job) -> list[Committed]:
+    """What a newer checkpoint of this job's, in the same lineage, has made needless, and no unfinished job names."""
+    latest = job.checkpoints[-1] if job.checkpoints else None
+    if latest is None or latest.job_id != job.id or job.unchecked:
         return []
-    sign = 1 if spec.checkpoint_order == "max" else -1
+    older = [each for each in job.uncommitted if each.lineage == latest.lineage and each.number <= latest.number]
+    needed, found = index.of(state).needed, {each.id for each in job.found}
+    return [each for each in (*_surplus(job, latest.lineage), *older) if not (each.id in needed or each.id in found)]
 
-    def merit(checkpoint: Committed) -> tuple[bool, float, int]:
-        return checkpoint.score is not None, sign * (checkpoint.score or 0), checkpoint.number
 
+def _surplus(job: Job, lineage: str) -> list[Committed]:
+    """All but the `keep_checkpoints` best (or newest), the latest, and a resume point that is being fetched."""
+    spec, ranked = job.wanted, _ranked(job, lineage)
+    count = spec.keep_checkpoints or limits.SNAPSHOTS_KEPT
     keep = {checkpoint.id for checkpoint in job.checkpoints[-spec.keep_latest_checkpoints :]}
     attempt = job.attempt
     # A node that is still downloading the resume point has a rank with no process yet.
     if attempt and attempt.resume_from and any(r.pid is None and r.state != "exited" for r in attempt.ranks):
         keep.add(attempt.resume_from.id)
-    return [checkpoint for checkpoint in sorted(candidates, key=merit)[:-count] if checkpoint.id not in keep]
+    return [checkpoint for checkpoint in ranked[:-count] if checkpoint.id not in keep]
 
 
-def _done_without(job: Job) -> list[Committed]:
-    latest = job.checkpoints[-1].number if job.checkpoints else -1
-    return [checkpoint for checkpoint in job.damaged if checkpoint.number < latest or job.outcome == "succeeded"]
+def _ranked(job: Job, lineage: str) -> list[Committed]:
+    """Those that the job's settings allow to be deleted, the worst first. One that lacks its score is not of them."""
+    spec = job.wanted
+    sign = 1 if spec.checkpoint_order == "max" else -1
+    members = [each for each in job.checkpoints if each.lineage == lineage]
+    has_scores = any(each.score is not None for each in members)
+
+    def is_ranked(checkpoint: Committed) -> bool:
+        # Each snapshot of FLEET_CHECKPOINT_DIR is the whole folder, so keeping all would fill any disk.
+        if layout.is_snapshot(checkpoint.id):
+            return True
+        ranks_last = checkpoint.unscored == "interim" or (checkpoint.unscored == "nan" and has_scores)
+        comparable = not spec.checkpoint_score or checkpoint.score is not None or ranks_last
+        return comparable and spec.keep_checkpoints is not None
+
+    def merit(checkpoint: Committed) -> tuple[bool, float, int]:
+        return checkpoint.score is not None, sign * (checkpoint.score or 0), checkpoint.number
+
+    return sorted(filter(is_ranked, members), key=merit)
+
+
+def _witnesses(job: Job, doomed: Committed) -> tuple[str, ...]:
+    """The latest and the best of its lineage. Where there is no newer one, it is its own witness, and so is kept."""
+    newer = [each for each in job.checkpoints if each.lineage == doomed.lineage and each.number >= doomed.number]
+    if not newer:
+        return (doomed.id,)
+    return tuple(dict.fromkeys(each.id for each in (newer[-1], *_ranked(job, doomed.lineage)[-1:])))
+
+
+def _outlived_attempts(job: Job) -> tuple[int, ...]:
+    """Those that lost a node, and that a later attempt's commit or success has superseded."""
+    last = max((each.number for each in job.attempts if each.commits or each.succeeded), default=0)
+    return tuple(
+        each.number for each in job.attempts if each.number < last and any(f.kind == "node" for f in each.failures)
+    )
+
+
+def _known(job: Job) -> set[str]:
+    return {each.id for each in (*job.checkpoints, *job.damaged, *job.uncommitted, *job.found)}

@@ -4,9 +4,9 @@ import operator
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
-from fleet.model import limits, resources
+from fleet.model import features, limits, resources
 from fleet.model.resources import CPU, GPU, UNIT, Resources
-from fleet.model.spec import Gang
+from fleet.model.spec import Gang, JobSpec
 from fleet.model.state import Node, NodeInfo, Rank
 
 TASKS = ""
@@ -86,7 +86,8 @@ class Need:
     """A gang's shape. An elastic one is judged by its least size."""
 
     def __init__(self, gang: Gang) -> None:
-        self.gang, self.shape = gang, repr(_SHAPE(gang))
+        self.features = features.required(gang) if isinstance(gang, JobSpec) else frozenset()
+        self.gang, self.shape = gang, repr((_SHAPE(gang), sorted(self.features)))
         self.bundle, *self.helpers = gang.bundles(1)
         self.least, self.most = gang.min_workers or gang.workers, gang.workers
         self.total = self.total_for(self.least)
@@ -103,7 +104,7 @@ class Need:
         return total
 
     def selects(self, info: NodeInfo) -> bool:
-        return self.gang.label_selector.items() <= info.labels.items()
+        return self.gang.label_selector.items() <= info.labels.items() and self.features.issubset(info.features)
 
     def stretched(self, room: Room) -> Room:
         if room.stretch is None or (extra := self.total.get(CPU, 0) - room.stretch) <= 0:

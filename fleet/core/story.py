@@ -44,6 +44,13 @@ def warn_once(out: Decision, job: Job, text: str) -> None:
         warn(out, job, text)
 
 
+def withdraw(out: Decision, job: Job, opening: str) -> None:
+    """Take the warnings that begin so out of the job's status, since they no longer hold."""
+    if any(text.startswith(opening) for text in job.warnings):
+        job.warnings = [text for text in job.warnings if not text.startswith(opening)]
+        out.jobs[job.id] = job
+
+
 def milestone(out: Decision, job: Job, kind: str, /, **fields: Any) -> None:
     out.writes.append(Milestone(job.id, {"kind": kind, "time": out.now, **fields}))
 

@@ -10,7 +10,7 @@ from fleet.core import attempts, index, story
 from fleet.core.floor import could_ever_hold
 from fleet.core.rooms import Need
 from fleet.model.commands import Decision
-from fleet.model.events import Amended, Halted
+from fleet.model.events import Amended, Halted, Lent
 from fleet.model.state import Attempt, Job, State
 
 _QUICK_LOSS_S = 60.0
@@ -45,6 +45,12 @@ def note_loss(out: Decision, sweep: Job, driver: Attempt) -> None:
     story.note(out, sweep, f"lost its driver ({driver.failures[0].headline()}); another will go on from the journal")
 
 
+def keep_lent(state: State, out: Decision, sweep: Job, event: Lent) -> None:
+    """The sweep outlasts its trials' jobs, so it is what keeps a checkpoint for a borrower that has no job."""
+    sweep.needs = event.checkpoints
+    index.of(state).sync(sweep, out.now)
+
+
 def trials_of(state: State, sweep: Job) -> list[Job]:
     found = (entry.job for entry in index.of(state).trials.get(sweep.id, {}).values())
     return sorted(found, key=lambda job: job.sequence)
@@ -75,10 +81,11 @@ def steer(state: State, out: Decision, sweep: Job) -> bool:
 # Its trials.
 
 
-def adopt(state: State, job: Job) -> None:
+def adopt(state: State, out: Decision, job: Job) -> None:
     if job.wanted.trial:
         if job.wanted.trial.borrowed:
-            job.spec = job.wanted.model_copy(update={"start_from": _still_kept(state, job.wanted.start_from)})
+            path = _still_kept(state, out, job, job.wanted.start_from)
+            job.spec = job.wanted.model_copy(update={"start_from": path})
         _follow(job, sweep := _sweep_of(state, job))
         if sweep and sweep.wanted.priority != job.wanted.priority:  # It has changed since the driver read it.
             job.spec = job.wanted.model_copy(update={"priority": sweep.wanted.priority})
@@ -106,7 +113,7 @@ def unpark(out: Decision, job: Job) -> None:
 
 
 def amend(state: State, out: Decision, job: Job, event: Amended) -> None:
-    path = _still_kept(state, event.spec.start_from) if event.donor else job.wanted.start_from
+    path = _still_kept(state, out, job, event.spec.start_from) if event.donor else job.wanted.start_from
     job.spec, state.replan = event.spec.model_copy(update={"start_from": path, "priority": job.wanted.priority}), True
     job.claim = None
     if event.donor:
@@ -161,11 +168,15 @@ def _follow(job: Job, sweep: Job | None) -> bool:
     return changed
 
 
-def _still_kept(state: State, path: str | None) -> str | None:
-    """A borrowed checkpoint, or its owner's latest if retention has got there first."""
-    for owner in index.of(state).owners(path):
-        if owner.checkpoints:
-            return path if any(kept.path == path for kept in owner.checkpoints) else owner.checkpoints[-1].path
+def _still_kept(state: State, out: Decision, job: Job, path: str | None) -> str | None:
+    """A borrowed checkpoint or, with a warning, its owner's latest if it was deleted before the loan was heard of."""
+    owner = next((owner for owner in index.of(state).owners(path) if owner.checkpoints), None)
+    if owner and all(kept.path != path for kept in owner.checkpoints):
+        latest = owner.checkpoints[-1].path
+        for told in filter(None, (job, _sweep_of(state, job))):
+            story.warn(out, told, f"{path} is gone, so trial {job.id} takes its donor's latest checkpoint, {latest}")
+            out.jobs[told.id] = told
+        return latest
     return path
 
 

@@ -7,7 +7,7 @@ from pydantic import TypeAdapter
 
 from fleet.model.errors import FormatError
 from fleet.model.events import Event
-from fleet.model.state import Job
+from fleet.model.state import Job, Plan
 
 T = TypeVar("T")
 
@@ -41,6 +41,11 @@ def from_document(kind: type[T], document: object) -> T:
 
 def encode_record(job: Job) -> bytes:
     return _adapter(Job).dump_json(job, exclude={"checkpoints"})
+
+
+def encode_plan(plan: Plan) -> bytes:
+    """Without what is at its default, since a worker of an earlier release refuses a key that it does not know."""
+    return _adapter(Plan).dump_json(plan, exclude_defaults=True)
 
 
 def encode_event(event: Event) -> bytes:

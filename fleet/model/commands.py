@@ -1,7 +1,7 @@
 """Things to do. With the changed jobs and nodes, the core's only output."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, ClassVar
 
 from fleet.model.state import Committed, Job, Manifest, Node, Order, Plan, Project
 
@@ -64,6 +64,22 @@ class Forget:
 
 
 @dataclass(slots=True, frozen=True)
+class Condemn:
+    """Mark checkpoints, so that submissions which name them fail, and put `Condemned` in the inbox."""
+
+    job_id: str
+    checkpoint_ids: list[str]
+    mark: str
+
+
+@dataclass(slots=True, frozen=True)
+class Unmark:
+    checkpoint_id: str
+    deleted: bool
+    """The mark then stays a little longer, for submitters who saw the checkpoint just before it went."""
+
+
+@dataclass(slots=True, frozen=True)
 class StartRank:
     job_id: str
     attempt: int
@@ -77,6 +93,7 @@ class Publish:
     job_id: str
     root: str
     manifest: Manifest
+    anchor: str | None = None
 
 
 @dataclass(slots=True, frozen=True)
@@ -84,12 +101,29 @@ class Discard:
     job_id: str
     root: str
     checkpoint_id: str
+    witnesses: tuple[str, ...] = ()
+    """Other checkpoints, all of which must be whole in storage. An unfinished upload needs none."""
+    anchor: str | None = None
 
 
-Write = Open | Close | Instruct | Dismiss | Note | Milestone | Remember | Forget
+@dataclass(slots=True, frozen=True)
+class DiscardStrays:
+    """Delete what these attempts uploaded, unless it has a manifest or is among `keep`."""
+
+    ID: ClassVar[str] = "strays"
+    """Stands for a checkpoint's id in the answer."""
+
+    job_id: str
+    root: str
+    attempts: tuple[int, ...]
+    keep: frozenset[str]
+    anchor: str | None = None
+
+
+Write = Open | Close | Instruct | Dismiss | Note | Milestone | Remember | Forget | Condemn | Unmark
 """Applied to Redis in the same transaction as the state."""
 
-Send = StartRank | Publish | Discard
+Send = StartRank | Publish | Discard | DiscardStrays
 """Carried out after the commit. Each is idempotent, and the state shows which are unanswered."""
 
 

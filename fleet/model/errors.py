@@ -1,6 +1,7 @@
 """The errors that users see. Each message names a cause and, where there is one, a fix."""
 
-from collections.abc import Mapping, Sequence
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 
@@ -49,6 +50,29 @@ class MissingObjectError(StorageError):
 
 class DamagedCheckpointError(StorageError):
     """A checkpoint's files differ from its manifest."""
+
+
+class TransferCancelled(StorageError):
+    """Whoever began a transfer has called it off."""
+
+
+class JobFault(Exception):
+    """The core has raised while deciding for one job. Its state may be half changed, and must be loaded again."""
+
+    def __init__(self, job_id: str) -> None:
+        super().__init__(job_id)
+        self.job_id = job_id
+
+
+@contextlib.contextmanager
+def blaming(job_id: str) -> Iterator[None]:
+    """Any error within is that job's `JobFault`."""
+    try:
+        yield
+    except JobFault:
+        raise
+    except Exception as error:
+        raise JobFault(job_id) from error
 
 
 class FormatError(FleetError):

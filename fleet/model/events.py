@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from fleet.model.spec import JobSpec
-from fleet.model.state import Committed, Failure, File, Job, NodeInfo, Part, Project, Stack, TraceRequest
+from fleet.model.state import Closure, Committed, Failure, File, Job, NodeInfo, Part, Project, Stack, TraceRequest
 
 
 @dataclass(slots=True, frozen=True)
@@ -51,6 +51,21 @@ class Undrained:
 
 
 @dataclass(slots=True, frozen=True)
+class ClosureFound:
+    """Storage says that a node is drained or quarantined, or with None that it is not, and Redis has lost that."""
+
+    name: str
+    closure: Closure | None
+
+
+@dataclass(slots=True, frozen=True)
+class NodeForgotten:
+    """An operator says that a node is gone for good."""
+
+    name: str
+
+
+@dataclass(slots=True, frozen=True)
 class TraceAsked:
     job_id: str
     attempt: int
@@ -81,6 +96,14 @@ class Amended:
     spec: JobSpec
     donor: str | None = None
     """They go on from this job's checkpoint, `spec.start_from`, and not from the trial's own."""
+
+
+@dataclass(slots=True, frozen=True)
+class Lent:
+    """The ids of all the checkpoints that a sweep's trials have borrowed, and may still have to go on from."""
+
+    job_id: str
+    checkpoints: list[str]
 
 
 @dataclass(slots=True, frozen=True)
@@ -166,6 +189,16 @@ class PartStored(RankEvent):
     files: list[File] = field(default_factory=list)
     requires: list[str] = field(default_factory=list)
     error: str | None = None
+    denied: bool = False
+    """Storage has answered, and will not take it from this node."""
+
+
+@dataclass(slots=True, frozen=True)
+class Uploading(RankEvent):
+    """Sent every few seconds once the rank has exited, for as long as its worker is still storing its parts."""
+
+    moving: bool
+    """Storage has taken some of them since the last such event."""
 
 
 @dataclass(slots=True, frozen=True)
@@ -176,10 +209,22 @@ class Published:
 
 
 @dataclass(slots=True, frozen=True)
+class Condemned:
+    """Every job that was accepted before these checkpoints were marked for deletion has been taken in."""
+
+    job_id: str
+    mark: str
+
+
+@dataclass(slots=True, frozen=True)
 class Discarded:
     job_id: str
     checkpoint_id: str
     error: str | None = None
+    intact: bool = False
+    """Nothing of it was deleted."""
+    damaged: str | None = None
+    """That is because this checkpoint is not whole: one that was to supersede it, or itself."""
 
 
 @dataclass(slots=True, frozen=True)
@@ -188,6 +233,16 @@ class Troubled:
 
     job_id: str
     text: str
+    stuck: bool = False
+    """It is a commit or a deletion that waits."""
+
+
+@dataclass(slots=True, frozen=True)
+class Crashed:
+    """The core has raised while deciding for this job. The job is failed, so that all others can go on."""
+
+    job_id: str
+    error: str
 
 
 @dataclass(slots=True, frozen=True)
@@ -202,6 +257,9 @@ class Found:
 @dataclass(slots=True, frozen=True)
 class TookOver:
     """A coordinator has become the leader. Its predecessor's commands may never have been sent."""
+
+    server_changed: bool = False
+    """Redis has restarted or failed over since its jobs were last checked against storage."""
 
 
 @dataclass(slots=True, frozen=True)
@@ -219,10 +277,13 @@ Event = (
     | Configured
     | Drained
     | Undrained
+    | ClosureFound
+    | NodeForgotten
     | TraceAsked
     | Halted
     | Unparked
     | Amended
+    | Lent
     | NodeJoined
     | NodeGone
     | RankClaimed
@@ -235,9 +296,12 @@ Event = (
     | RankInspected
     | PartReported
     | PartStored
+    | Uploading
     | Published
+    | Condemned
     | Discarded
     | Troubled
+    | Crashed
     | Found
     | TookOver
     | Tick

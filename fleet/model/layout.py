@@ -1,6 +1,7 @@
 """The names of things in storage. docs/architecture.md draws the tree."""
 
 import hashlib
+import re
 from typing import Literal
 from urllib.parse import quote
 
@@ -9,8 +10,12 @@ FEEDS: tuple[Feed, ...] = ("log", "results", "profile")
 
 UNFINISHED, HISTORY = "unfinished", "history"
 POOLS, PROJECTS = "pools", "projects"
+OWNERS, NODES, REQUESTS = "owners", "nodes", "requests"
 SNAPSHOT = ".folder"
 """Ends the id of a checkpoint that was made from a plain script's FLEET_CHECKPOINT_DIR."""
+
+CHECKPOINT_ID = re.compile(r"([\w.%~-]{1,200})\.(\d+)\.\d{6,}(?:-[0-9a-f]{8})?(?:\.rank\d+|\.helper\d+|\.folder)?")
+"""Its groups are the job that made the checkpoint, and the attempt."""
 
 _END_OF_TIME_US = 10**16 - 1
 
@@ -88,8 +93,15 @@ def trace(job_id: str, attempt: int, rank: int, first: int, end: int) -> str:
     return job(job_id, "traces", f"attempt{attempt}.steps{first}-{end}.rank{rank}.json")
 
 
-def checkpoint_id(job_id: str, attempt: int, index: int) -> str:
-    return f"{segment(job_id)}.{attempt}.{index:06d}"
+def checkpoint_id(job_id: str, attempt: int, index: int, tag: str = "") -> str:
+    plain = f"{segment(job_id)}.{attempt}.{index:06d}"
+    return f"{plain}-{tag}" if tag else plain
+
+
+def maker(checkpoint_id: str) -> str | None:
+    """The id of the job that made it, as a path's segment."""
+    match = CHECKPOINT_ID.fullmatch(checkpoint_id)
+    return match[1] if match else None
 
 
 def is_snapshot(checkpoint_id: str) -> bool:

@@ -24,6 +24,8 @@ PRIORITY = 10**9
 AFTER = 1_000
 RECENT_JOBS = 1_000
 ATTEMPTS_KEPT = 100
+OLD_ATTEMPT_RANKS = 8
+"""Of a job's attempts before its last two, the record describes only this many ranks."""
 SNAPSHOTS_KEPT = 3
 TRACE_STEPS = 1_000
 CURVES = 4_000

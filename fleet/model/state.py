@@ -3,12 +3,19 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from fleet.model.metrics import Unscored
 from fleet.model.resources import Resources
 from fleet.model.spec import DEFAULT, JobSpec
 
 JobState = Literal["queued", "running", "paused", "succeeded", "failed", "cancelled"]
 Outcome = Literal["succeeded", "failed", "cancelled"]
 StopCause = Literal["failure", "cancel", "pause"]
+
+NODE_UNFIT = "NodeUnfit"
+"""The type of a `node` failure in which the node is alive, and its own trouble has stopped the attempt."""
+
+STORAGE_AWAY = "StorageUnavailable"
+"""The type of a `node` failure in which storage stayed silent for too long. It says nothing against the node."""
 
 
 @dataclass(slots=True)
@@ -17,7 +24,7 @@ class Failure:
 
     process: the job's own code; spends `max_failures`.
     setup: it could not start, or a callback or storage failed; a retry would fail the same way.
-    node: the node was lost or left; retried for free.
+    node: the node was lost, left or is in trouble, or storage was away; retried for free.
     checkpoint: the resume point is damaged; retried for free from an older one.
     """
 
@@ -31,6 +38,8 @@ class Failure:
     pickled: str | None = None
     echoed: bool = False
     """The traceback was read from the rank's own output, so followers have seen it already."""
+    local: bool = False
+    """With `setup`: this node lacks something that others may have, such as a mount, so they are tried first."""
 
     def headline(self) -> str:
         who = " on ".join(filter(None, (None if self.rank is None else f"rank {self.rank}", self.node)))
@@ -56,13 +65,16 @@ class Part:
     """How many shared checkpoints this rank has reported, counting this one."""
     folder: str
     metrics: str
-    """As JSON text: users' values pass through the coordinator unread."""
+    """As JSON text."""
     score: float | None = None
     files: list[File] | None = None
     """None until the upload has finished."""
     requires: list[str] = field(default_factory=list)
     """Shards that these files name, and that some rank must therefore supply."""
     error: str | None = None
+    position: dict[str, float] = field(default_factory=dict)
+    """The epoch and the step among its metrics."""
+    denied: bool = False
 
 
 @dataclass(slots=True)
@@ -75,7 +87,12 @@ class Committed:
     attempt: int
     index: int
     path: str
+    """Empty for one that was uploaded and never committed."""
     score: float | None = None
+    unscored: Unscored | None = None
+    position: dict[str, float] = field(default_factory=dict)
+    lineage: str = ""
+    """See `fleet.core.lineage`."""
 
 
 @dataclass(slots=True)
@@ -92,6 +109,7 @@ class Manifest:
     ranks: list[int]
     files: list[File]
     time: float
+    lineage: str = ""
     version: int = 1
 
 
@@ -219,6 +237,12 @@ class Attempt:
     """When it last committed a checkpoint."""
     waited_s: float = 0.0
     """In the queue, before it started."""
+    tag: str = ""
+    """Part of its token, for its checkpoints' ids: two leaders that cannot hear each other may both use its number."""
+    lineage: str | None = None
+    """Of its checkpoints, from the first one on."""
+    size: int | None = None
+    """How many ranks it had, once it is old and `ranks` has only the first few."""
 
     @property
     def trainers(self) -> list[Rank]:
@@ -294,13 +318,28 @@ class Job:
     attempts_seen: int = 0
     """The last attempt that storage knows of, which can be later than the last that Redis does."""
     refused: str | None = None
-    """The newest checkpoint that did not line up. Its files are kept until a newer one replaces it."""
+    """The newest checkpoint that did not line up. The log has named its folder, so `fleet gc` spares it."""
+    unchecked: bool = False
+    """Redis may have lost some of its last writes, so nothing is started or deleted until `Found` has come."""
+    uncommitted: list[Committed] = field(default_factory=list)
+    """Checkpoints whose files were stored, and that could not be committed."""
     damaged: list[Committed] = field(default_factory=list)
-    """Resume points that a node could not read. They stay in storage until the job has done without them."""
+    """Resume points that a node could not read. They stay in storage."""
     republished: list[str] = field(default_factory=list)
     """Manifests that a former leader may still be writing."""
+    condemned: dict[str, str] = field(default_factory=dict)
+    """Checkpoints that are to be deleted once `Condemned` has come with this mark."""
     doomed: list[str] = field(default_factory=list)
+    """Deletions that storage has yet to answer."""
+    deleting: list[Committed] = field(default_factory=list)
+    """Those of `doomed` that are spared if their witnesses turn out not to be whole."""
+    strays_discarded: bool = False
+    needs: list[str] = field(default_factory=list)
+    """The ids of checkpoints that it names and that its spec does not show: in a pickle, or through a link."""
+    storage_trouble: str = ""
+    """Why the coordinator's requests to its storage are failing, for as long as they are."""
     steering: Steering = field(default_factory=Steering)
+    driver_not_before: float = 0.0
     drivers: int = 0
     """How many have been started."""
     awaiting: list[str] = field(default_factory=list)
@@ -313,8 +352,14 @@ class Job:
     ran_s: float = 0.0
     """How much of its time limit its ended attempts have used."""
     suspects: list[str] = field(default_factory=list)
-    """Nodes on which it failed before it had got anywhere."""
+    """Nodes on which it failed before it had got anywhere, or that could not run it."""
+    refusals: int = 0
+    """How many attempts in a row nodes could not run."""
     in_line_since: float | None = None
+    anchor: str | None = None
+    """The URL of an object that was put in `home` at submission. Whoever cannot see it cannot see the job's storage."""
+    real_root: str | None = None
+    """`root` with its links resolved, if it has any, so that two spellings of one run exclude each other."""
     version: int = 1
 
     @property
@@ -401,6 +446,8 @@ class NodeInfo:
     """Its version of Fleet. `python` and `torch` are its own interpreter's."""
     python: str = ""
     torch: str = ""
+    features: list[str] = field(default_factory=list)
+    """See `fleet.model.features`."""
 
 
 @dataclass(slots=True, frozen=True)
@@ -436,6 +483,8 @@ class Node:
     closure: Closure | None = None
     faults: list[Fault] = field(default_factory=list)
     """Since it last did any work well."""
+    trouble: str = ""
+    """Why it last had to give up a job, until it next does any work well."""
 
     @property
     def open(self) -> bool:
@@ -471,6 +520,7 @@ class Plan:
     root: str
     attempt: Attempt
     addresses: dict[str, str]
+    anchor: str | None = None
     version: int = 1
 
 

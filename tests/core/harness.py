@@ -1,7 +1,7 @@
 """Drives the core by hand: each call is one batch of events, ended by a tick."""
 
 from fleet.core import decide
-from fleet.model import commands, events, layout, resources
+from fleet.model import commands, events, features, layout, resources
 from fleet.model.spec import Function, JobSpec
 from fleet.model.state import Failure, File, Job, NodeInfo, Part, Project, State
 
@@ -16,6 +16,8 @@ class Core:
         """Every write and send so far."""
         self.storage_answers = True
         """Whether storage says yes at once to every Publish and Discard."""
+        self.inbox = []
+        """Events that arrive just before the next checkpoint is condemned."""
         self.manifests = {}
         self._counts = {}
 
@@ -24,7 +26,12 @@ class Core:
         for event in (*batch, events.Tick(drained)):
             decide(self.state, event, decision)
         self.log += [*decision.writes, *decision.sends]
-        if self.storage_answers and (answers := list(filter(None, map(self._store, decision.sends)))):
+        answers = [events.Condemned(w.job_id, w.mark) for w in decision.writes if isinstance(w, commands.Condemn)]
+        answers = [*self.inbox, *answers] if answers else []
+        self.inbox = [] if answers else self.inbox
+        if self.storage_answers:
+            answers += filter(None, map(self._store, decision.sends))
+        if answers:
             self.tell(*answers)
         return decision
 
@@ -41,6 +48,7 @@ class Core:
     def node(self, name, cpus=2, gpus=0, custom=None, incarnation=None, **fields):
         amounts = resources.to_units({"CPU": cpus, "GPU": gpus, **(custom or {})})
         cards = [f"gpu{number}" for number in range(gpus)]
+        fields.setdefault("features", list(features.ALL))
         self.tell(events.NodeJoined(NodeInfo(name, incarnation or f"{name}.1", name, amounts, cards, **fields)))
         return self.state.nodes[name]
 
@@ -92,21 +100,28 @@ class Core:
             reports = attempt.ranks[rank].reports
             self.rank(job, events.RankExited, rank, reports, code, code != 0, attempt=attempt)
 
-    def fail(self, job, rank=0, kind="process", message="boom", attempt=None):
+    def fail(self, job, rank=0, kind="process", message="boom", attempt=None, type="RuntimeError", local=False):
         attempt = attempt or job.attempt
-        failure = Failure(kind, "RuntimeError", message, rank=rank, node=attempt.ranks[rank].node)
+        failure = Failure(kind, type, message, rank=rank, node=attempt.ranks[rank].node, local=local)
         self.rank(job, events.RankFailed, rank, failure, attempt=attempt)
 
     def crash(self, job, **failure):
         self.fail(job, **failure)
         self.exit(job, code=1)
 
-    def report(self, job, rank, index, *, complete=False, score=None, suffix=""):
+    def report(self, job, rank, index, *, complete=False, score=None, suffix="", step=None, metrics=None):
         """Announce a part, as a worker does, and return its checkpoint's id."""
         serial, ordinal = self._counts.get((job.attempt.token, rank), (0, 0))
         serial, ordinal = self._counts[job.attempt.token, rank] = serial + 1, ordinal + (not complete)
         checkpoint_id = layout.checkpoint_id(job.id, job.attempt.number, index) + (suffix or f".rank{rank}" * complete)
-        part = Part(rank, ordinal, "checkpoint", f'{{"rank": {rank}}}', score)
+        part = Part(
+            rank,
+            ordinal,
+            "checkpoint",
+            metrics or f'{{"rank": {rank}}}',
+            score,
+            position={} if step is None else {"step": step},
+        )
         self.rank(job, events.PartReported, rank, checkpoint_id, serial, index, complete, part)
         return checkpoint_id
 
@@ -128,6 +143,8 @@ class Core:
         if isinstance(command, commands.Discard):
             self.manifests.pop(command.checkpoint_id, None)
             return events.Discarded(command.job_id, command.checkpoint_id)
+        if isinstance(command, commands.DiscardStrays):
+            return events.Discarded(command.job_id, command.ID)
         return None
 
 

@@ -202,13 +202,41 @@ def test_the_next_attempt_waits_for_what_was_handed_over_and_resumes_from_it(cor
     assert job.attempt.resume_from.id == checkpoint_id
 
 
-def test_an_upload_that_outlasts_the_deadline_never_commits(core, job):
+def test_an_upload_of_which_nothing_is_heard_never_commits(core, job):
     stale, checkpoint_id = job.attempt, core.report(job, 0, 1, complete=True)
     core.crash(job)
     core.wait(core.state.due[job.id] - core.now)
     core.upload(job, 0, checkpoint_id, attempt=stale)
     assert (job.attempt.number, core.manifests) == (2, {})
-    assert "did not finish in time" in job.warnings[-1]
+    assert "has made no progress for 120 s" in job.warnings[-1]
+
+
+@pytest.mark.parametrize(
+    ("action", "moving", "lands"),
+    [("pause", True, True), ("pause", False, True), ("cancel", True, True), ("cancel", False, False)],
+)
+def test_a_last_save_is_waited_for_while_its_worker_is_at_it_but_a_cancel_sits_out_no_outage(
+    core, job, action, moving, lands
+):
+    attempt, checkpoint_id = job.attempt, core.report(job, 0, 1, complete=True)
+    core.ask(job, action)
+    core.obey(job)
+    for _ in range(60):
+        core.wait(60)
+        core.rank(job, events.Uploading, 0, moving, attempt=attempt)
+    core.upload(job, 0, checkpoint_id, attempt=attempt)
+    assert (checkpoint_id in core.manifests, job.attempt) == (lands, None)
+
+
+def test_a_worker_that_reports_no_progress_is_waited_for_until_it_answers(core):
+    core.node("old", features=[])
+    job = core.submit()
+    checkpoint_id = core.report(job, 0, 1)
+    core.ask(job, "pause")
+    core.obey(job)
+    core.wait(3600)
+    core.upload(job, 0, checkpoint_id)
+    assert (kept(job), job.state) == ([1], "paused")
 
 
 def test_a_thawed_node_cannot_complete_the_upload_that_it_was_lost_in(core, job):

@@ -1,9 +1,13 @@
 """Which committed checkpoints are deleted, and which never are."""
 
+from dataclasses import replace
+
 import pytest
 
 from fleet.core import retention
 from fleet.model import commands, events, layout, limits
+from fleet.model.spec import JobSpec
+from fleet.model.state import Committed, Job
 from tests.core.harness import kept
 
 
@@ -21,12 +25,12 @@ def stored(core):
     [
         ({}, [1, 2, 3, 4, 5]),
         ({"keep_checkpoints": 2}, [4, 5]),
-        ({"keep_checkpoints": 1, "checkpoint_score": "s"}, [2, 5]),
-        ({"keep_checkpoints": 2, "checkpoint_score": "s"}, [2, 5]),
-        ({"keep_checkpoints": 2, "checkpoint_score": "s", "checkpoint_order": "min"}, [1, 4, 5]),
+        ({"keep_checkpoints": 1, "checkpoint_score": "s"}, [2, 3, 5]),
+        ({"keep_checkpoints": 2, "checkpoint_score": "s"}, [2, 3, 5]),
+        ({"keep_checkpoints": 2, "checkpoint_score": "s", "checkpoint_order": "min"}, [1, 3, 4, 5]),
     ],
 )
-def test_the_best_and_the_latest_survive(core, spec, survivors):
+def test_the_best_the_latest_and_the_unranked_survive(core, spec, survivors):
     job = core.submit(**spec)
     for index, score in enumerate((0.0, 9.0, None, -3.0, 2.0), 1):
         core.save(job, 0, index, score=score if "checkpoint_score" in spec else None)
@@ -40,13 +44,132 @@ def test_a_missing_score_is_pointed_out_once(core):
     assert ["no number for 'accuracy'" in warning for warning in job.warnings] == [True]
 
 
-@pytest.mark.parametrize(("scores", "warnings"), [((1.0, None), 0), ((None, 1.0), 1)])
-def test_that_warning_is_about_the_first_checkpoint_whichever_storage_answers_for_first(core, scores, warnings):
-    job = core.submit(checkpoint_score="s")
+def test_nan_ranks_last_only_once_there_is_a_number_to_prefer_and_interim_saves_always_do(core):
+    job = core.submit(keep_checkpoints=1, checkpoint_score="s")
+    for index, metrics in enumerate(['{"s": NaN}', '{"interim":true}', '{"s": NaN}', '{"interim":true}'], 1):
+        core.save(job, 0, index, metrics=metrics)
+    assert stored(core) == [1, 3, 4]
+    core.save(job, 0, 5, score=1.0)
+    assert (stored(core), job.warnings) == ([5], [])
+
+
+def resume(core, job, *, reads=True):
+    core.crash(job)
+    core.wait(30)
+    core.rank(job, events.RankClaimed, 0, 100)
+    if reads:
+        core.rank(job, events.RankResumed, 0)
+
+
+@pytest.mark.parametrize(
+    ("reads", "step", "evidence"), [(False, 31, "no rank was seen to read it"), (True, 1, "that was at step 20")]
+)
+def test_an_attempt_that_starts_again_deletes_none_of_the_earlier_checkpoints(core, reads, step, evidence):
+    job = core.submit(keep_checkpoints=2, max_failures=-1)
+    core.save(job, 0, 1, step=10)
+    core.save(job, 0, 2, step=20)
+    resume(core, job, reads=reads)
+    for index in (3, 4, 5):
+        core.save(job, 0, index, step=step + index)
+    assert [evidence in warning for warning in job.warnings] == [True]
+    resume(core, job)
+    core.save(job, 0, 6, step=100)
+    core.exit(job)
+    assert stored(core) == [1, 2, 5, 6]
+
+
+def test_an_attempt_that_resumes_supersedes_the_earlier_checkpoints(core):
+    job = core.submit(keep_checkpoints=1, max_failures=-1)
+    core.save(job, 0, 1, step=10)
+    resume(core, job)
+    core.save(job, 0, 2, step=10)
+    assert (stored(core), job.warnings) == ([2], [])
+
+
+def test_a_job_deletes_nothing_of_its_run_before_it_has_committed(core):
+    job = core.submit(keep_checkpoints=1)
+    job.checkpoints = [Committed(f"old.1.00000{n}", n, "old", 1, n, f"/s/{n}") for n in (1, 2)]
+    core.crash(job)
+    assert (job.state, core.seen(commands.Discard)) == ("failed", [])
+
+
+@pytest.mark.parametrize("naming", ["start_from", "command", "env", "params", "needs"])
+def test_a_job_accepted_just_before_a_checkpoint_is_condemned_saves_it(core, naming):
+    owner = core.submit(keep_checkpoints=1)
+    first = core.save(owner, 0, 1)
+    path = f"/another/mount/checkpoints/{first}/checkpoint"
+    given = {"start_from": path, "command": ["x", f"--from={path}/w.pt"], "env": {"W": path}, "params": {"a": [path]}}
+    spec = JobSpec(**{"command": ["x"], **({naming: given[naming]} if naming in given else {})})
+    follower = Job("follower", spec, "/s", "/s", "/s/follower", core.now, needs=[first] if naming == "needs" else [])
+    core.inbox.append(events.Submitted(follower))
+    core.save(owner, 0, 2)
+    assert (stored(core), core.seen(commands.Unmark)) == ([1, 2], [commands.Unmark(first, deleted=False)])
+    core.exit(follower)
+    assert stored(core) == [2]
+
+
+def test_a_checkpoint_is_spared_and_resumed_from_when_its_successor_is_not_whole(core):
+    job = core.submit(keep_checkpoints=1, max_failures=1)
+    first = core.save(job, 0, 1)
     core.storage_answers = False
-    ids = [core.save(job, 0, index, score=score) for index, score in enumerate(scores, 1)]
-    core.tell(*(events.Published(job.id, each) for each in reversed(ids)))
-    assert (kept(job), len(job.warnings)) == ([1, 2], warnings)
+    core.tell(events.Published(job.id, second := core.save(job, 0, 2)))
+    assert core.seen(commands.Discard)[0].witnesses == (second,)
+    core.tell(events.Discarded(job.id, first, "it is damaged", intact=True, damaged=second))
+    core.crash(job)
+    assert job.attempt.resume_from.id == first
+
+
+def test_files_whose_manifest_could_not_be_written_stay_until_a_later_commit(core):
+    job = core.submit()
+    core.storage_answers = False
+    core.tell(events.Published(job.id, first := core.save(job, 0, 1), "503"))
+    assert core.seen(commands.Discard) == []
+    core.storage_answers = True
+    second = core.save(job, 0, 2)
+    assert [(each.checkpoint_id, each.witnesses) for each in core.seen(commands.Discard)] == [(first, (second,))]
+
+
+def test_nothing_is_deleted_or_started_until_a_job_has_been_checked_after_a_failover(core):
+    job = core.submit(keep_checkpoints=1, max_failures=1)
+    core.save(job, 0, 1)
+    core.tell(events.TookOver(server_changed=True))
+    core.save(job, 0, 2)
+    core.crash(job)
+    assert (stored(core), job.attempt, core.submit().state) == ([1, 2], None, "running")
+    core.tell(events.Found(job.id, [], 1))
+    assert (stored(core), job.attempt.number) == ([2], 2)
+
+
+@pytest.mark.parametrize(("ending", "attempts"), [("exit", [(1,)]), ("crash", [])])
+def test_what_a_lost_node_uploaded_unheard_goes_only_once_a_later_attempt_has_superseded_it(core, ending, attempts):
+    job = core.submit()
+    core.node("b")
+    core.lose("a")
+    getattr(core, ending)(job)
+    assert job.finished_at is not None
+    assert [each.attempts for each in core.seen(commands.DiscardStrays)] == attempts
+
+
+def test_a_job_recovered_in_the_midst_of_a_deletion_starts_it_afresh(core):
+    first = Committed("job.1.000001", 0, "job", 1, 1, "/s/job/checkpoints/job.1.000001/c")
+    job = Job("job", JobSpec(command=["x"]), "/s", "/s", "/s/job", core.now, checkpoints=[first], attempts_seen=1)
+    job.condemned, job.uncommitted = {first.id: "a mark that Redis has lost"}, [replace(first, path="")]
+    core.tell(events.Submitted(job))
+    core.rank(job, events.RankResumed, 0)
+    core.save(job, 0, 2)
+    core.exit(job)
+    assert (job.state, kept(job), core.seen(commands.Discard)) == ("succeeded", [1, 2], [])
+
+
+def test_deletions_that_fall_behind_the_commits_are_made_up_in_one_batch(core):
+    job = core.submit(keep_checkpoints=1)
+    first = core.save(job, 0, 1)
+    core.storage_answers = False
+    for index in range(2, 12):
+        core.tell(events.Published(job.id, latest := core.save(job, 0, index)))
+    assert len(core.seen(commands.Discard)) == 1
+    core.tell(events.Discarded(job.id, first))
+    assert [each.witnesses for each in core.seen(commands.Discard)[1:]] == [(latest,)] * 9
 
 
 def test_only_the_newest_folder_snapshots_are_kept_by_default(core):
@@ -91,6 +214,7 @@ def test_the_resume_point_is_kept_until_every_rank_has_fetched_it(core):
     core.crash(job)
     core.rank(job, events.RankClaimed, 0, 100)
     core.rank(job, events.RankClaimed, 1, None)
+    core.rank(job, events.RankResumed, 0)
     core.save(job, 0, 2, complete=True)
     assert stored(core) == [1, 2]
     core.rank(job, events.RankClaimed, 1, 101)
@@ -98,8 +222,8 @@ def test_the_resume_point_is_kept_until_every_rank_has_fetched_it(core):
     assert stored(core) == [3]
 
 
-@pytest.mark.parametrize(("then", "survivors"), [("saves", [1, 3]), ("succeeds", [1]), ("fails", [1, 2])])
-def test_a_damaged_checkpoint_is_passed_over_and_deleted_once_the_job_has_done_without_it(core, then, survivors):
+@pytest.mark.parametrize(("then", "survivors"), [("saves", [1, 2, 3]), ("succeeds", [1, 2]), ("fails", [1, 2])])
+def test_a_damaged_checkpoint_is_passed_over_and_never_deleted(core, then, survivors):
     job = core.submit(max_failures=1)
     core.save(job, 0, 1)
     core.save(job, 0, 2)

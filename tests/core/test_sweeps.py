@@ -184,6 +184,7 @@ def test_a_trial_takes_its_donors_latest_checkpoint_if_the_chosen_one_has_gone(c
     take_over(core, job, donor, chosen)
     late = core.submit(trial=Trial(sweep=sweep.id, id="t", name="t", borrowed=True), start_from=chosen)
     assert job.wanted.start_from == late.wanted.start_from == donor.checkpoints[0].path != chosen
+    assert [sum(f"{chosen} is gone" in text for text in each.warnings) for each in (job, late, sweep)] == [1, 1, 2]
 
 
 def test_a_sweep_is_paused_once_all_its_trials_are_and_resumes_only_those_that_it_paused(core, sweep):

@@ -1,7 +1,7 @@
 """A node's share of an attempt, as in `workers.attempt`: prepare once, run what is claimed, stop when told."""
 
 from fleet.model import events
-from fleet.model.state import Failure, Order, Stack
+from fleet.model.state import NODE_UNFIT, Failure, Order, Stack
 from tests.core.simulator.rank import RankRun
 
 
@@ -94,6 +94,12 @@ class AttemptRun:
             return
         if run.failed or run.interrupted:
             run.exit(None, interrupted=True)
+        elif self.worker.world.clock.now < self.worker.full_until:
+            run.fail(Failure("node", NODE_UNFIT, "its disk is full"))
+            run.exit(None)
+        elif self.worker.world.clock.now < self.worker.unmounted_until:
+            run.fail(Failure("setup", "SetupError", "its storage is not mounted", local=True))
+            run.exit(None)
         elif self.blame:
             run.fail(Failure(self.blame, "DamagedCheckpointError", "a file is missing"), own=True)
             run.exit(None)

@@ -129,6 +129,9 @@ class Audit:
             assert job.id in self._cancelled
         elif job.state == "failed":
             excused = self._own[job.id, "setup"] or job.error.type == "StorageError" or self.scheduling.excuses(job)
+            if job.error.local:  # Only a job that no node has ever been able to start, or only its callbacks.
+                assert job.error.rank is None or not any(all(r.pid for r in each.ranks) for each in job.attempts)
+                excused = True
             assert excused or 0 <= budget < own, "a job failed within its max_failures"
         else:
             token = job.attempts[-1].token

@@ -14,6 +14,8 @@ class Reported:
 
     token: str
     shared: bool
+    parent: str | None
+    """The checkpoint that its attempt really went on from."""
     parts: dict[int, Part] = field(default_factory=dict)
     position: int = -1
     """When its leading rank reported it, among all reports of the simulation."""
@@ -30,32 +32,59 @@ class CheckpointAudit:
         self._published = set()
         self._committed = set()
         self._discarded = set()
-        self._starts = set()
+        self._condemned = set()
+        self.accepted = {}
+        """The checkpoint that each accepted job starts from."""
+        self.spared = set()
+        """Jobs that have had a deletion refused."""
 
     def kept(self, job_id):
         return sorted(self._kept[job_id].values(), key=lambda checkpoint: checkpoint.number)
 
     def reported(self, plan, checkpoint_id, part, shared):
-        reported = self._reported.setdefault(checkpoint_id, Reported(plan.attempt.token, shared))
+        origin = plan.attempt.resume_from if self._world.work[plan.job_id].resumes else None
+        reported = self._reported.setdefault(checkpoint_id, Reported(plan.attempt.token, shared, origin and origin.id))
         reported.parts[part.rank] = part
         self._count += 1
         if part.rank == 0 or not shared:
             reported.position = self._count
 
     def step(self, decision, state):
-        starts = {job.spec.start_from for job in state.jobs.values()}
-        wanted, self._starts = self._starts & starts, starts
         for write in decision.writes:
-            if isinstance(write, commands.Remember):
+            if isinstance(write, commands.Remember) and write.checkpoint.id in self._condemned:
+                self._kept[write.job_id][write.checkpoint.id] = write.checkpoint
+            elif isinstance(write, commands.Remember):
                 self._commit(decision.jobs[write.job_id], write.checkpoint)
             elif isinstance(write, commands.Forget) and write.checkpoint_id in self._kept[write.job_id]:
-                self._forget(decision.jobs[write.job_id], write.checkpoint_id, wanted)
+                self._forget(decision.jobs[write.job_id], write.checkpoint_id)
         for send in decision.sends:
             if isinstance(send, commands.Publish):
                 self._publish(state.jobs[send.job_id], send.manifest)
             elif isinstance(send, commands.Discard):
                 assert send.checkpoint_id not in self._kept[send.job_id], "a committed checkpoint was deleted"
                 self._discarded.add(send.checkpoint_id)
+            if not isinstance(send, commands.StartRank):
+                assert send.job_id in state.jobs, "a job ended with a request to storage unanswered"
+        for write in decision.writes:
+            if isinstance(write, commands.Note) and "has made no progress" in write.text and "upload" in write.text:
+                assert decision.jobs[write.job_id].outcome == "cancelled", "an upload that was moving was given up"
+
+    def deleting(self, job_id, checkpoint_id):
+        """Storage is about to delete it. Whatever was ever a checkpoint needs its proof at this very moment."""
+        storage, finished = self._world.storage, self._world.audit.finished
+        if checkpoint_id not in self._committed or not storage.files.get(checkpoint_id):
+            return
+        assert checkpoint_id in self._condemned, "a checkpoint was deleted with no decision of retention's"
+        users = [other for other, start in self.accepted.items() if start == checkpoint_id and other not in finished]
+        assert not users, "a checkpoint that an accepted job starts from was deleted"
+        heirs = [name for name in storage.manifests if self._descends(name, checkpoint_id)]
+        assert any(map(storage.looks_whole, heirs)), "no whole checkpoint has gone on from the one that was deleted"
+
+    def _descends(self, name, ancestor):
+        one, other = self._reported[name], self._reported[ancestor]
+        if one.token == other.token:
+            return one.position > other.position
+        return one.parent is not None and (one.parent == ancestor or self._descends(one.parent, ancestor))
 
     def left_by(self, job):
         storage, kept = self._world.storage, self._kept[job.id]
@@ -64,13 +93,12 @@ class CheckpointAudit:
         allowed = self.may_linger | {checkpoint.id for checkpoint in job.damaged}
         assert stored - allowed <= kept.keys(), "a manifest was left behind"
         starts = {other.spec.start_from for other in self._world.audit.finished.values()}
-        if job.spec.keep_checkpoints:
-            assert sum(c.path not in starts for c in kept.values()) <= job.spec.keep_checkpoints + 1
-        if job.state == "succeeded":
-            assert all(checkpoint.path in starts for checkpoint in job.damaged), "a damaged checkpoint was left"
+        if job.spec.keep_checkpoints and job.id not in self.spared and not job.damaged:
+            newest = [c for c in kept.values() if c.lineage == self.kept(job.id)[-1].lineage and c.path not in starts]
+            assert sum(_is_ranked(c, job.spec) for c in newest) <= job.spec.keep_checkpoints + 1, "too much was kept"
         token = job.attempts[-1].token if job.attempts else None
         made = [name for name, reported in self._reported.items() if reported.token == token]
-        if made and self._world.work[job.id].style in ALIGNED:
+        if made and self._world.work[job.id].style in ALIGNED and job.id not in self.spared:
             last = max(made, key=lambda name: self._reported[name].position)
             if [last] == [checkpoint.id for checkpoint in self.kept(job.id)[-1:]]:
                 assert not job.error or job.error.type != "StorageError", "a job failed though its work is safe"
@@ -105,13 +133,15 @@ class CheckpointAudit:
             assert newer == (checkpoint.number > other.number), "checkpoints are numbered out of order"
         self._kept[job.id][checkpoint.id] = checkpoint
 
-    def _forget(self, job, checkpoint_id, wanted):
+    def _forget(self, job, checkpoint_id):
         kept = self.kept(job.id)
         checkpoint = self._kept[job.id].pop(checkpoint_id)
-        if checkpoint_id in self._world.storage.damaged:
+        if any(each.id == checkpoint_id for each in job.damaged):
+            assert not self._world.storage.is_intact(checkpoint_id), "an intact checkpoint was called damaged"
             return
+        self._condemned.add(checkpoint_id)
         assert checkpoint != kept[-1], "the latest checkpoint was deleted"
-        assert checkpoint.path not in wanted, "a checkpoint that a live job starts from was deleted"
+        assert _is_ranked(checkpoint, job.spec), "an unranked checkpoint was deleted"
         count = job.spec.keep_checkpoints or (limits.SNAPSHOTS_KEPT if layout.is_snapshot(checkpoint_id) else None)
         assert count, "a job that keeps everything lost a checkpoint"
         rivals = [other for other in kept if other != checkpoint and not _beats(checkpoint, other, job.spec)]
@@ -121,6 +151,10 @@ class CheckpointAudit:
             for run in self._world.runs():
                 fetching = run.attempt.token == attempt.token and run.attempt.preparing
                 assert not fetching or attempt.ranks[run.rank].state == "exited", "a resume point was deleted in use"
+
+
+def _is_ranked(checkpoint, spec):
+    return checkpoint.score is not None or not spec.checkpoint_score or layout.is_snapshot(checkpoint.id)
 
 
 def _beats(one, other, spec):

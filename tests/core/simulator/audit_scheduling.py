@@ -77,7 +77,7 @@ class SchedulingAudit:
 def contents(index):
     """All that an index holds, in a form that does not depend on how it came to."""
     index.refresh()
-    tables = index.tokens, index.on_node, index.trials, index.dependents, index.by_root, index.starts
+    tables = index.tokens, index.on_node, index.trials, index.dependents, index.by_root, index.needed
     pools = {name: held for name, pool in index.pools.items() if any(held := _pool_contents(pool))}
     charges = {job_id: (entry.charge, entry.ranks) for job_id, entry in index.entries.items()}
     return list(map(_members, tables)), pools, charges, set(index.driverless), index.closing, index.faulted

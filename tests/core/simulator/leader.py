@@ -17,6 +17,7 @@ class Leader:
         """Where to crash, at the next step that has something to send, and for how long."""
         self._silence = {}
         self._wake_at = None
+        self._deleting_until = 0.0
 
     def start(self):
         self._step([events.TookOver()], taken=0, drained=False)
@@ -61,6 +62,8 @@ class Leader:
         batch = [*batch, *self._already_ended(batch)]
         for event in (*batch, events.Tick(drained)):
             decide(self.state, event, decision)
+        if any(isinstance(write, commands.Condemn) for write in decision.writes):
+            self._world.race()
         crash, down_s = self.doom if self.doom and decision.sends else (None, 0)
         if crash != "crash before commit" and (batch or decision.jobs or decision.outlooks):
             self._world.ring(self._ledger.commit(decision, taken))
@@ -87,21 +90,45 @@ class Leader:
             for _ in range(clock.random.choice((0, 2, 3)) if clock.mishap() else 1):
                 clock.later(clock.latency(), self._world.enqueue, command)
         else:
+            at = clock.now + self._world.storage.latency()
+            if not isinstance(command, commands.Publish):  # Deletions are done in order.
+                at = self._deleting_until = max(at, self._deleting_until + 0.001)
             # A crash takes the answer with it, and the request too unless that had already left.
-            clock.later(self._world.storage.latency(), self._store, command, clock.now + clock.random.random())
+            clock.at(at, self._store, command, clock.now + clock.random.random())
 
     def _store(self, command, left_by):
-        world = self._world
-        error = world.storage.error()
-        publishing = isinstance(command, commands.Publish)
-        checkpoint_id = command.manifest.id if publishing else command.checkpoint_id
         if not self.alive and self._clock.now > left_by:
             return
-        if (error and not publishing) or (publishing and not self.leading):
-            world.audit.may_linger.add(checkpoint_id)
-        if publishing and (not error or self._clock.mishap()):
-            world.storage.publish(command.manifest)
-        elif not error:
-            world.storage.discard(checkpoint_id)
+        act = {commands.Publish: self._publish, commands.Discard: self._discard}.get(type(command), self._strays)
+        answer = act(command, self._world.storage.error())
         if self.alive:
-            world.tell((events.Published if publishing else events.Discarded)(command.job_id, checkpoint_id, error))
+            self._world.tell(answer)
+
+    def _publish(self, command, error):
+        world = self._world
+        if error or not self.leading:
+            world.audit.may_linger.add(command.manifest.id)
+        if not error or self._clock.mishap():
+            world.storage.publish(command.manifest)
+        return events.Published(command.job_id, command.manifest.id, error)
+
+    def _discard(self, command, error):
+        world, checkpoint_id = self._world, command.checkpoint_id
+        bad = next((each for each in command.witnesses if not world.storage.looks_whole(each)), None)
+        if intact := bool(command.witnesses and (error or bad or checkpoint_id in command.witnesses)):
+            world.audit.checkpoints.spared.add(command.job_id)
+        if intact or error:
+            world.audit.may_linger.add(checkpoint_id)
+            return events.Discarded(command.job_id, checkpoint_id, error or "damaged", intact, None if error else bad)
+        world.audit.checkpoints.deleting(command.job_id, checkpoint_id)
+        world.storage.discard(checkpoint_id)
+        return events.Discarded(command.job_id, checkpoint_id)
+
+    def _strays(self, command, error):
+        storage = self._world.storage
+        prefixes = tuple(f"{command.job_id}.{attempt}." for attempt in command.attempts)
+        for name in [] if error else list(storage.files):
+            if name.startswith(prefixes) and name not in command.keep and name not in storage.manifests:
+                self._world.audit.checkpoints.deleting(command.job_id, name)
+                storage.discard(name)
+        return events.Discarded(command.job_id, command.ID, error)

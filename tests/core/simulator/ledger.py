@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 
-from fleet.model import codec, commands
+from fleet.model import codec, commands, events
 from fleet.model.state import Committed, Job, Node, Project, State
 
 
@@ -12,6 +12,7 @@ class Ledger:
         self.records = {}
         self.live = set()
         self.checkpoints = defaultdict(dict)
+        self.condemned = set()
         self.nodes = {}
         self.projects = {}
         self.members = {}
@@ -55,7 +56,7 @@ class Ledger:
     def _apply(self, write):
         match write:
             case commands.Open(plan):
-                self.plans[plan.attempt.token] = codec.encode(plan)
+                self.plans[plan.attempt.token] = codec.encode_plan(plan)
             case commands.Close(token):
                 self.plans.pop(token, None)
             case commands.Instruct(incarnation, token, None):
@@ -65,6 +66,11 @@ class Ledger:
             case commands.Dismiss(incarnation):
                 self.orders.pop(incarnation, None)
                 self.beats.pop(incarnation, None)
+            case commands.Condemn(job_id, checkpoint_ids, mark):
+                self.condemned.update(checkpoint_ids)
+                self.inbox.append(codec.encode_event(events.Condemned(job_id, mark)))
+            case commands.Unmark(checkpoint_id, False):
+                self.condemned.discard(checkpoint_id)
             case commands.Remember(job_id, checkpoint):
                 self.checkpoints[job_id][checkpoint.id] = codec.encode(checkpoint)
             case commands.Forget(job_id, checkpoint_id):

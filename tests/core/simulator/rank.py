@@ -27,6 +27,8 @@ class RankRun:
         self.state = "running"
         self._world.audit.process_started(self.attempt.token, self.rank)
         self.tell(events.RankClaimed, 1000 + self.rank)
+        if self.attempt.work.resumes and self.attempt.plan.attempt.resume_from:
+            self.tell(events.RankResumed)
         if self.attempt.plan.attempt.role == "driver":
             self._follow()
         elif self._worker.name in self._world.bad:

@@ -17,7 +17,7 @@ FAULTS = (
     *("kill node", "restart node", "stop node", "freeze node", "cut node off", "deafen node", "replay events"),
     *("crash before commit", "crash before send", "depose leader"),
     *("fail rank", "fail setup", "stall rank", "hang rank"),
-    *("storage outage", "slow storage", "damage checkpoint"),
+    *("storage outage", "slow storage", "damage checkpoint", "lose file", "unmount", "fill disk"),
     *("cancel", "pause", "resume"),
     *("drain node", "drain node by a deadline", "sicken node", "change priority", "change terms"),
 )
@@ -32,6 +32,8 @@ class Machine:
     pool: str
     bad: bool
     """Until the faults stop, every rank that starts there fails."""
+    old: bool
+    """It runs the first release, which has none of the features."""
 
 
 @dataclass(frozen=True)
@@ -68,6 +70,10 @@ class Work:
     after: int | None
     """Picks one of the jobs that were submitted earlier."""
     gives_up: bool
+    resumes: bool
+    """Otherwise it ignores the checkpoint that it is offered."""
+    huge: bool
+    """Each attempt's first upload takes minutes."""
 
     @property
     def least(self):
@@ -131,7 +137,14 @@ def _one(*values):
 
 
 _pools = _one(*[DEFAULT] * 7, "other")
-_machines = st.builds(Machine, cpus=_one(2, 1, 4), gpus=_one(2, 0, 1), pool=_pools, bad=_one(*[False] * 7, True))
+_machines = st.builds(
+    Machine,
+    cpus=_one(2, 1, 4),
+    gpus=_one(2, 0, 1),
+    pool=_pools,
+    bad=_one(*[False] * 7, True),
+    old=_one(False, False, True),
+)
 _terms = st.builds(
     Terms,
     weight=_one(1.0, 3.0),
@@ -161,6 +174,8 @@ _jobs = st.builds(
     time_limit_s=_one(None, None, None, 10.0, 60.0, 2000.0),
     after=_one(None, None, None, None, 0, 1),
     gives_up=_one(False, False, False, True),
+    resumes=_one(True, True, False),
+    huge=_one(*[False] * 7, True),
 )
 _faults = st.builds(
     Fault,

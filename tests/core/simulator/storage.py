@@ -28,7 +28,10 @@ class Storage:
         self.manifests.pop(checkpoint_id, None)
         self.files.pop(checkpoint_id, None)
 
-    def is_intact(self, checkpoint_id):
+    def looks_whole(self, checkpoint_id):
+        """As far as a listing shows."""
         manifest = self.manifests.get(checkpoint_id)
-        whole = manifest and {file.key for file in manifest.files} <= self.files[checkpoint_id]
-        return bool(whole) and checkpoint_id not in self.damaged
+        return bool(manifest) and {file.key for file in manifest.files} <= self.files[checkpoint_id]
+
+    def is_intact(self, checkpoint_id):
+        return self.looks_whole(checkpoint_id) and checkpoint_id not in self.damaged

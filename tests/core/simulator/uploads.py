@@ -3,6 +3,8 @@
 from fleet.model import events, layout
 from fleet.model.state import File, Part
 
+_HUGE_S = 200
+
 
 class Uploads:
     def __init__(self, run):
@@ -16,14 +18,22 @@ class Uploads:
         self._ordinal += kind == "shared"
         number = self._serial if kind == "snapshot" else run.reports
         suffix = {"shared": "", "complete": f".rank{run.rank}", "snapshot": layout.SNAPSHOT}[kind]
-        checkpoint_id = layout.checkpoint_id(plan.job_id, plan.attempt.number, number) + suffix
+        checkpoint_id = layout.checkpoint_id(plan.job_id, plan.attempt.number, number, plan.attempt.tag) + suffix
         score = world.clock.random.choice((None, -1.0, 0.0, 1.0, 2.0)) if plan.spec.checkpoint_score else None
         part = Part(run.rank, self._ordinal, "checkpoint", "{}", score)
         world.audit.checkpoints.reported(plan, checkpoint_id, part, shared=kind == "shared")
         run.tell(events.PartReported, checkpoint_id, self._serial, run.reports, kind != "shared", part)
         if not self._waiting:
-            self._worker.later(world.storage.latency(), self._finish)
+            self._begin()
         self._waiting.append(checkpoint_id)
+
+    def _begin(self):
+        world, plan = self._worker.world, self._run.attempt.plan
+        huge = world.work[plan.job_id].huge and self._serial == 1 and not world.calm
+        if huge and self._worker.is_current:
+            for delay_s in range(30, _HUGE_S, 30):
+                self._worker.later(delay_s, self._run.tell, events.Uploading, True)
+        self._worker.later(world.storage.latency() + (_HUGE_S if huge else 0), self._finish)
 
     def _finish(self):
         run, storage = self._run, self._worker.world.storage
@@ -34,4 +44,4 @@ class Uploads:
             storage.files[checkpoint_id].update(file.key for file in files)
         run.tell(events.PartStored, checkpoint_id, files, [], error)
         if self._waiting:
-            self._worker.later(storage.latency(), self._finish)
+            self._begin()

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from fleet.model import codec, events, resources
+from fleet.model import codec, events, features, resources
 from fleet.model.state import NodeInfo, Plan
 from tests.core.simulator.attempt import AttemptRun
 
@@ -17,9 +17,11 @@ class Worker:
         amounts = resources.to_units({"CPU": machine.cpus, "GPU": machine.gpus})
         cards = [f"gpu{n}" for n in range(machine.gpus)]
         self._info = NodeInfo(name, incarnation, name, amounts, cards, pool=machine.pool)
+        self.is_current = not machine.old
+        self._info.features = list(features.ALL) if self.is_current else []
         self.attempts = {}
         self.alive = True
-        self.frozen_until = self.cut_off_until = self.deaf_until = 0.0
+        self.frozen_until = self.cut_off_until = self.deaf_until = self.unmounted_until = self.full_until = 0.0
         self._stopping = self._abandoning = False
         self._finished = set()
         self._spool, self._sent = [], []

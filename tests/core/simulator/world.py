@@ -31,7 +31,7 @@ class World:
         self.bad = {name for name, machine in self._machines.items() if machine.bad}
         self.calm = False
         self._terms = dict(zip(PROJECTS, scenario.terms, strict=True))
-        self._submitted = []
+        self._submitted, self._racing = [], []
         self._incarnations = itertools.count()
         self._elect()
 
@@ -42,7 +42,7 @@ class World:
         for project, terms in self._terms.items():
             self.tell(events.Configured(terms.of(project)))
         for job_id, work in self.work.items():
-            clock.at(work.at, self._submit, job_id, work)
+            clock.at(work.at, self._choose_start, job_id, work)
         when, calm_at = 0.0, max(work.at for work in self.work.values())
         for fault in self._scenario.faults:
             when += fault.after_s
@@ -85,9 +85,24 @@ class World:
             self.workers[name].kill()
         self.workers[name] = Worker(self, name, f"{name}.{next(self._incarnations)}", self._machines[name])
 
-    def _submit(self, job_id, work):
-        latest = [kept[-1].path for other in self.work if (kept := self.audit.checkpoints.kept(other))]
-        start_from = self.clock.random.choice(latest) if latest and work.starts_from_another else None
+    def _choose_start(self, job_id, work):
+        latest = [kept[-1] for other in self.work if (kept := self.audit.checkpoints.kept(other))]
+        start = self.clock.random.choice(latest) if latest and work.starts_from_another else None
+        if start:
+            self._racing.append((job_id, work, start))
+            self.clock.later(0.9, self.race)
+        else:
+            self._submit(job_id, work, None)
+
+    def race(self):
+        """Submitters who have seen their checkpoint write to Redis, at the worst moment that can be found."""
+        racing, self._racing = self._racing, []
+        for job_id, work, start in racing:
+            self._submit(job_id, work, None if start.id in self.ledger.condemned else start)
+
+    def _submit(self, job_id, work, start):
+        start_from = start and start.path
+        self.audit.checkpoints.accepted[job_id] = start and start.id
         after = [] if work.after is None else self._submitted[work.after :][:1]
         job = Job(job_id, work.spec(start_from, after), "s3://b", "s3://b", f"s3://b/{job_id}", 0.0, awaiting=after)
         self._submitted.append(job_id)
@@ -138,6 +153,11 @@ class World:
                 for run in pick([run for run in running if self.audit.checkpoints.kept(run.attempt.plan.job_id)]):
                     self.storage.damaged.add(self.audit.checkpoints.kept(run.attempt.plan.job_id)[-1].id)
                     run.crash(Failure("process", "ValueError", "x"), own=True)
+            case "lose file":
+                for run in pick([run for run in running if self.audit.checkpoints.kept(run.attempt.plan.job_id)]):
+                    lost = self.clock.random.choice(self.audit.checkpoints.kept(run.attempt.plan.job_id)).id
+                    self.storage.damaged.add(lost)
+                    self.storage.files[lost].clear()
             case "cancel" | "pause" | "resume":
                 for job_id in pick([job_id for job_id in self.work if job_id not in self.audit.finished]):
                     self.tell(events.Requested(job_id, fault.kind))
@@ -169,6 +189,10 @@ class World:
             case "sicken node":
                 worker.later(0, worker.ail, "its disk is full")
                 worker.later(fault.lasts_s, worker.ail, "")
+            case "unmount":
+                worker.unmounted_until = until
+            case "fill disk":
+                worker.full_until = until
             case "freeze node":
                 worker.frozen_until = until
             case "cut node off":

@@ -1,0 +1,38 @@
+"""Failing a job for which the core has raised, so that the other jobs can go on.
+
+As little as possible is asked of the job's record, since that may be what the core cannot handle. Nothing is deleted.
+"""
+
+from fleet.core import attempts, dependencies, index, story, sweeps
+from fleet.model.commands import Decision, Unmark
+from fleet.model.events import Crashed
+from fleet.model.state import Failure, State
+
+
+def fail_job(state: State, out: Decision, event: Crashed) -> None:
+    job = state.jobs.pop(event.job_id, None)
+    state.due.pop(event.job_id, None)
+    state.index, state.replan = index.Index(state, out.now), True
+    if job is None:
+        return
+    message = f"the coordinator has hit a bug, and its log has the traceback; the checkpoints are kept. {event.error}"
+    job.error = Failure("setup", "InternalError", message)
+    for attempt in job.live:
+        attempt.failures, attempt.pending, attempt.stall = [job.error], [], None
+        for rank in attempt.ranks:
+            rank.lost |= rank.node not in state.nodes
+            if not rank.lost:
+                attempts.release(state, out, rank)
+            rank.state = "exited"
+        attempts.close(state, out, job, attempt)
+    out.writes += [Unmark(checkpoint_id, deleted=False) for checkpoint_id in job.condemned]
+    job.state = job.outcome = "failed"
+    job.finished_at, job.reason, job.driver, job.claim = out.now, job.error.headline(), None, None
+    story.note(out, job, f"job failed: {job.reason}")
+    out.jobs[job.id] = job
+    state.due.pop(job.id, None)
+    sweeps.report_state(state, out, job)
+    dependencies.announce(state, out, job)
+    for trial in sweeps.trials_of(state, job):
+        trial.outcome, trial.steering.abandoned = trial.outcome or "cancelled", True
+        story.touch(state, out, trial)

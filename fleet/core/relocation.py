@@ -1,0 +1,86 @@
+"""Moving a job off nodes that are alive and cannot run it: a missing mount, a full disk, a secret that is not set."""
+
+from collections.abc import Collection
+
+from fleet.core import attempts, index, quarantine, story
+from fleet.core.floor import could_ever_hold
+from fleet.model.commands import Decision
+from fleet.model.state import NODE_UNFIT, Attempt, Failure, Job, Node, Part, State
+
+_FRUITLESS_TRIES = 20
+"""With backoff, these take about seven minutes. The job itself may be what fills each node's disk."""
+
+
+def blames_node(failure: Failure) -> bool:
+    return failure.type == NODE_UNFIT if failure.kind == "node" else failure.kind == "setup" and failure.local
+
+
+def blame_uploads(state: State, job: Job, attempt: Attempt, parts: list[Part]) -> None:
+    """End the attempt if a node cannot store checkpoints and others may be able to. A mere outage is waited out."""
+    failed = {attempt.ranks[part.rank].node: part for part in parts if part.error and not attempt.ranks[part.rank].lost}
+    others_stored = any(attempt.ranks[part.rank].node not in failed for part in parts if not part.error)
+    for name, part in failed.items():
+        if (part.denied or others_stored) and not attempt.order.stop and _has_alternative(state, job, failed.keys()):
+            message = f"node {name} cannot store checkpoints: {part.error}"
+            attempts.record_failure(attempt, Failure("node", NODE_UNFIT, message, node=name))
+
+
+def record_outage(state: State, out: Decision, job: Job, cause: Failure) -> None:
+    """Storage may be down for all, so the job never gives up. But it may be only this node that is cut off from it."""
+    if node := state.nodes.get(cause.node or ""):
+        quarantine.suspect(job, node.info.name)
+        if _has_alternative(state, job):
+            _mark(state, out, job, node, cause)
+
+
+def record(state: State, out: Decision, job: Job, attempt: Attempt) -> None:
+    """Mark the nodes that could not run the attempt. The job avoids them from now on, where it can."""
+    job.refusals = 1 if attempt.commits else job.refusals + 1
+    for failure in filter(blames_node, attempt.failures):
+        if node := state.nodes.get(failure.node or ""):
+            quarantine.suspect(job, node.info.name)
+            _mark(state, out, job, node, failure)
+
+
+def _mark(state: State, out: Decision, job: Job, node: Node, failure: Failure) -> None:
+    node.trouble = _label(job) + failure.message.strip().partition("\n")[0][:500]
+    story.touch_node(state, out, node)
+
+
+def _has_alternative(state: State, job: Job, also_bad: Collection[str] = ()) -> bool:
+    """Whether nodes that it has yet to fail on could hold it."""
+    bad = {*job.suspects, *also_bad}
+    others = [each for name, each in state.nodes.items() if each.state == "ready" and not (each.closure or name in bad)]
+    fits = could_ever_hold(others, job.wanted.pool, index.of(state).entries[job.id].need)
+    return fits and len(bad) < quarantine.SUSPECTS_KEPT
+
+
+def is_hopeless(state: State, job: Job, cause: Failure) -> bool:
+    """What every node lacks, for a job that has never run, is a mistake in the job. Other trouble may pass."""
+    has_run = any(all(rank.pid for rank in attempt.ranks) for attempt in job.attempts)
+    return not _has_alternative(state, job) and _gives_up(job, cause, has_run=has_run)
+
+
+def driver_may_move(job: Job, cause: Failure, *, untried: bool) -> bool:
+    """`untried` says whether a node that it has yet to fail on could run the driver."""
+    if untried and len(job.suspects) < quarantine.SUSPECTS_KEPT:
+        return True
+    return not _gives_up(job, cause, has_run=job.drivers > job.refusals)
+
+
+def _gives_up(job: Job, cause: Failure, *, has_run: bool) -> bool:
+    if cause.kind == "setup" and not has_run:
+        return True
+    return job.refusals >= _FRUITLESS_TRIES and job.wanted.max_failures != -1
+
+
+def clear_nodes(state: State, out: Decision, job: Job) -> None:
+    """The job has fared no better anywhere, so the fault is its own."""
+    for node in filter(None, map(state.nodes.get, job.suspects)):
+        if node.trouble.startswith(_label(job)):
+            node.trouble = ""
+            story.touch_node(state, out, node)
+
+
+def _label(job: Job) -> str:
+    return f"it could not run job {job.id}: "

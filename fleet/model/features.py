@@ -1,0 +1,20 @@
+"""What a worker understands. A coordinator asks of each node only what that node has said that it can do."""
+
+from fleet.model.spec import JobSpec
+
+TAGGED_CHECKPOINTS = "tagged-checkpoints"
+"""It puts the attempt's tag in checkpoints' ids."""
+
+UPLOAD_PROGRESS = "upload-progress"
+"""It sends `Uploading` for as long as it has parts to store."""
+
+NEWER_KEYS: tuple[str, ...] = ()
+"""The spec's keys that the first release lacks. A worker refuses a key that it does not know, so each is a feature."""
+
+ALL = (TAGGED_CHECKPOINTS, UPLOAD_PROGRESS, *NEWER_KEYS)
+
+
+def required(spec: JobSpec) -> frozenset[str]:
+    """A plan leaves out what is at its default, so a job needs only the newer keys that it has set."""
+    fields = type(spec).model_fields
+    return frozenset(key for key in NEWER_KEYS if getattr(spec, key) != fields[key].default)
