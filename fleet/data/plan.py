@@ -10,8 +10,8 @@ import numpy
 from fleet.data import derived, memory
 from fleet.data.blocks import Block
 from fleet.data.steps import Step
-from fleet.store.manifests import in_parallel
 from fleet.store.storage import Storage
+from fleet.store.transfers import in_parallel
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ from redis.backoff import ConstantBackoff
 from redis.retry import Retry
 
 from fleet.model.errors import FormatError, SpecError, UnavailableError
-from fleet.store import keys
+from fleet.store import keys, redis_connections
 
 FORMAT_VERSION = 1
 MINIMUM_SERVER = 7
@@ -26,7 +26,8 @@ refusals = logging.getLogger("fleet.redis")
 """Hears when Redis refuses a login or a command, which loops that wait out an outage would otherwise hide."""
 refusals.addHandler(logging.NullHandler())
 
-_OPTIONS: dict[str, Any] = {"protocol": 2, "socket_connect_timeout": 3, "socket_timeout": 10}
+# A pool has a connection for each thread or task that waits on Redis. redis-py would refuse the 101st.
+_OPTIONS: dict[str, Any] = {"protocol": 2, "socket_connect_timeout": 3, "socket_timeout": 10, "max_connections": 2**31}
 _TLS_FILES = ("ssl_ca_certs", "ssl_certfile", "ssl_keyfile")
 _TLS_CHOICES = {"ssl_cert_reqs": ("required", "none"), "ssl_check_hostname": ("true", "false")}
 _REPEAT_S = 60.0
@@ -73,6 +74,10 @@ class Address:
     def __str__(self) -> str:
         return f"{self._parts.scheme}://{','.join(host.netloc for host in self._hosts)}{self._parts.path}"
 
+    @property
+    def through_sentinel(self) -> bool:
+        return bool(self._sentinel)
+
     def connect(self) -> Any:
         """A client that retries a dropped connection once. Every write that we make can be repeated."""
         return self._client(redis, retry=Retry(ConstantBackoff(0.05), 1, (redis.ConnectionError,)))
@@ -82,7 +87,7 @@ class Address:
 
         Each new connection reads the TLS files, and does so within `reading`.
         """
-        client = self._client(redis.asyncio, retry=None, max_connections=4096)
+        client = self._client(redis.asyncio, retry=None)
         for each in (client, *(client.connection_pool.sentinel_manager.sentinels if self._sentinel else ())):
 
             class Connection(each.connection_pool.connection_class):  # type: ignore[misc,name-defined]
@@ -96,7 +101,8 @@ class Address:
     def celery_options(self) -> dict[str, Any]:
         transport: dict[str, Any] = {"socket_connect_timeout": 3, "socket_timeout": 10, "socket_keepalive": True}
         login = ":".join(quote(part or "", safe="") for part in self._login.values())
-        scheme = "sentinel" if self._sentinel else self._parts.scheme
+        # `broker_use_ssl` turns TLS on. Celery would take a bare rediss:// for an unverified one, and log a warning.
+        scheme = "sentinel" if self._sentinel else "redis"
         url = ";".join(f"{scheme}://{login}@{host.netloc}/{self._db}" for host in self._hosts)
         if self._sentinel:
             transport |= {"master_name": self._service, "sentinel_kwargs": {**transport, **self._security()}}
@@ -118,7 +124,17 @@ class Address:
         )
 
     def refusal(self, error: Exception) -> str | None:
-        """What to say if Redis has turned down the login or a command. Waiting does not mend that."""
+        """What to say if Redis answers, but has turned down the login or a command."""
+        if redis_connections.NO_REPLICAS.search(str(error)):
+            return (
+                f"Redis at {self} takes no writes, since too few replicas are in touch with it (NOREPLICAS). A "
+                "failover ends that within seconds; if it lasts, bring the replicas or the network back"
+            )
+        if redis_connections.DEMOTED.search(str(error)):
+            return (
+                f"Redis at {self} is a replica, and takes no writes. Unless a failover is under way, point "
+                "FLEET_REDIS_URL at the primary, or at the Sentinels"
+            )
         if isinstance(error, redis.AuthenticationError) or _BAD_LOGIN.search(str(error)):
             return f"Redis at {self} refused the password of the user {self.user!r}; check FLEET_REDIS_URL"
         if isinstance(error, redis.exceptions.NoPermissionError) or _FORBIDDEN.search(str(error)):
@@ -179,6 +195,9 @@ class Address:
 
     def _client(self, library: Any, **options: Any) -> Any:
         options |= {**_OPTIONS, "db": self._db}
+        asynchronous = library is redis.asyncio
+        if self._login["username"] and (password := self._login["password"]):
+            options["redis_connect_func"] = redis_connections.naming(password, asynchronous=asynchronous)
         if self._sentinel:
             sentinel = library.Sentinel(
                 [(name, port or 26379) for name, port in self._endpoints],
@@ -189,30 +208,8 @@ class Address:
             bare = f"{self._parts.scheme}://{self._hosts[0].netloc}"
             client = library.Redis.from_url(bare, **self._login, **self._tls, **options)
         pool = client.connection_pool
-        pool.connection_class = self._watched(pool.connection_class, asynchronous=library is redis.asyncio)
+        pool.connection_class = redis_connections.watched(pool.connection_class, self._log, asynchronous=asynchronous)
         return client
-
-    def _watched(self, base: Any, *, asynchronous: bool) -> type:
-        """Every reply passes through a connection, whoever then catches its error."""
-
-        def watch(method: Any) -> Any:
-            def call(*args: Any, **kwargs: Any) -> Any:
-                try:
-                    return method(*args, **kwargs)
-                except redis.RedisError as error:
-                    self._log(error)
-                    raise
-
-            async def call_async(*args: Any, **kwargs: Any) -> Any:
-                try:
-                    return await method(*args, **kwargs)
-                except redis.RedisError as error:
-                    self._log(error)
-                    raise
-
-            return call_async if asynchronous else call
-
-        return type(base.__name__, (base,), {name: watch(getattr(base, name)) for name in ("connect", "read_response")})
 
     def _log(self, error: Exception) -> None:
         if time.monotonic() - self._logged_at > _REPEAT_S and (text := self.refusal(error)):

@@ -1,10 +1,11 @@
 """Moving a job's history from Redis to storage, so that Redis stays small and can be lost."""
 
+import contextlib
 from typing import Any
 
 from fleet.model import layout, limits
-from fleet.model.errors import StorageError
-from fleet.store import documents, feeds, inbox, keys, manifests
+from fleet.model.errors import FormatError, StorageError
+from fleet.store import documents, feeds, inbox, keys, requests
 from fleet.store.documents import Document
 from fleet.store.history import FINAL_RECORD, FINISHED, LIVE_RECORD, is_sweep, is_trial
 from fleet.store.storage import Storage, open_storage
@@ -12,6 +13,7 @@ from fleet.store.storage import Storage, open_storage
 _LINGER_S = 30
 """How long a finished job's feeds stay in Redis, for followers who are still reading them."""
 
+_PAGE = 256
 _BIND_AT_BYTES = 2 * limits.MIB
 _BIND_FINISHED_AT_BYTES = 512 * limits.KIB
 
@@ -24,6 +26,18 @@ if ARGV[3] then redis.call('PUBLISH', ARGV[3], '') end
 def backlog(redis: Any) -> dict[str, int]:
     """The jobs with something to archive, and roughly how many bytes."""
     return {job_id.decode(): int(size) for job_id, size in redis.hgetall(keys.UNARCHIVED).items()}
+
+
+def homes(redis: Any, ids: list[str]) -> list[str | None]:
+    """The storage that each job's results go to, or None if its record does not say."""
+
+    def home(data: bytes | None) -> str | None:
+        with contextlib.suppress(FormatError, KeyError):
+            return str(documents.parse(data or b"", "a job's record")["home"])
+        return None
+
+    pages = (ids[start : start + _PAGE] for start in range(0, len(ids), _PAGE))
+    return [home(data) for page in pages for data in redis.mget(list(map(keys.record, page)))]
 
 
 def unbound(redis: Any) -> dict[str, int]:
@@ -53,12 +67,12 @@ def save(redis: Any, storage: Storage, job_id: str) -> None:
         finished = record["state"] in FINISHED
         # A run's own storage gets a copy of its results, so that it can be read with no fleet at all.
         own = [] if record["home"] == storage.url else [open_storage(record["home"])]
+        if not finished:
+            requests.save(redis, storage, job_id)
         if sampled:
             feeds.roll_over(redis, [storage], job_id, "profile")
         try:
             _copy(redis, storage, own, record, data)
-            if finished:
-                _collect_leftovers(record)
         except StorageError as error:
             if error.transient:
                 raise
@@ -81,17 +95,6 @@ def _copy(redis: Any, storage: Storage, own: list[Storage], record: Document, da
     feeds.roll_over(redis, [*own, storage], record["id"], "results", bound=not is_sweep(record))
     for target in (*own, storage):
         target.put(layout.job(record["id"], FINAL_RECORD if record["state"] in FINISHED else LIVE_RECORD), data)
-
-
-def _collect_leftovers(record: Document) -> None:
-    """Delete what this job's stale attempts uploaded and never committed."""
-    if not record["next_checkpoint"] and len(record["attempts"]) < 2:
-        return
-    root = open_storage(record["root"])
-    mine = layout.segment(record["id"]) + "."
-    for checkpoint_id in set(root.children("checkpoints")) - {*manifests.ids(root), record["refused"]}:
-        if checkpoint_id.startswith(mine):
-            root.delete_folder(layout.slot(checkpoint_id))
 
 
 def _expire(redis: Any, job_id: str, *others: str) -> None:

@@ -13,17 +13,16 @@ from fleet.model.errors import MissingObjectError
 from fleet.store import documents, keys, notices
 from fleet.store.documents import Document
 from fleet.store.history import FINAL_RECORD
-from fleet.store.manifests import in_parallel
 from fleet.store.storage import Folder, Stat, Storage, open_storage
+from fleet.store.transfers import in_parallel
 
 _RECEIPT = ".removed.json"
 """A manifest's copy in its slot, which goes on telling Fleet's files from those that a user has put among them."""
 
-_CHECKPOINT = re.compile(r"(.+)\.\d+\.\d{6,}(?:\.rank\d+|\.helper\d+|\.folder)?")
 _PARTS = re.compile(r"\.rank\d+/")
 _HISTORY = re.compile(r"(?:log|results|profile)(?:\.summary\.json|/\d{12}-\d{12}\.[\w.]+)")
 _OTHERS = re.compile(
-    r"live\.json|definition\.pkl|snapshot\.pkl|return\.\d+\.pkl|outputs/\d{6}\.\d{6}/.+"
+    r"(?:live|submitted|sweep)\.json|definition\.pkl|snapshot\.pkl|return\.\d+\.pkl|outputs/\d{6}\.\d{6}/.+"
     r"|output-details/\d{6}\.\d{6}\.json|traces/attempt\d+\.steps\d+-\d+\.rank\d+\.json",
     re.DOTALL,
 )
@@ -66,12 +65,6 @@ class Slot:
             self.root.delete_folder(folder)
 
 
-def maker(checkpoint_id: str) -> str | None:
-    """The id of the job that made it, as a path's segment."""
-    match = _CHECKPOINT.fullmatch(checkpoint_id)
-    return match[1] if match else None
-
-
 def is_history(name: str) -> bool:
     """Whether a file in a job's folder is part of its log, its results or its profile."""
     return bool(_HISTORY.fullmatch(name))
@@ -96,7 +89,7 @@ def slots(url: str, job_ids: list[str], *, committed: bool = True) -> list[Slot]
             own = {name: stat for name, stat in files.items() if name in named or _PARTS.match(name)}
         return Slot(root, checkpoint_id, checkpoint_id in listed, manifest, own, len(own) < len(files))
 
-    chosen = sorted(name for name in (names | listed if committed else names - listed) if maker(name) in makers)
+    chosen = sorted(name for name in (names | listed if committed else names - listed) if layout.maker(name) in makers)
     return [slot for slot in in_parallel(survey, chosen) if slot.committed or slot.files]
 
 

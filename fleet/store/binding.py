@@ -11,8 +11,8 @@ from fleet.model.layout import Feed
 from fleet.store import feeds, summaries
 from fleet.store.documents import Document
 from fleet.store.feeds import Entry, Segment
-from fleet.store.manifests import in_parallel
 from fleet.store.storage import Storage
+from fleet.store.transfers import in_parallel
 
 _JOINED_BYTES = 1 * limits.MIB
 _AT_ONCE = 8

@@ -10,8 +10,8 @@ from fleet.model.errors import JobNotFoundError, MissingObjectError, StorageErro
 from fleet.model.layout import Feed
 from fleet.store import documents, feeds, keys, summaries
 from fleet.store.documents import Document
-from fleet.store.manifests import in_parallel
 from fleet.store.storage import Storage
+from fleet.store.transfers import in_parallel
 
 FINISHED = ("succeeded", "failed", "cancelled")
 
@@ -43,6 +43,8 @@ class History:
         if self._redis is not None and (data := self._redis.get(keys.record(job_id))):
             return documents.parse(data, f"the record of job {job_id}")
         if job_id and (record := self.stored_record(layout.job(job_id))):
+            if self._redis is not None and record["state"] not in FINISHED:
+                record["reason"] = "Redis does not have this job, so that is only its last state; see `fleet recover`"
             return record
         raise JobNotFoundError(f"there is no job {job_id!r}; `fleet jobs --all` lists them")
 

@@ -1,26 +1,33 @@
-"""Writing to the coordinator's inbox: new jobs, and requests about them."""
+"""Writing to the coordinator's inbox: new jobs, and events."""
 
 import contextlib
 import json
 import os
+import threading
 import time
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
-from fleet.model import codec, layout, limits
-from fleet.model.errors import JobNotFoundError, SpecError, StorageError
-from fleet.model.events import Event, Prioritized, Requested, Submitted
+from redis import RedisError, ResponseError
+
+from fleet.model import codec, layout, limits, metrics, references
+from fleet.model.errors import JobNotFoundError, SpecError, StorageError, UnavailableError
+from fleet.model.events import Event, Submitted
 from fleet.model.spec import DEFAULT, JobSpec
 from fleet.model.state import Committed, Failure, Job
 from fleet.store import feeds, keys, manifests, notices, policies
 from fleet.store.history import FINAL_RECORD, SUBMITTED_RECORD, History
 from fleet.store.storage import Storage, check, open_storage
+from fleet.store.transfers import in_parallel
 
 # The record is written here, not by the coordinator, so that a job can be seen the moment it is accepted.
 _SUBMIT = """
 local record, runs, jobs, active, events, log, results, profile = unpack(KEYS)
 local id, data, event, run, time, first_log, first_result = unpack(ARGV)
 if redis.call('EXISTS', record) == 1 then return false end
+for at = 9, #KEYS do
+    if redis.call('EXISTS', KEYS[at]) == 1 then return {KEYS[at]} end
+end
 if run ~= '' and redis.call('HSETNX', runs, run, id) == 0 then return redis.call('HGET', runs, run) end
 redis.call('SET', record, data)
 redis.call('ZADD', jobs, time, id)
@@ -33,20 +40,12 @@ if ARGV[10] ~= '1' then redis.call('XADD', profile, '0-' .. ARGV[10], 'd', '[{"k
 return false
 """
 
-_REQUEST = """
-local events, live, active = unpack(KEYS)
-if redis.call('SISMEMBER', live, ARGV[1]) == 1 then redis.call('SADD', active, ARGV[1]) end
-redis.call('XADD', events, '*', 'e', ARGV[2])
-"""
+_ENTER_TRIES = 3
+_LINKS_S = 1.0
 
 
 def send(redis: Any, event: Event) -> None:
     redis.xadd(keys.EVENTS, {"e": codec.encode_event(event)})
-
-
-def request(redis: Any, event: Requested | Prioritized) -> None:
-    """The job counts as active until the coordinator has answered, so that a local fleet stays up for it."""
-    redis.eval(_REQUEST, 3, keys.EVENTS, keys.LIVE, keys.ACTIVE, event.job_id, codec.encode_event(event))
 
 
 def fleet_id(redis: Any) -> str:
@@ -60,7 +59,7 @@ def unknown(redis: Any, storage: Storage, ids: list[str]) -> list[str]:
     for job_id in ids:
         pipeline.exists(keys.record(job_id))
     absent = [job_id for job_id, present in zip(ids, pipeline.execute(), strict=True) if not present]
-    ended = manifests.in_parallel(storage.exists, [layout.job(job_id, FINAL_RECORD) for job_id in absent])
+    ended = in_parallel(storage.exists, [layout.job(job_id, FINAL_RECORD) for job_id in absent])
     return [job_id for job_id, stored in zip(absent, ended, strict=True) if not stored]
 
 
@@ -71,34 +70,47 @@ def submit(
     spec: JobSpec,
     place: tuple[str, str] | None = None,
     blobs: Mapping[str, bytes] | None = None,
+    paths: Collection[str] = (),
 ) -> None:
     """Make the job, or raise and leave no trace of it. A second call with the same id does nothing.
 
-    `place` is the home and the root of the sweep that the job restores. `blobs` are stored with it, by key.
+    `place` is the home and the root of the sweep that the job restores. `blobs` are stored with it, by key, and
+    `paths` are those that its pickles hold.
     """
     job, story = _new(storage, job_id, spec, place), f"job {job_id} submitted"
     _check_queue(redis, [spec])
+    job.needs = _hidden_needs(spec, blobs or {}, paths)
+    if job.holds_root and (real_root := notices.place(job.root)) != job.root:
+        job.real_root = real_root
     job.awaiting = _unfinished(History(redis, lambda: storage), spec.after)
     if spec.storage_path:
-        _refuse_if_held(job, redis.hget(keys.RUNS, job.root))
+        for holder in redis.hmget(keys.RUNS, [job.root, job.real_root or job.root]):
+            _refuse_if_held(job, holder)
         check(open_storage(job.root))
         job.checkpoints = [] if spec.sweep else committed(job)
         if job.checkpoints:
             story += f"; the run {spec.name!r} exists, so it resumes from its latest checkpoint"
-    if spec.start_from and not open_storage(spec.start_from).children(""):
-        raise SpecError(f"there is no checkpoint to start from at {spec.start_from}")
+    _require_start(spec)
     _store_blobs(storage, blobs or {})
-    _accept(redis, storage, job, story, lambda: _outlast_deletions(storage, job, blobs or {}))
+
+    def confirm() -> None:
+        _outlast_deletions(storage, job, blobs or {})
+        if blobs:  # Storing them may have taken longer than retention's marks last.
+            _require_start(spec)
+
+    _accept(redis, storage, job, story, confirm)
 
 
 def stands_alone(spec: JobSpec) -> bool:
     """Whether it can be accepted without a look at any other job or storage."""
-    return not (spec.after or spec.storage_path or spec.start_from or spec.sweep)
+    return not (spec.after or spec.storage_path or spec.start_from or spec.sweep or references.in_spec(spec))
 
 
 def submit_all(redis: Any, storage: Storage, specs: Mapping[str, JobSpec]) -> None:
     """Make jobs that stand alone, in order: all or none. After an error, each must be submitted or rejected anew."""
     _check_queue(redis, specs.values())
+    if not _has_no_hidden_needs(specs.values()):
+        raise SpecError("a job may name a checkpoint through a link, so it must be submitted by itself")
     jobs = [_new(storage, job_id, spec) for job_id, spec in specs.items()]
     _store(storage, fleet_id(redis), jobs)
     enter_all(redis, jobs)
@@ -118,7 +130,10 @@ def committed(job: Job) -> list[Committed]:
     return [
         Committed(
             **{name: manifest[name] for name in fields},
-            score=manifests.score(manifest["metrics"], job.wanted.checkpoint_score),
+            score=metrics.score(manifest["metrics"], job.wanted.checkpoint_score),
+            unscored=metrics.why_unscored(manifest["metrics"], job.wanted.checkpoint_score),
+            position=metrics.position(manifest["metrics"]),
+            lineage=manifest.get("lineage", ""),
         )
         for manifest in manifests.read_all(open_storage(job.root))
     ]
@@ -127,6 +142,19 @@ def committed(job: Job) -> list[Committed]:
 def enter(redis: Any, job: Job, story: str, archived: tuple[int, ...] = (0, 0, 0)) -> None:
     """Put a job into Redis, its feeds continuing after `archived`, unless another holds its named run."""
     _refuse_if_held(job, redis.register_script(_SUBMIT)(*_entry(job, story, archived)))
+
+
+def _enter_new(redis: Any, job: Job, story: str) -> None:
+    """As `enter`, unless retention is deleting a checkpoint that the job names. It is safe to repeat."""
+    names, arguments = _entry(job, story, (0, 0, 0))
+    marks = [keys.condemned(each) for each in {*job.needs, *(references.in_spec(job.spec) if job.spec else ())}]
+    answer = redis.register_script(_SUBMIT)([*names, *marks], arguments)
+    if isinstance(answer, list):
+        raise SpecError(
+            f"the job names the checkpoint {answer[0].decode().removeprefix(keys.condemned(''))}, which its own job's "
+            "retention has just deleted; name a newer one"
+        )
+    _refuse_if_held(job, answer)
 
 
 def enter_all(redis: Any, jobs: list[Job]) -> None:
@@ -144,7 +172,7 @@ def _entry(job: Job, story: str, archived: tuple[int, ...]) -> tuple[list[str], 
         *(keys.feed(feed, job.id) for feed in layout.FEEDS),
     ], [
         *(job.id, codec.encode_record(job), codec.encode_event(Submitted(job))),
-        job.root if job.holds_root else "",
+        job.real_root or job.root if job.holds_root else "",
         job.submitted_at,
         json.dumps([feeds.note_row(time.time(), story)]),
         json.dumps([{"kind": "submitted", "time": time.time()}]),
@@ -157,7 +185,32 @@ def _new(storage: Storage, job_id: str, spec: JobSpec, place: tuple[str, str] | 
     if spec.storage_path:
         home = root = layout.join(spec.storage_path, layout.segment(spec.name or job_id))
     home, root = place or (home, root)
-    return Job(job_id, spec, storage.url, home, root, time.time(), reason="waiting for a coordinator")
+    job = Job(job_id, spec, storage.url, home, root, time.time(), reason="waiting for a coordinator")
+    job.anchor = layout.join(home, layout.job(job_id, SUBMITTED_RECORD))
+    return job
+
+
+def _hidden_needs(spec: JobSpec, blobs: Mapping[str, bytes], paths: Collection[str] = ()) -> list[str]:
+    """The checkpoints that it names in a pickle, such as a trainer's config, or through a link."""
+    pickles = {layout.blob(part.blob) for part in (spec.function, spec.sweep) if part}
+    located = (os.path.join(spec.working_dir or "", word) for word in (*references.words(spec), *paths))
+    found = references.in_texts(os.path.realpath(path) for path in set(located) if path.startswith("/"))
+    found.update(*(references.in_bytes(blobs[key]) for key in pickles & blobs.keys()))
+    return sorted(found - references.in_spec(spec))
+
+
+def _has_no_hidden_needs(specs: Collection[JobSpec]) -> bool:
+    """False also if that cannot be told soon: any of them may name a path on a dead mount."""
+    answers: list[bool] = []
+    looking = threading.Thread(target=lambda: answers.append(not any(_hidden_needs(s, {}) for s in specs)), daemon=True)
+    looking.start()
+    looking.join(_LINKS_S)
+    return answers == [True]
+
+
+def _require_start(spec: JobSpec) -> None:
+    if spec.start_from and not open_storage(spec.start_from).children(""):
+        raise SpecError(f"there is no checkpoint to start from at {spec.start_from}; `fleet checkpoints` has paths")
 
 
 def _store(storage: Storage, fleet: str, jobs: list[Job]) -> None:
@@ -182,7 +235,7 @@ def _outlast_deletions(storage: Storage, job: Job, blobs: Mapping[str, bytes]) -
     def wanted() -> list[str]:
         return [*notices.needs(json.loads(codec.encode_record(job))), *blobs, *datasets()]
 
-    if (stands_alone(spec) and not blobs) or not notices.heed(storage, job.id, wanted):
+    if (stands_alone(spec) and not (blobs or job.needs)) or not notices.heed(storage, job.id, wanted):
         return
     _store_blobs(storage, blobs)
     lost = None
@@ -192,23 +245,49 @@ def _outlast_deletions(storage: Storage, job: Job, blobs: Mapping[str, bytes]) -
         lost = f"the checkpoint {spec.start_from}"
     elif spec.sweep and not all(map(open_storage(job.home).exists, map(layout.sweep_definition, spec.sweep.earlier))):
         lost = "the sweep that it restores"
-    elif not all(manifests.in_parallel(storage.exists, datasets())):
+    elif not all(in_parallel(storage.exists, datasets())):
         lost = "the stored copy of a dataset"
     if lost:
         raise SpecError(f"{lost} was removed while the job was being submitted; submit it again")
 
 
 def _accept(redis: Any, storage: Storage, job: Job, story: str, confirm: Callable[[], None] = lambda: None) -> None:
+    """What has been stored is taken back only if Redis is known not to have the job."""
     fleet = fleet_id(redis)
     try:
         _store(storage, fleet, [job])
+        if job.home != storage.url:
+            open_storage(job.home).put(layout.job(job.id, SUBMITTED_RECORD), codec.encode_record(job))
         confirm()
-        enter(redis, job, story)
     except BaseException:
-        with contextlib.suppress(StorageError):
-            storage.delete(layout.unfinished(fleet, job.id))
-            storage.delete_folder(layout.job(job.id))
+        _take_back(redis, storage, fleet, job)
         raise
+    for tries_left in reversed(range(_ENTER_TRIES)):
+        try:
+            return _enter_new(redis, job, story)
+        except (SpecError, ResponseError):
+            _take_back(redis, storage, fleet, job)
+            raise
+        except RedisError as error:
+            if not tries_left:
+                raise UnavailableError(
+                    f"Redis did not answer while job {job.id} was being submitted ({str(error).rstrip('.')}). The job "
+                    f"is stored, and may run once Redis is back: see `fleet status {job.id}` before you submit it again"
+                ) from None
+            time.sleep(0.5)
+    return None
+
+
+def _take_back(redis: Any, storage: Storage, fleet: str, job: Job) -> None:
+    with contextlib.suppress(RedisError):  # If Redis is away, this call cannot have entered the job.
+        if redis.exists(keys.record(job.id)):
+            return
+    with contextlib.suppress(StorageError):
+        storage.delete(layout.unfinished(fleet, job.id))
+        for home in {storage, open_storage(job.home)}:
+            home.delete(layout.job(job.id, SUBMITTED_RECORD))
+            if not home.keys(layout.job(job.id)):
+                home.delete_folder(layout.job(job.id))
 
 
 def _check_queue(redis: Any, specs: Collection[JobSpec]) -> None:

@@ -6,12 +6,15 @@ SUBMIT_QUEUE = "fleet"
 """The Celery queue that takes `fleet.submit` tasks."""
 
 INTAKE = "fleet:intake"  # list: queue messages being turned into jobs
+DEFERRED = "fleet:deferred"  # list: those of them that are taking long, and no longer hold up the rest
 EVENTS = "fleet:events"  # stream: the coordinator's inbox
+KEPT_EVENTS = "fleet:kept-events"  # list: events that wait for a coordinator that can read them
+GARBAGE = "fleet:garbage"  # list: the latest entries of the inbox that were no events
 LEADER = "fleet:leader"  # string with a lifetime: the lease
 COORDINATORS = "fleet:coordinators"  # hash: identity -> host, version and when it was last heard
 POSITION = "fleet:position"  # hash: the inbox's cursor, the number of commits, and the last server checked
 CONFIG = "fleet:config"  # hash: the fleet's storage, node timeout and format version
-IDENTITY = "fleet:identity"  # string: tells this fleet from others that share its storage
+IDENTITY = "fleet:identity"  # string: the id under which this fleet owns its storage
 JOBS = "fleet:jobs"  # sorted set: unfinished and recent jobs, by time of submission
 RETIRED = "fleet:retired"  # sorted set: finished jobs that are safe in storage, by time of archiving
 LIVE = "fleet:live"  # set: unfinished jobs that the coordinator has taken in
@@ -19,6 +22,8 @@ ACTIVE = "fleet:active"  # set: jobs that are queued or running
 RUNS = "fleet:runs"  # hash: a named run's storage -> the job that holds it
 NODES = "fleet:nodes"  # hash: name -> record
 MEMBERS = "fleet:members"  # hash: name -> the incarnation that is ready
+CLOSURES = "fleet:closures"  # hash: node -> its latest drain, quarantine or opening, even if it has yet to join
+UNSTORED_CLOSURES = "fleet:unstored-closures"  # set: "STAMP NODE" for each of those that storage lacks
 POOLS = "fleet:pools"  # set: every pool that has had a node, or has been declared
 PROJECTS = "fleet:projects"  # hash: pool/name -> terms
 OUTLOOKS = "fleet:outlooks"  # hash: pool -> who waits for what
@@ -37,12 +42,19 @@ def checkpoints(job_id: str) -> str:
     return f"fleet:checkpoints:{job_id}"
 
 
+def condemned(checkpoint_id: str) -> str:
+    """String with a lifetime: retention is deleting this checkpoint, so no new job may name it."""
+    return f"fleet:condemned:{checkpoint_id}"
+
+
 def feed(name: Feed, job_id: str) -> str:
     return f"fleet:{name}:{job_id}"
 
 
 def cursors(job_id: str) -> str:
-    """Hash: how far each feed has been archived, how far the job's callbacks have read, a sweep's last step."""
+    """Hash: how far each feed has been archived, how far the job's callbacks have read, a sweep's last step,
+    and the latest request of each kind that the coordinator has acted on.
+    """
     return f"fleet:cursors:{job_id}"
 
 

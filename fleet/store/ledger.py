@@ -7,6 +7,8 @@ from typing import Any
 
 from fleet.model import codec, commands
 from fleet.model.commands import Decision
+from fleet.model.errors import FormatError, blaming
+from fleet.model.events import Condemned
 from fleet.model.layout import Feed
 from fleet.model.state import Committed, Job, Node, Project, State
 from fleet.store import board, documents, feeds, keys, webhooks
@@ -14,6 +16,10 @@ from fleet.store.operations import Operation, guarded, packed
 
 LEASE_S = 3.0
 _BATCH = 1000
+_CONDEMNED_S = 7 * 24 * 3600
+"""Only a mark whose job has vanished lasts this long."""
+_DELETED_S = 600
+"""Far longer than lies between a submitter's last look at a checkpoint and its write to Redis."""
 
 _HOLD = """
 local holder = redis.call('GET', KEYS[1])
@@ -45,6 +51,8 @@ class Ledger:
         self._hold, self._commit = redis.register_script(_HOLD), redis.register_script(_COMMIT)
         self._cursor = "0-0"
         self._commits = 0
+        self.unreadable: dict[str, str] = {}
+        """The jobs that `load` has left as they are in Redis, and why."""
 
     def hold(self) -> bool:
         """Take the lease if it is free, or extend ours."""
@@ -60,7 +68,7 @@ class Ledger:
     def load(self) -> State:
         cursor, commits = self._redis.hmget(keys.POSITION, "cursor", "commits")
         self._cursor, self._commits = (cursor or b"0-0").decode(), int(commits or 0)
-        state = State()
+        state, self.unreadable = State(), {}
         for data in self._redis.hvals(keys.NODES):
             node = codec.decode(Node, data)
             state.nodes[node.info.name] = node
@@ -77,10 +85,14 @@ class Ledger:
         for job_id in ids:
             pipeline.get(keys.record(job_id.decode())).hvals(keys.checkpoints(job_id.decode()))
         replies = pipeline.execute()
-        for record, checkpoints in zip(replies[::2], replies[1::2], strict=True):
-            documents.parse(record, "a job's record in Redis")
-            job = codec.decode(Job, record)
-            job.checkpoints = sorted((codec.decode(Committed, c) for c in checkpoints), key=lambda c: c.number)
+        for job_id, record, checkpoints in zip(ids, replies[::2], replies[1::2], strict=True):
+            try:
+                documents.parse(record, f"the record of job {job_id.decode()} in Redis")
+                job = codec.decode(Job, record)
+                job.checkpoints = sorted((codec.decode(Committed, c) for c in checkpoints), key=lambda c: c.number)
+            except (FormatError, ValueError) as error:
+                self.unreadable[job_id.decode()] = str(error)[:500]
+                continue
             state.jobs[job.id] = job
             state.sequence = max(state.sequence, job.sequence)
 
@@ -90,7 +102,7 @@ class Ledger:
         entries = reply[0][1] if reply else []
         if entries:
             self._cursor = entries[-1][0].decode()
-        return [fields[b"e"] for _, fields in entries], len(entries) < _BATCH
+        return [fields.get(b"e", b"") for _, fields in entries], len(entries) < _BATCH
 
     def check(self) -> None:
         """Extend the lease, and make sure that Redis still holds what we last committed."""
@@ -111,9 +123,10 @@ class Ledger:
             operations += _node(node)
         told = {write.job_id for write in decision.writes if isinstance(write, commands.Note | commands.Milestone)}
         for job in decision.jobs.values():
-            operations += _job(job)
-            if self._has_webhook:
-                operations += webhooks.queued(job)
+            with blaming(job.id):
+                operations += _job(job)
+                if self._has_webhook:
+                    operations += webhooks.queued(job)
             if job.id in told or not _only_waits(job):
                 operations.append(("HINCRBY", keys.UNARCHIVED, job.id, 1))
         arguments = packed(operations)
@@ -137,7 +150,7 @@ def _job(job: Job) -> list[Operation]:
     if job.finished_at is not None:
         operations.append(("DEL", keys.checkpoints(job.id)))
         if job.holds_root:
-            operations.append(("HDEL", keys.RUNS, job.root))
+            operations.append(("HDEL", keys.RUNS, job.real_root or job.root))
     return operations
 
 
@@ -157,7 +170,7 @@ def _writes(decision: Decision) -> list[Operation]:
     for write in decision.writes:
         match write:
             case commands.Open(plan):
-                operations.append(("HSET", keys.PLANS, plan.attempt.token, codec.encode(plan)))
+                operations.append(("HSET", keys.PLANS, plan.attempt.token, codec.encode_plan(plan)))
                 operations.append(("XADD", keys.board(plan.attempt.token), "*", "d", board.encode("open", 0, "")))
             case commands.Close(token):
                 operations += [("HDEL", keys.PLANS, token), ("DEL", keys.board(token))]
@@ -175,6 +188,11 @@ def _writes(decision: Decision) -> list[Operation]:
                 operations.append(("HSET", keys.checkpoints(job_id), checkpoint.id, codec.encode(checkpoint)))
             case commands.Forget(job_id, checkpoint_id):
                 operations.append(("HDEL", keys.checkpoints(job_id), checkpoint_id))
+            case commands.Condemn(job_id, checkpoint_ids, mark):
+                operations += [("SET", keys.condemned(each), 1, "EX", _CONDEMNED_S) for each in checkpoint_ids]
+                operations.append(("XADD", keys.EVENTS, "*", "e", codec.encode_event(Condemned(job_id, mark))))
+            case commands.Unmark(checkpoint_id, deleted):
+                operations.append(("EXPIRE", keys.condemned(checkpoint_id), _DELETED_S if deleted else 0))
     for bell in bells:
         operations += [("LPUSH", bell, 1), ("LTRIM", bell, 0, 0), ("EXPIRE", bell, 60)]
     for (feed, job_id), entry in rows.items():

@@ -2,29 +2,53 @@
 
 import contextlib
 import json
-import math
-from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
+import os
+import socket
+from collections.abc import Callable, Collection
 from pathlib import Path
-from typing import TypeVar
 
 from fleet.model import layout
 from fleet.model.errors import DamagedCheckpointError, MissingObjectError, StorageError
-from fleet.store import documents
+from fleet.store import documents, transfers
 from fleet.store.documents import Document
-from fleet.store.storage import Storage, open_storage
+from fleet.store.storage import Folder, Storage, open_storage
+from fleet.store.transfers import in_parallel
 from fleet.system import files
 
-T = TypeVar("T")
-R = TypeVar("R")
+_READS = 2
+"""One bad read may be the network's doing, and calling a checkpoint damaged costs the work in it."""
 
 
-def in_parallel(action: Callable[[T], R], items: Iterable[T]) -> list[R]:
-    items = list(items)
-    if len(items) < 2:
-        return [action(item) for item in items]
-    with ThreadPoolExecutor(8) as pool:
-        return list(pool.map(action, items))
+def require_anchor(anchor: str | None) -> None:
+    """An empty mount point takes writes and has no files, so it would pass for storage that has lost everything."""
+    if anchor and "://" not in anchor and not os.path.exists(anchor):
+        raise StorageError(
+            f"the coordinator on {socket.gethostname()} cannot see {anchor}; mount the job's storage there",
+            transient=True,
+        )
+
+
+def flaw(root: Storage, manifest: Document) -> str | None:
+    """The first of its files that storage does not list with the right size."""
+    stored = root.describe_folder(layout.slot(manifest["id"]))
+    for file in (file for file in manifest["files"] if file["path"] != layout.METADATA_FILE):
+        if file["key"] not in stored:
+            return f"{file['path']} is missing"
+        if (size := stored[file["key"]].size) != file["size"]:
+            return f"{file['path']} has {size} bytes instead of {file['size']}"
+    return None
+
+
+def why_not_whole(root: Storage, checkpoint_id: str) -> str | None:
+    try:
+        return flaw(root, read(root, checkpoint_id))
+    except (MissingObjectError, documents.DamagedError):
+        return "its manifest is missing or damaged"
+
+
+def why_altered(root: Storage, checkpoint_id: str) -> str | None:
+    """One with no manifest was never committed, or is half deleted already."""
+    return why_not_whole(root, checkpoint_id) if root.exists(layout.manifest(checkpoint_id)) else None
 
 
 def publish(root: Storage, data: bytes) -> None:
@@ -43,6 +67,16 @@ def publish(root: Storage, data: bytes) -> None:
         if root.exists(record):
             return  # Another leader has done all this, and removed the parts.
         raise
+    if problem := flaw(root, manifest):
+        # A network file system can take a minute to show one host what another has written. But a Redis that has lost
+        # its last writes also asks again for commits that retention has since replaced, and those files are gone.
+        attempt = f"{layout.segment(manifest['job_id'])}.{manifest['attempt']}."
+        replaced = any(name.startswith(attempt) and name > manifest["id"] for name in ids(root))
+        raise StorageError(
+            f"the coordinator does not see what the nodes stored in {layout.join(root.url, slot)}: {problem}; "
+            "check that every host has this storage mounted",
+            transient=isinstance(root, Folder) and not replaced,
+        )
     root.put(record, json.dumps(manifest).encode())
     with contextlib.suppress(StorageError):  # They would go with the checkpoint in the end.
         parts = [name for name in root.children(slot) if name.startswith(".rank")] if len(manifest["ranks"]) > 1 else []
@@ -53,6 +87,14 @@ def discard(root: Storage, checkpoint_id: str) -> None:
     """The manifest goes first, so that a half-deleted checkpoint is never found."""
     root.delete(layout.manifest(checkpoint_id))
     root.delete_folder(layout.slot(checkpoint_id))
+
+
+def discard_strays(root: Storage, job_id: str, attempts: Collection[int], keep: Collection[str]) -> None:
+    mine = {(layout.segment(job_id), str(attempt)) for attempt in attempts}
+    for name in root.children("checkpoints"):
+        match = layout.CHECKPOINT_ID.fullmatch(name)
+        if match and match.groups() in mine and name not in keep and not root.exists(layout.manifest(name)):
+            root.delete_folder(layout.slot(name))
 
 
 def read(root: Storage, checkpoint_id: str) -> Document:
@@ -77,17 +119,6 @@ def read_all(root: Storage) -> list[Document]:
 
     found = filter(None, in_parallel(attempt, ids(root)))
     return sorted(found, key=lambda manifest: (manifest["number"], manifest["time"]))
-
-
-def score(metrics: Document, name: str | None) -> float | None:
-    """The metric that ranks a checkpoint, if it can be ranked."""
-    value = metrics.get(name) if name else None
-    if not isinstance(value, int | float) or value != value:
-        return None
-    return float(max(-_LARGEST, min(_LARGEST, value)))
-
-
-_LARGEST = math.nextafter(math.inf, 0)
 
 
 def locate(path: str) -> tuple[Storage, Document] | None:
@@ -125,18 +156,20 @@ def fetch(
 
     def fetch_file(file: Document) -> None:
         local = files.inside(target, file["path"])
-        if cached and cached(file["sha256"], local) and files.sha256(local) == file["sha256"]:
+        if cached and cached(file["sha256"], local) and files.sha256(local, transfers.moved) == file["sha256"]:
             return
-        try:
-            root.get_file(f"{slot}/{file['key']}", local)
-        except MissingObjectError:
-            raise DamagedCheckpointError(f"checkpoint {path} is damaged: {file['path']} is missing") from None
-        if file["path"] != layout.METADATA_FILE:
+        for reads_left in reversed(range(_READS)):
             try:
-                _verify(path, file, local)
+                root.get_file(f"{slot}/{file['key']}", local)
+                if file["path"] != layout.METADATA_FILE:
+                    _verify(path, file, local)
+                return
+            except MissingObjectError:
+                raise DamagedCheckpointError(f"checkpoint {path} is damaged: {file['path']} is missing") from None
             except DamagedCheckpointError:
                 local.unlink()  # So that the folder does not pass for whole.
-                raise
+                if not reads_left:
+                    raise
 
     in_parallel(fetch_file, manifest["files"])
     with contextlib.suppress(MissingObjectError):
@@ -158,7 +191,7 @@ def _verify(path: str, file: Document, local: Path) -> None:
         problem = "is missing"
     elif (size := local.stat().st_size) != file["size"]:
         problem = f"has {size} bytes instead of {file['size']}"
-    elif files.sha256(local) != file["sha256"]:
+    elif files.sha256(local, transfers.moved) != file["sha256"]:
         problem = "does not match its hash"
     else:
         return

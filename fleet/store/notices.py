@@ -12,7 +12,7 @@ import threading
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator
 
-from fleet.model import layout
+from fleet.model import layout, references
 from fleet.model.errors import MissingObjectError, StorageError
 from fleet.store import documents
 from fleet.store.documents import Document
@@ -45,11 +45,17 @@ def place(url: str, *parts: str) -> str:
     return layout.join(url if "://" in url else os.path.realpath(url), *parts)
 
 
+def checkpoint(checkpoint_id: str) -> str:
+    """Stands for a checkpoint, by whatever path a job names it."""
+    return f"checkpoint:{checkpoint_id}"
+
+
 def needs(record: Document) -> list[str]:
     """The checkpoints and the other jobs that a job cannot do without until it has finished."""
     spec = record["spec"] or {}
     others = [*record.get("awaiting", ()), *(spec.get("sweep") or {}).get("earlier", ())]
     found = [place(record["root"], "checkpoints"), *map(layout.job, others)]
+    found += map(checkpoint, {*record.get("needs", ()), *references.in_texts([json.dumps(spec)])})
     return found + ([place(spec["start_from"])] if spec.get("start_from") else [])
 
 

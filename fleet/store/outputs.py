@@ -3,8 +3,8 @@
 from pathlib import Path
 
 from fleet.model import layout
-from fleet.store.manifests import in_parallel
 from fleet.store.storage import Storage
+from fleet.store.transfers import in_parallel
 from fleet.system import files
 
 

@@ -1,13 +1,15 @@
 """What operators declare: pools, and projects' terms. Storage keeps a copy, for `fleet recover`."""
 
+import contextlib
 import json
 from typing import Any
 
 from fleet.model import layout
-from fleet.model.errors import SpecError
+from fleet.model.errors import MissingObjectError, SpecError
 from fleet.store import documents, keys
 from fleet.store.documents import Document
 from fleet.store.storage import Storage
+from fleet.store.transfers import in_parallel
 
 
 def pools(redis: Any) -> list[str]:
@@ -41,13 +43,25 @@ def set_project(redis: Any, storage: Storage, terms: Document) -> None:
 
 
 def restore(redis: Any, storage: Storage) -> None:
-    """Whatever of them Redis lacks."""
-    for name in storage.children(layout.POOLS):
-        redis.sadd(keys.POOLS, documents.parse(storage.get(layout.join(layout.POOLS, name)), "a pool")["name"])
-    for name in storage.children(layout.PROJECTS):
-        terms = documents.parse(storage.get(layout.join(layout.PROJECTS, name)), "a project's terms")
-        if not redis.hexists(keys.PROJECTS, f"{terms['pool']}/{terms['name']}"):
-            set_project(redis, storage, terms)
+    """Whatever of them Redis lacks. Storage is written first, so where the two differ, its terms are the newer."""
+    from fleet.model import codec, events, state
+    from fleet.store import inbox
+
+    def read(key: str) -> Document | None:
+        with contextlib.suppress(MissingObjectError, documents.DamagedError):
+            return documents.parse(storage.get(key), layout.join(storage.url, key))
+        return None
+
+    def read_all(folder: str) -> list[Document]:
+        return list(filter(None, in_parallel(read, [layout.join(folder, name) for name in storage.children(folder)])))
+
+    declared, terms = in_parallel(read_all, [layout.POOLS, layout.PROJECTS])
+    for pool in declared:
+        redis.sadd(keys.POOLS, pool["name"])
+    for project in (codec.from_document(state.Project, each) for each in terms):
+        known = redis.hget(keys.PROJECTS, project.key)
+        if known is None or codec.decode(state.Project, known) != project:
+            inbox.send(redis, events.Configured(project))
 
 
 def outlooks(redis: Any) -> dict[str, Document]:

@@ -12,9 +12,10 @@ from fleet.store.documents import Document
 _KEPT_S = 5
 
 
-def announce(redis: Any, identity: str) -> None:
+def announce(redis: Any, identity: str, problem: str = "") -> None:
     now = redis.time()[0]
     entry = {"version": 1, "host": socket.gethostname(), "pid": os.getpid(), "fleet": VERSION, "seen_at": now}
+    entry["problem"] = problem
     _, entries = (
         redis.pipeline().hset(keys.COORDINATORS, identity, json.dumps(entry)).hgetall(keys.COORDINATORS).execute()
     )
@@ -27,9 +28,11 @@ def withdraw(redis: Any, identity: str) -> None:
 
 
 def coordinators(redis: Any) -> list[Document]:
-    """Each with its `host`, `pid`, `fleet` version and whether it is `leading`. The leader comes first."""
+    """Each with its `host`, `pid`, `fleet` version, `problem` and whether it is `leading`. The leader comes first."""
     (now, _), leader, entries = redis.pipeline().time().get(keys.LEADER).hgetall(keys.COORDINATORS).execute()
-    found = [{**entry, "leading": identity == leader} for identity, entry in _recent(entries, now).items()]
+    found = [
+        {"problem": "", **entry, "leading": identity == leader} for identity, entry in _recent(entries, now).items()
+    ]
     return sorted(found, key=lambda entry: (not entry["leading"], entry["host"], entry["pid"]))
 
 

@@ -1,16 +1,19 @@
 """Putting back into Redis what it has lost and storage still has."""
 
+import contextlib
 import time
+from collections.abc import Callable
 from typing import Any
+from urllib.parse import unquote
 
 from fleet.model import codec, layout, limits
-from fleet.model.events import Found
-from fleet.model.state import Failure, Job
-from fleet.store import feeds, inbox, keys
+from fleet.model.events import Found, Requested
+from fleet.model.state import Committed, Failure, Job
+from fleet.store import documents, feeds, inbox, keys, manifests, requests
 from fleet.store.documents import Document
-from fleet.store.history import FINISHED, History
-from fleet.store.manifests import in_parallel
+from fleet.store.history import FINAL_RECORD, FINISHED, LIVE_RECORD, SUBMITTED_RECORD, History
 from fleet.store.storage import Storage, open_storage
+from fleet.store.transfers import in_parallel
 
 _NEWEST = 32
 _GAP = 10**6
@@ -18,44 +21,86 @@ _GAP = 10**6
 
 
 def missing(redis: Any, storage: Storage) -> list[Document]:
-    """The stored records of every job that Redis does not have, oldest first."""
-    records = History(None, lambda: storage).records(everything=True)
-    pipeline = redis.pipeline(transaction=False)
-    for record in records:
-        pipeline.exists(keys.record(record["id"]))
-    absent = [record for record, present in zip(records, pipeline.execute(), strict=True) if not present]
+    """The stored records of every job that Redis does not have, oldest first. With no Redis, that is all of them."""
+    absent = records = History(None, lambda: storage).records(everything=True)
+    if redis is not None:
+        pipeline = redis.pipeline(transaction=False)
+        for record in records:
+            pipeline.exists(keys.record(record["id"]))
+        absent = [record for record, present in zip(records, pipeline.execute(), strict=True) if not present]
     recent = set([record["id"] for record in records if record["state"] in FINISHED][-limits.RECENT_JOBS :])
     return [record for record in absent if record["state"] not in FINISHED or record["id"] in recent]
 
 
-def restore(redis: Any, storage: Storage, record: Document) -> None:
-    """List a finished job again, or queue an unfinished one to go on from its latest checkpoint."""
+def restore(redis: Any, storage: Storage, record: Document, wait_turn: Callable[[], object] = lambda: None) -> None:
+    """List a finished job again, or queue an unfinished one to go on from its latest checkpoint.
+
+    `wait_turn` is called just before the job is queued, so that several can be read at once and still keep their order.
+    """
     job = codec.from_document(Job, record)
     if job.finished_at is not None:
-        pipeline = redis.pipeline().set(keys.record(job.id), codec.encode_record(job), nx=True)
-        pipeline.zadd(keys.JOBS, {job.id: job.submitted_at}).zadd(keys.RETIRED, {job.id: job.finished_at}).execute()
+        _list(redis, job)
         return
     for attempt in job.live:
         attempt.ended_at, attempt.pending, attempt.stall = time.time(), [], None
         attempt.failures = [Failure("node", "RedisLost", "Redis lost this attempt's state")]
         for rank in attempt.ranks:
             rank.interrupted, rank.state = rank.state != "exited", "exited"
+    holder = redis.hget(keys.RUNS, job.real_root or job.root) if job.holds_root else None
+    if holder and holder.decode() != job.id:
+        _yield_run(redis, storage, job, holder.decode())
+        return
     job.state, job.reason, job.driver, job.doomed, job.not_before = "queued", "waiting for a coordinator", None, [], 0
-    job.claim = None
+    job.claim, job.unchecked = None, True  # The coordinator looks for stored requests before it starts the job.
     if job.spec and not job.spec.sweep:
+        manifests.require_anchor(job.anchor)
         job.checkpoints, job.attempts_seen = inbox.committed(job), _attempts_seen(job)
     archived = tuple(feeds.archived_length(storage, job.id, feed) + _GAP for feed in layout.FEEDS)
     fleet_id = inbox.fleet_id(redis)
     storage.put(layout.unfinished(fleet_id, job.id), b"")
+    wait_turn()
     inbox.enter(redis, job, f"job {job.id} was recovered from storage", archived)
     for other in set(storage.children(layout.UNFINISHED)) - {fleet_id}:
         storage.delete(layout.unfinished(other, job.id))
 
 
-def unfinished(redis: Any, storage: Storage) -> list[str]:
-    """The marks of the jobs that this fleet has accepted, and storage has not seen end."""
+def _list(redis: Any, job: Job) -> None:
+    pipeline = redis.pipeline().set(keys.record(job.id), codec.encode_record(job), nx=True)
+    pipeline.zadd(keys.JOBS, {job.id: job.submitted_at}).zadd(keys.RETIRED, {job.id: job.finished_at}).execute()
+
+
+def _yield_run(redis: Any, storage: Storage, job: Job, successor: str) -> None:
+    """Its run was submitted again while Redis lacked it. The new job has gone on from its checkpoints."""
+    job.state = job.outcome = "cancelled"
+    job.finished_at, job.driver = time.time(), None
+    job.reason = f"Redis lost it, and job {successor} has taken over its run"
+    storage.put(layout.job(job.id, FINAL_RECORD), codec.encode_record(job))
+    storage.put(layout.listing(job.id, job.submitted_at), b"")
+    for fleet_id in storage.children(layout.UNFINISHED):
+        storage.delete(layout.unfinished(fleet_id, job.id))
+    _list(redis, job)
+
+
+def lost(redis: Any, storage: Storage) -> list[str]:
+    """The marks of the unfinished jobs that this fleet has accepted, and that Redis seems not to have."""
     folder = layout.unfinished(inbox.fleet_id(redis))
-    return [f"{folder}/{name}" for name in storage.children(folder)]
+    names, pipeline = storage.children(folder), redis.pipeline(transaction=False)
+    for name in names:
+        pipeline.exists(keys.record(unquote(name)))
+    return [f"{folder}/{name}" for name, present in zip(names, pipeline.execute(), strict=True) if not present]
+
+
+def marked_record(redis: Any, storage: Storage, mark: str) -> Document | None:
+    """The stored record of a job that Redis has lost. There is none if its submitter is between two writes."""
+    record = History(None, lambda: storage).stored_record(f"jobs/{mark.rpartition('/')[2]}")
+    if record is None or redis.exists(keys.record(record["id"])):
+        return None
+    if record["state"] in FINISHED:
+        restore(redis, storage, record)
+        storage.put(layout.listing(record["id"], record["submitted_at"]), b"")
+        storage.delete(mark)
+        return None
+    return record
 
 
 def unrecovered(redis: Any, storage: Storage) -> list[str]:
@@ -69,30 +114,49 @@ def unrecovered(redis: Any, storage: Storage) -> list[str]:
     ]
 
 
-def reconcile(redis: Any, storage: Storage, mark: str) -> None:
-    """Make up for any of one job's last writes that a restart or a failover of Redis has lost."""
-    record = History(None, lambda: storage).stored_record(f"jobs/{mark.rpartition('/')[2]}")
-    if record is None:
-        return  # Its submitter is between two writes, or died there.
-    if data := redis.get(keys.record(record["id"])):
-        job = codec.decode(Job, data)
-        if job.spec and job.spec.sweep:
-            _reconcile_trials(redis, job.id)
-        elif job.spec and job.finished_at is None:
-            seen = max([_attempts_seen(job), *(attempt["number"] for attempt in record["attempts"])])
-            inbox.send(redis, Found(job.id, inbox.committed(job)[-_NEWEST:], seen))
-    else:
-        restore(redis, storage, record)
-        if record["state"] in FINISHED:
-            storage.delete(mark)
+def examine(redis: Any, storage: Storage, job: Job) -> Found:
+    """What storage holds of a job that Redis has. Any request that Redis has lost is sent before this returns.
+
+    A job that has only waited in the fleet's storage costs one request.
+    """
+    names = storage.children(layout.job(job.id))
+    if layout.REQUESTS in names:
+        requests.replay(redis, storage, job.id)
+    if FINAL_RECORD in names:
+        _repeat_cancel(redis, storage, job.id)
+    if job.wanted.sweep:
+        return Found(job.id, [], 0)
+    elsewhere = job.root != layout.join(storage.url, layout.job(job.id))
+    checkpoints: list[Committed] = []
+    attempts = [0]
+
+    def read_commits() -> None:
+        mine, known = layout.segment(job.id) + ".", set(redis.hkeys(keys.checkpoints(job.id)))
+        if any(each.startswith(mine) and each.encode() not in known for each in manifests.ids(open_storage(job.root))):
+            checkpoints.extend(inbox.committed(job)[-_NEWEST:])
+
+    def read_record() -> None:
+        with contextlib.suppress(documents.DamagedError):
+            record = documents.parse(storage.get(layout.job(job.id, LIVE_RECORD)), f"the record of job {job.id}")
+            attempts.extend(attempt["number"] for attempt in record["attempts"])
+
+    steps: list[tuple[bool, Callable[[], None]]] = [
+        # A folder that is not mounted here would look like a job that has stored nothing.
+        (elsewhere or SUBMITTED_RECORD not in names, lambda: manifests.require_anchor(job.anchor)),
+        (elsewhere or "manifests" in names, read_commits),
+        (elsewhere or bool({"checkpoints", "outputs"} & set(names)), lambda: attempts.append(_attempts_seen(job))),
+        (LIVE_RECORD in names, read_record),
+    ]
+    in_parallel(lambda step: step(), [step for needed, step in steps if needed])
+    return Found(job.id, checkpoints, max(attempts))
 
 
-def _reconcile_trials(redis: Any, sweep_id: str) -> None:
-    """A trial and its place in the journal are one write, so Redis can have lost only its last checkpoints."""
-    for job_id in redis.smembers(keys.LIVE):
-        if job_id.startswith(f"{sweep_id}-".encode()) and (data := redis.get(keys.record(job_id.decode()))):
-            job = codec.decode(Job, data)
-            inbox.send(redis, Found(job.id, inbox.committed(job)[-_NEWEST:], _attempts_seen(job)))
+def _repeat_cancel(redis: Any, storage: Storage, job_id: str) -> None:
+    """A job that ended at once has no stored request, if its sender could not store one. Its record stands for it."""
+    with contextlib.suppress(documents.DamagedError):
+        record = documents.parse(storage.get(layout.job(job_id, FINAL_RECORD)), f"the record of job {job_id}")
+        if record["state"] == "cancelled":
+            requests.send(redis, Requested(job_id, "cancel"))
 
 
 def _attempts_seen(job: Job) -> int:

@@ -7,17 +7,25 @@ import itertools
 import os
 import re
 import shutil
-import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Literal, NamedTuple, Protocol, TypeVar
 
 from fleet.model.errors import MissingObjectError, SpecError, StorageError
+from fleet.store.file_copy import FileCopy
+from fleet.store.transfers import retrying
 from fleet.system import files
 
 T = TypeVar("T")
 
 PROBE = re.compile(r"\.probe-[0-9a-f]{16}")
+
+_FULL = (errno.ENOSPC, errno.EDQUOT)
+_PASSING = (
+    *_FULL, errno.EIO, errno.ESTALE, errno.ENOTEMPTY, errno.EAGAIN, errno.EBUSY, errno.EMFILE, errno.ENFILE,
+    errno.ENOMEM, errno.ETIMEDOUT, errno.ENOTCONN, errno.ECONNABORTED, errno.ECONNRESET, errno.EHOSTDOWN,
+    errno.EHOSTUNREACH, errno.ENETUNREACH,
+)  # fmt: skip
 
 
 class Stat(NamedTuple):
@@ -37,7 +45,11 @@ class Stray(NamedTuple):
 
 
 class Storage(Protocol):
-    """Keys are relative to `url`. A write is atomic, and durable once it returns."""
+    """Keys are relative to `url`. A write is atomic, and durable once it returns.
+
+    Storage's failures are `StorageError`s, which are retried as `transfers` describes. A failure of the local file
+    given to `put_file` or `get_file` is a plain `OSError`, and is not retried.
+    """
 
     url: str
 
@@ -80,6 +92,9 @@ class Storage(Protocol):
     def uploads(self, folder: str) -> list[Stray]:
         """Those under `folder` that are unfinished."""
 
+    def check_permissions(self) -> None:
+        """Try what Fleet needs beyond writing, reading and deleting an object."""
+
 
 @functools.lru_cache(maxsize=64)
 def open_storage(url: str) -> Storage:
@@ -112,18 +127,10 @@ def check(storage: Storage) -> None:
         storage.delete(key)
 
 
-def patiently(action: Callable[[], T], timeout_s: float, on_trouble: Callable[[StorageError], None]) -> T:
-    """Repeat `action` while storage fails in a way that may pass. `on_trouble` hears of each failure."""
-    deadline, delay = time.monotonic() + timeout_s, 0.1
-    while True:
-        try:
-            return action()
-        except StorageError as error:
-            if not error.transient or time.monotonic() + delay > deadline:
-                raise
-            on_trouble(error)
-        time.sleep(delay)
-        delay = min(delay * 2, 2.0)
+def check_at_start(storage: Storage) -> None:
+    """For a service, which will need every permission sooner or later. It takes nine requests, and `check` three."""
+    check(storage)
+    storage.check_permissions()
 
 
 class Folder:
@@ -132,81 +139,111 @@ class Folder:
         self._root = Path(url)
 
     def put(self, key: str, data: bytes) -> None:
-        with self._errors("write", key), files.replacing(self._root / key, durable=True) as temporary:
-            temporary.write_bytes(data)
+        def write() -> None:
+            with files.replacing(self._root / key, durable=True) as temporary:
+                temporary.write_bytes(data)
+
+        self._do("write", key, write)
 
     def put_all(self, objects: Mapping[str, bytes]) -> None:
-        with self._errors("write", next(iter(objects), "")):
-            files.write_all({self._root / key: data for key, data in objects.items()})
+        contents = {self._root / key: data for key, data in objects.items()}
+        self._do("write", next(iter(objects), ""), lambda: files.write_all(contents))
 
     def get(self, key: str) -> bytes:
-        with self._errors("read", key):
-            return (self._root / key).read_bytes()
+        return self._do("read", key, (self._root / key).read_bytes)
 
     def put_file(self, key: str, source: Path) -> None:
-        with self._errors("write", key), files.replacing(self._root / key, durable=True) as temporary:
-            shutil.copyfile(source, temporary)
+        writing = functools.partial(self._errors, "write", key)
+        FileCopy(source, lambda: files.blaming(source), self._root / key, writing, durable=True).run()
 
     def get_file(self, key: str, target: Path) -> None:
-        with self._errors("read", key), files.replacing(target) as temporary:
-            shutil.copyfile(self._root / key, temporary)
+        reading = functools.partial(self._errors, "read", key)
+        FileCopy(self._root / key, reading, target, lambda: files.blaming(target), durable=False).run()
 
     def copy(self, source: str, target: str) -> None:
-        with self._errors("read", source):
-            (self._root / source).stat()
-        with self._errors("write", target):
-            files.link_or_copy(self._root / source, self._root / target)
+        def link() -> bool:
+            files.make_folders((self._root / target).parent, durable=True)
+            if linked := files.link(self._root / source, self._root / target):
+                files.sync((self._root / target).parent)
+            return linked
+
+        self._do("read", source, (self._root / source).stat)
+        if not self._do("write", target, link):
+            reading = functools.partial(self._errors, "read", source)
+            writing = functools.partial(self._errors, "write", target)
+            FileCopy(self._root / source, reading, self._root / target, writing, durable=True).run()
 
     def exists(self, key: str) -> bool:
-        return os.path.isfile(self._root / key)
+        return self._do("read", key, lambda: files.is_file(self._root / key))
 
     def keys(self, folder: str) -> list[str]:
-        with self._errors("list", folder):
-            return sorted(key for key in files.walk(self._root / folder) if files.PARTIAL not in key)
+        return sorted(key for key in self._walk(folder) if files.PARTIAL not in key)
 
     def keys_after(self, folder: str, after: str, count: int) -> list[str]:
         def walk(above: str) -> Iterator[str]:
             for name in self.children(f"{folder}/{above}"):
                 if (key := above + name) > after or after.startswith(f"{key}/"):
-                    yield from walk(f"{key}/") if (self._root / folder / key).is_dir() else [key]
+                    is_folder = self._do("list", folder, (self._root / folder / key).is_dir)
+                    yield from walk(f"{key}/") if is_folder else [key]
 
         return list(itertools.islice(walk(""), count))
 
     def describe_folder(self, folder: str) -> dict[str, Stat]:
-        found = {}
-        for key in self.keys(folder):
-            with self._errors("list", folder), contextlib.suppress(FileNotFoundError):
-                status = (self._root / folder / key).stat()
-                found[key] = Stat(status.st_size, status.st_mtime)
-        return found
+        def describe() -> dict[str, Stat]:
+            found = {}
+            for key in self.keys(folder):
+                with contextlib.suppress(FileNotFoundError):
+                    status = (self._root / folder / key).stat()
+                    found[key] = Stat(status.st_size, status.st_mtime)
+            return found
+
+        return self._do("list", folder, describe)
 
     def children(self, folder: str) -> list[str]:
-        with self._errors("list", folder), contextlib.suppress(FileNotFoundError, NotADirectoryError):
-            return sorted(name for name in os.listdir(self._root / folder) if files.PARTIAL not in name)
-        return []
+        def names() -> list[str]:
+            with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+                return os.listdir(self._root / folder)
+            return []
+
+        return sorted(name for name in self._do("list", folder, names) if files.PARTIAL not in name)
 
     def delete(self, key: str) -> None:
-        with self._errors("delete", key):
-            (self._root / key).unlink(missing_ok=True)
+        self._do("delete", key, lambda: (self._root / key).unlink(missing_ok=True))
 
     def delete_folder(self, folder: str) -> None:
-        with self._errors("delete", folder), contextlib.suppress(FileNotFoundError):
-            shutil.rmtree(self._root / folder)
+        def remove() -> None:
+            with contextlib.suppress(FileNotFoundError):
+                shutil.rmtree(self._root / folder)
+
+        self._do("delete", folder, remove)
 
     def probes(self) -> list[Stray]:
         return self._strays("probe", filter(PROBE.fullmatch, self.children("")))
 
     def uploads(self, folder: str) -> list[Stray]:
-        names = (name for name in files.walk(self._root / folder) if name.rpartition("/")[2].startswith(files.PARTIAL))
+        names = (name for name in self._walk(folder) if name.rpartition("/")[2].startswith(files.PARTIAL))
         return self._strays("upload", (f"{folder}/{name}" for name in names))
+
+    def check_permissions(self) -> None:
+        self.children("")
+
+    def _walk(self, folder: str) -> list[str]:
+        return self._do("list", folder, lambda: list(files.walk(self._root / folder, strict=True)))
 
     def _strays(self, kind: Literal["probe", "upload"], keys: Iterable[str]) -> list[Stray]:
         found = []
         for key in keys:
-            with contextlib.suppress(FileNotFoundError):
-                status = os.lstat(self._root / key)
+            with contextlib.suppress(MissingObjectError):
+                status = self._do("read", key, (self._root / key).lstat)
                 found.append(Stray(kind, key, status.st_size, status.st_mtime, functools.partial(self.delete, key)))
         return found
+
+    def _do(self, verb: str, key: str, action: Callable[[], T]) -> T:
+        def once() -> T:
+            with self._errors(verb, key):
+                return action()
+
+        return retrying(once)
 
     @contextlib.contextmanager
     def _errors(self, verb: str, key: str) -> Iterator[None]:
@@ -215,7 +252,6 @@ class Folder:
         except OSError as error:
             if verb == "read" and isinstance(error, FileNotFoundError | NotADirectoryError):
                 raise MissingObjectError(f"{self._root / key} does not exist") from None
-            passing = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EIO, errno.ESTALE, errno.ENOTEMPTY)
-            fix = "free some space there" if error.errno in (errno.ENOSPC, errno.EDQUOT) else "check the folder"
+            fix = "free some space there" if error.errno in _FULL else "check the folder"
             message = f"cannot {verb} in {self._root}: {error.strerror or error} ({error.filename or key}); {fix}"
-            raise StorageError(message, transient=passing) from None
+            raise StorageError(message, transient=error.errno in _PASSING) from None

@@ -43,6 +43,8 @@ class Endpoints:
     def __init__(self, address: str, service: str, stuck_s: float = _STUCK_S) -> None:
         self.readiness: Callable[[], tuple[bool, str]] = lambda: (False, "starting")
         self.metrics: Callable[[], Iterable[Metric]] = tuple
+        self.illness: Callable[[], str] = str
+        """Which of the service's threads and helper processes are gone or keep dying, if any."""
         self._service, self._stuck_s, self._beat_at = service, stuck_s, time.monotonic()
         self._registry = CollectorRegistry()
         self._registry.register(self)
@@ -71,6 +73,8 @@ class Endpoints:
         yield from self.metrics()
 
     def _health(self) -> tuple[bool, str]:
+        if illness := self.illness():
+            return False, illness
         silent_s = time.monotonic() - self._beat_at
         return (True, "alive") if silent_s < self._stuck_s else (False, f"its loop has not turned for {silent_s:.0f} s")
 

@@ -1,31 +1,61 @@
 """Small file operations with the guarantees that the standard library leaves out."""
 
 import contextlib
+import errno
 import fcntl
 import hashlib
+import itertools
 import os
 import shutil
+import stat
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from io import FileIO
 from pathlib import Path
 
 PARTIAL = ".fleet-partial-"
+ABSENT = (errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG)
+"""The only errors which prove that nothing is at a path."""
+
+_unsynced: set[Path] = set()
+"""New folders that a crash could still lose. A thread that finds one made by another must sync it too."""
+
+
+def temporary_beside(target: Path) -> Path:
+    return target.with_name(PARTIAL + os.urandom(8).hex())
+
+
+def make_folders(folder: Path, *, durable: bool = False) -> None:
+    """With its parents. A new folder survives a crash only once the folder above it is synced."""
+    if not durable:
+        folder.mkdir(parents=True, exist_ok=True)
+        return
+    lineage = [folder, *folder.parents]
+    missing = list(itertools.takewhile(lambda path: not path.is_dir(), lineage))
+    _unsynced.update(missing)
+    if missing:
+        folder.mkdir(parents=True, exist_ok=True)
+    for path in lineage:
+        if path in missing or path in _unsynced:
+            with contextlib.suppress(PermissionError):  # A folder that may be written but not read cannot be synced.
+                sync(path.parent)
+            _unsynced.discard(path)
 
 
 @contextlib.contextmanager
 def replacing(target: Path, *, durable: bool = False, mode: int = 0o666) -> Iterator[Path]:
     """Yield a temporary path that becomes `target` at once, or never."""
-    target.parent.mkdir(parents=True, exist_ok=True)
-    temporary = target.with_name(PARTIAL + os.urandom(8).hex())
+    make_folders(target.parent, durable=durable)
+    temporary = temporary_beside(target)
     os.close(os.open(temporary, os.O_CREAT | os.O_EXCL | os.O_WRONLY, mode))
     try:
         yield temporary
         if durable:
-            _sync(temporary)
+            sync(temporary)
         os.replace(temporary, target)
         if durable:
-            _sync(target.parent)
+            sync(target.parent)
     except BaseException:
         temporary.unlink(missing_ok=True)
         raise
@@ -33,19 +63,19 @@ def replacing(target: Path, *, durable: bool = False, mode: int = 0o666) -> Iter
 
 def write_all(contents: Mapping[Path, bytes]) -> None:
     """Each file atomically and durably. They go through each stage together, so the disk can share its flushes."""
-    temporaries = {target: target.with_name(PARTIAL + os.urandom(8).hex()) for target in contents}
+    temporaries = {target: temporary_beside(target) for target in contents}
     folders = {target.parent for target in contents}
     try:
         for folder in folders:
-            folder.mkdir(parents=True, exist_ok=True)
+            make_folders(folder, durable=True)
         for target, temporary in temporaries.items():
             with open(temporary, "xb") as file:
                 file.write(contents[target])
         with ThreadPoolExecutor(8) as pool:
-            list(pool.map(_sync, temporaries.values()))
+            list(pool.map(sync, temporaries.values()))
             for target, temporary in temporaries.items():
                 os.replace(temporary, target)
-            list(pool.map(_sync, folders))
+            list(pool.map(sync, folders))
     except BaseException:
         for temporary in temporaries.values():
             with contextlib.suppress(OSError):
@@ -58,13 +88,54 @@ def write_private(target: Path, text: str) -> None:
         temporary.write_text(text)
 
 
-def link_or_copy(source: str | Path, target: str | Path) -> None:
-    Path(target).parent.mkdir(parents=True, exist_ok=True)
-    Path(target).unlink(missing_ok=True)
+def link(source: Path, target: Path) -> bool:
+    """Make `target` a hard link, replacing it at once. False where no such link can be made."""
+    temporary = temporary_beside(target)
     try:
-        os.link(source, target)
+        os.link(source, temporary)
     except OSError:
-        shutil.copyfile(source, target)
+        return False
+    try:
+        os.replace(temporary, target)
+    finally:
+        temporary.unlink(missing_ok=True)  # A rename does nothing if both names are already one file.
+    return True
+
+
+def link_or_copy(source: str | Path, target: str | Path) -> None:
+    make_folders(Path(target).parent)
+    if not link(Path(source), Path(target)):
+        with replacing(Path(target)) as temporary:
+            shutil.copyfile(source, temporary)
+
+
+def read_at(file: FileIO, size: int, offset: int) -> bytes:
+    """Exactly `size` bytes. Threads may share the file."""
+    data = b""
+    with blaming(file.name):
+        while len(data) < size:
+            if not (more := os.pread(file.fileno(), size - len(data), offset + len(data))):
+                raise OSError(errno.ENODATA, "The file became shorter while it was being read")
+            data += more
+    return data
+
+
+def write_at(file: FileIO, data: bytes, offset: int) -> None:
+    """All of `data`. Threads may share the file."""
+    written, view = 0, memoryview(data)
+    while written < len(data):
+        written += os.pwrite(file.fileno(), view[written:], offset + written)
+
+
+@contextlib.contextmanager
+def blaming(path: Path | str | int) -> Iterator[None]:
+    """Name `path` in an `OSError` that names no file, or only a temporary one."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno and (error.filename is None or PARTIAL in str(error.filename)):
+            raise OSError(error.errno, error.strerror, str(path)) from None
+        raise
 
 
 def decode(data: bytes, errors: str = "strict") -> str:
@@ -72,17 +143,43 @@ def decode(data: bytes, errors: str = "strict") -> str:
     return data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", errors)
 
 
-def sha256(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+def sha256(path: Path, on_chunk: Callable[[], object] = lambda: None) -> str:
+    """`on_chunk` lets a transfer count the hashing as progress, and cancel it."""
+    digest = hashlib.sha256()
+    with path.open("rb", buffering=0) as file:
+        while chunk := file.read(256 * 1024):
+            digest.update(chunk)
+            on_chunk()
+    return digest.hexdigest()
 
 
-def walk(folder: Path, *, follow_links: bool = False) -> Iterator[str]:
-    """The relative path of every regular file under `folder`, in a stable order."""
-    for parent, folders, names in os.walk(folder, followlinks=follow_links):
+def is_file(path: Path | str) -> bool:
+    """Unlike `os.path.isfile`, this raises when it cannot tell."""
+    try:
+        return stat.S_ISREG(os.stat(path).st_mode)
+    except ValueError:  # No file has a NUL in its name.
+        return False
+    except OSError as error:
+        if error.errno != errno.ELOOP:
+            raise_unless_absent(error)
+        return False
+
+
+def raise_unless_absent(error: OSError) -> None:
+    if error.errno not in ABSENT:
+        raise error
+
+
+def walk(folder: Path, *, follow_links: bool = False, strict: bool = False) -> Iterator[str]:
+    """The relative path of every regular file under `folder`, in a stable order.
+
+    What cannot be read is left out, or if `strict` is an error.
+    """
+    on_error, regular = (raise_unless_absent, is_file) if strict else (None, os.path.isfile)
+    for parent, folders, names in os.walk(folder, onerror=on_error, followlinks=follow_links):
         folders.sort()
         above = "" if parent == str(folder) else f"{os.path.relpath(parent, folder)}/"
-        yield from (above + name for name in sorted(names) if os.path.isfile(f"{parent}/{name}"))
+        yield from (above + name for name in sorted(names) if regular(f"{parent}/{name}"))
 
 
 def inside(folder: Path, relative: str) -> Path:
@@ -127,7 +224,7 @@ def locked(path: Path, *, shared: bool = False, wait: bool = True) -> Iterator[b
             os.close(descriptor)
 
 
-def _sync(path: Path) -> None:
+def sync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import os
+import resource
 import signal
 import sys
 from pathlib import Path
@@ -10,6 +11,8 @@ from pathlib import Path
 _PR_SET_PDEATHSIG = 1
 _PR_SET_DUMPABLE = 4
 _PR_SET_CHILD_SUBREAPER = 36
+_FILE_LIMITS = (1 << 20, 10_240)
+"""Some programs walk through every possible descriptor, so we ask for no more. macOS may allow only the second."""
 
 INSTALL_ROOT = str(Path(__file__).parents[2])
 """The folder that holds the `fleet` and `workers` packages."""
@@ -27,6 +30,38 @@ def adopt_orphans() -> None:
 def keep_private() -> None:
     """Only root may then read this process's variables, memory and descriptors. What it executes is not affected."""
     _prctl(_PR_SET_DUMPABLE, 0)
+
+
+def raise_file_limit() -> None:
+    """Raise the soft limit on open files, often 1,024, towards the hard one. Children inherit it."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    for limit in _FILE_LIMITS:
+        wanted = limit if hard == resource.RLIM_INFINITY else min(limit, hard)
+        if soft == resource.RLIM_INFINITY or soft >= wanted:
+            return
+        with contextlib.suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+            return
+
+
+def volunteer_for_oom_kill() -> None:
+    """When memory runs out, have Linux kill this process or one of its descendants before any service."""
+    with contextlib.suppress(OSError):
+        descriptor = os.open("/proc/self/oom_score_adj", os.O_WRONLY)
+        try:
+            os.write(descriptor, b"1000")
+        finally:
+            os.close(descriptor)
+
+
+def children() -> list[int]:
+    """At least those that the main thread has started, and those that were adopted."""
+    try:
+        return [int(pid) for pid in Path(f"/proc/self/task/{os.getpid()}/children").read_text().split()]
+    except OSError:
+        import psutil
+
+        return [child.pid for child in psutil.Process().children()]
 
 
 def send_signal(pid: int, signal_number: int) -> None:

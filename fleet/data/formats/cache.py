@@ -4,6 +4,7 @@ import contextlib
 import fcntl
 import hashlib
 import os
+import shutil
 import time
 import zlib
 from collections.abc import Callable, Iterator
@@ -28,7 +29,7 @@ def cached(key: str, download: Callable[[], bytes]) -> bytes:
             if (data := _load(entry)) is None:
                 data = download()
                 with contextlib.suppress(OSError):
-                    _store(entry, data, settings.data_cache_bytes)
+                    _store(entry, data, settings.data_cache_bytes, spare=2 * settings.min_free_disk_bytes)
             return data
         finally:
             with contextlib.suppress(OSError):
@@ -47,7 +48,8 @@ def _load(entry: Path) -> bytes | None:
     return data if checksum == _checksum(data) else None
 
 
-def _store(entry: Path, data: bytes, limit: int) -> None:
+def _store(entry: Path, data: bytes, limit: int, *, spare: int) -> None:
+    """`spare` bytes of the disk stay free, so that the cache never makes its node fail a health check."""
     folder, needed = entry.parent, _on_disk(len(data) + 4)
     if needed > limit:
         return
@@ -62,6 +64,10 @@ def _store(entry: Path, data: bytes, limit: int) -> None:
             used = _evict(folder, limit)
         if used + needed > limit:
             used = _evict(folder, min(limit - needed, limit * 9 // 10))  # With room to spare: counting is slow.
+        if (short := spare + needed - shutil.disk_usage(folder).free) > 0:
+            if short > used:
+                return
+            used = _evict(folder, (used - short) * 9 // 10)
         # Counted before it is written, so a kill leaves the ledger too high, which the next eviction corrects.
         ledger.write_text(str(used + needed))
         try:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, TypeVar
 
 from fleet.data.formats.cache import cached
 from fleet.model.errors import DataError, MissingObjectError, StorageError
-from fleet.store.storage import patiently
+from fleet.store.transfers import Transfer
 from fleet.system.settings import Settings
 
 if TYPE_CHECKING:
@@ -63,8 +63,6 @@ class File:
         data = ask(self.url, lambda bucket, key: bucket.get_range(key, start, stop, self.version), scanning=scanning)
         if data is None:
             raise self._changed()
-        if len(data) != stop - start:
-            raise DataError(f"{self.url}: the server ignored a byte range; check any proxy in front of it")
         return data
 
     def _changed(self) -> DataError:
@@ -114,7 +112,7 @@ def ask(url: str, request: Callable[["Bucket", str], T], *, scanning: bool) -> T
 
     try:
         timeout_s = Settings.load().storage_timeout_s if patient else _QUICK_S
-        return patiently(lambda: request(bucket, key), timeout_s, on_trouble)
+        return Transfer(timeout_s, on_trouble).run(lambda: request(bucket, key))
     except MissingObjectError:
         raise DataError(f"{url} no longer exists; restore it, or create the dataset again") from None
     except StorageError as error:

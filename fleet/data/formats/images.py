@@ -14,6 +14,7 @@ from fleet.data.formats.columns import PATH, fingerprint, pick
 from fleet.data.formats.files import File, for_each
 from fleet.data.formats.listing import Extensions, Kind, find
 from fleet.model.errors import DataError
+from fleet.system import versions
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -122,3 +123,4 @@ class Decode:
 def _require_pillow() -> None:
     if importlib.util.find_spec("PIL") is None:
         raise DataError("reading images needs Pillow, here and on every node: pip install pillow")
+    versions.require("pillow", importlib.import_module("PIL").__version__)

@@ -24,6 +24,12 @@ def folder(monkeypatch):
     return Settings.load().home / "data-cache"
 
 
+def test_it_leaves_the_disk_the_room_that_the_nodes_health_check_asks_for(folder, monkeypatch):
+    monkeypatch.setenv("FLEET_MIN_FREE_DISK_MIB", str(10**12))
+    assert cached("key", lambda: b"data") == b"data"
+    assert cached("key", lambda: b"fetched again") == b"fetched again"
+
+
 def content(key, size=100 * KIB):
     return str(key).encode().ljust(size, b".")
 

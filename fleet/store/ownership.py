@@ -1,0 +1,222 @@
+"""One fleet owns a storage, so that no job runs on two.
+
+A fleet is known by the id in its Redis. Each owner has a record, `owners/GENERATION.FLEET.json`, which no other fleet
+writes, and the highest generation owns. Conditional writes are not to be relied on, so a claimant first posts a bid and
+then looks for others': of two that claim at once, at least one sees the other, and gives way.
+"""
+
+import json
+import os
+import random
+import re
+import socket
+import time
+from dataclasses import dataclass, field
+from typing import Any
+
+from fleet.model import layout
+from fleet.model.errors import StorageError, UnavailableError
+from fleet.store import documents, keys
+from fleet.store.documents import Document
+from fleet.store.storage import Storage
+
+_RECORD = re.compile(r"(\d{6})\.([^.]+)\.json")
+_BID = re.compile(r"(\d{6})\.([^.]+)\.\w+\.bid")
+_RENEW_S = 60.0
+_BID_S = 120.0
+"""A bid that is this much older than ours is that of a claimant that has died."""
+_TRIES = 6
+_MARKS_READ = 32
+
+
+class OwnedError(UnavailableError):
+    """Another fleet owns the storage."""
+
+
+@dataclass(frozen=True)
+class Claimant:
+    fleet: str
+    redis: str
+    """The address, without its password."""
+    server: str = ""
+    """The Redis process, and the database in it."""
+    home: str = ""
+    """The FLEET_HOME of a local fleet."""
+    established: bool = False
+    """Its Redis has been led with this storage, perhaps by a release that recorded no owner."""
+    earlier: tuple[str, ...] = ()
+    """The ids that this very process has seen at the same address."""
+    host: str = field(default_factory=socket.gethostname)
+
+
+def claimant(redis: Any, address: str, storage: Storage) -> Claimant:
+    from fleet.store import inbox
+
+    fleet = (redis.get(keys.IDENTITY) or b"").decode() or inbox.fleet_id(redis)
+    server = f"{redis.info('server')['run_id']}/{redis.connection_pool.connection_kwargs.get('db', 0)}"
+    return Claimant(fleet, address, server, established=redis.hget(keys.CONFIG, "storage") == storage.url.encode())
+
+
+def owner(storage: Storage) -> Document | None:
+    return _owner(storage, _records(storage))
+
+
+def claim(storage: Storage, me: Claimant, *, renew: bool = False, take_over: bool = False) -> None:
+    """Become the owner, or raise `OwnedError`. With `renew`, an owner also records that it is still there."""
+    for _ in range(_TRIES):
+        records = _records(storage)
+        current = _owner(storage, records)
+        if take_over or (_is_private(storage.url, me.home) and current is None):
+            for fleet in _unrecorded(storage, me, records):
+                _write(storage, 0, Claimant(fleet, "", host=""))
+        if current and current["fleet"] == me.fleet and not _is_copy(storage, me, current, records):
+            if renew:
+                _write(storage, records[-1][0], me, current)
+            return
+        if not take_over:
+            _require_vacant(storage, me, current, records)
+        generation = records[-1][0] + 1 if records else 1
+        if _win(storage, generation, me):
+            return
+        time.sleep(random.uniform(0.05, 0.5))
+    raise StorageError(f"another fleet is claiming {storage.url} at this moment; try again", transient=True)
+
+
+def require(storage: Storage, me: Claimant) -> None:
+    """Raise `OwnedError` unless `me` may take up every unfinished job in this storage. Nothing is written."""
+    records = _records(storage)
+    current = _owner(storage, records)
+    if current is None or current["fleet"] != me.fleet or _is_copy(storage, me, current, records):
+        _require_vacant(storage, me, current, records)
+    if not _is_private(storage.url, me.home):
+        _require_no_unrecorded(storage, me, records)
+
+
+def refusal(storage: Storage, current: Document) -> OwnedError:
+    kind = f"the local fleet of {current['home']}" if current["home"] else "another fleet"
+    where = f"host {current['host']}, Redis {current['redis']}, last seen {_moment(current['seen_at'])}"
+    return _refusal(storage, f"{kind} ({where})")
+
+
+def _records(storage: Storage) -> list[tuple[int, str]]:
+    """Generations and fleets, the owner's last. Generation 0 is for fleets that an operator has said are gone."""
+    found = filter(None, map(_RECORD.fullmatch, storage.children(layout.OWNERS)))
+    return sorted((int(match[1]), match[2]) for match in found)
+
+
+def _owner(storage: Storage, records: list[tuple[int, str]]) -> Document | None:
+    if not records or records[-1][0] == 0:
+        return None
+    key = _key(*records[-1])
+    blank = {"host": "unknown", "redis": "unknown", "server": "", "home": "", "storage": "", "seen_at": 0}
+    try:
+        record = documents.parse(storage.get(key), layout.join(storage.url, key))
+    except documents.DamagedError:
+        record = {}  # Its name still says who the owner is.
+    return {**blank, **record, "fleet": records[-1][1]}
+
+
+def _is_copy(storage: Storage, me: Claimant, current: Document, records: list[tuple[int, str]]) -> bool:
+    """Whether two Redis servers have this fleet's id, as when a backup is restored beside the one that it came from.
+
+    A restart or a failover changes the server too, but not its address.
+    """
+    if me.home or current["home"] or me.server == current["server"] or me.redis == current["redis"]:
+        return False
+    if not me.earlier and abs(time.time() - current["seen_at"]) < 3 * _RENEW_S:
+        return True
+    before = _owner(storage, records[:-1])  # The copy may have been given the storage, with --take-over.
+    return before is not None and (before["fleet"], before["server"]) == (me.fleet, me.server)
+
+
+def _require_vacant(storage: Storage, me: Claimant, current: Document | None, records: list[tuple[int, str]]) -> None:
+    if current:
+        if not _succeeds(storage, me, current):
+            raise refusal(storage, current)
+    elif not (me.established or me.earlier or _is_private(storage.url, me.home)):
+        _require_no_unrecorded(storage, me, records)
+
+
+def _succeeds(storage: Storage, me: Claimant, current: Document) -> bool:
+    """Whether the owner is known to be gone, because our Redis is where its Redis was.
+
+    An address alone does not show that: `redis://redis:6379` is a different server in each cluster.
+    """
+    if current["fleet"] == me.fleet:
+        return False  # It is a copy.
+    if current["fleet"] in me.earlier or (me.server and me.server == current["server"]):
+        return True
+    if me.home:
+        copied = _is_private(storage.url, me.home) and _is_private(current["storage"], current["home"])
+        return copied or (me.host, me.home) == (current["host"], current["home"])
+    return not current["home"] and (me.host, me.redis) == (current["host"], current["redis"])
+
+
+def _is_private(url: str, home: str) -> bool:
+    """It is a local fleet's default storage, which goes wherever its FLEET_HOME is copied or moved."""
+    return bool(home) and url == os.path.join(home, "storage")
+
+
+def _unrecorded(storage: Storage, me: Claimant, records: list[tuple[int, str]]) -> list[str]:
+    """Fleets that have marked jobs as unfinished, and have no record: those of a release that wrote none."""
+    return sorted(set(storage.children(layout.UNFINISHED)) - {me.fleet, *me.earlier, *(fleet for _, fleet in records)})
+
+
+def _require_no_unrecorded(storage: Storage, me: Claimant, records: list[tuple[int, str]]) -> None:
+    for fleet in _unrecorded(storage, me, records):
+        from fleet.store.history import FINISHED, History
+
+        for name in storage.keys_after(layout.unfinished(fleet), "", _MARKS_READ):
+            record = History(None, lambda: storage).stored_record(f"jobs/{name}")
+            if record and record["state"] not in FINISHED:
+                written = max((stat.modified for stat in storage.describe_folder(f"jobs/{name}").values()), default=0)
+                clue = f"its job {record['id']} is unfinished, and was last seen {_moment(written)}"
+                raise _refusal(storage, f"the fleet {fleet}, which has not recorded its host or its Redis ({clue})")
+
+
+def _win(storage: Storage, generation: int, me: Claimant) -> bool:
+    bid = f"{generation:06d}.{me.fleet}.{os.urandom(4).hex()}.bid"
+    storage.put(layout.join(layout.OWNERS, bid), b"")
+    try:
+        listed = storage.describe_folder(layout.OWNERS)
+        now = listed[bid].modified if bid in listed else 0.0
+        for name, stat in listed.items():
+            match = _RECORD.fullmatch(name) or (_BID.fullmatch(name) if now - stat.modified < _BID_S else None)
+            if match and int(match[1]) >= generation and match[2] != me.fleet:
+                return False
+        _write(storage, generation, me)
+        return True
+    finally:
+        storage.delete(layout.join(layout.OWNERS, bid))
+
+
+def _write(storage: Storage, generation: int, me: Claimant, current: Document | None = None) -> None:
+    # A local fleet's coordinator does not know that it is one, and keeps what its supervisor wrote.
+    home = me.home or (current["home"] if current and current["redis"] == me.redis else "")
+    record = {
+        "version": 1,
+        "host": me.host,
+        "redis": me.redis,
+        "server": me.server,
+        "home": home,
+        "storage": storage.url,
+    }
+    if current and record.items() <= current.items() and abs(time.time() - current["seen_at"]) < _RENEW_S:
+        return
+    storage.put(_key(generation, me.fleet), json.dumps({**record, "seen_at": time.time()}).encode())
+
+
+def _key(generation: int, fleet: str) -> str:
+    return layout.join(layout.OWNERS, f"{generation:06d}.{fleet}.json")
+
+
+def _refusal(storage: Storage, who: str) -> OwnedError:
+    return OwnedError(
+        f"{storage.url} belongs to {who}. To use that fleet, set FLEET_REDIS_URL to its Redis; for a second fleet, set "
+        "another FLEET_STORAGE. If it is gone for good, `fleet recover --take-over` gives its storage and its jobs to "
+        "this one"
+    )
+
+
+def _moment(when: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M:%S UTC", time.gmtime(when)) if when else "at an unknown time"

@@ -1,0 +1,222 @@
+"""Long work with storage. It goes on for as long as it makes progress, and its clock measures only silence.
+
+Work is a tree of steps: a checkpoint, its files, their parts. Only the innermost step that fails is repeated.
+Outside a `Transfer` a step gets a few quick tries, since a person or a loop is waiting to hear that storage is down.
+"""
+
+import contextlib
+import contextvars
+import itertools
+import os
+import threading
+import time
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import TypeVar
+
+from fleet.model.errors import StorageError, TransferCancelled
+from fleet.model.limits import MIB
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+_QUICK_TRIES, _QUICK_S = 4, 3.0
+_UNDER_WAY_TIMEOUT_S = 60.0
+_FREE_REPEATS = 3
+"""How often a step may lose its work before doing the same work again stops counting as progress."""
+
+
+class Transfer:
+    """One piece of work, such as a checkpoint's upload, that may span many requests and threads."""
+
+    def __init__(self, timeout_s: float, on_trouble: Callable[[StorageError], None] = lambda _: None) -> None:
+        """It fails once storage has failed for `timeout_s` with no progress. `on_trouble` hears of each failure."""
+        self._timeout_s, self._on_trouble = timeout_s, on_trouble
+        self._cancelled = threading.Event()
+        self._final: weakref.WeakSet[StorageError] = weakref.WeakSet()
+        self.moved_at = time.monotonic()
+        """When it last made progress."""
+
+    def run(self, action: Callable[[], T]) -> T:
+        with _inside(_Step(self)):
+            return retrying(action)
+
+    def cancel(self) -> None:
+        """From any thread. `run` raises `TransferCancelled` once each request in flight has moved a chunk, or ended."""
+        self._cancelled.set()
+
+    def check(self) -> None:
+        if self._cancelled.is_set():
+            raise TransferCancelled("the transfer is no longer wanted")
+
+    def _gives_up(self, failures: int, began_at: float, failed_at: float) -> bool:
+        # The time before a step's first failure may have gone on local work, such as hashing.
+        return time.monotonic() - max(self.moved_at, failed_at) >= self._timeout_s
+
+
+class _Implicit(Transfer):
+    """Stands in where the caller began no transfer. It is impatient until a file is under way."""
+
+    def __init__(self) -> None:
+        super().__init__(_UNDER_WAY_TIMEOUT_S)
+        self.under_way = False
+
+    def _gives_up(self, failures: int, began_at: float, failed_at: float) -> bool:
+        if self.under_way:
+            return super()._gives_up(failures, began_at, failed_at)
+        return failures >= _QUICK_TRIES or (failures > 1 and time.monotonic() - began_at > _QUICK_S)
+
+
+@dataclass
+class _Step:
+    transfer: Transfer
+    parent: "_Step | None" = None
+    done: int = 0
+    """The bytes and requests of the current try."""
+    best: int = 0
+    """The most that a failed try had done."""
+    losses: int = 0
+    resumes: bool = False
+    """Whether the next try will begin further along than the current one did."""
+    abandoned: bool = False
+
+    def lineage(self) -> Iterator["_Step"]:
+        step: _Step | None = self
+        while step:
+            yield step
+            step = step.parent
+
+    def advance(self, amount: int) -> None:
+        for step in self.lineage():
+            step.done += amount
+            if step.losses >= _FREE_REPEATS and step.done <= step.best:
+                return
+        self.transfer.moved_at = time.monotonic()
+
+    def check(self) -> None:
+        self.transfer.check()
+        if any(step.abandoned for step in self.lineage()):
+            raise TransferCancelled("another part of the transfer has failed")
+
+
+_current: contextvars.ContextVar[_Step | None] = contextvars.ContextVar("transfer", default=None)
+
+
+def retrying(action: Callable[[], T]) -> T:
+    """Repeat one step of the current transfer, and only that step, while storage fails in a way that may pass."""
+    step = _new_step()
+    transfer, failures, began_at, failed_at = step.transfer, 0, time.monotonic(), 0.0
+    with _inside(step):
+        while True:
+            transfer.check()
+            try:
+                result = action()
+            except StorageError as error:
+                if not error.transient or error in transfer._final:
+                    raise
+                if step.resumes:
+                    failures, began_at, step.resumes = 0, time.monotonic(), False
+                elif step.done:
+                    step.best, step.losses = max(step.best, step.done), step.losses + 1
+                step.done, failures = 0, failures + 1
+                if failures == 1:
+                    failed_at = time.monotonic()
+                if transfer._gives_up(failures, began_at, failed_at):
+                    transfer._final.add(error)  # Or the steps around this one would begin their work again.
+                    raise
+                transfer._on_trouble(error)
+            else:
+                step.losses = 0
+                step.advance(1)
+                return result
+            jitter = 1 - os.urandom(1)[0] / 512  # Not from `random`, whose state belongs to the training script.
+            transfer._cancelled.wait(min(0.05 * 2 ** min(failures, 6), 2.0) * jitter)
+            step.check()
+
+
+def moved() -> None:
+    """Record progress that the current transfer will not have to repeat."""
+    if step := _current.get():
+        step.transfer.moved_at = time.monotonic()
+        step.transfer.check()
+
+
+def flowed(size: int) -> None:
+    """Record bytes that the current step has moved, and may have to move again."""
+    if step := _current.get():
+        step.advance(size)
+        if step.done > MIB:
+            step.check()
+        else:  # A small request is allowed to finish when one beside it has failed.
+            step.transfer.check()
+
+
+def kept() -> None:
+    """The current step's next try would go on from here, so its earlier failures no longer count against it."""
+    if step := _current.get():
+        step.resumes, step.best, step.losses = True, 0, 0
+
+
+def check() -> None:
+    """Raise `TransferCancelled` if the current step's result is no longer wanted."""
+    if step := _current.get():
+        step.check()
+
+
+def under_way() -> None:
+    """Storage has begun to take or give a file, so an outage is now worth waiting out even with no `Transfer`."""
+    if (step := _current.get()) and isinstance(step.transfer, _Implicit):
+        step.transfer.under_way = True
+
+
+def separately(action: Callable[[], T]) -> T:
+    """Outside the current transfer, as for cleaning up after one that has failed or was cancelled."""
+    with _inside(None):
+        return action()
+
+
+def in_parallel(action: Callable[[T], R], items: Iterable[T], threads: int = 8) -> list[R]:
+    """The threads take part in the caller's transfer. After a failure no more items begin, and long ones stop."""
+    items = list(items)
+    if len(items) < 2:
+        return [action(item) for item in items]
+    group, threads = _new_step(), min(threads, len(items))
+    results: dict[int, R] = {}
+    errors: dict[int, BaseException] = {}
+    numbers = itertools.count(threads)
+
+    def work(number: int) -> None:
+        _current.set(group)
+        while number < len(items):
+            try:
+                results[number] = action(items[number])
+            except BaseException as error:
+                errors[number], group.abandoned = error, True
+            number = len(items) if group.abandoned else next(numbers)
+
+    with ThreadPoolExecutor(threads) as pool:
+        try:
+            for future in [pool.submit(contextvars.copy_context().run, work, first) for first in range(threads)]:
+                future.result()
+        except BaseException:  # Such as Ctrl-C.
+            group.abandoned = True
+            raise
+    if errors:
+        raise errors[min(errors, key=lambda number: (isinstance(errors[number], TransferCancelled), number))]
+    return [results[number] for number in range(len(items))]
+
+
+def _new_step() -> _Step:
+    parent = _current.get()
+    return _Step(parent.transfer if parent else _Implicit(), parent)
+
+
+@contextlib.contextmanager
+def _inside(step: _Step | None) -> Iterator[None]:
+    token = _current.set(step)
+    try:
+        yield
+    finally:
+        _current.reset(token)

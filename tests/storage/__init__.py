@@ -1,0 +1,1 @@
+"""Folders and buckets, and what they do when storage is slow or fails."""
