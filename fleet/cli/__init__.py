@@ -18,7 +18,7 @@ _MODULES = {
     "inspect": "status jobs nodes logs metrics trials checkpoints download",
     "profile": "profile",
     "control": "wait cancel pause resume recover",
-    "scheduling": "why queue priority demand pools projects project drain undrain",
+    "scheduling": "why queue priority demand pools projects project drain undrain forget",
     "services": "up down coordinator worker",
     "ui": "ui",
     "flower": "flower",

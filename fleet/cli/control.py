@@ -55,14 +55,22 @@ def resume(job_id: JobId) -> None:
 
 def recover(
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what would be done.")] = False,
+    take_over: Annotated[
+        bool, typer.Option("--take-over", help="The fleet that owns the storage is gone for good; replace it.")
+    ] = False,
 ) -> None:
     """After the loss of Redis, list finished jobs again and resume unfinished ones, from storage."""
-    from fleet.client import connection
+    from fleet.client import connection, ownership
     from fleet.store import policies, recovery
+    from fleet.store.storage import open_storage
 
     current, finished, failed = connection.current(), 0, False
-    with current.using() as redis:
-        storage = current.storage()
+    if current.local:
+        current.local.take_over = take_over and not dry_run
+    with current.using(start=not (take_over and dry_run)) as redis:
+        storage = open_storage(current.local.next_storage) if redis is None and current.local else current.storage()
+        if redis is not None:
+            ownership.secure(current, redis, storage, take_over=take_over, dry_run=dry_run)
         if not dry_run:
             policies.restore(redis, storage)
         for record in recovery.missing(redis, storage):

@@ -12,6 +12,7 @@ import fleet
 from fleet.cli.common import JobId, announce_start
 from fleet.client import text
 from fleet.model.errors import FleetError
+from fleet.system import versions
 
 
 def tensorboard(
@@ -22,6 +23,7 @@ def tensorboard(
     """Write a job's metrics, or each trial's of a sweep, as TensorBoard's event files. Prints their folder."""
     if importlib.util.find_spec("tensorboard") is None or importlib.util.find_spec("tensorboard.compat") is None:
         raise FleetError('this needs TensorBoard; in a checkout of Fleet, run `pip install ".[tensorboard]"`')
+    versions.require_module("tensorboard")
     from fleet.client import connection, event_files
 
     current = connection.current()

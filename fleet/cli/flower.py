@@ -21,9 +21,11 @@ def flower(
         raise UnavailableError('Flower is not installed; run `pip install ".[flower]"` in a checkout of Fleet')
     from fleet.client import connection
     from fleet.store.address import Address
-    from fleet.system import logs, processes
+    from fleet.system import logs, processes, versions
     from fleet.web.flower_guard import is_loopback
 
+    for name in ("flower", "celery", "kombu"):
+        versions.require_module(name)
     login = os.environ.get("FLEET_FLOWER_AUTH", "").strip() or None
     if login and not all(login.partition(":")):
         raise SpecError("FLEET_FLOWER_AUTH should be USER:PASSWORD, with neither empty")
@@ -45,6 +47,7 @@ def flower(
     from fleet.web import flower as server
 
     processes.keep_private()
+    processes.raise_file_limit()
     logs.configure(service="flower")
     server.serve(Address(card.redis_url if card else current.settings.required_redis_url()), host, port, login, check)
     connection.close_all()

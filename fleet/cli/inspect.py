@@ -3,6 +3,7 @@
 import json
 import sys
 import time
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -10,7 +11,7 @@ import typer
 
 import fleet
 from fleet.cli.common import AsJson, JobId, announce_start, clock, print_json, print_table
-from fleet.client import text, views
+from fleet.client import metric_rows, text, views
 from fleet.model import layout, limits
 from fleet.model.errors import FleetError, SpecError
 
@@ -70,7 +71,7 @@ def jobs(
         records = history.newest(last)[0][::-1] if last else history.records(everything=everything)
     found = [views.as_it_stands(views.summary(record), current.stopped) for record in records]
     if as_json:
-        print_json(found)
+        _print_json_list(found)
         return
     rows = [
         (
@@ -96,7 +97,7 @@ def nodes(as_json: AsJson = False) -> None:
     with current.history() as history:
         found = [views.node(record) for record in history.nodes()]
     if as_json:
-        print_json(found)
+        _print_json_list(found)
         return
     hint = "`fleet up` starts the local fleet" if current.local else "`fleet worker` adds one"
     print_table(
@@ -131,23 +132,14 @@ def metrics(job_id: JobId, rank: Rank = None, as_json: AsJson = False) -> None:
     """Show what a job's ranks reported and logged."""
     job = fleet.get_job(job_id)
     _check_rank(job, rank)
-    found = [row for row in job.metrics() if rank in (None, row["rank"])]
-    if as_json:
-        print_json(found)
-        return
-    names = list(dict.fromkeys(name for row in found for name in row["metrics"]))
-    of_sweep = any("job" in row for row in found)
-    rows = [
-        (
-            *[row.get("job")] * of_sweep,
-            row["attempt"],
-            row["rank"],
-            f"{row['index'] if row['kind'] == 'report' else 'log'}{' (superseded)' * row['superseded']}",
-            *(row["metrics"].get(name) for name in names),
-        )
-        for row in found
-    ]
-    print_table((*["TRIAL"] * of_sweep, "ATTEMPT", "RANK", "RESULT", *names), rows, "no metrics")
+    with (
+        job._connection.history() as history,
+        metric_rows.spooled(metric_rows.only_rank(history.rows(job.id, "results"), rank)) as rows,
+    ):
+        if as_json:
+            _print_json_list(rows)
+        else:
+            _print_metrics(rows)
 
 
 def trials(
@@ -163,7 +155,7 @@ def trials(
     job = fleet.get_job(job_id)
     table = job._table(job._record())
     if as_json:
-        print_json([trial.view() for trial in table.trials.values()])
+        _print_json_list(trial.view() for trial in table.trials.values())
     elif as_csv:
         trial_table.write_csv(table.trials.values(), sys.stdout)
     else:
@@ -174,7 +166,7 @@ def checkpoints(job_id: JobId, as_json: AsJson = False) -> None:
     """List a job's committed checkpoints, oldest first."""
     found = fleet.get_job(job_id).checkpoints()
     if as_json:
-        print_json(found)
+        _print_json_list(found)
         return
     rows = [
         (c["id"], clock(c["time"]), limits.size(c["size"]), text.metrics(c["metrics"], 4), c["path"]) for c in found
@@ -196,6 +188,42 @@ def download(
     if not made:
         raise FleetError(f"job {job.id} has no checkpoints and no outputs")
     sys.stdout.write("".join(f"{path}\n" for path in made))
+
+
+def _print_json_list(items: Iterable[object]) -> None:
+    """As `print_json` would, one item at a time."""
+    opening = "["
+    for item in items:
+        sys.stdout.write(f"{opening}\n{text.strict_json(item)}".replace("\n", "\n  "))
+        opening = ","
+    print("[]" if opening == "[" else "\n]")
+
+
+def _print_metrics(rows: metric_rows.Spooled) -> None:
+    """As `print_table` would, in two passes: one to measure the columns, and one to print."""
+
+    def cells(row: dict[str, Any]) -> tuple[dict[str, str], dict[str, str]]:
+        result = str(row["index"]) if row["kind"] == "report" else "log"
+        if row["superseded"]:
+            result += " (superseded)"
+        fixed = {"TRIAL": text.cell(row["job"])} if "job" in row else {}
+        fixed |= {"ATTEMPT": str(row["attempt"]), "RANK": str(row["rank"]), "RESULT": result}
+        return fixed, {name: text.cell("-" if value in (None, "") else value) for name, value in row["metrics"].items()}
+
+    widths: tuple[dict[str, int], dict[str, int]] = {}, {}
+    for row in rows:
+        for columns, values in zip(widths, cells(row), strict=True):
+            for name, value in values.items():
+                columns[name] = max(columns.get(name) or max(1, len(text.cell(name))), len(value))
+    if not widths[0]:
+        print("no metrics", file=sys.stderr)
+        return
+    header = "  ".join(text.cell(name or "-").ljust(width) for columns in widths for name, width in columns.items())
+    print(f"\x1b[1m{header.rstrip()}\x1b[0m" if sys.stdout.isatty() else header.rstrip())
+    for row in rows:
+        parts = zip(widths, cells(row), strict=True)
+        line = (values.get(name, "-").ljust(width) for columns, values in parts for name, width in columns.items())
+        print("  ".join(line).rstrip())
 
 
 def _print_trials(rows: list[list[str]], job_id: str, count: int) -> None:
@@ -220,7 +248,7 @@ def _attempt_row(attempt: dict[str, Any]) -> tuple[object, ...]:
         attempt["number"],
         attempt["state"],
         text.duration((attempt["ended_at"] or time.time()) - attempt["started_at"]),
-        len(attempt["ranks"]),
+        attempt["size"],
         ",".join(attempt["nodes"][:4]) + ",..." * (len(attempt["nodes"]) > 4),
         origin and f"{origin.rsplit('/', 2)[-2]} ({'read' if attempt['checkpoint_read'] else 'not read'})",
         f"{who}{error['type']}: {error['message'][:100]}" if error else (attempt["yielded"] or {}).get("text"),

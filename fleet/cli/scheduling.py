@@ -186,6 +186,14 @@ def undrain(name: NodeName) -> None:
     raise typer.Exit(node["state"] == "quarantined")
 
 
+def forget(name: NodeName) -> None:
+    """Remove a node that is gone for good, with any drain or quarantine of it."""
+    from fleet.client import connection, upkeep
+
+    upkeep.forget(connection.current(), name)
+    print(text.plain(f"node {name} is forgotten"), file=sys.stderr)
+
+
 def check_names(**names: str) -> None:
     from fleet.model.spec import parse_spec
 

@@ -81,6 +81,7 @@ def coordinator(http: Http = None) -> None:
     from fleet.coordinator.main import serve
 
     processes.keep_private()
+    processes.raise_file_limit()
     serve(_settings(http=http))
     sys.stderr.flush()
     os._exit(0)  # Threads that wait on storage or Redis have nothing left to say.

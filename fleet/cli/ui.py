@@ -6,7 +6,7 @@ from typing import Annotated
 from typer import Option
 
 from fleet.model.errors import FleetError
-from fleet.system import processes
+from fleet.system import processes, versions
 
 
 def ui(
@@ -16,7 +16,10 @@ def ui(
     """Serve the dashboard: jobs, their curves and logs, sweeps, the queue and the nodes."""
     if not (find_spec("fastapi") and find_spec("uvicorn")):
         raise FleetError('the dashboard needs FastAPI and uvicorn; in a checkout of Fleet, run `pip install ".[ui]"`')
+    versions.require_module("fastapi")
+    versions.require_module("uvicorn")
     from fleet.web.server import serve
 
     processes.keep_private()
+    processes.raise_file_limit()
     serve(host, port)

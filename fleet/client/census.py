@@ -11,8 +11,8 @@ from fleet.model.errors import FleetError, FormatError, JobNotFoundError, SpecEr
 from fleet.store import documents, keys, notices
 from fleet.store.documents import Document
 from fleet.store.history import FINISHED, History, is_sweep, is_trial
-from fleet.store.manifests import in_parallel
 from fleet.store.storage import Storage, open_storage
+from fleet.store.transfers import in_parallel
 
 _SWEEP = re.compile(r"sweep-[0-9a-f]{10}")
 _PAGE = 1000

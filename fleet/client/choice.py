@@ -2,14 +2,16 @@
 
 from fleet.client.checkpoint import Checkpoint
 from fleet.model.errors import FleetError
+from fleet.model.metrics import score
 from fleet.store import manifests
 from fleet.store.documents import Document
 from fleet.store.storage import open_storage
+from fleet.store.transfers import in_parallel
 
 
 def choose(record: Document, roots: list[str], which: str) -> Checkpoint | None:
     """`which` is "latest", "best" or an id."""
-    runs = [run for run in manifests.in_parallel(lambda root: manifests.read_all(open_storage(root)), roots) if run]
+    runs = [run for run in in_parallel(lambda root: manifests.read_all(open_storage(root)), roots) if run]
     kept = [manifest for run in runs for manifest in run]
     if which == "latest":
         # Within a run the order is the commits', whatever the clocks said.
@@ -28,7 +30,7 @@ def _best(record: Document, kept: list[Document]) -> Document | None:
         metric, mode = spec["sweep"]["metric"], spec["sweep"]["mode"]
     if not metric:
         raise FleetError(f"job {record['id']} has no checkpoint score, so none is best; choose one by its id")
-    scored = [(score, each) for each in kept if (score := manifests.score(each["metrics"], metric)) is not None]
+    scored = [(value, each) for each in kept if (value := score(each["metrics"], metric)) is not None]
     if kept and not scored:
         raise FleetError(f"no checkpoint of job {record['id']} has a number for {metric!r}")
     return (max if mode == "max" else min)(reversed(scored), key=lambda pair: pair[0])[1] if scored else None

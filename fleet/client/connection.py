@@ -10,6 +10,7 @@ from typing import Any
 
 from fleet.client.local import LocalFleet, Shape
 from fleet.model.errors import UnavailableError
+from fleet.store import keys
 from fleet.store.history import History
 from fleet.store.storage import Storage, agreed, open_storage
 from fleet.system.settings import Settings
@@ -55,6 +56,11 @@ class Connection:
     def established(self) -> bool:
         """Redis has answered before, and is expected back if it is away."""
         return self._redis is not None and self._published is not None and (not self.local or self.local.running)
+
+    @property
+    def address(self) -> str:
+        """Of the Redis that it has reached, without the password."""
+        return str(self._address)
 
     @property
     def stopped(self) -> bool:
@@ -105,9 +111,12 @@ class Connection:
 
     def _open(self, start: bool) -> None:
         url = self.settings.redis_url
+        job_id = os.environ.get("FLEET_JOB_ID") if "FLEET_NODE" in os.environ and start and self.local else None
         if self.local:
-            card = self.local.attach(self.defaults.shape if start else None)
+            card = self.local.attach(self.defaults.shape if start and not job_id else None)
             if card is None:
+                if job_id:
+                    raise _out_of_reach(job_id)
                 return
             url, self._published = card.redis_url, card.storage
         from fleet.store.address import Address
@@ -116,6 +125,17 @@ class Connection:
         self._address = Address(url)
         self._redis, config = self._address.open()
         self._published = self._published or config.get("storage")
+        if job_id and not self._redis.exists(keys.record(job_id)):  # Its node happens to have a local fleet too.
+            self.close()
+            raise _out_of_reach(job_id)
+
+
+def _out_of_reach(job_id: str) -> UnavailableError:
+    return UnavailableError(
+        f"this process is part of job {job_id}, and cannot reach that job's fleet, whose Redis login is kept from "
+        "jobs. No other fleet is started on its node: submit from outside the job, with `after` if the new job must "
+        "wait for this one"
+    )
 
 
 _connections: dict[Settings, Connection] = {}

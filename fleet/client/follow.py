@@ -4,7 +4,7 @@ import contextlib
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, ClassVar
 
 from fleet.client.connection import Connection
 from fleet.model.errors import UnavailableError
@@ -17,6 +17,8 @@ _LOOK_ANYWAY_S = 1.0
 """Pub/sub drops messages without a word, so a wake-up is only ever a hint."""
 _SWEEP_LOOK_S = 0.05
 """A busy sweep has news all the time, and reading each piece by itself would take the machine from its trials."""
+_MOST_SUBSCRIPTIONS = 128
+"""Each holds a connection, and a process may have as few as 256 open files."""
 
 
 @dataclass
@@ -37,8 +39,9 @@ def follow(
     start = record["state"] not in FINISHED
     while True:
         try:
-            with connection.using(start=start) as redis, _subscription(redis, job_id) as bell:
+            with connection.using(start=start) as redis, contextlib.closing(_Subscription(redis, job_id)) as news:
                 start = False
+                news.subscribe()
                 if redis is None and record["state"] not in FINISHED and connection.local:
                     raise UnavailableError(connection.local.why_stopped())
                 history = History(redis, connection.storage)
@@ -55,7 +58,7 @@ def follow(
                             return
                     else:
                         time.sleep(_SWEEP_LOOK_S * (is_sweep(record) and not more))
-                        _sleep(bell, _remaining(job_id, deadline) * (not more))
+                        news.wait(_remaining(job_id, deadline) * (not more))
         except UnavailableError as error:
             if connection.local and not connection.local.running:
                 with connection.history() as history:
@@ -78,22 +81,39 @@ def _first_record(connection: Connection, job_id: str, deadline: float | None) -
         time.sleep(min(0.25, _remaining(job_id, deadline)))
 
 
-@contextlib.contextmanager
-def _subscription(redis: Any, job_id: str) -> Iterator[Any]:
-    if redis is None:
-        yield None
-        return
-    with contextlib.closing(redis.pubsub()) as bell:
-        bell.subscribe(keys.wake(job_id))
-        bell.get_message(timeout=5)
-        yield bell
+class _Subscription:
+    """Wakes a follower when its job has news. While the process has too many, the follower polls instead."""
 
+    _open: ClassVar[set["_Subscription"]] = set()
 
-def _sleep(bell: Any, timeout_s: float) -> None:
-    if bell.get_message(timeout=timeout_s):
-        for _ in range(1000):
-            if not bell.get_message(timeout=0):
-                break
+    def __init__(self, redis: Any, job_id: str) -> None:
+        self._redis, self._channel = redis, keys.wake(job_id)
+        self._pubsub: Any = None
+
+    def subscribe(self) -> bool:
+        """Returns whether it has subscribed just now. News from before that wakes nobody."""
+        if self._redis is None or self._pubsub is not None or len(self._open) >= _MOST_SUBSCRIPTIONS:
+            return False
+        self._open.add(self)
+        self._pubsub = self._redis.pubsub()
+        self._pubsub.subscribe(self._channel)
+        self._pubsub.get_message(timeout=5)
+        return True
+
+    def wait(self, timeout_s: float) -> None:
+        if self.subscribe():
+            return
+        if self._pubsub is None:
+            time.sleep(timeout_s)
+        elif self._pubsub.get_message(timeout=timeout_s):
+            for _ in range(1000):
+                if not self._pubsub.get_message(timeout=0):
+                    break
+
+    def close(self) -> None:
+        self._open.discard(self)
+        if self._pubsub is not None:
+            self._pubsub.close()
 
 
 def _remaining(job_id: str, deadline: float | None) -> float:

@@ -5,7 +5,7 @@ import os
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from fleet.client import connection as connections
 from fleet.client import pages, profile, text, traces, views
@@ -20,6 +20,10 @@ from fleet.store import keys, manifests, outputs, summaries
 from fleet.store.documents import Document
 from fleet.store.history import FINISHED, is_sweep
 from fleet.store.storage import open_storage
+from fleet.store.transfers import in_parallel
+
+if TYPE_CHECKING:
+    from fleet.store.requests import Request
 
 _ARCHIVE_WAIT_S = 10.0
 
@@ -68,14 +72,11 @@ class Job:
         """Higher starts first, and may preempt lower. A sweep's goes for its trials too."""
         from fleet.model.events import Prioritized
         from fleet.model.spec import parse_spec
-        from fleet.store import inbox
 
         priority = parse_spec({"command": ["-"], "priority": priority}).priority
         if (state := self._record()["state"]) in FINISHED:
             raise FleetError(f"cannot change the priority of job {self.id}: it has ended ({state})")
-        with self._connection.using() as redis:
-            self._check_known(redis, "change the priority of")
-            inbox.request(redis, Prioritized(self.id, priority))
+        self._send(Prioritized(self.id, priority), "change the priority of")
 
     def why(self) -> dict[str, Any]:
         """What it waits for and behind whom, and every decision about it, as `fleet why --json` prints them."""
@@ -103,7 +104,7 @@ class Job:
 
     def checkpoints(self) -> list[dict[str, Any]]:
         """The run's committed checkpoints, oldest first, as `fleet checkpoints --json` prints them; or each trial's."""
-        runs = manifests.in_parallel(lambda root: manifests.read_all(open_storage(root)), self._roots())
+        runs = in_parallel(lambda root: manifests.read_all(open_storage(root)), self._roots())
         return [views.checkpoint(manifest) for run in runs for manifest in run]
 
     def checkpoint(self, which: str = "latest") -> Checkpoint:
@@ -218,21 +219,23 @@ class Job:
 
     def _request(self, action: Literal["cancel", "pause", "resume"]) -> None:
         from fleet.model.events import Requested
-        from fleet.store import inbox
 
         state = self._record()["state"]
         if state in FINISHED:
             if action != "cancel":
                 raise FleetError(f"cannot {action} job {self.id}: it has ended ({state})")
             return
-        with self._connection.using() as redis:
-            self._check_known(redis, action)
-            inbox.request(redis, Requested(self.id, action))
+        self._send(Requested(self.id, action), action)
 
-    def _check_known(self, redis: Any, action: str) -> None:
-        """The coordinator would drop a request about a job that only storage has."""
-        if not redis.exists(keys.record(self.id)):
-            raise FleetError(f"cannot {action} job {self.id}: Redis has lost it; run `fleet recover` first")
+    def _send(self, request: "Request", action: str) -> None:
+        from fleet.client import upkeep
+        from fleet.store import requests
+
+        with self._connection.using() as redis:
+            if not redis.exists(keys.record(self.id)):  # The coordinator would drop the request.
+                raise FleetError(f"cannot {action} job {self.id}: Redis has lost it; run `fleet recover` first")
+            trouble = requests.make(redis, self._connection.storage, request)
+        upkeep.warn_if_unstored(f"{action} job {self.id}", trouble)
 
 
 def get_job(job_id: str) -> Job:

@@ -11,8 +11,8 @@ from fleet.model.errors import FleetError, MissingObjectError, StorageError
 from fleet.store import belongings, notices
 from fleet.store.documents import Document
 from fleet.store.history import FINISHED, is_sweep
-from fleet.store.manifests import in_parallel
 from fleet.store.storage import Storage, Stray, open_storage
+from fleet.store.transfers import in_parallel
 
 
 def plan(census: Census, before: float) -> Plan:
@@ -22,8 +22,8 @@ def plan(census: Census, before: float) -> Plan:
     finished = [record for record in records if record["state"] in FINISHED and not census.elsewhere(record)]
     busy = {layout.segment(record["id"]) for record in census.unfinished()}
     items = [item for found in in_parallel(lambda record: _uncommitted(record, before), finished) for item in found]
-    items += _strays(storage, [*storage.probes(), *storage.uploads("blobs")], before)
-    items += _strays(storage, [s for s in storage.uploads("jobs") if not _within(s.key, busy)], before)
+    items += _strays(storage, storage.probes(), before)
+    items += _unfinished_uploads(storage, busy, before)
     for home, theirs in _own_storages(storage, finished).items():
         items += _in_own_storage(open_storage(home), theirs, before)
     for key, size in notices.abandoned(storage, before).items():
@@ -105,6 +105,15 @@ def _uncommitted(record: Document, before: float) -> list[Item]:
     ]
 
 
+def _unfinished_uploads(storage: Storage, busy: set[str], before: float) -> list[Item]:
+    """Listing them needs permissions of its own, whose lack should not stop the rest of the clean-up."""
+    try:
+        found = [*storage.uploads("blobs"), *(s for s in storage.uploads("jobs") if not _within(s.key, busy))]
+    except StorageError as error:
+        return [Item("upload", None, storage.url, outcome="failed", reason=str(error))]
+    return list(_strays(storage, found, before))
+
+
 def _own_storages(storage: Storage, finished: list[Document]) -> dict[str, set[str]]:
     found: dict[str, set[str]] = {}
     for record in finished:
@@ -117,7 +126,7 @@ def _in_own_storage(home: Storage, theirs: set[str], before: float) -> list[Item
     """Only in the folders of finished jobs. Any other upload there may be its user's."""
     try:
         found = [stray for stray in home.uploads("jobs") if stray.key.split("/")[1] in theirs]
-        found += [s for s in home.uploads("checkpoints") if belongings.maker(s.key.split("/")[1]) in theirs]
+        found += [s for s in home.uploads("checkpoints") if layout.maker(s.key.split("/")[1]) in theirs]
         return list(_strays(home, [*found, *home.probes()], before))
     except StorageError as error:
         return [Item("upload", None, home.url, outcome="skipped", reason=str(error))]

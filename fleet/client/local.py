@@ -21,6 +21,7 @@ from fleet.system import files, processes
 from fleet.system.settings import Settings
 
 _STOP_S = 90.0
+"""How long a supervisor that has been told to stop may give no sign of life."""
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,10 @@ class LocalFleet:
         self.card_file = self.folder / "fleet.json"
         self.pin = self.folder / "pinned"
         self.environments = self.folder / "environments"
+        self.stopping = self.folder / "stopping"
+        """The supervisor keeps touching it for as long as it waits for a service to finish its work."""
+        self.take_over = False
+        """Whether a start takes the storage from any other fleet that owns it."""
         self._client_lock: int | None = None
 
     @property
@@ -68,6 +73,11 @@ class LocalFleet:
     def storage(self) -> str:
         card = self.card
         return self._settings.storage or (card.storage if card else self._default_storage)
+
+    @property
+    def next_storage(self) -> str:
+        """The storage that it would start with."""
+        return self._settings.storage or self._default_storage
 
     @property
     def running(self) -> bool:
@@ -119,8 +129,11 @@ class LocalFleet:
             if card is None or not self.running:
                 return False
             processes.send_signal(card.pid, signal.SIGTERM)
-            deadline = time.monotonic() + _STOP_S
+            deadline, sign = time.monotonic() + _STOP_S, 0
             while self.running:
+                with contextlib.suppress(OSError):
+                    if sign != (sign := self.stopping.stat().st_mtime_ns):
+                        deadline = time.monotonic() + _STOP_S
                 if time.monotonic() > deadline:
                     processes.kill_group(card.pid)
                 time.sleep(0.01)
@@ -157,13 +170,19 @@ class LocalFleet:
         from fleet.store.storage import check, open_storage
 
         server = redis_server.find()
-        storage = self._settings.storage or self._default_storage
+        storage = self.next_storage
         check(open_storage(storage))
         for leftover in (self.pin, self.folder / "failure"):
             leftover.unlink(missing_ok=True)
         running = files.lock(self.folder / "running")
         assert running is not None
-        brief = {"shape": asdict(shape), "server": server, "storage": storage, "lock": running}
+        brief = {
+            "shape": asdict(shape),
+            "server": server,
+            "storage": storage,
+            "lock": running,
+            "take_over": self.take_over,
+        }
         environment = {**os.environ, "FLEET_HOME": str(self._settings.home)}
         with (self.folder / "supervisor.log").open("w") as log:
             starter = subprocess.Popen(

@@ -33,12 +33,17 @@ def check_rank(record: Document, rank: int | None) -> None:
 def view(record: Document, attempt: Document | None, rows: Iterable[Document], only: int | None = None) -> Document:
     """`rows` are those of the profile and the results. Findings compare all ranks, even if `only` one is shown."""
     found: dict[tuple[str, object], list[Document]] = defaultdict(list)
+    placed = attempt["ranks"] if attempt else []
     for row in rows:
+        if attempt and attempt.get("size") and row["kind"] == "started" and row["attempt"] == attempt["number"]:
+            # The record has only an old attempt's first ranks.
+            others = row.get("nodes", [])[len(placed) : row["world_size"]]
+            placed = [*placed, *({**placed[0], "node": node, "exit_code": None} for node in others)]
         if attempt and row["kind"] in ("sample", "usage", "network", "trace") and row["attempt"] == attempt["number"]:
             found[row["kind"], row.get("rank", row.get("node"))].append(row)
     ranks = [
-        _rank(number, placed, _in_order(found["sample", number]), found["usage", number])
-        for number, placed in enumerate(attempt["ranks"] if attempt else ())
+        _rank(number, each, _in_order(found["sample", number]), found["usage", number])
+        for number, each in enumerate(placed)
     ]
     shown = [rank for rank in ranks if only in (None, rank["rank"])]
     nodes = dict.fromkeys(rank["node"] for rank in shown)

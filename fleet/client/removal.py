@@ -16,8 +16,8 @@ from fleet.store import belongings, journal, keys, notices
 from fleet.store.belongings import Slot
 from fleet.store.documents import Document
 from fleet.store.history import FINAL_RECORD, is_sweep, is_trial
-from fleet.store.manifests import in_parallel
 from fleet.store.storage import open_storage
+from fleet.store.transfers import in_parallel
 
 _ARCHIVE_WAIT_S = 15.0
 
@@ -131,7 +131,7 @@ def checkpoints(census: Census, records: list[Document], keep: Collection[str] =
         # A sweep that is being restored needs its trials' checkpoints before any of those trials is a job again.
         sweeps = [*_runs(record), *([record["spec"]["trial"]["sweep"]] if is_trial(record) else [])]
         for slot in found:
-            places = [slot.place, *map(layout.job, sweeps)]
+            places = [slot.place, notices.checkpoint(slot.id), *map(layout.job, sweeps)]
             kind = "checkpoint" if slot.committed else "uncommitted"
             item = items.setdefault(slot.url, Item(kind, record["id"], slot.url, slot.size, places, [slot.delete]))
             if trouble or slot.id in kept:
@@ -180,6 +180,7 @@ def _job(census: Census, record: Document) -> Item:
         item.size = sum(slot.size for slot in slots) + sum(sum(sizes.values()) for each in stored for _, sizes in each)
         item.size += sum(len(_compact(member)) * len(each) for member, each in zip(members, stored, strict=True))
         item.places = [layout.job(record["id"]), *(slot.place for slot in slots)]
+        item.places += [notices.checkpoint(slot.id) for slot in slots]
         item.places += [notices.place(record["home"], layout.job(member["id"], "outputs")) for member in members]
         item.steps = [functools.partial(_wait_for_archivist, census, [member["id"] for member in members])]
         item.steps += [slot.delete for slot in slots]
@@ -229,7 +230,11 @@ def _kept(census: Census, record: Document, slots: list[Slot], keep: Collection[
     """Why each stays, by its id."""
     whole = [(slot.root.url, slot.manifest) for slot in slots if slot.committed and slot.manifest]
     whole.sort(key=lambda pair: (pair[1]["number"], pair[1]["time"]))
-    kept = {manifest["id"]: "it is the latest" for manifest in dict(whole).values()} if "latest" in keep else {}
+    kept: dict[str, str] = {}
+    if "latest" in keep:
+        ends = {(url, manifest.get("lineage", "")): manifest for url, manifest in whole}
+        kept = {manifest["id"]: "it is the latest from before the job started again" for manifest in ends.values()}
+        kept |= {manifest["id"]: "it is the latest" for manifest in dict(whole).values()}
     if "best" in keep and whole:
         best = choice._best(record, [{**each, "metrics": json.loads(each["metrics"])} for _, each in whole])
         kept |= {best["id"]: "it is the best"} if best else {}

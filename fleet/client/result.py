@@ -7,7 +7,7 @@ import pickle
 from collections.abc import Iterable, Mapping
 from typing import Any, Literal, Self
 
-from fleet.client import views
+from fleet.client import metric_rows
 from fleet.client.checkpoint import Checkpoint
 from fleet.model import layout
 from fleet.model.errors import (
@@ -17,6 +17,7 @@ from fleet.model.errors import (
     TrainingFailedError,
     WorkerGroupError,
 )
+from fleet.model.metrics import score
 from fleet.store import manifests
 from fleet.store.documents import Document
 from fleet.store.history import History
@@ -42,8 +43,8 @@ class Result:
         self.error = error_of(record)
         self.metrics_history: list[dict[str, Any]] = [
             row["metrics"]
-            for row in views.metrics(rows)
-            if row["rank"] == 0 and row["kind"] == "report" and not row["superseded"]
+            for row in metric_rows.listed(metric_rows.only_rank(rows, 0))
+            if row["kind"] == "report" and not row["superseded"]
         ]
         kept = kept_checkpoints(self.path)
         self.checkpoint: Checkpoint | None = kept[-1][0] if kept else None
@@ -90,7 +91,7 @@ class Result:
     def get_best_checkpoint(self, metric: str, mode: Literal["min", "max"]) -> Checkpoint:
         if mode not in ("min", "max"):
             raise ValueError(f"mode must be 'min' or 'max', not {mode!r}")
-        scored = [item for item in self.best_checkpoints if manifests.score(item[1], metric) is not None]
+        scored = [item for item in self.best_checkpoints if score(item[1], metric) is not None]
         if not scored:
             names = sorted({name for _, metrics in self.best_checkpoints for name in metrics})
             raise RuntimeError(f"no checkpoint has a number for {metric!r}; their metrics are {names}")
@@ -141,7 +142,7 @@ def ranked(
     kept: list[tuple[Checkpoint, dict[str, Any]]], metric: str | None, mode: str
 ) -> list[tuple[Checkpoint, dict[str, Any]]]:
     def merit(item: tuple[Checkpoint, Mapping[str, Any]]) -> tuple[bool, float]:
-        score = manifests.score(dict(item[1]), metric)
-        return score is not None, (score or 0) * (1 if mode == "max" else -1)
+        value = score(item[1], metric)
+        return value is not None, (value or 0) * (1 if mode == "max" else -1)
 
     return sorted(kept, key=merit)

@@ -13,10 +13,11 @@ from pathlib import Path
 from typing import Any
 
 from fleet.client import connection as connections
+from fleet.client import pickled_paths
 from fleet.client.job import Job
 from fleet.client.runtime_env import interpreter, requirements
 from fleet.model import layers, layout
-from fleet.model.errors import SpecError
+from fleet.model.errors import SpecError, UnavailableError
 from fleet.model.spec import Function, JobSpec, Submitter, parse_spec, split_command
 from fleet.system.settings import absolute
 
@@ -136,17 +137,21 @@ def submit(parcel: Parcel, job_id: str | None = None, place: tuple[str, str] | N
     job_id = job_id or f"job-{os.urandom(6).hex()}"
     update: dict[str, Any] = {"code": digest(blobs["code"])} if "code" in blobs else {}
     with connection.using() as redis:
-        from fleet.store import inbox
+        from fleet.store import inbox, ownership
 
         storage = connection.storage()
+        if not connection.established:  # No coordinator has led this Redis, so none has checked whose the storage is.
+            ownership.require(storage, ownership.claimant(redis, connection.address, storage))
         by_key = {layout.blob(digest(data)): data for data in blobs.values()}
+        pickles = [by_key.get(layout.blob(part.blob)) for part in (spec.function, spec.sweep) if part]
+        paths = {path for pickled in filter(None, pickles) for path in pickled_paths.find(pickled)}
         variables = connection.local and connection.local.remember_environment(job_id)
         if variables:
             update["submitter"] = Submitter(python=sys.executable, environment_file=str(variables))
         try:
-            inbox.submit(redis, storage, job_id, spec.model_copy(update=update), place, by_key)
-        except BaseException:
-            if variables:
+            inbox.submit(redis, storage, job_id, spec.model_copy(update=update), place, by_key, paths)
+        except BaseException as error:
+            if variables and not isinstance(error, UnavailableError):  # After that error, the job may yet run.
                 variables.unlink(missing_ok=True)
             raise
     return Job(job_id, connection)

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import secrets
 import signal
 import socket
@@ -10,19 +11,20 @@ import subprocess
 import sys
 import threading
 import time
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
 from fleet.client.local import Card, LocalFleet, Shape
-from fleet.model.errors import SpecError
+from fleet.model.errors import FleetError
 from fleet.system import files, processes
 from fleet.system.settings import Settings, listening_address
 
 _LOOK_EVERY_S = 0.5
 _LOG_BYTES = 16 << 20
 _CRASHES_ALLOWED = 3
+_SILENCE_S = 25.0
 
 
 class StartError(Exception):
@@ -64,7 +66,7 @@ class Service:
             self.start()
 
     def failure(self) -> StartError:
-        last = self.log.read_text(errors="replace").strip().rpartition("\n")[2][-500:]
+        last = self.log.read_text(errors="replace").strip().rpartition("\n")[2][-1000:]
         return StartError(f"{self.log.stem} exited, saying {last!r}; see {self.log}")
 
 
@@ -77,16 +79,21 @@ def main() -> None:
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda *_: stopping.set())
     tiers: list[list[Service]] = []
+    redis = None
     try:
         url = _start(fleet, brief, tiers)
         print("ready", flush=True)
         os.dup2(2, 1)
-        _supervise(fleet, url, tiers, stopping)
-    except (StartError, SpecError) as error:
+        from fleet.store.address import Address
+
+        redis = Address(url).connect()
+        _supervise(fleet, redis, tiers, stopping)
+    except (StartError, FleetError) as error:
         (fleet.folder / "failure").write_text(str(error))
     finally:
-        for tier in reversed(tiers):
-            _stop(tier)
+        while tiers:  # The workers, then the coordinator, and then Redis.
+            last = tiers.pop()
+            _stop(fleet, last, [service for tier in tiers for service in tier], redis)
     os._exit(0)  # The interpreter's own end would keep the client waiting.
 
 
@@ -117,10 +124,11 @@ def _start(fleet: LocalFleet, brief: dict[str, Any], tiers: list[list[Service]])
     server = service("redis", brief["server"], str(fleet.folder / "redis.conf"))
     tiers.append([server])
     server.start()
-    while not _answers(port, password):
+    while b"+PONG" not in _ask(port, password, "PING"):
         if not server.alive:
             raise server.failure()
         time.sleep(0.005)
+    _claim(port, password, brief["storage"], take_over=brief["take_over"])
     url = f"redis://:{password}@127.0.0.1:{port}/0"
     os.environ.update(FLEET_REDIS_URL=url, FLEET_STORAGE=brief["storage"])
     shape = Shape(**brief["shape"])
@@ -145,10 +153,7 @@ def _start(fleet: LocalFleet, brief: dict[str, Any], tiers: list[list[Service]])
     return url
 
 
-def _supervise(fleet: LocalFleet, url: str, tiers: list[list[Service]], stopping: threading.Event) -> None:
-    from fleet.store.address import Address
-
-    redis = Address(url).connect()
+def _supervise(fleet: LocalFleet, redis: Any, tiers: list[list[Service]], stopping: threading.Event) -> None:
     while not stopping.wait(_LOOK_EVERY_S):
         for service in (service for tier in tiers for service in tier):
             service.revive()
@@ -179,23 +184,79 @@ def _forget_environments(fleet: LocalFleet, redis: Any) -> None:
                 path.unlink()
 
 
-def _answers(port: int, password: str) -> bool:
+def _ask(port: int, password: str, *commands: str) -> bytes:
     """Without the Redis library, whose import would delay the workers' start."""
     with contextlib.suppress(OSError), socket.create_connection(("127.0.0.1", port), 1) as connection:
-        connection.sendall(f"AUTH {password}\r\nPING\r\nQUIT\r\n".encode())
-        return b"+PONG" in connection.makefile("rb").read()
-    return False
+        connection.sendall("\r\n".join((f"AUTH {password}", *commands, "QUIT", "")).encode())
+        return connection.makefile("rb").read()
+    return b""
 
 
-def _stop(tier: list[Service]) -> None:
-    running = [service.process for service in tier if service.process]
-    for process in running:
-        process.terminate()
-    for process in running:
+def _claim(port: int, password: str, url: str, *, take_over: bool) -> None:
+    """Before anything starts that could run a job."""
+    from fleet.store import keys, ownership
+    from fleet.store.storage import open_storage
+
+    settings, storage = Settings.load(), open_storage(url)
+    commands = f"SETNX {keys.IDENTITY} {secrets.token_hex(8)}", f"GET {keys.IDENTITY}", f"HGET {keys.CONFIG} storage"
+    reply = re.search(rb":[01]\r\n\$\d+\r\n(\w+)\r\n\$-?\d+\r\n(.*)\r\n", _ask(port, password, *commands))
+    if reply is None:
+        raise StartError("its Redis takes no writes; is the disk full?")
+    home, established = str(settings.home), reply[2] == os.fsencode(url)
+    me = ownership.Claimant(reply[1].decode(), f"redis://127.0.0.1:{port}/0", home=home, established=established)
+    owner = ownership.owner(storage)
+    # A copy of FLEET_HOME has its original's id, so only the original's lock tells whether both would be running.
+    if owner and owner["home"] and (owner["fleet"], owner["host"], owner["storage"]) == (me.fleet, me.host, url):
+        original = LocalFleet(replace(settings, home=Path(owner["home"])))
+        with contextlib.suppress(OSError):
+            if not os.path.samefile(owner["home"], home) and original.running:
+                raise ownership.refusal(storage, owner)
+    ownership.claim(storage, me, renew=True, take_over=take_over)
+
+
+def _stop(fleet: LocalFleet, tier: list[Service], beneath: list[Service], redis: Any) -> None:
+    """Wait for as long as they are at work, keeping the services beneath running. Kill any that falls silent."""
+    silence_s = Settings.load().drain_s + _SILENCE_S
+    for service in tier:
+        if service.process:
+            service.process.terminate()
+            service.process.send_signal(signal.SIGCONT)
+    heard = {service.log: (None, time.monotonic()) for service in tier}
+    for process in (service.process for service in tier if service.process):
         # A wait with a timeout polls, and `fleet run` is waiting for us.
-        (deadline := threading.Timer(Settings.load().drain_s + 25, process.kill)).start()
-        process.wait()
-        deadline.cancel()
+        (waiter := threading.Thread(target=process.wait)).start()
+        while True:
+            waiter.join(_LOOK_EVERY_S)
+            if not waiter.is_alive():
+                break
+            with contextlib.suppress(OSError):
+                fleet.stopping.touch()
+            for service in beneath:
+                with contextlib.suppress(StartError, OSError):
+                    service.revive()
+            for service in tier:
+                if (sign := _sign_of_work(service, redis)) not in (None, heard[service.log][0]):
+                    heard[service.log] = sign, time.monotonic()
+                elif service.process and time.monotonic() - heard[service.log][1] > silence_s:
+                    service.process.kill()
+
+
+def _sign_of_work(service: Service, redis: Any) -> Any:
+    """Something that keeps changing while a worker has attempts, or while the coordinator leads.
+
+    Both end by themselves once their uploads and commits are done, or storage has been silent for too long.
+    """
+    from redis import RedisError
+
+    from fleet.store import keys
+
+    with contextlib.suppress(RedisError):
+        if redis and service.log.stem == "coordinator":
+            return time.monotonic() if redis.exists(keys.LEADER) else None
+        incarnation = redis and redis.hget(keys.MEMBERS, service.log.stem.removeprefix("worker-"))
+        if incarnation and redis.exists(keys.orders(incarnation.decode())):
+            return redis.hget(keys.BEATS, incarnation)
+    return None
 
 
 if __name__ == "__main__":

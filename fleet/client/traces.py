@@ -9,8 +9,8 @@ from fleet.client.follow import follow
 from fleet.model import limits
 from fleet.model.errors import FleetError, SpecError
 from fleet.store.documents import Document
-from fleet.store.manifests import in_parallel
 from fleet.store.storage import open_storage
+from fleet.store.transfers import in_parallel
 
 
 def take(

@@ -1,14 +1,17 @@
 """What an operator asks of the coordinator: closing nodes, and projects' terms. Each waits to see it done."""
 
 import json
+import sys
 import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from fleet.client import text
 from fleet.client.connection import Connection
 from fleet.model import events, resources
 from fleet.model.errors import SpecError, UnavailableError
-from fleet.store import inbox, keys, policies
+from fleet.model.state import Closure
+from fleet.store import closures, keys, policies
 from fleet.store.documents import Document
 
 _ANSWER_S = 10.0
@@ -16,15 +19,37 @@ _ANSWER_S = 10.0
 
 def drain(connection: Connection, name: str, reason: str, deadline_s: float | None) -> None:
     with connection.using() as redis:
-        _known(redis, name)
-        _ask(redis, lambda: inbox.send(redis, events.Drained(name, reason, deadline_s)))
+        before = _known(redis, name)["closure"] or {"reason": ""}
+        deadline = None if deadline_s is None else redis.time()[0] + deadline_s
+        closure = Closure("drained", reason or before["reason"], deadline)
+        _change(connection, redis, "drain", events.Drained(name, reason, deadline_s), closure)
 
 
 def undrain(connection: Connection, name: str) -> Document:
     with connection.using() as redis:
         _known(redis, name)
-        _ask(redis, lambda: inbox.send(redis, events.Undrained(name)))
+        _change(connection, redis, "undrain", events.Undrained(name), None)
         return _known(redis, name)
+
+
+def forget(connection: Connection, name: str) -> None:
+    """Also for a closed node that is no longer listed, so that it is open if it ever comes back."""
+    with connection.using() as redis:
+        entry = closures.known(redis).get(name)
+        listed = redis.hexists(keys.NODES, name) or not (entry and entry.closure)
+        if not (listed and _known(redis, name)["state"] == "ready"):
+            _change(connection, redis, "forget", events.NodeForgotten(name), None)
+        if redis.hexists(keys.NODES, name):
+            raise SpecError(f"node {name} is alive; stop its worker first, or close it with `fleet drain {name}`")
+
+
+def warn_if_unstored(action: str, trouble: str | None) -> None:
+    if trouble:
+        warning = (
+            f"warning: the request to {action} takes effect, but is not yet durable: {trouble}. The coordinator stores "
+            "it when storage is back; if Redis loses data before then, repeat it"
+        )
+        print(text.plain(warning), file=sys.stderr)
 
 
 def wait_until_empty(connection: Connection, name: str, timeout_s: float | None) -> bool:
@@ -54,6 +79,19 @@ def set_project(connection: Connection, name: str, pool: str, changes: Mapping[s
             if terms["quota"][resource] > terms["limit"][resource]:
                 raise SpecError(f"the quota of {resource} would be above its limit")
         _ask(redis, lambda: policies.set_project(redis, connection.storage(), terms))
+
+
+def _change(
+    connection: Connection,
+    redis: Any,
+    action: str,
+    event: events.Drained | events.Undrained | events.NodeForgotten,
+    closure: Closure | None,
+) -> None:
+    def send() -> None:
+        warn_if_unstored(f"{action} node {event.name}", closures.change(redis, connection.storage, event, closure))
+
+    _ask(redis, send)
 
 
 def _known(redis: Any, name: str) -> Document:

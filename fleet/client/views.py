@@ -4,10 +4,15 @@ import json
 from collections.abc import Iterable
 from typing import Any
 
+from fleet.client import metric_rows
 from fleet.model import resources
 from fleet.store.documents import Document
 
 _HIDDEN_SPEC = ("submitter", "sweep", "trial", "version")
+
+
+TAKES_WORK = ("ready", "suspect")
+"""A node's states."""
 
 
 def status(record: Document) -> Document:
@@ -86,7 +91,9 @@ def _condition(record: Document) -> tuple[str, str]:
         return "draining" if closure["kind"] == "drained" and record["tasks"] else closure["kind"], closure["reason"]
     if info.get("ailment"):
         return "quarantined", info["ailment"]
-    return ("unhealthy", info["problem"]) if info["problem"] else ("ready", record["reason"])
+    if info["problem"]:
+        return "unhealthy", info["problem"]
+    return ("suspect", record["trouble"]) if record.get("trouble") else ("ready", record["reason"])
 
 
 def checkpoint(manifest: Document) -> Document:
@@ -100,26 +107,7 @@ def checkpoint(manifest: Document) -> Document:
 
 def metrics(rows: Iterable[Document]) -> list[Document]:
     """Every report and log in a results feed. One is superseded once a later attempt starts from before it."""
-    found: dict[tuple[object, ...], Document] = {}
-    for row in rows:
-        if row["kind"] in ("report", "log"):
-            shown = {key: row[key] for key in ("attempt", "rank", "kind", "index", "time", "metrics")}
-            found.setdefault((row["attempt"], row["rank"], row["serial"]), {**shown, "superseded": False})
-        elif row["kind"] == "result":  # In a sweep's journal.
-            shown = {key: row[key] for key in ("job", "attempt", "index", "metrics")}
-            found[row["job"], row["attempt"], row["index"]] = {
-                **shown, "rank": 0, "kind": "report", "time": row["metrics"].get("timestamp"), "superseded": False
-            }  # fmt: skip
-        elif row["kind"] == "started":
-            origin = row["resume_from"]
-            point = (origin["attempt"], origin["index"]) if origin and origin["job_id"] == row["job_id"] else (0, 0)
-            for earlier in found.values():
-                # A log's index is the number of reports before it.
-                earlier["superseded"] |= (
-                    earlier["attempt"],
-                    earlier["index"] + (earlier["kind"] == "log"),
-                ) > point
-    return list(found.values())
+    return metric_rows.listed(rows)
 
 
 def _attempt(attempt: Document) -> Document:
@@ -134,6 +122,7 @@ def _attempt(attempt: Document) -> Document:
         "state": state,
         "started_at": attempt["started_at"],
         "ended_at": attempt["ended_at"],
+        "size": attempt.get("size") or len(attempt["ranks"]),
         "nodes": list(dict.fromkeys(rank["node"] for rank in attempt["ranks"])),
         "ranks": [
             {"rank": number, **{key: rank[key] for key in ("node", "pid", "gpus", "exit_code")}}

@@ -7,13 +7,14 @@ import subprocess
 import sys
 import threading
 import time
+from collections import Counter
 from typing import Any
 
 import redis
 import structlog
 
+from fleet.coordinator.supervision import Supervisor
 from fleet.model import credentials
-from fleet.model.errors import FleetError
 from fleet.store import archive, binding
 from fleet.store.storage import open_storage
 from fleet.system import processes
@@ -22,41 +23,53 @@ log = structlog.get_logger()
 
 _EVERY_S = 2.0
 _RETRY_S = 30.0
+_DEATHS, _SHUNNED_S = 3, 600.0
 _KEPT_S = 30.0
 """To start the process costs more than most bindings do, so it waits this long for another."""
 
 
-class Binder(threading.Thread):
-    def __init__(self, client: Any, url: str, over: threading.Event) -> None:
-        super().__init__(name="binder", daemon=True)
-        self._redis, self._url, self._over = client, url, over
+class Binder:
+    def __init__(self, client: Any, url: str, over: threading.Event, supervisor: Supervisor) -> None:
+        self._redis, self._url, self._over, self._supervisor = client, url, over, supervisor
         self._process: subprocess.Popen[bytes] | None = None
         self._used_at = 0.0
+        self._not_before: dict[str, float] = {}
+        self._deaths: Counter[str] = Counter()
 
     def run(self) -> None:
-        wait_s = _EVERY_S
-        while not self._over.wait(wait_s):
-            with contextlib.suppress(redis.RedisError):
-                settled = [self._settle(*due) for due in archive.unbound(self._redis).items()]
-                wait_s = _EVERY_S if all(settled) else _RETRY_S
-            if time.monotonic() - self._used_at > _KEPT_S:
-                self._dismiss()
-        self._dismiss()
+        try:
+            while not self._over.wait(_EVERY_S):
+                with contextlib.suppress(redis.RedisError):
+                    self._round()
+                if time.monotonic() - self._used_at > _KEPT_S:
+                    self._dismiss()
+        finally:
+            self._dismiss()
 
-    def _settle(self, name: str, weight: int) -> bool:
-        if self._over.is_set():
-            return False
+    def _round(self) -> None:
+        self._not_before = {name: when for name, when in self._not_before.items() if when > time.monotonic()}
+        for name, weight in archive.unbound(self._redis).items():
+            if name not in self._not_before and not self._over.is_set():
+                self._settle(name, weight)
+
+    def _settle(self, name: str, weight: int) -> None:
         try:
             error, again = self._ask(name)
         except (OSError, ValueError) as trouble:
-            error, again = f"its process has failed ({trouble})", True
             self._dismiss()
+            self._supervisor.record_death("the process that binds feeds", trouble)
+            self._deaths[name] += 1
+            if self._deaths[name] >= _DEATHS:  # The feed itself may be the cause.
+                self._not_before[name] = time.monotonic() + _SHUNNED_S
+            return
         self._used_at = time.monotonic()
+        self._deaths.pop(name, None)
         if error:
             log.warning("could not bind a feed, so its pages are slower", feed=name, error=error[:500])
-        if not again:
+        if again:
+            self._not_before[name] = time.monotonic() + _RETRY_S
+        else:
             archive.settle_binding(self._redis, name, weight)
-        return not again
 
     def _ask(self, name: str) -> Any:
         code = f"import sys; sys.path.insert(0, {processes.INSTALL_ROOT!r}); from {__name__} import main; main()"
@@ -75,7 +88,7 @@ class Binder(threading.Thread):
     def _dismiss(self) -> None:
         process, self._process = self._process, None
         if process:
-            with process:  # It ends with its input.
+            with contextlib.suppress(OSError), process:  # It ends with its input.
                 pass
 
 
@@ -89,6 +102,6 @@ def main() -> None:
             answer = "", False
             try:
                 binding.bind(storage, job_id, feed)
-            except (FleetError, ValueError, LookupError, TypeError, RecursionError) as error:
+            except Exception as error:
                 answer = repr(error), getattr(error, "transient", False)
             os.write(1, json.dumps(answer).encode() + b"\n")

@@ -21,6 +21,7 @@ from urllib.parse import unquote, urlsplit
 import redis
 import structlog
 
+from fleet.coordinator.supervision import Supervisor
 from fleet.model.errors import SpecError
 from fleet.model.version import VERSION
 from fleet.store import keys
@@ -80,11 +81,11 @@ class _NoRedirects(urllib.request.HTTPRedirectHandler):
         return None
 
 
-class Courier(threading.Thread):
-    def __init__(self, client: Any, webhook: Webhook) -> None:
-        super().__init__(name="courier", daemon=True)
+class Courier:
+    def __init__(self, client: Any, webhook: Webhook, supervisor: Supervisor) -> None:
         self._redis, self._webhook = client, webhook
         self._bell, self._parting, self._leading = threading.Event(), threading.Event(), False
+        self._thread = supervisor.start("webhook", self._run)
 
     @contextlib.contextmanager
     def leading(self) -> Iterator[None]:
@@ -103,9 +104,9 @@ class Courier(threading.Thread):
         """What cannot be delivered soon stays in Redis, for the next leader."""
         self._parting.set()
         self.ring()
-        self.join(_PARTING_S)
+        self._thread.join(_PARTING_S)
 
-    def run(self) -> None:
+    def _run(self) -> None:
         delay_s, tries_left = _FIRST_DELAY_S, _PARTING_TRIES
         while tries_left:
             self._bell.clear()
@@ -127,7 +128,7 @@ class Courier(threading.Thread):
         try:
             while self._leading and (entries := self._redis.xrange(keys.WEBHOOKS, count=1)):
                 entry, fields = entries[0]
-                if not self._deliver(fields[b"d"]):
+                if not self._deliver(fields.get(b"d", b"")):
                     return False
                 self._redis.xdel(keys.WEBHOOKS, entry)
         except redis.RedisError:
@@ -136,7 +137,12 @@ class Courier(threading.Thread):
 
     def _deliver(self, body: bytes) -> bool:
         """Says whether the message is done with."""
-        answer, job = self._webhook.post(body), json.loads(body)["job"]
+        try:
+            job = json.loads(body)["job"]
+        except (ValueError, LookupError, TypeError):
+            log.error("dropped a message for the webhook that cannot be read", begins=repr(body[:60]))
+            return True
+        answer = self._webhook.post(body)
         if isinstance(answer, int) and 200 <= answer < 300:
             return True
         if answer in _HOPELESS or time.time() - job["finished_at"] > _GIVE_UP_S:

@@ -1,24 +1,34 @@
 """Carrying out committed commands: tasks to Celery, manifests and deletions to storage."""
 
+import contextlib
+import functools
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, TypeVar
 
 import redis
 import structlog
 from kombu.exceptions import KombuError
 
+from fleet.coordinator.lanes import Lanes
 from fleet.model import codec, commands, events, layout
 from fleet.model.errors import StorageError
-from fleet.store import broker, inbox, manifests
+from fleet.store import broker, inbox, keys, manifests
 from fleet.store.address import Address
-from fleet.store.storage import open_storage, patiently
+from fleet.store.storage import Storage, open_storage
+from fleet.store.transfers import Transfer, in_parallel
 from fleet.system.settings import Settings
 
 log = structlog.get_logger()
 
+T = TypeVar("T")
+
 _TASKS_AT_ONCE = 128
+_COMMITS_AT_ONCE = 4
+"""For each job."""
+_LEAST_PATIENCE_S = 10.0
+
+StorageCommand = commands.Publish | commands.Discard | commands.DiscardStrays
 
 
 class Dispatcher:
@@ -28,12 +38,20 @@ class Dispatcher:
         self._celery = broker.celery_app(address)
         with self._celery.producer_or_acquire() as producer:
             producer.channel.client.ping()  # So that the first job does not pay for imports and connecting.
-        self._storage_threads = ThreadPoolExecutor(16, "storage")
+        self._lanes = Lanes("storage")
 
     def send(self, sends: list[commands.Send]) -> None:
+        batches: dict[tuple[str, tuple[str, ...]], list[commands.Discard]] = {}
         for command in sends:
-            if not isinstance(command, commands.StartRank):
-                self._storage_threads.submit(self._store, command)
+            if isinstance(command, commands.Discard):
+                batches.setdefault((command.job_id, command.witnesses), []).append(command)
+            elif isinstance(command, commands.Publish):
+                lane = command.job_id, command.manifest.number % _COMMITS_AT_ONCE
+                self._lanes.submit(lane, functools.partial(self._publish, command, time.monotonic()))
+            elif isinstance(command, commands.DiscardStrays):
+                self._lanes.submit(command.job_id, functools.partial(self._discard_strays, command, time.monotonic()))
+        for (job_id, _), batch in batches.items():
+            self._lanes.submit(job_id, functools.partial(self._discard, batch, time.monotonic()))
         if not (starts := [command for command in sends if isinstance(command, commands.StartRank)]):
             return
         try:
@@ -58,38 +76,78 @@ class Dispatcher:
             producer=producer,
         )
 
-    def _store(self, command: commands.Publish | commands.Discard) -> None:
-        root = open_storage(command.root)
-        answer: events.Event
-        if isinstance(command, commands.Publish):
-            data = codec.encode(command.manifest)
-            error = self._try(command.job_id, lambda: manifests.publish(root, data))
-            answer = events.Published(command.job_id, command.manifest.id, error)
-        else:
-            error = self._try(command.job_id, lambda: manifests.discard(root, command.checkpoint_id))
-            answer = events.Discarded(command.job_id, command.checkpoint_id, error)
-        self._tell(answer)
+    def _publish(self, command: commands.Publish, sent_at: float) -> None:
+        error = self._try(command, sent_at, lambda root: manifests.publish(root, codec.encode(command.manifest)))
+        self._answer(events.Published(command.job_id, command.manifest.id, error))
 
-    def _try(self, job_id: str, action: Callable[[], None]) -> str | None:
-        told: set[str] = set()
+    def _discard_strays(self, command: commands.DiscardStrays, sent_at: float) -> None:
+        strays = command.job_id, command.attempts, command.keep
+        error = self._try(command, sent_at, lambda root: manifests.discard_strays(root, *strays))
+        self._answer(events.Discarded(command.job_id, command.ID, error))
+
+    def _discard(self, batch: list[commands.Discard], sent_at: float) -> None:
+        """They are one job's, and have the same witnesses."""
+        witnesses, flaws = batch[0].witnesses, dict[str, str | None]()
+
+        def examine(root: Storage) -> None:
+            flaws.update({witness: manifests.why_not_whole(root, witness) for witness in witnesses})
+
+        doubt = self._try(batch[0], sent_at, examine) if witnesses else None
+        if bad := next((witness for witness, flaw in flaws.items() if flaw), None):
+            doubt = f"{bad}, which was to supersede it, is damaged: {flaws[bad]}"
+
+        def discard(command: commands.Discard) -> None:
+            answer = functools.partial(events.Discarded, command.job_id, command.checkpoint_id)
+            self._answer(answer(doubt, True, bad) if doubt else self._discard_one(command, sent_at))
+
+        in_parallel(discard, batch)
+
+    def _discard_one(self, command: commands.Discard, sent_at: float) -> events.Discarded:
+        checkpoint_id, flaws = command.checkpoint_id, list[str | None]()
+        answer = functools.partial(events.Discarded, command.job_id, checkpoint_id)
+        if checkpoint_id in command.witnesses:
+            return answer("no newer checkpoint is whole", intact=True)
+        if command.witnesses:
+            if error := self._try(
+                command, sent_at, lambda root: flaws.append(manifests.why_altered(root, checkpoint_id))
+            ):
+                return answer(error, intact=True)
+            if flaws[-1]:
+                return answer(f"it has been altered, so it is kept: {flaws[-1]}", True, checkpoint_id)
+            if not self._persist(lambda: self._redis.exists(keys.condemned(checkpoint_id))):
+                return answer("Redis has lost the decision to delete it", intact=True)
+        return answer(self._try(command, sent_at, lambda root: manifests.discard(root, checkpoint_id)))
+
+    def _answer(self, event: events.Event) -> None:
+        self._persist(lambda: inbox.send(self._redis, event))
+
+    def _try(self, command: StorageCommand, sent_at: float, action: Callable[[Storage], None]) -> str | None:
+        """Gives the error, if there is one. Its wait in the lane counts, so a backlog on dead storage ends together."""
+        told = False
 
         def on_trouble(error: StorageError) -> None:
+            nonlocal told
             if not told:
-                told.add(str(error))
-                self._tell(events.Troubled(job_id, f"{error}; retrying"))
+                told = True
+                with contextlib.suppress(redis.RedisError):
+                    inbox.send(self._redis, events.Troubled(command.job_id, f"{error}; retrying", stuck=True))
 
+        def anchored() -> None:
+            manifests.require_anchor(command.anchor)
+            action(open_storage(command.root))
+
+        patience_s = max(min(self._timeout_s, _LEAST_PATIENCE_S), sent_at + self._timeout_s - time.monotonic())
         try:
-            patiently(action, self._timeout_s, on_trouble)
+            Transfer(patience_s, on_trouble).run(anchored)
         except Exception as error:
-            log.error("storage failed", job=job_id, error=str(error))
-            return str(error)
+            log.error("storage failed", job=command.job_id, error=str(error))
+            return str(error).encode(errors="replace").decode() or repr(error)
         return None
 
-    def _tell(self, event: events.Event) -> None:
-        # If Redis stays away, the lease goes too, and the next leader repeats the command.
-        for _ in range(20):
+    def _persist(self, request: Callable[[], T]) -> T:
+        """An answer that Redis never got would leave its job waiting for as long as this coordinator leads."""
+        while True:
             try:
-                return inbox.send(self._redis, event)
+                return request()
             except redis.RedisError:
                 time.sleep(0.5)
-        return None

@@ -1,30 +1,37 @@
 """Jobs that arrive as `fleet.submit` tasks, from any Celery client.
 
 A Celery consumer can lose a message between taking it and acknowledging it. So messages are moved to a
-second list in one step, and leave that list only once their job is recorded.
+second list in one step, and leave that list only once their job is recorded. A message that takes long, as when its
+storage is dead, is moved on to a third list, and those behind it go ahead.
 """
 
-import base64
 import contextlib
-import json
+import functools
 import threading
-from datetime import UTC, datetime
+import time
+from concurrent.futures import Future, wait
+from dataclasses import dataclass
 from typing import Any
 
 import redis
 import structlog
-from kombu import compression
 from kombu.transport.redis import PRIORITY_STEPS, Channel
 
+from fleet.coordinator import messages
+from fleet.coordinator.messages import Message
+from fleet.coordinator.storage_pool import StoragePool
 from fleet.model import limits
-from fleet.model.errors import FleetError, SpecError, StorageError
-from fleet.model.spec import JobSpec, parse_spec
+from fleet.model.errors import StorageError, UnavailableError
 from fleet.store import inbox, keys
-from fleet.store.broker import SUBMIT_TASK
-from fleet.store.storage import Storage
-from fleet.system.settings import absolute
+from fleet.store.storage import Storage, check
 
 log = structlog.get_logger()
+
+_OWN_STORAGE_S = 1.0
+"""To keep their order, a batch waits this long in all for its messages that name storage of their own."""
+_FLEET_STORAGE_S = 5.0
+"""It waits this long for each of the others, until one of them is late."""
+_TRIES = 3
 
 _PRIORITY_QUEUES = [f"{keys.SUBMIT_QUEUE}{Channel.sep}{step}" for step in PRIORITY_STEPS if step]
 
@@ -47,21 +54,31 @@ return redis.call('LRANGE', KEYS[1], 0, -1)
 """
 
 
-class Intake(threading.Thread):
+@dataclass
+class _Submission:
+    message: Message
+    future: "Future[bool]"
+    behind: frozenset[str]
+    """The unfinished submissions that begin its chains of `after`."""
+    deferred: bool = False
+
+
+class Intake:
     def __init__(self, client: Any, storage: Storage, over: threading.Event) -> None:
-        super().__init__(name="intake", daemon=True)
         self._redis, self._storage, self._over = client, storage, over
+        self._pool = StoragePool("intake", 1)
+        self._pending: dict[str, _Submission] = {}
+        self._resumed = False
+        self._own_patience_s = self._fleet_patience_s = 0.0
 
     def run(self) -> None:
         take = self._redis.register_script(_NEXT)
         while not self._over.is_set():
             try:
-                if messages := take([keys.INTAKE, keys.SUBMIT_QUEUE, *_PRIORITY_QUEUES], [_BATCH, _BATCH_BYTES])[::-1]:
-                    self._accept(messages)
-                    pipeline = self._redis.pipeline(transaction=False)
-                    for message in messages:
-                        pipeline.lrem(keys.INTAKE, -1, message)
-                    pipeline.execute()
+                self._resume()
+                if batch := take([keys.INTAKE, keys.SUBMIT_QUEUE, *_PRIORITY_QUEUES], [_BATCH, _BATCH_BYTES])[::-1]:
+                    self._accept(batch)
+                    self._release(batch)
                 else:
                     # Moving the queue's tail onto itself waits for a message without taking it.
                     self._redis.blmove(keys.SUBMIT_QUEUE, keys.SUBMIT_QUEUE, 1, "RIGHT", "RIGHT")
@@ -69,80 +86,137 @@ class Intake(threading.Thread):
                 log.warning("could not take a submission; retrying", error=str(error))
                 self._over.wait(1)
 
-    def _accept(self, messages: list[bytes]) -> None:
+    def _resume(self) -> None:
+        """Take up what an earlier leader had deferred."""
+        if self._resumed:
+            return
+        for raw in self._redis.lrange(keys.DEFERRED, 0, -1):
+            if (message := messages.read(raw)) and message.job_id not in self._pending:
+                self._mark_deferred(self._begin(message)[0])
+            else:
+                self._redis.lrem(keys.DEFERRED, -1, raw)
+        self._resumed = True
+
+    def _accept(self, batch: list[bytes]) -> None:
         """In order. Neighbours that stand alone are stored together."""
-        envelopes: dict[str, dict[str, Any]] = {}
-        for job_id, envelope in filter(None, map(_opened, messages)):
-            envelopes.setdefault(job_id, envelope)
-        together: dict[str, JobSpec] = {}
-        for job_id in inbox.unknown(self._redis, self._storage, list(envelopes)):
-            with contextlib.suppress(FleetError):
-                if inbox.stands_alone(spec := _spec(envelopes[job_id])):
-                    together[job_id] = spec
-                    continue
-            self._several(together, envelopes)
-            together = {}
-            self._one(job_id, envelopes[job_id])
-        self._several(together, envelopes)
+        self._pending = {job_id: each for job_id, each in self._pending.items() if not each.future.done()}
+        fresh: dict[str, Message] = {}
+        for raw in batch:
+            if (message := messages.read(raw)) is None:
+                log.error("dropped a queue message that has no usable task id", message=repr(raw[:100]))
+            elif message.job_id not in self._pending:
+                fresh.setdefault(message.job_id, message)
+        self._own_patience_s, self._fleet_patience_s = _OWN_STORAGE_S, _FLEET_STORAGE_S
+        together: list[Message] = []
+        for message in fresh.values():
+            if message.spec and inbox.stands_alone(message.spec):
+                together.append(message)
+            else:
+                self._several(together)
+                together = []
+                self._one(message)
+        self._several(together)
 
-    def _several(self, specs: dict[str, JobSpec], envelopes: dict[str, dict[str, Any]]) -> None:
+    def _several(self, together: list[Message]) -> None:
+        specs = {message.job_id: message.spec for message in together if message.spec}
         try:
-            if specs:
-                inbox.submit_all(self._redis, self._storage, specs)
-        except FleetError:
-            for job_id in specs:  # To find out which are at fault.
-                self._one(job_id, envelopes[job_id])
+            if specs and (new := inbox.unknown(self._redis, self._storage, list(specs))):
+                inbox.submit_all(self._redis, self._storage, {job_id: specs[job_id] for job_id in new})
+        except redis.RedisError:
+            raise
+        except Exception:
+            for message in together:  # To find out which are at fault.
+                self._one(message)
 
-    def _one(self, job_id: str, envelope: dict[str, Any]) -> None:
-        try:
-            inbox.submit(self._redis, self._storage, job_id, _spec(envelope))
-        except FleetError as error:
-            if isinstance(error, StorageError) and error.transient and self._storage.url in str(error):
+    def _one(self, message: Message) -> None:
+        own_storage, began = _has_own_storage(message), time.monotonic()
+        submission, queued = self._begin(message)
+        if queued:
+            return
+        if own_storage:
+            wait([submission.future], max(0.0, self._own_patience_s))
+            self._own_patience_s -= time.monotonic() - began
+        elif wait([submission.future], self._fleet_patience_s).not_done:
+            check(self._storage)  # While the fleet's storage is down, the queue is the place for messages to wait.
+            self._fleet_patience_s = 0.0
+
+    def _begin(self, message: Message) -> tuple[_Submission, bool]:
+        """Also says whether it has to wait for an earlier submission, which is late already."""
+        spec, names = message.spec, set(message.spec.after if message.spec else ())
+        earlier = [
+            each
+            for each in (self._pending.values() if names else ())
+            if not each.future.done() and names & {each.message.job_id, each.message.spec and each.message.spec.name}
+        ]
+        behind = frozenset(job_id for each in earlier for job_id in each.behind or [each.message.job_id])
+        places = (spec.storage_path, spec.start_from) if spec and _has_own_storage(message) else None
+        key = (behind, places) if behind or places else message.job_id
+        queued = bool(earlier) or self._pool.is_busy(key)
+        future = self._pool.submit(key, functools.partial(self._persist, message, [each.future for each in earlier]))
+        self._pending[message.job_id] = _Submission(message, future, behind)
+        return self._pending[message.job_id], queued
+
+    def _release(self, batch: list[bytes]) -> None:
+        late = [each for each in self._pending.values() if not (each.deferred or each.future.done())]
+        if self._over.is_set():
+            return  # Some may have been given up, and the next leader must see them.
+        pipeline = self._redis.pipeline()
+        for each in late:
+            pipeline.rpush(keys.DEFERRED, each.message.raw)
+        for raw in batch:
+            pipeline.lrem(keys.INTAKE, -1, raw)
+        pipeline.execute()
+        for each in late:
+            self._mark_deferred(each)
+
+    def _mark_deferred(self, submission: _Submission) -> None:
+        def remove(future: "Future[bool]") -> None:
+            with contextlib.suppress(redis.RedisError):  # The next leader then finds it to be a duplicate.
+                if future.result():
+                    self._redis.lrem(keys.DEFERRED, 1, submission.message.raw)
+
+        submission.deferred = True
+        submission.future.add_done_callback(remove)
+
+    def _persist(self, message: Message, earlier: list["Future[bool]"]) -> bool:
+        """Says whether the message is done with. It is not if the term has ended first."""
+        wait(earlier)
+        while not self._over.is_set():
+            try:
+                if inbox.unknown(self._redis, self._storage, [message.job_id]) and (why := self._submit(message)):
+                    inbox.reject(self._redis, self._storage, message.job_id, why)
+                return True
+            except Exception as error:
+                if not isinstance(error, redis.RedisError | UnavailableError | StorageError):
+                    log.exception("dropped a queue message that could not even be rejected", job=message.job_id)
+                    return True
+                with contextlib.suppress(OSError):
+                    log.warning("could not take a submission; retrying", job=message.job_id, error=str(error))
+            self._over.wait(1)
+        return False
+
+    def _submit(self, message: Message) -> str:
+        """Gives the reason to reject it, if there is one. Raises where the fleet is at fault."""
+        why = message.refusal
+        if message.spec is None:
+            return why
+        for _ in range(_TRIES):
+            try:
+                inbox.submit(self._redis, self._storage, message.job_id, message.spec)
+                return ""
+            except (redis.RedisError, UnavailableError):
                 raise
-            inbox.reject(self._redis, self._storage, job_id, str(error))
+            except StorageError as error:
+                if error.transient and (not _has_own_storage(message) or f"{self._storage.url}:" in str(error)):
+                    raise
+                check(self._storage)
+                why = messages.reason(error)
+                if not error.transient:
+                    break
+            except Exception as error:
+                return messages.reason(error)
+        return why
 
 
-def _opened(message: bytes) -> tuple[str, dict[str, Any]] | None:
-    with contextlib.suppress(ValueError, LookupError, TypeError, AttributeError):
-        envelope = json.loads(message)
-        job_id = envelope["headers"].get("id") or envelope["properties"]["correlation_id"]
-        if job_id.isprintable() and 0 < len(job_id) <= limits.ID_LENGTH:
-            return job_id, envelope
-    log.error("dropped a queue message that has no usable task id", message=repr(message[:100]))
-    return None
-
-
-def _spec(envelope: dict[str, Any]) -> JobSpec:
-    if envelope.get("content-type") != "application/json":
-        raise SpecError(f"the message is {envelope.get('content-type')}; send it with serializer='json'")
-    try:
-        headers, body = envelope["headers"], envelope["body"]
-        if envelope["properties"].get("body_encoding") == "base64":
-            body = base64.b64decode(body)
-        if "compression" in headers:
-            body = compression.decompress(body, headers["compression"])
-        body = json.loads(body)
-        if "task" not in headers:  # Celery's protocol 1 keeps everything in the body.
-            headers, body = body, (body.get("args"), body.get("kwargs"))
-        arguments = [*(body[0] or []), *(body[1] or {}).values()]
-        expires = headers.get("expires") and datetime.fromisoformat(headers["expires"]).astimezone(UTC)
-        if len(arguments) == 1 and isinstance(arguments[0], str):
-            arguments = [json.loads(arguments[0])]
-    except Exception as error:
-        raise SpecError(f"the message is not a Celery task with a JSON spec ({error})") from None
-    if headers.get("task") != SUBMIT_TASK:
-        raise SpecError(f"this queue takes the task {SUBMIT_TASK!r}, not {str(headers.get('task'))[:100]!r}")
-    if headers.get("eta"):
-        raise SpecError("eta and countdown are not supported; send the task when the job should be queued")
-    if expires and expires < datetime.now(UTC):
-        raise SpecError(f"the task expired at {expires:%Y-%m-%d %H:%M:%S} UTC, before a coordinator took it")
-    if len(arguments) != 1:
-        raise SpecError(f"{SUBMIT_TASK} takes one argument, the spec (got {len(arguments)})")
-    spec = parse_spec(arguments[0])
-    for name in ("working_dir", "storage_path", "start_from"):
-        location = getattr(spec, name)
-        if location and "://" not in location and not location.startswith("/"):
-            raise SpecError(f"{name} must be an absolute path on the queue (got {location!r})")
-        if location:
-            spec = spec.model_copy(update={name: absolute(location)})
-    return spec
+def _has_own_storage(message: Message) -> bool:
+    return message.spec is not None and bool(message.spec.storage_path or message.spec.start_from)

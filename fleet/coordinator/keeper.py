@@ -2,9 +2,8 @@
 
 import contextlib
 import itertools
-import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import redis
@@ -16,12 +15,11 @@ _PATIENCE_S = 60.0
 """A leader that takes longer than this over one thing is stuck, and a standby should have its turn."""
 
 
-class Keeper(threading.Thread):
+class Keeper:
     """It cannot make a deposed leader's commit count: the ledger's count of commits fences that."""
 
-    def __init__(self, client: Any, ledger: Ledger) -> None:
-        super().__init__(name="keeper", daemon=True)
-        self._redis, self._ledger, self._until = client, ledger, 0.0
+    def __init__(self, client: Any, ledger: Ledger, problem: Callable[[], str]) -> None:
+        self._redis, self._ledger, self._problem, self._until = client, ledger, problem, 0.0
 
     @contextlib.contextmanager
     def busy(self) -> Iterator[None]:
@@ -37,5 +35,5 @@ class Keeper(threading.Thread):
                 if time.monotonic() < self._until:
                     self._ledger.extend()
                 if turn % 4 == 0:
-                    presence.announce(self._redis, self._ledger.identity)
+                    presence.announce(self._redis, self._ledger.identity, self._problem())
             time.sleep(LEASE_S / 6)

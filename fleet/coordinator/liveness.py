@@ -3,7 +3,8 @@
 import time
 from typing import Any
 
-from fleet.model.events import NodeGone
+from fleet.core.membership import SHOWN_LOST_S
+from fleet.model.events import NodeForgotten, NodeGone
 from fleet.model.state import State
 from fleet.store import keys
 
@@ -37,3 +38,9 @@ class Liveness:
                     gone.append(NodeGone(node.info.name, incarnation, "lost", reason))
         self._heard = heard
         return gone
+
+
+def long_lost(state: State, now: float) -> list[NodeForgotten]:
+    """Nodes that have been on show for long enough."""
+    lost = (node for node in state.nodes.values() if node.state == "lost" and now - node.since > SHOWN_LOST_S)
+    return [NodeForgotten(node.info.name) for node in lost]

@@ -1,26 +1,33 @@
-"""One term as leader: take events, decide, commit, and only then send."""
+"""One term as leader: take events, decide, commit, and only then send. Nothing here waits for storage."""
 
 import contextlib
 import os
 import threading
+import time
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import structlog
 
 from fleet.coordinator.archivist import Archivist
+from fleet.coordinator.awaited import AwaitedJobs
+from fleet.coordinator.binder import Binder
+from fleet.coordinator.closures import Closures
 from fleet.coordinator.dispatch import Dispatcher
 from fleet.coordinator.intake import Intake
 from fleet.coordinator.keeper import Keeper
-from fleet.coordinator.liveness import Liveness
-from fleet.coordinator.restorer import Restorer
+from fleet.coordinator.liveness import Liveness, long_lost
+from fleet.coordinator.owner import Owner
+from fleet.coordinator.restorer import Restorer, server_id
+from fleet.coordinator.set_aside import Received, SetAside
+from fleet.coordinator.supervision import Supervisor, shielded
 from fleet.core import decide
-from fleet.model import codec, commands, events
+from fleet.model import commands, events
 from fleet.model.commands import Decision
-from fleet.model.errors import FleetError, FormatError
-from fleet.store import keys
+from fleet.model.errors import JobFault, blaming
+from fleet.store import keys, presence, requests
 from fleet.store.address import FORMAT_VERSION
 from fleet.store.clock import shared_clock
-from fleet.store.history import History
 from fleet.store.ledger import LEASE_S, Ledger
 from fleet.store.storage import Storage
 from fleet.system.settings import Settings
@@ -31,109 +38,275 @@ if TYPE_CHECKING:
 
 log = structlog.get_logger()
 
+_TROUBLE_S = 10.0
+"""A leader that is stopping leaves a commit to the next once its storage has been failing for this long."""
+
+
+@dataclass(frozen=True)
+class Services:
+    """What a coordinator keeps from one term to the next."""
+
+    redis: Any
+    storage: Storage
+    settings: Settings
+    ledger: Ledger
+    keeper: Keeper
+    dispatcher: Dispatcher
+    supervisor: Supervisor
+    owner: Owner
+    monitor: "Monitor | None"
+    courier: "Courier | None"
+
+
+class ServerChanged(Exception):
+    """Redis has restarted or failed over, and the client has reconnected without an error."""
+
+
+class _EventFault(Exception):
+    """The core has raised for an entry of the inbox that is no job's."""
+
+    def __init__(self, entry: bytes) -> None:
+        self.entry = entry
+
 
 class Term:
-    def __init__(
-        self,
-        redis: Any,
-        ledger: Ledger,
-        keeper: Keeper,
-        dispatcher: Dispatcher,
-        storage: Storage,
-        settings: Settings,
-        monitor: "Monitor | None",
-        courier: "Courier | None",
-    ) -> None:
-        self._redis, self._ledger, self._dispatcher, self._storage = redis, ledger, dispatcher, storage
-        self._timeout_s, self._max_jobs = settings.node_timeout_s, settings.max_jobs
-        self._keeper, self._monitor, self._courier = keeper, monitor, courier
-        with keeper.busy():
-            self._state = ledger.load()
-        self._now = shared_clock(redis)
-        self._over = threading.Event()
-        self._archivist = Archivist(redis, storage, self._over)
-        self._restorer = Restorer(redis, storage, self._over)
+    def __init__(self, services: Services) -> None:
+        self._services, self._redis, self._ledger = services, services.redis, services.ledger
+        self._now, self._over = shared_clock(self._redis), threading.Event()
+        self._archivist = Archivist(self._redis, services.storage, self._over)
+        self._restorer = Restorer(self._redis, services.storage, self._over)
+        self._awaited = AwaitedJobs(self._redis, services.storage, self._over)
+        self._catching_up = True
+        """The inbox may still have events from before this term, and so from before a restart of Redis."""
+        self._newcomers: set[str] = set()
+        self._faults: dict[str, str] = {}
+        """Jobs for which the core has raised, and why, until their failure is committed."""
+        self._abandoned: dict[str, str] = {}
+        """Jobs that the core cannot even fail."""
+        self._poisonous: set[bytes] = set()
+        self._troubled_at: dict[str, float] = {}
+        self._last_commits: set[tuple[str, str]] | None = None
 
     def run(self, stopping: threading.Event) -> None:
-        config = {"version": FORMAT_VERSION, "storage": self._storage.url, "node_timeout_s": self._timeout_s}
-        self._redis.hset(keys.CONFIG, mapping={**config, "max_jobs": self._max_jobs})
-        self._archivist.start()
-        self._restorer.start()
+        services, start = self._services, self._services.supervisor.start
         with contextlib.ExitStack() as term:
-            term.callback(self._over.set)
-            if self._courier:
-                term.enter_context(self._courier.leading())
-            if self._monitor:
-                with self._keeper.busy():
-                    term.enter_context(self._monitor.leading(self._state, self._now))
+            term.callback(self._end)
+            with services.keeper.busy():
+                self._load(server_changed=self._restorer.server_changed)
+            limits = {"node_timeout_s": services.settings.node_timeout_s, "max_jobs": services.settings.max_jobs}
+            self._redis.hset(
+                keys.CONFIG, mapping={"version": FORMAT_VERSION, "storage": services.storage.url, **limits}
+            )
+            services.owner.ring()
+            archiving = start("archivist", self._archivist.run, self._over)
+            start("binder", Binder(self._redis, services.storage.url, self._over, services.supervisor).run, self._over)
+            start("job checker", self._restorer.check_jobs, self._over)
+            if services.courier:
+                term.enter_context(services.courier.leading())
             self._lead(stopping)
+        archiving.join()
         self._archivist.finish()
 
+    def _end(self) -> None:
+        self._over.set()
+        self._archivist.ring()
+        self._archivist.abandon()
+        self._services.supervisor.notice = ""
+        if self._services.monitor:
+            self._services.monitor.stand_by()
+
+    def _load(self, *, server_changed: bool) -> None:
+        """This also takes the inbox's cursor back to the last commit, so what was not committed is read again."""
+        self._state = self._ledger.load()
+        for job_id in self._abandoned:
+            self._state.jobs.pop(job_id, None)
+        self._set_aside = SetAside(self._redis, self._ledger.unreadable | self._abandoned, self._poisonous)
+        self._closures = Closures(self._redis, self._state, self._now())
+        self._took_over: events.TookOver | None = events.TookOver(server_changed)
+        with shielded("logging"):
+            for job_id, why in self._ledger.unreadable.items():
+                log.error("cannot load a job, which waits for a coordinator that can", job=job_id, error=why)
+        if self._services.monitor:
+            with shielded("counting jobs"):
+                self._services.monitor.lead(self._state, self._now)
+
     def _lead(self, stopping: threading.Event) -> None:
-        period_s = min(LEASE_S, self._timeout_s) / 4
-        liveness = Liveness(self._redis, self._timeout_s, period_s)
-        with self._keeper.busy():
-            self._step([events.TookOver()], drained=False)
-        intake, next_round = Intake(self._redis, self._storage, self._over), 0.0
+        services, timeout_s = self._services, self._services.settings.node_timeout_s
+        period_s = min(LEASE_S, timeout_s) / 4
+        liveness, next_round = Liveness(self._redis, timeout_s, period_s), 0.0
+        intake, ready = None, self._restorer.ready
         while True:
-            self._beat()
-            last, placing = stopping.is_set(), self._restorer.looked
-            if placing and intake.ident is None:  # No sooner, or the restorer could enter its batch out of order.
-                intake.start()
-            batch: list[events.Event] = []
+            if services.monitor:
+                services.monitor.beat()
+            services.owner.require()
+            last, placing = stopping.is_set(), ready.is_set()
+            if placing and intake is None:  # No sooner, or a message whose job Redis has lost would make it anew.
+                intake = services.supervisor.start(
+                    "intake", Intake(self._redis, services.storage, self._over).run, self._over
+                )
+            noticed: list[events.Event] = []
             if self._now() >= next_round:
                 self._ledger.check()
-                batch += liveness.lost(self._state)
+                if server_id(self._redis) != self._restorer.server:
+                    raise ServerChanged
+                noticed += [*liveness.lost(self._state), *long_lost(self._state, self._now())]
+                services.supervisor.notice = self._set_aside.problem()
                 next_round = self._now() + period_s
-            at_once = batch or last or (placing and self._state.replan)
+            at_once = noticed or self._took_over or self._catching_up or (last and self._last_commits is None)
+            at_once = at_once or (placing and not last and self._state.replan)
             wake_at = 0.0 if at_once else min([next_round, *self._state.due.values()])
             entries, drained = self._ledger.take(wake_at - self._now())
-            with self._keeper.busy():
-                batch += filter(None, map(_decode, entries))
-                batch += self._already_ended(batch)
-                self._step(batch, drained=drained and placing and not last)
-            if last:
+            with services.keeper.busy():
+                if not self._try_step(noticed, entries, place=drained and placing and not last):
+                    continue
+                if drained and self._catching_up:
+                    self._start_checks()
+            if last and self._may_stop(drained=drained):
                 return
 
-    def _already_ended(self, batch: list[events.Event]) -> list[events.Event]:
-        """The core knows only unfinished jobs, and one that a newcomer comes after may have ended since it was sent."""
-        history, found = History(self._redis, lambda: self._storage), []
-        for job in (event.job for event in batch if isinstance(event, events.Submitted)):
-            for other in (other for other in job.awaiting if other not in self._state.jobs):
-                self._beat()  # Each of these may wait for storage, and that is no reason to be restarted.
-                try:
-                    state = history.record(other)["state"]
-                except FleetError as error:
-                    state = f"could not be read: {error}"
-                if state not in ("queued", "running", "paused"):
-                    found.append(events.Awaited(job.id, other, state))
-        return list(found)
+    def _start_checks(self) -> None:
+        self._catching_up = False
+        self._restorer.check([job for job in self._state.jobs.values() if job.unchecked], self._newcomers)
+        if self._restorer.server_changed:
+            self._services.supervisor.start("restorer", self._restorer.restore_fleet, self._over)
 
-    def _step(self, batch: list[events.Event], *, drained: bool) -> None:
-        decision = Decision(self._now(), os.urandom(8).hex())
-        for event in (*batch, events.Tick(drained)):
+    def _may_stop(self, *, drained: bool) -> bool:
+        """Once the commits that were on their way to storage have landed, unless a standby is there to repeat them."""
+        commits = {
+            (job.id, pending.id)
+            for job in self._state.jobs.values()
+            for pending in (job.attempt.pending if job.attempt else ())
+            if pending.manifest and time.monotonic() - self._troubled_at.get(job.id, time.monotonic()) < _TROUBLE_S
+        }
+        if self._last_commits is not None:
+            self._last_commits &= commits
+        elif drained:
+            self._last_commits = commits
+        return self._last_commits == set() or len(presence.coordinators(self._redis)) > 1
+
+    def _try_step(self, noticed: list[events.Event], entries: list[bytes], *, place: bool) -> bool:
+        """Says whether the batch is done with. If not, it is read again, and what the core raised for is dealt with."""
+        try:
+            self._step([*map(Received, noticed), *self._set_aside.read(entries, self._state.jobs)], place=place)
+            return True
+        except JobFault as fault:
+            cause = fault.__cause__ or fault
+            why = f"{type(cause).__name__}: {cause}"[:1000].encode(errors="backslashreplace").decode()
+            (self._abandoned if fault.job_id in self._faults else self._faults)[fault.job_id] = why
+            with shielded("logging"):
+                log.exception("could not decide for a job, which therefore fails", job=fault.job_id)
+        except _EventFault as fault:
+            self._poisonous.add(fault.entry)
+            with shielded("logging"):
+                log.exception("could not act on an event, which is set aside")
+        self._load(server_changed=bool(self._took_over and self._took_over.server_changed))
+        return False
+
+    def _step(self, received: list[Received], *, place: bool) -> None:
+        decision, applied = Decision(self._now(), os.urandom(8).hex()), requests.Applied(self._redis)
+        batch = self._fail_faulty(decision)
+        if self._took_over:
+            received = [Received(self._took_over), *received]
+        for each in received:
+            for event in self._admit(each, applied):
+                self._decide(event, each.entry, decision)
+                batch.append(event)
+        decide(self._state, events.Tick(place), decision)
+        if not (received or decision.jobs or decision.outlooks or self._set_aside.has_news):
+            return
+        self._set_aside.before_commit()
+        self._ledger.commit(decision)
+        taken_in = list(self._state.jobs) if self._took_over else []
+        self._took_over, self._faults = None, {}
+        self._poisonous.clear()
+        self._services.dispatcher.send(decision.sends)
+        self._set_aside.after_commit()
+        applied.record(self._state.jobs)
+        if self._closures.after_commit(decision):
+            self._archivist.ring()
+        submitted = [event.job.id for event in batch if isinstance(event, events.Submitted)]
+        self._follow_up(taken_in or submitted, submitted)
+        self._observe(batch, decision)
+
+    def _fail_faulty(self, decision: Decision) -> list[events.Event]:
+        """One at a time, with the others out of the state: any of them may be what the core cannot index."""
+        faulty = [self._state.jobs.pop(job_id) for job_id in self._faults if job_id in self._state.jobs]
+        batch: list[events.Event] = []
+        for job in faulty:
+            self._state.jobs[job.id] = job
+            batch.append(events.Crashed(job.id, self._faults[job.id]))
+            with blaming(job.id):
+                decide(self._state, batch[-1], decision)
+        return batch
+
+    def _admit(self, received: Received, applied: requests.Applied) -> list[events.Event]:
+        """What the core is to hear for this event."""
+        event, suspect = received.event, self._catching_up and self._restorer.server_changed
+        if isinstance(event, events.Submitted) and event.job.id not in self._state.jobs:
+            if event.job.id in self._faults:
+                self._state.jobs[event.job.id] = event.job
+                return [events.Crashed(event.job.id, self._faults[event.job.id])]
+            if suspect:  # It may have run already, in the writes that Redis has lost.
+                event.job.unchecked = True
+                self._newcomers.add(event.job.id)
+        elif isinstance(event, events.Found) and suspect:
+            return []  # It answers for an earlier server.
+        elif isinstance(event, events.Requested | events.Prioritized):
+            return [event] if applied.admit(event, received.entry or b"") else []
+        return self._closures.admit(received)
+
+    def _decide(self, event: events.Event, entry: bytes | None, decision: Decision) -> None:
+        try:
             decide(self._state, event, decision)
-        if batch or decision.jobs or decision.outlooks:
-            self._ledger.commit(decision)
-            self._dispatcher.send(decision.sends)
+        except JobFault:
+            raise
+        except Exception as error:
+            if isinstance(event, events.Crashed):
+                raise JobFault(event.job_id) from error
+            if entry is None:
+                raise
+            raise _EventFault(entry) from error
+
+    def _follow_up(self, taken_in: list[str], submitted: list[str]) -> None:
+        """Have other threads ask storage what these jobs wait to hear."""
+        jobs = self._state.jobs
+        self._awaited.look_up(filter(None, map(jobs.get, taken_in)), jobs, self._set_aside.held)
+        if not self._catching_up:
+            self._restorer.check([job for job in map(jobs.get, submitted) if job and job.unchecked])
+
+    def _observe(self, batch: list[events.Event], decision: Decision) -> None:
+        monitor, courier = self._services.monitor, self._services.courier
+        for event in batch:
+            if isinstance(event, events.Troubled) and event.stuck:
+                self._troubled_at.setdefault(event.job_id, time.monotonic())
+            elif isinstance(event, events.Published | events.Discarded):
+                self._troubled_at.pop(event.job_id, None)
+        with shielded("waking the archivist"):
             self._archivist.notice(batch, decision)
-            if self._monitor:
-                self._monitor.committed(batch, decision)
-            if self._courier and any(job.finished_at is not None for job in decision.jobs.values()):
-                self._courier.ring()
+        if monitor:
+            with shielded("counting jobs"):
+                monitor.committed(batch, decision)
+        if courier and any(job.finished_at is not None for job in decision.jobs.values()):
+            courier.ring()
+        with shielded("logging"):
             _log(batch, decision)
 
-    def _beat(self) -> None:
-        if self._monitor:
-            self._monitor.beat()
 
+def stop_attempts(client: Any, ledger: Ledger, reason: str) -> None:
+    """For the leader of a fleet that has lost its storage: dismiss every node, and touch storage no more.
 
-def _decode(entry: bytes) -> events.Event | None:
-    try:
-        return codec.decode_event(entry)
-    except (FormatError, ValueError) as error:
-        log.error("skipped an event that cannot be read", error=str(error)[:500])
-        return None
+    The jobs stay unfinished, and are checked against storage should this fleet ever own it again.
+    """
+    state, decision = ledger.load(), Decision(shared_clock(client)(), os.urandom(8).hex())
+    if not (ready := [node.info for node in state.nodes.values() if node.state == "ready"]) and not state.jobs:
+        return
+    client.hdel(keys.POSITION, "server")
+    for info in ready:
+        client.delete(keys.orders(info.incarnation))  # So that the ranks stop even if the core raises.
+    for info in ready:
+        decide(state, events.NodeGone(info.name, info.incarnation, "lost", reason), decision)
+    decide(state, events.Tick(drained=False), decision)
+    ledger.commit(decision)
 
 
 def _log(batch: list[events.Event], decision: Decision) -> None:
@@ -142,6 +315,8 @@ def _log(batch: list[events.Event], decision: Decision) -> None:
             log.info("node is ready", node=event.info.name, warm=event.info.warm)
         elif isinstance(event, events.NodeGone):
             log.warning(f"node {event.state}", node=event.name, reason=event.reason)
+        elif isinstance(event, events.NodeForgotten):
+            log.info("node forgotten", node=event.name)
         elif isinstance(event, events.Drained | events.Undrained):
             log.info(f"node {type(event).__name__.lower()}", node=event.name)
     for write in decision.writes:

@@ -3,20 +3,26 @@
 import contextlib
 import signal
 import threading
+import time
+from collections.abc import Iterator
+from typing import Any
 
 import redis
 import structlog
 
 from fleet.coordinator.dispatch import Dispatcher
 from fleet.coordinator.keeper import Keeper
-from fleet.coordinator.loop import Term
-from fleet.model.errors import SpecError
+from fleet.coordinator.loop import ServerChanged, Services, Term, stop_attempts
+from fleet.coordinator.owner import Owner
+from fleet.coordinator.supervision import Supervisor, shielded
+from fleet.model.errors import FormatError, SpecError, StorageError
 from fleet.model.events import Tick
-from fleet.store import inbox, presence
+from fleet.store import inbox, keys, presence
 from fleet.store.address import Address
-from fleet.store.ledger import LeaseLost, Ledger
-from fleet.store.storage import check, open_storage
-from fleet.system import logs
+from fleet.store.ledger import LEASE_S, LeaseLost, Ledger
+from fleet.store.ownership import OwnedError
+from fleet.store.storage import check_at_start, open_storage
+from fleet.system import logs, versions
 from fleet.system.settings import Settings
 
 log = structlog.get_logger()
@@ -25,6 +31,7 @@ _STANDBY_POLL_S = 0.25
 
 
 def serve(settings: Settings) -> None:
+    versions.require_installed()
     address = Address(settings.required_redis_url())
     endpoints = webhook = monitor = courier = None
     if settings.webhook_url:
@@ -41,7 +48,7 @@ def serve(settings: Settings) -> None:
     if url is None:
         raise SpecError("FLEET_STORAGE is not set. Point it at s3://bucket/prefix, or a folder on every host.")
     storage = open_storage(url)
-    check(storage)
+    check_at_start(storage)
     logs.configure(service="coordinator")
     stopping = threading.Event()
 
@@ -55,35 +62,81 @@ def serve(settings: Settings) -> None:
 
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, stop)
+    supervisor, ledger = Supervisor(), Ledger(client, has_webhook=webhook is not None)
+    owner = Owner(client, str(address), ledger.identity, storage, settings.health_every_s)
+    with _giving_way(client, ledger), contextlib.suppress(redis.RedisError, StorageError):
+        owner.confirm()
     log.info("standing by", redis=str(address), storage=url)
-    ledger, dispatcher = Ledger(client, has_webhook=webhook is not None), Dispatcher(address, client, settings)
-    (keeper := Keeper(client, ledger)).start()
+    keeper, dispatcher = Keeper(client, ledger, supervisor.problem), Dispatcher(address, client, settings)
+    supervisor.start("lease", keeper.run)
+    supervisor.start("ownership", owner.run)
     if endpoints:
-        monitor = Monitor(endpoints, client, ledger.identity, storage, settings.health_every_s)
+        endpoints.illness = supervisor.illness
+        monitor = Monitor(endpoints, client, ledger.identity, storage, settings.health_every_s, supervisor)
     if webhook:
-        (courier := Courier(client, webhook)).start()
+        courier = Courier(client, webhook, supervisor)
     elif settings.webhook_secret:
         log.warning("FLEET_WEBHOOK_SECRET has no effect without FLEET_WEBHOOK_URL")
-    reachable = True
-    while not stopping.is_set():
-        if endpoints:
-            endpoints.beat()
-        try:
-            if ledger.hold():
-                log.info("leading")
-                reachable = True
-                Term(client, ledger, keeper, dispatcher, storage, settings, monitor, courier).run(stopping)
-        except LeaseLost:
-            log.warning("lost the lease; standing by")
-            continue
-        except redis.RedisError as error:
-            if reachable:
-                log.warning("Redis is away; retrying", error=str(error))
-            reachable = False
-        stopping.wait(_STANDBY_POLL_S)
-    with contextlib.suppress(redis.RedisError):
-        ledger.release()
-        presence.withdraw(client, ledger.identity)
+    services = Services(client, storage, settings, ledger, keeper, dispatcher, supervisor, owner, monitor, courier)
+    with _giving_way(client, ledger):
+        _stand_by(services, stopping)
+    _leave(client, ledger)
     if courier:
         courier.finish()
     log.info("stopped")
+
+
+def _stand_by(services: Services, stopping: threading.Event) -> None:
+    reachable = True
+    while not stopping.is_set():
+        if services.monitor:
+            services.monitor.beat()
+        try:
+            services.owner.confirm()
+            if services.ledger.hold():
+                with shielded("logging"):
+                    log.info("leading")
+                reachable = True
+                Term(services).run(stopping)
+        except LeaseLost:
+            log.warning("lost the lease; standing by")
+            continue
+        except ServerChanged:
+            log.warning("Redis has restarted or failed over")
+            continue
+        except (redis.RedisError, StorageError) as error:
+            if reachable:
+                away = "storage" if isinstance(error, StorageError) else "Redis"
+                log.warning(f"{away} is away; retrying", error=str(error))
+            reachable = False
+        except (OwnedError, FormatError):
+            raise
+        except Exception as error:
+            services.supervisor.record_death("the decision loop", error)
+            with contextlib.suppress(redis.RedisError):
+                services.ledger.release()
+            stopping.wait(4 * _STANDBY_POLL_S)  # A standby may fare better.
+        stopping.wait(_STANDBY_POLL_S)
+
+
+@contextlib.contextmanager
+def _giving_way(client: Any, ledger: Ledger) -> Iterator[None]:
+    """If another fleet turns out to own the storage, stop this fleet's attempts before the process ends."""
+    try:
+        yield
+    except OwnedError:
+        with shielded("stopping this fleet's attempts"):
+            deadline = time.monotonic() + 2 * LEASE_S  # A leader that has just died still has the lease.
+            while client.exists(keys.NODES) and time.monotonic() < deadline:
+                if ledger.hold():
+                    stop_attempts(client, ledger, "another fleet has taken over the storage")
+                    break
+                time.sleep(_STANDBY_POLL_S)
+        _leave(client, ledger)
+        raise
+
+
+def _leave(client: Any, ledger: Ledger) -> None:
+    with contextlib.suppress(redis.RedisError):
+        ledger.release()
+        presence.withdraw(client, ledger.identity)

@@ -1,10 +1,9 @@
 """What a coordinator answers on `--http`. Redis and storage are probed by threads, so no request waits for either."""
 
 import contextlib
-import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import redis
@@ -12,6 +11,7 @@ import structlog
 from prometheus_client.core import Metric
 
 from fleet.coordinator.census import Census
+from fleet.coordinator.supervision import Supervisor
 from fleet.coordinator.tally import Tally
 from fleet.model import events
 from fleet.model.commands import Decision
@@ -39,7 +39,9 @@ class _Reading(NamedTuple):
 
 
 class Monitor:
-    def __init__(self, endpoints: Endpoints, client: Any, identity: str, storage: Storage, probe_s: float) -> None:
+    def __init__(
+        self, endpoints: Endpoints, client: Any, identity: str, storage: Storage, probe_s: float, supervisor: Supervisor
+    ) -> None:
         self.beat = endpoints.beat
         self._redis, self._identity, self._storage, self._probe_s = client, identity.encode(), storage, probe_s
         self._tally = Tally()
@@ -49,16 +51,15 @@ class Monitor:
         self._unrecovered = False
         self._look_at_redis()
         endpoints.readiness, endpoints.metrics = self._readiness, self._metrics
-        for watch in (self._watch_redis, self._watch_storage):
-            threading.Thread(target=watch, name="monitor", daemon=True).start()
+        supervisor.start("Redis monitor", self._watch_redis)
+        supervisor.start("storage monitor", self._watch_storage)
 
-    @contextlib.contextmanager
-    def leading(self, state: State, now: Callable[[], float]) -> Iterator[None]:
+    def lead(self, state: State, now: Callable[[], float]) -> None:
+        self._census = Census(State(), self._tally, now)  # We lead even if the state cannot be counted.
         self._census = Census(state, self._tally, now)
-        try:
-            yield
-        finally:
-            self._census = None
+
+    def stand_by(self) -> None:
+        self._census = None
 
     def committed(self, batch: list[events.Event], decision: Decision) -> None:
         assert self._census

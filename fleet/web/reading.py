@@ -13,6 +13,7 @@ from fleet.store import documents, keys, manifests, presence
 from fleet.store.documents import Document
 from fleet.store.history import History, is_sweep
 from fleet.store.storage import open_storage
+from fleet.store.transfers import in_parallel
 from fleet.web.onlooker import Onlooker
 
 _MOST_ROWS = 500
@@ -50,7 +51,7 @@ def job(record: Document, stopped: bool) -> Document:
     spec = status.pop("spec") or {}
     config = status["trial"].pop("config") if status["trial"] else spec.get("params")
     for attempt in status["attempts"]:
-        attempt["ranks"] = len(attempt["ranks"])
+        attempt["ranks"] = attempt["size"]
     terms = {key: value for key, value in spec.items() if value not in (None, [], {}) and key != "function"}
     if "env" in terms:
         terms["env"] = list(terms["env"])  # The names alone: people put credentials there.
@@ -93,7 +94,7 @@ def nodes(redis: Any | None, history: History) -> Document:
     return {
         "nodes": found[:_MOST_ROWS],
         "total": len(found),
-        "ready": sum(node["state"] == "ready" for node in found),
+        "ready": sum(node["state"] in views.TAKES_WORK for node in found),
         **{
             key: {kind: sum(node[key].get(kind, 0) for node in present) for kind in resources.BUILT_IN}
             for key in ("resources", "used")
@@ -122,7 +123,7 @@ def checkpoints(record: Document) -> Document:
             return manifests.read(root, name.removesuffix(".json"))
         return None
 
-    newest = filter(None, manifests.in_parallel(read, names[-_CHECKPOINTS:]))
+    newest = filter(None, in_parallel(read, names[-_CHECKPOINTS:]))
     shown = map(views.checkpoint, sorted(newest, key=lambda each: (each["number"], each["time"]), reverse=True))
     return {"checkpoints": [{**each, "files": len(each["files"])} for each in shown], "total": len(names)}
 

@@ -52,7 +52,7 @@ class Bundle:
     def gather(self, job_ids: list[str]) -> None:
         connection, examination = self._connection, self._examination
         self._scrubber.learn_environment(os.environ)
-        self._add("versions.json", _versions)
+        self._parts["versions.json"] = _versions()  # It asks no server, so no timeout applies.
         self._add("settings.json", lambda: _settings(connection))
         self._parts["doctor.json"] = list(map(dataclasses.asdict, examination.run()))
         history = History(examination.redis, self._storage)

@@ -54,6 +54,9 @@ class Examination:
         yield from self._check("storage", self._try_storage)
         if self.redis and (storage := self.storage):
             yield from self._check("jobs", lambda: services.agreement(self.redis, storage))
+        if self.redis:
+            yield from self._check("job storage", lambda: services.job_storage(self.redis))
+            yield from self._check("coordinators", lambda: services.coordinator_problems(self.redis))
         if self._unwritable:
             yield from (unchecked(name, "Redis takes no writes; leave the services running") for name in _NEED_REDIS)
         elif self.redis:
@@ -66,10 +69,8 @@ class Examination:
         yield ok("redis", f"{self._connection._address} answers")
 
     def _try_redis(self) -> Iterator[Finding]:
-        yield from services.redis_server(self.redis)
-        info = self.redis.info()
-        full = 0 < info.get("maxmemory", 0) <= info["used_memory"] and info.get("maxmemory_policy") == "noeviction"
-        self._unwritable = full or info.get("aof_last_write_status", "ok") != "ok"
+        yield from services.redis_server(self.redis, through_sentinel=self._connection._address.through_sentinel)
+        self._unwritable = not services.takes_writes(self.redis.info())
 
     def _try_storage(self) -> Iterator[Finding]:
         connection = self._connection
@@ -113,7 +114,7 @@ class Examination:
             yield unchecked("all-reduce", "there is no node")
         for pool in sorted({views.node(record)["pool"] for record in records}):
             members = [record for record in records if views.node(record)["pool"] == pool]
-            ready = [record for record in members if views.node(record)["state"] == "ready"]
+            ready = [record for record in members if views.node(record)["state"] in ("ready", "suspect")]
             why = f"it needs {lacking}" if lacking else "" if ready else "no node there takes work"
             # The coordinator would place a rank there, and the result would say nothing new.
             if unwell := [record["info"]["name"] for record in ready if record["info"]["name"] in bad]:

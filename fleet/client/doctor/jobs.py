@@ -17,7 +17,7 @@ from fleet.model.errors import JobNotFoundError
 from fleet.model.events import Requested
 from fleet.model.resources import CPU, UNIT
 from fleet.model.spec import DOCTOR, parse_spec
-from fleet.store import belongings, inbox
+from fleet.store import belongings, inbox, requests
 from fleet.store.documents import Document
 from fleet.store.history import FINISHED, History
 from fleet.store.storage import Storage
@@ -148,7 +148,7 @@ class Bench:
     def _remove(self, history: History, job_id: str) -> bool:
         try:
             if history.record(job_id)["state"] not in FINISHED:
-                inbox.request(self.redis, Requested(job_id, "cancel"))
+                requests.send(self.redis, Requested(job_id, "cancel"))
         except JobNotFoundError:
             return True
         if not _until(lambda: history.record(job_id)["state"] in FINISHED, CLEAR_UP_S - 10):

@@ -32,15 +32,27 @@ def states(records: list[Document]) -> Iterator[Finding]:
     for node, record in zip(shown, records, strict=True):
         name, state = node["name"], node["state"]
         detail = f"{name} is {state}" + f": {node['reason']}" * bool(node["reason"])
-        if state in ("drained", "draining"):
+        forget = f"if it is gone for good, run `fleet forget {name}`"
+        if _is_drained(record) and state == "lost":
+            fix = f"when it is back, run `fleet undrain {name}`; {forget}"
+            yield warning("nodes", f"{name} is drained, and its worker is not running", fix, "bad-node")
+        elif state in ("drained", "draining"):
             yield warning("nodes", detail, f"when it is fit for work, run `fleet undrain {name}`", "bad-node")
         elif state == "quarantined":
             how = f"then run `fleet undrain {name}`" if record.get("closure") else "it returns once its check passes"
             yield failed("nodes", detail, f"mend the cause; {how}", "bad-node")
+        elif state == "suspect":
+            fix = f"mend the cause; `fleet drain {name}` keeps all jobs off it meanwhile"
+            yield warning("nodes", detail, fix, "bad-node")
         elif state != "ready":
-            yield failed("nodes", detail, f"check its machine and network, and restart the worker {name}", "bad-node")
-    if shown and all(node["state"] in ("drained", "draining") for node in shown):
+            fix = f"check its machine and network, and restart the worker {name}"
+            yield failed("nodes", detail, f"{fix}; {forget}" if state == "lost" else fix, "bad-node")
+    if records and all(_is_drained(record) or views.node(record)["state"] == "draining" for record in records):
         yield failed("nodes", "none takes work", "undrain one, or start another `fleet worker`", "bad-node")
+
+
+def _is_drained(record: Document) -> bool:
+    return bool(record.get("closure") and record["closure"]["kind"] == "drained")
 
 
 def heartbeats(redis: Any, records: list[Document], timeout_s: float, bad: set[str]) -> Iterator[Finding]:

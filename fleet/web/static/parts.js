@@ -12,6 +12,7 @@ const TONES = {
   quarantined: "bad",
   unhealthy: "bad",
   queued: "warn",
+  suspect: "warn",
   draining: "warn",
   drained: "warn",
   paused: "held",

@@ -1,0 +1,114 @@
+"""The reports and logs in a results feed, each once, and marked if a restart has superseded it."""
+
+import contextlib
+import itertools
+import marshal
+import math
+import tempfile
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from typing import IO
+
+from fleet.model import limits
+from fleet.model.errors import FleetError
+from fleet.store.documents import Document
+
+_IN_MEMORY_BYTES = 4 * limits.MIB
+_BATCH_ROWS = 64
+
+_Point = tuple[float, float]
+"""An attempt's number, and how many reports it had made."""
+
+
+class MetricRows:
+    """Whether a row is superseded depends on later ones, so all go through `read`, and then again through `mark`."""
+
+    def __init__(self) -> None:
+        self._serials: dict[tuple[int, int], bytearray] = defaultdict(bytearray)
+        """For each attempt and rank, a bit for each row that has been read."""
+        self._indexes: dict[tuple[str, int], bytearray] = defaultdict(bytearray)
+        """The same for each attempt of a sweep's trials."""
+        self._restarts: list[tuple[int, _Point]] = []
+        """How many rows came before each start of an attempt, and the point that it went on from."""
+
+    def read(self, feed: Iterable[Document]) -> Iterator[Document]:
+        count = 0
+        for row in feed:
+            if row["kind"] == "started":
+                origin = row["resume_from"]
+                own = origin and origin["job_id"] == row["job_id"]
+                self._restarts.append((count, (origin["attempt"], origin["index"]) if own else (0, 0)))
+            elif shown := self._shown(row):
+                count += 1
+                yield shown
+
+    def mark(self, rows: Iterable[Document]) -> Iterator[Document]:
+        """A row is superseded once a later attempt starts from before it."""
+        earliest: _Point = (math.inf, math.inf)
+        ahead = [(math.inf, earliest)]  # The next restart is last, with the earliest point of it and those after it.
+        for count, point in reversed(self._restarts):
+            earliest = min(earliest, point)
+            ahead.append((count, earliest))
+        for position, row in enumerate(rows):
+            while ahead[-1][0] <= position:
+                ahead.pop()
+            # A log's index is the number of reports before it.
+            row["superseded"] = (row["attempt"], row["index"] + (row["kind"] == "log")) > ahead[-1][1]
+            yield row
+
+    def _shown(self, row: Document) -> Document | None:
+        if row["kind"] in ("report", "log") and _is_new(self._serials[row["attempt"], row["rank"]], row["serial"]):
+            return {key: row[key] for key in ("attempt", "rank", "kind", "index", "time", "metrics")}
+        # A trial's report, in its sweep's journal.
+        if row["kind"] == "result" and _is_new(self._indexes[row["job"], row["attempt"]], row["index"]):
+            shown = {key: row[key] for key in ("job", "attempt", "index", "metrics")}
+            return {**shown, "rank": 0, "kind": "report", "time": row["metrics"].get("timestamp")}
+        return None
+
+
+def listed(feed: Iterable[Document]) -> list[Document]:
+    rows = MetricRows()
+    return list(rows.mark(list(rows.read(feed))))
+
+
+class Spooled:
+    """The same rows as `listed`, kept in a file, for any number of passes in constant memory."""
+
+    def __init__(self, feed: Iterable[Document], file: IO[bytes]) -> None:
+        self._rows, self._file = MetricRows(), file
+        self._sizes: list[int] = []
+        unread = self._rows.read(feed)
+        while batch := list(itertools.islice(unread, _BATCH_ROWS)):
+            self._sizes.append(file.write(marshal.dumps(batch)))
+
+    def __iter__(self) -> Iterator[Document]:
+        self._file.seek(0)
+        return self._rows.mark(row for size in self._sizes for row in marshal.loads(self._file.read(size)))
+
+
+@contextlib.contextmanager
+def spooled(feed: Iterable[Document]) -> Iterator[Spooled]:
+    with tempfile.SpooledTemporaryFile(_IN_MEMORY_BYTES) as file:
+        try:
+            rows = Spooled(feed, file)
+            file.flush()
+        except OSError as error:
+            raise FleetError(f"cannot keep the metrics in a temporary file: {error.strerror}; set TMPDIR") from None
+        yield rows
+
+
+def only_rank(feed: Iterable[Document], rank: int | None) -> Iterator[Document]:
+    """The feed without other ranks' reports and logs. A sweep's journal has only rank 0's."""
+    for row in feed:
+        if rank is None or row["kind"] not in ("report", "log", "result") or row.get("rank", 0) == rank:
+            yield row
+
+
+def _is_new(seen: bytearray, number: int) -> bool:
+    """Sets that bit, and returns whether it was clear."""
+    byte, bit = number // 8, 1 << number % 8
+    if byte >= len(seen):
+        seen.extend(bytes(byte + 1 - len(seen)))
+    new = not seen[byte] & bit
+    seen[byte] |= bit
+    return new
