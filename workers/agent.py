@@ -6,19 +6,24 @@ import math
 import time
 import weakref
 from collections import OrderedDict
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Coroutine, Iterable
 from dataclasses import replace
 from typing import Any
 
+import pydantic
 import redis
 import structlog
 
 from fleet.model import codec, events, layout
-from fleet.model.errors import SpecError
-from fleet.model.state import Order, Plan
+from fleet.model.errors import FormatError, SpecError
+from fleet.model.state import Failure, Order, Plan
+from fleet.model.version import VERSION
 from fleet.store import keys
+from workers import blame
 from workers.attempt import AttemptRun
+from workers.errors import printable
 from workers.health import Health
+from workers.memory_guard import MemoryGuard
 from workers.node import Node
 from workers.rank_run import RankRun
 
@@ -26,6 +31,7 @@ log = structlog.get_logger()
 
 _FINISHED_KEPT = 10_000
 _SHUTDOWN_S = 20.0
+"""How long a stopping worker waits for uploads that are not moving, and then for a Redis that is not answering."""
 _ANSWER_S = 3.0
 _SILENT_S = 5.0
 
@@ -47,10 +53,13 @@ class Agent:
         self.hurried = False
         """A second signal has come, so there is no time for a drain."""
         self._stopping = stopping
-        self._exit_code = 0
+        self.broken = ""
+        """The part of the worker that has stopped, for which it is ending."""
         self._beat = node.redis.register_script(_BEAT)
         self._syncing = asyncio.Lock()
         self._attempts: dict[str, AttemptRun] = {}
+        self._refused: dict[str, Failure] = {}
+        """Attempts that cannot even be set up here. Each rank is failed when its task comes and names its job."""
         self._finished: OrderedDict[str, None] = OrderedDict()
         self._timeout_s = node.settings.node_timeout_s
         self._claimed: weakref.WeakSet[RankRun] = weakref.WeakSet()
@@ -105,23 +114,29 @@ class Agent:
         remembered.write_text(node.info.incarnation)
 
     async def run(self) -> int:
-        self.node.start(self.node.uplink.run())
-        working = self.node.start(self._work())
-        working.add_done_callback(lambda _: self.fail("the agent has stopped"))
+        self.supervise("the uplink to Redis", self.node.uplink.run())
+        self.supervise("the agent", self._work())
         await self._stopping.wait()
-        code = self._exit_code
-        with contextlib.suppress(TimeoutError):
+        code, self.node.stopping = int(bool(self.broken)), True
+        try:
             await self._leave()
+        except Exception:
+            log.exception("could not leave in good order")
+            code = 1
         log.info("stopped")
         return code
+
+    def supervise(self, name: str, work: Coroutine[Any, Any, None]) -> None:
+        """Run a task that the node cannot do without. If it ends, the worker does, and is started afresh."""
+        self.node.start(work).add_done_callback(lambda _: self.fail(f"{name} has stopped"))
 
     def fail(self, why: str) -> None:
         if not self._stopping.is_set():
             log.error(why)
-            self._exit_code = 1
+            self.broken = why
             self._stopping.set()
 
-    async def claim(self, token: str, rank: int) -> RankRun | None:
+    async def claim(self, job_id: str, token: str, rank: int) -> RankRun | None:
         """The rank that a task names, or None if the task is a duplicate or its attempt is over."""
         self._unheard_s = 0.0
         if self.node.info.problem and not self._stopping.is_set():
@@ -131,17 +146,24 @@ class Agent:
                 await self._sync()
                 break
             await asyncio.sleep(0.2)
+        if failure := self._refused.get(token):
+            self.node.uplink.event(events.RankFailed(job_id, token, rank, failure))
+            self.node.uplink.event(events.RankExited(job_id, token, rank, 0, None, interrupted=True))
         if run := self._attempts[token].claim(rank) if token in self._attempts else None:
             self._claimed.add(run)
         return run
 
     async def _work(self) -> None:
         node = self.node
-        ailments = Health(node.settings, node.folder, node.info.gpus).watch(node.in_thread)
+        ailments = Health(node.settings, node.folder, node.info.gpus, node.mend).watch(
+            node.in_thread, node.health_check_due
+        )
         ailment = await anext(ailments)
         node.info = replace(node.info, ailment=ailment)
         await self.consuming.wait()
-        node.start(self._check_health(ailments))
+        self.supervise("the health check", self._check_health(ailments))
+        if (guard := MemoryGuard(lambda: list(self._claimed))).needed:
+            self.supervise("the memory guard", guard.run())
         node.start(self._warm_up())
         while True:
             try:
@@ -162,7 +184,10 @@ class Agent:
                 self._announce(ailment=ailment)
 
     async def _warm_up(self) -> None:
-        if await self.node.launcher.warm() is None:
+        warm = None
+        with contextlib.suppress(OSError):  # The launcher tries again by itself.
+            warm = await self.node.launcher.warm()
+        if warm is None:
             log.warning("there is no warm server here, so ranks start in fresh interpreters")
         self._announce(warm=True)
         log.info("warm")
@@ -182,12 +207,14 @@ class Agent:
             self._timeout_s, self._synced_at = float(timeout_s or self._timeout_s), time.monotonic()
             if int(delivered or 0) < acknowledged:
                 node.uplink.rewind(int(delivered or 0))
-            await self._obey({t.decode(): codec.decode(Order, o) for t, o in zip(flat[::2], flat[1::2], strict=True)})
+            await self._obey({token.decode(): order for token, order in zip(flat[::2], flat[1::2], strict=True)})
             await self._check_membership(member and member.decode())
         return int(backlog)
 
-    async def _obey(self, orders: dict[str, Order]) -> None:
-        new = [token for token in orders if token not in self._attempts and token not in self._finished]
+    async def _obey(self, orders: dict[str, bytes]) -> None:
+        self._refused = {token: failure for token, failure in self._refused.items() if token in orders}
+        known = self._attempts, self._refused, self._finished
+        new = [token for token in orders if not any(token in tokens for tokens in known)]
         plans = dict(zip(new, await self.node.redis.hmget(keys.PLANS, new) if new else (), strict=True))
         # Nothing is awaited from here on, so a restart takes its predecessor's folder before that is removed.
         ended = []
@@ -198,12 +225,39 @@ class Agent:
             if len(self._finished) > _FINISHED_KEPT:
                 self._finished.popitem(last=False)
         for token, order in orders.items():
-            if plan := plans.get(token):
-                self._attempts[token] = AttemptRun(self.node, codec.decode(Plan, plan), ended)
-                if self._stopping.is_set():
-                    self._attempts[token].abandon("its worker was stopped")
-            if token in self._attempts:
-                self._attempts[token].obey(order)
+            try:
+                if token in self._attempts or plans.get(token):
+                    self._follow(token, codec.decode(Order, order), plans.get(token), ended)
+            except Exception as error:
+                self._refuse(token, error)
+
+    def _follow(self, token: str, order: Order, new_plan: bytes | None, ended: list[AttemptRun]) -> None:
+        if new_plan:
+            plan = codec.decode(Plan, new_plan)
+            if plan.version != 1:
+                raise FormatError(f"its plan has version {plan.version}")
+            self._attempts[token] = AttemptRun(self.node, plan, ended)
+            if self._stopping.is_set():
+                self._attempts[token].abandon("its worker was stopped")
+        self._attempts[token].obey(order)
+
+    def _refuse(self, token: str, error: Exception) -> None:
+        """What is wrong with one attempt's plan or order fails only that attempt."""
+        name = self.node.name
+        if isinstance(error, pydantic.ValidationError | FormatError):
+            # pydantic's own words would quote the plan, which holds the job's variables.
+            what = str(error) if isinstance(error, FormatError) else _first_problem(error)
+            problem = f"its worker, of Fleet {VERSION}, needs an upgrade to understand the job ({what})"
+            failure = blame.unfit(name, problem)
+        else:
+            failure = blame.from_error(error, name)
+        if token in self._attempts:
+            self._attempts[token].abort(failure)
+        else:
+            self._refused[token] = replace(
+                failure, message=printable(failure.message), traceback=printable(failure.traceback), node=name
+            )
+            log.error("refused an attempt", error=printable(failure.headline()))
 
     async def _check_membership(self, member: str | None) -> None:
         self._is_member = member == self.node.info.incarnation
@@ -244,22 +298,55 @@ class Agent:
     async def _leave(self) -> None:
         """Have the jobs save and move; then stop what is left, finish its uploads, and say goodbye."""
         node = self.node
-        if self._attempts:
+        began, attempts = time.monotonic(), list(self._attempts.values())
+        if attempts:
             self._announce(problem="its worker is stopping", leaving=True)
             await self._drain()
-        if attempts := list(self._attempts.values()):
-            for attempt in attempts:
-                attempt.abandon("its worker was stopped")
-            await asyncio.wait([node.start(attempt.settled()) for attempt in attempts], timeout=_SHUTDOWN_S)
+        await self._finish_attempts()
         node.uplink.event(events.NodeGone(node.name, node.info.incarnation, "left", "its worker was stopped"))
-        await asyncio.wait_for(node.uplink.drained(), 3)
+        has_saved = any(attempt.saved_at >= began for attempt in attempts)
+        await self._flush(_SHUTDOWN_S if has_saved else _ANSWER_S)
 
     async def _drain(self) -> None:
         """It takes the coordinator to stop a gang's ranks on all of their nodes at one step."""
         began = time.monotonic()
-        while self._attempts and not (self.hurried or self._exit_code):
-            waited_s = time.monotonic() - began
-            unanswered = waited_s > _ANSWER_S and not all(attempt.stopping for attempt in self._attempts.values())
-            if unanswered or waited_s > self.node.settings.drain_s:
+        while self._attempts and not (self.hurried or self.broken):
+            answered = all(attempt.stopping for attempt in self._attempts.values())
+            if not answered and time.monotonic() - began > _ANSWER_S:
+                return
+            if _silent_s(self._attempts.values(), began) > self.node.settings.drain_s:
                 return
             await asyncio.sleep(0.02)
+
+    async def _finish_attempts(self) -> None:
+        """Stop the ranks that are left, and stay for as long as their saves and uploads move."""
+        attempts, began, hurrying = list(self._attempts.values()), time.monotonic(), False
+        for attempt in attempts:
+            attempt.abandon("its worker was stopped")
+        unsettled = {self.node.start(attempt.settled()) for attempt in attempts}
+        while unsettled and _silent_s([] if self.hurried else attempts, began) < _SHUTDOWN_S:
+            if self.hurried and not hurrying:
+                hurrying = True
+                for attempt in attempts:
+                    attempt.hurry()
+            _, unsettled = await asyncio.wait(unsettled, timeout=0.1)
+
+    async def _flush(self, patience_s: float) -> None:
+        """An upload counts only once the coordinator has heard of it."""
+        uplink = self.node.uplink
+        drained, acknowledged, since = self.node.start(uplink.drained()), uplink.acknowledged, time.monotonic()
+        while not drained.done() and time.monotonic() - since < (
+            _ANSWER_S if self.hurried or self.broken else patience_s
+        ):
+            await asyncio.wait([drained], timeout=0.1)
+            if uplink.acknowledged != acknowledged and not self.hurried:
+                acknowledged, since = uplink.acknowledged, time.monotonic()
+
+
+def _silent_s(attempts: Iterable[AttemptRun], since: float) -> float:
+    return time.monotonic() - max([since, *(attempt.saved_at for attempt in attempts)])
+
+
+def _first_problem(error: pydantic.ValidationError) -> str:
+    problem = error.errors()[0]
+    return f"{'.'.join(map(str, problem['loc'])) or error.title}: {problem['msg']}"[:200]

@@ -1,30 +1,32 @@
 """This node's share of one attempt: prepare once, run each rank that is claimed, stop when told."""
 
 import asyncio
+import functools
 import time
-import traceback
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from fleet.model import events, layout, resources
-from fleet.model.errors import DamagedCheckpointError, FleetError
-from fleet.model.state import Failure, Order, Plan
+from fleet.model.errors import DamagedCheckpointError, StorageError
+from fleet.model.state import NODE_UNFIT, Failure, Order, Plan
 from fleet.store.storage import open_storage
 from fleet.train.link import RETURN_FILE
-from workers import environment, program, runtimes
+from workers import blame, environment, program, runtimes
 from workers.exchange import Exchange
+from workers.grace import Grace
 from workers.launcher import ForkServer
 from workers.node import Node
 from workers.profile import Profile
 from workers.rank_run import Launch, RankRun
 from workers.rendezvous import Meeting, Rendezvous
-from workers.scope import Scope, SetupError
+from workers.scope import Scope
 from workers.snapshots import Snapshots
 from workers.workspace import Workspace
 
 _GRACE_S = {"failure": 1.0, "cancel": 5.0}
 _CHECK_EVERY_S = 0.5
 _CLAIM_AFTER_S = 0.2
+_UPLOADING_EVERY_S = 5.0
 
 
 @dataclass(frozen=True)
@@ -39,7 +41,7 @@ class Prepared:
 class AttemptRun:
     def __init__(self, node: Node, plan: Plan, ended: Iterable["AttemptRun"] = ()) -> None:
         """`ended` are attempts that are about to be closed."""
-        self._scope = scope = Scope(node, plan)
+        self._scope = scope = Scope(node, plan, self.abort)
         self._exchange = Exchange(scope)
         self._rendezvous = Rendezvous(scope, self._exchange)
         self._workspace = Workspace(scope)
@@ -48,16 +50,23 @@ class AttemptRun:
                 self._workspace.inherit(other._workspace)
         self._profile = Profile(scope)
         self._runs = {rank: RankRun(scope, rank, self._exchange, self._profile) for rank in scope.ranks}
+        self._grace = Grace(scope, self._runs.values(), self._exchange, self._workspace.checkpoint_folder)
         self._unfinished = set(scope.ranks)
         self._order = Order()
         self._abandoned = False
+        self._countdown: asyncio.Task[None] | None = None
         self._snapshots: Snapshots | None = None
         self._prepared = node.start(self._prepare_or_blame())
-        self._helpers = [node.start(self._watch())]
+        self._helpers = [scope.start(self._watch()), scope.start(self._tell_of_uploads())]
 
     @property
     def stopping(self) -> bool:
         return self._order.stop is not None or not self._unfinished
+
+    @property
+    def saved_at(self) -> float:
+        """When its ranks were last seen saving after a request to stop, or storage last took something of theirs."""
+        return max(self._grace.saved_at, self._scope.moved_at)
 
     def claim(self, rank: int) -> RankRun | None:
         """Start a rank, unless that has been done. One event loop runs all claims, so they cannot race."""
@@ -65,7 +74,7 @@ class AttemptRun:
         if run is None or run.claimed:
             return None
         run.claimed = True
-        self._scope.node.start(self._run(run))
+        self._scope.start(self._run(run))
         return run
 
     def obey(self, order: Order) -> None:
@@ -80,7 +89,7 @@ class AttemptRun:
         if order.stop == "pause" and order.report > before.report:
             self._halt(order)
         elif order.stop == "pause" and before.stop is None:
-            self._helpers.append(self._scope.node.start(self._pause()))
+            self._helpers.append(self._scope.start(self._pause()))
         elif order.stop in _GRACE_S and order.stop != before.stop and not self._abandoned:
             self._stop(_GRACE_S[order.stop])
 
@@ -90,7 +99,24 @@ class AttemptRun:
         for run in self._runs.values():
             if run.running or run.child is None:
                 run.fail(Failure("node", "NodeLost", f"node {self._scope.node.name} is gone: {why}"))
+        self._stop(None)
+        if self._countdown:
+            self._countdown.cancel()
+            self._countdown = None
+        self._allow(_GRACE_S["cancel"])
+
+    def hurry(self) -> None:
+        """Ranks that are still saving have only a few more seconds."""
         self._stop(_GRACE_S["cancel"])
+
+    def abort(self, failure: Failure, rank: int | None = None) -> None:
+        """Something that the ranks depend on has failed here, through that rank's fault if one is given."""
+        if self._scope.closed:
+            return
+        runs = [run for run in self._runs.values() if rank in (None, run.rank)]
+        for run in [run for run in runs if not run.ended.is_set()] or runs[:1]:
+            run.fail(replace(failure))
+        self._stop(_GRACE_S["failure"])
 
     def give_up_unclaimed(self, why: str) -> None:
         for run in self._runs.values():
@@ -102,11 +128,12 @@ class AttemptRun:
         """Wait until the ranks have gone and what they handed over is in storage."""
         for run in self._runs.values():
             await run.ended.wait()
+        for run in self._runs.values():  # Only now, since the last rank to go may add a snapshot to rank 0's.
             await run.talk.uploads.finished()
 
     async def close(self) -> None:
         """The order has been withdrawn: whatever is left of the attempt here is stale."""
-        self._scope.closed = True
+        self._scope.close()
         self._stop(0)
         self._exchange.close()
         for helper in self._helpers:
@@ -114,16 +141,25 @@ class AttemptRun:
         await self.settled()
         await asyncio.wait([self._prepared])
         self._rendezvous.close()
-        await self._scope.node.in_thread(self._workspace.remove)
+        await self._scope.transfers_ended()
+        node = self._scope.node
+        await node.in_thread(self._workspace.remove)
+        if node.info.ailment or any(run.failure and run.failure.type == NODE_UNFIT for run in self._runs.values()):
+            node.health_check_due.set()  # It may have been this attempt's files that filled the disk.
 
     async def _prepare_or_blame(self) -> Prepared | Failure:
         try:
             return await self._prepare()
         except DamagedCheckpointError as error:
-            resuming = self._scope.plan.attempt.resume_from is not None
-            return Failure("checkpoint" if resuming else "setup", type(error).__name__, str(error))
+            if self._scope.plan.attempt.resume_from:
+                return Failure("checkpoint", type(error).__name__, str(error))
+            in_folder = "://" not in (self._workspace.origin or "")
+            return Failure("setup", type(error).__name__, str(error), local=in_folder)
         except Exception as error:
-            return _blame(error)
+            node = self._scope.node
+            if isinstance(error, FileNotFoundError) and str(error.filename).startswith(f"{node.folder}/"):
+                return blame.unfit(node.name, error)  # No rank has started, so something else has removed it.
+            return blame.from_error(error, node.name)
 
     async def _prepare(self) -> Prepared:
         scope, workspace = self._scope, self._workspace
@@ -133,7 +169,9 @@ class AttemptRun:
         if scope.spec.trial:
             variables["TUNE_ORIG_WORKING_DIR"] = scope.spec.working_dir or str(workspace.source)
         variables |= {name: program.expand(variables[name], variables) for name in scope.spec.env}
-        resolved = program.resolve(scope, runtime, workspace.source, variables, workspace.function)
+        resolve = functools.partial(program.resolve, scope, runtime, workspace.source, variables, workspace.function)
+        # A command can name a path on a dead mount, which must not block the whole worker.
+        resolved = await scope.node.in_thread(resolve) if scope.spec.command else resolve()
         warm = None
         if resolved.python:
             why = program.must_be_fresh(scope, resolved, variables, runtime)
@@ -218,17 +256,25 @@ class AttemptRun:
                 await run.run(self._launch(prepared, run.rank))
                 await self._keep_return_value(run)
         except Exception as error:
-            run.fail(_blame(error))
+            run.fail(self._blame(error))
         slow.cancel()
-        await run.talk.traces.settle()
+        with scope.guard():
+            run.kill()  # In case that it was we who failed, after it had started.
+            await run.talk.traces.settle()
         self._unfinished.remove(run.rank)
         try:
             if not self._unfinished:
                 await self._wind_up()
         except Exception as error:
-            scope.trouble(f"the job's outputs could not be kept: {error}")
-            run.fail(_blame(error))
+            if not scope.closed:
+                scope.trouble(f"the job's outputs could not be kept: {error}")
+            run.fail(self._blame(error))
         run.finish()
+
+    def _blame(self, error: Exception) -> Failure:
+        """Storage that refuses what the ranks have left is not worth training again for, on each node in turn."""
+        failure = blame.from_error(error, self._scope.node.name)
+        return replace(failure, local=False) if isinstance(error, StorageError) else failure
 
     def _tell_claimed(self, run: RankRun) -> None:
         """A rank that starts quickly says so along with its pid, which spares the coordinator a commit."""
@@ -237,7 +283,7 @@ class AttemptRun:
 
     async def _keep_return_value(self, run: RankRun) -> None:
         scope, value = self._scope, run.folder / RETURN_FILE
-        if value.exists() and not scope.closed:
+        if value.exists() and await scope.confirm_live():
             key = layout.return_value(scope.job_id, scope.number)
             await scope.store(lambda: open_storage(scope.plan.home).put_file(key, value))
 
@@ -247,10 +293,10 @@ class AttemptRun:
         if self._snapshots:
             # A rank that was killed, or raised, may have been halfway through a save.
             await self._snapshots.finish(trust=all(run.left_by_itself for run in runs))
-        if self._workspace.keeps_outputs and not self._scope.closed and any(run.child for run in runs):
+        if self._workspace.keeps_outputs and any(run.child for run in runs) and await self._scope.confirm_live():
             await self._scope.store(self._workspace.keep_outputs)
 
-    def _stop(self, grace_s: float) -> None:
+    def _stop(self, grace_s: float | None) -> None:
         self._prepared.cancel()
         for run in self._runs.values():
             if run.pulse:
@@ -260,7 +306,7 @@ class AttemptRun:
 
     def _halt(self, order: Order) -> None:
         """The sweep has answered a report with a stop or a pause. Each rank ends once it has made that report."""
-        self._helpers.append(self._scope.node.start(self._stop_after(self._scope.node.settings.stop_grace_s)))
+        self._allow(self._scope.node.settings.stop_grace_s)
         for rank in self._scope.trainers:
             self._runs[rank].halt(order.report, final=order.final)
 
@@ -270,20 +316,26 @@ class AttemptRun:
         pulses = [run.pulse for run in self._runs.values() if run.pulse]
         for pulse in pulses:
             pulse.hold()
-        self._helpers.append(scope.node.start(self._stop_after(grace_s)))
+        self._allow(grace_s)
         await asyncio.sleep(0.002)  # A rank that missed the hold has by now shown its count.
         started = all(run.child for run in self._runs.values())
         self._exchange.post("stop", scope.node_rank, str(max(pulse.calls for pulse in pulses) if started else -1))
         counts = [int(text) for text in await self._exchange.gather("stop", len(scope.nodes))]
         if min(counts) < 0 or max(counts) == 0:
-            self._stop(grace_s)  # The ranks never ask, or have not begun, so they get a signal.
+            self._stop(None)  # The ranks never ask, or have not begun, so they get a signal.
         elif self._order.stop == "pause":
             for pulse in pulses:
                 pulse.stop_at(max(counts) + 1)
 
+    def _allow(self, grace_s: float) -> None:
+        """Start the ranks' time to save and exit, unless it has started."""
+        if self._countdown is None:
+            self._countdown = self._scope.start(self._stop_after(grace_s))
+            self._helpers.append(self._countdown)
+
     async def _stop_after(self, delay_s: float) -> None:
-        await asyncio.sleep(delay_s)
-        if any(run.running for run in self._runs.values()):
+        await self._grace.expire(delay_s)
+        if not self._abandoned and any(run.running for run in self._runs.values()):
             self._scope.trouble(f"ranks were killed: they did not stop within {delay_s:g} s (FLEET_STOP_GRACE_S)")
         self._stop(0)
 
@@ -298,8 +350,12 @@ class AttemptRun:
             for run in self._runs.values():
                 run.check(elapsed_s, excused=held or self._order.stop is not None)
 
-
-def _blame(error: Exception) -> Failure:
-    if isinstance(error, SetupError | FleetError):
-        return Failure("setup", type(error).__name__, str(error))
-    return Failure("setup", type(error).__name__, str(error), "".join(traceback.format_exception(error)))
+    async def _tell_of_uploads(self) -> None:
+        """The coordinator waits for an exited rank's parts for as long as it hears that they are on their way."""
+        scope = self._scope
+        while True:
+            since = time.monotonic()
+            await asyncio.sleep(_UPLOADING_EVERY_S)
+            for run in self._runs.values():
+                if run.ended.is_set() and run.talk.uploads.pending:
+                    scope.node.uplink.event(events.Uploading(*scope.ids, run.rank, scope.moved_at >= since))

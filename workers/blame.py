@@ -1,13 +1,49 @@
-"""Working out why a process ended, when it did not say."""
+"""Working out why a process ended or an attempt could not go on, and whose fault that was."""
 
+import errno
 import re
 import signal
+import traceback
 from collections.abc import Iterable
+from typing import Literal
 
 from fleet.model import limits
-from fleet.model.state import Failure
+from fleet.model.errors import DamagedCheckpointError, FleetError, StorageError
+from fleet.model.state import NODE_UNFIT, STORAGE_AWAY, Failure
+from workers.errors import NodeError, SetupError
 
 _TRACEBACK = "Traceback (most recent call last):"
+_NODE_ERRNOS = (
+    *(errno.ENOSPC, errno.EDQUOT, errno.EIO, errno.EROFS),
+    *(errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENOBUFS, errno.EAGAIN, errno.EADDRINUSE),
+)
+
+
+def is_node_trouble(error: BaseException) -> bool:
+    """Whether the node has run out of something, or its own disk has failed."""
+    if isinstance(error, OSError):
+        return error.errno in _NODE_ERRNOS
+    return isinstance(error, NodeError | MemoryError) or error.args == ("can't start new thread",)
+
+
+def unfit(node: str, problem: object) -> Failure:
+    return Failure("node", NODE_UNFIT, f"node {node} cannot run it for now: {problem}")
+
+
+def from_error(error: BaseException, node: str, *, otherwise: Literal["setup", "process"] = "setup") -> Failure:
+    """For an exception in the worker. `otherwise` is the kind of one that nothing here foresees."""
+    name = type(error).__name__
+    if is_node_trouble(error):
+        return unfit(node, str(error) or name)
+    if isinstance(error, SetupError):
+        return Failure("setup", name, str(error), local=error.local)
+    if isinstance(error, StorageError) and error.transient:
+        return Failure("node", STORAGE_AWAY, str(error))
+    if isinstance(error, FleetError):
+        # Each node has its own credentials, endpoint and mounts, so storage may well serve another.
+        local = isinstance(error, StorageError) and not isinstance(error, DamagedCheckpointError)
+        return Failure("setup", name, str(error), local=local)
+    return Failure(otherwise, name, str(error), "".join(traceback.format_exception(error))[-limits.ERROR_CHARS :])
 
 
 def from_exit(code: int | None, stderr: Iterable[str], *, out_of_memory: bool) -> Failure:

@@ -1,43 +1,83 @@
 """The node's copies of code, functions and recent checkpoint files, by their hashes."""
 
+import contextlib
+import os
+import shutil
 import threading
 from collections import OrderedDict
 from pathlib import Path
 
-from fleet.system import files
+from fleet.system import clones
+
+_FREE_SHARE = 0.05
 
 
 class Cache:
-    """Files go in and come out as hard links, so an eviction never disturbs a job that is using one."""
+    """Its methods block. A job only ever gets a copy, since it may write to its files and the cache's are shared."""
 
-    def __init__(self, folder: Path, limit_bytes: int) -> None:
-        self._folder, self._limit = folder, limit_bytes
+    def __init__(self, folder: Path, limit_bytes: int, min_free_bytes: int) -> None:
+        """It gives up its files well before the disk is down to `min_free_bytes`."""
+        self._folder, self._limit, self._min_free = folder, limit_bytes, min_free_bytes
         self._sizes: OrderedDict[str, int] = OrderedDict()
         self._total = 0
         self._lock = threading.Lock()
 
-    def get(self, digest: str, target: Path) -> bool:
+    def get(self, digest: str, target: Path, *, link: bool = False) -> bool:
+        """Make `target` a copy, if the cache has the file. A `link` must be removed before the job's code runs."""
         with self._lock:
             if digest not in self._sizes:
                 return False
             self._sizes.move_to_end(digest)
-            try:
-                files.link_or_copy(self._folder / digest, target)
-            except FileNotFoundError:
-                return False
-            return True
+        target.parent.mkdir(parents=True, exist_ok=True)
+        target.unlink(missing_ok=True)
+        try:
+            (os.link if link else clones.copy)(self._folder / digest, target)
+        except OSError:  # It has been evicted meanwhile, or the disk has no room for two copies.
+            target.unlink(missing_ok=True)
+            self.drop({digest})
+            return False
+        return True
 
-    def put(self, digest: str, source: Path) -> None:
+    def put(self, digest: str, source: Path, *, link: bool = False) -> None:
+        """With `link`, which saves the copying, `source` must be a file that no job is ever given."""
+        temporary = self._folder / f"new-{os.urandom(8).hex()}"
+        try:
+            if (size := source.stat().st_size) > self._limit:
+                return
+            self._folder.mkdir(parents=True, exist_ok=True)
+            (os.link if link else clones.copy)(source, temporary)
+            with self._lock:
+                self._evict(digest)
+                temporary.rename(self._folder / digest)
+                self._sizes[digest] = size
+                self._total += size
+        except OSError:  # A full disk costs us only the copy.
+            with contextlib.suppress(OSError):
+                temporary.unlink()
+        self.trim()
+
+    def lacks_room(self, wanted_bytes: int = 0) -> bool:
+        """Whether the cache holds anything that should make way for that much more on its disk."""
+        if not self._sizes:
+            return False
+        try:
+            disk = shutil.disk_usage(self._folder)
+        except OSError:
+            return False
+        return disk.free - wanted_bytes < max(2 * self._min_free, min(_FREE_SHARE * disk.total, self._limit))
+
+    def trim(self, wanted_bytes: int = 0) -> None:
+        """Evict the least recently used files until the cache is within its limit and the disk has room."""
         with self._lock:
-            self._evict(digest)
-            try:
-                files.link_or_copy(source, self._folder / digest)
-            except OSError:
-                return  # A full disk costs us only the copy.
-            self._sizes[digest] = source.stat().st_size
-            self._total += self._sizes[digest]
-            while self._total > self._limit:
+            while self._total > self._limit or self.lacks_room(wanted_bytes):
                 self._evict(next(iter(self._sizes)))
+
+    def clear(self) -> bool:
+        """Says whether there was anything to remove."""
+        with self._lock:
+            digests = set(self._sizes)
+        self.drop(digests)
+        return bool(digests)
 
     def drop(self, digests: set[str]) -> None:
         with self._lock:
@@ -46,4 +86,5 @@ class Cache:
 
     def _evict(self, digest: str) -> None:
         self._total -= self._sizes.pop(digest, 0)
-        (self._folder / digest).unlink(missing_ok=True)
+        with contextlib.suppress(OSError):
+            (self._folder / digest).unlink()

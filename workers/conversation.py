@@ -7,8 +7,11 @@ from collections.abc import Awaitable, Callable, Coroutine
 from pathlib import Path
 from typing import Any
 
-from fleet.model import events
+import pydantic_core
+
+from fleet.model import codec, events
 from fleet.model.state import Failure
+from workers import blame
 from workers.channel import Reply
 from workers.exchange import Exchange
 from workers.scope import Scope
@@ -41,27 +44,45 @@ class Conversation:
         self.greeting: dict[str, Any] = {}
         self.reports = 0
         self.rows = 0
+        self.disk_full = False
+        """The last checkpoint that it began to stage found no room on the node's disk."""
         self.last_metrics = b"{}"
         self.session_pid: int | None = None
         self.held = 0
         """The rank is waiting for storage or for its sweep, so its silence is not its own doing."""
 
     def hear(self, line: bytes, reply: Reply) -> None:
-        # Plain reports and logs are the hot path: they are numbered and passed on without being parsed.
+        try:
+            self._hear(line, reply)
+        except Exception as error:
+            self._reject(error)
+
+    def _reject(self, error: BaseException) -> None:
+        if blame.is_node_trouble(error):
+            self._scope.abort(blame.unfit(self._scope.node.name, error))
+        else:
+            why = f"{type(error).__name__}: {error}"[:500]
+            message = f"rank {self._rank} sent its worker a message that cannot be understood ({why})"
+            self._scope.abort(Failure("process", "BadMessage", message), self._rank)
+
+    def _hear(self, line: bytes, reply: Reply) -> None:
+        # Plain reports and logs are the hot path: they are checked, numbered and passed on as they are.
         if line[:1] in b"RL":
-            self._record(self._scope.redactor.metrics(line[1:]), report=line[:1] == b"R")
+            self._record(self._scope.redactor.metrics(_checked(line[1:])), report=line[:1] == b"R")
             self.tell_progress()
             return
         message = json.loads(line)
         match message.pop("op"):
             case "hello":
-                self.session_pid = message["owner"] or self.session_pid
+                self.session_pid = int(message["owner"]) or self.session_pid
                 reply(self.greeting)
             case "reserve":
-                self._answer(reply, self._holding(self._reserve(message["size"])))
+                self.disk_full = False
+                self._answer(reply, self._holding(self._reserve(int(message["size"]))))
             case "release":
                 self._reserved.remove(message["size"])
                 self.uploads.release(message["size"])
+                self.disk_full = message.get("disk_full", False)
             case "checkpoint":
                 self._checkpoint(reply, **message)
             case "resumed":
@@ -88,9 +109,9 @@ class Conversation:
                 self.traces.hear(**message)
             case "fail":
                 shown = message.pop("shown")
-                self._on_failure(Failure(**message), shown)
+                self._on_failure(codec.from_document(Failure, message), shown)
             case "exit":
-                self._on_exit(message["code"])
+                self._on_exit(int(message["code"]))
 
     def tell_progress(self, watch: int | None = None) -> None:
         """The coordinator hears of a rank's first report, and of later ones only while a checkpoint waits for it."""
@@ -166,7 +187,7 @@ class Conversation:
         wait: bool,
         disjoint: bool,
     ) -> None:
-        metrics = self._scope.redactor.metrics(metrics.encode()).decode()
+        metrics = self._scope.redactor.metrics(_checked(metrics.encode())).decode()
         if row:
             self._record(metrics.encode(), report=report, checkpoint=report)
         # A helper's checkpoint belongs to no result, so it cannot line up with other ranks' and stands alone.
@@ -192,7 +213,22 @@ class Conversation:
         self._answer(reply, self._exchange.gather(topic, senders, readers=len(self._scope.trainers)))
 
     def _answer(self, reply: Reply, work: Coroutine[Any, Any, object]) -> None:
-        task = self._scope.node.start(work)
+        def finished(task: "asyncio.Task[object]") -> None:
+            self._waits.discard(task)
+            if not task.cancelled() and not task.exception():
+                reply(task.result())
+
+        task = self._scope.start(work)
         self._waits.add(task)
-        task.add_done_callback(self._waits.discard)
-        task.add_done_callback(lambda done: None if done.cancelled() else reply(done.result()))
+        task.add_done_callback(finished)
+
+
+def _checked(metrics: bytes) -> bytes:
+    """Readers parse many rows at once, so one that is not a JSON object on one line would spoil a whole feed."""
+    try:
+        values = pydantic_core.from_json(metrics, cache_strings=False)
+    except ValueError:  # It is several times faster than Python's parser, but refuses lone surrogates and deep nesting.
+        values = json.loads(metrics.decode())
+    if type(values) is not dict or b"\n" in metrics:
+        raise ValueError("metrics must be a JSON object on one line")
+    return metrics

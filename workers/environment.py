@@ -7,8 +7,9 @@ import os
 from pathlib import Path
 
 from fleet.model import credentials, resources
+from workers.errors import SetupError
 from workers.rendezvous import Meeting
-from workers.scope import Scope, SetupError
+from workers.scope import Scope
 from workers.secrets import shareable, unasked
 
 
@@ -42,7 +43,7 @@ def _secret(scope: Scope, name: str, inherited: dict[str, str]) -> str:
             return source[offered]
         if name in source and name not in credentials.of_services(source):
             return source[name]
-    raise SetupError(f"the secret {name} is not set on {scope.node.name}; start its worker with {offered}")
+    raise SetupError(f"the secret {name} is not set on {scope.node.name}; start its worker with {offered}", local=True)
 
 
 def for_driver(scope: Scope) -> dict[str, str]:

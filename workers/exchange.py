@@ -22,7 +22,7 @@ class Exchange:
 
     async def gather(self, topic: str, senders: int, readers: int = 1) -> list[str]:
         """Each sender's text, in order, once there are enough. After `readers` calls, unless 0, it forgets them."""
-        self._reader = self._reader or self._scope.node.start(self._read())
+        self._reader = self._reader or self._scope.start(self._read())
         while len(self._posts.topics[topic]) < senders:
             self._changed.clear()
             await self._changed.wait()
@@ -31,6 +31,11 @@ class Exchange:
         if self._gathered[topic] == readers:
             del self._gathered[topic], self._posts.topics[topic]
         return [texts[sender] for sender in sorted(texts)]
+
+    def latest(self, topic: str) -> dict[int, str]:
+        """What each sender has last posted, as far as has been heard."""
+        self._reader = self._reader or self._scope.start(self._read())
+        return dict(self._posts.topics[topic])
 
     def close(self) -> None:
         if self._reader:

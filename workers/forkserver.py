@@ -16,7 +16,6 @@ import signal
 import socket
 import sys
 import threading
-from pathlib import Path
 from typing import Any, NoReturn
 
 from fleet.system import processes
@@ -41,7 +40,9 @@ _Order = tuple[dict[str, Any], list[int]]
 
 
 def main() -> None:
-    control, kind = socket.socket(fileno=int(sys.argv[1])), sys.argv[-1]
+    # A busy worker's descriptor can have a number that is too high for select.
+    control, kind = socket.socket(fileno=os.dup(int(sys.argv[1]))), sys.argv[-1]
+    os.close(int(sys.argv[1]))
     processes.adopt_orphans()
     if _PRELOAD[kind]:
         gc.disable()
@@ -159,7 +160,7 @@ class _Server:
                     ended[reaped[0]] = os.waitstatus_to_exitcode(reaped[1]), _usage(reaped[2])
                 elif reaped[0] in self._spares:
                     self._spares.pop(reaped[0]).close()
-        for pid in {*ended, *_children()} - self._children - self._spares.keys():
+        for pid in {*ended, *processes.children()} - self._children - self._spares.keys():
             processes.kill_group(pid)
         for pid, (code, usage) in ended.items():
             _say(self._control, exited=pid, code=code, usage=usage)
@@ -188,6 +189,7 @@ def _become(request: dict[str, Any], descriptors: list[int]) -> dict[str, Any]:
     if "store" in request:
         request["store"]["listener"] = descriptors[0]
         return request
+    processes.volunteer_for_oom_kill()
     for target, descriptor in enumerate(descriptors, start=1):
         os.dup2(descriptor, target)
         os.close(descriptor)
@@ -213,18 +215,9 @@ def _exec(command: list[str]) -> NoReturn:
 def _kill_everything(children: set[int]) -> None:
     with contextlib.suppress(ChildProcessError):
         while True:
-            for pid in {*children, *_children()}:
+            for pid in {*children, *processes.children()}:
                 processes.kill_group(pid)
             children.discard(os.wait()[0])
-
-
-def _children() -> list[int]:
-    try:
-        return [int(pid) for pid in Path(f"/proc/self/task/{os.getpid()}/children").read_text().split()]
-    except OSError:
-        import psutil
-
-        return [child.pid for child in psutil.Process().children()]
 
 
 def _top_level_modules() -> dict[str, str]:

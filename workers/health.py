@@ -12,7 +12,7 @@ from pathlib import Path
 from fleet.model import credentials, limits
 from fleet.system import processes
 from fleet.system.settings import Settings
-from workers import account
+from workers import account, orphans
 from workers.hardware import handle_of
 
 _SCRIPT_TIMEOUT_S = 60.0
@@ -20,22 +20,35 @@ _TIMEOUT_S = 90.0
 
 
 class Health:
-    def __init__(self, settings: Settings, folder: Path, cards: list[str]) -> None:
+    def __init__(
+        self, settings: Settings, folder: Path, cards: list[str], mend: Callable[[], None] = lambda: None
+    ) -> None:
+        """`mend` is called before each check."""
+        self._mend = mend
         self._settings, self._folder, self._cards = settings, folder, cards
         self._had_nvml = False
 
-    async def watch(self, in_thread: Callable[[Callable[[], str]], Awaitable[str]]) -> AsyncIterator[str]:
-        """Each check's verdict. A lost GPU or a dead mount can block one for ever, and then no other is begun."""
+    async def watch(
+        self, in_thread: Callable[[Callable[[], str]], Awaitable[str]], due: asyncio.Event | None = None
+    ) -> AsyncIterator[str]:
+        """Each check's verdict. A lost GPU or a dead mount can block one for ever, and then no other is begun.
+
+        Setting `due` brings the next check forward.
+        """
+        due = due or asyncio.Event()
         while True:
+            due.clear()
             check = asyncio.ensure_future(in_thread(self.ailment))
             if not (await asyncio.wait([check], timeout=_TIMEOUT_S))[0]:
                 yield f"its disk or its GPUs have not answered in {_TIMEOUT_S:g} s"
             yield await check
-            await asyncio.sleep(self._settings.health_every_s)
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(due.wait(), self._settings.health_every_s)
 
     def ailment(self) -> str:
         """The first check that fails, or nothing. It blocks."""
         try:
+            self._mend()
             return self._disk() or self._gpus() or self._script()
         except OSError as error:  # Such as having no memory or process to spare.
             return f"its health check cannot be run: {error}"
@@ -71,23 +84,27 @@ class Health:
         if (command := self._settings.health_check) is None:
             return ""
         with tempfile.TemporaryFile(dir=self._folder) as output:  # A pipe would wait for whatever it leaves running.
-            check = subprocess.Popen(
-                command,
-                shell=True,
-                # Jobs of the same user could read them there, and what it prints is shown to everyone.
-                env={name: os.environ[name] for name in os.environ.keys() - credentials.of_services(os.environ)},
-                stdin=subprocess.DEVNULL,
-                stdout=output,
-                stderr=output,
-                start_new_session=True,
-                **account.as_root(),
-            )
+            with orphans.lock:
+                check = subprocess.Popen(
+                    command,
+                    shell=True,
+                    # Jobs of the same user could read them there, and what it prints is shown to everyone.
+                    env={name: os.environ[name] for name in os.environ.keys() - credentials.of_services(os.environ)},
+                    stdin=subprocess.DEVNULL,
+                    stdout=output,
+                    stderr=output,
+                    start_new_session=True,
+                    **account.as_root(),
+                )
+                orphans.started.add(check.pid)
             try:
                 code = check.wait(_SCRIPT_TIMEOUT_S)
             except subprocess.TimeoutExpired:
                 processes.kill_group(check.pid)
                 check.wait()
                 return f"its health check has not answered in {_SCRIPT_TIMEOUT_S:g} s"
+            finally:
+                orphans.started.discard(check.pid)
             output.seek(max(0, output.seek(0, 2) - 500))
             said = output.read().decode(errors="replace").strip().rpartition("\n")[2]
         return f"its health check exited with code {code}" + f": {said}" * bool(said) if code else ""

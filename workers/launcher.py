@@ -15,7 +15,8 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from fleet.system import processes
-from workers import account
+from workers import account, orphans
+from workers.errors import NodeError
 from workers.forkserver import send_order
 from workers.secrets import shareable
 
@@ -25,6 +26,8 @@ _KEPT = 3
 _KEPT_S = 3600.0
 _CLAIMED_S = 30.0
 """An attempt that has been given a server may wait this long for its other nodes before it forks."""
+_RESTART_AFTER_S = 60.0
+"""For one of the node's own servers that died before it had started, and may do so again."""
 _SINGLE_THREADED = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 
 
@@ -66,7 +69,7 @@ class ForkServer:
         self._socket, theirs = socket.socketpair()
         self.installed = _installed()
         private = shareable(os.environ) if recipe.environment is None else dict(recipe.environment)
-        with theirs:
+        with theirs, orphans.lock:
             self._process = subprocess.Popen(
                 entry_point(recipe.python, "forkserver", str(theirs.fileno()), *recipe.preload, recipe.kind),
                 env={**private, **dict.fromkeys(_SINGLE_THREADED, "1"), "PYTHONUNBUFFERED": "1"},
@@ -79,6 +82,7 @@ class ForkServer:
                 start_new_session=True,
                 **account.as_user(),
             )
+            orphans.started.add(self._process.pid)
         self.modules: dict[str, str] | None = None
         self.unsafe: str | None = None
         """Why its forks would be broken."""
@@ -96,18 +100,29 @@ class ForkServer:
     def idle_s(self) -> float:
         return 0.0 if self._children or self._starting or not self.modules else time.monotonic() - self.used_at
 
-    async def boot(self) -> bool:
-        """Wait until the server has started, and say whether it can fork."""
+    @property
+    def wants_restart(self) -> bool:
+        return not self.alive and (self.modules is not None or time.monotonic() - self.used_at > _RESTART_AFTER_S)
+
+    def listen(self) -> asyncio.Event:
+        """From now on its death is noticed. The event is set once it has started, or died."""
         if self._booted is None:
             self._booted = asyncio.Event()
             asyncio.get_running_loop().add_reader(self._socket, self._read)
-        await self._booted.wait()
+        return self._booted
+
+    async def boot(self) -> bool:
+        """Wait until the server has started, and say whether it can fork."""
+        await self.listen().wait()
         return self.alive
 
     async def spawn(self, request: dict[str, Any], descriptors: list[int]) -> Child:
         if not await self.boot():
-            raise OSError("the fork server has stopped")
-        send_order(self._socket, request, descriptors)
+            raise NodeError("its fork server has stopped")
+        try:
+            send_order(self._socket, request, descriptors)
+        except OSError as error:
+            raise NodeError(f"its fork server cannot be reached: {error}") from None
         started: asyncio.Future[Child] = asyncio.get_running_loop().create_future()
         self._starting.append(started)
         return await started
@@ -132,8 +147,11 @@ class ForkServer:
         except OSError:
             data = b""
         *lines, self._buffer = (self._buffer + data).split(b"\n")
-        for message in map(json.loads, lines):
-            self._hear(message)
+        try:
+            for message in map(json.loads, lines):
+                self._hear(message)
+        except (ValueError, LookupError, TypeError):  # A preloaded module has written to the wrong descriptor.
+            data = b""
         if not data:
             self._bury()
         elif self._retired:
@@ -159,7 +177,7 @@ class ForkServer:
             child.usage = message.get("usage", {})
             _finish(child, message["code"])
         elif not (started := self._starting.popleft()).cancelled():
-            started.set_exception(OSError(message["error"]))
+            started.set_exception(NodeError(message["error"]))
 
     def _bury(self) -> None:
         assert self._booted
@@ -172,8 +190,11 @@ class ForkServer:
         self._children.clear()
         for started in self._starting:
             if not started.cancelled():
-                started.set_exception(OSError("the fork server has stopped"))
+                started.set_exception(NodeError("its fork server has stopped"))
         self.close()
+        orphans.started.discard(self._process.pid)
+        if self._process.returncode != 0:  # It had no chance to end its ranks' descendants.
+            orphans.kill_all()
 
 
 class Launcher:
@@ -204,7 +225,8 @@ class Launcher:
             self._servers[recipe] = server
             await old.boot()
             old.retire()
-        server.used_at = time.monotonic()
+        if server.alive:
+            server.used_at = time.monotonic()
         if await server.boot():
             return server
         if recipe.environment is not None and self._servers.get(recipe) is server:
@@ -214,7 +236,16 @@ class Launcher:
         return None
 
     def tidy(self) -> None:
-        """Jobs' own servers are large, so only a few idle ones are kept, and not for long."""
+        """Start the node's own servers again if they have died, and retire jobs' idle ones, which are large."""
+        orphans.reap()
+        with contextlib.suppress(OSError):  # The next call tries again.
+            if self._plain.wants_restart:
+                self._plain = ForkServer(Recipe("plain"))
+            self._plain.listen()
+            for recipe, server in list(self._servers.items()):
+                if recipe.environment is None and server.wants_restart:
+                    self._servers[recipe] = ForkServer(recipe)
+                    self._servers[recipe].listen()
         idle = [recipe for recipe, server in self._servers.items() if recipe.environment is not None and server.idle_s]
         for position, recipe in enumerate(reversed(idle)):
             idle_s = self._servers[recipe].idle_s

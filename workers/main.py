@@ -3,18 +3,18 @@
 import asyncio
 import gc
 import os
-import shutil
 import signal
 import sys
 from typing import NoReturn
 
 from fleet.model import layout
 from fleet.model.errors import SpecError
-from fleet.system import files
+from fleet.system import files, processes, versions
 from fleet.system.settings import Settings
-from workers import account
+from workers import account, orphans
 from workers.hardware import Offer
 from workers.launcher import Launcher
+from workers.sockets import SocketFolder
 
 __all__ = ["Offer", "serve"]
 
@@ -22,6 +22,8 @@ __all__ = ["Offer", "serve"]
 def serve(settings: Settings, name: str, offer: Offer) -> None:
     """Run a worker until it is signalled."""
     settings.required_redis_url()
+    processes.raise_file_limit()
+    orphans.adopt()
     settings = account.assume(settings)
     folder = settings.home / "nodes" / layout.segment(name)
     folder.mkdir(parents=True, exist_ok=True, mode=0o700)
@@ -34,13 +36,14 @@ def serve(settings: Settings, name: str, offer: Offer) -> None:
         endpoints = Endpoints(settings.http, "worker")
     # Importing torch takes longer than everything else together, so it starts before our own imports.
     launcher = Launcher()
-    sockets = files.socket_folder()
+    sockets = SocketFolder()
 
     def clean_up() -> None:
         launcher.close()
-        shutil.rmtree(sockets, ignore_errors=True)
+        sockets.remove()
 
     async def run() -> NoReturn:
+        versions.require_installed()
         stopping = asyncio.Event()
         for number in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(number, stopping.set)
@@ -59,7 +62,7 @@ def serve(settings: Settings, name: str, offer: Offer) -> None:
         if endpoints:
             from workers.monitor import Monitor
 
-            agent.node.start(Monitor(endpoints, agent).run())
+            agent.supervise("the monitor", Monitor(endpoints, agent).run())
         await agent.claim_name()
         consumer = Consumer(agent)
         with account.own_files():

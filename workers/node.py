@@ -1,6 +1,7 @@
 """What all of a node's attempts share: its connections, folders, threads and budgets."""
 
 import asyncio
+import contextlib
 import importlib.metadata
 import os
 import platform
@@ -12,16 +13,18 @@ from typing import Any, TypeVar
 
 import structlog
 
+from fleet.model import features
 from fleet.model.errors import FleetError
 from fleet.model.state import NodeInfo
 from fleet.model.version import VERSION
-from fleet.store import keys, storage
+from fleet.store import credentials, keys, storage
 from fleet.store.address import Address
 from fleet.system import logs
 from fleet.system.settings import Settings
 from workers import account, envelopes, hardware
 from workers.cache import Cache
 from workers.launcher import Launcher
+from workers.sockets import SocketFolder
 from workers.staging import Budget
 from workers.trees import Trees
 from workers.uplink import Uplink
@@ -29,6 +32,12 @@ from workers.uplink import Uplink
 log = structlog.get_logger()
 
 T = TypeVar("T")
+
+_MOST_THREADS = 1 << 16
+"""Threads are made only as they are needed. Any limit within reach would let one job's dead storage take them all."""
+
+# Its first line makes this count as a write, which a replica refuses, as does a primary that has lost its replicas.
+_HAS_ORDER = "#!lua flags=allow-oom\nreturn redis.call('HEXISTS', KEYS[1], ARGV[1])"
 
 
 class Node:
@@ -38,7 +47,7 @@ class Node:
         name: str,
         offer: hardware.Offer,
         folder: Path,
-        sockets: Path,
+        sockets: SocketFolder,
         launcher: Launcher,
     ) -> None:
         self.settings, self.name, self.folder, self.sockets, self.launcher = (
@@ -56,31 +65,42 @@ class Node:
             client.close()
         if settings.driver_redis_url:
             _check_driver_login(settings.driver_redis_url)
+        credentials.read_with(account.own_files)
         if url := storage.agreed(settings.storage, config.get("storage")):
-            storage.check(storage.open_storage(url))
+            storage.check_at_start(storage.open_storage(url))
         logs.configure(service="worker", node=name)
         envelopes.drop_unreadable()
         self.info = NodeInfo(
             name, os.urandom(8).hex(), address, offer.resources, offer.gpus, offer.labels, offer.stretch,
-            pid=os.getpid(), pool=offer.pool, **_versions(),
+            pid=os.getpid(), pool=offer.pool, features=list(features.ALL), **_versions(),
         )  # fmt: skip
         self.interface, self.loopback = hardware.interface_of(address), hardware.interface_of("127.0.0.1")
         self.redis = self.redis_address.connect_async(account.own_files)
+        self.has_order = self.redis.register_script(_HAS_ORDER)
+        self.stopping = False
         with account.own_files():  # Or a job's link to /proc/self/fd/N would have us open the spool again.
             self.uplink = Uplink(self.redis, self.info.incarnation, folder, settings.spool_bytes)
         for leftovers in ("attempts", "cache", "code"):
             shutil.rmtree(folder / leftovers, ignore_errors=True)
-        self.cache = Cache(folder / "cache", settings.cache_bytes)
+        self.cache = Cache(folder / "cache", settings.cache_bytes, settings.min_free_disk_bytes)
         self.trees = Trees(folder / "code")
         self.staging = Budget(settings.staging_bytes)
         self.checked_storage: set[str] = set()
+        self.health_check_due = asyncio.Event()
+        """Set to have the health check run now."""
         self.start_folder = os.getcwd()
         self.loop = asyncio.get_running_loop()
-        self._threads = ThreadPoolExecutor(256, "io")
+        self._threads = ThreadPoolExecutor(_MOST_THREADS, "io")
         self._tasks: set[asyncio.Task[Any]] = set()
 
-    async def in_thread(self, action: Callable[[], T]) -> T:
-        return await asyncio.get_running_loop().run_in_executor(self._threads, action)
+    def in_thread(self, action: Callable[[], T]) -> "asyncio.Future[T]":
+        return self.loop.run_in_executor(self._threads, action)
+
+    def mend(self) -> None:
+        """Put right what the node can by itself. It blocks."""
+        with contextlib.suppress(OSError):  # The health check says what is wrong.
+            self.folder.mkdir(parents=True, exist_ok=True, mode=0o700)
+        self.cache.trim()
 
     def start(self, work: Coroutine[Any, Any, T]) -> "asyncio.Task[T]":
         """Run in the background. asyncio alone would let the task be collected, and hide its error."""

@@ -98,11 +98,13 @@ class Output:
             self.held = True
             self._scope.node.loop.remove_reader(self._descriptor)
             uplink.when_room(self._listen)
-        elif self._take():
-            self._look_again()
-            if self._allowance.strained:
-                self._scope.node.loop.remove_reader(self._descriptor)
-                self._scope.node.loop.call_later(_BREATH_S, self._listen)
+            return
+        with self._scope.guard():
+            if self._take():
+                self._look_again()
+                if self._allowance.strained:
+                    self._scope.node.loop.remove_reader(self._descriptor)
+                    self._scope.node.loop.call_later(_BREATH_S, self._listen)
 
     def _look_again(self) -> None:
         if (self._lines.partial or self._gap) and self._partial_timer is None:

@@ -11,9 +11,10 @@ from typing import Any
 
 from fleet.model import layers, limits
 from fleet.system import interpreter
+from workers.errors import SetupError
 from workers.launcher import ForkServer, entry_point
 from workers.runtimes import Runtime
-from workers.scope import Scope, SetupError
+from workers.scope import Scope
 
 # Only the node knows this folder, and a shell around the script would cost it its warm start.
 _CHECKPOINT_DIR = re.compile(r"\$FLEET_CHECKPOINT_DIR\b|\$\{FLEET_CHECKPOINT_DIR\}")
@@ -55,9 +56,12 @@ def resolve(scope: Scope, runtime: Runtime, folder: Path, environment: dict[str,
         head = python
     found = shutil.which(folder / head if "/" in head else head, path=environment.get("PATH"))
     if found is None:
-        raise SetupError(f"cannot run {head}: there is no such executable on {scope.node.name}")
+        raise SetupError(
+            f"cannot run {head}: there is no such executable on {scope.node.name}",
+            local=not _is_sent(scope, folder / head if "/" in head else None),
+        )
     if layers.within(command := [head, *arguments]) and (position := layers.script_position(command)):
-        _require(folder / command[position])
+        _require(scope, folder / command[position])
     parsed = interpreter.parse(arguments, folder) if interpreter.is_same(str(found), python) else None
     if parsed and not runtime.has_fleet and parsed["kind"] == "module" and parsed["target"].startswith("fleet.launch."):
         # The layer runs in our interpreter, where the job's files have no place, and starts the job's.
@@ -65,7 +69,7 @@ def resolve(scope: Scope, runtime: Runtime, folder: Path, environment: dict[str,
     if parsed is None or not runtime.forks:
         return Program(command)
     if parsed["kind"] == "script":
-        _require(Path(parsed["target"]))
+        _require(scope, Path(parsed["target"]))
     encoded = json.dumps(parsed)
     fits = len(encoded) < 100 * limits.KIB  # Linux limits one argument to 128 KiB.
     return Program(entry_point(head, "rank", encoded) if fits else command, parsed, command)
@@ -104,14 +108,23 @@ def shadowed(program: Program, warm: ForkServer) -> str | None:
     return f"{entry} has the name of a module that the warm server has imported" if entry else None
 
 
-def _require(script: Path) -> None:
+def _is_sent(scope: Scope, path: Path | None) -> bool:
+    """Whether the path is among the job's own files, which are the same on every node."""
+    return path is not None and Path(os.path.normpath(path)).is_relative_to(scope.node.folder)
+
+
+def _require(scope: Scope, script: Path) -> None:
     if not script.exists():
-        raise SetupError(f"the script {script} does not exist; send the code with the job, or set working_dir")
+        raise SetupError(
+            f"the script {script} does not exist; send the code with the job, or set working_dir",
+            local=not _is_sent(scope, script),
+        )
 
 
 def _check_version(scope: Scope, runtime: Runtime, wanted: str) -> None:
     if runtime.version not in (None, wanted):
         raise SetupError(
             f"the training function was pickled by Python {wanted}, and {scope.node.name} runs Python "
-            f"{runtime.version}; use the same minor version on both, or submit a script"
+            f"{runtime.version}; use the same minor version on both, or submit a script",
+            local=True,
         )

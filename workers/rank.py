@@ -24,9 +24,11 @@ from datetime import timedelta
 from typing import Any, NoReturn
 
 from fleet.model.errors import ExperimentError
-from fleet.system import interpreter
-from fleet.train import failures, link, session
+from fleet.system import interpreter, versions
+from fleet.train import child_processes, failures, link, session
 
+_PICKLED = ("function", "helper", "sweep")
+"""The kinds of request whose code arrives as a pickle, not as a program's files."""
 _GROUPS: list[object] = []
 _IO_BASE: Any = io.IOBase.__base__
 """The same classes derive from this, and asking about it does not set off a search through every abstract class."""
@@ -36,7 +38,7 @@ def main() -> None:
     """In a fresh interpreter."""
     request = json.loads(sys.argv[1])
     code = _run(request)
-    if request["kind"] in ("function", "helper", "sweep"):
+    if request["kind"] in _PICKLED:
         _exit(code)
     sys.exit(code)
 
@@ -50,8 +52,8 @@ def prepare_forks() -> None:
     # At exit, these would unregister each of torch's operators, which takes longer than all else in a short rank.
     for finalizer in list(weakref.finalize._registry):  # type: ignore[attr-defined]
         finalizer.detach()
-    dynamo: Any = sys.modules.get("torch._dynamo.utils")
-    if dump := getattr(dynamo, "dump_compile_times", None):  # It lays out its table even if nobody will see it.
+    if dynamo := sys.modules.get("torch._dynamo.utils"):
+        dump = dynamo.dump_compile_times  # It lays out its table even if nobody will see it.
         atexit.unregister(dump)
         atexit.register(lambda: dynamo.log.isEnabledFor(logging.INFO) and dump())
 
@@ -73,6 +75,8 @@ def _run(request: dict[str, Any]) -> int:
     interpreter.set_stage(request)
     worker = link.connect()
     worker.watch()
+    if request["kind"] in _PICKLED:
+        child_processes.support_pickled_code()
     try:
         if request["kind"] == "function":
             return _run_function(worker, request)
@@ -210,6 +214,7 @@ def _for_open_files(action: str) -> None:
 
 def _host_store(port: int, listener: int) -> NoReturn:
     """Serve an attempt's rendezvous, as torchrun's agent does, on a socket that is already listening."""
+    import torch
     from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
     _GROUPS.append(
@@ -220,6 +225,8 @@ def _host_store(port: int, listener: int) -> NoReturn:
             timeout=timedelta(seconds=60),
             wait_for_workers=False,
             master_listen_fd=listener,
+            # Before 2.8, only torch's older server takes a listening socket. Clients cannot tell the two apart.
+            use_libuv=versions.release(torch.__version__) >= (2, 8),
         )
     )
     while True:

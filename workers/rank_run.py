@@ -3,20 +3,23 @@
 import asyncio
 import contextlib
 import os
+import shutil
 import signal
+import tempfile
 from dataclasses import dataclass
 from typing import Any
 
 import psutil
 
 from fleet.model import events
-from fleet.model.state import Failure
+from fleet.model.state import NODE_UNFIT, Failure
 from fleet.system import processes
 from fleet.system.pulse import Pulse
 from fleet.train.link import SOCKET_VARIABLE
 from workers import blame, hardware, vitals
 from workers.channel import Channel
 from workers.conversation import Conversation
+from workers.errors import printable
 from workers.exchange import Exchange
 from workers.launcher import Child, ForkServer
 from workers.output import Output
@@ -49,11 +52,16 @@ class RankRun:
         self.interrupted = False
         self.terminated = False
         self._has_raised = False
+        self._stopped_from_outside = False
         self._halted_at = 0
         self._signals: set[int] = set()
         self._announced_code: int | None = None
         self._timers: list[asyncio.TimerHandle] = []
-        self._pace = vitals.Pace(scope.node.settings.stall_s, scope.spec.hang_timeout_s)
+        self._pace = vitals.Pace(
+            scope.node.settings.stall_s,
+            scope.spec.hang_timeout_s,
+            lambda: vitals.cpu_s(self.child.pid) if self.child else 0.0,
+        )
         self._stopped_s = 0.0
         self._outputs: list[Output] = []
         self._channel: Channel | None = None
@@ -65,7 +73,7 @@ class RankRun:
     @property
     def left_by_itself(self) -> bool:
         """It finished, or exited when it was asked to."""
-        blameless = self.failure is None or self.failure.kind == "node"
+        blameless = self.failure is None or self.failure.kind == "node" or self._stopped_from_outside
         return self.exit_code is not None and self.exit_code >= 0 and blameless and not self._has_raised
 
     @property
@@ -80,7 +88,7 @@ class RankRun:
         self.pulse = Pulse(self.folder, create=True)
         self.talk.traces.start(self.pulse)
         self.talk.greeting = {**launch.greeting, "folder": str(self.folder)}
-        address = node.sockets / f"{scope.token}.{self.rank}"
+        address = node.sockets.ensure() / f"{scope.token}.{self.rank}"
         request = {
             **launch.request,
             "environment": {**launch.request["environment"], SOCKET_VARIABLE: str(address)},
@@ -88,7 +96,7 @@ class RankRun:
         oom_kills = hardware.oom_kills()
         with contextlib.ExitStack() as stack:
             stack.callback(self.talk.close)
-            self._channel = stack.enter_context(contextlib.closing(Channel(node, address, self.talk.hear)))
+            self._channel = stack.enter_context(contextlib.closing(Channel(scope, address, self.talk.hear)))
             self._outputs = [
                 stack.enter_context(contextlib.closing(Output(scope, self.rank, name))) for name in ("stderr", "stdout")
             ][::-1]
@@ -111,6 +119,16 @@ class RankRun:
         self.exit_code = self._announced_code if ours and self._announced_code is not None else code
         if self.exit_code == 0 and self.rank not in scope.trainers and not self.interrupted:
             self.fail(Failure("process", "HelperExited", "a function that it ran for rank 0 ended its process"))
+        elif self.exit_code == 0 and not (self.interrupted or self.failure or scope.is_driver):
+            # Lightning, like many a script's own handler, exits with 0 although its work is not done.
+            self._stopped_from_outside = self.pulse.has_handled(signal.SIGTERM)
+            if self._stopped_from_outside and node.stopping:  # The signal went to the worker's whole service.
+                self.interrupted = True
+            elif self._stopped_from_outside:
+                message = (
+                    "it got a SIGTERM that Fleet did not send, so its exit code of 0 does not mean that it finished"
+                )
+                self.fail(Failure("process", "SIGTERM", message, exit_code=0))
         elif self.exit_code != 0 and not (ours and self.interrupted) and not self._overran:
             killed = hardware.oom_kills() > oom_kills
             self.fail(blame.from_exit(self.exit_code, self._outputs[1].tail, out_of_memory=killed))
@@ -124,17 +142,38 @@ class RankRun:
 
     def fail(self, failure: Failure) -> None:
         if self.failure is None:
+            if failure.kind == "process" and self.talk.disk_full:
+                problem = f"its disk had no room for a checkpoint of rank {self.rank}, in {self._scope.node.folder}"
+                failure = blame.unfit(self._scope.node.name, problem)
+            elif failure.kind == "process" and (failure.exit_code or 0) > 0 and (full := self._full_disk()):
+                problem = f"its disk at {full} is full, and rank {self.rank} failed with {failure.headline()}"
+                failure = blame.unfit(self._scope.node.name, problem)
             self.failure = failure
             self._scope.redactor.failure(failure)
+            failure.message, failure.traceback = printable(failure.message), printable(failure.traceback)
             failure.node = self._scope.node.name
+            if failure.type == NODE_UNFIT:
+                self._scope.node.health_check_due.set()
             if self._scope.is_driver:
                 failure.kind = "node" if failure.kind == "node" else "setup"
             elif failure.kind != "node":
                 failure.rank = self.rank
             self._scope.node.uplink.event(events.RankFailed(*self._scope.ids, self.rank, failure))
 
-    def stop(self, grace_s: float) -> None:
-        """SIGTERM to the rank alone, so that it can still use its DataLoader workers to save; later, kill all."""
+    def _full_disk(self) -> str | None:
+        """Libraries report a full disk in many ways, so any error counts as the node's while it has no room."""
+        node = self._scope.node
+        for folder in (str(node.folder), tempfile.gettempdir()):
+            with contextlib.suppress(OSError):
+                if shutil.disk_usage(folder).free < node.settings.min_free_disk_bytes:
+                    return folder
+        return None
+
+    def stop(self, grace_s: float | None) -> None:
+        """SIGTERM to the rank alone, so that it can still use its DataLoader workers to save; later, kill all.
+
+        With no `grace_s`, the caller keeps the time.
+        """
         if self.child is None:
             self.interrupted = True
         elif self.running:
@@ -142,12 +181,13 @@ class RankRun:
                 self.interrupted = True
                 self._signals.add(signal.SIGTERM)
                 processes.send_signal(self.child.pid, signal.SIGTERM)
-            self.kill_after(grace_s)
+            if grace_s is not None:
+                self.kill_after(grace_s)
 
     def halt(self, report: int, *, final: bool) -> None:
         self.interrupted, self._halted_at = True, report
         if not self.talk.answer_halt(final=final):
-            self.talk.when_passed(report, lambda: self.stop(self._scope.node.settings.stop_grace_s))
+            self.talk.when_passed(report, lambda: self.stop(None))
 
     def kill_after(self, delay_s: float) -> None:
         self._timers.append(self._scope.node.loop.call_later(delay_s, self.kill))
@@ -167,13 +207,17 @@ class RankRun:
         """Look for a stopped or stalled process. Called at a steady rate."""
         if not (self.child and self.running and self.pulse and self._channel) or self._signals:
             return
+        self._channel.mend()
         self._stopped_s = self._stopped_s + elapsed_s if _is_stopped(self.talk.session_pid or self.child.pid) else 0
         if self._stopped_s >= _STOPPED_FOR_S:
             self.fail(Failure("process", "Stopped", f"the process has been stopped for {_STOPPED_FOR_S:g} s"))
             self.kill()
         elif not self._scope.is_driver and self.rank in self._scope.trainers:
             reads = sum(output.reads for output in self._outputs)
-            change = self._pace.sample(0 if excused else elapsed_s, self.pulse.beats + self.talk.rows, reads)
+            steps = max(self.pulse.steps, self.talk.rows)
+            visible = self.talk.session_pid is not None or steps >= 2
+            beats = self.pulse.beats + self.talk.rows
+            change = self._pace.sample(0 if excused else elapsed_s, beats, reads, steps if visible else None)
             if change == "revived":
                 self._scope.node.uplink.event(events.RankRevived(*self._scope.ids, self.rank))
             elif change:

@@ -1,5 +1,6 @@
 """Where an attempt's ranks meet. Each attempt gets a port of its own, held from before any rank starts."""
 
+import asyncio
 import ipaddress
 import json
 import socket
@@ -7,9 +8,11 @@ import sys
 from dataclasses import asdict, dataclass
 
 from fleet.system import processes
+from workers import blame
+from workers.errors import SetupError
 from workers.exchange import Exchange
 from workers.launcher import Child, ForkServer
-from workers.scope import Scope, SetupError
+from workers.scope import Scope
 
 
 @dataclass(frozen=True)
@@ -43,6 +46,7 @@ class Rendezvous:
             self._exchange.post("rendezvous", 0, json.dumps(asdict(meeting)))
         if warm and hosted:
             self._store = await warm.spawn({"store": {"port": port}}, [self._socket.fileno()])
+            self._store.exited.add_done_callback(self._store_exited)
         if hosted or sys.platform != "linux":  # Only Linux lets rank 0 bind a port that we still hold.
             self._socket.close()
         return meeting
@@ -53,6 +57,12 @@ class Rendezvous:
         if self._store and not self._store.exited.done():
             processes.kill_group(self._store.pid)
 
+    def _store_exited(self, exited: "asyncio.Future[int | None]") -> None:
+        """Ranks would wait for it until their group's timeout. If its fork server died, the ranks here say so."""
+        if (code := exited.result()) is not None:
+            how = f"was killed by signal {-code}" if code < 0 else f"exited with code {code}"
+            self._scope.abort(blame.unfit(self._scope.node.name, f"the process of its rendezvous store {how}"))
+
     def _address(self) -> str:
         addresses = self._scope.plan.addresses
         if len(addresses) == 1:
@@ -61,7 +71,8 @@ class Rendezvous:
         if 0 < len(local) < len(addresses):
             raise SetupError(
                 f"node {local[0]} reaches Redis over loopback, so other hosts cannot tell how to reach it; "
-                "start its worker with FLEET_NODE_ADDRESS set to its address on the network"
+                "start its worker with FLEET_NODE_ADDRESS set to its address on the network",
+                local=True,
             )
         return addresses[self._scope.node.name]
 

@@ -9,8 +9,9 @@ from dataclasses import dataclass
 
 from fleet.system.interpreter import is_same
 from workers import account, virtualenvs
+from workers.errors import SetupError
 from workers.launcher import ForkServer, PreloadError, Recipe
-from workers.scope import Scope, SetupError
+from workers.scope import Scope
 
 _PASSING = re.compile(r"FLEET_.*|(OLD)?PWD|SHLVL|_")
 """These differ from one attempt or one shell command to the next, and no import reads them."""
@@ -37,7 +38,7 @@ async def prepare(scope: Scope, environment: dict[str, str]) -> Runtime:
         wanted = re.sub(r"^~(?=/)", lambda _: "~" + account.variables().get("USER", ""), spec.python)
         found = shutil.which(os.path.expanduser(wanted), path=environment.get("PATH"))
         if found is None:
-            raise SetupError(f"there is no interpreter {spec.python} on {scope.node.name}")
+            raise SetupError(f"there is no interpreter {spec.python} on {scope.node.name}", local=True)
         python = os.path.abspath(found)
     if spec.pip:
         python = await virtualenvs.build(scope, python, environment)
@@ -48,7 +49,8 @@ async def prepare(scope: Scope, environment: dict[str, str]) -> Runtime:
     if not facts.has_fleet and (spec.function or spec.sweep or spec.preload):
         raise SetupError(
             f"{python} on {scope.node.name} lacks this version of fleet-train, which only a plain script without "
-            "preload can do without"
+            "preload can do without",
+            local=True,
         )
     return Runtime(
         python, environment, facts.version, forks=facts.has_fleet, own_server=True, has_fleet=facts.has_fleet
@@ -65,4 +67,4 @@ async def server(scope: Scope, runtime: Runtime) -> ForkServer | None:
     try:
         return await launcher.warm(Recipe("lean" if lean else "warm", runtime.python, preload, lasting))
     except PreloadError as error:
-        raise SetupError(f"{error}. It takes packages that are installed on {scope.node.name}") from None
+        raise SetupError(f"{error}. It takes packages that are installed on {scope.node.name}", local=True) from None

@@ -26,6 +26,7 @@ _LOG = re.compile(r"(\.log|(^|/)log\.txt|tfevents[^/]*)$")
 
 _QUIET_S = 0.5
 _POLL_S = 0.1
+_WATCHED_FILES = 100
 _LONG_AGO_NS = 946_684_800 * 10**9
 
 Survey = dict[str, tuple[int, int, int]]
@@ -39,21 +40,34 @@ class Snapshots:
         self._open_file: str | None = None
         self._exact = (folder / _USES_MARKER).exists()
         self._taken = 0
-        self._complained = False
+        self._complained = self._ranks_gone = False
         self._closing = asyncio.Event()
         # Reading a file moves its access time on, which is how we know that the script resumed.
-        self._unread = [folder / name for name in files.walk(folder) if not (folder / name).is_symlink()]
-        for path in self._unread:
-            os.utime(path, ns=(_LONG_AGO_NS, path.stat().st_mtime_ns))
+        restored = [folder / name for name in files.walk(folder) if not (folder / name).is_symlink()]
+        largest = sorted(restored, key=os.path.getsize)[-_WATCHED_FILES:]
+        self._unread = [os.open(path, os.O_RDONLY) for path in largest]
+        """Descriptors, since a file that the script puts in the place of one of them says nothing."""
+        for descriptor in self._unread:
+            os.utime(descriptor, ns=(_LONG_AGO_NS, os.stat(descriptor).st_mtime_ns))
         self._saved = self._seen = self._survey()
-        self._watcher = scope.node.start(self._watch())
+        self._watcher = scope.start(self._watch())
 
     async def finish(self, *, trust: bool) -> None:
         """The ranks have gone. Unless they ended of their own accord, a file may be half-written."""
         self._closing.set()
         await asyncio.wait([self._watcher])
-        if not self._scope.closed:
-            await self._look(quiet=trust)
+        self._ranks_gone = True
+        try:
+            if not self._scope.closed:
+                await self._look(quiet=trust)
+            if self._seen and self._seen != self._saved and not (self._complained or self._scope.closed):
+                self._scope.note(
+                    "the last changes in FLEET_CHECKPOINT_DIR are not saved, since the ranks may have been stopped "
+                    f"in the middle of a save; create {MARKER} there after each save, or exit on SIGTERM",
+                    warning=True,
+                )
+        finally:
+            self._stop_noticing()
 
     async def _watch(self) -> None:
         delay_s = _POLL_S
@@ -61,7 +75,11 @@ class Snapshots:
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self._closing.wait(), delay_s)
                 return
-            await self._look(quiet=None)
+            try:
+                await self._look(quiet=None)
+            except OSError as error:  # The script is free to change the folder in any way while we look.
+                self._scope.log.warning("could not look at FLEET_CHECKPOINT_DIR", error=ascii(error))
+                await asyncio.sleep(_QUIET_S)
             delay_s = _POLL_S * (1 + len(self._seen) / 100)  # A large folder takes longer to survey.
 
     async def _look(self, *, quiet: bool | None) -> None:
@@ -98,9 +116,14 @@ class Snapshots:
         self._taken += 1
         staged = self._scope.folder / f"snapshot{self._taken}"
         await talk.uploads.reserve(size := sum(mark[0] for mark in survey.values()))
+        self._notice_reading()
+        self._stop_noticing()  # Our own reading must not be taken for the script's.
         try:
             whole = await node.in_thread(lambda: self._copy(survey, staged) and safe())
         except OSError as error:
+            if self._ranks_gone:  # There is no later chance, so the attempt must not pass for a success.
+                talk.uploads.release(size)
+                raise
             self._complain(f"FLEET_CHECKPOINT_DIR could not be copied: {error}")
             whole = False
         if whole:
@@ -111,18 +134,19 @@ class Snapshots:
             await node.in_thread(lambda: shutil.rmtree(staged, ignore_errors=True))
 
     def _copy(self, survey: Survey, staged: Path) -> bool:
-        self._unread = []  # Our own reading must not be taken for the script's.
+        """Once the ranks have gone the files are linked, which needs no room."""
+        copy = files.link_or_copy if self._ranks_gone else shutil.copyfile
         with contextlib.suppress(FileNotFoundError):
             names = [name for name in files.walk(self._folder) if name != MARKER]
             names = [name for name in names if not (self._folder / name).is_symlink()]
             staged.mkdir()
             for name in names:
                 (staged / name).parent.mkdir(parents=True, exist_ok=True)
-                shutil.copyfile(self._folder / name, staged / name)
+                copy(self._folder / name, staged / name)
             (staged / folders.DETAILS_FILE).write_bytes(folders.describe(self._folder, names))
             if self._exact:
                 (staged / _USES_MARKER).touch()
-            return self._survey() == survey
+            return self._ranks_gone or self._survey() == survey
         return False
 
     def _survey(self) -> Survey:
@@ -167,17 +191,17 @@ class Snapshots:
             why = f"{self._open_file} is open for writing" if self._open_file else f"{newest} was still changing"
             self._complain(
                 f"changes in FLEET_CHECKPOINT_DIR have gone unsaved for {patience_s:g} s, because {why}; "
-                f"keep that file elsewhere, or create {MARKER} there after each save"
+                f"create {MARKER} there after each save, or keep that file elsewhere if it is no part of a save"
             )
 
     def _notice_reading(self) -> None:
-        for path in self._unread[:100]:
-            with contextlib.suppress(FileNotFoundError):
-                status = path.stat()
-                if status.st_atime_ns != _LONG_AGO_NS and status.st_atime_ns != status.st_mtime_ns:
-                    self._scope.node.uplink.event(events.RankResumed(*self._scope.ids, self._scope.ranks[0]))
-                    self._unread = []
-                    return
+        if any(each.st_atime_ns not in (_LONG_AGO_NS, each.st_mtime_ns) for each in map(os.stat, self._unread)):
+            self._scope.node.uplink.event(events.RankResumed(*self._scope.ids, self._scope.ranks[0]))
+            self._stop_noticing()
+
+    def _stop_noticing(self) -> None:
+        while self._unread:
+            os.close(self._unread.pop())
 
     def _complain(self, text: str) -> None:
         if not self._complained:

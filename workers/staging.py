@@ -2,26 +2,39 @@
 
 import asyncio
 from collections import Counter
+from collections.abc import Callable
 
 _PER_RANK = 32
 
 
 class Budget:
+    """A job may use whatever is free, and can always have an equal share, whatever other jobs hold.
+
+    Otherwise one whose storage is dead would keep all of the room, and make every other job wait for each upload.
+    """
+
     def __init__(self, limit_bytes: int) -> None:
         self._limit = limit_bytes
         self.used = 0
-        self._held: Counter[object] = Counter()
+        self._by_job: Counter[str] = Counter()
         self._freed = asyncio.Event()
 
-    async def take(self, owner: object, size: int) -> None:
-        """Wait for room. A rank's first checkpoint is always let in, so no size is too large for ever."""
-        while self._held[owner] and (self.used + size > self._limit or self._held[owner] >= _PER_RANK):
+    async def take(self, job_id: str, size: int, uploading: Callable[[], int]) -> None:
+        """Wait for room. `uploading` counts the rank's parts that are not stored yet.
+
+        A rank that has none is always let in, so no size is too large for ever.
+        """
+        while uploading() and (uploading() >= _PER_RANK or not self._has_room(job_id, size)):
             self._freed.clear()
             await self._freed.wait()
         self.used += size
-        self._held[owner] += 1
+        self._by_job[job_id] += size
 
-    def give_back(self, owner: object, size: int) -> None:
+    def give_back(self, job_id: str, size: int) -> None:
         self.used -= size
-        self._held -= Counter([owner])
+        self._by_job -= Counter({job_id: size})
         self._freed.set()
+
+    def _has_room(self, job_id: str, size: int) -> bool:
+        share = self._limit / len(self._by_job.keys() | {job_id})
+        return self.used + size <= self._limit or self._by_job[job_id] + size <= share

@@ -34,8 +34,8 @@ class Consumer(threading.Thread):
         self._app = app = broker.celery_app(agent.node.redis_address)
         app.set_default()  # The pool's threads look their task up in it.
 
-        def run_rank(job: str, attempt: int, rank: int, token: str) -> None:
-            self._run_rank(token, rank)
+        def run_rank(job: str, attempt: int, rank: int, token: str, **_: object) -> None:
+            self._run_rank(job, token, rank)
 
         # Celery's own events would tell of every duplicate, and of a task's end rather than its rank's.
         app.task(run_rank, name=broker.RANK_TASK, send_events=False, shared=False)
@@ -64,9 +64,9 @@ class Consumer(threading.Thread):
             with contextlib.suppress(Exception):
                 self._worker.consumer.event_dispatcher.send("worker-offline")
 
-    def _run_rank(self, token: str, rank: int) -> None:
+    def _run_rank(self, job_id: str, token: str, rank: int) -> None:
         loop = self._agent.loop
-        run = asyncio.run_coroutine_threadsafe(self._agent.claim(token, rank), loop).result()
+        run = asyncio.run_coroutine_threadsafe(self._agent.claim(job_id, token, rank), loop).result()
         if run is None:
             return
         began, plan = time.monotonic(), run.plan

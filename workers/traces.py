@@ -10,6 +10,7 @@ from fleet.model.spec import step_range
 from fleet.model.state import TraceRequest
 from fleet.store.storage import open_storage
 from fleet.system.pulse import Pulse
+from workers.errors import SetupError
 from workers.scope import Scope
 
 
@@ -68,7 +69,7 @@ class Traces:
         key = layout.trace(scope.job_id, scope.number, self._rank, first, first + steps)
         try:
             await scope.store(lambda: open_storage(scope.plan.home).put_file(key, file))
-        except (FleetError, OSError) as error:
+        except (FleetError, SetupError, OSError) as error:
             self._refuse(request, f"it could not be stored: {error}")
         else:
             self._answer(request, first=first, steps=steps, key=key, problem=None)

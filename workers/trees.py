@@ -2,6 +2,7 @@
 
 import shutil
 import threading
+import weakref
 from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
@@ -17,18 +18,32 @@ class Trees:
         self._users: Counter[str] = Counter()
         self._idle: list[str] = []
         self._lock = threading.Lock()
+        self._unpacking: weakref.WeakValueDictionary[str, threading.Semaphore] = weakref.WeakValueDictionary()
+        """One for each tree, so that a download which is stuck holds up no other job."""
 
     def path(self, digest: str) -> Path:
         return self._folder / digest
 
     def acquire(self, digest: str, unpack: Callable[[Path], None]) -> None:
         with self._lock:
-            if digest in self._idle:
-                self._idle.remove(digest)
-            elif not self._users[digest]:
-                shutil.rmtree(self.path(digest), ignore_errors=True)  # What an earlier try left.
+            turn = self._unpacking.setdefault(digest, threading.Semaphore())
+        with turn:
+            with self._lock:
+                whole = digest in self._idle or self._users[digest] > 0
+                if digest in self._idle:
+                    self._idle.remove(digest)
+                if whole and self.path(digest).is_dir():
+                    self._users[digest] += 1
+                    return
+            try:
                 unpack(self.path(digest))
-            self._users[digest] += 1
+            except BaseException:
+                shutil.rmtree(self.path(digest), ignore_errors=True)
+                raise
+            with self._lock:
+                self._users[digest] += 1
+                if digest in self._idle:
+                    self._idle.remove(digest)
 
     def release(self, digest: str) -> None:
         with self._lock:

@@ -12,10 +12,13 @@ from typing import Literal
 
 from fleet.model import events, layout, limits
 from fleet.model.errors import StorageError
+from fleet.model.metrics import position, score
 from fleet.model.state import File, Part
-from fleet.store import manifests
 from fleet.store.storage import Folder, open_storage
+from fleet.store.transfers import in_parallel
 from fleet.system import files
+from workers import blame
+from workers.errors import SetupError, printable
 from workers.scope import Scope
 
 _CACHED_CHECKPOINTS = 2
@@ -31,14 +34,22 @@ class Uploads:
         self._last: asyncio.Task[str | None] | None = None
         self._latest: tuple[Path, asyncio.Task[str | None]] | None = None
         self._cached: deque[set[str]] = deque()
+        self.begun = 0
+        """How many parts have asked for room."""
+        self.pending = 0
+        """How many parts have yet to be stored."""
 
     async def reserve(self, size: int) -> None:
         """Wait for room to stage the next checkpoint."""
-        await self._scope.node.staging.take(self, size)
+        node = self._scope.node
+        self.begun += 1
+        if node.cache.lacks_room(size):
+            await node.in_thread(lambda: node.cache.trim(size))
+        await node.staging.take(self._scope.job_id, size, lambda: self.pending)
 
     def release(self, size: int) -> None:
         """Give back room that was reserved and not used."""
-        self._scope.node.staging.give_back(self, size)
+        self._scope.node.staging.give_back(self._scope.job_id, size)
 
     def add(
         self, staged: Path, size: int, index: int, metrics: str, name: str | None, kind: Kind, *, disjoint: bool = False
@@ -50,17 +61,20 @@ class Uploads:
         self._ordinal += not complete
         number = index if kind in ("shared", "complete") else self._serial
         suffix = {"shared": "", "complete": f".rank{self._rank}", "helper": f".helper{self._rank}"}
-        checkpoint_id = layout.checkpoint_id(scope.job_id, scope.number, number) + suffix.get(kind, layout.SNAPSHOT)
+        checkpoint_id = layout.checkpoint_id(scope.job_id, scope.number, number, scope.plan.attempt.tag)
+        checkpoint_id += suffix.get(kind, layout.SNAPSHOT)
         folder = name or f"checkpoint_{number:06d}"
-        score = manifests.score(json.loads(metrics), scope.spec.checkpoint_score)
-        part = Part(self._rank, self._ordinal, folder, metrics, score)
+        values = json.loads(metrics)
+        merit = score(values, scope.spec.checkpoint_score)
+        part = Part(self._rank, self._ordinal, folder, metrics, merit, position=position(values))
         scope.node.uplink.event(
             events.PartReported(*scope.ids, self._rank, checkpoint_id, self._serial, index, complete, part)
         )
         # Rank 0 wins every clash, so its files go straight to their final keys, as do files that cannot clash.
         # Others are copied there at the commit, since each key has one writer.
         prefix = folder if complete or disjoint or self._rank == 0 else f".rank{self._rank}"
-        self._last = scope.node.start(self._upload(self._last, checkpoint_id, prefix, staged, size))
+        self.pending += 1
+        self._last = scope.start(self._upload(self._last, checkpoint_id, prefix, staged, size))
         # The newest reported one stays, since get_checkpoint() may ask for it.
         stale: tuple[Path, asyncio.Task[str | None]] | None = (staged, self._last)
         if kind in ("shared", "complete"):
@@ -84,7 +98,7 @@ class Uploads:
         scope = self._scope
         stored: list[File] = []
         requires: list[str] = []
-        error = None
+        error, denied = None, False
         try:
             if previous:
                 await asyncio.wait([previous])
@@ -92,20 +106,28 @@ class Uploads:
             if not scope.closed:
                 stored, requires = await scope.store(lambda: self._store(checkpoint_id, prefix, staged))
         except Exception as failure:
-            error = str(failure) if isinstance(failure, StorageError) else repr(failure)
-            scope.log.error("could not store a checkpoint", rank=self._rank, error=error)
+            error = printable(str(failure) if isinstance(failure, StorageError | SetupError) else repr(failure))
+            denied = isinstance(failure, StorageError) and not (failure.transient or scope.closed)
+            if not scope.closed:
+                scope.log.error("could not store a checkpoint", rank=self._rank, error=error)
+            if isinstance(failure, SetupError) or blame.is_node_trouble(failure):
+                # No later checkpoint would fare better here, so the job moves.
+                scope.abort(blame.from_error(failure, scope.node.name))
         finally:
+            self.pending -= 1
             self.release(size)
-        scope.node.uplink.event(events.PartStored(*scope.ids, self._rank, checkpoint_id, stored, requires, error))
+        scope.node.uplink.event(
+            events.PartStored(*scope.ids, self._rank, checkpoint_id, stored, requires, error, denied)
+        )
         return error
 
     def _store(self, checkpoint_id: str, prefix: str, staged: Path) -> tuple[list[File], list[str]]:
         root, slot = open_storage(self._scope.plan.root), layout.slot(checkpoint_id)
-        names = list(files.walk(staged))
+        names = list(files.walk(staged, strict=True))
         "".join(names).encode()  # A name that is not text could not be written in a manifest.
         with ThreadPoolExecutor(2) as hashers:
-            digests = hashers.map(files.sha256, [staged / name for name in names])
-            manifests.in_parallel(lambda name: root.put_file(f"{slot}/{prefix}/{name}", staged / name), names)
+            digests = hashers.map(self._hash, [staged / name for name in names])
+            in_parallel(lambda name: root.put_file(f"{slot}/{prefix}/{name}", staged / name), names)
             stored = [
                 File(name, (staged / name).stat().st_size, digest, f"{prefix}/{name}")
                 for name, digest in zip(names, digests, strict=True)
@@ -114,10 +136,14 @@ class Uploads:
             self._cache(staged, stored)
         return stored, named_shards(staged, names)
 
+    def _hash(self, path: Path) -> str:
+        """Hashing a large file can outlast its upload, so it counts as progress, and ends with the attempt."""
+        return files.sha256(path, self._scope.record_progress)
+
     def _cache(self, staged: Path, stored: list[File]) -> None:
         cache = self._scope.node.cache
         for file in stored:
-            cache.put(file.sha256, staged / file.path)
+            cache.put(file.sha256, staged / file.path, link=True)
         self._cached.append({file.sha256 for file in stored})
         if len(self._cached) > _CACHED_CHECKPOINTS:
             cache.drop(self._cached.popleft().difference(*self._cached))

@@ -1,9 +1,11 @@
 """Environments built from a job's requirements: once a machine, on top of an interpreter's own packages."""
 
 import contextlib
+import errno
 import hashlib
 import json
 import os
+import re
 import shlex
 import shutil
 import subprocess
@@ -14,11 +16,13 @@ from pathlib import Path
 
 from fleet.model.version import VERSION
 from fleet.system import files
-from workers import account
-from workers.scope import Scope, SetupError
+from workers import account, blame
+from workers.errors import NodeError, SetupError
+from workers.scope import Scope
 
 _READY = "ready"
 _ASK_AGAIN_S = 60.0
+_UNREACHABLE = re.compile(r"NewConnectionError|NameResolutionError|ProxyError|SSLError|TimeoutError")
 _PROBE = """
 import importlib.util, json, site, sys
 has = lambda name: importlib.util.find_spec(name) is not None
@@ -46,7 +50,7 @@ def inspect(python: str, environment: Mapping[str, str]) -> Facts:
         try:
             version, fleet_version, has_pip, packages = json.loads(said.splitlines()[-1])
         except (ValueError, IndexError):
-            raise SetupError(f"{python} is not a Python interpreter") from None
+            raise SetupError(f"{python} is not a Python interpreter", local=True) from None
         _known[python] = (
             time.monotonic(),
             (facts := Facts(version, fleet_version == VERSION, has_pip, packages)),
@@ -91,7 +95,7 @@ def _install(
         pip = [str(folder / "bin/python"), "-m", "pip", "install", "--no-input", "--disable-pip-version-check"]
         try:
             _run([*pip, "-r", str(folder / "requirements.txt")], environment, "its requirements cannot be installed")
-        except SetupError:
+        except (SetupError, NodeError):
             shutil.rmtree(folder, ignore_errors=True)
             raise
         _lend_commands(Path(base).parent, folder / "bin")
@@ -127,8 +131,14 @@ def _run(command: list[str], environment: Mapping[str, str], problem: str) -> st
             **account.as_user(),
         )
     except OSError as error:
-        raise SetupError(f"{problem}: {error.strerror}") from None
+        if blame.is_node_trouble(error):
+            raise NodeError(f"{problem}: {error.strerror}") from None
+        raise SetupError(f"{problem}: {error.strerror}", local=True) from None
     if done.returncode:
         last = (done.stderr.strip() or done.stdout.strip()).splitlines()[-20:]
-        raise SetupError("\n".join([f"{problem}: {last[-1] if last else done.returncode}", *last[:-1]]))
+        message = "\n".join([f"{problem}: {last[-1] if last else done.returncode}", *last[:-1]])
+        if os.strerror(errno.ENOSPC) in message:
+            raise NodeError(message)
+        # Requirements that pip could reach the index for, and still not install, would fail on any node.
+        raise SetupError(message, local="pip" not in command or bool(_UNREACHABLE.search(done.stderr)))
     return str(done.stdout)

@@ -3,8 +3,11 @@
 import asyncio
 import contextlib
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
+
+import psutil
 
 from fleet.model import limits
 from fleet.model.state import Stack
@@ -12,6 +15,7 @@ from fleet.system import processes
 from fleet.system.pulse import STACK_SIGNAL, Pulse
 
 _TIMES_USUAL = 10
+_IDLE_SHARE = 0.05
 _FRAME = re.compile(r'  File "(.*)", line (\d+) in (.*)')
 _WAITING = re.compile(r"torch/(distributed/(?!checkpoint/filesystem)|autograd/|nn/parallel/)|fleet/train/link")
 _HOOKS = "/fleet/train/step_hooks.py"
@@ -24,15 +28,21 @@ class Pace:
 
     minimum_s: float
     timeout_s: float | None
+    cpu_s: Callable[[], float]
+    """The processor time that the rank has used."""
     silent_s: float = 0.0
     _beats: int = 0
     _reads: int = 0
     _noisy_samples: int = 0
     _longest_s: float = 0.0
+    _cpu_s: float = 0.0
     _flagged: bool = False
     _condemned: bool = False
 
-    def sample(self, elapsed_s: float, beats: int, reads: int) -> Literal["stalled", "hung", "revived"] | None:
+    def sample(
+        self, elapsed_s: float, beats: int, reads: int, steps: int | None
+    ) -> Literal["stalled", "hung", "revived"] | None:
+        """`steps` is None for a program whose steps cannot be seen, such as one that a shell starts."""
         if (beats, reads) != (self._beats, self._reads):
             if self._beats >= 2:  # Starting up, and the first step, say nothing of the usual pace.
                 self._longest_s = max(self._longest_s, self.silent_s + elapsed_s)
@@ -41,14 +51,31 @@ class Pace:
             flagged, self._flagged = self._flagged, False
             return "revived" if flagged else None
         self.silent_s += elapsed_s
-        underway = beats >= 2 or self._noisy_samples >= 5
+        underway = self._noisy_samples >= 5 if steps is None else steps >= 2
         if self.timeout_s and underway and self.silent_s >= self.timeout_s and not self._condemned:
+            if steps is None and self._has_worked():  # Its output may have been that of its start, before a compile.
+                self.silent_s = 0.0
+                return None
             self._condemned = True
             return "hung"
         if beats >= 3 and not self._flagged and self.silent_s >= max(self.minimum_s, _TIMES_USUAL * self._longest_s):
             self._flagged = True
             return "stalled"
         return None
+
+    def _has_worked(self) -> bool:
+        before, self._cpu_s = self._cpu_s, self.cpu_s()
+        return abs(self._cpu_s - before) > _IDLE_SHARE * self.silent_s
+
+
+def cpu_s(pid: int) -> float:
+    """Of a process and all its descendants."""
+    total = 0.0
+    with contextlib.suppress(psutil.Error):
+        for process in (top := psutil.Process(pid), *top.children(recursive=True)):
+            with contextlib.suppress(psutil.Error):
+                total += sum(process.cpu_times()[:4])
+    return total
 
 
 async def take_stack(pid: int, pulse: Pulse, silent_s: float) -> Stack:

@@ -1,18 +1,21 @@
 """An attempt's files on this node: its code, its function, its resume point and, at the end, its outputs."""
 
 import contextlib
+import errno
 import os
 import shutil
 from pathlib import Path
 from typing import Any
 
 from fleet.model import layout
-from fleet.model.errors import StorageError
+from fleet.model.errors import DamagedCheckpointError, StorageError
 from fleet.store import code, manifests, outputs, storage
 from fleet.store.storage import Folder, open_storage
+from fleet.store.transfers import in_parallel
 from fleet.system import files
 from workers import folders
-from workers.scope import Scope, SetupError
+from workers.errors import SetupError
+from workers.scope import Scope
 
 _DRIVER_NODE_RANK = 999_999
 
@@ -54,6 +57,14 @@ class Workspace:
                 self._inherited = last._source_name, last._left if len(old.nodes) == 1 else None
 
     def prepare(self) -> None:
+        try:
+            self._fetch()
+        except OSError as error:
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT) or not self._scope.node.cache.clear():
+                raise
+            self._fetch()
+
+    def _fetch(self) -> None:
         scope, spec = self._scope, self._scope.spec
         self.checkpoint_folder.mkdir(parents=True, exist_ok=True)
         if spec.storage_path and spec.storage_path not in scope.node.checked_storage:
@@ -67,7 +78,7 @@ class Workspace:
         if self._private:
             self._before = self._gather_outputs()
         elif not self.folder.is_dir():
-            raise SetupError(f"the working folder {self.folder} does not exist on {scope.node.name}")
+            raise SetupError(f"the working folder {self.folder} does not exist on {scope.node.name}", local=True)
         if spec.sweep:
             self._blob(spec.sweep.blob, self.function)
         elif spec.function:
@@ -77,6 +88,8 @@ class Workspace:
             cached = None if isinstance(open_storage(self.origin), Folder) else scope.node.cache.get
             committed = scope.plan.attempt.resume_from is not None
             self.origin_metrics = manifests.fetch(self.origin, self.restored, committed=committed, cached=cached)
+            if not os.listdir(self.restored):  # Such as a mount point. Submission has seen files there.
+                raise DamagedCheckpointError(f"the folder {self.origin} is empty on {scope.node.name}")
             if (details_file := self.restored / folders.DETAILS_FILE).exists():
                 folders.apply(self.restored, details_file.read_bytes())
                 details_file.unlink()
@@ -90,7 +103,7 @@ class Workspace:
         scope, before, now = self._scope, self._before.marks, folders.survey(self.folder)
         home = open_storage(scope.plan.home)
         changed = [name for name, mark in now.marks.items() if before.get(name) != mark]
-        manifests.in_parallel(lambda name: home.put_file(f"{self._outputs}/{name}", self.folder / name), changed)
+        in_parallel(lambda name: home.put_file(f"{self._outputs}/{name}", self.folder / name), changed)
         if changed:
             key = f"{layout.output_details(scope.job_id)}/{self._source_name}.json"
             home.put(key, folders.describe(self.folder, changed))
@@ -104,10 +117,13 @@ class Workspace:
 
     def _unpack(self, target: Path) -> None:
         assert self._scope.spec.code
+        archive = self._scope.folder / "code.zip"
         try:
-            code.unpack(self._blob(self._scope.spec.code, self._scope.folder / "code.zip"), target)
+            code.unpack(self._blob(self._scope.spec.code, archive, link=True), target)
         except ValueError as error:
             raise SetupError(f"the job's code cannot be unpacked: {error}") from None
+        finally:
+            archive.unlink(missing_ok=True)
 
     def _gather_outputs(self) -> folders.Survey:
         """As under torchrun, a restart finds the files that earlier attempts wrote."""
@@ -122,11 +138,11 @@ class Workspace:
                 folders.apply(self.folder, home.get(f"{details}/{name}"))
         return folders.survey(self.folder)
 
-    def _blob(self, digest: str, target: Path) -> Path:
+    def _blob(self, digest: str, target: Path, *, link: bool = False) -> Path:
         cache = self._scope.node.cache
-        if not cache.get(digest, target):
+        if not cache.get(digest, target, link=link):
             open_storage(self._scope.plan.storage).get_file(layout.blob(digest), target)
             if files.sha256(target) != digest:
                 raise StorageError(f"{layout.blob(digest)} in {self._scope.plan.storage} does not match its hash")
-            cache.put(digest, target)
+            cache.put(digest, target, link=link)
         return target

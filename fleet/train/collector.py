@@ -72,6 +72,8 @@ class Collector:
     def _serve(self, peer: socket.socket) -> None:
         with peer, peer.makefile("rb") as lines, contextlib.suppress(OSError):
             for line in lines:
+                if not line.endswith(b"\n"):
+                    break  # A signal has cut it short, and the sender has dropped the connection.
                 for answer in self._answers(line):
                     peer.sendall(json.dumps(answer).encode() + b"\n")
 

@@ -46,6 +46,9 @@ def unpack(text: str) -> Any:
 
 
 class _Socket(socket.socket):
+    busy = False
+    """A message or its answer is under way. Whoever finds it so has interrupted that, as a signal's handler can."""
+
     def __del__(self) -> None:
         """It ends with its thread, which is no cause for a ResourceWarning."""
         self.close()
@@ -55,8 +58,7 @@ class _Line(threading.local):
     """Each thread and each forked child has a connection of its own, so none can take another's reply."""
 
     pid = 0
-    awaiting = False
-    socket: socket.socket
+    socket: _Socket
 
 
 class Link:
@@ -71,7 +73,10 @@ class Link:
         self.pulse = Pulse(self.folder)
 
     def send(self, line: bytes) -> None:
-        self._socket().sendall(line)
+        connection = self._socket()
+        connection.busy = True
+        connection.sendall(line)
+        connection.busy = False
 
     def tell(self, op: str, **fields: object) -> None:
         self.send(json.dumps({"op": op, **fields}).encode() + b"\n")
@@ -80,17 +85,15 @@ class Link:
         return self.exchange(json.dumps({"op": op, **fields}).encode() + b"\n")
 
     def exchange(self, line: bytes) -> Any:
-        if self._line.awaiting:  # An earlier question was interrupted, and its answer may yet come.
-            self._line.pid = 0
         connection = self._socket()
-        self._line.awaiting = True
+        connection.busy = True
         connection.sendall(line)
         chunks = [b""]
         while not chunks[-1].endswith(b"\n"):
             chunks.append(connection.recv(1 << 16))
             if not chunks[-1]:
                 raise ConnectionError("this rank's worker has gone")
-        self._line.awaiting = False
+        connection.busy = False
         return json.loads(b"".join(chunks))
 
     def watch(self) -> None:
@@ -98,6 +101,7 @@ class Link:
         if not self._watched and self.owner == os.getpid():
             self._watched = True
             self.pulse.offer_stacks()
+            self.pulse.record_signals()
             self.pulse.start_stopwatch()
             _when_imported("torch", self._count_steps)
 
@@ -132,14 +136,15 @@ class Link:
         if self._line.pid:
             self._line.socket.close()
 
-    def _socket(self) -> socket.socket:
+    def _socket(self) -> _Socket:
+        """A busy connection may hold half a line, or get an answer yet, so it is left. The worker drops the half."""
         line = self._line
-        if line.pid != os.getpid():
-            line.socket = _Socket(socket.AF_UNIX)
-            line.socket.settimeout(None)
-            line.socket.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1 << 18)  # Each report counts as about 1 KiB.
-            line.socket.connect(self._address)
-            line.pid, line.awaiting = os.getpid(), False
+        if line.pid != os.getpid() or line.socket.busy:
+            connection = _Socket(socket.AF_UNIX)
+            connection.settimeout(None)
+            connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1 << 18)  # Each report counts as about 1 KiB.
+            connection.connect(self._address)
+            line.socket, line.pid = connection, os.getpid()
         return line.socket
 
     def _count_steps(self) -> None:

@@ -13,7 +13,7 @@ from typing import Any
 
 from fleet.client.checkpoint import Checkpoint
 from fleet.model.errors import StorageError
-from fleet.system import files
+from fleet.system import clones
 from fleet.train import link, metrics, staging
 from fleet.train.context import TrainContext
 from fleet.train.progress import Progress
@@ -126,9 +126,10 @@ class RankSession:
 
     def latest_checkpoint(self) -> Checkpoint | None:
         if self._checkpoint is None and self._staged:
-            # The worker deletes a staged checkpoint once there is a newer one; these links outlast that.
+            # The worker deletes a staged checkpoint once there is a newer one. Links would outlast that too, but a
+            # write through one would change what is being uploaded.
             held = Path(tempfile.mkdtemp(prefix="held-", dir=self.link.folder))
-            shutil.copytree(self._staged, held, copy_function=files.link_or_copy, dirs_exist_ok=True)
+            shutil.copytree(self._staged, held, copy_function=clones.copy, dirs_exist_ok=True)
             self._checkpoint = Checkpoint(held)
             weakref.finalize(self._checkpoint, _remove, held, os.getpid())
         elif self._checkpoint is None and (offered := self.link.greeting["checkpoint"]):

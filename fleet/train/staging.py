@@ -1,5 +1,7 @@
 """Putting a rank's share of a checkpoint where its worker can take it over."""
 
+import contextlib
+import errno
 import os
 import shutil
 from collections.abc import Callable
@@ -24,7 +26,7 @@ class Draft:
 def copy_of(source: Path, *, may_be_empty: bool) -> Draft:
     """A copy, so that the caller may change its own files as soon as the report returns."""
     names = []
-    for name in files.walk(source, follow_links=True):
+    for name in files.walk(source, follow_links=True, strict=True):
         names.append(name)
         if len(names) > limits.CHECKPOINT_FILES:
             raise ValueError(f"{source} has over {limits.CHECKPOINT_FILES} files; is it the right folder?")
@@ -46,11 +48,20 @@ def stage(link: Link, draft: Draft) -> Path:
     try:
         staged.mkdir()
         draft.write(staged)
-    except BaseException:
+    except BaseException as error:
+        disk_full = _found_no_room(error, link.folder)
         shutil.rmtree(staged, ignore_errors=True)
-        link.tell("release", size=draft.size)
+        link.tell("release", size=draft.size, disk_full=disk_full)
         raise
     return staged
+
+
+def _found_no_room(error: BaseException, folder: Path) -> bool:
+    if isinstance(error, OSError):
+        return error.errno in (errno.ENOSPC, errno.EDQUOT)
+    with contextlib.suppress(OSError):  # torch's writers wrap the error, or leave it out.
+        return not isinstance(error, KeyboardInterrupt | SystemExit) and shutil.disk_usage(folder).free < limits.MIB
+    return False
 
 
 def check_name(name: str | None) -> None:

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 import redis
 
 from fleet.model import layout
-from fleet.model.errors import StorageError, TuneError
+from fleet.model.errors import FormatError, StorageError, TuneError
 from fleet.model.events import Amended, Troubled
 from fleet.model.spec import JobSpec
 from fleet.model.state import Job, Steering
@@ -118,7 +118,7 @@ class Driver:
             match effect:
                 case effects.Launch():
                     outbox.submit(self._trial_job(effect))
-                case Amended():
+                case Amended() if effect.donor:
                     outbox.send(dataclasses.replace(effect, spec=self._startable(effect.spec)))
                 case effects.Proceed():
                     outbox.answer(effect.token, effect.report, effect.verdict)
@@ -149,12 +149,17 @@ class Driver:
             self._suspect = _SUSPECT_LAUNCHES
 
     def _startable(self, spec: JobSpec) -> JobSpec:
-        """Only a live job keeps a borrowed checkpoint from its owner's retention, and a restore ends every job."""
+        """Between two runs of a sweep, `fleet gc` or its user may have deleted a borrowed checkpoint."""
         if not (spec.trial and spec.trial.borrowed and spec.start_from and self._was_restored):
             return spec
         owner = open_storage(spec.start_from.rsplit("/", 3)[0])
         kept = [manifest["path"] for manifest in _persistently(lambda: manifests.read_all(owner))]
-        return spec if spec.start_from in kept or not kept else spec.model_copy(update={"start_from": kept[-1]})
+        if spec.start_from in kept or not kept:
+            return spec
+        self._warn(
+            f"{spec.start_from} is gone, so trial {spec.trial.id} takes its donor's latest checkpoint, {kept[-1]}"
+        )
+        return spec.model_copy(update={"start_from": kept[-1]})
 
     def _recall(self) -> snapshots.Snapshot | None:
         """Bring the policy up to the journal's last step, from the newest snapshot that is of any use."""
@@ -165,7 +170,11 @@ class Driver:
     def _recall_once(self) -> snapshots.Snapshot | None:
         policy = self.policy
         for run in reversed(self._runs[policy.definition.renewed_after :]):
-            snapshot = _persistently(functools.partial(snapshots.load, self._home, run, policy.objects))
+            try:
+                snapshot = _persistently(functools.partial(snapshots.load, self._home, run, policy.objects))
+            except FormatError as error:
+                self._warn(f"{error}, so its results are replayed, and callbacks do not get the state that it held")
+                continue
             if snapshot and self._replay(snapshot):
                 break
         else:
@@ -180,7 +189,7 @@ class Driver:
     def _replay(self, snapshot: snapshots.Snapshot | None) -> bool:
         policy = self.policy
         if snapshot:
-            policy.memory = snapshot.memory
+            policy.remember(snapshot.memory)
             snapshots.set_generators(snapshot.generators)
         else:
             policy.forget()

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from fleet.model.events import Amended, Halted, Unparked
+from fleet.model.events import Amended, Halted, Lent, Unparked
 from fleet.model.spec import JobSpec
 
 
@@ -32,4 +32,4 @@ class Say:
     warning: bool = False
 
 
-Effect = Launch | Proceed | Say | Amended | Halted | Unparked
+Effect = Launch | Proceed | Say | Amended | Halted | Lent | Unparked

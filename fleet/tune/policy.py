@@ -11,12 +11,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from fleet.model.errors import TuneError
+from fleet.model.events import Lent
 from fleet.store.documents import Document
 from fleet.tune.clerk import Clerk
 from fleet.tune.definition import Definition
 from fleet.tune.effects import Effect
 from fleet.tune.experiment import Trial
 from fleet.tune.hearing import Hearing
+from fleet.tune.loans import Loans
 from fleet.tune.memory import Memory
 from fleet.tune.params import Objects
 from fleet.tune.roster import Command
@@ -50,7 +52,10 @@ class Policy:
         self.forget()
 
     def forget(self) -> None:
-        self.memory = Memory(self.objects.loads(self.definition.advisers))
+        self.remember(Memory(self.objects.loads(self.definition.advisers)))
+
+    def remember(self, memory: Memory) -> None:
+        self.memory, self._loans = memory, Loans(memory.roster)
 
     @property
     def over(self) -> bool:
@@ -71,7 +76,10 @@ class Policy:
 
     def step(self, rows: Sequence[Document], now: float) -> Outcome:
         self._run(Clerk(self.definition, self.objects, self.memory, self._pattern, live=True), rows, now, None)
-        return Outcome(self._tape, self._clerk.effects)
+        lent = self._loans.changed(rows, (command for commands in self._tape.values() for command in commands))
+        # It goes first, since the effects that follow may set a donor going.
+        news = [] if lent is None else [Lent(self._pattern.sweep_id, lent)]
+        return Outcome(self._tape, [*news, *self._clerk.effects])
 
     def replay(self, rows: Sequence[Document], now: float, tape: Tape) -> None:
         self._run(Clerk(self.definition, self.objects, self.memory, self._pattern, live=False), rows, now, tape)

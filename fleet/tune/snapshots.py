@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from fleet.model import layout
-from fleet.model.errors import MissingObjectError
+from fleet.model.errors import FormatError, MissingObjectError
 from fleet.model.version import VERSION
+from fleet.store import documents
 from fleet.store.storage import Storage
 from fleet.train import pickling
 from fleet.tune.memory import Memory
@@ -37,15 +38,16 @@ def obstacle(memory: Memory, callbacks: list[Any]) -> str:
 
 
 def load(home: Storage, run: str, objects: Objects) -> Snapshot | None:
-    """None if there is none that this version can use."""
+    """None if there is none. Raises `FormatError` if there is one that this version cannot use."""
     try:
-        data = home.get(layout.sweep_snapshot(run))
+        header, _, data = home.get(layout.sweep_snapshot(run)).partition(b"\n")
     except MissingObjectError:
         return None
     try:
-        snapshot: Snapshot = objects.loads(data.removeprefix(_header()))
-    except Exception:
-        return None
+        documents.parse(header, "it")
+        snapshot: Snapshot = objects.loads(data)
+    except Exception as error:  # Unpickling runs the user's code, which can raise anything.
+        raise FormatError(f"the snapshot of {run} cannot be loaded ({type(error).__name__}: {error})") from error
     return snapshot
 
 

@@ -1,5 +1,6 @@
 """Starting, following and restoring sweeps."""
 
+import contextlib
 import dataclasses
 import os
 import pickle
@@ -12,7 +13,7 @@ from fleet.client.result import describe
 from fleet.model import layout
 from fleet.model.errors import FleetError, JobNotFoundError, SpecError, TuneError
 from fleet.store import keys
-from fleet.store.documents import Document
+from fleet.store.documents import DamagedError, Document
 from fleet.store.history import FINISHED, History, is_sweep
 from fleet.store.storage import open_storage
 from fleet.system.settings import absolute
@@ -97,7 +98,6 @@ class Tuner:
     def submit(self) -> SweepJob:
         """Queue the sweep and return at once. It goes on if this process ends."""
         from fleet.client import submission
-        from fleet.store import journal
         from fleet.tune import packaging
 
         before = _latest(self._root, self._job_id) if self._root and self._restoring else None
@@ -123,7 +123,7 @@ class Tuner:
         record = job._record()
         open_storage(record["home"]).put(layout.sweep_definition(job.id), parcel.blobs["sweep"])
         replaces = not before and Tuner.can_restore(record["root"])
-        journal.write_index(record["root"], [*earlier, job.id])
+        _take_name(record, [*earlier, job.id])
         if replaces and self._run.verbose:
             console.say(f"{record['root']} held an earlier sweep; this is a new one, and Tuner.restore continues one")
         self._root, self._job_id = record["root"], job.id
@@ -197,14 +197,53 @@ def _locate(path: str | os.PathLike[str]) -> tuple[str, str | None]:
     return absolute(given), None
 
 
+def _take_name(record: Document, runs: list[str]) -> None:
+    """Make the sweep's root lead to these jobs.
+
+    Another sweep may take the name, so each sweep's list of jobs is also kept in the folder of its first job.
+    """
+    from fleet.store import journal
+
+    home, root = record["home"], record["root"]
+    if (own := _folder(home, runs[0])) != root:
+        with contextlib.suppress(JobNotFoundError, DamagedError):
+            if (displaced := journal.read_index(root)[1])[0] != runs[0]:
+                journal.write_index(_folder(home, displaced[0]), displaced)
+        journal.write_index(own, runs)
+    journal.write_index(root, runs)
+
+
+def _folder(home: str, job_id: str) -> str:
+    return layout.join(home, layout.job(job_id))
+
+
 def _latest(root: str, job_id: str | None) -> Document:
     """The record of the last job that ran the sweep: its fleet's, or else the copy beside its results."""
     from fleet.store import journal
 
-    home, runs = journal.read_index(root)
-    last = job_id if job_id and job_id not in runs else runs[-1]  # Another sweep may have taken its name since.
+    try:
+        home, runs = journal.read_index(root)
+    except JobNotFoundError:
+        if job_id is None:
+            raise
+        home, runs = root.removesuffix(f"/{layout.job(job_id)}"), []  # The sweep that took its name has been removed.
     with connection.current().using(start=False) as redis:
-        return {**History(redis, lambda: open_storage(home)).record(last), "home": home, "root": root}
+        history = History(redis, lambda: open_storage(home))
+        record = history.record(runs[-1]) if job_id is None or job_id in runs else _last_run(history, home, job_id)
+        return {**record, "home": home, "root": root}
+
+
+def _last_run(history: History, home: str, job_id: str) -> Document:
+    """Of a sweep whose name another has taken."""
+    from fleet.store import journal
+
+    record, runs = history.record(job_id), []
+    with contextlib.suppress(JobNotFoundError):
+        runs = journal.read_index(_folder(home, [*record["spec"]["sweep"]["earlier"], job_id][0]))[1]
+    for later in reversed(runs[runs.index(job_id) + 1 :] if job_id in runs else []):
+        with contextlib.suppress(JobNotFoundError):  # `fleet rm` may have removed it.
+            return history.record(later)
+    return record
 
 
 def _results(record: Document) -> ResultGrid:

@@ -44,7 +44,7 @@ class Pattern:
     def __init__(self, sweep_id: str, sweep: "JobSpec", shape: Shape, home: str) -> None:
         self.home = home
         """The storage that holds the trials' folders."""
-        self._sweep_id, self._sweep, self._shape = sweep_id, sweep, shape
+        self.sweep_id, self._sweep, self._shape = sweep_id, sweep, shape
         self._same_gang = None if shape.resources or shape.scaling else shape.gang({})
 
     def spec(self, trial: Trial, encoded: Mapping[str, Any], gate: Gate, borrowed: str | None) -> "JobSpec":
@@ -52,7 +52,7 @@ class Pattern:
 
         sweep = self._sweep
         part = spec.Trial(
-            sweep=self._sweep_id,
+            sweep=self.sweep_id,
             id=trial.trial_id,
             name=trial.trial_name.replace("\0", ""),
             params=json.dumps(encoded["params"]),
@@ -62,7 +62,7 @@ class Pattern:
         )
         changes = {
             **dict(self._same_gang or self._shape.gang(trial.config)),
-            "name": sweep.name or self._sweep_id,
+            "name": sweep.name or self.sweep_id,
             "command": sweep.command and script.fill(sweep.command, encoded["params"]),
             "start_from": borrowed or sweep.start_from,
         }

@@ -19,7 +19,7 @@ from fleet.client.checkpoint import Checkpoint
 from fleet.train import functions, session
 from fleet.train.functions import CheckpointUploadMode
 from fleet.train.lightning import saving
-from fleet.train.lightning.packages import Callback, replaced
+from fleet.train.lightning.packages import Callback, package_of, replaced
 from fleet.train.lightning.place import Place
 from fleet.train.lightning.strategies import job_context
 from fleet.train.torch import rng
@@ -54,6 +54,7 @@ class FleetTrainReportCallback(Callback):
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         if stage == "fit" and (current := session.current()):
+            package_of(trainer)  # Refuses a version whose loops we do not know.
             check_ranks(trainer)
             if any(isinstance(other, FleetTrainReportCallback) and other._fit for other in trainer.callbacks):
                 raise ValueError("a Trainer takes one FleetTrainReportCallback")

@@ -1,5 +1,12 @@
 """PyTorch on Fleet: the trainer, and what makes a model and its data distributed."""
 
+# ruff: noqa: E402
+
+from fleet.system import versions
+
+# Before the imports below, which would fail less clearly on another torch.
+versions.require_module("torch")
+
 from fleet.train.torch.accelerator import (
     Accelerator,
     get_accelerator,

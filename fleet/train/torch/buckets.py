@@ -44,5 +44,5 @@ def _affected(thing: object) -> Any:
         return None
     # The first never changes its layout, and the others reduce in ways of their own.
     special = model.find_unused_parameters or model.static_graph or model.mixed_precision
-    rerouted = any(getattr(model, name, None) for name in ("_delay_all_reduce_params", "_use_python_reducer"))
+    rerouted = model._delay_all_reduce_params or model._use_python_reducer
     return None if special or rerouted else model

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from fleet.model.errors import SpecError
+from fleet.system import versions
 from fleet.tune.ranking import rankable
 from fleet.tune.search.points import check_points
 from fleet.tune.search.searcher import Searcher, Suggestion
@@ -40,6 +41,7 @@ class OptunaSearch(Searcher):
             import optuna
         except ImportError as error:
             raise ImportError("OptunaSearch needs Optuna: pip install optuna", name="optuna") from error
+        versions.require("optuna", optuna.__version__)
         super().__init__(metric, mode)
         if storage is not None:
             raise SpecError(

@@ -23,6 +23,8 @@ class FleetTrainReportCallback(TrainerCallback):
     """Which of the program's calls to `train` is running. 0 if Fleet had no say in how it began."""
     _reported_step: int | None = None
     _pausing = _leaving = False
+    _finished = False
+    """Training resumed from its last step, which has been logged, evaluated and saved already."""
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         if not (current := session.current()):
@@ -49,7 +51,9 @@ class FleetTrainReportCallback(TrainerCallback):
             control.should_save = self._leaving = True
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        if self._pausing:
+        if self._finished:
+            control.should_log = control.should_evaluate = control.should_save = False
+        elif self._pausing:
             control.should_save = self._leaving = True
 
     def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **_: Any) -> None:

@@ -14,6 +14,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import torch
 from transformers import Trainer
 
 from fleet.client.checkpoint import Checkpoint
@@ -22,6 +23,8 @@ from fleet.train.huggingface.transformers import saving
 from fleet.train.huggingface.transformers.callback import FleetTrainReportCallback
 
 _STATE = "trainer_state.json"
+_AFTER_TORCHS_CPU = 15
+"""A priority among torch's deserializers, of which no two may have the same."""
 
 _calls: "weakref.WeakKeyDictionary[session.RankSession, Iterator[int]]" = weakref.WeakKeyDictionary()
 
@@ -68,22 +71,35 @@ def _prepare(
         reason = f"is from call {call} to train, and this is {callback._call}"
     else:
         current.link.tell("resumed")
-        _skip_if_finished(stack, trainer, json.loads((saved / _STATE).read_bytes())["global_step"])
+        _allow_numbered_cpus()
+        _skip_if_finished(stack, trainer, callback, json.loads((saved / _STATE).read_bytes())["global_step"])
         return str(saved)
     if not given and trainer.args.process_index == 0:
         print(f"fleet: the job's checkpoint {reason}, so this training does not resume from it", file=sys.stderr)
     return given
 
 
-def _skip_if_finished(stack: contextlib.ExitStack, trainer: Any, step: int) -> None:
+@functools.cache
+def _allow_numbered_cpus() -> None:
+    """With several CPU ranks, older Trainers load their optimizer onto "cpu:0", a location that torch.load refuses."""
+    torch.serialization.register_package(
+        _AFTER_TORCHS_CPU, lambda _: None, lambda storage, location: storage if location.startswith("cpu:") else None
+    )
+
+
+def _skip_if_finished(stack: contextlib.ExitStack, trainer: Any, callback: FleetTrainReportCallback, step: int) -> None:
     """From a last checkpoint in mid-epoch, the Trainer would make one more step before it looked at `max_steps`."""
-    if run_epoch := getattr(trainer, "_run_epoch", None):
+    get_batches = trainer.get_batch_samples
 
-        def run_unless_finished(*args: Any, **kwargs: Any) -> None:
-            if step < trainer.state.max_steps:
-                run_epoch(*args, **kwargs)
-            else:
-                trainer.control.should_training_stop = True
+    def get_unless_finished(*args: Any, **kwargs: Any) -> Any:
+        if step < trainer.state.max_steps:
+            return get_batches(*args, **kwargs)
+        trainer.control.should_training_stop = callback._finished = True
+        return [], None
 
-        trainer._run_epoch = run_unless_finished
-        stack.callback(delattr, trainer, "_run_epoch")
+    if "get_batch_samples" in vars(trainer):
+        stack.callback(setattr, trainer, "get_batch_samples", get_batches)
+    else:
+        stack.callback(delattr, trainer, "get_batch_samples")
+    trainer.get_batch_samples = get_unless_finished
+    stack.callback(setattr, callback, "_finished", False)
