@@ -10,7 +10,8 @@ TOOLS := .tools/.installed
 
 INTEGRATIONS := .venv/.integrations .venv/horovod/.installed
 
-.PHONY: setup demo test test-operations test-integrations test-manual test-gpu lint bench chaos clean
+.PHONY: setup demo test test-resilience test-operations test-integrations test-manual test-versions test-gpu gpu-bundle \
+	lint bench chaos clean
 
 # An editable install has no bytecode, and Python may have been told not to write any.
 setup: $(VENV) $(TOOLS)
@@ -22,7 +23,8 @@ $(VENV): pyproject.toml requirements-dev.txt
 	touch $@
 
 $(TOOLS): scripts/install_servers.py | $(VENV)
-	.venv/bin/python scripts/install_servers.py .tools 'redis-server>=7' seaweedfs docker-compose prometheus rclone
+	.venv/bin/python scripts/install_servers.py .tools 'redis-server>=7' seaweedfs docker-compose prometheus rclone \
+		minio-server minio-client
 	touch $@
 
 demo: setup
@@ -35,7 +37,11 @@ lint: $(VENV)
 	.venv/bin/lint-imports
 
 test: setup lint
-	.venv/bin/pytest -q -n $(JOBS) --dist worksteal $(addprefix --ignore=tests/,manual operations integrations gpu)
+	.venv/bin/pytest -q -n $(JOBS) --dist worksteal $(addprefix --ignore=tests/,manual operations integrations resilience versions gpu)
+
+# The slower tests of faults: long uploads, failovers, a second S3 server, and an upgrade under a running job.
+test-resilience: setup
+	.venv/bin/pytest -q -n $(JOBS) --dist worksteal tests/resilience
 
 # The manual's links and commands.
 test-manual: setup
@@ -51,9 +57,22 @@ test-operations: setup
 test-integrations: setup $(INTEGRATIONS)
 	.venv/bin/pytest -q -n 2 --dist worksteal tests/integrations
 
+# The main paths on the lowest and the newest declared versions, and the GPU bundle on CPU ranks. It downloads about
+# 6 GB and builds its environments in .versions, so CI does not call it. For one part: make test-versions PARTS=lowest
+test-versions: setup .venv/.uv
+	.venv/bin/python -m tests.versions $(PARTS)
+
 # Real GPUs, which nothing else should be using. It fails without one, so CI does not call it.
 test-gpu: setup
 	.venv/bin/pytest -q tests/gpu
+
+# The GPU tests and all that they need, for a machine that has torch but no network. See docs/versions.md.
+gpu-bundle: setup .venv/.uv
+	.venv/bin/python scripts/gpu_bundle.py dist/fleet-gpu-tests.tar.gz
+
+.venv/.uv: requirements-versions.txt | $(VENV)
+	.venv/bin/pip install -q -r $<
+	touch $@
 
 .venv/.integrations: requirements-integrations.txt | $(VENV)
 	.venv/bin/pip install -q -c requirements-dev.txt -r $<
@@ -81,4 +100,4 @@ chaos: setup
 	.venv/bin/python -m tests.chaos --faults $(FAULTS) --seed $(SEED)
 
 clean:
-	rm -rf .venv .tools
+	rm -rf .venv .tools .versions dist

@@ -73,9 +73,9 @@ def _shared_cluster(tmp_path_factory, s3_server):
 def cluster(_shared_cluster, monkeypatch):
     """A warm fleet on S3 that tests share, and must not harm: nodes `a` and `b`, with two CPUs each."""
     shared = _shared_cluster
-    _export(monkeypatch, shared.env)
+    shared.export(monkeypatch)
     yield shared
-    _export(monkeypatch, shared.env)
+    shared.export(monkeypatch)
     fleet.shutdown()
     for job_id in shared.redis.client.sunion(keys.LIVE, keys.ACTIVE):
         fleet.get_job(job_id.decode()).cancel()
@@ -96,7 +96,7 @@ def new_cluster(tmp_path, monkeypatch):
 
         def make(storage=None, **options):
             made.append(stack.enter_context(Cluster(tmp_path / f"fleet{len(made)}", storage, **options)))
-            _export(monkeypatch, made[-1].env)
+            made[-1].export(monkeypatch)
             return made[-1]
 
         yield make

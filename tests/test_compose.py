@@ -15,7 +15,7 @@ import pytest
 import fleet
 from tests.harness import Process, run
 from tests.harness.cluster import FLEET
-from tests.harness.deployed import ROOT, accepted, longest_stop_s
+from tests.harness.deployed import LONG_UPLOAD_S, ROOT, accepted
 from tests.harness.processes import free_port, program
 
 EXAMPLE = (ROOT / ".env.example").read_text()
@@ -107,9 +107,19 @@ def test_workers_can_be_scaled_and_have_room_for_data_loaders(name):
     assert not worker.keys() & {"container_name", "hostname", "ports"}
     assert "--name" not in worker["command"]
     assert int(worker["shm_size"]) >= 2**30
-    minutes, seconds = re.fullmatch(r"(\d+)m(\d+)s", worker["stop_grace_period"]).groups()
-    assert 60 * int(minutes) + int(seconds) >= longest_stop_s()
+    assert int(re.fullmatch(r"(\d+)h0m0s", worker["stop_grace_period"])[1]) * 3600 > LONG_UPLOAD_S
     assert f" {worker['environment']['FLEET_RUN_AS']} " in (ROOT / "infra/Dockerfile").read_text()
+
+
+def test_workers_stop_before_the_coordinator_and_that_before_redis_and_storage():
+    for name in ("worker", "gpu-worker"):
+        assert everything()[name]["depends_on"].keys() >= {"coordinator", "redis", "seaweedfs"}
+    assert everything()["coordinator"]["depends_on"].keys() >= {"redis", "seaweedfs"}
+
+
+def test_every_lasting_service_may_open_many_files():
+    for name, service in everything().items():
+        assert name == "bucket" or service["ulimits"]["nofile"] >= 65536, name
 
 
 @pytest.mark.parametrize("name", FLEET_SERVICES)

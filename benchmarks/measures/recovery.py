@@ -4,6 +4,7 @@ import os
 import random
 import signal
 import time
+from functools import partial
 
 from benchmarks.bench import FLEET, FLOOR, TORCHRUN, Bench, Launch
 from benchmarks.table import Row, faster, within
@@ -34,19 +35,20 @@ def check_resumed(workload: Workload, kills: int) -> None:
         check((entry["step"], entry["digest"]) in saved, f"a rank did not resume from a checkpoint: {entry}")
 
 
-def measure(bench: Bench) -> list[Row]:
-    def sample(launch: Launch) -> float:
-        workload = bench.workload("resumable")
-        with launch(workload, max_failures=1):
-            wait_for_a_checkpoint(workload)
-            time.sleep(random.uniform(1, 1.5))  # Anywhere between two saves, so an upload may be under way.
-            killed = kill(workload, attempt=1, rank=1)
-            elapsed = workload.wait_for("step", attempt=2)["time"] - killed
-            workload.stop()
-        check_resumed(workload, kills=1)
-        return elapsed
+def time_to_resume(bench: Bench, launch: Launch) -> float:
+    workload = bench.workload("resumable")
+    with launch(workload, max_failures=1):
+        wait_for_a_checkpoint(workload)
+        time.sleep(random.uniform(1, 1.5))  # Anywhere between two saves, so an upload may be under way.
+        killed = kill(workload, attempt=1, rank=1)
+        elapsed = workload.wait_for("step", attempt=2)["time"] - killed
+        workload.stop()
+    check_resumed(workload, kills=1)
+    return elapsed
 
-    took = bench.compare(5, sample, bench.launchers())
+
+def measure(bench: Bench) -> list[Row]:
+    took = bench.compare(5, partial(time_to_resume, bench), bench.launchers())
     name, ours = "SIGKILL to first resumed step", took.pop(FLEET)
     return [
         within(name, ours, took.pop(FLOOR)),

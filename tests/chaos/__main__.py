@@ -8,86 +8,117 @@ import tempfile
 import time
 from pathlib import Path
 
-import fleet
-from tests.chaos import network
+from fleet.store import keys
+from tests.chaos import messages, network
 from tests.chaos.faults import FAULTS, NODE_TIMEOUT_S, Victim
-from tests.harness import log_of, reported, until
-
-PATIENCE_S = 180
+from tests.chaos.workload import PATIENCE_S, Workload
+from tests.harness import until
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--faults", type=int, default=100)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--kinds", choices=FAULTS, default="all")
     options = parser.parse_args()
     network.enter()
     folder = Path(tempfile.mkdtemp(prefix="chaos-"))
     print(f"seed {options.seed}; if this fails, the services' logs stay in {folder}", flush=True)
     victim = Victim(folder)
     os.environ.update(victim.cluster.env)
-    (folder / "code").mkdir()
-    shutil.copy(Path(__file__).with_name("train.py"), folder / "code")
-    os.chdir(folder / "code")
-
-    job = fleet.submit("train.py", workers=2, max_failures=-1, keep_checkpoints=2, env={"END": str(folder / "end")})
+    work = Workload(folder, victim.shared_folder)
     try:
-        bystanders = disturb(victim, job, random.Random(options.seed), options.faults)
-        (folder / "end").touch()
-        check(victim, job, bystanders)
+        disturb(victim, work, random.Random(options.seed), FAULTS[options.kinds], options.faults)
+        summary = work.finish()
+        until(victim.supervise, "every node to rejoin")
+        work.compare_with_undisturbed()
+        until(victim.cluster.is_idle, "no process or reservation to be left")
     except BaseException:
-        print(job.status(), log_of(job)[-8000:], sep="\n")
+        print(work.describe())
         raise
-    victim.cluster.close()
-    victim.s3.kill()
+    print(f"{summary}: every loss and the final weights equal an undisturbed run's")
+    victim.close()
     shutil.rmtree(folder, ignore_errors=True)
 
 
-def disturb(victim, job, dice, count):
-    """Every kind of fault comes once in each round. Returns the small jobs that were accepted along the way."""
-    deck = [fault for _ in range(0, count, len(FAULTS)) for fault in dice.sample(FAULTS, len(FAULTS))]
-    committed, bystanders = 0, []
+def disturb(victim, work, dice, kinds, count):
+    """Every kind of fault comes once in each round."""
+    deck = [fault for _ in range(0, count, len(kinds)) for fault in dice.sample(kinds, len(kinds))]
+    began, step = time.monotonic(), await_commits(victim, work.audits)
+    work.add_waiting_job()
     for number, (verb, part) in enumerate(deck[:count], start=1):
-        # A quarter of the faults strike while the fleet is still recovering from the one before.
-        if dice.random() < 0.75 or number == 1:
-            committed = next_commit(victim, job, committed)
-        rank = dice.choice(job.status()["attempts"][-1]["ranks"])
+        target = work.mounted if verb == "unmount storage on" else work.training
+        ranks = target.job.status()["attempts"][-1]["ranks"]
+        rank = ranks[int(dice.random() * len(ranks))]
         lasts_s = dice.choice([0.2, 1, 2 * NODE_TIMEOUT_S]) * dice.uniform(0.8, 1.2)
-        if verb == "cut off" and number <= len(FAULTS):
+        if verb == "cut off" and number <= len(kinds):
             lasts_s = 2 * NODE_TIMEOUT_S  # So that even the shortest run loses a node and a leader this way.
-        bystanders.append(fleet.submit(["true"], cpus_per_worker=0, max_failures=-1))
-        print(f"{number}/{count} at step {committed}: {verb} {part} for {lasts_s:.1f} s", flush=True)
-        with victim.suffering(verb, part, rank):
-            time.sleep(lasts_s)
-    next_commit(victim, job, committed)
-    return bystanders
+        work.add_small_job()
+        print(f"{number}/{count} at {time.monotonic() - began:.0f} s, step {step}: {verb} {part}", flush=True)
+        inflict(victim, work, verb, part, rank, lasts_s)
+        # A quarter of the faults strike while the fleet is still recovering from the one before.
+        if dice.random() < 0.75 or number == count:
+            step = await_commits(victim, work.audits)
+            for audit in work.audits:
+                audit.verify_files()
 
 
-def next_commit(victim, job, before):
-    """Wait for the job to commit again, and make sure that it has lost nothing committed."""
+def inflict(victim, work, verb, part, rank, lasts_s):
+    """The fault lasts that long, and then until every job that it should not stop has committed in spite of it."""
+    if verb == "send malformed messages to":
+        redis = victim.cluster.redis.client
+        work.small_jobs.append(good := messages.send_malformed(redis))
+        await_commits(victim, [work.bystander])
+        until(lambda: redis.exists(keys.record(good)), "the message behind the malformed ones to be taken", PATIENCE_S)
+        return
+    work.rank_faults += part == "rank"
+    unharmed = unharmed_by(work, verb, part, rank)
+    with victim.suffering(verb, part, rank):
+        over_at = time.monotonic() + lasts_s
+        if part == "worker" and verb in ("fill the disk of", "unmount storage on"):
+            over_at, job = 0, unharmed[0].job  # The move sets its length.
+            until(lambda: rank["node"] not in nodes_of(job), f"{job.id} to leave node {rank['node']}", PATIENCE_S)
+        await_commits(victim, unharmed, supervise=verb != "kill")
+        time.sleep(max(0, over_at - time.monotonic()))
 
-    def newest():
-        victim.supervise()
-        return max((checkpoint["metrics"]["step"] for checkpoint in job.checkpoints()), default=0)
 
-    now = newest()
-    assert now >= before, f"the checkpoint of step {before} is gone; the newest is of step {now}"
-    return until(lambda: (step := newest()) > now and step, f"a checkpoint after step {now}", PATIENCE_S)
+def unharmed_by(work, verb, part, rank):
+    """The jobs that must commit while the fault lasts. One that has to move to do so comes first."""
+    match verb, part:
+        case "fill the disk of", _:
+            return [work.training]
+        case "unmount storage on", "worker":
+            return [work.mounted, work.bystander]
+        case ("slow down" | "fail requests to" | "unmount storage on", _) | (_, "rank"):
+            return [work.bystander]
+        case _, "worker" if rank["node"] not in nodes_of(work.bystander.job):
+            return [work.bystander]
+    return []
 
 
-def check(victim, job, bystanders):
-    history = job.result(PATIENCE_S).metrics_history
-    assert [row["step"] for row in history] == list(range(1, len(history) + 1)), "a step is missing or repeated"
-    assert {bystander.wait(PATIENCE_S) for bystander in bystanders} == {"succeeded"}, "an accepted job was lost"
-    until(victim.supervise, "every node to rejoin")
+def nodes_of(job):
+    status = job.status()
+    assert status["finished_at"] is None, f"{job.id} has ended"
+    return status["attempts"][-1]["nodes"]
 
-    reference = fleet.submit("train.py", workers=2, env={"STEPS": str(len(history))})
-    assert len(reference.result().metrics_history) == len(history)
-    for rank in (0, 1):
-        assert reported(job, rank) == reported(reference, rank), f"rank {rank}'s losses or final weights differ"
-    until(victim.cluster.is_idle, "no process or reservation to be left")
-    attempts = job.status()["attempts"][-1]["number"]
-    print(f"{len(history)} steps in {attempts} attempts: every loss and the final weights equal an undisturbed run's")
+
+def await_commits(victim, audits, *, supervise=True):
+    """Wait for each job to commit again, making sure that it loses nothing. Returns the first one's step."""
+
+    def has_committed(audit, before):
+        if supervise:
+            victim.supervise()
+        if (step := audit.newest_step()) > before:
+            return step
+        assert audit.job.status()["finished_at"] is None, f"{audit.job.id} has ended"
+        time.sleep(0.1)
+        return None
+
+    steps = [
+        until(lambda a=audit, b=before: has_committed(a, b), f"{audit.job.id} to pass step {before}", PATIENCE_S)
+        for audit, before in [(audit, audit.newest_step()) for audit in audits]
+    ]
+    return steps[0] if steps else None
 
 
 if __name__ == "__main__":

@@ -1,9 +1,11 @@
 """Hosts on a private bridge, inside a network namespace that has no way out."""
 
+import contextlib
 import os
 import subprocess
 import sys
 
+import psutil
 from pyroute2 import IPRoute
 
 from tests.harness import until
@@ -13,7 +15,7 @@ _INSIDE = "CHAOS_NAMESPACE"
 
 
 def enter():
-    """Start this program again in new network and process namespaces, so that nothing outlives it."""
+    """Start this program again in new network, mount and process namespaces, so that nothing outlives it."""
     if _INSIDE not in os.environ:
         as_root = ["--map-root-user"] * (os.geteuid() != 0)
         command = ["unshare", *as_root, "--net", "--pid", "--mount-proc", "--kill-child", *sys.orig_argv]
@@ -36,12 +38,12 @@ def configure(name, address):
 
 
 class Host:
-    """A network namespace with a cable to the hub. `wrapper` runs a command in it."""
+    """A network namespace with a cable to the hub, and mounts of its own. `wrapper` runs a command in it."""
 
     def __init__(self, number):
-        holder = subprocess.Popen(["unshare", "--net", "sleep", "infinity"])
-        until(lambda: os.readlink(f"/proc/{holder.pid}/ns/net") != os.readlink("/proc/self/ns/net"))
-        self.wrapper = ["nsenter", f"--net=/proc/{holder.pid}/ns/net"]
+        holder = subprocess.Popen(["unshare", "--net", "--mount", "sleep", "infinity"])
+        until(lambda: psutil.Process(holder.pid).name() == "sleep")
+        self.wrapper = ["nsenter", f"--target={holder.pid}", "--net", "--mount", "--wd"]
         with IPRoute() as links:
             links.link("add", ifname=f"cable{number}", kind="veth", peer={"ifname": "eth0", "net_ns_pid": holder.pid})
             self._cable, self._hub = (links.link_lookup(ifname=name)[0] for name in (f"cable{number}", "hub"))
@@ -57,3 +59,10 @@ class Host:
         """Packets vanish without an error, as in a real partition."""
         with IPRoute() as links:
             links.link("set", index=self._cable, master=0)
+
+    @contextlib.contextmanager
+    def without_mount(self, folder):
+        """This host finds an empty folder there, in which it can write, as when a shared disk is not mounted."""
+        subprocess.run([*self.wrapper, "mount", "-t", "tmpfs", "empty", folder], check=True)
+        yield
+        subprocess.run([*self.wrapper, "umount", "--lazy", folder], check=True)

@@ -100,7 +100,8 @@ def test_resume_skips_a_damaged_checkpoint_and_says_why(cluster, tmp_path, damag
     assert reported(job)[-1] == {"from": "old"}
     assert "is damaged" in job.status()["warnings"][0]
     assert job.status()["failures"] == 1
-    assert [contents(checkpoint) for checkpoint in job.checkpoints()] == [{"shard": "old"}]
+    assert contents(job.checkpoints()[0]) == {"shard": "old"}
+    assert Path(newest["path"]).exists()
 
 
 def test_a_node_killed_between_shard_uploads_leaves_the_checkpoint_before(new_cluster, s3, proxy):
@@ -108,7 +109,7 @@ def test_a_node_killed_between_shard_uploads_leaves_the_checkpoint_before(new_cl
     reached, over = threading.Event(), threading.Event()
 
     def hold_rank_1(method, path):
-        if method == "PUT" and ".1.000002/.rank1/" in path and "partNumber=2" in path:
+        if method == "PUT" and ".1.000002" in path and "/.rank1/" in path and "partNumber=2" in path:
             reached.set()
             over.wait()
             return 503
@@ -201,11 +202,13 @@ def test_a_full_disk_shows_with_its_cause_and_the_save_lands_once_there_is_room(
     own, full = new_cluster(), tmp_path / "full"
     script(
         f"""
-        import os, shutil
-        real = shutil.copyfile
-        def copyfile(source, target, **options):
-            return real(source, "/dev/full" if "/storage/" in str(target) and os.path.exists("{full}") else target)
-        shutil.copyfile = copyfile
+        import errno, os
+        real = os.fsync
+        def fsync(descriptor):
+            if "/storage/" in os.readlink(f"/proc/self/fd/{{descriptor}}") and os.path.exists("{full}"):
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+            real(descriptor)
+        os.fsync = fsync
         """,
         tmp_path / "patch/sitecustomize.py",
     )

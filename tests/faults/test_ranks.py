@@ -134,6 +134,7 @@ def test_a_pause_stops_all_ranks_at_one_step_and_resume_continues_from_it(cluste
         f"""
         import torch.distributed as dist
         dist.init_process_group("gloo")
+        dist.barrier()  # Gloo fails a rank that is still connecting when its peer exits.
         step = int(load(f"step{{RANK}}", 0))
         train.log({{"from": step}})
         while ATTEMPT == 1:

@@ -238,7 +238,7 @@ def test_a_finished_jobs_history_outlives_every_process_and_redis_keeps_little_o
     assert {key for key in client.scan_iter(f"*{job.id}*") if client.ttl(key) < 0} == {keys.record(job.id).encode()}
     before = job.status(), log_of(job), job.metrics(), job.checkpoints()
     first.close()
-    new_cluster(first.storage).start()
+    new_cluster(first.storage)
     job = fleet.get_job(job.id)
     assert (job.status(), log_of(job), job.metrics(), job.checkpoints()) == before
     assert job.id in cli("jobs", "--all").stdout

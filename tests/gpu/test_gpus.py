@@ -1,6 +1,5 @@
 """What only hardware can show. `make test-gpu` runs these, on GPUs that nothing else is using."""
 
-import pynvml
 import torch
 
 from fleet import train
@@ -13,24 +12,31 @@ REPORT_DEVICE = """
     forked = "torch" in sys.modules
     import torch
     untouched = not torch.cuda.is_initialized()
-    device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
+    device = torch.device(os.environ["DEVICE"], int(os.environ["LOCAL_RANK"]))
     total = torch.ones(3, device=device).sum().item()
-    uuid = f"GPU-{torch.cuda.get_device_properties(device).uuid}"
-    train.report({"forked": forked, "untouched": untouched, "total": total, "uuid": uuid})
+    if device.type == "cuda":
+        card = f"GPU-{torch.cuda.get_device_properties(device).uuid}"
+    else:
+        card = os.environ["CUDA_VISIBLE_DEVICES"].split(",")[device.index]
+    train.report({"forked": forked, "untouched": untouched, "total": total, "card": card})
 """
 
 
 def test_each_forked_rank_computes_on_the_card_that_was_reserved_for_it(cards):
-    job = run(REPORT_DEVICE, workers=len(cards), gpus_per_worker=1)
+    job = run(REPORT_DEVICE, workers=cards.count, gpus_per_worker=1, env={"DEVICE": cards.device})
     ranks = job.status()["attempts"][0]["ranks"]
-    assert sorted(rank["gpus"] for rank in ranks) == [[position] for position in range(len(cards))]
+    assert sorted(rank["gpus"] for rank in ranks) == [[position] for position in range(cards.count)]
     for rank in ranks:
-        uuid = pynvml.nvmlDeviceGetUUID(cards[rank["gpus"][0]])
-        assert reported(job, rank["rank"]) == [{"forked": True, "untouched": True, "total": 3, "uuid": uuid}]
+        card = cards.identity(rank["gpus"][0])
+        assert reported(job, rank["rank"]) == [{"forked": True, "untouched": True, "total": 3, "card": card}]
 
 
 def test_a_job_that_asks_for_no_gpu_sees_none():
-    assert reported(run("import torch; train.report({'count': torch.cuda.device_count()})")) == [{"count": 0}]
+    job = run("""
+        import torch
+        train.report({"count": torch.cuda.device_count(), "visible": os.environ["CUDA_VISIBLE_DEVICES"]})
+    """)
+    assert reported(job) == [{"count": 0, "visible": ""}]
 
 
 def test_nccl_starts_in_forked_ranks_and_reduces_over_every_card(cards):
@@ -39,14 +45,15 @@ def test_nccl_starts_in_forked_ranks_and_reduces_over_every_card(cards):
         torch.distributed.all_reduce(total)
         train.report({"backend": str(torch.distributed.get_backend()), "total": total})
 
-    result = TorchTrainer(loop, scaling_config=train.ScalingConfig(len(cards), use_gpu=True)).fit()
-    assert result.metrics == {"backend": "nccl", "total": sum(range(len(cards) + 1))}
+    result = TorchTrainer(loop, scaling_config=train.ScalingConfig(cards.count, use_gpu=cards.device == "cuda")).fit()
+    assert result.metrics == {"backend": cards.backend, "total": sum(range(cards.count + 1))}
 
 
-def test_two_fractional_jobs_use_one_card_at_once():
-    jobs = [start(REPORT_DEVICE + "    wait_for('end')", gpus_per_worker=0.5) for _ in range(2)]
+def test_two_fractional_jobs_use_one_card_at_once(cards):
+    source = REPORT_DEVICE + "    wait_for('end')"
+    jobs = [start(source, gpus_per_worker=0.5, env={"DEVICE": cards.device}) for _ in range(2)]
     first, second = (until(lambda job=job: reported(job))[0] for job in jobs)
-    assert first["uuid"] == second["uuid"]
+    assert first["card"] == second["card"]
     assert [job.status()["state"] for job in jobs] == ["running"] * 2
     Gate.open("end")
     assert [job.wait(60) for job in jobs] == ["succeeded"] * 2
@@ -67,7 +74,7 @@ def test_weights_optimizer_and_random_stream_on_the_gpu_resume_exactly_after_a_k
             model(torch.randn(4, 8, device=get_device())).square().mean().backward()
             optimizer.step()
             weights = torch.nn.utils.parameters_to_vector(model.parameters())
-            values = {"weights": weights.detach(), "cuda": weights.is_cuda, "from": done}
+            values = {"weights": weights.detach(), "device": weights.device.type, "from": done}
             save_state(values, checkpoint_upload_mode="SYNC", model=model, optimizer=optimizer, step=step)
             if step == config["kill_at"]:
                 torch.distributed.barrier()
@@ -77,18 +84,18 @@ def test_weights_optimizer_and_random_stream_on_the_gpu_resume_exactly_after_a_k
         return TorchTrainer(
             loop,
             train_loop_config={"kill_at": kill_at},
-            scaling_config=train.ScalingConfig(min(2, len(cards)), use_gpu=True),
+            scaling_config=train.ScalingConfig(min(2, cards.count), use_gpu=cards.device == "cuda"),
             run_config=train.RunConfig(failure_config=train.FailureConfig(max_failures=1)),
         ).fit()
 
     undisturbed, resumed = fit(None).metrics, fit(3).metrics
-    assert undisturbed["cuda"]
+    assert undisturbed["device"] == cards.device
     assert resumed == {**undisturbed, "from": 3}
 
 
-def test_a_cancel_frees_the_cards_memory_even_from_a_child_that_ignores_signals(cards):
+def test_a_cancel_frees_the_cards_memory_even_from_a_child_that_ignores_signals(cards, gpu_cluster):
     def used():
-        return sum(pynvml.nvmlDeviceGetMemoryInfo(card).used for card in cards)
+        return cards.used_bytes(gpu_cluster.workers["node"])
 
     before = used()
     source = f"""
@@ -96,8 +103,8 @@ def test_a_cancel_frees_the_cards_memory_even_from_a_child_that_ignores_signals(
         if os.fork() == 0:
             os.setsid()
         import torch
-        held = torch.ones({GIB}, dtype=torch.uint8, device="cuda")
-        torch.cuda.synchronize()
+        held = torch.ones({GIB}, dtype=torch.uint8, device="{cards.device}")
+        held[-1].item()  # Waits for the device.
         train.log({{"pid": os.getpid()}})
         wait_for("never")
     """

@@ -67,6 +67,11 @@ class Cluster:
         # Killed workers leave temporary files. The path is short, since ranks put sockets there.
         self._temporary = tempfile.mkdtemp(prefix="fleet-")
 
+    def export(self, monkeypatch):
+        """Point this process and its children at the fleet."""
+        for name, value in self.env.items():
+            monkeypatch.setenv(name, value)
+
     def add_coordinator(self, wrapper=(), **variables):
         self.coordinators.append(
             self._service(f"coordinator{len(self.coordinators)}", wrapper, variables, "coordinator")

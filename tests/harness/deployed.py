@@ -13,6 +13,8 @@ from fleet.system import settings
 
 ROOT = Path(__file__).parents[2]
 USERS = {"coordinator": "coordinator", "worker": "worker", "ui": "submitter", "flower": "flower"}
+LONG_UPLOAD_S = 10**12 / 5e6
+"""A checkpoint of 1 TB, to storage that takes 5 MB a second."""
 # Where each command reads those of its variables that are not in Settings.
 _READERS = {"ui": "fleet/web/server.py", "flower": "fleet/cli/flower.py"}
 
@@ -34,8 +36,6 @@ def accepted(command, variables):
     return options
 
 
-def longest_stop_s():
-    """How long a worker can take to exit after SIGTERM: its drain, the rest of its uploads, and its goodbye."""
-    from workers import agent
-
-    return settings.Settings.load().drain_s + agent._SHUTDOWN_S + 10
+def unit_values(service, key):
+    """Each value that a systemd unit gives that key."""
+    return re.findall(rf"^{key}=(.*)", (ROOT / f"infra/systemd/fleet-{service}.service").read_text(), re.MULTILINE)

@@ -1,8 +1,10 @@
 """Redis and an S3 server."""
 
 import contextlib
+import json
 import os
 import shutil
+import subprocess
 from pathlib import Path
 
 import boto3
@@ -74,22 +76,16 @@ class Sentinel(Process):
         return False
 
 
-class S3(Process):
-    """SeaweedFS, with one bucket."""
+class S3Server(Process):
+    """A server with one bucket."""
 
     bucket = "fleet"
 
-    def __init__(self, folder, host="127.0.0.1"):
+    def __init__(self, command, folder, host, port, **variables):
         (folder / "data").mkdir(parents=True, exist_ok=True)
-        self.host, self.port = host, free_port()
-        self.env_vars = {**AWS, "AWS_ENDPOINT_URL": f"http://{host}:{self.port}"}
-        others = [f"-{part}.port{kind}" for part in ("master", "volume", "filer", "admin") for kind in ("", ".grpc")]
-        command = [
-            *(program("weed"), "mini", f"-dir={folder / 'data'}", f"-ip={host}", f"-ip.bind={host}"),
-            *("-master.telemetry=false", "-webdav=false", "-admin.ui=false", "-s3.port.iceberg=0"),
-            *(f"-s3.port={self.port}", *(f"{flag}={free_port()}" for flag in (*others, "-s3.port.grpc"))),
-        ]
-        super().__init__(command, folder / "s3.log", {**os.environ, **AWS}, folder)
+        self.folder, self.host, self.port = folder, host, port
+        self.env_vars = {**AWS, "AWS_ENDPOINT_URL": f"http://{host}:{port}"}
+        super().__init__(command, folder / "s3.log", {**os.environ, **AWS, **variables}, folder)
         self.client = boto3.session.Session(AWS["AWS_ACCESS_KEY_ID"], AWS["AWS_SECRET_ACCESS_KEY"]).client(
             "s3",
             "us-east-1",
@@ -101,13 +97,6 @@ class S3(Process):
         super().start()
         self.wait_until(self._takes_writes, "the S3 server")
         return self
-
-    def kill(self):
-        super().kill()
-        for word in self.command:
-            if ".port" in word:  # It leaves a socket file for some of its ports, whatever TMPDIR is.
-                for leftover in Path("/tmp").glob(f"seaweedfs-*-{word.partition('=')[2]}.sock"):
-                    leftover.unlink(missing_ok=True)
 
     def prefix(self):
         return f"s3://{self.bucket}/{os.urandom(4).hex()}"
@@ -125,3 +114,62 @@ class S3(Process):
             # A new server's second write waits some 19 s for more volumes. No test or benchmark should meet that.
             return [self.client.put_object(Bucket=self.bucket, Key="ready", Body=os.urandom(4096)) for _ in range(2)]
         return False
+
+
+class S3(S3Server):
+    """SeaweedFS."""
+
+    def __init__(self, folder, host="127.0.0.1"):
+        port = free_port()
+        others = [f"-{part}.port{kind}" for part in ("master", "volume", "filer", "admin") for kind in ("", ".grpc")]
+        command = [
+            *(program("weed"), "mini", f"-dir={folder / 'data'}", f"-ip={host}", f"-ip.bind={host}"),
+            *("-master.telemetry=false", "-webdav=false", "-admin.ui=false", "-s3.port.iceberg=0"),
+            *(f"-s3.port={port}", *(f"{flag}={free_port()}" for flag in (*others, "-s3.port.grpc"))),
+        ]
+        super().__init__(command, folder, host, port)
+
+    def kill(self):
+        super().kill()
+        for word in self.command:
+            if ".port" in word:  # It leaves a socket file for some of its ports, whatever TMPDIR is.
+                for leftover in Path("/tmp").glob(f"seaweedfs-*-{word.partition('=')[2]}.sock"):
+                    leftover.unlink(missing_ok=True)
+
+
+class MinIO(S3Server):
+    """A second opinion on the protocol, and a server that has users, policies and Object Lock."""
+
+    def __init__(self, folder):
+        port, user, password = free_port(), AWS["AWS_ACCESS_KEY_ID"], AWS["AWS_SECRET_ACCESS_KEY"]
+        command = [
+            *(program("minio"), "server", folder / "data", "--quiet", "--certs-dir", folder / "certs"),
+            *("--address", f"127.0.0.1:{port}"),
+        ]
+        super().__init__(
+            command, folder, "127.0.0.1", port, HOME=str(folder), MINIO_ROOT_USER=user, MINIO_ROOT_PASSWORD=password,
+            MINIO_UPDATE="off", MINIO_BROWSER="off", MINIO_CALLHOME_ENABLE="off", MC_UPDATE="off",
+            MC_HOST_own=f"http://{user}:{password}@127.0.0.1:{port}",
+        )  # fmt: skip
+
+    def locked_bucket(self):
+        """The URL of a new bucket in which every version is kept for a day."""
+        name = f"locked-{os.urandom(4).hex()}"
+        self.client.create_bucket(Bucket=name, ObjectLockEnabledForBucket=True)
+        lock = {"ObjectLockEnabled": "Enabled", "Rule": {"DefaultRetention": {"Mode": "GOVERNANCE", "Days": 1}}}
+        self.client.put_object_lock_configuration(Bucket=name, ObjectLockConfiguration=lock)
+        return f"s3://{name}/fleet"
+
+    def user(self, policy):
+        """The variables of a new user who has only this policy."""
+        name, password = f"user-{os.urandom(4).hex()}", os.urandom(8).hex()
+        (file := self.folder / f"{name}.json").write_text(json.dumps(policy))
+        self._admin("user", "add", "own", name, password)
+        self._admin("policy", "create", "own", name, file)
+        self._admin("policy", "attach", "own", name, "--user", name)
+        return {**self.env_vars, "AWS_ACCESS_KEY_ID": name, "AWS_SECRET_ACCESS_KEY": password}
+
+    def _admin(self, *words):
+        command = [program("mc"), "--config-dir", self.folder / "mc", "admin", *words]
+        done = subprocess.run(command, env=self.env, capture_output=True, text=True)
+        assert done.returncode == 0, done.stdout + done.stderr

@@ -36,8 +36,7 @@ def _nodes(tmp_path_factory):
 
 @pytest.fixture
 def nodes(_nodes, monkeypatch):
-    for name, value in _nodes.env.items():
-        monkeypatch.setenv(name, value)
+    _nodes.export(monkeypatch)
     return _nodes
 
 

@@ -12,7 +12,7 @@ import fleet
 from fleet.model import layout
 from fleet.model.errors import JobNotFoundError
 from fleet.model.events import Requested
-from fleet.store import broker, inbox, keys
+from fleet.store import broker, keys, requests
 from fleet.store.storage import open_storage
 from tests.harness import Gate, attempt, run, start, until
 
@@ -99,7 +99,7 @@ def test_a_burst_keeps_its_order_through_duplicates_rejections_and_dependencies(
         assert all(open_storage(cluster.storage).exists(layout.job(job_id, "submitted.json")) for job_id in ids)
     finally:
         for job_id in ids:
-            inbox.request(redis, Requested(job_id, "cancel"))
+            requests.send(redis, Requested(job_id, "cancel"))
 
 
 def test_a_burst_fills_the_queue_to_its_limit_and_the_rest_are_rejected(new_cluster):

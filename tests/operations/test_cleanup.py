@@ -42,8 +42,7 @@ def _on_a_folder(tmp_path_factory):
 
 @pytest.fixture
 def folder(_on_a_folder, monkeypatch):
-    for name, value in _on_a_folder.env.items():
-        monkeypatch.setenv(name, value)
+    _on_a_folder.export(monkeypatch)
     return _on_a_folder
 
 

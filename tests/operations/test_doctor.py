@@ -38,6 +38,10 @@ def examine(timeout_s=60, **options):
     return Report(map(vars, Examination(connection.current(), timeout_s, **options).run()))
 
 
+def about_nodes(state):
+    return [each for each in examine(1, read_only=True) if (each["check"], each["state"]) == ("nodes", state)]
+
+
 def leavings(of):
     redis = of.redis.client
     names = [*open_storage(of.storage).keys(""), *map(str, (*redis.keys(), *redis.zrange(keys.JOBS, 0, -1)))]
@@ -94,12 +98,61 @@ def test_each_setting_of_redis_that_could_lose_jobs_fails(tmp_path):
         server.kill()
 
 
+@pytest.mark.parametrize("managed", [False, True])
+def test_replicas_must_guard_against_a_second_primary_and_a_managed_redis_needs_no_aof(managed, tmp_path):
+    as_providers_do = ["--appendonly", "no", "--rename-command", "CONFIG", ""] * managed
+    servers = [primary := Redis(tmp_path / "primary", "--repl-diskless-sync-delay", 0, *as_providers_do).start()]
+
+    def states():
+        found = {each.check: each.state for each in services.redis_server(primary.client)}
+        return found["redis persistence"], found.get("redis replication")
+
+    def add_replica():
+        servers.append(Redis(tmp_path / f"replica{len(servers)}", "--replicaof", "127.0.0.1", primary.port).start())
+        until(lambda: primary.client.info()["connected_slaves"] == len(servers) - 1)
+
+    try:
+        assert states() == ("warning" if managed else "ok", None)
+        add_replica()
+        assert states() == ("ok", "warning" if managed else "failed")
+        if not managed:
+            primary.client.config_set("min-replicas-to-write", 1)
+            until(lambda: states() == ("ok", "warning"))
+            add_replica()
+            until(lambda: states() == ("ok", "ok"))
+            for replica in servers[1:]:
+                replica.kill()
+            until(lambda: states() == ("ok", "failed"))
+    finally:
+        for server in servers:
+            server.kill()
+
+
+def test_trouble_that_a_coordinator_a_job_or_a_node_has_on_record_is_shown(new_cluster):
+    own = new_cluster().start("a")
+    client, job = own.redis.client, start("pass", workers=3)
+    until(lambda: "no present nodes" in job.status()["reason"])
+    assert examine(read_only=True).said("failed") == {}
+
+    entry = {"host": "elsewhere", "pid": 7, "fleet": fleet.__version__, "seen_at": client.time()[0] + 600}
+    client.hset(keys.COORDINATORS, "other", json.dumps({**entry, "problem": "its thread intake has ended"}))
+    record = {**json.loads(client.get(keys.record(job.id))), "storage_trouble": "s3://own does not answer"}
+    client.set(keys.record(job.id), json.dumps(record))
+    client.hset(keys.NODES, "a", json.dumps({**own.nodes()["a"], "trouble": "no room for the checkpoint"}))
+    report = examine(read_only=True)
+    assert report.said("failed") == {
+        "coordinators": "elsewhere (pid 7): its thread intake has ended",
+        "job storage": f"commits or deletions of job {job.id} are stuck: s3://own does not answer",
+    }
+    assert report.said("warning")["nodes"].endswith("no room for the checkpoint")
+
+
 def test_each_fault_of_a_node_or_a_leader_is_named_and_the_rest_is_still_checked(new_cluster, tmp_path):
     own = new_cluster(FLEET_NODE_TIMEOUT_S=600)
     assert {"leader", "nodes"} == examine(1).said("failed").keys()
     leader = own.add_coordinator()
     # It claims other versions, its GPU does not exist, and gloo is told of an interface that does not either.
-    script("Name: torch\nVersion: 1.0.0\n", "old/torch-1.0.0.dist-info/METADATA")
+    script("Name: torch\nVersion: 2.7.0\n", "old/torch-2.7.0.dist-info/METADATA")
     older = "import platform, fleet.model.version as v; v.VERSION, platform.python_version = '0.0.1', lambda: '3.9.0'"
     script(older, "old/sitecustomize.py")
     own.add_worker("a", "--health-check", f"test ! -e {tmp_path}/ill", FLEET_HEALTH_EVERY_S=0.1)
@@ -123,7 +176,7 @@ def test_each_fault_of_a_node_or_a_leader_is_named_and_the_rest_is_still_checked
         "gpus in default",
         "all-reduce in default",
     ]
-    assert "1.0.0 on node b" in found["torch version"]
+    assert "2.7.0 on node b" in found["torch version"]
     assert found["gpus in default"].startswith("b: ")
     assert "CUDA cannot be used" in found["gpus in default"]
     assert "none0" in found["all-reduce in default"]
@@ -154,7 +207,13 @@ def test_each_fault_of_a_node_or_a_leader_is_named_and_the_rest_is_still_checked
     own.redis.client.delete(keys.LEADER)
     own.add_coordinator(FLEET_NODE_TIMEOUT_S=1)
     until(lambda: own.nodes()["b"]["state"] == "lost")
-    assert "b is lost: no heartbeat" in examine(1, read_only=True).said("failed")["nodes"]
+    (tmp_path / "ill").unlink()
+    until(lambda: own.nodes()["a"]["state"] == "ready" and not own.nodes()["a"]["info"]["ailment"])
+    assert "b is drained, and its worker is not running" in str(about_nodes("warning"))
+    assert not any(each["detail"].startswith("b ") for each in about_nodes("failed"))
+    upkeep.undrain(connection.current(), "b")
+    (lost,) = (each for each in about_nodes("failed") if each["detail"].startswith("b is lost: no heartbeat"))
+    assert "`fleet forget b`" in lost["fix"]
 
 
 def test_storage_that_alters_or_refuses_what_it_is_given_fails(s3, proxy, monkeypatch):
@@ -191,7 +250,7 @@ def test_an_operator_can_make_every_check_and_a_lesser_user_is_told_which_it_can
             {},
             {"gpus", "all-reduce in default", *barred},
         )
-    assert open_storage(own.storage).keys("") == []
+    assert [key for key in open_storage(own.storage).keys("") if not key.startswith("owners/")] == []
     monkeypatch.setenv("FLEET_REDIS_URL", server.url_of("submitter"))
     job = run("save({}, {'w': 1})")
     cli("rm", job.id, code=1)

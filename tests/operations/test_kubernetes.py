@@ -5,14 +5,16 @@ import os
 import re
 import shutil
 import subprocess
+import sys
 
 import pytest
 import redis
 import yaml
 
 from fleet.store.address import Address
+from fleet.system.settings import Settings
 from tests.harness import Process, until
-from tests.harness.deployed import ROOT, USERS, accepted, longest_stop_s
+from tests.harness.deployed import LONG_UPLOAD_S, ROOT, USERS, accepted
 from tests.harness.processes import free_port, program
 from tests.harness.secured import Authority
 
@@ -20,7 +22,7 @@ FOLDER = ROOT / "infra/kubernetes"
 KUSTOMIZATION = yaml.safe_load((FOLDER / "kustomization.yaml").read_text())
 FILES = [FOLDER / name for name in KUSTOMIZATION["resources"] if name.endswith(".yaml")]
 OBJECTS = [each for path in FILES for each in yaml.safe_load_all(path.read_text())]
-PODS = {each["metadata"]["name"]: each["spec"]["template"] for each in OBJECTS if "template" in each["spec"]}
+PODS = {each["metadata"]["name"]: each["spec"]["template"] for each in OBJECTS if "template" in each.get("spec", ())}
 FIELDS = {
     "spec.nodeName": "node7",
     "status.podIP": "10.0.0.7",
@@ -41,7 +43,21 @@ def of_kind(kind):
     return {each["metadata"]["name"]: each["spec"] for each in OBJECTS if each["kind"] == kind}
 
 
-def resolved(container, secrets):
+def amount(quantity):
+    return int(quantity.removesuffix("Gi")) * (2**30 if quantity.endswith("Gi") else 1)
+
+
+def executed(command, variables, folder):
+    """The `fleet` command that a container's shell would run."""
+    if command[0] != "sh":
+        return command
+    (folder / "fleet").write_text('#!/bin/sh\nprintf "%s\\n" fleet "$@"\n')
+    (folder / "fleet").chmod(0o755)
+    env = {**variables, "PATH": f"{folder}:{os.environ['PATH']}"}
+    return subprocess.run(command, env=env, check=True, capture_output=True, text=True).stdout.splitlines()
+
+
+def resolved(container, secrets, fields=FIELDS):
     """Its command and its variables, as the kubelet would give them."""
 
     def expand(text):
@@ -61,7 +77,10 @@ def resolved(container, secrets):
             case {"valueFrom": {"secretKeyRef": {"name": name, "key": key}}}:
                 variables[each["name"]] = (secrets / name / key).read_text()
             case {"valueFrom": {"fieldRef": {"fieldPath": path}}}:
-                variables[each["name"]] = FIELDS[path]
+                variables[each["name"]] = fields[path]
+            case {"valueFrom": {"resourceFieldRef": {"resource": resource}}}:
+                kind, _, what = resource.partition(".")
+                variables[each["name"]] = str(amount(container["resources"][kind][what]))
             case _:
                 assert not re.search("URL|PASSWORD|TOKEN|AUTH|SECRET|KEY", each["name"])
                 variables[each["name"]] = expand(each["value"])
@@ -90,12 +109,14 @@ def test_every_object_fits_the_strict_schemas(version, tmp_path):
     assert re.findall("^(?:ERROR|WARN).*", said, re.MULTILINE) == re.findall(".*mistaken.*replicaz.*", said) != []
 
 
+@pytest.mark.parametrize(("pod_ip", "any_ip"), [("10.0.0.7", "0.0.0.0"), ("fd00::7", "::")])
 @pytest.mark.parametrize("name", USERS)
-def test_fleet_takes_each_command_and_variable_and_listens_where_it_is_probed(name, secrets):
+def test_fleet_takes_each_command_and_variable_and_listens_where_it_is_probed(name, pod_ip, any_ip, secrets, tmp_path):
     (container,) = PODS[name]["spec"]["containers"]
-    command, variables = resolved(container, secrets)
-    options = accepted(command, variables)
-    assert (options["host"], options["port"]) == ("0.0.0.0", ports(name)["http"])
+    command, variables = resolved(container, secrets, {**FIELDS, "status.podIP": pod_ip})
+    options = accepted(executed(command, variables, tmp_path), variables)
+    assert options["host"] in (pod_ip, any_ip)
+    assert options["port"] == ports(name)["http"]
     paths = {"ui": ["/healthz"] * 3, "flower": ["/healthcheck"] * 3}.get(name, ["/healthz", "/healthz", "/readyz"])
     probes = [container[f"{kind}Probe"]["httpGet"] for kind in ("startup", "liveness", "readiness")]
     assert probes == [{"path": path, "port": "http"} for path in paths]
@@ -103,10 +124,64 @@ def test_fleet_takes_each_command_and_variable_and_listens_where_it_is_probed(na
     (mount,) = (mount["mountPath"] for mount in container["volumeMounts"] if mount["name"] == "ca")
     assert variables["FLEET_REDIS_URL"].endswith(f"?ssl_ca_certs={mount}/ca.crt")
     if name == "worker":
-        assert (options["name"], variables["FLEET_NODE_ADDRESS"]) == (FIELDS["spec.nodeName"], FIELDS["status.podIP"])
+        assert (options["name"], variables["FLEET_NODE_ADDRESS"]) == (FIELDS["spec.nodeName"], pod_ip)
         assert f" {options['run_as']} " in (ROOT / "infra/Dockerfile").read_text()
-        assert PODS[name]["spec"]["terminationGracePeriodSeconds"] >= longest_stop_s()
         assert "/dev/shm" in [mount["mountPath"] for mount in container["volumeMounts"]]
+
+
+def test_a_worker_offers_what_its_pod_requests_and_can_read_a_roles_token(secrets):
+    pod = PODS["worker"]["spec"]
+    (container,) = pod["containers"]
+    options, requests = accepted(*resolved(container, secrets)), container["resources"]["requests"]
+    assert (options["cpus"], options["memory"]) == (amount(requests["cpu"]), str(amount(requests["memory"])))
+    assert container["resources"]["limits"]["memory"] == requests["memory"]
+    defaults = Settings.load()
+    assert amount(requests["ephemeral-storage"]) > defaults.cache_bytes + defaults.data_cache_bytes
+    # The worker drops its other groups, so the token's must be its user's own.
+    group = pod["securityContext"]["fsGroup"]
+    assert re.search(rf"useradd [^&]*--gid {group} {options['run_as']} ", (ROOT / "infra/Dockerfile").read_text())
+    (account,) = (each["metadata"]["name"] for each in OBJECTS if each["kind"] == "ServiceAccount")
+    assert {PODS[name]["spec"]["serviceAccountName"] for name in ("worker", "coordinator", "ui")} == {account}
+
+
+@pytest.mark.parametrize("name", ["worker", "coordinator", "redis"])
+def test_a_long_upload_outlasts_no_grace_period_but_a_stuck_process_is_still_killed(name):
+    assert PODS[name]["spec"]["terminationGracePeriodSeconds"] > LONG_UPLOAD_S
+    for container in PODS[name]["spec"]["containers"]:
+        assert name == "worker" or container["lifecycle"]["preStop"]
+        for probe in container.keys() & {"startupProbe", "livenessProbe"}:
+            assert container[probe]["terminationGracePeriodSeconds"] <= 600
+
+
+def test_an_oom_kill_is_confined_to_one_process_in_workers_containers_and_no_others(tmp_path):
+    """The cgroups are plain folders here."""
+    pod = PODS["single-process-oom"]["spec"]
+    assert pod["hostPID"]
+    assert all(pod[key] == PODS["worker"]["spec"][key] for key in ("nodeSelector", "tolerations"))
+    (container,) = pod["containers"]
+    _, script, root = container["command"]
+    assert [mount["mountPath"] for mount in container["volumeMounts"]] == [root]
+    (tmp_path / "fleet").write_text("import time; time.sleep(600)")
+
+    with contextlib.ExitStack() as stack:
+
+        def started(*arguments):
+            process = Process([sys.executable, *arguments], tmp_path / "log").start()
+            stack.callback(process.kill)
+            return process
+
+        def container_of(name, command):
+            (folder := tmp_path / "cgroup/kubepods" / name).mkdir(parents=True)
+            (folder / "cgroup.procs").write_text(f"{started(tmp_path / 'fleet', command).pid}\n")
+            (folder / "memory.oom.group").write_text("1\n")
+            return folder / "memory.oom.group"
+
+        other = container_of("other", "coordinator")
+        guard = started(ROOT / "infra" / os.path.basename(script), tmp_path / "cgroup")
+        for name in ("first", "restarted"):
+            setting = container_of(name, "worker")
+            guard.wait_until(lambda setting=setting: setting.read_text() == "0", "the setting to be turned off")
+        assert other.read_text() == "1\n"
 
 
 def test_services_budgets_and_policies_fit_the_pods_that_they_select():
@@ -123,7 +198,13 @@ def test_services_budgets_and_policies_fit_the_pods_that_they_select():
         assert allowed == {port for name in selected(policy["podSelector"]) for port in ports(name).values()}
         peers = [peer["podSelector"] for rule in policy["ingress"] for peer in rule["from"] if "podSelector" in peer]
         opened |= dict.fromkeys(selected(policy["podSelector"]), sorted(n for peer in peers for n in selected(peer)))
-    assert opened == {"redis": sorted(PODS), "worker": ["worker"], "coordinator": [], "ui": [], "flower": []}
+    assert opened == {
+        "redis": sorted([*USERS, "redis"]),
+        "worker": ["worker"],
+        "coordinator": [],
+        "ui": [],
+        "flower": [],
+    }
 
 
 def test_the_certificate_has_the_names_that_redis_goes_by(secrets):
@@ -192,6 +273,12 @@ class Pod:
         return False
 
 
+def takes(client, key, value):
+    with contextlib.suppress(redis.RedisError):
+        return client.set(key, value)
+    return False
+
+
 def test_redis_keeps_its_data_when_the_primary_loses_its_disk_and_when_all_restart_after_that(secrets, tmp_path):
     (shipped,) = yaml.safe_load((ROOT / "infra/redis/kustomization.yaml").read_text())["configMapGenerator"]
     assert {"name": "files", "configMap": {"name": shipped["name"]}} in PODS["redis"]["spec"]["volumes"]
@@ -218,7 +305,7 @@ def test_redis_keeps_its_data_when_the_primary_loses_its_disk_and_when_all_resta
             "appendonly": "yes",
             "maxmemory-policy": "noeviction",
         }
-        client.set("fleet:kept", 1)
+        until(lambda: takes(client, "fleet:kept", 1), "the primary to take writes")
         until(lambda: all(pod.data.get("fleet:kept") and pod.knows_the_others() for pod in pods), "replication")
 
         # Back at once, before the Sentinels have missed it. Its own is away for the failover, so it hears of none.
@@ -228,7 +315,7 @@ def test_redis_keeps_its_data_when_the_primary_loses_its_disk_and_when_all_resta
         primary = settled()
         assert primary in others
         first.kill()
-        primary.data.set("fleet:later", 2)
+        until(lambda: takes(primary.data, "fleet:later", 2), "the new primary to take writes with one replica")
         until(lambda: all(pod.data.get("fleet:later") for pod in others), "replication")
 
         # The first pod's Sentinel still takes it for the primary, and it lacks the last write.

@@ -53,8 +53,7 @@ def _secured(tmp_path_factory, s3_server):
 
 @pytest.fixture
 def secured(_secured, monkeypatch):
-    for name, value in _secured.env.items():
-        monkeypatch.setenv(name, value)
+    _secured.export(monkeypatch)
     yield _secured
     print(_secured.logs())
     refused = _secured.redis.refusals()
@@ -244,6 +243,14 @@ def test_certificates_are_verified_by_every_client_and_each_mistake_is_named(ser
         with pytest.raises(SpecError, match=complaint) as caught:
             Address(wrong)
         assert not LEAK.search(str(caught.value))
+
+
+def test_a_worker_on_a_verified_connection_does_not_call_it_insecure_when_asked_for_its_settings(secured):
+    app = broker.celery_app(Address(secured.redis.url_of("flower")))
+    app.control.mailbox.producer_pool = None
+    with app.connection_for_write() as connection:
+        assert app.control.inspect(limit=1, timeout=30, connection=connection).conf()
+    assert "insecure" not in secured.workers["a"].output()
 
 
 def test_services_say_when_redis_refuses_them_and_go_on_once_it_does_not(secured):

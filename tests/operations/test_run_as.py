@@ -78,8 +78,7 @@ def _separate(s3_server):
 
 @pytest.fixture
 def separate(_separate, monkeypatch):
-    for name, value in _separate.env.items():
-        monkeypatch.setenv(name, value)
+    _separate.export(monkeypatch)
     monkeypatch.setenv("FLEET_HOME", str(Path.cwd().parent / "home"))
     yield _separate
     print(_separate.logs())

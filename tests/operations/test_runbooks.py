@@ -39,8 +39,7 @@ def follow(tmp_path, monkeypatch):
 
         def make(runbook, storage=None, **variables):
             made.append(stack.enter_context(Site(tmp_path / "site", runbook, storage, **variables)))
-            for name, value in made[0].env.items():
-                monkeypatch.setenv(name, value)
+            made[0].export(monkeypatch)
             return made[0]
 
         yield make
@@ -136,6 +135,7 @@ def test_a_hung_job(follow):
     site.run("Fix", JOB=job.id)
     assert job.wait(60) == "succeeded"
     assert ([row["step"] for row in reported(job)], job.status()["failures"]) == (list(range(1, 11)), 0)
+    assert "it has ended (failed)" in site.run("Fix", failing=True, JOB=run("sys.exit(3)", "failed").id)
 
 
 def test_a_bad_node_and_a_lost_one(follow, tmp_path):
@@ -328,8 +328,13 @@ def test_rotating_credentials(follow):
     held.disconnect()
     held.connect()
     advances(job)
+    still = f"(pid {site.workers['a'].pid})"
+    assert still in site.run("See who still has the old one")
+    assert still in site.run("Withdraw the old one", failing=True)
+    assert site.redis.client_of("worker").ping()
     said += site.run("Move each service to it", NEW=new)
     assert site.redis.client_of("worker").ping()
+    assert site.run("See who still has the old one") == ""
     said += site.run("Withdraw the old one")
     finishes(job, attempts=2)
     for use in (site.redis.client_of("worker").ping, lambda: (held.send_command("PING"), held.read_response())):

@@ -11,15 +11,12 @@ from urllib.parse import quote
 import pytest
 
 from fleet.store.address import Address
-from tests.harness.deployed import ROOT, USERS, accepted, longest_stop_s
+from tests.harness.deployed import ROOT, USERS, accepted
+from tests.harness.deployed import unit_values as values
 from tests.harness.processes import Process, free_port, program
 from tests.harness.secured import PASSWORDS, SHIPPED, Authority
 
 FOLDER = ROOT / "infra/systemd"
-
-
-def values(service, key):
-    return re.findall(rf"^{key}=(.*)", (FOLDER / f"fleet-{service}.service").read_text(), re.MULTILINE)
 
 
 def test_systemd_has_nothing_to_say_of_the_units(tmp_path):
@@ -73,7 +70,13 @@ def test_redis_starts_with_its_units_commands_and_the_users_in_its_file(tmp_path
 
 def test_the_workers_unit_allows_a_drain_gpus_and_another_user():
     assert (values("worker", "KillMode"), values("worker", "OOMPolicy")) == (["mixed"], ["continue"])
-    assert int(values("worker", "TimeoutStopSec")[0]) >= longest_stop_s()
+    assert values("worker", "TimeoutStopSec") == ["infinity"]
     for harmful in ("User", "PrivateUsers", "PrivateDevices", "DevicePolicy", "ProtectClock", "MemoryDenyWriteExecute"):
         assert not values("worker", harmful)
     assert {"CAP_CHOWN", "CAP_SETUID", "CAP_SETGID"} <= set(values("worker", "CapabilityBoundingSet")[0].split())
+
+
+@pytest.mark.parametrize("service", [*USERS, "redis"])
+def test_each_unit_may_open_many_files_and_no_restart_of_one_stops_another(service):
+    assert int(values(service, "LimitNOFILE")[0]) >= 65536
+    assert not any(values(service, key) for key in ("Requires", "BindsTo", "PartOf"))

@@ -160,6 +160,7 @@ def test_ranks_keep_their_own_streams_and_values_and_new_ranks_differ_only_if_se
             draws()
             save_state({}, owner=rank())
         train.log({"draws": draws(), **values})
+        torch.distributed.barrier()  # Gloo fails a rank that is still connecting when its peer exits.
 
     first = finished(trainer(loop, 2, kind=TorchTrainer).submit())
     second = finished(trainer(loop, 4, kind=TorchTrainer, start=first.result().checkpoint).submit())

@@ -161,7 +161,8 @@ class Bench:
         policy = Policy(self.definition, Pattern(self.sweep.id, self.sweep.wanted, self.definition.shape, "/s"))
         start, unheard = 0, []
         if snapshot:
-            start, policy.memory = snapshot[0], policy.objects.loads(snapshot[1])
+            start = snapshot[0]
+            policy.remember(policy.objects.loads(snapshot[1]))
         for row in json.loads(json.dumps(self.journal[start:])):
             if row["kind"] == "step":
                 policy.replay(unheard, row["time"], row["tape"])
@@ -235,6 +236,8 @@ class Bench:
         origin = attempt.resume_from.path if attempt.resume_from else trial.borrowed and plan.spec.start_from
         config = self.policy.objects.decode(json.loads(trial.params), trial.pickled)
         process = Process(job, attempt, config, trial.gate, self._iterations[origin] if origin else 0)
+        if origin:
+            self.core.rank(job, events.RankResumed, 0)
         self.starts.append((number_of(job.id), process.iteration))
         return process
 

@@ -85,7 +85,7 @@ def state_of(policy):
     plain = {k: v.getstate() if isinstance(v, random.Random) else v for k, v in vars(scheduler).items()}
     plain.pop("_mutations", None)
     trials = [vars(trial) for trial in memory.roster.trials]
-    return repr((own, trials, memory.roster.searching, _ordered(plain)))
+    return repr(_ordered([own, trials, memory.roster.searching, plain]))
 
 
 def _ordered(value):

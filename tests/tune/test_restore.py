@@ -8,7 +8,8 @@ import threading
 import pytest
 
 from fleet import tune
-from fleet.store import keys
+from fleet.store import keys, manifests
+from fleet.store.storage import open_storage
 from fleet.tune.schedulers import TrialScheduler
 from fleet.tune.search import BasicVariantGenerator, ConcurrencyLimiter, Repeater, Searcher
 from tests.harness import log_of, until
@@ -131,7 +132,8 @@ def test_a_restore_can_start_failures_over_and_give_up_what_was_unfinished(tmp_p
     assert desk.notes("ran") == ["fails"]
 
 
-def test_a_trial_whose_borrowed_checkpoint_was_deleted_between_runs_takes_its_owners_latest(cluster):
+@pytest.mark.parametrize("deleted", [False, True], ids=["kept", "deleted between runs"])
+def test_a_restored_trial_gets_the_checkpoint_that_it_was_lent_or_a_warning(cluster, deleted):
     desk = Desk()
 
     class Lender(TrialScheduler):
@@ -159,8 +161,13 @@ def test_a_trial_whose_borrowed_checkpoint_was_deleted_between_runs_takes_its_ow
     desk.open("saved")
     reach(job, "running", "paused")
     cancel(job)
+    if deleted:
+        donor = trial_job(job, 0)
+        manifests.discard(open_storage(donor.status()["path"]), donor.checkpoints()[0]["id"])
     desk.open("restored")
-    assert history(finished(tune.Tuner.restore(job.id, trial).submit())[1], "step") == [0, 2]
+    again = tune.Tuner.restore(job.id, trial).submit()
+    assert history(finished(again)[1], "step") == [0, 2 if deleted else 1]
+    assert sum("takes its donor's latest checkpoint" in text for text in again.status()["warnings"]) == deleted
 
 
 def test_restoring_a_sweep_that_is_still_going_follows_it_and_cannot_change_it():
@@ -244,3 +251,39 @@ def test_a_sweep_whose_name_has_been_taken_is_found_by_its_id(tmp_path):
     ]
     assert [results[0].config["x"] for results in found] == [1, 1]
     assert tune.ExperimentAnalysis(tmp_path / "same").trials[0].config["x"] == 2
+
+
+@pytest.mark.parametrize("own_list", [True, False], ids=["as stored now", "as version 0.1 stored it"])
+def test_a_sweeps_id_leads_to_its_latest_restore_whichever_sweep_has_its_name(tmp_path, own_list):
+    def named(trainable):
+        return tuner(trainable, over(1), name="same", storage_path=tmp_path)
+
+    def mended(job, score):
+        again = tune.Tuner.restore(job.id, lambda config: {"score": score}, restart_errored=True).submit()
+        finished(again)
+
+    def score_of(sweep):
+        return tune.Tuner.restore(sweep).get_results()[0].metrics["score"]
+
+    first = named(lambda config: 1 / 0).submit()
+    first.result(100, raise_on_error=False)
+    mended(first, 1)
+    if not own_list:
+        (tmp_path / f"same/jobs/{first.id}/sweep.json").unlink(missing_ok=True)
+    second = named(lambda config: 1 / 0).submit()
+    second.result(100, raise_on_error=False)
+    mended(second, 2)
+    assert [score_of(each) for each in (first.id, second.id, tmp_path / "same")] == [1, 2, 2]
+    mended(first, 3)  # It has nothing left to run, and takes the name back.
+    assert [score_of(each) for each in (first.id, second.id, tmp_path / "same")] == [1, 2, 1]
+
+
+def test_a_snapshot_that_does_not_load_is_warned_of_and_the_journal_is_replayed(tmp_path):
+    job = tuner(lambda config: config["x"], over(1), name="damaged", storage_path=tmp_path).submit()
+    finished(job)
+    snapshot = tmp_path / f"damaged/jobs/{job.id}/snapshot.pkl"
+    snapshot.write_bytes(snapshot.read_bytes()[:100])
+    again = tune.Tuner.restore(job.id, lambda config: 1 / 0).submit()
+    assert [result.metrics["_metric"] for result in finished(again)] == [1]
+    (warning,) = again.status()["warnings"]
+    assert f"the snapshot of {job.id} cannot be loaded" in warning

@@ -13,7 +13,7 @@ from fleet.train.torch import TorchTrainer, load_state, prepare_model, save_stat
 from fleet.tune.schedulers import ASHAScheduler, PopulationBasedTraining
 from fleet.tune.search.optuna import OptunaSearch
 from tests.harness import log_of, script
-from tests.tune.helpers import BY_SCORE, Desk, finished, history, over, save, step_of, sweep, tuner
+from tests.tune.helpers import BY_SCORE, Desk, finished, history, over, reach, save, step_of, sweep, tuner
 
 pytestmark = pytest.mark.usefixtures("cluster")
 
@@ -235,7 +235,11 @@ def test_callbacks_hear_each_step_and_each_event_once_in_a_driver_without_torch(
 
 @pytest.mark.parametrize("synch", [False, True])
 def test_the_worst_of_a_population_takes_over_the_one_checkpoint_that_the_best_keeps(synch):
+    desk = Desk()
+
     def trial(config):
+        if config["x"] == 1:
+            desk.wait_for("the best has stored its checkpoint")
         total = step_of(tune.get_checkpoint())
         while True:
             total += config["x"]
@@ -252,6 +256,8 @@ def test_the_worst_of_a_population_takes_over_the_one_checkpoint_that_the_best_k
         checkpoint_config=tune.CheckpointConfig(num_to_keep=1),
         **BY_SCORE,
     ).submit()
+    reach(job, "paused" if synch else "queued", "running")
+    desk.open("the best has stored its checkpoint")
     best, worst = finished(job)
     assert history(best, "score") == [100, 200, 300, 400]
     assert history(worst, "score") == [1, 2, 301, 402], log_of(job)

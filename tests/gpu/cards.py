@@ -1,0 +1,47 @@
+"""What the tests need to know of the node's cards, whether they are real or only declared."""
+
+import contextlib
+
+import psutil
+import pynvml
+import torch
+
+from workers import hardware
+
+
+class RealCards:
+    device, backend = "cuda", "nccl"
+    worker_options = ()
+
+    def __init__(self):
+        found = hardware.find_gpus(None)
+        assert found, "NVML finds no GPU here; check `nvidia-smi` and CUDA_VISIBLE_DEVICES"
+        assert torch.version.cuda, f"torch {torch.__version__} was built without CUDA"
+        pynvml.nvmlInit()
+        self._handles = [hardware.handle_of(card) for card in found]
+        self.count = len(found)
+
+    def identity(self, position):
+        """Of the card at that position in the worker's offer."""
+        return pynvml.nvmlDeviceGetUUID(self._handles[position])
+
+    def used_bytes(self, worker):
+        return sum(pynvml.nvmlDeviceGetMemoryInfo(handle).used for handle in self._handles)
+
+
+class DeclaredCards:
+    """For --cpu-ranks. Fleet reserves and assigns two cards that need not exist, and the ranks compute on CPUs."""
+
+    device, backend = "cpu", "gloo"
+    count = 2
+    worker_options = ("--gpus", count)
+
+    def identity(self, position):
+        return hardware.find_gpus(self.count)[position]
+
+    def used_bytes(self, worker):
+        total = 0
+        for process in worker.family():
+            with contextlib.suppress(psutil.Error):
+                total += process.memory_full_info().uss
+        return total

@@ -1,0 +1,95 @@
+"""From the previous release to this code, one service at a time, as the runbook says."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import fleet
+from fleet.model.version import VERSION
+from tests.harness import cli, log_of, release, reported, script, until
+
+TRAINING = (Path(__file__).parents[1] / "chaos/train.py").read_text()
+SAY_VERSION = "from fleet.model.version import VERSION\nprint('running on', VERSION, flush=True)\n"
+OLD_PROGRAM = """
+    from fleet import train, tune
+    from fleet.model.version import VERSION
+
+    result = train.DataParallelTrainer(lambda: train.report({"x": 1}) or "returned").fit()
+    grid = tune.Tuner(lambda config: {"y": 2 * config["x"]}, param_space={"x": tune.grid_search([1, 2])}).fit()
+    print(VERSION, result.metrics["x"], result.return_value, [each.metrics["y"] for each in grid])
+"""
+
+
+@pytest.mark.timeout(900)
+def test_a_job_goes_on_through_an_upgrade_and_the_previous_client_keeps_working(new_cluster, s3, tmp_path):
+    previous = release.install(tmp_path / "release")
+    own = new_cluster(s3.prefix(), **s3.env_vars)
+    own.add_coordinator(**previous)
+    for name in ("a", "b"):
+        own.add_worker(name, "--cpus", 1, **previous)
+    own.ready()
+
+    def old_cli(*arguments):
+        return cli(*arguments, env={**os.environ, **previous}).stdout.strip()
+
+    def newest_step():
+        assert job.status()["finished_at"] is None, log_of(job)
+        return max((checkpoint["metrics"]["step"] for checkpoint in job.checkpoints()), default=0)
+
+    def trains_on(number, versions):
+        """That attempt's ranks run these versions, and commit more checkpoints than retention keeps."""
+        until(lambda: newest_step() and len(job.status()["attempts"]) >= number, f"attempt {number}")
+        before = newest_step()
+        until(lambda: newest_step() >= before + 40, f"commits of attempt {number}")
+        assert len(job.status()["attempts"]) == number, log_of(job)
+        said = [line.rpartition(" ")[2] for line in job.logs() if "running on" in line]
+        assert sorted(said[-2:]) == versions
+
+    def upgrade_node(name):
+        cli("drain", name, "--reason", "upgrade", "--wait")
+        own.workers[name].stop()
+        own.add_worker(name, "--cpus", 1)
+        own.ready()
+        cli("undrain", name)
+
+    end = tmp_path / "end"
+    script(TRAINING.replace("\ndist.init_process_group", f"\n{SAY_VERSION}dist.init_process_group"))
+    options = ["--workers", 2, "--keep-checkpoints", 2, "--max-failures", 0, "--env", f"END={end}"]
+    job = fleet.get_job(old_cli("submit", *options, "train.py"))
+    trains_on(1, [release.VERSION, release.VERSION])
+    first_checkpoints = {checkpoint["id"] for checkpoint in job.checkpoints()}
+
+    standby = own.add_coordinator()
+    standby.wait_until(lambda: "standing by" in standby.output(), "the new coordinator")
+    own.coordinators[0].stop()
+    trains_on(1, [release.VERSION, release.VERSION])
+    upgrade_node("a")
+    trains_on(2, [release.VERSION, VERSION])
+    upgrade_node("b")
+    trains_on(3, [VERSION, VERSION])
+    end.touch()
+
+    steps = len(job.result(100).metrics_history)
+    assert job.status()["failures"] == 0
+    assert job.status()["warnings"] == []
+    kept = {checkpoint["id"] for checkpoint in job.checkpoints()}
+    assert (len(kept), kept & first_checkpoints) == (2, set())
+    reference = fleet.get_job(old_cli("submit", "--workers", 2, "--env", f"STEPS={steps}", "train.py"))
+    assert reference.wait(100) == "succeeded", log_of(reference)
+    for rank in (0, 1):
+        assert "weights" in reported(job, rank)[-1]
+        assert reported(job, rank) == reported(reference, rank)
+
+    assert json.loads(old_cli("status", job.id, "--json"))["state"] == "succeeded"
+    assert {each["id"] for each in json.loads(old_cli("jobs", "--all", "--json"))} == {job.id, reference.id}
+    assert [node["versions"]["fleet"] for node in json.loads(old_cli("nodes", "--json"))] == [VERSION, VERSION]
+    assert f"running on {VERSION}" in old_cli("logs", job.id)
+    old_cli("download", job.id, "downloaded")
+    assert list(Path("downloaded").rglob("rank1.pt"))
+    command = [sys.executable, script(OLD_PROGRAM, "program/main.py")]
+    done = subprocess.run(command, env={**os.environ, **previous}, capture_output=True, text=True, timeout=200)
+    assert done.stdout.endswith(f"{release.VERSION} 1 returned [2, 4]\n"), done.stdout + done.stderr
