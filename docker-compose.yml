@@ -9,6 +9,8 @@ name: fleet
 x-service: &service
   init: true  # Passes signals on, and reaps the orphans that ranks leave.
   restart: unless-stopped
+  ulimits: &ulimits
+    nofile: 65536  # Some container engines allow only 1,024 open files.
 
 x-image: &image
   build:
@@ -32,8 +34,10 @@ x-fleet: &fleet
   <<: [*service, *image]
   cap_drop: [ALL]
   security_opt: ["no-new-privileges:true"]
-  depends_on:
+  # Compose stops a service before those that it depends on.
+  depends_on: &servers
     redis: {condition: service_healthy}
+    seaweedfs: {condition: service_healthy}
     bucket: {condition: service_completed_successfully}
 
 x-check: &check
@@ -55,7 +59,11 @@ x-worker: &worker
     FLEET_RUN_AS: fleet-job
     FLEET_HTTP: "9401"
   shm_size: ${WORKER_SHM_SIZE:-4gb}  # DataLoader workers and NCCL outgrow Docker's 64 MB at once.
-  stop_grace_period: 1m  # Time to stop the ranks and upload what they have handed over.
+  depends_on:
+    <<: *servers
+    coordinator: {condition: service_started}  # A worker needs it until its jobs have saved.
+  # In effect no limit: a worker exits by itself once its uploads have landed or fallen silent.
+  stop_grace_period: 168h
   healthcheck:
     <<: *check
     test: [CMD, curl, -sS, --fail-with-body, "http://127.0.0.1:9401/readyz"]
@@ -142,6 +150,7 @@ services:
     profiles: [gpu]
     command: [fleet, worker]
     ulimits:
+      <<: *ulimits
       memlock: -1  # NCCL pins memory.
     deploy:
       resources:

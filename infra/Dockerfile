@@ -20,7 +20,8 @@ RUN pip install "/tmp/source[flower,ui]" && rm -r /tmp/source
 COPY --chmod=755 infra/*.py /opt/fleet/
 
 # Services run as fleet. A worker is started as root instead, with `--run-as fleet-job`.
-RUN useradd --create-home --uid 10001 fleet && useradd --create-home --uid 10002 fleet-job \
+RUN useradd --create-home --uid 10001 fleet \
+    && groupadd --gid 10002 fleet-job && useradd --create-home --uid 10002 --gid 10002 fleet-job \
     && install -d -o fleet -g fleet /var/lib/fleet
 USER 10001
 WORKDIR /

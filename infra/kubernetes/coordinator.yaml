@@ -13,8 +13,10 @@ spec:
     metadata:
       labels: {app.kubernetes.io/name: fleet-coordinator, app.kubernetes.io/part-of: fleet}
     spec:
+      serviceAccountName: fleet
       automountServiceAccountToken: false
       enableServiceLinks: false
+      terminationGracePeriodSeconds: 604800 # As long as a worker's.
       affinity:
         podAntiAffinity:
           requiredDuringSchedulingIgnoredDuringExecution:
@@ -28,12 +30,20 @@ spec:
       containers:
         - name: coordinator
           image: fleet
-          command: [fleet, coordinator, --http, "0.0.0.0:9400"]
+          command: [fleet, coordinator, --http, "[$(POD_IP)]:9400"] # IPv4 or IPv6.
+          # Kubernetes stops pods in no order, and a worker needs a coordinator until its jobs have saved.
+          lifecycle:
+            preStop:
+              exec:
+                command: [python, /opt/fleet/wait_for_workers.py]
           ports: [{name: http, containerPort: 9400}]
           envFrom:
             - configMapRef: {name: fleet-settings}
-            - secretRef: {name: fleet-storage}
+            - secretRef: {name: fleet-storage, optional: true} # Not needed with a role.
           env:
+            - name: POD_IP
+              valueFrom:
+                fieldRef: {fieldPath: status.podIP}
             - name: FLEET_REDIS_URL
               valueFrom:
                 secretKeyRef: {name: fleet, key: coordinator-url}
@@ -41,10 +51,12 @@ spec:
             httpGet: {path: /healthz, port: http}
             periodSeconds: 2
             failureThreshold: 90
+            terminationGracePeriodSeconds: 30
           livenessProbe:
             httpGet: {path: /healthz, port: http}
             timeoutSeconds: 5
             failureThreshold: 6
+            terminationGracePeriodSeconds: 30 # A process that is stuck would never exit by itself.
           readinessProbe:
             httpGet: {path: /readyz, port: http}
             timeoutSeconds: 5

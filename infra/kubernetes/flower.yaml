@@ -19,9 +19,16 @@ spec:
       containers:
         - name: flower
           image: fleet
-          command: [fleet, flower, --host, 0.0.0.0, --port, "5555"]
+          # On every address of the pod's family, IPv4 or IPv6, since `kubectl port-forward` comes in on loopback.
+          command:
+            - sh
+            - -c
+            - 'case $POD_IP in *:*) host=:: ;; *) host=0.0.0.0 ;; esac; exec fleet flower --host $host --port 5555'
           ports: [{name: http, containerPort: 5555}]
           env:
+            - name: POD_IP
+              valueFrom:
+                fieldRef: {fieldPath: status.podIP}
             - name: FLEET_REDIS_URL
               valueFrom:
                 secretKeyRef: {name: fleet, key: flower-url}

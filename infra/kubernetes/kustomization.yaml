@@ -4,16 +4,18 @@ kind: Kustomization
 namespace: fleet
 resources:
   - ../redis
+  - account.yaml
   - redis.yaml
   - coordinator.yaml
   - worker.yaml
+  - oom.yaml
   - ui.yaml
   - flower.yaml
   - network.yaml
 images:
   - name: fleet
     newName: registry.example.com/fleet # Yours, built from infra/Dockerfile.
-    newTag: 0.1.0
+    newTag: 0.2.0
 configMapGenerator:
   - name: fleet-settings
     literals:

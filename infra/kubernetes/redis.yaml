@@ -16,6 +16,7 @@ spec:
     spec:
       automountServiceAccountToken: false
       enableServiceLinks: false
+      terminationGracePeriodSeconds: 604800 # As long as a worker's.
       affinity:
         podAntiAffinity:
           requiredDuringSchedulingIgnoredDuringExecution:
@@ -33,6 +34,11 @@ spec:
         - name: server
           image: redis:8
           command: [sh, /etc/fleet/redis/member.sh, server, "$(POD).$(DOMAIN):6379"]
+          # Kubernetes stops pods in no order, and a worker needs Redis until its jobs have saved.
+          lifecycle:
+            preStop:
+              exec:
+                command: [sh, /etc/fleet/redis/member.sh, linger, "localhost:6379"]
           workingDir: /data
           ports: [{name: server, containerPort: 6379}]
           envFrom:
@@ -65,6 +71,10 @@ spec:
         - name: sentinel
           image: redis:8
           command: [sh, /etc/fleet/redis/member.sh, sentinel, "$(POD).$(DOMAIN):26379"]
+          lifecycle:
+            preStop:
+              exec:
+                command: [sh, /etc/fleet/redis/member.sh, linger, "localhost:6379"]
           workingDir: /data
           ports: [{name: sentinel, containerPort: 26379}]
           envFrom:

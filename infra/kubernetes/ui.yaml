@@ -10,6 +10,7 @@ spec:
     metadata:
       labels: {app.kubernetes.io/name: fleet-ui, app.kubernetes.io/part-of: fleet}
     spec:
+      serviceAccountName: fleet
       automountServiceAccountToken: false
       enableServiceLinks: false
       securityContext:
@@ -19,12 +20,19 @@ spec:
       containers:
         - name: ui
           image: fleet
-          command: [fleet, ui, --host, 0.0.0.0, --port, "8265"]
+          # On every address of the pod's family, IPv4 or IPv6, since `kubectl port-forward` comes in on loopback.
+          command:
+            - sh
+            - -c
+            - 'case $POD_IP in *:*) host=:: ;; *) host=0.0.0.0 ;; esac; exec fleet ui --host $host --port 8265'
           ports: [{name: http, containerPort: 8265}]
           envFrom:
             - configMapRef: {name: fleet-settings}
-            - secretRef: {name: fleet-storage}
+            - secretRef: {name: fleet-storage, optional: true} # Not needed with a role.
           env:
+            - name: POD_IP
+              valueFrom:
+                fieldRef: {fieldPath: status.podIP}
             - name: FLEET_REDIS_URL
               valueFrom:
                 secretKeyRef: {name: fleet, key: submitter-url}

@@ -1,4 +1,4 @@
-# One worker on each GPU node. For nodes with another number of GPUs, make a copy with its own selectors.
+# One worker on each GPU node. For nodes with other hardware, make a copy with its own selectors.
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:
@@ -12,23 +12,33 @@ spec:
     metadata:
       labels: {app.kubernetes.io/name: fleet-worker, app.kubernetes.io/part-of: fleet}
     spec:
+      serviceAccountName: fleet
       automountServiceAccountToken: false
       enableServiceLinks: false
       nodeSelector: {nvidia.com/gpu.present: "true"}
       tolerations:
         - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
-      terminationGracePeriodSeconds: 60 # FLEET_DRAIN_S (20), and 40 s to stop what is left and finish its uploads.
+      # In effect no limit: a worker exits by itself once its uploads have landed or fallen silent.
+      terminationGracePeriodSeconds: 604800
       shareProcessNamespace: true # So that the pod's first process reaps the orphans that ranks leave.
       securityContext:
+        fsGroup: 10002 # fleet-job's. The worker reads a role's token with that user's rights, as its jobs do.
         seccompProfile: {type: RuntimeDefault}
       containers:
         - name: worker
           image: fleet
-          command: [fleet, worker, --name, $(NODE_NAME), --run-as, fleet-job, --http, "0.0.0.0:9401"]
+          command:
+            - fleet
+            - worker
+            - --name=$(NODE_NAME)
+            - --run-as=fleet-job
+            - --cpus=$(REQUESTED_CPUS)
+            - --memory=$(REQUESTED_MEMORY)
+            - --http=[$(FLEET_NODE_ADDRESS)]:9401 # IPv4 or IPv6.
           ports: [{name: http, containerPort: 9401}]
           envFrom:
             - configMapRef: {name: fleet-settings}
-            - secretRef: {name: fleet-storage}
+            - secretRef: {name: fleet-storage, optional: true} # Not needed with a role.
           env:
             - name: NODE_NAME
               valueFrom:
@@ -36,6 +46,12 @@ spec:
             - name: FLEET_NODE_ADDRESS
               valueFrom:
                 fieldRef: {fieldPath: status.podIP}
+            - name: REQUESTED_CPUS
+              valueFrom:
+                resourceFieldRef: {resource: requests.cpu}
+            - name: REQUESTED_MEMORY
+              valueFrom:
+                resourceFieldRef: {resource: requests.memory}
             # Whole URLs: jobs would inherit a variable that held only the password.
             - name: FLEET_REDIS_URL
               valueFrom:
@@ -47,17 +63,25 @@ spec:
             httpGet: {path: /healthz, port: http}
             periodSeconds: 2
             failureThreshold: 90
+            terminationGracePeriodSeconds: 30
           livenessProbe:
             httpGet: {path: /healthz, port: http}
             timeoutSeconds: 5
             failureThreshold: 6
+            terminationGracePeriodSeconds: 600 # A process that is stuck would never exit by itself.
           readinessProbe:
             httpGet: {path: /readyz, port: http}
             timeoutSeconds: 5
             periodSeconds: 5
+          # Set these to what a node can spare. The worker offers jobs the CPUs and memory that it requests.
           resources:
-            requests: {cpu: "4", memory: 16Gi}
-            limits: {nvidia.com/gpu: 8} # All that the node has.
+            requests:
+              cpu: "32"
+              memory: 256Gi
+              ephemeral-storage: 200Gi # For staged checkpoints, caches and jobs' working folders.
+            limits:
+              memory: 256Gi # As requested, so that the kernel ends one rank before the kubelet evicts the whole pod.
+              nvidia.com/gpu: 8 # All that the node has.
           # Root, only so that jobs can run as a user who cannot read the worker's credentials.
           securityContext:
             runAsUser: 0

@@ -4,10 +4,11 @@
 #   sh member.sh server HOST:PORT [LINE...]      a Redis server, as primary or replica, whichever the Sentinels say
 #   sh member.sh sentinel HOST:PORT [LINE...]    a Sentinel
 #   sh member.sh ready HOST:PORT                 exits 0 if that server is the primary, or has caught up with it
+#   sh member.sh linger HOST:PORT                waits while that server shows a worker that is stopping
 #
 # HOST:PORT is the member's own, with the name in its certificate. Each LINE is added to its settings.
 #
-#   REDIS_SENTINELS     every Sentinel's HOST:PORT, with spaces between
+#   REDIS_SENTINELS     every Sentinel's HOST:PORT, with spaces between. There are as many servers as Sentinels.
 #   REDIS_FIRST         the HOST:PORT of the server that is the primary until the first failover
 #   REDIS_TLS_DIR       holds redis.crt, redis.key and ca.crt; the default is /etc/fleet/tls
 #   REDIS_*_PASSWORD    as for acl.sh, with REDIS_REPLICA_PASSWORD and REDIS_SENTINEL_PASSWORD
@@ -15,19 +16,21 @@ set -eu
 umask 077
 
 case $#:${1-}:${2-} in
-*:server:*:* | *:sentinel:*:* | 2:ready:*:*) ;;
-*) echo "usage: member.sh server|sentinel|ready HOST:PORT [LINE...]" >&2 && exit 2 ;;
+*:server:*:* | *:sentinel:*:* | 2:ready:*:* | 2:linger:*:*) ;;
+*) echo "usage: member.sh server|sentinel|ready|linger HOST:PORT [LINE...]" >&2 && exit 2 ;;
 esac
 role=$1 self=$2 shipped=$(dirname "$0") tls=${REDIS_TLS_DIR:-/etc/fleet/tls}
 shift 2
 : "${REDIS_SENTINELS:?}" "${REDIS_FIRST:?}" "${REDIS_REPLICA_PASSWORD:?}" "${REDIS_SENTINEL_PASSWORD:?}"
 majority=$(($(echo "$REDIS_SENTINELS" | wc -w) / 2 + 1))
 
+user=sentinel password=$REDIS_SENTINEL_PASSWORD
+
 # ask HOST:PORT COMMAND...
 ask() {
     where=$1
     shift
-    REDISCLI_AUTH=$REDIS_SENTINEL_PASSWORD timeout 3 redis-cli --user sentinel -h "${where%:*}" -p "${where##*:}" \
+    REDISCLI_AUTH=$password timeout 3 redis-cli --user $user -h "${where%:*}" -p "${where##*:}" \
         --tls --cacert "$tls/ca.crt" --cert "$tls/redis.crt" --key "$tls/redis.key" "$@"
 }
 
@@ -67,7 +70,21 @@ find_primary() {
     fi
 }
 
+# Only a leader records that a worker has gone, so without one there is nothing to wait for.
+a_worker_is_stopping() {
+    [ "$(ask "$self" exists fleet:leader)" = 1 ] &&
+        ask "$self" hvals fleet:nodes | grep '"leaving":true' | grep -q '"state":"ready"'
+}
+
 case $role in
+linger)
+    # Several looks in a row, since the workers may only just have been signalled, or the leader may be changing.
+    user=coordinator password=$REDIS_COORDINATOR_PASSWORD quiet=0
+    while [ $quiet -lt 8 ]; do
+        sleep 1
+        if a_worker_is_stopping; then quiet=0; else quiet=$((quiet + 1)); fi
+    done
+    ;;
 ready)
     ask "$self" info replication | grep -Eq '^(role:master|master_link_status:up)'
     ;;
@@ -75,7 +92,9 @@ server)
     sh "$shipped/acl.sh" users.acl
     until find_primary; do sleep 1; done
     [ "$primary" = "$self" ] || set -- "replicaof ${primary%:*} ${primary##*:}" "$@"
-    settings redis.conf "masterauth $(quoted "$REDIS_REPLICA_PASSWORD")" "replica-announce-ip ${self%:*}" "$@" >redis.conf
+    # A primary takes writes only while it and its replicas are a majority, so two never do at once.
+    settings redis.conf "masterauth $(quoted "$REDIS_REPLICA_PASSWORD")" "replica-announce-ip ${self%:*}" \
+        "min-replicas-to-write $((majority - 1))" "$@" >redis.conf
     exec redis-server ./redis.conf
     ;;
 sentinel)
