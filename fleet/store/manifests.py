@@ -1,7 +1,9 @@
 """Committed checkpoints in storage. A checkpoint is found by its manifest, and checked against it."""
 
 import contextlib
+import functools
 import json
+import math
 import os
 import socket
 from collections.abc import Callable, Collection
@@ -11,7 +13,7 @@ from fleet.model import layout
 from fleet.model.errors import DamagedCheckpointError, MissingObjectError, StorageError
 from fleet.store import documents, transfers
 from fleet.store.documents import Document
-from fleet.store.storage import Folder, Storage, open_storage
+from fleet.store.storage import Folder, Stat, Storage, open_storage
 from fleet.store.transfers import in_parallel
 from fleet.system import files
 
@@ -28,20 +30,32 @@ def require_anchor(anchor: str | None) -> None:
         )
 
 
-def flaw(root: Storage, manifest: Document) -> str | None:
-    """The first of its files that storage does not list with the right size."""
-    stored = root.describe_folder(layout.slot(manifest["id"]))
+def flaw(root: Storage, manifest: Document, committed_at: float = math.inf) -> str | None:
+    """The first of its files that is missing, has the wrong size, or has been changed since `committed_at`.
+
+    Reading every file would cost as much as a restore, so only those that were written after that time are hashed.
+    """
+    slot = layout.slot(manifest["id"])
+    stored = root.describe_folder(slot)
     for file in (file for file in manifest["files"] if file["path"] != layout.METADATA_FILE):
         if file["key"] not in stored:
             return f"{file['path']} is missing"
-        if (size := stored[file["key"]].size) != file["size"]:
-            return f"{file['path']} has {size} bytes instead of {file['size']}"
+        if (found := stored[file["key"]]).size != file["size"]:
+            return f"{file['path']} has {found.size} bytes instead of {file['size']}"
+        if found.modified > committed_at and _sha256(root, f"{slot}/{file['key']}", found) != file["sha256"]:
+            return f"{file['path']} does not match its hash"
     return None
+
+
+@functools.lru_cache(maxsize=1 << 14)
+def _sha256(root: Storage, key: str, version: Stat) -> str:
+    """The best checkpoint is checked before every deletion, and each version of a file need be read only once."""
+    return root.sha256(key)
 
 
 def why_not_whole(root: Storage, checkpoint_id: str) -> str | None:
     try:
-        return flaw(root, read(root, checkpoint_id))
+        return flaw(root, read(root, checkpoint_id), root.stat(layout.manifest(checkpoint_id)).modified)
     except (MissingObjectError, documents.DamagedError):
         return "its manifest is missing or damaged"
 

@@ -31,6 +31,10 @@ def _checked(method: Callable[P, T]) -> Callable[P, T]:
     return checked
 
 
+def _stat(item: Any) -> Stat:
+    return Stat(item["Size"], item["LastModified"].timestamp(), item["ETag"].strip('"'))
+
+
 class Bucket:
     def __init__(self, url: str) -> None:
         self.url = url
@@ -64,13 +68,20 @@ class Bucket:
     @_checked
     def describe_folder(self, folder: str) -> dict[str, Stat]:
         prefix = self._folder(folder)
-        return {
-            item["Key"].removeprefix(prefix): Stat(
-                item["Size"], item["LastModified"].timestamp(), item["ETag"].strip('"')
-            )
-            for item in self._objects(prefix)
-            if not item["Key"].endswith("/")
-        }
+        items = (item for item in self._objects(prefix) if not item["Key"].endswith("/"))
+        return {item["Key"].removeprefix(prefix): _stat(item) for item in items}
+
+    @_checked
+    def stat(self, key: str) -> Stat:
+        # HEAD rounds times to a second, and some servers' listings do not.
+        item = next(self._objects(self._key(key)), None)
+        if item is None or item["Key"] != self._key(key):
+            raise MissingObjectError(f"{self.url}/{key} does not exist")
+        return _stat(item)
+
+    @_checked
+    def sha256(self, key: str) -> str:
+        return s3_downloads.sha256(self._api, self._key(key))
 
     def connect(self) -> None:
         """Build the client now, so that threads about to start do not wait for it."""

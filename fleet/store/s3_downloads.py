@@ -1,6 +1,7 @@
 """Reading objects from S3. A reply that breaks off is continued from its last byte."""
 
 import contextlib
+import hashlib
 import io
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -25,6 +26,16 @@ def read(api: Api, key: str) -> bytes:
         reply = api.call("get_object", Key=key)
         with _same_version(api, key):
             return _collect(api, key, range(reply["ContentLength"]), _etag(reply), reply)
+
+    return transfers.retrying(whole)
+
+
+def sha256(api: Api, key: str) -> str:
+    def whole() -> str:
+        digest, reply = hashlib.sha256(), api.call("get_object", Key=key)
+        with _same_version(api, key):
+            _stream(api, key, range(reply["ContentLength"]), _etag(reply), lambda chunk, _: digest.update(chunk), reply)
+        return digest.hexdigest()
 
     return transfers.retrying(whole)
 

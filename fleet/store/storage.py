@@ -13,7 +13,7 @@ from typing import Literal, NamedTuple, Protocol, TypeVar
 
 from fleet.model.errors import MissingObjectError, SpecError, StorageError
 from fleet.store.file_copy import FileCopy
-from fleet.store.transfers import retrying
+from fleet.store.transfers import moved, retrying
 from fleet.system import files
 
 T = TypeVar("T")
@@ -68,6 +68,12 @@ class Storage(Protocol):
         """Without the bytes passing through this process."""
 
     def exists(self, key: str) -> bool: ...
+
+    def stat(self, key: str) -> Stat:
+        """As `describe_folder` would give it, so that the times of the two can be compared."""
+
+    def sha256(self, key: str) -> str:
+        """Reads the whole object, in constant memory."""
 
     def keys(self, folder: str) -> list[str]:
         """Every object under `folder`, relative to it, sorted."""
@@ -175,6 +181,13 @@ class Folder:
 
     def exists(self, key: str) -> bool:
         return self._do("read", key, lambda: files.is_file(self._root / key))
+
+    def stat(self, key: str) -> Stat:
+        status = self._do("read", key, (self._root / key).stat)
+        return Stat(status.st_size, status.st_mtime)
+
+    def sha256(self, key: str) -> str:
+        return self._do("read", key, lambda: files.sha256(self._root / key, moved))
 
     def keys(self, folder: str) -> list[str]:
         return sorted(key for key in self._walk(folder) if files.PARTIAL not in key)

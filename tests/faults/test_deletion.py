@@ -13,7 +13,7 @@ from fleet import train
 from fleet.model import layout
 from fleet.model.errors import SpecError
 from fleet.model.spec import JobSpec
-from fleet.store import inbox, keys
+from fleet.store import inbox, keys, manifests
 from fleet.store.storage import open_storage
 from tests.harness import Gate, cli, log_of, run, start, until
 
@@ -61,12 +61,25 @@ def test_a_run_is_in_use_however_its_folder_is_spelled(cluster, tmp_path):
         start("pass", name="run", storage_path=tmp_path / "runs")
 
 
-def test_a_checkpoint_that_was_edited_after_its_commit_is_kept(cluster, tmp_path):
+@pytest.mark.parametrize(
+    ("kind", "text", "kept"),
+    [
+        ("folder", "edited", [1, 2]),
+        ("folder", "7", [1, 2]),
+        ("folder", "1", [2]),
+        ("s3", "7", [1, 2]),
+        ("s3", "1", [2]),
+    ],
+)
+def test_a_checkpoint_is_kept_if_its_bytes_were_changed_after_its_commit(cluster, tmp_path, kind, text, kept):
     source = "save({'step': 1}, {'w': 1}); wait_for('go'); save({'step': 2}, {'w': 2})"
-    job = start(source, keep_checkpoints=1, storage_path=tmp_path / "runs")
-    Path(until(job.checkpoints)[0]["path"], "w").write_text("edited")
+    job = start(source, keep_checkpoints=1, storage_path=tmp_path / "runs" if kind == "folder" else None)
+    path = until(job.checkpoints)[0]["path"]
+    root, manifest = manifests.locate(path)
+    folder, committed_at = open_storage(path), root.stat(layout.manifest(manifest["id"])).modified
+    until(lambda: folder.put("w", text.encode()) or folder.stat("w").modified > committed_at)
     Gate.open("go")
-    assert (job.wait(60), steps(job)) == ("succeeded", [1, 2])
+    assert (job.wait(60), steps(job)) == ("succeeded", kept)
 
 
 def test_a_run_whose_only_checkpoint_was_edited_keeps_it_through_later_runs(cluster, tmp_path):

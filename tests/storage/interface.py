@@ -1,5 +1,6 @@
 """What every kind of storage must do."""
 
+import hashlib
 import os
 from pathlib import Path
 
@@ -32,6 +33,8 @@ def exercise(url):
         assert Path("new/target").read_bytes() == data
         storage.put("files/c", data)
         assert storage.get("files/c") == data
+        assert storage.sha256("files/c") == hashlib.sha256(data).hexdigest()
+        assert storage.stat("files/c") == storage.describe_folder("files")["c"]
         assert {stat.size for stat in storage.describe_folder("files").values()} == {size}
     assert storage.keys("files") == ["a +é", "c", "deep/b"]
     assert storage.children("files") == ["a +é", "c", "deep"]
@@ -41,7 +44,8 @@ def exercise(url):
     storage.delete("many/0")
     storage.delete("many/0")
     assert not storage.exists("many/0")
-    for read in (storage.get, lambda key: storage.get_file(key, Path("new/no")), lambda key: storage.copy(key, "no")):
+    copies = lambda key: storage.get_file(key, Path("new/no")), lambda key: storage.copy(key, "no")
+    for read in (storage.get, storage.stat, storage.sha256, *copies):
         with pytest.raises(MissingObjectError, match="many/0 does not exist"):
             read("many/0")
     assert os.listdir("new") == ["target"]
