@@ -34,6 +34,7 @@ _SHUTDOWN_S = 20.0
 """How long a stopping worker waits for uploads that are not moving, and then for a Redis that is not answering."""
 _ANSWER_S = 3.0
 _SILENT_S = 5.0
+_DEAF = "its Celery consumer is taking no tasks"
 
 _BEAT = """
 local beats, members, orders, delivered, config, queue = unpack(KEYS)
@@ -79,6 +80,11 @@ class Agent:
     def reaches_redis(self) -> bool:
         """Heartbeats can go on over an old connection while each new one is refused."""
         return time.monotonic() - self._synced_at < _SILENT_S and self.node.uplink.online
+
+    @property
+    def illness(self) -> str:
+        """What is wrong that a restart of the worker would mend, if anything is."""
+        return self.broken or (_DEAF if self.node.info.problem == _DEAF else "")
 
     @property
     def hindrance(self) -> str:
@@ -284,9 +290,8 @@ class Agent:
         """Celery's connection can die while ours lives. Tasks that lie untaken give it away."""
         self._unheard_s = self._unheard_s + elapsed_s if backlog else 0.0
         if self._unheard_s > self._timeout_s and not self.node.info.problem:
-            problem = "its Celery consumer is taking no tasks"
-            log.error(problem)
-            self._announce(problem=problem)
+            log.error(_DEAF)
+            self._announce(problem=_DEAF)
         if self.node.info.problem:
             for attempt in self._attempts.values():
                 attempt.give_up_unclaimed(self.node.info.problem)

@@ -33,7 +33,7 @@ class Monitor:
         self._thread, self._lock = ThreadPoolExecutor(1, "hardware"), threading.Lock()
         self._asked: Future[list[Metric]] | None = None
         endpoints.readiness, endpoints.metrics = self._readiness, self._metrics
-        endpoints.illness = lambda: agent.broken
+        endpoints.illness = lambda: agent.illness
 
     async def run(self) -> None:
         while True:

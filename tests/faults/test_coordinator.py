@@ -114,7 +114,7 @@ def test_a_bug_fails_only_its_own_job_and_a_dying_thread_is_restarted_and_report
     assert arriving.id in reaches(own, dependent.id, "failed")["reason"]
     bystander.pause()
     reaches(own, bystander.id, "paused")
-    assert health(port) == (200, "alive\n")
+    assert health(port) == (200, "alive")
 
     broken.touch()
     job_id = enqueue(own)

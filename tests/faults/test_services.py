@@ -10,6 +10,8 @@ import pytest
 import fleet
 from fleet.store import keys
 from tests.harness import Gate, Redis, attempt, cli, gone, log_of, pids, reported, run, start, until
+from tests.harness.coordinators import health
+from tests.harness.processes import free_port
 from tests.harness.servers import Sentinel
 
 STEPPING = """
@@ -297,15 +299,18 @@ def test_a_node_whose_consumer_is_deaf_is_shown_unhealthy_and_its_job_goes_elsew
     own = new_cluster(FLEET_NODE_TIMEOUT_S=4)
     rights = functools.partial(own.redis.client.execute_command, "ACL", "SETUSER", "a")
     rights("on", ">password", "~*", "&*", "+@all")
-    own.add_worker("a", FLEET_REDIS_URL=f"redis://a:password@127.0.0.1:{own.redis.port}/0")
+    port = free_port()
+    own.add_worker("a", FLEET_REDIS_URL=f"redis://a:password@127.0.0.1:{own.redis.port}/0", FLEET_HTTP=port)
     own.start("b")
     rights("-brpop")  # Only Celery uses it.
     until(own.redis.client.acl_log, "the consumer's next read")
     job = run("pass")
     assert [attempt["nodes"] for attempt in job.status()["attempts"]] == [["a"], ["b"]]
     assert "unhealthy" in cli("nodes").stdout
+    assert health(port) == (503, "its Celery consumer is taking no tasks")
     rights("+brpop")
     run("pass", workers=4)
+    assert health(port) == (200, "alive")
 
 
 def test_a_worker_rejoins_a_redis_that_has_gone_back_to_its_predecessor_and_gives_way_to_a_live_one(new_cluster):

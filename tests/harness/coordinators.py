@@ -50,10 +50,10 @@ def problem(cluster):
 def health(port):
     try:
         with urllib.request.urlopen(f"http://127.0.0.1:{port}/healthz") as reply:
-            return reply.status, reply.read().decode()
+            return reply.status, reply.read().decode().strip()
     except urllib.error.HTTPError as error:
         with error:
-            return error.code, error.read().decode()
+            return error.code, error.read().decode().strip()
 
 
 @contextlib.contextmanager

@@ -193,7 +193,7 @@ def test_each_fault_of_a_node_or_a_leader_is_named_and_the_rest_is_still_checked
     assert report.said("warning")["nodes"] == "b is drained: new fans"
     assert "the network is not checked" in report.said("ok")["all-reduce in default"]
     assert leavings(own) == []
-    bad.kill()
+    bad.discard()
 
     (tmp_path / "ill").touch()
     until(lambda: own.nodes()["a"]["info"]["ailment"])
