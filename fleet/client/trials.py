@@ -135,6 +135,8 @@ class Table:
                 )
                 if command.get("donor"):
                     trial._source = None  # What follows is another trial's course, and repeats none of its own.
+                elif command.get("revert"):
+                    trial._source = "", 0  # It goes back to its own checkpoint.
             case "launch":
                 trial.job, trial.path = command["job"], layout.join(self._home, layout.job(command["folder"]))
                 trial.state, trial._has_job = "queued", True

@@ -47,7 +47,7 @@ def note_loss(out: Decision, sweep: Job, driver: Attempt) -> None:
 
 def keep_lent(state: State, out: Decision, sweep: Job, event: Lent) -> None:
     """The sweep outlasts its trials' jobs, so it is what keeps a checkpoint for a borrower that has no job."""
-    sweep.needs = event.checkpoints
+    sweep.needs = sorted({*sweep.needs, *event.checkpoints}) if event.additional else event.checkpoints
     index.of(state).sync(sweep, out.now)
 
 
@@ -83,9 +83,6 @@ def steer(state: State, out: Decision, sweep: Job) -> bool:
 
 def adopt(state: State, out: Decision, job: Job) -> None:
     if job.wanted.trial:
-        if job.wanted.trial.borrowed:
-            path = _still_kept(state, out, job, job.wanted.start_from)
-            job.spec = job.wanted.model_copy(update={"start_from": path})
         _follow(job, sweep := _sweep_of(state, job))
         if sweep and sweep.wanted.priority != job.wanted.priority:  # It has changed since the driver read it.
             job.spec = job.wanted.model_copy(update={"priority": sweep.wanted.priority})
@@ -113,7 +110,7 @@ def unpark(out: Decision, job: Job) -> None:
 
 
 def amend(state: State, out: Decision, job: Job, event: Amended) -> None:
-    path = _still_kept(state, out, job, event.spec.start_from) if event.donor else job.wanted.start_from
+    path = event.spec.start_from if event.donor else job.wanted.start_from
     job.spec, state.replan = event.spec.model_copy(update={"start_from": path, "priority": job.wanted.priority}), True
     job.claim = None
     if event.donor:
@@ -166,18 +163,6 @@ def _follow(job: Job, sweep: Job | None) -> bool:
         return True
     changed, job.steering.suspended = job.steering.suspended != sweep.paused, sweep.paused
     return changed
-
-
-def _still_kept(state: State, out: Decision, job: Job, path: str | None) -> str | None:
-    """A borrowed checkpoint or, with a warning, its owner's latest if it was deleted before the loan was heard of."""
-    owner = next((owner for owner in index.of(state).owners(path) if owner.checkpoints), None)
-    if owner and all(kept.path != path for kept in owner.checkpoints):
-        latest = owner.checkpoints[-1].path
-        for told in filter(None, (job, _sweep_of(state, job))):
-            story.warn(out, told, f"{path} is gone, so trial {job.id} takes its donor's latest checkpoint, {latest}")
-            out.jobs[told.id] = told
-        return latest
-    return path
 
 
 def _standing(job: Job) -> dict[str, Any]:

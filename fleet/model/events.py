@@ -104,6 +104,8 @@ class Lent:
 
     job_id: str
     checkpoints: list[str]
+    additional: bool = False
+    """These are about to be lent, and the loans that the coordinator knows of stand."""
 
 
 @dataclass(slots=True, frozen=True)

@@ -63,6 +63,8 @@ class Clerk:
                 self._resume(trial)
             case "amend":
                 self._amend(trial, command)
+            case "decline":
+                self._forgo_exploit(trial, f"the checkpoint of trial {command['donor']}")
             case "save":
                 self._save |= self._is_waiting(trial)
 
@@ -127,6 +129,7 @@ class Clerk:
         trial.error, trial._cut_short = None, False
         if afresh:
             trial._checkpoint = trial._borrowed = trial._folder = trial._ranked = None
+            trial._own_checkpoint = trial._own_config = None
             trial.last_result = {}
         self._memory.backlog.append(trial)
         self._advisers.scheduler.on_trial_add(self._roster, trial)
@@ -175,15 +178,24 @@ class Clerk:
             self._roster.warn(NO_CHECKPOINTS)
 
     def _amend(self, trial: Trial, command: Command) -> None:
+        former_config = trial.config
         self._configure(trial, command)
         donor = self._roster.get_trial(command.get("donor") or "")
         if donor:
-            trial._checkpoint = trial._borrowed = donor._checkpoint
-            trial._rebased = trial._attempt
+            trial._checkpoint = trial._borrowed = command.get("checkpoint", donor._checkpoint)
+            trial._rebased, trial._former_config = trial._attempt, former_config
             self.say(f"trial {trial.trial_id} takes over from {donor.trial_id}, with {trial.experiment_tag}")
+        elif command.get("revert"):
+            self._forgo_exploit(trial, f"the checkpoint {trial._borrowed}")
+            trial._checkpoint, trial._borrowed = trial._own_checkpoint, None
         if self._live and trial.job_id and trial.job_id in self._memory.jobs:
             spec = self._spec(trial, borrowing=trial._borrowed is not None)
             self.effects.append(Amended(trial.job_id, spec, donor.job_id if donor else None))
+
+    def _forgo_exploit(self, trial: Trial, lost: str) -> None:
+        self._advisers.scheduler._on_exploit_undone(trial)
+        text = f"{lost} is gone, so trial {trial.trial_id} does not take it over, and keeps its own config and progress"
+        self.effects.append(effects.Say(text, warning=True))
 
     def _halt(self, trial: Trial, *, final: bool) -> None:
         assert trial.job_id

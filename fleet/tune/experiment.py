@@ -34,6 +34,11 @@ class Trial:
     _checkpoint: str | None = None
     _borrowed: str | None = None
     """The checkpoint that it last took over from another trial."""
+    _own_checkpoint: str | None = None
+    """The last that it saved itself, with `_own_config`. It goes back to those if the borrowed checkpoint is lost."""
+    _own_config: dict[str, Any] | None = None
+    _former_config: dict[str, Any] | None = None
+    """Its config before it last took over from another trial."""
     _folder: str | None = None
     """The job in whose folder its checkpoints are."""
     _ranked: dict[str, Any] | None = None

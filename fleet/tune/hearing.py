@@ -34,10 +34,8 @@ class Hearing:
                 self._memory.paused = row["paused"]
             case "result" if trial:
                 self._result(trial, row)
-            case "saved" if trial and row["attempt"] > trial._rebased:
-                trial._checkpoint = row["path"]
-                self._clerk.call("on_trial_save", trial=trial)
-                self._clerk.call("on_checkpoint", trial=trial, checkpoint=trial.checkpoint)
+            case "saved" if trial:
+                self._saved(trial, row)
             case "trial" if trial:
                 trial._held = row["held"]
                 (self._ended if row["state"] in FINISHED else self._moved)(trial, row)
@@ -52,6 +50,14 @@ class Hearing:
         memory.job_prefix = row["run"] + (f"-r{int(row['time']) % 10**6}" if row["number"] > 1 else "")
         memory.finished, memory.ending, memory.aborted = False, False, None
         memory.paused &= row["number"] > 1
+
+    def _saved(self, trial: Trial, row: Document) -> None:
+        is_current = row["attempt"] > trial._rebased
+        trial._own_checkpoint, trial._own_config = row["path"], trial.config if is_current else trial._former_config
+        if is_current:
+            trial._checkpoint = row["path"]
+            self._clerk.call("on_trial_save", trial=trial)
+            self._clerk.call("on_checkpoint", trial=trial, checkpoint=trial.checkpoint)
 
     def _result(self, trial: Trial, row: Document) -> None:
         reported = row["metrics"]

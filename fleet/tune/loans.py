@@ -26,7 +26,9 @@ class Loans:
             self._announced = None if candidates else []
         else:
             named = (self._roster.get_trial(command["trial"]) for command in commands if command.get("donor"))
-            candidates = self._borrowers.union(filter(None, named))
+            if exploiters := set(filter(None, named)):
+                self._announced = None  # Reserving a checkpoint has added to what the coordinator keeps.
+            candidates = self._borrowers | exploiters
         self._borrowers = set(filter(_is_borrowing, candidates))
         lent = sorted(references.in_texts(trial._borrowed for trial in self._borrowers))
         before, self._announced = self._announced, lent

@@ -1,15 +1,17 @@
-"""A sweep's policy: the journal's rows in, effects out, and no I/O of its own.
+"""A sweep's policy: the journal's rows in, effects out, and no I/O but a live step's questions to its `Inventory`.
 
 A step hears some rows, and then fills whatever room there is. Searchers, schedulers and stoppers only ever lead to
 commands, and only rows and commands change a trial. The commands go on the step's tape. A replay consults the
 advisers again, for the sake of their state, but follows the tape whatever they say this time.
 """
 
+import itertools
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from fleet.model import layout
 from fleet.model.errors import TuneError
 from fleet.model.events import Lent
 from fleet.store.documents import Document
@@ -18,6 +20,7 @@ from fleet.tune.definition import Definition
 from fleet.tune.effects import Effect
 from fleet.tune.experiment import Trial
 from fleet.tune.hearing import Hearing
+from fleet.tune.inventory import Inventory
 from fleet.tune.loans import Loans
 from fleet.tune.memory import Memory
 from fleet.tune.params import Objects
@@ -74,7 +77,8 @@ class Policy:
         polling = memory.advisers.stopper or not (memory.exhausted or memory.roster.searching)
         return min(_ASK_AGAIN_S if polling else math.inf, self.definition.tune_config._budget_s - memory.elapsed_s)
 
-    def step(self, rows: Sequence[Document], now: float) -> Outcome:
+    def step(self, rows: Sequence[Document], now: float, inventory: Inventory) -> Outcome:
+        self._inventory: Inventory | None = inventory
         self._run(Clerk(self.definition, self.objects, self.memory, self._pattern, live=True), rows, now, None)
         lent = self._loans.changed(rows, (command for commands in self._tape.values() for command in commands))
         # It goes first, since the effects that follow may set a donor going.
@@ -82,6 +86,7 @@ class Policy:
         return Outcome(self._tape, [*news, *self._clerk.effects])
 
     def replay(self, rows: Sequence[Document], now: float, tape: Tape) -> None:
+        self._inventory = None
         self._run(Clerk(self.definition, self.objects, self.memory, self._pattern, live=False), rows, now, tape)
 
     def _run(self, clerk: Clerk, rows: Sequence[Document], now: float, recorded: Tape | None) -> None:
@@ -157,6 +162,10 @@ class Policy:
         return self._recorded is not None and self.memory.runs <= self.definition.renewed_after
 
     def _written(self, command: Command) -> Command:
+        if self._inventory and (donor := self.memory.roster.get_trial(command.get("donor", ""))):
+            command["checkpoint"] = donor._checkpoint and self._inventory.reserve(donor._checkpoint)
+            if not command["checkpoint"]:
+                return {"op": "decline", "trial": command["trial"], "donor": donor.trial_id}
         if "config" not in command:
             return command
         config = command.pop("config")
@@ -237,12 +246,32 @@ class Policy:
         while memory.backlog:
             trial = memory.backlog.popleft()
             if trial.status == Trial.PENDING and trial.job_id not in memory.jobs:
-                job_id = f"{memory.job_prefix}-{trial.trial_id.rpartition('-')[2]}"
+                self._revert_if_loan_is_gone(trial)
+                job_id = self._unused_job_id(trial)
                 roster._ask("launch", trial, job=job_id, folder=trial._folder or job_id)
                 return
         chosen = memory.advisers.scheduler.choose_trial_to_run(roster)
         if chosen is not None and chosen.status == Trial.PAUSED:
             roster._ask("resume", chosen)
+
+    def _unused_job_id(self, trial: Trial) -> str:
+        """A trial whose making Redis has lost may have left files under the usual id, perhaps of another config."""
+        prefix, number = self.memory.job_prefix, trial.trial_id.rpartition("-")[2]
+        job_id, repeats = f"{prefix}-{number}", itertools.count(1)
+        while self._inventory and self._inventory.is_taken(job_id):
+            taken, job_id = job_id, f"{prefix}-r{next(repeats)}-{number}"
+            self._clerk.say(
+                f"{layout.join(self._pattern.home, layout.job(taken))} belongs to a trial that Redis has lost. "
+                f"Its files are kept, and trial {trial.trial_id} runs as job {job_id}"
+            )
+        return job_id
+
+    def _revert_if_loan_is_gone(self, trial: Trial) -> None:
+        """Between two runs of a sweep, `fleet gc` or its user may have deleted a borrowed checkpoint."""
+        lent = trial._borrowed if trial._borrowed == trial._checkpoint else None
+        if lent and self._inventory and not self._inventory.has_checkpoint(lent):
+            config = spaces.replaced(trial._own_config or trial.config, self.definition.corrections)
+            self.memory.roster._ask("amend", trial, config=config, revert=True)
 
     def _ask_searcher(self) -> None:
         definition, roster = self.definition, self.memory.roster

@@ -176,15 +176,23 @@ def test_retention_spares_a_borrowed_checkpoint_until_its_borrower_has_ended(cor
     assert kept(donor) == [2]
 
 
-def test_a_trial_takes_its_donors_latest_checkpoint_if_the_chosen_one_has_gone(core, sweep):
+def test_a_reserved_checkpoint_is_kept_beside_those_that_are_already_on_loan(core, sweep):
+    donor = trial(core, sweep, keep_checkpoints=1)
+    core.tell(events.Lent(sweep.id, [core.save(donor, 0, 1)]))
+    core.save(donor, 0, 2)
+    core.inbox.append(events.Lent(sweep.id, [donor.checkpoints[-1].id], additional=True))
+    core.save(donor, 0, 3)
+    assert kept(donor) == [1, 2, 3]
+
+
+def test_a_trial_is_never_given_another_checkpoint_than_the_one_that_its_sweep_chose(core, sweep):
     donor, job = trial(core, sweep, keep_checkpoints=1), trial(core, sweep)
     core.save(donor, 0, 1)
     chosen = donor.checkpoints[0].path
     core.save(donor, 0, 2)
     take_over(core, job, donor, chosen)
     late = core.submit(trial=Trial(sweep=sweep.id, id="t", name="t", borrowed=True), start_from=chosen)
-    assert job.wanted.start_from == late.wanted.start_from == donor.checkpoints[0].path != chosen
-    assert [sum(f"{chosen} is gone" in text for text in each.warnings) for each in (job, late, sweep)] == [1, 1, 2]
+    assert job.wanted.start_from == late.wanted.start_from == chosen
 
 
 def test_a_sweep_is_paused_once_all_its_trials_are_and_resumes_only_those_that_it_paused(core, sweep):

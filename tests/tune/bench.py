@@ -7,7 +7,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 
 from fleet.client.trials import Table
-from fleet.model import commands, events, layout
+from fleet.model import commands, events, layout, references
 from fleet.model.spec import JobSpec, Sweep
 from fleet.model.state import Attempt, Job, Steering
 from fleet.train.progress import has_reached
@@ -146,7 +146,7 @@ class Bench:
 
     def step(self):
         rows, now = self._unheard(), self.core.now
-        outcome = self.policy.step(rows, now)
+        outcome = self.policy.step(rows, now, self)
         self._append({"kind": "step", "time": now, "cursor": self._entries, "tape": outcome.tape})
         self._read, self._wake_at = len(self.journal), now + self.policy.patience_s
         for effect in outcome.effects:
@@ -185,6 +185,20 @@ class Bench:
         self.definition = dataclasses.replace(revised, **{"resume_unfinished": True, "errored": None, **options})
         self._submit(snapshot)
         return self
+
+    # The driver's inventory.
+
+    def is_taken(self, job_id):
+        return False
+
+    def has_checkpoint(self, path):
+        jobs = [job for job in self.jobs.values() if path.startswith(f"{job.root}/")]
+        return any(checkpoint.path == path for checkpoint in jobs[-1].checkpoints)
+
+    def reserve(self, path):
+        self.inbox.append(events.Lent(self.sweep.id, sorted(references.in_texts([path])), additional=True))
+        self.deliver()
+        return path if self.has_checkpoint(path) else None
 
     # The coordinator.
 

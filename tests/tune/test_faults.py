@@ -140,8 +140,11 @@ def test_a_sweep_whose_redis_loses_its_last_writes_decides_as_an_undisturbed_one
     (tmp_path / "earlier").rename(own.redis.folder)
     own.redis.start()
     desk.open("reverted")
-    assert outcome(job) == expected
-    assert not orphan.exists()
+    verdicts, courses = outcome(job)
+    assert (sorted(verdict.removeprefix("r1-") for verdict in verdicts), courses) == expected
+    assert orphan.exists()
+    assert not orphan.is_relative_to(job.trials()[4]["path"])
+    assert f"{orphan.parents[1]} belongs to a trial that Redis has lost" in log_of(job)
     until(own.is_idle)
 
 

@@ -33,3 +33,24 @@ def test_a_loan_ends_once_its_borrower_has_saved():
     assert bench.reported[1][-1] in (4, 5)
     bench.run()
     assert lent not in [checkpoint.id for checkpoint in bench.job(0).checkpoints]
+
+
+def test_a_trial_whose_borrowed_checkpoint_is_deleted_between_runs_goes_on_as_it_was():
+    bench = population()
+    bench.run(until=lambda: bench.sweep.needs)
+    lent = bench.trials[1].checkpoint.path
+    bench.cancel()
+    bench.job(0).checkpoints = [each for each in bench.job(0).checkpoints if each.path != lent]
+    bench.restore().run(until=lambda: any("does not take it over" in text for text in bench.said))
+    assert bench.trials[1].checkpoint.path.startswith(bench.trials[1].path)
+    assert bench.replayed().memory.roster.trials[1].checkpoint.path == bench.trials[1].checkpoint.path
+    assert sorted(set(bench.run().reported[1])) == list(range(1, 9))
+
+
+def test_an_exploit_does_not_happen_if_the_donors_checkpoint_is_gone():
+    bench = population()
+    bench.reserve = lambda path: None
+    bench.run()
+    assert bench.reported[1] == list(range(1, 9))
+    assert not any("takes over" in text for text in bench.said)
+    assert any("does not take it over" in text for text in bench.said)

@@ -133,22 +133,22 @@ def test_a_restore_can_start_failures_over_and_give_up_what_was_unfinished(tmp_p
 
 
 @pytest.mark.parametrize("deleted", [False, True], ids=["kept", "deleted between runs"])
-def test_a_restored_trial_gets_the_checkpoint_that_it_was_lent_or_a_warning(cluster, deleted):
+def test_a_restored_trial_gets_the_checkpoint_that_it_was_lent_or_else_keeps_its_own(cluster, deleted):
     desk = Desk()
 
     class Lender(TrialScheduler):
         def on_trial_result(self, roster, trial, result):
-            if trial.config["x"] == "borrows" and result["step"] == 0:
-                roster.exploit(trial, trial.config, roster.trials[0])
+            if trial.config["x"] == "borrows" and result["step"] == 10:
+                roster.exploit(trial, {"x": "has borrowed"}, roster.trials[0])
             return self.CONTINUE
 
         def choose_trial_to_run(self, roster):
             return roster.longest_paused() if roster.trials and roster.trials[0].is_finished() else None
 
     def trial(config):
-        if config["x"] == "borrows":
+        if config["x"] != "lends":
             desk.wait_for("saved")
-            return tune.report(step=step_of(tune.get_checkpoint()))
+            return save(step_of(tune.get_checkpoint()) + 10)
         for step in steps_to(2):
             if step == 2:
                 desk.wait_for("restored")
@@ -166,8 +166,52 @@ def test_a_restored_trial_gets_the_checkpoint_that_it_was_lent_or_a_warning(clus
         manifests.discard(open_storage(donor.status()["path"]), donor.checkpoints()[0]["id"])
     desk.open("restored")
     again = tune.Tuner.restore(job.id, trial).submit()
-    assert history(finished(again)[1], "step") == [0, 2 if deleted else 1]
-    assert sum("takes its donor's latest checkpoint" in text for text in again.status()["warnings"]) == deleted
+    borrower = finished(again)[1]
+    expected = ("borrows", [10, 20]) if deleted else ("has borrowed", [10, 11])
+    assert (borrower.config["x"], history(borrower, "step")) == expected
+    assert sum("does not take it over" in text for text in again.status()["warnings"]) == deleted
+
+
+def test_a_checkpoint_that_is_deleted_just_before_its_loan_gives_way_to_its_successor_on_record_too():
+    desk = Desk()
+
+    class Slow(TrialScheduler):
+        """The donor saves again, and retention acts, between the last news of the donor and the loan."""
+
+        def next_decision(self, trial):
+            return None if trial.config["x"] == "borrows" else {}
+
+        def on_trial_result(self, roster, trial, result):
+            if trial.config["x"] == "borrows":
+                desk.open("deciding")
+                desk.wait_for("deleted")
+                roster.exploit(trial, {"x": "has borrowed"}, roster.trials[0])
+            return self.CONTINUE
+
+    class Witness(tune.Callback):
+        def on_checkpoint(self, **info):
+            desk.open("heard")
+
+        def on_trial_restore(self, trial, **info):
+            desk.note("on record", trial.checkpoint.path)
+
+    def trial(config):
+        if config["x"] == "lends":
+            save(1)
+            desk.wait_for("deciding")
+            return save(2)
+        desk.wait_for("heard")
+        return tune.report(step=step_of(tune.get_checkpoint()))
+
+    keep_one = tune.CheckpointConfig(num_to_keep=1)
+    options = {"scheduler": Slow(), "callbacks": [Witness()], "checkpoint_config": keep_one}
+    job = tuner(trial, over("lends", "borrows"), **options).submit()
+    until(lambda: desk.is_open("deciding"))
+    assert trial_job(job, 0).wait(100) == "succeeded"
+    desk.open("deleted")
+    donor, borrower = finished(job)
+    assert desk.notes("on record") == [donor.checkpoint.path]
+    assert (borrower.metrics["step"], borrower.metrics["training_iteration"]) == (2, 3)
 
 
 def test_restoring_a_sweep_that_is_still_going_follows_it_and_cannot_change_it():

@@ -3,7 +3,7 @@
 import math
 import random
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from fleet.model.errors import SpecError
@@ -27,6 +27,8 @@ class _Member:
     """One for each time that it has been."""
     arrived: bool = False
     took_over_at: float = -math.inf
+    former: "_Member | None" = None
+    """Where it stood before it last took over from another."""
 
 
 class PopulationBasedTraining(RankingScheduler):
@@ -119,6 +121,10 @@ class PopulationBasedTraining(RankingScheduler):
         ready = [trial for trial in paused if not members[trial.trial_id].arrived]
         return min(ready, key=lambda trial: members[trial.trial_id].time, default=None)
 
+    def _on_exploit_undone(self, trial: Trial) -> None:
+        member = self._members[trial.trial_id]
+        self._members[trial.trial_id] = member.former or member
+
     def _quantiles(self, roster: Roster, turn: int) -> tuple[list[Trial], list[Trial]]:
         """The worst and the best by their scores in that round, counted from 1; or, with 0, by their latest."""
         scores = {
@@ -148,7 +154,10 @@ class PopulationBasedTraining(RankingScheduler):
         roster.exploit(trial, config, donor)
         # It stands where its donor does, so it is not replaced again before its new config has been tried.
         theirs = self._members[donor.trial_id]
-        self._members[trial.trial_id] = _Member(theirs.due, theirs.time, theirs.scores, took_over_at=theirs.time)
+        former = replace(self._members[trial.trial_id], arrived=False, former=None)
+        self._members[trial.trial_id] = _Member(
+            theirs.due, theirs.time, theirs.scores, took_over_at=theirs.time, former=former
+        )
         return True
 
 

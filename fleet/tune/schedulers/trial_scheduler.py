@@ -74,6 +74,9 @@ class TrialScheduler:
         """Asked whenever there is room: a paused trial to resume, or None to start a new one."""
         return None if tune_controller.searching else tune_controller.longest_paused()
 
+    def _on_exploit_undone(self, trial: Trial) -> None:
+        """The checkpoint that the trial was to take over is gone, so it goes on as it was."""
+
 
 class FIFOScheduler(TrialScheduler):
     """Runs every trial to its end."""
