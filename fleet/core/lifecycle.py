@@ -190,6 +190,7 @@ def _judge(state: State, out: Decision, job: Job, attempt: Attempt) -> None:
     cause = attempt.failures[0]
     job.failures += cause.kind == "process"
     budget = job.wanted.max_failures
+    sweeps.redo_lost_ending(out, job)
     stopped = job.steering.halt == "stop"
     if moving := relocation.blames_node(cause):
         relocation.record(state, out, job, attempt)
@@ -273,7 +274,8 @@ def _rest(state: State, out: Decision, job: Job) -> None:
     if job.state == "queued" or not (job.outcome or job.halted):
         state.replan = True  # It joins the queue, or leaves it and no longer holds up those behind it.
     if job.steering.halt == "stop":
-        conclude(job, "succeeded" if job.attempts else "cancelled")
+        loss = None if job.outcome else sweeps.loss_at_stop(job)
+        conclude(job, "failed" if loss else "succeeded" if job.attempts else "cancelled", loss)
     if job.outcome:
         retention.discard_strays(state, out, job)
     if job.outcome is None:

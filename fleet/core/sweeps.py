@@ -11,7 +11,7 @@ from fleet.core.floor import could_ever_hold
 from fleet.core.rooms import Need
 from fleet.model.commands import Decision
 from fleet.model.events import Amended, Halted, Lent
-from fleet.model.state import Attempt, Job, State
+from fleet.model.state import Attempt, Failure, Job, State
 
 _QUICK_LOSS_S = 60.0
 _QUICK_LOSSES = 5
@@ -100,6 +100,31 @@ def halt(state: State, out: Decision, job: Job, event: Halted) -> None:
     if attempt and event.report and attempt.number == event.attempt and attempt.order.stop in (None, "pause"):
         order = replace(attempt.order, stop="pause", report=event.report, final=final)
         attempts.set_order(state, out, attempt, order)
+    if final and event.report:
+        job.steering.stopped_at = event.attempt, event.report
+        redo_lost_ending(out, job)
+
+
+def redo_lost_ending(out: Decision, job: Job) -> None:
+    """A trial that was stopped in a report, and lost its node before that was saved, goes on from its last checkpoint.
+
+    Its sweep lets it run to the same iteration, and stops it there again.
+    """
+    if job.steering.halt == "stop" and _lost_ending(job):
+        job.steering.halt = None
+        story.note(out, job, "it lost its node before its last result was saved, so it runs to that result again")
+
+
+def loss_at_stop(job: Job) -> Failure | None:
+    """Why a trial that its sweep has stopped for good lacks the checkpoint that its results lead one to expect."""
+    cause = _lost_ending(job)
+    newest = job.checkpoints[-1].number if job.checkpoints else -1
+    if cause is None and newest < job.next_checkpoint - 1:
+        reporting = [attempt for attempt in job.attempts if any(rank.reports for rank in attempt.ranks)]
+        cause = _node_failure(reporting[-1]) if reporting else None
+    if cause is None:
+        return None
+    return Failure("setup", "StorageError", f"the last checkpoint could not be stored: {cause.message}")
 
 
 def unpark(out: Decision, job: Job) -> None:
@@ -159,10 +184,29 @@ def _follow(job: Job, sweep: Job | None) -> bool:
     if job.outcome or job.steering.halt == "stop":
         return False
     if sweep is None or sweep.outcome:
+        if job.steering.stopped_at:  # Its sweep has it as finished, so a restore would not take it up again.
+            job.steering.halt = "stop"
+            return True
         job.outcome, job.steering.abandoned = "cancelled", True
         return True
     changed, job.steering.suspended = job.steering.suspended != sweep.paused, sweep.paused
     return changed
+
+
+def _lost_ending(job: Job) -> Failure | None:
+    """The node failure that ended the attempt in which the trial was stopped, if no checkpoint is of that report."""
+    number, report = job.steering.stopped_at or (0, 0)
+    attempt = next((each for each in job.attempts if each.number == number and each.ended_at is not None), None)
+    known = filter(None, (*job.checkpoints, *(each.resume_from for each in job.attempts)))
+    if attempt is None or any(
+        (each.job_id, each.attempt) == (job.id, number) and each.index >= report for each in known
+    ):
+        return None
+    return _node_failure(attempt)
+
+
+def _node_failure(attempt: Attempt) -> Failure | None:
+    return next((failure for failure in attempt.failures if failure.kind == "node"), None)
 
 
 def _standing(job: Job) -> dict[str, Any]:

@@ -269,6 +269,8 @@ class Steering:
     """The sweep ended first. A restored sweep takes such a trial up again."""
     rebased: int | None = None
     """Its last attempt before it took over another trial's checkpoint. Its own up to there are no resume points."""
+    stopped_at: tuple[int, int] | None = None
+    """The attempt and the report in which its sweep stopped it. With no `halt`, it is running to that point again."""
     told: str = ""
     """What the sweep last heard of it."""
 

@@ -13,6 +13,7 @@ from fleet.tune.definition import Definition
 from fleet.tune.experiment import Trial
 from fleet.tune.memory import Memory
 from fleet.tune.params import Objects
+from fleet.tune.ranking import rankable
 from fleet.tune.roster import Command
 from fleet.tune.schedulers.trial_scheduler import NO_CHECKPOINTS, Gate, gate_of
 from fleet.tune.search import space as spaces
@@ -73,10 +74,11 @@ class Clerk:
         self._waiting, self._save = result, False
 
     def release(self, trial: Trial) -> None:
-        if self._waiting and (trial.is_finished() or trial._parking):
+        catching_up = self._gate_to_catch_up(trial)
+        if self._waiting and not catching_up and (trial.is_finished() or trial._parking):
             self._halt(trial, final=trial.is_finished())  # The earlier halt did not name this report.
         elif self._waiting and self._live:
-            verdict = {"gate": self._gate(trial), "save": self._save}
+            verdict = {"gate": catching_up or self._gate(trial), "save": self._save}
             self.effects.append(effects.Proceed(self._waiting["token"], self._waiting["index"], verdict))
         self._waiting = None
 
@@ -136,6 +138,7 @@ class Clerk:
 
     def _launch(self, trial: Trial, job_id: str, folder: str) -> None:
         trial.job_id, trial._folder, trial._attempt, trial._rebased = job_id, folder, 0, 0
+        trial._stopped_at = None
         self._memory.jobs[job_id] = self._memory.active[job_id] = trial
         trial.path = layout.join(self._pattern.home, layout.job(folder))
         if self._live:
@@ -201,8 +204,18 @@ class Clerk:
         assert trial.job_id
         where: tuple[int, int] = (0, 0)
         if self._waiting and self._is_waiting(trial):
+            if final and (iteration := _iteration(self._waiting)) is not None:
+                trial._stopped_at = self._waiting["attempt"], iteration
             where, self._waiting = (self._waiting["attempt"], self._waiting["index"]), None
         self.effects.append(Halted(trial.job_id, final, *where))
+
+    def _gate_to_catch_up(self, trial: Trial) -> Gate:
+        """For a stopped trial that has lost its last checkpoint with its node, and has yet to get that far again."""
+        if not (self._waiting and trial._stopped_at):
+            return None
+        (attempt, goal), reached = trial._stopped_at, _iteration(self._waiting)
+        is_behind = self._waiting["attempt"] > attempt and reached is not None and reached < goal
+        return {"training_iteration": goal} if is_behind else None
 
     def _is_waiting(self, trial: Trial) -> bool:
         return self._waiting is not None and self._waiting["job"] == trial.job_id
@@ -220,6 +233,10 @@ class Clerk:
         gate = dict(self._definition.thresholds)
         gate |= {name: min(at, gate.get(name, at)) for name, at in wanted.items()}
         return None if -math.inf in gate.values() else {name: float(at) for name, at in gate.items() if at < math.inf}
+
+
+def _iteration(row: Document) -> float | None:
+    return rankable(row["metrics"].get("training_iteration"))
 
 
 def flat(result: Document) -> Document:

@@ -46,6 +46,8 @@ class Trial:
     _attempt: int = 0
     _rebased: int = 0
     """What this attempt and earlier ones save is from before it took over the borrowed checkpoint."""
+    _stopped_at: tuple[int, float] | None = None
+    """The attempt and the iteration of the report in which it was stopped."""
     _parking: bool = False
     _cut_short: bool = False
     _held: bool = False

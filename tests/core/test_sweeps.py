@@ -98,6 +98,35 @@ def test_a_stopped_trial_is_still_ended_in_the_report_that_it_waits_in(core, swe
     assert core.notes(job).count("its sweep") == 1
 
 
+def test_a_trial_that_is_stopped_between_reports_fails_if_its_last_checkpoint_goes_with_its_node(core, sweep):
+    job = trial(core, sweep)
+    core.save(job, 0, 1)
+    core.report(job, 0, 2)
+    core.tell(events.Halted(job.id, final=True))
+    core.lose("a")
+    assert (job.state, kept(job)) == ("failed", [1])
+    assert "the last checkpoint could not be stored: node a is gone" in news(core, sweep, job)[-1]["error"]["message"]
+
+
+@pytest.mark.parametrize("report", [0, 1], ids=["between reports", "in a report"])
+def test_a_stopped_trial_whose_last_checkpoint_is_stored_loses_nothing_with_its_node(core, sweep, report):
+    job = trial(core, sweep)
+    core.save(job, 0, 1)
+    core.tell(events.Halted(job.id, True, attempt=1, report=report))
+    core.lose("a")
+    assert (job.state, len(job.attempts)) == ("succeeded", 1)
+
+
+def test_a_trial_that_is_making_its_lost_ending_again_fails_if_its_sweep_is_cancelled(core, sweep):
+    job = trial(core, sweep)
+    core.report(job, 0, 1)
+    core.tell(events.Halted(job.id, True, attempt=1, report=1))
+    core.lose("a")
+    assert job.state == "queued"
+    core.ask(sweep, "cancel")
+    assert (job.state, news(core, sweep, job)[-1]["abandoned"]) == ("failed", False)
+
+
 def test_a_stopped_queued_trial_never_starts(core, sweep):
     first, second = trial(core, sweep, cpus_per_worker=2), trial(core, sweep)
     core.tell(events.Halted(second.id, final=True))

@@ -121,6 +121,30 @@ def test_a_sweep_outlives_its_submitter_and_its_drivers_node(new_cluster):
     assert [history(result, "_metric") for result in results] == [[x] for x in range(6)]
 
 
+def test_a_class_that_loses_its_node_in_its_last_save_ends_with_that_checkpoint_all_the_same(new_cluster):
+    own, desk = new_cluster(FLEET_NODE_TIMEOUT_S=4).start("a", "b"), Desk()
+
+    class Counter(tune.Trainable):
+        def step(self):
+            return {"score": self.iteration}
+
+        def save_checkpoint(self, checkpoint_dir):
+            if self.iteration == 5 and not desk.is_open("at the end"):
+                desk.open("at the end")
+                signal.pause()
+            Path(checkpoint_dir, "step").write_text(str(self.iteration))
+
+        def load_checkpoint(self, checkpoint):
+            pass
+
+    saving = tune.CheckpointConfig(checkpoint_frequency=3)
+    job = tuner(Counter, stop=lambda _, result: result["score"] == 4, checkpoint_config=saving).submit()
+    arrive(desk, "the end")
+    own.workers[trial_job(job, 0).status()["attempts"][0]["ranks"][0]["node"]].kill()
+    (result,) = finished(job)
+    assert (history(result), step_of(result.checkpoint)) == ([1, 2, 3, 4, 5], 5)
+
+
 def test_a_sweep_whose_redis_loses_its_last_writes_decides_as_an_undisturbed_one(new_cluster, tmp_path):
     """These trials save nothing. One that resumed from a checkpoint would not repeat the results that were lost."""
     own, desk = new_cluster().start("a"), Desk()

@@ -24,6 +24,7 @@ from fleet.tune.schedulers import (
 )
 from fleet.tune.search import BasicVariantGenerator, ConcurrencyLimiter, Repeater, Searcher
 from fleet.tune.search.wrapper import Wrapper
+from fleet.tune.stopper import MaximumIterationStopper
 from tests.tune.bench import Bench, Listed, level, xs
 
 _LONG = settings.get_current_profile_name() == "long"
@@ -224,6 +225,27 @@ def test_a_restore_with_other_limits_loses_no_trial_and_skips_no_config(before, 
     bench.cancel().restore(tuning=TuneConfig("max", "score", max_pending_trials=after)).run()
     assert [trial.config["x"] for trial in bench.trials] == list(range(6))
     assert bench.reported == {number: [1, 2, 3] for number in range(6)}
+
+
+@pytest.mark.parametrize("stop", [{"training_iteration": 4}, MaximumIterationStopper(4)], ids=["threshold", "stopper"])
+@pytest.mark.parametrize("heard_first", ["stop", "loss"])
+def test_a_stopped_trial_that_loses_its_last_checkpoint_with_its_node_runs_to_that_iteration_again(stop, heard_first):
+    bench = Bench(xs(1), length=9, run={"stop": stop})
+    bench.run(until=lambda: bench.reported[0] == [1, 2])
+    bench.saves = False
+    bench.run(until=lambda: 4 in bench.reported[0])
+    bench.drive()
+    if heard_first == "stop":
+        bench.deliver()
+    bench.core.lose("slot0")
+    bench.core.node("slot0", cpus=1, incarnation="again")
+    bench.saves = True
+    bench.deliver()
+    bench.replace_driver()
+    (shown,) = bench.run().table().trials.values()
+    assert (bench.reported[0], bench.starts) == ([1, 2, 3, 4, 3, 4], [(0, 0), (0, 2)])
+    assert (shown.state, [result["training_iteration"] for result in shown.history]) == ("succeeded", [1, 2, 3, 4])
+    assert (bench.job(0).checkpoints[-1].attempt, bench.job(0).checkpoints[-1].index) == (2, 2)
 
 
 def pbt(**options):
