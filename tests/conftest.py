@@ -11,6 +11,7 @@ import pytest
 import fleet
 from fleet.client import connection, upkeep
 from fleet.client.local import LocalFleet
+from fleet.model import credentials
 from fleet.store import keys
 from fleet.system.settings import Settings
 from tests.harness import S3, Cluster, until
@@ -20,6 +21,8 @@ from tests.harness.servers import AWS
 ROOT = Path(__file__).parents[1]
 
 for _name in [name for name in os.environ if name.startswith(("FLEET_", "AWS_", "CELERY_"))]:
+    del os.environ[_name]
+for _name in credentials.on_request(os.environ):  # Workers would name them in every job's log.
     del os.environ[_name]
 os.environ.update(AWS, AWS_ENDPOINT_URL="http://127.0.0.1:9", AWS_CONFIG_FILE=os.devnull)
 os.environ["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), str(ROOT / ".tools/bin"), os.environ["PATH"]])

@@ -10,18 +10,18 @@ from fleet.model import credentials, resources
 from workers.errors import SetupError
 from workers.rendezvous import Meeting
 from workers.scope import Scope
-from workers.secrets import shareable, unasked
+from workers.secrets import for_pip, shareable, unasked
 
 
 def for_job(scope: Scope) -> dict[str, str]:
     """The submitter's variables on the local fleet, else the worker's; then the job's own."""
-    inherited = dict(os.environ)
-    if scope.spec.submitter:
-        with contextlib.suppress(FileNotFoundError):
-            inherited = json.loads(Path(scope.spec.submitter.environment_file).read_text())
-    secrets = {name: _secret(scope, name, inherited) for name in scope.spec.secrets}
-    inherited = {**shareable(inherited), **secrets}
-    scope.redactor.learn(unasked(inherited | (for_driver(scope) if scope.is_driver else {})) | secrets)
+    submitters = _submitters_variables(scope)
+    source = dict(os.environ) if submitters is None else submitters
+    secrets = {name: _secret(scope, name, source) for name in scope.spec.secrets}
+    inherited = {**shareable(source, submitters_own=submitters is not None), **secrets}
+    withheld = {name: source[name] for name in credentials.on_request(source) if name not in inherited}
+    scope.redactor.learn(unasked(withheld | inherited | (for_driver(scope) if scope.is_driver else {})) | secrets)
+    _name_withheld(scope, withheld.keys() - scope.spec.env.keys() - for_pip().keys())
     trial = scope.spec.trial
     return {
         "PYTHONUNBUFFERED": "1",
@@ -34,6 +34,20 @@ def for_job(scope: Scope) -> dict[str, str]:
         **({"FLEET_PARAMS": json.dumps(scope.spec.params)} if scope.spec.params else {}),
         **({"FLEET_TRIAL_ID": trial.id, "FLEET_PARAMS": trial.params} if trial else {}),
     }
+
+
+def _submitters_variables(scope: Scope) -> dict[str, str] | None:
+    if scope.spec.submitter:
+        with contextlib.suppress(FileNotFoundError):
+            return dict(json.loads(Path(scope.spec.submitter.environment_file).read_text()))
+    return None
+
+
+def _name_withheld(scope: Scope, names: set[str]) -> None:
+    """Once for a job or a sweep, so that whoever counted on a worker's token can see why it is missing."""
+    first = bool(scope.spec.sweep) if scope.is_driver else scope.node_rank == 0 and not scope.spec.trial
+    if names and first and scope.number == 1:
+        scope.note(f"{scope.node.name} gives these only to jobs that ask with --secret: {', '.join(sorted(names))}")
 
 
 def _secret(scope: Scope, name: str, inherited: dict[str, str]) -> str:

@@ -26,7 +26,7 @@ def serve(settings: Settings, name: str, offer: Offer) -> None:
     orphans.adopt()
     settings = account.assume(settings)
     folder = settings.home / "nodes" / layout.segment(name)
-    folder.mkdir(parents=True, exist_ok=True, mode=0o700)
+    files.make_private_folder(folder)
     if files.lock(folder / "lock", wait=False) is None:
         raise SpecError(f"a worker named {name!r} is already running here; choose another --name")
     endpoints = None

@@ -2,6 +2,7 @@
 
 import base64
 import json
+import os
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -14,11 +15,18 @@ _SHORTEST = 6
 """Anything shorter turns up in logs by chance, and blanking it out would only say what it is."""
 
 
-def shareable(variables: Mapping[str, str]) -> dict[str, str]:
-    """What a job may inherit."""
+def shareable(variables: Mapping[str, str], *, submitters_own: bool = False) -> dict[str, str]:
+    """What a job may inherit. Of the worker's variables, that leaves out every credential that jobs must ask for."""
     private = credentials.of_services(variables)
+    if not submitters_own:
+        private |= credentials.on_request(variables)
     kept = {k: value for k, value in variables.items() if not (k in private or k.startswith(credentials.SECRET_PREFIX))}
     return kept | account.variables()
+
+
+def for_pip() -> dict[str, str]:
+    """The worker's logins to package indexes, which pip gets and the job does not."""
+    return {name: os.environ[name] for name in credentials.on_request(os.environ) if name.startswith("PIP_")}
 
 
 def unasked(variables: Mapping[str, str]) -> dict[str, str]:

@@ -19,6 +19,7 @@ from fleet.system import files
 from workers import account, blame
 from workers.errors import NodeError, SetupError
 from workers.scope import Scope
+from workers.secrets import for_pip
 
 _READY = "ready"
 _ASK_AGAIN_S = 60.0
@@ -69,7 +70,7 @@ async def build(scope: Scope, base: str, environment: Mapping[str, str]) -> str:
         node.loop.call_soon_threadsafe(scope.note, f"installing the job's requirements on {node.name}, in {folder}")
 
     if not (folder / _READY).exists():
-        await node.in_thread(lambda: _install(folder, base, facts, lines, environment, announce))
+        await node.in_thread(lambda: _install(folder, base, facts, lines, {**for_pip(), **environment}, announce))
     return str(folder / "bin/python")
 
 
@@ -81,7 +82,7 @@ def _install(
     environment: Mapping[str, str],
     announce: Callable[[], None],
 ) -> None:
-    folder.parent.mkdir(parents=True, exist_ok=True)
+    files.make_private_folder(folder.parent)
     with files.locked(folder.with_suffix(".lock")):
         if (folder / _READY).exists():
             return

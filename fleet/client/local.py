@@ -154,8 +154,12 @@ class LocalFleet:
         return str(self._settings.home / "storage")
 
     def _make_folder(self) -> None:
+        """A FLEET_HOME that exists may hold other people's files, so only Fleet's own folders in it are closed."""
         try:
-            self.folder.mkdir(parents=True, exist_ok=True, mode=0o700)
+            self._settings.home.mkdir(parents=True, exist_ok=True, mode=0o700)
+            files.make_private_folder(self.folder)
+            if self.next_storage == self._default_storage or os.path.isdir(self._default_storage):
+                files.make_private_folder(Path(self._default_storage))
         except OSError as error:
             raise UnavailableError(f"cannot create {self.folder}: {error.strerror}; set FLEET_HOME") from None
 

@@ -1,35 +1,53 @@
 """Choosing which of a folder's files travel with a job."""
 
 import os
-from collections import Counter
+from collections import Counter, defaultdict
 from pathlib import Path
 
-from pathspec import GitIgnoreSpec
-
+from fleet.client import console, ignore_rules
+from fleet.client.ignore_rules import Rules
 from fleet.model import limits
 from fleet.model.errors import SpecError
 from fleet.store import code
-from fleet.system import files
+from fleet.system import key_files
 
-_IGNORE_FILES = (".gitignore", ".detignore", ".fleetignore")
 _NEVER = {".git", ".hg", ".svn", "__pycache__", ".ipynb_checkpoints"}
 _NEVER_SOURCE = {"node_modules", "site-packages"}
-
-Rules = list[tuple[str, GitIgnoreSpec]]
+_CREDENTIALS = "credentials"
+_NAMES_SHOWN = 20
 
 
 def archive(root: Path, *, source_only: bool = False, always: Path | None = None, skip: Path | None = None) -> bytes:
-    """`always` travels even if it is ignored. `skip` is a folder of Fleet's own that must not."""
+    """`always` travels even if it is ignored. `skip` is a folder of Fleet's own that must not.
+
+    It says what it leaves behind, apart from what the user has listed for that purpose.
+    """
     if not root.is_dir():
         raise SpecError(f"the working folder {root} does not exist")
     walk = _Walk(root, source_only, skip)
     try:
-        walk.enter(str(root), _inherited_rules(root), set())
+        walk.enter(str(root), Rules.at(root), set())
         if always:
             walk.add(str(always), always.stat().st_size)
-        return code.pack(root, walk.names)
+        packed = code.pack(root, walk.names)
     except OSError as error:
         raise SpecError(f"cannot read {error.filename}: {error.strerror}; list it in .fleetignore") from None
+    for reason, names in walk.left_behind.items():
+        if missing := [name for name in names if name not in walk.names]:
+            console.say(_explain(reason, missing))
+    return packed
+
+
+def _explain(reason: str, names: list[str]) -> str:
+    shown = ", ".join(names[:_NAMES_SHOWN])
+    if len(names) > _NAMES_SHOWN:
+        shown += f" and {len(names) - _NAMES_SHOWN} more"
+    if reason == _CREDENTIALS:
+        return (
+            f"not sent, since such files hold credentials: {shown}. Give the job a token with --secret. To send a "
+            f"file that everyone on the fleet may read, add a line such as !{names[0]} to .fleetignore."
+        )
+    return f"not sent, since {reason} lists them: {shown}. To send one, add !PATH to .fleetignore."
 
 
 class _Walk:
@@ -38,28 +56,40 @@ class _Walk:
     def __init__(self, root: Path, source_only: bool, skip: Path | None) -> None:
         self._root, self._source_only, self._skip = root, source_only, skip
         self.names: set[str] = set()
+        self.left_behind: defaultdict[str, list[str]] = defaultdict(list)
+        """By the reason."""
         self._sizes: Counter[str] = Counter()
         self._counts: Counter[str] = Counter()
         self._size = 0
 
-    def enter(self, folder: str, rules: Rules, above: set[str]) -> None:
-        rules, above = rules + _rules(folder), above | {os.path.realpath(folder)}
+    def enter(self, folder: str, rules: Rules, above: set[str], *, keys_wanted: bool | None = None) -> None:
+        """Within a folder of credentials, `keys_wanted` says whether the user has asked for all of it."""
+        above = above | {os.path.realpath(folder)}
         with os.scandir(folder) as listing:
             entries = sorted(listing, key=lambda entry: entry.name)
         for entry in entries:
             is_folder = os.path.isdir(entry) if entry.is_symlink() else entry.is_dir()
-            if entry.name in _NEVER or _ignored(entry.path, is_folder, rules):
+            if entry.name in _NEVER or not self._wanted(entry, is_folder):
                 continue
-            if not is_folder:
-                if (entry.name.endswith(".py") or not self._source_only) and os.path.isfile(entry):
-                    self.add(entry.path, entry.stat().st_size)
-            elif self._wanted(Path(entry)) and os.path.realpath(entry) not in above:
-                if not self._source_only:
+            name = ignore_rules.below(str(self._root), entry.path) + "/" * is_folder
+            reason = rules.ignored_by(entry.path, is_folder)
+            if reason and not (is_folder and rules.has_exception_below(entry.path)):
+                self._leave(name, reason)
+                continue
+            wanted = keys_wanted
+            if wanted is False or (wanted is None and key_files.holds_credentials(self._root, name)):
+                wanted = rules.asks_for(entry.path)
+            if wanted is False and not (is_folder and rules.brings_back_below(entry.path)):
+                self._leave(name, _CREDENTIALS)
+            elif not is_folder:
+                self.add(entry.path, entry.stat().st_size)
+            elif os.path.realpath(entry) not in above:
+                if not (self._source_only or reason):
                     self.add(f"{entry.path}/", 0)
-                self.enter(entry.path, rules, above)
+                self.enter(entry.path, rules.inside(entry.path, reason), above, keys_wanted=wanted)
 
     def add(self, path: str, size: int) -> None:
-        name = _below(str(self._root), path)
+        name = ignore_rules.below(str(self._root), path)
         if name in self.names:
             return
         if not name.isprintable():
@@ -76,51 +106,28 @@ class _Walk:
             most = ", ".join(f"{top} ({count})" for top, count in self._counts.most_common(3))
             raise self._too_much(f"{limits.CODE_FILES} files", most)
 
-    def _wanted(self, folder: Path) -> bool:
-        environment = os.path.exists(folder / "pyvenv.cfg") or os.path.exists(folder / "conda-meta")
-        if environment or folder == self._skip:
+    def _wanted(self, entry: os.DirEntry[str], is_folder: bool) -> bool:
+        if not is_folder:
+            return (entry.name.endswith(".py") or not self._source_only) and os.path.isfile(entry)
+        environment = os.path.exists(f"{entry.path}/pyvenv.cfg") or os.path.exists(f"{entry.path}/conda-meta")
+        if environment or Path(entry) == self._skip:
             return False
-        hidden = folder.name.startswith(".") or folder.name in _NEVER_SOURCE or not os.access(folder, os.R_OK | os.X_OK)
+        hidden = entry.name.startswith(".") or entry.name in _NEVER_SOURCE or not os.access(entry, os.R_OK | os.X_OK)
         return not (self._source_only and hidden)
+
+    def _leave(self, name: str, reason: str) -> None:
+        """Tools' caches, which Git ignores in every project, are not worth naming. Nor is data, if only source goes."""
+        if reason in ignore_rules.OWN_FILES:
+            return
+        if self._source_only and name.endswith("/") and not os.path.exists(f"{self._root}/{name}__init__.py"):
+            return
+        last = name.rstrip("/").rpartition("/")[2]
+        is_litter = last.endswith(("_cache", ".egg-info", ".pyc", ".log", ".DS_Store", ".idea", ".vscode"))
+        if reason == _CREDENTIALS or not is_litter:
+            self.left_behind[reason].append(name)
 
     def _too_much(self, limit: str, largest: str) -> SpecError:
         return SpecError(
             f"the code in {self._root} is over the limit of {limit}; the most is in {largest}. List what the job "
             "does not need in .fleetignore, and read data from storage that the nodes share."
         )
-
-
-def _rules(folder: str) -> Rules:
-    paths = [Path(folder, name) for name in _IGNORE_FILES if os.path.isfile(f"{folder}/{name}")]
-    return [(folder, _parse(path)) for path in paths]
-
-
-def _parse(path: Path) -> GitIgnoreSpec:
-    lines = files.decode(path.read_bytes(), "replace").splitlines()
-    try:
-        return GitIgnoreSpec.from_lines(lines)
-    except ValueError as error:
-        raise SpecError(f"{path}: {error}") from None
-
-
-def _inherited_rules(root: Path) -> Rules:
-    """Those of the folders above, as far up as the repository goes, unless they would ignore the root itself."""
-    rules: Rules = []
-    for folder in () if (root / ".git").exists() else root.parents:
-        rules = _rules(str(folder)) + rules
-        if os.path.exists(folder / ".git"):
-            return [] if _ignored(str(root), True, rules) else rules
-    return []
-
-
-def _ignored(path: str, is_folder: bool, rules: Rules) -> bool:
-    """The nearest file that has a say decides, and .fleetignore comes after .gitignore."""
-    for folder, spec in reversed(rules):
-        verdict = spec.check_file(_below(folder, path) + "/" * is_folder).include
-        if verdict is not None:
-            return verdict
-    return False
-
-
-def _below(folder: str, path: str) -> str:
-    return path.removeprefix(folder).removeprefix("/")

@@ -297,9 +297,7 @@ def parse_spec(fields: object) -> JobSpec:
     except ValidationError as error:
         raise explained(error, JobSpec.model_fields.keys() - CLIENT_FIELDS) from None
     # Not in the model, which must go on loading every job that has been stored.
-    for name, value in spec.env.items():
-        if credentials.is_credential(name, value):
-            raise SpecError(f"env: {name} is a credential, and env is stored with the job; give it in secrets instead")
+    credentials.check_spec(spec.env, {"command": spec.command, "params": spec.params, "pip": spec.pip})
     for location in filter(None, (spec.storage_path, spec.start_from, spec.working_dir)):
         credentials.check_location(location)
     length = len(spec.model_dump_json())

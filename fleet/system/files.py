@@ -88,6 +88,15 @@ def write_private(target: Path, text: str) -> None:
         temporary.write_text(text)
 
 
+def make_private_folder(folder: Path) -> None:
+    """Make a folder that only its owner can enter, or close one of this user's that is open to others."""
+    folder.mkdir(parents=True, exist_ok=True, mode=0o700)
+    status = folder.stat()
+    if status.st_uid == os.geteuid() and status.st_mode & 0o077:
+        with contextlib.suppress(PermissionError):  # Some mounted file systems have no modes.
+            folder.chmod(0o700)
+
+
 def link(source: Path, target: Path) -> bool:
     """Make `target` a hard link, replacing it at once. False where no such link can be made."""
     temporary = temporary_beside(target)

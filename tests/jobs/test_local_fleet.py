@@ -35,18 +35,23 @@ def test_a_job_runs_in_place_with_more_ranks_than_cpus_and_leaves_only_its_histo
         import os
         from fleet import train
         open(f"wrote{os.environ['RANK']}", "w").close()
-        print(os.environ["SECRET"][:3])
+        print(os.environ["SECRET"][:3], os.environ["SECRET"])
         train.report({"done": True})
     """)
     workers = os.cpu_count() + 1
-    cli("run", "--workers", workers, "--name", "first", "train.py", env={**os.environ, "SECRET": "hunter2"})
+    home = Path(os.environ["FLEET_HOME"])
+    (home / "storage").mkdir(parents=True, mode=0o755)  # As an earlier release left it.
+    variables = {**os.environ, "SECRET": "hunter2-and-more"}
+    cli("run", "--workers", workers, "--name", "first", "train.py", env=variables, umask=0o022)
     assert len(list(Path().glob("wrote*"))) == workers
     until(lambda: not running(), timeout=2)
     assert [job["state"] for job in json.loads(cli("jobs", "--json").stdout)] == ["succeeded"]
-    assert cli("logs", "first", "--rank", 1).stdout == "[rank 1] hun\n"
+    assert cli("logs", "first", "--rank", 1).stdout == "[rank 1] hun [secret SECRET]\n"
     assert len(json.loads(cli("metrics", "first", "--json").stdout)) == workers
     assert not running()
-    stored = [path for path in Path(os.environ["FLEET_HOME"]).rglob("*") if path.is_file()]
+    stored = [path for path in home.rglob("*") if path.is_file()]
+    for path in stored:
+        assert any(not above.stat().st_mode & 0o077 for above in path.parents if above.is_relative_to(home)), path
     assert not [path for path in stored if b"hunter2" in path.read_bytes()]
 
 

@@ -11,9 +11,11 @@ import fleet
 from fleet import train
 from fleet.client.runtime_env import requirements
 from fleet.model.errors import SpecError
+from fleet.model.spec import parse_spec
 from tests.harness import log_of, reported, run, script
 
 TOKEN = 'hunter2-"and"-more'
+ISSUED = "hf_" + "hunter2" * 5
 
 
 def wheel(name, source):
@@ -84,22 +86,23 @@ def test_a_plain_script_runs_in_an_interpreter_without_fleet(cluster, tmp_path):
 def test_a_secret_reaches_only_jobs_that_name_it_and_is_stored_nowhere(new_cluster):
     own = new_cluster()
     own.add_coordinator()
-    own.add_worker("a", FLEET_SECRET_TOKEN=TOKEN)
+    own.add_worker("a", FLEET_SECRET_TOKEN=TOKEN, HF_TOKEN="hunter2-for-the-hub", DB="pg://me:hunter2-database@db/x")
     own.ready()
     source = """
         token = os.environ["TOKEN"]
-        print("it is", token)
+        print("it is", token, os.environ["HF_TOKEN"])
         print("x" * 65530 + token, json.dumps(token))
         train.report({"length": len(token), "url": ["https://" + token]})
         save({"token": token}, {"file": "x"})
         raise ValueError(token)
     """
-    job = run(source, "failed", secrets=["TOKEN"])
+    job = run(source, "failed", secrets=["TOKEN", "HF_TOKEN"])
     assert reported(job)[0] == {"length": len(TOKEN), "url": ["https://[secret TOKEN]"]}
-    assert "it is [secret TOKEN]" in log_of(job)
+    assert "it is [secret TOKEN] [secret HF_TOKEN]" in log_of(job)
     assert "[secret TOKEN]" in repr(job.result(raise_on_error=False).error.worker_failures[0])
     other = run("train.report({'seen': 'hunter2' in str(os.environ) + Path('/proc/self/environ').read_text()})")
     assert reported(other) == [{"seen": False}]
+    assert "a gives these only to jobs that ask with --secret: DB, HF_TOKEN" in log_of(other)
     assert "the secret OTHER is not set on a" in run("pass", "failed", secrets=["OTHER"]).status()["reason"]
     own.coordinators[0].stop()  # It stores all that is left.
     stored = [path for root in (own.storage, own.redis.folder) for path in Path(root).rglob("*") if path.is_file()]
@@ -127,6 +130,13 @@ def test_requirement_files_are_read_as_people_keep_them():
         ({"pip": ["--index-url https://me:hunter2@host/simple"]}, "would be stored"),
         ({"secrets": ["TOKEN=hunter2"]}, "should be a name"),
         ({"secrets": ["TOKEN"], "env": {"TOKEN": "hunter2"}}, "cannot have a value"),
+        ({"env": {"WANDB_API_KEY": "hunter2"}}, "--secret WANDB_API_KEY"),
+        ({"env": {"db_password": "hunter2"}}, "in secrets"),
+        ({"env": {"HUB": ISSUED}}, "in secrets"),
+        ({"env": {"DATABASE": "postgres://me:hunter2@host/runs"}}, "in secrets"),
+        ({"command": ["true", f"--hub={ISSUED}"]}, "command holds a token"),
+        ({"params": {"hub": {"login": ISSUED}}}, "params holds a token"),
+        ({"pip": [f"git+https://{ISSUED}@host/repo"]}, "pip holds a token"),
         ({"preload": ["import os"]}, "should be a name"),
     ],
 )
@@ -134,3 +144,20 @@ def test_what_would_leak_or_differ_between_nodes_is_refused(options, message):
     with pytest.raises(SpecError, match=message) as raised:
         fleet.submit(["true"], **options)
     assert "hunter2" not in str(raised.value)
+
+
+def test_settings_that_only_sound_like_credentials_are_accepted():
+    env = {
+        "TOKENIZERS_PARALLELISM": "false",
+        "MAX_TOKENS": "1000000",
+        "EOS_TOKEN": "endoftext",
+        "USE_AUTH_TOKEN": "true",
+        "HF_TOKEN": "",
+        "HF_TOKEN_PATH": "/mnt/token",
+        "GOOGLE_APPLICATION_CREDENTIALS": "/opt/keys/account.json",
+        "SORT_KEY": "validation_loss",
+        "COMMIT": "0a1b2c3d" * 5,
+        "IMAGE": "docker://ubuntu:22.04@sha256:0a1b",
+    }
+    command = ["sh", "-c", "train --model hf_bert --db pg://me:$PASSWORD@host/runs"]
+    assert parse_spec({"command": command, "env": env}).env == env

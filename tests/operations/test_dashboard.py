@@ -238,7 +238,7 @@ def test_users_text_stays_text_and_their_variables_stay_hidden(cluster, ui, page
     spec = {
         "command": [sys.executable, os.path.abspath(source)],
         "name": MARKUP,
-        "env": {"API_KEY": "hidden-value"},
+        "env": {"SETTING": "hidden-value"},
         "params": {MARKUP: 2**63 + 1},
     }
     with Celery(broker=cluster.redis.url, set_as_current=False) as app:
@@ -258,7 +258,7 @@ def test_users_text_stays_text_and_their_variables_stay_hidden(cluster, ui, page
     expect(page.locator(".tag")).to_contain_text(["nan NaN", "inf Infinity"])
     follow(page, "Spec")
     expect(page.locator("main section > pre")).to_contain_text(str(2**63 + 1))
-    expect(row(page, "values hidden")).to_contain_text("API_KEY")
+    expect(row(page, "values hidden")).to_contain_text("SETTING")
     assert "hidden-value" not in ui.ask("/api/job", id=job_id).text
 
     page.failures_expected = True

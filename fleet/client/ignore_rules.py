@@ -1,0 +1,179 @@
+"""What Git's ignore files, `.detignore` and `.fleetignore` say about each file of a folder."""
+
+import os
+import subprocess
+from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+from pathspec import GitIgnoreSpec
+
+from fleet.model.errors import SpecError
+from fleet.system import files
+
+GITIGNORE = ".gitignore"
+GIT_EXCLUDE = ".git/info/exclude"
+GLOBAL_EXCLUDE = "Git's global ignore file"
+OWN_FILES = (".detignore", ".fleetignore")
+
+
+@dataclass(frozen=True)
+class _IgnoreFile:
+    source: str
+    folder: str
+    """Where its patterns start from."""
+    patterns: list[str]
+    spec: GitIgnoreSpec
+
+    def match(self, path: str, is_folder: bool) -> str | None:
+        """The pattern that decides, as it was written."""
+        index = self.spec.check_file(below(self.folder, path) + "/" * is_folder).index
+        return None if index is None else self.patterns[index]
+
+    @property
+    def exceptions(self) -> list[str]:
+        return [pattern[1:].rstrip("/") for pattern in self.patterns if pattern.startswith("!")]
+
+
+@dataclass(frozen=True)
+class Rules:
+    """The rules that apply inside one folder. In each list, a later file overrides an earlier one."""
+
+    git: tuple[_IgnoreFile, ...] = ()
+    own: tuple[_IgnoreFile, ...] = ()
+    tracked: frozenset[str] = frozenset()
+    """The files that Git tracks, and the folders that hold them."""
+    folder_ignored_by: str | None = None
+
+    @classmethod
+    def at(cls, root: Path) -> "Rules":
+        """With those of the folders above, as far up as the repository goes, unless they ignore `root` itself."""
+        lineage = [root, *root.parents]
+        top = next((depth for depth, folder in enumerate(lineage) if os.path.exists(folder / ".git")), 0)
+        rules = cls()
+        for folder in reversed(lineage[1 : top + 1]):
+            rules = rules.inside(str(folder))
+        if replace(rules, tracked=frozenset()).ignored_by(str(root), True):
+            rules = cls(tracked=rules.tracked)
+        return rules.inside(str(root))
+
+    def inside(self, folder: str, ignored_by: str | None = None) -> "Rules":
+        git, tracked = self.git, self.tracked
+        if os.path.exists(f"{folder}/.git"):
+            git, tracked = (*git, *_exclude_files(folder)), tracked | _tracked(folder)
+        git += _read(GITIGNORE, folder, f"{folder}/{GITIGNORE}")
+        own = self.own + tuple(file for name in OWN_FILES for file in _read(name, folder, f"{folder}/{name}"))
+        return Rules(git, own, tracked, ignored_by)
+
+    def ignored_by(self, path: str, is_folder: bool) -> str | None:
+        """The kind of ignore file that leaves this entry of the folder behind, if any does."""
+        git = self.git
+        if found := _nearest_match(self.own, path, is_folder):
+            file, pattern = found
+            if not pattern.startswith("!"):
+                return file.source
+            pattern = pattern[1:].rstrip("/")
+            # As in Git, `!*.json` does not reach into an ignored folder. Unlike in Git, `!data/*.json` does.
+            if "/" in pattern or not self.folder_ignored_by:
+                if fnmatchcase(os.path.basename(path), pattern.rpartition("/")[2]):
+                    return None
+                # It brought back a folder above, and the ignore files inside that folder still count.
+                git = tuple(other for other in git if len(other.folder) > len(file.folder))
+        if self.folder_ignored_by in OWN_FILES:
+            return self.folder_ignored_by
+        if not is_folder and path in self.tracked:
+            return None
+        if self.folder_ignored_by:
+            return self.folder_ignored_by
+        found = _nearest_match(git, path, is_folder)
+        if found is None or found[1].startswith("!") or (path in self.tracked and os.path.exists(f"{path}/.git")):
+            return None  # The last is a submodule.
+        return found[0].source
+
+    def has_exception_below(self, folder: str) -> bool:
+        """Whether anything in an ignored folder could travel all the same. If not, it need not be listed."""
+        return folder in self.tracked or self.brings_back_below(folder)
+
+    def brings_back_below(self, folder: str) -> bool:
+        """Whether a `!` line gives a path that leads into the folder."""
+        return any(
+            _reaches_below(pattern, below(file.folder, folder))
+            for file in self.own
+            for pattern in file.exceptions
+            if "/" in pattern
+        )
+
+    def asks_for(self, path: str) -> bool:
+        """Whether a `!` line gives this entry's own name, with no wildcard in it."""
+        return any(
+            fnmatchcase(below(file.folder, path), pattern.lstrip("/")) or "/" not in pattern
+            for file in self.own
+            for pattern in file.exceptions
+            if pattern.rpartition("/")[2] == os.path.basename(path)
+        )
+
+
+def below(folder: str, path: str) -> str:
+    return path.removeprefix(folder).removeprefix("/")
+
+
+def _nearest_match(ignore_files: tuple[_IgnoreFile, ...], path: str, is_folder: bool) -> tuple[_IgnoreFile, str] | None:
+    for file in reversed(ignore_files):
+        if pattern := file.match(path, is_folder):
+            return file, pattern
+    return None
+
+
+def _reaches_below(pattern: str, folder: str) -> bool:
+    wanted, actual = pattern.lstrip("/").split("/"), folder.split("/")
+    for part, name in zip(wanted, actual, strict=False):
+        if part == "**":
+            return True
+        if not fnmatchcase(name, part):
+            return False
+    return len(wanted) > len(actual)
+
+
+def _read(source: str, folder: str, path: str) -> tuple[_IgnoreFile, ...]:
+    if not os.path.isfile(path):
+        return ()
+    lines = files.decode(Path(path).read_bytes(), "replace").splitlines()
+    lines = [line for line in lines if line.strip() and not line.startswith("#")]
+    try:
+        spec = GitIgnoreSpec.from_lines(lines)
+    except ValueError as error:
+        raise SpecError(f"{path}: {error}") from None
+    return (_IgnoreFile(source, folder, [line.rstrip() for line in lines], spec),) if lines else ()
+
+
+def _exclude_files(repository: str) -> tuple[_IgnoreFile, ...]:
+    default = os.path.join(os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config"), "git/ignore")
+    personal = _git(repository, "config", "--path", "core.excludesFile").strip() or default
+    local = GIT_EXCLUDE
+    if not os.path.isdir(f"{repository}/.git"):  # A worktree or a submodule keeps it elsewhere.
+        local = _git(repository, "rev-parse", "--git-path", "info/exclude").strip()
+    return (
+        *_read(GLOBAL_EXCLUDE, repository, os.path.join(repository, personal)),
+        *_read(GIT_EXCLUDE, repository, os.path.join(repository, local)),
+    )
+
+
+def _tracked(repository: str) -> set[str]:
+    paths: set[str] = set()
+    for name in _git(repository, "ls-files", "-z").split("\0"):
+        while name and (path := os.path.join(repository, name)) not in paths:
+            paths.add(path)
+            name = name.rpartition("/")[0]
+    return paths
+
+
+def _git(repository: str, *arguments: str) -> str:
+    """Nothing where Git is not installed, or does not trust the repository."""
+    # Inside one of Git's hooks, these would point it at another repository.
+    variables = {name: value for name, value in os.environ.items() if name not in ("GIT_DIR", "GIT_INDEX_FILE")}
+    command = ["git", "-C", repository, "-c", "core.fsmonitor=", *arguments]
+    try:
+        done = subprocess.run(command, env=variables, stdin=subprocess.DEVNULL, capture_output=True)
+    except OSError:
+        return ""
+    return "" if done.returncode else os.fsdecode(done.stdout)

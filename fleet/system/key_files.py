@@ -1,0 +1,54 @@
+"""Recognising files whose purpose is to hold credentials, so that they are not copied to the fleet's storage."""
+
+import os
+import re
+
+from fleet.model import credentials
+
+_FOLDER = re.compile(r"(?:^|/)(?:\.(?:ssh|aws|azure|gnupg|kube|kaggle|oci|secrets)|\.config/(?:gcloud|gh|rclone))/")
+_FILE = re.compile(
+    r"(?:^|/)(?:\.env(?:[._-][^/]*)?|[._]netrc"
+    r"|\.(?:envrc|secrets?|pypirc|npmrc|git-credentials|pgpass|s3cfg|boto|vault-token|databrickscfg|comet\.config)"
+    r"|id_(?:rsa|dsa|ecdsa|ed25519)(?:_sk)?|kaggle\.json|rclone\.conf|clearml\.conf|kubeconfig|client_secret[^/]*\.json"
+    r"|\.?(?:secrets?|credentials)\.(?:json|ya?ml|toml|ini|env)"
+    r"|\.docker/config\.json|\.dvc/config\.local|\.?huggingface/(?:token|stored_tokens)"
+    r"|[^/]*\.(?:p12|pfx|jks|keystore|ppk|keytab))$"
+)
+_TEMPLATE = re.compile(r"\.env[._-](?:[^/]*\.)?(?:example|sample|template|dist|defaults)$")
+_MAY_HOLD_KEY = ("", ".pem", ".key", ".p8", ".asc", ".crt", ".txt", ".json", ".env", ".token", ".bak", ".old")
+_LARGEST = 32 * 1024
+_PRIVATE_KEY = re.compile(r'(?m)(?:^|"private_key": *")-----BEGIN [A-Z ]{0,40}PRIVATE KEY(?: BLOCK)?-----')
+_AWS_PROFILE = re.compile(r"(?mi)^aws_secret_access_key *= *[\w/+]{16}")
+_ASSIGNMENT = re.compile(r"""(?m)^(?:export +)?(\w+) *= *["']?([^"'\r\n]*)""")
+
+
+def holds_credentials(folder: str | os.PathLike[str], name: str) -> bool:
+    """Whether `name`, a relative path in `folder`, is a key file. A subfolder's name ends in a slash.
+
+    It goes by the name, by the name of a link's target, and by the contents of small files. Source code is never a key
+    file, whatever has been written in it.
+    """
+    path = os.path.join(folder, name.rstrip("/"))
+    is_folder = name.endswith("/")
+    if _is_known(name):
+        return True
+    if os.path.islink(path) and _is_known(os.path.realpath(path) + "/" * is_folder):
+        return True
+    return not is_folder and os.path.splitext(path)[1].lower() in _MAY_HOLD_KEY and _contains_key(path)
+
+
+def _is_known(name: str) -> bool:
+    return bool(_FOLDER.search(name) or (_FILE.search(name) and not _TEMPLATE.search(name)))
+
+
+def _contains_key(path: str) -> bool:
+    try:
+        if not os.path.isfile(path) or os.path.getsize(path) > _LARGEST:
+            return False
+        with open(path, encoding="utf-8-sig", errors="replace") as file:
+            text = file.read()
+    except OSError:
+        return False  # Whoever goes on to copy the file meets the same error, and reports it.
+    if _PRIVATE_KEY.search(text) or _AWS_PROFILE.search(text) or credentials.is_token(text.strip()):
+        return True
+    return path.endswith(".env") and any(credentials.is_credential(*pair) for pair in _ASSIGNMENT.findall(text))
