@@ -67,10 +67,11 @@ class Uploads:
         values = json.loads(metrics)
         merit = score(values, scope.spec.checkpoint_score)
         part = Part(self._rank, self._ordinal, folder, metrics, merit, position=position(values))
+        part.empty = kind == "shared" and not any(staged.iterdir())
         scope.node.uplink.event(
             events.PartReported(*scope.ids, self._rank, checkpoint_id, self._serial, index, complete, part)
         )
-        # Rank 0 wins every clash, so its files go straight to their final keys, as do files that cannot clash.
+        # Rank 0's files always keep their names, so they go straight to their final keys, like those that cannot clash.
         # Others are copied there at the commit, since each key has one writer.
         prefix = folder if complete or disjoint or self._rank == 0 else f".rank{self._rank}"
         self.pending += 1

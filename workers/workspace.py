@@ -87,8 +87,11 @@ class Workspace:
             # A folder is as near as the cache is, and reading it also shows that it is still whole.
             cached = None if isinstance(open_storage(self.origin), Folder) else scope.node.cache.get
             committed = scope.plan.attempt.resume_from is not None
-            self.origin_metrics = manifests.fetch(self.origin, self.restored, committed=committed, cached=cached)
-            if not os.listdir(self.restored):  # Such as a mount point. Submission has seen files there.
+            self.origin_metrics = manifests.fetch(
+                self.origin, self.restored, committed=committed, cached=cached, ranks=scope.ranks
+            )
+            # Such as a mount point. Submission has seen files there, unless it is a checkpoint that has none.
+            if not (os.listdir(self.restored) or manifests.is_there(self.origin)):
                 raise DamagedCheckpointError(f"the folder {self.origin} is empty on {scope.node.name}")
             if (details_file := self.restored / folders.DETAILS_FILE).exists():
                 folders.apply(self.restored, details_file.read_bytes())

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, Self
 
+from fleet.client import rank_view
 from fleet.model import layout
 from fleet.model.errors import DamagedCheckpointError, MissingObjectError
 from fleet.store import manifests
@@ -33,7 +34,7 @@ class Checkpoint:
         target = tempfile.mkdtemp(prefix="checkpoint-") if path is None else absolute(path)
         try:
             if target != self.path:
-                manifests.fetch(self.path, Path(target))
+                self._fetch(Path(target))
         except BaseException:
             if path is None:
                 shutil.rmtree(target, ignore_errors=True)
@@ -48,7 +49,18 @@ class Checkpoint:
                 yield self.to_directory(folder)
         else:
             manifests.verify_in_place(self.path)
-            yield self.path
+            if (rank := rank_view.current_rank()) and rank_view.is_needed(self.path):
+                with tempfile.TemporaryDirectory(prefix="checkpoint-") as folder:
+                    rank_view.link(Path(self.path), rank, Path(folder))
+                    yield folder
+            else:
+                yield self.path
+
+    def _fetch(self, target: Path) -> None:
+        rank = rank_view.current_rank()
+        manifests.fetch(self.path, target, ranks=[rank] if rank else None)
+        if rank:
+            rank_view.promote(target, rank)
 
     def get_metadata(self) -> dict[str, Any]:
         try:
@@ -59,7 +71,7 @@ class Checkpoint:
     def set_metadata(self, metadata: Mapping[str, Any]) -> None:
         storage = open_storage(self.path)
         # Otherwise the metadata alone would pass for a checkpoint that retention has deleted.
-        if not (os.path.isdir(self.path) or storage.keys("")):
+        if not (os.path.isdir(self.path) or storage.keys("") or manifests.is_there(self.path)):
             raise DamagedCheckpointError(f"there is no checkpoint at {self.path}; it may have been deleted")
         storage.put(layout.METADATA_FILE, json.dumps(dict(metadata)).encode())
 

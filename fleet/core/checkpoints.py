@@ -5,7 +5,7 @@ import json
 from dataclasses import replace
 
 from fleet.core import attempts, index, lineage, quarantine, relocation, retention, story, sweeps
-from fleet.model import features, layout, limits, metrics
+from fleet.model import features, layout, limits, metrics, rank_files
 from fleet.model.commands import Decision, Publish, Remember
 from fleet.model.events import PartReported, PartStored, Published, Uploading
 from fleet.model.state import Attempt, Committed, File, Job, Manifest, Part, Pending, State
@@ -51,11 +51,19 @@ def add_part(out: Decision, job: Job, attempt: Attempt, event: PartReported) -> 
             _warn_of_backlog(out, job, attempt)
     pending.parts[event.rank] = event.part
     # Nodes are heard in any order, so it is rank 0's order that says which shared checkpoint is the latest.
+    if event.complete:
+        for earlier in attempt.pending:
+            if earlier is not pending and earlier.number is None and event.rank in earlier.parts:
+                earlier.number = _take_number(job)
     if event.complete or event.rank == 0:
-        pending.number = job.next_checkpoint
-        job.next_checkpoint += 1
+        pending.number = _take_number(job)
     if event.rank == 0 and event.part.ordinal >= 2 and attempt.solo_at is None:
         attempt.solo_at = out.now + limits.SOLO_WAIT_S
+
+
+def _take_number(job: Job) -> int:
+    job.next_checkpoint += 1
+    return job.next_checkpoint - 1
 
 
 def store_part(out: Decision, attempt: Attempt, event: PartStored) -> None:
@@ -190,28 +198,23 @@ def _judge(out: Decision, job: Job, attempt: Attempt, pending: Pending) -> None:
     parts = [pending.parts[rank] for rank in sorted(pending.parts)]
     if not pending.complete:
         attempt.judged = max(attempt.judged, pending.index)
-    if pending.number is None:
-        _refuse(out, job, attempt, pending, "it has no files from rank 0")
-        return
+    if pending.number is None:  # Rank 0 has no part in it.
+        pending.number = _take_number(job)
     if error := next((part.error for part in parts if part.error), None):
         _record_storage(attempt, pending.number, error)
         _drop(out, job, attempt, pending, error)
         return
-    files: dict[str, File] = {}
-    conflicts = set()
-    for part in parts:
-        for file in part.files or []:
-            if files.setdefault(file.path, file).sha256 != file.sha256:
-                conflicts.add(file.path)
+    files = _union(parts)
     problem = _misalignment(attempt, pending)
     if absent := sorted({name for part in parts for name in part.requires} - files.keys()):
         problem = problem or f"it names {story.some(absent)}, which no rank supplied"
     if problem:
         _refuse(out, job, attempt, pending, problem)
         return
-    if conflicts:
-        warning = f"ranks wrote different contents to {story.some(sorted(conflicts))}; the lowest rank's are kept"
-        story.warn_once(out, job, warning)
+    if not files and _has_saved_files(job, attempt):
+        why = "it has no files, and would replace one that has as the point to resume from; report checkpoint=None"
+        _drop(out, job, attempt, pending, why)
+        return
     if _why_unscored(job, parts[0]) == "missing" and not layout.is_snapshot(pending.id):
         name = job.wanted.checkpoint_score
         story.warn_once(out, job, f"a checkpoint has no number for {name!r} among its metrics; all such are kept")
@@ -231,9 +234,26 @@ def _judge(out: Decision, job: Job, attempt: Attempt, pending: Pending) -> None:
     out.sends.append(Publish(job.id, job.root, pending.manifest, job.anchor))
 
 
+def _union(parts: list[Part]) -> dict[str, File]:
+    """The parts' files by path, laid out as `fleet.model.rank_files` describes."""
+    files: dict[str, File] = {}
+    for part in parts:
+        for file in part.files or []:
+            own = rank_files.own_path(part.rank, file.path)
+            files.pop(own, None)  # A lower rank has copied it from an earlier checkpoint.
+            if files.setdefault(file.path, file).sha256 != file.sha256 and not rank_files.is_common(file.path):
+                files[own] = replace(file, path=own)
+    return files
+
+
+def _has_saved_files(job: Job, attempt: Attempt) -> bool:
+    committing = any(pending.manifest and pending.manifest.files for pending in attempt.pending)
+    return committing or bool(job.checkpoints and not job.checkpoints[-1].empty)
+
+
 def _misalignment(attempt: Attempt, pending: Pending) -> str | None:
     first = pending.parts[min(pending.parts)]
-    if not first.files:
+    if not (first.files or first.empty):
         return f"it has no files from rank {first.rank}"
     if pending.complete:
         return None
@@ -242,7 +262,7 @@ def _misalignment(attempt: Attempt, pending: Pending) -> str | None:
         return f"rank {story.some(missing)} contributed to earlier checkpoints but not to this one"
     if other := next((part for part in pending.parts.values() if part.ordinal != first.ordinal), None):
         return (
-            f"rank 0 has reported {story.count(first.ordinal, 'checkpoint')} and rank {other.rank} "
+            f"rank {first.rank} has reported {story.count(first.ordinal, 'checkpoint')} and rank {other.rank} "
             f"{other.ordinal}, so their files may be from different steps"
         )
     return None
@@ -278,6 +298,7 @@ def _describe(job: Job, attempt: Attempt, pending: Pending) -> Committed:
         unscored=_why_unscored(job, lead),
         position=lead.position,
         lineage=lineage.of(job, attempt, lead),
+        empty=all(part.empty for part in pending.parts.values()),
     )
 
 

@@ -75,6 +75,8 @@ class Part:
     position: dict[str, float] = field(default_factory=dict)
     """The epoch and the step among its metrics."""
     denied: bool = False
+    empty: bool = False
+    """The rank reported a folder with no files in it. An upload that was skipped has no files either."""
 
 
 @dataclass(slots=True)
@@ -93,6 +95,7 @@ class Committed:
     position: dict[str, float] = field(default_factory=dict)
     lineage: str = ""
     """See `fleet.core.lineage`."""
+    empty: bool = False
 
 
 @dataclass(slots=True)

@@ -134,6 +134,7 @@ def committed(job: Job) -> list[Committed]:
             unscored=metrics.why_unscored(manifest["metrics"], job.wanted.checkpoint_score),
             position=metrics.position(manifest["metrics"]),
             lineage=manifest.get("lineage", ""),
+            empty=not manifest["files"],
         )
         for manifest in manifests.read_all(open_storage(job.root))
     ]
@@ -209,7 +210,7 @@ def _has_no_hidden_needs(specs: Collection[JobSpec]) -> bool:
 
 
 def _require_start(spec: JobSpec) -> None:
-    if spec.start_from and not open_storage(spec.start_from).children(""):
+    if spec.start_from and not manifests.is_there(spec.start_from):
         raise SpecError(f"there is no checkpoint to start from at {spec.start_from}; `fleet checkpoints` has paths")
 
 
@@ -241,7 +242,7 @@ def _outlast_deletions(storage: Storage, job: Job, blobs: Mapping[str, bytes]) -
     lost = None
     if job.checkpoints and committed(job) != job.checkpoints:
         lost = f"a checkpoint of the run {spec.name!r}"
-    elif spec.start_from and not open_storage(spec.start_from).children(""):
+    elif spec.start_from and not manifests.is_there(spec.start_from):
         lost = f"the checkpoint {spec.start_from}"
     elif spec.sweep and not all(map(open_storage(job.home).exists, map(layout.sweep_definition, spec.sweep.earlier))):
         lost = "the sweep that it restores"

@@ -9,7 +9,7 @@ import socket
 from collections.abc import Callable, Collection
 from pathlib import Path
 
-from fleet.model import layout
+from fleet.model import layout, rank_files
 from fleet.model.errors import DamagedCheckpointError, MissingObjectError, StorageError
 from fleet.store import documents, transfers
 from fleet.store.documents import Document
@@ -69,6 +69,7 @@ def publish(root: Storage, data: bytes) -> None:
     """Gather every rank's files into one folder, which any tool can read, and then write the commit record."""
     manifest = json.loads(data)
     slot, record = layout.slot(manifest["id"]), layout.manifest(manifest["id"])
+    shared = manifest["ranks"] != [0]
 
     def gather(file: Document) -> None:
         if file["key"] != (key := f"{manifest['folder']}/{file['path']}"):
@@ -76,7 +77,7 @@ def publish(root: Storage, data: bytes) -> None:
             file["key"] = key
 
     try:
-        in_parallel(gather, manifest["files"] if len(manifest["ranks"]) > 1 else ())
+        in_parallel(gather, manifest["files"] if shared else ())
     except MissingObjectError:
         if root.exists(record):
             return  # Another leader has done all this, and removed the parts.
@@ -91,9 +92,11 @@ def publish(root: Storage, data: bytes) -> None:
             "check that every host has this storage mounted",
             transient=isinstance(root, Folder) and not replaced,
         )
+    if isinstance(root, Folder) and not manifest["files"]:
+        root.make_folder(f"{slot}/{manifest['folder']}")
     root.put(record, json.dumps(manifest).encode())
     with contextlib.suppress(StorageError):  # They would go with the checkpoint in the end.
-        parts = [name for name in root.children(slot) if name.startswith(".rank")] if len(manifest["ranks"]) > 1 else []
+        parts = [name for name in root.children(slot) if name.startswith(".rank")] if shared else []
         in_parallel(lambda name: root.delete_folder(f"{slot}/{name}"), parts)
 
 
@@ -149,12 +152,25 @@ def locate(path: str) -> tuple[Storage, Document] | None:
         raise DamagedCheckpointError(str(error)) from None
 
 
+def is_there(path: str) -> bool:
+    """Whether there are files at `path`, or a checkpoint that was committed without any."""
+    if open_storage(path).children(""):
+        return True
+    located = locate(path)
+    return located is not None and not located[1]["files"]
+
+
 def fetch(
-    path: str, target: Path, *, committed: bool = False, cached: Callable[[str, Path], bool] | None = None
+    path: str,
+    target: Path,
+    *,
+    committed: bool = False,
+    cached: Callable[[str, Path], bool] | None = None,
+    ranks: Collection[int] | None = None,
 ) -> Document:
     """Copy the checkpoint at `path` into `target`, checking every file of a committed one. Returns its metrics.
 
-    `cached(sha256, file)` may supply a file without a download.
+    `cached(sha256, file)` may supply a file without a download. With `ranks`, other ranks' own files are left out.
     """
     target.mkdir(parents=True, exist_ok=True)
     located = locate(path)
@@ -185,7 +201,9 @@ def fetch(
                 if not reads_left:
                     raise
 
-    in_parallel(fetch_file, manifest["files"])
+    owners = {None, *(ranks or ())}
+    wanted = [file for file in manifest["files"] if ranks is None or rank_files.owner(file["path"]) in owners]
+    in_parallel(fetch_file, wanted)
     with contextlib.suppress(MissingObjectError):
         root.get_file(f"{slot}/{manifest['folder']}/{layout.METADATA_FILE}", target / layout.METADATA_FILE)
     return dict(manifest["metrics"])

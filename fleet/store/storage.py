@@ -179,6 +179,9 @@ class Folder:
             writing = functools.partial(self._errors, "write", target)
             FileCopy(self._root / source, reading, self._root / target, writing, durable=True).run()
 
+    def make_folder(self, folder: str) -> None:
+        self._do("write", folder, lambda: files.make_folders(self._root / folder, durable=True))
+
     def exists(self, key: str) -> bool:
         return self._do("read", key, lambda: files.is_file(self._root / key))
 

@@ -11,6 +11,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+from fleet.client import rank_view
 from fleet.client.checkpoint import Checkpoint
 from fleet.model.errors import StorageError
 from fleet.system import clones
@@ -62,6 +63,8 @@ class RankSession:
         self.link, self._owner, self.datasets = link.connect(), owner, datasets
         fields = ("world_rank", "world_size", "local_rank", "local_world_size", "node_rank", "name")
         self.context = TrainContext(*(self.link.greeting[field] for field in fields))
+        if (offered := self.link.greeting["checkpoint"]) and rank_view.is_needed(offered):
+            self.link.greeting["checkpoint"] = str(self._own_view(Path(offered)))
         self.progress = Progress(self.link) if self.link.greeting.get("trial") else None
         self.simulated = "acknowledged" in self.link.greeting
         """There is no worker, and there are no other ranks, whatever the context says."""
@@ -71,6 +74,19 @@ class RankSession:
         self.finished = False
         self._staged: Path | None = None
         self._checkpoint: Checkpoint | None = None
+
+    def _own_view(self, checkpoint: Path) -> Path:
+        """The checkpoint with this rank's own files in place. The rank's child processes find the same folder."""
+        view = self.link.folder / "resume"
+        if not view.exists():
+            made = Path(tempfile.mkdtemp(prefix="resume-", dir=self.link.folder))
+            rank_view.link(checkpoint, self.context.get_world_rank(), made)
+            try:
+                made.rename(view)
+            except OSError:
+                if not view.exists():
+                    raise
+        return view
 
     @property
     def in_helper(self) -> bool:
@@ -105,7 +121,8 @@ class RankSession:
                 line = f"{'R' if report and own else 'L'}{text}\n".encode()
                 answer = (self.link.exchange if acknowledged else self.link.send)(line)
             else:
-                if self.stamp and own and (complete or self.context.get_world_rank() == 0):
+                # Any rank may be the only one to give files, except to a disjoint draft, which rank 0 always has.
+                if self.stamp and own and (complete or not draft.disjoint or self.context.get_world_rank() == 0):
                     self.stamp(staged)
                 if own:
                     self._staged, self._checkpoint = staged, None

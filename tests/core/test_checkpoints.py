@@ -31,11 +31,17 @@ def test_a_checkpoint_is_the_union_of_the_ranks_files_with_rank_0s_metrics(core,
     assert (manifest.metrics, job.warnings) == ('{"rank": 0}', [])
 
 
-def test_for_one_path_the_lowest_rank_wins_with_one_warning(core, job):
-    for index in (1, 2):
-        core.save(job, 1, index, {"model": "rank 1's"})
-        assert contents(core.manifests[core.save(job, 0, index, {"model": "rank 0's"})]) == {"model": "rank 0's"}
-    assert job.warnings == ["ranks wrote different contents to model; the lowest rank's are kept"]
+def test_different_files_of_one_name_are_all_kept_and_the_lowest_ranks_has_the_name(core, job):
+    core.save(job, 1, 1, {"model": "B", ".metadata.json": "b"})
+    manifest = core.manifests[core.save(job, 0, 1, {"model": "A", ".metadata.json": "a"})]
+    assert contents(manifest) == {"model": "A", ".fleet-ranks/1/model": "B", ".metadata.json": "a"}
+    assert job.warnings == []
+
+
+def test_a_ranks_old_file_in_a_folder_that_is_reported_again_does_not_outlive_its_new_one(core, job):
+    core.save(job, 1, 1, {"model": "new"})
+    manifest = core.manifests[core.save(job, 0, 1, {"model": "new", ".fleet-ranks/1/model": "old"})]
+    assert contents(manifest) == {"model": "new"}
 
 
 def test_a_checkpoint_waits_until_every_rank_has_passed_its_report(core, job):
@@ -58,15 +64,32 @@ def test_a_checkpoint_counts_only_once_its_files_and_then_its_manifest_are_store
     assert (kept(job), job.state) == ([1], "succeeded")
 
 
-def test_a_checkpoint_without_rank_0_is_refused(core, job):
+def test_checkpoints_without_rank_0_are_committed_in_order_once_it_has_passed_them(core, job):
     core.save(job, 1, 1)
-    core.rank(job, events.RankPassed, 0, 1)
-    assert kept(job) == []
-    assert_refused(core, job, "no files from rank 0")
+    core.save(job, 1, 2)
+    core.save(job, 1, 3, complete=True)
+    assert kept(job) == [3]
+    core.rank(job, events.RankPassed, 0, 2)
+    assert (kept(job), job.warnings) == ([1, 2, 3], [])
+
+
+def test_rank_0_may_report_an_empty_folder_beside_another_ranks_files(core, job):
+    core.save(job, 0, 1, {}, empty=True)
+    assert contents(core.manifests[core.save(job, 1, 1)]) == {"shard1": "x"}
+
+
+@pytest.mark.parametrize("storage_answers", [True, False])
+def test_an_empty_checkpoint_is_committed_unless_it_would_displace_one_with_files(core, job, storage_answers):
+    core.storage_answers = storage_answers
+    core.rank(job, events.RankPassed, 1, 4)
+    for index in (1, 2, 3, 4):
+        core.save(job, 0, index, {"model": "x"} if index == 3 else {}, empty=index != 3)
+    assert [publish.manifest.index for publish in core.seen(commands.Publish)] == [1, 2, 3]
+    assert "report 4 was not committed: it has no files" in job.warnings[0]
 
 
 @pytest.mark.parametrize("complete", [False, True])
-def test_an_empty_folder_is_no_checkpoint(core, job, complete):
+def test_a_part_whose_upload_was_skipped_does_not_pass_for_an_empty_checkpoint(core, job, complete):
     core.rank(job, events.RankPassed, 1, 1)
     core.save(job, 0, 1, {}, complete=complete)
     assert kept(job) == []

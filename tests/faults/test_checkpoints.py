@@ -23,17 +23,18 @@ def test_a_checkpoint_is_the_union_of_its_ranks_files(cluster, s3, storage):
     source = "save({}, {f'shards/{RANK} é#?.bin': RANK, 'config': RANK, 'empty': ''})"
     job = run(source, workers=3, storage_path="runs" if storage == "folder" else None)
     shards = {f"shards/{rank} é#?.bin": str(rank) for rank in range(3)}
-    assert [contents(checkpoint) for checkpoint in job.checkpoints()] == [{**shards, "config": "0", "empty": ""}]
+    expected = {**shards, "config": "0", ".fleet-ranks/1/config": "1", ".fleet-ranks/2/config": "2", "empty": ""}
+    assert [contents(checkpoint) for checkpoint in job.checkpoints()] == [expected]
     if storage == "s3":  # Whole at its own path, for other tools, and with nothing else left.
         prefix = job.checkpoints()[0]["path"].removeprefix("s3://fleet/")
-        assert s3.keys(prefix.rpartition("/")[0]) == [f"{prefix}/{name}" for name in ("config", "empty", *shards)]
-    assert "different contents to config" in job.status()["warnings"][0]
+        assert s3.keys(prefix.rpartition("/")[0]) == [f"{prefix}/{name}" for name in sorted(expected)]
+    assert job.status()["warnings"] == []
 
 
 def test_parts_that_do_not_line_up_are_not_committed_and_status_says_why(cluster):
     job = run("train.report({}) if RANK == 1 else None; save({}, {str(RANK): 1}); train.report({})", workers=2)
     assert [checkpoint["ranks"] for checkpoint in job.checkpoints()] == [[0]]
-    assert "no files from rank 0" in job.status()["warnings"][0]
+    assert "rank 0 contributed to earlier checkpoints but not to this one" in job.status()["warnings"][0]
     assert "fleet.train.log()" in log_of(job)
 
 

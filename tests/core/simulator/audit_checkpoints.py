@@ -116,7 +116,8 @@ class CheckpointAudit:
         assert keys <= self._world.storage.files[manifest.id], "a manifest names files that were never stored"
         alone = reported.shared and not any(rank.reports for rank in job.attempt.ranks[1:])
         ranks = [0] if alone else sorted(reported.parts)
-        assert keys == {f"{ranks[0]}/config", *(f"{rank}/shard{rank}" for rank in ranks)}, "not the ranks' union"
+        union = {f"{rank}/{path}" for rank in ranks for path in ("config", f"shard{rank}")}
+        assert keys == union, "not the ranks' union"
         if reported.shared and not alone:
             assert len({part.ordinal for part in reported.parts.values()}) == 1, "parts from different steps"
             for name, other in self._reported.items():
