@@ -55,11 +55,9 @@ def divided(plan: Plan, count: int, seed: int) -> tuple[Plan, Plan]:
             else:  # Beyond numpy's limit, and as good as the same.
                 here = int(numpy.clip(dice.binomial(block.rows, count / (block.rows + left)), count - left, count))
             marks = dice.permutation(block.rows) < here
-            first, rest, count = (
-                first + derived.masked(block, marks),
-                rest + derived.masked(block, ~marks),
-                count - here,
-            )
+            first += derived.masked(block, marks)
+            rest += derived.masked(block, ~marks)
+            count -= here
     else:
         for block in (plan.blocks[number] for number in Order(plan, seed, 0).blocks):
             here = min(count, block.rows)

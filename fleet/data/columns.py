@@ -2,12 +2,14 @@
 
 import contextlib
 import sys
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy
 import pyarrow
 
+from fleet.data import arrow_values
 from fleet.data.blocks import Columns
 from fleet.model.errors import DataError
 
@@ -66,6 +68,11 @@ def from_rows(rows: Sequence[Mapping[str, Any]]) -> Columns:
     return {name: _column([row.get(name) for row in rows]) for name in names}
 
 
+def with_types_of(made: Columns, given: Columns) -> Columns:
+    """Restore the types that a row transform's values cannot carry: of times, and of floats that are all gaps."""
+    return {name: _retyped(column, given.get(name)) for name, column in made.items()}
+
+
 def from_batch(batch: Any) -> Columns:
     """A mapping of arrays or lists, a DataFrame or an Arrow table."""
     if "pandas" in sys.modules and isinstance(batch, sys.modules["pandas"].DataFrame):
@@ -73,7 +80,7 @@ def from_batch(batch: Any) -> Columns:
         return {str(name): _from_series(series) for name, series in batch.items()}
     if isinstance(batch, pyarrow.Table | pyarrow.RecordBatch):
         _refuse_repeats(batch.column_names)
-        return dict(zip(batch.column_names, batch.columns, strict=True))
+        return dict(zip(batch.column_names, map(arrow_values.without_views, batch.columns), strict=True))
     if not isinstance(batch, Mapping):
         raise DataError(f"a batch is a dict of arrays, a DataFrame or an Arrow table, not {type(batch).__name__}")
     columns = {name: _from_array(name, values) for name, values in batch.items()}
@@ -89,7 +96,7 @@ def to_rows(columns: Columns) -> list[dict[str, Any]]:
 def to_batch(columns: Columns, batch_format: str | None) -> Any:
     """Its arrays are its own, so changing them in place harms no later epoch."""
     if batch_format == "pyarrow":
-        return pyarrow.table({name: to_arrow(column) for name, column in columns.items()})
+        return pyarrow.table({name: _to_arrow_column(name, column) for name, column in columns.items()})
     if batch_format == "pandas":
         import pandas
 
@@ -105,9 +112,30 @@ def check_format(batch_format: str | None) -> None:
 def to_arrow(column: Any) -> Any:
     if not isinstance(column, numpy.ndarray):
         return column
-    if column.ndim > 1:
+    if column.ndim > 1 and column.size and column.dtype.kind in "iuf":
         return pyarrow.FixedShapeTensorArray.from_numpy_ndarray(numpy.array(column, order="C"))
+    if column.ndim > 1 or column.dtype.hasobject:
+        return arrow_values.from_python(list(column))
     return pyarrow.array(column)
+
+
+def _to_arrow_column(name: str, column: Any) -> Any:
+    try:
+        return to_arrow(column)
+    except (pyarrow.ArrowException, OverflowError) as error:
+        raise DataError(
+            f"column {name!r} has values that Arrow cannot hold ({error}); use another batch_format"
+        ) from None
+
+
+def _retyped(column: Any, source: Any) -> Any:
+    if not (isinstance(source, pyarrow.Array) and isinstance(column, numpy.ndarray) and column.dtype.hasobject):
+        return column
+    if pyarrow.types.is_floating(source.type) and all(value is None for value in column):
+        return pyarrow.nulls(len(column), pyarrow.float64())
+    if pyarrow.types.is_temporal(source.type) and list(map(repr, column)) == list(map(repr, _values(source))):
+        return source
+    return column
 
 
 def _lighten(column: Any) -> Any:
@@ -139,13 +167,13 @@ def _to_numpy(column: Any) -> Any:
         return _to_numpy(column.dictionary_decode())
     if types.is_floating(kind) or types.is_timestamp(kind) or types.is_duration(kind):
         return column.to_numpy(zero_copy_only=False, writable=True)
-    if (types.is_list(kind) or types.is_large_list(kind) or types.is_fixed_size_list(kind)) and not column.null_count:
+    if arrow_values.is_list(kind) and not column.null_count:
         flat, lengths = _to_numpy(column.flatten()), column.value_lengths().to_numpy()
         if len(lengths) and (lengths == lengths[0]).all():
             return flat.reshape(len(lengths), lengths[0], *flat.shape[1:])
         return _objects(numpy.split(flat, lengths.cumsum())[:-1])
     # Whole numbers with gaps stay whole: as floats they would lose digits.
-    return _objects(column.to_pylist())
+    return _objects(_values(column))
 
 
 def _to_series(column: Any) -> Any:
@@ -155,19 +183,26 @@ def _to_series(column: Any) -> Any:
         import pandas
 
         return pandas.array(column.to_pylist(), str(column.type).title().replace("Ui", "UI").replace("Bool", "boolean"))
+    # Arrow gives pandas no unions, and inside a struct or as a time of day it loses the meaning of nanoseconds.
+    kind = str(column.type)
+    if "union<" in kind or (
+        arrow_values.has_nanoseconds(column.type) and not kind.startswith(("timestamp", "duration"))
+    ):
+        return _objects(_values(column))
     return column.to_pandas(integer_object_nulls=True)
 
 
 def _from_series(series: Any) -> Any:
     if series.dtype == object:
         return _column(series.tolist())
-    return pyarrow.array(series, from_pandas=not (isinstance(series.dtype, numpy.dtype) and series.dtype.kind == "f"))
+    nan_is_value = isinstance(series.dtype, numpy.dtype) and series.dtype.kind == "f"
+    return arrow_values.without_views(pyarrow.array(series, from_pandas=not nan_is_value))
 
 
 def _from_array(name: str, values: Any) -> Any:
     values = _untensor(values)
     if isinstance(values, pyarrow.Array | pyarrow.ChunkedArray):
-        return values
+        return arrow_values.without_views(values)
     if isinstance(values, numpy.ndarray) and values.ndim:
         return values.astype(object) if values.dtype.kind in "US" else numpy.asarray(values)
     if isinstance(values, str | bytes | numpy.ndarray | Mapping) or not hasattr(values, "__len__"):
@@ -184,6 +219,12 @@ def _column(values: list[Any]) -> Any:
         numbers = numpy.array(values)
         if numbers.tolist() == values or all(issubclass(kind, float | numpy.floating) for kind in kinds):
             return numbers
+    if type(None) in kinds and any(issubclass(kind, float | numpy.floating) for kind in kinds):
+        present = _column([value for value in values if value is not None])
+        if isinstance(present, numpy.ndarray) and present.dtype.kind == "f":
+            return pyarrow.array(numpy.array(values, present.dtype), mask=numpy.array([v is None for v in values]))
+    if kinds == {numpy.datetime64} and len({value.dtype for value in values}) == 1:
+        return numpy.array(values)
     if kinds == {list}:
         with contextlib.suppress(pyarrow.ArrowException, OverflowError):
             lists = pyarrow.array(values)
@@ -208,7 +249,7 @@ def _objects(values: Sequence[Any]) -> Any:
 
 def _values(column: Any) -> list[Any]:
     if not isinstance(column, numpy.ndarray):
-        return list(column.to_pylist())
+        return arrow_values.to_python(column)
     if column.ndim > 1 or column.dtype.kind in "mM":
         return list(column.copy())
     if column.dtype.hasobject:
@@ -220,7 +261,7 @@ def _join(parts: list[Any]) -> Any:
     arrays = [part for part in parts if isinstance(part, numpy.ndarray)]
     if len(arrays) == len(parts) and len({(part.shape[1:], part.dtype) for part in arrays}) == 1:
         return numpy.concatenate(parts)
-    if len(arrays) < len(parts):
+    if len(arrays) < len(parts) and not any(part.dtype.hasobject for part in arrays):
         with contextlib.suppress(pyarrow.ArrowException, OverflowError):
             return pyarrow.concat_arrays([to_arrow(part) for part in parts])
     return _column([value for part in parts for value in _values(part)])
@@ -234,5 +275,5 @@ def _size(column: Any) -> int:
 
 
 def _refuse_repeats(names: list[str]) -> None:
-    if repeated := [name for name in names if names.count(name) > 1]:
+    if repeated := [name for name, count in Counter(names).items() if count > 1]:
         raise DataError(f"there are several columns named {repeated[0]!r}; rename them")

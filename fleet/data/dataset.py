@@ -132,7 +132,8 @@ class Dataset:
         if schema is None:
             return self
         columns.select(dict.fromkeys(schema.names), names)
-        return self.select_columns([name for name in schema.names if name not in names])
+        dropped = set(names)
+        return self.select_columns([name for name in schema.names if name not in dropped])
 
     def limit(self, limit: int) -> "Dataset":
         """The first rows. After a shuffle they are a sample, drawn once."""

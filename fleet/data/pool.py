@@ -1,5 +1,6 @@
 """Processes that run users' transforms, away from the training loop's GIL and its random numbers."""
 
+import atexit
 import contextlib
 import multiprocessing
 import os
@@ -7,16 +8,19 @@ import pickle
 import signal
 import sys
 import traceback
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from multiprocessing import connection
 from typing import Any
 
 import cloudpickle
+import psutil
 
 from fleet.data import steps
 from fleet.model.errors import DataError
 
 _is_worker = False
+_open: "weakref.WeakSet[Pool]" = weakref.WeakSet()
 
 
 def seed(*key: int) -> None:
@@ -41,6 +45,7 @@ class Pool:
             self._workers[ours] = context.Process(target=_serve, args=arguments, daemon=True)
             self._workers[ours].start()
             theirs.close()
+        _open.add(self)
 
     def map(self, tasks: Iterable[Any], *, ordered: bool = True) -> Iterator[Any]:
         if not self._workers:
@@ -61,8 +66,18 @@ class Pool:
             yield result
 
     def close(self) -> None:
+        """Kill the processes, and those that their transforms have started."""
         for process in self._workers.values() if os.getpid() == self._owner else ():
+            descendants = []
+            if process.is_alive():
+                with contextlib.suppress(psutil.Error):
+                    worker = psutil.Process(process.pid)
+                    worker.suspend()  # So that it starts no more of them.
+                    descendants = worker.children(recursive=True)
             process.kill()
+            for descendant in descendants:
+                with contextlib.suppress(psutil.Error):
+                    descendant.kill()
             process.join()
 
     def _send(self, worker: Any, task: object) -> None:
@@ -73,7 +88,8 @@ class Pool:
         try:
             result, failure = pickle.loads(worker.recv_bytes())
         except (EOFError, OSError):
-            self._workers[worker].join(5)
+            for _ in range(100):  # One long join would also wait for the children that the process has left.
+                self._workers[worker].join(0.05 if self._workers[worker].is_alive() else 0)
             raise DataError(
                 f"a process that runs this dataset's transforms ended with code {self._workers[worker].exitcode}; "
                 "if memory ran out, lower batch_size or concurrency. concurrency=0 runs them in this process."
@@ -84,11 +100,21 @@ class Pool:
         return result
 
 
+@atexit.register
+def _close_all() -> None:
+    """This runs before multiprocessing's own exit handler, which would end the workers but not their children."""
+    for each in list(_open):
+        each.close()
+
+
 def _serve(work: Any, parent: Any, inherited: list[Any]) -> None:
     global _is_worker
     _is_worker = True
     for end in inherited:
         end.close()  # So that the parent's death shows as the end of our input.
+    # The parent keeps this process as a daemon, but multiprocessing lets one that knows it is a daemon start no other.
+    multiprocessing.current_process().daemon = False
+    os.register_at_fork(after_in_child=parent.close)  # So that our death shows as the end of the parent's input.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     work = pickle.loads(work) if isinstance(work, bytes) else work

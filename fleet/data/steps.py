@@ -81,7 +81,7 @@ class Step:
             rows = [self.function(row) for row in columns.to_rows(given)]
             if wrong := [row for row in rows if not (isinstance(row, Mapping) and row)]:
                 raise DataError(f"map({self.function.name}) must return a dict of values, not {wrong[0]!r:.80}")
-            return columns.from_rows(rows)
+            return columns.with_types_of(columns.from_rows(rows), given)
         results: list[Columns] = []
         step = self.batch_size
         for start in range(0, columns.length(given), step):

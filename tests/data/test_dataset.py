@@ -1,5 +1,7 @@
 """Sources, transforms and batches, in the test's own process."""
 
+import concurrent.futures
+import multiprocessing
 import os
 import pickle
 import random
@@ -172,6 +174,37 @@ def test_slow_transforms_use_several_processes_each_with_one_instance_and_leave_
     assert len(epochs[0] - {os.getpid()}) == 3
     next(iter(dataset.iter_rows()))
     until(lambda: psutil.Process().children() == before)
+
+
+def test_a_transform_may_start_processes_and_none_outlives_it():
+    class Predictor:
+        def __init__(self):
+            self.helpers = concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("fork"))
+
+        def __call__(self, batch):
+            loader = torch.utils.data.DataLoader(batch["id"], num_workers=1)
+            return {"id": torch.cat(list(loader)), "helper": [self.helpers.submit(os.getpid).result()] * len(loader)}
+
+    rows = data.range(3).map_batches(Predictor).take_all()
+    assert [row["id"] for row in rows] == [0, 1, 2]
+    helper = rows[0]["helper"]
+    until(lambda: not psutil.pid_exists(helper) or psutil.Process(helper).status() == psutil.STATUS_ZOMBIE)
+
+
+def test_the_death_of_a_transform_is_noticed_while_its_child_lives():
+    reading, writing = os.pipe()
+
+    def die(row):
+        os.close(writing)
+        multiprocessing.get_context("fork").Process(target=os.read, args=[reading, 1]).start()
+        os._exit(9)
+
+    try:
+        with pytest.raises(DataError, match="ended with code 9"):
+            data.range(1).map(die).take_all()
+    finally:
+        os.close(writing)  # This ends the child.
+        os.close(reading)
 
 
 def test_a_transforms_error_arrives_with_its_own_traceback():
