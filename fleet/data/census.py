@@ -5,23 +5,26 @@ import functools
 import threading
 import time
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 
+import cloudpickle
 import numpy
 
-from fleet.data import columns, derived, pool, steps
-from fleet.data.blocks import Block
+from fleet.data import columns, derived, memory, pool, steps
+from fleet.data.blocks import Block, Columns
 from fleet.data.plan import Order, Plan
 from fleet.data.position import Spans
 from fleet.data.reader import Reader, Request
 
 _PROBE_S = 1.0
+_SAMPLED_BLOCKS = 3
+_SAMPLED_ROWS = 1024
 
 
 def filtered(plan: Plan, predicate: steps.Step, enough: int | None) -> Plan:
     """Ask the predicate once about each row, and keep its answers. `enough` rows may end the asking early."""
-    # A user's transform may be random, and must give the very rows that the predicate saw.
-    settled = any(step.kind != "columns" for step in plan.transforms)
+    # A user's transform may be random, and must give only rows that the predicate accepts.
+    settled = any(step.kind != "columns" for step in plan.transforms) or any(map(derived.is_redrawn, plan.blocks))
     return _count(plan, len(plan.transforms), predicate, None if plan.shuffled else enough, settle=settled)
 
 
@@ -41,6 +44,18 @@ def checked(plan: Plan, *, thorough: bool = False) -> Plan:
         else:
             plan = replace(plan, transforms=tuple(replace(step, unchecked=False) for step in plan.transforms))
     return plan
+
+
+def expansion(plan: Plan) -> int:
+    """A file's metadata can understate its rows many times over, as for repeated text. So read a few, and compare."""
+    exact = memory.Numbers | memory.Held | memory.Stored | derived.Computed
+    estimated = [block for block in plan.blocks if not any(isinstance(each, exact) for each in derived.within(block))]
+    ratios = [1.0]
+    for block in estimated[:: max(1, -(-len(estimated) // _SAMPLED_BLOCKS))]:
+        rows = min(block.rows, _SAMPLED_ROWS)
+        size = sum(columns.size(columns.from_arrow(piece)) for piece in block.read(0, rows, plan.names))
+        ratios.append(size * block.rows / rows / max(1, block.size))
+    return round(max(ratios))
 
 
 def divided(plan: Plan, count: int, seed: int) -> tuple[Plan, Plan]:
@@ -81,14 +96,14 @@ def _count(plan: Plan, upto: int, predicate: steps.Step | None, enough: int | No
     found = 0
     work = functools.partial(_survey, trials, predicate)
     with contextlib.closing(pool.Pool(work, min(len(trials), max(counts) if min(counts) else 0))) as processes:
-        for trial, (marks, size) in zip(trials, processes.map(range(len(trials))), strict=True):
-            if len(marks):
-                blocks += derived.masked(replace(trial, rows=len(marks), size=size) if settle else trial.inner, marks)
-            found += int(marks.sum())
+        for trial, survey in zip(trials, processes.map(range(len(trials))), strict=True):
+            if len(survey.marks):
+                blocks += derived.masked(_settled(trial, survey, predicate) if settle else trial.inner, survey.marks)
+            found += int(survey.marks.sum())
             if enough is not None and found >= enough:
                 break
     if settle:
-        return replace(plan, blocks=tuple(blocks), names=None, transforms=plan.transforms[upto:])
+        return replace(plan, blocks=tuple(blocks), names=None, transforms=plan.transforms[upto:], expansion=1)
     return replace(plan, blocks=tuple(blocks))
 
 
@@ -96,15 +111,57 @@ def selection(names: Sequence[str]) -> steps.Step:
     return steps.Step("columns", steps.Function(columns.select, [names]), usual_rows=1024)
 
 
-def _survey(trials: list[derived.Computed], predicate: steps.Step | None, number: int) -> tuple[numpy.ndarray, int]:
-    marks, size = [numpy.zeros(0, bool)], 0
-    for chunk in trials[number].chunks():
-        size += columns.size(chunk)
+@dataclass
+class _Survey:
+    """What one pass over a block has shown."""
+
+    marks: numpy.ndarray = field(default_factory=lambda: numpy.zeros(0, bool))
+    size: int = 0
+    counts: list[int] = field(default_factory=list)
+    random: bool = False
+    in_place: bool = True
+
+
+def _survey(trials: list[derived.Computed], predicate: steps.Step | None, number: int) -> _Survey:
+    trial, survey = trials[number], _Survey()
+    marks = [survey.marks]
+    for place, given in enumerate(trial.inputs(trial.inner)):
+        pool.seed(*trial.seed, place)
+        before = None if survey.random or not trial.transforms else steps.random_state()
+        chunk = steps.run(trial.transforms, given, counted=False)
+        drew = before is not None and before != steps.random_state()
+        survey.size += columns.size(chunk)
+        survey.counts.append(columns.length(chunk))
         if predicate:
             marks.append(numpy.array([bool(predicate.function(row)) for row in columns.to_rows(chunk)], bool))
         else:
             marks.append(numpy.ones(columns.length(chunk), bool))
-    return numpy.concatenate(marks), size
+        if drew:
+            survey.random = True
+            if any(step.kind == "batches" for step in trial.transforms):
+                survey.in_place = _same_samples(chunk, trial.run(given, place, 1))
+    survey.marks = numpy.concatenate(marks)
+    return survey
+
+
+def _same_samples(one: Columns, other: Columns) -> bool:
+    """Two draws hold the same samples in the same places if a column that tells rows apart is equal in both."""
+    for name in one.keys() & other.keys():
+        first, second = (
+            [cloudpickle.dumps(row) for row in columns.to_rows({name: each[name]})] for each in (one, other)
+        )
+        if first == second and (len(set(first)) > 1 or len(first) == 1):
+            return True
+    return False
+
+
+def _settled(trial: derived.Computed, survey: _Survey, predicate: steps.Step | None) -> derived.Computed:
+    counted = trial.inner, trial.transforms, trial.seed, len(survey.marks), survey.size
+    if not (survey.random or derived.is_redrawn(trial.inner)):
+        return derived.Computed(*counted)
+    inner = (block for block in derived.within(trial.inner) if isinstance(block, derived.Redrawn))
+    in_place = survey.in_place and all(block.in_place for block in inner)
+    return derived.Redrawn(*counted, tuple(survey.counts), predicate, numpy.packbits(survey.marks).tobytes(), in_place)
 
 
 def _probe(plan: Plan, thorough: bool) -> None:

@@ -148,6 +148,7 @@ class Dataset:
         count = test_size if isinstance(test_size, int) else math.ceil(round(plan.rows * test_size, 6))
         if not (0 < count < plan.rows and (isinstance(test_size, int) or test_size < 1)):
             raise ValueError(f"test_size={test_size} must leave some of the {plan.rows} rows on each side")
+        plan = replace(plan, blocks=tuple(map(derived.pinned, plan.blocks)))
         # A run that is submitted again must not test on rows that it has trained on.
         train, test = census.divided(plan, plan.rows - count, plan.seed if plan.seed_given else 0)
         return self._derive(lambda _: train), self._derive(lambda _: test)
@@ -157,7 +158,7 @@ class Dataset:
         return self._shuffled(seed, 0)
 
     def random_shuffle(self, *, seed: int | None = None, window_mib: float = 256) -> "Dataset":
-        """In each epoch, blocks are dealt at random into windows of `window_mib`, and each window's rows shuffled."""
+        """Rows come in another order in each epoch. What does not fit in `window_mib` goes through a temporary file."""
         if not 0 < window_mib < math.inf:
             raise ValueError(f"window_mib must be a positive number (got {window_mib!r})")
         return self._shuffled(seed, math.ceil(window_mib * limits.MIB))
@@ -267,7 +268,7 @@ class Dataset:
 
         def build(_: int | None) -> Plan:
             plan = replace(self._plan(), shuffled=True, seed=drawn, seed_given=seed is not None)
-            return replace(plan, window_bytes=window_bytes or plan.window_bytes)
+            return replace(plan, window_bytes=window_bytes, expansion=census.expansion(plan)) if window_bytes else plan
 
         return self._derive(build)
 

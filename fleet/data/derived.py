@@ -1,6 +1,7 @@
 """Blocks made from other blocks: some of their rows, or what users' transforms make of them."""
 
 import hashlib
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
@@ -9,6 +10,9 @@ import numpy
 from fleet.data import batching, columns, pool, steps
 from fleet.data.blocks import Block, Columns
 from fleet.model.errors import DataError
+
+_DRAWS = 16
+"""How often random transforms are tried on a chunk, for rows that the filter after them accepts."""
 
 
 @dataclass(frozen=True)
@@ -67,7 +71,7 @@ class Joined:
 
 @dataclass(frozen=True)
 class Computed:
-    """Its rows have been counted, so its transforms draw the same random numbers in every epoch."""
+    """What transforms make of a block. They are seeded as they were when the rows were counted."""
 
     inner: Block
     transforms: tuple[steps.Step, ...]
@@ -80,10 +84,16 @@ class Computed:
         return f"{self.inner.identity} {[step.function.name for step in self.transforms]} {self.rows}"
 
     def chunks(self) -> Iterator[Columns]:
-        pieces = map(columns.from_arrow, self.inner.read(0, self.inner.rows, None))
-        for number, chunk in enumerate(batching.rebatch(pieces, steps.chunk_rows(self.transforms))):
-            pool.seed(*self.seed, number)
-            yield steps.run(self.transforms, chunk, counted=False)
+        for number, chunk in enumerate(self.inputs(self.inner)):
+            yield self.run(chunk, number)
+
+    def inputs(self, block: Block) -> Iterator[Columns]:
+        pieces = map(columns.from_arrow, block.read(0, block.rows, None))
+        return batching.rebatch(pieces, steps.chunk_rows(self.transforms))
+
+    def run(self, chunk: Columns, *key: int) -> Columns:
+        pool.seed(*self.seed, *key)
+        return steps.run(self.transforms, chunk, counted=False)
 
     def read(self, start: int, stop: int, names: Sequence[str] | None) -> Iterator[Columns]:
         at = 0
@@ -99,6 +109,97 @@ class Computed:
                 f"{self.transforms[-1].function.name} gave {self.rows} rows for a block when they were counted, "
                 f"and {at} now; call materialize() after it, so that it runs only once"
             )
+
+
+@dataclass(frozen=True)
+class Redrawn(Computed):
+    """A computed block whose transforms are random. They draw anew in each epoch, and the count of rows stays.
+
+    A draw is used where it gives as many rows as were counted, and where the filter still accepts those that it kept.
+    """
+
+    counts: tuple[int, ...] = ()
+    """The rows that each chunk gave."""
+    predicate: steps.Step | None = None
+    kept: bytes = b""
+    """The predicate's answers, one bit a row."""
+    in_place: bool = True
+    """Each position holds the same sample in every draw, so rows from several draws can be put together."""
+    draw: tuple[int, ...] = ()
+    """The epoch's seed. Without one, the block gives the rows that were counted."""
+
+    def chunks(self) -> Iterator[Columns]:
+        if not self.draw:
+            yield from super().chunks()
+            return
+        kept = numpy.unpackbits(numpy.frombuffer(self.kept, numpy.uint8)).astype(bool)
+        counted_inputs, at = enumerate(self.inputs(self.inner)), 0
+        for number, given in enumerate(self.inputs(drawn(self.inner, self.draw))):
+            count = self.counts[number]
+            made, refused = self._redraw(given, number, kept[at : at + count])
+            if made is None or len(refused):
+                counted = self.run(next(chunk for place, chunk in counted_inputs if place == number), number)
+                if made is None or not self.in_place:
+                    made = counted
+                    warnings.warn(
+                        f"{self.transforms[-1].function.name} gives other rows with other random numbers, but their "
+                        "count must stay, so some repeat their draws in every epoch; do random work in a later map",
+                        stacklevel=1,
+                    )
+                else:
+                    made = _patched(made, counted, refused)
+            yield made
+            at += count
+
+    def _redraw(self, given: Columns, number: int, kept: numpy.ndarray) -> tuple[Columns | None, numpy.ndarray]:
+        """A new draw, if one has the right length, and the positions in it that the filter does not accept."""
+        made, refused = None, numpy.flatnonzero(kept)
+        for attempt in range(1, 1 + (_DRAWS if self.predicate and self.in_place else 1)):
+            new = self.run(given, number, *self.draw, attempt)
+            if columns.length(new) != len(kept):
+                break
+            made = new if made is None else _patched(made, new, refused)
+            if not self.predicate:
+                return made, refused[:0]
+            rows = columns.to_rows(columns.take(new, refused))
+            if not len(refused := refused[[not self.predicate.function(row) for row in rows]]):
+                break
+        return made, refused
+
+
+def _patched(rows: Columns, other: Columns, positions: numpy.ndarray) -> Columns:
+    """The rows, with those at `positions` taken from `other`."""
+    count = columns.length(rows)
+    chosen = numpy.arange(count)
+    chosen[positions] += count
+    return columns.take(columns.concat([rows, other]), chosen)
+
+
+def drawn(block: Block, draw: tuple[int, ...]) -> Block:
+    """The block as one epoch reads it."""
+    if isinstance(block, Redrawn):
+        return replace(block, draw=draw)
+    if isinstance(block, Joined):
+        return Joined(tuple(drawn(part, draw) for part in block.parts))
+    return replace(block, inner=drawn(block.inner, draw)) if isinstance(block, Part) else block
+
+
+def pinned(block: Block) -> Block:
+    """The block without draws that move samples about, which would carry them from one side of a split to the other."""
+    if isinstance(block, Joined):
+        return Joined(tuple(map(pinned, block.parts)))
+    if isinstance(block, Redrawn) and not block.in_place:
+        warnings.warn(
+            "a random transform before train_test_split moves rows about, so it makes the same draws in every epoch, "
+            "and the two sides never meet; split first to get new draws",
+            stacklevel=1,
+        )
+        return Computed(block.inner, block.transforms, block.seed, block.rows, block.size)
+    return replace(block, inner=pinned(block.inner)) if isinstance(block, Part | Redrawn) else block
+
+
+def is_redrawn(block: Block) -> bool:
+    return any(isinstance(each, Redrawn) for each in within(block))
 
 
 def masked(block: Block, marks: numpy.ndarray) -> list[Block]:

@@ -165,7 +165,15 @@ class DataIterator:
             )
         if state["data"] != self._plan.fingerprint:
             raise DataError(f"the saved position is in other data than {self._seat.name}, or in another shuffle of it")
-        self._move_to(Position(state["seed"], state["epoch"], [Deal(**deal) for deal in state["deals"]]))
+        deals = [Deal(**deal) for deal in state["deals"]]
+        if deals and state.get("grouping") != self._plan.grouping:
+            warnings.warn(
+                f"{self._seat.name} was shuffled in another order when its place was saved, so epoch "
+                f"{state['epoch']} starts again",
+                stacklevel=2,
+            )
+            deals = []
+        self._move_to(Position(state["seed"], state["epoch"], deals))
         self._just_loaded = True
 
     def __iter__(self) -> NoReturn:
@@ -181,7 +189,8 @@ class DataIterator:
             yield from pieces
 
     def _state(self) -> dict[str, Any]:
-        return {"version": _STATE_VERSION, "data": self._plan.fingerprint, **asdict(self._position)}
+        data = {"data": self._plan.fingerprint, "grouping": self._plan.grouping}
+        return {"version": _STATE_VERSION, **data, **asdict(self._position)}
 
     def _bookmark(self) -> dict[str, Any]:
         """What a checkpoint records by itself. Without exact resume, that is only which epoch to give whole."""

@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
@@ -10,8 +11,13 @@ import numpy
 from fleet.data import derived, memory
 from fleet.data.blocks import Block
 from fleet.data.steps import Step
+from fleet.model import limits
 from fleet.store.storage import Storage
 from fleet.store.transfers import in_parallel
+
+_GROUP_BLOCKS = 32
+"""A shuffle mixes the rows of at least this many blocks, unless they are larger than `_GROUP_BYTES` together."""
+_GROUP_BYTES = 4096 * limits.MIB
 
 
 @dataclass(frozen=True)
@@ -26,15 +32,26 @@ class Plan:
     """They run after the shuffle, which comes to the same rows, so that each rank transforms only its own."""
     shuffled: bool = False
     window_bytes: int = 0
-    """Rows are shuffled among blocks of this much in all. With 0, only the blocks are."""
+    """The memory for shuffling rows. With 0, only the blocks are shuffled."""
+    expansion: int = 1
+    """How many times larger the rows are in memory than their blocks say. It is measured for a shuffle."""
 
     @functools.cached_property
     def rows(self) -> int:
         return sum(block.rows for block in self.blocks)
 
     @functools.cached_property
+    def size(self) -> int:
+        return sum(block.size for block in self.blocks) * self.expansion
+
+    @property
+    def grouping(self) -> int | None:
+        """What the order depends on, besides the seed and the fingerprint, once a shuffle outgrows its window."""
+        return self.size if 0 < self.window_bytes < self.size else None
+
+    @functools.cached_property
     def fingerprint(self) -> str:
-        """Equal for two plans in which, given the same seed, each position holds the same row."""
+        """Equal for two plans that have the same rows and the same kind of shuffle."""
         shape = [self.shuffled, self.window_bytes, *(block.identity for block in self.blocks)]
         return hashlib.sha256(repr(shape).encode()).hexdigest()[:32]
 
@@ -50,26 +67,43 @@ class Plan:
 
 
 class Order:
-    """One epoch's order, the same for any number of ranks. A row's position is its place in it."""
+    """One epoch's order, the same for any number of ranks. A row's position is its place in it.
+
+    Under `random_shuffle`, blocks are dealt into groups, and the rows of each group are shuffled together.
+    """
 
     def __init__(self, plan: Plan, seed: int, epoch: int) -> None:
         self._key = seed, epoch
-        count = len(plan.blocks)
-        self.blocks: list[int] = self._random(0).permutation(count).tolist() if plan.shuffled else list(range(count))
+        dice, count = numpy.random.default_rng([seed, epoch, 0]), len(plan.blocks)
+        self.groups = _deal(plan, dice) if plan.window_bytes else []
+        if self.groups:
+            self.blocks = [number for group in self.groups for number in group]
+        else:
+            self.blocks = dice.permutation(count).tolist() if plan.shuffled else list(range(count))
         self.starts = numpy.cumsum([0, *(plan.blocks[number].rows for number in self.blocks)])
-        self.windows = [0]
-        """Where in `blocks` each window starts, and where the last one ends."""
-        filled = 0
-        for place, number in enumerate(self.blocks if plan.window_bytes else ()):
-            filled += plan.blocks[number].size
-            if filled >= plan.window_bytes and place - self.windows[-1] >= 1:
-                self.windows.append(place + 1)
-                filled = 0
-        if self.windows[-1] < count:
-            self.windows.append(count)
+        self._group_starts = self.starts[numpy.cumsum([0, *map(len, self.groups)])].tolist()
+        self.buckets = [_buckets(plan, group) for group in self.groups]
+        """How many parts each group is shuffled in. A group of one part fits in memory."""
 
-    def within(self, window: int, rows: int) -> numpy.ndarray:
-        return self._random(1 + window).permutation(rows)
+    def span(self, group: int) -> tuple[int, int]:
+        """The group's first position, and the one after its last."""
+        return self._group_starts[group], self._group_starts[group + 1]
 
-    def _random(self, stream: int) -> numpy.random.Generator:
-        return numpy.random.default_rng([*self._key, stream])
+    def random(self, group: int, bucket: int | None = None) -> numpy.random.Generator:
+        return numpy.random.default_rng([*self._key, 1 + group, *(() if bucket is None else [1 + bucket])])
+
+
+def _deal(plan: Plan, dice: numpy.random.Generator) -> list[list[int]]:
+    """Each group gets one block from every stretch of the data, so that sorted data is mixed in all of them."""
+    count = len(plan.blocks)
+    for_disk = math.ceil(plan.size / max(_GROUP_BYTES, 16 * plan.window_bytes))
+    for_memory = math.ceil(plan.size / plan.window_bytes)
+    wanted = max(1, min(count, for_memory, max(count // _GROUP_BLOCKS, for_disk)))
+    stretches = numpy.arange(-(-count // wanted) * wanted).reshape(-1, wanted)
+    return [group[group < count].tolist() for group in dice.permuted(stretches, axis=1).T if count]
+
+
+def _buckets(plan: Plan, group: list[int]) -> int:
+    blocks = [plan.blocks[number] for number in group]
+    windows = sum(block.size for block in blocks) * plan.expansion / plan.window_bytes
+    return 1 if windows <= 1.25 else min(math.ceil(4 * windows), sum(block.rows for block in blocks))

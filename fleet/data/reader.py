@@ -3,7 +3,7 @@
 import functools
 import itertools
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,11 +13,14 @@ from fleet.data import batching, columns, derived, pool, steps
 from fleet.data.blocks import Columns
 from fleet.data.plan import Order, Plan
 from fleet.data.position import Spans
+from fleet.data.spill import SpilledGroup
 from fleet.model import limits
 
 _PIECE_BYTES = 4 * limits.MIB
 _GAP_ROWS = 4096
 """Reading past a gap this short is cheaper than opening the block again."""
+
+_Fetch = Callable[[list[tuple[int, int, int]]], Iterator[Any]]
 
 
 @dataclass(frozen=True)
@@ -37,10 +40,13 @@ class Reader:
         self._plan = plan
         computed = [block for block in plan.every_block() if isinstance(block, derived.Computed)]
         inner = [step for block in computed for step in block.transforms]
+        redrawn = [block for block in computed if isinstance(block, derived.Redrawn)]
+        inner += [block.predicate for block in redrawn if block.predicate]
         wanted = [_processes(inner), _processes(plan.transforms)]
         if sum(wanted) > processes:
             wanted = [min(count, max(1, processes // 2 if all(wanted) else processes)) for count in wanted]
         self._sizes = wanted
+        self._redraws = bool(redrawn)
         self._pools: list[pool.Pool] = []
         self._whole: Columns | None = None
 
@@ -72,7 +78,7 @@ class Reader:
         if plan.transforms or len(cover.starts) > 2:
             cover = cover.widened(step, plan.rows)
         source = self._shuffled if plan.window_bytes else self._straight
-        placed = source(order, cover, reading, stopped)
+        placed = source(order, cover, functools.partial(self._fetch, reading, (request.seed, request.epoch)), stopped)
         if plan.transforms:
             # Every run of the cover starts on a chunk's edge, and only the last can end off one.
             starts = (at for start, stop in cover.within(0, plan.rows) for at in range(start, stop, step))
@@ -84,14 +90,14 @@ class Reader:
             yield _keep(piece, at, request.wanted) if request.counted else piece
 
     def _straight(
-        self, order: Order, cover: Spans, reading: pool.Pool, stopped: threading.Event
+        self, order: Order, cover: Spans, fetch: _Fetch, stopped: threading.Event
     ) -> Iterator[tuple[int, Columns]]:
         parts = [
             (start, number, start - first, stop - first)
             for number, (first, last) in zip(order.blocks, itertools.pairwise(order.starts.tolist()), strict=True)
             for start, stop in (cover.within(first, last) if first < cover.stops[-1] and last > cover.starts[0] else ())
         ]
-        for (at, *_), pieces in zip(parts, self._fetch([part[1:] for part in parts], reading), strict=True):
+        for (at, *_), pieces in zip(parts, fetch([part[1:] for part in parts]), strict=True):
             for piece in pieces:
                 if stopped.is_set():
                     return
@@ -99,31 +105,62 @@ class Reader:
                 at += columns.length(piece)
 
     def _shuffled(
-        self, order: Order, cover: Spans, reading: pool.Pool, stopped: threading.Event
+        self, order: Order, cover: Spans, fetch: _Fetch, stopped: threading.Event
     ) -> Iterator[tuple[int, Columns]]:
-        for window, (begin, end) in enumerate(itertools.pairwise(order.windows)):
-            first, last = int(order.starts[begin]), int(order.starts[end])
-            if not (runs := cover.within(first, last)):
-                continue
-            rows = self._whole or self._window(sorted(order.blocks[begin:end]), reading, stopped)
-            if stopped.is_set():
-                return
-            self._whole = rows if len(order.windows) == 2 else None
-            shuffle = order.within(window, last - first)
-            step = max(1, (last - first) * _PIECE_BYTES // max(1, columns.size(rows)))
-            for start, stop in runs:
-                for at in range(start, stop, step):
-                    yield at, columns.take(rows, shuffle[at - first : min(stop, at + step) - first])
-            del rows
+        def read(group: int) -> Iterator[Columns]:
+            fetched = fetch([(number, 0, self._plan.blocks[number].rows) for number in order.groups[group]])
+            yield from itertools.takewhile(lambda _: not stopped.is_set(), itertools.chain.from_iterable(fetched))
 
-    def _window(self, numbers: list[int], reading: pool.Pool, stopped: threading.Event) -> Columns:
-        fetched = self._fetch([(number, 0, self._plan.blocks[number].rows) for number in numbers], reading)
-        pieces = itertools.takewhile(lambda _: not stopped.is_set(), itertools.chain.from_iterable(fetched))
-        return columns.concat(list(pieces))
+        def spilled(group: int | None) -> SpilledGroup | None:
+            if group is None or order.buckets[group] == 1:
+                return None
+            return SpilledGroup(order, group, cover, read(group), self._plan.window_bytes)
 
-    def _fetch(self, parts: list[tuple[int, int, int]], reading: pool.Pool) -> Iterator[Any]:
+        groups = [group for group in range(len(order.groups)) if cover.within(*order.span(group))]
+        current, coming = None, spilled(next(iter(groups), None))
+        try:
+            for group, following in itertools.zip_longest(groups, groups[1:]):
+                current, coming = coming, spilled(following)
+                first, last = order.span(group)
+                if current:
+                    current.fill(1)
+                    parts = current.buckets()
+                else:
+                    parts = self._in_memory(order, group, read(group), stopped)
+                given, wanted = 0, sum(stop - start for start, stop in cover.within(first, last))
+                for at, piece in itertools.chain.from_iterable(_pick(cover, *part) for part in parts):
+                    if stopped.is_set():
+                        return
+                    yield at, piece
+                    given += columns.length(piece)
+                    if coming:  # The next group is read little by little, so that training never waits for all of it.
+                        coming.fill(given / wanted)
+                if current:
+                    current.close()
+        finally:
+            for each in filter(None, (current, coming)):
+                each.close()
+
+    def _in_memory(
+        self, order: Order, group: int, pieces: Iterator[Columns], stopped: threading.Event
+    ) -> Iterator[tuple[int, Columns, numpy.ndarray]]:
+        rows = self._whole or columns.concat(list(pieces))
+        if not stopped.is_set():
+            self._whole = rows if len(order.groups) == 1 and not self._redraws else None
+            yield order.span(group)[0], rows, order.random(group).permutation(columns.length(rows))
+
+    def _fetch(self, reading: pool.Pool, draw: tuple[int, int], parts: list[tuple[int, int, int]]) -> Iterator[Any]:
         """Each part's pieces. Only blocks that run users' code are worth a process."""
-        return reading.map(parts) if self._sizes[0] else (_stream(self._plan, *part) for part in parts)
+        tasks = [(*part, draw if self._redraws else ()) for part in parts]
+        return reading.map(tasks) if self._sizes[0] else (_stream(self._plan, *task) for task in tasks)
+
+
+def _pick(cover: Spans, first: int, rows: Columns, shuffle: numpy.ndarray) -> Iterator[tuple[int, Columns]]:
+    """The wanted positions among rows that start at `first`, in pieces."""
+    step = max(1, len(shuffle) * _PIECE_BYTES // max(1, columns.size(rows)))
+    for start, stop in cover.within(first, first + len(shuffle)):
+        for at in range(start, stop, step):
+            yield at, columns.take(rows, shuffle[at - first : min(stop, at + step) - first])
 
 
 def _processes(transforms: Any) -> int:
@@ -132,11 +169,12 @@ def _processes(transforms: Any) -> int:
     return max(counts) if counts and min(counts) else 0
 
 
-def _stream(plan: Plan, number: int, start: int, stop: int) -> Iterator[Columns]:
-    return map(columns.from_arrow, plan.blocks[number].read(start, stop, plan.names))
+def _stream(plan: Plan, number: int, start: int, stop: int, draw: tuple[int, ...]) -> Iterator[Columns]:
+    block = derived.drawn(plan.blocks[number], draw) if draw else plan.blocks[number]
+    return map(columns.from_arrow, block.read(start, stop, plan.names))
 
 
-def _read(plan: Plan, part: tuple[int, int, int]) -> list[Columns]:
+def _read(plan: Plan, part: tuple[int, int, int, tuple[int, ...]]) -> list[Columns]:
     return [columns.compact(piece) for piece in _stream(plan, *part)]
 
 

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import pickle
 import random
 import sys
 from collections.abc import Callable, Mapping, Sequence
@@ -110,6 +111,12 @@ def run(steps: Sequence[Step], chunk: Columns, *, counted: bool) -> Columns:
                 number,
             )
     return chunk
+
+
+def random_state() -> bytes:
+    """It changes when a transform draws from one of the global generators."""
+    torch = sys.modules.get("torch")
+    return pickle.dumps([random.getstate(), numpy.random.get_state(), torch and torch.get_rng_state().numpy()])
 
 
 def seed_everything(*key: int) -> None:

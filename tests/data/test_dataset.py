@@ -116,16 +116,6 @@ def test_a_seed_repeats_every_epoch_and_transforms_leave_the_callers_random_numb
     assert torch.equal(torch.get_rng_state(), before)
 
 
-def test_a_shuffle_mixes_all_rows_within_its_window_and_no_further():
-    def blocks_in_first_rows(window_mib):
-        dataset = data.range(2**17, override_num_blocks=64).random_shuffle(window_mib=window_mib)
-        order = ids(dataset, batch_size=4096)
-        assert sorted(order) == list(range(2**17))
-        return len({row // 2048 for row in order[:4000]})
-
-    assert (blocks_in_first_rows(256), blocks_in_first_rows(1 / 8)) == (64, 8)
-
-
 def test_a_random_split_is_drawn_once_and_its_sides_never_meet():
     train, test = data.range(1000).train_test_split(0.2, shuffle=True)
     first, second, held_out = ids(train), ids(train), ids(test)
