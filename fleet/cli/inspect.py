@@ -14,6 +14,7 @@ from fleet.cli.common import AsJson, JobId, announce_start, clock, print_json, p
 from fleet.client import metric_rows, text, views
 from fleet.model import layout, limits
 from fleet.model.errors import FleetError, SpecError
+from fleet.model.metrics import by_name
 
 Rank = Annotated[int | None, typer.Option(metavar="R", min=0, help="Only this rank's.")]
 
@@ -208,7 +209,9 @@ def _print_metrics(rows: metric_rows.Spooled) -> None:
             result += " (superseded)"
         fixed = {"TRIAL": text.cell(row["job"])} if "job" in row else {}
         fixed |= {"ATTEMPT": str(row["attempt"]), "RANK": str(row["rank"]), "RESULT": result}
-        return fixed, {name: text.cell("-" if value in (None, "") else value) for name, value in row["metrics"].items()}
+        return fixed, {
+            name: text.cell("-" if value in (None, "") else value) for name, value in by_name(row["metrics"]).items()
+        }
 
     widths: tuple[dict[str, int], dict[str, int]] = {}, {}
     for row in rows:

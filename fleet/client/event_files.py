@@ -22,9 +22,9 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 from fleet.client import views
 from fleet.client.connection import Connection
 from fleet.client.follow import follow
-from fleet.client.trials import flatten
 from fleet.model import layout
 from fleet.model.errors import FleetError, JobNotFoundError
+from fleet.model.metrics import by_name, flatten
 from fleet.store.documents import Document
 from fleet.store.history import History, is_sweep
 from fleet.store.storage import open_storage
@@ -66,7 +66,7 @@ class _Run:
         self._steps.append(step)
         values = [
             Summary.Value(tag=_text(name), simple_value=_real(value))
-            for name, value in flatten(metrics).items()
+            for name, value in by_name(metrics).items()
             if type(value) in (int, float) and name not in _NOT_PLOTTED
         ]
         if values:

@@ -17,7 +17,7 @@ from fleet.model.errors import (
     TrainingFailedError,
     WorkerGroupError,
 )
-from fleet.model.metrics import score
+from fleet.model.metrics import by_name, score
 from fleet.store import manifests
 from fleet.store.documents import Document
 from fleet.store.history import History
@@ -86,14 +86,14 @@ class Result:
         """`metrics_history` as a pandas DataFrame, nested keys joined by `/`. Needs pandas."""
         import pandas
 
-        return pandas.json_normalize(self.metrics_history, sep="/")
+        return pandas.DataFrame(map(by_name, self.metrics_history))
 
     def get_best_checkpoint(self, metric: str, mode: Literal["min", "max"]) -> Checkpoint:
         if mode not in ("min", "max"):
             raise ValueError(f"mode must be 'min' or 'max', not {mode!r}")
         scored = [item for item in self.best_checkpoints if score(item[1], metric) is not None]
         if not scored:
-            names = sorted({name for _, metrics in self.best_checkpoints for name in metrics})
+            names = sorted({name for _, metrics in self.best_checkpoints for name in by_name(metrics)})
             raise RuntimeError(f"no checkpoint has a number for {metric!r}; their metrics are {names}")
         return ranked(scored, metric, mode)[-1][0]
 
@@ -142,7 +142,7 @@ def ranked(
     kept: list[tuple[Checkpoint, dict[str, Any]]], metric: str | None, mode: str
 ) -> list[tuple[Checkpoint, dict[str, Any]]]:
     def merit(item: tuple[Checkpoint, Mapping[str, Any]]) -> tuple[bool, float]:
-        value = score(item[1], metric)
-        return value is not None, (value or 0) * (1 if mode == "max" else -1)
+        value = score(item[1], metric, mode)
+        return value is not None, value or 0
 
     return sorted(kept, key=merit)

@@ -4,6 +4,7 @@ import json
 import math
 import re
 
+from fleet.model.metrics import by_name
 from fleet.store.documents import Document
 
 _ESCAPE = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b]*(?:\x07|\x1b\\)?|[ -~])?|[\x00-\x08\x0b-\x1f\x7f-\x9f]")
@@ -32,6 +33,7 @@ def tag(row: Document) -> str:
 
 
 def metrics(values: Document, most: int = 8) -> str:
+    values = by_name(values)
     shown = [f"{cell(name)}={cell(value)[:40]}" for name, value in list(values.items())[:most]]
     return " ".join(shown) + " ..." * (len(values) > most)
 

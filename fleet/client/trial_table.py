@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from typing import TextIO
 
 from fleet.client import text
-from fleet.client.trials import Table, TrialRecord, flatten
+from fleet.client.trials import Table, TrialRecord
+from fleet.model.metrics import by_name, flatten
 
 _COUNTERS = {"training_iteration": "ITER", "time_total_s": "TIME"}
 _UNSHOWN = {*_COUNTERS, "time_this_iter_s", "timestamp", "done", "should_checkpoint"}
@@ -29,7 +30,7 @@ class Columns:
     def rows(self, table: Table) -> list[list[str]]:
         """The headings, then a row for each trial. If they do not all fit, for those that are running and the best."""
         chosen = {trial.id for trial in heapq.nlargest(self.most_rows, table.trials.values(), key=_interest)}
-        trials = [(t, flatten(t.config), flatten(t.last)) for t in table.trials.values() if t.id in chosen]
+        trials = [(t, flatten(t.config), by_name(t.last)) for t in table.trials.values() if t.id in chosen]
         searched = [name for trial, _, _ in trials for name in trial.searched]
         reported = [table.metric or "", *(name for _, _, last in trials for name in last if name not in _UNSHOWN)]
         parameters = _headings(self.parameters, searched, _MOST_PARAMETERS)
@@ -55,7 +56,7 @@ def write_csv(trials: Iterable[TrialRecord], file: TextIO) -> None:
             **flatten(trial.config, "config/"),
             **{
                 name: value
-                for name, value in flatten(trial.last).items()
+                for name, value in by_name(trial.last).items()
                 if name not in ("trial_id", "job_id", "state")
             },
             "error": trial.error and f"{trial.error['type']}: {trial.error['message']}",

@@ -2,12 +2,13 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, Self
 
 from fleet.client import text, views
 from fleet.model import layout
+from fleet.model.metrics import as_number, by_name, flatten, score
 from fleet.store.documents import Document
 from fleet.store.history import FINISHED, History
 from fleet.store.storage import open_storage
@@ -154,21 +155,12 @@ class Table:
         metrics, source = row["metrics"], (row["job"], row["attempt"])
         if self._histories:
             if trial._source not in (None, source):
-                _drop_repeated(trial.history, metrics["training_iteration"])
+                _drop_repeated(trial.history, as_number(metrics["training_iteration"]))
             trial.history.append(metrics)
         trial.last, trial._source = metrics, source
-        if self.metric and self.mode and self.metric in (values := flatten(metrics)):
-            value = values[self.metric]
-            trial.score = (
-                self._sign * value if isinstance(value, int | float) and -math.inf < value < math.inf else None
-            )
-
-
-def flatten(values: Mapping[str, Any], above: str = "") -> Document:
-    flat: Document = {}
-    for name, value in values.items():
-        flat |= flatten(value, f"{above}{name}/") if isinstance(value, dict) and value else {f"{above}{name}": value}
-    return flat
+        if self.metric and self.mode and self.metric in (values := by_name(metrics)):
+            is_infinite = values[self.metric] in (math.inf, -math.inf)
+            trial.score = None if is_infinite else score(values, self.metric, self.mode)
 
 
 def _drop_repeated(history: list[Document], iteration: object) -> None:
@@ -176,7 +168,7 @@ def _drop_repeated(history: list[Document], iteration: object) -> None:
     while (
         history
         and isinstance(iteration, int)
-        and isinstance(last := history[-1]["training_iteration"], int)
+        and isinstance(last := as_number(history[-1]["training_iteration"]), int)
         and last >= iteration
     ):
         history.pop()

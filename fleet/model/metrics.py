@@ -1,4 +1,4 @@
-"""Reading the few things that Fleet needs from users' metrics."""
+"""Reading users' metrics. Whatever ranks, compares, tabulates or plots one finds it and reads its number here."""
 
 import math
 from collections.abc import Mapping
@@ -11,23 +11,68 @@ _LARGEST = math.nextafter(math.inf, 0)
 _STEP_NAMES = ("step", "global_step")
 
 
-def lookup(metrics: Mapping[str, Any], name: str) -> Any:
-    """The value of that name, in which a slash may lead into a nested mapping. None if there is none."""
-    if name in metrics:
-        return metrics[name]
-    for key, inner in metrics.items():
-        nested = isinstance(inner, Mapping) and name.startswith(f"{key}/")
-        if nested and (found := lookup(inner, name.removeprefix(f"{key}/"))) is not None:
-            return found
-    return None
+def flatten(values: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
+    """Nested dicts as one, keyed "a/b". A key that is written with the slash wins over a nested one of that name."""
+    flat: dict[str, Any] = {}
+    for key, value in values.items():
+        if isinstance(value, dict) and value:
+            for name, leaf in flatten(value, f"{prefix}{key}/").items():
+                flat.setdefault(name, leaf)
+        else:
+            flat[f"{prefix}{key}"] = value
+    return flat
 
 
-def score(metrics: Mapping[str, Any], name: str | None) -> float | None:
-    """The number that ranks a checkpoint, if it can be ranked."""
-    value = lookup(metrics, name) if name else None
-    if not isinstance(value, int | float) or value != value:
+def as_number(value: Any) -> float | None:
+    """The one number that a value holds: bare, or as the only element of a tensor, an array or a list. Else None."""
+    if type(value) in (float, int):
+        return value  # type: ignore[no-any-return]
+    if hasattr(value, "tolist") and hasattr(value, "shape"):
+        if math.prod(value.shape) != 1:
+            return None
+        value = value.tolist()
+    while isinstance(value, list | tuple) and len(value) == 1:
+        value = value[0]
+    if isinstance(value, int | float):
+        return value
+    try:
+        return float(value) if hasattr(value, "__float__") else None
+    except (TypeError, ValueError):
         return None
-    return float(max(-_LARGEST, min(_LARGEST, value)))
+
+
+def by_name(metrics: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Metrics as they are compared and shown: flattened, and each that holds one number as that number."""
+    flat = flatten(metrics, prefix)
+    return {name: value if (number := as_number(value)) is None else number for name, value in flat.items()}
+
+
+def lookup(metrics: Mapping[str, Any], name: str) -> Any:
+    """The value of that name, in which a slash may lead into a nested dict. None if there is none."""
+    return metrics.get(name) if name in metrics or "/" not in name else flatten(metrics).get(name)
+
+
+def rankable(value: Any) -> float | None:
+    """`as_number` as a finite float, or None for NaN and for whatever is not one number."""
+    number = as_number(value)
+    if number is None or number != number:
+        return None
+    # An infinity keeps its rank, but as the largest float, so that differences of scores are never NaN.
+    return float(max(-_LARGEST, min(_LARGEST, number)))
+
+
+def score(metrics: Mapping[str, Any], name: str | None, mode: str | None = None) -> float | None:
+    """What ranks a result or a checkpoint, if it can be ranked. With the mode "min" it is negated: higher is better."""
+    value = rankable(lookup(metrics, name)) if name else None
+    return -value if value is not None and mode == "min" else value
+
+
+def has_reached(metrics: Mapping[str, Any], thresholds: Mapping[str, float]) -> bool:
+    """Whether any metric is at its threshold or past it."""
+    return any(
+        (number := as_number(lookup(metrics, name))) is not None and number >= threshold
+        for name, threshold in thresholds.items()
+    )
 
 
 def why_unscored(metrics: Mapping[str, Any], name: str | None) -> Unscored | None:
@@ -35,7 +80,7 @@ def why_unscored(metrics: Mapping[str, Any], name: str | None) -> Unscored | Non
         return None
     if metrics.get("interim") is True:
         return "interim"
-    return "nan" if isinstance(lookup(metrics, name), float) else "missing"
+    return "missing" if as_number(lookup(metrics, name)) is None else "nan"
 
 
 def position(metrics: Mapping[str, Any]) -> dict[str, float]:

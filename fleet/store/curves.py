@@ -12,6 +12,7 @@ from itertools import groupby
 from typing import Any
 
 from fleet.model import limits
+from fleet.model.metrics import by_name
 from fleet.store.documents import Document
 
 AXES = ("step", "global_step", "training_iteration", "epoch")
@@ -177,12 +178,8 @@ def _fields(value: Any) -> Document:
     return {name: getattr(value, name) for name in value.__slots__}
 
 
-def _numbers(metrics: Document, above: str = "") -> Iterator[tuple[str, float]]:
-    for name, value in metrics.items():
-        if type(value) is dict:
-            yield from _numbers(value, f"{above}{name}/")
-        elif (above or name not in _BOOKKEEPING) and _is_number(value):
-            yield above + name, value
+def _numbers(metrics: Document) -> Iterator[tuple[str, float]]:
+    return ((name, value) for name, value in by_name(metrics).items() if name not in _BOOKKEEPING and _is_number(value))
 
 
 def _is_number(value: Any) -> bool:

@@ -5,6 +5,7 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
+from fleet.model.metrics import as_number, has_reached
 from fleet.train.link import Link
 
 INTERIM = "interim"
@@ -23,9 +24,8 @@ class Progress:
     def __init__(self, link: Link) -> None:
         self._link = link
         self.trial: dict[str, Any] = link.greeting["trial"]
-        reached = {name: value for name, value in self.trial["reached"].items() if isinstance(value, int | float)}
-        self.iteration = int(reached.get("training_iteration", 0))
-        self.time_total_s: float = reached.get("time_total_s", 0.0)
+        self.iteration = int(as_number(self.trial["reached"].get("training_iteration")) or 0)
+        self.time_total_s: float = as_number(self.trial["reached"].get("time_total_s")) or 0.0
         self.last: dict[str, Any] = {}
         self.leaving = False
         """The next report is the last whatever the sweep says, so it need not wait."""
@@ -88,15 +88,3 @@ class Progress:
             return True
         reported = json.loads(text)
         return reported.get("done") is True or has_reached(reported, self.gate)
-
-
-def has_reached(reported: Mapping[str, Any], thresholds: Mapping[str, float]) -> bool:
-    """Whether any metric is at its threshold or past it. A name may lead into nested values, as `val/loss`."""
-    for name, value in reported.items():
-        if isinstance(value, Mapping):
-            inner = {key.removeprefix(f"{name}/"): at for key, at in thresholds.items() if key.startswith(f"{name}/")}
-            if inner and has_reached(value, inner):
-                return True
-        elif name in thresholds and isinstance(value, int | float) and value >= thresholds[name]:
-            return True
-    return False

@@ -6,6 +6,7 @@ from typing import Any
 from fleet.model import layout
 from fleet.model.errors import SpecError
 from fleet.model.events import Amended, Halted, Unparked
+from fleet.model.metrics import by_name, flatten, rankable
 from fleet.model.spec import JobSpec
 from fleet.store.documents import Document
 from fleet.tune import effects
@@ -13,7 +14,6 @@ from fleet.tune.definition import Definition
 from fleet.tune.experiment import Trial
 from fleet.tune.memory import Memory
 from fleet.tune.params import Objects
-from fleet.tune.ranking import rankable
 from fleet.tune.roster import Command
 from fleet.tune.schedulers.trial_scheduler import NO_CHECKPOINTS, Gate, gate_of
 from fleet.tune.search import space as spaces
@@ -240,5 +240,6 @@ def _iteration(row: Document) -> float | None:
 
 
 def flat(result: Document) -> Document:
-    """Nested values can also be had as `result["val/loss"]`."""
-    return {**result, **spaces.flatten(result)}
+    """As searchers, schedulers and stoppers get it: nested values can also be had as `result["val/loss"]`."""
+    config = {"config": result["config"]}
+    return {**result, **by_name({**result, "config": None}), **config, **flatten(config)}

@@ -13,8 +13,8 @@ from fleet.model.errors import SpecError
 from fleet.train import pickling
 from fleet.train.config import FailureConfig, RunConfig
 from fleet.tune import callback
+from fleet.tune.checks import number_setting
 from fleet.tune.params import Objects
-from fleet.tune.ranking import rankable
 from fleet.tune.schedulers.trial_scheduler import FIFOScheduler, TrialScheduler
 from fleet.tune.search import space as spaces
 from fleet.tune.search.basic_variant import BasicVariantGenerator
@@ -145,7 +145,7 @@ def _is_same_plain(before: object, after: object) -> bool:
 def _stopper(stop: object) -> Stopper | None:
     if isinstance(stop, Mapping):
         for name, value in stop.items():
-            if not isinstance(name, str) or rankable(value) is None:
+            if not isinstance(name, str) or number_setting(value) is None:
                 raise SpecError(
                     f"stop takes a number for each metric, as {{'val/accuracy': 0.9}} (got {name!r}: {value!r})"
                 )

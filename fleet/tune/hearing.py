@@ -5,15 +5,15 @@ from collections.abc import Callable
 from fleet.client.result import describe
 from fleet.client.text import cell
 from fleet.model.errors import TuneError
+from fleet.model.metrics import by_name, flatten, has_reached
 from fleet.store.documents import Document
 from fleet.store.history import FINISHED
-from fleet.train.progress import INTERIM, has_reached
+from fleet.train.progress import INTERIM
 from fleet.tune.clerk import Clerk, flat
 from fleet.tune.definition import Definition
 from fleet.tune.experiment import Trial
 from fleet.tune.memory import Memory
 from fleet.tune.schedulers.trial_scheduler import NO_CHECKPOINTS, TrialScheduler
-from fleet.tune.search.space import flatten
 
 
 class FailFastError(TuneError):
@@ -151,7 +151,7 @@ class Hearing:
 
 
 def _farewell(trial: Trial, row: Document, metric: str | None) -> str:
-    result = flatten(trial._ranked or trial.last_result)
+    result = by_name(trial._ranked or trial.last_result)
     count = result.get("training_iteration")
     after = f" after {count} iteration{'s' * (count != 1)}" if result else ""
     ending = "was stopped" if trial._cut_short else row["state"]

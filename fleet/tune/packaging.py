@@ -8,6 +8,7 @@ from typing import Any
 
 from fleet.client import submission
 from fleet.model.errors import SpecError
+from fleet.model.metrics import flatten
 from fleet.model.spec import Gang, Sweep
 from fleet.train import pickling, session
 from fleet.train.config import CheckpointConfig, RunConfig, ScalingConfig, refuse
@@ -145,7 +146,7 @@ def _samples(definition: Definition, *, own_space: bool) -> Iterator[dict[str, A
 
 def _check_for_script(command: list[str], config: dict[str, Any], encoded: dict[str, Any]) -> None:
     script.fill(command, encoded["params"])
-    shown = spaces.flatten(encoded["params"])
-    for name, value in spaces.flatten(config).items():
+    shown = flatten(encoded["params"])
+    for name, value in flatten(config).items():
         if isinstance(shown.get(name), str) and shown[name] != value and not isinstance(value, os.PathLike):
             raise SpecError(f"a script gets its parameters as JSON, which cannot hold {name!r} ({shown[name]})")

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from fleet.client.trial_table import Columns
-from fleet.tune.ranking import check_count
+from fleet.tune.checks import check_count
 
 
 @dataclass(kw_only=True)

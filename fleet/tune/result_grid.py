@@ -11,13 +11,14 @@ from typing import Any
 from fleet.client import result as results
 from fleet.client import text, trial_table
 from fleet.client.checkpoint import Checkpoint
-from fleet.client.trials import Table, TrialRecord, flatten
+from fleet.client.trials import Table, TrialRecord
 from fleet.model.errors import SpecError, TuneError
+from fleet.model.metrics import by_name, flatten, rankable
 from fleet.store.documents import Document
 from fleet.store.history import FINISHED, History
 from fleet.store.storage import open_storage
+from fleet.tune.checks import check_mode
 from fleet.tune.params import Objects
-from fleet.tune.ranking import check_mode, rankable
 from fleet.tune.runner import DEFAULT_METRIC
 
 _SCOPES = ("last", "all", "avg", "last-5-avg", "last-10-avg")
@@ -68,7 +69,7 @@ class TrialResult(results.Result):
         return History(None, lambda: open_storage(self._sweep["home"])).record(self._trial.job)
 
     def _value(self, metric: str, mode: str, scope: str, *, finite: bool) -> float | None:
-        given = [values[metric] for values in map(flatten, self.metrics_history) if metric in values]
+        given = [values[metric] for values in map(by_name, self.metrics_history) if metric in values]
         numbers = [None if finite and value in (math.inf, -math.inf) else rankable(value) for value in given]
         if scope == "last":
             return numbers[-1] if numbers else None
@@ -136,7 +137,7 @@ class ResultGrid:
         rows = []
         for result in self:
             trial = result._trial
-            chosen = _best_row(trial.history, *ranking) if ranking else flatten(trial.last)
+            chosen = _best_row(trial.history, *ranking) if ranking else by_name(trial.last)
             own = {"trial_id": trial.id, "state": trial.label, "logdir": trial.path}
             rows.append({**chosen, **flatten(trial.config, "config/"), **own})
         return pandas.DataFrame(rows)
@@ -173,6 +174,6 @@ class ResultGrid:
 
 
 def _best_row(history: list[Document], metric: str, mode: str) -> Document:
-    rows = [(rankable(row.get(metric)), row) for row in map(flatten, history)]
+    rows = [(rankable(row.get(metric)), row) for row in map(by_name, history)]
     ranked = [(value, row) for value, row in rows if value is not None]
     return (max if mode == "max" else min)(ranked, key=lambda pair: pair[0])[1] if ranked else {}

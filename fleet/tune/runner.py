@@ -2,7 +2,6 @@
 
 import inspect
 import json
-import numbers
 import signal
 import tempfile
 from collections.abc import Callable, Mapping
@@ -11,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from fleet import train
+from fleet.model.metrics import as_number
 from fleet.train import session, staging
 from fleet.train.progress import Halt, Progress
 from fleet.tune.params import Objects
@@ -113,8 +113,8 @@ def _config(objects: Objects, progress: Progress) -> dict[str, Any]:
 def _as_metrics(value: Any) -> Mapping[str, Any]:
     if isinstance(value, Mapping):
         return value
-    if isinstance(value, numbers.Number) or getattr(value, "shape", None) == ():
-        return {DEFAULT_METRIC: value}
+    if (number := as_number(value)) is not None:
+        return {DEFAULT_METRIC: number}
     raise TypeError(f"a trial's function may return or yield a dict of metrics or a number, not {type(value).__name__}")
 
 

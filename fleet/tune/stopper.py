@@ -7,7 +7,8 @@ from collections.abc import Callable, Collection
 from typing import Any
 
 from fleet.model.errors import SpecError
-from fleet.tune.ranking import check_count, check_mode, rankable, score
+from fleet.model.metrics import rankable, score
+from fleet.tune.checks import check_count, check_mode, number_setting
 
 __all__ = [
     "CombinedStopper",
@@ -189,7 +190,7 @@ class ExperimentPlateauStopper(Stopper):
 
 
 def _at_least_zero(name: str, value: object) -> float:
-    number = rankable(value)
+    number = number_setting(value)
     if number is None or number < 0:
         raise SpecError(f"{name} must be a number of at least 0, not {value!r}")
     return number

@@ -9,8 +9,8 @@ from typing import Literal
 
 from fleet.model.errors import SpecError
 from fleet.train.config import refuse
+from fleet.tune.checks import check_count, check_mode
 from fleet.tune.experiment import Trial
-from fleet.tune.ranking import check_count, check_mode
 from fleet.tune.schedulers.trial_scheduler import TrialScheduler
 from fleet.tune.search.searcher import Searcher
 

@@ -9,7 +9,8 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-from fleet.client.trials import Table, TrialRecord, flatten
+from fleet.client.trials import Table, TrialRecord
+from fleet.model.metrics import by_name, flatten
 from fleet.store import feeds
 from fleet.store.documents import Document
 from fleet.store.history import FINISHED
@@ -95,7 +96,7 @@ def view(table: Table, sort: str | None, descending: bool, start: int, metric: s
     return {
         **{key: summary[key] for key in ("metric", "mode", "planned")},
         "counts": summary["trials"],
-        "best": best and {"id": best.id, "job": best.job, "value": flatten(best.last).get(table.metric or "")},
+        "best": best and {"id": best.id, "job": best.job, "value": by_name(best.last).get(table.metric or "")},
         "total": len(trials),
         "page": TRIALS_SHOWN,
         "sort": sort,
@@ -119,7 +120,7 @@ def view(table: Table, sort: str | None, descending: bool, start: int, metric: s
 
 
 def _values(trial: TrialRecord) -> Document:
-    return {"state": trial.label, **flatten(trial.config, "config/"), **flatten(trial.last, "metric/")}
+    return {"state": trial.label, **flatten(trial.config, "config/"), **by_name(trial.last, "metric/")}
 
 
 def _is_number(value: object) -> bool:
@@ -142,7 +143,7 @@ def _cell(value: object) -> object:
 
 
 def _curve(trial: TrialRecord, metric: str) -> list[list[Any]]:
-    reports = (values for values in map(flatten, trial.history) if metric in values and _is_number(values.get(_STEP)))
+    reports = (values for values in map(by_name, trial.history) if metric in values and _is_number(values.get(_STEP)))
     return [[values[_STEP], values[metric] if _is_number(values[metric]) else None] for values in reports]
 
 

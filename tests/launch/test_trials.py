@@ -466,6 +466,24 @@ def test_a_trials_mistakes_are_named(monkeypatch, body, message):
         here(monkeypatch)
 
 
+def test_a_trials_metrics_may_be_nested_or_arrays_and_a_whole_evaluation_may_hold_text(monkeypatch):
+    write("""
+        import numpy
+
+        class Trial(Base):
+            evaluate_batch = pytorch.PyTorchTrial.evaluate_batch
+
+            def train_batch(self, *_):
+                return {"norm": numpy.array([2.0]), "head": {"loss": torch.tensor([3.0])}}
+
+            def evaluate_full_dataset(self, loader):
+                return {"val": {"loss": torch.tensor([0.5])}, "worst": "cat", "by_class": {"cat": 0.25}}
+    """)
+    _, (result,) = here(monkeypatch, config={"searcher": {"metric": "val/loss"}})
+    expected = {"train/norm": 2, "train/head/loss": 3, "worst": "cat", "by_class": {"cat": 0.25}, "saved": True}
+    assert {name: result[name] for name in expected} == expected
+
+
 def test_only_a_trials_checkpoint_loads_as_a_model():
     Path("weights.pt").touch()
     with pytest.raises(FormatError, match="was not made by a Trial"):

@@ -82,7 +82,7 @@ def test_a_followed_job_loses_its_superseded_steps_and_a_second_export_doubles_n
 def test_odd_values_do_no_harm_and_a_named_run_counts_on_from_its_checkpoint(cluster, tmp_path):
     source = """
         train.report({"val": {"top": {"1": 0.5}}, "nan": float("nan"), "huge": 10**400, "half \\ud800": 1, "step": "x",
-                      "text": "1", "list": [1], "flag": True, "none": None, "empty": {}})
+                      "text": "1", "list": [1, 2], "flag": True, "none": None, "empty": {}})
         save({"loss": 2}, {"w": 1})
     """
     for before in (0, 2, 4):

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 
 from fleet.client.trials import Table
 from fleet.model import commands, events, layout, references
+from fleet.model.metrics import has_reached
 from fleet.model.spec import JobSpec, Sweep
 from fleet.model.state import Attempt, Job, Steering
-from fleet.train.progress import has_reached
 from fleet.tune import RunConfig, TuneConfig, effects, grid_search
 from fleet.tune.definition import define, revise
 from fleet.tune.policy import Policy

@@ -8,6 +8,7 @@ import os
 import shutil
 from pathlib import Path
 
+import numpy
 import pytest
 
 import fleet
@@ -46,11 +47,31 @@ def test_the_best_result_is_never_a_failure_or_a_value_that_cannot_be_ranked():
     assert list(results[0].metrics_dataframe["score"]) == [9, 1]
 
 
+def test_a_nested_array_of_one_element_is_a_number_to_retention_stops_results_and_commands():
+    def trial(config):
+        for step, loss in enumerate((3, 1, 2, 4, 0), start=1):
+            save(step, val={"loss": numpy.array([[loss + config["x"]]]), "seen": numpy.array([step])})
+
+    keep = tune.CheckpointConfig(1, "val/loss", "min")
+    options = {"metric": "val/loss", "mode": "min", "stop": {"val/seen": 4}, "checkpoint_config": keep}
+    job = tuner(trial, over(0.5, 0.25), **options).submit()
+    results = job.result(100)
+    best = results.get_best_result()
+    assert (best.config, best.metrics["val"]) == ({"x": 0.25}, {"loss": [[4.25]], "seen": [4]})
+    assert [step_of(checkpoint) for checkpoint, _ in best.best_checkpoints] == [4, 2]
+    assert step_of(job.checkpoint("best")) == 2
+    assert list(results.get_dataframe("val/loss", "min")["val/loss"]) == [1.5, 1.25]
+    assert list(best.metrics_dataframe["val/seen"]) == [1, 2, 3, 4]
+    assert "best val/loss 4.25" in cli("status", job.id).stdout
+    assert all(" 4.25 " in cli(command, job.id).stdout.replace("\n", " ") for command in ("trials", "metrics"))
+    assert not job.status()["warnings"]
+
+
 def test_trials_export_as_strict_json_and_as_csv_in_which_no_text_is_a_formula():
     texts = ["=1+1", " @SUM(A1)", 'a,"b"\nc', "\x1b[2Jé"]
 
     def trial(config):
-        tune.report({"-name": config["x"], "loss": -1.5, "odd": math.nan, "val": {"list": [1]}})
+        tune.report({"-name": config["x"], "loss": -1.5, "odd": math.nan, "val": {"list": [1, 2]}})
         assert config["x"] != texts[-1], "=failed"
 
     job = tuner(trial, over(*texts)).submit()
@@ -63,7 +84,7 @@ def test_trials_export_as_strict_json_and_as_csv_in_which_no_text_is_a_formula()
     table = cli("trials", job.id, "--csv").stdout
     rows = list(csv.DictReader(io.StringIO(table)))
     assert [row["config/x"] for row in rows] == [row["'-name"] for row in rows] == ["'=1+1", "' @SUM(A1)", *texts[2:]]
-    assert rows[0].items() >= {"state": "succeeded", "loss": "-1.5", "val/list": "[1]", "error": ""}.items()
+    assert rows[0].items() >= {"state": "succeeded", "loss": "-1.5", "val/list": "[1, 2]", "error": ""}.items()
     assert rows[-1]["error"].startswith("AssertionError: =failed")
     results.to_csv("trials.csv")
     assert Path("trials.csv").read_text() == table

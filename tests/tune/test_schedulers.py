@@ -269,7 +269,7 @@ _SCHEDULERS = {
 }
 
 
-@pytest.mark.parametrize("bad", [math.nan, None, "text", [1], math.inf], ids=repr)
+@pytest.mark.parametrize("bad", [math.nan, None, "text", [1, 2], math.inf], ids=repr)
 @pytest.mark.parametrize("name", _SCHEDULERS)
 def test_a_value_that_cannot_be_ranked_never_wins_and_upsets_no_scheduler(name, bad):
     def curve(config, iteration):

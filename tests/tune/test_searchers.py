@@ -13,7 +13,6 @@ import optuna
 import pytest
 
 from fleet.model.errors import SpecError
-from fleet.tune.ranking import rankable, score
 from fleet.tune.search import BasicVariantGenerator, ConcurrencyLimiter, Repeater, Searcher
 from fleet.tune.search import sample as s
 from fleet.tune.search.optuna import OptunaSearch
@@ -57,13 +56,6 @@ def everything(space, num_samples=1, **options):
 
 def pickled(searcher):
     return cloudpickle.loads(cloudpickle.dumps(searcher))
-
-
-def test_only_a_single_number_can_be_ranked():
-    assert [rankable(value) for value in (None, math.nan, "1", np.str_("1"), [1], np.ones(2), 1j, {})] == [None] * 8
-    assert [rankable(value) for value in (1, True, np.float32(0.5), np.array(2))] == [1, 1, 0.5, 2]
-    assert rankable(-math.inf) < 0 < rankable(10**400) < math.inf
-    assert [score({"a": 2}, *how) for how in (("a", "max"), ("a", "min"), ("b", "max"))] == [2, -2, None]
 
 
 def test_every_sample_goes_through_the_whole_grid_with_fresh_draws():

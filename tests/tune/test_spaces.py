@@ -16,7 +16,7 @@ import pytest
 from fleet.model.errors import SpecError
 from fleet.tune.search import sample as s
 from fleet.tune.search.resolve import resolve
-from fleet.tune.search.space import check, complete, constants, dimensions, flatten, replaced, tag, varying
+from fleet.tune.search.space import check, complete, constants, dimensions, replaced, tag, varying
 
 
 class Huge:
@@ -144,7 +144,7 @@ def test_a_space_splits_into_dimensions_and_constants():
     assert dimensions(space) == {("opt", "lr"): lr, ("pair", 0): grid}
     assert constants(space) == {("opt", "none"): {}, ("pair", 1): 5, ("data",): data}
     assert constants(space)["data",] is data
-    assert constants({}) == dimensions({}) == flatten({}) == varying({}, {}) == complete({}, {}) == {}
+    assert constants({}) == dimensions({}) == varying({}, {}) == complete({}, {}) == {}
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import math
-import numbers
 import sys
 import time
 from collections.abc import Mapping
@@ -21,6 +20,7 @@ from fleet.launch.pytorch.trial import Hooks, PyTorchTrial
 from fleet.launch.pytorch.validation import Validation
 from fleet.launch.pytorch.verdicts import Verdicts
 from fleet.model.errors import ExperimentError
+from fleet.model.metrics import as_number, flatten, lookup, rankable
 from fleet.train import session, should_checkpoint_and_stop
 from fleet.train.progress import INTERIM, Halt
 from fleet.train.torch import rng
@@ -150,10 +150,10 @@ class Loop:
             validated = self._validation.run()
         last = self._stopped or position.batches >= self._end
         save |= last or any(overdues)
-        if validated is not None and plan.metric and plan.metric not in validated:
+        if validated is not None and plan.metric and plan.metric not in (names := flatten(validated)):
             self._report({**position.counters(), **validated, INTERIM: True}, save=position.batches > 0)
             self._peers.allgather(None)  # Every rank has handed its part over before any fails.
-            raise ExperimentError(f"searcher.metric is {plan.metric!r}, but validation gave {', '.join(validated)}")
+            raise ExperimentError(f"searcher.metric is {plan.metric!r}, but validation gave {', '.join(names)}")
         if validated is not None:
             improved = self._is_best(validated)
             save |= position.batches > 0 and (plan.policy == "all" or (plan.policy == "best" and improved))
@@ -178,11 +178,13 @@ class Loop:
         """With no metric to go by, each is."""
         if (metric := self._plan.metric) is None:
             return True
-        if not isinstance(value := validated[metric], numbers.Real):
+        if as_number(value := lookup(validated, metric)) is None:
             raise TypeError(f"searcher.metric is {metric!r}, which should be one number, not {value!r}")
-        score = float(value) if self._plan.smaller_is_better else -float(value)
-        if improved := not math.isnan(score) and (self._best is None or score < self._best):
-            self._best = score
+        loss = rankable(value)
+        if loss is not None and not self._plan.smaller_is_better:
+            loss = -loss
+        if improved := loss is not None and (self._best is None or loss < self._best):
+            self._best = loss
         return improved
 
     def _report(self, metrics: dict[str, Any], *, save: bool) -> None:
@@ -208,6 +210,8 @@ def _scalars(output: Any) -> dict[str, Any]:
         if isinstance(value, torch.Tensor):
             if value.numel() == 1:
                 scalars[name] = value.detach().reshape(()) if value.ndim else value.detach()
-        elif isinstance(value, numbers.Real):
-            scalars[name] = value
+        elif isinstance(value, dict):
+            scalars |= flatten({name: nested}) if (nested := _scalars(value)) else {}
+        elif (number := as_number(value)) is not None:
+            scalars[name] = number
     return scalars

@@ -9,6 +9,7 @@ import numpy
 import torch
 
 from fleet.launch.pytorch.peers import Peers
+from fleet.model.metrics import flatten
 
 
 class Reducer(enum.Enum):
@@ -81,12 +82,16 @@ class _Totals:
 
 
 def reduce(
-    peers: Peers, batches: Iterable[Weighed], how: Reducer | Mapping[str, Reducer], custom: Custom
+    peers: Peers,
+    batches: Iterable[Weighed],
+    how: Reducer | Mapping[str, Reducer],
+    custom: Custom,
+    whole: Mapping[str, Any] | None = None,
 ) -> dict[str, Any]:
-    """The same on every rank."""
+    """The same on every rank. Rank 0's `whole` are metrics of all the data, which are passed on as they are."""
     columns: dict[str, list[tuple[Any, int]]] = {}
     for metrics, records in batches:
-        for name, value in metrics.items() if records else ():
+        for name, value in flatten(metrics).items() if records else ():
             columns.setdefault(name, []).append((value, records))
     own = {name: _Totals.of(name, pairs) for name, pairs in columns.items()}
     everyones = peers.allgather((own, [reducer.per_slot_reduce() for _, reducer in custom]))
@@ -94,6 +99,8 @@ def reduce(
         name: _combine([totals[name] for totals, _ in everyones if name in totals], _reducer_for(name, how))
         for name in dict.fromkeys(name for totals, _ in everyones for name in totals)
     }
+    if whole is not None:
+        reduced |= peers.broadcast(whole)
     for position, (label, reducer) in enumerate(custom):
         value = reducer.cross_slot_reduce([parts[position] for _, parts in everyones])
         if label is None and not isinstance(value, Mapping):

@@ -1,6 +1,7 @@
 """One pass over a trial's validation data."""
 
 import inspect
+import json
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,6 +10,7 @@ import torch
 from fleet.launch.pytorch import batches, reducers
 from fleet.launch.pytorch.context import PyTorchTrialContext
 from fleet.launch.pytorch.trial import Hooks, PyTorchTrial, overrides
+from fleet.train.metrics import encode
 
 
 class Validation:
@@ -30,9 +32,9 @@ class Validation:
             reducer.reset()
         with torch.no_grad():
             self._hooks.call("on_validation_start")
-            outputs = self._by_batch() if self._data else self._whole()
+            outputs, whole = (self._by_batch(), None) if self._data else ([], self._whole())
             how = self._trial.evaluation_reducer() if self._data else reducers.Reducer.AVG
-            metrics = reducers.reduce(context.distributed, outputs, how, context._reducers["validation"])
+            metrics = reducers.reduce(context.distributed, outputs, how, context._reducers["validation"], whole)
             self._hooks.call("on_validation_end", metrics)
         self._set_mode(evaluating=False)
         return metrics
@@ -50,10 +52,12 @@ class Validation:
         self._hooks.call("on_validation_epoch_end", [metrics for metrics, _ in outputs])
         return outputs
 
-    def _whole(self) -> list[reducers.Weighed]:
+    def _whole(self) -> dict[str, Any]:
+        """As they will be stored, so that no tensor travels to another rank's device."""
         if self._context.distributed.rank > 0:
-            return []
-        return [(_checked(self._trial.evaluate_full_dataset(self._loader), "evaluate_full_dataset"), 1)]
+            return {}
+        metrics = _checked(self._trial.evaluate_full_dataset(self._loader), "evaluate_full_dataset")
+        return dict(json.loads(encode(metrics)))
 
     def _set_mode(self, *, evaluating: bool) -> None:
         for model in self._context.models:

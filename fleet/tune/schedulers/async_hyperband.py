@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from fleet.model.errors import SpecError
+from fleet.tune.checks import check_count
 from fleet.tune.experiment import Trial
-from fleet.tune.ranking import check_count
 from fleet.tune.roster import Roster
 from fleet.tune.schedulers.trial_scheduler import Gate, RankingScheduler, check_positive
 

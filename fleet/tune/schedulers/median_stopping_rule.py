@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from fleet.model.errors import SpecError
+from fleet.tune.checks import check_count, number_setting
 from fleet.tune.experiment import Trial
-from fleet.tune.ranking import check_count, rankable
 from fleet.tune.roster import Roster
 from fleet.tune.schedulers.trial_scheduler import Gate, RankingScheduler
 
@@ -44,7 +44,7 @@ class MedianStoppingRule(RankingScheduler):
     ) -> None:
         super().__init__(time_attr, metric, mode)
         for name, value in (("grace_period", grace_period), ("min_time_slice", min_time_slice)):
-            if (number := rankable(value)) is None or number < 0:
+            if (number := number_setting(value)) is None or number < 0:
                 raise SpecError(f"{name} must be a number, 0 or more, not {value!r}")
         self._grace, self._slice, self._hard = grace_period, min_time_slice, hard_stop
         self._needed = check_count("min_samples_required", min_samples_required)

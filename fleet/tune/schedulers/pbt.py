@@ -7,8 +7,9 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from fleet.model.errors import SpecError
+from fleet.model.metrics import rankable
+from fleet.tune.checks import number_setting
 from fleet.tune.experiment import Trial
-from fleet.tune.ranking import rankable
 from fleet.tune.roster import Roster
 from fleet.tune.schedulers import mutations
 from fleet.tune.schedulers.trial_scheduler import NO_CHECKPOINTS, Gate, RankingScheduler, check_positive
@@ -63,7 +64,7 @@ class PopulationBasedTraining(RankingScheduler):
             ("quantile_fraction", quantile_fraction, 0.5),
             ("resample_probability", resample_probability, 1),
         ):
-            if (number := rankable(value)) is None or not 0 <= number <= most:
+            if (number := number_setting(value)) is None or not 0 <= number <= most:
                 raise SpecError(f"{name} must be between 0 and {most}, not {value!r}")
         if not (hyperparam_mutations or custom_explore_fn):
             raise SpecError("PopulationBasedTraining needs hyperparam_mutations or a custom_explore_fn")

@@ -4,8 +4,9 @@ import math
 from collections.abc import Mapping
 from typing import Any, Final
 
+from fleet.model import metrics
 from fleet.model.errors import SpecError
-from fleet.tune import ranking
+from fleet.tune.checks import check_mode, number_setting
 from fleet.tune.experiment import Trial
 from fleet.tune.roster import Roster
 
@@ -89,7 +90,7 @@ class RankingScheduler(TrialScheduler):
     """Compares trials by one metric, at equal values of `time_attr`."""
 
     def __init__(self, time_attr: str, metric: str | None, mode: str | None) -> None:
-        ranking.check_mode(mode)
+        check_mode(mode)
         self._time_attr, self._metric, self._mode = time_attr, metric, mode
 
     def set_search_properties(self, metric: str | None, mode: str | None, **spec: Any) -> bool:
@@ -100,15 +101,15 @@ class RankingScheduler(TrialScheduler):
 
     def _read(self, result: Mapping[str, Any]) -> tuple[float, float] | None:
         """Its time and its score, if it has them. Higher is better, and what cannot be ranked is worst."""
-        time = ranking.rankable(result.get(self._time_attr))
+        time = metrics.score(result, self._time_attr)
         if time is None or self._metric not in result:
             return None
-        score = ranking.score(result, self._metric, self._mode)
+        score = metrics.score(result, self._metric, self._mode)
         return time, -math.inf if score is None else score
 
 
 def check_positive(name: str, value: object, above: float = 0) -> None:
-    number = ranking.rankable(value)
+    number = number_setting(value)
     if number is None or number <= above:
         raise SpecError(f"{name} must be a number above {above:g}, not {value!r}")
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from fleet.model.errors import SpecError
-from fleet.tune.ranking import check_count
+from fleet.tune.checks import check_count
 from fleet.tune.search.grid import Grid
 from fleet.tune.search.points import check_points, preset
 from fleet.tune.search.resolve import resolve

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from fleet.tune.ranking import check_count
+from fleet.tune.checks import check_count
 from fleet.tune.search.searcher import Searcher, Suggestion
 from fleet.tune.search.wrapper import Wrapper
 

@@ -4,8 +4,8 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from fleet.model.errors import SpecError
+from fleet.model.metrics import rankable
 from fleet.system import versions
-from fleet.tune.ranking import rankable
 from fleet.tune.search.points import check_points
 from fleet.tune.search.searcher import Searcher, Suggestion
 from fleet.tune.search.seeds import seed_from

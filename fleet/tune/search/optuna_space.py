@@ -6,10 +6,11 @@ from typing import Any
 from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
 
 from fleet.model.errors import SpecError
-from fleet.tune.ranking import rankable
+from fleet.model.metrics import flatten
+from fleet.tune.checks import number_setting
 from fleet.tune.search.points import preset
 from fleet.tune.search.sample import Categorical, Float, Integer
-from fleet.tune.search.space import flatten, is_dimension, is_grid
+from fleet.tune.search.space import is_dimension, is_grid
 from fleet.tune.search.text import short
 from fleet.tune.search.tree import Path, children, find, name, put
 
@@ -73,7 +74,7 @@ def _parameter(path: Path, domain: Any, value: Any) -> Any:
     elif isinstance(domain, Float | Integer):
         if domain.is_valid(value):
             return domain.nearest(domain.cast(value))
-    elif (number := rankable(value)) is not None and domain.low <= number <= domain.high:
+    elif (number := number_setting(value)) is not None and domain.low <= number <= domain.high:
         return value
     raise SpecError(f"a point sets {name(path)!r} to {short(value, exact=True)}, which is not in {domain!r}")
 

@@ -3,7 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from fleet.tune.ranking import check_count, rankable
+from fleet.model.metrics import rankable
+from fleet.tune.checks import check_count
 from fleet.tune.search.searcher import Searcher, Suggestion
 from fleet.tune.search.space import replaced
 from fleet.tune.search.wrapper import Wrapper

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Final
 
 from fleet.model.errors import SpecError
-from fleet.tune.ranking import check_mode
+from fleet.tune.checks import check_mode
 
 Suggestion = dict[str, Any] | str | None
 

@@ -115,11 +115,6 @@ def tag(values: Mapping[str, Any]) -> str:
     return "".join(letter if letter.isprintable() else "_" for letter in _cut(text, _LONGEST_TAG))
 
 
-def flatten(mapping: Mapping[Any, Any]) -> dict[str, Any]:
-    """Nested dicts as one, keyed "a/b"."""
-    return {name(path): value for path, value in _leaves(dict(mapping), ()) if path}
-
-
 def _is_branch(node: Any) -> bool:
     if isinstance(node, dict):
         return bool(node) and not is_grid(node)
