@@ -11,7 +11,7 @@ from fleet.model.errors import DamagedCheckpointError, StorageError
 from fleet.model.state import NODE_UNFIT, Failure, Order, Plan
 from fleet.store.storage import open_storage
 from fleet.train.link import RETURN_FILE
-from workers import blame, environment, program, runtimes
+from workers import blame, environment, hooks, program, runtimes
 from workers.exchange import Exchange
 from workers.grace import Grace
 from workers.launcher import ForkServer
@@ -174,6 +174,7 @@ class AttemptRun:
         resolved = await scope.node.in_thread(resolve) if scope.spec.command else resolve()
         warm = None
         if resolved.python:
+            resolved = program.with_python_path(resolved, variables, workspace.source)
             why = program.must_be_fresh(scope, resolved, variables, runtime)
             if why is None and (warm := await runtimes.server(scope, runtime)):
                 why = warm.unsafe or program.shadowed(resolved, warm)
@@ -185,11 +186,15 @@ class AttemptRun:
                 scope.note(f"{who} on {scope.node.name} start in fresh interpreters, which is slower: {why}")
         elif scope.spec.preload and not scope.is_driver:
             scope.note("preload has no effect: the command is not a plain use of the job's Python", warning=True)
+        if scope.spec.submitter:
+            resolved = await scope.node.in_thread(lambda: hooks.as_submitted(scope, resolved, workspace.source))
         if scope.is_driver:
+            variables = hooks.variables(scope, variables, resolved, None)
             return Prepared(resolved, {**variables, **environment.for_driver(scope)}, warm, None, runtime.python)
         if scope.node.info.gpus and not any(rank.gpus for rank in scope.plan.attempt.ranks) and scope.number == 1:
             scope.note(f"the GPUs on {scope.node.name} are hidden from this job, which asked for none")
         meeting = await self._rendezvous.arrange(warm)
+        variables = hooks.variables(scope, variables, resolved, meeting)
         self._snapshots = Snapshots(scope, workspace.checkpoint_folder, self._runs)
         return Prepared(resolved, variables, warm, meeting, runtime.python)
 

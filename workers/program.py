@@ -5,7 +5,7 @@ import os
 import re
 import shutil
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -73,6 +73,17 @@ def resolve(scope: Scope, runtime: Runtime, folder: Path, environment: dict[str,
     encoded = json.dumps(parsed)
     fits = len(encoded) < 100 * limits.KIB  # Linux limits one argument to 128 KiB.
     return Program(entry_point(head, "rank", encoded) if fits else command, parsed, command)
+
+
+def with_python_path(program: Program, environment: dict[str, str], folder: Path) -> Program:
+    """A relative entry of PYTHONPATH starts at the job's folder, which a fork server could not know as it started."""
+    assert program.python
+    given = environment.get("PYTHONPATH")
+    entries = given.split(os.pathsep) if given else []
+    if all(map(os.path.isabs, entries)):
+        return program
+    path = [*program.python["path"], *(os.path.normpath(folder / entry) for entry in entries)]
+    return replace(program, python={**program.python, "path": path})
 
 
 def for_helper(scope: Scope, python: str, head: Program, folder: Path) -> Program:

@@ -26,6 +26,7 @@ from typing import Any, NoReturn
 from fleet.model.errors import ExperimentError
 from fleet.system import interpreter, versions
 from fleet.train import child_processes, failures, link, session
+from workers import startup
 
 _PICKLED = ("function", "helper", "sweep")
 """The kinds of request whose code arrives as a pickle, not as a program's files."""
@@ -63,6 +64,7 @@ def run_forked(request: dict[str, Any]) -> NoReturn:
     if "store" in request:
         _host_store(**request["store"])
     _look_new(request["threads"])
+    startup.install()
     _exit(_run(request["python"]))
 
 

@@ -1,13 +1,12 @@
 """Where an attempt's ranks meet. Each attempt gets a port of its own, held from before any rank starts."""
 
 import asyncio
-import ipaddress
 import json
 import socket
 import sys
 from dataclasses import asdict, dataclass
 
-from fleet.system import processes
+from fleet.system import network, processes
 from workers import blame
 from workers.errors import SetupError
 from workers.exchange import Exchange
@@ -67,7 +66,7 @@ class Rendezvous:
         addresses = self._scope.plan.addresses
         if len(addresses) == 1:
             return "127.0.0.1"
-        local = [name for name, address in addresses.items() if _is_loopback(address)]
+        local = [name for name, address in addresses.items() if network.is_loopback(address)]
         if 0 < len(local) < len(addresses):
             raise SetupError(
                 f"node {local[0]} reaches Redis over loopback, so other hosts cannot tell how to reach it; "
@@ -77,8 +76,8 @@ class Rendezvous:
         return addresses[self._scope.node.name]
 
     def _reserve(self, address: str) -> socket.socket:
-        held = socket.socket(socket.AF_INET6 if ":" in address else socket.AF_INET)
-        host = "127.0.0.1" if address == "127.0.0.1" else ""
+        family = socket.AF_INET6 if ":" in address else socket.AF_INET
+        held, host = socket.socket(family), _listening_host(address, family)
         wanted = int(self._scope.spec.env.get("MASTER_PORT", 0))
         try:
             held.bind((host, wanted))
@@ -90,8 +89,14 @@ class Rendezvous:
         return held
 
 
-def _is_loopback(address: str) -> bool:
+def _listening_host(address: str, family: int) -> str:
+    """The node's own address. Every interface only if other hosts know the node by a name, or through NAT."""
+    if address == "localhost":
+        return "127.0.0.1"
     try:
-        return ipaddress.ip_address(address).is_loopback
-    except ValueError:
-        return address == "localhost"
+        socket.inet_pton(family, address)
+        with socket.socket(family) as probe:
+            probe.bind((address, 0))
+    except OSError:
+        return ""
+    return address

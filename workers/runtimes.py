@@ -63,7 +63,10 @@ async def server(scope: Scope, runtime: Runtime) -> ForkServer | None:
     if not runtime.own_server:
         return await launcher.warm(Recipe("lean" if lean else "warm"))
     preload = () if scope.is_driver else tuple(scope.spec.preload)
-    lasting = frozenset(item for item in runtime.environment.items() if not _PASSING.fullmatch(item[0]))
+    # The server would take a relative entry from the worker's folder. Each rank adds those for itself.
+    path = filter(os.path.isabs, runtime.environment.get("PYTHONPATH", "").split(os.pathsep))
+    variables = {**runtime.environment, "PYTHONPATH": os.pathsep.join(path)}
+    lasting = frozenset(item for item in variables.items() if not _PASSING.fullmatch(item[0]))
     try:
         return await launcher.warm(Recipe("lean" if lean else "warm", runtime.python, preload, lasting))
     except PreloadError as error:

@@ -13,12 +13,15 @@ import subprocess
 import time
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from fleet.model import layout
 from fleet.model.errors import UnavailableError
 from fleet.system import files, processes
 from fleet.system.settings import Settings
+
+if TYPE_CHECKING:
+    from fleet.model.spec import JobSpec
 
 _STOP_S = 90.0
 """How long a supervisor that has been told to stop may give no sign of life."""
@@ -139,10 +142,22 @@ class LocalFleet:
                 time.sleep(0.01)
         return True
 
-    def remember_environment(self, job_id: str) -> Path:
+    def remember_environment(self, job_id: str, spec: "JobSpec", import_path: list[str]) -> Path:
+        """Keep the submitter's variables and source until the job ends. Gives the file of variables."""
+        from fleet.client import source_snapshot
+
         path = self.environments / f"{layout.segment(job_id)}.json"
         files.write_private(path, json.dumps(dict(os.environ)))
+        try:
+            source_snapshot.write(Path(layout.source_snapshot(str(path))), spec, import_path, self._settings.home)
+        except BaseException:
+            self.forget_environment(path)
+            raise
         return path
+
+    def forget_environment(self, path: Path) -> None:
+        Path(layout.source_snapshot(str(path))).unlink(missing_ok=True)
+        path.unlink(missing_ok=True)
 
     def why_stopped(self) -> str:
         with contextlib.suppress(OSError):

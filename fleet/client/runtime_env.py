@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from fleet.model import requirement_files
 from fleet.model.errors import SpecError
 from fleet.system import files
 
@@ -45,9 +46,35 @@ def requirements(given: Any, folder: Path, depth: int = 0) -> Any:
             if depth == _DEEPEST:
                 raise SpecError(f"the requirements in {path} include themselves")
             lines += requirements(_read(path), path.parent, depth + 1)
+        elif depth == 0 and (listed := _from_named_file(text, folder)) is not None:
+            lines += listed
         else:
             lines.append(text or entry)
     return lines
+
+
+def _from_named_file(text: str, folder: Path) -> list[str] | None:
+    """The requirements in another kind of file. pip would take its name for a package's, and look in the index."""
+    named = re.fullmatch(r"([^-:@<>=\[][^:@<>=\[]*)(?:\[([\w\s,.-]*)\])?", text)
+    if named is None:
+        return None
+    path = folder / os.path.expanduser(named[1])
+    if path.name == "pyproject.toml":
+        from fleet.client import pyproject
+
+        return pyproject.dependencies(path, re.findall(r"[\w.-]+", named[2] or ""), _read)
+    requirement_files.check(text)
+    if os.path.isfile(path) and not path.name.endswith((".whl", ".tar.gz", ".zip")):
+        if path.suffix in (".lock", ".pip") or re.search(r"requirements|reqs|deps", named[1]):
+            return list(requirements(f"-r {path}", folder, 1))
+        if path.suffix:
+            raise SpecError(f"pip: {text} is a file here; if it lists requirements, write '-r {text}'")
+    if "/" not in text and any(os.path.isfile(path / name) for name in ("pyproject.toml", "setup.py")):
+        raise SpecError(
+            f"pip: {named[1]} is a project in {folder}, and pip would fetch the index's package of that name instead. "
+            f"For the project's dependencies write {named[1]}/pyproject.toml, and for the package add a version."
+        )
+    return None
 
 
 def _read(path: Path) -> list[str]:

@@ -145,14 +145,15 @@ def submit(parcel: Parcel, job_id: str | None = None, place: tuple[str, str] | N
         by_key = {layout.blob(digest(data)): data for data in blobs.values()}
         pickles = [by_key.get(layout.blob(part.blob)) for part in (spec.function, spec.sweep) if part]
         paths = {path for pickled in filter(None, pickles) for path in pickled_paths.find(pickled)}
-        variables = connection.local and connection.local.remember_environment(job_id)
+        variables = connection.local and connection.local.remember_environment(job_id, spec, parcel.import_path)
         if variables:
             update["submitter"] = Submitter(python=sys.executable, environment_file=str(variables))
         try:
             inbox.submit(redis, storage, job_id, spec.model_copy(update=update), place, by_key, paths)
         except BaseException as error:
-            if variables and not isinstance(error, UnavailableError):  # After that error, the job may yet run.
-                variables.unlink(missing_ok=True)
+            # After an UnavailableError, the job may yet run.
+            if connection.local and variables and not isinstance(error, UnavailableError):
+                connection.local.forget_environment(variables)
             raise
     return Job(job_id, connection)
 

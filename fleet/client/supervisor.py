@@ -181,7 +181,7 @@ def _forget_environments(fleet: LocalFleet, redis: Any) -> None:
                 redis.pipeline().exists(keys.record(job_id)).sismember(keys.ACTIVE, job_id).sismember(keys.LIVE, job_id)
             ).execute()
             if not (active or live) and (known or time.time() - path.stat().st_mtime > 3600):
-                path.unlink()
+                fleet.forget_environment(path)
 
 
 def _ask(port: int, password: str, *commands: str) -> bytes:

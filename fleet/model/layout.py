@@ -117,5 +117,10 @@ def manifest(checkpoint_id: str) -> str:
     return f"manifests/{checkpoint_id}.json"
 
 
+def source_snapshot(environment_file: str) -> str:
+    """On the local fleet, a job's source as it was submitted is kept beside its submitter's variables."""
+    return environment_file.removesuffix(".json") + ".source"
+
+
 def node_queue(name: str) -> str:
     return f"fleet.node.{name}"

@@ -14,7 +14,7 @@ from pydantic import (
     model_validator,
 )
 
-from fleet.model import credentials, limits, resources
+from fleet.model import credentials, limits, requirement_files, resources
 from fleet.model.errors import SpecError
 from fleet.model.fields import Amount, Digest, Model, Seconds, Text, Whole, explained
 
@@ -298,6 +298,8 @@ def parse_spec(fields: object) -> JobSpec:
         raise explained(error, JobSpec.model_fields.keys() - CLIENT_FIELDS) from None
     # Not in the model, which must go on loading every job that has been stored.
     credentials.check_spec(spec.env, {"command": spec.command, "params": spec.params, "pip": spec.pip})
+    for line in spec.pip:
+        requirement_files.check(line)
     for location in filter(None, (spec.storage_path, spec.start_from, spec.working_dir)):
         credentials.check_location(location)
     length = len(spec.model_dump_json())

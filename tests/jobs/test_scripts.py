@@ -57,6 +57,26 @@ def test_ranks_get_torchruns_variables_and_no_redis_password(cluster):
         assert cluster.redis.url not in variables.values()
 
 
+LISTENING = """
+    import json, os, psutil, torch.distributed as dist
+    dist.init_process_group("gloo")
+    port = int(os.environ["MASTER_PORT"])
+    print("on", [c.laddr.ip for c in psutil.net_connections("tcp") if c.status == "LISTEN" and c.laddr.port == port])
+    dist.barrier()
+    dist.destroy_process_group()
+"""
+
+
+def test_a_store_that_rank_0_hosts_listens_only_on_loopback(cluster):
+    script("print('the job has its own sitecustomize')", "lib/sitecustomize.py")
+    fresh = {"workers": 2, "env": {"PYTHONPATH": "lib"}}
+    jobs = [fleet.submit(script(LISTENING)), fleet.submit(["sh", "-c", "python train.py"], **fresh)]
+    for job in jobs:
+        assert job.wait(200) == "succeeded", log_of(job)
+        assert "[rank 0] on ['127.0.0.1']" in log_of(job)
+    assert "the job has its own sitecustomize" in log_of(jobs[1])
+
+
 def test_a_scripts_arguments_are_its_own(cluster):
     script("import json, sys; print(json.dumps([__name__, sys.argv]))")
     arguments = ["--workers", "9", "--help", "a b", "$HOME;", "", "é"]

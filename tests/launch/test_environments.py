@@ -33,9 +33,10 @@ def wheel(name, source):
 def test_requirements_are_installed_once_and_a_preloaded_module_outlasts_restarts_and_jobs(new_cluster):
     new_cluster().start("a")
     lines = wheel("heavy", "import os\nLOADED_BY, MODE = os.getpid(), os.environ['MODE']")
-    options = {"pip": lines, "preload": ["heavy"], "env": {"MODE": "fast"}}
+    options = {"pip": lines, "preload": ["heavy"], "env": {"MODE": "fast", "PYTHONPATH": "src"}}
+    script("", "src/by_relative_path.py")
     source = """
-        import heavy
+        import by_relative_path, heavy
         train.report({"by": heavy.LOADED_BY, "me": os.getpid(), "mode": heavy.MODE})
         sys.exit(ATTEMPT == 1)
     """
@@ -161,3 +162,38 @@ def test_settings_that_only_sound_like_credentials_are_accepted():
     }
     command = ["sh", "-c", "train --model hf_bert --db pg://me:$PASSWORD@host/runs"]
     assert parse_spec({"command": command, "env": env}).env == env
+
+
+PYPROJECT = """
+    [project]
+    name = "My_Model"
+    dependencies = ["a>=1", "b; python_version > '3'"]
+    optional-dependencies = {gpu = ["c"], docs = ["d"], all = ["my-model[gpu,all]"]}
+"""
+
+
+def test_a_file_named_for_pip_gives_its_requirements_and_is_never_taken_for_a_package():
+    here = Path.cwd()
+    script(PYPROJECT, "pyproject.toml")
+    assert requirements("pyproject.toml", here) == ["a>=1", "b; python_version > '3'"]
+    assert requirements("./pyproject.toml[all]", here)[2:] == ["c"]
+    script("e==1", "requirements.lock")
+    script("", "wandb/run.log")
+    assert requirements(["requirements.lock", "wandb", "ruamel.yaml"], here) == ["e==1", "wandb", "ruamel.yaml"]
+    script('[project]\ndependencies = ["a"]\n[tool.uv.sources]\na = {workspace = true}', "own/pyproject.toml")
+    script("[tool.poetry]", "old/pyproject.toml")
+    script("", "packages.list")
+    for name, cause in {
+        "pyproject.toml[absent]": "has no extra 'absent'",
+        "absent/pyproject.toml": "cannot read",
+        "own/pyproject.toml": "a source of its own",
+        "old/pyproject.toml": "lists no dependencies",
+        "own": "is a project",
+        "packages.list": "is a file here",
+        **dict.fromkeys(("setup.py", "uv.lock", "Pipfile", "environment.yml"), "would take for a package"),
+    }.items():
+        with pytest.raises(SpecError, match=cause):
+            requirements(name, here)
+    for name in ("pyproject.toml", "requirements.txt"):
+        with pytest.raises(SpecError, match="brings no files"):
+            parse_spec({"command": ["true"], "pip": [name]})

@@ -1,0 +1,129 @@
+"""A job on the local fleet runs in its submitter's folder, and yet runs the code that was submitted."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import fleet
+from fleet.client.local import LocalFleet
+from fleet.system.settings import Settings
+from tests.harness import cli, log_of, script, until
+
+
+@pytest.fixture(scope="module")
+def _home(tmp_path_factory):
+    home = tmp_path_factory.mktemp("home")
+    variables = {**os.environ, "FLEET_HOME": str(home)}
+    cli("up", "--cpus", 4, env=variables)
+    yield home
+    cli("down", env=variables)
+
+
+@pytest.fixture(autouse=True)
+def _local_fleet(_isolated, _home, monkeypatch):
+    monkeypatch.setenv("FLEET_HOME", str(_home))
+
+
+TRAIN = """
+    import inspect, multiprocessing, os, sys, time
+    from pathlib import Path
+
+    def in_child():
+        import model
+        print("child", "submitted", model.VALUE, flush=True)
+
+    if __name__ == "__main__":
+        if os.environ["FLEET_ATTEMPT"] == "1":
+            Path("started-" + os.environ["FLEET_JOB_ID"]).touch()
+            while not Path("edited").exists():
+                time.sleep(0.01)
+            sys.exit(1)
+        import model, moved.layers, loose.deep.part
+        print("main", "submitted", model.VALUE, moved.layers.VALUE, loose.deep.part.VALUE, flush=True)
+        print("source", inspect.getsource(model).strip(), flush=True)
+        print("config", Path(sys.argv[1]).read_text(), open("conf/optimizer/adam.yaml").read(), flush=True)
+        print("data", (Path(__file__).parent / "data.txt").read_text(), flush=True)
+        child = multiprocessing.get_context("spawn").Process(target=in_child)
+        child.start()
+        child.join()
+"""
+
+
+def test_a_retry_runs_the_submitted_script_modules_and_config_on_the_folders_present_data():
+    script(TRAIN)
+    script("#!/bin/sh\necho shell submitted $0\npython train.py $1\n", "run.sh")
+    Path("run.sh").chmod(0o755)
+    for name in ("model.py", "moved/__init__.py", "moved/layers.py", "loose/deep/part.py"):
+        script("VALUE = 1\n", name)
+    for name in ("lr.yaml", "conf/optimizer/adam.yaml", "data.txt"):
+        script("1", name)
+    jobs = [fleet.submit(command, max_failures=1) for command in ("train.py lr.yaml", "./run.sh lr.yaml")]
+    until(lambda: all(Path(f"started-{job.id}").exists() for job in jobs), "the first attempts")
+    for name in ("train.py", "run.sh"):
+        script(Path(name).read_text().replace("submitted", "edited"), "new")
+        shutil.copymode(name, "new")
+        Path("new").replace(name)
+    script("VALUE = 2\n", "model.py")
+    Path("moved").rename("elsewhere")
+    shutil.rmtree("loose")
+    for name in ("lr.yaml", "conf/optimizer/adam.yaml", "data.txt", "edited"):
+        script("2", name)
+    for job in jobs:
+        assert job.wait(200) == "succeeded", log_of(job)
+        for line in ("main submitted 1 1 1", "child submitted 1", "source VALUE = 1", "config 1 1", "data 2"):
+            assert line in log_of(job)
+        assert "uses these files as they were submitted" in log_of(job)
+    assert log_of(jobs[1]).count("shell submitted ./run.sh") == 2
+    assert subprocess.check_output([sys.executable, "-c", "import model; print(model.VALUE)"]) == b"2\n"
+    until(lambda: not os.listdir(LocalFleet(Settings.load()).environments), "the snapshots to be deleted")
+
+
+def test_a_late_import_gets_the_submitted_module_unless_the_job_itself_has_written_it():
+    script("VALUE = 'submitted'", "late.py")
+    script("VALUE = 'stale'", "generated.py")
+    source = """
+        import time
+        from pathlib import Path
+        Path("generated.py").write_text("VALUE = 'fresh'")
+        Path("started").touch()
+        while not Path("edited").exists():
+            time.sleep(0.01)
+        import generated, late
+        print("got", generated.VALUE, late.VALUE)
+    """
+    job = fleet.submit(script(source))
+    until(Path("started").exists, "the job")
+    script("VALUE = 'edited'", "late.py")
+    Path("edited").touch()
+    assert job.wait(200) == "succeeded", log_of(job)
+    assert "got fresh submitted" in log_of(job)
+
+
+def test_every_trial_of_a_sweep_scores_with_the_submitted_module():
+    script("def loss(x): return x", "scoring.py")
+    source = """
+        import os, time
+        import scoring
+        from fleet import tune
+
+        HERE = os.getcwd()
+
+        def objective(config):
+            open(f"{HERE}/started", "w").close()
+            while not os.path.exists(f"{HERE}/edited"):
+                time.sleep(0.01)
+            return {"loss": scoring.loss(config["x"])}
+
+        one_by_one = tune.TuneConfig(max_concurrent_trials=1)
+        print(tune.Tuner(objective, param_space={"x": tune.grid_search([1, 2])}, tune_config=one_by_one).submit().id)
+    """
+    sweep = fleet.get_job(subprocess.check_output([sys.executable, script(source, "search.py")], text=True).strip())
+    until(Path("started").exists, "the first trial")
+    script("def loss(x): return 0", "scoring.py")
+    Path("edited").touch()
+    assert sweep.wait(200) == "succeeded", log_of(sweep)
+    assert [trial["metrics"]["loss"] for trial in sweep.trials()] == [1, 2]

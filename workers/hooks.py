@@ -1,0 +1,85 @@
+"""Turning on the hooks of `workers.startup` for an attempt."""
+
+import os
+import shlex
+import time
+from dataclasses import replace
+from pathlib import Path
+
+from fleet.model import layout, limits
+from workers import startup
+from workers.errors import SetupError
+from workers.program import Program
+from workers.rendezvous import Meeting
+from workers.scope import Scope
+from workers.startup import submitted_source
+
+_SHELLS = ("sh", "bash", "dash", "zsh")
+_NAMES_SHOWN = 5
+
+
+def variables(scope: Scope, job: dict[str, str], program: Program, meeting: Meeting | None) -> dict[str, str]:
+    """The job's variables, with those that the hooks need. A job that needs no hook is given none."""
+    added = {}
+    if meeting and not meeting.hosted:
+        added[startup.PRIVATE_STORE_VARIABLE] = "1"
+    if snapshot := _snapshot_file(scope):
+        # On another node a rank may already be running, and writing files.
+        started_s = scope.plan.attempt.started_at if len(scope.nodes) > 1 else time.time() - 0.01
+        added[startup.SNAPSHOT_VARIABLE] = submitted_source.setting(
+            str(snapshot), int(started_s * 1e9), python_only=program.python is not None
+        )
+    if added:
+        added["PYTHONPATH"] = os.pathsep.join(filter(None, (startup.SITE_FOLDER, job.get("PYTHONPATH"))))
+    return job | added
+
+
+def as_submitted(scope: Scope, program: Program, folder: Path) -> Program:
+    """Say which of a local job's files have changed, and have it run its shell script as submitted. This blocks."""
+    if (file := _snapshot_file(scope)) is None:
+        return program
+    snapshot = submitted_source.Snapshot(str(file))
+    changed = {path: kind for path, (kind, *_) in snapshot.index.items() if snapshot.has_changed(path)}
+    if program.python is None and scope.spec.command:
+        program = replace(program, command=_shell_command(program.command, folder, snapshot, changed))
+    if scope.node_rank == 0:
+        restored = [path for path, kind in changed.items() if kind != submitted_source.OTHER]
+        _note(scope, restored, folder, "the job uses these files as they were submitted, before they changed")
+        live = [path for path in changed if path not in restored]
+        _note(scope, live, folder, "these files have changed since the job was submitted, and are read as they now are")
+    return program
+
+
+def _snapshot_file(scope: Scope) -> Path | None:
+    file = scope.spec.submitter and Path(layout.source_snapshot(scope.spec.submitter.environment_file))
+    return file if file and file.exists() else None
+
+
+def _shell_command(
+    command: list[str], folder: Path, snapshot: submitted_source.Snapshot, changed: dict[str, str]
+) -> list[str]:
+    """With the submitted text in place of a changed script's name, which stays its `$0`."""
+    position = 0
+    if os.path.basename(command[0]) in _SHELLS:
+        position = next((at for at, word in enumerate(command) if at and not word.startswith("-")), 0)
+    script = folder / command[position]
+    path = os.path.join(os.path.realpath(script.parent), script.name)
+    if changed.get(path) != submitted_source.OTHER:
+        return command
+    text = os.fsdecode(snapshot.read(path))
+    shell = command[:position] or shlex.split(text.partition("\n")[0].removeprefix("#!"))
+    is_shell = any(os.path.basename(word) in _SHELLS for word in shell[:2])
+    if not is_shell or "BASH_SOURCE" in text or len(text) > 100 * limits.KIB:
+        raise SetupError(
+            f"{command[position]} has changed since the job was submitted, and can be run only from its file; submit "
+            "the job again with --working-dir, so that it runs in a copy of the folder"
+        )
+    changed[path] = submitted_source.SOURCE
+    return [*shell, "-c", text, *command[position:]]
+
+
+def _note(scope: Scope, paths: list[str], folder: Path, text: str) -> None:
+    if paths:
+        names = ", ".join(path.removeprefix(f"{os.path.realpath(folder)}/") for path in paths[:_NAMES_SHOWN])
+        more = f" and {len(paths) - _NAMES_SHOWN} more" if len(paths) > _NAMES_SHOWN else ""
+        scope.node.loop.call_soon_threadsafe(lambda: scope.note(f"{text}: {names}{more}"))

@@ -1,0 +1,20 @@
+"""Hooks that run first in each of a job's Python processes, when the job's variables ask for them.
+
+A forked rank calls `install`. Every other process, in any interpreter, gets there through `site/sitecustomize.py`. So
+this package uses only the standard library of Python 3.8, and imports as little of that as it can.
+"""
+
+import os
+
+from . import private_store, submitted_source
+
+SNAPSHOT_VARIABLE = "FLEET_SOURCE_SNAPSHOT"
+PRIVATE_STORE_VARIABLE = "FLEET_PRIVATE_STORE"
+SITE_FOLDER = os.path.join(os.path.dirname(__file__), "site")
+
+
+def install() -> None:
+    if PRIVATE_STORE_VARIABLE in os.environ:
+        private_store.install()
+    if SNAPSHOT_VARIABLE in os.environ:
+        submitted_source.install(os.environ[SNAPSHOT_VARIABLE])
