@@ -10,6 +10,7 @@ from typing import Any
 
 import yaml
 
+from fleet.launch import pasted_text
 from fleet.model import limits
 from fleet.model.errors import FieldError, SpecError
 from fleet.system import files
@@ -115,7 +116,7 @@ def load(path: Path) -> Document:
         raise SpecError(f"{path} is over the limit of {limits.size(limits.SPEC_BYTES)} for a job file")
     lines: dict[Keys, int] = {}
     try:
-        fields = (_json if path.suffix.lower() == ".json" else _yaml)(_decode(data), lines)
+        fields = _parse(pasted_text.cleaned(_decode(data)), lines, is_json=path.suffix.lower() == ".json")
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         context = f"{error.context}, " if str(error.problem).startswith("but") else ""
@@ -150,6 +151,29 @@ def _decode(data: bytes) -> str:
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise ValueError(f"line {line} is not UTF-8; save the file as UTF-8") from None
+
+
+def _parse(source: str, lines: dict[Keys, int], *, is_json: bool) -> Any:
+    if flaw := pasted_text.invisible_character(source):
+        raise _at_line(*flaw)
+    try:
+        return _json(source, lines) if is_json else _yaml(source, lines)
+    except json.JSONDecodeError as error:
+        flaw = pasted_text.likely_cause(source.replace("\t", " "), error.lineno - 1)
+        if flaw is None:
+            raise
+    except (yaml.scanner.ScannerError, yaml.parser.ParserError) as error:
+        if "\t" in source and (spaced := pasted_text.without_tabs(source)):
+            with contextlib.suppress(yaml.scanner.ScannerError, yaml.parser.ParserError):
+                return _yaml(spaced, lines)
+        flaw = pasted_text.likely_cause(source, error.problem_mark.line if error.problem_mark else -1)
+        if flaw is None:
+            raise
+    raise _at_line(*flaw)
+
+
+def _at_line(line: int, problem: str) -> yaml.MarkedYAMLError:
+    return yaml.MarkedYAMLError(problem=problem, problem_mark=yaml.Mark("", 0, line, 0, None, 0))
 
 
 def _yaml(source: str, lines: dict[Keys, int]) -> Any:

@@ -3,11 +3,13 @@
 import contextlib
 import difflib
 import inspect
+import itertools
 import pkgutil
+import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from fleet.launch.documents import Keys
+from fleet.launch.documents import Bare, Keys, typed
 from fleet.model.errors import FieldError
 from fleet.model.fields import dotted, unknown_key
 from fleet.tune.search import sample
@@ -87,11 +89,20 @@ def _call(function: Callable[..., Any], given: Any, keys: Keys) -> Any:
         for name in given.keys() - parameters.keys():
             raise FieldError([((*keys, name), unknown_key((*keys, name), parameters))])
     with _blaming(keys, ImportError):
-        return (
-            function(**given)
-            if isinstance(given, Mapping)
-            else function(*given if isinstance(given, list) else [given])
-        )
+        if isinstance(given, Mapping):
+            return function(**{name: _unquoted(value, parameters.get(name)) for name, value in given.items()})
+        values = given if isinstance(given, list) else [given]
+        return function(*map(_unquoted, values, itertools.chain(parameters.values(), itertools.repeat(None))))
+
+
+def _unquoted(value: Any, parameter: inspect.Parameter | None) -> Any:
+    """A quoted number or boolean is that value, for a parameter that takes one and takes no text."""
+    if not (parameter and isinstance(value, str)):
+        return value
+    annotation = parameter.annotation
+    described = type(parameter.default) if annotation is parameter.empty else annotation
+    kinds = set(re.findall(r"\w+", str(described)))
+    return typed(Bare(value.strip())) if kinds & {"int", "float", "bool"} and "str" not in kinds else value
 
 
 def _near_miss(keys: Keys, *, alone: bool) -> str | None:
