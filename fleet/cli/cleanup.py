@@ -27,7 +27,7 @@ def gc(
     ids: Ids = None,
     older_than: OlderThan = None,
     keep: Annotated[
-        list[str] | None, Option(metavar="WHICH", help="Keep the best, or the latest. May be repeated.")
+        list[str] | None, Option(metavar="WHICH", help="Keep the best; or the latest, and the best with it.")
     ] = None,
     min_age: Annotated[
         str | None, Option(metavar="AGE", help="With no job: leave what is newer than this. Default: 1h.")

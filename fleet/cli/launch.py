@@ -59,7 +59,12 @@ def _launch(
     preload: Annotated[list[str] | None, Option(metavar="MODULE", help="Keep it imported, for restarts.")] = None,
     working_dir: Annotated[str | None, Option(metavar="DIR", help="Send this folder, and run in a copy.")] = None,
     storage_path: Annotated[str | None, Option(metavar="URL", help="Keep checkpoints here, under the name.")] = None,
-    start_from: Annotated[str | None, Option(metavar="URL", help="A checkpoint to start from.")] = None,
+    resume: Annotated[
+        bool | None, Option("--resume", help="Continue a named run although its command or config has changed.")
+    ] = None,
+    start_from: Annotated[
+        str | None, Option(metavar="JOB[:best]", help="A job's id or name, a run's folder or a checkpoint's path.")
+    ] = None,
     keep_checkpoints: Annotated[int | None, Option(metavar="N", help="Keep only the newest N.")] = None,
     trace_steps: Annotated[str | None, Option(metavar="A:B", help="Run torch.profiler over these steps.")] = None,
     sets: Sets = None,

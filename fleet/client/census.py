@@ -8,7 +8,7 @@ from typing import Any
 
 from fleet.model import layout
 from fleet.model.errors import FleetError, FormatError, JobNotFoundError, SpecError
-from fleet.store import documents, keys, notices
+from fleet.store import documents, keys, names, notices
 from fleet.store.documents import Document
 from fleet.store.history import FINISHED, History, is_sweep, is_trial
 from fleet.store.storage import Storage, open_storage
@@ -32,7 +32,8 @@ class Census:
         for text in given:
             record = self.record(text)
             if record is None:
-                matches = [each for each in self.jobs if (each["spec"] or {}).get("name") == text]
+                matches = [each for each in self.jobs if names.of(each) == text]
+                matches = matches or [each for each in self.folders.values() if each and names.of(each) == text]
                 if not matches:
                     raise JobNotFoundError(f"there is no job {text!r}, so nothing was removed")
                 if len(matches) > 1:
@@ -72,7 +73,7 @@ class Census:
         found |= self._in_redis([job_id for job_id, record in found.items() if record["state"] not in FINISHED])
         return sorted(found.values(), key=lambda record: record["submitted_at"])
 
-    def read(self, names: Iterable[str]) -> dict[str, Document | None]:
+    def read(self, folders: Iterable[str]) -> dict[str, Document | None]:
         def stored(name: str) -> Document | None:
             try:
                 return self._history.stored_record(f"jobs/{name}")
@@ -80,8 +81,8 @@ class Census:
                 self.unreadable.append(str(error))
                 return None
 
-        names = list(names)
-        return dict(zip(names, in_parallel(stored, names), strict=True))
+        folders = list(folders)
+        return dict(zip(folders, in_parallel(stored, folders), strict=True))
 
     def unfinished(self, beside: Iterable[Document] = ()) -> list[Document]:
         """As of now. With those of fleets on other storage that continue the named runs of `beside`."""
@@ -107,15 +108,7 @@ class Census:
 
     def trials(self, sweep: Document, runs: Iterable[str]) -> dict[str, str]:
         """The jobs that these runs of a sweep made, and their roots."""
-        return {
-            command["job"]: layout.join(sweep["home"], layout.job(command["folder"]))
-            for run in runs
-            for row in self._history.rows(run, "results")
-            if row["kind"] == "step"
-            for commands in row["tape"].values()
-            for command in commands
-            if command["op"] == "launch"
-        }
+        return self._history.trial_roots(sweep, runs)
 
     def _in_redis(self, ids: list[str]) -> dict[str, Document]:
         pages = [list(map(keys.record, ids[start : start + _PAGE])) for start in range(0, len(ids), _PAGE)]

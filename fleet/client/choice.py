@@ -1,36 +1,11 @@
 """Choosing one checkpoint of a job, or of a sweep's trials."""
 
 from fleet.client.checkpoint import Checkpoint
-from fleet.model.errors import FleetError
-from fleet.model.metrics import score
-from fleet.store import manifests
+from fleet.store import choice
 from fleet.store.documents import Document
-from fleet.store.storage import open_storage
-from fleet.store.transfers import in_parallel
 
 
 def choose(record: Document, roots: list[str], which: str) -> Checkpoint | None:
     """`which` is "latest", "best" or an id."""
-    runs = [run for run in in_parallel(lambda root: manifests.read_all(open_storage(root)), roots) if run]
-    kept = [manifest for run in runs for manifest in run]
-    if which == "latest":
-        # Within a run the order is the commits', whatever the clocks said.
-        chosen = max((run[-1] for run in runs), key=lambda manifest: manifest["time"], default=None)
-    elif which == "best":
-        chosen = _best(record, kept)
-    elif (chosen := next((manifest for manifest in kept if manifest["id"] == which), None)) is None:
-        raise FleetError(f"job {record['id']} has no checkpoint {which!r}; `fleet checkpoints` lists them")
+    chosen = choice.choose(record, choice.read(roots), which)
     return Checkpoint(chosen["path"]) if chosen else None
-
-
-def _best(record: Document, kept: list[Document]) -> Document | None:
-    spec = record["spec"] or {}
-    metric, mode = spec.get("checkpoint_score"), spec.get("checkpoint_order")
-    if not metric and spec.get("sweep"):
-        metric, mode = spec["sweep"]["metric"], spec["sweep"]["mode"]
-    if not metric:
-        raise FleetError(f"job {record['id']} has no checkpoint score, so none is best; choose one by its id")
-    scored = [(value, each) for each in kept if (value := score(each["metrics"], metric)) is not None]
-    if kept and not scored:
-        raise FleetError(f"no checkpoint of job {record['id']} has a number for {metric!r}")
-    return (max if mode == "max" else min)(reversed(scored), key=lambda pair: pair[0])[1] if scored else None

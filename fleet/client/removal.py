@@ -7,12 +7,11 @@ import time
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
 
-from fleet.client import choice
 from fleet.client.census import Census
 from fleet.client.trials import Table
-from fleet.model import layout
+from fleet.model import layout, metric_names
 from fleet.model.errors import FleetError, JobNotFoundError, SpecError, StorageError
-from fleet.store import belongings, journal, keys, notices
+from fleet.store import belongings, choice, journal, keys, notices
 from fleet.store.belongings import Slot
 from fleet.store.documents import Document
 from fleet.store.history import FINAL_RECORD, is_sweep, is_trial
@@ -235,14 +234,26 @@ def _kept(census: Census, record: Document, slots: list[Slot], keep: Collection[
         ends = {(url, manifest.get("lineage", "")): manifest for url, manifest in whole}
         kept = {manifest["id"]: "it is the latest from before the job started again" for manifest in ends.values()}
         kept |= {manifest["id"]: "it is the latest" for manifest in dict(whole).values()}
-    if "best" in keep and whole:
-        best = choice._best(record, [{**each, "metrics": json.loads(each["metrics"])} for _, each in whole])
-        kept |= {best["id"]: "it is the best"} if best else {}
+    if keep and whole:
+        candidates = [{**each, "metrics": json.loads(each["metrics"])} for _, each in whole]
+        try:
+            kept |= {best["id"]: "it is the best" for best in _bests(record, candidates) if best}
+        except FleetError:
+            if "best" in keep:
+                raise
         # `status` and get_best_result() rank trials by their last results, and may name another.
         leader = Table.read(census.redis, record).best() if is_sweep(record) else None
         if leader and (last := dict(whole).get(leader.path or "")):
             kept.setdefault(last["id"], "it is the best trial's last")
     return kept
+
+
+def _bests(record: Document, candidates: list[Document]) -> list[Document | None]:
+    """The first release stored a loss that had no order as "max", so of such a job the lowest is kept too."""
+    found, spec = [choice.best(record, candidates)], record["spec"]
+    if spec["checkpoint_score"] and metric_names.direction(spec["checkpoint_score"]) == "min":
+        found.append(choice.best({**record, "spec": {**spec, "checkpoint_order": "min"}}, candidates))
+    return found
 
 
 def _follow(item: Item) -> None:

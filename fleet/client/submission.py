@@ -8,16 +8,17 @@ import site
 import sys
 import sysconfig
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from fleet.client import connection as connections
-from fleet.client import pickled_paths
+from fleet.client import pickled_paths, start_from
 from fleet.client.job import Job
 from fleet.client.runtime_env import interpreter, requirements
 from fleet.model import layers, layout
 from fleet.model.errors import SpecError, UnavailableError
+from fleet.model.run_inputs import RunInputs
 from fleet.model.spec import Function, JobSpec, Submitter, parse_spec, split_command
 from fleet.system.settings import absolute
 
@@ -31,6 +32,8 @@ class Parcel:
     spec: JobSpec
     blobs: Mapping[str, bytes]
     import_path: list[str]
+    inputs: RunInputs | None = None
+    """Of a named run, as far as its spec does not show them."""
 
 
 def words(command: Command) -> list[str]:
@@ -44,8 +47,9 @@ def words(command: Command) -> list[str]:
 def resolve(fields: Mapping[str, Any], folder: Path) -> tuple[JobSpec, Path]:
     """The spec of a job that runs a command, and the folder that it is to run in."""
     spec = _merge(fields)
-    assert spec.command
-    if spec.command[0].endswith(".py"):
+    if spec.code and spec.working_dir:
+        raise SpecError("code names a folder that an earlier job sent, so leave out either code or working_dir")
+    if spec.command and spec.command[0].endswith(".py"):
         spec = spec.model_copy(update={"command": ["python", *spec.command]})
     folder = Path(spec.working_dir or folder)
     if not folder.is_dir():
@@ -55,7 +59,8 @@ def resolve(fields: Mapping[str, Any], folder: Path) -> tuple[JobSpec, Path]:
 
 def check_script(spec: JobSpec, folder: Path) -> Path | None:
     """The script that the command runs, if it plainly runs one."""
-    assert spec.command
+    if spec.code or not spec.command:
+        return None
     position = layers.script_position(spec.command)
     if position is None:
         return None
@@ -67,9 +72,24 @@ def check_script(spec: JobSpec, folder: Path) -> Path | None:
     return script
 
 
+def is_named_run(spec: JobSpec) -> bool:
+    return bool(spec.name and spec.storage_path)
+
+
 def pack_command(fields: Mapping[str, Any], folder: Path, *, always_travel: bool = False) -> Parcel:
-    connection = connections.current()
     spec, folder = resolve(fields, folder)
+    if spec.code or not spec.command:  # It runs again what an earlier job stored.
+        return Parcel(spec, {}, ["."])
+    parcel = _pack_folder(spec, folder, always_travel)
+    if not is_named_run(spec):
+        return parcel
+    from fleet.client import source_inputs
+
+    return replace(parcel, inputs=source_inputs.of_command(spec.command, folder))
+
+
+def _pack_folder(spec: JobSpec, folder: Path, always_travel: bool) -> Parcel:
+    connection = connections.current()
     script = check_script(spec, folder)
     assert spec.command
     program = spec.command[0]
@@ -149,7 +169,7 @@ def submit(parcel: Parcel, job_id: str | None = None, place: tuple[str, str] | N
         if variables:
             update["submitter"] = Submitter(python=sys.executable, environment_file=str(variables))
         try:
-            inbox.submit(redis, storage, job_id, spec.model_copy(update=update), place, by_key, paths)
+            inbox.submit(redis, storage, job_id, spec.model_copy(update=update), place, by_key, paths, parcel.inputs)
         except BaseException as error:
             # After an UnavailableError, the job may yet run.
             if connection.local and variables and not isinstance(error, UnavailableError):
@@ -170,11 +190,12 @@ def overlaid(fields: Mapping[str, Any], options: Mapping[str, Any]) -> dict[str,
 def _merge(fields: Mapping[str, Any]) -> JobSpec:
     """With `fleet.init`'s defaults beneath."""
     defaults = connections.current().defaults
-    merged = overlaid({**defaults.fields, "working_dir": defaults.working_dir}, fields)
+    merged = overlaid({**defaults.fields, "working_dir": None if fields.get("code") else defaults.working_dir}, fields)
     merged["python"] = interpreter(merged.get("python"), Path.cwd())
     if "pip" in merged:
         merged["pip"] = requirements(merged["pip"], Path.cwd())
-    for name in ("working_dir", "storage_path", "start_from"):
+    merged["start_from"] = start_from.normalize(merged.get("start_from"), Path.cwd())
+    for name in ("working_dir", "storage_path"):
         value = getattr(merged.get(name), "path", merged.get(name))
         if isinstance(value, str | os.PathLike):
             merged[name] = absolute(value)
@@ -192,7 +213,7 @@ def digest(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()
 
 
-def _is_installed(path: Path) -> bool:
+def is_installed(path: Path) -> bool:
     """Whether it belongs to the interpreter or its packages, which the nodes have for themselves."""
     return f"{path}/".startswith(_installed_roots())
 
@@ -204,23 +225,23 @@ def _installed_roots() -> tuple[str, ...]:
     return tuple(f"{Path(root)}/" for root in roots)
 
 
-def _search_path() -> list[Path]:
-    return [path for path in map(Path, map(os.path.abspath, sys.path)) if not _is_installed(path)]
+def search_path() -> list[Path]:
+    return [path for path in map(Path, map(os.path.abspath, sys.path)) if not is_installed(path)]
 
 
 def _import_path(root: Path | None) -> list[str]:
     """Where this process imports its own modules from: as it stands, or within a folder that travels."""
     if root is None:
-        return [str(entry) for entry in _search_path()]
-    return list(dict.fromkeys([*(str(e.relative_to(root)) for e in _search_path() if e.is_relative_to(root)), "."]))
+        return [str(entry) for entry in search_path()]
+    return list(dict.fromkeys([*(str(e.relative_to(root)) for e in search_path() if e.is_relative_to(root)), "."]))
 
 
 def _source_root() -> Path:
     """The folder whose Python source travels with a function: the one that its script imports from."""
     script = getattr(sys.modules.get("__main__"), "__file__", None)
     # A notebook has no script, a launcher such as pytest is not the user's, and `-m` imports from here.
-    if script and os.path.isfile(script) and not _is_installed(Path(script).absolute()):
+    if script and os.path.isfile(script) and not is_installed(Path(script).absolute()):
         beside = Path(script).resolve().parent
-        if beside in _search_path():
+        if beside in search_path():
             return beside
     return Path.cwd()

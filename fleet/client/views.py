@@ -6,6 +6,7 @@ from typing import Any
 
 from fleet.client import metric_rows
 from fleet.model import resources
+from fleet.store import names
 from fleet.store.documents import Document
 
 _HIDDEN_SPEC = ("submitter", "sweep", "trial", "version")
@@ -26,7 +27,7 @@ def status(record: Document) -> Document:
         "path": record["root"],
         "driver": _driver(record["driver"]),
         "trial": _trial(spec.get("trial")),
-        "spec": {key: value for key, value in spec.items() if key not in _HIDDEN_SPEC} or None,
+        "spec": _spec(spec),
     }
 
 
@@ -48,7 +49,7 @@ def summary(record: Document) -> Document:
 
 
 def name(spec: Document) -> str:
-    return str((spec.get("trial") or spec).get("name") or _default_name(spec))
+    return names.of_spec(spec)
 
 
 def as_it_stands(job: Document, stopped: bool) -> Document:
@@ -136,6 +137,14 @@ def _attempt(attempt: Document) -> Document:
     }
 
 
+def _spec(spec: Document) -> Document | None:
+    """In the form that a job file takes. A trial's config is what its ranks get as their params."""
+    shown = {key: value for key, value in spec.items() if key not in _HIDDEN_SPEC}
+    if spec.get("trial"):
+        shown["params"] = json.loads(spec["trial"]["params"])
+    return shown or None
+
+
 def _driver(driver: Document | None) -> Document | None:
     return driver and {key: driver["ranks"][0][key] for key in ("node", "pid")}
 
@@ -155,11 +164,6 @@ def _stall(stall: Document | None) -> Document | None:
 
 def error(failure: Document | None) -> dict[str, Any] | None:
     return failure and {key: failure[key] for key in ("rank", "node", "type", "message", "traceback", "exit_code")}
-
-
-def _default_name(spec: Document) -> str:
-    command = spec.get("command") or ["sweep" if spec.get("sweep") else "function" if spec else "rejected"]
-    return str(next((word for word in command[:3] if word.endswith(".py")), command[0])).rpartition("/")[2][:60]
 
 
 def unplaceable(reason: str) -> bool:

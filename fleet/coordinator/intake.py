@@ -20,7 +20,7 @@ from kombu.transport.redis import PRIORITY_STEPS, Channel
 from fleet.coordinator import messages
 from fleet.coordinator.messages import Message
 from fleet.coordinator.storage_pool import StoragePool
-from fleet.model import limits
+from fleet.model import layout, limits
 from fleet.model.errors import StorageError, UnavailableError
 from fleet.store import inbox, keys
 from fleet.store.storage import Storage, check
@@ -143,6 +143,8 @@ class Intake:
     def _begin(self, message: Message) -> tuple[_Submission, bool]:
         """Also says whether it has to wait for an earlier submission, which is late already."""
         spec, names = message.spec, set(message.spec.after if message.spec else ())
+        if spec and spec.start_from:
+            names.add(layout.split_start(spec.start_from)[0])
         earlier = [
             each
             for each in (self._pending.values() if names else ())

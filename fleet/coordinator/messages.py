@@ -114,8 +114,13 @@ def _spec(headers: dict[str, Any], arguments: list[Any]) -> JobSpec:
     if len(arguments) != 1:
         raise SpecError(f"{SUBMIT_TASK} takes one argument, the spec (got {len(arguments)})")
     spec = parse_spec(arguments[0])
+    for name in ("submitter", "trial"):
+        if getattr(spec, name):
+            raise SpecError(f"unknown key {name!r}")
     for name in ("working_dir", "storage_path", "start_from"):
         location = getattr(spec, name)
+        if name == "start_from" and location and "://" not in location and not location.startswith("/"):
+            continue  # It names a job.
         if location and "://" not in location and not location.startswith("/"):
             raise SpecError(f"{name} must be an absolute path on the queue (got {location!r})")
         if location:

@@ -1,7 +1,7 @@
 """A job or a sweep as it was asked for, with the document that its mistakes are to be found in."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -10,7 +10,8 @@ from fleet.client.job import Job
 from fleet.launch.documents import Document, typed
 from fleet.model.errors import FieldError
 from fleet.model.fields import unknown_key
-from fleet.model.spec import CLIENT_FIELDS, JobSpec
+from fleet.model.run_inputs import RunInputs
+from fleet.model.spec import CLIENT_FIELDS, REPEATABLE_FIELDS, JobSpec
 
 if TYPE_CHECKING:
     from fleet.launch.sweeps import SweepSection
@@ -25,10 +26,14 @@ class Request:
     folder: Path
     warnings: tuple[str, ...] = ()
     sweep: "SweepSection | None" = None
+    settings: dict[str, str] | None = None
+    """Of an experiment: what decides its result, beside its command and its hyperparameters."""
 
     def resolved(self) -> dict[str, Any]:
         """Checked, and with every default filled in. Contacts nothing."""
-        shown = self._checked()[0].model_dump(mode="json", exclude=set(CLIENT_FIELDS))
+        spec = self._checked()[0]
+        unset = {name for name in CLIENT_FIELDS if not getattr(spec, name)}
+        shown = {**spec.model_dump(mode="json", exclude=unset), "resume": spec.resume}
         return {**shown, "sweep": self.sweep.model_dump(mode="json")} if self.sweep else shown
 
     def submit(self) -> Job:
@@ -36,7 +41,8 @@ class Request:
         self.warn()
         if self.sweep:
             return self.sweep.submit(spec, folder)
-        return submission.submit(submission.pack_command(self.fields, self.folder))
+        parcel = submission.pack_command(self.fields, self.folder)
+        return submission.submit(replace(parcel, inputs=replace(parcel.inputs or RunInputs(), config=self.settings)))
 
     def warn(self) -> None:
         for warning in self.warnings:
@@ -49,6 +55,8 @@ class Request:
             spec, folder = submission.resolve(self.fields, self.folder)
         with self.document.blamed("command"):
             submission.check_script(spec, folder)
+        with self.document.blamed("resume"):
+            spec.check_resume(is_sweep=self.sweep is not None)
         if self.sweep:
             with self.document.blamed("sweep"):
                 self.sweep.check(spec, folder)
@@ -58,12 +66,18 @@ class Request:
 def request_for(document: Document, given: Mapping[str, Any], folder: Path, warnings: tuple[str, ...] = ()) -> Request:
     fields = {name: typed(value) if name == "params" else value for name, value in given.items()}
     with document.blamed():
-        for name in fields.keys() - FILE_KEYS - (CLIENT_FIELDS if document.path is None else set()):
+        for name in fields.keys() - FILE_KEYS - REPEATABLE_FIELDS:
             raise FieldError([((name,), unknown_key((name,), {*FILE_KEYS, "entrypoint"}))])
         if (section := fields.pop("sweep", None)) is None:
             return Request(document, fields, folder, warnings)
         if fields.get("params"):
             raise FieldError([(("params",), "a sweep's trials get no params; put constants in sweep.space")])
+        for name in ("function", "helpers"):
+            if fields.pop(name, None):
+                raise FieldError([((name,), f"a sweep runs a command, and takes no {name}")])
         from fleet.launch import sweeps
 
-        return Request(document, fields, folder, warnings, sweeps.parse(section))
+        sweep = sweeps.parse(section)
+        if sweep.mode and sweep.metric == fields.get("checkpoint_score"):
+            fields.setdefault("checkpoint_order", sweep.mode)
+        return Request(document, fields, folder, warnings, sweep)

@@ -8,7 +8,7 @@ from fleet.launch import parts
 from fleet.launch.requests import FILE_KEYS
 from fleet.launch.sweeps import SweepSection
 from fleet.model import limits
-from fleet.model.spec import JobSpec
+from fleet.model.spec import REPEATABLE_FIELDS, JobSpec
 
 _BOUNDS = {"ge": "minimum", "gt": "exclusiveMinimum", "le": "maximum"}
 _SCALAR = {"type": ["string", "number", "boolean"]}
@@ -47,7 +47,7 @@ def job_schema() -> dict[str, Any]:
         **_closed(
             {name: _AS_WRITTEN.get(name, job[name]) for name in job if name in FILE_KEYS} | {"sweep": _closed(sweep)}
         ),
-        "patternProperties": {"^(x-|\\$schema$)": {}},
+        "patternProperties": {"^(x-|\\$schema$)": {}, f"^({'|'.join(sorted(REPEATABLE_FIELDS))})$": {}},
         "required": ["command"],
         "$defs": {role: _part(kinds) for role, kinds in parts.PARTS.items()},
     }

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from fleet.client import submission
+from fleet.client import start_from, submission
 from fleet.client.job import Job
 from fleet.client.runtime_env import interpreter, requirements
 from fleet.launch import documents
@@ -16,7 +16,7 @@ from fleet.model.errors import SpecError
 Target = submission.Command | Mapping[str, Any] | None
 
 _EXPERIMENTS_KEYS = {"entrypoint", "hyperparameters", "searcher"}
-_PATHS = ("working_dir", "storage_path", "start_from")
+_PATHS = ("working_dir", "storage_path")
 
 
 def submit(target: Target = None, /, **options: Any) -> Job:
@@ -39,7 +39,7 @@ def read(
     fields = submission.overlaid({name: value for name, value in document.fields.items() if value is not None}, options)
     # What only anchors are kept under, as in a Compose file, and what editors look for.
     fields = {str(name): value for name, value in fields.items() if not str(name).startswith(("x-", "$schema"))}
-    if "command" in fields or not fields.keys() & _EXPERIMENTS_KEYS:
+    if fields.keys() & {"command", "function"} or not fields.keys() & _EXPERIMENTS_KEYS:
         return request_for(document, fields, folder)
     from fleet.launch.experiment.request import Experiment
 
@@ -64,6 +64,9 @@ def _document(target: Target) -> tuple[Document, Path]:
     for name in _PATHS:
         if isinstance(given := fields.get(name), str) and "://" not in given:
             fields[name] = os.path.abspath(folder / os.path.expanduser(given))
+    if "start_from" in fields:
+        with document.blamed("start_from"):
+            fields["start_from"] = start_from.normalize(fields["start_from"], folder)
     if isinstance(fields.get("command"), list):
         fields["command"] = list(map(_as_word, fields["command"]))
     if "pip" in fields:

@@ -11,6 +11,7 @@ from pydantic import Field, ValidationError
 from fleet import tune
 from fleet.client import console
 from fleet.client.job import Job
+from fleet.client.start_from import JobReference
 from fleet.launch import parts
 from fleet.launch.documents import typed
 from fleet.model.errors import FieldError, SpecError, TuneError
@@ -72,7 +73,12 @@ class SweepSection(Model):
             raise SpecError("give sweep.stop or sweep.stopper, but not both")
         if self.errored and not self.restore:
             raise SpecError("sweep.errored is for a sweep that sweep.restore names")
-        script = tune.Script(**spec.model_dump(exclude_defaults=True), helpers=self.bundles)
+        options = spec.model_dump(exclude_defaults=True)
+        if "checkpoint_order" in spec.model_fields_set:
+            options["checkpoint_order"] = spec.checkpoint_order
+        if spec.start_from and "://" not in spec.start_from and not spec.start_from.startswith("/"):
+            options["start_from"] = JobReference(spec.start_from)
+        script = tune.Script(**options, helpers=self.bundles)
         script._folder = folder
         limits = self.model_dump(
             include={"num_samples", "max_concurrent_trials", "max_pending_trials", "time_budget_s"}

@@ -11,6 +11,7 @@ FEEDS: tuple[Feed, ...] = ("log", "results", "profile")
 UNFINISHED, HISTORY = "unfinished", "history"
 POOLS, PROJECTS = "pools", "projects"
 OWNERS, NODES, REQUESTS = "owners", "nodes", "requests"
+JOB_NAMES, TRIAL_NAMES = "names/jobs", "names/trials"
 SNAPSHOT = ".folder"
 """Ends the id of a checkpoint that was made from a plain script's FLEET_CHECKPOINT_DIR."""
 
@@ -35,6 +36,19 @@ def segment(text: str) -> str:
 
 def join(url: str, *parts: str) -> str:
     return "/".join((url.rstrip("/"), *parts))
+
+
+def run_folder(storage_path: str, name: str) -> str:
+    """STORAGE_PATH/NAME. A name that no folder could have, or that would lead into another run, is percent-encoded."""
+    parts = name.split("/")
+    unusable = any(part in ("", ".", "..") or len(part.encode(errors="replace")) > 255 for part in parts)
+    if unusable or re.search(r"[\x00-\x1f\x7f]", name) or {"jobs", "checkpoints", "manifests"} & set(parts[1:]):
+        return join(storage_path, segment(name))
+    return join(storage_path, name)
+
+
+def run_inputs(job_id: str) -> str:
+    return job(job_id, "inputs.json")
 
 
 SWEEP_INDEX = "sweep.json"
@@ -64,8 +78,23 @@ def unfinished(fleet_id: str, job_id: str | None = None) -> str:
 
 def listing(job_id: str, submitted_at: float) -> str:
     """An empty object for each finished job. The newest sorts first, and no folder has more than a day's."""
-    countdown = f"{_END_OF_TIME_US - int(submitted_at * 1e6):016d}"
+    countdown = _countdown(submitted_at)
     return join(HISTORY, countdown[:5], countdown[5:8], f"{countdown[8:]}.{segment(job_id)}")
+
+
+def name_prefix(name: str) -> str:
+    """Begins the keys, under JOB_NAMES or TRIAL_NAMES, of all that have had this name."""
+    digest = hashlib.sha256(name.encode(errors="replace")).hexdigest()
+    return f"{digest[:2]}/{digest[2:20]}"
+
+
+def name_entry(name: str, job_id: str, submitted_at: float) -> str:
+    """An empty object for each finished job, by which it is found by its name. The newest sorts first."""
+    return f"{name_prefix(name)}{_countdown(submitted_at)}.{segment(job_id)}"
+
+
+def _countdown(moment: float) -> str:
+    return f"{_END_OF_TIME_US - int(moment * 1e6):016d}"
 
 
 def listed_at(key: str) -> float:
@@ -102,6 +131,12 @@ def maker(checkpoint_id: str) -> str | None:
     """The id of the job that made it, as a path's segment."""
     match = CHECKPOINT_ID.fullmatch(checkpoint_id)
     return match[1] if match else None
+
+
+def split_start(start_from: str) -> tuple[str, str | None]:
+    """`JOB:best` and `JOB:latest` as their two parts. Any other colon belongs to the name or the path."""
+    source, _, which = start_from.rpartition(":")
+    return (source, which) if source and which in ("best", "latest") else (start_from, None)
 
 
 def is_snapshot(checkpoint_id: str) -> bool:

@@ -14,8 +14,8 @@ from pydantic import (
     model_validator,
 )
 
-from fleet.model import credentials, limits, requirement_files, resources
-from fleet.model.errors import SpecError
+from fleet.model import credentials, limits, metric_names, requirement_files, resources
+from fleet.model.errors import FieldError, SpecError
 from fleet.model.fields import Amount, Digest, Model, Seconds, Text, Whole, explained
 
 Placement = Literal["PACK", "SPREAD", "STRICT_PACK", "STRICT_SPREAD"]
@@ -212,6 +212,9 @@ class JobSpec(Gang):
     working_dir: Text | None = None
     storage_path: Text | None = None
     start_from: Text | None = None
+    """A job or a run, with `:best` or without, or a checkpoint. A stored spec has the chosen checkpoint's path."""
+    resume: Annotated[bool, Field(exclude=True)] = False
+    """Continue a named run although its command or config has changed. It is used at submission, and not stored."""
     keep_checkpoints: Annotated[Whole, Field(ge=1)] | None = None
     keep_latest_checkpoints: Annotated[Whole, Field(ge=1)] = 1
     checkpoint_score: Text | None = None
@@ -281,8 +284,21 @@ class JobSpec(Gang):
             raise ValueError(f"{name} is a secret, so it cannot have a value in env, which is stored with the job")
         return self
 
+    def check_resume(self, *, is_sweep: bool) -> None:
+        """Refuse `resume` where there is no run that it could continue."""
+        if self.resume and is_sweep:
+            raise SpecError("resume is not for sweeps; continue one with Tuner.restore, or a job file's sweep.restore")
+        if self.resume and not (self.name and self.storage_path):
+            raise SpecError(
+                "resume continues the run at STORAGE_PATH/NAME, so it needs both name and storage_path; to begin from "
+                "any other job's checkpoint, give start_from"
+            )
+
 
 CLIENT_FIELDS = frozenset({"code", "function", "helpers", "submitter", "sweep", "trial"})
+
+REPEATABLE_FIELDS = frozenset({"code", "function", "helpers"})
+"""Those of the client's fields that `fleet status` shows. A spec may give them back, to run the same job again."""
 
 
 def parse_spec(fields: object) -> JobSpec:
@@ -300,6 +316,13 @@ def parse_spec(fields: object) -> JobSpec:
     credentials.check_spec(spec.env, {"command": spec.command, "params": spec.params, "pip": spec.pip})
     for line in spec.pip:
         requirement_files.check(line)
+    score = spec.checkpoint_score
+    if score and "checkpoint_order" not in fields and metric_names.direction(score) == "min":
+        problem = (
+            f"checkpoints are ranked by {score!r} with no order, so the highest would be kept as the best; set "
+            "checkpoint_order (CheckpointConfig's checkpoint_score_order) to 'min', or to 'max' if higher is better"
+        )
+        raise FieldError([(("checkpoint_score",), problem)])
     for location in filter(None, (spec.storage_path, spec.start_from, spec.working_dir)):
         credentials.check_location(location)
     length = len(spec.model_dump_json())

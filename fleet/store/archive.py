@@ -5,7 +5,7 @@ from typing import Any
 
 from fleet.model import layout, limits
 from fleet.model.errors import FormatError, StorageError
-from fleet.store import documents, feeds, inbox, keys, requests
+from fleet.store import documents, feeds, inbox, keys, names, requests
 from fleet.store.documents import Document
 from fleet.store.history import FINAL_RECORD, FINISHED, LIVE_RECORD, is_sweep, is_trial
 from fleet.store.storage import Storage, open_storage
@@ -79,9 +79,10 @@ def save(redis: Any, storage: Storage, job_id: str) -> None:
             # The job's own storage being closed to us must not cost it its history.
             _copy(redis, storage, [], record, data)
         if finished and is_trial(record):
+            storage.put(names.entry(record), b"")
             _expire(redis, job_id, keys.record(job_id))  # A sweep's thousands must not push out every other job.
         elif finished:
-            storage.put(layout.listing(job_id, record["submitted_at"]), b"")
+            storage.put_all({names.entry(record): b"", layout.listing(job_id, record["submitted_at"]): b""})
             storage.delete(layout.unfinished(inbox.fleet_id(redis), job_id))
             _expire(redis, job_id)
             _retire(redis, job_id)

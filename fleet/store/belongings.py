@@ -10,7 +10,7 @@ from typing import Any
 
 from fleet.model import layout
 from fleet.model.errors import MissingObjectError
-from fleet.store import documents, keys, notices
+from fleet.store import documents, keys, names, notices
 from fleet.store.documents import Document
 from fleet.store.history import FINAL_RECORD
 from fleet.store.storage import Folder, Stat, Storage, open_storage
@@ -22,7 +22,7 @@ _RECEIPT = ".removed.json"
 _PARTS = re.compile(r"\.rank\d+/")
 _HISTORY = re.compile(r"(?:log|results|profile)(?:\.summary\.json|/\d{12}-\d{12}\.[\w.]+)")
 _OTHERS = re.compile(
-    r"(?:live|submitted|sweep)\.json|definition\.pkl|snapshot\.pkl|return\.\d+\.pkl|outputs/\d{6}\.\d{6}/.+"
+    r"(?:live|submitted|sweep|inputs)\.json|definition\.pkl|snapshot\.pkl|return\.\d+\.pkl|outputs/\d{6}\.\d{6}/.+"
     r"|output-details/\d{6}\.\d{6}\.json|traces/attempt\d+\.steps\d+-\d+\.rank\d+\.json",
     re.DOTALL,
 )
@@ -73,7 +73,7 @@ def is_history(name: str) -> bool:
 def slots(url: str, job_ids: list[str], *, committed: bool = True) -> list[Slot]:
     """Those that these jobs made at a root, which other jobs may share."""
     root, makers = open_storage(url), set(map(layout.segment, job_ids))
-    names = set(root.children("checkpoints"))
+    present = set(root.children("checkpoints"))
     listed = {name.removesuffix(".json") for name in root.children("manifests") if name.endswith(".json")}
 
     def survey(checkpoint_id: str) -> Slot:
@@ -89,7 +89,8 @@ def slots(url: str, job_ids: list[str], *, committed: bool = True) -> list[Slot]
             own = {name: stat for name, stat in files.items() if name in named or _PARTS.match(name)}
         return Slot(root, checkpoint_id, checkpoint_id in listed, manifest, own, len(own) < len(files))
 
-    chosen = sorted(name for name in (names | listed if committed else names - listed) if layout.maker(name) in makers)
+    candidates = present | listed if committed else present - listed
+    chosen = sorted(name for name in candidates if layout.maker(name) in makers)
     return [slot for slot in in_parallel(survey, chosen) if slot.committed or slot.files]
 
 
@@ -128,7 +129,7 @@ def empty(redis: Any, storage: Storage, record: Document) -> None:
 
 def close(storage: Storage, record: Document) -> None:
     """Delete what `empty` has left."""
-    _delete(storage, [layout.listing(record["id"], record["submitted_at"])])
+    _delete(storage, [layout.listing(record["id"], record["submitted_at"]), names.entry(record)])
     for each in _homes(storage, record):
         _delete(each, [layout.job(record["id"], FINAL_RECORD)])
 

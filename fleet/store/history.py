@@ -2,13 +2,13 @@
 
 import contextlib
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from fleet.model import layout, limits
-from fleet.model.errors import JobNotFoundError, MissingObjectError, StorageError
+from fleet.model.errors import FormatError, JobNotFoundError, MissingObjectError, StorageError
 from fleet.model.layout import Feed
-from fleet.store import documents, feeds, keys, summaries
+from fleet.store import documents, feeds, keys, names, summaries
 from fleet.store.documents import Document
 from fleet.store.storage import Storage
 from fleet.store.transfers import in_parallel
@@ -21,6 +21,7 @@ LIVE_RECORD = "live.json"
 SUBMITTED_RECORD = "submitted.json"
 
 _SAME_MOMENT = 16
+_PAGE = 256
 
 
 def is_sweep(record: Document) -> bool:
@@ -29,6 +30,11 @@ def is_sweep(record: Document) -> bool:
 
 def is_trial(record: Document) -> bool:
     return bool((record["spec"] or {}).get("trial"))
+
+
+def _newest_named(records: Iterable[Document | None], name: str) -> str | None:
+    named = [record for record in records if record and names.of(record) == name]
+    return max(named, key=lambda record: record["submitted_at"])["id"] if named else None
 
 
 class History:
@@ -49,14 +55,56 @@ class History:
         raise JobNotFoundError(f"there is no job {job_id!r}; `fleet jobs --all` lists them")
 
     def find(self, id_or_name: str) -> str:
-        """A job's id. Redis is asked first, so that a live job is found while storage is down."""
-        if self._redis is None or not self._redis.exists(keys.record(id_or_name)):
-            if self._redis is None and id_or_name and self.stored_record(layout.job(id_or_name)):
-                return id_or_name
-            for record in reversed(self.records()):
-                if (record["spec"] or {}).get("name") == id_or_name:
-                    return str(record["id"])
-        return str(self.record(id_or_name)["id"])
+        """The job with this id or, failing that, the newest that is shown by this name, jobs before trials.
+
+        Redis is asked first, so that a live job is found while storage is down.
+        """
+        if self._redis is not None and self._redis.exists(keys.record(id_or_name)):
+            return id_or_name
+        if self._redis is None and id_or_name and self.stored_record(layout.job(id_or_name)):
+            return id_or_name
+        if found := _newest_named(self.records(), id_or_name):
+            return found
+        try:
+            return str(self.record(id_or_name)["id"])
+        except JobNotFoundError:
+            for records in self._candidates(id_or_name):
+                if found := _newest_named(records, id_or_name):
+                    return found
+            raise
+
+    def _candidates(self, name: str) -> Iterator[list[Document | None]]:
+        """Batches of the records that `records` leaves out and that may have this name, the cheapest first."""
+        storage = self._storage()
+        if self._redis is None:
+            marks = [f"jobs/{mark.rpartition('/')[2]}" for mark in storage.keys(layout.UNFINISHED)]
+            yield in_parallel(self.stored_record, marks)
+        yield from ([self.stored_record(folder)] for folder in names.indexed(storage, layout.JOB_NAMES, name))
+        if self._redis is not None:  # Trials that have yet to reach the index.
+            ids = {*self._redis.sunion(keys.LIVE, keys.ACTIVE), *self._redis.hkeys(keys.UNARCHIVED)}
+            stored = self._redis.mget([keys.record(job_id.decode()) for job_id in ids]) if ids else []
+            yield [documents.parse(data, "a job's record") for data in stored if data]
+        yield from ([self.stored_record(folder)] for folder in names.indexed(storage, layout.TRIAL_NAMES, name))
+        folders = names.unindexed(storage)
+        for start in range(0, len(folders), _PAGE):
+            yield in_parallel(self._readable_record, folders[start : start + _PAGE])
+
+    def _readable_record(self, folder: str) -> Document | None:
+        with contextlib.suppress(FormatError):
+            return self.stored_record(folder)
+        return None
+
+    def trial_roots(self, sweep: Document, runs: Iterable[str]) -> dict[str, str]:
+        """The jobs that these runs of a sweep made, and their roots."""
+        return {
+            command["job"]: layout.join(sweep["home"], layout.job(command["folder"]))
+            for run in runs
+            for row in self.rows(run, "results")
+            if row["kind"] == "step"
+            for commands in row["tape"].values()
+            for command in commands
+            if command["op"] == "launch"
+        }
 
     def records(self, *, everything: bool = False) -> list[Document]:
         """Oldest first, without trials. Redis knows the unfinished and the recent; `everything` adds the rest."""

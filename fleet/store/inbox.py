@@ -1,6 +1,7 @@
 """Writing to the coordinator's inbox: new jobs, and events."""
 
 import contextlib
+import dataclasses
 import json
 import os
 import threading
@@ -13,9 +14,10 @@ from redis import RedisError, ResponseError
 from fleet.model import codec, layout, limits, metrics, references
 from fleet.model.errors import JobNotFoundError, SpecError, StorageError, UnavailableError
 from fleet.model.events import Event, Submitted
+from fleet.model.run_inputs import RunInputs
 from fleet.model.spec import DEFAULT, JobSpec
 from fleet.model.state import Committed, Failure, Job
-from fleet.store import feeds, keys, manifests, notices, policies
+from fleet.store import feeds, keys, manifests, notices, policies, runs, starts
 from fleet.store.history import FINAL_RECORD, SUBMITTED_RECORD, History
 from fleet.store.storage import Storage, check, open_storage
 from fleet.store.transfers import in_parallel
@@ -41,7 +43,12 @@ return false
 """
 
 _ENTER_TRIES = 3
+_START_TRIES = 20
 _LINKS_S = 1.0
+
+
+class _CheckpointGone(SpecError):
+    """A checkpoint that the job names is not there, or is being deleted."""
 
 
 def send(redis: Any, event: Event) -> None:
@@ -71,30 +78,56 @@ def submit(
     place: tuple[str, str] | None = None,
     blobs: Mapping[str, bytes] | None = None,
     paths: Collection[str] = (),
+    inputs: RunInputs | None = None,
 ) -> None:
     """Make the job, or raise and leave no trace of it. A second call with the same id does nothing.
 
     `place` is the home and the root of the sweep that the job restores. `blobs` are stored with it, by key, and
-    `paths` are those that its pickles hold.
+    `paths` are those that its pickles hold. A named run's `inputs` are compared with those of its earlier jobs.
     """
-    job, story = _new(storage, job_id, spec, place), f"job {job_id} submitted"
+    spec.check_resume(is_sweep=spec.sweep is not None)
     _check_queue(redis, [spec])
-    job.needs = _hidden_needs(spec, blobs or {}, paths)
+    _require_blobs(storage, spec, blobs or {})
+    awaiting = _unfinished(History(redis, lambda: storage), spec.after)
+    given = spec.start_from
+    inputs = dataclasses.replace(inputs or RunInputs(), start_from=given)
+    tried: list[str | None] = []
+    while True:
+        start = given and starts.resolve(redis, storage, given, awaiting)
+        job = _new(storage, job_id, spec.model_copy(update={"start_from": start}), place)
+        job.awaiting = awaiting
+        try:
+            return _submit(redis, storage, job, blobs or {}, paths, inputs)
+        except _CheckpointGone:
+            # Retention may delete the chosen checkpoint of a running job, which then has a newer or a better one.
+            if start == given or start in tried or len(tried) == _START_TRIES:
+                raise
+            tried.append(start)
+
+
+def _submit(
+    redis: Any, storage: Storage, job: Job, blobs: Mapping[str, bytes], paths: Collection[str], inputs: RunInputs
+) -> None:
+    spec, story = job.wanted, f"job {job.id} submitted"
+    job.needs = _hidden_needs(spec, blobs, paths)
     if job.holds_root and (real_root := notices.place(job.root)) != job.root:
         job.real_root = real_root
-    job.awaiting = _unfinished(History(redis, lambda: storage), spec.after)
     if spec.storage_path:
         for holder in redis.hmget(keys.RUNS, [job.root, job.real_root or job.root]):
             _refuse_if_held(job, holder)
         check(open_storage(job.root))
         job.checkpoints = [] if spec.sweep else committed(job)
-        if job.checkpoints:
-            story += f"; the run {spec.name!r} exists, so it resumes from its latest checkpoint"
+    if job.checkpoints:
+        story += f"; {runs.check_continuation(redis, job, inputs)}"
+    elif inputs.start_from != spec.start_from:
+        story += f"; it starts from {spec.start_from}"
     _require_start(spec)
-    _store_blobs(storage, blobs or {})
+    _store_blobs(storage, blobs)
 
     def confirm() -> None:
-        _outlast_deletions(storage, job, blobs or {})
+        if spec.storage_path and spec.name and not spec.sweep:
+            runs.store_inputs(job, inputs)
+        _outlast_deletions(storage, job, blobs)
         if blobs:  # Storing them may have taken longer than retention's marks last.
             _require_start(spec)
 
@@ -103,7 +136,8 @@ def submit(
 
 def stands_alone(spec: JobSpec) -> bool:
     """Whether it can be accepted without a look at any other job or storage."""
-    return not (spec.after or spec.storage_path or spec.start_from or spec.sweep or references.in_spec(spec))
+    reads_storage = spec.storage_path or spec.resume or spec.start_from or spec.code or spec.function or spec.sweep
+    return not (spec.after or reads_storage or references.in_spec(spec))
 
 
 def submit_all(redis: Any, storage: Storage, specs: Mapping[str, JobSpec]) -> None:
@@ -151,7 +185,7 @@ def _enter_new(redis: Any, job: Job, story: str) -> None:
     marks = [keys.condemned(each) for each in {*job.needs, *(references.in_spec(job.spec) if job.spec else ())}]
     answer = redis.register_script(_SUBMIT)([*names, *marks], arguments)
     if isinstance(answer, list):
-        raise SpecError(
+        raise _CheckpointGone(
             f"the job names the checkpoint {answer[0].decode().removeprefix(keys.condemned(''))}, which its own job's "
             "retention has just deleted; name a newer one"
         )
@@ -184,7 +218,9 @@ def _entry(job: Job, story: str, archived: tuple[int, ...]) -> tuple[list[str], 
 def _new(storage: Storage, job_id: str, spec: JobSpec, place: tuple[str, str] | None = None) -> Job:
     home, root = storage.url, layout.join(storage.url, layout.job(job_id))
     if spec.storage_path:
-        home = root = layout.join(spec.storage_path, layout.segment(spec.name or job_id))
+        # Each sweep is a new one, so none goes on in a folder of the first release's.
+        locate = layout.run_folder if spec.sweep else runs.locate
+        home = root = locate(spec.storage_path, spec.name or layout.segment(job_id))
     home, root = place or (home, root)
     job = Job(job_id, spec, storage.url, home, root, time.time(), reason="waiting for a coordinator")
     job.anchor = layout.join(home, layout.job(job_id, SUBMITTED_RECORD))
@@ -211,7 +247,26 @@ def _has_no_hidden_needs(specs: Collection[JobSpec]) -> bool:
 
 def _require_start(spec: JobSpec) -> None:
     if spec.start_from and not manifests.is_there(spec.start_from):
-        raise SpecError(f"there is no checkpoint to start from at {spec.start_from}; `fleet checkpoints` has paths")
+        raise _CheckpointGone(
+            f"there is no checkpoint to start from at {spec.start_from}; `fleet checkpoints` has paths"
+        )
+
+
+def _borrowed_blobs(spec: JobSpec, blobs: Mapping[str, bytes]) -> set[str]:
+    """The keys of the code and the functions that an earlier job stored, and that this one runs again."""
+    function = spec.function
+    digests = (spec.code, function and function.blob, function and function.callbacks)
+    return {layout.blob(each) for each in digests if each} - blobs.keys()
+
+
+def _require_blobs(storage: Storage, spec: JobSpec, blobs: Mapping[str, bytes]) -> None:
+    for key in _borrowed_blobs(spec, blobs):
+        if not storage.exists(key):
+            what = "code" if spec.code and key == layout.blob(spec.code) else "function"
+            raise SpecError(
+                f"{what}: the fleet's storage has no {key}. It is there only for as long as the job that sent it; "
+                f"leave {what} out, and submit the job from its own files"
+            )
 
 
 def _store(storage: Storage, fleet: str, jobs: list[Job]) -> None:
@@ -234,11 +289,17 @@ def _outlast_deletions(storage: Storage, job: Job, blobs: Mapping[str, bytes]) -
         return {key for pickled in pickles & blobs.keys() for key in notices.blobs_within(blobs[pickled])}
 
     def wanted() -> list[str]:
-        return [*notices.needs(json.loads(codec.encode_record(job))), *blobs, *datasets()]
+        return [
+            *notices.needs(json.loads(codec.encode_record(job))),
+            *blobs,
+            *_borrowed_blobs(spec, blobs),
+            *datasets(),
+        ]
 
     if (stands_alone(spec) and not (blobs or job.needs)) or not notices.heed(storage, job.id, wanted):
         return
     _store_blobs(storage, blobs)
+    _require_blobs(storage, spec, blobs)
     lost = None
     if job.checkpoints and committed(job) != job.checkpoints:
         lost = f"a checkpoint of the run {spec.name!r}"
@@ -287,6 +348,7 @@ def _take_back(redis: Any, storage: Storage, fleet: str, job: Job) -> None:
         storage.delete(layout.unfinished(fleet, job.id))
         for home in {storage, open_storage(job.home)}:
             home.delete(layout.job(job.id, SUBMITTED_RECORD))
+            home.delete(layout.run_inputs(job.id))
             if not home.keys(layout.job(job.id)):
                 home.delete_folder(layout.job(job.id))
 

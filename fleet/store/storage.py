@@ -197,7 +197,7 @@ class Folder:
 
     def keys_after(self, folder: str, after: str, count: int) -> list[str]:
         def walk(above: str) -> Iterator[str]:
-            for name in self.children(f"{folder}/{above}"):
+            for name in self.children(os.path.join(folder, above)):
                 if (key := above + name) > after or after.startswith(f"{key}/"):
                     is_folder = self._do("list", folder, (self._root / folder / key).is_dir)
                     yield from walk(f"{key}/") if is_folder else [key]

@@ -3,8 +3,10 @@
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
+from pathlib import Path
 from typing import Any, Literal
 
+from fleet.client import start_from as start_points
 from fleet.client.runtime_env import runtime_fields
 from fleet.model.errors import SpecError
 
@@ -17,6 +19,8 @@ _AS_IN_THE_SPEC = (
     "after",
     "if_unplaceable",
     "trace_steps",
+    "resume",
+    "start_from",
 )
 
 
@@ -28,7 +32,8 @@ def _check(**fields: object) -> None:
     """Fail where the mistake was made, by the rules that the job's spec will be held to."""
     from fleet.model.spec import parse_spec
 
-    parse_spec({"command": ["-"], **fields})
+    # A missing order is for submission to judge, since a sweep may supply it.
+    parse_spec({"command": ["-"], "checkpoint_order": "max", **fields})
 
 
 def _is_searched(value: object) -> bool:
@@ -107,7 +112,8 @@ class CheckpointConfig:
 
     num_to_keep: int | None = None
     checkpoint_score_attribute: str | None = None
-    checkpoint_score_order: Literal["max", "min"] = "max"
+    checkpoint_score_order: Literal["max", "min"] | None = None
+    """By default "max", or a sweep's mode for its own metric. A loss must be given one."""
     checkpoint_frequency: int = 0
     """For a sweep's `Trainable` class: save every this many iterations."""
     checkpoint_at_end: bool | None = None
@@ -121,11 +127,10 @@ class CheckpointConfig:
         _check(**self._fields())
 
     def _fields(self) -> dict[str, Any]:
-        return {
-            "keep_checkpoints": self.num_to_keep,
-            "checkpoint_score": self.checkpoint_score_attribute,
-            "checkpoint_order": self.checkpoint_score_order,
-        }
+        fields = {"keep_checkpoints": self.num_to_keep, "checkpoint_score": self.checkpoint_score_attribute}
+        if self.checkpoint_score_order is not None:
+            fields["checkpoint_order"] = self.checkpoint_score_order
+        return fields
 
 
 @dataclass
@@ -156,6 +161,10 @@ class RunConfig:
     after: Sequence[str] = ()
     if_unplaceable: Literal["wait", "fail"] | None = None
     trace_steps: str | None = None
+    resume: bool = False
+    """Continue the named run although its config has changed."""
+    start_from: Any = None
+    """A `Checkpoint`, a `Job`, or a job's id or name or a run's folder, which `:best` may follow."""
 
     def __post_init__(self) -> None:
         if self.storage_filesystem is not None:
@@ -163,6 +172,7 @@ class RunConfig:
                 "storage_filesystem",
                 "give storage_path a folder or s3:// address, and set the AWS_* variables",
             )
+        self.start_from = start_points.normalize(self.start_from, Path.cwd())
         _check(**self._fields())
 
     def _for_sweeps_only(self) -> list[str]:

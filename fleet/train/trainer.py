@@ -1,11 +1,13 @@
 """Turning a training function into a job."""
 
 import contextlib
+import dataclasses
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, Protocol
 
 from fleet.client.checkpoint import Checkpoint
 from fleet.client.result import Result
+from fleet.model.errors import SpecError
 from fleet.train import callbacks, pickling, session
 from fleet.train.config import RunConfig, ScalingConfig, refuse
 
@@ -74,12 +76,14 @@ class DataParallelTrainer:
         )
         fresh = any(isinstance(hook, callbacks.WorkerGroupCallback) for hook in hooks)
         gated = fresh or any(isinstance(hook, callbacks.ControllerCallback) for hook in hooks)
-        fields = {
-            **self.scaling_config._fields(),
-            **self.run_config._fields(),
-            "start_from": self.resume_from_checkpoint and self.resume_from_checkpoint.path,
-        }
-        return submission.submit(submission.pack_function(fields, function, driver or None, gated=gated, fresh=fresh))
+        fields = {**self.scaling_config._fields(), **self.run_config._fields(), "start_from": self._start_from()}
+        parcel = submission.pack_function(fields, function, driver or None, gated=gated, fresh=fresh)
+        if submission.is_named_run(parcel.spec):
+            from fleet.train import function_inputs
+
+            inputs = function_inputs.of_trainer(self.train_loop_per_worker, self.train_loop_config, self.datasets)
+            parcel = dataclasses.replace(parcel, inputs=inputs)
+        return submission.submit(parcel)
 
     def fit(self) -> Result:
         """Run to the end, showing progress. Raises `TrainingFailedError` if the job does not succeed.
@@ -96,6 +100,11 @@ class DataParallelTrainer:
         job = self.submit()
         console.attend(job, quiet=not self.run_config.verbose, totals=self.train_loop_config)
         return job.result()
+
+    def _start_from(self) -> Any:
+        if self.resume_from_checkpoint and self.run_config.start_from:
+            raise SpecError("give resume_from_checkpoint or RunConfig's start_from, but not both")
+        return self.resume_from_checkpoint or self.run_config.start_from
 
     def _pickled(self, function: Callable[..., Any], config: Mapping[str, Any] | None) -> bytes:
         """What each rank loads."""

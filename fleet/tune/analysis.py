@@ -6,8 +6,8 @@ from datetime import timedelta
 from typing import Any, Literal
 
 from fleet.client.checkpoint import Checkpoint
-from fleet.model import layout
 from fleet.model.errors import SpecError, TuneError
+from fleet.store import runs
 from fleet.system.settings import absolute
 from fleet.train.config import CheckpointConfig, FailureConfig, RunConfig
 from fleet.tune.binding import with_resources
@@ -140,7 +140,7 @@ def run(
     with "AUTO", only if there is one. Raises `TuneError` if a trial fails, unless `raise_on_failed_trial` is off.
     """
     score = checkpoint_score_attr and checkpoint_score_attr.removeprefix("min-")
-    order: Literal["min", "max"] = "max" if score == checkpoint_score_attr else "min"
+    order: Literal["min"] | None = None if score == checkpoint_score_attr else "min"
     saving = CheckpointConfig(keep_checkpoints_num, score, order, checkpoint_freq, checkpoint_at_end)
     if checkpoint_config and saving != CheckpointConfig(checkpoint_at_end=False):
         raise SpecError("give checkpoint_config, or the separate arguments about checkpoints, but not both")
@@ -151,7 +151,7 @@ def run(
     trainable = (
         run_or_experiment if resources_per_trial is None else with_resources(run_or_experiment, resources_per_trial)
     )
-    path = f"{absolute(storage_path or '')}/{layout.segment(name or '')}"
+    path = runs.locate(absolute(storage_path), name) if resume and name and storage_path else ""
     if resume is True or (resume and Tuner.can_restore(path)):
         tuner = Tuner.restore(path, trainable, param_space=config)
     else:

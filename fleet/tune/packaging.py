@@ -60,12 +60,14 @@ def shape_of(bound: Bound) -> Shape:
 def pack(bound: Bound, definition: Definition, earlier: list[str], start_from: str | None) -> submission.Parcel:
     objects = Objects(definition.space)
     advisers = objects.loads(definition.advisers)
-    parcel = _pack_trainable(bound, definition.run_config, objects, start_from)
-    gangs = try_out(definition, parcel.spec.command)
-    blob, tuning = pickling.dumps(the_sweep=definition), definition.tune_config
+    tuning = definition.tune_config
     ranked_by = next(
         (by for by in (tuning, advisers.scheduler, advisers.searcher) if isinstance(by.metric, str)), tuning
     )
+    run = _with_score_order(definition.run_config, ranked_by.metric, ranked_by.mode or tuning.mode)
+    parcel = _pack_trainable(bound, run, objects, start_from or run.start_from)
+    gangs = try_out(definition, parcel.spec.command)
+    blob = pickling.dumps(the_sweep=definition)
     sweep = Sweep(
         blob=submission.digest(blob),
         python="{}.{}".format(*sys.version_info),
@@ -95,6 +97,14 @@ def try_out(definition: Definition, command: list[str] | None) -> list[Gang]:
     return list(gangs.values())
 
 
+def _with_score_order(run: RunConfig, metric: str | None, mode: Any) -> RunConfig:
+    """Checkpoints that are scored by the sweep's own metric are ranked as its trials are, unless told otherwise."""
+    saving = run.checkpoint_config
+    if not (saving and metric and saving.checkpoint_score_attribute == metric) or saving.checkpoint_score_order:
+        return run
+    return dataclasses.replace(run, checkpoint_config=dataclasses.replace(saving, checkpoint_score_order=mode))
+
+
 def _pack_trainable(bound: Bound, run: RunConfig, objects: Objects, start_from: str | None) -> submission.Parcel:
     inner, saving = bound.trainable, run.checkpoint_config or CheckpointConfig()
     fields = {**run._fields(), "start_from": start_from}
@@ -112,7 +122,7 @@ def _pack_trainable(bound: Bound, run: RunConfig, objects: Objects, start_from: 
     if isinstance(inner, DataParallelTrainer):
         if inner.run_config.callbacks:
             raise refuse("a trainer's own callbacks in a sweep", "give the Tuner's RunConfig a fleet.tune.Callback")
-        fields["start_from"] = start_from or (inner.resume_from_checkpoint and inner.resume_from_checkpoint.path)
+        fields["start_from"] = start_from or inner._start_from()
         loop = runner.LoopRunner(objects, inner.train_loop_per_worker, inner.train_loop_config)
         return submission.pack_function(fields, inner._pickled(loop, None))
     whole: Any = bound.whole()

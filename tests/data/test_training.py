@@ -258,7 +258,7 @@ def test_a_run_goes_on_at_another_world_size_but_not_in_other_data_or_another_ru
     def shuffled(rows):
         return {"train": data.range(rows).random_shuffle()}
 
-    exact, run = DataConfig(exact_resume=True), {"name": "run", "storage_path": tmp_path}
+    exact, run = DataConfig(exact_resume=True), {"name": "run", "storage_path": tmp_path, "resume": True}
     before, first = on_ranks(two_steps, 2, shuffled(30), exact, **run)
     after, _ = on_ranks(rest, 3, shuffled(30), exact, **run)
     assert sorted(row for rank in (*before, *after) for row in rank) == list(range(30))

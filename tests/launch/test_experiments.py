@@ -9,7 +9,7 @@ import pytest
 import fleet
 from fleet.launch import submitting
 from fleet.model.errors import SpecError
-from tests.harness import cli, log_of, reported, script
+from tests.harness import cli, log_of, reported, run, script
 from tests.launch.trials import finished
 
 EXAMPLE = Path(__file__).parents[2] / "examples/classifier"
@@ -87,6 +87,34 @@ hyperparameters: {lr: {type: log, minval: 0.001, maxval: 0.1}}
     assert json.loads(json.loads(done.stdout)["env"]["FLEET_EXPERIMENT"])["data"] == {"url": "here"}
 
 
+def test_an_accuracy_is_not_minimized_by_default():
+    job, warnings = read(ENTRY + "searcher: {metric: val_accuracy}")
+    assert (job["checkpoint_order"], "a higher val_accuracy counts as better" in warnings[0]) == ("max", True)
+    assert read(ENTRY + "searcher: {metric: val_accuracy, smaller_is_better: true}")[0]["checkpoint_order"] == "min"
+
+
+def test_an_experiment_starts_from_the_checkpoint_or_the_trial_that_its_searcher_names(cluster):
+    def submitted(searcher):
+        return fleet.submit(script(f"entrypoint: 'true'\nsearcher: {{{searcher}}}", "exp.yaml"))
+
+    donor = run("save({}, {'w': 1}), save({}, {'w': 2})")
+    first, last = donor.checkpoints()
+    job = submitted(f"source_checkpoint_uuid: {first['id']}")
+    sweep = submitted(f"name: random, metric: m, max_trials: 1, source_trial_id: {donor.id}")
+    assert [each.status()["spec"]["start_from"] for each in (job, sweep)] == [first["path"], last["path"]]
+    with pytest.raises(SpecError, match=r"line 2: searcher\.source_trial_id: there is no checkpoint to start from"):
+        submitted("source_trial_id: absent")
+
+
+def test_an_experiment_that_is_a_named_run_goes_on_only_with_the_same_settings(cluster):
+    script("import os; open(os.environ['FLEET_CHECKPOINT_DIR'] + '/w', 'w').write('1')")
+    file = script("name: run\nstorage_path: runs\nentrypoint: python3 train.py\ndata: {set: a}", "exp.yaml")
+    finished(fleet.submit(file))
+    with pytest.raises(SpecError, match=r"data\.set was 'a', and is now 'b'"):
+        fleet.submit(file, data={"set": "b"})
+    assert "resumes from its latest checkpoint" in log_of(finished(fleet.submit(file, max_restarts=1)))
+
+
 def test_a_grid_has_evenly_spaced_points():
     space = read(
         ENTRY
@@ -130,6 +158,12 @@ def test_halving_has_the_rungs_and_brackets_that_the_file_calls_for(searcher, ex
         ("hyperparameters: {a: 1}", "exp.yaml: entrypoint: Field required"),
         (ENTRY + "max_restart: 1", r"line 2: unknown key 'max_restart' \(did you mean 'max_restarts'"),
         (ENTRY + "resources:\n  slot_per_trial: 2", r"line 3: .*did you mean 'slots_per_trial'"),
+        (ENTRY + "searcher: {source_trial_id: 41}", "line 2: searcher.source_trial_id: 41 is an id of Determined's"),
+        (
+            ENTRY + "searcher:\n  source_checkpoint_uuid: 0f0e0d0c-0b0a-4908-8706-050403020100",
+            "line 3: searcher.source_checkpoint_uuid: .* is an id of Determined's",
+        ),
+        (ENTRY + "name: a\nresume: true\ncheckpoint_storage: {type: s3, bucket: b}", "line 3: resume: each submission"),
         (ENTRY + "resources: 2", "line 2: resources should hold keys and values"),
         (ENTRY + "searcher: {name: pbt}", "line 2: searcher.name: should be 'single', 'random'"),
         (ENTRY + "searcher: {name: random, metric: m}", "line 2: the searcher random needs max_trials"),

@@ -9,9 +9,10 @@ import pytest
 import yaml
 
 import fleet
-from fleet.launch import submitting
+from fleet.launch import parts, submitting
 from fleet.launch.schema import job_schema
 from fleet.model.errors import SpecError
+from fleet.tune.schedulers import ASHAScheduler
 from tests.harness import cli, log_of, script
 
 ROOT = Path(__file__).parents[2]
@@ -33,7 +34,13 @@ def resolved(text, *assignments, name="job.yaml", **options):
         ("command: [a]\nhang_timeout_s: 5 parsecs", "line 2: hang_timeout_s: should be a number of seconds, or a time"),
         ("workers: 1\ncommand: absent.py", "line 2: there is no script absent.py"),
         ("command: [a]\npip: absent.txt", "line 2: cannot read the requirements in"),
-        ("command: [a]\nfunction: {}", "unknown key 'function'"),
+        ("command: [a]\ntrial: {}", "unknown key 'trial'"),
+        ("command: [a]\nenv:\n  A: 1\n\tB: 2", "line 4: this line has a tab"),
+        ("Try this:\n```yaml\ncommand: [a]\n```", "line 2: this is a Markdown code fence"),
+        ("command: [a]\nwork\u200bers: 2", "line 2: this line has an invisible character (U+200B)"),
+        ("command: [a]\nresume: true", "line 2: resume continues the run at STORAGE_PATH/NAME"),
+        (SWEEP + "name: a\nstorage_path: b\nresume: true", "line 7: resume is not for sweeps"),
+        (SWEEP + "checkpoint_score: loss", "line 5: checkpoints are ranked by 'loss' with no order"),
         ("command: [a\n", "line 2"),
         ("command: echo a > out.log", "line 1: command: no shell runs the command, so > would be an argument"),
         ("command: |\n  cd a\n  echo b", "it is one command"),
@@ -100,6 +107,39 @@ def test_values_mean_what_they_look_like_and_words_stay_as_typed():
 def test_a_command_may_go_over_lines_as_in_a_shell_script(style):
     text = f"command: {style}\n  echo '>' a\\ b \\\n    --lr 1 \\\n  c"
     assert resolved(text)["command"] == ["echo", ">", "a b", "--lr", "1", "c"]
+
+
+PLAIN = "command: echo a\nname: 'one\u00a0word'\nenv:\n  A: b\n"
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        f"```yaml\n{PLAIN}```\n",
+        PLAIN.replace(" ", "\u00a0"),
+        PLAIN.replace("  ", "\t"),
+        PLAIN.replace(": ", ":\t").replace("b\n", "b\t\n"),
+    ],
+    ids=["fence", "no-break spaces", "indented by tabs", "separated by tabs"],
+)
+def test_a_file_that_was_pasted_from_a_page_means_what_it_shows(text):
+    job = resolved(text)
+    assert (job["command"], job["name"], job["env"]) == (["echo", "a"], "one\u00a0word", {"A": "b"})
+
+
+def test_a_quoted_number_is_a_number_wherever_only_a_number_will_do():
+    text = 'command: [echo]\nsweep:\n  space: {a: {uniform: ["1e-3", "1"]}, b: "9"}\n'
+    text += '  scheduler: {type: asha, metric: "1", mode: max, max_t: "9", promote: "false"}'
+    sweep = submitting.read(script(text, "job.yaml"), {}).sweep
+    scheduler, space = parts.part("scheduler", sweep.scheduler, ()), parts.space(sweep.space, ())
+    assert vars(scheduler) == vars(ASHAScheduler(metric="1", mode="max", max_t=9, promote=False))
+    assert (space["a"].lower, space["a"].upper, space["b"]) == (0.001, 1, "9")
+
+
+@pytest.mark.parametrize(("order", "expected"), [("", "min"), ("checkpoint_order: max", "max")])
+def test_a_sweeps_checkpoints_are_ranked_as_its_trials_are_unless_the_file_says_otherwise(cluster, order, expected):
+    text = f"command: 'true'\ncheckpoint_score: loss\nsweep: {{metric: loss, mode: min}}\n{order}"
+    assert fleet.submit(script(text, "job.yaml")).status()["spec"]["checkpoint_order"] == expected
 
 
 def test_set_wins_over_the_file_and_an_option_over_both():

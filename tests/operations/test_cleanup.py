@@ -186,7 +186,7 @@ def test_what_an_unfinished_job_needs_stays_though_it_came_after_the_plan(folder
     Path("link").symlink_to(folder.storage)
     planned = gc(donor.id, older.id)
     linked = donor.checkpoint().path.replace(folder.storage, "link")
-    waiting = [start("", workers=9, start_from=linked), start("", workers=9, **run_options)]
+    waiting = [start("", workers=9, start_from=linked), start("", workers=9, resume=True, **run_options)]
 
     assert [outcome for _, outcome in carried_out(planned)] == ["removed"] * 2 + ["skipped"] * 4
     said = command("rm", donor.id, older.id, code=1)
@@ -221,8 +221,8 @@ def test_a_submission_that_meets_a_deletion_gets_its_code_back_or_is_refused(eit
 
     assert meanwhile([blob], lambda: storage.delete(blob)).wait() == "succeeded"
     assert storage.exists(blob)
-    plan = gc(donor.id)
-    for item, options in ((plan.items[2], {"start_from": path}), (plan.items[1], {"name": "r", "storage_path": url})):
+    plan, same_run = gc(donor.id), {"name": "r", "storage_path": url, "resume": True}
+    for item, options in ((plan.items[2], {"start_from": path}), (plan.items[1], same_run)):
         with pytest.raises(SpecError, match="was removed while the job was being submitted"):
             meanwhile(item.places, item.steps[0], **options)
 

@@ -92,7 +92,7 @@ def test_a_failed_run_keeps_its_error_and_checkpoint_and_its_name_resumes_it(clu
     assert type(failed.error.worker_failures[0]) is FloatingPointError
     assert (failed.metrics, epoch_of(failed.checkpoint), failed.return_value) == ({"epoch": 1}, 1, None)
 
-    resumed = trainer(loop, name="run", storage_path="runs").fit()
+    resumed = trainer(loop, name="run", storage_path="runs", resume=True).fit()
     assert resumed.metrics_history == Result.from_path("runs/run").metrics_history == [{"epoch": 2}, {"epoch": 3}]
     again = trainer(loop, name="run", storage_path="runs").fit()
     assert (again.metrics, again.checkpoint) == ({"epoch": 3}, resumed.checkpoint)
@@ -154,7 +154,7 @@ def test_tensors_numpy_scalars_and_nan_are_fine_as_metrics(cluster):
         report_files({**tensors, **scalars, "classes": {numpy.int64(1): numpy.arange(2)}}, {"a": 1})
         report_files({"loss": torch.tensor(math.nan), "limit": -numpy.inf}, {"a": 2})
 
-    result = trainer(loop, checkpoint_config=train.CheckpointConfig(1, "loss")).fit()
+    result = trainer(loop, checkpoint_config=train.CheckpointConfig(1, "loss", "max")).fit()
     first, second = result.metrics_history
     assert first == {
         "loss": 0.5,

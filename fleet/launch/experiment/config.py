@@ -31,7 +31,6 @@ Length = Annotated[dict[str, Count], BeforeValidator(_one_unit)]
 _CONTAINER = "jobs run in no container"
 _CREDENTIAL = "it is not stored with the job; the nodes and you use the AWS_* variables"
 _FUSION = "it tunes Horovod under a Trial, and Trials run on DDP"
-_SOURCE = "Determined's ids mean nothing here; give a checkpoint's path as start_from"
 _TEAMS = "Fleet has nothing of the kind"
 
 UNHONOURED: dict[str, dict[str, str]] = {
@@ -74,7 +73,6 @@ UNHONOURED: dict[str, dict[str, str]] = {
         "slots": "use slots_per_trial",
         "weight": "weights are projects'; see `fleet project`",
     },
-    "searcher": dict.fromkeys(("source_checkpoint_uuid", "source_trial_id"), _SOURCE),
 }
 
 
@@ -93,6 +91,8 @@ class Searcher(Model):
     bracket_rungs: list[Annotated[Count, Field(le=100)]] = []
     mode: Literal["aggressive", "standard", "conservative"] = "standard"
     stop_once: bool | None = None
+    source_checkpoint_uuid: Text | None = None
+    source_trial_id: Text | None = None
 
 
 class Resources(Model):

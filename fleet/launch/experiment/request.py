@@ -1,6 +1,7 @@
 """An experiment file as an ordinary request for a job or a sweep."""
 
 import contextlib
+import dataclasses
 import json
 import os
 import posixpath
@@ -14,9 +15,9 @@ from fleet.client import connection, submission, views
 from fleet.launch import info
 from fleet.launch.documents import Document, typed
 from fleet.launch.experiment import config as configs
-from fleet.launch.experiment import entrypoints, hyperparameters, searchers
+from fleet.launch.experiment import entrypoints, hyperparameters, searchers, warm_start
 from fleet.launch.requests import FILE_KEYS, Request, request_for
-from fleet.model import limits, resources
+from fleet.model import limits, metric_names, resources, run_inputs
 from fleet.model.errors import FieldError, SpecError
 from fleet.model.fields import dotted
 from fleet.model.spec import DEFAULT
@@ -32,6 +33,8 @@ _LOOP_KEYS = (
     "records_per_epoch",
     "scheduling_unit",
 )
+_DECISIVE_KEYS = {"data", "hyperparameters", "searcher", "optimizations", "records_per_epoch", "reproducibility"}
+"""A change to any of these makes a named run another run."""
 _SAME_LINE = {"command": ("entrypoint",), "env": ("environment",), "workers": ("resources", "slots_per_trial")}
 
 
@@ -48,6 +51,12 @@ class Experiment:
         with document.blamed():
             theirs = {name: value for name, value in fields.items() if name not in self._own}
             self._config = configs.parse(theirs, FILE_KEYS - {"command"}, self._unhonoured)
+        searcher = self._config.searcher
+        unsaid = "smaller_is_better" not in searcher.model_fields_set
+        self._assumes_higher = unsaid and metric_names.direction(searcher.metric or "") == "max"
+        if self._assumes_higher:
+            searcher = searcher.model_copy(update={"smaller_is_better": False})
+            self._config = self._config.model_copy(update={"searcher": searcher})
         for name, keys in {**_SAME_LINE, "sweep": ("searcher",)}.items():
             if keys in document.lines:
                 document.lines.setdefault((name,), document.lines[keys])
@@ -76,6 +85,11 @@ class Experiment:
                 **self._checkpoints(unhonoured, submitting=submitting),
                 **({"sweep": sweep} if sweep else {"params": _one_draw(space, seed)}),
             }
+            if "start_from" not in self._own:
+                fields["start_from"] = warm_start.source(config.searcher, self._folder, submitting=submitting)
+        if self._assumes_higher:
+            text = f"searcher.smaller_is_better is not given, so a higher {config.searcher.metric} counts as better"
+            notes.append((("searcher", "metric"), text))
         if not config.profiling.enabled:
             notes.append((("profiling", "enabled"), "profiling.enabled is off, but every job has a profile"))
         if config.optimizations.mixed_precision in ("O2", "O3"):
@@ -85,7 +99,10 @@ class Experiment:
         said = [*((keys, f"{dotted(keys)} is not honoured: {why}") for keys, why in unhonoured), *notes]
         said.sort(key=lambda item: self._document.lines.get(item[0], 0))
         warnings = tuple(self._document.where(keys) + text for keys, text in said)
-        return request_for(self._document, submission.overlaid(fields, self._own), self._folder, warnings)
+        request = request_for(self._document, submission.overlaid(fields, self._own), self._folder, warnings)
+        decisive = config.model_dump(mode="json", include=_DECISIVE_KEYS, exclude_none=True).items()
+        settings = {name: text for key, value in decisive for name, text in run_inputs.flatten(key, value).items()}
+        return dataclasses.replace(request, settings=settings)
 
     def _command(self, *, templated: bool) -> list[str]:
         config = self._config
@@ -182,6 +199,9 @@ class Experiment:
             if storage.type:
                 unhonoured.append((("checkpoint_storage", "type"), "checkpoints go to the fleet's own storage instead"))
             return fields
+        if typed(self._own.get("resume")) and "storage_path" not in self._own:
+            problem = "resume: each submission gets a new folder in checkpoint_storage; give the run's as storage_path"
+            raise FieldError([(("resume",), problem)])
         # A job of the same name and path would resume the last one, and each experiment is a new one.
         run = f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(3).hex()}" if submitting else ""
         return {**fields, "storage_path": posixpath.join(path, run)}

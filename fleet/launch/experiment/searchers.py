@@ -4,9 +4,10 @@ import math
 from typing import Any
 
 from fleet.launch.experiment.config import Config, Searcher, Warnings
+from fleet.launch.experiment.warm_start import SOURCE_KEYS
 from fleet.model.errors import FieldError
 
-_COMMON = {"name", "metric", "smaller_is_better", "max_length", "max_time", "time_metric"}
+_COMMON = {"name", "metric", "smaller_is_better", "max_length", "max_time", "time_metric", *SOURCE_KEYS}
 _HALVING = {"max_trials", "max_concurrent_trials", "divisor", "stop_once"}
 _OWN_KEYS = {
     "single": set(),

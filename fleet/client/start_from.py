@@ -1,0 +1,46 @@
+"""Telling whether `start_from` means a folder on this machine or a job. The fleet then chooses the checkpoint."""
+
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+from fleet.model import layout
+from fleet.system.settings import absolute
+
+_JOB_ID = re.compile(r"job-[0-9a-f]{12}|sweep-[0-9a-f]{10}(-\d+)?")
+
+
+class JobReference(str):
+    """Text that is known to name a job, whatever folders there are."""
+
+    __slots__ = ()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A stored `RunConfig` holds plain text, which any release can load."""
+        return str, (str(self),)
+
+
+def normalize(given: Any, folder: Path) -> Any:
+    """An absolute path or a `JobReference`, from a text, a path, a `Checkpoint`, a `Result` or a `Job`."""
+    value = getattr(given, "path", None) or given
+    if isinstance(job_id := getattr(value, "id", None), str):
+        return JobReference(job_id)
+    if isinstance(value, JobReference) or not isinstance(value, str | os.PathLike):
+        return value
+    if not (text := os.fspath(value)):
+        return text
+    source, which = layout.split_start(text)
+    is_path = isinstance(value, os.PathLike) or "://" in text or text.startswith(("/", "./", "../", "~"))
+    if not (is_path or _is_folder(source, which, folder)):
+        return JobReference(text)
+    location = absolute(source if "://" in source else folder / os.path.expanduser(source))
+    return f"{location}:{which}" if which else location
+
+
+def _is_folder(source: str, which: str | None, folder: Path) -> bool:
+    if _JOB_ID.fullmatch(source):  # `fleet download` names its folder after the job.
+        return False
+    if which:
+        return any(os.path.exists(folder / source / name) for name in ("manifests", layout.SWEEP_INDEX))
+    return os.path.isdir(folder / source)

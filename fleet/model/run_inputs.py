@@ -1,0 +1,127 @@
+"""What decides a named run's result, and how one submission of the run differs from an earlier one."""
+
+import hashlib
+import json
+import re
+import shlex
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from fleet.model import credentials, layers
+
+_ABSENT = "not given"
+_LONGEST_VALUE = 100
+
+_OPERATIONAL_VARIABLE = re.compile(
+    r"(FLEET|NCCL|GLOO|TORCH|PYTORCH|TRITON|CUDA|CUBLAS|OMP|MKL|UCX|FI|LD|AWS|HF|WANDB|TQDM|MASTER|PIP|UV|LC)_.*"
+    r"|(PYTHON|TORCHINDUCTOR|TORCHDYNAMO).*|(HTTPS?|NO)_PROXY|PATH|HOME|TMPDIR|LANG|TZ|LOG_?LEVEL",
+    re.IGNORECASE,
+)
+"""These change how a job runs, and not what it trains."""
+
+
+@dataclass
+class RunInputs:
+    """What the submitter knows of a job and its spec does not show. Values are short texts, or digests."""
+
+    config: dict[str, str] | None = None
+    """A trainer's config or an experiment's settings, by dotted name. None if there are none, or they are unknown."""
+    config_files: dict[str, str] = field(default_factory=dict)
+    code: dict[str, str] = field(default_factory=dict)
+    """Source files, functions, the values that those capture, and data."""
+    start_from: str | None = None
+    """As it was given, before a job's name was turned into a checkpoint's path."""
+    version: int = 1
+
+
+@dataclass(frozen=True)
+class Submission:
+    spec: Mapping[str, Any]
+    inputs: RunInputs
+
+
+SCRIPT = "the script"
+"""Its key in `RunInputs.code`."""
+
+
+def digest(data: bytes) -> str:
+    return f"sha256:{hashlib.sha256(data).hexdigest()[:16]}"
+
+
+def shown(value: object) -> str:
+    """A plain value as a short text that is equal only for equal values."""
+    text = repr(int(value) if isinstance(value, float) and value.is_integer() and abs(value) < 1e15 else value)
+    if len(text) <= _LONGEST_VALUE:
+        return text
+    return f"{text[: _LONGEST_VALUE // 2]}... ({digest(text.encode())[-8:]})"
+
+
+def flatten(name: str, value: object) -> dict[str, str]:
+    """The leaves of a JSON value, by dotted name."""
+    if isinstance(value, Mapping):
+        return {leaf: text for key, inner in value.items() for leaf, text in flatten(f"{name}.{key}", inner).items()}
+    return {name: shown(json.loads(json.dumps(value, sort_keys=True)))}
+
+
+def setting_changes(before: Submission, now: Submission) -> list[str]:
+    """The changes that make it another run: to its command, its config or the checkpoint that it starts from."""
+    old, new = before.inputs, now.inputs
+    same_script = SCRIPT in old.code and old.code[SCRIPT] == new.code.get(SCRIPT)
+    changes = []
+    if _arguments(before.spec, same_script) != _arguments(now.spec, same_script):
+        changes.append(f"the command was {_command(before.spec)}, and is now {_command(now.spec)}")
+    changes += _differences(flatten("params", before.spec["params"]), flatten("params", now.spec["params"]))
+    changes += _differences(_variables(before.spec), _variables(now.spec), only_shared=True)
+    if old.config is not None and new.config is not None:
+        changes += _differences(old.config, new.config)
+    changes += _differences(old.config_files, new.config_files, only_shared=True)
+    same_checkpoint = before.spec.get("start_from") == now.spec.get("start_from")
+    if new.start_from not in (None, old.start_from) and not same_checkpoint:
+        changes.append(f"start_from was {old.start_from or _ABSENT}, and is now {new.start_from}")
+    return changes
+
+
+def code_changes(before: Submission, now: Submission) -> list[str]:
+    """The changes that may be the repair of a run that has failed, and that a finished run would take no notice of."""
+    old, new = before.inputs, now.inputs
+    changes = _differences(old.code, new.code, only_shared=True)
+    changes += _differences(_variables(before.spec), _variables(now.spec))
+    if new.start_from and (was := before.spec.get("start_from")) not in (None, now.spec["start_from"]):
+        changes.append(f"start_from led to {was}, and now leads to {now.spec['start_from']}")
+    return changes
+
+
+def _arguments(spec: Mapping[str, Any], same_script: bool) -> list[str]:
+    """The command, without what differs between two ways of running one script."""
+    words = list(spec["command"] or ())
+    if words and (position := layers.script_position(words)) is not None:
+        words[position] = SCRIPT if same_script else words[position].rpartition("/")[2]
+    if words and re.fullmatch(r"(.*/)?python[\d.]*", words[0]):
+        words[0] = "python"
+    return words
+
+
+def _command(spec: Mapping[str, Any]) -> str:
+    return f"`{shlex.join(spec['command'])}`" if spec["command"] else "a training function"
+
+
+def _variables(spec: Mapping[str, Any]) -> dict[str, str]:
+    return {
+        f"env.{name}": shown(value)
+        for name, value in spec["env"].items()
+        if not (_OPERATIONAL_VARIABLE.fullmatch(name) or credentials.is_credential(name, value))
+    }
+
+
+def _differences(before: Mapping[str, str], now: Mapping[str, str], *, only_shared: bool = False) -> list[str]:
+    changes = []
+    for name in sorted(before.keys() & now.keys() if only_shared else before.keys() | now.keys()):
+        old, new = before.get(name, _ABSENT), now.get(name, _ABSENT)
+        if old == new:
+            continue
+        if old.startswith("sha256:") or new.startswith("sha256:"):
+            changes.append(f"{name} has changed")
+        else:
+            changes.append(f"{name} was {old}, and is now {new}")
+    return changes
