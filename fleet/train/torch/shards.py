@@ -1,15 +1,18 @@
 """Tensors in torch.distributed.checkpoint's files, and the outlines of the states that they were taken from.
 
-An outline is a state with each stored tensor replaced by its key. Loading follows the outline, not the
-object that is being restored, so it needs no key to exist beforehand.
+An outline is a state with each stored tensor replaced by a reference, a dict that has its key. Loading follows the
+outline, not the object that is being restored, so it needs no key to exist beforehand.
 """
 
 import contextlib
 import copy
+import functools
+import operator
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, NamedTuple, cast
 
 import torch
 from torch.distributed._shard.sharded_tensor.api import ShardedTensor
@@ -19,13 +22,33 @@ from torch.distributed.checkpoint.filesystem import FileSystemReader, FileSystem
 from torch.distributed.checkpoint.metadata import TensorStorageMetadata
 from torch.distributed.checkpoint.state_dict_loader import load
 from torch.distributed.checkpoint.state_dict_saver import save
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, Replicate
 from torch.utils.serialization import config
+
+from fleet.train.torch import replicas
 
 Trail = tuple[Any, ...]
 """The keys and positions that lead to a value in a nested state."""
 
-Blank = Callable[[Trail, torch.Size, torch.dtype], torch.Tensor | None]
+Role = Literal["weight", "replica", "buffer", "own"]
+"""How an unsharded tensor is saved.
+
+A `weight` is stored once for all the ranks that have the same contents. If some ranks differ, it cannot be loaded at
+another world size. A `replica` then can: DDP treats it as the same everywhere, so all ranks get rank 0's. An `own`
+tensor stays in the rank's outline. So does a `buffer`, except that rank 0's makes a whole model for other tools.
+"""
+
+
+class Wanted(NamedTuple):
+    """A stored tensor that is about to be loaded."""
+
+    size: torch.Size
+    dtype: torch.dtype
+    layout: str | None
+    """How it was sharded, if it was a DTensor."""
+
+
+Blank = Callable[[Trail, Wanted], torch.Tensor | None]
 """Gives the tensor to load a stored one into, laid out as its owner needs it. None asks for a whole one."""
 
 _KEY = "__fleet_tensor__"
@@ -35,32 +58,70 @@ def is_sharded(value: object) -> bool:
     return isinstance(value, DTensor | ShardedTensor)
 
 
-class Writer:
-    def __init__(self, world_size: int) -> None:
-        self._world_size = world_size
-        self._tensors: dict[str, torch.Tensor] = {}
+def is_dense(value: Any) -> bool:
+    plain = type(value) in (torch.Tensor, torch.nn.Parameter) and value.layout is torch.strided
+    return plain and not (value.is_quantized or value.is_meta or value.is_nested)
 
-    def outline(self, name: str, state: Any, store: Callable[[Trail], bool]) -> Any:
-        """Take the sharded tensors, and the whole ones that `store` picks. Of ranks that offer one, one writes it."""
+
+class _Entry(NamedTuple):
+    name: str
+    tensor: torch.Tensor
+    role: Role
+    reference: dict[str, Any]
+
+
+class Writer:
+    def __init__(self, rank: int, world_size: int) -> None:
+        self._rank, self._world_size = rank, world_size
+        self._entries: dict[str, _Entry] = {}
+        self._tensors: dict[str, torch.Tensor] = {}
+        self.size = 0
+        """About how many bytes fall to this rank."""
+        self.split: set[str] = set()
+        """The names of the things of which the ranks hold different parts, such as the stages of a pipeline."""
+
+    def outline(self, name: str, state: Any, role_of: Callable[[Trail, torch.Tensor], Role]) -> Any:
+        """Take the state's tensors. The outline is complete once `settle` has been called."""
 
         def take(trail: Trail, value: Any) -> Any:
-            if not (is_sharded(value) or (_is_dense(value) and store(trail))):
+            role = "weight" if is_sharded(value) else role_of(trail, value) if is_dense(value) else "own"
+            if role == "own" or (role == "buffer" and self._rank):
                 return value
             key = ".".join(map(str, (name, *trail)))
-            while key in self._tensors:  # {"a.b": x} and {"a": {"b": y}} spell the same.
+            while key in self._entries:  # {"a.b": x} and {"a": {"b": y}} spell the same.
                 key += "'"
-            self._tensors[key] = value
-            return {_KEY: key}
+            reference: dict[str, Any] = {_KEY: key}
+            if isinstance(value, DTensor):
+                reference["layout"] = _layout(value)
+                value = _reduced(value)
+            elif not is_sharded(value):
+                reference["on_device"] = not value.is_cpu
+                value = value.detach()
+            self._entries[key] = _Entry(name, value, role, reference)
+            return reference
 
         return _map(state, (), take)
 
-    @property
-    def size(self) -> int:
-        """About how many bytes fall to this rank."""
-        total = sum(tensor.size().numel() * tensor.dtype.itemsize for tensor in self._tensors.values())
-        return total // self._world_size
+    def settle(self) -> None:
+        """Give a key of its own to whatever differs from other ranks' of the same name. Every rank must call it."""
+        if self._world_size > 1:
+            compared = {key: entry for key, entry in self._entries.items() if entry.role != "buffer"}
+            verdicts, self.split = replicas.compare({(each.name, key): each.tensor for key, each in compared.items()})
+        else:
+            verdicts = {}
+        for key, (name, tensor, role, reference) in self._entries.items():
+            verdict = verdicts.get((name, key), replicas.Verdict(1))
+            if verdict.variant is not None:
+                reference[_KEY] = f"{key}@rank{verdict.variant}"
+            if verdict.differs:
+                reference["resized"] = key if role == "replica" else None
+            if verdict.drifted and isinstance(tensor, DTensor):
+                reference["piece"] = tensor.to_local()
+            self._tensors[reference[_KEY]] = tensor
+            self.size += tensor.size().numel() * tensor.dtype.itemsize // verdict.holders
 
     def write(self, folder: Path) -> None:
+        """Of the ranks that have a key, one writes it."""
         # The worker hashes the files and makes them durable, off the training's clock.
         with _plainly(), config.patch({"save.compute_crc32": False}):  # type: ignore[attr-defined]
             writer = FileSystemWriter(folder, sync_files=False)
@@ -68,25 +129,34 @@ class Writer:
 
 
 class Reader:
-    def __init__(self, folder: Path) -> None:
-        self._files = FileSystemReader(folder)
+    def __init__(self, folder: Path, device: torch.device, saved_world_size: int, world_size: int) -> None:
+        self._files, self._device = FileSystemReader(folder), device
         self._stored = self._files.read_metadata().state_dict_metadata
+        self._saved_world_size = saved_world_size
+        self.is_resized = saved_world_size != world_size
 
     def fill(self, outline: Any, blank: Blank) -> Any:
         """The state that `outline` was made from."""
         tensors: dict[str, torch.Tensor] = {}
+        pieces: list[tuple[DTensor, torch.Tensor]] = []
 
         def place(trail: Trail, value: Any) -> Any:
             if not _is_key(value):
                 return value
-            stored = self._stored[value[_KEY]]
+            key = value.get("resized", value[_KEY]) if self.is_resized else value[_KEY]
+            if key is None:
+                raise self.cannot_reshard(value[_KEY].partition("@rank")[0])
+            stored = self._stored[key]
             assert isinstance(stored, TensorStorageMetadata)
-            tensor = blank(trail, stored.size, stored.properties.dtype)
+            tensor = blank(trail, Wanted(stored.size, stored.properties.dtype, value.get("layout")))
             if tensor is None:
-                tensor = torch.empty(stored.size, dtype=stored.properties.dtype, device="cpu")
+                device = self._device if value.get("on_device") else "cpu"
+                tensor = torch.empty(stored.size, dtype=stored.properties.dtype, device=device)
             elif tensor.size() != stored.size:
-                raise ValueError(f"{value[_KEY]} was saved with shape {[*stored.size]}, and now has {[*tensor.size()]}")
-            tensors[value[_KEY]] = tensor
+                raise ValueError(f"{key} was saved with shape {[*stored.size]}, and now has {[*tensor.size()]}")
+            if "piece" in value and not self.is_resized and _layout(tensor) == value["layout"]:
+                pieces.append((cast(DTensor, tensor), value["piece"]))
+            tensors[key] = tensor
             return tensor
 
         state = _map(outline, (), place)
@@ -95,11 +165,68 @@ class Reader:
             with _plainly():
                 planner = DefaultLoadPlanner(flatten_state_dict=False)
                 load(tensors, storage_reader=self._files, planner=planner, no_dist=True)
+        with torch.no_grad():
+            for tensor, piece in pieces:  # The stored tensor has only one of the replicas that had drifted apart.
+                tensor.to_local().copy_(piece)
         return state
 
+    def cannot_reshard(self, what: str) -> ValueError:
+        return ValueError(
+            f"{what} differed between the {self._saved_world_size} ranks that saved it, and there is no telling how "
+            f"to divide it among another number; load it on {self._saved_world_size} ranks"
+        )
 
-def _is_dense(value: Any) -> bool:
-    return type(value) is torch.Tensor and value.layout is torch.strided and not value.is_quantized
+
+@dataclass(frozen=True)
+class Saved:
+    """What a checkpoint has under one name."""
+
+    name: str
+    reader: Reader
+    outline: Any
+    """This rank's, or rank 0's if this rank is new."""
+    outlines: Callable[[], list[Any]]
+    """Every rank's, which takes reading each one's file."""
+    is_regrouped: bool
+    """The ranks held different parts of it, and their number has changed."""
+
+
+def within(current: Any) -> Blank:
+    """Load straight into the tensors that the object has now."""
+
+    def blank(trail: Trail, wanted: Wanted) -> torch.Tensor | None:
+        try:
+            tensor: torch.Tensor = functools.reduce(operator.getitem, trail, current)
+        except (LookupError, TypeError):
+            return None
+        if is_sharded(tensor):
+            return tensor
+        # A whole tensor of another shape is for the object to judge: lazy layers and some buffers take it.
+        fits = is_dense(tensor) and (tensor.size(), tensor.dtype) == (wanted.size, wanted.dtype)
+        return tensor.detach() if fits else None
+
+    return blank
+
+
+def laid_out_as(parameters: Iterable[torch.Tensor]) -> Blank:
+    """Load what was sharded like one of these parameters into a new tensor that is sharded like it now."""
+    models = {(each.size(), _layout(each)): each for each in parameters if isinstance(each, DTensor)}
+
+    def blank(_: Trail, wanted: Wanted) -> torch.Tensor | None:
+        model = models.get((wanted.size, wanted.layout))
+        return None if model is None else torch.empty_like(model, dtype=wanted.dtype)
+
+    return blank
+
+
+def _layout(tensor: torch.Tensor) -> str | None:
+    return f"{tensor.device_mesh.mesh_dim_names} {tensor.placements}" if isinstance(tensor, DTensor) else None
+
+
+def _reduced(tensor: DTensor) -> DTensor:
+    """A partial sum means nothing without the other ranks' terms."""
+    placements = [Replicate() if placement.is_partial() else placement for placement in tensor.placements]
+    return tensor if tuple(placements) == tensor.placements else tensor.redistribute(placements=placements)
 
 
 def _is_key(value: object) -> bool:

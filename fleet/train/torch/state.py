@@ -4,6 +4,7 @@ A saved state is a torch.distributed.checkpoint folder, plus `fleet_state.json` 
 size) and a `rank<N>.pt` for each rank: its random streams, its own values, and the outlines of the rest.
 """
 
+import functools
 import json
 import os
 import pickle
@@ -65,7 +66,8 @@ def load_state(
     if source is None:
         return values
     source = source if isinstance(source, Checkpoint) else Checkpoint(source)
-    rank, device = dist.get_rank() if dist.is_initialized() else 0, get_device()
+    rank, world_size = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+    device = get_device()
     with source.as_directory() as directory:
         folder = Path(directory)
         saved_world_size = _saved_world_size(folder, source)
@@ -76,13 +78,15 @@ def load_state(
             if saved.get(name, "value") != kind:
                 held = ", ".join(f"{other} ({saved[other]})" for other in saved) or "nothing"
                 raise ValueError(f"the checkpoint at {source.path} has no {kind} named {name!r}; it has {held}")
-        reader = shards.Reader(folder)
+        reader = shards.Reader(folder, device, saved_world_size, world_size)
         for name in _in_order(kinds):
             if kinds[name] != "value":
-                stateful.put(name, state, reader, outlines[name])
+                everyones = functools.partial(_outlines, folder, saved_world_size, name)
+                is_regrouped = reader.is_resized and name in own.get("split", ())
+                stateful.put(state, shards.Saved(name, reader, outlines[name], everyones, is_regrouped))
         values |= {name: reader.fill(outlines[name], lambda *_: None) for name in saved if saved[name] == "value"}
     # Only when resuming is it certain that all ranks are here.
-    if checkpoint is None and dist.is_initialized() and dist.get_world_size() == saved_world_size:
+    if checkpoint is None and dist.is_initialized() and world_size == saved_world_size:
         for name in sorted(state):
             buckets.rehearse(state[name], own["gradient_orders"].get(name, []))
     if restore_rng and is_new:
@@ -99,11 +103,14 @@ def draft(state: Mapping[str, Any]) -> staging.Draft:
     from fleet.train.torch import shards, stateful
 
     rank, world_size = (dist.get_rank(), dist.get_world_size()) if is_distributed() else (0, 1)
-    writer = shards.Writer(world_size)
+    writer = shards.Writer(rank, world_size)
     kinds = {name: stateful.kind_of(name, thing) for name, thing in state.items()}
+    outlines = {name: stateful.take(name, state, writer) for name in _in_order(kinds)}
+    writer.settle()
     own = {
         "kinds": kinds,
-        "outlines": {name: stateful.take(name, state, writer, rank) for name in _in_order(kinds)},
+        "outlines": outlines,
+        "split": writer.split,
         "rng": rng.capture(get_device()),
         "gradient_orders": {name: buckets.order_of(thing) for name, thing in state.items()},
     }
@@ -113,7 +120,7 @@ def draft(state: Mapping[str, Any]) -> staging.Draft:
             # A class from the submitting script cannot be found by its name on a rank.
             torch.save(own, folder / _rank_file(rank), pickle_module=cloudpickle)
         except (TypeError, pickle.PicklingError) as error:
-            trail, culprit = pickling.culprit(own["outlines"])
+            trail, culprit = pickling.culprit(outlines)
             raise TypeError(f"cannot save {trail}: a {type(culprit).__name__} cannot be pickled ({error})") from None
         if rank == 0:
             (folder / _INDEX).write_text(json.dumps({"version": documents.VERSION, "world_size": world_size}))
@@ -149,6 +156,11 @@ def _saved_world_size(folder: Path, source: Checkpoint) -> int:
 
 def _rank_file(rank: int) -> str:
     return f"rank{rank}.pt"
+
+
+def _outlines(folder: Path, world_size: int, name: str) -> list[Any]:
+    everyones = (_read(folder / _rank_file(rank), torch.device("cpu"))["outlines"] for rank in range(world_size))
+    return [outlines[name] for outlines in everyones if name in outlines]
 
 
 def _read(path: Path, device: torch.device) -> Any:

@@ -1,0 +1,170 @@
+"""A module's state, under the names that it would have without DDP, FSDP, compilation or activation checkpointing.
+
+It is the module's own `state_dict` and `load_state_dict` that are called. torch's `get_model_state_dict` looks each key
+up as an attribute, so it fails on a module that renames, adds or omits keys.
+"""
+
+import contextlib
+import inspect
+import warnings
+from collections import OrderedDict
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch._dynamo.eval_frame import OptimizedModule
+from torch.distributed.fsdp import FullyShardedDataParallel, StateDictType
+from torch.nn import Module
+from torch.nn.parallel import DistributedDataParallel
+
+from fleet.train.torch import shards
+
+_NAMED_IN_KEYS = ("module", "_orig_mod")
+_LEFT_OUT_OF_KEYS = ("_checkpoint_wrapped_module", "_fsdp_wrapped_module")
+_HOOKS = ("_state_dict_hooks", "_state_dict_pre_hooks", "_load_state_dict_pre_hooks", "_load_state_dict_post_hooks")
+
+
+def take(name: str, module: Module, writer: shards.Writer) -> Any:
+    state = state_of(module)
+    buffers = dict(_members(module, "_buffers"))
+    addresses = {buffer.data_ptr() for buffer in buffers.values() if shards.is_dense(buffer)}
+    replicated = replicated_parameters(module)
+    replicas = {path for path, parameter in parameters(module) if id(parameter) in replicated}
+
+    def role(trail: shards.Trail, tensor: torch.Tensor) -> shards.Role:
+        key = str(trail[0]) if trail else ""
+        if key in buffers or key.endswith("_extra_state") or tensor.data_ptr() in addresses:
+            return "buffer"
+        return "replica" if key in replicas else "weight"
+
+    return writer.outline(name, state, role)
+
+
+def put(module: Module, saved: shards.Saved) -> None:
+    owner = _owner(module)
+    raw = _raw_state(owner)
+    current, outline = _renamed(raw, lambda key: _plain_key(owner, key)), saved.outline
+    if saved.is_regrouped and _is_flat(current):  # Such as pipeline stages, which are now cut elsewhere.
+        held = {key: value for other in reversed(saved.outlines()) for key, value in other.items()} | outline
+        outline = {key: held[key] for key in current if key in held}
+    state = saved.reader.fill(outline, shards.within(current))
+    same_keys = _is_flat(state) and _is_flat(current) and state.keys() == current.keys()
+    if _is_flat(raw):
+        raw_keys = {_plain_key(owner, key): key for key in raw}
+        versions = getattr(state, "_metadata", {})
+        state = _renamed(state, lambda key: raw_keys.get(key) or _wrapped_key(owner, key))
+        if isinstance(state, OrderedDict):
+            now = getattr(raw, "_metadata", {})
+            state._metadata = {key: versions.get(_plain_key(owner, key), now[key]) for key in now}  # type: ignore[attr-defined]
+    with sharded_states(owner):
+        if same_keys and "strict" in inspect.signature(owner.load_state_dict).parameters:
+            # All that its state_dict gives is here. Any other key is missing because the module leaves it out.
+            unexpected = getattr(owner.load_state_dict(state, strict=False), "unexpected_keys", None)
+            if unexpected:
+                raise RuntimeError(f"{saved.name}'s state_dict has {unexpected[0]}, which its load_state_dict ignores")
+        else:
+            owner.load_state_dict(state)
+
+
+def state_of(module: Module) -> Any:
+    owner = _owner(module)
+    return _renamed(_raw_state(owner), lambda key: _plain_key(owner, key))
+
+
+def parameters(module: Module, prefix: str = "") -> Iterator[tuple[str, torch.Tensor]]:
+    return _members(module, "_parameters", prefix)
+
+
+def replicated_parameters(module: Module) -> set[int]:
+    """The ids of those that DDP treats as the same on every rank, and itself copies from rank 0 when it starts."""
+    return {
+        id(parameter)
+        for each in module.modules()
+        if isinstance(each, DistributedDataParallel) and each.process_group.size() == dist.get_world_size()
+        for path, parameter in each.module.named_parameters()
+        if path not in each.parameters_to_ignore
+    }
+
+
+@contextlib.contextmanager
+def sharded_states(module: Module) -> Iterator[None]:
+    """FullyShardedDataParallel would otherwise gather the whole model on each rank."""
+    with contextlib.ExitStack() as stack:
+        if FullyShardedDataParallel.fsdp_modules(module):
+            stack.enter_context(warnings.catch_warnings())
+            warnings.filterwarnings("ignore", "FSDP.state_dict_type", FutureWarning)
+            stack.enter_context(FullyShardedDataParallel.state_dict_type(module, StateDictType.SHARDED_STATE_DICT))
+        yield
+
+
+def _raw_state(module: Module) -> Any:
+    with torch.no_grad(), sharded_states(module):
+        return module.state_dict()
+
+
+def _owner(module: Module) -> Module:
+    """The module inside any plain wrappers, which would pass over its own `state_dict` and `load_state_dict`."""
+    while type(module) in (DistributedDataParallel, OptimizedModule) and not any(map(vars(module).get, _HOOKS)):
+        inner = _wrapped(module)
+        assert inner
+        module = inner[1]
+    return module
+
+
+def _wrapped(module: Module) -> tuple[str, Module] | None:
+    """If it is a wrapper, what it wraps and the name of that."""
+    is_named = isinstance(module, DistributedDataParallel | OptimizedModule)
+    for name in _NAMED_IN_KEYS if is_named else _LEFT_OUT_OF_KEYS:
+        if (child := module._modules.get(name)) is not None:
+            return name, child
+    return None
+
+
+def _members(module: Module, kind: str, prefix: str = "") -> Iterator[tuple[str, torch.Tensor]]:
+    for name, member in getattr(module, kind).items():
+        if member is not None:
+            yield prefix + name, member
+    inner = _wrapped(module)
+    for name, child in module._modules.items():
+        if child is not None:
+            yield from _members(child, kind, prefix if inner and name == inner[0] else f"{prefix}{name}.")
+
+
+def _plain_key(module: Module | None, key: str) -> str:
+    """Without the wrappers' names. Whatever does not follow the modules' tree is left as it is."""
+    kept, rest = [], key.split(".")
+    while module is not None and rest:
+        if inner := _wrapped(module):
+            rest, module = rest[1:] if rest[0] == inner[0] else rest, inner[1]
+        else:
+            kept.append(rest.pop(0))
+            module = module._modules.get(kept[-1])
+    return ".".join(kept + rest)
+
+
+def _wrapped_key(module: Module | None, key: str) -> str:
+    """The reverse of `_plain_key`."""
+    kept, rest = [], key.split(".")
+    while module is not None and rest:
+        if inner := _wrapped(module):
+            if inner[0] in _NAMED_IN_KEYS:
+                kept.append(inner[0])
+            module = inner[1]
+        else:
+            kept.append(rest.pop(0))
+            module = module._modules.get(kept[-1])
+    return ".".join(kept + rest)
+
+
+def _is_flat(state: Any) -> bool:
+    """Whether it is a state dict in form, and not something else that a module has chosen to give."""
+    return isinstance(state, Mapping) and all(isinstance(key, str) for key in state)
+
+
+def _renamed(state: Any, rename: Callable[[str], str]) -> Any:
+    if not _is_flat(state) or all(rename(key) == key for key in state):
+        return state
+    renamed: Any = OrderedDict((rename(key), value) for key, value in state.items())
+    renamed._metadata = {rename(key): value for key, value in getattr(state, "_metadata", {}).items()}
+    return renamed

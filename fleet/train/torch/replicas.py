@@ -1,0 +1,121 @@
+"""Finding out which ranks hold the same tensor, by its contents.
+
+Equal names do not mean equal weights: ranks may hold different experts or pipeline stages. torch.distributed.checkpoint
+keeps one tensor for each key, so ranks may share a key only where their contents agree.
+"""
+
+import functools
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy
+import torch
+import torch.distributed as dist
+import xxhash
+from torch.distributed._shard.sharded_tensor.api import ShardedTensor
+from torch.distributed.tensor import DTensor
+
+_CHUNK_BYTES = 64 << 20
+"""How much of a GPU's tensor is in the host's memory at a time."""
+
+Key = tuple[str, str]
+"""The name of the thing that a tensor is part of, and the tensor's own key."""
+
+
+class Fingerprint(NamedTuple):
+    group: int
+    """The lowest of the ranks that hold this tensor together. An unsharded tensor's group is its one rank."""
+    form: str
+    pieces: dict[tuple[int, ...], bytes]
+    """The hash of each piece that this rank has, by its position in the tensor."""
+
+
+class Verdict(NamedTuple):
+    holders: int
+    """How many ranks have these contents."""
+    variant: int | None = None
+    """None for the contents that the lowest rank has. For any others, the lowest group that has them."""
+    differs: bool = False
+    """Another rank has other contents under this key."""
+    drifted: bool = False
+    """Its placements say that some ranks have the same piece, and they do not."""
+
+
+def compare(tensors: Mapping[Key, torch.Tensor]) -> tuple[dict[Key, Verdict], set[str]]:
+    """A verdict on each tensor, and the things with a tensor that only some ranks have. Every rank must call it."""
+    rank, world_size = dist.get_rank(), dist.get_world_size()
+    ranks_of = functools.cache(lambda mesh: mesh.mesh.flatten().tolist())
+    own = {key: _fingerprint(tensor, rank, world_size, ranks_of) for key, tensor in tensors.items()}
+    # Through rank 0, since gathering on every rank would take the square of the world size.
+    gathered: list[Any] | None = [None] * world_size if rank == 0 else None
+    dist.gather_object(own, gathered, dst=0)
+    answer: list[Any] = [None]
+    dist.scatter_object_list(answer, _judge(gathered) if gathered else None, src=0)
+    unusual, partial = answer[0]
+    return {key: unusual.get(key, Verdict(world_size)) for key in tensors}, partial
+
+
+def _judge(ranks: list[dict[Key, Fingerprint]]) -> list[tuple[dict[Key, Verdict], set[str]]]:
+    """Each rank's answer, which leaves out the tensors that are the same on all ranks."""
+    by_key: dict[Key, dict[int, Fingerprint]] = defaultdict(dict)
+    for rank, fingerprints in enumerate(ranks):
+        for key, fingerprint in fingerprints.items():
+            by_key[key][rank] = fingerprint
+    unusual: list[dict[Key, Verdict]] = [{} for _ in ranks]
+    for key, holders in by_key.items():
+        for rank, verdict in _judge_key(holders).items():
+            if verdict != Verdict(len(ranks)):
+                unusual[rank][key] = verdict
+    partial = {name for (name, _), holders in by_key.items() if len(holders) < len(ranks)}
+    return [(verdicts, partial) for verdicts in unusual]
+
+
+def _judge_key(holders: Mapping[int, Fingerprint]) -> dict[int, Verdict]:
+    members: dict[int, list[int]] = defaultdict(list)
+    for rank, fingerprint in holders.items():
+        members[fingerprint.group].append(rank)
+    drifted: set[int] = set()
+    variants: dict[object, list[int]] = defaultdict(list)
+    for group, ranks in sorted(members.items()):
+        pieces = {piece for rank in ranks for piece in holders[rank].pieces.items()}
+        if len(pieces) > len({position for position, _ in pieces}):
+            drifted.add(group)
+        variants[holders[ranks[0]].form, frozenset(pieces)].append(group)
+    verdicts = {}
+    for number, groups in enumerate(variants.values()):
+        count = sum(len(members[group]) for group in groups)
+        for group in groups:
+            verdict = Verdict(count, groups[0] if number else None, len(variants) > 1, group in drifted)
+            verdicts.update(dict.fromkeys(members[group], verdict))
+    return verdicts
+
+
+def _fingerprint(tensor: torch.Tensor, rank: int, world_size: int, ranks_of: Any) -> Fingerprint:
+    pieces: dict[tuple[int, ...], torch.Tensor]
+    if isinstance(tensor, DTensor):
+        ranks, coordinate = ranks_of(tensor.device_mesh), tensor.device_mesh.get_coordinate()
+        split = [axis for axis, placement in enumerate(tensor.placements) if not placement.is_replicate()]
+        has_copies = any(
+            tensor.device_mesh.size(axis) > 1 for axis in range(tensor.device_mesh.ndim) if axis not in split
+        )
+        pieces = {} if coordinate is None else {tuple(coordinate[axis] for axis in split): tensor.to_local()}
+    elif isinstance(tensor, ShardedTensor):
+        ranks, has_copies = dist.get_process_group_ranks(tensor._process_group), False
+        pieces = {tuple(shard.metadata.shard_offsets): shard.tensor for shard in tensor.local_shards()}
+    else:
+        ranks, has_copies, pieces = [rank], False, {(): tensor}
+    if len(ranks) == world_size and not has_copies:
+        pieces = {}  # Each piece is on one rank, so there is nothing to compare.
+    form = f"{[*tensor.size()]} {tensor.dtype}"
+    return Fingerprint(min(ranks), form, {position: _hash(piece) for position, piece in pieces.items()})
+
+
+def _hash(tensor: torch.Tensor) -> bytes:
+    digest = xxhash.xxh3_128()
+    if tensor.numel():
+        flat = tensor.detach().resolve_conj().resolve_neg().contiguous().as_strided([tensor.numel()], [1])
+        for chunk in flat.view(torch.uint8).split(_CHUNK_BYTES):
+            # Tensor.numpy() would leave the storage unable to be resized, which FSDP and offloading need.
+            digest.update(numpy.from_dlpack(chunk.cpu()).data)
+    return digest.digest()
