@@ -98,6 +98,52 @@ def test_weights_and_metrics_are_the_same_at_any_world_size(cluster):
         assert seen == [[batch, batch // math.ceil(22 / 7)] for batch in range(12)]
 
 
+def test_streams_and_samplers_that_divide_the_data_give_each_record_once(cluster):
+    write("""
+        from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset
+
+        class Stream(IterableDataset):
+            def __iter__(self):
+                return iter(records(9))
+
+        class Trial(Base):
+            def build_training_data_loader(self):
+                self.trained = self.context.wrap_reducer(lambda ids: torch.cat(ids).bincount(), "trained", True, False)
+                return self.build_validation_data_loader()
+
+            def build_validation_data_loader(self):
+                data, rank = records(9), self.context.distributed.rank
+                return {
+                    "stream": DataLoader(Stream(), 2),
+                    "indices": DataLoader(data, 2, sampler=range(rank, 9, 2)),
+                    "batches": DataLoader(data, batch_sampler=BatchSampler(DistributedSampler(data), 2, False)),
+                }[self.context.get_hparam("kind")]
+
+            def train_batch(self, batch, epoch_idx, batch_idx):
+                self.trained.update(batch[2])
+                return super().train_batch(batch, epoch_idx, batch_idx)
+
+            def evaluation_reducer(self):
+                return pytorch.Reducer.SUM
+
+            def evaluate_batch(self, batch):
+                return {"loss": 0, "seen": batch[2].bincount(minlength=9)}
+
+        class Whole(Trial):
+            evaluate_batch = pytorch.PyTorchTrial.evaluate_batch
+
+            def evaluate_full_dataset(self, loader):
+                return {"loss": 0, "seen": torch.cat([batch[2] for batch in loader]).bincount()}
+    """)
+    kinds = [("Trial", "stream"), ("Trial", "indices"), ("Trial", "batches"), ("Whole", "batches")]
+    jobs = [
+        experiment(2, 2, {"kind": kind, "global_batch_size": 4}, entrypoint=f"model_def:{name}") for name, kind in kinds
+    ]
+    for job in jobs:
+        metrics = finished(job).result().metrics
+        assert (metrics["seen"], sum(metrics["train/trained"]), max(metrics["train/trained"])) == ([1] * 9, 8, 1)
+
+
 def test_accumulated_batches_equal_one_large_batch(cluster):
     write()
     large = experiment(1, 3, {"global_batch_size": 12, "count": 24})

@@ -132,11 +132,11 @@ def test_the_rest_of_an_epoch_is_divided_afresh_at_other_world_and_batch_sizes(s
 
 @pytest.mark.parametrize("options", [{}, {"drop_last": True}, {"shuffle": False}], ids=str)
 @pytest.mark.parametrize("rows", [range(1), range(11)], ids=str)
-def test_a_users_distributed_sampler_gives_what_it_would_unprepared(rows, options):
+def test_a_users_distributed_sampler_gives_what_it_would_unprepared_when_padded(rows, options):
     for number in range(3):
         sampler = DistributedSampler(rows, 3, number, seed=7, **options)
         plain = DataLoader(rows, 2, sampler=sampler)
-        loader = prepared(lambda plain=plain: plain, number, 3)
+        loader = prepared(lambda plain=plain: plain, number, 3, uneven="pad")
         for epoch in (4, 4, 0):
             sampler.set_epoch(epoch)
             assert (take(loader), len(loader), loader.sampler) == (take(plain), len(plain), sampler)

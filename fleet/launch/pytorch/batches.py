@@ -12,13 +12,14 @@ from itertools import count, islice
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset
 
 from fleet.launch.pytorch.context import PyTorchTrialContext
 from fleet.launch.pytorch.lengths import Position
 from fleet.launch.pytorch.trial import PyTorchTrial
-from fleet.train.torch.loader import PreparedLoader, prepare_data_loader
-from fleet.train.torch.order import Order, Seeded, has_own_batches
+from fleet.train.torch.loader import PreparedLoader, ask_if_divided, prepare
+from fleet.train.torch.order import Order, Seeded, divides_itself, has_own_batches, unwrap_distributed_sampler
+from fleet.train.torch.streams import length_of
 
 Dealt = tuple[Any, int, float]
 """A batch, how many of its records count, and the weight of its gradient."""
@@ -31,6 +32,8 @@ def deal(trial: PyTorchTrial, context: PyTorchTrialContext, *, training: bool) -
         raise TypeError(f"{method}() must return a DataLoader, not {type(loader).__name__}")
     if isinstance(loader, PreparedLoader):
         raise TypeError(f"{method}() must not call prepare_data_loader; a Trial's loaders are shared out for it")
+    loader = copy.copy(loader)
+    unwrap_distributed_sampler(loader)
     step, wanted = (loader.batch_size or 1) * context.distributed.size, context.get_hparams().get("global_batch_size")
     if wanted is not None and (loader.batch_size in (None, context.get_per_slot_batch_size())):
         step = context.get_global_batch_size()
@@ -39,7 +42,7 @@ def deal(trial: PyTorchTrial, context: PyTorchTrialContext, *, training: bool) -
             f"warning: global_batch_size is {wanted}, but the training loader's batch_size of {loader.batch_size} "
             f"makes it {step}; build the loader with context.get_per_slot_batch_size()"
         )
-    if isinstance(loader.dataset, IterableDataset):
+    if isinstance(loader.dataset, IterableDataset) or _has_own_share(loader, context):
         return Stream(loader, trial, context, step)
     shares = Shares(loader, context, step, padded=training)
     given = context.get_experiment_config().get("records_per_epoch")
@@ -50,12 +53,43 @@ def deal(trial: PyTorchTrial, context: PyTorchTrialContext, *, training: bool) -
     return shares
 
 
+def undivided(loader: Any) -> Any:
+    """The loader for `evaluate_full_dataset`, which rank 0 reads alone."""
+    if not isinstance(loader, DataLoader):
+        return loader
+    whole = copy.copy(loader)
+    unwrap_distributed_sampler(whole)
+    sampler: Any = whole.batch_sampler if has_own_batches(whole) else whole.sampler
+    if not divides_itself(sampler) or getattr(sampler, "num_replicas", None) == 1:
+        return loader
+    if type(sampler) is not DistributedSampler:
+        raise ValueError(
+            f"evaluate_full_dataset runs on rank 0 alone, and the validation loader's {type(sampler).__name__} would "
+            "give it only that rank's share; build the loader without that sampler"
+        )
+    sampler = DistributedSampler(sampler.dataset, 1, 0, sampler.shuffle, sampler.seed)
+    batches = None if whole.batch_size is None else BatchSampler(sampler, whole.batch_size, whole.drop_last)
+    vars(whole).update(sampler=sampler, batch_sampler=batches)
+    return whole
+
+
+def _has_own_share(loader: DataLoader[Any], context: PyTorchTrialContext) -> bool:
+    """Whether the user's sampler divides the data in a way that cannot be undone, as a DistributedSampler's can."""
+    order, peers = _WholeOrder(loader, context.get_trial_seed()), context.distributed
+    if peers.size == 1 or order.distributed:
+        return False
+    if divides_itself(order.source):
+        return True
+    ask = ask_if_divided(order, loader.dataset, peers.rank, peers.size)
+    return any(peers.allgather(bool(ask and ask())))
+
+
 class _WholeOrder(Order):
     """Of all ranks together, even if the user's sampler is a DistributedSampler."""
 
     def __init__(self, loader: DataLoader[Any], seed: int) -> None:
-        super().__init__(loader, 0, 1, padded=False)
-        self.rank, self.shares, self.seeds, self._tells_epoch = 0, 1, [seed] * 3, True
+        super().__init__(loader, 0, 1, "keep")
+        self.rank, self.shares, self.seeds, self.tells_epoch = 0, 1, [seed] * 3, True
 
 
 class Shares:
@@ -122,15 +156,19 @@ class Shares:
 
 
 class Stream:
-    """For an IterableDataset, which must give each rank its own records. A rank that runs out starts it again."""
+    """For an IterableDataset, or a sampler that gives each rank its share. A rank that runs out starts again."""
 
     def __init__(self, loader: DataLoader[Any], trial: PyTorchTrial, context: PyTorchTrialContext, step: int) -> None:
         self._trial, self.step = trial, step
         if loader.generator is None:
             loader.generator = torch.Generator().manual_seed(context.get_trial_seed() + context.distributed.rank)
-        self.loader = prepare_data_loader(loader, add_dist_sampler=False, move_to_device=False)
+        peers, stream = context.distributed, isinstance(loader.dataset, IterableDataset)
+        self.loader = prepare(loader, peers.rank, peers.size, divide=stream, uneven="keep")
+        if not stream:
+            order = self.loader._fleet_passes.order
+            order.seeds, order.tells_epoch = [context.get_trial_seed()] * 3, True
         records = context.get_experiment_config().get("records_per_epoch")
-        own = len(loader) if isinstance(loader.dataset, Sized) else None
+        own = length_of(self.loader)
         self.length: int | None = math.ceil(records / step) if records else context.distributed.broadcast(own)
 
     def endless(self, position: Position) -> Iterator[Dealt]:

@@ -20,7 +20,7 @@ class Validation:
         if by_batch == whole:
             raise TypeError(f"{type(trial).__name__} must define one of evaluate_batch and evaluate_full_dataset")
         self._data = batches.deal(trial, context, training=False) if by_batch else None
-        self._loader: Any = trial.build_validation_data_loader() if whole else None
+        self._loader: Any = batches.undivided(trial.build_validation_data_loader()) if whole else None
         self._takes_index = "batch_idx" in inspect.signature(trial.evaluate_batch).parameters
 
     def run(self) -> dict[str, Any]:

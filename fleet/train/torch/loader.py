@@ -4,17 +4,21 @@ import contextlib
 import functools
 import types
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Literal
 
-from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset
+from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 
 from fleet.system import devices
 from fleet.train import functions
 from fleet.train.torch.accelerator import get_device
-from fleet.train.torch.order import Order, Share, has_own_batches
+from fleet.train.torch.comparison import Comparison, Preview
+from fleet.train.torch.order import Order, Share, divides_itself, has_own_batches, unwrap_distributed_sampler
 from fleet.train.torch.passes import Passes
 from fleet.train.torch.prepare import is_distributed
+from fleet.train.torch.streams import Division, length_of
+
+Uneven = Literal["auto", "pad", "stop", "keep"]
 
 
 class PreparedLoader(DataLoader[Any]):
@@ -31,8 +35,9 @@ class PreparedLoader(DataLoader[Any]):
         return self._fleet_passes.begin()
 
     def __len__(self) -> int:
-        agreed = self._fleet_passes.length
-        return super().__len__() if agreed is None else agreed
+        known = self._fleet_passes.length
+        known = self._fleet_passes.batches_of_stream() if known is None else known
+        return super().__len__() if known is None else known
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _blank, (self._fleet_kind,), vars(self)
@@ -48,6 +53,9 @@ class PreparedLoader(DataLoader[Any]):
         """Make the next pass give the rest of that epoch."""
         self._fleet_passes.load_state_dict(state_dict)
 
+    def _get_iterator(self) -> Any:
+        return self._fleet_passes.open_dataset(super()._get_iterator)
+
     @property
     def _index_sampler(self) -> Any:
         return self._fleet_passes.order if self._fleet_passes.ordered else super()._index_sampler
@@ -59,56 +67,80 @@ def prepare_data_loader(
     move_to_device: bool = True,
     auto_transfer: bool = True,
     *,
-    uneven: Literal["pad", "stop", "keep"] = "pad",
+    uneven: Uneven = "auto",
 ) -> PreparedLoader:
     """A loader that gives this rank its share of the data, on its device, and has a `state_dict`.
 
     A loader that shuffled still does, differently in each epoch; `loader.sampler.set_epoch(n)` chooses which.
     With `auto_transfer`, batches are copied to a GPU without waiting for the copy to end.
 
-    Shares are padded to one length. For ranks that bring their own data, `uneven="stop"` ends the epoch on all of them
-    when the first runs out; every rank must then prepare and iterate the loader. `uneven="keep"` pads nothing.
+    Where the data does not divide evenly, a loop that trains repeats a few samples, so that no rank waits for another,
+    and any other loop sees each sample once. `uneven="pad"` always pads the shares, and `"keep"` never does. With
+    `"stop"`, ranks that bring their own data all end the epoch when the first runs out.
     """
-    if uneven not in ("pad", "stop", "keep"):
-        raise ValueError(f"uneven must be 'pad', 'stop' or 'keep', not {uneven!r}")
+    if uneven not in ("auto", "pad", "stop", "keep"):
+        raise ValueError(f"uneven must be 'auto', 'pad', 'stop' or 'keep', not {uneven!r}")
     if not isinstance(data_loader, DataLoader):
         raise TypeError(f"prepare_data_loader takes a torch DataLoader, not a {type(data_loader).__name__}")
     if isinstance(data_loader, PreparedLoader):
         return data_loader
     context = functions.get_context()
-    rank, world_size = context.get_world_rank(), context.get_world_size()
-    shard = add_dist_sampler and world_size > 1 and not isinstance(data_loader.sampler, DistributedSampler)
-    if shard and isinstance(data_loader.dataset, IterableDataset):
-        shard = False
-        if uneven != "stop":
-            warnings.warn(
-                "an IterableDataset cannot be sharded by a sampler; every rank gets all of it. If it shards itself, "
-                "pass uneven='stop', or ranks with more batches will wait for ever for those with fewer",
-                stacklevel=2,
-            )
-    if shard and has_own_batches(data_loader):
-        raise ValueError("a loader with its own batch_sampler cannot be sharded here; pass add_dist_sampler=False")
+    loader = prepare(data_loader, context.get_world_rank(), context.get_world_size(), add_dist_sampler, uneven)
+    if move_to_device and (device := get_device()).type != "cpu":
+        loader._fleet_passes.finish = functools.partial(devices.move, device=device, non_blocking=auto_transfer)
+    return loader
 
+
+def prepare(given: DataLoader[Any], rank: int, world_size: int, divide: bool, uneven: Uneven) -> PreparedLoader:
     # A copy that is not built again, since a subclass's arguments are unknown; vars(), since torch bars assignment.
-    kind, loader = type(data_loader), _blank(type(data_loader))
-    vars(loader).update(vars(data_loader), _iterator=None)
-    order = Order(loader, *((rank, world_size) if shard else (0, 1)), padded=uneven != "keep")
+    kind, loader = type(given), _blank(type(given))
+    vars(loader).update(vars(given), _iterator=None)
+    divide &= world_size > 1
+    if divide:
+        unwrap_distributed_sampler(loader)
+    stream = isinstance(loader.dataset, IterableDataset)
+    sampler = loader.batch_sampler if has_own_batches(loader) else loader.sampler
+    by_index = divide and not stream and not divides_itself(sampler)
+    if by_index and has_own_batches(loader):
+        raise ValueError(
+            "a loader with its own batch_sampler cannot be divided here; give each rank its share in that sampler, "
+            "and pass add_dist_sampler=False"
+        )
+    order = Order(loader, *((rank, world_size) if by_index else (0, 1)), "auto" if uneven == "stop" else uneven)
     passes = loader._fleet_passes = Passes(loader, kind, order, rank, world_size)
-    if shard:
+    if by_index:
+        order.has_own_share = ask_if_divided(order, loader.dataset, rank, world_size)
         share = vars(loader)["sampler"] = Share(order, loader.dataset)
         if loader.batch_size is not None:
             vars(loader)["batch_sampler"] = BatchSampler(share, loader.batch_size, loader.drop_last)
     else:
-        if passes.ordered:
+        if passes.ordered and not divide:  # Samplers that divide the data must shuffle alike, so they share one seed.
             order.draw_seeds()
         if not hasattr(type(loader.sampler), "set_epoch"):  # So that code written for several ranks also runs on one.
             with contextlib.suppress(AttributeError):  # A list or a range may serve as a sampler.
                 loader.sampler.set_epoch = order.set_epoch  # type: ignore[attr-defined]
-    if move_to_device and (device := get_device()).type != "cpu":
-        passes.finish = functools.partial(devices.move, device=device, non_blocking=auto_transfer)
+    if divide and stream and Division.applies_to(loader.dataset):
+        if Comparison.is_possible():
+            passes.division = Division(given, rank, world_size, order.seeds[0])
+        else:
+            warnings.warn(
+                "with no other rank to compare an IterableDataset with, every rank gets all of it", stacklevel=3
+            )
     if uneven == "stop" and is_distributed():
         passes.stop_together()
+    passes.evens_out = world_size > 1 and uneven in ("auto", "pad")
     return loader
+
+
+def ask_if_divided(order: Order, dataset: Any, rank: int, world_size: int) -> Callable[[], bool] | None:
+    """For a sampler that may be one rank's share, a function that compares it with the other ranks' and says."""
+    own, whole = length_of(order.source), length_of(dataset)
+    if order.plain or isinstance(order.source, Iterator) or not Comparison.is_possible():
+        return None
+    if own is not None and whole is not None and own >= whole > 1:
+        return None
+    comparison = Comparison(type(order.source), rank, world_size, lambda: Preview.of(order.preview(), own))
+    return lambda: comparison.verdict() in ("different", "alone")
 
 
 def _blank(kind: type) -> PreparedLoader:

@@ -4,17 +4,18 @@ The order depends on seeds and the epoch alone, and ranks take turns along it. S
 had, and any number of ranks can go on from there.
 """
 
+import copy
 import random
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sized
 from dataclasses import dataclass
 from itertools import chain, count, cycle, islice
-from typing import Any
+from typing import Any, Literal
 
 import numpy
 import torch
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, RandomSampler, SequentialSampler
 
-from fleet.train.torch import rng
+from fleet.train.torch import activity, rng
 
 _CPU = torch.device("cpu")
 _DRAWN_AT_ONCE = 256
@@ -33,26 +34,39 @@ class Place:
     own: Any = None  # The state of a dataset or loader that keeps its own.
     spent: bool = False  # The dataset has run out, though the loop does not know yet.
     streams: Any = None  # The random streams when the pass began, for reading it again.
+    padded: bool | None = None  # Whether the shares are made equal by repeating samples, once that is known.
+    in_lockstep: bool = False  # Ranks that have their own data are counting batches together.
+    repeats: int = 0  # Batches that this rank was given again, after its own had run out.
+
+
+@dataclass
+class Ragged:
+    """A last batch for which some ranks have no samples."""
+
+    place: Place
+    position: int
+    filler: bool
+    """This rank is one of them, and its batch is made of repeated samples."""
 
 
 class Order:
     """Iterating gives what a DataLoader asks its dataset for in the current pass, a batch at a time."""
 
-    def __init__(self, loader: DataLoader[Any], rank: int, shares: int, padded: bool) -> None:
+    def __init__(self, loader: DataLoader[Any], rank: int, shares: int, tail: Literal["auto", "pad", "keep"]) -> None:
         self.batched = has_own_batches(loader)
         source: Any = loader.batch_sampler if self.batched else loader.sampler
         self.source = source
         self._batch_size, self._drop_last = None if self.batched else loader.batch_size, loader.drop_last
         self.rank, self.shares = rank, shares
-        self._tells_epoch = shares > 1
-        self._tail = "pad" if padded else "keep"
+        self.tells_epoch = shares > 1
+        self._tail: str = tail
         self.distributed = getattr(type(source), "__iter__", None) is DistributedSampler.__iter__
         if self.distributed:
             self.rank, self.shares = source.rank, source.num_replicas
-            self._tail = "drop" if padded and source.drop_last else self._tail
+            self._tail = "drop" if tail != "keep" and source.drop_last else tail
         self.shuffle = source.shuffle if self.distributed else type(source) is RandomSampler
         whole = type(source) is RandomSampler and not source.replacement and len(source) == len(source.data_source)
-        self._plain = whole or self.distributed or type(source) is SequentialSampler
+        self.plain = whole or self.distributed or type(source) is SequentialSampler
         layers = (source, getattr(source, "sampler", None))  # A batch sampler usually wraps a sampler.
         self._listener: Any = next((each for each in layers if hasattr(type(each), "set_epoch")), None)
         self._generators = [g for each in layers if isinstance(g := getattr(each, "generator", None), torch.Generator)]
@@ -63,10 +77,30 @@ class Order:
         self.resuming = False
         self.start = 0  # Where in the order the current pass began.
         self.for_workers = False
+        self.offers_filler = True
+        """The pass can tell a filler from the other batches, and withhold it."""
+        self.has_stepped: Callable[[], bool] = bool
+        """Whether an optimizer has stepped in the current pass."""
+        self.has_own_share: Callable[[], bool] | None = None
+        """Says whether the user's sampler gives each rank its share already. It waits for other ranks."""
+        self.ragged: Ragged | None = None
+        self._early_end: tuple[Place, int] | None = None  # Of a batch that has left some of its samples to the last.
+        self._unpadded = self._sat_out = False  # In the latest pass.
+
+    def __getstate__(self) -> dict[str, Any]:
+        self.settle()
+        return {**vars(self), "has_stepped": bool}
+
+    def settle(self) -> None:
+        """Put off until the loader is used, so that preparing it waits for nobody."""
+        if self.has_own_share is not None:
+            if self.has_own_share():
+                self.rank, self.shares = 0, 1
+            self.has_own_share = None
 
     def draw_seeds(self) -> None:
         """For a sampler that is not shared out. One from each stream, so that ranks seeded alike draw alike."""
-        if not self._plain:
+        if not self.plain:
             self.seeds = [draw(*self._generators[:1]), int(numpy.random.randint(2**31)), random.getrandbits(31)]
         elif self.shuffle and not self.distributed:
             self.seeds = [draw(*self._generators[:1])] * 3
@@ -75,7 +109,7 @@ class Order:
         self.epoch = int(epoch)
         if self.epoch != self.place.epoch:
             self.place, self.resuming = Place(self.epoch), False
-        if self._tells_epoch:
+        if self.tells_epoch:
             self._tell(self.epoch)
 
     def begin(self) -> Place:
@@ -85,6 +119,7 @@ class Order:
         if not self.resuming:
             self.place = Place(self.epoch)
         self.epoch, self.resuming = self.epoch + 1, False
+        self._unpadded = self._sat_out = False
         return self.place
 
     def capture(self) -> dict[str, Any]:
@@ -105,32 +140,70 @@ class Order:
         """How far along the order one batch on every rank goes."""
         return (self._batch_size or 1) * self.shares
 
+    def after(self, place: Place) -> int:
+        """How far along the order the ranks are after their next batch."""
+        if self._early_end and self._early_end[0] is place and place.taken < self._early_end[1]:
+            return min(place.taken + self.step, self._early_end[1])
+        return place.taken + self.step
+
     def samples(self, start: int = 0) -> int:
-        """How many fall to this rank from `start` on."""
-        each, extra = divmod(max(self._length() - start, 0), self.shares)
-        return each + {"pad": extra > 0, "keep": extra > self.rank, "drop": False}[self._tail]
+        """How many fall to this rank from `start` on. Before a pass has shown otherwise, that includes padding."""
+        return self._samples(start, "keep" if self._unpadded else self._tail)
 
     def batches(self, start: int = 0) -> int:
-        full, extra = divmod(self.samples(start), self._batch_size or 1)
+        full, extra = divmod(self._samples(start, "keep" if self._sat_out else self._tail), self._batch_size or 1)
         return full + (extra > 0 and not self._drop_last)
 
+    def may_need_filler(self) -> bool:
+        if self._tail != "auto" or (self._can_lend() and isinstance(self.source, Sized)):
+            return False
+        return not isinstance(self.source, Sized) or (self._length() - self.start) % self.shares > 0
+
+    def sat_out(self, sat_out: bool) -> None:
+        """Note whether this rank's filler was withheld."""
+        self._sat_out = sat_out
+        if self.ragged and self.ragged.filler and not sat_out:
+            self._unpadded = False
+
     def share(self, start: int = 0) -> Iterator[Any]:
-        epoch = self.place.epoch
-        order = self._shuffled(epoch) if self._plain else self._drawn(epoch)
+        """This rank's samples, for whoever iterates the sampler itself. That may be to train, so they are padded."""
+        self.settle()
+        order = self._whole(self.place.epoch)
         return islice(order, start, None) if self.shares == 1 else self._turns(order, start)
+
+    def preview(self) -> Iterator[Any]:
+        """The first epoch of a copy of the user's sampler, since one may count how often it is iterated."""
+        twin = object.__new__(Order)
+        vars(twin).update(vars(self), source=copy.copy(self.source))
+        return twin._drawn(0)
 
     def __len__(self) -> int:
         return self.batches()
 
     def __iter__(self) -> Iterator[Any]:
-        wanted, size = self.share(self.start), self._batch_size
-        batches = wanted if size is None else iter(BatchSampler(wanted, size, self._drop_last))
+        size, start = self._batch_size, self.start
+        batches: Iterator[tuple[int, Any]]
+        if self.shares > 1 and self._tail == "auto":
+            batches = self._rounds(self.place, start)
+        else:
+            wanted = self.share(start)
+            plain = wanted if size is None else BatchSampler(wanted, size, self._drop_last)
+            batches = zip(count(start, self.step), plain)
         if not self.for_workers:
-            return batches
-        return map(Seeded, batches, count((self.place.noise or 0) + self.start + self.rank, self.step))
+            return (batch for _, batch in batches)
+        seed = (self.place.noise or 0) + self.rank
+        return (Seeded(batch, seed + position) for position, batch in batches)
 
     def _length(self) -> int:
         return len(self.source.dataset if self.distributed else self.source)
+
+    def _samples(self, start: int, tail: str) -> int:
+        self.settle()
+        each, extra = divmod(max(self._length() - start, 0), self.shares)
+        return each + {"auto": extra > 0, "pad": extra > 0, "keep": extra > self.rank, "drop": False}[tail]
+
+    def _whole(self, epoch: int) -> Iterator[Any]:
+        return self._shuffled(epoch) if self.plain else self._drawn(epoch)
 
     def _turns(self, order: Iterator[Any], start: int) -> Iterator[Any]:
         head = list(islice(order, self.shares))
@@ -138,7 +211,47 @@ class Order:
         while len(turn := list(islice(rest, self.shares))) == self.shares:
             yield turn[self.rank]
         if turn and self._tail != "drop":
-            yield from islice(chain(turn, cycle(head) if self._tail == "pad" else ()), self.rank, self.rank + 1)
+            yield from islice(chain(turn, cycle(head) if self._tail != "keep" else ()), self.rank, self.rank + 1)
+
+    def _rounds(self, place: Place, position: int) -> Iterator[tuple[int, Any]]:
+        """This rank's batches, each with the position at which its round begins. A round is a batch for each rank."""
+        order, step, shares = self._whole(place.epoch), self.step, self.shares
+        head = list(islice(order, shares))
+        rest = islice(chain(head, order), position, None)
+        ahead = list(islice(rest, step + shares))
+        while len(ahead) == step + shares:
+            yield position, self._batch(ahead[self.rank : step : shares])
+            position, ahead = position + step, [*ahead[step:], *islice(rest, step)]
+        yield from self._last_rounds(place, position, ahead, list(islice(cycle(head), -len(ahead) % shares)))
+
+    def _last_rounds(self, place: Place, position: int, left: list[Any], padding: list[Any]) -> Iterator[Any]:
+        """Without padding, the last round but one lends samples to the last, so that every rank still has a batch."""
+        step, shares, least = self.step, self.shares, self._batch_size or 1 if self._drop_last else 1
+        if padding and place.padded is None:
+            place.padded = self.has_stepped() or (self.shuffle and activity.set_up_to_train())
+        if place.padded:
+            left, padding = left + padding, []
+        self._unpadded = bool(padding)
+        while left:
+            size = len(left) - shares if padding and len(left) > step and self._can_lend() else step
+            if size < step:
+                self._early_end = place, position + size
+            own, filled = left[self.rank : size : shares], (left + padding)[self.rank : size : shares]
+            if len(filled) < least:
+                return
+            if len(left[shares - 1 : size : shares]) < least:
+                self.ragged = Ragged(place, position, filler=len(own) < least)
+            if len(own) < least and not (self.offers_filler or activity.set_up_to_train()):
+                self.sat_out(True)
+                return
+            yield position, self._batch(own if len(own) >= least else filled)
+            position, left = position + size, left[size:]
+
+    def _can_lend(self) -> bool:
+        return (self._batch_size or 1) > 1 and not self._drop_last
+
+    def _batch(self, indices: list[Any]) -> Any:
+        return indices[0] if self._batch_size is None else indices
 
     def _shuffled(self, epoch: int) -> Iterator[int]:
         """The very order that a DistributedSampler deals out."""
@@ -201,7 +314,7 @@ class Share(DistributedSampler[Any]):
     def __init__(self, order: Order, dataset: Any) -> None:
         super().__init__(range(0), order.shares, order.rank, order.shuffle, shared_seed)  # type: ignore[arg-type]
         self._order, self.dataset = order, dataset
-        if hasattr(order.source, "__len__"):
+        if hasattr(order.source, "__len__") and order.has_own_share is None:
             self.num_samples = order.samples()
             self.total_size = self.num_samples * order.shares
 
@@ -219,6 +332,24 @@ class Share(DistributedSampler[Any]):
 def has_own_batches(loader: DataLoader[Any]) -> bool:
     made = loader.batch_size is not None and isinstance(loader.batch_sampler, BatchSampler)
     return loader.batch_sampler is not None and not made
+
+
+def divides_itself(sampler: Any) -> bool:
+    """Whether a sampler, or one that it wraps, says that it gives one rank's share, as DistributedSampler does."""
+    if sampler is None or isinstance(sampler, DistributedSampler):
+        return sampler is not None
+    ranks = (getattr(sampler, name, None) for name in ("num_replicas", "world_size", "num_processes", "num_shards"))
+    own = (getattr(sampler, name, None) for name in ("rank", "global_rank", "process_index", "shard_id"))
+    if any(isinstance(each, int) and each > 1 for each in ranks) and any(isinstance(each, int) for each in own):
+        return True
+    return any(divides_itself(getattr(sampler, name, None)) for name in ("sampler", "batch_sampler"))
+
+
+def unwrap_distributed_sampler(loader: DataLoader[Any]) -> None:
+    """Restate `batch_sampler=BatchSampler(DistributedSampler(...))` as the sampler and batch size that it comes to."""
+    batches: Any = loader.batch_sampler
+    if has_own_batches(loader) and type(batches) is BatchSampler and type(batches.sampler) is DistributedSampler:
+        vars(loader).update(sampler=batches.sampler, batch_size=batches.batch_size, drop_last=batches.drop_last)
 
 
 def draw(generator: torch.Generator | None = None) -> int:

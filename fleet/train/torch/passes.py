@@ -1,24 +1,28 @@
 """Passes over a prepared loader: counting what the loop is handed, and going on from a saved place."""
 
 import copy
+import threading
 import warnings
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sized
-from dataclasses import fields
-from itertools import islice
+from dataclasses import fields, replace
+from itertools import islice, repeat
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch.utils.data import DataLoader, IterableDataset
 
 from fleet.model.errors import FormatError
 from fleet.train.torch import rng
+from fleet.train.torch.activity import Activity
 from fleet.train.torch.order import Order, Place, draw
+from fleet.train.torch.streams import Division, has_ended, length_of
+from fleet.train.torch.tails import END, OwnTail, SharedTail, Tail
 from fleet.train.torch.uneven import Agreement
 
 _VERSION = 1
 _CPU = torch.device("cpu")
-_END = object()
 
 
 class Passes:
@@ -34,7 +38,10 @@ class Passes:
         self.ordered = not self._stream and (not self._stateful or order.shares > 1)
         # A class with its own __iter__ may drop or merge batches, so counting them says nothing about the order.
         self._skips = self.ordered and not self._stateful and kind.__iter__ is DataLoader.__iter__
-        self._shared = order.distributed or order.shares > 1 or world_size == 1
+        order.offers_filler = self._skips
+        self.evens_out = False
+        """Ranks that run out of their own data in training repeat some, until all have run out."""
+        self.division: Division | None = None
         self.finish: Callable[[Any], Any] | None = None
         self.agreement: Agreement | None = None
         self.length: int | None = None  # In batches, where ranks have agreed on one.
@@ -51,14 +58,17 @@ class Passes:
 
     def stop_together(self) -> None:
         if self._skips and self._shared:
-            return  # The shares are equal.
+            return  # The shares have equal numbers of batches.
         self.agreement = Agreement()
         # Batch samplers that pack by size often only estimate their length.
         if self._skips and not self.order.batched and isinstance(self.order.source, Sized):
             self.length = self.agreement.fewest(len(self.order))
 
     def begin(self) -> "Pass":
+        self.order.settle()
         place = self.order.begin()
+        loop = Activity()
+        self.order.has_stepped = loop.has_stepped
         self.order.start = place.taken if self._skips else 0
         self.order.for_workers = self._loader.num_workers > 0
         if place.own is not None:
@@ -75,42 +85,63 @@ class Passes:
         if self.agreement and self.length is not None:
             self.length = self.agreement.fewest(len(self.order))
             batches = islice(batches, self.agreement.fewest(self.order.batches(self.order.start)))
-        return Pass(self._loader, self, place, batches)
+        return Pass(self._loader, self, place, batches, self._tail(place, loop))
 
-    def advance(self, place: Place, batches: Iterator[Any]) -> Any:
+    def advance(self, place: Place, batches: Iterator[Any], tail: Tail) -> Any:
         """The next batch of the pass that is at `place`."""
         if not self.order.resuming:
             self.order.place = place  # The loop may have made another pass in the middle of this one.
-        step = self.order.step if self._skips else 1
         try:
-            batch = next(batches, _END)
+            own = next(batches, END)
         except Exception:
-            place.taken += step  # A loop that carries on gets the batch after it.
+            self._count_batch(place)  # A loop that carries on gets the batch after it.
             raise
-        goes_on = batch is not _END
-        if self.agreement and self.length is None:
-            goes_on = self.agreement.all_have(goes_on)
-        if goes_on:
-            place.taken += step
+        batch = tail.resolve(own)
+        if self.agreement and self.length is None and not self.agreement.all_have(batch is not END):
+            batch = END
+        if batch is not END:
+            if own is not END:
+                self._count_batch(place)
             return self.finish(batch) if self.finish else batch
-        self._ran_out = batch is _END
+        self._ran_out = own is END
         if self.order.place is place:
             self.order.place = Place(self.order.epoch)
         raise StopIteration
 
+    def batches_of_stream(self) -> int | None:
+        """The length of a loader whose stream Fleet divides."""
+        if self.division and self.division.divided:
+            return self.division.batches(self._loader, len(self._dataset))
+        return None
+
+    def open_dataset(self, open_iterator: Callable[[], Any]) -> Any:
+        """Call torch to make its iterator, which takes the dataset from the loader: for a moment, this rank's share."""
+        if self.division is None:
+            return open_iterator()
+        attributes, whole = vars(self._loader), self._dataset
+        attributes["dataset"] = self.division.dataset_for(self._loader, self.order.place.epoch)
+        try:
+            return open_iterator()
+        finally:
+            attributes["dataset"] = whole
+
     def state_dict(self) -> dict[str, Any]:
+        self.order.settle()
         sampling = self.order.capture()
         place = copy.copy(self.order.place)
+        if place.padded is None and place.noise is not None and not self.order.resuming and self.order.has_stepped():
+            place.padded = True
         if place.taken and self._loader.num_workers and not self._loader.in_order:
             raise ValueError("with in_order=False batches overtake each other, so there is no place to save mid-epoch")
         if self._has_own and not self.order.resuming and (place.noise is not None or self._ran_out):
             place.own = self._kind.state_dict(self._loader) if self._stateful else self._dataset.state_dict()
             # Filling a short last batch runs a dataset to its end, where many rewind their state.
-            ended = getattr(self._fetcher, "ended", False)
+            ended = getattr(self._fetcher, "ended", False) or has_ended(getattr(self._fetcher, "dataset", None))
             place.spent = place.noise is not None and not self._stateful and (ended or place.spent)
+        place.spent |= place.repeats > 0
         return {
             "version": _VERSION,
-            "length": self._dataset_length(),
+            "length": length_of(self._dataset),
             "layout": self._layout(),
             "rank": None if self._shared else self._rank,
             **sampling,
@@ -128,13 +159,14 @@ class Passes:
             )
         if not state.keys() >= {"version", "layout"}:
             raise FormatError("this is not the state_dict() of a loader from prepare_data_loader")
-        layout, length = self._layout(), self._dataset_length()
+        self.order.settle()
+        layout, length = self._layout(), length_of(self._dataset)
         # Ranks that hold their own data are expected to hold other amounts when there are more or fewer of them.
         if state["length"] != length and state["layout"].get("ranks") == layout.get("ranks"):
             raise ValueError(
                 f"the loader's state is for a dataset of {state['length']} samples, and this one has {length}"
             )
-        place = Place(**copy.deepcopy({field.name: state[field.name] for field in fields(Place)}))
+        place = Place(**copy.deepcopy({f.name: state[f.name] for f in fields(Place) if f.name in state}))
         if state["layout"] != layout:
             if place.taken:
                 warnings.warn(
@@ -151,10 +183,40 @@ class Passes:
         loader = self._loader
         if self._skips and not self.order.batched:
             return {"by": "sample"} if self._shared else {"by": "sample", "ranks": self._world_size}
+        divided = {"divided": True} if self.division and self.division.divided else {}
         if self._has_own and not self._stateful:
-            return {"by": "dataset", "ranks": self._world_size}
+            return {"by": "dataset", "ranks": self._world_size, **divided}
         workers = {"num_workers": loader.num_workers} if self._stream or self._stateful else {}
-        return {"by": "batch", "ranks": self._world_size, "batch_size": loader.batch_size, **workers}
+        return {"by": "batch", "ranks": self._world_size, "batch_size": loader.batch_size, **workers, **divided}
+
+    def _count_batch(self, place: Place) -> None:
+        place.taken = self.order.after(place) if self._skips else place.taken + 1
+
+    def _tail(self, place: Place, loop: Activity) -> Tail:
+        if self._skips and self.order.shares > 1:
+            return SharedTail(self.order, place, loop)
+        # A thread that loads ahead is not in step with the loop's collectives.
+        in_step = threading.current_thread() is threading.main_thread()
+        if self.evens_out and in_step and dist.is_initialized():
+            return OwnTail(place, loop, lambda last: self._repeats(place, last))
+        return Tail()
+
+    def _repeats(self, place: Place, last: Any) -> Iterator[Any]:
+        """This rank's batches over and over. Where reading again would move a saved place, only the last of them."""
+        unwanted = place.repeats - 1
+        while last is END or not self._has_own:
+            self.order.start, read = 0, 0
+            with rng.seeded(place.noise or 0):
+                batches = self._open(replace(place, taken=0))
+            for last in batches:
+                read, unwanted = read + 1, unwanted - 1
+                if unwanted < 0:
+                    yield last
+            if not read:
+                break
+        if last is END:
+            raise ValueError(f"the loader has no batch for rank {self._rank}, and the other ranks are still training")
+        yield from repeat(last)
 
     def _open(self, place: Place) -> Iterator[Any]:
         # torch draws the workers' seed from this; left alone, it would draw again on resuming.
@@ -170,7 +232,7 @@ class Passes:
         """Given its state from an epoch's end, one dataset starts the next epoch, and another gives nothing once."""
         self._may_be_spent = False
         batches = self._open(place)
-        if (first := next(batches, _END)) is _END:
+        if (first := next(batches, END)) is END:
             batches = self._open(place)
         else:
             yield first
@@ -193,6 +255,12 @@ class Passes:
         return self._owner()
 
     @property
+    def _shared(self) -> bool:
+        """The order is that of all ranks together, so that one rank's place serves for all."""
+        self.order.settle()
+        return self.order.distributed or self.order.shares > 1 or self._world_size == 1
+
+    @property
     def _dataset(self) -> Any:
         return self._loader.dataset
 
@@ -207,19 +275,15 @@ class Passes:
         else:
             self._dataset.load_state_dict(state)
 
-    def _dataset_length(self) -> int | None:
-        try:
-            return len(self._dataset)
-        except (TypeError, NotImplementedError):
-            return None
-
 
 class Pass:
     """Not a generator, since a DataLoader's iterator has a length and goes on after a batch has raised."""
 
-    def __init__(self, loader: Sized, passes: Passes, place: Place, batches: Iterator[Any]) -> None:
-        self._loader, self._passes, self._place = loader, passes, place
+    def __init__(self, loader: Sized, passes: Passes, place: Place, batches: Iterator[Any], tail: Tail) -> None:
+        self._loader, self._passes, self._place, self._tail = loader, passes, place, tail
         self._batches: Iterator[Any] | None = batches
+        self._close = weakref.finalize(self, tail.close)  # A loop that breaks tells its iterator nothing.
+        self._close.atexit = False
 
     def __iter__(self) -> "Pass":
         return self
@@ -231,9 +295,10 @@ class Pass:
         if self._batches is None:
             raise StopIteration
         try:
-            return self._passes.advance(self._place, self._batches)
+            return self._passes.advance(self._place, self._batches, self._tail)
         except StopIteration:
             self._batches = None
+            self._close()
             raise
 
 

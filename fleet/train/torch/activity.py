@@ -1,0 +1,227 @@
+"""What a loop does with a loader's batches: whether it trains, and whether it communicates with other ranks.
+
+A loader is not told what it is used for, yet training and evaluation need different ends to an epoch. This module
+holds the private names of torch that telling them apart needs.
+"""
+
+import contextlib
+import gc
+import itertools
+import weakref
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed import _composable_state
+from torch.nn.parallel import DistributedDataParallel
+
+from fleet.system import devices
+from fleet.system.stopwatch import WATCH
+
+_wrappers: weakref.WeakValueDictionary[int, torch.nn.Module] = weakref.WeakValueDictionary()
+_numbers = itertools.count()
+_recording: "weakref.WeakSet[Activity]" = weakref.WeakSet()
+
+
+def _note_wrapper(parent: torch.nn.Module, name: str, _child: object) -> None:
+    if name == "_fsdp_wrapped_module" or (name == "module" and isinstance(parent, DistributedDataParallel)):
+        _wrappers[next(_numbers)] = parent
+
+
+# A script may build DDP or FSDP itself, so prepare_model does not see every model.
+torch.nn.modules.module.register_module_module_registration_hook(_note_wrapper)
+
+
+def parallel_models() -> list[Any]:
+    """The outermost modules under DDP, FSDP or `fully_shard`, in an order that is the same on every rank."""
+    found = list(dict.fromkeys([*_wrappers.values(), *_composable_state._module_state_mapping]))
+    inner = {module for model in found for module in itertools.islice(model.modules(), 1, None)}
+    return [model for model in found if model not in inner]
+
+
+def collectives() -> int:
+    """How many collective operations this rank has started, in all of its process groups."""
+    return sum(map(_sequence_number, dist.distributed_c10d._world.pg_map))
+
+
+def world_collectives() -> int:
+    """How many were in the default group. Ranks that are at the same point of a program have the same number."""
+    return _sequence_number(dist.group.WORLD)
+
+
+def _sequence_number(group: Any) -> int:
+    try:
+        return int(group._get_sequence_number_for_group())
+    except RuntimeError:  # Only gloo, NCCL, UCC and XCCL count them.
+        return 0
+
+
+def store() -> Any:
+    """The key-value store of the default group. Unlike a collective, writing to it waits for no other rank."""
+    return dist.PrefixStore("fleet/loaders", dist.distributed_c10d._get_default_store())
+
+
+def work_done() -> tuple[int, int]:
+    """A value that changes with each optimizer step and each operation that autograd records."""
+    return WATCH.steps, torch.autograd._get_sequence_nr()
+
+
+def set_up_to_train() -> bool:
+    """Whether gradients are on, and there are parallel models, all in training mode."""
+    models = parallel_models()
+    return torch.is_grad_enabled() and bool(models) and all(model.training for model in models)
+
+
+def set_up_to_evaluate() -> bool:
+    """Whether gradients are off, or there are parallel models, all in evaluation mode."""
+    models = parallel_models()
+    return not torch.is_grad_enabled() or (bool(models) and not any(model.training for model in models))
+
+
+def uses_join() -> bool:
+    """Whether the script handles uneven inputs itself, with torch's `Join`."""
+    return any(model._join_config.enable for model in _replicated_models())
+
+
+@dataclass
+class Call:
+    """One forward pass of a parallel model."""
+
+    model: Any
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    with_gradients: bool
+    autocast: dict[str, torch.dtype]
+    started_at: int
+    collectives: int = 0
+
+    def repeat(self) -> None:
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(torch.set_grad_enabled(self.with_gradients))
+            for device_type, dtype in self.autocast.items():
+                stack.enter_context(torch.autocast(device_type, dtype))
+            self.model(*self.args, **self.kwargs)
+
+
+class Activity:
+    """What the loop has done during one pass over a loader."""
+
+    def __init__(self) -> None:
+        self._steps = WATCH.steps
+        self._at_start = self._at_batch = collectives()
+        self.calls: list[Call] = []
+        """The forward passes since the loop was handed its last batch, while they are being recorded."""
+
+    def has_stepped(self) -> bool:
+        return WATCH.steps != self._steps
+
+    @property
+    def communicated(self) -> bool:
+        return collectives() != self._at_start
+
+    @property
+    def collectives_in_batch(self) -> int:
+        return collectives() - self._at_batch
+
+    @property
+    def with_gradients(self) -> bool:
+        return any(call.with_gradients for call in self.calls) if self.calls else torch.is_grad_enabled()
+
+    def record(self) -> None:
+        for model in parallel_models():
+            if _before_forward not in model._forward_pre_hooks.values():
+                model.register_forward_pre_hook(_before_forward, prepend=True, with_kwargs=True)
+                model.register_forward_hook(_after_forward)
+        _recording.add(self)
+
+    def stop_recording(self) -> None:
+        _recording.discard(self)
+        self.calls = []
+
+    def begin_batch(self) -> None:
+        if self not in _recording:
+            return
+        if self.has_stepped():
+            self.stop_recording()
+        self.calls, self._at_batch = [], collectives()
+
+    def may_be_training(self) -> bool:
+        if self.has_stepped():
+            return True
+        if not self.with_gradients:
+            return False
+        if not self.calls:
+            return self.communicated or any(model.training for model in parallel_models())
+        # A collective outside the forward passes is then most likely that of a backward pass.
+        return any(call.model.training for call in self.calls) or not self.is_repeatable()
+
+    def is_repeatable(self) -> bool:
+        """Whether the last batch's collectives were all inside forward passes, so that `repeat` makes them again."""
+        return self.collectives_in_batch == sum(call.collectives for call in self.calls)
+
+    def needs_every_rank(self) -> bool:
+        """Whether the next batch will hold a collective. Without gradients, DDP's is only in its first forward pass."""
+        local = all(isinstance(call.model, DistributedDataParallel) and not call.with_gradients for call in self.calls)
+        return self.collectives_in_batch > 0 and not (local and self.is_repeatable())
+
+    def repeat(self) -> None:
+        """Take part in the other ranks' next forward passes, as FSDP needs, and throw the outputs away."""
+        calls = self.calls if self.needs_every_rank() else []
+        if calls:
+            self.begin_batch()
+        for call in calls:
+            call.repeat()
+
+
+@torch._disable_dynamo
+def _before_forward(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    for activity in _recording:
+        autocast = {kind: torch.get_autocast_dtype(kind) for kind in ("cpu", "cuda") if torch.is_autocast_enabled(kind)}
+        activity.calls.append(Call(model, args, kwargs, torch.is_grad_enabled(), autocast, collectives()))
+
+
+@torch._disable_dynamo
+def _after_forward(model: Any, *_: object) -> None:
+    for activity in _recording:
+        if activity.calls and (call := activity.calls[-1]).model is model:
+            call.collectives = collectives() - call.started_at
+
+
+@contextlib.contextmanager
+def ddp_bypassed() -> Iterator[None]:
+    """Give every rank rank 0's buffers, and then keep DDP's forward passes local. Every rank must enter it."""
+    gc.collect()  # A model that one rank has freed must not be left on another.
+    models = _replicated_models()
+    for model in models:
+        if model.will_sync_module_buffers():
+            model._sync_buffers()
+    with contextlib.ExitStack() as stack:
+        for model in models:
+            model.forward = _LocalForward(model)
+            stack.callback(delattr, model, "forward")
+        yield
+
+
+def share_buffers_without_a_batch() -> None:
+    """DDP broadcasts buffers in the first forward pass after training, which a rank with no batch would miss."""
+    models = _replicated_models()
+    for model in [model for model in models if not model.training] or models:
+        if model.will_sync_module_buffers():
+            model._sync_buffers()
+        model.require_forward_param_sync = False
+
+
+def _replicated_models() -> list[Any]:
+    return [model for model in _wrappers.values() if isinstance(model, DistributedDataParallel)]
+
+
+class _LocalForward:
+    def __init__(self, model: Any) -> None:
+        self._module, self._device = model.module, model.device if model.device_ids else None
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self._device is not None:
+            args, kwargs = devices.move((args, kwargs), self._device)
+        return self._module(*args, **kwargs)

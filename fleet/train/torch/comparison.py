@@ -1,0 +1,186 @@
+"""Finding out whether ranks were given the same data, or a share each.
+
+Nothing about a dataset or a sampler says so reliably: it may have been built with its rank's files, or ask for the rank
+as it runs. So the first and the last rank publish fingerprints of their first items, and every rank compares the two.
+"""
+
+import collections
+import hashlib
+import inspect
+import json
+import pickle
+import time
+import traceback
+from collections.abc import Callable, Iterable
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+import torch.distributed as dist
+
+from fleet.train import session
+from fleet.train.link import Link
+from fleet.train.torch import activity
+
+Verdict = Literal["same", "reordered", "different", "alone"]
+
+_MOST_ITEMS, _MOST_BYTES = 256, 64 << 20
+_ALONE_AFTER_S = 60.0
+"""How long rank 0 waits for the last rank to prepare a loader, before it concludes that no other rank will."""
+_OTHER_LINE_AFTER_S = 10.0
+"""How long to wait for a loader from the same line, before accepting one that a rank prepared on another."""
+
+_comparisons: collections.Counter[str] = collections.Counter()
+
+
+@dataclass
+class Preview:
+    fingerprints: list[str]
+    length: int | None = None
+
+    @classmethod
+    def of(cls, items: Iterable[Any], length: int | None, keep: list[Any] | None = None) -> "Preview":
+        """Reads the first few items, and appends them to `keep`."""
+        fingerprints, total = [], 0
+        for item in items:
+            digest = _Digest(item)
+            fingerprints.append(digest.text)
+            total += digest.size
+            if keep is not None:
+                keep.append(item)
+            if len(fingerprints) == _MOST_ITEMS or total > _MOST_BYTES:
+                break
+        return cls(fingerprints, length)
+
+    def compare(self, other: "Preview") -> Verdict:
+        if self == other:
+            return "same"
+        ours, theirs = set(self.fingerprints), set(other.fingerprints)
+        # Items that repeat, such as labels, are common to different shares too.
+        distinct = len(ours) == len(self.fingerprints) == len(other.fingerprints) == len(theirs)
+        overlap = 2 * len(ours & theirs) > len(ours)
+        return "reordered" if distinct and overlap and self.length == other.length else "different"
+
+
+class Comparison:
+    """Making one waits for no other rank, so ranks may prepare their loaders in turn. `verdict` does wait.
+
+    Loaders are matched by the line that prepared them, since rank 0 may have some that the others lack. Where ranks
+    take different branches to prepare one, they are matched by their order.
+    """
+
+    def __init__(self, kind: type, rank: int, world_size: int, preview: Callable[[], Preview]) -> None:
+        self._rank, self._last = rank, world_size - 1
+        self._by_line, self._by_order = _next_key(call_site()), _next_key(kind.__name__)
+        self._in_store = dist.is_initialized()
+        if self._in_store and rank == self._last:
+            activity.store().set(f"{self._by_line}/begun", "")
+        text = json.dumps(asdict(preview()))  # On every rank, so that whatever reading does, it does to all alike.
+        if rank not in (0, self._last):
+            return
+        if self._in_store:
+            activity.store().multi_set([f"{self._by_line}/{rank}", f"{self._by_order}/{rank}"], [text, text])
+        else:
+            _link().tell("post", topic=f"{self._by_order}/{rank}", text=text)
+
+    @staticmethod
+    def is_possible() -> bool:
+        current = session.current()
+        return dist.is_initialized() or bool(current and not current.simulated)
+
+    def verdict(self) -> Verdict:
+        if not self._in_store:
+            return _compare(_link().ask("read", topic=name)[0] for name in self._names(self._by_order))
+        verdict = self._wait(store := activity.store())
+        alone = store.compare_set(f"{self._by_line}/users", "", "one" if verdict == "alone" else "all") == b"one"
+        if alone and self._rank > 0:
+            raise RuntimeError(
+                f"rank 0 began this loader long before rank {self._last} had prepared it, and is reading all of it; "
+                "call fleet.train.collective.barrier() after prepare_data_loader"
+            )
+        return "alone" if alone else verdict
+
+    def _wait(self, store: Any) -> Verdict:
+        since, pause = time.monotonic(), 0.005
+        patience = _ALONE_AFTER_S * (10 if activity.set_up_to_train() else 1)
+        while not store.check(self._names(self._by_line)):
+            waited, coming = time.monotonic() - since, store.check([f"{self._by_line}/begun"])
+            if store.check(self._names(self._by_order)):
+                verdict = _compare(store.multi_get(self._names(self._by_order)))
+                if verdict == "same" or (waited > _OTHER_LINE_AFTER_S and not (coming and self._rank == 0)):
+                    return verdict
+            elif self._rank == 0 and waited > patience and not coming:
+                return "alone"
+            elif waited > store.timeout.total_seconds():
+                raise TimeoutError(
+                    f"ranks 0 and {self._last} have not both prepared this loader; if only some ranks use it, "
+                    "pass add_dist_sampler=False to prepare_data_loader"
+                )
+            time.sleep(pause)
+            pause = min(2 * pause, 0.5)
+        return _compare(store.multi_get(self._names(self._by_line)))
+
+    def _names(self, key: str) -> list[str]:
+        return [f"{key}/0", f"{key}/{self._last}"]
+
+
+def _compare(texts: Iterable[str | bytes]) -> Verdict:
+    first, last = (Preview(**json.loads(text)) for text in texts)
+    return first.compare(last)
+
+
+def _next_key(name: str) -> str:
+    _comparisons[name] += 1
+    return f"preview/{name}/{_comparisons[name]}"
+
+
+def _link() -> Link:
+    current = session.current()
+    assert current
+    return current.link
+
+
+def call_site() -> str:
+    """Names the place in the user's program that is preparing a loader, alike on every rank and in every attempt."""
+    package = str(Path(__file__).parents[2])
+    frames = [(frame.f_code, line) for frame, line in traceback.walk_stack(inspect.currentframe())]
+    theirs = [(code, line) for code, line in frames if not code.co_filename.startswith(package + "/")]
+    # Two frames, since one helper often builds all of a program's loaders. Below the first file, frames are a runner's.
+    return ",".join(f"{code.co_name}:{line}" for code, line in theirs[:2] if not _is_runner(code.co_filename, package))
+
+
+def _is_runner(filename: str, package: str) -> bool:
+    return filename.startswith(("<frozen", str(Path(package).with_name("workers")) + "/"))
+
+
+def fingerprint(item: Any) -> str:
+    return _Digest(item).text
+
+
+class _Digest:
+    """A hash of an item's value, which is the same in any process."""
+
+    def __init__(self, item: Any) -> None:
+        self._hash, self.size = hashlib.blake2b(digest_size=8), 0
+        pickler = _ValuePickler(self)
+        pickler.fast = True  # Otherwise equal values pickle differently when they are one object.
+        try:
+            pickler.dump(item)
+        except (TypeError, ValueError, RecursionError, pickle.PicklingError):
+            self.write(repr(item).encode())
+        self.text = self._hash.hexdigest()
+
+    def write(self, data: Any) -> None:
+        self._hash.update(data)
+        self.size += memoryview(data).nbytes
+
+
+class _ValuePickler(pickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, torch.Tensor):  # Its own pickle holds an address, and the whole of its storage.
+            flat = value.detach().cpu().to_dense().flatten().clone(memory_format=torch.contiguous_format)
+            return str, (tuple(value.shape), flat.view(torch.uint8).numpy().tobytes())
+        if isinstance(value, type) and "<locals>" in value.__qualname__:
+            return str, (value.__qualname__,)
+        return NotImplemented

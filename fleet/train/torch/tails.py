@@ -1,0 +1,226 @@
+"""The end of an epoch, where some ranks have a batch and others have none.
+
+Training needs every rank in every step, so there a rank repeats data. Evaluation must see each sample once, so there a
+rank sits the batch out, and takes part only in the collectives that the model itself makes.
+"""
+
+import collections
+import contextlib
+import gc
+import threading
+import time
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from fleet.train.torch import activity
+from fleet.train.torch.activity import Activity
+from fleet.train.torch.order import Order, Place
+
+END = object()
+"""Stands for the batch after a rank's last."""
+
+_JOIN_TIMEOUT_S = 30.0
+"""How long to wait for ranks that have just been in a collective with this one to ask for their next batch."""
+
+_meetings: collections.Counter[str] = collections.Counter()
+
+
+class Tail(contextlib.ExitStack):
+    """Decides what one pass hands to the loop. This base class hands over whatever the loader gives."""
+
+    def resolve(self, batch: Any) -> Any:
+        return batch
+
+
+class SharedTail(Tail):
+    """For a dataset that Fleet has divided. Where a rank has no samples for the last batch, it is offered a filler."""
+
+    def __init__(self, order: Order, place: Place, loop: Activity) -> None:
+        super().__init__()
+        self._order, self._place, self._loop = order, place, loop
+        self._first = True
+        self._bypassing = False
+        self.callback(loop.stop_recording)
+        if not place.padded and order.may_need_filler():
+            loop.record()
+
+    def resolve(self, batch: Any) -> Any:
+        first, self._first = self._first, False
+        if batch is END:
+            if self._bypassing and self._loop.has_stepped():
+                raise RuntimeError(
+                    "this loop trains in evaluation mode on fewer samples than there are ranks, so the loader took it "
+                    "for an evaluation; pass uneven='pad' to prepare_data_loader"
+                )
+            return END
+        ragged = self._order.ragged
+        if ragged is None or ragged.place is not self._place or ragged.position != self._place.taken:
+            self._loop.begin_batch()
+            return batch
+        if first:
+            sits_out = activity.set_up_to_evaluate() and self._evaluate_apart(has_batch=not ragged.filler)
+        else:
+            sits_out = ragged.filler and not self._loop.may_be_training() and _sit_out(self._loop)
+        self._order.sat_out(sits_out)
+        return END if sits_out else batch
+
+    def _evaluate_apart(self, *, has_batch: bool) -> bool:
+        """There are fewer samples than ranks, so some ranks never see what the loop does. Says if this one sits out."""
+        if not dist.is_initialized():
+            return not has_batch
+        self._bypassing = True
+        self.enter_context(activity.ddp_bypassed())
+        store, key = activity.store(), _meeting("apart")
+        if dist.get_rank() == 0:
+            self.enter_context(_reporting_collectives(store, key))
+        if not has_batch and store.get(key) == b"collective":
+            raise _cannot_evaluate()
+        return not has_batch
+
+
+@contextlib.contextmanager
+def _reporting_collectives(store: Any, key: str) -> Iterator[None]:
+    """Tell the idle ranks how the batch went. It takes a thread, since a collective would block this one for ever."""
+    before, finished = activity.collectives(), threading.Event()
+
+    def watch() -> None:
+        while not finished.wait(0.1) and activity.collectives() == before:
+            pass
+        store.set(key, "quiet" if activity.collectives() == before else "collective")
+
+    thread = threading.Thread(target=watch, name="fleet-loader", daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        finished.set()
+        thread.join()
+
+
+class OwnTail(Tail):
+    """For ranks that bring their own data, and so do not know how many batches the others have.
+
+    Once the loop has communicated, each rank counts its batches in the process group's store. Only a rank that has run
+    out ever waits, so a loader that one rank uses alone holds nobody up.
+    """
+
+    def __init__(self, place: Place, loop: Activity, repeats: Callable[[Any], Iterator[Any]]) -> None:
+        super().__init__()
+        self._place, self._loop, self._make_repeats = place, loop, repeats
+        self._repeats: Iterator[Any] | None = None
+        self._store: Any = None
+        self._asked = self._counted = 0
+        self._last: Any = END
+        self._ended = False
+        if not place.padded:
+            loop.record()
+        self.callback(loop.stop_recording)
+        self.callback(self._end)
+
+    def resolve(self, batch: Any) -> Any:
+        place = self._place
+        if self._store is None and (place.in_lockstep or (self._asked and self._loop.communicated)):
+            self._store = dist.PrefixStore(_meeting(f"own/{self._asked}"), activity.store())
+            self._store.add("most", 0)
+            self._store.add("joined", 1)
+            place.in_lockstep = True
+        self._asked += 1
+        if batch is END:
+            batch = self._after_last()
+        elif self._store is not None:
+            self._store.compare_set("most", str(self._counted), str(self._counted + 1))
+            self._counted += 1
+        self._last = batch
+        self._loop.begin_batch()
+        return batch
+
+    def _after_last(self) -> Any:
+        if self._store is None:
+            if self._asked == 1 and not self._place.taken:
+                _without_a_batch()
+            return END
+        self._end()
+        while self._is_needed() and self._another_has_more():
+            self._counted += 1
+            if self._place.padded or self._loop.may_be_training():
+                self._place.repeats += 1
+                if self._repeats is None:
+                    self._store.set("padded", "")
+                    self._repeats = self._make_repeats(self._last)
+                return next(self._repeats)
+            _sit_out(self._loop)
+        if self._store.check(["padded"]):
+            _check_learning_rates(self._store)
+        return END
+
+    def _is_needed(self) -> bool:
+        trains = self._place.padded or self._loop.may_be_training()
+        return not activity.uses_join() if trains else self._loop.needs_every_rank()
+
+    def _another_has_more(self) -> bool:
+        store, ranks, since, pause = self._store, dist.get_world_size(), time.monotonic(), 0.001
+        while True:
+            # In this order, so that a rank that has ended has counted all of its batches.
+            ended, joined, most = (store.add(key, 0) for key in ("ended", "joined", "most"))
+            if joined == ranks and (most > self._counted or ended == ranks):
+                return bool(most > self._counted)
+            if joined < ranks and time.monotonic() - since > _JOIN_TIMEOUT_S:
+                warnings.warn(
+                    f"only {joined} of {ranks} ranks iterate this loader, which waited for the others; "
+                    "pass uneven='keep' to prepare_data_loader",
+                    stacklevel=2,
+                )
+                return False
+            time.sleep(pause)
+            pause = min(2 * pause, 0.05)
+
+    def _end(self) -> None:
+        if self._store is not None and not self._ended:
+            self._ended = True
+            self._store.add("ended", 1)
+
+
+def _meeting(kind: str) -> str:
+    """A key that is the same on all ranks that are at this point of the program, whatever others did alone before."""
+    key = f"{kind}/{activity.world_collectives()}"
+    _meetings[key] += 1
+    return f"{key}/{_meetings[key]}"
+
+
+def _sit_out(loop: Activity) -> bool:
+    if not loop.is_repeatable():
+        raise _cannot_evaluate()
+    loop.repeat()
+    return True
+
+
+def _without_a_batch() -> None:
+    if activity.set_up_to_evaluate():
+        activity.share_buffers_without_a_batch()
+    elif activity.set_up_to_train() and not activity.uses_join():
+        raise ValueError(
+            f"the loader has no batch for rank {dist.get_rank()}, so the other ranks would wait for it for ever; "
+            "give every rank some data, or pass uneven='keep' to prepare_data_loader if this loop does not train"
+        )
+
+
+def _cannot_evaluate() -> RuntimeError:
+    return RuntimeError(
+        f"rank {dist.get_rank()} has run out of samples, and the evaluation loop needs every rank for a collective in "
+        "each batch; reduce after the loop, or pass uneven='pad' to prepare_data_loader to count some samples twice"
+    )
+
+
+def _check_learning_rates(store: Any) -> None:
+    """`len(loader)` differs between these ranks. A schedule that was built on it would pull their models apart."""
+    schedulers = [each for each in gc.get_objects() if issubclass(type(each), torch.optim.lr_scheduler.LRScheduler)]
+    rates = str(sorted({float(group["lr"]) for each in schedulers for group in each.optimizer.param_groups}))
+    if schedulers and (others := store.compare_set("rates", "", rates).decode()) != rates:
+        raise RuntimeError(
+            f"the ranks' learning rates have drifted apart ({rates} and {others}), as they do when a schedule is built "
+            "on a len(loader) that differs between ranks; pass uneven='stop' to prepare_data_loader"
+        )

@@ -1,0 +1,327 @@
+"""Data that does not divide evenly: evaluation sees each sample once, and training never hangs."""
+
+import collections
+import itertools
+import random
+import warnings
+
+import pytest
+import torch
+import torch.distributed as dist
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch import nn
+from torch.distributed.fsdp import fully_shard
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    DistributedSampler,
+    IterableDataset,
+    Sampler,
+    SubsetRandomSampler,
+    get_worker_info,
+)
+
+from fleet import train
+from fleet.train.torch import TorchTrainer, comparison, prepare_data_loader, prepare_model
+from fleet.train.torch.loader import prepare
+from tests.harness import log_of
+from tests.train.helpers import finished, rank, trainer
+
+SIZES = st.integers(1, 70), st.integers(1, 9) | st.none(), st.integers(1, 8), st.booleans()
+
+
+def gang(samples, batch_size, world_size, shuffle, **options):
+    plain = DataLoader(range(samples), batch_size, shuffle, collate_fn=torch.tensor, **options)
+    return [prepare(plain, number, world_size, True, "auto") for number in range(world_size)]
+
+
+def flat(batches):
+    return [item for batch in batches for item in batch.flatten().tolist()]
+
+
+@settings(deadline=None, derandomize=True, max_examples=200)
+@given(*SIZES)
+def test_evaluation_gives_each_sample_once_at_any_size(samples, batch_size, world_size, shuffle):
+    loaders = gang(samples, batch_size, world_size, shuffle)
+    with torch.no_grad():
+        shares = [list(loader) for loader in loaders]
+    assert sorted(flat(itertools.chain(*shares))) == [*range(samples)]
+    assert [len(loader) for loader in loaders] == [len(share) for share in shares]
+    assert [len(loader.sampler) for loader in loaders] == [len(flat(share)) for share in shares]
+    if (batch_size or 1) > 1 and samples >= world_size:
+        assert len({len(share) for share in shares}) == 1
+
+
+@settings(deadline=None, derandomize=True, max_examples=200)
+@given(*SIZES, st.booleans())
+def test_training_gives_every_rank_as_many_batches_as_its_length(samples, batch_size, world_size, shuffle, drop_last):
+    drop_last &= batch_size is not None
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("fleet.train.torch.activity.parallel_models", lambda: [nn.Identity()])
+        loaders = gang(samples, batch_size, world_size, shuffle, drop_last=drop_last)
+        (length,) = {len(loader) for loader in loaders}
+        shares = [list(loader) for loader in loaders]
+    assert [len(share) for share in shares] == [length] * world_size
+    seen = flat(itertools.chain(*shares))
+    assert len(seen) - len(set(seen)) < world_size
+    assert drop_last or set(seen) == {*range(samples)}
+
+
+@settings(deadline=None, derandomize=True, max_examples=100)
+@given(*SIZES, st.integers(0, 12), st.integers(1, 8))
+def test_an_unpadded_pass_resumes_at_any_batch_and_world_size(samples, batch_size, world_size, shuffle, done, later):
+    loaders = gang(samples, batch_size, world_size, shuffle)
+    done = min(done, max(len(loaders[0]) - 1, 0))
+    with torch.no_grad():
+        passes = [iter(loader) for loader in loaders]
+        before = [item for batches in passes for item in flat(itertools.islice(batches, done))]
+        state, rests = loaders[0].state_dict(), []
+        for size in (world_size, later):
+            resumed = gang(samples, batch_size, size, shuffle)
+            for loader in resumed:
+                loader.load_state_dict(state)
+            rests.append([flat(loader) for loader in resumed])
+        assert rests[0] == [flat(batches) for batches in passes]
+    assert sorted(itertools.chain(before, *rests[1])) == [*range(samples)]
+
+
+def everyones(value):
+    values = [None] * dist.get_world_size()
+    dist.all_gather_object(values, value)
+    return values
+
+
+def with_buffers():
+    return nn.Sequential(nn.Unflatten(1, (1, 2)), nn.BatchNorm1d(1), nn.Linear(2, 1))
+
+
+def inputs(batch):
+    return batch.float().view(-1, 1) * torch.tensor([1.0, 2.0])
+
+
+def fit(model, loader):
+    """What each rank trained on."""
+    optimizer, seen = torch.optim.SGD(model.parameters(), 0.001), []
+    model.train()
+    for batch in loader:
+        optimizer.zero_grad()
+        model(inputs(batch)).sum().backward()
+        optimizer.step()
+        seen.append(batch.tolist())
+    return everyones(seen)
+
+
+def score(model, loader, style="no_grad"):
+    """The samples that were scored, on any rank."""
+    seen = []
+    model.train(style == "no_grad_only")
+    with torch.set_grad_enabled(style != "no_grad"):
+        for batch in loader:
+            with torch.set_grad_enabled(style == "eval_only"):
+                model(inputs(batch))
+            seen += batch.tolist()
+    return sorted(itertools.chain(*everyones(seen)))
+
+
+def joined(shares):
+    return sorted(item for share in shares for batch in share for item in batch)
+
+
+def run(function, workers):
+    scaling = train.ScalingConfig(workers, resources_per_worker={"CPU": 0.5})
+    return finished(TorchTrainer(function, scaling_config=scaling).submit()).result().return_value
+
+
+def test_real_ranks_train_and_evaluate_in_turn_at_any_size(cluster):
+    def loop():
+        model, checked = DistributedDataParallel(with_buffers()), 0
+        for samples, batch_size, style in itertools.product(range(1, 11), (1, 2, 3), ("no_grad", "eval_only")):
+            loader = prepare_data_loader(DataLoader(range(samples), batch_size, shuffle=samples % 2))
+            shares = fit(model, loader)
+            assert {*joined(shares)} == {*range(samples)}
+            assert score(model, loader, style) == [*range(samples)], (samples, batch_size, style)
+            checked += 1
+        for make in (
+            lambda: DataLoader(range(7), 2, sampler=DistributedSampler(range(7))),
+            lambda: DataLoader(range(7), batch_sampler=BatchSampler(DistributedSampler(range(7)), 2, False)),
+            lambda: DataLoader(range(7), num_workers=1),
+        ):
+            loader = prepare_data_loader(make())
+            assert len(joined(fit(model, loader))) == 9
+            assert score(model, loader) == [*range(7)]
+        assert score(model, prepare_data_loader(DataLoader(range(7))), "no_grad_only") == [*range(7)]
+
+        sharded = fully_shard(nn.Linear(2, 1))
+        for samples in (4, 7):
+            assert score(sharded, prepare_data_loader(DataLoader(range(samples)))) == [*range(samples)]
+        own = prepare_data_loader(DataLoader(range(10 * rank(), 11 * rank() + 1)), add_dist_sampler=False)
+        assert score(sharded, own) == [0, 10, 11, 20, 21, 22]
+
+        total = 0
+        with torch.no_grad():
+            for batch in prepare_data_loader(DataLoader(range(7), 2)):
+                dist.all_reduce(summed := batch.sum())
+                total += summed.item()
+        return checked, total
+
+    assert run(loop, 3) == (60, 21)
+
+
+@pytest.mark.parametrize("samples", [1, 3])
+def test_an_evaluation_that_needs_a_rank_with_no_samples_is_refused(cluster, samples):
+    def loop():
+        with torch.no_grad():
+            for batch in prepare_data_loader(DataLoader(range(samples))):
+                dist.all_reduce(batch)
+
+    job = trainer(loop, 2, kind=TorchTrainer).submit()
+    assert job.wait(100) == "failed"
+    assert "rank 1 has run out of samples, and the evaluation loop needs every rank" in log_of(job)
+
+
+class Stream(IterableDataset):
+    def __init__(self, samples):
+        self.samples = samples
+
+    def __iter__(self):
+        return iter(self.samples)
+
+
+def test_ranks_with_7_and_10_batches_train_on_all_and_evaluate_each_once(cluster):
+    def loop():
+        model, own = prepare_model(with_buffers()), (range(10), range(10, 17))[rank()]
+        for data in (own, Stream(own)):
+            loader = prepare_data_loader(DataLoader(data), add_dist_sampler=False)
+            for _ in range(2):
+                assert [joined([share]) for share in fit(model, loader)] == [
+                    [*range(10)],
+                    sorted([*range(10, 17), 10, 11, 12]),
+                ]
+                assert score(model, loader) == [*range(17)]
+            fit(model, itertools.islice(loader, 8))
+            loader.load_state_dict(loader.state_dict())
+            assert fit(model, loader) == [[[8], [9]], [[11], [12]]]
+            if rank() == 0:  # Nobody waits for a loader that one rank uses alone.
+                assert len(list(loader)) == 10
+        assert score(model, prepare_data_loader(DataLoader(range(3 * rank())), add_dist_sampler=False)) == [0, 1, 2]
+        fit(model, loader)
+
+        schedule = torch.optim.lr_scheduler.CosineAnnealingLR(torch.optim.SGD(model.parameters()), 2 * len(own))
+        for batch in loader:
+            model(inputs(batch)).sum().backward()
+            schedule.optimizer.step()
+            schedule.step()
+
+    job = trainer(loop, 2, kind=TorchTrainer).submit()
+    assert job.wait(100) == "failed"
+    assert "the ranks' learning rates have drifted apart" in log_of(job), log_of(job)
+
+
+class Shuffled(Stream):
+    def __iter__(self):
+        return iter(random.sample(self.samples, len(self.samples)))
+
+    def __len__(self):
+        return len(self.samples)
+
+
+class ByRank(Stream):
+    def __iter__(self):
+        return iter(self.samples[dist.get_rank() :: dist.get_world_size()])
+
+
+class ByWorker(Stream):
+    def __iter__(self):
+        return iter(self.samples[self.worker :: get_worker_info().num_workers])
+
+
+class Stateful(Stream):
+    at = 0
+
+    def __iter__(self):
+        while self.at < len(self.samples):
+            self.at += 1
+            yield self.samples[self.at - 1]
+        self.at = 0
+
+    def state_dict(self):
+        return {"at": self.at}
+
+    def load_state_dict(self, state):
+        self.at = state["at"]
+
+
+class Strided(Sampler):
+    """Nothing on it says that it gives a share."""
+
+    def __iter__(self):
+        return iter(torch.randperm(9)[dist.get_rank() :: 2].tolist())
+
+
+def test_every_kind_of_stream_and_sampler_gives_each_sample_once(cluster):
+    def loop():
+        model = prepare_model(with_buffers())
+        random.seed(rank())
+        torch.manual_seed(rank())
+
+        def number_worker(number):
+            get_worker_info().dataset.worker = number
+
+        loaders = {
+            "whole": DataLoader(Stream(range(300)), 64),
+            "shuffled": DataLoader(Shuffled(range(10)), 4),
+            "once only": DataLoader(Stream(iter(range(300))), 64),
+            "own, once only": DataLoader(Stream(iter(range(rank(), 600, 2))), 64),
+            "asks for its rank": DataLoader(ByRank(range(9)), 2),
+            "workers": DataLoader(ByWorker(range(9)), 2, num_workers=2, worker_init_fn=number_worker),
+            "stateful": DataLoader(Stateful(range(9)), 2),
+            "one sample": DataLoader(Stream(range(1)), 2),
+            "strided sampler": DataLoader(range(9), 2, sampler=Strided()),
+            "own indices": DataLoader(range(9), 2, sampler=SubsetRandomSampler(range(rank(), 9, 2))),
+            "common indices": DataLoader(range(20), 2, sampler=SubsetRandomSampler(range(9))),
+        }
+        counts = {}
+        for name, plain in loaders.items():
+            seen = score(model, loader := prepare_data_loader(plain))
+            counts[name] = len(seen), max(collections.Counter(seen).values())
+            if "once only" not in name:
+                assert {*joined(fit(model, loader))} == {*seen}, name
+
+        for kind in (Shuffled, Stateful):
+            calm, resumed = (prepare_data_loader(DataLoader(kind(range(10)), 2)) for _ in range(2))
+            first, batches = flat(calm), iter(calm)
+            second = flat(itertools.islice(batches, 1))
+            resumed.load_state_dict(calm.state_dict())
+            rest = flat(resumed)
+            assert rest == flat(batches)
+            assert (second + rest != first) == (kind is Shuffled)
+        assert len(prepare_data_loader(DataLoader(Shuffled(range(10)), 2))) == 3
+
+        with pytest.raises(ValueError, match="Stream gives the ranks the same samples in different orders"):
+            list(prepare_data_loader(DataLoader(Stream(random.sample(range(20), 20)))))
+        if rank() == 0:
+            in_turn = prepare_data_loader(DataLoader(Stream(range(4))))
+            dist.barrier()
+        else:
+            dist.barrier()
+            in_turn = prepare_data_loader(DataLoader(Stream(range(4))))
+        assert everyones(flat(in_turn)) == [[0, 2], [1, 3]]
+        if rank() == 0:
+            comparison._ALONE_AFTER_S = 0
+            with warnings.catch_warnings(record=True) as caught:
+                assert flat(prepare_data_loader(DataLoader(Stream(range(4))))) == [0, 1, 2, 3]
+            assert "only rank 0 has prepared this loader" in str(caught[0].message)
+        return counts
+
+    sizes = {"whole": 300, "shuffled": 10, "once only": 300, "own, once only": 600, "one sample": 1}
+    counts = run(loop, 2)
+    assert counts == {name: (sizes.get(name, 9), 1) for name in counts}
+
+
+def test_a_stream_is_divided_among_ranks_that_have_no_process_group(cluster):
+    def loop():
+        return [flat(prepare_data_loader(DataLoader(Stream(each)))) for each in (range(5), [rank(), 7])]
+
+    assert finished(trainer(loop, 2).submit()).result().return_value == [[0, 2, 4], [0, 7]]
