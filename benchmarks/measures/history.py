@@ -39,7 +39,9 @@ class Site:
         self.id, self._port = job.id, free_port()
         until(lambda: not cluster.redis.client.exists(keys.UNBOUND, keys.feed("log", job.id)), "binding", 600)
         fleet.shutdown()
-        ui = Process([*FLEET, "ui", "--port", self._port], cluster.folder / "ui.log", {**os.environ, **cluster.env})
+        self._token = os.urandom(16).hex()
+        variables = {**os.environ, **cluster.env, "FLEET_UI_TOKEN": self._token}
+        ui = Process([*FLEET, "ui", "--port", self._port], cluster.folder / "ui.log", variables)
         bench.callback(ui.start().kill)
         ui.wait_until(self._answers, "the dashboard")
         self.old_page = None
@@ -49,7 +51,7 @@ class Site:
 
     def get(self, route: str) -> dict:
         with contextlib.closing(http.client.HTTPConnection("127.0.0.1", self._port)) as connection:
-            connection.request("GET", f"/api/{route}")
+            connection.request("GET", f"/api/{route}", headers={"Authorization": f"Bearer {self._token}"})
             reply = connection.getresponse()
             check(reply.status == 200, f"{route} answered {reply.status}")
             return json.load(reply)

@@ -21,15 +21,15 @@ def flower(
         raise UnavailableError('Flower is not installed; run `pip install ".[flower]"` in a checkout of Fleet')
     from fleet.client import connection
     from fleet.store.address import Address
-    from fleet.system import logs, processes, versions
-    from fleet.web.flower_guard import is_loopback
+    from fleet.system import logs, network, processes, versions
+    from fleet.web.guard import Access
 
     for name in ("flower", "celery", "kombu"):
         versions.require_module(name)
     login = os.environ.get("FLEET_FLOWER_AUTH", "").strip() or None
     if login and not all(login.partition(":")):
         raise SpecError("FLEET_FLOWER_AUTH should be USER:PASSWORD, with neither empty")
-    if not (login or is_loopback(host)):
+    if not (login or network.is_loopback(host)):
         raise SpecError(
             f"--host {host!r} is not loopback, so Flower needs a login; set FLEET_FLOWER_AUTH=USER:PASSWORD"
         )
@@ -49,7 +49,8 @@ def flower(
     processes.keep_private()
     processes.raise_file_limit()
     logs.configure(service="flower")
-    server.serve(Address(card.redis_url if card else current.settings.required_redis_url()), host, port, login, check)
+    access = Access(login, None, basic=True) if login else Access.for_owner(host)
+    server.serve(Address(card.redis_url if card else current.settings.required_redis_url()), host, port, access, check)
     connection.close_all()
     sys.stderr.flush()
     os._exit(0)  # Celery's threads may be waiting for Redis.

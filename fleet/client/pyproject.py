@@ -46,7 +46,8 @@ def _resolve(
         if isinstance(given, dict) and given.keys() & {"source", "git", "path", "url"}
     }
     waiting.append(f"{own_name}[{','.join(extras)}]")
-    lines, taken = [], set()
+    lines: list[str] = []
+    taken: set[str] = set()
     while waiting:
         requirement = Requirement(line := waiting.pop(0))
         name = canonicalize_name(requirement.name)

@@ -41,7 +41,7 @@ def write(target: Path, spec: JobSpec, import_path: Iterable[str], skip: Path) -
     search_path = spec.env.get("PYTHONPATH", os.environ.get("PYTHONPATH", "")).split(os.pathsep)
     roots += filter(os.path.isabs, (os.path.join(folder or "", entry) for entry in search_path))
     roots += [entry for entry in import_path if os.path.isabs(entry) and entry != processes.INSTALL_ROOT]
-    own = {os.path.realpath(path) for path in (skip, *Path(processes.INSTALL_ROOT).glob("fleet"), "/")}
+    own = {os.path.realpath(path) for path in (str(skip), f"{processes.INSTALL_ROOT}/fleet", "/")}
 
     kinds = dict(_search(roots, own))
     if spec.function or spec.sweep:

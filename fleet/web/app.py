@@ -25,7 +25,8 @@ from fleet.store.documents import Document
 from fleet.store.history import is_sweep
 from fleet.system.settings import Settings
 from fleet.web import reading, sweeps
-from fleet.web.guard import STATIC, Access, Guard
+from fleet.web.guard import Access
+from fleet.web.middleware import STATIC, Guarded
 from fleet.web.onlooker import Onlooker
 
 JobId = Annotated[str, Query(alias="id", min_length=1, max_length=2 * limits.ID_LENGTH)]
@@ -38,7 +39,6 @@ _READING_S = 1.0
 def create(settings: Settings, access: Access) -> ASGIApp:
     app = FastAPI(openapi_url=None, docs_url=None, redoc_url=None, redirect_slashes=False)
     app.mount("/static", StaticFiles(directory=STATIC))
-    app.post("/login")(access.sign_in)
     for path in ("/", "/queue", "/nodes", "/job"):
         app.get(path)(_page)
     app.get("/healthz")(_alive)
@@ -48,7 +48,7 @@ def create(settings: Settings, access: Access) -> ASGIApp:
     _add_fleet_routes(app, fleet)
     _add_job_routes(app, fleet)
     _add_sweep_routes(app, fleet)
-    return Guard(app, access)
+    return Guarded(app, access)
 
 
 def _add_fleet_routes(app: FastAPI, fleet: Onlooker) -> None:

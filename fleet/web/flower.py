@@ -22,29 +22,31 @@ from fleet.model import layout
 from fleet.model.errors import UnavailableError
 from fleet.store import broker, keys
 from fleet.store.address import Address
-from fleet.web import flower_guard
+from fleet.web import guard
 from fleet.web.flower_tasks import Tasks
 
 log = structlog.get_logger()
 
 _LOOK_EVERY_S = 1.0
 _ANSWER_S = 5.0
+_POSTS = ("/tasks/datatable", "/api/task/revoke/")
 
 
-def serve(address: Address, host: str, port: int, login: str | None, check: Callable[[], None]) -> None:
+def serve(address: Address, host: str, port: int, access: guard.Access, check: Callable[[], None]) -> None:
     """Run until signalled, or until `check` raises."""
 
     async def run() -> None:
         stopping = asyncio.Event()
         for number in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(number, stopping.set)
-        app = App(address, login)
+        app = App(address, access)
         try:
             app.listen(port, host, max_body_size=2**20)
         except OSError as error:
             raise UnavailableError(f"cannot listen on {host}:{port}: {error.strerror}; see --host and --port") from None
         app.events.start()
-        log.info(f"Flower is at http://{f'[{host}]' if ':' in host else host}:{port}", redis=str(address))
+        log.info("Flower has started", redis=str(address))
+        print(f"Flower is at {access.link(host, port)}", flush=True)
         following = asyncio.create_task(app.follow(check))
         following.add_done_callback(lambda _: stopping.set())
         await stopping.wait()
@@ -56,10 +58,10 @@ def serve(address: Address, host: str, port: int, login: str | None, check: Call
 
 
 class App(Flower):  # type: ignore[misc]
-    def __init__(self, address: Address, login: str | None) -> None:
+    def __init__(self, address: Address, access: guard.Access) -> None:
         # Flower's own login leaves /metrics open, and with none its API is either shut or open to every site.
         # So it has one that only this process knows, which is added to the requests that our guard lets through.
-        self._login, self._inner_login = login, f"fleet:{secrets.token_hex()}"
+        self._access, self._inner_login = access, f"fleet:{secrets.token_hex()}"
         options.basic_auth = [self._inner_login]
         options.read_only = True
         options.enable_events = False
@@ -78,10 +80,20 @@ class App(Flower):  # type: ignore[misc]
         self.add_handlers(".*", list(ours.items()))
 
     def find_handler(self, request: httputil.HTTPServerRequest, **options: Any) -> Any:
-        if objection := flower_guard.objection(request, self._login):
-            return self.get_handler_delegate(request, _Refusal, {"objection": objection})
-        request.headers["Authorization"] = flower_guard.basic(self._inner_login)
+        asked = guard.Request(request.method or "", request.path, request.query, request.headers)
+        if reply := self._intercept(asked):
+            return self.get_handler_delegate(request, _GuardsReply, {"reply": reply})
+        request.headers["Authorization"] = guard.basic(self._inner_login)
         return super().find_handler(request, **options)
+
+    def _intercept(self, request: guard.Request) -> guard.Reply | None:
+        if request.reads and request.path == "/healthcheck":
+            return None
+        if reply := self._access.check(request):
+            return reply
+        if request.reads or (request.method == "POST" and request.path.startswith(_POSTS)):
+            return None
+        return guard.Reply(403, "Terminate is the only control here; see `fleet drain`, `cancel` and `submit`")
 
     async def follow(self, check: Callable[[], None]) -> None:
         tasks, members, trouble = self.events.state, set[str](), ""
@@ -166,20 +178,18 @@ class _QueueLengths(_OurQueues, GetQueueLengths):  # type: ignore[misc]
     pass
 
 
-class _Refusal(web.RequestHandler):
-    def initialize(self, objection: tuple[int, str]) -> None:
-        self._objection = objection
+class _GuardsReply(web.RequestHandler):
+    def initialize(self, reply: guard.Reply) -> None:
+        self._reply = reply
 
     def check_xsrf_cookie(self) -> None:
         pass
 
     def prepare(self) -> None:
-        status, reason = self._objection
-        self.set_status(status)
-        self.set_header("Content-Type", "text/plain")
-        if status == 401:
-            self.set_header("WWW-Authenticate", 'Basic realm="flower", charset="UTF-8"')
-        self.finish(f"{reason}\n")
+        self.set_status(self._reply.status)
+        for name, value in {"Content-Type": "text/plain", **self._reply.headers}.items():
+            self.set_header(name, value)
+        self.finish(f"{self._reply.message}\n")
 
 
 class _NoFrames(web.OutputTransform):

@@ -1,7 +1,6 @@
 """Starting the dashboard."""
 
 import contextlib
-import ipaddress
 import os
 import socket
 
@@ -9,7 +8,7 @@ import uvicorn
 
 from fleet.model.errors import FleetError, SpecError
 from fleet.store.address import Address
-from fleet.system import logs
+from fleet.system import logs, network
 from fleet.system.settings import Settings
 from fleet.web import app
 from fleet.web.guard import Access
@@ -24,23 +23,23 @@ def serve(host: str, port: int) -> None:
         Address(settings.redis_url)  # A malformed one is an error now. A Redis that is away is only a banner.
     try:
         family, _, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
-        loopback = ipaddress.ip_address(address[0]).is_loopback
+        loopback = network.is_loopback(str(address[0]))
         if not (loopback or token):
             raise SpecError(f"other machines can reach {host}, so set FLEET_UI_TOKEN first; {_ADVICE}")
         listener = socket.create_server(address, family=family)
     except (OSError, UnicodeError) as error:
         raise FleetError(f"cannot listen on {host!r}, port {port}: {error}; choose another --host or --port") from None
     logs.configure(service="ui")
+    access = Access(token, host if loopback else None) if token else Access.for_owner(host)
     config = uvicorn.Config(
-        app.create(settings, Access(token, host if loopback else None)),
+        app.create(settings, access),
         log_config=None,
         access_log=False,
         server_header=False,
         ws="none",
         timeout_graceful_shutdown=3,
     )
-    shown = f"[{host}]" if ":" in host else host
-    print(f"the dashboard is at http://{shown}:{listener.getsockname()[1]}/", flush=True)
+    print(f"the dashboard is at {access.link(host, listener.getsockname()[1])}", flush=True)
     with contextlib.suppress(KeyboardInterrupt):
         uvicorn.Server(config).run([listener])
 

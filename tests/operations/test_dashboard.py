@@ -48,18 +48,24 @@ class Dashboard(Process):
 
     def __enter__(self):
         self.start().wait_until(lambda: self.url in self.output(), "the dashboard")
+        self.link = re.search(r"is at (\S+)", self.output())[1]
+        token = self.link.partition("?token=")[2]
+        self.login = {"Authorization": f"Bearer {token}"} if token else {}
         return self
 
     def __exit__(self, *_):
         self.kill()
         assert "Traceback" not in self.output(), self.output()
 
+    def sign_in(self, page):
+        assert page.context.request.get(self.link).url == self.url
+
     def job(self, job_id, **more):
         return f"{self.url}job?{urlencode({'id': job_id, **more})}"
 
     def ask(self, path, method="GET", headers=None, **query):
         with contextlib.closing(http.client.HTTPConnection("127.0.0.1", self.port)) as connection:
-            connection.request(method, f"{path}?{urlencode(query)}", headers=headers or {})
+            connection.request(method, f"{path}?{urlencode(query)}", headers={**self.login, **(headers or {})})
             reply = connection.getresponse()
             reply.text = reply.read().decode()
         return reply
@@ -103,7 +109,9 @@ def _shared_dashboard(_shared_cluster, tmp_path_factory):
 
 
 @pytest.fixture
-def ui(cluster, _shared_dashboard):
+def ui(cluster, _shared_dashboard, request):
+    if "page" in request.fixturenames:
+        _shared_dashboard.sign_in(request.getfixturevalue("page"))
     return _shared_dashboard
 
 
@@ -389,6 +397,19 @@ def test_other_sites_can_neither_read_nor_act(ui, page, browser):
     expect(state(page)).to_have_text("paused")
 
 
+def test_with_no_options_only_the_printed_link_signs_in(ui, browser):
+    stranger = {"Authorization": ""}
+    assert {ui.ask(path, headers=stranger, token="0" * 48).status for path in ("/", "/api/jobs", "/api/log")} == {401}
+    assert ui.ask("/api/actions/cancel", "POST", {**OURS, **stranger}, id="any").status == 401
+    assert ui.ask("/login", "POST", {**OURS, **stranger}).status == 401
+    with browser.new_context() as context:
+        visitor = context.new_page()
+        visitor.goto(ui.link)
+        assert visitor.url == ui.url
+        visitor.goto(ui.url + "nodes")
+        expect(row(visitor, "zone=east")).to_be_visible()
+
+
 def test_a_token_guards_everything_but_health(cluster, page, tmp_path, monkeypatch):
     assert "set FLEET_UI_TOKEN" in cli("ui", "--host", "0.0.0.0", code=2).stderr
     assert "16 or more" in cli("ui", code=2, env={**os.environ, "FLEET_UI_TOKEN": "short"}).stderr
@@ -424,7 +445,7 @@ def test_outages_show_as_banners_and_the_page_recovers(new_cluster, s3, proxy, p
     own.redis.kill()
     banners, page.failures_expected = page.locator("#banners"), True
     with Dashboard(tmp_path) as ui:
-        page.goto(ui.url)
+        page.goto(ui.link)
         expect(banners).to_contain_text("Cannot reach Redis")
         assert "not-for-logs" not in page.content()
         proxy.rule = lambda method, path: 403
@@ -454,7 +475,7 @@ def test_the_local_fleet_is_neither_started_nor_kept_up_unasked(page, tmp_path):
     local = LocalFleet(Settings.load())
     with Dashboard(tmp_path) as ui:
         page.failures_expected = True  # A request may be under way as the fleet stops.
-        page.goto(ui.url)
+        page.goto(ui.link)
         expect(page.locator("#banners")).to_contain_text("The local fleet is not running")
         expect(page.locator(".empty")).to_contain_text("No jobs")
         assert not local.folder.exists()

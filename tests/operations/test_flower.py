@@ -20,8 +20,8 @@ from fleet import train
 from fleet.model import layout
 from fleet.store import broker
 from fleet.store.address import Address
-from fleet.web.flower_guard import basic
 from fleet.web.flower_tasks import Tasks
+from fleet.web.guard import basic
 from tests.harness import Gate, Process, attempt, cli, gone, log_of, pids, run, start, until
 from tests.harness.cluster import FLEET
 from tests.harness.processes import free_port, program
@@ -38,6 +38,7 @@ class Flower(Process):
 
     def __enter__(self):
         self.start().wait_until(lambda: "Flower is at" in self.output(), "Flower")
+        self.link = re.search(r"Flower is at (\S+)", self.output())[1]
         return self
 
     def __exit__(self, *_):
@@ -47,7 +48,8 @@ class Flower(Process):
 
     def ask(self, path, method="GET", **headers):
         """The status and the body. A header of None is left out."""
-        headers = {"Authorization": self.login and basic(self.login), **headers}
+        login = basic(self.login) if self.login else f"Bearer {self.link.partition('?token=')[2]}"
+        headers = {"Authorization": login, **headers}
         headers = {name.replace("_", "-"): value for name, value in headers.items() if value}
         with contextlib.closing(http.client.HTTPConnection("127.0.0.1", self.port, timeout=60)) as connection:
             connection.request(method, path, headers=headers)
@@ -105,6 +107,9 @@ def test_a_late_flower_lists_running_ranks_and_terminates_one_from_its_api_and_i
         for task_id in (victim["uuid"], "another"):
             app.send_task(broker.RANK_TASK, kwargs=fields, queue=queue, task_id=task_id)
         assert flower.ask(f"/api/task/revoke/{victim['uuid']}", "POST")[0] == 400
+        assert flower.terminate(victim, Authorization=None) == 401
+        for path in ("/?token=guess", "/api/tasks", "/metrics"):
+            assert flower.ask(path, Authorization=None)[0] == 401
         assert flower.terminate(victim, Sec_Fetch_Site="same-site") == 403
         assert flower.terminate(victim, Origin="http://other.test") == 403
         assert flower.terminate(victim, Host=f"rebound.test:{flower.port}") == 403
@@ -129,6 +134,7 @@ def test_a_late_flower_lists_running_ranks_and_terminates_one_from_its_api_and_i
 
         with sync_playwright() as playwright:
             page = playwright.chromium.launch(executable_path=program("chromium")).new_page()
+            page.goto(flower.link)
             page.goto(f"http://127.0.0.1:{flower.port}/tasks")
             row = page.locator(f'[id="{victim_again["uuid"]}"]')
             assert name in row.inner_text()

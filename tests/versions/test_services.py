@@ -12,9 +12,12 @@ from tests.harness import Process, run
 from tests.harness.cluster import FLEET
 from tests.harness.processes import free_port
 
+TOKEN = "a-made-up-dashboard-token"
+
 
 def get(port, path):
-    with urllib.request.urlopen(f"http://127.0.0.1:{port}{path}", timeout=90) as response:
+    request = urllib.request.Request(f"http://127.0.0.1:{port}{path}", headers={"Authorization": f"Bearer {TOKEN}"})
+    with urllib.request.urlopen(request, timeout=90) as response:
         return response.read().decode()
 
 
@@ -27,7 +30,9 @@ def test_the_demo_trains_on_a_local_fleet():
 
 def test_the_dashboard_serves_its_pages_and_a_job(cluster, tmp_path):
     job, port = run("train.report({'loss': 0.5})"), free_port()
-    dashboard = Process([*FLEET, "ui", "--port", port], tmp_path / "ui.log", dict(os.environ)).start()
+    dashboard = Process(
+        [*FLEET, "ui", "--port", port], tmp_path / "ui.log", {**os.environ, "FLEET_UI_TOKEN": TOKEN}
+    ).start()
     try:
         dashboard.wait_until(lambda: f":{port}" in dashboard.output(), "the dashboard")
         assert "<html" in get(port, "/")
