@@ -33,15 +33,6 @@ def announce_start(job: "Job") -> None:
         print("starting the local fleet, where unfinished jobs go on; `fleet down` stops it", file=sys.stderr)
 
 
-def exit_if_every_trial_failed(job: "Job") -> None:
-    """Such a sweep has run to its end, but no script should take it for a success."""
-    if (sweep := job.status()["sweep"]) and sweep["trials"].keys() == {"failed"}:
-        from fleet.client import console
-
-        console.say("every trial failed")
-        raise typer.Exit(1)
-
-
 def print_json(value: object) -> None:
     print(text.strict_json(value))
 

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 import fleet
-from fleet.cli.common import JobId, announce_start, exit_if_every_trial_failed
+from fleet.cli.common import JobId, announce_start
 from fleet.client import text
 from fleet.model.errors import FleetError
 
@@ -26,8 +26,6 @@ def wait(
         code = int(job.wait(timeout) != "succeeded")
     except TimeoutError:
         code = _TIMED_OUT
-    if not code:
-        exit_if_every_trial_failed(job)
     _tell(job)
     raise typer.Exit(code)
 

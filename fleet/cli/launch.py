@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any, NoReturn
 import typer
 from typer import Option
 
-from fleet.cli.common import exit_if_every_trial_failed, pairs, print_json
+from fleet.cli.common import pairs, print_json
 from fleet.model.errors import FleetError, SpecError
 
 if TYPE_CHECKING:
@@ -135,7 +135,6 @@ def _attend_sweep(job: "Job") -> dict[str, Any]:
 
     with console.cancelling(job):
         sweep_console.attend(job)
-    exit_if_every_trial_failed(job)
     return job._record()
 
 

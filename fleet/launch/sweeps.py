@@ -14,19 +14,16 @@ from fleet.client.job import Job
 from fleet.client.start_from import JobReference
 from fleet.launch import parts
 from fleet.launch.documents import typed
-from fleet.model.errors import FieldError, SpecError, TuneError
+from fleet.model.errors import FieldError, SpecError
 from fleet.model.fields import Amount, Model, Seconds, Text, Whole, explained
 from fleet.model.spec import JobSpec
-from fleet.tune.experiment import Trial
 
 Count = Annotated[Whole, Field(ge=1)]
 Part = str | dict[str, Any]
 
 
 class NeedsSuccess(tune.Callback):
-    def on_experiment_end(self, trials: list[Trial], **info: Any) -> None:
-        if trials and all(trial.status == Trial.ERROR for trial in trials):
-            raise TuneError(f"all {len(trials)} trials failed; `fleet trials` and `fleet logs` say why")
+    """The stored definitions of 0.1.0 name it. The driver now does its work."""
 
 
 class SweepSection(Model):
@@ -42,7 +39,7 @@ class SweepSection(Model):
     stop: dict[Text, float] = {}
     stopper: Part | None = None
     fail_fast: bool = False
-    needs_success: bool = False
+    needs_success: bool = True
     """The sweep fails if all of its trials do."""
     restore: Text | None = None
     """The id or the path of a sweep to take up again."""
@@ -63,6 +60,7 @@ class SweepSection(Model):
                 console.say(f"{self.restore} goes on with this file's job and constants, and with its own search")
                 failed = {f"{self.errored}_errored": True} if self.errored else {}
                 tuner = tune.Tuner.restore(self.restore, tuner._bound, param_space=tuner._space, **failed)  # type: ignore[arg-type]
+            tuner._needs_success = self.needs_success
             return tuner.submit()
 
     def _tuner(self, spec: JobSpec, folder: Path) -> tune.Tuner:
@@ -91,7 +89,7 @@ class SweepSection(Model):
             run_config=tune.RunConfig(
                 stop=self.stop or part("stopper"),
                 failure_config=tune.FailureConfig(fail_fast=self.fail_fast),
-                callbacks=[*callbacks, *[NeedsSuccess()] * self.needs_success],
+                callbacks=callbacks,
             ),
         )
 

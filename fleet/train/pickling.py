@@ -19,8 +19,18 @@ class PicklingError(SpecError, TypeError):
 
 def dumps(**parts: object) -> bytes:
     """The values, as one pickled tuple. The names are for error messages."""
+    data = dumps_of_any_size(**parts)
+    if len(data) > limits.FUNCTION_BYTES:
+        raise SpecError(
+            f"the training function and what it captures come to {limits.size(len(data))}, over the limit of "
+            f"{limits.size(limits.FUNCTION_BYTES)}; load large data inside the function"
+        )
+    return data
+
+
+def dumps_of_any_size(**parts: object) -> bytes:
     try:
-        data = with_source(tuple(parts.values()))
+        return with_source(tuple(parts.values()))
     except DataError:  # A dataset that the function captures is counted as it is pickled.
         raise
     except Exception as error:
@@ -29,12 +39,6 @@ def dumps(**parts: object) -> bytes:
             f"cannot send {trail or 'the job'} to the ranks: a {type(obstacle).__name__} cannot be "
             f"pickled ({error}). Create it inside the training function instead."
         ) from None
-    if len(data) > limits.FUNCTION_BYTES:
-        raise SpecError(
-            f"the training function and what it captures come to {limits.size(len(data))}, over the limit of "
-            f"{limits.size(limits.FUNCTION_BYTES)}; load large data inside the function"
-        )
-    return data
 
 
 def with_source(value: object, persistent_id: Callable[[object], str | None] | None = None) -> bytes:

@@ -1,15 +1,19 @@
 """What a rank adds to its reports when its job is a trial, and how rank 0 waits for the sweep's word on them."""
 
 import json
+import os
+import threading
 import time
 from collections.abc import Mapping
 from typing import Any
 
-from fleet.model.metrics import as_number, has_reached
+from fleet.model.metrics import as_number, flatten, has_reached
 from fleet.train.link import Link
 
 INTERIM = "interim"
 """True in a result that comes between validations, and so need not hold the sweep's metric."""
+
+METRIC_VARIABLE = "FLEET_TRIAL_METRIC"
 
 
 class Halt(SystemExit):
@@ -36,6 +40,16 @@ class Progress:
         self._waiting = self._asking = False
         self._halt: Halt | None = None
         self.terminated = False
+        self.turn = threading.RLock()
+        """Held by whichever thread is making a result."""
+        self._metric = os.environ.get(METRIC_VARIABLE)
+        self._owner_has_reported = False
+
+    def looks_like_result(self, values: object) -> bool:
+        """Whether a report from another thread or process is the trial's progress, rather than a monitor's reading."""
+        if self._metric is None:
+            return not self._owner_has_reported
+        return isinstance(values, Mapping) and self._metric in flatten(values)
 
     def terminate(self, *_: object) -> None:
         """For SIGTERM, in a loop that can save between steps. No verdict is waited for: the driver may have gone."""
@@ -54,7 +68,8 @@ class Progress:
         }
         return {**values, **{name: value for name, value in counters.items() if name not in values}}
 
-    def stamp(self, values: object) -> object:
+    def stamp(self, values: object, *, by_owner: bool) -> object:
+        self._owner_has_reported |= by_owner
         if self._halt:  # The function has caught it and carried on.
             raise self._halt
         if not isinstance(values, Mapping):

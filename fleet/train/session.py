@@ -6,8 +6,9 @@ import os
 import shutil
 import tempfile
 import threading
+import warnings
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,11 @@ from fleet.system import clones
 from fleet.train import link, metrics, staging
 from fleet.train.context import TrainContext
 from fleet.train.progress import Progress
+
+_ONLY_LOGGED = (
+    "this report comes from a thread or a child process of the trial, so it is logged, and the sweep does not hear "
+    "it. Report from the training function itself or, in a trial of one rank, with fleet.tune.report from any thread"
+)
 
 
 class _OfThread(threading.local):
@@ -72,6 +78,8 @@ class RankSession:
         """Adds the datasets' positions to a staged checkpoint."""
         self.accelerator: Any = None
         self.finished = False
+        self._stand_in: int | None = None
+        """The thread that is reporting in the owner's place."""
         self._staged: Path | None = None
         self._checkpoint: Checkpoint | None = None
 
@@ -91,7 +99,29 @@ class RankSession:
     @property
     def in_helper(self) -> bool:
         """The caller is a thread or a child process of the training function."""
-        return threading.get_ident() != self._owner.ident or os.getpid() != self.link.owner
+        return threading.get_ident() not in (self._owner.ident, self._stand_in) or os.getpid() != self.link.owner
+
+    @contextlib.contextmanager
+    def reporting_for_trial(self, values: object) -> Iterator[None]:
+        """Within this, a result of a one-rank trial counts whichever of its threads reports it.
+
+        Where there are several ranks, nothing would keep their threads' reports in step.
+        """
+        progress, in_helper = self.progress, self.in_helper
+        is_possible = os.getpid() == self.link.owner and self.context.get_world_size() == 1
+        if not (progress and is_possible) or (in_helper and not progress.looks_like_result(values)):
+            yield
+            return
+        with progress.turn:
+            self._stand_in = threading.get_ident() if in_helper else None
+            try:
+                yield
+            finally:
+                self._stand_in = None
+            if in_helper and not self.finished:
+                # Each thread has its own connection. An answer shows that the next result cannot overtake this one.
+                with contextlib.suppress(ConnectionError):
+                    self.link.ask("hello", owner=self.link.owner)
 
     @property
     def has_checkpointed(self) -> bool:
@@ -112,7 +142,9 @@ class RankSession:
             return
         own, acknowledged = not self.in_helper, self.simulated
         progress = self.progress if report and own else None
-        text = metrics.encode(progress.stamp(values) if progress else values)
+        if report and not own and self.progress and self.progress.looks_like_result(values):
+            warnings.warn(_ONLY_LOGGED, stacklevel=1)
+        text = metrics.encode(progress.stamp(values, by_owner=self._stand_in is None) if progress else values)
         try:
             staged = staging.stage(self.link, draft) if draft else None
             if progress:

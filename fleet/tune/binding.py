@@ -8,7 +8,7 @@ from typing import Any
 
 from fleet.train.trainer import DataParallelTrainer
 from fleet.tune.script import Script
-from fleet.tune.trainable import Trainable
+from fleet.tune.trainable import Trainable, defines
 from fleet.tune.workload import bundle_fields
 
 
@@ -71,6 +71,10 @@ def as_bound(trainable: Any) -> Bound:
     if not known and (isinstance(trainable, type | Trainable) or not callable(trainable)):
         raise TypeError(f"a trainable is a function, a subclass of Trainable, a trainer or a Script; not {trainable!r}")
     return Bound(trainable)
+
+
+def can_save(trainable: Any) -> bool:
+    return is_class(trainable) and defines(trainable, "save_checkpoint")
 
 
 def is_class(trainable: object) -> bool:

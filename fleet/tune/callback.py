@@ -62,6 +62,10 @@ class Callback:
         pass
 
 
+def defines(callback: Callback, hook: str) -> bool:
+    return getattr(getattr(callback, hook), "__func__", None) is not getattr(Callback, hook)
+
+
 def check(callback: object) -> None:
     if not isinstance(callback, Callback):
         raise TypeError(f"a sweep's callback must be an instance of fleet.tune.Callback, not {callback!r}")

@@ -100,7 +100,9 @@ class Clerk:
 
     def call(self, hook: str, **arguments: Any) -> None:
         for callback in self._definition.callbacks if self._live else ():
-            getattr(callback, hook)(iteration=self._memory.steps, trials=self._roster.trials, **arguments)
+            getattr(callback, hook)(
+                iteration=self._memory.steps + self._memory.idle_steps, trials=self._roster.trials, **arguments
+            )
 
     def say(self, text: str) -> None:
         self.effects.append(effects.Say(text))
@@ -227,7 +229,9 @@ class Clerk:
     def _gate(self, trial: Trial) -> Gate:
         if trial.is_finished() or trial._parking:
             return {}
-        wanted = None if self._advisers.stopper else gate_of(self._advisers.scheduler, trial)
+        # A callback may ask for a checkpoint of any result, and the trial must still be there to save it.
+        may_save = self._definition.saves_on_request and self._definition.has_hook("on_trial_result")
+        wanted = None if self._advisers.stopper or may_save else gate_of(self._advisers.scheduler, trial)
         if wanted is None:
             return None
         gate = dict(self._definition.thresholds)

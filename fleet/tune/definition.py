@@ -53,10 +53,18 @@ class Definition:
     errored: Literal["resume", "restart"] | None = None
     renewed_after: int = 0
     """The advisers are newer than this many of the sweep's runs, whose snapshots are therefore of no use."""
+    needs_success: bool = True
+    """The sweep fails if its trials all do."""
+    saves_on_request: bool = False
+    """Its trainable is a class that can save, so Fleet decides when it does."""
 
     @property
     def callbacks(self) -> Sequence[callback.Callback]:
         return self.run_config.callbacks or ()
+
+    def has_hook(self, *names: str) -> bool:
+        """Whether any callback defines one of these."""
+        return any(callback.defines(each, name) for each in self.callbacks for name in names)
 
     @property
     def thresholds(self) -> Mapping[str, float]:

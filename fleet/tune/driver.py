@@ -19,7 +19,8 @@ from fleet.store.documents import Document
 from fleet.store.storage import open_storage
 from fleet.tune import effects, snapshots
 from fleet.tune.definition import Definition
-from fleet.tune.hearing import FailFastError
+from fleet.tune.experiment import Trial
+from fleet.tune.hearing import FailFastError, NoTrialSucceededError
 from fleet.tune.inventory import StoredInventory
 from fleet.tune.policy import Policy
 from fleet.tune.retries import persistently
@@ -72,6 +73,8 @@ class Driver:
         self._uploader.shutdown()
         if aborted := policy.memory.aborted:
             raise (FailFastError if aborted["fail_fast"] else TuneError)(aborted["message"])
+        if policy.definition.needs_success:
+            _require_success(policy.memory.roster.trials)
 
     def say_goodbye(self) -> None:
         for callback in self.policy.definition.callbacks:
@@ -84,6 +87,8 @@ class Driver:
             with contextlib.suppress(redis.RedisError):
                 self._journal.wait(min(left_s, _LONGEST_WAIT_S))
             self._read()
+            if not self._unheard and time.monotonic() < deadline:
+                self.policy.idle()
         rows, self._unheard, now = self._unheard, [], self._now()
         outcome = self.policy.step(rows, now, self._inventory)
         step = {"id": os.urandom(6).hex(), "time": now, "tape": outcome.tape}
@@ -207,3 +212,12 @@ class Driver:
         if text not in self._warned:
             self._warned.add(text)
             persistently(lambda: inbox.send(self._redis, Troubled(self._job.id, text)))
+
+
+def _require_success(trials: list[Trial]) -> None:
+    """Trials that were stopped or cancelled before they began count neither way."""
+    failed = [trial for trial in trials if trial.status == Trial.ERROR]
+    if failed and not any(trial.status != Trial.ERROR and (trial._attempt or trial.last_result) for trial in trials):
+        count = f"all {len(failed)} trials failed" if len(failed) == len(trials) > 1 else "every trial failed"
+        unstarted = f", apart from {len(trials) - len(failed)} that never began" if len(failed) < len(trials) else ""
+        raise NoTrialSucceededError(f"{count}{unstarted}; `fleet trials` and `fleet logs` say why")

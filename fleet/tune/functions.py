@@ -1,5 +1,6 @@
 """What a trial's function or script calls."""
 
+import contextlib
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -42,7 +43,9 @@ def report(metrics: Mapping[str, Any] | None = None, *, checkpoint: Checkpoint |
         raise TypeError(
             f"report takes a dict, as in report({{'loss': 0.3}}), or keywords; not {type(metrics).__name__}"
         )
-    train.report({**(metrics or {}), **named}, checkpoint)
+    values, current = {**(metrics or {}), **named}, session.current()
+    with current.reporting_for_trial(values) if current else contextlib.nullcontext():
+        train.report(values, checkpoint)
 
 
 def get_context() -> TuneContext:

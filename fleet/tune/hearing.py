@@ -20,6 +20,10 @@ class FailFastError(TuneError):
     """A trial has failed, and ends its sweep."""
 
 
+class NoTrialSucceededError(TuneError):
+    """The sweep has run to its end, and has nothing but failures to show."""
+
+
 class Hearing:
     def __init__(self, definition: Definition, memory: Memory, clerk: Clerk, settle: Callable[[], None]) -> None:
         self._definition, self._memory, self._clerk, self._settle = definition, memory, clerk, settle
@@ -67,8 +71,26 @@ class Hearing:
         if not trial.is_finished() and self._is_usable(trial, result, flatten(reported)):
             self._judge(trial, result, waiting=waiting)
         self._clerk.call("on_trial_result", trial=trial, result=result)
+        if result.get("should_checkpoint") and not reported.get("should_checkpoint"):
+            self._save_for_callback(trial, waiting=waiting)
         self._settle()
         self._clerk.release(trial)
+
+    def _save_for_callback(self, trial: Trial, *, waiting: bool) -> None:
+        saving = self._definition.run_config.checkpoint_config
+        is_last = trial.is_finished() or not waiting
+        if not self._definition.saves_on_request:
+            self._roster.warn(
+                "a callback has set should_checkpoint, but only a Trainable class with save_checkpoint can be saved "
+                "on request; in a function, pass a checkpoint to report()"
+            )
+        elif not is_last:
+            self._roster.save_trial(trial)
+        elif saving and saving.checkpoint_at_end is False:
+            self._roster.warn(
+                "a callback has set should_checkpoint in a trial's last result, which is not saved because "
+                "checkpoint_at_end is False"
+            )
 
     def _is_usable(self, trial: Trial, result: Document, names: Document) -> bool:
         scheduler, seen = self._advisers.scheduler, self._memory.reported

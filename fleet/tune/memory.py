@@ -34,6 +34,8 @@ class Memory:
     untaught: bool = False
     """A new searcher could not be told of some earlier trials."""
     steps: int = 0
+    idle_steps: int = 0
+    """Those in which nothing happened. Only callbacks hear of them, and the journal does not have them."""
     clock: float | None = None
     elapsed_s: float = 0.0
     """Without the time that it spent paused, or waiting to be restored."""

@@ -14,7 +14,7 @@ from fleet.train import pickling, session
 from fleet.train.config import CheckpointConfig, RunConfig, ScalingConfig, refuse
 from fleet.train.trainer import DataParallelTrainer
 from fleet.tune import runner, script
-from fleet.tune.binding import Bound, is_class
+from fleet.tune.binding import Bound, can_save, is_class
 from fleet.tune.definition import Definition
 from fleet.tune.params import Objects
 from fleet.tune.search import space as spaces
@@ -128,16 +128,17 @@ def _pack_trainable(bound: Bound, run: RunConfig, objects: Objects, start_from: 
     whole: Any = bound.whole()
     entry: object
     if is_class(inner):
-        can_save = defines(inner, "save_checkpoint")
-        for name in ("step", *("save_checkpoint", "load_checkpoint") * bool(asks_to_save or can_save)):
+        for name in ("step", *("save_checkpoint", "load_checkpoint") * bool(asks_to_save or can_save(inner))):
             if not defines(inner, name):
                 raise SpecError(f"{inner.__name__} must define {name}()")
-        at_end = can_save and saving.checkpoint_at_end is not False
+        at_end = can_save(inner) and saving.checkpoint_at_end is not False
         entry = runner.ClassRunner(objects, whole, saving.checkpoint_frequency, at_end)
     else:
         session.takes_config(whole)
         entry = runner.FunctionRunner(objects, whole)
-    blob = pickling.dumps(trainable=entry, config=None, backend=None, datasets=None)
+    # Parameters are how large objects are meant to travel: they are stored once, and each node fetches them once.
+    dumps = pickling.dumps_of_any_size if bound.parameters else pickling.dumps
+    blob = dumps(trainable=entry, config=None, backend=None, datasets=None)
     return submission.pack_function(fields, blob, torch="torch" in sys.modules or b"torch" in blob)
 
 

@@ -85,6 +85,13 @@ class Policy:
         news = [] if lent is None else [Lent(self._pattern.sweep_id, lent)]
         return Outcome(self._tape, [*news, *self._clerk.effects])
 
+    def idle(self) -> None:
+        """A step with no news, for callbacks that watch the clock. It decides nothing, so it needs no record."""
+        clerk = Clerk(self.definition, self.objects, self.memory, self._pattern, live=True)
+        clerk.call("on_step_begin")
+        clerk.call("on_step_end")
+        self.memory.idle_steps += 1
+
     def replay(self, rows: Sequence[Document], now: float, tape: Tape) -> None:
         self._inventory = None
         self._run(Clerk(self.definition, self.objects, self.memory, self._pattern, live=False), rows, now, tape)

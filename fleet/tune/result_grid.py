@@ -12,7 +12,7 @@ from fleet.client import result as results
 from fleet.client import text, trial_table
 from fleet.client.checkpoint import Checkpoint
 from fleet.client.trials import Table, TrialRecord
-from fleet.model.errors import SpecError, TuneError
+from fleet.model.errors import SpecError, TrainingFailedError, TuneError
 from fleet.model.metrics import by_name, flatten, rankable
 from fleet.store.documents import Document
 from fleet.store.history import FINISHED, History
@@ -28,20 +28,42 @@ class NoBestError(TuneError, RuntimeError):
     """No trial has a value that can be ranked."""
 
 
+class _LazyObjects:
+    """The objects in the sweep's space, which are read from storage when a config first needs them."""
+
+    def __init__(self, space: Callable[[], Mapping[str, Any]]) -> None:
+        self._space = space
+
+    @functools.cached_property
+    def loaded(self) -> Objects:
+        return Objects(self._space())
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"_space": self._space}
+
+
 class TrialResult(results.Result):
     """A `Result` that also has `config`, `trial_id`, `job_id` and `state`. Storage is read on first use."""
 
-    def __init__(self, trial: TrialRecord, sweep: Document, objects: Callable[[], Objects]) -> None:
+    def __init__(self, trial: TrialRecord, sweep: Document, objects: _LazyObjects) -> None:
         self._trial, self._sweep, self._objects = trial, sweep, objects
         self.trial_id, self.state, self.path = trial.id, trial.state, trial.path or ""
         self.job_id, self.metrics_history = trial.job, trial.history
-        failed = {"outcome": "failed", "error": trial.error, "attempts": [{"failures": [trial.error]}]}
-        self.error = results.error_of(failed)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Without what can be read again, which may hold functions and classes that `pickle` refuses."""
+        cached = functools.cached_property
+        return {name: v for name, v in vars(self).items() if not isinstance(getattr(type(self), name, None), cached)}
+
+    @functools.cached_property
+    def error(self) -> TrainingFailedError | None:  # type: ignore[override]
+        error = self._trial.error
+        return results.error_of({"outcome": "failed", "error": error, "attempts": [{"failures": [error]}]})
 
     @functools.cached_property
     def config(self) -> dict[str, Any]:
         trial = self._trial
-        return (self._objects() if trial.pickled else Objects({})).decode(trial.config, trial.pickled)
+        return (self._objects.loaded if trial.pickled else Objects({})).decode(trial.config, trial.pickled)
 
     @functools.cached_property
     def metrics(self) -> dict[str, Any]:  # type: ignore[override]
@@ -86,7 +108,7 @@ class ResultGrid:
     def __init__(self, record: Document, redis: Any | None, space: Callable[[], Mapping[str, Any]]) -> None:
         self._table = Table.read(redis, record, histories=True)
         self.experiment_path: str = record["root"]
-        objects = functools.cache(lambda: Objects(space()))
+        objects = _LazyObjects(space)
         self._results = [TrialResult(trial, record, objects) for trial in self._table.trials.values()]
 
     def __len__(self) -> int:

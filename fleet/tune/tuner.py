@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import os
 import pickle
 from collections.abc import Mapping
@@ -18,7 +19,7 @@ from fleet.store.history import FINISHED, History, is_sweep
 from fleet.store.storage import open_storage
 from fleet.system.settings import absolute
 from fleet.train.config import RunConfig, refuse
-from fleet.tune.binding import as_bound
+from fleet.tune.binding import as_bound, can_save
 from fleet.tune.definition import Definition, define, revise
 from fleet.tune.reporter import CLIReporter
 from fleet.tune.result_grid import ResultGrid
@@ -27,10 +28,13 @@ from fleet.tune.tune_config import TuneConfig
 
 class SweepJob(Job):
     def result(self, timeout: float | None = None, *, raise_on_error: bool = True) -> ResultGrid:  # type: ignore[override]
-        """Wait for the sweep to end. Raises `TuneError` unless it succeeded or `raise_on_error` is off."""
+        """Wait for the sweep to end. Raises `TuneError` if it failed or was cancelled, unless `raise_on_error` is off.
+
+        A failed trial is only a result, even if the sweep has failed for having no other.
+        """
         self._wait_until_stored(timeout)
         record = self._record()
-        if raise_on_error and record["state"] != "succeeded":
+        if raise_on_error and not _ran_to_its_end(record):
             raise _error_of(record)
         return _results(record)
 
@@ -56,6 +60,7 @@ class Tuner:
         if not isinstance(self._reporter, CLIReporter):
             raise TypeError(f"progress_reporter must be a CLIReporter, not {self._reporter!r}")
         self._start_from: str | None = None
+        self._needs_success = True
         self._root: str | None = None
         """Of the sweep that this Tuner has submitted, or restores."""
         self._job_id: str | None = None
@@ -115,6 +120,7 @@ class Tuner:
             self._run = definition.run_config
         else:
             definition = define(space, self._tuning or TuneConfig(), self._run, shape)
+        definition.needs_success, definition.saves_on_request = self._needs_success, can_save(self._bound.trainable)
         start_from = before["spec"]["start_from"] if before else self._start_from
         parcel = packaging.pack(self._bound, definition, earlier, start_from)
         job = submission.submit(
@@ -145,7 +151,7 @@ class Tuner:
         record = job._record()
         failures = self._run.failure_config
         quietly = failures and failures.fail_fast is True and (record["error"] or {}).get("type") == "FailFastError"
-        if record["state"] != "succeeded" and not quietly:
+        if not (_ran_to_its_end(record) or quietly):
             raise _error_of(record) from next(iter(results.errors), None)
         if results.errors and self._run.verbose:
             console.say(f"{results.num_errors} of {len(results)} trials failed. The first: {results.errors[0]}")
@@ -248,7 +254,11 @@ def _last_run(history: History, home: str, job_id: str) -> Document:
 
 def _results(record: Document) -> ResultGrid:
     with connection.current().using(start=False) as redis:
-        return ResultGrid(record, redis, lambda: _definition(record).space)
+        return ResultGrid(record, redis, functools.partial(_space, record))
+
+
+def _space(record: Document) -> Mapping[str, Any]:
+    return _definition(record).space
 
 
 def _definition(record: Document) -> Definition:
@@ -261,6 +271,10 @@ def _definition(record: Document) -> Definition:
             f"They were pickled by Python {record['spec']['sweep']['python']}, and need the modules they came from"
         ) from error
     return definition
+
+
+def _ran_to_its_end(record: Document) -> bool:
+    return record["state"] == "succeeded" or (record["error"] or {}).get("type") == "NoTrialSucceededError"
 
 
 def _error_of(record: Document) -> TuneError:

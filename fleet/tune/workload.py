@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from fleet.model.errors import SpecError
 from fleet.train.config import ScalingConfig
+from fleet.train.progress import METRIC_VARIABLE
 from fleet.tune import script
 from fleet.tune.experiment import Trial
 from fleet.tune.resources import as_factory
@@ -66,6 +67,8 @@ class Pattern:
             "command": sweep.command and script.fill(sweep.command, encoded["params"]),
             "start_from": borrowed or sweep.start_from,
         }
+        if sweep.sweep and sweep.sweep.metric and "\0" not in sweep.sweep.metric:
+            changes["env"] = {**sweep.env, METRIC_VARIABLE: sweep.sweep.metric}
         return sweep.model_copy(update={**changes, "sweep": None, "trial": part})
 
 

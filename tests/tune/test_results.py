@@ -5,6 +5,7 @@ import io
 import json
 import math
 import os
+import pickle
 import shutil
 from pathlib import Path
 
@@ -65,6 +66,38 @@ def test_a_nested_array_of_one_element_is_a_number_to_retention_stops_results_an
     assert "best val/loss 4.25" in cli("status", job.id).stdout
     assert all(" 4.25 " in cli(command, job.id).stdout.replace("\n", " ") for command in ("trials", "metrics"))
     assert not job.status()["warnings"]
+
+
+def test_a_sweep_whose_trials_all_fail_has_failed_and_still_gives_its_results():
+    doomed = tuner(lambda config: 1 / 0, over(1, 2))
+    job = doomed.submit()
+    later = fleet.submit(["true"], after=[job.id])
+    assert (job.wait(100), job.result().num_errors) == ("failed", 2)
+    assert "all 2 trials failed" in job.status()["reason"]
+    assert later.wait(100) != "succeeded"
+    assert not later.status()["attempts"]
+    assert tune.Tuner.restore(job.id, lambda config: 1 / 0).fit().num_errors == 2
+    mended = tune.Tuner.restore(job.id, lambda config: 1 / (config["x"] - 1), restart_errored=True).submit()
+    assert (mended.wait(100), mended.result().num_errors) == ("succeeded", 1)
+
+
+def test_results_can_be_pickled_whatever_their_configs_and_errors_hold():
+    class LocalError(Exception):
+        pass
+
+    def trial(config):
+        save(1, score=config["scale"](config["x"]))
+        if config["x"] == 1:
+            raise LocalError("on purpose")
+
+    def contents(results):
+        return [(r.metrics["score"], r.config["scale"](1), step_of(r.checkpoint), str(r.error)) for r in results]
+
+    results = tuner(trial, {**over(1, 2), "scale": lambda x: 10 * x}, **BY_SCORE).fit()
+    expected = contents(results)
+    copied = pickle.loads(pickle.dumps(results))
+    assert contents(copied) == contents(pickle.loads(pickle.dumps(list(results)))) == expected
+    assert copied.get_best_result().config["x"] == 2
 
 
 def test_trials_export_as_strict_json_and_as_csv_in_which_no_text_is_a_formula():

@@ -1,14 +1,18 @@
 """Each kind of thing that a trial can run."""
 
 import json
+import multiprocessing
 import os
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 
 import fleet
 from fleet import train, tune
+from fleet.model import limits
+from fleet.model.errors import SpecError
 from fleet.train.torch import TorchTrainer, load_state, prepare_model, save_state
 from fleet.tune.schedulers import ASHAScheduler, PopulationBasedTraining
 from fleet.tune.search.optuna import OptunaSearch
@@ -264,3 +268,44 @@ def test_the_worst_of_a_population_takes_over_the_one_checkpoint_that_the_best_k
     assert worst.config == worst.metrics["params"] == {"x": 101}
     kept = [{step_of(checkpoint) for checkpoint, _ in result.best_checkpoints} for result in (best, worst)]
     assert (kept[0] - {200}, kept[1]) == ({400}, {402})  # One that is lent stays if its owner ends first.
+
+
+def test_a_thread_may_report_a_trials_results_and_be_stopped_while_a_monitor_only_logs():
+    def trial(config):
+        def work():
+            for step in range(1, 9):
+                save(step, score=step)
+
+        def in_child():
+            tune.report(score=100)
+
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(tune.report, temperature=70).result()
+            child = multiprocessing.get_context("fork").Process(target=in_child)
+            child.start()
+            child.join()
+            pool.submit(work).result()
+
+    job = tuner(trial, stop={"training_iteration": 3}, metric="score", mode="max").submit()
+    (result,) = finished(job)
+    assert (history(result, "score"), step_of(result.checkpoint)) == ([1, 2, 3], 3)
+    assert log_of(job).count("the sweep does not hear it") == 1
+
+
+def test_without_a_metric_a_threads_reports_are_results_until_the_function_reports_for_itself():
+    def trial(config):
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(tune.report, by="thread").result()
+            tune.report(by="function")
+            pool.submit(tune.report, by="monitor").result()
+
+    assert history(sweep(trial)[0], "by") == ["thread", "function"]
+
+
+def test_parameters_are_not_held_to_the_limit_of_a_function(monkeypatch):
+    monkeypatch.setattr(limits, "FUNCTION_BYTES", limits.MIB)
+    data = bytes(2 * limits.MIB)
+    with pytest.raises(SpecError, match="over the limit"):
+        tuner(lambda config: len(data)).submit()
+    (result,) = sweep(tune.with_parameters(lambda config, data: len(data), data=data))
+    assert result.metrics["_metric"] == len(data)

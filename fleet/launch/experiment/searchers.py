@@ -37,7 +37,6 @@ def section(config: Config, space: dict[str, Any], seed: int | None, warnings: W
         "max_concurrent_trials": min(filter(None, limits), default=None),
         "searcher": {"type": "random", "random_state": seed},
         "scheduler": _scheduler(searcher, warnings) if "divisor" in _OWN_KEYS[searcher.name] else None,
-        "needs_success": True,
     }
 
 
