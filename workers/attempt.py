@@ -12,6 +12,7 @@ from fleet.model.state import NODE_UNFIT, Failure, Order, Plan
 from fleet.store.storage import open_storage
 from fleet.train.link import RETURN_FILE
 from workers import blame, environment, hooks, program, runtimes
+from workers.errors import SetupError
 from workers.exchange import Exchange
 from workers.grace import Grace
 from workers.launcher import ForkServer
@@ -50,7 +51,7 @@ class AttemptRun:
                 self._workspace.inherit(other._workspace)
         self._profile = Profile(scope)
         self._runs = {rank: RankRun(scope, rank, self._exchange, self._profile) for rank in scope.ranks}
-        self._grace = Grace(scope, self._runs.values(), self._exchange, self._workspace.checkpoint_folder)
+        self._grace = Grace(scope, self._runs.values(), self._exchange, self._workspace.checkpoint_dir.path)
         self._unfinished = set(scope.ranks)
         self._order = Order()
         self._abandoned = False
@@ -141,6 +142,8 @@ class AttemptRun:
         await self.settled()
         await asyncio.wait([self._prepared])
         self._rendezvous.close()
+        if self._snapshots:
+            await self._snapshots.close()
         await self._scope.transfers_ended()
         node = self._scope.node
         await node.in_thread(self._workspace.remove)
@@ -164,12 +167,16 @@ class AttemptRun:
     async def _prepare(self) -> Prepared:
         scope, workspace = self._scope, self._workspace
         await scope.store(workspace.prepare)
+        await workspace.checkpoint_dir.put_in_place(self._exchange)
         runtime = await runtimes.prepare(scope, environment.for_job(scope))
-        variables = {**runtime.environment, "FLEET_CHECKPOINT_DIR": str(workspace.checkpoint_folder)}
+        variables = {**runtime.environment, "FLEET_CHECKPOINT_DIR": str(workspace.checkpoint_dir.path)}
         if scope.spec.trial:
             variables["TUNE_ORIG_WORKING_DIR"] = scope.spec.working_dir or str(workspace.source)
         variables |= {name: program.expand(variables[name], variables) for name in scope.spec.env}
-        resolve = functools.partial(program.resolve, scope, runtime, workspace.source, variables, workspace.function)
+        resuming = await self._resume_arguments(variables)
+        resolve = functools.partial(
+            program.resolve, scope, runtime, workspace.source, variables, workspace.function, resuming
+        )
         # A command can name a path on a dead mount, which must not block the whole worker.
         resolved = await scope.node.in_thread(resolve) if scope.spec.command else resolve()
         warm = None
@@ -193,10 +200,28 @@ class AttemptRun:
             return Prepared(resolved, {**variables, **environment.for_driver(scope)}, warm, None, runtime.python)
         if scope.node.info.gpus and not any(rank.gpus for rank in scope.plan.attempt.ranks) and scope.number == 1:
             scope.note(f"the GPUs on {scope.node.name} are hidden from this job, which asked for none")
+        if scope.trainers:  # Before the rendezvous, so that every node has heard of node 0's folder once it is over.
+            watch = functools.partial(Snapshots, scope, workspace.checkpoint_dir, self._runs, self._exchange)
+            self._snapshots = (
+                await scope.node.in_thread(watch) if workspace.origin or scope.spec.checkpoint_dir else watch()
+            )
+            self._snapshots.start()
         meeting = await self._rendezvous.arrange(warm)
         variables = hooks.variables(scope, variables, resolved, meeting)
-        self._snapshots = Snapshots(scope, workspace.checkpoint_folder, self._runs)
         return Prepared(resolved, variables, warm, meeting, runtime.python)
+
+    async def _resume_arguments(self, variables: dict[str, str]) -> list[str]:
+        """A folder can be saved before the script's first save, with only its settings in it."""
+        scope, folder = self._scope, self._workspace.checkpoint_dir
+        words = [program.expand(word, variables) for word in scope.spec.resume_args] if self._workspace.origin else []
+        absent = words and await scope.node.in_thread(lambda: folder.absent_file(words))
+        if not absent:
+            return words
+        if scope.plan.attempt.resume_from is None:
+            raise SetupError(f"resume_args names {absent}, which {self._workspace.origin} does not have")
+        if scope.node_rank == 0:
+            scope.trouble(f"attempt {scope.number} starts without resume_args, since its checkpoint has no {absent}")
+        return []
 
     def _launch(self, prepared: Prepared, rank: int) -> Launch:
         scope, workspace, variables = self._scope, self._workspace, prepared.environment
@@ -296,13 +321,15 @@ class AttemptRun:
         """The last rank here has gone. Its exit is announced only once its files are safe."""
         runs = self._runs.values()
         if self._snapshots:
-            # A rank that was killed, or raised, may have been halfway through a save.
-            await self._snapshots.finish(trust=all(run.left_by_itself for run in runs))
+            await self._snapshots.finish(lambda: self._abandoned or self._order.stop in _GRACE_S)
         if self._workspace.keeps_outputs and any(run.child for run in runs) and await self._scope.confirm_live():
-            await self._scope.store(self._workspace.keep_outputs)
+            reported = {folder for run in runs for folder in run.talk.reported_folders}
+            await self._scope.store(lambda: self._workspace.outputs.keep(reported))
 
     def _stop(self, grace_s: float | None) -> None:
         self._prepared.cancel()
+        if self._snapshots:
+            self._snapshots.note_stop()
         for run in self._runs.values():
             if run.pulse:
                 run.pulse.stop_at(0)

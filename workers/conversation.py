@@ -42,6 +42,8 @@ class Conversation:
         self.uploads = Uploads(scope, rank)
         self.traces = Traces(scope, rank)
         self.greeting: dict[str, Any] = {}
+        self.reported_folders: set[str] = set()
+        """Folders whose files it has handed over as checkpoints, and that are therefore no outputs."""
         self.reports = 0
         self.rows = 0
         self.disk_full = False
@@ -85,6 +87,8 @@ class Conversation:
                 self.disk_full = message.get("disk_full", False)
             case "checkpoint":
                 self._checkpoint(reply, **message)
+            case "reported_folder":
+                self.reported_folders.add(message["path"])
             case "resumed":
                 self._scope.node.uplink.event(events.RankResumed(*self._scope.ids, self._rank))
             case "collective":

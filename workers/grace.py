@@ -133,7 +133,7 @@ class Writes:
 
 
 def _sizes_under(folder: Path) -> dict[str, int]:
-    return {f"{folder}/{name}": size for name, (size, _) in folders.survey(folder).marks.items()}
+    return {f"{folder}/{name}": entry.size for name, entry in folders.survey(folder).entries.items()}
 
 
 def _growth(before: dict[str, int], now: dict[str, int]) -> int:

@@ -31,7 +31,10 @@ class Program:
     """Starts it with nothing of ours imported first, at the price of its stacks and structured errors."""
 
 
-def resolve(scope: Scope, runtime: Runtime, folder: Path, environment: dict[str, str], blob: Path) -> Program:
+def resolve(
+    scope: Scope, runtime: Runtime, folder: Path, environment: dict[str, str], blob: Path, resuming: list[str]
+) -> Program:
+    """`resuming` are further arguments for the command."""
     spec, python = scope.spec, runtime.python
     if spec.sweep:
         _check_version(scope, runtime, spec.sweep.python)
@@ -51,7 +54,7 @@ def resolve(scope: Scope, runtime: Runtime, folder: Path, environment: dict[str,
             return Program(entry_point(python, "driver", json.dumps(request)))
         return Program(entry_point(python, "rank", json.dumps(request)), request if runtime.forks else None)
     assert spec.command
-    head, *arguments = (expand(word, environment) for word in spec.command)
+    head, *arguments = *(expand(word, environment) for word in spec.command), *resuming
     if head in ("python", "python3"):
         head = python
     found = shutil.which(folder / head if "/" in head else head, path=environment.get("PATH"))

@@ -52,14 +52,26 @@ class Uploads:
         self._scope.node.staging.give_back(self._scope.job_id, size)
 
     def add(
-        self, staged: Path, size: int, index: int, metrics: str, name: str | None, kind: Kind, *, disjoint: bool = False
+        self,
+        staged: Path,
+        size: int,
+        index: int,
+        metrics: str,
+        name: str | None,
+        kind: Kind,
+        *,
+        disjoint: bool = False,
+        snapshot: tuple[int, int] | None = None,
     ) -> "asyncio.Task[str | None]":
-        """Announce a part and start its upload. The task gives the reason if the upload fails."""
+        """Announce a part and start its upload. The task gives the reason if the upload fails.
+
+        `snapshot` is a snapshot's number, and how many nodes have a part in it.
+        """
         scope = self._scope
         self._serial += 1
         complete = kind != "shared"
         self._ordinal += not complete
-        number = index if kind in ("shared", "complete") else self._serial
+        number = index if kind in ("shared", "complete") else snapshot[0] if snapshot else self._serial
         suffix = {"shared": "", "complete": f".rank{self._rank}", "helper": f".helper{self._rank}"}
         checkpoint_id = layout.checkpoint_id(scope.job_id, scope.number, number, scope.plan.attempt.tag)
         checkpoint_id += suffix.get(kind, layout.SNAPSHOT)
@@ -67,6 +79,7 @@ class Uploads:
         values = json.loads(metrics)
         merit = score(values, scope.spec.checkpoint_score)
         part = Part(self._rank, self._ordinal, folder, metrics, merit, position=position(values))
+        part.parts = snapshot[1] if snapshot else 1
         part.empty = kind == "shared" and not any(staged.iterdir())
         scope.node.uplink.event(
             events.PartReported(*scope.ids, self._rank, checkpoint_id, self._serial, index, complete, part)
@@ -135,7 +148,7 @@ class Uploads:
             ]
         if not isinstance(root, Folder):
             self._cache(staged, stored)
-        return stored, named_shards(staged, names)
+        return stored, [] if layout.is_snapshot(checkpoint_id) else named_shards(staged, names)
 
     def _hash(self, path: Path) -> str:
         """Hashing a large file can outlast its upload, so it counts as progress, and ends with the attempt."""

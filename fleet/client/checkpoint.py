@@ -12,7 +12,7 @@ from typing import Any, Self
 from fleet.client import rank_view
 from fleet.model import layout
 from fleet.model.errors import DamagedCheckpointError, MissingObjectError
-from fleet.store import manifests
+from fleet.store import folder_details, manifests
 from fleet.store.storage import open_storage
 from fleet.system.settings import absolute
 
@@ -59,6 +59,7 @@ class Checkpoint:
     def _fetch(self, target: Path) -> None:
         rank = rank_view.current_rank()
         manifests.fetch(self.path, target, ranks=[rank] if rank else None)
+        folder_details.unpack(target)
         if rank:
             rank_view.promote(target, rank)
 

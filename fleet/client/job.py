@@ -15,6 +15,7 @@ from fleet.client.connection import Connection
 from fleet.client.follow import follow
 from fleet.client.result import Result
 from fleet.client.trials import Table
+from fleet.model import layout
 from fleet.model.errors import FleetError, SpecError
 from fleet.store import keys, manifests, outputs, summaries
 from fleet.store.documents import Document
@@ -159,14 +160,18 @@ class Job:
     def download(self, path: str | os.PathLike[str], checkpoint: str = "latest") -> list[str]:
         """Copy a checkpoint to `path`/checkpoint and the outputs to `path`/outputs. Returns those that it made.
 
-        `checkpoint` is "latest", "best" or a checkpoint's id.
+        `checkpoint` is "latest", "best" or a checkpoint's id. Each trial of a sweep has a folder in outputs.
         """
         record, target, made = self._record(), Path(path), []
         if chosen := choose(record, self._roots(), checkpoint):
             made.append(chosen.to_directory(target / "checkpoint"))
-        if outputs.fetch(open_storage(record["home"]), self.id, target / "outputs"):
-            made.append(str((target / "outputs").absolute()))
-        return made
+        home, folder = open_storage(record["home"]), (target / "outputs").absolute()
+        folders = outputs.Outputs(home, self.id).download(folder)
+        if is_sweep(record):
+            jobs = [trial.job for trial in self._table(record).trials.values() if trial.job]
+            if any(in_parallel(lambda job: outputs.Outputs(home, job).download(folder / layout.segment(job)), jobs)):
+                folders = [folder]
+        return made + list(map(str, folders))
 
     def __repr__(self) -> str:
         return f"Job({self.id!r})"

@@ -112,7 +112,10 @@ def settle(state: State, out: Decision, job: Job, attempt: Attempt) -> None:
         if pending.manifest or not (pending.complete or solo or ended or passed >= pending.index):
             continue
         uploaded = all(part.files is not None for part in pending.parts.values())
-        if pending.complete or solo or passed >= pending.index:
+        if any(part.parts > len(pending.parts) for part in pending.parts.values()):
+            if ended and (uploaded or overdue):
+                _drop(out, job, attempt, pending, "a node never handed over its files")
+        elif pending.complete or solo or passed >= pending.index:
             if uploaded:
                 relocation.blame_uploads(state, job, attempt, list(pending.parts.values()))
                 _judge(out, job, attempt, pending)

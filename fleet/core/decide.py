@@ -156,7 +156,7 @@ def _record_rank(state: State, out: Decision, job: Job, attempt: Attempt, event:
     rank = attempt.ranks[event.rank]
     match event:
         # These five may follow the rank's exit: its worker still uploads, and snapshots the node's
-        # FLEET_CHECKPOINT_DIR in rank 0's name once the last rank there has gone.
+        # FLEET_CHECKPOINT_DIR in its lowest rank's name once the last rank there has gone.
         case events.PartReported():
             checkpoints.add_part(out, job, attempt, event)
         case events.PartStored():

@@ -8,6 +8,7 @@ from fleet.core import (
     dependencies,
     findings,
     index,
+    lineage,
     quarantine,
     relocation,
     retention,
@@ -36,6 +37,7 @@ def start(state: State, out: Decision, job: Job, ranks: list[Rank]) -> None:
     attempt = attempts.begin(state, out, job, "gang", ranks, resume_from)
     attempt.waited_s, job.in_line_since = max(0.0, out.now - (job.in_line_since or out.now)), None
     attempts.abridge(job.attempts)
+    earlier = job.attempts
     job.attempts = [*job.attempts, attempt][-limits.ATTEMPTS_KEPT :]
     job.state, job.reason, job.claim, job.holding_since = "running", "", None, None
     index.of(state).sync(job, out.now)
@@ -44,6 +46,7 @@ def start(state: State, out: Decision, job: Job, ranks: list[Rank]) -> None:
     helpers = f" and {story.count(len(job.wanted.helpers), 'helper')}" if job.wanted.helpers else ""
     size = story.count(workers, "rank") + f" (of up to {job.wanted.workers})" * (workers < job.wanted.workers) + helpers
     story.note(out, job, f"attempt {attempt.number}: {size} on {nodes}{origin}")
+    lineage.explain_start(out, job, attempt, earlier)
     story.milestone(
         out,
         job,

@@ -9,6 +9,9 @@ from fleet.model import metrics
 from fleet.model.commands import Decision
 from fleet.model.state import Attempt, Job, Part
 
+_STARTS_OVER = "starting over: "
+_PROTECT = "If the script saves its progress, name the folder with --checkpoint-dir"
+
 
 def of(job: Job, attempt: Attempt, lead: Part) -> str:
     """The lineage of a checkpoint of this attempt, whose lowest rank's part is `lead`."""
@@ -37,6 +40,26 @@ def settle(out: Decision, job: Job, attempt: Attempt, lead: Part) -> str:
                 "fleet.train.get_checkpoint(), or the files in FLEET_CHECKPOINT_DIR",
             )
     return attempt.lineage
+
+
+def explain_start(out: Decision, job: Job, attempt: Attempt, earlier: list[Attempt]) -> None:
+    """Tell the user if the work of earlier attempts has to be done again, and how to prevent that."""
+    ran = [each for each in earlier if any(rank.pid for rank in each.ranks)]
+    # A damaged checkpoint has a warning of its own, and a trial that takes over another's checkpoint loses nothing.
+    if attempt.resume_from or not ran or job.damaged or job.steering.rebased is not None:
+        return
+    spec = job.wanted
+    if spec.function or spec.checkpoint_dir:
+        advice = "since none had been saved"
+    elif any(failure.kind == "node" for failure in ran[-1].failures) and (spec.code or spec.trial):
+        advice = "and what a lost node held in the working folder is gone. " + _PROTECT
+    else:
+        advice = "and files in the working folder outlive a rank, but not a node's disk. " + _PROTECT
+    origin = "from start_from again, " if spec.start_from else ""
+    story.withdraw(out, job, _STARTS_OVER)
+    story.warn(
+        out, job, f"{_STARTS_OVER}attempt {attempt.number} starts {origin}with no checkpoint to resume, {advice}"
+    )
 
 
 def _restart(attempt: Attempt, lead: Part) -> str | None:

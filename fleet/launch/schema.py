@@ -17,7 +17,7 @@ _TIME = {"type": ["number", "string", "null"], "description": "Seconds, or a tim
 
 # Where people may write more than the spec goes on to hold.
 _AS_WRITTEN = {
-    **dict.fromkeys(("command", "pip", "preload", "secrets", "after"), _WORDS),
+    **dict.fromkeys(("command", "resume_args", "pip", "preload", "secrets", "after"), _WORDS),
     **{name: {"type": "object", "additionalProperties": _SCALAR} for name in ("env", "label_selector")},
     "name": {"type": ["string", "number", "null"]},
     "placement": {"type": "string", "pattern": "^([Ss][Tt][Rr][Ii][Cc][Tt][-_])?(PACK|pack|SPREAD|spread)$"},

@@ -8,7 +8,10 @@ TAGGED_CHECKPOINTS = "tagged-checkpoints"
 UPLOAD_PROGRESS = "upload-progress"
 """It sends `Uploading` for as long as it has parts to store."""
 
-NEWER_KEYS: tuple[str, ...] = ()
+NEWER_KEYS: tuple[str, ...] = (
+    "checkpoint_dir",
+    "resume_args",
+)
 """The spec's keys that the first release lacks. A worker refuses a key that it does not know, so each is a feature."""
 
 ALL = (TAGGED_CHECKPOINTS, UPLOAD_PROGRESS, *NEWER_KEYS)

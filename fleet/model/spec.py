@@ -3,6 +3,7 @@
 import re
 import shlex
 from collections.abc import Mapping
+from pathlib import PurePath, PurePosixPath
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -54,6 +55,12 @@ def split_command(text: str) -> list[str]:
     if words and re.match(r"[A-Za-z_]\w*=", words[0]):
         raise ValueError(f"no shell runs the command, so set {words[0].partition('=')[0]} in env")
     return words
+
+
+def _drops_arguments(command: list[str]) -> bool:
+    """Words after `sh -c TEXT` go to the shell, and no further unless the text passes them on."""
+    shell = len(command) > 2 and re.fullmatch(r"(.*/)?(ba|da|z)?sh", command[0]) and re.fullmatch(r"-\w*c", command[1])
+    return bool(shell) and not re.search(r"\$\{?[@*#\d]", command[2])
 
 
 def step_range(text: str) -> tuple[int, int]:
@@ -215,6 +222,10 @@ class JobSpec(Gang):
     """A job or a run, with `:best` or without, or a checkpoint. A stored spec has the chosen checkpoint's path."""
     resume: Annotated[bool, Field(exclude=True)] = False
     """Continue a named run although its command or config has changed. It is used at submission, and not stored."""
+    checkpoint_dir: Annotated[Text, Field(min_length=1)] | None = None
+    """A folder within the working folder that is saved and put back, as FLEET_CHECKPOINT_DIR is."""
+    resume_args: list[Text] = []
+    """Added to the command in an attempt that is offered a checkpoint."""
     keep_checkpoints: Annotated[Whole, Field(ge=1)] | None = None
     keep_latest_checkpoints: Annotated[Whole, Field(ge=1)] = 1
     checkpoint_score: Text | None = None
@@ -232,6 +243,29 @@ class JobSpec(Gang):
     @classmethod
     def _split_command(cls, value: object) -> object:
         return split_command(value) if isinstance(value, str) else value
+
+    @field_validator("resume_args", mode="before")
+    @classmethod
+    def _split_arguments(cls, value: object) -> object:
+        return split_command(f"_ {value}")[1:] if isinstance(value, str) else value
+
+    @field_validator("checkpoint_dir", mode="before")
+    @classmethod
+    def _path_too(cls, value: object) -> object:
+        return str(value) if isinstance(value, PurePath) else value
+
+    @field_validator("checkpoint_dir")
+    @classmethod
+    def _within_working_folder(cls, value: str | None) -> str | None:
+        if value is None:
+            return None
+        path = PurePosixPath(value)
+        if path.is_absolute() or ".." in path.parts or value.startswith("~") or "://" in value:
+            raise ValueError(
+                "should be a path within the working folder, such as out; a script that saves elsewhere can be "
+                "given '${FLEET_CHECKPOINT_DIR}' as the place to save"
+            )
+        return str(path)
 
     @field_validator("pip", "preload", "secrets", "after", mode="before")
     @classmethod
@@ -280,6 +314,10 @@ class JobSpec(Gang):
     def _one_entry_point(self) -> Self:
         if (self.command is None) == (self.function is None):
             raise ValueError('a job needs one command, such as "command": ["python", "train.py"]')
+        if self.resume_args and self.command is None:
+            raise ValueError("resume_args are added to a command; a training function calls get_checkpoint() instead")
+        if self.resume_args and self.command and _drops_arguments(self.command):
+            raise ValueError("""resume_args would not reach the program; write sh -c 'python train.py "$@"' sh""")
         for name in self.env.keys() & self.secrets:
             raise ValueError(f"{name} is a secret, so it cannot have a value in env, which is stored with the job")
         return self

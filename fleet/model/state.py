@@ -77,6 +77,8 @@ class Part:
     denied: bool = False
     empty: bool = False
     """The rank reported a folder with no files in it. An upload that was skipped has no files either."""
+    parts: int = 1
+    """Of a snapshot of a script's folder: how many nodes have a part in it."""
 
 
 @dataclass(slots=True)

@@ -21,6 +21,7 @@ _AS_IN_THE_SPEC = (
     "trace_steps",
     "resume",
     "start_from",
+    "checkpoint_dir",
 )
 
 
@@ -165,6 +166,8 @@ class RunConfig:
     """Continue the named run although its config has changed."""
     start_from: Any = None
     """A `Checkpoint`, a `Job`, or a job's id or name or a run's folder, which `:best` may follow."""
+    checkpoint_dir: str | None = None
+    """For code that saves into a folder of its own and never reports a checkpoint. See FLEET_CHECKPOINT_DIR."""
 
     def __post_init__(self) -> None:
         if self.storage_filesystem is not None:

@@ -2,11 +2,17 @@
 
 import os
 import signal
+from pathlib import Path
+from textwrap import dedent
 
 import pytest
 
 import fleet
-from tests.harness import Gate, log_of, pids, reported, run, script, start, until
+from fleet.client import submission
+from fleet.model.errors import SpecError
+from fleet.model.spec import parse_spec
+from fleet.store.storage import open_storage
+from tests.harness import Gate, cli, log_of, pids, reported, run, script, start, until
 
 FOLDER = """
     folder = Path(os.environ["FLEET_CHECKPOINT_DIR"])
@@ -104,3 +110,154 @@ def test_a_file_that_keeps_the_folder_from_being_saved_is_named_and_a_stopped_wo
     own.add_worker("b")
     assert job.wait(100) == "succeeded", log_of(job)
     assert reported(job) == [{"metrics.db": "saved"}]
+
+
+UNCHANGED = """
+    import os, pathlib, sys, time
+    out = pathlib.Path(sys.argv[1])
+    if "--resume" in sys.argv:
+        found = sorted(str(path.relative_to(out)) for path in out.glob("epoch*/*"))
+        sys.exit(print("resumed from", (out / "last.pt").read_text(), found))
+    (out / "epoch1").mkdir(), (out / "epoch1/model.pt").write_text("1"), (out / "last.pt").write_text("1")
+    while not os.path.exists(os.environ["GATE"]):
+        time.sleep(0.01)
+    (out / "epoch2").mkdir()
+    with open(out / "epoch2/model.pt", "w"), open(out / "last.pt", "w"):
+        print("half-way")
+        time.sleep(1000)
+"""
+
+
+def test_an_unchanged_script_survives_the_loss_of_its_node(new_cluster):
+    own = new_cluster(FLEET_NODE_TIMEOUT_S=3).start("a")
+    options = ["--checkpoint-dir", "runs/out", "--resume-args=--resume runs/out/last.pt"]
+    started = cli("submit", *options, "--env", f"GATE={Gate.folder()}/go", script(UNCHANGED), "runs/out")
+    job = fleet.get_job(started.stdout.strip())
+    unprotected = start("Path('last.pt').write_text('1'); print('saved'); ATTEMPT > 1 or signal.pause()")
+    until(job.checkpoints)
+    Gate.open("go")
+    until(lambda: "half-way" in log_of(job) and "saved" in log_of(unprotected))
+    own.workers["a"].kill()
+    own.add_worker("b")
+    assert (job.wait(100), unprotected.wait(100)) == ("succeeded", "succeeded"), log_of(job)
+    assert "resumed from 1 ['epoch1/model.pt']" in log_of(job)
+    assert job.status()["warnings"] == []
+    assert job.download("got") == [str(Path("got/checkpoint").absolute())]
+    (warning,) = unprotected.status()["warnings"]
+    assert "attempt 2 starts with no checkpoint" in warning
+    assert "--checkpoint-dir" in warning
+
+
+@pytest.mark.parametrize("folder", ["out", "."])
+def test_a_checkpoint_folder_that_nodes_share_is_put_back_once_and_loses_nothing_of_its_users(cluster, folder):
+    script("the user's", f"{folder}/notes.txt")
+    source = f"import os, sys; os.environ['RANK'] == '0' or '--resume' in sys.argv or exit()\n{dedent(UNCHANGED)}"
+    spec = {"command": ["python", script(source), folder], "working_dir": os.getcwd(), "max_failures": 1}
+    spec |= {"checkpoint_dir": folder, "resume_args": "--resume", "env": {"GATE": f"{Gate.folder()}/go"}}
+    spec = parse_spec({**spec, "workers": 2, "placement": "STRICT_SPREAD"})
+    job = submission.submit(submission.Parcel(spec, {}, []))  # With no code, it runs in the folder itself.
+    (saved,) = until(job.checkpoints)
+    assert sorted(os.listdir(fleet.train.Checkpoint(saved["path"]).to_directory("../got"))) == ["epoch1", "last.pt"]
+    Gate.open("go")
+    until(lambda: "half-way" in log_of(job))
+    os.kill(job.status()["attempts"][0]["ranks"][0]["pid"], signal.SIGKILL)
+    assert job.wait(60) == "succeeded", log_of(job)
+    assert log_of(job).count("resumed from 1 ['epoch1/model.pt']") == 2
+    assert Path(folder, "notes.txt").read_text() == "the user's"
+    assert not Path(folder, "epoch2").exists()
+    assert Path(f".fleet-set-aside/{job.id}.2", "epoch2/model.pt").exists()
+
+
+def test_resume_arguments_are_left_out_while_the_file_that_they_name_has_not_been_saved(cluster):
+    source = """
+        Path("out/settings.json").write_text("{}")
+        train.log({"arguments": sys.argv[1:]})
+        ATTEMPT > 1 or wait_for("go") or os.abort()
+    """
+    job = start(source, checkpoint_dir="out", resume_args="--resume=out/last.pt", max_failures=1)
+    until(job.checkpoints)
+    Gate.open("go")
+    assert job.wait(60) == "succeeded"
+    assert reported(job)[-1] == {"arguments": []}
+    assert "starts without resume_args" in job.status()["warnings"][0]
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"checkpoint_dir": "/scratch/out"}, "within the working folder"),
+        ({"checkpoint_dir": "out/../.."}, "within the working folder"),
+        ({"command": "sh -c 'python train.py'", "resume_args": "--resume"}, "would not reach the program"),
+    ],
+)
+def test_options_that_could_not_work_are_refused(options, cause):
+    with pytest.raises(SpecError, match=cause):
+        parse_spec({"command": "python train.py", **options})
+
+
+def test_every_nodes_files_are_saved_together_and_each_node_gets_its_own_back(cluster):
+    source = """
+        folder = Path(os.environ["FLEET_CHECKPOINT_DIR"])
+        def save(step):
+            (folder / f"shard{RANK}.pt").write_text(step), (folder / "own.pt").write_text(f"{RANK} at {step}")
+            (folder / "same.pt").write_text(step)
+        if ATTEMPT > 1:
+            train.log({path.name: path.read_text() for path in folder.iterdir()})
+            time.sleep(RANK)  # Node 0 ends first.
+            sys.exit(save("last"))
+        save("1"), wait_for("go")
+        if RANK == 0:
+            save("2"), time.sleep(1.5), os.abort()
+        signal.pause()
+    """
+    job = start(source, workers=2, placement="STRICT_SPREAD", max_failures=1)
+    until(lambda: any(each["ranks"] == [0, 1] for each in job.checkpoints()))
+    Gate.open("go")
+    assert job.wait(60) == "succeeded", log_of(job)
+    for rank in range(2):
+        assert reported(job, rank) == [{"shard0.pt": "1", "shard1.pt": "1", "own.pt": f"{rank} at 1", "same.pt": "1"}]
+    job.download("got")
+    kept = {str(path.relative_to("got/checkpoint")): path.read_text() for path in Path("got").rglob("*.pt")}
+    shared = dict.fromkeys(["shard0.pt", "shard1.pt", "same.pt"], "last")
+    assert kept == {**shared, "own.pt": "0 at last", ".fleet-ranks/1/own.pt": "1 at last"}
+
+
+def test_saves_are_kept_whole_beside_files_that_are_never_quiet_and_so_are_the_last_lines_of_a_log(cluster):
+    source = """
+        folder = Path(os.environ["FLEET_CHECKPOINT_DIR"])
+        (folder / "wandb/offline-run-1").mkdir(parents=True, exist_ok=True)
+        tracker, log = open(folder / "wandb/offline-run-1/run.wandb", "a"), open(folder / "train.log", "a", buffering=1)
+        def train_until(done):
+            while not done():
+                with open(folder / "metrics.jsonl", "a") as metrics:
+                    print({}, file=metrics), print("step", file=tracker, flush=True), time.sleep(0.02)
+        if ATTEMPT > 1:
+            train.log({name: (folder / name).read_text() for name in ("model.pt", "optimizer.pt")})
+            sys.exit(print("test accuracy 0.93", file=log))
+        (folder / "model.pt").write_text("1"), (folder / "optimizer.pt").write_text("1")
+        train_until(lambda: is_open("go"))
+        (folder / "model.pt").write_text("2")
+        end = time.monotonic() + 1.5
+        train_until(lambda: time.monotonic() > end)
+        os.abort()
+    """
+    job = start(source, max_failures=1)
+    until(job.checkpoints)
+    Gate.open("go")
+    assert job.wait(60) == "succeeded"
+    assert reported(job) == [{"model.pt": "1", "optimizer.pt": "1"}]
+    job.download("got")
+    assert Path("got/checkpoint/train.log").read_text() == "test accuracy 0.93\n"
+
+
+def test_a_saved_folder_holds_each_linked_file_once_and_the_contents_of_one_outside_it(cluster):
+    job = run("""
+        folder, elsewhere = Path(os.environ["FLEET_CHECKPOINT_DIR"]), Path("elsewhere.pt").absolute()
+        (folder / "epoch1.pt").write_text("weights"), elsewhere.write_text("average")
+        os.link(folder / "epoch1.pt", folder / "last.pt"), (folder / "best.pt").symlink_to("epoch1.pt")
+        (folder / "ema.pt").symlink_to(elsewhere)
+    """)
+    assert open_storage(job.checkpoint().path).keys("") == [".fleet-folder.json", "ema.pt", "epoch1.pt"]
+    job.download("got")
+    kept = {path.name: path.read_text() for path in Path("got/checkpoint").iterdir()}
+    assert kept == {"epoch1.pt": "weights", "last.pt": "weights", "best.pt": "weights", "ema.pt": "average"}

@@ -1,0 +1,78 @@
+"""What storage does not keep of a folder, and scripts resume by: times, links and empty folders."""
+
+import contextlib
+import json
+import os
+from dataclasses import asdict, dataclass, field, fields
+from pathlib import Path
+from typing import Self
+
+from fleet.store import documents
+from fleet.system import files
+
+FILE = ".fleet-folder.json"
+"""Holds the details of a checkpoint that was made from a plain script's folder."""
+
+
+@dataclass
+class Details:
+    folders: list[str] = field(default_factory=list)
+    links: dict[str, str] = field(default_factory=dict)
+    """Each link's target. Hard links are here too, for a worker of the first release."""
+    hard_links: dict[str, str] = field(default_factory=dict)
+    """Further names of a file, and the one name under which it is stored."""
+    times: dict[str, int] = field(default_factory=dict)
+    deleted: list[str] = field(default_factory=list)
+    """Of outputs: the files and folders that the attempt removed."""
+    digests: dict[str, str] = field(default_factory=dict)
+    """Of outputs, when an attempt has several nodes: each file's SHA-256."""
+    writers: dict[str, int] = field(default_factory=dict)
+    """Of a checkpoint: the node of each file that was written on another than node 0."""
+
+    @classmethod
+    def parse(cls, data: bytes) -> Self:
+        document = documents.parse(data, "the description of a saved folder")
+        return cls(**{each.name: document[each.name] for each in fields(cls) if each.name in document})
+
+    def encode(self) -> bytes:
+        return json.dumps({"version": 1, **asdict(self)}).encode()
+
+    def add_hard_link(self, name: str, stored_name: str) -> None:
+        self.hard_links[name] = stored_name
+        self.links[name] = os.path.relpath(f"/{stored_name}", os.path.dirname(f"/{name}"))
+
+    def apply(self, folder: Path) -> None:
+        """To a folder that has the stored files."""
+        for name in self.folders:
+            with contextlib.suppress(FileExistsError, NotADirectoryError):
+                _place(folder, name).mkdir(parents=True, exist_ok=True)
+        for name, target in self.links.items():
+            with contextlib.suppress(IsADirectoryError, FileExistsError, NotADirectoryError):
+                path = _place(folder, name)
+                path.parent.mkdir(parents=True, exist_ok=True)
+                path.unlink(missing_ok=True)
+                if name in self.hard_links:
+                    files.link_or_copy(_place(folder, self.hard_links[name]), path)
+                else:
+                    path.symlink_to(target)
+        for name, time_ns in self.times.items():
+            with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+                os.utime(_place(folder, name), ns=(time_ns, time_ns), follow_symlinks=False)
+
+
+def unpack(folder: Path) -> Details | None:
+    """Apply a fetched checkpoint's details, if it has any."""
+    if not (path := folder / FILE).exists():
+        return None
+    details = Details.parse(path.read_bytes())
+    details.apply(folder)
+    path.unlink()
+    return details
+
+
+def _place(folder: Path, name: str) -> Path:
+    """A name below a link could be anywhere, so nothing is done there."""
+    path = files.inside(folder, name)
+    if any((folder / above).is_symlink() for above in Path(name).parents[:-1]):
+        raise NotADirectoryError(path)
+    return path

@@ -1,0 +1,182 @@
+"""The folder that a plain script saves into: FLEET_CHECKPOINT_DIR, or the job's `checkpoint_dir`."""
+
+import asyncio
+import contextlib
+import glob
+import math
+import os
+import shutil
+import stat
+from pathlib import Path
+
+from fleet.model import layout, rank_files
+from fleet.store import folder_details
+from fleet.system import files
+from workers import folders, saves
+from workers.exchange import Exchange
+from workers.folders import Entry, Survey
+from workers.scope import Scope
+
+MARKER = ".fleet-ready"
+"""A script creates this when the folder is whole. We remove it once we have our copy."""
+
+USES_MARKER = ".fleet-exact"
+
+_SET_ASIDE = ".fleet-set-aside"
+_STATE_SUFFIXES = (".pt", ".pth", ".ckpt", ".bin", ".safetensors", ".pkl", ".tar")
+
+
+class CheckpointDir:
+    def __init__(self, scope: Scope, working_folder: Path, *, private: bool) -> None:
+        self._scope, self._working_folder = scope, working_folder
+        self._chosen = None if scope.is_driver else scope.spec.checkpoint_dir
+        self.path = working_folder / self._chosen if self._chosen else scope.folder / "checkpoint"
+        self.label = f"the checkpoint folder {self._chosen}" if self._chosen else "FLEET_CHECKPOINT_DIR"
+        self.is_users = bool(self._chosen) and not private
+        """It outlives the job, and may hold files that are not the job's."""
+        self.download_to = scope.folder / "checkpoint"
+        self.sharers: set[int] = set()
+        """The nodes that see node 0's very folder. Node 0 saves it for them."""
+        self.own: set[str] = set()
+        """Restored files of which each node has its own copy."""
+        self.writers: dict[str, int] = {}
+        """The node of each restored file that was written on another than node 0."""
+        self._found = Survey()
+        """What came with the job's code, or was in its user's folder. It is saved only once it changes."""
+        plan = scope.plan
+        self._fleets = {os.path.realpath(each) for each in (scope.node.settings.home, plan.storage, plan.root)}
+
+    def unpack(self) -> None:
+        """Make the downloaded checkpoint what this node's folder was. It blocks."""
+        if not (details := folder_details.unpack(self.download_to)):
+            return
+        self.writers = details.writers
+        for path in sorted(filter(rank_files.owner, details.times), key=lambda path: rank_files.owner(path) or 0):
+            name = path.split("/", 2)[2]
+            if self._scope.node_rank == 0:
+                self.own.add(name)
+            elif name not in self.own and (self.download_to / path).exists():
+                (self.download_to / path).replace(self.download_to / name)
+                self.own.add(name)
+        shutil.rmtree(self.download_to / rank_files.FOLDER, ignore_errors=True)
+
+    async def put_in_place(self, exchange: Exchange) -> None:
+        """Nodes may share their user's folder, so node 0 goes first, and no rank starts until all have finished."""
+        scope = self._scope
+        if not self._chosen:
+            return
+        if not (self.is_users and len(scope.nodes) > 1):
+            await scope.node.in_thread(self._restore)
+            return
+        probe, shared = self.path / f"{files.PARTIAL}{scope.token}", False
+        try:
+            if scope.node_rank == 0:
+                await scope.node.in_thread(lambda: (self._restore(), probe.touch()))
+                exchange.post("restored", 0)
+            else:
+                await exchange.gather("restored", 1)
+                if not (shared := await scope.node.in_thread(probe.exists)):
+                    await scope.node.in_thread(self._restore)
+            exchange.post("sharing", scope.node_rank, "yes" if shared else "")
+            answers = await exchange.gather("sharing", len(scope.nodes))
+            self.sharers = {node_rank for node_rank, answer in enumerate(answers) if answer}
+        finally:
+            if scope.node_rank == 0:
+                await asyncio.shield(scope.node.in_thread(lambda: probe.unlink(missing_ok=True)))
+
+    def survey(self) -> Survey:
+        """What a snapshot would hold. It blocks."""
+        survey, found = self._survey_all(), self._found
+        survey.entries = {name: entry for name, entry in survey.entries.items() if entry != found.entries.get(name)}
+        survey.folders = {name: time_ns for name, time_ns in survey.folders.items() if name not in found.folders}
+        return survey
+
+    def absent_file(self, words: list[str]) -> str | None:
+        """A file in the folder that these arguments name, and that is not there. It blocks."""
+        for word in (word.rpartition("=")[2] for word in words):
+            path = Path(os.path.normpath(self._working_folder / word))
+            named = self.path != self._working_folder or path.suffix in _STATE_SUFFIXES
+            if named and self.path in path.parents and not glob.glob(glob.escape(str(path)).partition("[*]")[0] + "*"):
+                return word
+        return None
+
+    def _survey_all(self) -> Survey:
+        survey = folders.survey(self.path, self._is_skipped)
+        # A user may edit the code beside a script while it runs.
+        source = self.is_users and self.path == self._working_folder
+        for name, entry in list(survey.entries.items()):
+            if name == MARKER or files.PARTIAL in name or (source and name.endswith(".py")):
+                del survey.entries[name]
+            elif entry.link and folders.leads_outside(name, entry.link) and not saves.is_log(name):
+                with contextlib.suppress(OSError):  # The file would be lost with this node, so its contents are saved.
+                    if stat.S_ISREG((status := (self.path / name).stat()).st_mode):
+                        survey.entries[name] = Entry.of(status)
+        return survey
+
+    def _is_skipped(self, name: str) -> bool:
+        if not self._chosen:
+            return False
+        path = self.path / name
+        return path.name in (".git", _SET_ASIDE) or folders.is_rebuilt(path) or os.path.realpath(path) in self._fleets
+
+    def _restore(self) -> None:
+        """Lay the checkpoint over the folder. What a user's folder has in its way is moved, never deleted."""
+        self.path.mkdir(parents=True, exist_ok=True)
+        restored, present = folders.survey(self.download_to), self._survey_all()
+        kept = set()
+        if self.is_users and restored.entries:
+            kept = {name for name, entry in restored.entries.items() if _is_as_good(name, present.entries, entry)}
+            self._set_aside([name for name in self._in_the_way(present, restored) if name not in kept])
+        for name in restored.folders:
+            (self.path / name).mkdir(parents=True, exist_ok=True)
+        for name in restored.entries.keys() - kept:
+            (self.path / name).unlink(missing_ok=True)
+            shutil.move(self.download_to / name, self.path / name)
+        for name, time_ns in restored.folders.items():
+            os.utime(self.path / name, ns=(time_ns, time_ns))
+        shutil.rmtree(self.download_to, ignore_errors=True)
+        found = self._survey_all() if restored.entries else present
+        self._found.entries = {name: entry for name, entry in found.entries.items() if name not in restored.entries}
+        self._found.folders = {name: time_ns for name, time_ns in found.folders.items() if name not in restored.folders}
+
+    def _in_the_way(self, present: Survey, restored: Survey) -> list[str]:
+        """Files that the checkpoint replaces, and those of later saves, which may be half-written."""
+        times = [entry.modified_ns for name, entry in restored.entries.items() if not saves.is_record(name)]
+        saved_ns = max(times, default=math.inf)
+        families = set(map(saves.family, (*restored.entries, *restored.folders)))
+
+        def is_later_save(name: str, time_ns: int) -> bool:
+            similar = self.path != self._working_folder or saves.family(name) in families
+            return similar and time_ns > saved_ns and not (saves.is_record(name) or name.endswith(".py"))
+
+        names = [
+            name
+            for name, entry in present.entries.items()
+            if name in restored.entries or is_later_save(name, entry.modified_ns)
+        ]
+        # A script that looks for its newest save's folder must not find an empty one.
+        staying = {str(above) for name in present.entries.keys() - names for above in Path(name).parents}
+        emptied = [name for name in present.folders if name not in staying and name not in restored.folders]
+        return names + [name for name in reversed(emptied) if is_later_save(name, present.folders[name])]
+
+    def _set_aside(self, names: list[str]) -> None:
+        scope = self._scope
+        aside = self._working_folder / _SET_ASIDE / f"{layout.segment(scope.job_id)}.{scope.number}"
+        for name in names:
+            if (path := self.path / name).is_dir() and not path.is_symlink():
+                with contextlib.suppress(OSError):
+                    path.rmdir()
+            else:
+                (aside / name).parent.mkdir(parents=True, exist_ok=True)
+                shutil.move(path, aside / name)
+        if aside.exists():
+            text = f"files in {self.label} that differ from the checkpoint have been moved to {aside}"
+            scope.node.loop.call_soon_threadsafe(scope.note, text)
+
+
+def _is_as_good(name: str, present: folders.Entries, restored: Entry) -> bool:
+    """It is the file that was saved, or a log that has only grown since."""
+    if (entry := present.get(name)) is None:
+        return False
+    same = (entry.size, entry.modified_ns, entry.link) == (restored.size, restored.modified_ns, restored.link)
+    return same or (saves.is_log(name) and entry.size >= restored.size)

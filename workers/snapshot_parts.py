@@ -1,0 +1,110 @@
+"""One snapshot from the folders of several nodes: which node stores which file, and under what name."""
+
+import contextlib
+import json
+import os
+import shutil
+from collections import Counter
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Self
+
+from fleet.model import limits, rank_files
+from fleet.store.folder_details import Details
+from fleet.system import clones, files
+from workers import file_use, folders
+from workers.folders import Entries, Entry
+
+_SIDE_FILE_TRIES = 20
+
+
+@dataclass
+class Offer:
+    """What one node has for a snapshot."""
+
+    rank: int
+    """Its lowest."""
+    written: Entries = field(default_factory=dict)
+    """By this node's ranks."""
+    restored: Entries = field(default_factory=dict)
+    """As the attempt found them. Every node has those, so only node 0 offers them."""
+    deleted: list[str] = field(default_factory=list)
+    folders: dict[str, int] = field(default_factory=dict)
+    requires: list[str] = field(default_factory=list)
+    """Shards that its new files name, and that some node must therefore have."""
+
+    def encode(self) -> str:
+        return json.dumps(asdict(self))
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        offer = cls(**json.loads(text))
+        offer.written = {name: Entry(*entry) for name, entry in offer.written.items()}
+        offer.restored = {name: Entry(*entry) for name, entry in offer.restored.items()}
+        return offer
+
+
+class Layout:
+    """Every node works this out from the same offers, and so arrives at the same answer."""
+
+    def __init__(self, offers: dict[int, Offer]) -> None:
+        writers = Counter(name for offer in offers.values() for name in offer.written)
+        gone = {name for offer in offers.values() for name in offer.deleted} | writers.keys()
+        self.contested = {name for name, count in writers.items() if count > 1}
+        self.details = Details()
+        self.stored: dict[int, dict[str, str]] = {}
+        """For each node, the name in the snapshot of each file that it stores."""
+        self.names: set[str] = set()
+        for node_rank, offer in sorted(offers.items()):
+            entries = {name: entry for name, entry in offer.restored.items() if name not in gone} | offer.written
+            sources, placed = {}, {}
+            for name, entry in entries.items():
+                target = rank_files.own_path(offer.rank, name) if name in self.names else name
+                if target == name or entry.link is None:
+                    sources[target] = name
+                    # A copy that turns out to equal another node's is dropped, so no other name may depend on it.
+                    placed[target] = entry._replace(identity=target) if name in self.contested else entry
+            self.stored[node_rank] = {sources[target]: target for target in folders.describe(placed, self.details)}
+            self.details.writers |= dict.fromkeys(entries.keys() - self.names, node_rank) if node_rank else {}
+            self.names |= entries.keys()
+            self.details.times |= offer.folders
+        self.details.folders = sorted({name for offer in offers.values() for name in offer.folders} - gone)
+        self.absent = sorted({name for offer in offers.values() for name in offer.requires} - self.names)
+
+
+def copy(folder: Path, staged: Path, names: dict[str, str], fixed: Entries, unread: set[str], *, link: bool) -> bool:
+    """Says whether the files in `fixed` were as given throughout. The others are copied as they stand.
+
+    The access times of those in `unread` are left as they are.
+    """
+    staged.mkdir()
+    for name, target in names.items():
+        (staged / target).parent.mkdir(parents=True, exist_ok=True)
+        try:
+            if link:
+                files.link_or_copy(os.path.realpath(folder / name), staged / target)
+            elif name not in fixed and name not in unread:
+                _copy_side_file(folder / name, staged / target)
+            else:
+                (_copy_unnoticed if name in unread else clones.copy)(folder / name, staged / target)
+                if name in fixed and Entry.of((folder / name).stat()) != fixed[name]:
+                    return False
+        except FileNotFoundError:
+            if name in fixed:
+                return False
+    return True
+
+
+def _copy_unnoticed(source: Path, target: Path) -> None:
+    with open(os.open(source, os.O_RDONLY | file_use.NO_ACCESS_TIME), "rb") as original, open(target, "wb") as copied:
+        shutil.copyfileobj(original, copied, limits.MIB)
+
+
+def _copy_side_file(source: Path, target: Path) -> None:
+    """One that is rewritten at every step may be caught empty or half-written, unlike one that only grows."""
+    for _ in range(_SIDE_FILE_TRIES):
+        before = source.stat()
+        clones.copy(source, target)
+        with contextlib.suppress(FileNotFoundError):
+            if 0 < before.st_size <= target.stat().st_size <= source.stat().st_size:
+                return
