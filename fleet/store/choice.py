@@ -1,5 +1,6 @@
 """Choosing among the manifests of a job's checkpoints, or of a sweep's trials'."""
 
+from fleet.model import metric_names
 from fleet.model.errors import FleetError
 from fleet.model.metrics import score
 from fleet.store import manifests
@@ -33,7 +34,9 @@ def best(record: Document, kept: list[Document]) -> Document | None:
         metric, mode = spec["sweep"]["metric"], spec["sweep"]["mode"]
     if not metric:
         raise FleetError(f"job {record['id']} has no checkpoint score, so none is best; choose one by its id")
-    scored = [(value, each) for each in kept if (value := score(each["metrics"], metric)) is not None]
+    if not (mode := mode or metric_names.direction(metric)):
+        raise FleetError(f"sweep {record['id']} has no mode for {metric!r}, so none is best; choose one by its id")
+    scored = [(value, each) for each in kept if (value := score(each["metrics"], metric, mode)) is not None]
     if kept and not scored:
         raise FleetError(f"no checkpoint of job {record['id']} has a number for {metric!r}")
-    return (max if mode == "max" else min)(reversed(scored), key=lambda pair: pair[0])[1] if scored else None
+    return max(reversed(scored), key=lambda pair: pair[0])[1] if scored else None

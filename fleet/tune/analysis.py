@@ -154,6 +154,11 @@ def run(
     path = runs.locate(absolute(storage_path), name) if resume and name and storage_path else ""
     if resume is True or (resume and Tuner.can_restore(path)):
         tuner = Tuner.restore(path, trainable, param_space=config)
+        # With "AUTO" the call also starts the sweep, so it is whole. With True it may leave settings out.
+        whole, thresholds = resume == "AUTO", stop if isinstance(stop, Mapping) else None
+        settings = {"metric": metric, "mode": mode, "num_samples": num_samples, "stop": thresholds}
+        given = {name: value for name, value in settings.items() if whole or value not in (None, 1)}
+        tuner._require_same(given, constants=whole)
     else:
         tuning = TuneConfig(
             mode, metric, search_alg, scheduler, num_samples, max_concurrent_trials, time_budget_s, reuse_actors,

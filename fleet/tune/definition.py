@@ -1,5 +1,6 @@
 """A sweep as it was asked for: what its driver loads, and what a restore starts from."""
 
+import contextlib
 import copy
 import dataclasses
 import json
@@ -112,6 +113,17 @@ def revise(
     return new
 
 
+def changed_constants(old: Definition, space: dict[str, Any]) -> list[str]:
+    """Each that is new or has another value, in words. Those that JSON cannot hold cannot be compared."""
+    before, changes = spaces.constants(old.space), []
+    for path, value in spaces.constants(space).items():
+        with contextlib.suppress(TypeError, ValueError):
+            was = json.dumps(before[path]) if path in before else "absent"
+            if (now := json.dumps(value)) != was:
+                changes.append(f"{'/'.join(map(str, path))} was {was[:80]} and is now {now[:80]}")
+    return changes
+
+
 def prepare_advisers(space: dict[str, Any], tuning: TuneConfig, stopper: Stopper | None) -> bytes:
     """Copies of the user's, told of the sweep, so that theirs can be used again."""
     objects = Objects(space)
@@ -122,6 +134,12 @@ def prepare_advisers(space: dict[str, Any], tuning: TuneConfig, stopper: Stopper
             own, common = getattr(adviser, name, None), getattr(tuning, name)
             if isinstance(own, str) and common and own != common:
                 raise SpecError(f"TuneConfig has {name}={common!r}, but {type(adviser).__name__} has {own!r}; give one")
+    other = "min" if tuning.mode == "max" else "max"
+    if stopper and tuning.mode and (tuning.metric, other) in stopper._modes():
+        raise SpecError(
+            f"TuneConfig has mode={tuning.mode!r} for {tuning.metric!r}, but the stopper has {other!r}, and would "
+            f"watch the worst values; give it mode={tuning.mode!r}"
+        )
     configure(advisers.searcher, tuning.metric, tuning.mode, copy.copy(space), num_samples=tuning.num_samples)
     advisers.scheduler.set_search_properties(tuning.metric, tuning.mode)
     return _pickled(objects, advisers)

@@ -36,6 +36,10 @@ class Stopper:
     def _on_clock(self, elapsed_s: float) -> None:
         """Hears, at each step, how long the sweep has been running."""
 
+    def _modes(self) -> list[tuple[str, str]]:
+        """Each metric of which it must know the better direction, and the mode that it has for it."""
+        return []
+
 
 class NoopStopper(Stopper):
     """Stops nothing."""
@@ -61,6 +65,9 @@ class CombinedStopper(Stopper):
     def _on_clock(self, elapsed_s: float) -> None:
         for stopper in self._stoppers:
             stopper._on_clock(elapsed_s)
+
+    def _modes(self) -> list[tuple[str, str]]:
+        return [pair for stopper in self._stoppers for pair in stopper._modes()]
 
 
 class FunctionStopper(Stopper):
@@ -181,6 +188,9 @@ class ExperimentPlateauStopper(Stopper):
             level = len(self._best) == self._top and _deviation(self._best) <= self._std
             self._level_for = self._level_for + 1 if level else 0
         return self.stop_all()
+
+    def _modes(self) -> list[tuple[str, str]]:
+        return [(self._metric, self._mode)]
 
     def has_plateaued(self) -> bool:
         return self._level_for > 0

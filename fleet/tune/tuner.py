@@ -20,7 +20,7 @@ from fleet.store.storage import open_storage
 from fleet.system.settings import absolute
 from fleet.train.config import RunConfig, refuse
 from fleet.tune.binding import as_bound, can_save
-from fleet.tune.definition import Definition, define, revise
+from fleet.tune.definition import Definition, changed_constants, define, revise
 from fleet.tune.reporter import CLIReporter
 from fleet.tune.result_grid import ResultGrid
 from fleet.tune.tune_config import TuneConfig
@@ -115,7 +115,12 @@ class Tuner:
         space = packaging.space_for(self._bound, self._space)
         if before:
             changed_space = None if self._space is None else space
-            definition = revise(_definition(before), changed_space, self._tuning, shape, len(earlier))
+            definition = revise(old := _definition(before), changed_space, self._tuning, shape, len(earlier))
+            if (changes := changed_constants(old, space)) and not self._has_work_left(before):
+                raise SpecError(
+                    f"{', '.join(changes)}, but {before['id']} has no trial left to run, so its results would be those "
+                    "of the earlier config; start a new sweep, or leave param_space out to read these"
+                )
             definition = dataclasses.replace(definition, **self._restoring or {})
             self._run = definition.run_config
         else:
@@ -171,6 +176,34 @@ class Tuner:
         space, shape = packaging.space_for(self._bound, self._space), packaging.shape_of(self._bound)
         packaging.try_out(define(space, self._tuning or TuneConfig(), self._run, shape), command)
 
+    def _changes(self, record: Document) -> list[str]:
+        """How this Tuner's constants differ from those of the sweep that it restores. What is searched must not."""
+        from fleet.tune import packaging
+
+        if self._space is None:
+            return []
+        old = _definition(record)
+        space = packaging.space_for(self._bound, self._space) if self._bound else dict(self._space)
+        revise(old, space, None, old.shape, 0)
+        return changed_constants(old, space)
+
+    def _require_same(self, settings: Mapping[str, Any], *, constants: bool) -> None:
+        """For `tune.run(resume=...)`, which goes on with the earlier sweep's settings whatever it is given."""
+        assert self._root
+        record = _latest(self._root, self._job_id)
+        old = _definition(record)
+        known = {**vars(old.tune_config), "stop": old.run_config.stop}
+        changes = [f"{name} was {known[name]!r} and is now {v!r}" for name, v in settings.items() if v != known[name]]
+        if changes := changes + (self._changes(record) if constants else []):
+            raise SpecError(
+                f"the sweep at {self._root} is another than this one: {', '.join(changes)}. Choose a new name, or "
+                "change that sweep with Tuner.restore"
+            )
+
+    def _has_work_left(self, record: Document) -> bool:
+        reruns_failures = self._restoring and self._restoring["errored"] and _results(record).errors
+        return bool(not _ran_to_its_end(record) or self._tuning or reruns_failures)
+
     def _still_going(self, record: Document) -> SweepJob | None:
         current = connection.current()
         with current.using() as redis:
@@ -179,7 +212,7 @@ class Tuner:
                 and Job(record["id"], current)._record()["state"] not in FINISHED
             ):
                 return None
-        if self._restoring != {"resume_unfinished": True, "errored": None} or self._tuning:
+        if self._restoring != {"resume_unfinished": True, "errored": None} or self._tuning or self._changes(record):
             raise TuneError(f"{record['id']} has not ended, so it cannot be changed; wait for it, or cancel it first")
         console.say(f"{record['id']} is still going, so it is followed as it is")
         return SweepJob(record["id"], current)

@@ -7,11 +7,12 @@ import numpy as np
 import pytest
 import torch
 
-from fleet.model.errors import SpecError
+from fleet.model.errors import FleetError, SpecError
 from fleet.model.metrics import by_name, flatten, rankable, score, why_unscored
+from fleet.store import choice
 from fleet.tune.schedulers import ASHAScheduler, HyperBandScheduler, MedianStoppingRule, PopulationBasedTraining
 from fleet.tune.search import BasicVariantGenerator, Repeater
-from fleet.tune.stopper import TrialPlateauStopper
+from fleet.tune.stopper import CombinedStopper, ExperimentPlateauStopper, TrialPlateauStopper
 from tests.tune.bench import Bench, Listed, xs
 
 
@@ -77,3 +78,19 @@ def test_a_searcher_hears_a_number_and_its_parameters_as_they_are():
 def test_a_setting_is_not_read_as_a_metric_is():
     with pytest.raises(SpecError, match="must be a number"):
         TrialPlateauStopper("score", std=[0.1])
+
+
+def test_a_stopper_that_would_watch_the_sweeps_worst_values_is_refused():
+    with pytest.raises(SpecError, match="give it mode='max'"):
+        Bench(run={"stop": CombinedStopper(ExperimentPlateauStopper("score"))})
+    assert Bench(run={"stop": ExperimentPlateauStopper("loss")}).run().reached == [3]
+
+
+def test_a_sweep_with_no_mode_has_a_best_checkpoint_only_if_its_metrics_name_says_which():
+    def best(metric):
+        record = {"id": "s", "spec": {"sweep": {"metric": metric, "mode": None}}}
+        return choice.best(record, [{"metrics": {metric: value}} for value in (2, 1, 3)])["metrics"][metric]
+
+    assert best("val_loss") == 1
+    with pytest.raises(FleetError, match="no mode for 'height'"):
+        best("height")

@@ -8,6 +8,7 @@ import threading
 import pytest
 
 from fleet import tune
+from fleet.model.errors import SpecError
 from fleet.store import keys, manifests
 from fleet.store.storage import open_storage
 from fleet.tune.schedulers import TrialScheduler
@@ -220,6 +221,8 @@ def test_restoring_a_sweep_that_is_still_going_follows_it_and_cannot_change_it()
     reach(job, "running", "running")
     with pytest.raises(tune.TuneError, match="has not ended"):
         tune.Tuner.restore(job.id, resume_errored=True).submit()
+    with pytest.raises(tune.TuneError, match="has not ended"):
+        tune.Tuner.restore(job.id, param_space={**over(1, 2), "lr": 5}).submit()
     followed = tune.Tuner.restore(job.status()["path"]).submit()
     assert followed.id == job.id
     desk.open("go")
@@ -331,3 +334,22 @@ def test_a_snapshot_that_does_not_load_is_warned_of_and_the_journal_is_replayed(
     assert [result.metrics["_metric"] for result in finished(again)] == [1]
     (warning,) = again.status()["warnings"]
     assert f"the snapshot of {job.id} cannot be loaded" in warning
+
+
+def test_a_named_sweep_that_is_run_again_with_other_settings_never_returns_the_old_results(tmp_path):
+    def run(lr=1, x=(1,), **options):
+        options = {"name": "again", "storage_path": tmp_path, "resume": "AUTO", "verbose": 0, **BY_SCORE, **options}
+        return tune.run(lambda config: {"score": config["lr"]}, config={"lr": lr, **over(*x)}, **options)
+
+    assert run().best_result["score"] == run().best_result["score"] == 1
+    for changes, message in [
+        ({"lr": 5}, "lr was 1 and is now 5. Choose a new name"),
+        ({"lr": 5, "resume": True}, "lr was 1 and is now 5, but .* has no trial left to run"),
+        ({"x": (1, 2)}, "change what is searched: 'x'"),
+        ({"num_samples": 3, "resume": True}, "num_samples was 1 and is now 3"),
+        ({"mode": "min"}, "mode was 'max' and is now 'min'"),
+        ({"stop": {"score": 9}}, "stop was None"),
+    ]:
+        with pytest.raises(SpecError, match=message):
+            run(**changes)
+    assert run(lr=5, resume=False).best_result["score"] == 5
