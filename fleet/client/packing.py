@@ -45,7 +45,7 @@ def _explain(reason: str, names: list[str]) -> str:
     if reason == _CREDENTIALS:
         return (
             f"not sent, since such files hold credentials: {shown}. Give the job a token with --secret. To send a "
-            f"file that everyone on the fleet may read, add a line such as !{names[0]} to .fleetignore."
+            f"file that everyone on the fleet may read, add !PATH to .fleetignore."
         )
     return f"not sent, since {reason} lists them: {shown}. To send one, add !PATH to .fleetignore."
 

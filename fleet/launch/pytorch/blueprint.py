@@ -9,6 +9,7 @@ import operator
 import sys
 import zipfile
 from collections.abc import Iterator
+from importlib.machinery import SourceFileLoader
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -44,7 +45,7 @@ def files(trial: PyTorchTrial, context: PyTorchTrialContext) -> dict[str, bytes]
         for folder in sorted({str(parent) for name in sources for parent in PurePosixPath(name).parents} - {"."}):
             bundle.mkdir(folder)
         for name, path in sources.items():
-            bundle.writestr(name, path.read_bytes())
+            bundle.writestr(name, _read_source(path))
     return {INDEX: json.dumps(index, indent=1, default=repr).encode(), CODE: archive.getvalue()}
 
 
@@ -111,7 +112,16 @@ def _arguments(trial: PyTorchTrial) -> dict[str, Any] | None:
 
 def _source_of(module: object) -> Path | None:
     name = vars(module).get("__file__") if inspect.ismodule(module) else None
-    return Path(name).absolute() if isinstance(name, str) and name.endswith(".py") and Path(name).is_file() else None
+    if isinstance(name, str) and name.endswith(".py"):
+        with contextlib.suppress(OSError):
+            _read_source(Path(name))
+            return Path(name).absolute()
+    return None
+
+
+def _read_source(path: Path) -> bytes:
+    """As an import reads it. On the local fleet, that is as it was submitted."""
+    return SourceFileLoader(path.stem, str(path)).get_data(str(path))
 
 
 def _own_sources(roots: list[Path]) -> Iterator[tuple[str, Path]]:
