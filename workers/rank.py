@@ -25,7 +25,7 @@ from typing import Any, NoReturn
 
 from fleet.model.errors import ExperimentError
 from fleet.system import interpreter, versions
-from fleet.train import child_processes, failures, link, session
+from fleet.train import child_processes, failures, link, log_setup, session
 from workers import startup
 
 _PICKLED = ("function", "helper", "sweep")
@@ -116,6 +116,7 @@ def _run_function(worker: link.Link, request: dict[str, Any]) -> int:
             worker.serve_driver()
         with open(request["target"], "rb") as file:
             function, config, backend, ingest = pickle.load(file)
+            log_setup.apply(file)
         if ingest:
             ingest.attach(current)
     except BaseException as error:

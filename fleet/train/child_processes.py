@@ -1,13 +1,18 @@
 """Letting a training function's own classes and functions reach its child processes, such as DataLoader workers.
 
-They came to the rank by value, so no module has them, and `multiprocessing` sends classes and functions by name.
+They came to the rank by value, so a child that is not forked has nowhere to import them from, and `multiprocessing`
+sends classes and functions by name.
 """
 
 import multiprocessing
-import sys
-import types
+from multiprocessing.context import get_spawning_popen
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
+
+from fleet.train import script_names
+
+_all_forked = True
+"""Whether this process and its children were all forked, and so all have the script's names."""
 
 
 def support_pickled_code() -> None:
@@ -18,26 +23,27 @@ def support_pickled_code() -> None:
         context: Any = multiprocessing.context._default_context
         context._default_context = multiprocessing.get_context("fork")
     ForkingPickler.reducer_override = _reduce  # type: ignore[method-assign,assignment]
+    script_names.bind_when_loaded()
 
 
 def _reduce(_: ForkingPickler, thing: object) -> Any:
-    if not isinstance(thing, type | types.FunctionType) or _is_importable(thing):
+    global _all_forked
+    if not script_names.is_definition(thing):
         return NotImplemented
-    import cloudpickle
+    if _all_forked and get_spawning_popen() is not None:
+        _all_forked = False
+    if not script_names.has_name(thing):
+        import cloudpickle
 
-    return _load, (cloudpickle.dumps(thing),)
+        return _rebuild, (cloudpickle.loads, (cloudpickle.dumps(thing),))
+    reduced = NotImplemented if _all_forked else script_names.reduce_with_copy(thing)
+    return reduced if reduced is NotImplemented else (_rebuild, reduced)
 
 
-def _load(data: bytes) -> Any:
+def _rebuild(function: Any, arguments: tuple[Any, ...]) -> Any:
     """A child that was not forked begins here, and may have to send the same classes back in its batches."""
-    import cloudpickle
-
-    support_pickled_code()
-    return cloudpickle.loads(data)
-
-
-def _is_importable(thing: type | types.FunctionType) -> bool:
-    found: object = sys.modules.get(thing.__module__)
-    for name in thing.__qualname__.split("."):
-        found = getattr(found, name, None)
-    return found is thing
+    global _all_forked
+    if getattr(ForkingPickler, "reducer_override", None) is not _reduce:
+        _all_forked = False
+        support_pickled_code()
+    return function(*arguments)

@@ -7,7 +7,7 @@ import io
 import linecache
 from collections.abc import Callable, Mapping
 from types import CodeType
-from typing import Any
+from typing import Any, cast
 
 from fleet.model import limits
 from fleet.model.errors import DataError, SpecError
@@ -48,7 +48,7 @@ def with_source(value: object, persistent_id: Callable[[object], str | None] | N
     class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         def reducer_override(self, obj: object) -> Any:
             if not isinstance(obj, CodeType):
-                return super().reducer_override(obj)
+                return _with_full_name(obj, super().reducer_override(obj))
             # linecache gives the same list each time, so a file is pickled once.
             source = obj.co_filename, linecache.getlines(obj.co_filename)
             return _located_code, (*self.dispatch_table[CodeType](obj), *source)
@@ -58,6 +58,14 @@ def with_source(value: object, persistent_id: Callable[[object], str | None] | N
     with io.BytesIO() as file:
         Pickler(file).dump(value)
         return file.getvalue()
+
+
+def _with_full_name(value: object, reduced: Any) -> Any:
+    """cloudpickle turns `Outer.Inner` into `Inner`, a name by which the script that defines it could not find it."""
+    is_by_value = isinstance(value, type) and reduced is not NotImplemented and len(reduced) > 2
+    if is_by_value and "." in (name := cast(type, value).__qualname__) and "<" not in name:
+        reduced[2][0]["__qualname__"] = name
+    return reduced
 
 
 def _located_code(build: Callable[..., CodeType], fields: tuple[Any, ...], name: str, lines: list[str]) -> CodeType:

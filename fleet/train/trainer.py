@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 from fleet.client.checkpoint import Checkpoint
 from fleet.client.result import Result
 from fleet.model.errors import SpecError
-from fleet.train import callbacks, pickling, session
+from fleet.train import callbacks, log_setup, pickling, session
 from fleet.train.config import RunConfig, ScalingConfig, refuse
 
 if TYPE_CHECKING:
@@ -108,9 +108,10 @@ class DataParallelTrainer:
 
     def _pickled(self, function: Callable[..., Any], config: Mapping[str, Any] | None) -> bytes:
         """What each rank loads."""
-        return pickling.dumps(
+        parts = pickling.dumps(
             train_loop_per_worker=function,
             train_loop_config=config,
             backend_config=self.backend_config,
             datasets=self._ingest and self._ingest.for_shipping(self.scaling_config),
         )
+        return parts + log_setup.dumps()

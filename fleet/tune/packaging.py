@@ -10,7 +10,7 @@ from fleet.client import submission
 from fleet.model.errors import SpecError
 from fleet.model.metrics import flatten
 from fleet.model.spec import Gang, Sweep
-from fleet.train import pickling, session
+from fleet.train import log_setup, pickling, session
 from fleet.train.config import CheckpointConfig, RunConfig, ScalingConfig, refuse
 from fleet.train.trainer import DataParallelTrainer
 from fleet.tune import runner, script
@@ -138,7 +138,7 @@ def _pack_trainable(bound: Bound, run: RunConfig, objects: Objects, start_from: 
         entry = runner.FunctionRunner(objects, whole)
     # Parameters are how large objects are meant to travel: they are stored once, and each node fetches them once.
     dumps = pickling.dumps_of_any_size if bound.parameters else pickling.dumps
-    blob = dumps(trainable=entry, config=None, backend=None, datasets=None)
+    blob = dumps(trainable=entry, config=None, backend=None, datasets=None) + log_setup.dumps()
     return submission.pack_function(fields, blob, torch="torch" in sys.modules or b"torch" in blob)
 
 

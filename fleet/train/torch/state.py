@@ -8,6 +8,7 @@ import functools
 import json
 import os
 import pickle
+import types
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -18,7 +19,7 @@ import torch.distributed as dist
 from fleet.client.checkpoint import Checkpoint
 from fleet.model.errors import FormatError
 from fleet.store import documents
-from fleet.train import functions, pickling, session, staging
+from fleet.train import functions, pickling, script_names, session, staging
 from fleet.train.functions import CheckpointUploadMode
 from fleet.train.torch import buckets, rng
 from fleet.train.torch.accelerator import get_device
@@ -97,8 +98,6 @@ def load_state(
 
 
 def draft(state: Mapping[str, Any]) -> staging.Draft:
-    import cloudpickle
-
     # On first use, since they import much of torch.distributed.
     from fleet.train.torch import shards, stateful
 
@@ -117,8 +116,7 @@ def draft(state: Mapping[str, Any]) -> staging.Draft:
 
     def write(folder: Path) -> None:
         try:
-            # A class from the submitting script cannot be found by its name on a rank.
-            torch.save(own, folder / _rank_file(rank), pickle_module=cloudpickle)
+            torch.save(own, folder / _rank_file(rank), pickle_module=_pickle_module())
         except (TypeError, pickle.PicklingError) as error:
             trail, culprit = pickling.culprit(outlines)
             raise TypeError(f"cannot save {trail}: a {type(culprit).__name__} cannot be pickled ({error})") from None
@@ -127,6 +125,19 @@ def draft(state: Mapping[str, Any]) -> staging.Draft:
         writer.write(folder)
 
     return staging.Draft(writer.size, write, disjoint=True)
+
+
+@functools.cache
+def _pickle_module() -> Any:
+    """The script's own classes must come back as themselves on a restart, and also load outside the script."""
+    import cloudpickle
+
+    class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+        def reducer_override(self, obj: object) -> Any:
+            reduced = script_names.reduce_with_copy(obj)
+            return super().reducer_override(obj) if reduced is NotImplemented else reduced
+
+    return types.SimpleNamespace(__name__="cloudpickle", Pickler=Pickler)
 
 
 def _in_order(kinds: Mapping[str, str]) -> list[str]:
