@@ -15,7 +15,7 @@ from fleet.store.folder_details import Details
 from fleet.store.outputs import Source
 from fleet.store.storage import open_storage
 from fleet.store.transfers import in_parallel
-from fleet.system import files
+from fleet.system import files, key_files
 from workers import folders, saves
 from workers.folders import Entry, Survey
 from workers.scope import Scope
@@ -64,6 +64,7 @@ class Outputs:
         made = [name for name in now.folders if name not in before.folders]
         details.folders = [name for name in made if not f"{name}/".startswith(in_checkpoints)]
         details.times = {name: now.folders[name] for name in details.folders}
+        changed = self._without_key_files(changed)
         stored = folders.describe(changed, details)
         home, prefix = open_storage(scope.plan.home), layout.outputs(scope.job_id, *self.source)
         in_parallel(lambda name: home.put_file(f"{prefix}/{name}", self._folder / name), stored)
@@ -93,6 +94,14 @@ class Outputs:
                 rules = rules.inside(str(self._folder / above), ignored_by)
             return rules.ignored_by(str(path), True) is not None
         return False
+
+    def _without_key_files(self, changed: dict[str, Entry]) -> dict[str, Entry]:
+        """A job that logs in to a service often writes its token to a file, and everyone can read outputs."""
+        keys = {name for name in changed if key_files.holds_credentials(self._folder, name)}
+        if keys:
+            text = f"files that hold credentials are not kept as outputs: {_some(sorted(keys))}"
+            self._scope.node.loop.call_soon_threadsafe(self._scope.note, text)
+        return {name: entry for name, entry in changed.items() if name not in keys}
 
     def _followed(self, name: str, entry: Entry) -> Entry:
         """A file that the job has made elsewhere would be lost with the node, unlike data that it only links to."""

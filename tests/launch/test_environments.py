@@ -95,11 +95,13 @@ def test_a_secret_reaches_only_jobs_that_name_it_and_is_stored_nowhere(new_clust
         print("x" * 65530 + token, json.dumps(token))
         train.report({"length": len(token), "url": ["https://" + token]})
         save({"token": token}, {"file": "x"})
+        Path(".netrc").write_text(f"machine hub password {token}")
         raise ValueError(token)
     """
     job = run(source, "failed", secrets=["TOKEN", "HF_TOKEN"])
     assert reported(job)[0] == {"length": len(TOKEN), "url": ["https://[secret TOKEN]"]}
     assert "it is [secret TOKEN] [secret HF_TOKEN]" in log_of(job)
+    assert "not kept as outputs: .netrc" in log_of(job)
     assert "[secret TOKEN]" in repr(job.result(raise_on_error=False).error.worker_failures[0])
     other = run("train.report({'seen': 'hunter2' in str(os.environ) + Path('/proc/self/environ').read_text()})")
     assert reported(other) == [{"seen": False}]
