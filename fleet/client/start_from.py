@@ -1,14 +1,11 @@
 """Telling whether `start_from` means a folder on this machine or a job. The fleet then chooses the checkpoint."""
 
 import os
-import re
 from pathlib import Path
 from typing import Any
 
 from fleet.model import layout
 from fleet.system.settings import absolute
-
-_JOB_ID = re.compile(r"job-[0-9a-f]{12}|sweep-[0-9a-f]{10}(-\d+)?")
 
 
 class JobReference(str):
@@ -39,7 +36,7 @@ def normalize(given: Any, folder: Path) -> Any:
 
 
 def _is_folder(source: str, which: str | None, folder: Path) -> bool:
-    if _JOB_ID.fullmatch(source):  # `fleet download` names its folder after the job.
+    if layout.GENERATED_ID.fullmatch(source):  # `fleet download` names its folder after the job.
         return False
     if which:
         return any(os.path.exists(folder / source / name) for name in ("manifests", layout.SWEEP_INDEX))

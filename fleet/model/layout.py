@@ -18,6 +18,9 @@ SNAPSHOT = ".folder"
 CHECKPOINT_ID = re.compile(r"([\w.%~-]{1,200})\.(\d+)\.\d{6,}(?:-[0-9a-f]{8})?(?:\.rank\d+|\.helper\d+|\.folder)?")
 """Its groups are the job that made the checkpoint, and the attempt."""
 
+GENERATED_ID = re.compile(r"job-[0-9a-f]{12}|sweep-[0-9a-f]{10}(-\d+)?")
+"""The ids that Fleet gives to jobs, sweeps and trials. A job that comes through the queue may have any other."""
+
 _END_OF_TIME_US = 10**16 - 1
 
 METADATA_FILE = ".metadata.json"

@@ -68,6 +68,8 @@ class History:
         try:
             return str(self.record(id_or_name)["id"])
         except JobNotFoundError:
+            if layout.GENERATED_ID.fullmatch(id_or_name):  # A dashboard may go on asking for a job that was removed.
+                raise
             for records in self._candidates(id_or_name):
                 if found := _newest_named(records, id_or_name):
                     return found

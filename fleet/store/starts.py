@@ -64,7 +64,7 @@ def _by_checkpoint_id(history: History, given: str) -> str | None:
         with contextlib.suppress(JobNotFoundError):
             record = history.record(unquote(maker))
             chosen = choice.choose(record, choice.read([record["root"]]), given)
-            return chosen and chosen["path"]
+            return chosen["path"] if chosen else None
     return None
 
 

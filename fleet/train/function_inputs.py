@@ -55,8 +55,14 @@ class _Walk:
 
     def add(self, name: str, value: Any, into: dict[str, str], depth: int = 0) -> None:
         self._steps += 1
-        if depth > _DEEPEST or (self._steps > _MOST_VALUES and depth > 1):
+        if value is os.environ or depth > _DEEPEST or (self._steps > _MOST_VALUES and depth > 1):
             return
+        try:
+            self._add(name, value, into, depth)
+        except Exception:  # A user's object may raise anything when it is read.
+            into[name] = type(value).__name__
+
+    def _add(self, name: str, value: Any, into: dict[str, str], depth: int) -> None:
         if (plain := _as_plain(value)) is not NotImplemented:
             if isinstance(plain, str):
                 if credentials.is_credential(name.rpartition(".")[2].upper(), plain):
@@ -73,7 +79,7 @@ class _Walk:
         elif (data := _array_bytes(value)) is not None:
             self.inputs.code[name] = run_inputs.digest(data)
         elif inspect.isroutine(value) or inspect.isclass(value):
-            into[name] = getattr(value, "__name__", type(value).__name__)
+            into[name] = str(getattr(value, "__name__", type(value)))
             self._add_code(value, depth + 1)
         else:
             self._add_object(name, value, into, depth)
@@ -87,8 +93,9 @@ class _Walk:
             own = _is_own(type(value).__module__)
             self._add_code(type(value), depth + 1)
             for key, member in (attributes or {}).items():
-                if own or (not str(key).startswith("_") and _as_plain(member) is not NotImplemented):
-                    self.add(f"{name}.{key}", member, self.inputs.code, depth + 1)
+                is_setting = not str(key).startswith("_") and _as_plain(member) is not NotImplemented
+                if own or is_setting:
+                    self.add(f"{name}.{key}", member, into if own and is_setting else self.inputs.code, depth + 1)
 
     def _add_code(self, value: Any, depth: int) -> None:
         if inspect.ismethod(value):
@@ -146,16 +153,24 @@ def _as_plain(value: Any) -> Any:
 def _members(value: Any) -> Mapping[Any, Any] | None:
     """The contents of a container, or of one of the usual kinds of config object."""
     if isinstance(value, Mapping):
-        return {key: value[key] for key in value if isinstance(key, _PLAIN)}
+        return {key: _item(value, key) for key in value if isinstance(key, _PLAIN)}
     if isinstance(value, list | tuple) or type(value).__name__ == "ListConfig":
         return {"length": len(value), **dict(zip(range(_LONGEST_LISTED), value, strict=False))}
     if isinstance(value, functools.partial):
         return {"function": value.func, "args": value.args, **value.keywords}
     if isinstance(value, argparse.Namespace | types.SimpleNamespace) or hasattr(type(value), "__pydantic_fields__"):
-        return vars(value)
+        return dict(vars(value))
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return {each.name: getattr(value, each.name, None) for each in dataclasses.fields(value)}
     return None
+
+
+def _item(mapping: Mapping[Any, Any], key: object) -> Any:
+    """One value that cannot be read must not hide the others."""
+    try:
+        return mapping[key]
+    except Exception:
+        return None
 
 
 def _array_bytes(value: Any) -> bytes | None:

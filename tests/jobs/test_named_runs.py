@@ -162,6 +162,25 @@ def test_a_change_is_found_in_a_config_object_and_in_what_a_function_captures(fu
     assert [said in change for change in changes] == ([True] if said else [])
 
 
+def test_a_description_holds_no_credential_and_survives_an_object_that_cannot_be_read():
+    class Awkward:
+        __slots__ = ()
+
+        def __repr__(self):
+            raise RuntimeError
+
+    class Settings:
+        def __init__(self):
+            self.lr = 2
+
+    config = {"hf_token": "not-to-be-stored", "variables": os.environ, "odd": Awkward(), "settings": Settings()}
+    assert function_inputs.of_trainer(lambda: None, config, {}).config == {
+        "train_loop_config.odd": "Awkward",
+        "train_loop_config.settings": "Settings",
+        "train_loop_config.settings.lr": "2",
+    }
+
+
 def test_a_functions_description_is_the_same_in_another_process_and_after_a_remark():
     source = """
         import dataclasses, json, logging, pathlib
