@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 import fleet
-from tests.harness import cli, reported, script, until
+from tests.harness import cli, reported, run, script, until
 from tests.manual.pages import PAGES, ROOT, blocks, commands
 
 ELSEWHERE = re.compile(r"^fleet (ui|flower|coordinator|worker)\b|deepspeed|horovod|--gpus-per-worker")
@@ -62,7 +62,10 @@ def test_the_readme_and_the_pages_on_running_jobs():
     typed("docs/monitoring.md")
     assert list(Path("runs").rglob("*tfevents*"))
     cli("down"), cli("up", "--cpus", 4)
-    assert typed("docs/commands.md").count("given --lr 0.1") == 4
+    run("save({'accuracy': 1}, {'w': 'pretrained'})", name="pretrain", checkpoint_score="accuracy")
+    script("from fleet import train\nprint('from', open(train.get_checkpoint().path + '/w').read())", "finetune.py")
+    shown = typed("docs/commands.md")
+    assert (shown.count("given --lr 0.1"), "from pretrained" in shown) == (4, True)
     assert typed("docs/job-files.md").count("given --epochs 10") == 2 + 4
     assert typed("docs/launch-layers.md").count("given --lr 0.1") == 4
     assert re.search(r"given --out /\S+ --resume", typed("docs/faults.md"))
