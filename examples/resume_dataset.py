@@ -39,7 +39,7 @@ def train_loop(config: dict) -> None:
             if step == config["kill_at"] and saved["step"] == 0 and dist.get_rank() == 1:
                 os.kill(os.getpid(), signal.SIGKILL)
 
-    # Ranks may have different numbers of these batches, so they add up only once, afterwards.
+    # Every test row goes to one rank, so the ranks add up their counts.
     right_and_all = torch.zeros(2, device=get_device())
     with torch.no_grad():
         for batch in train.get_dataset_shard("test").iter_torch_batches():
@@ -65,7 +65,6 @@ def main() -> None:
                 scaling_config=train.ScalingConfig(num_workers=2),
                 run_config=train.RunConfig(failure_config=train.FailureConfig(max_failures=1)),
                 datasets={"train": training, "test": test},
-                dataset_config=train.DataConfig(unequal_split_datasets=["test"], exact_resume=True),
             ).fit()
             print(f"{label}: {result.metrics}")
 

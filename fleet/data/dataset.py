@@ -209,7 +209,10 @@ class Dataset:
             raise ValueError(f"locality_hints needs one node for each of the {n} shares (got {len(locality_hints)})")
         plan = self._counted()
         if equal and plan.rows < n:
-            raise DataError(f"{plan.rows} rows cannot be divided equally among {n} ranks; use fewer, or more data")
+            raise DataError(
+                f"{plan.rows} rows cannot be divided equally among {n} ranks; use fewer ranks or, if nothing trains on "
+                "them, an unequal split (DataConfig's unequal_split_datasets)"
+            )
         nodes = {node: place for place, node in enumerate(dict.fromkeys(locality_hints or ()))}
         seated = sorted(range(n), key=lambda rank: nodes[locality_hints[rank]] if locality_hints else 0)
         shares = {rank: share for share, rank in enumerate(seated)}

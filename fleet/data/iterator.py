@@ -9,12 +9,14 @@ import threading
 import time
 import warnings
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any, NoReturn
 
 from fleet.data import batching, census, columns
+from fleet.data.activity import Messages
 from fleet.data.blocks import Columns
 from fleet.data.context import Allowance, DataContext
+from fleet.data.ending import Ending
 from fleet.data.plan import Plan
 from fleet.data.position import Deal, Position
 from fleet.data.reader import Reader, Request
@@ -27,6 +29,9 @@ _AHEAD_BYTES = 32 * limits.MIB
 _ANY_BATCH = 4096
 _PROGRESS_EVERY_S = 10.0
 
+Finish = Callable[[Columns], list[Any]]
+"""Turns rows into what the loop is handed: one batch, or each row."""
+
 
 @dataclass
 class Seat:
@@ -36,30 +41,49 @@ class Seat:
     ranks: int = 1
     cpus: float = os.cpu_count() or 1
     device: Callable[[], Any] | None = None
-    exact: bool = False
-    """A pass goes on from where the last one was left."""
+    exact: bool | None = False
+    """With True, a pass goes on from where the last one was left. With None, it does so only after a restart."""
     fewest_rows: int | None = None
     """Another rank has only this many."""
+    messages: Messages | None = None
+    apart: Callable[[str, bool], contextlib.AbstractContextManager[None]] | None = None
+    """Surrounds a pass in which some ranks have no rows. It is given the name, and whether this rank has any."""
 
 
 @dataclass(frozen=True)
-class _Options:
+class Options:
     batch_size: int
     drop_last: bool
     prefetch_batches: int
     buffer: int
     buffer_seed: int | None
     by_row: bool = False
+    may_be_skipped: bool = True
+    """The loop may skip batches itself after a restart."""
+    every_row: bool = False
+    """The loop wants all of the rows, and copes with ranks that have different numbers of batches."""
 
 
 class _Passes:
     """Each loop over it is a pass."""
 
-    def __init__(self, start: Callable[[], Iterator[Any]]) -> None:
-        self._start = start
+    def __init__(self, iterator: "DataIterator", options: Options, finish: Finish) -> None:
+        self._iterator, self._options, self._finish = iterator, options, finish
 
     def __iter__(self) -> Iterator[Any]:
-        return self._start()
+        batches = self._iterator._iterate(self._options, self._finish)
+        return batches if self._options.by_row else _timed(batches)
+
+    def __len__(self) -> int:
+        if (length := self._iterator._length(self._options)) is None:
+            raise TypeError("the number of batches is not known beforehand; count() gives the number of rows")
+        return length
+
+    def __bool__(self) -> bool:
+        return True
+
+    def with_options(self, **changes: Any) -> "_Passes":
+        return _Passes(self._iterator, replace(self._options, **changes), self._finish)
 
 
 class DataIterator:
@@ -78,8 +102,8 @@ class DataIterator:
         self._reader: Reader | None = None
 
     def iter_rows(self) -> Iterable[dict[str, Any]]:
-        options = _Options(1, False, 1, 0, None, by_row=True)
-        return _Passes(lambda: self._run(options, columns.to_rows))
+        options = Options(1, False, 1, 0, None, by_row=True)
+        return _Passes(self, options, columns.to_rows)
 
     def iter_batches(
         self,
@@ -94,7 +118,7 @@ class DataIterator:
         """Dicts of numpy arrays or, by `batch_format`, DataFrames or Arrow tables."""
         columns.check_format(batch_format)
         options = _options(batch_size, drop_last, prefetch_batches, local_shuffle_buffer_size, local_shuffle_seed)
-        return _Passes(lambda: _timed(self._run(options, lambda batch: [columns.to_batch(batch, batch_format)])))
+        return _Passes(self, options, lambda batch: [columns.to_batch(batch, batch_format)])
 
     def iter_torch_batches(
         self,
@@ -131,7 +155,7 @@ class DataIterator:
             made = collate_fn(arrays) if collate_fn else tensors.convert(arrays, dtypes)
             return [devices.move(made, target, pin_memory=pin) if pin or target.type != "cpu" else made]
 
-        return _Passes(lambda: _timed(self._run(options, finish)))
+        return _Passes(self, options, finish)
 
     def count(self) -> int:
         """The rows that this iterator gives in a whole epoch."""
@@ -153,7 +177,7 @@ class DataIterator:
     def state_dict(self) -> dict[str, Any]:
         """What has been handed to the loop. It is plain JSON, and any rank's serves every rank."""
         if self._reordered and self._position.deals:
-            raise DataError("rows have overtaken each other, so set preserve_order or exact_resume to save a position")
+            raise DataError("rows have overtaken each other, so set preserve_order to save a position")
         return self._state()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -185,29 +209,35 @@ class DataIterator:
     def _pieces(self) -> Iterator[Columns]:
         """The first epoch's rows as they come, with no place kept."""
         position = Position(self._plan.seed, deals=[Deal(1, True, 0, 0)])
-        with self._reading(position, _Options(1, False, 0, 0, None)) as (pieces, _):
+        with self._reading(position, Options(1, False, 0, 0, None)) as (pieces, _):
             yield from pieces
 
     def _state(self) -> dict[str, Any]:
         data = {"data": self._plan.fingerprint, "grouping": self._plan.grouping}
         return {"version": _STATE_VERSION, **data, **asdict(self._position)}
 
-    def _bookmark(self) -> dict[str, Any]:
-        """What a checkpoint records by itself. Without exact resume, that is only which epoch to give whole."""
-        if self._seat.exact:
-            return self._state()
-        left = self._begun and self._pass is None
-        return {**self._state(), "epoch": self._position.epoch + left, "deals": []}
-
-    def _open_at(self, bookmark: Mapping[str, Any]) -> None:
-        self.load_state_dict(bookmark if self._seat.exact else {**bookmark, "deals": []})
-        self._just_loaded = self._seat.exact
-
     def _move_to(self, position: Position) -> None:
         self._position, self._pass, self._begun, self._spent, self._reordered = position, None, False, False, False
         self._just_loaded = self._owes_nothing = False
 
-    def _run(self, options: _Options, finish: Callable[[Columns], list[Any]]) -> Generator[Any, None, None]:
+    # A trainer's shard overrides these four.
+
+    def _iterate(self, options: Options, finish: Finish) -> Generator[Any, None, None]:
+        return self._run(options, finish)
+
+    def _deal(self, options: Options, position: Position) -> Deal:
+        seed = position.seed if options.buffer_seed is None else options.buffer_seed
+        return Deal(self._shares, self._equal, options.buffer, seed)
+
+    def _batches(
+        self, batches: Iterator[Columns], options: Options, position: Position, end: Ending
+    ) -> Iterator[Columns]:
+        return batches
+
+    def _length(self, options: Options) -> int | None:
+        return None
+
+    def _run(self, options: Options, finish: Finish) -> Generator[Any, None, None]:
         self._just_loaded, owes_nothing, self._owes_nothing = False, self._owes_nothing, False
         if owes_nothing:
             return
@@ -216,26 +246,26 @@ class DataIterator:
         # A copy, so that an earlier pass which is still going cannot move this one's place.
         position = self._position = copy.deepcopy(self._position)
         self._pass, self._begun = position, True
-        seed = position.seed if options.buffer_seed is None else options.buffer_seed
-        deal = position.deal(Deal(self._shares, self._equal, options.buffer, seed))
+        deal = position.deal(self._deal(options, position))
         exhausted = False
         try:
             with self._reading(position, options) as (pieces, end):
                 smallest, said_at = options.batch_size if options.drop_last else 1, time.monotonic()
-                for batch in _slices(pieces) if options.by_row else batching.rebatch(pieces, options.batch_size):
+                batches = _slices(pieces) if options.by_row else batching.rebatch(pieces, options.batch_size)
+                for batch in self._batches(batches, options, position, end):
                     rows = 1 if options.by_row else columns.length(batch)
                     for item in finish(batch) if rows >= smallest else ():
-                        if deal.taken >= end:
+                        if deal.taken >= end.rows:
                             break
                         if self._pass is position:
-                            self._spent = end - deal.taken - rows < smallest
+                            self._spent = end.rows - deal.taken - rows < smallest
                         elif self._seat.exact:
                             raise DataError(f"a later pass over {self._seat.name} has taken this one's place")
                         deal.taken += rows
                         yield item
                     if time.monotonic() - said_at >= _PROGRESS_EVERY_S:
                         said_at = self._say(position, deal.taken)
-                    if deal.taken >= end and self._seat.fewest_rows is not None:
+                    if deal.taken >= end.rows and self._seat.fewest_rows is not None:
                         break
             exhausted = True
             self._say(position, deal.taken)
@@ -246,20 +276,21 @@ class DataIterator:
                     self._move_to(position.next_epoch())
 
     @contextlib.contextmanager
-    def _reading(self, position: Position, options: _Options) -> Iterator[tuple[Iterable[Columns], float]]:
-        """This share's rows that have not been taken, and the count of taken rows at which the epoch ends."""
+    def _reading(self, position: Position, options: Options) -> Iterator[tuple[Iterable[Columns], Ending]]:
+        """This share's rows that have not been taken, and where the pass ends."""
         deal, settings = position.deals[-1], self._context.execution_options
         share = position.share(self._plan.rows, self._share)
         skipped = deal.taken // deal.buffer * deal.buffer if deal.buffer else deal.taken
         unchecked = any(step.unchecked for step in self._plan.transforms)
         counted = not unchecked or len(share) - skipped < self._plan.rows
-        end = self._end(len(share) if counted else math.inf, options)
+        end = Ending(self._end(len(share) if counted else math.inf, options))
         if not (wanted := share.cut(skipped, len(share))):
             yield (), end
             return
         allowance = Allowance.of(settings, self._seat.cpus, self._seat.ranks)
         reader, self._reader = self._reader or Reader(self._plan, allowance.processes), None
-        self._reordered = reader.parallel and not (settings.preserve_order or self._seat.exact or deal.taken)
+        in_order = settings.preserve_order or self._seat.exact is not False or deal.taken
+        self._reordered = reader.parallel and not in_order
         stopped, complete = threading.Event(), False
         pieces: Iterable[Columns]
         pieces = reader.open(Request(position.seed, position.epoch, wanted, counted, not self._reordered), stopped)
@@ -287,7 +318,7 @@ class DataIterator:
             order = position.buffer_order(len(position.deals) - 1, self._share, number, columns.length(buffer))
             yield columns.take(buffer, order[skip * (number == first) :])
 
-    def _end(self, rows: float, options: _Options) -> float:
+    def _end(self, rows: float, options: Options) -> float:
         name, size, fewest = self._seat.name, options.batch_size, self._seat.fewest_rows
         if options.drop_last and 0 < self._plan.rows < size * self._shares:
             warnings.warn(
@@ -328,13 +359,13 @@ def _slices(pieces: Iterable[Columns]) -> Iterator[Columns]:
     return (part for piece in pieces for part in batching.rebatch([piece], _ANY_BATCH))
 
 
-def _options(batch_size: int | None, drop_last: bool, prefetch: int, buffer: int | None, seed: int | None) -> _Options:
+def _options(batch_size: int | None, drop_last: bool, prefetch: int, buffer: int | None, seed: int | None) -> Options:
     size = _ANY_BATCH if batch_size is None else whole("batch_size", batch_size, 1)
     if seed is not None and buffer is None:
         raise ValueError("local_shuffle_seed needs a local_shuffle_buffer_size")
     shuffled = 0 if buffer is None else max(size, whole("local_shuffle_buffer_size", buffer, 1))
     seed = None if seed is None else whole("local_shuffle_seed", seed, 0)
-    return _Options(size, drop_last, whole("prefetch_batches", prefetch, 0), shuffled, seed)
+    return Options(size, drop_last, whole("prefetch_batches", prefetch, 0), shuffled, seed)
 
 
 def whole(name: str, value: Any, least: int) -> int:

@@ -13,6 +13,7 @@ T = TypeVar("T")
 def barrier() -> None:
     """Wait until every rank has called this."""
     if current := session.current():
+        current.collectives += 1
         current.link.ask("collective", text="")
 
 
@@ -27,5 +28,6 @@ def broadcast_from_rank_zero(data: T) -> T:
             f"the value is {limits.size(size)}, over the limit of {limits.size(limits.BROADCAST_BYTES)}; "
             "use torch.distributed for large ones"
         )
+    current.collectives += 1
     first = current.link.ask("collective", text=text)[0]
     return cast(T, link.unpack(first)) if first else data

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
 from fleet.data import DataContext, DataError, DataIterator, Dataset, ExecutionOptions, ExecutionResources
+from fleet.data.shard import Shard, role_of
 
 
 class DataConfig:
@@ -15,7 +16,7 @@ class DataConfig:
     _execution_options: ExecutionOptions | Mapping[str, ExecutionOptions] | None = None
     _enable_shard_locality = True
     _unequal_split_datasets: Sequence[str] = ()
-    _exact_resume = False
+    _exact_resume: bool | None = None
     _train_resources = ExecutionResources()
 
     def __init__(
@@ -25,7 +26,7 @@ class DataConfig:
         enable_shard_locality: bool = True,
         *,
         unequal_split_datasets: Sequence[str] = (),
-        exact_resume: bool = False,
+        exact_resume: bool | None = None,
     ) -> None:
         if datasets_to_split != "all" and not isinstance(datasets_to_split, list | tuple):
             raise TypeError(f"datasets_to_split must be 'all' or a list of names, not {datasets_to_split!r}")
@@ -61,16 +62,22 @@ class DataConfig:
             dataset = copy.copy(given)
             dataset.context = DataContext(self._options(name))
             if self._datasets_to_split == "all" or name in self._datasets_to_split:
-                equal = name not in self._unequal_split_datasets
-                try:
-                    iterators = dataset.streaming_split(world_size, equal=equal, locality_hints=hints)
-                except DataError as error:
-                    raise DataError(f"dataset {name!r}: {error}") from None
+                iterators = self._split(name, dataset, world_size, hints)
             else:
                 iterators = [dataset.iterator() for _ in shards]
             for shard, iterator in zip(shards, iterators, strict=True):
                 shard[name] = iterator
         return shards
+
+    def _split(self, name: str, dataset: Dataset, ranks: int, hints: Sequence[str] | None) -> list[DataIterator]:
+        role, flexible = role_of(name), name not in self._unequal_split_datasets
+        try:
+            too_few = dataset._counted().rows < ranks
+            equal = flexible and not (too_few and role == "evaluation")
+            iterators = dataset.streaming_split(ranks, equal=equal, locality_hints=hints)
+        except DataError as error:
+            raise DataError(f"dataset {name!r}: {error}") from None
+        return [Shard(iterator, role, flexible=flexible) for iterator in iterators]
 
     def _names(self) -> set[str]:
         split = () if self._datasets_to_split == "all" else self._datasets_to_split

@@ -1,9 +1,11 @@
 """A trainer's datasets, on their way from the submitter to each rank's `get_dataset_shard`."""
 
+import contextlib
 import copy
 import json
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +13,11 @@ from fleet.client import connection
 from fleet.data import DataContext, DataError, DataIterator, Dataset
 from fleet.data.dataset import of_plan
 from fleet.data.iterator import Seat
+from fleet.data.shard import Shard, role_of
 from fleet.model.errors import SpecError
 from fleet.store import documents
+from fleet.system.stopwatch import WATCH
+from fleet.train import session as sessions
 from fleet.train.config import ScalingConfig
 from fleet.train.data_config import DataConfig
 from fleet.train.session import RankSession
@@ -63,32 +68,84 @@ class Ingest:
                 f"{type(config).__name__}.configure must return a list with a dict for each of {ranks} ranks"
             )
         session.datasets = dict(everyones[rank])
-        shards = {name: shard for name, shard in session.datasets.items() if isinstance(shard, DataIterator)}
         cpus = greeting["node_cpus"] * ranks / greeting["local_world_size"]
-        for name, shard in shards.items():
+        shards: dict[str, _Seated] = {}
+        for name, given in everyones[rank].items():
+            if not isinstance(given, DataIterator):
+                continue
+            shard = given if isinstance(given, Shard) else Shard(given, role_of(name), flexible=False)
             peers = [own[name] for own in everyones[:ranks] if isinstance(own.get(name), DataIterator)]
             uneven = name not in config._unequal_split_datasets and len({peer._plan.rows for peer in peers}) > 1
             fewest = min(peer.count() for peer in peers) if uneven else None
-            shard._seat = Seat(f"dataset {name!r}", ranks, cpus, _device, config._exact_resume, fewest)
-        session.stamp = lambda staged: _record(shards, staged)
+            shard._seat = Seat(
+                f"dataset {name!r}", ranks, cpus, _device, config._exact_resume, fewest, _messages, _apart
+            )
+            session.datasets[name], shards[name] = shard, _Seated(shard, peers, peers.index(given))
+        session.stamp = lambda staged: _record(shards, staged, stopping=session.link.pulse.stopped)
         if greeting["resuming"] and (saved := Path(greeting["checkpoint"], POSITIONS_FILE)).exists():
             positions = documents.parse(saved.read_bytes(), "the checkpoint's record of its datasets")["datasets"]
             for name in shards.keys() & positions.keys():
-                _restore(shards[name], positions[name], say=rank == 0)
+                shards[name].restore(positions[name], first_rank=rank == 0)
 
 
-def _record(shards: Mapping[str, DataIterator], staged: Path) -> None:
+@dataclass
+class _Seated:
+    """A rank's shard among those of the same name. `configure` may have given each rank other data."""
+
+    shard: Shard
+    peers: list[DataIterator]
+    number: int
+    """Its own place among the peers."""
+
+    def bookmark(self, *, stopping: bool) -> dict[str, Any]:
+        bookmark = self.shard._bookmark(stopping=stopping)
+        plans = [[peer._plan.fingerprint, peer._plan.seed, peer._plan.grouping] for peer in self.peers]
+        return bookmark if plans.count(plans[0]) == len(plans) else {**bookmark, "plans": plans}
+
+    def restore(self, bookmark: Mapping[str, Any], *, first_rank: bool) -> None:
+        """Every rank takes the place or none does, since ranks with different numbers of batches left would hang."""
+        plans = bookmark.get("plans") or [[bookmark["data"], bookmark["seed"], bookmark.get("grouping")]] * len(
+            self.peers
+        )
+        if [plan[0] for plan in plans] == [peer._plan.fingerprint for peer in self.peers]:
+            data, seed, grouping = plans[self.number]
+            self.shard._open_at({**bookmark, "data": data, "seed": seed, "grouping": grouping}, first_rank=first_rank)
+        elif first_rank:
+            print(
+                f"fleet: the saved position is in other data than {self.shard._seat.name}, or in another shuffle of "
+                "it, so it starts from its first epoch",
+                file=sys.stderr,
+            )
+
+
+def _record(shards: Mapping[str, _Seated], staged: Path, *, stopping: bool) -> None:
     if any(staged.iterdir()):
-        positions = {name: shard._bookmark() for name, shard in shards.items()}
+        positions = {name: seated.bookmark(stopping=stopping) for name, seated in shards.items()}
         (staged / POSITIONS_FILE).write_text(json.dumps({"version": 1, "datasets": positions}))
 
 
-def _restore(shard: DataIterator, bookmark: Mapping[str, Any], *, say: bool) -> None:
-    try:
-        shard._open_at(bookmark)
-    except DataError as error:
-        if say:
-            print(f"fleet: {error}, so it starts from its first epoch", file=sys.stderr)
+def _messages() -> tuple[int, int]:
+    current = sessions.current()
+    return (current.reports, current.collectives) if current else (0, 0)
+
+
+@contextlib.contextmanager
+def _apart(name: str, has_rows: bool) -> Iterator[None]:
+    """Let an evaluation set with fewer rows than ranks be scored under DDP. What would hang is refused."""
+    if "torch" not in sys.modules or not sys.modules["torch"].distributed.is_initialized():
+        yield
+        return
+    from fleet.train.torch.tails import evaluating_apart
+
+    steps = WATCH.steps
+    with evaluating_apart(has_batch=has_rows) as possible:
+        if possible:
+            yield
+    if not possible or WATCH.steps != steps:
+        raise DataError(
+            f"{name} has fewer rows than there are ranks, but its loop needs every rank for each batch; use more rows, "
+            "or leave it out of datasets_to_split, so that every rank gets all of it"
+        )
 
 
 def _device() -> Any:

@@ -76,6 +76,8 @@ class RankSession:
         """There is no worker, and there are no other ranks, whatever the context says."""
         self.stamp: Callable[[Path], None] | None = None
         """Adds the datasets' positions to a staged checkpoint."""
+        self.reports = self.collectives = 0
+        """How many of each the training function has made. Datasets tell from these what their loops do."""
         self.accelerator: Any = None
         self.finished = False
         self._stand_in: int | None = None
@@ -141,6 +143,7 @@ class RankSession:
         if self.finished:
             return
         own, acknowledged = not self.in_helper, self.simulated
+        self.reports += report and own
         progress = self.progress if report and own else None
         if report and not own and self.progress and self.progress.looks_like_result(values):
             warnings.warn(_ONLY_LOGGED, stacklevel=1)

@@ -2,6 +2,7 @@
 
 import ast
 import hashlib
+import itertools
 import math
 import os
 import signal
@@ -68,10 +69,10 @@ def test_every_named_dataset_is_split_into_data_iterators(cluster):
 @pytest.mark.parametrize(
     ("config", "counts"),
     [
-        (DataConfig(), [[3, 3]] * 3),
+        (DataConfig(), [[3, 4], [3, 4], [3, 3]]),
         (DataConfig(datasets_to_split=["train"]), [[3, 11]] * 3),
         (DataConfig(datasets_to_split=[]), [[11, 11]] * 3),
-        (DataConfig(unequal_split_datasets=["val"]), [[3, 4], [3, 4], [3, 3]]),
+        (DataConfig(unequal_split_datasets=["train"]), [[4, 4], [4, 4], [3, 3]]),
     ],
 )
 def test_the_config_says_which_datasets_are_split_and_how(cluster, config, counts):
@@ -92,7 +93,7 @@ def test_datasets_to_split_must_be_all_or_a_list(wrong):
     ("options", "message"),
     [
         ({"datasets": {"train": data.range(0)}}, "dataset 'train' has no rows"),
-        ({"datasets": {"val": data.range(1)}}, "dataset 'val': 1 rows cannot be divided equally among 2"),
+        ({"datasets": {"train": data.range(1)}}, "dataset 'train': 1 rows cannot be divided equally among 2"),
         ({"datasets": {"train": [1, 2]}}, "dataset 'train' is a list"),
         ({"datasets": {"train": data.range(2)}, "dataset_config": DataConfig(["trian"])}, r"names \['trian'\]"),
     ],
@@ -221,7 +222,7 @@ def test_a_kill_in_mid_epoch_with_shuffling_and_dropout_gives_the_undisturbed_we
     noisy = (
         data.read_parquet(url).random_shuffle(seed=1).map_batches(lambda b: {**b, "y": b["y"] + numpy.random.rand()})
     )
-    arguments = 2, {"train": noisy}, DataConfig(exact_resume=True), TorchTrainer
+    arguments = 2, {"train": noisy}, None, TorchTrainer
     undisturbed, _ = on_ranks(lambda: training(False), *arguments)
     resumed, job = on_ranks(lambda: training(True), *arguments, failure_config=FailureConfig(1))
     assert len(job.status()["attempts"]) == 2
@@ -229,7 +230,7 @@ def test_a_kill_in_mid_epoch_with_shuffling_and_dropout_gives_the_undisturbed_we
     assert resumed[0][0] == 33
 
 
-def test_without_the_flag_a_restart_gives_the_interrupted_epoch_whole_and_in_its_order(cluster):
+def test_with_exact_resume_off_a_restart_gives_the_interrupted_epoch_whole_and_in_its_order(cluster):
     def training():
         shard = train.get_dataset_shard()
         if train.get_checkpoint():
@@ -241,8 +242,74 @@ def test_without_the_flag_a_restart_gives_the_interrupted_epoch_whole_and_in_its
                 save()
         return die_once()
 
-    [again], job = on_ranks(training, 1, {"train": data.range(20).random_shuffle()}, failure_config=FailureConfig(1))
+    datasets, config = {"train": data.range(20).random_shuffle()}, DataConfig(exact_resume=False)
+    [again], job = on_ranks(training, 1, datasets, config, failure_config=FailureConfig(1))
     assert again == [int(word) for line in job.logs(0) for word in line.split()[2:]]
+
+
+def test_a_script_that_skips_batches_itself_and_ranks_with_their_own_data_resume_in_step(cluster):
+    class Own(DataConfig):
+        def configure(self, datasets, *arguments):
+            shards = super().configure(datasets, *arguments)
+            return [
+                {**own, "own": data.range(n).random_shuffle(seed=n).iterator()}
+                for own, n in zip(shards, (8, 10), strict=True)
+            ]
+
+    def training():
+        saved = load_state(step=0, skipped=[], own=[])
+        skipping = itertools.islice(train.get_dataset_shard("train").iter_batches(batch_size=2), saved["step"], None)
+        for first, second in zip(skipping, train.get_dataset_shard("own").iter_batches(batch_size=2), strict=False):
+            saved["skipped"] += first["id"].tolist()
+            saved["own"] += second["id"].tolist()
+            saved["step"] += 1
+            save_state({}, checkpoint_upload_mode=train.CheckpointUploadMode.SYNC, **saved)
+            if saved["step"] == 2:
+                die_once()
+        return saved["skipped"], saved["own"]
+
+    seen, _ = on_ranks(training, 2, {"train": data.range(17)}, Own(), TorchTrainer, failure_config=FailureConfig(1))
+    assert [skipped for skipped, _ in seen] == [list(range(8)), list(range(8, 16))]
+    assert [own for _, own in seen] == [ids(data.range(n).random_shuffle(seed=n))[:8] for n in (8, 10)]
+
+
+def test_ddp_trains_without_a_hang_and_scores_every_sample_once(cluster):
+    def program():
+        model = prepare_model(torch.nn.Sequential(torch.nn.Linear(1, 1), torch.nn.BatchNorm1d(1)).eval())
+        optimizer, steps, scored = torch.optim.SGD(model.parameters(), 0.1), [], {}
+
+        def batches(name, size):
+            return train.get_dataset_shard(name).iter_torch_batches(batch_size=size, dtypes=torch.float32)
+
+        for name, size in (("val", 2), ("val", 1), ("photos", 4), ("test", 2)):
+            for training_size in (1, 4):
+                for batch in batches("photos", training_size):
+                    model(batch["id"][:, None]).sum().backward()
+                    optimizer.step()
+                    steps.append(len(batch["id"]))
+            seen = torch.zeros(9)
+            with torch.no_grad():
+                for batch in batches(name, size):
+                    loss = model(batch["id"][:, None]).sum()
+                    if size > 1 and name != "test":
+                        torch.distributed.all_reduce(loss)
+                    seen[batch["id"].long()] += 1
+            torch.distributed.all_reduce(seen)
+            scored[f"{name} {size}"] = seen.tolist()
+        return steps, scored
+
+    datasets = {"photos": data.range(9), "val": data.range(9), "test": data.range(1)}
+    expected = {"val 2": [1] * 9, "val 1": [1] * 9, "photos 4": [1] * 9, "test 2": [1] + [0] * 8}
+    assert on_ranks(program, 2, datasets, trainer=TorchTrainer)[0] == [[[1, 1, 1, 1, 4] * 4, expected]] * 2
+
+
+def test_an_evaluation_that_needs_a_rank_with_no_rows_fails_and_does_not_hang(cluster):
+    def evaluate():
+        for batch in train.get_dataset_shard().iter_torch_batches():
+            torch.distributed.all_reduce(batch["id"])
+
+    with pytest.raises(train.TrainingFailedError, match="'val' has fewer rows than there are ranks"):
+        on_ranks(evaluate, 2, {"val": data.range(1)}, trainer=TorchTrainer)
 
 
 def test_a_run_goes_on_at_another_world_size_but_not_in_other_data_or_another_run(cluster, tmp_path):
@@ -258,7 +325,7 @@ def test_a_run_goes_on_at_another_world_size_but_not_in_other_data_or_another_ru
     def shuffled(rows):
         return {"train": data.range(rows).random_shuffle()}
 
-    exact, run = DataConfig(exact_resume=True), {"name": "run", "storage_path": tmp_path, "resume": True}
+    exact, run = DataConfig(), {"name": "run", "storage_path": tmp_path, "resume": True}
     before, first = on_ranks(two_steps, 2, shuffled(30), exact, **run)
     after, _ = on_ranks(rest, 3, shuffled(30), exact, **run)
     assert sorted(row for rank in (*before, *after) for row in rank) == list(range(30))

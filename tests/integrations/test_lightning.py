@@ -10,6 +10,7 @@ import pytest
 import torch
 
 import fleet
+import fleet.data
 from fleet import train, tune
 from fleet.train import lightning
 from fleet.train.torch import TorchTrainer
@@ -196,3 +197,42 @@ def test_the_example_learns_its_digits(nodes):
     example = shutil.copy(Path(__file__).parents[2] / "examples/lightning_digits.py", ".")
     job = finish(fleet.submit(example, workers=2, preload=PRELOAD))
     assert job.result().metrics["accuracy"] > 0.85
+
+
+def test_lightning_resumes_a_dataset_shard_in_mid_epoch_and_validates_on_every_row(nodes):
+    def loop():
+        import os
+
+        class Module(pl.LightningModule):
+            def __init__(self):
+                super().__init__()
+                self.layer = torch.nn.Linear(1, 1)
+
+            def training_step(self, batch, _):
+                if self.global_step == 2 and os.environ["FLEET_ATTEMPT"] == "1":
+                    raise RuntimeError("crash")
+                train.log({"rows": batch["id"]})
+                return self.layer(batch["id"][:, None].float()).sum()
+
+            def validation_step(self, batch, _):
+                train.log({"scored": batch["id"]})
+
+            def configure_optimizers(self):
+                return torch.optim.SGD(self.parameters(), 0.01)
+
+        callback = lightning.FleetTrainReportCallback(every_n_train_steps=2)
+        trainer = pl.Trainer(max_epochs=1, num_sanity_val_steps=0, callbacks=[callback], **QUIET)
+        trainer.fit(
+            Module(), *(train.get_dataset_shard(name).iter_torch_batches(batch_size=2) for name in ("train", "val"))
+        )
+
+    job = TorchTrainer(
+        loop,
+        scaling_config=train.ScalingConfig(2),
+        run_config=train.RunConfig(failure_config=train.FailureConfig(1), worker_runtime_env={"preload": PRELOAD}),
+        datasets={"train": fleet.data.range(16), "val": fleet.data.range(5)},
+    ).submit()
+    finish(job)
+    for name, count in (("rows", 16), ("scored", 5)):
+        batches = [batch for rank in (0, 1) for attempt in (1, 2) for batch in logged(job, name, attempt, rank)]
+        assert [row for batch in batches for row in batch] == list(range(count))

@@ -119,6 +119,11 @@ def test_a_ray_program_trains_on_dataset_shards_and_sees_each_row_once_an_epoch(
         trainer.model.register_forward_pre_hook(note, with_kwargs=True)
         checkpoint = train.get_checkpoint()
         prepare_trainer(trainer).train(checkpoint and os.path.join(checkpoint.path, "checkpoint"))
+        trainer.compute_metrics = lambda prediction: {"rows": prediction.label_ids[:, 0].tolist()}
+        for name, size in (("eval", 2), ("eval", 1), ("test", 4)):
+            scored = trainer.predict(train.get_dataset_shard(name).iter_torch_batches(batch_size=size))
+            rows = [scored.label_ids[:, 0], scored.metrics["test_rows"]]
+            train.log({"scored": [*rows, len(scored.predictions)], "test_loss": scored.metrics["test_loss"]})
 
     tokens = [numpy.full(8, number) for number in range(16)]
     rows = fleet.data.from_items([{"input_ids": row, "labels": row} for row in tokens])
@@ -126,12 +131,14 @@ def test_a_ray_program_trains_on_dataset_shards_and_sees_each_row_once_an_epoch(
         loop,
         scaling_config=train.ScalingConfig(2),
         run_config=train.RunConfig(failure_config=train.FailureConfig(1), worker_runtime_env={"preload": PRELOAD}),
-        datasets={"train": rows, "eval": rows},
-        dataset_config=train.DataConfig(exact_resume=True),
+        datasets={"train": rows, "eval": rows.limit(9), "test": rows.limit(1)},
     ).submit()
     assert finish(job).result().metrics["eval_loss"] > 0
     kept = [logged(job, "rows", 1, rank)[:6] + logged(job, "rows", 2, rank) for rank in (0, 1)]
     assert sorted(numpy.ravel(kept)) == sorted([*range(16)] * 2)
+    assert logged(job, "scored", 2) == [[list(range(count)), list(range(count)), count] for count in (9, 9, 1)]
+    in_pairs, singly, _ = logged(job, "test_loss", 2)
+    assert in_pairs == pytest.approx(singly)
 
 
 def test_ranks_that_would_each_train_alone_are_refused(nodes):

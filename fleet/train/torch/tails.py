@@ -73,13 +73,18 @@ class SharedTail(Tail):
         if not dist.is_initialized():
             return not has_batch
         self._bypassing = True
-        self.enter_context(activity.ddp_bypassed())
-        store, key = activity.store(), _meeting("apart")
-        if dist.get_rank() == 0:
-            self.enter_context(_reporting_collectives(store, key))
-        if not has_batch and store.get(key) == b"collective":
+        if not self.enter_context(evaluating_apart(has_batch=has_batch)):
             raise _cannot_evaluate()
         return not has_batch
+
+
+@contextlib.contextmanager
+def evaluating_apart(*, has_batch: bool) -> Iterator[bool]:
+    """Surrounds a pass in which only some ranks have a batch. Gives False on an idle rank that the others wait for."""
+    with activity.ddp_bypassed():
+        store, key = activity.store(), _meeting("apart")
+        with _reporting_collectives(store, key) if dist.get_rank() == 0 else contextlib.nullcontext():
+            yield has_batch or store.get(key) != b"collective"
 
 
 @contextlib.contextmanager

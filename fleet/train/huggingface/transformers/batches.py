@@ -9,6 +9,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from transformers import Trainer
 
 from fleet.data.iterator import _Passes
+from fleet.train.huggingface.transformers.shard_evaluation import EvaluationBatches
 
 T = TypeVar("T")
 
@@ -32,17 +33,28 @@ class _ReadsBatches(_Trainer):
     """The batches are already this rank's, so Accelerate must not share them out again."""
 
     def get_train_dataloader(self) -> Any:
-        return (
-            _loader(self.train_dataset) if isinstance(self.train_dataset, _Passes) else super().get_train_dataloader()
-        )
+        if not isinstance(self.train_dataset, _Passes):
+            return super().get_train_dataloader()
+        return _loader(_Batches(self.train_dataset.with_options(may_be_skipped=False)))
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
         chosen = self.eval_dataset if eval_dataset is None else eval_dataset
         chosen = self.eval_dataset[chosen] if isinstance(chosen, str) else chosen
-        return _loader(chosen) if isinstance(chosen, _Passes) else super().get_eval_dataloader(eval_dataset)
+        return _scoring(chosen) if isinstance(chosen, _Passes) else super().get_eval_dataloader(eval_dataset)
 
     def get_test_dataloader(self, test_dataset: Any) -> Any:
-        return _loader(test_dataset) if isinstance(test_dataset, _Passes) else super().get_test_dataloader(test_dataset)
+        return (
+            _scoring(test_dataset) if isinstance(test_dataset, _Passes) else super().get_test_dataloader(test_dataset)
+        )
+
+    def evaluation_loop(self, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
+        batches = getattr(dataloader, "dataset", None)
+        if not isinstance(batches, EvaluationBatches):
+            return super().evaluation_loop(dataloader, *args, **kwargs)
+        with batches.scored_by(self):
+            output = super().evaluation_loop(dataloader, *args, **kwargs)
+        predictions, label_ids = batches.in_order((output.predictions, output.label_ids))
+        return output._replace(predictions=predictions, label_ids=label_ids, num_samples=batches.total)
 
 
 class _Batches(IterableDataset[Any]):
@@ -53,9 +65,13 @@ class _Batches(IterableDataset[Any]):
         return iter(self._batches)
 
 
-def _loader(batches: Iterable[Any]) -> DataLoader[Any]:
+def _scoring(batches: _Passes) -> DataLoader[Any]:
+    return _loader(EvaluationBatches(batches.with_options(every_row=True)))
+
+
+def _loader(batches: IterableDataset[Any]) -> DataLoader[Any]:
     # With a generator of its own, a pass that begins after a restart draws nothing from the model's stream.
-    return DataLoader(_Batches(batches), batch_size=None, collate_fn=lambda batch: batch, generator=torch.Generator())
+    return DataLoader(batches, batch_size=None, collate_fn=lambda batch: batch, generator=torch.Generator())
 
 
 @functools.cache

@@ -1,0 +1,247 @@
+"""A trainer's iterator: it resumes where the last checkpoint left it, and gives an evaluation every row."""
+
+import contextlib
+import copy
+import itertools
+import re
+from collections.abc import Generator, Iterator, Mapping
+from dataclasses import asdict, replace
+from typing import Any, Literal
+
+from fleet.data import activity, ending
+from fleet.data.activity import Habits, Loop
+from fleet.data.blocks import Columns
+from fleet.data.iterator import DataIterator, Finish, Options
+from fleet.data.position import Deal, Position
+from fleet.data.skipping import SkipDetector
+from fleet.model.errors import DataError
+from fleet.system.stopwatch import WATCH
+
+Role = Literal["training", "evaluation", "unknown"]
+
+_EVALUATION = re.compile(r"(val|valid|validation|eval|evaluation|test|testing|dev|holdout|predict\w*|infer\w*)(set)?")
+
+
+def role_of(name: str) -> Role:
+    """What a dataset's name says about its use."""
+    words = re.findall(r"[a-z]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower())
+    if any(map(_EVALUATION.fullmatch, words)):
+        return "evaluation"
+    return "training" if any("train" in word for word in words) else "unknown"
+
+
+class Shard(DataIterator):
+    def __init__(self, iterator: DataIterator, role: Role, *, flexible: bool) -> None:
+        """With `flexible`, the split is equal for training, and gives any other loop every row."""
+        vars(self).update(vars(iterator))
+        self._role, self._flexible = role, flexible
+        self._trained = False
+        """A loop over it has stepped an optimizer."""
+        self._gave_all = False
+        self._loop: Loop | None = None
+        self._latest: tuple[Position, Options, int] | None = None
+        """The latest pass's place, its options, and the rows that had been taken when it began."""
+        self._left_at: tuple[str, int] | None = None
+        """The site of the last loop that left its pass early, and how many rows it took."""
+        self._idle_sites: dict[str, int] = {}
+        """Loops that only look at the data, as for a sample or for statistics, and the epoch that each first had."""
+        self._saved: Habits | None = None
+        """What the interrupted loop did, until it has resumed."""
+        self._may_skip = False
+        self._previous: Position | None = None
+        """Where the pass before the saved place ended."""
+
+    def count(self) -> int:
+        equal = super().count()
+        known = self._role == "evaluation" or self._gave_all or not activity.gradients_are_on()
+        if self._flexible and self._equal and known:
+            return equal + (self._share < self._plan.rows % self._shares)
+        return equal
+
+    def set_epoch(self, epoch: int) -> None:
+        if self._previous and epoch == self._previous.epoch:
+            self._position, self._previous, self._may_skip = self._previous, None, True
+        else:
+            super().set_epoch(epoch)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        saved = self._saved
+        super().load_state_dict(state)
+        self._saved = saved or Habits()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_loop": None, "_latest": None}
+
+    # Checkpoints.
+
+    def _bookmark(self, *, stopping: bool = False) -> dict[str, Any]:
+        """What a checkpoint records. `stopping` says that the loop was left only because the job is being paused."""
+        state, exact = self._state(), self._seat.exact
+        habits = self._saved or self._habits()
+        trained = self._trained or (habits.steps and self._loop is not None and self._loop.with_gradients)
+        notes = {"habits": asdict(habits), "trained": trained, "idle_sites": self._idle_sites}
+        if exact or (exact is None and not self._begun and self._position.deals):
+            return state | notes
+        deals, taken = state["deals"], self._position.deals[-1].taken if self._position.deals else 0
+        left = self._begun and (self._pass is None or self._left_at == (habits.site, taken))
+        keeps_place = exact is None and self._keeps_place(habits)
+        if keeps_place and self._begun and (stopping or not left):
+            return state | notes
+        ended = self._latest[0] if self._latest and keeps_place and self._role != "evaluation" else None
+        epoch = self._position.epoch + left
+        if ended and ended.epoch == epoch - 1:
+            notes["previous"] = deals if left else [asdict(deal) for deal in ended.deals]
+        return state | notes | {"epoch": epoch, "deals": []}
+
+    def _open_at(self, bookmark: Mapping[str, Any], *, first_rank: bool = True) -> None:
+        exact = self._seat.exact
+        self.load_state_dict({**bookmark, "deals": []} if exact is False else bookmark)
+        self._just_loaded, self._trained = bool(exact), bookmark.get("trained", False)
+        self._saved = Habits(**bookmark.get("habits", {}))
+        self._saved.reports_each_batch &= first_rank  # The other ranks need not report at all.
+        if exact is None:
+            self._may_skip, self._idle_sites = bool(self._position.deals), dict(bookmark.get("idle_sites", {}))
+            if deals := bookmark.get("previous"):
+                self._previous = Position(bookmark["seed"], bookmark["epoch"] - 1, [Deal(**deal) for deal in deals])
+
+    def _keeps_place(self, habits: Habits) -> bool:
+        """An evaluation in the midst of training starts again, since its sums so far are not in the checkpoint."""
+        with_gradients = self._loop is None or self._loop.with_gradients
+        if self._role == "evaluation" or not with_gradients:
+            return WATCH.steps == 0 or (self._role == "training" and habits.steps)
+        return self._role == "training" or habits.steps or WATCH.steps == 0
+
+    def _move_to(self, position: Position) -> None:
+        super()._move_to(position)
+        self._may_skip, self._previous = False, None
+
+    # Passes.
+
+    def _iterate(self, options: Options, finish: Finish) -> Generator[Any, None, None]:
+        saved = self._saved if self._position.deals and not self._begun else None
+        loop = Loop(self._seat.messages, saved)
+        if self._may_skip and saved and loop.site != saved.site and loop.site in self._idle_sites:
+            yield from self._aside(self._idle_sites[loop.site])._run(options, finish)
+            return
+        if self._begun and self._loop and not self._loop.is_for_statement and self._position.deals:
+            self._left_at = self._loop.site, self._position.deals[-1].taken
+        may_skip = self._may_skip
+        self._loop, self._saved, self._may_skip, self._previous = loop, None, False, None
+        batches = self._resume(options, finish, loop, saved) if may_skip and saved else self._run(options, finish)
+        try:
+            with self._surroundings(options):
+                for batch in itertools.islice(batches, 1):
+                    loop.takes_first_batch()
+                    yield batch
+                    del batch
+                    loop.asks_for_second_batch()
+                yield from batches
+        finally:
+            batches.close()
+            if self._loop is loop and self._latest:
+                self._trained |= loop.with_gradients and self._habits().steps
+                if loop.is_idle():
+                    self._idle_sites.setdefault(loop.site, self._latest[0].epoch)
+
+    def _aside(self, epoch: int) -> "Shard":
+        """A twin at the start of that epoch, for a loop that comes before the interrupted one in the program."""
+        twin = copy.copy(self)
+        twin._move_to(Position(self._position.seed, epoch))
+        return twin
+
+    def _resume(self, options: Options, finish: Finish, loop: Loop, saved: Habits) -> Generator[Any, None, None]:
+        """The rest of the interrupted epoch or, if the loop turns out to skip batches itself, the whole of it."""
+        place = self._position
+        had = max(deal.taken for deal in place.deals) // options.batch_size
+        detector, handed = SkipDetector(self._seat.name, loop, saved, self._seat.ranks), 0
+        with contextlib.closing(self._rest(options, finish, loop)) as batches:
+            # Two unused batches are surer than one, but a loop that skips only one must get its second.
+            for batch in itertools.islice(batches, min(max(had, 1), 2) if options.may_be_skipped else 0):
+                yield detector.watch(batch)
+                handed += 1
+                if detector.has_used_a_batch():
+                    break
+            if not handed or detector.has_used_a_batch() or not detector.is_skipping():
+                yield from batches
+                return
+        self._move_to(Position(place.seed, place.epoch))
+        same_ranks = [deal for deal in place.deals[:1] if deal.shares == self._shares]
+        whole = self._deal(options, replace(place, deals=same_ranks))
+        self._position.deals.append(replace(whole, taken=handed * options.batch_size))
+        yield from self._run(options, finish)
+
+    def _rest(self, options: Options, finish: Finish, loop: Loop) -> Generator[Any, None, None]:
+        yield from self._run(options, finish)
+        if not loop.is_for_statement and not self._handed():
+            yield from self._run(options, finish)  # The epoch had ended, and `next` would raise StopIteration.
+
+    def _habits(self) -> Habits:
+        return self._loop.habits(self._handed()) if self._loop else Habits()
+
+    def _handed(self) -> int:
+        """How many batches the latest pass has given."""
+        if self._latest is None:
+            return 0
+        position, options, before = self._latest
+        return -(-(position.deals[-1].taken - before) // options.batch_size)
+
+    # Rows that do not divide equally.
+
+    def _deal(self, options: Options, position: Position) -> Deal:
+        deal = super()._deal(options, position)
+        if not self._flexible:
+            return deal
+        if position.deals and replace(position.deals[-1], equal=deal.equal, taken=0) == deal:
+            return replace(deal, equal=position.deals[-1].equal)
+        if not position.deals and not self._plan.rows % self._shares:
+            return deal
+        trains = self._role == "training" or (self._role == "unknown" and self._trained)
+        equal = options.drop_last or (trains and activity.gradients_are_on())
+        return replace(deal, equal=equal and not options.every_row)
+
+    def _batches(
+        self, batches: Iterator[Columns], options: Options, position: Position, end: ending.Ending
+    ) -> Iterator[Columns]:
+        deal = position.deals[-1]
+        self._latest = position, options, deal.taken
+        if not self._flexible or deal.equal or options.every_row:
+            return batches
+        fewest, most = (len(position.share(self._plan.rows, share)) for share in (deal.shares - 1, 0))
+        if fewest == most:
+            return batches
+
+        def trains() -> bool:
+            self._gave_all = not (options.drop_last or (self._role != "evaluation" and self._habits().steps))
+            return not self._gave_all
+
+        return ending.evened(batches, options.batch_size, deal, fewest, end, trains, self._may_go_on_alone)
+
+    def _surroundings(self, options: Options) -> contextlib.AbstractContextManager[None]:
+        some_idle = self._flexible and self._plan.rows < self._shares and not (options.every_row or options.drop_last)
+        if some_idle and self._seat.apart:
+            return self._seat.apart(self._seat.name, self._share < self._plan.rows)
+        return contextlib.nullcontext()
+
+    def _may_go_on_alone(self) -> bool:
+        """Whether this rank can have a batch that others do not, as it must when a batch is a single row."""
+        habits = self._habits()
+        if self._role != "evaluation" and activity.gradients_are_on():
+            return not habits.communicates
+        if habits.site and habits.communicates:
+            raise DataError(
+                f"{self._seat.name} has a row left for this rank, but the loop makes a collective call for each batch, "
+                "which other ranks would miss; use a batch_size of 2 or more, or drop_last=True to leave the row out"
+            )
+        return True
+
+    def _length(self, options: Options) -> int | None:
+        """With a length, Lightning does not fetch a batch ahead, which a checkpoint would count as trained on."""
+        if options.by_row or self._seat.fewest_rows is not None or any(s.unchecked for s in self._plan.transforms):
+            return None
+        size, (fewest, extra) = options.batch_size, divmod(self._plan.rows, self._shares)
+        if not self._flexible or not extra or self._deal(options, Position(0)).equal:
+            rows = DataIterator.count(self)
+            return rows // size if options.drop_last else -(-rows // size)
+        if fewest % size:
+            return fewest // size + 1
+        return None  # It depends on what the loop does.

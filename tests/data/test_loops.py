@@ -1,0 +1,282 @@
+"""A trainer's shards under the loops that people write: training, evaluation, and going on after a restart."""
+
+import itertools
+import json
+from collections import Counter
+
+import pytest
+import torch
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+from fleet import data
+from fleet.data import DataError
+from fleet.data.iterator import Seat
+from fleet.data.shard import role_of
+from fleet.system.stopwatch import WATCH
+from fleet.train import DataConfig
+
+
+@pytest.fixture(autouse=True)
+def _no_steps_yet(monkeypatch):
+    monkeypatch.setattr(WATCH, "steps", 0)
+
+
+def step():
+    """What a rank notes when an optimizer steps."""
+    WATCH.steps += 1
+
+
+class Rank:
+    """One rank's shard as a trainer seats it. `save` takes the record that a checkpoint would hold."""
+
+    def __init__(self, dataset, name="train", ranks=1, rank=0, saved=None, exact=None):
+        self.shard = DataConfig().configure({name: dataset}, ranks, None, None)[rank][name]
+        self.reports = self.collectives = 0
+        self.shard._seat = Seat(name, ranks, exact=exact, messages=lambda: (self.reports, self.collectives))
+        if saved:
+            self.shard._open_at(saved, first_rank=rank == 0)
+
+    def save(self, **options):
+        self.reports += 1
+        return json.loads(json.dumps(self.shard._bookmark(**options)))
+
+    def epoch(self, size, work=None, **options):
+        batches = []
+        for batch in self.shard.iter_batches(batch_size=size, prefetch_batches=0, **options):
+            batches.append(batch["id"].tolist())
+            self.collectives += work in ("communicate", "train")
+            if work == "train":
+                step()
+        return batches
+
+
+def flat(batches):
+    return [row for batch in batches for row in batch]
+
+
+SIZES = {"rows": st.integers(1, 80), "size": st.integers(1, 12), "ranks": st.integers(1, 7), "shuffle": st.booleans()}
+EXAMPLES = settings(
+    max_examples=80, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+
+
+def rows_of(rows, shuffle):
+    dataset = data.range(rows, override_num_blocks=3)
+    return dataset.random_shuffle(seed=0) if shuffle else dataset
+
+
+@EXAMPLES
+@given(**SIZES, name=st.sampled_from(["val", "photos", "train"]), communicates=st.booleans())
+def test_an_evaluation_of_any_size_sees_each_sample_once(rows, size, ranks, shuffle, name, communicates):
+    if rows < ranks:
+        name = "val"
+    work = "communicate" if communicates and size > 1 and rows >= ranks else None
+    everyone = [Rank(rows_of(rows, shuffle), name, ranks, rank) for rank in range(ranks)]
+    for _ in range(2):
+        with torch.set_grad_enabled(name != "train"):
+            shares = [rank.epoch(size, work) for rank in everyone]
+            assert [rank.shard.count() for rank in everyone] == [len(flat(share)) for share in shares]
+        seen = flat(map(flat, shares))
+        assert (sorted(seen) if shuffle else seen) == list(range(rows))
+        assert all(0 < len(batch) <= size for batch in flat(shares))
+        assert not work or len(set(map(len, shares))) == 1
+
+
+@EXAMPLES
+@given(
+    **SIZES,
+    name=st.sampled_from(["train", "photos"]),
+    work=st.sampled_from(["train", "communicate"]),
+    drop=st.booleans(),
+)
+@pytest.mark.filterwarnings("ignore:.*gives no batches")
+def test_training_of_any_size_gives_ranks_equal_numbers_of_batches(rows, size, ranks, shuffle, name, work, drop):
+    if rows < ranks:
+        with pytest.raises(DataError, match="cannot be divided equally"):
+            Rank(rows_of(rows, shuffle), name, ranks)
+        return
+    everyone = [Rank(rows_of(rows, shuffle), name, ranks, rank) for rank in range(ranks)]
+    for epoch in range(2):
+        shares = [rank.epoch(size, work, drop_last=drop) for rank in everyone]
+        assert len(set(map(len, shares))) == 1
+        seen = Counter(flat(map(flat, shares)))
+        assert set(seen.values()) <= {1}
+        assert drop or rows - len(seen) < ranks
+        if name == "train" or (work == "train" and epoch):
+            assert len({tuple(map(len, share)) for share in shares}) == 1
+
+
+@EXAMPLES
+@given(**SIZES, name=st.sampled_from(["train", "photos", "predict"]), after=st.integers(1, 12), later=st.integers(1, 7))
+def test_a_restart_at_any_batch_goes_on_exactly(rows, size, ranks, shuffle, name, after, later):
+    def run(rank, ranks, saved=None, stop=None):
+        own, batches = Rank(rows_of(max(rows, 7), shuffle), name, ranks, rank, saved), []
+        for batch in own.shard.iter_batches(batch_size=size, prefetch_batches=0):
+            batches.append(batch["id"].tolist())
+            if name != "predict":
+                step()
+            if len(batches) == stop:
+                return batches, own.save()
+        return batches, None
+
+    WATCH.steps = 0
+    before = [run(rank, ranks, stop=after) for rank in range(ranks)]
+    if saved := before[0][1]:
+        for rank in range(ranks):
+            assert before[rank][0] + run(rank, ranks, saved)[0] == run(rank, ranks)[0]
+        resized = [run(rank, later, saved)[0] for rank in range(later)]
+        seen = Counter(flat(flat([*(batches for batches, _ in before), *resized])))
+        assert set(seen.values()) == {1}
+        assert len(seen) == max(rows, 7) if name == "predict" else len(set(map(len, resized))) == 1
+
+
+def test_single_rows_are_all_scored_unless_every_batch_needs_every_rank():
+    everyone = [Rank(data.range(5), "val", 2, rank) for rank in range(2)]
+    assert [[row["id"] for row in rank.shard.iter_rows()] for rank in everyone] == [[0, 1, 2], [3, 4]]
+    with pytest.raises(DataError, match="batch_size of 2 or more"):
+        everyone[0].epoch(1, "communicate")
+
+
+@pytest.mark.parametrize(
+    ("name", "role"),
+    [
+        *[(name, "evaluation") for name in ("val", "valid_2", "testSet", "train_eval", "predictions")],
+        *[(name, "training") for name in ("train", "retrieval_train", "Pretraining")],
+        *[(name, "unknown") for name in ("latest", "values")],
+    ],
+)
+def test_a_name_says_what_a_dataset_is_for(name, role):
+    assert role_of(name) == role
+
+
+def never(batches, done):
+    return batches
+
+
+def by_continue(batches, done):
+    for number, batch in enumerate(batches):
+        if number >= done:
+            yield batch
+
+
+def by_islice(batches, done):
+    return itertools.islice(batches, done, None)
+
+
+def by_next(batches, done):
+    batches = iter(batches)
+    for _ in range(done):
+        next(batches)
+    return batches
+
+
+def by_rows(batches, done):
+    seen = 0
+    for batch in batches:
+        if (seen := seen + len(batch["id"])) > 2 * done:
+            yield batch
+
+
+def in_pairs(batches, done):
+    batches = iter(batches)
+    for first in batches:
+        yield from [first, *itertools.islice(batches, 1)]
+
+
+def interrupted(skip, stop, *, model=False, every=0, exact=None, **options):
+    """The rows that a loop works on in two epochs of 6 batches, with a restart after `stop` batches of the first."""
+    rows, weight = [], torch.ones(1, requires_grad=True)
+
+    def attempt(saved, done):
+        rank = Rank(data.range(12).random_shuffle(seed=0), saved=saved, exact=exact)
+        for epoch in range(2):
+            for batch in skip(rank.shard.iter_batches(batch_size=2, **options), 0 if epoch else done):
+                rows.extend(int(row) for row in batch["id"].to_numpy()) if options else rows.extend(
+                    batch["id"].tolist()
+                )
+                if model:
+                    weight * 2
+                if len(rows) == 2 * stop and not saved:
+                    return rank.save()
+                rank.reports += every
+        return None
+
+    attempt(attempt(None, 0), stop)
+    return rows
+
+
+UNDISTURBED = Rank(data.range(12).random_shuffle(seed=0))
+EXPECTED = flat(UNDISTURBED.epoch(2) + UNDISTURBED.epoch(2))
+
+
+@pytest.mark.parametrize("stop", [1, 2, 3, 5, 6])
+@pytest.mark.parametrize("skip", [never, by_continue, by_islice, by_next])
+def test_each_row_is_trained_once_whether_or_not_the_loop_skips_batches_itself(skip, stop):
+    assert interrupted(skip, stop) == EXPECTED
+    assert interrupted(skip, stop, model=True) == EXPECTED
+    assert interrupted(skip, stop, batch_format="pandas") == EXPECTED
+    assert interrupted(skip, stop, batch_format="pyarrow", model=True) == EXPECTED
+
+
+def test_a_loop_may_read_the_batches_that_it_skips_or_collect_several_before_it_works():
+    assert interrupted(by_rows, 3, model=True) == interrupted(by_rows, 3, every=1) == EXPECTED
+    assert interrupted(in_pairs, 2, model=True) == interrupted(in_pairs, 4) == EXPECTED
+
+
+def test_a_loop_that_shows_nothing_is_asked_to_say_whether_it_skips():
+    with pytest.raises(DataError, match=r"exact_resume=False\) if it does"):
+        interrupted(never, 2, batch_format="pyarrow")
+    assert interrupted(never, 2, batch_format="pyarrow", exact=True) == EXPECTED
+    assert interrupted(by_islice, 2, batch_format="pyarrow", exact=False) == EXPECTED
+
+
+def test_a_look_at_the_data_before_training_does_not_use_up_the_saved_place():
+    def attempt(saved, stop):
+        rank, rows = Rank(data.range(12).random_shuffle(seed=0), saved=saved), []
+        sample = next(iter(rank.shard.iter_batches(batch_size=2)))["id"].tolist()
+        total = sum(flat(rank.epoch(5)))
+        for batch in rank.shard.iter_batches(batch_size=2):
+            rows += batch["id"].tolist()
+            if len(rows) == stop:
+                return sample, total, rows, rank.save()
+        return sample, total, rows, None
+
+    runs = []
+    for stop in (None, 4, None):
+        runs.append(attempt(runs[-1][3] if runs else None, stop))
+    undisturbed, before, after = runs
+    assert (*after[:2], before[2] + after[2]) == undisturbed[:3]
+
+
+@pytest.mark.parametrize(("stopping", "set_epoch", "rows"), [(False, False, 12), (True, False, 8), (False, True, 8)])
+def test_a_save_after_break_goes_on_in_that_epoch_only_for_a_pause_or_on_request(stopping, set_epoch, rows):
+    rank = Rank(data.range(12))
+    list(itertools.islice(rank.shard.iter_batches(batch_size=2), 2))
+    resumed = Rank(data.range(12), saved=rank.save(stopping=stopping))
+    if set_epoch:
+        resumed.shard.set_epoch(0)
+    assert flat(resumed.epoch(2)) == list(range(12 - rows, 12))
+
+
+def test_a_loop_of_a_fixed_number_of_steps_gets_them_all_after_a_restart():
+    def epochs(rank, count):
+        for _ in range(count):
+            batches = iter(rank.shard.iter_batches(batch_size=2))
+            rows = [next(batches)["id"].tolist() for _ in range(4)]
+            saved = rank.save()
+        return rows, saved
+
+    for count, rows in ((1, 8), (2, 11)):
+        shuffled = data.range(rows).random_shuffle(seed=0)
+        _, saved = epochs(Rank(shuffled), count)
+        assert epochs(Rank(shuffled, saved=saved), 1)[0] == epochs(Rank(shuffled), count + 1)[0]
+
+
+def test_an_evaluation_that_was_under_way_in_a_training_job_starts_again():
+    rank = Rank(data.range(6), "val")
+    step()
+    batches = iter(rank.shard.iter_batches(batch_size=2))
+    next(batches)
+    resumed = Rank(data.range(6), "val", saved=rank.save())
+    assert flat(resumed.epoch(2)) == list(range(6))
