@@ -11,7 +11,7 @@ from fleet.model.errors import DamagedCheckpointError, StorageError
 from fleet.model.state import NODE_UNFIT, Failure, Order, Plan
 from fleet.store.storage import open_storage
 from fleet.train.link import RETURN_FILE
-from workers import blame, environment, hooks, program, runtimes
+from workers import blame, environment, hooks, nested_launchers, program, runtimes
 from workers.errors import SetupError
 from workers.exchange import Exchange
 from workers.grace import Grace
@@ -59,6 +59,7 @@ class AttemptRun:
         self._snapshots: Snapshots | None = None
         self._prepared = node.start(self._prepare_or_blame())
         self._helpers = [scope.start(self._watch()), scope.start(self._tell_of_uploads())]
+        self._helpers.append(scope.start(nested_launchers.watch(scope, self._runs)))
 
     @property
     def stopping(self) -> bool:
@@ -214,7 +215,7 @@ class AttemptRun:
         """A folder can be saved before the script's first save, with only its settings in it."""
         scope, folder = self._scope, self._workspace.checkpoint_dir
         words = [program.expand(word, variables) for word in scope.spec.resume_args] if self._workspace.origin else []
-        absent = words and await scope.node.in_thread(lambda: folder.absent_file(words))
+        absent = await scope.node.in_thread(lambda: folder.absent_file(words)) if words else None
         if not absent:
             return words
         if scope.plan.attempt.resume_from is None:
@@ -323,7 +324,7 @@ class AttemptRun:
         if self._snapshots:
             await self._snapshots.finish(lambda: self._abandoned or self._order.stop in _GRACE_S)
         if self._workspace.keeps_outputs and any(run.child for run in runs) and await self._scope.confirm_live():
-            reported = {folder for run in runs for folder in run.talk.reported_folders}
+            reported = {folder: at for run in runs for folder, at in run.talk.reported_folders.items()}
             await self._scope.store(lambda: self._workspace.outputs.keep(reported))
 
     def _stop(self, grace_s: float | None) -> None:

@@ -71,7 +71,8 @@ class CheckpointDir:
         probe, shared = self.path / f"{files.PARTIAL}{scope.token}", False
         try:
             if scope.node_rank == 0:
-                await scope.node.in_thread(lambda: (self._restore(), probe.touch()))
+                await scope.node.in_thread(self._restore)
+                await scope.node.in_thread(probe.touch)
                 exchange.post("restored", 0)
             else:
                 await exchange.gather("restored", 1)

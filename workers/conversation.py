@@ -42,8 +42,8 @@ class Conversation:
         self.uploads = Uploads(scope, rank)
         self.traces = Traces(scope, rank)
         self.greeting: dict[str, Any] = {}
-        self.reported_folders: set[str] = set()
-        """Folders whose files it has handed over as checkpoints, and that are therefore no outputs."""
+        self.reported_folders: dict[str, int] = {}
+        """Folders whose files it has handed over as checkpoints, and when. Those files are no outputs."""
         self.reports = 0
         self.rows = 0
         self.disk_full = False
@@ -88,7 +88,7 @@ class Conversation:
             case "checkpoint":
                 self._checkpoint(reply, **message)
             case "reported_folder":
-                self.reported_folders.add(message["path"])
+                self.reported_folders[str(message["path"])] = int(message["at_ns"])
             case "resumed":
                 self._scope.node.uplink.event(events.RankResumed(*self._scope.ids, self._rank))
             case "collective":

@@ -71,6 +71,11 @@ def survey(folder: Path, skip: Callable[[str], bool] = lambda name: False) -> Su
     return found
 
 
+def total_size(entries: Entries) -> int:
+    """A file with several names counts once."""
+    return sum({entry.identity: entry.size for entry in entries.values()}.values())
+
+
 def is_rebuilt(folder: Path) -> bool:
     """Whether it is an environment or a cache, which the tool that made it would make again."""
     return folder.name in (".cache", "node_modules") or any(os.path.exists(folder / sign) for sign in _REBUILT)

@@ -4,7 +4,7 @@ import contextlib
 import re
 import stat
 import time
-from collections.abc import Collection
+from collections.abc import Mapping
 from pathlib import Path
 
 from fleet.client.ignore_rules import Rules
@@ -48,21 +48,23 @@ class Outputs:
             outputs.Outputs(open_storage(scope.plan.home), scope.job_id).restore(self._folder, scope.node_rank, held)
         self._before = whole or self._survey()
 
-    def keep(self, reported: Collection[str]) -> None:
-        """`reported` are the real paths of folders whose files have been stored as checkpoints."""
-        scope, before, now = self._scope, self._before, self._survey()
-        root = self._folder.resolve()
-        in_checkpoints = tuple(f"{Path(each).relative_to(root)}/" for each in reported if root in Path(each).parents)
+    def keep(self, reported: Mapping[str, int]) -> None:
+        """`reported` has the real paths of folders that have been stored as checkpoints, and the times of that."""
+        scope, before, now, root = self._scope, self._before, self._survey(), self._folder.resolve()
+
+        def is_reported(name: str, modified_ns: int) -> bool:
+            paths = (root / name, *(root / name).parents) if reported else ()
+            return any(modified_ns <= reported.get(str(path), -1) for path in paths)
+
         changed = {
             name: self._followed(name, entry)
             for name, entry in now.entries.items()
-            if not (entry.has_contents_of(before.entries.get(name)) or name.startswith(in_checkpoints))
+            if not (entry.has_contents_of(before.entries.get(name)) or is_reported(name, entry.modified_ns))
         }
         skipped = tuple(f"{name}/" for name in now.skipped)
         gone = (before.entries.keys() - now.entries.keys()) | (before.folders.keys() - now.folders.keys())
         details = Details(deleted=sorted(name for name in gone if not f"{name}/".startswith(skipped)))
-        made = [name for name in now.folders if name not in before.folders]
-        details.folders = [name for name in made if not f"{name}/".startswith(in_checkpoints)]
+        details.folders = [n for n, at in now.folders.items() if not (n in before.folders or is_reported(n, at))]
         details.times = {name: now.folders[name] for name in details.folders}
         changed = self._without_key_files(changed)
         stored = folders.describe(changed, details)

@@ -57,6 +57,11 @@ def family(name: str) -> str:
     return _NUMBER.sub("#", name)
 
 
+@functools.lru_cache(maxsize=2 * limits.CHECKPOINT_FILES)
+def _numbers(name: str) -> frozenset[str]:
+    return frozenset(_NUMBER.findall(name))
+
+
 class Companions:
     """Learns which files are written together, so that one save's model is never kept with another's optimizer."""
 
@@ -103,10 +108,10 @@ class Companions:
             gone = (name for name in self._last & self.whole.keys() if family(name) not in left)
             return {name: 0.0 for name in gone if is_state(name) and not name.endswith(".tmp")}
         families: dict[str, list[str]] = {}
-        added: dict[str, list[int]] = {}
+        added: dict[str, list[str]] = {}
         for name in sorted(changed, key=lambda name: changed[name].modified_ns):
             if name not in self.whole:
-                added.setdefault(family(name), []).append(changed[name].modified_ns)
+                added.setdefault(family(name), []).append(name)
             if not _is_occasional(name) and family(name) not in self._late:
                 families.setdefault(family(name), []).append(name)
         missing: dict[str, float] = {}
@@ -124,28 +129,30 @@ class Companions:
                     }
         return missing
 
-    def _lacking(self, name: str, before: str, changed: Entries, added: dict[str, list[int]]) -> dict[str, float]:
+    def _lacking(self, name: str, before: str, changed: Entries, added: dict[str, list[str]]) -> dict[str, float]:
         """What went with `before` in the last save, and has yet to be written to go with `name`."""
         began, written = self.whole[before].modified_ns, changed[name].modified_ns
-        old_numbers = set(_NUMBER.findall(before)) - set(_NUMBER.findall(name))
+        old_numbers, new_numbers = _numbers(before) - _numbers(name), _numbers(name) - _numbers(before)
+        added = {**added, family(name): [each for each in added.get(family(name), []) if new_numbers <= _numbers(each)]}
         lacking, same_save = {}, Counter[str]()
         for other, entry in self.whole.items():
             gap_ns = entry.modified_ns - began
-            numbered_alike = bool(old_numbers) and old_numbers <= set(_NUMBER.findall(other))
+            numbered_alike = bool(old_numbers) and old_numbers <= _numbers(other)
             sibling = numbered_alike or (name == before and family(other) == family(name))
             followed = 0 <= gap_ns <= _SLACK * (written - entry.modified_ns)
             beside = sibling and (abs(gap_ns) < QUIET_S * 1e9 or {before, other} <= self._last)
             if _is_occasional(other) or other in self._foreign or not (followed or beside):
                 continue
             same_save[family(other)] += numbered_alike
-            if other in changed:
-                lacks = not sibling and _is_behind(entry.modified_ns, changed[other].modified_ns, written)
-            elif len(successors := added.get(family(other), [])) < max(1, same_save[family(other)]):
-                lacks = True
-            else:
-                lacks = family(other) != family(name) and _is_behind(entry.modified_ns, successors[-1], written)
-            if lacks:
+            successors = [other] if other in changed else added.get(family(other), [])
+            if len(successors) < (1 if other in changed else max(1, same_save[family(other)])):
                 lacking[other] = abs(gap_ns) / 1e9
+                continue
+            successor = changed[successors[-1]]
+            # Ranks write their shards in any order, so one that was seen to come first is not behind.
+            came_first = sibling and successor == self._waiting.get(successors[-1])
+            if followed and not came_first and _is_behind(entry.modified_ns, successor.modified_ns, written):
+                lacking[other] = gap_ns / 1e9
         return lacking
 
     def _predecessor(self, name: str) -> str | None:
@@ -242,17 +249,18 @@ class Saves:
         times = [entry.modified_ns for entry in self._changed().values()] or [0]
         return self.is_at_rest(now) or clock_ns - max(times) > max(times) - min(times)
 
-    def judge(self, writing: Collection[str], now: float, steps: int) -> None:
-        """`writing` are the files that the ranks have open for writing."""
+    def judge(self, writing: Collection[str], now: float, steps: int, *, others_wait: bool = False) -> None:
+        """`writing` are the files that the ranks have open for writing. With `others_wait`, another node has saved."""
         for name, activity in self._activity.items():
             activity.open_since = (activity.open_since or now) if name in writing else None
         changed = self._changed()
-        if closed := [entry.changed_ns for name, entry in changed.items() if name not in writing]:
-            self.held_open |= {name for name in changed if self._is_held_open(name, max(closed), now)}
+        closed = [entry.changed_ns for name, entry in changed.items() if name not in writing]
+        if closed or others_wait:
+            self.held_open |= {name for name in changed if self._is_held_open(name, max(closed, default=0), now)}
         parts = self.parts(self.entries)
         self._companions.whole = self.parts(self._companions.whole)
-        if name := next((name for name in writing if name in parts and name in changed), None):
-            self.obstacle = f"{name} is open for writing"
+        if unfinished := sorted(name for name in writing if name in parts and name in changed):
+            self.obstacle = f"{unfinished[0]} is open for writing"
         elif awaited := self._companions.awaited(parts, now, training=steps >= self._steps + 2):
             self.obstacle = f"the last save went on to write {awaited[0]}, and this one has not"
         else:

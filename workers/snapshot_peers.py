@@ -46,6 +46,8 @@ class Peers:
     def __init__(self, scope: Scope, exchange: Exchange) -> None:
         self._scope, self._exchange = scope, exchange
         self.alone = len({rank.node for rank in scope.plan.attempt.trainers}) == 1
+        self.sharing = False
+        """This node is waiting for the other members of a snapshot."""
         self._own: Status | None = None
         self._posted_at = 0.0
         self._heard: dict[int, tuple[str, Status, float]] = {}
@@ -87,4 +89,8 @@ class Peers:
             return {0: text}
         topic = f"snapshot:{call.serial}:{stage}"
         self._exchange.post(topic, self._scope.node_rank, text)
-        return dict(zip(call.members, await self._exchange.gather(topic, len(call.members)), strict=True))
+        self.sharing = True
+        try:
+            return dict(zip(call.members, await self._exchange.gather(topic, len(call.members)), strict=True))
+        finally:
+            self.sharing = False

@@ -3,10 +3,12 @@
 import asyncio
 import contextlib
 import json
+import os
 import re
 import shutil
 from collections import deque
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 from typing import Literal
 
@@ -139,15 +141,19 @@ class Uploads:
         root, slot = open_storage(self._scope.plan.root), layout.slot(checkpoint_id)
         names = list(files.walk(staged, strict=True))
         "".join(names).encode()  # A name that is not text could not be written in a manifest.
+        links = {name: os.path.relpath((staged / name).resolve(), staged.resolve()) for name in names}
+        links = {name: target for name, target in links.items() if target != name and target in links}
+        unique = [name for name in names if name not in links]
         with ThreadPoolExecutor(2) as hashers:
-            digests = hashers.map(self._hash, [staged / name for name in names])
-            in_parallel(lambda name: root.put_file(f"{slot}/{prefix}/{name}", staged / name), names)
-            stored = [
-                File(name, (staged / name).stat().st_size, digest, f"{prefix}/{name}")
-                for name, digest in zip(names, digests, strict=True)
-            ]
+            digests = hashers.map(self._hash, [staged / name for name in unique])
+            in_parallel(lambda name: root.put_file(f"{slot}/{prefix}/{name}", staged / name), unique)
+            by_name = {
+                name: File(name, (staged / name).stat().st_size, digest, f"{prefix}/{name}")
+                for name, digest in zip(unique, digests, strict=True)
+            }
         if not isinstance(root, Folder):
-            self._cache(staged, stored)
+            self._cache(staged, list(by_name.values()))
+        stored = [*by_name.values(), *(replace(by_name[target], path=name) for name, target in links.items())]
         return stored, [] if layout.is_snapshot(checkpoint_id) else named_shards(staged, names)
 
     def _hash(self, path: Path) -> str:

@@ -15,7 +15,7 @@ from pydantic import (
     model_validator,
 )
 
-from fleet.model import credentials, limits, metric_names, requirement_files, resources
+from fleet.model import credentials, launchers, limits, metric_names, requirement_files, resources
 from fleet.model.errors import FieldError, SpecError
 from fleet.model.fields import Amount, Digest, Model, Seconds, Text, Whole, explained
 
@@ -363,6 +363,10 @@ def parse_spec(fields: object) -> JobSpec:
         raise FieldError([(("checkpoint_score",), problem)])
     for location in filter(None, (spec.storage_path, spec.start_from, spec.working_dir)):
         credentials.check_location(location)
+    launcher = launchers.find(spec.command or ())
+    # What a launcher's own file of settings says is known only on the node.
+    if launcher and spec.workers > 1 and not (launcher.spans_nodes(spec.env) or "config-file" in launcher.options):
+        raise SpecError(launcher.refusal(spec.workers))
     length = len(spec.model_dump_json())
     if length > limits.SPEC_BYTES:
         raise SpecError(

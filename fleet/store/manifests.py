@@ -71,13 +71,21 @@ def publish(root: Storage, data: bytes) -> None:
     slot, record = layout.slot(manifest["id"]), layout.manifest(manifest["id"])
     shared = manifest["ranks"] != [0]
 
-    def gather(file: Document) -> None:
-        if file["key"] != (key := f"{manifest['folder']}/{file['path']}"):
-            root.copy(f"{slot}/{file['key']}", f"{slot}/{key}")
-            file["key"] = key
+    by_key: dict[str, list[Document]] = {}
+    for file in manifest["files"]:
+        by_key.setdefault(file["key"], []).append(file)
+
+    def gather(names: list[Document]) -> None:
+        """Links give a file several names. In a folder they become hard links, and in a bucket they share a key."""
+        for file in names if isinstance(root, Folder) else names[:1]:
+            if file["key"] != (key := f"{manifest['folder']}/{file['path']}"):
+                root.copy(f"{slot}/{file['key']}", f"{slot}/{key}")
+                file["key"] = key
+        for file in () if isinstance(root, Folder) else names[1:]:
+            file["key"] = names[0]["key"]
 
     try:
-        in_parallel(gather, manifest["files"] if shared else ())
+        in_parallel(gather, [names for names in by_key.values() if shared or len(names) > 1])
     except MissingObjectError:
         if root.exists(record):
             return  # Another leader has done all this, and removed the parts.

@@ -2,14 +2,14 @@
 
 import contextlib
 import errno
+import itertools
 import os
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from fleet.model import limits
-from fleet.system import files
+from fleet.model import limits, rank_files
 from fleet.train.link import Link
 
 
@@ -24,21 +24,44 @@ class Draft:
 
 
 def copy_of(source: Path, *, may_be_empty: bool) -> Draft:
-    """A copy, so that the caller may change its own files as soon as the report returns."""
-    names = []
-    for name in files.walk(source, follow_links=True, strict=True):
-        names.append(name)
-        if len(names) > limits.CHECKPOINT_FILES:
-            raise ValueError(f"{source} has over {limits.CHECKPOINT_FILES} files; is it the right folder?")
-    if not (names or may_be_empty):
+    """A copy, so that the caller may change its own files as soon as the report returns.
+
+    A file that links give several names is copied once. Its other names become links to that copy.
+    """
+    found = dict(itertools.islice(_walk(source, "", ()), limits.CHECKPOINT_FILES + 1))
+    if len(found) > limits.CHECKPOINT_FILES:
+        raise ValueError(f"{source} has over {limits.CHECKPOINT_FILES} files; is it the right folder?")
+    if not (found or may_be_empty):
         raise ValueError(f"the checkpoint at {source} has no files")
+    real, firsts, copied = source.resolve(), dict[object, str](), dict[str, str]()
+    for name in sorted(found, key=lambda name: (source / name).resolve() != real / name):  # A file's own name is first.
+        identity = name if rank_files.is_common(name) else (found[name].st_dev, found[name].st_ino)
+        copied[name] = firsts.setdefault(identity, name)
 
     def write(target: Path) -> None:
-        for name in names:
+        for name, first in copied.items():
             (target / name).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(source / name, target / name)
+            if name == first:
+                shutil.copyfile(source / name, target / name)
+            else:
+                (target / name).symlink_to(os.path.relpath(target / first, (target / name).parent))
 
-    return Draft(sum((source / name).stat().st_size for name in names), write)
+    return Draft(sum(found[name].st_size for name in firsts.values()), write)
+
+
+def _walk(source: Path, above: str, ancestors: tuple[Path, ...]) -> Iterator[tuple[str, os.stat_result]]:
+    """Every regular file, through links too."""
+    ancestors = (*ancestors, (source / above).resolve())
+    for name in (above + name for name in sorted(os.listdir(source / above))):
+        path = source / name
+        if path.is_symlink() and not path.exists():
+            raise ValueError(f"{path} is a link to {path.readlink()}, which does not exist; remove the link")
+        if path.is_file():
+            yield name, path.stat()
+        elif path.is_dir():
+            if any(ancestor.is_relative_to(path.resolve()) for ancestor in ancestors):
+                raise ValueError(f"{path} is a link to a folder that holds it, so it has no end; remove the link")
+            yield from _walk(source, f"{name}/", ancestors)
 
 
 def stage(link: Link, draft: Draft) -> Path:

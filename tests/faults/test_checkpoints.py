@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 import fleet
+from fleet.store.storage import open_storage
 from fleet.train import Checkpoint, Result
 from tests.harness import Gate, attempt, cli, log_of, pids, reported, run, script, start, until
 
@@ -16,6 +17,31 @@ from tests.harness import Gate, attempt, cli, log_of, pids, reported, run, scrip
 def contents(checkpoint):
     with Checkpoint(checkpoint["path"]).as_directory() as folder:
         return {str(p.relative_to(folder)): p.read_text() for p in Path(folder).rglob("*") if p.is_file()}
+
+
+@pytest.mark.parametrize("storage", ["s3", "folder"])
+def test_a_reported_file_is_stored_once_however_many_links_lead_to_it(cluster, s3, storage):
+    source = """
+        folder = Path(tempfile.mkdtemp())
+        (folder / "step9").mkdir(), (folder / f"step9/shard{RANK}").write_text(str(RANK))
+        (folder / "latest").symlink_to("step9")
+        train.report({}, train.Checkpoint.from_directory(folder))
+        assert load(f"latest/shard{RANK}") == str(RANK)
+        for target in ("..", "nowhere"):
+            (folder / "step9/link").unlink(missing_ok=True), (folder / "step9/link").symlink_to(target)
+            try:
+                train.report({}, train.Checkpoint.from_directory(folder))
+            except ValueError as error:
+                print(error)
+    """
+    job = run(source, workers=2, storage_path=s3.prefix() if storage == "s3" else "runs")
+    (checkpoint,) = job.checkpoints()
+    assert contents(checkpoint) == {f"{name}/shard{rank}": str(rank) for name in ("step9", "latest") for rank in (0, 1)}
+    if storage == "s3":
+        assert open_storage(checkpoint["path"]).keys("") == ["step9/shard0", "step9/shard1"]
+    else:
+        assert Path(checkpoint["path"], "latest/shard1").samefile(Path(checkpoint["path"], "step9/shard1"))
+    assert all(cause in log_of(job) for cause in ("a link to a folder that holds it", "nowhere, which does not exist"))
 
 
 @pytest.mark.parametrize("storage", ["s3", "folder"])

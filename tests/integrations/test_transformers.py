@@ -168,3 +168,13 @@ def test_outside_fleet_the_callback_changes_nothing():
     trainers = prepare_trainer(tiny(callbacks=[FleetTrainReportCallback()], max_steps=2)), tiny(max_steps=2)
     losses = [(transformers.set_seed(0), trainer.train().training_loss) for trainer in trainers]
     assert losses[0] == losses[1]
+
+
+def test_what_a_trainer_has_reported_is_not_stored_again_among_the_outputs(nodes):
+    source = program("max_steps=2, save_steps=1").replace("os.chdir(tempfile.mkdtemp())", "")
+    job = submit(source + "trainer.save_model()", preload=PRELOAD, working_dir=".")
+    assert job.wait(200) == "succeeded", log_of(job)
+    job.download("got")
+    assert Path("got/checkpoint/checkpoint/optimizer.pt").exists()
+    assert Path("got/outputs/out/model.safetensors").exists()
+    assert not list(Path("got/outputs/out").glob("checkpoint-*"))

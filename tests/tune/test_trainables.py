@@ -61,6 +61,8 @@ def test_a_trial_has_its_own_process_folder_context_parameters_and_resources():
         assert result.metrics.items() >= expected.items()
         fleet.get_job(result.trial_id).download(str(x))
         assert Path(f"{x}/outputs/mine.txt").read_text() == str(x)
+    fleet.get_job(fleet.get_job(results[0].trial_id).status()["trial"]["sweep"]).download("all")
+    assert [Path("all/outputs", result.trial_id, "mine.txt").read_text() for result in results] == ["0.5", "2"]
 
 
 class Counter(tune.Trainable):

@@ -1,5 +1,6 @@
 """The callback that turns a Trainer's logs, evaluations and saves into logs and reports."""
 
+import time
 import warnings
 from pathlib import Path
 from typing import Any
@@ -71,6 +72,8 @@ class FleetTrainReportCallback(TrainerCallback):
             self._reported_step = state.global_step
             share = saving.share(args, source, self.CHECKPOINT_NAME, self._call or 1)
             current.emit(_latest(state), share, report=True)
+            if not current.simulated:  # Or it would be stored a second time, among the job's outputs.
+                current.link.tell("reported_folder", path=str(source.resolve()), at_ns=time.time_ns())
             if self._leaving:
                 raise SystemExit(0)  # What follows `train` must not take the model for a finished one.
 
