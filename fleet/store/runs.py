@@ -9,7 +9,7 @@ from fleet.model import codec, layout, run_inputs
 from fleet.model.errors import JobNotFoundError, MissingObjectError, SpecError
 from fleet.model.run_inputs import RunInputs, Submission
 from fleet.model.state import Job
-from fleet.store import documents
+from fleet.store import documents, manifests
 from fleet.store.documents import Document
 from fleet.store.history import History
 from fleet.store.storage import Storage, open_storage
@@ -28,7 +28,8 @@ def locate(storage_path: str, name: str) -> str:
 def check_continuation(redis: Any, job: Job, inputs: RunInputs) -> str:
     """For a job whose run has checkpoints. Raises if it is no longer the same run; else returns a note for its log.
 
-    A change of code is how a failed run is repaired, so that is refused only once the run has finished.
+    A change of code is how a failed run is repaired, so that is refused only once the run has finished. Nothing
+    is refused if every checkpoint is damaged: the job then cannot return the old result, and they are set aside.
     """
     spec, latest, home = job.wanted, job.checkpoints[-1], open_storage(job.home)
     history = History(redis, lambda: home)
@@ -42,6 +43,9 @@ def check_continuation(redis: Any, job: Job, inputs: RunInputs) -> str:
         tolerated = run_inputs.code_changes(_submission(home, finished or author), now)
     changes = _listed([*refused, *tolerated])
     if (refused or (finished and tolerated)) and not spec.resume:
+        if flaw := _flaw_of_all(job):
+            job.damaged = list(job.checkpoints)  # Or a node could resume from the intact copy in its cache.
+            return f"the run {spec.name!r} starts over, and keeps its checkpoints, since each is damaged: {flaw}"
         raise SpecError(
             f"the run {spec.name!r} at {job.root} {'has finished' if finished else 'has checkpoints'}, and this job "
             f"differs from it: {changes}. Choose another name for a new run, or continue from the run's latest "
@@ -56,6 +60,16 @@ def check_continuation(redis: Any, job: Job, inputs: RunInputs) -> str:
 
 def store_inputs(job: Job, inputs: RunInputs) -> None:
     open_storage(job.home).put(layout.run_inputs(job.id), json.dumps(dataclasses.asdict(inputs)).encode())
+
+
+def _flaw_of_all(job: Job) -> str | None:
+    """What is wrong with the run's latest checkpoint, if the run has none that a job could continue from."""
+    root, flaws = open_storage(job.root), []
+    for checkpoint in reversed(job.checkpoints):
+        if not (flaw := manifests.why_not_whole(root, checkpoint.id)):
+            return None
+        flaws.append(f"in {checkpoint.path}, {flaw}")
+    return flaws[0]
 
 
 def _has_jobs(folder: str) -> bool:

@@ -82,8 +82,9 @@ def test_a_checkpoint_is_kept_if_its_bytes_were_changed_after_its_commit(cluster
     assert (job.wait(60), steps(job)) == ("succeeded", kept)
 
 
-def test_a_run_whose_only_checkpoint_was_edited_keeps_it_through_later_runs(cluster, tmp_path):
-    options = {"name": "run", "storage_path": tmp_path / "runs", "keep_checkpoints": 1, "resume": True}
+@pytest.mark.parametrize("resume", [False, True])
+def test_a_run_whose_only_checkpoint_was_edited_keeps_it_through_later_runs(cluster, tmp_path, resume):
+    options = {"name": "run", "storage_path": tmp_path / "runs", "keep_checkpoints": 1, "resume": resume}
     source = "step = int(load('w', 0)) + {}; save({{'step': step}}, {{'w': step, 'settings': 1}})"
     trained = Path(run(source.format(1000), **options).checkpoints()[0]["path"])
     (trained / "settings").write_text("2")
