@@ -15,6 +15,8 @@ from workers.folders import Entries
 
 QUIET_S = 0.5
 _RESTLESS_S = 2.0
+_STREAK = 4
+_JUDGED_EVERY_S = 1.0
 _OPEN_BEFORE_SAVE_S = 1.0
 _OPEN_DURING_SAVE_S = 10.0
 _SIDE_FILE_BYTES = 64 * limits.MIB
@@ -185,8 +187,11 @@ class _Activity:
     """What has been seen of a file that has changed."""
 
     changed_at: float
-    restless_since: float
+    first_changed_at: float
     opened_ns: int
+    changes: int = 0
+    streak: int = 0
+    """How many of its latest changes came in quick succession."""
     open_since: float | None = None
 
 
@@ -204,7 +209,7 @@ class Saves:
     def __post_init__(self) -> None:
         self._activity: dict[str, _Activity] = {}
         self._restless: set[str] = set()
-        self._changed_at = self._restless_since = 0.0
+        self._changed_at = self._restless_since = self._judged_at = 0.0
         self._steps = 0
         self._companions = Companions(self.parts(self.entries), self.foreign)
 
@@ -214,14 +219,13 @@ class Saves:
         return {name: entry for name, entry in entries.items() if not (is_record(name) or name in aside)}
 
     def observe(self, entries: Entries, now: float, steps: int) -> None:
-        for name, entry in entries.items():
-            if entry != self.entries.get(name):
-                activity = self._activity.setdefault(name, _Activity(now, now, entry.changed_ns))
-                if now - activity.changed_at >= QUIET_S:
-                    activity.restless_since = now
-                activity.changed_at = now
+        changed = [name for name, entry in entries.items() if entry != self.entries.get(name)]
+        for name in changed:
+            activity = self._activity.setdefault(name, _Activity(now, now, entries[name].changed_ns))
+            activity.streak = activity.streak + 1 if now - activity.changed_at < QUIET_S else 1
+            activity.changed_at, activity.changes = now, activity.changes + 1
         self._activity = {name: activity for name, activity in self._activity.items() if name in entries}
-        self._restless = self._find_restless(entries, now)
+        self._restless |= {name for name in changed if self._is_restless(name, entries)}
         if self.parts(entries) != self.parts(self.entries):
             if now - self._changed_at >= QUIET_S:
                 self._restless_since = now
@@ -246,11 +250,14 @@ class Saves:
         """Whether the script has left its changes alone for longer than it took to make them."""
         if self.is_whole():
             return False
+        if now - self._judged_at >= _JUDGED_EVERY_S:  # The files that keep changing may turn out to be held open.
+            return True
         times = [entry.modified_ns for entry in self._changed().values()] or [0]
         return self.is_at_rest(now) or clock_ns - max(times) > max(times) - min(times)
 
     def judge(self, writing: Collection[str], now: float, steps: int, *, others_wait: bool = False) -> None:
         """`writing` are the files that the ranks have open for writing. With `others_wait`, another node has saved."""
+        self._judged_at = now
         for name, activity in self._activity.items():
             activity.open_since = (activity.open_since or now) if name in writing else None
         changed = self._changed()
@@ -280,17 +287,17 @@ class Saves:
             _OPEN_BEFORE_SAVE_S if activity.opened_ns < saved_ns else _OPEN_DURING_SAVE_S
         )
 
-    def _find_restless(self, entries: Entries, now: float) -> set[str]:
-        """Small files that change at every step, beside others that are saved less often."""
-        restless = {
-            name
-            for name, activity in self._activity.items()
-            if now - activity.changed_at < QUIET_S
-            and activity.changed_at - activity.restless_since >= _RESTLESS_S
-            and _may_be_side_file(name, entries)
-        }
-        calm = (name for name in entries if name not in restless and not is_record(name))
-        return restless if restless and any(name in self._activity or is_state(name) for name in calm) else set()
+    def _is_restless(self, name: str, entries: Entries) -> bool:
+        """Whether it is a small file that changes at every step, before and after others that are saved less often."""
+        activity = self._activity[name]
+        if activity.streak < _STREAK or name in self._restless or not _may_be_side_file(name, entries):
+            return False
+        return any(
+            activity.first_changed_at < saved.changed_at <= activity.changed_at - QUIET_S / 2
+            and (is_state(other) or saved.changes > 1)
+            and not (is_record(other) or other in self._restless or family(other) == family(name))
+            for other, saved in self._activity.items()
+        )
 
 
 def _may_be_side_file(name: str, entries: Entries) -> bool:

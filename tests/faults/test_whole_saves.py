@@ -111,22 +111,27 @@ def test_a_file_that_is_not_written_again_is_given_up_on(sign):
 
 @pytest.mark.parametrize("name", ["metrics.csv", "status.json", "runs.db", "wandb/offline-run-1/files/config.yaml"])
 @pytest.mark.parametrize("held_open", [False, True])
-def test_a_file_that_changes_at_every_step_does_not_hold_up_saves(name, held_open):
+@pytest.mark.parametrize("pause_s", [0, 1])
+def test_a_file_that_changes_at_every_step_does_not_hold_up_saves(name, held_open, pause_s):
     folder = Folder()
     folder.open = {name} if held_open else set()
     for step in range(1, 4):
-        folder.wait(3, lambda: folder.write(name, 0))
-        folder.write("model.pt", step)
-    folder.wait(2, lambda: folder.write(name, 0))
-    assert {state.get("model.pt") for state in folder.kept} >= {1, 2, 3}
+        folder.wait(1.5, lambda: folder.write(name, 0))
+        folder.write("model.pt", step), folder.wait(pause_s), folder.write("optimizer.pt", step)
+    folder.wait(1.5, lambda: folder.write(name, 0))
+    kept = {(state["model.pt"], state["optimizer.pt"]) for state in folder.kept if "optimizer.pt" in state}
+    assert kept == {(1, 1), (2, 2), (3, 3)}
 
 
-def test_a_script_that_saves_at_every_step_is_caught_between_two_saves():
+@pytest.mark.parametrize(("one", "other"), [("model.pt", "optimizer.pt"), ("a", "b")])
+def test_a_script_that_saves_at_every_step_is_caught_between_two_saves(one, other):
     folder = Folder()
     for step in range(1, 40):
-        folder.write("model.pt", step), folder.write("optimizer.pt", step), folder.wait(0.2)
-    assert folder.kept
-    assert all(state["model.pt"] == state["optimizer.pt"] for state in folder.kept)
+        folder.write(one, step), folder.write(other, step), folder.wait(0.2)
+        if step == 2:
+            folder.write("config.json", 0)
+    assert folder.kept[-1][one] > 30
+    assert all(state[one] == state[other] for state in folder.kept)
 
 
 def test_a_shard_that_stays_open_for_long_is_never_taken_for_a_trackers_file():
