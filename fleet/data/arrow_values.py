@@ -16,7 +16,7 @@ def is_list(kind: pyarrow.DataType) -> bool:
 
 def without_views(column: Any) -> Any:
     """Replace view types, such as Polars' `string_view`, at any depth. Arrow cannot take rows from those."""
-    kind = _without_views(column.type)
+    kind = type_without_views(column.type)
     if kind == column.type:
         return column
     if "list_view" in str(column.type):  # Arrow has no reliable cast from a list view.
@@ -112,14 +112,14 @@ def _has_pandas() -> bool:
     return True
 
 
-def _without_views(kind: pyarrow.DataType) -> pyarrow.DataType:
+def type_without_views(kind: pyarrow.DataType) -> pyarrow.DataType:
     def field(old: pyarrow.Field) -> pyarrow.Field:
-        return old.with_type(_without_views(old.type))
+        return old.with_type(type_without_views(old.type))
 
     if types.is_string_view(kind) or types.is_binary_view(kind):
         return pyarrow.large_string() if types.is_string_view(kind) else pyarrow.large_binary()
     if types.is_dictionary(kind):
-        return pyarrow.dictionary(kind.index_type, _without_views(kind.value_type), kind.ordered)
+        return pyarrow.dictionary(kind.index_type, type_without_views(kind.value_type), kind.ordered)
     if types.is_map(kind):
         return pyarrow.map_(field(kind.key_field), field(kind.item_field), kind.keys_sorted)
     if types.is_struct(kind):

@@ -5,6 +5,7 @@ import errno
 import fcntl
 import hashlib
 import itertools
+import json
 import os
 import shutil
 import stat
@@ -147,9 +148,15 @@ def blaming(path: Path | str | int) -> Iterator[None]:
         raise
 
 
+def text_encoding(start: bytes, declared: str | None = None) -> str:
+    """The codec for a text file that starts with these bytes. A byte-order mark overrules the declared one."""
+    found = json.detect_encoding(start)  # It tells UTF-8, UTF-16 and UTF-32 apart in any text, not only in JSON.
+    return found if declared is None or found in ("utf-8-sig", "utf-16", "utf-32") else declared
+
+
 def decode(data: bytes, errors: str = "strict") -> str:
-    """A small text file as editors save it: UTF-8, or UTF-16 with its mark."""
-    return data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", errors)
+    """A small text file, as editors save it."""
+    return data.decode(text_encoding(data), errors)
 
 
 def sha256(path: Path, on_chunk: Callable[[], object] = lambda: None) -> str:

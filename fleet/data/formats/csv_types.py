@@ -1,23 +1,35 @@
 """What a CSV column's cells show about its type, and converting them to it."""
 
 import contextlib
-import functools
 import re
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+
+from fleet.data.formats.csv_rows import Grid, mask
+from fleet.model.errors import DataError
 
 MARKS = (".", ",")
 _MISSING = ["", "NA", "N/A", "n/a", "#N/A", "<NA>", "NULL", "null", "None", "\\N"]
 _SPACERS = "'\u2019\u00a0\u202f"
+_COMMA_FORMS = {
+    "decimal comma": r",0\d|\D.*,|,.*\D|^\d{4,},\d\d?$|^\d\d?,\d{4}",
+    "thousands": r",0|\.|^\D|^\d\d?,",
+    "one decimal": r",\d$",
+    "padded decimal": r",[1-9]0$",
+}
+"""A list of class ids has neither of the first two forms. No program writes one column in both of the last two."""
 
 
 class Cell(NamedTuple):
     line: int
     value: str
+    in_short_row: bool
 
 
 @dataclass
@@ -27,83 +39,87 @@ class Evidence:
     marks: tuple[str, ...]
     """The decimal marks to consider."""
     given: pa.DataType | None
-    empty: bool = True
-    values: int = 0
-    """Cells that are neither empty nor a word for a missing value."""
-    numbers: int = 0
-    booleans: int = 0
+    counts: Counter[str] = field(default_factory=Counter)
+    """How many cells have each of the traits that `observe` looks for."""
     misfits: dict[str, Cell] = field(default_factory=dict)
     """For each mark, the first cell that it cannot explain."""
     punctuated: dict[str, Cell] = field(default_factory=dict)
-    """For each mark, the first cell that contains it."""
-    exponents: bool = False
-    """Or nan, or inf."""
-    largest: int = 0
-    """Of the integers with more than 15 digits."""
+    """For each mark, the first number that contains it."""
 
     @property
     def possible(self) -> list[str]:
         return [mark for mark in self.marks if mark not in self.misfits]
 
     @property
-    def proven(self) -> str | None:
-        """The decimal mark, if this column leaves no doubt about it."""
-        return self.possible[0] if len(self.possible) == 1 and self.possible[0] in self.punctuated else None
+    def numeric(self) -> bool:
+        return self.counts["number"] == self.counts["value"] > 0
 
     @property
-    def stray(self) -> Cell:
-        """The cell after which no mark was left."""
-        return max(self.misfits.values())
+    def only_mark(self) -> str | None:
+        """The decimal mark, if the column has one and the other would not do."""
+        return self.possible[0] if len(self.possible) == 1 and self.possible[0] in self.punctuated else None
 
-    def add(self, cells: pa.Array, line_of: Callable[[int], int]) -> None:
-        trimmed = pc.utf8_trim_whitespace(cells)
-        self.empty = self.empty and not pc.max(pc.binary_length(trimmed)).as_py()
-        present = pc.invert(_missing(trimmed))
-        values = trimmed.filter(present) if present.false_count else trimmed
-        if not len(values) or (self.given is not None and is_text(self.given)):
-            return
-        self.values += len(values)
 
-        def cell(index: int) -> Cell:
-            return Cell(line_of(pc.indices_nonzero(present)[index].as_py()), values[index].as_py())
+def observe(grid: Grid, columns: Sequence[Evidence]) -> None:
+    """Add a chunk to each column's evidence. Arrow's own inference would read `007` as 7, and round long integers."""
+    cells, shape = pc.utf8_trim_whitespace(grid.cells), (len(columns), len(grid.sizes))
+    lengths, lines = np.asarray(pc.binary_length(cells)).reshape(shape), grid.lines()[:, 0].tolist()
 
-        if self.given is None or is_number(self.given):
-            self._add_numbers(values, cell)
-        for mark in self.possible if self.given is not None else ():
-            if (index := _first_unconvertible(values, self.given, mark)) is not None:
-                self.misfits[mark] = cell(index)
+    def matching(pattern: str, among: np.ndarray) -> np.ndarray:
+        found = np.zeros(shape, bool)
+        if among.any():
+            search = pc.match_substring if pattern in MARKS else pc.match_substring_regex
+            found[among] = mask(search(cells if among.all() else cells.filter(among.ravel()), pattern))
+        return found
 
-    def _add_numbers(self, values: pa.Array, cell: Callable[[int], Cell]) -> None:
-        content, numbers = _content(values), 0
-        fits = None
-        for mark in sorted(self.marks, key=lambda mark: mark in self.misfits):
-            if mark in self.misfits and numbers == len(values):
-                break
-            if fits is None or b"." in content or b"," in content:
-                fits = pc.match_substring_regex(values, _number(mark, self.given is not None))
-            numbers = max(numbers, fits.true_count)
-            if fits.false_count and mark not in self.misfits:
-                self.misfits[mark] = cell(pc.index(fits, False).as_py())
-        self.numbers += numbers
-        if not self.possible:
-            if not self.numbers and self.booleans + len(values) == self.values:
-                self.booleans += pc.match_substring_regex(values, "(?i)^(true|false)$").true_count
-            return
-        for mark in MARKS:
-            if mark not in self.punctuated and mark.encode() in content:
-                self.punctuated[mark] = cell(pc.index(pc.match_substring(values, mark), True).as_py())
-        self.exponents = self.exponents or any(letter in content for letter in b"eEnN")
-        if pc.max(pc.binary_length(values)).as_py() > 15:
-            long = values.filter(pc.match_substring_regex(values, r"^[+-]?\d{16,}$"))
-            try:
-                extremes = pc.min_max(convert(long, pa.int64(), ".")).as_py().values()
-                self.largest = max(self.largest, *(min(abs(value or 0), 2**63 - 1) for value in extremes))
-            except pa.ArrowInvalid:
-                self.largest = 2**63
+    def where(facts: list[bool]) -> np.ndarray:
+        return np.array(facts)[:, None]
+
+    def cell(number: int, row: int) -> Cell:
+        return Cell(lines[row], cells[number * shape[1] + row].as_py()[:60], grid.sizes[row] < len(columns))
+
+    values = ~mask(_is_missing(cells)).reshape(shape)
+    typed = where([column.given is not None for column in columns])
+    dot = matching(number_pattern("."), values & ~typed) | matching(number_pattern(".", zeros=True), values & typed)
+    has = {mark: matching(mark, values) for mark in MARKS}
+    marked = has["."] | has[","]
+    doubtful = marked & (~dot | where(["," in column.possible for column in columns]))
+    comma = dot & ~marked
+    comma |= matching(number_pattern(","), doubtful & ~typed) | matching(
+        number_pattern(",", zeros=True), doubtful & typed
+    )
+    numbers = dot | comma
+    long = matching(r"^[+-]?\d{16,}$", numbers & ~marked & (lengths > 15))
+    integers = [int(text[:21]) for text in cells.filter(long.ravel()).to_pylist()]
+    excess = np.zeros(shape, np.int8)
+    excess[long] = [(abs(integer) > 2**53) + (not -(2**63) <= integer < 2**63) for integer in integers]
+    traits = {
+        "filled": lengths > 0,
+        "value": values,
+        "number": numbers,
+        "boolean": matching("(?i)^(true|false)$", ~numbers & (lengths >= 4) & (lengths <= 5)),
+        "exponent": matching("[eEnN]", numbers & ~has["."]),
+        "beyond float64": excess > 0,
+        "beyond int64": excess > 1,
+        **{form: matching(pattern, numbers & has[","]) for form, pattern in _COMMA_FORMS.items()},
+    }
+    for trait, found in traits.items():
+        for column, count in zip(columns, found.sum(axis=1).tolist(), strict=True):
+            if count:
+                column.counts[trait] += count
+    for mark, fits in zip(MARKS, (dot, comma), strict=True):
+        for number, column in enumerate(columns):
+            if column.given is not None and mark in column.possible:
+                row = _first_unconvertible(cells.slice(number * shape[1], shape[1]), column.given, mark)
+                fits[number] = (fits[number] | (not is_number(column.given))) & (np.arange(shape[1]) != row)
+        for kept, found in (("misfits", values & ~fits), ("punctuated", numbers & has[mark])):
+            for number in np.flatnonzero(found.any(axis=1)).tolist():
+                if mark not in (first := getattr(columns[number], kept)):
+                    first[mark] = cell(number, found[number].argmax())
 
 
 def convert(cells: pa.Array, kind: pa.DataType, mark: str) -> pa.Array:
-    if is_text(kind):
+    if kind in (pa.string(), pa.large_string(), pa.binary(), pa.large_binary()):
         return cells.cast(kind)
     if mark == ".":
         with contextlib.suppress(pa.ArrowInvalid):
@@ -111,48 +127,47 @@ def convert(cells: pa.Array, kind: pa.DataType, mark: str) -> pa.Array:
             return (cells if pc.min(pc.binary_length(cells)).as_py() else _nulled(cells)).cast(kind)
     values = _nulled(pc.utf8_trim_whitespace(cells))
     if is_number(kind):
-        content = _content(values)
+        content = values.buffers()[2].to_pybytes()  # One search of all the cells is far quicker than one of each.
         for old, new in {**dict.fromkeys(_other(mark) + _SPACERS + "+", ""), "\u2212": "-", mark: "."}.items():
             if old != new and old.encode() in content:
                 values = pc.replace_substring(values, old, new)
     return values.cast(kind)
 
 
-def is_text(kind: pa.DataType) -> bool:
-    return kind in (pa.string(), pa.large_string(), pa.binary(), pa.large_binary())
+def arrow_type(name: str, given: Any) -> pa.DataType:
+    """The type that an entry of `column_types` means."""
+    try:
+        aliased = isinstance(given, str) and given not in ("int", "float")
+        kind = pa.type_for_alias(given) if aliased else given
+        kind = kind if isinstance(kind, pa.DataType) else pa.from_numpy_dtype(np.dtype(given))
+        pa.array([], pa.string()).cast(kind)
+    except (ValueError, TypeError, pa.ArrowException):
+        raise DataError(f"column_types: {name!r} cannot be {given!r}; use a type such as str or 'float32'") from None
+    return kind
 
 
 def is_number(kind: pa.DataType) -> bool:
     return bool(pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_decimal(kind))
 
 
-@functools.cache
-def _number(mark: str, leading_zeros: bool) -> str:
-    point, plain = re.escape(mark), r"\d+" if leading_zeros else r"0|[1-9]\d*"
+def number_pattern(mark: str, *, zeros: bool = False) -> str:
+    """With `zeros`, a number may have leading zeros."""
+    point, plain = re.escape(mark), "[0-9]+" if zeros else "0|[1-9][0-9]*"
     whole = rf"(?:{plain}|[1-9]\d{{0,2}}(?:[{_other(mark)}{_SPACERS}]\d{{3}}){{1,4}})"
     exponent = r"(?:[eE](?:-\d{1,3}|\+?(?:[0-2]?\d?\d|30[0-8])))?"
-    return rf"^[+\-\x{{2212}}]?(?:(?:{whole}(?:{point}\d*)?|{point}\d+){exponent}|nan|NaN|NAN|(?i:inf|infinity))$"
+    return f"^[-+\u2212]?(?:(?:{whole}(?:{point}\\d*)?|{point}\\d+){exponent}|nan|NaN|NAN|(?i:inf|infinity))$"
 
 
 def _other(mark: str) -> str:
     return "," if mark == "." else "."
 
 
-def _missing(values: pa.Array) -> pa.Array:
+def _is_missing(values: pa.Array) -> pa.Array:
     return pc.is_in(values, pa.array(_MISSING))
 
 
 def _nulled(values: pa.Array) -> pa.Array:
-    return pc.if_else(_missing(values), pa.scalar(None, pa.string()), values)
-
-
-def _content(values: pa.Array) -> bytes:
-    """All the cells' bytes together, in which a search is far quicker than one for each cell."""
-    _, offsets, data = values.buffers()
-    if not len(values) or data is None:
-        return b""
-    bounds = memoryview(offsets).cast("B")[: 4 * (values.offset + len(values) + 1)].cast("i")
-    return bytes(memoryview(data)[bounds[values.offset] : bounds[-1]])
+    return pc.if_else(_is_missing(values), pa.scalar(None, pa.string()), values)
 
 
 def _first_unconvertible(values: pa.Array, kind: pa.DataType, mark: str) -> int | None:

@@ -1,6 +1,7 @@
 """One version of a file, in a folder or on S3, and its bytes."""
 
 import os
+import re
 import warnings
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -20,6 +21,16 @@ T = TypeVar("T")
 
 THREADS = 8
 _QUICK_S = 2.0
+_IMPOSTORS = {
+    rb"version https://git-lfs\S+\s+oid ": "a Git LFS pointer, and not the data; run `git lfs pull`",
+    rb"(\.\./)*(\.git)?/annex/objects/": "a git-annex pointer, and not the data; run `git annex get`",
+    rb"(?i)(\xef\xbb\xbf)?\s*<(!doctype html|html[\s>]|head>|\?xml )": "a web page or XML; download the raw file",
+    rb"(\d\d\d: [\w ]+|\w+ not found|Invalid username or password\.)\s*\Z": "a server's error; download it again",
+    rb"PK\x03\x04|\xd0\xcf\x11\xe0": "a zip archive or an Excel workbook; unpack it, or save it as CSV",
+    rb"PAR1\x15": "a Parquet file; use read_parquet",
+    rb"\x1f\x8b|BZh\d1AY|\xfd7zXZ|\x28\xb5\x2f\xfd": "compressed; end its name with .gz, .bz2, .xz or .zst to match",
+    rb"ARROW1\0|\xff{4}|ORC[\0-\x1f]|Obj\x01|SQLite format 3\0": "in a binary format; convert it to Parquet",
+}
 
 
 @dataclass(frozen=True)
@@ -78,6 +89,11 @@ def read_bytes(url: str) -> bytes:
         return Path(url).read_bytes()
     except OSError as error:
         raise unreadable(url, error) from None
+
+
+def impostor(start: bytes) -> str | None:
+    """What a file with this start is, if it is one of the things that often stand in the place of data."""
+    return next((what for pattern, what in _IMPOSTORS.items() if re.match(pattern, start)), None)
 
 
 def is_remote(url: str) -> bool:

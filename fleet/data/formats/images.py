@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from fleet.data.blocks import Block, Columns, Paths
 from fleet.data.formats.columns import PATH, fingerprint, pick
-from fleet.data.formats.files import File, for_each
+from fleet.data.formats.files import File, for_each, impostor
 from fleet.data.formats.listing import Extensions, Kind, find
 from fleet.model.errors import DataError
 from fleet.system import versions
@@ -23,6 +23,7 @@ _KIND = Kind(
     "image",
     ("png", "jpg", "jpeg", "jfif", "bmp", "gif", "tif", "tiff", "webp", "ppm", "pgm"),
     bare=None,
+    compressed=False,
     similar=r".*\.(avif|hei[cf]|jp2|jpe|jxl|pbm|tga|svg|psd|dcm|dng|cr2|nef|arw|exr)",
 )
 _BLOCK_FILES = 256
@@ -103,6 +104,8 @@ class Decode:
                 image = image.resize((self.size[1], self.size[0]), Image.Resampling.BILINEAR)
             return np.asarray(image)
         except Exception as error:  # Pillow's decoders raise nearly anything for damaged input.
+            if what := impostor(data):
+                raise DataError(f"cannot decode the image {file.url}: it is {what}") from None
             cause = "it is in no format that Pillow knows" if isinstance(error, UnidentifiedImageError) else error
             raise DataError(f"cannot decode the image {file.url}: {cause}; replace or remove it") from None
 

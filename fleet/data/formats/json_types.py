@@ -1,99 +1,123 @@
-"""The kinds of value found under each JSON key, and the Arrow type that holds them all."""
+"""The kinds of value found under each JSON key, and the Arrow type that holds them all, if there is one."""
 
 import json
 import warnings
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
+from itertools import chain
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
+from fleet.data.blocks import Columns
 from fleet.model.errors import DataError
 
 Place = tuple[str | None, ...]
 """Keys from the row down, with None for a list's items."""
 Finding = tuple[Place, str]
 
-_NULL, _LIST, _OBJECT, _TEXT, _BOOL = "null", "a list", "an object", "text", "true or false"
-_INTEGER, _FLOAT = "an integer", "a number"
+_LIST, _OBJECT, _TEXT, _BOOL, _INTEGER, _FLOAT = (
+    "a list",
+    "an object",
+    "text",
+    "true or false",
+    "an integer",
+    "a number",
+)
 _LONG, _HUGE = "an integer too large for a float", "an integer too large for int64"
-_EXACT = 2**53
+_KEY, _MAP, _BROKEN = "a key", "an object whose keys are data", "half of a \\u pair"
+_KINDS = {list: _LIST, dict: _OBJECT, str: _TEXT, bool: _BOOL, int: _INTEGER, float: _FLOAT}
+ROWS: Finding = (), _OBJECT
+_DEEPEST = 60
+"""Arrow cannot write a type that is nested more deeply."""
 
 
-def in_row(row: dict[str, Any]) -> dict[Finding, None]:
-    found: dict[Finding, None] = {}
+def findings(rows: Iterable[dict[str, Any]]) -> Counter[Finding]:
+    """How many values of each kind are at each place. All of a place's values are examined at once, for speed."""
+    found: Counter[Finding] = Counter()
 
-    def visit(place: Place, value: Any) -> None:
-        found[place, _kind(value)] = None
-        if isinstance(value, dict):
-            for key, item in value.items():
-                key.encode()
-                visit((*place, key), item)
-        elif isinstance(value, list):
-            inner = (*place, None)
-            for item in value:
-                visit(inner, item)
+    def visit(place: Place, values: list[Any]) -> None:
+        classes = set(map(type, values))
+        for kind in filter(classes.__contains__, _KINDS):
+            own: list[Any] = values if len(classes) == 1 else [value for value in values if type(value) is kind]
+            found[place, _KINDS[kind]] = len(own)
+            if kind is int and max(high := max(own), -(low := min(own))) > 2**53:
+                del found[place, _INTEGER]
+                found[place, _LONG if -(2**63) <= low <= high < 2**63 else _HUGE] = len(own)
+            elif kind is str and not _is_unicode("".join(own)):
+                found[place, _BROKEN] = 1
+            elif kind in (list, dict) and len(place) > _DEEPEST:
+                found[place, _MAP] = 1
+            elif kind is list:
+                visit((*place, None), list(chain.from_iterable(own)))
+            elif kind is dict:
+                visit_objects(place, own)
 
-    visit((), row)
+    def visit_objects(place: Place, objects: Iterable[dict[str, Any]]) -> None:
+        alike: dict[tuple[str, ...], list[Any]] = defaultdict(list)
+        by_key: dict[str, list[Any]] = defaultdict(list)
+        count = 0
+        for each in objects:
+            alike[tuple(each)] += each.values()
+            count += 1
+        for keys, values in alike.items():
+            for number, key in enumerate(keys):
+                by_key[key] += values[number :: len(keys)]
+        found[place, _OBJECT] = count
+        if not _is_unicode("".join(by_key)):
+            found[place, _BROKEN] = 1
+        elif _keys_are_data(place, len(by_key), sum(map(len, by_key.values())), count):
+            found[place, _MAP] = 1
+        else:
+            for key, values in by_key.items():
+                found[(*place, key), _KEY] = len(values)
+                visit((*place, key), values)
+
+    visit_objects((), rows)
     return found
 
 
-def _kind(value: Any) -> str:
-    if type(value) is int:
-        return _INTEGER if abs(value) <= _EXACT else _LONG if -(2**63) <= value < 2**63 else _HUGE
-    if type(value) is str:
-        value.encode()  # Arrow cannot hold half of a surrogate pair.
-        return _TEXT
-    return {float: _FLOAT, bool: _BOOL, list: _LIST, dict: _OBJECT}.get(type(value), _NULL)
+def _is_unicode(text: str) -> bool:
+    try:
+        return text.isascii() or bool(text.encode())
+    except UnicodeEncodeError:
+        return False
 
 
-def in_table(table: pa.Table) -> dict[Finding, None] | None:
-    """None if Arrow may have rounded an integer to a float."""
-    found: dict[Finding, None] = {}
-
-    def visit(place: Place, values: pa.Array) -> bool:
-        kind = values.type
-        if pa.types.is_struct(kind):
-            found[place, _OBJECT] = None
-            return all(visit((*place, field.name), values.field(field.name)) for field in kind)
-        if pa.types.is_list(kind):
-            found[place, _LIST] = None
-            return visit((*place, None), values.values)
-        if pa.types.is_integer(kind) or pa.types.is_floating(kind):
-            extremes = [abs(value or 0) for value in pc.min_max(values).as_py().values()]
-            if pa.types.is_floating(kind):
-                found[place, _FLOAT] = None
-                return not max(extremes) >= _EXACT
-            found[place, _LONG if max(extremes) > _EXACT else _INTEGER] = None
-        else:  # Including what Arrow took for timestamps.
-            found[place, _NULL if pa.types.is_null(kind) else _BOOL if pa.types.is_boolean(kind) else _TEXT] = None
-        return True
-
-    return found if all(visit((name,), table[name].combine_chunks()) for name in table.column_names) else None
+def _keys_are_data(place: Place, keys: int, entries: int, objects: int) -> bool:
+    """Whether a field for each key would hold mostly nulls. A row's own keys must be columns, so they get more room."""
+    if not place:
+        return keys > 1000 and keys * objects > 100 * entries
+    return keys > 10_000 or (keys > 64 and keys * objects > 10 * entries)
 
 
-def agree(findings: Iterable[Finding], locate: Callable[[Finding], str]) -> dict[str, pa.DataType]:
+def agree(counts: Counter[Finding], locate: Callable[[Finding], str]) -> dict[str, pa.DataType | None]:
+    """Each column's type. It is None if the values differ in shape, and so must stay Python's lists and dicts."""
     kinds: dict[Place, list[str]] = {}
     children: dict[Place, list[Any]] = {}
-    for place, kind in findings:
-        if place and place not in kinds:
+    for place, kind in counts:
+        if kind == _BROKEN:
+            raise DataError(f"{locate((place, kind))}: {kind} is not a character; correct it")
+        if kind == _KEY:
             children.setdefault(place[:-1], []).append(place[-1])
-        kinds.setdefault(place, []).extend([] if kind == _NULL else [kind])
+        else:
+            kinds.setdefault(place, []).append(kind)
 
-    def conflict(place: Place, one: str) -> str:
-        other = next(kind for kind in kinds[place] if kind != one and (one, kind) != (_FLOAT, _INTEGER))
-        name = "".join("[]" if key is None else f".{key}" for key in place)[1:]
-        return f"{name!r} is {one} in {locate((place, one))}, but {other} in {locate((place, other))}"
+    def is_map(place: Place) -> bool:
+        keys = children.get(place, [])
+        entries = sum(counts[(*place, key), _KEY] for key in keys)
+        return _MAP in kinds[place] or _keys_are_data(place, len(keys), entries, counts[place, _OBJECT])
 
-    def settle(place: Place) -> pa.DataType:
+    def settle(place: Place, mixed: list[Finding]) -> pa.DataType | None:
         own = set(kinds.get(place, ()))
-        for container in (_OBJECT, _LIST):
-            if container in own and len(own) > 1:
-                raise DataError(f"{conflict(place, container)}; give it one shape in every row")
-        if own == {_OBJECT}:
-            return pa.struct({key: settle((*place, key)) for key in children.get(place, ())})
+        if own == {_OBJECT} and not is_map(place):
+            fields = {key: settle((*place, key), mixed) for key in children.get(place, ())}
+            return None if any(kind is None for kind in fields.values()) else pa.struct(fields)
         if own == {_LIST}:
-            return pa.list_(settle((*place, None)))
+            return None if (item := settle((*place, None), mixed)) is None else pa.list_(item)
+        if own & {_OBJECT, _LIST}:
+            return None
         for allowed, kind in (
             (set(), pa.null()),
             ({_BOOL}, pa.bool_()),
@@ -102,15 +126,46 @@ def agree(findings: Iterable[Finding], locate: Callable[[Finding], str]) -> dict
         ):
             if own <= allowed:
                 return kind
-        odd = next((kind for kind in (_TEXT, _BOOL, _FLOAT) if kind in own), None)
-        if odd and len(own) > 1:
-            warnings.warn(f"{conflict(place, odd)}, so all of it is read as text; give it one type", stacklevel=2)
+        if len(own) > 1:
+            mixed += [(place, kind) for kind in (_TEXT, _BOOL, _FLOAT) if kind in own][:1]
         return pa.string()
 
-    return {key: settle((key,)) for key in children.get((), ())}
+    if is_map(()):
+        raise DataError(
+            f"{locate(ROWS)}: most keys are in only a few rows, so they are data and cannot be columns; "
+            'put them under one key, as in {"scores": {...}}'
+        )
+    types = {}
+    for key in children.get((), ()):
+        mixed: list[Finding] = []
+        types[key] = settle((key,), mixed)
+        for place, one in mixed[:1] if types[key] is not None else ():
+            other = next(kind for kind in kinds[place] if kind != one and (one, kind) != (_FLOAT, _INTEGER))
+            name = "".join("[]" if part is None else f".{part}" for part in place)[1:]
+            conflict = f"{name!r} is {one} in {locate((place, one))}, but {other} in {locate((place, other))}"
+            warnings.warn(f"{conflict}, so all of it is read as text; give it one type", stacklevel=2)
+    return types
 
 
-def array(values: list[Any], kind: pa.DataType) -> pa.Array:
+def columns(rows: Iterable[dict[str, Any]], types: dict[str, pa.DataType | None]) -> Columns:
+    """Columns of one type are converted together, in the order in which their values lie in memory."""
+    alike: dict[pa.DataType | None, tuple[list[str], list[Any]]] = {kind: ([], []) for kind in types.values()}
+    for name, kind in types.items():
+        alike[kind][0].append(name)
+    for row in rows:
+        for names, values in alike.values():
+            values += map(row.get, names)
+    found = {}
+    for kind, (names, values) in alike.items():
+        order = np.arange(len(values)).reshape(-1, len(names)).T
+        together, count = _array(values, kind).take(order.ravel()), order.shape[1]
+        found.update({name: together[at * count : (at + 1) * count] for at, name in enumerate(names)})
+    return found
+
+
+def _array(values: list[Any], kind: pa.DataType | None) -> Any:
+    if kind is None:
+        return np.fromiter(values, object, len(values))
     try:
         return pa.array(values, kind)
     except (pa.ArrowException, OverflowError):

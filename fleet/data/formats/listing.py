@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from fleet.data.blocks import Paths
+from fleet.data.formats import compression
 from fleet.data.formats.files import File, ask, is_remote, local_file, unreadable
 from fleet.model.errors import DataError, MissingObjectError
 from fleet.system.settings import absolute
@@ -24,9 +25,11 @@ Extensions = str | Sequence[str] | None
 # A leading underscore alone is not enough: cameras write _DSC0001.JPG.
 _CLUTTER = re.compile(
     r"\..*|~\$.*|.*\.crc|.*_\$folder\$|thumbs\.db|desktop\.ini|__macosx|__pycache__|_temporary|_delta_log|_logs"
-    r"|_(success|(common_|spark_)?metadata)(\..*)?|_(started|committed)_.*",
+    r"|_(success|(common_|spark_)?metadata)(\..*)?|_(started|committed)_.*|dataset_infos?\.json",
     re.IGNORECASE | re.DOTALL,
 )
+_DEAD_LINK = -1
+"""In place of a file's size."""
 _WILDCARD = re.compile(r"[*?\[]")
 _PART = r"part(-[mr])?-\d+[\w-]*|\d{6}_\d+"
 _TABLE = rf"(.*\.(csv|tsv|psv|dat|jsonl?|ndjson|parquet|pq|arrow|feather|orc|avro|xlsx?|zip)|{_PART})(\.\w+)?"
@@ -38,10 +41,12 @@ class Kind:
 
     name: str
     extensions: tuple[str, ...]
-    bare: str | None = rf"({_PART})(\.gz)?"
+    bare: str | None = rf"({_PART})(\.({'|'.join(compression.EXTENSIONS)}))?"
     """Names that need no extension: those that Spark and Hive write."""
     similar: str = _TABLE
     """Names that look like data, and so are not skipped in silence."""
+    compressed: bool = True
+    """Whether a name may end in a compressor's extension too."""
 
 
 def find(paths: Paths, kind: Kind, extensions: Extensions) -> list[tuple[File, str]]:
@@ -65,28 +70,35 @@ def _find(url: str, kind: Kind, extensions: Sequence[str] | None) -> list[tuple[
     if [file.url for file in files] == [url] and not pattern:
         return [(files[0], root)]
     endings = [extension.lower().lstrip("*.") for extension in (kind.extensions if extensions is None else extensions)]
-    suffixes = tuple(f".{ending}{packed}" for ending in endings for packed in ("", ".gz"))
+    packings = ["", *(f".{extension}" for extension in compression.EXTENSIONS)] if kind.compressed else [""]
+    suffixes = tuple(f".{ending}{packing}" for ending in endings for packing in packings)
 
     def wanted(name: str) -> bool:
         if name.lower().endswith(suffixes):
             return True
         spelled_out = pattern and re.search(r"\.\w+$", pattern[-1]) and fnmatch.fnmatchcase(name, pattern[-1])
-        return extensions is None and bool(spelled_out or (kind.bare and re.fullmatch(kind.bare, name)))
+        return extensions is None and bool(spelled_out or (kind.bare and re.fullmatch(kind.bare, name.lower())))
 
     kept: list[File] = []
     skipped: list[str] = []
+    urls = {file.url for file in files}
     for file in sorted(files, key=lambda file: file.url):
         parts = file.url.removeprefix(root).split("/")
-        if not any(_CLUTTER.fullmatch(part) for part in parts if part not in pattern):
-            kept.append(file) if wanted(parts[-1]) else skipped.append(file.url)
+        if any(_CLUTTER.fullmatch(part) for part in parts if part not in pattern):
+            continue
+        if file.size == _DEAD_LINK and (wanted(parts[-1]) or "." not in parts[-1]):
+            raise DataError(f"{file.url} is a link to {os.readlink(file.url)}, which is missing; repair or remove it")
+        stem, extension = os.path.splitext(file.url)
+        unpacked_too = extension.lower() in packings[1:] and stem in urls and wanted(os.path.basename(stem))
+        kept.append(file) if wanted(parts[-1]) and not unpacked_too else skipped.append(file.url)
     fix = "name them outright or pass file_extensions=[...]"
     if not kept:
         others = f"; to read others, such as {skipped[0]}, {fix}" if skipped else "; check the path"
         raise DataError(f"found no {kind.name} files ({', '.join('.' + e for e in endings)}) in {url}{others}")
     similar = [name for name in skipped if re.fullmatch(kind.similar, os.path.basename(name), re.IGNORECASE)]
     if similar and extensions is None:
-        message = f"skipped {len(similar)} file(s) not named as {kind.name}, such as {similar[0]}; to read them, {fix}"
-        warnings.warn(message, stacklevel=2)
+        message = f"skipped {len(similar)} file(s) that are not named as {kind.name} or are there unpacked too"
+        warnings.warn(f"{message}, such as {similar[0]}; to read them, {fix}", stacklevel=2)
     return [(file, root) for file in kept]
 
 
@@ -124,8 +136,8 @@ def _walk(folder: str, above: tuple[str, ...]) -> Iterator[File]:
             yield from _walk(entry.path, (*above, real))
         elif entry.is_file():
             yield local_file(entry.path)
-        elif entry.is_symlink():
-            warnings.warn(f"skipped {entry.path}, a link that leads to no file; repair or remove it", stacklevel=2)
+        elif not os.path.exists(entry.path):
+            yield File(entry.path, _DEAD_LINK, "")
 
 
 def _search_s3(url: str) -> tuple[str, list[str], list[File]]:

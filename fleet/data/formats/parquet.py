@@ -6,14 +6,14 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
-from urllib.parse import unquote
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from fleet.data.blocks import Block, Columns, Paths
-from fleet.data.formats.columns import PATH, check_path_is_free, check_unique, fingerprint, pick
-from fleet.data.formats.files import File, for_each
+from fleet.data.formats import slices
+from fleet.data.formats.columns import PATH, check_path_is_free, check_unique, fingerprint, partitions, pick
+from fleet.data.formats.files import File, for_each, impostor
 from fleet.data.formats.listing import Extensions, Kind, find
 from fleet.data.formats.ranges import Ranges, Span
 from fleet.data.formats.schemas import conform, plain, widest
@@ -24,7 +24,6 @@ _KIND = Kind("Parquet", ("parquet", "parq", "pq"))
 _PIECE_BYTES = 4 * MIB
 _PIECE_ROWS = 65_536
 _PANDAS_INDEX = re.compile(r"__index_level_\d+__|__null_dask_index__")
-_PARTITION = re.compile(r"([^=]+)=(.*)")
 
 
 @dataclass(frozen=True)
@@ -43,42 +42,32 @@ class RowGroup:
         return fingerprint("parquet", self.file, self.number, types, self.constants)
 
     def read(self, start: int, stop: int, names: Sequence[str] | None) -> Iterator[Columns]:
-        types = {name: self.schema.field(name).type for name in pick(names, self.schema.names, self.file.url)}
-        constants, stop, position = dict(self.constants), min(stop, self.rows), 0
-        if start >= stop:
-            return
-        with _explained(self.file), self._batches([name for name in types if name not in constants]) as batches:
-            for batch in batches:
-                first, position = position, position + batch.num_rows
-                if position > start:
-                    self.file.check()
-                    piece = batch.slice(max(start - first, 0), min(stop, position) - max(start, first))
-                    yield {
-                        name: pa.repeat(pa.scalar(constants[name], kind), piece.num_rows)
-                        if name in constants
-                        else conform(piece.column(name), kind)
-                        for name, kind in types.items()
-                    }
-                if position >= stop:
-                    return
-            raise pa.ArrowInvalid(f"row group {self.number} ends after {position} of its {self.rows} rows")
+        names = pick(names, self.schema.names, self.file.url)
+        constants = {
+            name: pa.scalar(one, self.schema.field(name).type) for name, one in self.constants if name in names
+        }
+        return slices.read(self, self.file, start, stop, names, constants)
 
-    @contextlib.contextmanager
-    def _batches(self, names: list[str]) -> Iterator[Iterator[pa.RecordBatch]]:
+    def decode(self, start: int, names: Sequence[str]) -> Iterator[slices.Piece]:
         self.file.check()
-        footer = _remembered_footer(self.file)
-        group = footer.row_group(self.number)
-        with contextlib.ExitStack() as stack:
+        types, position = {name: self.schema.field(name).type for name in names}, 0
+        with _explained(self.file), contextlib.ExitStack() as stack:
+            footer = _remembered_footer(self.file)
+            leaves = _leaves(_reader(footer), names)
             if self.file.remote:
-                source = stack.enter_context(Ranges(self.file, map(_span, _chunks(group, names))))
+                spans = map(_span, map(footer.row_group(self.number).column, leaves))
+                source = stack.enter_context(Ranges(self.file, spans))
             else:
                 source = stack.enter_context(pa.OSFile(self.file.url))
-            # With a buffer and no pre-buffering, Arrow reads page by page, and only from the calling thread.
-            reader = pq.ParquetFile(
-                source, metadata=footer, buffer_size=64 * KIB, pre_buffer=False, page_checksum_verification=True
-            )
-            rows = max(1, min(_PIECE_BYTES * self.rows // max(self.size, 1), _PIECE_ROWS))
-            yield reader.iter_batches(rows, [self.number], names, use_threads=False)
+            size = slices.piece_bytes(_PIECE_BYTES, len(self.schema))
+            rows = max(1, min(size * self.rows // max(self.size, 1), _PIECE_ROWS))
+            for batch in _reader(footer, source).iter_batches(rows, [self.number], leaves, use_threads=False):
+                first, position = position, position + batch.num_rows
+                if position > start:
+                    columns = zip(batch.schema.names, batch.columns, strict=True)
+                    yield slices.Piece(first, position, {name: conform(each, types[name]) for name, each in columns})
+            if position < self.rows:
+                raise pa.ArrowInvalid(f"row group {self.number} ends after {position} of its {self.rows} rows")
 
 
 def scan(
@@ -96,13 +85,9 @@ def scan(
             raise DataError("columns is empty; name at least one, or pass None for all")
     summaries = for_each(functools.partial(_summarize, columns=columns), files)
     types = _agree([summary for summary in summaries if summary.groups] or summaries[:1], columns)
-    folders = [_partitions(file, root) for file, root in found]
-    constants: list[dict[str, Any]] = [{} for _ in files]
-    for name in dict.fromkeys(name for folder in folders for name in folder if name not in types):
-        values = _partition_values([folder.get(name) for folder in folders])
-        types[name] = values.type
-        for own, value in zip(constants, values.to_pylist(), strict=True):
-            own[name] = value
+    folders = partitions(found, types)
+    types.update({name: value.type for name, value in folders[files[0].url]})
+    constants = [{name: value.as_py() for name, value in folders[file.url]} for file in files]
     everything = list(dict.fromkeys([*summaries[0].types, *types]))
     wanted = [name for name in columns if name != PATH or not include_paths or PATH in types] if columns else None
     pick(wanted, everything, files[0].url)
@@ -133,26 +118,28 @@ class _Summary:
 def _summarize(file: File, columns: Sequence[str] | None) -> _Summary:
     with _explained(file):
         footer = _footer(file, scanning=True)
-        schema = pq.ParquetFile(pa.BufferReader(b""), metadata=footer).schema_arrow
+        reader = _reader(footer)
+        schema = reader.schema_arrow
     check_unique(schema.names, file.url, "write the file again with distinct names")
     types = {
         field.name: plain(field.type)
         for field in schema
         if not _PANDAS_INDEX.fullmatch(field.name) or field.name in (columns or ())
     }
-    groups = []
+    groups, leaves = [], _leaves(reader, columns or list(types))
     for number in range(footer.num_row_groups):
         group = footer.row_group(number)
         if group.num_rows:
-            groups.append((number, group.num_rows, sum(map(_decoded_size, _chunks(group, columns or list(types))))))
+            groups.append((number, group.num_rows, sum(map(_decoded_size, map(group.column, leaves)))))
     return _Summary(file, types, groups)
 
 
 def _agree(summaries: list[_Summary], columns: Sequence[str] | None) -> dict[str, pa.DataType]:
     owners: dict[str, _Summary] = {}
+    wanted, beyond_float64 = set(columns or ()), functools.cache(_beyond_float64)
     for summary in summaries:
         for name in summary.types:
-            if columns is None or name in columns:
+            if columns is None or name in wanted:
                 owners.setdefault(name, summary)
     fix = "write them again alike, or leave the column out with columns=[...]"
     types = {}
@@ -170,7 +157,7 @@ def _agree(summaries: list[_Summary], columns: Sequence[str] | None) -> dict[str
             if wider != kind:
                 kind, owner = wider, summary
         for summary in summaries if pa.types.is_floating(kind) else ():
-            if summary.types[name] in (pa.int64(), pa.uint64()) and _exceeds_float(summary.file, name):
+            if summary.types[name] in (pa.int64(), pa.uint64()) and name in beyond_float64(summary.file):
                 other = next(other for other in summaries if pa.types.is_floating(other.types[name]))
                 raise DataError(
                     f"column {name!r} is {other.types[name]} in {other.file.url}, "
@@ -180,31 +167,24 @@ def _agree(summaries: list[_Summary], columns: Sequence[str] | None) -> dict[str
     return types
 
 
-def _exceeds_float(file: File, name: str) -> bool:
-    """Without statistics this cannot tell, and the cast fails at reading instead."""
+def _beyond_float64(file: File) -> set[str]:
+    """Its columns with such integers. Without statistics this cannot tell, and the cast fails at reading instead."""
     footer = _footer(file, scanning=True)
-    groups = map(footer.row_group, range(footer.num_row_groups))
-    statistics = [chunk.statistics for group in groups for chunk in _chunks(group, [name])]
-    return any(each is not None and each.has_min_max and max(each.max, -each.min) > 2**53 for each in statistics)
-
-
-def _partitions(file: File, root: str) -> dict[str, str]:
-    """The `key=value` folders under `root`, and those that end it. One further up says nothing about the data."""
-    folders, first = file.url.split("/")[:-1], len(root.split("/"))
-    while first and _PARTITION.fullmatch(folders[first - 1]):
-        first -= 1
-    return {unquote(match[1]): unquote(match[2]) for match in map(_PARTITION.fullmatch, folders[first:]) if match}
-
-
-def _partition_values(texts: list[str | None]) -> pa.Array:
-    texts = [None if text == "__HIVE_DEFAULT_PARTITION__" else text for text in texts]
-    whole = all(text is None or re.fullmatch(r"0|-?[1-9][0-9]{0,17}", text) for text in texts)
-    return pa.array(texts, pa.string()).cast(pa.int64() if whole else pa.string())
+    reader, groups = _reader(footer), [footer.row_group(number) for number in range(footer.num_row_groups)]
+    names = [field.name for field in reader.schema_arrow if field.type in (pa.int64(), pa.uint64())]
+    return {
+        name
+        for name, leaf in zip(names, _leaves(reader, names), strict=True)
+        for each in (group.column(leaf).statistics for group in groups)
+        if each is not None and each.has_min_max and max(each.max, -each.min) > 2**53
+    }
 
 
 def _footer(file: File, *, scanning: bool) -> pq.FileMetaData:
     tail = file.read(max(file.size - 16 * KIB, 0), file.size, scanning=scanning)
     if not tail.endswith(b"PAR1"):
+        if not (start := file.read(0, KIB, scanning=scanning)).startswith(b"PAR1") and (what := impostor(start)):
+            raise DataError(f"{file.url} is {what}")
         raise pa.ArrowInvalid("it has no footer, so it was cut short, is encrypted or is not Parquet")
     length = int.from_bytes(tail[-8:-4], "little") + 8
     if len(tail) < length <= file.size:
@@ -217,11 +197,23 @@ def _remembered_footer(file: File) -> pq.FileMetaData:
     return _footer(file, scanning=False)
 
 
-def _chunks(group: pq.RowGroupMetaData, names: Sequence[str]) -> Iterator[pq.ColumnChunkMetaData]:
-    exact, nested = set(names), tuple(f"{name}." for name in names)
-    for chunk in map(group.column, range(group.num_columns)):
-        if chunk.path_in_schema in exact or chunk.path_in_schema.startswith(nested):
-            yield chunk
+def _reader(footer: pq.FileMetaData, source: Any = None) -> pq.ParquetReader:
+    return pq.ParquetFile(
+        pa.BufferReader(b"") if source is None else source,
+        metadata=footer,
+        # With a buffer and no pre-buffering, Arrow reads page by page, and only from the calling thread.
+        buffer_size=64 * KIB,
+        pre_buffer=False,
+        page_checksum_verification=True,
+        # Spark's and Hive's INT96 times would wrap around in nanoseconds, which reach only from 1677 to 2262.
+        coerce_int96_timestamp_unit="us",
+    ).reader
+
+
+def _leaves(reader: pq.ParquetReader, names: Sequence[str]) -> list[int]:
+    """The numbers of the stored columns that make up these. By name, `a.b` would also mean the field `b` of `a`."""
+    wanted = set(names)
+    return [number for number, path in enumerate(reader.column_paths) if path[0] in wanted]
 
 
 def _span(chunk: pq.ColumnChunkMetaData) -> Span:

@@ -2,16 +2,16 @@
 
 import pyarrow as pa
 
+from fleet.data.arrow_values import type_without_views, without_views
+
 _LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType)
-_TEXT = (pa.string(), pa.large_string(), pa.string_view())
-_BYTES = (pa.binary(), pa.large_binary(), pa.binary_view())
+_TEXT = (pa.string(), pa.large_string())
+_BYTES = (pa.binary(), pa.large_binary())
 
 
 def plain(kind: pa.DataType) -> pa.DataType:
     """Without the encodings that only say how a writer held the values."""
-    if pa.types.is_dictionary(kind):
-        return plain(kind.value_type)
-    return {_TEXT[2]: _TEXT[1], _BYTES[2]: _BYTES[1]}[kind] if kind in (_TEXT[2], _BYTES[2]) else kind
+    return type_without_views(kind.value_type if pa.types.is_dictionary(kind) else kind)
 
 
 def widest(one: pa.DataType, other: pa.DataType) -> pa.DataType | None:
@@ -62,4 +62,4 @@ def conform(values: pa.Array, kind: pa.DataType) -> pa.Array:
     if pa.types.is_struct(kind):  # Older versions of Arrow do not cast fields that are in another order.
         children = [conform(values.field(field.name), field.type) for field in kind]
         return pa.StructArray.from_arrays(children, fields=list(kind), mask=values.is_null())
-    return values.cast(kind)
+    return without_views(values).cast(kind)

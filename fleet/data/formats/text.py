@@ -2,45 +2,29 @@
 
 import codecs
 import contextlib
-import gzip
-import zlib
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import NamedTuple, Protocol
 
 import pyarrow as pa
 
 from fleet.data.blocks import Block, Columns
-from fleet.data.formats.columns import PATH, fingerprint, pick
-from fleet.data.formats.files import File
-from fleet.data.formats.ranges import Ranges
+from fleet.data.formats import compression, slices
+from fleet.data.formats.columns import PATH, Constants, fingerprint, pick
+from fleet.data.formats.files import File, impostor
 from fleet.model import limits
 from fleet.model.errors import DataError
+from fleet.system.files import text_encoding
 
 BLOCK_BYTES = 4 * limits.MIB
 ROW_BYTES = 64 * limits.MIB
 _HEAD_BYTES = 256 * limits.KIB
 
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8",
-}
-_NOT_TEXT = {
-    b"PK\x03\x04": "a zip archive or an Excel workbook; unpack it, or save it as CSV",
-    b"\xd0\xcf\x11\xe0": "an Excel workbook; save it as CSV",
-    b"PAR1\x15": "a Parquet file; use read_parquet",
-    b"BZh91AY": "compressed with bzip2; unpack it, or use gzip",
-    b"\xfd7zXZ": "compressed with xz; unpack it, or use gzip",
-    b"\x28\xb5\x2f\xfd": "compressed with zstd; unpack it, or use gzip",
-}
-
 
 @dataclass(frozen=True)
 class Text:
-    """A file's contents, unpacked and as UTF-8. Offsets count those bytes."""
+    """A file's contents, decompressed and as UTF-8. Offsets count those bytes."""
 
     file: File
     packed: bool
@@ -48,57 +32,9 @@ class Text:
     fix: str
     """What to do about bytes that are not in the encoding."""
 
-    @classmethod
-    def open(cls, file: File, encoding: str | None, fix: str) -> "Text":
-        first = file.read(0, 4 * limits.KIB, scanning=True)
-        packed = first.startswith(b"\x1f\x8b")
-        if packed:
-            with contextlib.suppress(zlib.error):  # Reading the rest reports the damage.
-                first = zlib.decompressobj(wbits=31).decompress(first, 8)
-        for magic, what in _NOT_TEXT.items():
-            if first.startswith(magic):
-                raise DataError(f"{file.url} is {what}")
-        marked = next((name for mark, name in _MARKS.items() if first.startswith(mark)), None)
-        if not marked and not encoding and len(first) >= 4:
-            marked = "utf-16-le" if first[1:4:2] == b"\0\0" else "utf-16-be" if first[0:4:2] == b"\0\0" else None
-        return cls(file, packed, marked or encoding or "utf-8", fix)
-
     @property
     def seekable(self) -> bool:
         return not self.packed and self.encoding == "utf-8"
-
-    def stream(self, *, scanning: bool) -> Generator[bytes]:
-        if self.encoding == "utf-8":
-            yield from self._unpacked(scanning)
-            return
-        decoder, line = codecs.getincrementaldecoder(self.encoding)(), 1
-        try:
-            for data in self._unpacked(scanning):
-                yield (decoded := decoder.decode(data).encode())
-                line += count_lines(decoded)
-            yield decoder.decode(b"", True).encode()
-        except UnicodeError as error:
-            if isinstance(error, UnicodeDecodeError):
-                line += count_lines(error.object[: error.start].decode(self.encoding, "ignore").encode())
-            raise self._misencoded(line) from None
-
-    def _unpacked(self, scanning: bool) -> Iterator[bytes]:
-        with Ranges(self.file, [(0, self.file.size)], scanning=scanning) as raw:
-            source = gzip.GzipFile(fileobj=raw, mode="rb") if self.packed else raw
-            try:
-                while data := source.read(_HEAD_BYTES):
-                    yield data
-            except (EOFError, gzip.BadGzipFile, zlib.error) as error:
-                raise DataError(f"{self.file.url}: the gzip is cut short or damaged ({error}); copy it again") from None
-
-    def check(self, data: bytes, line: int) -> None:
-        try:
-            data.isascii() or data.decode()
-        except UnicodeDecodeError as error:
-            raise self._misencoded(line + count_lines(data[: error.start])) from None
-
-    def _misencoded(self, line: int) -> DataError:
-        return DataError(f"{self.file.url}, line {line}: this is not {self.encoding.upper()} text; {self.fix}")
 
 
 class Chunk(NamedTuple):
@@ -110,59 +46,85 @@ class Chunk(NamedTuple):
 
 
 class Cutter:
-    """A scan's one pass over a file."""
+    """One pass over a file, from its start. If `text` has no encoding, `self.text` has the one that was found."""
 
-    def __init__(self, text: Text) -> None:
-        self._text, self._stream = text, text.stream(scanning=True)
-        self._buffer, self._offset, self.line, self._ended = b"", 0, 1, False
+    def __init__(self, text: Text, *, scanning: bool = True) -> None:
+        self._source = compression.stream(text.file, text.packed, scanning=scanning)
+        first = next(self._source, b"")
+        if what := impostor(first):
+            raise DataError(f"{text.file.url} is {what}")
+        encoding = text_encoding(first, text.encoding or None).removesuffix("-sig")
+        self.text = replace(text, encoding=encoding)
+        self._pieces: Iterator[bytes] = itertools.chain([first], self._source)
+        if encoding != "utf-8":
+            self._pieces = map(str.encode, codecs.iterdecode(self._pieces, encoding))
+        self._buffer, self.offset, self.line, self.ended = b"", 0, 1, False
         while self.head().startswith(codecs.BOM_UTF8):
-            self.skip(len(codecs.BOM_UTF8))
+            self.take(len(codecs.BOM_UTF8))
+
+    @classmethod
+    def scan(cls, file: File, encoding: str | None, fix: str) -> "contextlib.closing[Cutter]":
+        return contextlib.closing(cls(Text(file, compression.is_compressed(file.url), encoding or "", fix)))
 
     def head(self) -> bytes:
-        """What comes next: the rest of the file, or at least a few hundred KiB that may end anywhere."""
+        """What comes next, in whole lines: the rest of the file, or a few hundred KiB of it."""
         self._fill(_HEAD_BYTES)
-        return self._buffer
-
-    def lines(self) -> bytes:
-        """The head, in whole lines."""
-        self.head()
-        while not self._ended and not last_line_end(self._buffer) and len(self._buffer) < ROW_BYTES:
+        while not self.ended and not last_line_end(self._buffer) and len(self._buffer) < ROW_BYTES:
             self._fill(2 * len(self._buffer))
-        return self._buffer if self._ended else self._buffer[: last_line_end(self._buffer)]
+        return self._buffer if self.ended else self._buffer[: last_line_end(self._buffer) or None]
 
-    def skip(self, size: int) -> Chunk:
-        chunk = Chunk(self._buffer[:size], self._offset, self.line)
+    def take(self, size: int) -> Chunk:
+        self._fill(size)
+        chunk = Chunk(self._buffer[:size], self.offset, self.line)
         self._buffer = self._buffer[size:]
-        self._offset += len(chunk.data)
+        self.offset += len(chunk.data)
         self.line += count_lines(chunk.data)
         return chunk
 
-    def chunks(self, boundary: Callable[[bytes], int], stuck: Callable[[Chunk], DataError]) -> Iterator[Chunk]:
-        """`boundary` finds the end of the last whole row, or 0. `stuck` explains a row that never ends."""
-        size = BLOCK_BYTES
+    def skip_to(self, line: int) -> None:
+        while self.line < line and (head := self.head()):
+            self.take(len(first_lines(head, line - self.line)))
+
+    def chunks(self, boundary: Callable[[bytes], int], columns: int = 1) -> Iterator[Chunk]:
+        """`boundary` finds the end of the last whole row, or 0.
+
+        A row that never ends is given to the caller too, whose parser may find a better cause than its size.
+        """
+        size = usual = slices.piece_bytes(BLOCK_BYTES, columns)
         while self._fill(size + 1):
             end = len(self._buffer) if len(self._buffer) <= size else boundary(self._buffer[:size])
-            if end:
-                chunk, size = self.skip(end), BLOCK_BYTES
-                self._text.check(chunk.data, chunk.line)
-                yield chunk
-            elif size >= ROW_BYTES:
-                raise stuck(Chunk(self._buffer, self._offset, self.line))
-            else:
+            if not end and size < ROW_BYTES:
                 size *= 2
+                continue
+            chunk, size = self.take(end or last_line_end(self._buffer[:size])), usual
+            self.check_encoding(chunk.data, chunk.line)
+            yield chunk
+            if not end:
+                limit = limits.size(ROW_BYTES)
+                raise DataError(f"{self.text.file.url}, line {chunk.line}: a row is over {limit}; check the file")
+
+    def check_encoding(self, data: bytes, line: int) -> None:
+        try:
+            data.isascii() or data.decode()
+        except UnicodeDecodeError as error:
+            raise self._misencoded(f", line {line + count_lines(data[: error.start])}") from None
 
     def close(self) -> None:
-        self._stream.close()
+        self._source.close()
 
     def _fill(self, size: int) -> bool:
         parts, held = [self._buffer], len(self._buffer)
-        while held < size and not self._ended:
-            data = next(self._stream, None)
-            self._ended = data is None
-            parts.append(data or b"")
-            held += len(parts[-1])
+        while held < size and not self.ended:
+            try:
+                parts.append(next(self._pieces, b""))
+            except UnicodeError:
+                raise self._misencoded("") from None
+            self.ended, held = not parts[-1], held + len(parts[-1])
         self._buffer = b"".join(parts)
         return held > 0
+
+    def _misencoded(self, place: str) -> DataError:
+        return DataError(f"{self.text.file.url}{place}: this is not {self.text.encoding.upper()} text; {self.text.fix}")
 
 
 class Cut(NamedTuple):
@@ -186,6 +148,7 @@ class TextBlock:
     cuts: tuple[Cut, ...]
     parser: Parser
     include_paths: bool
+    partitions: Constants = ()
 
     @property
     def rows(self) -> int:
@@ -200,56 +163,49 @@ class TextBlock:
         return fingerprint(self.text.file, self.text.encoding, self.cuts, self.parser, self.include_paths)
 
     def read(self, start: int, stop: int, names: Sequence[str] | None) -> Iterator[Columns]:
-        url, extra = self.text.file.url, [PATH] if self.include_paths else []
-        names = pick(names, [*self.parser.names, *extra], url)
-        wanted, position = {}, 0
-        for cut in self.cuts:
-            first, last = max(start - position, 0), min(stop - position, cut.rows)
-            if first < last:
-                wanted[cut] = (first, last - first)
-            position += cut.rows
+        url, constants = self.text.file.url, dict(self.partitions)
+        if self.include_paths:
+            constants[PATH] = pa.scalar(url)
+        return slices.read(
+            self, self.text.file, start, stop, pick(names, [*self.parser.names, *constants], url), constants
+        )
+
+    def decode(self, start: int, names: Sequence[str]) -> Iterator[slices.Piece]:
+        ends = itertools.accumulate(cut.rows for cut in self.cuts)
+        wanted = {cut: end for cut, end in zip(self.cuts, ends, strict=True) if end > start}
         for cut, data in contents(self.text, wanted, scanning=False):
-            columns = self.parser.parse(data, [name for name in names if name not in extra])
+            columns = self.parser.parse(data, names)
             if any(len(values) != cut.rows for values in columns.values()):
-                raise DataError(f"{url} has changed since the dataset was created; create the dataset again")
-            columns.update({name: pa.repeat(url, cut.rows) for name in extra if name in names})
-            yield {name: columns[name].slice(*wanted[cut]) for name in names}
+                raise DataError(f"{self.text.file.url} has changed since the dataset was created; create it again")
+            yield slices.Piece(wanted[cut] - cut.rows, wanted[cut], columns)
 
 
-def blocks(text: Text, cuts: Sequence[Cut], parser: Parser, include_paths: bool) -> list[Block]:
-    """A file that can only be read from its start is one block, or each would unpack all that is before it."""
+def blocks(text: Text, cuts: Sequence[Cut], parser: Parser, include_paths: bool, partitions: Constants) -> list[Block]:
+    """A file that can only be read from its start is one block, or each would decompress all that is before it."""
     filled = tuple(cut for cut in cuts if cut.rows)
     groups = [(cut,) for cut in filled] if text.seekable else [filled]
-    return [TextBlock(text, group, parser, include_paths) for group in groups if group]
+    return [TextBlock(text, group, parser, include_paths, partitions) for group in groups if group]
 
 
 def contents(text: Text, cuts: Iterable[Cut], *, scanning: bool) -> Iterator[tuple[Cut, bytes]]:
     if text.seekable:
-        for cut in cuts:
-            yield cut, text.file.read(cut.start, cut.stop, scanning=scanning)
+        yield from ((cut, text.file.read(cut.start, cut.stop, scanning=scanning)) for cut in cuts)
         return
-    with contextlib.closing(text.stream(scanning=scanning)) as stream:
-        data, end = b"", 0
+    with contextlib.closing(Cutter(text, scanning=scanning)) as cutter:
         for cut in cuts:
-            parts = [data[max(cut.start - (end - len(data)), 0) : cut.stop - (end - len(data))]]
-            while end < cut.stop and (more := next(stream, None)) is not None:
-                parts.append(more[max(cut.start - end, 0) : cut.stop - end])
-                data, end = more, end + len(more)
-            yield cut, b"".join(parts)
-
-
-def arrow_input(data: bytes) -> pa.BufferReader:
-    """A copy that Arrow owns. Its threads would need the interpreter to release Python's, which crashes at exit."""
-    buffer = pa.allocate_buffer(len(data))
-    memoryview(buffer).cast("B")[:] = data
-    return pa.BufferReader(buffer)
+            while cutter.offset < cut.start and cutter.take(min(cut.start - cutter.offset, _HEAD_BYTES)).data:
+                pass
+            yield cut, cutter.take(cut.stop - cut.start).data
 
 
 def count_lines(data: bytes) -> int:
     return data.count(b"\n") + (data.count(b"\r") - data.count(b"\r\n") if b"\r" in data else 0)
 
 
-def last_line_end(data: bytes, stop: int | None = None) -> int:
+def first_lines(data: bytes, count: int) -> bytes:
+    return b"".join(data.splitlines(keepends=True)[:count])
+
+
+def last_line_end(data: bytes) -> int:
     """A carriage return at the very end does not count, since its line feed may follow."""
-    stop = len(data) if stop is None else stop
-    return max(data.rfind(b"\n", 0, stop), data.rfind(b"\r", 0, max(min(stop, len(data) - 1), 0))) + 1
+    return max(data.rfind(b"\n"), data.rfind(b"\r", 0, -1)) + 1

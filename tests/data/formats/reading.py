@@ -3,14 +3,17 @@
 import pickle
 from pathlib import Path
 
-import pyarrow as pa
-
 
 def write(name, content=b""):
     path = Path(name).absolute()
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_bytes(content.encode() if isinstance(content, str) else content)
     return str(path)
+
+
+def named(stem, content):
+    """With the extension that a gzip file needs."""
+    return f"{stem}.gz" if content[:2] == b"\x1f\x8b" else stem
 
 
 def upload(s3, url, content):
@@ -21,8 +24,7 @@ def upload(s3, url, content):
 def part(block, start, stop, names=None):
     rows = []
     for piece in block.read(start, stop, names):
-        assert all(isinstance(values, pa.Array) for values in piece.values())
-        rows += pa.table(piece).to_pylist()
+        rows += [dict(zip(piece, row, strict=True)) for row in zip(*(c.tolist() for c in piece.values()), strict=True)]
     assert len(rows) == stop - start > 0
     return rows
 

@@ -6,13 +6,14 @@ from datetime import date
 from unittest import mock
 
 import pyarrow as pa
+import pyarrow.compute as pc
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from fleet.data.formats import csv, text
 from fleet.model.errors import DataError
-from tests.data.formats.reading import column, part, rows, types, write
+from tests.data.formats.reading import column, named, part, rows, types, write
 
 CLEAN = "id,name,price\n1,Zoë,1234.5\n2,NA,0.25\n3,b,\n"
 ROWS = [
@@ -42,6 +43,8 @@ SAVED = {
     "trailing delimiter on one row": CLEAN.replace("0.25", "0.25,"),
     "empty first column": "".join("," + line for line in CLEAN.splitlines(True)),
     "spaces": CLEAN.replace(",", ", "),
+    "spaces before quotes": CLEAN.replace("Zoë", '"Zoë"').replace("name", '"name"').replace(",", ", "),
+    "joined files": CLEAN.replace("2,NA", "id,name,price\n2,NA"),
     "no final newline": CLEAN.rstrip(),
     "gzip": gzip.compress(CLEAN.encode(), mtime=0),
     "gzip of utf-16": gzip.compress(CLEAN.encode("utf-16"), mtime=0),
@@ -49,7 +52,7 @@ SAVED = {
 
 
 def scan(content, **options):
-    return csv.scan(write("a.csv", content), **options)
+    return csv.scan(write(named("a.csv", content), content), **options)
 
 
 @pytest.mark.parametrize("form", SAVED)
@@ -61,7 +64,7 @@ def test_a_file_as_people_save_it_gives_the_clean_rows(form):
 
 def test_files_saved_in_different_ways_make_one_dataset():
     for number, content in enumerate(SAVED.values()):
-        write(f"all/{number}.CSV", content)
+        write(named(f"all/{number}.CSV", content), content)
     write("all/reordered.csv.gz", gzip.compress(b"price,id,name\n1,2,c\n", mtime=0))
     write("all/empty.csv")
     write("all/header.csv", "id,name,price\n")
@@ -83,9 +86,10 @@ def test_a_file_without_a_header_does_not_lose_its_first_row_in_silence():
     with pytest.raises(DataError, match=r"line 1 looks like data.*column_names"):
         scan("1.5,2\n3.5,4\n")
     with pytest.warns(UserWarning, match="looks like data"):
-        scan("1.5,cat\n3.5,dog\n")
+        assert column(scan("1.5,cat\n3.5,dog\n"), "column_1") == [1.5, 3.5]
     assert column(scan("1.5;2\n3.5;4\n", column_names=["x", "y"]), "x") == [1.5, 3.5]
     assert rows(scan("2020,2021\n1,2\n", skip_rows=0)) == [{"2020": 1, "2021": 2}]
+    assert rows(scan("0,1\n0,1\n")) == [{"0": 0, "1": 1}]
     assert rows(scan(",0,1\n0,5,6\n")) == [{"column_1": 0, "0": 5, "1": 6}]
 
 
@@ -148,7 +152,15 @@ def test_one_column_is_not_split():
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        ("a,b,c\n1,2,3\n4,5\n6,7,8\n", r"line 3: expected 3 cell\(s\) but found 2"),
+        ("a,b,c\n1,2,3\n4,5,6\n7,8", r"line 4: expected 3 cell\(s\) but found 2"),
+        ("a,b\nx,split\nin two\ny,z\n", r"line 3: expected 2 cell\(s\) but found 1"),
+        ("a,b,c\n1,2\n4,5\n", r"line 2: expected 3 cell\(s\) but found 2"),
+        (
+            "n,text,y\n1,split\nin two,0\n2,b,1\n",
+            "line 3: 'in two' in column 'n' is not a number, and its row has too few",
+        ),
+        ('a,b\n1,"Hi" he said\n', "line 2: a quote opens here"),
+        ('a,b\n1,"say \\"hi\\""\n2,x,y\n', "line 3: expected 2"),
         ("a,b\n1,2\n3,4\n5,6,7\n", r"line 4: expected 2 cell\(s\) but found 3"),
         ("a,b\nr1,1,2\nr2,3,4\n", r"line 2: expected 2 cell\(s\) but found 3"),
         ("a;b\n1,5;2\n2,5;3\n3,5\n", r"line 4: expected 2"),
@@ -156,11 +168,9 @@ def test_one_column_is_not_split():
         ('a,b\n1,"stray\n2,x\n3,"y"\n', "line 2: a quote opens here"),
         ("a,b,a\n1,2,3\n", "line 1: two columns are named 'a'"),
         ("a,b;c\nx,y;z\n", "could be separated by ',' or by ';'; pass delimiter="),
-        ('a,b\n"1,2",0.5\n', "'1,2' in column 'a' is ambiguous"),
         (CLEAN.encode("cp1252"), "line 2: this is not UTF-8 text; pass encoding=.*cp1252"),
-        (CLEAN.encode("utf-16")[:-1], "line 4: this is not UTF-16 text"),
-        (gzip.compress(CLEAN.encode(), mtime=0)[:-9], "the gzip is cut short"),
-        (b"PK\x03\x04\x14\0\0\0", "is a zip archive or an Excel workbook"),
+        (CLEAN.encode("utf-16")[:-1], "this is not UTF-16 text"),
+        (gzip.compress(CLEAN.encode(), mtime=0)[:-9], "is cut short"),
     ],
     ids=lambda value: repr(value)[:24],
 )
@@ -255,7 +265,7 @@ def test_identity_follows_the_file_the_place_and_the_options(small_blocks):
 def test_any_dialect_and_any_block_size_give_back_what_was_written(
     table, delimiter, decimal, newline, quoting, encoding, packed, block_bytes, data
 ):
-    table = [*table, ("z", 0, 0.5)]
+    table = [*table, ("z", 0, 0.05)]
     lines = []
     for cells in [("s", "i", "f"), *((s, i, "" if f is None else repr(f).replace(".", decimal)) for s, i, f in table)]:
         standard_csv.writer(line := io.StringIO(), delimiter=delimiter, quoting=quoting).writerow(cells)
@@ -286,3 +296,126 @@ def test_quotes_that_may_be_plain_text_between_tabs_are_not_guessed_at(texts):
 
 def test_a_lone_columns_missing_value_is_a_row_and_a_blank_line_is_not():
     assert rows(csv.scan(write("a.csv", 'y\n1\n""\n\n3\n'))) == [{"y": 1}, {"y": None}, {"y": 3}]
+
+
+@pytest.mark.parametrize("delimiter", ",\t;")
+@pytest.mark.parametrize("labels", [["1,2", "1,20", "4"], ["3,7", "12,5", "1,20"]])
+def test_lists_of_labels_are_not_taken_for_decimals(delimiter, labels):
+    content = f"text{delimiter}labels\n" + "".join(f'fine{delimiter}"{each}"\n' for each in labels)
+    with pytest.warns(UserWarning, match="line 2: .* in column 'labels' may be a list or a number"):
+        assert column(scan(content), "labels") == labels
+    assert column(scan(content, column_types={"labels": str}), "labels") == labels
+    assert column(scan(content, decimal=","), "labels")[1] == float(labels[1].replace(",", "."))
+
+
+def test_a_comma_is_part_of_a_number_where_no_list_would_be_written_so():
+    assert rows(scan("a\tb\n1,05\t2,5\n3\t7,25\n")) == [{"a": 1.05, "b": 2.5}, {"a": 3.0, "b": 7.25}]
+    assert column(scan('a,b\n"120,000",0.5\n"101,102",1\n'), "a") == [120_000, 101_102]
+    with pytest.warns(UserWarning, match="may be a list"):
+        assert column(scan('a,b\n"101,102,103",0.5\n"204,205",1\n'), "a") == ["101,102,103", "204,205"]
+
+
+TEXTS = ["plain"] * 150 + [
+    'say "hi"',
+    'a "b", c',
+    '5"',
+    "C:\\data",
+    "\\\\host\\x, y",
+    "two\nlines",
+    '{"k": "\\""}',
+    "end\\",
+]
+
+
+def as_spark_writes(value):
+    quoted = value.replace("\\", "\\\\").replace('"', '\\"')
+    return f'"{quoted}"' if set(value) & set('",\n') else value
+
+
+@pytest.mark.parametrize(
+    "dialect",
+    [
+        {},
+        None,
+        {"escapechar": "\\", "doublequote": False},
+        {"escapechar": "\\", "doublequote": False, "quoting": standard_csv.QUOTE_ALL},
+        {"escapechar": "\\", "quoting": standard_csv.QUOTE_NONE},
+    ],
+    ids=["excel", "spark", "escapechar", "escapechar in quotes", "no quotes"],
+)
+def test_quotes_come_back_however_their_writer_escaped_them(dialect, small_blocks):
+    table, file = [("text", "n"), *((each, number) for number, each in enumerate(TEXTS))], io.StringIO()
+    if dialect is None:
+        file.writelines(f"{as_spark_writes(each)},{number}\n" for each, number in table)
+    else:
+        standard_csv.writer(file, **dialect).writerows(table)
+    assert column(scan(file.getvalue()), "text") == TEXTS
+
+
+def test_backslashes_in_raw_text_are_kept():
+    assert column(scan('n\tjson\n1\t{"k": "a \\"b\\""}\n'), "json") == ['{"k": "a \\"b\\""}']
+
+
+def test_a_table_from_hive_has_its_delimiter_and_nulls():
+    write("hive/day=1/000000_0", "1\x01a, b\n\\N\x01\\N\n")
+    assert rows(csv.scan("hive", column_names=["n", "s"])) == [
+        {"n": 1, "s": "a, b", "day": 1},
+        {"n": None, "s": None, "day": 1},
+    ]
+
+
+def test_rows_that_leave_out_their_last_cells_are_filled_up(small_blocks):
+    with pytest.warns(UserWarning, match=r"line 3: this row has too few cells.*40 such"):
+        blocks = scan("a,b,c\n" + '1,x,3\n4,"y\nz"\n6\n' * 20)
+    assert [tuple(row.values()) for row in rows(blocks)] == [(1, "x", 3), (4, "y\nz", None), (6, "", None)] * 20
+    with pytest.warns(UserWarning, match="line 3: this row has too few cells"):
+        assert column(scan("a,b,c\n1,2,3\n4,5\n"), "c") == [3, None]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "shop,sales\n" + "north,1.5\n" * 40 + "Total,60\n",
+        "id;shop;sales\r\n" + "7;north;1,5\r\n" * 40 + ";;\r\nGesamtergebnis;;60,0\r\n;;\r\n",
+        "id,shop,sales,mean\n" + "7,north,1.5,2\n" * 40 + ",Grand total:,60.00,2",
+    ],
+    ids=["plain", "in a column of numbers", "beside a mean"],
+)
+def test_a_row_of_totals_is_no_sample(content, small_blocks):
+    with pytest.warns(UserWarning, match="line 4[23] is left out, since it holds the totals"):
+        assert column(scan(content), "sales") == [1.5] * 40
+
+
+def test_a_last_row_that_is_only_called_total_is_kept():
+    with pytest.warns(UserWarning, match="line 4 is labelled 'Total' but holds no column's sum"):
+        assert column(scan("firm,sales\nShell,3\nBP,2\nTotal,4\n"), "sales") == [3, 2, 4]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "ham\tSee you, at six\n" + "spam\tFree entry\nham\tOn my way\n" * 20,
+        "Fine film,positive\n" + "Good,positive\n" * 40,
+        "0,Dull\n" + "1,Good\n0,Bad\n" * 20,
+    ],
+    ids=["labels first", "sorted labels", "numbered labels"],
+)
+def test_a_first_row_whose_label_recurs_is_a_sample(content):
+    with pytest.warns(UserWarning, match="line 1 looks like data.*read as a row.*column_names"):
+        assert len(column(scan(content), "column_2")) == 41
+
+
+@pytest.mark.parametrize("content", ["text,spam\n" + "a,spam\nb,ham\n" * 9, "country,2019,2020\n" + "a,1,2\n" * 18])
+def test_a_header_that_only_resembles_data_stays_the_header(content):
+    with pytest.warns(UserWarning, match="read as the header all the same"):
+        assert len(rows(scan(content))) == 18
+
+
+def test_a_wide_table_is_examined_in_no_more_calls_to_arrow_than_a_narrow_one():
+    def calls(columns):
+        content = ",".join(f"gene{n}" for n in range(columns)) + "\n" + (",".join(["0.5"] * columns) + "\n") * 3
+        with mock.patch.object(pc, "match_substring_regex", wraps=pc.match_substring_regex) as search:
+            assert rows(scan(content))[2][f"gene{columns - 1}"] == 0.5
+        return search.call_count
+
+    assert calls(1000) == calls(2) > 0

@@ -3,14 +3,16 @@ import json as standard_json
 import math
 from unittest import mock
 
+import pandas
 import pyarrow as pa
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
+from fleet import data
 from fleet.data.formats import json, text
 from fleet.model.errors import DataError
-from tests.data.formats.reading import column, rows, types, write
+from tests.data.formats.reading import column, named, rows, types, write
 
 ROWS = [{"n": n, "day": "2024-01-31", "name": "Zoë }{\n", "box": {"at": [n / 2]}} for n in range(4)]
 LINES = "".join(standard_json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
@@ -29,7 +31,7 @@ SAVED = {
 
 
 def scan(content, **options):
-    return json.scan(write("a.json", content), **options)
+    return json.scan(write(named("a.json", content), content), **options)
 
 
 @pytest.mark.parametrize("form", SAVED)
@@ -89,7 +91,7 @@ def test_the_path_can_be_a_column():
         ('{"a": 1}\nnull\n', "line 2: .*each row should be an object"),
         ('{"a": 1}\n{"a": 1} null\n', "line 2: .*each row should be an object"),
         ('{"a": 1}\n{"a": 1, "a": 2}\n', "line 2: .*the key 'a' twice"),
-        ('{"a": [1]}\n{"a": 2}\n', r"line 1, but an integer in .*line 2; give it one shape"),
+        ("".join(f'{{"doc{n}": 1}}\n' for n in range(1100)), "most keys are in only a few rows"),
         ('{"a": 1}\n{"a": "\\ud800"}\n', "line 2: half of a"),
         ('{"a": 1}\n{"a": "é"}\n'.encode("cp1252"), "line 2: this is not UTF-8"),
         ("{}\n{}\n", "no keys"),
@@ -125,10 +127,50 @@ def _or_null(values):
         min_size=2,
         max_size=6,
     ),
-    as_lines=st.booleans(),
+    in_lines=st.booleans(),
     block_bytes=st.integers(1, 300),
 )
-def test_nested_values_and_nulls_come_back_at_any_block_size(table, as_lines, block_bytes):
+def test_nested_values_and_nulls_come_back_at_any_block_size(table, in_lines, block_bytes):
     lines = [standard_json.dumps(row, ensure_ascii=False) for row in table]
     with mock.patch.object(text, "BLOCK_BYTES", block_bytes):
-        assert rows(scan("\n".join(lines) if as_lines else f"[{','.join(lines)}]")) == table
+        assert rows(scan("\n".join(lines) if in_lines else f"[{','.join(lines)}]")) == table
+
+
+def as_lines(table):
+    return "".join(standard_json.dumps(row) + "\n" for row in table)
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        [[{"role": "system", "content": "Be brief."}], [{"role": "user", "content": [{"type": "text", "text": "Hi"}]}]],
+        [[1], 2, None, "three", {"n": 4}],
+        [{"arguments": {"x": 1}}, {"arguments": '{"x": 1}'}],
+        [[1, [2, [3]]], []],
+    ],
+    ids=["chat", "any", "tool calls", "tree"],
+)
+def test_values_of_mixed_shapes_come_back_as_written(values, small_blocks):
+    table = [{"n": number, "v": value} for number, value in enumerate(values)]
+    assert rows(scan(as_lines(table))) == table
+    assert list(data.read_json("a.json").take_batch(9)["v"]) == values
+
+
+@pytest.mark.parametrize("block_bytes", [64, 2**22])
+def test_keys_that_are_data_stay_with_their_own_rows(block_bytes, monkeypatch):
+    monkeypatch.setattr(text, "BLOCK_BYTES", block_bytes)
+    table = [{"hits": [{"scores": {f"doc{row}_{n}": 1.5 for n in range(3)}}], "box": {"x": row}} for row in range(100)]
+    blocks = scan(as_lines(table))
+    assert rows(blocks) == table
+    assert next(blocks[0].read(0, 1, None))["box"].type == pa.struct({"x": pa.int64()})
+
+
+@pytest.mark.parametrize("orient", ["columns", "index", "split", "table", "records"])
+def test_a_dataframe_has_its_rows_however_pandas_wrote_it(orient):
+    frame = pandas.DataFrame({"n": [1, 2, 3], "s": ["a", "b", "c"]})
+    assert rows(scan(frame.to_json(orient=orient)), ["n", "s"]) == frame.to_dict("records")
+
+
+def test_a_dataframes_index_is_a_column_unless_it_only_numbers_the_rows():
+    assert rows(scan('{"s": {"0": "a", "1": "b"}}')) == [{"s": "a"}, {"s": "b"}]
+    assert rows(scan('{"17": {"s": "a"}, "40": {"s": "b"}}')) == [{"index": "17", "s": "a"}, {"index": "40", "s": "b"}]

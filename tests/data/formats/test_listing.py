@@ -91,3 +91,20 @@ def test_links_are_followed_but_not_in_circles():
 def test_what_is_not_a_path_is_explained(paths, message):
     with pytest.raises(DataError, match=message):
         urls(paths)
+
+
+@pytest.mark.parametrize("name", ["part-1.csv", "year=2024"])
+def test_a_dead_link_to_a_shard_or_a_folder_is_refused(name):
+    kept = write("d/part-0.csv")
+    os.symlink("../unmounted/notes", "d/README.md")
+    assert urls("d") == [kept]
+    os.symlink("../unmounted/data", f"d/{name}")
+    with pytest.raises(DataError, match=f"d/{name} is a link to ../unmounted/data, which is missing"):
+        urls("d")
+
+
+def test_a_file_that_was_unpacked_in_place_is_read_once():
+    write("d/a.csv.zip")
+    kept = [write("d/a.csv"), write("d/b.csv.gz")]
+    with pytest.warns(UserWarning, match=r"skipped 1 file.*a.csv.zip"):
+        assert urls("d") == kept

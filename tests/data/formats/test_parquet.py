@@ -1,4 +1,7 @@
 import os
+import subprocess
+import sys
+from datetime import datetime
 from pathlib import Path
 from unittest import mock
 
@@ -7,6 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from fleet import data
 from fleet.data.formats import parquet
 from fleet.model.errors import DataError
 from tests.data.formats.reading import column, part, rows, types, write
@@ -112,3 +116,43 @@ def test_a_file_that_changed_or_vanished_since_the_scan_is_an_error():
     os.remove(path)
     with pytest.raises(DataError, match=r"a.parquet does not exist.*same path.*s3://.*materialize"):
         rows(blocks)
+
+
+def test_times_that_spark_wrote_as_int96_keep_their_year():
+    times = [datetime(9999, 12, 31, 23, 59, 59, 999_999), datetime(1, 1, 1), None]
+    path = save("a.parquet", {"t": times, "all": [times] * 3}, use_deprecated_int96_timestamps=True, store_schema=False)
+    assert rows(parquet.scan(path)) == [{"t": each, "all": times} for each in times]
+
+
+def test_a_column_with_a_dot_is_not_the_field_of_another():
+    row = {"a": {"b": 1, "c": 2}, "a.b": 3, "a.c.d": 4}
+    path = save("a.parquet", {name: [value] for name, value in row.items()})
+    assert rows(parquet.scan(path)) == [row]
+    for name, value in row.items():
+        assert rows(parquet.scan(path, columns=[name])) == [{name: value}]
+
+
+def test_views_of_text_inside_other_types_can_be_shuffled():
+    view = pa.string_view()
+    columns = {
+        "list": pa.array([["a", None], None], pa.list_(view)),
+        "struct": pa.array([{"s": ["b"]}, None], pa.struct({"s": pa.large_list(view)})),
+        "map": pa.array([[("k", "v")], None], pa.map_(pa.string(), view)),
+    }
+    shuffled = data.read_parquet(save("a.parquet", columns)).random_shuffle().take_batch(batch_format="pyarrow")
+    assert sorted(shuffled.to_pylist(), key=str) == sorted(pa.table(columns).to_pylist(), key=str)
+
+
+def test_nanosecond_times_are_read_without_pandas():
+    path = save("a.parquet", {"t": pa.array([1_700_000_000_123_456_789], pa.timestamp("ns"))})
+    program = f"""
+import sys
+class NoPandas:
+    def find_spec(self, name, *rest):
+        if name == "pandas":
+            raise ImportError(name)
+sys.meta_path.insert(0, NoPandas())
+from fleet import data
+print(data.read_parquet({path!r}).take(1)[0]["t"])
+"""
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "2023-11-14T22:13:20.123456789\n"

@@ -158,10 +158,11 @@ def test_a_child_forked_in_the_middle_of_a_read_can_read(s3):
 def test_a_process_exits_cleanly_with_reads_unfinished(s3):
     prefix = s3.prefix()
     upload(s3, f"{prefix}/a.parquet", parquet_bytes(100_000))
-    upload(s3, f"{prefix}/a.csv", gzip.compress(NUMBERS, mtime=0))
+    upload(s3, f"{prefix}/a.csv.gz", gzip.compress(NUMBERS, mtime=0))
     program = f"""
 from fleet.data.formats import csv, parquet
-reads = [block.read(0, block.rows, None) for block in parquet.scan("{prefix}/a.parquet") + csv.scan("{prefix}/a.csv")]
+blocks = parquet.scan("{prefix}/a.parquet") + csv.scan("{prefix}/a.csv.gz")
+reads = [block.read(0, block.rows, None) for block in blocks]
 print(len([next(read) for read in reads]))
 """
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, timeout=100)

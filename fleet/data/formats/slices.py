@@ -1,0 +1,100 @@
+"""Reading some rows of a block that can only be decoded from its start, such as a row group or a gzip file.
+
+A block that is read in many slices would be decoded again for each. So once a process has decoded twice a block's rows
+in vain, it decodes the block into the node's cache, and takes later slices from there.
+"""
+
+import bisect
+import functools
+import pickle
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple, Protocol
+
+import pyarrow as pa
+
+from fleet.data.blocks import Block, Columns
+from fleet.data.formats.cache import cached
+from fleet.data.formats.columns import fingerprint
+from fleet.data.formats.files import File
+
+
+class Piece(NamedTuple):
+    start: int
+    stop: int
+    columns: Columns
+
+
+class Sequential(Block, Protocol):
+    def decode(self, start: int, names: Sequence[str]) -> Iterator[Piece]:
+        """From the piece that holds row `start` to the end of the block."""
+
+
+@dataclass
+class _History:
+    wasted_rows: int = 0
+    cached_starts: list[int] = field(default_factory=list)
+
+
+class _EvictedError(Exception):
+    pass
+
+
+def piece_bytes(usual: int, columns: int) -> int:
+    """Each column of each piece has a fixed cost, so a table with over 512 columns gets larger pieces."""
+    return min(max(usual, usual * columns // 512), 16 * usual)
+
+
+def read(
+    block: Sequential, file: File, start: int, stop: int, names: Sequence[str], constants: Mapping[str, pa.Scalar]
+) -> Iterator[Columns]:
+    stop, stored = min(stop, block.rows), [name for name in names if name not in constants]
+    if start >= stop:
+        return
+    for piece in block.decode(0, stored) if stop - start == block.rows else _pieces(block, start, stop, stored):
+        file.check()
+        first, last = max(start, piece.start) - piece.start, min(stop, piece.stop) - piece.start
+        yield {
+            name: pa.repeat(constants[name], last - first) if name in constants else piece.columns[name][first:last]
+            for name in names
+        }
+
+
+def _pieces(block: Sequential, start: int, stop: int, names: Sequence[str]) -> Iterator[Piece]:
+    key = fingerprint("decoded", block.identity, names)
+    history = _history(key)
+    if history.wasted_rows > 2 * block.rows and not history.cached_starts:
+        history.cached_starts = [_store(key, piece) for piece in block.decode(0, names)]
+    if starts := history.cached_starts:
+        try:
+            for first in starts[bisect.bisect_right(starts, start) - 1 : bisect.bisect_left(starts, stop)]:
+                yield (piece := _load(key, first))
+                start = piece.stop
+            return
+        except _EvictedError:
+            history.wasted_rows, history.cached_starts = 0, []
+    for piece in block.decode(start, names):
+        if piece.stop >= stop:
+            history.wasted_rows += start + piece.stop - stop
+            yield piece
+            return
+        yield piece
+
+
+@functools.lru_cache(maxsize=2**16)
+def _history(key: str) -> _History:
+    return _History()
+
+
+def _store(key: str, piece: Piece) -> int:
+    cached(f"{key} {piece.start}", lambda: pickle.dumps(piece, protocol=5))
+    return piece.start
+
+
+@functools.lru_cache(maxsize=2)
+def _load(key: str, start: int) -> Piece:
+    def evicted() -> bytes:
+        raise _EvictedError
+
+    piece: Piece = pickle.loads(cached(f"{key} {start}", evicted))
+    return piece
