@@ -10,6 +10,7 @@ from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.checkpoint import FileSystemReader
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+from torch.distributed.tensor import DTensor, Replicate
 
 from fleet import train
 from fleet.train import Session
@@ -189,8 +190,19 @@ def flattened_experts():
     return with_adam(FullyShardedDataParallel(layers(), grid().get_group("within"), device_id=torch.device("cpu")))
 
 
+class Drifting(nn.Module):
+    """Its placements say that the ranks have replicas, and yet each has weights of its own."""
+
+    def __init__(self):
+        super().__init__()
+        self.weight = nn.Parameter(DTensor.from_local(torch.rand(4), grid(), [Replicate(), Replicate()]))
+
+    def forward(self, inputs):
+        return inputs * self.weight.to_local()
+
+
 def drifting_replicas():
-    return sharded(grid())  # Each rank starts from weights of its own.
+    return with_adam(Drifting())
 
 
 def stages():
@@ -217,17 +229,20 @@ def build(case, seed):
 
 
 def advance(state):
-    """Two steps on inputs that are the same for every rank, and the weights that this rank then has."""
+    """Two steps on inputs that are the same for every rank."""
     for _ in range(2):
         state["optimizer"].zero_grad()
         state["model"](torch.eye(4)).sub(1).square().mean().backward()
+        for parameter in state["model"].parameters():
+            if isinstance(parameter, DTensor):  # Under torch 2.7 and gloo, its gradient depends on the world size.
+                parameter.grad = parameter.detach().sin()
         state["optimizer"].step()
     return state
 
 
 def weights(state, *, whole):
     tensors = list(state["model"].parameters())
-    if hasattr(tensors[0], "to_local"):
+    if isinstance(tensors[0], DTensor):
         tensors = [tensor.full_tensor() if whole else tensor.to_local() for tensor in tensors]
     return [number for tensor in tensors for number in tensor.flatten().tolist()]
 
