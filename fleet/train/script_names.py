@@ -88,9 +88,9 @@ class _SharingUnpickler(pickle.Unpickler):
 
     def find_class(self, module: str, name: str) -> Any:
         found = super().find_class(module, name)
-        adapters = {"_make_function": _make_function, "_function_setstate": _set_function_state}
+        adapters: dict[str, Any] = {"_make_function": _make_function, "_function_setstate": _set_function_state}
         is_helper = module.startswith("cloudpickle.") and name in adapters
-        return functools.partial(adapters[name], found) if is_helper else found  # type: ignore[arg-type]
+        return functools.partial(adapters[name], found) if is_helper else found
 
 
 def _make_function(make: Callable[..., Any], code: types.CodeType, names: dict[str, Any], *rest: Any) -> Any:
