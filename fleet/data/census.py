@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 import cloudpickle
 import numpy
 
-from fleet.data import columns, derived, memory, pool, steps
+from fleet.data import columns, derived, memory, pool, seeding, steps
 from fleet.data.blocks import Block, Columns
 from fleet.data.plan import Order, Plan
 from fleet.data.position import Spans
@@ -53,7 +53,8 @@ def expansion(plan: Plan) -> int:
     ratios = [1.0]
     for block in estimated[:: max(1, -(-len(estimated) // _SAMPLED_BLOCKS))]:
         rows = min(block.rows, _SAMPLED_ROWS)
-        size = sum(columns.size(columns.from_arrow(piece)) for piece in block.read(0, rows, plan.names))
+        pieces = derived.with_smaller_pieces(block, 256).read(0, rows, plan.names)
+        size = sum(columns.size(columns.from_arrow(piece)) for piece in pieces)
         ratios.append(size * block.rows / rows / max(1, block.size))
     return round(max(ratios))
 
@@ -126,10 +127,11 @@ def _survey(trials: list[derived.Computed], predicate: steps.Step | None, number
     trial, survey = trials[number], _Survey()
     marks = [survey.marks]
     for place, given in enumerate(trial.inputs(trial.inner)):
-        pool.seed(*trial.seed, place)
-        before = None if survey.random or not trial.transforms else steps.random_state()
+        pool.seed(trial.transforms, *trial.seed, place)
+        held = steps.generators(trial.transforms)
+        before = None if survey.random or not trial.transforms else seeding.state(held)
         chunk = steps.run(trial.transforms, given, counted=False)
-        drew = before is not None and before != steps.random_state()
+        drew = before is not None and before != seeding.state(held)
         survey.size += columns.size(chunk)
         survey.counts.append(columns.length(chunk))
         if predicate:

@@ -92,7 +92,7 @@ class Computed:
         return batching.rebatch(pieces, steps.chunk_rows(self.transforms))
 
     def run(self, chunk: Columns, *key: int) -> Columns:
-        pool.seed(*self.seed, *key)
+        pool.seed(self.transforms, *self.seed, *key)
         return steps.run(self.transforms, chunk, counted=False)
 
     def read(self, start: int, stop: int, names: Sequence[str] | None) -> Iterator[Columns]:
@@ -227,6 +227,13 @@ def within(block: Block) -> Iterator[Block]:
     inner = block.parts if isinstance(block, Joined) else [block.inner] if isinstance(block, Part | Computed) else []
     for each in inner:
         yield from within(each)
+
+
+def with_smaller_pieces(block: Block, factor: int) -> Block:
+    """For a block that understates its size, by which it would otherwise cut its rows into pieces."""
+    from fleet.data.formats.parquet import RowGroup
+
+    return with_origins(block, lambda own: replace(own, size=own.size * factor) if isinstance(own, RowGroup) else own)
 
 
 def with_origins(block: Block, change: Callable[[Block], Block]) -> Block:

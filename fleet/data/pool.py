@@ -9,23 +9,25 @@ import signal
 import sys
 import traceback
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from multiprocessing import connection
 from typing import Any
 
 import cloudpickle
 import psutil
 
-from fleet.data import steps
+from fleet.data import seeding, steps
 from fleet.model.errors import DataError
 
 _is_worker = False
 _open: "weakref.WeakSet[Pool]" = weakref.WeakSet()
 
 
-def seed(*key: int) -> None:
+def seed(transforms: Sequence[steps.Step], *key: int) -> None:
     if _is_worker:
-        steps.seed_everything(*key)
+        if not all("generators" in vars(step.function) for step in transforms):
+            seeding.seed((), key)  # For the constructors that are about to run.
+        seeding.seed(steps.generators(transforms), key)
 
 
 class Pool:

@@ -171,6 +171,8 @@ def _processes(transforms: Any) -> int:
 
 def _stream(plan: Plan, number: int, start: int, stop: int, draw: tuple[int, ...]) -> Iterator[Columns]:
     block = derived.drawn(plan.blocks[number], draw) if draw else plan.blocks[number]
+    if plan.expansion > 1:
+        block = derived.with_smaller_pieces(block, plan.expansion)
     return map(columns.from_arrow, block.read(start, stop, plan.names))
 
 
@@ -180,7 +182,7 @@ def _read(plan: Plan, part: tuple[int, int, int, tuple[int, ...]]) -> list[Colum
 
 def _transform(plan: Plan, task: tuple[tuple[int, int], int, Columns, bool]) -> tuple[int, Columns]:
     key, at, chunk, counted = task
-    pool.seed(*key, at)
+    pool.seed(plan.transforms, *key, at)
     return at, columns.compact(steps.run(plan.transforms, chunk, counted=counted))
 
 

@@ -2,16 +2,11 @@
 
 import functools
 import inspect
-import pickle
-import random
-import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-import numpy
-
-from fleet.data import columns
+from fleet.data import columns, seeding
 from fleet.data.blocks import Columns
 from fleet.model.errors import DataError
 
@@ -55,11 +50,15 @@ class Function:
         made: Callable[..., Any] = self.fn
         return made(*self.constructor_args, **self.constructor_kwargs) if self.is_class else made
 
+    @functools.cached_property
+    def generators(self) -> list[Any]:
+        return seeding.held_by(self.instance, self.args, dict(self.kwargs))
+
     def __call__(self, value: Any) -> Any:
         return self.instance(value, *self.args, **self.kwargs)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "instance"}
+        return {name: value for name, value in vars(self).items() if name not in ("instance", "generators")}
 
 
 @dataclass(frozen=True)
@@ -113,16 +112,6 @@ def run(steps: Sequence[Step], chunk: Columns, *, counted: bool) -> Columns:
     return chunk
 
 
-def random_state() -> bytes:
-    """It changes when a transform draws from one of the global generators."""
-    torch = sys.modules.get("torch")
-    return pickle.dumps([random.getstate(), numpy.random.get_state(), torch and torch.get_rng_state().numpy()])
-
-
-def seed_everything(*key: int) -> None:
-    """Only for a process of our own: in the rank's it would disturb the training's random numbers."""
-    seed = int(numpy.random.SeedSequence(key).generate_state(1)[0])
-    random.seed(seed)
-    numpy.random.seed(seed)
-    if "torch" in sys.modules:
-        sys.modules["torch"].default_generator.manual_seed(seed)
+def generators(steps: Sequence[Step]) -> list[Any]:
+    """The random generators that the steps' functions hold. This makes the instances of those that are classes."""
+    return [generator for step in steps for generator in step.function.generators]

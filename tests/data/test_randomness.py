@@ -44,9 +44,9 @@ def test_a_shuffle_through_a_file_has_one_order_for_any_ranks_and_leaves_no_file
 
 def test_the_window_counts_repeated_text_as_it_is_in_memory():
     texts = pyarrow.array([str(number) * 2000 for number in range(10)])
-    group = pyarrow.table({"text": texts.take(numpy.arange(1000) % 10)})
+    group = pyarrow.table({"text": texts.take(numpy.arange(25_000) % 10)})
     with pyarrow.parquet.ParquetWriter("texts.parquet", group.schema) as writer:
-        for _ in range(50):
+        for _ in range(2):
             writer.write_table(group)
     program = """
 import pyarrow
@@ -102,6 +102,30 @@ def test_random_transforms_draw_anew_in_each_epoch_and_alike_after_a_restart(mak
     assert sorted(row for row, _ in first) == sorted(row for row, _ in second)
     assert len({noise for _, noise in first + second}) == 2 * dataset.count()
     assert draws(restarted) == second
+
+
+class Holder:
+    def __init__(self):
+        self.parts = [{"torch": torch.Generator(), "python": random.Random(0)}]
+
+    def __call__(self, row):
+        own = self.parts[0]
+        return {**row, "noise": own["python"].random() + torch.rand((), generator=own["torch"]).item()}
+
+
+DICE = numpy.random.default_rng(0)
+
+
+@pytest.mark.parametrize("function", [Holder, lambda row: {**row, "noise": DICE.random()}], ids=["attribute", "global"])
+@pytest.mark.parametrize("filtered", [False, True])
+def test_a_functions_own_generator_differs_between_ranks_and_epochs_and_repeats_after_a_restart(function, filtered):
+    rows = data.range(512, override_num_blocks=2).map(function)
+    rows = rows.filter(lambda row: row["id"] % 2) if filtered else rows
+    shards, restarted = rows.streaming_split(2), rows.streaming_split(2)[1]
+    epochs = [[draws(shard) for shard in shards] for _ in range(2)]
+    assert len({noise for epoch in epochs for share in epoch for _, noise in share}) == 2 * rows.count()
+    restarted.set_epoch(1)
+    assert draws(restarted) == epochs[1][1]
 
 
 @pytest.mark.parametrize("concurrency", [1, 0])

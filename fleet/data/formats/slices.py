@@ -61,7 +61,7 @@ def read(
 
 
 def _pieces(block: Sequential, start: int, stop: int, names: Sequence[str]) -> Iterator[Piece]:
-    key = fingerprint("decoded", block.identity, names)
+    key = fingerprint("decoded", block.identity, block.size, names)  # The size decides where pieces end.
     history = _history(key)
     if history.wasted_rows > 2 * block.rows and not history.cached_starts:
         history.cached_starts = [_store(key, piece) for piece in block.decode(0, names)]
