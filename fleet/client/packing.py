@@ -11,7 +11,7 @@ from fleet.model.errors import SpecError
 from fleet.store import code
 from fleet.system import key_files
 
-_NEVER = {".git", ".hg", ".svn", "__pycache__", ".ipynb_checkpoints"}
+_NEVER = {".git", ".hg", ".svn", "__pycache__", ".ipynb_checkpoints", ".fleet-set-aside"}
 _NEVER_SOURCE = {"node_modules", "site-packages"}
 _CREDENTIALS = "credentials"
 _NAMES_SHOWN = 20

@@ -109,7 +109,7 @@ class Core:
         self.fail(job, **failure)
         self.exit(job, code=1)
 
-    def report(self, job, rank, index, *, complete=False, score=None, suffix="", step=None, metrics=None, empty=False):
+    def report(self, job, rank, index, *, complete=False, score=None, suffix="", step=None, metrics=None, **fields):
         """Announce a part, as a worker does, and return its checkpoint's id."""
         serial, ordinal = self._counts.get((job.attempt.token, rank), (0, 0))
         serial, ordinal = self._counts[job.attempt.token, rank] = serial + 1, ordinal + (not complete)
@@ -121,7 +121,7 @@ class Core:
             metrics or f'{{"rank": {rank}}}',
             score,
             position={} if step is None else {"step": step},
-            empty=empty,
+            **fields,
         )
         self.rank(job, events.PartReported, rank, checkpoint_id, serial, index, complete, part)
         return checkpoint_id

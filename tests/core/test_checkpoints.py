@@ -38,6 +38,19 @@ def test_different_files_of_one_name_are_all_kept_and_the_lowest_ranks_has_the_n
     assert job.warnings == []
 
 
+def test_a_snapshot_of_several_nodes_is_committed_only_with_every_nodes_part(core, job):
+    part = {"complete": True, "suffix": layout.SNAPSHOT, "parts": 2}
+    first = core.save(job, 0, 1, **part)
+    assert core.manifests == {}
+    core.save(job, 1, 1, **part)
+    assert contents(core.manifests[first]) == {"shard0": "x", "shard1": "x"}
+    core.save(job, 0, 2, **part)
+    for rank in range(2):
+        core.rank(job, events.RankExited, rank, 0, 0, True)
+    assert list(core.manifests) == [first]
+    assert any("a node never handed over its files" in warning for warning in job.warnings)
+
+
 def test_a_ranks_old_file_in_a_folder_that_is_reported_again_does_not_outlive_its_new_one(core, job):
     core.save(job, 1, 1, {"model": "new"})
     manifest = core.manifests[core.save(job, 0, 1, {"model": "new", ".fleet-ranks/1/model": "old"})]

@@ -25,7 +25,7 @@ def test_a_node_that_fails_jobs_which_work_elsewhere_is_quarantined_with_the_rea
     bad = node("a")
     assert bad["state"] == "quarantined"
     assert all(words in bad["reason"] for words in ("3 jobs that work on other nodes", "the driver is broken"))
-    assert "node a is quarantined" in jobs[-1].status()["warnings"][0]
+    assert "node a is quarantined" in jobs[-1].status()["warnings"][-1]
     assert hosts(run(source)) == "b"
     assert "node a is ready" in cli("undrain", "a").stderr
     assert attempt(run("pass", workers=4))["nodes"] == ["a", "b"]
