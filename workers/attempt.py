@@ -256,6 +256,7 @@ class AttemptRun:
             "resuming": scope.plan.attempt.resume_from is not None,
             "nodes": [other.node for other in scope.plan.attempt.trainers],
             "node_cpus": scope.node.info.resources.get(resources.CPU, 0) / resources.UNIT,
+            "older_peers": len(scope.nodes) > 1 and not scope.plan.attempt.tag,
             "trial": self._trial_greeting(),
         }
         return Launch(prepared.warm or scope.node.launcher.plain(), request, greeting)

@@ -218,6 +218,8 @@ def _judge(out: Decision, job: Job, attempt: Attempt, pending: Pending) -> None:
         why = "it has no files, and would replace one that has as the point to resume from; report checkpoint=None"
         _drop(out, job, attempt, pending, why)
         return
+    if attempt.tag and any(rank_files.owner(path) is not None for path in files):
+        job.features = [features.RANK_LIBRARY]  # The first release would give every rank the lowest rank's file.
     if _why_unscored(job, parts[0]) == "missing" and not layout.is_snapshot(pending.id):
         name = job.wanted.checkpoint_score
         story.warn_once(out, job, f"a checkpoint has no number for {name!r} among its metrics; all such are kept")

@@ -128,7 +128,7 @@ class Index:
         signature = (
             *(spec, waiting, job.claim, job.holding_since, len(job.awaiting), job.finished_at, job.lacks_driver),
             *(attempt and attempt.token, attempt and attempt.order.stop, job.driver and job.driver.token),
-            tuple(job.needs),
+            *(tuple(job.needs), tuple(job.features)),
         )
         if entry and entry.signature == signature:
             return
@@ -137,7 +137,8 @@ class Index:
         if job.finished_at is not None:
             self.entries.pop(job.id, None)
             return
-        need = entry.need if entry and entry.signature[0] is spec else Need(spec)
+        unchanged = entry and entry.signature[0] is spec and entry.need.features.issuperset(job.features)
+        need = entry.need if entry and unchanged else Need(spec, job.features)
         entry = self.entries[job.id] = Entry(job, need, signature)
         self._link(entry)
         if waiting:

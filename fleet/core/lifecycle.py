@@ -20,7 +20,7 @@ from fleet.core import (
 from fleet.model import features, limits
 from fleet.model.commands import Decision
 from fleet.model.spec import DEFAULT
-from fleet.model.state import STORAGE_AWAY, Attempt, Failure, Job, Outcome, Rank, State
+from fleet.model.state import OLDER_PEERS, STORAGE_AWAY, Attempt, Failure, Job, Outcome, Rank, State
 
 _QUICK_FAILURE_S = 60.0
 _MAX_BACKOFF_S = 30.0
@@ -202,6 +202,8 @@ def _judge(state: State, out: Decision, job: Job, attempt: Attempt) -> None:
             conclude(job, "failed", cause)
         else:
             story.warn_once(out, job, f"node {cause.node} cannot run it, which spends no retry: {cause.message[:500]}")
+    elif cause.type == OLDER_PEERS and cause.kind == "node":
+        job.features = [features.RANK_LIBRARY]
     elif cause.type == STORAGE_AWAY:
         relocation.record_outage(state, out, job, cause)
     elif cause.kind == "setup" or (budget != -1 and job.failures > budget) or (stopped and cause.kind == "process"):

@@ -53,6 +53,9 @@ def unplaceable(state: State, lane: Lane, job: Job, pool: Pool) -> Wait:
             f"no present nodes can hold {story.shortfall(lane.need.gang, pool.name, pool.floor.total, pool.floor.size)}"
         )
         closed = sorted(name for name in index.of(state).closing if state.nodes[name].info.pool == pool.name)
+        kinds = pool.floor.kinds.values()
+        if older := sorted(n for kind in kinds if lane.need.features - {*kind.info.features} for n in kind.names):
+            reason += f", of which {story.some(older)} must be upgraded to run it"
         reason += f", and {story.some(closed)} closed (see `fleet nodes`)" * bool(closed) + WAITS_FOR_MORE
     return Wait(lane, job, "unplaceable", reason, reason.rsplit(": ", 1)[0] + WAITS_FOR_MORE * any_nodes)
 

@@ -85,8 +85,8 @@ class Room:
 class Need:
     """A gang's shape. An elastic one is judged by its least size."""
 
-    def __init__(self, gang: Gang) -> None:
-        self.features = features.required(gang) if isinstance(gang, JobSpec) else frozenset()
+    def __init__(self, gang: Gang, more_features: Iterable[str] = ()) -> None:
+        self.features = frozenset(more_features) | (features.required(gang) if isinstance(gang, JobSpec) else set())
         self.gang, self.shape = gang, repr((_SHAPE(gang), sorted(self.features)))
         self.bundle, *self.helpers = gang.bundles(1)
         self.least, self.most = gang.min_workers or gang.workers, gang.workers
@@ -95,7 +95,7 @@ class Need:
         """What it is measured in."""
 
     def at_least(self, workers: int) -> "Need":
-        return Need(self.gang.model_copy(update={"min_workers": workers}))
+        return Need(self.gang.model_copy(update={"min_workers": workers}), self.features)
 
     def total_for(self, workers: int) -> Resources:
         total = resources.add({}, self.bundle, workers)

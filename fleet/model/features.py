@@ -8,13 +8,16 @@ TAGGED_CHECKPOINTS = "tagged-checkpoints"
 UPLOAD_PROGRESS = "upload-progress"
 """It sends `Uploading` for as long as it has parts to store."""
 
+RANK_LIBRARY = "rank-library-2"
+"""Its ranks give evaluations each sample once, and keep weights and files that differ by rank."""
+
 NEWER_KEYS: tuple[str, ...] = (
     "checkpoint_dir",
     "resume_args",
 )
 """The spec's keys that the first release lacks. A worker refuses a key that it does not know, so each is a feature."""
 
-ALL = (TAGGED_CHECKPOINTS, UPLOAD_PROGRESS, *NEWER_KEYS)
+ALL = (TAGGED_CHECKPOINTS, UPLOAD_PROGRESS, RANK_LIBRARY, *NEWER_KEYS)
 
 
 def required(spec: JobSpec) -> frozenset[str]:

@@ -17,6 +17,9 @@ NODE_UNFIT = "NodeUnfit"
 STORAGE_AWAY = "StorageUnavailable"
 """The type of a `node` failure in which storage stayed silent for too long. It says nothing against the node."""
 
+OLDER_PEERS = "OlderPeers"
+"""The type of a `node` failure in which a rank cannot work with its peers on nodes that have yet to be upgraded."""
+
 
 @dataclass(slots=True)
 class Failure:
@@ -243,7 +246,9 @@ class Attempt:
     waited_s: float = 0.0
     """In the queue, before it started."""
     tag: str = ""
-    """Part of its token, for its checkpoints' ids: two leaders that cannot hear each other may both use its number."""
+    """Part of its token, for its checkpoints' ids: two leaders that cannot hear each other may both use its number.
+
+    It is empty if any of its nodes runs the first release."""
     lineage: str | None = None
     """Of its checkpoints, from the first one on."""
     size: int | None = None
@@ -362,6 +367,8 @@ class Job:
     """Nodes on which it failed before it had got anywhere, or that could not run it."""
     refusals: int = 0
     """How many attempts in a row nodes could not run."""
+    features: list[str] = field(default_factory=list)
+    """What its nodes have turned out to need, beyond what its spec shows."""
     in_line_since: float | None = None
     anchor: str | None = None
     """The URL of an object that was put in `home` at submission. Whoever cannot see it cannot see the job's storage."""

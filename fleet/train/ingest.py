@@ -18,6 +18,7 @@ from fleet.model.errors import SpecError
 from fleet.store import documents
 from fleet.system.stopwatch import WATCH
 from fleet.train import session as sessions
+from fleet.train import upgrades
 from fleet.train.config import ScalingConfig
 from fleet.train.data_config import DataConfig
 from fleet.train.session import RankSession
@@ -59,6 +60,7 @@ class Ingest:
 
     def attach(self, session: RankSession) -> None:
         """On a rank: take its shards, and put them where the run's last checkpoint left them."""
+        upgrades.require_upgraded_peers("dividing a dataset")
         greeting, config = session.link.greeting, self._config
         rank, ranks = greeting["world_rank"], greeting["world_size"]
         DataContext._current = self._context

@@ -158,6 +158,18 @@ def test_a_job_that_sets_a_newer_key_goes_only_to_nodes_that_know_it(core, monke
     assert nodes_of(newer) == ["b"]
 
 
+def test_a_job_whose_ranks_hold_files_of_their_own_stays_on_upgraded_nodes(core):
+    core.node("a")
+    job = core.submit(workers=2)
+    core.node("old", features=[])
+    for rank in (0, 1):
+        core.save(job, rank, 1, {"model.pt": f"hash{rank}"})
+    core.lose("a")
+    assert (job.state, "of which old must be upgraded" in job.reason) == ("queued", True)
+    core.node("b")
+    assert nodes_of(job) == ["b", "b"]
+
+
 def test_two_leaders_that_cannot_hear_each_other_give_one_attempt_number_different_tags(core):
     core.node("a")
     job, ids = core.submit(drained=False), set()

@@ -14,6 +14,16 @@ from tests.harness import cli, log_of, release, reported, script, until
 
 TRAINING = (Path(__file__).parents[1] / "chaos/train.py").read_text()
 SAY_VERSION = "from fleet.model.version import VERSION\nprint('running on', VERSION, flush=True)\n"
+EVALUATION = """
+    import torch
+    from fleet import train
+    from fleet.train.torch import prepare_data_loader
+
+    torch.distributed.init_process_group("gloo")
+    with torch.no_grad():
+        seen = [int(batch) for batch in prepare_data_loader(torch.utils.data.DataLoader(range(3)))]
+    train.report({"seen": seen})
+"""
 OLD_PROGRAM = """
     from fleet import train, tune
     from fleet.model.version import VERSION
@@ -69,7 +79,13 @@ def test_a_job_goes_on_through_an_upgrade_and_the_previous_client_keeps_working(
     trains_on(1, [release.VERSION, release.VERSION])
     upgrade_node("a")
     trains_on(2, [release.VERSION, VERSION])
+    # The two releases divide data differently, so this one waits until no rank of it would run the older.
+    sizes = {"workers": 2, "cpus_per_worker": 0, "placement": "STRICT_SPREAD", "max_failures": 0}
+    evaluation = fleet.submit([sys.executable, str(script(EVALUATION, "evaluate.py"))], **sizes)
+    until(lambda: "of which b must be upgraded" in evaluation.status()["reason"])
     upgrade_node("b")
+    assert (evaluation.wait(100), evaluation.status()["failures"]) == ("succeeded", 0), log_of(evaluation)
+    assert [reported(evaluation, rank)[-1]["seen"] for rank in (0, 1)] == [[0, 2], [1]]
     trains_on(3, [VERSION, VERSION])
     end.touch()
 
@@ -85,7 +101,8 @@ def test_a_job_goes_on_through_an_upgrade_and_the_previous_client_keeps_working(
         assert reported(job, rank) == reported(reference, rank)
 
     assert json.loads(old_cli("status", job.id, "--json"))["state"] == "succeeded"
-    assert {each["id"] for each in json.loads(old_cli("jobs", "--all", "--json"))} == {job.id, reference.id}
+    listed = {each["id"] for each in json.loads(old_cli("jobs", "--all", "--json"))}
+    assert listed == {job.id, evaluation.id, reference.id}
     assert [node["versions"]["fleet"] for node in json.loads(old_cli("nodes", "--json"))] == [VERSION, VERSION]
     assert f"running on {VERSION}" in old_cli("logs", job.id)
     old_cli("download", job.id, "downloaded")

@@ -5,6 +5,8 @@ from typing import Any, TypeVar
 
 import torch.distributed as dist
 
+from fleet.train import upgrades
+
 T = TypeVar("T")
 
 
@@ -15,6 +17,8 @@ class Peers:
         def place(name: str, default: int) -> int:
             return default if alone else int(os.environ.get(name, default))
 
+        if not alone:
+            upgrades.require_upgraded_peers("a Trial")
         self.rank, self.size = (0, 1) if alone else (dist.get_rank(), dist.get_world_size())
         self.local_rank, self.local_size = place("LOCAL_RANK", self.rank), place("LOCAL_WORLD_SIZE", self.size)
         self.cross_rank, self.cross_size = place("GROUP_RANK", 0), place("GROUP_WORLD_SIZE", 1)

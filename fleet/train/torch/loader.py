@@ -10,7 +10,7 @@ from typing import Any, Literal
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 
 from fleet.system import devices
-from fleet.train import functions
+from fleet.train import functions, upgrades
 from fleet.train.torch.accelerator import get_device
 from fleet.train.torch.comparison import Comparison, Preview
 from fleet.train.torch.order import Order, Share, divides_itself, has_own_batches, unwrap_distributed_sampler
@@ -92,6 +92,7 @@ def prepare_data_loader(
 
 
 def prepare(given: DataLoader[Any], rank: int, world_size: int, divide: bool, uneven: Uneven) -> PreparedLoader:
+    upgrades.require_upgraded_peers("dividing a DataLoader")
     # A copy that is not built again, since a subclass's arguments are unknown; vars(), since torch bars assignment.
     kind, loader = type(given), _blank(type(given))
     vars(loader).update(vars(given), _iterator=None)

@@ -25,6 +25,7 @@ from torch.distributed.checkpoint.state_dict_saver import save
 from torch.distributed.tensor import DTensor, Replicate
 from torch.utils.serialization import config
 
+from fleet.train import upgrades
 from fleet.train.torch import replicas
 
 Trail = tuple[Any, ...]
@@ -104,13 +105,17 @@ class Writer:
 
     def settle(self) -> None:
         """Give a key of its own to whatever differs from other ranks' of the same name. Every rank must call it."""
-        if self._world_size > 1:
-            compared = {key: entry for key, entry in self._entries.items() if entry.role != "buffer"}
+        compared = {key: entry for key, entry in self._entries.items() if entry.role != "buffer"}
+        if upgrades.has_older_peers() and not all(
+            entry.role == "replica" or _is_on_all_ranks(entry.tensor) for entry in compared.values()
+        ):
+            upgrades.require_upgraded_peers("saving weights that may differ by rank")
+        if self._world_size > 1 and not upgrades.has_older_peers():  # They would not take part in the comparison.
             verdicts, self.split = replicas.compare({(each.name, key): each.tensor for key, each in compared.items()})
         else:
             verdicts = {}
         for key, (name, tensor, role, reference) in self._entries.items():
-            verdict = verdicts.get((name, key), replicas.Verdict(1))
+            verdict = verdicts.get((name, key), replicas.Verdict(self._world_size))
             if verdict.variant is not None:
                 reference[_KEY] = f"{key}@rank{verdict.variant}"
             if verdict.differs:
@@ -217,6 +222,10 @@ def laid_out_as(parameters: Iterable[torch.Tensor]) -> Blank:
         return None if model is None else torch.empty_like(model, dtype=wanted.dtype)
 
     return blank
+
+
+def _is_on_all_ranks(tensor: torch.Tensor) -> bool:
+    return isinstance(tensor, DTensor) and tensor.device_mesh.size() == torch.distributed.get_world_size()
 
 
 def _layout(tensor: torch.Tensor) -> str | None:
