@@ -185,21 +185,31 @@ def _read(file: File, options: _Options, escapes: str, end_line: int | None = No
                 if size < len(names) and size not in first_short:
                     first_short[size] = dialect.uneven(chunk, grid.lines()[row, 0], size)
             unended = not chunk.data.endswith((b"\r", b"\n"))
-    # Writers may leave out empty cells at the end of a row. But a row may also be cut off, or be a note.
-    for size, error in first_short.items():
-        last = error.line == survey.last_line and short_rows == 1
-        note = size == 1 and (last or not columns[0].numeric)
-        if note or (last and unended) or short_rows == sum(cut.rows for cut in survey.cuts):
-            raise error
     if first_short:
-        remarks.append(
-            f"{file.url}, line {min(error.line for error in first_short.values())}: this row has too few cells, so "
-            f"its last ones are read as empty ({short_rows} such row(s) in all); check that no line break has split it"
-        )
+        _judge_short_rows(survey, first_short, short_rows, numbered=columns[0].numeric, unended=unended)
     for at, (name, column) in enumerate(zip(names, columns, strict=True)):
         if written[at] or column.counts["filled"]:  # A column with neither a name nor a value is a spare delimiter.
             survey.positions[name], survey.evidence[name] = at, column
     return survey
+
+
+def _judge_short_rows(
+    survey: _Survey, first: dict[int, MalformedError], count: int, *, numbered: bool, unended: bool
+) -> None:
+    """Writers may leave out empty cells at the end of a row. But a short row may also be cut off, or be a note.
+
+    `first` has an error for the first row of each size. `numbered` says that the first column holds only numbers, and
+    `unended` that the file's last line has no line break.
+    """
+    for size, error in first.items():
+        last = error.line == survey.last_line and count == 1
+        note = size == 1 and (last or not numbered)
+        if note or (last and unended) or count == sum(cut.rows for cut in survey.cuts):
+            raise error
+    survey.remarks.append(
+        f"{survey.url}, line {min(error.line for error in first.values())}: this row has too few cells, so its last "
+        f"ones are read as empty ({count} such row(s) in all); check that no line break has split it"
+    )
 
 
 def _without_totals(survey: _Survey, options: _Options) -> _Survey:

@@ -127,7 +127,7 @@ def convert(cells: pa.Array, kind: pa.DataType, mark: str) -> pa.Array:
             return (cells if pc.min(pc.binary_length(cells)).as_py() else _nulled(cells)).cast(kind)
     values = _nulled(pc.utf8_trim_whitespace(cells))
     if is_number(kind):
-        content = values.buffers()[2].to_pybytes()  # One search of all the cells is far quicker than one of each.
+        content = bytes(values.buffers()[2] or b"")  # One search of all the cells is quicker than one of each.
         for old, new in {**dict.fromkeys(_other(mark) + _SPACERS + "+", ""), "\u2212": "-", mark: "."}.items():
             if old != new and old.encode() in content:
                 values = pc.replace_substring(values, old, new)

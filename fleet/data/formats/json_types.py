@@ -3,8 +3,8 @@
 import json
 import warnings
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable
-from itertools import chain
+from collections.abc import Callable, Iterable, Iterator
+from itertools import chain, islice
 from typing import Any
 
 import numpy as np
@@ -29,23 +29,24 @@ _LONG, _HUGE = "an integer too large for a float", "an integer too large for int
 _KEY, _MAP, _BROKEN = "a key", "an object whose keys are data", "half of a \\u pair"
 _KINDS = {list: _LIST, dict: _OBJECT, str: _TEXT, bool: _BOOL, int: _INTEGER, float: _FLOAT}
 ROWS: Finding = (), _OBJECT
+_WIDE = 100
 _DEEPEST = 60
 """Arrow cannot write a type that is nested more deeply."""
 
 
 def findings(rows: Iterable[dict[str, Any]]) -> Counter[Finding]:
-    """How many values of each kind are at each place. All of a place's values are examined at once, for speed."""
+    """The kinds of value at each place, and the numbers of objects and of keys.
+
+    All of a place's values are examined at once, for speed.
+    """
     found: Counter[Finding] = Counter()
 
     def visit(place: Place, values: list[Any]) -> None:
         classes = set(map(type, values))
         for kind in filter(classes.__contains__, _KINDS):
             own: list[Any] = values if len(classes) == 1 else [value for value in values if type(value) is kind]
-            found[place, _KINDS[kind]] = len(own)
-            if kind is int and max(high := max(own), -(low := min(own))) > 2**53:
-                del found[place, _INTEGER]
-                found[place, _LONG if -(2**63) <= low <= high < 2**63 else _HUGE] = len(own)
-            elif kind is str and not _is_unicode("".join(own)):
+            found[place, _integer_kind(own) if kind is int else _KINDS[kind]] = len(own)
+            if kind is str and not _is_unicode("".join(own)):
                 found[place, _BROKEN] = 1
             elif kind in (list, dict) and len(place) > _DEEPEST:
                 found[place, _MAP] = 1
@@ -59,7 +60,7 @@ def findings(rows: Iterable[dict[str, Any]]) -> Counter[Finding]:
         by_key: dict[str, list[Any]] = defaultdict(list)
         count = 0
         for each in objects:
-            alike[tuple(each)] += each.values()
+            alike[tuple(each)] += each.values() if len(each) < _WIDE else _stand_ins(list(each.values()))
             count += 1
         for keys, values in alike.items():
             for number, key in enumerate(keys):
@@ -76,6 +77,22 @@ def findings(rows: Iterable[dict[str, Any]]) -> Counter[Finding]:
 
     visit_objects((), rows)
     return found
+
+
+def _stand_ins(values: list[Any]) -> Iterator[Any]:
+    """The values, with one shared object for all ordinary ones of a kind, so that a wide table takes little memory."""
+    classes = list(map(type, values))
+    shared: dict[type, Any] = {float: 0.0}
+    if int in classes and _integer_kind([value for value in values if type(value) is int]) == _INTEGER:
+        shared[int] = 0
+    if str in classes and _is_unicode("".join([value for value in values if type(value) is str])):
+        shared[str] = ""
+    return map(shared.get, classes, values)
+
+
+def _integer_kind(values: list[int]) -> str:
+    low, high = min(values), max(values)
+    return _INTEGER if max(high, -low) <= 2**53 else _LONG if low >= -(2**63) and high < 2**63 else _HUGE
 
 
 def _is_unicode(text: str) -> bool:
@@ -148,19 +165,27 @@ def agree(counts: Counter[Finding], locate: Callable[[Finding], str]) -> dict[st
 
 
 def columns(rows: Iterable[dict[str, Any]], types: dict[str, pa.DataType | None]) -> Columns:
-    """Columns of one type are converted together, in the order in which their values lie in memory."""
-    alike: dict[pa.DataType | None, tuple[list[str], list[Any]]] = {kind: ([], []) for kind in types.values()}
+    """Columns of one type are converted together, row by row, so that a wide table costs no more for each value."""
+    names: dict[pa.DataType | None, list[str]] = defaultdict(list)
     for name, kind in types.items():
-        alike[kind][0].append(name)
-    for row in rows:
-        for names, values in alike.values():
-            values += map(row.get, names)
+        names[kind].append(name)
+    parts: dict[pa.DataType | None, list[Any]] = defaultdict(list)
+    for batch in _batches(rows):
+        for kind, alike in names.items():
+            parts[kind].append(_array([row.get(name) for row in batch for name in alike], kind))
     found = {}
-    for kind, (names, values) in alike.items():
-        order = np.arange(len(values)).reshape(-1, len(names)).T
-        together, count = _array(values, kind).take(order.ravel()), order.shape[1]
-        found.update({name: together[at * count : (at + 1) * count] for at, name in enumerate(names)})
+    for kind, alike in names.items():
+        values = np.concatenate(parts[kind]) if kind is None else pa.concat_arrays(parts[kind])
+        values, count = values.take(np.arange(len(values)).reshape(-1, len(alike)).T.ravel()), len(values) // len(alike)
+        found.update({name: values[at * count : (at + 1) * count] for at, name in enumerate(alike)})
     return found
+
+
+def _batches(rows: Iterable[dict[str, Any]]) -> Iterator[list[dict[str, Any]]]:
+    """Few enough rows at a time that their values stay in the processor's cache."""
+    rest = iter(rows)
+    for first in rest:
+        yield [first, *islice(rest, 4096 // (len(first) + 8))]
 
 
 def _array(values: list[Any], kind: pa.DataType | None) -> Any:

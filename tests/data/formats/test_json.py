@@ -174,3 +174,11 @@ def test_a_dataframe_has_its_rows_however_pandas_wrote_it(orient):
 def test_a_dataframes_index_is_a_column_unless_it_only_numbers_the_rows():
     assert rows(scan('{"s": {"0": "a", "1": "b"}}')) == [{"s": "a"}, {"s": "b"}]
     assert rows(scan('{"17": {"s": "a"}, "40": {"s": "b"}}')) == [{"index": "17", "s": "a"}, {"index": "40", "s": "b"}]
+
+
+def test_a_wide_table_is_typed_as_a_narrow_one_is():
+    table = [{f"c{n}": (row + 300, row + 0.5, f"s{row}")[n % 3] for n in range(3000)} for row in range(5)]
+    table[3] |= {"c0": 2**64, "c3": 0.5}
+    found = rows(scan(as_lines(table)))
+    assert repr([found[4][name] for name in ("c0", "c3", "c6")]) == "['304', 304.0, 304]"
+    assert found == [{**row, "c0": str(row["c0"])} for row in table]
