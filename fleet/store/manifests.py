@@ -42,15 +42,15 @@ def flaw(root: Storage, manifest: Document, committed_at: float = math.inf) -> s
             return f"{file['path']} is missing"
         if (found := stored[file["key"]]).size != file["size"]:
             return f"{file['path']} has {found.size} bytes instead of {file['size']}"
-        if found.modified > committed_at and _sha256(root, f"{slot}/{file['key']}", found) != file["sha256"]:
+        if found.modified > committed_at and _sha256(root.url, f"{slot}/{file['key']}", found) != file["sha256"]:
             return f"{file['path']} does not match its hash"
     return None
 
 
 @functools.lru_cache(maxsize=1 << 14)
-def _sha256(root: Storage, key: str, version: Stat) -> str:
+def _sha256(root: str, key: str, version: Stat) -> str:
     """The best checkpoint is checked before every deletion, and each version of a file need be read only once."""
-    return root.sha256(key)
+    return open_storage(root).sha256(key)
 
 
 def why_not_whole(root: Storage, checkpoint_id: str) -> str | None:
