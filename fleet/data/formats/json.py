@@ -99,7 +99,8 @@ def _survey(file: File, lines: bool | None) -> _Survey:
         first_line = re.split(rb"[\r\n]", head, maxsplit=1)[0]
         survey = _Survey(cutter.text, not array and _last_object_end(first_line) > 0 if lines is None else lines)
         columns = len(next(_objects(first_line.decode(errors="replace")))[0]) if lines is None and survey.lines else 1
-        for chunk in cutter.chunks(last_line_end if survey.lines else _last_object_end, columns):
+        # Parsing outweighs each column's fixed cost sooner than in CSV, so chunks need only half the room.
+        for chunk in cutter.chunks(last_line_end if survey.lines else _last_object_end, columns // 2):
             found = json_types.findings(_rows(file, chunk))
             alone = found[json_types.ROWS] == 1 and not (array or survey.cuts or cutter.head().strip())
             if alone and lines is None and (inside := _frame_rows(next(_rows(file, chunk)))):
