@@ -197,7 +197,7 @@ class AttemptRun:
         if scope.spec.submitter:
             resolved = await scope.node.in_thread(lambda: hooks.as_submitted(scope, resolved, workspace.source))
         if scope.is_driver:
-            variables = hooks.variables(scope, variables, resolved, None)
+            variables = hooks.variables(scope, variables, None)
             return Prepared(resolved, {**variables, **environment.for_driver(scope)}, warm, None, runtime.python)
         if scope.node.info.gpus and not any(rank.gpus for rank in scope.plan.attempt.ranks) and scope.number == 1:
             scope.note(f"the GPUs on {scope.node.name} are hidden from this job, which asked for none")
@@ -208,7 +208,7 @@ class AttemptRun:
             )
             self._snapshots.start()
         meeting = await self._rendezvous.arrange(warm)
-        variables = hooks.variables(scope, variables, resolved, meeting)
+        variables = hooks.variables(scope, variables, meeting)
         return Prepared(resolved, variables, warm, meeting, runtime.python)
 
     async def _resume_arguments(self, variables: dict[str, str]) -> list[str]:
@@ -285,7 +285,8 @@ class AttemptRun:
             elif isinstance(prepared := self._prepared.result(), Failure):
                 run.fail(replace(prepared))
             else:
-                await run.run(self._launch(prepared, run.rank))
+                async with hooks.recording_writes(scope, run.rank, prepared.program):
+                    await run.run(self._launch(prepared, run.rank))
                 await self._keep_return_value(run)
         except Exception as error:
             run.fail(self._blame(error))

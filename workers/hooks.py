@@ -1,8 +1,10 @@
 """Turning on the hooks of `workers.startup` for an attempt."""
 
+import contextlib
 import os
 import shlex
 import time
+from collections.abc import AsyncIterator
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,23 +14,19 @@ from workers.errors import SetupError
 from workers.program import Program
 from workers.rendezvous import Meeting
 from workers.scope import Scope
-from workers.startup import submitted_source
+from workers.startup import own_writes, submitted_source
 
 _SHELLS = ("sh", "bash", "dash", "zsh")
 _NAMES_SHOWN = 5
 
 
-def variables(scope: Scope, job: dict[str, str], program: Program, meeting: Meeting | None) -> dict[str, str]:
+def variables(scope: Scope, job: dict[str, str], meeting: Meeting | None) -> dict[str, str]:
     """The job's variables, with those that the hooks need. A job that needs no hook is given none."""
     added = {}
     if meeting and not meeting.hosted:
         added[startup.PRIVATE_STORE_VARIABLE] = "1"
     if snapshot := _snapshot_file(scope):
-        # On another node a rank may already be running, and writing files.
-        started_s = scope.plan.attempt.started_at if len(scope.nodes) > 1 else time.time() - 0.01
-        added[startup.SNAPSHOT_VARIABLE] = submitted_source.setting(
-            str(snapshot), int(started_s * 1e9), python_only=program.python is not None
-        )
+        added[startup.SNAPSHOT_VARIABLE] = str(snapshot)
     if added:
         added["PYTHONPATH"] = os.pathsep.join(filter(None, (startup.SITE_FOLDER, job.get("PYTHONPATH"))))
     return job | added
@@ -39,7 +37,12 @@ def as_submitted(scope: Scope, program: Program, folder: Path) -> Program:
     if (file := _snapshot_file(scope)) is None:
         return program
     snapshot = submitted_source.Snapshot(str(file))
-    changed = {path: kind for path, (kind, *_) in snapshot.index.items() if snapshot.has_changed(path)}
+    writes = own_writes.Writes(str(file))
+    changed = {
+        path: kind
+        for path, (kind, *_) in snapshot.index.items()
+        if snapshot.has_changed(path) and not writes.includes(path)
+    }
     if program.python is None and scope.spec.command:
         program = replace(program, command=_shell_command(program.command, folder, snapshot, changed))
     if scope.node_rank == 0:
@@ -48,6 +51,25 @@ def as_submitted(scope: Scope, program: Program, folder: Path) -> Program:
         live = [path for path in changed if path not in restored]
         _note(scope, live, folder, "these files have changed since the job was submitted, and are read as they now are")
     return program
+
+
+@contextlib.asynccontextmanager
+async def recording_writes(scope: Scope, rank: int, program: Program) -> AsyncIterator[None]:
+    """Around a rank's life. A command that is not Python cannot report what it writes, and nor can a killed one."""
+    if (file := _snapshot_file(scope)) is None:
+        yield
+        return
+    writes = own_writes.Writes(
+        str(file), scope.job_id, str(rank) if rank in scope.trainers and not scope.is_driver else ""
+    )
+    if program.python is None:
+        writes.begin_unwatched(time.time_ns())
+    try:
+        yield
+    finally:
+        if writes.is_unwatched():
+            with contextlib.suppress(FileNotFoundError):  # The job has ended.
+                await scope.node.in_thread(lambda: writes.end_unwatched(submitted_source.Snapshot(str(file))))
 
 
 def _snapshot_file(scope: Scope) -> Path | None:

@@ -146,9 +146,11 @@ class LocalFleet:
         """Keep the submitter's variables and source until the job ends. Gives the file of variables."""
         from fleet.client import source_snapshot
 
-        path = self.environments / f"{layout.segment(job_id)}.json"
+        path = self._environment_file(job_id)
         files.write_private(path, json.dumps(dict(os.environ)))
         try:
+            earlier = [layout.source_writes(str(self._environment_file(each))) for each in spec.after]
+            source_snapshot.start_write_log(Path(layout.source_writes(str(path))), map(Path, earlier))
             source_snapshot.write(Path(layout.source_snapshot(str(path))), spec, import_path, self._settings.home)
         except BaseException:
             self.forget_environment(path)
@@ -157,7 +159,15 @@ class LocalFleet:
 
     def forget_environment(self, path: Path) -> None:
         Path(layout.source_snapshot(str(path))).unlink(missing_ok=True)
+        writes = Path(layout.source_writes(str(path)))
+        for file in list(writes.glob("*")):
+            file.unlink(missing_ok=True)
+        with contextlib.suppress(FileNotFoundError):
+            writes.rmdir()
         path.unlink(missing_ok=True)
+
+    def _environment_file(self, job_id: str) -> Path:
+        return self.environments / f"{layout.segment(job_id)}.json"
 
     def why_stopped(self) -> str:
         with contextlib.suppress(OSError):

@@ -34,8 +34,9 @@ _CLOCK_TICK_NS = 2 * 10**9
 def write(target: Path, spec: JobSpec, import_path: Iterable[str], skip: Path) -> None:
     """`import_path` is where the submitter imports its own modules from. `skip` is a folder of Fleet's own."""
     folder = spec.working_dir
-    named = [os.path.join(folder, word) for word in _words(spec)] if folder else []
+    named = [os.path.join(folder, word) for word in _words(spec.command or [])] if folder else []
     named = [path for path in named if os.path.isfile(path)]
+    named += _named_in_scripts(named, folder or "")
     roots = [folder] if folder else []
     roots += [os.path.dirname(os.path.realpath(path)) for path in named if path.endswith(".py")]
     search_path = spec.env.get("PYTHONPATH", os.environ.get("PYTHONPATH", "")).split(os.pathsep)
@@ -53,15 +54,35 @@ def write(target: Path, spec: JobSpec, import_path: Iterable[str], skip: Path) -
             kinds[_real(path)] = "source"
         elif _is_script(path):
             kinds[_real(path)] = "other"
-    if spec.after:  # The jobs before it may be about to write its settings.
-        kinds = {path: "other" if kind == "config" else kind for path, kind in kinds.items()}
     _store(target, kinds)
 
 
-def _words(spec: JobSpec) -> set[str]:
+def start_write_log(folder: Path, earlier: Iterable[Path]) -> None:
+    """See workers/startup/own_writes.py. Hard links keep the logs of the `earlier` jobs, which end before this one."""
+    folder.mkdir(mode=0o700, exist_ok=True)
+    (folder / "log").touch()
+    for other in earlier:
+        with contextlib.suppress(FileNotFoundError):  # It has ended, so the snapshot will have what it wrote.
+            for name in os.listdir(other):
+                if name.startswith("log"):
+                    with contextlib.suppress(FileExistsError):
+                        os.link(other / name, folder / (f"log-{other.name}" if name == "log" else name))
+
+
+def _words(command: list[str]) -> set[str]:
     """Whatever in the command could be a file's name, as in `--config=a.yaml` or `sh -c 'python a.py'`."""
-    command = spec.command or []
-    return {*command, *(part for word in command for part in re.split(r"[\s=;,]+", word))}
+    return {*command, *(part for word in command for part in re.split(r"""[\s=;,'"]+""", word))}
+
+
+def _named_in_scripts(paths: list[str], folder: str) -> list[str]:
+    """The files of settings that these shell scripts name."""
+    words: set[str] = set()
+    for path in paths:
+        if path.endswith(".sh"):
+            with contextlib.suppress(OSError), open(path, "rb") as script:
+                words |= _words([os.fsdecode(script.read(_LARGEST_FILE))])
+    named = (os.path.join(folder, word) for word in words if word.endswith(_SETTINGS))
+    return list(filter(os.path.isfile, named))
 
 
 def _search(roots: list[str], seen: set[str]) -> Iterator[tuple[str, str]]:

@@ -160,5 +160,10 @@ def source_snapshot(environment_file: str) -> str:
     return environment_file.removesuffix(".json") + ".source"
 
 
+def source_writes(environment_file: str) -> str:
+    """The folder in which that job records the source and config files that it writes itself."""
+    return source_snapshot(environment_file) + ".writes"
+
+
 def node_queue(name: str) -> str:
     return f"fleet.node.{name}"

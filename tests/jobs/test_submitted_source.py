@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -82,25 +83,69 @@ def test_a_retry_runs_the_submitted_script_modules_and_config_on_the_folders_pre
     until(lambda: not os.listdir(LocalFleet(Settings.load()).environments), "the snapshots to be deleted")
 
 
-def test_a_late_import_gets_the_submitted_module_unless_the_job_itself_has_written_it():
-    script("VALUE = 'submitted'", "late.py")
-    script("VALUE = 'stale'", "generated.py")
-    source = """
-        import time
+def test_a_late_read_gets_the_submitted_file_unless_the_job_itself_has_written_it():
+    writers = {
+        "itself": "Path('itself.py').write_text(NEW)",
+        "renamed": "Path('draft').write_text(NEW); os.replace('draft', 'renamed.py')",
+        "by_python": "subprocess.run([sys.executable, 'generate.py', 'by_' + 'python.py', NEW])",
+        "by_program": "subprocess.check_output(['cp', 'itself.py', 'by_program.py'])",
+        "by_shell": "os.system('cp itself.py by_shell.py')",
+    }
+    for name in ("late", "removed", *writers):
+        script("VALUE = 'submitted'", f"{name}.py")
+    script("import sys; open(sys.argv[1], 'w').write(sys.argv[2])", "generate.py")
+    script("submitted", "lr.yaml")
+    source = f"""
+        import importlib.util, os, subprocess, sys, time
         from pathlib import Path
-        Path("generated.py").write_text("VALUE = 'fresh'")
+        NEW = "VALUE = 'fresh'"
+        {"; ".join(writers.values())}
+        os.remove("removed.py")
+        service = subprocess.Popen(["sleep", "1000"])
         Path("started").touch()
         while not Path("edited").exists():
             time.sleep(0.01)
-        import generated, late
-        print("got", generated.VALUE, late.VALUE)
+        print("own", *(__import__(name).VALUE for name in {list(writers)}), importlib.util.find_spec("removed"))
+        import late
+        print("others", late.VALUE, open(sys.argv[1]).read(), "late.py")
+        service.kill()
     """
-    job = fleet.submit(script(source))
+    job = fleet.submit([script(source), "lr.yaml"])
     until(Path("started").exists, "the job")
-    script("VALUE = 'edited'", "late.py")
+    script("VALUE = 'edited'", "late.py"), script("edited", "lr.yaml")
     Path("edited").touch()
     assert job.wait(200) == "succeeded", log_of(job)
-    assert "got fresh submitted" in log_of(job)
+    assert "own fresh fresh fresh fresh fresh None" in log_of(job)
+    assert "others submitted submitted" in log_of(job)
+
+
+def test_a_job_reads_what_its_shell_its_earlier_attempts_and_the_jobs_before_it_wrote_but_no_edit():
+    names = ("first.yaml", "second.py", "before.yaml", "between.yaml", "configs/attempt.yaml", "edited.yaml")
+    for name in names:
+        script("stale", name)
+    source = """
+        import os, sys
+        if os.environ["FLEET_ATTEMPT"] == "1":
+            open("configs/attempt.yaml", "w").write("fresh")
+            sys.exit(1)
+        import second
+        print("read", second.VALUE, *(open(name).read().strip() for name in sys.argv[1:]))
+    """
+    script(source), script("open('second.py', 'w').write('VALUE = 2')", "generate.py")
+    shell = f"""
+        [ $FLEET_ATTEMPT = 1 ] && echo fresh > before.yaml && python -c pass && echo fresh > between.yaml
+        python train.py {" ".join(name for name in names if name != "second.py")}
+    """
+    gate = fleet.submit([script("import os, time\nwhile not os.path.exists('go'): time.sleep(0.01)", "gate.py")])
+    first = fleet.submit(["sh", "-c", "echo fresh > first.ya$0", "ml"], after=gate.id)
+    second = fleet.submit("generate.py", after=first.id)
+    job = fleet.submit(["sh", script(shell, "run.sh")], after=second.id, max_failures=1)
+    until(lambda: gate.status()["state"] == "running", "the first job")
+    script("edited", "edited.yaml")
+    until(lambda: time.time() > Path("edited.yaml").stat().st_ctime + 0.1, "the file's clock to move on")
+    Path("go").touch()
+    assert job.wait(200) == "succeeded", log_of(job)
+    assert "read 2 fresh fresh fresh fresh stale" in log_of(job)
 
 
 def test_every_trial_of_a_sweep_scores_with_the_submitted_module():

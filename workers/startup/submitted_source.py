@@ -2,6 +2,7 @@
 
 Files keep their real paths, so whatever a program finds or writes beside `__file__` is where it expects. Only the
 contents of a file that has since been edited or deleted come from the snapshot (see fleet/client/source_snapshot.py).
+A file that the job itself has written is read from the folder (see own_writes.py).
 """
 
 from __future__ import annotations
@@ -13,6 +14,8 @@ import os
 import sys
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from types import CodeType, ModuleType
+
+from . import own_writes
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -27,16 +30,21 @@ _active: _Submitted | None = None
 
 class Snapshot:
     def __init__(self, file: str) -> None:
-        self._file = file
+        self.file = file
         with _open(file, "rb") as opened:
             size = int.from_bytes(opened.read(8), "big")
             self.index: dict[str, tuple[str, int, int, int]] = marshal.loads(opened.read(size))
         """By its path, each file's kind, offset, size and time of last change."""
         self._start = 8 + size
+        self.folders: set[str] = set()
+        for path in self.index:
+            while (path := os.path.dirname(path)) not in self.folders:
+                self.folders.add(path)
+        self.names = {path.rpartition("/")[2] for path in (*self.index, *self.folders)}
 
     def read(self, path: str) -> bytes:
         _, offset, size, _ = self.index[path]
-        with _open(self._file, "rb") as opened:
+        with _open(self.file, "rb") as opened:
             opened.seek(self._start + offset)
             return opened.read(size)
 
@@ -52,16 +60,10 @@ class Snapshot:
             return True
 
 
-def setting(file: str, started_ns: int, *, python_only: bool) -> str:
-    """The value of the variable that turns this on. With `python_only`, the job's command is Python and not a shell."""
-    return f"{started_ns}:{int(python_only)}:{file}"
-
-
-def install(value: str) -> None:
+def install(file: str) -> None:
     global _active
-    started_ns, python_only, file = value.split(":", 2)
     try:
-        _active = submitted = _Submitted(file, int(started_ns), python_only=python_only == "1")
+        _active = submitted = _Submitted(file)
     except FileNotFoundError:  # The job has ended, and this process was started by something that it left behind.
         return
     get_data, get_code, open_code = SourceFileLoader.get_data, SourceFileLoader.get_code, io.open_code
@@ -84,7 +86,7 @@ def install(value: str) -> None:
     SourceFileLoader.get_code = get_submitted_code  # type: ignore[method-assign,assignment]
     io.open_code = open_submitted_code
     sys.meta_path.insert(sys.meta_path.index(PathFinder), submitted)
-    if any(kind == CONFIG and submitted.has_changed(path) for path, (kind, *_) in submitted.index.items()):
+    if any(entry[0] == CONFIG for entry in submitted.index.values()):
         builtins.open = io.open = _ConfigOpener(submitted)
 
 
@@ -107,15 +109,9 @@ def run_script() -> None:
 
 
 class _Submitted(Snapshot):
-    def __init__(self, file: str, started_ns: int, *, python_only: bool) -> None:
+    def __init__(self, file: str) -> None:
         super().__init__(file)
-        self._started_ns, self._python_only = started_ns, python_only
-        self._names = {path.rpartition("/")[2] for path in self.index}
-        self._packages: set[str] = set()
-        for path in self.index:
-            while (path := os.path.dirname(path)) not in self._packages:
-                self._packages.add(path)
-        self._modules = {name[:-3] for name in self._names} | {path.rpartition("/")[2] for path in self._packages}
+        self._writes = own_writes.watch(self)
         self._told: set[str] = set()
 
     def replacement(self, given: str, kind: str) -> bytes | None:
@@ -123,12 +119,11 @@ class _Submitted(Snapshot):
         path = self._find(given)
         if path is None or self.index[path][0] != kind or not self.has_changed(path):
             return None
-        if os.path.exists(path) and os.stat(path).st_ctime_ns >= self._started_ns:
-            if kind == CONFIG or not self._python_only or self._is_named_by_program(path):
-                return None  # The job may well have written it.
-            if path not in self._told:
-                self._told.add(path)
-                print(f"fleet: {path} has changed; this job uses it as it was submitted", file=sys.stderr)
+        if self._writes.includes(path):
+            return None
+        if path not in self._told:
+            self._told.add(path)
+            print(f"fleet: {path} has changed; this job uses it as it was submitted", file=sys.stderr)
         data = self.read(path)
         if kind == SOURCE:
             _show_in_tracebacks(given, data)
@@ -137,22 +132,22 @@ class _Submitted(Snapshot):
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
         """Finds a module that has been deleted or moved, where Python would have found it."""
         last = name.rpartition(".")[2]
-        if last not in self._modules:
+        if last not in self.names and f"{last}.py" not in self.names:
             return None
         entries = [entry for entry in (sys.path if path is None else path) if isinstance(entry, str)]
         for position, entry in enumerate(entries):
             stem = os.path.join(os.path.abspath(entry), last)
             for file in (f"{stem}/__init__.py", f"{stem}.py"):
-                if self._find(file):
+                if known := self._find(file):
                     earlier = PathFinder.find_spec(name, entries[:position])
-                    if os.path.exists(file) or (earlier and earlier.origin):
+                    if os.path.exists(file) or (earlier and earlier.origin) or self._writes.includes(known):
                         return None
                     spec = ModuleSpec(name, SourceFileLoader(name, file), origin=file)
                     spec.has_location = True
                     spec.submodule_search_locations = None if file == f"{stem}.py" else [stem]
                     return spec
-            is_gone = not os.path.exists(stem) and os.path.realpath(stem) in self._packages
-            if is_gone and not PathFinder.find_spec(name, entries):
+            is_gone = not os.path.exists(stem) and os.path.realpath(stem) in self.folders
+            if is_gone and not (PathFinder.find_spec(name, entries) or self._writes.includes(os.path.realpath(stem))):
                 spec = ModuleSpec(name, None, is_package=True)
                 spec.submodule_search_locations = [stem]
                 return spec
@@ -160,21 +155,10 @@ class _Submitted(Snapshot):
 
     def _find(self, given: str) -> str | None:
         folder, name = os.path.split(given)
-        if name not in self._names:
+        if name not in self.names:
             return None
         path = os.path.join(os.path.realpath(folder), name)
         return path if path in self.index else None
-
-    def _is_named_by_program(self, path: str) -> bool:
-        """Whether the job's running code has the file's name in a string, as code that generates a module does."""
-        name = os.fsencode(os.path.basename(path))
-        forms = [before + name + quote for quote in (b'"', b"'") for before in (quote, b"/")]
-        for module in list(sys.modules.values()):
-            file = vars(module).get("__file__") if type(module) is ModuleType else None
-            loaded = self._find(file) if isinstance(file, str) else None
-            if loaded and loaded != path and any(form in self.read(loaded) for form in forms):
-                return True
-        return False
 
 
 class _ConfigOpener:
