@@ -11,10 +11,12 @@ import pydantic_core
 
 from fleet.model import codec, events
 from fleet.model.state import Failure
+from fleet.train.progress import METRIC_VARIABLE
 from workers import blame
 from workers.channel import Reply
 from workers.exchange import Exchange
 from workers.scope import Scope
+from workers.snapshot_scores import Scores
 from workers.traces import Traces
 from workers.uploads import Kind, Uploads
 
@@ -48,7 +50,9 @@ class Conversation:
         self.rows = 0
         self.disk_full = False
         """The last checkpoint that it began to stage found no room on the node's disk."""
-        self.last_metrics = b"{}"
+        metric = scope.spec.checkpoint_score or scope.spec.env.get(METRIC_VARIABLE)
+        is_script = scope.spec.command or scope.spec.checkpoint_dir
+        self.scores = Scores(metric if is_script and rank == 0 and not scope.is_driver else None)
         self.session_pid: int | None = None
         self.held = 0
         """The rank is waiting for storage or for its sweep, so its silence is not its own doing."""
@@ -77,7 +81,7 @@ class Conversation:
         match message.pop("op"):
             case "hello":
                 self.session_pid = int(message["owner"]) or self.session_pid
-                reply(self.greeting)
+                reply({**self.greeting, "snapshot_metric": self.scores.metric})
             case "reserve":
                 self.disk_full = False
                 self._answer(reply, self._holding(self._reserve(int(message["size"]))))
@@ -89,6 +93,10 @@ class Conversation:
                 self._checkpoint(reply, **message)
             case "reported_folder":
                 self.reported_folders[str(message["path"])] = int(message["at_ns"])
+            case "scoring":
+                self.scores.announce(**message)
+            case "stepped":
+                self.scores.add_step(**message)
             case "resumed":
                 self._scope.node.uplink.event(events.RankResumed(*self._scope.ids, self._rank))
             case "collective":
@@ -147,7 +155,7 @@ class Conversation:
         self.reports += report
         self.rows += 1
         if report:
-            self.last_metrics = metrics
+            self.scores.add_report(metrics)
         kind = b'"report","checkpoint":true' if checkpoint else b'"report"' if report else b'"log"'
         row = b'%b"kind":%b,"index":%d,"serial":%d,"time":%.6f,"metrics":%b}' % (
             self._row, kind, self.reports, self.rows, time.time(), metrics,

@@ -79,6 +79,10 @@ class FolderWatch:
     def parts(self, survey: Survey) -> Entries:
         return self._saves.parts(survey.entries)
 
+    def written(self, survey: Survey) -> Entries:
+        """The parts that this attempt has written."""
+        return {name: entry for name, entry in self.parts(survey).items() if entry != self._initial.entries.get(name)}
+
     def before_copy(self, survey: Survey) -> set[str]:
         """The restored files that the script has yet to read."""
         self._notice_reading()

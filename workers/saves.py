@@ -34,6 +34,14 @@ _STATE = re.compile(
     r"|(model|optim|sched|checkpoint|ckpt|state|weights|shard)[^/]*$(?<!\.jsonl)(?<!\.csv)",
     re.IGNORECASE,
 )
+_SETTINGS = re.compile(
+    r"\.(ya?ml|toml|ini|cfg|py|sh|md)$"
+    r"|(?<![a-z])(args|arguments|config|cfg|command|env|flags|h?params|hyperparameters|opts?|options|settings|info)"
+    r"(?![a-z])[^/]*\.(json|txt)$"
+    r"|(?<![a-z])(args|config|hparams|vocab|vocabulary|tokenizer|cache)(\.\w+)?$"
+    r"|(^|/)(vocab|tokenizer|cached_|special_tokens|added_tokens|merges)[^/]*\.(json|txt|model)$",
+    re.IGNORECASE,
+)
 _NUMBER = re.compile(r"\d+")
 
 
@@ -45,6 +53,24 @@ def is_log(name: str) -> bool:
 def is_state(name: str) -> bool:
     """Whether its name says that it holds a model, or something else to resume from."""
     return bool(_STATE.search(name))
+
+
+@functools.lru_cache(maxsize=2 * limits.CHECKPOINT_FILES)
+def is_settings(name: str) -> bool:
+    """Whether its name says that it is what a script writes before it trains, such as its arguments or vocabulary."""
+    return bool(_SETTINGS.search(name))
+
+
+def state_files(names: Collection[str]) -> list[str]:
+    """Those that a script would resume from: the ones that are named so, or else all but its logs and settings."""
+    candidates = [name for name in names if not (is_record(name) or is_settings(name) or "/.fleet-" in f"/{name}")]
+    return [name for name in candidates if is_state(name)] or candidates
+
+
+def newest_state(entries: Entries) -> str | None:
+    """The last file of the latest save. A best model may be of an earlier step than the files beside it."""
+    names = state_files([name for name, entry in entries.items() if entry.link is None])
+    return max(names, key=lambda name: (not _is_occasional(name), entries[name].modified_ns), default=None)
 
 
 @functools.lru_cache(maxsize=2 * limits.CHECKPOINT_FILES)

@@ -40,6 +40,10 @@ class Call:
     """For each member, the save that is meant. By the time that it answers, it may have gone on to the next."""
     number: int
     needs_all_shards: bool
+    repeats: bool = False
+    """The last snapshot is to be stored again, now that its score has been reported."""
+    may_repeat: bool = False
+    """Members keep their copies, since the script may write over its files before it reports their score."""
 
 
 class Peers:

@@ -9,7 +9,7 @@ import json
 import shutil
 import time
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from fleet.store import folder_details
@@ -30,12 +30,25 @@ _SHARDS_WAIT_S = 60.0
 _AFTER_FAULT_S = 5.0
 
 
+@dataclass(frozen=True)
+class _Spare:
+    """This node's part of the last snapshot, in case a score for it is reported."""
+
+    folder: Path
+    size: int
+    call: Call
+    written: Entries
+
+
 class Snapshots:
     def __init__(self, scope: Scope, folder: CheckpointDir, runs: dict[int, RankRun], exchange: Exchange) -> None:
         """It blocks, unless the folder is empty."""
         self._scope, self._folder, self._runs = scope, folder, runs
         self._peers = Peers(scope, exchange)
         self._watch = FolderWatch(scope, folder, runs, self._peers)
+        self._lead = runs[min(runs)]
+        self._scores = self._lead.talk.scores
+        self._spare: _Spare | None = None
         self._serial = self._taken = 0
         writers = {node for name, node in folder.writers.items() if not saves.is_record(name)}
         nodes = {0, *writers} & set(range(len(scope.nodes))) if writers and not folder.sharers else set()
@@ -60,7 +73,11 @@ class Snapshots:
             await self._wait(lambda nodes: all(each in nodes and nodes[each].gone for each in sharers), is_hurried)
         await watch.look_last()
         self._decide()
-        await self._wait(lambda nodes: not self._taking and not (watch.status.unsaved and _has_hope(nodes)), is_hurried)
+
+        def is_over(nodes: dict[int, Status]) -> bool:
+            return not (self._taking or self._is_score_due() or (watch.status.unsaved and _has_hope(nodes)))
+
+        await self._wait(is_over, is_hurried)
         self._done = self._peers.alone  # Other nodes may yet need this one for a snapshot.
         if watch.error and all(run.left_by_itself for run in self._runs.values()):
             raise watch.error  # There is no later chance, so the attempt must not pass for a success.
@@ -100,6 +117,8 @@ class Snapshots:
             await asyncio.sleep(delay_s)
             began = time.monotonic()
             await self._watch.look()
+            if self._scores.metric:
+                self._scores.observe(self._watch.written(self._watch.survey))
             self._decide()
             delay_s = max(_POLL_S, 3 * (time.monotonic() - began))  # A large folder takes longer to survey.
 
@@ -114,11 +133,15 @@ class Snapshots:
                 self._serial = call.serial
                 if self._scope.node_rank == 0:
                     self._peers.call(call)
-                self._taking = self._scope.start(self._take(call))
+                self._taking = self._scope.start(self._repeat(call) if call.repeats else self._take(call))
 
     def _next_call(self) -> Call | None:
         nodes, now = self._peers.all(), time.monotonic()
         statuses = nodes.values()
+        if self._spare and self._is_score_due():
+            return replace(
+                self._spare.call, serial=self._serial + 1, number=self._taken + 1, repeats=True, may_repeat=False
+            )
         if not (all(each.ready for each in statuses) and any(each.unsaved for each in statuses)):
             return None
         finished, gone = all(each.finished for each in statuses), all(each.gone for each in statuses)
@@ -136,7 +159,14 @@ class Snapshots:
             [nodes[each].saves for each in members],
             self._taken + 1,
             needs_all_shards=patient,
+            may_repeat=not gone and self._scores.awaits_score(self._watch.written(self._watch.survey)),
         )
+
+    def _is_score_due(self) -> bool:
+        return bool(self._spare and self._scores.find(self._spare.written, has_steps=self._has_steps()))
+
+    def _has_steps(self) -> bool:
+        return bool(self._lead.pulse and self._lead.pulse.optimizer_steps)
 
     def _awaits_a_node(self, nodes: dict[int, Status], now: float) -> bool:
         """Nodes that saved together are waited for, in the same way as files that were."""
@@ -146,9 +176,40 @@ class Snapshots:
                 self._node_saves[name] = Entry(status.saves, int(now * 1e9))
         return bool(self._node_companions.awaited(dict(self._node_saves), now))
 
+    async def _repeat(self, call: Call) -> None:
+        spare, self._spare = self._spare, None
+        assert spare
+        try:
+            await self._lead.talk.uploads.reserve(spare.size)
+            self._hand_over(call, spare.folder, spare.size, spare.written)
+            await self._peers.share(call, "reported", "")
+        finally:
+            self._taking = None
+
+    def _hand_over(self, call: Call, staged: Path, size: int, written: Entries) -> None:
+        talk, metrics = self._lead.talk, self._scores.take(written, has_steps=self._has_steps())
+        talk.uploads.add(
+            staged, size, talk.reports, metrics, None, "snapshot", snapshot=(call.number, len(call.members))
+        )
+        self._taken, self._shards_awaited_since = call.number, None
+
+    async def _replace_spare(self, call: Call, staged: Path, size: int, written: Entries) -> None:
+        """Its files are further names of the staged ones, so it takes no more room until they have been stored."""
+        old, new = self._spare, _Spare(staged.with_suffix(".spare"), size, call, written)
+
+        def swap() -> None:
+            if old:
+                shutil.rmtree(old.folder, ignore_errors=True)
+            if call.may_repeat:
+                shutil.copytree(staged, new.folder, copy_function=files.link_or_copy)
+
+        self._spare = None
+        if old or call.may_repeat:
+            await self._scope.node.in_thread(swap)
+        self._spare = new if call.may_repeat else None
+
     async def _take(self, call: Call) -> None:
-        talk, size = self._runs[min(self._runs)].talk, folders.total_size(self._watch.survey.entries)
-        uploads = talk.uploads
+        uploads, size = self._lead.talk.uploads, folders.total_size(self._watch.survey.entries)
         staged = self._scope.folder / f"snapshot{call.serial}"
         await uploads.reserve(size)
         handed_over = False
@@ -156,10 +217,9 @@ class Snapshots:
             async with self._watch.looking:
                 survey, status, marked_ns = self._watch.survey, self._watch.status, self._watch.marked_ns
             if await self._stage(call, survey, status, staged):
-                metrics, snapshot = talk.last_metrics.decode(), (call.number, len(call.members))
-                uploads.add(staged, size, talk.reports, metrics, None, "snapshot", snapshot=snapshot)
+                await self._replace_spare(call, staged, size, written := self._watch.written(survey))
+                self._hand_over(call, staged, size, written)
                 handed_over = True
-                self._taken, self._shards_awaited_since = call.number, None
                 await self._watch.record(survey, marked_ns)
                 self._peers.tell(self._watch.status)
                 # No node may let its ranks' exit end the attempt before the coordinator has heard of every part.

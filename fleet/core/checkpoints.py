@@ -220,9 +220,15 @@ def _judge(out: Decision, job: Job, attempt: Attempt, pending: Pending) -> None:
         return
     if attempt.tag and any(rank_files.owner(path) is not None for path in files):
         job.features = [features.RANK_LIBRARY]  # The first release would give every rank the lowest rank's file.
-    if _why_unscored(job, parts[0]) == "missing" and not layout.is_snapshot(pending.id):
+    if _why_unscored(job, parts[0]) == "missing":
         name = job.wanted.checkpoint_score
-        story.warn_once(out, job, f"a checkpoint has no number for {name!r} among its metrics; all such are kept")
+        problem = f"a checkpoint has no number for {name!r} among its metrics; all such are kept"
+        if layout.is_snapshot(pending.id):
+            problem = (
+                f"no reported {name!r} is known to belong to a save in the checkpoint folder; all such saves are kept, "
+                "unranked. Save and report one straight after the other"
+            )
+        story.warn_once(out, job, problem)
     pending.manifest = Manifest(
         id=pending.id,
         number=pending.number,

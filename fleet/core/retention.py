@@ -174,8 +174,9 @@ def _ranked(job: Job, lineage: str) -> list[Committed]:
 
     def is_ranked(checkpoint: Committed) -> bool:
         # Each snapshot of FLEET_CHECKPOINT_DIR is the whole folder, so keeping all would fill any disk.
+        # But one whose score its worker could not tell may be the best.
         if layout.is_snapshot(checkpoint.id):
-            return True
+            return checkpoint.unscored != "missing"
         ranks_last = checkpoint.unscored == "interim" or (checkpoint.unscored == "nan" and has_scores)
         comparable = not spec.checkpoint_score or checkpoint.score is not None or ranks_last
         return comparable and spec.keep_checkpoints is not None

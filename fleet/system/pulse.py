@@ -115,6 +115,10 @@ class Pulse:
         return self._numbers[_BEATS] + self._numbers[_CALLS]
 
     @property
+    def optimizer_steps(self) -> int:
+        return self._numbers[_BEATS]
+
+    @property
     def calls(self) -> int:
         return self._numbers[_CALLS]
 

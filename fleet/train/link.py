@@ -21,6 +21,7 @@ from typing import Any
 from fleet.system import files
 from fleet.system.pulse import Pulse
 from fleet.train import failures, pickling, step_hooks
+from fleet.train.score_times import ScoreTimes
 
 SOCKET_VARIABLE = "FLEET_RANK_SOCKET"
 OWNER_VARIABLE = "FLEET_RANK_PID"
@@ -71,6 +72,8 @@ class Link:
         self.greeting: dict[str, Any] = self.ask("hello", owner=self.owner)
         self.folder = Path(self.greeting["folder"])
         self.pulse = Pulse(self.folder)
+        metric = self.greeting.get("snapshot_metric")
+        self.score_times = ScoreTimes(metric, self.tell) if metric and self.owner == os.getpid() else None
 
     def send(self, line: bytes) -> None:
         connection = self._socket()
@@ -148,7 +151,9 @@ class Link:
         return line.socket
 
     def _count_steps(self) -> None:
-        self._tracer = step_hooks.install(self.pulse, self.tell)
+        self._tracer = step_hooks.install(
+            self.pulse, self.tell, self.score_times.after_step if self.score_times else None
+        )
         if self.greeting.get("trial"):
             self.tell("torch")  # So that the sweep's next trials here are forked with it.
 

@@ -152,6 +152,8 @@ class RankSession:
             staged = staging.stage(self.link, draft) if draft else None
             if progress:
                 progress.announce(text)
+            if report and own and self.link.score_times:
+                self.link.score_times.before_report(text)
             if draft is None or staged is None:
                 line = f"{'R' if report and own else 'L'}{text}\n".encode()
                 answer = (self.link.exchange if acknowledged else self.link.send)(line)

@@ -10,7 +10,7 @@ from fleet.system.stopwatch import DATA, SYNC, WATCH
 from fleet.train.tracer import Tracer
 
 
-def install(pulse: Pulse, tell: Callable[..., None]) -> Tracer:
+def install(pulse: Pulse, tell: Callable[..., None], on_step: Callable[[], None] | None = None) -> Tracer:
     import torch
     from torch.optim.optimizer import register_optimizer_step_post_hook
 
@@ -23,6 +23,8 @@ def install(pulse: Pulse, tell: Callable[..., None]) -> Tracer:
                 return
             torch._dynamo.graph_break()
         pulse.beat()
+        if on_step:
+            on_step()
         if WATCH.step(id(optimizer)) and tracer.wanted:
             tracer.after_step()
 

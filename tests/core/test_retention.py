@@ -180,6 +180,13 @@ def test_only_the_newest_folder_snapshots_are_kept_by_default(core):
     assert stored(core) == [1, *range(10 - limits.SNAPSHOTS_KEPT, 10)]
 
 
+def test_a_snapshot_whose_score_is_unknown_is_kept_since_it_may_be_the_best(core):
+    job = core.submit(keep_checkpoints=1, checkpoint_score="accuracy", checkpoint_order="max")
+    for index in range(1, 4):
+        core.save(job, 0, index, complete=True, suffix=layout.SNAPSHOT)
+    assert stored(core) == [1, 2, 3]
+
+
 def test_a_job_that_keeps_everything_does_not_search_its_checkpoints_at_each_commit(core, monkeypatch):
     searches = []
     monkeypatch.setattr(retention, "prune", lambda *arguments: searches.append(arguments))

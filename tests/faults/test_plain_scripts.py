@@ -1,5 +1,6 @@
 """FLEET_CHECKPOINT_DIR and the working folder, for scripts that know nothing of Fleet."""
 
+import contextlib
 import os
 import signal
 from pathlib import Path
@@ -9,7 +10,7 @@ import pytest
 
 import fleet
 from fleet.client import submission
-from fleet.model.errors import SpecError
+from fleet.model.errors import SpecError, StorageError
 from fleet.model.spec import parse_spec
 from fleet.store.storage import open_storage
 from tests.harness import Gate, cli, log_of, pids, reported, run, script, start, until
@@ -261,3 +262,33 @@ def test_a_saved_folder_holds_each_linked_file_once_and_the_contents_of_one_outs
     job.download("got")
     kept = {path.name: path.read_text() for path in Path("got/checkpoint").iterdir()}
     assert kept == {"epoch1.pt": "weights", "last.pt": "weights", "best.pt": "weights", "ema.pt": "average"}
+
+
+@pytest.mark.parametrize("order", ["save, evaluate, report", "evaluate, report, save"])
+def test_the_best_snapshot_has_the_weights_that_scored_best(cluster, order):
+    source = """
+        import torch
+        optimizer = torch.optim.SGD([torch.zeros(1, requires_grad=True)])
+        for epoch, accuracy in enumerate([0.1, 0.9, 0.2], 1):
+            optimizer.step()
+            for action in os.environ["ORDER"].split(", "):
+                if action == "save":
+                    Path(f"out/model{RANK}.pt").write_text(str(epoch)), wait_for(f"stored{epoch}")
+                elif action == "report":
+                    train.report({"accuracy": accuracy})
+    """
+    options = {"checkpoint_score": "accuracy", "checkpoint_order": "max", "keep_checkpoints": 1}
+    job = start(source, checkpoint_dir="out", env={"ORDER": order}, workers=2, placement="STRICT_SPREAD", **options)
+
+    def saves(checkpoint):
+        storage = open_storage(checkpoint["path"])
+        with contextlib.suppress(StorageError):
+            return [storage.get(f"model{rank}.pt").decode() for rank in range(2)]
+
+    for epoch in "123":
+        until(lambda epoch=epoch: [epoch] * 2 in map(saves, job.checkpoints()))
+        Gate.open(f"stored{epoch}")
+    assert job.wait(60) == "succeeded", log_of(job)
+    assert saves({"path": job.checkpoint("best").path}) == ["2", "2"]
+    assert (saves(job.checkpoints()[-1]), job.checkpoints()[-1]["metrics"]) == (["3", "3"], {"accuracy": 0.2})
+    assert job.status()["warnings"] == []

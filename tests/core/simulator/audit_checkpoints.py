@@ -155,7 +155,7 @@ class CheckpointAudit:
 
 
 def _is_ranked(checkpoint, spec):
-    return checkpoint.score is not None or not spec.checkpoint_score or layout.is_snapshot(checkpoint.id)
+    return checkpoint.score is not None or not spec.checkpoint_score
 
 
 def _beats(one, other, spec):
