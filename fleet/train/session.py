@@ -78,6 +78,10 @@ class RankSession:
         """Adds the datasets' positions to a staged checkpoint."""
         self.reports = self.collectives = 0
         """How many of each the training function has made. Datasets tell from these what their loops do."""
+        self.stamp_loaders: Callable[[Path], None] | None = None
+        """Adds the places of rank 0's data loaders."""
+        self.has_resumed = False
+        """The program has asked for the checkpoint that it was offered."""
         self.accelerator: Any = None
         self.finished = False
         self._stand_in: int | None = None
@@ -161,6 +165,8 @@ class RankSession:
                 # Any rank may be the only one to give files, except to a disjoint draft, which rank 0 always has.
                 if self.stamp and own and (complete or not draft.disjoint or self.context.get_world_rank() == 0):
                     self.stamp(staged)
+                if self.stamp_loaders and own and self.context.get_world_rank() == 0:
+                    self.stamp_loaders(staged)
                 if own:
                     self._staged, self._checkpoint = staged, None
                 answer = (self.link.ask if wait or acknowledged else self.link.tell)(
@@ -187,7 +193,7 @@ class RankSession:
             self._checkpoint = Checkpoint(held)
             weakref.finalize(self._checkpoint, _remove, held, os.getpid())
         elif self._checkpoint is None and (offered := self.link.greeting["checkpoint"]):
-            self._checkpoint = Checkpoint(offered)
+            self._checkpoint, self.has_resumed = Checkpoint(offered), True
             self.link.tell("resumed")
         return self._checkpoint
 

@@ -7,13 +7,14 @@ as it runs. So the first and the last rank publish fingerprints of their first i
 import collections
 import hashlib
 import inspect
+import itertools
 import json
 import pickle
 import time
 import traceback
 from collections.abc import Callable, Iterable
 from dataclasses import asdict, dataclass
-from pathlib import Path
+from types import FrameType
 from typing import Any, Literal
 
 import torch
@@ -142,16 +143,20 @@ def _link() -> Link:
 
 
 def call_site() -> str:
-    """Names the place in the user's program that is preparing a loader, alike on every rank and in every attempt."""
-    package = str(Path(__file__).parents[2])
-    frames = [(frame.f_code, line) for frame, line in traceback.walk_stack(inspect.currentframe())]
-    theirs = [(code, line) for code, line in frames if not code.co_filename.startswith(package + "/")]
-    # Two frames, since one helper often builds all of a program's loaders. Below the first file, frames are a runner's.
-    return ",".join(f"{code.co_name}:{line}" for code, line in theirs[:2] if not _is_runner(code.co_filename, package))
+    """Names the line of the user's program that is running, alike on every rank and in every attempt."""
+    # Two frames, since one helper often builds or iterates all of a program's loaders.
+    return ",".join(f"{frame.f_code.co_name}:{frame.f_lineno}" for frame in calling_frames()[:2])
 
 
-def _is_runner(filename: str, package: str) -> bool:
-    return filename.startswith(("<frozen", str(Path(package).with_name("workers")) + "/"))
+def calling_frames() -> list[FrameType]:
+    """The program's own frames, from the innermost out to its training function or its script."""
+
+    def is_ours(frame: FrameType) -> bool:
+        package = str(frame.f_globals.get("__package__")).partition(".")[0]
+        return package in ("fleet", "workers") or frame.f_globals.get("__name__") == "runpy"
+
+    frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
+    return list(itertools.takewhile(lambda frame: not is_ours(frame), itertools.dropwhile(is_ours, frames)))
 
 
 def fingerprint(item: Any) -> str:

@@ -10,8 +10,9 @@ from typing import Any, Literal
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 
 from fleet.system import devices
-from fleet.train import functions, upgrades
+from fleet.train import functions, session, upgrades
 from fleet.train.torch.accelerator import get_device
+from fleet.train.torch.bookmarks import Bookmark
 from fleet.train.torch.comparison import Comparison, Preview
 from fleet.train.torch.order import Order, Share, divides_itself, has_own_batches, unwrap_distributed_sampler
 from fleet.train.torch.passes import Passes
@@ -26,13 +27,14 @@ class PreparedLoader(DataLoader[Any]):
 
     _fleet_kind: type
     _fleet_passes: Passes
+    _fleet_bookmark: Bookmark | None = None
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         # Libraries rebuild a loader with type(loader)(...). What they build has not been prepared.
         return cls._fleet_kind(*args, **kwargs)
 
     def __iter__(self) -> Any:
-        return self._fleet_passes.begin()
+        return (self._fleet_bookmark or self._fleet_passes).begin()
 
     def __len__(self) -> int:
         known = self._fleet_passes.length
@@ -40,17 +42,19 @@ class PreparedLoader(DataLoader[Any]):
         return super().__len__() if known is None else known
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _blank, (self._fleet_kind,), vars(self)
+        return _blank, (self._fleet_kind,), {**vars(self), "_fleet_bookmark": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _fleet_passes=state["_fleet_passes"].copy_for(self))
 
     def state_dict(self) -> dict[str, Any]:
         """The place after the last batch that the loop was handed."""
+        self._fleet_bookmark = None  # The script sees to resuming.
         return self._fleet_passes.state_dict()
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Make the next pass give the rest of that epoch."""
+        self._fleet_bookmark = None
         self._fleet_passes.load_state_dict(state_dict)
 
     def _get_iterator(self) -> Any:
@@ -88,6 +92,8 @@ def prepare_data_loader(
     loader = prepare(data_loader, context.get_world_rank(), context.get_world_size(), add_dist_sampler, uneven)
     if move_to_device and (device := get_device()).type != "cpu":
         loader._fleet_passes.finish = functools.partial(devices.move, device=device, non_blocking=auto_transfer)
+    if current := session.current():
+        loader._fleet_bookmark = Bookmark(loader._fleet_passes, current)
     return loader
 
 

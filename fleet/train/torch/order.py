@@ -19,6 +19,7 @@ from fleet.train.torch import activity, rng
 
 _CPU = torch.device("cpu")
 _DRAWN_AT_ONCE = 256
+OPENING = 16
 
 # Not a loader's own seed: that often differs between ranks, whose shares would then overlap.
 shared_seed = 0
@@ -75,6 +76,10 @@ class Order:
         self.epoch = self._heard or 0  # The next pass's.
         self.place = Place(self.epoch)
         self.resuming = False
+        self.epoch_was_set = False
+        """The script chooses epochs with `set_epoch`."""
+        self.opening: list[Any] = []
+        """The first few items that the user's sampler gave in the latest pass."""
         self.start = 0  # Where in the order the current pass began.
         self.for_workers = False
         self.offers_filler = True
@@ -106,6 +111,10 @@ class Order:
             self.seeds = [draw(*self._generators[:1])] * 3
 
     def set_epoch(self, epoch: int) -> None:
+        self.epoch_was_set = True
+        self._move_to(epoch)
+
+    def _move_to(self, epoch: int) -> None:
         self.epoch = int(epoch)
         if self.epoch != self.place.epoch:
             self.place, self.resuming = Place(self.epoch), False
@@ -115,7 +124,7 @@ class Order:
     def begin(self) -> Place:
         """The place that a new pass starts from."""
         self._listen()
-        self.set_epoch(self.epoch)
+        self._move_to(self.epoch)
         if not self.resuming:
             self.place = Place(self.epoch)
         self.epoch, self.resuming = self.epoch + 1, False
@@ -171,11 +180,11 @@ class Order:
         order = self._whole(self.place.epoch)
         return islice(order, start, None) if self.shares == 1 else self._turns(order, start)
 
-    def preview(self) -> Iterator[Any]:
-        """The first epoch of a copy of the user's sampler, since one may count how often it is iterated."""
+    def preview(self, epoch: int = 0) -> Iterator[Any]:
+        """An epoch of a copy of the user's sampler, since one may count how often it is iterated."""
         twin = object.__new__(Order)
         vars(twin).update(vars(self), source=copy.copy(self.source))
-        return twin._drawn(0)
+        return twin._drawn(epoch)
 
     def __len__(self) -> int:
         return self.batches()
@@ -262,7 +271,7 @@ class Order:
 
     def _drawn(self, epoch: int) -> Iterator[Any]:
         """What a user's sampler gives on random streams of its own. In pieces, since it may have no end."""
-        drawing, streams = None, None
+        drawing, streams, first = None, None, True
         while True:
             theirs = self._streams()
             try:
@@ -278,6 +287,8 @@ class Order:
                 streams = self._streams()
             finally:
                 self._set_streams(theirs)
+            if first:
+                self.opening, first = piece[:OPENING], False
             yield from piece
             if len(piece) < _DRAWN_AT_ONCE:
                 return

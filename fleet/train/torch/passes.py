@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from fleet.model.errors import FormatError
 from fleet.train.torch import rng
 from fleet.train.torch.activity import Activity
-from fleet.train.torch.order import Order, Place, draw
+from fleet.train.torch.order import OPENING, Order, Place, draw
 from fleet.train.torch.streams import Division, has_ended, length_of
 from fleet.train.torch.tails import END, OwnTail, SharedTail, Tail
 from fleet.train.torch.uneven import Agreement
@@ -57,7 +57,7 @@ class Passes:
         return twin
 
     def stop_together(self) -> None:
-        if self._skips and self._shared:
+        if self._skips and self.shared:
             return  # The shares have equal numbers of batches.
         self.agreement = Agreement()
         # Batch samplers that pack by size often only estimate their length.
@@ -111,39 +111,39 @@ class Passes:
     def batches_of_stream(self) -> int | None:
         """The length of a loader whose stream Fleet divides."""
         if self.division and self.division.divided:
-            return self.division.batches(self._loader, len(self._dataset))
+            return self.division.batches(self._loader, len(self.dataset))
         return None
 
     def open_dataset(self, open_iterator: Callable[[], Any]) -> Any:
         """Call torch to make its iterator, which takes the dataset from the loader: for a moment, this rank's share."""
         if self.division is None:
             return open_iterator()
-        attributes, whole = vars(self._loader), self._dataset
+        attributes, whole = vars(self._loader), self.dataset
         attributes["dataset"] = self.division.dataset_for(self._loader, self.order.place.epoch)
         try:
             return open_iterator()
         finally:
             attributes["dataset"] = whole
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self, *, own: bool = True) -> dict[str, Any]:
         self.order.settle()
         sampling = self.order.capture()
         place = copy.copy(self.order.place)
         if place.padded is None and place.noise is not None and not self.order.resuming and self.order.has_stepped():
             place.padded = True
-        if place.taken and self._loader.num_workers and not self._loader.in_order:
+        if place.taken and self._overtakes:
             raise ValueError("with in_order=False batches overtake each other, so there is no place to save mid-epoch")
-        if self._has_own and not self.order.resuming and (place.noise is not None or self._ran_out):
-            place.own = self._kind.state_dict(self._loader) if self._stateful else self._dataset.state_dict()
+        if own and self._has_own and not self.order.resuming and (place.noise is not None or self._ran_out):
+            place.own = self._kind.state_dict(self._loader) if self._stateful else self.dataset.state_dict()
             # Filling a short last batch runs a dataset to its end, where many rewind their state.
             ended = getattr(self._fetcher, "ended", False) or has_ended(getattr(self._fetcher, "dataset", None))
             place.spent = place.noise is not None and not self._stateful and (ended or place.spent)
         place.spent |= place.repeats > 0
         return {
             "version": _VERSION,
-            "length": length_of(self._dataset),
+            "length": self.dataset_length(),
             "layout": self._layout(),
-            "rank": None if self._shared else self._rank,
+            "rank": None if self.shared else self._rank,
             **sampling,
             **copy.deepcopy(vars(place)),
         }
@@ -160,7 +160,7 @@ class Passes:
         if not state.keys() >= {"version", "layout"}:
             raise FormatError("this is not the state_dict() of a loader from prepare_data_loader")
         self.order.settle()
-        layout, length = self._layout(), length_of(self._dataset)
+        layout, length = self._layout(), self.dataset_length()
         # Ranks that hold their own data are expected to hold other amounts when there are more or fewer of them.
         if state["length"] != length and state["layout"].get("ranks") == layout.get("ranks"):
             raise ValueError(
@@ -178,11 +178,56 @@ class Passes:
         seeds = state["seeds"] if state["rank"] in (None, self._rank) else None
         self.order.restore(place, seeds, state["sampler_epoch"])
 
+    def has_a_place(self) -> bool:
+        """Whether a count of batches says where the loop is. A class with a state of its own restores that itself."""
+        return not (self._stateful or self._overtakes)
+
+    def place_by_count(self) -> dict[str, Any]:
+        """A state without the dataset's own, so that it serves any rank."""
+        return self.state_dict(own=False)
+
+    def load_place(self, state: Mapping[str, Any]) -> None:
+        """Go to the place that rank 0 was at."""
+        streams = state["streams"] if self._rank == 0 else None
+        # Ranks with their own data have had equal numbers of batches, but not equal numbers of repeated ones.
+        step = self.order.step if self._skips else 1
+        counts = {"taken": state["taken"] + state["repeats"] * step, "repeats": 0, "spent": False}
+        self.load_state_dict({**state, **counts, "length": self.dataset_length(), "streams": streams})
+        if self._skips and (place := self.order.place).in_lockstep and isinstance(self.order.source, Sized):
+            place.repeats = max(place.taken // step - self.order.batches(), 0)
+            place.taken -= place.repeats * step
+
+    def has_plain_order(self) -> bool:
+        return self._skips and self.order.plain
+
+    def opening(self, first_batch: Any) -> Any:
+        """What the latest pass began with, to recognise it by."""
+        return (self.dataset_length(), self.order.opening) if self._skips else first_batch
+
+    def read_opening(self) -> Any:
+        """What the pass that has been loaded begins with now."""
+        place = self.order.place
+        if self._skips:
+            plain = self.order.plain
+            return self.dataset_length(), [] if plain else list(islice(self.order.preview(place.epoch), OPENING))
+        before = copy.deepcopy(self.dataset.state_dict()) if self._has_own else None
+        self.order.start, self.order.for_workers = 0, self._loader.num_workers > 0
+        with rng.seeded(0):
+            if place.streams:
+                rng.restore(place.streams, _CPU)
+            batch = next(self._open(place), None)
+        if before is not None:
+            self.dataset.load_state_dict(before)
+        return self.finish(batch) if self.finish else batch
+
+    def dataset_length(self) -> int | None:
+        return length_of(self.dataset)
+
     def _layout(self) -> dict[str, Any]:
         """What has to stay the same for a place to keep its meaning."""
         loader = self._loader
         if self._skips and not self.order.batched:
-            return {"by": "sample"} if self._shared else {"by": "sample", "ranks": self._world_size}
+            return {"by": "sample"} if self.shared else {"by": "sample", "ranks": self._world_size}
         divided = {"divided": True} if self.division and self.division.divided else {}
         if self._has_own and not self._stateful:
             return {"by": "dataset", "ranks": self._world_size, **divided}
@@ -246,8 +291,9 @@ class Passes:
                 rng.restore(place.streams, _CPU)
             batches = self._open(place)
             if not self._skips and place.own is None:
-                for _ in islice(batches, place.taken):
-                    pass
+                read = sum(1 for _ in islice(batches, place.taken))
+                if place.in_lockstep:
+                    place.taken, place.repeats = read, place.taken - read
         return batches
 
     @property
@@ -255,25 +301,29 @@ class Passes:
         return self._owner()
 
     @property
-    def _shared(self) -> bool:
+    def shared(self) -> bool:
         """The order is that of all ranks together, so that one rank's place serves for all."""
         self.order.settle()
         return self.order.distributed or self.order.shares > 1 or self._world_size == 1
 
     @property
-    def _dataset(self) -> Any:
+    def dataset(self) -> Any:
         return self._loader.dataset
+
+    @property
+    def _overtakes(self) -> bool:
+        return bool(self._loader.num_workers and not self._loader.in_order)
 
     @property
     def _has_own(self) -> bool:
         # Workers advance copies of the dataset, and run ahead of the loop.
-        return self._stateful or (self._stream and _keeps_state(self._dataset) and not self._loader.num_workers)
+        return self._stateful or (self._stream and _keeps_state(self.dataset) and not self._loader.num_workers)
 
     def _load_own(self, state: Any) -> None:
         if self._stateful:
             self._kind.load_state_dict(self._loader, state)
         else:
-            self._dataset.load_state_dict(state)
+            self.dataset.load_state_dict(state)
 
 
 class Pass:
@@ -282,8 +332,8 @@ class Pass:
     def __init__(self, loader: Sized, passes: Passes, place: Place, batches: Iterator[Any], tail: Tail) -> None:
         self._loader, self._passes, self._place, self._tail = loader, passes, place, tail
         self._batches: Iterator[Any] | None = batches
-        self._close = weakref.finalize(self, tail.close)  # A loop that breaks tells its iterator nothing.
-        self._close.atexit = False
+        self.close = weakref.finalize(self, tail.close)  # A loop that breaks tells its iterator nothing.
+        self.close.atexit = False
 
     def __iter__(self) -> "Pass":
         return self
@@ -298,7 +348,7 @@ class Pass:
             return self._passes.advance(self._place, self._batches, self._tail)
         except StopIteration:
             self._batches = None
-            self._close()
+            self.close()
             raise
 
 
