@@ -18,7 +18,7 @@ from typing import Any
 from fleet.client.checkpoint import Checkpoint
 from fleet.train import functions, session
 from fleet.train.functions import CheckpointUploadMode
-from fleet.train.lightning import saving
+from fleet.train.lightning import best, saving, totals
 from fleet.train.lightning.packages import Callback, package_of, replaced
 from fleet.train.lightning.place import Place
 from fleet.train.lightning.strategies import job_context
@@ -64,6 +64,12 @@ class FleetTrainReportCallback(Callback):
         if self._fit:
             self._fit.start()
 
+    def on_validation_batch_end(self, trainer: Any, *_: Any, **__: Any) -> None:
+        if job_context():
+            totals.count_exactly(trainer)
+
+    on_test_batch_end = on_validation_batch_end
+
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
         if self._fit:
             self._fit.close()
@@ -82,6 +88,7 @@ class _Fit(contextlib.ExitStack):
         self._number = next(_fits.setdefault(current, itertools.count(1)))
         self._place: Place | None = None
         self._epoch_streams: dict[str, Any] | None = None
+        self._totals: dict[str, Any] | None = None
         self._step, self._due, self._pausing = 0, False, False
         self._wrap(trainer._checkpoint_connector, "_restore_modules_and_callbacks", self._restore)
 
@@ -102,6 +109,9 @@ class _Fit(contextlib.ExitStack):
         ours = self._resume_point(given)
         options = {"weights_only": False if ours and weights_only is None else weights_only}
         restore(ours or given, **(options if "weights_only" in inspect.signature(restore).parameters else {}))
+        if ours:
+            best.restore(self._trainer, ours.parent)
+            self._totals = totals.read(self._trainer, ours.parent)
 
     def _resume_point(self, given: Any) -> Path | None:
         """The job's own progress goes before `ckpt_path`, which is where its first attempt started from."""
@@ -130,6 +140,8 @@ class _Fit(contextlib.ExitStack):
         self._epoch_streams = (place and place.epoch_streams) or rng.capture(self._trainer.strategy.root_device)
         if place:
             place.enter_epoch(self._trainer, fetcher, begin)
+            if self._totals:
+                self.enter_context(totals.restored(self._trainer, self._totals))
         else:
             begin(fetcher)
 
@@ -147,6 +159,8 @@ class _Fit(contextlib.ExitStack):
     def _end_epoch(self, end: Any) -> None:
         epoch = self._trainer.current_epoch
         end()
+        if self._totals:
+            self._totals["logged"].clear()  # A value that was not logged again must not count in the next epoch.
         trainer = self._trainer
         last = trainer.should_stop or epoch + 1 == trainer.max_epochs or trainer.global_step == trainer.max_steps
         if self._due or last or (epoch + 1) % self._options.checkpoint_frequency == 0:
@@ -160,6 +174,9 @@ class _Fit(contextlib.ExitStack):
         with saving.saved(self._session, trainer, self._options.CHECKPOINT_NAME) as folder:
             streams = rng.capture(trainer.strategy.root_device)
             Place(self._number, stopped, streams, epoch_streams, trainer.world_size).write(folder, trainer.global_rank)
+            best.save(trainer, folder)
+            if epoch_streams:
+                totals.save(trainer, folder)
             self._session.emit(metrics, saving.moving(folder), report=True, wait=wait)
         if self._pausing:
             raise SystemExit(0)  # What follows `fit` must not take the model for a finished one.

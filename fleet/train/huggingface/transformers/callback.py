@@ -26,11 +26,15 @@ class FleetTrainReportCallback(TrainerCallback):
     _pausing = _leaving = False
     _finished = False
     """Training resumed from its last step, which has been logged, evaluated and saved already."""
+    _best: str | None = None
+    """Where the best checkpoint of the earlier attempts has been put."""
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         if not (current := session.current()):
             return
         self._reported_step, self._pausing, self._leaving = state.global_step, False, False
+        if self._best:
+            state.best_model_checkpoint = self._best
         if not current.simulated and args.world_size != (ranks := current.context.get_world_size()):
             raise RuntimeError(
                 f"the job has {ranks} ranks, but the Trainer spans {args.world_size}, so each would train alone; "
@@ -70,7 +74,7 @@ class FleetTrainReportCallback(TrainerCallback):
         if current := session.current():
             source = Path(args.output_dir, f"checkpoint-{state.global_step}")
             self._reported_step = state.global_step
-            share = saving.share(args, source, self.CHECKPOINT_NAME, self._call or 1)
+            share = saving.share(args, source, state.best_model_checkpoint, self.CHECKPOINT_NAME, self._call or 1)
             current.emit(_latest(state), share, report=True)
             if not current.simulated:  # Or it would be stored a second time, among the job's outputs.
                 current.link.tell("reported_folder", path=str(source.resolve()), at_ns=time.time_ns())

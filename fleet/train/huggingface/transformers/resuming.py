@@ -15,10 +15,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import Trainer
+from transformers import EarlyStoppingCallback, Trainer
 
 from fleet.client.checkpoint import Checkpoint
-from fleet.train import session
+from fleet.train import best_model, session
 from fleet.train.huggingface.transformers import saving
 from fleet.train.huggingface.transformers.callback import FleetTrainReportCallback
 
@@ -72,11 +72,38 @@ def _prepare(
     else:
         current.link.tell("resumed")
         _allow_numbered_cpus()
-        _skip_if_finished(stack, trainer, callback, json.loads((saved / _STATE).read_bytes())["global_step"])
+        state = json.loads((saved / _STATE).read_bytes())
+        _skip_if_finished(stack, trainer, callback, state["global_step"])
+        callback._best = _put_best_back(trainer, state, folder, saved)
+        stack.callback(setattr, callback, "_best", None)
+        if greeting.get("resuming", True):
+            _restore_patience(trainer, state)
         return str(saved)
     if not given and trainer.args.process_index == 0:
         print(f"fleet: the job's checkpoint {reason}, so this training does not resume from it", file=sys.stderr)
     return given
+
+
+def _put_best_back(trainer: Any, state: dict[str, Any], folder: Path, saved: Path) -> str | None:
+    args, best = trainer.args, state.get("best_model_checkpoint")
+    if not (args.load_best_model_at_end and best):
+        return None
+    target = Path(args.output_dir, Path(best).name)
+    source = saved if target.name == f"checkpoint-{state['global_step']}" else folder / best_model.FOLDER
+    if not source.is_dir():
+        if args.process_index == 0 and not Path(best).is_dir():
+            print(f"fleet: the job's checkpoint has no copy of the best model, {best}", file=sys.stderr)
+        return None
+    best_model.put_back(source, target, trainer.accelerator.wait_for_everyone)
+    return str(target)
+
+
+def _restore_patience(trainer: Any, state: dict[str, Any]) -> None:
+    """The Trainer saves how long early stopping has waited, but by default does not load it."""
+    stoppers = [each for each in trainer.callback_handler.callbacks if isinstance(each, EarlyStoppingCallback)]
+    for stopper in stoppers:
+        if isinstance(saved := state.get("stateful_callbacks", {}).get(type(stopper).__name__), dict):
+            vars(stopper).update(saved["attributes"])
 
 
 @functools.cache
