@@ -64,7 +64,9 @@ class FleetTrainReportCallback(Callback):
         if self._fit:
             self._fit.start()
 
-    def on_validation_batch_end(self, trainer: Any, *_: Any, **__: Any) -> None:
+    def on_validation_batch_end(
+        self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
+    ) -> None:
         if job_context():
             totals.count_exactly(trainer)
 

@@ -40,7 +40,6 @@ def restored(trainer: Any, sums: dict[str, Any]) -> AbstractContextManager[None]
         _set_state(metric, sums["modules"].get(name, {}))
     results = trainer.fit_loop.epoch_loop._results
 
-    @torch.compiler.disable
     @functools.wraps(update := results.update_metrics)
     def update_from_saved(key: str, value: Any, batch_size: int) -> None:
         if key in sums["logged"]:
@@ -48,7 +47,7 @@ def restored(trainer: Any, sums: dict[str, Any]) -> AbstractContextManager[None]
             results[key].to(value.device)
         update(key, value, batch_size)
 
-    return replaced(results, "update_metrics", update_from_saved)
+    return replaced(results, "update_metrics", torch.compiler.disable(update_from_saved))
 
 
 def count_exactly(trainer: Any) -> None:

@@ -14,6 +14,8 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch._C._autograd import _get_sequence_nr
+from torch._compile import _disable_dynamo
 from torch.distributed import _composable_state
 from torch.nn.parallel import DistributedDataParallel
 
@@ -58,14 +60,15 @@ def _sequence_number(group: Any) -> int:
         return 0
 
 
-def store() -> Any:
+def store(prefix: str = "") -> Any:
     """The key-value store of the default group. Unlike a collective, writing to it waits for no other rank."""
-    return dist.PrefixStore("fleet/loaders", dist.distributed_c10d._get_default_store())
+    c10d: Any = dist.distributed_c10d
+    return c10d.PrefixStore(f"fleet/loaders/{prefix}", c10d._get_default_store())
 
 
 def work_done() -> tuple[int, int]:
     """A value that changes with each optimizer step and each operation that autograd records."""
-    return WATCH.steps, torch.autograd._get_sequence_nr()
+    return WATCH.steps, _get_sequence_nr()
 
 
 def set_up_to_train() -> bool:
@@ -175,14 +178,14 @@ class Activity:
             call.repeat()
 
 
-@torch._disable_dynamo
+@_disable_dynamo
 def _before_forward(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     for activity in _recording:
         autocast = {kind: torch.get_autocast_dtype(kind) for kind in ("cpu", "cuda") if torch.is_autocast_enabled(kind)}
         activity.calls.append(Call(model, args, kwargs, torch.is_grad_enabled(), autocast, collectives()))
 
 
-@torch._disable_dynamo
+@_disable_dynamo
 def _after_forward(model: Any, *_: object) -> None:
     for activity in _recording:
         if activity.calls and (call := activity.calls[-1]).model is model:

@@ -359,8 +359,9 @@ def divides_itself(sampler: Any) -> bool:
 def unwrap_distributed_sampler(loader: DataLoader[Any]) -> None:
     """Restate `batch_sampler=BatchSampler(DistributedSampler(...))` as the sampler and batch size that it comes to."""
     batches: Any = loader.batch_sampler
-    if has_own_batches(loader) and type(batches) is BatchSampler and type(batches.sampler) is DistributedSampler:
-        vars(loader).update(sampler=batches.sampler, batch_size=batches.batch_size, drop_last=batches.drop_last)
+    inner: Any = getattr(batches, "sampler", None)
+    if has_own_batches(loader) and type(batches) is BatchSampler and type(inner) is DistributedSampler:
+        vars(loader).update(sampler=inner, batch_size=batches.batch_size, drop_last=batches.drop_last)
 
 
 def draw(generator: torch.Generator | None = None) -> int:

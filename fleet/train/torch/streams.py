@@ -6,18 +6,19 @@ It has no indices, so each rank reads all of it and keeps every n-th sample.
 import copy
 import multiprocessing.queues
 import queue
+import random
 import warnings
 from collections.abc import Iterator
 from itertools import chain, islice
 from typing import Any
 
+import numpy
 import torch
 from torch.utils.data import DataLoader, IterableDataset, IterDataPipe, get_worker_info
 
 from fleet.train.torch import activity, rng
 from fleet.train.torch.comparison import Comparison, Preview
 
-_CPU = torch.device("cpu")
 _QUEUES = (queue.Queue, queue.SimpleQueue, multiprocessing.queues.Queue, multiprocessing.queues.SimpleQueue)
 
 
@@ -119,7 +120,7 @@ class _Streams:
 
     def __init__(self, seed: int) -> None:
         with rng.seeded(seed):
-            self._other = rng.capture(_CPU)
+            self._other = self._current()
 
     def __enter__(self) -> None:
         self._swap()
@@ -128,9 +129,15 @@ class _Streams:
         self._swap()
 
     def _swap(self) -> None:
-        current = rng.capture(_CPU)
-        rng.restore(self._other, _CPU)
-        self._other = current
+        (torchs, numpys, pythons), self._other = self._other, self._current()
+        torch.set_rng_state(torchs)
+        numpy.random.set_state(numpys)
+        random.setstate(pythons)
+
+    @staticmethod
+    def _current() -> tuple[Any, Any, Any]:
+        """Cheaper than `rng.capture`, which makes a state fit to be stored. This runs twice for each batch."""
+        return torch.get_rng_state(), numpy.random.get_state(), random.getstate()
 
 
 class _Wrapper(IterableDataset[Any]):
@@ -156,7 +163,8 @@ class _Begun(_Wrapper):
         super().__init__(dataset, _samples=samples)
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(self._samples)
+        samples: Iterator[Any] = self._samples
+        return samples
 
 
 class _Previewing(_Wrapper):

@@ -129,7 +129,7 @@ class OwnTail(Tail):
     def resolve(self, batch: Any) -> Any:
         place = self._place
         if self._store is None and (place.in_lockstep or (self._asked and self._loop.communicated)):
-            self._store = dist.PrefixStore(_meeting(f"own/{self._asked}"), activity.store())
+            self._store = activity.store(_meeting(f"own/{self._asked}"))
             self._store.add("most", 0)
             self._store.add("joined", 1)
             place.in_lockstep = True
