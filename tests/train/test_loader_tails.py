@@ -189,6 +189,14 @@ class Stream(IterableDataset):
         return iter(self.samples)
 
 
+class Counting(Stream):
+    passes = 0
+
+    def __iter__(self):
+        self.passes += 1
+        return (100 * self.passes + sample for sample in self.samples)
+
+
 def test_ranks_with_7_and_10_batches_train_on_all_and_evaluate_each_once(cluster):
     def loop():
         model, own = prepare_model(with_buffers()), (range(10), range(10, 17))[rank()]
@@ -205,6 +213,9 @@ def test_ranks_with_7_and_10_batches_train_on_all_and_evaluate_each_once(cluster
             assert fit(model, loader) == [[[8], [9]], [[11], [12]]]
             if rank() == 0:  # Nobody waits for a loader that one rank uses alone.
                 assert len(list(loader)) == 10
+        for options in ({}, {"num_workers": 1, "persistent_workers": True}):
+            loader = prepare_data_loader(DataLoader(Counting(own), **options), add_dist_sampler=False)
+            assert [fit(model, loader)[1][0] for _ in range(2)] == [[110], [210]]
         assert score(model, prepare_data_loader(DataLoader(range(3 * rank())), add_dist_sampler=False)) == [0, 1, 2]
         fit(model, loader)
 

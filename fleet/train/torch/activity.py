@@ -5,7 +5,6 @@ holds the private names of torch that telling them apart needs.
 """
 
 import contextlib
-import gc
 import itertools
 import weakref
 from collections.abc import Iterator
@@ -195,7 +194,6 @@ def _after_forward(model: Any, *_: object) -> None:
 @contextlib.contextmanager
 def ddp_bypassed() -> Iterator[None]:
     """Give every rank rank 0's buffers, and then keep DDP's forward passes local. Every rank must enter it."""
-    gc.collect()  # A model that one rank has freed must not be left on another.
     models = _replicated_models()
     for model in models:
         if model.will_sync_module_buffers():

@@ -7,13 +7,21 @@ had, and any number of ranks can go on from there.
 import copy
 import random
 from collections.abc import Callable, Iterator, Sized
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain, count, cycle, islice
 from typing import Any, Literal
 
 import numpy
 import torch
-from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, RandomSampler, SequentialSampler
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    DistributedSampler,
+    IterableDataset,
+    RandomSampler,
+    Sampler,
+    SequentialSampler,
+)
 
 from fleet.train.torch import activity, rng
 
@@ -182,9 +190,18 @@ class Order:
 
     def preview(self, epoch: int = 0) -> Iterator[Any]:
         """An epoch of a copy of the user's sampler, since one may count how often it is iterated."""
+        return self._twin()._drawn(epoch)
+
+    def again(self, place: Place) -> Iterator[Any]:
+        """The batches of that pass from its start, leaving this order and the user's sampler as they are."""
+        twin = self._twin()
+        twin.place, twin.start, twin.for_workers = replace(place), 0, False
+        return iter(twin)
+
+    def _twin(self) -> "Order":
         twin = object.__new__(Order)
-        vars(twin).update(vars(self), source=copy.copy(self.source))
-        return twin._drawn(epoch)
+        vars(twin).update(vars(self), source=detached(self.source))
+        return twin
 
     def __len__(self) -> int:
         return self.batches()
@@ -343,6 +360,19 @@ class Share(DistributedSampler[Any]):
 def has_own_batches(loader: DataLoader[Any]) -> bool:
     made = loader.batch_size is not None and isinstance(loader.batch_sampler, BatchSampler)
     return loader.batch_sampler is not None and not made
+
+
+def detached(thing: Any) -> Any:
+    """A copy of a sampler or dataset with its own counters, lists and random generators, and the same data."""
+    twin = copy.copy(thing)
+    for name, part in getattr(twin, "__dict__", {}).items():
+        if isinstance(part, random.Random | numpy.random.Generator | numpy.random.RandomState):
+            vars(twin)[name] = copy.deepcopy(part)
+        elif isinstance(part, list):
+            vars(twin)[name] = part.copy()
+        elif isinstance(part, Sampler | IterableDataset):
+            vars(twin)[name] = detached(part)
+    return twin
 
 
 def divides_itself(sampler: Any) -> bool:

@@ -1,12 +1,14 @@
 """Passes over a prepared loader: counting what the loop is handed, and going on from a saved place."""
 
 import copy
+import functools
+import os
 import threading
 import warnings
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sized
-from dataclasses import fields, replace
-from itertools import islice, repeat
+from dataclasses import fields
+from itertools import islice
 from typing import Any
 
 import torch
@@ -17,6 +19,7 @@ from fleet.model.errors import FormatError
 from fleet.train.torch import rng
 from fleet.train.torch.activity import Activity
 from fleet.train.torch.order import OPENING, Order, Place, draw
+from fleet.train.torch.repeats import own_batches_again
 from fleet.train.torch.streams import Division, has_ended, length_of
 from fleet.train.torch.tails import END, OwnTail, SharedTail, Tail
 from fleet.train.torch.uneven import Agreement
@@ -92,7 +95,7 @@ class Passes:
         if not self.order.resuming:
             self.order.place = place  # The loop may have made another pass in the middle of this one.
         try:
-            own = next(batches, END)
+            own = END if place.repeats else next(batches, END)
         except Exception:
             self._count_batch(place)  # A loop that carries on gets the batch after it.
             raise
@@ -243,25 +246,9 @@ class Passes:
         # A thread that loads ahead is not in step with the loop's collectives.
         in_step = threading.current_thread() is threading.main_thread()
         if self.evens_out and in_step and dist.is_initialized():
-            return OwnTail(place, loop, lambda last: self._repeats(place, last))
+            again = functools.partial(own_batches_again, self._loader, self._kind, self.order, self.division, place)
+            return OwnTail(place, loop, again)
         return Tail()
-
-    def _repeats(self, place: Place, last: Any) -> Iterator[Any]:
-        """This rank's batches over and over. Where reading again would move a saved place, only the last of them."""
-        unwanted = place.repeats - 1
-        while last is END or not self._has_own:
-            self.order.start, read = 0, 0
-            with rng.seeded(place.noise or 0):
-                batches = self._open(replace(place, taken=0))
-            for last in batches:
-                read, unwanted = read + 1, unwanted - 1
-                if unwanted < 0:
-                    yield last
-            if not read:
-                break
-        if last is END:
-            raise ValueError(f"the loader has no batch for rank {self._rank}, and the other ranks are still training")
-        yield from repeat(last)
 
     def _open(self, place: Place) -> Iterator[Any]:
         # torch draws the workers' seed from this; left alone, it would draw again on resuming.
@@ -332,7 +319,7 @@ class Pass:
     def __init__(self, loader: Sized, passes: Passes, place: Place, batches: Iterator[Any], tail: Tail) -> None:
         self._loader, self._passes, self._place, self._tail = loader, passes, place, tail
         self._batches: Iterator[Any] | None = batches
-        self.close = weakref.finalize(self, tail.close)  # A loop that breaks tells its iterator nothing.
+        self.close = weakref.finalize(self, tail.close_in, os.getpid())  # A `break` tells an iterator nothing.
         self.close.atexit = False
 
     def __iter__(self) -> "Pass":

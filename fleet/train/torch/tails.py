@@ -7,6 +7,7 @@ rank sits the batch out, and takes part only in the collectives that the model i
 import collections
 import contextlib
 import gc
+import os
 import threading
 import time
 import warnings
@@ -35,6 +36,11 @@ class Tail(contextlib.ExitStack):
     def resolve(self, batch: Any) -> Any:
         return batch
 
+    def close_in(self, process: int) -> None:
+        """A forked worker may collect its copy of a pass, and must not write to the rank's connections."""
+        if os.getpid() == process:
+            self.close()
+
 
 class SharedTail(Tail):
     """For a dataset that Fleet has divided. Where a rank has no samples for the last batch, it is offered a filler."""
@@ -62,6 +68,7 @@ class SharedTail(Tail):
             self._loop.begin_batch()
             return batch
         if first:
+            gc.collect()  # Ranks must decide alike, so a model that one has freed must not linger on another.
             sits_out = activity.set_up_to_evaluate() and self._evaluate_apart(has_batch=not ragged.filler)
         else:
             sits_out = ragged.filler and not self._loop.may_be_training() and _sit_out(self._loop)
@@ -222,6 +229,7 @@ def _cannot_evaluate() -> RuntimeError:
 
 def _check_learning_rates(store: Any) -> None:
     """`len(loader)` differs between these ranks. A schedule that was built on it would pull their models apart."""
+    gc.collect()
     schedulers = [each for each in gc.get_objects() if issubclass(type(each), torch.optim.lr_scheduler.LRScheduler)]
     rates = str(sorted({float(group["lr"]) for each in schedulers for group in each.optimizer.param_groups}))
     if schedulers and (others := store.compare_set("rates", "", rates).decode()) != rates:

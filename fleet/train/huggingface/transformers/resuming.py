@@ -9,6 +9,7 @@ import functools
 import itertools
 import json
 import sys
+import time
 import weakref
 from collections.abc import Iterator
 from pathlib import Path
@@ -76,6 +77,8 @@ def _prepare(
         _skip_if_finished(stack, trainer, callback, state["global_step"])
         callback._best = _put_best_back(trainer, state, folder, saved)
         stack.callback(setattr, callback, "_best", None)
+        if callback._best and not current.simulated:  # It is stored already, so it is not one of the job's outputs.
+            current.link.tell("reported_folder", path=str(Path(callback._best).resolve()), at_ns=time.time_ns())
         if greeting.get("resuming", True):
             _restore_patience(trainer, state)
         return str(saved)
