@@ -35,12 +35,14 @@ class Result:
         best_checkpoints: each kept checkpoint with its metrics; by score with the best last, else by age.
         error: why the job did not succeed, or None.
         path: where the run's checkpoints are stored.
+        reused_from: the id of the earlier job whose result this is, if the job added nothing to a finished run.
     """
 
     def __init__(self, record: Document, rows: Iterable[Document]) -> None:
         self._record = record
         self.path: str = record["root"]
         self.error = error_of(record)
+        self.reused_from: str | None = record.get("result_from")
         self.metrics_history: list[dict[str, Any]] = [
             row["metrics"]
             for row in metric_rows.listed(metric_rows.only_rank(rows, 0))
@@ -98,7 +100,9 @@ class Result:
         return ranked(scored, metric, mode)[-1][0]
 
     def __repr__(self) -> str:
-        return f"Result(metrics={self.metrics}, checkpoint={self.checkpoint}, error={self.error!r}, path={self.path!r})"
+        reused = f", reused_from={self.reused_from!r}" if self.reused_from else ""
+        shown = f"metrics={self.metrics}, checkpoint={self.checkpoint}, error={self.error!r}, path={self.path!r}"
+        return f"Result({shown}{reused})"
 
 
 def kept_checkpoints(root: str) -> list[tuple[Checkpoint, dict[str, Any]]]:

@@ -1,4 +1,4 @@
-"""The source and config files that a named run's command uses, so that a later submission can tell what was edited."""
+"""The source, config files and variables that a named run uses, so that a later submission can tell what changed."""
 
 import ast
 import os
@@ -7,11 +7,16 @@ import warnings
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+from fleet.client import config_text
 from fleet.model import layers, limits, run_inputs
 from fleet.model.run_inputs import RunInputs
 
 _CONFIG_SUFFIXES = (".yaml", ".yml", ".toml", ".ini", ".cfg", ".conf", ".gin", ".jsonnet")
 _CONFIG_WORD = re.compile(r"conf|cfg|param|setting|args|recipe", re.IGNORECASE)
+_PYTHON_CONFIG = re.compile(r"(?<![a-z])(conf(ig(uration)?)?|cfg)s?(?![a-z])", re.IGNORECASE)
+_INCLUDE_KEY = re.compile(r"base|include|extend|inherit|parent|import|default|conf|cfg|flagfile", re.IGNORECASE)
+_SEPARATORS = re.compile(r"""[\s=;,'"()\[\]\\]+|<\w+Event>|:\s""")
+_VARIABLE = re.compile(r"(?:\$\{?|env:|!ENV\s+)(\w+)")
 _LARGEST_FILE = 4 * limits.MIB
 _MOST_FILES = 2_000
 
@@ -22,19 +27,7 @@ def of_command(command: Sequence[str], folder: Path) -> RunInputs:
     sources = Sources([*([script.parent] if script else []), folder, folder / "src"], RunInputs())
     if script:
         sources.add_python(script, run_inputs.SCRIPT)
-    words = [part for word in command for part in re.split(r"[=\s]+", word)]
-    for previous, word in zip(["", *words], words, strict=False):
-        if previous == "-m" or re.fullmatch(r"[\w.]+:[\w.]+", word):  # A module, or a `module:Class`.
-            module = word.partition(":")[0]
-            sources.add_modules([module, f"{module}.__main__"])
-        elif _is_config(word, previous) and (data := _read(folder / word)) is not None:
-            sources.inputs.config_files[word] = run_inputs.digest(data)
-        elif word.endswith(".py"):
-            sources.add_python(folder / word, word)
-        elif word.endswith((".sh", ".json")) and (data := _read(folder / word)) is not None:
-            sources.inputs.code[word] = run_inputs.digest(data)
-            for name in re.findall(r"[\w./-]+\.py\b", data.decode(errors="replace")):
-                sources.add_python(folder / name, name)
+    sources.add_command(" ".join(command), folder, also=command)
     return sources.inputs
 
 
@@ -44,6 +37,33 @@ class Sources:
     def __init__(self, roots: Sequence[Path], inputs: RunInputs) -> None:
         self.inputs, self._roots = inputs, roots
         self._seen: set[str] = set()
+        self._texts: set[tuple[str, bool]] = set()
+        self._variables: dict[str, str] = {}
+        inputs.shell_variables = self._variables
+
+    def add_command(self, text: str, folder: Path, also: Sequence[str] = ()) -> None:
+        """A command line, or a shell script or a file of arguments. `also` has words that may hold spaces."""
+        self._add_variables(text)
+        words = [*filter(None, _SEPARATORS.split(text)), *(word for word in also if " " in word)]
+        for previous, word in zip(["", *words], words, strict=False):
+            if previous == "-m" or re.fullmatch(r"[\w.]+:[\w.]+", word):  # A module, or a `module:Class`.
+                module = word.partition(":")[0]
+                self.add_modules([module, f"{module}.__main__"])
+            elif word.startswith("@") or previous == "--flagfile":
+                name = word.removeprefix("@")
+                if (arguments := self._add_text(folder / name, name, self.inputs.config_files)) is not None:
+                    self.add_command(arguments, folder)
+            elif _is_config(word, previous):
+                self._add_config(folder / word, word, self.inputs.config_files)
+            elif word.endswith(".py"):
+                is_program = re.search(r"python[\d.]*$", previous) or os.path.realpath(folder / word) in self._seen
+                if _PYTHON_CONFIG.search(f"{previous} {word}") and not is_program:
+                    self._add_config(folder / word, word, self.inputs.config_files)
+                self.add_python(folder / word, word)
+            elif word.endswith(".json"):
+                self._add_text(folder / word, word, self.inputs.code)
+            elif _is_script(folder, word) and (script := self._add_text(folder / word, word, self.inputs.code)):
+                self.add_command(script, folder)
 
     def add_modules(self, names: Iterable[str]) -> None:
         for path, label in self._files_of(names, self._roots):
@@ -58,11 +78,46 @@ class Sources:
                 waiting += self._parse(path, label, data)
 
     def add_mentioned(self, text: str) -> None:
-        """A text in the source, which may name a config file that the program opens."""
+        """A text in the source, which may name a variable that the program reads or a config file that it opens."""
+        self._add_variable(text)
         if _is_config(text, ""):
-            for root in self._roots:
-                if (data := _read(root / text)) is not None:
-                    self.inputs.code.setdefault(text, run_inputs.digest(data))
+            for root in reversed(self._roots):
+                self._add_config(root / text, text, self.inputs.code)
+
+    def _add_config(self, path: Path, label: str, into: dict[str, str]) -> None:
+        """With the files that it includes. Any other that it names may be an output, and so counts only as code."""
+        if (text := self._add_text(path, label, into)) is None:
+            return
+        self._add_variables(text)
+        key = ""
+        for word in filter(None, _SEPARATORS.split(text)):
+            is_included = _INCLUDE_KEY.search(key) is not None
+            if _is_config(word, key) or (is_included and word.endswith((".py", ".json"))):
+                for root in (path.parent, *self._roots):
+                    file = Path(os.path.normpath(root / word))
+                    self._add_config(file, self._label(file), into if is_included else self.inputs.code)
+            else:
+                key = word
+
+    def _add_text(self, path: Path, label: str, into: dict[str, str]) -> str | None:
+        """Returns the file's text, unless it has been added already or there is no such file."""
+        if (data := _read(path)) is None:
+            return None
+        visit = os.path.realpath(path), into is self.inputs.code
+        if visit in self._texts or len(self._texts) >= _MOST_FILES:
+            return None
+        self._texts.add(visit)
+        text = config_text.normalized(path.name, data)
+        into[label] = run_inputs.digest(text.encode(errors="backslashreplace"))
+        return text
+
+    def _add_variables(self, text: str) -> None:
+        for name in _VARIABLE.findall(text):
+            self._add_variable(name)
+
+    def _add_variable(self, name: str) -> None:
+        if name.isidentifier() and name in os.environ and run_inputs.is_shell_setting(name, os.environ[name]):
+            self._variables[name] = run_inputs.digest(os.fsencode(os.environ[name]))
 
     def _parse(self, path: Path, label: str, data: bytes) -> list[tuple[Path, str]]:
         """Returns the files that it imports."""
@@ -89,8 +144,7 @@ class Sources:
 
     def _add_hydra_folder(self, folder: Path) -> None:
         for file in (*folder.glob("*.yaml"), *folder.glob("*/*.yaml")):
-            if (data := _read(file)) is not None:
-                self.inputs.code[self._label(file)] = run_inputs.digest(data)
+            self._add_config(file, self._label(file), self.inputs.code)
 
     def _files_of(self, modules: Iterable[str], roots: Sequence[Path]) -> list[tuple[Path, str]]:
         """The files of these modules, and of the packages above them."""
@@ -111,6 +165,11 @@ def _is_config(name: str, option: str) -> bool:
     if name.endswith(".json"):
         return bool(_CONFIG_WORD.search(f"{option} {name}"))
     return name.endswith(_CONFIG_SUFFIXES)
+
+
+def _is_script(folder: Path, word: str) -> bool:
+    is_program = word.startswith("./") and os.access(folder / word, os.X_OK)
+    return word.endswith((".sh", ".bash")) or (is_program and (_read(folder / word) or b"").startswith(b"#!"))
 
 
 def _read(path: Path) -> bytes | None:

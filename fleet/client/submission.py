@@ -168,8 +168,12 @@ def submit(parcel: Parcel, job_id: str | None = None, place: tuple[str, str] | N
         variables = connection.local and connection.local.remember_environment(job_id, spec, parcel.import_path)
         if variables:
             update["submitter"] = Submitter(python=sys.executable, environment_file=str(variables))
+        inputs = parcel.inputs
+        if inputs and inputs.shell_variables is not None:
+            inherited = {name: text for name, text in inputs.shell_variables.items() if name not in spec.secrets}
+            inputs = replace(inputs, shell_variables=inherited if variables else None)
         try:
-            inbox.submit(redis, storage, job_id, spec.model_copy(update=update), place, by_key, paths, parcel.inputs)
+            inbox.submit(redis, storage, job_id, spec.model_copy(update=update), place, by_key, paths, inputs)
         except BaseException as error:
             # After an UnavailableError, the job may yet run.
             if connection.local and variables and not isinstance(error, UnavailableError):

@@ -188,6 +188,7 @@ def _judge(state: State, out: Decision, job: Job, attempt: Attempt) -> None:
             message = f"the last checkpoint could not be stored: {attempt.storage_error}"
             conclude(job, "failed", Failure("setup", "StorageError", message))
         elif attempt.succeeded:
+            lineage.explain_old_result(out, job, attempt)
             conclude(job, "succeeded")
         return
     cause = attempt.failures[0]

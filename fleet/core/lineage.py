@@ -62,6 +62,27 @@ def explain_start(out: Decision, job: Job, attempt: Attempt, earlier: list[Attem
     )
 
 
+def explain_old_result(out: Decision, job: Job, attempt: Attempt) -> None:
+    """Tell the user if a job has succeeded without adding to a finished run. They may have changed an unseen input."""
+    origin = attempt.resume_from
+    if not (job.continues_finished_run and origin and origin.job_id != job.id):
+        return
+    if not attempt.commits:
+        evidence = "saved no checkpoint"
+    elif origin.position.keys() - {"epoch"} and job.checkpoints[-1].position == origin.position:
+        evidence = f"is still at {_describe(origin.position)}"
+    else:
+        return
+    job.result_from = origin.job_id
+    reused = "weights" if not attempt.commits and any(rank.reports for rank in attempt.ranks) else "result"
+    story.warn(
+        out,
+        job,
+        f"this job returns the {reused} of the earlier job {origin.job_id}: the run {job.wanted.name!r} had already "
+        f"finished, and this job {evidence}. To train with other settings or data, choose another name",
+    )
+
+
 def _restart(attempt: Attempt, lead: Part) -> str | None:
     """Why it cannot be said that training went on from the resume point."""
     assert attempt.resume_from

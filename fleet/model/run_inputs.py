@@ -14,11 +14,19 @@ _ABSENT = "not given"
 _LONGEST_VALUE = 100
 
 _OPERATIONAL_VARIABLE = re.compile(
-    r"(FLEET|NCCL|GLOO|TORCH|PYTORCH|TRITON|CUDA|CUBLAS|OMP|MKL|UCX|FI|LD|AWS|HF|WANDB|TQDM|MASTER|PIP|UV|LC)_.*"
-    r"|(PYTHON|TORCHINDUCTOR|TORCHDYNAMO).*|(HTTPS?|NO)_PROXY|PATH|HOME|TMPDIR|LANG|TZ|LOG_?LEVEL",
+    r"(FLEET|NCCL|GLOO|TRITON|CUDA|CUBLAS|OMP|MKL|UCX|FI|LD|AWS|WANDB|TQDM|PIP|UV|LC|TORCHINDUCTOR|TORCHDYNAMO)_.*"
+    r"|HF_(HOME|ENDPOINT|(HUB|XET)_.*|.*_(CACHE|OFFLINE))|PYTORCH_(CUDA_|ALLOC_|NO_|NVML_).*|MASTER_(ADDR|PORT)"
+    r"|TORCH_(HOME|LOGS.*|(NCCL|CUDA|CUDNN|CPP|DISTRIBUTED|SHOW|EXTENSIONS|COMPILE|FR)_.*)"
+    r"|PYTHON.*|(HTTPS?|NO)_PROXY|PATH|HOME|TMPDIR|LANG|TZ|LOG_?LEVEL",
     re.IGNORECASE,
 )
 """These change how a job runs, and not what it trains."""
+_SESSION_VARIABLE = re.compile(
+    r"(SLURM|PBS|LSB|OMPI|PMIX?|SSH|XDG|TMUX|CONDA|GITHUB|CI|KUBERNETES|JPY|VSCODE|PYTEST|TORCHELASTIC)(_.*)?"
+    r"|((LOCAL|GROUP|ROLE|NODE)_)?(RANK|WORLD_SIZE)|_|(OLD)?PWD|USER(NAME)?|LOGNAME|HOST(NAME)?|SHELL|SHLVL|TERM|DISPLAY"
+    r"|COLUMNS|LINES|VIRTUAL_ENV|TE?MP"
+)
+"""These differ from one terminal or allocation to the next, without the user's having set them."""
 
 
 @dataclass
@@ -30,6 +38,8 @@ class RunInputs:
     config_files: dict[str, str] = field(default_factory=dict)
     code: dict[str, str] = field(default_factory=dict)
     """Source files, functions, the values that those capture, and data."""
+    shell_variables: dict[str, str] | None = None
+    """The submitter's variables that the job's code names. None if the job does not inherit them."""
     start_from: str | None = None
     """As it was given, before a job's name was turned into a checkpoint's path."""
     version: int = 1
@@ -57,6 +67,10 @@ def shown(value: object) -> str:
     return f"{text[: _LONGEST_VALUE // 2]}... ({digest(text.encode())[-8:]})"
 
 
+def is_shell_setting(name: str, value: str) -> bool:
+    return _is_setting(name, value) and not _SESSION_VARIABLE.fullmatch(name)
+
+
 def flatten(name: str, value: object) -> dict[str, str]:
     """The leaves of a JSON value, by dotted name."""
     if isinstance(value, Mapping):
@@ -73,6 +87,7 @@ def setting_changes(before: Submission, now: Submission) -> list[str]:
         changes.append(f"the command was {_command(before.spec)}, and is now {_command(now.spec)}")
     changes += _differences(flatten("params", before.spec["params"]), flatten("params", now.spec["params"]))
     changes += _differences(_variables(before.spec), _variables(now.spec), only_shared=True)
+    changes += _shell_changes(before, now, only_shared=True)
     if old.config is not None and new.config is not None:
         changes += _differences(old.config, new.config)
     changes += _differences(old.config_files, new.config_files, only_shared=True)
@@ -87,6 +102,7 @@ def code_changes(before: Submission, now: Submission) -> list[str]:
     old, new = before.inputs, now.inputs
     changes = _differences(old.code, new.code, only_shared=True)
     changes += _differences(_variables(before.spec), _variables(now.spec))
+    changes += _shell_changes(before, now, only_shared=False)
     if new.start_from and (was := before.spec.get("start_from")) not in (None, now.spec["start_from"]):
         changes.append(f"start_from led to {was}, and now leads to {now.spec['start_from']}")
     return changes
@@ -107,11 +123,20 @@ def _command(spec: Mapping[str, Any]) -> str:
 
 
 def _variables(spec: Mapping[str, Any]) -> dict[str, str]:
-    return {
-        f"env.{name}": shown(value)
-        for name, value in spec["env"].items()
-        if not (_OPERATIONAL_VARIABLE.fullmatch(name) or credentials.is_credential(name, value))
-    }
+    return {f"env.{name}": shown(value) for name, value in spec["env"].items() if _is_setting(name, value)}
+
+
+def _is_setting(name: str, value: str) -> bool:
+    return not (_OPERATIONAL_VARIABLE.fullmatch(name) or credentials.is_credential(name, value))
+
+
+def _shell_changes(before: Submission, now: Submission, *, only_shared: bool) -> list[str]:
+    old, new = before.inputs.shell_variables, now.inputs.shell_variables
+    if old is None or new is None:
+        return []
+    hidden = {name for each in (before, now) for name in (*each.spec["env"], *each.spec.get("secrets", ()))}
+    old, new = ({f"the variable {k}": v for k, v in each.items() if k not in hidden} for each in (old, new))
+    return _differences(old, new, only_shared=only_shared)
 
 
 def _differences(before: Mapping[str, str], now: Mapping[str, str], *, only_shared: bool = False) -> list[str]:

@@ -374,6 +374,9 @@ class Job:
     """The URL of an object that was put in `home` at submission. Whoever cannot see it cannot see the job's storage."""
     real_root: str | None = None
     """`root` with its links resolved, if it has any, so that two spellings of one run exclude each other."""
+    continues_finished_run: bool = False
+    result_from: str | None = None
+    """The earlier job whose result this one has returned, since it added nothing to a finished run."""
     version: int = 1
 
     @property

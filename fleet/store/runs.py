@@ -51,6 +51,7 @@ def check_continuation(redis: Any, job: Job, inputs: RunInputs) -> str:
             f"differs from it: {changes}. Choose another name for a new run, or continue from the run's latest "
             "checkpoint with --resume (resume=True in Python, `resume: true` in a spec)"
         )
+    job.continues_finished_run = finished is not None
     note = f"the run {spec.name!r} exists, so it resumes from its latest checkpoint"
     if spec.start_from not in (None, latest.path):
         argument = "resume_from_checkpoint" if spec.function else "start_from"

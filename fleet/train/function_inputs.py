@@ -10,6 +10,7 @@ import enum
 import functools
 import inspect
 import os
+import re
 import sys
 import types
 from collections.abc import Callable, Iterator, Mapping
@@ -26,6 +27,7 @@ _PLAIN = (str, bytes, int, float, complex, range, types.NoneType, enum.Enum)
 _MOST_VALUES = 20_000
 _DEEPEST = 16
 _LONGEST_LISTED = 200
+_ADDRESS = re.compile(r" at 0x[0-9a-f]+")
 
 
 def of_trainer(
@@ -81,8 +83,30 @@ class _Walk:
         elif inspect.isroutine(value) or inspect.isclass(value):
             into[name] = str(getattr(value, "__name__", type(value)))
             self._add_code(value, depth + 1)
+        elif (torch := sys.modules.get("torch")) and isinstance(value, torch.nn.Module):
+            self._add_model(name, value, into, depth)
         else:
             self._add_object(name, value, into, depth)
+
+    def _add_model(self, name: str, model: Any, into: dict[str, str], depth: int) -> None:
+        """Its layers are settings. Its tensors are not, since an unseeded model has new ones in every process."""
+        code = self.inputs.code
+        into[name] = run_inputs.digest(_ADDRESS.sub("", repr(model)).encode())
+        if id(model) in self._seen:
+            return
+        self._seen.add(id(model))
+        tensors = (*model.parameters(), *model.buffers())
+        digests = [run_inputs.digest(_array_bytes(tensor) or b"") for tensor in tensors]
+        code[f"the state of {name}"] = run_inputs.digest(repr(digests).encode())
+        plain = []
+        for path, layer in model.named_modules(prefix=name):
+            self._add_code(type(layer), depth + 1)
+            for key, member in vars(layer).items():
+                if (setting := _as_plain(member)) is not NotImplemented:
+                    plain.append((path, key, setting))
+                elif not key.startswith("_"):
+                    self.add(f"{path}.{key}", member, code, depth + 1)
+        code[f"an attribute of {name}"] = run_inputs.digest(repr(plain).encode())
 
     def _add_object(self, name: str, value: Any, into: dict[str, str], depth: int) -> None:
         attributes = getattr(value, "__dict__", None)
@@ -91,10 +115,13 @@ class _Walk:
         if id(value) not in self._seen:
             self._seen.add(id(value))
             own = _is_own(type(value).__module__)
+            # A logger, a thread or a handle of Fleet's leads only to the state of this process.
+            holds_inputs = type(value).__module__.partition(".")[0] not in (*sys.stdlib_module_names, "fleet")
             self._add_code(type(value), depth + 1)
             for key, member in (attributes or {}).items():
-                is_setting = not str(key).startswith("_") and _as_plain(member) is not NotImplemented
-                if own or is_setting:
+                is_public = not str(key).startswith("_")
+                is_setting = is_public and _as_plain(member) is not NotImplemented
+                if own or is_setting or (is_public and holds_inputs):
                     self.add(f"{name}.{key}", member, into if own and is_setting else self.inputs.code, depth + 1)
 
     def _add_code(self, value: Any, depth: int) -> None:
@@ -174,13 +201,26 @@ def _item(mapping: Mapping[Any, Any], key: object) -> Any:
 
 
 def _array_bytes(value: Any) -> bytes | None:
-    torch, numpy = sys.modules.get("torch"), sys.modules.get("numpy")
+    """The contents of a tensor, an array or a table."""
+    torch, numpy, pandas, arrow = map(sys.modules.get, ("torch", "numpy", "pandas", "pyarrow"))
     if torch and isinstance(value, torch.Tensor):
+        if torch.nn.parameter.is_lazy(value):
+            return b""
         if value.layout != torch.strided or value.is_meta or value.is_quantized:
             return repr(value.shape).encode()
-        value = value.detach().cpu().contiguous().flatten().view(torch.uint8).numpy()
+        data = value.detach().cpu().contiguous().flatten().view(torch.uint8).numpy()
+        return repr((value.shape, value.dtype)).encode() + bytes(data.tobytes())
+    if pandas and isinstance(value, pandas.DataFrame | pandas.Series):
+        table = pandas.DataFrame(value)
+        columns = (table.columns, table.index, *(column for _, column in table.items()))
+        return b"".join(_array_bytes(column.to_numpy()) or b"" for column in columns)
+    if arrow and isinstance(value, arrow.Table | arrow.RecordBatch):
+        batches = value.to_batches() if isinstance(value, arrow.Table) else [value]
+        return b"".join([repr(value.schema.names).encode(), *(batch.serialize() for batch in batches)])
     if numpy and isinstance(value, numpy.ndarray):
-        return repr(value.shape).encode() if value.dtype.hasobject else bytes(value.tobytes())
+        if value.dtype.hasobject:
+            return _ADDRESS.sub("", repr(value.tolist())).encode()
+        return repr((value.shape, value.dtype)).encode() + bytes(value.tobytes())
     return None
 
 

@@ -10,7 +10,10 @@ import sys
 from pathlib import Path
 
 import numpy
+import pandas
+import pyarrow
 import pytest
+import torch
 from celery import Celery
 
 import fleet
@@ -160,6 +163,100 @@ def test_a_change_is_found_in_a_config_object_and_in_what_a_function_captures(fu
     pair = submission(training(), {"optimizer": Optimizer()}), submission(function, config)
     changes = [*run_inputs.setting_changes(*pair), *run_inputs.code_changes(*pair)]
     assert [said in change for change in changes] == ([True] if said else [])
+
+
+def changes_between(before, now):
+    """Those that make it another run, and those that only a finished run refuses."""
+    spec = parse_spec({"command": "-"}).model_dump()
+    pair = run_inputs.Submission(spec, before), run_inputs.Submission(spec, now)
+    return run_inputs.setting_changes(*pair), run_inputs.code_changes(*pair)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda n: torch.utils.data.DataLoader(torch.utils.data.TensorDataset(torch.full((3,), n))),
+        lambda n: torch.nn.CrossEntropyLoss(weight=torch.tensor([1.0, n])),
+        lambda n: pandas.DataFrame({"a": range(500), "b": [["x", n if row == 250 else 0] for row in range(500)]}),
+        lambda n: pandas.Series(["a", str(n)]),
+        lambda n: pyarrow.table({"a": [n if row == 250 else 0 for row in range(500)]}),
+    ],
+)
+def test_other_data_in_a_config_is_a_change_and_equal_data_is_not(make):
+    first, same, other = (function_inputs.of_trainer(print, {"x": make(n)}, {}) for n in (1, 1, 2))
+    assert changes_between(first, same) == ([], [])
+    assert changes_between(first, other)[1]
+
+
+def test_other_layers_make_another_run_and_fresh_weights_do_not():
+    def described(dropout):
+        layers = torch.nn.Linear(2, 2), torch.nn.LazyLinear(2), torch.nn.Dropout(dropout)
+        return function_inputs.of_trainer(print, {"model": torch.nn.Sequential(*layers)}, {})
+
+    assert changes_between(described(0.1), described(0.1)) == ([], ["the state of train_loop_config.model has changed"])
+    assert changes_between(described(0.1), described(0.2))[0] == ["train_loop_config.model has changed"]
+
+
+@pytest.mark.parametrize(
+    ("command", "edited", "text", "said"),
+    [
+        ("sh run.sh", "conf/exp.yaml", "lr: 2", "conf/exp.yaml"),
+        ("python train.py conf/exp.yaml", "base.yaml", "lr: 2", "base.yaml"),
+        ("python train.py conf/exp.yaml", "conf/tagged.yaml", "lr: 2", "conf/tagged.yaml"),
+        ("python train.py @args.txt", "args.txt", "--lr=2", "args.txt"),
+        ("python train.py @args.txt", "base.yaml", "lr: 2", "base.yaml"),
+        ("python train.py --config x.py", "x.py", "lr = 2", "x.py"),
+        ("python train.py configs/y.py", "x.py", "lr = 2", "x.py"),
+        ("sh run.sh", "base.yaml", "# Tuned.\n\nlr:   1  # Or 2.", None),
+        ("sh run.sh", "scores.yaml", "loss: 0", None),
+        ("sh run.sh", "train.py", "mended = True", None),
+        ("python train.py --config x.py", "x.py", "lr = 1  # Or 2.", None),
+    ],
+)
+def test_a_config_is_a_setting_however_the_command_reaches_it(command, edited, text, said):
+    for name, content in {
+        "train.py": "",
+        "run.sh": 'python train.py \\\n --config "conf/exp.yaml"',
+        "conf/exp.yaml": "_base_: [exp.yaml, ../base.yaml]\nmodel: !include tagged.yaml\noutput: scores.yaml",
+        "args.txt": "--config\nbase.yaml",
+        "configs/y.py": "_base_ = ['../x.py']",
+        "x.py": "lr = 1",
+        **dict.fromkeys(("base.yaml", "conf/tagged.yaml", "scores.yaml"), "lr: 1"),
+    }.items():
+        script(content, name)
+    before = source_inputs.of_command(command.split(), Path.cwd())
+    script(text, edited)
+    settings, _ = changes_between(before, source_inputs.of_command(command.split(), Path.cwd()))
+    assert settings == ([f"{said} has changed"] if said else [])
+
+
+def test_a_shell_variable_counts_if_the_code_names_it_and_it_is_no_credential_or_detail_of_the_session(monkeypatch):
+    script("import os; [os.environ[name] for name in ('LR', 'HF_MODEL', 'HF_HOME', 'HF_TOKEN', 'SLURM_JOB_ID')]")
+    script("python train.py --decay ${DECAY:-0}", "run.sh")
+
+    def described(value):
+        for name in ("LR", "HF_MODEL", "DECAY", "HF_HOME", "HF_TOKEN", "SLURM_JOB_ID", "UNREAD"):
+            monkeypatch.setenv(name, value)
+        return source_inputs.of_command(["sh", "run.sh"], Path.cwd())
+
+    settings, _ = changes_between(described("first-value"), described("second-value"))
+    assert settings == [f"the variable {name} has changed" for name in ("DECAY", "HF_MODEL", "LR")]
+
+
+def test_a_job_that_adds_nothing_to_a_finished_run_says_whose_result_it_returns(cluster, tmp_path):
+    orders = tmp_path / "orders"
+    source = f"step = int(open({str(orders)!r}).read()); step and save({{'step': step}}, {{'w': step}})"
+
+    def continued(step):
+        orders.write_text(str(step))
+        return run(source, name="run", storage_path=tmp_path / "runs")
+
+    first, idle, saved_again, trained = map(continued, (5, 0, 5, 6))
+    for job in (idle, saved_again):
+        said = f"returns the result of the earlier job {first.id}"
+        assert (said in log_of(job), said in str(job.status()["warnings"])) == (True, True)
+        assert job.result().reused_from == first.id
+    assert (first.result().reused_from, trained.result().reused_from) == (None, None)
 
 
 def test_a_description_holds_no_credential_and_survives_an_object_that_cannot_be_read():
