@@ -17,6 +17,8 @@ _PYTHON_CONFIG = re.compile(r"(?<![a-z])(conf(ig(uration)?)?|cfg)s?(?![a-z])", r
 _INCLUDE_KEY = re.compile(r"base|include|extend|inherit|parent|import|default|conf|cfg|flagfile", re.IGNORECASE)
 _SEPARATORS = re.compile(r"""[\s=;,'"()\[\]\\]+|<\w+Event>|:\s""")
 _VARIABLE = re.compile(r"(?:\$\{?|env:|!ENV\s+)(\w+)")
+_HYPERPARAMETER = re.compile(r"(^|_)(LR|LEARNING_RATE|EPOCHS|STEPS|BATCH(_SIZE)?|SEED|WEIGHT_DECAY|DROPOUT|MOMENTUM)$")
+"""Such a variable counts even if the code does not name it, since settings libraries make names out of fields."""
 _LARGEST_FILE = 4 * limits.MIB
 _MOST_FILES = 2_000
 
@@ -40,6 +42,8 @@ class Sources:
         self._texts: set[tuple[str, bool]] = set()
         self._variables: dict[str, str] = {}
         inputs.shell_variables = self._variables
+        for name in filter(_HYPERPARAMETER.search, os.environ):
+            self._add_variable(name)
 
     def add_command(self, text: str, folder: Path, also: Sequence[str] = ()) -> None:
         """A command line, or a shell script or a file of arguments. `also` has words that may hold spaces."""

@@ -235,12 +235,12 @@ def test_a_shell_variable_counts_if_the_code_names_it_and_it_is_no_credential_or
     script("python train.py --decay ${DECAY:-0}", "run.sh")
 
     def described(value):
-        for name in ("LR", "HF_MODEL", "DECAY", "HF_HOME", "HF_TOKEN", "SLURM_JOB_ID", "UNREAD"):
+        for name in ("LR", "HF_MODEL", "DECAY", "HF_HOME", "HF_TOKEN", "SLURM_JOB_ID", "UNREAD", "APP_SEED"):
             monkeypatch.setenv(name, value)
         return source_inputs.of_command(["sh", "run.sh"], Path.cwd())
 
     settings, _ = changes_between(described("first-value"), described("second-value"))
-    assert settings == [f"the variable {name} has changed" for name in ("DECAY", "HF_MODEL", "LR")]
+    assert settings == [f"the variable {name} has changed" for name in ("APP_SEED", "DECAY", "HF_MODEL", "LR")]
 
 
 def test_a_job_that_adds_nothing_to_a_finished_run_says_whose_result_it_returns(cluster, tmp_path):
