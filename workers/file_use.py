@@ -39,25 +39,43 @@ def being_written(folder: Path, runs: Iterable[RankRun]) -> set[str] | None:
 
 
 class Reads:
-    """Reading a file moves its access time on, which is how we know that a script has resumed."""
+    """Reading a file moves its access time on, which is how we know that a script has resumed.
+
+    A script that starts again may read its cached data too. So only the newest file of its state counts at once, and
+    another only when the script has also saved it anew.
+    """
 
     def __init__(self, folder: Path, restored: Entries) -> None:
         names = [name for name, entry in restored.items() if entry.link is None and not saves.is_log(name)]
-        largest = sorted(names, key=lambda name: restored[name].size)[-_WATCHED_FILES:]
+        newest = saves.newest_state(restored)
+        by_age = sorted(
+            saves.state_files(names) or names, key=lambda name: (name == newest, restored[name].modified_ns)
+        )
+        self._restored = restored
+        self._decisive = {newest} if newest else set(names)
+        self._read: set[str] = set()
         # Descriptors, since a file that the script puts in the place of one of them says nothing.
         self._unread: dict[str, tuple[int, int]] = {}
-        for name in largest:
+        for name in by_age[-_WATCHED_FILES:]:
             with contextlib.suppress(PermissionError):  # Another user's file.
                 os.utime(folder / name, ns=(_LONG_AGO_NS, restored[name].modified_ns))
                 self._unread[name] = os.open(folder / name, os.O_RDONLY), restored[name].modified_ns
 
-    def happened(self) -> bool:
-        """True once at most."""
-        statuses = [os.stat(descriptor) for descriptor, _ in self._unread.values()]
-        if any(each.st_atime_ns not in (_LONG_AGO_NS, each.st_mtime_ns) for each in statuses):
-            self.close()
-            return True
-        return False
+    def show_resume(self, entries: Entries) -> bool:
+        """True once at most. `entries` are the folder's files now."""
+        for name, (descriptor, _) in list(self._unread.items()):
+            if (status := os.stat(descriptor)).st_atime_ns not in (_LONG_AGO_NS, status.st_mtime_ns):
+                self._read.add(name)
+                os.close(self._unread.pop(name)[0])
+        saved_anew = (name for name, entry in entries.items() if not entry.has_contents_of(self._restored.get(name)))
+        if not self._read or (
+            self._read.isdisjoint(self._decisive)
+            and set(map(saves.family, self._read)).isdisjoint(map(saves.family, saved_anew))
+        ):
+            return False
+        self._read.clear()
+        self.close()
+        return True
 
     def before_copy(self, entries: Entries) -> set[str]:
         """Our own reading must not be taken for the script's. Returns the files to read with `NO_ACCESS_TIME`."""

@@ -106,7 +106,11 @@ class FolderWatch:
 
     def explain_loss(self) -> None:
         unsaved = self.parts(self.survey)
-        if unsaved and unsaved != self._saves.parts(self._saved) and not self._scope.closed:
+        if (
+            unsaved
+            and unsaved != self._saves.parts(self._saved)
+            and not (self._scope.closed or self._has_only_set_up())
+        ):
             self._scope.note(
                 f"the last changes in {self._folder.label} are not saved, since the ranks may have been stopped "
                 f"in the middle of a save; create {MARKER} there after each save, or exit on SIGTERM",
@@ -192,7 +196,9 @@ class FolderWatch:
             ready = tracker.is_whole()
         else:
             ready = parts == tracker.parts(self._rested) and all(saves.is_record(n) or n in parts for n in changed)
-        if finished or (parts and parts != saved):
+        if not (finished or marked) and self._has_only_set_up():
+            unsaved = False
+        elif finished or (parts and parts != saved):
             unsaved = bool(entries) and entries != self._saved
         elif trusted and not all(map(saves.is_log, changed)):
             unsaved = self._could_resume()
@@ -232,6 +238,8 @@ class FolderWatch:
         changed = {n: entry for n, entry in entries.items() if entry != self._saved.get(n) and not saves.is_log(n)}
         parts, waited_s = tracker.parts(entries), now - self._saved_at
         is_large = folders.total_size(entries) > _SMALL_BYTES
+        if self._has_only_set_up() and not self._makes_markers:
+            return False
         if parts and parts != tracker.parts(self._saved):
             is_slight = folders.total_size(changed) < limits.MIB and not any(map(saves.is_state, changed))
             if self._makes_markers:
@@ -246,6 +254,12 @@ class FolderWatch:
         if (is_large and parts) or changed.keys() <= tracker.held_open:
             return False
         return waited_s >= _RECORDS_EVERY_S or all(tracker.is_quiet(name, now) for name in changed)
+
+    def _has_only_set_up(self) -> bool:
+        """It was given a save, and has written only its settings. Copies of that would push older saves out."""
+        written = self.written(self.survey)
+        has_save = bool(written) and any(map(saves.is_state, saves.state_files(self._initial.entries)))
+        return has_save and all(map(saves.is_settings, written))
 
     def _could_resume(self) -> bool:
         """A list of finished items may be all of a script's state, but is nothing for a resume flag to load."""
@@ -272,7 +286,7 @@ class FolderWatch:
             )
 
     def _notice_reading(self) -> None:
-        if self._reads.happened():
+        if self._reads.show_resume(self.survey.entries):
             self._scope.node.uplink.event(events.RankResumed(*self._scope.ids, self._scope.ranks[0]))
 
 
