@@ -331,8 +331,6 @@ class AttemptRun:
 
     def _stop(self, grace_s: float | None) -> None:
         self._prepared.cancel()
-        if self._snapshots:
-            self._snapshots.note_stop()
         for run in self._runs.values():
             if run.pulse:
                 run.pulse.stop_at(0)

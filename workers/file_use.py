@@ -2,7 +2,8 @@
 
 import contextlib
 import os
-from collections.abc import Iterable
+import signal
+from collections.abc import Collection, Iterable
 from pathlib import Path
 
 import psutil
@@ -36,6 +37,46 @@ def being_written(folder: Path, runs: Iterable[RankRun]) -> set[str] | None:
         except psutil.Error:
             return None
     return names
+
+
+class Writes:
+    """A handler of SIGTERM that exits closes the file that was being written, which then looks like any whole one."""
+
+    def __init__(self, folder: Path, runs: Collection[RankRun]) -> None:
+        """It blocks."""
+        self._folder, self._runs = folder, runs
+        self._inside = os.path.realpath(folder) + os.sep
+        self._open_before_signal: set[str] = set()
+
+    def look(self) -> set[str] | None:
+        """As `being_written`. It blocks."""
+        names = being_written(self._folder, self._runs)
+        if names is not None and not any(map(_was_signalled_by_another, self._runs)):
+            self._open_before_signal = names
+        return names
+
+    def interrupted(self) -> set[str]:
+        """The files that were open when a SIGTERM came, unless their rank has trained since, and so did not exit."""
+        names: set[str] = set()
+        for run in self._runs:
+            if _was_signalled_by_another(run):
+                names |= self._open_before_signal
+            elif (then := run.interruption) and run.pulse and run.pulse.optimizer_steps == then.optimizer_steps:
+                names |= {
+                    path.removeprefix(self._inside) for path in then.open_for_writing if path.startswith(self._inside)
+                }
+        return names
+
+    def are_deliberate(self, entries: Entries) -> bool:
+        """Whether no signal came, or the ranks saved in answer to ours. Otherwise it may have come between two files."""
+        if any(map(_was_signalled_by_another, self._runs)):
+            return False
+        signalled_ns = max((run.interruption.at_ns for run in self._runs if run.interruption), default=0)
+        return signalled_ns <= max((entry.changed_ns for entry in entries.values()), default=0)
+
+
+def _was_signalled_by_another(run: RankRun) -> bool:
+    return bool(run.pulse and not run.interruption and run.pulse.has_handled(signal.SIGTERM))
 
 
 class Reads:

@@ -23,7 +23,6 @@ _SMALL_BYTES = 256 * limits.MIB
 _SMALL_CHANGES_EVERY_S = 600.0
 _RECORDS_EVERY_S = 60.0
 _RESTLESS_EVERY_S = 2.0
-_CLOCK_TICK_NS = 20_000_000
 
 
 class FolderWatch:
@@ -32,6 +31,7 @@ class FolderWatch:
         self._scope, self._folder, self._runs, self._peers = scope, folder, runs, peers
         self._is_sharer = scope.node_rank in folder.sharers
         self._reads = file_use.Reads(folder.path, self._look_at_files().entries)
+        self._writes = file_use.Writes(folder.path, runs.values())
         self._initial = self.survey = self._look_at_files()
         self._saved = self._initial.entries
         foreign = [n for n in self._saved if folder.writers.get(n, 0) != scope.node_rank and n not in folder.own]
@@ -47,14 +47,9 @@ class FolderWatch:
         self.looking = asyncio.Lock()
         """Held while `survey` is ahead of `status`."""
         self._makes_markers = self._has_saved = False
-        self._stopped_ns: int | None = None
         self._saved_at = time.monotonic()
         self._unsaved_since: float | None = None
         self._complaints: set[str] = set()
-
-    def note_stop(self) -> None:
-        """The ranks are being told to stop, so what they write from here on is a save that they mean to finish."""
-        self._stopped_ns = self._stopped_ns or time.time_ns() - _CLOCK_TICK_NS
 
     async def look(self) -> None:
         """Bring `status` up to date while the ranks run."""
@@ -113,7 +108,7 @@ class FolderWatch:
         ):
             self._scope.note(
                 f"the last changes in {self._folder.label} are not saved, since the ranks may have been stopped "
-                f"in the middle of a save; create {MARKER} there after each save, or exit on SIGTERM",
+                f"in the middle of a save; create {MARKER} there after each save, or save and exit on SIGTERM",
                 warning=True,
             )
 
@@ -185,11 +180,13 @@ class FolderWatch:
         tracker, entries, marked = self._saves, self.survey.entries, self._is_marked()
         parts, saved = tracker.parts(entries), tracker.parts(self._saved)
         changed = {name: entry for name, entry in entries.items() if entry != self._saved.get(name)}
-        if finished or marked or self._is_sharer:
+        if not (finished or marked) and self._interrupted():
+            ready = False
+        elif finished or marked or self._is_sharer:
             ready = trusted or marked
         elif self._makes_markers:
             ready = parts == saved
-        elif trusted and (self._stopped_ns or 0) <= max((each.changed_ns for each in parts.values()), default=0):
+        elif trusted and self._writes.are_deliberate(parts):
             ready = True
         elif trusted:
             tracker.judge((), time.monotonic(), 0)
@@ -266,8 +263,15 @@ class FolderWatch:
         return not self._scope.spec.resume_args or bool(self._saves.parts(self.survey.entries))
 
     async def _being_written(self) -> set[str] | None:
-        runs = list(self._runs.values())
-        return await self._scope.node.in_thread(lambda: file_use.being_written(self._folder.path, runs))
+        writing = await self._scope.node.in_thread(self._writes.look)
+        return None if writing is None else writing | self._interrupted()
+
+    def _interrupted(self) -> set[str]:
+        """The files of a save that a SIGTERM may have cut short. A temporary one that is gone was finished."""
+        names = self._writes.interrupted()
+        if self._is_sharer or not names:
+            return set(filter(saves.is_state, names))
+        return {name for name in names & self.parts(self.survey).keys() if saves.is_state(name) or name in self._saved}
 
     def _steps(self) -> int:
         return sum(run.pulse.steps for run in self._runs.values() if run.pulse and run.running)

@@ -6,6 +6,7 @@ import os
 import shutil
 import signal
 import tempfile
+import time
 from dataclasses import dataclass
 from typing import Any
 
@@ -37,6 +38,15 @@ class Launch:
     greeting: dict[str, Any]
 
 
+@dataclass(frozen=True)
+class Interruption:
+    """What a rank was doing as we sent it SIGTERM."""
+
+    at_ns: int
+    optimizer_steps: int
+    open_for_writing: set[str]
+
+
 class RankRun:
     def __init__(self, scope: Scope, rank: int, exchange: Exchange, profile: Profile) -> None:
         self._scope, self.rank, self._profile = scope, rank, profile
@@ -50,6 +60,7 @@ class RankRun:
         self.exit_code: int | None = None
         self.failure: Failure | None = None
         self.interrupted = False
+        self.interruption: Interruption | None = None
         self.terminated = False
         self._has_raised = False
         self._stopped_from_outside = False
@@ -180,6 +191,9 @@ class RankRun:
             if self._announced_code is None and signal.SIGTERM not in self._signals:
                 self.interrupted = True
                 self._signals.add(signal.SIGTERM)
+                if self.pulse and not self.pulse.has_handled(signal.SIGTERM):
+                    paths = processes.files_open_for_writing(self.child.pid)
+                    self.interruption = Interruption(time.time_ns(), self.pulse.optimizer_steps, paths)
                 processes.send_signal(self.child.pid, signal.SIGTERM)
             if grace_s is not None:
                 self.kill_after(grace_s)

@@ -63,9 +63,6 @@ class Snapshots:
         self._peers.tell(self._watch.status)
         self._scope.start(self._poll())
 
-    def note_stop(self) -> None:
-        self._watch.note_stop()
-
     async def finish(self, is_hurried: Callable[[], bool]) -> None:
         """The ranks have gone. Returns once their last whole save is on its way to storage."""
         watch, sharers = self._watch, self._folder.sharers

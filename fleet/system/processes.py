@@ -5,6 +5,7 @@ import ctypes
 import os
 import resource
 import signal
+import stat
 import sys
 from pathlib import Path
 
@@ -62,6 +63,17 @@ def children() -> list[int]:
         import psutil
 
         return [child.pid for child in psutil.Process().children()]
+
+
+def files_open_for_writing(pid: int) -> set[str]:
+    """Their real paths, on Linux. Unlike psutil it never touches the files, so a dead mount cannot block it."""
+    paths = set()
+    with contextlib.suppress(OSError):
+        for link in Path(f"/proc/{pid}/fd").iterdir():
+            with contextlib.suppress(OSError):
+                if link.lstat().st_mode & stat.S_IWUSR:
+                    paths.add(str(link.readlink()))
+    return paths
 
 
 def send_signal(pid: int, signal_number: int) -> None:

@@ -292,3 +292,21 @@ def test_the_best_snapshot_has_the_weights_that_scored_best(cluster, order):
     assert saves({"path": job.checkpoint("best").path}) == ["2", "2"]
     assert (saves(job.checkpoints()[-1]), job.checkpoints()[-1]["metrics"]) == (["3", "3"], {"accuracy": 0.2})
     assert job.status()["warnings"] == []
+
+
+def test_a_save_that_a_handler_of_sigterm_cuts_short_is_not_resumed_from(cluster):
+    source = FOLDER + """
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+    (folder / "model.pt").write_text("whole"), wait_for("go")
+    with open(folder / "model.pt", "w") as file:
+        file.write("ha"), print("half-way"), time.sleep(1000)
+    """  # fmt: skip
+    job = start(source)
+    until(job.checkpoints)
+    Gate.open("go")
+    until(lambda: "half-way" in log_of(job))
+    job.pause()
+    until(lambda: job.status()["state"] == "paused")
+    job.resume()
+    assert job.wait(60) == "succeeded"
+    assert reported(job) == [{"model.pt": "whole"}]
