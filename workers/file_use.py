@@ -68,7 +68,7 @@ class Writes:
         return names
 
     def are_deliberate(self, entries: Entries) -> bool:
-        """Whether no signal came, or the ranks saved in answer to ours. Otherwise it may have come between two files."""
+        """Whether no signal came, or the ranks saved in answer to ours. If not, it may have come between two files."""
         if any(map(_was_signalled_by_another, self._runs)):
             return False
         signalled_ns = max((run.interruption.at_ns for run in self._runs if run.interruption), default=0)

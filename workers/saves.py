@@ -5,8 +5,9 @@ Files that are no part of a save, such as logs, neither hold one up nor belong t
 """
 
 import functools
+import itertools
 import re
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
@@ -16,6 +17,7 @@ from workers.folders import Entries
 QUIET_S = 0.5
 _RESTLESS_S = 2.0
 _STREAK = 4
+_APART_NS = 20_000_000
 _JUDGED_EVERY_S = 1.0
 _OPEN_BEFORE_SAVE_S = 1.0
 _OPEN_DURING_SAVE_S = 10.0
@@ -219,6 +221,9 @@ class _Activity:
     streak: int = 0
     """How many of its latest changes came in quick succession."""
     open_since: float | None = None
+    first_modified_ns: int = 0
+    recent: deque[float] = field(default_factory=lambda: deque(maxlen=_STREAK - 1))
+    """The times of its latest changes."""
 
 
 @dataclass
@@ -250,6 +255,8 @@ class Saves:
             activity = self._activity.setdefault(name, _Activity(now, now, entries[name].changed_ns))
             activity.streak = activity.streak + 1 if now - activity.changed_at < QUIET_S else 1
             activity.changed_at, activity.changes = now, activity.changes + 1
+            activity.first_modified_ns = activity.first_modified_ns or entries[name].modified_ns
+            activity.recent.append(now)
         self._activity = {name: activity for name, activity in self._activity.items() if name in entries}
         self._restless |= {name for name in changed if self._is_restless(name, entries)}
         if self.parts(entries) != self.parts(self.entries):
@@ -294,6 +301,9 @@ class Saves:
         self._companions.whole = self.parts(self._companions.whole)
         if unfinished := sorted(name for name in writing if name in parts and name in changed):
             self.obstacle = f"{unfinished[0]} is open for writing"
+        elif not self.is_at_rest(now) and (behind := self._out_of_turn(changed)):
+            self.obstacle = f"{behind} is from the save before"
+            self._judged_at = 0.0  # The moment between two saves is short, so the next look must not miss it.
         elif awaited := self._companions.awaited(parts, now, training=steps >= self._steps + 2):
             self.obstacle = f"the last save went on to write {awaited[0]}, and this one has not"
         else:
@@ -302,6 +312,17 @@ class Saves:
     def _changed(self) -> Entries:
         whole = self._companions.whole
         return {name: entry for name, entry in self.parts(self.entries).items() if entry != whole.get(name)}
+
+    def _out_of_turn(self, changed: Entries) -> str | None:
+        """Of files that are written in turn with no rest, only their first order shows where a save begins."""
+        by_age = sorted(changed.keys() & self._activity.keys(), key=lambda name: changed[name].modified_ns)
+        for older, newer in itertools.pairwise(by_age):
+            first, second = self._activity[older], self._activity[newer]
+            apart = changed[newer].modified_ns - changed[older].modified_ns >= _APART_NS
+            came_later = first.first_modified_ns > second.first_modified_ns
+            if apart and came_later and family(older) != family(newer) and not _is_occasional(older):
+                return older
+        return None
 
     def _is_held_open(self, name: str, saved_ns: int, now: float) -> bool:
         activity = self._activity.get(name)
@@ -319,7 +340,7 @@ class Saves:
         if activity.streak < _STREAK or name in self._restless or not _may_be_side_file(name, entries):
             return False
         return any(
-            activity.first_changed_at < saved.changed_at <= activity.changed_at - QUIET_S / 2
+            activity.first_changed_at < saved.changed_at < activity.recent[0]
             and (is_state(other) or saved.changes > 1)
             and not (is_record(other) or other in self._restless or family(other) == family(name))
             for other, saved in self._activity.items()

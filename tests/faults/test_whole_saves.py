@@ -22,12 +22,15 @@ class Folder:
         for _ in range(round(seconds * 10)):
             self.now += 0.1
             each_poll()
-            self.saves.observe(dict(self.entries), self.now, self.steps)
-            if self.saves.is_worth_judging(self.now, int(self.now * 1e9)):
-                self.saves.judge(self.open, self.now, self.steps)
-            state = {name: entry.size for name, entry in self.saves.parts(self.entries).items()}
-            if self.saves.is_settled(self.now) and state not in self.kept[-1:]:
-                self.kept.append(state)
+            self.poll()
+
+    def poll(self):
+        self.saves.observe(dict(self.entries), self.now, self.steps)
+        if self.saves.is_worth_judging(self.now, int(self.now * 1e9)):
+            self.saves.judge(self.open, self.now, self.steps)
+        state = {name: entry.size for name, entry in self.saves.parts(self.entries).items()}
+        if self.saves.is_settled(self.now) and state not in self.kept[-1:]:
+            self.kept.append(state)
 
 
 LAYOUTS = [
@@ -132,6 +135,23 @@ def test_a_script_that_saves_at_every_step_is_caught_between_two_saves(one, othe
             folder.write("config.json", 0)
     assert folder.kept[-1][one] > 30
     assert all(state[one] == state[other] for state in folder.kept)
+
+
+@pytest.mark.parametrize(("evaluating_ms", "training_ms"), [(150, 100), (100, 150), (300, 100), (40, 400), (200, 200)])
+@pytest.mark.parametrize("poll_ms", [100, 130, 170])
+def test_a_small_file_that_follows_the_model_at_every_step_is_kept_with_its_own_model(
+    evaluating_ms, training_ms, poll_ms
+):
+    folder = Folder()
+    for elapsed_ms in range(0, 30_000, 10):
+        step, within_ms = divmod(elapsed_ms, evaluating_ms + training_ms)
+        folder.now = 100 + elapsed_ms / 1000
+        if within_ms in (0, evaluating_ms):
+            folder.write("meta.json" if within_ms else "model.pt", step)
+        if elapsed_ms % poll_ms == 0:
+            folder.poll()
+    assert len(folder.kept) > 1
+    assert [state for state in folder.kept if state["model.pt"] != state.get("meta.json")] == []
 
 
 def test_a_shard_that_stays_open_for_long_is_never_taken_for_a_trackers_file():
