@@ -7,13 +7,15 @@ import math
 import os
 import shutil
 import stat
+from collections.abc import Iterable
 from pathlib import Path
 
 from fleet.model import layout, rank_files
 from fleet.store import folder_details
-from fleet.system import files
+from fleet.system import files, key_files
 from workers import folders, saves
 from workers.exchange import Exchange
+from workers.folder_claims import Claim
 from workers.folders import Entry, Survey
 from workers.scope import Scope
 
@@ -23,6 +25,7 @@ MARKER = ".fleet-ready"
 USES_MARKER = ".fleet-exact"
 
 _SET_ASIDE = ".fleet-set-aside"
+_SOURCE_SUFFIXES = (".py", ".ipynb", ".sh", ".md", ".rst", ".tex", ".c", ".cc", ".cpp", ".cu", ".cuh", ".h", ".swp")
 _STATE_SUFFIXES = (".pt", ".pth", ".ckpt", ".bin", ".safetensors", ".pkl", ".tar")
 
 
@@ -43,6 +46,8 @@ class CheckpointDir:
         """The node of each restored file that was written on another than node 0."""
         self._found = Survey()
         """What came with the job's code, or was in its user's folder. It is saved only once it changes."""
+        self._claim = Claim(scope.node.settings.home, scope.job_id, self.path)
+        self._last_seen: folders.Entries = {}
         plan = scope.plan
         self._fleets = {os.path.realpath(each) for each in (scope.node.settings.home, plan.storage, plan.root)}
 
@@ -88,9 +93,16 @@ class CheckpointDir:
     def survey(self) -> Survey:
         """What a snapshot would hold. It blocks."""
         survey, found = self._survey_all(), self._found
+        if self.is_users and survey.entries != self._last_seen:
+            self._last_seen = survey.entries
+            self._claim.renew()
         survey.entries = {name: entry for name, entry in survey.entries.items() if entry != found.entries.get(name)}
         survey.folders = {name: time_ns for name, time_ns in survey.folders.items() if name not in found.folders}
         return survey
+
+    def key_files(self, names: Iterable[str]) -> list[str]:
+        """Those that hold credentials, which are neither stored nor moved. It blocks, and reads small files."""
+        return sorted(name for name in names if key_files.holds_credentials(self.path, name))
 
     def absent_file(self, words: list[str]) -> str | None:
         """A file in the folder that these arguments name, and that is not there. It blocks."""
@@ -103,10 +115,10 @@ class CheckpointDir:
 
     def _survey_all(self) -> Survey:
         survey = folders.survey(self.path, self._is_skipped)
-        # A user may edit the code beside a script while it runs.
+        # A user may edit the code and notes beside a script while it runs.
         source = self.is_users and self.path == self._working_folder
         for name, entry in list(survey.entries.items()):
-            if name == MARKER or files.PARTIAL in name or (source and name.endswith(".py")):
+            if name == MARKER or files.PARTIAL in name or (source and name.endswith(_SOURCE_SUFFIXES)):
                 del survey.entries[name]
             elif entry.link and folders.leads_outside(name, entry.link) and not saves.is_log(name):
                 with contextlib.suppress(OSError):  # The file would be lost with this node, so its contents are saved.
@@ -125,9 +137,13 @@ class CheckpointDir:
         self.path.mkdir(parents=True, exist_ok=True)
         restored, present = folders.survey(self.download_to), self._survey_all()
         kept = set()
+        if self.is_users:
+            self._claim.make()
         if self.is_users and restored.entries:
             kept = {name for name, entry in restored.entries.items() if _is_as_good(name, present.entries, entry)}
-            self._set_aside([name for name in self._in_the_way(present, restored) if name not in kept])
+            differing = [name for name in self._in_the_way(present, restored) if name not in kept]
+            kept |= self._not_to_roll_back(differing, restored)
+            self._set_aside([name for name in differing if name not in kept])
         for name in restored.folders:
             (self.path / name).mkdir(parents=True, exist_ok=True)
         for name in restored.entries.keys() - kept:
@@ -139,6 +155,23 @@ class CheckpointDir:
         found = self._survey_all() if restored.entries else present
         self._found.entries = {name: entry for name, entry in found.entries.items() if name not in restored.entries}
         self._found.folders = {name: time_ns for name, time_ns in found.folders.items() if name not in restored.folders}
+
+    def _not_to_roll_back(self, differing: list[str], restored: Survey) -> set[str]:
+        """Those that someone else may have written. Nothing shows who did, so in doubt a file stays as it is."""
+        scope = self._scope
+        if differing and scope.number > 1 and (neighbours := self._claim.neighbours()):
+            text = (
+                f"job {neighbours[0]} uses {self.label} too, so files that have changed since the checkpoint are left as "
+                "they are, although they may be half-written; give each job a checkpoint folder of its own"
+            )
+            scope.node.loop.call_soon_threadsafe(scope.trouble, text)
+            return set(differing)
+        if self.path == self._working_folder and scope.plan.attempt.resume_from:
+            # The user's files lie among the script's. Only a later save calls for going back to the checkpoint's.
+            state = set(map(saves.family, saves.state_files(restored.entries)))
+            if state.isdisjoint(map(saves.family, differing)):
+                return {name for name in differing if not saves.is_record(name)}
+        return set(self.key_files(differing))
 
     def _in_the_way(self, present: Survey, restored: Survey) -> list[str]:
         """Files that the checkpoint replaces, and those of later saves, which may be half-written."""

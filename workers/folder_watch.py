@@ -115,6 +115,13 @@ class FolderWatch:
     def offer(self, survey: Survey) -> str:
         initial, entries = self._initial, survey.entries
         written = {n: entry for n, entry in entries.items() if entry != initial.entries.get(n) or n in self._folder.own}
+        if keys := self._folder.key_files(name for name in written if written[name] != initial.entries.get(name)):
+            text = f"files that hold credentials, such as {keys[0]}, are not saved from {self._folder.label}"
+            if "keys" not in self._complaints:
+                self._complaints.add("keys")
+                self._scope.node.loop.call_soon_threadsafe(self._scope.note, text)
+            entries = {name: entry for name, entry in entries.items() if name not in keys}
+            written = {name: entry for name, entry in written.items() if name not in keys}
         offer = Offer(min(self._runs), written)
         offer.folders = {name: at for name, at in survey.folders.items() if at != initial.folders.get(name)}
         offer.deleted = [*(initial.entries.keys() - entries.keys()), *(initial.folders.keys() - survey.folders.keys())]

@@ -310,3 +310,48 @@ def test_a_save_that_a_handler_of_sigterm_cuts_short_is_not_resumed_from(cluster
     job.resume()
     assert job.wait(60) == "succeeded"
     assert reported(job) == [{"model.pt": "whole"}]
+
+
+def start_in_place(source, *arguments, **options):
+    """With no code, a job runs in the folder itself."""
+    spec = {"command": ["python", script(source), *arguments], "working_dir": os.getcwd(), **options}
+    return submission.submit(submission.Parcel(parse_spec({**spec, "env": {"GATE": f"{Gate.folder()}/go"}}), {}, []))
+
+
+SAVES_AND_WAITS = """
+    import os, pathlib, sys, time
+    saved = pathlib.Path(sys.argv[1])
+    if saved.exists():
+        sys.exit(print("resumed from", saved.read_text()))
+    saved.write_text("early")
+    while not os.path.exists(os.environ["GATE"]):
+        time.sleep(0.01)
+    with open(saved, "w") as file:
+        file.write("final"), file.flush(), print("has written")
+        sys.argv[2:] and time.sleep(1000)
+"""
+
+
+def test_a_retry_leaves_alone_what_another_job_saved_in_the_same_folder(cluster):
+    job = start_in_place(SAVES_AND_WAITS, "out/a.pt", "hang", checkpoint_dir="out", max_failures=1)
+    neighbour = start_in_place(SAVES_AND_WAITS, "out/b.pt", checkpoint_dir="out")
+    until(lambda: job.checkpoints() and open_storage(job.checkpoint().path).exists("b.pt"))
+    Gate.open("go")
+    assert neighbour.wait(60) == "succeeded"
+    os.kill(pids(job)[0], signal.SIGKILL)
+    assert job.wait(60) == "succeeded"
+    assert Path("out/b.pt").read_text() == "final"
+    assert any(f"job {neighbour.id} uses the checkpoint folder out too" in each for each in job.status()["warnings"])
+
+
+def test_a_users_notes_are_not_rolled_back_and_their_keys_are_not_stored(cluster):
+    job = start_in_place(SAVES_AND_WAITS, "model.pt", checkpoint_dir=".", max_failures=1)
+    until(job.checkpoints)
+    for name in (".env", "notes.md", "ideas.txt"):
+        Path(name).write_text("old")
+    until(lambda: open_storage(job.checkpoint().path).exists("ideas.txt"))
+    assert open_storage(job.checkpoint().path).keys("") == [".fleet-folder.json", "ideas.txt", "model.pt"]
+    Path("notes.md").write_text("new"), Path("ideas.txt").write_text("new")
+    os.kill(pids(job)[0], signal.SIGKILL)
+    assert job.wait(60) == "succeeded"
+    assert [Path(name).read_text() for name in (".env", "notes.md", "ideas.txt")] == ["old", "new", "new"]

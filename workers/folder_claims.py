@@ -1,0 +1,45 @@
+"""Which jobs have lately saved in which of their user's own folders, as small files in Fleet's home."""
+
+import contextlib
+import json
+import os
+import time
+from pathlib import Path
+
+from fleet.model import layout
+from fleet.system import files
+
+_FORGOTTEN_AFTER_S = 30 * 86_400
+
+
+class Claim:
+    """Its methods block. The file's modification time is when its job last saw the folder change."""
+
+    def __init__(self, home: Path, job_id: str, folder: Path) -> None:
+        self._file = home / "checkpoint-folders" / f"{layout.segment(job_id)}.json"
+        self._job_id, self._folder = job_id, folder
+
+    def make(self) -> None:
+        if not self._file.exists():
+            self._file.parent.mkdir(parents=True, exist_ok=True)
+            claim = {"job": self._job_id, "folder": os.path.realpath(self._folder), "since": time.time()}
+            with files.replacing(self._file) as temporary:
+                temporary.write_text(json.dumps(claim))
+        self.renew()
+
+    def renew(self) -> None:
+        with contextlib.suppress(OSError):
+            os.utime(self._file)
+
+    def neighbours(self) -> list[str]:
+        """The other jobs that have used this folder, or one inside or around it, since this job began to."""
+        own, found = json.loads(self._file.read_text()), []
+        for file in sorted(self._file.parent.glob("*.json")):
+            with contextlib.suppress(OSError, ValueError):
+                other, renewed_at = json.loads(file.read_text()), file.stat().st_mtime
+                overlaps = os.path.commonpath([own["folder"], other["folder"]]) in (own["folder"], other["folder"])
+                if file != self._file and overlaps and renewed_at >= own["since"]:
+                    found.append(other["job"])
+                elif time.time() - renewed_at > _FORGOTTEN_AFTER_S:
+                    file.unlink()
+        return found
