@@ -216,6 +216,8 @@ class AttemptRun:
         scope, folder = self._scope, self._workspace.checkpoint_dir
         words = [program.expand(word, variables) for word in scope.spec.resume_args] if self._workspace.origin else []
         absent = await scope.node.in_thread(lambda: folder.absent_file(words)) if words else None
+        if words and not absent and folder.lacks_save and scope.plan.attempt.resume_from:
+            absent = "save, only settings and logs"
         if not absent:
             return words
         if scope.plan.attempt.resume_from is None:

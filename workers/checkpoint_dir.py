@@ -44,6 +44,8 @@ class CheckpointDir:
         """Restored files of which each node has its own copy."""
         self.writers: dict[str, int] = {}
         """The node of each restored file that was written on another than node 0."""
+        self.lacks_save = False
+        """The restored snapshot has nothing but settings and logs."""
         self._found = Survey()
         """What came with the job's code, or was in its user's folder. It is saved only once it changes."""
         self._claim = Claim(scope.node.settings.home, scope.job_id, self.path)
@@ -56,6 +58,7 @@ class CheckpointDir:
         if not (details := folder_details.unpack(self.download_to)):
             return
         self.writers = details.writers
+        self.lacks_save = not saves.state_files(details.times.keys() - details.folders)
         for path in sorted(filter(rank_files.owner, details.times), key=lambda path: rank_files.owner(path) or 0):
             name = path.split("/", 2)[2]
             if self._scope.node_rank == 0:

@@ -169,13 +169,14 @@ def test_a_checkpoint_folder_that_nodes_share_is_put_back_once_and_loses_nothing
     assert Path(f".fleet-set-aside/{job.id}.2", "epoch2/model.pt").exists()
 
 
-def test_resume_arguments_are_left_out_while_the_file_that_they_name_has_not_been_saved(cluster):
+@pytest.mark.parametrize("arguments", ["--resume=out/last.pt", "--resume"])
+def test_resume_arguments_are_left_out_until_there_is_a_save_to_resume_from(cluster, arguments):
     source = """
         Path("out/settings.json").write_text("{}")
         train.log({"arguments": sys.argv[1:]})
         ATTEMPT > 1 or wait_for("go") or os.abort()
     """
-    job = start(source, checkpoint_dir="out", resume_args="--resume=out/last.pt", max_failures=1)
+    job = start(source, checkpoint_dir="out", resume_args=arguments, max_failures=1)
     until(job.checkpoints)
     Gate.open("go")
     assert job.wait(60) == "succeeded"
