@@ -58,7 +58,8 @@ class CheckpointDir:
         if not (details := folder_details.unpack(self.download_to)):
             return
         self.writers = details.writers
-        self.lacks_save = not saves.state_files(details.times.keys() - details.folders)
+        is_marked = (self.download_to / USES_MARKER).exists()
+        self.lacks_save = not (is_marked or saves.state_files(details.times.keys() - details.folders))
         for path in sorted(filter(rank_files.owner, details.times), key=lambda path: rank_files.owner(path) or 0):
             name = path.split("/", 2)[2]
             if self._scope.node_rank == 0:
@@ -164,15 +165,15 @@ class CheckpointDir:
         scope = self._scope
         if differing and scope.number > 1 and (neighbours := self._claim.neighbours()):
             text = (
-                f"job {neighbours[0]} uses {self.label} too, so files that have changed since the checkpoint are left as "
-                "they are, although they may be half-written; give each job a checkpoint folder of its own"
+                f"job {neighbours[0]} uses {self.label} too, so files that have changed since the checkpoint are "
+                "left as they are, although they may be half-written; give each job a checkpoint folder of its own"
             )
             scope.node.loop.call_soon_threadsafe(scope.trouble, text)
             return set(differing)
         if self.path == self._working_folder and scope.plan.attempt.resume_from:
             # The user's files lie among the script's. Only a later save calls for going back to the checkpoint's.
             state = set(map(saves.family, saves.state_files(restored.entries)))
-            if state.isdisjoint(map(saves.family, differing)):
+            if state.isdisjoint(map(saves.family, differing)) and not any(map(saves.is_progress, differing)):
                 return {name for name in differing if not saves.is_record(name)}
         return set(self.key_files(differing))
 

@@ -44,6 +44,7 @@ _SETTINGS = re.compile(
     r"|(^|/)(vocab|tokenizer|cached_|special_tokens|added_tokens|merges)[^/]*\.(json|txt|model)$",
     re.IGNORECASE,
 )
+_PROGRESS = re.compile(r"(state|checkpoint|ckpt|progress|step|epoch|iter|meta|latest|last)[^/]*$", re.IGNORECASE)
 _NUMBER = re.compile(r"\d+")
 
 
@@ -60,7 +61,12 @@ def is_state(name: str) -> bool:
 @functools.lru_cache(maxsize=2 * limits.CHECKPOINT_FILES)
 def is_settings(name: str) -> bool:
     """Whether its name says that it is what a script writes before it trains, such as its arguments or vocabulary."""
-    return bool(_SETTINGS.search(name))
+    return bool(_SETTINGS.search(name)) and not is_progress(name)
+
+
+def is_progress(name: str) -> bool:
+    """Whether its name says that it changes as training goes on."""
+    return bool(_PROGRESS.search(name))
 
 
 def state_files(names: Collection[str]) -> list[str]:
