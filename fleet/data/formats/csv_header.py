@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from fleet.data.formats.columns import check_unique
 from fleet.data.formats.csv_rows import Dialect
+from fleet.data.formats.csv_types import MISSING
 from fleet.data.formats.text import Chunk, Cutter
 from fleet.model.errors import DataError
 
@@ -121,6 +122,8 @@ def _choose(head: Chunk, given: Dialect, guessing: bool, names: Sequence[str] | 
         split = [row for row in rows if len(row.cells) > 1]
         if not given.delimiter and split and all(_NUMBER.fullmatch(",".join(row.cells)) for row in split):
             dialect, rows = _sample(head, replace(given, delimiter=";"))  # One column of numbers with decimal commas.
+        elif not given.delimiter and _are_numbers_between_spaces(rows):
+            dialect, rows = _sample(head, replace(given, delimiter=" "))
         return _Reading(dialect, [], rows, names)
     best = max(reading.merit for reading in readings)
     tied = {reading.dialect.delimiter: reading for reading in readings if reading.merit == best}
@@ -129,6 +132,14 @@ def _choose(head: Chunk, given: Dialect, guessing: bool, names: Sequence[str] | 
         where = f"{given.url}, line {tied[one].table[0].line}"
         raise DataError(f"{where}: cells could be separated by {one!r} or by {others[0]!r}; pass delimiter=")
     return tied[one]
+
+
+def _are_numbers_between_spaces(rows: list[_Row]) -> bool:
+    """As `numpy.savetxt` writes them. Integers alone may be one column of lists, or have spaces between thousands."""
+    table = [row.cells[0].split(" ") for row in rows]
+    cells = [cell for row in table[1:] for cell in row]
+    even = len(set(map(len, table))) == 1 and len(table[0]) > 1
+    return even and all(map(_NUMBER.fullmatch, cells)) and "." in "".join(cells)
 
 
 def _title_rows(sample: list[_Row]) -> int:
@@ -148,7 +159,7 @@ def _title_rows(sample: list[_Row]) -> int:
 
 
 def _is_data(where: str, reading: _Reading, remarks: list[str]) -> bool:
-    """Whether the first row is a sample and no header: its labels recur below, or its numbers can hardly be names."""
+    """Whether the first row is a sample and no header: its values recur below, or its numbers can hardly be names."""
     names, body = reading.columns, [row.cells for row in reading.table[1:]]
     named = [name for name in names if name]
     numbers = [name for name in named if _NUMBER.fullmatch(name)]
@@ -162,13 +173,18 @@ def _is_data(where: str, reading: _Reading, remarks: list[str]) -> bool:
     labels, rows = [], [row for row in body if row != names]
     for name, cells in zip(names, itertools.zip_longest(*rows, fillvalue=""), strict=False):
         values = [cell.strip() for cell in cells if cell.strip()]
-        if name and not _NUMBER.fullmatch(name) and 2 * sum(map(bool, map(_NUMBER.fullmatch, values))) > len(values):
+        worded = name not in MISSING and not _NUMBER.fullmatch(name)
+        if worded and 2 * sum(map(bool, map(_NUMBER.fullmatch, values))) > len(values):
             return False
         kinds = len(set(values))
         if name in values and (numbers or not name.isdigit()) and (1 < kinds < 10 or 4 * kinds < len(values)):
             labels.append(name)
+        elif worded and kinds > 1 and len({re.sub(r"\d+", "0", cell) for cell in (name, *values)}) == 1:
+            labels.append(name)  # It differs from the cells below only in its digits, as dates and file names do.
     years = all(re.fullmatch(r"(19|20)\d\d", name) for name in numbers)
     rising = len(numbers) > 2 and numbers == sorted(set(numbers), key=lambda name: (len(name), name))
+    if reading.dialect.delimiter == "\x01" and re.search(r"/\d{6}_\d+[^/]*$", reading.dialect.url):
+        labels = names  # Hive writes no header.
     is_data = bool(labels or not (years or rising)) and not any(map(_USUAL_NAME.fullmatch, names))
     if labels or numbers:
         verdict = "a row, and the columns are named column_1 and so on" if is_data else "the header all the same"

@@ -15,7 +15,7 @@ from fleet.data.formats.csv_rows import Grid, mask
 from fleet.model.errors import DataError
 
 MARKS = (".", ",")
-_MISSING = ["", "NA", "N/A", "n/a", "#N/A", "<NA>", "NULL", "null", "None", "\\N"]
+MISSING = ["", "NA", "N/A", "n/a", "#N/A", "<NA>", "NULL", "null", "None", "\\N"]
 _SPACERS = "'\u2019\u00a0\u202f"
 _COMMA_FORMS = {
     "decimal comma": r",0\d|\D.*,|,.*\D|^\d{4,},\d\d?$|^\d\d?,\d{4}",
@@ -163,7 +163,7 @@ def _other(mark: str) -> str:
 
 
 def _is_missing(values: pa.Array) -> pa.Array:
-    return pc.is_in(values, pa.array(_MISSING))
+    return pc.is_in(values, pa.array(MISSING))
 
 
 def _nulled(values: pa.Array) -> pa.Array:

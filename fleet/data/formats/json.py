@@ -80,7 +80,8 @@ def scan(
     if include_paths:
         check_path_is_free([*types, *dict(constants[url])], url)
     alone = len(surveys) == 1 and sum(cut.rows for cut in surveys[0].cuts) == 1
-    if alone and lines is None and any(kind is None or pa.types.is_nested(kind) for kind in types.values()):
+    nested = any(kind is None or pa.types.is_nested(kind) for kind in types.values())
+    if alone and lines is None and (nested or all(map(str.isdigit, types))):
         message = f"{url} holds one object, so it is one row; if the rows are inside it, save them as JSON lines"
         warnings.warn(message, stacklevel=2)
     columns, found = tuple(types.items()), []
@@ -99,11 +100,12 @@ def _survey(file: File, lines: bool | None) -> _Survey:
         first_line = re.split(rb"[\r\n]", head, maxsplit=1)[0]
         survey = _Survey(cutter.text, not array and _last_object_end(first_line) > 0 if lines is None else lines)
         columns = len(next(_objects(first_line.decode(errors="replace")))[0]) if lines is None and survey.lines else 1
+        may_be_frame = lines is None and not re.search(r"(?i)\.(jsonl|ndjson)(\.\w+)?$", file.url)
         # Parsing outweighs each column's fixed cost sooner than in CSV, so chunks need only half the room.
         for chunk in cutter.chunks(last_line_end if survey.lines else _last_object_end, columns // 2):
             found = json_types.findings(_rows(file, chunk))
             alone = found[json_types.ROWS] == 1 and not (array or survey.cuts or cutter.head().strip())
-            if alone and lines is None and (inside := _frame_rows(next(_rows(file, chunk)))):
+            if alone and may_be_frame and (inside := _frame_rows(next(_rows(file, chunk)))):
                 survey.frame, found = True, json_types.findings(inside)
             if rows := found[json_types.ROWS]:
                 survey.cuts.append(Cut(chunk.offset, chunk.offset + len(chunk.data), rows))

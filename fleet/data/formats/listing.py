@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING
 from fleet.data.blocks import Paths
 from fleet.data.formats import compression
 from fleet.data.formats.files import File, ask, is_remote, local_file, unreadable
+from fleet.data.formats.table_logs import refuse_tables
 from fleet.model.errors import DataError, MissingObjectError
 from fleet.system.settings import absolute
 
@@ -31,7 +32,7 @@ _CLUTTER = re.compile(
 _DEAD_LINK = -1
 """In place of a file's size."""
 _WILDCARD = re.compile(r"[*?\[]")
-_PART = r"part(-[mr])?-\d+[\w-]*|\d{6}_\d+"
+_PART = r"part(-[mr])?-\d+[\w-]*(\.c\d{3})?|\d{6}_\d+(_copy_\d+)*|\d{8}_\d{6}_\d{5}_[\w-]+"
 _TABLE = rf"(.*\.(csv|tsv|psv|dat|jsonl?|ndjson|parquet|pq|arrow|feather|orc|avro|xlsx?|zip)|{_PART})(\.\w+)?"
 
 
@@ -42,7 +43,7 @@ class Kind:
     name: str
     extensions: tuple[str, ...]
     bare: str | None = rf"({_PART})(\.({'|'.join(compression.EXTENSIONS)}))?"
-    """Names that need no extension: those that Spark and Hive write."""
+    """Names that need no extension: those that Spark, Hive and Athena write."""
     similar: str = _TABLE
     """Names that look like data, and so are not skipped in silence."""
     compressed: bool = True
@@ -95,6 +96,8 @@ def _find(url: str, kind: Kind, extensions: Sequence[str] | None) -> list[tuple[
     if not kept:
         others = f"; to read others, such as {skipped[0]}, {fix}" if skipped else "; check the path"
         raise DataError(f"found no {kind.name} files ({', '.join('.' + e for e in endings)}) in {url}{others}")
+    if "parquet" in kind.extensions:
+        refuse_tables(root, kept)
     similar = [name for name in skipped if re.fullmatch(kind.similar, os.path.basename(name), re.IGNORECASE)]
     if similar and extensions is None:
         message = f"skipped {len(similar)} file(s) that are not named as {kind.name} or are there unpacked too"

@@ -35,6 +35,8 @@ class RowGroup:
     schema: pa.Schema
     constants: tuple[tuple[str, Any], ...]
     """The columns that come from the file's path."""
+    index: tuple[str, range] | None = None
+    """The name and values of a pandas index that is stored only as a range."""
 
     @property
     def identity(self) -> str:
@@ -64,8 +66,10 @@ class RowGroup:
             for batch in _reader(footer, source).iter_batches(rows, [self.number], leaves, use_threads=False):
                 first, position = position, position + batch.num_rows
                 if position > start:
-                    columns = zip(batch.schema.names, batch.columns, strict=True)
-                    yield slices.Piece(first, position, {name: conform(each, types[name]) for name, each in columns})
+                    columns = dict(zip(batch.schema.names, batch.columns, strict=True))
+                    if self.index and self.index[0] in types:
+                        columns[self.index[0]] = pa.array(self.index[1][first:position], pa.int64())
+                    yield slices.Piece(first, position, {name: conform(columns[name], types[name]) for name in names})
             if position < self.rows:
                 raise pa.ArrowInvalid(f"row group {self.number} ends after {position} of its {self.rows} rows")
 
@@ -99,9 +103,9 @@ def scan(
             own[PATH] = file.url
     schema = pa.schema(types)
     return [
-        RowGroup(summary.file, number, rows, size, schema, tuple(own.items()))
+        RowGroup(summary.file, number, rows, size, schema, tuple(own.items()), index)
         for summary, own in zip(summaries, constants, strict=True)
-        for number, rows, size in summary.groups
+        for number, rows, size, index in summary.groups
     ]
 
 
@@ -111,8 +115,8 @@ class _Summary:
 
     file: File
     types: dict[str, pa.DataType]
-    groups: list[tuple[int, int, int]]
-    """The number, rows and size of each row group that has rows."""
+    groups: list[tuple[int, int, int, tuple[str, range] | None]]
+    """The number, rows, size and pandas index of each row group that has rows."""
 
 
 def _summarize(file: File, columns: Sequence[str] | None) -> _Summary:
@@ -127,11 +131,26 @@ def _summarize(file: File, columns: Sequence[str] | None) -> _Summary:
         if not _PANDAS_INDEX.fullmatch(field.name) or field.name in (columns or ())
     }
     groups, leaves = [], _leaves(reader, columns or list(types))
+    name, labels = _range_index(schema, footer.num_rows)
+    if labels:
+        types[name] = pa.int64()
     for number in range(footer.num_row_groups):
         group = footer.row_group(number)
-        if group.num_rows:
-            groups.append((number, group.num_rows, sum(map(_decoded_size, map(group.column, leaves)))))
+        if rows := group.num_rows:
+            size = sum(map(_decoded_size, map(group.column, leaves)))
+            groups.append((number, rows, size, (name, labels[:rows]) if labels else None))
+            labels = labels[rows:]
     return _Summary(file, types, groups)
+
+
+def _range_index(schema: pa.Schema, rows: int) -> tuple[str, range]:
+    """pandas stores no column for an index of evenly spaced integers. A range of another length is out of date."""
+    match schema.pandas_metadata:
+        case {"index_columns": [{"name": str(name), "start": start, "stop": stop, "step": step}]}:
+            labels = range(start, stop, step)
+            if len(labels) == rows and name not in schema.names and not _PANDAS_INDEX.fullmatch(name):
+                return name, labels
+    return "", range(0)
 
 
 def _agree(summaries: list[_Summary], columns: Sequence[str] | None) -> dict[str, pa.DataType]:

@@ -419,3 +419,26 @@ def test_a_wide_table_is_examined_in_no_more_calls_to_arrow_than_a_narrow_one():
         return search.call_count
 
     assert calls(1000) == calls(2) > 0
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.csv", "img_001.jpg,cat\nimg_002.jpg,dog\nimg_010.jpg,owl\n"),
+        ("a.csv", "2024-01-31,rain\n2024-02-01,sun\n2024-02-02,snow\n"),
+        ("a.csv", "7,ann,NA\n8,bob,1.5\n9,cy,2.5\n"),
+        ("000000_0", "ann\x01Oslo\nbob\x01Rome\ncy\x01Bern\n"),
+    ],
+    ids=["file names", "dates", "a missing number", "hive"],
+)
+def test_a_first_row_that_is_written_like_the_others_is_a_sample(name, content):
+    with pytest.warns(UserWarning, match="line 1 looks like data.*read as a row"):
+        assert len(rows(csv.scan(write(name, content)))) == 3
+
+
+def test_floats_between_spaces_are_columns_but_lists_of_integers_are_not():
+    assert rows(scan("x y\n1.5 2\n3.5 4\n")) == [{"x": 1.5, "y": 2}, {"x": 3.5, "y": 4}]
+    with pytest.raises(DataError, match=r"line 1 looks like data.*column_names"):
+        scan("1.0e+00 2.0e+00\n3.0e+00 4.0e+00\n")
+    assert column(scan("1.0e+00 2.0e+00\n3.0e+00 4.0e+00\n", column_names=["x", "y"]), "y") == [2, 4]
+    assert column(scan("token ids\n1 2\n3 4\n"), "token ids") == ["1 2", "3 4"]

@@ -182,3 +182,8 @@ def test_a_wide_table_is_typed_as_a_narrow_one_is():
     found = rows(scan(as_lines(table)))
     assert repr([found[4][name] for name in ("c0", "c3", "c6")]) == "['304', 304.0, 304]"
     assert found == [{**row, "c0": str(row["c0"])} for row in table]
+
+
+def test_a_shard_of_one_line_is_not_taken_for_a_dataframe():
+    row = {"scores": {"0": 0.5, "1": 0.25}}
+    assert rows(json.scan([write(f"{name}.jsonl", as_lines([row])) for name in "ab"])) == [row, row]

@@ -3,6 +3,7 @@ from pathlib import Path
 
 import pytest
 
+from fleet.data.formats import parquet
 from fleet.data.formats.listing import Kind, find
 from fleet.model.errors import DataError
 from tests.data.formats.reading import upload, write
@@ -108,3 +109,29 @@ def test_a_file_that_was_unpacked_in_place_is_read_once():
     kept = [write("d/a.csv"), write("d/b.csv.gz")]
     with pytest.warns(UserWarning, match=r"skipped 1 file.*a.csv.zip"):
         assert urls("d") == kept
+
+
+def test_shards_without_an_extension_are_all_found():
+    names = ["000000_0", "000000_0_copy_1", "20240131_120000_00007_ab3de_bucket-00000", "part-00000-5f-a1.c000"]
+    written = [write(f"d/{name}") for name in names]
+    assert urls("d") == written
+
+
+@pytest.mark.parametrize("remote", [False, True])
+@pytest.mark.parametrize(
+    ("kind", "log", "folder"),
+    [
+        ("Delta Lake", "_delta_log/00000000000000000000.json", "day=1"),
+        ("Hudi", ".hoodie/hoodie.properties", "day=1"),
+        ("Iceberg", "metadata/v1.metadata.json", "data/day=1"),
+    ],
+)
+def test_a_table_that_keeps_deleted_rows_is_refused_unless_its_files_are_named(request, remote, kind, log, folder):
+    s3 = request.getfixturevalue("s3") if remote else None
+    lake = s3.prefix() if remote else os.path.abspath("lake")
+    for name in (f"t/{log}", f"t/{folder}/a.parquet", "plain/a.parquet", "plain/metadata/notes.txt"):
+        upload(s3, f"{lake}/{name}", b"x") if remote else write(f"{lake}/{name}", b"x")
+    for path in ("", "/t", f"/t/{folder}", "/t/**/*.parquet"):
+        with pytest.raises(DataError, match=f"/t is a table of {kind}"):
+            parquet.scan(lake + path)
+    assert len(find([f"{lake}/t/{folder}/a.parquet", f"{lake}/plain"], Kind("Parquet", ("parquet",)), None)) == 2

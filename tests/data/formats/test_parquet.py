@@ -6,6 +6,7 @@ from pathlib import Path
 from unittest import mock
 
 import numpy as np
+import pandas
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -156,3 +157,12 @@ from fleet import data
 print(data.read_parquet({path!r}).take(1)[0]["t"])
 """
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "2023-11-14T22:13:20.123456789\n"
+
+
+def test_a_named_pandas_index_is_a_column_even_if_it_is_stored_as_a_range():
+    for name, index in (("a", pandas.RangeIndex(10, 0, -2)), ("b", pandas.Index([7, 1, 30, 5, 9]))):
+        pandas.DataFrame({"x": range(5)}, index.rename("id")).to_parquet(f"{name}.parquet", row_group_size=2)
+    ids = [10, 8, 6, 4, 2, 7, 1, 30, 5, 9]
+    assert rows(parquet.scan("*.parquet")) == [{"x": n % 5, "id": each} for n, each in enumerate(ids)]
+    assert column(parquet.scan("*.parquet", columns=["id"]), "id") == ids
+    assert rows(parquet.scan("a.parquet", columns=["x"])) == [{"x": n} for n in range(5)]
