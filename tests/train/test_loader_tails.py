@@ -2,6 +2,7 @@
 
 import collections
 import itertools
+import os
 import random
 import warnings
 
@@ -264,6 +265,38 @@ class Stateful(Stream):
         self.at = state["at"]
 
 
+class Noisy(Stream):
+    """Gives a counter, a constant and a sample with unseeded noise."""
+
+    def own(self):
+        return self.samples
+
+    def __iter__(self):
+        noise = random.Random()
+        return ((at, "text", sample + noise.random() / 2) for at, sample in enumerate(self.own()))
+
+
+class NoisyByRank(Noisy):
+    def own(self):
+        return self.samples[dist.get_rank() :: 2]
+
+
+class ByProcess(Stream):
+    """Nothing in it shows that it differs by rank, as with files on each node's own disk."""
+
+    def __iter__(self):
+        return enumerate(range(int(os.environ["FIRST_SAMPLE"]), 9, 2))
+
+
+class Drawn(Stream):
+    def __iter__(self):
+        return enumerate(random.Random().sample(self.samples, 20))
+
+
+def last_fields(samples):
+    return torch.tensor([int(sample[-1]) for sample in samples])
+
+
 class Strided(Sampler):
     """Nothing on it says that it gives a share."""
 
@@ -276,6 +309,7 @@ def test_every_kind_of_stream_and_sampler_gives_each_sample_once(cluster):
         model = prepare_model(with_buffers())
         random.seed(rank())
         torch.manual_seed(rank())
+        os.environ["FIRST_SAMPLE"] = str(rank())
 
         def number_worker(number):
             get_worker_info().dataset.worker = number
@@ -288,6 +322,11 @@ def test_every_kind_of_stream_and_sampler_gives_each_sample_once(cluster):
             "asks for its rank": DataLoader(ByRank(range(9)), 2),
             "workers": DataLoader(ByWorker(range(9)), 2, num_workers=2, worker_init_fn=number_worker),
             "stateful": DataLoader(Stateful(range(9)), 2),
+            "noisy": DataLoader(Noisy(range(9)), 2, collate_fn=last_fields),
+            "noisy, in a worker": DataLoader(Noisy(range(9)), 2, collate_fn=last_fields, num_workers=1),
+            "noisy, given its share": DataLoader(Noisy(range(rank(), 9, 2)), 2, collate_fn=last_fields),
+            "noisy, asks for its rank": DataLoader(NoisyByRank(range(9)), 2, collate_fn=last_fields),
+            "own, with a counter": DataLoader(ByProcess(None), 2, collate_fn=last_fields),
             "one sample": DataLoader(Stream(range(1)), 2),
             "strided sampler": DataLoader(range(9), 2, sampler=Strided()),
             "own indices": DataLoader(range(9), 2, sampler=SubsetRandomSampler(range(rank(), 9, 2))),
@@ -312,6 +351,8 @@ def test_every_kind_of_stream_and_sampler_gives_each_sample_once(cluster):
 
         with pytest.raises(ValueError, match="Stream gives the ranks the same samples in different orders"):
             list(prepare_data_loader(DataLoader(Stream(random.sample(range(20), 20)))))
+        with pytest.raises(ValueError, match="Drawn gives other samples each time it is read"):
+            list(prepare_data_loader(DataLoader(Drawn(range(1000)))))
         if rank() == 0:
             in_turn = prepare_data_loader(DataLoader(Stream(range(4))))
             dist.barrier()

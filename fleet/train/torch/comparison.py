@@ -10,12 +10,13 @@ import inspect
 import itertools
 import json
 import pickle
+import re
 import time
 import traceback
-from collections.abc import Callable, Iterable
-from dataclasses import asdict, dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import asdict, dataclass, field
 from types import FrameType
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import torch
 import torch.distributed as dist
@@ -24,9 +25,10 @@ from fleet.train import session
 from fleet.train.link import Link
 from fleet.train.torch import activity
 
-Verdict = Literal["same", "reordered", "different", "alone"]
+Verdict = Literal["same", "reordered", "different", "alone", "unexplained"]
+"""With "unexplained", the items differ although they come from datasets that are alike."""
 
-_MOST_ITEMS, _MOST_BYTES = 256, 64 << 20
+_MOST_ITEMS, _MOST_BYTES, _MOST_FIELDS = 256, 64 << 20, 32
 _ALONE_AFTER_S = 60.0
 """How long rank 0 waits for the last rank to prepare a loader, before it concludes that no other rank will."""
 _OTHER_LINE_AFTER_S = 10.0
@@ -39,20 +41,26 @@ _comparisons: collections.Counter[str] = collections.Counter()
 class Preview:
     fingerprints: list[str]
     length: int | None = None
+    fields: dict[str, list[str]] = field(default_factory=dict, compare=False)
+    """For each field of the items, its values: see `_summary`."""
+    origin: str | None = field(default=None, compare=False)
 
     @classmethod
     def of(cls, items: Iterable[Any], length: int | None, keep: list[Any] | None = None) -> "Preview":
         """Reads the first few items, and appends them to `keep`."""
         fingerprints, total = [], 0
+        fields: dict[str, list[str]] = {}
         for item in items:
             digest = _Digest(item)
             fingerprints.append(digest.text)
             total += digest.size
+            for name, value in _fields(item):
+                fields.setdefault(name, []).append(_summary(value))
             if keep is not None:
                 keep.append(item)
             if len(fingerprints) == _MOST_ITEMS or total > _MOST_BYTES:
                 break
-        return cls(fingerprints, length)
+        return cls(fingerprints, length, fields)
 
     def compare(self, other: "Preview") -> Verdict:
         if self == other:
@@ -61,7 +69,48 @@ class Preview:
         # Items that repeat, such as labels, are common to different shares too.
         distinct = len(ours) == len(self.fingerprints) == len(other.fingerprints) == len(theirs)
         overlap = 2 * len(ours & theirs) > len(ours)
-        return "reordered" if distinct and overlap and self.length == other.length else "different"
+        if self.length != other.length:
+            return "different"
+        if distinct and overlap:
+            return "reordered"
+        return "unexplained" if self.origin and self.origin == other.origin else "different"
+
+    def fields_unlike(self, other: "Preview") -> set[str]:
+        count = min(len(self.fingerprints), len(other.fingerprints))
+        names = self.fields.keys() | other.fields.keys()
+        return {name for name in names if self.fields.get(name, [])[:count] != other.fields.get(name, [])[:count]}
+
+
+def explain(differing: set[str], once: Preview, again: Preview) -> Verdict:
+    """Why these fields differ between ranks, judged by two reads on one rank. Noise differs between those too."""
+    noisy = once.fields_unlike(again)
+    steady = {name: values for name, values in once.fields.items() if name not in noisy and len(set(values)) > 1}
+    if not noisy or differing & steady.keys():
+        return "different"
+    # Whole numbers or text that change beside a mere counter may be new samples, as from an outside queue.
+    blurred = all(value.startswith("~") for name in noisy for value in once.fields.get(name, [""]))
+    identified = any(blurred or not _is_counter(values) for values in steady.values())
+    return "same" if identified and differing <= noisy else "unexplained"
+
+
+def _is_counter(values: list[str]) -> bool:
+    return all(map(str.isdecimal, values)) and sorted(values, key=int) == values
+
+
+def _fields(item: Any, name: str = "") -> Iterator[tuple[str, Any]]:
+    if isinstance(item, Mapping | tuple | list) and len(item) <= _MOST_FIELDS and name.count("/") < 2:
+        for key, value in item.items() if isinstance(item, Mapping) else enumerate(item):
+            yield from _fields(value, f"{name}/{key}")
+    else:
+        yield name, item
+
+
+def _summary(value: Any) -> str:
+    """A whole number as it is, and anything else as a hash, which begins with ~ for floating-point values."""
+    kind = str(getattr(value, "dtype", type(value).__name__))
+    if re.fullmatch(r"(torch\.)?u?int\d*", kind) and not getattr(value, "ndim", 0):
+        return str(int(value))
+    return ("~" if "float" in kind else "#") + fingerprint(value)
 
 
 class Comparison:
@@ -75,6 +124,8 @@ class Comparison:
         self._rank, self._last = rank, world_size - 1
         self._by_line, self._by_order = _next_key(call_site()), _next_key(kind.__name__)
         self._in_store = dist.is_initialized()
+        self.differing: set[str] = set()
+        """The fields in which the two ranks' items differ, once there is a verdict."""
         if self._in_store and rank == self._last:
             activity.store().set(f"{self._by_line}/begun", "")
         text = json.dumps(asdict(preview()))  # On every rank, so that whatever reading does, it does to all alike.
@@ -92,7 +143,7 @@ class Comparison:
 
     def verdict(self) -> Verdict:
         if not self._in_store:
-            return _compare(_link().ask("read", topic=name)[0] for name in self._names(self._by_order))
+            return self._compare(_link().ask("read", topic=name)[0] for name in self._names(self._by_order))
         verdict = self._wait(store := activity.store())
         alone = store.compare_set(f"{self._by_line}/users", "", "one" if verdict == "alone" else "all") == b"one"
         if alone and self._rank > 0:
@@ -102,13 +153,19 @@ class Comparison:
             )
         return "alone" if alone else verdict
 
+    def agree(self, verdict: Verdict) -> Verdict:
+        """The first rank to reach a verdict of its own decides for all."""
+        if not self._in_store:
+            return verdict
+        return cast(Verdict, activity.store().compare_set(f"{self._by_line}/agreed", "", verdict).decode())
+
     def _wait(self, store: Any) -> Verdict:
         since, pause = time.monotonic(), 0.005
         patience = _ALONE_AFTER_S * (10 if activity.set_up_to_train() else 1)
         while not store.check(self._names(self._by_line)):
             waited, coming = time.monotonic() - since, store.check([f"{self._by_line}/begun"])
             if store.check(self._names(self._by_order)):
-                verdict = _compare(store.multi_get(self._names(self._by_order)))
+                verdict = self._compare(store.multi_get(self._names(self._by_order)))
                 if verdict == "same" or (waited > _OTHER_LINE_AFTER_S and not (coming and self._rank == 0)):
                     return verdict
             elif self._rank == 0 and waited > patience and not coming:
@@ -120,15 +177,15 @@ class Comparison:
                 )
             time.sleep(pause)
             pause = min(2 * pause, 0.5)
-        return _compare(store.multi_get(self._names(self._by_line)))
+        return self._compare(store.multi_get(self._names(self._by_line)))
 
     def _names(self, key: str) -> list[str]:
         return [f"{key}/0", f"{key}/{self._last}"]
 
-
-def _compare(texts: Iterable[str | bytes]) -> Verdict:
-    first, last = (Preview(**json.loads(text)) for text in texts)
-    return first.compare(last)
+    def _compare(self, texts: Iterable[str | bytes]) -> Verdict:
+        first, last = (Preview(**json.loads(text)) for text in texts)
+        self.differing = first.fields_unlike(last)
+        return first.compare(last)
 
 
 def _next_key(name: str) -> str:

@@ -9,6 +9,7 @@ import queue
 import random
 import warnings
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import chain, islice
 from typing import Any
 
@@ -17,7 +18,8 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset, IterDataPipe, get_worker_info
 
 from fleet.train.torch import activity, rng
-from fleet.train.torch.comparison import Comparison, Preview
+from fleet.train.torch.comparison import Comparison, Preview, explain
+from fleet.train.torch.origins import origin_of
 
 _QUEUES = (queue.Queue, queue.SimpleQueue, multiprocessing.queues.Queue, multiprocessing.queues.SimpleQueue)
 
@@ -31,9 +33,11 @@ class Division:
         self._begun: Iterator[Any] | None = None
         """The preview's samples and the rest of their iterator, since a stream may not be able to start again."""
         self._attributes: dict[str, Any] = {}
-        self._streams = _Streams(seed)
         self._divided: bool | None = None
-        self._comparison = Comparison(type(loader.dataset), rank, world_size, lambda: self._preview(loader))
+        self._loader, origin = loader, origin_of(loader.dataset)
+        self._comparison = Comparison(
+            type(loader.dataset), rank, world_size, lambda: replace(self._preview(), origin=origin)
+        )
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_begun": None, "_attributes": {}}
@@ -50,6 +54,15 @@ class Division:
     def divided(self) -> bool:
         if self._divided is None:
             verdict = self._comparison.verdict()
+            if verdict == "unexplained":
+                verdict = self._comparison.agree(explain(self._comparison.differing, self._preview(), self._preview()))
+                self._begun = None
+            if verdict == "unexplained":
+                raise ValueError(
+                    f"the IterableDataset {self._name} gives other samples each time it is read, so there is no "
+                    "telling whether the ranks have the same data; if they do, seed its random generator alike on all "
+                    "ranks, and if each has its own, pass add_dist_sampler=False"
+                )
             if verdict == "reordered":
                 raise ValueError(
                     f"the IterableDataset {self._name} gives the ranks the same samples in different orders, so it "
@@ -87,7 +100,8 @@ class Division:
         )
         return share
 
-    def _preview(self, loader: DataLoader[Any]) -> Preview:
+    def _preview(self) -> Preview:
+        loader, self._streams = self._loader, _Streams(self._seed)
         dataset: Any = loader.dataset
         if loader.num_workers:
             # In a worker, since the dataset may count on `worker_init_fn`, or open what must not be forked.
@@ -100,7 +114,8 @@ class Division:
                 multiprocessing_context=loader.multiprocessing_context,
                 generator=torch.Generator().manual_seed(self._seed),
             )
-            return Preview([each for preview in previews for each in preview.fingerprints], length_of(dataset))
+            (preview,) = previews
+            return replace(preview, length=length_of(dataset))
         if hasattr(dataset, "state_dict") and hasattr(dataset, "load_state_dict"):
             before = copy.deepcopy(dataset.state_dict())
             with self._streams:
