@@ -7,5 +7,5 @@ from fleet.store.documents import Document
 
 def choose(record: Document, roots: list[str], which: str) -> Checkpoint | None:
     """`which` is "latest", "best" or an id."""
-    chosen = choice.choose(record, choice.read(roots), which)
+    chosen = choice.choose(record, choice.read(record, roots), which)
     return Checkpoint(chosen["path"]) if chosen else None

@@ -17,7 +17,7 @@ from fleet.client.result import Result
 from fleet.client.trials import Table
 from fleet.model import layout
 from fleet.model.errors import FleetError, SpecError
-from fleet.store import keys, manifests, outputs, summaries
+from fleet.store import choice, keys, outputs, summaries
 from fleet.store.documents import Document
 from fleet.store.history import FINISHED, is_sweep
 from fleet.store.storage import open_storage
@@ -104,8 +104,8 @@ class Job:
             return views.metrics(history.rows(self.id, "results"))
 
     def checkpoints(self) -> list[dict[str, Any]]:
-        """The run's committed checkpoints, oldest first, as `fleet checkpoints --json` prints them; or each trial's."""
-        runs = in_parallel(lambda root: manifests.read_all(open_storage(root)), self._roots())
+        """The job's committed checkpoints, oldest first, as `fleet checkpoints --json` prints them; or each trial's."""
+        runs = choice.read(self._record(), self._roots())
         return [views.checkpoint(manifest) for run in runs for manifest in run]
 
     def checkpoint(self, which: str = "latest") -> Checkpoint:

@@ -18,7 +18,7 @@ from fleet.model.errors import (
     WorkerGroupError,
 )
 from fleet.model.metrics import by_name, score
-from fleet.store import manifests
+from fleet.store import choice
 from fleet.store.documents import Document
 from fleet.store.history import History
 from fleet.store.storage import open_storage
@@ -48,7 +48,7 @@ class Result:
             for row in metric_rows.listed(metric_rows.only_rank(rows, 0))
             if row["kind"] == "report" and not row["superseded"]
         ]
-        kept = kept_checkpoints(self.path)
+        kept = kept_checkpoints(self.path, record)
         self.checkpoint: Checkpoint | None = kept[-1][0] if kept else None
         # A run that had already reached its end resumes, finds nothing to do, and reports nothing.
         last = self.metrics_history or [metrics for _, metrics in kept]
@@ -105,8 +105,8 @@ class Result:
         return f"Result({shown}{reused})"
 
 
-def kept_checkpoints(root: str) -> list[tuple[Checkpoint, dict[str, Any]]]:
-    return [(Checkpoint(m["path"]), m["metrics"]) for m in manifests.read_all(open_storage(root))]
+def kept_checkpoints(root: str, record: Document | None = None) -> list[tuple[Checkpoint, dict[str, Any]]]:
+    return [(Checkpoint(m["path"]), m["metrics"]) for m in choice.read(record or {}, [root])[0]]
 
 
 def error_of(record: Document) -> TrainingFailedError | None:

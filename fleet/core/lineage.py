@@ -20,6 +20,8 @@ def of(job: Job, attempt: Attempt, lead: Part) -> str:
     latest, origin = job.checkpoints[-1] if job.checkpoints else None, attempt.resume_from
     if latest and attempt.commits:  # A coordinator that recorded no lineages has committed for it.
         return latest.lineage
+    if origin and origin.job_id != job.id and job.changes_run:
+        return f"{job.id}.{attempt.number}"
     if origin and not _restart(attempt, lead) and all(each.number < origin.number for each in job.damaged):
         return origin.lineage
     if latest and not origin and attempt.resumed and job.steering.rebased is not None:

@@ -372,6 +372,8 @@ class Job:
     in_line_since: float | None = None
     anchor: str | None = None
     """The URL of an object that was put in `home` at submission. Whoever cannot see it cannot see the job's storage."""
+    changes_run: bool = False
+    """It continues a named run with other settings, so its checkpoints do not supersede the earlier jobs'."""
     real_root: str | None = None
     """`root` with its links resolved, if it has any, so that two spellings of one run exclude each other."""
     continues_finished_run: bool = False

@@ -9,9 +9,18 @@ from fleet.store.storage import open_storage
 from fleet.store.transfers import in_parallel
 
 
-def read(roots: list[str]) -> list[list[Document]]:
-    """The manifests at each root, oldest first."""
-    return in_parallel(lambda root: manifests.read_all(open_storage(root)), roots)
+def read(record: Document, roots: list[str]) -> list[list[Document]]:
+    """The job's manifests at each root, oldest first."""
+    runs = in_parallel(lambda root: manifests.read_all(open_storage(root)), roots)
+    return [[manifest for manifest in run if not is_of_later_job(record, manifest)] for run in runs]
+
+
+def is_of_later_job(record: Document, manifest: Document) -> bool:
+    """The jobs of a named run save in one folder. What they save after this one has ended is not its result."""
+    spec = record.get("spec") or {}
+    if not record.get("finished_at") or spec.get("sweep") or spec.get("trial"):
+        return False
+    return bool(manifest["job_id"] != record["id"] and manifest["time"] > record["finished_at"])
 
 
 def choose(record: Document, runs: list[list[Document]], which: str) -> Document | None:

@@ -42,7 +42,8 @@ def check_continuation(redis: Any, job: Job, inputs: RunInputs) -> str:
         finished = _last_success(history, home, since=author)
         tolerated = run_inputs.code_changes(_submission(home, finished or author), now)
     changes = _listed([*refused, *tolerated])
-    if (refused or (finished and tolerated)) and not spec.resume:
+    job.changes_run = bool(refused or (finished and tolerated))
+    if job.changes_run and not spec.resume:
         if flaw := _flaw_of_all(job):
             job.damaged = list(job.checkpoints)  # Or a node could resume from the intact copy in its cache.
             return f"the run {spec.name!r} starts over, and keeps its checkpoints, since each is damaged: {flaw}"

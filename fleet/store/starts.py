@@ -63,7 +63,7 @@ def _by_checkpoint_id(history: History, given: str) -> str | None:
     if maker := layout.maker(given):
         with contextlib.suppress(JobNotFoundError):
             record = history.record(unquote(maker))
-            chosen = choice.choose(record, choice.read([record["root"]]), given)
+            chosen = choice.choose(record, choice.read(record, [record["root"]]), given)
             return chosen["path"] if chosen else None
     return None
 
@@ -122,16 +122,9 @@ def _choose(redis: Any, record: Document, which: str | None) -> str:
     which = which or ("best" if is_sweep(record) else "latest")
     for _ in range(_READS):  # Retention may replace a running job's checkpoints between the listing and the reading.
         listed = not is_sweep(record) and manifests.ids(open_storage(record["root"]))
-        kept = choice.read(roots)
+        kept = choice.read(record, roots)
         if any(kept) or not listed:
             break
-    if record["finished_at"] and not is_sweep(record):  # Later jobs of a named run save in the same folder.
-        kept = [[each for each in run if _saved_by(each, record)] for run in kept]
     if chosen := choice.choose(record, kept, which):
         return str(chosen["path"])
     raise FleetError(f"job {record['id']} has no checkpoints")
-
-
-def _saved_by(manifest: Document, record: Document) -> bool:
-    """Whether the job made this checkpoint, or found it in its run."""
-    return bool(manifest["job_id"] == record["id"] or manifest["time"] <= record["finished_at"])

@@ -93,6 +93,15 @@ def test_a_run_whose_only_checkpoint_was_edited_keeps_it_through_later_runs(clus
     assert (trained / "w").read_text() == "1000"
 
 
+def test_a_run_that_is_continued_with_other_settings_keeps_its_result_under_its_own_job(cluster, tmp_path):
+    options = {"name": "run", "storage_path": tmp_path / "runs", "keep_checkpoints": 1, "resume": True}
+    source = "done = int(load('w', 0)); [save({'step': done + n}, {'w': done + n}) for n in (1, 2)]"
+    first, second = (run(source, params={"lr": lr}, **options) for lr in (0.1, 0.2))
+    assert (steps(first), steps(second)) == ([2], [2, 4])
+    first.download("first")
+    assert Path("first/checkpoint/w").read_text() == Path(first.result().checkpoint.path, "w").read_text() == "2"
+
+
 def test_a_nested_score_ranks_checkpoints_and_one_with_no_score_is_kept(cluster):
     source = """
         for step, score in enumerate((1, 5, None, 2, 3)):
