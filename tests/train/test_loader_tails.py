@@ -25,6 +25,7 @@ from torch.utils.data import (
 )
 
 from fleet import train
+from fleet.system.stopwatch import WATCH
 from fleet.train.torch import TorchTrainer, comparison, prepare_data_loader, prepare_model
 from fleet.train.torch.loader import prepare
 from tests.harness import log_of
@@ -68,6 +69,20 @@ def test_training_gives_every_rank_as_many_batches_as_its_length(samples, batch_
     seen = flat(itertools.chain(*shares))
     assert len(seen) - len(set(seen)) < world_size
     assert drop_last or set(seen) == {*range(samples)}
+
+
+@pytest.mark.parametrize(("resumed", "steps", "batches"), [(False, 0, 2), (True, 0, 3), (True, 1, 2)])
+def test_a_loop_that_runs_no_parallel_model_is_padded_only_while_it_may_be_skipping(
+    monkeypatch, tmp_path, resumed, steps, batches
+):
+    def loop():
+        return len(list(prepare_data_loader(DataLoader(range(5)))))
+
+    monkeypatch.setattr("fleet.train.torch.activity.parallel_models", lambda: [nn.Identity()])
+    monkeypatch.setattr(WATCH, "steps", steps)
+    checkpoint = train.Checkpoint(tmp_path) if resumed else None
+    with train.Session(loop, world_rank=1, world_size=2, checkpoint=checkpoint) as session:
+        assert session.run() == batches
 
 
 @settings(deadline=None, derandomize=True, max_examples=100)
@@ -153,6 +168,9 @@ def test_real_ranks_train_and_evaluate_in_turn_at_any_size(cluster):
             assert len(joined(fit(model, loader))) == 9
             assert score(model, loader) == [*range(7)]
         assert score(model, prepare_data_loader(DataLoader(range(7))), "no_grad_only") == [*range(7)]
+        for unwrapped, style in itertools.product((with_buffers(), model.module), ("no_grad_only", "eval_only")):
+            model.train()
+            assert score(unwrapped, prepare_data_loader(DataLoader(range(7))), style) == [*range(7)]
 
         sharded = fully_shard(nn.Linear(2, 1))
         for samples in (4, 7):

@@ -20,6 +20,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from fleet.system import devices
 from fleet.system.stopwatch import WATCH
+from fleet.train import session
 
 _wrappers: weakref.WeakValueDictionary[int, torch.nn.Module] = weakref.WeakValueDictionary()
 _numbers = itertools.count()
@@ -113,6 +114,7 @@ class Activity:
     def __init__(self) -> None:
         self._steps = WATCH.steps
         self._at_start = self._at_batch = collectives()
+        self._had_batch = False
         self.calls: list[Call] = []
         """The forward passes since the loop was handed its last batch, while they are being recorded."""
 
@@ -143,6 +145,7 @@ class Activity:
         self.calls = []
 
     def begin_batch(self) -> None:
+        self._had_batch = True
         if self not in _recording:
             return
         if self.has_stepped():
@@ -155,7 +158,10 @@ class Activity:
         if not self.with_gradients:
             return False
         if not self.calls:
-            return self.communicated or any(model.training for model in parallel_models())
+            # A batch that needed no other rank shows an evaluation, as of a moving average, unless it was skipped.
+            undecided = not self._had_batch or _may_be_skipping()
+            in_training_mode = any(getattr(model, "module", model).training for model in parallel_models())
+            return self.collectives_in_batch > 0 or (undecided and in_training_mode)
         # A collective outside the forward passes is then most likely that of a backward pass.
         return any(call.model.training for call in self.calls) or not self.is_repeatable()
 
@@ -175,6 +181,12 @@ class Activity:
             self.begin_batch()
         for call in calls:
             call.repeat()
+
+
+def _may_be_skipping() -> bool:
+    """Whether the program has resumed, and may still be passing over the batches that it had trained on."""
+    current = session.current()
+    return bool(current and current.link.greeting["checkpoint"]) and not WATCH.steps
 
 
 @_disable_dynamo
