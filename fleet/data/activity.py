@@ -9,6 +9,7 @@ import dis
 import inspect
 import itertools
 import sys
+import threading
 import zlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -55,6 +56,8 @@ class Habits:
     builds_graphs: bool = False
     """It runs a model with gradients on a batch before it asks for the next."""
     reports_each_batch: bool = False
+    fetches_ahead: bool = False
+    """A background thread takes the batches, so an unknown number of them were waiting when the loop saved."""
 
 
 class Loop:
@@ -68,6 +71,7 @@ class Loop:
         self.is_for_statement = bool(frames) and _instruction(frames[0]) in ("FOR_ITER", "SEND")
         """Otherwise it calls `next`, and may not expect a pass that has no batches."""
         self.with_gradients = gradients_are_on()
+        self._thread = threading.current_thread()
         self._first: Activity | None = None
         self._second: Activity | None = None
 
@@ -100,6 +104,7 @@ class Loop:
             now.collectives - since.collectives >= max(1, batches - 1),
             before.builds_graphs or second.graphs != first.graphs,
             before.reports_each_batch or reports_each_batch,
+            self._thread not in (threading.current_thread(), threading.main_thread()),
         )
 
 

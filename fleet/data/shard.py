@@ -100,6 +100,12 @@ class Shard(DataIterator):
         self._saved = Habits(**bookmark.get("habits", {}))
         self._saved.reports_each_batch &= first_rank  # The other ranks need not report at all.
         if exact is None:
+            if self._position.deals and self._saved.fetches_ahead:
+                raise DataError(
+                    f"{self._seat.name} was saved in mid-epoch while a thread of the script fetched ahead, so there is "
+                    "no telling which batches had been used; pass DataConfig(exact_resume=False) to start that epoch "
+                    "again (with prefetch_batches in place of the thread, later saves resume exactly)"
+                )
             self._may_skip, self._idle_sites = bool(self._position.deals), dict(bookmark.get("idle_sites", {}))
             if deals := bookmark.get("previous"):
                 self._previous = Position(bookmark["seed"], bookmark["epoch"] - 1, [Deal(**deal) for deal in deals])

@@ -3,6 +3,7 @@
 import itertools
 import json
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -229,6 +230,19 @@ def test_a_loop_that_shows_nothing_is_asked_to_say_whether_it_skips():
         interrupted(never, 2, batch_format="pyarrow")
     assert interrupted(never, 2, batch_format="pyarrow", exact=True) == EXPECTED
     assert interrupted(by_islice, 2, batch_format="pyarrow", exact=False) == EXPECTED
+
+
+def test_a_place_that_the_scripts_own_thread_had_fetched_ahead_to_is_refused():
+    rank = Rank(data.range(12))
+    batches = iter(rank.shard.iter_batches(batch_size=2))
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(list, itertools.islice(batches, 3)).result()
+        in_mid_epoch = rank.save()
+        thread.submit(list, batches).result()
+    with pytest.raises(DataError, match="a thread of the script fetched ahead"):
+        Rank(data.range(12), saved=in_mid_epoch)
+    assert flat(Rank(data.range(12), saved=in_mid_epoch, exact=False).epoch(2)) == list(range(12))
+    assert flat(Rank(data.range(12), saved=rank.save()).epoch(2)) == list(range(12))
 
 
 def test_a_look_at_the_data_before_training_does_not_use_up_the_saved_place():
