@@ -1,5 +1,6 @@
 """save_state takes any module or optimizer whose own state round-trips, and weights that differ by rank."""
 
+import copy
 import re
 import warnings
 
@@ -165,6 +166,61 @@ def experts():
     return with_adam(layers())
 
 
+class Holder:
+    """Is no module, and gives the state of one. What each rank counts beside it is no weight."""
+
+    def __init__(self, model, copies=False):
+        self.parts, self.copies, self.seen = {"model": model}, copies, torch.tensor(rank())
+
+    def state_dict(self):
+        state = self.parts["model"].state_dict()
+        return {"weights": copy.deepcopy(state) if self.copies else state, "seen": self.seen}
+
+    def load_state_dict(self, state):
+        self.parts["model"].load_state_dict(state["weights"])
+
+
+class Unsaved:
+    """A model that is not itself passed to save_state."""
+
+    def __init__(self, model):
+        self.model, self.parameters = model, model.parameters
+
+    def __call__(self, inputs):
+        return self.model(inputs)
+
+
+def holding(model, **options):
+    return {
+        "model": Unsaved(model),
+        "holder": Holder(model, **options),
+        "optimizer": torch.optim.SGD(model.parameters()),
+    }
+
+
+def replicas_in_a_plain_object():
+    model = layers()
+    model.register_buffer("own", torch.tensor(rank()))
+    return holding(prepare_model(model))
+
+
+def experts_in_a_plain_object():
+    return holding(layers())
+
+
+def copied_experts_in_a_plain_object():
+    return holding(layers(), copies=True)
+
+
+def optimizer_in_a_plain_object():
+    return wrap(with_adam(prepare_model(layers())), Halving)
+
+
+def experts_optimizer_in_a_plain_object():
+    state = wrap(experts(), Halving)
+    return {**state, "model": Unsaved(state["model"]), "weights": Holder(state["model"])}
+
+
 def experts_of_different_shapes():
     return with_adam(nn.Sequential(nn.Linear(4, 2 + rank()), nn.Linear(2 + rank(), 4)))
 
@@ -215,10 +271,11 @@ def stages():
 
 
 RESHARDED = [renamed, renamed_outside_ddp, frozen_layer_omitted, own_form, inner_wrappers, tied_and_listed_twice]
-RESHARDED += [counting, wrapped]
+RESHARDED += [counting, wrapped, replicas_in_a_plain_object, optimizer_in_a_plain_object]
 RESHARDED_IN_A_GROUP = [wrapped_and_sharded, sharded_in_a_plain_object, zero]
 SAME_SIZE_ONLY = [zero_in_a_plain_object, wrapped_zero, experts, experts_of_different_shapes, lone_parameters]
-SAME_SIZE_ONLY += [sharded_experts, flattened_experts]
+SAME_SIZE_ONLY += [sharded_experts, flattened_experts, experts_in_a_plain_object, copied_experts_in_a_plain_object]
+SAME_SIZE_ONLY += [experts_optimizer_in_a_plain_object]
 CASES = [*RESHARDED, *RESHARDED_IN_A_GROUP, *SAME_SIZE_ONLY, drifting_replicas, stages]
 
 
@@ -296,6 +353,7 @@ def test_every_kind_resumes_exactly_at_the_same_size_and_is_resharded_or_refused
             assert [log[name] for log in resized] == [pytest.approx(undisturbed[0][name], abs=1e-5)] * 2, name
         else:
             assert [type(log[name]) for log in resized] == [list, list], name
+    assert "_optimizer.0.state.0." in resized[0]["experts_optimizer_in_a_plain_object"]
 
     with checkpoint.as_directory() as folder:
         assert_stages_join_into_one_model(folder, undisturbed)

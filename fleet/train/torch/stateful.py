@@ -1,7 +1,9 @@
 """Taking each kind of object's state, and putting it back, in a form that does not depend on how it is distributed."""
 
 import functools
-from collections.abc import Mapping
+import gc
+import types
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Literal
 
 import torch
@@ -10,6 +12,9 @@ from torch.optim import Optimizer
 from fleet.train.torch import modules, optimizers, shards
 
 Kind = Literal["module", "optimizer", "parameter", "generator", "object", "value"]
+
+_DEEPEST, _WIDEST = 8, 10_000
+"""How far to look inside an object for its modules and optimizers. A loader may hold millions of samples."""
 
 
 def kind_of(name: str, thing: object) -> Kind:
@@ -46,9 +51,47 @@ def take(name: str, things: Mapping[str, Any], writer: shards.Writer) -> Any:
                 state = thing.state_dict()
             if partitions:  # Stored as weights, so that it is known to differ by rank.
                 return writer.outline(name, state, lambda *_: "weight")
+            return writer.outline(name, state, _roles_in(thing, things))
         case "value":
             state = thing
     return writer.outline(name, state, lambda *_: "own")
+
+
+def _roles_in(thing: object, things: Mapping[str, Any]) -> Callable[[shards.Trail, torch.Tensor], shards.Role]:
+    """Parameters and optimizer state have the roles that they would have if their holders were passed directly."""
+    held = list(_held_by(thing))
+    models = [each for each in (*held, *things.values()) if isinstance(each, torch.nn.Module)]
+    replicated = set().union(*map(modules.replicated_parameters, models))
+    roles: dict[object, shards.Role] = {}
+    for holder in held:
+        if isinstance(holder, torch.nn.Module):
+            for path, parameter in modules.parameters(holder):
+                if shards.is_dense(parameter):
+                    roles[parameter.data_ptr()] = "replica" if id(parameter) in replicated else "weight"
+                    if id(parameter) not in replicated:  # A state may have copies, as on the CPU.
+                        roles[path, parameter.size()] = "weight"
+        else:
+            for parameter, state in getattr(holder, "state", {}).items():
+                for tensor in filter(shards.is_dense, state.values() if isinstance(state, dict) else ()):
+                    same = id(parameter) in replicated and tensor.size() in (parameter.size(), ())
+                    roles[tensor.data_ptr()] = "replica" if same else "weight"
+    roles.pop(0, None)  # The address of every empty tensor.
+    return lambda trail, tensor: roles.get(tensor.data_ptr()) or roles.get((*trail[-1:], tensor.size()), "own")
+
+
+def _held_by(thing: object) -> Iterator[torch.nn.Module | Optimizer]:
+    level, seen = [thing], {id(thing)}
+    for _ in range(_DEEPEST):
+        members, level = gc.get_referents(*level), []
+        for member in members:
+            kind = type(member)
+            if id(member) in seen or issubclass(kind, type | types.ModuleType | types.FunctionType):
+                continue
+            seen.add(id(member))
+            if issubclass(kind, torch.nn.Module | Optimizer):
+                yield member
+            elif len(level) < _WIDEST and not (kind in (list, tuple, dict) and len(member) > _WIDEST):
+                level.append(member)
 
 
 def put(things: Mapping[str, Any], saved: shards.Saved) -> None:
