@@ -37,7 +37,8 @@ def origin_of(dataset: object) -> str | None:
         elif _is_used_up_by_reading(part) or any(map(_RANK.fullmatch, _names(part))):
             return None
         elif isinstance(part, torch.Tensor | numpy.ndarray):
-            values.append((part.shape, part[:2] if part.ndim else part))
+            sliceable = part.ndim and getattr(part, "layout", torch.strided) is torch.strided
+            values.append(repr(part) if not sliceable else (part.shape, part[:2]))
         else:
             seen[id(part)] = part
             members = _members(part)
