@@ -75,6 +75,8 @@ def for_rank(scope: Scope, rank: int, meeting: Meeting, job: dict[str, str]) -> 
     defaults: dict[str, object] = {"OMP_NUM_THREADS": max(1, cpus), "TORCH_NCCL_ASYNC_ERROR_HANDLING": 1}
     if rank in scope.trainers and scope.world_size > 1 and not any(peer.gpus for peer in scope.plan.attempt.ranks):
         defaults["ACCELERATE_USE_CPU"] = 1  # Or each rank of an Accelerate or Transformers script would train alone.
+        if job.get("ACCELERATE_USE_CPU", "1") == "1":
+            defaults["ACCELERATE_TORCH_DEVICE"] = "cpu"  # Accelerate would choose cpu:0, which torch.load refuses.
     if scope.plan.attempt.ranks[rank].gpus and "CUDA_VISIBLE_DEVICES" not in os.environ:
         defaults["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"  # NVML's, by which we numbered them. CUDA's is fastest first.
     # Gloo would listen where the host's name resolves, which is often loopback, or nowhere.

@@ -50,5 +50,14 @@ def test_a_killed_script_resumes_from_its_own_saved_state(nodes):
 
 @pytest.mark.parametrize(("options", "expected"), [({"workers": 1}, None), ({"env": {"ACCELERATE_USE_CPU": "0"}}, "0")])
 def test_one_rank_is_left_alone_and_the_jobs_own_choice_stands(nodes, options, expected):
-    job = finish(submit("train.log({'value': os.environ.get('ACCELERATE_USE_CPU')})", **options))
-    assert logged(job, "value") == [expected]
+    source = "train.log({'value': [os.environ.get(f'ACCELERATE_{name}') for name in ('USE_CPU', 'TORCH_DEVICE')]})"
+    assert logged(finish(submit(source, **options)), "value") == [[expected, None]]
+
+
+def test_cpu_ranks_can_load_a_file_onto_their_accelerate_device(nodes):
+    source = """
+import accelerate, torch
+torch.save(torch.ones(1), name := f"state{os.environ['RANK']}.pt")
+train.log({"value": torch.load(name, map_location=accelerate.Accelerator().device).item()})
+"""
+    assert logged(finish(submit(source, preload=["accelerate"])), "value") == [1]
