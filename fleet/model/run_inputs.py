@@ -1,5 +1,6 @@
 """What decides a named run's result, and how one submission of the run differs from an earlier one."""
 
+import difflib
 import hashlib
 import json
 import re
@@ -84,7 +85,7 @@ def setting_changes(before: Submission, now: Submission) -> list[str]:
     same_script = SCRIPT in old.code and old.code[SCRIPT] == new.code.get(SCRIPT)
     changes = []
     if _arguments(before.spec, same_script) != _arguments(now.spec, same_script):
-        changes.append(f"the command was {_command(before.spec)}, and is now {_command(now.spec)}")
+        changes += _command_changes(before.spec, now.spec, same_script)
     changes += _differences(flatten("params", before.spec["params"]), flatten("params", now.spec["params"]))
     changes += _differences(_variables(before.spec), _variables(now.spec), only_shared=True)
     changes += _shell_changes(before, now, only_shared=True)
@@ -116,6 +117,27 @@ def _arguments(spec: Mapping[str, Any], same_script: bool) -> list[str]:
     if words and re.fullmatch(r"(.*/)?python[\d.]*", words[0]):
         words[0] = "python"
     return words
+
+
+def _command_changes(before: Mapping[str, Any], now: Mapping[str, Any], same_script: bool) -> list[str]:
+    """Only the words that differ, each with the option that it is the value of."""
+    old, new = before["command"], now["command"]
+    if not (old and new):
+        return [f"the command was {_command(before)}, and is now {_command(now)}"]
+    matcher = difflib.SequenceMatcher(None, _arguments(before, same_script), _arguments(now, same_script), False)
+    changes = []
+    for kind, old_start, old_end, new_start, new_end in matcher.get_opcodes():
+        if kind == "equal":
+            continue
+        removed, added = old[old_start:old_end], new[new_start:new_end]
+        previous = old[old_start - 1] if old_start else ""
+        is_value = previous.startswith("-") and "=" not in previous and not (removed or added)[0].startswith("--")
+        was, becomes = (shlex.join([previous, *words] if is_value else words) for words in (removed, added))
+        if was and becomes:
+            changes.append(f"the command had `{was}`, and now has `{becomes}`")
+        else:
+            changes.append(f"the command no longer has `{was}`" if was else f"the command now has `{becomes}`")
+    return changes
 
 
 def _command(spec: Mapping[str, Any]) -> str:

@@ -74,7 +74,7 @@ def test_a_named_run_with_another_command_or_config_is_refused_unless_it_is_told
         with pytest.raises(SpecError, match=r"Choose another name.*--resume") as refusal:
             fleet.submit(changed, **{**same, **options})
         assert said in str(refusal.value)
-    assert "the command was" in sent(cluster, command="true", **same).status()["reason"]
+    assert "and now has `true`" in sent(cluster, command="true", **same).status()["reason"]
     script("decay: 2", "settings.yaml")
     file = script(json.dumps({"command": command, **same}), "job.json")
     assert "settings.yaml has changed" in cli("submit", file, code=2).stderr
