@@ -245,7 +245,7 @@ def _age(job: dict[str, Any]) -> str:
 
 
 def _attempt_row(attempt: dict[str, Any]) -> tuple[object, ...]:
-    origin, error = attempt["checkpoint"], attempt["error"]
+    error = attempt["error"]
     who = "" if error is None or error["rank"] is None else f"rank {error['rank']}: "
     return (
         attempt["number"],
@@ -253,9 +253,16 @@ def _attempt_row(attempt: dict[str, Any]) -> tuple[object, ...]:
         text.duration((attempt["ended_at"] or time.time()) - attempt["started_at"]),
         attempt["size"],
         ",".join(attempt["nodes"][:4]) + ",..." * (len(attempt["nodes"]) > 4),
-        origin and f"{origin.rsplit('/', 2)[-2]} ({'read' if attempt['checkpoint_read'] else 'not read'})",
+        attempt["checkpoint"] and _origin(attempt["checkpoint"], attempt["checkpoint_read"]),
         f"{who}{error['type']}: {error['message'][:100]}" if error else (attempt["yielded"] or {}).get("text"),
     )
+
+
+def _origin(path: str, read: bool | None) -> str:
+    """A checkpoint's id, or the path of any other folder."""
+    parts = path.split("/")
+    name = parts[-2] if parts[-3:-2] == ["checkpoints"] else path
+    return name if read is None else f"{name} ({'read' if read else 'not read'})"
 
 
 def _node_row(node: dict[str, Any]) -> tuple[object, ...]:

@@ -20,7 +20,7 @@ def status(record: Document) -> Document:
     spec = record["spec"] or {}
     return {
         **summary(record),
-        "attempts": [_attempt(attempt) for attempt in record["attempts"]],
+        "attempts": [_attempt(attempt, spec) for attempt in record["attempts"]],
         "error": error(record["error"]),
         "failures": record["failures"],
         "warnings": record["warnings"],
@@ -111,13 +111,15 @@ def metrics(rows: Iterable[Document]) -> list[Document]:
     return metric_rows.listed(rows)
 
 
-def _attempt(attempt: Document) -> Document:
+def _attempt(attempt: Document, spec: Document) -> Document:
     failures = attempt["failures"]
     if attempt["ended_at"] is None:
         state = "running"
     else:
         state = "failed" if failures else "stopped" if any(r["interrupted"] for r in attempt["ranks"]) else "succeeded"
     origin = attempt["resume_from"]
+    # A trial's start_from changes when it takes over another's checkpoint, so it says nothing of earlier attempts.
+    start = None if (spec.get("trial") or {}).get("borrowed") else spec.get("start_from")
     return {
         "number": attempt["number"],
         "state": state,
@@ -129,8 +131,8 @@ def _attempt(attempt: Document) -> Document:
             {"rank": number, **{key: rank[key] for key in ("node", "pid", "gpus", "exit_code")}}
             for number, rank in enumerate(attempt["ranks"])
         ],
-        "checkpoint": origin and origin["path"],
-        "checkpoint_read": attempt["resumed"],
+        "checkpoint": origin["path"] if origin else start,
+        "checkpoint_read": attempt["resumed"] or (None if attempt.get("reads_hidden") else False),
         "yielded": attempt.get("yielded"),
         "stall": _stall(attempt["stall"]),
         "error": error(failures[0] if failures else None),

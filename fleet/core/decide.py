@@ -8,6 +8,7 @@ from fleet.core import (
     findings,
     index,
     lifecycle,
+    lineage,
     membership,
     queue,
     relocation,
@@ -164,7 +165,7 @@ def _record_rank(state: State, out: Decision, job: Job, attempt: Attempt, event:
         case events.Uploading():
             checkpoints.note_uploading(out, job, attempt, event)
         case events.RankResumed():
-            attempt.resumed = True
+            lineage.record_read(out, job, attempt, hidden=event.hidden)
         case events.RankFailed() if rank.state == "exited" and relocation.blames_node(event.failure):
             attempts.record_failure(attempt, event.failure)
         case _ if rank.state == "exited":

@@ -163,6 +163,7 @@ def _advance_gang(state: State, out: Decision, job: Job, attempt: Attempt) -> No
             job.displaced = {}
         _count_time(out, job, attempt)
         _judge(state, out, job, attempt)
+        lineage.explain_end(out, job, attempt)
         retention.prune(state, out, job)
         failures = [asdict(failure) for failure in attempt.failures]
         story.milestone(out, job, "ended", attempt=attempt.number, failures=failures, last=bool(job.outcome))

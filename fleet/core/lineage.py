@@ -5,11 +5,16 @@ resume point, or fell back past a damaged one, starts a new lineage. Retention n
 """
 
 from fleet.core import story
-from fleet.model import metrics
+from fleet.model import metrics, notices
 from fleet.model.commands import Decision
 from fleet.model.state import Attempt, Job, Part
 
 _STARTS_OVER = "starting over: "
+_START_UNREAD = "start_from seems to have been ignored: "
+_HOW_TO_LOAD = (
+    "give the script its own option for that with --resume-args, or load fleet.train.get_checkpoint() or the files in "
+    "FLEET_CHECKPOINT_DIR"
+)
 _PROTECT = "If the script saves its progress, name the folder with --checkpoint-dir"
 
 
@@ -38,10 +43,32 @@ def settle(out: Decision, job: Job, attempt: Attempt, lead: Part) -> str:
                 out,
                 job,
                 f"attempt {attempt.number} seems to have started again instead of resuming from "
-                f"{attempt.resume_from.path}: {evidence}. The earlier checkpoints are kept. To resume, load "
-                "fleet.train.get_checkpoint(), or the files in FLEET_CHECKPOINT_DIR",
+                f"{attempt.resume_from.path}: {evidence}. The earlier checkpoints are kept. To resume, {_HOW_TO_LOAD}",
             )
+        _check_start_was_read(out, job, attempt)
+    story.withdraw(out, job, notices.NOTHING_SAVED)
     return attempt.lineage
+
+
+def record_read(out: Decision, job: Job, attempt: Attempt, *, hidden: bool) -> None:
+    if hidden:
+        attempt.reads_hidden = True
+    else:
+        attempt.resumed = True
+    if not attempt.resume_from:
+        story.withdraw(out, job, _START_UNREAD)
+
+
+def explain_end(out: Decision, job: Job, attempt: Attempt) -> None:
+    """Tell the user if an attempt that did not fail has ignored its `start_from`, or its `checkpoint_dir`."""
+    if attempt.failures or not any(rank.pid for rank in attempt.ranks):
+        return
+    if attempt.succeeded:
+        _check_start_was_read(out, job, attempt)
+    has_saved = job.checkpoints or job.damaged or attempt.commits or attempt.storage_error
+    # A trial that its sweep stops early may well not have come to its first save.
+    if job.wanted.checkpoint_dir and not has_saved and job.steering.halt != "stop":
+        story.warn_once(out, job, notices.nothing_saved(job.wanted.checkpoint_dir))
 
 
 def explain_start(out: Decision, job: Job, attempt: Attempt, earlier: list[Attempt]) -> None:
@@ -51,7 +78,9 @@ def explain_start(out: Decision, job: Job, attempt: Attempt, earlier: list[Attem
     if attempt.resume_from or not ran or job.damaged or job.steering.rebased is not None:
         return
     spec = job.wanted
-    if spec.function or spec.checkpoint_dir:
+    if spec.checkpoint_dir:
+        advice = f"since none had been saved in the checkpoint folder {spec.checkpoint_dir}"
+    elif spec.function:
         advice = "since none had been saved"
     elif any(failure.kind == "node" for failure in ran[-1].failures) and (spec.code or spec.trial):
         advice = "and what a lost node held in the working folder is gone. " + _PROTECT
@@ -83,6 +112,13 @@ def explain_old_result(out: Decision, job: Job, attempt: Attempt) -> None:
         f"this job returns the {reused} of the earlier job {origin.job_id}: the run {job.wanted.name!r} had already "
         f"finished, and this job {evidence}. To train with other settings or data, choose another name",
     )
+
+
+def _check_start_was_read(out: Decision, job: Job, attempt: Attempt) -> None:
+    # A trial that has just been told to take over another's checkpoint has a start_from that it was never offered.
+    start = None if job.wanted.trial and job.wanted.trial.borrowed else job.wanted.start_from
+    if start and not (attempt.resume_from or attempt.resumed or attempt.reads_hidden):
+        story.warn_once(out, job, f"{_START_UNREAD}no rank was seen to read {start}. To start from it, {_HOW_TO_LOAD}")
 
 
 def _restart(attempt: Attempt, lead: Part) -> str | None:

@@ -153,6 +153,9 @@ class RankExited(RankEvent):
 class RankResumed(RankEvent):
     """It has read the checkpoint that it was offered."""
 
+    hidden: bool = False
+    """It may or may not: its node cannot see reads of the job's `start_from`."""
+
 
 @dataclass(slots=True, frozen=True)
 class RankStalled(RankEvent):

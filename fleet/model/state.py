@@ -224,6 +224,8 @@ class Attempt:
     resume_from: Committed | None = None
     resumed: bool = False
     """A rank has read the checkpoint that it was offered."""
+    reads_hidden: bool = False
+    """A node cannot see whether its ranks read the job's `start_from`."""
     stall: Stall | None = None
     failures: list[Failure] = field(default_factory=list)
     """In order of arrival while the attempt lives; the root cause first once it has ended."""

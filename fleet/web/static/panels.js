@@ -88,10 +88,16 @@ const ATTEMPTS = [
   [
     "Resumed from",
     ({ checkpoint, checkpoint_read: read }) =>
-      checkpoint && [h("span.mono", checkpoint.split("/").at(-2)), !read && " (not read)"],
+      checkpoint && [h("span.mono", shortPath(checkpoint)), read === false && " (not read)"],
   ],
   ["Cause", cause, "prose"],
 ];
+
+// A checkpoint's id, or the path of any other folder.
+function shortPath(path) {
+  const parts = path.split("/");
+  return parts.at(-3) === "checkpoints" ? parts.at(-2) : path;
+}
 
 function cause({ error, yielded, stall }) {
   const stacks = Object.entries(stall?.stacks ?? {}).map(([rank, stack]) => `rank ${rank}:\n${stack}`);
