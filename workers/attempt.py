@@ -215,8 +215,10 @@ class AttemptRun:
         """A folder can be saved before the script's first save, with only its settings in it."""
         scope, folder = self._scope, self._workspace.checkpoint_dir
         words = [program.expand(word, variables) for word in scope.spec.resume_args] if self._workspace.origin else []
-        absent = await scope.node.in_thread(lambda: folder.absent_file(words)) if words else None
-        if words and not absent and folder.lacks_save and scope.plan.attempt.resume_from:
+        if not words:
+            return []
+        words, absent = await scope.node.in_thread(functools.partial(folder.resume_args, words))
+        if not absent and folder.lacks_save and scope.plan.attempt.resume_from:
             absent = "save, only settings and logs"
         if not absent:
             return words

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import glob
 import math
 import os
 import shutil
@@ -17,6 +16,7 @@ from workers import folders, saves
 from workers.exchange import Exchange
 from workers.folder_claims import Claim
 from workers.folders import Entry, Survey
+from workers.resume_args import ResumeArgs
 from workers.scope import Scope
 
 MARKER = ".fleet-ready"
@@ -26,7 +26,6 @@ USES_MARKER = ".fleet-exact"
 
 _SET_ASIDE = ".fleet-set-aside"
 _SOURCE_SUFFIXES = (".py", ".ipynb", ".sh", ".md", ".rst", ".tex", ".c", ".cc", ".cpp", ".cu", ".cuh", ".h", ".swp")
-_STATE_SUFFIXES = (".pt", ".pth", ".ckpt", ".bin", ".safetensors", ".pkl", ".tar")
 
 
 class CheckpointDir:
@@ -46,6 +45,7 @@ class CheckpointDir:
         """The node of each restored file that was written on another than node 0."""
         self.lacks_save = False
         """The restored snapshot has nothing but settings and logs."""
+        self._restored_times: dict[str, int] = {}
         self._found = Survey()
         """What came with the job's code, or was in its user's folder. It is saved only once it changes."""
         self._claim = Claim(scope.node.settings.home, scope.job_id, self.path)
@@ -55,7 +55,11 @@ class CheckpointDir:
 
     def unpack(self) -> None:
         """Make the downloaded checkpoint what this node's folder was. It blocks."""
-        if not (details := folder_details.unpack(self.download_to)):
+        details = folder_details.unpack(self.download_to)
+        if self._scope.spec.resume_args:
+            names = [name for name in folders.survey(self.download_to).entries if rank_files.owner(name) is None]
+            self._restored_times = {name: details.times.get(name, 0) if details else 0 for name in names}
+        if not details:
             return
         self.writers = details.writers
         is_marked = (self.download_to / USES_MARKER).exists()
@@ -108,14 +112,11 @@ class CheckpointDir:
         """Those that hold credentials, which are neither stored nor moved. It blocks, and reads small files."""
         return sorted(name for name in names if key_files.holds_credentials(self.path, name))
 
-    def absent_file(self, words: list[str]) -> str | None:
-        """A file in the folder that these arguments name, and that is not there. It blocks."""
-        for word in (word.rpartition("=")[2] for word in words):
-            path = Path(os.path.normpath(self._working_folder / word))
-            named = self.path != self._working_folder or path.suffix in _STATE_SUFFIXES
-            if named and self.path in path.parents and not glob.glob(glob.escape(str(path)).partition("[*]")[0] + "*"):
-                return word
-        return None
+    def resume_args(self, words: list[str]) -> tuple[list[str], str | None]:
+        """The words with their wildcards filled in, and any file that they name and that is not there. It blocks."""
+        arguments = ResumeArgs(self._working_folder, self.path, self._restored_times)
+        expanded = [arguments.expand(word) for word in words]
+        return expanded, arguments.absent(expanded)
 
     def _survey_all(self) -> Survey:
         survey = folders.survey(self.path, self._is_skipped)

@@ -86,14 +86,15 @@ class Reads:
     another only when the script has also saved it anew.
     """
 
-    def __init__(self, folder: Path, restored: Entries) -> None:
+    def __init__(self, folder: Path, restored: Entries, *, any_counts: bool = False) -> None:
+        """`any_counts` is for another job's checkpoint, of which a script may rightly want only one file."""
         names = [name for name, entry in restored.items() if entry.link is None and not saves.is_log(name)]
         newest = saves.newest_state(restored)
         by_age = sorted(
             saves.state_files(names) or names, key=lambda name: (name == newest, restored[name].modified_ns)
         )
         self._restored = restored
-        self._decisive = {newest} if newest else set(names)
+        self._decisive = {newest} if newest and not any_counts else set(names)
         self._read: set[str] = set()
         # Descriptors, since a file that the script puts in the place of one of them says nothing.
         self._unread: dict[str, tuple[int, int]] = {}
@@ -101,6 +102,16 @@ class Reads:
             with contextlib.suppress(PermissionError):  # Another user's file.
                 os.utime(folder / name, ns=(_LONG_AGO_NS, restored[name].modified_ns))
                 self._unread[name] = os.open(folder / name, os.O_RDONLY), restored[name].modified_ns
+
+    def are_visible(self) -> bool:
+        """Not on a file system that keeps no access times. Ask before the ranks start, since it reads a file."""
+        for name, (descriptor, modified_ns) in self._unread.items():
+            if self._restored[name].size:
+                os.pread(descriptor, 1, 0)
+                accessed_ns = os.stat(descriptor).st_atime_ns
+                os.utime(descriptor, ns=(_LONG_AGO_NS, modified_ns))
+                return accessed_ns not in (_LONG_AGO_NS, modified_ns)
+        return False
 
     def show_resume(self, entries: Entries) -> bool:
         """True once at most. `entries` are the folder's files now."""

@@ -7,12 +7,13 @@ import time
 from dataclasses import replace
 from pathlib import Path
 
-from fleet.model import events, limits
+from fleet.model import events, limits, notices
 from workers import file_use, folders, saves
 from workers.checkpoint_dir import MARKER, USES_MARKER, CheckpointDir
 from workers.errors import SetupError
 from workers.folders import Entries, Survey
 from workers.rank_run import RankRun
+from workers.rotation import Rotation
 from workers.scope import Scope
 from workers.snapshot_parts import Offer
 from workers.snapshot_peers import Peers, Status
@@ -23,6 +24,8 @@ _SMALL_BYTES = 256 * limits.MIB
 _SMALL_CHANGES_EVERY_S = 600.0
 _RECORDS_EVERY_S = 60.0
 _RESTLESS_EVERY_S = 2.0
+_STALLS_UNTIL_FIRST_SAVE = 3
+"""A job is warned once it has trained for this many times FLEET_STALL_S and left its folder untouched."""
 
 
 class FolderWatch:
@@ -30,9 +33,14 @@ class FolderWatch:
         """It blocks."""
         self._scope, self._folder, self._runs, self._peers = scope, folder, runs, peers
         self._is_sharer = scope.node_rank in folder.sharers
-        self._reads = file_use.Reads(folder.path, self._look_at_files().entries)
+        is_start = bool(scope.spec.start_from and scope.spec.command and not scope.plan.attempt.resume_from)
+        self._reads = file_use.Reads(folder.path, self._look_at_files().entries, any_counts=is_start)
+        if is_start and not (self._is_sharer or self._reads.are_visible()):
+            hidden = events.RankResumed(*scope.ids, scope.ranks[0], hidden=True)
+            scope.node.loop.call_soon_threadsafe(scope.node.uplink.event, hidden)
         self._writes = file_use.Writes(folder.path, runs.values())
         self._initial = self.survey = self._look_at_files()
+        self._rotation = Rotation(self._initial)
         self._saved = self._initial.entries
         foreign = [n for n in self._saved if folder.writers.get(n, 0) != scope.node_rank and n not in folder.own]
         self._saves = saves.Saves(self._saved, () if peers.alone or folder.sharers else foreign)
@@ -49,6 +57,8 @@ class FolderWatch:
         self._makes_markers = self._has_saved = False
         self._saved_at = time.monotonic()
         self._unsaved_since: float | None = None
+        self._stepping_since: float | None = None
+        self._awaits_first_write = bool(scope.spec.checkpoint_dir and not scope.plan.attempt.resume_from)
         self._complaints: set[str] = set()
 
     async def look(self) -> None:
@@ -123,10 +133,12 @@ class FolderWatch:
             entries = {name: entry for name, entry in entries.items() if name not in keys}
             written = {name: entry for name, entry in written.items() if name not in keys}
         offer = Offer(min(self._runs), written)
-        offer.folders = {name: at for name, at in survey.folders.items() if at != initial.folders.get(name)}
+        used = {str(above) for name in written for above in Path(name).parents}
+        offer.folders = {n: at for n, at in survey.folders.items() if at != initial.folders.get(n) or n in used}
         offer.deleted = [*(initial.entries.keys() - entries.keys()), *(initial.folders.keys() - survey.folders.keys())]
         if self._scope.node_rank == 0:
             offer.restored, offer.folders = {n: e for n, e in entries.items() if n not in written}, survey.folders
+            offer.deleted_saves = self._rotation.deleted_saves(survey)
         new = [name for name, entry in written.items() if entry != self._saved.get(name) and entry.link is None]
         with contextlib.suppress(OSError):
             offer.requires = named_shards(self._folder.path, new)
@@ -154,6 +166,7 @@ class FolderWatch:
             return _changed_ns(self._folder.path / MARKER), self._look_at_files()
 
         self.marked_ns, self.survey = await self._scope.node.in_thread(observe)
+        self._rotation.observe(self.survey)
         self._makes_markers |= self.marked_ns is not None
         self._saves.observe(self.survey.entries, time.monotonic(), self._steps())
 
@@ -181,6 +194,7 @@ class FolderWatch:
         if self.marked_ns is not None and not (marked and self.status.ready and self._has_use_for_marker()):
             self.remove_marker(self.marked_ns)
         self._explain_delay(now)
+        self._explain_disuse(now)
 
     def _judge_last(self, *, trusted: bool, finished: bool) -> None:
         """Unless the ranks ended of their own accord, a file may be half-written."""
@@ -294,6 +308,19 @@ class FolderWatch:
                 f"changes in {self._folder.label} have gone unsaved for {patience_s:g} s, because "
                 f"{self._saves.obstacle or 'its files keep changing'}; create {MARKER} there after each save, or keep "
                 "files elsewhere that are no part of a save",
+            )
+
+    def _explain_disuse(self, now: float) -> None:
+        scope = self._scope
+        if not (self._awaits_first_write and scope.node_rank == 0 and self._steps()):
+            return
+        self._stepping_since = self._stepping_since or now
+        if self.status.involved or any(each.involved for each in self._peers.all().values()):
+            self._awaits_first_write = False
+        elif now - self._stepping_since > _STALLS_UNTIL_FIRST_SAVE * scope.node.settings.stall_s:
+            self._awaits_first_write = False
+            scope.node.uplink.event(
+                events.Troubled(scope.job_id, notices.nothing_saved(str(scope.spec.checkpoint_dir)))
             )
 
     def _notice_reading(self) -> None:

@@ -5,14 +5,14 @@ import json
 import os
 import shutil
 from collections import Counter
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Self
 
 from fleet.model import limits, rank_files
 from fleet.store.folder_details import Details
 from fleet.system import clones, files
-from workers import file_use, folders
+from workers import file_use, folders, saves
 from workers.folders import Entries, Entry
 
 _SIDE_FILE_TRIES = 20
@@ -32,6 +32,8 @@ class Offer:
     folders: dict[str, int] = field(default_factory=dict)
     requires: list[str] = field(default_factory=list)
     """Shards that its new files name, and that some node must therefore have."""
+    deleted_saves: list[str] = field(default_factory=list)
+    """Of node 0: the folders of older saves that its ranks have deleted."""
 
     def encode(self) -> str:
         return json.dumps(asdict(self))
@@ -48,6 +50,7 @@ class Layout:
     """Every node works this out from the same offers, and so arrives at the same answer."""
 
     def __init__(self, offers: dict[int, Offer]) -> None:
+        offers = _without_deleted_saves(offers)
         writers = Counter(name for offer in offers.values() for name in offer.written)
         gone = {name for offer in offers.values() for name in offer.deleted} | writers.keys()
         self.contested = {name for name, count in writers.items() if count > 1}
@@ -67,9 +70,30 @@ class Layout:
             self.stored[node_rank] = {sources[target]: target for target in folders.describe(placed, self.details)}
             self.details.writers |= dict.fromkeys(entries.keys() - self.names, node_rank) if node_rank else {}
             self.names |= entries.keys()
-            self.details.times |= offer.folders
+            times = self.details.times
+            times |= {name: max(time_ns, times.get(name, 0)) for name, time_ns in offer.folders.items()}
         self.details.folders = sorted({name for offer in offers.values() for name in offer.folders} - gone)
         self.absent = sorted({name for offer in offers.values() for name in offer.requires} - self.names)
+
+
+def _without_deleted_saves(offers: dict[int, Offer]) -> dict[int, Offer]:
+    """Rank 0 deletes an old save for all ranks, as if they shared a disk. Other nodes' disks still have their parts."""
+    if not (lead := offers.get(0)) or not lead.deleted_saves:
+        return offers
+    kept = {0: lead}
+    for node_rank in offers.keys() - {0}:
+        offer = offers[node_rank]
+        # A node that writes the same state files as node 0 has whole saves of its own, and chooses which to keep.
+        twins = filter(saves.is_state, offer.written.keys() & lead.written.keys())
+        own = {saves.family(str(above)) for name in twins for above in Path(name).parents}
+        deleted = {Path(name) for name in lead.deleted_saves if saves.family(name) not in own}
+        gone = {name for name in (*offer.written, *offer.folders) if deleted & {Path(name), *Path(name).parents}}
+        kept[node_rank] = replace(
+            offer,
+            written={name: entry for name, entry in offer.written.items() if name not in gone},
+            folders={name: time_ns for name, time_ns in offer.folders.items() if name not in gone},
+        )
+    return kept
 
 
 def copy(folder: Path, staged: Path, names: dict[str, str], fixed: Entries, unread: set[str], *, link: bool) -> bool:

@@ -107,6 +107,18 @@ def test_a_file_that_keeps_the_folder_from_being_saved_is_named_and_a_stopped_wo
     """  # fmt: skip
     job = start(source)
     assert "metrics.db is open for writing" in until(lambda: job.status()["warnings"])[0]
+    stepping = """
+        import torch
+        optimizer = torch.optim.SGD([torch.zeros(1)])
+        while not is_open("go"):
+            optimizer.step(), time.sleep(0.05)
+    """
+    mistaken = start(stepping, checkpoint_dir="output")
+    assert (
+        "nothing has been saved yet in the checkpoint folder output" in until(lambda: mistaken.status()["warnings"])[0]
+    )
+    Gate.open("go")
+    assert (mistaken.wait(60), len(mistaken.status()["warnings"])) == ("succeeded", 1)
     own.workers["a"].stop()
     own.add_worker("b")
     assert job.wait(100) == "succeeded", log_of(job)
@@ -356,3 +368,37 @@ def test_a_users_notes_are_not_rolled_back_and_their_keys_are_not_stored(cluster
     os.kill(pids(job)[0], signal.SIGKILL)
     assert job.wait(60) == "succeeded"
     assert [Path(name).read_text() for name in (".env", "notes.md", "ideas.txt")] == ["old", "new", "new"]
+
+
+def test_a_save_that_rank_0_deletes_leaves_no_stub_and_a_wildcard_names_the_newest_on_every_node(cluster):
+    source = """
+        if sys.argv[1:]:
+            sys.exit(train.log({"arguments": sys.argv[1:], "saves": sorted(os.listdir("out"))}))
+        for step in (8, 9, 10):
+            Path(f"out/step{step}").mkdir(), Path(f"out/step{step}/shard{RANK}.pt").write_text("saved")
+            if RANK == 0 and step == 10:
+                Path("out/step8/shard0.pt").unlink(), Path("out/step8").rmdir()
+            wait_for(f"after{step}")
+        os.abort()
+    """
+    options = {"checkpoint_dir": "out", "resume_args": "--resume=out/step*", "max_failures": 1}
+    job = start(source, workers=2, placement="STRICT_SPREAD", **options)
+    for step in (8, 9, 10):
+        shards = {f"step{step}/shard{rank}.pt" for rank in range(2)}
+        until(lambda shards=shards: any(shards <= set(each["files"]) for each in job.checkpoints()))
+        Gate.open(f"after{step}")
+    assert job.wait(60) == "succeeded", log_of(job)
+    assert (
+        reported(job, 0) == reported(job, 1) == [{"arguments": ["--resume=out/step10"], "saves": ["step10", "step9"]}]
+    )
+
+
+def test_a_script_is_told_if_it_reads_nothing_of_its_start(cluster):
+    script("weights", "given/best.pt"), script("weights", "given/last.pt")
+    given = os.path.abspath("given")
+    reader = start("Path(os.environ['FLEET_CHECKPOINT_DIR'], 'best.pt').read_text()", start_from=given)
+    ignorer = run("pass", start_from=given)
+    assert reader.wait(60) == "succeeded"
+    assert (reader.status()["warnings"], reader.status()["attempts"][0]["checkpoint_read"]) == ([], True)
+    assert f"no rank was seen to read {given}" in log_of(ignorer)
+    assert f"{given} (not read)" in cli("status", ignorer.id).stdout
