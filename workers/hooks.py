@@ -37,7 +37,8 @@ def as_submitted(scope: Scope, program: Program, folder: Path) -> Program:
     if (file := _snapshot_file(scope)) is None:
         return program
     snapshot = submitted_source.Snapshot(str(file))
-    writes = own_writes.Writes(str(file))
+    writes = own_writes.Writes(str(file), "earlier")
+    earlier = writes.end_unwatched(snapshot) or []
     changed = {
         path: kind
         for path, (kind, *_) in snapshot.index.items()
@@ -46,6 +47,7 @@ def as_submitted(scope: Scope, program: Program, folder: Path) -> Program:
     if program.python is None and scope.spec.command:
         program = replace(program, command=_shell_command(program.command, folder, snapshot, changed))
     if scope.node_rank == 0:
+        _note(scope, earlier, folder, "these files changed while earlier jobs ran, and are read as they now are")
         restored = [path for path, kind in changed.items() if kind != submitted_source.OTHER]
         _note(scope, restored, folder, "the job uses these files as they were submitted, before they changed")
         live = [path for path in changed if path not in restored]

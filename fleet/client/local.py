@@ -142,14 +142,14 @@ class LocalFleet:
                 time.sleep(0.01)
         return True
 
-    def remember_environment(self, job_id: str, spec: "JobSpec", import_path: list[str]) -> Path:
+    def remember_environment(self, job_id: str, spec: "JobSpec", import_path: list[str], after: list[str]) -> Path:
         """Keep the submitter's variables and source until the job ends. Gives the file of variables."""
         from fleet.client import source_snapshot
 
         path = self._environment_file(job_id)
         files.write_private(path, json.dumps(dict(os.environ)))
         try:
-            earlier = [layout.source_writes(str(self._environment_file(each))) for each in spec.after]
+            earlier = [layout.source_writes(str(self._environment_file(each))) for each in after]
             source_snapshot.start_write_log(Path(layout.source_writes(str(path))), map(Path, earlier))
             source_snapshot.write(Path(layout.source_snapshot(str(path))), spec, import_path, self._settings.home)
         except BaseException:

@@ -62,11 +62,14 @@ def start_write_log(folder: Path, earlier: Iterable[Path]) -> None:
     folder.mkdir(mode=0o700, exist_ok=True)
     (folder / "log").touch()
     for other in earlier:
-        with contextlib.suppress(FileNotFoundError):  # It has ended, so the snapshot will have what it wrote.
+        try:
             for name in os.listdir(other):
                 if name.startswith("log"):
                     with contextlib.suppress(FileExistsError):
                         os.link(other / name, folder / (f"log-{other.name}" if name == "log" else name))
+        except FileNotFoundError:  # It came through the queue and keeps no log, so any change may be its work.
+            with contextlib.suppress(FileExistsError):
+                os.symlink(str(time.time_ns()), folder / "unwatched-earlier-")
 
 
 def _words(command: list[str]) -> set[str]:

@@ -165,8 +165,10 @@ def submit(parcel: Parcel, job_id: str | None = None, place: tuple[str, str] | N
         by_key = {layout.blob(digest(data)): data for data in blobs.values()}
         pickles = [by_key.get(layout.blob(part.blob)) for part in (spec.function, spec.sweep) if part]
         paths = {path for pickled in filter(None, pickles) for path in pickled_paths.find(pickled)}
-        variables = connection.local and connection.local.remember_environment(job_id, spec, parcel.import_path)
-        if variables:
+        variables = None
+        if connection.local:
+            earlier = inbox.awaited(redis, storage, spec)
+            variables = connection.local.remember_environment(job_id, spec, parcel.import_path, earlier)
             update["submitter"] = Submitter(python=sys.executable, environment_file=str(variables))
         inputs = parcel.inputs
         if inputs and inputs.shell_variables is not None:

@@ -88,7 +88,7 @@ def submit(
     spec.check_resume(is_sweep=spec.sweep is not None)
     _check_queue(redis, [spec])
     _require_blobs(storage, spec, blobs or {})
-    awaiting = _unfinished(History(redis, lambda: storage), spec.after)
+    awaiting = awaited(redis, storage, spec)
     given = spec.start_from
     inputs = dataclasses.replace(inputs or RunInputs(), start_from=given)
     tried: list[str | None] = []
@@ -362,6 +362,11 @@ def _check_queue(redis: Any, specs: Collection[JobSpec]) -> None:
             f"the queue is full: {count} jobs are queued or running, which is the limit (the coordinator's "
             "FLEET_MAX_JOBS); submit again when some have ended"
         )
+
+
+def awaited(redis: Any, storage: Storage, spec: JobSpec) -> list[str]:
+    """The ids of the jobs that it would have to wait for."""
+    return _unfinished(History(redis, lambda: storage), spec.after)
 
 
 def _unfinished(history: History, names: list[str]) -> list[str]:

@@ -8,9 +8,12 @@ import time
 from pathlib import Path
 
 import pytest
+from celery import Celery
 
 import fleet
+from fleet.client import connection
 from fleet.client.local import LocalFleet
+from fleet.store import keys
 from fleet.system.settings import Settings
 from tests.harness import cli, log_of, script, until
 
@@ -138,14 +141,29 @@ def test_a_job_reads_what_its_shell_its_earlier_attempts_and_the_jobs_before_it_
     """
     gate = fleet.submit([script("import os, time\nwhile not os.path.exists('go'): time.sleep(0.01)", "gate.py")])
     first = fleet.submit(["sh", "-c", "echo fresh > first.ya$0", "ml"], after=gate.id)
-    second = fleet.submit("generate.py", after=first.id)
-    job = fleet.submit(["sh", script(shell, "run.sh")], after=second.id, max_failures=1)
+    fleet.submit("generate.py", after=first.id, name="generator")
+    job = fleet.submit(["sh", script(shell, "run.sh")], after="generator", max_failures=1)
     until(lambda: gate.status()["state"] == "running", "the first job")
     script("edited", "edited.yaml")
     until(lambda: time.time() > Path("edited.yaml").stat().st_ctime + 0.1, "the file's clock to move on")
     Path("go").touch()
     assert job.wait(200) == "succeeded", log_of(job)
     assert "read 2 fresh fresh fresh fresh stale" in log_of(job)
+
+
+def test_a_job_reads_what_a_job_from_the_queue_wrote_before_it():
+    script("stale", "lr.yaml")
+    command = ["sh", "-c", f"cd {os.getcwd()}; until [ -e go ]; do sleep 0.01; done; echo fresh > lr.yaml"]
+    with (
+        connection.current().using() as redis,
+        Celery(broker=LocalFleet(Settings.load()).card.redis_url, set_as_current=False) as app,
+    ):
+        first = app.send_task("fleet.submit", [{"command": command}], queue="fleet").id
+        until(lambda: redis.exists(keys.record(first)), "the first job")
+    job = fleet.submit([script("print('read', open('lr.yaml').read())"), "lr.yaml"], after=first)
+    Path("go").touch()
+    assert job.wait(200) == "succeeded", log_of(job)
+    assert "read fresh" in log_of(job)
 
 
 def test_every_trial_of_a_sweep_scores_with_the_submitted_module():

@@ -81,12 +81,15 @@ class Writes:
         """Returns the files that changed meanwhile, or None if the rank was running no such program."""
         try:
             since_ns = int(os.readlink(self._marker))
-            os.unlink(self._marker)
         except OSError:
             return None
         period = f"{since_ns} {time.time_ns()}"
         changed = [path for path in snapshot.index if _changed_ns(path) >= since_ns and snapshot.has_changed(path)]
         self._append(period, *changed)
+        try:  # noqa: SIM105
+            os.unlink(self._marker)
+        except OSError:  # Another process of the job has done the same.
+            pass
         return changed
 
     def _append(self, *entries: str) -> None:
