@@ -114,6 +114,7 @@ class Division:
                 multiprocessing_context=loader.multiprocessing_context,
                 generator=torch.Generator().manual_seed(self._seed),
             )
+            preview: Preview
             (preview,) = previews
             return replace(preview, length=length_of(dataset))
         if hasattr(dataset, "state_dict") and hasattr(dataset, "load_state_dict"):
