@@ -22,6 +22,7 @@ from fleet.system import files
 from workers import blame
 from workers.errors import SetupError, printable
 from workers.scope import Scope
+from workers.snapshot_reuse import LastSnapshot
 
 _CACHED_CHECKPOINTS = 2
 
@@ -36,6 +37,7 @@ class Uploads:
         self._last: asyncio.Task[str | None] | None = None
         self._latest: tuple[Path, asyncio.Task[str | None]] | None = None
         self._cached: deque[set[str]] = deque()
+        self._last_snapshot = LastSnapshot()
         self.begun = 0
         """How many parts have asked for room."""
         self.pending = 0
@@ -144,13 +146,23 @@ class Uploads:
         links = {name: os.path.relpath((staged / name).resolve(), staged.resolve()) for name in names}
         links = {name: target for name, target in links.items() if target != name and target in links}
         unique = [name for name in names if name not in links]
+        # In a folder the copy would be a hard link, and damage to one snapshot would then reach the others.
+        reuses = layout.is_snapshot(checkpoint_id) and not isinstance(root, Folder)
+
+        def put(name: str) -> None:
+            key = f"{slot}/{prefix}/{name}"
+            if not (reuses and self._last_snapshot.copy(root, name, staged / name, digests[name].result, key)):
+                root.put_file(key, staged / name)
+
         with ThreadPoolExecutor(2) as hashers:
-            digests = hashers.map(self._hash, [staged / name for name in unique])
-            in_parallel(lambda name: root.put_file(f"{slot}/{prefix}/{name}", staged / name), unique)
+            digests = {name: hashers.submit(self._hash, staged / name) for name in unique}
+            in_parallel(put, unique)
             by_name = {
-                name: File(name, (staged / name).stat().st_size, digest, f"{prefix}/{name}")
-                for name, digest in zip(unique, digests, strict=True)
+                name: File(name, (staged / name).stat().st_size, digest.result(), f"{prefix}/{name}")
+                for name, digest in digests.items()
             }
+        if reuses:
+            self._last_snapshot.remember(root, slot, list(by_name.values()))
         if not isinstance(root, Folder):
             self._cache(staged, list(by_name.values()))
         stored = [*by_name.values(), *(replace(by_name[target], path=name) for name, target in links.items())]

@@ -402,3 +402,28 @@ def test_a_script_is_told_if_it_reads_nothing_of_its_start(cluster):
     assert (reader.status()["warnings"], reader.status()["attempts"][0]["checkpoint_read"]) == ([], True)
     assert f"no rank was seen to read {given}" in log_of(ignorer)
     assert f"{given} (not read)" in cli("status", ignorer.id).stdout
+
+
+def test_an_old_save_is_not_uploaded_again_with_each_snapshot(new_cluster, s3, proxy):
+    uploaded = []
+
+    def note_upload(method, path):
+        if method == "PUT" and path.endswith(".pt") and "x-amz-copy-source" not in proxy.request.headers:
+            uploaded.append(path.rpartition("/")[2])
+
+    proxy.rule = note_upload
+    new_cluster(**proxy.env_vars).start("a")
+    source = """
+        for epoch in "12":
+            for name in (f"epoch{epoch}", "last"):
+                Path(f"out/{name}.pt").write_text(epoch * (1 << 20))
+            wait_for("go")
+    """
+    job = start(source, checkpoint_dir="out", storage_path=s3.prefix())
+    until(job.checkpoints)
+    Gate.open("go")
+    assert job.wait(60) == "succeeded"
+    assert sorted(uploaded) == ["epoch1.pt", "epoch2.pt", "last.pt", "last.pt"]
+    job.download("got")
+    kept = {path.name: set(path.read_text()) for path in Path("got/checkpoint").iterdir()}
+    assert kept == {"epoch1.pt": {"1"}, "epoch2.pt": {"2"}, "last.pt": {"2"}}
