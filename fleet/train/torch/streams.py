@@ -114,9 +114,8 @@ class Division:
                 multiprocessing_context=loader.multiprocessing_context,
                 generator=torch.Generator().manual_seed(self._seed),
             )
-            preview: Preview
-            (preview,) = previews
-            return replace(preview, length=length_of(dataset))
+            (first,) = previews
+            return Preview(first.fingerprints, length_of(dataset), first.fields)
         if hasattr(dataset, "state_dict") and hasattr(dataset, "load_state_dict"):
             before = copy.deepcopy(dataset.state_dict())
             with self._streams:
