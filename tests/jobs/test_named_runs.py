@@ -65,7 +65,7 @@ def test_a_named_run_with_another_command_or_config_is_refused_unless_it_is_told
         (
             ["train.py", "--lr", "2"],
             {},
-            "was `python train.py --lr 1 --config=settings.yaml`, and is now `python train",
+            "had `--lr 1 --config=settings.yaml`, and now has `--lr 2`",
         ),
         (command, {"params": {"a": {"b": 2}}}, "params.a.b was 1, and is now 2"),
         (command, {"env": {"SEED": "2"}}, "env.SEED was '1', and is now '2'"),
