@@ -311,6 +311,11 @@ class Drawn(Stream):
         return enumerate(random.Random().sample(self.samples, 20))
 
 
+class Endless(Stream):
+    def __iter__(self):
+        return iter(random.Random().random, None)
+
+
 def last_fields(samples):
     return torch.tensor([int(sample[-1]) for sample in samples])
 
@@ -371,6 +376,7 @@ def test_every_kind_of_stream_and_sampler_gives_each_sample_once(cluster):
             list(prepare_data_loader(DataLoader(Stream(random.sample(range(20), 20)))))
         with pytest.raises(ValueError, match="Drawn gives other samples each time it is read"):
             list(prepare_data_loader(DataLoader(Drawn(range(1000)))))
+        assert len(next(iter(prepare_data_loader(DataLoader(Endless(None), 4))))) == 4
         if rank() == 0:
             in_turn = prepare_data_loader(DataLoader(Stream(range(4))))
             dist.barrier()

@@ -43,6 +43,7 @@ class Preview:
     length: int | None = None
     fields: dict[str, list[str]] = field(default_factory=dict, compare=False)
     """For each field of the items, its values: see `_summary`."""
+    is_cut_short: bool = field(default=False, compare=False)
     origin: str | None = field(default=None, compare=False)
 
     @classmethod
@@ -59,7 +60,7 @@ class Preview:
             if keep is not None:
                 keep.append(item)
             if len(fingerprints) == _MOST_ITEMS or total > _MOST_BYTES:
-                break
+                return cls(fingerprints, length, fields, is_cut_short=True)
         return cls(fingerprints, length, fields)
 
     def compare(self, other: "Preview") -> Verdict:
@@ -90,7 +91,10 @@ def explain(differing: set[str], once: Preview, again: Preview) -> Verdict:
     # Whole numbers or text that change beside a mere counter may be new samples, as from an outside queue.
     blurred = all(value.startswith("~") for name in noisy for value in once.fields.get(name, [""]))
     identified = any(blurred or not _is_counter(values) for values in steady.values())
-    return "same" if identified and differing <= noisy else "unexplained"
+    if identified and differing <= noisy:
+        return "same"
+    # With no end in sight, it is a stream that draws samples or takes them from a queue, and each rank has its own.
+    return "different" if once.length is None and once.is_cut_short else "unexplained"
 
 
 def _is_counter(values: list[str]) -> bool:
