@@ -39,6 +39,11 @@ def gang(samples, batch_size, world_size, shuffle, **options):
     return [prepare(plain, number, world_size, True, "auto") for number in range(world_size)]
 
 
+def stepped_on(batch):
+    WATCH.steps += 1
+    return batch
+
+
 def flat(batches):
     return [item for batch in batches for item in batch.flatten().tolist()]
 
@@ -64,7 +69,8 @@ def test_training_gives_every_rank_as_many_batches_as_its_length(samples, batch_
         patch.setattr("fleet.train.torch.activity.parallel_models", lambda: [nn.Identity()])
         loaders = gang(samples, batch_size, world_size, shuffle, drop_last=drop_last)
         (length,) = {len(loader) for loader in loaders}
-        shares = [list(loader) for loader in loaders]
+        patch.setattr(WATCH, "steps", 0)
+        shares = [[stepped_on(batch) for batch in loader] for loader in loaders]
     assert [len(share) for share in shares] == [length] * world_size
     seen = flat(itertools.chain(*shares))
     assert len(seen) - len(set(seen)) < world_size
