@@ -68,7 +68,8 @@ class SharedTail(Tail):
             self._loop.begin_batch()
             return batch
         if first:
-            gc.collect()  # Ranks must decide alike, so a model that one has freed must not linger on another.
+            if dist.is_initialized():
+                gc.collect()  # Ranks must decide alike, so a model that one has freed must not linger on another.
             sits_out = activity.set_up_to_evaluate() and self._evaluate_apart(has_batch=not ragged.filler)
         else:
             sits_out = ragged.filler and not self._loop.may_be_training() and _sit_out(self._loop)
