@@ -7,7 +7,6 @@ from typing import Any, Literal
 
 from fleet.client.checkpoint import Checkpoint
 from fleet.model.errors import SpecError, TuneError
-from fleet.store import runs
 from fleet.system.settings import absolute
 from fleet.train.config import CheckpointConfig, FailureConfig, RunConfig
 from fleet.tune.binding import with_resources
@@ -151,7 +150,11 @@ def run(
     trainable = (
         run_or_experiment if resources_per_trial is None else with_resources(run_or_experiment, resources_per_trial)
     )
-    path = runs.locate(absolute(storage_path), name) if resume and name and storage_path else ""
+    path = ""
+    if resume and name and storage_path:
+        from fleet.store import runs  # It loads pydantic, which a trial that imports this module does not need.
+
+        path = runs.locate(absolute(storage_path), name)
     if resume is True or (resume and Tuner.can_restore(path)):
         tuner = Tuner.restore(path, trainable, param_space=config)
         # With "AUTO" the call also starts the sweep, so it is whole. With True it may leave settings out.
