@@ -37,11 +37,11 @@ lint: $(VENV)
 	.venv/bin/lint-imports
 
 test: setup lint
-	.venv/bin/pytest -q -n $(JOBS) --dist worksteal $(addprefix --ignore=tests/,manual operations integrations resilience versions gpu)
+	.venv/bin/pytest -q -n $(JOBS) --dist worksteal $(addprefix --ignore=tests/,chaos manual operations integrations resilience versions gpu)
 
-# The slower tests of faults: long uploads, failovers, a second S3 server, and an upgrade under a running job.
+# The slower tests of faults: long uploads, failovers, a second S3 server, an upgrade, and a short chaos run.
 test-resilience: setup
-	.venv/bin/pytest -q -n $(JOBS) --dist worksteal tests/resilience
+	.venv/bin/pytest -q -n $(JOBS) --dist worksteal tests/chaos tests/resilience
 
 # The manual's links and commands.
 test-manual: setup
