@@ -229,7 +229,7 @@ class JobSpec(Gang):
     keep_checkpoints: Annotated[Whole, Field(ge=1)] | None = None
     keep_latest_checkpoints: Annotated[Whole, Field(ge=1)] = 1
     checkpoint_score: Text | None = None
-    checkpoint_order: Literal["max", "min"] = "max"
+    checkpoint_order: Literal["min", "max"] = "max"
     trace_steps: Text | None = None
 
     # Filled in by the client.

@@ -113,7 +113,7 @@ class CheckpointConfig:
 
     num_to_keep: int | None = None
     checkpoint_score_attribute: str | None = None
-    checkpoint_score_order: Literal["max", "min"] | None = None
+    checkpoint_score_order: Literal["min", "max"] | None = None
     """By default "max", or a sweep's mode for its own metric. A loss must be given one."""
     checkpoint_frequency: int = 0
     """For a sweep's `Trainable` class: save every this many iterations."""
