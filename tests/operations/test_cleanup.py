@@ -177,7 +177,7 @@ def test_ids_may_be_any_text_and_one_may_begin_with_another(folder, tmp_path):
         fleet.get_job(job_id).result()
     while len(ids) > 1:
         assert carried_out(rm(ids.pop(0))) == [("job", "removed")]
-        assert [each["job_id"] for each in fleet.get_job(ids[0]).checkpoints()] == ids
+        assert [each["job_id"] for each in fleet.get_job(ids[-1]).checkpoints()] == ids
 
 
 def test_what_an_unfinished_job_needs_stays_though_it_came_after_the_plan(folder, tmp_path):

@@ -375,5 +375,5 @@ def test_a_service_s_log_hides_credentials_whoever_quotes_them():
     own = {"FLEET_REDIS_URL": "rediss://worker:canary-p%40ss@host/0?ssl_password=canary-key", **AWS}
     own |= {**CANARIES, "AWS_SESSION_TOKEN": 'canary-"quoted"', "SOME_PASSWORD": "canary-p@ss"}
     said = subprocess.run([sys.executable, "-c", program], env=own, capture_output=True, text=True, check=True).stderr
-    assert [json.loads(line)["event"] for line in said.splitlines()] == ["ours", "theirs: [FLEET_REDIS_URL]"]
+    assert [json.loads(line)["event"] for line in said.splitlines()] == ["ours", "theirs: [SOME_PASSWORD]"]
     assert not LEAK.search(said)
