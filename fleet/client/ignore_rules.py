@@ -1,5 +1,6 @@
 """What Git's ignore files, `.detignore` and `.fleetignore` say about each file of a folder."""
 
+import functools
 import os
 import subprocess
 from dataclasses import dataclass, replace
@@ -36,13 +37,27 @@ class _IgnoreFile:
 
 
 @dataclass(frozen=True)
+class _Repository:
+    folder: str
+
+    @functools.cached_property
+    def tracked(self) -> set[str]:
+        """Its files, and the folders that hold them. Git is asked only once a rule would leave something behind."""
+        paths: set[str] = set()
+        for name in _git(self.folder, "ls-files", "-z").split("\0"):
+            while name and name not in paths:
+                paths.add(name)
+                name = name.rpartition("/")[0]
+        return paths
+
+
+@dataclass(frozen=True)
 class Rules:
     """The rules that apply inside one folder. In each list, a later file overrides an earlier one."""
 
     git: tuple[_IgnoreFile, ...] = ()
     own: tuple[_IgnoreFile, ...] = ()
-    tracked: frozenset[str] = frozenset()
-    """The files that Git tracks, and the folders that hold them."""
+    repositories: tuple[_Repository, ...] = ()
     folder_ignored_by: str | None = None
 
     @classmethod
@@ -53,17 +68,17 @@ class Rules:
         rules = cls()
         for folder in reversed(lineage[1 : top + 1]):
             rules = rules.inside(str(folder))
-        if replace(rules, tracked=frozenset()).ignored_by(str(root), True):
-            rules = cls(tracked=rules.tracked)
+        if replace(rules, repositories=()).ignored_by(str(root), True):
+            rules = cls(repositories=rules.repositories)
         return rules.inside(str(root))
 
     def inside(self, folder: str, ignored_by: str | None = None) -> "Rules":
-        git, tracked = self.git, self.tracked
+        git, repositories = self.git, self.repositories
         if os.path.exists(f"{folder}/.git"):
-            git, tracked = (*git, *_exclude_files(folder)), tracked | _tracked(folder)
+            git, repositories = (*git, *_exclude_files(folder)), (*repositories, _Repository(folder))
         git += _read(GITIGNORE, folder, f"{folder}/{GITIGNORE}")
         own = self.own + tuple(file for name in OWN_FILES for file in _read(name, folder, f"{folder}/{name}"))
-        return Rules(git, own, tracked, ignored_by)
+        return Rules(git, own, repositories, ignored_by)
 
     def ignored_by(self, path: str, is_folder: bool) -> str | None:
         """The kind of ignore file that leaves this entry of the folder behind, if any does."""
@@ -81,18 +96,20 @@ class Rules:
                 git = tuple(other for other in git if len(other.folder) > len(file.folder))
         if self.folder_ignored_by in OWN_FILES:
             return self.folder_ignored_by
-        if not is_folder and path in self.tracked:
-            return None
         if self.folder_ignored_by:
-            return self.folder_ignored_by
+            return None if not is_folder and self._is_tracked(path) else self.folder_ignored_by
         found = _nearest_match(git, path, is_folder)
-        if found is None or found[1].startswith("!") or (path in self.tracked and os.path.exists(f"{path}/.git")):
-            return None  # The last is a submodule.
-        return found[0].source
+        if found is None or found[1].startswith("!"):
+            return None
+        is_file_or_submodule = not is_folder or os.path.exists(f"{path}/.git")
+        return None if is_file_or_submodule and self._is_tracked(path) else found[0].source
+
+    def _is_tracked(self, path: str) -> bool:
+        return any(below(each.folder, path) in each.tracked for each in self.repositories)
 
     def has_exception_below(self, folder: str) -> bool:
         """Whether anything in an ignored folder could travel all the same. If not, it need not be listed."""
-        return folder in self.tracked or self.brings_back_below(folder)
+        return self._is_tracked(folder) or self.brings_back_below(folder)
 
     def brings_back_below(self, folder: str) -> bool:
         """Whether a `!` line gives a path that leads into the folder."""
@@ -156,15 +173,6 @@ def _exclude_files(repository: str) -> tuple[_IgnoreFile, ...]:
         *_read(GLOBAL_EXCLUDE, repository, os.path.join(repository, personal)),
         *_read(GIT_EXCLUDE, repository, os.path.join(repository, local)),
     )
-
-
-def _tracked(repository: str) -> set[str]:
-    paths: set[str] = set()
-    for name in _git(repository, "ls-files", "-z").split("\0"):
-        while name and (path := os.path.join(repository, name)) not in paths:
-            paths.add(path)
-            name = name.rpartition("/")[0]
-    return paths
 
 
 def _git(repository: str, *arguments: str) -> str:
