@@ -1,5 +1,6 @@
 """Converting between Arrow arrays and Python values, for the types that Arrow's own conversions refuse or change."""
 
+import contextlib
 import functools
 import itertools
 from collections.abc import Mapping, Sequence
@@ -19,9 +20,10 @@ def without_views(column: Any) -> Any:
     kind = type_without_views(column.type)
     if kind == column.type:
         return column
-    if "list_view" in str(column.type):  # Arrow has no reliable cast from a list view.
-        return pyarrow.array(column.to_pylist(), kind)
-    return column.cast(kind)
+    if "list_view" not in str(column.type):  # Arrow has no reliable cast from a list view.
+        with contextlib.suppress(pyarrow.ArrowNotImplementedError):  # Arrow 17 has none from any view.
+            return column.cast(kind)
+    return pyarrow.array(column.to_pylist(), kind)
 
 
 def to_python(column: pyarrow.Array) -> list[Any]:
