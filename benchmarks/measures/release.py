@@ -28,7 +28,7 @@ def measure(bench: Bench) -> list[Row]:
         time_to_start(side)
     # A difference of a tenth needs more rounds than one of ten times.
     starts = bench.compare(21, time_to_start, sides)
-    resumes = bench.compare(11, partial(time_to_resume, bench), {label: side.running for label, side in sides.items()})
+    resumes = bench.compare(21, partial(time_to_resume, bench), {label: side.running for label, side in sides.items()})
     return [
         within("warm submit to first DDP step", starts[FLEET], starts[PREVIOUS], 1.1),
         within("SIGKILL to first resumed step", resumes[FLEET], resumes[PREVIOUS], 1.1),
