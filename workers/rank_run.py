@@ -159,6 +159,8 @@ class RankRun:
             elif failure.kind == "process" and (failure.exit_code or 0) > 0 and (full := self._full_disk()):
                 problem = f"its disk at {full} is full, and rank {self.rank} failed with {failure.headline()}"
                 failure = blame.unfit(self._scope.node.name, problem)
+            has_trained = self.talk.reports or (self.pulse and self.pulse.steps)
+            failure.before_training = (failure.exit_code or 0) > 0 and not has_trained
             self.failure = failure
             self._scope.redactor.failure(failure)
             failure.message, failure.traceback = printable(failure.message), printable(failure.traceback)

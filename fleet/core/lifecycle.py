@@ -6,6 +6,7 @@ from fleet.core import (
     attempts,
     checkpoints,
     dependencies,
+    fallback,
     findings,
     index,
     lineage,
@@ -193,7 +194,8 @@ def _judge(state: State, out: Decision, job: Job, attempt: Attempt) -> None:
             conclude(job, "succeeded")
         return
     cause = attempt.failures[0]
-    job.failures += cause.kind == "process"
+    if cause.kind == "process" and not fallback.after_failure(out, job, attempt):
+        job.failures += 1
     budget = job.wanted.max_failures
     sweeps.redo_lost_ending(out, job)
     stopped = job.steering.halt == "stop"

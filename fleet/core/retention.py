@@ -74,6 +74,14 @@ def set_aside(out: Decision, job: Job, damaged: Committed) -> None:
         out.writes.append(Forget(job.id, damaged.id))
 
 
+def reinstate(out: Decision, job: Job, checkpoint: Committed) -> None:
+    """Undo `set_aside`."""
+    if checkpoint in job.damaged:
+        job.damaged.remove(checkpoint)
+        bisect.insort(job.checkpoints, checkpoint, key=lambda each: each.number)
+        out.writes.append(Remember(job.id, checkpoint))
+
+
 def keep_uncommitted(job: Job, uploaded: Committed) -> None:
     """Its ranks' files are in storage and may be of use, so they stay until a commit supersedes them."""
     job.uncommitted = [*job.uncommitted, uploaded][-_UNCOMMITTED_TRACKED:]
