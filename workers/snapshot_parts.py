@@ -96,17 +96,19 @@ def _without_deleted_saves(offers: dict[int, Offer]) -> dict[int, Offer]:
     return kept
 
 
-def copy(folder: Path, staged: Path, names: dict[str, str], fixed: Entries, unread: set[str], *, link: bool) -> bool:
+def copy(
+    folder: Path, staged: Path, names: dict[str, str], fixed: Entries, unread: set[str], linked: dict[str, Path]
+) -> bool:
     """Says whether the files in `fixed` were as given throughout. The others are copied as they stand.
 
-    The access times of those in `unread` are left as they are.
+    The access times of those in `unread` are left as they are. Those in `linked` become links to the given files.
     """
     staged.mkdir()
     for name, target in names.items():
         (staged / target).parent.mkdir(parents=True, exist_ok=True)
         try:
-            if link:
-                files.link_or_copy(os.path.realpath(folder / name), staged / target)
+            if name in linked:
+                files.link_or_copy(os.path.realpath(linked[name]), staged / target)
             elif name not in fixed and name not in unread:
                 _copy_side_file(folder / name, staged / target)
             else:

@@ -8,7 +8,7 @@ import asyncio
 import json
 import shutil
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -24,6 +24,7 @@ from workers.rank_run import RankRun
 from workers.scope import Scope
 from workers.snapshot_parts import Layout, Offer
 from workers.snapshot_peers import Call, Peers, Status
+from workers.snapshot_reuse import StagedCopies
 
 _POLL_S = 0.1
 _SHARDS_WAIT_S = 60.0
@@ -49,6 +50,7 @@ class Snapshots:
         self._lead = runs[min(runs)]
         self._scores = self._lead.talk.scores
         self._spare: _Spare | None = None
+        self._staged_copies = StagedCopies(scope.folder / "unchanged")
         self._serial = self._taken = 0
         writers = {node for name, node in folder.writers.items() if not saves.is_record(name)}
         nodes = {0, *writers} & set(range(len(scope.nodes))) if writers and not folder.sharers else set()
@@ -183,11 +185,12 @@ class Snapshots:
         finally:
             self._taking = None
 
-    def _hand_over(self, call: Call, staged: Path, size: int, written: Entries) -> None:
+    def _hand_over(
+        self, call: Call, staged: Path, size: int, written: Entries, unchanged: Collection[str] = ()
+    ) -> None:
         talk, metrics = self._lead.talk, self._scores.take(written, has_steps=self._has_steps())
-        talk.uploads.add(
-            staged, size, talk.reports, metrics, None, "snapshot", snapshot=(call.number, len(call.members))
-        )
+        snapshot = call.number, len(call.members)
+        talk.uploads.add(staged, size, talk.reports, metrics, None, "snapshot", snapshot=snapshot, unchanged=unchanged)
         self._taken, self._shards_awaited_since = call.number, None
 
     async def _replace_spare(self, call: Call, staged: Path, size: int, written: Entries) -> None:
@@ -213,9 +216,9 @@ class Snapshots:
         try:
             async with self._watch.looking:
                 survey, status, marked_ns = self._watch.survey, self._watch.status, self._watch.marked_ns
-            if await self._stage(call, survey, status, staged):
+            if (unchanged := await self._stage(call, survey, status, staged)) is not None:
                 await self._replace_spare(call, staged, size, written := self._watch.written(survey))
-                self._hand_over(call, staged, size, written)
+                self._hand_over(call, staged, size, written, unchanged)
                 handed_over = True
                 await self._watch.record(survey, marked_ns)
                 self._peers.tell(self._watch.status)
@@ -229,20 +232,20 @@ class Snapshots:
                 await self._scope.node.in_thread(lambda: shutil.rmtree(staged, ignore_errors=True))
             self._taking = None
 
-    async def _stage(self, call: Call, survey: Survey, status: Status, staged: Path) -> bool:
-        """Copy this node's files to `staged`. Says whether every member has a whole part."""
+    async def _stage(self, call: Call, survey: Survey, status: Status, staged: Path) -> set[str] | None:
+        """Copy this node's files to `staged`. Returns the unchanged ones, or None unless every part is whole."""
         node, fixed = self._scope.node, self._watch.parts(survey)
         unread = self._watch.before_copy(survey)
         meant = status.ready and status.saves == call.saves[call.members.index(self._scope.node_rank)]
         offer = await node.in_thread(lambda: self._watch.offer(survey)) if meant else ""
         offers = await self._peers.share(call, "offer", offer)
         if not all(offers.values()):
-            return False
+            return None
         layout = await node.in_thread(lambda: Layout({each: Offer.parse(text) for each, text in offers.items()}))
         if layout.absent and call.needs_all_shards:
             self._shards_awaited_since = self._shards_awaited_since or time.monotonic()
             await asyncio.sleep(saves.QUIET_S)
-            return False
+            return None
         exact = any(each.exact for each in self._peers.all().values())
         try:
             copying = node.in_thread(lambda: self._copy(layout, fixed, unread, staged, replace(status, exact=exact)))
@@ -264,12 +267,15 @@ class Snapshots:
         answers = await self._peers.share(call, "copied", json.dumps(digests))
         copies = {node_rank: json.loads(text) for node_rank, text in answers.items()}
         if digests is None or None in copies.values():
-            return False
+            return None
         for name, digest in digests.items():
             target, lowest = layout.stored[self._scope.node_rank][name], min(n for n in copies if name in copies[n])
             if lowest != self._scope.node_rank and copies[lowest][name] == digest:
                 (staged / target).unlink()
-        return True
+        targets = layout.stored[self._scope.node_rank]
+        paths = {name: staged / target for name, target in targets.items()}
+        unchanged = await node.in_thread(lambda: self._staged_copies.update(fixed, paths))
+        return {targets[name] for name in unchanged}
 
     def _copy(
         self, layout: Layout, fixed: Entries, unread: set[str], staged: Path, status: Status
@@ -278,7 +284,8 @@ class Snapshots:
         names = layout.stored[self._scope.node_rank]
         # Once the ranks have gone the files are linked, which needs no room.
         link = status.gone and not self._folder.is_users
-        if not snapshot_parts.copy(self._folder.path, staged, names, {} if status.gone else fixed, unread, link=link):
+        linked = {name: self._folder.path / name for name in names} if link else self._staged_copies.copies(fixed)
+        if not snapshot_parts.copy(self._folder.path, staged, names, {} if status.gone else fixed, unread, linked):
             return None
         if self._scope.node_rank == 0:
             (staged / folder_details.FILE).write_bytes(layout.details.encode())

@@ -7,6 +7,7 @@ import os
 import re
 import shutil
 from collections import deque
+from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
@@ -22,7 +23,7 @@ from fleet.system import files
 from workers import blame
 from workers.errors import SetupError, printable
 from workers.scope import Scope
-from workers.snapshot_reuse import LastSnapshot
+from workers.snapshot_reuse import StoredCopies
 
 _CACHED_CHECKPOINTS = 2
 
@@ -37,7 +38,7 @@ class Uploads:
         self._last: asyncio.Task[str | None] | None = None
         self._latest: tuple[Path, asyncio.Task[str | None]] | None = None
         self._cached: deque[set[str]] = deque()
-        self._last_snapshot = LastSnapshot()
+        self._stored_copies = StoredCopies()
         self.begun = 0
         """How many parts have asked for room."""
         self.pending = 0
@@ -66,10 +67,12 @@ class Uploads:
         *,
         disjoint: bool = False,
         snapshot: tuple[int, int] | None = None,
+        unchanged: Collection[str] = (),
     ) -> "asyncio.Task[str | None]":
         """Announce a part and start its upload. The task gives the reason if the upload fails.
 
-        `snapshot` is a snapshot's number, and how many nodes have a part in it.
+        `snapshot` is a snapshot's number, and how many nodes have a part in it. Its `unchanged` files are as the
+        last snapshot had them.
         """
         scope = self._scope
         self._serial += 1
@@ -92,7 +95,7 @@ class Uploads:
         # Others are copied there at the commit, since each key has one writer.
         prefix = folder if complete or disjoint or self._rank == 0 else f".rank{self._rank}"
         self.pending += 1
-        self._last = scope.start(self._upload(self._last, checkpoint_id, prefix, staged, size))
+        self._last = scope.start(self._upload(self._last, checkpoint_id, prefix, staged, size, unchanged))
         # The newest reported one stays, since get_checkpoint() may ask for it.
         stale: tuple[Path, asyncio.Task[str | None]] | None = (staged, self._last)
         if kind in ("shared", "complete"):
@@ -112,6 +115,7 @@ class Uploads:
         prefix: str,
         staged: Path,
         size: int,
+        unchanged: Collection[str],
     ) -> str | None:
         scope = self._scope
         stored: list[File] = []
@@ -121,8 +125,10 @@ class Uploads:
             if previous:
                 await asyncio.wait([previous])
                 del previous
+            last_hashes = self._stored_copies.begin() if layout.is_snapshot(checkpoint_id) else {}
+            hashes = {name: last_hashes[name] for name in unchanged if name in last_hashes}
             if not scope.closed:
-                stored, requires = await scope.store(lambda: self._store(checkpoint_id, prefix, staged))
+                stored, requires = await scope.store(lambda: self._store(checkpoint_id, prefix, staged, hashes))
         except Exception as failure:
             error = printable(str(failure) if isinstance(failure, StorageError | SetupError) else repr(failure))
             denied = isinstance(failure, StorageError) and not (failure.transient or scope.closed)
@@ -139,34 +145,36 @@ class Uploads:
         )
         return error
 
-    def _store(self, checkpoint_id: str, prefix: str, staged: Path) -> tuple[list[File], list[str]]:
+    def _store(
+        self, checkpoint_id: str, prefix: str, staged: Path, known_hashes: dict[str, str]
+    ) -> tuple[list[File], list[str]]:
         root, slot = open_storage(self._scope.plan.root), layout.slot(checkpoint_id)
         names = list(files.walk(staged, strict=True))
         "".join(names).encode()  # A name that is not text could not be written in a manifest.
         links = {name: os.path.relpath((staged / name).resolve(), staged.resolve()) for name in names}
         links = {name: target for name, target in links.items() if target != name and target in links}
-        unique = [name for name in names if name not in links]
-        # In a folder the copy would be a hard link, and damage to one snapshot would then reach the others.
-        reuses = layout.is_snapshot(checkpoint_id) and not isinstance(root, Folder)
+        sizes = {name: (staged / name).stat().st_size for name in names if name not in links}
+        is_snapshot, copies = layout.is_snapshot(checkpoint_id), self._stored_copies
+
+        def sha256(name: str) -> str:
+            return known_hashes.get(name) or hashing[name].result()
 
         def put(name: str) -> None:
             key = f"{slot}/{prefix}/{name}"
-            if not (reuses and self._last_snapshot.copy(root, name, staged / name, digests[name].result, key)):
+            sources = copies.sources(root, name, sizes[name]) if is_snapshot else []
+            if not any(source.sha256 == sha256(name) and copies.copy(root, source, key) for source in sources):
                 root.put_file(key, staged / name)
 
         with ThreadPoolExecutor(2) as hashers:
-            digests = {name: hashers.submit(self._hash, staged / name) for name in unique}
-            in_parallel(put, unique)
-            by_name = {
-                name: File(name, (staged / name).stat().st_size, digest.result(), f"{prefix}/{name}")
-                for name, digest in digests.items()
-            }
-        if reuses:
-            self._last_snapshot.remember(root, slot, list(by_name.values()))
+            hashing = {name: hashers.submit(self._hash, staged / name) for name in sizes if name not in known_hashes}
+            in_parallel(put, list(sizes))
+            by_name = {name: File(name, size, sha256(name), f"{prefix}/{name}") for name, size in sizes.items()}
+        if is_snapshot:
+            copies.remember(root, slot, list(by_name.values()))
         if not isinstance(root, Folder):
             self._cache(staged, list(by_name.values()))
         stored = [*by_name.values(), *(replace(by_name[target], path=name) for name, target in links.items())]
-        return stored, [] if layout.is_snapshot(checkpoint_id) else named_shards(staged, names)
+        return stored, [] if is_snapshot else named_shards(staged, names)
 
     def _hash(self, path: Path) -> str:
         """Hashing a large file can outlast its upload, so it counts as progress, and ends with the attempt."""

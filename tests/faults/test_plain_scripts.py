@@ -427,3 +427,23 @@ def test_an_old_save_is_not_uploaded_again_with_each_snapshot(new_cluster, s3, p
     job.download("got")
     kept = {path.name: set(path.read_text()) for path in Path("got/checkpoint").iterdir()}
     assert kept == {"epoch1.pt": {"1"}, "epoch2.pt": {"2"}, "last.pt": {"2"}}
+
+
+def test_a_folder_stores_an_old_save_twice_at_most_and_a_torn_save_is_passed_over(cluster, tmp_path):
+    source = """
+        folder = Path("out")
+        if saves := sorted(folder.glob("step*.pt")):
+            sys.exit(print("resumed from", json.loads(saves[-1].read_text())))
+        for step in range(1, 6):
+            (folder / f"step{step}.pt").write_text((str(step) if step < 5 else "[5,").ljust(1 << 20))
+            (folder / ".fleet-ready").touch()
+            while (folder / ".fleet-ready").exists():
+                time.sleep(0.01)
+        os.abort()
+    """
+    job = run(source, checkpoint_dir="out", max_failures=1, keep_checkpoints=5, storage_path=str(tmp_path), name="run")
+    assert "resumed from 4" in log_of(job)
+    assert "cannot resume from" in job.status()["warnings"][0]
+    inodes = [path.stat().st_ino for path in sorted(tmp_path.glob("run/checkpoints/*/*/step1.pt"))]
+    assert inodes == [inodes[0], inodes[1]] * 2 + [inodes[0]]
+    assert inodes[0] != inodes[1]
