@@ -6,11 +6,13 @@ import inspect
 import io
 import linecache
 from collections.abc import Callable, Mapping
-from types import CodeType
+from types import CodeType, ModuleType
 from typing import Any, cast
 
-from fleet.model import limits
+from fleet.model import credentials, limits
 from fleet.model.errors import DataError, SpecError
+
+_HOLD_DATA = ("torch", "numpy", "pandas", "pyarrow", "datasets", "fleet.data")
 
 
 class PicklingError(SpecError, TypeError):
@@ -39,6 +41,24 @@ def dumps_of_any_size(**parts: object) -> bytes:
             f"cannot send {trail or 'the job'} to the ranks: a {type(obstacle).__name__} cannot be "
             f"pickled ({error}). Create it inside the training function instead."
         ) from None
+
+
+def refuse_credentials(**parts: object) -> None:
+    """Raise if a string anywhere in these configs holds a token or a password. Code and data are not searched."""
+    texts: list[str] = []
+
+    def visit(value: object) -> str | None:
+        if isinstance(value, str):
+            texts.append(value)
+        is_code = inspect.isroutine(value) or isinstance(value, type | ModuleType)
+        is_data = any(f"{type(value).__module__}.".startswith(f"{package}.") for package in _HOLD_DATA)
+        return "skipped" if is_code or is_data else None
+
+    for name, config in parts.items():
+        texts.clear()
+        with contextlib.suppress(Exception):  # `dumps` explains what cannot be pickled.
+            with_source(config, visit)
+        credentials.check_spec({}, {name: texts})
 
 
 def with_source(value: object, persistent_id: Callable[[object], str | None] | None = None) -> bytes:

@@ -67,6 +67,7 @@ class DataParallelTrainer:
 
         for name in self.run_config._for_sweeps_only():
             raise refuse(f"{name} outside a sweep", "give the trainer to a fleet.tune.Tuner, or leave it out")
+        pickling.refuse_credentials(train_loop_config=self.train_loop_config)
         function = self._pickled(self.train_loop_per_worker, self.train_loop_config)
         hooks = list(self.run_config.callbacks or ())
         driver = hooks and pickling.dumps(

@@ -29,7 +29,11 @@ _TRAINERS_KEYS = ("train_loop_config", "scaling_config")
 def space_for(bound: Bound, given: Mapping[str, Any] | None) -> dict[str, Any]:
     spaces.check({} if given is None else given)
     space = dict(given or {})
+    # Other parameters than strings are usually data, which may quote any URL.
+    texts = [value for value in bound.parameters.values() if isinstance(value, str)]
+    pickling.refuse_credentials(param_space=space, with_parameters=texts)
     if isinstance(bound.trainable, DataParallelTrainer):
+        pickling.refuse_credentials(train_loop_config=bound.trainable.train_loop_config)
         for key in space.keys() - _TRAINERS_KEYS:
             raise SpecError(
                 f"a trainer's param_space may hold 'train_loop_config' and 'scaling_config', not {key!r}; write "

@@ -1,5 +1,6 @@
 """A job's own interpreter, packages, warm imports and secrets."""
 
+import argparse
 import subprocess
 import sys
 import zipfile
@@ -8,10 +9,11 @@ from pathlib import Path
 import pytest
 
 import fleet
-from fleet import train
+from fleet import train, tune
 from fleet.client.runtime_env import requirements
 from fleet.model.errors import SpecError
 from fleet.model.spec import parse_spec
+from fleet.train.trainer import DataParallelTrainer
 from tests.harness import log_of, reported, run, script
 
 TOKEN = 'hunter2-"and"-more'
@@ -146,6 +148,26 @@ def test_requirement_files_are_read_as_people_keep_them():
 def test_what_would_leak_or_differ_between_nodes_is_refused(options, message):
     with pytest.raises(SpecError, match=message) as raised:
         fleet.submit(["true"], **options)
+    assert "hunter2" not in str(raised.value)
+
+
+def loop(config, hub=None):
+    pass
+
+
+@pytest.mark.parametrize(
+    ("make", "where"),
+    [
+        (lambda: DataParallelTrainer(loop, train_loop_config={"hub": [ISSUED]}), "train_loop_config"),
+        (lambda: DataParallelTrainer(loop, train_loop_config={"a": argparse.Namespace(t=ISSUED)}), "train_loop_config"),
+        (lambda: tune.Tuner(DataParallelTrainer(loop, train_loop_config={"hub": ISSUED})), "train_loop_config"),
+        (lambda: tune.Tuner(loop, param_space={"db": tune.choice(["", "db://me:hunter2@host"])}), "param_space"),
+        (lambda: tune.Tuner(tune.with_parameters(loop, hub=ISSUED)), "with_parameters"),
+    ],
+)
+def test_a_token_in_a_config_or_a_search_space_is_refused(make, where):
+    with pytest.raises(SpecError, match=f"{where} holds a token") as raised:
+        make().submit()
     assert "hunter2" not in str(raised.value)
 
 
