@@ -110,6 +110,18 @@ class Census:
         """The jobs that these runs of a sweep made, and their roots."""
         return self._history.trial_roots(sweep, runs)
 
+    def lost_trials(self, sweep: Document, known: dict[str, str]) -> dict[str, str]:
+        """The sweep's trials that have a folder, although a failover lost them from its journal, and their roots."""
+        trial_id = re.compile(rf"{re.escape(sweep['id'])}(-r\d+)*-(?P<number>\d+)")
+        folders = {name for url in {sweep["home"], self.storage.url} for name in open_storage(url).children("jobs")}
+        # A restored trial saves in the folder that an earlier run made for it.
+        inherited = {job.rpartition("-")[2]: root for job, root in known.items() if not root.endswith(f"/{job}")}
+        return {
+            name: inherited.get(match["number"], layout.join(sweep["home"], layout.job(name)))
+            for name in sorted(folders - known.keys())
+            if (match := trial_id.fullmatch(name)) and ((record := self.record(name)) is None or is_trial(record))
+        }
+
     def _in_redis(self, ids: list[str]) -> dict[str, Document]:
         pages = [list(map(keys.record, ids[start : start + _PAGE])) for start in range(0, len(ids), _PAGE)]
         found = (data for page in pages for data in self.redis.mget(page) if data) if self.redis else ()

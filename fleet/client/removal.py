@@ -171,6 +171,7 @@ def _job(census: Census, record: Document) -> Item:
         return item
     with _unless_storage_fails(item):
         trials = census.trials(record, [record["id"]]) if is_sweep(record) else {}
+        trials |= census.lost_trials(record, trials) if is_sweep(record) else {}
         slots = _slots_of({record["id"]: record["root"], **trials})
         # A trial that Redis lost before it was archived has files, and no record.
         stand_in = {**record, "spec": None}

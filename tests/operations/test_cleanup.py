@@ -315,6 +315,9 @@ def test_a_sweep_goes_with_its_trials_but_not_from_under_one_that_restores_it(ei
     assert sorted(each["metrics"]["score"] for each in second.checkpoints()) == [1, 2, 4]
     carried_out(gc(second.id))
     assert [(each.metrics["score"], each.checkpoint) for each in second.result()] == [(2, None), (4, None)]
+    lost = f"{first.id}-r1-00007"  # As a failover leaves a trial that the journal has forgotten.
+    open_storage(url).put(f"s/jobs/{lost}/checkpoints/{lost}.1.000001/checkpoint_000001/w", b"weights")
+    open_storage(either.storage).put(f"jobs/{first.id}-00008/log/000000000001-000000000001.v1.jsonl", b"[]")
     assert carried_out(rm(first.id, second.id)) == [("job", "removed")] * 2
     assert traces_of(either, first.id) == traces_of(either, second.id) == open_storage(url).keys("") == []
 
