@@ -6,9 +6,9 @@ import sys
 
 from benchmarks.simulation.core import node_info
 from fleet.model import codec, events, layout
-from fleet.store import keys
-from fleet.store.address import Address
-from workers.agent import _BEAT
+from fleet.store.redis import keys
+from fleet.store.redis.address import Address
+from workers.node.agent import _BEAT
 
 _PERIOD_S = 1.0
 

@@ -6,8 +6,8 @@ from typing import Any
 
 import redis
 
-from fleet.store import keys
-from fleet.store.address import Address
+from fleet.store.redis import keys
+from fleet.store.redis.address import Address
 from fleet.system.settings import Settings
 
 _QUIET_LOOKS = 5

@@ -9,10 +9,10 @@ import cloudpickle
 import pytest
 
 import fleet
-from fleet.client import connection, upkeep
-from fleet.client.local import LocalFleet
+from fleet.client import administration, connection
+from fleet.local.local_fleet import LocalFleet
 from fleet.model import credentials
-from fleet.store import keys
+from fleet.store.redis import keys
 from fleet.system.settings import Settings
 from tests.harness import S3, Cluster, until
 from tests.harness.proxy import Proxy
@@ -85,7 +85,7 @@ def cluster(_shared_cluster, monkeypatch):
     until(shared.is_idle, "the fleet to be left with no process or reservation")
     for name, node in shared.nodes().items():
         if node["faults"] or node["closure"]:  # Tests that fail once on purpose must not add up to a quarantine.
-            upkeep.undrain(connection.current(), name)
+            administration.undrain(connection.current(), name)
     for service in (*shared.coordinators, *shared.workers.values()):
         assert service.alive, service.output()
         assert '"exception"' not in service.output(), service.output()[-6000:]

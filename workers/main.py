@@ -11,10 +11,10 @@ from fleet.model import layout
 from fleet.model.errors import SpecError
 from fleet.system import files, processes, versions
 from fleet.system.settings import Settings
-from workers import account, orphans
-from workers.hardware import Offer
-from workers.launcher import Launcher
-from workers.sockets import SocketFolder
+from workers.node import orphans, run_as
+from workers.node.fork_servers import Launcher
+from workers.node.hardware import Offer
+from workers.node.sockets import SocketFolder
 
 __all__ = ["Offer", "serve"]
 
@@ -24,7 +24,7 @@ def serve(settings: Settings, name: str, offer: Offer) -> None:
     settings.required_redis_url()
     processes.raise_file_limit()
     orphans.adopt()
-    settings = account.assume(settings)
+    settings = run_as.assume(settings)
     folder = settings.home / "nodes" / layout.segment(name)
     files.make_private_folder(folder)
     if files.lock(folder / "lock", wait=False) is None:
@@ -47,9 +47,9 @@ def serve(settings: Settings, name: str, offer: Offer) -> None:
         stopping = asyncio.Event()
         for number in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(number, stopping.set)
-        from workers.agent import Agent
-        from workers.node import Node
-        from workers.tasks import Consumer
+        from workers.celery.tasks import Consumer
+        from workers.node.agent import Agent
+        from workers.node.context import Node
 
         agent = Agent(Node(settings, name, offer, folder, sockets, launcher), stopping)
 
@@ -60,12 +60,12 @@ def serve(settings: Settings, name: str, offer: Offer) -> None:
         for number in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(number, stop)
         if endpoints:
-            from workers.monitor import Monitor
+            from workers.telemetry.endpoints import Monitor
 
             agent.supervise("the monitor", Monitor(endpoints, agent).run())
         await agent.claim_name()
         consumer = Consumer(agent)
-        with account.own_files():
+        with run_as.own_files():
             consumer.start()
         gc.freeze()
         gc.set_threshold(700)  # Python's own again, since an attempt's garbage holds descriptors.

@@ -7,7 +7,7 @@ import threading
 from collections.abc import Iterator, Mapping
 
 from benchmarks.workload import RANKS, TIMEOUT_S, Workload, check
-from fleet.client.local import LocalFleet
+from fleet.local.local_fleet import LocalFleet
 from fleet.system.settings import Settings
 from tests.harness import Process
 from tests.harness.cluster import FLEET

@@ -17,9 +17,10 @@ from benchmarks.workload import ROOT, check
 from fleet.model import codec, events, layout
 from fleet.model.spec import JobSpec, parse_spec
 from fleet.model.state import Job, Plan, Project
-from fleet.store import broker, inbox, keys
-from fleet.store.address import Address
-from fleet.store.storage import open_storage
+from fleet.store.jobs import inbox
+from fleet.store.objects.storage import open_storage
+from fleet.store.redis import broker, keys
+from fleet.store.redis.address import Address
 from tests.harness import S3, Cluster, Process, until
 
 _SPEC = {"command": ["train"], "gpus_per_worker": 1}

@@ -15,7 +15,7 @@ import fleet
 from benchmarks.launchers.ray_driver import run_script
 from benchmarks.workload import RANKS, ROOT, TIMEOUT_S, Workload, check
 from fleet.client.job import Job
-from fleet.store import keys
+from fleet.store.redis import keys
 from tests.harness import S3, Cluster
 
 

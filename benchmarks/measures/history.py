@@ -14,9 +14,10 @@ from benchmarks.bench import Bench
 from benchmarks.table import Row, Series, within
 from benchmarks.workload import ROOT, check
 from fleet.model import layout, limits
-from fleet.store import keys, recovery
-from fleet.store.history import FINAL_RECORD
-from fleet.store.storage import open_storage
+from fleet.store.jobs import recovery
+from fleet.store.jobs.history import FINAL_RECORD
+from fleet.store.objects.storage import open_storage
+from fleet.store.redis import keys
 from tests.harness import Process, until
 from tests.harness.cluster import FLEET
 from tests.harness.processes import free_port

@@ -10,8 +10,8 @@ from benchmarks.launchers.versioned import VersionedFleet
 from benchmarks.measures.release import PREVIOUS
 from benchmarks.table import Row, Target, faster
 from benchmarks.workload import check
-from fleet.store import broker, keys
-from fleet.store.address import Address
+from fleet.store.redis import broker, keys
+from fleet.store.redis.address import Address
 from tests.harness import Cluster, until
 from tests.harness.relay import Relay
 

@@ -8,7 +8,7 @@ from benchmarks.bench import Bench
 from benchmarks.launchers.crowd import Crowd
 from benchmarks.table import Row, Series, Target, within
 from fleet.model import limits
-from fleet.store import keys
+from fleet.store.redis import keys
 
 
 def measure(bench: Bench) -> list[Row]:

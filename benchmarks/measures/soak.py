@@ -14,7 +14,7 @@ from benchmarks.payload import MIB
 from benchmarks.table import Row, Series, ratios, within
 from benchmarks.workload import ROOT, check
 from fleet.model import limits
-from fleet.store import keys
+from fleet.store.redis import keys
 
 _ROUND_S = 5.0
 _SWEEP_EVERY, _RESTART_EVERY = 6, 30

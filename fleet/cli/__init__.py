@@ -71,7 +71,7 @@ def main() -> None:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(1)
     except FleetError as error:
-        from fleet.client import text
+        from fleet.system import terminal
 
-        print(f"fleet: {text.plain(str(error))}", file=sys.stderr)
+        print(f"fleet: {terminal.plain(str(error))}", file=sys.stderr)
         sys.exit(2 if isinstance(error, SpecError) else 1)

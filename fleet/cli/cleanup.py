@@ -14,8 +14,8 @@ from fleet.model import limits
 from fleet.model.errors import FleetError, SpecError
 
 if TYPE_CHECKING:
-    from fleet.client.census import Census
-    from fleet.client.removal import Plan
+    from fleet.admin.gc.removal import Plan
+    from fleet.admin.gc.targets import Census
 
 Ids = Annotated[list[str] | None, Argument(metavar="[ID]...", help="Finished jobs' ids, or their names.")]
 OlderThan = Annotated[str | None, Option(metavar="AGE", help="Every job that ended longer ago than this, such as 30d.")]
@@ -37,7 +37,7 @@ def gc(
     as_json: AsJson = False,
 ) -> None:
     """Remove finished jobs' checkpoints, and leave their logs and metrics. With no job, what nothing refers to."""
-    from fleet.client import leftovers, removal
+    from fleet.admin.gc import leftovers, removal
 
     cutoff, chosen = _cutoff(ids, older_than), bool(ids) or older_than is not None
     for which in set(keep or ()) - {"best", "latest"}:
@@ -60,8 +60,10 @@ def rm(
     ids: Ids = None, older_than: OlderThan = None, dry_run: DryRun = False, yes: Yes = False, as_json: AsJson = False
 ) -> None:
     """Remove finished jobs altogether: their checkpoints, outputs, logs, metrics and records."""
-    from fleet.client import connection, removal
-    from fleet.store import belongings, keys
+    from fleet.admin.gc import removal
+    from fleet.client import connection
+    from fleet.store.jobs import job_files
+    from fleet.store.redis import keys
 
     cutoff = _cutoff(ids, older_than)
     if not ids and cutoff is None:
@@ -70,7 +72,7 @@ def rm(
         if not dry_run:
             connection.current()._address.require(census.redis, "remove jobs", "DEL", keys.record("job"))
         if not dry_run:
-            belongings.forget(
+            job_files.forget(
                 census.redis, ""
             )  # No job's id. A user who may not do this finds out before any file goes.
         plan = removal.jobs(census, census.named(ids or ()) if cutoff is None else census.ended_before(cutoff))
@@ -94,8 +96,8 @@ def _ago(option: str, age: str) -> float:
 
 @contextlib.contextmanager
 def _census(*, start: bool) -> Iterator["Census"]:
+    from fleet.admin.gc.targets import Census
     from fleet.client import connection
-    from fleet.client.census import Census
 
     current = connection.current()
     if start and current.redis(start=False) is None:

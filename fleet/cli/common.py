@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from fleet.client import text
 from fleet.model.errors import SpecError
+from fleet.system import terminal
 
 if TYPE_CHECKING:
     from fleet.client.job import Job
@@ -34,16 +34,16 @@ def announce_start(job: "Job") -> None:
 
 
 def print_json(value: object) -> None:
-    print(text.strict_json(value))
+    print(terminal.strict_json(value))
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]], empty: str) -> None:
     """Nothing is wrapped or cut, so that the output can go to grep or cut."""
-    lines = [[text.cell("-" if value in (None, "") else value) for value in row] for row in (header, *rows)]
+    lines = [[terminal.cell("-" if value in (None, "") else value) for value in row] for row in (header, *rows)]
     if len(lines) == 1:
         print(empty, file=sys.stderr)
         return
-    for number, line in enumerate(text.aligned(lines)):
+    for number, line in enumerate(terminal.aligned(lines)):
         print(f"\x1b[1m{line}\x1b[0m" if number == 0 and sys.stdout.isatty() else line)
 
 

@@ -9,8 +9,8 @@ import typer
 
 import fleet
 from fleet.cli.common import JobId, announce_start
-from fleet.client import text
 from fleet.model.errors import FleetError
+from fleet.system import terminal
 
 _CONFIRM_S = 10.0
 _TIMED_OUT = 124
@@ -58,9 +58,11 @@ def recover(
     ] = False,
 ) -> None:
     """After the loss of Redis, list finished jobs again and resume unfinished ones, from storage."""
-    from fleet.client import connection, ownership
-    from fleet.store import policies, recovery
-    from fleet.store.storage import open_storage
+    from fleet.admin import takeover
+    from fleet.client import connection
+    from fleet.store import policies
+    from fleet.store.jobs import recovery
+    from fleet.store.objects.storage import open_storage
 
     current, finished, failed = connection.current(), 0, False
     if current.local:
@@ -68,7 +70,7 @@ def recover(
     with current.using(start=not (take_over and dry_run)) as redis:
         storage = open_storage(current.local.next_storage) if redis is None and current.local else current.storage()
         if redis is not None:
-            ownership.secure(current, redis, storage, take_over=take_over, dry_run=dry_run)
+            takeover.secure(current, redis, storage, take_over=take_over, dry_run=dry_run)
         if not dry_run:
             policies.restore(redis, storage)
         for record in recovery.missing(redis, storage):
@@ -76,11 +78,11 @@ def recover(
                 if not dry_run:
                     recovery.restore(redis, storage, record)
             except (FleetError, ValueError) as error:
-                print(text.plain(f"could not recover {record['id']}: {error}"), file=sys.stderr)
+                print(terminal.plain(f"could not recover {record['id']}: {error}"), file=sys.stderr)
                 failed = True
                 continue
             if record["finished_at"] is None:
-                print(text.plain(f"{'would take up' if dry_run else 'took up'} {record['id']} ({record['state']})"))
+                print(terminal.plain(f"{'would take up' if dry_run else 'took up'} {record['id']} ({record['state']})"))
             else:
                 finished += 1
     print(f"finished jobs {'to list' if dry_run else 'listed'} again, from {storage.url}: {finished}")
@@ -102,4 +104,4 @@ def _confirm(job: "fleet.Job", action: str, done: Callable[[str], bool]) -> None
 def _tell(job: "fleet.Job") -> None:
     status = job.status()
     reason = f": {status['reason']}" if status["reason"] and status["state"] in ("failed", "queued") else ""
-    print(text.plain(f"job {job.id} {status['state']}{reason}"), file=sys.stderr)
+    print(terminal.plain(f"job {job.id} {status['state']}{reason}"), file=sys.stderr)

@@ -14,16 +14,16 @@ import typer
 from typer import Argument, Option
 
 from fleet.cli.common import AsJson, print_json
-from fleet.client import text
 from fleet.model.errors import FleetError, SpecError
+from fleet.system import terminal
 
 Timeout = Annotated[float, Option(metavar="S", help="How long to wait for any one answer.")]
 
 
 def doctor(timeout: Timeout = 30, as_json: AsJson = False) -> None:
     """Check Redis, storage, the coordinators, the nodes and their GPUs, and run an all-reduce. Exits 1 on a failure."""
+    from fleet.admin.doctor.examination import Examination
     from fleet.client import connection
-    from fleet.client.doctor.examination import Examination
 
     _check(timeout)
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that its job is removed, as on Ctrl-C.
@@ -32,10 +32,10 @@ def doctor(timeout: Timeout = 30, as_json: AsJson = False) -> None:
         found.append(finding)
         if not as_json:
             state = "FAILED" if finding.state == "failed" else finding.state
-            print(f"{state:<12} {text.cell(finding.check)}: {text.cell(finding.detail)}", flush=True)
+            print(f"{state:<12} {terminal.cell(finding.check)}: {terminal.cell(finding.detail)}", flush=True)
             for label, value in (("fix", finding.fix), ("runbook", finding.runbook)):
                 if value:
-                    print(f"{'':<12} {label}: {text.cell(value)}", flush=True)
+                    print(f"{'':<12} {label}: {terminal.cell(value)}", flush=True)
     counts = Counter(finding.state for finding in found)
     if as_json:
         print_json({"ok": not counts["failed"], "checks": list(map(dataclasses.asdict, found))})
@@ -50,8 +50,8 @@ def support_bundle(
     timeout: Timeout = 15,
 ) -> None:
     """Write one archive that describes the fleet, with secrets removed. It changes nothing in the fleet."""
+    from fleet.admin.doctor import bundle
     from fleet.client import connection
-    from fleet.client.doctor import bundle
 
     _check(timeout)
     if len(jobs := list(dict.fromkeys(job or ()))) > bundle.JOBS:
@@ -69,7 +69,7 @@ def support_bundle(
     except OSError as error:
         raise FleetError(f"cannot write {file}: {error.strerror}") from None
     for name, why in made.missing.items():
-        print(f"left out {text.cell(name)}: {text.cell(why)}", file=sys.stderr)
+        print(f"left out {terminal.cell(name)}: {terminal.cell(why)}", file=sys.stderr)
     print(bundle.NOTICE, file=sys.stderr)
     print(file)
     _exit(0)

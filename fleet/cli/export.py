@@ -10,9 +10,8 @@ from typer import Argument, Option
 
 import fleet
 from fleet.cli.common import JobId, announce_start
-from fleet.client import text
 from fleet.model.errors import FleetError
-from fleet.system import versions
+from fleet.system import terminal, versions
 
 
 def tensorboard(
@@ -24,17 +23,17 @@ def tensorboard(
     if importlib.util.find_spec("tensorboard") is None or importlib.util.find_spec("tensorboard.compat") is None:
         raise FleetError('this needs TensorBoard; in a checkout of Fleet, run `pip install ".[tensorboard]"`')
     versions.require_module("tensorboard")
-    from fleet.client import connection, event_files
+    from fleet.client import connection, tensorboard_export
 
     current = connection.current()
     record = (handle := fleet.get_job(job))._record()
     if follow:
         announce_start(handle)
     runs = None
-    for written, count in event_files.export(current, record, folder, following=follow):
+    for written, count in tensorboard_export.export(current, record, folder, following=follow):
         if runs is None:
-            print(text.plain(str(written)), flush=True)
-            print(f"to see it: tensorboard --logdir {text.plain(shlex.quote(str(folder)))}", file=sys.stderr)
+            print(terminal.plain(str(written)), flush=True)
+            print(f"to see it: tensorboard --logdir {terminal.plain(shlex.quote(str(folder)))}", file=sys.stderr)
         runs = count
     if not runs:
-        print(f"job {text.plain(record['id'])} has reported no metrics", file=sys.stderr)
+        print(f"job {terminal.plain(record['id'])} has reported no metrics", file=sys.stderr)

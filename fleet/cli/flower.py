@@ -20,9 +20,9 @@ def flower(
     if importlib.util.find_spec("flower") is None:
         raise UnavailableError('Flower is not installed; run `pip install ".[flower]"` in a checkout of Fleet')
     from fleet.client import connection
-    from fleet.store.address import Address
+    from fleet.server.auth import Access
+    from fleet.store.redis.address import Address
     from fleet.system import logs, network, processes, versions
-    from fleet.web.guard import Access
 
     for name in ("flower", "celery", "kombu"):
         versions.require_module(name)
@@ -44,7 +44,7 @@ def flower(
         if local and not (local.running and local.card == card):
             raise UnavailableError(local.why_stopped())
 
-    from fleet.web import flower as server
+    from fleet.server import flower as server
 
     processes.keep_private()
     processes.raise_file_limit()

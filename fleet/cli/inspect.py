@@ -11,10 +11,11 @@ import typer
 
 import fleet
 from fleet.cli.common import AsJson, JobId, announce_start, clock, print_json, print_table
-from fleet.client import metric_rows, text, views
+from fleet.client import metric_rows, views
 from fleet.model import layout, limits
 from fleet.model.errors import FleetError, SpecError
 from fleet.model.metrics import by_name
+from fleet.system import terminal
 
 Rank = Annotated[int | None, typer.Option(metavar="R", min=0, help="Only this rank's.")]
 
@@ -37,11 +38,11 @@ def status(job_id: JobId, as_json: AsJson = False) -> None:
     if job["trial"]:
         facts |= {"sweep": job["trial"]["sweep"], "config": json.dumps(job["trial"]["config"], ensure_ascii=False)}
     for label, value in facts.items():
-        print(f"{label:<10} {text.cell(value)}")
+        print(f"{label:<10} {terminal.cell(value)}")
     for warning in job["warnings"]:
-        print(f"{'warning':<10} {text.cell(warning)}")
+        print(f"{'warning':<10} {terminal.cell(warning)}")
     if job["sweep"]:
-        from fleet.client.trial_table import Columns
+        from fleet.client.display.trial_table import Columns
 
         table = handle._table(handle._record())
         print(f"{'trials':<10} {table.headline()}\n")
@@ -54,9 +55,9 @@ def status(job_id: JobId, as_json: AsJson = False) -> None:
             "",
         )
         for rank, stack in (job["attempts"][-1]["stall"] or {}).get("stacks", {}).items():
-            print(text.plain(f"\nstack of rank {rank}:\n{stack}"))
+            print(terminal.plain(f"\nstack of rank {rank}:\n{stack}"))
     if job["error"] and job["error"]["traceback"]:
-        print(f"\n{text.plain(job['error']['traceback'])}")
+        print(f"\n{terminal.plain(job['error']['traceback'])}")
 
 
 def jobs(
@@ -126,7 +127,7 @@ def logs(
     sys.stdout.flush()
     with job._connection.history() as history:
         for row in pages.unfinished(history, history.record(job.id), rank):
-            print(text.tag(row), text.plain(row["partial"]), file=sys.stderr)
+            print(terminal.tag(row), terminal.plain(row["partial"]), file=sys.stderr)
 
 
 def metrics(job_id: JobId, rank: Rank = None, as_json: AsJson = False) -> None:
@@ -149,7 +150,7 @@ def trials(
     as_csv: Annotated[bool, typer.Option("--csv", help="Print CSV, with every parameter and metric.")] = False,
 ) -> None:
     """List a sweep's trials, each with its config and its last result."""
-    from fleet.client import trial_table
+    from fleet.client.display import trial_table
 
     if as_json and as_csv:
         raise SpecError("choose one of --json and --csv")
@@ -170,7 +171,7 @@ def checkpoints(job_id: JobId, as_json: AsJson = False) -> None:
         _print_json_list(found)
         return
     rows = [
-        (c["id"], clock(c["time"]), limits.size(c["size"]), text.metrics(c["metrics"], 4), c["path"]) for c in found
+        (c["id"], clock(c["time"]), limits.size(c["size"]), terminal.metrics(c["metrics"], 4), c["path"]) for c in found
     ]
     print_table(("ID", "COMMITTED", "SIZE", "METRICS", "PATH"), rows, "no checkpoints")
 
@@ -195,7 +196,7 @@ def _print_json_list(items: Iterable[object]) -> None:
     """As `print_json` would, one item at a time."""
     opening = "["
     for item in items:
-        sys.stdout.write(f"{opening}\n{text.strict_json(item)}".replace("\n", "\n  "))
+        sys.stdout.write(f"{opening}\n{terminal.strict_json(item)}".replace("\n", "\n  "))
         opening = ","
     print("[]" if opening == "[" else "\n]")
 
@@ -207,21 +208,22 @@ def _print_metrics(rows: metric_rows.Spooled) -> None:
         result = str(row["index"]) if row["kind"] == "report" else "log"
         if row["superseded"]:
             result += " (superseded)"
-        fixed = {"TRIAL": text.cell(row["job"])} if "job" in row else {}
+        fixed = {"TRIAL": terminal.cell(row["job"])} if "job" in row else {}
         fixed |= {"ATTEMPT": str(row["attempt"]), "RANK": str(row["rank"]), "RESULT": result}
         return fixed, {
-            name: text.cell("-" if value in (None, "") else value) for name, value in by_name(row["metrics"]).items()
+            name: terminal.cell("-" if value in (None, "") else value)
+            for name, value in by_name(row["metrics"]).items()
         }
 
     widths: tuple[dict[str, int], dict[str, int]] = {}, {}
     for row in rows:
         for columns, values in zip(widths, cells(row), strict=True):
             for name, value in values.items():
-                columns[name] = max(columns.get(name) or max(1, len(text.cell(name))), len(value))
+                columns[name] = max(columns.get(name) or max(1, len(terminal.cell(name))), len(value))
     if not widths[0]:
         print("no metrics", file=sys.stderr)
         return
-    header = "  ".join(text.cell(name or "-").ljust(width) for columns in widths for name, width in columns.items())
+    header = "  ".join(terminal.cell(name or "-").ljust(width) for columns in widths for name, width in columns.items())
     print(f"\x1b[1m{header.rstrip()}\x1b[0m" if sys.stdout.isatty() else header.rstrip())
     for row in rows:
         parts = zip(widths, cells(row), strict=True)
@@ -232,7 +234,7 @@ def _print_metrics(rows: metric_rows.Spooled) -> None:
 def _print_trials(rows: list[list[str]], job_id: str, count: int) -> None:
     print_table(rows[0], rows[1:], "no trials yet")
     if count >= len(rows):
-        print(f"and {count - len(rows) + 1} more; `fleet trials {text.cell(job_id)}` lists all")
+        print(f"and {count - len(rows) + 1} more; `fleet trials {terminal.cell(job_id)}` lists all")
 
 
 def _check_rank(job: "fleet.Job", rank: int | None) -> None:
@@ -241,7 +243,7 @@ def _check_rank(job: "fleet.Job", rank: int | None) -> None:
 
 
 def _age(job: dict[str, Any]) -> str:
-    return text.duration((job["finished_at"] or time.time()) - job["submitted_at"])
+    return terminal.duration((job["finished_at"] or time.time()) - job["submitted_at"])
 
 
 def _attempt_row(attempt: dict[str, Any]) -> tuple[object, ...]:
@@ -250,7 +252,7 @@ def _attempt_row(attempt: dict[str, Any]) -> tuple[object, ...]:
     return (
         attempt["number"],
         attempt["state"],
-        text.duration((attempt["ended_at"] or time.time()) - attempt["started_at"]),
+        terminal.duration((attempt["ended_at"] or time.time()) - attempt["started_at"]),
         attempt["size"],
         ",".join(attempt["nodes"][:4]) + ",..." * (len(attempt["nodes"]) > 4),
         attempt["checkpoint"] and _origin(attempt["checkpoint"], attempt["checkpoint_read"]),

@@ -121,8 +121,10 @@ def schema() -> None:
 
 
 def _attend(job: "Job") -> NoReturn:
-    from fleet.client import console, result, text
-    from fleet.store.history import is_sweep
+    from fleet.client import result
+    from fleet.client.display import console
+    from fleet.store.jobs.history import is_sweep
+    from fleet.system import terminal
 
     try:
         record = _attend_sweep(job) if is_sweep(job._record()) else console.attend(job)
@@ -130,14 +132,17 @@ def _attend(job: "Job") -> NoReturn:
         raise typer.Exit(130) from None
     if error := record["error"]:
         story = result.describe(error, traceback=not error["echoed"])
-        print(text.plain(f"[fleet] job {job.id} failed: {story.removeprefix('the job failed with ')}"), file=sys.stderr)
+        print(
+            terminal.plain(f"[fleet] job {job.id} failed: {story.removeprefix('the job failed with ')}"),
+            file=sys.stderr,
+        )
         code = error["exit_code"] or 1
         raise typer.Exit(128 - code if code < 0 else code)
     raise typer.Exit(record["state"] != "succeeded")
 
 
 def _attend_sweep(job: "Job") -> dict[str, Any]:
-    from fleet.client import console, sweep_console
+    from fleet.client.display import console, sweep_console
 
     with console.cancelling(job):
         sweep_console.attend(job)
@@ -145,9 +150,10 @@ def _attend_sweep(job: "Job") -> dict[str, Any]:
 
 
 def _warn_if_stuck(job: "Job") -> None:
-    from fleet.client import console, views
+    from fleet.client import views
+    from fleet.client.display import console
     from fleet.client.follow import follow
-    from fleet.store import keys
+    from fleet.store.redis import keys
 
     connection = job._connection
     with connection.using() as redis:

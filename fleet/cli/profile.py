@@ -11,9 +11,9 @@ from typer import Option
 import fleet
 from fleet.cli.common import AsJson, JobId, print_json, print_table
 from fleet.cli.inspect import Rank
-from fleet.client import text
 from fleet.model import layout, limits
 from fleet.model.errors import FleetError, SpecError
+from fleet.system import terminal
 
 _TRACE_WAIT_S = 60.0
 _TIMED_OUT = 124
@@ -57,10 +57,10 @@ def _trace(job: "fleet.Job", steps: int, folder: Path | None, rank: int | None, 
     try:
         paths = job.trace(steps, folder or Path(layout.segment(job.id), "traces"), rank=rank, timeout=timeout_s)
     except TimeoutError as error:
-        print(f"fleet: {text.plain(str(error))}", file=sys.stderr)
+        print(f"fleet: {terminal.plain(str(error))}", file=sys.stderr)
         raise typer.Exit(_TIMED_OUT) from None
     if rank is None and len(paths) < _ranks(job.status()):
-        print(f"fleet: some ranks have no trace; `fleet profile {text.cell(job.id)}` says why", file=sys.stderr)
+        print(f"fleet: some ranks have no trace; `fleet profile {terminal.cell(job.id)}` says why", file=sys.stderr)
     return paths
 
 
@@ -70,7 +70,7 @@ def _ranks(status: dict[str, Any]) -> int:
 
 
 def _print(found: dict[str, Any]) -> None:
-    name, ranks = text.cell(found["id"]), found["ranks"]
+    name, ranks = terminal.cell(found["id"]), found["ranks"]
     if found["trials"] is not None:
         _print_sweep(name, found["trials"])
         return
@@ -78,7 +78,7 @@ def _print(found: dict[str, Any]) -> None:
         print(f"job {name} ({found['state']}) has had no attempt, so it has no profile")
         return
     stale = [rank["time"] for rank in ranks if rank["time"] and not rank["final"]]
-    age = f", as sampled {text.duration(time.time() - min(stale))} ago" if stale else ""
+    age = f", as sampled {terminal.duration(time.time() - min(stale))} ago" if stale else ""
     print(f"job {name} ({found['state']}), attempt {found['attempt']}{age}")
     _section([_usage(rank) for rank in ranks])
     if any(rank["peak_memory"] is None and rank["peak_rss"] for rank in ranks):
@@ -90,16 +90,16 @@ def _print(found: dict[str, Any]) -> None:
         print("no steps of a torch optimizer were seen")
     for trace in found["traces"]:
         if trace["problem"]:
-            print(f"rank {trace['rank']} has no trace: {text.cell(trace['problem'])}")
+            print(f"rank {trace['rank']} has no trace: {terminal.cell(trace['problem'])}")
     if stored := sum(not trace["problem"] for trace in found["traces"]):
         print(f"traces: {stored}; `fleet profile {name} --traces FOLDER` fetches them")
-    print("\n".join(text.cell(finding["message"]) for finding in found["findings"]) or "no findings")
+    print("\n".join(terminal.cell(finding["message"]) for finding in found["findings"]) or "no findings")
 
 
 def _print_sweep(name: str, jobs: list[str]) -> None:
     print(f"job {name} is a sweep, and has no ranks. Each trial's job has a profile:")
     for job_id in jobs[:_TRIALS_SHOWN]:
-        print(f"  fleet profile {text.cell(job_id)}")
+        print(f"  fleet profile {terminal.cell(job_id)}")
     if not 0 < len(jobs) <= _TRIALS_SHOWN:
         print(f"  and {len(jobs) - _TRIALS_SHOWN} more, which --json lists" if jobs else "  none has started yet")
 
@@ -117,7 +117,7 @@ def _usage(rank: dict[str, Any]) -> dict[str, object]:
     return {
         "RANK": rank["rank"],
         "NODE": rank["node"],
-        "TIME": wall_s and text.brief(wall_s),
+        "TIME": wall_s and terminal.brief(wall_s),
         "CPUS": None if rank["cpu_s"] is None else f"{rank['cpu_s'] / wall_s:.2f} of {reserved['cpus']:g}",
         "PEAK MEMORY": memory and memory + f" of {_size(reserved['memory'])}" * bool(reserved["memory"]),
         "DISK READ": _size(rank["disk_read"]),
@@ -132,12 +132,12 @@ def _steps(rank: dict[str, Any]) -> dict[str, object]:
     return {
         "RANK": rank["rank"],
         "STEPS": rank["steps"],
-        "FIRST AFTER": rank["first_step_s"] and text.brief(rank["first_step_s"]),
-        "STEP": step and text.brief(step["mean_s"]),
-        "DEVIATION": step and text.brief(step["deviation_s"]),
-        "SLOWEST": step and text.brief(step["max_s"]),
-        "OWN": step and text.brief(step["own_s"]),
-        "DATA WAIT": f"{step['data_wait_s'] / step['mean_s']:.0%}" if step else text.brief(rank["data_wait_s"]),
+        "FIRST AFTER": rank["first_step_s"] and terminal.brief(rank["first_step_s"]),
+        "STEP": step and terminal.brief(step["mean_s"]),
+        "DEVIATION": step and terminal.brief(step["deviation_s"]),
+        "SLOWEST": step and terminal.brief(step["max_s"]),
+        "OWN": step and terminal.brief(step["own_s"]),
+        "DATA WAIT": f"{step['data_wait_s'] / step['mean_s']:.0%}" if step else terminal.brief(rank["data_wait_s"]),
     }
 
 

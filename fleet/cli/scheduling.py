@@ -11,9 +11,10 @@ from typer import Argument, Option
 
 import fleet
 from fleet.cli.common import AsJson, JobId, clock, pairs, print_json, print_table
-from fleet.client import text, views
+from fleet.client import views
 from fleet.model import resources
 from fleet.model.errors import SpecError
+from fleet.system import terminal
 
 NodeName = Annotated[str, Argument(metavar="NODE", help="The node's name.")]
 
@@ -27,17 +28,17 @@ def why(job_id: JobId, as_json: AsJson = False) -> None:
         print_json(found)
         return
     state = f"{'has' if found['state'] in ('succeeded', 'failed') else 'is'} {found['state']}"
-    print(text.plain(f"job {found['id']} {state}" + (f": {found['reason']}" if found["reason"] else "")))
+    print(terminal.plain(f"job {found['id']} {state}" + (f": {found['reason']}" if found["reason"] else "")))
     if position := found["position"]:
         more = position - 1 - len(found["behind"])
         behind = f", behind {', '.join(found['behind'])}" + f" and {more} more" * bool(more) if position > 1 else ""
         terms = f"priority {found['priority']}, project {found['project']}"
-        print(text.plain(f"it is number {position} in the pool {found['pool']} ({terms}){behind}"))
+        print(terminal.plain(f"it is number {position} in the pool {found['pool']} ({terms}){behind}"))
     if found["starts_by"]:
         print(f"by the time limits of the jobs that are running, it starts by {clock(found['starts_by'])}")
     print()
     for entry in found["story"]:
-        print(text.plain(f"{clock(entry['time'])}  {entry['text']}"))
+        print(terminal.plain(f"{clock(entry['time'])}  {entry['text']}"))
 
 
 def queue(as_json: AsJson = False) -> None:
@@ -52,7 +53,7 @@ def queue(as_json: AsJson = False) -> None:
         (
             *(job[key] for key in ("id", "name", "pool", "project", "priority")),
             views.size(job),
-            text.duration(time.time() - job["submitted_at"]),
+            terminal.duration(time.time() - job["submitted_at"]),
             job["reason"],
         )
         for job in found
@@ -69,7 +70,7 @@ def priority(job_id: JobId, value: Annotated[int, Argument(metavar="P", help="Hi
     """Change a job's priority, or a sweep's and its trials'."""
     job = fleet.get_job(job_id)
     job.set_priority(value)
-    print(f"job {text.cell(job.id)} has priority {value}", file=sys.stderr)
+    print(f"job {terminal.cell(job.id)} has priority {value}", file=sys.stderr)
 
 
 def demand(as_json: AsJson = False) -> None:
@@ -111,7 +112,7 @@ def project(
     limit: Annotated[list[str] | None, Option(metavar="K=N", help="The most that it may use. `none` lifts it.")] = None,
 ) -> None:
     """Set a project's weight, quota or limit in a pool."""
-    from fleet.client import connection, upkeep
+    from fleet.client import administration, connection
 
     check_names(project=name, pool=pool)
     changes = {"weight": weight, "quota": _bounds("--quota", quota), "limit": _bounds("--limit", limit)}
@@ -119,7 +120,7 @@ def project(
         raise SpecError(f"--weight takes a number above 0 (got {weight})")
     if weight is None and not (quota or limit):
         raise SpecError("give --weight, --quota or --limit; `fleet projects` shows the terms")
-    upkeep.set_project(connection.current(), name, pool, changes)
+    administration.set_project(connection.current(), name, pool, changes)
     with connection.current().history() as history:
         present = _pool(pool, list(map(views.node, history.nodes())))["resources"]
     quotas = [each["quota"] for each in _read("projects") if each["pool"] == pool]
@@ -161,14 +162,14 @@ def drain(
     timeout: Annotated[float | None, Option(metavar="S", min=0, help="Wait, but give up after this.")] = None,
 ) -> None:
     """Give a node no more work, and have its jobs save and move. Those that forbid preemption finish there."""
-    from fleet.client import connection, upkeep
+    from fleet.client import administration, connection
     from fleet.model.fields import seconds
 
     if timeout is not None and math.isnan(timeout):
         raise SpecError("--timeout takes a number of seconds (got nan)")
     current = connection.current()
-    upkeep.drain(current, name, reason, None if deadline is None else seconds("--deadline", deadline))
-    empty = upkeep.wait_until_empty(current, name, timeout if wait or timeout is not None else 0)
+    administration.drain(current, name, reason, None if deadline is None else seconds("--deadline", deadline))
+    empty = administration.wait_until_empty(current, name, timeout if wait or timeout is not None else 0)
     print(f"node {name} is {'drained' if empty else 'draining'}; `fleet undrain {name}` opens it", file=sys.stderr)
     if timeout is not None and not empty:
         print(f"gave up waiting after {timeout:g} s; `fleet jobs` shows what is still running", file=sys.stderr)
@@ -177,21 +178,22 @@ def drain(
 
 def undrain(name: NodeName) -> None:
     """Open a drained or quarantined node to work again."""
-    from fleet.client import connection, upkeep
+    from fleet.client import administration, connection
 
-    node = views.node(upkeep.undrain(connection.current(), name))
+    node = views.node(administration.undrain(connection.current(), name))
     print(
-        text.plain(f"node {name} is {node['state']}" + (f": {node['reason']}" * bool(node["reason"]))), file=sys.stderr
+        terminal.plain(f"node {name} is {node['state']}" + (f": {node['reason']}" * bool(node["reason"]))),
+        file=sys.stderr,
     )
     raise typer.Exit(node["state"] == "quarantined")
 
 
 def forget(name: NodeName) -> None:
     """Remove a node that is gone for good, with any drain or quarantine of it."""
-    from fleet.client import connection, upkeep
+    from fleet.client import administration, connection
 
-    upkeep.forget(connection.current(), name)
-    print(text.plain(f"node {name} is forgotten"), file=sys.stderr)
+    administration.forget(connection.current(), name)
+    print(terminal.plain(f"node {name} is forgotten"), file=sys.stderr)
 
 
 def check_names(**names: str) -> None:

@@ -34,7 +34,7 @@ def up(
 ) -> None:
     """Start the local fleet, and keep it running until `fleet down`. Sizes are for each node."""
     from fleet.client import connection, views
-    from fleet.client.local import Shape
+    from fleet.local.local_fleet import Shape
 
     _amounts(cpus, resource)
     current = connection.current()

@@ -18,7 +18,7 @@ def ui(
         raise FleetError('the dashboard needs FastAPI and uvicorn; in a checkout of Fleet, run `pip install ".[ui]"`')
     versions.require_module("fastapi")
     versions.require_module("uvicorn")
-    from fleet.web.server import serve
+    from fleet.server.main import serve
 
     processes.keep_private()
     processes.raise_file_limit()

@@ -1,1 +1,1 @@
-"""Submitting jobs and following them, and the local fleet."""
+"""The Python SDK: submitting jobs, following them and reading their results."""

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from fleet.client import connection
-from fleet.client.local import Shape
-from fleet.client.runtime_env import runtime_fields
+from fleet.client.submission.runtime_env import runtime_fields
+from fleet.local.local_fleet import Shape
 from fleet.model.errors import SpecError, UnavailableError
 from fleet.system.settings import absolute
 

@@ -12,8 +12,8 @@ from typing import Any, Self
 from fleet.client import rank_view
 from fleet.model import layout
 from fleet.model.errors import DamagedCheckpointError, MissingObjectError
-from fleet.store import folder_details, manifests
-from fleet.store.storage import open_storage
+from fleet.store.checkpoints import folder_details, manifests
+from fleet.store.objects.storage import open_storage
 from fleet.system.settings import absolute
 
 

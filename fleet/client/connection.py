@@ -8,11 +8,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from fleet.client.local import LocalFleet, Shape
+from fleet.local.local_fleet import LocalFleet, Shape
 from fleet.model.errors import UnavailableError
-from fleet.store import keys
-from fleet.store.history import History
-from fleet.store.storage import Storage, agreed, open_storage
+from fleet.store.jobs.history import History
+from fleet.store.objects.storage import Storage, agreed, open_storage
+from fleet.store.redis import keys
 from fleet.system.settings import Settings
 
 
@@ -119,7 +119,7 @@ class Connection:
                     raise _out_of_reach(job_id)
                 return
             url, self._published = card.redis_url, card.storage
-        from fleet.store.address import Address
+        from fleet.store.redis.address import Address
 
         assert url
         self._address = Address(url)

@@ -9,9 +9,9 @@ from typing import Any, ClassVar
 from fleet.client.connection import Connection
 from fleet.model.errors import UnavailableError
 from fleet.model.layout import Feed
-from fleet.store import keys
 from fleet.store.documents import Document
-from fleet.store.history import FINISHED, History, is_sweep
+from fleet.store.jobs.history import FINISHED, History, is_sweep
+from fleet.store.redis import keys
 
 _LOOK_ANYWAY_S = 1.0
 """Pub/sub drops messages without a word, so a wake-up is only ever a hint."""

@@ -8,23 +8,28 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from fleet.client import connection as connections
-from fleet.client import pages, profile, text, traces, views
+from fleet.client import pages, traces, views
 from fleet.client.checkpoint import Checkpoint
-from fleet.client.choice import choose
+from fleet.client.checkpoint_selection import choose
 from fleet.client.connection import Connection
 from fleet.client.follow import follow
 from fleet.client.result import Result
 from fleet.client.trials import Table
 from fleet.model import layout
 from fleet.model.errors import FleetError, SpecError
-from fleet.store import choice, keys, outputs, summaries
+from fleet.profiling import analysis
+from fleet.store.checkpoints import selection
 from fleet.store.documents import Document
-from fleet.store.history import FINISHED, is_sweep
-from fleet.store.storage import open_storage
-from fleet.store.transfers import in_parallel
+from fleet.store.feeds import summaries
+from fleet.store.jobs import outputs
+from fleet.store.jobs.history import FINISHED, is_sweep
+from fleet.store.objects.storage import open_storage
+from fleet.store.objects.transfers import in_parallel
+from fleet.store.redis import keys
+from fleet.system import terminal
 
 if TYPE_CHECKING:
-    from fleet.store.requests import Request
+    from fleet.store.jobs.requests import Request
 
 _ARCHIVE_WAIT_S = 10.0
 
@@ -96,7 +101,7 @@ class Job:
             raise SpecError(f"tail should be 0 or more (got {tail})")
         for row in self._log_rows(follow, rank, tail):
             if rank is None or row.get("rank") == rank:
-                yield from (f"{text.tag(row)} {text.plain(line)}" for line in row["lines"])
+                yield from (f"{terminal.tag(row)} {terminal.plain(line)}" for line in row["lines"])
 
     def metrics(self) -> list[dict[str, Any]]:
         """Every rank's reports and logs, as `fleet metrics --json` prints them."""
@@ -105,7 +110,7 @@ class Job:
 
     def checkpoints(self) -> list[dict[str, Any]]:
         """The job's committed checkpoints, oldest first, as `fleet checkpoints --json` prints them; or each trial's."""
-        runs = choice.read(self._record(), self._roots())
+        runs = selection.read(self._record(), self._roots())
         return [views.checkpoint(manifest) for run in runs for manifest in run]
 
     def checkpoint(self, which: str = "latest") -> Checkpoint:
@@ -122,15 +127,15 @@ class Job:
         """What each rank used and where its time went, as `fleet profile --json` prints it. Of the latest attempt."""
         if is_sweep(record := self._record()) and rank is None and attempt is None:
             jobs = [trial.job for trial in self._table(record).trials.values() if trial.job]
-            return {**profile.view(record, None, ()), "trials": jobs}
+            return {**analysis.view(record, None, ()), "trials": jobs}
         self._check_has_rank(record, rank)
-        chosen = profile.choose_attempt(record, attempt)
+        chosen = analysis.choose_attempt(record, attempt)
         with self._connection.history() as history:
             summary = history.summary(self.id, "results")
             whole = chosen is None or summaries.has_all_usage(summary, chosen["number"])
             totals = summary["usage"] if whole else history.rows(self.id, "results")
             rows = itertools.chain(history.rows(self.id, "profile"), totals)
-            return profile.view(record, chosen, rows, rank)
+            return analysis.view(record, chosen, rows, rank)
 
     def trace(
         self,
@@ -151,7 +156,7 @@ class Job:
     def traces(self, path: str | os.PathLike[str], *, rank: int | None = None, attempt: int | None = None) -> list[str]:
         """Copy the job's stored traces to `path`, by default those of every attempt. Returns the files."""
         self._check_has_rank(record := self._record(), rank)
-        profile.choose_attempt(record, attempt)
+        analysis.choose_attempt(record, attempt)
         with self._connection.history() as history:
             rows = [row for row in history.rows(self.id, "profile") if row["kind"] == "trace"]
         wanted = [row for row in rows if rank in (None, row["rank"]) and attempt in (None, row["attempt"])]
@@ -186,7 +191,7 @@ class Job:
     def _check_has_rank(self, record: Document, rank: int | None) -> None:
         if is_sweep(record):
             raise SpecError(f"job {self.id} is a sweep, and has no ranks; `fleet profile {self.id}` lists its trials")
-        profile.check_rank(record, rank)
+        analysis.check_rank(record, rank)
 
     def _wait_until_stored(self, timeout: float | None) -> None:
         """So that reading the job from its path gives the same at once, whatever then happens to the fleet."""
@@ -233,14 +238,14 @@ class Job:
         self._send(Requested(self.id, action), action)
 
     def _send(self, request: "Request", action: str) -> None:
-        from fleet.client import upkeep
-        from fleet.store import requests
+        from fleet.client import administration
+        from fleet.store.jobs import requests
 
         with self._connection.using() as redis:
             if not redis.exists(keys.record(self.id)):  # The coordinator would drop the request.
                 raise FleetError(f"cannot {action} job {self.id}: Redis has lost it; run `fleet recover` first")
             trouble = requests.make(redis, self._connection.storage, request)
-        upkeep.warn_if_unstored(f"{action} job {self.id}", trouble)
+        administration.warn_if_unstored(f"{action} job {self.id}", trouble)
 
 
 def get_job(job_id: str) -> Job:

@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from fleet.client import views
 from fleet.model import limits
 from fleet.model.errors import SpecError
-from fleet.store import feeds
 from fleet.store.documents import Document
-from fleet.store.history import History
+from fleet.store.feeds import segments
+from fleet.store.jobs.history import History
 
 _SEARCHED_BYTES = 16 * limits.MIB
 """A quiet rank's lines may be far apart. A page ends after this much, and the next goes on from there."""
@@ -61,7 +61,7 @@ def unfinished(history: History, record: Document, rank: int | None = None) -> l
     if attempt is None or attempt["ended_at"] is not None:
         return []
     for _, data in itertools.islice(history.entries_before(record["id"], None), _UNFINISHED_ENTRIES):
-        for row in reversed(feeds.rows_of(data, rank)):
+        for row in reversed(segments.rows_of(data, rank)):
             if row.get("attempt") == attempt["number"] and row["rank"] is not None and rank in (None, row["rank"]):
                 latest.setdefault((row["rank"], row["stream"]), row)
         if (searched := searched + len(data)) > _UNFINISHED_BYTES:
@@ -111,7 +111,7 @@ def _backward(
 
 def _lines(number: int, data: bytes, rank: int | None) -> Iterator[_Line]:
     position = 0
-    for row in feeds.rows_of(data, rank):
+    for row in segments.rows_of(data, rank):
         if rank is None or row.get("rank") == rank:
             yield from (((number, at), row, line) for at, line in enumerate(row["lines"], position))
         position += len(row["lines"])

@@ -5,9 +5,10 @@ from typing import Any
 
 from fleet.client import views
 from fleet.model import resources
-from fleet.store import keys, policies
+from fleet.store import policies
 from fleet.store.documents import Document
-from fleet.store.history import History
+from fleet.store.jobs.history import History
+from fleet.store.redis import keys
 
 _PAGE = 1000
 _AHEAD_SHOWN = 5

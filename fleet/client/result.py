@@ -3,7 +3,6 @@
 import base64
 import functools
 import os
-import pickle
 from collections.abc import Iterable, Mapping
 from typing import Any, Literal, Self
 
@@ -18,10 +17,11 @@ from fleet.model.errors import (
     WorkerGroupError,
 )
 from fleet.model.metrics import by_name, score
-from fleet.store import choice
+from fleet.store.checkpoints import selection
 from fleet.store.documents import Document
-from fleet.store.history import History
-from fleet.store.storage import open_storage
+from fleet.store.jobs.history import History
+from fleet.store.objects.storage import open_storage
+from fleet.system import pickles
 from fleet.system.settings import absolute
 
 
@@ -79,7 +79,7 @@ class Result:
             return None
         key = layout.return_value(record["id"], record["attempts"][-1]["number"])
         try:
-            return pickle.loads(open_storage(record["home"]).get(key))
+            return pickles.loads(open_storage(record["home"]).get(key))
         except MissingObjectError:
             return None
 
@@ -106,7 +106,7 @@ class Result:
 
 
 def kept_checkpoints(root: str, record: Document | None = None) -> list[tuple[Checkpoint, dict[str, Any]]]:
-    return [(Checkpoint(m["path"]), m["metrics"]) for m in choice.read(record or {}, [root])[0]]
+    return [(Checkpoint(m["path"]), m["metrics"]) for m in selection.read(record or {}, [root])[0]]
 
 
 def error_of(record: Document) -> TrainingFailedError | None:
@@ -136,7 +136,7 @@ def exceptions_of(failures: Iterable[Document]) -> dict[int, BaseException]:
 def exception_of(failure: Document) -> BaseException:
     """The rank's own exception where it can be rebuilt here, and otherwise one with its text."""
     try:
-        error: BaseException = pickle.loads(base64.b64decode(failure["pickled"]))
+        error: BaseException = pickles.loads(base64.b64decode(failure["pickled"]))
     except Exception:
         error = RuntimeError(f"{failure['type']}: {failure['message']}")
     return error

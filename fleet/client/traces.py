@@ -9,8 +9,8 @@ from fleet.client.follow import follow
 from fleet.model import limits
 from fleet.model.errors import FleetError, SpecError
 from fleet.store.documents import Document
-from fleet.store.storage import open_storage
-from fleet.store.transfers import in_parallel
+from fleet.store.objects.storage import open_storage
+from fleet.store.objects.transfers import in_parallel
 
 
 def take(
@@ -69,7 +69,7 @@ def _running_attempt(record: Document) -> int:
 def _ask(connection: Connection, record: Document, steps: int, rank: int | None) -> str:
     from fleet.model.events import TraceAsked
     from fleet.model.state import TraceRequest
-    from fleet.store import inbox
+    from fleet.store.jobs import inbox
 
     if rank is not None and rank >= record["spec"]["workers"]:
         raise SpecError(f"rank {rank} of job {record['id']} is a helper, which cannot be traced")

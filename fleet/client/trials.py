@@ -6,12 +6,13 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, Self
 
-from fleet.client import text, views
+from fleet.client import views
 from fleet.model import layout
 from fleet.model.metrics import as_number, by_name, flatten, score
 from fleet.store.documents import Document
-from fleet.store.history import FINISHED, History
-from fleet.store.storage import open_storage
+from fleet.store.jobs.history import FINISHED, History
+from fleet.store.objects.storage import open_storage
+from fleet.system import terminal
 
 
 @dataclass
@@ -112,7 +113,7 @@ class Table:
         line = ", ".join(f"{count} {label}" for label, count in sorted(counts.items()))
         best = self.best()
         lead = (
-            f"; best {text.cell(self.metric)} {text.cell(self._sign * (best.score or 0))}, by {best.job}"
+            f"; best {terminal.cell(self.metric)} {terminal.cell(self._sign * (best.score or 0))}, by {best.job}"
             if best
             else ""
         )

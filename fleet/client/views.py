@@ -6,8 +6,8 @@ from typing import Any
 
 from fleet.client import metric_rows
 from fleet.model import resources
-from fleet.store import names
 from fleet.store.documents import Document
+from fleet.store.jobs import names
 
 _HIDDEN_SPEC = ("submitter", "sweep", "trial", "version")
 

@@ -10,13 +10,15 @@ import redis
 import structlog
 from kombu.exceptions import KombuError
 
-from fleet.coordinator.lanes import Lanes
+from fleet.coordinator.background.work_queues import Lanes
 from fleet.model import codec, commands, events, layout
 from fleet.model.errors import StorageError
-from fleet.store import broker, inbox, keys, manifests
-from fleet.store.address import Address
-from fleet.store.storage import Storage, open_storage
-from fleet.store.transfers import Transfer, in_parallel
+from fleet.store.checkpoints import manifests
+from fleet.store.jobs import inbox
+from fleet.store.objects.storage import Storage, open_storage
+from fleet.store.objects.transfers import Transfer, in_parallel
+from fleet.store.redis import broker, keys
+from fleet.store.redis.address import Address
 from fleet.system.settings import Settings
 
 log = structlog.get_logger()

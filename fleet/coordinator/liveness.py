@@ -6,7 +6,7 @@ from typing import Any
 from fleet.core.membership import SHOWN_LOST_S
 from fleet.model.events import NodeForgotten, NodeGone
 from fleet.model.state import State
-from fleet.store import keys
+from fleet.store.redis import keys
 
 
 class Liveness:

@@ -9,32 +9,33 @@ from typing import TYPE_CHECKING, Any
 
 import structlog
 
-from fleet.coordinator.archivist import Archivist
-from fleet.coordinator.awaited import AwaitedJobs
-from fleet.coordinator.binder import Binder
-from fleet.coordinator.closures import Closures
+from fleet.coordinator.background.archiver import Archivist
+from fleet.coordinator.background.compactor import Binder
+from fleet.coordinator.background.intake import Intake
+from fleet.coordinator.background.lease_renewal import Keeper
+from fleet.coordinator.background.ownership import Owner
+from fleet.coordinator.background.reconciler import Restorer, server_id
+from fleet.coordinator.dead_letters import Received, SetAside
+from fleet.coordinator.dependencies import AwaitedJobs
 from fleet.coordinator.dispatch import Dispatcher
-from fleet.coordinator.intake import Intake
-from fleet.coordinator.keeper import Keeper
 from fleet.coordinator.liveness import Liveness, long_lost
-from fleet.coordinator.owner import Owner
-from fleet.coordinator.restorer import Restorer, server_id
-from fleet.coordinator.set_aside import Received, SetAside
+from fleet.coordinator.node_closures import Closures
 from fleet.coordinator.supervision import Supervisor, shielded
 from fleet.core import decide
 from fleet.model import commands, events
 from fleet.model.commands import Decision
 from fleet.model.errors import JobFault, blaming
-from fleet.store import keys, presence, requests
-from fleet.store.address import FORMAT_VERSION
-from fleet.store.clock import shared_clock
-from fleet.store.ledger import LEASE_S, Ledger
-from fleet.store.storage import Storage
+from fleet.store.jobs import requests
+from fleet.store.objects.storage import Storage
+from fleet.store.redis import keys, presence
+from fleet.store.redis.address import FORMAT_VERSION
+from fleet.store.redis.clock import shared_clock
+from fleet.store.redis.leader_state import LEASE_S, Ledger
 from fleet.system.settings import Settings
 
 if TYPE_CHECKING:
-    from fleet.coordinator.courier import Courier
-    from fleet.coordinator.monitor import Monitor
+    from fleet.coordinator.background.webhooks import Courier
+    from fleet.coordinator.metrics.endpoints import Monitor
 
 log = structlog.get_logger()
 

@@ -10,18 +10,19 @@ from typing import Any
 import redis
 import structlog
 
+from fleet.coordinator.background.lease_renewal import Keeper
+from fleet.coordinator.background.ownership import Owner
 from fleet.coordinator.dispatch import Dispatcher
-from fleet.coordinator.keeper import Keeper
 from fleet.coordinator.loop import ServerChanged, Services, Term, stop_attempts
-from fleet.coordinator.owner import Owner
 from fleet.coordinator.supervision import Supervisor, shielded
 from fleet.model.errors import FormatError, SpecError, StorageError
 from fleet.model.events import Tick
-from fleet.store import inbox, keys, presence
-from fleet.store.address import Address
-from fleet.store.ledger import LEASE_S, LeaseLost, Ledger
+from fleet.store.jobs import inbox
+from fleet.store.objects.storage import check_at_start, open_storage
 from fleet.store.ownership import OwnedError
-from fleet.store.storage import check_at_start, open_storage
+from fleet.store.redis import keys, presence
+from fleet.store.redis.address import Address
+from fleet.store.redis.leader_state import LEASE_S, LeaseLost, Ledger
 from fleet.system import logs, versions
 from fleet.system.settings import Settings
 
@@ -35,11 +36,11 @@ def serve(settings: Settings) -> None:
     address = Address(settings.required_redis_url())
     endpoints = webhook = monitor = courier = None
     if settings.webhook_url:
-        from fleet.coordinator.courier import Courier, Webhook
+        from fleet.coordinator.background.webhooks import Courier, Webhook
 
         webhook = Webhook(settings.webhook_url, settings.webhook_secret)
     if settings.http:
-        from fleet.coordinator.monitor import Monitor
+        from fleet.coordinator.metrics.endpoints import Monitor
         from fleet.system.endpoints import Endpoints
 
         endpoints = Endpoints(settings.http, "coordinator")

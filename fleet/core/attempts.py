@@ -5,7 +5,8 @@ import re
 from dataclasses import replace
 from typing import Literal
 
-from fleet.core import placement, story
+from fleet.core import changes
+from fleet.core.scheduler import placement
 from fleet.model import features, limits
 from fleet.model.commands import Close, Decision, Instruct, Open, StartRank
 from fleet.model.state import Attempt, Committed, Failure, Job, Order, Plan, Rank, State, StopCause, TraceRequest
@@ -40,7 +41,7 @@ def begin(
     attempt = Attempt(number, token, role, ranks, started_at=out.now, resume_from=resume_from)
     for rank in ranks:
         placement.book(state.nodes[rank.node], rank, +1)
-        story.touch_node(state, out, state.nodes[rank.node])
+        changes.touch_node(state, out, state.nodes[rank.node])
     addresses = {rank.node: state.nodes[rank.node].info.address for rank in ranks}
     if all(features.TAGGED_CHECKPOINTS in state.nodes[name].info.features for name in addresses):
         attempt.tag = token[:8]
@@ -107,7 +108,7 @@ def release(state: State, out: Decision, rank: Rank) -> None:
     if rank.state != "exited":
         rank.state = "exited"
         placement.book(state.nodes[rank.node], rank, -1)
-        story.touch_node(state, out, state.nodes[rank.node])
+        changes.touch_node(state, out, state.nodes[rank.node])
         state.replan = True
 
 
@@ -116,7 +117,7 @@ def close(state: State, out: Decision, job: Job, attempt: Attempt) -> None:
     attempt.ended_at = out.now
     out.writes.append(Close(attempt.token))
     _instruct(state, out, attempt, None)
-    story.touch(state, out, job)
+    changes.touch(state, out, job)
 
 
 def _instruct(state: State, out: Decision, attempt: Attempt, order: Order | None) -> None:

@@ -4,7 +4,7 @@ import bisect
 import json
 from dataclasses import replace
 
-from fleet.core import attempts, index, lineage, quarantine, relocation, retention, story, sweeps
+from fleet.core import attempts, changes, index, lineage, quarantine, relocation, retention, sweeps
 from fleet.model import features, layout, limits, metrics, rank_files
 from fleet.model.commands import Decision, Publish, Remember
 from fleet.model.events import PartReported, PartStored, Published, Uploading
@@ -37,7 +37,7 @@ def add_part(out: Decision, job: Job, attempt: Attempt, event: PartReported) -> 
     pending = _find(attempt, event.checkpoint_id)
     if pending.manifest if pending else not event.complete and event.index <= attempt.judged:
         # Judging it afresh would refuse it, and delete the slot that rank 0's files were committed in.
-        story.warn_once(
+        changes.warn_once(
             out,
             job,
             f"rank {event.rank} began to report after rank 0's checkpoints had been committed without it, "
@@ -123,7 +123,7 @@ def settle(state: State, out: Decision, job: Job, attempt: Attempt) -> None:
                 _drop(out, job, attempt, pending, f"its upload has made no progress for {_SILENCE_S:g} s")
         elif clean and uploaded:
             behind = [number for number, rank in enumerate(ranks) if rank.reports < pending.index]
-            _refuse(out, job, attempt, pending, f"rank {story.some(behind)} never made that report")
+            _refuse(out, job, attempt, pending, f"rank {changes.some(behind)} never made that report")
         elif ended and (overdue or not clean):
             _drop(out, job, attempt, pending, None)
     watch = max([attempt.order.watch, *(p.index for p in attempt.pending if not p.complete)])
@@ -163,7 +163,7 @@ def record_commit(state: State, out: Decision, job: Job, event: Published) -> No
     bisect.insort(job.checkpoints, checkpoint, key=lambda checkpoint: checkpoint.number)
     job.found = [each for each in job.found if each.id != checkpoint.id]
     out.writes.append(Remember(job.id, checkpoint))
-    story.milestone(out, job, "checkpoint", attempt=attempt.number, index=pending.index, path=path)
+    changes.milestone(out, job, "checkpoint", attempt=attempt.number, index=pending.index, path=path)
     sweeps.tell(state, out, job, "saved", attempt=attempt.number, path=path)
     # A job that keeps every checkpoint must not pay for looking through them all at each commit.
     if job.wanted.keep_checkpoints or job.uncommitted or layout.is_snapshot(checkpoint.id):
@@ -194,7 +194,7 @@ def _warn_of_backlog(out: Decision, job: Job, attempt: Attempt) -> None:
     behind = [number for number, rank in enumerate(attempt.trainers) if rank.reports < oldest]
     # Ranks that are level, or all silent, are only waiting to be asked or to be done without.
     if behind and any(rank.reports for rank in attempt.ranks[1:]) and attempt.order.watch >= oldest:
-        story.warn_once(out, job, f"checkpoints are waiting for rank {story.some(behind)} to report. {_ADVICE}")
+        changes.warn_once(out, job, f"checkpoints are waiting for rank {changes.some(behind)} to report. {_ADVICE}")
 
 
 def _judge(out: Decision, job: Job, attempt: Attempt, pending: Pending) -> None:
@@ -210,7 +210,7 @@ def _judge(out: Decision, job: Job, attempt: Attempt, pending: Pending) -> None:
     files = _union(parts)
     problem = _misalignment(attempt, pending)
     if absent := sorted({name for part in parts for name in part.requires} - files.keys()):
-        problem = problem or f"it names {story.some(absent)}, which no rank supplied"
+        problem = problem or f"it names {changes.some(absent)}, which no rank supplied"
     if problem:
         _refuse(out, job, attempt, pending, problem)
         return
@@ -228,7 +228,7 @@ def _judge(out: Decision, job: Job, attempt: Attempt, pending: Pending) -> None:
                 f"no reported {name!r} is known to belong to a save in the checkpoint folder; all such saves are kept, "
                 "unranked. Save and report one straight after the other"
             )
-        story.warn_once(out, job, problem)
+        changes.warn_once(out, job, problem)
     pending.manifest = Manifest(
         id=pending.id,
         number=pending.number,
@@ -270,10 +270,10 @@ def _misalignment(attempt: Attempt, pending: Pending) -> str | None:
         return None
     earlier = [n for n, rank in enumerate(attempt.ranks) if (rank.contributes_from or pending.index) < pending.index]
     if missing := [number for number in earlier if number not in pending.parts]:
-        return f"rank {story.some(missing)} contributed to earlier checkpoints but not to this one"
+        return f"rank {changes.some(missing)} contributed to earlier checkpoints but not to this one"
     if other := next((part for part in pending.parts.values() if part.ordinal != first.ordinal), None):
         return (
-            f"rank {first.rank} has reported {story.count(first.ordinal, 'checkpoint')} and rank {other.rank} "
+            f"rank {first.rank} has reported {changes.count(first.ordinal, 'checkpoint')} and rank {other.rank} "
             f"{other.ordinal}, so their files may be from different steps"
         )
     return None
@@ -287,9 +287,9 @@ def _refuse(out: Decision, job: Job, attempt: Attempt, pending: Pending, why: st
 
 def _drop(out: Decision, job: Job, attempt: Attempt, pending: Pending, why: str | None) -> None:
     attempt.pending.remove(pending)
-    story.milestone(out, job, "checkpoint", attempt=attempt.number, index=pending.index, path=None)
+    changes.milestone(out, job, "checkpoint", attempt=attempt.number, index=pending.index, path=None)
     if why:
-        story.warn(out, job, f"the checkpoint of report {pending.index} was not committed: {why}")
+        changes.warn(out, job, f"the checkpoint of report {pending.index} was not committed: {why}")
     if all(part.files is not None and not part.error for part in pending.parts.values()):
         retention.keep_uncommitted(job, _describe(job, attempt, pending))
     else:

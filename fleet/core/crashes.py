@@ -3,7 +3,7 @@
 As little as possible is asked of the job's record, since that may be what the core cannot handle. Nothing is deleted.
 """
 
-from fleet.core import attempts, dependencies, index, story, sweeps
+from fleet.core import attempts, changes, dependencies, index, sweeps
 from fleet.model.commands import Decision, Unmark
 from fleet.model.events import Crashed
 from fleet.model.state import Failure, State
@@ -28,11 +28,11 @@ def fail_job(state: State, out: Decision, event: Crashed) -> None:
     out.writes += [Unmark(checkpoint_id, deleted=False) for checkpoint_id in job.condemned]
     job.state = job.outcome = "failed"
     job.finished_at, job.reason, job.driver, job.claim = out.now, job.error.headline(), None, None
-    story.note(out, job, f"job failed: {job.reason}")
+    changes.note(out, job, f"job failed: {job.reason}")
     out.jobs[job.id] = job
     state.due.pop(job.id, None)
     sweeps.report_state(state, out, job)
     dependencies.announce(state, out, job)
     for trial in sweeps.trials_of(state, job):
         trial.outcome, trial.steering.abandoned = trial.outcome or "cancelled", True
-        story.touch(state, out, trial)
+        changes.touch(state, out, trial)

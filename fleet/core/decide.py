@@ -2,21 +2,21 @@
 
 from fleet.core import (
     attempts,
+    changes,
     checkpoints,
     crashes,
     dependencies,
-    findings,
     index,
     lifecycle,
     lineage,
     membership,
-    queue,
+    recovered_commits,
     relocation,
     retention,
     stalls,
-    story,
     sweeps,
 )
+from fleet.core.scheduler import queue
 from fleet.model import events
 from fleet.model.commands import Decision, Remember
 from fleet.model.errors import blaming
@@ -94,7 +94,7 @@ def _accept(state: State, out: Decision, job: Job) -> None:
         return
     if job.spec is None:
         job.state, job.finished_at = "failed", out.now
-        story.note(out, job, f"job failed: {job.reason}")
+        changes.note(out, job, f"job failed: {job.reason}")
         out.jobs[job.id] = job
         return
     state.sequence += 1
@@ -107,7 +107,7 @@ def _accept(state: State, out: Decision, job: Job) -> None:
         job.anchor = sweep.anchor
     sweeps.adopt(state, out, job)
     index.of(state).sync(job, out.now)
-    story.touch(state, out, job)
+    changes.touch(state, out, job)
 
 
 def _record(state: State, out: Decision, job: Job, event: events.Event) -> None:
@@ -131,7 +131,7 @@ def _record(state: State, out: Decision, job: Job, event: events.Event) -> None:
         case events.Lent():
             sweeps.keep_lent(state, out, job, event)
         case events.Found():
-            findings.record(job, event)
+            recovered_commits.record(job, event)
             retention.prune(state, out, job)
         case events.Published():
             job.storage_trouble = ""
@@ -144,13 +144,13 @@ def _record(state: State, out: Decision, job: Job, event: events.Event) -> None:
         case events.Troubled():
             job.storage_trouble = event.text if event.stuck else job.storage_trouble
             if event.text not in job.warnings[-3:]:
-                story.warn(out, job, event.text)
+                changes.warn(out, job, event.text)
         case events.RankEvent():
             attempt = next((attempt for attempt in job.live if attempt.token == event.token), None)
             if attempt is None or not 0 <= event.rank < len(attempt.ranks) or attempt.ranks[event.rank].lost:
                 return
             _record_rank(state, out, job, attempt, event)
-    story.touch(state, out, job)
+    changes.touch(state, out, job)
 
 
 def _record_rank(state: State, out: Decision, job: Job, attempt: Attempt, event: events.RankEvent) -> None:

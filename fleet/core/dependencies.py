@@ -1,6 +1,6 @@
 """Jobs that come after others."""
 
-from fleet.core import index, story
+from fleet.core import changes, index
 from fleet.model.commands import Decision
 from fleet.model.state import Failure, Job, State
 
@@ -10,14 +10,14 @@ def hear(state: State, out: Decision, job: Job, other: str, ending: str) -> None
         return
     job.awaiting = [each for each in job.awaiting if each != other]
     if ending == "succeeded":
-        story.note(out, job, f"job {other}, which it comes after, has succeeded")
+        changes.note(out, job, f"job {other}, which it comes after, has succeeded")
     else:
         ending = "was cancelled" if ending == "cancelled" else ending
         job.outcome, job.error = (
             "failed",
             Failure("setup", "DependencyFailed", f"it comes after job {other}, which {ending}"),
         )
-    story.touch(state, out, job)
+    changes.touch(state, out, job)
 
 
 def announce(state: State, out: Decision, finished: Job) -> None:

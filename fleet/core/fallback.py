@@ -7,7 +7,7 @@ earlier snapshots fail in that way too, the job returns to the newest one. No sn
 
 import re
 
-from fleet.core import attempts, retention, story
+from fleet.core import attempts, changes, retention
 from fleet.model import layout
 from fleet.model.commands import Decision
 from fleet.model.state import Attempt, Committed, Failure, Job
@@ -76,7 +76,7 @@ def _has_earlier(job: Job, snapshot: Committed) -> bool:
 def _fall_back(out: Decision, job: Job, snapshot: Committed, cause: Failure) -> None:
     retention.set_aside(out, job, snapshot)
     instead = f"falling back to {job.resume_point.path}" if job.resume_point else "starting over"
-    story.warn(
+    changes.warn(
         out,
         job,
         f"{_FALLING_BACK}{snapshot.path}, which may hold a half-written save ({cause.headline()}); {instead}. "
@@ -87,5 +87,5 @@ def _fall_back(out: Decision, job: Job, snapshot: Committed, cause: Failure) -> 
 def _return_to_newest(out: Decision, job: Job, offered: list[Committed], newest: Committed) -> None:
     for snapshot in offered:
         retention.reinstate(out, job, snapshot)
-        story.withdraw(out, job, _FALLING_BACK + snapshot.path)
-    story.warn(out, job, f"falling back did not help, so the job's resume point is {newest.path} again")
+        changes.withdraw(out, job, _FALLING_BACK + snapshot.path)
+    changes.warn(out, job, f"falling back did not help, so the job's resume point is {newest.path} again")

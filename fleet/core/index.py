@@ -8,8 +8,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from fleet.core.floor import Floor
-from fleet.core.rooms import Need
+from fleet.core.scheduler.fitting import Need
+from fleet.core.scheduler.node_groups import Floor
 from fleet.model import references, resources
 from fleet.model.errors import blaming
 from fleet.model.resources import Resources

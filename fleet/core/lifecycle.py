@@ -4,20 +4,20 @@ from dataclasses import asdict
 
 from fleet.core import (
     attempts,
+    changes,
     checkpoints,
     dependencies,
     fallback,
-    findings,
     index,
     lineage,
     quarantine,
+    recovered_commits,
     relocation,
     retention,
     stalls,
-    story,
     sweeps,
-    yielding,
 )
+from fleet.core.scheduler import graceful_stop
 from fleet.model import features, limits
 from fleet.model.commands import Decision
 from fleet.model.spec import DEFAULT
@@ -30,7 +30,7 @@ _UNCHECKED = "Redis has restarted or failed over, so the job is being checked ag
 
 
 def start(state: State, out: Decision, job: Job, ranks: list[Rank]) -> None:
-    findings.adopt(out, job)
+    recovered_commits.adopt(out, job)
     resume_from = job.resume_point
     workers = len(ranks) - len(job.wanted.helpers)
     for rank in ranks[workers:]:
@@ -42,13 +42,15 @@ def start(state: State, out: Decision, job: Job, ranks: list[Rank]) -> None:
     job.attempts = [*job.attempts, attempt][-limits.ATTEMPTS_KEPT :]
     job.state, job.reason, job.claim, job.holding_since = "running", "", None, None
     index.of(state).sync(job, out.now)
-    nodes = story.some(list(dict.fromkeys(rank.node for rank in ranks)))
+    nodes = changes.some(list(dict.fromkeys(rank.node for rank in ranks)))
     origin = f", resuming from checkpoint {resume_from.path}" if resume_from else ""
-    helpers = f" and {story.count(len(job.wanted.helpers), 'helper')}" if job.wanted.helpers else ""
-    size = story.count(workers, "rank") + f" (of up to {job.wanted.workers})" * (workers < job.wanted.workers) + helpers
-    story.note(out, job, f"attempt {attempt.number}: {size} on {nodes}{origin}")
+    helpers = f" and {changes.count(len(job.wanted.helpers), 'helper')}" if job.wanted.helpers else ""
+    size = (
+        changes.count(workers, "rank") + f" (of up to {job.wanted.workers})" * (workers < job.wanted.workers) + helpers
+    )
+    changes.note(out, job, f"attempt {attempt.number}: {size} on {nodes}{origin}")
     lineage.explain_start(out, job, attempt, earlier)
-    story.milestone(
+    changes.milestone(
         out,
         job,
         "started",
@@ -59,7 +61,7 @@ def start(state: State, out: Decision, job: Job, ranks: list[Rank]) -> None:
         nodes=[rank.node for rank in ranks],
         resume_from=resume_from and asdict(resume_from),
     )
-    story.touch(state, out, job)
+    changes.touch(state, out, job)
 
 
 def request(state: State, out: Decision, job: Job, action: str) -> None:
@@ -74,17 +76,17 @@ def request(state: State, out: Decision, job: Job, action: str) -> None:
     elif job.outcome is None and job.paused != (action == "pause"):
         job.paused = action == "pause"
         job.not_before = 0.0
-        story.note(out, job, f"asked to {action}")
+        changes.note(out, job, f"asked to {action}")
         if job.wanted.sweep:
-            story.milestone(out, job, "sweep", paused=job.paused)
+            changes.milestone(out, job, "sweep", paused=job.paused)
 
 
 def prioritize(state: State, out: Decision, job: Job, priority: int) -> None:
     if priority != job.wanted.priority:
-        story.note(out, job, f"its priority is changed from {job.wanted.priority} to {priority}")
+        changes.note(out, job, f"its priority is changed from {job.wanted.priority} to {priority}")
         job.spec, state.replan = job.wanted.model_copy(update={"priority": priority}), True
         job.displaced = {}
-        story.touch(state, out, job)
+        changes.touch(state, out, job)
 
 
 def conclude(job: Job, outcome: Outcome, error: Failure | None = None) -> None:
@@ -95,7 +97,7 @@ def conclude(job: Job, outcome: Outcome, error: Failure | None = None) -> None:
 def advance(state: State, out: Decision, job: Job) -> None:
     """Do whatever the job's facts now call for, and set when to look again."""
     out.jobs[job.id] = job
-    deadlines = [yielding.check(state, out, job, attempt) for attempt in job.live]
+    deadlines = [graceful_stop.check(state, out, job, attempt) for attempt in job.live]
     if job.driver:
         _advance_driver(state, out, job, job.driver)
     if job.attempt:
@@ -132,7 +134,7 @@ def _advance_gang(state: State, out: Decision, job: Job, attempt: Attempt) -> No
     if attempt.failures:
         attempts.stop(state, out, attempt, "failure")
         if before is None:
-            job.claim = yielding.own_place(attempt)
+            job.claim = graceful_stop.own_place(attempt)
     elif job.outcome or all(rank.state == "exited" for rank in attempt.trainers):
         attempts.stop(state, out, attempt, "cancel")
     elif job.halted:
@@ -167,7 +169,7 @@ def _advance_gang(state: State, out: Decision, job: Job, attempt: Attempt) -> No
         lineage.explain_end(out, job, attempt)
         retention.prune(state, out, job)
         failures = [asdict(failure) for failure in attempt.failures]
-        story.milestone(out, job, "ended", attempt=attempt.number, failures=failures, last=bool(job.outcome))
+        changes.milestone(out, job, "ended", attempt=attempt.number, failures=failures, last=bool(job.outcome))
 
 
 def _count_time(out: Decision, job: Job, attempt: Attempt) -> None:
@@ -205,7 +207,9 @@ def _judge(state: State, out: Decision, job: Job, attempt: Attempt) -> None:
             relocation.clear_nodes(state, out, job)
             conclude(job, "failed", cause)
         else:
-            story.warn_once(out, job, f"node {cause.node} cannot run it, which spends no retry: {cause.message[:500]}")
+            changes.warn_once(
+                out, job, f"node {cause.node} cannot run it, which spends no retry: {cause.message[:500]}"
+            )
     elif cause.type == OLDER_PEERS and cause.kind == "node":
         job.features = [features.RANK_LIBRARY]
     elif cause.type == STORAGE_AWAY:
@@ -216,7 +220,7 @@ def _judge(state: State, out: Decision, job: Job, attempt: Attempt) -> None:
         return
     if cause.kind == "checkpoint" and attempt.resume_from:
         retention.set_aside(out, job, attempt.resume_from)
-        story.warn(out, job, f"{cause.message}; falling back to the checkpoint before it, if there is one")
+        changes.warn(out, job, f"{cause.message}; falling back to the checkpoint before it, if there is one")
         return
     progressed = attempt.commits or out.now - attempt.started_at > _QUICK_FAILURE_S
     progressed = progressed or (moving and job.refusals <= len(job.suspects))  # Each node is tried once at once.
@@ -224,7 +228,7 @@ def _judge(state: State, out: Decision, job: Job, attempt: Attempt) -> None:
     delay = 0.0 if job.quick_failures == 1 else min(_MAX_BACKOFF_S, 0.5 * 2 ** min(job.quick_failures - 2, 10))
     job.not_before = out.now + delay
     when = f"in {delay:g} s" if delay else "now"
-    story.note(out, job, f"attempt {attempt.number} failed: {cause.headline()}; retrying {when}")
+    changes.note(out, job, f"attempt {attempt.number} failed: {cause.headline()}; retrying {when}")
 
 
 def _advance_driver(state: State, out: Decision, job: Job, driver: Attempt) -> None:
@@ -268,7 +272,7 @@ def start_driver(state: State, out: Decision, job: Job) -> None:
             job.driver = attempts.begin(state, out, job, "driver", [Rank(node, {}, [])])
             job.drivers += 1
         index.of(state).sync(job, out.now)
-        story.touch(state, out, job)
+        changes.touch(state, out, job)
 
 
 def _driver_hosts(state: State, job: Job) -> list[str]:
@@ -290,7 +294,7 @@ def _rest(state: State, out: Decision, job: Job) -> None:
     if job.outcome is None:
         if job.halted:
             if job.state != "paused":
-                story.note(out, job, "paused")
+                changes.note(out, job, "paused")
             job.state, job.reason = "paused", sweeps.why_paused(job)
         else:
             job.reason = "" if job.state == "paused" else job.reason
@@ -301,7 +305,7 @@ def _rest(state: State, out: Decision, job: Job) -> None:
             elif job.reason == _UNCHECKED:
                 job.reason = ""
             if job.awaiting:
-                job.reason = f"waiting for {story.some(job.awaiting)} to succeed"
+                job.reason = f"waiting for {changes.some(job.awaiting)} to succeed"
     elif job.driver:
         job.reason = "running its callbacks"
     elif job.lacks_driver:
@@ -312,5 +316,5 @@ def _rest(state: State, out: Decision, job: Job) -> None:
         job.state, job.finished_at = job.outcome, out.now
         job.reason = job.error.headline() if job.error else "cancelled on request" * (job.state == "cancelled")
         job.reason = sweeps.why_ended(job) or job.reason
-        story.note(out, job, f"job {job.state}" + (f": {job.reason}" if job.error else ""))
+        changes.note(out, job, f"job {job.state}" + (f": {job.reason}" if job.error else ""))
         del state.jobs[job.id]

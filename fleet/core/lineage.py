@@ -4,7 +4,7 @@ Checkpoints share a lineage when training is known to have gone on from each to 
 resume point, or fell back past a damaged one, starts a new lineage. Retention never looks outside the newest.
 """
 
-from fleet.core import story
+from fleet.core import changes
 from fleet.model import metrics, notices
 from fleet.model.commands import Decision
 from fleet.model.state import Attempt, Job, Part
@@ -39,14 +39,14 @@ def settle(out: Decision, job: Job, attempt: Attempt, lead: Part) -> str:
     if attempt.lineage is None:
         attempt.lineage = of(job, attempt, lead)
         if attempt.resume_from and not attempt.commits and (evidence := _restart(attempt, lead)):
-            story.warn(
+            changes.warn(
                 out,
                 job,
                 f"attempt {attempt.number} seems to have started again instead of resuming from "
                 f"{attempt.resume_from.path}: {evidence}. The earlier checkpoints are kept. To resume, {_HOW_TO_LOAD}",
             )
         _check_start_was_read(out, job, attempt)
-    story.withdraw(out, job, notices.NOTHING_SAVED)
+    changes.withdraw(out, job, notices.NOTHING_SAVED)
     return attempt.lineage
 
 
@@ -56,7 +56,7 @@ def record_read(out: Decision, job: Job, attempt: Attempt, *, hidden: bool) -> N
     else:
         attempt.resumed = True
     if not attempt.resume_from:
-        story.withdraw(out, job, _START_UNREAD)
+        changes.withdraw(out, job, _START_UNREAD)
 
 
 def explain_end(out: Decision, job: Job, attempt: Attempt) -> None:
@@ -68,7 +68,7 @@ def explain_end(out: Decision, job: Job, attempt: Attempt) -> None:
     has_saved = job.checkpoints or job.damaged or attempt.commits or attempt.storage_error
     # A trial that its sweep stops early may well not have come to its first save.
     if job.wanted.checkpoint_dir and not has_saved and job.steering.halt != "stop":
-        story.warn_once(out, job, notices.nothing_saved(job.wanted.checkpoint_dir))
+        changes.warn_once(out, job, notices.nothing_saved(job.wanted.checkpoint_dir))
 
 
 def explain_start(out: Decision, job: Job, attempt: Attempt, earlier: list[Attempt]) -> None:
@@ -87,8 +87,8 @@ def explain_start(out: Decision, job: Job, attempt: Attempt, earlier: list[Attem
     else:
         advice = "and files in the working folder outlive a rank, but not a node's disk. " + _PROTECT
     origin = "from start_from again, " if spec.start_from else ""
-    story.withdraw(out, job, _STARTS_OVER)
-    story.warn(
+    changes.withdraw(out, job, _STARTS_OVER)
+    changes.warn(
         out, job, f"{_STARTS_OVER}attempt {attempt.number} starts {origin}with no checkpoint to resume, {advice}"
     )
 
@@ -106,7 +106,7 @@ def explain_old_result(out: Decision, job: Job, attempt: Attempt) -> None:
         return
     job.result_from = origin.job_id
     reused = "weights" if not attempt.commits and any(rank.reports for rank in attempt.ranks) else "result"
-    story.warn(
+    changes.warn(
         out,
         job,
         f"this job returns the {reused} of the earlier job {origin.job_id}: the run {job.wanted.name!r} had already "
@@ -118,7 +118,9 @@ def _check_start_was_read(out: Decision, job: Job, attempt: Attempt) -> None:
     # A trial that has just been told to take over another's checkpoint has a start_from that it was never offered.
     start = None if job.wanted.trial and job.wanted.trial.borrowed else job.wanted.start_from
     if start and not (attempt.resume_from or attempt.resumed or attempt.reads_hidden):
-        story.warn_once(out, job, f"{_START_UNREAD}no rank was seen to read {start}. To start from it, {_HOW_TO_LOAD}")
+        changes.warn_once(
+            out, job, f"{_START_UNREAD}no rank was seen to read {start}. To start from it, {_HOW_TO_LOAD}"
+        )
 
 
 def _restart(attempt: Attempt, lead: Part) -> str | None:

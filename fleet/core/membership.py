@@ -1,6 +1,6 @@
 """Nodes coming, going, and being closed to work."""
 
-from fleet.core import attempts, checkpoints, index, story
+from fleet.core import attempts, changes, checkpoints, index
 from fleet.model.commands import Decision, Dismiss
 from fleet.model.events import ClosureFound, Drained, NodeGone
 from fleet.model.state import Closure, Failure, Job, Node, NodeInfo, State
@@ -44,7 +44,7 @@ def restore_closure(state: State, out: Decision, event: ClosureFound) -> None:
 def forget(state: State, out: Decision, name: str) -> None:
     if (node := state.nodes.get(name)) and node.state != "ready":
         node.state = "left"
-        story.touch_node(state, out, state.nodes.pop(name))
+        changes.touch_node(state, out, state.nodes.pop(name))
         state.replan = True
 
 
@@ -72,14 +72,14 @@ def leave(state: State, out: Decision, event: NodeGone) -> None:
         forgotten = other.state == "lost" and not other.closure and out.now - other.since > SHOWN_LOST_S
         if other.state == "left" or forgotten:
             other.state = "left"
-            story.touch_node(state, out, state.nodes.pop(other.info.name))
+            changes.touch_node(state, out, state.nodes.pop(other.info.name))
 
 
 def _changed(state: State, out: Decision, node: Node) -> None:
-    story.touch_node(state, out, node)
+    changes.touch_node(state, out, node)
     state.replan = True
     for job in _jobs_on(state, node.info.name):
-        story.touch(state, out, job)
+        changes.touch(state, out, job)
 
 
 def _jobs_on(state: State, name: str) -> list[Job]:

@@ -2,7 +2,7 @@
 
 import hashlib
 
-from fleet.core import index, story
+from fleet.core import changes, index
 from fleet.model.commands import Decision
 from fleet.model.state import Attempt, Closure, Failure, Fault, Job, State
 
@@ -28,7 +28,7 @@ def record_failure(state: State, out: Decision, job: Job, attempt: Attempt, caus
     suspect(job, name)
     others = [fault for fault in node.faults if fault.job_id != job.id]
     node.faults = [*others, Fault(program, job.id, cause.headline())][-_FAULTS_KEPT:]
-    story.touch_node(state, out, node)
+    changes.touch_node(state, out, node)
     if index.of(state).worked.get(program, set()) - {name}:
         _prove(state, out, job, name, program)
 
@@ -50,7 +50,7 @@ def record_success(state: State, out: Decision, job: Job, attempt: Attempt) -> N
     for name in sorted(known.faulted):
         if name in hosts:
             state.nodes[name].faults, state.nodes[name].trouble = [], ""
-            story.touch_node(state, out, state.nodes[name])
+            changes.touch_node(state, out, state.nodes[name])
         else:
             _prove(state, out, job, name, program)
 
@@ -60,18 +60,18 @@ def _prove(state: State, out: Decision, witness: Job, name: str, program: str) -
     for fault in node.faults:
         if fault.program == program and not fault.proven:
             fault.proven = True
-            story.touch_node(state, out, node)
+            changes.touch_node(state, out, node)
     proven = [fault for fault in node.faults if fault.proven]
     if len(proven) < STRIKES or not node.open or all(fault.program != program for fault in proven):
         return
     # However it looks, most of a pool is not broken at once.
     peers = [other for other in state.nodes.values() if other.info.pool == node.info.pool and other.state == "ready"]
     if 2 * (1 + sum(bool(other.closure and other.closure.kind == "quarantined") for other in peers)) <= len(peers):
-        jobs = story.some([fault.job_id for fault in proven])
+        jobs = changes.some([fault.job_id for fault in proven])
         reason = f"it failed {len(proven)} jobs that work on other nodes ({jobs}); the last with {proven[-1].headline}"
         node.closure, state.replan = Closure("quarantined", reason), True
-        story.touch_node(state, out, node)
-        story.warn(out, witness, f"node {name} is quarantined: {reason}")
+        changes.touch_node(state, out, node)
+        changes.warn(out, witness, f"node {name} is quarantined: {reason}")
 
 
 def _program(job: Job) -> str:

@@ -2,8 +2,8 @@
 
 from collections.abc import Collection
 
-from fleet.core import attempts, index, quarantine, story
-from fleet.core.floor import could_ever_hold
+from fleet.core import attempts, changes, index, quarantine
+from fleet.core.scheduler.node_groups import could_ever_hold
 from fleet.model.commands import Decision
 from fleet.model.state import NODE_UNFIT, Attempt, Failure, Job, Node, Part, State
 
@@ -44,7 +44,7 @@ def record(state: State, out: Decision, job: Job, attempt: Attempt) -> None:
 
 def _mark(state: State, out: Decision, job: Job, node: Node, failure: Failure) -> None:
     node.trouble = _label(job) + failure.message.strip().partition("\n")[0][:500]
-    story.touch_node(state, out, node)
+    changes.touch_node(state, out, node)
 
 
 def _has_alternative(state: State, job: Job, also_bad: Collection[str] = ()) -> bool:
@@ -79,7 +79,7 @@ def clear_nodes(state: State, out: Decision, job: Job) -> None:
     for node in filter(None, map(state.nodes.get, job.suspects)):
         if node.trouble.startswith(_label(job)):
             node.trouble = ""
-            story.touch_node(state, out, node)
+            changes.touch_node(state, out, node)
 
 
 def _label(job: Job) -> str:

@@ -11,7 +11,7 @@ A checkpoint is deleted in three steps:
 import bisect
 from urllib.parse import unquote
 
-from fleet.core import index, story
+from fleet.core import changes, index
 from fleet.model import layout, limits
 from fleet.model.commands import Condemn, Decision, Discard, DiscardStrays, Forget, Remember, Unmark
 from fleet.model.events import Condemned, Discarded
@@ -53,7 +53,7 @@ def record_deletion(state: State, out: Decision, job: Job, event: Discarded) -> 
     for damaged in [each for each in job.checkpoints if each.id == event.damaged]:
         set_aside(out, job, damaged)
     if event.error:
-        story.warn(out, job, f"could not delete checkpoint {event.checkpoint_id}: {event.error}")
+        changes.warn(out, job, f"could not delete checkpoint {event.checkpoint_id}: {event.error}")
     elif checkpoint:
         prune(state, out, job)
 
@@ -63,7 +63,7 @@ def release(state: State, out: Decision, finished: Job) -> None:
     makers = sorted({unquote(layout.maker(each) or "") for each in index.needed_by(finished)})
     for job in (*index.of(state).owners(finished.wanted.start_from), *filter(None, map(state.jobs.get, makers))):
         prune(state, out, job)
-        story.touch(state, out, job)
+        changes.touch(state, out, job)
 
 
 def set_aside(out: Decision, job: Job, damaged: Committed) -> None:

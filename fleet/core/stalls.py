@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from fleet.core import attempts, story
+from fleet.core import attempts, changes
 from fleet.model import events
 from fleet.model.commands import Decision
 from fleet.model.state import Attempt, Failure, Job, Stall, State
@@ -32,7 +32,7 @@ def diagnose(out: Decision, job: Job, attempt: Attempt) -> None:
     stall.ranks.intersection_update(running)
     if not stall.ranks:
         if stall.verdict and attempt.order.stop is None:
-            story.note(out, job, "the stall is over")
+            changes.note(out, job, "the stall is over")
         attempt.stall = None
     elif stall.verdict is None and (stall.stacks.keys() >= set(running) or out.now >= stall.name_at):
         _name(out, job, attempt, stall)
@@ -43,14 +43,14 @@ def _name(out: Decision, job: Job, attempt: Attempt, stall: Stall) -> None:
     culprits = sorted(rank for rank, stack in quiet.items() if not stack.waiting) or sorted(stall.ranks)
     node = attempt.ranks[culprits[0]].node
     silence = f"no progress for {stall.silent_s:.0f} s"
-    stall.verdict = f"stalled: rank {story.some(culprits)} (on {node}) has made {silence}"
+    stall.verdict = f"stalled: rank {changes.some(culprits)} (on {node}) has made {silence}"
     fate = "ending the attempt" if stall.fatal else "it keeps running; set hang_timeout_s to restart on a stall"
-    story.warn(out, job, f"{stall.verdict}; {fate}")
+    changes.warn(out, job, f"{stall.verdict}; {fate}")
     alike: dict[str, list[int]] = {}
     for rank in sorted(stall.stacks, key=lambda rank: (rank not in culprits, rank)):
         alike.setdefault(stall.stacks[rank].text, []).append(rank)
     for text, ranks in alike.items():
-        story.note(out, job, f"stack of rank {', '.join(map(str, ranks))}:\n{text}")
+        changes.note(out, job, f"stack of rank {', '.join(map(str, ranks))}:\n{text}")
     stall.stacks = {rank: stall.stacks[rank] for rank in culprits[:8] if rank in stall.stacks}
     if stall.fatal and attempt.order.stop is None:
         stack = stall.stacks.get(culprits[0])

@@ -6,9 +6,9 @@ A sweep is a job with a driver and no gang. Its results feed is its journal, to 
 from dataclasses import asdict, replace
 from typing import Any
 
-from fleet.core import attempts, index, story
-from fleet.core.floor import could_ever_hold
-from fleet.core.rooms import Need
+from fleet.core import attempts, changes, index
+from fleet.core.scheduler.fitting import Need
+from fleet.core.scheduler.node_groups import could_ever_hold
 from fleet.model.commands import Decision
 from fleet.model.events import Amended, Halted, Lent
 from fleet.model.state import Attempt, Failure, Job, State
@@ -26,7 +26,7 @@ def misfit(state: State, job: Job) -> str | None:
     for gang in spec.sweep.gangs if spec.sweep and not job.drivers and spec.if_unplaceable != "wait" else ():
         if not could_ever_hold(state.nodes.values(), spec.pool, Need(gang)):
             floor = index.of(state).pool(spec.pool).floor
-            lack = story.shortfall(gang, spec.pool, floor.total, floor.size)
+            lack = changes.shortfall(gang, spec.pool, floor.total, floor.size)
             return f"no trial was started, since no nodes can hold {lack}"
     return None
 
@@ -42,7 +42,7 @@ def outlives(job: Job, driver: Attempt, now: float) -> bool:
 def note_loss(out: Decision, sweep: Job, driver: Attempt) -> None:
     if driver.failures[0].kind != "node":
         sweep.quick_failures = 1 if out.now - driver.started_at > _QUICK_LOSS_S else sweep.quick_failures + 1
-    story.note(out, sweep, f"lost its driver ({driver.failures[0].headline()}); another will go on from the journal")
+    changes.note(out, sweep, f"lost its driver ({driver.failures[0].headline()}); another will go on from the journal")
 
 
 def keep_lent(state: State, out: Decision, sweep: Job, event: Lent) -> None:
@@ -62,7 +62,7 @@ def steer(state: State, out: Decision, sweep: Job) -> bool:
     for job in trials:
         if _follow(job, sweep):
             state.replan = True
-            story.touch(state, out, job)
+            changes.touch(state, out, job)
     if sweep.outcome:
         if sweep.driver:
             attempts.stop(state, out, sweep.driver, "cancel")
@@ -95,7 +95,7 @@ def halt(state: State, out: Decision, job: Job, event: Halted) -> None:
     final = event.final or job.steering.halt == "stop"
     if job.steering.halt != ("stop" if final else "park"):
         job.steering.halt, state.replan = "stop" if final else "park", True
-        story.note(out, job, f"its sweep {'stops' if final else 'pauses'} it")
+        changes.note(out, job, f"its sweep {'stops' if final else 'pauses'} it")
     attempt = job.attempt
     if attempt and event.report and attempt.number == event.attempt and attempt.order.stop in (None, "pause"):
         order = replace(attempt.order, stop="pause", report=event.report, final=final)
@@ -112,7 +112,7 @@ def redo_lost_ending(out: Decision, job: Job) -> None:
     """
     if job.steering.halt == "stop" and _lost_ending(job):
         job.steering.halt = None
-        story.note(out, job, "it lost its node before its last result was saved, so it runs to that result again")
+        changes.note(out, job, "it lost its node before its last result was saved, so it runs to that result again")
 
 
 def loss_at_stop(job: Job) -> Failure | None:
@@ -131,7 +131,7 @@ def unpark(out: Decision, job: Job) -> None:
     if job.steering.halt == "park":
         job.steering.halt, job.not_before = None, 0.0
         job.steering.told = ""  # If this batch parks it again, its sweep must still hear so.
-        story.note(out, job, "its sweep resumes it")
+        changes.note(out, job, "its sweep resumes it")
 
 
 def amend(state: State, out: Decision, job: Job, event: Amended) -> None:
@@ -140,7 +140,7 @@ def amend(state: State, out: Decision, job: Job, event: Amended) -> None:
     job.claim = None
     if event.donor:
         job.steering.rebased = job.attempts[-1].number if job.attempts else 0
-        story.note(out, job, f"its sweep has it take over from {event.donor}, at {path}")
+        changes.note(out, job, f"its sweep has it take over from {event.donor}, at {path}")
 
 
 def report_state(state: State, out: Decision, job: Job) -> None:
@@ -150,17 +150,17 @@ def report_state(state: State, out: Decision, job: Job) -> None:
         error = job.error or (failures[0] if failures and job.state == "queued" else None)
         tell(state, out, job, "trial", **standing, error=error and asdict(error), abandoned=job.steering.abandoned)
         if sweep.outcome or sweep.paused:
-            story.touch(state, out, sweep)
+            changes.touch(state, out, sweep)
 
 
 def tell(state: State, out: Decision, job: Job, kind: str, /, **fields: Any) -> None:
     if sweep := _sweep_of(state, job):
-        story.milestone(out, sweep, kind, job=job.id, **fields)
+        changes.milestone(out, sweep, kind, job=job.id, **fields)
 
 
 def warn(state: State, out: Decision, job: Job, reason: str) -> None:
     if (sweep := _sweep_of(state, job)) and (text := f"trials are held up: {reason}") not in sweep.warnings:
-        story.warn(out, sweep, text)
+        changes.warn(out, sweep, text)
         out.jobs[sweep.id] = sweep
 
 

@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from types import FrameType
 
-from fleet.system.stopwatch import WATCH
+from fleet.system.step_timer import WATCH
 
 Messages = Callable[[], tuple[int, int]]
 """Gives the number of reports, and of Fleet's own collectives, that the rank has made."""

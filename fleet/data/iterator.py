@@ -22,7 +22,7 @@ from fleet.data.position import Deal, Position
 from fleet.data.reader import Reader, Request
 from fleet.model import limits
 from fleet.model.errors import DataError, FormatError
-from fleet.system.stopwatch import DATA, WATCH
+from fleet.system.step_timer import DATA, WATCH
 
 _STATE_VERSION = 1
 _AHEAD_BYTES = 32 * limits.MIB

@@ -2,7 +2,6 @@
 
 import functools
 import hashlib
-import pickle
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -14,7 +13,8 @@ from fleet.data import columns
 from fleet.data.blocks import Columns
 from fleet.model import layout, limits
 from fleet.model.errors import DataError
-from fleet.store.storage import Storage
+from fleet.store.objects.storage import Storage
+from fleet.system import pickles
 
 BLOCK_BYTES = 8 * limits.MIB
 
@@ -81,7 +81,7 @@ def _load(block: Stored) -> Columns:
     data = files.read_bytes(block.url)
     if hashlib.sha256(data).hexdigest() != block.identity:
         raise DataError(f"{block.url} is damaged: it does not match its hash; delete it, and submit again")
-    loaded: Columns = pickle.loads(data)
+    loaded: Columns = pickles.loads(data)
     return loaded
 
 

@@ -12,8 +12,8 @@ from fleet.data import derived, memory
 from fleet.data.blocks import Block
 from fleet.data.steps import Step
 from fleet.model import limits
-from fleet.store.storage import Storage
-from fleet.store.transfers import in_parallel
+from fleet.store.objects.storage import Storage
+from fleet.store.objects.transfers import in_parallel
 
 _GROUP_BLOCKS = 32
 """A shuffle mixes the rows of at least this many blocks, unless they are larger than `_GROUP_BYTES` together."""

@@ -15,7 +15,7 @@ from fleet.data.iterator import DataIterator, Finish, Options
 from fleet.data.position import Deal, Position
 from fleet.data.skipping import SkipDetector
 from fleet.model.errors import DataError
-from fleet.system.stopwatch import WATCH
+from fleet.system.step_timer import WATCH
 
 Role = Literal["training", "evaluation", "unknown"]
 

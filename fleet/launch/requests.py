@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from fleet.client import submission
 from fleet.client.job import Job
+from fleet.client.submission import submitting
 from fleet.launch.documents import Document, typed
 from fleet.model.errors import FieldError
 from fleet.model.fields import unknown_key
@@ -41,20 +41,20 @@ class Request:
         self.warn()
         if self.sweep:
             return self.sweep.submit(spec, folder)
-        parcel = submission.pack_command(self.fields, self.folder)
-        return submission.submit(replace(parcel, inputs=replace(parcel.inputs or RunInputs(), config=self.settings)))
+        parcel = submitting.pack_command(self.fields, self.folder)
+        return submitting.submit(replace(parcel, inputs=replace(parcel.inputs or RunInputs(), config=self.settings)))
 
     def warn(self) -> None:
         for warning in self.warnings:
-            from fleet.client import console
+            from fleet.client.display import console
 
             console.say(f"warning: {warning}")
 
     def _checked(self) -> tuple[JobSpec, Path]:
         with self.document.blamed():
-            spec, folder = submission.resolve(self.fields, self.folder)
+            spec, folder = submitting.resolve(self.fields, self.folder)
         with self.document.blamed("command"):
-            submission.check_script(spec, folder)
+            submitting.check_script(spec, folder)
         with self.document.blamed("resume"):
             spec.check_resume(is_sweep=self.sweep is not None)
         if self.sweep:

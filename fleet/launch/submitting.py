@@ -5,15 +5,16 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from fleet.client import start_from, submission
 from fleet.client.job import Job
-from fleet.client.runtime_env import interpreter, requirements
+from fleet.client.submission import start_from
+from fleet.client.submission.runtime_env import interpreter, requirements
+from fleet.client.submission.submitting import Command, overlaid, words
 from fleet.launch import documents
 from fleet.launch.documents import Document
 from fleet.launch.requests import Request, request_for
 from fleet.model.errors import SpecError
 
-Target = submission.Command | Mapping[str, Any] | None
+Target = Command | Mapping[str, Any] | None
 
 _EXPERIMENTS_KEYS = {"entrypoint", "hyperparameters", "searcher"}
 _PATHS = ("working_dir", "storage_path")
@@ -36,7 +37,7 @@ def read(
     for assignment in assignments:
         document.set(assignment)
     document.lines |= {(name,): 0 for name, value in options.items() if not isinstance(value, Mapping)}
-    fields = submission.overlaid({name: value for name, value in document.fields.items() if value is not None}, options)
+    fields = overlaid({name: value for name, value in document.fields.items() if value is not None}, options)
     # What only anchors are kept under, as in a Compose file, and what editors look for.
     fields = {str(name): value for name, value in fields.items() if not str(name).startswith(("x-", "$schema"))}
     if fields.keys() & {"command", "function"} or not fields.keys() & _EXPERIMENTS_KEYS:
@@ -53,7 +54,7 @@ def is_job_file(path: str | os.PathLike[str]) -> bool:
 def _document(target: Target) -> tuple[Document, Path]:
     if target is None or isinstance(target, Mapping):
         return Document(dict(target or {})), Path.cwd()
-    command = submission.words(target)
+    command = words(target)
     if not (command and isinstance(command[0], str) and is_job_file(command[0])):
         return Document({"command": command}), Path.cwd()
     if len(command) > 1:

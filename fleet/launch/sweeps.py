@@ -9,9 +9,9 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, ValidationError
 
 from fleet import tune
-from fleet.client import console
+from fleet.client.display import console
 from fleet.client.job import Job
-from fleet.client.start_from import JobReference
+from fleet.client.submission.start_from import JobReference
 from fleet.launch import parts
 from fleet.launch.documents import typed
 from fleet.model.errors import FieldError, SpecError

@@ -16,9 +16,10 @@ from typing import Any
 
 from fleet.model import layout
 from fleet.model.errors import StorageError, UnavailableError
-from fleet.store import documents, keys
+from fleet.store import documents
 from fleet.store.documents import Document
-from fleet.store.storage import Storage
+from fleet.store.objects.storage import Storage
+from fleet.store.redis import keys
 
 _RECORD = re.compile(r"(\d{6})\.([^.]+)\.json")
 _BID = re.compile(r"(\d{6})\.([^.]+)\.\w+\.bid")
@@ -50,7 +51,7 @@ class Claimant:
 
 
 def claimant(redis: Any, address: str, storage: Storage) -> Claimant:
-    from fleet.store import inbox
+    from fleet.store.jobs import inbox
 
     fleet = (redis.get(keys.IDENTITY) or b"").decode() or inbox.fleet_id(redis)
     server = f"{redis.info('server')['run_id']}/{redis.connection_pool.connection_kwargs.get('db', 0)}"
@@ -164,7 +165,7 @@ def _unrecorded(storage: Storage, me: Claimant, records: list[tuple[int, str]]) 
 
 def _require_no_unrecorded(storage: Storage, me: Claimant, records: list[tuple[int, str]]) -> None:
     for fleet in _unrecorded(storage, me, records):
-        from fleet.store.history import FINISHED, History
+        from fleet.store.jobs.history import FINISHED, History
 
         for name in storage.keys_after(layout.unfinished(fleet), "", _MARKS_READ):
             record = History(None, lambda: storage).stored_record(f"jobs/{name}")

@@ -6,10 +6,11 @@ from typing import Any
 
 from fleet.model import layout
 from fleet.model.errors import MissingObjectError, SpecError
-from fleet.store import documents, keys
+from fleet.store import documents
 from fleet.store.documents import Document
-from fleet.store.storage import Storage
-from fleet.store.transfers import in_parallel
+from fleet.store.objects.storage import Storage
+from fleet.store.objects.transfers import in_parallel
+from fleet.store.redis import keys
 
 
 def pools(redis: Any) -> list[str]:
@@ -35,7 +36,7 @@ def projects(redis: Any) -> list[Document]:
 
 def set_project(redis: Any, storage: Storage, terms: Document) -> None:
     from fleet.model import codec, events, state
-    from fleet.store import inbox
+    from fleet.store.jobs import inbox
 
     project = codec.from_document(state.Project, terms)
     storage.put(layout.join(layout.PROJECTS, layout.segment(project.key)), codec.encode(project))
@@ -45,7 +46,7 @@ def set_project(redis: Any, storage: Storage, terms: Document) -> None:
 def restore(redis: Any, storage: Storage) -> None:
     """Whatever of them Redis lacks. Storage is written first, so where the two differ, its terms are the newer."""
     from fleet.model import codec, events, state
-    from fleet.store import inbox
+    from fleet.store.jobs import inbox
 
     def read(key: str) -> Document | None:
         with contextlib.suppress(MissingObjectError, documents.DamagedError):

@@ -1,13 +1,13 @@
 """Hooks into a run. They run in its driver: a process on a node, without torch, that outlives attempts."""
 
 import functools
-import pickle
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 from fleet.client.checkpoint import Checkpoint
 from fleet.client.result import Result
+from fleet.system import pickles
 from fleet.train.config import RunConfig, ScalingConfig
 
 
@@ -21,7 +21,7 @@ class TrainRunContext:
     @functools.cached_property
     def train_loop_config(self) -> Any:
         """Loaded on first use, since it may hold something that imports torch."""
-        return pickle.loads(self._pickled_config)[0]
+        return pickles.loads(self._pickled_config)[0]
 
     def get_run_config(self) -> RunConfig:
         return self.run_config

@@ -11,7 +11,7 @@ from typing import Any, Literal
 
 from fleet.client.checkpoint import Checkpoint
 from fleet.system import files
-from fleet.system.pulse import Pulse
+from fleet.system.shared_counters import Pulse
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,8 @@ from dataclasses import KW_ONLY, dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from fleet.client import start_from as start_points
-from fleet.client.runtime_env import runtime_fields
+from fleet.client.submission import start_from as start_points
+from fleet.client.submission.runtime_env import runtime_fields
 from fleet.model.errors import SpecError
 
 _AS_IN_THE_SPEC = (

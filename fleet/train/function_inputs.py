@@ -17,9 +17,9 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from fleet.client import submission
 from fleet.client.checkpoint import Checkpoint
-from fleet.client.source_inputs import Sources
+from fleet.client.submission import submitting
+from fleet.client.submission.source_inputs import Sources
 from fleet.model import credentials, run_inputs
 from fleet.model.run_inputs import RunInputs
 
@@ -51,7 +51,7 @@ class _Walk:
 
     def __init__(self) -> None:
         self.inputs = RunInputs()
-        self._sources = Sources(submission.search_path(), self.inputs)
+        self._sources = Sources(submitting.search_path(), self.inputs)
         self._seen: set[int] = set()
         self._steps = 0
 
@@ -249,4 +249,4 @@ def _is_own(module_name: str | None) -> bool:
     if module_name == "__main__":
         return True
     file = getattr(sys.modules.get(module_name or ""), "__file__", None)
-    return bool(file) and str(module_name).partition(".")[0] != "fleet" and not submission.is_installed(Path(str(file)))
+    return bool(file) and str(module_name).partition(".")[0] != "fleet" and not submitting.is_installed(Path(str(file)))

@@ -16,7 +16,7 @@ from fleet.data.iterator import Seat
 from fleet.data.shard import Shard, role_of
 from fleet.model.errors import SpecError
 from fleet.store import documents
-from fleet.system.stopwatch import WATCH
+from fleet.system.step_timer import WATCH
 from fleet.train import session as sessions
 from fleet.train import upgrades
 from fleet.train.config import ScalingConfig

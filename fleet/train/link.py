@@ -1,4 +1,4 @@
-"""A rank's line to its worker, over a local socket. `workers.conversation` is the other end.
+"""A rank's line to its worker, over a local socket. `workers.attempt.rank_messages` is the other end.
 
 One message a line: `R` or `L` and then metrics for a plain report or log, or a JSON object with an `op`.
 """
@@ -9,7 +9,6 @@ import importlib.abc
 import importlib.machinery
 import json
 import os
-import pickle
 import socket
 import sys
 import threading
@@ -18,8 +17,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from fleet.system import files
-from fleet.system.pulse import Pulse
+from fleet.system import files, pickles
+from fleet.system.shared_counters import Pulse
 from fleet.train import failures, pickling, step_hooks
 from fleet.train.score_times import ScoreTimes
 
@@ -43,7 +42,7 @@ def pack(value: object) -> str:
 
 
 def unpack(text: str) -> Any:
-    return pickle.loads(base64.b64decode(text))
+    return pickles.loads(base64.b64decode(text))
 
 
 class _Socket(socket.socket):

@@ -11,6 +11,8 @@ import pickle
 import sys
 from typing import IO, Any
 
+from fleet.system import pickles
+
 _Settings = dict[str, Any]
 
 
@@ -26,7 +28,7 @@ def apply(file: IO[bytes]) -> None:
     """Once the function's imports have run, since those may configure loggers themselves."""
     if not (data := file.read()):
         return
-    configuration = pickle.loads(data)
+    configuration = pickles.loads(data)
     if configuration["disable"]:
         logging.disable(configuration["disable"])
     for name, settings in configuration["loggers"].items():
@@ -107,5 +109,5 @@ def _pack(value: object) -> bytes | None:
 
 def _unpack(data: bytes | None) -> Any:
     with contextlib.suppress(Exception):
-        return data and pickle.loads(data)
+        return data and pickles.loads(data)
     return None

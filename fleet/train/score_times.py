@@ -1,4 +1,4 @@
-"""Tells the worker between which optimizer steps each score was reported. See `workers.snapshot_scores`."""
+"""Tells the worker between which optimizer steps each score was reported. See `workers.checkpoints.snapshot_scores`."""
 
 import contextlib
 import json

@@ -15,6 +15,8 @@ import types
 from collections.abc import Callable
 from typing import Any
 
+from fleet.system import pickles
+
 _SETTERS = ("_class_setstate", "_function_setstate")
 """Each is the last step of loading a definition by value."""
 
@@ -80,7 +82,7 @@ def _find(module: str, qualified_name: str) -> object:
     return found
 
 
-class _SharingUnpickler(pickle.Unpickler):
+class _SharingUnpickler(pickles.Unpickler):
     """The script's functions share their globals, though each comes in a pickle of its own.
 
     A pool's initializer may set a global that its tasks read, and a task's copy of that global must not replace it.

@@ -5,8 +5,8 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from fleet.system.pulse import Pulse
-from fleet.system.stopwatch import DATA, SYNC, WATCH
+from fleet.system.shared_counters import Pulse
+from fleet.system.step_timer import DATA, SYNC, WATCH
 from fleet.train.tracer import Tracer
 
 

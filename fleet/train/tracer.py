@@ -1,4 +1,4 @@
-"""Running torch.profiler over the steps that the worker asks for. `workers.traces` is the other end."""
+"""Running torch.profiler over the steps that the worker asks for. `workers.telemetry.traces` is the other end."""
 
 import atexit
 import functools
@@ -7,8 +7,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from fleet.system.pulse import Pulse
-from fleet.system.stopwatch import WATCH
+from fleet.system.shared_counters import Pulse
+from fleet.system.step_timer import WATCH
 
 
 @dataclass

@@ -63,7 +63,7 @@ class DataParallelTrainer:
 
     def submit(self) -> "Job":
         """Queue the run and return at once. The job goes on if this process ends."""
-        from fleet.client import submission
+        from fleet.client.submission import submitting
 
         for name in self.run_config._for_sweeps_only():
             raise refuse(f"{name} outside a sweep", "give the trainer to a fleet.tune.Tuner, or leave it out")
@@ -78,20 +78,20 @@ class DataParallelTrainer:
         fresh = any(isinstance(hook, callbacks.WorkerGroupCallback) for hook in hooks)
         gated = fresh or any(isinstance(hook, callbacks.ControllerCallback) for hook in hooks)
         fields = {**self.scaling_config._fields(), **self.run_config._fields(), "start_from": self._start_from()}
-        parcel = submission.pack_function(fields, function, driver or None, gated=gated, fresh=fresh)
-        if submission.is_named_run(parcel.spec):
+        parcel = submitting.pack_function(fields, function, driver or None, gated=gated, fresh=fresh)
+        if submitting.is_named_run(parcel.spec):
             from fleet.train import function_inputs
 
             inputs = function_inputs.of_trainer(self.train_loop_per_worker, self.train_loop_config, self.datasets)
             parcel = dataclasses.replace(parcel, inputs=inputs)
-        return submission.submit(parcel)
+        return submitting.submit(parcel)
 
     def fit(self) -> Result:
         """Run to the end, showing progress. Raises `TrainingFailedError` if the job does not succeed.
 
         Ctrl-C cancels the job.
         """
-        from fleet.client import console
+        from fleet.client.display import console
 
         if (current := session.current()) and not current.simulated:
             console.say(

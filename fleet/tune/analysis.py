@@ -152,7 +152,7 @@ def run(
     )
     path = ""
     if resume and name and storage_path:
-        from fleet.store import runs  # It loads pydantic, which a trial that imports this module does not need.
+        from fleet.store.jobs import runs  # It loads pydantic, which a trial that imports this module does not need.
 
         path = runs.locate(absolute(storage_path), name)
     if resume is True or (resume and Tuner.can_restore(path)):

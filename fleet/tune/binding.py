@@ -7,9 +7,9 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from fleet.train.trainer import DataParallelTrainer
+from fleet.tune.engine.trial_spec import bundle_fields
 from fleet.tune.script import Script
 from fleet.tune.trainable import Trainable, defines
-from fleet.tune.workload import bundle_fields
 
 
 @dataclass(frozen=True)

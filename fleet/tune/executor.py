@@ -16,6 +16,7 @@ from typing import Any, ParamSpec, TypeVar
 
 from fleet.client.result import exception_of
 from fleet.model.errors import SessionMisuseError
+from fleet.system import pickles
 from fleet.train import failures, pickling, session
 from fleet.train.link import Link
 
@@ -147,14 +148,14 @@ def _channel(connected: socket.socket) -> "connection.Connection[Any, Any]":
 
 def _answer(data: bytes) -> bytes:
     try:
-        return pickling.with_source((True, pickle.loads(data)[0]()))
+        return pickling.with_source((True, pickles.loads(data)[0]()))
     except (Exception, SystemExit) as error:
         return pickle.dumps((False, failures.describe(error)))
 
 
 def _settle(future: "concurrent.futures.Future[Any]", data: bytes) -> None:
     try:
-        succeeded, value = pickle.loads(data)
+        succeeded, value = pickles.loads(data)
     except Exception as error:
         future.set_exception(error)
         return

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from fleet.client.trial_table import Columns
+from fleet.client.display.trial_table import Columns
 from fleet.tune.checks import check_count
 
 

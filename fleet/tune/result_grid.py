@@ -9,17 +9,18 @@ from pathlib import Path
 from typing import Any
 
 from fleet.client import result as results
-from fleet.client import text, trial_table
 from fleet.client.checkpoint import Checkpoint
+from fleet.client.display import trial_table
 from fleet.client.trials import Table, TrialRecord
 from fleet.model.errors import SpecError, TrainingFailedError, TuneError
 from fleet.model.metrics import by_name, flatten, rankable
 from fleet.store.documents import Document
-from fleet.store.history import FINISHED, History
-from fleet.store.storage import open_storage
+from fleet.store.jobs.history import FINISHED, History
+from fleet.store.objects.storage import open_storage
+from fleet.system import terminal
 from fleet.tune.checks import check_mode
-from fleet.tune.params import Objects
-from fleet.tune.runner import DEFAULT_METRIC
+from fleet.tune.engine.params import Objects
+from fleet.tune.runtime.trial_runner import DEFAULT_METRIC
 
 _SCOPES = ("last", "all", "avg", "last-5-avg", "last-10-avg")
 
@@ -171,7 +172,7 @@ class ResultGrid:
 
     def to_json(self, path: str | os.PathLike[str]) -> None:
         """As `fleet trials --json`."""
-        Path(path).write_text(text.strict_json([trial.view() for trial in self._table.trials.values()]) + "\n")
+        Path(path).write_text(terminal.strict_json([trial.view() for trial in self._table.trials.values()]) + "\n")
 
     def __repr__(self) -> str:
         return f"ResultGrid({self._table.headline()})"

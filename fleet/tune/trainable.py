@@ -2,12 +2,12 @@
 
 import json
 import os
-import pickle
 import tempfile
 from pathlib import Path
 from typing import Any
 
 from fleet.client.checkpoint import Checkpoint
+from fleet.system import pickles
 from fleet.tune.functions import get_context
 from fleet.tune.resources import PlacementGroupFactory
 
@@ -111,7 +111,7 @@ class Trainable:
             own = Path(folder, _COUNTERS_FILE)
             counters = json.loads(own.read_text()) if own.exists() else {"iteration": 0, "dict": False}
             self._iteration = counters["iteration"]
-            self.load_checkpoint(pickle.loads(Path(folder, _STATE_FILE).read_bytes()) if counters["dict"] else folder)
+            self.load_checkpoint(pickles.loads(Path(folder, _STATE_FILE).read_bytes()) if counters["dict"] else folder)
 
     def stop(self) -> None:
         self.cleanup()

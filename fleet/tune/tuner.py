@@ -4,23 +4,24 @@ import contextlib
 import dataclasses
 import functools
 import os
-import pickle
 from collections.abc import Mapping
 from typing import Any, Self
 
-from fleet.client import connection, console
+from fleet.client import connection
+from fleet.client.display import console
 from fleet.client.job import Job, get_job
 from fleet.client.result import describe
 from fleet.model import layout
 from fleet.model.errors import FleetError, JobNotFoundError, SpecError, TuneError
-from fleet.store import keys
 from fleet.store.documents import DamagedError, Document
-from fleet.store.history import FINISHED, History, is_sweep
-from fleet.store.storage import open_storage
+from fleet.store.jobs.history import FINISHED, History, is_sweep
+from fleet.store.objects.storage import open_storage
+from fleet.store.redis import keys
+from fleet.system import pickles
 from fleet.system.settings import absolute
 from fleet.train.config import RunConfig, refuse
 from fleet.tune.binding import as_bound, can_save
-from fleet.tune.definition import Definition, changed_constants, define, revise
+from fleet.tune.engine.definition import Definition, changed_constants, define, revise
 from fleet.tune.reporter import CLIReporter
 from fleet.tune.result_grid import ResultGrid
 from fleet.tune.tune_config import TuneConfig
@@ -102,8 +103,8 @@ class Tuner:
 
     def submit(self) -> SweepJob:
         """Queue the sweep and return at once. It goes on if this process ends."""
-        from fleet.client import submission
-        from fleet.tune import packaging
+        from fleet.client.submission import submitting
+        from fleet.tune.runtime import packaging
 
         before = _latest(self._root, self._job_id) if self._root and self._restoring else None
         if before and (live := self._still_going(before)):
@@ -128,7 +129,7 @@ class Tuner:
         definition.needs_success, definition.saves_on_request = self._needs_success, can_save(self._bound.trainable)
         start_from = before["spec"]["start_from"] if before else self._start_from
         parcel = packaging.pack(self._bound, definition, earlier, start_from)
-        job = submission.submit(
+        job = submitting.submit(
             parcel, f"sweep-{os.urandom(5).hex()}", (before["home"], before["root"]) if before else None
         )
         record = job._record()
@@ -145,7 +146,7 @@ class Tuner:
 
         Ctrl-C cancels the sweep, which can then be restored.
         """
-        from fleet.client import sweep_console
+        from fleet.client.display import sweep_console
 
         job = self.submit()
         with console.cancelling(job):
@@ -170,7 +171,7 @@ class Tuner:
 
     def _check(self, command: list[str]) -> None:
         """Of a Script's sweep, as far as can be done without a fleet."""
-        from fleet.tune import packaging
+        from fleet.tune.runtime import packaging
 
         assert self._bound
         space, shape = packaging.space_for(self._bound, self._space), packaging.shape_of(self._bound)
@@ -178,7 +179,7 @@ class Tuner:
 
     def _changes(self, record: Document) -> list[str]:
         """How this Tuner's constants differ from those of the sweep that it restores. What is searched must not."""
-        from fleet.tune import packaging
+        from fleet.tune.runtime import packaging
 
         if self._space is None:
             return []
@@ -220,7 +221,7 @@ class Tuner:
 
 def _locate(path: str | os.PathLike[str]) -> tuple[str, str | None]:
     """The sweep's root, and its job if that is what was given."""
-    from fleet.store import journal
+    from fleet.store.feeds import journal
 
     given = os.fspath(path)
     if "/" not in given and not Tuner.can_restore(given):
@@ -241,7 +242,7 @@ def _take_name(record: Document, runs: list[str]) -> None:
 
     Another sweep may take the name, so each sweep's list of jobs is also kept in the folder of its first job.
     """
-    from fleet.store import journal
+    from fleet.store.feeds import journal
 
     home, root = record["home"], record["root"]
     if (own := _folder(home, runs[0])) != root:
@@ -258,7 +259,7 @@ def _folder(home: str, job_id: str) -> str:
 
 def _latest(root: str, job_id: str | None) -> Document:
     """The record of the last job that ran the sweep: its fleet's, or else the copy beside its results."""
-    from fleet.store import journal
+    from fleet.store.feeds import journal
 
     try:
         home, runs = journal.read_index(root)
@@ -274,7 +275,7 @@ def _latest(root: str, job_id: str | None) -> Document:
 
 def _last_run(history: History, home: str, job_id: str) -> Document:
     """Of a sweep whose name another has taken."""
-    from fleet.store import journal
+    from fleet.store.feeds import journal
 
     record, runs = history.record(job_id), []
     with contextlib.suppress(JobNotFoundError):
@@ -297,7 +298,7 @@ def _space(record: Document) -> Mapping[str, Any]:
 def _definition(record: Document) -> Definition:
     data = open_storage(record["home"]).get(layout.sweep_definition(record["id"]))
     try:
-        definition: Definition = pickle.loads(data)[0]
+        definition: Definition = pickles.loads(data)[0]
     except Exception as error:
         raise FleetError(
             f"the sweep's space, searcher and callbacks cannot be loaded here ({type(error).__name__}: {error}). "

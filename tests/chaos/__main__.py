@@ -8,7 +8,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from fleet.store import keys
+from fleet.store.redis import keys
 from tests.chaos import messages, network
 from tests.chaos.faults import FAULTS, NODE_TIMEOUT_S, Victim
 from tests.chaos.workload import PATIENCE_S, Workload

@@ -5,8 +5,8 @@ import tempfile
 from pathlib import Path
 
 from fleet.model.errors import DamagedCheckpointError, MissingObjectError
-from fleet.store import manifests
-from fleet.store.storage import open_storage
+from fleet.store.checkpoints import manifests
+from fleet.store.objects.storage import open_storage
 
 
 class Audit:

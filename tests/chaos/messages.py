@@ -4,7 +4,7 @@ import base64
 import json
 import uuid
 
-from fleet.store import broker, keys
+from fleet.store.redis import broker, keys
 
 _DEEP = "[" * 100_000 + "]" * 100_000
 

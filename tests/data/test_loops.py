@@ -14,7 +14,7 @@ from fleet import data
 from fleet.data import DataError
 from fleet.data.iterator import Seat
 from fleet.data.shard import role_of
-from fleet.system.stopwatch import WATCH
+from fleet.system.step_timer import WATCH
 from fleet.train import DataConfig
 
 

@@ -17,7 +17,7 @@ import pytest
 import torch
 
 from fleet import data, train
-from fleet.store import keys
+from fleet.store.redis import keys
 from fleet.train import DataConfig, DataParallelTrainer, FailureConfig, RunConfig, ScalingConfig, collective
 from fleet.train.torch import TorchTrainer, load_state, prepare_model, save_state
 from tests.harness import log_of, reported

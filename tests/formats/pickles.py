@@ -21,7 +21,7 @@ import fleet
 from fleet import tune
 from fleet.client.result import exception_of
 from fleet.model import errors
-from fleet.store.storage import open_storage
+from fleet.store.objects.storage import open_storage
 from fleet.train import failures
 from tests.harness import S3, Cluster, log_of, until
 
@@ -93,7 +93,7 @@ def _record_training(programs):
 def _record_exceptions(programs):
     """A user's own, and each of Fleet's, as a rank describes them."""
     for module in pkgutil.walk_packages(fleet.__path__, "fleet."):
-        if module.name.startswith(("fleet.data", "fleet.tune.hearing", "fleet.train.pickling")):
+        if module.name.startswith(("fleet.data", "fleet.tune.engine.row_handlers", "fleet.train.pickling")):
             importlib.import_module(module.name)
     own = programs.RankError("it broke")
     special = {

@@ -12,7 +12,7 @@ import tempfile
 from pathlib import Path
 
 import fleet
-from fleet.store import keys
+from fleet.store.redis import keys
 from tests.harness import Cluster, script, until
 
 ROOT = "@ROOT@"

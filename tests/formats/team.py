@@ -9,8 +9,8 @@ import tempfile
 from pathlib import Path
 
 import fleet
-from fleet.store import binding
-from fleet.store.storage import open_storage
+from fleet.store.feeds import compaction
+from fleet.store.objects.storage import open_storage
 from tests.formats import snapshot
 from tests.harness import Cluster, cli, script, until
 
@@ -38,7 +38,7 @@ def record(target):
         finished.result()
         until(lambda: list(Path(cluster.storage).glob(f"history/**/*{finished.id}")))
         for feed in ("log", "results", "profile"):
-            binding.bind(open_storage(cluster.storage), finished.id, feed)
+            compaction.bind(open_storage(cluster.storage), finished.id, feed)
         cli("drain", "a", "--reason", "new driver", "--wait")
         first = fleet.submit("train.py", name="first", priority=5, time_limit_s=3600, preemptible=False, **terms)
         second = fleet.submit("train.py", name="second", priority=9, after=[first.id], **terms)

@@ -7,7 +7,7 @@ import pytest
 
 import fleet
 from fleet import data, tune
-from fleet.store import keys
+from fleet.store.redis import keys
 from fleet.train import Result
 from tests.formats import snapshot, sweep
 from tests.harness import cli, log_of, script, until

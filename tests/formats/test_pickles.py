@@ -10,11 +10,11 @@ import pytest
 
 import fleet
 from fleet import train, tune
-from fleet.client import submission
 from fleet.client.result import exception_of
+from fleet.client.submission import submitting
 from fleet.model import layout
 from fleet.model.spec import JobSpec
-from fleet.store.storage import open_storage
+from fleet.store.objects.storage import open_storage
 from fleet.tune import search
 from fleet.tune.search.optuna import OptunaSearch
 from fleet.tune.tuner import SweepJob
@@ -45,7 +45,7 @@ def parcel_of(record, **changes):
         "sweep": spec.sweep and spec.sweep.blob,
     }
     blobs = {name: OBJECTS[layout.blob(digest)] for name, digest in digests.items() if digest}
-    return submission.Parcel(spec, blobs, [])
+    return submitting.Parcel(spec, blobs, [])
 
 
 def test_a_version_1_function_reads_its_datasets_and_goes_on_from_each_ranks_state(cluster):
@@ -61,7 +61,7 @@ def test_a_version_1_function_reads_its_datasets_and_goes_on_from_each_ranks_sta
     assert before["tables"]["parquet"][0]["a"] == 1
 
     record = json.loads(OBJECTS[f"{folder}/record.json"])
-    job = submission.submit(parcel_of(record, start_from=recorded.checkpoint.path))
+    job = submitting.submit(parcel_of(record, start_from=recorded.checkpoint.path))
     assert job.wait(200) == "succeeded", log_of(job)
     after = job.result().return_value
     assert (after["resumed_at"], after["tally"].batches) == (1, 3)
@@ -81,7 +81,7 @@ def test_version_1_sweeps_go_on_from_their_snapshots_as_that_version_did(cluster
         parcel = parcel_of(record, sweep={**record["spec"]["sweep"], "earlier": [record["id"]]})
         job_id = f"sweep-{os.urandom(5).hex()}"
         open_storage(record["home"]).put(layout.sweep_definition(job_id), parcel.blobs["sweep"])
-        job = submission.submit(parcel, job_id, (record["home"], record["root"]))
+        job = submitting.submit(parcel, job_id, (record["home"], record["root"]))
         jobs[name] = SweepJob(job.id, job._connection)
     for name, job in jobs.items():
         assert job.wait(200) == "succeeded", log_of(job)

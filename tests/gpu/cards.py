@@ -6,7 +6,7 @@ import psutil
 import pynvml
 import torch
 
-from workers import hardware
+from workers.node import hardware
 
 
 class RealCards:

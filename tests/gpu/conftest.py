@@ -3,7 +3,7 @@
 import pytest
 
 import fleet
-from fleet.store import keys
+from fleet.store.redis import keys
 from tests.gpu.cards import DeclaredCards, RealCards
 from tests.harness import Cluster, until
 

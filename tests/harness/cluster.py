@@ -13,7 +13,7 @@ from pathlib import Path
 
 import psutil
 
-from fleet.store import keys
+from fleet.store.redis import keys
 from tests.harness.processes import Process, until
 from tests.harness.servers import Redis
 

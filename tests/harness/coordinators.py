@@ -8,7 +8,7 @@ import urllib.error
 import urllib.request
 import uuid
 
-from fleet.store import keys, presence
+from fleet.store.redis import keys, presence
 from tests.harness.processes import until
 
 

@@ -10,7 +10,7 @@ import pytest
 
 import fleet
 from fleet import train, tune
-from fleet.client.runtime_env import requirements
+from fleet.client.submission.runtime_env import requirements
 from fleet.model.errors import SpecError
 from fleet.model.spec import parse_spec
 from fleet.train.trainer import DataParallelTrainer

@@ -7,8 +7,8 @@ import sys
 
 import pytest
 
-from fleet.store import keys
-from fleet.store.address import Address
+from fleet.store.redis import keys
+from fleet.store.redis.address import Address
 from tests.harness import Redis
 from tests.harness.processes import free_port
 from tests.harness.secured import Authority, SecuredRedis, SecuredSentinel

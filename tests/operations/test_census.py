@@ -4,8 +4,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from fleet.coordinator import tally
-from fleet.coordinator.census import Census
+from fleet.coordinator.metrics import counters
+from fleet.coordinator.metrics.gauges import Census
 from fleet.model import events
 from fleet.model.state import Stack
 from tests.core.harness import Core
@@ -18,7 +18,7 @@ class Watched(Core):
         self.take_over()
 
     def take_over(self):
-        self.tally = tally.Tally()
+        self.tally = counters.Tally()
         self.census = Census(self.state, self.tally, lambda: self.now)
 
     def tell(self, *batch, drained=True):
@@ -150,8 +150,8 @@ def test_labels_are_bounded_and_scrapes_during_commits_lose_no_job(core):
 
     core.state.jobs.clear()  # A scrape has no use for the core's state.
     assert core.value("fleet_jobs") == core.value("fleet_demand_jobs") == 80
-    assert len(core.samples("fleet_queue_jobs")) == tally.POOLS + 1
-    assert len({sample.labels["project"] for sample in core.samples("fleet_jobs")}) == tally.PROJECTS
-    assert core.value("fleet_jobs", project="other") == 80 - (tally.PROJECTS - 1)
+    assert len(core.samples("fleet_queue_jobs")) == counters.POOLS + 1
+    assert len({sample.labels["project"] for sample in core.samples("fleet_jobs")}) == counters.PROJECTS
+    assert core.value("fleet_jobs", project="other") == 80 - (counters.PROJECTS - 1)
     everything = str([family.samples for family in (*core.census.metrics(), *core.tally.metrics())])
     assert not any(word in everything for word in ("private", "made-up", "job1"))

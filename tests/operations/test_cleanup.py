@@ -16,13 +16,16 @@ import pytest
 
 import fleet
 from fleet import data, train, tune
-from fleet.client import connection, leftovers, removal
-from fleet.client.census import Census
+from fleet.admin.gc import leftovers, removal
+from fleet.admin.gc.targets import Census
+from fleet.client import connection
 from fleet.model import layout
 from fleet.model.errors import JobNotFoundError, SpecError
 from fleet.model.spec import parse_spec
-from fleet.store import inbox, keys, notices, recovery
-from fleet.store.storage import open_storage
+from fleet.store.checkpoints import deletion_notices
+from fleet.store.jobs import inbox, recovery
+from fleet.store.objects.storage import open_storage
+from fleet.store.redis import keys
 from fleet.system import files
 from tests.harness import Cluster, Gate, cli, log_of, run, script, start, until
 
@@ -213,7 +216,7 @@ def test_a_submission_that_meets_a_deletion_gets_its_code_back_or_is_refused(eit
 
     def meanwhile(places, delete, **options):
         marks = set(storage.keys(layout.UNFINISHED))
-        with ThreadPoolExecutor() as pool, notices.posted(storage, places):
+        with ThreadPoolExecutor() as pool, deletion_notices.posted(storage, places):
             submitting = pool.submit(fleet.submit, name, **options)
             until(lambda: set(storage.keys(layout.UNFINISHED)) - marks, "the job to be stored")
             delete()
@@ -238,7 +241,7 @@ def test_rm_that_dies_at_any_point_is_finished_by_running_it_again(folder, tmp_p
     def once(original):
         def delete(self, key):
             with lock:
-                if os.path.exists(f"{self.url}/{key}") and not key.startswith(notices.FOLDER):
+                if os.path.exists(f"{self.url}/{key}") and not key.startswith(deletion_notices.FOLDER):
                     if spent:
                         raise Died
                     spent.append(key)

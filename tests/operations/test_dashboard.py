@@ -21,11 +21,11 @@ from playwright.sync_api import expect, sync_playwright
 
 import fleet
 from fleet import tune
-from fleet.client.local import LocalFleet
 from fleet.client.trials import Table
-from fleet.store import keys
+from fleet.local.local_fleet import LocalFleet
+from fleet.server import auth, sweeps
+from fleet.store.redis import keys
 from fleet.system.settings import Settings
-from fleet.web import guard, sweeps
 from tests.conftest import ROOT
 from tests.harness import Gate, Process, attempt, cli, script, start, until
 from tests.harness.cluster import FLEET
@@ -421,7 +421,7 @@ def test_a_token_guards_everything_but_health(cluster, page, tmp_path, monkeypat
             assert ui.ask("/api/actions/cancel", "POST", {**OURS, **headers}, id="any").status == 401
         assert ui.ask("/api/jobs", headers={"Authorization": f"Bearer {TOKEN}"}).status == 200
         for age, status in ((-60, 200), (60, 401)):
-            cookie = guard.Access(TOKEN, None)._signed(int(time.time()) - age)
+            cookie = auth.Access(TOKEN, None)._signed(int(time.time()) - age)
             assert ui.ask("/api/jobs", headers={"Cookie": f"fleet_ui_{ui.port}={cookie}"}).status == status
 
         page.failures_expected = True
@@ -501,6 +501,6 @@ def test_the_local_fleet_is_neither_started_nor_kept_up_unasked(page, tmp_path):
 
 def test_the_wheel_has_every_static_file(tmp_path):
     subprocess.run([sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path], cwd=ROOT, check=True)
-    wanted = {str(path.relative_to(ROOT)) for path in (ROOT / "fleet/web/static").rglob("*") if path.is_file()}
+    wanted = {str(path.relative_to(ROOT)) for path in (ROOT / "fleet/server/static").rglob("*") if path.is_file()}
     assert any(name.endswith("uPlot.iife.min.js") for name in wanted)
     assert wanted <= set(zipfile.ZipFile(next(tmp_path.glob("*.whl"))).namelist())

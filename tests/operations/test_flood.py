@@ -3,7 +3,7 @@
 import re
 
 from fleet.model import limits
-from fleet.store import keys
+from fleet.store.redis import keys
 from tests.harness import Gate, attempt, log_of, run, start, until
 
 

@@ -18,10 +18,10 @@ from playwright.sync_api import sync_playwright
 import fleet
 from fleet import train
 from fleet.model import layout
-from fleet.store import broker
-from fleet.store.address import Address
-from fleet.web.flower_tasks import Tasks
-from fleet.web.guard import basic
+from fleet.server.auth import basic
+from fleet.server.flower_tasks import Tasks
+from fleet.store.redis import broker
+from fleet.store.redis.address import Address
 from tests.harness import Gate, Process, attempt, cli, gone, log_of, pids, run, start, until
 from tests.harness.cluster import FLEET
 from tests.harness.processes import free_port, program

@@ -10,10 +10,11 @@ import fleet
 from fleet.client import pages, queue
 from fleet.model import layout, limits
 from fleet.model.errors import SpecError
-from fleet.store import binding, feeds, keys, summaries
-from fleet.store.curves import Curves
-from fleet.store.history import History
-from fleet.store.storage import open_storage
+from fleet.store.feeds import compaction, segments, summaries
+from fleet.store.feeds.curves import Curves
+from fleet.store.jobs.history import History
+from fleet.store.objects.storage import open_storage
+from fleet.store.redis import keys
 from tests.harness import Gate, cli, run, start, until
 
 JOB = "a/b é"
@@ -49,7 +50,7 @@ def archive(storage, feed, entries, first=1, each=3):
     for at in range(0, len(entries), each):
         some = entries[at : at + each]
         body = b"".join(json.dumps(rows).encode() + b"\n" for rows in some)
-        storage.put(feeds.segment_key(JOB, feed, first + at, first + at + len(some) - 1), body)
+        storage.put(segments.segment_key(JOB, feed, first + at, first + at + len(some) - 1), body)
 
 
 def output(rank, *lines):
@@ -71,7 +72,7 @@ def lines_of(rows, rank=None):
 
 
 def test_pages_of_a_log_add_up_to_all_of_it_in_either_direction_however_it_is_bound(storage, monkeypatch):
-    monkeypatch.setattr(binding, "_JOINED_BYTES", 3000)
+    monkeypatch.setattr(compaction, "_JOINED_BYTES", 3000)
     monkeypatch.setattr(pages, "_SEARCHED_BYTES", 4000)
     chance, history = random.Random(0), History(None, lambda: storage)
     entries = [
@@ -80,12 +81,12 @@ def test_pages_of_a_log_add_up_to_all_of_it_in_either_direction_however_it_is_bo
         for number in range(45)
     ]  # fmt: skip
     entries[1].append(output(7, "once"))
-    entries[20].append(feeds.note_row(1.0, "a decision"))
+    entries[20].append(segments.note_row(1.0, "a decision"))
     archive(storage, "log", entries[:12])
-    binding.bind(storage, JOB, "log")
+    compaction.bind(storage, JOB, "log")
     archive(storage, "log", entries[12:30], first=13)
     archive(storage, "log", entries[30:39], first=10**6)  # As after `fleet recover`.
-    binding.bind(storage, JOB, "log")
+    compaction.bind(storage, JOB, "log")
     archive(storage, "log", entries[39:], first=10**6 + 9)
     rows = [row for entry in entries for row in entry]
     assert list(history.rows(JOB, "log")) == rows
@@ -109,20 +110,20 @@ def test_pages_of_a_log_add_up_to_all_of_it_in_either_direction_however_it_is_bo
 
 
 def test_a_page_fetches_only_the_segments_that_it_shows(folder, monkeypatch):
-    monkeypatch.setattr(binding, "_JOINED_BYTES", 1)
+    monkeypatch.setattr(compaction, "_JOINED_BYTES", 1)
     archive(folder, "log", [[output(int(number == 4), str(number))] for number in range(300)])
     archive(folder, "results", [[report(number, loss=number)] for number in range(1, 301)])
     for feed in ("log", "results"):
-        binding.bind(folder, JOB, feed)
+        compaction.bind(folder, JOB, feed)
     history = History(None, lambda: folder)
-    for read, segments in (
+    for read, count in (
         (lambda: pages.log(history, JOB, lines=2), 1),
         (lambda: pages.log(history, JOB, rank=1), 2),
         (lambda: pages.curves(history, JOB), 0),
     ):
         folder.fetched.clear()
         assert read()
-        assert len(folder.fetched) == 1 + segments
+        assert len(folder.fetched) == 1 + count
 
 
 def test_a_reader_loses_nothing_when_its_segments_are_joined_under_it_or_a_binder_dies(folder, monkeypatch):
@@ -131,7 +132,7 @@ def test_a_reader_loses_nothing_when_its_segments_are_joined_under_it_or_a_binde
 
     def bind_at_the_third_fetch(key):
         if len(folder.fetched) == 2:
-            binding.bind(folder.storage, JOB, "log")
+            compaction.bind(folder.storage, JOB, "log")
 
     for read in (lambda: history.rows(JOB, "log"), lambda: pages.log(history, JOB)["rows"]):
         folder.delete_folder(layout.job(JOB))
@@ -144,7 +145,7 @@ def test_a_reader_loses_nothing_when_its_segments_are_joined_under_it_or_a_binde
     for summary in (b"{", b'{"version": 2}'):
         folder.put(layout.summary(JOB, "log"), summary)
         assert lines_of(history.rows(JOB, "log")) == lines_of(pages.log(history, JOB)["rows"]) == expected
-    binding.bind(folder, JOB, "log")
+    compaction.bind(folder, JOB, "log")
     assert len(folder.children(layout.job(JOB, "log"))) == 1
     assert summaries.load(folder, JOB, "log")["cursor"] == 30
 
@@ -162,7 +163,7 @@ def test_a_curve_is_short_and_keeps_spikes_rare_metrics_and_what_a_restart_super
     entries = [rows[at : at + 1000] for at in range(0, len(rows), 1000)]
     history = History(None, lambda: folder)
     archive(folder, "results", entries[:30])
-    binding.bind(folder, JOB, "results")
+    compaction.bind(folder, JOB, "results")
     archive(folder, "results", entries[30:], first=31)
     found = {curve["name"]: curve for curve in pages.curves(history, JOB)}
     assert list(found) == ["loss", "val/loss", "odd", "own"]

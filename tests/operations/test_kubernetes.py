@@ -11,7 +11,7 @@ import pytest
 import redis
 import yaml
 
-from fleet.store.address import Address
+from fleet.store.redis.address import Address
 from fleet.system.settings import Settings
 from tests.harness import Process, until
 from tests.harness.deployed import LONG_UPLOAD_S, ROOT, USERS, accepted

@@ -16,7 +16,7 @@ import psutil
 import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
-from fleet.store import keys
+from fleet.store.redis import keys
 from fleet.system.endpoints import Endpoints
 from tests.harness import Gate, Process, attempt, cli, run, script, start, until
 from tests.harness.processes import free_port, program
@@ -215,6 +215,7 @@ def test_the_local_fleet_gives_each_service_a_port(monkeypatch):
 
 
 def test_without_http_or_a_webhook_nothing_of_theirs_is_imported():
-    unwanted = "{'prometheus_client', 'fleet.coordinator.courier'}"
-    check = f"import sys, fleet.coordinator.main, workers.main, workers.agent; assert not {unwanted} & set(sys.modules)"
+    unwanted = "{'prometheus_client', 'fleet.coordinator.background.webhooks'}"
+    check = "import sys, fleet.coordinator.main, workers.main, workers.node.agent\n"
+    check += f"assert not {unwanted} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", check], check=True)

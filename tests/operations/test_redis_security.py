@@ -16,12 +16,12 @@ from kombu.exceptions import OperationalError
 
 import fleet
 from fleet import tune
-from fleet.client.local import LocalFleet
+from fleet.local.local_fleet import LocalFleet
 from fleet.model import layout
 from fleet.model.errors import SpecError, UnavailableError
-from fleet.store import broker, keys
-from fleet.store.address import Address
-from fleet.store.storage import open_storage
+from fleet.store.objects.storage import open_storage
+from fleet.store.redis import broker, keys
+from fleet.store.redis.address import Address
 from fleet.system.settings import Settings
 from tests.harness import Cluster, Gate, Redis, attempt, cli, log_of, reported, run, start, until
 from tests.harness.secured import PASSWORDS, Authority, SecuredRedis, write_acl

@@ -18,7 +18,7 @@ import pytest
 import fleet
 from fleet import data, train, tune
 from fleet.model import layout
-from fleet.store.storage import open_storage
+from fleet.store.objects.storage import open_storage
 from fleet.system.processes import INSTALL_ROOT
 from tests.harness import Cluster, cli, gone, log_of, pids, reported, run, start, until
 from tests.harness.cluster import FLEET

@@ -14,8 +14,8 @@ import redis
 
 import fleet
 from fleet.model.version import VERSION
-from fleet.store import keys, presence
-from fleet.store.storage import open_storage
+from fleet.store.objects.storage import open_storage
+from fleet.store.redis import keys, presence
 from tests.conftest import ROOT
 from tests.harness import Gate, Process, attempt, cli, log_of, pids, reported, run, start, until
 from tests.harness.secured import PASSWORDS

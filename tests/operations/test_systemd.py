@@ -10,7 +10,7 @@ from urllib.parse import quote
 
 import pytest
 
-from fleet.store.address import Address
+from fleet.store.redis.address import Address
 from tests.harness.deployed import ROOT, USERS, accepted
 from tests.harness.deployed import unit_values as values
 from tests.harness.processes import Process, free_port, program

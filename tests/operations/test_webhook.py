@@ -12,12 +12,12 @@ import redis
 import fleet
 from fleet import tune
 from fleet.client import connection
-from fleet.coordinator.courier import Webhook
+from fleet.coordinator.background.webhooks import Webhook
 from fleet.model.commands import Decision
 from fleet.model.errors import SpecError
 from fleet.model.state import Job
-from fleet.store import keys, webhooks
-from fleet.store.ledger import Ledger
+from fleet.store.redis import keys, webhooks
+from fleet.store.redis.leader_state import Ledger
 from tests.harness import cli, script, start, until
 from tests.harness.processes import free_port
 

@@ -14,8 +14,8 @@ import psutil
 import pytest
 
 import fleet
-from fleet.client import connection, upkeep
-from fleet.store import keys
+from fleet.client import administration, connection
+from fleet.store.redis import keys
 from tests.harness import Cluster, Gate, attempt, gone, log_of, pids, reported, run, script, start, until
 from tests.harness.processes import free_port
 from tests.harness.proxy import Proxy
@@ -56,7 +56,7 @@ def own(_two_nodes, monkeypatch):
     assert all(worker.alive for worker in own.workers.values())
     until(lambda: not own.redis.client.exists(keys.PLANS) and not own.nodes()["a"]["info"]["ailment"])
     for name in own.workers:
-        upkeep.undrain(connection.current(), name)
+        administration.undrain(connection.current(), name)
 
 
 def seen_by_a(own, path):
@@ -65,9 +65,9 @@ def seen_by_a(own, path):
 
 @contextlib.contextmanager
 def only_a(own):
-    upkeep.drain(connection.current(), "b", "", None)
+    administration.drain(connection.current(), "b", "", None)
     yield
-    upkeep.undrain(connection.current(), "b")
+    administration.undrain(connection.current(), "b")
 
 
 def start_on_a(own, source, **options):
@@ -335,7 +335,8 @@ def test_a_stopping_worker_stays_for_as_long_as_its_upload_moves(new_cluster, s3
 
 def patched(folder, code):
     """A wrapper that runs `code` in a worker, and then its command."""
-    source = f"import os, runpy, sys\nfrom workers import agent, profile, uplink\n{code}\n"
+    source = "import os, runpy, sys\nfrom workers.node import agent, redis_writer\n"
+    source += f"from workers.telemetry import profile\n{code}\n"
     source += "del sys.argv[:4]\nrunpy.run_module('fleet', run_name='__main__')\n"
     return ["python", script(source, folder / "patched.py")]
 
@@ -350,7 +351,7 @@ def failing(function, flag):
         return function(*args)
     return fail_once
 profile.Profile.tick = failing(profile.Profile.tick, "{tmp_path}/watcher")
-uplink.Uplink._number_next = failing(uplink.Uplink._number_next, "{tmp_path}/uplink")
+redis_writer.Uplink._number_next = failing(redis_writer.Uplink._number_next, "{tmp_path}/uplink")
 """
     with Cluster(tmp_path / "fleet") as own:
         own.export(monkeypatch)

@@ -9,8 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import fleet
-from fleet.store import keys
-from fleet.store.storage import open_storage
+from fleet.store.objects.storage import open_storage
+from fleet.store.redis import keys
 from tests.harness import Gate, cli, gone, log_of, pids, start, until
 from tests.harness.servers import PASSWORD
 

@@ -8,8 +8,9 @@ import fleet
 from fleet.model import codec, events
 from fleet.model.spec import parse_spec
 from fleet.model.state import NodeInfo
-from fleet.store import inbox, keys
-from fleet.store.storage import open_storage
+from fleet.store.jobs import inbox
+from fleet.store.objects.storage import open_storage
+from fleet.store.redis import keys
 from tests.harness import cli, until
 from tests.harness.coordinators import enqueue, reaches, record, taken_in, writes_lost
 

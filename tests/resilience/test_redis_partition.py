@@ -10,8 +10,8 @@ from urllib.parse import quote
 import redis
 
 import fleet
-from fleet.store import keys
-from fleet.store.address import Address
+from fleet.store.redis import keys
+from fleet.store.redis.address import Address
 from tests.chaos import network
 from tests.harness import Cluster, Gate, Process, reported, start, until
 from tests.harness.deployed import ROOT

@@ -10,10 +10,10 @@ import pytest
 
 from fleet.model.errors import StorageError
 from fleet.model.limits import MIB
-from fleet.store import storage
+from fleet.store.objects import storage
 from tests.harness import cli, log_of, pids, reported, start, until
 from tests.harness.servers import MinIO
-from tests.storage.interface import exercise, small_parts
+from tests.store.interface import exercise, small_parts
 
 PAGE = (Path(__file__).parents[2] / "docs/storage.md").read_text()
 POLICY = re.search(r"```json\n(.*?)```", PAGE, re.DOTALL)[1]

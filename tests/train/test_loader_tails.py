@@ -25,7 +25,7 @@ from torch.utils.data import (
 )
 
 from fleet import train
-from fleet.system.stopwatch import WATCH
+from fleet.system.step_timer import WATCH
 from fleet.train.torch import TorchTrainer, comparison, prepare_data_loader, prepare_model
 from fleet.train.torch.loader import prepare
 from tests.harness import log_of

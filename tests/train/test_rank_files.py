@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from fleet import train
-from fleet.store import manifests
+from fleet.store.checkpoints import manifests
 from tests.train.helpers import by_rank, contents, finished, rank, report_files, trainer
 
 

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from fleet import train
-from fleet.client import submission
+from fleet.client.submission import submitting
 from fleet.train.torch import TorchTrainer
 from tests.harness import until
 from tests.train.helpers import by_rank, contents, finished, rank, report_files, trainer
@@ -216,8 +216,8 @@ def test_an_unpicklable_return_value_is_named_as_the_cause(cluster):
 
 @pytest.mark.parametrize("callbacks", [[], [train.ControllerCallback()]], ids=["alone", "with a driver"])
 def test_another_python_version_on_the_node_is_named_as_the_cause(cluster, monkeypatch, callbacks):
-    describe = submission.Function
-    monkeypatch.setattr(submission, "Function", lambda **fields: describe(**{**fields, "python": "3.99"}))
+    describe = submitting.Function
+    monkeypatch.setattr(submitting, "Function", lambda **fields: describe(**{**fields, "python": "3.99"}))
     with pytest.raises(train.ControllerError, match=rf"Python 3\.99, and [ab] runs Python 3\.{sys.version_info.minor}"):
         trainer(lambda: None, callbacks=callbacks).fit()
 

@@ -11,11 +11,12 @@ from fleet.model import commands, events, layout, references
 from fleet.model.metrics import has_reached
 from fleet.model.spec import JobSpec, Sweep
 from fleet.model.state import Attempt, Job, Steering
-from fleet.tune import RunConfig, TuneConfig, effects, grid_search
-from fleet.tune.definition import define, revise
-from fleet.tune.policy import Policy
+from fleet.tune import RunConfig, TuneConfig, grid_search
+from fleet.tune.engine import effects
+from fleet.tune.engine.definition import define, revise
+from fleet.tune.engine.policy import Policy
+from fleet.tune.engine.trial_spec import Pattern, Shape
 from fleet.tune.search import Searcher
-from fleet.tune.workload import Pattern, Shape
 from tests.core.harness import Core
 
 

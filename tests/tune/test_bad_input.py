@@ -6,7 +6,7 @@ import pytest
 
 from fleet import train, tune
 from fleet.model.errors import FleetError, JobNotFoundError, SpecError
-from fleet.store import keys
+from fleet.store.redis import keys
 from fleet.tune.schedulers import ASHAScheduler
 from tests.harness import run, script
 from tests.tune.helpers import BY_SCORE, over, tuner

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import fleet
 from fleet import tune
-from fleet.store import keys
+from fleet.store.redis import keys
 from fleet.tune.schedulers import ASHAScheduler
 from fleet.tune.search import BasicVariantGenerator
 from tests.harness import cli, gone, log_of, script, until

@@ -9,7 +9,7 @@ import torch
 
 from fleet.model.errors import FleetError, SpecError
 from fleet.model.metrics import by_name, flatten, rankable, score, why_unscored
-from fleet.store import choice
+from fleet.store.checkpoints import selection
 from fleet.tune.schedulers import ASHAScheduler, HyperBandScheduler, MedianStoppingRule, PopulationBasedTraining
 from fleet.tune.search import BasicVariantGenerator, Repeater
 from fleet.tune.stopper import CombinedStopper, ExperimentPlateauStopper, TrialPlateauStopper
@@ -89,7 +89,7 @@ def test_a_stopper_that_would_watch_the_sweeps_worst_values_is_refused():
 def test_a_sweep_with_no_mode_has_a_best_checkpoint_only_if_its_metrics_name_says_which():
     def best(metric):
         record = {"id": "s", "spec": {"sweep": {"metric": metric, "mode": None}}}
-        return choice.best(record, [{"metrics": {metric: value}} for value in (2, 1, 3)])["metrics"][metric]
+        return selection.best(record, [{"metrics": {metric: value}} for value in (2, 1, 3)])["metrics"][metric]
 
     assert best("val_loss") == 1
     with pytest.raises(FleetError, match="no mode for 'height'"):

@@ -7,11 +7,11 @@ import pytest
 
 from fleet import tune
 from fleet.tune import FailureConfig, TuneError
+from fleet.tune.engine.trial_spec import Shape, bundle_fields
 from fleet.tune.schedulers import ASHAScheduler, TrialScheduler
 from fleet.tune.search import BasicVariantGenerator, ConcurrencyLimiter, Repeater, Searcher
 from fleet.tune.search.optuna import OptunaSearch
 from fleet.tune.stopper import TimeoutStopper
-from fleet.tune.workload import Shape, bundle_fields
 from tests.tune.bench import Bench, Listed, level, number_of, xs
 
 

@@ -9,8 +9,9 @@ import pytest
 
 from fleet import tune
 from fleet.model.errors import SpecError
-from fleet.store import keys, manifests
-from fleet.store.storage import open_storage
+from fleet.store.checkpoints import manifests
+from fleet.store.objects.storage import open_storage
+from fleet.store.redis import keys
 from fleet.tune.schedulers import TrialScheduler
 from fleet.tune.search import BasicVariantGenerator, ConcurrencyLimiter, Repeater, Searcher
 from tests.harness import log_of, until

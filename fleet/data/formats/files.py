@@ -11,11 +11,11 @@ from typing import TYPE_CHECKING, TypeVar
 
 from fleet.data.formats.cache import cached
 from fleet.model.errors import DataError, MissingObjectError, StorageError
-from fleet.store.transfers import Transfer
+from fleet.store.objects.transfers import Transfer
 from fleet.system.settings import Settings
 
 if TYPE_CHECKING:
-    from fleet.store.s3 import Bucket
+    from fleet.store.objects.s3 import Bucket
 
 T = TypeVar("T")
 
@@ -152,7 +152,7 @@ def for_each(action: Callable[[File], T], files: Sequence[File]) -> list[T]:
 
 
 def _locate(url: str) -> tuple["Bucket", str]:
-    from fleet.store.s3 import Bucket
+    from fleet.store.objects.s3 import Bucket
 
     name, _, key = url.removeprefix("s3://").partition("/")
     if not name:

@@ -19,7 +19,7 @@ from fleet.model.errors import DataError, MissingObjectError
 from fleet.system.settings import absolute
 
 if TYPE_CHECKING:
-    from fleet.store.s3 import Bucket
+    from fleet.store.objects.s3 import Bucket
 
 Extensions = str | Sequence[str] | None
 

@@ -10,7 +10,7 @@ from fleet.data.formats.files import File, ask, is_remote, threads
 from fleet.model.errors import DataError, StorageError
 
 if TYPE_CHECKING:
-    from fleet.store.s3 import Bucket
+    from fleet.store.objects.s3 import Bucket
 
 _LOGS = {"_delta_log": ("Delta Lake", ""), ".hoodie": ("Hudi", ""), "metadata": ("Iceberg", ".metadata.json")}
 """For each log's folder, the format and how the name of some file in it ends."""

@@ -11,7 +11,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from fleet.client import connection, submission, views
+from fleet.client import connection, views
+from fleet.client.submission.submitting import overlaid
 from fleet.launch import info
 from fleet.launch.documents import Document, typed
 from fleet.launch.experiment import config as configs
@@ -99,7 +100,7 @@ class Experiment:
         said = [*((keys, f"{dotted(keys)} is not honoured: {why}") for keys, why in unhonoured), *notes]
         said.sort(key=lambda item: self._document.lines.get(item[0], 0))
         warnings = tuple(self._document.where(keys) + text for keys, text in said)
-        request = request_for(self._document, submission.overlaid(fields, self._own), self._folder, warnings)
+        request = request_for(self._document, overlaid(fields, self._own), self._folder, warnings)
         decisive = config.model_dump(mode="json", include=_DECISIVE_KEYS, exclude_none=True).items()
         settings = {name: text for key, value in decisive for name, text in run_inputs.flatten(key, value).items()}
         return dataclasses.replace(request, settings=settings)

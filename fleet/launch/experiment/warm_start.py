@@ -3,7 +3,8 @@
 import re
 from pathlib import Path
 
-from fleet.client import connection, start_from
+from fleet.client import connection
+from fleet.client.submission import start_from
 from fleet.launch.experiment.config import Searcher
 from fleet.model.errors import FieldError, SpecError
 
@@ -31,12 +32,12 @@ def source(searcher: Searcher, folder: Path, *, submitting: bool) -> str | None:
         )
         raise FieldError([(("searcher", key), problem)])
     if submitting:
-        from fleet.store import starts
+        from fleet.store.checkpoints import starting_points
 
         current = connection.current()
         try:
             with current.using() as redis:
-                starts.resolve(redis, current.storage(), start)
+                starting_points.resolve(redis, current.storage(), start)
         except SpecError as error:
             raise FieldError([(("searcher", key), f"searcher.{key}: {error}")]) from None
     return start

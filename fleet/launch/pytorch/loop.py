@@ -11,7 +11,6 @@ from typing import Any
 
 import torch
 
-from fleet.client import text
 from fleet.launch.pytorch import batches, reducers
 from fleet.launch.pytorch.context import PyTorchTrialContext
 from fleet.launch.pytorch.lengths import Length, Position
@@ -21,6 +20,7 @@ from fleet.launch.pytorch.validation import Validation
 from fleet.launch.pytorch.verdicts import Verdicts
 from fleet.model.errors import ExperimentError
 from fleet.model.metrics import as_number, flatten, lookup, rankable
+from fleet.system import terminal
 from fleet.train import session, should_checkpoint_and_stop
 from fleet.train.progress import INTERIM, Halt
 from fleet.train.torch import rng
@@ -190,7 +190,7 @@ class Loop:
     def _report(self, metrics: dict[str, Any], *, save: bool) -> None:
         if self._session is None:
             if self._peers.rank == 0:
-                print(text.metrics(metrics, len(metrics)), file=sys.stderr, flush=True)
+                print(terminal.metrics(metrics, len(metrics)), file=sys.stderr, flush=True)
         elif save:
             self._saved_at = time.monotonic()
             loop = {"position": dataclasses.asdict(self._position), "best": self._best, "stopped": self._stopped}

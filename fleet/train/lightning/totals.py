@@ -9,6 +9,7 @@ import torch
 import torchmetrics
 
 from fleet.model.errors import FormatError
+from fleet.system import pickles
 from fleet.train.lightning.packages import replaced
 
 _VERSION = 1
@@ -28,7 +29,9 @@ def save(trainer: Any, folder: Path) -> None:
 def read(trainer: Any, folder: Path) -> dict[str, Any] | None:
     if not (path := _file(trainer, folder)).is_file():
         return None
-    sums: dict[str, Any] = torch.load(path, map_location=trainer.strategy.root_device, weights_only=False)
+    sums: dict[str, Any] = torch.load(
+        path, map_location=trainer.strategy.root_device, weights_only=False, pickle_module=pickles
+    )
     if (version := sums["version"]) > _VERSION:
         raise FormatError(f"{path} has format version {version}, and this Fleet reads {_VERSION}; upgrade Fleet")
     return sums

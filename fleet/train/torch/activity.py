@@ -19,7 +19,7 @@ from torch.distributed import _composable_state
 from torch.nn.parallel import DistributedDataParallel
 
 from fleet.system import devices
-from fleet.system.stopwatch import WATCH
+from fleet.system.step_timer import WATCH
 from fleet.train import session
 
 _wrappers: weakref.WeakValueDictionary[int, torch.nn.Module] = weakref.WeakValueDictionary()

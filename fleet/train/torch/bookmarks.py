@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.data import IterableDataset
 
 from fleet.model.errors import FormatError
-from fleet.system.stopwatch import WATCH
+from fleet.system.step_timer import WATCH
 from fleet.train.session import RankSession
 from fleet.train.torch import activity
 from fleet.train.torch.comparison import call_site, calling_frames, fingerprint

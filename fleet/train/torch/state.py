@@ -19,6 +19,7 @@ import torch.distributed as dist
 from fleet.client.checkpoint import Checkpoint
 from fleet.model.errors import FormatError
 from fleet.store import documents
+from fleet.system import pickles
 from fleet.train import functions, pickling, script_names, session, staging
 from fleet.train.functions import CheckpointUploadMode
 from fleet.train.torch import buckets, rng
@@ -180,4 +181,4 @@ def _read(path: Path, device: torch.device) -> Any:
     def place(storage: Any, location: str) -> Any:
         return storage if location == "cpu" or device.type == "cpu" else storage.to(device=device)
 
-    return torch.load(path, map_location=place, weights_only=False)
+    return torch.load(path, map_location=place, weights_only=False, pickle_module=pickles)

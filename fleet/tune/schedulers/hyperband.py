@@ -4,8 +4,8 @@ import math
 from dataclasses import dataclass, field
 from typing import Any
 
+from fleet.tune.engine.trial_set import Roster
 from fleet.tune.experiment import Trial
-from fleet.tune.roster import Roster
 from fleet.tune.schedulers.trial_scheduler import Gate, RankingScheduler, check_positive
 
 

@@ -8,8 +8,8 @@ from typing import Any
 
 from fleet.model.errors import SpecError
 from fleet.tune.checks import check_count, number_setting
+from fleet.tune.engine.trial_set import Roster
 from fleet.tune.experiment import Trial
-from fleet.tune.roster import Roster
 from fleet.tune.schedulers.trial_scheduler import Gate, RankingScheduler
 
 _RIVALS = 256

@@ -9,8 +9,8 @@ from typing import Any
 from fleet.model.errors import SpecError
 from fleet.model.metrics import rankable
 from fleet.tune.checks import number_setting
+from fleet.tune.engine.trial_set import Roster
 from fleet.tune.experiment import Trial
-from fleet.tune.roster import Roster
 from fleet.tune.schedulers import mutations
 from fleet.tune.schedulers.trial_scheduler import NO_CHECKPOINTS, Gate, RankingScheduler, check_positive
 from fleet.tune.search.seeds import seed_from

@@ -7,8 +7,8 @@ from typing import Any, Final
 from fleet.model import metrics
 from fleet.model.errors import SpecError
 from fleet.tune.checks import check_mode, number_setting
+from fleet.tune.engine.trial_set import Roster
 from fleet.tune.experiment import Trial
-from fleet.tune.roster import Roster
 
 Gate = Mapping[str, float] | None
 """A trial's report waits for a decision once any of these metrics has reached its value. With None, every one does."""

@@ -2,11 +2,11 @@
 
 import inspect
 import os
-import pickle
 from pathlib import Path
 from typing import Any, Final
 
 from fleet.model.errors import SpecError
+from fleet.system import pickles
 from fleet.tune.checks import check_mode
 
 Suggestion = dict[str, Any] | str | None
@@ -88,7 +88,7 @@ class Searcher:
         Path(checkpoint_path).write_bytes(dumps(self.get_state()))
 
     def restore(self, checkpoint_path: str | os.PathLike[str]) -> None:
-        self.set_state(pickle.loads(Path(checkpoint_path).read_bytes()))
+        self.set_state(pickles.loads(Path(checkpoint_path).read_bytes()))
 
 
 def configure(searcher: Searcher, metric: str | None, mode: str | None, config: dict[str, Any], **spec: Any) -> bool:
@@ -106,4 +106,4 @@ def dumps(state: object) -> bytes:
 
 
 def snapshot(state: dict[str, Any]) -> dict[str, Any]:
-    return dict(pickle.loads(dumps(state)))
+    return dict(pickles.loads(dumps(state)))

@@ -1,11 +1,11 @@
 """What the searchers that stand in front of another have in common."""
 
 import os
-import pickle
 from pathlib import Path
 from typing import Any
 
 from fleet.model.errors import SpecError
+from fleet.system import pickles
 from fleet.tune.search.searcher import Searcher, configure, dumps, snapshot
 
 
@@ -54,7 +54,7 @@ class Wrapper(Searcher):
     def restore(self, checkpoint_path: str | os.PathLike[str]) -> None:
         import tempfile
 
-        own, files = pickle.loads(Path(checkpoint_path).read_bytes())
+        own, files = pickles.loads(Path(checkpoint_path).read_bytes())
         with tempfile.TemporaryDirectory() as folder:
             for name, content in files.items():
                 Path(folder, name).parent.mkdir(parents=True, exist_ok=True)

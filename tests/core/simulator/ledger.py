@@ -1,4 +1,4 @@
-"""Redis, as `fleet.store.ledger` uses it. Everything in it has been through the real codec."""
+"""Redis, as `fleet.store.redis.leader_state` uses it. Everything in it has been through the real codec."""
 
 from collections import defaultdict
 

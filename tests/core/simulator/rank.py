@@ -1,4 +1,4 @@
-"""One rank's process and what its worker says of it, as in `workers.rank_run` and `workers.conversation`."""
+"""One rank's process and what its worker says of it, as in `workers.attempt.rank_process`."""
 
 from fleet.model import events
 from fleet.model.state import Failure

@@ -1,4 +1,4 @@
-"""One rank's checkpoints on their way to storage, one at a time, as in `workers.uploads`."""
+"""One rank's checkpoints on their way to storage, one at a time, as in `workers.checkpoints.uploads`."""
 
 from fleet.model import events, layout
 from fleet.model.state import File, Part

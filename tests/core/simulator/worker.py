@@ -1,4 +1,4 @@
-"""One incarnation of a node, as in `workers.agent` and `workers.uplink`."""
+"""One incarnation of a node, as in `workers.node.agent` and `workers.node.redis_writer`."""
 
 from dataclasses import replace
 

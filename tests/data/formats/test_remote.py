@@ -14,7 +14,7 @@ from fleet.data.formats import csv, json, parquet, ranges, text
 from fleet.data.formats.files import read_bytes
 from fleet.model.errors import DataError
 from fleet.model.limits import KIB, MIB
-from fleet.store.s3 import Bucket
+from fleet.store.objects.s3 import Bucket
 from tests.data.formats.reading import column, part, rows, upload, write
 
 NUMBERS = ("n,s\n" + "".join(f"{n},x\n" for n in range(1000))).encode()

@@ -1,0 +1,1 @@
+"""Operators' tools: `fleet doctor`, `fleet gc`, `fleet rm` and `fleet recover`."""

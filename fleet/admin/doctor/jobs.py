@@ -1,0 +1,164 @@
+"""Checks that run as real jobs, in room that is free, and are removed afterwards."""
+
+import json
+import os
+import threading
+from collections.abc import Generator, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from fleet.admin.doctor.findings import Finding, failed, ok, unchecked
+from fleet.admin.doctor.nodes import some
+from fleet.admin.gc import removal
+from fleet.admin.gc.targets import Census
+from fleet.client import views
+from fleet.client.administration import _until
+from fleet.model import limits
+from fleet.model.errors import JobNotFoundError
+from fleet.model.events import Requested
+from fleet.model.resources import CPU, UNIT
+from fleet.model.spec import DOCTOR, parse_spec
+from fleet.store.documents import Document
+from fleet.store.jobs import inbox, job_files, requests
+from fleet.store.jobs.history import FINISHED, History
+from fleet.store.objects.storage import Storage
+
+CLEAR_UP_S = 45.0
+_CPUS = 0.01
+_MARK = "fleet-doctor:"
+
+_ALL_REDUCE = """
+import datetime, json, os, torch, torch.distributed as dist
+dist.init_process_group("gloo", timeout=datetime.timedelta(seconds={timeout_s}))
+values = torch.arange(1024) + {numbers}[dist.get_rank()]
+dist.all_reduce(values)
+print({mark!r} + json.dumps({{"node": os.environ["FLEET_NODE"], "sum": values.sum().item()}}), flush=True)
+dist.destroy_process_group()
+"""
+
+_GPU = """
+import json, os, pynvml, torch
+seen = {{"node": os.environ["FLEET_NODE"], "nvml": 0, "nvml_error": None, "cuda_error": None}}
+try:
+    pynvml.nvmlInit()
+    seen["nvml"] = pynvml.nvmlDeviceGetCount()
+except pynvml.NVMLError as error:
+    seen["nvml_error"] = str(error)
+try:
+    ones = torch.ones(64, 64, device="cuda:0")
+    if (ones @ ones).sum().item() != 64**3:
+        seen["cuda_error"] = "a product of matrices came out wrong"
+except Exception as error:
+    seen["cuda_error"] = (str(error) or type(error).__name__).splitlines()[0][:200]
+print({mark!r} + json.dumps(seen), flush=True)
+"""
+
+
+@dataclass
+class Bench:
+    redis: Any
+    storage: Storage
+    timeout_s: float
+    stop: threading.Event
+
+    def all_reduce(self, pool: str, nodes: list[Document]) -> Iterator[Finding]:
+        name, across = f"all-reduce in {pool}", len(nodes) > 1
+        if len([node for node in nodes if _has_room(node, ranks=1 if across else 2)]) < min(2, len(nodes)):
+            yield unchecked(
+                name, f"no {'two nodes have' if across else 'node has'} room, and no job is preempted for it"
+            )
+            return
+        numbers = list(os.urandom(2))
+        source = _ALL_REDUCE.format(timeout_s=self.timeout_s, numbers=numbers, mark=_MARK)
+        fix = "see that nodes reach one another on any TCP port, at the addresses in `fleet nodes` (FLEET_NODE_ADDRESS)"
+        rows = yield from self._run(
+            name, source, fix, pool=pool, workers=2, placement="STRICT_SPREAD" if across else "PACK"
+        )
+        where, expected = " and ".join(sorted({row["node"] for row in rows})), 1024 * (1023 + sum(numbers))
+        if rows and (sums := [row["sum"] for row in rows]) != [expected] * 2:
+            fix = "drain those nodes, and check their memory, their network and their torch"
+            yield failed(name, f"the ranks on {where} got {sums}, and not {expected}", fix, "bad-node")
+        elif rows:
+            alone = "" if across else ", the only node that takes work, so the network is not checked"
+            yield ok(name, f"2 ranks got the right sum over gloo on {where}{alone}")
+
+    def gpus(self, pool: str, nodes: list[Document]) -> Iterator[Finding]:
+        name, offered = f"gpus in {pool}", {node["info"]["name"]: node["info"]["gpus"] for node in nodes}
+        free = [node["info"]["name"] for node in nodes if _has_room(node, ranks=1) and 0 in node["gpu_used"]]
+        if busy := [node for node in offered if node not in free]:
+            yield unchecked(name, f"no GPU is free on {some(busy)}")
+        if not free:
+            return
+        fix = "check `nvidia-smi` there, that torch is built for CUDA, and the worker's --gpus and CUDA_VISIBLE_DEVICES"
+        fields = {"pool": pool, "workers": len(free), "gpus_per_worker": 1, "placement": "STRICT_SPREAD"}
+        good = []
+        for row in (yield from self._run(name, _GPU.format(mark=_MARK), fix, **fields)):
+            # NVML counts a card once, however many MIG instances it is cut into.
+            cards = sum(not card.startswith("MIG-") for card in offered.get(row["node"], ()))
+            problems = [f"CUDA cannot be used from a rank ({row['cuda_error']})"] * bool(row["cuda_error"])
+            if row["nvml"] < cards or row["nvml_error"]:
+                problems.insert(
+                    0,
+                    f"it offers {cards}, and NVML sees {row['nvml']}"
+                    + f" ({row['nvml_error']})" * bool(row["nvml_error"]),
+                )
+            if problems:
+                yield failed(name, f"{row['node']}: {'; '.join(problems)}", fix, "bad-node")
+            else:
+                good.append(f"{row['node']} (offers {len(offered.get(row['node'], ()))}, NVML sees {row['nvml']})")
+        if good:
+            yield ok(name, f"a rank used CUDA on {some(good)}; this check has never been tested on real GPUs")
+
+    def _run(self, name: str, source: str, fix: str, **fields: Any) -> Generator[Finding, None, list[Document]]:
+        """Returns what the ranks said, or nothing once it has yielded why."""
+        job_id, history = f"doctor-{os.urandom(6).hex()}", History(self.redis, lambda: self.storage)
+        job_files.forget(self.redis, job_id)  # A user who may not remove the job finds out before making it.
+        # Its own project has no quota, and nothing has a lower priority, so it can displace no job.
+        fields |= {"name": DOCTOR, "project": DOCTOR, "priority": -limits.PRIORITY}
+        # With the id in it, it is a program of its own, whose failure counts toward no quarantine.
+        fields |= {"command": ["python", "-c", source, job_id], "working_dir": "/", "cpus_per_worker": _CPUS}
+        spec = parse_spec({**fields, "time_limit_s": 2 * self.timeout_s})
+        try:
+            inbox.submit(self.redis, self.storage, job_id, spec)
+            _until(lambda: self.stop.is_set() or history.record(job_id)["state"] in FINISHED, self.timeout_s)
+            job = views.status(history.record(job_id))
+            lines = [line for row in history.rows(job_id, "log") if row["stream"] == "stdout" for line in row["lines"]]
+        finally:
+            removed = self._remove(history, job_id)
+        rows = [json.loads(line.removeprefix(_MARK)) for line in lines if line.startswith(_MARK)]
+        if not removed:
+            again = (
+                f"see its nodes' logs and /readyz, since one may be unable to write to Redis; then `fleet rm {job_id}`"
+            )
+            yield failed(name, f"its job {job_id} has not ended on being cancelled", again, "redis-down")
+        if job["state"] == "succeeded" and len(rows) == spec.workers:
+            return rows
+        if not job["attempts"] or any(
+            (each["yielded"] or {}).get("cause") in ("preempted", "drained") for each in job["attempts"]
+        ):
+            yield unchecked(name, f"its job got no room in {self.timeout_s:g} s: {job['reason']}")
+        else:
+            error, where = job["error"] or job["attempts"][-1]["error"], some(job["attempts"][-1]["nodes"])
+            cause = f"{error['type']} on {error['node']}: {error['message'][:300]}" if error else None
+            cause = cause or (
+                "a rank gave no result" if job["state"] == "succeeded" else f"not done in {self.timeout_s:g} s"
+            )
+            yield failed(name, f"its job on {where} failed: {cause}", fix, "bad-node")
+        return []
+
+    def _remove(self, history: History, job_id: str) -> bool:
+        try:
+            if history.record(job_id)["state"] not in FINISHED:
+                requests.send(self.redis, Requested(job_id, "cancel"))
+        except JobNotFoundError:
+            return True
+        if not _until(lambda: history.record(job_id)["state"] in FINISHED, CLEAR_UP_S - 10):
+            return False
+        removal.discard(Census(self.redis, self.storage), history.record(job_id))
+        return True
+
+
+def _has_room(node: Document, ranks: int) -> bool:
+    info = node["info"]
+    free = info["resources"].get(CPU, 0) - node["used"].get(CPU, 0)
+    return bool(free >= ranks * _CPUS * UNIT and node["tasks"] + ranks <= limits.TASKS_PER_NODE)

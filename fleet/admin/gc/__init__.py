@@ -1,0 +1,1 @@
+"""Deleting finished jobs and their checkpoints, for `fleet gc` and `fleet rm`."""

@@ -1,0 +1,165 @@
+"""Finding what nothing refers to."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterable, Iterator
+
+from fleet.admin.gc.removal import Item, Plan
+from fleet.admin.gc.targets import Census
+from fleet.model import layout
+from fleet.model.errors import FleetError, MissingObjectError, StorageError
+from fleet.store.checkpoints import deletion_notices
+from fleet.store.documents import Document
+from fleet.store.jobs import job_files
+from fleet.store.jobs.history import FINISHED, is_sweep
+from fleet.store.objects.storage import Storage, Stray, open_storage
+from fleet.store.objects.transfers import in_parallel
+
+
+def plan(census: Census, before: float) -> Plan:
+    """Of what was last written before this time."""
+    storage = census.storage
+    records = [record for record in census.folders.values() if record]
+    finished = [record for record in records if record["state"] in FINISHED and not census.elsewhere(record)]
+    busy = {layout.segment(record["id"]) for record in census.unfinished()}
+    items = [item for found in in_parallel(lambda record: _uncommitted(record, before), finished) for item in found]
+    items += _strays(storage, storage.probes(), before)
+    items += _unfinished_uploads(storage, busy, before)
+    for home, theirs in _own_storages(storage, finished).items():
+        items += _in_own_storage(open_storage(home), theirs, before)
+    for key, size in deletion_notices.abandoned(storage, before).items():
+        items.append(
+            Item("notice", None, layout.join(storage.url, key), size, [], [functools.partial(storage.delete, key)])
+        )
+    users = _BlobUsers(census)
+    if census.unreadable:
+        reason = f"no blob or folder is removed while a job cannot be read: {census.unreadable[0]}"
+        items.append(Item("blob", None, layout.join(storage.url, "blobs"), outcome="failed", reason=reason))
+    else:
+        items += _recordless(census, before, busy | {layout.segment(each["id"]) for each in filter(is_sweep, records)})
+        items += users.unused(before)
+    return Plan(census, items, finished, users.latest)
+
+
+class _BlobUsers:
+    def __init__(self, census: Census) -> None:
+        self._census, self._storage = census, census.storage
+        self._seen: set[str] = set()
+        self._opened: set[str] = set()
+        self._users: dict[str, str] = {}
+        self._old: set[str] = set()
+
+    def unused(self, before: float) -> list[Item]:
+        storage = self._storage
+        stored = {layout.blob(name): stat for name, stat in storage.describe_folder("blobs").items()}
+        self._old = {
+            key
+            for key, stat in stored.items()
+            if stat.modified < before and deletion_notices.blobs_within(key.encode()) == {key}
+        }
+        self._add(self._census.folders)
+        return [
+            Item(
+                "blob",
+                None,
+                layout.join(storage.url, key),
+                stored[key].size,
+                [key],
+                [functools.partial(storage.delete, key)],
+            )
+            for key in sorted(self._old - self._users.keys())
+        ]
+
+    def latest(self) -> dict[str, str]:
+        """A job that uses each blob, counting those that have been submitted since the last look."""
+        if self._old - self._users.keys():
+            self._add(self._census.read(set(self._storage.children("jobs")) - self._seen))
+            for problem in self._census.unreadable:
+                raise FleetError(problem)
+        return self._users
+
+    def _add(self, folders: dict[str, Document | None]) -> None:
+        pickles: dict[str, str] = {}
+        for name, record in folders.items():
+            if record:
+                self._seen.add(name)
+                named, pickled = deletion_notices.blobs(record)
+                self._users |= dict.fromkeys(named, str(record["id"]))
+                pickles |= dict.fromkeys(pickled - self._opened, str(record["id"]))
+        for key, job_id in pickles.items():  # One at a time, since each can be large.
+            if self._old - self._users.keys():
+                with contextlib.suppress(MissingObjectError):
+                    self._users |= dict.fromkeys(deletion_notices.blobs_within(self._storage.get(key)), job_id)
+                    self._opened.add(key)
+
+
+def _uncommitted(record: Document, before: float) -> list[Item]:
+    """But for the last that did not line up, to which the job's log points."""
+    try:
+        slots = job_files.slots(record["root"], [record["id"]], committed=False) if record["attempts"] else []
+    except StorageError as error:
+        return [Item("uncommitted", record["id"], record["root"], outcome="skipped", reason=str(error))]
+    return [
+        Item("uncommitted", record["id"], slot.url, slot.size, [slot.place], [slot.delete])
+        for slot in slots
+        if slot.id != record["refused"] and all(stat.modified < before for stat in slot.files.values())
+    ]
+
+
+def _unfinished_uploads(storage: Storage, busy: set[str], before: float) -> list[Item]:
+    """Listing them needs permissions of its own, whose lack should not stop the rest of the clean-up."""
+    try:
+        found = [*storage.uploads("blobs"), *(s for s in storage.uploads("jobs") if not _within(s.key, busy))]
+    except StorageError as error:
+        return [Item("upload", None, storage.url, outcome="failed", reason=str(error))]
+    return list(_strays(storage, found, before))
+
+
+def _own_storages(storage: Storage, finished: list[Document]) -> dict[str, set[str]]:
+    found: dict[str, set[str]] = {}
+    for record in finished:
+        if record["home"] != storage.url:
+            found.setdefault(record["home"], set()).add(layout.segment(record["id"]))
+    return found
+
+
+def _in_own_storage(home: Storage, theirs: set[str], before: float) -> list[Item]:
+    """Only in the folders of finished jobs. Any other upload there may be its user's."""
+    try:
+        found = [stray for stray in home.uploads("jobs") if stray.key.split("/")[1] in theirs]
+        found += [s for s in home.uploads("checkpoints") if layout.maker(s.key.split("/")[1]) in theirs]
+        return list(_strays(home, [*found, *home.probes()], before))
+    except StorageError as error:
+        return [Item("upload", None, home.url, outcome="skipped", reason=str(error))]
+
+
+def _recordless(census: Census, before: float, spared: set[str]) -> Iterator[Item]:
+    """Folders of jobs that were never accepted, or were removed as the coordinator wrote there."""
+    storage = census.storage
+    for name in (name for name, record in census.folders.items() if record is None):
+        files = {} if _within(folder := f"jobs/{name}", spared) else storage.describe_folder(folder)
+        if files and all(stat.modified < before and job_files.is_history(key) for key, stat in files.items()):
+            size = sum(stat.size for stat in files.values())
+            steps: list[Callable[[], None]] = [functools.partial(storage.delete_folder, folder)]
+            yield Item(
+                "folder",
+                None,
+                layout.join(storage.url, folder),
+                size,
+                [deletion_notices.place(storage.url, folder)],
+                steps,
+            )
+
+
+def _within(key: str, jobs: set[str]) -> bool:
+    """Whether a key under jobs/ is one of these jobs', or their trials'."""
+    name = key.split("/")[1]
+    return name in jobs or any(name[:at] in jobs for at, letter in enumerate(name) if letter == "-")
+
+
+def _strays(storage: Storage, found: Iterable[Stray], before: float) -> Iterator[Item]:
+    for stray in found:
+        if stray.modified < before:
+            # One under a job's checkpoints is spared by that job's own need of them.
+            places = [deletion_notices.place(storage.url, stray.key)]
+            yield Item(stray.kind, None, layout.join(storage.url, stray.key), stray.size, places, [stray.delete])

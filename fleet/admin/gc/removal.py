@@ -1,0 +1,280 @@
+"""Deleting finished jobs, or only their checkpoints: first a plan, which changes nothing, and then its carrying out."""
+
+import contextlib
+import functools
+import json
+import time
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass, field
+
+from fleet.admin.gc.targets import Census
+from fleet.client.trials import Table
+from fleet.model import layout, metric_names
+from fleet.model.errors import FleetError, JobNotFoundError, SpecError, StorageError
+from fleet.store.checkpoints import deletion_notices, selection
+from fleet.store.documents import Document
+from fleet.store.feeds import journal
+from fleet.store.jobs import job_files
+from fleet.store.jobs.history import FINAL_RECORD, is_sweep, is_trial
+from fleet.store.jobs.job_files import Slot
+from fleet.store.objects.storage import open_storage
+from fleet.store.objects.transfers import in_parallel
+from fleet.store.redis import keys
+
+_ARCHIVE_WAIT_S = 15.0
+
+
+@dataclass(eq=False)
+class Item:
+    """Something that goes or stays as a whole."""
+
+    kind: str
+    job: str | None
+    path: str
+    size: int = 0
+    places: list[str] = field(default_factory=list)
+    """It stays if a job needs any of these."""
+    steps: list[Callable[[], None]] = field(default_factory=list)
+    last: list[Callable[[], None]] = field(default_factory=list)
+    """Put off until every item's steps are done, so that a command which is cut short can be given again."""
+    after: list["Item"] = field(default_factory=list)
+    """It stays unless these, which come before it, go."""
+    outcome: str = "removed"
+    reason: str = ""
+
+    def stay(self, outcome: str, reason: str) -> None:
+        self.outcome, self.reason = outcome, reason
+
+    def view(self) -> Document:
+        shown = {"kind": self.kind, "job": self.job, "path": self.path, "bytes": self.size}
+        return {**shown, "outcome": self.outcome, "reason": self.reason}
+
+
+@dataclass
+class Plan:
+    census: Census
+    items: list[Item]
+    records: list[Document]
+    """Of the jobs that the items belong to."""
+    blob_users: Callable[[], dict[str, str]] = dict
+
+    def __post_init__(self) -> None:
+        self._spare()
+
+    @property
+    def doomed(self) -> list[Item]:
+        return [item for item in self.items if item.outcome == "removed"]
+
+    def carry_out(self) -> None:
+        """An item that fails does not stop the others."""
+        with contextlib.ExitStack() as stack:
+            check = self._post(stack)
+            chained = [item for item in self.doomed if item.after]
+            for batch in ([item for item in self.doomed if not item.after], *([item] for item in chained)):
+                in_parallel(lambda item: _take(item, item.steps, check), batch)
+            for item in self.doomed:
+                _take(item, item.last, check)
+
+    def _post(self, stack: contextlib.ExitStack) -> Callable[[], None]:
+        """Storage that is too full for a notice can take no submission either, so items go until it has room."""
+        while item := next((item for item in self.doomed if item.steps), None):
+            places = {place for each in self.doomed for place in each.places}
+            try:
+                check = stack.enter_context(deletion_notices.posted(self.census.storage, places))
+            except StorageError as error:
+                if not (error.transient or "quota" in str(error).lower()):
+                    raise
+                self._spare()
+                _take(item, item.steps, lambda: None)
+            else:
+                self._spare()
+                return check
+        return lambda: None
+
+    def _spare(self) -> None:
+        """As of now."""
+        ids = {item.job for item in self.doomed}
+        unfinished = self.census.unfinished(record for record in self.records if record["id"] in ids) if ids else []
+        wanted = [(place, record["id"]) for record in unfinished for place in deletion_notices.needs(record)]
+        needed = deletion_notices.Places([*wanted, *self.blob_users().items()])
+        for item in self.doomed:
+            if item.steps and (user := next(filter(None, map(needed.owner, item.places)), None)):
+                item.stay("skipped", f"job {user} needs it" + ", and has not finished" * (item.kind != "blob"))
+            _follow(item)
+
+
+def _take(item: Item, steps: list[Callable[[], None]], check: Callable[[], None]) -> None:
+    _follow(item)
+    with _unless_storage_fails(item):
+        for step in steps if item.outcome == "removed" else ():
+            check()
+            step()
+        steps.clear()
+
+
+def checkpoints(census: Census, records: list[Document], keep: Collection[str] = ()) -> Plan:
+    """Those that the jobs made. Of a sweep, its trials', also from before it was restored."""
+    items: dict[str, Item] = {}
+
+    def survey(record: Document) -> list[Slot]:
+        try:
+            return _slots_of(
+                census.trials(record, _runs(record)) if is_sweep(record) else {record["id"]: record["root"]}
+            )
+        except StorageError as error:
+            items[record["id"]] = Item("checkpoint", record["id"], record["root"], outcome="failed", reason=str(error))
+            return []
+
+    for record, found in zip(records, in_parallel(survey, records), strict=True):
+        try:
+            kept, trouble = _kept(census, record, found, keep), census.elsewhere(record)
+        except FleetError as error:
+            kept, trouble = {}, f"--keep best: {str(error).partition(';')[0]}"
+        # A sweep that is being restored needs its trials' checkpoints before any of those trials is a job again.
+        sweeps = [*_runs(record), *([record["spec"]["trial"]["sweep"]] if is_trial(record) else [])]
+        for slot in found:
+            places = [slot.place, deletion_notices.checkpoint(slot.id), *map(layout.job, sweeps)]
+            kind = "checkpoint" if slot.committed else "uncommitted"
+            item = items.setdefault(slot.url, Item(kind, record["id"], slot.url, slot.size, places, [slot.delete]))
+            if trouble or slot.id in kept:
+                item.stay("skipped" if trouble else "kept", trouble or kept[slot.id])
+    return Plan(census, list(items.values()), records)
+
+
+def jobs(census: Census, records: list[Document]) -> Plan:
+    """With their checkpoints, and a sweep with its trials."""
+    ids = {record["id"] for record in records}
+    for record in filter(is_trial, records):
+        if (sweep := record["spec"]["trial"]["sweep"]) not in ids and census.record(sweep):
+            raise SpecError(f"job {record['id']} is a trial, which goes with its sweep: `fleet rm {sweep}`")
+    records = [each for each in records if not (is_trial(each) and each["spec"]["trial"]["sweep"] in ids)]
+    records.sort(key=lambda record: -len(_runs(record)))
+    items = {item.job: item for item in in_parallel(functools.partial(_job, census), records)}
+    for record in filter(is_sweep, records):
+        for later in census.restorers.get(record["id"], ()):
+            if later in items:
+                items[record["id"]].after.append(items[later])
+            else:
+                items[record["id"]].stay("skipped", f"job {later} restored it, and reads its journal; name both")
+    return Plan(census, list(items.values()), records)
+
+
+def discard(census: Census, record: Document) -> None:
+    """Remove at once a finished job that its own maker is done with, and that no other can need."""
+    _wait_for_archivist(census, [record["id"]])
+    job_files.empty(census.redis, census.storage, record)
+    job_files.close(census.storage, record)
+
+
+def _job(census: Census, record: Document) -> Item:
+    redis, storage = census.redis, census.storage
+    item = Item("job", record["id"], record["root"])
+    if reason := census.elsewhere(record):
+        item.stay("skipped", reason)
+        return item
+    with _unless_storage_fails(item):
+        trials = census.trials(record, [record["id"]]) if is_sweep(record) else {}
+        trials |= census.lost_trials(record, trials) if is_sweep(record) else {}
+        slots = _slots_of({record["id"]: record["root"], **trials})
+        # A trial that Redis lost before it was archived has files, and no record.
+        stand_in = {**record, "spec": None}
+        members = [*in_parallel(lambda job_id: census.record(job_id) or {**stand_in, "id": job_id}, trials), record]
+        stored = in_parallel(functools.partial(job_files.files, storage), members)
+        item.size = sum(slot.size for slot in slots) + sum(sum(sizes.values()) for each in stored for _, sizes in each)
+        item.size += sum(len(_compact(member)) * len(each) for member, each in zip(members, stored, strict=True))
+        item.places = [layout.job(record["id"]), *(slot.place for slot in slots)]
+        item.places += [deletion_notices.checkpoint(slot.id) for slot in slots]
+        item.places += [
+            deletion_notices.place(record["home"], layout.job(member["id"], "outputs")) for member in members
+        ]
+        item.steps = [functools.partial(_wait_for_archivist, census, [member["id"] for member in members])]
+        item.steps += [slot.delete for slot in slots]
+        for member in members[:-1]:
+            item.steps += [functools.partial(job_files.empty, redis, storage, member)]
+            item.steps += [functools.partial(job_files.close, storage, member)]
+        item.steps += [functools.partial(_unlist, record)] * is_sweep(record)
+        item.steps += [functools.partial(job_files.empty, redis, storage, record)]
+        item.last = [functools.partial(job_files.close, storage, record)]
+    return item
+
+
+def _wait_for_archivist(census: Census, ids: list[str]) -> None:
+    """It would write again what had been deleted. With no leader, nobody is writing."""
+    redis, deadline = census.redis, time.monotonic() + _ARCHIVE_WAIT_S
+    assert redis is not None
+    while any(redis.hmget(keys.UNARCHIVED, ids)) and redis.exists(keys.LEADER):
+        # With storage full the archivist may never finish, and removing jobs is then the cure.
+        if time.monotonic() > deadline:
+            if census.storage.exists(layout.job(ids[-1], FINAL_RECORD)):
+                return
+            raise StorageError("the coordinator has yet to finish storing it; run the command again")
+        time.sleep(0.02)
+
+
+def _unlist(sweep: Document) -> None:
+    with contextlib.suppress(JobNotFoundError):
+        if sweep["id"] in (runs := journal.read_index(sweep["root"])[1]):
+            if earlier := runs[: runs.index(sweep["id"])]:
+                journal.write_index(sweep["root"], earlier)
+            else:
+                open_storage(sweep["root"]).delete(layout.SWEEP_INDEX)
+
+
+def _runs(record: Document) -> list[str]:
+    return [*record["spec"]["sweep"]["earlier"], record["id"]] if is_sweep(record) else []
+
+
+def _slots_of(roots: dict[str, str]) -> list[Slot]:
+    makers: dict[str, list[str]] = {}
+    for job_id, root in roots.items():
+        makers.setdefault(root, []).append(job_id)
+    return [slot for found in in_parallel(lambda root: job_files.slots(root, makers[root]), makers) for slot in found]
+
+
+def _kept(census: Census, record: Document, slots: list[Slot], keep: Collection[str]) -> dict[str, str]:
+    """Why each stays, by its id."""
+    whole = [(slot.root.url, slot.manifest) for slot in slots if slot.committed and slot.manifest]
+    whole.sort(key=lambda pair: (pair[1]["number"], pair[1]["time"]))
+    kept: dict[str, str] = {}
+    if "latest" in keep:
+        ends = {(url, manifest.get("lineage", "")): manifest for url, manifest in whole}
+        kept = {manifest["id"]: "it is the latest from before the job started again" for manifest in ends.values()}
+        kept |= {manifest["id"]: "it is the latest" for manifest in dict(whole).values()}
+    if keep and whole:
+        candidates = [{**each, "metrics": json.loads(each["metrics"])} for _, each in whole]
+        try:
+            kept |= {best["id"]: "it is the best" for best in _bests(record, candidates) if best}
+        except FleetError:
+            if "best" in keep:
+                raise
+        # `status` and get_best_result() rank trials by their last results, and may name another.
+        leader = Table.read(census.redis, record).best() if is_sweep(record) else None
+        if leader and (last := dict(whole).get(leader.path or "")):
+            kept.setdefault(last["id"], "it is the best trial's last")
+    return kept
+
+
+def _bests(record: Document, candidates: list[Document]) -> list[Document | None]:
+    """The first release stored a loss that had no order as "max", so of such a job the lowest is kept too."""
+    found, spec = [selection.best(record, candidates)], record["spec"]
+    if spec["checkpoint_score"] and metric_names.direction(spec["checkpoint_score"]) == "min":
+        found.append(selection.best({**record, "spec": {**spec, "checkpoint_order": "min"}}, candidates))
+    return found
+
+
+def _follow(item: Item) -> None:
+    if item.outcome == "removed" and (later := next((each for each in item.after if each.outcome != "removed"), None)):
+        item.stay("skipped", f"job {later.job} restored it, and stays")
+
+
+def _compact(record: Document) -> bytes:
+    """As it is stored."""
+    return json.dumps(record, separators=(",", ":"), ensure_ascii=False).encode()
+
+
+@contextlib.contextmanager
+def _unless_storage_fails(item: Item) -> Iterator[None]:
+    try:
+        yield
+    except StorageError as error:
+        item.stay("failed", str(error))

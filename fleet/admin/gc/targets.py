@@ -1,0 +1,131 @@
+"""Which jobs a deletion is about, and what the unfinished ones need."""
+
+import contextlib
+import functools
+import re
+from collections.abc import Iterable
+from typing import Any
+
+from fleet.model import layout
+from fleet.model.errors import FleetError, FormatError, JobNotFoundError, SpecError
+from fleet.store import documents
+from fleet.store.checkpoints import deletion_notices
+from fleet.store.documents import Document
+from fleet.store.jobs import names
+from fleet.store.jobs.history import FINISHED, History, is_sweep, is_trial
+from fleet.store.objects.storage import Storage, open_storage
+from fleet.store.objects.transfers import in_parallel
+from fleet.store.redis import keys
+
+_SWEEP = re.compile(r"sweep-[0-9a-f]{10}")
+_PAGE = 1000
+
+
+class Census:
+    """Of every fleet that shares the storage. With no Redis, it reads a stopped local fleet."""
+
+    def __init__(self, redis: Any | None, storage: Storage) -> None:
+        self.redis, self.storage = redis, storage
+        self._history = History(redis, lambda: storage)
+        self.unreadable: list[str] = []
+
+    def named(self, given: Iterable[str]) -> list[Document]:
+        """Raises unless each is the id of a finished job, or a name that only one job has ever had."""
+        found: dict[str, Document] = {}
+        for text in given:
+            record = self.record(text)
+            if record is None:
+                matches = [each for each in self.jobs if names.of(each) == text]
+                matches = matches or [each for each in self.folders.values() if each and names.of(each) == text]
+                if not matches:
+                    raise JobNotFoundError(f"there is no job {text!r}, so nothing was removed")
+                if len(matches) > 1:
+                    ids = ", ".join(each["id"] for each in matches[-10:])
+                    raise SpecError(f"{len(matches)} jobs are named {text!r} ({ids}); give their ids")
+                record = matches[0]
+            sweep = self.record(record["spec"]["trial"]["sweep"]) if is_trial(record) else None
+            for each in filter(None, [record, sweep]):
+                if each["state"] not in FINISHED:
+                    raise FleetError(f"job {each['id']} is {each['state']}, so nothing was removed; cancel it first")
+            found[record["id"]] = record
+        return list(found.values())
+
+    def ended_before(self, moment: float) -> list[Document]:
+        return [record for record in self.jobs if record["state"] in FINISHED and record["finished_at"] < moment]
+
+    def elsewhere(self, record: Document) -> str:
+        """Why its files are not ours to delete. In a copy of a fleet's storage, records still point to the original."""
+        ours = deletion_notices.place(record["storage"]) == deletion_notices.place(self.storage.url)
+        return "" if ours else f"it was stored in {record['storage']}, where its record still points"
+
+    def record(self, job_id: str) -> Document | None:
+        with contextlib.suppress(JobNotFoundError, UnicodeError):
+            record = self._history.record(job_id)
+            return record if record["id"] == job_id else None  # Some disks ignore case.
+        return None
+
+    @functools.cached_property
+    def folders(self) -> dict[str, Document | None]:
+        """Every name under jobs/, trials' too, and the record that is there."""
+        return self.read(self.storage.children("jobs"))
+
+    @functools.cached_property
+    def jobs(self) -> list[Document]:
+        """Oldest first, without trials."""
+        found = {record["id"]: record for record in self.folders.values() if record and not is_trial(record)}
+        found |= self._in_redis([job_id for job_id, record in found.items() if record["state"] not in FINISHED])
+        return sorted(found.values(), key=lambda record: record["submitted_at"])
+
+    def read(self, folders: Iterable[str]) -> dict[str, Document | None]:
+        def stored(name: str) -> Document | None:
+            try:
+                return self._history.stored_record(f"jobs/{name}")
+            except FormatError as error:
+                self.unreadable.append(str(error))
+                return None
+
+        folders = list(folders)
+        return dict(zip(folders, in_parallel(stored, folders), strict=True))
+
+    def unfinished(self, beside: Iterable[Document] = ()) -> list[Document]:
+        """As of now. With those of fleets on other storage that continue the named runs of `beside`."""
+        live = [job_id.decode() for job_id in self.redis.sunion(keys.LIVE, keys.ACTIVE)] if self.redis else []
+        found = self._in_redis(live)
+        marks = {key.rpartition("/")[2] for key in self.storage.keys(layout.UNFINISHED)}
+        folders = [(self.storage, name) for name in marks - set(map(layout.segment, found))]
+        for home in {each["home"] for each in beside if each["home"] == each["root"] and not is_sweep(each)}:
+            folders += [(open_storage(home), name) for name in open_storage(home).children("jobs")]
+        stored = in_parallel(lambda at: History(None, lambda: at[0]).stored_record(f"jobs/{at[1]}"), folders)
+        # Storage lags behind Redis, and a run's own storage behind the fleet's.
+        found |= {r["id"]: self.record(r["id"]) or r for r in stored if r and r["state"] not in FINISHED}
+        return [record for record in found.values() if record["state"] not in FINISHED]
+
+    @functools.cached_property
+    def restorers(self) -> dict[str, list[str]]:
+        """For each sweep that has been restored, the sweeps whose journals follow its own."""
+        found: dict[str, list[str]] = {}
+        for record in self.read(filter(_SWEEP.fullmatch, self.storage.children("jobs"))).values():
+            for earlier in record["spec"]["sweep"]["earlier"] if record and is_sweep(record) else ():
+                found.setdefault(earlier, []).append(record["id"] if record else "")
+        return found
+
+    def trials(self, sweep: Document, runs: Iterable[str]) -> dict[str, str]:
+        """The jobs that these runs of a sweep made, and their roots."""
+        return self._history.trial_roots(sweep, runs)
+
+    def lost_trials(self, sweep: Document, known: dict[str, str]) -> dict[str, str]:
+        """The sweep's trials that have a folder, although a failover lost them from its journal, and their roots."""
+        trial_id = re.compile(rf"{re.escape(sweep['id'])}(-r\d+)*-(?P<number>\d+)")
+        folders = {name for url in {sweep["home"], self.storage.url} for name in open_storage(url).children("jobs")}
+        # A restored trial saves in the folder that an earlier run made for it.
+        inherited = {job.rpartition("-")[2]: root for job, root in known.items() if not root.endswith(f"/{job}")}
+        return {
+            name: inherited.get(match["number"], layout.join(sweep["home"], layout.job(name)))
+            for name in sorted(folders - known.keys())
+            if (match := trial_id.fullmatch(name)) and ((record := self.record(name)) is None or is_trial(record))
+        }
+
+    def _in_redis(self, ids: list[str]) -> dict[str, Document]:
+        pages = [list(map(keys.record, ids[start : start + _PAGE])) for start in range(0, len(ids), _PAGE)]
+        found = (data for page in pages for data in self.redis.mget(page) if data) if self.redis else ()
+        return {record["id"]: record for record in (documents.parse(data, "a job's record") for data in found)}

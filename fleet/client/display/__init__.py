@@ -1,0 +1,1 @@
+"""Showing a running job or sweep on a terminal."""

@@ -1,0 +1,1 @@
+"""Checking a job, packing its code and submitting it."""

@@ -1,0 +1,134 @@
+"""Choosing which of a folder's files travel with a job."""
+
+import os
+from collections import Counter, defaultdict
+from pathlib import Path
+
+from fleet.client.display import console
+from fleet.client.submission import ignore_rules
+from fleet.client.submission.ignore_rules import Rules
+from fleet.model import limits
+from fleet.model.errors import SpecError
+from fleet.store.jobs import code
+from fleet.system import key_files
+
+_NEVER = {".git", ".hg", ".svn", "__pycache__", ".ipynb_checkpoints", ".fleet-set-aside"}
+_NEVER_SOURCE = {"node_modules", "site-packages"}
+_LITTER = ("_cache", ".egg-info", ".pyc", ".log", ".DS_Store", ".idea", ".vscode", ".hypothesis")
+_CREDENTIALS = "credentials"
+_NAMES_SHOWN = 20
+
+
+def archive(root: Path, *, source_only: bool = False, always: Path | None = None, skip: Path | None = None) -> bytes:
+    """`always` travels even if it is ignored. `skip` is a folder of Fleet's own that must not.
+
+    It says what it leaves behind, apart from what the user has listed for that purpose.
+    """
+    if not root.is_dir():
+        raise SpecError(f"the working folder {root} does not exist")
+    walk = _Walk(root, source_only, skip)
+    try:
+        walk.enter(str(root), Rules.at(root), set())
+        if always:
+            walk.add(str(always), always.stat().st_size)
+        packed = code.pack(root, walk.names)
+    except OSError as error:
+        raise SpecError(f"cannot read {error.filename}: {error.strerror}; list it in .fleetignore") from None
+    for reason, names in walk.left_behind.items():
+        if missing := [name for name in names if name not in walk.names]:
+            console.say(_explain(reason, missing))
+    return packed
+
+
+def _explain(reason: str, names: list[str]) -> str:
+    shown = ", ".join(names[:_NAMES_SHOWN])
+    if len(names) > _NAMES_SHOWN:
+        shown += f" and {len(names) - _NAMES_SHOWN} more"
+    if reason == _CREDENTIALS:
+        return (
+            f"not sent, since such files hold credentials: {shown}. Give the job a token with --secret. To send a "
+            f"file that everyone on the fleet may read, add !PATH to .fleetignore."
+        )
+    return f"not sent, since {reason} lists them: {shown}. To send one, add !PATH to .fleetignore."
+
+
+class _Walk:
+    """In plain strings, since pathlib would take longer than all the reading and compressing."""
+
+    def __init__(self, root: Path, source_only: bool, skip: Path | None) -> None:
+        self._root, self._source_only, self._skip = root, source_only, skip
+        self.names: set[str] = set()
+        self.left_behind: defaultdict[str, list[str]] = defaultdict(list)
+        """By the reason."""
+        self._sizes: Counter[str] = Counter()
+        self._counts: Counter[str] = Counter()
+        self._size = 0
+
+    def enter(self, folder: str, rules: Rules, above: set[str], *, keys_wanted: bool | None = None) -> None:
+        """Within a folder of credentials, `keys_wanted` says whether the user has asked for all of it."""
+        above = above | {os.path.realpath(folder)}
+        with os.scandir(folder) as listing:
+            entries = sorted(listing, key=lambda entry: entry.name)
+        for entry in entries:
+            is_folder = os.path.isdir(entry) if entry.is_symlink() else entry.is_dir()
+            if entry.name in _NEVER or not self._wanted(entry, is_folder):
+                continue
+            name = ignore_rules.below(str(self._root), entry.path) + "/" * is_folder
+            reason = rules.ignored_by(entry.path, is_folder)
+            if reason and not (is_folder and rules.has_exception_below(entry.path)):
+                self._leave(name, reason)
+                continue
+            wanted = keys_wanted
+            if wanted is False or (wanted is None and key_files.holds_credentials(self._root, name)):
+                wanted = rules.asks_for(entry.path)
+            if wanted is False and not (is_folder and rules.brings_back_below(entry.path)):
+                self._leave(name, _CREDENTIALS)
+            elif not is_folder:
+                self.add(entry.path, entry.stat().st_size)
+            elif os.path.realpath(entry) not in above:
+                if not (self._source_only or reason):
+                    self.add(f"{entry.path}/", 0)
+                self.enter(entry.path, rules.inside(entry.path, reason), above, keys_wanted=wanted)
+
+    def add(self, path: str, size: int) -> None:
+        name = ignore_rules.below(str(self._root), path)
+        if name in self.names:
+            return
+        if not name.isprintable():
+            raise SpecError(f"the name {name!r} is not text; rename the file, or list it in .fleetignore")
+        top = name.partition("/")[0]
+        self.names.add(name)
+        self._sizes[top] += size
+        self._counts[top] += 1
+        self._size += size
+        if self._size > limits.CODE_BYTES:
+            largest = ", ".join(f"{top} ({limits.size(size)})" for top, size in self._sizes.most_common(3) if size)
+            raise self._too_much(limits.size(limits.CODE_BYTES), largest)
+        if len(self.names) > limits.CODE_FILES:
+            most = ", ".join(f"{top} ({count})" for top, count in self._counts.most_common(3))
+            raise self._too_much(f"{limits.CODE_FILES} files", most)
+
+    def _wanted(self, entry: os.DirEntry[str], is_folder: bool) -> bool:
+        if not is_folder:
+            return (entry.name.endswith(".py") or not self._source_only) and os.path.isfile(entry)
+        environment = os.path.exists(f"{entry.path}/pyvenv.cfg") or os.path.exists(f"{entry.path}/conda-meta")
+        if environment or Path(entry) == self._skip:
+            return False
+        hidden = entry.name.startswith(".") or entry.name in _NEVER_SOURCE or not os.access(entry, os.R_OK | os.X_OK)
+        return not (self._source_only and hidden)
+
+    def _leave(self, name: str, reason: str) -> None:
+        """Tools' caches, which Git ignores in every project, are not worth naming. Nor is data, if only source goes."""
+        if reason in ignore_rules.OWN_FILES:
+            return
+        if self._source_only and name.endswith("/") and not os.path.exists(f"{self._root}/{name}__init__.py"):
+            return
+        last = name.rstrip("/").rpartition("/")[2]
+        if reason == _CREDENTIALS or not last.endswith(_LITTER):
+            self.left_behind[reason].append(name)
+
+    def _too_much(self, limit: str, largest: str) -> SpecError:
+        return SpecError(
+            f"the code in {self._root} is over the limit of {limit}; the most is in {largest}. List what the job "
+            "does not need in .fleetignore, and read data from storage that the nodes share."
+        )

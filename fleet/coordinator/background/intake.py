@@ -1,0 +1,225 @@
+"""Jobs that arrive as `fleet.submit` tasks, from any Celery client.
+
+A Celery consumer can lose a message between taking it and acknowledging it. So messages are moved to a
+second list in one step, and leave that list only once their job is recorded. A message that takes long, as when its
+storage is dead, is moved on to a third list, and those behind it go ahead.
+"""
+
+import contextlib
+import functools
+import threading
+import time
+from concurrent.futures import Future, wait
+from dataclasses import dataclass
+from typing import Any
+
+import redis
+import structlog
+from kombu.transport.redis import PRIORITY_STEPS, Channel
+
+from fleet.coordinator.background import queue_messages
+from fleet.coordinator.background.queue_messages import Message
+from fleet.coordinator.background.storage_pool import StoragePool
+from fleet.model import layout, limits
+from fleet.model.errors import StorageError, UnavailableError
+from fleet.store.jobs import inbox
+from fleet.store.objects.storage import Storage, check
+from fleet.store.redis import keys
+
+log = structlog.get_logger()
+
+_OWN_STORAGE_S = 1.0
+"""To keep their order, a batch waits this long in all for its messages that name storage of their own."""
+_FLEET_STORAGE_S = 5.0
+"""It waits this long for each of the others, until one of them is late."""
+_TRIES = 3
+
+_PRIORITY_QUEUES = [f"{keys.SUBMIT_QUEUE}{Channel.sep}{step}" for step in PRIORITY_STEPS if step]
+
+_BATCH = 256
+_BATCH_BYTES = 4 * limits.MIB
+
+# Newest first. What is already in the second list, from a batch that was cut short, is dealt with before any more.
+_NEXT = """
+if redis.call('EXISTS', KEYS[1]) == 0 then
+    local count, bytes = tonumber(ARGV[1]), tonumber(ARGV[2])
+    for i = 2, #KEYS do
+        while count > 0 and bytes > 0 do
+            local message = redis.call('LMOVE', KEYS[i], KEYS[1], 'RIGHT', 'LEFT')
+            if not message then break end
+            count, bytes = count - 1, bytes - #message
+        end
+    end
+end
+return redis.call('LRANGE', KEYS[1], 0, -1)
+"""
+
+
+@dataclass
+class _Submission:
+    message: Message
+    future: "Future[bool]"
+    behind: frozenset[str]
+    """The unfinished submissions that begin its chains of `after`."""
+    deferred: bool = False
+
+
+class Intake:
+    def __init__(self, client: Any, storage: Storage, over: threading.Event) -> None:
+        self._redis, self._storage, self._over = client, storage, over
+        self._pool = StoragePool("intake", 1)
+        self._pending: dict[str, _Submission] = {}
+        self._resumed = False
+        self._own_patience_s = self._fleet_patience_s = 0.0
+
+    def run(self) -> None:
+        take = self._redis.register_script(_NEXT)
+        while not self._over.is_set():
+            try:
+                self._resume()
+                if batch := take([keys.INTAKE, keys.SUBMIT_QUEUE, *_PRIORITY_QUEUES], [_BATCH, _BATCH_BYTES])[::-1]:
+                    self._accept(batch)
+                    self._release(batch)
+                else:
+                    # Moving the queue's tail onto itself waits for a message without taking it.
+                    self._redis.blmove(keys.SUBMIT_QUEUE, keys.SUBMIT_QUEUE, 1, "RIGHT", "RIGHT")
+            except (redis.RedisError, StorageError) as error:
+                log.warning("could not take a submission; retrying", error=str(error))
+                self._over.wait(1)
+
+    def _resume(self) -> None:
+        """Take up what an earlier leader had deferred."""
+        if self._resumed:
+            return
+        for raw in self._redis.lrange(keys.DEFERRED, 0, -1):
+            if (message := queue_messages.read(raw)) and message.job_id not in self._pending:
+                self._mark_deferred(self._begin(message)[0])
+            else:
+                self._redis.lrem(keys.DEFERRED, -1, raw)
+        self._resumed = True
+
+    def _accept(self, batch: list[bytes]) -> None:
+        """In order. Neighbours that stand alone are stored together."""
+        self._pending = {job_id: each for job_id, each in self._pending.items() if not each.future.done()}
+        fresh: dict[str, Message] = {}
+        for raw in batch:
+            if (message := queue_messages.read(raw)) is None:
+                log.error("dropped a queue message that has no usable task id", message=repr(raw[:100]))
+            elif message.job_id not in self._pending:
+                fresh.setdefault(message.job_id, message)
+        self._own_patience_s, self._fleet_patience_s = _OWN_STORAGE_S, _FLEET_STORAGE_S
+        together: list[Message] = []
+        for message in fresh.values():
+            if message.spec and inbox.stands_alone(message.spec):
+                together.append(message)
+            else:
+                self._several(together)
+                together = []
+                self._one(message)
+        self._several(together)
+
+    def _several(self, together: list[Message]) -> None:
+        specs = {message.job_id: message.spec for message in together if message.spec}
+        try:
+            if specs and (new := inbox.unknown(self._redis, self._storage, list(specs))):
+                inbox.submit_all(self._redis, self._storage, {job_id: specs[job_id] for job_id in new})
+        except redis.RedisError:
+            raise
+        except Exception:
+            for message in together:  # To find out which are at fault.
+                self._one(message)
+
+    def _one(self, message: Message) -> None:
+        own_storage, began = _has_own_storage(message), time.monotonic()
+        submission, queued = self._begin(message)
+        if queued:
+            return
+        if own_storage:
+            wait([submission.future], max(0.0, self._own_patience_s))
+            self._own_patience_s -= time.monotonic() - began
+        elif wait([submission.future], self._fleet_patience_s).not_done:
+            check(self._storage)  # While the fleet's storage is down, the queue is the place for messages to wait.
+            self._fleet_patience_s = 0.0
+
+    def _begin(self, message: Message) -> tuple[_Submission, bool]:
+        """Also says whether it has to wait for an earlier submission, which is late already."""
+        spec, names = message.spec, set(message.spec.after if message.spec else ())
+        if spec and spec.start_from:
+            names.add(layout.split_start(spec.start_from)[0])
+        earlier = [
+            each
+            for each in (self._pending.values() if names else ())
+            if not each.future.done() and names & {each.message.job_id, each.message.spec and each.message.spec.name}
+        ]
+        behind = frozenset(job_id for each in earlier for job_id in each.behind or [each.message.job_id])
+        places = (spec.storage_path, spec.start_from) if spec and _has_own_storage(message) else None
+        key = (behind, places) if behind or places else message.job_id
+        queued = bool(earlier) or self._pool.is_busy(key)
+        future = self._pool.submit(key, functools.partial(self._persist, message, [each.future for each in earlier]))
+        self._pending[message.job_id] = _Submission(message, future, behind)
+        return self._pending[message.job_id], queued
+
+    def _release(self, batch: list[bytes]) -> None:
+        late = [each for each in self._pending.values() if not (each.deferred or each.future.done())]
+        if self._over.is_set():
+            return  # Some may have been given up, and the next leader must see them.
+        pipeline = self._redis.pipeline()
+        for each in late:
+            pipeline.rpush(keys.DEFERRED, each.message.raw)
+        for raw in batch:
+            pipeline.lrem(keys.INTAKE, -1, raw)
+        pipeline.execute()
+        for each in late:
+            self._mark_deferred(each)
+
+    def _mark_deferred(self, submission: _Submission) -> None:
+        def remove(future: "Future[bool]") -> None:
+            with contextlib.suppress(redis.RedisError):  # The next leader then finds it to be a duplicate.
+                if future.result():
+                    self._redis.lrem(keys.DEFERRED, 1, submission.message.raw)
+
+        submission.deferred = True
+        submission.future.add_done_callback(remove)
+
+    def _persist(self, message: Message, earlier: list["Future[bool]"]) -> bool:
+        """Says whether the message is done with. It is not if the term has ended first."""
+        wait(earlier)
+        while not self._over.is_set():
+            try:
+                if inbox.unknown(self._redis, self._storage, [message.job_id]) and (why := self._submit(message)):
+                    inbox.reject(self._redis, self._storage, message.job_id, why)
+                return True
+            except Exception as error:
+                if not isinstance(error, redis.RedisError | UnavailableError | StorageError):
+                    log.exception("dropped a queue message that could not even be rejected", job=message.job_id)
+                    return True
+                with contextlib.suppress(OSError):
+                    log.warning("could not take a submission; retrying", job=message.job_id, error=str(error))
+            self._over.wait(1)
+        return False
+
+    def _submit(self, message: Message) -> str:
+        """Gives the reason to reject it, if there is one. Raises where the fleet is at fault."""
+        why = message.refusal
+        if message.spec is None:
+            return why
+        for _ in range(_TRIES):
+            try:
+                inbox.submit(self._redis, self._storage, message.job_id, message.spec)
+                return ""
+            except (redis.RedisError, UnavailableError):
+                raise
+            except StorageError as error:
+                if error.transient and (not _has_own_storage(message) or f"{self._storage.url}:" in str(error)):
+                    raise
+                check(self._storage)
+                why = queue_messages.reason(error)
+                if not error.transient:
+                    break
+            except Exception as error:
+                return queue_messages.reason(error)
+        return why
+
+
+def _has_own_storage(message: Message) -> bool:
+    return message.spec is not None and bool(message.spec.storage_path or message.spec.start_from)

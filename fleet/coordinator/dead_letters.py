@@ -1,0 +1,130 @@
+"""Events that this coordinator cannot act on. None is discarded unread.
+
+One that a newer Fleet wrote is kept in Redis, and each new leader tries it again. Of garbage, the latest is kept to be
+looked at.
+"""
+
+import contextlib
+import json
+from collections.abc import Container
+from typing import Any, NamedTuple
+
+import structlog
+from pydantic import ValidationError
+
+from fleet.coordinator.supervision import shielded
+from fleet.model import codec, events
+from fleet.model.errors import FormatError
+from fleet.store.redis import keys
+
+log = structlog.get_logger()
+
+_GARBAGE_KEPT, _GARBAGE_BYTES = 100, 16 * 1024
+_SIGNS_OF_NEWER = ("extra_forbidden", "literal_error")
+
+
+class Received(NamedTuple):
+    event: events.Event
+    entry: bytes | None = None
+    """As it was in the inbox, if that is where it came from."""
+
+
+class SetAside:
+    """Lasts for as long as the state that was loaded with it."""
+
+    def __init__(self, client: Any, unreadable: dict[str, str], poisonous: Container[bytes]) -> None:
+        """`unreadable` has the jobs that are not in the state, and `poisonous` the entries that make the core raise."""
+        self._redis, self._unreadable, self._poisonous = client, unreadable, poisonous
+        self._earlier: list[bytes] = client.lrange(keys.KEPT_EVENTS, 0, -1)
+        self._count = len(self._earlier)
+        self.held = set(unreadable)
+        """Jobs whose events must wait, since an earlier one of theirs does."""
+        self._taken: list[bytes] = []
+        self._kept: list[bytes] = []
+        self._garbage: list[bytes] = []
+
+    def read(self, entries: list[bytes], jobs: Container[str]) -> list[Received]:
+        """The events to act on. The first call also gives those that an earlier leader had kept."""
+        earlier, self._earlier, found = self._earlier, [], []
+        for number, entry in enumerate((*earlier, *entries)):
+            event, keep = self._read(entry, jobs)
+            if event:
+                found.append(Received(event, entry))
+            elif not keep:
+                self._garbage.append(entry[:_GARBAGE_BYTES])
+            if number < len(earlier):
+                if not keep:
+                    self._taken.append(entry)
+            elif keep:
+                self._kept.append(entry)
+        return found
+
+    @property
+    def has_news(self) -> bool:
+        return bool(self._kept or self._garbage or self._taken)
+
+    def before_commit(self) -> None:
+        """The commit takes them out of the inbox."""
+        if not (self._kept or self._garbage):
+            return
+        pipeline = self._redis.pipeline()
+        if self._kept:
+            pipeline.rpush(keys.KEPT_EVENTS, *self._kept)
+        if self._garbage:
+            pipeline.rpush(keys.GARBAGE, *self._garbage[-_GARBAGE_KEPT:]).ltrim(keys.GARBAGE, -_GARBAGE_KEPT, -1)
+        pipeline.execute()
+        with shielded("logging"):
+            if self._kept and not self._count:
+                log.warning("kept an event for a coordinator that can read it", begins=repr(self._kept[0][:60]))
+            if self._garbage:
+                log.error("set aside events that cannot be read", count=len(self._garbage), list=keys.GARBAGE)
+        self._count += len(self._kept)
+        self._kept, self._garbage = [], []
+
+    def after_commit(self) -> None:
+        if self._taken:
+            pipeline = self._redis.pipeline()
+            for entry in self._taken:
+                pipeline.lrem(keys.KEPT_EVENTS, 1, entry)
+            pipeline.execute()
+            self._taken = []
+
+    def problem(self) -> str:
+        self._count = self._count and self._redis.llen(keys.KEPT_EVENTS)
+        found = []
+        if self._unreadable:
+            names = ", ".join(sorted(self._unreadable)[:5])
+            found.append(f"it cannot load the records of {len(self._unreadable)} jobs ({names}), which wait")
+        if self._count:
+            found.append(f"it keeps {self._count} events that it cannot read for a newer coordinator; upgrade it")
+        return "; ".join(found)
+
+    def _read(self, entry: bytes, jobs: Container[str]) -> tuple[events.Event | None, bool]:
+        """The event if it is to be acted on, and otherwise whether to keep the entry."""
+        if entry in self._poisonous:
+            return None, False
+        try:
+            event = codec.decode_event(entry)
+        except Exception as error:
+            return None, self._is_newer(entry, error)
+        job_id = event.job.id if isinstance(event, events.Submitted) else getattr(event, "job_id", None)
+        # A user can still stop a job that is held.
+        if job_id in self.held and not (isinstance(event, events.Requested) and job_id in jobs):
+            return None, True
+        return event, False
+
+    def _is_newer(self, entry: bytes, error: Exception) -> bool:
+        if isinstance(error, ValidationError):
+            if not any(each["type"] in _SIGNS_OF_NEWER for each in error.errors()):
+                return False
+        elif not isinstance(error, FormatError):
+            return False
+        version, name, body = entry.split(b" ", 2)
+        if not (version.isdigit() and name.isalnum()):
+            return False
+        # A kind that we know is part of its job's course: an exit that overtook a failure would pass for a success.
+        if hasattr(events, name.decode()):
+            with contextlib.suppress(ValueError, LookupError, TypeError, AttributeError, RecursionError):
+                fields = json.loads(body)
+                self.held.add(fields.get("job_id") or fields["job"]["id"])
+        return True

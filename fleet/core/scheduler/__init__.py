@@ -1,0 +1,1 @@
+"""The scheduler: which waiting job goes next, on which nodes, and which running jobs make room for it."""

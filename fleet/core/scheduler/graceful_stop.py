@@ -1,0 +1,57 @@
+"""Asking a running job to save and stop: for another job, a drain, a larger gang or its time limit."""
+
+import math
+
+from fleet.core import attempts, changes, index
+from fleet.core.scheduler import placement
+from fleet.model.commands import Decision
+from fleet.model.state import Attempt, Claim, Failure, Job, State, Yield
+
+
+def ask(state: State, out: Decision, job: Job, why: Yield, claim: Claim | None = None) -> None:
+    """It stops as for a pause, so it spends no retry, and then goes back to its place in the queue."""
+    attempt = job.attempts[-1]
+    job.claim = claim
+    if attempt.order.stop is None and not attempt.exited:
+        attempt.yielded = why
+        changes.note(out, job, f"{why.text}; its ranks are asked to save and stop")
+        attempts.stop(state, out, attempt, "pause")
+    index.of(state).sync(job, out.now)
+    changes.touch(state, out, job)
+    state.replan = True
+
+
+def own_place(attempt: Attempt) -> Claim:
+    """So that a restarting job does not lose its nodes rank by rank."""
+    return Claim(placement.footprint([rank for rank in attempt.ranks if not rank.lost]), [attempt.token])
+
+
+def check(state: State, out: Decision, job: Job, attempt: Attempt) -> float | None:
+    """Stop the attempt if its time is up, or a node of its is closing. Otherwise, says when either next could be."""
+    if attempt.order.stop or attempt.exited:
+        return None
+    closing = index.of(state).closing
+    names = sorted({rank.node for rank in attempt.ranks if rank.node in closing and rank.state != "exited"})
+    when, name = min(((_moves_at(state, job, attempt, name), name) for name in names), default=(math.inf, ""))
+    limit = (job.deadline if attempt.role == "gang" else None) or math.inf
+    if out.now >= limit:
+        ask(state, out, job, Yield("time limit", f"it has reached its time limit of {job.wanted.time_limit_s:g} s"))
+    elif out.now >= when:
+        node = state.nodes[name]
+        text = f"node {name} is " + (node.closure.kind if node.closure and not node.info.leaving else "stopping")
+        if attempt.role == "gang":
+            ask(state, out, job, Yield("drained", text), own_place(attempt))
+        else:
+            attempts.record_failure(attempt, Failure("node", "NodeDrained", text, node=name))
+    return min(when, limit) if out.now < min(when, limit) < math.inf else None
+
+
+def _moves_at(state: State, job: Job, attempt: Attempt, name: str) -> float:
+    node = state.nodes[name]
+    if node.info.leaving:
+        return 0
+    if node.closure is None or node.closure.kind == "quarantined":
+        return math.inf
+    if node.closure.deadline is not None:
+        return node.closure.deadline
+    return 0 if job.wanted.preemptible or attempt.role == "driver" else math.inf

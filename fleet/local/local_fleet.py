@@ -1,0 +1,232 @@
+"""The local fleet, as its clients see it.
+
+Three file locks decide everything, and the kernel frees them whenever a process dies:
+`running` is held by the fleet's processes, `clients` is shared by its clients, and `change` is held by
+whoever is starting or stopping it.
+"""
+
+import contextlib
+import json
+import os
+import signal
+import subprocess
+import time
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from fleet.model import layout
+from fleet.model.errors import UnavailableError
+from fleet.system import files, processes
+from fleet.system.settings import Settings
+
+if TYPE_CHECKING:
+    from fleet.model.spec import JobSpec
+
+_STOP_S = 90.0
+"""How long a supervisor that has been told to stop may give no sign of life."""
+
+
+@dataclass(frozen=True)
+class Shape:
+    """The fleet's nodes. With `stretch`, its one node takes a gang of any number of CPU ranks."""
+
+    nodes: int = 1
+    cpus: float | None = None
+    gpus: int | None = None
+    resources: tuple[str, ...] = ()
+    stretch: bool = False
+
+
+@dataclass(frozen=True)
+class Card:
+    """How to reach the fleet. The file is private, since the address holds the password."""
+
+    redis_url: str
+    storage: str
+    pid: int
+    started_at: float
+    shape: Shape
+
+
+class LocalFleet:
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self.folder = settings.home / "local"
+        self.card_file = self.folder / "fleet.json"
+        self.pin = self.folder / "pinned"
+        self.environments = self.folder / "environments"
+        self.stopping = self.folder / "stopping"
+        """The supervisor keeps touching it for as long as it waits for a service to finish its work."""
+        self.take_over = False
+        """Whether a start takes the storage from any other fleet that owns it."""
+        self._client_lock: int | None = None
+
+    @property
+    def card(self) -> Card | None:
+        """Of the running fleet, or of the last one."""
+        try:
+            fields = json.loads(self.card_file.read_text())
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        shape = Shape(**{**fields["shape"], "resources": tuple(fields["shape"]["resources"])})
+        return Card(**{**fields, "shape": shape})
+
+    @property
+    def storage(self) -> str:
+        card = self.card
+        return self._settings.storage or (card.storage if card else self._default_storage)
+
+    @property
+    def next_storage(self) -> str:
+        """The storage that it would start with."""
+        return self._settings.storage or self._default_storage
+
+    @property
+    def running(self) -> bool:
+        if not self.folder.exists():
+            return False
+        with files.locked(self.folder / "running", shared=True, wait=False) as free:
+            return not free
+
+    def attach(self, start: Shape | None) -> Card | None:
+        """Become a client of the fleet, starting it if `start` says how. None if it is not running."""
+        if start is None and not self.running:
+            return None
+        self._make_folder()
+        if self._client_lock is None:
+            self._client_lock = files.lock(self.folder / "clients", shared=True)
+        try:
+            with files.locked(self.folder / "change"):
+                card = self.card if self.running else self._start(start) if start else None
+        except BaseException:
+            self._let_go()
+            raise
+        if card is None:
+            self._let_go()
+        return card
+
+    def detach(self, redis: Any) -> None:
+        """The last client of an automatic fleet with no work left sees it stopped."""
+        if self._let_go() and self.running:
+            with files.locked(self.folder / "clients", wait=False) as alone:
+                if alone and self.unneeded(redis):
+                    self.stop()
+
+    def unneeded(self, redis: Any) -> bool:
+        """Ask this only while holding `clients` alone."""
+        from redis import RedisError
+
+        from fleet.store.redis import keys
+
+        with contextlib.suppress(RedisError):
+            return not self.pin.exists() and not redis.scard(keys.ACTIVE)
+        return False
+
+    def stop(self) -> bool:
+        """Stop the fleet and wait until it has gone. Says whether it was running."""
+        if not self.folder.exists():
+            return False
+        with files.locked(self.folder / "change"):
+            card = self.card
+            if card is None or not self.running:
+                return False
+            processes.send_signal(card.pid, signal.SIGTERM)
+            deadline, sign = time.monotonic() + _STOP_S, 0
+            while self.running:
+                with contextlib.suppress(OSError):
+                    if sign != (sign := self.stopping.stat().st_mtime_ns):
+                        deadline = time.monotonic() + _STOP_S
+                if time.monotonic() > deadline:
+                    processes.kill_group(card.pid)
+                time.sleep(0.01)
+        return True
+
+    def remember_environment(self, job_id: str, spec: "JobSpec", import_path: list[str], after: list[str]) -> Path:
+        """Keep the submitter's variables and source until the job ends. Gives the file of variables."""
+        from fleet.local import source_snapshot
+
+        path = self._environment_file(job_id)
+        files.write_private(path, json.dumps(dict(os.environ)))
+        try:
+            earlier = [layout.source_writes(str(self._environment_file(each))) for each in after]
+            source_snapshot.start_write_log(Path(layout.source_writes(str(path))), map(Path, earlier))
+            source_snapshot.write(Path(layout.source_snapshot(str(path))), spec, import_path, self._settings.home)
+        except BaseException:
+            self.forget_environment(path)
+            raise
+        return path
+
+    def forget_environment(self, path: Path) -> None:
+        Path(layout.source_snapshot(str(path))).unlink(missing_ok=True)
+        writes = Path(layout.source_writes(str(path)))
+        for file in list(writes.glob("*")):
+            file.unlink(missing_ok=True)
+        with contextlib.suppress(FileNotFoundError):
+            writes.rmdir()
+        path.unlink(missing_ok=True)
+
+    def _environment_file(self, job_id: str) -> Path:
+        return self.environments / f"{layout.segment(job_id)}.json"
+
+    def why_stopped(self) -> str:
+        with contextlib.suppress(OSError):
+            return f"the local fleet has stopped: {(self.folder / 'failure').read_text()}"
+        return "the local fleet has been stopped; unfinished jobs go on when it next starts"
+
+    @property
+    def _default_storage(self) -> str:
+        return str(self._settings.home / "storage")
+
+    def _make_folder(self) -> None:
+        """A FLEET_HOME that exists may hold other people's files, so only Fleet's own folders in it are closed."""
+        try:
+            self._settings.home.mkdir(parents=True, exist_ok=True, mode=0o700)
+            files.make_private_folder(self.folder)
+            if self.next_storage == self._default_storage or os.path.isdir(self._default_storage):
+                files.make_private_folder(Path(self._default_storage))
+        except OSError as error:
+            raise UnavailableError(f"cannot create {self.folder}: {error.strerror}; set FLEET_HOME") from None
+
+    def _let_go(self) -> bool:
+        descriptor, self._client_lock = self._client_lock, None
+        if descriptor is not None:
+            os.close(descriptor)
+        return descriptor is not None
+
+    def _start(self, shape: Shape) -> Card:
+        from fleet.local import redis_server
+        from fleet.store.objects.storage import check, open_storage
+
+        server = redis_server.find()
+        storage = self.next_storage
+        check(open_storage(storage))
+        for leftover in (self.pin, self.folder / "failure"):
+            leftover.unlink(missing_ok=True)
+        running = files.lock(self.folder / "running")
+        assert running is not None
+        brief = {
+            "shape": asdict(shape),
+            "server": server,
+            "storage": storage,
+            "lock": running,
+            "take_over": self.take_over,
+        }
+        environment = {**os.environ, "FLEET_HOME": str(self._settings.home)}
+        with (self.folder / "supervisor.log").open("w") as log:
+            starter = subprocess.Popen(
+                processes.python_module("fleet.local.supervisor", json.dumps(brief)),
+                env=environment,
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=log,
+                pass_fds=[running],
+                start_new_session=True,
+            )
+        os.close(running)
+        ready, card = starter.communicate()[0], self.card
+        if not ready or card is None:
+            failure = self.folder / "failure"
+            cause = failure.read_text() if failure.exists() else f"see {self.folder / 'supervisor.log'}"
+            raise UnavailableError(f"the local fleet could not start: {cause}")
+        return card

@@ -1,0 +1,264 @@
+"""The process that runs the local fleet: a private Redis, the coordinator and the workers."""
+
+import contextlib
+import json
+import os
+import re
+import secrets
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import time
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from typing import Any
+from urllib.parse import unquote
+
+from fleet.local.local_fleet import Card, LocalFleet, Shape
+from fleet.model.errors import FleetError
+from fleet.system import files, processes
+from fleet.system.settings import Settings, listening_address
+
+_LOOK_EVERY_S = 0.5
+_LOG_BYTES = 16 << 20
+_CRASHES_ALLOWED = 3
+_SILENCE_S = 25.0
+
+
+class StartError(Exception):
+    pass
+
+
+@dataclass
+class Service:
+    command: list[str]
+    log: Path
+    lock: int
+    process: "subprocess.Popen[bytes] | None" = None
+    crashes: list[float] = field(default_factory=list)
+
+    def start(self) -> None:
+        if self.log.exists() and self.log.stat().st_size > _LOG_BYTES:
+            self.log.replace(self.log.with_suffix(".old.log"))
+        with self.log.open("ab") as log:
+            # Each holds the `running` lock, so no second fleet can start while any of them lives.
+            self.process = subprocess.Popen(
+                self.command,
+                stdout=log,
+                stderr=log,
+                pass_fds=[self.lock],
+                preexec_fn=lambda: processes.signal_on_parent_death(signal.SIGTERM),
+            )
+
+    @property
+    def alive(self) -> bool:
+        return self.process is not None and self.process.poll() is None
+
+    def revive(self) -> None:
+        if self.process and not self.alive:
+            # On a busy machine, a service that can never start takes its time to find that out.
+            window_s = 10 if self.process.returncode <= 0 else 180
+            self.crashes = [at for at in (*self.crashes, time.monotonic()) if time.monotonic() - at < window_s]
+            if len(self.crashes) >= _CRASHES_ALLOWED:
+                raise self.failure()
+            self.start()
+
+    def failure(self) -> StartError:
+        last = self.log.read_text(errors="replace").strip().rpartition("\n")[2][-1000:]
+        return StartError(f"{self.log.stem} exited, saying {last!r}; see {self.log}")
+
+
+def main() -> None:
+    if os.fork():
+        return  # The client reaps this parent, and is left with no child to outlive it.
+    os.setsid()
+    brief = json.loads(sys.argv[1])
+    fleet, stopping = LocalFleet(Settings.load()), threading.Event()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, lambda *_: stopping.set())
+    tiers: list[list[Service]] = []
+    redis = None
+    try:
+        url = _start(fleet, brief, tiers)
+        print("ready", flush=True)
+        os.dup2(2, 1)
+        from fleet.store.redis.address import Address
+
+        redis = Address(url).connect()
+        _supervise(fleet, redis, tiers, stopping)
+    except (StartError, FleetError) as error:
+        (fleet.folder / "failure").write_text(str(error))
+    finally:
+        while tiers:  # The workers, then the coordinator, and then Redis.
+            last = tiers.pop()
+            _stop(fleet, last, [service for tier in tiers for service in tier], redis)
+    os._exit(0)  # The interpreter's own end would keep the client waiting.
+
+
+def _start(fleet: LocalFleet, brief: dict[str, Any], tiers: list[list[Service]]) -> str:
+    def service(name: str, *command: str) -> Service:
+        return Service(list(command), fleet.folder / f"{name}.log", brief["lock"])
+
+    def http(offset: int) -> list[str]:
+        """The coordinator has FLEET_HTTP's port, and the workers have those that follow."""
+        if listening is None:
+            return []
+        host, first = listening
+        return [f"--http={f'[{host}]' if ':' in host else host}:{first + offset}"]
+
+    listening = listening_address(text) if (text := Settings.load().http) else None
+    started_at = time.time()
+    password = secrets.token_hex(24)
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    data = fleet.folder / "redis"
+    data.mkdir(exist_ok=True)
+    quoted = "".join(f"\\x{byte:02x}" for byte in os.fsencode(data))
+    files.write_private(
+        fleet.folder / "redis.conf",
+        f'bind 127.0.0.1\nport {port}\nrequirepass {password}\ndir "{quoted}"\n'
+        'appendonly yes\nappendfsync everysec\nauto-aof-rewrite-min-size 16mb\nsave ""\nmaxmemory-policy noeviction\n',
+    )
+    server = service("redis", brief["server"], str(fleet.folder / "redis.conf"))
+    tiers.append([server])
+    server.start()
+    while b"+PONG" not in _ask(port, password, "PING"):
+        if not server.alive:
+            raise server.failure()
+        time.sleep(0.005)
+    _claim(port, password, brief["storage"], take_over=brief["take_over"])
+    url = f"redis://:{password}@127.0.0.1:{port}/0"
+    os.environ.update(FLEET_REDIS_URL=url, FLEET_STORAGE=brief["storage"])
+    shape = Shape(**brief["shape"])
+    options = [f"--{name}={value}" for name, value in (("cpus", shape.cpus), ("gpus", shape.gpus)) if value is not None]
+    options += [f"--resource={resource}" for resource in shape.resources] + ["--stretch"] * shape.stretch
+    names = ["local"] if shape.nodes == 1 else [f"local-{number + 1}" for number in range(shape.nodes)]
+    workers = [
+        service(
+            f"worker-{name}",
+            *processes.python_module("fleet", "worker", f"--name={name}", f"--share={number}/{shape.nodes}", *options),
+            *http(number + 1),
+        )
+        for number, name in enumerate(names)
+    ]
+    coordinator = service("coordinator", *processes.python_module("fleet", "coordinator"))
+    tiers += [[coordinator], workers]
+    for member in (*workers, coordinator):
+        member.start()
+    files.write_private(
+        fleet.card_file, json.dumps(asdict(Card(url, brief["storage"], os.getpid(), started_at, shape)))
+    )
+    return url
+
+
+def _supervise(fleet: LocalFleet, redis: Any, tiers: list[list[Service]], stopping: threading.Event) -> None:
+    while not stopping.wait(_LOOK_EVERY_S):
+        for service in (service for tier in tiers for service in tier):
+            service.revive()
+        _forget_environments(fleet, redis)
+        if not fleet.card_file.exists():
+            return  # FLEET_HOME has been deleted, so nobody could ever stop us.
+        lock = files.lock(fleet.folder / "clients", wait=False)
+        if lock is not None:
+            if fleet.unneeded(redis):
+                break  # With the lock held, so that a new client waits and then starts a new fleet.
+            os.close(lock)
+    _forget_environments(fleet, redis)
+
+
+def _forget_environments(fleet: LocalFleet, redis: Any) -> None:
+    """Submitters' variables can hold credentials, so they go as soon as their jobs end."""
+    from redis import RedisError
+
+    from fleet.store.redis import keys
+
+    with contextlib.suppress(OSError, RedisError):
+        for path in fleet.environments.glob("*.json"):
+            job_id = unquote(path.stem)
+            known, active, live = (
+                redis.pipeline().exists(keys.record(job_id)).sismember(keys.ACTIVE, job_id).sismember(keys.LIVE, job_id)
+            ).execute()
+            if not (active or live) and (known or time.time() - path.stat().st_mtime > 3600):
+                fleet.forget_environment(path)
+
+
+def _ask(port: int, password: str, *commands: str) -> bytes:
+    """Without the Redis library, whose import would delay the workers' start."""
+    with contextlib.suppress(OSError), socket.create_connection(("127.0.0.1", port), 1) as connection:
+        connection.sendall("\r\n".join((f"AUTH {password}", *commands, "QUIT", "")).encode())
+        return connection.makefile("rb").read()
+    return b""
+
+
+def _claim(port: int, password: str, url: str, *, take_over: bool) -> None:
+    """Before anything starts that could run a job."""
+    from fleet.store import ownership
+    from fleet.store.objects.storage import open_storage
+    from fleet.store.redis import keys
+
+    settings, storage = Settings.load(), open_storage(url)
+    commands = f"SETNX {keys.IDENTITY} {secrets.token_hex(8)}", f"GET {keys.IDENTITY}", f"HGET {keys.CONFIG} storage"
+    reply = re.search(rb":[01]\r\n\$\d+\r\n(\w+)\r\n\$-?\d+\r\n(.*)\r\n", _ask(port, password, *commands))
+    if reply is None:
+        raise StartError("its Redis takes no writes; is the disk full?")
+    home, established = str(settings.home), reply[2] == os.fsencode(url)
+    me = ownership.Claimant(reply[1].decode(), f"redis://127.0.0.1:{port}/0", home=home, established=established)
+    owner = ownership.owner(storage)
+    # A copy of FLEET_HOME has its original's id, so only the original's lock tells whether both would be running.
+    if owner and owner["home"] and (owner["fleet"], owner["host"], owner["storage"]) == (me.fleet, me.host, url):
+        original = LocalFleet(replace(settings, home=Path(owner["home"])))
+        with contextlib.suppress(OSError):
+            if not os.path.samefile(owner["home"], home) and original.running:
+                raise ownership.refusal(storage, owner)
+    ownership.claim(storage, me, renew=True, take_over=take_over)
+
+
+def _stop(fleet: LocalFleet, tier: list[Service], beneath: list[Service], redis: Any) -> None:
+    """Wait for as long as they are at work, keeping the services beneath running. Kill any that falls silent."""
+    silence_s = Settings.load().drain_s + _SILENCE_S
+    for service in tier:
+        if service.process:
+            service.process.terminate()
+            service.process.send_signal(signal.SIGCONT)
+    heard = {service.log: (None, time.monotonic()) for service in tier}
+    for process in (service.process for service in tier if service.process):
+        # A wait with a timeout polls, and `fleet run` is waiting for us.
+        (waiter := threading.Thread(target=process.wait)).start()
+        while True:
+            waiter.join(_LOOK_EVERY_S)
+            if not waiter.is_alive():
+                break
+            with contextlib.suppress(OSError):
+                fleet.stopping.touch()
+            for service in beneath:
+                with contextlib.suppress(StartError, OSError):
+                    service.revive()
+            for service in tier:
+                if (sign := _sign_of_work(service, redis)) not in (None, heard[service.log][0]):
+                    heard[service.log] = sign, time.monotonic()
+                elif service.process and time.monotonic() - heard[service.log][1] > silence_s:
+                    service.process.kill()
+
+
+def _sign_of_work(service: Service, redis: Any) -> Any:
+    """Something that keeps changing while a worker has attempts, or while the coordinator leads.
+
+    Both end by themselves once their uploads and commits are done, or storage has been silent for too long.
+    """
+    from redis import RedisError
+
+    from fleet.store.redis import keys
+
+    with contextlib.suppress(RedisError):
+        if redis and service.log.stem == "coordinator":
+            return time.monotonic() if redis.exists(keys.LEADER) else None
+        incarnation = redis and redis.hget(keys.MEMBERS, service.log.stem.removeprefix("worker-"))
+        if incarnation and redis.exists(keys.orders(incarnation.decode())):
+            return redis.hget(keys.BEATS, incarnation)
+    return None
+
+
+if __name__ == "__main__":
+    main()

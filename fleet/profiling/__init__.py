@@ -1,0 +1,1 @@
+"""Analysing the samples that workers take of a job's ranks."""

@@ -1,0 +1,196 @@
+"""The dashboard's routes. Their JSON is for its own pages, and is no promised API.
+
+An id may be any printable text, `..` and slashes included, so it travels in the query and never in the path.
+"""
+
+import contextlib
+import io
+import json
+from collections.abc import Iterator
+from typing import Annotated, Literal
+
+from fastapi import FastAPI, Query, Request, Response
+from fastapi.exceptions import RequestValidationError
+from fastapi.responses import HTMLResponse, PlainTextResponse
+from fastapi.staticfiles import StaticFiles
+from starlette.types import ASGIApp
+
+from fleet.client import pages, views
+from fleet.client.connection import Connection, Defaults
+from fleet.client.display import trial_table
+from fleet.client.job import Job
+from fleet.client.trials import Table
+from fleet.model import layout, limits
+from fleet.model.errors import FleetError, JobNotFoundError, SpecError, StorageError, UnavailableError
+from fleet.server import queries, sweeps
+from fleet.server.auth import Access
+from fleet.server.middleware import STATIC, Guarded
+from fleet.server.passive_connection import Onlooker
+from fleet.store.documents import Document
+from fleet.store.jobs.history import is_sweep
+from fleet.system import terminal
+from fleet.system.settings import Settings
+
+JobId = Annotated[str, Query(alias="id", min_length=1, max_length=2 * limits.ID_LENGTH)]
+Count = Annotated[int | None, Query(ge=0)]
+
+_STATUSES = {JobNotFoundError: 404, SpecError: 400, UnavailableError: 503, StorageError: 503, FleetError: 409}
+_READING_S = 1.0
+
+
+def create(settings: Settings, access: Access) -> ASGIApp:
+    app = FastAPI(openapi_url=None, docs_url=None, redoc_url=None, redirect_slashes=False)
+    app.mount("/static", StaticFiles(directory=STATIC))
+    for path in ("/", "/queue", "/nodes", "/job"):
+        app.get(path)(_page)
+    app.get("/healthz")(_alive)
+    app.exception_handler(FleetError)(_explain)
+    app.exception_handler(RequestValidationError)(_explain_query)
+    fleet = Onlooker(settings)
+    _add_fleet_routes(app, fleet)
+    _add_job_routes(app, fleet)
+    _add_sweep_routes(app, fleet)
+    return Guarded(app, access)
+
+
+def _add_fleet_routes(app: FastAPI, fleet: Onlooker) -> None:
+    @app.get("/api/fleet")
+    def condition() -> Response:
+        return _json(queries.condition(fleet))
+
+    @app.get("/api/stopped")
+    def stopped() -> Response:
+        """Asks nothing of storage, so that a job can be cancelled while that hangs."""
+        return _json({"stopped": fleet.stopped})
+
+    @app.get("/api/jobs")
+    def jobs(before: str | None = None) -> Response:
+        with fleet.history() as history:
+            page, stopped = pages.jobs(history, before=before), fleet.stopped
+        return _json({**page, "jobs": [views.as_it_stands(job, stopped) for job in page["jobs"]]})
+
+    @app.get("/api/queue")
+    def queue() -> Response:
+        with fleet.using(start=False) as redis:
+            return _json({**queries.waiting(redis), "stopped": redis is None})
+
+    @app.get("/api/nodes")
+    def nodes() -> Response:
+        with fleet.using(start=False) as redis, fleet.history() as history:
+            return _json({**queries.nodes(redis, history), "stopped": redis is None})
+
+
+def _add_job_routes(app: FastAPI, fleet: Onlooker) -> None:
+    @app.get("/api/job")
+    def job(job_id: JobId) -> Response:
+        with fleet.history() as history:
+            return _json(queries.job(history.record(history.find(job_id)), fleet.stopped))
+
+    @app.get("/api/story")
+    def story(job_id: JobId) -> Response:
+        return _json(Job(job_id, fleet).why())
+
+    @app.get("/api/curves")
+    def curves(job_id: JobId, name: str = "") -> Response:
+        _record(fleet, job_id, sweep=False)
+        with fleet.history() as history:
+            return _json(queries.curves(pages.curves(history, job_id), name))
+
+    @app.get("/api/log")
+    def log(
+        job_id: JobId,
+        rank: Count = None,
+        lines: Annotated[int, Query(ge=1, le=2000)] = 200,
+        before: str | None = None,
+        after: str | None = None,
+    ) -> Response:
+        with fleet.history() as history:
+            page = pages.log(history, job_id, rank=rank, lines=lines, before=before, after=after)
+            bars = pages.unfinished(history, history.record(job_id), rank)
+        return _json(
+            {
+                "lines": _lines(page["rows"]),
+                "unfinished": _lines(bars),
+                "before": page["before"],
+                "after": page["after"],
+            }
+        )
+
+    @app.get("/api/checkpoints")
+    def checkpoints(job_id: JobId) -> Response:
+        return _json(queries.checkpoints(_record(fleet, job_id, sweep=False)))
+
+    @app.get("/api/profile")
+    def profile(job_id: JobId, attempt: Count = None) -> Response:
+        _record(fleet, job_id, sweep=False)
+        return _json(queries.profile(Job(job_id, fleet).profile(attempt=attempt)))
+
+    @app.post("/api/actions/{action}")
+    def act(action: Literal["cancel", "pause", "resume"], job_id: JobId, start: bool = False) -> Response:
+        """With `start`, the user has agreed to a stopped local fleet being started for this, as the CLI would."""
+        with contextlib.closing(Connection(fleet.settings, Defaults())) as client:
+            getattr(Job(job_id, client if start else fleet), action)()
+        return _json({})
+
+
+def _add_sweep_routes(app: FastAPI, fleet: Onlooker) -> None:
+    tables = sweeps.Tables()
+
+    @contextlib.contextmanager
+    def table_of(job_id: str, patience_s: float) -> Iterator[tuple[Table, bool]]:
+        record = _record(fleet, job_id, sweep=True)
+        with fleet.using(start=False) as redis, tables.open(redis, record, patience_s) as found:
+            yield found
+
+    @app.get("/api/trials")
+    def trials(
+        job_id: JobId, sort: str | None = None, descending: bool = False, start: Count = None, metric: str | None = None
+    ) -> Response:
+        with table_of(job_id, _READING_S) as (table, caught_up):
+            return _json({**sweeps.view(table, sort, descending, start or 0, metric), "caught_up": caught_up})
+
+    @app.get("/api/trials.csv")
+    def trials_csv(job_id: JobId) -> Response:
+        file = io.StringIO()
+        with table_of(job_id, float("inf")) as (table, _):
+            trial_table.write_csv(table.trials.values(), file)
+        headers = {"Content-Disposition": f'attachment; filename="{layout.segment(job_id)}.csv"'}
+        return Response(file.getvalue().encode(errors="backslashreplace"), headers=headers, media_type="text/csv")
+
+
+def _record(fleet: Onlooker, job_id: str, *, sweep: bool | None = None) -> Document:
+    with fleet.history() as history:
+        record = history.record(job_id)
+    if sweep not in (None, is_sweep(record)):
+        raise SpecError(f"job {job_id} is {'no sweep' if sweep else 'a sweep; ask this of one of its trials'}")
+    return record
+
+
+def _lines(rows: list[Document]) -> list[list[object]]:
+    return [[row["time"], terminal.tag(row), row["stream"], line] for row in rows for line in row["lines"]]
+
+
+async def _page() -> Response:
+    return HTMLResponse((STATIC / "index.html").read_bytes())
+
+
+async def _alive() -> Response:
+    """Needs no thread, so it answers even while all of them wait for Redis or storage."""
+    return PlainTextResponse("ok\n")
+
+
+async def _explain(_: Request, error: FleetError) -> Response:
+    status = next(status for kind, status in _STATUSES.items() if isinstance(error, kind))
+    return _json({"error": queries.describe(error)}, status)
+
+
+async def _explain_query(_: Request, error: RequestValidationError) -> Response:
+    return _json({"error": "; ".join(f"{each['loc'][-1]}: {each['msg']}" for each in error.errors())}, 400)
+
+
+def _json(value: Document, status: int = 200) -> Response:
+    try:
+        body = json.dumps(value, allow_nan=False, separators=(",", ":"))
+    except ValueError:
+        body = terminal.strict_json(value)
+    return Response(body, status, media_type="application/json")

@@ -1,0 +1,144 @@
+"""Keeping a deletion and a submission from passing each other, whichever fleets they belong to.
+
+Whoever deletes first posts a notice of what may go, and then looks for jobs that need it. Whoever submits first stores
+the job, and then looks for notices. So at least one of them sees the other.
+"""
+
+import contextlib
+import json
+import os
+import re
+import threading
+import time
+from collections.abc import Callable, Collection, Iterable, Iterator
+
+from fleet.model import layout, references
+from fleet.model.errors import MissingObjectError, StorageError
+from fleet.store import documents
+from fleet.store.documents import Document
+from fleet.store.objects.storage import Storage
+
+FOLDER = "notices"
+LEASE_S = 60.0
+"""A notice that has not been renewed for this long is that of a command which has died."""
+
+_EVER = "ever"
+"""Stays for good, so that a submitter can tell that a whole deletion may have come and gone since its checks."""
+
+_BLOB = re.compile(layout.blob("[0-9a-f]{64}").encode())
+
+
+class Places:
+    """Keys and URLs, each standing for all that is under it, and whose they are."""
+
+    def __init__(self, owned: Iterable[tuple[str, str]]) -> None:
+        self._exact = dict(owned)
+        self._above = {parent: owner for place, owner in self._exact.items() for parent in _lineage(place)}
+
+    def owner(self, place: str) -> str | None:
+        """Of any that holds `place`, or that it holds."""
+        return self._above.get(place) or next(filter(None, map(self._exact.get, _lineage(place))), None)
+
+
+def place(url: str, *parts: str) -> str:
+    """The same however a folder was reached."""
+    return layout.join(url if "://" in url else os.path.realpath(url), *parts)
+
+
+def checkpoint(checkpoint_id: str) -> str:
+    """Stands for a checkpoint, by whatever path a job names it."""
+    return f"checkpoint:{checkpoint_id}"
+
+
+def needs(record: Document) -> list[str]:
+    """The checkpoints and the other jobs that a job cannot do without until it has finished."""
+    spec = record["spec"] or {}
+    others = [*record.get("awaiting", ()), *(spec.get("sweep") or {}).get("earlier", ())]
+    found = [place(record["root"], "checkpoints"), *map(layout.job, others)]
+    found += map(checkpoint, {*record.get("needs", ()), *references.in_texts([json.dumps(spec)])})
+    return found + ([place(spec["start_from"])] if spec.get("start_from") else [])
+
+
+def blobs(record: Document) -> tuple[set[str], set[str]]:
+    """The keys of all that its spec names, and of those among them that are pickles."""
+    spec = record["spec"] or {}
+    function, sweep = spec.get("function") or {}, spec.get("sweep") or {}
+    pickles = {
+        layout.blob(each) for each in (function.get("blob"), function.get("callbacks"), sweep.get("blob")) if each
+    }
+    return pickles | ({layout.blob(spec["code"])} if spec.get("code") else set()), pickles
+
+
+def blobs_within(pickled: bytes) -> set[str]:
+    """A pickle names the datasets that came from memory by their addresses, which are found without loading it."""
+    return {key.decode() for key in _BLOB.findall(pickled)}
+
+
+@contextlib.contextmanager
+def posted(storage: Storage, places: Collection[str]) -> Iterator[Callable[[], None]]:
+    """Yields what to call before each deletion. It raises if submitters may have stopped heeding the notice."""
+    key, data = f"{FOLDER}/{os.urandom(8).hex()}.json", json.dumps({"version": 1, "places": list(places)}).encode()
+    renewed, lapsed, over = time.time(), threading.Event(), threading.Event()
+
+    def check() -> None:
+        if time.time() - renewed > LEASE_S / 2:
+            lapsed.set()
+        if lapsed.is_set():
+            raise StorageError(f"lost touch with {storage.url}, so it is not safe to go on; run the command again")
+
+    def renew() -> None:
+        nonlocal renewed
+        while not over.wait(LEASE_S / 10):
+            with contextlib.suppress(StorageError):
+                began = time.time()
+                storage.put(key, data)
+                check()
+                renewed = began
+
+    storage.put_all({f"{FOLDER}/{_EVER}": b"", key: data})
+    (renewer := threading.Thread(target=renew, daemon=True)).start()
+    try:
+        yield check
+    finally:
+        over.set()
+        renewer.join()
+        with contextlib.suppress(StorageError):
+            storage.delete(key)
+
+
+def heed(storage: Storage, job_id: str, wanted: Callable[[], Iterable[str]]) -> bool:
+    """For a job that has just been stored: wait out any notice of what it wants. Says whether to check that again."""
+    if not (found := storage.describe_folder(FOLDER)):
+        return False
+    if found.keys() != {_EVER}:
+        mine = Places((each, job_id) for each in wanted())
+        # The job's own time stands for the storage's clock, which ours may not agree with.
+        stored = storage.describe_folder(layout.job(job_id)).values()
+        skew = max((stat.modified for stat in stored), default=time.time()) - time.time()
+        waiting = {name for name in found.keys() - {_EVER} if any(map(mine.owner, _read(storage, name)))}
+        while waiting := {
+            name for name in waiting & found.keys() if time.time() + skew - found[name].modified < LEASE_S
+        }:
+            time.sleep(0.2)
+            found = storage.describe_folder(FOLDER)
+    return True
+
+
+def abandoned(storage: Storage, before: float) -> dict[str, int]:
+    """The keys and sizes of notices that were last renewed before this time, and have lapsed."""
+    before = min(before, time.time() - 10 * LEASE_S)
+    found = storage.describe_folder(FOLDER).items()
+    return {f"{FOLDER}/{name}": stat.size for name, stat in found if name != _EVER and stat.modified < before}
+
+
+def _read(storage: Storage, name: str) -> list[str]:
+    try:
+        return list(documents.parse(storage.get(f"{FOLDER}/{name}"), f"the notice {name}")["places"])
+    except (MissingObjectError, documents.DamagedError):
+        return []
+
+
+def _lineage(place: str) -> Iterator[str]:
+    while place:
+        yield place
+        place = place.rpartition("/")[0]

@@ -1,0 +1,239 @@
+"""Committed checkpoints in storage. A checkpoint is found by its manifest, and checked against it."""
+
+import contextlib
+import functools
+import json
+import math
+import os
+import socket
+from collections.abc import Callable, Collection
+from pathlib import Path
+
+from fleet.model import layout, rank_files
+from fleet.model.errors import DamagedCheckpointError, MissingObjectError, StorageError
+from fleet.store import documents
+from fleet.store.documents import Document
+from fleet.store.objects import transfers
+from fleet.store.objects.storage import Folder, Stat, Storage, open_storage
+from fleet.store.objects.transfers import in_parallel
+from fleet.system import files
+
+_READS = 2
+"""One bad read may be the network's doing, and calling a checkpoint damaged costs the work in it."""
+
+
+def require_anchor(anchor: str | None) -> None:
+    """An empty mount point takes writes and has no files, so it would pass for storage that has lost everything."""
+    if anchor and "://" not in anchor and not os.path.exists(anchor):
+        raise StorageError(
+            f"the coordinator on {socket.gethostname()} cannot see {anchor}; mount the job's storage there",
+            transient=True,
+        )
+
+
+def flaw(root: Storage, manifest: Document, committed_at: float = math.inf) -> str | None:
+    """The first of its files that is missing, has the wrong size, or has been changed since `committed_at`.
+
+    Reading every file would cost as much as a restore, so only those that were written after that time are hashed.
+    """
+    slot = layout.slot(manifest["id"])
+    stored = root.describe_folder(slot)
+    for file in (file for file in manifest["files"] if file["path"] != layout.METADATA_FILE):
+        if file["key"] not in stored:
+            return f"{file['path']} is missing"
+        if (found := stored[file["key"]]).size != file["size"]:
+            return f"{file['path']} has {found.size} bytes instead of {file['size']}"
+        if found.modified > committed_at and _sha256(root.url, f"{slot}/{file['key']}", found) != file["sha256"]:
+            return f"{file['path']} does not match its hash"
+    return None
+
+
+@functools.lru_cache(maxsize=1 << 14)
+def _sha256(root: str, key: str, version: Stat) -> str:
+    """The best checkpoint is checked before every deletion, and each version of a file need be read only once."""
+    return open_storage(root).sha256(key)
+
+
+def why_not_whole(root: Storage, checkpoint_id: str) -> str | None:
+    try:
+        return flaw(root, read(root, checkpoint_id), root.stat(layout.manifest(checkpoint_id)).modified)
+    except (MissingObjectError, documents.DamagedError):
+        return "its manifest is missing or damaged"
+
+
+def why_altered(root: Storage, checkpoint_id: str) -> str | None:
+    """One with no manifest was never committed, or is half deleted already."""
+    return why_not_whole(root, checkpoint_id) if root.exists(layout.manifest(checkpoint_id)) else None
+
+
+def publish(root: Storage, data: bytes) -> None:
+    """Gather every rank's files into one folder, which any tool can read, and then write the commit record."""
+    manifest = json.loads(data)
+    slot, record = layout.slot(manifest["id"]), layout.manifest(manifest["id"])
+    shared = manifest["ranks"] != [0]
+
+    by_key: dict[str, list[Document]] = {}
+    for file in manifest["files"]:
+        by_key.setdefault(file["key"], []).append(file)
+
+    def gather(names: list[Document]) -> None:
+        """Links give a file several names. In a folder they become hard links, and in a bucket they share a key."""
+        for file in names if isinstance(root, Folder) else names[:1]:
+            if file["key"] != (key := f"{manifest['folder']}/{file['path']}"):
+                root.copy(f"{slot}/{file['key']}", f"{slot}/{key}")
+                file["key"] = key
+        for file in () if isinstance(root, Folder) else names[1:]:
+            file["key"] = names[0]["key"]
+
+    try:
+        in_parallel(gather, [names for names in by_key.values() if shared or len(names) > 1])
+    except MissingObjectError:
+        if root.exists(record):
+            return  # Another leader has done all this, and removed the parts.
+        raise
+    if problem := flaw(root, manifest):
+        # A network file system can take a minute to show one host what another has written. But a Redis that has lost
+        # its last writes also asks again for commits that retention has since replaced, and those files are gone.
+        attempt = f"{layout.segment(manifest['job_id'])}.{manifest['attempt']}."
+        replaced = any(name.startswith(attempt) and name > manifest["id"] for name in ids(root))
+        raise StorageError(
+            f"the coordinator does not see what the nodes stored in {layout.join(root.url, slot)}: {problem}; "
+            "check that every host has this storage mounted",
+            transient=isinstance(root, Folder) and not replaced,
+        )
+    if isinstance(root, Folder) and not manifest["files"]:
+        root.make_folder(f"{slot}/{manifest['folder']}")
+    root.put(record, json.dumps(manifest).encode())
+    with contextlib.suppress(StorageError):  # They would go with the checkpoint in the end.
+        parts = [name for name in root.children(slot) if name.startswith(".rank")] if shared else []
+        in_parallel(lambda name: root.delete_folder(f"{slot}/{name}"), parts)
+
+
+def discard(root: Storage, checkpoint_id: str) -> None:
+    """The manifest goes first, so that a half-deleted checkpoint is never found."""
+    root.delete(layout.manifest(checkpoint_id))
+    root.delete_folder(layout.slot(checkpoint_id))
+
+
+def discard_strays(root: Storage, job_id: str, attempts: Collection[int], keep: Collection[str]) -> None:
+    mine = {(layout.segment(job_id), str(attempt)) for attempt in attempts}
+    for name in root.children("checkpoints"):
+        match = layout.CHECKPOINT_ID.fullmatch(name)
+        if match and match.groups() in mine and name not in keep and not root.exists(layout.manifest(name)):
+            root.delete_folder(layout.slot(name))
+
+
+def read(root: Storage, checkpoint_id: str) -> Document:
+    key = layout.manifest(checkpoint_id)
+    manifest = documents.parse(root.get(key), f"the manifest {layout.join(root.url, key)}")
+    manifest["path"] = layout.join(root.url, layout.slot(checkpoint_id), manifest["folder"])
+    manifest["metrics"] = json.loads(manifest["metrics"])
+    return manifest
+
+
+def ids(root: Storage) -> list[str]:
+    return [name.removesuffix(".json") for name in root.children("manifests") if name.endswith(".json")]
+
+
+def read_all(root: Storage) -> list[Document]:
+    """Oldest first. A manifest that is damaged, or deleted while we read, is no checkpoint."""
+
+    def attempt(checkpoint_id: str) -> Document | None:
+        with contextlib.suppress(MissingObjectError, documents.DamagedError):
+            return read(root, checkpoint_id)
+        return None
+
+    found = filter(None, in_parallel(attempt, ids(root)))
+    return sorted(found, key=lambda manifest: (manifest["number"], manifest["time"]))
+
+
+def locate(path: str) -> tuple[Storage, Document] | None:
+    """The manifest of the committed checkpoint at `path`, or None for a plain folder of files."""
+    parts = path.rsplit("/", 3)
+    if len(parts) < 4 or parts[1] != "checkpoints" or parts[0].endswith(":/"):
+        return None
+    root = open_storage(parts[0] or "/")
+    try:
+        return root, read(root, parts[2])
+    except MissingObjectError:
+        return None
+    except documents.DamagedError as error:
+        raise DamagedCheckpointError(str(error)) from None
+
+
+def is_there(path: str) -> bool:
+    """Whether there are files at `path`, or a checkpoint that was committed without any."""
+    if open_storage(path).children(""):
+        return True
+    located = locate(path)
+    return located is not None and not located[1]["files"]
+
+
+def fetch(
+    path: str,
+    target: Path,
+    *,
+    committed: bool = False,
+    cached: Callable[[str, Path], bool] | None = None,
+    ranks: Collection[int] | None = None,
+) -> Document:
+    """Copy the checkpoint at `path` into `target`, checking every file of a committed one. Returns its metrics.
+
+    `cached(sha256, file)` may supply a file without a download. With `ranks`, other ranks' own files are left out.
+    """
+    target.mkdir(parents=True, exist_ok=True)
+    located = locate(path)
+    if located is None:
+        storage = open_storage(path)
+        names = [] if committed else storage.keys("")
+        if not names and (committed or not Path(path).is_dir()):
+            raise DamagedCheckpointError(f"there is no checkpoint at {path}; it may have been deleted")
+        in_parallel(lambda name: storage.get_file(name, files.inside(target, name)), names)
+        return {}
+    root, manifest = located
+    slot = layout.slot(manifest["id"])
+
+    def fetch_file(file: Document) -> None:
+        local = files.inside(target, file["path"])
+        if cached and cached(file["sha256"], local) and files.sha256(local, transfers.moved) == file["sha256"]:
+            return
+        for reads_left in reversed(range(_READS)):
+            try:
+                root.get_file(f"{slot}/{file['key']}", local)
+                if file["path"] != layout.METADATA_FILE:
+                    _verify(path, file, local)
+                return
+            except MissingObjectError:
+                raise DamagedCheckpointError(f"checkpoint {path} is damaged: {file['path']} is missing") from None
+            except DamagedCheckpointError:
+                local.unlink()  # So that the folder does not pass for whole.
+                if not reads_left:
+                    raise
+
+    owners = {None, *(ranks or ())}
+    wanted = [file for file in manifest["files"] if ranks is None or rank_files.owner(file["path"]) in owners]
+    in_parallel(fetch_file, wanted)
+    with contextlib.suppress(MissingObjectError):
+        root.get_file(f"{slot}/{manifest['folder']}/{layout.METADATA_FILE}", target / layout.METADATA_FILE)
+    return dict(manifest["metrics"])
+
+
+def verify_in_place(path: str) -> None:
+    """Check a committed checkpoint in a folder without copying it."""
+    if located := locate(path):
+        checked = [file for file in located[1]["files"] if file["path"] != layout.METADATA_FILE]
+        in_parallel(lambda file: _verify(path, file, Path(path, file["path"])), checked)
+    elif not Path(path).is_dir():
+        raise DamagedCheckpointError(f"there is no checkpoint at {path}; it may have been deleted")
+
+
+def _verify(path: str, file: Document, local: Path) -> None:
+    if not local.is_file():
+        problem = "is missing"
+    elif (size := local.stat().st_size) != file["size"]:
+        problem = f"has {size} bytes instead of {file['size']}"
+    elif files.sha256(local, transfers.moved) != file["sha256"]:
+        problem = "does not match its hash"
+    else:
+        return
+    raise DamagedCheckpointError(f"checkpoint {path} is damaged: {file['path']} {problem}")

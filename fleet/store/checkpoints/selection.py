@@ -1,0 +1,51 @@
+"""Choosing among the manifests of a job's checkpoints, or of a sweep's trials'."""
+
+from fleet.model import metric_names
+from fleet.model.errors import FleetError
+from fleet.model.metrics import score
+from fleet.store.checkpoints import manifests
+from fleet.store.documents import Document
+from fleet.store.objects.storage import open_storage
+from fleet.store.objects.transfers import in_parallel
+
+
+def read(record: Document, roots: list[str]) -> list[list[Document]]:
+    """The job's manifests at each root, oldest first."""
+    runs = in_parallel(lambda root: manifests.read_all(open_storage(root)), roots)
+    return [[manifest for manifest in run if not is_of_later_job(record, manifest)] for run in runs]
+
+
+def is_of_later_job(record: Document, manifest: Document) -> bool:
+    """The jobs of a named run save in one folder. What they save after this one has ended is not its result."""
+    spec = record.get("spec") or {}
+    if not record.get("finished_at") or spec.get("sweep") or spec.get("trial"):
+        return False
+    return bool(manifest["job_id"] != record["id"] and manifest["time"] > record["finished_at"])
+
+
+def choose(record: Document, runs: list[list[Document]], which: str) -> Document | None:
+    """`runs` are as `read` gives them, and `which` is "latest", "best" or an id."""
+    kept = [manifest for run in runs for manifest in run]
+    if which == "latest":
+        # Within a run the order is the commits', whatever the clocks said.
+        chosen = max((run[-1] for run in runs if run), key=lambda manifest: manifest["time"], default=None)
+    elif which == "best":
+        chosen = best(record, kept)
+    elif (chosen := next((manifest for manifest in kept if manifest["id"] == which), None)) is None:
+        raise FleetError(f"job {record['id']} has no checkpoint {which!r}; `fleet checkpoints` lists them")
+    return chosen
+
+
+def best(record: Document, kept: list[Document]) -> Document | None:
+    spec = record["spec"] or {}
+    metric, mode = spec.get("checkpoint_score"), spec.get("checkpoint_order")
+    if not metric and spec.get("sweep"):
+        metric, mode = spec["sweep"]["metric"], spec["sweep"]["mode"]
+    if not metric:
+        raise FleetError(f"job {record['id']} has no checkpoint score, so none is best; choose one by its id")
+    if not (mode := mode or metric_names.direction(metric)):
+        raise FleetError(f"sweep {record['id']} has no mode for {metric!r}, so none is best; choose one by its id")
+    scored = [(value, each) for each in kept if (value := score(each["metrics"], metric, mode)) is not None]
+    if kept and not scored:
+        raise FleetError(f"no checkpoint of job {record['id']} has a number for {metric!r}")
+    return max(reversed(scored), key=lambda pair: pair[0])[1] if scored else None

@@ -1,0 +1,60 @@
+"""Binding a feed in storage: its small segments are joined, and its summary is brought up to date.
+
+A segment is deleted only once a larger one that holds all of it is stored. So a crash, or two binders at once, can
+leave entries in two places, which readers allow for, and never in none.
+"""
+
+import re
+
+from fleet.model import limits
+from fleet.model.layout import Feed
+from fleet.store.documents import Document
+from fleet.store.feeds import segments, summaries
+from fleet.store.feeds.segments import Entry, Segment
+from fleet.store.objects.storage import Storage
+from fleet.store.objects.transfers import in_parallel
+
+_JOINED_BYTES = 1 * limits.MIB
+_AT_ONCE = 8
+_RANK = re.compile(rb'"rank": ([0-9]+)')
+
+
+def bind(storage: Storage, job_id: str, feed: Feed) -> None:
+    summary = summaries.load(storage, job_id, feed)
+    table, listed = summary["segments"], segments.segments(storage, job_id, feed, summaries.floor(summary))
+    if not any(last > summary["cursor"] for _, last, _ in listed):
+        return
+    # A slow feed's last joined segment is still small, and takes in what follows.
+    reached = table.pop()[0] - 1 if table and table[-1][2] < _JOINED_BYTES else summary["cursor"]
+    run: list[Entry] = []
+    size, stored = 0, {segment[:2] for segment in listed}
+    for start in range(0, len(listed), _AT_ONCE):
+        wanted = [segment for segment in listed[start : start + _AT_ONCE] if segment[1] > reached]
+        for found in in_parallel(lambda segment: segments.read(storage, segment), wanted):
+            if not (entries := [entry for entry in found if entry[0] > reached]):
+                continue
+            if run and (entries[0][0] != reached + 1 or size >= _JOINED_BYTES):
+                table.append(_join(storage, job_id, feed, run, stored))
+                run, size = [], 0
+            summaries.add(summary, [entry for entry in entries if entry[0] > summary["cursor"]])
+            run += entries
+            size, reached = size + sum(len(data) for _, data in entries), entries[-1][0]
+    table.append(_join(storage, job_id, feed, run, stored))
+    summaries.save(storage, job_id, feed, summary)
+    in_parallel(storage.delete, [segment[2] for segment in listed if _is_spare(segment, summary)])
+
+
+def _join(storage: Storage, job_id: str, feed: Feed, run: list[Entry], stored: set[tuple[int, int]]) -> list[object]:
+    first, last, body = run[0][0], run[-1][0], b"".join(data + b"\n" for _, data in run)
+    if (first, last) not in stored:
+        storage.put(segments.segment_key(job_id, feed, first, last), body)
+    ranks = sum(1 << int(rank) for rank in set(_RANK.findall(body))) if feed == "log" else 0
+    return [first, last, len(body), f"{ranks:x}"]
+
+
+def _is_spare(segment: Segment, summary: Document) -> bool:
+    first, last, _ = segment
+    for start, end, *_ in reversed(summary["segments"]):
+        if start <= first:
+            return bool(last <= end and (start, end) != (first, last))
+    return False

@@ -1,0 +1,71 @@
+"""What pages need of a long feed, so that none has to read it: where its segments are, and its gist.
+
+A summary covers the feed up to its `cursor`, and readers add what has come since. It holds nothing that the feed does
+not, so one that is absent, damaged or of another version is simply a blank one.
+"""
+
+import contextlib
+import json
+from collections.abc import Iterable
+
+from fleet.model import layout, limits
+from fleet.model.errors import FormatError, MissingObjectError
+from fleet.model.layout import Feed
+from fleet.store import documents
+from fleet.store.documents import Document
+from fleet.store.feeds.curves import Curves
+from fleet.store.feeds.segments import Entry
+from fleet.store.objects.storage import Storage
+
+_USAGE_KEPT = 4096
+_NOTES = (b'"stream": "fleet"', b'"stream": "warning"')
+
+
+def blank(feed: Feed) -> Document:
+    """Each of `segments` has its first and last entries, its size, and a bit for each rank in it, in hexadecimal."""
+    gists: dict[Feed, Document] = {
+        "log": {"story": [], "untold": 0},
+        "results": {"curves": Curves(), "usage": [], "last": None},
+    }
+    return {"version": 1, "cursor": 0, "segments": [], **gists.get(feed, {})}
+
+
+def load(storage: Storage, job_id: str, feed: Feed) -> Document:
+    with contextlib.suppress(MissingObjectError, FormatError):
+        summary = documents.parse(storage.get(layout.summary(job_id, feed)), "a summary")
+        return {**summary, "curves": Curves(summary["curves"])} if "curves" in summary else summary
+    return blank(feed)
+
+
+def save(storage: Storage, job_id: str, feed: Feed, summary: Document) -> None:
+    data = json.dumps(summary, separators=(",", ":"), default=Curves.stored)
+    storage.put(layout.summary(job_id, feed), data.encode())
+
+
+def floor(summary: Document) -> int:
+    """No segment that reaches past the cursor starts before this, whatever has been bound since."""
+    return int(summary["segments"][-1][0]) if summary["segments"] else 0
+
+
+def add(summary: Document, entries: Iterable[Entry]) -> None:
+    for summary["cursor"], data in entries:
+        if "curves" in summary:
+            _add_results(summary, json.loads(data))
+        elif "story" in summary and any(mark in data for mark in _NOTES):
+            told = summary["story"] + [row for row in json.loads(data) if row["stream"] in ("fleet", "warning")]
+            summary["story"] = told[-limits.STORY_LINES :]
+            summary["untold"] += len(told) - len(summary["story"])
+
+
+def has_all_usage(summary: Document, attempt: int) -> bool:
+    return len(summary["usage"]) < _USAGE_KEPT or bool(summary["usage"][0]["attempt"] < attempt)
+
+
+def _add_results(summary: Document, rows: list[Document]) -> None:
+    for row in rows:
+        summary["curves"].add(row)
+        if row["kind"] == "usage":
+            summary["usage"].append(row)
+        elif row["kind"] == "report" and row["rank"] == 0:
+            summary["last"] = row
+    del summary["usage"][:-_USAGE_KEPT]

@@ -1,0 +1,212 @@
+"""Reading jobs, past and present: from Redis where it has them, and otherwise from storage."""
+
+import contextlib
+import json
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+from fleet.model import layout, limits
+from fleet.model.errors import FormatError, JobNotFoundError, MissingObjectError, StorageError
+from fleet.model.layout import Feed
+from fleet.store import documents
+from fleet.store.documents import Document
+from fleet.store.feeds import segments, summaries
+from fleet.store.jobs import names
+from fleet.store.objects.storage import Storage
+from fleet.store.objects.transfers import in_parallel
+from fleet.store.redis import keys
+
+FINISHED = ("succeeded", "failed", "cancelled")
+
+# A finished record never changes, and has a key of its own, so a deposed leader cannot overwrite it.
+FINAL_RECORD = "record.json"
+LIVE_RECORD = "live.json"
+SUBMITTED_RECORD = "submitted.json"
+
+_SAME_MOMENT = 16
+_PAGE = 256
+
+
+def is_sweep(record: Document) -> bool:
+    return bool((record["spec"] or {}).get("sweep"))
+
+
+def is_trial(record: Document) -> bool:
+    return bool((record["spec"] or {}).get("trial"))
+
+
+def _newest_named(records: Iterable[Document | None], name: str) -> str | None:
+    named = [record for record in records if record and names.of(record) == name]
+    return max(named, key=lambda record: record["submitted_at"])["id"] if named else None
+
+
+class History:
+    """With no Redis, this reads a stopped fleet, or a run's own storage."""
+
+    def __init__(self, redis: Any | None, storage: Callable[[], Storage]) -> None:
+        self._redis = redis
+        self._storage = storage
+        self._feeds = segments.Reader(redis, storage)
+
+    def record(self, job_id: str) -> Document:
+        if self._redis is not None and (data := self._redis.get(keys.record(job_id))):
+            return documents.parse(data, f"the record of job {job_id}")
+        if job_id and (record := self.stored_record(layout.job(job_id))):
+            if self._redis is not None and record["state"] not in FINISHED:
+                record["reason"] = "Redis does not have this job, so that is only its last state; see `fleet recover`"
+            return record
+        raise JobNotFoundError(f"there is no job {job_id!r}; `fleet jobs --all` lists them")
+
+    def find(self, id_or_name: str) -> str:
+        """The job with this id or, failing that, the newest that is shown by this name, jobs before trials.
+
+        Redis is asked first, so that a live job is found while storage is down.
+        """
+        if self._redis is not None and self._redis.exists(keys.record(id_or_name)):
+            return id_or_name
+        if self._redis is None and id_or_name and self.stored_record(layout.job(id_or_name)):
+            return id_or_name
+        if found := _newest_named(self.records(), id_or_name):
+            return found
+        try:
+            return str(self.record(id_or_name)["id"])
+        except JobNotFoundError:
+            if layout.GENERATED_ID.fullmatch(id_or_name):  # A dashboard may go on asking for a job that was removed.
+                raise
+            for records in self._candidates(id_or_name):
+                if found := _newest_named(records, id_or_name):
+                    return found
+            raise
+
+    def _candidates(self, name: str) -> Iterator[list[Document | None]]:
+        """Batches of the records that `records` leaves out and that may have this name, the cheapest first."""
+        storage = self._storage()
+        if self._redis is None:
+            marks = [f"jobs/{mark.rpartition('/')[2]}" for mark in storage.keys(layout.UNFINISHED)]
+            yield in_parallel(self.stored_record, marks)
+        yield from ([self.stored_record(folder)] for folder in names.indexed(storage, layout.JOB_NAMES, name))
+        if self._redis is not None:  # Trials that have yet to reach the index.
+            ids = {*self._redis.sunion(keys.LIVE, keys.ACTIVE), *self._redis.hkeys(keys.UNARCHIVED)}
+            stored = self._redis.mget([keys.record(job_id.decode()) for job_id in ids]) if ids else []
+            yield [documents.parse(data, "a job's record") for data in stored if data]
+        yield from ([self.stored_record(folder)] for folder in names.indexed(storage, layout.TRIAL_NAMES, name))
+        folders = names.unindexed(storage)
+        for start in range(0, len(folders), _PAGE):
+            yield in_parallel(self._readable_record, folders[start : start + _PAGE])
+
+    def _readable_record(self, folder: str) -> Document | None:
+        with contextlib.suppress(FormatError):
+            return self.stored_record(folder)
+        return None
+
+    def trial_roots(self, sweep: Document, runs: Iterable[str]) -> dict[str, str]:
+        """The jobs that these runs of a sweep made, and their roots."""
+        return {
+            command["job"]: layout.join(sweep["home"], layout.job(command["folder"]))
+            for run in runs
+            for row in self.rows(run, "results")
+            if row["kind"] == "step"
+            for commands in row["tape"].values()
+            for command in commands
+            if command["op"] == "launch"
+        }
+
+    def records(self, *, everything: bool = False) -> list[Document]:
+        """Oldest first, without trials. Redis knows the unfinished and the recent; `everything` adds the rest."""
+        found: dict[str, Document] = {}
+        if self._redis is not None and (ids := self._redis.zrange(keys.JOBS, 0, -1)):
+            for data in filter(None, self._redis.mget([keys.record(job_id.decode()) for job_id in ids])):
+                record = documents.parse(data, "a job's record")
+                found[layout.job(record["id"])] = record
+        if self._redis is None and not everything and self._storage().keys_after(layout.HISTORY, "", 1):
+            return self.newest(limits.RECENT_JOBS)[0][::-1]
+        if self._redis is None or everything:
+            folders = {f"jobs/{name}" for name in self._storage().children("jobs")} - found.keys()
+            stored = zip(folders, in_parallel(self.stored_record, folders), strict=True)
+            found.update((folder, record) for folder, record in stored if record and not is_trial(record))
+        return sorted(found.values(), key=lambda record: record["submitted_at"])
+
+    def newest(self, count: int, before: str | None = None) -> tuple[list[Document], str | None]:
+        """Some jobs, newest first and without trials, and where the next ones start, if there are any."""
+        known = self._unlisted(count + 1, before)
+        try:
+            listed = self._storage().keys_after(layout.HISTORY, before or "", count + 1)
+        except StorageError:
+            if len(known) <= count and (before or not known):
+                raise
+            listed = []  # What Redis has will do for now.
+        places = sorted(place for place in {*known, *listed} if place > (before or ""))
+        absent = [place for place in places[:count] if place not in known]
+        folders = [f"jobs/{place.partition('.')[2]}" for place in absent]
+        found = {**known, **dict(zip(absent, in_parallel(self.stored_record, folders), strict=True))}
+        return list(filter(None, map(found.get, places[:count]))), places[count - 1] if len(places) > count else None
+
+    def _unlisted(self, count: int, before: str | None) -> dict[str, Document]:
+        """Storage lists only finished jobs. These include the others, each under the place that it will have."""
+        if self._redis is None:
+            marks = self._storage().keys(layout.UNFINISHED)
+            records = in_parallel(self.stored_record, [f"jobs/{mark.rpartition('/')[2]}" for mark in marks])
+        else:
+            latest = layout.listed_at(before) + 2e-6 if before else "+inf"
+            ids = self._redis.zrevrangebyscore(keys.JOBS, latest, "-inf", 0, count + _SAME_MOMENT)
+            stored = self._redis.mget([keys.record(job_id.decode()) for job_id in ids]) if ids else []
+            records = [documents.parse(data, "a job's record") for data in stored if data]
+        return {
+            layout.listing(record["id"], record["submitted_at"]).partition("/")[2]: record
+            for record in filter(None, records)
+        }
+
+    def stored_record(self, folder: str) -> Document | None:
+        storage = self._storage()
+        for name in (FINAL_RECORD, LIVE_RECORD, SUBMITTED_RECORD):
+            with contextlib.suppress(MissingObjectError):
+                return documents.parse(storage.get(f"{folder}/{name}"), layout.join(storage.url, folder, name))
+        return None
+
+    def read(self, job_id: str, feed: Feed, cursor: int) -> tuple[list[Document], int]:
+        """The next rows after `cursor`, and the new cursor. No rows means that the reader has caught up."""
+        entries = self._feeds.page(job_id, feed, cursor)
+        return [row for _, data in entries for row in json.loads(data)], entries[-1][0] if entries else cursor
+
+    def rows(self, job_id: str, feed: Feed) -> Iterator[Document]:
+        for _, data in self.entries(job_id, feed):
+            yield from json.loads(data)
+
+    def entries(self, job_id: str, feed: Feed, cursor: int = 0, floor: int = 0) -> Iterator[segments.Entry]:
+        while entries := self._feeds.page(job_id, feed, cursor, floor):
+            yield from entries
+            cursor = entries[-1][0]
+
+    def summary(self, job_id: str, feed: Feed) -> Document:
+        """Up to date. Storage is not asked about a feed that Redis has all of, which may be while it is down."""
+        whole = self._redis is not None and self._redis.xrange(keys.feed(feed, job_id), "0-1", "0-1")
+        summary = summaries.blank(feed) if whole else summaries.load(self._storage(), job_id, feed)
+        summaries.add(summary, self.entries(job_id, feed, summary["cursor"], summaries.floor(summary)))
+        return summary
+
+    def entries_before(self, job_id: str, before: int | None, rank: int | None = None) -> Iterator[segments.Entry]:
+        """A log's, newest first. After the first, some of those that have nothing of `rank`'s are left out."""
+        for entry in self._feeds.recent(job_id, "log", before):
+            yield entry
+            before = entry[0]
+        if before == 1:
+            return
+        storage = self._storage()
+        summary = summaries.load(storage, job_id, "log")
+        ahead = [*summary["segments"], *segments.segments(storage, job_id, "log", summaries.floor(summary))]
+        while ahead:
+            first, last, *bound = ahead.pop()
+            silent = before and rank is not None and len(bound) == 2 and not int(bound[1], 16) >> rank & 1
+            if silent or first >= (before or last + 1):
+                continue
+            try:
+                entries = segments.read(storage, (first, last, segments.segment_key(job_id, "log", first, last)))
+            except MissingObjectError:  # It has been joined with others since.
+                ahead = [each for each in segments.segments(storage, job_id, "log") if each[:2] != (first, last)]
+                continue
+            yield from reversed(entries[: before and before - first])
+            before = first
+
+    def nodes(self) -> list[Document]:
+        stored = [] if self._redis is None else self._redis.hvals(keys.NODES)
+        return sorted(map(json.loads, stored), key=lambda node: node["info"]["name"])

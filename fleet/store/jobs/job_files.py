@@ -1,0 +1,151 @@
+"""What Fleet has written for a finished job, and deleting just that. Anything else beside it is its user's."""
+
+import contextlib
+import json
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from fleet.model import layout
+from fleet.model.errors import MissingObjectError
+from fleet.store import documents
+from fleet.store.checkpoints import deletion_notices
+from fleet.store.documents import Document
+from fleet.store.jobs import names
+from fleet.store.jobs.history import FINAL_RECORD
+from fleet.store.objects.storage import Folder, Stat, Storage, open_storage
+from fleet.store.objects.transfers import in_parallel
+from fleet.store.redis import keys
+
+_RECEIPT = ".removed.json"
+"""A manifest's copy in its slot, which goes on telling Fleet's files from those that a user has put among them."""
+
+_PARTS = re.compile(r"\.rank\d+/")
+_HISTORY = re.compile(r"(?:log|results|profile)(?:\.summary\.json|/\d{12}-\d{12}\.[\w.]+)")
+_OTHERS = re.compile(
+    r"(?:live|submitted|sweep|inputs)\.json|definition\.pkl|snapshot\.pkl|return\.\d+\.pkl|outputs/\d{6}\.\d{6}/.+"
+    r"|output-details/\d{6}\.\d{6}\.json|traces/attempt\d+\.steps\d+-\d+\.rank\d+\.json",
+    re.DOTALL,
+)
+
+
+@dataclass(frozen=True)
+class Slot:
+    """A checkpoint, committed or not."""
+
+    root: Storage
+    id: str
+    committed: bool
+    manifest: Document | None
+    """None if it has none, or one that is damaged. All that is in the slot then counts as Fleet's."""
+    files: dict[str, Stat]
+    shared: bool
+    """It also holds files that are not Fleet's."""
+
+    @property
+    def url(self) -> str:
+        return layout.join(self.root.url, layout.slot(self.id))
+
+    @property
+    def place(self) -> str:
+        return deletion_notices.place(self.root.url, layout.slot(self.id))
+
+    @property
+    def size(self) -> int:
+        return sum(stat.size for stat in self.files.values())
+
+    def delete(self) -> None:
+        """The manifest goes first, so that a half-deleted checkpoint is never found."""
+        folder = layout.slot(self.id)
+        if self.shared:
+            self.root.put(f"{folder}/{_RECEIPT}", json.dumps(self.manifest).encode())
+        self.root.delete(layout.manifest(self.id))
+        if self.shared:
+            _delete(self.root, [f"{folder}/{name}" for name in self.files])
+        else:
+            self.root.delete_folder(folder)
+
+
+def is_history(name: str) -> bool:
+    """Whether a file in a job's folder is part of its log, its results or its profile."""
+    return bool(_HISTORY.fullmatch(name))
+
+
+def slots(url: str, job_ids: list[str], *, committed: bool = True) -> list[Slot]:
+    """Those that these jobs made at a root, which other jobs may share."""
+    root, makers = open_storage(url), set(map(layout.segment, job_ids))
+    present = set(root.children("checkpoints"))
+    listed = {name.removesuffix(".json") for name in root.children("manifests") if name.endswith(".json")}
+
+    def survey(checkpoint_id: str) -> Slot:
+        files, manifest = root.describe_folder(layout.slot(checkpoint_id)), None
+        key = layout.manifest(checkpoint_id) if checkpoint_id in listed else f"{layout.slot(checkpoint_id)}/{_RECEIPT}"
+        if checkpoint_id in listed or _RECEIPT in files:
+            with contextlib.suppress(MissingObjectError, documents.DamagedError):
+                manifest = documents.parse(root.get(key), f"the manifest {layout.join(url, key)}")
+        files.pop(_RECEIPT, None)
+        own = files
+        if manifest:
+            named = {f"{manifest['folder']}/{layout.METADATA_FILE}", *(file["key"] for file in manifest["files"])}
+            own = {name: stat for name, stat in files.items() if name in named or _PARTS.match(name)}
+        return Slot(root, checkpoint_id, checkpoint_id in listed, manifest, own, len(own) < len(files))
+
+    candidates = present | listed if committed else present - listed
+    chosen = sorted(name for name in candidates if layout.maker(name) in makers)
+    return [slot for slot in in_parallel(survey, chosen) if slot.committed or slot.files]
+
+
+def files(storage: Storage, record: Document) -> list[tuple[Storage, dict[str, int]]]:
+    """The keys and sizes of all but its checkpoints and its final record: in its own storage, and in the fleet's."""
+    folder, found = layout.job(record["id"]), []
+    for each in _homes(storage, record):
+        stored = {
+            f"{folder}/{name}": stat.size
+            for name, stat in each.describe_folder(folder).items()
+            if is_history(name) or _OTHERS.fullmatch(name)
+            or (each is storage and name != FINAL_RECORD and not name.startswith(("checkpoints/", "manifests/")))
+        }  # fmt: skip
+        found.append((each, stored))
+    return found
+
+
+def forget(redis: Any, job_id: str) -> None:
+    feeds = [keys.feed(feed, job_id) for feed in layout.FEEDS]
+    pipeline = redis.pipeline().delete(keys.record(job_id), keys.cursors(job_id), *feeds)
+    pipeline.zrem(keys.JOBS, job_id).zrem(keys.RETIRED, job_id).hdel(keys.UNARCHIVED, job_id)
+    pipeline.hdel(keys.UNBOUND, *(f"{feed}/{job_id}" for feed in layout.FEEDS)).execute()
+
+
+def empty(redis: Any, storage: Storage, record: Document) -> None:
+    """Delete all of a job but its checkpoints and its final record, by which a second run can find what is left."""
+    job_id = record["id"]
+    if not storage.exists(final := layout.job(job_id, FINAL_RECORD)):
+        storage.put(final, json.dumps(record).encode())
+    forget(redis, job_id)
+    for each, stored in files(storage, record):
+        _delete(each, list(stored))
+    for fleet_id in storage.children(layout.UNFINISHED):
+        storage.delete(layout.unfinished(fleet_id, job_id))
+
+
+def close(storage: Storage, record: Document) -> None:
+    """Delete what `empty` has left."""
+    _delete(storage, [layout.listing(record["id"], record["submitted_at"]), names.entry(record)])
+    for each in _homes(storage, record):
+        _delete(each, [layout.job(record["id"], FINAL_RECORD)])
+
+
+def _homes(storage: Storage, record: Document) -> list[Storage]:
+    return [storage] if record["home"] == storage.url else [open_storage(record["home"]), storage]
+
+
+def _delete(storage: Storage, doomed: list[str]) -> None:
+    in_parallel(storage.delete, doomed)
+    if isinstance(storage, Folder):
+        # Folders that are now empty go too, but for those that other jobs may be about to write in.
+        for folder in {"/".join(key.split("/")[:2]) for key in doomed if key.startswith(("jobs/", "checkpoints/"))}:
+            for path, _, _ in os.walk(Path(storage.url, folder), topdown=False):
+                with contextlib.suppress(OSError):
+                    os.rmdir(path)

@@ -1,0 +1,173 @@
+"""Putting back into Redis what it has lost and storage still has."""
+
+import contextlib
+import time
+from collections.abc import Callable
+from typing import Any
+from urllib.parse import unquote
+
+from fleet.model import codec, layout, limits
+from fleet.model.events import Found, Requested
+from fleet.model.state import Committed, Failure, Job
+from fleet.store import documents
+from fleet.store.checkpoints import manifests
+from fleet.store.documents import Document
+from fleet.store.feeds import segments
+from fleet.store.jobs import inbox, requests
+from fleet.store.jobs.history import FINAL_RECORD, FINISHED, LIVE_RECORD, SUBMITTED_RECORD, History
+from fleet.store.objects.storage import Storage, open_storage
+from fleet.store.objects.transfers import in_parallel
+from fleet.store.redis import keys
+
+_NEWEST = 32
+_GAP = 10**6
+"""Followers may have read entries that were never archived, so a revived feed is numbered from well past them."""
+
+
+def missing(redis: Any, storage: Storage) -> list[Document]:
+    """The stored records of every job that Redis does not have, oldest first. With no Redis, that is all of them."""
+    absent = records = History(None, lambda: storage).records(everything=True)
+    if redis is not None:
+        pipeline = redis.pipeline(transaction=False)
+        for record in records:
+            pipeline.exists(keys.record(record["id"]))
+        absent = [record for record, present in zip(records, pipeline.execute(), strict=True) if not present]
+    recent = set([record["id"] for record in records if record["state"] in FINISHED][-limits.RECENT_JOBS :])
+    return [record for record in absent if record["state"] not in FINISHED or record["id"] in recent]
+
+
+def restore(redis: Any, storage: Storage, record: Document, wait_turn: Callable[[], object] = lambda: None) -> None:
+    """List a finished job again, or queue an unfinished one to go on from its latest checkpoint.
+
+    `wait_turn` is called just before the job is queued, so that several can be read at once and still keep their order.
+    """
+    job = codec.from_document(Job, record)
+    if job.finished_at is not None:
+        _list(redis, job)
+        return
+    for attempt in job.live:
+        attempt.ended_at, attempt.pending, attempt.stall = time.time(), [], None
+        attempt.failures = [Failure("node", "RedisLost", "Redis lost this attempt's state")]
+        for rank in attempt.ranks:
+            rank.interrupted, rank.state = rank.state != "exited", "exited"
+    holder = redis.hget(keys.RUNS, job.real_root or job.root) if job.holds_root else None
+    if holder and holder.decode() != job.id:
+        _yield_run(redis, storage, job, holder.decode())
+        return
+    job.state, job.reason, job.driver, job.doomed, job.not_before = "queued", "waiting for a coordinator", None, [], 0
+    job.claim, job.unchecked = None, True  # The coordinator looks for stored requests before it starts the job.
+    if job.spec and not job.spec.sweep:
+        manifests.require_anchor(job.anchor)
+        job.checkpoints, job.attempts_seen = inbox.committed(job), _attempts_seen(job)
+    archived = tuple(segments.archived_length(storage, job.id, feed) + _GAP for feed in layout.FEEDS)
+    fleet_id = inbox.fleet_id(redis)
+    storage.put(layout.unfinished(fleet_id, job.id), b"")
+    wait_turn()
+    inbox.enter(redis, job, f"job {job.id} was recovered from storage", archived)
+    for other in set(storage.children(layout.UNFINISHED)) - {fleet_id}:
+        storage.delete(layout.unfinished(other, job.id))
+
+
+def _list(redis: Any, job: Job) -> None:
+    pipeline = redis.pipeline().set(keys.record(job.id), codec.encode_record(job), nx=True)
+    pipeline.zadd(keys.JOBS, {job.id: job.submitted_at}).zadd(keys.RETIRED, {job.id: job.finished_at}).execute()
+
+
+def _yield_run(redis: Any, storage: Storage, job: Job, successor: str) -> None:
+    """Its run was submitted again while Redis lacked it. The new job has gone on from its checkpoints."""
+    job.state = job.outcome = "cancelled"
+    job.finished_at, job.driver = time.time(), None
+    job.reason = f"Redis lost it, and job {successor} has taken over its run"
+    storage.put(layout.job(job.id, FINAL_RECORD), codec.encode_record(job))
+    storage.put(layout.listing(job.id, job.submitted_at), b"")
+    for fleet_id in storage.children(layout.UNFINISHED):
+        storage.delete(layout.unfinished(fleet_id, job.id))
+    _list(redis, job)
+
+
+def lost(redis: Any, storage: Storage) -> list[str]:
+    """The marks of the unfinished jobs that this fleet has accepted, and that Redis seems not to have."""
+    folder = layout.unfinished(inbox.fleet_id(redis))
+    names, pipeline = storage.children(folder), redis.pipeline(transaction=False)
+    for name in names:
+        pipeline.exists(keys.record(unquote(name)))
+    return [f"{folder}/{name}" for name, present in zip(names, pipeline.execute(), strict=True) if not present]
+
+
+def marked_record(redis: Any, storage: Storage, mark: str) -> Document | None:
+    """The stored record of a job that Redis has lost. There is none if its submitter is between two writes."""
+    record = History(None, lambda: storage).stored_record(f"jobs/{mark.rpartition('/')[2]}")
+    if record is None or redis.exists(keys.record(record["id"])):
+        return None
+    if record["state"] in FINISHED:
+        restore(redis, storage, record)
+        storage.put(layout.listing(record["id"], record["submitted_at"]), b"")
+        storage.delete(mark)
+        return None
+    return record
+
+
+def unrecovered(redis: Any, storage: Storage) -> list[str]:
+    """Some of the unfinished jobs that storage has from an earlier Redis, which only `fleet recover` takes up."""
+    ours, history = (redis.get(keys.IDENTITY) or b"").decode(), History(None, lambda: storage)
+    folders = [layout.unfinished(other) for other in storage.children(layout.UNFINISHED) if other != ours]
+    names = [name for folder in folders for name in storage.keys_after(folder, "", _NEWEST)]
+    records = filter(None, in_parallel(history.stored_record, [f"jobs/{name}" for name in names]))
+    return [
+        each["id"] for each in records if each["state"] not in FINISHED and not redis.exists(keys.record(each["id"]))
+    ]
+
+
+def examine(redis: Any, storage: Storage, job: Job) -> Found:
+    """What storage holds of a job that Redis has. Any request that Redis has lost is sent before this returns.
+
+    A job that has only waited in the fleet's storage costs one request.
+    """
+    names = storage.children(layout.job(job.id))
+    if layout.REQUESTS in names:
+        requests.replay(redis, storage, job.id)
+    if FINAL_RECORD in names:
+        _repeat_cancel(redis, storage, job.id)
+    if job.wanted.sweep:
+        return Found(job.id, [], 0)
+    elsewhere = job.root != layout.join(storage.url, layout.job(job.id))
+    checkpoints: list[Committed] = []
+    attempts = [0]
+
+    def read_commits() -> None:
+        mine, known = layout.segment(job.id) + ".", set(redis.hkeys(keys.checkpoints(job.id)))
+        if any(each.startswith(mine) and each.encode() not in known for each in manifests.ids(open_storage(job.root))):
+            checkpoints.extend(inbox.committed(job)[-_NEWEST:])
+
+    def read_record() -> None:
+        with contextlib.suppress(documents.DamagedError):
+            record = documents.parse(storage.get(layout.job(job.id, LIVE_RECORD)), f"the record of job {job.id}")
+            attempts.extend(attempt["number"] for attempt in record["attempts"])
+
+    steps: list[tuple[bool, Callable[[], None]]] = [
+        # A folder that is not mounted here would look like a job that has stored nothing.
+        (elsewhere or SUBMITTED_RECORD not in names, lambda: manifests.require_anchor(job.anchor)),
+        (elsewhere or "manifests" in names, read_commits),
+        (elsewhere or bool({"checkpoints", "outputs"} & set(names)), lambda: attempts.append(_attempts_seen(job))),
+        (LIVE_RECORD in names, read_record),
+    ]
+    in_parallel(lambda step: step(), [step for needed, step in steps if needed])
+    return Found(job.id, checkpoints, max(attempts))
+
+
+def _repeat_cancel(redis: Any, storage: Storage, job_id: str) -> None:
+    """A job that ended at once has no stored request, if its sender could not store one. Its record stands for it."""
+    with contextlib.suppress(documents.DamagedError):
+        record = documents.parse(storage.get(layout.job(job_id, FINAL_RECORD)), f"the record of job {job_id}")
+        if record["state"] == "cancelled":
+            requests.send(redis, Requested(job_id, "cancel"))
+
+
+def _attempts_seen(job: Job) -> int:
+    """The last attempt that has written to storage. Its number must not be used again: each key has one writer."""
+    mine = layout.segment(job.id) + "."
+    names = [
+        name.removeprefix(mine) for name in open_storage(job.root).children("checkpoints") if name.startswith(mine)
+    ]
+    names += open_storage(job.home).children(layout.job(job.id, "outputs"))
+    return max((int(first) for name in names if (first := name.partition(".")[0]).isdecimal()), default=0)

@@ -1,0 +1,116 @@
+"""Named runs: where each is stored, and whether a new job may continue from its checkpoints."""
+
+import contextlib
+import dataclasses
+import json
+from typing import Any
+
+from fleet.model import codec, layout, run_inputs
+from fleet.model.errors import JobNotFoundError, MissingObjectError, SpecError
+from fleet.model.run_inputs import RunInputs, Submission
+from fleet.model.state import Job
+from fleet.store import documents
+from fleet.store.checkpoints import manifests
+from fleet.store.documents import Document
+from fleet.store.jobs.history import History
+from fleet.store.objects.storage import Storage, open_storage
+
+_CHANGES_SHOWN = 8
+
+
+def locate(storage_path: str, name: str) -> str:
+    """The run's folder. The first release percent-encoded names, and a run that it began stays where it is."""
+    plain, encoded = layout.run_folder(storage_path, name), layout.join(storage_path, layout.segment(name))
+    if plain != encoded and not _has_jobs(plain) and _has_jobs(encoded):
+        return encoded
+    return plain
+
+
+def check_continuation(redis: Any, job: Job, inputs: RunInputs) -> str:
+    """For a job whose run has checkpoints. Raises if it is no longer the same run; else returns a note for its log.
+
+    A change of code is how a failed run is repaired, so that is refused only once the run has finished. Nothing
+    is refused if every checkpoint is damaged: the job then cannot return the old result, and they are set aside.
+    """
+    spec, latest, home = job.wanted, job.checkpoints[-1], open_storage(job.home)
+    history = History(redis, lambda: home)
+    if spec.start_from == latest.path:
+        inputs = dataclasses.replace(inputs, start_from=None)
+    now = Submission(spec.model_dump(mode="json"), inputs)
+    refused, tolerated, finished = [], [], None
+    if author := _record(history, latest.job_id):
+        refused = run_inputs.setting_changes(_submission(home, author), now)
+        finished = _last_success(history, home, since=author)
+        tolerated = run_inputs.code_changes(_submission(home, finished or author), now)
+    changes = _listed([*refused, *tolerated])
+    job.changes_run = bool(refused or (finished and tolerated))
+    if job.changes_run and not spec.resume:
+        if flaw := _flaw_of_all(job):
+            job.damaged = list(job.checkpoints)  # Or a node could resume from the intact copy in its cache.
+            return f"the run {spec.name!r} starts over, and keeps its checkpoints, since each is damaged: {flaw}"
+        raise SpecError(
+            f"the run {spec.name!r} at {job.root} {'has finished' if finished else 'has checkpoints'}, and this job "
+            f"differs from it: {changes}. Choose another name for a new run, or continue from the run's latest "
+            "checkpoint with --resume (resume=True in Python, `resume: true` in a spec)"
+        )
+    job.continues_finished_run = finished is not None
+    note = f"the run {spec.name!r} exists, so it resumes from its latest checkpoint"
+    if spec.start_from not in (None, latest.path):
+        argument = "resume_from_checkpoint" if spec.function else "start_from"
+        note += f", and not from {argument} ({spec.start_from})"
+    return f"{note}. Since that was saved: {changes}" if changes else note
+
+
+def store_inputs(job: Job, inputs: RunInputs) -> None:
+    open_storage(job.home).put(layout.run_inputs(job.id), json.dumps(dataclasses.asdict(inputs)).encode())
+
+
+def _flaw_of_all(job: Job) -> str | None:
+    """What is wrong with the run's latest checkpoint, if the run has none that a job could continue from."""
+    root, flaws = open_storage(job.root), []
+    for checkpoint in reversed(job.checkpoints):
+        if not (flaw := manifests.why_not_whole(root, checkpoint.id)):
+            return None
+        flaws.append(f"in {checkpoint.path}, {flaw}")
+    return flaws[0]
+
+
+def _has_jobs(folder: str) -> bool:
+    return bool(open_storage(folder).keys_after("jobs", "", 1))
+
+
+def _record(history: History, job_id: str) -> Document | None:
+    with contextlib.suppress(JobNotFoundError, documents.DamagedError):
+        return history.record(job_id)
+    return None
+
+
+def _last_success(history: History, home: Storage, since: Document) -> Document | None:
+    """The newest of the run's jobs to have succeeded, unless another has trained further since."""
+    with contextlib.suppress(documents.DamagedError):
+        stored = History(None, lambda: home).records(everything=True)
+        for each in reversed(stored):
+            # The run's folder hears of a job's end later than Redis does.
+            if each["submitted_at"] > since["submitted_at"] and _succeeded(_record(history, each["id"])):
+                return each
+    return since if _succeeded(since) else None
+
+
+def _succeeded(record: Document | None) -> bool:
+    return record is not None and record["state"] == "succeeded"
+
+
+def _submission(home: Storage, record: Document) -> Submission:
+    key = layout.run_inputs(record["id"])
+    try:
+        stored = documents.parse(home.get(key), layout.join(home.url, key))
+    except (MissingObjectError, documents.DamagedError):  # The first release stored none.
+        return Submission(record["spec"], RunInputs(start_from=record["spec"]["start_from"]))
+    return Submission(record["spec"], codec.from_document(RunInputs, stored))
+
+
+def _listed(changes: list[str]) -> str:
+    distinct = list(dict.fromkeys(changes))
+    if len(distinct) > _CHANGES_SHOWN:
+        distinct[_CHANGES_SHOWN:] = [f"and {len(distinct) - _CHANGES_SHOWN} more"]
+    return "; ".join(distinct)

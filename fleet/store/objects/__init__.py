@@ -1,0 +1,1 @@
+"""Object storage, in an S3 bucket or a folder."""

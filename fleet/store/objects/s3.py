@@ -1,0 +1,219 @@
+"""Object storage on S3, or any server that speaks its protocol."""
+
+import contextlib
+import functools
+import os
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, ParamSpec, TypeVar
+
+from fleet.model.errors import MissingObjectError, SpecError, StorageError
+from fleet.store.objects import s3_downloads, s3_uploads, transfers
+from fleet.store.objects.s3_requests import Api, Refusal, Request
+from fleet.store.objects.storage import PROBE, Stat, Stray
+from fleet.system import files
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+def _checked(method: Callable[P, T]) -> Callable[P, T]:
+    """A reply that lacks what the protocol promises, such as a proxy's own page, is storage's failure too."""
+
+    @functools.wraps(method)
+    def checked(*arguments: P.args, **options: P.kwargs) -> T:
+        try:
+            return method(*arguments, **options)
+        except (LookupError, ValueError, TypeError, AttributeError) as error:
+            url = getattr(arguments[0], "url", "")
+            raise StorageError(f"{url} did not answer as S3 does ({error!r}); check AWS_ENDPOINT_URL", True) from error
+
+    return checked
+
+
+def _stat(item: Any) -> Stat:
+    return Stat(item["Size"], item["LastModified"].timestamp(), item["ETag"].strip('"'))
+
+
+class Bucket:
+    def __init__(self, url: str) -> None:
+        self.url = url
+        name, _, prefix = url.removeprefix("s3://").partition("/")
+        if not name:
+            raise SpecError(f"storage {url} names no bucket; write s3://bucket/prefix")
+        self._api, self._prefix = Api(url, name), prefix.strip("/")
+
+    @_checked
+    def put(self, key: str, data: bytes) -> None:
+        s3_uploads.upload(self._api, self._key(key), len(data), lambda size, start: data[start : start + size])
+
+    def put_all(self, objects: Mapping[str, bytes]) -> None:
+        transfers.in_parallel(lambda key: self.put(key, objects[key]), objects, threads=32)
+
+    @_checked
+    def get(self, key: str) -> bytes:
+        return s3_downloads.read(self._api, self._key(key))
+
+    @_checked
+    def get_range(self, key: str, start: int, stop: int, etag: str) -> bytes | None:
+        """Those bytes of the version with this ETag, or None if the object has been replaced."""
+        return s3_downloads.read_range(self._api, self._key(key), range(start, stop), etag)
+
+    @_checked
+    def describe(self, key: str) -> tuple[int, str]:
+        """An object's size and ETag."""
+        reply = self._api.head(self._key(key))
+        return reply["ContentLength"], reply["ETag"].strip('"')
+
+    @_checked
+    def describe_folder(self, folder: str) -> dict[str, Stat]:
+        prefix = self._folder(folder)
+        items = (item for item in self._objects(prefix) if not item["Key"].endswith("/"))
+        return {item["Key"].removeprefix(prefix): _stat(item) for item in items}
+
+    @_checked
+    def stat(self, key: str) -> Stat:
+        # HEAD rounds times to a second, and some servers' listings do not.
+        item = next(self._objects(self._key(key)), None)
+        if item is None or item["Key"] != self._key(key):
+            raise MissingObjectError(f"{self.url}/{key} does not exist")
+        return _stat(item)
+
+    @_checked
+    def sha256(self, key: str) -> str:
+        return s3_downloads.sha256(self._api, self._key(key))
+
+    def connect(self) -> None:
+        """Build the client now, so that threads about to start do not wait for it."""
+        self._api.connect()
+
+    @_checked
+    def put_file(self, key: str, source: Path) -> None:
+        with source.open("rb", buffering=0) as file:
+            size = os.fstat(file.fileno()).st_size
+            s3_uploads.upload(self._api, self._key(key), size, functools.partial(files.read_at, file))
+
+    @_checked
+    def get_file(self, key: str, target: Path) -> None:
+        with files.blaming(target), files.replacing(target) as temporary, temporary.open("r+b", buffering=0) as file:
+            file.truncate(s3_downloads.download(self._api, self._key(key), functools.partial(files.write_at, file)))
+
+    @_checked
+    def copy(self, source: str, target: str) -> None:
+        s3_uploads.copy(self._api, self._key(source), self._key(target))
+
+    def exists(self, key: str) -> bool:
+        try:
+            self._api.head(self._key(key))
+        except MissingObjectError:
+            return False
+        return True
+
+    def keys(self, folder: str) -> list[str]:
+        return [name for name in self._list(folder) if name and not name.endswith("/")]
+
+    @_checked
+    def keys_after(self, folder: str, after: str, count: int) -> list[str]:
+        prefix, names = self._folder(folder), list[str]()
+        start = {"StartAfter": prefix + after} if after else {}
+        for page in self._api.pages("list_objects_v2", Prefix=prefix, MaxKeys=min(count, 1000), **start):
+            names += [item["Key"] for item in page.get("Contents", []) if not item["Key"].endswith("/")]
+            if len(names) >= count:
+                break
+        return sorted(name.removeprefix(prefix) for name in names)[:count]
+
+    def children(self, folder: str) -> list[str]:
+        return sorted({name.rstrip("/") for name in self._list(folder, Delimiter="/") if name})
+
+    def delete(self, key: str) -> None:
+        self._api.call("delete_object", Key=self._key(key))
+
+    @_checked
+    def delete_folder(self, folder: str) -> None:
+        prefix = self._folder(folder)
+        doomed = [prefix + name for name in self._list(folder)]
+        for start in range(0, len(doomed), 1000):
+            self._delete_all(doomed[start : start + 1000])
+        for upload in self._multiparts(prefix):
+            s3_uploads.abort(self._api, upload["Key"], upload["UploadId"])
+
+    @_checked
+    def probes(self) -> list[Stray]:
+        return [
+            Stray("probe", key, item["Size"], item["LastModified"].timestamp(), functools.partial(self.delete, key))
+            for item in self._objects(self._key(".probe-"))
+            if PROBE.fullmatch(key := item["Key"].removeprefix(self._folder("")))
+        ]
+
+    @_checked
+    def uploads(self, folder: str) -> list[Stray]:
+        found = []
+        for upload in self._multiparts(self._folder(folder)):
+            try:
+                pages = self._api.pages("list_parts", Key=upload["Key"], UploadId=upload["UploadId"])
+                parts = [part for page in pages for part in page.get("Parts", [])]
+            except Refusal as refusal:
+                if refusal.code == "NoSuchUpload":
+                    continue
+                raise
+            # Some servers do not say when an upload began. One with no time at all may have just done so.
+            if times := list(filter(None, [upload.get("Initiated"), *(part["LastModified"] for part in parts)])):
+                key, size = upload["Key"].removeprefix(self._folder("")), sum(part["Size"] for part in parts)
+                abort = functools.partial(s3_uploads.abort, self._api, upload["Key"], upload["UploadId"])
+                found.append(Stray("upload", key, size, max(times).timestamp(), abort))
+        return found
+
+    @_checked
+    def check_permissions(self) -> None:
+        # Under blobs/, `fleet gc` finds the upload if this process dies.
+        api, key = self._api, self._key(f"blobs/.probe-{os.urandom(8).hex()}")
+        api.call("list_objects_v2", Prefix=key)
+        api.call("list_multipart_uploads", Prefix=key)
+        with contextlib.suppress(MissingObjectError):
+            api.head(key)
+        upload_id = api.call("create_multipart_upload", Key=key)["UploadId"]
+        try:
+            api.call("list_parts", Key=key, UploadId=upload_id)
+        finally:
+            s3_uploads.abort(api, key, upload_id)
+
+    def _delete_all(self, keys: list[str]) -> None:
+        request = Request(self._api, "delete_objects")
+
+        def once() -> None:
+            reply = request.send(Delete={"Objects": [{"Key": key} for key in keys]})
+            failures = [each for each in reply.get("Errors", []) if each["Code"] != "NoSuchKey"]
+            if len(failures) < len(keys):
+                transfers.kept()
+                transfers.flowed(len(keys) - len(failures))
+            keys[:] = [each["Key"] for each in failures]
+            if failures:
+                errors = {each["Key"]: request.refusal(200, each["Code"]) for each in failures}
+                key = min(errors, key=lambda key: errors[key].transient)
+                raise StorageError(f"{errors[key]} (for {key})", errors[key].transient)
+
+        transfers.retrying(once)
+
+    def _multiparts(self, prefix: str) -> list[Any]:
+        pages = list(self._api.pages("list_multipart_uploads", Prefix=prefix))
+        if prefix and pages[0]["ResponseMetadata"]["HTTPHeaders"].get("server") == "MinIO":
+            pages = list(self._api.pages("list_multipart_uploads"))  # It takes a prefix for one exact key.
+        return [upload for page in pages for upload in page.get("Uploads", []) if upload["Key"].startswith(prefix)]
+
+    def _objects(self, prefix: str) -> Iterator[Any]:
+        for page in self._api.pages("list_objects_v2", Prefix=prefix):
+            yield from page.get("Contents", [])
+
+    @_checked
+    def _list(self, folder: str, **options: str) -> list[str]:
+        prefix, names = self._folder(folder), []
+        for page in self._api.pages("list_objects_v2", Prefix=prefix, **options):
+            names += [item["Key"] for item in page.get("Contents", [])]
+            names += [item["Prefix"] for item in page.get("CommonPrefixes", [])]
+        return sorted(name.removeprefix(prefix) for name in names)
+
+    def _key(self, key: str) -> str:
+        return "/".join(filter(None, (self._prefix, key)))
+
+    def _folder(self, folder: str) -> str:
+        return f"{self._key(folder)}/".lstrip("/")

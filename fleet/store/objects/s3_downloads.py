@@ -1,0 +1,130 @@
+"""Reading objects from S3. A reply that breaks off is continued from its last byte."""
+
+import contextlib
+import hashlib
+import io
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from fleet.model.errors import StorageError
+from fleet.model.limits import KIB
+from fleet.store.objects import s3_uploads, transfers
+from fleet.store.objects.s3_requests import Api, Refusal, Request
+
+_CHUNK_BYTES = 256 * KIB
+
+Writer = Callable[[bytes, int], object]
+"""Takes bytes, and their offset in the object."""
+
+
+class _Replaced(Exception):
+    """The object is no longer the version with which the download began."""
+
+
+def read(api: Api, key: str) -> bytes:
+    def whole() -> bytes:
+        reply = api.call("get_object", Key=key)
+        with _same_version(api, key):
+            return _collect(api, key, range(reply["ContentLength"]), _etag(reply), reply)
+
+    return transfers.retrying(whole)
+
+
+def sha256(api: Api, key: str) -> str:
+    def whole() -> str:
+        digest, reply = hashlib.sha256(), api.call("get_object", Key=key)
+        with _same_version(api, key):
+            _stream(api, key, range(reply["ContentLength"]), _etag(reply), lambda chunk, _: digest.update(chunk), reply)
+        return digest.hexdigest()
+
+    return transfers.retrying(whole)
+
+
+def read_range(api: Api, key: str, span: range, etag: str) -> bytes | None:
+    """None if the object has been replaced."""
+    with contextlib.suppress(_Replaced):
+        return _collect(api, key, span, etag)
+    return None
+
+
+def download(api: Api, key: str, write: Writer) -> int:
+    """Returns the size. Should the object be replaced meanwhile, all of the new one is written over the old."""
+
+    def whole() -> int:
+        try:
+            first = api.call("get_object", Key=key, Range=f"bytes=0-{s3_uploads.PART_BYTES - 1}")
+        except Refusal as refusal:
+            if refusal.status != 416:
+                raise
+            first = api.call("get_object", Key=key)  # An empty object has no range.
+        transfers.under_way()
+        head, etag = first["ContentLength"], _etag(first)
+        size = int(first["ContentRange"].rpartition("/")[2]) if first.get("ContentRange") else head
+        rest = [range(head + part.start, head + part.stop) for part in s3_uploads.split(size - head, head or 1)]
+
+        def fetch(span: range) -> None:
+            _stream(api, key, span, etag, write, None if span.start else first)
+
+        with _same_version(api, key), contextlib.closing(first["Body"]):
+            transfers.in_parallel(fetch, [range(head), *rest], s3_uploads.THREADS)
+        return int(size)
+
+    return transfers.retrying(whole)
+
+
+def _collect(api: Api, key: str, span: range, etag: str, opened: Any = None) -> bytes:
+    buffer = io.BytesIO()
+    _stream(api, key, span, etag, lambda chunk, _: buffer.write(chunk), opened)
+    return buffer.getvalue()
+
+
+def _stream(api: Api, key: str, span: range, etag: str, write: Writer, opened: Any) -> None:
+    """`opened` is a reply for exactly this span, if one is at hand."""
+    request, position = Request(api, "get_object", Key=key), span.start
+
+    def reopen() -> Any:
+        try:
+            return request.send(Range=f"bytes={position}-{span.stop - 1}")
+        except Refusal as refusal:
+            if refusal.status == 416:
+                raise _Replaced from None
+            raise
+
+    def once() -> None:
+        nonlocal opened, position
+        if position == span.stop and not opened:
+            return
+        reply, opened = opened or reopen(), None
+        with contextlib.closing(reply["Body"]) as body:
+            # Servers differ over If-Match, and all of them say which version they sent.
+            if _etag(reply) != etag:
+                raise _Replaced
+            if reply.get("ContentLength") != span.stop - position:
+                raise StorageError(
+                    f"cannot read in {api.url}: the server ignored a byte range; check any proxy in front of it"
+                )
+            while True:
+                try:
+                    chunk = body.read(_CHUNK_BYTES)
+                except Exception as error:
+                    raise request.explain(error) from None
+                if not chunk:
+                    return
+                write(chunk, position)
+                position += len(chunk)
+                transfers.kept()
+                transfers.flowed(len(chunk))
+
+    transfers.retrying(once)
+
+
+def _etag(reply: Any) -> str:
+    return str(reply.get("ETag", "")).strip('"')
+
+
+@contextlib.contextmanager
+def _same_version(api: Api, key: str) -> Iterator[None]:
+    try:
+        yield
+    except _Replaced:
+        raise StorageError(f"s3://{api.bucket}/{key} was replaced while it was being read", transient=True) from None

@@ -1,0 +1,50 @@
+"""Loading pickles, including those in which an earlier release named code that has since moved.
+
+Every pickle is loaded through this module. For `torch.load`, pass it as `pickle_module`.
+"""
+
+import importlib
+import io
+import pickle
+from types import ModuleType
+from typing import IO, Any
+
+MOVED = {
+    "fleet.store.s3": "fleet.store.objects.s3",
+    "fleet.store.storage": "fleet.store.objects.storage",
+    "fleet.tune.clerk": "fleet.tune.engine.command_handlers",
+    "fleet.tune.definition": "fleet.tune.engine.definition",
+    "fleet.tune.effects": "fleet.tune.engine.effects",
+    "fleet.tune.hearing": "fleet.tune.engine.row_handlers",
+    "fleet.tune.memory": "fleet.tune.engine.state",
+    "fleet.tune.packaging": "fleet.tune.runtime.packaging",
+    "fleet.tune.params": "fleet.tune.engine.params",
+    "fleet.tune.policy": "fleet.tune.engine.policy",
+    "fleet.tune.roster": "fleet.tune.engine.trial_set",
+    "fleet.tune.runner": "fleet.tune.runtime.trial_runner",
+    "fleet.tune.snapshots": "fleet.tune.runtime.snapshots",
+    "fleet.tune.workload": "fleet.tune.engine.trial_spec",
+}
+"""A released module, or `module:name` in one, and where it is now. An entry for a name wins over its module's."""
+
+
+class Unpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        # cloudpickle stores a module that a lambda refers to as a call of this function.
+        if name == "subimport" and module.partition(".")[0] == "cloudpickle":
+            return _import_module
+        outer, dot, inner = name.partition(".")
+        module, _, outer = MOVED.get(f"{module}:{outer}", f"{MOVED.get(module, module)}:{outer}").partition(":")
+        return super().find_class(module, outer + dot + inner)
+
+
+def load(file: IO[bytes], **options: Any) -> Any:
+    return Unpickler(file, **options).load()
+
+
+def loads(data: bytes) -> Any:
+    return load(io.BytesIO(data))
+
+
+def _import_module(name: str) -> ModuleType:
+    return importlib.import_module(MOVED.get(name, name))

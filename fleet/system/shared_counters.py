@@ -1,0 +1,156 @@
+"""Numbers that a rank and its worker share in memory, for things too frequent for a message."""
+
+import contextlib
+import faulthandler
+import json
+import mmap
+import os
+import signal
+import struct
+import time
+import weakref
+from pathlib import Path
+from typing import Any
+
+from fleet.system.step_timer import FIGURES, WATCH
+
+STACK_SIGNAL = signal.SIGURG
+"""Asks a rank for its stacks. A process that has not asked for this signal ignores it."""
+
+_BEATS, _CALLS, _STOP_AT, _TRACES = range(4)
+_FIGURES_AT = 8 * 4
+_SIZE = _FIGURES_AT + 8 * len(FIGURES)
+_HOLD = -1
+
+
+class _Cells:
+    """The worker's view of some of the numbers. It reads and writes the file instead of mapping it.
+
+    A mapping raises SIGBUS, which would end every job on the node, if the disk is full or a job truncates the file.
+    """
+
+    def __init__(self, descriptor: int, offset: int, count: int, kind: str) -> None:
+        self._descriptor, self._offset, self._count, self._kind = descriptor, offset, count, kind
+
+    def __getitem__(self, index: int) -> Any:
+        return self.tolist()[index]
+
+    def __setitem__(self, index: int, value: int) -> None:
+        with contextlib.suppress(OSError):  # A rank that misses a request to stop is killed at the end of its grace.
+            os.pwrite(self._descriptor, struct.pack(self._kind, value), self._offset + 8 * index)
+
+    def tolist(self) -> list[Any]:
+        data = os.pread(self._descriptor, 8 * self._count, self._offset).ljust(8 * self._count, b"\0")
+        return list(struct.unpack(f"{self._count}{self._kind}", data))
+
+
+class Pulse:
+    def __init__(self, folder: Path, *, create: bool = False) -> None:
+        """The worker creates it, and the rank opens it."""
+        self._folder = folder
+        self.stack_file = folder / "stack"
+        self._numbers: memoryview | _Cells
+        self._figures: Any
+        if create:
+            (folder / "pulse").write_bytes(bytes(_SIZE))  # Not a hole, which a full disk could not fill later.
+            descriptor = os.open(folder / "pulse", os.O_RDWR)
+            weakref.finalize(self, os.close, descriptor)
+            self._numbers = _Cells(descriptor, 0, _FIGURES_AT // 8, "q")
+            self._figures = _Cells(descriptor, _FIGURES_AT, len(FIGURES), "d")
+        else:
+            with (folder / "pulse").open("r+b") as file:
+                shared = memoryview(mmap.mmap(file.fileno(), _SIZE))
+            self._numbers, self._figures = shared[:_FIGURES_AT].cast("q"), shared[_FIGURES_AT:].cast("d")
+
+    def trace_file(self, request: str) -> Path:
+        return self._folder / f"trace.{request}.json"
+
+    # The rank's side.
+
+    def beat(self) -> None:
+        self._numbers[_BEATS] += 1
+
+    def start_stopwatch(self) -> None:
+        WATCH.start(self._figures)
+
+    @property
+    def traces(self) -> int:
+        """How many have been asked for."""
+        return self._numbers[_TRACES]
+
+    def trace_requests(self) -> list[dict[str, Any]]:
+        count = self.traces  # Read first: the worker may be writing a further line.
+        return [json.loads(line) for line in (self._folder / "traces").read_text().splitlines()[:count]]
+
+    def offer_stacks(self) -> None:
+        # faulthandler needs no GIL, so it answers even when the rank is stuck in native code.
+        faulthandler.register(STACK_SIGNAL, self.stack_file.open("ab"), all_threads=True)
+
+    def record_signals(self) -> None:
+        """Have Python note each signal that reaches a handler, whoever installs that handler, and whenever."""
+
+        def forget_in_child() -> None:
+            if (other := signal.set_wakeup_fd(-1)) != descriptor:
+                signal.set_wakeup_fd(other)
+
+        with contextlib.suppress(OSError, ValueError):  # Only the main thread may ask for this.
+            descriptor = os.open(
+                self._folder / "signals", os.O_CREAT | os.O_WRONLY | os.O_APPEND | os.O_NONBLOCK, 0o600
+            )
+            if (other := signal.set_wakeup_fd(descriptor, warn_on_full_buffer=False)) != -1:
+                signal.set_wakeup_fd(other)  # An event loop depends on it.
+            os.register_at_fork(after_in_child=forget_in_child)
+
+    def should_stop(self) -> bool:
+        """Count the call before reading the verdict, so that the worker never chooses a call we have passed."""
+        self._numbers[_CALLS] += 1
+        while self._numbers[_STOP_AT] == _HOLD:
+            time.sleep(0.001)
+        return self.stopped
+
+    # The worker's side.
+
+    @property
+    def beats(self) -> int:
+        return self._numbers[_BEATS] + self._numbers[_CALLS]
+
+    @property
+    def optimizer_steps(self) -> int:
+        return self._numbers[_BEATS]
+
+    @property
+    def calls(self) -> int:
+        return self._numbers[_CALLS]
+
+    @property
+    def stopped(self) -> bool:
+        return 0 < self._numbers[_STOP_AT] <= self._numbers[_CALLS]
+
+    @property
+    def steps(self) -> int:
+        """Optimizer steps, or checks for a stop if there have been more of those."""
+        return max(self._numbers[_BEATS], self._numbers[_CALLS])
+
+    def has_handled(self, number: int) -> bool:
+        """Whether that signal has reached one of the rank's Python handlers."""
+        with contextlib.suppress(OSError):
+            descriptor = os.open(self._folder / "signals", os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW)
+            with open(descriptor, "rb", buffering=0) as file:
+                return any(number in chunk for chunk in iter(lambda: file.read(1 << 20) or b"", b""))
+        return False
+
+    def figures(self) -> dict[str, float]:
+        return dict(zip(FIGURES, self._figures.tolist(), strict=True))
+
+    def ask_for_trace(self, request: dict[str, Any]) -> None:
+        with (self._folder / "traces").open("a") as file:
+            file.write(json.dumps(request) + "\n")
+        self._numbers[_TRACES] += 1
+
+    def hold(self) -> None:
+        """Make the rank's next call wait while the nodes agree on the call at which all ranks stop."""
+        self._numbers[_STOP_AT] = _HOLD
+
+    def stop_at(self, call: int) -> None:
+        """0 lets the rank go on without a stop."""
+        self._numbers[_STOP_AT] = call

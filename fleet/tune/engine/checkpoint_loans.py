@@ -1,0 +1,39 @@
+"""Which checkpoints a sweep's trials have borrowed from each other, and may still have to go on from."""
+
+from collections.abc import Iterable
+
+from fleet.model import references
+from fleet.store.documents import Document
+from fleet.tune.engine.trial_set import Command, Roster
+from fleet.tune.experiment import Trial
+
+
+class Loans:
+    """A loan lasts until the borrower has saved for itself or has finished. A failed trial can still be restored.
+
+    It looks at every trial only in a driver's first step, so that later steps cost no more as the sweep grows.
+    """
+
+    def __init__(self, roster: Roster) -> None:
+        self._roster = roster
+        self._borrowers: set[Trial] | None = None
+        self._announced: list[str] | None = None
+
+    def changed(self, rows: Iterable[Document], commands: Iterable[Command]) -> list[str] | None:
+        """After a step: the ids of the checkpoints on loan, if the coordinator has yet to hear of just those."""
+        if self._borrowers is None or any(row["kind"] == "submitted" for row in rows):
+            candidates = {trial for trial in self._roster.trials if trial._borrowed}
+            self._announced = None if candidates else []
+        else:
+            named = (self._roster.get_trial(command["trial"]) for command in commands if command.get("donor"))
+            if exploiters := set(filter(None, named)):
+                self._announced = None  # Reserving a checkpoint has added to what the coordinator keeps.
+            candidates = self._borrowers | exploiters
+        self._borrowers = set(filter(_is_borrowing, candidates))
+        lent = sorted(references.in_texts(trial._borrowed for trial in self._borrowers))
+        before, self._announced = self._announced, lent
+        return None if lent == before else lent
+
+
+def _is_borrowing(trial: Trial) -> bool:
+    return trial._borrowed is not None and trial._borrowed == trial._checkpoint and trial.status != Trial.TERMINATED

@@ -1,0 +1,183 @@
+"""A sweep as it was asked for: what its driver loads, and what a restore starts from."""
+
+import contextlib
+import copy
+import dataclasses
+import json
+import os
+import random
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from fleet.model.errors import SpecError
+from fleet.train import pickling
+from fleet.train.config import FailureConfig, RunConfig
+from fleet.tune import callback
+from fleet.tune.checks import number_setting
+from fleet.tune.engine.params import Objects
+from fleet.tune.engine.trial_spec import Shape
+from fleet.tune.schedulers.trial_scheduler import FIFOScheduler, TrialScheduler
+from fleet.tune.search import space as spaces
+from fleet.tune.search.basic_variant import BasicVariantGenerator
+from fleet.tune.search.searcher import Searcher, configure
+from fleet.tune.search.text import short
+from fleet.tune.stopper import FunctionStopper, Stopper
+from fleet.tune.tune_config import TuneConfig
+
+
+@dataclass
+class Advisers:
+    """The parts of a sweep's policy that have state of their own, and may be the user's."""
+
+    searcher: Searcher
+    scheduler: TrialScheduler
+    stopper: Stopper | None
+
+
+@dataclass
+class Definition:
+    space: dict[str, Any]
+    tune_config: TuneConfig
+    """Without its searcher and scheduler, which are in `advisers`."""
+    run_config: RunConfig
+    """Likewise without its stopper."""
+    advisers: bytes
+    """As they were before the first trial."""
+    shape: Shape
+    strict: bool
+    """A result that lacks the metric ends the sweep, if no result has had it yet."""
+    seed: int = field(default_factory=lambda: random.SystemRandom().getrandbits(32))
+    corrections: dict[spaces.Path, Any] = field(default_factory=dict)
+    """Constants of the space that a restore has changed."""
+    resume_unfinished: bool = True
+    errored: Literal["resume", "restart"] | None = None
+    renewed_after: int = 0
+    """The advisers are newer than this many of the sweep's runs, whose snapshots are therefore of no use."""
+    needs_success: bool = True
+    """The sweep fails if its trials all do."""
+    saves_on_request: bool = False
+    """Its trainable is a class that can save, so Fleet decides when it does."""
+
+    @property
+    def callbacks(self) -> Sequence[callback.Callback]:
+        return self.run_config.callbacks or ()
+
+    def has_hook(self, *names: str) -> bool:
+        """Whether any callback defines one of these."""
+        return any(callback.defines(each, name) for each in self.callbacks for name in names)
+
+    @property
+    def thresholds(self) -> Mapping[str, float]:
+        return self.run_config.stop if isinstance(self.run_config.stop, Mapping) else {}
+
+    @property
+    def fail_fast(self) -> bool | str:
+        return (self.run_config.failure_config or FailureConfig()).fail_fast
+
+
+def define(space: dict[str, Any], tuning: TuneConfig, run: RunConfig, shape: Shape) -> Definition:
+    for hook in run.callbacks or ():
+        callback.check(hook)
+    return Definition(
+        space,
+        dataclasses.replace(tuning, search_alg=None, scheduler=None),
+        dataclasses.replace(run, stop=run.stop if isinstance(run.stop, Mapping) else None, progress_reporter=None),
+        prepare_advisers(space, tuning, _stopper(run.stop)),
+        shape,
+        strict=os.environ.get("TUNE_DISABLE_STRICT_METRIC_CHECKING", "0") != "1",
+    )
+
+
+def revise(
+    old: Definition, space: dict[str, Any] | None, tuning: TuneConfig | None, shape: Shape, runs: int
+) -> Definition:
+    """For a restore, after so many runs."""
+    new = dataclasses.replace(old, shape=shape)
+    if space is not None:
+        before, after = spaces.constants(old.space), spaces.constants(space)
+        searched = [_shown_dimensions(each) for each in (old.space, space)]
+        if differing := {path for path, _ in searched[0].items() ^ searched[1].items()} | (
+            before.keys() - after.keys()
+        ):
+            names = ", ".join(sorted(repr("/".join(map(str, path))) for path in differing))
+            raise SpecError(
+                f"a restore can correct or add constants, but not remove one or change what is searched: {names}"
+            )
+        changed = {path: value for path, value in after.items() if not _is_same_plain(before.get(path, ...), value)}
+        new.space, new.corrections = space, {path: after[path] for path in (*old.corrections, *changed)}
+    if tuning is not None:
+        stopper = Objects(new.space).loads(old.advisers).stopper
+        new.advisers, new.renewed_after = prepare_advisers(new.space, tuning, stopper), runs
+        new.tune_config = dataclasses.replace(tuning, search_alg=None, scheduler=None)
+    return new
+
+
+def changed_constants(old: Definition, space: dict[str, Any]) -> list[str]:
+    """Each that is new or has another value, in words. Those that JSON cannot hold cannot be compared."""
+    before, changes = spaces.constants(old.space), []
+    for path, value in spaces.constants(space).items():
+        with contextlib.suppress(TypeError, ValueError):
+            was = json.dumps(before[path]) if path in before else "absent"
+            if (now := json.dumps(value)) != was:
+                changes.append(f"{'/'.join(map(str, path))} was {was[:80]} and is now {now[:80]}")
+    return changes
+
+
+def prepare_advisers(space: dict[str, Any], tuning: TuneConfig, stopper: Stopper | None) -> bytes:
+    """Copies of the user's, told of the sweep, so that theirs can be used again."""
+    objects = Objects(space)
+    given = Advisers(tuning.search_alg or BasicVariantGenerator(), tuning.scheduler or FIFOScheduler(), stopper)
+    advisers: Advisers = objects.loads(_pickled(objects, given))
+    for adviser in (advisers.searcher, advisers.scheduler):
+        for name in ("metric", "mode"):
+            own, common = getattr(adviser, name, None), getattr(tuning, name)
+            if isinstance(own, str) and common and own != common:
+                raise SpecError(f"TuneConfig has {name}={common!r}, but {type(adviser).__name__} has {own!r}; give one")
+    other = "min" if tuning.mode == "max" else "max"
+    if stopper and tuning.mode and (tuning.metric, other) in stopper._modes():
+        raise SpecError(
+            f"TuneConfig has mode={tuning.mode!r} for {tuning.metric!r}, but the stopper has {other!r}, and would "
+            f"watch the worst values; give it mode={tuning.mode!r}"
+        )
+    configure(advisers.searcher, tuning.metric, tuning.mode, copy.copy(space), num_samples=tuning.num_samples)
+    advisers.scheduler.set_search_properties(tuning.metric, tuning.mode)
+    return _pickled(objects, advisers)
+
+
+def _pickled(objects: Objects, advisers: Advisers) -> bytes:
+    try:
+        return objects.dumps(advisers)
+    except Exception as error:
+        trail, obstacle = pickling.culprit(vars(advisers))
+        raise pickling.PicklingError(
+            f"cannot send the {trail} to the sweep's driver: a {type(obstacle).__name__} cannot be pickled "
+            f"({error}). Create it on first use instead."
+        ) from None
+
+
+def _shown_dimensions(space: dict[str, Any]) -> dict[spaces.Path, str]:
+    """Alike in every process, which a function's own `repr` is not."""
+    return {path: short(how, exact=True) for path, how in spaces.dimensions(space).items()}
+
+
+def _is_same_plain(before: object, after: object) -> bool:
+    try:
+        return json.dumps(before) == json.dumps(after)
+    except (TypeError, ValueError):
+        return False
+
+
+def _stopper(stop: object) -> Stopper | None:
+    if isinstance(stop, Mapping):
+        for name, value in stop.items():
+            if not isinstance(name, str) or number_setting(value) is None:
+                raise SpecError(
+                    f"stop takes a number for each metric, as {{'val/accuracy': 0.9}} (got {name!r}: {value!r})"
+                )
+        return None
+    if stop is None or isinstance(stop, Stopper):
+        return stop
+    if callable(stop) and not isinstance(stop, type):
+        return FunctionStopper(stop)
+    raise SpecError(f"stop should be a dict of thresholds, a function or a Stopper (got {stop!r})")

@@ -1,0 +1,225 @@
+"""The loop around a sweep's policy: read the journal, take a step, commit it; now and then, take a snapshot."""
+
+import contextlib
+import functools
+import os
+import time
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+import redis
+
+from fleet.model import layout
+from fleet.model.errors import FormatError, StorageError, TuneError
+from fleet.model.events import Troubled
+from fleet.model.state import Job, Steering
+from fleet.store.documents import Document
+from fleet.store.feeds import journal
+from fleet.store.jobs import inbox
+from fleet.store.objects.storage import open_storage
+from fleet.store.redis.clock import shared_clock
+from fleet.tune.engine import effects
+from fleet.tune.engine.definition import Definition
+from fleet.tune.engine.policy import Policy
+from fleet.tune.engine.row_handlers import FailFastError, NoTrialSucceededError
+from fleet.tune.engine.trial_spec import Pattern
+from fleet.tune.experiment import Trial
+from fleet.tune.runtime import snapshots
+from fleet.tune.runtime.retries import persistently
+from fleet.tune.runtime.storage_queries import StoredInventory
+
+_SNAPSHOT_EVERY_S = 10.0
+_SNAPSHOT_SHARE = 0.02
+"""Of the driver's time. Snapshots grow with the sweep, so they must get rarer for a trial's cost to stay the same."""
+_LONGEST_WAIT_S = 1.0
+"""A Redis that has lost its last writes numbers new entries below the cursor, so they do not end a wait."""
+
+
+class Driver:
+    def __init__(self, client: Any, job: Job, token: str, definition: Definition) -> None:
+        assert job.wanted.sweep
+        self._redis, self._job, self._home = client, job, open_storage(job.home)
+        self._runs = [*job.wanted.sweep.earlier, job.id]
+        self._journal = journal.Journal(client, self._home, self._runs, token)
+        self.policy = Policy(definition, Pattern(job.id, job.wanted, definition.shape, job.home))
+        self._unheard: list[Document] = []
+        self._step_id = ""
+        self._snapshot_at = 0.0
+        self._uploader = ThreadPoolExecutor(1, "snapshot")
+        self._upload: Future[None] | None = None
+        self._warned: set[str] = set()
+        self._inventory = StoredInventory(client, job)
+        self._inventory.may_have_lost_trials = job.drivers > 1
+        self._now = persistently(lambda: shared_clock(client))
+
+    def run(self) -> None:
+        """To the end of the sweep. Raises if it has failed."""
+        policy = self.policy
+        snapshot = self._recall()
+        for callback, state in zip(policy.definition.callbacks, snapshot.callbacks if snapshot else (), strict=False):
+            if state is not None:
+                callback.set_state(state)
+        for callback in policy.definition.callbacks:
+            tuning, stop = policy.definition.tune_config, policy.definition.run_config.stop
+            callback.setup(stop=stop, num_samples=tuning.num_samples, total_num_samples=policy.total_trials)
+        wait_s = 0.0
+        while self._unheard_restores() or not policy.over:
+            try:
+                self._step(wait_s)
+                wait_s = policy.patience_s
+            except journal.Stale:
+                time.sleep(0.1)
+                self._recall()
+                self._inventory.may_have_lost_trials = True
+                wait_s = 0.0
+        self._uploader.shutdown()
+        if aborted := policy.memory.aborted:
+            raise (FailFastError if aborted["fail_fast"] else TuneError)(aborted["message"])
+        if policy.definition.needs_success:
+            _require_success(policy.memory.roster.trials)
+
+    def say_goodbye(self) -> None:
+        for callback in self.policy.definition.callbacks:
+            callback.on_experiment_end(trials=self.policy.memory.roster.trials)
+
+    def _step(self, wait_s: float) -> None:
+        deadline = time.monotonic() + wait_s
+        self._read()
+        while not self._unheard and (left_s := deadline - time.monotonic()) > 0:
+            with contextlib.suppress(redis.RedisError):
+                self._journal.wait(min(left_s, _LONGEST_WAIT_S))
+            self._read()
+            if not self._unheard and time.monotonic() < deadline:
+                self.policy.idle()
+        rows, self._unheard, now = self._unheard, [], self._now()
+        outcome = self.policy.step(rows, now, self._inventory)
+        step = {"id": os.urandom(6).hex(), "time": now, "tape": outcome.tape}
+        outbox = persistently(lambda: self._outbox(outcome.effects))
+        persistently(lambda: self._journal.commit(step, outbox))
+        self._step_id = str(step["id"])
+        if self.policy.memory.untaught:
+            self._warn("the new searcher has not learnt from earlier trials that it would not have suggested")
+        if self.policy.over or time.monotonic() >= self._snapshot_at:
+            self._snapshot()
+
+    def _read(self) -> None:
+        while rows := persistently(self._journal.page):
+            self._unheard += [row for row in rows if row["kind"] != "step"]
+            if self._journal.caught_up:
+                break
+
+    def _unheard_restores(self) -> bool:
+        return any(row["kind"] == "submitted" for row in self._unheard)
+
+    def _outbox(self, wanted: list[effects.Effect]) -> journal.Outbox:
+        outbox = journal.Outbox(self._job.id)
+        for effect in wanted:
+            match effect:
+                case effects.Launch():
+                    outbox.submit(self._trial_job(effect))
+                case effects.Proceed():
+                    outbox.answer(effect.token, effect.report, effect.verdict)
+                case effects.Say(text, warning=False):
+                    outbox.note(text)
+                case effects.Say(text):
+                    outbox.send(Troubled(self._job.id, text))
+                case _:
+                    outbox.send(effect)
+        return outbox
+
+    def _trial_job(self, launch: effects.Launch) -> Job:
+        job = Job(launch.job_id, launch.spec, self._job.storage, self._job.home, launch.root, time.time())
+        job.steering = Steering(rebased=0 if launch.rebased else None)
+        if not launch.root.endswith(layout.job(job.id)):
+            job.checkpoints = inbox.committed(job)
+        return job
+
+    def _recall(self) -> snapshots.Snapshot | None:
+        """Bring the policy up to the journal's last step, from the newest snapshot that is of any use."""
+        while True:
+            with contextlib.suppress(journal.Stale):
+                return self._recall_once()
+
+    def _recall_once(self) -> snapshots.Snapshot | None:
+        policy = self.policy
+        for run in reversed(self._runs[policy.definition.renewed_after :]):
+            try:
+                snapshot = persistently(functools.partial(snapshots.load, self._home, run, policy.objects))
+            except FormatError as error:
+                self._warn(f"{error}, so its results are replayed, and callbacks do not get the state that it held")
+                continue
+            if snapshot and run == self._job.id:  # There has been a driver, even if Redis has forgotten it.
+                self._inventory.may_have_lost_trials = True
+            if snapshot and self._replay(snapshot):
+                break
+        else:
+            self._replay(snapshot := None)
+        if policy.diverged and not policy.definition.renewed_after:
+            self._warn(
+                "the searcher or the scheduler did not repeat itself when the sweep's last steps were replayed, so it "
+                "may be mistaken about those trials; have it draw only from a generator of its own"
+            )
+        return snapshot
+
+    def _replay(self, snapshot: snapshots.Snapshot | None) -> bool:
+        policy = self.policy
+        if snapshot:
+            policy.remember(snapshot.memory)
+            snapshots.set_generators(snapshot.generators)
+        else:
+            policy.forget()
+            snapshots.seed_generators(policy.definition.seed)
+        expected, self._unheard = snapshot and snapshot.step, []
+        persistently(lambda: self._journal.seek(*((snapshot.run, snapshot.cursor) if snapshot else (self._runs[0], 0))))
+        while rows := persistently(self._journal.page):
+            for row in rows:
+                if row["kind"] != "step":
+                    self._unheard.append(row)
+                elif expected:
+                    if row["id"] != expected:
+                        return False
+                    expected = None
+                else:
+                    heard = sum(r["run"] != row["run"] or r["number"] <= row["cursor"] for r in self._unheard)
+                    policy.replay(self._unheard[:heard], row["time"], row["tape"])
+                    del self._unheard[:heard]
+        return not expected
+
+    def _snapshot(self) -> None:
+        policy, started = self.policy, time.monotonic()
+        if self._upload and not self._upload.done() and not policy.over:
+            return
+        states = [callback.get_state() for callback in policy.definition.callbacks]
+        snapshot = snapshots.Snapshot(
+            self._job.id, self._journal.cursor, self._step_id, policy.memory, states, snapshots.generators()
+        )
+        try:
+            data = snapshots.encode(snapshot, policy.objects)
+        except Exception:
+            self._warn(
+                f"the sweep's state cannot be saved, since {snapshots.obstacle(policy.memory, states)}. "
+                "If its driver is lost, or it is restored, every result since it last could be is replayed"
+            )
+        else:
+            self._upload = self._uploader.submit(self._store, data)
+        self._snapshot_at = started + max(_SNAPSHOT_EVERY_S, (time.monotonic() - started) / _SNAPSHOT_SHARE)
+
+    def _store(self, data: bytes) -> None:
+        try:
+            self._home.put(layout.sweep_snapshot(self._job.id), data)
+        except StorageError as error:
+            self._warn(f"a snapshot of the sweep could not be stored: {error}")
+
+    def _warn(self, text: str) -> None:
+        if text not in self._warned:
+            self._warned.add(text)
+            persistently(lambda: inbox.send(self._redis, Troubled(self._job.id, text)))
+
+
+def _require_success(trials: list[Trial]) -> None:
+    """Trials that were stopped or cancelled before they began count neither way."""
+    failed = [trial for trial in trials if trial.status == Trial.ERROR]
+    if failed and not any(trial.status != Trial.ERROR and (trial._attempt or trial.last_result) for trial in trials):
+        count = f"all {len(failed)} trials failed" if len(failed) == len(trials) > 1 else "every trial failed"
+        unstarted = f", apart from {len(trials) - len(failed)} that never began" if len(failed) < len(trials) else ""
+        raise NoTrialSucceededError(f"{count}{unstarted}; `fleet trials` and `fleet logs` say why")

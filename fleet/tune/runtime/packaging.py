@@ -1,0 +1,168 @@
+"""From a trainable and a space to a sweep that is ready to submit. Whatever can be checked beforehand is."""
+
+import dataclasses
+import os
+import sys
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from fleet.client.submission import submitting
+from fleet.model.errors import SpecError
+from fleet.model.metrics import flatten
+from fleet.model.spec import Gang, Sweep
+from fleet.train import log_setup, pickling, session
+from fleet.train.config import CheckpointConfig, RunConfig, ScalingConfig, refuse
+from fleet.train.trainer import DataParallelTrainer
+from fleet.tune import script
+from fleet.tune.binding import Bound, can_save, is_class
+from fleet.tune.engine.definition import Definition
+from fleet.tune.engine.params import Objects
+from fleet.tune.engine.trial_spec import Shape, bundle_fields
+from fleet.tune.runtime import trial_runner
+from fleet.tune.search import space as spaces
+from fleet.tune.search.basic_variant import BasicVariantGenerator
+from fleet.tune.trainable import defines
+
+_SAMPLES_CHECKED = 64
+_TRAINERS_KEYS = ("train_loop_config", "scaling_config")
+
+
+def space_for(bound: Bound, given: Mapping[str, Any] | None) -> dict[str, Any]:
+    spaces.check({} if given is None else given)
+    space = dict(given or {})
+    # Other parameters than strings are usually data, which may quote any URL.
+    texts = [value for value in bound.parameters.values() if isinstance(value, str)]
+    pickling.refuse_credentials(param_space=space, with_parameters=texts)
+    if isinstance(bound.trainable, DataParallelTrainer):
+        pickling.refuse_credentials(train_loop_config=bound.trainable.train_loop_config)
+        for key in space.keys() - _TRAINERS_KEYS:
+            raise SpecError(
+                f"a trainer's param_space may hold 'train_loop_config' and 'scaling_config', not {key!r}; write "
+                f"{{'train_loop_config': {{{key!r}: ...}}}}"
+            )
+        if isinstance(scaling := space.get("scaling_config"), ScalingConfig):
+            space["scaling_config"] = {name: value for name, value in vars(scaling).items() if value is not None}
+    return space
+
+
+def shape_of(bound: Bound) -> Shape:
+    inner = bound.trainable
+    if isinstance(inner, DataParallelTrainer):
+        return Shape(scaling=inner.scaling_config)
+    options = inner.options if isinstance(inner, script.Script) else {}
+    fixed = {name: value for name, value in options.items() if name in Gang.model_fields}
+    if bound.resources is not None and fixed:
+        raise SpecError(f"the Script has {sorted(fixed)} and with_resources as well; give one or the other")
+    if callable(bound.resources):
+        return Shape(resources=bound.resources)
+    if bound.resources is not None:
+        return Shape(bundle_fields(bound.resources))
+    if is_class(inner) and defines(inner, "default_resource_request"):
+        return Shape(resources=inner.default_resource_request)
+    return Shape(fixed)
+
+
+def pack(bound: Bound, definition: Definition, earlier: list[str], start_from: str | None) -> submitting.Parcel:
+    objects = Objects(definition.space)
+    advisers = objects.loads(definition.advisers)
+    tuning = definition.tune_config
+    ranked_by = next(
+        (by for by in (tuning, advisers.scheduler, advisers.searcher) if isinstance(by.metric, str)), tuning
+    )
+    run = _with_score_order(definition.run_config, ranked_by.metric, ranked_by.mode or tuning.mode)
+    parcel = _pack_trainable(bound, run, objects, start_from or run.start_from)
+    gangs = try_out(definition, parcel.spec.command)
+    blob = pickling.dumps(the_sweep=definition)
+    sweep = Sweep(
+        blob=submitting.digest(blob),
+        python="{}.{}".format(*sys.version_info),
+        import_path=parcel.import_path,
+        metric=ranked_by.metric,
+        mode=ranked_by.mode or tuning.mode,
+        trials=advisers.searcher.total_trials(tuning.num_samples),
+        gangs=gangs,
+        earlier=earlier,
+    )
+    spec = parcel.spec.model_copy(update={**dict(gangs[0] if gangs else {}), "sweep": sweep})
+    return dataclasses.replace(parcel, spec=spec, blobs={**parcel.blobs, "sweep": blob})
+
+
+def try_out(definition: Definition, command: list[str] | None) -> list[Gang]:
+    """Make some trials' configs, to find what is wrong with them now. Returns the gangs that they need."""
+    objects = Objects(definition.space)
+    gangs = {}
+    for config in _samples(definition, own_space=objects.loads(definition.advisers).searcher.adaptive):
+        encoded = objects.encode(config)
+        if command:
+            _check_for_script(command, config, encoded)
+        gang = definition.shape.gang(config)
+        gangs[gang.model_dump_json()] = gang
+    if not (gangs or definition.shape.resources):
+        gangs[""] = definition.shape.gang({})
+    return list(gangs.values())
+
+
+def _with_score_order(run: RunConfig, metric: str | None, mode: Any) -> RunConfig:
+    """Checkpoints that are scored by the sweep's own metric are ranked as its trials are, unless told otherwise."""
+    saving = run.checkpoint_config
+    if not (saving and metric and saving.checkpoint_score_attribute == metric) or saving.checkpoint_score_order:
+        return run
+    return dataclasses.replace(run, checkpoint_config=dataclasses.replace(saving, checkpoint_score_order=mode))
+
+
+def _pack_trainable(bound: Bound, run: RunConfig, objects: Objects, start_from: str | None) -> submitting.Parcel:
+    inner, saving = bound.trainable, run.checkpoint_config or CheckpointConfig()
+    fields = {**run._fields(), "start_from": start_from}
+    asks_to_save = saving.checkpoint_frequency or saving.checkpoint_at_end
+    if asks_to_save and not is_class(inner):
+        what = "checkpoint_frequency" if saving.checkpoint_frequency else "checkpoint_at_end"
+        raise refuse(f"{what} for anything but a Trainable class", "pass a checkpoint to report() where one is wanted")
+    if isinstance(inner, script.Script):
+        # What the RunConfig leaves at its default must not override the Script's own options.
+        defaults = {**RunConfig()._fields(), "start_from": None}
+        options = submitting.overlaid(inner.options, {name: v for name, v in fields.items() if v != defaults.get(name)})
+        return submitting.pack_command(
+            {**options, "command": submitting.words(inner.command)}, inner._folder, always_travel=True
+        )
+    if isinstance(inner, DataParallelTrainer):
+        if inner.run_config.callbacks:
+            raise refuse("a trainer's own callbacks in a sweep", "give the Tuner's RunConfig a fleet.tune.Callback")
+        fields["start_from"] = start_from or inner._start_from()
+        loop = trial_runner.LoopRunner(objects, inner.train_loop_per_worker, inner.train_loop_config)
+        return submitting.pack_function(fields, inner._pickled(loop, None))
+    whole: Any = bound.whole()
+    entry: object
+    if is_class(inner):
+        for name in ("step", *("save_checkpoint", "load_checkpoint") * bool(asks_to_save or can_save(inner))):
+            if not defines(inner, name):
+                raise SpecError(f"{inner.__name__} must define {name}()")
+        at_end = can_save(inner) and saving.checkpoint_at_end is not False
+        entry = trial_runner.ClassRunner(objects, whole, saving.checkpoint_frequency, at_end)
+    else:
+        session.takes_config(whole)
+        entry = trial_runner.FunctionRunner(objects, whole)
+    # Parameters are how large objects are meant to travel: they are stored once, and each node fetches them once.
+    dumps = pickling.dumps_of_any_size if bound.parameters else pickling.dumps
+    blob = dumps(trainable=entry, config=None, backend=None, datasets=None) + log_setup.dumps()
+    return submitting.pack_function(fields, blob, torch="torch" in sys.modules or b"torch" in blob)
+
+
+def _samples(definition: Definition, *, own_space: bool) -> Iterator[dict[str, Any]]:
+    """Configs such as trials will have. None where the searcher may bring parameters of its own."""
+    space, shape = definition.space, definition.shape
+    if own_space and not spaces.dimensions(space):
+        return
+    generator = BasicVariantGenerator(random_state=0)
+    generator.set_search_properties(None, None, space, num_samples=_SAMPLES_CHECKED)
+    varies = shape.resources or (shape.scaling and "scaling_config" in space)
+    for _ in range(_SAMPLES_CHECKED if varies else 1):
+        suggestion: Any = generator.suggest("")
+        yield spaces.complete(space, suggestion)
+
+
+def _check_for_script(command: list[str], config: dict[str, Any], encoded: dict[str, Any]) -> None:
+    script.fill(command, encoded["params"])
+    shown = flatten(encoded["params"])
+    for name, value in flatten(config).items():
+        if isinstance(shown.get(name), str) and shown[name] != value and not isinstance(value, os.PathLike):
+            raise SpecError(f"a script gets its parameters as JSON, which cannot hold {name!r} ({shown[name]})")

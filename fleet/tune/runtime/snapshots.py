@@ -1,0 +1,75 @@
+"""Snapshots of a sweep's policy. They only shorten a replay: the journal alone is enough to go on from."""
+
+import json
+import random
+import sys
+from dataclasses import dataclass
+from typing import Any
+
+from fleet.model import layout
+from fleet.model.errors import FormatError, MissingObjectError
+from fleet.model.version import VERSION
+from fleet.store import documents
+from fleet.store.objects.storage import Storage
+from fleet.train import pickling
+from fleet.tune.engine.params import Objects
+from fleet.tune.engine.state import Memory
+
+
+@dataclass
+class Snapshot:
+    run: str
+    cursor: int
+    step: str
+    """The id of the step that it follows. If the journal has another there, it is of a past that Redis has lost."""
+    memory: Memory
+    callbacks: list[Any]
+    generators: tuple[Any, Any]
+
+
+def encode(snapshot: Snapshot, objects: Objects) -> bytes:
+    return _header() + objects.dumps(snapshot)
+
+
+def obstacle(memory: Memory, callbacks: list[Any]) -> str:
+    """Why it cannot be encoded."""
+    trail, found = pickling.culprit({**vars(memory.advisers), "callbacks' state": callbacks})
+    return f"its {trail} is a {type(found).__name__}, which cannot be pickled" if trail else "it cannot be pickled"
+
+
+def load(home: Storage, run: str, objects: Objects) -> Snapshot | None:
+    """None if there is none. Raises `FormatError` if there is one that this version cannot use."""
+    try:
+        header, _, data = home.get(layout.sweep_snapshot(run)).partition(b"\n")
+    except MissingObjectError:
+        return None
+    try:
+        documents.parse(header, "it")
+        snapshot: Snapshot = objects.loads(data)
+    except Exception as error:  # Unpickling runs the user's code, which can raise anything.
+        raise FormatError(f"the snapshot of {run} cannot be loaded ({type(error).__name__}: {error})") from error
+    return snapshot
+
+
+def generators() -> tuple[Any, Any]:
+    """Users' searchers often draw from the global ones."""
+    numpy = sys.modules.get("numpy")
+    return random.getstate(), numpy and numpy.random.get_state()
+
+
+def set_generators(states: tuple[Any, Any]) -> None:
+    random.setstate(states[0])
+    if states[1] is not None:
+        import numpy
+
+        numpy.random.set_state(states[1])
+
+
+def seed_generators(seed: int) -> None:
+    random.seed(seed)
+    if numpy := sys.modules.get("numpy"):
+        numpy.random.seed(seed)
+
+
+def _header() -> bytes:
+    return json.dumps({"version": 1, "fleet": VERSION}).encode() + b"\n"

@@ -1,0 +1,126 @@
+"""What runs in a trial's process: the user's function with the trial's config, or the loop around their class."""
+
+import inspect
+import json
+import signal
+import tempfile
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from fleet import train
+from fleet.model.metrics import as_number
+from fleet.train import session, staging
+from fleet.train.progress import Halt, Progress
+from fleet.tune.engine.params import Objects
+from fleet.tune.trainable import Trainable, defines
+
+DEFAULT_METRIC = "_metric"
+"""The name of a bare number that a function returns."""
+
+
+@dataclass
+class FunctionRunner:
+    objects: Objects
+    function: Callable[..., Any]
+
+    def __call__(self) -> None:
+        _, progress = _session()
+        value = session.call(self.function, _config(self.objects, progress))
+        if inspect.isgenerator(value):
+            for each in value:
+                train.report(_as_metrics(each))
+        elif value is not None:
+            progress.leaving = True
+            train.report({**_as_metrics(value), "done": True})
+
+
+@dataclass
+class LoopRunner:
+    """On each rank of a trainer."""
+
+    objects: Objects
+    function: Callable[..., Any]
+    defaults: Mapping[str, Any] | None
+
+    def __call__(self) -> Any:
+        _, progress = _session()
+        chosen = _config(self.objects, progress).get("train_loop_config", {})
+        return session.call(self.function, _merged(self.defaults or {}, chosen))
+
+
+@dataclass
+class ClassRunner:
+    objects: Objects
+    kind: type[Trainable]
+    frequency: int
+    at_end: bool
+
+    def __call__(self) -> None:
+        _, progress = _session()
+        instance = self.kind(_config(self.objects, progress))
+        try:
+            if checkpoint := train.get_checkpoint():
+                instance.restore(checkpoint)
+            if defines(self.kind, "save_checkpoint") and signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:
+                signal.signal(signal.SIGTERM, progress.terminate)
+            self._loop(instance, progress)
+        finally:
+            instance.cleanup()
+        if progress.terminated:  # A clean exit would pass for the end of its work.
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+            signal.raise_signal(signal.SIGTERM)
+
+    def _loop(self, instance: Trainable, progress: Progress) -> None:
+        saved = True
+        try:
+            while not (progress.leaving or progress.terminated or train.should_checkpoint_and_stop()):
+                result = instance.train()
+                progress.leaving = bool(result.get("done"))
+                due = self.frequency and instance.iteration % self.frequency == 0
+                saved = bool(due or result.get("should_checkpoint") or (progress.leaving and self.at_end))
+                with tempfile.TemporaryDirectory() as folder:
+                    train.report({**result, "done": progress.leaving}, instance.save(folder) if saved else None)
+                if progress.save_wanted and not saved:
+                    saved = self._save_last(instance, progress)
+            wanted = not progress.leaving
+        except Halt as halt:
+            wanted = self.at_end or not halt.final
+        if wanted and not saved:
+            self._save_last(instance, progress)
+
+    def _save_last(self, instance: Trainable, progress: Progress) -> bool:
+        """Add a checkpoint to the result that has just been reported."""
+        if defines(self.kind, "save_checkpoint"):
+            with tempfile.TemporaryDirectory() as folder:
+                draft = staging.copy_of(Path(instance.save(folder).path), may_be_empty=False)
+                _session()[0].emit(progress.last, draft, report=False, name=f"checkpoint_{progress.iteration:06d}")
+        return True
+
+
+def _session() -> tuple[session.RankSession, Progress]:
+    current = session.current()
+    assert current
+    assert current.progress
+    return current, current.progress
+
+
+def _config(objects: Objects, progress: Progress) -> dict[str, Any]:
+    return objects.decode(json.loads(progress.trial["params"]), progress.trial["pickled"])
+
+
+def _as_metrics(value: Any) -> Mapping[str, Any]:
+    if isinstance(value, Mapping):
+        return value
+    if (number := as_number(value)) is not None:
+        return {DEFAULT_METRIC: number}
+    raise TypeError(f"a trial's function may return or yield a dict of metrics or a number, not {type(value).__name__}")
+
+
+def _merged(defaults: Mapping[str, Any], chosen: Mapping[str, Any]) -> dict[str, Any]:
+    merged = dict(defaults)
+    for key, value in chosen.items():
+        both = isinstance(value, dict) and isinstance(merged.get(key), dict)
+        merged[key] = _merged(merged[key], value) if both else value
+    return merged

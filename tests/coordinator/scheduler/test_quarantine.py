@@ -1,0 +1,134 @@
+"""Bad nodes, as against bad scripts."""
+
+import asyncio
+import dataclasses
+import threading
+
+import pynvml
+import pytest
+
+from fleet.system.settings import Settings
+from tests.coordinator.scheduler.helpers import node, shown
+from tests.harness import attempt, cli, run
+from workers.node import hardware
+from workers.node.health import Health
+
+
+def hosts(job):
+    return "".join(name for each in job.status()["attempts"] for name in each["nodes"])
+
+
+def test_a_node_that_fails_jobs_which_work_elsewhere_is_quarantined_with_the_reason_until_it_is_undrained(cluster):
+    source = "assert os.environ['FLEET_NODE'] != 'a', 'the driver is broken'"
+    jobs = [run(source, max_failures=1) for _ in range(3)]
+    assert list(map(hosts, jobs)) == ["ab"] * 3
+    bad = node("a")
+    assert bad["state"] == "quarantined"
+    assert all(words in bad["reason"] for words in ("3 jobs that work on other nodes", "the driver is broken"))
+    assert "node a is quarantined" in jobs[-1].status()["warnings"][-1]
+    assert hosts(run(source)) == "b"
+    assert "node a is ready" in cli("undrain", "a").stderr
+    assert attempt(run("pass", workers=4))["nodes"] == ["a", "b"]
+
+
+def test_a_script_that_fails_everywhere_quarantines_nothing(cluster):
+    jobs = [run("sys.exit(1)", "failed", max_failures=1) for _ in range(4)]
+    assert [sorted(hosts(job)) for job in jobs] == [["a", "b"]] * 4
+    run("pass", label_selector={"zone": "west"})
+    assert [each["state"] for each in shown("nodes")] == ["ready", "ready"]
+
+
+def health(folder, cards=(), **changes):
+    return Health(dataclasses.replace(Settings.load(), **{"min_free_disk_bytes": 1, **changes}), folder, list(cards))
+
+
+def test_a_disk_that_is_full_or_cannot_be_written_fails_the_check(tmp_path):
+    assert health(tmp_path).ailment() == ""
+    assert "FLEET_MIN_FREE_DISK_MIB" in health(tmp_path, min_free_disk_bytes=2**62).ailment()
+    assert "it cannot write in" in health(tmp_path / "unmounted").ailment()
+
+
+def test_an_operators_check_gives_its_last_line_and_one_that_hangs_is_ended(tmp_path, monkeypatch):
+    assert health(tmp_path, health_check="echo fine").ailment() == ""
+    assert health(tmp_path, health_check="echo 1; echo 2 >&2; exit 3").ailment().endswith("code 3: 2")
+    monkeypatch.setattr("workers.node.health._SCRIPT_TIMEOUT_S", 0.05)
+    assert "has not answered" in health(tmp_path, health_check="sleep 600").ailment()
+
+
+def test_a_check_that_blocks_counts_as_failed_until_it_answers(tmp_path, monkeypatch):
+    check, answered = health(tmp_path), threading.Event()
+    monkeypatch.setattr("workers.node.health._TIMEOUT_S", 0.01)
+    monkeypatch.setattr(check, "_disk", lambda: answered.wait(60) and "")
+
+    async def verdicts():
+        ailments = check.watch(asyncio.to_thread)
+        first = await anext(ailments)
+        answered.set()
+        return first, await anext(ailments)
+
+    assert asyncio.run(verdicts()) == ("its disk or its GPUs have not answered in 0.01 s", "")
+
+
+@pytest.fixture
+def nvml(monkeypatch):
+    """Two cards' answers, which a test may change. An exception among them is raised."""
+    answers = {"init": None, "errors": [0, 0], "names": ["NVIDIA A100-SXM4-80GB"] * 2}
+
+    def given(answer):
+        if isinstance(answer, Exception):
+            raise answer
+        return answer
+
+    for name, function in {
+        "nvmlInit": lambda: given(answers["init"]),
+        "nvmlShutdown": lambda: None,
+        "nvmlDeviceGetCount": lambda: 2,
+        "nvmlDeviceGetHandleByIndex": lambda index: index,
+        "nvmlDeviceGetUUID": lambda card: f"GPU-{card}",
+        "nvmlDeviceGetName": lambda card: answers["names"][card],
+        "nvmlDeviceGetTotalEccErrors": lambda card, *_: given(answers["errors"][card]),
+    }.items():
+        monkeypatch.setattr(pynvml, name, function)
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    return answers
+
+
+@pytest.mark.parametrize(
+    ("answer", "ailment"),
+    [
+        (0, ""),
+        (pynvml.NVMLError(pynvml.NVML_ERROR_NOT_SUPPORTED), ""),
+        (2, "GPU 1 has had uncorrectable memory errors since its last reset"),
+        (pynvml.NVMLError(pynvml.NVML_ERROR_GPU_IS_LOST), "NVML reports of GPU 1: GPU is lost"),
+    ],
+    ids=["sound", "no ECC", "memory errors", "lost"],
+)
+def test_a_lost_gpu_or_its_memory_errors_fail_the_check_of_the_node_that_offers_it(nvml, tmp_path, answer, ailment):
+    nvml["errors"][1] = answer
+    assert health(tmp_path, "01").ailment() == ailment
+    assert health(tmp_path, "0").ailment() == ""
+
+
+def test_nvml_is_missed_only_if_it_once_answered(nvml, tmp_path):
+    check, absent = health(tmp_path, "0"), pynvml.NVMLError(pynvml.NVML_ERROR_DRIVER_NOT_LOADED)
+    for nvml["init"] in (absent, None):
+        assert check.ailment() == ""
+    nvml["init"] = absent
+    assert "NVML has stopped answering" in check.ailment()
+
+
+@pytest.mark.parametrize(
+    ("names", "declared", "label"),
+    [
+        (["NVIDIA A100-SXM4-80GB", "NVIDIA A100 80GB PCIe"], {}, "A100"),
+        (["Tesla T4"] * 2, {}, "T4"),
+        (["NVIDIA L40S"] * 2, {}, "L40S"),
+        (["NVIDIA GeForce RTX 4090"] * 2, {}, "RTX-4090"),
+        (["Tesla T4", "NVIDIA H100 80GB HBM3"], {}, None),
+        (["Tesla T4"] * 2, {"gpu": "old"}, "old"),
+    ],
+)
+def test_a_node_whose_gpus_are_of_one_model_has_it_as_a_label(nvml, names, declared, label):
+    nvml["names"] = names
+    offer = hardware.Offer.detect(cpus=1, gpus=None, memory=1, custom={}, labels=declared, stretch=False)
+    assert offer.labels.get("gpu") == label

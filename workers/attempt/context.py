@@ -1,0 +1,187 @@
+"""What every part of one attempt on one node needs: its plan, its folder, and ways to speak and to store."""
+
+import asyncio
+import contextlib
+import errno
+import json
+import math
+import os
+import time
+from collections.abc import Callable, Coroutine, Iterator
+from typing import Any, Protocol, TypeVar
+
+import redis
+import structlog
+
+from fleet.model import events
+from fleet.model.errors import StorageError, TransferCancelled
+from fleet.model.state import Failure, Plan
+from fleet.store.feeds import segments
+from fleet.store.objects.transfers import Transfer
+from fleet.store.redis import keys
+from workers.attempt import failures
+from workers.errors import NodeError, SetupError, printable
+from workers.node.context import Node
+from workers.node.secrets import Redactor
+
+T = TypeVar("T")
+
+_ANSWER_S = 3.0
+
+
+class Abort(Protocol):
+    def __call__(self, failure: Failure, rank: int | None = None) -> None: ...
+
+
+class Scope:
+    def __init__(self, node: Node, plan: Plan, abort: Abort) -> None:
+        self.abort = abort
+        """Fails the attempt, and stops its ranks on this node."""
+        self.node, self.plan, self.spec = node, plan, plan.spec
+        self.job_id, self.token, self.number = plan.job_id, plan.attempt.token, plan.attempt.number
+        self.ids = plan.job_id, plan.attempt.token
+        self.is_driver = plan.attempt.role == "driver"
+        self.world_size = len(plan.attempt.trainers)
+        self.ranks = [number for number, rank in enumerate(plan.attempt.ranks) if rank.node == node.name]
+        self.trainers = [number for number in self.ranks if number < self.world_size]
+        self.nodes = list(dict.fromkeys(rank.node for rank in plan.attempt.ranks))
+        self.node_rank = self.nodes.index(node.name)
+        self.folder = node.folder / "attempts" / self.token
+        self.log = structlog.get_logger().bind(job=self.job_id, attempt=self.number)
+        self.redactor = Redactor()
+        self.closed = False
+        self._transfers: dict[asyncio.Future[Any], tuple[Transfer, float]] = {}
+        """Those whose threads are still running, and when each began."""
+        self._moved_at = -math.inf
+
+    @property
+    def moved_at(self) -> float:
+        """When any of the attempt's transfers last made progress."""
+        moves = (transfer.moved_at for transfer, began in self._transfers.values() if transfer.moved_at > began)
+        return max([self._moved_at, *moves])
+
+    def record_progress(self) -> None:
+        """From any thread, for work on a transfer that storage does not see, such as hashing."""
+        if self.closed:
+            raise TransferCancelled("the attempt is over")
+        self._moved_at = time.monotonic()
+
+    def start(self, work: Coroutine[Any, Any, T]) -> "asyncio.Task[T]":
+        """Run a task that the attempt cannot do without. If it raises, the attempt fails."""
+
+        def finished(task: "asyncio.Task[T]") -> None:
+            if not task.cancelled() and (error := task.exception()):
+                self.abort(failures.from_error(error, self.node.name, otherwise="process"))
+
+        task = self.node.start(work)
+        task.add_done_callback(finished)
+        return task
+
+    @contextlib.contextmanager
+    def guard(self) -> Iterator[None]:
+        """As `start`, for work that is done in a callback."""
+        try:
+            yield
+        except Exception as error:
+            self.log.exception("a background task failed")
+            self.abort(failures.from_error(error, self.node.name, otherwise="process"))
+
+    def note(self, text: str, *, warning: bool = False) -> None:
+        row = segments.note_row(time.time(), text, warning)
+        self.node.uplink.row("log", self.job_id, self.token, json.dumps(row).encode())
+
+    def trouble(self, text: str) -> None:
+        """Tell the job's user, in its log and its status."""
+        self.log.warning(printable(text))
+        self.node.uplink.event(events.Troubled(self.job_id, printable(f"on {self.node.name}: {text}")))
+
+    async def store(self, action: Callable[[], T]) -> T:
+        """Do something with the job's storage, in a thread, retrying through an outage and saying so."""
+        told, asked_at, timeout_s = False, math.inf, self.node.settings.storage_timeout_s
+
+        def on_trouble(error: StorageError) -> None:
+            nonlocal told
+            if isinstance(error.__context__, PermissionError):  # A file here that we may not read.
+                raise StorageError(str(error))
+            if not (told or self.closed):
+                told = True
+                self.node.loop.call_soon_threadsafe(self.trouble, f"{error}; retrying")
+
+        def check_anchor() -> None:
+            nonlocal asked_at
+            asked_at = time.monotonic()
+            try:
+                self._check_anchor()
+            finally:
+                asked_at = math.inf
+
+        def anchored() -> T:
+            check_anchor()
+            try:
+                return action()
+            finally:  # Whatever was written to an empty mount point, or was missing from it, means nothing.
+                check_anchor()
+
+        def finished(thread: "asyncio.Future[T]") -> None:
+            self._moved_at = self.moved_at if thread.cancelled() or thread.exception() else time.monotonic()
+            del self._transfers[thread]
+
+        if self.closed:
+            raise TransferCancelled("the attempt is over")
+        transfer = Transfer(timeout_s, on_trouble)
+        began = transfer.moved_at
+        thread = self.node.in_thread(lambda: transfer.run(anchored))
+        self._transfers[thread] = transfer, began
+        thread.add_done_callback(finished)
+        try:
+            while not (await asyncio.wait([thread], timeout=timeout_s / 4))[0]:
+                if time.monotonic() - asked_at > timeout_s:  # A mount whose server has gone blocks for ever.
+                    raise NodeError(f"its mount of {self.plan.home} has not answered in {timeout_s:g} s")
+            return thread.result()
+        except (asyncio.CancelledError, NodeError):
+            transfer.cancel()
+            raise
+
+    async def confirm_live(self) -> bool:
+        """Wait for Redis to say that this node should still be running the attempt. False once it has been closed.
+
+        A node that was cut off may hold an attempt that has been replaced, whose files would pass for the job's.
+        A worker that is stopping cannot wait for Redis, and would rather keep the files than lose them.
+        """
+        node = self.node
+        while not self.closed:
+            try:
+                asked = node.has_order(keys=[keys.orders(node.info.incarnation)], args=[self.token])
+                if await asyncio.wait_for(asked, _ANSWER_S):
+                    return True
+            except (redis.RedisError, OSError):
+                if node.stopping:
+                    return True
+            await asyncio.sleep(0.2)
+        return False
+
+    def close(self) -> None:
+        self.closed = True
+        for transfer, _ in self._transfers.values():
+            transfer.cancel()
+
+    async def transfers_ended(self) -> None:
+        """Wait until no thread of a transfer can touch the attempt's folder any more."""
+        if self._transfers:
+            await asyncio.wait(list(self._transfers))
+
+    def _check_anchor(self) -> None:
+        """A folder that is not mounted looks like an empty one, so only a file that must be there shows that it is."""
+        anchor = self.plan.anchor
+        if anchor is None or "://" in anchor:
+            return
+        try:
+            os.stat(anchor)
+        except OSError as error:
+            problem = f"node {self.node.name} cannot see the job's storage at {self.plan.home}"
+            cause = f"{error.strerror}: {anchor}"
+            if error.errno in (errno.EIO, errno.ESTALE, errno.ETIMEDOUT):
+                raise StorageError(f"{problem} ({cause})", transient=True) from None
+            raise SetupError(
+                f"{problem} ({cause}); mount that folder on every node, for the user that runs the jobs", local=True
+            ) from None

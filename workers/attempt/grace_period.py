@@ -1,0 +1,163 @@
+"""The time that ranks have to save and exit. It measures silence, so a save that is moving is not cut off."""
+
+import asyncio
+import contextlib
+import math
+import os
+import re
+import time
+from collections.abc import Collection
+from pathlib import Path
+
+import psutil
+
+from fleet.model import limits
+from workers.attempt.context import Scope
+from workers.attempt.peer_messages import Exchange
+from workers.attempt.rank_process import RankRun
+from workers.checkpoints import folders
+
+_LONGEST_TICK_S = 0.5
+_LAST_CHECKPOINTS = 3
+"""A rank that begins more than these after it was told to stop is not stopping."""
+_LEAST_BYTES_PER_S = 64 * limits.KIB
+"""Outside the folders that are meant for checkpoints, slower writing is taken for a log."""
+_TIMES_MEMORY = 4
+_CARD_BYTES = 256 * limits.GIB
+_LOG = re.compile(r"(\.(log|out|err|jsonl|csv|wandb)|/log\.txt|tfevents[^/]*)$")
+_TOPIC = "saving"
+
+
+class Grace:
+    """Time in which the ranks train counts, as does the silence since they last wrote any of a checkpoint.
+
+    Time in which we hold them does not. Ranks wait for each other in a save, so progress on any node counts for all.
+    """
+
+    def __init__(self, scope: Scope, runs: Collection[RankRun], exchange: Exchange, checkpoint_folder: Path) -> None:
+        self._scope, self._runs, self._exchange = scope, runs, exchange
+        self.saved_at = -math.inf
+        """When a rank, on any node, was last seen to be saving."""
+        self._begun_when_told: dict[int, int] = {}
+        self._writes = Writes(checkpoint_folder, [run.folder for run in runs])
+        self._look: asyncio.Future[bool] | None = None
+
+    async def expire(self, grace_s: float) -> None:
+        """Return when the ranks have used up that much time."""
+        scope, tick_s = self._scope, min(_LONGEST_TICK_S, grace_s / 4)
+        trained_s = silent_s = held_s = 0.0
+        checked_at, posted_at = time.monotonic(), -math.inf
+        while trained_s + silent_s < grace_s:
+            beats, heard = self._beats(), self._heard()
+            await asyncio.sleep(tick_s)
+            stopping = not self._is_ignored()
+            saving = await self._is_writing(tick_s) and stopping
+            cut_off = not (scope.node.uplink.online or scope.node.stopping)  # Ranks agree on their stop through Redis.
+            held = stopping and (cut_off or any(run.held for run in self._runs if run.running))
+            moved, now = scope.moved_at >= checked_at, time.monotonic()
+            elapsed_s, checked_at = min(now - checked_at, 2 * tick_s), now  # We may have been frozen.
+            held_s = held_s + elapsed_s if held and not moved else 0.0
+            # What we hold a rank for may never come, as with the verdict of a sweep that has no driver.
+            held = held and held_s < scope.node.settings.storage_timeout_s
+            if not held:
+                silent_s += elapsed_s
+            if self._beats() != beats:
+                trained_s, silent_s = trained_s + silent_s, 0.0
+            if saving or self._heard() != heard:
+                silent_s, self.saved_at = 0.0, now
+            if (saving or held) and len(scope.nodes) > 1 and now - posted_at >= grace_s / 4:
+                posted_at = now
+                self._exchange.post(_TOPIC, scope.node_rank, str(now))
+
+    async def _is_writing(self, wait_s: float) -> bool:
+        """A dead mount can block a look at the files for ever, and then no other is begun."""
+        if self._look is None:
+            ranks = self._scope.plan.attempt.ranks
+            cards = {run.child.pid: len(ranks[run.rank].gpus) for run in self._runs if run.child and run.running}
+            if not cards:
+                return False
+            self._look = self._scope.node.in_thread(lambda: self._writes.advanced(cards))
+        look = self._look
+        if not (await asyncio.wait([look], timeout=wait_s))[0]:
+            return False
+        self._look = None
+        return look.result()
+
+    def _beats(self) -> int:
+        return sum(run.pulse.beats + run.talk.reports for run in self._runs if run.pulse)
+
+    def _heard(self) -> dict[int, str]:
+        posts = self._exchange.latest(_TOPIC) if len(self._scope.nodes) > 1 else {}
+        return {sender: text for sender, text in posts.items() if sender != self._scope.node_rank}
+
+    def _is_ignored(self) -> bool:
+        for run in self._runs:
+            if run.interrupted or (run.pulse and run.pulse.stopped):
+                begun = run.talk.uploads.begun
+                if begun - self._begun_when_told.setdefault(run.rank, begun) > _LAST_CHECKPOINTS:
+                    return True
+        return False
+
+
+class Writes:
+    """Sees files grow: those in the folders that are meant for checkpoints, and any others that ranks have open."""
+
+    def __init__(self, checkpoint_folder: Path, rank_folders: list[Path]) -> None:
+        self._checkpoint_folder, self._rank_folders = checkpoint_folder, rank_folders
+        self._sizes: tuple[dict[str, int], dict[str, int]] | None = None
+        self._at = time.monotonic()
+        self._written = self._flushed = self._unflushed = self._most = 0
+
+    def advanced(self, ranks: dict[int, int]) -> bool:
+        """Whether a save has advanced since the last call. `ranks` gives each process's count of GPUs. It blocks."""
+        listed, (opened, memory), unflushed = self._list(), _inspect(ranks), _unflushed_bytes()
+        before, self._sizes = self._sizes or (listed, opened), (listed, opened)
+        here, anywhere = _growth(before[0], listed), _growth(before[1], opened)
+        fast = anywhere >= _LEAST_BYTES_PER_S * (time.monotonic() - self._at)
+        self._written += max(here, anywhere)
+        # An fsync makes no file grow, but the kernel has less and less left to write.
+        flushed = min(self._unflushed - unflushed, self._written - self._flushed) if opened else 0
+        syncing = flushed >= limits.MIB
+        self._flushed += flushed if syncing else 0
+        self._unflushed, self._at = unflushed, time.monotonic()
+        # No checkpoint is many times larger than the memory that it comes from, so endless writing is not one.
+        self._most = max(self._most, limits.GIB, _TIMES_MEMORY * (memory + _CARD_BYTES * sum(ranks.values())))
+        return self._written <= self._most and bool(here or fast or syncing)
+
+    def _list(self) -> dict[str, int]:
+        """A rank stages each checkpoint in a folder inside its own."""
+        sizes = {path: size for path, size in _sizes_under(self._checkpoint_folder).items() if not _LOG.search(path)}
+        for folder in self._rank_folders:
+            sizes |= {path: size for path, size in _sizes_under(folder).items() if os.path.dirname(path) != str(folder)}
+        return sizes
+
+
+def _sizes_under(folder: Path) -> dict[str, int]:
+    return {f"{folder}/{name}": entry.size for name, entry in folders.survey(folder).entries.items()}
+
+
+def _growth(before: dict[str, int], now: dict[str, int]) -> int:
+    return sum(max(0, size - before.get(path, 0)) for path, size in now.items())
+
+
+def _inspect(ranks: dict[int, int]) -> tuple[dict[str, int], int]:
+    """The sizes of the files that these process trees are writing, and their memory."""
+    sizes: dict[str, int] = {}
+    memory = 0
+    for pid in ranks:
+        family = []
+        with contextlib.suppress(psutil.Error):
+            family = [rank := psutil.Process(pid), *rank.children(recursive=True)]
+        for process in family:
+            with contextlib.suppress(psutil.Error, OSError):
+                memory += process.memory_info().rss
+                written = [file.path for file in process.open_files() if getattr(file, "mode", "w") != "r"]
+                sizes |= {path: os.stat(path).st_size for path in written if not _LOG.search(path)}
+    return sizes, memory
+
+
+def _unflushed_bytes() -> int:
+    with contextlib.suppress(OSError):
+        found = re.findall(r"(?m)^(?:Dirty|Writeback): +(\d+) kB", Path("/proc/meminfo").read_text())
+        return limits.KIB * sum(map(int, found))
+    return 0

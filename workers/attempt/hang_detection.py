@@ -1,0 +1,98 @@
+"""Telling a slow rank from a stuck one, by its own pace."""
+
+import asyncio
+import contextlib
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal
+
+import psutil
+
+from fleet.model import limits
+from fleet.model.state import Stack
+from fleet.system import processes
+from fleet.system.shared_counters import STACK_SIGNAL, Pulse
+
+_TIMES_USUAL = 10
+_IDLE_SHARE = 0.05
+_FRAME = re.compile(r'  File "(.*)", line (\d+) in (.*)')
+_WAITING = re.compile(r"torch/(distributed/(?!checkpoint/filesystem)|autograd/|nn/parallel/)|fleet/train/link")
+_HOOKS = "/fleet/train/step_hooks.py"
+_PLUMBING = re.compile(r"/workers/child/(rank|forkserver)\.py$|^<frozen runpy>$")
+
+
+@dataclass
+class Pace:
+    """Sampled at a steady rate. Steps, reports and stop checks are beats; output only shows that it is alive."""
+
+    minimum_s: float
+    timeout_s: float | None
+    cpu_s: Callable[[], float]
+    """The processor time that the rank has used."""
+    silent_s: float = 0.0
+    _beats: int = 0
+    _reads: int = 0
+    _noisy_samples: int = 0
+    _longest_s: float = 0.0
+    _cpu_s: float = 0.0
+    _flagged: bool = False
+    _condemned: bool = False
+
+    def sample(
+        self, elapsed_s: float, beats: int, reads: int, steps: int | None
+    ) -> Literal["stalled", "hung", "revived"] | None:
+        """`steps` is None for a program whose steps cannot be seen, such as one that a shell starts."""
+        if (beats, reads) != (self._beats, self._reads):
+            if self._beats >= 2:  # Starting up, and the first step, say nothing of the usual pace.
+                self._longest_s = max(self._longest_s, self.silent_s + elapsed_s)
+            self._noisy_samples += 1
+            self._beats, self._reads, self.silent_s = beats, reads, 0.0
+            flagged, self._flagged = self._flagged, False
+            return "revived" if flagged else None
+        self.silent_s += elapsed_s
+        underway = self._noisy_samples >= 5 if steps is None else steps >= 2
+        if self.timeout_s and underway and self.silent_s >= self.timeout_s and not self._condemned:
+            if steps is None and self._has_worked():  # Its output may have been that of its start, before a compile.
+                self.silent_s = 0.0
+                return None
+            self._condemned = True
+            return "hung"
+        if beats >= 3 and not self._flagged and self.silent_s >= max(self.minimum_s, _TIMES_USUAL * self._longest_s):
+            self._flagged = True
+            return "stalled"
+        return None
+
+    def _has_worked(self) -> bool:
+        before, self._cpu_s = self._cpu_s, self.cpu_s()
+        return abs(self._cpu_s - before) > _IDLE_SHARE * self.silent_s
+
+
+def cpu_s(pid: int) -> float:
+    """Of a process and all its descendants."""
+    total = 0.0
+    with contextlib.suppress(psutil.Error):
+        for process in (top := psutil.Process(pid), *top.children(recursive=True)):
+            with contextlib.suppress(psutil.Error):
+                total += sum(process.cpu_times()[:4])
+    return total
+
+
+async def take_stack(pid: int, pulse: Pulse, silent_s: float) -> Stack:
+    dump = ""
+    with contextlib.suppress(OSError):  # The file is in the rank's own folder.
+        pulse.stack_file.write_bytes(b"")
+        processes.send_signal(pid, STACK_SIGNAL)
+        for _ in range(20):
+            await asyncio.sleep(0.05)
+            before, dump = dump, pulse.stack_file.read_text(errors="replace")
+            if dump and dump == before:
+                break
+    # The main thread comes last, its innermost frame first.
+    frames = [frame for frame in _FRAME.findall(dump.strip().rpartition("\n\n")[2]) if not frame[0].endswith(_HOOKS)]
+    if not frames:
+        return Stack("  (no stack: the process is stopped, or is not Python under Fleet)", silent_s, waiting=False)
+    outermost = min((at for at, frame in enumerate(frames) if _PLUMBING.search(frame[0])), default=len(frames))
+    shown = reversed(frames[:outermost] or frames)
+    text = "\n".join(f'  File "{path}", line {line}, in {name}' for path, line, name in shown)
+    return Stack(text[-limits.ERROR_CHARS :], silent_s, waiting=bool(_WAITING.search(frames[0][0])))

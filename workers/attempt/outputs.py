@@ -1,0 +1,139 @@
+"""The changes that ranks make in their copy of the job's folder, which are stored when they end."""
+
+import contextlib
+import re
+import stat
+import time
+from collections.abc import Mapping
+from pathlib import Path
+
+from fleet.client.submission.ignore_rules import Rules
+from fleet.model import layout
+from fleet.model.errors import SpecError
+from fleet.store.checkpoints.folder_details import Details
+from fleet.store.jobs import outputs
+from fleet.store.jobs.outputs import Source
+from fleet.store.objects.storage import open_storage
+from fleet.store.objects.transfers import in_parallel
+from fleet.system import files, key_files
+from workers.attempt.context import Scope
+from workers.checkpoints import folders, saves
+from workers.checkpoints.folders import Entry, Survey
+
+_DRIVER_NODE_RANK = 999_999
+_SCRATCH = re.compile(r"(?<![a-z])(caches?|te?mp|scratch)(?![a-z])", re.IGNORECASE)
+_NAMED = 5
+
+
+class Outputs:
+    """Its methods block, and run in a thread."""
+
+    def __init__(self, scope: Scope, folder: Path) -> None:
+        self._scope, self._folder = scope, folder
+        self.source = Source(scope.number, _DRIVER_NODE_RANK if scope.is_driver else scope.node_rank)
+        self._saved_elsewhere = None if scope.is_driver else scope.spec.checkpoint_dir
+        self._before = Survey()
+        self._began_ns = time.time_ns()
+        self.left: Survey | None = None
+        """What is in the folder, once that is all in storage and is what the next attempt would fetch."""
+
+    def restore(self, held: Source | None, whole: Survey | None) -> None:
+        """As under torchrun, a restart finds the files that earlier attempts wrote.
+
+        `held` is whose folder this was. `whole` is what it holds, if no other node has files to add.
+        """
+        scope = self._scope
+        self._folder.mkdir(exist_ok=True)
+        if whole is None and scope.number > 1 and not scope.is_driver:
+            outputs.Outputs(open_storage(scope.plan.home), scope.job_id).restore(self._folder, scope.node_rank, held)
+        self._before = whole or self._survey()
+
+    def keep(self, reported: Mapping[str, int]) -> None:
+        """`reported` has the real paths of folders that have been stored as checkpoints, and the times of that."""
+        scope, before, now, root = self._scope, self._before, self._survey(), self._folder.resolve()
+
+        def is_reported(name: str, modified_ns: int) -> bool:
+            paths = (root / name, *(root / name).parents) if reported else ()
+            return any(modified_ns <= reported.get(str(path), -1) for path in paths)
+
+        changed = {
+            name: self._followed(name, entry)
+            for name, entry in now.entries.items()
+            if not (entry.has_contents_of(before.entries.get(name)) or is_reported(name, entry.modified_ns))
+        }
+        skipped = tuple(f"{name}/" for name in now.skipped)
+        gone = (before.entries.keys() - now.entries.keys()) | (before.folders.keys() - now.folders.keys())
+        details = Details(deleted=sorted(name for name in gone if not f"{name}/".startswith(skipped)))
+        details.folders = [n for n, at in now.folders.items() if not (n in before.folders or is_reported(n, at))]
+        details.times = {name: now.folders[name] for name in details.folders}
+        changed = self._without_key_files(changed)
+        stored = folders.describe(changed, details)
+        home, prefix = open_storage(scope.plan.home), layout.outputs(scope.job_id, *self.source)
+        in_parallel(lambda name: home.put_file(f"{prefix}/{name}", self._folder / name), stored)
+        if len(scope.nodes) > 1:
+            digests = in_parallel(lambda name: files.sha256(self._folder / name, scope.record_progress), stored)
+            details.digests = dict(zip(stored, digests, strict=True))
+            details.digests |= {name: details.digests[first] for name, first in details.hard_links.items()}
+        if changed or details.deleted or details.folders:
+            home.put(outputs.details_key(scope.job_id, self.source), details.encode())
+        self._explain(changed, details, [name for name in now.skipped if name not in before.skipped])
+        self.left = now if now.plain else None  # Storage would mend a link that names this folder.
+
+    def _survey(self) -> Survey:
+        return folders.survey(self._folder, self._is_skipped)
+
+    def _is_skipped(self, name: str) -> bool:
+        """Results are usually ignored too, so an ignore file alone is no reason to leave a folder out."""
+        path = self._folder / name
+        if name == self._saved_elsewhere or folders.is_rebuilt(path):
+            return True
+        if not _SCRATCH.search(path.name):
+            return False
+        with contextlib.suppress(SpecError, OSError):
+            rules, ignored_by = Rules().inside(str(self._folder)), None
+            for above in reversed(Path(name).parents[:-1]):
+                ignored_by = rules.ignored_by(str(self._folder / above), True)
+                rules = rules.inside(str(self._folder / above), ignored_by)
+            return rules.ignored_by(str(path), True) is not None
+        return False
+
+    def _without_key_files(self, changed: dict[str, Entry]) -> dict[str, Entry]:
+        """A job that logs in to a service often writes its token to a file, and everyone can read outputs."""
+        keys = {name for name in changed if key_files.holds_credentials(self._folder, name)}
+        if keys:
+            text = f"files that hold credentials are not kept as outputs: {_some(sorted(keys))}"
+            self._scope.node.loop.call_soon_threadsafe(self._scope.note, text)
+        return {name: entry for name, entry in changed.items() if name not in keys}
+
+    def _followed(self, name: str, entry: Entry) -> Entry:
+        """A file that the job has made elsewhere would be lost with the node, unlike data that it only links to."""
+        if entry.link and folders.leads_outside(name, entry.link):
+            with contextlib.suppress(OSError):
+                status = (self._folder / name).stat()
+                if stat.S_ISREG(status.st_mode) and status.st_mtime_ns >= self._began_ns:
+                    return Entry.of(status)
+        return entry
+
+    def _explain(self, changed: folders.Entries, details: Details, skipped: list[str]) -> None:
+        scope, later = self._scope, self._scope.node.loop.call_soon_threadsafe
+        if skipped := [name for name in skipped if name != self._saved_elsewhere]:
+            later(scope.note, f"environments and caches are not kept as outputs: {_some(skipped)}")
+        links = {name: entry.link for name, entry in changed.items() if entry.link and not saves.is_log(name)}
+        if outside := [name for name, target in links.items() if folders.leads_outside(name, target)]:
+            later(scope.note, f"outputs that lead outside the working folder are kept only as links: {_some(outside)}")
+        if not details.digests:
+            return
+        # Each node stores its details before it reads the others', so the last of any two sees both.
+        others = outputs.read_details(open_storage(scope.plan.home), scope.job_id, scope.number).values()
+        clashes = [n for n in details.digests if any(n in o.digests and outputs.differs(n, details, o) for o in others)]
+        if clashes:
+            later(
+                scope.trouble,
+                f"another node wrote different contents to {_some(clashes)}. Each node's copy is kept, and "
+                "`fleet download` puts the lowest node's in outputs, and node N's in outputs.nodeN",
+            )
+
+
+def _some(names: list[str]) -> str:
+    shown = ", ".join(names[:_NAMED])
+    return shown if len(names) <= _NAMED else f"{shown} and {len(names) - _NAMED} more"

@@ -1,0 +1,51 @@
+"""A node's side of an attempt's board."""
+
+import asyncio
+import contextlib
+
+import redis
+
+from fleet.store.redis import attempt_stream, keys
+from workers.attempt.context import Scope
+
+
+class Exchange:
+    def __init__(self, scope: Scope) -> None:
+        self._scope = scope
+        self._posts = attempt_stream.Posts()
+        self._gathered: dict[str, int] = {}
+        self._changed = asyncio.Event()
+        self._reader: asyncio.Task[None] | None = None
+
+    def post(self, topic: str, sender: int, text: str = "") -> None:
+        self._scope.node.uplink.post(self._scope.token, self._scope.world_size, topic, sender, text)
+
+    async def gather(self, topic: str, senders: int, readers: int = 1) -> list[str]:
+        """Each sender's text, in order, once there are enough. After `readers` calls, unless 0, it forgets them."""
+        self._reader = self._reader or self._scope.start(self._read())
+        while len(self._posts.topics[topic]) < senders:
+            self._changed.clear()
+            await self._changed.wait()
+        texts = self._posts.topics[topic]
+        self._gathered[topic] = self._gathered.get(topic, 0) + 1
+        if self._gathered[topic] == readers:
+            del self._gathered[topic], self._posts.topics[topic]
+        return [texts[sender] for sender in sorted(texts)]
+
+    def latest(self, topic: str) -> dict[int, str]:
+        """What each sender has last posted, as far as has been heard."""
+        self._reader = self._reader or self._scope.start(self._read())
+        return dict(self._posts.topics[topic])
+
+    def close(self) -> None:
+        if self._reader:
+            self._reader.cancel()
+
+    async def _read(self) -> None:
+        key = keys.board(self._scope.token)
+        while not self._scope.closed:
+            with contextlib.suppress(redis.RedisError, OSError):
+                self._posts.add(await self._scope.node.redis.xread({key: self._posts.cursor}, block=5000))
+                self._changed.set()
+                continue
+            await asyncio.sleep(0.2)

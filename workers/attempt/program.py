@@ -1,0 +1,144 @@
+"""How a job's program is started: forked from the warm server where that changes nothing, else afresh."""
+
+import json
+import os
+import re
+import shutil
+import sys
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from fleet.model import layers, limits
+from fleet.system import interpreter
+from workers.attempt.context import Scope
+from workers.environments.runtimes import Runtime
+from workers.errors import SetupError
+from workers.node.fork_servers import ForkServer, entry_point
+
+# Only the node knows this folder, and a shell around the script would cost it its warm start.
+_CHECKPOINT_DIR = re.compile(r"\$FLEET_CHECKPOINT_DIR\b|\$\{FLEET_CHECKPOINT_DIR\}")
+_SET_AFTER_FORK = ("OMP_NUM_THREADS",)
+
+
+@dataclass(frozen=True)
+class Program:
+    command: list[str]
+    """Starts it in a fresh process."""
+    python: dict[str, Any] | None = None
+    """What `workers.child.rank` is to run, if a fork could run it."""
+    bare: list[str] | None = None
+    """Starts it with nothing of ours imported first, at the price of its stacks and structured errors."""
+
+
+def resolve(
+    scope: Scope, runtime: Runtime, folder: Path, environment: dict[str, str], blob: Path, resuming: list[str]
+) -> Program:
+    """`resuming` are further arguments for the command."""
+    spec, python = scope.spec, runtime.python
+    if spec.sweep:
+        _check_version(scope, runtime, spec.sweep.python)
+        path = [os.path.normpath(folder / entry) for entry in spec.sweep.import_path]
+        policy = {"kind": "sweep", "target": str(blob), "argv": ["fleet"], "path": path, "token": scope.token}
+        return Program(entry_point(python, "rank", json.dumps(policy)), policy if runtime.forks else None)
+    if spec.function:
+        _check_version(scope, runtime, spec.function.python)
+        request = {
+            "kind": "function",
+            "target": str(blob),
+            "argv": ["fleet"],
+            "path": [os.path.normpath(folder / entry) for entry in spec.function.import_path],
+            "gated": spec.function.gated,
+        }
+        if scope.is_driver:
+            return Program(entry_point(python, "driver", json.dumps(request)))
+        return Program(entry_point(python, "rank", json.dumps(request)), request if runtime.forks else None)
+    assert spec.command
+    head, *arguments = *(expand(word, environment) for word in spec.command), *resuming
+    if head in ("python", "python3"):
+        head = python
+    found = shutil.which(folder / head if "/" in head else head, path=environment.get("PATH"))
+    if found is None:
+        raise SetupError(
+            f"cannot run {head}: there is no such executable on {scope.node.name}",
+            local=not _is_sent(scope, folder / head if "/" in head else None),
+        )
+    if layers.within(command := [head, *arguments]) and (position := layers.script_position(command)):
+        _require(scope, folder / command[position])
+    parsed = interpreter.parse(arguments, folder) if interpreter.is_same(str(found), python) else None
+    if parsed and not runtime.has_fleet and parsed["kind"] == "module" and parsed["target"].startswith("fleet.launch."):
+        # The layer runs in our interpreter, where the job's files have no place, and starts the job's.
+        return Program(entry_point(sys.executable, "rank", json.dumps({**parsed, "path": [], "job_python": python})))
+    if parsed is None or not runtime.forks:
+        return Program(command)
+    if parsed["kind"] == "script":
+        _require(scope, Path(parsed["target"]))
+    encoded = json.dumps(parsed)
+    fits = len(encoded) < 100 * limits.KIB  # Linux limits one argument to 128 KiB.
+    return Program(entry_point(head, "rank", encoded) if fits else command, parsed, command)
+
+
+def with_python_path(program: Program, environment: dict[str, str], folder: Path) -> Program:
+    """A relative entry of PYTHONPATH starts at the job's folder, which a fork server could not know as it started."""
+    assert program.python
+    given = environment.get("PYTHONPATH")
+    entries = given.split(os.pathsep) if given else []
+    if all(map(os.path.isabs, entries)):
+        return program
+    path = [*program.python["path"], *(os.path.normpath(folder / entry) for entry in entries)]
+    return replace(program, python={**program.python, "path": path})
+
+
+def for_helper(scope: Scope, python: str, head: Program, folder: Path) -> Program:
+    """A helper imports what rank 0 does, and waits for functions from it."""
+    entries = scope.spec.function.import_path if scope.spec.function else head.python["path"] if head.python else ["."]
+    request = {"kind": "helper", "argv": ["fleet"], "path": [os.path.normpath(folder / entry) for entry in entries]}
+    return Program(entry_point(python, "rank", json.dumps(request)), request)
+
+
+def expand(text: str, environment: dict[str, str]) -> str:
+    return _CHECKPOINT_DIR.sub(lambda _: environment["FLEET_CHECKPOINT_DIR"], text)
+
+
+def must_be_fresh(scope: Scope, program: Program, environment: dict[str, str], runtime: Runtime) -> str | None:
+    """Why a fork would behave differently, as far as can be told without the warm server."""
+    assert program.python
+    if environment.get("FLEET_FORK") == "0":
+        return "FLEET_FORK=0 is set"
+    if scope.spec.function and scope.spec.function.fresh:
+        return "a callback runs code on the ranks before anything is imported"
+    servers = runtime.environment if runtime.own_server else os.environ
+    for name in interpreter.early_changes(servers, environment):
+        if name not in _SET_AFTER_FORK:
+            return f"{name} differs from the worker's, and is read when Python or torch starts"
+    return interpreter.too_late_for(program.python)
+
+
+def shadowed(program: Program, warm: ForkServer) -> str | None:
+    """Why a fork would ignore one of the user's files."""
+    assert program.python
+    assert warm.modules
+    entry = interpreter.shadowed(program.python["path"], warm.modules)
+    return f"{entry} has the name of a module that the warm server has imported" if entry else None
+
+
+def _is_sent(scope: Scope, path: Path | None) -> bool:
+    """Whether the path is among the job's own files, which are the same on every node."""
+    return path is not None and Path(os.path.normpath(path)).is_relative_to(scope.node.folder)
+
+
+def _require(scope: Scope, script: Path) -> None:
+    if not script.exists():
+        raise SetupError(
+            f"the script {script} does not exist; send the code with the job, or set working_dir",
+            local=not _is_sent(scope, script),
+        )
+
+
+def _check_version(scope: Scope, runtime: Runtime, wanted: str) -> None:
+    if runtime.version not in (None, wanted):
+        raise SetupError(
+            f"the training function was pickled by Python {wanted}, and {scope.node.name} runs Python "
+            f"{runtime.version}; use the same minor version on both, or submit a script",
+            local=True,
+        )

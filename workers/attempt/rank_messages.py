@@ -1,0 +1,246 @@
+"""What a rank says to its worker, and the answers. `fleet.train.link` is the other end."""
+
+import asyncio
+import json
+import time
+from collections.abc import Awaitable, Callable, Coroutine
+from pathlib import Path
+from typing import Any
+
+import pydantic_core
+
+from fleet.model import codec, events
+from fleet.model.state import Failure
+from fleet.train.progress import METRIC_VARIABLE
+from workers.attempt import failures
+from workers.attempt.context import Scope
+from workers.attempt.peer_messages import Exchange
+from workers.attempt.rank_socket import Reply
+from workers.checkpoints.snapshot_scores import Scores
+from workers.checkpoints.uploads import Kind, Uploads
+from workers.telemetry.traces import Traces
+
+
+class Conversation:
+    def __init__(
+        self,
+        scope: Scope,
+        rank: int,
+        exchange: Exchange,
+        on_failure: Callable[[Failure, str], None],
+        on_exit: Callable[[int], None],
+    ) -> None:
+        self._scope, self._rank, self._exchange = scope, rank, exchange
+        self._on_failure, self._on_exit = on_failure, on_exit
+        self._row = b'{"attempt":%d,"rank":%d,' % (scope.number, rank)
+        self._waits: set[asyncio.Task[Any]] = set()
+        self._told = 0
+        self._watch = 0
+        self._rounds = 0
+        self._reserved: list[int] = []
+        self._trial = scope.spec.trial if rank == 0 else None
+        self._verdict: asyncio.Future[object] | None = None
+        self._awaited: tuple[int, Callable[[], None]] | None = None
+        self.uploads = Uploads(scope, rank)
+        self.traces = Traces(scope, rank)
+        self.greeting: dict[str, Any] = {}
+        self.reported_folders: dict[str, int] = {}
+        """Folders whose files it has handed over as checkpoints, and when. Those files are no outputs."""
+        self.reports = 0
+        self.rows = 0
+        self.disk_full = False
+        """The last checkpoint that it began to stage found no room on the node's disk."""
+        metric = scope.spec.checkpoint_score or scope.spec.env.get(METRIC_VARIABLE)
+        is_script = scope.spec.command or scope.spec.checkpoint_dir
+        self.scores = Scores(metric if is_script and rank == 0 and not scope.is_driver else None)
+        self.session_pid: int | None = None
+        self.held = 0
+        """The rank is waiting for storage or for its sweep, so its silence is not its own doing."""
+
+    def hear(self, line: bytes, reply: Reply) -> None:
+        try:
+            self._hear(line, reply)
+        except Exception as error:
+            self._reject(error)
+
+    def _reject(self, error: BaseException) -> None:
+        if failures.is_node_trouble(error):
+            self._scope.abort(failures.unfit(self._scope.node.name, error))
+        else:
+            why = f"{type(error).__name__}: {error}"[:500]
+            message = f"rank {self._rank} sent its worker a message that cannot be understood ({why})"
+            self._scope.abort(Failure("process", "BadMessage", message), self._rank)
+
+    def _hear(self, line: bytes, reply: Reply) -> None:
+        # Plain reports and logs are the hot path: they are checked, numbered and passed on as they are.
+        if line[:1] in b"RL":
+            self._record(self._scope.redactor.metrics(_checked(line[1:])), report=line[:1] == b"R")
+            self.tell_progress()
+            return
+        message = json.loads(line)
+        match message.pop("op"):
+            case "hello":
+                self.session_pid = int(message["owner"]) or self.session_pid
+                reply({**self.greeting, "snapshot_metric": self.scores.metric})
+            case "reserve":
+                self.disk_full = False
+                self._answer(reply, self._holding(self._reserve(int(message["size"]))))
+            case "release":
+                self._reserved.remove(message["size"])
+                self.uploads.release(message["size"])
+                self.disk_full = message.get("disk_full", False)
+            case "checkpoint":
+                self._checkpoint(reply, **message)
+            case "reported_folder":
+                self.reported_folders[str(message["path"])] = int(message["at_ns"])
+            case "scoring":
+                self.scores.announce(**message)
+            case "stepped":
+                self.scores.add_step(**message)
+            case "resumed":
+                self._scope.node.uplink.event(events.RankResumed(*self._scope.ids, self._rank))
+            case "collective":
+                self._rounds += 1
+                self._exchange.post(f"round:{self._rounds}", self._rank, message["text"])
+                self._gather(reply, f"round:{self._rounds}", self._scope.world_size)
+            case "call":
+                self._gather(reply, f"call:{message['number']}", 1)
+            case "answer":
+                self._exchange.post(f"answer:{message['number']}", self._rank, message["text"])
+            case "torch" if self._scope.spec.function and not self._scope.spec.function.torch:
+                self._scope.node.launcher.torch_users.add(self._scope.spec.function.blob)
+            case "hold":
+                self._verdict = self._scope.node.loop.create_future()
+            case "verdict":
+                self._answer(reply, self._holding(self._await_verdict()))
+            case "post":
+                self._exchange.post(message["topic"], self._rank, message["text"])
+            case "read":
+                self._answer(reply, self._exchange.gather(message["topic"], 1, readers=0))
+            case "trace":
+                self.traces.hear(**message)
+            case "fail":
+                shown = message.pop("shown")
+                self._on_failure(codec.from_document(Failure, message), shown)
+            case "exit":
+                self._on_exit(int(message["code"]))
+
+    def tell_progress(self, watch: int | None = None) -> None:
+        """The coordinator hears of a rank's first report, and of later ones only while a checkpoint waits for it."""
+        self._watch = self._watch if watch is None else watch
+        if self._scope.world_size > 1 and self.reports > self._told and (not self._told or self._told < self._watch):
+            self._told = self.reports
+            self._scope.node.uplink.event(events.RankPassed(*self._scope.ids, self._rank, self.reports))
+
+    def answer_halt(self, *, final: bool) -> bool:
+        """Tell a rank that waits for its sweep's word to end. Says whether it was waiting."""
+        if self._verdict is None or self._verdict.done():
+            return False
+        self._verdict.set_result({"halt": "stop" if final else "park"})
+        return True
+
+    def when_passed(self, report: int, action: Callable[[], None]) -> None:
+        if self.reports >= report:
+            action()
+        else:
+            self._awaited = report, action
+
+    def close(self) -> None:
+        for wait in self._waits:
+            wait.cancel()
+        while self._reserved:
+            self.uploads.release(self._reserved.pop())
+
+    def _record(self, metrics: bytes, *, report: bool, checkpoint: bool = False) -> None:
+        self.reports += report
+        self.rows += 1
+        if report:
+            self.scores.add_report(metrics)
+        kind = b'"report","checkpoint":true' if checkpoint else b'"report"' if report else b'"log"'
+        row = b'%b"kind":%b,"index":%d,"serial":%d,"time":%.6f,"metrics":%b}' % (
+            self._row, kind, self.reports, self.rows, time.time(), metrics,
+        )  # fmt: skip
+        self._scope.node.uplink.row("results", self._scope.job_id, self._scope.token, row)
+        if report and self._trial:
+            self._tell_sweep(self._trial.sweep, metrics)
+        if self._awaited and self.reports >= self._awaited[0]:
+            action, self._awaited = self._awaited[1], None
+            action()
+
+    def _tell_sweep(self, sweep_id: str, metrics: bytes) -> None:
+        scope, waiting = self._scope, self._verdict is not None
+        head = {"kind": "result", "job": scope.job_id, "attempt": scope.number, "index": self.reports}
+        opening = json.dumps({**head, "token": scope.token} if waiting else head).encode()[:-1]
+        scope.node.uplink.row("results", sweep_id, scope.token, b'%b,"metrics":%b}' % (opening, metrics), now=waiting)
+
+    async def _await_verdict(self) -> object:
+        """To go on comes by the attempt's board, and to halt by the node's orders."""
+        assert self._verdict
+        posted = self._scope.node.start(self._exchange.gather(f"verdict:{self.reports}", 1))
+        try:
+            either: list[asyncio.Future[Any]] = [posted, self._verdict]
+            await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
+            return self._verdict.result() if self._verdict.done() else json.loads(posted.result()[0])
+        finally:
+            posted.cancel()
+            self._verdict = None
+
+    def _checkpoint(
+        self,
+        reply: Reply,
+        *,
+        staged: str,
+        size: int,
+        metrics: str,
+        name: str | None,
+        complete: bool,
+        report: bool,
+        row: bool,
+        wait: bool,
+        disjoint: bool,
+    ) -> None:
+        metrics = self._scope.redactor.metrics(_checked(metrics.encode())).decode()
+        if row:
+            self._record(metrics.encode(), report=report, checkpoint=report)
+        # A helper's checkpoint belongs to no result, so it cannot line up with other ranks' and stands alone.
+        kind: Kind = "helper" if not report else "complete" if complete else "shared"
+        self._reserved.remove(size)
+        upload = self.uploads.add(Path(staged), size, self.reports, metrics, name, kind, disjoint=disjoint)
+        self._told = self.reports
+        if wait:
+            self._answer(reply, self._holding(asyncio.shield(upload)))
+
+    async def _reserve(self, size: int) -> None:
+        await self.uploads.reserve(size)
+        self._reserved.append(size)
+
+    async def _holding(self, work: Awaitable[object]) -> object:
+        self.held += 1
+        try:
+            return await work
+        finally:
+            self.held -= 1
+
+    def _gather(self, reply: Reply, topic: str, senders: int) -> None:
+        self._answer(reply, self._exchange.gather(topic, senders, readers=len(self._scope.trainers)))
+
+    def _answer(self, reply: Reply, work: Coroutine[Any, Any, object]) -> None:
+        def finished(task: "asyncio.Task[object]") -> None:
+            self._waits.discard(task)
+            if not task.cancelled() and not task.exception():
+                reply(task.result())
+
+        task = self._scope.start(work)
+        self._waits.add(task)
+        task.add_done_callback(finished)
+
+
+def _checked(metrics: bytes) -> bytes:
+    """Readers parse many rows at once, so one that is not a JSON object on one line would spoil a whole feed."""
+    try:
+        values = pydantic_core.from_json(metrics, cache_strings=False)
+    except ValueError:  # It is several times faster than Python's parser, but refuses lone surrogates and deep nesting.
+        values = json.loads(metrics.decode())
+    if type(values) is not dict or b"\n" in metrics:
+        raise ValueError("metrics must be a JSON object on one line")
+    return metrics

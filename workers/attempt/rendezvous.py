@@ -1,0 +1,102 @@
+"""Where an attempt's ranks meet. Each attempt gets a port of its own, held from before any rank starts."""
+
+import asyncio
+import json
+import socket
+import sys
+from dataclasses import asdict, dataclass
+
+from fleet.system import network, processes
+from workers.attempt import failures
+from workers.attempt.context import Scope
+from workers.attempt.peer_messages import Exchange
+from workers.errors import SetupError
+from workers.node.fork_servers import Child, ForkServer
+
+
+@dataclass(frozen=True)
+class Meeting:
+    address: str
+    port: int
+    hosted: bool
+    """We serve torch's store on the port. Otherwise rank 0 binds it."""
+
+
+class Rendezvous:
+    def __init__(self, scope: Scope, exchange: Exchange) -> None:
+        self._scope, self._exchange = scope, exchange
+        self._socket: socket.socket | None = None
+        self._store: Child | None = None
+
+    async def arrange(self, warm: ForkServer | None) -> Meeting:
+        scope = self._scope
+        if scope.node_rank > 0:
+            return Meeting(**json.loads((await self._exchange.gather("rendezvous", 1))[0]))
+        address = self._address()
+        self._socket = self._reserve(address)
+        port = self._socket.getsockname()[1]
+        # A rank that dials before the store listens backs off for half a second. A listening socket makes
+        # it wait in the kernel instead, for just as long as the store takes to start.
+        hosted = warm is not None and scope.world_size > 1
+        if hosted:
+            self._socket.listen(4096)
+        meeting = Meeting(address, port, hosted)
+        if len(scope.nodes) > 1:
+            self._exchange.post("rendezvous", 0, json.dumps(asdict(meeting)))
+        if warm and hosted:
+            self._store = await warm.spawn({"store": {"port": port}}, [self._socket.fileno()])
+            self._store.exited.add_done_callback(self._store_exited)
+        if hosted or sys.platform != "linux":  # Only Linux lets rank 0 bind a port that we still hold.
+            self._socket.close()
+        return meeting
+
+    def close(self) -> None:
+        if self._socket:
+            self._socket.close()
+        if self._store and not self._store.exited.done():
+            processes.kill_group(self._store.pid)
+
+    def _store_exited(self, exited: "asyncio.Future[int | None]") -> None:
+        """Ranks would wait for it until their group's timeout. If its fork server died, the ranks here say so."""
+        if (code := exited.result()) is not None:
+            how = f"was killed by signal {-code}" if code < 0 else f"exited with code {code}"
+            self._scope.abort(failures.unfit(self._scope.node.name, f"the process of its rendezvous store {how}"))
+
+    def _address(self) -> str:
+        addresses = self._scope.plan.addresses
+        if len(addresses) == 1:
+            return "127.0.0.1"
+        local = [name for name, address in addresses.items() if network.is_loopback(address)]
+        if 0 < len(local) < len(addresses):
+            raise SetupError(
+                f"node {local[0]} reaches Redis over loopback, so other hosts cannot tell how to reach it; "
+                "start its worker with FLEET_NODE_ADDRESS set to its address on the network",
+                local=True,
+            )
+        return addresses[self._scope.node.name]
+
+    def _reserve(self, address: str) -> socket.socket:
+        family = socket.AF_INET6 if ":" in address else socket.AF_INET
+        held, host = socket.socket(family), _listening_host(address, family)
+        wanted = int(self._scope.spec.env.get("MASTER_PORT", 0))
+        try:
+            held.bind((host, wanted))
+        except OSError:
+            held.bind((host, 0))
+            self._scope.note(f"port {wanted} is taken, so the ranks meet on port {held.getsockname()[1]}")
+        # Set after the bind: nobody else could share the port with us, but now rank 0 can.
+        held.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        return held
+
+
+def _listening_host(address: str, family: int) -> str:
+    """The node's own address. Every interface only if other hosts know the node by a name, or through NAT."""
+    if address == "localhost":
+        return "127.0.0.1"
+    try:
+        socket.inet_pton(family, address)
+        with socket.socket(family) as probe:
+            probe.bind((address, 0))
+    except OSError:
+        return ""
+    return address

@@ -1,0 +1,109 @@
+"""Turning on the hooks of `workers.child.startup` for an attempt."""
+
+import contextlib
+import os
+import shlex
+import time
+from collections.abc import AsyncIterator
+from dataclasses import replace
+from pathlib import Path
+
+from fleet.model import layout, limits
+from workers.attempt.context import Scope
+from workers.attempt.program import Program
+from workers.attempt.rendezvous import Meeting
+from workers.child import startup
+from workers.child.startup import own_writes, submitted_source
+from workers.errors import SetupError
+
+_SHELLS = ("sh", "bash", "dash", "zsh")
+_NAMES_SHOWN = 5
+
+
+def variables(scope: Scope, job: dict[str, str], meeting: Meeting | None) -> dict[str, str]:
+    """The job's variables, with those that the hooks need. A job that needs no hook is given none."""
+    added = {}
+    if meeting and not meeting.hosted:
+        added[startup.PRIVATE_STORE_VARIABLE] = "1"
+    if snapshot := _snapshot_file(scope):
+        added[startup.SNAPSHOT_VARIABLE] = str(snapshot)
+    if added:
+        added["PYTHONPATH"] = os.pathsep.join(filter(None, (startup.SITE_FOLDER, job.get("PYTHONPATH"))))
+    return job | added
+
+
+def as_submitted(scope: Scope, program: Program, folder: Path) -> Program:
+    """Say which of a local job's files have changed, and have it run its shell script as submitted. This blocks."""
+    if (file := _snapshot_file(scope)) is None:
+        return program
+    snapshot = submitted_source.Snapshot(str(file))
+    writes = own_writes.Writes(str(file), "earlier")
+    earlier = writes.end_unwatched(snapshot) or []
+    changed = {
+        path: kind
+        for path, (kind, *_) in snapshot.index.items()
+        if snapshot.has_changed(path) and not writes.includes(path)
+    }
+    if program.python is None and scope.spec.command:
+        program = replace(program, command=_shell_command(program.command, folder, snapshot, changed))
+    if scope.node_rank == 0:
+        _note(scope, earlier, folder, "these files changed while earlier jobs ran, and are read as they now are")
+        restored = [path for path, kind in changed.items() if kind != submitted_source.OTHER]
+        _note(scope, restored, folder, "the job uses these files as they were submitted, before they changed")
+        live = [path for path in changed if path not in restored]
+        _note(scope, live, folder, "these files have changed since the job was submitted, and are read as they now are")
+    return program
+
+
+@contextlib.asynccontextmanager
+async def recording_writes(scope: Scope, rank: int, program: Program) -> AsyncIterator[None]:
+    """Around a rank's life. A command that is not Python cannot report what it writes, and nor can a killed one."""
+    if (file := _snapshot_file(scope)) is None:
+        yield
+        return
+    writes = own_writes.Writes(
+        str(file), scope.job_id, str(rank) if rank in scope.trainers and not scope.is_driver else ""
+    )
+    if program.python is None:
+        writes.begin_unwatched(time.time_ns())
+    try:
+        yield
+    finally:
+        if writes.is_unwatched():
+            with contextlib.suppress(FileNotFoundError):  # The job has ended.
+                await scope.node.in_thread(lambda: writes.end_unwatched(submitted_source.Snapshot(str(file))))
+
+
+def _snapshot_file(scope: Scope) -> Path | None:
+    file = scope.spec.submitter and Path(layout.source_snapshot(scope.spec.submitter.environment_file))
+    return file if file and file.exists() else None
+
+
+def _shell_command(
+    command: list[str], folder: Path, snapshot: submitted_source.Snapshot, changed: dict[str, str]
+) -> list[str]:
+    """With the submitted text in place of a changed script's name, which stays its `$0`."""
+    position = 0
+    if os.path.basename(command[0]) in _SHELLS:
+        position = next((at for at, word in enumerate(command) if at and not word.startswith("-")), 0)
+    script = folder / command[position]
+    path = os.path.join(os.path.realpath(script.parent), script.name)
+    if changed.get(path) != submitted_source.OTHER:
+        return command
+    text = os.fsdecode(snapshot.read(path))
+    shell = command[:position] or shlex.split(text.partition("\n")[0].removeprefix("#!"))
+    is_shell = any(os.path.basename(word) in _SHELLS for word in shell[:2])
+    if not is_shell or "BASH_SOURCE" in text or len(text) > 100 * limits.KIB:
+        raise SetupError(
+            f"{command[position]} has changed since the job was submitted, and can be run only from its file; submit "
+            "the job again with --working-dir, so that it runs in a copy of the folder"
+        )
+    changed[path] = submitted_source.SOURCE
+    return [*shell, "-c", text, *command[position:]]
+
+
+def _note(scope: Scope, paths: list[str], folder: Path, text: str) -> None:
+    if paths:
+        names = ", ".join(path.removeprefix(f"{os.path.realpath(folder)}/") for path in paths[:_NAMES_SHOWN])
+        more = f" and {len(paths) - _NAMES_SHOWN} more" if len(paths) > _NAMES_SHOWN else ""
+        scope.node.loop.call_soon_threadsafe(lambda: scope.note(f"{text}: {names}{more}"))

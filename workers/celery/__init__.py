@@ -1,0 +1,1 @@
+"""The worker's Celery application: one task for each rank."""

@@ -1,0 +1,95 @@
+"""The Celery worker: one task a rank, active for as long as the rank lives."""
+
+import asyncio
+import contextlib
+import threading
+import time
+from typing import Any
+
+from celery.concurrency import thread
+from celery.worker import consumer
+
+from fleet.client import celery_events
+from fleet.model import layout, limits
+from fleet.store.redis import broker
+from workers.attempt.rank_process import RankRun
+from workers.celery import remote_control
+from workers.node.agent import Agent
+
+
+class Reconnecting(consumer.Consumer):  # type: ignore[misc]
+    """Celery backs off to half a minute, which would leave the node deaf for that long after an outage."""
+
+    def ensure_connected(self, conn: Any) -> Any:
+        conn.ensure_connection(interval_start=0.1, interval_step=0.1, interval_max=0.5)
+        return super().ensure_connected(conn)
+
+
+class Consumer(threading.Thread):
+    def __init__(self, agent: Agent) -> None:
+        super().__init__(name="celery", daemon=True)
+        self._agent = agent
+        self._running: dict[str, RankRun] = {}
+        self._telling = threading.Lock()
+        self._app = app = broker.celery_app(agent.node.redis_address)
+        app.set_default()  # The pool's threads look their task up in it.
+
+        def run_rank(job: str, attempt: int, rank: int, token: str, **_: object) -> None:
+            self._run_rank(job, token, rank)
+
+        # Celery's own events would tell of every duplicate, and of a task's end rather than its rank's.
+        app.task(run_rank, name=broker.RANK_TASK, send_events=False, shared=False)
+        remote_control.install(str(agent.node.redis_address), self._terminate)
+        self._worker = app.WorkController(
+            hostname=broker.worker_name(agent.node.name),
+            queues=[layout.node_queue(agent.node.name)],
+            pool_cls=thread.TaskPool,  # Each task only waits.
+            consumer_cls=Reconnecting,
+            # Room for every rank, for drivers, and for duplicates on their way to being ignored.
+            concurrency=limits.TASKS_PER_NODE * 4,
+            without_mingle=True,
+            without_gossip=True,
+            ready_callback=lambda _: agent.loop.call_soon_threadsafe(agent.consuming.set),
+        )
+
+    def run(self) -> None:
+        try:
+            self._worker.start()
+        finally:
+            self._agent.loop.call_soon_threadsafe(self._agent.fail, "the Celery consumer has stopped")
+
+    def say_goodbye(self) -> None:
+        """So that Flower shows the node as offline at once."""
+        if self._agent.node.uplink.online:
+            with contextlib.suppress(Exception):
+                self._worker.consumer.event_dispatcher.send("worker-offline")
+
+    def _run_rank(self, job_id: str, token: str, rank: int) -> None:
+        loop = self._agent.loop
+        run = asyncio.run_coroutine_threadsafe(self._agent.claim(job_id, token, rank), loop).result()
+        if run is None:
+            return
+        began, plan = time.monotonic(), run.plan
+        identity = celery_events.identity(plan.job_id, plan.spec, plan.attempt, rank)
+        self._running[identity["uuid"]] = run
+        self._tell(type="task-started", **identity)
+        asyncio.run_coroutine_threadsafe(run.ended.wait(), loop).result()
+        del self._running[identity["uuid"]]
+        self._tell(**identity, **_outcome(run), runtime=time.monotonic() - began)
+
+    def _tell(self, hostname: str, **event: Any) -> None:
+        """One at a time, over one connection. An event may be lost: Flower also reads the jobs' records."""
+        with self._telling, contextlib.suppress(Exception), self._app.events.default_dispatcher(hostname) as events:
+            events.send(**event)
+
+    def _terminate(self, task_id: str) -> bool:
+        run = self._running.get(task_id)
+        if run:
+            self._agent.loop.call_soon_threadsafe(run.terminate)
+        return run is not None
+
+
+def _outcome(run: RankRun) -> celery_events.Fields:
+    if run.failure:
+        return celery_events.failed(run.failure)
+    return celery_events.revoked("stopped") if run.interrupted or run.exit_code else celery_events.succeeded()

@@ -1,0 +1,144 @@
+"""What ranks are doing with the files in a folder, seen from outside."""
+
+import contextlib
+import os
+import signal
+from collections.abc import Collection, Iterable
+from pathlib import Path
+
+import psutil
+
+from workers.attempt.rank_process import RankRun
+from workers.checkpoints import saves
+from workers.checkpoints.folders import Entries
+
+NO_ACCESS_TIME = getattr(os, "O_NOATIME", 0)
+"""Only Linux has it."""
+
+_WATCHED_FILES = 100
+_LONG_AGO_NS = 946_684_800 * 10**9
+
+
+def being_written(folder: Path, runs: Iterable[RankRun]) -> set[str] | None:
+    """The files that are open for writing. A crash closes files too, so it is None while a rank is failing."""
+    inside, names = os.path.realpath(folder) + os.sep, set()
+    for run in runs:
+        if run.child is None or run.left_by_itself:
+            continue
+        try:
+            rank = psutil.Process(run.child.pid)
+            for process in (rank, *rank.children(recursive=True)):
+                with contextlib.suppress(psutil.Error):
+                    paths = [file.path for file in process.open_files() if getattr(file, "mode", "w") != "r"]
+                    names |= {path.removeprefix(inside) for path in paths if path.startswith(inside)}
+            # A dying process has no memory left by the time that its files are closed.
+            if run.failure or not rank.memory_info().rss:
+                return None
+        except psutil.Error:
+            return None
+    return names
+
+
+class Writes:
+    """A handler of SIGTERM that exits closes the file that was being written, which then looks like any whole one."""
+
+    def __init__(self, folder: Path, runs: Collection[RankRun]) -> None:
+        """It blocks."""
+        self._folder, self._runs = folder, runs
+        self._inside = os.path.realpath(folder) + os.sep
+        self._open_before_signal: set[str] = set()
+
+    def look(self) -> set[str] | None:
+        """As `being_written`. It blocks."""
+        names = being_written(self._folder, self._runs)
+        if names is not None and not any(map(_was_signalled_by_another, self._runs)):
+            self._open_before_signal = names
+        return names
+
+    def interrupted(self) -> set[str]:
+        """The files that were open when a SIGTERM came, unless their rank has trained since, and so did not exit."""
+        names: set[str] = set()
+        for run in self._runs:
+            if _was_signalled_by_another(run):
+                names |= self._open_before_signal
+            elif (then := run.interruption) and run.pulse and run.pulse.optimizer_steps == then.optimizer_steps:
+                names |= {
+                    path.removeprefix(self._inside) for path in then.open_for_writing if path.startswith(self._inside)
+                }
+        return names
+
+    def are_deliberate(self, entries: Entries) -> bool:
+        """Whether no signal came, or the ranks saved in answer to ours. If not, it may have come between two files."""
+        if any(map(_was_signalled_by_another, self._runs)):
+            return False
+        signalled_ns = max((run.interruption.at_ns for run in self._runs if run.interruption), default=0)
+        return signalled_ns <= max((entry.changed_ns for entry in entries.values()), default=0)
+
+
+def _was_signalled_by_another(run: RankRun) -> bool:
+    return bool(run.pulse and not run.interruption and run.pulse.has_handled(signal.SIGTERM))
+
+
+class Reads:
+    """Reading a file moves its access time on, which is how we know that a script has resumed.
+
+    A script that starts again may read its cached data too. So only the newest file of its state counts at once, and
+    another only when the script has also saved it anew.
+    """
+
+    def __init__(self, folder: Path, restored: Entries, *, any_counts: bool = False) -> None:
+        """`any_counts` is for another job's checkpoint, of which a script may rightly want only one file."""
+        names = [name for name, entry in restored.items() if entry.link is None and not saves.is_log(name)]
+        newest = saves.newest_state(restored)
+        by_age = sorted(
+            saves.state_files(names) or names, key=lambda name: (name == newest, restored[name].modified_ns)
+        )
+        self._restored = restored
+        self._decisive = {newest} if newest and not any_counts else set(names)
+        self._read: set[str] = set()
+        # Descriptors, since a file that the script puts in the place of one of them says nothing.
+        self._unread: dict[str, tuple[int, int]] = {}
+        for name in by_age[-_WATCHED_FILES:]:
+            with contextlib.suppress(PermissionError):  # Another user's file.
+                os.utime(folder / name, ns=(_LONG_AGO_NS, restored[name].modified_ns))
+                self._unread[name] = os.open(folder / name, os.O_RDONLY), restored[name].modified_ns
+
+    def are_visible(self) -> bool:
+        """Not on a file system that keeps no access times. Ask before the ranks start, since it reads a file."""
+        for name, (descriptor, modified_ns) in self._unread.items():
+            if self._restored[name].size:
+                os.pread(descriptor, 1, 0)
+                accessed_ns = os.stat(descriptor).st_atime_ns
+                os.utime(descriptor, ns=(_LONG_AGO_NS, modified_ns))
+                return accessed_ns not in (_LONG_AGO_NS, modified_ns)
+        return False
+
+    def show_resume(self, entries: Entries) -> bool:
+        """True once at most. `entries` are the folder's files now."""
+        for name, (descriptor, _) in list(self._unread.items()):
+            if (status := os.stat(descriptor)).st_atime_ns not in (_LONG_AGO_NS, status.st_mtime_ns):
+                self._read.add(name)
+                os.close(self._unread.pop(name)[0])
+        saved_anew = (name for name, entry in entries.items() if not entry.has_contents_of(self._restored.get(name)))
+        if not self._read or (
+            self._read.isdisjoint(self._decisive)
+            and set(map(saves.family, self._read)).isdisjoint(map(saves.family, saved_anew))
+        ):
+            return False
+        self._read.clear()
+        self.close()
+        return True
+
+    def before_copy(self, entries: Entries) -> set[str]:
+        """Our own reading must not be taken for the script's. Returns the files to read with `NO_ACCESS_TIME`."""
+        identities = set()
+        for name, (_, modified_ns) in list(self._unread.items()):
+            if NO_ACCESS_TIME and name in entries and entries[name].modified_ns == modified_ns:
+                identities.add(entries[name].identity)
+            else:
+                os.close(self._unread.pop(name)[0])
+        return {name for name, entry in entries.items() if entry.identity in identities}
+
+    def close(self) -> None:
+        while self._unread:
+            os.close(self._unread.popitem()[1][0])

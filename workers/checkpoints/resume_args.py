@@ -1,0 +1,59 @@
+"""The files in the checkpoint folder that a job's `resume_args` name."""
+
+import glob
+import os
+import re
+from collections.abc import Iterator, Mapping
+from pathlib import Path, PurePosixPath
+
+from workers.checkpoints import saves
+
+_STATE_SUFFIXES = (".pt", ".pth", ".ckpt", ".bin", ".safetensors", ".pkl", ".tar")
+_WILDCARD = re.compile(r"[*?]")
+
+
+class ResumeArgs:
+    def __init__(self, working_folder: Path, folder: Path, restored: Mapping[str, int]) -> None:
+        """`restored` has each file of the checkpoint, with its recorded time. Those are the same on every node."""
+        self._working_folder, self._folder, self._restored = working_folder, folder, restored
+
+    def expand(self, word: str) -> str:
+        """The word, with its wildcard path replaced by the newest match if there is one."""
+        for text, name in self._paths(word):
+            if _WILDCARD.search(name) and (newest := self._newest(name)):
+                path = self._folder / newest
+                shown = str(path) if os.path.isabs(text) else os.path.relpath(path, self._working_folder)
+                return word.removesuffix(text) + shown + ("/" if text.endswith("/") else "")
+        return word
+
+    def absent(self, words: list[str]) -> str | None:
+        """A file in the folder that these expanded words name, and that is not there. It blocks."""
+        for word in words:
+            paths = list(self._paths(word))
+            # A script may add a suffix of its own to the name that it is given.
+            if any(glob.glob(glob.escape(str(self._folder / name)) + "*") for _, name in paths):
+                continue
+            for text, name in paths:
+                # Where the folder is the working folder, any word at all could be a path in it.
+                is_path = name.endswith(_STATE_SUFFIXES) or ("/" in name and _WILDCARD.search(name))
+                if not text.startswith("-") and (self._folder != self._working_folder or is_path):
+                    return text
+        return None
+
+    def _paths(self, word: str) -> Iterator[tuple[str, str]]:
+        """Each way to read it as a path in the folder, with its name there. A name may have `=` in it too."""
+        pieces = word.split("=")
+        for text in ("=".join(pieces[start:]) for start in range(len(pieces))):
+            path = Path(os.path.normpath(self._working_folder / text))
+            if self._folder in path.parents:
+                yield text, str(path.relative_to(self._folder))
+
+    def _newest(self, pattern: str) -> str | None:
+        """A folder is as new as its newest file. Where times are equal or were not recorded, numbers decide."""
+        depth, times = len(PurePosixPath(pattern).parts), dict[str, int]()
+        for name, time_ns in self._restored.items():
+            parts = PurePosixPath(name).parts
+            match = "/".join(parts[:depth])
+            if PurePosixPath(match).match(pattern) and not name.startswith(".fleet-"):
+                times[match] = max(times.get(match, -1), -1 if saves.is_record(name) else time_ns)
+        return max(times, key=lambda name: (times[name], [*map(int, re.findall(r"\d+", name))], name), default=None)

@@ -1,0 +1,357 @@
+"""Telling when a script's save is whole, from nothing but its files' names and times.
+
+A save is whole when its files are closed, and the files that followed them in the last save have been written too.
+Files that are no part of a save, such as logs, neither hold one up nor belong to one.
+"""
+
+import functools
+import itertools
+import re
+from collections import Counter, deque
+from collections.abc import Collection
+from dataclasses import dataclass, field
+
+from fleet.model import limits
+from workers.checkpoints.folders import Entries
+
+QUIET_S = 0.5
+_RESTLESS_S = 2.0
+_STREAK = 4
+_APART_NS = 20_000_000
+_JUDGED_EVERY_S = 1.0
+_OPEN_BEFORE_SAVE_S = 1.0
+_OPEN_DURING_SAVE_S = 10.0
+_SIDE_FILE_BYTES = 64 * limits.MIB
+_LEADERS = 32
+_SLACK = 4
+"""A pause within a save may be this many times as long as it was the last time, or as the time between two saves."""
+_WAIT_ONCE_TRAINING_S, _WAIT_IF_SEEN_ONCE_S, _WAIT_S = 1.0, 10.0, 1800.0
+
+_LOG = re.compile(r"(\.(log|out|err|wandb)|(^|/)log\.txt|tfevents[^/]*)$|(^|/)wandb/(offline-|latest-)?run")
+_RECORD = re.compile(
+    r"\.(jsonl|ndjson)$|(?<![a-z])(logs?|metrics?|history|loss(es)?|events?)((?![a-z])[^/]*\.(csv|tsv|txt|json))?$"
+)
+_STATE = re.compile(
+    r"\.(pth?|ckpt|bin|safetensors|distcp|pkl|pickle|np[yz]|h5|keras|tar|zip|msgpack|tmp)$"
+    r"|(model|optim|sched|checkpoint|ckpt|state|weights|shard)[^/]*$(?<!\.jsonl)(?<!\.csv)",
+    re.IGNORECASE,
+)
+_SETTINGS = re.compile(
+    r"\.(ya?ml|toml|ini|cfg|py|sh|md)$"
+    r"|(?<![a-z])(args|arguments|config|cfg|command|env|flags|h?params|hyperparameters|opts?|options|settings|info)"
+    r"(?![a-z])[^/]*\.(json|txt)$"
+    r"|(?<![a-z])(args|config|hparams|vocab|vocabulary|tokenizer|cache)(\.\w+)?$"
+    r"|(^|/)(vocab|tokenizer|cached_|special_tokens|added_tokens|merges)[^/]*\.(json|txt|model)$",
+    re.IGNORECASE,
+)
+_PROGRESS = re.compile(r"(state|checkpoint|ckpt|progress|step|epoch|iter|meta|latest|last)[^/]*$", re.IGNORECASE)
+_NUMBER = re.compile(r"\d+")
+
+
+def is_log(name: str) -> bool:
+    """A log is never quiet and never closed, and any part of one is as good as the whole."""
+    return bool(_LOG.search(name))
+
+
+def is_state(name: str) -> bool:
+    """Whether its name says that it holds a model, or something else to resume from."""
+    return bool(_STATE.search(name))
+
+
+@functools.lru_cache(maxsize=2 * limits.CHECKPOINT_FILES)
+def is_settings(name: str) -> bool:
+    """Whether its name says that it is what a script writes before it trains, such as its arguments or vocabulary."""
+    return bool(_SETTINGS.search(name)) and not is_progress(name)
+
+
+def is_progress(name: str) -> bool:
+    """Whether its name says that it changes as training goes on."""
+    return bool(_PROGRESS.search(name))
+
+
+def state_files(names: Collection[str]) -> list[str]:
+    """Those that a script would resume from: the ones that are named so, or else all but its logs and settings."""
+    candidates = [name for name in names if not (is_record(name) or is_settings(name) or "/.fleet-" in f"/{name}")]
+    return [name for name in candidates if is_state(name)] or candidates
+
+
+def newest_state(entries: Entries) -> str | None:
+    """The last file of the latest save. A best model may be of an earlier step than the files beside it."""
+    names = state_files([name for name, entry in entries.items() if entry.link is None])
+    return max(names, key=lambda name: (not _is_occasional(name), entries[name].modified_ns), default=None)
+
+
+@functools.lru_cache(maxsize=2 * limits.CHECKPOINT_FILES)
+def is_record(name: str) -> bool:
+    """Whether its name says that it is a log, or a file of metrics."""
+    return is_log(name) or bool(_RECORD.search(name) and not is_state(name))
+
+
+@functools.lru_cache(maxsize=2 * limits.CHECKPOINT_FILES)
+def family(name: str) -> str:
+    """`step100/model.pt` and `step200/model.pt` are one file of two saves."""
+    return _NUMBER.sub("#", name)
+
+
+@functools.lru_cache(maxsize=2 * limits.CHECKPOINT_FILES)
+def _numbers(name: str) -> frozenset[str]:
+    return frozenset(_NUMBER.findall(name))
+
+
+class Companions:
+    """Learns which files are written together, so that one save's model is never kept with another's optimizer."""
+
+    def __init__(self, whole: Entries, foreign: Collection[str] = ()) -> None:
+        """`foreign` files came from other nodes, so they are not expected to be written here."""
+        self._foreign = set(foreign)
+        self.whole = whole
+        """The files as the last whole save left them."""
+        self._last = set(whole)
+        self._confirmed: set[str] = set()
+        """Families that have been written again along with another file."""
+        self._late: set[str] = set()
+        """Families that were given up on. Their next write ends the last save, and does not begin one."""
+        self._waiting: Entries = {}
+        self._missing: dict[str, float] = {}
+        self._missing_since = 0.0
+
+    def awaited(self, entries: Entries, now: float, *, training: bool = False) -> list[str]:
+        """The files that this save still lacks. If there are none, it becomes the last whole one.
+
+        A file that never comes may be one that is written only now and then, so the wait is bounded. It is short if
+        the script is `training` again.
+        """
+        changed = {name: entry for name, entry in entries.items() if not entry.has_contents_of(self.whole.get(name))}
+        missing = self._find_missing(entries, changed)
+        if missing.keys() != self._missing.keys():
+            self._missing, self._missing_since = missing, now
+        if missing:
+            confirmed = not self._confirmed.isdisjoint(map(family, missing))
+            wait_s = _WAIT_ONCE_TRAINING_S if training else _WAIT_S if confirmed else _WAIT_IF_SEEN_ONCE_S
+            if now - self._missing_since < wait_s + _SLACK * max(missing.values()):
+                return sorted(missing)
+        if changed:
+            self._confirmed = set(map(family, changed)) & set(map(family, self.whole)) if len(changed) > 1 else set()
+            self._foreign -= changed.keys()
+            self._last, self._late = set(changed), set(map(family, missing))
+        self.whole, self._waiting, self._missing = entries, {}, {}
+        return []
+
+    def _find_missing(self, entries: Entries, changed: Entries) -> dict[str, float]:
+        """Each with how many seconds after its leader it came the last time."""
+        if not changed:  # A script may delete its last save just before it writes the next.
+            left = set(map(family, entries))
+            gone = (name for name in self._last & self.whole.keys() if family(name) not in left)
+            return {name: 0.0 for name in gone if is_state(name) and not name.endswith(".tmp")}
+        families: dict[str, list[str]] = {}
+        added: dict[str, list[str]] = {}
+        for name in sorted(changed, key=lambda name: changed[name].modified_ns):
+            if name not in self.whole:
+                added.setdefault(family(name), []).append(name)
+            if not _is_occasional(name) and family(name) not in self._late:
+                families.setdefault(family(name), []).append(name)
+        missing: dict[str, float] = {}
+        for names in list(families.values())[:_LEADERS]:
+            for name in {names[0], names[-1]}:
+                if (before := self._predecessor(name)) and (lacking := self._lacking(name, before, changed, added)):
+                    # A leader that has been written twice without a file has shown that it does not need it.
+                    twice = not self._waiting.setdefault(name, changed[name]).has_contents_of(changed[name])
+                    new = [other for other in names if other != name and other not in self.whole]
+                    twice |= name != before and any(_follow_each_other(before, name, other) for other in new)
+                    missing |= {
+                        other: gap_s
+                        for other, gap_s in lacking.items()
+                        if not twice or other in changed or family(other) in added
+                    }
+        return missing
+
+    def _lacking(self, name: str, before: str, changed: Entries, added: dict[str, list[str]]) -> dict[str, float]:
+        """What went with `before` in the last save, and has yet to be written to go with `name`."""
+        began, written = self.whole[before].modified_ns, changed[name].modified_ns
+        old_numbers, new_numbers = _numbers(before) - _numbers(name), _numbers(name) - _numbers(before)
+        added = {**added, family(name): [each for each in added.get(family(name), []) if new_numbers <= _numbers(each)]}
+        lacking, same_save = {}, Counter[str]()
+        for other, entry in self.whole.items():
+            gap_ns = entry.modified_ns - began
+            numbered_alike = bool(old_numbers) and old_numbers <= _numbers(other)
+            sibling = numbered_alike or (name == before and family(other) == family(name))
+            followed = 0 <= gap_ns <= _SLACK * (written - entry.modified_ns)
+            beside = sibling and (abs(gap_ns) < QUIET_S * 1e9 or {before, other} <= self._last)
+            if _is_occasional(other) or other in self._foreign or not (followed or beside):
+                continue
+            same_save[family(other)] += numbered_alike
+            successors = [other] if other in changed else added.get(family(other), [])
+            if len(successors) < (1 if other in changed else max(1, same_save[family(other)])):
+                lacking[other] = abs(gap_ns) / 1e9
+                continue
+            successor = changed[successors[-1]]
+            # Ranks write their shards in any order, so one that was seen to come first is not behind.
+            came_first = sibling and successor == self._waiting.get(successors[-1])
+            if followed and not came_first and _is_behind(entry.modified_ns, successor.modified_ns, written):
+                lacking[other] = gap_ns / 1e9
+        return lacking
+
+    def _predecessor(self, name: str) -> str | None:
+        """The file that had this one's part in the last save."""
+        if name in self.whole:
+            return name
+        relatives = [other for other in self.whole if family(other) == family(name)]
+        last_number = _NUMBER.findall(name)[-1:]
+        alike = [other for other in relatives if _NUMBER.findall(other)[-1:] == last_number]
+        return max(alike or relatives, key=lambda other: self.whole[other].modified_ns, default=None)
+
+
+def _is_behind(was_ns: int, is_ns: int, leader_ns: int) -> bool:
+    """Saves can pass unseen, so a file that has changed may still be a whole save behind its leader."""
+    return _SLACK * (leader_ns - is_ns) > is_ns - was_ns > 0
+
+
+def _follow_each_other(before: str, one: str, other: str) -> bool:
+    """Whether they are one file of three saves, as `epoch1.pt`, `epoch2.pt` and `epoch3.pt` are."""
+    numbers = zip(*map(_NUMBER.findall, (before, one, other)), strict=False)
+    return family(one) == family(other) and all((old == new) == (new == newer) for old, new, newer in numbers)
+
+
+def _is_occasional(name: str) -> bool:
+    return "best" in name.lower()
+
+
+@dataclass
+class _Activity:
+    """What has been seen of a file that has changed."""
+
+    changed_at: float
+    first_changed_at: float
+    opened_ns: int
+    changes: int = 0
+    streak: int = 0
+    """How many of its latest changes came in quick succession."""
+    open_since: float | None = None
+    first_modified_ns: int = 0
+    recent: deque[float] = field(default_factory=lambda: deque(maxlen=_STREAK - 1))
+    """The times of its latest changes."""
+
+
+@dataclass
+class Saves:
+    """Follows one folder. Its caller gives it the time."""
+
+    entries: Entries
+    foreign: Collection[str] = ()
+    held_open: set[str] = field(default_factory=set)
+    """Files that stay open while others are saved, as a tracker's database does."""
+    obstacle: str = ""
+    """Why the files, as they were last judged, are not a whole save."""
+
+    def __post_init__(self) -> None:
+        self._activity: dict[str, _Activity] = {}
+        self._restless: set[str] = set()
+        self._changed_at = self._restless_since = self._judged_at = 0.0
+        self._steps = 0
+        self._companions = Companions(self.parts(self.entries), self.foreign)
+
+    def parts(self, entries: Entries) -> Entries:
+        """Those that belong to a save."""
+        aside = self.held_open | self._restless
+        return {name: entry for name, entry in entries.items() if not (is_record(name) or name in aside)}
+
+    def observe(self, entries: Entries, now: float, steps: int) -> None:
+        changed = [name for name, entry in entries.items() if entry != self.entries.get(name)]
+        for name in changed:
+            activity = self._activity.setdefault(name, _Activity(now, now, entries[name].changed_ns))
+            activity.streak = activity.streak + 1 if now - activity.changed_at < QUIET_S else 1
+            activity.changed_at, activity.changes = now, activity.changes + 1
+            activity.first_modified_ns = activity.first_modified_ns or entries[name].modified_ns
+            activity.recent.append(now)
+        self._activity = {name: activity for name, activity in self._activity.items() if name in entries}
+        self._restless |= {name for name in changed if self._is_restless(name, entries)}
+        if self.parts(entries) != self.parts(self.entries):
+            if now - self._changed_at >= QUIET_S:
+                self._restless_since = now
+            self._changed_at, self._steps = now, steps
+        self.entries = entries
+
+    def is_whole(self) -> bool:
+        return self.parts(self.entries) == self.parts(self._companions.whole)
+
+    def is_settled(self, now: float) -> bool:
+        """A script that saves at every step is never quiet, so it is caught between two saves."""
+        return self.is_whole() and (self.is_at_rest(now) or now - self._restless_since >= _RESTLESS_S)
+
+    def is_at_rest(self, now: float) -> bool:
+        return now - self._changed_at >= QUIET_S
+
+    def is_quiet(self, name: str, now: float) -> bool:
+        """Of a file that is no part of a save: whether it has been left alone for longer than a step usually takes."""
+        return name not in self._activity or now - self._activity[name].changed_at >= _RESTLESS_S
+
+    def is_worth_judging(self, now: float, clock_ns: int) -> bool:
+        """Whether the script has left its changes alone for longer than it took to make them."""
+        if self.is_whole():
+            return False
+        if now - self._judged_at >= _JUDGED_EVERY_S:  # The files that keep changing may turn out to be held open.
+            return True
+        times = [entry.modified_ns for entry in self._changed().values()] or [0]
+        return self.is_at_rest(now) or clock_ns - max(times) > max(times) - min(times)
+
+    def judge(self, writing: Collection[str], now: float, steps: int, *, others_wait: bool = False) -> None:
+        """`writing` are the files that the ranks have open for writing. With `others_wait`, another node has saved."""
+        self._judged_at = now
+        for name, activity in self._activity.items():
+            activity.open_since = (activity.open_since or now) if name in writing else None
+        changed = self._changed()
+        closed = [entry.changed_ns for name, entry in changed.items() if name not in writing]
+        if closed or others_wait:
+            self.held_open |= {name for name in changed if self._is_held_open(name, max(closed, default=0), now)}
+        parts = self.parts(self.entries)
+        self._companions.whole = self.parts(self._companions.whole)
+        if unfinished := sorted(name for name in writing if name in parts and name in changed):
+            self.obstacle = f"{unfinished[0]} is open for writing"
+        elif not self.is_at_rest(now) and (behind := self._out_of_turn(changed)):
+            self.obstacle = f"{behind} is from the save before"
+            self._judged_at = 0.0  # The moment between two saves is short, so the next look must not miss it.
+        elif awaited := self._companions.awaited(parts, now, training=steps >= self._steps + 2):
+            self.obstacle = f"the last save went on to write {awaited[0]}, and this one has not"
+        else:
+            self.obstacle = ""
+
+    def _changed(self) -> Entries:
+        whole = self._companions.whole
+        return {name: entry for name, entry in self.parts(self.entries).items() if entry != whole.get(name)}
+
+    def _out_of_turn(self, changed: Entries) -> str | None:
+        """Of files that are written in turn with no rest, only their first order shows where a save begins."""
+        by_age = sorted(changed.keys() & self._activity.keys(), key=lambda name: changed[name].modified_ns)
+        for older, newer in itertools.pairwise(by_age):
+            first, second = self._activity[older], self._activity[newer]
+            apart = changed[newer].modified_ns - changed[older].modified_ns >= _APART_NS
+            came_later = first.first_modified_ns > second.first_modified_ns
+            if apart and came_later and family(older) != family(newer) and not _is_occasional(older):
+                return older
+        return None
+
+    def _is_held_open(self, name: str, saved_ns: int, now: float) -> bool:
+        activity = self._activity.get(name)
+        if not (activity and activity.open_since) or not _may_be_side_file(name, self.entries):
+            return False
+        if name in self._companions.whole and activity.opened_ns <= self._companions.whole[name].changed_ns:
+            return False  # It has been closed as part of a save before.
+        return now - activity.open_since >= (
+            _OPEN_BEFORE_SAVE_S if activity.opened_ns < saved_ns else _OPEN_DURING_SAVE_S
+        )
+
+    def _is_restless(self, name: str, entries: Entries) -> bool:
+        """Whether it is a small file that changes at every step, before and after others that are saved less often."""
+        activity = self._activity[name]
+        if activity.streak < _STREAK or name in self._restless or not _may_be_side_file(name, entries):
+            return False
+        return any(
+            activity.first_changed_at < saved.changed_at < activity.recent[0]
+            and (is_state(other) or saved.changes > 1)
+            and not (is_record(other) or other in self._restless or family(other) == family(name))
+            for other, saved in self._activity.items()
+        )
+
+
+def _may_be_side_file(name: str, entries: Entries) -> bool:
+    return entries[name].size < _SIDE_FILE_BYTES and not is_state(name)

@@ -1,0 +1,136 @@
+"""One snapshot from the folders of several nodes: which node stores which file, and under what name."""
+
+import contextlib
+import json
+import os
+import shutil
+from collections import Counter
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from typing import Self
+
+from fleet.model import limits, rank_files
+from fleet.store.checkpoints.folder_details import Details
+from fleet.system import clones, files
+from workers.checkpoints import file_use, folders, saves
+from workers.checkpoints.folders import Entries, Entry
+
+_SIDE_FILE_TRIES = 20
+
+
+@dataclass
+class Offer:
+    """What one node has for a snapshot."""
+
+    rank: int
+    """Its lowest."""
+    written: Entries = field(default_factory=dict)
+    """By this node's ranks."""
+    restored: Entries = field(default_factory=dict)
+    """As the attempt found them. Every node has those, so only node 0 offers them."""
+    deleted: list[str] = field(default_factory=list)
+    folders: dict[str, int] = field(default_factory=dict)
+    requires: list[str] = field(default_factory=list)
+    """Shards that its new files name, and that some node must therefore have."""
+    deleted_saves: list[str] = field(default_factory=list)
+    """Of node 0: the folders of older saves that its ranks have deleted."""
+
+    def encode(self) -> str:
+        return json.dumps(asdict(self))
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        offer = cls(**json.loads(text))
+        offer.written = {name: Entry(*entry) for name, entry in offer.written.items()}
+        offer.restored = {name: Entry(*entry) for name, entry in offer.restored.items()}
+        return offer
+
+
+class Layout:
+    """Every node works this out from the same offers, and so arrives at the same answer."""
+
+    def __init__(self, offers: dict[int, Offer]) -> None:
+        offers = _without_deleted_saves(offers)
+        writers = Counter(name for offer in offers.values() for name in offer.written)
+        gone = {name for offer in offers.values() for name in offer.deleted} | writers.keys()
+        self.contested = {name for name, count in writers.items() if count > 1}
+        self.details = Details()
+        self.stored: dict[int, dict[str, str]] = {}
+        """For each node, the name in the snapshot of each file that it stores."""
+        self.names: set[str] = set()
+        for node_rank, offer in sorted(offers.items()):
+            entries = {name: entry for name, entry in offer.restored.items() if name not in gone} | offer.written
+            sources, placed = {}, {}
+            for name, entry in entries.items():
+                target = rank_files.own_path(offer.rank, name) if name in self.names else name
+                if target == name or entry.link is None:
+                    sources[target] = name
+                    # A copy that turns out to equal another node's is dropped, so no other name may depend on it.
+                    placed[target] = entry._replace(identity=target) if name in self.contested else entry
+            self.stored[node_rank] = {sources[target]: target for target in folders.describe(placed, self.details)}
+            self.details.writers |= dict.fromkeys(entries.keys() - self.names, node_rank) if node_rank else {}
+            self.names |= entries.keys()
+            times = self.details.times
+            times |= {name: max(time_ns, times.get(name, 0)) for name, time_ns in offer.folders.items()}
+        self.details.folders = sorted({name for offer in offers.values() for name in offer.folders} - gone)
+        self.absent = sorted({name for offer in offers.values() for name in offer.requires} - self.names)
+
+
+def _without_deleted_saves(offers: dict[int, Offer]) -> dict[int, Offer]:
+    """Rank 0 deletes an old save for all ranks, as if they shared a disk. Other nodes' disks still have their parts."""
+    if not (lead := offers.get(0)) or not lead.deleted_saves:
+        return offers
+    kept = {0: lead}
+    for node_rank in offers.keys() - {0}:
+        offer = offers[node_rank]
+        # A node that writes the same state files as node 0 has whole saves of its own, and chooses which to keep.
+        twins = filter(saves.is_state, offer.written.keys() & lead.written.keys())
+        own = {saves.family(str(above)) for name in twins for above in Path(name).parents}
+        deleted = {Path(name) for name in lead.deleted_saves if saves.family(name) not in own}
+        gone = {name for name in (*offer.written, *offer.folders) if deleted & {Path(name), *Path(name).parents}}
+        kept[node_rank] = replace(
+            offer,
+            written={name: entry for name, entry in offer.written.items() if name not in gone},
+            folders={name: time_ns for name, time_ns in offer.folders.items() if name not in gone},
+        )
+    return kept
+
+
+def copy(
+    folder: Path, staged: Path, names: dict[str, str], fixed: Entries, unread: set[str], linked: dict[str, Path]
+) -> bool:
+    """Says whether the files in `fixed` were as given throughout. The others are copied as they stand.
+
+    The access times of those in `unread` are left as they are. Those in `linked` become links to the given files.
+    """
+    staged.mkdir()
+    for name, target in names.items():
+        (staged / target).parent.mkdir(parents=True, exist_ok=True)
+        try:
+            if name in linked:
+                files.link_or_copy(os.path.realpath(linked[name]), staged / target)
+            elif name not in fixed and name not in unread:
+                _copy_side_file(folder / name, staged / target)
+            else:
+                (_copy_unnoticed if name in unread else clones.copy)(folder / name, staged / target)
+                if name in fixed and Entry.of((folder / name).stat()) != fixed[name]:
+                    return False
+        except FileNotFoundError:
+            if name in fixed:
+                return False
+    return True
+
+
+def _copy_unnoticed(source: Path, target: Path) -> None:
+    with open(os.open(source, os.O_RDONLY | file_use.NO_ACCESS_TIME), "rb") as original, open(target, "wb") as copied:
+        shutil.copyfileobj(original, copied, limits.MIB)
+
+
+def _copy_side_file(source: Path, target: Path) -> None:
+    """One that is rewritten at every step may be caught empty or half-written, unlike one that only grows."""
+    for _ in range(_SIDE_FILE_TRIES):
+        before = source.stat()
+        clones.copy(source, target)
+        with contextlib.suppress(FileNotFoundError):
+            if 0 < before.st_size <= target.stat().st_size <= source.stat().st_size:
+                return

@@ -1,0 +1,100 @@
+"""How the nodes of an attempt agree on a snapshot, through its board. A node that is alone needs no board."""
+
+import json
+import time
+from dataclasses import asdict, dataclass
+
+from workers.attempt.context import Scope
+from workers.attempt.peer_messages import Exchange
+
+_HEARTBEAT_S = 15.0
+_SILENCE_S = 120.0
+
+
+@dataclass(frozen=True)
+class Status:
+    """Of one node's folder."""
+
+    ready: bool = True
+    """It holds no half-written save."""
+    unsaved: bool = False
+    """It has changes that call for a snapshot."""
+    involved: bool = False
+    """Its ranks have written or deleted something."""
+    saves: int = 0
+    marked: bool = False
+    exact: bool = False
+    gone: bool = False
+    """Its ranks have ended."""
+    finished: bool = False
+    """They had done all of their work."""
+
+
+@dataclass(frozen=True)
+class Call:
+    """Node 0 asks these nodes for their parts of a snapshot."""
+
+    serial: int
+    members: list[int]
+    saves: list[int]
+    """For each member, the save that is meant. By the time that it answers, it may have gone on to the next."""
+    number: int
+    needs_all_shards: bool
+    repeats: bool = False
+    """The last snapshot is to be stored again, now that its score has been reported."""
+    may_repeat: bool = False
+    """Members keep their copies, since the script may write over its files before it reports their score."""
+
+
+class Peers:
+    def __init__(self, scope: Scope, exchange: Exchange) -> None:
+        self._scope, self._exchange = scope, exchange
+        self.alone = len({rank.node for rank in scope.plan.attempt.trainers}) == 1
+        self.sharing = False
+        """This node is waiting for the other members of a snapshot."""
+        self._own: Status | None = None
+        self._posted_at = 0.0
+        self._heard: dict[int, tuple[str, Status, float]] = {}
+
+    def tell(self, status: Status) -> None:
+        """While any node waits for a snapshot, the others also show that they are alive."""
+        now = time.monotonic()
+        due = now - self._posted_at > _HEARTBEAT_S and any(each.unsaved or each.gone for each in self.all().values())
+        if not self.alone and (status != self._own or due):
+            self._exchange.post("folder", self._scope.node_rank, json.dumps([asdict(status), now]))
+            self._posted_at = now
+        self._own = status
+
+    def all(self) -> dict[int, Status]:
+        """By node rank. A worker of the first release never tells its own."""
+        for node_rank, text in ({} if self.alone else self._exchange.latest("folder")).items():
+            if node_rank not in self._heard or self._heard[node_rank][0] != text:
+                self._heard[node_rank] = text, Status(**json.loads(text)[0]), time.monotonic()
+        heard = {node_rank: status for node_rank, (_, status, _) in self._heard.items()}
+        return heard | ({self._scope.node_rank: self._own} if self._own else {})
+
+    def silent_node(self, since: float) -> str | None:
+        for node_rank, (_, _, heard_at) in self._heard.items():
+            if time.monotonic() - max(heard_at, since) > _SILENCE_S:
+                return self._scope.nodes[node_rank]
+        return None
+
+    def call(self, call: Call) -> None:
+        if len(call.members) > 1:
+            self._exchange.post("snapshot", 0, json.dumps(asdict(call)))
+
+    def last_call(self) -> Call | None:
+        text = self._exchange.latest("snapshot").get(0)
+        return Call(**json.loads(text)) if text else None
+
+    async def share(self, call: Call, stage: str, text: str) -> dict[int, str]:
+        """Give each member this node's text, and wait for theirs."""
+        if len(call.members) == 1:
+            return {0: text}
+        topic = f"snapshot:{call.serial}:{stage}"
+        self._exchange.post(topic, self._scope.node_rank, text)
+        self.sharing = True
+        try:
+            return dict(zip(call.members, await self._exchange.gather(topic, len(call.members)), strict=True))
+        finally:
+            self.sharing = False

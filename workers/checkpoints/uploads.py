@@ -1,0 +1,212 @@
+"""One rank's checkpoints, from the staging folder to storage, in the order in which it reported them."""
+
+import asyncio
+import contextlib
+import json
+import os
+import re
+import shutil
+from collections import deque
+from collections.abc import Collection
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from pathlib import Path
+from typing import Literal
+
+from fleet.model import events, layout, limits
+from fleet.model.errors import StorageError
+from fleet.model.metrics import position, score
+from fleet.model.state import File, Part
+from fleet.store.objects.storage import Folder, open_storage
+from fleet.store.objects.transfers import in_parallel
+from fleet.system import files
+from workers.attempt import failures
+from workers.attempt.context import Scope
+from workers.checkpoints.snapshot_reuse import StoredCopies
+from workers.errors import SetupError, printable
+
+_CACHED_CHECKPOINTS = 2
+
+Kind = Literal["shared", "complete", "helper", "snapshot"]
+
+
+class Uploads:
+    def __init__(self, scope: Scope, rank: int) -> None:
+        self._scope, self._rank = scope, rank
+        self._serial = 0
+        self._ordinal = 0
+        self._last: asyncio.Task[str | None] | None = None
+        self._latest: tuple[Path, asyncio.Task[str | None]] | None = None
+        self._cached: deque[set[str]] = deque()
+        self._stored_copies = StoredCopies()
+        self.begun = 0
+        """How many parts have asked for room."""
+        self.pending = 0
+        """How many parts have yet to be stored."""
+
+    async def reserve(self, size: int) -> None:
+        """Wait for room to stage the next checkpoint."""
+        node = self._scope.node
+        self.begun += 1
+        if node.cache.lacks_room(size):
+            await node.in_thread(lambda: node.cache.trim(size))
+        await node.staging.take(self._scope.job_id, size, lambda: self.pending)
+
+    def release(self, size: int) -> None:
+        """Give back room that was reserved and not used."""
+        self._scope.node.staging.give_back(self._scope.job_id, size)
+
+    def add(
+        self,
+        staged: Path,
+        size: int,
+        index: int,
+        metrics: str,
+        name: str | None,
+        kind: Kind,
+        *,
+        disjoint: bool = False,
+        snapshot: tuple[int, int] | None = None,
+        unchanged: Collection[str] = (),
+    ) -> "asyncio.Task[str | None]":
+        """Announce a part and start its upload. The task gives the reason if the upload fails.
+
+        `snapshot` is a snapshot's number, and how many nodes have a part in it. Its `unchanged` files are as the
+        last snapshot had them.
+        """
+        scope = self._scope
+        self._serial += 1
+        complete = kind != "shared"
+        self._ordinal += not complete
+        number = index if kind in ("shared", "complete") else snapshot[0] if snapshot else self._serial
+        suffix = {"shared": "", "complete": f".rank{self._rank}", "helper": f".helper{self._rank}"}
+        checkpoint_id = layout.checkpoint_id(scope.job_id, scope.number, number, scope.plan.attempt.tag)
+        checkpoint_id += suffix.get(kind, layout.SNAPSHOT)
+        folder = name or f"checkpoint_{number:06d}"
+        values = json.loads(metrics)
+        merit = score(values, scope.spec.checkpoint_score)
+        part = Part(self._rank, self._ordinal, folder, metrics, merit, position=position(values))
+        part.parts = snapshot[1] if snapshot else 1
+        part.empty = kind == "shared" and not any(staged.iterdir())
+        scope.node.uplink.event(
+            events.PartReported(*scope.ids, self._rank, checkpoint_id, self._serial, index, complete, part)
+        )
+        # Rank 0's files always keep their names, so they go straight to their final keys, like those that cannot clash.
+        # Others are copied there at the commit, since each key has one writer.
+        prefix = folder if complete or disjoint or self._rank == 0 else f".rank{self._rank}"
+        self.pending += 1
+        self._last = scope.start(self._upload(self._last, checkpoint_id, prefix, staged, size, unchanged))
+        # The newest reported one stays, since get_checkpoint() may ask for it.
+        stale: tuple[Path, asyncio.Task[str | None]] | None = (staged, self._last)
+        if kind in ("shared", "complete"):
+            stale, self._latest = self._latest, stale
+        if stale:
+            scope.node.start(self._remove(*stale))
+        return self._last
+
+    async def finished(self) -> None:
+        if self._last:
+            await asyncio.wait([self._last])
+
+    async def _upload(
+        self,
+        previous: "asyncio.Task[str | None] | None",
+        checkpoint_id: str,
+        prefix: str,
+        staged: Path,
+        size: int,
+        unchanged: Collection[str],
+    ) -> str | None:
+        scope = self._scope
+        stored: list[File] = []
+        requires: list[str] = []
+        error, denied = None, False
+        try:
+            if previous:
+                await asyncio.wait([previous])
+                del previous
+            last_hashes = self._stored_copies.begin() if layout.is_snapshot(checkpoint_id) else {}
+            hashes = {name: last_hashes[name] for name in unchanged if name in last_hashes}
+            if not scope.closed:
+                stored, requires = await scope.store(lambda: self._store(checkpoint_id, prefix, staged, hashes))
+        except Exception as failure:
+            error = printable(str(failure) if isinstance(failure, StorageError | SetupError) else repr(failure))
+            denied = isinstance(failure, StorageError) and not (failure.transient or scope.closed)
+            if not scope.closed:
+                scope.log.error("could not store a checkpoint", rank=self._rank, error=error)
+            if isinstance(failure, SetupError) or failures.is_node_trouble(failure):
+                # No later checkpoint would fare better here, so the job moves.
+                scope.abort(failures.from_error(failure, scope.node.name))
+        finally:
+            self.pending -= 1
+            self.release(size)
+        scope.node.uplink.event(
+            events.PartStored(*scope.ids, self._rank, checkpoint_id, stored, requires, error, denied)
+        )
+        return error
+
+    def _store(
+        self, checkpoint_id: str, prefix: str, staged: Path, known_hashes: dict[str, str]
+    ) -> tuple[list[File], list[str]]:
+        root, slot = open_storage(self._scope.plan.root), layout.slot(checkpoint_id)
+        names = list(files.walk(staged, strict=True))
+        "".join(names).encode()  # A name that is not text could not be written in a manifest.
+        links = {name: os.path.relpath((staged / name).resolve(), staged.resolve()) for name in names}
+        links = {name: target for name, target in links.items() if target != name and target in links}
+        sizes = {name: (staged / name).stat().st_size for name in names if name not in links}
+        is_snapshot, copies = layout.is_snapshot(checkpoint_id), self._stored_copies
+
+        def sha256(name: str) -> str:
+            return known_hashes.get(name) or hashing[name].result()
+
+        def put(name: str) -> None:
+            key = f"{slot}/{prefix}/{name}"
+            sources = copies.sources(root, name, sizes[name]) if is_snapshot else []
+            if not any(source.sha256 == sha256(name) and copies.copy(root, source, key) for source in sources):
+                root.put_file(key, staged / name)
+
+        with ThreadPoolExecutor(2) as hashers:
+            hashing = {name: hashers.submit(self._hash, staged / name) for name in sizes if name not in known_hashes}
+            in_parallel(put, list(sizes))
+            by_name = {name: File(name, size, sha256(name), f"{prefix}/{name}") for name, size in sizes.items()}
+        if is_snapshot:
+            copies.remember(root, slot, list(by_name.values()))
+        if not isinstance(root, Folder):
+            self._cache(staged, list(by_name.values()))
+        stored = [*by_name.values(), *(replace(by_name[target], path=name) for name, target in links.items())]
+        return stored, [] if is_snapshot else named_shards(staged, names)
+
+    def _hash(self, path: Path) -> str:
+        """Hashing a large file can outlast its upload, so it counts as progress, and ends with the attempt."""
+        return files.sha256(path, self._scope.record_progress)
+
+    def _cache(self, staged: Path, stored: list[File]) -> None:
+        cache = self._scope.node.cache
+        for file in stored:
+            cache.put(file.sha256, staged / file.path, link=True)
+        self._cached.append({file.sha256 for file in stored})
+        if len(self._cached) > _CACHED_CHECKPOINTS:
+            cache.drop(self._cached.popleft().difference(*self._cached))
+
+    async def _remove(self, staged: Path, upload: "asyncio.Task[str | None]") -> None:
+        await asyncio.wait([upload])
+        await self._scope.node.in_thread(lambda: shutil.rmtree(staged, ignore_errors=True))
+
+
+def named_shards(folder: Path, names: list[str]) -> list[str]:
+    """Files that a part's own indexes and file names say that the whole checkpoint has."""
+    required: set[str] = set()
+    for name in names:
+        parent, slash, base = name.rpartition("/")
+        siblings: set[str] = set()
+        if base == ".metadata":  # torch.distributed.checkpoint's. It is a pickle, so it is searched, not loaded.
+            siblings = {m.decode() for m in re.findall(rb"__\d+_\d+\.distcp", (folder / name).read_bytes())}
+        elif base.endswith(".index.json"):  # Hugging Face's.
+            with contextlib.suppress(ValueError, LookupError, TypeError, AttributeError):
+                siblings = {str(shard) for shard in json.loads((folder / name).read_bytes())["weight_map"].values()}
+        elif match := re.fullmatch(r"(.*-)(\d{5})(-of-(\d{5})\..*)", base):
+            # Numbering starts at 0 or at 1, so only the shards that both have can be insisted on.
+            last = min(int(match[4]), limits.CHECKPOINT_FILES)
+            siblings = {f"{match[1]}{number:05d}{match[3]}" for number in range(1, last)}
+        required.update(parent + slash + sibling for sibling in siblings)
+    return sorted(required.difference(names))

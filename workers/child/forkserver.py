@@ -1,0 +1,240 @@
+"""The parent of every rank. It forks them on request, and outlives the worker just long enough to kill them.
+
+A node runs a warm one that has imported torch, and a plain one that starts any other command. With its first sweep it
+adds a lean one for drivers and for trials without torch, whose forks cost a third as much.
+None may touch CUDA or threads, since a fork would inherit them broken.
+"""
+
+import contextlib
+import gc
+import importlib
+import json
+import os
+import pkgutil
+import select
+import signal
+import socket
+import sys
+import threading
+from typing import Any, NoReturn
+
+from fleet.system import processes
+
+_COMMON = ("numpy.random", "cloudpickle", "fleet.tune", "workers.child.rank")
+_PRELOAD = {
+    "plain": (),
+    "lean": (*_COMMON, "fleet.tune.runtime.driver_process"),
+    # torch._dynamo is imported by every optimizer and by DDP, and takes almost as long as torch itself.
+    "warm": ("torch", "torch._dynamo", "fleet.train.torch.stateful", *_COMMON),
+}
+_SPARE_AFTER_S = 0.1
+"""Copying torch's page tables takes 10 ms a rank, so it is done ahead, once the last ranks have got going."""
+_FEWEST_SPARES, _MOST_SPARES = 3, 17
+"""For 2 and for 16 ranks, with their store. Between those, there are enough to restart all that is running."""
+
+_BORN_WITH: dict[str, str] = {}
+"""The variables that each child inherits, in a form that is quick to compare."""
+
+_Order = tuple[dict[str, Any], list[int]]
+"""What a child is to run, and the descriptors that it is given."""
+
+
+def main() -> None:
+    # A busy worker's descriptor can have a number that is too high for select.
+    control, kind = socket.socket(fileno=os.dup(int(sys.argv[1]))), sys.argv[-1]
+    os.close(int(sys.argv[1]))
+    processes.adopt_orphans()
+    if _PRELOAD[kind]:
+        gc.disable()
+        for name in _PRELOAD[kind]:
+            importlib.import_module(name)
+        _preload(control, sys.argv[2:-1])
+        sys.modules["workers.child.rank"].prepare_forks()
+        # Frozen objects are never visited by a rank's collector, so their pages stay shared.
+        gc.freeze()
+        gc.enable()
+    _BORN_WITH.update(os.environ)
+    request = _Server(control, keeps_spares=kind == "warm").serve()
+    if "exec" in request:
+        _exec(request["exec"])
+    from workers.child import rank
+
+    rank.run_forked(request)
+
+
+def _preload(control: socket.socket, names: list[str]) -> None:
+    """A name may lead to an attribute, since some packages import their heavy parts only when those are asked for."""
+    for name in names:
+        try:
+            pkgutil.resolve_name(name)
+        except BaseException as error:
+            _say(control, broken=f"cannot preload {name}: {type(error).__name__}: {error}")
+            os._exit(1)
+
+
+def _why_unsafe() -> str | None:
+    if "torch" in sys.modules and sys.modules["torch"].cuda.is_initialized():
+        return "a preloaded module has initialised CUDA"
+    return "a preloaded module has started a thread" if threading.active_count() > 1 else None
+
+
+class _Server:
+    def __init__(self, control: socket.socket, *, keeps_spares: bool) -> None:
+        self._control, self._keeps_spares = control, keeps_spares
+        self._bell, self._ring = socket.socketpair()
+        self._children: set[int] = set()
+        self._spares: dict[int, socket.socket] = {}
+        """Children that were forked ahead of their requests, and the sockets on which they wait for one."""
+
+    def serve(self) -> dict[str, Any]:
+        """Returns only in a new child, with what that child is to run."""
+        self._ring.setblocking(False)
+        signal.signal(signal.SIGCHLD, lambda *_: None)
+        signal.set_wakeup_fd(self._ring.fileno(), warn_on_full_buffer=False)
+        with contextlib.suppress(EOFError, ConnectionError):
+            _say(self._control, modules=_top_level_modules(), unsafe=_why_unsafe())
+            while True:
+                wanted = min(max(len(self._children), _FEWEST_SPARES), _MOST_SPARES) * self._keeps_spares
+                wait_s = _SPARE_AFTER_S if len(self._spares) < wanted else None
+                ready, _, _ = select.select([self._control, self._bell], [], [], wait_s)
+                if self._bell in ready:
+                    self._bell.recv(4096)
+                    self._reap()
+                order = self._start() if self._control in ready else None if ready else self._fork_spare()
+                if order:
+                    return _become(*order)
+        _kill_everything(self._children)
+        os._exit(0)
+
+    def _start(self) -> _Order | None:
+        order = _receive(self._control)
+        try:
+            pid = self._hand_to_spare(order) or self._fork()
+        except OSError as error:
+            _say(self._control, error=f"cannot fork: {error}")
+        else:
+            if pid == 0:
+                return order
+            self._children.add(pid)
+            _say(self._control, started=pid)
+        for descriptor in order[1]:
+            os.close(descriptor)
+        return None
+
+    def _fork(self) -> int:
+        if (pid := os.fork()) == 0:
+            signal.set_wakeup_fd(-1)
+            for channel in (self._control, self._bell, self._ring, *self._spares.values()):
+                channel.close()
+        return pid
+
+    def _fork_spare(self) -> _Order | None:
+        ours, theirs = socket.socketpair()
+        with theirs, contextlib.suppress(OSError):  # Without one, the next request has to fork, and says why it cannot.
+            if pid := self._fork():
+                self._spares[pid] = ours
+                return None
+            ours.close()
+            try:
+                return _receive(theirs)
+            except (EOFError, OSError):
+                os._exit(0)
+        ours.close()
+        return None
+
+    def _hand_to_spare(self, order: _Order) -> int | None:
+        if not self._spares:
+            return None
+        pid, channel = self._spares.popitem()
+        with channel, contextlib.suppress(OSError):
+            send_order(channel, *order)
+            return pid
+        return None
+
+    def _reap(self) -> None:
+        ended = {}
+        with contextlib.suppress(ChildProcessError):
+            while (reaped := os.wait4(-1, os.WNOHANG))[0]:
+                if reaped[0] in self._children:
+                    self._children.remove(reaped[0])
+                    ended[reaped[0]] = os.waitstatus_to_exitcode(reaped[1]), _usage(reaped[2])
+                elif reaped[0] in self._spares:
+                    self._spares.pop(reaped[0]).close()
+        for pid in {*ended, *processes.children()} - self._children - self._spares.keys():
+            processes.kill_group(pid)
+        for pid, (code, usage) in ended.items():
+            _say(self._control, exited=pid, code=code, usage=usage)
+
+
+def _usage(used: Any) -> dict[str, float]:
+    cpu_s = used.ru_utime + used.ru_stime
+    if sys.platform != "linux":  # macOS gives the peak in bytes, and counts operations on the disk, not blocks.
+        return {"cpu_s": cpu_s, "peak_rss": used.ru_maxrss}
+    disk = {"disk_read": 512 * used.ru_inblock, "disk_written": 512 * used.ru_oublock}
+    return {"cpu_s": cpu_s, "peak_rss": 1024 * used.ru_maxrss, **disk}
+
+
+def send_order(channel: socket.socket, request: dict[str, Any], descriptors: list[int]) -> None:
+    body = json.dumps(request).encode()
+    socket.send_fds(channel, [len(body).to_bytes(4)], descriptors)
+    channel.sendall(body)
+
+
+def _become(request: dict[str, Any], descriptors: list[int]) -> dict[str, Any]:
+    os.setsid()
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    processes.signal_on_parent_death(signal.SIGKILL)
+    # While a rank lives, its orphans stay with it. So any stranger among our children outlived its rank.
+    processes.adopt_orphans()
+    if "store" in request:
+        request["store"]["listener"] = descriptors[0]
+        return request
+    processes.volunteer_for_oom_kill()
+    for target, descriptor in enumerate(descriptors, start=1):
+        os.dup2(descriptor, target)
+        os.close(descriptor)
+    wanted = request["environment"]
+    for name in _BORN_WITH.keys() - wanted.keys():
+        del os.environ[name]
+    for name, value in wanted.items() - _BORN_WITH.items():
+        os.environ[name] = value
+    os.chdir(request["folder"])
+    return request
+
+
+def _exec(command: list[str]) -> NoReturn:
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):
+        signal.signal(number, signal.SIG_DFL)
+    try:
+        os.execvp(command[0], command)
+    except OSError as error:
+        os.write(2, os.fsencode(f"cannot run {command[0]}: {error.strerror}\n"))
+        os._exit(127 if isinstance(error, FileNotFoundError) else 126)
+
+
+def _kill_everything(children: set[int]) -> None:
+    with contextlib.suppress(ChildProcessError):
+        while True:
+            for pid in {*children, *processes.children()}:
+                processes.kill_group(pid)
+            children.discard(os.wait()[0])
+
+
+def _top_level_modules() -> dict[str, str]:
+    """What a fork has imported already, and from where: a user's file of the same name would lose to it."""
+    origins = {name: getattr(module, "__file__", None) for name, module in sys.modules.items() if "." not in name}
+    return {name: origin for name, origin in origins.items() if origin and name != "workers"}
+
+
+def _receive(control: socket.socket) -> _Order:
+    header, descriptors, _, _ = socket.recv_fds(control, 4, 4)
+    size, body = int.from_bytes(header), b""
+    while header and len(body) < size and (chunk := control.recv(size - len(body))):
+        body += chunk
+    if not header or len(body) < size:
+        raise EOFError
+    return json.loads(body), descriptors
+
+
+def _say(control: socket.socket, **message: object) -> None:
+    control.sendall(json.dumps(message).encode() + b"\n")

@@ -1,0 +1,1 @@
+"""The interpreters, virtual environments and unpacked code that jobs run with."""

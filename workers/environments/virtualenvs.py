@@ -1,0 +1,146 @@
+"""Environments built from a job's requirements: once a machine, on top of an interpreter's own packages."""
+
+import contextlib
+import errno
+import hashlib
+import json
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from fleet.model.version import VERSION
+from fleet.system import files
+from workers.attempt import failures
+from workers.attempt.context import Scope
+from workers.errors import NodeError, SetupError
+from workers.node import run_as
+from workers.node.secrets import for_pip
+
+_READY = "ready"
+_ASK_AGAIN_S = 60.0
+_UNREACHABLE = re.compile(r"NewConnectionError|NameResolutionError|ProxyError|SSLError|TimeoutError")
+_PROBE = """
+import importlib.util, json, site, sys
+has = lambda name: importlib.util.find_spec(name) is not None
+version = __import__("fleet").__dict__.get("__version__") if has("fleet") and has("torch") else None
+print(json.dumps(["%d.%d" % sys.version_info[:2], version, has("pip"), site.getsitepackages()]))
+"""
+
+
+@dataclass(frozen=True)
+class Facts:
+    version: str
+    has_fleet: bool
+    has_pip: bool
+    packages: list[str]
+
+
+_known: dict[str, tuple[float, Facts]] = {}
+
+
+def inspect(python: str, environment: Mapping[str, str]) -> Facts:
+    """Blocks. The answer is kept for a while, so that restarts and trials do not wait for it."""
+    asked_at, facts = _known.get(python, (0.0, None))
+    if facts is None or (not facts.has_fleet and time.monotonic() - asked_at > _ASK_AGAIN_S):
+        said = _run([python, "-c", _PROBE], environment, f"{python} does not work")
+        try:
+            version, fleet_version, has_pip, packages = json.loads(said.splitlines()[-1])
+        except (ValueError, IndexError):
+            raise SetupError(f"{python} is not a Python interpreter", local=True) from None
+        _known[python] = (
+            time.monotonic(),
+            (facts := Facts(version, fleet_version == VERSION, has_pip, packages)),
+        )
+    return facts
+
+
+async def build(scope: Scope, base: str, environment: Mapping[str, str]) -> str:
+    """The interpreter of an environment that has the job's requirements."""
+    lines, node = scope.spec.pip, scope.node
+    facts = await node.in_thread(lambda: inspect(base, environment))
+    name = hashlib.sha256(json.dumps([base, facts.version, lines]).encode()).hexdigest()[:16]
+    folder = node.settings.home / "environments" / name
+
+    def announce() -> None:
+        node.loop.call_soon_threadsafe(scope.note, f"installing the job's requirements on {node.name}, in {folder}")
+
+    if not (folder / _READY).exists():
+        await node.in_thread(lambda: _install(folder, base, facts, lines, {**for_pip(), **environment}, announce))
+    return str(folder / "bin/python")
+
+
+def _install(
+    folder: Path,
+    base: str,
+    facts: Facts,
+    lines: list[str],
+    environment: Mapping[str, str],
+    announce: Callable[[], None],
+) -> None:
+    files.make_private_folder(folder.parent)
+    with files.locked(folder.with_suffix(".lock")):
+        if (folder / _READY).exists():
+            return
+        announce()
+        shutil.rmtree(folder, ignore_errors=True)  # What a killed build left.
+        _run([base, "-m", "venv", *["--without-pip"] * facts.has_pip, str(folder)], environment, "venv failed")
+        # --system-site-packages would skip over a base that is itself a virtual environment.
+        beneath = "".join(f"import site; site.addsitedir({path!r})\n" for path in facts.packages if os.path.isdir(path))
+        next(folder.glob("lib/python*/site-packages")).joinpath("fleet-base.pth").write_text(beneath)
+        (folder / "requirements.txt").write_text("".join(f"{line}\n" for line in lines))
+        pip = [str(folder / "bin/python"), "-m", "pip", "install", "--no-input", "--disable-pip-version-check"]
+        try:
+            _run([*pip, "-r", str(folder / "requirements.txt")], environment, "its requirements cannot be installed")
+        except (SetupError, NodeError):
+            shutil.rmtree(folder, ignore_errors=True)
+            raise
+        _lend_commands(Path(base).parent, folder / "bin")
+        (folder / _READY).touch()
+
+
+def _lend_commands(base: Path, own: Path) -> None:
+    """The base's commands, such as torchrun, name its interpreter, and would run without the job's packages."""
+    for command in base.iterdir():
+        with contextlib.suppress(OSError), command.open("rb") as file:
+            opening = file.read(512)
+            if (
+                opening.startswith(b"#!")
+                and os.fsencode(base / "python") in opening
+                and not (own / command.name).exists()
+            ):
+                run = shlex.join([str(own / "python"), str(command)])
+                (own / command.name).write_text(f'#!/bin/sh\nexec {run} "$@"\n')
+                (own / command.name).chmod(0o755)
+
+
+def _run(command: list[str], environment: Mapping[str, str], problem: str) -> str:
+    try:
+        # From the root, so that nothing in the worker's folder passes for a module.
+        done = subprocess.run(
+            command,
+            env=environment,
+            cwd="/",
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            errors="replace",
+            **run_as.as_user(),
+        )
+    except OSError as error:
+        if failures.is_node_trouble(error):
+            raise NodeError(f"{problem}: {error.strerror}") from None
+        raise SetupError(f"{problem}: {error.strerror}", local=True) from None
+    if done.returncode:
+        last = (done.stderr.strip() or done.stdout.strip()).splitlines()[-20:]
+        message = "\n".join([f"{problem}: {last[-1] if last else done.returncode}", *last[:-1]])
+        if os.strerror(errno.ENOSPC) in message:
+            raise NodeError(message)
+        # Requirements that pip could reach the index for, and still not install, would fail on any node.
+        raise SetupError(message, local="pip" not in command or bool(_UNREACHABLE.search(done.stderr)))
+    return str(done.stdout)

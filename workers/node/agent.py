@@ -1,0 +1,357 @@
+"""The node's mind: it heartbeats, reads its orders, and makes what runs here match them."""
+
+import asyncio
+import contextlib
+import math
+import time
+import weakref
+from collections import OrderedDict
+from collections.abc import AsyncIterator, Coroutine, Iterable
+from dataclasses import replace
+from typing import Any
+
+import pydantic
+import redis
+import structlog
+
+from fleet.model import codec, events, layout
+from fleet.model.errors import FormatError, SpecError
+from fleet.model.state import Failure, Order, Plan
+from fleet.model.version import VERSION
+from fleet.store.redis import keys
+from workers.attempt import failures
+from workers.attempt.lifecycle import AttemptRun
+from workers.attempt.rank_process import RankRun
+from workers.errors import printable
+from workers.node.context import Node
+from workers.node.health import Health
+from workers.node.memory_guard import MemoryGuard
+
+log = structlog.get_logger()
+
+_FINISHED_KEPT = 10_000
+_SHUTDOWN_S = 20.0
+"""How long a stopping worker waits for uploads that are not moving, and then for a Redis that is not answering."""
+_ANSWER_S = 3.0
+_SILENT_S = 5.0
+_DEAF = "its Celery consumer is taking no tasks"
+
+_BEAT = """
+local beats, members, orders, delivered, config, queue = unpack(KEYS)
+redis.call('HINCRBY', beats, ARGV[2], 1)
+return {
+    redis.call('HGET', members, ARGV[1]), redis.call('HGETALL', orders), redis.call('GET', delivered),
+    redis.call('HGET', config, 'node_timeout_s'), redis.call('LLEN', queue),
+}
+"""
+
+
+class Agent:
+    def __init__(self, node: Node, stopping: asyncio.Event) -> None:
+        self.node = node
+        self.loop = asyncio.get_running_loop()
+        self.consuming = asyncio.Event()
+        self.hurried = False
+        """A second signal has come, so there is no time for a drain."""
+        self._stopping = stopping
+        self.broken = ""
+        """The part of the worker that has stopped, for which it is ending."""
+        self._beat = node.redis.register_script(_BEAT)
+        self._syncing = asyncio.Lock()
+        self._attempts: dict[str, AttemptRun] = {}
+        self._refused: dict[str, Failure] = {}
+        """Attempts that cannot even be set up here. Each rank is failed when its task comes and names its job."""
+        self._finished: OrderedDict[str, None] = OrderedDict()
+        self._timeout_s = node.settings.node_timeout_s
+        self._claimed: weakref.WeakSet[RankRun] = weakref.WeakSet()
+        self._synced_at = -math.inf
+        self._error: Exception | None = None
+        self._rival: tuple[str, bytes | None, float] | None = None
+        """Another holder of our name, its count of heartbeats, and when we first saw that."""
+        self._is_member = self._was_member = False
+        self._joined_at = 0.0
+        self._unheard_s = 0.0
+
+    @property
+    def ranks(self) -> int:
+        return sum(run.running for run in self._claimed)
+
+    @property
+    def reaches_redis(self) -> bool:
+        """Heartbeats can go on over an old connection while each new one is refused."""
+        return time.monotonic() - self._synced_at < _SILENT_S and self.node.uplink.online
+
+    @property
+    def illness(self) -> str:
+        """What is wrong that a restart of the worker would mend, if anything is."""
+        return self.broken or (_DEAF if self.node.info.problem == _DEAF else "")
+
+    @property
+    def hindrance(self) -> str:
+        """Why it could not take work now, if it could not."""
+        info, uplink = self.node.info, self.node.uplink
+        error = self._error or (None if uplink.online else uplink.error)
+        reasons = (
+            (self._stopping.is_set(), "leaving"),
+            (not self.consuming.is_set(), "starting"),
+            (not self.reaches_redis, (error and self.node.redis_address.refusal(error)) or "Redis does not answer"),
+            (not self._is_member, "waiting for a coordinator to let it join"),
+            (info.ailment, f"quarantined: {info.ailment}"),
+            (info.problem, info.problem),
+            (not info.warm, "warming up"),
+        )
+        return next((reason for holds, reason in reasons if holds), "")
+
+    @property
+    def _period_s(self) -> float:
+        return min(1.0, self._timeout_s / 5)
+
+    async def claim_name(self) -> None:
+        """Refuse to start if another live worker has our name. Our own predecessor is known to be dead."""
+        node = self.node
+        remembered = node.folder / "incarnation"
+        holder = await node.redis.hget(keys.MEMBERS, node.name)
+        if holder and not (remembered.exists() and remembered.read_bytes() == holder):
+            before = await node.redis.hget(keys.BEATS, holder)
+            for _ in range(12):
+                await asyncio.sleep(0.25)
+                if await node.redis.hget(keys.BEATS, holder) not in (before, None):
+                    raise SpecError(f"a live worker is already named {node.name!r}; choose another --name")
+        remembered.write_text(node.info.incarnation)
+
+    async def run(self) -> int:
+        self.supervise("the uplink to Redis", self.node.uplink.run())
+        self.supervise("the agent", self._work())
+        await self._stopping.wait()
+        code, self.node.stopping = int(bool(self.broken)), True
+        try:
+            await self._leave()
+        except Exception:
+            log.exception("could not leave in good order")
+            code = 1
+        log.info("stopped")
+        return code
+
+    def supervise(self, name: str, work: Coroutine[Any, Any, None]) -> None:
+        """Run a task that the node cannot do without. If it ends, the worker does, and is started afresh."""
+        self.node.start(work).add_done_callback(lambda _: self.fail(f"{name} has stopped"))
+
+    def fail(self, why: str) -> None:
+        if not self._stopping.is_set():
+            log.error(why)
+            self.broken = why
+            self._stopping.set()
+
+    async def claim(self, job_id: str, token: str, rank: int) -> RankRun | None:
+        """The rank that a task names, or None if the task is a duplicate or its attempt is over."""
+        self._unheard_s = 0.0
+        if self.node.info.problem and not self._stopping.is_set():
+            self._announce(problem="")
+        while token not in self._attempts:
+            with contextlib.suppress(redis.RedisError, OSError):
+                await self._sync()
+                break
+            await asyncio.sleep(0.2)
+        if failure := self._refused.get(token):
+            self.node.uplink.event(events.RankFailed(job_id, token, rank, failure))
+            self.node.uplink.event(events.RankExited(job_id, token, rank, 0, None, interrupted=True))
+        if run := self._attempts[token].claim(rank) if token in self._attempts else None:
+            self._claimed.add(run)
+        return run
+
+    async def _work(self) -> None:
+        node = self.node
+        ailments = Health(node.settings, node.folder, node.info.gpus, node.mend).watch(
+            node.in_thread, node.health_check_due
+        )
+        ailment = await anext(ailments)
+        node.info = replace(node.info, ailment=ailment)
+        await self.consuming.wait()
+        self.supervise("the health check", self._check_health(ailments))
+        if (guard := MemoryGuard(lambda: list(self._claimed))).needed:
+            self.supervise("the memory guard", guard.run())
+        node.start(self._warm_up())
+        while True:
+            try:
+                started = time.monotonic()
+                backlog = await self._sync()
+                node.launcher.tidy()
+                await node.redis.blpop([keys.bell(node.info.incarnation)], self._period_s)
+                self._check_consumer(backlog, min(time.monotonic() - started, self._period_s))
+                self._error = None
+            except (redis.RedisError, OSError) as error:
+                self._synced_at, self._error = -math.inf, error
+                await asyncio.sleep(0.2)
+
+    async def _check_health(self, ailments: AsyncIterator[str]) -> None:
+        async for ailment in ailments:
+            if ailment != self.node.info.ailment and not self._stopping.is_set():
+                log.warning(f"quarantined: {ailment}" if ailment else "healthy again")
+                self._announce(ailment=ailment)
+
+    async def _warm_up(self) -> None:
+        warm = None
+        with contextlib.suppress(OSError):  # The launcher tries again by itself.
+            warm = await self.node.launcher.warm()
+        if warm is None:
+            log.warning("there is no warm server here, so ranks start in fresh interpreters")
+        self._announce(warm=True)
+        log.info("warm")
+
+    async def _sync(self) -> int:
+        """One heartbeat. Orders are only ever read here, one read at a time, so an old one never wins."""
+        node, incarnation = self.node, self.node.info.incarnation
+        async with self._syncing:
+            acknowledged = node.uplink.acknowledged
+            member, flat, delivered, timeout_s, backlog = await self._beat(
+                keys=[
+                    *(keys.BEATS, keys.MEMBERS, keys.orders(incarnation), keys.delivered(incarnation)),
+                    *(keys.CONFIG, layout.node_queue(node.name)),
+                ],
+                args=[node.name, incarnation],
+            )
+            self._timeout_s, self._synced_at = float(timeout_s or self._timeout_s), time.monotonic()
+            if int(delivered or 0) < acknowledged:
+                node.uplink.rewind(int(delivered or 0))
+            await self._obey({token.decode(): order for token, order in zip(flat[::2], flat[1::2], strict=True)})
+            await self._check_membership(member and member.decode())
+        return int(backlog)
+
+    async def _obey(self, orders: dict[str, bytes]) -> None:
+        self._refused = {token: failure for token, failure in self._refused.items() if token in orders}
+        known = self._attempts, self._refused, self._finished
+        new = [token for token in orders if not any(token in tokens for tokens in known)]
+        plans = dict(zip(new, await self.node.redis.hmget(keys.PLANS, new) if new else (), strict=True))
+        # Nothing is awaited from here on, so a restart takes its predecessor's folder before that is removed.
+        ended = []
+        for token in self._attempts.keys() - orders.keys():
+            ended.append(self._attempts.pop(token))
+            self.node.start(ended[-1].close())
+            self._finished[token] = None
+            if len(self._finished) > _FINISHED_KEPT:
+                self._finished.popitem(last=False)
+        for token, order in orders.items():
+            try:
+                if token in self._attempts or plans.get(token):
+                    self._follow(token, codec.decode(Order, order), plans.get(token), ended)
+            except Exception as error:
+                self._refuse(token, error)
+
+    def _follow(self, token: str, order: Order, new_plan: bytes | None, ended: list[AttemptRun]) -> None:
+        if new_plan:
+            plan = codec.decode(Plan, new_plan)
+            if plan.version != 1:
+                raise FormatError(f"its plan has version {plan.version}")
+            self._attempts[token] = AttemptRun(self.node, plan, ended)
+            if self._stopping.is_set():
+                self._attempts[token].abandon("its worker was stopped")
+        self._attempts[token].obey(order)
+
+    def _refuse(self, token: str, error: Exception) -> None:
+        """What is wrong with one attempt's plan or order fails only that attempt."""
+        name = self.node.name
+        if isinstance(error, pydantic.ValidationError | FormatError):
+            # pydantic's own words would quote the plan, which holds the job's variables.
+            what = str(error) if isinstance(error, FormatError) else _first_problem(error)
+            problem = f"its worker, of Fleet {VERSION}, needs an upgrade to understand the job ({what})"
+            failure = failures.unfit(name, problem)
+        else:
+            failure = failures.from_error(error, name)
+        if token in self._attempts:
+            self._attempts[token].abort(failure)
+        else:
+            self._refused[token] = replace(
+                failure, message=printable(failure.message), traceback=printable(failure.traceback), node=name
+            )
+            log.error("refused an attempt", error=printable(failure.headline()))
+
+    async def _check_membership(self, member: str | None) -> None:
+        self._is_member = member == self.node.info.incarnation
+        if self._is_member:
+            if not self._was_member:
+                log.info("joined", address=self.node.info.address)
+            self._was_member, self._joined_at, self._rival = True, 0.0, None
+        elif member and self._was_member and await self._may_be_alive(member):
+            return
+        elif not self._stopping.is_set() and (not self._joined_at or time.monotonic() - self._joined_at > 30):
+            self._joined_at = time.monotonic()
+            self._announce()
+
+    async def _may_be_alive(self, rival: str) -> bool:
+        """A Redis that has gone back in time can name our own predecessor."""
+        beats, now = await self.node.redis.hget(keys.BEATS, rival), time.monotonic()
+        if self._rival is None or self._rival[0] != rival:
+            self._rival = rival, beats, now
+        if beats not in (self._rival[1], None):
+            self.fail("another worker has taken this node's name")
+        return now - self._rival[2] < _ANSWER_S
+
+    def _check_consumer(self, backlog: int, elapsed_s: float) -> None:
+        """Celery's connection can die while ours lives. Tasks that lie untaken give it away."""
+        self._unheard_s = self._unheard_s + elapsed_s if backlog else 0.0
+        if self._unheard_s > self._timeout_s and not self.node.info.problem:
+            log.error(_DEAF)
+            self._announce(problem=_DEAF)
+        if self.node.info.problem:
+            for attempt in self._attempts.values():
+                attempt.give_up_unclaimed(self.node.info.problem)
+
+    def _announce(self, **changes: Any) -> None:
+        self.node.info = replace(self.node.info, **changes)
+        self.node.uplink.event(events.NodeJoined(self.node.info))
+
+    async def _leave(self) -> None:
+        """Have the jobs save and move; then stop what is left, finish its uploads, and say goodbye."""
+        node = self.node
+        began, attempts = time.monotonic(), list(self._attempts.values())
+        if attempts:
+            self._announce(problem="its worker is stopping", leaving=True)
+            await self._drain()
+        await self._finish_attempts()
+        node.uplink.event(events.NodeGone(node.name, node.info.incarnation, "left", "its worker was stopped"))
+        has_saved = any(attempt.saved_at >= began for attempt in attempts)
+        await self._flush(_SHUTDOWN_S if has_saved else _ANSWER_S)
+
+    async def _drain(self) -> None:
+        """It takes the coordinator to stop a gang's ranks on all of their nodes at one step."""
+        began = time.monotonic()
+        while self._attempts and not (self.hurried or self.broken):
+            answered = all(attempt.stopping for attempt in self._attempts.values())
+            if not answered and time.monotonic() - began > _ANSWER_S:
+                return
+            if _silent_s(self._attempts.values(), began) > self.node.settings.drain_s:
+                return
+            await asyncio.sleep(0.02)
+
+    async def _finish_attempts(self) -> None:
+        """Stop the ranks that are left, and stay for as long as their saves and uploads move."""
+        attempts, began, hurrying = list(self._attempts.values()), time.monotonic(), False
+        for attempt in attempts:
+            attempt.abandon("its worker was stopped")
+        unsettled = {self.node.start(attempt.settled()) for attempt in attempts}
+        while unsettled and _silent_s([] if self.hurried else attempts, began) < _SHUTDOWN_S:
+            if self.hurried and not hurrying:
+                hurrying = True
+                for attempt in attempts:
+                    attempt.hurry()
+            _, unsettled = await asyncio.wait(unsettled, timeout=0.1)
+
+    async def _flush(self, patience_s: float) -> None:
+        """An upload counts only once the coordinator has heard of it."""
+        uplink = self.node.uplink
+        drained, acknowledged, since = self.node.start(uplink.drained()), uplink.acknowledged, time.monotonic()
+        while not drained.done() and time.monotonic() - since < (
+            _ANSWER_S if self.hurried or self.broken else patience_s
+        ):
+            await asyncio.wait([drained], timeout=0.1)
+            if uplink.acknowledged != acknowledged and not self.hurried:
+                acknowledged, since = uplink.acknowledged, time.monotonic()
+
+
+def _silent_s(attempts: Iterable[AttemptRun], since: float) -> float:
+    return time.monotonic() - max([since, *(attempt.saved_at for attempt in attempts)])
+
+
+def _first_problem(error: pydantic.ValidationError) -> str:
+    problem = error.errors()[0]
+    return f"{'.'.join(map(str, problem['loc'])) or error.title}: {problem['msg']}"[:200]

@@ -1,0 +1,140 @@
+"""What all of a node's attempts share: its connections, folders, threads and budgets."""
+
+import asyncio
+import contextlib
+import importlib.metadata
+import os
+import platform
+import shutil
+from collections.abc import Callable, Coroutine
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, TypeVar
+
+import structlog
+
+from fleet.model import features
+from fleet.model.errors import FleetError
+from fleet.model.state import NodeInfo
+from fleet.model.version import VERSION
+from fleet.store.objects import credentials, storage
+from fleet.store.redis import keys
+from fleet.store.redis.address import Address
+from fleet.system import logs
+from fleet.system.settings import Settings
+from workers.celery import envelopes
+from workers.checkpoints.staging import Budget
+from workers.environments.code_cache import Trees
+from workers.node import hardware, run_as
+from workers.node.cache import Cache
+from workers.node.fork_servers import Launcher
+from workers.node.redis_writer import Uplink
+from workers.node.sockets import SocketFolder
+
+log = structlog.get_logger()
+
+T = TypeVar("T")
+
+_MOST_THREADS = 1 << 16
+"""Threads are made only as they are needed. Any limit within reach would let one job's dead storage take them all."""
+
+# Its first line makes this count as a write, which a replica refuses, as does a primary that has lost its replicas.
+_HAS_ORDER = "#!lua flags=allow-oom\nreturn redis.call('HEXISTS', KEYS[1], ARGV[1])"
+
+
+class Node:
+    def __init__(
+        self,
+        settings: Settings,
+        name: str,
+        offer: hardware.Offer,
+        folder: Path,
+        sockets: SocketFolder,
+        launcher: Launcher,
+    ) -> None:
+        self.settings, self.name, self.folder, self.sockets, self.launcher = (
+            settings,
+            name,
+            folder,
+            sockets,
+            launcher,
+        )
+        with run_as.own_files():
+            self.redis_address = Address(settings.required_redis_url())
+            client, config = self.redis_address.open()
+            self.redis_address.require(client, "run a worker", "HINCRBY", keys.BEATS, "", "1")
+            address = settings.node_address or _own_address(client)
+            client.close()
+        if settings.driver_redis_url:
+            _check_driver_login(settings.driver_redis_url)
+        credentials.read_with(run_as.own_files)
+        if url := storage.agreed(settings.storage, config.get("storage")):
+            storage.check_at_start(storage.open_storage(url))
+        logs.configure(service="worker", node=name)
+        envelopes.drop_unreadable()
+        self.info = NodeInfo(
+            name, os.urandom(8).hex(), address, offer.resources, offer.gpus, offer.labels, offer.stretch,
+            pid=os.getpid(), pool=offer.pool, features=list(features.ALL), **_versions(),
+        )  # fmt: skip
+        self.interface, self.loopback = hardware.interface_of(address), hardware.interface_of("127.0.0.1")
+        self.redis = self.redis_address.connect_async(run_as.own_files)
+        self.has_order = self.redis.register_script(_HAS_ORDER)
+        self.stopping = False
+        with run_as.own_files():  # Or a job's link to /proc/self/fd/N would have us open the spool again.
+            self.uplink = Uplink(self.redis, self.info.incarnation, folder, settings.spool_bytes)
+        for leftovers in ("attempts", "cache", "code"):
+            shutil.rmtree(folder / leftovers, ignore_errors=True)
+        self.cache = Cache(folder / "cache", settings.cache_bytes, settings.min_free_disk_bytes)
+        self.trees = Trees(folder / "code")
+        self.staging = Budget(settings.staging_bytes)
+        self.checked_storage: set[str] = set()
+        self.health_check_due = asyncio.Event()
+        """Set to have the health check run now."""
+        self.start_folder = os.getcwd()
+        self.loop = asyncio.get_running_loop()
+        self._threads = ThreadPoolExecutor(_MOST_THREADS, "io")
+        self._tasks: set[asyncio.Task[Any]] = set()
+
+    def in_thread(self, action: Callable[[], T]) -> "asyncio.Future[T]":
+        return self.loop.run_in_executor(self._threads, action)
+
+    def mend(self) -> None:
+        """Put right what the node can by itself. It blocks."""
+        with contextlib.suppress(OSError):  # The health check says what is wrong.
+            self.folder.mkdir(parents=True, exist_ok=True, mode=0o700)
+        self.cache.trim()
+
+    def start(self, work: Coroutine[Any, Any, T]) -> "asyncio.Task[T]":
+        """Run in the background. asyncio alone would let the task be collected, and hide its error."""
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._finished)
+        return task
+
+    def _finished(self, task: "asyncio.Task[Any]") -> None:
+        self._tasks.remove(task)
+        if not task.cancelled() and task.exception():
+            log.error("a background task failed", exc_info=task.exception())
+
+
+def _versions() -> dict[str, Any]:
+    return {"fleet": VERSION, "python": platform.python_version(), "torch": importlib.metadata.version("torch")}
+
+
+def _check_driver_login(url: str) -> None:
+    """Now, rather than in somebody's sweep."""
+    try:
+        address = Address(url)
+        with address.open()[0] as client:
+            address.require(client, "run a driver", "HSET", keys.cursors("job"), "step", "")
+    except FleetError as error:
+        raise type(error)(str(error).replace("FLEET_REDIS_URL", "FLEET_DRIVER_REDIS_URL")) from None
+
+
+def _own_address(client: Any) -> str:
+    """The address from which we reach Redis: other nodes can most likely reach us there too."""
+    connection = client.connection_pool.get_connection()
+    try:
+        return str(connection._sock.getsockname()[0])
+    finally:
+        client.connection_pool.release(connection)

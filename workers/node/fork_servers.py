@@ -1,0 +1,272 @@
+"""The worker's side of its fork servers."""
+
+import asyncio
+import contextlib
+import functools
+import json
+import os
+import site
+import socket
+import subprocess
+import sys
+import time
+from collections import deque
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from fleet.system import processes
+from workers.child.forkserver import send_order
+from workers.errors import NodeError
+from workers.node import orphans, run_as
+from workers.node.secrets import shareable
+
+_CAN_FORK = sys.platform == "linux"
+"""A fork of a process that has loaded Apple's frameworks is not safe."""
+_KEPT = 3
+_KEPT_S = 3600.0
+_CLAIMED_S = 30.0
+"""An attempt that has been given a server may wait this long for its other nodes before it forks."""
+_RESTART_AFTER_S = 60.0
+"""For one of the node's own servers that died before it had started, and may do so again."""
+_SINGLE_THREADED = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
+
+
+def entry_point(python: str, module: str, *arguments: str) -> list[str]:
+    """The command that calls `main` in a module of `workers.child`, even if a user's `workers` is on the path."""
+    code = (
+        f"import sys; sys.path.insert(0, {processes.INSTALL_ROOT!r}); import workers; del sys.path[0]; "
+        f"from workers.child.{module} import main; main()"
+    )
+    return [python, "-P", "-c", code, *arguments]
+
+
+class PreloadError(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """What a server is. Jobs that call for the same share one."""
+
+    kind: Literal["plain", "lean", "warm"]
+    python: str = sys.executable
+    preload: tuple[str, ...] = ()
+    environment: frozenset[tuple[str, str]] | None = None
+    """A job's own, since its modules read their variables as they are imported. None is the worker's."""
+
+
+@dataclass
+class Child:
+    pid: int
+    exited: "asyncio.Future[int | None]"
+    """The exit code, negative for a signal, or None if the fork server died and took the child with it."""
+    usage: dict[str, float] = field(default_factory=dict)
+    """What the kernel says that it used, once it has exited."""
+
+
+class ForkServer:
+    def __init__(self, recipe: Recipe) -> None:
+        self._socket, theirs = socket.socketpair()
+        self.installed = _installed()
+        private = shareable(os.environ) if recipe.environment is None else dict(recipe.environment)
+        with theirs, orphans.lock:
+            self._process = subprocess.Popen(
+                entry_point(recipe.python, "forkserver", str(theirs.fileno()), *recipe.preload, recipe.kind),
+                env={**private, **dict.fromkeys(_SINGLE_THREADED, "1"), "PYTHONUNBUFFERED": "1"},
+                stdin=subprocess.DEVNULL,
+                # What a job's own modules print as they are imported could hold its secrets.
+                stdout=sys.stderr if recipe.environment is None else subprocess.DEVNULL,
+                stderr=subprocess.STDOUT,
+                pass_fds=[theirs.fileno()],
+                # In a session of its own, it survives a kill of the worker's group, and cleans up.
+                start_new_session=True,
+                **run_as.as_user(),
+            )
+            orphans.started.add(self._process.pid)
+        self.modules: dict[str, str] | None = None
+        self.unsafe: str | None = None
+        """Why its forks would be broken."""
+        self.broken: str | None = None
+        """Why it could not start."""
+        self.used_at = time.monotonic()
+        self.alive = True
+        self._retired = False
+        self._booted: asyncio.Event | None = None
+        self._buffer = b""
+        self._starting: deque[asyncio.Future[Child]] = deque()
+        self._children: dict[int, Child] = {}
+
+    @property
+    def idle_s(self) -> float:
+        return 0.0 if self._children or self._starting or not self.modules else time.monotonic() - self.used_at
+
+    @property
+    def wants_restart(self) -> bool:
+        return not self.alive and (self.modules is not None or time.monotonic() - self.used_at > _RESTART_AFTER_S)
+
+    def listen(self) -> asyncio.Event:
+        """From now on its death is noticed. The event is set once it has started, or died."""
+        if self._booted is None:
+            self._booted = asyncio.Event()
+            asyncio.get_running_loop().add_reader(self._socket, self._read)
+        return self._booted
+
+    async def boot(self) -> bool:
+        """Wait until the server has started, and say whether it can fork."""
+        await self.listen().wait()
+        return self.alive
+
+    async def spawn(self, request: dict[str, Any], descriptors: list[int]) -> Child:
+        if not await self.boot():
+            raise NodeError("its fork server has stopped")
+        try:
+            send_order(self._socket, request, descriptors)
+        except OSError as error:
+            raise NodeError(f"its fork server cannot be reached: {error}") from None
+        started: asyncio.Future[Child] = asyncio.get_running_loop().create_future()
+        self._starting.append(started)
+        return await started
+
+    def retire(self) -> None:
+        """Stop once the last child has."""
+        self._retired = True
+        if self.alive and not self._children and not self._starting:
+            with contextlib.suppress(OSError):
+                self._socket.shutdown(socket.SHUT_WR)
+
+    def close(self) -> None:
+        self._socket.close()
+        if not self._children:
+            self._process.kill()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(5)
+
+    def _read(self) -> None:
+        try:
+            data = self._socket.recv(1 << 16)
+        except OSError:
+            data = b""
+        *lines, self._buffer = (self._buffer + data).split(b"\n")
+        try:
+            for message in map(json.loads, lines):
+                self._hear(message)
+        except (ValueError, LookupError, TypeError):  # A preloaded module has written to the wrong descriptor.
+            data = b""
+        if not data:
+            self._bury()
+        elif self._retired:
+            self.retire()
+
+    def _hear(self, message: dict[str, Any]) -> None:
+        assert self._booted
+        if "modules" in message:
+            self.modules, self.unsafe, self.used_at = message["modules"], message["unsafe"], time.monotonic()
+            self._booted.set()
+        elif "broken" in message:
+            self.broken = message["broken"]
+        elif "started" in message:
+            child = Child(message["started"], asyncio.get_running_loop().create_future())
+            self._children[child.pid] = child
+            if (started := self._starting.popleft()).cancelled():
+                processes.kill_group(child.pid)
+            else:
+                started.set_result(child)
+        elif "exited" in message:
+            self.used_at = time.monotonic()
+            child = self._children.pop(message["exited"])
+            child.usage = message.get("usage", {})
+            _finish(child, message["code"])
+        elif not (started := self._starting.popleft()).cancelled():
+            started.set_exception(NodeError(message["error"]))
+
+    def _bury(self) -> None:
+        assert self._booted
+        self.alive = False
+        self._booted.set()
+        asyncio.get_running_loop().remove_reader(self._socket)
+        for child in self._children.values():
+            processes.kill_group(child.pid)
+            _finish(child, None)
+        self._children.clear()
+        for started in self._starting:
+            if not started.cancelled():
+                started.set_exception(NodeError("its fork server has stopped"))
+        self.close()
+        orphans.started.discard(self._process.pid)
+        if self._process.returncode != 0:  # It had no chance to end its ranks' descendants.
+            orphans.kill_all()
+
+
+class Launcher:
+    """Keeps the node's servers going."""
+
+    def __init__(self) -> None:
+        self._plain = ForkServer(Recipe("plain"))
+        self._servers = {Recipe("warm"): ForkServer(Recipe("warm"))} if _CAN_FORK else {}
+        """The most recently used comes last."""
+        self.torch_users: set[str] = set()
+        """Pickled functions that were taken to have no need of torch, and then imported it."""
+
+    def plain(self) -> ForkServer:
+        if not self._plain.alive:
+            self._plain = ForkServer(Recipe("plain"))
+        return self._plain
+
+    async def warm(self, recipe: Recipe | None = None) -> ForkServer | None:
+        """That server once it has booted, or None where there can be none. By default, the node's own with torch."""
+        if not _CAN_FORK:
+            return None
+        recipe = recipe or Recipe("warm")
+        server = self._servers.pop(recipe) if recipe in self._servers else ForkServer(recipe)
+        self._servers[recipe] = server
+        # A server sees neither packages that were upgraded after it started, nor new editable installs.
+        if (server.modules and not server.alive) or server.installed != _installed():
+            old, server = server, ForkServer(recipe)
+            self._servers[recipe] = server
+            await old.boot()
+            old.retire()
+        if server.alive:
+            server.used_at = time.monotonic()
+        if await server.boot():
+            return server
+        if recipe.environment is not None and self._servers.get(recipe) is server:
+            del self._servers[recipe]  # What it lacked may be installed before the next job.
+        if server.broken:
+            raise PreloadError(server.broken)
+        return None
+
+    def tidy(self) -> None:
+        """Start the node's own servers again if they have died, and retire jobs' idle ones, which are large."""
+        orphans.reap()
+        with contextlib.suppress(OSError):  # The next call tries again.
+            if self._plain.wants_restart:
+                self._plain = ForkServer(Recipe("plain"))
+            self._plain.listen()
+            for recipe, server in list(self._servers.items()):
+                if recipe.environment is None and server.wants_restart:
+                    self._servers[recipe] = ForkServer(recipe)
+                    self._servers[recipe].listen()
+        idle = [recipe for recipe, server in self._servers.items() if recipe.environment is not None and server.idle_s]
+        for position, recipe in enumerate(reversed(idle)):
+            idle_s = self._servers[recipe].idle_s
+            if idle_s > _KEPT_S or (position >= _KEPT and idle_s > _CLAIMED_S):
+                self._servers.pop(recipe).retire()
+
+    def close(self) -> None:
+        for server in (*self._servers.values(), self._plain):
+            server.close()
+
+
+def _finish(child: Child, code: int | None) -> None:
+    if not child.exited.done():
+        child.exited.set_result(code)
+
+
+def _installed() -> list[list[str]]:
+    folders = filter(os.path.isdir, (*site.getsitepackages(), site.getusersitepackages()))
+    return [_packages(path, os.stat(path).st_mtime_ns) for path in folders]
+
+
+@functools.lru_cache(maxsize=8)
+def _packages(folder: str, modified_ns: int) -> list[str]:
+    return sorted(name for name in os.listdir(folder) if name.endswith((".dist-info", ".pth")))

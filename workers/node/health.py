@@ -1,0 +1,127 @@
+"""Whether this node is fit for work: its disk, its GPUs, and the operator's own check."""
+
+import asyncio
+import contextlib
+import os
+import shutil
+import subprocess
+import tempfile
+from collections.abc import AsyncIterator, Awaitable, Callable
+from pathlib import Path
+
+from fleet.model import credentials, limits
+from fleet.system import processes
+from fleet.system.settings import Settings
+from workers.node import orphans, run_as
+from workers.node.hardware import handle_of
+
+_SCRIPT_TIMEOUT_S = 60.0
+_TIMEOUT_S = 90.0
+
+
+class Health:
+    def __init__(
+        self, settings: Settings, folder: Path, cards: list[str], mend: Callable[[], None] = lambda: None
+    ) -> None:
+        """`mend` is called before each check."""
+        self._mend = mend
+        self._settings, self._folder, self._cards = settings, folder, cards
+        self._had_nvml = False
+
+    async def watch(
+        self, in_thread: Callable[[Callable[[], str]], Awaitable[str]], due: asyncio.Event | None = None
+    ) -> AsyncIterator[str]:
+        """Each check's verdict. A lost GPU or a dead mount can block one for ever, and then no other is begun.
+
+        Setting `due` brings the next check forward.
+        """
+        due = due or asyncio.Event()
+        while True:
+            due.clear()
+            check = asyncio.ensure_future(in_thread(self.ailment))
+            if not (await asyncio.wait([check], timeout=_TIMEOUT_S))[0]:
+                yield f"its disk or its GPUs have not answered in {_TIMEOUT_S:g} s"
+            yield await check
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(due.wait(), self._settings.health_every_s)
+
+    def ailment(self) -> str:
+        """The first check that fails, or nothing. It blocks."""
+        try:
+            self._mend()
+            return self._disk() or self._gpus() or self._script()
+        except OSError as error:  # Such as having no memory or process to spare.
+            return f"its health check cannot be run: {error}"
+
+    def _disk(self) -> str:
+        try:
+            free = shutil.disk_usage(self._folder).free
+            with tempfile.TemporaryFile(dir=self._folder, buffering=0) as probe:
+                probe.write(b".")
+        except OSError as error:
+            return f"it cannot write in {self._folder}: {error.strerror}"
+        if free < (least := self._settings.min_free_disk_bytes):
+            return f"its disk has less than {limits.size(least)} free at {self._folder} (FLEET_MIN_FREE_DISK_MIB)"
+        return ""
+
+    def _gpus(self) -> str:
+        if not self._cards:
+            return ""
+        import pynvml
+
+        try:
+            pynvml.nvmlInit()
+        except pynvml.NVMLError as error:  # A node whose GPUs were declared by hand may never have had it.
+            return f"NVML has stopped answering: {error}" if self._had_nvml else ""
+        self._had_nvml = True
+        try:
+            return next(filter(None, map(_fault_of, self._cards)), "")
+        finally:
+            with contextlib.suppress(pynvml.NVMLError):
+                pynvml.nvmlShutdown()
+
+    def _script(self) -> str:
+        if (command := self._settings.health_check) is None:
+            return ""
+        with tempfile.TemporaryFile(dir=self._folder) as output:  # A pipe would wait for whatever it leaves running.
+            with orphans.lock:
+                check = subprocess.Popen(
+                    command,
+                    shell=True,
+                    # Jobs of the same user could read them there, and what it prints is shown to everyone.
+                    env={name: os.environ[name] for name in os.environ.keys() - credentials.of_services(os.environ)},
+                    stdin=subprocess.DEVNULL,
+                    stdout=output,
+                    stderr=output,
+                    start_new_session=True,
+                    **run_as.as_root(),
+                )
+                orphans.started.add(check.pid)
+            try:
+                code = check.wait(_SCRIPT_TIMEOUT_S)
+            except subprocess.TimeoutExpired:
+                processes.kill_group(check.pid)
+                check.wait()
+                return f"its health check has not answered in {_SCRIPT_TIMEOUT_S:g} s"
+            finally:
+                orphans.started.discard(check.pid)
+            output.seek(max(0, output.seek(0, 2) - 500))
+            said = output.read().decode(errors="replace").strip().rpartition("\n")[2]
+        return f"its health check exited with code {code}" + f": {said}" * bool(said) if code else ""
+
+
+def _fault_of(card: str) -> str:
+    import pynvml
+
+    try:
+        kind = pynvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED, pynvml.NVML_VOLATILE_ECC
+        errors = pynvml.nvmlDeviceGetTotalEccErrors(handle_of(card), *kind)
+    except pynvml.NVMLError as error:
+        # Many cards have no ECC, and NVML knows none by a shortened UUID.
+        lost = error.value in (
+            pynvml.NVML_ERROR_GPU_IS_LOST,
+            pynvml.NVML_ERROR_RESET_REQUIRED,
+            pynvml.NVML_ERROR_UNKNOWN,
+        )
+        return f"NVML reports of GPU {card}: {error}" if lost else ""
+    return f"GPU {card} has had uncorrectable memory errors since its last reset" if errors else ""

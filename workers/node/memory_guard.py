@@ -1,0 +1,73 @@
+"""Ending one rank before the kernel would end the whole worker.
+
+Kubernetes 1.28 and later set `memory.oom.group` on a container, so that when it runs out of memory all of its processes
+are killed. One job's appetite would then cost every other job on the node, and be taken for the node's fault.
+"""
+
+import asyncio
+import contextlib
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+import psutil
+
+from fleet.model import limits
+from fleet.model.state import Failure
+from workers.attempt.rank_process import RankRun
+
+_EVERY_S = 0.1
+_SETTLE_S = 5.0
+_SPARE_SHARE, _MOST_SPARE_BYTES = 0.05, 2 * limits.GIB
+_UNRECLAIMABLE = ("anon", "shmem")
+
+
+class MemoryGuard:
+    def __init__(self, runs: Callable[[], Iterable[RankRun]], cgroup: Path = Path("/sys/fs/cgroup")) -> None:
+        """A container sees its own cgroup at the root."""
+        self._runs, self._cgroup = runs, cgroup
+
+    @property
+    def needed(self) -> bool:
+        return self._read("memory.oom.group") == ["1"]
+
+    async def run(self) -> None:
+        while True:
+            await asyncio.sleep(_EVERY_S)
+            if limit := self._limit_if_near():
+                await self._end_largest(limit)
+
+    def _limit_if_near(self) -> int | None:
+        limit, words = "".join(self._read("memory.max")), self._read("memory.stat")
+        if not limit.isdecimal():
+            return None
+        used = sum(int(words[words.index(name) + 1]) for name in _UNRECLAIMABLE if name in words)
+        return int(limit) if int(limit) - used < min(_SPARE_SHARE * int(limit), _MOST_SPARE_BYTES) else None
+
+    async def _end_largest(self, limit: int) -> None:
+        ranks = [(_memory(run.child.pid), run, run.child) for run in self._runs() if run.child and run.running]
+        if not ranks:
+            return
+        used, run, child = max(ranks, key=lambda rank: rank[0])
+        message = (
+            f"killed as the largest rank, with {limits.size(used)}, when its node had all but used its "
+            f"{limits.size(limit)} of memory (try a smaller batch, fewer ranks a node, or fewer DataLoader workers)"
+        )
+        run.fail(Failure("process", "OutOfMemory", message))
+        run.kill()
+        await asyncio.wait([child.exited], timeout=_SETTLE_S)
+        await asyncio.sleep(10 * _EVERY_S)  # Its descendants and its peers take a moment more to free theirs.
+
+    def _read(self, name: str) -> list[str]:
+        try:
+            return (self._cgroup / name).read_text().split()
+        except OSError:
+            return []
+
+
+def _memory(pid: int) -> int:
+    total = 0
+    with contextlib.suppress(psutil.Error):
+        for process in (rank := psutil.Process(pid), *rank.children(recursive=True)):
+            with contextlib.suppress(psutil.Error):
+                total += process.memory_info().rss
+    return total

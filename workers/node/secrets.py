@@ -1,0 +1,77 @@
+"""Keeping secrets from the jobs that have not named them, and out of all that a job stores."""
+
+import base64
+import json
+import os
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from fleet.model import credentials
+from fleet.model.state import Failure
+from workers.node import run_as
+
+_SHORTEST = 6
+"""Anything shorter turns up in logs by chance, and blanking it out would only say what it is."""
+
+
+def shareable(variables: Mapping[str, str], *, submitters_own: bool = False) -> dict[str, str]:
+    """What a job may inherit. Of the worker's variables, that leaves out every credential that jobs must ask for."""
+    private = credentials.of_services(variables)
+    if not submitters_own:
+        private |= credentials.on_request(variables)
+    kept = {k: value for k, value in variables.items() if not (k in private or k.startswith(credentials.SECRET_PREFIX))}
+    return kept | run_as.variables()
+
+
+def for_pip() -> dict[str, str]:
+    """The worker's logins to package indexes, which pip gets and the job does not."""
+    return {name: os.environ[name] for name in credentials.on_request(os.environ) if name.startswith("PIP_")}
+
+
+def unasked(variables: Mapping[str, str]) -> dict[str, str]:
+    """The credentials among a job's variables, to redact. A short one, such as "testing", could be a metric's name."""
+    found = credentials.values(variables).items()
+    return {name: "\n".join(v for v, source in found if source == name and len(v) >= 12) for _, name in found}
+
+
+class Redactor:
+    """Puts a secret's name in its place. It finds values as they are, or as Python or JSON quotes them."""
+
+    def __init__(self) -> None:
+        self._names: dict[str, str] = {}
+        self._pattern: re.Pattern[str] | None = None
+        self.longest = 0
+
+    def learn(self, secrets: Mapping[str, str]) -> None:
+        # Logs are stored by the line, so each line of a key counts by itself.
+        lines = {line.strip(): name for name, value in secrets.items() for line in value.splitlines()}
+        self._names = {
+            form: name
+            for line, name in lines.items()
+            if len(line) >= _SHORTEST
+            for form in (line, repr(line)[1:-1], json.dumps(line)[1:-1])
+        }
+        self.longest = max(map(len, self._names), default=0)
+        if self._names:
+            self._pattern = re.compile("|".join(map(re.escape, sorted(self._names, key=len, reverse=True))))
+
+    def fields(self, value: Any) -> Any:
+        if self._pattern is None:
+            return value
+        if isinstance(value, str):
+            return self._pattern.sub(lambda found: f"[secret {self._names[found[0]]}]", value)
+        if isinstance(value, dict):
+            return {self.fields(key): self.fields(item) for key, item in value.items()}
+        return [self.fields(item) for item in value] if isinstance(value, list) else value
+
+    def failure(self, failure: Failure) -> None:
+        failure.message, failure.traceback = self.fields([failure.message, failure.traceback])
+        pickled = base64.b64decode(failure.pickled or "")
+        if any(value.encode(errors="surrogateescape") in pickled for value in self._names):
+            failure.pickled = None
+
+    def metrics(self, text: bytes) -> bytes:
+        if self._pattern is None or not self._pattern.search(text.decode(errors="replace")):
+            return text
+        return json.dumps(self.fields(json.loads(text))).encode()

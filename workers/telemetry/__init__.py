@@ -1,0 +1,1 @@
+"""Ranks' logs, profiles and traces, and the worker's own metrics."""

@@ -1,0 +1,106 @@
+"""An attempt's profile on this node: samples while its ranks run, and each one's totals at its exit."""
+
+import json
+import time
+from typing import Any
+
+from fleet.model.layout import Feed
+from fleet.system.shared_counters import Pulse
+from workers.attempt.context import Scope
+from workers.node.fork_servers import Child
+from workers.telemetry import usage
+
+_FIRST_S = 1.0
+_COUNTERS = ("cpu_s", "disk_read", "disk_written")
+
+
+def interval_s(age_s: float, ranks: int) -> float:
+    """It grows with the attempt's age, so the count of samples grows only as the logarithm of that."""
+    return max(_FIRST_S, age_s / min(120, max(8, 16_384 // ranks)))
+
+
+class Meter:
+    """One rank's figures. Each row has its totals so far, so any row may be lost, and the last is a whole summary."""
+
+    def __init__(self, child: Child, pulse: Pulse, cards: list[str]) -> None:
+        self.child, self._pulse, self._cards = child, pulse, cards
+        self._began = time.monotonic()
+        self._tree = usage.Tree(child.pid)
+        self._most: dict[str, float] = {}
+
+    def sample(self) -> dict[str, Any] | None:
+        """Blocks. None if the rank has gone."""
+        if not (used := self._tree.read()):
+            return None
+        self._raise({**used, "peak_memory": used["memory"]})
+        return {
+            **self._so_far(),
+            "memory": used["memory"],
+            **({"gpus": usage.gpus(self._cards)} if self._cards else {}),
+        }
+
+    def totals(self) -> dict[str, Any]:
+        used = self.child.usage
+        if "peak_memory" in self._most and used:  # The kernel has seen any peak between two samples.
+            used = {**used, "peak_memory": used["peak_rss"] - self._tree.shared}
+        self._raise(used)
+        return {**self._so_far(), "peak_rss": used.get("peak_rss")}
+
+    def _raise(self, used: dict[str, float]) -> None:
+        """A process that ends without being waited for takes its counts with it."""
+        names = used.keys() & {*_COUNTERS, "peak_memory"}
+        self._most = self._most | {name: max(used[name], self._most.get(name, 0)) for name in names}
+
+    def _so_far(self) -> dict[str, Any]:
+        figures = {name: value for name, value in self._pulse.figures().items() if value}
+        if "first_step_at" in figures:
+            figures["first_step_s"] = figures.pop("first_step_at") - self._began
+        figures |= {"wall_s": time.monotonic() - self._began, **self._most}
+        return {name: float(f"{value:.8g}") if isinstance(value, float) else value for name, value in figures.items()}
+
+
+class Profile:
+    def __init__(self, scope: Scope) -> None:
+        self._scope = scope
+        self._meters: dict[int, Meter] = {}
+        self._began, self._due_s = time.monotonic(), _FIRST_S
+        self._sampling = False
+
+    def add(self, rank: int, child: Child, pulse: Pulse) -> None:
+        scope = self._scope
+        if not scope.is_driver:  # A sweep's results are its journal, which has no place for this.
+            cards = [scope.node.info.gpus[position] for position in scope.plan.attempt.ranks[rank].gpus]
+            self._meters[rank] = Meter(child, pulse, cards)
+
+    def end(self, rank: int) -> None:
+        """The row goes among the results, which every job has, so a short job costs storage nothing more."""
+        if meter := self._meters.pop(rank, None):
+            self._send("results", {"kind": "usage", "rank": rank, **meter.totals()})
+
+    def tick(self) -> None:
+        """Take a sample if one is due. All nodes keep the same times, so their samples share a segment in storage."""
+        age_s = time.monotonic() - self._began
+        if age_s >= self._due_s and self._meters and not self._sampling:
+            while self._due_s <= age_s:
+                self._due_s += interval_s(self._due_s, len(self._scope.plan.attempt.ranks))
+            self._sampling = True
+            self._scope.node.start(self._sample())
+
+    async def _sample(self) -> None:
+        node, meters = self._scope.node, dict(self._meters)
+        try:
+            samples, network = await node.in_thread(
+                lambda: ({rank: meter.sample() for rank, meter in meters.items()}, usage.network())
+            )
+        finally:
+            self._sampling = False
+        live = {rank: sample for rank, sample in samples.items() if sample and not meters[rank].child.exited.done()}
+        for rank, sample in live.items():
+            self._send("profile", {"kind": "sample", "rank": rank, **sample})
+        if live:
+            self._send("profile", {"kind": "network", "node": node.name, **network})
+
+    def _send(self, feed: Feed, row: dict[str, Any]) -> None:
+        scope = self._scope
+        data = json.dumps({**row, "attempt": scope.number, "time": round(time.time(), 3)}, separators=(",", ":"))
+        scope.node.uplink.row(feed, scope.job_id, scope.token, data.encode())

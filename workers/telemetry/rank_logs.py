@@ -1,0 +1,166 @@
+"""Turning a rank's raw output into log rows."""
+
+import asyncio
+import codecs
+import json
+import os
+import time
+from collections import deque
+
+from fleet.model import limits
+from workers.attempt.context import Scope
+from workers.node.secrets import Redactor
+from workers.telemetry.log_limit import Allowance, Gap
+
+_PARTIAL_EVERY_S = 0.25
+_BREATH_S = 0.004
+"""Between two reads of a busy pipe, so that it costs the worker little, and other ranks get their turn."""
+
+
+class Lines:
+    """Splits bytes into lines as a terminal would leave them: a carriage return starts the line again."""
+
+    def __init__(self, redactor: Redactor) -> None:
+        self._redactor = redactor
+        self._decoder = codecs.getincrementaldecoder("utf-8")("backslashreplace")
+        self._unfinished = ""
+
+    @property
+    def partial(self) -> str:
+        return _shown(self._unfinished)
+
+    def feed(self, data: bytes, *, final: bool = False) -> list[str]:
+        text: str = self._redactor.fields(self._unfinished + self._decoder.decode(data, final))
+        *whole, rest = text.split("\n")
+        lines = [_shown(line) for line in whole]
+        rest = _shown(rest) + "\r" * rest.endswith("\r")
+        held = min(len(rest), self._redactor.longest)  # It could be the start of a secret.
+        keep = 0 if final else (len(rest) - held) % limits.LOG_LINE_CHARS + held
+        overflow, self._unfinished = rest[: len(rest) - keep].rstrip("\r"), rest[len(rest) - keep :]
+        if overflow:
+            lines.append(overflow)
+        step = limits.LOG_LINE_CHARS
+        return [line[start : start + step] for line in lines for start in range(0, len(line) or 1, step)]
+
+
+def _shown(line: str) -> str:
+    return line.rstrip("\r").rpartition("\r")[2]
+
+
+class Output:
+    """One of a rank's two pipes."""
+
+    def __init__(self, scope: Scope, rank: int, stream: str) -> None:
+        self._scope = scope
+        self._header = {"attempt": scope.number, "rank": None if scope.is_driver else rank, "stream": stream}
+        self._descriptor, self.write_end = os.pipe()
+        os.set_blocking(self._descriptor, False)
+        self._lines = Lines(scope.redactor)
+        self._partial_timer: asyncio.TimerHandle | None = None
+        self._dropped = 0
+        self._allowance = Allowance(scope.node.settings.log_bytes_per_s, len(scope.plan.attempt.ranks))
+        self._gap: Gap | None = None
+        self._flooded = False
+        self._open = True
+        self.tail: deque[str] = deque(maxlen=200)
+        self.reads = 0
+        self.held = False
+        self._listen()
+
+    def close(self) -> None:
+        """Take what the pipe holds now. A surviving descendant must not keep us waiting for its end."""
+        for _ in range(32):
+            if not self._take():
+                break
+        self._close_gap()
+        self._emit(self._lines.feed(b"", final=True), force=True)
+        if self._partial_timer:
+            self._partial_timer.cancel()
+        self._open = False
+        self._scope.node.loop.remove_reader(self._descriptor)
+        os.close(self._descriptor)
+
+    def write(self, **fields: object) -> None:
+        scope, row = self._scope, {"time": time.time(), **self._header, **self._scope.redactor.fields(fields)}
+        scope.node.uplink.row("log", *scope.ids, json.dumps(row).encode())
+        if scope.spec.trial and "partial" not in row:
+            row["trial"] = scope.spec.trial.id.rpartition("-")[2]
+            scope.node.uplink.row("log", scope.spec.trial.sweep, scope.token, json.dumps(row).encode())
+
+    def _listen(self) -> None:
+        self.held = False
+        if self._open:
+            self._scope.node.loop.add_reader(self._descriptor, self._readable)
+
+    def _readable(self) -> None:
+        uplink = self._scope.node.uplink
+        if uplink.full and uplink.online:
+            self.held = True
+            self._scope.node.loop.remove_reader(self._descriptor)
+            uplink.when_room(self._listen)
+            return
+        with self._scope.guard():
+            if self._take():
+                self._look_again()
+                if self._allowance.strained:
+                    self._scope.node.loop.remove_reader(self._descriptor)
+                    self._scope.node.loop.call_later(_BREATH_S, self._listen)
+
+    def _look_again(self) -> None:
+        if (self._lines.partial or self._gap) and self._partial_timer is None:
+            self._partial_timer = self._scope.node.loop.call_later(_PARTIAL_EVERY_S, self._show_partial)
+
+    def _take(self) -> bool:
+        try:
+            data = os.read(self._descriptor, 1 << 16)
+        except BlockingIOError:
+            return False
+        if not data:
+            self._scope.node.loop.remove_reader(self._descriptor)
+            return False
+        self.reads += 1
+        if self._gap is None and self._allowance.admits(data):
+            self._emit(self._lines.feed(data))
+        else:
+            self._gap = self._gap or self._open_gap()
+            self._gap.add(data)
+        return True
+
+    def _open_gap(self) -> Gap:
+        self._lines = Lines(self._scope.redactor)  # The line that was under way is the gap's first.
+        if not self._flooded:
+            self._flooded = True
+            who = "the driver" if self._scope.is_driver else f"rank {self._header['rank']}"
+            self._scope.trouble(
+                f"{who} writes more than {limits.size(self._allowance.rate)} a second to {self._header['stream']} "
+                "(FLEET_LOG_MIB_PER_S), so lines are being dropped; the log shows where"
+            )
+        return Gap()
+
+    def _close_gap(self) -> None:
+        if self._gap:
+            (lost, kept), self._gap = self._gap.close(), None
+            self._allowance.spend(kept)
+            self._emit([f"[fleet dropped {lost} lines here]", *self._lines.feed(kept)])
+
+    def _emit(self, lines: list[str], *, force: bool = False) -> None:
+        uplink = self._scope.node.uplink
+        self.tail.extend(line[:2000] for line in lines[-200:])
+        if uplink.full and not uplink.online and not force:
+            self._dropped += len(lines)  # Training matters more than its log.
+            return
+        if self._dropped:
+            self._scope.note(f"{self._dropped} lines were dropped: Redis was away and the spool was full", warning=True)
+            self._dropped = 0
+        if lines:
+            self.write(lines=lines)
+
+    def _show_partial(self) -> None:
+        """A progress bar, for those who are watching. It enters the log proper when its line ends."""
+        self._partial_timer = None
+        if self._gap and self._gap.can_close and self._allowance.admits(b""):
+            self._close_gap()
+        if self._gap:
+            self._look_again()
+        elif self._lines.partial and not self._scope.node.uplink.full:
+            self.write(lines=[], partial=self._lines.partial[-500:])
