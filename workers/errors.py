@@ -1,8 +1,8 @@
-"""The errors by which a worker's parts say whose fault it is that an attempt cannot go on."""
+"""Exceptions that say whether the job or the node is the reason that an attempt cannot continue."""
 
 
 class SetupError(Exception):
-    """The job lacks something. With `local`, it is this node that lacks it, and another node may have it."""
+    """The job lacks something that it needs. With `local`, only this node lacks it, and another node may have it."""
 
     def __init__(self, message: str, *, local: bool = False) -> None:
         super().__init__(message)
@@ -10,9 +10,9 @@ class SetupError(Exception):
 
 
 class NodeError(Exception):
-    """The node has trouble of its own, which may pass and says nothing against the job."""
+    """The node has a problem, perhaps a temporary one, that is not the job's fault."""
 
 
 def printable(text: str) -> str:
-    """A file's name can hold lone surrogates, which an event cannot carry."""
+    """Escape lone surrogates, which a file's name can hold and an event cannot carry."""
     return text.encode(errors="backslashreplace").decode()

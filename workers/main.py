@@ -1,4 +1,4 @@
-"""`fleet worker`: start the node's parts, and stop them in order."""
+"""The entry point of `fleet worker`, which starts the node's components and stops them in order."""
 
 import asyncio
 import gc
@@ -34,7 +34,7 @@ def serve(settings: Settings, name: str, offer: Offer) -> None:
         from fleet.system.endpoints import Endpoints
 
         endpoints = Endpoints(settings.http, "worker")
-    # Importing torch takes longer than everything else together, so it starts before our own imports.
+    # Importing torch takes longer than all the rest, so the fork server starts before the imports below.
     launcher = Launcher()
     sockets = SocketFolder()
 
@@ -68,7 +68,7 @@ def serve(settings: Settings, name: str, offer: Offer) -> None:
         with run_as.own_files():
             consumer.start()
         gc.freeze()
-        gc.set_threshold(700)  # Python's own again, since an attempt's garbage holds descriptors.
+        gc.set_threshold(700)  # Restore Python's default, since an attempt's garbage holds file descriptors.
         code = await agent.run()
         consumer.say_goodbye()
         clean_up()

@@ -1,4 +1,4 @@
-"""What every part of one attempt on one node needs: its plan, its folder, and ways to speak and to store."""
+"""The context that one attempt's components share on a node: its plan, folder, log and access to storage."""
 
 import asyncio
 import contextlib
@@ -51,7 +51,7 @@ class Scope:
         self.redactor = Redactor()
         self.closed = False
         self._transfers: dict[asyncio.Future[Any], tuple[Transfer, float]] = {}
-        """Those whose threads are still running, and when each began."""
+        """The transfers whose threads are still running, and when each began."""
         self._moved_at = -math.inf
 
     @property
@@ -61,13 +61,13 @@ class Scope:
         return max([self._moved_at, *moves])
 
     def record_progress(self) -> None:
-        """From any thread, for work on a transfer that storage does not see, such as hashing."""
+        """Record progress that storage does not see, such as hashing. Any thread may call this."""
         if self.closed:
             raise TransferCancelled("the attempt is over")
         self._moved_at = time.monotonic()
 
     def start(self, work: Coroutine[Any, Any, T]) -> "asyncio.Task[T]":
-        """Run a task that the attempt cannot do without. If it raises, the attempt fails."""
+        """Run an essential task. If the task raises, the attempt fails."""
 
         def finished(task: "asyncio.Task[T]") -> None:
             if not task.cancelled() and (error := task.exception()):
@@ -79,7 +79,7 @@ class Scope:
 
     @contextlib.contextmanager
     def guard(self) -> Iterator[None]:
-        """As `start`, for work that is done in a callback."""
+        """Fail the attempt if the block raises. This does for callbacks what `start` does for tasks."""
         try:
             yield
         except Exception as error:
@@ -91,7 +91,7 @@ class Scope:
         self.node.uplink.row("log", self.job_id, self.token, json.dumps(row).encode())
 
     def trouble(self, text: str) -> None:
-        """Tell the job's user, in its log and its status."""
+        """Warn the user, in the job's log and status."""
         self.log.warning(printable(text))
         self.node.uplink.event(events.Troubled(self.job_id, printable(f"on {self.node.name}: {text}")))
 
@@ -119,7 +119,7 @@ class Scope:
             check_anchor()
             try:
                 return action()
-            finally:  # Whatever was written to an empty mount point, or was missing from it, means nothing.
+            finally:  # A write to an empty mount point, or a file missing from it, proves nothing.
                 check_anchor()
 
         def finished(thread: "asyncio.Future[T]") -> None:
@@ -171,7 +171,7 @@ class Scope:
             await asyncio.wait(list(self._transfers))
 
     def _check_anchor(self) -> None:
-        """A folder that is not mounted looks like an empty one, so only a file that must be there shows that it is."""
+        """Look for a file that must exist, since an unmounted storage looks like an empty folder."""
         anchor = self.plan.anchor
         if anchor is None or "://" in anchor:
             return

@@ -1,4 +1,4 @@
-"""The variables that a rank starts with."""
+"""Builds the environment variables that a rank or a driver starts with."""
 
 import contextlib
 import itertools
@@ -14,7 +14,7 @@ from workers.node.secrets import for_pip, shareable, unasked
 
 
 def for_job(scope: Scope) -> dict[str, str]:
-    """The submitter's variables on the local fleet, else the worker's; then the job's own."""
+    """Return the submitter's variables on the local fleet, or else the worker's, with the job's own on top."""
     submitters = _submitters_variables(scope)
     source = dict(os.environ) if submitters is None else submitters
     secrets = {name: _secret(scope, name, source) for name in scope.spec.secrets}
@@ -44,7 +44,7 @@ def _submitters_variables(scope: Scope) -> dict[str, str] | None:
 
 
 def _name_withheld(scope: Scope, names: set[str]) -> None:
-    """Once for a job or a sweep, so that whoever counted on a worker's token can see why it is missing."""
+    """Log, once per job or sweep, which of the worker's credentials it was not given."""
     first = bool(scope.spec.sweep) if scope.is_driver else scope.node_rank == 0 and not scope.spec.trial
     if names and first and scope.number == 1:
         scope.note(f"{scope.node.name} gives these only to jobs that ask with --secret: {', '.join(sorted(names))}")
@@ -70,15 +70,16 @@ def for_driver(scope: Scope) -> dict[str, str]:
 
 
 def for_rank(scope: Scope, rank: int, meeting: Meeting, job: dict[str, str]) -> dict[str, str]:
-    """torchrun's variables, and this rank's share of the node."""
+    """Add torchrun's variables, and those that give the rank its CPUs and GPUs."""
     cpus = scope.plan.attempt.ranks[rank].resources.get(resources.CPU, 0) // resources.UNIT
     defaults: dict[str, object] = {"OMP_NUM_THREADS": max(1, cpus), "TORCH_NCCL_ASYNC_ERROR_HANDLING": 1}
     if rank in scope.trainers and scope.world_size > 1 and not any(peer.gpus for peer in scope.plan.attempt.ranks):
-        defaults["ACCELERATE_USE_CPU"] = 1  # Or each rank of an Accelerate or Transformers script would train alone.
+        # Without this, each rank of an Accelerate or Transformers script would train alone.
+        defaults["ACCELERATE_USE_CPU"] = 1
         if job.get("ACCELERATE_USE_CPU", "1") == "1":
             defaults["ACCELERATE_TORCH_DEVICE"] = "cpu"  # Accelerate would choose cpu:0, which torch.load refuses.
     if scope.plan.attempt.ranks[rank].gpus and "CUDA_VISIBLE_DEVICES" not in os.environ:
-        defaults["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"  # NVML's, by which we numbered them. CUDA's is fastest first.
+        defaults["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"  # Fleet numbers GPUs as NVML does, and CUDA by speed.
     # Gloo would listen where the host's name resolves, which is often loopback, or nowhere.
     interface = scope.node.interface if len(scope.nodes) > 1 else scope.node.loopback
     fixed = {
@@ -106,9 +107,9 @@ def for_rank(scope: Scope, rank: int, meeting: Meeting, job: dict[str, str]) -> 
 
 
 def visible_gpus(scope: Scope, viewer: int) -> list[int]:
-    """All of the ranks' GPUs here: each one's first, in order of rank, so that `cuda:LOCAL_RANK` is its own.
+    """Return the job's GPUs on this node, with each rank's first GPU at the index `LOCAL_RANK`.
 
-    A helper sees only its own.
+    A helper sees only its own GPUs.
     """
     shares = [
         scope.plan.attempt.ranks[rank].gpus for rank in (scope.trainers if viewer in scope.trainers else [viewer])

@@ -1,4 +1,4 @@
-"""Working out why a process ended or an attempt could not go on, and whose fault that was."""
+"""Turns an exception or an exit code into a `Failure` that says whether the job or the node is at fault."""
 
 import errno
 import re
@@ -31,7 +31,7 @@ def unfit(node: str, problem: object) -> Failure:
 
 
 def from_error(error: BaseException, node: str, *, otherwise: Literal["setup", "process"] = "setup") -> Failure:
-    """For an exception in the worker. `otherwise` is the kind of one that nothing here foresees."""
+    """Classify an exception in the worker. An unexpected exception gets the kind `otherwise`."""
     name = type(error).__name__
     if is_node_trouble(error):
         return unfit(node, str(error) or name)

@@ -1,4 +1,4 @@
-"""The time that ranks have to save and exit. It measures silence, so a save that is moving is not cut off."""
+"""Times the grace period in which ranks save and exit. A save that is making progress is never cut off."""
 
 import asyncio
 import contextlib
@@ -19,7 +19,7 @@ from workers.checkpoints import folders
 
 _LONGEST_TICK_S = 0.5
 _LAST_CHECKPOINTS = 3
-"""A rank that begins more than these after it was told to stop is not stopping."""
+"""A rank that starts more checkpoints than this after a request to stop is ignoring the request."""
 _LEAST_BYTES_PER_S = 64 * limits.KIB
 """Outside the folders that are meant for checkpoints, slower writing is taken for a log."""
 _TIMES_MEMORY = 4
@@ -29,9 +29,10 @@ _TOPIC = "saving"
 
 
 class Grace:
-    """Time in which the ranks train counts, as does the silence since they last wrote any of a checkpoint.
+    """Counts the time in which the ranks train, and the time since they last wrote to a checkpoint.
 
-    Time in which we hold them does not. Ranks wait for each other in a save, so progress on any node counts for all.
+    Time in which the worker makes them wait does not count. Ranks wait for each other in a save, so progress on any
+    node counts for all.
     """
 
     def __init__(self, scope: Scope, runs: Collection[RankRun], exchange: Exchange, checkpoint_folder: Path) -> None:
@@ -43,7 +44,7 @@ class Grace:
         self._look: asyncio.Future[bool] | None = None
 
     async def expire(self, grace_s: float) -> None:
-        """Return when the ranks have used up that much time."""
+        """Return when the ranks have used up `grace_s` seconds."""
         scope, tick_s = self._scope, min(_LONGEST_TICK_S, grace_s / 4)
         trained_s = silent_s = held_s = 0.0
         checked_at, posted_at = time.monotonic(), -math.inf
@@ -55,9 +56,9 @@ class Grace:
             cut_off = not (scope.node.uplink.online or scope.node.stopping)  # Ranks agree on their stop through Redis.
             held = stopping and (cut_off or any(run.held for run in self._runs if run.running))
             moved, now = scope.moved_at >= checked_at, time.monotonic()
-            elapsed_s, checked_at = min(now - checked_at, 2 * tick_s), now  # We may have been frozen.
+            elapsed_s, checked_at = min(now - checked_at, 2 * tick_s), now  # The worker may have been frozen.
             held_s = held_s + elapsed_s if held and not moved else 0.0
-            # What we hold a rank for may never come, as with the verdict of a sweep that has no driver.
+            # The wait may never end, as when a rank waits for a sweep that has no driver.
             held = held and held_s < scope.node.settings.storage_timeout_s
             if not held:
                 silent_s += elapsed_s
@@ -70,7 +71,7 @@ class Grace:
                 self._exchange.post(_TOPIC, scope.node_rank, str(now))
 
     async def _is_writing(self, wait_s: float) -> bool:
-        """A dead mount can block a look at the files for ever, and then no other is begun."""
+        """Whether a save is advancing. A dead mount can block the check for ever, so only one runs at a time."""
         if self._look is None:
             ranks = self._scope.plan.attempt.ranks
             cards = {run.child.pid: len(ranks[run.rank].gpus) for run in self._runs if run.child and run.running}
@@ -100,7 +101,7 @@ class Grace:
 
 
 class Writes:
-    """Sees files grow: those in the folders that are meant for checkpoints, and any others that ranks have open."""
+    """Detects growing files: those in the checkpoint and staging folders, and any others that ranks have open."""
 
     def __init__(self, checkpoint_folder: Path, rank_folders: list[Path]) -> None:
         self._checkpoint_folder, self._rank_folders = checkpoint_folder, rank_folders
@@ -109,7 +110,7 @@ class Writes:
         self._written = self._flushed = self._unflushed = self._most = 0
 
     def advanced(self, ranks: dict[int, int]) -> bool:
-        """Whether a save has advanced since the last call. `ranks` gives each process's count of GPUs. It blocks."""
+        """Whether a save has advanced since the last call. `ranks` maps pids to GPU counts. This blocks."""
         listed, (opened, memory), unflushed = self._list(), _inspect(ranks), _unflushed_bytes()
         before, self._sizes = self._sizes or (listed, opened), (listed, opened)
         here, anywhere = _growth(before[0], listed), _growth(before[1], opened)
@@ -141,7 +142,7 @@ def _growth(before: dict[str, int], now: dict[str, int]) -> int:
 
 
 def _inspect(ranks: dict[int, int]) -> tuple[dict[str, int], int]:
-    """The sizes of the files that these process trees are writing, and their memory."""
+    """Return the sizes of the files that these process trees are writing, and the trees' total memory."""
     sizes: dict[str, int] = {}
     memory = 0
     for pid in ranks:

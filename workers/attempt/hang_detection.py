@@ -1,4 +1,4 @@
-"""Telling a slow rank from a stuck one, by its own pace."""
+"""Detects a stalled or hung rank by comparing it with its own usual pace, and captures its stack."""
 
 import asyncio
 import contextlib
@@ -24,7 +24,7 @@ _PLUMBING = re.compile(r"/workers/child/(rank|forkserver)\.py$|^<frozen runpy>$"
 
 @dataclass
 class Pace:
-    """Sampled at a steady rate. Steps, reports and stop checks are beats; output only shows that it is alive."""
+    """Is sampled at a steady rate. Steps, reports and stop checks count as beats; output only shows life."""
 
     minimum_s: float
     timeout_s: float | None
@@ -53,7 +53,7 @@ class Pace:
         self.silent_s += elapsed_s
         underway = self._noisy_samples >= 5 if steps is None else steps >= 2
         if self.timeout_s and underway and self.silent_s >= self.timeout_s and not self._condemned:
-            if steps is None and self._has_worked():  # Its output may have been that of its start, before a compile.
+            if steps is None and self._has_worked():  # The output may have come before a long compile.
                 self.silent_s = 0.0
                 return None
             self._condemned = True
@@ -69,7 +69,7 @@ class Pace:
 
 
 def cpu_s(pid: int) -> float:
-    """Of a process and all its descendants."""
+    """Return the CPU time of a process and all its descendants."""
     total = 0.0
     with contextlib.suppress(psutil.Error):
         for process in (top := psutil.Process(pid), *top.children(recursive=True)):

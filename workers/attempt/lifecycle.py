@@ -1,4 +1,4 @@
-"""This node's share of one attempt: prepare once, run each rank that is claimed, stop when told."""
+"""Runs this node's part of one attempt: it prepares once, starts each claimed rank, and stops the ranks on order."""
 
 import asyncio
 import functools
@@ -42,7 +42,7 @@ class Prepared:
 
 class AttemptRun:
     def __init__(self, node: Node, plan: Plan, ended: Iterable["AttemptRun"] = ()) -> None:
-        """`ended` are attempts that are about to be closed."""
+        """`ended` are attempts that are about to be closed. A restart may take over the working folder of one."""
         self._scope = scope = Scope(node, plan, self.abort)
         self._exchange = Exchange(scope)
         self._rendezvous = Rendezvous(scope, self._exchange)
@@ -68,11 +68,11 @@ class AttemptRun:
 
     @property
     def saved_at(self) -> float:
-        """When its ranks were last seen saving after a request to stop, or storage last took something of theirs."""
+        """When a rank was last seen saving after a request to stop, or an upload last made progress."""
         return max(self._grace.saved_at, self._scope.moved_at)
 
     def claim(self, rank: int) -> RankRun | None:
-        """Start a rank, unless that has been done. One event loop runs all claims, so they cannot race."""
+        """Start a rank, unless it has been claimed already. One event loop runs all claims, so they cannot race."""
         run = self._runs.get(rank)
         if run is None or run.claimed:
             return None
@@ -97,8 +97,8 @@ class AttemptRun:
             self._stop(_GRACE_S[order.stop])
 
     def abandon(self, why: str) -> None:
-        """The node is going away, which is no fault of the job's."""
-        self._abandoned = True  # The order that answers this must not cut the ranks' time to save.
+        """Stop the attempt because the node is shutting down. The job is not charged for it."""
+        self._abandoned = True  # The coordinator's answer must not shorten the ranks' time to save.
         for run in self._runs.values():
             if run.running or run.child is None:
                 run.fail(Failure("node", "NodeLost", f"node {self._scope.node.name} is gone: {why}"))
@@ -109,11 +109,11 @@ class AttemptRun:
         self._allow(_GRACE_S["cancel"])
 
     def hurry(self) -> None:
-        """Ranks that are still saving have only a few more seconds."""
+        """Give ranks that are still saving only a few more seconds."""
         self._stop(_GRACE_S["cancel"])
 
     def abort(self, failure: Failure, rank: int | None = None) -> None:
-        """Something that the ranks depend on has failed here, through that rank's fault if one is given."""
+        """Fail the attempt and stop its ranks on this node. `rank` is the one at fault, if any is."""
         if self._scope.closed:
             return
         runs = [run for run in self._runs.values() if rank in (None, run.rank)]
@@ -128,14 +128,14 @@ class AttemptRun:
                 self.claim(run.rank)
 
     async def settled(self) -> None:
-        """Wait until the ranks have gone and what they handed over is in storage."""
+        """Wait until the ranks have exited and their checkpoints are in storage."""
         for run in self._runs.values():
             await run.ended.wait()
-        for run in self._runs.values():  # Only now, since the last rank to go may add a snapshot to rank 0's.
+        for run in self._runs.values():  # The last rank to exit may have added a snapshot to rank 0's uploads.
             await run.talk.uploads.finished()
 
     async def close(self) -> None:
-        """The order has been withdrawn: whatever is left of the attempt here is stale."""
+        """Kill and remove what is left of the attempt, after the coordinator has withdrawn its order."""
         self._scope.close()
         self._stop(0)
         self._exchange.close()
@@ -150,7 +150,7 @@ class AttemptRun:
         node = self._scope.node
         await node.in_thread(self._workspace.remove)
         if node.info.ailment or any(run.failure and run.failure.type == NODE_UNFIT for run in self._runs.values()):
-            node.health_check_due.set()  # It may have been this attempt's files that filled the disk.
+            node.health_check_due.set()  # This attempt's files may have been filling the disk.
 
     async def _prepare_or_blame(self) -> Prepared | Failure:
         try:
@@ -163,7 +163,7 @@ class AttemptRun:
         except Exception as error:
             node = self._scope.node
             if isinstance(error, FileNotFoundError) and str(error.filename).startswith(f"{node.folder}/"):
-                return failures.unfit(node.name, error)  # No rank has started, so something else has removed it.
+                return failures.unfit(node.name, error)  # No rank has started, so the job did not remove the file.
             return failures.from_error(error, node.name)
 
     async def _prepare(self) -> Prepared:
@@ -202,7 +202,8 @@ class AttemptRun:
             return Prepared(resolved, {**variables, **environment.for_driver(scope)}, warm, None, runtime.python)
         if scope.node.info.gpus and not any(rank.gpus for rank in scope.plan.attempt.ranks) and scope.number == 1:
             scope.note(f"the GPUs on {scope.node.name} are hidden from this job, which asked for none")
-        if scope.trainers:  # Before the rendezvous, so that every node has heard of node 0's folder once it is over.
+        # Start before the rendezvous, so that every node knows the status of node 0's folder after it.
+        if scope.trainers:
             watch = functools.partial(Snapshots, scope, workspace.checkpoint_dir, self._runs, self._exchange)
             self._snapshots = (
                 await scope.node.in_thread(watch) if workspace.origin or scope.spec.checkpoint_dir else watch()
@@ -213,7 +214,7 @@ class AttemptRun:
         return Prepared(resolved, variables, warm, meeting, runtime.python)
 
     async def _resume_arguments(self, variables: dict[str, str]) -> list[str]:
-        """A folder can be saved before the script's first save, with only its settings in it."""
+        """Return `resume_args`, unless the snapshot predates the script's first save and holds only settings."""
         scope, folder = self._scope, self._workspace.checkpoint_dir
         words = [program.expand(word, variables) for word in scope.spec.resume_args] if self._workspace.origin else []
         if not words:
@@ -297,7 +298,7 @@ class AttemptRun:
             run.fail(self._blame(error))
         slow.cancel()
         with scope.guard():
-            run.kill()  # In case that it was we who failed, after it had started.
+            run.kill()  # The worker itself may have failed after the process started.
             await run.talk.traces.settle()
         self._unfinished.remove(run.rank)
         try:
@@ -310,12 +311,12 @@ class AttemptRun:
         run.finish()
 
     def _blame(self, error: Exception) -> Failure:
-        """Storage that refuses what the ranks have left is not worth training again for, on each node in turn."""
+        """Classify an error. Storage that refuses the results does not justify training again on each node."""
         failure = failures.from_error(error, self._scope.node.name)
         return replace(failure, local=False) if isinstance(error, StorageError) else failure
 
     def _tell_claimed(self, run: RankRun) -> None:
-        """A rank that starts quickly says so along with its pid, which spares the coordinator a commit."""
+        """Report a slow start. A fast rank reports its claim with its pid, which saves the coordinator a commit."""
         if run.child is None:
             self._scope.node.uplink.event(events.RankClaimed(*self._scope.ids, run.rank))
 
@@ -326,7 +327,7 @@ class AttemptRun:
             await scope.store(lambda: open_storage(scope.plan.home).put_file(key, value))
 
     async def _wind_up(self) -> None:
-        """The last rank here has gone. Its exit is announced only once its files are safe."""
+        """Store the last snapshot and the outputs. The last rank's exit is reported only after this."""
         runs = self._runs.values()
         if self._snapshots:
             await self._snapshots.finish(lambda: self._abandoned or self._order.stop in _GRACE_S)
@@ -340,10 +341,10 @@ class AttemptRun:
             if run.pulse:
                 run.pulse.stop_at(0)
             run.stop(grace_s)
-            self.claim(run.rank)  # A rank whose task has not come yet must still be seen to end.
+            self.claim(run.rank)  # A rank whose task has not arrived must still report its exit.
 
     def _halt(self, order: Order) -> None:
-        """The sweep has answered a report with a stop or a pause. Each rank ends once it has made that report."""
+        """Stop or pause a trial on its sweep's decision. Each rank ends after the report that was decided on."""
         self._allow(self._scope.node.settings.stop_grace_s)
         for rank in self._scope.trainers:
             self._runs[rank].halt(order.report, final=order.final)
@@ -355,18 +356,18 @@ class AttemptRun:
         for pulse in pulses:
             pulse.hold()
         self._allow(grace_s)
-        await asyncio.sleep(0.002)  # A rank that missed the hold has by now shown its count.
+        await asyncio.sleep(0.002)  # A rank that missed the hold has updated its count by now.
         started = all(run.child for run in self._runs.values())
         self._exchange.post("stop", scope.node_rank, str(max(pulse.calls for pulse in pulses) if started else -1))
         counts = [int(text) for text in await self._exchange.gather("stop", len(scope.nodes))]
         if min(counts) < 0 or max(counts) == 0:
-            self._stop(None)  # The ranks never ask, or have not begun, so they get a signal.
+            self._stop(None)  # The ranks never check for a stop, or have not started, so they get a signal.
         elif self._order.stop == "pause":
             for pulse in pulses:
                 pulse.stop_at(max(counts) + 1)
 
     def _allow(self, grace_s: float) -> None:
-        """Start the ranks' time to save and exit, unless it has started."""
+        """Start the grace period in which the ranks may save and exit, unless it is running already."""
         if self._countdown is None:
             self._countdown = self._scope.start(self._stop_after(grace_s))
             self._helpers.append(self._countdown)
@@ -382,14 +383,14 @@ class AttemptRun:
         while self._unfinished:
             await asyncio.sleep(_CHECK_EVERY_S)
             self._profile.tick()
-            # Time that we spent frozen, or made any rank wait, is not held against the ranks.
+            # Time in which the worker was frozen, or made a rank wait, does not count towards a stall.
             elapsed_s, checked_at = min(time.monotonic() - checked_at, 2 * _CHECK_EVERY_S), time.monotonic()
             held = any(run.held for run in self._runs.values()) or not self._scope.node.uplink.online
             for run in self._runs.values():
                 run.check(elapsed_s, excused=held or self._order.stop is not None)
 
     async def _tell_of_uploads(self) -> None:
-        """The coordinator waits for an exited rank's parts for as long as it hears that they are on their way."""
+        """Report the uploads of exited ranks. The coordinator waits for as long as these reports arrive."""
         scope = self._scope
         while True:
             since = time.monotonic()

@@ -1,4 +1,4 @@
-"""Noticing a launcher, such as torchrun, that a rank starts from behind a shell script or a program of its own."""
+"""Detects a launcher, such as torchrun, that a rank starts from a shell script or another program."""
 
 import asyncio
 import contextlib
@@ -19,7 +19,7 @@ _SOONEST_S, _LATEST_S = 0.25, 5.0
 
 
 async def watch(scope: Scope, runs: Mapping[int, RankRun]) -> None:
-    """Rank 0 may well launch something on the side, such as an evaluation, so among several, another is watched."""
+    """Watch the node's last rank. Rank 0 of several is exempt, since it may rightly launch an evaluation."""
     if not (scope.spec.command and scope.trainers) or scope.is_driver:
         return
     run, began = runs[scope.trainers[-1]], None
@@ -44,7 +44,7 @@ def _find(pid: int) -> launchers.Launcher | None:
         for process in (rank := psutil.Process(pid), *rank.children(recursive=True)):
             with contextlib.suppress(psutil.Error):
                 if launcher := launchers.find(process.cmdline()):
-                    # What it starts in turn, as Accelerate does DeepSpeed's launcher, follows from its options.
+                    # The outermost launcher's options decide, even if it starts another launcher.
                     spans_nodes = launcher.spans_nodes(process.environ()) or _file_spans_nodes(launcher, process)
                     return None if spans_nodes else launcher
     return None

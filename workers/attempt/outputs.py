@@ -1,4 +1,4 @@
-"""The changes that ranks make in their copy of the job's folder, which are stored when they end."""
+"""Stores the changes that ranks make in their copy of the job's folder, and restores them for the next attempt."""
 
 import contextlib
 import re
@@ -26,7 +26,7 @@ _NAMED = 5
 
 
 class Outputs:
-    """Its methods block, and run in a thread."""
+    """The methods block, so they run in a thread."""
 
     def __init__(self, scope: Scope, folder: Path) -> None:
         self._scope, self._folder = scope, folder
@@ -35,12 +35,12 @@ class Outputs:
         self._before = Survey()
         self._began_ns = time.time_ns()
         self.left: Survey | None = None
-        """What is in the folder, once that is all in storage and is what the next attempt would fetch."""
+        """The folder's contents, set once they are all in storage and equal what the next attempt would fetch."""
 
     def restore(self, held: Source | None, whole: Survey | None) -> None:
-        """As under torchrun, a restart finds the files that earlier attempts wrote.
+        """Restore the files that earlier attempts wrote, as a restart under torchrun would find them.
 
-        `held` is whose folder this was. `whole` is what it holds, if no other node has files to add.
+        For an inherited folder, `held` is its last owner, and `whole` is its listing if no other node has files to add.
         """
         scope = self._scope
         self._folder.mkdir(exist_ok=True)
@@ -49,7 +49,7 @@ class Outputs:
         self._before = whole or self._survey()
 
     def keep(self, reported: Mapping[str, int]) -> None:
-        """`reported` has the real paths of folders that have been stored as checkpoints, and the times of that."""
+        """Store the changes. `reported` maps the real path of each reported checkpoint folder to its report's time."""
         scope, before, now, root = self._scope, self._before, self._survey(), self._folder.resolve()
 
         def is_reported(name: str, modified_ns: int) -> bool:
@@ -77,7 +77,7 @@ class Outputs:
         if changed or details.deleted or details.folders:
             home.put(outputs.details_key(scope.job_id, self.source), details.encode())
         self._explain(changed, details, [name for name in now.skipped if name not in before.skipped])
-        self.left = now if now.plain else None  # Storage would mend a link that names this folder.
+        self.left = now if now.plain else None  # A restore from storage would correct links that name this folder.
 
     def _survey(self) -> Survey:
         return folders.survey(self._folder, self._is_skipped)
@@ -98,7 +98,7 @@ class Outputs:
         return False
 
     def _without_key_files(self, changed: dict[str, Entry]) -> dict[str, Entry]:
-        """A job that logs in to a service often writes its token to a file, and everyone can read outputs."""
+        """Leave out credentials. A job often writes its token to a file, and every user can read outputs."""
         keys = {name for name in changed if key_files.holds_credentials(self._folder, name)}
         if keys:
             text = f"files that hold credentials are not kept as outputs: {_some(sorted(keys))}"
@@ -106,7 +106,7 @@ class Outputs:
         return {name: entry for name, entry in changed.items() if name not in keys}
 
     def _followed(self, name: str, entry: Entry) -> Entry:
-        """A file that the job has made elsewhere would be lost with the node, unlike data that it only links to."""
+        """Follow a link to a file that the job wrote elsewhere, since that file would be lost with the node."""
         if entry.link and folders.leads_outside(name, entry.link):
             with contextlib.suppress(OSError):
                 status = (self._folder / name).stat()
@@ -123,7 +123,7 @@ class Outputs:
             later(scope.note, f"outputs that lead outside the working folder are kept only as links: {_some(outside)}")
         if not details.digests:
             return
-        # Each node stores its details before it reads the others', so the last of any two sees both.
+        # Each node stores its details before it reads the others', so the later of any two nodes sees both.
         others = outputs.read_details(open_storage(scope.plan.home), scope.job_id, scope.number).values()
         clashes = [n for n in details.digests if any(n in o.digests and outputs.differs(n, details, o) for o in others)]
         if clashes:

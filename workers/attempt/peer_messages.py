@@ -1,4 +1,4 @@
-"""A node's side of an attempt's board."""
+"""Sends and receives messages between the nodes of one attempt, through a Redis stream."""
 
 import asyncio
 import contextlib
@@ -21,7 +21,10 @@ class Exchange:
         self._scope.node.uplink.post(self._scope.token, self._scope.world_size, topic, sender, text)
 
     async def gather(self, topic: str, senders: int, readers: int = 1) -> list[str]:
-        """Each sender's text, in order, once there are enough. After `readers` calls, unless 0, it forgets them."""
+        """Wait for `senders` messages, and return them in order of sender.
+
+        The topic is forgotten after `readers` calls, or never if that is 0.
+        """
         self._reader = self._reader or self._scope.start(self._read())
         while len(self._posts.topics[topic]) < senders:
             self._changed.clear()
@@ -33,7 +36,7 @@ class Exchange:
         return [texts[sender] for sender in sorted(texts)]
 
     def latest(self, topic: str) -> dict[int, str]:
-        """What each sender has last posted, as far as has been heard."""
+        """Return the last message that has been received from each sender."""
         self._reader = self._reader or self._scope.start(self._read())
         return dict(self._posts.topics[topic])
 

@@ -1,4 +1,4 @@
-"""How a job's program is started: forked from the warm server where that changes nothing, else afresh."""
+"""Works out how to start a job's program: by a fork of the warm server if that is safe, or else in a new process."""
 
 import json
 import os
@@ -24,17 +24,17 @@ _SET_AFTER_FORK = ("OMP_NUM_THREADS",)
 @dataclass(frozen=True)
 class Program:
     command: list[str]
-    """Starts it in a fresh process."""
+    """The command that starts the program in a new process."""
     python: dict[str, Any] | None = None
     """What `workers.child.rank` is to run, if a fork could run it."""
     bare: list[str] | None = None
-    """Starts it with nothing of ours imported first, at the price of its stacks and structured errors."""
+    """The command that starts it without importing Fleet, and so without stack dumps or structured errors."""
 
 
 def resolve(
     scope: Scope, runtime: Runtime, folder: Path, environment: dict[str, str], blob: Path, resuming: list[str]
 ) -> Program:
-    """`resuming` are further arguments for the command."""
+    """`resuming` holds further arguments for the command."""
     spec, python = scope.spec, runtime.python
     if spec.sweep:
         _check_version(scope, runtime, spec.sweep.python)
@@ -67,7 +67,7 @@ def resolve(
         _require(scope, folder / command[position])
     parsed = interpreter.parse(arguments, folder) if interpreter.is_same(str(found), python) else None
     if parsed and not runtime.has_fleet and parsed["kind"] == "module" and parsed["target"].startswith("fleet.launch."):
-        # The layer runs in our interpreter, where the job's files have no place, and starts the job's.
+        # The launch layer runs in the worker's interpreter, without the job's files, and starts the job's.
         return Program(entry_point(sys.executable, "rank", json.dumps({**parsed, "path": [], "job_python": python})))
     if parsed is None or not runtime.forks:
         return Program(command)
@@ -79,7 +79,7 @@ def resolve(
 
 
 def with_python_path(program: Program, environment: dict[str, str], folder: Path) -> Program:
-    """A relative entry of PYTHONPATH starts at the job's folder, which a fork server could not know as it started."""
+    """Resolve relative entries of PYTHONPATH against the job's folder, which the fork server could not know."""
     assert program.python
     given = environment.get("PYTHONPATH")
     entries = given.split(os.pathsep) if given else []
@@ -101,7 +101,7 @@ def expand(text: str, environment: dict[str, str]) -> str:
 
 
 def must_be_fresh(scope: Scope, program: Program, environment: dict[str, str], runtime: Runtime) -> str | None:
-    """Why a fork would behave differently, as far as can be told without the warm server."""
+    """Return why a fork would behave differently, as far as is known without asking the warm server."""
     assert program.python
     if environment.get("FLEET_FORK") == "0":
         return "FLEET_FORK=0 is set"
@@ -115,7 +115,7 @@ def must_be_fresh(scope: Scope, program: Program, environment: dict[str, str], r
 
 
 def shadowed(program: Program, warm: ForkServer) -> str | None:
-    """Why a fork would ignore one of the user's files."""
+    """Return why a fork would ignore one of the user's files, if it would."""
     assert program.python
     assert warm.modules
     entry = interpreter.shadowed(program.python["path"], warm.modules)

@@ -1,4 +1,4 @@
-"""What a rank says to its worker, and the answers. `fleet.train.link` is the other end."""
+"""Handles the messages that a rank sends to its worker. `fleet.train.link` is the rank's side."""
 
 import asyncio
 import json
@@ -45,17 +45,17 @@ class Conversation:
         self.traces = Traces(scope, rank)
         self.greeting: dict[str, Any] = {}
         self.reported_folders: dict[str, int] = {}
-        """Folders whose files it has handed over as checkpoints, and when. Those files are no outputs."""
+        """When each folder was reported as a checkpoint. Its files are not stored again as outputs."""
         self.reports = 0
         self.rows = 0
         self.disk_full = False
-        """The last checkpoint that it began to stage found no room on the node's disk."""
+        """The rank's last checkpoint could not be staged, because the node's disk was full."""
         metric = scope.spec.checkpoint_score or scope.spec.env.get(METRIC_VARIABLE)
         is_script = scope.spec.command or scope.spec.checkpoint_dir
         self.scores = Scores(metric if is_script and rank == 0 and not scope.is_driver else None)
         self.session_pid: int | None = None
         self.held = 0
-        """The rank is waiting for storage or for its sweep, so its silence is not its own doing."""
+        """How many of the rank's requests wait for storage or its sweep. Such a wait is not a stall."""
 
     def hear(self, line: bytes, reply: Reply) -> None:
         try:
@@ -126,14 +126,14 @@ class Conversation:
                 self._on_exit(int(message["code"]))
 
     def tell_progress(self, watch: int | None = None) -> None:
-        """The coordinator hears of a rank's first report, and of later ones only while a checkpoint waits for it."""
+        """Tell the coordinator of a rank's first report, and of later ones only while a checkpoint waits for them."""
         self._watch = self._watch if watch is None else watch
         if self._scope.world_size > 1 and self.reports > self._told and (not self._told or self._told < self._watch):
             self._told = self.reports
             self._scope.node.uplink.event(events.RankPassed(*self._scope.ids, self._rank, self.reports))
 
     def answer_halt(self, *, final: bool) -> bool:
-        """Tell a rank that waits for its sweep's word to end. Says whether it was waiting."""
+        """Tell a rank that is waiting for its sweep's decision to end. Returns whether it was waiting."""
         if self._verdict is None or self._verdict.done():
             return False
         self._verdict.set_result({"halt": "stop" if final else "park"})
@@ -174,7 +174,7 @@ class Conversation:
         scope.node.uplink.row("results", sweep_id, scope.token, b'%b,"metrics":%b}' % (opening, metrics), now=waiting)
 
     async def _await_verdict(self) -> object:
-        """To go on comes by the attempt's board, and to halt by the node's orders."""
+        """Wait for the sweep's decision. "Continue" arrives as a peer message, and "halt" in the node's orders."""
         assert self._verdict
         posted = self._scope.node.start(self._exchange.gather(f"verdict:{self.reports}", 1))
         try:
@@ -236,10 +236,10 @@ class Conversation:
 
 
 def _checked(metrics: bytes) -> bytes:
-    """Readers parse many rows at once, so one that is not a JSON object on one line would spoil a whole feed."""
+    """Validate a row. Readers parse rows in bulk, so one that is not a one-line JSON object would spoil a feed."""
     try:
         values = pydantic_core.from_json(metrics, cache_strings=False)
-    except ValueError:  # It is several times faster than Python's parser, but refuses lone surrogates and deep nesting.
+    except ValueError:  # pydantic's parser is much faster than Python's, but refuses lone surrogates and deep nesting.
         values = json.loads(metrics.decode())
     if type(values) is not dict or b"\n" in metrics:
         raise ValueError("metrics must be a JSON object on one line")

@@ -1,4 +1,4 @@
-"""One rank on this node, from its claim to its exit."""
+"""Starts, monitors and stops one rank's process, and reports how it ended."""
 
 import asyncio
 import contextlib
@@ -41,7 +41,7 @@ class Launch:
 
 @dataclass(frozen=True)
 class Interruption:
-    """What a rank was doing as we sent it SIGTERM."""
+    """What a rank was doing when the worker sent it SIGTERM."""
 
     at_ns: int
     optimizer_steps: int
@@ -84,17 +84,17 @@ class RankRun:
 
     @property
     def left_by_itself(self) -> bool:
-        """It finished, or exited when it was asked to."""
+        """Whether the rank finished, or exited cleanly on request."""
         blameless = self.failure is None or self.failure.kind == "node" or self._stopped_from_outside
         return self.exit_code is not None and self.exit_code >= 0 and blameless and not self._has_raised
 
     @property
     def _overran(self) -> bool:
-        """Its trial is halted and it had nothing left to report, so it went on to a collective without rank 0."""
+        """Whether a rank of a halted trial had no report left to stop at, and entered a collective without rank 0."""
         return self.rank > 0 and self._halted_at > 0 and not 0 < self.talk.reports < self._halted_at
 
     async def run(self, launch: Launch) -> None:
-        """Start the process, and return when it has gone and all that it said has been heard."""
+        """Start the process, and return when it has exited and all its messages have been handled."""
         scope, node = self._scope, self._scope.node
         self.folder.mkdir(parents=True)
         self.pulse = Pulse(self.folder, create=True)
@@ -175,7 +175,7 @@ class RankRun:
             self._scope.node.uplink.event(events.RankFailed(*self._scope.ids, self.rank, failure))
 
     def _full_disk(self) -> str | None:
-        """Libraries report a full disk in many ways, so any error counts as the node's while it has no room."""
+        """Return a full disk's path. Libraries report one in many ways, so any error then counts as the node's."""
         node = self._scope.node
         for folder in (str(node.folder), tempfile.gettempdir()):
             with contextlib.suppress(OSError):
@@ -184,9 +184,9 @@ class RankRun:
         return None
 
     def stop(self, grace_s: float | None) -> None:
-        """SIGTERM to the rank alone, so that it can still use its DataLoader workers to save; later, kill all.
+        """Send SIGTERM to the rank alone, so that it can use its DataLoader workers to save. Kill them all later.
 
-        With no `grace_s`, the caller keeps the time.
+        If `grace_s` is None, the caller decides when to kill.
         """
         if self.child is None:
             self.interrupted = True
@@ -243,7 +243,7 @@ class RankRun:
 
     @property
     def held(self) -> bool:
-        """We are the ones keeping it waiting."""
+        """Whether the worker is making the rank wait."""
         return bool(self.talk.held or (self._channel and self._channel.held) or any(o.held for o in self._outputs))
 
     async def send_stack(self) -> None:
@@ -263,7 +263,7 @@ class RankRun:
             self.fail(failure)
 
     def _exiting(self, code: int) -> None:
-        """The user's code is done. Only destructors are left, and they must not hold the job up."""
+        """The user's code has returned. Only destructors are left, and they must not delay the job."""
         self._announced_code = code
         self.kill_after(_EXIT_DEADLINE_S)
 

@@ -1,4 +1,4 @@
-"""The socket on which a rank and its child processes talk to the worker: one message a line."""
+"""The Unix socket on which a rank and its child processes send the worker messages, one per line."""
 
 import contextlib
 import itertools
@@ -13,20 +13,20 @@ Reply = Callable[[object], None]
 
 _BURST_LINES = 4
 _BREATH_S = 0.002
-"""In a burst of reports, waking us for each one would cost the rank more than all else."""
+"""The pause between reads in a burst of reports. Waking the worker for each would be the rank's main cost."""
 
 
 class Channel:
     def __init__(self, scope: Scope, path: Path, hear: Callable[[bytes, Reply], None]) -> None:
         self._scope, self._node, self._path, self._hear = scope, scope.node, path, hear
         self._peers: dict[socket.socket, bytes] = {}
-        """Oldest first, each with the start of its next line."""
+        """The connections, oldest first, each with the incomplete line that has been read from it."""
         self._unread: set[socket.socket] = set()
         self.held = False
         self._listener = self._bind()
 
     def mend(self) -> None:
-        """Listen again if a cleaner of temporary files has removed the socket, which a rank's new threads need."""
+        """Bind again if a cleaner of temporary files has removed the socket, since a rank's new threads need it."""
         with contextlib.suppress(OSError):
             if not self._path.exists() and self._node.sockets.ensure() == self._path.parent:
                 listener = self._bind()
@@ -36,7 +36,7 @@ class Channel:
                 self._listener = listener
 
     def close(self) -> None:
-        """Hear everything that was sent before the rank ended."""
+        """Handle every message that was sent before the rank exited, and then close the socket."""
         self._accept()
         for peer in list(self._peers):
             self._take_all(peer)
@@ -73,7 +73,7 @@ class Channel:
 
     def _readable(self, peer: socket.socket) -> None:
         if self._node.uplink.full:
-            # The socket fills, and the rank's next report waits: that is what bounds unconsumed reports.
+            # The socket then fills and the rank's next report blocks, which bounds unconsumed reports.
             self.held = True
             self._node.loop.remove_reader(peer)
             self._node.uplink.when_room(lambda: self._listen(peer))
@@ -111,7 +111,7 @@ class Channel:
         return data
 
     async def _send(self, peer: socket.socket, data: bytes) -> None:
-        with contextlib.suppress(OSError, ValueError):  # The rank has left this connection.
+        with contextlib.suppress(OSError, ValueError):  # The rank has closed this connection.
             await self._node.loop.sock_sendall(peer, data)
 
     def _drop(self, peer: socket.socket) -> None:

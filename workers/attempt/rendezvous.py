@@ -1,4 +1,4 @@
-"""Where an attempt's ranks meet. Each attempt gets a port of its own, held from before any rank starts."""
+"""Sets up torch's rendezvous. Each attempt gets its own port, which is reserved before any rank starts."""
 
 import asyncio
 import json
@@ -19,7 +19,7 @@ class Meeting:
     address: str
     port: int
     hosted: bool
-    """We serve torch's store on the port. Otherwise rank 0 binds it."""
+    """The worker serves torch's store on the port. Otherwise rank 0 binds the port."""
 
 
 class Rendezvous:
@@ -46,7 +46,7 @@ class Rendezvous:
         if warm and hosted:
             self._store = await warm.spawn({"store": {"port": port}}, [self._socket.fileno()])
             self._store.exited.add_done_callback(self._store_exited)
-        if hosted or sys.platform != "linux":  # Only Linux lets rank 0 bind a port that we still hold.
+        if hosted or sys.platform != "linux":  # Only Linux lets rank 0 bind a port that the worker holds.
             self._socket.close()
         return meeting
 
@@ -57,7 +57,7 @@ class Rendezvous:
             processes.kill_group(self._store.pid)
 
     def _store_exited(self, exited: "asyncio.Future[int | None]") -> None:
-        """Ranks would wait for it until their group's timeout. If its fork server died, the ranks here say so."""
+        """Fail the attempt, or its ranks would wait until their timeout. They report a dead fork server themselves."""
         if (code := exited.result()) is not None:
             how = f"was killed by signal {-code}" if code < 0 else f"exited with code {code}"
             self._scope.abort(failures.unfit(self._scope.node.name, f"the process of its rendezvous store {how}"))
@@ -84,13 +84,13 @@ class Rendezvous:
         except OSError:
             held.bind((host, 0))
             self._scope.note(f"port {wanted} is taken, so the ranks meet on port {held.getsockname()[1]}")
-        # Set after the bind: nobody else could share the port with us, but now rank 0 can.
+        # This is set after the bind, so the port was free, and rank 0 can now share it.
         held.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         return held
 
 
 def _listening_host(address: str, family: int) -> str:
-    """The node's own address. Every interface only if other hosts know the node by a name, or through NAT."""
+    """Return the node's address, or every interface if other hosts reach the node by name or through NAT."""
     if address == "localhost":
         return "127.0.0.1"
     try:

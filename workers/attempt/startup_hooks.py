@@ -1,4 +1,4 @@
-"""Turning on the hooks of `workers.child.startup` for an attempt."""
+"""Enables the hooks of `workers.child.startup` for an attempt's processes."""
 
 import contextlib
 import os
@@ -33,7 +33,7 @@ def variables(scope: Scope, job: dict[str, str], meeting: Meeting | None) -> dic
 
 
 def as_submitted(scope: Scope, program: Program, folder: Path) -> Program:
-    """Say which of a local job's files have changed, and have it run its shell script as submitted. This blocks."""
+    """Log which of a local job's files have changed, and run its shell script as it was submitted. This blocks."""
     if (file := _snapshot_file(scope)) is None:
         return program
     snapshot = submitted_source.Snapshot(str(file))
@@ -57,7 +57,7 @@ def as_submitted(scope: Scope, program: Program, folder: Path) -> Program:
 
 @contextlib.asynccontextmanager
 async def recording_writes(scope: Scope, rank: int, program: Program) -> AsyncIterator[None]:
-    """Around a rank's life. A command that is not Python cannot report what it writes, and nor can a killed one."""
+    """Record a rank's writes for it, since neither a non-Python command nor a killed process can do so itself."""
     if (file := _snapshot_file(scope)) is None:
         yield
         return
@@ -82,7 +82,7 @@ def _snapshot_file(scope: Scope) -> Path | None:
 def _shell_command(
     command: list[str], folder: Path, snapshot: submitted_source.Snapshot, changed: dict[str, str]
 ) -> list[str]:
-    """With the submitted text in place of a changed script's name, which stays its `$0`."""
+    """Replace a changed script's name with its submitted text. The name is still the script's `$0`."""
     position = 0
     if os.path.basename(command[0]) in _SHELLS:
         position = next((at for at, word in enumerate(command) if at and not word.startswith("-")), 0)

@@ -1,4 +1,4 @@
-"""An attempt's files on this node: its code, its function, its resume point and, at the end, its outputs."""
+"""Fetches an attempt's files to this node: its code, its function, its resume point and earlier outputs."""
 
 import contextlib
 import errno
@@ -23,7 +23,7 @@ from workers.errors import SetupError
 
 
 class Workspace:
-    """Its methods block, and run in a thread."""
+    """The methods block, so they run in a thread."""
 
     def __init__(self, scope: Scope) -> None:
         self._scope = scope
@@ -43,10 +43,10 @@ class Workspace:
         self.restored = self.checkpoint_dir.path if self._for_script else scope.folder / "restored"
         self.origin_metrics: dict[str, Any] = {}
         self._inherited: tuple[Source, folders.Survey | None] | None = None
-        """Whose the folder was and, unless other nodes have files to add, what it holds."""
+        """The inherited folder's last owner and, unless other nodes have files to add, its listing."""
 
     def inherit(self, last: "Workspace") -> None:
-        """Take the last attempt's folder, which spares a restart the unpacking and downloading. It does not block."""
+        """Take over the last attempt's folder, so that a restart unpacks and downloads nothing. This does not block."""
         old, new = last._scope, self._scope
         if (
             (left := last.outputs.left)
@@ -87,14 +87,14 @@ class Workspace:
         elif spec.function:
             self._blob(spec.function.callbacks or "" if scope.is_driver else spec.function.blob, self.function)
         if self.origin:
-            # A folder is as near as the cache is, and reading it also shows that it is still whole.
+            # A storage folder is as fast as the cache, and reading it also verifies the checkpoint.
             cached = None if isinstance(open_storage(self.origin), Folder) else scope.node.cache.get
             committed = scope.plan.attempt.resume_from is not None
             target = self.checkpoint_dir.download_to if self._for_script else self.restored
             self.origin_metrics = manifests.fetch(
                 self.origin, target, committed=committed, cached=cached, ranks=scope.ranks
             )
-            # Such as a mount point. Submission has seen files there, unless it is a checkpoint that has none.
+            # The folder may be an empty mount point. Submission saw files there, unless the checkpoint has none.
             if not (os.listdir(target) or manifests.is_there(self.origin)):
                 raise DamagedCheckpointError(f"the folder {self.origin} is empty on {scope.node.name}")
             if self._for_script:

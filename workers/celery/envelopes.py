@@ -1,4 +1,4 @@
-"""Celery refuses a task that is not JSON, but a message that is not even an envelope would end its consumer."""
+"""Drops malformed messages from the node's queue. Celery rejects a bad task, but a bad envelope ends its consumer."""
 
 import functools
 from typing import Any
@@ -11,7 +11,7 @@ log = structlog.get_logger()
 
 @functools.cache
 def drop_unreadable() -> None:
-    """Such a message has left Redis by the time that it fails, so reading can go on with the next."""
+    """Patch kombu to skip such a message. It has already left Redis, so reading can continue with the next."""
     read: Any = Transport.on_readable
 
     def on_readable(transport: Any, descriptor: int) -> None:

@@ -1,4 +1,4 @@
-"""What a worker answers on Celery's control channel, to Flower or to `celery control` and `celery inspect`."""
+"""Answers Celery's remote control commands, which come from Flower, `celery control` and `celery inspect`."""
 
 from collections.abc import Callable
 from typing import Any
@@ -12,7 +12,7 @@ _AS_THEY_ARE = (
 
 
 def install(redis_address: str, stop: Callable[[str], bool]) -> None:
-    """`stop` takes a task's id, and says whether its rank was running here."""
+    """`stop` takes a task's id, and returns whether its rank was running here."""
 
     def revoke(state: Any, task_id: str | list[str], terminate: bool = False, **_: Any) -> Any:
         if not terminate:
@@ -20,14 +20,14 @@ def install(redis_address: str, stop: Callable[[str], bool]) -> None:
         stopped = [each for each in ([task_id] if isinstance(task_id, str) else task_id) if stop(each)]
         return control.ok(f"terminating {', '.join(stopped)}") if stopped else control.nok("no such rank runs here")
 
-    # Celery hides some of the broker's passwords in these two, but not all of them.
+    # Celery's own `stats` and `conf` hide only some of the broker's passwords.
     def stats(state: Any, **_: Any) -> Any:
         return {**control.stats(state), "broker": {"address": redis_address}}
 
     def conf(state: Any, **options: Any) -> Any:
         return {key: value for key, value in control.conf(state, **options).items() if key.startswith(("task", "work"))}
 
-    # The rest would stop the node taking tasks, or end it without a drain, behind the coordinator's back.
+    # The other commands would stop the node without draining it or telling the coordinator.
     def refuse(state: Any, **_: Any) -> Any:
         return control.nok("Fleet's workers do not take this command; see `fleet drain` and `fleet cancel`")
 

@@ -1,4 +1,4 @@
-"""The Celery worker: one task a rank, active for as long as the rank lives."""
+"""The Celery worker. Each rank is one task, which stays active for as long as the rank lives."""
 
 import asyncio
 import contextlib
@@ -18,7 +18,7 @@ from workers.node.agent import Agent
 
 
 class Reconnecting(consumer.Consumer):  # type: ignore[misc]
-    """Celery backs off to half a minute, which would leave the node deaf for that long after an outage."""
+    """Reconnects quickly. Celery backs off to 30 s, and the node would take no tasks for that long after an outage."""
 
     def ensure_connected(self, conn: Any) -> Any:
         conn.ensure_connection(interval_start=0.1, interval_step=0.1, interval_max=0.5)
@@ -37,7 +37,7 @@ class Consumer(threading.Thread):
         def run_rank(job: str, attempt: int, rank: int, token: str, **_: object) -> None:
             self._run_rank(job, token, rank)
 
-        # Celery's own events would tell of every duplicate, and of a task's end rather than its rank's.
+        # Celery's own events would report every duplicate, and the task's outcome instead of the rank's.
         app.task(run_rank, name=broker.RANK_TASK, send_events=False, shared=False)
         remote_control.install(str(agent.node.redis_address), self._terminate)
         self._worker = app.WorkController(
@@ -59,7 +59,7 @@ class Consumer(threading.Thread):
             self._agent.loop.call_soon_threadsafe(self._agent.fail, "the Celery consumer has stopped")
 
     def say_goodbye(self) -> None:
-        """So that Flower shows the node as offline at once."""
+        """Send Celery's offline event, so that Flower shows the node as offline at once."""
         if self._agent.node.uplink.online:
             with contextlib.suppress(Exception):
                 self._worker.consumer.event_dispatcher.send("worker-offline")
@@ -78,7 +78,7 @@ class Consumer(threading.Thread):
         self._tell(**identity, **_outcome(run), runtime=time.monotonic() - began)
 
     def _tell(self, hostname: str, **event: Any) -> None:
-        """One at a time, over one connection. An event may be lost: Flower also reads the jobs' records."""
+        """Send events one at a time, over one connection. Losing one is harmless: Flower also reads the records."""
         with self._telling, contextlib.suppress(Exception), self._app.events.default_dispatcher(hostname) as events:
             events.send(**event)
 

@@ -1,4 +1,4 @@
-"""The folder that a plain script saves into: FLEET_CHECKPOINT_DIR, or the job's `checkpoint_dir`."""
+"""Restores and lists the folder that a plain script saves into: FLEET_CHECKPOINT_DIR, or `checkpoint_dir`."""
 
 import asyncio
 import contextlib
@@ -20,7 +20,7 @@ from workers.checkpoints.folders import Entry, Survey
 from workers.checkpoints.resume_args import ResumeArgs
 
 MARKER = ".fleet-ready"
-"""A script creates this when the folder is whole. We remove it once we have our copy."""
+"""A script creates this file when its save is complete. The worker removes the file once it has copied the save."""
 
 USES_MARKER = ".fleet-exact"
 
@@ -35,26 +35,26 @@ class CheckpointDir:
         self.path = working_folder / self._chosen if self._chosen else scope.folder / "checkpoint"
         self.label = f"the checkpoint folder {self._chosen}" if self._chosen else "FLEET_CHECKPOINT_DIR"
         self.is_users = bool(self._chosen) and not private
-        """It outlives the job, and may hold files that are not the job's."""
+        """The folder is the user's own: it outlives the job, and may hold unrelated files."""
         self.download_to = scope.folder / "checkpoint"
         self.sharers: set[int] = set()
-        """The nodes that see node 0's very folder. Node 0 saves it for them."""
+        """The nodes that share node 0's folder through a file system. Node 0 saves it for them."""
         self.own: set[str] = set()
         """Restored files of which each node has its own copy."""
         self.writers: dict[str, int] = {}
-        """The node of each restored file that was written on another than node 0."""
+        """The node that wrote each restored file, for files that node 0 did not write."""
         self.lacks_save = False
         """The restored snapshot has nothing but settings and logs."""
         self._restored_times: dict[str, int] = {}
         self._found = Survey()
-        """What came with the job's code, or was in its user's folder. It is saved only once it changes."""
+        """Files that came with the job's code, or were in the user's folder. Each is saved only once it changes."""
         self._claim = Claim(scope.node.settings.home, scope.job_id, self.path)
         self._last_seen: folders.Entries = {}
         plan = scope.plan
         self._fleets = {os.path.realpath(each) for each in (scope.node.settings.home, plan.storage, plan.root)}
 
     def unpack(self) -> None:
-        """Make the downloaded checkpoint what this node's folder was. It blocks."""
+        """Rearrange the downloaded checkpoint to match this node's folder as it was saved. This blocks."""
         details = folder_details.unpack(self.download_to)
         if self._scope.spec.resume_args:
             names = [name for name in folders.survey(self.download_to).entries if rank_files.owner(name) is None]
@@ -74,7 +74,7 @@ class CheckpointDir:
         shutil.rmtree(self.download_to / rank_files.FOLDER, ignore_errors=True)
 
     async def put_in_place(self, exchange: Exchange) -> None:
-        """Nodes may share their user's folder, so node 0 goes first, and no rank starts until all have finished."""
+        """Restore the folder. Nodes may share it, so node 0 goes first, and no rank starts until all are done."""
         scope = self._scope
         if not self._chosen:
             return
@@ -99,7 +99,7 @@ class CheckpointDir:
                 await asyncio.shield(scope.node.in_thread(lambda: probe.unlink(missing_ok=True)))
 
     def survey(self) -> Survey:
-        """What a snapshot would hold. It blocks."""
+        """List the files that a snapshot would hold. This blocks."""
         survey, found = self._survey_all(), self._found
         if self.is_users and survey.entries != self._last_seen:
             self._last_seen = survey.entries
@@ -109,11 +109,11 @@ class CheckpointDir:
         return survey
 
     def key_files(self, names: Iterable[str]) -> list[str]:
-        """Those that hold credentials, which are neither stored nor moved. It blocks, and reads small files."""
+        """Return the files that hold credentials, which are neither stored nor moved. This reads small files."""
         return sorted(name for name in names if key_files.holds_credentials(self.path, name))
 
     def resume_args(self, words: list[str]) -> tuple[list[str], str | None]:
-        """The words with their wildcards filled in, and any file that they name and that is not there. It blocks."""
+        """Return the arguments with wildcards expanded, and any missing file that they name. This blocks."""
         arguments = ResumeArgs(self._working_folder, self.path, self._restored_times)
         expanded = [arguments.expand(word) for word in words]
         return expanded, arguments.absent(expanded)
@@ -138,7 +138,7 @@ class CheckpointDir:
         return path.name in (".git", _SET_ASIDE) or folders.is_rebuilt(path) or os.path.realpath(path) in self._fleets
 
     def _restore(self) -> None:
-        """Lay the checkpoint over the folder. What a user's folder has in its way is moved, never deleted."""
+        """Move the checkpoint into the folder. The user's conflicting files are moved aside, never deleted."""
         self.path.mkdir(parents=True, exist_ok=True)
         restored, present = folders.survey(self.download_to), self._survey_all()
         kept = set()
@@ -162,7 +162,7 @@ class CheckpointDir:
         self._found.folders = {name: time_ns for name, time_ns in found.folders.items() if name not in restored.folders}
 
     def _not_to_roll_back(self, differing: list[str], restored: Survey) -> set[str]:
-        """Those that someone else may have written. Nothing shows who did, so in doubt a file stays as it is."""
+        """Return the files that someone else may have written. The writer is unknown, so a doubtful file stays."""
         scope = self._scope
         if differing and scope.number > 1 and (neighbours := self._claim.neighbours()):
             text = (
@@ -172,14 +172,14 @@ class CheckpointDir:
             scope.node.loop.call_soon_threadsafe(scope.trouble, text)
             return set(differing)
         if self.path == self._working_folder and scope.plan.attempt.resume_from:
-            # The user's files lie among the script's. Only a later save calls for going back to the checkpoint's.
+            # The user's files are mixed with the script's. Roll back only if there has been a later save.
             state = set(map(saves.family, saves.state_files(restored.entries)))
             if state.isdisjoint(map(saves.family, differing)) and not any(map(saves.is_progress, differing)):
                 return {name for name in differing if not saves.is_record(name)}
         return set(self.key_files(differing))
 
     def _in_the_way(self, present: Survey, restored: Survey) -> list[str]:
-        """Files that the checkpoint replaces, and those of later saves, which may be half-written."""
+        """Return the files that the checkpoint replaces, and those of later saves, which may be half-written."""
         times = [entry.modified_ns for name, entry in restored.entries.items() if not saves.is_record(name)]
         saved_ns = max(times, default=math.inf)
         families = set(map(saves.family, (*restored.entries, *restored.folders)))
@@ -214,7 +214,7 @@ class CheckpointDir:
 
 
 def _is_as_good(name: str, present: folders.Entries, restored: Entry) -> bool:
-    """It is the file that was saved, or a log that has only grown since."""
+    """Whether the present file is the one that was saved, or a log that has only grown since."""
     if (entry := present.get(name)) is None:
         return False
     same = (entry.size, entry.modified_ns, entry.link) == (restored.size, restored.modified_ns, restored.link)

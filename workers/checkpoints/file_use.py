@@ -1,4 +1,4 @@
-"""What ranks are doing with the files in a folder, seen from outside."""
+"""Observes, from outside the ranks, which files in a folder they are writing and which they have read."""
 
 import contextlib
 import os
@@ -13,14 +13,14 @@ from workers.checkpoints import saves
 from workers.checkpoints.folders import Entries
 
 NO_ACCESS_TIME = getattr(os, "O_NOATIME", 0)
-"""Only Linux has it."""
+"""Only Linux has this flag."""
 
 _WATCHED_FILES = 100
 _LONG_AGO_NS = 946_684_800 * 10**9
 
 
 def being_written(folder: Path, runs: Iterable[RankRun]) -> set[str] | None:
-    """The files that are open for writing. A crash closes files too, so it is None while a rank is failing."""
+    """Return the files that are open for writing, or None while a rank is failing, since a crash closes files."""
     inside, names = os.path.realpath(folder) + os.sep, set()
     for run in runs:
         if run.child is None or run.left_by_itself:
@@ -40,23 +40,23 @@ def being_written(folder: Path, runs: Iterable[RankRun]) -> set[str] | None:
 
 
 class Writes:
-    """A handler of SIGTERM that exits closes the file that was being written, which then looks like any whole one."""
+    """Tracks open files. A SIGTERM handler that exits closes a half-written file, which then looks complete."""
 
     def __init__(self, folder: Path, runs: Collection[RankRun]) -> None:
-        """It blocks."""
+        """This blocks."""
         self._folder, self._runs = folder, runs
         self._inside = os.path.realpath(folder) + os.sep
         self._open_before_signal: set[str] = set()
 
     def look(self) -> set[str] | None:
-        """As `being_written`. It blocks."""
+        """Return what `being_written` does, and remember it in case a signal follows. This blocks."""
         names = being_written(self._folder, self._runs)
         if names is not None and not any(map(_was_signalled_by_another, self._runs)):
             self._open_before_signal = names
         return names
 
     def interrupted(self) -> set[str]:
-        """The files that were open when a SIGTERM came, unless their rank has trained since, and so did not exit."""
+        """Return the files that were open when a SIGTERM arrived, unless their rank has trained since."""
         names: set[str] = set()
         for run in self._runs:
             if _was_signalled_by_another(run):
@@ -68,7 +68,7 @@ class Writes:
         return names
 
     def are_deliberate(self, entries: Entries) -> bool:
-        """Whether no signal came, or the ranks saved in answer to ours. If not, it may have come between two files."""
+        """Whether no signal arrived, or the ranks saved after Fleet's. Otherwise one may have come mid-save."""
         if any(map(_was_signalled_by_another, self._runs)):
             return False
         signalled_ns = max((run.interruption.at_ns for run in self._runs if run.interruption), default=0)
@@ -80,7 +80,7 @@ def _was_signalled_by_another(run: RankRun) -> bool:
 
 
 class Reads:
-    """Reading a file moves its access time on, which is how we know that a script has resumed.
+    """Detects that a script has resumed, from the access times of the restored files.
 
     A script that starts again may read its cached data too. So only the newest file of its state counts at once, and
     another only when the script has also saved it anew.
@@ -96,7 +96,7 @@ class Reads:
         self._restored = restored
         self._decisive = {newest} if newest and not any_counts else set(names)
         self._read: set[str] = set()
-        # Descriptors, since a file that the script puts in the place of one of them says nothing.
+        # Files are watched by descriptor, since reading a file that has replaced one of them shows nothing.
         self._unread: dict[str, tuple[int, int]] = {}
         for name in by_age[-_WATCHED_FILES:]:
             with contextlib.suppress(PermissionError):  # Another user's file.
@@ -104,7 +104,7 @@ class Reads:
                 self._unread[name] = os.open(folder / name, os.O_RDONLY), restored[name].modified_ns
 
     def are_visible(self) -> bool:
-        """Not on a file system that keeps no access times. Ask before the ranks start, since it reads a file."""
+        """Whether the file system keeps access times. This reads a file, so call it before the ranks start."""
         for name, (descriptor, modified_ns) in self._unread.items():
             if self._restored[name].size:
                 os.pread(descriptor, 1, 0)
@@ -114,7 +114,7 @@ class Reads:
         return False
 
     def show_resume(self, entries: Entries) -> bool:
-        """True once at most. `entries` are the folder's files now."""
+        """Return True once, when the script is first seen to have resumed. `entries` are the current files."""
         for name, (descriptor, _) in list(self._unread.items()):
             if (status := os.stat(descriptor)).st_atime_ns not in (_LONG_AGO_NS, status.st_mtime_ns):
                 self._read.add(name)
@@ -130,7 +130,7 @@ class Reads:
         return True
 
     def before_copy(self, entries: Entries) -> set[str]:
-        """Our own reading must not be taken for the script's. Returns the files to read with `NO_ACCESS_TIME`."""
+        """Return the files to copy with `NO_ACCESS_TIME`, so that the worker's read is not taken for the script's."""
         identities = set()
         for name, (_, modified_ns) in list(self._unread.items()):
             if NO_ACCESS_TIME and name in entries and entries[name].modified_ns == modified_ns:

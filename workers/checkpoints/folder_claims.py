@@ -1,4 +1,4 @@
-"""Which jobs have lately saved in which of their user's own folders, as small files in Fleet's home."""
+"""Records which jobs have recently saved in which of the user's own folders, as small files in Fleet's home."""
 
 import contextlib
 import json
@@ -13,7 +13,7 @@ _FORGOTTEN_AFTER_S = 30 * 86_400
 
 
 class Claim:
-    """Its methods block. The file's modification time is when its job last saw the folder change."""
+    """One job's record, whose modification time is when the job last saw its folder change. The methods block."""
 
     def __init__(self, home: Path, job_id: str, folder: Path) -> None:
         self._file = home / "checkpoint-folders" / f"{layout.segment(job_id)}.json"
@@ -32,7 +32,7 @@ class Claim:
             os.utime(self._file)
 
     def neighbours(self) -> list[str]:
-        """The other jobs that have used this folder, or one inside or around it, since this job began to."""
+        """Return the other jobs that have used this folder, a parent or a subfolder since this job first did."""
         own, found = json.loads(self._file.read_text()), []
         for file in sorted(self._file.parent.glob("*.json")):
             with contextlib.suppress(OSError, ValueError):

@@ -1,4 +1,4 @@
-"""One node's view of the folder that a script saves into: whether it is whole, and whether it needs saving."""
+"""Watches a script's checkpoint folder on one node, and decides whether it is complete and needs a snapshot."""
 
 import asyncio
 import contextlib
@@ -30,7 +30,7 @@ _STALLS_UNTIL_FIRST_SAVE = 3
 
 class FolderWatch:
     def __init__(self, scope: Scope, folder: CheckpointDir, runs: dict[int, RankRun], peers: Peers) -> None:
-        """It blocks."""
+        """This blocks."""
         self._scope, self._folder, self._runs, self._peers = scope, folder, runs, peers
         self._is_sharer = scope.node_rank in folder.sharers
         is_start = bool(scope.spec.start_from and scope.spec.command and not scope.plan.attempt.resume_from)
@@ -45,9 +45,9 @@ class FolderWatch:
         foreign = [n for n in self._saved if folder.writers.get(n, 0) != scope.node_rank and n not in folder.own]
         self._saves = saves.Saves(self._saved, () if peers.alone or folder.sharers else foreign)
         self._settled = self._saves.parts(self._saved)
-        """The last save that was found whole."""
+        """The last save that was found to be complete."""
         self._rested = self._settled
-        """The last that was also left alone for long enough to show that no crash had closed its files."""
+        """The last complete save that then stayed unchanged for long enough to rule out a crash."""
         self.status = Status(exact=USES_MARKER in self._saved)
         self.marked_ns: int | None = None
         self.error: Exception | None = None
@@ -69,7 +69,7 @@ class FolderWatch:
                 await self._judge()
 
     async def look_last(self) -> None:
-        """The ranks have gone."""
+        """Set the final `status`, after the ranks have exited."""
         runs = self._runs.values()
         trusted = all(run.left_by_itself for run in runs)
         async with self.looking:
@@ -85,20 +85,20 @@ class FolderWatch:
         return self._saves.parts(survey.entries)
 
     def written(self, survey: Survey) -> Entries:
-        """The parts that this attempt has written."""
+        """Return the files of a save that this attempt has written."""
         return {name: entry for name, entry in self.parts(survey).items() if entry != self._initial.entries.get(name)}
 
     def before_copy(self, survey: Survey) -> set[str]:
-        """The restored files that the script has yet to read."""
+        """Return the restored files that the script has not read yet."""
         self._notice_reading()
         return self._reads.before_copy(survey.entries)
 
     async def was_whole(self, parts: Entries) -> bool:
-        """Asked after the copy, since what a rank closed as it crashed looks whole until its failure is known."""
+        """Check a save after copying it. A file that a crash closed looks complete until the failure is known."""
         return parts == self._rested or await self._being_written() is not None
 
     async def record(self, survey: Survey, marked_ns: int | None) -> None:
-        """That survey's files are on their way to storage."""
+        """Record that these files have been handed over for upload."""
         async with self.looking:
             self._saved, self._saved_at, self._has_saved = survey.entries, time.monotonic(), True
             if marked_ns is not None:
@@ -197,7 +197,7 @@ class FolderWatch:
         self._explain_disuse(now)
 
     def _judge_last(self, *, trusted: bool, finished: bool) -> None:
-        """Unless the ranks ended of their own accord, a file may be half-written."""
+        """`trusted` means that the ranks exited by themselves. Otherwise a file may be half-written."""
         tracker, entries, marked = self._saves, self.survey.entries, self._is_marked()
         parts, saved = tracker.parts(entries), tracker.parts(self._saved)
         changed = {name: entry for name, entry in entries.items() if entry != self._saved.get(name)}
@@ -220,7 +220,7 @@ class FolderWatch:
             unsaved = bool(entries) and entries != self._saved
         elif trusted and not all(map(saves.is_log, changed)):
             unsaved = self._could_resume()
-        else:  # The last lines of a log.
+        else:  # Only the last lines of a log are new.
             unsaved = bool(changed and self._has_saved) and folders.total_size(entries) <= _SMALL_BYTES
         self._update(ready=ready, unsaved=unsaved, marked=marked, gone=True, finished=finished)
 
@@ -245,7 +245,7 @@ class FolderWatch:
         return marked_ns is not None and all(entry.changed_ns <= marked_ns for entry in parts.values())
 
     def _has_use_for_marker(self) -> bool:
-        """The save that it marks may be on other nodes, whose word takes a moment to come."""
+        """Whether to keep the marker. The marked save may be on other nodes, whose status takes a moment to arrive."""
         recent = not self._peers.alone and abs(time.time_ns() - (self.marked_ns or 0)) < 2e9
         unsaved = self.status.unsaved or any(status.unsaved for status in self._peers.all().values())
         return recent or unsaved
@@ -274,13 +274,13 @@ class FolderWatch:
         return waited_s >= _RECORDS_EVERY_S or all(tracker.is_quiet(name, now) for name in changed)
 
     def _has_only_set_up(self) -> bool:
-        """It was given a save, and has written only its settings. Copies of that would push older saves out."""
+        """Whether a resumed script has written only its settings. Snapshots of that would displace older saves."""
         written = self.written(self.survey)
         has_save = bool(written) and any(map(saves.is_state, saves.state_files(self._initial.entries)))
         return has_save and all(map(saves.is_settings, written))
 
     def _could_resume(self) -> bool:
-        """A list of finished items may be all of a script's state, but is nothing for a resume flag to load."""
+        """A list of finished items can be a script's whole state, but it gives `resume_args` nothing to load."""
         return not self._scope.spec.resume_args or bool(self._saves.parts(self.survey.entries))
 
     async def _being_written(self) -> set[str] | None:
@@ -288,7 +288,7 @@ class FolderWatch:
         return None if writing is None else writing | self._interrupted()
 
     def _interrupted(self) -> set[str]:
-        """The files of a save that a SIGTERM may have cut short. A temporary one that is gone was finished."""
+        """Return the files that a SIGTERM may have cut short. A temporary file that is gone was completed."""
         names = self._writes.interrupted()
         if self._is_sharer or not names:
             return set(filter(saves.is_state, names))

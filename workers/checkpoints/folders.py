@@ -1,4 +1,4 @@
-"""What a folder holds at one moment."""
+"""Lists a folder's files, with the sizes, times and links that show when they change."""
 
 import contextlib
 import os
@@ -20,7 +20,7 @@ class Entry(NamedTuple):
     modified_ns: int
     changed_ns: int = 0
     identity: str = ""
-    """Its device and inode."""
+    """The file's device and inode."""
     link: str | None = None
 
     @classmethod
@@ -40,14 +40,14 @@ Entries = dict[str, Entry]
 class Survey:
     entries: Entries = field(default_factory=dict)
     folders: dict[str, int] = field(default_factory=dict)
-    """Each one's modification time."""
+    """The modification time of each subfolder."""
     skipped: list[str] = field(default_factory=list)
     plain: bool = True
-    """There is nothing but regular files and folders."""
+    """The folder holds only regular files and folders."""
 
 
 def survey(folder: Path, skip: Callable[[str], bool] = lambda name: False) -> Survey:
-    """Without Python's bytecode, which is nobody's output, nor the folders that `skip` picks."""
+    """List a folder recursively, leaving out Python's bytecode and the subfolders that `skip` selects."""
     found, ahead = Survey(), [""]
     for above in ahead:
         try:
@@ -55,7 +55,7 @@ def survey(folder: Path, skip: Callable[[str], bool] = lambda name: False) -> Su
         except OSError:
             names, found.plain = [], False
         for name in (above + name for name in names if name != "__pycache__"):
-            with contextlib.suppress(OSError):  # It has just been removed.
+            with contextlib.suppress(OSError):  # The file has just been removed.
                 status = os.lstat(f"{folder}/{name}")
                 if stat.S_ISREG(status.st_mode):
                     found.entries[name] = Entry.of(status)
@@ -77,7 +77,7 @@ def total_size(entries: Entries) -> int:
 
 
 def is_rebuilt(folder: Path) -> bool:
-    """Whether it is an environment or a cache, which the tool that made it would make again."""
+    """Whether the folder is an environment or a cache, which its tool would create again."""
     return folder.name in (".cache", "node_modules") or any(os.path.exists(folder / sign) for sign in _REBUILT)
 
 
@@ -86,7 +86,7 @@ def leads_outside(name: str, target: str) -> bool:
 
 
 def describe(entries: Mapping[str, Entry], details: Details) -> list[str]:
-    """Add their times and links to `details`. Returns the names to store: one for each file, however many it has."""
+    """Add the entries' times and links to `details`. Returns one name to store for each distinct file."""
     stored: dict[str, str] = {}
     for name, entry in entries.items():
         details.times[name] = entry.modified_ns
@@ -98,7 +98,7 @@ def describe(entries: Mapping[str, Entry], details: Details) -> list[str]:
 
 
 def _target(folder: Path, name: str) -> str:
-    """One inside the folder is made relative, since the folder will be elsewhere."""
+    """Read a link. A target inside the folder is made relative, since the folder will be restored elsewhere."""
     target = (folder / name).readlink()
     for root in (folder, folder.resolve()):
         if target.is_relative_to(root):

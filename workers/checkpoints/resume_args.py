@@ -1,4 +1,4 @@
-"""The files in the checkpoint folder that a job's `resume_args` name."""
+"""Finds the files in the checkpoint folder that a job's `resume_args` name, and expands their wildcards."""
 
 import glob
 import os
@@ -14,11 +14,11 @@ _WILDCARD = re.compile(r"[*?]")
 
 class ResumeArgs:
     def __init__(self, working_folder: Path, folder: Path, restored: Mapping[str, int]) -> None:
-        """`restored` has each file of the checkpoint, with its recorded time. Those are the same on every node."""
+        """`restored` maps each of the checkpoint's files to its recorded time, and is the same on every node."""
         self._working_folder, self._folder, self._restored = working_folder, folder, restored
 
     def expand(self, word: str) -> str:
-        """The word, with its wildcard path replaced by the newest match if there is one."""
+        """Return the argument with its wildcard path replaced by the newest match, if there is one."""
         for text, name in self._paths(word):
             if _WILDCARD.search(name) and (newest := self._newest(name)):
                 path = self._folder / newest
@@ -27,7 +27,7 @@ class ResumeArgs:
         return word
 
     def absent(self, words: list[str]) -> str | None:
-        """A file in the folder that these expanded words name, and that is not there. It blocks."""
+        """Return a missing file in the folder that these expanded arguments name, if any. This blocks."""
         for word in words:
             paths = list(self._paths(word))
             # A script may add a suffix of its own to the name that it is given.
@@ -41,7 +41,7 @@ class ResumeArgs:
         return None
 
     def _paths(self, word: str) -> Iterator[tuple[str, str]]:
-        """Each way to read it as a path in the folder, with its name there. A name may have `=` in it too."""
+        """Yield each reading of the argument as a path in the folder, and its name there. Names may contain `=`."""
         pieces = word.split("=")
         for text in ("=".join(pieces[start:]) for start in range(len(pieces))):
             path = Path(os.path.normpath(self._working_folder / text))

@@ -1,4 +1,4 @@
-"""Which of its older saves a script has deleted, as Transformers does for `save_total_limit`."""
+"""Tracks which old saves a script has deleted, as Transformers does for `save_total_limit`."""
 
 from workers.checkpoints import saves
 from workers.checkpoints.folders import Survey
@@ -24,6 +24,6 @@ class Rotation:
             self._deleted |= {folder for folder in gone if not any(name.startswith(f"{folder}/") for name in moved)}
 
     def deleted_saves(self, survey: Survey) -> list[str]:
-        """Folders that were deleted, not renamed, and whose place one with another number has taken."""
+        """Return the folders that were deleted, not renamed, and that have a successor with another number."""
         families = set(map(saves.family, survey.folders))
         return sorted(name for name in self._deleted - survey.folders.keys() if saves.family(name) in families)

@@ -1,7 +1,7 @@
-"""Telling when a script's save is whole, from nothing but its files' names and times.
+"""Detects when a script's save is complete, using only its files' names and times.
 
-A save is whole when its files are closed, and the files that followed them in the last save have been written too.
-Files that are no part of a save, such as logs, neither hold one up nor belong to one.
+A save is complete when its files are closed, and the files that followed them in the last save have been written too.
+Files that are not part of a save, such as logs, never delay a snapshot.
 """
 
 import functools
@@ -49,47 +49,47 @@ _NUMBER = re.compile(r"\d+")
 
 
 def is_log(name: str) -> bool:
-    """A log is never quiet and never closed, and any part of one is as good as the whole."""
+    """Whether the file is a log. A log never stops changing, and any prefix of it is worth storing."""
     return bool(_LOG.search(name))
 
 
 def is_state(name: str) -> bool:
-    """Whether its name says that it holds a model, or something else to resume from."""
+    """Whether the name suggests a model, or other state to resume from."""
     return bool(_STATE.search(name))
 
 
 @functools.lru_cache(maxsize=2 * limits.CHECKPOINT_FILES)
 def is_settings(name: str) -> bool:
-    """Whether its name says that it is what a script writes before it trains, such as its arguments or vocabulary."""
+    """Whether the name suggests a file that a script writes before training, such as its arguments or vocabulary."""
     return bool(_SETTINGS.search(name)) and not is_progress(name)
 
 
 def is_progress(name: str) -> bool:
-    """Whether its name says that it changes as training goes on."""
+    """Whether the name suggests a file that changes as training goes on."""
     return bool(_PROGRESS.search(name))
 
 
 def state_files(names: Collection[str]) -> list[str]:
-    """Those that a script would resume from: the ones that are named so, or else all but its logs and settings."""
+    """Return the files to resume from: those with the names of state, or else all but logs and settings."""
     candidates = [name for name in names if not (is_record(name) or is_settings(name) or "/.fleet-" in f"/{name}")]
     return [name for name in candidates if is_state(name)] or candidates
 
 
 def newest_state(entries: Entries) -> str | None:
-    """The last file of the latest save. A best model may be of an earlier step than the files beside it."""
+    """Return the last file of the latest save. A best model ranks last, since it may be from an earlier step."""
     names = state_files([name for name, entry in entries.items() if entry.link is None])
     return max(names, key=lambda name: (not _is_occasional(name), entries[name].modified_ns), default=None)
 
 
 @functools.lru_cache(maxsize=2 * limits.CHECKPOINT_FILES)
 def is_record(name: str) -> bool:
-    """Whether its name says that it is a log, or a file of metrics."""
+    """Whether the name suggests a log or a file of metrics."""
     return is_log(name) or bool(_RECORD.search(name) and not is_state(name))
 
 
 @functools.lru_cache(maxsize=2 * limits.CHECKPOINT_FILES)
 def family(name: str) -> str:
-    """`step100/model.pt` and `step200/model.pt` are one file of two saves."""
+    """Mask the numbers in a name, so that `step100/model.pt` and `step200/model.pt` have the same pattern."""
     return _NUMBER.sub("#", name)
 
 
@@ -99,27 +99,31 @@ def _numbers(name: str) -> frozenset[str]:
 
 
 class Companions:
-    """Learns which files are written together, so that one save's model is never kept with another's optimizer."""
+    """Learns which files are written together, so that one save's model is never stored with another's optimizer.
+
+    A leader is a file that has been written since the last complete save. The files that followed the leader's
+    counterpart in that save are expected to follow again.
+    """
 
     def __init__(self, whole: Entries, foreign: Collection[str] = ()) -> None:
         """`foreign` files came from other nodes, so they are not expected to be written here."""
         self._foreign = set(foreign)
         self.whole = whole
-        """The files as the last whole save left them."""
+        """The files as the last complete save left them."""
         self._last = set(whole)
         self._confirmed: set[str] = set()
-        """Families that have been written again along with another file."""
+        """Name patterns that have been written again together with another file."""
         self._late: set[str] = set()
-        """Families that were given up on. Their next write ends the last save, and does not begin one."""
+        """Name patterns whose wait timed out. Their next write ends the last save, and does not begin a new one."""
         self._waiting: Entries = {}
         self._missing: dict[str, float] = {}
         self._missing_since = 0.0
 
     def awaited(self, entries: Entries, now: float, *, training: bool = False) -> list[str]:
-        """The files that this save still lacks. If there are none, it becomes the last whole one.
+        """Return the files that this save still lacks. If there are none, it becomes the last complete save.
 
-        A file that never comes may be one that is written only now and then, so the wait is bounded. It is short if
-        the script is `training` again.
+        A file that never comes may be one that is written only now and then, so the wait is bounded. It is short if the
+        script is `training` again.
         """
         changed = {name: entry for name, entry in entries.items() if not entry.has_contents_of(self.whole.get(name))}
         missing = self._find_missing(entries, changed)
@@ -138,7 +142,7 @@ class Companions:
         return []
 
     def _find_missing(self, entries: Entries, changed: Entries) -> dict[str, float]:
-        """Each with how many seconds after its leader it came the last time."""
+        """Map each missing file to the seconds by which it followed its leader in the last save."""
         if not changed:  # A script may delete its last save just before it writes the next.
             left = set(map(family, entries))
             gone = (name for name in self._last & self.whole.keys() if family(name) not in left)
@@ -166,7 +170,7 @@ class Companions:
         return missing
 
     def _lacking(self, name: str, before: str, changed: Entries, added: dict[str, list[str]]) -> dict[str, float]:
-        """What went with `before` in the last save, and has yet to be written to go with `name`."""
+        """Return the files that accompanied `before` in the last save, and have yet to be written for `name`."""
         began, written = self.whole[before].modified_ns, changed[name].modified_ns
         old_numbers, new_numbers = _numbers(before) - _numbers(name), _numbers(name) - _numbers(before)
         added = {**added, family(name): [each for each in added.get(family(name), []) if new_numbers <= _numbers(each)]}
@@ -192,7 +196,7 @@ class Companions:
         return lacking
 
     def _predecessor(self, name: str) -> str | None:
-        """The file that had this one's part in the last save."""
+        """Return the file's counterpart in the last save."""
         if name in self.whole:
             return name
         relatives = [other for other in self.whole if family(other) == family(name)]
@@ -202,12 +206,12 @@ class Companions:
 
 
 def _is_behind(was_ns: int, is_ns: int, leader_ns: int) -> bool:
-    """Saves can pass unseen, so a file that has changed may still be a whole save behind its leader."""
+    """Saves can happen between two scans, so a changed file may still be one save behind its leader."""
     return _SLACK * (leader_ns - is_ns) > is_ns - was_ns > 0
 
 
 def _follow_each_other(before: str, one: str, other: str) -> bool:
-    """Whether they are one file of three saves, as `epoch1.pt`, `epoch2.pt` and `epoch3.pt` are."""
+    """Whether the names are the same file in three saves, as `epoch1.pt`, `epoch2.pt` and `epoch3.pt` are."""
     numbers = zip(*map(_NUMBER.findall, (before, one, other)), strict=False)
     return family(one) == family(other) and all((old == new) == (new == newer) for old, new, newer in numbers)
 
@@ -218,7 +222,7 @@ def _is_occasional(name: str) -> bool:
 
 @dataclass
 class _Activity:
-    """What has been seen of a file that has changed."""
+    """The history of one file's changes."""
 
     changed_at: float
     first_changed_at: float
@@ -234,14 +238,14 @@ class _Activity:
 
 @dataclass
 class Saves:
-    """Follows one folder. Its caller gives it the time."""
+    """Tracks the files of one folder. The caller supplies the time."""
 
     entries: Entries
     foreign: Collection[str] = ()
     held_open: set[str] = field(default_factory=set)
     """Files that stay open while others are saved, as a tracker's database does."""
     obstacle: str = ""
-    """Why the files, as they were last judged, are not a whole save."""
+    """Why the files were not a complete save at the last check."""
 
     def __post_init__(self) -> None:
         self._activity: dict[str, _Activity] = {}
@@ -251,7 +255,7 @@ class Saves:
         self._companions = Companions(self.parts(self.entries), self.foreign)
 
     def parts(self, entries: Entries) -> Entries:
-        """Those that belong to a save."""
+        """Return the files that belong to a save."""
         aside = self.held_open | self._restless
         return {name: entry for name, entry in entries.items() if not (is_record(name) or name in aside)}
 
@@ -275,18 +279,18 @@ class Saves:
         return self.parts(self.entries) == self.parts(self._companions.whole)
 
     def is_settled(self, now: float) -> bool:
-        """A script that saves at every step is never quiet, so it is caught between two saves."""
+        """Whether a complete save may be copied now. A script that saves at every step is caught between two saves."""
         return self.is_whole() and (self.is_at_rest(now) or now - self._restless_since >= _RESTLESS_S)
 
     def is_at_rest(self, now: float) -> bool:
         return now - self._changed_at >= QUIET_S
 
     def is_quiet(self, name: str, now: float) -> bool:
-        """Of a file that is no part of a save: whether it has been left alone for longer than a step usually takes."""
+        """Whether a file that is not part of a save has been unchanged for longer than a step usually takes."""
         return name not in self._activity or now - self._activity[name].changed_at >= _RESTLESS_S
 
     def is_worth_judging(self, now: float, clock_ns: int) -> bool:
-        """Whether the script has left its changes alone for longer than it took to make them."""
+        """Whether to check now, because the files have been unchanged for longer than they took to write."""
         if self.is_whole():
             return False
         if now - self._judged_at >= _JUDGED_EVERY_S:  # The files that keep changing may turn out to be held open.
@@ -295,7 +299,7 @@ class Saves:
         return self.is_at_rest(now) or clock_ns - max(times) > max(times) - min(times)
 
     def judge(self, writing: Collection[str], now: float, steps: int, *, others_wait: bool = False) -> None:
-        """`writing` are the files that the ranks have open for writing. With `others_wait`, another node has saved."""
+        """Check for a complete save. `writing` are the open files, and `others_wait` means another node has saved."""
         self._judged_at = now
         for name, activity in self._activity.items():
             activity.open_since = (activity.open_since or now) if name in writing else None
@@ -309,7 +313,7 @@ class Saves:
             self.obstacle = f"{unfinished[0]} is open for writing"
         elif not self.is_at_rest(now) and (behind := self._out_of_turn(changed)):
             self.obstacle = f"{behind} is from the save before"
-            self._judged_at = 0.0  # The moment between two saves is short, so the next look must not miss it.
+            self._judged_at = 0.0  # The gap between two saves is short, so check again at the next scan.
         elif awaited := self._companions.awaited(parts, now, training=steps >= self._steps + 2):
             self.obstacle = f"the last save went on to write {awaited[0]}, and this one has not"
         else:
@@ -320,7 +324,7 @@ class Saves:
         return {name: entry for name, entry in self.parts(self.entries).items() if entry != whole.get(name)}
 
     def _out_of_turn(self, changed: Entries) -> str | None:
-        """Of files that are written in turn with no rest, only their first order shows where a save begins."""
+        """Return a file of the previous save. With nonstop saving, only the first writes show where a save begins."""
         by_age = sorted(changed.keys() & self._activity.keys(), key=lambda name: changed[name].modified_ns)
         for older, newer in itertools.pairwise(by_age):
             first, second = self._activity[older], self._activity[newer]
@@ -335,13 +339,13 @@ class Saves:
         if not (activity and activity.open_since) or not _may_be_side_file(name, self.entries):
             return False
         if name in self._companions.whole and activity.opened_ns <= self._companions.whole[name].changed_ns:
-            return False  # It has been closed as part of a save before.
+            return False  # The file has been closed as part of a save before.
         return now - activity.open_since >= (
             _OPEN_BEFORE_SAVE_S if activity.opened_ns < saved_ns else _OPEN_DURING_SAVE_S
         )
 
     def _is_restless(self, name: str, entries: Entries) -> bool:
-        """Whether it is a small file that changes at every step, before and after others that are saved less often."""
+        """Whether this is a small file that changes at every step, while other files are saved less often."""
         activity = self._activity[name]
         if activity.streak < _STREAK or name in self._restless or not _may_be_side_file(name, entries):
             return False

@@ -1,4 +1,4 @@
-"""One snapshot from the folders of several nodes: which node stores which file, and under what name."""
+"""Combines several nodes' folders into one snapshot: which node stores each file, and under what name."""
 
 import contextlib
 import json
@@ -20,20 +20,20 @@ _SIDE_FILE_TRIES = 20
 
 @dataclass
 class Offer:
-    """What one node has for a snapshot."""
+    """The files that one node has for a snapshot."""
 
     rank: int
-    """Its lowest."""
+    """The node's lowest rank."""
     written: Entries = field(default_factory=dict)
-    """By this node's ranks."""
+    """The files that this node's ranks have written."""
     restored: Entries = field(default_factory=dict)
-    """As the attempt found them. Every node has those, so only node 0 offers them."""
+    """Restored files that are unchanged. Every node has them, so only node 0 lists them."""
     deleted: list[str] = field(default_factory=list)
     folders: dict[str, int] = field(default_factory=dict)
     requires: list[str] = field(default_factory=list)
-    """Shards that its new files name, and that some node must therefore have."""
+    """Shards that the node's new files refer to, and that some node must therefore have."""
     deleted_saves: list[str] = field(default_factory=list)
-    """Of node 0: the folders of older saves that its ranks have deleted."""
+    """On node 0, the folders of older saves that its ranks have deleted."""
 
     def encode(self) -> str:
         return json.dumps(asdict(self))
@@ -47,7 +47,7 @@ class Offer:
 
 
 class Layout:
-    """Every node works this out from the same offers, and so arrives at the same answer."""
+    """Assigns the files to nodes. Every node computes this from the same lists, and so gets the same answer."""
 
     def __init__(self, offers: dict[int, Offer]) -> None:
         offers = _without_deleted_saves(offers)
@@ -99,9 +99,9 @@ def _without_deleted_saves(offers: dict[int, Offer]) -> dict[int, Offer]:
 def copy(
     folder: Path, staged: Path, names: dict[str, str], fixed: Entries, unread: set[str], linked: dict[str, Path]
 ) -> bool:
-    """Says whether the files in `fixed` were as given throughout. The others are copied as they stand.
+    """Copy the files to `staged`. Returns False if a file in `fixed` changed meanwhile. Others may change.
 
-    The access times of those in `unread` are left as they are. Those in `linked` become links to the given files.
+    Files in `unread` keep their access times. Files in `linked` become hard links to the given paths.
     """
     staged.mkdir()
     for name, target in names.items():
@@ -127,7 +127,7 @@ def _copy_unnoticed(source: Path, target: Path) -> None:
 
 
 def _copy_side_file(source: Path, target: Path) -> None:
-    """One that is rewritten at every step may be caught empty or half-written, unlike one that only grows."""
+    """Copy a file that may be changing. Retry if it was caught empty or half-written, but not if it only grew."""
     for _ in range(_SIDE_FILE_TRIES):
         before = source.stat()
         clones.copy(source, target)

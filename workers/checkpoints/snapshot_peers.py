@@ -1,4 +1,4 @@
-"""How the nodes of an attempt agree on a snapshot, through its board. A node that is alone needs no board."""
+"""The messages by which an attempt's nodes agree on a snapshot. An attempt on one node sends none."""
 
 import json
 import time
@@ -13,21 +13,21 @@ _SILENCE_S = 120.0
 
 @dataclass(frozen=True)
 class Status:
-    """Of one node's folder."""
+    """The status of one node's checkpoint folder."""
 
     ready: bool = True
-    """It holds no half-written save."""
+    """The folder holds no half-written save."""
     unsaved: bool = False
-    """It has changes that call for a snapshot."""
+    """The folder has changes that need a snapshot."""
     involved: bool = False
-    """Its ranks have written or deleted something."""
+    """The node's ranks have written or deleted something."""
     saves: int = 0
     marked: bool = False
     exact: bool = False
     gone: bool = False
-    """Its ranks have ended."""
+    """The node's ranks have exited."""
     finished: bool = False
-    """They had done all of their work."""
+    """The ranks had done all of their work when they exited."""
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class Call:
     serial: int
     members: list[int]
     saves: list[int]
-    """For each member, the save that is meant. By the time that it answers, it may have gone on to the next."""
+    """The save to take from each member. By the time that a member answers, it may have made the next one."""
     number: int
     needs_all_shards: bool
     repeats: bool = False
@@ -57,7 +57,7 @@ class Peers:
         self._heard: dict[int, tuple[str, Status, float]] = {}
 
     def tell(self, status: Status) -> None:
-        """While any node waits for a snapshot, the others also show that they are alive."""
+        """Publish this node's status. It is repeated as a heartbeat while any node waits for a snapshot."""
         now = time.monotonic()
         due = now - self._posted_at > _HEARTBEAT_S and any(each.unsaved or each.gone for each in self.all().values())
         if not self.alone and (status != self._own or due):
@@ -66,7 +66,7 @@ class Peers:
         self._own = status
 
     def all(self) -> dict[int, Status]:
-        """By node rank. A worker of the first release never tells its own."""
+        """Return each node's status by node rank. A worker of release 0.1.0 never publishes one."""
         for node_rank, text in ({} if self.alone else self._exchange.latest("folder")).items():
             if node_rank not in self._heard or self._heard[node_rank][0] != text:
                 self._heard[node_rank] = text, Status(**json.loads(text)[0]), time.monotonic()

@@ -1,4 +1,4 @@
-"""Which reported score belongs to the weights in a script's folder.
+"""Matches reported scores to the saves in a script's checkpoint folder.
 
 A script may save before it reports or after, so the latest report can be about other weights. A score belongs to a save
 when no optimizer step came between the two. For a script whose steps cannot be seen, the two must come together.
@@ -23,10 +23,10 @@ _COUNTERS = ("training_iteration", "time_total_s", "epoch", "step", "global_step
 class _Report:
     at_ns: int
     since_ns: int | None
-    """The last optimizer step before it."""
+    """The time of the last optimizer step before the report."""
     metrics: str = ""
     until_ns: int | None = None
-    """The first optimizer step after it."""
+    """The time of the first optimizer step after the report."""
     doubt_ns: int = 0
     """A file whose time is less than this before `until_ns` may have been written after that step."""
 
@@ -44,12 +44,12 @@ class Scores:
         self._latest = b"{}"
         self._first_report_ns: int | None = None
         self._first_saves: dict[str, int] = {}
-        """When each family of files was first written in this attempt."""
+        """When each name pattern was first written in this attempt."""
         self._scored_ns: int | None = None
         """The time of the last save that was stored with its score."""
 
     def announce(self, at_ns: int, stepped_ns: int | None) -> None:
-        """The rank's next report may have a score."""
+        """Record the timing of the rank's next report, which may have a score."""
         self._announced = _Report(at_ns, stepped_ns)
 
     def add_report(self, encoded: bytes) -> None:
@@ -75,7 +75,7 @@ class Scores:
         return bool(self.metric and name and written[name].modified_ns != self._scored_ns)
 
     def find(self, written: Entries, *, has_steps: bool) -> str | None:
-        """The metrics that are known to be those of the save in these files, unless it has been stored with them."""
+        """Return the metrics that certainly belong to this save, unless it has been stored with them already."""
         if not (self.awaits_score(written) and (name := saves.newest_state(written))):
             return None
         saved_ns = written[name].modified_ns
@@ -92,7 +92,7 @@ class Scores:
         return found[0].metrics if is_sure and len(found) == 1 else None
 
     def take(self, written: Entries, *, has_steps: bool) -> str:
-        """The metrics to store with a snapshot, of which this attempt wrote these files.
+        """Return the metrics to store with a snapshot in which this attempt wrote these files.
 
         Without a score they say only how far training has got. `interim` lets retention rank the snapshot last, so it
         is left out where one of the reports may be about these weights.

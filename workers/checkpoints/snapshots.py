@@ -1,7 +1,7 @@
-"""Checkpoints for scripts that know nothing of Fleet: snapshots of the folder that they save into.
+"""Makes checkpoints for scripts that do not call Fleet, by taking snapshots of the folder that they save into.
 
-Each node watches its own folder. When every folder holds a whole save, node 0 calls for a snapshot, and each node that
-has written anything stores its files as one part of it.
+Each node watches its own folder. When every folder holds a complete save, node 0 requests a snapshot, and each node
+that has written anything stores its files as one part of it.
 """
 
 import asyncio
@@ -33,7 +33,7 @@ _AFTER_FAULT_S = 5.0
 
 @dataclass(frozen=True)
 class _Spare:
-    """This node's part of the last snapshot, in case a score for it is reported."""
+    """A copy of this node's part of the last snapshot, kept in case a score is reported for it."""
 
     folder: Path
     size: int
@@ -43,7 +43,7 @@ class _Spare:
 
 class Snapshots:
     def __init__(self, scope: Scope, folder: CheckpointDir, runs: dict[int, RankRun], exchange: Exchange) -> None:
-        """It blocks, unless the folder is empty."""
+        """This blocks, unless the folder is empty."""
         self._scope, self._folder, self._runs = scope, folder, runs
         self._peers = Peers(scope, exchange)
         self._watch = FolderWatch(scope, folder, runs, self._peers)
@@ -55,7 +55,7 @@ class Snapshots:
         writers = {node for name, node in folder.writers.items() if not saves.is_record(name)}
         nodes = {0, *writers} & set(range(len(scope.nodes))) if writers and not folder.sharers else set()
         self._node_saves = {f"node{each}": Entry(0, time.monotonic_ns()) for each in nodes}
-        """Each node as if it were one file, whose size is the count of its saves."""
+        """Treats each node as one file, whose size is its number of saves, so that nodes are awaited as files are."""
         self._node_companions = saves.Companions(dict(self._node_saves))
         self._shards_awaited_since: float | None = None
         self._taking: asyncio.Task[None] | None = None
@@ -66,7 +66,7 @@ class Snapshots:
         self._scope.start(self._poll())
 
     async def finish(self, is_hurried: Callable[[], bool]) -> None:
-        """The ranks have gone. Returns once their last whole save is on its way to storage."""
+        """After the ranks have exited, wait until their last complete save has been handed over for upload."""
         watch, sharers = self._watch, self._folder.sharers
         if self._scope.node_rank == 0 and sharers:
             await self._wait(lambda nodes: all(each in nodes and nodes[each].gone for each in sharers), is_hurried)
@@ -90,7 +90,7 @@ class Snapshots:
             await asyncio.wait([self._taking])
 
     async def _wait(self, is_over: Callable[[dict[int, Status]], bool], is_hurried: Callable[[], bool]) -> None:
-        """For other nodes. After a fault or a cancel, some may never answer."""
+        """Wait for the other nodes. After a fault or a cancel, some may never answer."""
         online_since = patient_at = time.monotonic()
         while not (self._scope.closed or is_over(self._peers.all())):
             now = time.monotonic()
@@ -122,7 +122,7 @@ class Snapshots:
             delay_s = max(_POLL_S, 3 * (time.monotonic() - began))  # A large folder takes longer to survey.
 
     def _decide(self) -> None:
-        """Node 0 calls for a snapshot if one is due, and the others answer."""
+        """On node 0, request a snapshot if one is due. On other nodes, answer node 0's request."""
         if self._scope.closed or self._done:
             return
         self._peers.tell(self._watch.status)
@@ -147,7 +147,7 @@ class Snapshots:
         if any(each.exact for each in statuses) and not (gone or any(each.marked for each in statuses)):
             return None
         if not finished and self._awaits_a_node(nodes, now):
-            if gone:  # It will never come.
+            if gone:  # The missing node's save will never come.
                 self._watch.status = replace(self._watch.status, ready=False)
             return None
         members = sorted(node_rank for node_rank, each in nodes.items() if each.involved or node_rank == 0)
@@ -168,7 +168,7 @@ class Snapshots:
         return bool(self._lead.pulse and self._lead.pulse.optimizer_steps)
 
     def _awaits_a_node(self, nodes: dict[int, Status], now: float) -> bool:
-        """Nodes that saved together are waited for, in the same way as files that were."""
+        """Whether a node that took part in the last save has yet to write this one."""
         for node_rank, status in nodes.items():
             known = self._node_saves.get(name := f"node{node_rank}")
             if status.saves and (known is None or known.size != status.saves):
@@ -194,7 +194,7 @@ class Snapshots:
         self._taken, self._shards_awaited_since = call.number, None
 
     async def _replace_spare(self, call: Call, staged: Path, size: int, written: Entries) -> None:
-        """Its files are further names of the staged ones, so it takes no more room until they have been stored."""
+        """Keep hard links to the staged files, which take no extra room until the upload has finished."""
         old, new = self._spare, _Spare(staged.with_suffix(".spare"), size, call, written)
 
         def swap() -> None:
@@ -261,7 +261,7 @@ class Snapshots:
                 self._watch.error, self._watch.status = error, replace(self._watch.status, ready=False)
             else:
                 self._watch.complain("copy", f"{self._folder.label} could not be copied: {error}")
-                if self._watch.marked_ns is not None:  # The script may be waiting for it to go.
+                if self._watch.marked_ns is not None:  # The script may be waiting for its removal.
                     self._watch.remove_marker(self._watch.marked_ns)
                 await asyncio.sleep(saves.QUIET_S)
         answers = await self._peers.share(call, "copied", json.dumps(digests))
@@ -280,9 +280,9 @@ class Snapshots:
     def _copy(
         self, layout: Layout, fixed: Entries, unread: set[str], staged: Path, status: Status
     ) -> dict[str, str] | None:
-        """Returns the hashes of the files that other nodes have too, or None if a file changed meanwhile."""
+        """Stage the files. Returns the hashes of those that other nodes have too, or None if a file changed."""
         names = layout.stored[self._scope.node_rank]
-        # Once the ranks have gone the files are linked, which needs no room.
+        # Once the ranks have exited, the files are hard-linked, which needs no room.
         link = status.gone and not self._folder.is_users
         linked = {name: self._folder.path / name for name in names} if link else self._staged_copies.copies(fixed)
         if not snapshot_parts.copy(self._folder.path, staged, names, {} if status.gone else fixed, unread, linked):

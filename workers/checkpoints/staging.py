@@ -1,4 +1,4 @@
-"""The bound on checkpoints that wait on a node's disk for their upload."""
+"""Limits the disk space of the checkpoints that are waiting on a node for their upload."""
 
 import asyncio
 from collections import Counter
@@ -10,7 +10,7 @@ _PER_RANK = 32
 class Budget:
     """A job may use whatever is free, and can always have an equal share, whatever other jobs hold.
 
-    Otherwise one whose storage is dead would keep all of the room, and make every other job wait for each upload.
+    Otherwise a job with dead storage would hold all the space, and every other job would wait for each upload.
     """
 
     def __init__(self, limit_bytes: int) -> None:
@@ -22,7 +22,7 @@ class Budget:
     async def take(self, job_id: str, size: int, uploading: Callable[[], int]) -> None:
         """Wait for room. `uploading` counts the rank's parts that are not stored yet.
 
-        A rank that has none is always let in, so no size is too large for ever.
+        A rank with no upload pending is always admitted, so a checkpoint of any size gets through.
         """
         while uploading() and (uploading() >= _PER_RANK or not self._has_room(job_id, size)):
             self._freed.clear()

@@ -1,4 +1,4 @@
-"""One rank's checkpoints, from the staging folder to storage, in the order in which it reported them."""
+"""Uploads one rank's checkpoints from the staging folder to storage, in the order in which they were reported."""
 
 import asyncio
 import contextlib
@@ -69,10 +69,10 @@ class Uploads:
         snapshot: tuple[int, int] | None = None,
         unchanged: Collection[str] = (),
     ) -> "asyncio.Task[str | None]":
-        """Announce a part and start its upload. The task gives the reason if the upload fails.
+        """Report a part to the coordinator and start its upload. The task's result is the error message, if any.
 
-        `snapshot` is a snapshot's number, and how many nodes have a part in it. Its `unchanged` files are as the
-        last snapshot had them.
+        `snapshot` is a snapshot's number, and how many nodes have a part in it. Its `unchanged` files are as the last
+        snapshot had them.
         """
         scope = self._scope
         self._serial += 1
@@ -96,7 +96,7 @@ class Uploads:
         prefix = folder if complete or disjoint or self._rank == 0 else f".rank{self._rank}"
         self.pending += 1
         self._last = scope.start(self._upload(self._last, checkpoint_id, prefix, staged, size, unchanged))
-        # The newest reported one stays, since get_checkpoint() may ask for it.
+        # The newest reported checkpoint stays on disk, since get_checkpoint() may ask for it.
         stale: tuple[Path, asyncio.Task[str | None]] | None = (staged, self._last)
         if kind in ("shared", "complete"):
             stale, self._latest = self._latest, stale
@@ -194,14 +194,14 @@ class Uploads:
 
 
 def named_shards(folder: Path, names: list[str]) -> list[str]:
-    """Files that a part's own indexes and file names say that the whole checkpoint has."""
+    """Return the shards that this part's indexes and file names refer to, and that the part itself lacks."""
     required: set[str] = set()
     for name in names:
         parent, slash, base = name.rpartition("/")
         siblings: set[str] = set()
-        if base == ".metadata":  # torch.distributed.checkpoint's. It is a pickle, so it is searched, not loaded.
+        if base == ".metadata":  # torch.distributed.checkpoint's index is a pickle, so it is never loaded.
             siblings = {m.decode() for m in re.findall(rb"__\d+_\d+\.distcp", (folder / name).read_bytes())}
-        elif base.endswith(".index.json"):  # Hugging Face's.
+        elif base.endswith(".index.json"):  # This is Hugging Face's index.
             with contextlib.suppress(ValueError, LookupError, TypeError, AttributeError):
                 siblings = {str(shard) for shard in json.loads((folder / name).read_bytes())["weight_map"].values()}
         elif match := re.fullmatch(r"(.*-)(\d{5})(-of-(\d{5})\..*)", base):

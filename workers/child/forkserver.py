@@ -1,8 +1,8 @@
-"""The parent of every rank. It forks them on request, and outlives the worker just long enough to kill them.
+"""The fork server, which is the parent of every rank. It forks ranks on request, and kills them if the worker dies.
 
 A node runs a warm one that has imported torch, and a plain one that starts any other command. With its first sweep it
-adds a lean one for drivers and for trials without torch, whose forks cost a third as much.
-None may touch CUDA or threads, since a fork would inherit them broken.
+adds a lean one for drivers and for trials without torch, whose forks cost a third as much. None may touch CUDA or
+threads, since a fork would inherit them broken.
 """
 
 import contextlib
@@ -28,15 +28,15 @@ _PRELOAD = {
     "warm": ("torch", "torch._dynamo", "fleet.train.torch.stateful", *_COMMON),
 }
 _SPARE_AFTER_S = 0.1
-"""Copying torch's page tables takes 10 ms a rank, so it is done ahead, once the last ranks have got going."""
+"""Copying torch's page tables takes 10 ms per rank, so spares are forked once the server has been idle this long."""
 _FEWEST_SPARES, _MOST_SPARES = 3, 17
-"""For 2 and for 16 ranks, with their store. Between those, there are enough to restart all that is running."""
+"""Enough for 2 and for 16 ranks, plus their store. Within these bounds there is one spare per running child."""
 
 _BORN_WITH: dict[str, str] = {}
 """The variables that each child inherits, in a form that is quick to compare."""
 
 _Order = tuple[dict[str, Any], list[int]]
-"""What a child is to run, and the descriptors that it is given."""
+"""What a child is to run, and the file descriptors that it is given."""
 
 
 def main() -> None:
@@ -87,7 +87,7 @@ class _Server:
         """Children that were forked ahead of their requests, and the sockets on which they wait for one."""
 
     def serve(self) -> dict[str, Any]:
-        """Returns only in a new child, with what that child is to run."""
+        """Serve requests. This returns only in a new child, with the request that the child is to run."""
         self._ring.setblocking(False)
         signal.signal(signal.SIGCHLD, lambda *_: None)
         signal.set_wakeup_fd(self._ring.fileno(), warn_on_full_buffer=False)
@@ -130,7 +130,7 @@ class _Server:
 
     def _fork_spare(self) -> _Order | None:
         ours, theirs = socket.socketpair()
-        with theirs, contextlib.suppress(OSError):  # Without one, the next request has to fork, and says why it cannot.
+        with theirs, contextlib.suppress(OSError):  # With no spare, the next request forks, and reports any error.
             if pid := self._fork():
                 self._spares[pid] = ours
                 return None
@@ -184,7 +184,7 @@ def _become(request: dict[str, Any], descriptors: list[int]) -> dict[str, Any]:
     os.setsid()
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     processes.signal_on_parent_death(signal.SIGKILL)
-    # While a rank lives, its orphans stay with it. So any stranger among our children outlived its rank.
+    # A live rank adopts its own orphans. So any unknown child of the server has outlived its rank.
     processes.adopt_orphans()
     if "store" in request:
         request["store"]["listener"] = descriptors[0]
@@ -221,7 +221,7 @@ def _kill_everything(children: set[int]) -> None:
 
 
 def _top_level_modules() -> dict[str, str]:
-    """What a fork has imported already, and from where: a user's file of the same name would lose to it."""
+    """Return the modules that a fork has already imported, with their files. They hide users' files of those names."""
     origins = {name: getattr(module, "__file__", None) for name, module in sys.modules.items() if "." not in name}
     return {name: origin for name, origin in origins.items() if origin and name != "workers"}
 

@@ -1,4 +1,4 @@
-"""The first and last code to run in a rank: it sets the stage, runs the user's program, and reports its end."""
+"""A rank's entry point: it sets up the process, runs the user's program, and reports how that ended."""
 
 import atexit
 import contextlib
@@ -32,11 +32,11 @@ _PICKLED = ("function", "helper", "sweep")
 """The kinds of request whose code arrives as a pickle, not as a program's files."""
 _GROUPS: list[object] = []
 _IO_BASE: Any = io.IOBase.__base__
-"""The same classes derive from this, and asking about it does not set off a search through every abstract class."""
+"""This has the same subclasses as `io.IOBase`, but checking for it does not search every abstract class."""
 
 
 def main() -> None:
-    """In a fresh interpreter."""
+    """Run a rank in a fresh interpreter."""
     request = json.loads(sys.argv[1])
     code = _run(request)
     if request["kind"] in _PICKLED:
@@ -45,7 +45,7 @@ def main() -> None:
 
 
 def prepare_forks() -> None:
-    """In a server. A fork pays for each page that it touches, so it should walk through little."""
+    """Do once, in the fork server, the work that would make each fork copy many memory pages."""
     _our_modules()
     if codec := sys.modules.get("fleet.model.codec"):  # A driver would otherwise spend most of its start on this.
         codec.prepare()
@@ -54,13 +54,13 @@ def prepare_forks() -> None:
     for finalizer in list(weakref.finalize._registry):  # type: ignore[attr-defined]
         finalizer.detach()
     if dynamo := sys.modules.get("torch._dynamo.utils"):
-        dump = dynamo.dump_compile_times  # It lays out its table even if nobody will see it.
+        dump = dynamo.dump_compile_times  # This formats its table even if logging is off.
         atexit.unregister(dump)
         atexit.register(lambda: dynamo.log.isEnabledFor(logging.INFO) and dump())
 
 
 def run_forked(request: dict[str, Any]) -> NoReturn:
-    """In a fork of the warm server, or of the lean one."""
+    """Run a rank in a fork of the warm server or the lean server."""
     if "store" in request:
         _host_store(**request["store"])
     _look_new(request["threads"])
@@ -71,7 +71,7 @@ def run_forked(request: dict[str, Any]) -> NoReturn:
 def _run(request: dict[str, Any]) -> int:
     os.environ[link.OWNER_VARIABLE] = str(os.getpid())
     for name in _our_modules():
-        del sys.modules[name]  # A user's own workers.py must win.
+        del sys.modules[name]  # A user's own workers.py must be importable.
     if "job_python" in request:
         os.environ[interpreter.JOB_PYTHON_VARIABLE] = request["job_python"]
     interpreter.set_stage(request)
@@ -145,7 +145,7 @@ def _report(worker: link.Link, error: BaseException, kind: str) -> None:
 
 
 def _look_new(threads: int) -> None:
-    """Undo what a fork shares with its siblings, or remembers from the server."""
+    """Reset the state that a fork shares with its siblings or inherits from the server."""
     import numpy
 
     numpy.random.seed()
@@ -186,7 +186,7 @@ def _keep_groups() -> None:
 
 
 def _exit(code: int) -> NoReturn:
-    """What the interpreter does at exit, short of destructing torch."""
+    """Do what the interpreter does at exit, except for running torch's destructors."""
     try:
         threading._shutdown()  # type: ignore[attr-defined]
         atexit._run_exitfuncs()
@@ -204,7 +204,7 @@ def _exit(code: int) -> NoReturn:
 
 
 def _for_open_files(action: str) -> None:
-    """Outermost first: a text layer, then an archive or a compressor, then the file's own buffer."""
+    """Flush or close every file, outermost first: text wrappers, then archives and compressors, then buffers."""
     everything = gc.get_objects()
     kinds = {kind for kind in set(map(type, everything)) if issubclass(kind, (_IO_BASE, zipfile.ZipFile))}
     found = [item for item in everything if type(item) in kinds]

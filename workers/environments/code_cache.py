@@ -1,4 +1,4 @@
-"""Code that is unpacked once on a node, for all the trials there to import from."""
+"""Unpacks a sweep's code once per node, for all of its trials to import from."""
 
 import shutil
 import threading
@@ -11,7 +11,7 @@ _IDLE_KEPT = 4
 
 
 class Trees:
-    """Its methods block, and run in threads."""
+    """Counts the users of each unpacked archive. The methods block, so they run in threads."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
@@ -19,7 +19,7 @@ class Trees:
         self._idle: list[str] = []
         self._lock = threading.Lock()
         self._unpacking: weakref.WeakValueDictionary[str, threading.Semaphore] = weakref.WeakValueDictionary()
-        """One for each tree, so that a download which is stuck holds up no other job."""
+        """One lock per archive, so that a stuck download delays no other job."""
 
     def path(self, digest: str) -> Path:
         return self._folder / digest

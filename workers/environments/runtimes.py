@@ -1,4 +1,4 @@
-"""The interpreter that a job runs in, and the server that its ranks are forked from."""
+"""Chooses the interpreter that a job runs in, and the server that its ranks are forked from."""
 
 import functools
 import os
@@ -15,7 +15,7 @@ from workers.node import run_as
 from workers.node.fork_servers import ForkServer, PreloadError, Recipe
 
 _PASSING = re.compile(r"FLEET_.*|(OLD)?PWD|SHLVL|_")
-"""These differ from one attempt or one shell command to the next, and no import reads them."""
+"""Variables that differ between attempts or shell commands, and that no import reads."""
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ async def prepare(scope: Scope, environment: dict[str, str]) -> Runtime:
         python = os.path.abspath(found)
     if spec.pip:
         python = await virtualenvs.build(scope, python, environment)
-    if spec.python or spec.pip:  # As if it had been activated, so that its packages' commands are found.
+    if spec.python or spec.pip:  # Activate the environment, so that its packages' commands are found.
         path = os.pathsep.join([os.path.dirname(python), environment.get("PATH", os.defpath)])
         environment = {**environment, "PATH": path}
     facts = await scope.node.in_thread(functools.partial(virtualenvs.inspect, python, environment))

@@ -1,4 +1,4 @@
-"""Environments built from a job's requirements: once a machine, on top of an interpreter's own packages."""
+"""Builds a virtual environment for a job's requirements, once per machine, on top of an interpreter's packages."""
 
 import contextlib
 import errno
@@ -45,7 +45,7 @@ _known: dict[str, tuple[float, Facts]] = {}
 
 
 def inspect(python: str, environment: Mapping[str, str]) -> Facts:
-    """Blocks. The answer is kept for a while, so that restarts and trials do not wait for it."""
+    """Probe an interpreter. This blocks, so the answer is cached for restarts and trials."""
     asked_at, facts = _known.get(python, (0.0, None))
     if facts is None or (not facts.has_fleet and time.monotonic() - asked_at > _ASK_AGAIN_S):
         said = _run([python, "-c", _PROBE], environment, f"{python} does not work")
@@ -61,7 +61,7 @@ def inspect(python: str, environment: Mapping[str, str]) -> Facts:
 
 
 async def build(scope: Scope, base: str, environment: Mapping[str, str]) -> str:
-    """The interpreter of an environment that has the job's requirements."""
+    """Return the interpreter of an environment that has the job's requirements."""
     lines, node = scope.spec.pip, scope.node
     facts = await node.in_thread(lambda: inspect(base, environment))
     name = hashlib.sha256(json.dumps([base, facts.version, lines]).encode()).hexdigest()[:16]
@@ -88,7 +88,7 @@ def _install(
         if (folder / _READY).exists():
             return
         announce()
-        shutil.rmtree(folder, ignore_errors=True)  # What a killed build left.
+        shutil.rmtree(folder, ignore_errors=True)  # A killed build may have left files.
         _run([base, "-m", "venv", *["--without-pip"] * facts.has_pip, str(folder)], environment, "venv failed")
         # --system-site-packages would skip over a base that is itself a virtual environment.
         beneath = "".join(f"import site; site.addsitedir({path!r})\n" for path in facts.packages if os.path.isdir(path))
@@ -105,7 +105,7 @@ def _install(
 
 
 def _lend_commands(base: Path, own: Path) -> None:
-    """The base's commands, such as torchrun, name its interpreter, and would run without the job's packages."""
+    """Wrap the base environment's commands, such as torchrun, which would otherwise run without the job's packages."""
     for command in base.iterdir():
         with contextlib.suppress(OSError), command.open("rb") as file:
             opening = file.read(512)
@@ -121,7 +121,7 @@ def _lend_commands(base: Path, own: Path) -> None:
 
 def _run(command: list[str], environment: Mapping[str, str], problem: str) -> str:
     try:
-        # From the root, so that nothing in the worker's folder passes for a module.
+        # Run in /, so that no file in the worker's folder is imported as a module.
         done = subprocess.run(
             command,
             env=environment,
@@ -141,6 +141,6 @@ def _run(command: list[str], environment: Mapping[str, str], problem: str) -> st
         message = "\n".join([f"{problem}: {last[-1] if last else done.returncode}", *last[:-1]])
         if os.strerror(errno.ENOSPC) in message:
             raise NodeError(message)
-        # Requirements that pip could reach the index for, and still not install, would fail on any node.
+        # If pip reached the index and still failed, it would fail on any node.
         raise SetupError(message, local="pip" not in command or bool(_UNREACHABLE.search(done.stderr)))
     return str(done.stdout)

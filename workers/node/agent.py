@@ -1,4 +1,4 @@
-"""The node's mind: it heartbeats, reads its orders, and makes what runs here match them."""
+"""The node's main loop: it sends heartbeats, reads its orders, and starts and stops attempts to match them."""
 
 import asyncio
 import contextlib
@@ -52,22 +52,22 @@ class Agent:
         self.loop = asyncio.get_running_loop()
         self.consuming = asyncio.Event()
         self.hurried = False
-        """A second signal has come, so there is no time for a drain."""
+        """A second signal has arrived, so there is no time to drain the node."""
         self._stopping = stopping
         self.broken = ""
-        """The part of the worker that has stopped, for which it is ending."""
+        """Names the component whose failure is ending the worker."""
         self._beat = node.redis.register_script(_BEAT)
         self._syncing = asyncio.Lock()
         self._attempts: dict[str, AttemptRun] = {}
         self._refused: dict[str, Failure] = {}
-        """Attempts that cannot even be set up here. Each rank is failed when its task comes and names its job."""
+        """Attempts that cannot be set up here. Each rank is failed when its task arrives with the job's id."""
         self._finished: OrderedDict[str, None] = OrderedDict()
         self._timeout_s = node.settings.node_timeout_s
         self._claimed: weakref.WeakSet[RankRun] = weakref.WeakSet()
         self._synced_at = -math.inf
         self._error: Exception | None = None
         self._rival: tuple[str, bytes | None, float] | None = None
-        """Another holder of our name, its count of heartbeats, and when we first saw that."""
+        """Another worker that holds this node's name, its heartbeat count, and when the count was first seen."""
         self._is_member = self._was_member = False
         self._joined_at = 0.0
         self._unheard_s = 0.0
@@ -78,17 +78,17 @@ class Agent:
 
     @property
     def reaches_redis(self) -> bool:
-        """Heartbeats can go on over an old connection while each new one is refused."""
+        """Writes are checked too, since heartbeats can continue on an old connection while new ones are refused."""
         return time.monotonic() - self._synced_at < _SILENT_S and self.node.uplink.online
 
     @property
     def illness(self) -> str:
-        """What is wrong that a restart of the worker would mend, if anything is."""
+        """The problem that restarting the worker would fix, or an empty string."""
         return self.broken or (_DEAF if self.node.info.problem == _DEAF else "")
 
     @property
     def hindrance(self) -> str:
-        """Why it could not take work now, if it could not."""
+        """Why the node cannot take work now, or an empty string."""
         info, uplink = self.node.info, self.node.uplink
         error = self._error or (None if uplink.online else uplink.error)
         reasons = (
@@ -107,7 +107,7 @@ class Agent:
         return min(1.0, self._timeout_s / 5)
 
     async def claim_name(self) -> None:
-        """Refuse to start if another live worker has our name. Our own predecessor is known to be dead."""
+        """Refuse to start if another live worker has this name. The last worker in this folder is known to be dead."""
         node = self.node
         remembered = node.folder / "incarnation"
         holder = await node.redis.hget(keys.MEMBERS, node.name)
@@ -133,7 +133,7 @@ class Agent:
         return code
 
     def supervise(self, name: str, work: Coroutine[Any, Any, None]) -> None:
-        """Run a task that the node cannot do without. If it ends, the worker does, and is started afresh."""
+        """Run an essential task. If the task ends, the worker exits so that its supervisor can restart it."""
         self.node.start(work).add_done_callback(lambda _: self.fail(f"{name} has stopped"))
 
     def fail(self, why: str) -> None:
@@ -143,7 +143,7 @@ class Agent:
             self._stopping.set()
 
     async def claim(self, job_id: str, token: str, rank: int) -> RankRun | None:
-        """The rank that a task names, or None if the task is a duplicate or its attempt is over."""
+        """Start the rank that a Celery task names. Returns None for a duplicate, or if the attempt is over."""
         self._unheard_s = 0.0
         if self.node.info.problem and not self._stopping.is_set():
             self._announce(problem="")
@@ -191,7 +191,7 @@ class Agent:
 
     async def _warm_up(self) -> None:
         warm = None
-        with contextlib.suppress(OSError):  # The launcher tries again by itself.
+        with contextlib.suppress(OSError):  # The pool restarts the server by itself.
             warm = await self.node.launcher.warm()
         if warm is None:
             log.warning("there is no warm server here, so ranks start in fresh interpreters")
@@ -199,7 +199,7 @@ class Agent:
         log.info("warm")
 
     async def _sync(self) -> int:
-        """One heartbeat. Orders are only ever read here, one read at a time, so an old one never wins."""
+        """Send a heartbeat and apply the orders. Only one read runs at a time, so an old order never wins."""
         node, incarnation = self.node, self.node.info.incarnation
         async with self._syncing:
             acknowledged = node.uplink.acknowledged
@@ -222,7 +222,7 @@ class Agent:
         known = self._attempts, self._refused, self._finished
         new = [token for token in orders if not any(token in tokens for tokens in known)]
         plans = dict(zip(new, await self.node.redis.hmget(keys.PLANS, new) if new else (), strict=True))
-        # Nothing is awaited from here on, so a restart takes its predecessor's folder before that is removed.
+        # Nothing below awaits, so a restart can take over the last attempt's folder before it is removed.
         ended = []
         for token in self._attempts.keys() - orders.keys():
             ended.append(self._attempts.pop(token))
@@ -248,10 +248,10 @@ class Agent:
         self._attempts[token].obey(order)
 
     def _refuse(self, token: str, error: Exception) -> None:
-        """What is wrong with one attempt's plan or order fails only that attempt."""
+        """Fail the one attempt whose plan or order cannot be used."""
         name = self.node.name
         if isinstance(error, pydantic.ValidationError | FormatError):
-            # pydantic's own words would quote the plan, which holds the job's variables.
+            # pydantic's own message would quote the plan, which holds the job's variables.
             what = str(error) if isinstance(error, FormatError) else _first_problem(error)
             problem = f"its worker, of Fleet {VERSION}, needs an upgrade to understand the job ({what})"
             failure = failures.unfit(name, problem)
@@ -278,7 +278,7 @@ class Agent:
             self._announce()
 
     async def _may_be_alive(self, rival: str) -> bool:
-        """A Redis that has gone back in time can name our own predecessor."""
+        """Check the other worker's heartbeat, since Redis may name this node's previous worker after a failover."""
         beats, now = await self.node.redis.hget(keys.BEATS, rival), time.monotonic()
         if self._rival is None or self._rival[0] != rival:
             self._rival = rival, beats, now
@@ -287,7 +287,7 @@ class Agent:
         return now - self._rival[2] < _ANSWER_S
 
     def _check_consumer(self, backlog: int, elapsed_s: float) -> None:
-        """Celery's connection can die while ours lives. Tasks that lie untaken give it away."""
+        """Detect that Celery's connection has died while the agent's works: tasks then stay in the queue."""
         self._unheard_s = self._unheard_s + elapsed_s if backlog else 0.0
         if self._unheard_s > self._timeout_s and not self.node.info.problem:
             log.error(_DEAF)
@@ -301,7 +301,7 @@ class Agent:
         self.node.uplink.event(events.NodeJoined(self.node.info))
 
     async def _leave(self) -> None:
-        """Have the jobs save and move; then stop what is left, finish its uploads, and say goodbye."""
+        """Drain the node, stop the remaining ranks, finish their uploads, and tell the coordinator."""
         node = self.node
         began, attempts = time.monotonic(), list(self._attempts.values())
         if attempts:
@@ -313,7 +313,7 @@ class Agent:
         await self._flush(_SHUTDOWN_S if has_saved else _ANSWER_S)
 
     async def _drain(self) -> None:
-        """It takes the coordinator to stop a gang's ranks on all of their nodes at one step."""
+        """Wait for the coordinator to move the jobs. Only it can stop a gang at the same step on every node."""
         began = time.monotonic()
         while self._attempts and not (self.hurried or self.broken):
             answered = all(attempt.stopping for attempt in self._attempts.values())
@@ -324,7 +324,7 @@ class Agent:
             await asyncio.sleep(0.02)
 
     async def _finish_attempts(self) -> None:
-        """Stop the ranks that are left, and stay for as long as their saves and uploads move."""
+        """Stop the remaining ranks, and wait for as long as their saves and uploads make progress."""
         attempts, began, hurrying = list(self._attempts.values()), time.monotonic(), False
         for attempt in attempts:
             attempt.abandon("its worker was stopped")
@@ -337,7 +337,7 @@ class Agent:
             _, unsettled = await asyncio.wait(unsettled, timeout=0.1)
 
     async def _flush(self, patience_s: float) -> None:
-        """An upload counts only once the coordinator has heard of it."""
+        """Send the remaining writes to Redis, since an upload counts only once the coordinator knows of it."""
         uplink = self.node.uplink
         drained, acknowledged, since = self.node.start(uplink.drained()), uplink.acknowledged, time.monotonic()
         while not drained.done() and time.monotonic() - since < (

@@ -1,4 +1,4 @@
-"""The node's copies of code, functions and recent checkpoint files, by their hashes."""
+"""Caches code archives, pickled functions and recent checkpoint files on the node, keyed by their hashes."""
 
 import contextlib
 import os
@@ -13,10 +13,10 @@ _FREE_SHARE = 0.05
 
 
 class Cache:
-    """Its methods block. A job only ever gets a copy, since it may write to its files and the cache's are shared."""
+    """An LRU cache whose methods block. A job always gets a copy, since it may write to its files."""
 
     def __init__(self, folder: Path, limit_bytes: int, min_free_bytes: int) -> None:
-        """It gives up its files well before the disk is down to `min_free_bytes`."""
+        """The cache evicts files well before the disk's free space falls to `min_free_bytes`."""
         self._folder, self._limit, self._min_free = folder, limit_bytes, min_free_bytes
         self._sizes: OrderedDict[str, int] = OrderedDict()
         self._total = 0
@@ -32,14 +32,14 @@ class Cache:
         target.unlink(missing_ok=True)
         try:
             (os.link if link else clones.copy)(self._folder / digest, target)
-        except OSError:  # It has been evicted meanwhile, or the disk has no room for two copies.
+        except OSError:  # The file has just been evicted, or the disk has no room for two copies.
             target.unlink(missing_ok=True)
             self.drop({digest})
             return False
         return True
 
     def put(self, digest: str, source: Path, *, link: bool = False) -> None:
-        """With `link`, which saves the copying, `source` must be a file that no job is ever given."""
+        """Add a file. `link` avoids a copy, and is safe only if no job is ever given `source`."""
         temporary = self._folder / f"new-{os.urandom(8).hex()}"
         try:
             if (size := source.stat().st_size) > self._limit:
@@ -51,13 +51,13 @@ class Cache:
                 temporary.rename(self._folder / digest)
                 self._sizes[digest] = size
                 self._total += size
-        except OSError:  # A full disk costs us only the copy.
+        except OSError:  # On a full disk the file is simply not cached.
             with contextlib.suppress(OSError):
                 temporary.unlink()
         self.trim()
 
     def lacks_room(self, wanted_bytes: int = 0) -> bool:
-        """Whether the cache holds anything that should make way for that much more on its disk."""
+        """Whether files must be evicted to leave room for `wanted_bytes` more on the disk."""
         if not self._sizes:
             return False
         try:
@@ -73,7 +73,7 @@ class Cache:
                 self._evict(next(iter(self._sizes)))
 
     def clear(self) -> bool:
-        """Says whether there was anything to remove."""
+        """Remove every file. Returns whether there was any."""
         with self._lock:
             digests = set(self._sizes)
         self.drop(digests)

@@ -1,4 +1,4 @@
-"""What all of a node's attempts share: its connections, folders, threads and budgets."""
+"""Holds what all of a node's attempts share: connections, folders, threads and budgets."""
 
 import asyncio
 import contextlib
@@ -36,9 +36,9 @@ log = structlog.get_logger()
 T = TypeVar("T")
 
 _MOST_THREADS = 1 << 16
-"""Threads are made only as they are needed. Any limit within reach would let one job's dead storage take them all."""
+"""Threads are created on demand. With a reachable limit, one job's dead storage could occupy them all."""
 
-# Its first line makes this count as a write, which a replica refuses, as does a primary that has lost its replicas.
+# The shebang makes the script count as a write, so a replica, or a primary without replicas, refuses it.
 _HAS_ORDER = "#!lua flags=allow-oom\nreturn redis.call('HEXISTS', KEYS[1], ARGV[1])"
 
 
@@ -80,7 +80,7 @@ class Node:
         self.redis = self.redis_address.connect_async(run_as.own_files)
         self.has_order = self.redis.register_script(_HAS_ORDER)
         self.stopping = False
-        with run_as.own_files():  # Or a job's link to /proc/self/fd/N would have us open the spool again.
+        with run_as.own_files():  # Otherwise a job could link to /proc/self/fd/N and make the worker reopen the spool.
             self.uplink = Uplink(self.redis, self.info.incarnation, folder, settings.spool_bytes)
         for leftovers in ("attempts", "cache", "code"):
             shutil.rmtree(folder / leftovers, ignore_errors=True)
@@ -99,13 +99,13 @@ class Node:
         return self.loop.run_in_executor(self._threads, action)
 
     def mend(self) -> None:
-        """Put right what the node can by itself. It blocks."""
+        """Recreate the node's folder and trim the cache. This blocks."""
         with contextlib.suppress(OSError):  # The health check says what is wrong.
             self.folder.mkdir(parents=True, exist_ok=True, mode=0o700)
         self.cache.trim()
 
     def start(self, work: Coroutine[Any, Any, T]) -> "asyncio.Task[T]":
-        """Run in the background. asyncio alone would let the task be collected, and hide its error."""
+        """Run a background task. asyncio alone would let the task be garbage-collected, and would hide its error."""
         task = asyncio.create_task(work)
         self._tasks.add(task)
         task.add_done_callback(self._finished)
@@ -122,7 +122,7 @@ def _versions() -> dict[str, Any]:
 
 
 def _check_driver_login(url: str) -> None:
-    """Now, rather than in somebody's sweep."""
+    """Check the drivers' login at start-up, so that a mistake does not first appear in a user's sweep."""
     try:
         address = Address(url)
         with address.open()[0] as client:
@@ -132,7 +132,7 @@ def _check_driver_login(url: str) -> None:
 
 
 def _own_address(client: Any) -> str:
-    """The address from which we reach Redis: other nodes can most likely reach us there too."""
+    """Return the local address of the connection to Redis. Other nodes can most likely reach it too."""
     connection = client.connection_pool.get_connection()
     try:
         return str(connection._sock.getsockname()[0])

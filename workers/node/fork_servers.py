@@ -1,4 +1,4 @@
-"""The worker's side of its fork servers."""
+"""Starts and supervises the node's fork servers, and asks them to fork ranks."""
 
 import asyncio
 import contextlib
@@ -27,12 +27,12 @@ _KEPT_S = 3600.0
 _CLAIMED_S = 30.0
 """An attempt that has been given a server may wait this long for its other nodes before it forks."""
 _RESTART_AFTER_S = 60.0
-"""For one of the node's own servers that died before it had started, and may do so again."""
+"""The delay before restarting one of the node's own servers that died during start-up, and may do so again."""
 _SINGLE_THREADED = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 
 
 def entry_point(python: str, module: str, *arguments: str) -> list[str]:
-    """The command that calls `main` in a module of `workers.child`, even if a user's `workers` is on the path."""
+    """Return the command that calls `main` in a module of this package, even if the user has a `workers` module."""
     code = (
         f"import sys; sys.path.insert(0, {processes.INSTALL_ROOT!r}); import workers; del sys.path[0]; "
         f"from workers.child.{module} import main; main()"
@@ -46,13 +46,13 @@ class PreloadError(Exception):
 
 @dataclass(frozen=True)
 class Recipe:
-    """What a server is. Jobs that call for the same share one."""
+    """Describes a fork server. Jobs that need equal ones share a server."""
 
     kind: Literal["plain", "lean", "warm"]
     python: str = sys.executable
     preload: tuple[str, ...] = ()
     environment: frozenset[tuple[str, str]] | None = None
-    """A job's own, since its modules read their variables as they are imported. None is the worker's."""
+    """A job's own variables, which its modules read on import. None stands for the worker's."""
 
 
 @dataclass
@@ -61,7 +61,7 @@ class Child:
     exited: "asyncio.Future[int | None]"
     """The exit code, negative for a signal, or None if the fork server died and took the child with it."""
     usage: dict[str, float] = field(default_factory=dict)
-    """What the kernel says that it used, once it has exited."""
+    """The child's resource usage as the kernel reports it at exit."""
 
 
 class ForkServer:
@@ -78,16 +78,16 @@ class ForkServer:
                 stdout=sys.stderr if recipe.environment is None else subprocess.DEVNULL,
                 stderr=subprocess.STDOUT,
                 pass_fds=[theirs.fileno()],
-                # In a session of its own, it survives a kill of the worker's group, and cleans up.
+                # In its own session, the server survives a kill of the worker's group, and can clean up.
                 start_new_session=True,
                 **run_as.as_user(),
             )
             orphans.started.add(self._process.pid)
         self.modules: dict[str, str] | None = None
         self.unsafe: str | None = None
-        """Why its forks would be broken."""
+        """Why this server's forks would be broken."""
         self.broken: str | None = None
-        """Why it could not start."""
+        """Why the server could not start."""
         self.used_at = time.monotonic()
         self.alive = True
         self._retired = False
@@ -105,14 +105,14 @@ class ForkServer:
         return not self.alive and (self.modules is not None or time.monotonic() - self.used_at > _RESTART_AFTER_S)
 
     def listen(self) -> asyncio.Event:
-        """From now on its death is noticed. The event is set once it has started, or died."""
+        """Start reading the server's messages. The returned event is set once it has started or died."""
         if self._booted is None:
             self._booted = asyncio.Event()
             asyncio.get_running_loop().add_reader(self._socket, self._read)
         return self._booted
 
     async def boot(self) -> bool:
-        """Wait until the server has started, and say whether it can fork."""
+        """Wait until the server has started or died. Returns whether it can fork."""
         await self.listen().wait()
         return self.alive
 
@@ -128,7 +128,7 @@ class ForkServer:
         return await started
 
     def retire(self) -> None:
-        """Stop once the last child has."""
+        """Stop the server once its last child has exited."""
         self._retired = True
         if self.alive and not self._children and not self._starting:
             with contextlib.suppress(OSError):
@@ -193,19 +193,19 @@ class ForkServer:
                 started.set_exception(NodeError("its fork server has stopped"))
         self.close()
         orphans.started.discard(self._process.pid)
-        if self._process.returncode != 0:  # It had no chance to end its ranks' descendants.
+        if self._process.returncode != 0:  # The server could not kill its ranks' descendants.
             orphans.kill_all()
 
 
 class Launcher:
-    """Keeps the node's servers going."""
+    """Starts fork servers on demand, restarts dead ones, and retires idle ones."""
 
     def __init__(self) -> None:
         self._plain = ForkServer(Recipe("plain"))
         self._servers = {Recipe("warm"): ForkServer(Recipe("warm"))} if _CAN_FORK else {}
-        """The most recently used comes last."""
+        """The most recently used server is last."""
         self.torch_users: set[str] = set()
-        """Pickled functions that were taken to have no need of torch, and then imported it."""
+        """Pickled functions that seemed not to need torch, and then imported it."""
 
     def plain(self) -> ForkServer:
         if not self._plain.alive:
@@ -213,7 +213,7 @@ class Launcher:
         return self._plain
 
     async def warm(self, recipe: Recipe | None = None) -> ForkServer | None:
-        """That server once it has booted, or None where there can be none. By default, the node's own with torch."""
+        """Return a started server, or None if there cannot be one. The default is the node's own, with torch."""
         if not _CAN_FORK:
             return None
         recipe = recipe or Recipe("warm")
@@ -230,7 +230,7 @@ class Launcher:
         if await server.boot():
             return server
         if recipe.environment is not None and self._servers.get(recipe) is server:
-            del self._servers[recipe]  # What it lacked may be installed before the next job.
+            del self._servers[recipe]  # A missing package may be installed before the next job.
         if server.broken:
             raise PreloadError(server.broken)
         return None

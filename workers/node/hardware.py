@@ -1,4 +1,4 @@
-"""What this node has to offer: CPUs and memory within its cgroup's limits, and GPUs through NVML."""
+"""Detects the node's resources: CPUs and memory within its cgroup's limits, and GPUs through NVML."""
 
 import contextlib
 import os
@@ -21,7 +21,7 @@ MEMBERSHIP = Path("/proc/self/cgroup")
 class Offer:
     resources: resources.Resources
     gpus: list[str]
-    """Each as it is written in CUDA_VISIBLE_DEVICES."""
+    """Each GPU's id, as CUDA_VISIBLE_DEVICES takes it."""
     labels: dict[str, str]
     stretch: bool
     pool: str
@@ -39,9 +39,9 @@ class Offer:
         pool: str = "default",
         share: tuple[int, int] = (0, 1),
     ) -> "Offer":
-        """What was declared, and for the rest what can be found.
+        """Use the declared amounts, and detect the rest.
 
-        `share` is (which, of how many) for the local fleet's nodes, which divide one machine's GPUs.
+        `share` is (index, count) for the local fleet's nodes, which divide one machine's GPUs.
         """
         cards = find_gpus(gpus and gpus * share[1])[share[0] :: share[1]]
         amounts = {
@@ -108,7 +108,7 @@ def oom_kills() -> int:
 
 
 def _model_label(cards: list[str]) -> dict[str, str]:
-    """Such as `gpu=A100`, if all of the cards are of one model."""
+    """Return a label such as `gpu=A100`, if all of the GPUs are of one model."""
     if not cards:
         return {}
     import pynvml
@@ -150,7 +150,7 @@ def _nvml_uuids() -> list[str]:
 
 
 def _cgroups(controller: str) -> Iterator[Path]:
-    """Our cgroup and each above it, in either version: a limit on any of them binds us."""
+    """Yield this process's cgroup and its ancestors, in v1 or v2. A limit on any of them applies."""
     for line in _read(MEMBERSHIP, "\n"):
         _, controllers, path = line.split(":", 2)
         if not controllers or controller in controllers.split(","):

@@ -1,4 +1,4 @@
-"""Whether this node is fit for work: its disk, its GPUs, and the operator's own check."""
+"""Runs the node's health checks: its disk, its GPUs, and the operator's own command."""
 
 import asyncio
 import contextlib
@@ -31,7 +31,7 @@ class Health:
     async def watch(
         self, in_thread: Callable[[Callable[[], str]], Awaitable[str]], due: asyncio.Event | None = None
     ) -> AsyncIterator[str]:
-        """Each check's verdict. A lost GPU or a dead mount can block one for ever, and then no other is begun.
+        """Yield each check's result. A lost GPU or a dead mount can block a check, so only one runs at a time.
 
         Setting `due` brings the next check forward.
         """
@@ -46,11 +46,11 @@ class Health:
                 await asyncio.wait_for(due.wait(), self._settings.health_every_s)
 
     def ailment(self) -> str:
-        """The first check that fails, or nothing. It blocks."""
+        """Return the first failing check's message, or an empty string. This blocks."""
         try:
             self._mend()
             return self._disk() or self._gpus() or self._script()
-        except OSError as error:  # Such as having no memory or process to spare.
+        except OSError as error:  # The node may have no memory or process to spare.
             return f"its health check cannot be run: {error}"
 
     def _disk(self) -> str:
@@ -71,7 +71,7 @@ class Health:
 
         try:
             pynvml.nvmlInit()
-        except pynvml.NVMLError as error:  # A node whose GPUs were declared by hand may never have had it.
+        except pynvml.NVMLError as error:  # A node whose GPUs were declared by hand may never have had NVML.
             return f"NVML has stopped answering: {error}" if self._had_nvml else ""
         self._had_nvml = True
         try:
@@ -83,12 +83,13 @@ class Health:
     def _script(self) -> str:
         if (command := self._settings.health_check) is None:
             return ""
-        with tempfile.TemporaryFile(dir=self._folder) as output:  # A pipe would wait for whatever it leaves running.
+        # A pipe would wait for the command's background processes.
+        with tempfile.TemporaryFile(dir=self._folder) as output:
             with orphans.lock:
                 check = subprocess.Popen(
                     command,
                     shell=True,
-                    # Jobs of the same user could read them there, and what it prints is shown to everyone.
+                    # The same user's jobs could read its variables, and everyone sees its output.
                     env={name: os.environ[name] for name in os.environ.keys() - credentials.of_services(os.environ)},
                     stdin=subprocess.DEVNULL,
                     stdout=output,

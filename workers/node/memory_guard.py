@@ -1,7 +1,7 @@
-"""Ending one rank before the kernel would end the whole worker.
+"""Kills the largest rank when memory is nearly exhausted, before the kernel kills the whole worker.
 
 Kubernetes 1.28 and later set `memory.oom.group` on a container, so that when it runs out of memory all of its processes
-are killed. One job's appetite would then cost every other job on the node, and be taken for the node's fault.
+are killed. One job would then end every other job on the node, and the node would get the blame.
 """
 
 import asyncio
@@ -55,7 +55,7 @@ class MemoryGuard:
         run.fail(Failure("process", "OutOfMemory", message))
         run.kill()
         await asyncio.wait([child.exited], timeout=_SETTLE_S)
-        await asyncio.sleep(10 * _EVERY_S)  # Its descendants and its peers take a moment more to free theirs.
+        await asyncio.sleep(10 * _EVERY_S)  # The rank's descendants and peers take a moment longer to free memory.
 
     def _read(self, name: str) -> list[str]:
         try:

@@ -1,4 +1,4 @@
-"""Processes that outlive a fork server. The worker adopts them, so that it can end them."""
+"""Adopts and kills the processes that outlive a fork server."""
 
 import asyncio
 import contextlib
@@ -10,22 +10,22 @@ from fleet.system import processes
 _AGAIN_S = 0.05
 
 started: set[int] = set()
-"""The worker's own children that lead a session. Whoever starts one adds it here, under `lock`, and waits for it."""
+"""The session leaders that the worker has started. Whoever starts one adds it under `lock`, and waits for it."""
 lock = threading.Lock()
 
 
 def adopt() -> None:
     processes.adopt_orphans()
-    started.update(processes.children())  # Those of a script that has become the worker by `exec`.
+    started.update(processes.children())  # These belong to a script that became the worker by `exec`.
 
 
 def reap(*, kill: bool = False) -> bool:
-    """Wait for those that have ended. Says whether there were any, ended or not."""
+    """Reap the orphans that have exited. Returns whether there were any orphans, alive or not."""
     found = False
     with lock:
         for pid in set(processes.children()) - started:
             with contextlib.suppress(ProcessLookupError, ChildProcessError):
-                # A child in our own session is a helper, such as pip, that one of our threads is waiting for.
+                # A child in the worker's session is a tool, such as pip, that a thread is waiting for.
                 if os.getsid(pid) != os.getsid(0):
                     found = True
                     if kill:
@@ -35,6 +35,6 @@ def reap(*, kill: bool = False) -> bool:
 
 
 def kill_all() -> None:
-    """Each one's children come to us as it dies, so this goes on until none is left."""
+    """Kill orphans until none is left, since the worker adopts each one's children as it dies."""
     if reap(kill=True):
         asyncio.get_running_loop().call_later(_AGAIN_S, kill_all)

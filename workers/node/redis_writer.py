@@ -1,7 +1,7 @@
-"""Everything that a node writes to Redis: in order, exactly once, and kept on disk while Redis is away.
+"""Sends a node's writes to Redis in order and exactly once, and spools them to disk while Redis is unreachable.
 
-Writes travel in numbered batches, and Redis remembers the last number that it applied. So a batch whose
-reply was lost is not applied twice, and batches that a failover lost are noticed and sent again.
+Writes travel in numbered batches, and Redis remembers the last number that it applied. So a batch whose reply was lost
+is not applied twice, and batches that a failover lost are noticed and sent again.
 """
 
 import asyncio
@@ -121,7 +121,7 @@ class Uplink:
 
     @property
     def full(self) -> bool:
-        """Writers should wait. While Redis answers, it sets their pace; while it is away, the disk does."""
+        """Whether writers should wait. The limit is in memory while Redis answers, and on disk while it does not."""
         room = _MEMORY_BYTES if self.online or self._spool.disk_full else self._spool_bytes
         return self._spool.size >= room
 
@@ -148,7 +148,7 @@ class Uplink:
         )
 
     def row(self, feed: Feed, job_id: str, token: str, row: bytes, *, now: bool = False) -> None:
-        """Rows wait a moment for company, unless someone is waiting for them."""
+        """Add a row to a feed. Rows are held briefly so that they can be batched, unless `now` is set."""
         if now:
             self._bell.set()
         if not self._size:
@@ -158,7 +158,7 @@ class Uplink:
         self._grow(len(row))
 
     def rewind(self, delivered: int) -> None:
-        """Redis says that it has applied fewer batches than it acknowledged."""
+        """Send batches again, because Redis has lost some that it had acknowledged."""
         self.acknowledged = delivered
         self._bell.set()
 

@@ -1,4 +1,4 @@
-"""`--run-as`: the user whose rights the worker takes on, and whom its children become.
+"""Implements `--run-as`: the worker takes on another user's rights, and its children run as that user.
 
 Ranks and specs name paths, and can swap any file of theirs for a link at any moment, so no check of a path would hold.
 Instead the worker makes the user its effective one, and the kernel checks each of its reads and writes as it would the
@@ -28,7 +28,7 @@ _user: pwd.struct_passwd | None = None
 
 
 def assume(settings: Settings) -> Settings:
-    """Before the worker has a file, a thread or a child. Gives the settings to go on with."""
+    """Switch to the user, and return the new settings. Call this before any file, thread or child exists."""
     global _user
     processes.keep_private()
     if settings.run_as is None:
@@ -54,12 +54,12 @@ def assume(settings: Settings) -> Settings:
 
 
 def variables() -> dict[str, str]:
-    """For children only. The worker must not take its own configuration from a home that jobs can write."""
+    """Return the user's variables for children. The worker must not read a home folder that jobs can write."""
     return {"HOME": _user.pw_dir, "USER": _user.pw_name, "LOGNAME": _user.pw_name} if _user else {}
 
 
 def as_user() -> dict[str, Any]:
-    """Options for `subprocess`."""
+    """Return the `subprocess` options that run a child as the jobs' user."""
     return {"user": _user.pw_uid, "group": _user.pw_gid} if _user else {}
 
 
@@ -69,7 +69,7 @@ def as_root() -> dict[str, Any]:
 
 @contextlib.contextmanager
 def own_files() -> Iterator[None]:
-    """Root's access to files, such as a TLS key, for this thread and any that it starts meanwhile. No `await` here."""
+    """Give this thread, and any that it starts, root's access to files such as a TLS key. Do not `await` inside."""
     if _user is None:
         yield
         return
@@ -116,7 +116,7 @@ def _check_interpreter(user: pwd.struct_passwd, groups: list[int]) -> None:
 
 
 def _make(home: Path, user: pwd.struct_passwd) -> None:
-    """Only a folder that is new is given away, and never through a link."""
+    """Create the user's folder. Ownership is changed only on a new folder, and never through a link."""
     home.parent.mkdir(parents=True, exist_ok=True)
     with contextlib.suppress(FileExistsError):
         home.mkdir(mode=0o700)

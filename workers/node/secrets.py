@@ -1,4 +1,4 @@
-"""Keeping secrets from the jobs that have not named them, and out of all that a job stores."""
+"""Withholds secrets from jobs that have not asked for them, and redacts them from what a job stores."""
 
 import base64
 import json
@@ -12,11 +12,11 @@ from fleet.model.state import Failure
 from workers.node import run_as
 
 _SHORTEST = 6
-"""Anything shorter turns up in logs by chance, and blanking it out would only say what it is."""
+"""A shorter value appears in logs by chance, and redacting it would only reveal it."""
 
 
 def shareable(variables: Mapping[str, str], *, submitters_own: bool = False) -> dict[str, str]:
-    """What a job may inherit. Of the worker's variables, that leaves out every credential that jobs must ask for."""
+    """Return the variables that a job may inherit, without the worker's credentials that jobs must ask for."""
     private = credentials.of_services(variables)
     if not submitters_own:
         private |= credentials.on_request(variables)
@@ -30,13 +30,13 @@ def for_pip() -> dict[str, str]:
 
 
 def unasked(variables: Mapping[str, str]) -> dict[str, str]:
-    """The credentials among a job's variables, to redact. A short one, such as "testing", could be a metric's name."""
+    """Return the credentials to redact among these variables. A short one, such as "testing", could name a metric."""
     found = credentials.values(variables).items()
     return {name: "\n".join(v for v, source in found if source == name and len(v) >= 12) for _, name in found}
 
 
 class Redactor:
-    """Puts a secret's name in its place. It finds values as they are, or as Python or JSON quotes them."""
+    """Replaces a secret's value with its name. It finds values as they are, or as Python or JSON quotes them."""
 
     def __init__(self) -> None:
         self._names: dict[str, str] = {}

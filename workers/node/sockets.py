@@ -1,4 +1,4 @@
-"""The private folder that holds ranks' sockets. It is among the temporary files, where a cleaner may remove it."""
+"""Keeps the private temporary folder that holds the ranks' sockets, which a cleaner may remove at any time."""
 
 import contextlib
 import os

@@ -1,4 +1,4 @@
-"""What a worker answers on `--http`. Its loop leaves a reading twice a second, and requests see only that."""
+"""Serves a worker's health and metrics on `--http`, from a sample that the event loop takes twice a second."""
 
 import asyncio
 import contextlib
@@ -58,7 +58,7 @@ class Monitor:
         yield gauge("fleet_worker_spool_limit_bytes", "FLEET_SPOOL_MIB, in bytes.", settings.spool_bytes)
         yield gauge("fleet_worker_staging_bytes", "Checkpoints that wait for their upload.", reading.staged)
         yield gauge("fleet_worker_staging_limit_bytes", "FLEET_STAGING_MIB, in bytes.", settings.staging_bytes)
-        # A dead mount or a lost GPU can block for ever. It then costs one thread, and only these metrics.
+        # A dead mount or a lost GPU can block for ever. That costs one thread, and only the metrics below.
         with self._lock:
             if self._asked is None or self._asked.done():
                 self._asked = self._thread.submit(lambda: [*self._of_disk(), *self._of_gpus()])

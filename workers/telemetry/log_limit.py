@@ -1,4 +1,4 @@
-"""The limit on how fast a rank's output enters its log. Beyond it lines are dropped, since training matters more."""
+"""Limits how fast a rank's output enters its log. Excess lines are dropped, since training matters more."""
 
 import re
 import time
@@ -7,9 +7,9 @@ from fleet.model import limits
 
 _BURST_S = 48.0
 _FULL_RATE_RANKS = 8
-"""A larger job's ranks share what this many may write."""
+"""The ranks of a larger job share the rate that this many ranks would get."""
 _LINE_BYTES = 64
-"""What a line costs beyond its text, so that a flood of empty ones is a flood too."""
+"""The cost of a line beyond its text, so that empty lines count too."""
 _KEPT_BYTES = 16 * limits.KIB
 _LINE_END = re.compile(rb"\r?\n|\r")
 
@@ -26,7 +26,7 @@ class Allowance:
         return self._left < self._most - self.rate
 
     def admits(self, data: bytes) -> bool:
-        """Once spent it stays shut for a second's worth, so that the log has stretches of whole output."""
+        """A token bucket. Once empty, it refills for a second, so that the log has unbroken stretches of output."""
         now = time.monotonic()
         self._left, self._at = min(self._most, self._left + (now - self._at) * self.rate), now
         self._open = self._left > (0 if self._open else self.rate)
@@ -39,7 +39,7 @@ class Allowance:
 
 
 class Gap:
-    """Output that is being dropped. Its end is kept, since a rank's last words say why it died."""
+    """Output that is being dropped. Its end is kept, since a rank's last lines say why it died."""
 
     def __init__(self) -> None:
         self._end = b""
@@ -51,10 +51,10 @@ class Gap:
 
     @property
     def can_close(self) -> bool:
-        """Only where a line ends, since part of a line may be part of a secret."""
+        """Dropping may stop only at the end of a line, since part of a line may be part of a secret."""
         return _LINE_END.search(self._end) is not None
 
     def close(self) -> tuple[int, bytes]:
-        """How many lines are lost, and what follows them."""
+        """Return the number of lost lines, and the output that follows them."""
         kept = _LINE_END.split(self._end, 1)[1] if self.can_close else b""
         return max(1, self._lines - kept.count(b"\n")), kept

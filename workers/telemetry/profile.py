@@ -1,4 +1,4 @@
-"""An attempt's profile on this node: samples while its ranks run, and each one's totals at its exit."""
+"""Samples the resource usage of an attempt's ranks on this node, and reports each rank's totals at its exit."""
 
 import json
 import time
@@ -15,12 +15,12 @@ _COUNTERS = ("cpu_s", "disk_read", "disk_written")
 
 
 def interval_s(age_s: float, ranks: int) -> float:
-    """It grows with the attempt's age, so the count of samples grows only as the logarithm of that."""
+    """The interval grows with the attempt's age, so the number of samples grows only logarithmically."""
     return max(_FIRST_S, age_s / min(120, max(8, 16_384 // ranks)))
 
 
 class Meter:
-    """One rank's figures. Each row has its totals so far, so any row may be lost, and the last is a whole summary."""
+    """Measures one rank. Each row holds running totals, so any row may be lost, and the last is a summary."""
 
     def __init__(self, child: Child, pulse: Pulse, cards: list[str]) -> None:
         self.child, self._pulse, self._cards = child, pulse, cards
@@ -29,7 +29,7 @@ class Meter:
         self._most: dict[str, float] = {}
 
     def sample(self) -> dict[str, Any] | None:
-        """Blocks. None if the rank has gone."""
+        """Return a sample, or None if the rank has exited. This blocks."""
         if not (used := self._tree.read()):
             return None
         self._raise({**used, "peak_memory": used["memory"]})
@@ -47,7 +47,7 @@ class Meter:
         return {**self._so_far(), "peak_rss": used.get("peak_rss")}
 
     def _raise(self, used: dict[str, float]) -> None:
-        """A process that ends without being waited for takes its counts with it."""
+        """Keep each counter's maximum, since a process that nobody waits for loses its counts at exit."""
         names = used.keys() & {*_COUNTERS, "peak_memory"}
         self._most = self._most | {name: max(used[name], self._most.get(name, 0)) for name in names}
 
@@ -73,7 +73,7 @@ class Profile:
             self._meters[rank] = Meter(child, pulse, cards)
 
     def end(self, rank: int) -> None:
-        """The row goes among the results, which every job has, so a short job costs storage nothing more."""
+        """Send the totals to the results feed, which every job has, so a short job needs no further object."""
         if meter := self._meters.pop(rank, None):
             self._send("results", {"kind": "usage", "rank": rank, **meter.totals()})
 

@@ -1,4 +1,4 @@
-"""Turning a rank's raw output into log rows."""
+"""Turns a rank's standard output and error into log rows."""
 
 import asyncio
 import codecs
@@ -14,7 +14,7 @@ from workers.telemetry.log_limit import Allowance, Gap
 
 _PARTIAL_EVERY_S = 0.25
 _BREATH_S = 0.004
-"""Between two reads of a busy pipe, so that it costs the worker little, and other ranks get their turn."""
+"""The pause between reads of a busy pipe, which saves the worker's CPU and gives other ranks their turn."""
 
 
 class Lines:
@@ -34,7 +34,7 @@ class Lines:
         *whole, rest = text.split("\n")
         lines = [_shown(line) for line in whole]
         rest = _shown(rest) + "\r" * rest.endswith("\r")
-        held = min(len(rest), self._redactor.longest)  # It could be the start of a secret.
+        held = min(len(rest), self._redactor.longest)  # These characters could be the start of a secret.
         keep = 0 if final else (len(rest) - held) % limits.LOG_LINE_CHARS + held
         overflow, self._unfinished = rest[: len(rest) - keep].rstrip("\r"), rest[len(rest) - keep :]
         if overflow:
@@ -68,7 +68,7 @@ class Output:
         self._listen()
 
     def close(self) -> None:
-        """Take what the pipe holds now. A surviving descendant must not keep us waiting for its end."""
+        """Read what the pipe holds now, without waiting for its end, which a surviving descendant could delay."""
         for _ in range(32):
             if not self._take():
                 break
@@ -127,7 +127,7 @@ class Output:
         return True
 
     def _open_gap(self) -> Gap:
-        self._lines = Lines(self._scope.redactor)  # The line that was under way is the gap's first.
+        self._lines = Lines(self._scope.redactor)  # The incomplete line is dropped too.
         if not self._flooded:
             self._flooded = True
             who = "the driver" if self._scope.is_driver else f"rank {self._header['rank']}"
@@ -147,7 +147,7 @@ class Output:
         uplink = self._scope.node.uplink
         self.tail.extend(line[:2000] for line in lines[-200:])
         if uplink.full and not uplink.online and not force:
-            self._dropped += len(lines)  # Training matters more than its log.
+            self._dropped += len(lines)  # Dropping lines is better than blocking training.
             return
         if self._dropped:
             self._scope.note(f"{self._dropped} lines were dropped: Redis was away and the spool was full", warning=True)
@@ -156,7 +156,7 @@ class Output:
             self.write(lines=lines)
 
     def _show_partial(self) -> None:
-        """A progress bar, for those who are watching. It enters the log proper when its line ends."""
+        """Show followers an unfinished line, such as a progress bar. It enters the log when it ends."""
         self._partial_timer = None
         if self._gap and self._gap.can_close and self._allowance.admits(b""):
             self._close_gap()

@@ -1,4 +1,4 @@
-"""One rank's traces: passing requests on, and storing what comes of them. `fleet.train.tracer` is the other end."""
+"""Passes requests for traces to a rank, and stores the results. `fleet.train.tracer` is the rank's side."""
 
 import asyncio
 import json
@@ -48,7 +48,7 @@ class Traces:
             self._uploads.append(self._scope.node.start(self._store(request, first, steps)))
 
     async def settle(self) -> None:
-        """The rank has gone. Rows count only until its exit is announced, so this comes first."""
+        """Answer the open requests after the rank has exited. Rows are accepted only until its exit is reported."""
         while self._open:
             steps = int(self._pulse.figures()["steps"]) if self._pulse else 0
             why = f"it ended after {steps} steps" if steps else "it ended without a step of a torch optimizer"

@@ -1,4 +1,4 @@
-"""What a rank's processes, its GPUs and its node's network have used. These calls block, so they run in a thread."""
+"""Measures the usage of a rank's processes, its GPUs and the node's network. These calls block."""
 
 import contextlib
 import functools
@@ -9,7 +9,7 @@ from typing import Any
 import psutil
 
 _PSS_SHARE = 0.002
-"""Of a core, for each rank. To apportion shared pages, the kernel walks every page of every process."""
+"""The share of a core, per rank, to spend on measuring PSS, for which the kernel walks every page."""
 _LOOPBACK = ("lo", "lo0")
 
 
@@ -21,10 +21,10 @@ class Tree:
         self._apportion_at = 0.0
         self._beyond_rss = 0
         self.shared = 0
-        """How much of the rank's own resident memory is put down to other processes, such as the fork server."""
+        """How much of the rank's resident memory is attributed to other processes, such as the fork server."""
 
     def read(self) -> dict[str, float]:
-        """Empty if the rank has gone. A process's counters include those of the children that it has waited for."""
+        """Return the totals, or nothing if the rank has exited. A process's counters include its reaped children's."""
         totals: dict[str, float] = {}
         family = _family(self._pid)
         for process in family:
@@ -47,7 +47,7 @@ class Tree:
 
 
 def gpus(cards: list[str]) -> list[dict[str, Any]]:
-    """Each whole card's load, whoever causes it. One that NVML cannot tell about is left out."""
+    """Return each GPU's total load, from any process. A GPU that NVML cannot report on is left out."""
     import pynvml
 
     found = []
@@ -63,7 +63,7 @@ def gpus(cards: list[str]) -> list[dict[str, Any]]:
 
 
 def network() -> dict[str, int]:
-    """The node's bytes since it booted. Bridges and bonds would count a byte again, so real devices are preferred."""
+    """Return the traffic since boot. Physical devices are preferred, since bridges and bonds count bytes twice."""
     counters = psutil.net_io_counters(pernic=True)
     outer = [name for name in counters if name not in _LOOPBACK]
     chosen = [counters[name] for name in [n for n in outer if os.path.exists(f"/sys/class/net/{n}/device")] or outer]

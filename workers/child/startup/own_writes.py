@@ -71,7 +71,7 @@ class Writes:
         """The rank is now running a program that does not report its writes."""
         try:  # noqa: SIM105 - contextlib is slow to import.
             os.symlink(str(since_ns - _CLOCK_LAG_NS), self._marker)
-        except OSError:  # It has begun already, or the job has ended.
+        except OSError:  # The period has begun already, or the job has ended.
             pass
 
     def is_unwatched(self) -> bool:

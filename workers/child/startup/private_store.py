@@ -1,4 +1,4 @@
-"""Keeps a rendezvous store that rank 0 hosts to the address at which the ranks meet.
+"""Makes a rendezvous store that rank 0 hosts listen only on the rendezvous address.
 
 torch listens on every interface, whatever address it is given, unless it is handed a socket. The store has no login.
 """
@@ -41,7 +41,7 @@ class _Loader(SourceFileLoader):
 def _wrap_store(rendezvous: Any) -> None:
     original = getattr(rendezvous, "TCPStore", None)  # A build without torch.distributed has none.
     version = tuple(int(part) for part in sys.modules["torch"].__version__.split(".")[:2])
-    if original is None or version < (2, 1):  # Older ones take no socket.
+    if original is None or version < (2, 1):  # Older releases of torch take no socket.
         return
 
     def create(*arguments: Any, **options: Any) -> Any:
@@ -49,7 +49,7 @@ def _wrap_store(rendezvous: Any) -> None:
         listener = _listen(given["host_name"], given["port"]) if given.get("is_master") else None
         if listener is not None:
             options["master_listen_fd"] = listener
-            if (2, 4) <= version < (2, 8):  # Their default server takes no socket, and the older one does.
+            if (2, 4) <= version < (2, 8):  # These releases' default server takes no socket, but the older one does.
                 options["use_libuv"] = False
         return original(*arguments, **options)
 
@@ -57,7 +57,7 @@ def _wrap_store(rendezvous: Any) -> None:
 
 
 def _listen(host: str, port: int) -> int | None:
-    """None leaves it to torch, which shares a store that this process already has on the port, or else says why not."""
+    """Return a listening socket, or None to let torch reuse this process's store on the port or report the error."""
     import socket
 
     host = "127.0.0.1" if host == "localhost" else host

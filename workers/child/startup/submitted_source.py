@@ -1,8 +1,8 @@
-"""Has a job that runs in its submitter's folder read its source as it was submitted.
+"""Makes a job that runs in its submitter's folder read its source as it was submitted.
 
 Files keep their real paths, so whatever a program finds or writes beside `__file__` is where it expects. Only the
-contents of a file that has since been edited or deleted come from the snapshot (see fleet/local/source_snapshot.py).
-A file that the job itself has written is read from the folder (see own_writes.py).
+contents of a file that has since been edited or deleted come from the snapshot (see fleet/local/source_snapshot.py). A
+file that the job itself has written is read from the folder (see own_writes.py).
 """
 
 from __future__ import annotations
@@ -73,7 +73,7 @@ def install(file: str) -> None:
         return get_data(loader, path) if data is None else data
 
     def get_submitted_code(loader: SourceFileLoader, name: str) -> CodeType | None:
-        """It neither reads nor writes the cached bytecode, which is that of the file on the disk."""
+        """Bypass the cached bytecode, which belongs to the file on the disk."""
         data = submitted.replacement(loader.path, SOURCE)
         return get_code(loader, name) if data is None else loader.source_to_code(data, loader.path)
 
@@ -162,7 +162,7 @@ class _Submitted(Snapshot):
 
 
 class _ConfigOpener:
-    """Stands in for `open`. It is not a function, which would become a method wherever a class holds it."""
+    """Replaces `open`. A plain function would become a method in any class that holds it."""
 
     def __init__(self, submitted: _Submitted) -> None:
         self._submitted = submitted
