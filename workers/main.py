@@ -12,14 +12,14 @@ from fleet.model.errors import SpecError
 from fleet.system import files, processes, versions
 from fleet.system.settings import Settings
 from workers.node import orphans, run_as
-from workers.node.fork_servers import Launcher
-from workers.node.hardware import Offer
+from workers.node.fork_servers import ForkServerPool
+from workers.node.hardware import NodeResources
 from workers.node.sockets import SocketFolder
 
-__all__ = ["Offer", "serve"]
+__all__ = ["NodeResources", "serve"]
 
 
-def serve(settings: Settings, name: str, offer: Offer) -> None:
+def serve(settings: Settings, name: str, offered: NodeResources) -> None:
     """Run a worker until it is signalled."""
     settings.required_redis_url()
     processes.raise_file_limit()
@@ -35,11 +35,11 @@ def serve(settings: Settings, name: str, offer: Offer) -> None:
 
         endpoints = Endpoints(settings.http, "worker")
     # Importing torch takes longer than all the rest, so the fork server starts before the imports below.
-    launcher = Launcher()
+    fork_servers = ForkServerPool()
     sockets = SocketFolder()
 
     def clean_up() -> None:
-        launcher.close()
+        fork_servers.close()
         sockets.remove()
 
     async def run() -> NoReturn:
@@ -51,18 +51,18 @@ def serve(settings: Settings, name: str, offer: Offer) -> None:
         from workers.node.agent import Agent
         from workers.node.context import Node
 
-        agent = Agent(Node(settings, name, offer, folder, sockets, launcher), stopping)
+        agent = Agent(Node(settings, name, offered, folder, sockets, fork_servers), stopping)
 
         def stop() -> None:
-            agent.hurried = stopping.is_set()
+            agent.forced = stopping.is_set()
             stopping.set()
 
         for number in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(number, stop)
         if endpoints:
-            from workers.telemetry.endpoints import Monitor
+            from workers.telemetry.endpoints import HttpMonitor
 
-            agent.supervise("the monitor", Monitor(endpoints, agent).run())
+            agent.supervise("the monitor", HttpMonitor(endpoints, agent).run())
         await agent.claim_name()
         consumer = Consumer(agent)
         with run_as.own_files():
@@ -70,7 +70,7 @@ def serve(settings: Settings, name: str, offer: Offer) -> None:
         gc.freeze()
         gc.set_threshold(700)  # Restore Python's default, since an attempt's garbage holds file descriptors.
         code = await agent.run()
-        consumer.say_goodbye()
+        consumer.send_offline_event()
         clean_up()
         sys.stderr.flush()
         # Celery's threads, and uploads that have been given up on, would hold up an orderly exit.

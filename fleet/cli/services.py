@@ -114,10 +114,10 @@ def worker(
     sys.path.insert(0, processes.INSTALL_ROOT)  # Ours, even if the user has a `workers` on PYTHONPATH.
     importlib.import_module("workers")
     del sys.path[0]
-    from workers.main import Offer, serve
+    from workers.main import NodeResources, serve
 
     part, parts = map(int, share.split("/"))
-    offer = Offer.detect(
+    offered = NodeResources.detect(
         cpus=cpus,
         gpus=gpus,
         memory=_size(memory),
@@ -127,7 +127,7 @@ def worker(
         stretch=stretch,
         share=(part, parts),
     )
-    serve(settings, name, offer)
+    serve(settings, name, offered)
 
 
 def _settings(**options: Any) -> Settings:

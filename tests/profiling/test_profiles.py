@@ -313,8 +313,8 @@ def test_gpus_are_read_through_nvml_and_averaged_over_time(monkeypatch):
 def test_a_process_that_has_gone_gives_no_sample():
     with subprocess.Popen([sys.executable, "-c", ""]) as process:
         process.wait()
-    assert usage.Tree(process.pid).read() == {}
-    assert usage.Tree(os.getpid()).read()["memory"] > 0
+    assert usage.ProcessTree(process.pid).read() == {}
+    assert usage.ProcessTree(os.getpid()).read()["memory"] > 0
 
 
 @pytest.mark.parametrize(("ranks", "most"), [(1, 1150), (1024, 200), (limits.WORKERS, 110)])

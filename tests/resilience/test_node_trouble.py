@@ -341,7 +341,7 @@ def patched(folder, code):
     return ["python", script(source, folder / "patched.py")]
 
 
-def test_a_failed_task_ends_its_attempt_and_a_failed_uplink_ends_the_worker(tmp_path, monkeypatch):
+def test_a_failed_task_ends_its_attempt_and_a_failed_redis_writer_ends_the_worker(tmp_path, monkeypatch):
     faults = f"""
 def failing(function, flag):
     def fail_once(*args):
@@ -351,7 +351,7 @@ def failing(function, flag):
         return function(*args)
     return fail_once
 profile.Profile.tick = failing(profile.Profile.tick, "{tmp_path}/watcher")
-redis_writer.Uplink._number_next = failing(redis_writer.Uplink._number_next, "{tmp_path}/uplink")
+redis_writer.RedisWriter._number_next = failing(redis_writer.RedisWriter._number_next, "{tmp_path}/writer")
 """
     with Cluster(tmp_path / "fleet") as own:
         own.export(monkeypatch)
@@ -371,9 +371,9 @@ redis_writer.Uplink._number_next = failing(redis_writer.Uplink._number_next, "{t
                 return error.code, error.read()
 
         assert health() == b"alive\n"
-        (tmp_path / "uplink").touch()
+        (tmp_path / "writer").touch()
         start("pass")
-        until(lambda: health() == (503, b"the uplink to Redis has stopped\n"), timeout=20)
+        until(lambda: health() == (503, b"the Redis writer has stopped\n"), timeout=20)
         assert worker.popen.wait(60) == 1
 
 

@@ -116,10 +116,10 @@ def test_output_while_starting_does_not_arm_the_hang_timeout(cluster):
 
 
 def test_a_program_whose_steps_cannot_be_seen_has_hung_only_once_it_is_idle_as_well_as_silent():
-    from workers.attempt.hang_detection import Pace
+    from workers.attempt.hang_detection import HangDetector
 
     used = types.SimpleNamespace(cpu_s=0.0)
-    pace = Pace(20, 10, lambda: used.cpu_s)
+    pace = HangDetector(20, 10, lambda: used.cpu_s)
     assert not any(pace.sample(1, 0, reads, None) for reads in range(1, 9))
     for _ in range(100):
         used.cpu_s += 1
@@ -184,7 +184,7 @@ def test_the_largest_rank_is_ended_before_the_kernel_would_end_the_whole_contain
 
 
 def test_a_job_whose_uploads_are_stuck_leaves_other_jobs_their_share_of_staging():
-    from workers.checkpoints.staging import Budget
+    from workers.checkpoints.staging import StagingBudget
 
     async def admits(budget, job_id, size, uploading=1):
         taking = asyncio.create_task(budget.take(job_id, size, lambda: uploading))
@@ -192,7 +192,7 @@ def test_a_job_whose_uploads_are_stuck_leaves_other_jobs_their_share_of_staging(
         return not taking.cancel()
 
     async def scenario():
-        budget = Budget(100)
+        budget = StagingBudget(100)
         assert [await admits(budget, "stuck", 25) for _ in range(5)] == [True] * 4 + [False]
         assert [await admits(budget, "other", 25) for _ in range(3)] == [True] * 2 + [False]
         assert await admits(budget, "other", 1000, uploading=0)
@@ -201,9 +201,9 @@ def test_a_job_whose_uploads_are_stuck_leaves_other_jobs_their_share_of_staging(
 
 
 def test_a_stuck_download_of_one_sweeps_code_holds_up_no_other_sweeps(tmp_path):
-    from workers.environments.code_cache import Trees
+    from workers.environments.code_cache import CodeCache
 
-    trees, began, freed, done = Trees(tmp_path), threading.Event(), threading.Event(), threading.Event()
+    trees, began, freed, done = CodeCache(tmp_path), threading.Event(), threading.Event(), threading.Event()
     threading.Thread(target=trees.acquire, args=["stuck", lambda _: (began.set(), freed.wait())]).start()
     began.wait()
     threading.Thread(target=trees.acquire, args=["other", lambda _: done.set()]).start()

@@ -8,7 +8,7 @@ from workers.checkpoints import folders
 from workers.checkpoints.folders import Entry
 from workers.checkpoints.resume_args import ResumeArgs
 from workers.checkpoints.rotation import Rotation
-from workers.checkpoints.snapshot_parts import Layout, Offer
+from workers.checkpoints.snapshot_parts import NodeFiles, SnapshotLayout
 
 TIMES = {"epoch_9/w.pt": 2, "epoch_10/w.pt": 2, "epoch_50/w.pt": 1, "epoch_50/train.log": 9, "epoch=3.ckpt": 1}
 
@@ -37,16 +37,16 @@ def test_a_wildcard_stands_for_the_newest_match_in_the_checkpoint(tmp_path, fold
 def test_only_a_numbered_save_that_was_deleted_and_has_a_successor_counts_as_deleted(tmp_path):
     for name in ("step1", "step2", "step3", "scratch"):
         (tmp_path / name).mkdir(), (tmp_path / name / "w.pt").write_text(name)
-    rotation = Rotation(folders.survey(tmp_path))
+    rotation = Rotation(folders.scan(tmp_path))
     shutil.rmtree(tmp_path / "step1"), shutil.rmtree(tmp_path / "scratch")
     (tmp_path / "step2").rename(tmp_path / "best")
-    rotation.observe(survey := folders.survey(tmp_path))
+    rotation.observe(survey := folders.scan(tmp_path))
     assert rotation.deleted_saves(survey) == ["step1"]
 
 
 @pytest.mark.parametrize(("file", "is_kept"), [("shard1.pt", False), ("model.pt", True)])
 def test_another_nodes_part_of_a_deleted_save_is_dropped_unless_it_has_whole_saves_of_its_own(file, is_kept):
-    lead = Offer(0, {"step2/model.pt": Entry(1, 1, 1, "a")}, folders={"step2": 1}, deleted_saves=["step1"])
+    lead = NodeFiles(0, {"step2/model.pt": Entry(1, 1, 1, "a")}, folders={"step2": 1}, deleted_saves=["step1"])
     written = {f"step{step}/{file}": Entry(1, 1, 1, str(step)) for step in (1, 2)}
-    layout = Layout({0: lead, 1: Offer(1, written, folders={"step1": 1, "step2": 1})})
+    layout = SnapshotLayout({0: lead, 1: NodeFiles(1, written, folders={"step1": 1, "step2": 1})})
     assert (f"step1/{file}" in layout.names, "step1" in layout.details.folders) == (is_kept, is_kept)

@@ -24,8 +24,8 @@ def test_only_reading_the_state_that_a_script_saves_counts_as_resuming(tmp_path,
     (tmp_path / "step1").mkdir(), (tmp_path / "step2").mkdir()
     for second, name in enumerate(SAVED, 1_500_000_000):
         (tmp_path / name).write_text("saved"), os.utime(tmp_path / name, (second, second))
-    with contextlib.closing(Reads(tmp_path, folders.survey(tmp_path).entries)) as reads:
+    with contextlib.closing(Reads(tmp_path, folders.scan(tmp_path).entries)) as reads:
         for name in read:
             (tmp_path / name).read_text()
         (tmp_path / written).write_text("new")
-        assert reads.show_resume(folders.survey(tmp_path).entries) is resumed
+        assert reads.show_resume(folders.scan(tmp_path).entries) is resumed

@@ -3,7 +3,7 @@
 import pytest
 
 from workers.checkpoints.folders import Entry
-from workers.checkpoints.saves import Saves
+from workers.checkpoints.saves import SaveDetector
 
 
 class Folder:
@@ -12,7 +12,7 @@ class Folder:
     def __init__(self, restored=()):
         self.now, self.steps, self.open, self.kept = 100.0, 0, set(), []
         self.entries = {name: Entry(0, int(at * 1e9), int(at * 1e9), name) for at, name in enumerate(restored)}
-        self.saves = Saves(dict(self.entries))
+        self.saves = SaveDetector(dict(self.entries))
 
     def write(self, name, step):
         self.now += 0.001
@@ -26,8 +26,8 @@ class Folder:
 
     def poll(self):
         self.saves.observe(dict(self.entries), self.now, self.steps)
-        if self.saves.is_worth_judging(self.now, int(self.now * 1e9)):
-            self.saves.judge(self.open, self.now, self.steps)
+        if self.saves.should_check(self.now, int(self.now * 1e9)):
+            self.saves.check(self.open, self.now, self.steps)
         state = {name: entry.size for name, entry in self.saves.parts(self.entries).items()}
         if self.saves.is_settled(self.now) and state not in self.kept[-1:]:
             self.kept.append(state)

@@ -33,7 +33,7 @@ class Abort(Protocol):
     def __call__(self, failure: Failure, rank: int | None = None) -> None: ...
 
 
-class Scope:
+class AttemptContext:
     def __init__(self, node: Node, plan: Plan, abort: Abort) -> None:
         self.abort = abort
         """Fails the attempt, and stops its ranks on this node."""
@@ -88,12 +88,12 @@ class Scope:
 
     def note(self, text: str, *, warning: bool = False) -> None:
         row = segments.note_row(time.time(), text, warning)
-        self.node.uplink.row("log", self.job_id, self.token, json.dumps(row).encode())
+        self.node.writer.row("log", self.job_id, self.token, json.dumps(row).encode())
 
-    def trouble(self, text: str) -> None:
+    def warn(self, text: str) -> None:
         """Warn the user, in the job's log and status."""
         self.log.warning(printable(text))
-        self.node.uplink.event(events.Troubled(self.job_id, printable(f"on {self.node.name}: {text}")))
+        self.node.writer.event(events.Troubled(self.job_id, printable(f"on {self.node.name}: {text}")))
 
     async def store(self, action: Callable[[], T]) -> T:
         """Do something with the job's storage, in a thread, retrying through an outage and saying so."""
@@ -105,7 +105,7 @@ class Scope:
                 raise StorageError(str(error))
             if not (told or self.closed):
                 told = True
-                self.node.loop.call_soon_threadsafe(self.trouble, f"{error}; retrying")
+                self.node.loop.call_soon_threadsafe(self.warn, f"{error}; retrying")
 
         def check_anchor() -> None:
             nonlocal asked_at

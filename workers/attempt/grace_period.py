@@ -12,9 +12,9 @@ from pathlib import Path
 import psutil
 
 from fleet.model import limits
-from workers.attempt.context import Scope
-from workers.attempt.peer_messages import Exchange
-from workers.attempt.rank_process import RankRun
+from workers.attempt.context import AttemptContext
+from workers.attempt.peer_messages import PeerMessages
+from workers.attempt.rank_process import RankProcess
 from workers.checkpoints import folders
 
 _LONGEST_TICK_S = 0.5
@@ -28,24 +28,26 @@ _LOG = re.compile(r"(\.(log|out|err|jsonl|csv|wandb)|/log\.txt|tfevents[^/]*)$")
 _TOPIC = "saving"
 
 
-class Grace:
+class GracePeriod:
     """Counts the time in which the ranks train, and the time since they last wrote to a checkpoint.
 
     Time in which the worker makes them wait does not count. Ranks wait for each other in a save, so progress on any
     node counts for all.
     """
 
-    def __init__(self, scope: Scope, runs: Collection[RankRun], exchange: Exchange, checkpoint_folder: Path) -> None:
-        self._scope, self._runs, self._exchange = scope, runs, exchange
+    def __init__(
+        self, ctx: AttemptContext, procs: Collection[RankProcess], peer_messages: PeerMessages, checkpoint_folder: Path
+    ) -> None:
+        self._ctx, self._procs, self._peer_messages = ctx, procs, peer_messages
         self.saved_at = -math.inf
         """When a rank, on any node, was last seen to be saving."""
         self._begun_when_told: dict[int, int] = {}
-        self._writes = Writes(checkpoint_folder, [run.folder for run in runs])
-        self._look: asyncio.Future[bool] | None = None
+        self._writes = Writes(checkpoint_folder, [proc.folder for proc in procs])
+        self._pending_check: asyncio.Future[bool] | None = None
 
     async def expire(self, grace_s: float) -> None:
         """Return when the ranks have used up `grace_s` seconds."""
-        scope, tick_s = self._scope, min(_LONGEST_TICK_S, grace_s / 4)
+        ctx, tick_s = self._ctx, min(_LONGEST_TICK_S, grace_s / 4)
         trained_s = silent_s = held_s = 0.0
         checked_at, posted_at = time.monotonic(), -math.inf
         while trained_s + silent_s < grace_s:
@@ -53,49 +55,49 @@ class Grace:
             await asyncio.sleep(tick_s)
             stopping = not self._is_ignored()
             saving = await self._is_writing(tick_s) and stopping
-            cut_off = not (scope.node.uplink.online or scope.node.stopping)  # Ranks agree on their stop through Redis.
-            held = stopping and (cut_off or any(run.held for run in self._runs if run.running))
-            moved, now = scope.moved_at >= checked_at, time.monotonic()
+            cut_off = not (ctx.node.writer.online or ctx.node.stopping)  # Ranks agree on their stop through Redis.
+            held = stopping and (cut_off or any(proc.held for proc in self._procs if proc.running))
+            moved, now = ctx.moved_at >= checked_at, time.monotonic()
             elapsed_s, checked_at = min(now - checked_at, 2 * tick_s), now  # The worker may have been frozen.
             held_s = held_s + elapsed_s if held and not moved else 0.0
             # The wait may never end, as when a rank waits for a sweep that has no driver.
-            held = held and held_s < scope.node.settings.storage_timeout_s
+            held = held and held_s < ctx.node.settings.storage_timeout_s
             if not held:
                 silent_s += elapsed_s
             if self._beats() != beats:
                 trained_s, silent_s = trained_s + silent_s, 0.0
             if saving or self._heard() != heard:
                 silent_s, self.saved_at = 0.0, now
-            if (saving or held) and len(scope.nodes) > 1 and now - posted_at >= grace_s / 4:
+            if (saving or held) and len(ctx.nodes) > 1 and now - posted_at >= grace_s / 4:
                 posted_at = now
-                self._exchange.post(_TOPIC, scope.node_rank, str(now))
+                self._peer_messages.post(_TOPIC, ctx.node_rank, str(now))
 
     async def _is_writing(self, wait_s: float) -> bool:
         """Whether a save is advancing. A dead mount can block the check for ever, so only one runs at a time."""
-        if self._look is None:
-            ranks = self._scope.plan.attempt.ranks
-            cards = {run.child.pid: len(ranks[run.rank].gpus) for run in self._runs if run.child and run.running}
+        if self._pending_check is None:
+            ranks = self._ctx.plan.attempt.ranks
+            cards = {proc.child.pid: len(ranks[proc.rank].gpus) for proc in self._procs if proc.child and proc.running}
             if not cards:
                 return False
-            self._look = self._scope.node.in_thread(lambda: self._writes.advanced(cards))
-        look = self._look
-        if not (await asyncio.wait([look], timeout=wait_s))[0]:
+            self._pending_check = self._ctx.node.in_thread(lambda: self._writes.advanced(cards))
+        check = self._pending_check
+        if not (await asyncio.wait([check], timeout=wait_s))[0]:
             return False
-        self._look = None
-        return look.result()
+        self._pending_check = None
+        return check.result()
 
     def _beats(self) -> int:
-        return sum(run.pulse.beats + run.talk.reports for run in self._runs if run.pulse)
+        return sum(proc.pulse.beats + proc.messages.reports for proc in self._procs if proc.pulse)
 
     def _heard(self) -> dict[int, str]:
-        posts = self._exchange.latest(_TOPIC) if len(self._scope.nodes) > 1 else {}
-        return {sender: text for sender, text in posts.items() if sender != self._scope.node_rank}
+        posts = self._peer_messages.latest(_TOPIC) if len(self._ctx.nodes) > 1 else {}
+        return {sender: text for sender, text in posts.items() if sender != self._ctx.node_rank}
 
     def _is_ignored(self) -> bool:
-        for run in self._runs:
-            if run.interrupted or (run.pulse and run.pulse.stopped):
-                begun = run.talk.uploads.begun
-                if begun - self._begun_when_told.setdefault(run.rank, begun) > _LAST_CHECKPOINTS:
+        for proc in self._procs:
+            if proc.interrupted or (proc.pulse and proc.pulse.stopped):
+                begun = proc.messages.uploads.begun
+                if begun - self._begun_when_told.setdefault(proc.rank, begun) > _LAST_CHECKPOINTS:
                     return True
         return False
 
@@ -107,7 +109,7 @@ class Writes:
         self._checkpoint_folder, self._rank_folders = checkpoint_folder, rank_folders
         self._sizes: tuple[dict[str, int], dict[str, int]] | None = None
         self._at = time.monotonic()
-        self._written = self._flushed = self._unflushed = self._most = 0
+        self._written = self._flushed = self._unflushed = self._max_bytes = 0
 
     def advanced(self, ranks: dict[int, int]) -> bool:
         """Whether a save has advanced since the last call. `ranks` maps pids to GPU counts. This blocks."""
@@ -122,8 +124,8 @@ class Writes:
         self._flushed += flushed if syncing else 0
         self._unflushed, self._at = unflushed, time.monotonic()
         # No checkpoint is many times larger than the memory that it comes from, so endless writing is not one.
-        self._most = max(self._most, limits.GIB, _TIMES_MEMORY * (memory + _CARD_BYTES * sum(ranks.values())))
-        return self._written <= self._most and bool(here or fast or syncing)
+        self._max_bytes = max(self._max_bytes, limits.GIB, _TIMES_MEMORY * (memory + _CARD_BYTES * sum(ranks.values())))
+        return self._written <= self._max_bytes and bool(here or fast or syncing)
 
     def _list(self) -> dict[str, int]:
         """A rank stages each checkpoint in a folder inside its own."""
@@ -134,7 +136,7 @@ class Writes:
 
 
 def _sizes_under(folder: Path) -> dict[str, int]:
-    return {f"{folder}/{name}": entry.size for name, entry in folders.survey(folder).entries.items()}
+    return {f"{folder}/{name}": entry.size for name, entry in folders.scan(folder).entries.items()}
 
 
 def _growth(before: dict[str, int], now: dict[str, int]) -> int:

@@ -12,27 +12,27 @@ import psutil
 
 from fleet.model import launchers
 from fleet.model.state import Failure
-from workers.attempt.context import Scope
-from workers.attempt.rank_process import RankRun
+from workers.attempt.context import AttemptContext
+from workers.attempt.rank_process import RankProcess
 
 _SOONEST_S, _LATEST_S = 0.25, 5.0
 
 
-async def watch(scope: Scope, runs: Mapping[int, RankRun]) -> None:
+async def watch(ctx: AttemptContext, procs: Mapping[int, RankProcess]) -> None:
     """Watch the node's last rank. Rank 0 of several is exempt, since it may rightly launch an evaluation."""
-    if not (scope.spec.command and scope.trainers) or scope.is_driver:
+    if not (ctx.spec.command and ctx.trainers) or ctx.is_driver:
         return
-    run, began = runs[scope.trainers[-1]], None
-    while (run.rank > 0 or scope.world_size == 1) and not run.ended.is_set():
+    proc, began = procs[ctx.trainers[-1]], None
+    while (proc.rank > 0 or ctx.world_size == 1) and not proc.ended.is_set():
         await asyncio.sleep(min(_LATEST_S, max(_SOONEST_S, (time.monotonic() - began) / 20)) if began else _SOONEST_S)
-        if not (run.child and run.running):
+        if not (proc.child and proc.running):
             continue
         began = began or time.monotonic()
-        if launcher := await scope.node.in_thread(functools.partial(_find, run.child.pid)):
-            if scope.world_size > 1:
-                scope.abort(Failure("setup", "NestedLauncher", launcher.refusal(scope.world_size)), run.rank)
-            elif scope.number == 1:
-                scope.note(
+        if launcher := await ctx.node.in_thread(functools.partial(_find, proc.child.pid)):
+            if ctx.world_size > 1:
+                ctx.abort(Failure("setup", "NestedLauncher", launcher.refusal(ctx.world_size)), proc.rank)
+            elif ctx.number == 1:
+                ctx.note(
                     f"the job's one rank starts its own {launcher.name}, whose processes all share that rank's CPUs "
                     f"and GPUs; to have Fleet place and watch them, leave {launcher.name} out and give --workers"
                 )

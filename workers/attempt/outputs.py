@@ -16,9 +16,9 @@ from fleet.store.jobs.outputs import Source
 from fleet.store.objects.storage import open_storage
 from fleet.store.objects.transfers import in_parallel
 from fleet.system import files, key_files
-from workers.attempt.context import Scope
+from workers.attempt.context import AttemptContext
 from workers.checkpoints import folders, saves
-from workers.checkpoints.folders import Entry, Survey
+from workers.checkpoints.folders import Entry, Listing
 
 _DRIVER_NODE_RANK = 999_999
 _SCRATCH = re.compile(r"(?<![a-z])(caches?|te?mp|scratch)(?![a-z])", re.IGNORECASE)
@@ -28,29 +28,29 @@ _NAMED = 5
 class Outputs:
     """The methods block, so they run in a thread."""
 
-    def __init__(self, scope: Scope, folder: Path) -> None:
-        self._scope, self._folder = scope, folder
-        self.source = Source(scope.number, _DRIVER_NODE_RANK if scope.is_driver else scope.node_rank)
-        self._saved_elsewhere = None if scope.is_driver else scope.spec.checkpoint_dir
-        self._before = Survey()
+    def __init__(self, ctx: AttemptContext, folder: Path) -> None:
+        self._ctx, self._folder = ctx, folder
+        self.source = Source(ctx.number, _DRIVER_NODE_RANK if ctx.is_driver else ctx.node_rank)
+        self._saved_elsewhere = None if ctx.is_driver else ctx.spec.checkpoint_dir
+        self._before = Listing()
         self._began_ns = time.time_ns()
-        self.left: Survey | None = None
+        self.left: Listing | None = None
         """The folder's contents, set once they are all in storage and equal what the next attempt would fetch."""
 
-    def restore(self, held: Source | None, whole: Survey | None) -> None:
+    def restore(self, held: Source | None, whole: Listing | None) -> None:
         """Restore the files that earlier attempts wrote, as a restart under torchrun would find them.
 
         For an inherited folder, `held` is its last owner, and `whole` is its listing if no other node has files to add.
         """
-        scope = self._scope
+        ctx = self._ctx
         self._folder.mkdir(exist_ok=True)
-        if whole is None and scope.number > 1 and not scope.is_driver:
-            outputs.Outputs(open_storage(scope.plan.home), scope.job_id).restore(self._folder, scope.node_rank, held)
-        self._before = whole or self._survey()
+        if whole is None and ctx.number > 1 and not ctx.is_driver:
+            outputs.Outputs(open_storage(ctx.plan.home), ctx.job_id).restore(self._folder, ctx.node_rank, held)
+        self._before = whole or self._scan()
 
     def keep(self, reported: Mapping[str, int]) -> None:
         """Store the changes. `reported` maps the real path of each reported checkpoint folder to its report's time."""
-        scope, before, now, root = self._scope, self._before, self._survey(), self._folder.resolve()
+        ctx, before, now, root = self._ctx, self._before, self._scan(), self._folder.resolve()
 
         def is_reported(name: str, modified_ns: int) -> bool:
             paths = (root / name, *(root / name).parents) if reported else ()
@@ -68,19 +68,19 @@ class Outputs:
         details.times = {name: now.folders[name] for name in details.folders}
         changed = self._without_key_files(changed)
         stored = folders.describe(changed, details)
-        home, prefix = open_storage(scope.plan.home), layout.outputs(scope.job_id, *self.source)
+        home, prefix = open_storage(ctx.plan.home), layout.outputs(ctx.job_id, *self.source)
         in_parallel(lambda name: home.put_file(f"{prefix}/{name}", self._folder / name), stored)
-        if len(scope.nodes) > 1:
-            digests = in_parallel(lambda name: files.sha256(self._folder / name, scope.record_progress), stored)
+        if len(ctx.nodes) > 1:
+            digests = in_parallel(lambda name: files.sha256(self._folder / name, ctx.record_progress), stored)
             details.digests = dict(zip(stored, digests, strict=True))
             details.digests |= {name: details.digests[first] for name, first in details.hard_links.items()}
         if changed or details.deleted or details.folders:
-            home.put(outputs.details_key(scope.job_id, self.source), details.encode())
-        self._explain(changed, details, [name for name in now.skipped if name not in before.skipped])
+            home.put(outputs.details_key(ctx.job_id, self.source), details.encode())
+        self._log_omissions(changed, details, [name for name in now.skipped if name not in before.skipped])
         self.left = now if now.plain else None  # A restore from storage would correct links that name this folder.
 
-    def _survey(self) -> Survey:
-        return folders.survey(self._folder, self._is_skipped)
+    def _scan(self) -> Listing:
+        return folders.scan(self._folder, self._is_skipped)
 
     def _is_skipped(self, name: str) -> bool:
         """Results are usually ignored too, so an ignore file alone is no reason to leave a folder out."""
@@ -102,7 +102,7 @@ class Outputs:
         keys = {name for name in changed if key_files.holds_credentials(self._folder, name)}
         if keys:
             text = f"files that hold credentials are not kept as outputs: {_some(sorted(keys))}"
-            self._scope.node.loop.call_soon_threadsafe(self._scope.note, text)
+            self._ctx.node.loop.call_soon_threadsafe(self._ctx.note, text)
         return {name: entry for name, entry in changed.items() if name not in keys}
 
     def _followed(self, name: str, entry: Entry) -> Entry:
@@ -114,21 +114,21 @@ class Outputs:
                     return Entry.of(status)
         return entry
 
-    def _explain(self, changed: folders.Entries, details: Details, skipped: list[str]) -> None:
-        scope, later = self._scope, self._scope.node.loop.call_soon_threadsafe
+    def _log_omissions(self, changed: folders.Entries, details: Details, skipped: list[str]) -> None:
+        ctx, later = self._ctx, self._ctx.node.loop.call_soon_threadsafe
         if skipped := [name for name in skipped if name != self._saved_elsewhere]:
-            later(scope.note, f"environments and caches are not kept as outputs: {_some(skipped)}")
+            later(ctx.note, f"environments and caches are not kept as outputs: {_some(skipped)}")
         links = {name: entry.link for name, entry in changed.items() if entry.link and not saves.is_log(name)}
         if outside := [name for name, target in links.items() if folders.leads_outside(name, target)]:
-            later(scope.note, f"outputs that lead outside the working folder are kept only as links: {_some(outside)}")
+            later(ctx.note, f"outputs that lead outside the working folder are kept only as links: {_some(outside)}")
         if not details.digests:
             return
         # Each node stores its details before it reads the others', so the later of any two nodes sees both.
-        others = outputs.read_details(open_storage(scope.plan.home), scope.job_id, scope.number).values()
+        others = outputs.read_details(open_storage(ctx.plan.home), ctx.job_id, ctx.number).values()
         clashes = [n for n in details.digests if any(n in o.digests and outputs.differs(n, details, o) for o in others)]
         if clashes:
             later(
-                scope.trouble,
+                ctx.warn,
                 f"another node wrote different contents to {_some(clashes)}. Each node's copy is kept, and "
                 "`fleet download` puts the lowest node's in outputs, and node N's in outputs.nodeN",
             )

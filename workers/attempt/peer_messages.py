@@ -6,26 +6,26 @@ import contextlib
 import redis
 
 from fleet.store.redis import attempt_stream, keys
-from workers.attempt.context import Scope
+from workers.attempt.context import AttemptContext
 
 
-class Exchange:
-    def __init__(self, scope: Scope) -> None:
-        self._scope = scope
+class PeerMessages:
+    def __init__(self, ctx: AttemptContext) -> None:
+        self._ctx = ctx
         self._posts = attempt_stream.Posts()
         self._gathered: dict[str, int] = {}
         self._changed = asyncio.Event()
         self._reader: asyncio.Task[None] | None = None
 
     def post(self, topic: str, sender: int, text: str = "") -> None:
-        self._scope.node.uplink.post(self._scope.token, self._scope.world_size, topic, sender, text)
+        self._ctx.node.writer.post(self._ctx.token, self._ctx.world_size, topic, sender, text)
 
     async def gather(self, topic: str, senders: int, readers: int = 1) -> list[str]:
         """Wait for `senders` messages, and return them in order of sender.
 
         The topic is forgotten after `readers` calls, or never if that is 0.
         """
-        self._reader = self._reader or self._scope.start(self._read())
+        self._reader = self._reader or self._ctx.start(self._read())
         while len(self._posts.topics[topic]) < senders:
             self._changed.clear()
             await self._changed.wait()
@@ -37,7 +37,7 @@ class Exchange:
 
     def latest(self, topic: str) -> dict[int, str]:
         """Return the last message that has been received from each sender."""
-        self._reader = self._reader or self._scope.start(self._read())
+        self._reader = self._reader or self._ctx.start(self._read())
         return dict(self._posts.topics[topic])
 
     def close(self) -> None:
@@ -45,10 +45,10 @@ class Exchange:
             self._reader.cancel()
 
     async def _read(self) -> None:
-        key = keys.board(self._scope.token)
-        while not self._scope.closed:
+        key = keys.board(self._ctx.token)
+        while not self._ctx.closed:
             with contextlib.suppress(redis.RedisError, OSError):
-                self._posts.add(await self._scope.node.redis.xread({key: self._posts.cursor}, block=5000))
+                self._posts.add(await self._ctx.node.redis.xread({key: self._posts.cursor}, block=5000))
                 self._changed.set()
                 continue
             await asyncio.sleep(0.2)

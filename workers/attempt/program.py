@@ -11,7 +11,7 @@ from typing import Any
 
 from fleet.model import layers, limits
 from fleet.system import interpreter
-from workers.attempt.context import Scope
+from workers.attempt.context import AttemptContext
 from workers.environments.runtimes import Runtime
 from workers.errors import SetupError
 from workers.node.fork_servers import ForkServer, entry_point
@@ -32,17 +32,17 @@ class Program:
 
 
 def resolve(
-    scope: Scope, runtime: Runtime, folder: Path, environment: dict[str, str], blob: Path, resuming: list[str]
+    ctx: AttemptContext, runtime: Runtime, folder: Path, environment: dict[str, str], blob: Path, resuming: list[str]
 ) -> Program:
     """`resuming` holds further arguments for the command."""
-    spec, python = scope.spec, runtime.python
+    spec, python = ctx.spec, runtime.python
     if spec.sweep:
-        _check_version(scope, runtime, spec.sweep.python)
+        _check_version(ctx, runtime, spec.sweep.python)
         path = [os.path.normpath(folder / entry) for entry in spec.sweep.import_path]
-        policy = {"kind": "sweep", "target": str(blob), "argv": ["fleet"], "path": path, "token": scope.token}
+        policy = {"kind": "sweep", "target": str(blob), "argv": ["fleet"], "path": path, "token": ctx.token}
         return Program(entry_point(python, "rank", json.dumps(policy)), policy if runtime.forks else None)
     if spec.function:
-        _check_version(scope, runtime, spec.function.python)
+        _check_version(ctx, runtime, spec.function.python)
         request = {
             "kind": "function",
             "target": str(blob),
@@ -50,7 +50,7 @@ def resolve(
             "path": [os.path.normpath(folder / entry) for entry in spec.function.import_path],
             "gated": spec.function.gated,
         }
-        if scope.is_driver:
+        if ctx.is_driver:
             return Program(entry_point(python, "driver", json.dumps(request)))
         return Program(entry_point(python, "rank", json.dumps(request)), request if runtime.forks else None)
     assert spec.command
@@ -60,11 +60,11 @@ def resolve(
     found = shutil.which(folder / head if "/" in head else head, path=environment.get("PATH"))
     if found is None:
         raise SetupError(
-            f"cannot run {head}: there is no such executable on {scope.node.name}",
-            local=not _is_sent(scope, folder / head if "/" in head else None),
+            f"cannot run {head}: there is no such executable on {ctx.node.name}",
+            local=not _is_sent(ctx, folder / head if "/" in head else None),
         )
     if layers.within(command := [head, *arguments]) and (position := layers.script_position(command)):
-        _require(scope, folder / command[position])
+        _require(ctx, folder / command[position])
     parsed = interpreter.parse(arguments, folder) if interpreter.is_same(str(found), python) else None
     if parsed and not runtime.has_fleet and parsed["kind"] == "module" and parsed["target"].startswith("fleet.launch."):
         # The launch layer runs in the worker's interpreter, without the job's files, and starts the job's.
@@ -72,7 +72,7 @@ def resolve(
     if parsed is None or not runtime.forks:
         return Program(command)
     if parsed["kind"] == "script":
-        _require(scope, Path(parsed["target"]))
+        _require(ctx, Path(parsed["target"]))
     encoded = json.dumps(parsed)
     fits = len(encoded) < 100 * limits.KIB  # Linux limits one argument to 128 KiB.
     return Program(entry_point(head, "rank", encoded) if fits else command, parsed, command)
@@ -89,9 +89,9 @@ def with_python_path(program: Program, environment: dict[str, str], folder: Path
     return replace(program, python={**program.python, "path": path})
 
 
-def for_helper(scope: Scope, python: str, head: Program, folder: Path) -> Program:
+def for_helper(ctx: AttemptContext, python: str, head: Program, folder: Path) -> Program:
     """A helper imports what rank 0 does, and waits for functions from it."""
-    entries = scope.spec.function.import_path if scope.spec.function else head.python["path"] if head.python else ["."]
+    entries = ctx.spec.function.import_path if ctx.spec.function else head.python["path"] if head.python else ["."]
     request = {"kind": "helper", "argv": ["fleet"], "path": [os.path.normpath(folder / entry) for entry in entries]}
     return Program(entry_point(python, "rank", json.dumps(request)), request)
 
@@ -100,12 +100,12 @@ def expand(text: str, environment: dict[str, str]) -> str:
     return _CHECKPOINT_DIR.sub(lambda _: environment["FLEET_CHECKPOINT_DIR"], text)
 
 
-def must_be_fresh(scope: Scope, program: Program, environment: dict[str, str], runtime: Runtime) -> str | None:
+def must_be_fresh(ctx: AttemptContext, program: Program, environment: dict[str, str], runtime: Runtime) -> str | None:
     """Return why a fork would behave differently, as far as is known without asking the warm server."""
     assert program.python
     if environment.get("FLEET_FORK") == "0":
         return "FLEET_FORK=0 is set"
-    if scope.spec.function and scope.spec.function.fresh:
+    if ctx.spec.function and ctx.spec.function.fresh:
         return "a callback runs code on the ranks before anything is imported"
     servers = runtime.environment if runtime.own_server else os.environ
     for name in interpreter.early_changes(servers, environment):
@@ -122,23 +122,23 @@ def shadowed(program: Program, warm: ForkServer) -> str | None:
     return f"{entry} has the name of a module that the warm server has imported" if entry else None
 
 
-def _is_sent(scope: Scope, path: Path | None) -> bool:
+def _is_sent(ctx: AttemptContext, path: Path | None) -> bool:
     """Whether the path is among the job's own files, which are the same on every node."""
-    return path is not None and Path(os.path.normpath(path)).is_relative_to(scope.node.folder)
+    return path is not None and Path(os.path.normpath(path)).is_relative_to(ctx.node.folder)
 
 
-def _require(scope: Scope, script: Path) -> None:
+def _require(ctx: AttemptContext, script: Path) -> None:
     if not script.exists():
         raise SetupError(
             f"the script {script} does not exist; send the code with the job, or set working_dir",
-            local=not _is_sent(scope, script),
+            local=not _is_sent(ctx, script),
         )
 
 
-def _check_version(scope: Scope, runtime: Runtime, wanted: str) -> None:
+def _check_version(ctx: AttemptContext, runtime: Runtime, wanted: str) -> None:
     if runtime.version not in (None, wanted):
         raise SetupError(
-            f"the training function was pickled by Python {wanted}, and {scope.node.name} runs Python "
+            f"the training function was pickled by Python {wanted}, and {ctx.node.name} runs Python "
             f"{runtime.version}; use the same minor version on both, or submit a script",
             local=True,
         )

@@ -13,75 +13,75 @@ from fleet.model import codec, events
 from fleet.model.state import Failure
 from fleet.train.progress import METRIC_VARIABLE
 from workers.attempt import failures
-from workers.attempt.context import Scope
-from workers.attempt.peer_messages import Exchange
+from workers.attempt.context import AttemptContext
+from workers.attempt.peer_messages import PeerMessages
 from workers.attempt.rank_socket import Reply
 from workers.checkpoints.snapshot_scores import Scores
 from workers.checkpoints.uploads import Kind, Uploads
 from workers.telemetry.traces import Traces
 
 
-class Conversation:
+class RankMessages:
     def __init__(
         self,
-        scope: Scope,
+        ctx: AttemptContext,
         rank: int,
-        exchange: Exchange,
+        peer_messages: PeerMessages,
         on_failure: Callable[[Failure, str], None],
         on_exit: Callable[[int], None],
     ) -> None:
-        self._scope, self._rank, self._exchange = scope, rank, exchange
+        self._ctx, self._rank, self._peer_messages = ctx, rank, peer_messages
         self._on_failure, self._on_exit = on_failure, on_exit
-        self._row = b'{"attempt":%d,"rank":%d,' % (scope.number, rank)
+        self._row = b'{"attempt":%d,"rank":%d,' % (ctx.number, rank)
         self._waits: set[asyncio.Task[Any]] = set()
         self._told = 0
         self._watch = 0
-        self._rounds = 0
+        self._collectives = 0
         self._reserved: list[int] = []
-        self._trial = scope.spec.trial if rank == 0 else None
+        self._trial = ctx.spec.trial if rank == 0 else None
         self._verdict: asyncio.Future[object] | None = None
         self._awaited: tuple[int, Callable[[], None]] | None = None
-        self.uploads = Uploads(scope, rank)
-        self.traces = Traces(scope, rank)
-        self.greeting: dict[str, Any] = {}
+        self.uploads = Uploads(ctx, rank)
+        self.traces = Traces(ctx, rank)
+        self.rank_info: dict[str, Any] = {}
         self.reported_folders: dict[str, int] = {}
         """When each folder was reported as a checkpoint. Its files are not stored again as outputs."""
         self.reports = 0
         self.rows = 0
         self.disk_full = False
         """The rank's last checkpoint could not be staged, because the node's disk was full."""
-        metric = scope.spec.checkpoint_score or scope.spec.env.get(METRIC_VARIABLE)
-        is_script = scope.spec.command or scope.spec.checkpoint_dir
-        self.scores = Scores(metric if is_script and rank == 0 and not scope.is_driver else None)
+        metric = ctx.spec.checkpoint_score or ctx.spec.env.get(METRIC_VARIABLE)
+        is_script = ctx.spec.command or ctx.spec.checkpoint_dir
+        self.scores = Scores(metric if is_script and rank == 0 and not ctx.is_driver else None)
         self.session_pid: int | None = None
         self.held = 0
         """How many of the rank's requests wait for storage or its sweep. Such a wait is not a stall."""
 
-    def hear(self, line: bytes, reply: Reply) -> None:
+    def handle(self, line: bytes, reply: Reply) -> None:
         try:
-            self._hear(line, reply)
+            self._handle(line, reply)
         except Exception as error:
             self._reject(error)
 
     def _reject(self, error: BaseException) -> None:
         if failures.is_node_trouble(error):
-            self._scope.abort(failures.unfit(self._scope.node.name, error))
+            self._ctx.abort(failures.unfit(self._ctx.node.name, error))
         else:
             why = f"{type(error).__name__}: {error}"[:500]
             message = f"rank {self._rank} sent its worker a message that cannot be understood ({why})"
-            self._scope.abort(Failure("process", "BadMessage", message), self._rank)
+            self._ctx.abort(Failure("process", "BadMessage", message), self._rank)
 
-    def _hear(self, line: bytes, reply: Reply) -> None:
+    def _handle(self, line: bytes, reply: Reply) -> None:
         # Plain reports and logs are the hot path: they are checked, numbered and passed on as they are.
         if line[:1] in b"RL":
-            self._record(self._scope.redactor.metrics(_checked(line[1:])), report=line[:1] == b"R")
-            self.tell_progress()
+            self._record(self._ctx.redactor.metrics(_checked(line[1:])), report=line[:1] == b"R")
+            self.send_progress()
             return
         message = json.loads(line)
         match message.pop("op"):
             case "hello":
                 self.session_pid = int(message["owner"]) or self.session_pid
-                reply({**self.greeting, "snapshot_metric": self.scores.metric})
+                reply({**self.rank_info, "snapshot_metric": self.scores.metric})
             case "reserve":
                 self.disk_full = False
                 self._answer(reply, self._holding(self._reserve(int(message["size"]))))
@@ -98,39 +98,39 @@ class Conversation:
             case "stepped":
                 self.scores.add_step(**message)
             case "resumed":
-                self._scope.node.uplink.event(events.RankResumed(*self._scope.ids, self._rank))
+                self._ctx.node.writer.event(events.RankResumed(*self._ctx.ids, self._rank))
             case "collective":
-                self._rounds += 1
-                self._exchange.post(f"round:{self._rounds}", self._rank, message["text"])
-                self._gather(reply, f"round:{self._rounds}", self._scope.world_size)
+                self._collectives += 1
+                self._peer_messages.post(f"round:{self._collectives}", self._rank, message["text"])
+                self._gather(reply, f"round:{self._collectives}", self._ctx.world_size)
             case "call":
                 self._gather(reply, f"call:{message['number']}", 1)
             case "answer":
-                self._exchange.post(f"answer:{message['number']}", self._rank, message["text"])
-            case "torch" if self._scope.spec.function and not self._scope.spec.function.torch:
-                self._scope.node.launcher.torch_users.add(self._scope.spec.function.blob)
+                self._peer_messages.post(f"answer:{message['number']}", self._rank, message["text"])
+            case "torch" if self._ctx.spec.function and not self._ctx.spec.function.torch:
+                self._ctx.node.fork_servers.torch_users.add(self._ctx.spec.function.blob)
             case "hold":
-                self._verdict = self._scope.node.loop.create_future()
+                self._verdict = self._ctx.node.loop.create_future()
             case "verdict":
                 self._answer(reply, self._holding(self._await_verdict()))
             case "post":
-                self._exchange.post(message["topic"], self._rank, message["text"])
+                self._peer_messages.post(message["topic"], self._rank, message["text"])
             case "read":
-                self._answer(reply, self._exchange.gather(message["topic"], 1, readers=0))
+                self._answer(reply, self._peer_messages.gather(message["topic"], 1, readers=0))
             case "trace":
-                self.traces.hear(**message)
+                self.traces.handle(**message)
             case "fail":
                 shown = message.pop("shown")
                 self._on_failure(codec.from_document(Failure, message), shown)
             case "exit":
                 self._on_exit(int(message["code"]))
 
-    def tell_progress(self, watch: int | None = None) -> None:
+    def send_progress(self, watch: int | None = None) -> None:
         """Tell the coordinator of a rank's first report, and of later ones only while a checkpoint waits for them."""
         self._watch = self._watch if watch is None else watch
-        if self._scope.world_size > 1 and self.reports > self._told and (not self._told or self._told < self._watch):
+        if self._ctx.world_size > 1 and self.reports > self._told and (not self._told or self._told < self._watch):
             self._told = self.reports
-            self._scope.node.uplink.event(events.RankPassed(*self._scope.ids, self._rank, self.reports))
+            self._ctx.node.writer.event(events.RankPassed(*self._ctx.ids, self._rank, self.reports))
 
     def answer_halt(self, *, final: bool) -> bool:
         """Tell a rank that is waiting for its sweep's decision to end. Returns whether it was waiting."""
@@ -160,23 +160,23 @@ class Conversation:
         row = b'%b"kind":%b,"index":%d,"serial":%d,"time":%.6f,"metrics":%b}' % (
             self._row, kind, self.reports, self.rows, time.time(), metrics,
         )  # fmt: skip
-        self._scope.node.uplink.row("results", self._scope.job_id, self._scope.token, row)
+        self._ctx.node.writer.row("results", self._ctx.job_id, self._ctx.token, row)
         if report and self._trial:
-            self._tell_sweep(self._trial.sweep, metrics)
+            self._send_to_sweep(self._trial.sweep, metrics)
         if self._awaited and self.reports >= self._awaited[0]:
             action, self._awaited = self._awaited[1], None
             action()
 
-    def _tell_sweep(self, sweep_id: str, metrics: bytes) -> None:
-        scope, waiting = self._scope, self._verdict is not None
-        head = {"kind": "result", "job": scope.job_id, "attempt": scope.number, "index": self.reports}
-        opening = json.dumps({**head, "token": scope.token} if waiting else head).encode()[:-1]
-        scope.node.uplink.row("results", sweep_id, scope.token, b'%b,"metrics":%b}' % (opening, metrics), now=waiting)
+    def _send_to_sweep(self, sweep_id: str, metrics: bytes) -> None:
+        ctx, waiting = self._ctx, self._verdict is not None
+        head = {"kind": "result", "job": ctx.job_id, "attempt": ctx.number, "index": self.reports}
+        opening = json.dumps({**head, "token": ctx.token} if waiting else head).encode()[:-1]
+        ctx.node.writer.row("results", sweep_id, ctx.token, b'%b,"metrics":%b}' % (opening, metrics), now=waiting)
 
     async def _await_verdict(self) -> object:
         """Wait for the sweep's decision. "Continue" arrives as a peer message, and "halt" in the node's orders."""
         assert self._verdict
-        posted = self._scope.node.start(self._exchange.gather(f"verdict:{self.reports}", 1))
+        posted = self._ctx.node.start(self._peer_messages.gather(f"verdict:{self.reports}", 1))
         try:
             either: list[asyncio.Future[Any]] = [posted, self._verdict]
             await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
@@ -199,7 +199,7 @@ class Conversation:
         wait: bool,
         disjoint: bool,
     ) -> None:
-        metrics = self._scope.redactor.metrics(_checked(metrics.encode())).decode()
+        metrics = self._ctx.redactor.metrics(_checked(metrics.encode())).decode()
         if row:
             self._record(metrics.encode(), report=report, checkpoint=report)
         # A helper's checkpoint belongs to no result, so it cannot line up with other ranks' and stands alone.
@@ -222,7 +222,7 @@ class Conversation:
             self.held -= 1
 
     def _gather(self, reply: Reply, topic: str, senders: int) -> None:
-        self._answer(reply, self._exchange.gather(topic, senders, readers=len(self._scope.trainers)))
+        self._answer(reply, self._peer_messages.gather(topic, senders, readers=len(self._ctx.trainers)))
 
     def _answer(self, reply: Reply, work: Coroutine[Any, Any, object]) -> None:
         def finished(task: "asyncio.Task[object]") -> None:
@@ -230,7 +230,7 @@ class Conversation:
             if not task.cancelled() and not task.exception():
                 reply(task.result())
 
-        task = self._scope.start(work)
+        task = self._ctx.start(work)
         self._waits.add(task)
         task.add_done_callback(finished)
 

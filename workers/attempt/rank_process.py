@@ -18,15 +18,15 @@ from fleet.system import processes
 from fleet.system.shared_counters import Pulse
 from fleet.train.link import SOCKET_VARIABLE
 from workers.attempt import failures, hang_detection
-from workers.attempt.context import Scope
-from workers.attempt.peer_messages import Exchange
-from workers.attempt.rank_messages import Conversation
-from workers.attempt.rank_socket import Channel
+from workers.attempt.context import AttemptContext
+from workers.attempt.peer_messages import PeerMessages
+from workers.attempt.rank_messages import RankMessages
+from workers.attempt.rank_socket import RankSocket
 from workers.errors import printable
 from workers.node import hardware
 from workers.node.fork_servers import Child, ForkServer
 from workers.telemetry.profile import Profile
-from workers.telemetry.rank_logs import Output
+from workers.telemetry.rank_logs import LogPipe
 
 _EXIT_DEADLINE_S = 10.0
 _STOPPED_FOR_S = 5.0
@@ -36,7 +36,7 @@ _STOPPED_FOR_S = 5.0
 class Launch:
     server: ForkServer
     request: dict[str, Any]
-    greeting: dict[str, Any]
+    rank_info: dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -48,12 +48,12 @@ class Interruption:
     open_for_writing: set[str]
 
 
-class RankRun:
-    def __init__(self, scope: Scope, rank: int, exchange: Exchange, profile: Profile) -> None:
-        self._scope, self.rank, self._profile = scope, rank, profile
-        self.plan = scope.plan
-        self.folder = scope.folder / f"rank{rank}"
-        self.talk = Conversation(scope, rank, exchange, self._raised, self._exiting)
+class RankProcess:
+    def __init__(self, ctx: AttemptContext, rank: int, peer_messages: PeerMessages, profile: Profile) -> None:
+        self._ctx, self.rank, self._profile = ctx, rank, profile
+        self.plan = ctx.plan
+        self.folder = ctx.folder / f"rank{rank}"
+        self.messages = RankMessages(ctx, rank, peer_messages, self._raised, self._exiting)
         self.pulse: Pulse | None = None
         self.child: Child | None = None
         self.claimed = False
@@ -69,56 +69,56 @@ class RankRun:
         self._signals: set[int] = set()
         self._announced_code: int | None = None
         self._timers: list[asyncio.TimerHandle] = []
-        self._pace = hang_detection.Pace(
-            scope.node.settings.stall_s,
-            scope.spec.hang_timeout_s,
+        self._hang_detector = hang_detection.HangDetector(
+            ctx.node.settings.stall_s,
+            ctx.spec.hang_timeout_s,
             lambda: hang_detection.cpu_s(self.child.pid) if self.child else 0.0,
         )
         self._stopped_s = 0.0
-        self._outputs: list[Output] = []
-        self._channel: Channel | None = None
+        self._outputs: list[LogPipe] = []
+        self._socket: RankSocket | None = None
 
     @property
     def running(self) -> bool:
         return self.child is not None and not self.child.exited.done()
 
     @property
-    def left_by_itself(self) -> bool:
+    def exited_cleanly(self) -> bool:
         """Whether the rank finished, or exited cleanly on request."""
         blameless = self.failure is None or self.failure.kind == "node" or self._stopped_from_outside
         return self.exit_code is not None and self.exit_code >= 0 and blameless and not self._has_raised
 
     @property
-    def _overran(self) -> bool:
+    def _passed_halt(self) -> bool:
         """Whether a rank of a halted trial had no report left to stop at, and entered a collective without rank 0."""
-        return self.rank > 0 and self._halted_at > 0 and not 0 < self.talk.reports < self._halted_at
+        return self.rank > 0 and self._halted_at > 0 and not 0 < self.messages.reports < self._halted_at
 
     async def run(self, launch: Launch) -> None:
         """Start the process, and return when it has exited and all its messages have been handled."""
-        scope, node = self._scope, self._scope.node
+        ctx, node = self._ctx, self._ctx.node
         self.folder.mkdir(parents=True)
         self.pulse = Pulse(self.folder, create=True)
-        self.talk.traces.start(self.pulse)
-        self.talk.greeting = {**launch.greeting, "folder": str(self.folder)}
-        address = node.sockets.ensure() / f"{scope.token}.{self.rank}"
+        self.messages.traces.start(self.pulse)
+        self.messages.rank_info = {**launch.rank_info, "folder": str(self.folder)}
+        address = node.sockets.ensure() / f"{ctx.token}.{self.rank}"
         request = {
             **launch.request,
             "environment": {**launch.request["environment"], SOCKET_VARIABLE: str(address)},
         }
         oom_kills = hardware.oom_kills()
         with contextlib.ExitStack() as stack:
-            stack.callback(self.talk.close)
-            self._channel = stack.enter_context(contextlib.closing(Channel(scope, address, self.talk.hear)))
+            stack.callback(self.messages.close)
+            self._socket = stack.enter_context(contextlib.closing(RankSocket(ctx, address, self.messages.handle)))
             self._outputs = [
-                stack.enter_context(contextlib.closing(Output(scope, self.rank, name))) for name in ("stderr", "stdout")
+                stack.enter_context(contextlib.closing(LogPipe(ctx, self.rank, name))) for name in ("stderr", "stdout")
             ][::-1]
             try:
                 self.child = await launch.server.spawn(request, [output.write_end for output in self._outputs])
             finally:
                 for output in self._outputs:
                     os.close(output.write_end)
-            node.uplink.event(events.RankClaimed(*scope.ids, self.rank, self.child.pid))
-            scope.log.info("rank started", rank=self.rank, pid=self.child.pid)
+            node.writer.event(events.RankClaimed(*ctx.ids, self.rank, self.child.pid))
+            ctx.log.info("rank started", rank=self.rank, pid=self.child.pid)
             self._profile.add(self.rank, self.child, self.pulse)
             if self.interrupted or self.failure:
                 self.kill()
@@ -129,9 +129,9 @@ class RankRun:
         self.interrupted |= self.pulse.stopped
         ours = code is not None and (-code in self._signals or (code >= 0 and bool(self._signals)))
         self.exit_code = self._announced_code if ours and self._announced_code is not None else code
-        if self.exit_code == 0 and self.rank not in scope.trainers and not self.interrupted:
+        if self.exit_code == 0 and self.rank not in ctx.trainers and not self.interrupted:
             self.fail(Failure("process", "HelperExited", "a function that it ran for rank 0 ended its process"))
-        elif self.exit_code == 0 and not (self.interrupted or self.failure or scope.is_driver):
+        elif self.exit_code == 0 and not (self.interrupted or self.failure or ctx.is_driver):
             # Lightning, like many a script's own handler, exits with 0 although its work is not done.
             self._stopped_from_outside = self.pulse.has_handled(signal.SIGTERM)
             if self._stopped_from_outside and node.stopping:  # The signal went to the worker's whole service.
@@ -141,42 +141,42 @@ class RankRun:
                     "it got a SIGTERM that Fleet did not send, so its exit code of 0 does not mean that it finished"
                 )
                 self.fail(Failure("process", "SIGTERM", message, exit_code=0))
-        elif self.exit_code != 0 and not (ours and self.interrupted) and not self._overran:
+        elif self.exit_code != 0 and not (ours and self.interrupted) and not self._passed_halt:
             killed = hardware.oom_kills() > oom_kills
             self.fail(failures.from_exit(self.exit_code, self._outputs[1].tail, out_of_memory=killed))
 
     def finish(self) -> None:
-        scope = self._scope
-        scope.log.info("rank exited", rank=self.rank, code=self.exit_code)
+        ctx = self._ctx
+        ctx.log.info("rank exited", rank=self.rank, code=self.exit_code)
         cut_short = self.interrupted or self.failure is not None
-        scope.node.uplink.event(events.RankExited(*scope.ids, self.rank, self.talk.reports, self.exit_code, cut_short))
+        ctx.node.writer.event(events.RankExited(*ctx.ids, self.rank, self.messages.reports, self.exit_code, cut_short))
         self.ended.set()
 
     def fail(self, failure: Failure) -> None:
         if self.failure is None:
-            if failure.kind == "process" and self.talk.disk_full:
-                problem = f"its disk had no room for a checkpoint of rank {self.rank}, in {self._scope.node.folder}"
-                failure = failures.unfit(self._scope.node.name, problem)
+            if failure.kind == "process" and self.messages.disk_full:
+                problem = f"its disk had no room for a checkpoint of rank {self.rank}, in {self._ctx.node.folder}"
+                failure = failures.unfit(self._ctx.node.name, problem)
             elif failure.kind == "process" and (failure.exit_code or 0) > 0 and (full := self._full_disk()):
                 problem = f"its disk at {full} is full, and rank {self.rank} failed with {failure.headline()}"
-                failure = failures.unfit(self._scope.node.name, problem)
-            has_trained = self.talk.reports or (self.pulse and self.pulse.steps)
+                failure = failures.unfit(self._ctx.node.name, problem)
+            has_trained = self.messages.reports or (self.pulse and self.pulse.steps)
             failure.before_training = (failure.exit_code or 0) > 0 and not has_trained
             self.failure = failure
-            self._scope.redactor.failure(failure)
+            self._ctx.redactor.failure(failure)
             failure.message, failure.traceback = printable(failure.message), printable(failure.traceback)
-            failure.node = self._scope.node.name
+            failure.node = self._ctx.node.name
             if failure.type == NODE_UNFIT:
-                self._scope.node.health_check_due.set()
-            if self._scope.is_driver:
+                self._ctx.node.health_check_due.set()
+            if self._ctx.is_driver:
                 failure.kind = "node" if failure.kind == "node" else "setup"
             elif failure.kind != "node":
                 failure.rank = self.rank
-            self._scope.node.uplink.event(events.RankFailed(*self._scope.ids, self.rank, failure))
+            self._ctx.node.writer.event(events.RankFailed(*self._ctx.ids, self.rank, failure))
 
     def _full_disk(self) -> str | None:
         """Return a full disk's path. Libraries report one in many ways, so any error then counts as the node's."""
-        node = self._scope.node
+        node = self._ctx.node
         for folder in (str(node.folder), tempfile.gettempdir()):
             with contextlib.suppress(OSError):
                 if shutil.disk_usage(folder).free < node.settings.min_free_disk_bytes:
@@ -203,11 +203,11 @@ class RankRun:
 
     def halt(self, report: int, *, final: bool) -> None:
         self.interrupted, self._halted_at = True, report
-        if not self.talk.answer_halt(final=final):
-            self.talk.when_passed(report, lambda: self.stop(None))
+        if not self.messages.answer_halt(final=final):
+            self.messages.when_passed(report, lambda: self.stop(None))
 
     def kill_after(self, delay_s: float) -> None:
-        self._timers.append(self._scope.node.loop.call_later(delay_s, self.kill))
+        self._timers.append(self._ctx.node.loop.call_later(delay_s, self.kill))
 
     def kill(self) -> None:
         if self.child and self.running:
@@ -222,40 +222,40 @@ class RankRun:
 
     def check(self, elapsed_s: float, *, excused: bool) -> None:
         """Look for a stopped or stalled process. Called at a steady rate."""
-        if not (self.child and self.running and self.pulse and self._channel) or self._signals:
+        if not (self.child and self.running and self.pulse and self._socket) or self._signals:
             return
-        self._channel.mend()
-        self._stopped_s = self._stopped_s + elapsed_s if _is_stopped(self.talk.session_pid or self.child.pid) else 0
+        self._socket.repair()
+        self._stopped_s = self._stopped_s + elapsed_s if _is_stopped(self.messages.session_pid or self.child.pid) else 0
         if self._stopped_s >= _STOPPED_FOR_S:
             self.fail(Failure("process", "Stopped", f"the process has been stopped for {_STOPPED_FOR_S:g} s"))
             self.kill()
-        elif not self._scope.is_driver and self.rank in self._scope.trainers:
+        elif not self._ctx.is_driver and self.rank in self._ctx.trainers:
             reads = sum(output.reads for output in self._outputs)
-            steps = max(self.pulse.steps, self.talk.rows)
-            visible = self.talk.session_pid is not None or steps >= 2
-            beats = self.pulse.beats + self.talk.rows
-            change = self._pace.sample(0 if excused else elapsed_s, beats, reads, steps if visible else None)
+            steps = max(self.pulse.steps, self.messages.rows)
+            visible = self.messages.session_pid is not None or steps >= 2
+            beats = self.pulse.beats + self.messages.rows
+            change = self._hang_detector.sample(0 if excused else elapsed_s, beats, reads, steps if visible else None)
             if change == "revived":
-                self._scope.node.uplink.event(events.RankRevived(*self._scope.ids, self.rank))
+                self._ctx.node.writer.event(events.RankRevived(*self._ctx.ids, self.rank))
             elif change:
-                stalled = events.RankStalled(*self._scope.ids, self.rank, self._pace.silent_s, change == "hung")
-                self._scope.node.uplink.event(stalled)
+                stalled = events.RankStalled(*self._ctx.ids, self.rank, self._hang_detector.silent_s, change == "hung")
+                self._ctx.node.writer.event(stalled)
 
     @property
     def held(self) -> bool:
         """Whether the worker is making the rank wait."""
-        return bool(self.talk.held or (self._channel and self._channel.held) or any(o.held for o in self._outputs))
+        return bool(self.messages.held or (self._socket and self._socket.held) or any(o.held for o in self._outputs))
 
     async def send_stack(self) -> None:
         if self.child and self.running and self.pulse:
             stack = await hang_detection.take_stack(
-                self.talk.session_pid or self.child.pid, self.pulse, self._pace.silent_s
+                self.messages.session_pid or self.child.pid, self.pulse, self._hang_detector.silent_s
             )
-            self._scope.node.uplink.event(events.RankInspected(*self._scope.ids, self.rank, stack))
+            self._ctx.node.writer.event(events.RankInspected(*self._ctx.ids, self.rank, stack))
 
     def _raised(self, failure: Failure, shown: str) -> None:
         self._has_raised = True
-        if self._overran:
+        if self._passed_halt:
             return
         self._outputs[1].write(stream="traceback", lines=(shown or failure.traceback).splitlines())
         if not self._signals:

@@ -7,25 +7,25 @@ import socket
 from collections.abc import Callable
 from pathlib import Path
 
-from workers.attempt.context import Scope
+from workers.attempt.context import AttemptContext
 
 Reply = Callable[[object], None]
 
 _BURST_LINES = 4
-_BREATH_S = 0.002
+_READ_PAUSE_S = 0.002
 """The pause between reads in a burst of reports. Waking the worker for each would be the rank's main cost."""
 
 
-class Channel:
-    def __init__(self, scope: Scope, path: Path, hear: Callable[[bytes, Reply], None]) -> None:
-        self._scope, self._node, self._path, self._hear = scope, scope.node, path, hear
+class RankSocket:
+    def __init__(self, ctx: AttemptContext, path: Path, handle: Callable[[bytes, Reply], None]) -> None:
+        self._ctx, self._node, self._path, self._handle = ctx, ctx.node, path, handle
         self._peers: dict[socket.socket, bytes] = {}
         """The connections, oldest first, each with the incomplete line that has been read from it."""
         self._unread: set[socket.socket] = set()
         self.held = False
         self._listener = self._bind()
 
-    def mend(self) -> None:
+    def repair(self) -> None:
         """Bind again if a cleaner of temporary files has removed the socket, since a rank's new threads need it."""
         with contextlib.suppress(OSError):
             if not self._path.exists() and self._node.sockets.ensure() == self._path.parent:
@@ -54,7 +54,7 @@ class Channel:
         return listener
 
     def _connected(self) -> None:
-        with self._scope.guard():  # The worker may have run out of descriptors.
+        with self._ctx.guard():  # The worker may have run out of descriptors.
             self._accept()
 
     def _accept(self) -> None:
@@ -72,14 +72,14 @@ class Channel:
             self._node.loop.add_reader(peer, self._readable, peer)
 
     def _readable(self, peer: socket.socket) -> None:
-        if self._node.uplink.full:
+        if self._node.writer.full:
             # The socket then fills and the rank's next report blocks, which bounds unconsumed reports.
             self.held = True
             self._node.loop.remove_reader(peer)
-            self._node.uplink.when_room(lambda: self._listen(peer))
+            self._node.writer.when_room(lambda: self._listen(peer))
         elif (data := self._take(peer)).count(b"\nR") + data.count(b"\nL") >= _BURST_LINES and len(data) < 1 << 16:
             self._node.loop.remove_reader(peer)
-            self._node.loop.call_later(_BREATH_S, self._listen, peer)
+            self._node.loop.call_later(_READ_PAUSE_S, self._listen, peer)
 
     def _take_all(self, peer: socket.socket, reads: int = 64) -> None:
         for _ in range(reads):
@@ -107,7 +107,7 @@ class Channel:
 
         *lines, self._peers[peer] = (self._peers[peer] + data).split(b"\n")
         for line in lines:
-            self._hear(line, reply)
+            self._handle(line, reply)
         return data
 
     async def _send(self, peer: socket.socket, data: bytes) -> None:

@@ -8,14 +8,14 @@ from dataclasses import asdict, dataclass
 
 from fleet.system import network, processes
 from workers.attempt import failures
-from workers.attempt.context import Scope
-from workers.attempt.peer_messages import Exchange
+from workers.attempt.context import AttemptContext
+from workers.attempt.peer_messages import PeerMessages
 from workers.errors import SetupError
 from workers.node.fork_servers import Child, ForkServer
 
 
 @dataclass(frozen=True)
-class Meeting:
+class StoreEndpoint:
     address: str
     port: int
     hosted: bool
@@ -23,32 +23,32 @@ class Meeting:
 
 
 class Rendezvous:
-    def __init__(self, scope: Scope, exchange: Exchange) -> None:
-        self._scope, self._exchange = scope, exchange
+    def __init__(self, ctx: AttemptContext, peer_messages: PeerMessages) -> None:
+        self._ctx, self._peer_messages = ctx, peer_messages
         self._socket: socket.socket | None = None
         self._store: Child | None = None
 
-    async def arrange(self, warm: ForkServer | None) -> Meeting:
-        scope = self._scope
-        if scope.node_rank > 0:
-            return Meeting(**json.loads((await self._exchange.gather("rendezvous", 1))[0]))
+    async def arrange(self, warm: ForkServer | None) -> StoreEndpoint:
+        ctx = self._ctx
+        if ctx.node_rank > 0:
+            return StoreEndpoint(**json.loads((await self._peer_messages.gather("rendezvous", 1))[0]))
         address = self._address()
         self._socket = self._reserve(address)
         port = self._socket.getsockname()[1]
         # A rank that dials before the store listens backs off for half a second. A listening socket makes
         # it wait in the kernel instead, for just as long as the store takes to start.
-        hosted = warm is not None and scope.world_size > 1
+        hosted = warm is not None and ctx.world_size > 1
         if hosted:
             self._socket.listen(4096)
-        meeting = Meeting(address, port, hosted)
-        if len(scope.nodes) > 1:
-            self._exchange.post("rendezvous", 0, json.dumps(asdict(meeting)))
+        endpoint = StoreEndpoint(address, port, hosted)
+        if len(ctx.nodes) > 1:
+            self._peer_messages.post("rendezvous", 0, json.dumps(asdict(endpoint)))
         if warm and hosted:
             self._store = await warm.spawn({"store": {"port": port}}, [self._socket.fileno()])
             self._store.exited.add_done_callback(self._store_exited)
         if hosted or sys.platform != "linux":  # Only Linux lets rank 0 bind a port that the worker holds.
             self._socket.close()
-        return meeting
+        return endpoint
 
     def close(self) -> None:
         if self._socket:
@@ -60,10 +60,10 @@ class Rendezvous:
         """Fail the attempt, or its ranks would wait until their timeout. They report a dead fork server themselves."""
         if (code := exited.result()) is not None:
             how = f"was killed by signal {-code}" if code < 0 else f"exited with code {code}"
-            self._scope.abort(failures.unfit(self._scope.node.name, f"the process of its rendezvous store {how}"))
+            self._ctx.abort(failures.unfit(self._ctx.node.name, f"the process of its rendezvous store {how}"))
 
     def _address(self) -> str:
-        addresses = self._scope.plan.addresses
+        addresses = self._ctx.plan.addresses
         if len(addresses) == 1:
             return "127.0.0.1"
         local = [name for name, address in addresses.items() if network.is_loopback(address)]
@@ -73,17 +73,17 @@ class Rendezvous:
                 "start its worker with FLEET_NODE_ADDRESS set to its address on the network",
                 local=True,
             )
-        return addresses[self._scope.node.name]
+        return addresses[self._ctx.node.name]
 
     def _reserve(self, address: str) -> socket.socket:
         family = socket.AF_INET6 if ":" in address else socket.AF_INET
         held, host = socket.socket(family), _listening_host(address, family)
-        wanted = int(self._scope.spec.env.get("MASTER_PORT", 0))
+        wanted = int(self._ctx.spec.env.get("MASTER_PORT", 0))
         try:
             held.bind((host, wanted))
         except OSError:
             held.bind((host, 0))
-            self._scope.note(f"port {wanted} is taken, so the ranks meet on port {held.getsockname()[1]}")
+            self._ctx.note(f"port {wanted} is taken, so the ranks meet on port {held.getsockname()[1]}")
         # This is set after the bind, so the port was free, and rank 0 can now share it.
         held.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         return held

@@ -9,9 +9,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from fleet.model import layout, limits
-from workers.attempt.context import Scope
+from workers.attempt.context import AttemptContext
 from workers.attempt.program import Program
-from workers.attempt.rendezvous import Meeting
+from workers.attempt.rendezvous import StoreEndpoint
 from workers.child import startup
 from workers.child.startup import own_writes, submitted_source
 from workers.errors import SetupError
@@ -20,21 +20,21 @@ _SHELLS = ("sh", "bash", "dash", "zsh")
 _NAMES_SHOWN = 5
 
 
-def variables(scope: Scope, job: dict[str, str], meeting: Meeting | None) -> dict[str, str]:
+def variables(ctx: AttemptContext, job: dict[str, str], endpoint: StoreEndpoint | None) -> dict[str, str]:
     """The job's variables, with those that the hooks need. A job that needs no hook is given none."""
     added = {}
-    if meeting and not meeting.hosted:
+    if endpoint and not endpoint.hosted:
         added[startup.PRIVATE_STORE_VARIABLE] = "1"
-    if snapshot := _snapshot_file(scope):
+    if snapshot := _snapshot_file(ctx):
         added[startup.SNAPSHOT_VARIABLE] = str(snapshot)
     if added:
         added["PYTHONPATH"] = os.pathsep.join(filter(None, (startup.SITE_FOLDER, job.get("PYTHONPATH"))))
     return job | added
 
 
-def as_submitted(scope: Scope, program: Program, folder: Path) -> Program:
+def as_submitted(ctx: AttemptContext, program: Program, folder: Path) -> Program:
     """Log which of a local job's files have changed, and run its shell script as it was submitted. This blocks."""
-    if (file := _snapshot_file(scope)) is None:
+    if (file := _snapshot_file(ctx)) is None:
         return program
     snapshot = submitted_source.Snapshot(str(file))
     writes = own_writes.Writes(str(file), "earlier")
@@ -44,26 +44,24 @@ def as_submitted(scope: Scope, program: Program, folder: Path) -> Program:
         for path, (kind, *_) in snapshot.index.items()
         if snapshot.has_changed(path) and not writes.includes(path)
     }
-    if program.python is None and scope.spec.command:
+    if program.python is None and ctx.spec.command:
         program = replace(program, command=_shell_command(program.command, folder, snapshot, changed))
-    if scope.node_rank == 0:
-        _note(scope, earlier, folder, "these files changed while earlier jobs ran, and are read as they now are")
+    if ctx.node_rank == 0:
+        _note(ctx, earlier, folder, "these files changed while earlier jobs ran, and are read as they now are")
         restored = [path for path, kind in changed.items() if kind != submitted_source.OTHER]
-        _note(scope, restored, folder, "the job uses these files as they were submitted, before they changed")
+        _note(ctx, restored, folder, "the job uses these files as they were submitted, before they changed")
         live = [path for path in changed if path not in restored]
-        _note(scope, live, folder, "these files have changed since the job was submitted, and are read as they now are")
+        _note(ctx, live, folder, "these files have changed since the job was submitted, and are read as they now are")
     return program
 
 
 @contextlib.asynccontextmanager
-async def recording_writes(scope: Scope, rank: int, program: Program) -> AsyncIterator[None]:
+async def recording_writes(ctx: AttemptContext, rank: int, program: Program) -> AsyncIterator[None]:
     """Record a rank's writes for it, since neither a non-Python command nor a killed process can do so itself."""
-    if (file := _snapshot_file(scope)) is None:
+    if (file := _snapshot_file(ctx)) is None:
         yield
         return
-    writes = own_writes.Writes(
-        str(file), scope.job_id, str(rank) if rank in scope.trainers and not scope.is_driver else ""
-    )
+    writes = own_writes.Writes(str(file), ctx.job_id, str(rank) if rank in ctx.trainers and not ctx.is_driver else "")
     if program.python is None:
         writes.begin_unwatched(time.time_ns())
     try:
@@ -71,11 +69,11 @@ async def recording_writes(scope: Scope, rank: int, program: Program) -> AsyncIt
     finally:
         if writes.is_unwatched():
             with contextlib.suppress(FileNotFoundError):  # The job has ended.
-                await scope.node.in_thread(lambda: writes.end_unwatched(submitted_source.Snapshot(str(file))))
+                await ctx.node.in_thread(lambda: writes.end_unwatched(submitted_source.Snapshot(str(file))))
 
 
-def _snapshot_file(scope: Scope) -> Path | None:
-    file = scope.spec.submitter and Path(layout.source_snapshot(scope.spec.submitter.environment_file))
+def _snapshot_file(ctx: AttemptContext) -> Path | None:
+    file = ctx.spec.submitter and Path(layout.source_snapshot(ctx.spec.submitter.environment_file))
     return file if file and file.exists() else None
 
 
@@ -102,8 +100,8 @@ def _shell_command(
     return [*shell, "-c", text, *command[position:]]
 
 
-def _note(scope: Scope, paths: list[str], folder: Path, text: str) -> None:
+def _note(ctx: AttemptContext, paths: list[str], folder: Path, text: str) -> None:
     if paths:
         names = ", ".join(path.removeprefix(f"{os.path.realpath(folder)}/") for path in paths[:_NAMES_SHOWN])
         more = f" and {len(paths) - _NAMES_SHOWN} more" if len(paths) > _NAMES_SHOWN else ""
-        scope.node.loop.call_soon_threadsafe(lambda: scope.note(f"{text}: {names}{more}"))
+        ctx.node.loop.call_soon_threadsafe(lambda: ctx.note(f"{text}: {names}{more}"))

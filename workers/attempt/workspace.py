@@ -15,7 +15,7 @@ from fleet.store.jobs.outputs import Source
 from fleet.store.objects import storage
 from fleet.store.objects.storage import Folder, open_storage
 from fleet.system import files
-from workers.attempt.context import Scope
+from workers.attempt.context import AttemptContext
 from workers.attempt.outputs import Outputs
 from workers.checkpoints import folders
 from workers.checkpoints.checkpoint_dir import CheckpointDir
@@ -25,29 +25,29 @@ from workers.errors import SetupError
 class Workspace:
     """The methods block, so they run in a thread."""
 
-    def __init__(self, scope: Scope) -> None:
-        self._scope = scope
-        spec, resume_from = scope.spec, scope.plan.attempt.resume_from
+    def __init__(self, ctx: AttemptContext) -> None:
+        self._ctx = ctx
+        spec, resume_from = ctx.spec, ctx.plan.attempt.resume_from
         self._private = bool(spec.code or spec.trial)
-        self.folder = scope.folder / "work" if self._private else Path(spec.working_dir or scope.node.start_folder)
+        self.folder = ctx.folder / "work" if self._private else Path(spec.working_dir or ctx.node.start_folder)
         # A trial's function starts in an empty folder, so its code need not be copied, nor compiled, for each trial.
         self._shared = spec.code if spec.trial and spec.function else None
-        self.source = scope.node.trees.path(self._shared) if self._shared else self.folder
+        self.source = ctx.node.code_cache.path(self._shared) if self._shared else self.folder
         self._acquired = False
-        self.outputs = Outputs(scope, self.folder)
+        self.outputs = Outputs(ctx, self.folder)
         self._has_outputs = False
-        self.function = scope.folder / "function.pkl"
-        self.checkpoint_dir = CheckpointDir(scope, self.folder, private=self._private)
-        self.origin = None if scope.is_driver else resume_from.path if resume_from else spec.start_from
+        self.function = ctx.folder / "function.pkl"
+        self.checkpoint_dir = CheckpointDir(ctx, self.folder, private=self._private)
+        self.origin = None if ctx.is_driver else resume_from.path if resume_from else spec.start_from
         self._for_script = layout.is_snapshot(resume_from.id) if resume_from else spec.command is not None
-        self.restored = self.checkpoint_dir.path if self._for_script else scope.folder / "restored"
+        self.restored = self.checkpoint_dir.path if self._for_script else ctx.folder / "restored"
         self.origin_metrics: dict[str, Any] = {}
-        self._inherited: tuple[Source, folders.Survey | None] | None = None
+        self._inherited: tuple[Source, folders.Listing | None] | None = None
         """The inherited folder's last owner and, unless other nodes have files to add, its listing."""
 
     def inherit(self, last: "Workspace") -> None:
         """Take over the last attempt's folder, so that a restart unpacks and downloads nothing. This does not block."""
-        old, new = last._scope, self._scope
+        old, new = last._ctx, self._ctx
         if (
             (left := last.outputs.left)
             and not new.spec.checkpoint_dir
@@ -62,18 +62,18 @@ class Workspace:
         try:
             self._fetch()
         except OSError as error:
-            if error.errno not in (errno.ENOSPC, errno.EDQUOT) or not self._scope.node.cache.clear():
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT) or not self._ctx.node.cache.clear():
                 raise
             self._fetch()
 
     def _fetch(self) -> None:
-        scope, spec = self._scope, self._scope.spec
+        ctx, spec = self._ctx, self._ctx.spec
         self.checkpoint_dir.download_to.mkdir(parents=True, exist_ok=True)
-        if spec.storage_path and spec.storage_path not in scope.node.checked_storage:
-            storage.check(open_storage(scope.plan.root))
-            scope.node.checked_storage.add(spec.storage_path)
+        if spec.storage_path and spec.storage_path not in ctx.node.checked_storage:
+            storage.check(open_storage(ctx.plan.root))
+            ctx.node.checked_storage.add(spec.storage_path)
         if self._shared and not self._acquired:
-            scope.node.trees.acquire(self._shared, self._unpack)
+            ctx.node.code_cache.acquire(self._shared, self._unpack)
             self._acquired = True
         elif spec.code and not (self._shared or self._inherited):
             self._unpack(self.folder)
@@ -81,22 +81,22 @@ class Workspace:
             self.outputs.restore(*self._inherited or (None, None))
             self._has_outputs = self.checkpoint_dir.path != self.folder
         elif not self.folder.is_dir():
-            raise SetupError(f"the working folder {self.folder} does not exist on {scope.node.name}", local=True)
+            raise SetupError(f"the working folder {self.folder} does not exist on {ctx.node.name}", local=True)
         if spec.sweep:
             self._blob(spec.sweep.blob, self.function)
         elif spec.function:
-            self._blob(spec.function.callbacks or "" if scope.is_driver else spec.function.blob, self.function)
+            self._blob(spec.function.callbacks or "" if ctx.is_driver else spec.function.blob, self.function)
         if self.origin:
             # A storage folder is as fast as the cache, and reading it also verifies the checkpoint.
-            cached = None if isinstance(open_storage(self.origin), Folder) else scope.node.cache.get
-            committed = scope.plan.attempt.resume_from is not None
+            cached = None if isinstance(open_storage(self.origin), Folder) else ctx.node.cache.get
+            committed = ctx.plan.attempt.resume_from is not None
             target = self.checkpoint_dir.download_to if self._for_script else self.restored
             self.origin_metrics = manifests.fetch(
-                self.origin, target, committed=committed, cached=cached, ranks=scope.ranks
+                self.origin, target, committed=committed, cached=cached, ranks=ctx.ranks
             )
             # The folder may be an empty mount point. Submission saw files there, unless the checkpoint has none.
             if not (os.listdir(target) or manifests.is_there(self.origin)):
-                raise DamagedCheckpointError(f"the folder {self.origin} is empty on {scope.node.name}")
+                raise DamagedCheckpointError(f"the folder {self.origin} is empty on {ctx.node.name}")
             if self._for_script:
                 self.checkpoint_dir.unpack()
             else:
@@ -105,31 +105,29 @@ class Workspace:
     @property
     def keeps_outputs(self) -> bool:
         return (
-            self._has_outputs
-            and os.path.isdir(self.folder)
-            and (self._scope.number > 1 or bool(os.listdir(self.folder)))
+            self._has_outputs and os.path.isdir(self.folder) and (self._ctx.number > 1 or bool(os.listdir(self.folder)))
         )
 
     def remove(self) -> None:
-        shutil.rmtree(self._scope.folder, ignore_errors=True)
+        shutil.rmtree(self._ctx.folder, ignore_errors=True)
         if self._shared and self._acquired:
-            self._scope.node.trees.release(self._shared)
+            self._ctx.node.code_cache.release(self._shared)
 
     def _unpack(self, target: Path) -> None:
-        assert self._scope.spec.code
-        archive = self._scope.folder / "code.zip"
+        assert self._ctx.spec.code
+        archive = self._ctx.folder / "code.zip"
         try:
-            code.unpack(self._blob(self._scope.spec.code, archive, link=True), target)
+            code.unpack(self._blob(self._ctx.spec.code, archive, link=True), target)
         except ValueError as error:
             raise SetupError(f"the job's code cannot be unpacked: {error}") from None
         finally:
             archive.unlink(missing_ok=True)
 
     def _blob(self, digest: str, target: Path, *, link: bool = False) -> Path:
-        cache = self._scope.node.cache
+        cache = self._ctx.node.cache
         if not cache.get(digest, target, link=link):
-            open_storage(self._scope.plan.storage).get_file(layout.blob(digest), target)
+            open_storage(self._ctx.plan.storage).get_file(layout.blob(digest), target)
             if files.sha256(target) != digest:
-                raise StorageError(f"{layout.blob(digest)} in {self._scope.plan.storage} does not match its hash")
+                raise StorageError(f"{layout.blob(digest)} in {self._ctx.plan.storage} does not match its hash")
             cache.put(digest, target, link=link)
         return target

@@ -12,7 +12,7 @@ from celery.worker import consumer
 from fleet.client import celery_events
 from fleet.model import layout, limits
 from fleet.store.redis import broker
-from workers.attempt.rank_process import RankRun
+from workers.attempt.rank_process import RankProcess
 from workers.celery import remote_control
 from workers.node.agent import Agent
 
@@ -29,8 +29,8 @@ class Consumer(threading.Thread):
     def __init__(self, agent: Agent) -> None:
         super().__init__(name="celery", daemon=True)
         self._agent = agent
-        self._running: dict[str, RankRun] = {}
-        self._telling = threading.Lock()
+        self._running: dict[str, RankProcess] = {}
+        self._event_lock = threading.Lock()
         self._app = app = broker.celery_app(agent.node.redis_address)
         app.set_default()  # The pool's threads look their task up in it.
 
@@ -58,38 +58,38 @@ class Consumer(threading.Thread):
         finally:
             self._agent.loop.call_soon_threadsafe(self._agent.fail, "the Celery consumer has stopped")
 
-    def say_goodbye(self) -> None:
+    def send_offline_event(self) -> None:
         """Send Celery's offline event, so that Flower shows the node as offline at once."""
-        if self._agent.node.uplink.online:
+        if self._agent.node.writer.online:
             with contextlib.suppress(Exception):
                 self._worker.consumer.event_dispatcher.send("worker-offline")
 
     def _run_rank(self, job_id: str, token: str, rank: int) -> None:
         loop = self._agent.loop
-        run = asyncio.run_coroutine_threadsafe(self._agent.claim(job_id, token, rank), loop).result()
-        if run is None:
+        proc = asyncio.run_coroutine_threadsafe(self._agent.claim(job_id, token, rank), loop).result()
+        if proc is None:
             return
-        began, plan = time.monotonic(), run.plan
+        began, plan = time.monotonic(), proc.plan
         identity = celery_events.identity(plan.job_id, plan.spec, plan.attempt, rank)
-        self._running[identity["uuid"]] = run
-        self._tell(type="task-started", **identity)
-        asyncio.run_coroutine_threadsafe(run.ended.wait(), loop).result()
+        self._running[identity["uuid"]] = proc
+        self._send_event(type="task-started", **identity)
+        asyncio.run_coroutine_threadsafe(proc.ended.wait(), loop).result()
         del self._running[identity["uuid"]]
-        self._tell(**identity, **_outcome(run), runtime=time.monotonic() - began)
+        self._send_event(**identity, **_outcome(proc), runtime=time.monotonic() - began)
 
-    def _tell(self, hostname: str, **event: Any) -> None:
+    def _send_event(self, hostname: str, **event: Any) -> None:
         """Send events one at a time, over one connection. Losing one is harmless: Flower also reads the records."""
-        with self._telling, contextlib.suppress(Exception), self._app.events.default_dispatcher(hostname) as events:
+        with self._event_lock, contextlib.suppress(Exception), self._app.events.default_dispatcher(hostname) as events:
             events.send(**event)
 
     def _terminate(self, task_id: str) -> bool:
-        run = self._running.get(task_id)
-        if run:
-            self._agent.loop.call_soon_threadsafe(run.terminate)
-        return run is not None
+        proc = self._running.get(task_id)
+        if proc:
+            self._agent.loop.call_soon_threadsafe(proc.terminate)
+        return proc is not None
 
 
-def _outcome(run: RankRun) -> celery_events.Fields:
-    if run.failure:
-        return celery_events.failed(run.failure)
-    return celery_events.revoked("stopped") if run.interrupted or run.exit_code else celery_events.succeeded()
+def _outcome(proc: RankProcess) -> celery_events.Fields:
+    if proc.failure:
+        return celery_events.failed(proc.failure)
+    return celery_events.revoked("stopped") if proc.interrupted or proc.exit_code else celery_events.succeeded()

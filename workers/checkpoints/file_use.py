@@ -8,7 +8,7 @@ from pathlib import Path
 
 import psutil
 
-from workers.attempt.rank_process import RankRun
+from workers.attempt.rank_process import RankProcess
 from workers.checkpoints import saves
 from workers.checkpoints.folders import Entries
 
@@ -19,20 +19,20 @@ _WATCHED_FILES = 100
 _LONG_AGO_NS = 946_684_800 * 10**9
 
 
-def being_written(folder: Path, runs: Iterable[RankRun]) -> set[str] | None:
+def being_written(folder: Path, procs: Iterable[RankProcess]) -> set[str] | None:
     """Return the files that are open for writing, or None while a rank is failing, since a crash closes files."""
     inside, names = os.path.realpath(folder) + os.sep, set()
-    for run in runs:
-        if run.child is None or run.left_by_itself:
+    for proc in procs:
+        if proc.child is None or proc.exited_cleanly:
             continue
         try:
-            rank = psutil.Process(run.child.pid)
+            rank = psutil.Process(proc.child.pid)
             for process in (rank, *rank.children(recursive=True)):
                 with contextlib.suppress(psutil.Error):
                     paths = [file.path for file in process.open_files() if getattr(file, "mode", "w") != "r"]
                     names |= {path.removeprefix(inside) for path in paths if path.startswith(inside)}
             # A dying process has no memory left by the time that its files are closed.
-            if run.failure or not rank.memory_info().rss:
+            if proc.failure or not rank.memory_info().rss:
                 return None
         except psutil.Error:
             return None
@@ -42,26 +42,26 @@ def being_written(folder: Path, runs: Iterable[RankRun]) -> set[str] | None:
 class Writes:
     """Tracks open files. A SIGTERM handler that exits closes a half-written file, which then looks complete."""
 
-    def __init__(self, folder: Path, runs: Collection[RankRun]) -> None:
+    def __init__(self, folder: Path, procs: Collection[RankProcess]) -> None:
         """This blocks."""
-        self._folder, self._runs = folder, runs
+        self._folder, self._procs = folder, procs
         self._inside = os.path.realpath(folder) + os.sep
         self._open_before_signal: set[str] = set()
 
-    def look(self) -> set[str] | None:
+    def poll(self) -> set[str] | None:
         """Return what `being_written` does, and remember it in case a signal follows. This blocks."""
-        names = being_written(self._folder, self._runs)
-        if names is not None and not any(map(_was_signalled_by_another, self._runs)):
+        names = being_written(self._folder, self._procs)
+        if names is not None and not any(map(_was_signalled_by_another, self._procs)):
             self._open_before_signal = names
         return names
 
     def interrupted(self) -> set[str]:
         """Return the files that were open when a SIGTERM arrived, unless their rank has trained since."""
         names: set[str] = set()
-        for run in self._runs:
-            if _was_signalled_by_another(run):
+        for proc in self._procs:
+            if _was_signalled_by_another(proc):
                 names |= self._open_before_signal
-            elif (then := run.interruption) and run.pulse and run.pulse.optimizer_steps == then.optimizer_steps:
+            elif (then := proc.interruption) and proc.pulse and proc.pulse.optimizer_steps == then.optimizer_steps:
                 names |= {
                     path.removeprefix(self._inside) for path in then.open_for_writing if path.startswith(self._inside)
                 }
@@ -69,14 +69,14 @@ class Writes:
 
     def are_deliberate(self, entries: Entries) -> bool:
         """Whether no signal arrived, or the ranks saved after Fleet's. Otherwise one may have come mid-save."""
-        if any(map(_was_signalled_by_another, self._runs)):
+        if any(map(_was_signalled_by_another, self._procs)):
             return False
-        signalled_ns = max((run.interruption.at_ns for run in self._runs if run.interruption), default=0)
+        signalled_ns = max((proc.interruption.at_ns for proc in self._procs if proc.interruption), default=0)
         return signalled_ns <= max((entry.changed_ns for entry in entries.values()), default=0)
 
 
-def _was_signalled_by_another(run: RankRun) -> bool:
-    return bool(run.pulse and not run.interruption and run.pulse.has_handled(signal.SIGTERM))
+def _was_signalled_by_another(proc: RankProcess) -> bool:
+    return bool(proc.pulse and not proc.interruption and proc.pulse.has_handled(signal.SIGTERM))
 
 
 class Reads:
@@ -122,7 +122,7 @@ class Reads:
         saved_anew = (name for name, entry in entries.items() if not entry.has_contents_of(self._restored.get(name)))
         if not self._read or (
             self._read.isdisjoint(self._decisive)
-            and set(map(saves.family, self._read)).isdisjoint(map(saves.family, saved_anew))
+            and set(map(saves.name_pattern, self._read)).isdisjoint(map(saves.name_pattern, saved_anew))
         ):
             return False
         self._read.clear()

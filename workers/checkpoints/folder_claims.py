@@ -12,7 +12,7 @@ from fleet.system import files
 _FORGOTTEN_AFTER_S = 30 * 86_400
 
 
-class Claim:
+class FolderClaim:
     """One job's record, whose modification time is when the job last saw its folder change. The methods block."""
 
     def __init__(self, home: Path, job_id: str, folder: Path) -> None:
@@ -31,7 +31,7 @@ class Claim:
         with contextlib.suppress(OSError):
             os.utime(self._file)
 
-    def neighbours(self) -> list[str]:
+    def other_jobs(self) -> list[str]:
         """Return the other jobs that have used this folder, a parent or a subfolder since this job first did."""
         own, found = json.loads(self._file.read_text()), []
         for file in sorted(self._file.parent.glob("*.json")):

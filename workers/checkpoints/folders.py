@@ -37,7 +37,7 @@ Entries = dict[str, Entry]
 
 
 @dataclass
-class Survey:
+class Listing:
     entries: Entries = field(default_factory=dict)
     folders: dict[str, int] = field(default_factory=dict)
     """The modification time of each subfolder."""
@@ -46,9 +46,9 @@ class Survey:
     """The folder holds only regular files and folders."""
 
 
-def survey(folder: Path, skip: Callable[[str], bool] = lambda name: False) -> Survey:
+def scan(folder: Path, skip: Callable[[str], bool] = lambda name: False) -> Listing:
     """List a folder recursively, leaving out Python's bytecode and the subfolders that `skip` selects."""
-    found, ahead = Survey(), [""]
+    found, ahead = Listing(), [""]
     for above in ahead:
         try:
             names = sorted(os.listdir(f"{folder}/{above}"))

@@ -55,5 +55,5 @@ class ResumeArgs:
             parts = PurePosixPath(name).parts
             match = "/".join(parts[:depth])
             if PurePosixPath(match).match(pattern) and not name.startswith(".fleet-"):
-                times[match] = max(times.get(match, -1), -1 if saves.is_record(name) else time_ns)
+                times[match] = max(times.get(match, -1), -1 if saves.is_log_or_metrics(name) else time_ns)
         return max(times, key=lambda name: (times[name], [*map(int, re.findall(r"\d+", name))], name), default=None)

@@ -1,29 +1,29 @@
 """Tracks which old saves a script has deleted, as Transformers does for `save_total_limit`."""
 
 from workers.checkpoints import saves
-from workers.checkpoints.folders import Survey
+from workers.checkpoints.folders import Listing
 
 
 class Rotation:
     """Follows one node's folder."""
 
-    def __init__(self, initial: Survey) -> None:
+    def __init__(self, initial: Listing) -> None:
         self._last = initial
         self._deleted: set[str] = set()
 
-    def observe(self, survey: Survey) -> None:
-        last, self._last = self._last, survey
-        self._deleted -= survey.folders.keys()
-        if gone := last.folders.keys() - survey.folders.keys():
-            present = {(entry.identity, entry.modified_ns) for entry in survey.entries.values()}
+    def observe(self, listing: Listing) -> None:
+        last, self._last = self._last, listing
+        self._deleted -= listing.folders.keys()
+        if gone := last.folders.keys() - listing.folders.keys():
+            present = {(entry.identity, entry.modified_ns) for entry in listing.entries.values()}
             moved = [
                 name
                 for name, entry in last.entries.items()
-                if name not in survey.entries and (entry.identity, entry.modified_ns) in present
+                if name not in listing.entries and (entry.identity, entry.modified_ns) in present
             ]
             self._deleted |= {folder for folder in gone if not any(name.startswith(f"{folder}/") for name in moved)}
 
-    def deleted_saves(self, survey: Survey) -> list[str]:
+    def deleted_saves(self, listing: Listing) -> list[str]:
         """Return the folders that were deleted, not renamed, and that have a successor with another number."""
-        families = set(map(saves.family, survey.folders))
-        return sorted(name for name in self._deleted - survey.folders.keys() if saves.family(name) in families)
+        patterns = set(map(saves.name_pattern, listing.folders))
+        return sorted(name for name in self._deleted - listing.folders.keys() if saves.name_pattern(name) in patterns)

@@ -15,10 +15,10 @@ from fleet.model import limits
 from workers.checkpoints.folders import Entries
 
 QUIET_S = 0.5
-_RESTLESS_S = 2.0
+_BUSY_S = 2.0
 _STREAK = 4
 _APART_NS = 20_000_000
-_JUDGED_EVERY_S = 1.0
+_CHECK_EVERY_S = 1.0
 _OPEN_BEFORE_SAVE_S = 1.0
 _OPEN_DURING_SAVE_S = 10.0
 _SIDE_FILE_BYTES = 64 * limits.MIB
@@ -71,7 +71,9 @@ def is_progress(name: str) -> bool:
 
 def state_files(names: Collection[str]) -> list[str]:
     """Return the files to resume from: those with the names of state, or else all but logs and settings."""
-    candidates = [name for name in names if not (is_record(name) or is_settings(name) or "/.fleet-" in f"/{name}")]
+    candidates = [
+        name for name in names if not (is_log_or_metrics(name) or is_settings(name) or "/.fleet-" in f"/{name}")
+    ]
     return [name for name in candidates if is_state(name)] or candidates
 
 
@@ -82,13 +84,13 @@ def newest_state(entries: Entries) -> str | None:
 
 
 @functools.lru_cache(maxsize=2 * limits.CHECKPOINT_FILES)
-def is_record(name: str) -> bool:
+def is_log_or_metrics(name: str) -> bool:
     """Whether the name suggests a log or a file of metrics."""
     return is_log(name) or bool(_RECORD.search(name) and not is_state(name))
 
 
 @functools.lru_cache(maxsize=2 * limits.CHECKPOINT_FILES)
-def family(name: str) -> str:
+def name_pattern(name: str) -> str:
     """Mask the numbers in a name, so that `step100/model.pt` and `step200/model.pt` have the same pattern."""
     return _NUMBER.sub("#", name)
 
@@ -98,7 +100,7 @@ def _numbers(name: str) -> frozenset[str]:
     return frozenset(_NUMBER.findall(name))
 
 
-class Companions:
+class SaveGroups:
     """Learns which files are written together, so that one save's model is never stored with another's optimizer.
 
     A leader is a file that has been written since the last complete save. The files that followed the leader's
@@ -130,32 +132,34 @@ class Companions:
         if missing.keys() != self._missing.keys():
             self._missing, self._missing_since = missing, now
         if missing:
-            confirmed = not self._confirmed.isdisjoint(map(family, missing))
+            confirmed = not self._confirmed.isdisjoint(map(name_pattern, missing))
             wait_s = _WAIT_ONCE_TRAINING_S if training else _WAIT_S if confirmed else _WAIT_IF_SEEN_ONCE_S
             if now - self._missing_since < wait_s + _SLACK * max(missing.values()):
                 return sorted(missing)
         if changed:
-            self._confirmed = set(map(family, changed)) & set(map(family, self.whole)) if len(changed) > 1 else set()
+            self._confirmed = (
+                set(map(name_pattern, changed)) & set(map(name_pattern, self.whole)) if len(changed) > 1 else set()
+            )
             self._foreign -= changed.keys()
-            self._last, self._late = set(changed), set(map(family, missing))
+            self._last, self._late = set(changed), set(map(name_pattern, missing))
         self.whole, self._waiting, self._missing = entries, {}, {}
         return []
 
     def _find_missing(self, entries: Entries, changed: Entries) -> dict[str, float]:
         """Map each missing file to the seconds by which it followed its leader in the last save."""
         if not changed:  # A script may delete its last save just before it writes the next.
-            left = set(map(family, entries))
-            gone = (name for name in self._last & self.whole.keys() if family(name) not in left)
+            left = set(map(name_pattern, entries))
+            gone = (name for name in self._last & self.whole.keys() if name_pattern(name) not in left)
             return {name: 0.0 for name in gone if is_state(name) and not name.endswith(".tmp")}
-        families: dict[str, list[str]] = {}
+        patterns: dict[str, list[str]] = {}
         added: dict[str, list[str]] = {}
         for name in sorted(changed, key=lambda name: changed[name].modified_ns):
             if name not in self.whole:
-                added.setdefault(family(name), []).append(name)
-            if not _is_occasional(name) and family(name) not in self._late:
-                families.setdefault(family(name), []).append(name)
+                added.setdefault(name_pattern(name), []).append(name)
+            if not _is_occasional(name) and name_pattern(name) not in self._late:
+                patterns.setdefault(name_pattern(name), []).append(name)
         missing: dict[str, float] = {}
-        for names in list(families.values())[:_LEADERS]:
+        for names in list(patterns.values())[:_LEADERS]:
             for name in {names[0], names[-1]}:
                 if (before := self._predecessor(name)) and (lacking := self._lacking(name, before, changed, added)):
                     # A leader that has been written twice without a file has shown that it does not need it.
@@ -165,7 +169,7 @@ class Companions:
                     missing |= {
                         other: gap_s
                         for other, gap_s in lacking.items()
-                        if not twice or other in changed or family(other) in added
+                        if not twice or other in changed or name_pattern(other) in added
                     }
         return missing
 
@@ -173,19 +177,22 @@ class Companions:
         """Return the files that accompanied `before` in the last save, and have yet to be written for `name`."""
         began, written = self.whole[before].modified_ns, changed[name].modified_ns
         old_numbers, new_numbers = _numbers(before) - _numbers(name), _numbers(name) - _numbers(before)
-        added = {**added, family(name): [each for each in added.get(family(name), []) if new_numbers <= _numbers(each)]}
+        added = {
+            **added,
+            name_pattern(name): [each for each in added.get(name_pattern(name), []) if new_numbers <= _numbers(each)],
+        }
         lacking, same_save = {}, Counter[str]()
         for other, entry in self.whole.items():
             gap_ns = entry.modified_ns - began
             numbered_alike = bool(old_numbers) and old_numbers <= _numbers(other)
-            sibling = numbered_alike or (name == before and family(other) == family(name))
+            sibling = numbered_alike or (name == before and name_pattern(other) == name_pattern(name))
             followed = 0 <= gap_ns <= _SLACK * (written - entry.modified_ns)
             beside = sibling and (abs(gap_ns) < QUIET_S * 1e9 or {before, other} <= self._last)
             if _is_occasional(other) or other in self._foreign or not (followed or beside):
                 continue
-            same_save[family(other)] += numbered_alike
-            successors = [other] if other in changed else added.get(family(other), [])
-            if len(successors) < (1 if other in changed else max(1, same_save[family(other)])):
+            same_save[name_pattern(other)] += numbered_alike
+            successors = [other] if other in changed else added.get(name_pattern(other), [])
+            if len(successors) < (1 if other in changed else max(1, same_save[name_pattern(other)])):
                 lacking[other] = abs(gap_ns) / 1e9
                 continue
             successor = changed[successors[-1]]
@@ -199,7 +206,7 @@ class Companions:
         """Return the file's counterpart in the last save."""
         if name in self.whole:
             return name
-        relatives = [other for other in self.whole if family(other) == family(name)]
+        relatives = [other for other in self.whole if name_pattern(other) == name_pattern(name)]
         last_number = _NUMBER.findall(name)[-1:]
         alike = [other for other in relatives if _NUMBER.findall(other)[-1:] == last_number]
         return max(alike or relatives, key=lambda other: self.whole[other].modified_ns, default=None)
@@ -213,7 +220,9 @@ def _is_behind(was_ns: int, is_ns: int, leader_ns: int) -> bool:
 def _follow_each_other(before: str, one: str, other: str) -> bool:
     """Whether the names are the same file in three saves, as `epoch1.pt`, `epoch2.pt` and `epoch3.pt` are."""
     numbers = zip(*map(_NUMBER.findall, (before, one, other)), strict=False)
-    return family(one) == family(other) and all((old == new) == (new == newer) for old, new, newer in numbers)
+    return name_pattern(one) == name_pattern(other) and all(
+        (old == new) == (new == newer) for old, new, newer in numbers
+    )
 
 
 def _is_occasional(name: str) -> bool:
@@ -237,7 +246,7 @@ class _Activity:
 
 
 @dataclass
-class Saves:
+class SaveDetector:
     """Tracks the files of one folder. The caller supplies the time."""
 
     entries: Entries
@@ -249,15 +258,15 @@ class Saves:
 
     def __post_init__(self) -> None:
         self._activity: dict[str, _Activity] = {}
-        self._restless: set[str] = set()
-        self._changed_at = self._restless_since = self._judged_at = 0.0
+        self._volatile: set[str] = set()
+        self._changed_at = self._busy_since = self._checked_at = 0.0
         self._steps = 0
-        self._companions = Companions(self.parts(self.entries), self.foreign)
+        self._groups = SaveGroups(self.parts(self.entries), self.foreign)
 
     def parts(self, entries: Entries) -> Entries:
         """Return the files that belong to a save."""
-        aside = self.held_open | self._restless
-        return {name: entry for name, entry in entries.items() if not (is_record(name) or name in aside)}
+        aside = self.held_open | self._volatile
+        return {name: entry for name, entry in entries.items() if not (is_log_or_metrics(name) or name in aside)}
 
     def observe(self, entries: Entries, now: float, steps: int) -> None:
         changed = [name for name, entry in entries.items() if entry != self.entries.get(name)]
@@ -268,39 +277,39 @@ class Saves:
             activity.first_modified_ns = activity.first_modified_ns or entries[name].modified_ns
             activity.recent.append(now)
         self._activity = {name: activity for name, activity in self._activity.items() if name in entries}
-        self._restless |= {name for name in changed if self._is_restless(name, entries)}
+        self._volatile |= {name for name in changed if self._is_volatile(name, entries)}
         if self.parts(entries) != self.parts(self.entries):
             if now - self._changed_at >= QUIET_S:
-                self._restless_since = now
+                self._busy_since = now
             self._changed_at, self._steps = now, steps
         self.entries = entries
 
     def is_whole(self) -> bool:
-        return self.parts(self.entries) == self.parts(self._companions.whole)
+        return self.parts(self.entries) == self.parts(self._groups.whole)
 
     def is_settled(self, now: float) -> bool:
         """Whether a complete save may be copied now. A script that saves at every step is caught between two saves."""
-        return self.is_whole() and (self.is_at_rest(now) or now - self._restless_since >= _RESTLESS_S)
+        return self.is_whole() and (self.is_idle(now) or now - self._busy_since >= _BUSY_S)
 
-    def is_at_rest(self, now: float) -> bool:
+    def is_idle(self, now: float) -> bool:
         return now - self._changed_at >= QUIET_S
 
     def is_quiet(self, name: str, now: float) -> bool:
         """Whether a file that is not part of a save has been unchanged for longer than a step usually takes."""
-        return name not in self._activity or now - self._activity[name].changed_at >= _RESTLESS_S
+        return name not in self._activity or now - self._activity[name].changed_at >= _BUSY_S
 
-    def is_worth_judging(self, now: float, clock_ns: int) -> bool:
+    def should_check(self, now: float, clock_ns: int) -> bool:
         """Whether to check now, because the files have been unchanged for longer than they took to write."""
         if self.is_whole():
             return False
-        if now - self._judged_at >= _JUDGED_EVERY_S:  # The files that keep changing may turn out to be held open.
+        if now - self._checked_at >= _CHECK_EVERY_S:  # The files that keep changing may turn out to be held open.
             return True
         times = [entry.modified_ns for entry in self._changed().values()] or [0]
-        return self.is_at_rest(now) or clock_ns - max(times) > max(times) - min(times)
+        return self.is_idle(now) or clock_ns - max(times) > max(times) - min(times)
 
-    def judge(self, writing: Collection[str], now: float, steps: int, *, others_wait: bool = False) -> None:
+    def check(self, writing: Collection[str], now: float, steps: int, *, others_wait: bool = False) -> None:
         """Check for a complete save. `writing` are the open files, and `others_wait` means another node has saved."""
-        self._judged_at = now
+        self._checked_at = now
         for name, activity in self._activity.items():
             activity.open_since = (activity.open_since or now) if name in writing else None
         changed = self._changed()
@@ -308,19 +317,19 @@ class Saves:
         if closed or others_wait:
             self.held_open |= {name for name in changed if self._is_held_open(name, max(closed, default=0), now)}
         parts = self.parts(self.entries)
-        self._companions.whole = self.parts(self._companions.whole)
+        self._groups.whole = self.parts(self._groups.whole)
         if unfinished := sorted(name for name in writing if name in parts and name in changed):
             self.obstacle = f"{unfinished[0]} is open for writing"
-        elif not self.is_at_rest(now) and (behind := self._out_of_turn(changed)):
+        elif not self.is_idle(now) and (behind := self._out_of_turn(changed)):
             self.obstacle = f"{behind} is from the save before"
-            self._judged_at = 0.0  # The gap between two saves is short, so check again at the next scan.
-        elif awaited := self._companions.awaited(parts, now, training=steps >= self._steps + 2):
+            self._checked_at = 0.0  # The gap between two saves is short, so check again at the next scan.
+        elif awaited := self._groups.awaited(parts, now, training=steps >= self._steps + 2):
             self.obstacle = f"the last save went on to write {awaited[0]}, and this one has not"
         else:
             self.obstacle = ""
 
     def _changed(self) -> Entries:
-        whole = self._companions.whole
+        whole = self._groups.whole
         return {name: entry for name, entry in self.parts(self.entries).items() if entry != whole.get(name)}
 
     def _out_of_turn(self, changed: Entries) -> str | None:
@@ -330,7 +339,7 @@ class Saves:
             first, second = self._activity[older], self._activity[newer]
             apart = changed[newer].modified_ns - changed[older].modified_ns >= _APART_NS
             came_later = first.first_modified_ns > second.first_modified_ns
-            if apart and came_later and family(older) != family(newer) and not _is_occasional(older):
+            if apart and came_later and name_pattern(older) != name_pattern(newer) and not _is_occasional(older):
                 return older
         return None
 
@@ -338,21 +347,21 @@ class Saves:
         activity = self._activity.get(name)
         if not (activity and activity.open_since) or not _may_be_side_file(name, self.entries):
             return False
-        if name in self._companions.whole and activity.opened_ns <= self._companions.whole[name].changed_ns:
+        if name in self._groups.whole and activity.opened_ns <= self._groups.whole[name].changed_ns:
             return False  # The file has been closed as part of a save before.
         return now - activity.open_since >= (
             _OPEN_BEFORE_SAVE_S if activity.opened_ns < saved_ns else _OPEN_DURING_SAVE_S
         )
 
-    def _is_restless(self, name: str, entries: Entries) -> bool:
+    def _is_volatile(self, name: str, entries: Entries) -> bool:
         """Whether this is a small file that changes at every step, while other files are saved less often."""
         activity = self._activity[name]
-        if activity.streak < _STREAK or name in self._restless or not _may_be_side_file(name, entries):
+        if activity.streak < _STREAK or name in self._volatile or not _may_be_side_file(name, entries):
             return False
         return any(
             activity.first_changed_at < saved.changed_at < activity.recent[0]
             and (is_state(other) or saved.changes > 1)
-            and not (is_record(other) or other in self._restless or family(other) == family(name))
+            and not (is_log_or_metrics(other) or other in self._volatile or name_pattern(other) == name_pattern(name))
             for other, saved in self._activity.items()
         )
 

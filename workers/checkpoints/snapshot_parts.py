@@ -19,7 +19,7 @@ _SIDE_FILE_TRIES = 20
 
 
 @dataclass
-class Offer:
+class NodeFiles:
     """The files that one node has for a snapshot."""
 
     rank: int
@@ -40,58 +40,58 @@ class Offer:
 
     @classmethod
     def parse(cls, text: str) -> Self:
-        offer = cls(**json.loads(text))
-        offer.written = {name: Entry(*entry) for name, entry in offer.written.items()}
-        offer.restored = {name: Entry(*entry) for name, entry in offer.restored.items()}
-        return offer
+        part = cls(**json.loads(text))
+        part.written = {name: Entry(*entry) for name, entry in part.written.items()}
+        part.restored = {name: Entry(*entry) for name, entry in part.restored.items()}
+        return part
 
 
-class Layout:
+class SnapshotLayout:
     """Assigns the files to nodes. Every node computes this from the same lists, and so gets the same answer."""
 
-    def __init__(self, offers: dict[int, Offer]) -> None:
-        offers = _without_deleted_saves(offers)
-        writers = Counter(name for offer in offers.values() for name in offer.written)
-        gone = {name for offer in offers.values() for name in offer.deleted} | writers.keys()
-        self.contested = {name for name, count in writers.items() if count > 1}
+    def __init__(self, node_files: dict[int, NodeFiles]) -> None:
+        node_files = _without_deleted_saves(node_files)
+        writers = Counter(name for part in node_files.values() for name in part.written)
+        gone = {name for part in node_files.values() for name in part.deleted} | writers.keys()
+        self.duplicated = {name for name, count in writers.items() if count > 1}
         self.details = Details()
         self.stored: dict[int, dict[str, str]] = {}
         """For each node, the name in the snapshot of each file that it stores."""
         self.names: set[str] = set()
-        for node_rank, offer in sorted(offers.items()):
-            entries = {name: entry for name, entry in offer.restored.items() if name not in gone} | offer.written
+        for node_rank, part in sorted(node_files.items()):
+            entries = {name: entry for name, entry in part.restored.items() if name not in gone} | part.written
             sources, placed = {}, {}
             for name, entry in entries.items():
-                target = rank_files.own_path(offer.rank, name) if name in self.names else name
+                target = rank_files.own_path(part.rank, name) if name in self.names else name
                 if target == name or entry.link is None:
                     sources[target] = name
                     # A copy that turns out to equal another node's is dropped, so no other name may depend on it.
-                    placed[target] = entry._replace(identity=target) if name in self.contested else entry
+                    placed[target] = entry._replace(identity=target) if name in self.duplicated else entry
             self.stored[node_rank] = {sources[target]: target for target in folders.describe(placed, self.details)}
             self.details.writers |= dict.fromkeys(entries.keys() - self.names, node_rank) if node_rank else {}
             self.names |= entries.keys()
             times = self.details.times
-            times |= {name: max(time_ns, times.get(name, 0)) for name, time_ns in offer.folders.items()}
-        self.details.folders = sorted({name for offer in offers.values() for name in offer.folders} - gone)
-        self.absent = sorted({name for offer in offers.values() for name in offer.requires} - self.names)
+            times |= {name: max(time_ns, times.get(name, 0)) for name, time_ns in part.folders.items()}
+        self.details.folders = sorted({name for part in node_files.values() for name in part.folders} - gone)
+        self.absent = sorted({name for part in node_files.values() for name in part.requires} - self.names)
 
 
-def _without_deleted_saves(offers: dict[int, Offer]) -> dict[int, Offer]:
+def _without_deleted_saves(node_files: dict[int, NodeFiles]) -> dict[int, NodeFiles]:
     """Rank 0 deletes an old save for all ranks, as if they shared a disk. Other nodes' disks still have their parts."""
-    if not (lead := offers.get(0)) or not lead.deleted_saves:
-        return offers
+    if not (lead := node_files.get(0)) or not lead.deleted_saves:
+        return node_files
     kept = {0: lead}
-    for node_rank in offers.keys() - {0}:
-        offer = offers[node_rank]
+    for node_rank in node_files.keys() - {0}:
+        part = node_files[node_rank]
         # A node that writes the same state files as node 0 has whole saves of its own, and chooses which to keep.
-        twins = filter(saves.is_state, offer.written.keys() & lead.written.keys())
-        own = {saves.family(str(above)) for name in twins for above in Path(name).parents}
-        deleted = {Path(name) for name in lead.deleted_saves if saves.family(name) not in own}
-        gone = {name for name in (*offer.written, *offer.folders) if deleted & {Path(name), *Path(name).parents}}
+        twins = filter(saves.is_state, part.written.keys() & lead.written.keys())
+        own = {saves.name_pattern(str(above)) for name in twins for above in Path(name).parents}
+        deleted = {Path(name) for name in lead.deleted_saves if saves.name_pattern(name) not in own}
+        gone = {name for name in (*part.written, *part.folders) if deleted & {Path(name), *Path(name).parents}}
         kept[node_rank] = replace(
-            offer,
-            written={name: entry for name, entry in offer.written.items() if name not in gone},
-            folders={name: time_ns for name, time_ns in offer.folders.items() if name not in gone},
+            part,
+            written={name: entry for name, entry in part.written.items() if name not in gone},
+            folders={name: time_ns for name, time_ns in part.folders.items() if name not in gone},
         )
     return kept
 
@@ -112,7 +112,7 @@ def copy(
             elif name not in fixed and name not in unread:
                 _copy_side_file(folder / name, staged / target)
             else:
-                (_copy_unnoticed if name in unread else clones.copy)(folder / name, staged / target)
+                (_copy_keeping_access_time if name in unread else clones.copy)(folder / name, staged / target)
                 if name in fixed and Entry.of((folder / name).stat()) != fixed[name]:
                     return False
         except FileNotFoundError:
@@ -121,7 +121,7 @@ def copy(
     return True
 
 
-def _copy_unnoticed(source: Path, target: Path) -> None:
+def _copy_keeping_access_time(source: Path, target: Path) -> None:
     with open(os.open(source, os.O_RDONLY | file_use.NO_ACCESS_TIME), "rb") as original, open(target, "wb") as copied:
         shutil.copyfileobj(original, copied, limits.MIB)
 

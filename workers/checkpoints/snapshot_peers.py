@@ -4,15 +4,15 @@ import json
 import time
 from dataclasses import asdict, dataclass
 
-from workers.attempt.context import Scope
-from workers.attempt.peer_messages import Exchange
+from workers.attempt.context import AttemptContext
+from workers.attempt.peer_messages import PeerMessages
 
 _HEARTBEAT_S = 15.0
 _SILENCE_S = 120.0
 
 
 @dataclass(frozen=True)
-class Status:
+class FolderStatus:
     """The status of one node's checkpoint folder."""
 
     ready: bool = True
@@ -31,7 +31,7 @@ class Status:
 
 
 @dataclass(frozen=True)
-class Call:
+class SnapshotRequest:
     """Node 0 asks these nodes for their parts of a snapshot."""
 
     serial: int
@@ -47,54 +47,56 @@ class Call:
 
 
 class Peers:
-    def __init__(self, scope: Scope, exchange: Exchange) -> None:
-        self._scope, self._exchange = scope, exchange
-        self.alone = len({rank.node for rank in scope.plan.attempt.trainers}) == 1
+    def __init__(self, ctx: AttemptContext, peer_messages: PeerMessages) -> None:
+        self._ctx, self._peer_messages = ctx, peer_messages
+        self.alone = len({rank.node for rank in ctx.plan.attempt.trainers}) == 1
         self.sharing = False
         """This node is waiting for the other members of a snapshot."""
-        self._own: Status | None = None
+        self._own: FolderStatus | None = None
         self._posted_at = 0.0
-        self._heard: dict[int, tuple[str, Status, float]] = {}
+        self._heard: dict[int, tuple[str, FolderStatus, float]] = {}
 
-    def tell(self, status: Status) -> None:
+    def publish(self, status: FolderStatus) -> None:
         """Publish this node's status. It is repeated as a heartbeat while any node waits for a snapshot."""
         now = time.monotonic()
         due = now - self._posted_at > _HEARTBEAT_S and any(each.unsaved or each.gone for each in self.all().values())
         if not self.alone and (status != self._own or due):
-            self._exchange.post("folder", self._scope.node_rank, json.dumps([asdict(status), now]))
+            self._peer_messages.post("folder", self._ctx.node_rank, json.dumps([asdict(status), now]))
             self._posted_at = now
         self._own = status
 
-    def all(self) -> dict[int, Status]:
+    def all(self) -> dict[int, FolderStatus]:
         """Return each node's status by node rank. A worker of release 0.1.0 never publishes one."""
-        for node_rank, text in ({} if self.alone else self._exchange.latest("folder")).items():
+        for node_rank, text in ({} if self.alone else self._peer_messages.latest("folder")).items():
             if node_rank not in self._heard or self._heard[node_rank][0] != text:
-                self._heard[node_rank] = text, Status(**json.loads(text)[0]), time.monotonic()
+                self._heard[node_rank] = text, FolderStatus(**json.loads(text)[0]), time.monotonic()
         heard = {node_rank: status for node_rank, (_, status, _) in self._heard.items()}
-        return heard | ({self._scope.node_rank: self._own} if self._own else {})
+        return heard | ({self._ctx.node_rank: self._own} if self._own else {})
 
     def silent_node(self, since: float) -> str | None:
         for node_rank, (_, _, heard_at) in self._heard.items():
             if time.monotonic() - max(heard_at, since) > _SILENCE_S:
-                return self._scope.nodes[node_rank]
+                return self._ctx.nodes[node_rank]
         return None
 
-    def call(self, call: Call) -> None:
-        if len(call.members) > 1:
-            self._exchange.post("snapshot", 0, json.dumps(asdict(call)))
+    def send_request(self, request: SnapshotRequest) -> None:
+        if len(request.members) > 1:
+            self._peer_messages.post("snapshot", 0, json.dumps(asdict(request)))
 
-    def last_call(self) -> Call | None:
-        text = self._exchange.latest("snapshot").get(0)
-        return Call(**json.loads(text)) if text else None
+    def last_request(self) -> SnapshotRequest | None:
+        text = self._peer_messages.latest("snapshot").get(0)
+        return SnapshotRequest(**json.loads(text)) if text else None
 
-    async def share(self, call: Call, stage: str, text: str) -> dict[int, str]:
+    async def share(self, request: SnapshotRequest, stage: str, text: str) -> dict[int, str]:
         """Give each member this node's text, and wait for theirs."""
-        if len(call.members) == 1:
+        if len(request.members) == 1:
             return {0: text}
-        topic = f"snapshot:{call.serial}:{stage}"
-        self._exchange.post(topic, self._scope.node_rank, text)
+        topic = f"snapshot:{request.serial}:{stage}"
+        self._peer_messages.post(topic, self._ctx.node_rank, text)
         self.sharing = True
         try:
-            return dict(zip(call.members, await self._exchange.gather(topic, len(call.members)), strict=True))
+            return dict(
+                zip(request.members, await self._peer_messages.gather(topic, len(request.members)), strict=True)
+            )
         finally:
             self.sharing = False

@@ -67,7 +67,7 @@ class Scores:
 
     def observe(self, written: Entries) -> None:
         for name, entry in written.items():
-            self._first_saves.setdefault(saves.family(name), entry.modified_ns)
+            self._first_saves.setdefault(saves.name_pattern(name), entry.modified_ns)
 
     def awaits_score(self, written: Entries) -> bool:
         """Whether the save in these files has yet to be stored with a score."""
@@ -87,7 +87,7 @@ class Scores:
         else:
             found = [report for report in self._reports if abs(report.at_ns - saved_ns) <= _TOGETHER_NS]
             # Otherwise the report beside this save may be the late one of the save before.
-            first_saved_ns = self._first_saves.get(saves.family(name), saved_ns)
+            first_saved_ns = self._first_saves.get(saves.name_pattern(name), saved_ns)
             is_sure = abs((self._first_report_ns or 0) - first_saved_ns) <= _TOGETHER_NS
         return found[0].metrics if is_sure and len(found) == 1 else None
 

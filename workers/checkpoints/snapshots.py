@@ -14,15 +14,15 @@ from pathlib import Path
 
 from fleet.store.checkpoints import folder_details
 from fleet.system import files
-from workers.attempt.context import Scope
-from workers.attempt.peer_messages import Exchange
-from workers.attempt.rank_process import RankRun
+from workers.attempt.context import AttemptContext
+from workers.attempt.peer_messages import PeerMessages
+from workers.attempt.rank_process import RankProcess
 from workers.checkpoints import folders, saves, snapshot_parts
 from workers.checkpoints.checkpoint_dir import USES_MARKER, CheckpointDir
 from workers.checkpoints.folder_watch import FolderWatch
-from workers.checkpoints.folders import Entries, Entry, Survey
-from workers.checkpoints.snapshot_parts import Layout, Offer
-from workers.checkpoints.snapshot_peers import Call, Peers, Status
+from workers.checkpoints.folders import Entries, Entry, Listing
+from workers.checkpoints.snapshot_parts import NodeFiles, SnapshotLayout
+from workers.checkpoints.snapshot_peers import FolderStatus, Peers, SnapshotRequest
 from workers.checkpoints.snapshot_reuse import StagedCopies
 from workers.errors import NodeError
 
@@ -32,55 +32,57 @@ _AFTER_FAULT_S = 5.0
 
 
 @dataclass(frozen=True)
-class _Spare:
+class _KeptCopy:
     """A copy of this node's part of the last snapshot, kept in case a score is reported for it."""
 
     folder: Path
     size: int
-    call: Call
+    request: SnapshotRequest
     written: Entries
 
 
 class Snapshots:
-    def __init__(self, scope: Scope, folder: CheckpointDir, runs: dict[int, RankRun], exchange: Exchange) -> None:
+    def __init__(
+        self, ctx: AttemptContext, folder: CheckpointDir, procs: dict[int, RankProcess], peer_messages: PeerMessages
+    ) -> None:
         """This blocks, unless the folder is empty."""
-        self._scope, self._folder, self._runs = scope, folder, runs
-        self._peers = Peers(scope, exchange)
-        self._watch = FolderWatch(scope, folder, runs, self._peers)
-        self._lead = runs[min(runs)]
-        self._scores = self._lead.talk.scores
-        self._spare: _Spare | None = None
-        self._staged_copies = StagedCopies(scope.folder / "unchanged")
+        self._ctx, self._folder, self._procs = ctx, folder, procs
+        self._peers = Peers(ctx, peer_messages)
+        self._watch = FolderWatch(ctx, folder, procs, self._peers)
+        self._lead = procs[min(procs)]
+        self._scores = self._lead.messages.scores
+        self._kept_copy: _KeptCopy | None = None
+        self._staged_copies = StagedCopies(ctx.folder / "unchanged")
         self._serial = self._taken = 0
-        writers = {node for name, node in folder.writers.items() if not saves.is_record(name)}
-        nodes = {0, *writers} & set(range(len(scope.nodes))) if writers and not folder.sharers else set()
+        writers = {node for name, node in folder.writers.items() if not saves.is_log_or_metrics(name)}
+        nodes = {0, *writers} & set(range(len(ctx.nodes))) if writers and not folder.shared_with else set()
         self._node_saves = {f"node{each}": Entry(0, time.monotonic_ns()) for each in nodes}
         """Treats each node as one file, whose size is its number of saves, so that nodes are awaited as files are."""
-        self._node_companions = saves.Companions(dict(self._node_saves))
+        self._node_groups = saves.SaveGroups(dict(self._node_saves))
         self._shards_awaited_since: float | None = None
         self._taking: asyncio.Task[None] | None = None
         self._done = False
 
     def start(self) -> None:
-        self._peers.tell(self._watch.status)
-        self._scope.start(self._poll())
+        self._peers.publish(self._watch.status)
+        self._ctx.start(self._poll())
 
-    async def finish(self, is_hurried: Callable[[], bool]) -> None:
+    async def finish(self, is_urgent: Callable[[], bool]) -> None:
         """After the ranks have exited, wait until their last complete save has been handed over for upload."""
-        watch, sharers = self._watch, self._folder.sharers
-        if self._scope.node_rank == 0 and sharers:
-            await self._wait(lambda nodes: all(each in nodes and nodes[each].gone for each in sharers), is_hurried)
-        await watch.look_last()
+        watch, shared_with = self._watch, self._folder.shared_with
+        if self._ctx.node_rank == 0 and shared_with:
+            await self._wait(lambda nodes: all(each in nodes and nodes[each].gone for each in shared_with), is_urgent)
+        await watch.poll_last()
         self._decide()
 
-        def is_over(nodes: dict[int, Status]) -> bool:
-            return not (self._taking or self._is_score_due() or (watch.status.unsaved and _has_hope(nodes)))
+        def is_over(nodes: dict[int, FolderStatus]) -> bool:
+            return not (self._taking or self._is_score_due() or (watch.status.unsaved and _can_complete(nodes)))
 
-        await self._wait(is_over, is_hurried)
+        await self._wait(is_over, is_urgent)
         self._done = self._peers.alone  # Other nodes may yet need this one for a snapshot.
-        if watch.error and all(run.left_by_itself for run in self._runs.values()):
+        if watch.error and all(proc.exited_cleanly for proc in self._procs.values()):
             raise watch.error  # There is no later chance, so the attempt must not pass for a success.
-        watch.explain_loss()
+        watch.warn_of_unsaved_changes()
 
     async def close(self) -> None:
         """Wait until nothing more is written to the attempt's folder."""
@@ -89,14 +91,14 @@ class Snapshots:
             self._taking.cancel()
             await asyncio.wait([self._taking])
 
-    async def _wait(self, is_over: Callable[[dict[int, Status]], bool], is_hurried: Callable[[], bool]) -> None:
+    async def _wait(self, is_over: Callable[[dict[int, FolderStatus]], bool], is_urgent: Callable[[], bool]) -> None:
         """Wait for the other nodes. After a fault or a cancel, some may never answer."""
         online_since = patient_at = time.monotonic()
-        while not (self._scope.closed or is_over(self._peers.all())):
+        while not (self._ctx.closed or is_over(self._peers.all())):
             now = time.monotonic()
-            online_since = online_since if self._scope.node.uplink.online else now
+            online_since = online_since if self._ctx.node.writer.online else now
             depends_on_others = self._peers.sharing or not (self._taking or self._peers.alone)
-            patient_at = patient_at if is_hurried() and depends_on_others else now
+            patient_at = patient_at if is_urgent() and depends_on_others else now
             if now - patient_at > _AFTER_FAULT_S:
                 return
             if silent := self._peers.silent_node(online_since):
@@ -112,34 +114,38 @@ class Snapshots:
 
     async def _poll(self) -> None:
         delay_s = _POLL_S
-        while not (self._scope.closed or self._done):
+        while not (self._ctx.closed or self._done):
             await asyncio.sleep(delay_s)
             began = time.monotonic()
-            await self._watch.look()
+            await self._watch.poll()
             if self._scores.metric:
-                self._scores.observe(self._watch.written(self._watch.survey))
+                self._scores.observe(self._watch.written(self._watch.listing))
             self._decide()
-            delay_s = max(_POLL_S, 3 * (time.monotonic() - began))  # A large folder takes longer to survey.
+            delay_s = max(_POLL_S, 3 * (time.monotonic() - began))  # A large folder takes longer to scan.
 
     def _decide(self) -> None:
         """On node 0, request a snapshot if one is due. On other nodes, answer node 0's request."""
-        if self._scope.closed or self._done:
+        if self._ctx.closed or self._done:
             return
-        self._peers.tell(self._watch.status)
+        self._peers.publish(self._watch.status)
         if not self._taking:
-            call = self._next_call() if self._scope.node_rank == 0 else self._peers.last_call()
-            if call and call.serial > self._serial and self._scope.node_rank in call.members:
-                self._serial = call.serial
-                if self._scope.node_rank == 0:
-                    self._peers.call(call)
-                self._taking = self._scope.start(self._repeat(call) if call.repeats else self._take(call))
+            request = self._next_request() if self._ctx.node_rank == 0 else self._peers.last_request()
+            if request and request.serial > self._serial and self._ctx.node_rank in request.members:
+                self._serial = request.serial
+                if self._ctx.node_rank == 0:
+                    self._peers.send_request(request)
+                self._taking = self._ctx.start(self._repeat(request) if request.repeats else self._take(request))
 
-    def _next_call(self) -> Call | None:
+    def _next_request(self) -> SnapshotRequest | None:
         nodes, now = self._peers.all(), time.monotonic()
         statuses = nodes.values()
-        if self._spare and self._is_score_due():
+        if self._kept_copy and self._is_score_due():
             return replace(
-                self._spare.call, serial=self._serial + 1, number=self._taken + 1, repeats=True, may_repeat=False
+                self._kept_copy.request,
+                serial=self._serial + 1,
+                number=self._taken + 1,
+                repeats=True,
+                may_repeat=False,
             )
         if not (all(each.ready for each in statuses) and any(each.unsaved for each in statuses)):
             return None
@@ -152,97 +158,103 @@ class Snapshots:
             return None
         members = sorted(node_rank for node_rank, each in nodes.items() if each.involved or node_rank == 0)
         patient = not gone and now - (self._shards_awaited_since or now) < _SHARDS_WAIT_S
-        return Call(
+        return SnapshotRequest(
             self._serial + 1,
             members,
             [nodes[each].saves for each in members],
             self._taken + 1,
             needs_all_shards=patient,
-            may_repeat=not gone and self._scores.awaits_score(self._watch.written(self._watch.survey)),
+            may_repeat=not gone and self._scores.awaits_score(self._watch.written(self._watch.listing)),
         )
 
     def _is_score_due(self) -> bool:
-        return bool(self._spare and self._scores.find(self._spare.written, has_steps=self._has_steps()))
+        return bool(self._kept_copy and self._scores.find(self._kept_copy.written, has_steps=self._has_steps()))
 
     def _has_steps(self) -> bool:
         return bool(self._lead.pulse and self._lead.pulse.optimizer_steps)
 
-    def _awaits_a_node(self, nodes: dict[int, Status], now: float) -> bool:
+    def _awaits_a_node(self, nodes: dict[int, FolderStatus], now: float) -> bool:
         """Whether a node that took part in the last save has yet to write this one."""
         for node_rank, status in nodes.items():
             known = self._node_saves.get(name := f"node{node_rank}")
             if status.saves and (known is None or known.size != status.saves):
                 self._node_saves[name] = Entry(status.saves, int(now * 1e9))
-        return bool(self._node_companions.awaited(dict(self._node_saves), now))
+        return bool(self._node_groups.awaited(dict(self._node_saves), now))
 
-    async def _repeat(self, call: Call) -> None:
-        spare, self._spare = self._spare, None
-        assert spare
+    async def _repeat(self, request: SnapshotRequest) -> None:
+        kept, self._kept_copy = self._kept_copy, None
+        assert kept
         try:
-            await self._lead.talk.uploads.reserve(spare.size)
-            self._hand_over(call, spare.folder, spare.size, spare.written)
-            await self._peers.share(call, "reported", "")
+            await self._lead.messages.uploads.reserve(kept.size)
+            self._upload(request, kept.folder, kept.size, kept.written)
+            await self._peers.share(request, "reported", "")
         finally:
             self._taking = None
 
-    def _hand_over(
-        self, call: Call, staged: Path, size: int, written: Entries, unchanged: Collection[str] = ()
+    def _upload(
+        self, request: SnapshotRequest, staged: Path, size: int, written: Entries, unchanged: Collection[str] = ()
     ) -> None:
-        talk, metrics = self._lead.talk, self._scores.take(written, has_steps=self._has_steps())
-        snapshot = call.number, len(call.members)
-        talk.uploads.add(staged, size, talk.reports, metrics, None, "snapshot", snapshot=snapshot, unchanged=unchanged)
-        self._taken, self._shards_awaited_since = call.number, None
+        messages, metrics = self._lead.messages, self._scores.take(written, has_steps=self._has_steps())
+        snapshot = request.number, len(request.members)
+        messages.uploads.add(
+            staged, size, messages.reports, metrics, None, "snapshot", snapshot=snapshot, unchanged=unchanged
+        )
+        self._taken, self._shards_awaited_since = request.number, None
 
-    async def _replace_spare(self, call: Call, staged: Path, size: int, written: Entries) -> None:
+    async def _replace_kept_copy(self, request: SnapshotRequest, staged: Path, size: int, written: Entries) -> None:
         """Keep hard links to the staged files, which take no extra room until the upload has finished."""
-        old, new = self._spare, _Spare(staged.with_suffix(".spare"), size, call, written)
+        old, new = self._kept_copy, _KeptCopy(staged.with_suffix(".spare"), size, request, written)
 
         def swap() -> None:
             if old:
                 shutil.rmtree(old.folder, ignore_errors=True)
-            if call.may_repeat:
+            if request.may_repeat:
                 shutil.copytree(staged, new.folder, copy_function=files.link_or_copy)
 
-        self._spare = None
-        if old or call.may_repeat:
-            await self._scope.node.in_thread(swap)
-        self._spare = new if call.may_repeat else None
+        self._kept_copy = None
+        if old or request.may_repeat:
+            await self._ctx.node.in_thread(swap)
+        self._kept_copy = new if request.may_repeat else None
 
-    async def _take(self, call: Call) -> None:
-        uploads, size = self._lead.talk.uploads, folders.total_size(self._watch.survey.entries)
-        staged = self._scope.folder / f"snapshot{call.serial}"
+    async def _take(self, request: SnapshotRequest) -> None:
+        uploads, size = self._lead.messages.uploads, folders.total_size(self._watch.listing.entries)
+        staged = self._ctx.folder / f"snapshot{request.serial}"
         await uploads.reserve(size)
-        handed_over = False
+        uploading = False
         try:
-            async with self._watch.looking:
-                survey, status, marked_ns = self._watch.survey, self._watch.status, self._watch.marked_ns
-            if (unchanged := await self._stage(call, survey, status, staged)) is not None:
-                await self._replace_spare(call, staged, size, written := self._watch.written(survey))
-                self._hand_over(call, staged, size, written, unchanged)
-                handed_over = True
-                await self._watch.record(survey, marked_ns)
-                self._peers.tell(self._watch.status)
+            async with self._watch.polling:
+                listing, status, marked_ns = self._watch.listing, self._watch.status, self._watch.marked_ns
+            if (unchanged := await self._stage(request, listing, status, staged)) is not None:
+                await self._replace_kept_copy(request, staged, size, written := self._watch.written(listing))
+                self._upload(request, staged, size, written, unchanged)
+                uploading = True
+                await self._watch.record(listing, marked_ns)
+                self._peers.publish(self._watch.status)
                 # No node may let its ranks' exit end the attempt before the coordinator has heard of every part.
-                await self._peers.share(call, "reported", "")
+                await self._peers.share(request, "reported", "")
             else:
                 await asyncio.sleep(_POLL_S)
         finally:
-            if not handed_over:
+            if not uploading:
                 uploads.release(size)
-                await self._scope.node.in_thread(lambda: shutil.rmtree(staged, ignore_errors=True))
+                await self._ctx.node.in_thread(lambda: shutil.rmtree(staged, ignore_errors=True))
             self._taking = None
 
-    async def _stage(self, call: Call, survey: Survey, status: Status, staged: Path) -> set[str] | None:
+    async def _stage(
+        self, request: SnapshotRequest, listing: Listing, status: FolderStatus, staged: Path
+    ) -> set[str] | None:
         """Copy this node's files to `staged`. Returns the unchanged ones, or None unless every part is whole."""
-        node, fixed = self._scope.node, self._watch.parts(survey)
-        unread = self._watch.before_copy(survey)
-        meant = status.ready and status.saves == call.saves[call.members.index(self._scope.node_rank)]
-        offer = await node.in_thread(lambda: self._watch.offer(survey)) if meant else ""
-        offers = await self._peers.share(call, "offer", offer)
-        if not all(offers.values()):
+        node, fixed = self._ctx.node, self._watch.parts(listing)
+        unread = self._watch.before_copy(listing)
+        meant = status.ready and status.saves == request.saves[request.members.index(self._ctx.node_rank)]
+        part = await node.in_thread(lambda: self._watch.list_node_files(listing)) if meant else ""
+        node_files = await self._peers.share(request, "offer", part)
+        if not all(node_files.values()):
             return None
-        layout = await node.in_thread(lambda: Layout({each: Offer.parse(text) for each, text in offers.items()}))
-        if layout.absent and call.needs_all_shards:
+        layout = await node.in_thread(
+            lambda: SnapshotLayout({each: NodeFiles.parse(text) for each, text in node_files.items()})
+        )
+        if layout.absent and request.needs_all_shards:
             self._shards_awaited_since = self._shards_awaited_since or time.monotonic()
             await asyncio.sleep(saves.QUIET_S)
             return None
@@ -260,40 +272,40 @@ class Snapshots:
             if status.gone:
                 self._watch.error, self._watch.status = error, replace(self._watch.status, ready=False)
             else:
-                self._watch.complain("copy", f"{self._folder.label} could not be copied: {error}")
+                self._watch.warn_once("copy", f"{self._folder.label} could not be copied: {error}")
                 if self._watch.marked_ns is not None:  # The script may be waiting for its removal.
                     self._watch.remove_marker(self._watch.marked_ns)
                 await asyncio.sleep(saves.QUIET_S)
-        answers = await self._peers.share(call, "copied", json.dumps(digests))
+        answers = await self._peers.share(request, "copied", json.dumps(digests))
         copies = {node_rank: json.loads(text) for node_rank, text in answers.items()}
         if digests is None or None in copies.values():
             return None
         for name, digest in digests.items():
-            target, lowest = layout.stored[self._scope.node_rank][name], min(n for n in copies if name in copies[n])
-            if lowest != self._scope.node_rank and copies[lowest][name] == digest:
+            target, lowest = layout.stored[self._ctx.node_rank][name], min(n for n in copies if name in copies[n])
+            if lowest != self._ctx.node_rank and copies[lowest][name] == digest:
                 (staged / target).unlink()
-        targets = layout.stored[self._scope.node_rank]
+        targets = layout.stored[self._ctx.node_rank]
         paths = {name: staged / target for name, target in targets.items()}
         unchanged = await node.in_thread(lambda: self._staged_copies.update(fixed, paths))
         return {targets[name] for name in unchanged}
 
     def _copy(
-        self, layout: Layout, fixed: Entries, unread: set[str], staged: Path, status: Status
+        self, layout: SnapshotLayout, fixed: Entries, unread: set[str], staged: Path, status: FolderStatus
     ) -> dict[str, str] | None:
         """Stage the files. Returns the hashes of those that other nodes have too, or None if a file changed."""
-        names = layout.stored[self._scope.node_rank]
+        names = layout.stored[self._ctx.node_rank]
         # Once the ranks have exited, the files are hard-linked, which needs no room.
-        link = status.gone and not self._folder.is_users
+        link = status.gone and not self._folder.is_user_folder
         linked = {name: self._folder.path / name for name in names} if link else self._staged_copies.copies(fixed)
         if not snapshot_parts.copy(self._folder.path, staged, names, {} if status.gone else fixed, unread, linked):
             return None
-        if self._scope.node_rank == 0:
+        if self._ctx.node_rank == 0:
             (staged / folder_details.FILE).write_bytes(layout.details.encode())
             if status.exact and not (staged / USES_MARKER).exists():
                 (staged / USES_MARKER).touch()
-        contested = [name for name in names if name in layout.contested and (staged / names[name]).exists()]
-        return {name: files.sha256(staged / names[name]) for name in contested}
+        duplicated = [name for name in names if name in layout.duplicated and (staged / names[name]).exists()]
+        return {name: files.sha256(staged / names[name]) for name in duplicated}
 
 
-def _has_hope(nodes: dict[int, Status]) -> bool:
+def _can_complete(nodes: dict[int, FolderStatus]) -> bool:
     return not any(status.gone and not status.ready for status in nodes.values())

@@ -7,7 +7,7 @@ from collections.abc import Callable
 _PER_RANK = 32
 
 
-class Budget:
+class StagingBudget:
     """A job may use whatever is free, and can always have an equal share, whatever other jobs hold.
 
     Otherwise a job with dead storage would hold all the space, and every other job would wait for each upload.

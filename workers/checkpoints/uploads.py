@@ -21,7 +21,7 @@ from fleet.store.objects.storage import Folder, open_storage
 from fleet.store.objects.transfers import in_parallel
 from fleet.system import files
 from workers.attempt import failures
-from workers.attempt.context import Scope
+from workers.attempt.context import AttemptContext
 from workers.checkpoints.snapshot_reuse import StoredCopies
 from workers.errors import SetupError, printable
 
@@ -31,8 +31,8 @@ Kind = Literal["shared", "complete", "helper", "snapshot"]
 
 
 class Uploads:
-    def __init__(self, scope: Scope, rank: int) -> None:
-        self._scope, self._rank = scope, rank
+    def __init__(self, ctx: AttemptContext, rank: int) -> None:
+        self._ctx, self._rank = ctx, rank
         self._serial = 0
         self._ordinal = 0
         self._last: asyncio.Task[str | None] | None = None
@@ -46,15 +46,15 @@ class Uploads:
 
     async def reserve(self, size: int) -> None:
         """Wait for room to stage the next checkpoint."""
-        node = self._scope.node
+        node = self._ctx.node
         self.begun += 1
         if node.cache.lacks_room(size):
             await node.in_thread(lambda: node.cache.trim(size))
-        await node.staging.take(self._scope.job_id, size, lambda: self.pending)
+        await node.staging.take(self._ctx.job_id, size, lambda: self.pending)
 
     def release(self, size: int) -> None:
         """Give back room that was reserved and not used."""
-        self._scope.node.staging.give_back(self._scope.job_id, size)
+        self._ctx.node.staging.give_back(self._ctx.job_id, size)
 
     def add(
         self,
@@ -74,34 +74,34 @@ class Uploads:
         `snapshot` is a snapshot's number, and how many nodes have a part in it. Its `unchanged` files are as the last
         snapshot had them.
         """
-        scope = self._scope
+        ctx = self._ctx
         self._serial += 1
         complete = kind != "shared"
         self._ordinal += not complete
         number = index if kind in ("shared", "complete") else snapshot[0] if snapshot else self._serial
         suffix = {"shared": "", "complete": f".rank{self._rank}", "helper": f".helper{self._rank}"}
-        checkpoint_id = layout.checkpoint_id(scope.job_id, scope.number, number, scope.plan.attempt.tag)
+        checkpoint_id = layout.checkpoint_id(ctx.job_id, ctx.number, number, ctx.plan.attempt.tag)
         checkpoint_id += suffix.get(kind, layout.SNAPSHOT)
         folder = name or f"checkpoint_{number:06d}"
         values = json.loads(metrics)
-        merit = score(values, scope.spec.checkpoint_score)
+        merit = score(values, ctx.spec.checkpoint_score)
         part = Part(self._rank, self._ordinal, folder, metrics, merit, position=position(values))
         part.parts = snapshot[1] if snapshot else 1
         part.empty = kind == "shared" and not any(staged.iterdir())
-        scope.node.uplink.event(
-            events.PartReported(*scope.ids, self._rank, checkpoint_id, self._serial, index, complete, part)
+        ctx.node.writer.event(
+            events.PartReported(*ctx.ids, self._rank, checkpoint_id, self._serial, index, complete, part)
         )
         # Rank 0's files always keep their names, so they go straight to their final keys, like those that cannot clash.
         # Others are copied there at the commit, since each key has one writer.
         prefix = folder if complete or disjoint or self._rank == 0 else f".rank{self._rank}"
         self.pending += 1
-        self._last = scope.start(self._upload(self._last, checkpoint_id, prefix, staged, size, unchanged))
+        self._last = ctx.start(self._upload(self._last, checkpoint_id, prefix, staged, size, unchanged))
         # The newest reported checkpoint stays on disk, since get_checkpoint() may ask for it.
         stale: tuple[Path, asyncio.Task[str | None]] | None = (staged, self._last)
         if kind in ("shared", "complete"):
             stale, self._latest = self._latest, stale
         if stale:
-            scope.node.start(self._remove(*stale))
+            ctx.node.start(self._remove(*stale))
         return self._last
 
     async def finished(self) -> None:
@@ -117,7 +117,7 @@ class Uploads:
         size: int,
         unchanged: Collection[str],
     ) -> str | None:
-        scope = self._scope
+        ctx = self._ctx
         stored: list[File] = []
         requires: list[str] = []
         error, denied = None, False
@@ -127,28 +127,26 @@ class Uploads:
                 del previous
             last_hashes = self._stored_copies.begin() if layout.is_snapshot(checkpoint_id) else {}
             hashes = {name: last_hashes[name] for name in unchanged if name in last_hashes}
-            if not scope.closed:
-                stored, requires = await scope.store(lambda: self._store(checkpoint_id, prefix, staged, hashes))
+            if not ctx.closed:
+                stored, requires = await ctx.store(lambda: self._store(checkpoint_id, prefix, staged, hashes))
         except Exception as failure:
             error = printable(str(failure) if isinstance(failure, StorageError | SetupError) else repr(failure))
-            denied = isinstance(failure, StorageError) and not (failure.transient or scope.closed)
-            if not scope.closed:
-                scope.log.error("could not store a checkpoint", rank=self._rank, error=error)
+            denied = isinstance(failure, StorageError) and not (failure.transient or ctx.closed)
+            if not ctx.closed:
+                ctx.log.error("could not store a checkpoint", rank=self._rank, error=error)
             if isinstance(failure, SetupError) or failures.is_node_trouble(failure):
                 # No later checkpoint would fare better here, so the job moves.
-                scope.abort(failures.from_error(failure, scope.node.name))
+                ctx.abort(failures.from_error(failure, ctx.node.name))
         finally:
             self.pending -= 1
             self.release(size)
-        scope.node.uplink.event(
-            events.PartStored(*scope.ids, self._rank, checkpoint_id, stored, requires, error, denied)
-        )
+        ctx.node.writer.event(events.PartStored(*ctx.ids, self._rank, checkpoint_id, stored, requires, error, denied))
         return error
 
     def _store(
         self, checkpoint_id: str, prefix: str, staged: Path, known_hashes: dict[str, str]
     ) -> tuple[list[File], list[str]]:
-        root, slot = open_storage(self._scope.plan.root), layout.slot(checkpoint_id)
+        root, slot = open_storage(self._ctx.plan.root), layout.slot(checkpoint_id)
         names = list(files.walk(staged, strict=True))
         "".join(names).encode()  # A name that is not text could not be written in a manifest.
         links = {name: os.path.relpath((staged / name).resolve(), staged.resolve()) for name in names}
@@ -178,10 +176,10 @@ class Uploads:
 
     def _hash(self, path: Path) -> str:
         """Hashing a large file can outlast its upload, so it counts as progress, and ends with the attempt."""
-        return files.sha256(path, self._scope.record_progress)
+        return files.sha256(path, self._ctx.record_progress)
 
     def _cache(self, staged: Path, stored: list[File]) -> None:
-        cache = self._scope.node.cache
+        cache = self._ctx.node.cache
         for file in stored:
             cache.put(file.sha256, staged / file.path, link=True)
         self._cached.append({file.sha256 for file in stored})
@@ -190,7 +188,7 @@ class Uploads:
 
     async def _remove(self, staged: Path, upload: "asyncio.Task[str | None]") -> None:
         await asyncio.wait([upload])
-        await self._scope.node.in_thread(lambda: shutil.rmtree(staged, ignore_errors=True))
+        await self._ctx.node.in_thread(lambda: shutil.rmtree(staged, ignore_errors=True))
 
 
 def named_shards(folder: Path, names: list[str]) -> list[str]:

@@ -10,7 +10,7 @@ from pathlib import Path
 _IDLE_KEPT = 4
 
 
-class Trees:
+class CodeCache:
     """Counts the users of each unpacked archive. The methods block, so they run in threads."""
 
     def __init__(self, folder: Path) -> None:

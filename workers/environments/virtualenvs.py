@@ -17,7 +17,7 @@ from pathlib import Path
 from fleet.model.version import VERSION
 from fleet.system import files
 from workers.attempt import failures
-from workers.attempt.context import Scope
+from workers.attempt.context import AttemptContext
 from workers.errors import NodeError, SetupError
 from workers.node import run_as
 from workers.node.secrets import for_pip
@@ -34,20 +34,20 @@ print(json.dumps(["%d.%d" % sys.version_info[:2], version, has("pip"), site.gets
 
 
 @dataclass(frozen=True)
-class Facts:
+class InterpreterInfo:
     version: str
     has_fleet: bool
     has_pip: bool
     packages: list[str]
 
 
-_known: dict[str, tuple[float, Facts]] = {}
+_known: dict[str, tuple[float, InterpreterInfo]] = {}
 
 
-def inspect(python: str, environment: Mapping[str, str]) -> Facts:
+def inspect(python: str, environment: Mapping[str, str]) -> InterpreterInfo:
     """Probe an interpreter. This blocks, so the answer is cached for restarts and trials."""
-    asked_at, facts = _known.get(python, (0.0, None))
-    if facts is None or (not facts.has_fleet and time.monotonic() - asked_at > _ASK_AGAIN_S):
+    asked_at, info = _known.get(python, (0.0, None))
+    if info is None or (not info.has_fleet and time.monotonic() - asked_at > _ASK_AGAIN_S):
         said = _run([python, "-c", _PROBE], environment, f"{python} does not work")
         try:
             version, fleet_version, has_pip, packages = json.loads(said.splitlines()[-1])
@@ -55,30 +55,30 @@ def inspect(python: str, environment: Mapping[str, str]) -> Facts:
             raise SetupError(f"{python} is not a Python interpreter", local=True) from None
         _known[python] = (
             time.monotonic(),
-            (facts := Facts(version, fleet_version == VERSION, has_pip, packages)),
+            (info := InterpreterInfo(version, fleet_version == VERSION, has_pip, packages)),
         )
-    return facts
+    return info
 
 
-async def build(scope: Scope, base: str, environment: Mapping[str, str]) -> str:
+async def build(ctx: AttemptContext, base: str, environment: Mapping[str, str]) -> str:
     """Return the interpreter of an environment that has the job's requirements."""
-    lines, node = scope.spec.pip, scope.node
-    facts = await node.in_thread(lambda: inspect(base, environment))
-    name = hashlib.sha256(json.dumps([base, facts.version, lines]).encode()).hexdigest()[:16]
+    lines, node = ctx.spec.pip, ctx.node
+    info = await node.in_thread(lambda: inspect(base, environment))
+    name = hashlib.sha256(json.dumps([base, info.version, lines]).encode()).hexdigest()[:16]
     folder = node.settings.home / "environments" / name
 
     def announce() -> None:
-        node.loop.call_soon_threadsafe(scope.note, f"installing the job's requirements on {node.name}, in {folder}")
+        node.loop.call_soon_threadsafe(ctx.note, f"installing the job's requirements on {node.name}, in {folder}")
 
     if not (folder / _READY).exists():
-        await node.in_thread(lambda: _install(folder, base, facts, lines, {**for_pip(), **environment}, announce))
+        await node.in_thread(lambda: _install(folder, base, info, lines, {**for_pip(), **environment}, announce))
     return str(folder / "bin/python")
 
 
 def _install(
     folder: Path,
     base: str,
-    facts: Facts,
+    info: InterpreterInfo,
     lines: list[str],
     environment: Mapping[str, str],
     announce: Callable[[], None],
@@ -89,9 +89,9 @@ def _install(
             return
         announce()
         shutil.rmtree(folder, ignore_errors=True)  # A killed build may have left files.
-        _run([base, "-m", "venv", *["--without-pip"] * facts.has_pip, str(folder)], environment, "venv failed")
+        _run([base, "-m", "venv", *["--without-pip"] * info.has_pip, str(folder)], environment, "venv failed")
         # --system-site-packages would skip over a base that is itself a virtual environment.
-        beneath = "".join(f"import site; site.addsitedir({path!r})\n" for path in facts.packages if os.path.isdir(path))
+        beneath = "".join(f"import site; site.addsitedir({path!r})\n" for path in info.packages if os.path.isdir(path))
         next(folder.glob("lib/python*/site-packages")).joinpath("fleet-base.pth").write_text(beneath)
         (folder / "requirements.txt").write_text("".join(f"{line}\n" for line in lines))
         pip = [str(folder / "bin/python"), "-m", "pip", "install", "--no-input", "--disable-pip-version-check"]
@@ -100,11 +100,11 @@ def _install(
         except (SetupError, NodeError):
             shutil.rmtree(folder, ignore_errors=True)
             raise
-        _lend_commands(Path(base).parent, folder / "bin")
+        _wrap_base_commands(Path(base).parent, folder / "bin")
         (folder / _READY).touch()
 
 
-def _lend_commands(base: Path, own: Path) -> None:
+def _wrap_base_commands(base: Path, own: Path) -> None:
     """Wrap the base environment's commands, such as torchrun, which would otherwise run without the job's packages."""
     for command in base.iterdir():
         with contextlib.suppress(OSError), command.open("rb") as file:
@@ -114,8 +114,8 @@ def _lend_commands(base: Path, own: Path) -> None:
                 and os.fsencode(base / "python") in opening
                 and not (own / command.name).exists()
             ):
-                run = shlex.join([str(own / "python"), str(command)])
-                (own / command.name).write_text(f'#!/bin/sh\nexec {run} "$@"\n')
+                proc = shlex.join([str(own / "python"), str(command)])
+                (own / command.name).write_text(f'#!/bin/sh\nexec {proc} "$@"\n')
                 (own / command.name).chmod(0o755)
 
 

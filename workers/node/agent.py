@@ -20,8 +20,8 @@ from fleet.model.state import Failure, Order, Plan
 from fleet.model.version import VERSION
 from fleet.store.redis import keys
 from workers.attempt import failures
-from workers.attempt.lifecycle import AttemptRun
-from workers.attempt.rank_process import RankRun
+from workers.attempt.lifecycle import NodeAttempt
+from workers.attempt.rank_process import RankProcess
 from workers.errors import printable
 from workers.node.context import Node
 from workers.node.health import Health
@@ -34,7 +34,7 @@ _SHUTDOWN_S = 20.0
 """How long a stopping worker waits for uploads that are not moving, and then for a Redis that is not answering."""
 _ANSWER_S = 3.0
 _SILENT_S = 5.0
-_DEAF = "its Celery consumer is taking no tasks"
+_CONSUMER_STUCK = "its Celery consumer is taking no tasks"
 
 _BEAT = """
 local beats, members, orders, delivered, config, queue = unpack(KEYS)
@@ -51,46 +51,46 @@ class Agent:
         self.node = node
         self.loop = asyncio.get_running_loop()
         self.consuming = asyncio.Event()
-        self.hurried = False
+        self.forced = False
         """A second signal has arrived, so there is no time to drain the node."""
         self._stopping = stopping
         self.broken = ""
         """Names the component whose failure is ending the worker."""
         self._beat = node.redis.register_script(_BEAT)
         self._syncing = asyncio.Lock()
-        self._attempts: dict[str, AttemptRun] = {}
+        self._attempts: dict[str, NodeAttempt] = {}
         self._refused: dict[str, Failure] = {}
         """Attempts that cannot be set up here. Each rank is failed when its task arrives with the job's id."""
         self._finished: OrderedDict[str, None] = OrderedDict()
         self._timeout_s = node.settings.node_timeout_s
-        self._claimed: weakref.WeakSet[RankRun] = weakref.WeakSet()
+        self._claimed: weakref.WeakSet[RankProcess] = weakref.WeakSet()
         self._synced_at = -math.inf
         self._error: Exception | None = None
-        self._rival: tuple[str, bytes | None, float] | None = None
+        self._name_holder: tuple[str, bytes | None, float] | None = None
         """Another worker that holds this node's name, its heartbeat count, and when the count was first seen."""
         self._is_member = self._was_member = False
         self._joined_at = 0.0
-        self._unheard_s = 0.0
+        self._backlog_s = 0.0
 
     @property
     def ranks(self) -> int:
-        return sum(run.running for run in self._claimed)
+        return sum(proc.running for proc in self._claimed)
 
     @property
     def reaches_redis(self) -> bool:
         """Writes are checked too, since heartbeats can continue on an old connection while new ones are refused."""
-        return time.monotonic() - self._synced_at < _SILENT_S and self.node.uplink.online
+        return time.monotonic() - self._synced_at < _SILENT_S and self.node.writer.online
 
     @property
     def illness(self) -> str:
         """The problem that restarting the worker would fix, or an empty string."""
-        return self.broken or (_DEAF if self.node.info.problem == _DEAF else "")
+        return self.broken or (_CONSUMER_STUCK if self.node.info.problem == _CONSUMER_STUCK else "")
 
     @property
-    def hindrance(self) -> str:
+    def not_ready_reason(self) -> str:
         """Why the node cannot take work now, or an empty string."""
-        info, uplink = self.node.info, self.node.uplink
-        error = self._error or (None if uplink.online else uplink.error)
+        info, writer = self.node.info, self.node.writer
+        error = self._error or (None if writer.online else writer.error)
         reasons = (
             (self._stopping.is_set(), "leaving"),
             (not self.consuming.is_set(), "starting"),
@@ -120,7 +120,7 @@ class Agent:
         remembered.write_text(node.info.incarnation)
 
     async def run(self) -> int:
-        self.supervise("the uplink to Redis", self.node.uplink.run())
+        self.supervise("the Redis writer", self.node.writer.run())
         self.supervise("the agent", self._work())
         await self._stopping.wait()
         code, self.node.stopping = int(bool(self.broken)), True
@@ -142,9 +142,9 @@ class Agent:
             self.broken = why
             self._stopping.set()
 
-    async def claim(self, job_id: str, token: str, rank: int) -> RankRun | None:
+    async def claim(self, job_id: str, token: str, rank: int) -> RankProcess | None:
         """Start the rank that a Celery task names. Returns None for a duplicate, or if the attempt is over."""
-        self._unheard_s = 0.0
+        self._backlog_s = 0.0
         if self.node.info.problem and not self._stopping.is_set():
             self._announce(problem="")
         while token not in self._attempts:
@@ -153,21 +153,21 @@ class Agent:
                 break
             await asyncio.sleep(0.2)
         if failure := self._refused.get(token):
-            self.node.uplink.event(events.RankFailed(job_id, token, rank, failure))
-            self.node.uplink.event(events.RankExited(job_id, token, rank, 0, None, interrupted=True))
-        if run := self._attempts[token].claim(rank) if token in self._attempts else None:
-            self._claimed.add(run)
-        return run
+            self.node.writer.event(events.RankFailed(job_id, token, rank, failure))
+            self.node.writer.event(events.RankExited(job_id, token, rank, 0, None, interrupted=True))
+        if proc := self._attempts[token].claim(rank) if token in self._attempts else None:
+            self._claimed.add(proc)
+        return proc
 
     async def _work(self) -> None:
         node = self.node
-        ailments = Health(node.settings, node.folder, node.info.gpus, node.mend).watch(
+        problems = Health(node.settings, node.folder, node.info.gpus, node.repair).watch(
             node.in_thread, node.health_check_due
         )
-        ailment = await anext(ailments)
+        ailment = await anext(problems)
         node.info = replace(node.info, ailment=ailment)
         await self.consuming.wait()
-        self.supervise("the health check", self._check_health(ailments))
+        self.supervise("the health check", self._check_health(problems))
         if (guard := MemoryGuard(lambda: list(self._claimed))).needed:
             self.supervise("the memory guard", guard.run())
         node.start(self._warm_up())
@@ -175,7 +175,7 @@ class Agent:
             try:
                 started = time.monotonic()
                 backlog = await self._sync()
-                node.launcher.tidy()
+                node.fork_servers.maintain()
                 await node.redis.blpop([keys.bell(node.info.incarnation)], self._period_s)
                 self._check_consumer(backlog, min(time.monotonic() - started, self._period_s))
                 self._error = None
@@ -183,8 +183,8 @@ class Agent:
                 self._synced_at, self._error = -math.inf, error
                 await asyncio.sleep(0.2)
 
-    async def _check_health(self, ailments: AsyncIterator[str]) -> None:
-        async for ailment in ailments:
+    async def _check_health(self, problems: AsyncIterator[str]) -> None:
+        async for ailment in problems:
             if ailment != self.node.info.ailment and not self._stopping.is_set():
                 log.warning(f"quarantined: {ailment}" if ailment else "healthy again")
                 self._announce(ailment=ailment)
@@ -192,7 +192,7 @@ class Agent:
     async def _warm_up(self) -> None:
         warm = None
         with contextlib.suppress(OSError):  # The pool restarts the server by itself.
-            warm = await self.node.launcher.warm()
+            warm = await self.node.fork_servers.warm()
         if warm is None:
             log.warning("there is no warm server here, so ranks start in fresh interpreters")
         self._announce(warm=True)
@@ -202,7 +202,7 @@ class Agent:
         """Send a heartbeat and apply the orders. Only one read runs at a time, so an old order never wins."""
         node, incarnation = self.node, self.node.info.incarnation
         async with self._syncing:
-            acknowledged = node.uplink.acknowledged
+            acknowledged = node.writer.acknowledged
             member, flat, delivered, timeout_s, backlog = await self._beat(
                 keys=[
                     *(keys.BEATS, keys.MEMBERS, keys.orders(incarnation), keys.delivered(incarnation)),
@@ -212,12 +212,14 @@ class Agent:
             )
             self._timeout_s, self._synced_at = float(timeout_s or self._timeout_s), time.monotonic()
             if int(delivered or 0) < acknowledged:
-                node.uplink.rewind(int(delivered or 0))
-            await self._obey({token.decode(): order for token, order in zip(flat[::2], flat[1::2], strict=True)})
+                node.writer.rewind(int(delivered or 0))
+            await self._apply_orders(
+                {token.decode(): order for token, order in zip(flat[::2], flat[1::2], strict=True)}
+            )
             await self._check_membership(member and member.decode())
         return int(backlog)
 
-    async def _obey(self, orders: dict[str, bytes]) -> None:
+    async def _apply_orders(self, orders: dict[str, bytes]) -> None:
         self._refused = {token: failure for token, failure in self._refused.items() if token in orders}
         known = self._attempts, self._refused, self._finished
         new = [token for token in orders if not any(token in tokens for tokens in known)]
@@ -237,15 +239,15 @@ class Agent:
             except Exception as error:
                 self._refuse(token, error)
 
-    def _follow(self, token: str, order: Order, new_plan: bytes | None, ended: list[AttemptRun]) -> None:
+    def _follow(self, token: str, order: Order, new_plan: bytes | None, ended: list[NodeAttempt]) -> None:
         if new_plan:
             plan = codec.decode(Plan, new_plan)
             if plan.version != 1:
                 raise FormatError(f"its plan has version {plan.version}")
-            self._attempts[token] = AttemptRun(self.node, plan, ended)
+            self._attempts[token] = NodeAttempt(self.node, plan, ended)
             if self._stopping.is_set():
                 self._attempts[token].abandon("its worker was stopped")
-        self._attempts[token].obey(order)
+        self._attempts[token].apply_order(order)
 
     def _refuse(self, token: str, error: Exception) -> None:
         """Fail the one attempt whose plan or order cannot be used."""
@@ -270,35 +272,35 @@ class Agent:
         if self._is_member:
             if not self._was_member:
                 log.info("joined", address=self.node.info.address)
-            self._was_member, self._joined_at, self._rival = True, 0.0, None
+            self._was_member, self._joined_at, self._name_holder = True, 0.0, None
         elif member and self._was_member and await self._may_be_alive(member):
             return
         elif not self._stopping.is_set() and (not self._joined_at or time.monotonic() - self._joined_at > 30):
             self._joined_at = time.monotonic()
             self._announce()
 
-    async def _may_be_alive(self, rival: str) -> bool:
+    async def _may_be_alive(self, holder: str) -> bool:
         """Check the other worker's heartbeat, since Redis may name this node's previous worker after a failover."""
-        beats, now = await self.node.redis.hget(keys.BEATS, rival), time.monotonic()
-        if self._rival is None or self._rival[0] != rival:
-            self._rival = rival, beats, now
-        if beats not in (self._rival[1], None):
+        beats, now = await self.node.redis.hget(keys.BEATS, holder), time.monotonic()
+        if self._name_holder is None or self._name_holder[0] != holder:
+            self._name_holder = holder, beats, now
+        if beats not in (self._name_holder[1], None):
             self.fail("another worker has taken this node's name")
-        return now - self._rival[2] < _ANSWER_S
+        return now - self._name_holder[2] < _ANSWER_S
 
     def _check_consumer(self, backlog: int, elapsed_s: float) -> None:
         """Detect that Celery's connection has died while the agent's works: tasks then stay in the queue."""
-        self._unheard_s = self._unheard_s + elapsed_s if backlog else 0.0
-        if self._unheard_s > self._timeout_s and not self.node.info.problem:
-            log.error(_DEAF)
-            self._announce(problem=_DEAF)
+        self._backlog_s = self._backlog_s + elapsed_s if backlog else 0.0
+        if self._backlog_s > self._timeout_s and not self.node.info.problem:
+            log.error(_CONSUMER_STUCK)
+            self._announce(problem=_CONSUMER_STUCK)
         if self.node.info.problem:
             for attempt in self._attempts.values():
                 attempt.give_up_unclaimed(self.node.info.problem)
 
     def _announce(self, **changes: Any) -> None:
         self.node.info = replace(self.node.info, **changes)
-        self.node.uplink.event(events.NodeJoined(self.node.info))
+        self.node.writer.event(events.NodeJoined(self.node.info))
 
     async def _leave(self) -> None:
         """Drain the node, stop the remaining ranks, finish their uploads, and tell the coordinator."""
@@ -308,14 +310,14 @@ class Agent:
             self._announce(problem="its worker is stopping", leaving=True)
             await self._drain()
         await self._finish_attempts()
-        node.uplink.event(events.NodeGone(node.name, node.info.incarnation, "left", "its worker was stopped"))
+        node.writer.event(events.NodeGone(node.name, node.info.incarnation, "left", "its worker was stopped"))
         has_saved = any(attempt.saved_at >= began for attempt in attempts)
         await self._flush(_SHUTDOWN_S if has_saved else _ANSWER_S)
 
     async def _drain(self) -> None:
         """Wait for the coordinator to move the jobs. Only it can stop a gang at the same step on every node."""
         began = time.monotonic()
-        while self._attempts and not (self.hurried or self.broken):
+        while self._attempts and not (self.forced or self.broken):
             answered = all(attempt.stopping for attempt in self._attempts.values())
             if not answered and time.monotonic() - began > _ANSWER_S:
                 return
@@ -325,30 +327,30 @@ class Agent:
 
     async def _finish_attempts(self) -> None:
         """Stop the remaining ranks, and wait for as long as their saves and uploads make progress."""
-        attempts, began, hurrying = list(self._attempts.values()), time.monotonic(), False
+        attempts, began, shortened = list(self._attempts.values()), time.monotonic(), False
         for attempt in attempts:
             attempt.abandon("its worker was stopped")
         unsettled = {self.node.start(attempt.settled()) for attempt in attempts}
-        while unsettled and _silent_s([] if self.hurried else attempts, began) < _SHUTDOWN_S:
-            if self.hurried and not hurrying:
-                hurrying = True
+        while unsettled and _silent_s([] if self.forced else attempts, began) < _SHUTDOWN_S:
+            if self.forced and not shortened:
+                shortened = True
                 for attempt in attempts:
-                    attempt.hurry()
+                    attempt.shorten_grace()
             _, unsettled = await asyncio.wait(unsettled, timeout=0.1)
 
     async def _flush(self, patience_s: float) -> None:
         """Send the remaining writes to Redis, since an upload counts only once the coordinator knows of it."""
-        uplink = self.node.uplink
-        drained, acknowledged, since = self.node.start(uplink.drained()), uplink.acknowledged, time.monotonic()
+        writer = self.node.writer
+        drained, acknowledged, since = self.node.start(writer.drained()), writer.acknowledged, time.monotonic()
         while not drained.done() and time.monotonic() - since < (
-            _ANSWER_S if self.hurried or self.broken else patience_s
+            _ANSWER_S if self.forced or self.broken else patience_s
         ):
             await asyncio.wait([drained], timeout=0.1)
-            if uplink.acknowledged != acknowledged and not self.hurried:
-                acknowledged, since = uplink.acknowledged, time.monotonic()
+            if writer.acknowledged != acknowledged and not self.forced:
+                acknowledged, since = writer.acknowledged, time.monotonic()
 
 
-def _silent_s(attempts: Iterable[AttemptRun], since: float) -> float:
+def _silent_s(attempts: Iterable[NodeAttempt], since: float) -> float:
     return time.monotonic() - max([since, *(attempt.saved_at for attempt in attempts)])
 
 

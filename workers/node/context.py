@@ -23,12 +23,12 @@ from fleet.store.redis.address import Address
 from fleet.system import logs
 from fleet.system.settings import Settings
 from workers.celery import envelopes
-from workers.checkpoints.staging import Budget
-from workers.environments.code_cache import Trees
+from workers.checkpoints.staging import StagingBudget
+from workers.environments.code_cache import CodeCache
 from workers.node import hardware, run_as
 from workers.node.cache import Cache
-from workers.node.fork_servers import Launcher
-from workers.node.redis_writer import Uplink
+from workers.node.fork_servers import ForkServerPool
+from workers.node.redis_writer import RedisWriter
 from workers.node.sockets import SocketFolder
 
 log = structlog.get_logger()
@@ -47,17 +47,17 @@ class Node:
         self,
         settings: Settings,
         name: str,
-        offer: hardware.Offer,
+        offered: hardware.NodeResources,
         folder: Path,
         sockets: SocketFolder,
-        launcher: Launcher,
+        fork_servers: ForkServerPool,
     ) -> None:
-        self.settings, self.name, self.folder, self.sockets, self.launcher = (
+        self.settings, self.name, self.folder, self.sockets, self.fork_servers = (
             settings,
             name,
             folder,
             sockets,
-            launcher,
+            fork_servers,
         )
         with run_as.own_files():
             self.redis_address = Address(settings.required_redis_url())
@@ -73,20 +73,20 @@ class Node:
         logs.configure(service="worker", node=name)
         envelopes.drop_unreadable()
         self.info = NodeInfo(
-            name, os.urandom(8).hex(), address, offer.resources, offer.gpus, offer.labels, offer.stretch,
-            pid=os.getpid(), pool=offer.pool, features=list(features.ALL), **_versions(),
+            name, os.urandom(8).hex(), address, offered.resources, offered.gpus, offered.labels, offered.stretch,
+            pid=os.getpid(), pool=offered.pool, features=list(features.ALL), **_versions(),
         )  # fmt: skip
         self.interface, self.loopback = hardware.interface_of(address), hardware.interface_of("127.0.0.1")
         self.redis = self.redis_address.connect_async(run_as.own_files)
         self.has_order = self.redis.register_script(_HAS_ORDER)
         self.stopping = False
         with run_as.own_files():  # Otherwise a job could link to /proc/self/fd/N and make the worker reopen the spool.
-            self.uplink = Uplink(self.redis, self.info.incarnation, folder, settings.spool_bytes)
+            self.writer = RedisWriter(self.redis, self.info.incarnation, folder, settings.spool_bytes)
         for leftovers in ("attempts", "cache", "code"):
             shutil.rmtree(folder / leftovers, ignore_errors=True)
         self.cache = Cache(folder / "cache", settings.cache_bytes, settings.min_free_disk_bytes)
-        self.trees = Trees(folder / "code")
-        self.staging = Budget(settings.staging_bytes)
+        self.code_cache = CodeCache(folder / "code")
+        self.staging = StagingBudget(settings.staging_bytes)
         self.checked_storage: set[str] = set()
         self.health_check_due = asyncio.Event()
         """Set to have the health check run now."""
@@ -98,7 +98,7 @@ class Node:
     def in_thread(self, action: Callable[[], T]) -> "asyncio.Future[T]":
         return self.loop.run_in_executor(self._threads, action)
 
-    def mend(self) -> None:
+    def repair(self) -> None:
         """Recreate the node's folder and trim the cache. This blocks."""
         with contextlib.suppress(OSError):  # The health check says what is wrong.
             self.folder.mkdir(parents=True, exist_ok=True, mode=0o700)

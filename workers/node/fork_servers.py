@@ -18,13 +18,13 @@ from fleet.system import processes
 from workers.child.forkserver import send_order
 from workers.errors import NodeError
 from workers.node import orphans, run_as
-from workers.node.secrets import shareable
+from workers.node.secrets import inheritable
 
 _CAN_FORK = sys.platform == "linux"
 """A fork of a process that has loaded Apple's frameworks is not safe."""
 _KEPT = 3
 _KEPT_S = 3600.0
-_CLAIMED_S = 30.0
+_RESERVED_S = 30.0
 """An attempt that has been given a server may wait this long for its other nodes before it forks."""
 _RESTART_AFTER_S = 60.0
 """The delay before restarting one of the node's own servers that died during start-up, and may do so again."""
@@ -45,7 +45,7 @@ class PreloadError(Exception):
 
 
 @dataclass(frozen=True)
-class Recipe:
+class ServerSpec:
     """Describes a fork server. Jobs that need equal ones share a server."""
 
     kind: Literal["plain", "lean", "warm"]
@@ -65,17 +65,19 @@ class Child:
 
 
 class ForkServer:
-    def __init__(self, recipe: Recipe) -> None:
+    def __init__(self, server_spec: ServerSpec) -> None:
         self._socket, theirs = socket.socketpair()
         self.installed = _installed()
-        private = shareable(os.environ) if recipe.environment is None else dict(recipe.environment)
+        private = inheritable(os.environ) if server_spec.environment is None else dict(server_spec.environment)
         with theirs, orphans.lock:
             self._process = subprocess.Popen(
-                entry_point(recipe.python, "forkserver", str(theirs.fileno()), *recipe.preload, recipe.kind),
+                entry_point(
+                    server_spec.python, "forkserver", str(theirs.fileno()), *server_spec.preload, server_spec.kind
+                ),
                 env={**private, **dict.fromkeys(_SINGLE_THREADED, "1"), "PYTHONUNBUFFERED": "1"},
                 stdin=subprocess.DEVNULL,
                 # What a job's own modules print as they are imported could hold its secrets.
-                stdout=sys.stderr if recipe.environment is None else subprocess.DEVNULL,
+                stdout=sys.stderr if server_spec.environment is None else subprocess.DEVNULL,
                 stderr=subprocess.STDOUT,
                 pass_fds=[theirs.fileno()],
                 # In its own session, the server survives a kill of the worker's group, and can clean up.
@@ -149,15 +151,15 @@ class ForkServer:
         *lines, self._buffer = (self._buffer + data).split(b"\n")
         try:
             for message in map(json.loads, lines):
-                self._hear(message)
+                self._handle(message)
         except (ValueError, LookupError, TypeError):  # A preloaded module has written to the wrong descriptor.
             data = b""
         if not data:
-            self._bury()
+            self._handle_exit()
         elif self._retired:
             self.retire()
 
-    def _hear(self, message: dict[str, Any]) -> None:
+    def _handle(self, message: dict[str, Any]) -> None:
         assert self._booted
         if "modules" in message:
             self.modules, self.unsafe, self.used_at = message["modules"], message["unsafe"], time.monotonic()
@@ -179,7 +181,7 @@ class ForkServer:
         elif not (started := self._starting.popleft()).cancelled():
             started.set_exception(NodeError(message["error"]))
 
-    def _bury(self) -> None:
+    def _handle_exit(self) -> None:
         assert self._booted
         self.alive = False
         self._booted.set()
@@ -197,60 +199,64 @@ class ForkServer:
             orphans.kill_all()
 
 
-class Launcher:
+class ForkServerPool:
     """Starts fork servers on demand, restarts dead ones, and retires idle ones."""
 
     def __init__(self) -> None:
-        self._plain = ForkServer(Recipe("plain"))
-        self._servers = {Recipe("warm"): ForkServer(Recipe("warm"))} if _CAN_FORK else {}
+        self._plain = ForkServer(ServerSpec("plain"))
+        self._servers = {ServerSpec("warm"): ForkServer(ServerSpec("warm"))} if _CAN_FORK else {}
         """The most recently used server is last."""
         self.torch_users: set[str] = set()
         """Pickled functions that seemed not to need torch, and then imported it."""
 
     def plain(self) -> ForkServer:
         if not self._plain.alive:
-            self._plain = ForkServer(Recipe("plain"))
+            self._plain = ForkServer(ServerSpec("plain"))
         return self._plain
 
-    async def warm(self, recipe: Recipe | None = None) -> ForkServer | None:
+    async def warm(self, server_spec: ServerSpec | None = None) -> ForkServer | None:
         """Return a started server, or None if there cannot be one. The default is the node's own, with torch."""
         if not _CAN_FORK:
             return None
-        recipe = recipe or Recipe("warm")
-        server = self._servers.pop(recipe) if recipe in self._servers else ForkServer(recipe)
-        self._servers[recipe] = server
+        server_spec = server_spec or ServerSpec("warm")
+        server = self._servers.pop(server_spec) if server_spec in self._servers else ForkServer(server_spec)
+        self._servers[server_spec] = server
         # A server sees neither packages that were upgraded after it started, nor new editable installs.
         if (server.modules and not server.alive) or server.installed != _installed():
-            old, server = server, ForkServer(recipe)
-            self._servers[recipe] = server
+            old, server = server, ForkServer(server_spec)
+            self._servers[server_spec] = server
             await old.boot()
             old.retire()
         if server.alive:
             server.used_at = time.monotonic()
         if await server.boot():
             return server
-        if recipe.environment is not None and self._servers.get(recipe) is server:
-            del self._servers[recipe]  # A missing package may be installed before the next job.
+        if server_spec.environment is not None and self._servers.get(server_spec) is server:
+            del self._servers[server_spec]  # A missing package may be installed before the next job.
         if server.broken:
             raise PreloadError(server.broken)
         return None
 
-    def tidy(self) -> None:
+    def maintain(self) -> None:
         """Start the node's own servers again if they have died, and retire jobs' idle ones, which are large."""
         orphans.reap()
         with contextlib.suppress(OSError):  # The next call tries again.
             if self._plain.wants_restart:
-                self._plain = ForkServer(Recipe("plain"))
+                self._plain = ForkServer(ServerSpec("plain"))
             self._plain.listen()
-            for recipe, server in list(self._servers.items()):
-                if recipe.environment is None and server.wants_restart:
-                    self._servers[recipe] = ForkServer(recipe)
-                    self._servers[recipe].listen()
-        idle = [recipe for recipe, server in self._servers.items() if recipe.environment is not None and server.idle_s]
-        for position, recipe in enumerate(reversed(idle)):
-            idle_s = self._servers[recipe].idle_s
-            if idle_s > _KEPT_S or (position >= _KEPT and idle_s > _CLAIMED_S):
-                self._servers.pop(recipe).retire()
+            for server_spec, server in list(self._servers.items()):
+                if server_spec.environment is None and server.wants_restart:
+                    self._servers[server_spec] = ForkServer(server_spec)
+                    self._servers[server_spec].listen()
+        idle = [
+            server_spec
+            for server_spec, server in self._servers.items()
+            if server_spec.environment is not None and server.idle_s
+        ]
+        for position, server_spec in enumerate(reversed(idle)):
+            idle_s = self._servers[server_spec].idle_s
+            if idle_s > _KEPT_S or (position >= _KEPT and idle_s > _RESERVED_S):
+                self._servers.pop(server_spec).retire()
 
     def close(self) -> None:
         for server in (*self._servers.values(), self._plain):

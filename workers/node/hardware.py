@@ -18,7 +18,7 @@ MEMBERSHIP = Path("/proc/self/cgroup")
 
 
 @dataclass(frozen=True)
-class Offer:
+class NodeResources:
     resources: resources.Resources
     gpus: list[str]
     """Each GPU's id, as CUDA_VISIBLE_DEVICES takes it."""
@@ -38,7 +38,7 @@ class Offer:
         stretch: bool,
         pool: str = "default",
         share: tuple[int, int] = (0, 1),
-    ) -> "Offer":
+    ) -> "NodeResources":
         """Use the declared amounts, and detect the rest.
 
         `share` is (index, count) for the local fleet's nodes, which divide one machine's GPUs.

@@ -21,10 +21,10 @@ _TIMEOUT_S = 90.0
 
 class Health:
     def __init__(
-        self, settings: Settings, folder: Path, cards: list[str], mend: Callable[[], None] = lambda: None
+        self, settings: Settings, folder: Path, cards: list[str], repair: Callable[[], None] = lambda: None
     ) -> None:
-        """`mend` is called before each check."""
-        self._mend = mend
+        """`repair` is called before each check."""
+        self._repair = repair
         self._settings, self._folder, self._cards = settings, folder, cards
         self._had_nvml = False
 
@@ -38,17 +38,17 @@ class Health:
         due = due or asyncio.Event()
         while True:
             due.clear()
-            check = asyncio.ensure_future(in_thread(self.ailment))
+            check = asyncio.ensure_future(in_thread(self.first_problem))
             if not (await asyncio.wait([check], timeout=_TIMEOUT_S))[0]:
                 yield f"its disk or its GPUs have not answered in {_TIMEOUT_S:g} s"
             yield await check
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(due.wait(), self._settings.health_every_s)
 
-    def ailment(self) -> str:
+    def first_problem(self) -> str:
         """Return the first failing check's message, or an empty string. This blocks."""
         try:
-            self._mend()
+            self._repair()
             return self._disk() or self._gpus() or self._script()
         except OSError as error:  # The node may have no memory or process to spare.
             return f"its health check cannot be run: {error}"
@@ -75,7 +75,7 @@ class Health:
             return f"NVML has stopped answering: {error}" if self._had_nvml else ""
         self._had_nvml = True
         try:
-            return next(filter(None, map(_fault_of, self._cards)), "")
+            return next(filter(None, map(_gpu_problem, self._cards)), "")
         finally:
             with contextlib.suppress(pynvml.NVMLError):
                 pynvml.nvmlShutdown()
@@ -111,7 +111,7 @@ class Health:
         return f"its health check exited with code {code}" + f": {said}" * bool(said) if code else ""
 
 
-def _fault_of(card: str) -> str:
+def _gpu_problem(card: str) -> str:
     import pynvml
 
     try:

@@ -13,18 +13,18 @@ import psutil
 
 from fleet.model import limits
 from fleet.model.state import Failure
-from workers.attempt.rank_process import RankRun
+from workers.attempt.rank_process import RankProcess
 
 _EVERY_S = 0.1
 _SETTLE_S = 5.0
-_SPARE_SHARE, _MOST_SPARE_BYTES = 0.05, 2 * limits.GIB
+_HEADROOM_SHARE, _MAX_HEADROOM_BYTES = 0.05, 2 * limits.GIB
 _UNRECLAIMABLE = ("anon", "shmem")
 
 
 class MemoryGuard:
-    def __init__(self, runs: Callable[[], Iterable[RankRun]], cgroup: Path = Path("/sys/fs/cgroup")) -> None:
+    def __init__(self, procs: Callable[[], Iterable[RankProcess]], cgroup: Path = Path("/sys/fs/cgroup")) -> None:
         """A container sees its own cgroup at the root."""
-        self._runs, self._cgroup = runs, cgroup
+        self._procs, self._cgroup = procs, cgroup
 
     @property
     def needed(self) -> bool:
@@ -34,26 +34,26 @@ class MemoryGuard:
         while True:
             await asyncio.sleep(_EVERY_S)
             if limit := self._limit_if_near():
-                await self._end_largest(limit)
+                await self._kill_largest(limit)
 
     def _limit_if_near(self) -> int | None:
         limit, words = "".join(self._read("memory.max")), self._read("memory.stat")
         if not limit.isdecimal():
             return None
         used = sum(int(words[words.index(name) + 1]) for name in _UNRECLAIMABLE if name in words)
-        return int(limit) if int(limit) - used < min(_SPARE_SHARE * int(limit), _MOST_SPARE_BYTES) else None
+        return int(limit) if int(limit) - used < min(_HEADROOM_SHARE * int(limit), _MAX_HEADROOM_BYTES) else None
 
-    async def _end_largest(self, limit: int) -> None:
-        ranks = [(_memory(run.child.pid), run, run.child) for run in self._runs() if run.child and run.running]
+    async def _kill_largest(self, limit: int) -> None:
+        ranks = [(_memory(proc.child.pid), proc, proc.child) for proc in self._procs() if proc.child and proc.running]
         if not ranks:
             return
-        used, run, child = max(ranks, key=lambda rank: rank[0])
+        used, proc, child = max(ranks, key=lambda rank: rank[0])
         message = (
             f"killed as the largest rank, with {limits.size(used)}, when its node had all but used its "
             f"{limits.size(limit)} of memory (try a smaller batch, fewer ranks a node, or fewer DataLoader workers)"
         )
-        run.fail(Failure("process", "OutOfMemory", message))
-        run.kill()
+        proc.fail(Failure("process", "OutOfMemory", message))
+        proc.kill()
         await asyncio.wait([child.exited], timeout=_SETTLE_S)
         await asyncio.sleep(10 * _EVERY_S)  # The rank's descendants and peers take a moment longer to free memory.
 

@@ -100,7 +100,7 @@ class Spool:
         return batch
 
 
-class Uplink:
+class RedisWriter:
     def __init__(self, client: Any, incarnation: str, folder: Path, spool_bytes: int) -> None:
         self._deliver = client.register_script(_DELIVER)
         self._keys = [keys.delivered(incarnation), keys.EVENTS, keys.PLANS, keys.UNARCHIVED]
@@ -112,7 +112,7 @@ class Uplink:
         self._sent_bytes = 0
         self._numbered = 0
         self._waiting: list[Callable[[], None]] = []
-        self._bell = asyncio.Event()
+        self._wakeup = asyncio.Event()
         self._idle = asyncio.Event()
         self.acknowledged = 0
         self.online = True
@@ -150,26 +150,26 @@ class Uplink:
     def row(self, feed: Feed, job_id: str, token: str, row: bytes, *, now: bool = False) -> None:
         """Add a row to a feed. Rows are held briefly so that they can be batched, unless `now` is set."""
         if now:
-            self._bell.set()
+            self._wakeup.set()
         if not self._size:
             self._idle.clear()
-            asyncio.get_running_loop().call_later(_LINGER_S, self._bell.set)
+            asyncio.get_running_loop().call_later(_LINGER_S, self._wakeup.set)
         self._rows.setdefault((feed, job_id, token), []).append(row)
         self._grow(len(row))
 
     def rewind(self, delivered: int) -> None:
         """Send batches again, because Redis has lost some that it had acknowledged."""
         self.acknowledged = delivered
-        self._bell.set()
+        self._wakeup.set()
 
     async def drained(self) -> None:
-        self._bell.set()
+        self._wakeup.set()
         await self._idle.wait()
 
     async def run(self) -> None:
         while True:
-            await self._bell.wait()
-            self._bell.clear()
+            await self._wakeup.wait()
+            self._wakeup.clear()
             while self.acknowledged < self._numbered or self._number_next():
                 await self._send()
             self._idle.set()
@@ -178,15 +178,15 @@ class Uplink:
         self._writes += write
         self._grow(len(write[-1]))
         self._idle.clear()
-        self._bell.set()
+        self._wakeup.set()
 
     def _grow(self, size: int) -> None:
         self._size += size
         if self._size >= _BATCH_BYTES:
-            self._seal()
-            self._bell.set()
+            self._close_batch()
+            self._wakeup.set()
 
-    def _seal(self) -> None:
+    def _close_batch(self) -> None:
         for (feed, job_id, token), rows in self._rows.items():
             self._writes += (feed, token, keys.feed(feed, job_id), job_id, b"[%b]" % b",".join(rows))
         if self._writes:
@@ -195,7 +195,7 @@ class Uplink:
 
     def _number_next(self) -> bool:
         if not self._spool:
-            self._seal()
+            self._close_batch()
         if not self._spool:
             return False
         now = time.monotonic()

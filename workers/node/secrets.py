@@ -15,7 +15,7 @@ _SHORTEST = 6
 """A shorter value appears in logs by chance, and redacting it would only reveal it."""
 
 
-def shareable(variables: Mapping[str, str], *, submitters_own: bool = False) -> dict[str, str]:
+def inheritable(variables: Mapping[str, str], *, submitters_own: bool = False) -> dict[str, str]:
     """Return the variables that a job may inherit, without the worker's credentials that jobs must ask for."""
     private = credentials.of_services(variables)
     if not submitters_own:
@@ -29,7 +29,7 @@ def for_pip() -> dict[str, str]:
     return {name: os.environ[name] for name in credentials.on_request(os.environ) if name.startswith("PIP_")}
 
 
-def unasked(variables: Mapping[str, str]) -> dict[str, str]:
+def to_redact(variables: Mapping[str, str]) -> dict[str, str]:
     """Return the credentials to redact among these variables. A short one, such as "testing", could name a metric."""
     found = credentials.values(variables).items()
     return {name: "\n".join(v for v, source in found if source == name and len(v) >= 12) for _, name in found}

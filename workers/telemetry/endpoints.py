@@ -19,14 +19,14 @@ _HARDWARE_S = 2.0
 
 
 class _Reading(NamedTuple):
-    hindrance: str
+    not_ready_reason: str
     reaches_redis: bool
     ranks: int
     spooled: int
     staged: int
 
 
-class Monitor:
+class HttpMonitor:
     def __init__(self, endpoints: Endpoints, agent: Agent) -> None:
         self._endpoints, self._agent, self._node = endpoints, agent, agent.node
         self._reading = self._read()
@@ -43,11 +43,13 @@ class Monitor:
 
     def _read(self) -> _Reading:
         agent, node = self._agent, self._node
-        return _Reading(agent.hindrance, agent.reaches_redis, agent.ranks, node.uplink.spooled, node.staging.used)
+        return _Reading(
+            agent.not_ready_reason, agent.reaches_redis, agent.ranks, node.writer.spooled, node.staging.used
+        )
 
     def _readiness(self) -> tuple[bool, str]:
-        hindrance = self._reading.hindrance
-        return not hindrance, hindrance or "ready"
+        not_ready_reason = self._reading.not_ready_reason
+        return not not_ready_reason, not_ready_reason or "ready"
 
     def _metrics(self) -> Iterable[Metric]:
         reading, settings, info = self._reading, self._node.settings, self._node.info

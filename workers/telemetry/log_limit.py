@@ -14,31 +14,31 @@ _KEPT_BYTES = 16 * limits.KIB
 _LINE_END = re.compile(rb"\r?\n|\r")
 
 
-class Allowance:
+class RateLimit:
     def __init__(self, bytes_per_s: float, ranks: int) -> None:
         self.rate = bytes_per_s * min(1.0, _FULL_RATE_RANKS / ranks)
-        self._left = self._most = _BURST_S * max(self.rate, bytes_per_s / 64)
+        self._tokens = self._capacity = _BURST_S * max(self.rate, bytes_per_s / 64)
         self._at = time.monotonic()
         self._open = True
 
     @property
-    def strained(self) -> bool:
-        return self._left < self._most - self.rate
+    def is_depleted(self) -> bool:
+        return self._tokens < self._capacity - self.rate
 
     def admits(self, data: bytes) -> bool:
         """A token bucket. Once empty, it refills for a second, so that the log has unbroken stretches of output."""
         now = time.monotonic()
-        self._left, self._at = min(self._most, self._left + (now - self._at) * self.rate), now
-        self._open = self._left > (0 if self._open else self.rate)
+        self._tokens, self._at = min(self._capacity, self._tokens + (now - self._at) * self.rate), now
+        self._open = self._tokens > (0 if self._open else self.rate)
         if self._open:
             self.spend(data)
         return self._open
 
     def spend(self, data: bytes) -> None:
-        self._left -= len(data) + _LINE_BYTES * data.count(b"\n")
+        self._tokens -= len(data) + _LINE_BYTES * data.count(b"\n")
 
 
-class Gap:
+class DroppedOutput:
     """Output that is being dropped. Its end is kept, since a rank's last lines say why it died."""
 
     def __init__(self) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 
 from fleet.model.layout import Feed
 from fleet.system.shared_counters import Pulse
-from workers.attempt.context import Scope
+from workers.attempt.context import AttemptContext
 from workers.node.fork_servers import Child
 from workers.telemetry import usage
 
@@ -19,20 +19,20 @@ def interval_s(age_s: float, ranks: int) -> float:
     return max(_FIRST_S, age_s / min(120, max(8, 16_384 // ranks)))
 
 
-class Meter:
+class RankMeter:
     """Measures one rank. Each row holds running totals, so any row may be lost, and the last is a summary."""
 
     def __init__(self, child: Child, pulse: Pulse, cards: list[str]) -> None:
         self.child, self._pulse, self._cards = child, pulse, cards
         self._began = time.monotonic()
-        self._tree = usage.Tree(child.pid)
-        self._most: dict[str, float] = {}
+        self._tree = usage.ProcessTree(child.pid)
+        self._maxima: dict[str, float] = {}
 
     def sample(self) -> dict[str, Any] | None:
         """Return a sample, or None if the rank has exited. This blocks."""
         if not (used := self._tree.read()):
             return None
-        self._raise({**used, "peak_memory": used["memory"]})
+        self._record_maxima({**used, "peak_memory": used["memory"]})
         return {
             **self._so_far(),
             "memory": used["memory"],
@@ -41,36 +41,36 @@ class Meter:
 
     def totals(self) -> dict[str, Any]:
         used = self.child.usage
-        if "peak_memory" in self._most and used:  # The kernel has seen any peak between two samples.
+        if "peak_memory" in self._maxima and used:  # The kernel has seen any peak between two samples.
             used = {**used, "peak_memory": used["peak_rss"] - self._tree.shared}
-        self._raise(used)
+        self._record_maxima(used)
         return {**self._so_far(), "peak_rss": used.get("peak_rss")}
 
-    def _raise(self, used: dict[str, float]) -> None:
+    def _record_maxima(self, used: dict[str, float]) -> None:
         """Keep each counter's maximum, since a process that nobody waits for loses its counts at exit."""
         names = used.keys() & {*_COUNTERS, "peak_memory"}
-        self._most = self._most | {name: max(used[name], self._most.get(name, 0)) for name in names}
+        self._maxima = self._maxima | {name: max(used[name], self._maxima.get(name, 0)) for name in names}
 
     def _so_far(self) -> dict[str, Any]:
         figures = {name: value for name, value in self._pulse.figures().items() if value}
         if "first_step_at" in figures:
             figures["first_step_s"] = figures.pop("first_step_at") - self._began
-        figures |= {"wall_s": time.monotonic() - self._began, **self._most}
+        figures |= {"wall_s": time.monotonic() - self._began, **self._maxima}
         return {name: float(f"{value:.8g}") if isinstance(value, float) else value for name, value in figures.items()}
 
 
 class Profile:
-    def __init__(self, scope: Scope) -> None:
-        self._scope = scope
-        self._meters: dict[int, Meter] = {}
+    def __init__(self, ctx: AttemptContext) -> None:
+        self._ctx = ctx
+        self._meters: dict[int, RankMeter] = {}
         self._began, self._due_s = time.monotonic(), _FIRST_S
         self._sampling = False
 
     def add(self, rank: int, child: Child, pulse: Pulse) -> None:
-        scope = self._scope
-        if not scope.is_driver:  # A sweep's results are its journal, which has no place for this.
-            cards = [scope.node.info.gpus[position] for position in scope.plan.attempt.ranks[rank].gpus]
-            self._meters[rank] = Meter(child, pulse, cards)
+        ctx = self._ctx
+        if not ctx.is_driver:  # A sweep's results are its journal, which has no place for this.
+            cards = [ctx.node.info.gpus[position] for position in ctx.plan.attempt.ranks[rank].gpus]
+            self._meters[rank] = RankMeter(child, pulse, cards)
 
     def end(self, rank: int) -> None:
         """Send the totals to the results feed, which every job has, so a short job needs no further object."""
@@ -82,12 +82,12 @@ class Profile:
         age_s = time.monotonic() - self._began
         if age_s >= self._due_s and self._meters and not self._sampling:
             while self._due_s <= age_s:
-                self._due_s += interval_s(self._due_s, len(self._scope.plan.attempt.ranks))
+                self._due_s += interval_s(self._due_s, len(self._ctx.plan.attempt.ranks))
             self._sampling = True
-            self._scope.node.start(self._sample())
+            self._ctx.node.start(self._sample())
 
     async def _sample(self) -> None:
-        node, meters = self._scope.node, dict(self._meters)
+        node, meters = self._ctx.node, dict(self._meters)
         try:
             samples, network = await node.in_thread(
                 lambda: ({rank: meter.sample() for rank, meter in meters.items()}, usage.network())
@@ -101,6 +101,6 @@ class Profile:
             self._send("profile", {"kind": "network", "node": node.name, **network})
 
     def _send(self, feed: Feed, row: dict[str, Any]) -> None:
-        scope = self._scope
-        data = json.dumps({**row, "attempt": scope.number, "time": round(time.time(), 3)}, separators=(",", ":"))
-        scope.node.uplink.row(feed, scope.job_id, scope.token, data.encode())
+        ctx = self._ctx
+        data = json.dumps({**row, "attempt": ctx.number, "time": round(time.time(), 3)}, separators=(",", ":"))
+        ctx.node.writer.row(feed, ctx.job_id, ctx.token, data.encode())

@@ -10,42 +10,42 @@ from fleet.model.spec import step_range
 from fleet.model.state import TraceRequest
 from fleet.store.objects.storage import open_storage
 from fleet.system.shared_counters import Pulse
-from workers.attempt.context import Scope
+from workers.attempt.context import AttemptContext
 from workers.errors import SetupError
 
 
 class Traces:
     """Every request gets one row in the profile feed: a trace, or why there is none."""
 
-    def __init__(self, scope: Scope, rank: int) -> None:
-        self._scope, self._rank = scope, rank
+    def __init__(self, ctx: AttemptContext, rank: int) -> None:
+        self._ctx, self._rank = ctx, rank
         self._pulse: Pulse | None = None
         self._seen: set[str] = set()
         self._open: dict[str, TraceRequest] = {}
         self._uploads: list[asyncio.Task[None]] = []
-        if scope.spec.trace_steps:
-            first, end = step_range(scope.spec.trace_steps)
+        if ctx.spec.trace_steps:
+            first, end = step_range(ctx.spec.trace_steps)
             self.ask(TraceRequest("trace_steps", end - first, first=first))
 
     def ask(self, request: TraceRequest) -> None:
-        mine = request.rank in (None, self._rank) and self._rank in self._scope.trainers and not self._scope.is_driver
+        mine = request.rank in (None, self._rank) and self._rank in self._ctx.trainers and not self._ctx.is_driver
         if mine and request.id not in self._seen:
             self._seen.add(request.id)
             self._open[request.id] = request
-            self._pass_on(request)
+            self._forward(request)
 
     def start(self, pulse: Pulse) -> None:
         self._pulse = pulse
         for request in list(self._open.values()):
-            self._pass_on(request)
+            self._forward(request)
 
-    def hear(self, request: str, first: int = 0, steps: int = 0, problem: str | None = None) -> None:
+    def handle(self, request: str, first: int = 0, steps: int = 0, problem: str | None = None) -> None:
         if self._open.pop(request, None) is None:
             return
         if problem:
             self._refuse(request, problem)
         else:
-            self._uploads.append(self._scope.node.start(self._store(request, first, steps)))
+            self._uploads.append(self._ctx.node.start(self._store(request, first, steps)))
 
     async def settle(self) -> None:
         """Answer the open requests after the rank has exited. Rows are accepted only until its exit is reported."""
@@ -56,30 +56,30 @@ class Traces:
         if self._uploads:
             await asyncio.wait(self._uploads)
 
-    def _pass_on(self, request: TraceRequest) -> None:
+    def _forward(self, request: TraceRequest) -> None:
         try:
             if self._pulse:
                 self._pulse.ask_for_trace(asdict(request))
         except OSError as error:
-            self.hear(request.id, problem=f"its node could not pass on the request: {error}")
+            self.handle(request.id, problem=f"its node could not pass on the request: {error}")
 
     async def _store(self, request: str, first: int, steps: int) -> None:
         assert self._pulse
-        scope, file = self._scope, self._pulse.trace_file(request)
-        key = layout.trace(scope.job_id, scope.number, self._rank, first, first + steps)
+        ctx, file = self._ctx, self._pulse.trace_file(request)
+        key = layout.trace(ctx.job_id, ctx.number, self._rank, first, first + steps)
         try:
-            await scope.store(lambda: open_storage(scope.plan.home).put_file(key, file))
+            await ctx.store(lambda: open_storage(ctx.plan.home).put_file(key, file))
         except (FleetError, SetupError, OSError) as error:
             self._refuse(request, f"it could not be stored: {error}")
         else:
             self._answer(request, first=first, steps=steps, key=key, problem=None)
-        await scope.node.in_thread(lambda: file.unlink(missing_ok=True))
+        await ctx.node.in_thread(lambda: file.unlink(missing_ok=True))
 
     def _refuse(self, request: str, problem: str) -> None:
-        self._scope.note(f"rank {self._rank} has no trace: {problem}", warning=True)
+        self._ctx.note(f"rank {self._rank} has no trace: {problem}", warning=True)
         self._answer(request, first=None, steps=0, key=None, problem=problem)
 
     def _answer(self, request: str, **fields: object) -> None:
-        scope = self._scope
-        row = {"kind": "trace", "attempt": scope.number, "rank": self._rank, "request": request, **fields}
-        scope.node.uplink.row("profile", scope.job_id, scope.token, json.dumps(row).encode())
+        ctx = self._ctx
+        row = {"kind": "trace", "attempt": ctx.number, "rank": self._rank, "request": request, **fields}
+        ctx.node.writer.row("profile", ctx.job_id, ctx.token, json.dumps(row).encode())

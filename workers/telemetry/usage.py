@@ -13,12 +13,12 @@ _PSS_SHARE = 0.002
 _LOOPBACK = ("lo", "lo0")
 
 
-class Tree:
+class ProcessTree:
     """A rank and its descendants."""
 
     def __init__(self, pid: int) -> None:
         self._pid = pid
-        self._apportion_at = 0.0
+        self._measure_pss_at = 0.0
         self._beyond_rss = 0
         self.shared = 0
         """How much of the rank's resident memory is attributed to other processes, such as the fork server."""
@@ -39,10 +39,10 @@ class Tree:
     def _memory(self, family: list[psutil.Process]) -> int:
         """The tree's proportional set size. Between two measurements, it moves with the rank's resident size."""
         rss = family[0].memory_info().rss
-        if time.monotonic() >= self._apportion_at:
+        if time.monotonic() >= self._measure_pss_at:
             began, sizes = time.thread_time(), [_pss(process) for process in family]
             self._beyond_rss, self.shared = sum(sizes) - rss, max(0, rss - sizes[0])
-            self._apportion_at = time.monotonic() + (time.thread_time() - began) / _PSS_SHARE
+            self._measure_pss_at = time.monotonic() + (time.thread_time() - began) / _PSS_SHARE
         return int(max(0, rss + self._beyond_rss))
 
 

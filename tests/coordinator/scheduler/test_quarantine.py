@@ -43,16 +43,16 @@ def health(folder, cards=(), **changes):
 
 
 def test_a_disk_that_is_full_or_cannot_be_written_fails_the_check(tmp_path):
-    assert health(tmp_path).ailment() == ""
-    assert "FLEET_MIN_FREE_DISK_MIB" in health(tmp_path, min_free_disk_bytes=2**62).ailment()
-    assert "it cannot write in" in health(tmp_path / "unmounted").ailment()
+    assert health(tmp_path).first_problem() == ""
+    assert "FLEET_MIN_FREE_DISK_MIB" in health(tmp_path, min_free_disk_bytes=2**62).first_problem()
+    assert "it cannot write in" in health(tmp_path / "unmounted").first_problem()
 
 
 def test_an_operators_check_gives_its_last_line_and_one_that_hangs_is_ended(tmp_path, monkeypatch):
-    assert health(tmp_path, health_check="echo fine").ailment() == ""
-    assert health(tmp_path, health_check="echo 1; echo 2 >&2; exit 3").ailment().endswith("code 3: 2")
+    assert health(tmp_path, health_check="echo fine").first_problem() == ""
+    assert health(tmp_path, health_check="echo 1; echo 2 >&2; exit 3").first_problem().endswith("code 3: 2")
     monkeypatch.setattr("workers.node.health._SCRIPT_TIMEOUT_S", 0.05)
-    assert "has not answered" in health(tmp_path, health_check="sleep 600").ailment()
+    assert "has not answered" in health(tmp_path, health_check="sleep 600").first_problem()
 
 
 def test_a_check_that_blocks_counts_as_failed_until_it_answers(tmp_path, monkeypatch):
@@ -105,16 +105,16 @@ def nvml(monkeypatch):
 )
 def test_a_lost_gpu_or_its_memory_errors_fail_the_check_of_the_node_that_offers_it(nvml, tmp_path, answer, ailment):
     nvml["errors"][1] = answer
-    assert health(tmp_path, "01").ailment() == ailment
-    assert health(tmp_path, "0").ailment() == ""
+    assert health(tmp_path, "01").first_problem() == ailment
+    assert health(tmp_path, "0").first_problem() == ""
 
 
 def test_nvml_is_missed_only_if_it_once_answered(nvml, tmp_path):
     check, absent = health(tmp_path, "0"), pynvml.NVMLError(pynvml.NVML_ERROR_DRIVER_NOT_LOADED)
     for nvml["init"] in (absent, None):
-        assert check.ailment() == ""
+        assert check.first_problem() == ""
     nvml["init"] = absent
-    assert "NVML has stopped answering" in check.ailment()
+    assert "NVML has stopped answering" in check.first_problem()
 
 
 @pytest.mark.parametrize(
@@ -130,5 +130,5 @@ def test_nvml_is_missed_only_if_it_once_answered(nvml, tmp_path):
 )
 def test_a_node_whose_gpus_are_of_one_model_has_it_as_a_label(nvml, names, declared, label):
     nvml["names"] = names
-    offer = hardware.Offer.detect(cpus=1, gpus=None, memory=1, custom={}, labels=declared, stretch=False)
+    offer = hardware.NodeResources.detect(cpus=1, gpus=None, memory=1, custom={}, labels=declared, stretch=False)
     assert offer.labels.get("gpu") == label
