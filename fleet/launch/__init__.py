@@ -1,4 +1,4 @@
-"""Ways to bring a job: job files, experiment files, launch layers and Trial classes."""
+"""Ways to describe and start a job: job files, experiment files, launch layers and Trial classes."""
 
 from fleet.launch.info import ExperimentInfo, get_experiment
 

@@ -5,7 +5,7 @@ import shlex
 import sys
 from pathlib import Path
 
-from fleet.launch import ranks
+from fleet.launch import layer_runtime
 
 _ALWAYS = ("no-local-rank", "no-ssh", "no-ssh-check")
 _FROM_TORCHRUN = {"CROSS_RANK": "GROUP_RANK", "CROSS_SIZE": "GROUP_WORLD_SIZE", "LOCAL_SIZE": "LOCAL_WORLD_SIZE"}
@@ -13,16 +13,16 @@ _PLACE = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT", "CUD
 
 
 def main() -> None:
-    line = ranks.begin(sys.argv[1:])
-    ranks.ignore(option for option in line.options if option.name not in _ALWAYS)
+    line = layer_runtime.begin(sys.argv[1:])
+    layer_runtime.ignore(option for option in line.options if option.name not in _ALWAYS)
     for folder in (Path(os.path.expanduser("~")), Path()):
         _load_variables(folder / os.environ.get("DS_ENV_FILE", ".deepspeed_env"))
     os.environ.update({name: os.environ[source] for name, source in _FROM_TORCHRUN.items() if source in os.environ})
     if os.environ.get("CUDA_VISIBLE_DEVICES") == "":
         os.environ.setdefault("DS_ACCELERATOR", "cpu")
     if line.trial:
-        ranks.say("the Trial runs on DDP rather than DeepSpeed")
-    ranks.run(line)
+        layer_runtime.say("the Trial runs on DDP rather than DeepSpeed")
+    layer_runtime.run(line)
 
 
 def _load_variables(file: Path) -> None:
@@ -31,14 +31,14 @@ def _load_variables(file: Path) -> None:
             continue
         name, equals, value = (part.strip() for part in text.partition("="))
         if not (equals and name.isidentifier()):
-            ranks.refuse(f"line {number} of {file} is not NAME=VALUE")
+            layer_runtime.refuse(f"line {number} of {file} is not NAME=VALUE")
         if name in _PLACE or name in _FROM_TORCHRUN.values():
-            ranks.say(f"warning: {name} in {file} has no effect: Fleet sets it for each rank")
+            layer_runtime.say(f"warning: {name} in {file} has no effect: Fleet sets it for each rank")
             continue
         try:
             os.environ[name] = " ".join(shlex.split(value)) if value.startswith(("'", '"')) else value
         except ValueError:
-            ranks.refuse(f"line {number} of {file} has a quote that is not closed")
+            layer_runtime.refuse(f"line {number} of {file} has a quote that is not closed")
 
 
 if __name__ == "__main__":

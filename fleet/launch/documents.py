@@ -17,14 +17,14 @@ from fleet.system import files
 
 Keys = tuple[Any, ...]
 
-_MOST_VALUES = 100_000
-_DEEPEST = 50
-_WHOLE = re.compile(r"[-+]?(0|[1-9](_?\d)*)")
-_REAL = re.compile(r"[-+]?((\d(_?\d)*)?\.\d+|\d(_?\d)*\.|(?=\d+[eE])\d+)([eE][-+]?\d+)?")
+_MAX_VALUES = 100_000
+_MAX_DEPTH = 50
+_INTEGER = re.compile(r"[-+]?(0|[1-9](_?\d)*)")
+_FLOAT = re.compile(r"[-+]?((\d(_?\d)*)?\.\d+|\d(_?\d)*\.|(?=\d+[eE])\d+)([eE][-+]?\d+)?")
 _WORDS = {"true": True, "false": False, ".inf": float("inf"), "-.inf": float("-inf")}
 
 
-class Bare(str):
+class Unquoted(str):
     """A value that was typed without quotes. It stays text until `typed` is asked what it looks like."""
 
     __slots__ = ()
@@ -41,8 +41,8 @@ class _Loader(yaml.SafeLoader):
 
     def compose_node(self, parent: Any, index: Any) -> Any:
         self._depth += 1
-        if self._depth > _DEEPEST:
-            raise yaml.MarkedYAMLError(problem=f"it is nested over {_DEEPEST} deep", problem_mark=self.get_mark())
+        if self._depth > _MAX_DEPTH:
+            raise yaml.MarkedYAMLError(problem=f"it is nested over {_MAX_DEPTH} deep", problem_mark=self.get_mark())
         node = super().compose_node(parent, index)
         self._depth -= 1
         return node
@@ -60,7 +60,7 @@ class _Loader(yaml.SafeLoader):
 
 def _text(loader: _Loader, node: Any) -> str:
     text = str(loader.construct_scalar(node))
-    return text if node.style else Bare(text)
+    return text if node.style else Unquoted(text)
 
 
 _Loader.add_constructor("tag:yaml.org,2002:str", _text)
@@ -71,31 +71,31 @@ class Document:
     fields: dict[str, Any]
     path: Path | None = None
     lines: dict[Keys, int] = field(default_factory=dict)
-    """0 for a key that was set from outside the file."""
+    """Each key's line number, or 0 for a key that was set from outside the file."""
 
     def set(self, assignment: str) -> None:
-        """`a.b=value`, where the value is YAML."""
+        """Apply an assignment such as `a.b=value`, where the value is YAML."""
         name, equals, text = assignment.partition("=")
         if not (equals and all(keys := tuple(name.split(".")))):
             raise SpecError(f"--set takes KEY=VALUE, as in sweep.num_samples=20 (got {assignment!r})")
         try:
             # Anything else is one value, whatever colons or hashes it holds.
-            value = _yaml(text, {}) if text == "null" or text.startswith(("[", "{", '"', "'")) else Bare(text)
+            value = _yaml(text, {}) if text == "null" or text.startswith(("[", "{", '"', "'")) else Unquoted(text)
         except (yaml.YAMLError, ValueError) as error:
             raise SpecError(f"--set {name}: {getattr(error, 'problem', error)}") from None
-        self.fields = _with(self.fields, keys, value, name)
+        self.fields = _with_value(self.fields, keys, value, name)
         self.lines = {known: line for known, line in self.lines.items() if known[: len(keys)] != keys} | {keys: 0}
 
     def where(self, keys: Keys) -> str:
-        """Such as `job.yaml, line 3: `."""
+        """A prefix for a message about these keys, such as `job.yaml, line 3: `."""
         line = next((self.lines[keys[:n]] for n in range(len(keys), 0, -1) if keys[:n] in self.lines), None)
         if self.path is None or line == 0:
             return ""
         return f"{self.path}, line {line}: " if line else f"{self.path}: "
 
     @contextlib.contextmanager
-    def blamed(self, *keys: Any) -> Iterator[None]:
-        """Errors say where in the file they are: by their own keys, or else by these."""
+    def locating_errors(self, *keys: Any) -> Iterator[None]:
+        """Add the file and line to errors: the line of the error's own keys, or else the line of `keys`."""
         try:
             yield
         except FieldError as error:
@@ -124,7 +124,7 @@ def load(path: Path) -> Document:
     except json.JSONDecodeError as error:
         raise SpecError(f"{path}, line {error.lineno}: {error.msg}") from None
     except RecursionError:
-        raise SpecError(f"{path}: it is nested over {_DEEPEST} deep") from None
+        raise SpecError(f"{path}: it is nested over {_MAX_DEPTH} deep") from None
     except (ValueError, yaml.YAMLError) as error:
         raise SpecError(f"{path}: {' '.join(str(error).split())}") from None
     if not isinstance(fields, dict):
@@ -133,16 +133,16 @@ def load(path: Path) -> Document:
 
 
 def typed(value: Any) -> Any:
-    """Bare values as the numbers and booleans that they look like, as in YAML 1.2: `1e-3` is a number, `no` is text."""
+    """Convert unquoted values to numbers and booleans as YAML 1.2 does: `1e-3` is a number, `no` is text."""
     if isinstance(value, dict):
-        return {str(key) if isinstance(key, Bare) else key: typed(item) for key, item in value.items()}
+        return {str(key) if isinstance(key, Unquoted) else key: typed(item) for key, item in value.items()}
     if isinstance(value, list):
         return [typed(item) for item in value]
-    if not isinstance(value, Bare):
+    if not isinstance(value, Unquoted):
         return value
-    if _WHOLE.fullmatch(value):
+    if _INTEGER.fullmatch(value):
         return int(value)
-    return float(value) if _REAL.fullmatch(value) else _WORDS.get(value.lower(), str(value))
+    return float(value) if _FLOAT.fullmatch(value) else _WORDS.get(value.lower(), str(value))
 
 
 def _decode(data: bytes) -> str:
@@ -181,28 +181,28 @@ def _yaml(source: str, lines: dict[Keys, int]) -> Any:
     root = loader.get_single_node()
     if root is None:
         return None
-    _survey(root, lines)
+    _record_lines(root, lines)
     return loader.construct_document(root)
 
 
 def _json(source: str, lines: dict[Keys, int]) -> Any:
-    value = json.loads(source, parse_float=Bare)
-    # JSON is YAML but for its tabs, and that reader knows the lines, and which keys are repeated.
+    value = json.loads(source, parse_float=Unquoted)
+    # Apart from tabs, JSON is valid YAML, and the YAML parser finds line numbers and repeated keys.
     with contextlib.suppress(yaml.scanner.ScannerError, yaml.parser.ParserError, yaml.reader.ReaderError):
         if root := _Loader(source.replace("\t", " ")).get_single_node():
-            _survey(root, lines)
+            _record_lines(root, lines)
     return value
 
 
-def _survey(root: yaml.Node, lines: dict[Keys, int]) -> None:
+def _record_lines(root: yaml.Node, lines: dict[Keys, int]) -> None:
     """Aliases can make a few lines stand for billions of values, so they are counted before they are built."""
     waiting: list[tuple[Keys, yaml.Node]] = [((), root)]
-    for _ in range(_MOST_VALUES):
+    for _ in range(_MAX_VALUES):
         if not waiting:
             return
         keys, node = waiting.pop()
-        if len(keys) > _DEEPEST:
-            raise ValueError(f"its aliases are nested over {_DEEPEST} deep")
+        if len(keys) > _MAX_DEPTH:
+            raise ValueError(f"its aliases are nested over {_MAX_DEPTH} deep")
         for position, item in enumerate(node.value if isinstance(node, yaml.CollectionNode) else ()):
             key, child = item if isinstance(item, tuple) else (item, item)
             if not isinstance(item, tuple):
@@ -215,16 +215,16 @@ def _survey(root: yaml.Node, lines: dict[Keys, int]) -> None:
                 )
             lines.setdefault(below, key.start_mark.line + 1)
             waiting.append((below, child))
-    raise ValueError(f"it has over {_MOST_VALUES} values, counting what its aliases stand for")
+    raise ValueError(f"it has over {_MAX_VALUES} values, counting what its aliases stand for")
 
 
-def _with(node: Any, keys: Keys, value: object, name: str) -> Any:
-    """A copy, since an alias may stand for the same node elsewhere."""
+def _with_value(node: Any, keys: Keys, value: object, name: str) -> Any:
+    """A copy of `node` with the value set. It is not changed in place, since an alias may share it."""
     if not keys:
         return value
     if isinstance(node, list) and keys[0].isdecimal() and (at := int(keys[0])) < len(node):
-        return [*node[:at], _with(node[at], keys[1:], value, name), *node[at + 1 :]]
+        return [*node[:at], _with_value(node[at], keys[1:], value, name), *node[at + 1 :]]
     if not isinstance(node, dict | None):
         raise SpecError(f"cannot set {name}: what comes before {keys[0]!r} has no such key")
-    changed = {**(node or {}), keys[0]: _with((node or {}).get(keys[0]), keys[1:], value, name)}
+    changed = {**(node or {}), keys[0]: _with_value((node or {}).get(keys[0]), keys[1:], value, name)}
     return {key: item for key, item in changed.items() if item is not None or key != keys[0]}

@@ -3,7 +3,7 @@
 import os
 import sys
 
-from fleet.launch import ranks
+from fleet.launch import layer_runtime
 from fleet.model.layers import Option
 
 _SAME_NAME = (
@@ -34,22 +34,22 @@ _SWITCHES = {
 
 
 def main() -> None:
-    line = ranks.begin(sys.argv[1:])
+    line = layer_runtime.begin(sys.argv[1:])
     options = [option for option in line.options if option.name != "autohorovod"]
     direct = options != line.options and os.environ["WORLD_SIZE"] == "1"
     if direct:
-        ranks.say(
+        layer_runtime.say(
             f"with --autohorovod and one rank, the {'Trial' if line.trial else 'command'} runs directly, with no MPI"
         )
     if line.trial:
-        ranks.ignore(options)
+        layer_runtime.ignore(options)
         if not direct:
-            ranks.say("the Trial runs on DDP rather than Horovod")
+            layer_runtime.say("the Trial runs on DDP rather than Horovod")
     else:
         for option in options:
             _honour(option)
     if direct or line.trial:
-        ranks.run(line)
+        layer_runtime.run(line)
     else:
         from fleet.launch import mpi
 
@@ -58,10 +58,10 @@ def main() -> None:
 
 def _honour(option: Option) -> None:
     if option.name in _VALUES:
-        value = option.value or ranks.refuse(f"{option.written} needs a value")
+        value = option.value or layer_runtime.refuse(f"{option.written} needs a value")
         if option.name == "fusion-threshold-mb":
             if not value.isdecimal():
-                ranks.refuse(f"{option.written} takes a whole number, not {value}")
+                layer_runtime.refuse(f"{option.written} takes a whole number, not {value}")
             value = str(int(value) << 20)
         os.environ[f"HOROVOD_{_VALUES[option.name]}"] = value
     elif option.name in _SWITCHES:
@@ -70,10 +70,10 @@ def _honour(option: Option) -> None:
     elif option.name == "tcp":
         os.environ["NCCL_IB_DISABLE"] = "1"
     elif option.name in ("network-interface", "network-interfaces"):
-        value = option.value or ranks.refuse(f"{option.written} needs a value")
+        value = option.value or layer_runtime.refuse(f"{option.written} needs a value")
         os.environ.update(GLOO_SOCKET_IFNAME=value, NCCL_SOCKET_IFNAME=value)
     elif option.name != "mpi":
-        ranks.ignore([option])
+        layer_runtime.ignore([option])
 
 
 if __name__ == "__main__":

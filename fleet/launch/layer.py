@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Sequence
 
-from fleet.launch import ranks
+from fleet.launch import layer_runtime
 
 __all__ = ["run"]
 
@@ -14,6 +14,6 @@ def run(argv: Sequence[str] | None = None) -> None:
     A Python command runs in this process if it can, and then this returns or raises when it does. Any other
     command replaces the process.
     """
-    line = ranks.begin(sys.argv[1:] if argv is None else argv)
-    ranks.ignore(line.options)
-    ranks.run(line)
+    line = layer_runtime.begin(sys.argv[1:] if argv is None else argv)
+    layer_runtime.ignore(line.options)
+    layer_runtime.run(line)

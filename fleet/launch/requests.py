@@ -1,4 +1,4 @@
-"""A job or a sweep as it was asked for, with the document that its mistakes are to be found in."""
+"""A request for a job or a sweep. It keeps its source document, so that errors can name a file and a line."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -27,10 +27,10 @@ class Request:
     warnings: tuple[str, ...] = ()
     sweep: "SweepSection | None" = None
     settings: dict[str, str] | None = None
-    """Of an experiment: what decides its result, beside its command and its hyperparameters."""
+    """For an experiment: the settings that affect its result, apart from its command and hyperparameters."""
 
     def resolved(self) -> dict[str, Any]:
-        """Checked, and with every default filled in. Contacts nothing."""
+        """The validated spec with every default filled in. This does not contact the fleet."""
         spec = self._checked()[0]
         unset = {name for name in CLIENT_FIELDS if not getattr(spec, name)}
         shown = {**spec.model_dump(mode="json", exclude=unset), "resume": spec.resume}
@@ -51,22 +51,23 @@ class Request:
             console.say(f"warning: {warning}")
 
     def _checked(self) -> tuple[JobSpec, Path]:
-        with self.document.blamed():
+        with self.document.locating_errors():
             spec, folder = submitting.resolve(self.fields, self.folder)
-        with self.document.blamed("command"):
+        with self.document.locating_errors("command"):
             submitting.check_script(spec, folder)
-        with self.document.blamed("resume"):
+        with self.document.locating_errors("resume"):
             spec.check_resume(is_sweep=self.sweep is not None)
         if self.sweep:
-            with self.document.blamed("sweep"):
+            with self.document.locating_errors("sweep"):
                 self.sweep.check(spec, folder)
         return spec, folder
 
 
 def request_for(document: Document, given: Mapping[str, Any], folder: Path, warnings: tuple[str, ...] = ()) -> Request:
     fields = {name: typed(value) if name == "params" else value for name, value in given.items()}
-    with document.blamed():
-        for name in fields.keys() - FILE_KEYS - REPEATABLE_FIELDS:
+    with document.locating_errors():
+        if unknown := fields.keys() - FILE_KEYS - REPEATABLE_FIELDS:
+            name = min(unknown)
             raise FieldError([((name,), unknown_key((name,), {*FILE_KEYS, "entrypoint"}))])
         if (section := fields.pop("sweep", None)) is None:
             return Request(document, fields, folder, warnings)

@@ -4,7 +4,7 @@ import inspect
 import pkgutil
 from typing import Any
 
-from fleet.launch import parts
+from fleet.launch import sweep_components
 from fleet.launch.requests import FILE_KEYS
 from fleet.launch.sweeps import SweepSection
 from fleet.model import limits
@@ -15,7 +15,7 @@ _SCALAR = {"type": ["string", "number", "boolean"]}
 _WORDS = {"anyOf": [{"type": "string"}, {"type": "array", "items": _SCALAR}]}
 _TIME = {"type": ["number", "string", "null"], "description": "Seconds, or a time such as 90s, 5m or 1h30m."}
 
-# Where people may write more than the spec goes on to hold.
+# Keys that a job file may write in more forms than the spec stores.
 _AS_WRITTEN = {
     **dict.fromkeys(("command", "resume_args", "pip", "preload", "secrets", "after"), _WORDS),
     **{name: {"type": "object", "additionalProperties": _SCALAR} for name in ("env", "label_selector")},
@@ -44,27 +44,28 @@ def job_schema() -> dict[str, Any]:
     return {
         "$schema": "https://json-schema.org/draft/2020-12/schema",
         "title": "A Fleet job",
-        **_closed(
-            {name: _AS_WRITTEN.get(name, job[name]) for name in job if name in FILE_KEYS} | {"sweep": _closed(sweep)}
+        **_strict_object(
+            {name: _AS_WRITTEN.get(name, job[name]) for name in job if name in FILE_KEYS}
+            | {"sweep": _strict_object(sweep)}
         ),
         "patternProperties": {"^(x-|\\$schema$)": {}, f"^({'|'.join(sorted(REPEATABLE_FIELDS))})$": {}},
         "required": ["command"],
-        "$defs": {role: _part(kinds) for role, kinds in parts.PARTS.items()},
+        "$defs": {role: _component(kinds) for role, kinds in sweep_components.BUILT_IN.items()},
     }
 
 
-def _part(kinds: dict[str, str]) -> dict[str, Any]:
-    users = {"type": "string", "pattern": ":"}
-    forms = [{"enum": list(kinds)}] * bool(kinds) + [users]
+def _component(kinds: dict[str, str]) -> dict[str, Any]:
+    import_path = {"type": "string", "pattern": ":"}
+    forms: list[dict[str, Any]] = [{"enum": list(kinds)}, import_path] if kinds else [import_path]
     for name, kind in kinds.items():
         arguments: dict[str, Any] = {
             argument: {} for argument in inspect.signature(pkgutil.resolve_name(kind)).parameters
         }
-        forms.append({**_closed({"type": {"const": name}, **arguments}), "required": ["type"]})
-    return {"anyOf": [*forms, {"type": "object", "properties": {"type": users}, "required": ["type"]}]}
+        forms.append({**_strict_object({"type": {"const": name}, **arguments}), "required": ["type"]})
+    return {"anyOf": [*forms, {"type": "object", "properties": {"type": import_path}, "required": ["type"]}]}
 
 
-def _closed(properties: dict[str, Any]) -> dict[str, Any]:
+def _strict_object(properties: dict[str, Any]) -> dict[str, Any]:
     tidied = {name: _standard(each) for name, each in properties.items()}
     return {"type": "object", "properties": tidied, "additionalProperties": False}
 

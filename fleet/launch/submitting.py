@@ -38,7 +38,7 @@ def read(
         document.set(assignment)
     document.lines |= {(name,): 0 for name, value in options.items() if not isinstance(value, Mapping)}
     fields = overlaid({name: value for name, value in document.fields.items() if value is not None}, options)
-    # What only anchors are kept under, as in a Compose file, and what editors look for.
+    # `x-` keys only hold YAML anchors, as in a Compose file, and `$schema` is for editors.
     fields = {str(name): value for name, value in fields.items() if not str(name).startswith(("x-", "$schema"))}
     if fields.keys() & {"command", "function"} or not fields.keys() & _EXPERIMENTS_KEYS:
         return request_for(document, fields, folder)
@@ -66,12 +66,12 @@ def _document(target: Target) -> tuple[Document, Path]:
         if isinstance(given := fields.get(name), str) and "://" not in given:
             fields[name] = os.path.abspath(folder / os.path.expanduser(given))
     if "start_from" in fields:
-        with document.blamed("start_from"):
+        with document.locating_errors("start_from"):
             fields["start_from"] = start_from.normalize(fields["start_from"], folder)
     if isinstance(fields.get("command"), list):
         fields["command"] = list(map(_as_word, fields["command"]))
     if "pip" in fields:
-        with document.blamed("pip"):
+        with document.locating_errors("pip"):
             fields["pip"] = requirements(fields["pip"], folder)
     return document, folder
 

@@ -12,7 +12,7 @@ from fleet import tune
 from fleet.client.display import console
 from fleet.client.job import Job
 from fleet.client.submission.start_from import JobReference
-from fleet.launch import parts
+from fleet.launch import sweep_components
 from fleet.launch.documents import typed
 from fleet.model.errors import FieldError, SpecError
 from fleet.model.fields import Amount, Model, Seconds, Text, Whole, explained
@@ -20,10 +20,6 @@ from fleet.model.spec import JobSpec
 
 Count = Annotated[Whole, Field(ge=1)]
 Part = str | dict[str, Any]
-
-
-class NeedsSuccess(tune.Callback):
-    """The stored definitions of 0.1.0 name it. The driver now does its work."""
 
 
 class SweepSection(Model):
@@ -42,12 +38,12 @@ class SweepSection(Model):
     needs_success: bool = True
     """The sweep fails if all of its trials do."""
     restore: Text | None = None
-    """The id or the path of a sweep to take up again."""
+    """The id or the path of a sweep to restore."""
     errored: Literal["resume", "restart"] | None = None
-    """What becomes of its failed trials."""
+    """What a restore does with the sweep's failed trials."""
     callbacks: list[Part] = []
     bundles: list[dict[Text, Amount]] = []
-    """Beside the job's own, for `tune.get_executor()`."""
+    """Resources to reserve in addition to the job's own, for `tune.get_executor()`."""
 
     def check(self, spec: JobSpec, folder: Path) -> None:
         with _importing_from(folder):
@@ -65,7 +61,7 @@ class SweepSection(Model):
 
     def _tuner(self, spec: JobSpec, folder: Path) -> tune.Tuner:
         def part(role: str) -> Any:
-            return getattr(self, role) and parts.part(role, getattr(self, role), ("sweep", role))
+            return getattr(self, role) and sweep_components.build(role, getattr(self, role), ("sweep", role))
 
         if self.stop and self.stopper:
             raise SpecError("give sweep.stop or sweep.stopper, but not both")
@@ -81,10 +77,14 @@ class SweepSection(Model):
         limits = self.model_dump(
             include={"num_samples", "max_concurrent_trials", "max_pending_trials", "time_budget_s"}
         )
-        callbacks = [parts.part("callback", each, ("sweep", "callbacks", n)) for n, each in enumerate(self.callbacks)]
+        callbacks = [
+            sweep_components.build("callback", each, ("sweep", "callbacks", n)) for n, each in enumerate(self.callbacks)
+        ]
         return tune.Tuner(
             script,
-            param_space={name: parts.space(value, ("sweep", "space", name)) for name, value in self.space.items()},
+            param_space={
+                name: sweep_components.space(value, ("sweep", "space", name)) for name, value in self.space.items()
+            },
             tune_config=tune.TuneConfig(self.mode, self.metric, part("searcher"), part("scheduler"), **limits),
             run_config=tune.RunConfig(
                 stop=self.stop or part("stopper"),
@@ -103,7 +103,7 @@ def parse(section: object) -> SweepSection:
 
 @contextlib.contextmanager
 def _importing_from(folder: Path) -> Iterator[None]:
-    """Users' own searchers and callbacks are beside the file. One of the wrong kind is the file's mistake."""
+    """Import users' searchers and callbacks from the job file's folder. A wrong type is an error in the file."""
     sys.path.insert(0, str(folder))
     try:
         yield

@@ -3,17 +3,17 @@
 import os
 import sys
 
-from fleet.launch import ranks
+from fleet.launch import layer_runtime
 
 
 def main() -> None:
-    line = ranks.begin(sys.argv[1:])
+    line = layer_runtime.begin(sys.argv[1:])
     for option in line.options:
         if option.name == "role" and option.value:
             os.environ["ROLE_NAME"] = option.value
         else:
-            ranks.ignore([option])
-    ranks.run(line)
+            layer_runtime.ignore([option])
+    layer_runtime.run(line)
 
 
 if __name__ == "__main__":

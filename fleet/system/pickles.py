@@ -10,6 +10,8 @@ from types import ModuleType
 from typing import IO, Any
 
 MOVED = {
+    "fleet.launch.documents:Bare": "fleet.launch.documents:Unquoted",
+    "fleet.launch.sweeps:NeedsSuccess": "fleet.tune.callback:Callback",
     "fleet.store.s3": "fleet.store.objects.s3",
     "fleet.store.storage": "fleet.store.objects.storage",
     "fleet.tune.clerk": "fleet.tune.engine.command_handlers",

@@ -1,4 +1,4 @@
-"""Distributed training: trainers for the submitting program, and `report` and its kin for the ranks."""
+"""Distributed training: trainers for the submitting program, and functions such as `report` for the ranks."""
 
 import importlib
 import os
@@ -50,8 +50,8 @@ __all__ = [
     "should_checkpoint_and_stop",
 ]
 
-# Under a wrapper such as a shell script, the first Python process to get here is the rank; any that it
-# starts inherit the variable, and are its helpers.
+# Under a wrapper such as a shell script, the first Python process that imports this package is the rank.
+# Its child processes inherit the variable, so they know that they are not the rank.
 if link.SOCKET_VARIABLE in os.environ:
     os.environ.setdefault(link.OWNER_VARIABLE, str(os.getpid()))
 
@@ -62,6 +62,6 @@ else:
     def __getattr__(name: str) -> Any:
         if name in ("torch", "collective"):
             return importlib.import_module(f"{__name__}.{name}")
-        if name == "DataConfig":  # It brings pyarrow, which few ranks and no driver need.
+        if name == "DataConfig":  # It imports pyarrow, which few ranks and no driver need.
             return importlib.import_module(f"{__name__}.data_config").DataConfig
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

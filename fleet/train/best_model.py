@@ -1,7 +1,7 @@
 """Carrying a framework's best model from one attempt to the next.
 
-Lightning and Transformers remember it by a local path, which another node does not have. So each checkpoint holds a
-copy, and a resumed attempt puts that where the framework looks.
+Lightning and Transformers remember their best model by a local path, which another node does not have. So each
+checkpoint holds a copy of that model, and a resumed attempt puts the copy where the framework looks for it.
 """
 
 from collections.abc import Callable
@@ -14,7 +14,7 @@ FOLDER = "fleet_best"
 
 
 def copy(source: Path, target: Path) -> None:
-    """A file or a folder. Each file appears whole, since ranks on a shared file system may write it together."""
+    """Copy a file or a folder. Each file appears atomically, since ranks on a shared file system may all write it."""
     for original, duplicate in _pairs(source, target):
         duplicate.parent.mkdir(parents=True, exist_ok=True)
         with files.replacing(duplicate) as temporary:
@@ -22,7 +22,7 @@ def copy(source: Path, target: Path) -> None:
 
 
 def put_back(source: Path, target: Path, barrier: Callable[[], object]) -> None:
-    """Every rank must call it. Ranks take turns, so that a folder which they share is written only once."""
+    """Restore the best model. Every rank must call this. Ranks take turns, so a shared folder is written only once."""
     context = functions.get_context()
     if context.get_world_rank() == 0:
         copy(source, target)

@@ -1,4 +1,4 @@
-"""Hooks into a run. They run in its driver: a process on a node, without torch, that outlives attempts."""
+"""A trainer's callbacks. They run in the job's driver: a process on a node, without torch, that outlives attempts."""
 
 import functools
 from collections.abc import Callable
@@ -28,7 +28,7 @@ class TrainRunContext:
 
 
 class WorkerGroup(Protocol):
-    """An attempt's ranks, started but yet to load the training function."""
+    """An attempt's ranks, after they have started and before they load the training function."""
 
     def execute(self, fn: Callable[..., Any], *args: Any, **kwargs: Any) -> list[Any]:
         """Call `fn` on every rank. Returns the values in order of rank."""
@@ -47,30 +47,30 @@ class UserCallback(Callback):
     def after_report(
         self, run_context: TrainRunContext, metrics: list[dict[str, Any]], checkpoint: Checkpoint | None
     ) -> None:
-        """Once for each result, with the metrics of each rank that reported it, after its checkpoint is committed."""
+        """Called for each result, with each reporting rank's metrics, after its checkpoint is committed."""
 
     def after_exception(self, run_context: TrainRunContext, worker_exceptions: dict[int, BaseException]) -> None:
-        """Once for each attempt in which ranks failed."""
+        """Called for each attempt in which ranks failed."""
 
 
 class ControllerCallback(Callback):
     def after_controller_start(self, train_run_context: TrainRunContext) -> None:
-        """Before any rank loads the training function."""
+        """Called before any rank loads the training function."""
 
     def before_controller_shutdown(self) -> None:
-        """When the run has ended, whatever its outcome."""
+        """Called when the run has ended, whatever its outcome."""
 
     def after_controller_finish(self, result: Result) -> None:
-        """Last of all."""
+        """Called last, with the run's result."""
 
 
 class WorkerGroupCallback(Callback):
     def after_worker_group_start(self, worker_group: WorkerGroup) -> None:
-        """In each attempt, before the ranks load the training function. They start in fresh interpreters."""
+        """Called in each attempt, before the ranks load the training function. The ranks are not forked."""
 
 
 def check(callback: object) -> None:
-    """A hook that would never be called is a mistake, and a quiet one."""
+    """Refuse a callback that defines a hook which Fleet would never call, such as a misspelt one."""
     kinds = [kind for kind in (UserCallback, ControllerCallback, WorkerGroupCallback) if isinstance(callback, kind)]
     if not kinds:
         raise TypeError(

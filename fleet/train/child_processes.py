@@ -1,7 +1,7 @@
 """Letting a training function's own classes and functions reach its child processes, such as DataLoader workers.
 
-They came to the rank by value, so a child that is not forked has nowhere to import them from, and `multiprocessing`
-sends classes and functions by name.
+`multiprocessing` sends classes and functions by name. These were pickled by value, so a child process that is not
+forked has no module to import them from.
 """
 
 import multiprocessing
@@ -41,7 +41,7 @@ def _reduce(_: ForkingPickler, thing: object) -> Any:
 
 
 def _rebuild(function: Any, arguments: tuple[Any, ...]) -> Any:
-    """A child that was not forked begins here, and may have to send the same classes back in its batches."""
+    """Runs in a child that was not forked, and prepares it to send the same classes back in its batches."""
     global _all_forked
     if getattr(ForkingPickler, "reducer_override", None) is not _reduce:
         _all_forked = False

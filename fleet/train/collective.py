@@ -18,7 +18,7 @@ def barrier() -> None:
 
 
 def broadcast_from_rank_zero(data: T) -> T:
-    """Rank 0's `data`, on every rank. For small values: it travels through Redis."""
+    """Return rank 0's `data` on every rank. It travels through Redis, so keep it small."""
     current = session.current()
     if current is None:
         return data

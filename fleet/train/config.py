@@ -10,7 +10,7 @@ from fleet.client.submission import start_from as start_points
 from fleet.client.submission.runtime_env import runtime_fields
 from fleet.model.errors import SpecError
 
-_AS_IN_THE_SPEC = (
+_SPEC_KEYS = (
     "priority",
     "preemptible",
     "pool",
@@ -30,10 +30,10 @@ def refuse(what: str, instead: str) -> SpecError:
 
 
 def _check(**fields: object) -> None:
-    """Fail where the mistake was made, by the rules that the job's spec will be held to."""
+    """Validate these spec fields now, so that the traceback points at the line that set them."""
     from fleet.model.spec import parse_spec
 
-    # A missing order is for submission to judge, since a sweep may supply it.
+    # A missing checkpoint order is checked at submission, since a sweep may supply it.
     parse_spec({"command": ["-"], "checkpoint_order": "max", **fields})
 
 
@@ -43,10 +43,10 @@ def _is_searched(value: object) -> bool:
 
 @dataclass
 class ScalingConfig:
-    """The gang. A rank reserves one CPU or, with `use_gpu`, one GPU, unless `resources_per_worker` says more."""
+    """The ranks and their resources. By default each reserves one CPU or, with `use_gpu`, one GPU."""
 
     num_workers: int | tuple[int, int] = 1
-    """Or the least and the most, for an elastic job."""
+    """For an elastic job, a pair: the minimum and the maximum."""
     use_gpu: bool = False
     resources_per_worker: Mapping[str, float] | None = None
     placement_strategy: str = "PACK"
@@ -54,11 +54,11 @@ class ScalingConfig:
     accelerator_type: str | None = None
     """Such as "A100". It selects nodes by their label `gpu`."""
     trainer_resources: Mapping[str, float] | None = None
-    """Has no meaning here: no trainer process holds resources."""
+    """Has no effect, since no trainer process holds resources."""
 
     def __post_init__(self) -> None:
         if any(map(_is_searched, (*vars(self).values(), *(self.resources_per_worker or {}).values()))):
-            return  # Part of a sweep's space. Each trial's own is checked.
+            return  # This is part of a search space. Each trial's resolved config is checked instead.
         if self.use_gpu != (self.num_gpus_per_worker > 0):
             raise SpecError(f"use_gpu={self.use_gpu} contradicts resources_per_worker={self.resources_per_worker}")
         _check(**self._fields())
@@ -89,12 +89,12 @@ class ScalingConfig:
 
 @dataclass
 class FailureConfig:
-    """`max_failures` counts failures of the job's own processes; -1 is no limit. Lost nodes are free."""
+    """`max_failures` counts failures of the job's own processes; -1 is no limit. A lost node does not count."""
 
     max_failures: int = 0
     hang_timeout_s: float | None = None
     controller_failure_limit: int = -1
-    """Has no meaning here: a coordinator's failure does not touch a job."""
+    """Has no effect, since a coordinator's failure does not affect a job."""
     fail_fast: bool | Literal["raise"] = False
     """For sweeps: end at the first trial that fails. With "raise", `fit()` then raises."""
 
@@ -118,7 +118,7 @@ class CheckpointConfig:
     checkpoint_frequency: int = 0
     """For a sweep's `Trainable` class: save every this many iterations."""
     checkpoint_at_end: bool | None = None
-    """For a sweep's `Trainable` class: save when it stops. By default it does, if it knows how."""
+    """For a sweep's `Trainable` class: save when it stops. By default it saves if it defines how to."""
 
     def __post_init__(self) -> None:
         if not (isinstance(self.checkpoint_frequency, int) and self.checkpoint_frequency >= 0):
@@ -153,7 +153,7 @@ class RunConfig:
     progress_reporter: Any = None
     """For sweeps: a `CLIReporter`, which says what the table of trials shows."""
     log_to_file: bool | str | tuple[str, str] = False
-    """Has no meaning here: every rank's output is always stored."""
+    """Has no effect, since every rank's output is always stored."""
     _: KW_ONLY
     preemptible: bool = True
     pool: str = "default"
@@ -193,7 +193,7 @@ class RunConfig:
         return {
             "name": self.name,
             "storage_path": self.storage_path and os.fspath(self.storage_path),
-            **{name: getattr(self, name) for name in _AS_IN_THE_SPEC},
+            **{name: getattr(self, name) for name in _SPEC_KEYS},
             **runtime_fields(self.worker_runtime_env or {}, "worker_runtime_env"),
             **(self.failure_config or FailureConfig())._fields(),
             **(self.checkpoint_config or CheckpointConfig())._fields(),

@@ -1,4 +1,4 @@
-"""Where a rank stands in its job."""
+"""A rank's position in its job: its rank numbers and the world's size."""
 
 from dataclasses import dataclass
 

@@ -40,11 +40,11 @@ class DataConfig:
 
     @staticmethod
     def default_ingest_options() -> ExecutionOptions:
-        """The current `DataContext`'s."""
+        """A copy of the current `DataContext`'s execution options."""
         return copy.deepcopy(DataContext.get_current().execution_options)
 
     def set_train_total_resources(self, num_train_cpus: float, num_train_gpus: float) -> None:
-        """The trainer says what its ranks hold, so that readers leave it to them."""
+        """Called by the trainer with its ranks' resources, which readers then leave alone."""
         self._train_resources = ExecutionResources(num_train_cpus, num_train_gpus)
 
     def configure(
@@ -55,7 +55,7 @@ class DataConfig:
         worker_node_ids: Sequence[str] | None,
         **kwargs: Any,
     ) -> list[dict[str, DataIterator]]:
-        """Each rank's iterators, by name. Every rank calls this, and takes its own. There are no handles."""
+        """Return each rank's iterators, by name. Every rank calls this. `worker_handles` is always None."""
         shards: list[dict[str, DataIterator]] = [{} for _ in range(world_size)]
         hints = worker_node_ids if self._enable_shard_locality else None
         for name, given in datasets.items():

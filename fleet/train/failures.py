@@ -1,4 +1,4 @@
-"""Users' exceptions, made fit to show and to send."""
+"""Preparing a user's exception to be shown in the log and sent to the worker."""
 
 import base64
 import contextlib
@@ -10,14 +10,14 @@ from typing import Any
 from fleet.model import limits
 from fleet.system.processes import INSTALL_ROOT
 
-_OURS = (os.path.join(INSTALL_ROOT, "fleet", ""), os.path.join(INSTALL_ROOT, "workers", ""), "<frozen runpy>")
+_FLEET_PATHS = (os.path.join(INSTALL_ROOT, "fleet", ""), os.path.join(INSTALL_ROOT, "workers", ""), "<frozen runpy>")
 
 
 def strip_frames(error: BaseException) -> None:
     """Leave only the user's frames, and their libraries', in the traceback."""
     frames, entry = [], error.__traceback__
     while entry:
-        if not entry.tb_frame.f_code.co_filename.startswith(_OURS):
+        if not entry.tb_frame.f_code.co_filename.startswith(_FLEET_PATHS):
             frames.append(entry)
         entry = entry.tb_next
     kept = None

@@ -24,30 +24,30 @@ from fleet.model import credentials, run_inputs
 from fleet.model.run_inputs import RunInputs
 
 _PLAIN = (str, bytes, int, float, complex, range, types.NoneType, enum.Enum)
-_MOST_VALUES = 20_000
-_DEEPEST = 16
-_LONGEST_LISTED = 200
+_MAX_VALUES = 20_000
+_MAX_DEPTH = 16
+_MAX_LIST_ITEMS = 200
 _ADDRESS = re.compile(r" at 0x[0-9a-f]+")
 
 
 def of_trainer(
     function: Callable[..., Any], config: Mapping[str, Any] | None, datasets: Mapping[str, Any]
 ) -> RunInputs:
-    walk = _Walk()
-    walk.inputs.config = {}
-    walk.add("train_loop_config", {} if config is None else config, walk.inputs.config)
-    walk.add("the training function", function, walk.inputs.code)
+    collector = _InputCollector()
+    collector.inputs.config = {}
+    collector.add("train_loop_config", {} if config is None else config, collector.inputs.config)
+    collector.add("the training function", function, collector.inputs.code)
     for name, dataset in datasets.items():
         plan = dataset._counted()
-        walk.inputs.code[f"dataset {name!r}"] = run_inputs.digest(plan.fingerprint.encode())
+        collector.inputs.code[f"dataset {name!r}"] = run_inputs.digest(plan.fingerprint.encode())
         transforms = [(step.function.fn, step.function.args, step.function.kwargs) for step in plan.transforms]
-        walk.inputs.code[f"the number of transforms of dataset {name!r}"] = str(len(transforms))
-        walk.add(f"the transforms of dataset {name!r}", transforms, walk.inputs.code)
-    return walk.inputs
+        collector.inputs.code[f"the number of transforms of dataset {name!r}"] = str(len(transforms))
+        collector.add(f"the transforms of dataset {name!r}", transforms, collector.inputs.code)
+    return collector.inputs
 
 
-class _Walk:
-    """Plain values go where they are told. What may differ by chance, such as a new model's weights, counts as code."""
+class _InputCollector:
+    """Plain values are added to `into`. Values that may differ by chance, such as initial weights, count as code."""
 
     def __init__(self) -> None:
         self.inputs = RunInputs()
@@ -57,7 +57,7 @@ class _Walk:
 
     def add(self, name: str, value: Any, into: dict[str, str], depth: int = 0) -> None:
         self._steps += 1
-        if value is os.environ or depth > _DEEPEST or (self._steps > _MOST_VALUES and depth > 1):
+        if value is os.environ or depth > _MAX_DEPTH or (self._steps > _MAX_VALUES and depth > 1):
             return
         try:
             self._add(name, value, into, depth)
@@ -89,7 +89,7 @@ class _Walk:
             self._add_object(name, value, into, depth)
 
     def _add_model(self, name: str, model: Any, into: dict[str, str], depth: int) -> None:
-        """Its layers are settings. Its tensors are not, since an unseeded model has new ones in every process."""
+        """A model's layers count as config. Its tensors do not, since an unseeded model gets new ones each run."""
         code = self.inputs.code
         into[name] = run_inputs.digest(_ADDRESS.sub("", repr(model)).encode())
         if id(model) in self._seen:
@@ -150,7 +150,7 @@ class _Walk:
                 self.add(key if key not in code else f"{key} in {value.__name__}", member, code, depth)
 
     def _captured(self, function: types.FunctionType) -> Iterator[tuple[str, Any]]:
-        """The variables that it reads from outside itself. What it imports or opens is added on the way."""
+        """Yield the closure variables and globals that it reads, and record the modules and files that it names."""
         for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
             if cell != types.CellType():  # An empty cell.
                 yield name, cell.cell_contents
@@ -182,7 +182,7 @@ def _members(value: Any) -> Mapping[Any, Any] | None:
     if isinstance(value, Mapping):
         return {key: _item(value, key) for key in value if isinstance(key, _PLAIN)}
     if isinstance(value, list | tuple) or type(value).__name__ == "ListConfig":
-        return {"length": len(value), **dict(zip(range(_LONGEST_LISTED), value, strict=False))}
+        return {"length": len(value), **dict(zip(range(_MAX_LIST_ITEMS), value, strict=False))}
     if isinstance(value, functools.partial):
         return {"function": value.func, "args": value.args, **value.keywords}
     if isinstance(value, argparse.Namespace | types.SimpleNamespace) or hasattr(type(value), "__pydantic_fields__"):
@@ -225,7 +225,7 @@ def _array_bytes(value: Any) -> bytes | None:
 
 
 def _instructions(code: types.CodeType) -> list[object]:
-    """Without line numbers, so that a comment changes nothing."""
+    """The bytecode without line numbers, so that adding a comment does not count as a change."""
     operations = (each for each in _operations(code) if each.opname != "NOP")
     return [(each.opname, _operand(each)) for each in operations]
 

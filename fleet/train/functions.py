@@ -1,4 +1,4 @@
-"""What a training function or script calls."""
+"""The functions that a training function or script calls, such as `report`."""
 
 import enum
 import shutil
@@ -46,7 +46,7 @@ def report(
     staging.check_name(checkpoint_dir_name)
     wait = CheckpointUploadMode(checkpoint_upload_mode) is CheckpointUploadMode.SYNC
     with checkpoint.as_directory() as folder:
-        draft = staging.copy_of(Path(folder), may_be_empty=not (complete or current.in_helper))
+        draft = staging.copy_of(Path(folder), may_be_empty=not (complete or current.is_background_caller))
         current.emit(metrics, draft, report=True, name=checkpoint_dir_name, complete=complete, wait=wait)
     if delete_local_checkpoint_after_upload:
         shutil.rmtree(checkpoint.path, ignore_errors=True)

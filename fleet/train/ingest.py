@@ -1,4 +1,4 @@
-"""A trainer's datasets, on their way from the submitter to each rank's `get_dataset_shard`."""
+"""Sending a trainer's datasets from the submitter to each rank's `get_dataset_shard`."""
 
 import contextlib
 import copy
@@ -42,7 +42,7 @@ class Ingest:
         self._context = copy.deepcopy(DataContext.get_current())
 
     def for_shipping(self, scaling: ScalingConfig) -> "Ingest":
-        """Counted, checked, and with what was in memory put in storage."""
+        """A copy to send to the ranks: datasets are counted and checked, and data in memory is moved to storage."""
         ranks = scaling.num_workers if isinstance(scaling.num_workers, int) else scaling.num_workers[-1]
         for name, dataset in self._datasets.items():
             if not dataset._counted().rows:
@@ -59,31 +59,31 @@ class Ingest:
         return shipped
 
     def attach(self, session: RankSession) -> None:
-        """On a rank: take its shards, and put them where the run's last checkpoint left them."""
+        """On a rank: build its shards, and restore the positions that the last checkpoint recorded."""
         upgrades.require_upgraded_peers("dividing a dataset")
         greeting, config = session.link.greeting, self._config
         rank, ranks = greeting["world_rank"], greeting["world_size"]
         DataContext._current = self._context
-        everyones = config.configure(self._datasets, ranks, None, greeting["nodes"])
-        if not isinstance(everyones, list | tuple) or len(everyones) < ranks:
+        all_shards = config.configure(self._datasets, ranks, None, greeting["nodes"])
+        if not isinstance(all_shards, list | tuple) or len(all_shards) < ranks:
             raise DataError(
                 f"{type(config).__name__}.configure must return a list with a dict for each of {ranks} ranks"
             )
-        session.datasets = dict(everyones[rank])
+        session.datasets = dict(all_shards[rank])
         cpus = greeting["node_cpus"] * ranks / greeting["local_world_size"]
-        shards: dict[str, _Seated] = {}
-        for name, given in everyones[rank].items():
+        shards: dict[str, _RankShard] = {}
+        for name, given in all_shards[rank].items():
             if not isinstance(given, DataIterator):
                 continue
             shard = given if isinstance(given, Shard) else Shard(given, role_of(name), flexible=False)
-            peers = [own[name] for own in everyones[:ranks] if isinstance(own.get(name), DataIterator)]
+            peers = [own[name] for own in all_shards[:ranks] if isinstance(own.get(name), DataIterator)]
             uneven = name not in config._unequal_split_datasets and len({peer._plan.rows for peer in peers}) > 1
             fewest = min(peer.count() for peer in peers) if uneven else None
             shard._seat = Seat(
-                f"dataset {name!r}", ranks, cpus, _device, config._exact_resume, fewest, _messages, _apart
+                f"dataset {name!r}", ranks, cpus, _device, config._exact_resume, fewest, _message_counts, _apart
             )
-            session.datasets[name], shards[name] = shard, _Seated(shard, peers, peers.index(given))
-        session.stamp = lambda staged: _record(shards, staged, stopping=session.link.pulse.stopped)
+            session.datasets[name], shards[name] = shard, _RankShard(shard, peers, peers.index(given))
+        session.stamp = lambda staged: _save_positions(shards, staged, stopping=session.link.pulse.stopped)
         if greeting["resuming"] and (saved := Path(greeting["checkpoint"], POSITIONS_FILE)).exists():
             positions = documents.parse(saved.read_bytes(), "the checkpoint's record of its datasets")["datasets"]
             for name in shards.keys() & positions.keys():
@@ -91,13 +91,13 @@ class Ingest:
 
 
 @dataclass
-class _Seated:
+class _RankShard:
     """A rank's shard among those of the same name. `configure` may have given each rank other data."""
 
     shard: Shard
     peers: list[DataIterator]
     number: int
-    """Its own place among the peers."""
+    """This shard's index in `peers`."""
 
     def bookmark(self, *, stopping: bool) -> dict[str, Any]:
         bookmark = self.shard._bookmark(stopping=stopping)
@@ -105,7 +105,7 @@ class _Seated:
         return bookmark if plans.count(plans[0]) == len(plans) else {**bookmark, "plans": plans}
 
     def restore(self, bookmark: Mapping[str, Any], *, first_rank: bool) -> None:
-        """Every rank takes the place or none does, since ranks with different numbers of batches left would hang."""
+        """All ranks restore their position or none does, since unequal numbers of batches would hang them."""
         plans = bookmark.get("plans") or [[bookmark["data"], bookmark["seed"], bookmark.get("grouping")]] * len(
             self.peers
         )
@@ -114,19 +114,19 @@ class _Seated:
             self.shard._open_at({**bookmark, "data": data, "seed": seed, "grouping": grouping}, first_rank=first_rank)
         elif first_rank:
             print(
-                f"fleet: the saved position is in other data than {self.shard._seat.name}, or in another shuffle of "
-                "it, so it starts from its first epoch",
+                f"fleet: {self.shard._seat.name} has other data or another shuffle than when its position was "
+                "saved, so it starts from its first epoch",
                 file=sys.stderr,
             )
 
 
-def _record(shards: Mapping[str, _Seated], staged: Path, *, stopping: bool) -> None:
+def _save_positions(shards: Mapping[str, _RankShard], staged: Path, *, stopping: bool) -> None:
     if any(staged.iterdir()):
-        positions = {name: seated.bookmark(stopping=stopping) for name, seated in shards.items()}
+        positions = {name: shard.bookmark(stopping=stopping) for name, shard in shards.items()}
         (staged / POSITIONS_FILE).write_text(json.dumps({"version": 1, "datasets": positions}))
 
 
-def _messages() -> tuple[int, int]:
+def _message_counts() -> tuple[int, int]:
     current = sessions.current()
     return (current.reports, current.collectives) if current else (0, 0)
 
@@ -151,6 +151,6 @@ def _apart(name: str, has_rows: bool) -> Iterator[None]:
 
 
 def _device() -> Any:
-    from fleet.train.torch import get_device
+    from fleet.train.torch.accelerator import get_device
 
     return get_device()

@@ -1,6 +1,7 @@
-"""A rank's line to its worker, over a local socket. `workers.attempt.rank_messages` is the other end.
+"""A rank's connection to its worker, over a local socket. `workers.attempt.rank_messages` is the other end.
 
-One message a line: `R` or `L` and then metrics for a plain report or log, or a JSON object with an `op`.
+Each message is one line. A plain report or log is `R` or `L` and then its metrics. Any other message is a JSON
+object with an `op`.
 """
 
 import base64
@@ -47,14 +48,14 @@ def unpack(text: str) -> Any:
 
 class _Socket(socket.socket):
     busy = False
-    """A message or its answer is under way. Whoever finds it so has interrupted that, as a signal's handler can."""
+    """A message or its reply is in flight. Only code that interrupted it, such as a signal handler, sees this set."""
 
     def __del__(self) -> None:
-        """It ends with its thread, which is no cause for a ResourceWarning."""
+        """Close without a ResourceWarning when the socket's thread ends."""
         self.close()
 
 
-class _Line(threading.local):
+class _ThreadConnection(threading.local):
     """Each thread and each forked child has a connection of its own, so none can take another's reply."""
 
     pid = 0
@@ -64,7 +65,7 @@ class _Line(threading.local):
 class Link:
     def __init__(self, address: str) -> None:
         self._address = address
-        self._line = _Line()
+        self._local = _ThreadConnection()
         self._watched = False
         self._tracer: Any = None
         self.owner = int(os.environ.get(OWNER_VARIABLE, 0))
@@ -99,7 +100,7 @@ class Link:
         return json.loads(b"".join(chunks))
 
     def watch(self) -> None:
-        """Let the worker see this process's pace and, if it stalls, its stack."""
+        """Let the worker see this process's step times and, if it stalls, its stack."""
         if not self._watched and self.owner == os.getpid():
             self._watched = True
             self.pulse.offer_stacks()
@@ -108,7 +109,7 @@ class Link:
             _when_imported("torch", self._count_steps)
 
     def serve_driver(self) -> None:
-        """Run what the job's callbacks send, until they say to go on."""
+        """Run the functions that the job's callbacks send with `execute`, until the callbacks release the rank."""
         number = 0
         while text := self.ask("call", number=number)[0]:
             try:
@@ -135,19 +136,19 @@ class Link:
 
     def close(self) -> None:
         _links.pop(self._address, None)
-        if self._line.pid:
-            self._line.socket.close()
+        if self._local.pid:
+            self._local.socket.close()
 
     def _socket(self) -> _Socket:
-        """A busy connection may hold half a line, or get an answer yet, so it is left. The worker drops the half."""
-        line = self._line
-        if line.pid != os.getpid() or line.socket.busy:
+        """This thread's socket. A busy one may hold half a message or get a late reply, so it is replaced."""
+        local = self._local
+        if local.pid != os.getpid() or local.socket.busy:
             connection = _Socket(socket.AF_UNIX)
             connection.settimeout(None)
             connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1 << 18)  # Each report counts as about 1 KiB.
             connection.connect(self._address)
-            line.socket, line.pid = connection, os.getpid()
-        return line.socket
+            local.socket, local.pid = connection, os.getpid()
+        return local.socket
 
     def _count_steps(self) -> None:
         self._tracer = step_hooks.install(
@@ -158,7 +159,7 @@ class Link:
 
 
 def _when_imported(name: str, action: Callable[[], None]) -> None:
-    """Run `action` once the module is loaded, without being the one to load it."""
+    """Run `action` as soon as other code has imported the module."""
     if name in sys.modules:
         action()
         return

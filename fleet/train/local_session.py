@@ -7,14 +7,14 @@ from typing import Any, Self
 
 from fleet.client.checkpoint import Checkpoint
 from fleet.train import failures, link, session
-from fleet.train.collector import Collector, Report
+from fleet.train.in_process_worker import InProcessWorker, Report
 
 
 class Session:
     """Runs a training function in this process, for unit tests and debuggers.
 
     `start()` runs it in a thread while you take its results; `run()` runs it in yours. At most
-    `max_pending` results wait to be taken. With `lockstep`, each `report` waits until its own has been.
+    `max_pending` results wait to be taken. With `lockstep`, each `report` waits until its result is taken.
     """
 
     def __init__(
@@ -47,7 +47,7 @@ class Session:
             "checkpoint": checkpoint and checkpoint.path,
         }
         self._datasets = dict(datasets or {})
-        self._collector: Collector | None = None
+        self._worker: InProcessWorker | None = None
         self._thread: threading.Thread | None = None
         self._environment: dict[str, str | None] = {}
         self._value: Any = None
@@ -100,19 +100,19 @@ class Session:
             raise
 
     def interrupt(self) -> None:
-        """Raise KeyboardInterrupt in the function, from the report that it is in or makes next."""
+        """Raise KeyboardInterrupt in the function, from its current or next `report`."""
         self._started().release(interrupt=True)
 
     def shutdown(self) -> None:
         """End the session, so that another can start. Its checkpoints are deleted."""
         with session.lock:
-            if self._collector and session.of_process is self._rank:
+            if self._worker and session.process_session is self._rank:
                 self._rank.finished = True
                 for name, value in self._environment.items():
                     os.environ.pop(name) if value is None else os.environ.update({name: value})
-                session.of_process = None
+                session.process_session = None
                 self._rank.link.close()
-                self._collector.close()
+                self._worker.close()
 
     def __enter__(self) -> Self:
         return self
@@ -120,20 +120,20 @@ class Session:
     def __exit__(self, *_: object) -> None:
         self.shutdown()
 
-    def _begin(self, owner: threading.Thread) -> Collector:
+    def _begin(self, owner: threading.Thread) -> InProcessWorker:
         session.takes_config(self._function)
         with session.lock:
-            if session.of_process is not None or self._collector:
+            if session.process_session is not None or self._worker:
                 raise ValueError("a process has one session at a time, and each starts once; shut it down first")
-            self._collector = Collector(self._greeting, lockstep=self._lockstep, max_pending=self._max_pending)
-            ours = {link.SOCKET_VARIABLE: self._collector.address, link.OWNER_VARIABLE: str(os.getpid())}
+            self._worker = InProcessWorker(self._greeting, lockstep=self._lockstep, max_pending=self._max_pending)
+            ours = {link.SOCKET_VARIABLE: self._worker.address, link.OWNER_VARIABLE: str(os.getpid())}
             self._environment = {name: os.environ.get(name) for name in ours}
             os.environ.update(ours)
-            self._rank = session.of_process = session.RankSession(owner, self._datasets)
-        return self._collector
+            self._rank = session.process_session = session.RankSession(owner, self._datasets)
+        return self._worker
 
     def _main_in_thread(self) -> None:
-        session.of_thread.session = self._rank
+        session.thread_session.session = self._rank
         self._main()
 
     def _main(self) -> None:
@@ -150,7 +150,7 @@ class Session:
             raise self._error
         return self._value
 
-    def _started(self) -> Collector:
-        if self._collector is None:
+    def _started(self) -> InProcessWorker:
+        if self._worker is None:
             raise RuntimeError("the session has not started; call start() or run() first")
-        return self._collector
+        return self._worker

@@ -17,7 +17,7 @@ _Settings = dict[str, Any]
 
 
 def dumps() -> bytes:
-    """It follows the function's pickle in the same file, where a worker that does not expect it never reads."""
+    """The logging configuration, to append to the function's pickle. An older worker never reads that far."""
     loggers = {"": logging.root, **logging.root.manager.loggerDict}
     described = {name: _describe(each) for name, each in loggers.items() if isinstance(each, logging.Logger)}
     changed = {name: settings for name, settings in described.items() if settings}
@@ -25,7 +25,7 @@ def dumps() -> bytes:
 
 
 def apply(file: IO[bytes]) -> None:
-    """Once the function's imports have run, since those may configure loggers themselves."""
+    """Call after the function's imports have run, since those may configure loggers themselves."""
     if not (data := file.read()):
         return
     configuration = pickles.loads(data)
@@ -69,7 +69,7 @@ def _belongs_to_library(name: str) -> bool:
 
 
 def _describe_handler(handler: logging.Handler) -> _Settings | None:
-    """None for one whose output stays in this process, such as a test runner's."""
+    """Returns None for a handler whose output stays in this process, such as a test runner's."""
     target: _Settings = {}
     if isinstance(handler, logging.FileHandler):
         if handler.baseFilename == os.devnull:
@@ -86,7 +86,7 @@ def _describe_handler(handler: logging.Handler) -> _Settings | None:
 
 
 def _build(settings: _Settings) -> logging.Handler:
-    """What cannot be made on this node writes to the job's log instead."""
+    """A handler that cannot be created on this node writes to the job's log instead."""
     handler: logging.Handler = logging.StreamHandler(sys.stdout if settings.get("stdout") else sys.stderr)
     if "file" in settings:
         with contextlib.suppress(OSError):

@@ -1,8 +1,8 @@
-"""Metrics as JSON, whatever kinds of number they hold."""
+"""Encoding reported metrics as JSON, including tensors, arrays and other kinds of number."""
 
-import _json
 import dataclasses
 import enum
+import json
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,19 +13,12 @@ def encode(metrics: object) -> str:
     if type(metrics) is not dict and not isinstance(metrics, Mapping):
         raise TypeError(f"metrics must be a mapping such as {{'loss': 0.3}}, not {type(metrics).__name__}")
     try:
-        text = _as_json(metrics)
+        text = _ENCODER.encode(metrics)
     except TypeError:
-        text = _as_json(_with_text_keys(metrics))
+        text = _ENCODER.encode(_with_text_keys(metrics))
     if len(text) > limits.REPORT_BYTES:
         raise _too_large(limits.size(len(text)))
     return text
-
-
-def _as_json(value: object) -> str:
-    """What `json.dumps` does, without its Python layers, which would be a sixth of a report's cost."""
-    return "".join(
-        _json.make_encoder({}, _plain, _json.encode_basestring_ascii, None, ":", ",", False, False, True)(value, 0)
-    )
 
 
 def _plain(value: Any) -> object:
@@ -44,6 +37,9 @@ def _plain(value: Any) -> object:
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     return float(value) if hasattr(value, "__float__") and not isinstance(value, complex) else str(value)
+
+
+_ENCODER = json.JSONEncoder(default=_plain, separators=(",", ":"))
 
 
 def _with_text_keys(value: object) -> object:

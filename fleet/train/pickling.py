@@ -1,4 +1,4 @@
-"""Pickling users' code, and naming what is in the way when that fails."""
+"""Pickling users' code, and naming the object that prevents it when that fails."""
 
 import contextlib
 import functools
@@ -62,7 +62,7 @@ def refuse_credentials(**parts: object) -> None:
 
 
 def with_source(value: object, persistent_id: Callable[[object], str | None] | None = None) -> bytes:
-    """As cloudpickle would, but tracebacks keep their file names and lines, which no node has for a notebook."""
+    """Pickle with cloudpickle, adding source lines so that tracebacks show them even for a notebook's code."""
     import cloudpickle
 
     class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
@@ -96,7 +96,7 @@ def _located_code(build: Callable[..., CodeType], fields: tuple[Any, ...], name:
 
 
 def culprit(parts: Mapping[str, object]) -> tuple[str, object]:
-    """The way to the innermost thing that cannot be pickled, and that thing."""
+    """The path to the innermost object that cannot be pickled, and that object."""
     trail, found = _search(parts, set())
     return " -> ".join(trail), found
 

@@ -1,4 +1,4 @@
-"""What `report` and its kin talk to: a rank's side of its job."""
+"""A rank's session: the state behind `report`, `get_checkpoint` and the other training functions."""
 
 import contextlib
 import inspect
@@ -18,35 +18,35 @@ from fleet.model.errors import StorageError
 from fleet.system import clones
 from fleet.train import link, metrics, staging
 from fleet.train.context import TrainContext
-from fleet.train.progress import Progress
+from fleet.train.trial_progress import TrialProgress
 
 _ONLY_LOGGED = (
-    "this report comes from a thread or a child process of the trial, so it is logged, and the sweep does not hear "
+    "this report comes from a thread or a child process of the trial, so it is logged, and the sweep does not see "
     "it. Report from the training function itself or, in a trial of one rank, with fleet.tune.report from any thread"
 )
 
 
-class _OfThread(threading.local):
-    """A function that outlives its session stays with it, so that its late reports reach no other."""
+class _ThreadSession(threading.local):
+    """A training function that outlives its session keeps it, so its late reports cannot reach a newer session."""
 
     session: "RankSession | None" = None
 
 
-of_process: "RankSession | None" = None
-of_thread = _OfThread()
+process_session: "RankSession | None" = None
+thread_session = _ThreadSession()
 lock = threading.RLock()
 
 
 def current() -> "RankSession | None":
-    """On a rank, and in a rank's child processes, it is made on first use."""
-    global of_process
-    if of_process is None and of_thread.session is None and link.SOCKET_VARIABLE in os.environ:
+    """The caller's session. In a rank or one of its child processes, it is created on first use."""
+    global process_session
+    if process_session is None and thread_session.session is None and link.SOCKET_VARIABLE in os.environ:
         with lock, contextlib.suppress(FileNotFoundError, ConnectionError):
-            if of_process is None:
+            if process_session is None:
                 session = RankSession(threading.main_thread(), {})
                 session.link.watch()
-                of_process = session
-    return of_thread.session or of_process
+                process_session = session
+    return thread_session.session or process_session
 
 
 def call(function: Callable[..., Any], config: Mapping[str, Any] | None) -> Any:
@@ -71,21 +71,21 @@ class RankSession:
         self.context = TrainContext(*(self.link.greeting[field] for field in fields))
         if (offered := self.link.greeting["checkpoint"]) and rank_view.is_needed(offered):
             self.link.greeting["checkpoint"] = str(self._own_view(Path(offered)))
-        self.progress = Progress(self.link) if self.link.greeting.get("trial") else None
+        self.progress = TrialProgress(self.link) if self.link.greeting.get("trial") else None
         self.simulated = "acknowledged" in self.link.greeting
         """There is no worker, and there are no other ranks, whatever the context says."""
         self.stamp: Callable[[Path], None] | None = None
         """Adds the datasets' positions to a staged checkpoint."""
         self.reports = self.collectives = 0
-        """How many of each the training function has made. Datasets tell from these what their loops do."""
+        """How many the training function has made. Datasets use the counts to tell training from evaluation."""
         self.stamp_loaders: Callable[[Path], None] | None = None
-        """Adds the places of rank 0's data loaders."""
+        """Adds the positions of rank 0's data loaders to a staged checkpoint."""
         self.has_resumed = False
         """The program has asked for the checkpoint that it was offered."""
         self.accelerator: Any = None
         self.finished = False
-        self._stand_in: int | None = None
-        """The thread that is reporting in the owner's place."""
+        self._reporting_thread: int | None = None
+        """Another thread, while it reports on behalf of the training function's own."""
         self._staged: Path | None = None
         self._checkpoint: Checkpoint | None = None
 
@@ -103,28 +103,30 @@ class RankSession:
         return view
 
     @property
-    def in_helper(self) -> bool:
+    def is_background_caller(self) -> bool:
         """The caller is a thread or a child process of the training function."""
-        return threading.get_ident() not in (self._owner.ident, self._stand_in) or os.getpid() != self.link.owner
+        return (
+            threading.get_ident() not in (self._owner.ident, self._reporting_thread) or os.getpid() != self.link.owner
+        )
 
     @contextlib.contextmanager
     def reporting_for_trial(self, values: object) -> Iterator[None]:
-        """Within this, a result of a one-rank trial counts whichever of its threads reports it.
+        """Let any thread of a one-rank trial report a result.
 
-        Where there are several ranks, nothing would keep their threads' reports in step.
+        A trial of several ranks cannot allow this, since nothing would keep their threads' reports in the same order.
         """
-        progress, in_helper = self.progress, self.in_helper
+        progress, is_background_caller = self.progress, self.is_background_caller
         is_possible = os.getpid() == self.link.owner and self.context.get_world_size() == 1
-        if not (progress and is_possible) or (in_helper and not progress.looks_like_result(values)):
+        if not (progress and is_possible) or (is_background_caller and not progress.looks_like_result(values)):
             yield
             return
-        with progress.turn:
-            self._stand_in = threading.get_ident() if in_helper else None
+        with progress.report_lock:
+            self._reporting_thread = threading.get_ident() if is_background_caller else None
             try:
                 yield
             finally:
-                self._stand_in = None
-            if in_helper and not self.finished:
+                self._reporting_thread = None
+            if is_background_caller and not self.finished:
                 # Each thread has its own connection. An answer shows that the next result cannot overtake this one.
                 with contextlib.suppress(ConnectionError):
                     self.link.ask("hello", owner=self.link.owner)
@@ -143,15 +145,17 @@ class RankSession:
         complete: bool = False,
         wait: bool = False,
     ) -> None:
-        """A report or a log. A draft that comes without a report adds a checkpoint to the last result."""
+        """Send a report or a log to the worker. A draft without a report adds a checkpoint to the last result."""
         if self.finished:
             return
-        own, acknowledged = not self.in_helper, self.simulated
+        own, acknowledged = not self.is_background_caller, self.simulated
         self.reports += report and own
         progress = self.progress if report and own else None
         if report and not own and self.progress and self.progress.looks_like_result(values):
             warnings.warn(_ONLY_LOGGED, stacklevel=1)
-        text = metrics.encode(progress.stamp(values, by_owner=self._stand_in is None) if progress else values)
+        text = metrics.encode(
+            progress.with_counters(values, by_owner=self._reporting_thread is None) if progress else values
+        )
         try:
             staged = staging.stage(self.link, draft) if draft else None
             if progress:
@@ -176,7 +180,7 @@ class RankSession:
         except (ConnectionError, FileNotFoundError):
             if (own or draft) and not self.finished and self.link.folder.exists():
                 raise
-            return  # A helper has outlived its rank.
+            return  # A thread or child process has outlived its rank.
         if isinstance(answer, str):
             raise StorageError(answer)
         if answer and own:
@@ -186,8 +190,8 @@ class RankSession:
 
     def latest_checkpoint(self) -> Checkpoint | None:
         if self._checkpoint is None and self._staged:
-            # The worker deletes a staged checkpoint once there is a newer one. Links would outlast that too, but a
-            # write through one would change what is being uploaded.
+            # The worker deletes a staged checkpoint once there is a newer one. Hard links would survive that, but
+            # a write through one would change a file that is being uploaded.
             held = Path(tempfile.mkdtemp(prefix="held-", dir=self.link.folder))
             shutil.copytree(self._staged, held, copy_function=clones.copy, dirs_exist_ok=True)
             self._checkpoint = Checkpoint(held)

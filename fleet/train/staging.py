@@ -1,4 +1,4 @@
-"""Putting a rank's share of a checkpoint where its worker can take it over."""
+"""Staging a rank's checkpoint files in a local folder, from which its worker uploads them."""
 
 import contextlib
 import errno
@@ -15,7 +15,7 @@ from fleet.train.link import Link
 
 @dataclass(frozen=True)
 class Draft:
-    """Files that are yet to be written, about `size` bytes of them."""
+    """A checkpoint that has not been written yet: its approximate size, and a function that writes it."""
 
     size: int
     write: Callable[[Path], None]
@@ -24,7 +24,7 @@ class Draft:
 
 
 def copy_of(source: Path, *, may_be_empty: bool) -> Draft:
-    """A copy, so that the caller may change its own files as soon as the report returns.
+    """A draft that copies `source`, so that the caller may change its files once `report` returns.
 
     A file that links give several names is copied once. Its other names become links to that copy.
     """
@@ -65,7 +65,7 @@ def _walk(source: Path, above: str, ancestors: tuple[Path, ...]) -> Iterator[tup
 
 
 def stage(link: Link, draft: Draft) -> Path:
-    """Wait for room on the node, then write the draft. The room is the worker's to free once it has the folder."""
+    """Wait for room on the node, then write the draft. The worker frees the room after the upload."""
     link.ask("reserve", size=draft.size)
     staged = link.folder / f"staged-{os.urandom(6).hex()}"
     try:

@@ -1,24 +1,34 @@
-"""The hooks in torch that count a rank's steps and time its waits. None of them touches CUDA."""
+"""The hooks in torch that count a rank's steps and time its waits. None of them touches CUDA.
 
-import contextlib
+This module and `tracer` patch private names of torch, so they run only on the versions that Fleet is tested with.
+"""
+
 import functools
+import sys
 from collections.abc import Callable
 from typing import Any
 
+from fleet.system import versions
 from fleet.system.shared_counters import Pulse
 from fleet.system.step_timer import DATA, SYNC, WATCH
 from fleet.train.tracer import Tracer
 
 
-def install(pulse: Pulse, tell: Callable[..., None], on_step: Callable[[], None] | None = None) -> Tracer:
+def install(pulse: Pulse, tell: Callable[..., None], on_step: Callable[[], None] | None = None) -> Tracer | None:
     import torch
+
+    try:
+        versions.require_module("torch")
+    except versions.UnsupportedVersionError as error:  # A plain script may bring any torch, and must still run.
+        print(f"fleet: this rank's steps are not counted or profiled: {error}", file=sys.stderr)
+        return None
     from torch.optim.optimizer import register_optimizer_step_post_hook
 
     tracer, compiling = Tracer(pulse, tell), torch.compiler.is_dynamo_compiling
 
     def after_step(optimizer: Any, *_: object) -> None:
         if compiling():
-            # torch's own optimizers have ended their graph by now, so to leave the compiler here splits nothing.
+            # torch's own optimizers have ended their graph by now, so a graph break here costs nothing.
             if not type(optimizer).step.__module__.startswith("torch.optim."):
                 return
             torch._dynamo.graph_break()
@@ -31,8 +41,7 @@ def install(pulse: Pulse, tell: Callable[..., None], on_step: Callable[[], None]
     _hide_from_compiler(after_step, callees=True)
     register_optimizer_step_post_hook(after_step)
     for owner, name, kind in _waits(torch):
-        if hasattr(owner, name):  # These are torch's private names. Without one, a figure is 0 and the job runs.
-            setattr(owner, name, _timed(getattr(owner, name), kind, compiling))
+        setattr(owner, name, _timed(getattr(owner, name), kind, compiling))
     return tracer
 
 
@@ -40,11 +49,11 @@ def _waits(torch: Any) -> list[tuple[object, str, int]]:
     loading = torch.utils.data.dataloader
     return [
         (loading.DataLoader, "_get_iterator", DATA),
-        (getattr(loading, "_BaseDataLoaderIter", None), "__next__", DATA),
+        (loading._BaseDataLoaderIter, "__next__", DATA),
         # DDP waits for its gradients inside the engine, so the whole of backward counts as waiting for other ranks.
         (torch.autograd, "_engine_run_backward", SYNC),
         (torch.distributed, "_broadcast_coalesced", SYNC),
-        (getattr(torch.distributed, "Work", None), "wait", SYNC),
+        (torch.distributed.Work, "wait", SYNC),
     ]
 
 
@@ -74,7 +83,6 @@ def _hide_from_compiler(function: Any, *, callees: bool) -> None:
     """After a graph break, torch.compile would take each of our frames for a function to compile."""
     import torch
 
-    with contextlib.suppress(AttributeError):
-        frames: Any = torch._C._dynamo.eval_frame
-        skip, usual = frames._FrameAction.SKIP, frames._FrameAction.DEFAULT
-        frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip if callees else usual))
+    frames: Any = torch._C._dynamo.eval_frame
+    skip, usual = frames._FrameAction.SKIP, frames._FrameAction.DEFAULT
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip if callees else usual))

@@ -26,11 +26,10 @@ class Tracer:
         self._read = 0
         self._queue: list[dict[str, Any]] = []
         self._recording: _Recording | None = None
-        self._taken = False
-        """A profiler has been prepared or started. torch has room for one, and may crash on a second."""
-        for name, taken in (("_prepare_profiler", True), ("_enable_profiler", True), ("_disable_profiler", False)):
-            if hasattr(profiler, name):
-                setattr(profiler, name, self._giving_way(getattr(profiler, name), taken))
+        self._profiler_in_use = False
+        """A profiler has been prepared or started. torch supports one at a time, and may crash on a second."""
+        for name, in_use in (("_prepare_profiler", True), ("_enable_profiler", True), ("_disable_profiler", False)):
+            setattr(profiler, name, self._stopping_ours_first(getattr(profiler, name), in_use))
 
     @property
     def wanted(self) -> bool:
@@ -41,7 +40,7 @@ class Tracer:
             requests = self._pulse.trace_requests()
             self._queue += requests[self._read :]
             self._read = len(requests)
-        # Never an end and a start at once: the optimizer's own event is still open, and belongs to the old profiler.
+        # One step never both ends and starts a trace: the optimizer's open event belongs to the old profiler.
         if self._recording:
             if WATCH.steps >= self._recording.first + self._recording.request["steps"]:
                 self.finish()
@@ -54,16 +53,16 @@ class Tracer:
     def _begin(self, request: dict[str, Any]) -> None:
         import torch
 
-        if self._taken:
+        if self._profiler_in_use:
             self._tell("trace", request=request["id"], problem="the job's own torch.profiler was running")
             return
         kinds = torch.profiler.ProfilerActivity
         try:
-            activities = [kinds.CPU, *[kinds.CUDA] * torch.cuda.is_initialized()]
+            activities = [kinds.CPU, kinds.CUDA] if torch.cuda.is_initialized() else [kinds.CPU]
             profiler = torch.profiler.profile(activities=activities)
             profiler.start()
         except Exception as error:
-            self._taken = False
+            self._profiler_in_use = False
             self._tell("trace", request=request["id"], problem=f"torch.profiler could not start: {error}")
         else:
             self._recording = _Recording(request, WATCH.steps, profiler)
@@ -83,12 +82,12 @@ class Tracer:
         else:
             self._tell("trace", request=request, first=recording.first, steps=WATCH.steps - recording.first)
 
-    def _giving_way(self, function: Callable[..., Any], taken: bool) -> Callable[..., Any]:
+    def _stopping_ours_first(self, function: Callable[..., Any], in_use: bool) -> Callable[..., Any]:
         @functools.wraps(function)
         def call(*args: Any, **kwargs: Any) -> Any:
-            if taken and self._recording:
+            if in_use and self._recording:
                 self.finish()
-            self._taken = taken
+            self._profiler_in_use = in_use
             return function(*args, **kwargs)
 
         return call

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from fleet.train.data_config import DataConfig
 
 
-class Backend(Protocol):
+class BackendConfig(Protocol):
     def _running(self) -> contextlib.AbstractContextManager[None]:
         """Surrounds the training function on each rank."""
 
@@ -29,7 +29,7 @@ class DataParallelTrainer:
         train_loop_per_worker: Callable[..., Any],
         *,
         train_loop_config: Mapping[str, Any] | None = None,
-        backend_config: Backend | None = None,
+        backend_config: BackendConfig | None = None,
         scaling_config: ScalingConfig | None = None,
         run_config: RunConfig | None = None,
         datasets: Mapping[str, Any] | None = None,
@@ -108,7 +108,7 @@ class DataParallelTrainer:
         return self.resume_from_checkpoint or self.run_config.start_from
 
     def _pickled(self, function: Callable[..., Any], config: Mapping[str, Any] | None) -> bytes:
-        """What each rank loads."""
+        """The pickle that each rank loads."""
         parts = pickling.dumps(
             train_loop_per_worker=function,
             train_loop_config=config,

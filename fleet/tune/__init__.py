@@ -11,7 +11,7 @@ from fleet.tune.callback import Callback
 from fleet.tune.executor import get_executor
 from fleet.tune.functions import TuneContext, get_context, report
 from fleet.tune.reporter import CLIReporter
-from fleet.tune.resources import PlacementGroupFactory
+from fleet.tune.resources import PlacementGroupFactory, Resources
 from fleet.tune.result_grid import ResultGrid
 from fleet.tune.script import Script
 from fleet.tune.search.sample import (
@@ -36,8 +36,9 @@ from fleet.tune.tuner import Tuner
 
 __all__ = [
     "CLIReporter", "Callback", "Checkpoint", "CheckpointConfig", "ExperimentAnalysis", "FailureConfig",
-    "PlacementGroupFactory", "Result", "ResultGrid", "RunConfig", "Script", "Stopper", "Trainable", "TuneConfig",
-    "TuneContext", "TuneError", "Tuner", "choice", "get_checkpoint", "get_context", "get_executor", "grid_search",
-    "lograndint", "loguniform", "qlograndint", "qloguniform", "qrandint", "qrandn", "quniform", "randint", "randn",
-    "report", "run", "sample_from", "schedulers", "search", "stopper", "uniform", "with_parameters", "with_resources",
+    "PlacementGroupFactory", "Resources", "Result", "ResultGrid", "RunConfig", "Script", "Stopper", "Trainable",
+    "TuneConfig", "TuneContext", "TuneError", "Tuner", "choice", "get_checkpoint", "get_context", "get_executor",
+    "grid_search", "lograndint", "loguniform", "qlograndint", "qloguniform", "qrandint", "qrandn", "quniform",
+    "randint", "randn", "report", "run", "sample_from", "schedulers", "search", "stopper", "uniform",
+    "with_parameters", "with_resources",
 ]  # fmt: skip

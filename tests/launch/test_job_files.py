@@ -9,7 +9,7 @@ import pytest
 import yaml
 
 import fleet
-from fleet.launch import parts, submitting
+from fleet.launch import submitting, sweep_components
 from fleet.launch.schema import job_schema
 from fleet.model.errors import SpecError
 from fleet.tune.schedulers import ASHAScheduler
@@ -131,7 +131,7 @@ def test_a_quoted_number_is_a_number_wherever_only_a_number_will_do():
     text = 'command: [echo]\nsweep:\n  space: {a: {uniform: ["1e-3", "1"]}, b: "9"}\n'
     text += '  scheduler: {type: asha, metric: "1", mode: max, max_t: "9", promote: "false"}'
     sweep = submitting.read(script(text, "job.yaml"), {}).sweep
-    scheduler, space = parts.part("scheduler", sweep.scheduler, ()), parts.space(sweep.space, ())
+    scheduler, space = sweep_components.build("scheduler", sweep.scheduler, ()), sweep_components.space(sweep.space, ())
     assert vars(scheduler) == vars(ASHAScheduler(metric="1", mode="max", max_t=9, promote=False))
     assert (space["a"].lower, space["a"].upper, space["b"]) == (0.001, 1, "9")
 

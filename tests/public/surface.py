@@ -25,6 +25,11 @@ MODULES = [
 FRAMEWORKS = [
     "fleet.train.huggingface.transformers", "fleet.train.lightning", "fleet.tune.integration.pytorch_lightning",
 ]  # fmt: skip
+MADE_BY_FLEET = {
+    "ControllerError", "DataIterator", "Dataset", "Job", "PyTorchTrialContext", "Result", "ResultGrid", "TrainContext",
+    "Trial", "TuneContext", "WorkerGroupError",
+}  # fmt: skip
+"""Users are handed these and never call their constructors, which are therefore private."""
 
 
 def of_the_package():
@@ -59,7 +64,8 @@ def _class(path, kind):
     if issubclass(kind, enum.Enum):
         yield from (f"{path}.{member}" for member in kind.__members__)
         return
-    yield path + (_signature(kind.__init__) if _is_ours(kind.__init__) else "")
+    is_constructed = _is_ours(kind.__init__) and kind.__name__ not in MADE_BY_FLEET
+    yield path + (_signature(kind.__init__) if is_constructed else "")
     if issubclass(kind, BaseException):
         yield from (f"{path} derives from {base.__name__}" for base in kind.__mro__[1:-3])
     ours = [base for base in kind.__mro__ if _is_ours(base)]

@@ -11,7 +11,7 @@ import pydantic_core
 
 from fleet.model import codec, events
 from fleet.model.state import Failure
-from fleet.train.progress import METRIC_VARIABLE
+from fleet.train.trial_progress import METRIC_VARIABLE
 from workers.attempt import failures
 from workers.attempt.context import AttemptContext
 from workers.attempt.peer_messages import PeerMessages

@@ -31,14 +31,14 @@ Length = Annotated[dict[str, Count], BeforeValidator(_one_unit)]
 _CONTAINER = "jobs run in no container"
 _CREDENTIAL = "it is not stored with the job; the nodes and you use the AWS_* variables"
 _FUSION = "it tunes Horovod under a Trial, and Trials run on DDP"
-_TEAMS = "Fleet has nothing of the kind"
+_NO_EQUIVALENT = "Fleet has nothing of the kind"
 
-UNHONOURED: dict[str, dict[str, str]] = {
+UNSUPPORTED: dict[str, dict[str, str]] = {
     "": {
         "bind_mounts": f"{_CONTAINER}, so use the host's paths",
         "data_layer": "read data with a DataLoader or fleet.data",
         "debug": "set TORCH_DISTRIBUTED_DEBUG or NCCL_DEBUG in the environment",
-        **dict.fromkeys(("integrations", "internal", "labels", "security"), _TEAMS),
+        **dict.fromkeys(("integrations", "internal", "labels", "security"), _NO_EQUIVALENT),
         "workspace": "there are only projects",
         "log_policies": "logs do not steer restarts",
         **dict.fromkeys(("pbs", "slurm"), "Fleet places jobs itself"),
@@ -116,7 +116,7 @@ class Storage(Model):
     save_trial_latest: Natural = 1
 
     @model_validator(mode="after")
-    def _has_its_place(self) -> Self:
+    def _has_location(self) -> Self:
         needed = {"shared_fs": "host_path", "directory": "container_path", "s3": "bucket"}.get(self.type or "")
         if needed and not getattr(self, needed):
             raise ValueError(f"the type {self.type} needs {needed}")
@@ -189,12 +189,12 @@ def parse(fields: Mapping[str, Any], others: Collection[str], warnings: Warnings
 def _section(kind: type[M], given: object, keys: Keys, others: Collection[str], warnings: Warnings) -> M:
     if not isinstance(given, Mapping):
         raise FieldError([(keys, f"{dotted(keys)} should hold keys and values (got {repr(given)[:60]})")])
-    unhonoured = UNHONOURED.get(dotted(keys), {})
+    unhonoured = UNSUPPORTED.get(dotted(keys), {})
     kept: dict[str, Any] = {}
     for name, value in given.items():
         if name not in unhonoured:
             kept |= {} if value is None else {name: value}
-        elif typed(value) and (name, typed(value)) != ("weight", 1):  # What is off or empty asks for nothing.
+        elif typed(value) and (name, typed(value)) != ("weight", 1):  # An empty or disabled key needs no warning.
             warnings.append(((*keys, name), unhonoured[name]))
     if kind is Searcher and not isinstance(kept.get("max_length", {}), Mapping):
         kept["max_length"] = {"batches": kept["max_length"]}

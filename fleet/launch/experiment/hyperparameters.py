@@ -32,7 +32,7 @@ class _Double(Model):
         return self
 
     def points(self, count: int) -> list[Any]:
-        """Evenly spaced, with both ends. One alone is the middle."""
+        """Evenly spaced values that include both ends. A single value is the midpoint."""
         shares = [0.5] if count == 1 else [at / (count - 1) for at in range(count)]
         return list(dict.fromkeys(self._value(self.minval * (1 - share) + self.maxval * share) for share in shares))
 
@@ -73,7 +73,7 @@ class _Log(_Double):
 _TYPES: dict[str, type[Model]] = {
     "const": _Const, "categorical": _Categorical, "int": _Int, "double": _Double, "log": _Log
 }  # fmt: skip
-_TELLING = {"val", "vals", "minval", "maxval"}
+_RANGE_KEYS = {"val", "vals", "minval", "maxval"}
 
 
 def space(group: dict[str, Any], keys: Keys, *, grid: bool, notes: list[tuple[Keys, str]]) -> dict[str, Any]:
@@ -84,7 +84,7 @@ def _entry(node: Any, keys: Keys, grid: bool, notes: list[tuple[Keys, str]]) -> 
     if not isinstance(node, dict):
         return _constant(node)
     kind = _TYPES.get(node["type"]) if isinstance(node.get("type"), str) else None
-    if kind is None and not ("type" in node and node.keys() & _TELLING) and not node.keys() >= {"minval", "maxval"}:
+    if kind is None and not ("type" in node and node.keys() & _RANGE_KEYS) and not node.keys() >= {"minval", "maxval"}:
         return space(node, keys, grid=grid, notes=notes)
     if kind is None:
         problem = f"{dotted(keys)}: its type should be one of {', '.join(_TYPES)} (got {node.get('type')!r})"

@@ -40,21 +40,21 @@ _SAME_LINE = {"command": ("entrypoint",), "env": ("environment",), "workers": ("
 
 
 class Experiment:
-    """`fields` may hold a job's own keys too. They win over what the experiment's keys would make of them."""
+    """`fields` may hold a job's own keys too. They override the values that the experiment's keys imply."""
 
     def __init__(self, document: Document, fields: Mapping[str, Any], folder: Path) -> None:
         self._document, self._folder = document, folder
         self._own = {name: value for name, value in fields.items() if name in FILE_KEYS - {"command", "name"}}
-        if isinstance(project := self._own.pop("project", None), str) and project:  # Determined's are any text.
+        if isinstance(project := self._own.pop("project", None), str) and project:  # Determined allows any text.
             self._own["project"] = re.sub(r"[^\w.-]+", "-", project).strip("-.")[:100]
         self._unhonoured: configs.Warnings = []
         self._notes: configs.Warnings = []
-        with document.blamed():
+        with document.locating_errors():
             theirs = {name: value for name, value in fields.items() if name not in self._own}
             self._config = configs.parse(theirs, FILE_KEYS - {"command"}, self._unhonoured)
         searcher = self._config.searcher
-        unsaid = "smaller_is_better" not in searcher.model_fields_set
-        self._assumes_higher = unsaid and metric_names.direction(searcher.metric or "") == "max"
+        unspecified = "smaller_is_better" not in searcher.model_fields_set
+        self._assumes_higher = unspecified and metric_names.direction(searcher.metric or "") == "max"
         if self._assumes_higher:
             searcher = searcher.model_copy(update={"smaller_is_better": False})
             self._config = self._config.model_copy(update={"searcher": searcher})
@@ -63,14 +63,14 @@ class Experiment:
                 document.lines.setdefault((name,), document.lines[keys])
 
     def request(self, *, submitting: bool) -> Request:
-        """Unless it is `submitting`, this contacts nothing, and shows what is left to chance as null."""
+        """Unless it is `submitting`, this contacts nothing, and shows random choices as null."""
         config, unhonoured, notes = self._config, list(self._unhonoured), self._notes
         seed = config.reproducibility.experiment_seed
         if submitting:
-            self.request(submitting=False).resolved()  # Its mistakes are found before any fleet is started.
+            self.request(submitting=False).resolved()  # Find errors before a local fleet is started.
             seed = int.from_bytes(os.urandom(4)) >> 1 if seed is None else seed
         notes.clear()
-        with self._document.blamed():
+        with self._document.locating_errors():
             grid = config.searcher.name == "grid"
             space = hyperparameters.space(config.hyperparameters, ("hyperparameters",), grid=grid, notes=notes)
             sweep = searchers.section(config, space, seed, unhonoured)
@@ -97,9 +97,9 @@ class Experiment:
             notes.append((("optimizations", "mixed_precision"), "optimizations.mixed_precision is taken as O1"))
         if (self._folder / "startup-hook.sh").is_file():
             notes.append(((), "startup-hook.sh is not run; list the job's packages under pip"))
-        said = [*((keys, f"{dotted(keys)} is not honoured: {why}") for keys, why in unhonoured), *notes]
-        said.sort(key=lambda item: self._document.lines.get(item[0], 0))
-        warnings = tuple(self._document.where(keys) + text for keys, text in said)
+        messages = [*((keys, f"{dotted(keys)} is not honoured: {why}") for keys, why in unhonoured), *notes]
+        messages.sort(key=lambda item: self._document.lines.get(item[0], 0))
+        warnings = tuple(self._document.where(keys) + text for keys, text in messages)
         request = request_for(self._document, overlaid(fields, self._own), self._folder, warnings)
         decisive = config.model_dump(mode="json", include=_DECISIVE_KEYS, exclude_none=True).items()
         settings = {name: text for key, value in decisive for name, text in run_inputs.flatten(key, value).items()}
@@ -113,7 +113,8 @@ class Experiment:
             text = "entrypoint runs once for each slot; for one process with them all, set workers and gpus_per_worker"
             self._notes.append((("entrypoint",), text))
         given = [key for key in _LOOP_KEYS if key in config.model_fields_set]
-        given += ["searcher.max_length"] * bool(config.searcher.max_length)
+        if config.searcher.max_length:
+            given.append("searcher.max_length")
         if given and "--trial" not in words and not any(map(self._uses_our_loop, words)):
             text = (
                 f"{', '.join(given)}: only a Trial follows these; a script reads them with fleet.launch.get_experiment"
@@ -134,10 +135,10 @@ class Experiment:
         asked = self._config.resources
         labels = {"label": asked.agent_label} if asked.agent_label else {}
         pool = self._own.get("pool") or asked.resource_pool or DEFAULT
-        unsaid = asked.slots_per_trial > 0 and "gpus_per_worker" not in self._own
+        unspecified = asked.slots_per_trial > 0 and "gpus_per_worker" not in self._own
         return {
             "workers": max(1, asked.slots_per_trial),
-            "gpus_per_worker": int(unsaid and submitting and self._slots_are_gpus(pool, labels)),
+            "gpus_per_worker": int(unspecified and submitting and self._slots_are_gpus(pool, labels)),
             "pool": pool,
             "label_selector": labels,
             "placement": "STRICT_PACK" if asked.is_single_node else "PACK",
@@ -211,7 +212,9 @@ class Experiment:
 def _one_draw(space: dict[str, Any], seed: int | None) -> dict[str, Any]:
     if not any(isinstance(value, dict) for value in space.values()):
         return space
-    from fleet.launch import parts
+    from fleet.launch import sweep_components
     from fleet.tune.search.resolve import resolve
 
-    return resolve({name: parts.space(value, ("hyperparameters", name)) for name, value in space.items()}, str(seed))
+    return resolve(
+        {name: sweep_components.space(value, ("hyperparameters", name)) for name, value in space.items()}, str(seed)
+    )

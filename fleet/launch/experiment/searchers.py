@@ -19,7 +19,7 @@ _OWN_KEYS = {
 
 
 def section(config: Config, space: dict[str, Any], seed: int | None, warnings: Warnings) -> dict[str, Any] | None:
-    """None for `single`, which is a plain job."""
+    """Returns None for `single`, which is a plain job."""
     searcher, slots = config.searcher, config.resources
     for key in sorted(searcher.model_fields_set - _COMMON - _OWN_KEYS[searcher.name]):
         warnings.append((("searcher", key), f"the searcher {searcher.name} has no use for it"))
@@ -63,7 +63,7 @@ def _scheduler(searcher: Searcher, warnings: Warnings) -> dict[str, Any]:
 
 
 def _brackets(searcher: Searcher, longest: int) -> list[int]:
-    """How many rungs each has, in rising order."""
+    """The number of rungs in each bracket, in rising order."""
     if searcher.name == "async_halving":
         return [searcher.num_rungs or 1]
     if searcher.bracket_rungs:

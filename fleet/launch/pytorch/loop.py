@@ -22,8 +22,8 @@ from fleet.model.errors import ExperimentError
 from fleet.model.metrics import as_number, flatten, lookup, rankable
 from fleet.system import terminal
 from fleet.train import session, should_checkpoint_and_stop
-from fleet.train.progress import INTERIM, Halt
 from fleet.train.torch import rng
+from fleet.train.trial_progress import INTERIM, Halt
 
 _SAVE_AT_LEAST_EVERY_S = 600.0
 

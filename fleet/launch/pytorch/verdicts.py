@@ -7,11 +7,11 @@ from collections.abc import Callable
 
 from fleet.launch.pytorch.lengths import KINDS, Position
 from fleet.launch.pytorch.peers import Peers
-from fleet.train.progress import Halt, Progress
+from fleet.train.trial_progress import Halt, TrialProgress
 
 
 class Verdicts:
-    def __init__(self, progress: Progress, peers: Peers) -> None:
+    def __init__(self, progress: TrialProgress, peers: Peers) -> None:
         self._progress, self._peers = progress, peers
         self._gate = progress.gate
 

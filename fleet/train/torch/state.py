@@ -48,7 +48,7 @@ def save_state(
     current = functions.session_or_warn("torch.save_state")
     if current is None or current.finished:
         return
-    if current.in_helper:
+    if current.is_background_caller:
         raise RuntimeError("save_state must be called by the training function, not by a thread or process of its own")
     current.emit(metrics, draft(state), report=True, name=checkpoint_dir_name, wait=wait)
 

@@ -8,7 +8,7 @@ from fleet.model.metrics import by_name, flatten, has_reached
 from fleet.store.documents import Document
 from fleet.store.jobs.history import FINISHED
 from fleet.system.terminal import cell
-from fleet.train.progress import INTERIM
+from fleet.train.trial_progress import INTERIM
 from fleet.tune.engine.command_handlers import Clerk, flat
 from fleet.tune.engine.definition import Definition
 from fleet.tune.engine.state import Memory

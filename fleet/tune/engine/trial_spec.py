@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from fleet.model.errors import SpecError
 from fleet.train.config import ScalingConfig
-from fleet.train.progress import METRIC_VARIABLE
+from fleet.train.trial_progress import METRIC_VARIABLE
 from fleet.tune import script
 from fleet.tune.experiment import Trial
 from fleet.tune.resources import as_factory

@@ -12,7 +12,7 @@ from typing import Any
 from fleet import train
 from fleet.model.metrics import as_number
 from fleet.train import session, staging
-from fleet.train.progress import Halt, Progress
+from fleet.train.trial_progress import Halt, TrialProgress
 from fleet.tune.engine.params import Objects
 from fleet.tune.trainable import Trainable, defines
 
@@ -72,7 +72,7 @@ class ClassRunner:
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
             signal.raise_signal(signal.SIGTERM)
 
-    def _loop(self, instance: Trainable, progress: Progress) -> None:
+    def _loop(self, instance: Trainable, progress: TrialProgress) -> None:
         saved = True
         try:
             while not (progress.leaving or progress.terminated or train.should_checkpoint_and_stop()):
@@ -90,7 +90,7 @@ class ClassRunner:
         if wanted and not saved:
             self._save_last(instance, progress)
 
-    def _save_last(self, instance: Trainable, progress: Progress) -> bool:
+    def _save_last(self, instance: Trainable, progress: TrialProgress) -> bool:
         """Add a checkpoint to the result that has just been reported."""
         if defines(self.kind, "save_checkpoint"):
             with tempfile.TemporaryDirectory() as folder:
@@ -99,14 +99,14 @@ class ClassRunner:
         return True
 
 
-def _session() -> tuple[session.RankSession, Progress]:
+def _session() -> tuple[session.RankSession, TrialProgress]:
     current = session.current()
     assert current
     assert current.progress
     return current, current.progress
 
 
-def _config(objects: Objects, progress: Progress) -> dict[str, Any]:
+def _config(objects: Objects, progress: TrialProgress) -> dict[str, Any]:
     return objects.decode(json.loads(progress.trial["params"]), progress.trial["pickled"])
 
 

@@ -15,7 +15,7 @@ from fleet.system import interpreter
 from fleet.train import link
 
 _STARTED_WITH = dict(os.environ)
-_INSTEAD = {
+_IGNORED_BECAUSE = {
     "the job's spec gives the number of ranks": "nproc-per-node num-gpus num-accelerators np num-proc",
     "Fleet chooses the nodes": "nnodes node-rank num-nodes H hosts hostfile include exclude",
     "Fleet arranges where the ranks meet": "master-addr master-port standalone rdzv-backend rdzv-endpoint rdzv-id",
@@ -25,12 +25,12 @@ _INSTEAD = {
 
 
 def begin(argv: Sequence[str]) -> layers.Line:
-    """Read the command line, and see that this process has a rank's variables."""
+    """Parse the command line. Outside a job, set the variables of a single rank."""
     if list(argv) in (["-h"], ["--help"]):
         print(f"usage: python -m LAYER {layers.USAGE}")
         sys.exit(0)
     if "RANK" not in os.environ:
-        _be_only_rank()
+        _set_single_rank_variables()
     try:
         return layers.parse(argv)
     except SpecError as error:
@@ -49,7 +49,7 @@ def refuse(text: str, code: int = 2) -> NoReturn:
 
 def ignore(options: Iterable[layers.Option]) -> None:
     for option in options:
-        why = next((f": {text}" for text, names in _INSTEAD.items() if option.name in names.split()), "")
+        why = next((f": {text}" for text, names in _IGNORED_BECAUSE.items() if option.name in names.split()), "")
         say(f"warning: the launcher's option {option.written} has no effect{why}")
 
 
@@ -67,7 +67,7 @@ def run(line: layers.Line) -> None:
     elif program := for_this_process(line.command):
         run_here(program)
     else:
-        _become(line.command)
+        _exec(line.command)
 
 
 def for_this_process(command: list[str]) -> dict[str, Any] | None:
@@ -78,7 +78,7 @@ def for_this_process(command: list[str]) -> dict[str, Any] | None:
     program = interpreter.parse(command[1:], Path.cwd())
     if program is None or (program["kind"] == "script" and not os.path.isfile(program["target"])):
         return None
-    if why := _must_be_fresh(program):
+    if why := _reason_for_fresh_interpreter(program):
         say(f"the command starts in a fresh interpreter, which is slower: {why}")
         return None
     return program
@@ -103,7 +103,7 @@ def for_another_process(command: list[str]) -> tuple[list[str], dict[str, str]]:
     return [executable, *command[1:]], {name: value for name, value in os.environ.items() if name not in ours}
 
 
-def _become(command: list[str]) -> NoReturn:
+def _exec(command: list[str]) -> NoReturn:
     command, environment = for_another_process(command)
     for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these, and that would be inherited.
         signal.signal(number, signal.SIG_DFL)
@@ -117,7 +117,7 @@ def _executable(command: list[str]) -> str:
     return job_python() if command[0] in ("python", "python3") else command[0]
 
 
-def _must_be_fresh(program: dict[str, Any]) -> str | None:
+def _reason_for_fresh_interpreter(program: dict[str, Any]) -> str | None:
     if changed := interpreter.early_changes(_STARTED_WITH, os.environ):
         return f"the layer sets {changed[0]}, which is read when Python or torch starts"
     if "numpy" in sys.modules and (why := interpreter.too_late_for(program)):
@@ -128,7 +128,7 @@ def _must_be_fresh(program: dict[str, Any]) -> str | None:
     return f"{entry} has the name of a module that is already imported" if entry else None
 
 
-def _be_only_rank() -> None:
+def _set_single_rank_variables() -> None:
     os.environ.update(dict.fromkeys(("RANK", "LOCAL_RANK", "GROUP_RANK", "ROLE_RANK"), "0"))
     os.environ.update(dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE", "GROUP_WORLD_SIZE", "ROLE_WORLD_SIZE"), "1"))
     os.environ.setdefault("MASTER_ADDR", "127.0.0.1")

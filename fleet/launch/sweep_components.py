@@ -1,4 +1,4 @@
-"""A sweep's parts, as a job file names them: domains, searchers, schedulers, stoppers and callbacks."""
+"""Building a sweep's components from a job file: domains, searchers, schedulers, stoppers and callbacks."""
 
 import contextlib
 import difflib
@@ -9,7 +9,7 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from fleet.launch.documents import Bare, Keys, typed
+from fleet.launch.documents import Keys, Unquoted, typed
 from fleet.model.errors import FieldError
 from fleet.model.fields import dotted, unknown_key
 from fleet.tune.search import sample
@@ -22,7 +22,7 @@ DOMAINS: dict[str, Callable[..., Any]] = {
 LISTED = {"choice": sample.choice, "grid_search": sample.grid_search}
 _OTHER_NAMES = {"grid": "grid_search", "values": "choice", "choices": "choice", "categorical": "choice"}
 
-PARTS = {
+BUILT_IN = {
     "searcher": {
         "random": "fleet.tune.search:BasicVariantGenerator",
         "grid": "fleet.tune.search:BasicVariantGenerator",
@@ -46,7 +46,7 @@ PARTS = {
 
 
 def space(node: Any, keys: Keys) -> Any:
-    """`{loguniform: [1e-4, 1e-1]}` and its kin become domains, and all else stays a constant, as `{const: X}` does."""
+    """Turn entries such as `{loguniform: [1e-4, 1e-1]}` into domains. `{const: X}` and all else are constants."""
     if isinstance(node, list):
         return [space(item, (*keys, position)) for position, item in enumerate(node)]
     if not isinstance(node, dict):
@@ -56,28 +56,28 @@ def space(node: Any, keys: Keys) -> Any:
         return given
     if name in LISTED:
         values = space(given, (*keys, name))
-        with _blaming(keys):
+        with _errors_at(keys):
             return LISTED[name](values)
     if name in DOMAINS:
         return _call(DOMAINS[name], given, (*keys, name))
     for key in (key for key, item in node.items() if isinstance(item, list)):
-        if problem := _near_miss((*keys, key), alone=len(node) == 1):
+        if problem := _misspelt_domain((*keys, key), alone=len(node) == 1):
             raise FieldError([((*keys, key), problem)])
     return {key: space(item, (*keys, key)) for key, item in node.items()}
 
 
-def part(role: str, node: Any, keys: Keys) -> Any:
-    """From a type, or `{type: ..., ARGUMENT: ...}`. A type is one of ours, or a user's `module:Class`."""
+def build(role: str, node: Any, keys: Keys) -> Any:
+    """Build from a type or `{type: ..., ARGUMENT: ...}`. A type is a built-in name or a user's `module:Class`."""
     arguments = dict(node) if isinstance(node, Mapping) else {"type": node}
-    name, ours = arguments.pop("type", None), PARTS[role]
+    name, ours = arguments.pop("type", None), BUILT_IN[role]
     name = name.lower() if isinstance(name, str) and ":" not in name else name
     if not (isinstance(name, str) and (name in ours or ":" in name)):
         kinds = ", ".join([*ours, "module:Class"])
         raise FieldError([((*keys, "type"), f"{dotted(keys)}: its type should be one of {kinds} (got {name!r})")])
-    with _blaming((*keys, "type"), ImportError, AttributeError):
+    with _errors_at((*keys, "type"), ImportError, AttributeError):
         kind = pkgutil.resolve_name(ours.get(name, name))
     if "searcher" in arguments:
-        arguments["searcher"] = part("searcher", arguments["searcher"], (*keys, "searcher"))
+        arguments["searcher"] = build("searcher", arguments["searcher"], (*keys, "searcher"))
     if "hyperparam_mutations" in arguments:
         arguments["hyperparam_mutations"] = space(arguments["hyperparam_mutations"], (*keys, "hyperparam_mutations"))
     return _call(kind, arguments, keys)
@@ -86,26 +86,31 @@ def part(role: str, node: Any, keys: Keys) -> Any:
 def _call(function: Callable[..., Any], given: Any, keys: Keys) -> Any:
     parameters = inspect.signature(function).parameters
     if isinstance(given, Mapping) and not any(each.kind is each.VAR_KEYWORD for each in parameters.values()):
-        for name in given.keys() - parameters.keys():
-            raise FieldError([((*keys, name), unknown_key((*keys, name), parameters))])
-    with _blaming(keys, ImportError):
+        _refuse_unknown(given.keys() - parameters.keys(), keys, parameters)
+    with _errors_at(keys, ImportError):
         if isinstance(given, Mapping):
             return function(**{name: _unquoted(value, parameters.get(name)) for name, value in given.items()})
         values = given if isinstance(given, list) else [given]
         return function(*map(_unquoted, values, itertools.chain(parameters.values(), itertools.repeat(None))))
 
 
+def _refuse_unknown(unknown: set[str], keys: Keys, known: Mapping[str, Any]) -> None:
+    if unknown:
+        name = min(unknown, key=str)
+        raise FieldError([((*keys, name), unknown_key((*keys, name), known))])
+
+
 def _unquoted(value: Any, parameter: inspect.Parameter | None) -> Any:
-    """A quoted number or boolean is that value, for a parameter that takes one and takes no text."""
+    """Convert a quoted number or boolean, if the parameter takes such a value and does not take text."""
     if not (parameter and isinstance(value, str)):
         return value
     annotation = parameter.annotation
     described = type(parameter.default) if annotation is parameter.empty else annotation
     kinds = set(re.findall(r"\w+", str(described)))
-    return typed(Bare(value.strip())) if kinds & {"int", "float", "bool"} and "str" not in kinds else value
+    return typed(Unquoted(value.strip())) if kinds & {"int", "float", "bool"} and "str" not in kinds else value
 
 
-def _near_miss(keys: Keys, *, alone: bool) -> str | None:
+def _misspelt_domain(keys: Keys, *, alone: bool) -> str | None:
     """A domain that is written wrongly would otherwise reach every trial as a constant."""
     name, known = str(keys[-1]), [*DOMAINS, *LISTED]
     if name in known:
@@ -115,7 +120,7 @@ def _near_miss(keys: Keys, *, alone: bool) -> str | None:
 
 
 @contextlib.contextmanager
-def _blaming(keys: Keys, *others: type[Exception]) -> Iterator[None]:
+def _errors_at(keys: Keys, *others: type[Exception]) -> Iterator[None]:
     caught: tuple[type[Exception], ...] = (ValueError, TypeError, *others)
     try:
         yield

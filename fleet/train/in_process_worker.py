@@ -1,4 +1,4 @@
-"""Stands where a worker would, for a session in the caller's own process."""
+"""A substitute for the worker, used by a `Session` that runs in the caller's own process."""
 
 import contextlib
 import json
@@ -23,7 +23,7 @@ class Report:
     kind: Literal["report", "log"] = "report"
 
 
-class Collector:
+class InProcessWorker:
     """Speaks the worker's protocol, so that a function under test runs the same code as on a rank."""
 
     def __init__(self, greeting: dict[str, Any], *, lockstep: bool, max_pending: int) -> None:
@@ -35,7 +35,7 @@ class Collector:
         self._pending: deque[Report] = deque()
         self._added = 0
         self._changed = threading.Condition()
-        self._holding = True
+        self._blocking = True
         self._interrupted = False
         self._ended = False
         self._listener = socket.socket(socket.AF_UNIX)
@@ -50,9 +50,9 @@ class Collector:
             return self._pending.popleft() if self._pending else None
 
     def release(self, *, interrupt: bool = False, end: bool = False) -> None:
-        """Stop holding the function back. From here on the oldest unread result makes way for the newest."""
+        """Stop blocking the training function. From now on, a full queue drops its oldest unread result."""
         with self._changed:
-            self._holding = False
+            self._blocking = False
             self._interrupted |= interrupt
             self._ended |= end
             self._changed.notify_all()
@@ -73,7 +73,7 @@ class Collector:
         with peer, peer.makefile("rb") as lines, contextlib.suppress(OSError):
             for line in lines:
                 if not line.endswith(b"\n"):
-                    break  # A signal has cut it short, and the sender has dropped the connection.
+                    break  # A signal interrupted the message, and the sender has dropped the connection.
                 for answer in self._answers(line):
                     peer.sendall(json.dumps(answer).encode() + b"\n")
 
@@ -94,9 +94,9 @@ class Collector:
         return []
 
     def _add(self, report: Report) -> bool:
-        """Whether the function is to be interrupted."""
+        """Queue a report. Returns whether the training function should be interrupted."""
         with self._changed:
-            self._changed.wait_for(lambda: len(self._pending) < self._max_pending or not self._holding)
+            self._changed.wait_for(lambda: len(self._pending) < self._max_pending or not self._blocking)
             if not self._ended:
                 if len(self._pending) == self._max_pending:
                     self._pending.popleft()
@@ -104,5 +104,5 @@ class Collector:
                 position = self._added = self._added + 1
                 self._changed.notify_all()
                 if self._lockstep and report.kind == "report":
-                    self._changed.wait_for(lambda: self._added - len(self._pending) >= position or not self._holding)
+                    self._changed.wait_for(lambda: self._added - len(self._pending) >= position or not self._blocking)
             return self._interrupted

@@ -1,4 +1,4 @@
-"""What a rank adds to its reports when its job is a trial, and how rank 0 waits for the sweep's word on them."""
+"""A trial's progress: the counters that are added to each report, and rank 0's wait for the sweep's decision."""
 
 import json
 import os
@@ -24,7 +24,7 @@ class Halt(SystemExit):
         self.final = final
 
 
-class Progress:
+class TrialProgress:
     def __init__(self, link: Link) -> None:
         self._link = link
         self.trial: dict[str, Any] = link.greeting["trial"]
@@ -32,7 +32,7 @@ class Progress:
         self.time_total_s: float = as_number(self.trial["reached"].get("time_total_s")) or 0.0
         self.last: dict[str, Any] = {}
         self.leaving = False
-        """The next report is the last whatever the sweep says, so it need not wait."""
+        """The next report is the trial's last, so it need not wait for the sweep's decision."""
         self.save_wanted = False
         """The scheduler has asked for a checkpoint of the last result."""
         self.gate: Mapping[str, float] | None = self.trial["gate"]
@@ -40,8 +40,8 @@ class Progress:
         self._waiting = self._asking = False
         self._halt: Halt | None = None
         self.terminated = False
-        self.turn = threading.RLock()
-        """Held by whichever thread is making a result."""
+        self.report_lock = threading.RLock()
+        """Held by the thread that is reporting a result."""
         self._metric = os.environ.get(METRIC_VARIABLE)
         self._owner_has_reported = False
 
@@ -52,7 +52,7 @@ class Progress:
         return isinstance(values, Mapping) and self._metric in flatten(values)
 
     def terminate(self, *_: object) -> None:
-        """For SIGTERM, in a loop that can save between steps. No verdict is waited for: the driver may have gone."""
+        """Handle SIGTERM in a loop that can save between steps. Stops waiting for the driver, which may be gone."""
         self.terminated = True
         if self._asking:
             raise Halt(final=False)
@@ -68,9 +68,9 @@ class Progress:
         }
         return {**values, **{name: value for name, value in counters.items() if name not in values}}
 
-    def stamp(self, values: object, *, by_owner: bool) -> object:
+    def with_counters(self, values: object, *, by_owner: bool) -> object:
         self._owner_has_reported |= by_owner
-        if self._halt:  # The function has caught it and carried on.
+        if self._halt:  # The training function caught the exception and carried on.
             raise self._halt
         if not isinstance(values, Mapping):
             return values
@@ -78,7 +78,7 @@ class Progress:
         return self.last
 
     def announce(self, text: str) -> None:
-        """Just before a report goes out as this JSON."""
+        """Call just before a report is sent. `text` is its JSON."""
         self.iteration += 1
         self.time_total_s += time.monotonic() - self._since
         self._waiting = self._link.greeting["world_rank"] == 0 and not self.leaving and self._is_gated(text)
@@ -86,7 +86,7 @@ class Progress:
             self._link.tell("hold")
 
     def await_verdict(self) -> None:
-        """Just after. Time spent here is not the trial's."""
+        """Call just after a report is sent. The wait does not count towards the trial's time."""
         try:
             self._asking = self._waiting
             verdict = self._link.ask("verdict") if self._waiting and not self.terminated else {}
