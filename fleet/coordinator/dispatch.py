@@ -10,9 +10,11 @@ import redis
 import structlog
 from kombu.exceptions import KombuError
 
+from fleet.coordinator.background.storage_pool import FLEET, StoragePool
 from fleet.coordinator.background.work_queues import Lanes
 from fleet.model import codec, commands, events, layout
 from fleet.model.errors import StorageError
+from fleet.store import node_closures
 from fleet.store.checkpoints import manifests
 from fleet.store.jobs import inbox
 from fleet.store.objects.storage import Storage, open_storage
@@ -34,13 +36,14 @@ StorageCommand = commands.Publish | commands.Discard | commands.DiscardStrays
 
 
 class Dispatcher:
-    def __init__(self, address: Address, client: Any, settings: Settings) -> None:
-        self._redis = client
+    def __init__(self, address: Address, client: Any, storage: Storage, settings: Settings) -> None:
+        self._redis, self._storage = client, storage
         self._timeout_s = settings.storage_timeout_s
         self._celery = broker.celery_app(address)
         with self._celery.producer_or_acquire() as producer:
             producer.channel.client.ping()  # So that the first job does not pay for imports and connecting.
         self._lanes = Lanes("storage")
+        self._closure_writers = StoragePool("closures", 8)
 
     def send(self, sends: list[commands.Send]) -> None:
         batches: dict[tuple[str, tuple[str, ...]], list[commands.Discard]] = {}
@@ -62,6 +65,16 @@ class Dispatcher:
                     self._start(start, producer)
         except (KombuError, redis.RedisError) as error:
             log.warning("could not send a task; it will be sent again", error=str(error))
+
+    def store_closures(self, records: list[node_closures.ClosureRecord]) -> None:
+        """Store drains and quarantines that have just been committed. The writes go on after the term has ended."""
+        for record in records:
+            self._closure_writers.submit(FLEET, functools.partial(self._store_closure, record))
+
+    def _store_closure(self, record: node_closures.ClosureRecord) -> None:
+        self._persist(lambda: node_closures.put(self._storage, record), StorageError)
+        # If Redis has failed over meanwhile, it was checked against a storage that did not have this record yet.
+        self._persist(lambda: node_closures.resend_if_lost(self._redis, record))
 
     def _start(self, command: commands.StartRank, producer: Any) -> None:
         self._celery.send_task(
@@ -146,10 +159,10 @@ class Dispatcher:
             return str(error).encode(errors="replace").decode() or repr(error)
         return None
 
-    def _persist(self, request: Callable[[], T]) -> T:
-        """An answer that Redis never got would leave its job waiting for as long as this coordinator leads."""
+    def _persist(self, request: Callable[[], T], retried: type[Exception] = redis.RedisError) -> T:
+        """Retry until it succeeds. A lost answer would leave its job waiting for as long as this coordinator leads."""
         while True:
             try:
                 return request()
-            except redis.RedisError:
+            except retried:
                 time.sleep(0.5)

@@ -19,12 +19,13 @@ from fleet.coordinator.dead_letters import Received, SetAside
 from fleet.coordinator.dependencies import AwaitedJobs
 from fleet.coordinator.dispatch import Dispatcher
 from fleet.coordinator.liveness import Liveness, long_lost
-from fleet.coordinator.node_closures import Closures
+from fleet.coordinator.node_closures import ClosureTracker
 from fleet.coordinator.supervision import Supervisor, shielded
 from fleet.core import decide
 from fleet.model import commands, events
 from fleet.model.commands import Decision
 from fleet.model.errors import JobFault, blaming
+from fleet.store import node_closures
 from fleet.store.jobs import requests
 from fleet.store.objects.storage import Storage
 from fleet.store.redis import keys, presence
@@ -122,7 +123,7 @@ class Term:
         for job_id in self._abandoned:
             self._state.jobs.pop(job_id, None)
         self._set_aside = SetAside(self._redis, self._ledger.unreadable | self._abandoned, self._poisonous)
-        self._closures = Closures(self._redis, self._state, self._now())
+        self._closures = ClosureTracker(self._redis, self._state, self._now())
         self._took_over: events.TookOver | None = events.TookOver(server_changed)
         with shielded("logging"):
             for job_id, why in self._ledger.unreadable.items():
@@ -216,15 +217,15 @@ class Term:
         if not (received or decision.jobs or decision.outlooks or self._set_aside.has_news):
             return
         self._set_aside.before_commit()
-        self._ledger.commit(decision)
+        closures = self._closures.take_changes(decision)
+        self._ledger.commit(decision, node_closures.operations(closures))
+        self._services.dispatcher.store_closures(closures)
         taken_in = list(self._state.jobs) if self._took_over else []
         self._took_over, self._faults = None, {}
         self._poisonous.clear()
         self._services.dispatcher.send(decision.sends)
         self._set_aside.after_commit()
         applied.record(self._state.jobs)
-        if self._closures.after_commit(decision):
-            self._archivist.ring()
         submitted = [event.job.id for event in batch if isinstance(event, events.Submitted)]
         self._follow_up(taken_in or submitted, submitted)
         self._observe(batch, decision)

@@ -68,7 +68,7 @@ def serve(settings: Settings) -> None:
     with _giving_way(client, ledger), contextlib.suppress(redis.RedisError, StorageError):
         owner.confirm()
     log.info("standing by", redis=str(address), storage=url)
-    keeper, dispatcher = Keeper(client, ledger, supervisor.problem), Dispatcher(address, client, settings)
+    keeper, dispatcher = Keeper(client, ledger, supervisor.problem), Dispatcher(address, client, storage, settings)
     supervisor.start("lease", keeper.run)
     supervisor.start("ownership", owner.run)
     if endpoints:

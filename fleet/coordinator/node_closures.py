@@ -1,4 +1,4 @@
-"""The leader's record of drained and quarantined nodes, including those that have yet to join."""
+"""Keeps a stamped record of each node's drain or quarantine, including nodes that are not in the state now."""
 
 from typing import Any
 
@@ -8,7 +8,7 @@ from fleet.model.commands import Decision
 from fleet.model.state import Closure, State
 from fleet.store import node_closures
 from fleet.store.jobs import requests
-from fleet.store.node_closures import Entry
+from fleet.store.node_closures import ClosureRecord
 
 _ABSENT_S = 30 * 24 * 3600
 """A node that comes back after it has been off the list for this long is a new node."""
@@ -16,21 +16,21 @@ _ABSENT_S = 30 * 24 * 3600
 _Change = events.Drained | events.Undrained | events.ClosureFound | events.NodeForgotten
 
 
-class Closures:
-    """Lasts for as long as the state that was loaded with it."""
+class ClosureTracker:
+    """A new one is made each time that the state is loaded, as it is after any commit that fails."""
 
     def __init__(self, client: Any, state: State, now: float) -> None:
-        self._redis, self._state = client, state
+        self._state = state
         self._known = node_closures.known(client)
         self._changed: dict[str, tuple[int, Closure | None]] = {}
-        self._unseen = list(state.nodes)
-        """An earlier leader may have died before it recorded their changes."""
-        for entry in list(self._known.values()):
-            if entry.name not in state.nodes and now - entry.time > _ABSENT_S:
-                node_closures.drop(client, self._known.pop(entry.name))
+        self._unchecked = list(state.nodes)
+        """A leader of the first release closes nodes without recording it, so each node is compared once."""
+        for record in list(self._known.values()):
+            if record.name not in state.nodes and now - record.time > _ABSENT_S:
+                node_closures.drop(client, self._known.pop(record.name))
 
     def admit(self, received: Received) -> list[events.Event]:
-        """What the core should hear for this event: nothing of a change that a later one has overtaken."""
+        """The events to give the core for this one. A change that a later one has overtaken gives none."""
         event = received.event
         if isinstance(event, events.NodeJoined) and event.info.name not in self._state.nodes:
             if closure := self._latest(event.info.name)[1]:
@@ -41,29 +41,31 @@ class Closures:
                 given = requests.stamp_of(received.entry)
                 if given and given <= stamp:
                     return []
+                if given and isinstance(event, events.ClosureFound):
+                    # It keeps its stamp, since the next one may belong to a quarantine that is still being stored.
+                    self._changed[event.name] = given, event.closure
+                    return [event]
                 stamp = given or stamp
                 if not isinstance(event, events.Drained):  # The core makes a drain's closure.
                     closure = event.closure if isinstance(event, events.ClosureFound) else None
             self._changed[event.name] = stamp + 1, closure
         return [event]
 
-    def after_commit(self, decision: Decision) -> bool:
-        """Says whether there is now something to store."""
-        for name in (*self._unseen, *decision.nodes, *self._changed):
+    def take_changes(self, decision: Decision) -> list[ClosureRecord]:
+        """The records that must be committed together with this decision."""
+        for name in (*self._unchecked, *decision.nodes, *self._changed):
             stamp, closure = self._latest(name)
             if (node := self._state.nodes.get(name)) and node.closure != closure:
                 self._changed[name] = stamp + (name not in self._changed), node.closure
-        entries = [
-            Entry(name, stamp, closure, decision.now)
+        records = [
+            ClosureRecord(name, stamp, closure, decision.now)
             for name, (stamp, closure) in self._changed.items()
             if closure or name in self._known or stamp > 1
         ]
-        self._changed, self._unseen = {}, []
-        if entries:
-            node_closures.record(self._redis, entries)
-            self._known |= {entry.name: entry for entry in entries}
-        return bool(entries)
+        self._changed, self._unchecked = {}, []
+        self._known |= {record.name: record for record in records}
+        return records
 
     def _latest(self, name: str) -> tuple[int, Closure | None]:
-        entry = self._known.get(name)
-        return self._changed.get(name) or ((entry.stamp, entry.closure) if entry else (0, None))
+        record = self._known.get(name)
+        return self._changed.get(name) or ((record.stamp, record.closure) if record else (0, None))

@@ -1,7 +1,9 @@
-"""Which nodes are drained or quarantined, kept in storage so that it outlasts Redis.
+"""Records in storage which nodes are drained or quarantined, so that they stay closed if Redis loses writes.
 
-Changes are stamped as requests are (`fleet.store.jobs.requests`), and a node's newest entry counts. An operator's
-command stores its entry before it sends its event. The coordinator stores the outcome, and its own quarantines.
+Changes are stamped as requests are (`fleet.store.jobs.requests`), and a node's newest record counts. An operator's
+command stores its record before it sends its event. The coordinator's own quarantines, and the outcomes of commands, go
+to Redis in the commit that makes them. The coordinator then stores them from its memory, which a failover of Redis does
+not touch. If the coordinator dies first, the next leader stores them from Redis.
 """
 
 import contextlib
@@ -18,10 +20,11 @@ from fleet.store.jobs import requests
 from fleet.store.objects.storage import Storage
 from fleet.store.objects.transfers import in_parallel
 from fleet.store.redis import keys
+from fleet.store.redis.transactions import Operation
 
 
 @dataclass(slots=True, frozen=True)
-class Entry:
+class ClosureRecord:
     name: str
     stamp: int
     closure: Closure | None
@@ -32,39 +35,50 @@ class Entry:
 def change(
     redis: Any, storage: Callable[[], Storage], event: Drained | Undrained | NodeForgotten, closure: Closure | None
 ) -> str | None:
-    """Store what the event will do, and send it. If only Redis has it so far, gives the reason."""
-    last, now = redis.hget(keys.CLOSURES, event.name), redis.time()[0]
+    """Store what the event will do, and send it. If storage has not taken it, returns the reason."""
+    now = redis.time()[0]
     stamp, trouble = requests.store(
         redis,
         storage,
         _folder(event.name),
-        codec.decode(Entry, last).stamp if last else 0,
-        lambda stamp: (_file(stamp), codec.encode(Entry(event.name, stamp, closure, now))),
+        _stamp_in_redis(redis, event.name),
+        lambda stamp: (_file(stamp), codec.encode(ClosureRecord(event.name, stamp, closure, now))),
     )
     redis.xadd(keys.EVENTS, {"e": requests.stamped(event, stamp)})
     return trouble
 
 
-def known(redis: Any) -> dict[str, Entry]:
+def known(redis: Any) -> dict[str, ClosureRecord]:
     found = {}
     for data in redis.hvals(keys.CLOSURES):
         with contextlib.suppress(ValueError):
-            entry = codec.decode(Entry, data)
-            found[entry.name] = entry
+            record = codec.decode(ClosureRecord, data)
+            found[record.name] = record
     return found
 
 
-def record(redis: Any, entries: list[Entry]) -> None:
-    pipeline = redis.pipeline()
-    for entry in entries:
-        pipeline.hset(keys.CLOSURES, entry.name, codec.encode(entry))
-        pipeline.sadd(keys.UNSTORED_CLOSURES, f"{entry.stamp} {entry.name}")
-    pipeline.execute()
+def operations(records: list[ClosureRecord]) -> list[Operation]:
+    """The Redis commands that record these changes, for the commit that makes them."""
+    found: list[Operation] = []
+    for record in records:
+        found.append(("HSET", keys.CLOSURES, record.name, codec.encode(record)))
+        found.append(("SADD", keys.UNSTORED_CLOSURES, f"{record.stamp} {record.name}"))
+    return found
 
 
-def drop(redis: Any, entry: Entry) -> None:
-    pipeline = redis.pipeline().hdel(keys.CLOSURES, entry.name)
-    pipeline.sadd(keys.UNSTORED_CLOSURES, f"{entry.stamp + 1} {entry.name}").execute()
+def put(storage: Storage, record: ClosureRecord) -> None:
+    storage.put(layout.join(_folder(record.name), _file(record.stamp)), codec.encode(record))
+
+
+def resend_if_lost(redis: Any, record: ClosureRecord) -> None:
+    """Tell the coordinator of a stored change, unless Redis has that change or a later one."""
+    if _stamp_in_redis(redis, record.name) < record.stamp:
+        _send_found(redis, record)
+
+
+def drop(redis: Any, record: ClosureRecord) -> None:
+    pipeline = redis.pipeline().hdel(keys.CLOSURES, record.name)
+    pipeline.sadd(keys.UNSTORED_CLOSURES, f"{record.stamp + 1} {record.name}").execute()
 
 
 def unstored(redis: Any) -> bool:
@@ -72,12 +86,12 @@ def unstored(redis: Any) -> bool:
 
 
 def save(redis: Any, storage: Storage) -> None:
-    """Store what has been recorded, and delete the entries that it supersedes."""
+    """Store the records that Redis lists as unstored, and delete the older records that they supersede."""
 
     def one(member: bytes) -> None:
         stamp, _, name = member.decode().partition(" ")
         if data := redis.hget(keys.CLOSURES, name):
-            stamp = str(codec.decode(Entry, data).stamp)
+            stamp = str(codec.decode(ClosureRecord, data).stamp)
             storage.put(layout.join(_folder(name), _file(int(stamp))), data)
         for older in storage.children(_folder(name)):
             if older < _file(int(stamp)):
@@ -94,13 +108,22 @@ def restore(redis: Any, storage: Storage) -> None:
     newest = {folder: file for folder, _, file in (key.partition("/") for key in storage.keys(layout.NODES))}
 
     def one(folder: str) -> None:
-        entry = ours.get(unquote(folder))
-        if entry is None or newest[folder] > _file(entry.stamp):
+        record = ours.get(unquote(folder))
+        if record is None or newest[folder] > _file(record.stamp):
             with contextlib.suppress(MissingObjectError, ValueError):  # Superseded meanwhile, or not one of ours.
-                entry = codec.decode(Entry, storage.get(layout.join(layout.NODES, folder, newest[folder])))
-                redis.xadd(keys.EVENTS, {"e": requests.stamped(ClosureFound(entry.name, entry.closure), entry.stamp)})
+                stored = storage.get(layout.join(layout.NODES, folder, newest[folder]))
+                _send_found(redis, codec.decode(ClosureRecord, stored))
 
     in_parallel(one, newest)
+
+
+def _send_found(redis: Any, record: ClosureRecord) -> None:
+    redis.xadd(keys.EVENTS, {"e": requests.stamped(ClosureFound(record.name, record.closure), record.stamp)})
+
+
+def _stamp_in_redis(redis: Any, name: str) -> int:
+    data = redis.hget(keys.CLOSURES, name)
+    return codec.decode(ClosureRecord, data).stamp if data else 0
 
 
 def _folder(name: str) -> str:

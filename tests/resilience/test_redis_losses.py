@@ -1,13 +1,14 @@
 """What was acknowledged outlasts Redis, and no job starts on what Redis may have forgotten."""
 
+import itertools
 import json
 import threading
 import time
 
 import fleet
-from fleet.model import codec, events
+from fleet.model import codec, events, resources
 from fleet.model.spec import parse_spec
-from fleet.model.state import NodeInfo
+from fleet.model.state import Failure, NodeInfo
 from fleet.store.jobs import inbox
 from fleet.store.objects.storage import open_storage
 from fleet.store.redis import keys
@@ -15,10 +16,11 @@ from tests.harness import cli, until
 from tests.harness.coordinators import enqueue, reaches, record, taken_in, writes_lost
 
 
-def join(cluster, *names):
-    """Nodes that offer nothing, and so need no worker."""
+def join(cluster, *names, cpus=0):
+    """Nodes that have no worker. By default they offer nothing, and so need none."""
     for name in names:
-        inbox.send(cluster.redis.client, events.NodeJoined(NodeInfo(name, f"first-{name}", "127.0.0.1", {})))
+        info = NodeInfo(name, f"first-{name}", "127.0.0.1", resources.to_units({"CPU": cpus}))
+        inbox.send(cluster.redis.client, events.NodeJoined(info))
     until(lambda: set(names) <= cluster.nodes().keys())
 
 
@@ -92,6 +94,40 @@ def test_requests_and_closed_nodes_outlast_lost_writes_and_then_the_loss_of_redi
     until(lambda: standing(own, jobs) == expected, "the requests to be acted on after recovery", 30)
     join(own, "drained", "opened", "bad")
     assert closed(own) == {"drained": "drained", "bad": "quarantined"}
+
+
+def fail_on_bad_and_succeed_elsewhere(cluster):
+    redis, job = cluster.redis.client, fleet.submit("true", max_failures=1)
+    for number, exit_code in ((1, 1), (2, 0)):
+        until(lambda number=number: len(record(cluster, job.id).get("attempts", ())) == number)
+        token = record(cluster, job.id)["attempts"][-1]["token"]
+        if exit_code:
+            inbox.send(redis, events.RankFailed(job.id, token, 0, Failure("process", "OSError", "", node="bad")))
+        inbox.send(redis, events.RankExited(job.id, token, 0, 0, exit_code))
+    reaches(cluster, job.id, "succeeded")
+
+
+def test_an_automatic_quarantine_outlasts_a_failover_that_comes_before_storage_has_it(new_cluster, proxy, s3_server):
+    own = new_cluster(s3_server.prefix(), FLEET_NODE_TIMEOUT_S=600).start()
+    redis = own.redis.client
+    join(own, "bad", "good", cpus=1)
+    for _ in range(2):
+        fail_on_bad_and_succeed_elsewhere(own)
+    proxy.rule = lambda method, path: 403 if method == "PUT" and "/nodes/" in path else None
+    server = until(lambda: redis.hget(keys.POSITION, "server"))
+    with writes_lost(own), redis.monitor() as monitor:
+        fail_on_bad_and_succeed_elsewhere(own)
+        assert closed(own) == {"bad": "quarantined"}
+        seen = monitor.listen()
+        next(each for each in seen if each["command"].startswith(f"HSET {keys.NODES} bad") and "quaran" in str(each))
+        commit = itertools.takewhile(lambda each: each["client_type"] == "lua", seen)
+        assert any(each["command"].startswith(f"HSET {keys.CLOSURES} bad") for each in commit)
+    until(lambda: own.redis.client.hget(keys.POSITION, "server") != server, "the check against storage", 30)
+    proxy.rule = lambda method, path: None
+    until(lambda: closed(own) == {"bad": "quarantined"}, "the quarantine to be put back", 30)
+    with writes_lost(own):
+        cli("undrain", "bad")
+    until(lambda: closed(own) == {}, "the release to be put back", 30)
 
 
 def test_a_request_works_while_storage_is_down_and_is_stored_once_it_is_back(new_cluster, proxy, s3_server):

@@ -3,6 +3,7 @@
 import json
 import os
 from collections import defaultdict
+from collections.abc import Iterable
 from typing import Any
 
 from fleet.model import codec, commands
@@ -111,8 +112,8 @@ class Ledger:
         if not self.hold() or int(self._redis.hget(keys.POSITION, "commits") or 0) != self._commits:
             raise LeaseLost
 
-    def commit(self, decision: Decision) -> None:
-        """Store the changes, the writes and the inbox's cursor, all or none, if we still lead."""
+    def commit(self, decision: Decision, extra: Iterable[Operation] = ()) -> None:
+        """Store the decision, the `extra` commands and the inbox's cursor, all or none, if this process still leads."""
         operations: list[Operation] = [
             ("HSET", keys.POSITION, "cursor", self._cursor),
             ("XTRIM", keys.EVENTS, "MINID", self._cursor),
@@ -131,7 +132,7 @@ class Ledger:
                     operations += webhooks.queued(job)
             if job.id in told or not _only_waits(job):
                 operations.append(("HINCRBY", keys.UNARCHIVED, job.id, 1))
-        arguments = packed(operations)
+        arguments = packed([*operations, *extra])
         if not self._commit(keys=[keys.LEADER, keys.POSITION], args=[self.identity, self._commits, *arguments]):
             raise LeaseLost
         self._commits += 1
