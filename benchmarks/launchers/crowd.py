@@ -15,8 +15,9 @@ from benchmarks.simulation.core import node_info, spec_of
 from benchmarks.simulation.jobs import GPUS_PER_NODE
 from benchmarks.workload import ROOT, check
 from fleet.model import codec, events, layout
+from fleet.model.jobs import Job, Plan
 from fleet.model.spec import JobSpec, parse_spec
-from fleet.model.state import Job, Plan, Project
+from fleet.model.state import Project
 from fleet.store.jobs import inbox
 from fleet.store.objects.storage import open_storage
 from fleet.store.redis import broker, keys
@@ -113,7 +114,7 @@ class Crowd(contextlib.ExitStack):
         self.leader.kill()
         self.leader = standby
         began = _when(lambda: self.redis.get(keys.LEADER) not in (former, None), 0.005)
-        inbox.send(self.redis, events.Configured(project))
+        inbox.send(self.redis, events.ProjectConfigured(project))
         return _when(lambda: self.redis.hexists(keys.PROJECTS, project.key), 0.005) - began
 
     def _start(self, spec: JobSpec) -> tuple[float, Plan]:

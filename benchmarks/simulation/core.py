@@ -7,8 +7,10 @@ from benchmarks.simulation.jobs import GPUS_PER_NODE, Work
 from benchmarks.workload import check
 from fleet.core import decide
 from fleet.model import commands, events, resources
+from fleet.model.jobs import Job
+from fleet.model.nodes import NodeInfo
 from fleet.model.spec import JobSpec, parse_spec
-from fleet.model.state import Job, NodeInfo, State
+from fleet.model.state import State
 
 
 def node_info(number: int) -> NodeInfo:

@@ -9,7 +9,7 @@ from typing import Any
 from fleet.client.connection import Connection
 from fleet.model import events, resources
 from fleet.model.errors import SpecError, UnavailableError
-from fleet.model.state import Closure
+from fleet.model.nodes import Closure
 from fleet.store import node_closures, policies
 from fleet.store.documents import Document
 from fleet.store.redis import keys

@@ -3,8 +3,9 @@
 from typing import Any
 
 from fleet.client import views
+from fleet.model.attempts import Attempt
+from fleet.model.failures import Failure
 from fleet.model.spec import JobSpec
-from fleet.model.state import Attempt, Failure
 from fleet.store.redis import broker
 
 Fields = dict[str, Any]

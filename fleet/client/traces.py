@@ -67,8 +67,8 @@ def _running_attempt(record: Document) -> int:
 
 
 def _ask(connection: Connection, record: Document, steps: int, rank: int | None) -> str:
+    from fleet.model.attempts import TraceRequest
     from fleet.model.events import TraceAsked
-    from fleet.model.state import TraceRequest
     from fleet.store.jobs import inbox
 
     if rank is not None and rank >= record["spec"]["workers"]:

@@ -123,7 +123,7 @@ class SetAside:
         if not (version.isdigit() and name.isalnum()):
             return False
         # A kind that we know is part of its job's course: an exit that overtook a failure would pass for a success.
-        if hasattr(events, name.decode()):
+        if name.decode() in events.STORED_NAMES.values():
             with contextlib.suppress(ValueError, LookupError, TypeError, AttributeError, RecursionError):
                 fields = json.loads(body)
                 self.held.add(fields.get("job_id") or fields["job"]["id"])

@@ -9,8 +9,8 @@ import redis
 
 from fleet.coordinator.background.storage_pool import FLEET, StoragePool
 from fleet.model.errors import FleetError, FormatError, JobNotFoundError
-from fleet.model.events import Awaited
-from fleet.model.state import Job
+from fleet.model.events import DependencyEnded
+from fleet.model.jobs import Job
 from fleet.store.jobs import inbox
 from fleet.store.jobs.history import FINISHED, History
 from fleet.store.objects.storage import Storage
@@ -35,7 +35,7 @@ class AwaitedJobs:
         while not self._over.is_set():
             try:
                 if ending := self._ending(other):
-                    inbox.send(self._redis, Awaited(job_id, other, ending))
+                    inbox.send(self._redis, DependencyEnded(job_id, other, ending))
                 return
             except (redis.RedisError, FleetError):
                 self._over.wait(_RETRY_S)

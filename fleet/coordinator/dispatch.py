@@ -32,7 +32,7 @@ _COMMITS_AT_ONCE = 4
 """For each job."""
 _LEAST_PATIENCE_S = 10.0
 
-StorageCommand = commands.Publish | commands.Discard | commands.DiscardStrays
+StorageCommand = commands.WriteManifest | commands.DeleteCheckpoint | commands.DeleteStrayUploads
 
 
 class Dispatcher:
@@ -46,14 +46,14 @@ class Dispatcher:
         self._closure_writers = StoragePool("closures", 8)
 
     def send(self, sends: list[commands.Send]) -> None:
-        batches: dict[tuple[str, tuple[str, ...]], list[commands.Discard]] = {}
+        batches: dict[tuple[str, tuple[str, ...]], list[commands.DeleteCheckpoint]] = {}
         for command in sends:
-            if isinstance(command, commands.Discard):
+            if isinstance(command, commands.DeleteCheckpoint):
                 batches.setdefault((command.job_id, command.witnesses), []).append(command)
-            elif isinstance(command, commands.Publish):
+            elif isinstance(command, commands.WriteManifest):
                 lane = command.job_id, command.manifest.number % _COMMITS_AT_ONCE
                 self._lanes.submit(lane, functools.partial(self._publish, command, time.monotonic()))
-            elif isinstance(command, commands.DiscardStrays):
+            elif isinstance(command, commands.DeleteStrayUploads):
                 self._lanes.submit(command.job_id, functools.partial(self._discard_strays, command, time.monotonic()))
         for (job_id, _), batch in batches.items():
             self._lanes.submit(job_id, functools.partial(self._discard, batch, time.monotonic()))
@@ -91,16 +91,16 @@ class Dispatcher:
             producer=producer,
         )
 
-    def _publish(self, command: commands.Publish, sent_at: float) -> None:
+    def _publish(self, command: commands.WriteManifest, sent_at: float) -> None:
         error = self._try(command, sent_at, lambda root: manifests.publish(root, codec.encode(command.manifest)))
-        self._answer(events.Published(command.job_id, command.manifest.id, error))
+        self._answer(events.ManifestWritten(command.job_id, command.manifest.id, error))
 
-    def _discard_strays(self, command: commands.DiscardStrays, sent_at: float) -> None:
+    def _discard_strays(self, command: commands.DeleteStrayUploads, sent_at: float) -> None:
         strays = command.job_id, command.attempts, command.keep
         error = self._try(command, sent_at, lambda root: manifests.discard_strays(root, *strays))
-        self._answer(events.Discarded(command.job_id, command.ID, error))
+        self._answer(events.DeletionEnded(command.job_id, command.ID, error))
 
-    def _discard(self, batch: list[commands.Discard], sent_at: float) -> None:
+    def _discard(self, batch: list[commands.DeleteCheckpoint], sent_at: float) -> None:
         """They are one job's, and have the same witnesses."""
         witnesses, flaws = batch[0].witnesses, dict[str, str | None]()
 
@@ -111,15 +111,15 @@ class Dispatcher:
         if bad := next((witness for witness, flaw in flaws.items() if flaw), None):
             doubt = f"{bad}, which was to supersede it, is damaged: {flaws[bad]}"
 
-        def discard(command: commands.Discard) -> None:
-            answer = functools.partial(events.Discarded, command.job_id, command.checkpoint_id)
+        def discard(command: commands.DeleteCheckpoint) -> None:
+            answer = functools.partial(events.DeletionEnded, command.job_id, command.checkpoint_id)
             self._answer(answer(doubt, True, bad) if doubt else self._discard_one(command, sent_at))
 
         in_parallel(discard, batch)
 
-    def _discard_one(self, command: commands.Discard, sent_at: float) -> events.Discarded:
+    def _discard_one(self, command: commands.DeleteCheckpoint, sent_at: float) -> events.DeletionEnded:
         checkpoint_id, flaws = command.checkpoint_id, list[str | None]()
-        answer = functools.partial(events.Discarded, command.job_id, checkpoint_id)
+        answer = functools.partial(events.DeletionEnded, command.job_id, checkpoint_id)
         if checkpoint_id in command.witnesses:
             return answer("no newer checkpoint is whole", intact=True)
         if command.witnesses:

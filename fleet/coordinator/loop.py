@@ -236,7 +236,7 @@ class Term:
         batch: list[events.Event] = []
         for job in faulty:
             self._state.jobs[job.id] = job
-            batch.append(events.Crashed(job.id, self._faults[job.id]))
+            batch.append(events.DecisionFailed(job.id, self._faults[job.id]))
             with blaming(job.id):
                 decide(self._state, batch[-1], decision)
         return batch
@@ -247,11 +247,11 @@ class Term:
         if isinstance(event, events.Submitted) and event.job.id not in self._state.jobs:
             if event.job.id in self._faults:
                 self._state.jobs[event.job.id] = event.job
-                return [events.Crashed(event.job.id, self._faults[event.job.id])]
+                return [events.DecisionFailed(event.job.id, self._faults[event.job.id])]
             if suspect:  # It may have run already, in the writes that Redis has lost.
                 event.job.unchecked = True
                 self._newcomers.add(event.job.id)
-        elif isinstance(event, events.Found) and suspect:
+        elif isinstance(event, events.StorageChecked) and suspect:
             return []  # It answers for an earlier server.
         elif isinstance(event, events.Requested | events.Prioritized):
             return [event] if applied.admit(event, received.entry or b"") else []
@@ -263,7 +263,7 @@ class Term:
         except JobFault:
             raise
         except Exception as error:
-            if isinstance(event, events.Crashed):
+            if isinstance(event, events.DecisionFailed):
                 raise JobFault(event.job_id) from error
             if entry is None:
                 raise
@@ -281,7 +281,7 @@ class Term:
         for event in batch:
             if isinstance(event, events.Troubled) and event.stuck:
                 self._troubled_at.setdefault(event.job_id, time.monotonic())
-            elif isinstance(event, events.Published | events.Discarded):
+            elif isinstance(event, events.ManifestWritten | events.DeletionEnded):
                 self._troubled_at.pop(event.job_id, None)
         with shielded("waking the archivist"):
             self._archivist.notice(batch, decision)
@@ -322,7 +322,7 @@ def _log(batch: list[events.Event], decision: Decision) -> None:
         elif isinstance(event, events.Drained | events.Undrained):
             log.info(f"node {type(event).__name__.lower()}", node=event.name)
     for write in decision.writes:
-        if isinstance(write, commands.Note):
+        if isinstance(write, commands.AppendLog):
             attempts = decision.jobs[write.job_id].attempts
             say = log.warning if write.warning else log.info
             say(write.text, job=write.job_id, attempt=attempts[-1].number if attempts else None)

@@ -5,7 +5,8 @@ from typing import Any
 from fleet.coordinator.dead_letters import Received
 from fleet.model import events
 from fleet.model.commands import Decision
-from fleet.model.state import Closure, State
+from fleet.model.nodes import Closure
+from fleet.model.state import State
 from fleet.store import node_closures
 from fleet.store.jobs import requests
 from fleet.store.node_closures import ClosureRecord

@@ -8,8 +8,12 @@ from typing import Literal
 from fleet.core import changes
 from fleet.core.scheduler import placement
 from fleet.model import features, limits
-from fleet.model.commands import Close, Decision, Instruct, Open, StartRank
-from fleet.model.state import Attempt, Committed, Failure, Job, Order, Plan, Rank, State, StopCause, TraceRequest
+from fleet.model.attempts import Attempt, Order, Rank, StopCause, TraceRequest
+from fleet.model.checkpoints import CommittedCheckpoint
+from fleet.model.commands import CloseAttempt, Decision, OpenAttempt, SetOrder, StartRank
+from fleet.model.failures import Failure
+from fleet.model.jobs import Job, Plan
+from fleet.model.state import State
 
 _RESEND_AFTER_S = 2.0
 _FAILURES_KEPT = 32
@@ -31,7 +35,7 @@ def begin(
     job: Job,
     role: Literal["gang", "driver"],
     ranks: list[Rank],
-    resume_from: Committed | None = None,
+    resume_from: CommittedCheckpoint | None = None,
 ) -> Attempt:
     """Reserve every rank's bundle, and only then send the tasks."""
     number = job.attempts[-1].number if job.attempts else 0
@@ -45,7 +49,9 @@ def begin(
     addresses = {rank.node: state.nodes[rank.node].info.address for rank in ranks}
     if all(features.TAGGED_CHECKPOINTS in state.nodes[name].info.features for name in addresses):
         attempt.tag = token[:8]
-    out.writes.append(Open(Plan(job.id, job.wanted, job.storage, job.home, job.root, attempt, addresses, job.anchor)))
+    out.writes.append(
+        OpenAttempt(Plan(job.id, job.wanted, job.storage, job.home, job.root, attempt, addresses, job.anchor))
+    )
     _instruct(state, out, attempt, attempt.order)
     send_unclaimed(out, job, attempt)
     return attempt
@@ -115,14 +121,14 @@ def release(state: State, out: Decision, rank: Rank) -> None:
 def close(state: State, out: Decision, job: Job, attempt: Attempt) -> None:
     """From here on, nothing that carries this attempt's token is accepted."""
     attempt.ended_at = out.now
-    out.writes.append(Close(attempt.token))
+    out.writes.append(CloseAttempt(attempt.token))
     _instruct(state, out, attempt, None)
     changes.touch(state, out, job)
 
 
 def _instruct(state: State, out: Decision, attempt: Attempt, order: Order | None) -> None:
     for name in dict.fromkeys(rank.node for rank in attempt.ranks if not rank.lost):
-        out.writes.append(Instruct(state.nodes[name].info.incarnation, attempt.token, order))
+        out.writes.append(SetOrder(state.nodes[name].info.incarnation, attempt.token, order))
 
 
 def _distance_from_root(failure: Failure) -> int:

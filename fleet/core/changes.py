@@ -5,9 +5,11 @@ from typing import Any
 
 from fleet.core import index
 from fleet.model import resources
-from fleet.model.commands import Decision, Milestone, Note
+from fleet.model.commands import AppendLog, AppendResult, Decision
+from fleet.model.jobs import Job
+from fleet.model.nodes import Node
 from fleet.model.spec import DEFAULT, Gang
-from fleet.model.state import Job, Node, State
+from fleet.model.state import State
 
 _WARNINGS_KEPT = 10
 
@@ -30,13 +32,13 @@ def explain(out: Decision, job: Job, reason: str) -> None:
 
 
 def note(out: Decision, job: Job, text: str) -> None:
-    out.writes.append(Note(job.id, text))
+    out.writes.append(AppendLog(job.id, text))
 
 
 def warn(out: Decision, job: Job, text: str) -> None:
     """Goes to the log, and stays in the job's status."""
     job.warnings = [*job.warnings, text][-_WARNINGS_KEPT:]
-    out.writes.append(Note(job.id, text, warning=True))
+    out.writes.append(AppendLog(job.id, text, warning=True))
 
 
 def warn_once(out: Decision, job: Job, text: str) -> None:
@@ -52,7 +54,7 @@ def withdraw(out: Decision, job: Job, opening: str) -> None:
 
 
 def milestone(out: Decision, job: Job, kind: str, /, **fields: Any) -> None:
-    out.writes.append(Milestone(job.id, {"kind": kind, "time": out.now, **fields}))
+    out.writes.append(AppendResult(job.id, {"kind": kind, "time": out.now, **fields}))
 
 
 def need(gang: Gang) -> str:

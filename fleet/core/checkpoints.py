@@ -6,9 +6,12 @@ from dataclasses import replace
 
 from fleet.core import attempts, changes, index, lineage, quarantine, relocation, retention, sweeps
 from fleet.model import features, layout, limits, metrics, rank_files
-from fleet.model.commands import Decision, Publish, Remember
-from fleet.model.events import PartReported, PartStored, Published, Uploading
-from fleet.model.state import Attempt, Committed, File, Job, Manifest, Part, Pending, State
+from fleet.model.attempts import Attempt
+from fleet.model.checkpoints import CommittedCheckpoint, File, Manifest, Part, PendingCheckpoint
+from fleet.model.commands import Decision, RememberCheckpoint, WriteManifest
+from fleet.model.events import ManifestWritten, PartReported, PartStored, Uploading
+from fleet.model.jobs import Job
+from fleet.model.state import State
 
 _SILENCE_S = 120.0
 """How long an ended attempt's uploads are waited for with no word of them."""
@@ -45,7 +48,7 @@ def add_part(out: Decision, job: Job, attempt: Attempt, event: PartReported) -> 
         )
         return
     if pending is None:
-        pending = Pending(event.checkpoint_id, None, event.index, event.complete)
+        pending = PendingCheckpoint(event.checkpoint_id, None, event.index, event.complete)
         attempt.pending.append(pending)
         if len(attempt.pending) == _BACKLOG:
             _warn_of_backlog(out, job, attempt)
@@ -141,7 +144,7 @@ def deadlines(attempt: Attempt) -> list[float | None]:
     return [attempt.solo_at, attempt.drain_until] if attempt.pending else []
 
 
-def record_commit(state: State, out: Decision, job: Job, event: Published) -> None:
+def record_commit(state: State, out: Decision, job: Job, event: ManifestWritten) -> None:
     attempt = job.attempt
     pending = _find(attempt, event.checkpoint_id) if attempt else None
     if attempt is None or pending is None or pending.manifest is None:
@@ -162,7 +165,7 @@ def record_commit(state: State, out: Decision, job: Job, event: Published) -> No
     checkpoint = replace(_describe(job, attempt, pending), path=path, lineage=pending.manifest.lineage)
     bisect.insort(job.checkpoints, checkpoint, key=lambda checkpoint: checkpoint.number)
     job.found = [each for each in job.found if each.id != checkpoint.id]
-    out.writes.append(Remember(job.id, checkpoint))
+    out.writes.append(RememberCheckpoint(job.id, checkpoint))
     changes.milestone(out, job, "checkpoint", attempt=attempt.number, index=pending.index, path=path)
     sweeps.tell(state, out, job, "saved", attempt=attempt.number, path=path)
     # A job that keeps every checkpoint must not pay for looking through them all at each commit.
@@ -176,7 +179,7 @@ def take_over(out: Decision, job: Job) -> None:
     if attempt is None:
         return
     manifests = [pending.manifest for pending in attempt.pending if pending.manifest]
-    out.sends += [Publish(job.id, job.root, manifest, job.anchor) for manifest in manifests]
+    out.sends += [WriteManifest(job.id, job.root, manifest, job.anchor) for manifest in manifests]
     job.republished = [*job.republished, *(manifest.id for manifest in manifests)][-_REPUBLISHED_KEPT:]
     if attempt.solo_at is not None and not attempt.judged:
         attempt.solo_at = max(attempt.solo_at, out.now + _CATCH_UP_S)
@@ -197,7 +200,7 @@ def _warn_of_backlog(out: Decision, job: Job, attempt: Attempt) -> None:
         changes.warn_once(out, job, f"checkpoints are waiting for rank {changes.some(behind)} to report. {_ADVICE}")
 
 
-def _judge(out: Decision, job: Job, attempt: Attempt, pending: Pending) -> None:
+def _judge(out: Decision, job: Job, attempt: Attempt, pending: PendingCheckpoint) -> None:
     parts = [pending.parts[rank] for rank in sorted(pending.parts)]
     if not pending.complete:
         attempt.judged = max(attempt.judged, pending.index)
@@ -242,7 +245,7 @@ def _judge(out: Decision, job: Job, attempt: Attempt, pending: Pending) -> None:
         time=out.now,
         lineage=lineage.settle(out, job, attempt, parts[0]),
     )
-    out.sends.append(Publish(job.id, job.root, pending.manifest, job.anchor))
+    out.sends.append(WriteManifest(job.id, job.root, pending.manifest, job.anchor))
 
 
 def _union(parts: list[Part]) -> dict[str, File]:
@@ -262,7 +265,7 @@ def _has_saved_files(job: Job, attempt: Attempt) -> bool:
     return committing or bool(job.checkpoints and not job.checkpoints[-1].empty)
 
 
-def _misalignment(attempt: Attempt, pending: Pending) -> str | None:
+def _misalignment(attempt: Attempt, pending: PendingCheckpoint) -> str | None:
     first = pending.parts[min(pending.parts)]
     if not (first.files or first.empty):
         return f"it has no files from rank {first.rank}"
@@ -279,13 +282,13 @@ def _misalignment(attempt: Attempt, pending: Pending) -> str | None:
     return None
 
 
-def _refuse(out: Decision, job: Job, attempt: Attempt, pending: Pending, why: str) -> None:
+def _refuse(out: Decision, job: Job, attempt: Attempt, pending: PendingCheckpoint, why: str) -> None:
     where = layout.join(job.root, layout.slot(pending.id))
     _drop(out, job, attempt, pending, f"{why}. {_ADVICE} Its files stay in {where} until the next checkpoint")
     job.refused = pending.id
 
 
-def _drop(out: Decision, job: Job, attempt: Attempt, pending: Pending, why: str | None) -> None:
+def _drop(out: Decision, job: Job, attempt: Attempt, pending: PendingCheckpoint, why: str | None) -> None:
     attempt.pending.remove(pending)
     changes.milestone(out, job, "checkpoint", attempt=attempt.number, index=pending.index, path=None)
     if why:
@@ -296,9 +299,9 @@ def _drop(out: Decision, job: Job, attempt: Attempt, pending: Pending, why: str 
         retention.discard_incomplete(out, job, pending.id)
 
 
-def _describe(job: Job, attempt: Attempt, pending: Pending) -> Committed:
+def _describe(job: Job, attempt: Attempt, pending: PendingCheckpoint) -> CommittedCheckpoint:
     lead = pending.parts[min(pending.parts)]
-    return Committed(
+    return CommittedCheckpoint(
         id=pending.id,
         number=job.next_checkpoint if pending.number is None else pending.number,
         job_id=job.id,
@@ -320,5 +323,5 @@ def _why_unscored(job: Job, lead: Part) -> metrics.Unscored | None:
     return metrics.why_unscored(json.loads(lead.metrics), job.wanted.checkpoint_score) or "missing"
 
 
-def _find(attempt: Attempt, checkpoint_id: str) -> Pending | None:
+def _find(attempt: Attempt, checkpoint_id: str) -> PendingCheckpoint | None:
     return next((pending for pending in attempt.pending if pending.id == checkpoint_id), None)

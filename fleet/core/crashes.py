@@ -4,12 +4,13 @@ As little as possible is asked of the job's record, since that may be what the c
 """
 
 from fleet.core import attempts, changes, dependencies, index, sweeps
-from fleet.model.commands import Decision, Unmark
-from fleet.model.events import Crashed
-from fleet.model.state import Failure, State
+from fleet.model.commands import ClearDeletionMark, Decision
+from fleet.model.events import DecisionFailed
+from fleet.model.failures import Failure
+from fleet.model.state import State
 
 
-def fail_job(state: State, out: Decision, event: Crashed) -> None:
+def fail_job(state: State, out: Decision, event: DecisionFailed) -> None:
     job = state.jobs.pop(event.job_id, None)
     state.due.pop(event.job_id, None)
     state.index, state.replan = index.Index(state, out.now), True
@@ -25,7 +26,7 @@ def fail_job(state: State, out: Decision, event: Crashed) -> None:
                 attempts.release(state, out, rank)
             rank.state = "exited"
         attempts.close(state, out, job, attempt)
-    out.writes += [Unmark(checkpoint_id, deleted=False) for checkpoint_id in job.condemned]
+    out.writes += [ClearDeletionMark(checkpoint_id, deleted=False) for checkpoint_id in job.condemned]
     job.state = job.outcome = "failed"
     job.finished_at, job.reason, job.driver, job.claim = out.now, job.error.headline(), None, None
     changes.note(out, job, f"job failed: {job.reason}")

@@ -18,9 +18,12 @@ from fleet.core import (
 )
 from fleet.core.scheduler import queue
 from fleet.model import events
-from fleet.model.commands import Decision, Remember
+from fleet.model.attempts import Attempt
+from fleet.model.commands import Decision, RememberCheckpoint
 from fleet.model.errors import blaming
-from fleet.model.state import Attempt, Failure, Job, State
+from fleet.model.failures import Failure
+from fleet.model.jobs import Job
+from fleet.model.state import State
 
 
 def decide(state: State, event: events.Event, out: Decision) -> None:
@@ -28,7 +31,7 @@ def decide(state: State, event: events.Event, out: Decision) -> None:
 
     After a `JobFault`, neither `state` nor `out` may be used again.
     """
-    if isinstance(event, events.Crashed):
+    if isinstance(event, events.DecisionFailed):
         crashes.fail_job(state, out, event)
         return
     state.index = state.index or index.Index(state, out.now)
@@ -50,7 +53,7 @@ def decide(state: State, event: events.Event, out: Decision) -> None:
             membership.restore_closure(state, out, event)
         case events.NodeForgotten():
             membership.forget(state, out, event.name)
-        case events.Configured():
+        case events.ProjectConfigured():
             state.projects[event.project.key], state.replan = event.project, True
             out.projects.append(event.project)
         case events.TookOver():
@@ -101,7 +104,7 @@ def _accept(state: State, out: Decision, job: Job) -> None:
     job.sequence = state.sequence
     job.next_checkpoint = max((checkpoint.number + 1 for checkpoint in job.checkpoints), default=0)
     retention.adopt(job)
-    out.writes += [Remember(job.id, checkpoint) for checkpoint in job.checkpoints]
+    out.writes += [RememberCheckpoint(job.id, checkpoint) for checkpoint in job.checkpoints]
     state.jobs[job.id] = job
     if job.spec.trial and (sweep := state.jobs.get(job.spec.trial.sweep)):
         job.anchor = sweep.anchor
@@ -117,7 +120,7 @@ def _record(state: State, out: Decision, job: Job, event: events.Event) -> None:
         case events.Prioritized():
             for each in (job, *sweeps.trials_of(state, job)):
                 lifecycle.prioritize(state, out, each, event.priority)
-        case events.Awaited():
+        case events.DependencyEnded():
             dependencies.hear(state, out, job, event.other, event.state)
         case events.TraceAsked() if job.attempt and job.attempt.number == event.attempt:
             attempts.ask_for_trace(state, out, job.attempt, event.request)
@@ -130,15 +133,15 @@ def _record(state: State, out: Decision, job: Job, event: events.Event) -> None:
             index.of(state).sync(job, out.now)
         case events.Lent():
             sweeps.keep_lent(state, out, job, event)
-        case events.Found():
+        case events.StorageChecked():
             recovered_commits.record(job, event)
             retention.prune(state, out, job)
-        case events.Published():
+        case events.ManifestWritten():
             job.storage_trouble = ""
             checkpoints.record_commit(state, out, job, event)
-        case events.Condemned():
+        case events.MarkedForDeletion():
             retention.confirm(state, out, job, event)
-        case events.Discarded() if event.checkpoint_id in job.doomed:
+        case events.DeletionEnded() if event.checkpoint_id in job.doomed:
             job.storage_trouble = ""
             retention.record_deletion(state, out, job, event)
         case events.Troubled():

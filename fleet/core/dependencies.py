@@ -2,7 +2,9 @@
 
 from fleet.core import changes, index
 from fleet.model.commands import Decision
-from fleet.model.state import Failure, Job, State
+from fleet.model.failures import Failure
+from fleet.model.jobs import Job
+from fleet.model.state import State
 
 
 def hear(state: State, out: Decision, job: Job, other: str, ending: str) -> None:

@@ -9,8 +9,11 @@ import re
 
 from fleet.core import attempts, changes, retention
 from fleet.model import layout
+from fleet.model.attempts import Attempt
+from fleet.model.checkpoints import CommittedCheckpoint
 from fleet.model.commands import Decision
-from fleet.model.state import Attempt, Committed, Failure, Job
+from fleet.model.failures import Failure
+from fleet.model.jobs import Job
 
 _TRIES_AFTER_LOAD_ERROR, _TRIES_AFTER_OTHER_ERROR = 2, 3
 _MOST_FALLBACKS = 3
@@ -67,13 +70,13 @@ def _is_load_error(job: Job, failure: Failure) -> bool:
     return bool(_LOADING.search(f"{failure.traceback} {failure.message}"))
 
 
-def _has_earlier(job: Job, snapshot: Committed) -> bool:
+def _has_earlier(job: Job, snapshot: CommittedCheckpoint) -> bool:
     """A job starts over only from its own first snapshot. From any other, that would discard more than one save."""
     is_first = snapshot.number == 0 and snapshot.job_id == job.id
     return snapshot == job.resume_point and (len(job.checkpoints) > 1 or is_first)
 
 
-def _fall_back(out: Decision, job: Job, snapshot: Committed, cause: Failure) -> None:
+def _fall_back(out: Decision, job: Job, snapshot: CommittedCheckpoint, cause: Failure) -> None:
     retention.set_aside(out, job, snapshot)
     instead = f"falling back to {job.resume_point.path}" if job.resume_point else "starting over"
     changes.warn(
@@ -84,7 +87,7 @@ def _fall_back(out: Decision, job: Job, snapshot: Committed, cause: Failure) -> 
     )
 
 
-def _return_to_newest(out: Decision, job: Job, offered: list[Committed], newest: Committed) -> None:
+def _return_to_newest(out: Decision, job: Job, offered: list[CommittedCheckpoint], newest: CommittedCheckpoint) -> None:
     for snapshot in offered:
         retention.reinstate(out, job, snapshot)
         changes.withdraw(out, job, _FALLING_BACK + snapshot.path)

@@ -11,9 +11,11 @@ from typing import Any, TypeVar
 from fleet.core.scheduler.fitting import Need
 from fleet.core.scheduler.node_groups import Floor
 from fleet.model import references, resources
+from fleet.model.attempts import Rank
 from fleet.model.errors import blaming
+from fleet.model.jobs import Job
 from fleet.model.resources import Resources
-from fleet.model.state import Job, Rank, State
+from fleet.model.state import State
 
 K = TypeVar("K")
 

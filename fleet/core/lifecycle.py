@@ -19,9 +19,12 @@ from fleet.core import (
 )
 from fleet.core.scheduler import graceful_stop
 from fleet.model import features, limits
+from fleet.model.attempts import Attempt, Rank
 from fleet.model.commands import Decision
+from fleet.model.failures import OLDER_PEERS, STORAGE_AWAY, Failure
+from fleet.model.jobs import Job, Outcome
 from fleet.model.spec import DEFAULT
-from fleet.model.state import OLDER_PEERS, STORAGE_AWAY, Attempt, Failure, Job, Outcome, Rank, State
+from fleet.model.state import State
 
 _QUICK_FAILURE_S = 60.0
 _MAX_BACKOFF_S = 30.0

@@ -6,8 +6,10 @@ resume point, or fell back past a damaged one, starts a new lineage. Retention n
 
 from fleet.core import changes
 from fleet.model import metrics, notices
+from fleet.model.attempts import Attempt
+from fleet.model.checkpoints import Part
 from fleet.model.commands import Decision
-from fleet.model.state import Attempt, Job, Part
+from fleet.model.jobs import Job
 
 _STARTS_OVER = "starting over: "
 _START_UNREAD = "start_from seems to have been ignored: "

@@ -1,9 +1,12 @@
 """Nodes coming, going, and being closed to work."""
 
 from fleet.core import attempts, changes, checkpoints, index
-from fleet.model.commands import Decision, Dismiss
+from fleet.model.commands import ClearOrders, Decision
 from fleet.model.events import ClosureFound, Drained, NodeGone
-from fleet.model.state import Closure, Failure, Job, Node, NodeInfo, State
+from fleet.model.failures import Failure
+from fleet.model.jobs import Job
+from fleet.model.nodes import Closure, Node, NodeInfo
+from fleet.model.state import State
 
 SHOWN_LOST_S = 24 * 3600
 
@@ -66,7 +69,7 @@ def leave(state: State, out: Decision, event: NodeGone) -> None:
     # A closed node is remembered, so that it is still closed when it comes back.
     node.state, node.reason, node.since = "lost" if node.closure else event.state, event.reason, out.now
     _changed(state, out, node)
-    out.writes.append(Dismiss(event.incarnation))
+    out.writes.append(ClearOrders(event.incarnation))
     # A lost node stays on show for a day; one that said goodbye does not.
     for other in list(state.nodes.values()):
         forgotten = other.state == "lost" and not other.closure and out.now - other.since > SHOWN_LOST_S

@@ -3,8 +3,12 @@
 import hashlib
 
 from fleet.core import changes, index
+from fleet.model.attempts import Attempt
 from fleet.model.commands import Decision
-from fleet.model.state import Attempt, Closure, Failure, Fault, Job, State
+from fleet.model.failures import Failure
+from fleet.model.jobs import Job
+from fleet.model.nodes import Closure, EarlyFailure
+from fleet.model.state import State
 
 STRIKES = 3
 SUSPECTS_KEPT = 16
@@ -27,7 +31,7 @@ def record_failure(state: State, out: Decision, job: Job, attempt: Attempt, caus
     name, program = node.info.name, _program(job)
     suspect(job, name)
     others = [fault for fault in node.faults if fault.job_id != job.id]
-    node.faults = [*others, Fault(program, job.id, cause.headline())][-_FAULTS_KEPT:]
+    node.faults = [*others, EarlyFailure(program, job.id, cause.headline())][-_FAULTS_KEPT:]
     changes.touch_node(state, out, node)
     if index.of(state).worked.get(program, set()) - {name}:
         _prove(state, out, job, name, program)

@@ -5,12 +5,13 @@ They are set aside until the next attempt starts, since the live attempt's nodes
 
 from dataclasses import replace
 
-from fleet.model.commands import Decision, Remember
-from fleet.model.events import Found
-from fleet.model.state import Committed, Job
+from fleet.model.checkpoints import CommittedCheckpoint
+from fleet.model.commands import Decision, RememberCheckpoint
+from fleet.model.events import StorageChecked
+from fleet.model.jobs import Job
 
 
-def record(job: Job, event: Found) -> None:
+def record(job: Job, event: StorageChecked) -> None:
     known = {*job.doomed, *(checkpoint.id for checkpoint in (*job.checkpoints, *job.damaged))}
     job.found = [checkpoint for checkpoint in event.checkpoints if checkpoint.id not in known]
     job.attempts_seen = max(job.attempts_seen, event.attempts_seen)
@@ -26,9 +27,9 @@ def adopt(out: Decision, job: Job) -> None:
         if checkpoint.job_id == job.id and _age(checkpoint) > newest:
             job.checkpoints.append(replace(checkpoint, number=max(checkpoint.number, job.next_checkpoint)))
             job.next_checkpoint = job.checkpoints[-1].number + 1
-            out.writes.append(Remember(job.id, job.checkpoints[-1]))
+            out.writes.append(RememberCheckpoint(job.id, job.checkpoints[-1]))
 
 
-def _age(checkpoint: Committed) -> tuple[int, int, str]:
+def _age(checkpoint: CommittedCheckpoint) -> tuple[int, int, str]:
     """A script that never reports has the index 0 for all of its snapshots, whose ids count up."""
     return checkpoint.attempt, checkpoint.index, checkpoint.id

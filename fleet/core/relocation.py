@@ -4,8 +4,13 @@ from collections.abc import Collection
 
 from fleet.core import attempts, changes, index, quarantine
 from fleet.core.scheduler.node_groups import could_ever_hold
+from fleet.model.attempts import Attempt
+from fleet.model.checkpoints import Part
 from fleet.model.commands import Decision
-from fleet.model.state import NODE_UNFIT, Attempt, Failure, Job, Node, Part, State
+from fleet.model.failures import NODE_UNFIT, Failure
+from fleet.model.jobs import Job
+from fleet.model.nodes import Node
+from fleet.model.state import State
 
 _FRUITLESS_TRIES = 20
 """With backoff, these take about seven minutes. The job itself may be what fills each node's disk."""

@@ -2,9 +2,9 @@
 
 A checkpoint is deleted in three steps:
 
-1. `prune` condemns it. That commit leaves a mark in Redis, which makes new submissions that name it fail.
-2. The same commit puts `Condemned` in the inbox, behind every job that was accepted before the mark. `confirm` then
-   deletes the checkpoint, unless one of those jobs needs it.
+1. `prune` marks it for deletion. That commit leaves a mark in Redis, which makes new submissions that name it fail.
+2. The same commit puts `MarkedForDeletion` in the inbox, behind every job that was accepted before the mark. `confirm`
+   then deletes the checkpoint, unless one of those jobs needs it.
 3. The deletion names witnesses, the checkpoints that supersede it, and happens only if storage has those whole.
 """
 
@@ -13,9 +13,19 @@ from urllib.parse import unquote
 
 from fleet.core import changes, index
 from fleet.model import layout, limits
-from fleet.model.commands import Condemn, Decision, Discard, DiscardStrays, Forget, Remember, Unmark
-from fleet.model.events import Condemned, Discarded
-from fleet.model.state import Committed, Job, State
+from fleet.model.checkpoints import CommittedCheckpoint
+from fleet.model.commands import (
+    ClearDeletionMark,
+    Decision,
+    DeleteCheckpoint,
+    DeleteStrayUploads,
+    ForgetCheckpoint,
+    MarkForDeletion,
+    RememberCheckpoint,
+)
+from fleet.model.events import DeletionEnded, MarkedForDeletion
+from fleet.model.jobs import Job
+from fleet.model.state import State
 
 _UNCOMMITTED_TRACKED = 100
 """Of more than this many, the oldest are left in storage for `fleet gc`."""
@@ -27,7 +37,7 @@ def prune(state: State, out: Decision, job: Job) -> None:
         _condemn(out, job, ids)
 
 
-def confirm(state: State, out: Decision, job: Job, event: Condemned) -> None:
+def confirm(state: State, out: Decision, job: Job, event: MarkedForDeletion) -> None:
     superseded = {each.id: each for each in _superseded(state, job)}
     confirmed = []
     for checkpoint_id in [each for each, mark in job.condemned.items() if mark == event.mark]:
@@ -36,20 +46,20 @@ def confirm(state: State, out: Decision, job: Job, event: Condemned) -> None:
             _give_up(out, job, checkpoint)
             confirmed.append(checkpoint_id)
         else:
-            out.writes.append(Unmark(checkpoint_id, deleted=False))
+            out.writes.append(ClearDeletionMark(checkpoint_id, deleted=False))
     for checkpoint_id in confirmed:
         _send(state, out, job, checkpoint_id)
     prune(state, out, job)
 
 
-def record_deletion(state: State, out: Decision, job: Job, event: Discarded) -> None:
+def record_deletion(state: State, out: Decision, job: Job, event: DeletionEnded) -> None:
     job.doomed.remove(event.checkpoint_id)
     if checkpoint := next((each for each in job.deleting if each.id == event.checkpoint_id), None):
         job.deleting.remove(checkpoint)
-        out.writes.append(Unmark(checkpoint.id, deleted=not event.intact))
+        out.writes.append(ClearDeletionMark(checkpoint.id, deleted=not event.intact))
         if event.intact and checkpoint.path:
             bisect.insort(job.checkpoints, checkpoint, key=lambda each: each.number)
-            out.writes.append(Remember(job.id, checkpoint))
+            out.writes.append(RememberCheckpoint(job.id, checkpoint))
     for damaged in [each for each in job.checkpoints if each.id == event.damaged]:
         set_aside(out, job, damaged)
     if event.error:
@@ -66,23 +76,23 @@ def release(state: State, out: Decision, finished: Job) -> None:
         changes.touch(state, out, job)
 
 
-def set_aside(out: Decision, job: Job, damaged: Committed) -> None:
+def set_aside(out: Decision, job: Job, damaged: CommittedCheckpoint) -> None:
     """Resume from it no more. It is never deleted: most of its files may be good, and its user may have edited it."""
     if any(each.id == damaged.id for each in job.checkpoints):
         job.checkpoints = [each for each in job.checkpoints if each.id != damaged.id]
         job.damaged.append(damaged)
-        out.writes.append(Forget(job.id, damaged.id))
+        out.writes.append(ForgetCheckpoint(job.id, damaged.id))
 
 
-def reinstate(out: Decision, job: Job, checkpoint: Committed) -> None:
+def reinstate(out: Decision, job: Job, checkpoint: CommittedCheckpoint) -> None:
     """Undo `set_aside`."""
     if checkpoint in job.damaged:
         job.damaged.remove(checkpoint)
         bisect.insort(job.checkpoints, checkpoint, key=lambda each: each.number)
-        out.writes.append(Remember(job.id, checkpoint))
+        out.writes.append(RememberCheckpoint(job.id, checkpoint))
 
 
-def keep_uncommitted(job: Job, uploaded: Committed) -> None:
+def keep_uncommitted(job: Job, uploaded: CommittedCheckpoint) -> None:
     """Its ranks' files are in storage and may be of use, so they stay until a commit supersedes them."""
     job.uncommitted = [*job.uncommitted, uploaded][-_UNCOMMITTED_TRACKED:]
 
@@ -92,7 +102,7 @@ def discard_incomplete(out: Decision, job: Job, checkpoint_id: str) -> None:
     # A Redis that has lost its last writes may have lost its end and its commit too.
     if not job.unchecked and all(found.id != checkpoint_id for found in job.found):
         job.doomed.append(checkpoint_id)
-        out.sends.append(Discard(job.id, job.root, checkpoint_id, anchor=job.anchor))
+        out.sends.append(DeleteCheckpoint(job.id, job.root, checkpoint_id, anchor=job.anchor))
 
 
 def undo_late_publish(out: Decision, job: Job, checkpoint_id: str) -> None:
@@ -106,8 +116,8 @@ def discard_strays(state: State, out: Decision, job: Job) -> None:
     if not job.strays_discarded:
         job.strays_discarded = True
         if _outlived_attempts(job):
-            job.doomed.append(DiscardStrays.ID)
-            _send(state, out, job, DiscardStrays.ID)
+            job.doomed.append(DeleteStrayUploads.ID)
+            _send(state, out, job, DeleteStrayUploads.ID)
 
 
 def adopt(job: Job) -> None:
@@ -128,30 +138,30 @@ def take_over(state: State, out: Decision, job: Job) -> None:
 
 def _condemn(out: Decision, job: Job, ids: list[str]) -> None:
     job.condemned |= dict.fromkeys(ids, out.seed)
-    out.writes.append(Condemn(job.id, ids, out.seed))
+    out.writes.append(MarkForDeletion(job.id, ids, out.seed))
 
 
-def _give_up(out: Decision, job: Job, checkpoint: Committed) -> None:
+def _give_up(out: Decision, job: Job, checkpoint: CommittedCheckpoint) -> None:
     if checkpoint in job.uncommitted:
         job.uncommitted.remove(checkpoint)
     else:
         job.checkpoints.remove(checkpoint)
-        out.writes.append(Forget(job.id, checkpoint.id))
+        out.writes.append(ForgetCheckpoint(job.id, checkpoint.id))
     job.doomed.append(checkpoint.id)
     job.deleting.append(checkpoint)
 
 
 def _send(state: State, out: Decision, job: Job, checkpoint_id: str) -> None:
-    if checkpoint_id == DiscardStrays.ID:
+    if checkpoint_id == DeleteStrayUploads.ID:
         keep = frozenset({*_known(job), *index.of(state).needed})
-        out.sends.append(DiscardStrays(job.id, job.root, _outlived_attempts(job), keep, job.anchor))
+        out.sends.append(DeleteStrayUploads(job.id, job.root, _outlived_attempts(job), keep, job.anchor))
     elif not (checkpoint := next((each for each in job.deleting if each.id == checkpoint_id), None)):
-        out.sends.append(Discard(job.id, job.root, checkpoint_id, anchor=job.anchor))
+        out.sends.append(DeleteCheckpoint(job.id, job.root, checkpoint_id, anchor=job.anchor))
     else:
-        out.sends.append(Discard(job.id, job.root, checkpoint_id, _witnesses(job, checkpoint), job.anchor))
+        out.sends.append(DeleteCheckpoint(job.id, job.root, checkpoint_id, _witnesses(job, checkpoint), job.anchor))
 
 
-def _superseded(state: State, job: Job) -> list[Committed]:
+def _superseded(state: State, job: Job) -> list[CommittedCheckpoint]:
     """What a newer checkpoint of this job's, in the same lineage, has made needless, and no unfinished job names."""
     latest = job.checkpoints[-1] if job.checkpoints else None
     if latest is None or latest.job_id != job.id or job.unchecked:
@@ -161,7 +171,7 @@ def _superseded(state: State, job: Job) -> list[Committed]:
     return [each for each in (*_surplus(job, latest.lineage), *older) if not (each.id in needed or each.id in found)]
 
 
-def _surplus(job: Job, lineage: str) -> list[Committed]:
+def _surplus(job: Job, lineage: str) -> list[CommittedCheckpoint]:
     """All but the `keep_checkpoints` best (or newest), the latest, and a resume point that is being fetched."""
     spec, ranked = job.wanted, _ranked(job, lineage)
     count = spec.keep_checkpoints or limits.SNAPSHOTS_KEPT
@@ -173,14 +183,14 @@ def _surplus(job: Job, lineage: str) -> list[Committed]:
     return [checkpoint for checkpoint in ranked[:-count] if checkpoint.id not in keep]
 
 
-def _ranked(job: Job, lineage: str) -> list[Committed]:
+def _ranked(job: Job, lineage: str) -> list[CommittedCheckpoint]:
     """Those that the job's settings allow to be deleted, the worst first. One that lacks its score is not of them."""
     spec = job.wanted
     sign = 1 if spec.checkpoint_order == "max" else -1
     members = [each for each in job.checkpoints if each.lineage == lineage]
     has_scores = any(each.score is not None for each in members)
 
-    def is_ranked(checkpoint: Committed) -> bool:
+    def is_ranked(checkpoint: CommittedCheckpoint) -> bool:
         # Each snapshot of FLEET_CHECKPOINT_DIR is the whole folder, so keeping all would fill any disk.
         # But one whose score its worker could not tell may be the best.
         if layout.is_snapshot(checkpoint.id):
@@ -189,13 +199,13 @@ def _ranked(job: Job, lineage: str) -> list[Committed]:
         comparable = not spec.checkpoint_score or checkpoint.score is not None or ranks_last
         return comparable and spec.keep_checkpoints is not None
 
-    def merit(checkpoint: Committed) -> tuple[bool, float, int]:
+    def merit(checkpoint: CommittedCheckpoint) -> tuple[bool, float, int]:
         return checkpoint.score is not None, sign * (checkpoint.score or 0), checkpoint.number
 
     return sorted(filter(is_ranked, members), key=merit)
 
 
-def _witnesses(job: Job, doomed: Committed) -> tuple[str, ...]:
+def _witnesses(job: Job, doomed: CommittedCheckpoint) -> tuple[str, ...]:
     """The latest and the best of its lineage. Where there is no newer one, it is its own witness, and so is kept."""
     newer = [each for each in job.checkpoints if each.lineage == doomed.lineage and each.number >= doomed.number]
     if not newer:

@@ -4,8 +4,11 @@ from dataclasses import replace
 
 from fleet.core import attempts, changes
 from fleet.model import events
+from fleet.model.attempts import Attempt, Stall
 from fleet.model.commands import Decision
-from fleet.model.state import Attempt, Failure, Job, Stall, State
+from fleet.model.failures import Failure
+from fleet.model.jobs import Job
+from fleet.model.state import State
 
 _STACKS_WAIT_S = 5.0
 

@@ -9,9 +9,12 @@ from typing import Any
 from fleet.core import attempts, changes, index
 from fleet.core.scheduler.fitting import Need
 from fleet.core.scheduler.node_groups import could_ever_hold
+from fleet.model.attempts import Attempt
 from fleet.model.commands import Decision
 from fleet.model.events import Amended, Halted, Lent
-from fleet.model.state import Attempt, Failure, Job, State
+from fleet.model.failures import Failure
+from fleet.model.jobs import Job
+from fleet.model.state import State
 
 _QUICK_LOSS_S = 60.0
 _QUICK_LOSSES = 5

@@ -1,18 +1,18 @@
 """The wire: versioned JSON for events, and JSON for the state's dataclasses."""
 
 import functools
-from typing import Any, TypeVar, cast, get_args
+from typing import Any, TypeVar, cast
 
 from pydantic import TypeAdapter
 
 from fleet.model.errors import FormatError
-from fleet.model.events import Event
-from fleet.model.state import Job, Plan
+from fleet.model.events import STORED_NAMES, Event
+from fleet.model.jobs import Job, Plan
 
 T = TypeVar("T")
 
 _EVENT_VERSION = b"1"
-_EVENTS = {kind.__name__.encode(): kind for kind in get_args(Event)}
+_EVENTS = {name.encode(): kind for kind, name in STORED_NAMES.items()}
 
 
 @functools.cache
@@ -49,7 +49,7 @@ def encode_plan(plan: Plan) -> bytes:
 
 
 def encode_event(event: Event) -> bytes:
-    return b" ".join((_EVENT_VERSION, type(event).__name__.encode(), encode(event)))
+    return b" ".join((_EVENT_VERSION, STORED_NAMES[type(event)].encode(), encode(event)))
 
 
 def decode_event(data: bytes) -> Event:

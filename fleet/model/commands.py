@@ -3,23 +3,27 @@
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
-from fleet.model.state import Committed, Job, Manifest, Node, Order, Plan, Project
+from fleet.model.attempts import Order
+from fleet.model.checkpoints import CommittedCheckpoint, Manifest
+from fleet.model.jobs import Job, Plan
+from fleet.model.nodes import Node
+from fleet.model.state import Project
 
 
 @dataclass(slots=True, frozen=True)
-class Open:
+class OpenAttempt:
     """Let an attempt's nodes read its plan and write to its job's feeds."""
 
     plan: Plan
 
 
 @dataclass(slots=True, frozen=True)
-class Close:
+class CloseAttempt:
     token: str
 
 
 @dataclass(slots=True, frozen=True)
-class Instruct:
+class SetOrder:
     """Set one node's order for an attempt. None withdraws it, and the node kills what is left."""
 
     incarnation: str
@@ -28,14 +32,14 @@ class Instruct:
 
 
 @dataclass(slots=True, frozen=True)
-class Dismiss:
+class ClearOrders:
     """Withdraw all of a node's orders."""
 
     incarnation: str
 
 
 @dataclass(slots=True, frozen=True)
-class Note:
+class AppendLog:
     """A line of the job's story, for its log."""
 
     job_id: str
@@ -44,7 +48,7 @@ class Note:
 
 
 @dataclass(slots=True, frozen=True)
-class Milestone:
+class AppendResult:
     """A row for the job's results feed, which drivers and followers read."""
 
     job_id: str
@@ -52,20 +56,20 @@ class Milestone:
 
 
 @dataclass(slots=True, frozen=True)
-class Remember:
+class RememberCheckpoint:
     job_id: str
-    checkpoint: Committed
+    checkpoint: CommittedCheckpoint
 
 
 @dataclass(slots=True, frozen=True)
-class Forget:
+class ForgetCheckpoint:
     job_id: str
     checkpoint_id: str
 
 
 @dataclass(slots=True, frozen=True)
-class Condemn:
-    """Mark checkpoints, so that submissions which name them fail, and put `Condemned` in the inbox."""
+class MarkForDeletion:
+    """Mark checkpoints, so that submissions which name them fail, and put `MarkedForDeletion` in the inbox."""
 
     job_id: str
     checkpoint_ids: list[str]
@@ -73,7 +77,7 @@ class Condemn:
 
 
 @dataclass(slots=True, frozen=True)
-class Unmark:
+class ClearDeletionMark:
     checkpoint_id: str
     deleted: bool
     """The mark then stays a little longer, for submitters who saw the checkpoint just before it went."""
@@ -89,7 +93,7 @@ class StartRank:
 
 
 @dataclass(slots=True, frozen=True)
-class Publish:
+class WriteManifest:
     job_id: str
     root: str
     manifest: Manifest
@@ -97,7 +101,7 @@ class Publish:
 
 
 @dataclass(slots=True, frozen=True)
-class Discard:
+class DeleteCheckpoint:
     job_id: str
     root: str
     checkpoint_id: str
@@ -107,7 +111,7 @@ class Discard:
 
 
 @dataclass(slots=True, frozen=True)
-class DiscardStrays:
+class DeleteStrayUploads:
     """Delete what these attempts uploaded, unless it has a manifest or is among `keep`."""
 
     ID: ClassVar[str] = "strays"
@@ -120,10 +124,21 @@ class DiscardStrays:
     anchor: str | None = None
 
 
-Write = Open | Close | Instruct | Dismiss | Note | Milestone | Remember | Forget | Condemn | Unmark
+Write = (
+    OpenAttempt
+    | CloseAttempt
+    | SetOrder
+    | ClearOrders
+    | AppendLog
+    | AppendResult
+    | RememberCheckpoint
+    | ForgetCheckpoint
+    | MarkForDeletion
+    | ClearDeletionMark
+)
 """Applied to Redis in the same transaction as the state."""
 
-Send = StartRank | Publish | Discard | DiscardStrays
+Send = StartRank | WriteManifest | DeleteCheckpoint | DeleteStrayUploads
 """Carried out after the commit. Each is idempotent, and the state shows which are unanswered."""
 
 

@@ -1,31 +1,54 @@
 """Things that happened. The core's only input."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, TypeVar, dataclass_transform
 
+from fleet.model.attempts import Stack, TraceRequest
+from fleet.model.checkpoints import CommittedCheckpoint, File, Part
+from fleet.model.failures import Failure
+from fleet.model.jobs import Job
+from fleet.model.nodes import Closure, NodeInfo
 from fleet.model.spec import JobSpec
-from fleet.model.state import Closure, Committed, Failure, File, Job, NodeInfo, Part, Project, Stack, TraceRequest
+from fleet.model.state import Project
+
+T = TypeVar("T")
+
+STORED_NAMES: dict[type, str] = {}
+"""Each event's name in Redis. Other releases read and write these, so they stay the same when a class is renamed."""
 
 
-@dataclass(slots=True, frozen=True)
+@dataclass_transform(frozen_default=True)
+def _stored_as(name: str) -> Callable[[type[T]], type[T]]:
+    """Make the class a frozen dataclass, and give it its stored name."""
+
+    def define(kind: type[T]) -> type[T]:
+        kind = dataclass(slots=True, frozen=True)(kind)
+        STORED_NAMES[kind] = name
+        return kind
+
+    return define
+
+
+@_stored_as("Submitted")
 class Submitted:
     job: Job
 
 
-@dataclass(slots=True, frozen=True)
+@_stored_as("Requested")
 class Requested:
     job_id: str
     action: Literal["cancel", "pause", "resume"]
 
 
-@dataclass(slots=True, frozen=True)
+@_stored_as("Prioritized")
 class Prioritized:
     job_id: str
     priority: int
 
 
-@dataclass(slots=True, frozen=True)
-class Awaited:
+@_stored_as("Awaited")
+class DependencyEnded:
     """A job that this one comes after had ended by the time that this one was taken in."""
 
     job_id: str
@@ -33,24 +56,24 @@ class Awaited:
     state: str
 
 
-@dataclass(slots=True, frozen=True)
-class Configured:
+@_stored_as("Configured")
+class ProjectConfigured:
     project: Project
 
 
-@dataclass(slots=True, frozen=True)
+@_stored_as("Drained")
 class Drained:
     name: str
     reason: str = ""
     deadline_s: float | None = None
 
 
-@dataclass(slots=True, frozen=True)
+@_stored_as("Undrained")
 class Undrained:
     name: str
 
 
-@dataclass(slots=True, frozen=True)
+@_stored_as("ClosureFound")
 class ClosureFound:
     """Storage says that a node is drained or quarantined, or with None that it is not, and Redis has lost that."""
 
@@ -58,21 +81,21 @@ class ClosureFound:
     closure: Closure | None
 
 
-@dataclass(slots=True, frozen=True)
+@_stored_as("NodeForgotten")
 class NodeForgotten:
     """An operator says that a node is gone for good."""
 
     name: str
 
 
-@dataclass(slots=True, frozen=True)
+@_stored_as("TraceAsked")
 class TraceAsked:
     job_id: str
     attempt: int
     request: TraceRequest
 
 
-@dataclass(slots=True, frozen=True)
+@_stored_as("Halted")
 class Halted:
     """A sweep has stopped a trial for good or, if not `final`, parked it."""
 
@@ -83,12 +106,12 @@ class Halted:
     """Where the trial is waiting for this word, if it is."""
 
 
-@dataclass(slots=True, frozen=True)
+@_stored_as("Unparked")
 class Unparked:
     job_id: str
 
 
-@dataclass(slots=True, frozen=True)
+@_stored_as("Amended")
 class Amended:
     """A sweep has changed what a trial's next attempts run."""
 
@@ -98,7 +121,7 @@ class Amended:
     """They go on from this job's checkpoint, `spec.start_from`, and not from the trial's own."""
 
 
-@dataclass(slots=True, frozen=True)
+@_stored_as("Lent")
 class Lent:
     """The ids of all the checkpoints that a sweep's trials have borrowed, and may still have to go on from."""
 
@@ -108,12 +131,12 @@ class Lent:
     """These are about to be lent, and the loans that the coordinator knows of stand."""
 
 
-@dataclass(slots=True, frozen=True)
+@_stored_as("NodeJoined")
 class NodeJoined:
     info: NodeInfo
 
 
-@dataclass(slots=True, frozen=True)
+@_stored_as("NodeGone")
 class NodeGone:
     name: str
     incarnation: str
@@ -130,26 +153,26 @@ class RankEvent:
     rank: int
 
 
-@dataclass(slots=True, frozen=True)
+@_stored_as("RankClaimed")
 class RankClaimed(RankEvent):
     pid: int | None = None
 
 
-@dataclass(slots=True, frozen=True)
+@_stored_as("RankFailed")
 class RankFailed(RankEvent):
     """Sent as soon as it is known, which can be well before the process is gone."""
 
     failure: Failure
 
 
-@dataclass(slots=True, frozen=True)
+@_stored_as("RankExited")
 class RankExited(RankEvent):
     reports: int
     exit_code: int | None
     interrupted: bool = False
 
 
-@dataclass(slots=True, frozen=True)
+@_stored_as("RankResumed")
 class RankResumed(RankEvent):
     """It has read the checkpoint that it was offered."""
 
@@ -157,28 +180,28 @@ class RankResumed(RankEvent):
     """It may or may not: its node cannot see reads of the job's `start_from`."""
 
 
-@dataclass(slots=True, frozen=True)
+@_stored_as("RankStalled")
 class RankStalled(RankEvent):
     silent_s: float
     fatal: bool
 
 
-@dataclass(slots=True, frozen=True)
+@_stored_as("RankRevived")
 class RankRevived(RankEvent):
     pass
 
 
-@dataclass(slots=True, frozen=True)
+@_stored_as("RankInspected")
 class RankInspected(RankEvent):
     stack: Stack
 
 
-@dataclass(slots=True, frozen=True)
+@_stored_as("RankPassed")
 class RankPassed(RankEvent):
     reports: int
 
 
-@dataclass(slots=True, frozen=True)
+@_stored_as("PartReported")
 class PartReported(RankEvent):
     checkpoint_id: str
     serial: int
@@ -188,7 +211,7 @@ class PartReported(RankEvent):
     part: Part
 
 
-@dataclass(slots=True, frozen=True)
+@_stored_as("PartStored")
 class PartStored(RankEvent):
     checkpoint_id: str
     files: list[File] = field(default_factory=list)
@@ -198,7 +221,7 @@ class PartStored(RankEvent):
     """Storage has answered, and will not take it from this node."""
 
 
-@dataclass(slots=True, frozen=True)
+@_stored_as("Uploading")
 class Uploading(RankEvent):
     """Sent every few seconds once the rank has exited, for as long as its worker is still storing its parts."""
 
@@ -206,23 +229,23 @@ class Uploading(RankEvent):
     """Storage has taken some of them since the last such event."""
 
 
-@dataclass(slots=True, frozen=True)
-class Published:
+@_stored_as("Published")
+class ManifestWritten:
     job_id: str
     checkpoint_id: str
     error: str | None = None
 
 
-@dataclass(slots=True, frozen=True)
-class Condemned:
+@_stored_as("Condemned")
+class MarkedForDeletion:
     """Every job that was accepted before these checkpoints were marked for deletion has been taken in."""
 
     job_id: str
     mark: str
 
 
-@dataclass(slots=True, frozen=True)
-class Discarded:
+@_stored_as("Discarded")
+class DeletionEnded:
     job_id: str
     checkpoint_id: str
     error: str | None = None
@@ -232,7 +255,7 @@ class Discarded:
     """That is because this checkpoint is not whole: one that was to supersede it, or itself."""
 
 
-@dataclass(slots=True, frozen=True)
+@_stored_as("Troubled")
 class Troubled:
     """Something that the job's user should know, though it decides nothing: storage is slow to answer."""
 
@@ -242,24 +265,24 @@ class Troubled:
     """It is a commit or a deletion that waits."""
 
 
-@dataclass(slots=True, frozen=True)
-class Crashed:
+@_stored_as("Crashed")
+class DecisionFailed:
     """The core has raised while deciding for this job. The job is failed, so that all others can go on."""
 
     job_id: str
     error: str
 
 
-@dataclass(slots=True, frozen=True)
-class Found:
+@_stored_as("Found")
+class StorageChecked:
     """What storage holds of a job, after a restart of Redis that may have lost its last writes."""
 
     job_id: str
-    checkpoints: list[Committed]
+    checkpoints: list[CommittedCheckpoint]
     attempts_seen: int
 
 
-@dataclass(slots=True, frozen=True)
+@_stored_as("TookOver")
 class TookOver:
     """A coordinator has become the leader. Its predecessor's commands may never have been sent."""
 
@@ -267,7 +290,7 @@ class TookOver:
     """Redis has restarted or failed over since its jobs were last checked against storage."""
 
 
-@dataclass(slots=True, frozen=True)
+@_stored_as("Tick")
 class Tick:
     """Ends every batch of events. Placement waits until the inbox is drained, so a cancel is never missed."""
 
@@ -278,8 +301,8 @@ Event = (
     Submitted
     | Requested
     | Prioritized
-    | Awaited
-    | Configured
+    | DependencyEnded
+    | ProjectConfigured
     | Drained
     | Undrained
     | ClosureFound
@@ -302,12 +325,12 @@ Event = (
     | PartReported
     | PartStored
     | Uploading
-    | Published
-    | Condemned
-    | Discarded
+    | ManifestWritten
+    | MarkedForDeletion
+    | DeletionEnded
     | Troubled
-    | Crashed
-    | Found
+    | DecisionFailed
+    | StorageChecked
     | TookOver
     | Tick
 )

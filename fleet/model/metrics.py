@@ -11,12 +11,12 @@ _LARGEST = math.nextafter(math.inf, 0)
 _STEP_NAMES = ("step", "global_step")
 
 
-def flatten(values: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
-    """Nested dicts as one, keyed "a/b". A key that is written with the slash wins over a nested one of that name."""
+def flatten(values: Mapping[Any, Any], prefix: str = "", separator: str = "/") -> dict[str, Any]:
+    """Nested dicts as one, keyed "a/b". A key that is written as "a/b" wins over a nested one of that name."""
     flat: dict[str, Any] = {}
     for key, value in values.items():
         if isinstance(value, dict) and value:
-            for name, leaf in flatten(value, f"{prefix}{key}/").items():
+            for name, leaf in flatten(value, f"{prefix}{key}{separator}", separator).items():
                 flat.setdefault(name, leaf)
         else:
             flat[f"{prefix}{key}"] = value

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from fleet.model import credentials, layers
+from fleet.model import credentials, layers, metrics
 
 _ABSENT = "not given"
 _LONGEST_VALUE = 100
@@ -72,11 +72,10 @@ def is_shell_setting(name: str, value: str) -> bool:
     return _is_setting(name, value) and not _SESSION_VARIABLE.fullmatch(name)
 
 
-def flatten(name: str, value: object) -> dict[str, str]:
-    """The leaves of a JSON value, by dotted name."""
-    if isinstance(value, Mapping):
-        return {leaf: text for key, inner in value.items() for leaf, text in flatten(f"{name}.{key}", inner).items()}
-    return {name: shown(json.loads(json.dumps(value, sort_keys=True)))}
+def shown_leaves(values: Mapping[str, object]) -> dict[str, str]:
+    """The leaves of a JSON object as short texts, by dotted name."""
+    leaves = metrics.flatten(values, separator=".").items()
+    return {name: shown(json.loads(json.dumps(leaf, sort_keys=True))) for name, leaf in leaves if leaf != {}}
 
 
 def setting_changes(before: Submission, now: Submission) -> list[str]:
@@ -86,7 +85,7 @@ def setting_changes(before: Submission, now: Submission) -> list[str]:
     changes = []
     if _arguments(before.spec, same_script) != _arguments(now.spec, same_script):
         changes += _command_changes(before.spec, now.spec, same_script)
-    changes += _differences(flatten("params", before.spec["params"]), flatten("params", now.spec["params"]))
+    changes += _differences(*(shown_leaves({"params": each.spec["params"]}) for each in (before, now)))
     changes += _differences(_variables(before.spec), _variables(now.spec), only_shared=True)
     changes += _shell_changes(before, now, only_shared=True)
     if old.config is not None and new.config is not None:

@@ -16,7 +16,9 @@ from flower.events import EventsState
 from fleet.client import celery_events
 from fleet.client.celery_events import Fields
 from fleet.model import codec
-from fleet.model.state import Attempt, Failure, Job, Plan
+from fleet.model.attempts import Attempt
+from fleet.model.failures import Failure
+from fleet.model.jobs import Job, Plan
 from fleet.store.redis import broker, keys
 
 TASKS_KEPT = 50_000

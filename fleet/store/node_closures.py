@@ -15,7 +15,7 @@ from urllib.parse import unquote
 from fleet.model import codec, layout
 from fleet.model.errors import MissingObjectError
 from fleet.model.events import ClosureFound, Drained, NodeForgotten, Undrained
-from fleet.model.state import Closure
+from fleet.model.nodes import Closure
 from fleet.store.jobs import requests
 from fleet.store.objects.storage import Storage
 from fleet.store.objects.transfers import in_parallel

@@ -40,7 +40,7 @@ def set_project(redis: Any, storage: Storage, terms: Document) -> None:
 
     project = codec.from_document(state.Project, terms)
     storage.put(layout.join(layout.PROJECTS, layout.segment(project.key)), codec.encode(project))
-    inbox.send(redis, events.Configured(project))
+    inbox.send(redis, events.ProjectConfigured(project))
 
 
 def restore(redis: Any, storage: Storage) -> None:
@@ -62,7 +62,7 @@ def restore(redis: Any, storage: Storage) -> None:
     for project in (codec.from_document(state.Project, each) for each in terms):
         known = redis.hget(keys.PROJECTS, project.key)
         if known is None or codec.decode(state.Project, known) != project:
-            inbox.send(redis, events.Configured(project))
+            inbox.send(redis, events.ProjectConfigured(project))
 
 
 def outlooks(redis: Any) -> dict[str, Document]:

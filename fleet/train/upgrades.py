@@ -6,7 +6,7 @@ from fleet.train import session
 
 
 class OlderPeers(Exception):
-    """The coordinator recognises this class by its name; see `fleet.model.state.OLDER_PEERS`."""
+    """The coordinator recognises this class by its name; see `fleet.model.failures.OLDER_PEERS`."""
 
 
 def has_older_peers() -> bool:

@@ -2,8 +2,12 @@
 
 from fleet.core import decide
 from fleet.model import commands, events, features, layout, resources
+from fleet.model.checkpoints import File, Part
+from fleet.model.failures import Failure
+from fleet.model.jobs import Job
+from fleet.model.nodes import NodeInfo
 from fleet.model.spec import Function, JobSpec
-from fleet.model.state import Failure, File, Job, NodeInfo, Part, Project, State
+from fleet.model.state import Project, State
 
 WITH_CALLBACKS = {"command": None, "function": Function(blob="0" * 64, python="3", callbacks="1" * 64)}
 
@@ -26,7 +30,11 @@ class Core:
         for event in (*batch, events.Tick(drained)):
             decide(self.state, event, decision)
         self.log += [*decision.writes, *decision.sends]
-        answers = [events.Condemned(w.job_id, w.mark) for w in decision.writes if isinstance(w, commands.Condemn)]
+        answers = [
+            events.MarkedForDeletion(w.job_id, w.mark)
+            for w in decision.writes
+            if isinstance(w, commands.MarkForDeletion)
+        ]
         answers = [*self.inbox, *answers] if answers else []
         self.inbox = [] if answers else self.inbox
         if self.storage_answers:
@@ -43,7 +51,7 @@ class Core:
         return [command for command in self.log if isinstance(command, kind)]
 
     def notes(self, job):
-        return "\n".join(note.text for note in self.seen(commands.Note) if note.job_id == job.id)
+        return "\n".join(note.text for note in self.seen(commands.AppendLog) if note.job_id == job.id)
 
     def node(self, name, cpus=2, gpus=0, custom=None, incarnation=None, **fields):
         amounts = resources.to_units({"CPU": cpus, "GPU": gpus, **(custom or {})})
@@ -64,7 +72,7 @@ class Core:
 
     def project(self, name, weight=1.0, quota=None, limit=None, pool="default"):
         terms = resources.to_units(quota or {}), resources.to_units(limit or {})
-        self.tell(events.Configured(Project(name, pool, weight, *terms)))
+        self.tell(events.ProjectConfigured(Project(name, pool, weight, *terms)))
 
     def replace_leader(self):
         self.state.index, self.state.replan = None, True
@@ -138,14 +146,14 @@ class Core:
         return checkpoint_id
 
     def _store(self, command):
-        if isinstance(command, commands.Publish):
+        if isinstance(command, commands.WriteManifest):
             self.manifests[command.manifest.id] = command.manifest
-            return events.Published(command.job_id, command.manifest.id)
-        if isinstance(command, commands.Discard):
+            return events.ManifestWritten(command.job_id, command.manifest.id)
+        if isinstance(command, commands.DeleteCheckpoint):
             self.manifests.pop(command.checkpoint_id, None)
-            return events.Discarded(command.job_id, command.checkpoint_id)
-        if isinstance(command, commands.DiscardStrays):
-            return events.Discarded(command.job_id, command.ID)
+            return events.DeletionEnded(command.job_id, command.checkpoint_id)
+        if isinstance(command, commands.DeleteStrayUploads):
+            return events.DeletionEnded(command.job_id, command.ID)
         return None
 
 

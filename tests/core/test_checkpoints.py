@@ -70,10 +70,10 @@ def test_a_checkpoint_counts_only_once_its_files_and_then_its_manifest_are_store
     checkpoint_id = core.report(job, 1, 1)
     core.save(job, 0, 1)
     core.exit(job)
-    assert core.seen(commands.Publish) == []
+    assert core.seen(commands.WriteManifest) == []
     core.upload(job, 1, checkpoint_id)
-    assert (len(core.seen(commands.Publish)), kept(job), job.state) == (1, [], "running")
-    core.tell(events.Published(job.id, checkpoint_id))
+    assert (len(core.seen(commands.WriteManifest)), kept(job), job.state) == (1, [], "running")
+    core.tell(events.ManifestWritten(job.id, checkpoint_id))
     assert (kept(job), job.state) == ([1], "succeeded")
 
 
@@ -97,7 +97,7 @@ def test_an_empty_checkpoint_is_committed_unless_it_would_displace_one_with_file
     core.rank(job, events.RankPassed, 1, 4)
     for index in (1, 2, 3, 4):
         core.save(job, 0, index, {"model": "x"} if index == 3 else {}, empty=index != 3)
-    assert [publish.manifest.index for publish in core.seen(commands.Publish)] == [1, 2, 3]
+    assert [publish.manifest.index for publish in core.seen(commands.WriteManifest)] == [1, 2, 3]
     assert "report 4 was not committed: it has no files" in job.warnings[0]
 
 
@@ -152,10 +152,10 @@ def test_the_user_is_told_when_checkpoints_pile_up_behind_a_rank(core, job):
 def test_a_refused_checkpoints_files_stay_until_the_next_checkpoint(core, job):
     core.save(job, 0, 1, requires=["absent"])
     refused = core.save(job, 1, 1)
-    assert core.seen(commands.Discard) == []
+    assert core.seen(commands.DeleteCheckpoint) == []
     core.save(job, 0, 2)
     core.save(job, 1, 2)
-    assert [discard.checkpoint_id for discard in core.seen(commands.Discard)] == [refused]
+    assert [discard.checkpoint_id for discard in core.seen(commands.DeleteCheckpoint)] == [refused]
 
 
 def test_a_complete_checkpoint_is_committed_without_the_other_ranks(core, job):
@@ -210,7 +210,7 @@ def test_a_late_part_cannot_destroy_the_checkpoint_that_rank_0_committed_alone(c
     core.wait(limits.SOLO_WAIT_S)
     core.save(job, 1, 1)
     core.save(job, 1, 2)
-    assert (kept(job), core.seen(commands.Discard), job.refused) == ([1, 2], [], None)
+    assert (kept(job), core.seen(commands.DeleteCheckpoint), job.refused) == ([1, 2], [], None)
     assert_refused(core, job, "rank 1 began to report after")
 
 
@@ -280,7 +280,7 @@ def test_a_thawed_node_cannot_complete_the_upload_that_it_was_lost_in(core, job)
     core.lose("b")
     core.upload(job, 1, checkpoint_id, {})
     core.save(job, 0, 1)
-    assert core.seen(commands.Publish) == []
+    assert core.seen(commands.WriteManifest) == []
 
 
 def test_a_failed_upload_is_told_and_leaves_the_previous_checkpoint_good(core, job):
@@ -296,7 +296,7 @@ def test_a_job_fails_only_if_its_last_checkpoint_could_not_be_stored(core, job, 
     core.storage_answers = False
     ids = [core.save(job, 0, index, complete=True) for index in (1, 2)]
     core.storage_answers = True
-    core.tell(*(events.Published(job.id, ids[position], errors[position]) for position in order))
+    core.tell(*(events.ManifestWritten(job.id, ids[position], errors[position]) for position in order))
     core.exit(job)
     assert job.state == state
 
@@ -306,5 +306,5 @@ def test_a_new_leader_repeats_an_unanswered_publish_and_commits_it_once(core, jo
     checkpoint_id = core.save(job, 0, 1, complete=True)
     core.storage_answers = True
     core.tell(events.TookOver())
-    core.tell(events.Published(job.id, checkpoint_id))
-    assert (len(core.seen(commands.Remember)), list(core.manifests)) == (1, [checkpoint_id])
+    core.tell(events.ManifestWritten(job.id, checkpoint_id))
+    assert (len(core.seen(commands.RememberCheckpoint)), list(core.manifests)) == (1, [checkpoint_id])

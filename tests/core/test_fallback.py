@@ -3,7 +3,7 @@
 import pytest
 
 from fleet.model import commands, events, layout
-from fleet.model.state import Failure
+from fleet.model.failures import Failure
 
 LOAD = {"type": "EOFError", "traceback": "    state = torch.load(path)"}
 
@@ -37,7 +37,7 @@ def test_a_load_error_that_repeats_falls_back_for_free_and_the_snapshot_is_never
     assert f"cannot resume from {torn.path}" in job.warnings[0]
     for index in range(1, 6):
         core.save(job, 0, index, complete=True, suffix=layout.SNAPSHOT)
-    assert torn.id not in [each.checkpoint_id for each in core.seen(commands.Discard)]
+    assert torn.id not in [each.checkpoint_id for each in core.seen(commands.DeleteCheckpoint)]
 
 
 def test_the_job_returns_to_its_newest_snapshot_for_good_if_the_older_ones_fail_alike(core):

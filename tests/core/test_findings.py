@@ -1,13 +1,13 @@
 """What storage knows and Redis has forgotten, and a failing job's place in the queue."""
 
 from fleet.model import commands, events, layout
-from fleet.model.state import Committed
+from fleet.model.checkpoints import CommittedCheckpoint
 from tests.core.harness import Core, kept
 
 
 def stored(job, attempt, index):
     checkpoint_id = layout.checkpoint_id(job.id, attempt, index)
-    return Committed(checkpoint_id, 10 * attempt + index, job.id, attempt, index, f"/s/{checkpoint_id}")
+    return CommittedCheckpoint(checkpoint_id, 10 * attempt + index, job.id, attempt, index, f"/s/{checkpoint_id}")
 
 
 def running():
@@ -19,14 +19,14 @@ def running():
 def test_the_next_attempt_resumes_from_a_found_commit_under_a_new_number():
     core, job = running()
     core.save(job, 0, 1)
-    core.tell(events.Found(job.id, [*job.checkpoints, stored(job, 2, 4)], 3))
+    core.tell(events.StorageChecked(job.id, [*job.checkpoints, stored(job, 2, 4)], 3))
     core.crash(job)
     assert (job.attempt.number, job.attempt.resume_from.attempt, kept(job)) == (4, 2, [1, 4])
 
 
 def test_a_found_commit_that_was_reported_again_and_overtaken_is_ignored():
     core, job = running()
-    core.tell(events.Found(job.id, [stored(job, 1, 1)], 1))
+    core.tell(events.StorageChecked(job.id, [stored(job, 1, 1)], 1))
     core.save(job, 0, 1), core.save(job, 0, 2)
     core.crash(job)
     assert (job.attempt.resume_from.index, kept(job)) == (2, [1, 2])
@@ -34,11 +34,11 @@ def test_a_found_commit_that_was_reported_again_and_overtaken_is_ignored():
 
 def test_a_found_commit_is_not_deleted_when_its_second_telling_is_cut_short():
     core, job = running()
-    core.tell(events.Found(job.id, [stored(job, 1, 1)], 1))
+    core.tell(events.StorageChecked(job.id, [stored(job, 1, 1)], 1))
     core.report(job, 0, 1)
     core.lose("a")
     core.node("b")
-    assert core.seen(commands.Discard) == []
+    assert core.seen(commands.DeleteCheckpoint) == []
     assert job.attempt.resume_from.index == 1
 
 

@@ -7,9 +7,10 @@ import pytest
 
 from fleet.core import checkpoints, decide
 from fleet.model import codec, commands, events, features, layout
+from fleet.model.checkpoints import CommittedCheckpoint
 from fleet.model.errors import JobFault
+from fleet.model.failures import NODE_UNFIT, STORAGE_AWAY
 from fleet.model.spec import Sweep, Trial
-from fleet.model.state import NODE_UNFIT, STORAGE_AWAY, Committed
 from tests.core.harness import WITH_CALLBACKS, nodes_of
 
 LACKING = {"kind": "setup", "local": True, "message": "/mnt/runs is not mounted"}
@@ -105,9 +106,9 @@ def test_a_job_leaves_a_node_that_cannot_store_but_trains_on_through_an_outage(c
 def test_the_newest_snapshot_that_redis_has_lost_is_resumed_from(core):
     core.node("a")
     job = core.submit(max_failures=1)
-    older, newer = (Committed(f"{job.id}.1.00000{n}.folder", n, job.id, 1, 0, f"/s/{n}") for n in (1, 2))
+    older, newer = (CommittedCheckpoint(f"{job.id}.1.00000{n}.folder", n, job.id, 1, 0, f"/s/{n}") for n in (1, 2))
     job.checkpoints = [older]
-    core.tell(events.Found(job.id, [newer], 1))
+    core.tell(events.StorageChecked(job.id, [newer], 1))
     core.crash(job)
     assert job.attempt.resume_from.id == newer.id
 
@@ -130,7 +131,7 @@ def test_an_exception_names_its_job_and_that_job_alone_is_failed(core, monkeypat
     with pytest.raises(JobFault) as fault:
         core.rank(broken, events.RankClaimed, 0, 100)
     assert (fault.value.job_id, type(fault.value.__cause__)) == (broken.id, ZeroDivisionError)
-    core.tell(events.Crashed(broken.id, "division by zero"))
+    core.tell(events.DecisionFailed(broken.id, "division by zero"))
     assert [job.state for job in (broken, bystander, waiting, follower)] == ["failed", "running", "running", "failed"]
     assert (broken.error.type, node.tasks) == ("InternalError", 2)
 
@@ -187,7 +188,7 @@ def test_a_commit_that_redis_may_have_lost_is_not_deleted_as_an_unfinished_uploa
     core.report(core.submit(), 0, 1)
     core.tell(events.TookOver(server_changed=True))
     core.lose("a")
-    assert core.seen(commands.Discard) == []
+    assert core.seen(commands.DeleteCheckpoint) == []
 
 
 def test_a_sweeps_warning_of_trials_that_are_held_up_goes_once_they_run(core):

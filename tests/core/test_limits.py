@@ -80,5 +80,5 @@ def test_a_chain_fails_at_once_if_its_head_does_not_succeed(core, ending):
 def test_a_job_starts_on_hearing_that_the_one_before_had_already_succeeded(core):
     core.node("a")
     job = core.submit(after="earlier")
-    core.tell(events.Awaited(job.id, "earlier", "succeeded"))
+    core.tell(events.DependencyEnded(job.id, "earlier", "succeeded"))
     assert job.state == "running"

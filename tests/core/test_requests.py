@@ -30,7 +30,7 @@ def test_a_cancel_cuts_short_the_grace_of_a_pause(core):
     job = core.submit()
     core.ask(job, "pause")
     core.ask(job, "cancel")
-    assert [instruct.order.stop for instruct in core.seen(commands.Instruct)] == [None, "pause", "cancel"]
+    assert [instruct.order.stop for instruct in core.seen(commands.SetOrder)] == [None, "pause", "cancel"]
 
 
 def test_a_job_ends_only_after_its_callbacks_have(core):

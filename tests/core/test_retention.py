@@ -6,8 +6,9 @@ import pytest
 
 from fleet.core import retention
 from fleet.model import commands, events, layout, limits
+from fleet.model.checkpoints import CommittedCheckpoint
+from fleet.model.jobs import Job
 from fleet.model.spec import JobSpec
-from fleet.model.state import Committed, Job
 from tests.core.harness import kept
 
 
@@ -88,9 +89,9 @@ def test_an_attempt_that_resumes_supersedes_the_earlier_checkpoints(core):
 
 def test_a_job_deletes_nothing_of_its_run_before_it_has_committed(core):
     job = core.submit(keep_checkpoints=1)
-    job.checkpoints = [Committed(f"old.1.00000{n}", n, "old", 1, n, f"/s/{n}") for n in (1, 2)]
+    job.checkpoints = [CommittedCheckpoint(f"old.1.00000{n}", n, "old", 1, n, f"/s/{n}") for n in (1, 2)]
     core.crash(job)
-    assert (job.state, core.seen(commands.Discard)) == ("failed", [])
+    assert (job.state, core.seen(commands.DeleteCheckpoint)) == ("failed", [])
 
 
 @pytest.mark.parametrize("naming", ["start_from", "command", "env", "params", "needs"])
@@ -103,7 +104,10 @@ def test_a_job_accepted_just_before_a_checkpoint_is_condemned_saves_it(core, nam
     follower = Job("follower", spec, "/s", "/s", "/s/follower", core.now, needs=[first] if naming == "needs" else [])
     core.inbox.append(events.Submitted(follower))
     core.save(owner, 0, 2)
-    assert (stored(core), core.seen(commands.Unmark)) == ([1, 2], [commands.Unmark(first, deleted=False)])
+    assert (stored(core), core.seen(commands.ClearDeletionMark)) == (
+        [1, 2],
+        [commands.ClearDeletionMark(first, deleted=False)],
+    )
     core.exit(follower)
     assert stored(core) == [2]
 
@@ -112,9 +116,9 @@ def test_a_checkpoint_is_spared_and_resumed_from_when_its_successor_is_not_whole
     job = core.submit(keep_checkpoints=1, max_failures=1)
     first = core.save(job, 0, 1)
     core.storage_answers = False
-    core.tell(events.Published(job.id, second := core.save(job, 0, 2)))
-    assert core.seen(commands.Discard)[0].witnesses == (second,)
-    core.tell(events.Discarded(job.id, first, "it is damaged", intact=True, damaged=second))
+    core.tell(events.ManifestWritten(job.id, second := core.save(job, 0, 2)))
+    assert core.seen(commands.DeleteCheckpoint)[0].witnesses == (second,)
+    core.tell(events.DeletionEnded(job.id, first, "it is damaged", intact=True, damaged=second))
     core.crash(job)
     assert job.attempt.resume_from.id == first
 
@@ -122,11 +126,13 @@ def test_a_checkpoint_is_spared_and_resumed_from_when_its_successor_is_not_whole
 def test_files_whose_manifest_could_not_be_written_stay_until_a_later_commit(core):
     job = core.submit()
     core.storage_answers = False
-    core.tell(events.Published(job.id, first := core.save(job, 0, 1), "503"))
-    assert core.seen(commands.Discard) == []
+    core.tell(events.ManifestWritten(job.id, first := core.save(job, 0, 1), "503"))
+    assert core.seen(commands.DeleteCheckpoint) == []
     core.storage_answers = True
     second = core.save(job, 0, 2)
-    assert [(each.checkpoint_id, each.witnesses) for each in core.seen(commands.Discard)] == [(first, (second,))]
+    assert [(each.checkpoint_id, each.witnesses) for each in core.seen(commands.DeleteCheckpoint)] == [
+        (first, (second,))
+    ]
 
 
 def test_nothing_is_deleted_or_started_until_a_job_has_been_checked_after_a_failover(core):
@@ -136,7 +142,7 @@ def test_nothing_is_deleted_or_started_until_a_job_has_been_checked_after_a_fail
     core.save(job, 0, 2)
     core.crash(job)
     assert (stored(core), job.attempt, core.submit().state) == ([1, 2], None, "running")
-    core.tell(events.Found(job.id, [], 1))
+    core.tell(events.StorageChecked(job.id, [], 1))
     assert (stored(core), job.attempt.number) == ([2], 2)
 
 
@@ -147,18 +153,18 @@ def test_what_a_lost_node_uploaded_unheard_goes_only_once_a_later_attempt_has_su
     core.lose("a")
     getattr(core, ending)(job)
     assert job.finished_at is not None
-    assert [each.attempts for each in core.seen(commands.DiscardStrays)] == attempts
+    assert [each.attempts for each in core.seen(commands.DeleteStrayUploads)] == attempts
 
 
 def test_a_job_recovered_in_the_midst_of_a_deletion_starts_it_afresh(core):
-    first = Committed("job.1.000001", 0, "job", 1, 1, "/s/job/checkpoints/job.1.000001/c")
+    first = CommittedCheckpoint("job.1.000001", 0, "job", 1, 1, "/s/job/checkpoints/job.1.000001/c")
     job = Job("job", JobSpec(command=["x"]), "/s", "/s", "/s/job", core.now, checkpoints=[first], attempts_seen=1)
     job.condemned, job.uncommitted = {first.id: "a mark that Redis has lost"}, [replace(first, path="")]
     core.tell(events.Submitted(job))
     core.rank(job, events.RankResumed, 0)
     core.save(job, 0, 2)
     core.exit(job)
-    assert (job.state, kept(job), core.seen(commands.Discard)) == ("succeeded", [1, 2], [])
+    assert (job.state, kept(job), core.seen(commands.DeleteCheckpoint)) == ("succeeded", [1, 2], [])
 
 
 def test_deletions_that_fall_behind_the_commits_are_made_up_in_one_batch(core):
@@ -166,10 +172,10 @@ def test_deletions_that_fall_behind_the_commits_are_made_up_in_one_batch(core):
     first = core.save(job, 0, 1)
     core.storage_answers = False
     for index in range(2, 12):
-        core.tell(events.Published(job.id, latest := core.save(job, 0, index)))
-    assert len(core.seen(commands.Discard)) == 1
-    core.tell(events.Discarded(job.id, first))
-    assert [each.witnesses for each in core.seen(commands.Discard)[1:]] == [(latest,)] * 9
+        core.tell(events.ManifestWritten(job.id, latest := core.save(job, 0, index)))
+    assert len(core.seen(commands.DeleteCheckpoint)) == 1
+    core.tell(events.DeletionEnded(job.id, first))
+    assert [each.witnesses for each in core.seen(commands.DeleteCheckpoint)[1:]] == [(latest,)] * 9
 
 
 def test_only_the_newest_folder_snapshots_are_kept_by_default(core):
@@ -200,7 +206,7 @@ def test_nothing_is_deleted_before_its_successors_manifest_is_stored(core):
     core.save(job, 0, 1)
     core.storage_answers = False
     core.save(job, 0, 2)
-    assert core.seen(commands.Discard) == []
+    assert core.seen(commands.DeleteCheckpoint) == []
 
 
 def test_a_checkpoint_is_kept_for_just_as_long_as_a_live_job_starts_from_it(core):
@@ -249,8 +255,8 @@ def test_a_manifest_that_a_former_leader_writes_late_is_deleted_again(core):
     core.storage_answers = True
     core.tell(events.TookOver())
     core.save(job, 0, 2)
-    core.manifests[first] = core.seen(commands.Publish)[0].manifest
-    core.tell(events.Published(job.id, first))
+    core.manifests[first] = core.seen(commands.WriteManifest)[0].manifest
+    core.tell(events.ManifestWritten(job.id, first))
     assert stored(core) == [2]
 
 
@@ -258,8 +264,8 @@ def test_a_job_ends_once_its_deletions_are_answered_even_with_an_error(core):
     job = core.submit(keep_checkpoints=1)
     first = core.save(job, 0, 1)
     core.storage_answers = False
-    core.tell(events.Published(job.id, core.save(job, 0, 2)))
+    core.tell(events.ManifestWritten(job.id, core.save(job, 0, 2)))
     core.exit(job)
     assert job.reason == "deleting old checkpoints"
-    core.tell(events.Discarded(job.id, first, "denied"))
+    core.tell(events.DeletionEnded(job.id, first, "denied"))
     assert (job.state, job.warnings) == ("succeeded", [f"could not delete checkpoint {first}: denied"])

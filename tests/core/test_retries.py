@@ -54,7 +54,7 @@ def test_a_setup_failure_is_never_retried(core):
 def test_one_failure_stops_every_node_and_the_retry_waits_for_the_last_rank(core):
     job = core.submit(workers=2, placement="SPREAD", max_failures=1)
     core.fail(job)
-    assert {i.incarnation for i in core.seen(commands.Instruct) if i.order.stop == "failure"} == {"a.1", "b.1"}
+    assert {i.incarnation for i in core.seen(commands.SetOrder) if i.order.stop == "failure"} == {"a.1", "b.1"}
     core.exit(job, 0, code=1)
     assert job.attempt.number == 1
     core.exit(job, 1, code=-15)
@@ -100,7 +100,7 @@ def test_a_restarted_worker_is_never_given_its_predecessors_attempt(core):
     core.exit(job, 1)
     core.node("b", incarnation="b.2")
     core.save(job, 0, 1)
-    assert [i.incarnation for i in core.seen(commands.Instruct) if i.order.watch] == ["a.1"]
+    assert [i.incarnation for i in core.seen(commands.SetOrder) if i.order.watch] == ["a.1"]
 
 
 def test_a_former_workers_goodbye_does_not_dismiss_its_successor(core):

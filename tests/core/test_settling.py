@@ -40,13 +40,13 @@ def play(seed, *, forgetful=False):
             core.tell(events.Requested(one(*jobs).id, "cancel"))
     for _ in range(8):
         rest()
-        before = len(core.seen(commands.Open))
+        before = len(core.seen(commands.OpenAttempt))
         core.wait(700)
         for job in jobs:
             if running([job]) and job.wanted.min_workers:
                 core.checkpoint(job)
     rest()
-    assert len(core.seen(commands.Open)) == before, "elastic jobs keep restarting"
+    assert len(core.seen(commands.OpenAttempt)) == before, "elastic jobs keep restarting"
     return [[[rank.node for rank in attempt.ranks] for attempt in job.attempts] for job in jobs]
 
 

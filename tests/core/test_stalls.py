@@ -3,7 +3,7 @@
 import pytest
 
 from fleet.model import events
-from fleet.model.state import Stack
+from fleet.model.attempts import Stack
 
 
 @pytest.fixture

@@ -3,8 +3,8 @@
 import pytest
 
 from fleet.model import commands, events
+from fleet.model.failures import Failure
 from fleet.model.spec import Gang, Sweep, Trial
-from fleet.model.state import Failure
 from tests.core.harness import kept, nodes_of
 
 _HELPERS = {"cpus_per_worker": 4, "helpers": [{"disk": 1}, {"disk": 1, "CPU": 1}]}
@@ -25,7 +25,7 @@ def trial(core, sweep, **spec):
 
 
 def news(core, sweep, job, kind="trial"):
-    rows = [milestone.row for milestone in core.seen(commands.Milestone) if milestone.job_id == sweep.id]
+    rows = [milestone.row for milestone in core.seen(commands.AppendResult) if milestone.job_id == sweep.id]
     return [row for row in rows if row["kind"] == kind and row["job"] == job.id]
 
 
@@ -178,7 +178,7 @@ def test_an_amended_trial_runs_its_new_spec_from_its_own_checkpoint(core, sweep)
     own = core.save(job, 0, 1)
     park(core, job)
     core.tell(events.Amended(job.id, job.wanted.model_copy(update={"cpus_per_worker": 2})), events.Unparked(job.id))
-    assert core.seen(commands.Open)[-1].plan.spec.cpus_per_worker == 2
+    assert core.seen(commands.OpenAttempt)[-1].plan.spec.cpus_per_worker == 2
     assert job.attempt.resume_from.id == own
 
 

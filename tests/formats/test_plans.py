@@ -8,8 +8,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from fleet.model import codec, commands, features
+from fleet.model.attempts import Attempt, Rank
+from fleet.model.jobs import Plan
 from fleet.model.spec import Function, JobSpec, Submitter, Sweep, Trial
-from fleet.model.state import Attempt, Plan, Rank
 from fleet.store.redis import leader_state
 
 WHEEL = Path(__file__).parent / "v1/fleet_train-0.1.0-py3-none-any.whl"
@@ -23,7 +24,7 @@ print(codec.decode(state.Plan, sys.stdin.buffer.read()).spec.model_dump_json())
 
 def as_the_release_reads(spec):
     plan = Plan("job", spec, "/s", "/s", "/s/job", Attempt(1, "token", "gang", [Rank("a", {}, [])], 0.0), {"a": "a"})
-    stored = leader_state._writes(commands.Decision(0.0, "", writes=[commands.Open(plan)]))[0][-1]
+    stored = leader_state._writes(commands.Decision(0.0, "", writes=[commands.OpenAttempt(plan)]))[0][-1]
     environment = {**os.environ, "PYTHONPATH": str(WHEEL)}
     return json.loads(subprocess.check_output([sys.executable, "-P", "-c", READ], input=stored, env=environment))
 

@@ -7,7 +7,7 @@ import pytest
 from fleet.coordinator.metrics import counters
 from fleet.coordinator.metrics.gauges import Census
 from fleet.model import events
-from fleet.model.state import Stack
+from fleet.model.attempts import Stack
 from tests.core.harness import Core
 
 

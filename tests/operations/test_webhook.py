@@ -15,7 +15,7 @@ from fleet.client import connection
 from fleet.coordinator.background.webhooks import Webhook
 from fleet.model.commands import Decision
 from fleet.model.errors import SpecError
-from fleet.model.state import Job
+from fleet.model.jobs import Job
 from fleet.store.redis import keys, webhooks
 from fleet.store.redis.leader_state import Ledger
 from tests.harness import cli, script, start, until

@@ -7,8 +7,9 @@ import time
 
 import fleet
 from fleet.model import codec, events, resources
+from fleet.model.failures import Failure
+from fleet.model.nodes import NodeInfo
 from fleet.model.spec import parse_spec
-from fleet.model.state import Failure, NodeInfo
 from fleet.store.jobs import inbox
 from fleet.store.objects.storage import open_storage
 from fleet.store.redis import keys

@@ -8,9 +8,10 @@ from dataclasses import dataclass
 
 from fleet.client.trials import Table
 from fleet.model import commands, events, layout, references
+from fleet.model.attempts import Attempt
+from fleet.model.jobs import Job, Steering
 from fleet.model.metrics import has_reached
 from fleet.model.spec import JobSpec, Sweep
-from fleet.model.state import Attempt, Job, Steering
 from fleet.tune import RunConfig, TuneConfig, grid_search
 from fleet.tune.engine import effects
 from fleet.tune.engine.definition import define, revise
@@ -246,7 +247,9 @@ class Bench:
 
     def _start(self, job):
         attempt = job.attempt
-        plan = next(c.plan for c in reversed(self.core.log) if type(c) is commands.Open and c.plan.attempt is attempt)
+        plan = next(
+            c.plan for c in reversed(self.core.log) if type(c) is commands.OpenAttempt and c.plan.attempt is attempt
+        )
         trial = plan.spec.trial
         origin = attempt.resume_from.path if attempt.resume_from else trial.borrowed and plan.spec.start_from
         config = self.policy.objects.decode(json.loads(trial.params), trial.pickled)
@@ -280,7 +283,7 @@ class Bench:
 
     def _collected(self):
         for command in self.core.log[self._logged :]:
-            if isinstance(command, commands.Milestone) and command.job_id == self.sweep.id:
+            if isinstance(command, commands.AppendResult) and command.job_id == self.sweep.id:
                 self._append(command.row)
         self._logged = len(self.core.log)
         return self.journal

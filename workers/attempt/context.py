@@ -15,7 +15,8 @@ import structlog
 
 from fleet.model import events
 from fleet.model.errors import StorageError, TransferCancelled
-from fleet.model.state import Failure, Plan
+from fleet.model.failures import Failure
+from fleet.model.jobs import Plan
 from fleet.store.feeds import segments
 from fleet.store.objects.transfers import Transfer
 from fleet.store.redis import keys

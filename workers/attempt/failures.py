@@ -9,7 +9,7 @@ from typing import Literal
 
 from fleet.model import limits
 from fleet.model.errors import DamagedCheckpointError, FleetError, StorageError
-from fleet.model.state import NODE_UNFIT, STORAGE_AWAY, Failure
+from fleet.model.failures import NODE_UNFIT, STORAGE_AWAY, Failure
 from workers.errors import NodeError, SetupError
 
 _TRACEBACK = "Traceback (most recent call last):"

@@ -10,7 +10,7 @@ from typing import Literal
 import psutil
 
 from fleet.model import limits
-from fleet.model.state import Stack
+from fleet.model.attempts import Stack
 from fleet.system import processes
 from fleet.system.shared_counters import STACK_SIGNAL, Pulse
 

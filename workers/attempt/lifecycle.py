@@ -7,8 +7,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from fleet.model import events, layout, resources
+from fleet.model.attempts import Order
 from fleet.model.errors import DamagedCheckpointError, StorageError
-from fleet.model.state import NODE_UNFIT, Failure, Order, Plan
+from fleet.model.failures import NODE_UNFIT, Failure
+from fleet.model.jobs import Plan
 from fleet.store.objects.storage import open_storage
 from fleet.train.link import RETURN_FILE
 from workers.attempt import environment, failures, nested_launchers, program, startup_hooks

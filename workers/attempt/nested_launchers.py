@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 
 from fleet.model import launchers
-from fleet.model.state import Failure
+from fleet.model.failures import Failure
 from workers.attempt.context import AttemptContext
 from workers.attempt.rank_process import RankProcess
 

@@ -10,7 +10,7 @@ from typing import Any
 import pydantic_core
 
 from fleet.model import codec, events
-from fleet.model.state import Failure
+from fleet.model.failures import Failure
 from fleet.train.trial_progress import METRIC_VARIABLE
 from workers.attempt import failures
 from workers.attempt.context import AttemptContext

@@ -13,7 +13,7 @@ from typing import Any
 import psutil
 
 from fleet.model import events
-from fleet.model.state import NODE_UNFIT, Failure
+from fleet.model.failures import NODE_UNFIT, Failure
 from fleet.system import processes
 from fleet.system.shared_counters import Pulse
 from fleet.train.link import SOCKET_VARIABLE

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from fleet.model import limits
+from fleet.model.checkpoints import File
 from fleet.model.errors import StorageError
-from fleet.model.state import File
 from fleet.store.objects.storage import Folder, Stat, Storage
 from fleet.system import files
 from workers.checkpoints.folders import Entries

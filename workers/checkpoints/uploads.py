@@ -14,9 +14,9 @@ from pathlib import Path
 from typing import Literal
 
 from fleet.model import events, layout, limits
+from fleet.model.checkpoints import File, Part
 from fleet.model.errors import StorageError
 from fleet.model.metrics import position, score
-from fleet.model.state import File, Part
 from fleet.store.objects.storage import Folder, open_storage
 from fleet.store.objects.transfers import in_parallel
 from fleet.system import files

@@ -15,8 +15,10 @@ import redis
 import structlog
 
 from fleet.model import codec, events, layout
+from fleet.model.attempts import Order
 from fleet.model.errors import FormatError, SpecError
-from fleet.model.state import Failure, Order, Plan
+from fleet.model.failures import Failure
+from fleet.model.jobs import Plan
 from fleet.model.version import VERSION
 from fleet.store.redis import keys
 from workers.attempt import failures

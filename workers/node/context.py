@@ -15,7 +15,7 @@ import structlog
 
 from fleet.model import features
 from fleet.model.errors import FleetError
-from fleet.model.state import NodeInfo
+from fleet.model.nodes import NodeInfo
 from fleet.model.version import VERSION
 from fleet.store.objects import credentials, storage
 from fleet.store.redis import keys

@@ -12,7 +12,7 @@ from pathlib import Path
 import psutil
 
 from fleet.model import limits
-from fleet.model.state import Failure
+from fleet.model.failures import Failure
 from workers.attempt.rank_process import RankProcess
 
 _EVERY_S = 0.1

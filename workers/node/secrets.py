@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from fleet.model import credentials
-from fleet.model.state import Failure
+from fleet.model.failures import Failure
 from workers.node import run_as
 
 _SHORTEST = 6

@@ -5,9 +5,9 @@ import json
 from dataclasses import asdict
 
 from fleet.model import layout
+from fleet.model.attempts import TraceRequest
 from fleet.model.errors import FleetError
 from fleet.model.spec import step_range
-from fleet.model.state import TraceRequest
 from fleet.store.objects.storage import open_storage
 from fleet.system.shared_counters import Pulse
 from workers.attempt.context import AttemptContext

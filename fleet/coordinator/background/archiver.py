@@ -44,7 +44,7 @@ class Archivist:
     def notice(self, batch: list[events.Event], decision: commands.Decision) -> None:
         """A new attempt or a user's request is stored within a second, so that `fleet recover` knows of it."""
         self._noticed.extend(each.job_id for each in batch if isinstance(each, events.Requested | events.Prioritized))
-        plans = [write.plan for write in decision.writes if isinstance(write, commands.Open)]
+        plans = [write.plan for write in decision.writes if isinstance(write, commands.OpenAttempt)]
         self._noticed.extend(
             plan.job_id for plan in plans if plan.spec.trial is None
         )  # Trials come back by their sweep.

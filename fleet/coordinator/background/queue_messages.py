@@ -17,8 +17,8 @@ from kombu import compression
 from fleet.model import codec, limits
 from fleet.model.errors import FleetError, SpecError
 from fleet.model.events import Submitted
+from fleet.model.jobs import Job
 from fleet.model.spec import JobSpec, parse_spec
-from fleet.model.state import Job
 from fleet.store.redis.broker import SUBMIT_TASK
 from fleet.system.settings import absolute
 

@@ -2,7 +2,7 @@
 
 First comes what is the whole fleet's: closed nodes, projects' terms, and jobs that Redis has lost altogether. That
 takes a few requests however many jobs there are, and new jobs can start once it is done. Then each job that was there
-before is checked by itself, and the core starts no attempt of it until its `Found` has come.
+before is checked by itself, and the core starts no attempt of it until its `StorageChecked` has come.
 """
 
 import contextlib
@@ -22,7 +22,7 @@ import structlog
 from fleet.coordinator.background.storage_pool import FLEET, StoragePool, key_of, wait_while_moving
 from fleet.model import events
 from fleet.model.errors import FleetError, FormatError
-from fleet.model.state import Job
+from fleet.model.jobs import Job
 from fleet.store import node_closures, policies
 from fleet.store.documents import Document
 from fleet.store.jobs import inbox, recovery
@@ -55,7 +55,7 @@ class Restorer:
             self.ready.set()
         self._pool, self._bell = StoragePool("restorer", _AT_ONCE), threading.Event()
         self._waiting: deque[_Check] = deque()
-        self._running: dict[Future[events.Found], _Check] = {}
+        self._running: dict[Future[events.StorageChecked], _Check] = {}
         self._retries: list[tuple[float, int, _Check]] = []
         self._serial = itertools.count()
 
@@ -142,7 +142,7 @@ class Restorer:
         wait(awaited, _ORDER_S)
         return bool(chosen)
 
-    def _examine(self, job: Job) -> events.Found:
+    def _examine(self, job: Job) -> events.StorageChecked:
         if self._over.is_set():
             raise FleetError("this coordinator no longer leads")
         return recovery.examine(self._redis, self._storage, job)

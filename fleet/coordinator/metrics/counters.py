@@ -7,9 +7,10 @@ from prometheus_client import Counter, Histogram
 from prometheus_client.core import Metric
 
 from fleet.model import commands, events, resources
+from fleet.model.attempts import Attempt
 from fleet.model.commands import Decision
+from fleet.model.jobs import Job, Outcome
 from fleet.model.spec import DEFAULT
-from fleet.model.state import Attempt, Job, Outcome
 
 POOLS, PROJECTS, RESOURCES, VERSIONS = 20, 50, 20, 10
 OTHER = "other"
@@ -17,7 +18,11 @@ OTHER = "other"
 _WAITS_S = (0.1, 1, 5, 15, 60, 300, 900, 3600, 4 * 3600, 24 * 3600)
 _CAUSES = ("failure", "hang", "node", "checkpoint", "preempted", "drained", "growing", "paused")
 _TIMED = (resources.CPU, resources.GPU)
-_STORAGE_ERRORS: dict[type, str] = {events.PartStored: "upload", events.Published: "commit", events.Discarded: "delete"}
+_STORAGE_ERRORS: dict[type, str] = {
+    events.PartStored: "upload",
+    events.ManifestWritten: "commit",
+    events.DeletionEnded: "delete",
+}
 
 
 class Label:
@@ -82,11 +87,11 @@ class Tally:
             if getattr(event, "error", None) and type(event) in _STORAGE_ERRORS:
                 self.storage_errors.labels(_STORAGE_ERRORS[type(event)]).inc()
         for write in decision.writes:
-            if isinstance(write, commands.Open) and write.plan.attempt.role == "gang":
+            if isinstance(write, commands.OpenAttempt) and write.plan.attempt.role == "gang":
                 self._waits.labels(self.pools(write.plan.spec.pool)).observe(write.plan.attempt.waited_s)
                 if len(attempts := decision.jobs[write.plan.job_id].attempts) > 1:
                     self._restarts.labels(_cause(attempts[-2])).inc()
-            elif isinstance(write, commands.Milestone) and write.row["kind"] == "checkpoint":
+            elif isinstance(write, commands.AppendResult) and write.row["kind"] == "checkpoint":
                 self._checkpoints.labels("committed" if write.row["path"] else "failed").inc()
         for job in decision.jobs.values():
             if job.finished_at is not None:

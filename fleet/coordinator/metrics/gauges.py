@@ -14,8 +14,10 @@ from prometheus_client.core import Metric
 from fleet.coordinator.metrics.counters import Tally
 from fleet.model import resources
 from fleet.model.commands import Decision
+from fleet.model.jobs import Job
+from fleet.model.nodes import Node
 from fleet.model.resources import Resources
-from fleet.model.state import Job, Node, State
+from fleet.model.state import State
 from fleet.system.endpoints import gauges
 
 _NODE_STATES = ("ready", "unhealthy", "quarantined", "draining", "drained", "lost")

@@ -9,8 +9,10 @@ from fleet.core.scheduler.fair_share import Shares
 from fleet.core.scheduler.fitting import TASKS
 from fleet.core.scheduler.node_groups import Vacancy
 from fleet.core.scheduler.preemption import Eviction
+from fleet.model.attempts import StopReason
 from fleet.model.commands import Decision
-from fleet.model.state import Claim, Job, State, Yield
+from fleet.model.jobs import Claim, Job
+from fleet.model.state import State
 
 _SETTLE_S = 5.0
 _RECENT_S = 1800.0
@@ -29,7 +31,7 @@ def grow(state: State, out: Decision, pool: Pool, shares: Shares, entry: Entry, 
     if found := found or _into_share(pool, shares, entry, allowed, out.now):
         size = sum(share[TASKS] for share in found.claim.shares.values())
         preemption.carry_out(state, out, job, found.victims)
-        why = Yield("growing", f"there is room to grow from {len(attempt.ranks)} to {changes.count(size, 'rank')}")
+        why = StopReason("growing", f"there is room to grow from {len(attempt.ranks)} to {changes.count(size, 'rank')}")
         graceful_stop.ask(state, out, job, why, Claim(found.claim.shares, [*found.claim.tokens, attempt.token]))
         pool.floor.set_aside(found.claim.shares, lendable=False)
 

@@ -5,9 +5,10 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 from fleet.model import features, limits, resources
+from fleet.model.attempts import Rank
+from fleet.model.nodes import Node, NodeInfo
 from fleet.model.resources import CPU, GPU, UNIT, Resources
 from fleet.model.spec import Gang, JobSpec
-from fleet.model.state import Node, NodeInfo, Rank
 
 TASKS = ""
 """In what is set aside on a node: a count of ranks. No resource has this name."""

@@ -4,11 +4,14 @@ import math
 
 from fleet.core import attempts, changes, index
 from fleet.core.scheduler import placement
+from fleet.model.attempts import Attempt, StopReason
 from fleet.model.commands import Decision
-from fleet.model.state import Attempt, Claim, Failure, Job, State, Yield
+from fleet.model.failures import Failure
+from fleet.model.jobs import Claim, Job
+from fleet.model.state import State
 
 
-def ask(state: State, out: Decision, job: Job, why: Yield, claim: Claim | None = None) -> None:
+def ask(state: State, out: Decision, job: Job, why: StopReason, claim: Claim | None = None) -> None:
     """It stops as for a pause, so it spends no retry, and then goes back to its place in the queue."""
     attempt = job.attempts[-1]
     job.claim = claim
@@ -35,12 +38,14 @@ def check(state: State, out: Decision, job: Job, attempt: Attempt) -> float | No
     when, name = min(((_moves_at(state, job, attempt, name), name) for name in names), default=(math.inf, ""))
     limit = (job.deadline if attempt.role == "gang" else None) or math.inf
     if out.now >= limit:
-        ask(state, out, job, Yield("time limit", f"it has reached its time limit of {job.wanted.time_limit_s:g} s"))
+        ask(
+            state, out, job, StopReason("time limit", f"it has reached its time limit of {job.wanted.time_limit_s:g} s")
+        )
     elif out.now >= when:
         node = state.nodes[name]
         text = f"node {name} is " + (node.closure.kind if node.closure and not node.info.leaving else "stopping")
         if attempt.role == "gang":
-            ask(state, out, job, Yield("drained", text), own_place(attempt))
+            ask(state, out, job, StopReason("drained", text), own_place(attempt))
         else:
             attempts.record_failure(attempt, Failure("node", "NodeDrained", text, node=name))
     return min(when, limit) if out.now < min(when, limit) < math.inf else None

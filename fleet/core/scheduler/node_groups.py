@@ -9,8 +9,9 @@ from fleet.core.scheduler import placement
 from fleet.core.scheduler.fitting import Need, Room
 from fleet.core.scheduler.placement import Offer
 from fleet.model import resources
+from fleet.model.attempts import Rank
+from fleet.model.nodes import Node, NodeInfo
 from fleet.model.resources import Resources
-from fleet.model.state import Node, NodeInfo, Rank
 
 
 @dataclass(eq=False)

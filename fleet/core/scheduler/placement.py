@@ -6,8 +6,9 @@ from dataclasses import dataclass
 
 from fleet.core.scheduler.fitting import TASKS, Need, Room
 from fleet.model import resources
+from fleet.model.attempts import Rank
+from fleet.model.nodes import Node
 from fleet.model.resources import CPU, GPU, UNIT, Resources
-from fleet.model.state import Node, Rank
 
 Allotment = dict[str, list[int]]
 """For each node, the ranks that go there."""

@@ -10,9 +10,11 @@ from fleet.core.scheduler import graceful_stop
 from fleet.core.scheduler.fair_share import Shares
 from fleet.core.scheduler.node_groups import Vacancy
 from fleet.model import resources
+from fleet.model.attempts import StopReason
 from fleet.model.commands import Decision
+from fleet.model.jobs import Claim, Job
 from fleet.model.resources import UNIT, Resources
-from fleet.model.state import Claim, Job, State, Yield
+from fleet.model.state import State
 
 _TRIES = 2
 """Priorities, shares and quotas can beat each other in a circle. A job leaves alone a victim that keeps coming back."""
@@ -43,7 +45,7 @@ def carry_out(state: State, out: Decision, taker: Job, victims: list[Job]) -> No
         if victim.wanted.priority >= spec.priority:
             why = f"takes back what project {spec.project} is owed"
         taker.displaced[victim.id] = taker.displaced.get(victim.id, 0) + 1
-        graceful_stop.ask(state, out, victim, Yield("preempted", f"preempted by job {taker.id}, which {why}"))
+        graceful_stop.ask(state, out, victim, StopReason("preempted", f"preempted by job {taker.id}, which {why}"))
     if victims:
         changes.note(out, taker, f"preempts {changes.some([victim.id for victim in victims])}")
 

@@ -21,7 +21,9 @@ from fleet.core.scheduler.wait_reasons import Wait
 from fleet.model import resources
 from fleet.model.commands import Decision
 from fleet.model.errors import blaming
-from fleet.model.state import Failure, Job, State
+from fleet.model.failures import Failure
+from fleet.model.jobs import Job
+from fleet.model.state import State
 
 _STARTS_AT_ONCE = 4096
 """Ranks. More wait for the next commit, so that none outlasts the leader's lease."""

@@ -9,8 +9,9 @@ from fleet.core.index import WAITING, Lane, Pool
 from fleet.core.scheduler.fair_share import Shares
 from fleet.model import resources
 from fleet.model.commands import Decision
+from fleet.model.jobs import Job
 from fleet.model.resources import Resources
-from fleet.model.state import Job, State
+from fleet.model.state import State
 
 WAITS_FOR_MORE = "; waiting for more to join"
 

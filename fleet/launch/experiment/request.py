@@ -101,9 +101,8 @@ class Experiment:
         messages.sort(key=lambda item: self._document.lines.get(item[0], 0))
         warnings = tuple(self._document.where(keys) + text for keys, text in messages)
         request = request_for(self._document, overlaid(fields, self._own), self._folder, warnings)
-        decisive = config.model_dump(mode="json", include=_DECISIVE_KEYS, exclude_none=True).items()
-        settings = {name: text for key, value in decisive for name, text in run_inputs.flatten(key, value).items()}
-        return dataclasses.replace(request, settings=settings)
+        decisive = config.model_dump(mode="json", include=_DECISIVE_KEYS, exclude_none=True)
+        return dataclasses.replace(request, settings=run_inputs.shown_leaves(decisive))
 
     def _command(self, *, templated: bool) -> list[str]:
         config = self._config

@@ -13,7 +13,7 @@ from typing import Any
 from fleet.model import codec, layout
 from fleet.model.errors import JobNotFoundError, MissingObjectError
 from fleet.model.events import Event, Submitted
-from fleet.model.state import Job
+from fleet.model.jobs import Job
 from fleet.store import documents
 from fleet.store.documents import Document
 from fleet.store.feeds import segments

@@ -12,11 +12,13 @@ from typing import Any
 from redis import RedisError, ResponseError
 
 from fleet.model import codec, layout, limits, metrics, references
+from fleet.model.checkpoints import CommittedCheckpoint
 from fleet.model.errors import JobNotFoundError, SpecError, StorageError, UnavailableError
 from fleet.model.events import Event, Submitted
+from fleet.model.failures import Failure
+from fleet.model.jobs import Job
 from fleet.model.run_inputs import RunInputs
 from fleet.model.spec import DEFAULT, JobSpec
-from fleet.model.state import Committed, Failure, Job
 from fleet.store import policies
 from fleet.store.checkpoints import deletion_notices, manifests, starting_points
 from fleet.store.feeds import segments
@@ -162,11 +164,11 @@ def reject(redis: Any, storage: Storage, job_id: str, reason: str) -> None:
     _accept(redis, storage, job, f"job {job_id} submitted")
 
 
-def committed(job: Job) -> list[Committed]:
+def committed(job: Job) -> list[CommittedCheckpoint]:
     """The checkpoints in the job's storage, whichever job made them."""
     fields = ("id", "number", "job_id", "attempt", "index", "path")
     return [
-        Committed(
+        CommittedCheckpoint(
             **{name: manifest[name] for name in fields},
             score=metrics.score(manifest["metrics"], job.wanted.checkpoint_score),
             unscored=metrics.why_unscored(manifest["metrics"], job.wanted.checkpoint_score),

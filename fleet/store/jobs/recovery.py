@@ -7,8 +7,10 @@ from typing import Any
 from urllib.parse import unquote
 
 from fleet.model import codec, layout, limits
-from fleet.model.events import Found, Requested
-from fleet.model.state import Committed, Failure, Job
+from fleet.model.checkpoints import CommittedCheckpoint
+from fleet.model.events import Requested, StorageChecked
+from fleet.model.failures import Failure
+from fleet.model.jobs import Job
 from fleet.store import documents
 from fleet.store.checkpoints import manifests
 from fleet.store.documents import Document
@@ -118,7 +120,7 @@ def unrecovered(redis: Any, storage: Storage) -> list[str]:
     ]
 
 
-def examine(redis: Any, storage: Storage, job: Job) -> Found:
+def examine(redis: Any, storage: Storage, job: Job) -> StorageChecked:
     """What storage holds of a job that Redis has. Any request that Redis has lost is sent before this returns.
 
     A job that has only waited in the fleet's storage costs one request.
@@ -129,9 +131,9 @@ def examine(redis: Any, storage: Storage, job: Job) -> Found:
     if FINAL_RECORD in names:
         _repeat_cancel(redis, storage, job.id)
     if job.wanted.sweep:
-        return Found(job.id, [], 0)
+        return StorageChecked(job.id, [], 0)
     elsewhere = job.root != layout.join(storage.url, layout.job(job.id))
-    checkpoints: list[Committed] = []
+    checkpoints: list[CommittedCheckpoint] = []
     attempts = [0]
 
     def read_commits() -> None:
@@ -152,7 +154,7 @@ def examine(redis: Any, storage: Storage, job: Job) -> Found:
         (LIVE_RECORD in names, read_record),
     ]
     in_parallel(lambda step: step(), [step for needed, step in steps if needed])
-    return Found(job.id, checkpoints, max(attempts))
+    return StorageChecked(job.id, checkpoints, max(attempts))
 
 
 def _repeat_cancel(redis: Any, storage: Storage, job_id: str) -> None:

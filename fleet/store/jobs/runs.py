@@ -7,8 +7,8 @@ from typing import Any
 
 from fleet.model import codec, layout, run_inputs
 from fleet.model.errors import JobNotFoundError, MissingObjectError, SpecError
+from fleet.model.jobs import Job
 from fleet.model.run_inputs import RunInputs, Submission
-from fleet.model.state import Job
 from fleet.store import documents
 from fleet.store.checkpoints import manifests
 from fleet.store.documents import Document

@@ -7,11 +7,14 @@ from collections.abc import Iterable
 from typing import Any
 
 from fleet.model import codec, commands
+from fleet.model.checkpoints import CommittedCheckpoint
 from fleet.model.commands import Decision
 from fleet.model.errors import FormatError, blaming
-from fleet.model.events import Condemned
+from fleet.model.events import MarkedForDeletion
+from fleet.model.jobs import Job
 from fleet.model.layout import Feed
-from fleet.model.state import Committed, Job, Node, Project, State
+from fleet.model.nodes import Node
+from fleet.model.state import Project, State
 from fleet.store import documents
 from fleet.store.feeds import segments
 from fleet.store.redis import attempt_stream, keys, webhooks
@@ -92,7 +95,9 @@ class Ledger:
             try:
                 documents.parse(record, f"the record of job {job_id.decode()} in Redis")
                 job = codec.decode(Job, record)
-                job.checkpoints = sorted((codec.decode(Committed, c) for c in checkpoints), key=lambda c: c.number)
+                job.checkpoints = sorted(
+                    (codec.decode(CommittedCheckpoint, c) for c in checkpoints), key=lambda c: c.number
+                )
             except (FormatError, ValueError) as error:
                 self.unreadable[job_id.decode()] = str(error)[:500]
                 continue
@@ -124,7 +129,9 @@ class Ledger:
         operations += [("SADD", keys.POOLS, pool) for pool in {node.info.pool for node in decision.nodes.values()}]
         for node in decision.nodes.values():
             operations += _node(node)
-        told = {write.job_id for write in decision.writes if isinstance(write, commands.Note | commands.Milestone)}
+        told = {
+            write.job_id for write in decision.writes if isinstance(write, commands.AppendLog | commands.AppendResult)
+        }
         for job in decision.jobs.values():
             with blaming(job.id):
                 operations += _job(job)
@@ -172,31 +179,31 @@ def _writes(decision: Decision) -> list[Operation]:
     bells = set()
     for write in decision.writes:
         match write:
-            case commands.Open(plan):
+            case commands.OpenAttempt(plan):
                 operations.append(("HSET", keys.PLANS, plan.attempt.token, codec.encode_plan(plan)))
                 operations.append(
                     ("XADD", keys.board(plan.attempt.token), "*", "d", attempt_stream.encode("open", 0, ""))
                 )
-            case commands.Close(token):
+            case commands.CloseAttempt(token):
                 operations += [("HDEL", keys.PLANS, token), ("DEL", keys.board(token))]
-            case commands.Instruct(incarnation, token, order):
+            case commands.SetOrder(incarnation, token, order):
                 key = keys.orders(incarnation)
                 operations.append(("HSET", key, token, codec.encode(order)) if order else ("HDEL", key, token))
                 bells.add(keys.bell(incarnation))
-            case commands.Dismiss(incarnation):
+            case commands.ClearOrders(incarnation):
                 operations += [("DEL", keys.orders(incarnation)), ("HDEL", keys.BEATS, incarnation)]
-            case commands.Note(job_id, text, warning):
+            case commands.AppendLog(job_id, text, warning):
                 rows["log", job_id].append(segments.note_row(decision.now, text, warning))
-            case commands.Milestone(job_id, row):
+            case commands.AppendResult(job_id, row):
                 rows["results", job_id].append(row)
-            case commands.Remember(job_id, checkpoint):
+            case commands.RememberCheckpoint(job_id, checkpoint):
                 operations.append(("HSET", keys.checkpoints(job_id), checkpoint.id, codec.encode(checkpoint)))
-            case commands.Forget(job_id, checkpoint_id):
+            case commands.ForgetCheckpoint(job_id, checkpoint_id):
                 operations.append(("HDEL", keys.checkpoints(job_id), checkpoint_id))
-            case commands.Condemn(job_id, checkpoint_ids, mark):
+            case commands.MarkForDeletion(job_id, checkpoint_ids, mark):
                 operations += [("SET", keys.condemned(each), 1, "EX", _CONDEMNED_S) for each in checkpoint_ids]
-                operations.append(("XADD", keys.EVENTS, "*", "e", codec.encode_event(Condemned(job_id, mark))))
-            case commands.Unmark(checkpoint_id, deleted):
+                operations.append(("XADD", keys.EVENTS, "*", "e", codec.encode_event(MarkedForDeletion(job_id, mark))))
+            case commands.ClearDeletionMark(checkpoint_id, deleted):
                 operations.append(("EXPIRE", keys.condemned(checkpoint_id), _DELETED_S if deleted else 0))
     for bell in bells:
         operations += [("LPUSH", bell, 1), ("LTRIM", bell, 0, 0), ("EXPIRE", bell, 60)]

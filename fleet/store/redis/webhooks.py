@@ -3,8 +3,8 @@
 import hashlib
 import json
 
+from fleet.model.jobs import Job
 from fleet.model.spec import DOCTOR
-from fleet.model.state import Job
 from fleet.store.redis import keys
 from fleet.store.redis.transactions import Operation
 

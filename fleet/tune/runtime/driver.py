@@ -12,7 +12,7 @@ import redis
 from fleet.model import layout
 from fleet.model.errors import FormatError, StorageError, TuneError
 from fleet.model.events import Troubled
-from fleet.model.state import Job, Steering
+from fleet.model.jobs import Job, Steering
 from fleet.store.documents import Document
 from fleet.store.feeds import journal
 from fleet.store.jobs import inbox

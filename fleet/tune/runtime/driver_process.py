@@ -8,7 +8,7 @@ from typing import NoReturn
 
 from fleet.client import connection
 from fleet.model import codec
-from fleet.model.state import Job
+from fleet.model.jobs import Job
 from fleet.store.redis import address, keys
 from fleet.system import pickles, processes
 from fleet.train import link

@@ -4,7 +4,7 @@ from typing import Any, Protocol
 
 from fleet.model import layout, references
 from fleet.model.events import Lent
-from fleet.model.state import Job
+from fleet.model.jobs import Job
 from fleet.store.checkpoints import manifests
 from fleet.store.jobs import inbox
 from fleet.store.objects.storage import open_storage

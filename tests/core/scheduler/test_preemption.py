@@ -1,7 +1,7 @@
 """Who is displaced for whom, and what it costs them."""
 
 from fleet.model import events
-from fleet.model.state import Failure
+from fleet.model.failures import Failure
 from tests.core.harness import nodes_of, running, stopping
 
 

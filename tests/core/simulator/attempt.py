@@ -1,7 +1,8 @@
 """A node's share of an attempt, as in `workers.attempt`: prepare once, run what is claimed, stop when told."""
 
 from fleet.model import events
-from fleet.model.state import NODE_UNFIT, Failure, Order, Stack
+from fleet.model.attempts import Order, Stack
+from fleet.model.failures import NODE_UNFIT, Failure
 from tests.core.simulator.rank import RankRun
 
 

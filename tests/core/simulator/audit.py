@@ -68,13 +68,13 @@ class Audit:
 
     def _attempts(self, decision, state):
         for write in decision.writes:
-            if isinstance(write, commands.Close):
+            if isinstance(write, commands.CloseAttempt):
                 del self._open[write.token]
-            elif isinstance(write, commands.Dismiss):
+            elif isinstance(write, commands.ClearOrders):
                 self._hosts[write.incarnation].clear()
-            elif isinstance(write, commands.Instruct):
+            elif isinstance(write, commands.SetOrder):
                 assert write.token in self._hosts[write.incarnation], "a node was given an attempt that is not its own"
-            elif isinstance(write, commands.Open):
+            elif isinstance(write, commands.OpenAttempt):
                 plan, attempt = write.plan, write.plan.attempt
                 assert (plan.job_id, attempt.role) not in self._open.values(), "a job has two open attempts"
                 self._open[attempt.token] = plan.job_id, attempt.role

@@ -4,7 +4,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 
 from fleet.model import commands, layout, limits
-from fleet.model.state import Part
+from fleet.model.checkpoints import Part
 from tests.core.simulator.scenario import ALIGNED
 
 
@@ -51,22 +51,26 @@ class CheckpointAudit:
 
     def step(self, decision, state):
         for write in decision.writes:
-            if isinstance(write, commands.Remember) and write.checkpoint.id in self._condemned:
+            if isinstance(write, commands.RememberCheckpoint) and write.checkpoint.id in self._condemned:
                 self._kept[write.job_id][write.checkpoint.id] = write.checkpoint
-            elif isinstance(write, commands.Remember):
+            elif isinstance(write, commands.RememberCheckpoint):
                 self._commit(decision.jobs[write.job_id], write.checkpoint)
-            elif isinstance(write, commands.Forget) and write.checkpoint_id in self._kept[write.job_id]:
+            elif isinstance(write, commands.ForgetCheckpoint) and write.checkpoint_id in self._kept[write.job_id]:
                 self._forget(decision.jobs[write.job_id], write.checkpoint_id)
         for send in decision.sends:
-            if isinstance(send, commands.Publish):
+            if isinstance(send, commands.WriteManifest):
                 self._publish(state.jobs[send.job_id], send.manifest)
-            elif isinstance(send, commands.Discard):
+            elif isinstance(send, commands.DeleteCheckpoint):
                 assert send.checkpoint_id not in self._kept[send.job_id], "a committed checkpoint was deleted"
                 self._discarded.add(send.checkpoint_id)
             if not isinstance(send, commands.StartRank):
                 assert send.job_id in state.jobs, "a job ended with a request to storage unanswered"
         for write in decision.writes:
-            if isinstance(write, commands.Note) and "has made no progress" in write.text and "upload" in write.text:
+            if (
+                isinstance(write, commands.AppendLog)
+                and "has made no progress" in write.text
+                and "upload" in write.text
+            ):
                 assert decision.jobs[write.job_id].outcome == "cancelled", "an upload that was moving was given up"
 
     def deleting(self, job_id, checkpoint_id):

@@ -15,7 +15,7 @@ class SchedulingAudit:
 
     def step(self, decision, state):
         for write in decision.writes:
-            if isinstance(write, commands.Open):
+            if isinstance(write, commands.OpenAttempt):
                 self._start(write.plan, state)
         self._closures = {name: node.closure for name, node in state.nodes.items()}
         for job in decision.jobs.values():

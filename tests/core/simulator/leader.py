@@ -62,7 +62,7 @@ class Leader:
         batch = [*batch, *self._already_ended(batch)]
         for event in (*batch, events.Tick(drained)):
             decide(self.state, event, decision)
-        if any(isinstance(write, commands.Condemn) for write in decision.writes):
+        if any(isinstance(write, commands.MarkForDeletion) for write in decision.writes):
             self._world.race()
         crash, down_s = self.doom if self.doom and decision.sends else (None, 0)
         if crash != "crash before commit" and (batch or decision.jobs or decision.outlooks):
@@ -82,7 +82,12 @@ class Leader:
     def _already_ended(self, batch):
         jobs = [event.job for event in batch if isinstance(event, events.Submitted)]
         ended = self._world.audit.finished
-        return [events.Awaited(j.id, other, ended[other].state) for j in jobs for other in j.awaiting if other in ended]
+        return [
+            events.DependencyEnded(j.id, other, ended[other].state)
+            for j in jobs
+            for other in j.awaiting
+            if other in ended
+        ]
 
     def _send(self, command):
         clock = self._clock
@@ -91,7 +96,7 @@ class Leader:
                 clock.later(clock.latency(), self._world.enqueue, command)
         else:
             at = clock.now + self._world.storage.latency()
-            if not isinstance(command, commands.Publish):  # Deletions are done in order.
+            if not isinstance(command, commands.WriteManifest):  # Deletions are done in order.
                 at = self._deleting_until = max(at, self._deleting_until + 0.001)
             # A crash takes the answer with it, and the request too unless that had already left.
             clock.at(at, self._store, command, clock.now + clock.random.random())
@@ -99,7 +104,9 @@ class Leader:
     def _store(self, command, left_by):
         if not self.alive and self._clock.now > left_by:
             return
-        act = {commands.Publish: self._publish, commands.Discard: self._discard}.get(type(command), self._strays)
+        act = {commands.WriteManifest: self._publish, commands.DeleteCheckpoint: self._discard}.get(
+            type(command), self._strays
+        )
         answer = act(command, self._world.storage.error())
         if self.alive:
             self._world.tell(answer)
@@ -110,7 +117,7 @@ class Leader:
             world.audit.may_linger.add(command.manifest.id)
         if not error or self._clock.mishap():
             world.storage.publish(command.manifest)
-        return events.Published(command.job_id, command.manifest.id, error)
+        return events.ManifestWritten(command.job_id, command.manifest.id, error)
 
     def _discard(self, command, error):
         world, checkpoint_id = self._world, command.checkpoint_id
@@ -119,10 +126,12 @@ class Leader:
             world.audit.checkpoints.spared.add(command.job_id)
         if intact or error:
             world.audit.may_linger.add(checkpoint_id)
-            return events.Discarded(command.job_id, checkpoint_id, error or "damaged", intact, None if error else bad)
+            return events.DeletionEnded(
+                command.job_id, checkpoint_id, error or "damaged", intact, None if error else bad
+            )
         world.audit.checkpoints.deleting(command.job_id, checkpoint_id)
         world.storage.discard(checkpoint_id)
-        return events.Discarded(command.job_id, checkpoint_id)
+        return events.DeletionEnded(command.job_id, checkpoint_id)
 
     def _strays(self, command, error):
         storage = self._world.storage
@@ -131,4 +140,4 @@ class Leader:
             if name.startswith(prefixes) and name not in command.keep and name not in storage.manifests:
                 self._world.audit.checkpoints.deleting(command.job_id, name)
                 storage.discard(name)
-        return events.Discarded(command.job_id, command.ID, error)
+        return events.DeletionEnded(command.job_id, command.ID, error)

@@ -3,7 +3,10 @@
 from collections import defaultdict
 
 from fleet.model import codec, commands, events
-from fleet.model.state import Committed, Job, Node, Project, State
+from fleet.model.checkpoints import CommittedCheckpoint
+from fleet.model.jobs import Job
+from fleet.model.nodes import Node
+from fleet.model.state import Project, State
 
 
 class Ledger:
@@ -28,7 +31,7 @@ class Ledger:
         state.projects = {key: codec.decode(Project, data) for key, data in self.projects.items()}
         for job_id in sorted(self.live):
             job = state.jobs[job_id] = self.job(job_id)
-            stored = (codec.decode(Committed, data) for data in self.checkpoints[job_id].values())
+            stored = (codec.decode(CommittedCheckpoint, data) for data in self.checkpoints[job_id].values())
             job.checkpoints = sorted(stored, key=lambda checkpoint: checkpoint.number)
             state.sequence = max(state.sequence, job.sequence)
         return state
@@ -51,27 +54,27 @@ class Ledger:
         for job in decision.jobs.values():
             self.records[job.id] = codec.encode_record(job)
             (self.live.add if job.finished_at is None else self.live.discard)(job.id)
-        return {write.incarnation for write in decision.writes if isinstance(write, commands.Instruct)}
+        return {write.incarnation for write in decision.writes if isinstance(write, commands.SetOrder)}
 
     def _apply(self, write):
         match write:
-            case commands.Open(plan):
+            case commands.OpenAttempt(plan):
                 self.plans[plan.attempt.token] = codec.encode_plan(plan)
-            case commands.Close(token):
+            case commands.CloseAttempt(token):
                 self.plans.pop(token, None)
-            case commands.Instruct(incarnation, token, None):
+            case commands.SetOrder(incarnation, token, None):
                 self.orders[incarnation].pop(token, None)
-            case commands.Instruct(incarnation, token, order):
+            case commands.SetOrder(incarnation, token, order):
                 self.orders[incarnation][token] = order
-            case commands.Dismiss(incarnation):
+            case commands.ClearOrders(incarnation):
                 self.orders.pop(incarnation, None)
                 self.beats.pop(incarnation, None)
-            case commands.Condemn(job_id, checkpoint_ids, mark):
+            case commands.MarkForDeletion(job_id, checkpoint_ids, mark):
                 self.condemned.update(checkpoint_ids)
-                self.inbox.append(codec.encode_event(events.Condemned(job_id, mark)))
-            case commands.Unmark(checkpoint_id, False):
+                self.inbox.append(codec.encode_event(events.MarkedForDeletion(job_id, mark)))
+            case commands.ClearDeletionMark(checkpoint_id, False):
                 self.condemned.discard(checkpoint_id)
-            case commands.Remember(job_id, checkpoint):
+            case commands.RememberCheckpoint(job_id, checkpoint):
                 self.checkpoints[job_id][checkpoint.id] = codec.encode(checkpoint)
-            case commands.Forget(job_id, checkpoint_id):
+            case commands.ForgetCheckpoint(job_id, checkpoint_id):
                 self.checkpoints[job_id].pop(checkpoint_id, None)

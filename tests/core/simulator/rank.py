@@ -1,7 +1,7 @@
 """One rank's process and what its worker says of it, as in `workers.attempt.rank_process`."""
 
 from fleet.model import events
-from fleet.model.state import Failure
+from fleet.model.failures import Failure
 from tests.core.simulator.uploads import Uploads
 
 # What losing a peer looks like. Only the first can be told from an error in the job's own code.

@@ -1,7 +1,7 @@
 """One rank's checkpoints on their way to storage, one at a time, as in `workers.checkpoints.uploads`."""
 
 from fleet.model import events, layout
-from fleet.model.state import File, Part
+from fleet.model.checkpoints import File, Part
 
 _HUGE_S = 200
 

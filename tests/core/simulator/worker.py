@@ -3,7 +3,8 @@
 from dataclasses import replace
 
 from fleet.model import codec, events, features, resources
-from fleet.model.state import NodeInfo, Plan
+from fleet.model.jobs import Plan
+from fleet.model.nodes import NodeInfo
 from tests.core.simulator.attempt import AttemptRun
 
 _ANSWER_S = 3

@@ -3,8 +3,9 @@
 import itertools
 
 from fleet.model import codec, events
+from fleet.model.failures import Failure
+from fleet.model.jobs import Job
 from fleet.model.spec import DEFAULT
-from fleet.model.state import Failure, Job
 from tests.core.simulator.audit import Audit
 from tests.core.simulator.clock import Clock
 from tests.core.simulator.leader import Leader
@@ -40,7 +41,7 @@ class World:
         for name in self._machines:
             self._boot(name)
         for project, terms in self._terms.items():
-            self.tell(events.Configured(terms.of(project)))
+            self.tell(events.ProjectConfigured(terms.of(project)))
         for job_id, work in self.work.items():
             clock.at(work.at, self._choose_start, job_id, work)
         when, calm_at = 0.0, max(work.at for work in self.work.values())
@@ -169,7 +170,7 @@ class World:
             case "change terms":
                 (project,) = pick(PROJECTS)
                 self._terms[project] = self.clock.random.choice(self._scenario.terms)
-                self.tell(events.Configured(self._terms[project].of(project)))
+                self.tell(events.ProjectConfigured(self._terms[project].of(project)))
             case _:
                 self._harm(*pick(list(self.workers.values())), fault, until)
 

@@ -1,0 +1,201 @@
+"""A job's record, and the plan from which nodes run one attempt of it."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from fleet.model.attempts import Attempt
+from fleet.model.checkpoints import CommittedCheckpoint
+from fleet.model.failures import Failure
+from fleet.model.resources import Resources
+from fleet.model.spec import JobSpec
+
+JobState = Literal["queued", "running", "paused", "succeeded", "failed", "cancelled"]
+
+Outcome = Literal["succeeded", "failed", "cancelled"]
+
+
+@dataclass(slots=True)
+class Steering:
+    """What a trial's sweep has asked of it."""
+
+    halt: Literal["park", "stop"] | None = None
+    """The scheduler has paused it, or has had enough of it."""
+    suspended: bool = False
+    """The whole sweep is paused."""
+    abandoned: bool = False
+    """The sweep ended first. A restored sweep takes such a trial up again."""
+    rebased: int | None = None
+    """Its last attempt before it took over another trial's checkpoint. Its own up to there are no resume points."""
+    stopped_at: tuple[int, int] | None = None
+    """The attempt and the report in which its sweep stopped it. With no `halt`, it is running to that point again."""
+    told: str = ""
+    """What the sweep last heard of it."""
+
+
+@dataclass(slots=True, frozen=True)
+class Claim:
+    """Room that is about to come free, and that only this job, or one of a higher standing, may take."""
+
+    shares: dict[str, Resources]
+    """By node."""
+    tokens: list[str]
+    """The attempts that are making way: its victims', or its own if it is restarting."""
+
+
+@dataclass(slots=True)
+class Job:
+    id: str
+    spec: JobSpec | None
+    """None only for a queue message that was rejected."""
+    storage: str
+    """The fleet's storage, which holds the job's code and history."""
+    home: str
+    """The storage that holds this job's outputs: its own, or the fleet's."""
+    root: str
+    """Where its checkpoints go. Runs that continue one another share it."""
+    submitted_at: float
+    state: JobState = "queued"
+    reason: str = ""
+    attempts: list[Attempt] = field(default_factory=list)
+    driver: Attempt | None = None
+    driver_done: bool = False
+    outcome: Outcome | None = None
+    """Decided before `state` shows it: processes, uploads and callbacks finish first."""
+    paused: bool = False
+    error: Failure | None = None
+    failures: int = 0
+    quick_failures: int = 0
+    not_before: float = 0.0
+    sequence: int = 0
+    finished_at: float | None = None
+    warnings: list[str] = field(default_factory=list)
+    checkpoints: list[CommittedCheckpoint] = field(default_factory=list)
+    """Oldest first. Stored beside the record, so that a commit costs the same however many there are."""
+    next_checkpoint: int = 0
+    found: list[CommittedCheckpoint] = field(default_factory=list)
+    """Commits that storage has and Redis lost. The next attempt takes them into account."""
+    attempts_seen: int = 0
+    """The last attempt that storage knows of, which can be later than the last that Redis does."""
+    refused: str | None = None
+    """The newest checkpoint that did not line up. The log has named its folder, so `fleet gc` spares it."""
+    unchecked: bool = False
+    """Redis may have lost some of its last writes, so nothing is started or deleted until `StorageChecked` has come."""
+    uncommitted: list[CommittedCheckpoint] = field(default_factory=list)
+    """Checkpoints whose files were stored, and that could not be committed."""
+    damaged: list[CommittedCheckpoint] = field(default_factory=list)
+    """Resume points that a node could not read. They stay in storage."""
+    republished: list[str] = field(default_factory=list)
+    """Manifests that a former leader may still be writing."""
+    condemned: dict[str, str] = field(default_factory=dict)
+    """Checkpoints that are to be deleted once `MarkedForDeletion` has come with this mark."""
+    doomed: list[str] = field(default_factory=list)
+    """Deletions that storage has yet to answer."""
+    deleting: list[CommittedCheckpoint] = field(default_factory=list)
+    """Those of `doomed` that are spared if their witnesses turn out not to be whole."""
+    strays_discarded: bool = False
+    needs: list[str] = field(default_factory=list)
+    """The ids of checkpoints that it names and that its spec does not show: in a pickle, or through a link."""
+    storage_trouble: str = ""
+    """Why the coordinator's requests to its storage are failing, for as long as they are."""
+    steering: Steering = field(default_factory=Steering)
+    driver_not_before: float = 0.0
+    drivers: int = 0
+    """How many have been started."""
+    awaiting: list[str] = field(default_factory=list)
+    """Those of `after` that have yet to succeed."""
+    claim: Claim | None = None
+    holding_since: float | None = None
+    """From when room has stood idle for it, or been owed. It keeps its turn, whatever the projects' shares do."""
+    displaced: dict[str, int] = field(default_factory=dict)
+    """The jobs that it has preempted, and how often, since it last kept the room that it had taken."""
+    ran_s: float = 0.0
+    """How much of its time limit its ended attempts have used."""
+    suspects: list[str] = field(default_factory=list)
+    """Nodes on which it failed before it had got anywhere, or that could not run it."""
+    refusals: int = 0
+    """How many attempts in a row nodes could not run."""
+    features: list[str] = field(default_factory=list)
+    """What its nodes have turned out to need, beyond what its spec shows."""
+    in_line_since: float | None = None
+    anchor: str | None = None
+    """The URL of an object that was put in `home` at submission. Whoever cannot see it cannot see the job's storage."""
+    changes_run: bool = False
+    """It continues a named run with other settings, so its checkpoints do not supersede the earlier jobs'."""
+    real_root: str | None = None
+    """`root` with its links resolved, if it has any, so that two spellings of one run exclude each other."""
+    continues_finished_run: bool = False
+    result_from: str | None = None
+    """The earlier job whose result this one has returned, since it added nothing to a finished run."""
+    version: int = 1
+
+    @property
+    def attempt(self) -> Attempt | None:
+        """The one attempt that may still commit."""
+        return self.attempts[-1] if self.attempts and self.attempts[-1].ended_at is None else None
+
+    @property
+    def live(self) -> list[Attempt]:
+        return [attempt for attempt in (self.attempt, self.driver) if attempt]
+
+    @property
+    def halted(self) -> bool:
+        """Its user or its sweep wants it to have no attempt."""
+        return self.paused or self.steering.suspended or self.steering.halt is not None
+
+    @property
+    def in_line(self) -> bool:
+        """It waits for room, and not for another job or for its user."""
+        return self.state == "queued" and not (self.outcome or self.awaiting or self.wanted.sweep)
+
+    @property
+    def deadline(self) -> float | None:
+        """When its live attempt reaches its time limit."""
+        limit, attempt = self.wanted.time_limit_s, self.attempt
+        return attempt.started_at + limit - self.ran_s if limit and attempt else None
+
+    @property
+    def gives_up(self) -> bool:
+        """It fails, rather than waits, if no node could hold it. Once it has run, its nodes may yet come back."""
+        return self.wanted.if_unplaceable == "fail" and not self.attempts
+
+    @property
+    def lacks_driver(self) -> bool:
+        if self.wanted.sweep:
+            return self.driver is None and self.outcome is None and not self.awaiting
+        function = self.wanted.function
+        if not (function and function.callbacks and self.attempts) or self.driver or self.driver_done:
+            return False
+        return self.attempt is not None or self.outcome in ("succeeded", "failed")
+
+    @property
+    def holds_root(self) -> bool:
+        """Another job could be given the same root, and is refused until this one has finished."""
+        spec = self.spec
+        return spec is not None and spec.trial is None and bool(spec.storage_path or spec.sweep)
+
+    @property
+    def resume_point(self) -> CommittedCheckpoint | None:
+        latest = self.checkpoints[-1] if self.checkpoints else None
+        if latest is None or self.steering.rebased is None:
+            return latest
+        return latest if latest.job_id == self.id and latest.attempt > self.steering.rebased else None
+
+    @property
+    def wanted(self) -> JobSpec:
+        assert self.spec is not None
+        return self.spec
+
+
+@dataclass(slots=True)
+class Plan:
+    """Everything that a node needs to run its share of an attempt. Tasks carry only its token."""
+
+    job_id: str
+    spec: JobSpec
+    storage: str
+    home: str
+    root: str
+    attempt: Attempt
+    addresses: dict[str, str]
+    anchor: str | None = None
+    version: int = 1

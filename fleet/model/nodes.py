@@ -1,0 +1,79 @@
+"""A node's record: what its worker reports, and what the coordinator knows of it."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from fleet.model.resources import Resources
+from fleet.model.spec import DEFAULT
+
+
+@dataclass(slots=True)
+class NodeInfo:
+    """What a worker says of itself."""
+
+    name: str
+    incarnation: str
+    """New each time the worker starts, so that a successor never inherits its predecessor's ranks."""
+    address: str
+    resources: Resources
+    gpus: list[str] = field(default_factory=list)
+    labels: dict[str, str] = field(default_factory=dict)
+    stretch: bool = False
+    """Takes a gang that needs more CPUs than it has, when nothing else runs: the automatic local fleet."""
+    warm: bool = False
+    problem: str = ""
+    """Why it should get no new work for now."""
+    pid: int = 0
+    pool: str = DEFAULT
+    ailment: str = ""
+    """The health check that it is failing."""
+    leaving: bool = False
+    """Its worker has been told to stop, and is giving its jobs a little time to move."""
+    fleet: str = ""
+    """Its version of Fleet. `python` and `torch` are its own interpreter's."""
+    python: str = ""
+    torch: str = ""
+    features: list[str] = field(default_factory=list)
+    """See `fleet.model.features`."""
+
+
+@dataclass(slots=True, frozen=True)
+class Closure:
+    """A node gets no work until an operator says so, even if its worker restarts."""
+
+    kind: Literal["drained", "quarantined"]
+    reason: str
+    deadline: float | None = None
+    """Of a drain: when all of its jobs are moved. With none, those that allow preemption are moved at once."""
+
+
+@dataclass(slots=True)
+class EarlyFailure:
+    """An attempt that failed on a node before it had got anywhere."""
+
+    program: str
+    job_id: str
+    headline: str
+    proven: bool = False
+    """The same program has worked on other nodes."""
+
+
+@dataclass(slots=True)
+class Node:
+    info: NodeInfo
+    state: Literal["ready", "lost", "left"] = "ready"
+    reason: str = ""
+    since: float = 0.0
+    used: Resources = field(default_factory=dict)
+    gpu_used: list[int] = field(default_factory=list)
+    tasks: int = 0
+    closure: Closure | None = None
+    faults: list[EarlyFailure] = field(default_factory=list)
+    """Since it last did any work well."""
+    trouble: str = ""
+    """Why it last had to give up a job, until it next does any work well."""
+
+    @property
+    def open(self) -> bool:
+        info = self.info
+        return self.state == "ready" and not (info.problem or info.ailment or info.leaving or self.closure)
