@@ -57,6 +57,20 @@ def test_no_page_with_commands_is_left_out():
     assert have == set(re.findall(r'typed\(\s*"([^"]+)"', Path(__file__).read_text()))
 
 
+def test_the_tutorials_job_crashes_and_ends_as_the_undisturbed_one():
+    script(blocks("docs/tutorial.md", "python")[0])
+    shown = typed("docs/tutorial.md")
+    for line in "".join(blocks("docs/tutorial.md", "text")).splitlines():
+        assert line.partition("…")[0] in shown
+
+    first, second = fleet.get_job("first"), fleet.get_job("second")
+    assert [attempt["state"] for attempt in second.status()["attempts"]] == ["failed", "succeeded"]
+    assert [row["metrics"]["step"] for row in second.metrics() if (row["attempt"], row["rank"]) == (2, 0)] == [40, 50]
+    assert second.result().metrics_history == first.result().metrics_history
+    assert len(first.checkpoints()) == 5
+    assert list(Path("result/checkpoint").iterdir())
+
+
 def test_the_readme_and_the_pages_on_running_jobs():
     assert "given --your-flag" in typed("README.md")
     typed("docs/monitoring.md")

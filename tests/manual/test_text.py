@@ -44,9 +44,10 @@ def test_every_command_and_option_that_is_named_exists():
     assert checked > 200
 
 
-def test_every_page_is_in_the_readmes_table():
-    listed = re.findall(r"\]\((docs/[^)#]+)\)", (ROOT / "README.md").read_text())
-    assert {page for page in PAGES[1:] if page.count("/") == 1} <= set(listed)
+def test_the_readme_leads_to_an_index_of_every_page():
+    assert "](docs/README.md)" in (ROOT / "README.md").read_text()
+    listed = re.findall(r"\]\(([^)#]+)\)", (ROOT / "docs/README.md").read_text())
+    assert {path.name for path in (ROOT / "docs").glob("*.md")} <= {"README.md", *listed}
 
 
 def test_every_piece_of_python_compiles():
