@@ -9,7 +9,7 @@ import cloudpickle
 import pytest
 
 import fleet
-from fleet.client import administration, connection
+from fleet.client import connection
 from fleet.local.local_fleet import LocalFleet
 from fleet.model import credentials
 from fleet.store.redis import keys
@@ -85,7 +85,7 @@ def cluster(_shared_cluster, monkeypatch):
     until(shared.is_idle, "the fleet to be left with no process or reservation")
     for name, node in shared.nodes().items():
         if node["faults"] or node["closure"]:  # Tests that fail once on purpose must not add up to a quarantine.
-            administration.undrain(connection.current(), name)
+            connection.current().undrain(name)
     for service in (*shared.coordinators, *shared.workers.values()):
         assert service.alive, service.output()
         assert '"exception"' not in service.output(), service.output()[-6000:]

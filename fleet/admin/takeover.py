@@ -4,7 +4,7 @@ import time
 from dataclasses import replace
 from typing import Any
 
-from fleet.client.connection import Connection
+from fleet.client.direct.backend import DirectBackend
 from fleet.store import ownership
 from fleet.store.objects.storage import Storage
 from fleet.store.redis import presence
@@ -12,7 +12,7 @@ from fleet.store.redis import presence
 _COORDINATOR_S = 10.0
 
 
-def secure(connection: Connection, redis: Any, storage: Storage, *, take_over: bool, dry_run: bool) -> None:
+def secure(connection: DirectBackend, redis: Any, storage: Storage, *, take_over: bool, dry_run: bool) -> None:
     """Raises `OwnedError` unless no other fleet can be running these jobs, or the operator has said that none is."""
     me = ownership.claimant(redis, connection.address, storage)
     if connection.local:

@@ -62,6 +62,7 @@ def rm(
     """Remove finished jobs altogether: their checkpoints, outputs, logs, metrics and records."""
     from fleet.admin.gc import removal
     from fleet.client import connection
+    from fleet.client.direct.backend import as_direct
     from fleet.store.jobs import job_files
     from fleet.store.redis import keys
 
@@ -70,7 +71,7 @@ def rm(
         raise SpecError("name the jobs to remove, or give --older-than")
     with _census(start=not dry_run) as census:
         if not dry_run:
-            connection.current()._address.require(census.redis, "remove jobs", "DEL", keys.record("job"))
+            as_direct(connection.current())._address.require(census.redis, "remove jobs", "DEL", keys.record("job"))
         if not dry_run:
             job_files.forget(
                 census.redis, ""
@@ -98,8 +99,9 @@ def _ago(option: str, age: str) -> float:
 def _census(*, start: bool) -> Iterator["Census"]:
     from fleet.admin.gc.targets import Census
     from fleet.client import connection
+    from fleet.client.direct.backend import as_direct
 
-    current = connection.current()
+    current = as_direct(connection.current())
     if start and current.redis(start=False) is None:
         for record in Census(None, current.storage()).unfinished():
             if record["state"] != "paused":

@@ -29,7 +29,7 @@ def pairs(option: str, given: Iterable[str] | None) -> dict[str, str]:
 
 def announce_start(job: "Job") -> None:
     """For a command that needs the fleet, and does not sound as if it would start one."""
-    if job._connection.stopped and job._record()["finished_at"] is None:
+    if job._backend.info().stopped and job._record()["finished_at"] is None:
         print("starting the local fleet, where unfinished jobs go on; `fleet down` stops it", file=sys.stderr)
 
 

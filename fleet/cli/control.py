@@ -60,11 +60,12 @@ def recover(
     """After the loss of Redis, list finished jobs again and resume unfinished ones, from storage."""
     from fleet.admin import takeover
     from fleet.client import connection
+    from fleet.client.direct.backend import as_direct
     from fleet.store import policies
     from fleet.store.jobs import recovery
     from fleet.store.objects.storage import open_storage
 
-    current, finished, failed = connection.current(), 0, False
+    current, finished, failed = as_direct(connection.current()), 0, False
     if current.local:
         current.local.take_over = take_over and not dry_run
     with current.using(start=not (take_over and dry_run)) as redis:
@@ -93,7 +94,7 @@ def _confirm(job: "fleet.Job", action: str, done: Callable[[str], bool]) -> None
     from fleet.client.follow import follow
 
     with contextlib.suppress(TimeoutError):
-        for update in follow(job._connection, job.id, timeout_s=_CONFIRM_S):
+        for update in follow(job._backend, job.id, timeout_s=_CONFIRM_S):
             if done(update.record["state"]):
                 break
         _tell(job)

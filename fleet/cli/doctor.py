@@ -24,11 +24,12 @@ def doctor(timeout: Timeout = 30, as_json: AsJson = False) -> None:
     """Check Redis, storage, the coordinators, the nodes and their GPUs, and run an all-reduce. Exits 1 on a failure."""
     from fleet.admin.doctor.examination import Examination
     from fleet.client import connection
+    from fleet.client.direct.backend import as_direct
 
     _check(timeout)
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that its job is removed, as on Ctrl-C.
     found = []
-    for finding in Examination(connection.current(), timeout).run():
+    for finding in Examination(as_direct(connection.current()), timeout).run():
         found.append(finding)
         if not as_json:
             state = "FAILED" if finding.state == "failed" else finding.state
@@ -52,12 +53,13 @@ def support_bundle(
     """Write one archive that describes the fleet, with secrets removed. It changes nothing in the fleet."""
     from fleet.admin.doctor import bundle
     from fleet.client import connection
+    from fleet.client.direct.backend import as_direct
 
     _check(timeout)
     if len(jobs := list(dict.fromkeys(job or ()))) > bundle.JOBS:
         raise SpecError(f"a bundle holds at most {bundle.JOBS} jobs (got {len(jobs)})")
     file = file or Path(time.strftime("fleet-support-%Y%m%d-%H%M%S.tar.gz"))
-    made = bundle.Bundle(connection.current(), timeout)
+    made = bundle.Bundle(as_direct(connection.current()), timeout)
     try:
         with open(file, "xb", opener=lambda path, flags: os.open(path, flags, 0o600)) as target:
             try:

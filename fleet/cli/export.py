@@ -23,14 +23,13 @@ def tensorboard(
     if importlib.util.find_spec("tensorboard") is None or importlib.util.find_spec("tensorboard.compat") is None:
         raise FleetError('this needs TensorBoard; in a checkout of Fleet, run `pip install ".[tensorboard]"`')
     versions.require_module("tensorboard")
-    from fleet.client import connection, tensorboard_export
+    from fleet.client import tensorboard_export
 
-    current = connection.current()
     record = (handle := fleet.get_job(job))._record()
     if follow:
         announce_start(handle)
     runs = None
-    for written, count in tensorboard_export.export(current, record, folder, following=follow):
+    for written, count in tensorboard_export.export(handle._backend, record, folder, following=follow):
         if runs is None:
             print(terminal.plain(str(written)), flush=True)
             print(f"to see it: tensorboard --logdir {terminal.plain(shlex.quote(str(folder)))}", file=sys.stderr)

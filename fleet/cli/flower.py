@@ -20,6 +20,7 @@ def flower(
     if importlib.util.find_spec("flower") is None:
         raise UnavailableError('Flower is not installed; run `pip install ".[flower]"` in a checkout of Fleet')
     from fleet.client import connection
+    from fleet.client.direct.backend import as_direct
     from fleet.server.auth import Access
     from fleet.store.redis.address import Address
     from fleet.system import logs, network, processes, versions
@@ -33,7 +34,7 @@ def flower(
         raise SpecError(
             f"--host {host!r} is not loopback, so Flower needs a login; set FLEET_FLOWER_AUTH=USER:PASSWORD"
         )
-    current = connection.current()
+    current = as_direct(connection.current())
     if current.redis(start=False) is None:
         raise UnavailableError("no fleet is running here; start one with `fleet up`, or set FLEET_REDIS_URL")
     local = current.local

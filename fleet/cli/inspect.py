@@ -11,7 +11,7 @@ import typer
 
 import fleet
 from fleet.cli.common import AsJson, JobId, announce_start, clock, print_json, print_table
-from fleet.client import metric_rows, views
+from fleet.client import connection, metric_rows, views
 from fleet.model import layout, limits
 from fleet.model.errors import FleetError, SpecError
 from fleet.model.metrics import by_name
@@ -66,12 +66,10 @@ def jobs(
     as_json: AsJson = False,
 ) -> None:
     """List unfinished and recent jobs, oldest first."""
-    from fleet.client import connection
-
-    current = connection.current()
-    with current.history() as history:
-        records = history.newest(last)[0][::-1] if last else history.records(everything=everything)
-    found = [views.as_it_stands(views.summary(record), current.stopped) for record in records]
+    backend = connection.current()
+    records = backend.newest_jobs(last).records[::-1] if last else backend.jobs(everything)
+    info = backend.info()
+    found = [views.as_it_stands(views.summary(record), info.stopped) for record in records]
     if as_json:
         _print_json_list(found)
         return
@@ -87,21 +85,18 @@ def jobs(
         )
         for job in found
     ]
-    hint = "" if current.local or everything else "; if Redis has lost them, `fleet recover` brings them back"
+    hint = "" if info.local or everything else "; if Redis has lost them, `fleet recover` brings them back"
     print_table(("ID", "NAME", "STATE", "WORKERS", "SUBMITTED", "TIME", "REASON"), rows, f"no jobs{hint}")
 
 
 def nodes(as_json: AsJson = False) -> None:
     """List the nodes, and how much of each is reserved."""
-    from fleet.client import connection
-
-    current = connection.current()
-    with current.history() as history:
-        found = [views.node(record) for record in history.nodes()]
+    backend = connection.current()
+    found = [views.node(record) for record in backend.nodes()]
     if as_json:
         _print_json_list(found)
         return
-    hint = "`fleet up` starts the local fleet" if current.local else "`fleet worker` adds one"
+    hint = "`fleet up` starts the local fleet" if backend.info().local else "`fleet worker` adds one"
     print_table(
         ("NAME", "STATE", "POOL", "ADDRESS", "RESERVED", "LABELS", "REASON"),
         map(_node_row, found),
@@ -116,8 +111,6 @@ def logs(
     tail: Annotated[int | None, typer.Option("--tail", "-n", metavar="N", min=0, help="Only the last N lines.")] = None,
 ) -> None:
     """Print a job's log, each line tagged with its rank. Progress bars that are under way go to standard error."""
-    from fleet.client import pages
-
     job = fleet.get_job(job_id)
     _check_rank(job, rank)
     if follow:
@@ -125,19 +118,15 @@ def logs(
     for line in job.logs(rank, follow, tail=tail):
         print(line, flush=follow)
     sys.stdout.flush()
-    with job._connection.history() as history:
-        for row in pages.unfinished(history, history.record(job.id), rank):
-            print(terminal.tag(row), terminal.plain(row["partial"]), file=sys.stderr)
+    for row in job._backend.partial_lines(job.id, rank):
+        print(terminal.tag(row), terminal.plain(row["partial"]), file=sys.stderr)
 
 
 def metrics(job_id: JobId, rank: Rank = None, as_json: AsJson = False) -> None:
     """Show what a job's ranks reported and logged."""
     job = fleet.get_job(job_id)
     _check_rank(job, rank)
-    with (
-        job._connection.history() as history,
-        metric_rows.spooled(metric_rows.only_rank(history.rows(job.id, "results"), rank)) as rows,
-    ):
+    with metric_rows.spooled(metric_rows.only_rank(job._rows("results"), rank)) as rows:
         if as_json:
             _print_json_list(rows)
         else:

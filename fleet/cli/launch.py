@@ -13,6 +13,7 @@ from fleet.model.errors import FleetError, SpecError
 
 if TYPE_CHECKING:
     from fleet.client.job import Job
+    from fleet.model.records import JobRecord
 
 HELP = {
     "run": "Run a job and follow it. Exits as the job does; Ctrl-C cancels it.",
@@ -141,7 +142,7 @@ def _attend(job: "Job") -> NoReturn:
     raise typer.Exit(record["state"] != "succeeded")
 
 
-def _attend_sweep(job: "Job") -> dict[str, Any]:
+def _attend_sweep(job: "Job") -> "JobRecord":
     from fleet.client.display import console, sweep_console
 
     with console.cancelling(job):
@@ -153,19 +154,17 @@ def _warn_if_stuck(job: "Job") -> None:
     from fleet.client import views
     from fleet.client.display import console
     from fleet.client.follow import follow
-    from fleet.store.redis import keys
 
-    connection = job._connection
-    with connection.using() as redis:
-        if not redis.exists(keys.LEADER):
-            if connection.local is None:
-                console.say("no coordinator is running; the job is stored, and starts when one does")
-            return
+    backend = job._backend
+    if not backend.has_leader():
+        if not backend.info().local:
+            console.say("no coordinator is running; the job is stored, and starts when one does")
+        return
     with contextlib.suppress(TimeoutError):
-        for update in follow(connection, job.id, timeout_s=_VERDICT_WAIT_S):
+        for update in follow(backend, job.id, timeout_s=_VERDICT_WAIT_S):
             if update.record["sequence"]:
                 if views.unplaceable(update.record["reason"]):
                     console.say(update.record["reason"])
-                elif (update.record["error"] or {}).get("type") == "Unplaceable":
-                    raise FleetError(f"job {job.id} failed: {update.record['error']['message']}")
+                elif (error := update.record["error"]) and error["type"] == "Unplaceable":
+                    raise FleetError(f"job {job.id} failed: {error['message']}")
                 return

@@ -11,10 +11,13 @@ from typer import Argument, Option
 
 import fleet
 from fleet.cli.common import AsJson, JobId, clock, pairs, print_json, print_table
-from fleet.client import views
+from fleet.client import connection, views
+from fleet.client.backend import ProjectChanges
+from fleet.client.job import warn_if_unstored
 from fleet.model import resources
 from fleet.model.errors import SpecError
 from fleet.system import terminal
+from fleet.system.polling import wait_until
 
 NodeName = Annotated[str, Argument(metavar="NODE", help="The node's name.")]
 
@@ -43,9 +46,7 @@ def why(job_id: JobId, as_json: AsJson = False) -> None:
 
 def queue(as_json: AsJson = False) -> None:
     """List the waiting jobs, in the order in which each pool would consider them now."""
-    from fleet.client import connection
-
-    found = _read("waiting")
+    found = connection.current().queue()
     if as_json:
         print_json(found)
         return
@@ -60,7 +61,7 @@ def queue(as_json: AsJson = False) -> None:
     ]
     none = (
         "the local fleet is not running; `fleet jobs` lists its jobs"
-        if connection.current().stopped
+        if connection.current().info().stopped
         else "no job is waiting"
     )
     print_table(("ID", "NAME", "POOL", "PROJECT", "PRIORITY", "WORKERS", "AGE", "REASON"), rows, none)
@@ -75,7 +76,7 @@ def priority(job_id: JobId, value: Annotated[int, Argument(metavar="P", help="Hi
 
 def demand(as_json: AsJson = False) -> None:
     """Show what waits only for want of nodes, for autoscalers."""
-    found = _read("demand")
+    found = connection.current().demand()
     if as_json:
         print_json(found)
         return
@@ -93,7 +94,7 @@ def demand(as_json: AsJson = False) -> None:
 
 def projects(as_json: AsJson = False) -> None:
     """List the projects: their terms, their shares now, and what they use."""
-    found = _read("projects")
+    found = connection.current().projects()
     if as_json:
         print_json(found)
         return
@@ -112,18 +113,16 @@ def project(
     limit: Annotated[list[str] | None, Option(metavar="K=N", help="The most that it may use. `none` lifts it.")] = None,
 ) -> None:
     """Set a project's weight, quota or limit in a pool."""
-    from fleet.client import administration, connection
-
     check_names(project=name, pool=pool)
-    changes = {"weight": weight, "quota": _bounds("--quota", quota), "limit": _bounds("--limit", limit)}
+    changes: ProjectChanges = {"weight": weight, "quota": _bounds("--quota", quota), "limit": _bounds("--limit", limit)}
     if weight is not None and not 0 < weight < 1e9:
         raise SpecError(f"--weight takes a number above 0 (got {weight})")
     if weight is None and not (quota or limit):
         raise SpecError("give --weight, --quota or --limit; `fleet projects` shows the terms")
-    administration.set_project(connection.current(), name, pool, changes)
-    with connection.current().history() as history:
-        present = _pool(pool, list(map(views.node, history.nodes())))["resources"]
-    quotas = [each["quota"] for each in _read("projects") if each["pool"] == pool]
+    backend = connection.current()
+    backend.set_project(name, pool, changes)
+    present = _pool(pool, list(map(views.node, backend.nodes())))["resources"]
+    quotas = [each["quota"] for each in backend.projects() if each["pool"] == pool]
     for kind in ("CPU", "GPU"):
         if present and (promised := sum(each.get(kind, 0) for each in quotas)) > present.get(kind, 0):
             print(f"warning: quotas add up to {promised:g} {kind}, more than the pool has", file=sys.stderr)
@@ -137,16 +136,12 @@ def pools(
     as_json: AsJson = False,
 ) -> None:
     """List the pools."""
-    from fleet.client import connection
-    from fleet.store import policies
-
     check_names(pool="default" if add is None else add)
-    current = connection.current()
-    with current.using(start=add is not None) as redis, current.history() as history:
-        if add:
-            policies.add_pool(redis, current.storage(), add)
-        nodes = [node for node in map(views.node, history.nodes()) if node["state"] == "ready"]
-        found = [_pool(name, nodes) for name in (policies.pools(redis) if redis else ["default"])]
+    backend = connection.current()
+    if add:
+        backend.add_pool(add)
+    nodes = [node for node in map(views.node, backend.nodes()) if node["state"] == "ready"]
+    found = [_pool(name, nodes) for name in backend.pools()]
     if as_json:
         print_json(found)
         return
@@ -162,14 +157,13 @@ def drain(
     timeout: Annotated[float | None, Option(metavar="S", min=0, help="Wait, but give up after this.")] = None,
 ) -> None:
     """Give a node no more work, and have its jobs save and move. Those that forbid preemption finish there."""
-    from fleet.client import administration, connection
     from fleet.model.fields import seconds
 
     if timeout is not None and math.isnan(timeout):
         raise SpecError("--timeout takes a number of seconds (got nan)")
-    current = connection.current()
-    administration.drain(current, name, reason, None if deadline is None else seconds("--deadline", deadline))
-    empty = administration.wait_until_empty(current, name, timeout if wait or timeout is not None else 0)
+    backend, deadline_s = connection.current(), None if deadline is None else seconds("--deadline", deadline)
+    warn_if_unstored(f"drain node {name}", backend.drain(name, reason, deadline_s))
+    empty = wait_until(lambda: backend.is_empty(name), timeout if wait or timeout is not None else 0)
     print(f"node {name} is {'drained' if empty else 'draining'}; `fleet undrain {name}` opens it", file=sys.stderr)
     if timeout is not None and not empty:
         print(f"gave up waiting after {timeout:g} s; `fleet jobs` shows what is still running", file=sys.stderr)
@@ -178,9 +172,11 @@ def drain(
 
 def undrain(name: NodeName) -> None:
     """Open a drained or quarantined node to work again."""
-    from fleet.client import administration, connection
-
-    node = views.node(administration.undrain(connection.current(), name))
+    backend = connection.current()
+    warn_if_unstored(f"undrain node {name}", backend.undrain(name))
+    node = next((node for node in map(views.node, backend.nodes()) if node["name"] == name), None)
+    if node is None:
+        raise SpecError(f"there is no node {name!r}; `fleet nodes` lists them")
     print(
         terminal.plain(f"node {name} is {node['state']}" + (f": {node['reason']}" * bool(node["reason"]))),
         file=sys.stderr,
@@ -190,9 +186,7 @@ def undrain(name: NodeName) -> None:
 
 def forget(name: NodeName) -> None:
     """Remove a node that is gone for good, with any drain or quarantine of it."""
-    from fleet.client import administration, connection
-
-    administration.forget(connection.current(), name)
+    warn_if_unstored(f"forget node {name}", connection.current().forget(name))
     print(terminal.plain(f"node {name} is forgotten"), file=sys.stderr)
 
 
@@ -200,14 +194,6 @@ def check_names(**names: str) -> None:
     from fleet.model.spec import parse_spec
 
     parse_spec({"command": ["-"], **names})
-
-
-def _read(what: str) -> Any:
-    from fleet.client import connection
-    from fleet.client import queue as queues
-
-    with connection.current().using(start=False) as redis:
-        return getattr(queues, what)(redis)
 
 
 def _pool(name: str, nodes: list[dict[str, Any]]) -> dict[str, Any]:

@@ -34,12 +34,13 @@ def up(
 ) -> None:
     """Start the local fleet, and keep it running until `fleet down`. Sizes are for each node."""
     from fleet.client import connection, views
+    from fleet.client.direct.backend import as_direct
     from fleet.local.local_fleet import Shape
 
     _amounts(cpus, resource)
-    current = connection.current()
+    current = as_direct(connection.current())
     local = _local(current)
-    shape = current.defaults.shape = Shape(nodes or 1, cpus, gpus, tuple(resource or ()))
+    shape = current.shape = Shape(nodes or 1, cpus, gpus, tuple(resource or ()))
     if local.running and shape != Shape() and local.card.shape != shape:
         raise SpecError("the local fleet is already running at another size; `fleet down` stops it")
     current.redis()
@@ -47,8 +48,7 @@ def up(
     while True:
         if not local.running:
             raise UnavailableError(local.why_stopped())
-        with current.history() as history:
-            found = [views.node(record) for record in history.nodes() if record["since"] >= card.started_at]
+        found = [views.node(record) for record in current.nodes() if record["since"] >= card.started_at]
         if sum(node["state"] == "ready" and node["warm"] for node in found) >= card.shape.nodes:
             break
         if time.monotonic() > deadline:
@@ -64,13 +64,13 @@ def up(
 def down() -> None:
     """Stop the local fleet. Unfinished jobs go on when it next starts."""
     from fleet.client import connection
+    from fleet.client.direct.backend import as_direct
 
-    current = connection.current()
+    current = as_direct(connection.current())
     if not _local(current).stop():
         print("the local fleet is not running")
         return
-    with current.history() as history:
-        waiting = [record["id"] for record in history.records() if record["state"] in ("queued", "running")]
+    waiting = [record["id"] for record in current.jobs() if record["state"] in ("queued", "running")]
     print("the local fleet has stopped")
     if waiting:
         print(f"unfinished jobs go on when it next starts, unless cancelled: {', '.join(waiting)}")

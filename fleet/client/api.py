@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from fleet.client import connection
+from fleet.client.backend import Backend
 from fleet.client.submission.runtime_env import runtime_fields
 from fleet.local.local_fleet import Shape
 from fleet.model.errors import SpecError, UnavailableError
@@ -60,14 +61,15 @@ def init(
         raise
 
 
-def _connect(current: connection.Connection, address: str | None, *, sized: bool) -> None:
-    if sized and current.local is None:
+def _connect(backend: Backend, address: str | None, *, sized: bool) -> None:
+    info = backend.info()
+    if sized and not info.local:
         raise SpecError("num_cpus, num_gpus and resources size the local fleet; this one's workers declare their own")
-    if sized and current.local and current.local.running:
+    if sized and not info.stopped:
         import warnings
 
         warnings.warn("the local fleet is already running, so it keeps its size; `fleet down` stops it", stacklevel=3)
-    if current.redis(start=address != "auto") is None:
+    if not backend.connect(start=address != "auto"):
         raise UnavailableError("there is no fleet to join: set FLEET_REDIS_URL, or run `fleet up`")
 
 

@@ -1,18 +1,13 @@
-"""A client's way to its fleet: the one at FLEET_REDIS_URL, or else the local one."""
+"""Choosing this process's backend: the fleet at FLEET_REDIS_URL, the local one, or one that is installed."""
 
 import atexit
-import contextlib
-import os
 import threading
-from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from fleet.local.local_fleet import LocalFleet, Shape
-from fleet.model.errors import UnavailableError
-from fleet.store.jobs.history import History
-from fleet.store.objects.storage import Storage, agreed, open_storage
-from fleet.store.redis import keys
+from fleet.client.backend import Backend
+from fleet.client.direct.backend import DirectBackend
+from fleet.local.local_fleet import Shape
 from fleet.system.settings import Settings
 
 
@@ -28,136 +23,40 @@ class Defaults:
     show_logs: bool = True
 
 
-class Connection:
-    def __init__(self, settings: Settings, defaults: Defaults) -> None:
-        self.settings, self.defaults = settings, defaults
-        self.local = None if settings.redis_url else LocalFleet(settings)
-        self._pid = os.getpid()
-        self._lock = threading.RLock()
-        self._redis: Any = None
-        self._address: Any = None
-        self._published: str | None = None
-
-    def redis(self, *, start: bool = True) -> Any:
-        """With `start` false, None for a local fleet that is not running."""
-        with self._lock:
-            card = self.local and self.local.card
-            if (
-                self.local
-                and self._redis is not None
-                and not (self.local.running and card and card.redis_url == self._address.url)
-            ):
-                self.close()
-            if self._redis is None:
-                self._open(start)
-            return self._redis
-
-    @property
-    def established(self) -> bool:
-        """Redis has answered before, and is expected back if it is away."""
-        return self._redis is not None and self._published is not None and (not self.local or self.local.running)
-
-    @property
-    def address(self) -> str:
-        """Of the Redis that it has reached, without the password."""
-        return str(self._address)
-
-    @property
-    def stopped(self) -> bool:
-        """It is to a local fleet that is not running."""
-        return self.local is not None and not self.local.running
-
-    def storage(self) -> Storage:
-        if self.local and self._redis is None:
-            return open_storage(self.local.storage)
-        if self._published is None:
-            self._published = self._address.open()[1].get("storage")
-        url = agreed(self.settings.storage, self._published)
-        if url is None:
-            raise UnavailableError(
-                f"no coordinator has run on the Redis at {self._address} yet; start `fleet coordinator`, "
-                "or set FLEET_STORAGE to queue jobs for one"
-            )
-        return open_storage(url)
-
-    @contextlib.contextmanager
-    def using(self, *, start: bool = True) -> Iterator[Any]:
-        """The Redis client, with its errors turned into ones that say what to do."""
-        client = self.redis(start=start)
-        if client is None:
-            yield None
-            return
-        from redis import RedisError
-
-        try:
-            yield client
-        except RedisError as error:
-            if self.local and not self.local.running:
-                raise UnavailableError(self.local.why_stopped()) from None
-            raise self._address.unavailable(error) from None
-
-    @contextlib.contextmanager
-    def history(self) -> Iterator[History]:
-        with self.using(start=False) as client:
-            yield History(client, self.storage)
-
-    def close(self) -> None:
-        with self._lock:
-            client, self._redis = self._redis, None
-            if client is not None and self._pid == os.getpid():
-                if self.local:
-                    self.local.detach(client)
-                client.close()
-
-    def _open(self, start: bool) -> None:
-        url = self.settings.redis_url
-        job_id = os.environ.get("FLEET_JOB_ID") if "FLEET_NODE" in os.environ and start and self.local else None
-        if self.local:
-            card = self.local.attach(self.defaults.shape if start and not job_id else None)
-            if card is None:
-                if job_id:
-                    raise _out_of_reach(job_id)
-                return
-            url, self._published = card.redis_url, card.storage
-        from fleet.store.redis.address import Address
-
-        assert url
-        self._address = Address(url)
-        self._redis, config = self._address.open()
-        self._published = self._published or config.get("storage")
-        if job_id and not self._redis.exists(keys.record(job_id)):  # Its node happens to have a local fleet too.
-            self.close()
-            raise _out_of_reach(job_id)
-
-
-def _out_of_reach(job_id: str) -> UnavailableError:
-    return UnavailableError(
-        f"this process is part of job {job_id}, and cannot reach that job's fleet, whose Redis login is kept from "
-        "jobs. No other fleet is started on its node: submit from outside the job, with `after` if the new job must "
-        "wait for this one"
-    )
-
-
-_connections: dict[Settings, Connection] = {}
+_direct: dict[Settings, DirectBackend] = {}
+_installed: Backend | None = None
 _defaults: Defaults | None = None
 _lock = threading.Lock()
 
 
-def current() -> Connection:
-    """The connection that the settings now call for. It keeps a local fleet up until `close_all`."""
-    defaults = _defaults or Defaults()
+def current() -> Backend:
+    """The backend that the settings now call for. It keeps a local fleet up until `close_all`."""
+    chosen = defaults()
+    if _installed and not chosen.address:
+        return _installed
     settings = Settings.load()
-    if defaults.address:
-        settings = replace(settings, redis_url=None if defaults.address == "local" else defaults.address)
+    if chosen.address:
+        settings = replace(settings, redis_url=None if chosen.address == "local" else chosen.address)
     with _lock:
-        connection = _connections.setdefault(settings, Connection(settings, defaults))
-    connection.defaults = defaults
-    return connection
+        if settings not in _direct:
+            _direct[settings] = DirectBackend(settings)
+    _direct[settings].shape = chosen.shape
+    return _direct[settings]
 
 
-def configure(defaults: Defaults | None) -> None:
+def install(backend: Backend | None) -> None:
+    """Use this backend whatever the settings say, unless `fleet.init` is given an address."""
+    global _installed
+    _installed = backend
+
+
+def defaults() -> Defaults:
+    return _defaults or Defaults()
+
+
+def configure(chosen: Defaults | None) -> None:
     global _defaults
-    _defaults = defaults
+    _defaults = chosen
 
 
 def configured() -> bool:
@@ -166,5 +65,5 @@ def configured() -> bool:
 
 @atexit.register
 def close_all() -> None:
-    for connection in list(_connections.values()):
-        connection.close()
+    for backend in list(_direct.values()):
+        backend.close()

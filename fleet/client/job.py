@@ -2,21 +2,20 @@
 
 import itertools
 import os
-import time
+import sys
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
-from fleet.client import connection as connections
-from fleet.client import pages, traces, views
+from fleet.client import connection, traces, views
+from fleet.client.backend import Backend
 from fleet.client.checkpoint import Checkpoint
-from fleet.client.checkpoint_selection import choose
-from fleet.client.connection import Connection
-from fleet.client.follow import follow
+from fleet.client.follow import follow, read_rows
 from fleet.client.result import Result
 from fleet.client.trials import Table
 from fleet.model import layout
 from fleet.model.errors import FleetError, SpecError
+from fleet.model.records import JobRecord
 from fleet.profiling import analysis
 from fleet.store.checkpoints import selection
 from fleet.store.documents import Document
@@ -25,39 +24,32 @@ from fleet.store.jobs import outputs
 from fleet.store.jobs.history import FINISHED, is_sweep
 from fleet.store.objects.storage import open_storage
 from fleet.store.objects.transfers import in_parallel
-from fleet.store.redis import keys
 from fleet.system import terminal
-
-if TYPE_CHECKING:
-    from fleet.store.jobs.requests import Request
-
-_ARCHIVE_WAIT_S = 10.0
 
 
 class Job:
-    def __init__(self, job_id: str, connection: Connection) -> None:
+    def __init__(self, job_id: str, backend: Backend) -> None:
         self.id = job_id
-        self._connection = connection
+        self._backend = backend
 
     def status(self) -> dict[str, Any]:
         """What `fleet status --json` prints."""
         record = self._record()
         sweep = self._table(record).summary() if is_sweep(record) else None
-        return views.as_it_stands({**views.status(record), "sweep": sweep}, self._connection.stopped)
+        return views.as_it_stands({**views.status(record), "sweep": sweep}, self._backend.info().stopped)
 
     def wait(self, timeout: float | None = None) -> str:
         """Wait for the job to end, and return its state. Raises TimeoutError, leaving the job running."""
-        for update in follow(self._connection, self.id, timeout_s=timeout):
+        for update in follow(self._backend, self.id, timeout_s=timeout):
             state: str = update.record["state"]
         return state
 
     def result(self, timeout: float | None = None, *, raise_on_error: bool = True) -> Result:
         """Wait for the job to end. Raises `TrainingFailedError` unless it succeeded or `raise_on_error` is off."""
         self._wait_until_stored(timeout)
-        with self._connection.history() as history:
-            if is_sweep(record := history.record(self.id)):
-                raise FleetError(f"job {self.id} is a sweep; Tuner.restore({self.id!r}).get_results() has its results")
-            result = Result(record, history.rows(self.id, "results"))
+        if is_sweep(record := self._record()):
+            raise FleetError(f"job {self.id} is a sweep; Tuner.restore({self.id!r}).get_results() has its results")
+        result = Result(record, self._rows("results"))
         if result.error and raise_on_error:
             raise result.error
         return result
@@ -82,15 +74,12 @@ class Job:
         priority = parse_spec({"command": ["-"], "priority": priority}).priority
         if (state := self._record()["state"]) in FINISHED:
             raise FleetError(f"cannot change the priority of job {self.id}: it has ended ({state})")
-        self._send(Prioritized(self.id, priority), "change the priority of")
+        trouble = self._backend.request(Prioritized(self.id, priority))
+        warn_if_unstored(f"change the priority of job {self.id}", trouble)
 
     def why(self) -> dict[str, Any]:
         """What it waits for and behind whom, and every decision about it, as `fleet why --json` prints them."""
-        from fleet.client import queue
-
-        with self._connection.using(start=False) as redis, self._connection.history() as history:
-            found = queue.why(redis, history, self.id)
-        return views.as_it_stands(found, self._connection.stopped)
+        return views.as_it_stands(self._backend.why(self.id), self._backend.info().stopped)
 
     def logs(self, rank: int | None = None, follow: bool = False, *, tail: int | None = None) -> Iterator[str]:
         """The log's lines, tagged with their ranks. `tail` starts that many from the end, and `follow` goes on.
@@ -105,17 +94,15 @@ class Job:
 
     def metrics(self) -> list[dict[str, Any]]:
         """Every rank's reports and logs, as `fleet metrics --json` prints them."""
-        with self._connection.history() as history:
-            return views.metrics(history.rows(self.id, "results"))
+        return views.metrics(self._rows("results"))
 
     def checkpoints(self) -> list[dict[str, Any]]:
         """The job's committed checkpoints, oldest first, as `fleet checkpoints --json` prints them; or each trial's."""
-        runs = selection.read(self._record(), self._roots())
-        return [views.checkpoint(manifest) for run in runs for manifest in run]
+        return [views.checkpoint(manifest) for run in self._manifests(self._record()) for manifest in run]
 
     def checkpoint(self, which: str = "latest") -> Checkpoint:
         """The "latest" or the "best" checkpoint, or the one with this id. Of a sweep, among all of its trials'."""
-        if chosen := choose(self._record(), self._roots(), which):
+        if chosen := self._choose(self._record(), which):
             return chosen
         raise FleetError(f"job {self.id} has no checkpoints")
 
@@ -130,12 +117,10 @@ class Job:
             return {**analysis.view(record, None, ()), "trials": jobs}
         self._check_has_rank(record, rank)
         chosen = analysis.choose_attempt(record, attempt)
-        with self._connection.history() as history:
-            summary = history.summary(self.id, "results")
-            whole = chosen is None or summaries.has_all_usage(summary, chosen["number"])
-            totals = summary["usage"] if whole else history.rows(self.id, "results")
-            rows = itertools.chain(history.rows(self.id, "profile"), totals)
-            return analysis.view(record, chosen, rows, rank)
+        summary = self._backend.results_summary(self.id)
+        whole = chosen is None or summaries.has_all_usage(dict(summary), chosen["number"])
+        totals = summary["usage"] if whole else self._rows("results")
+        return analysis.view(record, chosen, itertools.chain(self._rows("profile"), totals), rank)
 
     def trace(
         self,
@@ -151,14 +136,13 @@ class Job:
         """
         traces.check_steps(steps)
         self._check_has_rank(record := self._record(), rank)
-        return traces.fetch(record, traces.take(self._connection, record, steps, rank, timeout), path)
+        return traces.fetch(record, traces.take(self._backend, record, steps, rank, timeout), path)
 
     def traces(self, path: str | os.PathLike[str], *, rank: int | None = None, attempt: int | None = None) -> list[str]:
         """Copy the job's stored traces to `path`, by default those of every attempt. Returns the files."""
         self._check_has_rank(record := self._record(), rank)
         analysis.choose_attempt(record, attempt)
-        with self._connection.history() as history:
-            rows = [row for row in history.rows(self.id, "profile") if row["kind"] == "trace"]
+        rows = [row for row in self._rows("profile") if row["kind"] == "trace"]
         wanted = [row for row in rows if rank in (None, row["rank"]) and attempt in (None, row["attempt"])]
         return traces.fetch(record, wanted, path)
 
@@ -168,7 +152,7 @@ class Job:
         `checkpoint` is "latest", "best" or a checkpoint's id. Each trial of a sweep has a folder in outputs.
         """
         record, target, made = self._record(), Path(path), []
-        if chosen := choose(record, self._roots(), checkpoint):
+        if chosen := self._choose(record, checkpoint):
             made.append(chosen.to_directory(target / "checkpoint"))
         home, folder = open_storage(record["home"]), (target / "outputs").absolute()
         folders = outputs.Outputs(home, self.id).download(folder)
@@ -184,11 +168,13 @@ class Job:
     def __reduce__(self) -> tuple[Any, ...]:
         return get_job, (self.id,)
 
-    def _record(self) -> Document:
-        with self._connection.history() as history:
-            return history.record(self.id)
+    def _record(self) -> JobRecord:
+        return self._backend.get(self.id)
 
-    def _check_has_rank(self, record: Document, rank: int | None) -> None:
+    def _rows(self, feed: layout.Feed) -> Iterator[Document]:
+        return read_rows(self._backend, self.id, feed)
+
+    def _check_has_rank(self, record: JobRecord, rank: int | None) -> None:
         if is_sweep(record):
             raise SpecError(f"job {self.id} is a sweep, and has no ranks; `fleet profile {self.id}` lists its trials")
         analysis.check_rank(record, rank)
@@ -196,36 +182,34 @@ class Job:
     def _wait_until_stored(self, timeout: float | None) -> None:
         """So that reading the job from its path gives the same at once, whatever then happens to the fleet."""
         self.wait(timeout)
-        with self._connection.using(start=False) as redis:
-            deadline = time.monotonic() + _ARCHIVE_WAIT_S
-            while redis and redis.hexists(keys.UNARCHIVED, self.id) and time.monotonic() < deadline:
-                time.sleep(0.005)
+        self._backend.wait_until_stored(self.id)
 
-    def _table(self, record: Document) -> Table:
-        if not is_sweep(record):
-            with self._connection.history() as history:
-                return Table.of_one(record, history.summary(self.id, "results")["last"])
-        with self._connection.using(start=False) as redis:
-            return Table.read(redis, record)
+    def _table(self, record: JobRecord) -> Table:
+        if is_sweep(record):
+            return Table.read(self._backend, record)
+        return Table.of_one(record, self._backend.results_summary(self.id)["last"])
 
-    def _roots(self) -> list[str]:
-        """Where the job's checkpoints are, or its trials'."""
-        if not is_sweep(record := self._record()):
-            return [record["root"]]
-        return [trial.path for trial in self._table(record).trials.values() if trial.path]
+    def _manifests(self, record: JobRecord) -> list[list[Document]]:
+        """One list for the job's checkpoints, or one for each trial's."""
+        roots = [record["root"]]
+        if is_sweep(record):
+            roots = [trial.path for trial in self._table(record).trials.values() if trial.path]
+        return self._backend.checkpoints(record, roots)
+
+    def _choose(self, record: JobRecord, which: str) -> Checkpoint | None:
+        chosen = selection.choose(record, self._manifests(record), which)
+        return Checkpoint(chosen["path"]) if chosen else None
 
     def _log_rows(self, following: bool, rank: int | None, tail: int | None) -> Iterator[Document]:
         reached = 0
         if tail is not None:
-            with self._connection.history() as history:
-                rows, reached = pages.tail(history, self.id, rank, tail)
+            rows, reached = self._backend.log_tail(self.id, rank, tail)
             yield from rows
         if following:
-            for update in follow(self._connection, self.id, ["log"], after=reached):
+            for update in follow(self._backend, self.id, ["log"], after=reached):
                 yield from update.rows.get("log", [])
         elif tail is None:
-            with self._connection.history() as history:
-                yield from history.rows(self.id, "log")
+            yield from self._rows("log")
 
     def _request(self, action: Literal["cancel", "pause", "resume"]) -> None:
         from fleet.model.events import Requested
@@ -235,21 +219,19 @@ class Job:
             if action != "cancel":
                 raise FleetError(f"cannot {action} job {self.id}: it has ended ({state})")
             return
-        self._send(Requested(self.id, action), action)
-
-    def _send(self, request: "Request", action: str) -> None:
-        from fleet.client import administration
-        from fleet.store.jobs import requests
-
-        with self._connection.using() as redis:
-            if not redis.exists(keys.record(self.id)):  # The coordinator would drop the request.
-                raise FleetError(f"cannot {action} job {self.id}: Redis has lost it; run `fleet recover` first")
-            trouble = requests.make(redis, self._connection.storage, request)
-        administration.warn_if_unstored(f"{action} job {self.id}", trouble)
+        warn_if_unstored(f"{action} job {self.id}", self._backend.request(Requested(self.id, action)))
 
 
 def get_job(job_id: str) -> Job:
     """A handle on the job with this id or, failing that, the newest recent job with this name."""
-    connection = connections.current()
-    with connection.history() as history:
-        return Job(history.find(job_id), connection)
+    backend = connection.current()
+    return Job(backend.find(job_id), backend)
+
+
+def warn_if_unstored(action: str, trouble: str | None) -> None:
+    if trouble:
+        warning = (
+            f"warning: the request to {action} takes effect, but is not yet durable: {trouble}. The coordinator stores "
+            "it when storage is back; if Redis loses data before then, repeat it"
+        )
+        print(terminal.plain(warning), file=sys.stderr)

@@ -4,7 +4,7 @@ import base64
 import functools
 import os
 from collections.abc import Iterable, Mapping
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, cast
 
 from fleet.client import metric_rows
 from fleet.client.checkpoint import Checkpoint
@@ -17,6 +17,7 @@ from fleet.model.errors import (
     WorkerGroupError,
 )
 from fleet.model.metrics import by_name, score
+from fleet.model.records import FailureRecord, JobRecord
 from fleet.store.checkpoints import selection
 from fleet.store.documents import Document
 from fleet.store.jobs.history import History
@@ -38,7 +39,7 @@ class Result:
         reused_from: the id of the earlier job whose result this is, if the job added nothing to a finished run.
     """
 
-    def __init__(self, record: Document, rows: Iterable[Document]) -> None:
+    def __init__(self, record: JobRecord, rows: Iterable[Document]) -> None:
         self._record = record
         self.path: str = record["root"]
         self.error = error_of(record)
@@ -68,7 +69,7 @@ class Result:
             records = list(filter(None, [History(None, lambda: open_storage(home)).stored_record(f"jobs/{leaf}")]))
         if not records:
             raise JobNotFoundError(f"there is no run at {root}; pass a Result's path, or STORAGE_PATH/NAME")
-        record = {**records[-1], "root": root, "home": home}
+        record = cast(JobRecord, {**records[-1], "root": root, "home": home})
         return cls(record, History(None, lambda: open_storage(home)).rows(record["id"], "results"))
 
     @functools.cached_property
@@ -105,22 +106,25 @@ class Result:
         return f"Result({shown}{reused})"
 
 
-def kept_checkpoints(root: str, record: Document | None = None) -> list[tuple[Checkpoint, dict[str, Any]]]:
+def kept_checkpoints(root: str, record: JobRecord | None = None) -> list[tuple[Checkpoint, dict[str, Any]]]:
     return [(Checkpoint(m["path"]), m["metrics"]) for m in selection.read(record or {}, [root])[0]]
 
 
-def error_of(record: Document) -> TrainingFailedError | None:
+def error_of(record: JobRecord) -> TrainingFailedError | None:
     if record["outcome"] == "cancelled":
         return TrainingFailedError(f"job {record['id']} was cancelled")
-    cause = record["error"]
-    if cause is None:
+    if record["error"] is None:
         return None
+    return training_error(record["error"], record["attempts"][-1]["failures"] if record["attempts"] else [])
+
+
+def training_error(cause: FailureRecord, failures: list[FailureRecord]) -> TrainingFailedError:
     if cause["kind"] != "process":
         return ControllerError(exception_of(cause), describe(cause))
-    return WorkerGroupError(describe(cause), exceptions_of(record["attempts"][-1]["failures"]))
+    return WorkerGroupError(describe(cause), exceptions_of(failures))
 
 
-def describe(failure: Document, *, traceback: bool = True) -> str:
+def describe(failure: FailureRecord, *, traceback: bool = True) -> str:
     who = " on ".join(filter(None, (None if failure["rank"] is None else f"rank {failure['rank']}", failure["node"])))
     if failure["traceback"] and traceback:
         return f"{who} failed with {failure['type']}:\n{failure['traceback']}" + (
@@ -129,14 +133,14 @@ def describe(failure: Document, *, traceback: bool = True) -> str:
     return f"{who or 'the job'} failed with {failure['type']}: {failure['message']}"
 
 
-def exceptions_of(failures: Iterable[Document]) -> dict[int, BaseException]:
+def exceptions_of(failures: Iterable[FailureRecord]) -> dict[int, BaseException]:
     return {failure["rank"]: exception_of(failure) for failure in failures if failure["rank"] is not None}
 
 
-def exception_of(failure: Document) -> BaseException:
+def exception_of(failure: FailureRecord) -> BaseException:
     """The rank's own exception where it can be rebuilt here, and otherwise one with its text."""
     try:
-        error: BaseException = pickles.loads(base64.b64decode(failure["pickled"]))
+        error: BaseException = pickles.loads(base64.b64decode(failure["pickled"] or ""))
     except Exception:
         error = RuntimeError(f"{failure['type']}: {failure['message']}")
     return error

@@ -20,14 +20,14 @@ from tensorboard.plugins.hparams.summary_v2 import hparams_pb
 from tensorboard.summary.writer.record_writer import RecordWriter
 
 from fleet.client import views
-from fleet.client.connection import Connection
+from fleet.client.backend import Backend
 from fleet.client.follow import follow
 from fleet.model import layout
 from fleet.model.errors import FleetError, JobNotFoundError
 from fleet.model.metrics import by_name, flatten
+from fleet.model.records import JobRecord
 from fleet.store.documents import Document
-from fleet.store.jobs.history import History, is_sweep
-from fleet.store.objects.storage import open_storage
+from fleet.store.jobs.history import is_sweep
 from fleet.system import files
 
 _FILE = "events.out.tfevents.fleet"
@@ -106,8 +106,8 @@ class _Run:
 class _OfJob:
     """Rank 0's reports are the job's own run. Other ranks' reports, and each rank's logs, are runs below it."""
 
-    def __init__(self, folder: Path, record: Document, connection: Connection) -> None:
-        self._folder, self._record, self._connection = folder, record, connection
+    def __init__(self, folder: Path, record: JobRecord, backend: Backend) -> None:
+        self._folder, self._record, self._backend = folder, record, backend
         self.runs: dict[tuple[int, str], _Run] = {}
         self._serials: dict[int, tuple[int, int]] = {}
         self._before = 0
@@ -139,10 +139,10 @@ class _OfJob:
     def _reports_behind(self, origin: Document | None) -> int:
         """A named run goes on from another job's checkpoint. A checkpoint's index counts only within its attempt."""
         count = 0
-        with self._connection.history() as history, contextlib.suppress(JobNotFoundError):
+        with contextlib.suppress(JobNotFoundError):
             while origin:
                 count += origin["index"]
-                attempts = history.record(origin["job_id"])["attempts"]
+                attempts = self._backend.get(origin["job_id"])["attempts"]
                 origin = next((each["resume_from"] for each in attempts if each["number"] == origin["attempt"]), None)
         return count
 
@@ -150,7 +150,7 @@ class _OfJob:
 class _OfSweep:
     """A run for each trial, from the sweep's journal."""
 
-    def __init__(self, folder: Path, record: Document) -> None:
+    def __init__(self, folder: Path, record: JobRecord) -> None:
         self._folder, self._time = folder, record["submitted_at"]
         self.runs: dict[str, _Run] = {}
         self._trials: dict[str, str] = {}
@@ -183,17 +183,17 @@ class _OfSweep:
             self._trials[command["job"]] = trial
 
 
-def export(connection: Connection, record: Document, logdir: Path, *, following: bool) -> Iterator[tuple[Path, int]]:
+def export(backend: Backend, record: JobRecord, logdir: Path, *, following: bool) -> Iterator[tuple[Path, int]]:
     """Yields the job's folder and its number of runs whenever the files have caught up with the job."""
     folder = logdir / _folder_name(views.summary(record)["name"], record["id"])
-    made = _OfSweep(folder, record) if is_sweep(record) else _OfJob(folder, record, connection)
+    made = _OfSweep(folder, record) if is_sweep(record) else _OfJob(folder, record, backend)
     try:
         folder.mkdir(parents=True, exist_ok=True)
         with files.locked(folder / ".lock", wait=False) as alone:
             if not alone:
                 raise FleetError(f"another export is writing to {folder}")
             behind = True
-            for rows in _pages(connection, record, following):
+            for rows in _pages(backend, record, following):
                 for row in rows:
                     made.add(row)
                 for run in made.runs.values():
@@ -206,24 +206,23 @@ def export(connection: Connection, record: Document, logdir: Path, *, following:
         raise FleetError(f"cannot write in {folder}: {error.strerror or error}") from None
 
 
-def _pages(connection: Connection, record: Document, following: bool) -> Iterator[list[Document]]:
+def _pages(backend: Backend, record: JobRecord, following: bool) -> Iterator[list[Document]]:
     """An empty one says that there is no more for now."""
-    with connection.using(start=False) as redis:
-        for earlier in record["spec"]["sweep"]["earlier"] if is_sweep(record) else ():  # Those that it restores.
-            yield from _read(History(redis, lambda: open_storage(record["home"])), earlier)
-        if not following:
-            yield from _read(History(redis, connection.storage), record["id"])
-            yield []
+    for earlier in record["spec"]["sweep"]["earlier"] if is_sweep(record) else ():  # Those that it restores.
+        yield from _read(backend, earlier, record["home"])
     if following:
-        updates = follow(connection, record["id"], ["results"])
+        updates = follow(backend, record["id"], ["results"])
         yield from (update.rows["results"] for update in updates if not update.trouble)
+    else:
+        yield from _read(backend, record["id"], None)
+        yield []
 
 
-def _read(history: History, job_id: str) -> Iterable[list[Document]]:
-    rows, cursor = history.read(job_id, "results", 0)
-    while rows:
-        yield rows
-        rows, cursor = history.read(job_id, "results", cursor)
+def _read(backend: Backend, job_id: str, home: str | None) -> Iterable[list[Document]]:
+    after = 0
+    while entries := backend.read(job_id, "results", after, home):
+        yield [row for _, data in entries for row in json.loads(data)]
+        after = entries[-1][0]
 
 
 def _folder_name(name: str, identity: str) -> str:

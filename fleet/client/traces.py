@@ -4,20 +4,19 @@ import os
 from collections.abc import Iterable
 from pathlib import Path
 
-from fleet.client.connection import Connection
+from fleet.client.backend import Backend
 from fleet.client.follow import follow
 from fleet.model import limits
 from fleet.model.errors import FleetError, SpecError
+from fleet.model.records import JobRecord
 from fleet.store.documents import Document
 from fleet.store.objects.storage import open_storage
 from fleet.store.objects.transfers import in_parallel
 
 
-def take(
-    connection: Connection, record: Document, steps: int, rank: int | None, timeout_s: float | None
-) -> list[Document]:
+def take(backend: Backend, record: JobRecord, steps: int, rank: int | None, timeout_s: float | None) -> list[Document]:
     """Trace the next steps, and give the row of each rank that has done so. The job's log says why any has not."""
-    job_id, number, request = record["id"], _running_attempt(record), _ask(connection, record, steps, rank)
+    job_id, number, request = record["id"], _running_attempt(record), _ask(backend, record, steps, rank)
     wanted = (
         {number for number, each in enumerate(record["attempts"][-1]["ranks"]) if not each["helper"]}
         if rank is None
@@ -25,7 +24,7 @@ def take(
     )
     answers: dict[int, Document] = {}
     try:
-        for update in follow(connection, job_id, ["profile"], timeout_s):
+        for update in follow(backend, job_id, ["profile"], timeout_s):
             rows = update.rows.get("profile", [])
             answers |= {row["rank"]: row for row in rows if row.get("request") == request}
             awaited = wanted - answers.keys()
@@ -43,7 +42,7 @@ def take(
     raise FleetError(f"rank {min(wanted)} of job {job_id} has no trace: {why}")
 
 
-def fetch(record: Document, rows: Iterable[Document], folder: str | os.PathLike[str]) -> list[str]:
+def fetch(record: JobRecord, rows: Iterable[Document], folder: str | os.PathLike[str]) -> list[str]:
     home, target = open_storage(record["home"]), Path(folder).absolute()
     paths = {row["key"]: target / row["key"].rpartition("/")[2] for row in rows if row.get("key")}
     if paths:
@@ -52,12 +51,12 @@ def fetch(record: Document, rows: Iterable[Document], folder: str | os.PathLike[
     return sorted(map(str, paths.values()))
 
 
-def _running_ranks(record: Document, number: int) -> set[int]:
+def _running_ranks(record: JobRecord, number: int) -> set[int]:
     ranks = [placed for attempt in record["attempts"] if attempt["number"] == number for placed in attempt["ranks"]]
     return {rank for rank, placed in enumerate(ranks) if placed["state"] != "exited"}
 
 
-def _running_attempt(record: Document) -> int:
+def _running_attempt(record: JobRecord) -> int:
     if not record["attempts"] or record["attempts"][-1]["ended_at"] is not None:
         raise FleetError(
             f"job {record['id']} has no running ranks to trace (it is {record['state']}); "
@@ -66,10 +65,9 @@ def _running_attempt(record: Document) -> int:
     return int(record["attempts"][-1]["number"])
 
 
-def _ask(connection: Connection, record: Document, steps: int, rank: int | None) -> str:
+def _ask(backend: Backend, record: JobRecord, steps: int, rank: int | None) -> str:
     from fleet.model.attempts import TraceRequest
     from fleet.model.events import TraceAsked
-    from fleet.store.jobs import inbox
 
     if rank is not None and rank >= record["spec"]["workers"]:
         raise SpecError(f"rank {rank} of job {record['id']} is a helper, which cannot be traced")
@@ -77,8 +75,7 @@ def _ask(connection: Connection, record: Document, steps: int, rank: int | None)
     if rank is not None and rank >= size:
         raise SpecError(f"job {record['id']} has no rank {rank} now; its last is {size - 1}")
     request = TraceRequest(os.urandom(8).hex(), steps, rank)
-    with connection.using() as redis:
-        inbox.send(redis, TraceAsked(record["id"], attempt, request))
+    backend.request(TraceAsked(record["id"], attempt, request))
     return request.id
 
 

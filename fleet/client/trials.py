@@ -4,14 +4,16 @@ import math
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import Self
 
 from fleet.client import views
+from fleet.client.backend import Backend
+from fleet.client.follow import read_rows
 from fleet.model import layout
 from fleet.model.metrics import as_number, by_name, flatten, score
+from fleet.model.records import FailureRecord, JobRecord
 from fleet.store.documents import Document
-from fleet.store.jobs.history import FINISHED, History
-from fleet.store.objects.storage import open_storage
+from fleet.store.jobs.history import FINISHED
 from fleet.system import terminal
 
 
@@ -27,7 +29,7 @@ class TrialRecord:
     state: str = "queued"
     stopped: bool = False
     """The scheduler or the time budget cut it short."""
-    error: Document | None = None
+    error: FailureRecord | None = None
     last: Document = field(default_factory=dict)
     score: float | None = None
     """Its last value of the sweep's metric, if that can be ranked, with higher being better."""
@@ -46,7 +48,7 @@ class TrialRecord:
 
 
 class Table:
-    def __init__(self, record: Document, *, histories: bool = False) -> None:
+    def __init__(self, record: JobRecord, *, histories: bool = False) -> None:
         sweep = (record["spec"] or {}).get("sweep") or {"metric": None, "mode": None, "trials": 1}
         self.metric: str | None = sweep["metric"]
         self.mode: str | None = sweep["mode"]
@@ -56,15 +58,15 @@ class Table:
         self._by_job: dict[str, TrialRecord] = {}
 
     @classmethod
-    def read(cls, redis: Any | None, record: Document, *, histories: bool = False, own: bool = True) -> Self:
+    def read(cls, backend: Backend, record: JobRecord, *, histories: bool = False, own: bool = True) -> Self:
         """From the journals of the sweeps that this one restores and, with `own`, from its own."""
-        table, history = cls(record, histories=histories), History(redis, lambda: open_storage(record["home"]))
+        table = cls(record, histories=histories)
         for run in (*record["spec"]["sweep"]["earlier"], *[record["id"]] * own):
-            table.add(history.rows(run, "results"))
+            table.add(read_rows(backend, run, "results", record["home"]))
         return table
 
     @classmethod
-    def of_one(cls, record: Document, last_report: Document | None) -> Self:
+    def of_one(cls, record: JobRecord, last_report: Document | None) -> Self:
         """For a job that is no sweep."""
         table, status, spec = cls(record), views.status(record), record["spec"] or {}
         config = status["trial"]["config"] if status["trial"] else spec.get("params", {})

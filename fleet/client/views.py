@@ -1,11 +1,11 @@
 """Stored records and rows, in the shapes that `--json` and the Python API promise."""
 
 import json
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Mapping
 
 from fleet.client import metric_rows
 from fleet.model import resources
+from fleet.model.records import AttemptRecord, FailureRecord, JobRecord, NodeRecord
 from fleet.store.documents import Document
 from fleet.store.jobs import names
 
@@ -16,7 +16,7 @@ TAKES_WORK = ("ready", "suspect")
 """A node's states."""
 
 
-def status(record: Document) -> Document:
+def status(record: JobRecord) -> Document:
     spec = record["spec"] or {}
     return {
         **summary(record),
@@ -31,7 +31,7 @@ def status(record: Document) -> Document:
     }
 
 
-def summary(record: Document) -> Document:
+def summary(record: JobRecord) -> Document:
     spec = record["spec"] or {}
     return {
         "id": record["id"],
@@ -64,7 +64,7 @@ def size(job: Document) -> str:
     return f"{job['min_workers']}:{job['workers']}" if job["min_workers"] else str(job["workers"])
 
 
-def node(record: Document) -> Document:
+def node(record: NodeRecord) -> Document:
     info = record["info"]
     state, reason = _condition(record)
     return {
@@ -82,7 +82,7 @@ def node(record: Document) -> Document:
     }
 
 
-def _condition(record: Document) -> tuple[str, str]:
+def _condition(record: NodeRecord) -> tuple[str, str]:
     info, closure = record["info"], record.get("closure")
     if record["state"] != "ready":
         return record["state"], record["reason"] + (f"; it is {closure['kind']}" if closure else "")
@@ -98,9 +98,8 @@ def _condition(record: Document) -> tuple[str, str]:
 
 
 def checkpoint(manifest: Document) -> Document:
-    shown = ("id", "job_id", "attempt", "index", "path", "time", "metrics", "ranks")
     return {
-        **{key: manifest[key] for key in shown},
+        **_pick(manifest, "id", "job_id", "attempt", "index", "path", "time", "metrics", "ranks"),
         "size": sum(file["size"] for file in manifest["files"]),
         "files": [file["path"] for file in manifest["files"]],
     }
@@ -111,7 +110,7 @@ def metrics(rows: Iterable[Document]) -> list[Document]:
     return metric_rows.listed(rows)
 
 
-def _attempt(attempt: Document, spec: Document) -> Document:
+def _attempt(attempt: AttemptRecord, spec: Document) -> Document:
     failures = attempt["failures"]
     if attempt["ended_at"] is None:
         state = "running"
@@ -128,7 +127,7 @@ def _attempt(attempt: Document, spec: Document) -> Document:
         "size": attempt.get("size") or len(attempt["ranks"]),
         "nodes": list(dict.fromkeys(rank["node"] for rank in attempt["ranks"])),
         "ranks": [
-            {"rank": number, **{key: rank[key] for key in ("node", "pid", "gpus", "exit_code")}}
+            {"rank": number, **_pick(rank, "node", "pid", "gpus", "exit_code")}
             for number, rank in enumerate(attempt["ranks"])
         ],
         "checkpoint": origin["path"] if origin else start,
@@ -147,8 +146,8 @@ def _spec(spec: Document) -> Document | None:
     return shown or None
 
 
-def _driver(driver: Document | None) -> Document | None:
-    return driver and {key: driver["ranks"][0][key] for key in ("node", "pid")}
+def _driver(driver: AttemptRecord | None) -> Document | None:
+    return {"node": driver["ranks"][0]["node"], "pid": driver["ranks"][0]["pid"]} if driver else None
 
 
 def _trial(trial: Document | None) -> Document | None:
@@ -164,8 +163,12 @@ def _stall(stall: Document | None) -> Document | None:
     }
 
 
-def error(failure: Document | None) -> dict[str, Any] | None:
-    return failure and {key: failure[key] for key in ("rank", "node", "type", "message", "traceback", "exit_code")}
+def error(failure: FailureRecord | None) -> Document | None:
+    return _pick(failure, "rank", "node", "type", "message", "traceback", "exit_code") if failure else None
+
+
+def _pick(record: Mapping[str, object], *names: str) -> Document:
+    return {name: record[name] for name in names}
 
 
 def unplaceable(reason: str) -> bool:

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 
 from fleet.model import resources
 from fleet.model.errors import SpecError
+from fleet.model.records import AttemptRecord, JobRecord, RankRecord
 from fleet.profiling import diagnosis
 from fleet.store.documents import Document
 
@@ -14,23 +15,25 @@ _TRAFFIC = ("received", "sent", "loopback")
 _TOTALS = ("wall_s", "cpu_s", "peak_memory", "peak_rss", "disk_read", "disk_written", "first_step_s")
 
 
-def choose_attempt(record: Document, number: int | None) -> Document | None:
+def choose_attempt(record: JobRecord, number: int | None) -> AttemptRecord | None:
     """By default the latest, which a job that has not started lacks."""
-    attempts: dict[int, Document] = {attempt["number"]: attempt for attempt in record["attempts"]}
+    attempts = {attempt["number"]: attempt for attempt in record["attempts"]}
     if number is not None and number not in attempts:
         known = f"it has {min(attempts)} to {max(attempts)}" if attempts else "it has none"
         raise SpecError(f"job {record['id']} has no attempt {number}; {known}")
     return attempts.get(max(attempts, default=0) if number is None else number)
 
 
-def check_rank(record: Document, rank: int | None) -> None:
+def check_rank(record: JobRecord, rank: int | None) -> None:
     spec = record["spec"] or {}
     count = spec.get("workers", 0) + len(spec.get("helpers", ()))
     if rank is not None and not 0 <= rank < count:
         raise SpecError(f"job {record['id']} has no rank {rank}; its ranks are 0 to {max(0, count - 1)}")
 
 
-def view(record: Document, attempt: Document | None, rows: Iterable[Document], only: int | None = None) -> Document:
+def view(
+    record: JobRecord, attempt: AttemptRecord | None, rows: Iterable[Document], only: int | None = None
+) -> Document:
     """`rows` are those of the profile and the results. Findings compare all ranks, even if `only` one is shown."""
     found: dict[tuple[str, object], list[Document]] = defaultdict(list)
     placed = attempt["ranks"] if attempt else []
@@ -38,7 +41,7 @@ def view(record: Document, attempt: Document | None, rows: Iterable[Document], o
         if attempt and attempt.get("size") and row["kind"] == "started" and row["attempt"] == attempt["number"]:
             # The record has only an old attempt's first ranks.
             others = row.get("nodes", [])[len(placed) : row["world_size"]]
-            placed = [*placed, *({**placed[0], "node": node, "exit_code": None} for node in others)]
+            placed = [*placed, *(placed[0] | {"node": node, "exit_code": None} for node in others)]
         if attempt and row["kind"] in ("sample", "usage", "network", "trace") and row["attempt"] == attempt["number"]:
             found[row["kind"], row.get("rank", row.get("node"))].append(row)
     ranks = [
@@ -68,7 +71,7 @@ def _in_order(rows: list[Document]) -> list[Document]:
     return sorted({row["time"]: row for row in rows}.values(), key=lambda row: row.get("wall_s", row["time"]))
 
 
-def _rank(number: int, placed: Document, samples: list[Document], totals: list[Document]) -> Document:
+def _rank(number: int, placed: RankRecord, samples: list[Document], totals: list[Document]) -> Document:
     last = (totals or samples or [{}])[-1]
     reserved = resources.to_amounts(placed["resources"])
     return {

@@ -6,7 +6,7 @@ An id may be any printable text, `..` and slashes included, so it travels in the
 import contextlib
 import io
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Annotated, Literal
 
 from fastapi import FastAPI, Query, Request, Response
@@ -15,30 +15,32 @@ from fastapi.responses import HTMLResponse, PlainTextResponse
 from fastapi.staticfiles import StaticFiles
 from starlette.types import ASGIApp
 
-from fleet.client import pages, views
-from fleet.client.connection import Connection, Defaults
+from fleet.client import views
+from fleet.client.backend import Backend
 from fleet.client.display import trial_table
 from fleet.client.job import Job
 from fleet.client.trials import Table
 from fleet.model import layout, limits
 from fleet.model.errors import FleetError, JobNotFoundError, SpecError, StorageError, UnavailableError
+from fleet.model.records import JobRecord
 from fleet.server import queries, sweeps
 from fleet.server.auth import Access
 from fleet.server.middleware import STATIC, Guarded
-from fleet.server.passive_connection import Onlooker
 from fleet.store.documents import Document
 from fleet.store.jobs.history import is_sweep
 from fleet.system import terminal
-from fleet.system.settings import Settings
 
 JobId = Annotated[str, Query(alias="id", min_length=1, max_length=2 * limits.ID_LENGTH)]
 Count = Annotated[int | None, Query(ge=0)]
+Starting = Callable[[], contextlib.AbstractContextManager[Backend]]
 
 _STATUSES = {JobNotFoundError: 404, SpecError: 400, UnavailableError: 503, StorageError: 503, FleetError: 409}
 _READING_S = 1.0
+_JOBS_A_PAGE = 50
 
 
-def create(settings: Settings, access: Access) -> ASGIApp:
+def create(fleet: Backend, starting: Starting, access: Access) -> ASGIApp:
+    """`fleet` never starts a stopped local fleet. `starting` lends a backend that does."""
     app = FastAPI(openapi_url=None, docs_url=None, redoc_url=None, redirect_slashes=False)
     app.mount("/static", StaticFiles(directory=STATIC))
     for path in ("/", "/queue", "/nodes", "/job"):
@@ -46,14 +48,13 @@ def create(settings: Settings, access: Access) -> ASGIApp:
     app.get("/healthz")(_alive)
     app.exception_handler(FleetError)(_explain)
     app.exception_handler(RequestValidationError)(_explain_query)
-    fleet = Onlooker(settings)
     _add_fleet_routes(app, fleet)
-    _add_job_routes(app, fleet)
+    _add_job_routes(app, fleet, starting)
     _add_sweep_routes(app, fleet)
     return Guarded(app, access)
 
 
-def _add_fleet_routes(app: FastAPI, fleet: Onlooker) -> None:
+def _add_fleet_routes(app: FastAPI, fleet: Backend) -> None:
     @app.get("/api/fleet")
     def condition() -> Response:
         return _json(queries.condition(fleet))
@@ -61,30 +62,27 @@ def _add_fleet_routes(app: FastAPI, fleet: Onlooker) -> None:
     @app.get("/api/stopped")
     def stopped() -> Response:
         """Asks nothing of storage, so that a job can be cancelled while that hangs."""
-        return _json({"stopped": fleet.stopped})
+        return _json({"stopped": fleet.info().stopped})
 
     @app.get("/api/jobs")
     def jobs(before: str | None = None) -> Response:
-        with fleet.history() as history:
-            page, stopped = pages.jobs(history, before=before), fleet.stopped
-        return _json({**page, "jobs": [views.as_it_stands(job, stopped) for job in page["jobs"]]})
+        page, stopped = fleet.newest_jobs(_JOBS_A_PAGE, before), fleet.info().stopped
+        found = [views.as_it_stands(views.summary(record), stopped) for record in page.records]
+        return _json({"jobs": found, "next": page.next})
 
     @app.get("/api/queue")
     def queue() -> Response:
-        with fleet.using(start=False) as redis:
-            return _json({**queries.waiting(redis), "stopped": redis is None})
+        return _json({**queries.waiting(fleet), "stopped": fleet.info().stopped})
 
     @app.get("/api/nodes")
     def nodes() -> Response:
-        with fleet.using(start=False) as redis, fleet.history() as history:
-            return _json({**queries.nodes(redis, history), "stopped": redis is None})
+        return _json({**queries.nodes(fleet), "stopped": fleet.info().stopped})
 
 
-def _add_job_routes(app: FastAPI, fleet: Onlooker) -> None:
+def _add_job_routes(app: FastAPI, fleet: Backend, starting: Starting) -> None:
     @app.get("/api/job")
     def job(job_id: JobId) -> Response:
-        with fleet.history() as history:
-            return _json(queries.job(history.record(history.find(job_id)), fleet.stopped))
+        return _json(queries.job(fleet.get(fleet.find(job_id)), fleet.info().stopped))
 
     @app.get("/api/story")
     def story(job_id: JobId) -> Response:
@@ -93,8 +91,7 @@ def _add_job_routes(app: FastAPI, fleet: Onlooker) -> None:
     @app.get("/api/curves")
     def curves(job_id: JobId, name: str = "") -> Response:
         _record(fleet, job_id, sweep=False)
-        with fleet.history() as history:
-            return _json(queries.curves(pages.curves(history, job_id), name))
+        return _json(queries.curves(fleet.results_summary(job_id)["curves"], name))
 
     @app.get("/api/log")
     def log(
@@ -104,17 +101,9 @@ def _add_job_routes(app: FastAPI, fleet: Onlooker) -> None:
         before: str | None = None,
         after: str | None = None,
     ) -> Response:
-        with fleet.history() as history:
-            page = pages.log(history, job_id, rank=rank, lines=lines, before=before, after=after)
-            bars = pages.unfinished(history, history.record(job_id), rank)
-        return _json(
-            {
-                "lines": _lines(page["rows"]),
-                "unfinished": _lines(bars),
-                "before": page["before"],
-                "after": page["after"],
-            }
-        )
+        page, bars = fleet.log_page(job_id, rank, lines, before, after), fleet.partial_lines(job_id, rank)
+        places = {"before": page["before"], "after": page["after"]}
+        return _json({"lines": _lines(page["rows"]), "unfinished": _lines(bars), **places})
 
     @app.get("/api/checkpoints")
     def checkpoints(job_id: JobId) -> Response:
@@ -128,18 +117,18 @@ def _add_job_routes(app: FastAPI, fleet: Onlooker) -> None:
     @app.post("/api/actions/{action}")
     def act(action: Literal["cancel", "pause", "resume"], job_id: JobId, start: bool = False) -> Response:
         """With `start`, the user has agreed to a stopped local fleet being started for this, as the CLI would."""
-        with contextlib.closing(Connection(fleet.settings, Defaults())) as client:
-            getattr(Job(job_id, client if start else fleet), action)()
+        with starting() if start else contextlib.nullcontext(fleet) as backend:
+            getattr(Job(job_id, backend), action)()
         return _json({})
 
 
-def _add_sweep_routes(app: FastAPI, fleet: Onlooker) -> None:
+def _add_sweep_routes(app: FastAPI, fleet: Backend) -> None:
     tables = sweeps.Tables()
 
     @contextlib.contextmanager
     def table_of(job_id: str, patience_s: float) -> Iterator[tuple[Table, bool]]:
         record = _record(fleet, job_id, sweep=True)
-        with fleet.using(start=False) as redis, tables.open(redis, record, patience_s) as found:
+        with tables.open(fleet, record, patience_s) as found:
             yield found
 
     @app.get("/api/trials")
@@ -158,9 +147,8 @@ def _add_sweep_routes(app: FastAPI, fleet: Onlooker) -> None:
         return Response(file.getvalue().encode(errors="backslashreplace"), headers=headers, media_type="text/csv")
 
 
-def _record(fleet: Onlooker, job_id: str, *, sweep: bool | None = None) -> Document:
-    with fleet.history() as history:
-        record = history.record(job_id)
+def _record(fleet: Backend, job_id: str, *, sweep: bool | None = None) -> JobRecord:
+    record = fleet.get(job_id)
     if sweep not in (None, is_sweep(record)):
         raise SpecError(f"job {job_id} is {'no sweep' if sweep else 'a sweep; ask this of one of its trials'}")
     return record

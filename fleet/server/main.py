@@ -9,6 +9,7 @@ import uvicorn
 from fleet.model.errors import FleetError, SpecError
 from fleet.server import app
 from fleet.server.auth import Access
+from fleet.server.passive_connection import PassiveBackend
 from fleet.store.redis.address import Address
 from fleet.system import logs, network
 from fleet.system.settings import Settings
@@ -31,8 +32,9 @@ def serve(host: str, port: int) -> None:
         raise FleetError(f"cannot listen on {host!r}, port {port}: {error}; choose another --host or --port") from None
     logs.configure(service="ui")
     access = Access(token, host if loopback else None) if token else Access.for_owner(host)
+    backend = PassiveBackend(settings)
     config = uvicorn.Config(
-        app.create(settings, access),
+        app.create(backend, backend.starting, access),
         log_config=None,
         access_log=False,
         server_header=False,

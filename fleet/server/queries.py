@@ -4,19 +4,18 @@ import contextlib
 import json
 import os
 from collections import defaultdict
-from typing import Any
 
-from fleet.client import queue, views
+from fleet.client import views
+from fleet.client.backend import Backend
 from fleet.model import limits, resources
 from fleet.model.errors import FleetError, MissingObjectError, StorageError
-from fleet.server.passive_connection import Onlooker
+from fleet.model.records import JobRecord
 from fleet.store import documents
 from fleet.store.checkpoints import manifests
 from fleet.store.documents import Document
-from fleet.store.jobs.history import History, is_sweep
+from fleet.store.jobs.history import is_sweep
 from fleet.store.objects.storage import open_storage
 from fleet.store.objects.transfers import in_parallel
-from fleet.store.redis import keys, presence
 
 _MOST_ROWS = 500
 _CHECKPOINTS = 50
@@ -26,29 +25,26 @@ _RANKS_DRAWN = 8
 _RANKS_LISTED = 256
 
 
-def condition(fleet: Onlooker) -> Document:
-    problems = []
+def condition(fleet: Backend) -> Document:
+    problems, local = [], fleet.info().local
     try:
-        with fleet.using(start=False) as redis:
-            if redis and not fleet.local and not any(each["leading"] for each in presence.coordinators(redis)):
-                problems.append(
-                    "no coordinator is leading, so no job starts or changes state; start `fleet coordinator`"
-                )
-        storage = fleet.storage()
-        if not (fleet.local or "://" in storage.url or os.path.isdir(storage.url)):
+        if not (local or fleet.has_leader()):
+            problems.append("no coordinator is leading, so no job starts or changes state; start `fleet coordinator`")
+        storage = open_storage(fleet.storage_url())
+        if not (local or "://" in storage.url or os.path.isdir(storage.url)):
             raise StorageError(f"the storage folder {storage.url} is not on this machine; mount it")
         with contextlib.suppress(MissingObjectError):
             storage.get(".probe")
     except FleetError as error:
         problems.append(describe(error))
-    return {"stopped": fleet.stopped, "problems": problems}
+    return {"stopped": fleet.info().stopped, "problems": problems}
 
 
 def describe(error: FleetError) -> str:
     return f"storage is failing: {error}" if isinstance(error, StorageError) else str(error)
 
 
-def job(record: Document, stopped: bool) -> Document:
+def job(record: JobRecord, stopped: bool) -> Document:
     status = views.status(record)
     spec = status.pop("spec") or {}
     config = status["trial"].pop("config") if status["trial"] else spec.get("params")
@@ -68,8 +64,8 @@ def job(record: Document, stopped: bool) -> Document:
     }
 
 
-def waiting(redis: Any | None) -> Document:
-    found = queue.waiting(redis)
+def waiting(fleet: Backend) -> Document:
+    found = fleet.queue()
     places: dict[str, int] = defaultdict(int)
     for entry in found:
         entry["place"] = None
@@ -79,17 +75,17 @@ def waiting(redis: Any | None) -> Document:
     return {"jobs": found[:_MOST_ROWS], "total": len(found)}
 
 
-def nodes(redis: Any | None, history: History) -> Document:
+def nodes(fleet: Backend) -> Document:
     """Those in trouble come first. The totals are of the nodes that are there."""
-    running = _running(redis)
+    running = defaultdict(list, fleet.jobs_by_node())
     found = [
         {
             **views.node(record),
             "cards": [used / resources.UNIT for used in record["gpu_used"]],
-            "jobs": running[record["info"]["name"]][:_JOBS_A_NODE],
+            "jobs": [{"id": job_id, "name": name} for job_id, name in running[record["info"]["name"]][:_JOBS_A_NODE]],
             "job_count": len(running[record["info"]["name"]]),
         }
-        for record in history.nodes()
+        for record in fleet.nodes()
     ]
     found.sort(key=lambda node: (node["state"] == "left", node["state"] == "ready"))
     present = [node for node in found if node["state"] not in ("lost", "left")]
@@ -114,7 +110,7 @@ def curves(found: list[Document], wanted: str) -> Document:
     }
 
 
-def checkpoints(record: Document) -> Document:
+def checkpoints(record: JobRecord) -> Document:
     """The newest, without reading the other manifests."""
     root = open_storage(record["root"])
     listed = root.describe_folder("manifests")
@@ -140,23 +136,6 @@ def profile(found: Document) -> Document:
         "rank_count": len(ranks),
         "drawn": min(len(ranks), _RANKS_DRAWN),
     }
-
-
-def _running(redis: Any | None) -> dict[str, list[Document]]:
-    """By node."""
-    found: dict[str, list[Document]] = defaultdict(list)
-    if redis is None:
-        return found
-    names = sorted(keys.record(job_id.decode()) for job_id in redis.smembers(keys.ACTIVE))
-    for start in range(0, len(names), 1000):
-        # Most of a long queue need not be parsed.
-        for record in (
-            json.loads(data) for data in redis.mget(names[start : start + 1000]) if b"ranks" in (data or b"")
-        ):
-            for attempt in (each for each in record["attempts"][-1:] if each["ended_at"] is None):
-                for node in {rank["node"] for rank in attempt["ranks"]}:
-                    found[node].append({"id": record["id"], "name": views.summary(record)["name"]})
-    return found
 
 
 def _text(value: object) -> str:

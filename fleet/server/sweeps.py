@@ -9,12 +9,12 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
+from fleet.client.backend import Backend
 from fleet.client.trials import Table, TrialRecord
 from fleet.model.metrics import by_name, flatten
+from fleet.model.records import JobRecord
 from fleet.store.documents import Document
-from fleet.store.feeds import segments
 from fleet.store.jobs.history import FINISHED
-from fleet.store.objects.storage import open_storage
 
 TRIALS_SHOWN = 50
 _SWEEPS_KEPT = 8
@@ -33,16 +33,15 @@ class _Reading:
         self.lock = threading.Lock()
         self.table: Table | None = None
 
-    def advance(self, redis: Any | None, record: Document, patience_s: float) -> tuple[Table, bool]:
+    def advance(self, backend: Backend, record: JobRecord, patience_s: float) -> tuple[Table, bool]:
         """The table, and whether it has caught up."""
         deadline = time.monotonic() + patience_s
-        reader = segments.Reader(redis, lambda: open_storage(record["home"]))
-        if self.table is None or not self._still_holds(reader):
+        if self.table is None or not self._still_holds(backend, record["home"]):
             self.table = Table(record, histories=True)
             self._runs: list[str] = [*record["spec"]["sweep"]["earlier"], record["id"]]
-            self._last: segments.Entry = (0, b"")
+            self._last: tuple[int, bytes] = (0, b"")
         while self._runs:
-            if entries := reader.page(self._runs[0], "results", self._last[0]):
+            if entries := backend.read(self._runs[0], "results", self._last[0], record["home"]):
                 self.table.add(row for _, data in entries for row in json.loads(data))
                 self._last = entries[-1]
                 _thin(self.table)
@@ -54,10 +53,10 @@ class _Reading:
                 break
         return self.table, True
 
-    def _still_holds(self, reader: segments.Reader) -> bool:
+    def _still_holds(self, backend: Backend, home: str) -> bool:
         """A Redis that has lost its last writes gives their numbers to other entries."""
         number = self._last[0]
-        return not number or reader.page(self._runs[0], "results", number - 1)[:1] == [self._last]
+        return not number or backend.read(self._runs[0], "results", number - 1, home)[:1] == [self._last]
 
 
 class Tables:
@@ -65,11 +64,11 @@ class Tables:
         self._reading = functools.lru_cache(_SWEEPS_KEPT)(lambda job_id, submitted_at: _Reading())
 
     @contextlib.contextmanager
-    def open(self, redis: Any | None, record: Document, patience_s: float = math.inf) -> Iterator[tuple[Table, bool]]:
+    def open(self, backend: Backend, record: JobRecord, patience_s: float = math.inf) -> Iterator[tuple[Table, bool]]:
         """The table, which is the caller's alone within the block, and whether it has caught up."""
         reading = self._reading(record["id"], record["submitted_at"])
         with reading.lock:
-            yield reading.advance(redis, record, patience_s)
+            yield reading.advance(backend, record, patience_s)
 
 
 def view(table: Table, sort: str | None, descending: bool, start: int, metric: str | None) -> Document:

@@ -16,6 +16,7 @@ from fleet.data.iterator import Seat
 from fleet.data.shard import Shard, role_of
 from fleet.model.errors import SpecError
 from fleet.store import documents
+from fleet.store.objects.storage import open_storage
 from fleet.system.step_timer import WATCH
 from fleet.train import session as sessions
 from fleet.train import upgrades
@@ -49,12 +50,13 @@ class Ingest:
                 raise DataError(f"dataset {name!r} has no rows; check its files and filters")
         if type(self._config).configure is DataConfig.configure:
             self._config.configure(self._datasets, ranks, None, None)
-        shipped, fleet = copy.copy(self), connection.current()
-        with fleet.using():
-            shipped._datasets = {
-                name: of_plan(dataset._counted().stored(fleet.storage()), dataset.context)
-                for name, dataset in self._datasets.items()
-            }
+        shipped, backend = copy.copy(self), connection.current()
+        backend.connect()
+        storage = open_storage(backend.storage_url())
+        shipped._datasets = {
+            name: of_plan(dataset._counted().stored(storage), dataset.context)
+            for name, dataset in self._datasets.items()
+        }
         self._config.set_train_total_resources(ranks * scaling.num_cpus_per_worker, ranks * scaling.num_gpus_per_worker)
         return shipped
 

@@ -9,11 +9,13 @@ from pathlib import Path
 from typing import Any
 
 from fleet.client import result as results
+from fleet.client.backend import Backend
 from fleet.client.checkpoint import Checkpoint
 from fleet.client.display import trial_table
 from fleet.client.trials import Table, TrialRecord
 from fleet.model.errors import SpecError, TrainingFailedError, TuneError
 from fleet.model.metrics import by_name, flatten, rankable
+from fleet.model.records import JobRecord
 from fleet.store.documents import Document
 from fleet.store.jobs.history import FINISHED, History
 from fleet.store.objects.storage import open_storage
@@ -46,7 +48,7 @@ class _LazyObjects:
 class TrialResult(results.Result):
     """A `Result` that also has `config`, `trial_id`, `job_id` and `state`. Storage is read on first use."""
 
-    def __init__(self, trial: TrialRecord, sweep: Document, objects: _LazyObjects) -> None:
+    def __init__(self, trial: TrialRecord, sweep: JobRecord, objects: _LazyObjects) -> None:
         self._trial, self._sweep, self._objects = trial, sweep, objects
         self.trial_id, self.state, self.path = trial.id, trial.state, trial.path or ""
         self.job_id, self.metrics_history = trial.job, trial.history
@@ -59,7 +61,7 @@ class TrialResult(results.Result):
     @functools.cached_property
     def error(self) -> TrainingFailedError | None:  # type: ignore[override]
         error = self._trial.error
-        return results.error_of({"outcome": "failed", "error": error, "attempts": [{"failures": [error]}]})
+        return results.training_error(error, [error]) if error else None
 
     @functools.cached_property
     def config(self) -> dict[str, Any]:
@@ -106,8 +108,8 @@ class TrialResult(results.Result):
 class ResultGrid:
     """A sequence of each trial's result, in the order in which the trials were made."""
 
-    def __init__(self, record: Document, redis: Any | None, space: Callable[[], Mapping[str, Any]]) -> None:
-        self._table = Table.read(redis, record, histories=True)
+    def __init__(self, record: JobRecord, backend: Backend, space: Callable[[], Mapping[str, Any]]) -> None:
+        self._table = Table.read(backend, record, histories=True)
         self.experiment_path: str = record["root"]
         objects = _LazyObjects(space)
         self._results = [TrialResult(trial, record, objects) for trial in self._table.trials.values()]

@@ -8,15 +8,16 @@ from collections.abc import Mapping
 from typing import Any, Self
 
 from fleet.client import connection
+from fleet.client.backend import Backend
 from fleet.client.display import console
 from fleet.client.job import Job, get_job
 from fleet.client.result import describe
 from fleet.model import layout
 from fleet.model.errors import FleetError, JobNotFoundError, SpecError, TuneError
-from fleet.store.documents import DamagedError, Document
-from fleet.store.jobs.history import FINISHED, History, is_sweep
+from fleet.model.records import JobRecord
+from fleet.store.documents import DamagedError
+from fleet.store.jobs.history import is_sweep
 from fleet.store.objects.storage import open_storage
-from fleet.store.redis import keys
 from fleet.system import pickles
 from fleet.system.settings import absolute
 from fleet.train.config import RunConfig, refuse
@@ -139,7 +140,7 @@ class Tuner:
         if replaces and self._run.verbose:
             console.say(f"{record['root']} held an earlier sweep; this is a new one, and Tuner.restore continues one")
         self._root, self._job_id = record["root"], job.id
-        return SweepJob(job.id, job._connection)
+        return SweepJob(job.id, job._backend)
 
     def fit(self) -> ResultGrid:
         """Run to the end, showing progress. Raises `TuneError` if the sweep fails; a failed trial is only a result.
@@ -156,7 +157,7 @@ class Tuner:
             results = job.result(raise_on_error=False)
         record = job._record()
         failures = self._run.failure_config
-        quietly = failures and failures.fail_fast is True and (record["error"] or {}).get("type") == "FailFastError"
+        quietly = failures and failures.fail_fast is True and _error_type(record) == "FailFastError"
         if not (_ran_to_its_end(record) or quietly):
             raise _error_of(record) from next(iter(results.errors), None)
         if results.errors and self._run.verbose:
@@ -177,7 +178,7 @@ class Tuner:
         space, shape = packaging.space_for(self._bound, self._space), packaging.shape_of(self._bound)
         packaging.try_out(define(space, self._tuning or TuneConfig(), self._run, shape), command)
 
-    def _changes(self, record: Document) -> list[str]:
+    def _changes(self, record: JobRecord) -> list[str]:
         """How this Tuner's constants differ from those of the sweep that it restores. What is searched must not."""
         from fleet.tune.runtime import packaging
 
@@ -201,22 +202,19 @@ class Tuner:
                 "change that sweep with Tuner.restore"
             )
 
-    def _has_work_left(self, record: Document) -> bool:
+    def _has_work_left(self, record: JobRecord) -> bool:
         reruns_failures = self._restoring and self._restoring["errored"] and _results(record).errors
         return bool(not _ran_to_its_end(record) or self._tuning or reruns_failures)
 
-    def _still_going(self, record: Document) -> SweepJob | None:
-        current = connection.current()
-        with current.using() as redis:
-            if not (
-                redis.exists(keys.record(record["id"]))
-                and Job(record["id"], current)._record()["state"] not in FINISHED
-            ):
-                return None
+    def _still_going(self, record: JobRecord) -> SweepJob | None:
+        backend = connection.current()
+        backend.connect()
+        if not backend.is_live(record["id"]):
+            return None
         if self._restoring != {"resume_unfinished": True, "errored": None} or self._tuning or self._changes(record):
             raise TuneError(f"{record['id']} has not ended, so it cannot be changed; wait for it, or cancel it first")
         console.say(f"{record['id']} is still going, so it is followed as it is")
-        return SweepJob(record["id"], current)
+        return SweepJob(record["id"], backend)
 
 
 def _locate(path: str | os.PathLike[str]) -> tuple[str, str | None]:
@@ -237,7 +235,7 @@ def _locate(path: str | os.PathLike[str]) -> tuple[str, str | None]:
     return absolute(given), None
 
 
-def _take_name(record: Document, runs: list[str]) -> None:
+def _take_name(record: JobRecord, runs: list[str]) -> None:
     """Make the sweep's root lead to these jobs.
 
     Another sweep may take the name, so each sweep's list of jobs is also kept in the folder of its first job.
@@ -257,7 +255,7 @@ def _folder(home: str, job_id: str) -> str:
     return layout.join(home, layout.job(job_id))
 
 
-def _latest(root: str, job_id: str | None) -> Document:
+def _latest(root: str, job_id: str | None) -> JobRecord:
     """The record of the last job that ran the sweep: its fleet's, or else the copy beside its results."""
     from fleet.store.feeds import journal
 
@@ -267,35 +265,33 @@ def _latest(root: str, job_id: str | None) -> Document:
         if job_id is None:
             raise
         home, runs = root.removesuffix(f"/{layout.job(job_id)}"), []  # The sweep that took its name has been removed.
-    with connection.current().using(start=False) as redis:
-        history = History(redis, lambda: open_storage(home))
-        record = history.record(runs[-1]) if job_id is None or job_id in runs else _last_run(history, home, job_id)
-        return {**record, "home": home, "root": root}
+    backend = connection.current()
+    record = backend.get(runs[-1], home) if job_id is None or job_id in runs else _last_run(backend, home, job_id)
+    return {**record, "home": home, "root": root}
 
 
-def _last_run(history: History, home: str, job_id: str) -> Document:
+def _last_run(backend: Backend, home: str, job_id: str) -> JobRecord:
     """Of a sweep whose name another has taken."""
     from fleet.store.feeds import journal
 
-    record, runs = history.record(job_id), []
+    record, runs = backend.get(job_id, home), []
     with contextlib.suppress(JobNotFoundError):
         runs = journal.read_index(_folder(home, [*record["spec"]["sweep"]["earlier"], job_id][0]))[1]
     for later in reversed(runs[runs.index(job_id) + 1 :] if job_id in runs else []):
         with contextlib.suppress(JobNotFoundError):  # `fleet rm` may have removed it.
-            return history.record(later)
+            return backend.get(later, home)
     return record
 
 
-def _results(record: Document) -> ResultGrid:
-    with connection.current().using(start=False) as redis:
-        return ResultGrid(record, redis, functools.partial(_space, record))
+def _results(record: JobRecord) -> ResultGrid:
+    return ResultGrid(record, connection.current(), functools.partial(_space, record))
 
 
-def _space(record: Document) -> Mapping[str, Any]:
+def _space(record: JobRecord) -> Mapping[str, Any]:
     return _definition(record).space
 
 
-def _definition(record: Document) -> Definition:
+def _definition(record: JobRecord) -> Definition:
     data = open_storage(record["home"]).get(layout.sweep_definition(record["id"]))
     try:
         definition: Definition = pickles.loads(data)[0]
@@ -307,11 +303,15 @@ def _definition(record: Document) -> Definition:
     return definition
 
 
-def _ran_to_its_end(record: Document) -> bool:
-    return record["state"] == "succeeded" or (record["error"] or {}).get("type") == "NoTrialSucceededError"
+def _ran_to_its_end(record: JobRecord) -> bool:
+    return record["state"] == "succeeded" or _error_type(record) == "NoTrialSucceededError"
 
 
-def _error_of(record: Document) -> TuneError:
+def _error_type(record: JobRecord) -> str | None:
+    return record["error"]["type"] if record["error"] else None
+
+
+def _error_of(record: JobRecord) -> TuneError:
     cause = (
         record["error"] and describe({**record["error"], "node": None}).replace("the job failed", "failed", 1).strip()
     )

@@ -45,7 +45,7 @@ def parcel_of(record, **changes):
         "sweep": spec.sweep and spec.sweep.blob,
     }
     blobs = {name: OBJECTS[layout.blob(digest)] for name, digest in digests.items() if digest}
-    return submitting.Parcel(spec, blobs, [])
+    return submitting.PackedJob(spec, blobs, [])
 
 
 def test_a_version_1_function_reads_its_datasets_and_goes_on_from_each_ranks_state(cluster):
@@ -82,7 +82,7 @@ def test_version_1_sweeps_go_on_from_their_snapshots_as_that_version_did(cluster
         job_id = f"sweep-{os.urandom(5).hex()}"
         open_storage(record["home"]).put(layout.sweep_definition(job_id), parcel.blobs["sweep"])
         job = submitting.submit(parcel, job_id, (record["home"], record["root"]))
-        jobs[name] = SweepJob(job.id, job._connection)
+        jobs[name] = SweepJob(job.id, job._backend)
     for name, job in jobs.items():
         assert job.wait(200) == "succeeded", log_of(job)
         # A snapshot that does not load is passed over in silence, and the journal leads to the same trials.

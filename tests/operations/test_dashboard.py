@@ -2,6 +2,7 @@
 
 import contextlib
 import csv
+import dataclasses
 import http.client
 import http.server
 import io
@@ -21,6 +22,7 @@ from playwright.sync_api import expect, sync_playwright
 
 import fleet
 from fleet import tune
+from fleet.client.direct.backend import DirectBackend
 from fleet.client.trials import Table
 from fleet.local.local_fleet import LocalFleet
 from fleet.server import auth, sweeps
@@ -333,6 +335,7 @@ def test_a_long_journal_is_read_once_held_small_and_read_again_if_redis_loses_it
     sweep = {"metric": "loss", "mode": "min", "trials": None, "earlier": []}
     record = {"id": "s", "submitted_at": 0, "state": "running", "home": own.storage, "spec": {"sweep": sweep}}
     add, tables = Table.add, sweeps.Tables()
+    backend = DirectBackend(dataclasses.replace(Settings.load(), redis_url=own.redis.url))
     monkeypatch.setattr(Table, "add", lambda table, rows: add(table, (taken.append(row) or row for row in rows)))
 
     def write(*rows):
@@ -343,7 +346,7 @@ def test_a_long_journal_is_read_once_held_small_and_read_again_if_redis_loses_it
 
     def view(start=0, **options):
         taken.clear()
-        with tables.open(redis, record, **options) as (table, caught_up):
+        with tables.open(backend, record, **options) as (table, caught_up):
             return {**sweeps.view(table, None, False, start, None), "caught_up": caught_up}
 
     for name in map(str, range(70)):

@@ -14,7 +14,7 @@ import fleet
 from fleet.admin.doctor import services
 from fleet.admin.doctor.examination import Examination
 from fleet.admin.doctor.scrubbing import Scrubber
-from fleet.client import administration, connection
+from fleet.client import connection
 from fleet.store.objects.storage import PROBE, open_storage
 from fleet.store.redis import keys
 from tests.harness import Gate, Redis, attempt, cli, run, script, start, until
@@ -186,7 +186,7 @@ def test_each_fault_of_a_node_or_a_leader_is_named_and_the_rest_is_still_checked
     assert report.said("failed")["consumers"].endswith("takes tasks on b")
     assert "could land on b" in report.said("not checked")["all-reduce in default"]
 
-    administration.drain(connection.current(), "b", "new fans", None)
+    connection.current().drain("b", "new fans", None)
     bad.freeze()
     report = examine()
     assert report.said("failed")["heartbeats"].endswith("from b")
@@ -211,7 +211,7 @@ def test_each_fault_of_a_node_or_a_leader_is_named_and_the_rest_is_still_checked
     until(lambda: own.nodes()["a"]["state"] == "ready" and not own.nodes()["a"]["info"]["ailment"])
     assert "b is drained, and its worker is not running" in str(about_nodes("warning"))
     assert not any(each["detail"].startswith("b ") for each in about_nodes("failed"))
-    administration.undrain(connection.current(), "b")
+    connection.current().undrain("b")
     (lost,) = (each for each in about_nodes("failed") if each["detail"].startswith("b is lost: no heartbeat"))
     assert "`fleet forget b`" in lost["fix"]
 

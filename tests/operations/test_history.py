@@ -7,7 +7,7 @@ import random
 import pytest
 
 import fleet
-from fleet.client import pages, queue
+from fleet.client.direct import log_pages
 from fleet.model import layout, limits
 from fleet.model.errors import SpecError
 from fleet.store.feeds import compaction, segments, summaries
@@ -67,13 +67,17 @@ def started(attempt, origin=None):
     return {"kind": "started", "attempt": attempt, "job_id": JOB, "resume_from": origin}
 
 
+def curves_of(history):
+    return list(history.summary(JOB, "results")["curves"].view())
+
+
 def lines_of(rows, rank=None):
     return [line for row in rows if rank in (None, row.get("rank")) for line in row["lines"]]
 
 
 def test_pages_of_a_log_add_up_to_all_of_it_in_either_direction_however_it_is_bound(storage, monkeypatch):
     monkeypatch.setattr(compaction, "_JOINED_BYTES", 3000)
-    monkeypatch.setattr(pages, "_SEARCHED_BYTES", 4000)
+    monkeypatch.setattr(log_pages, "_SEARCHED_BYTES", 4000)
     chance, history = random.Random(0), History(None, lambda: storage)
     entries = [
         [output(chance.randrange(2), *(f'{number}.{row}.{at} "rank": 7,' for at in range(chance.randrange(9))))
@@ -93,20 +97,20 @@ def test_pages_of_a_log_add_up_to_all_of_it_in_either_direction_however_it_is_bo
     assert len(storage.children(layout.job(JOB, "log"))) <= 8
     assert history.summary(JOB, "log")["story"] == [entries[20][-1]]
     for rank in (None, 1, 7, 9):
-        page = pages.log(history, JOB, rank=rank, lines=37)
+        page = log_pages.page(history, JOB, rank=rank, lines=37)
         backward, end = lines_of(page["rows"]), page["after"]
         while page["before"]:
-            page = pages.log(history, JOB, rank=rank, lines=37, before=page["before"])
+            page = log_pages.page(history, JOB, rank=rank, lines=37, before=page["before"])
             assert len(lines_of(page["rows"])) <= 37
             backward[:0] = lines_of(page["rows"])
         forward, cursor = [], "1.0"
         while cursor != end:
-            page = pages.log(history, JOB, rank=rank, lines=37, after=cursor)
+            page = log_pages.page(history, JOB, rank=rank, lines=37, after=cursor)
             forward, cursor = forward + lines_of(page["rows"]), page["after"]
         assert forward == backward == lines_of(rows, rank)
-    assert lines_of(pages.tail(history, JOB, 7, 5)[0]) == ["once"]
+    assert lines_of(log_pages.tail(history, JOB, 7, 5)[0]) == ["once"]
     with pytest.raises(SpecError, match="not a place"):
-        pages.log(history, JOB, before="../x")
+        log_pages.page(history, JOB, before="../x")
 
 
 def test_a_page_fetches_only_the_segments_that_it_shows(folder, monkeypatch):
@@ -117,9 +121,9 @@ def test_a_page_fetches_only_the_segments_that_it_shows(folder, monkeypatch):
         compaction.bind(folder, JOB, feed)
     history = History(None, lambda: folder)
     for read, count in (
-        (lambda: pages.log(history, JOB, lines=2), 1),
-        (lambda: pages.log(history, JOB, rank=1), 2),
-        (lambda: pages.curves(history, JOB), 0),
+        (lambda: log_pages.page(history, JOB, lines=2), 1),
+        (lambda: log_pages.page(history, JOB, rank=1), 2),
+        (lambda: curves_of(history), 0),
     ):
         folder.fetched.clear()
         assert read()
@@ -134,7 +138,7 @@ def test_a_reader_loses_nothing_when_its_segments_are_joined_under_it_or_a_binde
         if len(folder.fetched) == 2:
             compaction.bind(folder.storage, JOB, "log")
 
-    for read in (lambda: history.rows(JOB, "log"), lambda: pages.log(history, JOB)["rows"]):
+    for read in (lambda: history.rows(JOB, "log"), lambda: log_pages.page(history, JOB)["rows"]):
         folder.delete_folder(layout.job(JOB))
         archive(folder, "log", entries)
         folder.fetched, folder.before_get = [], bind_at_the_third_fetch
@@ -144,7 +148,7 @@ def test_a_reader_loses_nothing_when_its_segments_are_joined_under_it_or_a_binde
     archive(folder, "log", entries)  # The parts again, as if the binder had died before it deleted them.
     for summary in (b"{", b'{"version": 2}'):
         folder.put(layout.summary(JOB, "log"), summary)
-        assert lines_of(history.rows(JOB, "log")) == lines_of(pages.log(history, JOB)["rows"]) == expected
+        assert lines_of(history.rows(JOB, "log")) == lines_of(log_pages.page(history, JOB)["rows"]) == expected
     compaction.bind(folder, JOB, "log")
     assert len(folder.children(layout.job(JOB, "log"))) == 1
     assert summaries.load(folder, JOB, "log")["cursor"] == 30
@@ -165,7 +169,7 @@ def test_a_curve_is_short_and_keeps_spikes_rare_metrics_and_what_a_restart_super
     archive(folder, "results", entries[:30])
     compaction.bind(folder, JOB, "results")
     archive(folder, "results", entries[30:], first=31)
-    found = {curve["name"]: curve for curve in pages.curves(history, JOB)}
+    found = {curve["name"]: curve for curve in curves_of(history)}
     assert list(found) == ["loss", "val/loss", "odd", "own"]
     kept, lost, second = found["loss"]["lines"]
     assert [(line["attempt"], line["superseded"]) for line in (kept, lost, second)] == [(1, 0), (1, 1), (2, 0)]
@@ -180,7 +184,7 @@ def test_a_curve_is_short_and_keeps_spikes_rare_metrics_and_what_a_restart_super
     assert found["odd"]["lines"][0]["points"][0][2:] == [None] * 4 + [1]
     assert (found["own"]["rank"], found["own"]["axis"], found["own"]["lines"][0]["points"][0][0]) == (3, "step", 70)
     folder.delete(layout.summary(JOB, "results"))
-    assert pages.curves(history, JOB) == list(found.values())
+    assert curves_of(history) == list(found.values())
 
 
 def test_an_axis_that_does_not_tell_values_apart_gives_way_and_many_metrics_share_the_points(monkeypatch):
@@ -206,10 +210,10 @@ def test_the_list_of_jobs_is_paged_newest_first_across_days(storage):
         record |= {"submitted_at": moment, "finished_at": moment}
         storage.put(layout.job(record["id"], "record.json"), json.dumps(record).encode())
         storage.put(layout.unfinished("f", record["id"]) if number == 5 else layout.listing(record["id"], moment), b"")
-    history, seen, page = History(None, lambda: storage), [], {"next": None}
-    while not seen or page["next"]:
-        page = pages.jobs(history, 2, page["next"])
-        seen += page["jobs"]
+    history, seen, place = History(None, lambda: storage), [], None
+    while not seen or place:
+        records, place = history.newest(2, place)
+        seen += records
     assert [job["submitted_at"] for job in seen] == moments[::-1]
     assert len({job["id"] for job in seen}) == len(moments)
 
@@ -247,9 +251,8 @@ def test_a_real_jobs_long_feeds_are_bound_and_its_pages_agree_with_them(cluster)
     assert len(job.metrics()) == 40_000
     assert [rank["final"] for rank in job.profile()["ranks"]] == [True, True]
     assert fleet.get_job(job.id).trials()[0]["metrics"]["step"] == 19_999
-    with job._connection.history() as history:
-        (curve,) = pages.curves(history, job.id)
-        story = [f"[fleet] {row['text']}" for row in queue.why(redis, history, job.id)["story"]]
+    (curve,) = job._backend.results_summary(job.id)["curves"]
+    story = [f"[fleet] {row['text']}" for row in job.why()["story"]]
     assert (curve["axis"], curve["lines"][0]["points"][-1][0], curve["lines"][0]["points"][0][4]) == ("step", 19_999, 1)
     assert story == [line for line in everything if line.startswith("[fleet]")]
     assert [each["id"] for each in json.loads(cli("jobs", "--last", 2, "--json").stdout)] == [old.id, job.id]

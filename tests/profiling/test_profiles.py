@@ -94,7 +94,7 @@ def test_a_running_rank_is_sampled_with_its_children_and_its_profile_outlives_re
     found = json.loads(cli("profile", job.id, "--json").stdout)
     assert "over the 100 MiB reserved" in found["findings"][0]["message"]
 
-    stored = History(None, job._connection.storage)
+    stored = History(None, job._backend.storage)
     record = stored.record(job.id)
     rows = [*stored.rows(job.id, "profile"), *stored.rows(job.id, "results")]
     assert analysis.view(record, record["attempts"][0], rows) == found
@@ -108,7 +108,7 @@ def test_a_command_that_fails_at_once_has_totals_for_each_attempt_and_stores_no_
         assert (rank["final"], rank["exit_code"], rank["steps"]) == (True, 1, 0)
         assert min(rank["wall_s"], rank["cpu_s"], rank["peak_rss"]) > 0
     sampled = any(job.profile(attempt=number)["ranks"][0]["series"] for number in (1, 2))  # Only on a slow machine.
-    assert bool(segments.archived_length(job._connection.storage(), job.id, "profile")) == sampled
+    assert bool(segments.archived_length(job._backend.storage(), job.id, "profile")) == sampled
     assert "no steps of a torch optimizer" in cli("profile", job.id).stdout
     for wrong, message in (({"attempt": 3}, "no attempt 3; it has 1 to 2"), ({"rank": 1}, "no rank 1")):
         with pytest.raises(SpecError, match=message):
@@ -121,7 +121,7 @@ def test_a_sweep_points_to_its_trials(cluster):
     tune.Tuner(lambda config: None, run_config=tune.RunConfig(name="profiled", verbose=0)).fit()
     (trial,) = (sweep := fleet.get_job("profiled")).profile()["trials"]
     assert fleet.get_job(trial).profile()["ranks"][0]["final"]
-    with sweep._connection.history() as history:
+    with sweep._backend.history() as history:
         assert all(row["kind"] != "usage" for row in history.rows(sweep.id, "results"))
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from fleet.client import administration, connection
+from fleet.client import connection
 from fleet.train import Checkpoint
 from tests.harness import Cluster, Gate, log_of, reported, start, until
 from tests.harness.proxy import Proxy
@@ -36,7 +36,7 @@ def own(_two_nodes, monkeypatch):
     _two_nodes.proxy.rule = lambda *_: None
     until(_two_nodes.is_idle)
     for name in "ab":
-        administration.undrain(connection.current(), name)
+        connection.current().undrain(name)
 
 
 def nodes(job):

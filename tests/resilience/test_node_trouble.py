@@ -14,7 +14,7 @@ import psutil
 import pytest
 
 import fleet
-from fleet.client import administration, connection
+from fleet.client import connection
 from fleet.store.redis import keys
 from tests.harness import Cluster, Gate, attempt, gone, log_of, pids, reported, run, script, start, until
 from tests.harness.processes import free_port
@@ -56,7 +56,7 @@ def own(_two_nodes, monkeypatch):
     assert all(worker.alive for worker in own.workers.values())
     until(lambda: not own.redis.client.exists(keys.PLANS) and not own.nodes()["a"]["info"]["ailment"])
     for name in own.workers:
-        administration.undrain(connection.current(), name)
+        connection.current().undrain(name)
 
 
 def seen_by_a(own, path):
@@ -65,9 +65,9 @@ def seen_by_a(own, path):
 
 @contextlib.contextmanager
 def only_a(own):
-    administration.drain(connection.current(), "b", "", None)
+    connection.current().drain("b", "", None)
     yield
-    administration.undrain(connection.current(), "b")
+    connection.current().undrain("b")
 
 
 def start_on_a(own, source, **options):

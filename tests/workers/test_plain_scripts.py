@@ -168,7 +168,7 @@ def test_a_checkpoint_folder_that_nodes_share_is_put_back_once_and_loses_nothing
     spec = {"command": ["python", script(source), folder], "working_dir": os.getcwd(), "max_failures": 1}
     spec |= {"checkpoint_dir": folder, "resume_args": "--resume", "env": {"GATE": f"{Gate.folder()}/go"}}
     spec = parse_spec({**spec, "workers": 2, "placement": "STRICT_SPREAD"})
-    job = submitting.submit(submitting.Parcel(spec, {}, []))  # With no code, it runs in the folder itself.
+    job = submitting.submit(submitting.PackedJob(spec, {}, []))  # With no code, it runs in the folder itself.
     (saved,) = until(job.checkpoints)
     assert sorted(os.listdir(fleet.train.Checkpoint(saved["path"]).to_directory("../got"))) == ["epoch1", "last.pt"]
     Gate.open("go")
@@ -328,7 +328,7 @@ def test_a_save_that_a_handler_of_sigterm_cuts_short_is_not_resumed_from(cluster
 def start_in_place(source, *arguments, **options):
     """With no code, a job runs in the folder itself."""
     spec = {"command": ["python", script(source), *arguments], "working_dir": os.getcwd(), **options}
-    return submitting.submit(submitting.Parcel(parse_spec({**spec, "env": {"GATE": f"{Gate.folder()}/go"}}), {}, []))
+    return submitting.submit(submitting.PackedJob(parse_spec({**spec, "env": {"GATE": f"{Gate.folder()}/go"}}), {}, []))
 
 
 SAVES_AND_WAITS = """

@@ -13,6 +13,7 @@ import redis
 
 from fleet.client import connection, result
 from fleet.client.checkpoint import Checkpoint
+from fleet.client.direct.backend import as_direct
 from fleet.client.follow import follow
 from fleet.model import limits
 from fleet.store.documents import Document
@@ -46,7 +47,7 @@ def main() -> None:
 class Driver:
     def __init__(self, context: callbacks.TrainRunContext, *, gated: bool) -> None:
         self._context, self._gated = context, gated
-        self._connection = connection.current()
+        self._connection = as_direct(connection.current())
         self._redis = self._connection.redis()
         self._cursors = keys.cursors(context.run_id)
         # A driver whose node was lost has been through this much already.

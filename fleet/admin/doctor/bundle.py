@@ -12,16 +12,18 @@ import tarfile
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, cast
 
 from fleet.admin.doctor import nodes
 from fleet.admin.doctor.examination import Examination
 from fleet.admin.doctor.findings import within
 from fleet.admin.doctor.scrubbing import Scrubber
-from fleet.client import pages, queue, views
-from fleet.client.connection import Connection
+from fleet.client import views
+from fleet.client.direct import log_pages, queue
+from fleet.client.direct.backend import DirectBackend
 from fleet.model import layout, limits
 from fleet.model.errors import StorageError, UnavailableError
+from fleet.model.records import JobRecord
 from fleet.store.jobs.history import History
 from fleet.store.objects.storage import Storage
 from fleet.store.redis import presence
@@ -42,7 +44,7 @@ NOTICE = (
 
 
 class Bundle:
-    def __init__(self, connection: Connection, timeout_s: float) -> None:
+    def __init__(self, connection: DirectBackend, timeout_s: float) -> None:
         self._connection, self._timeout_s = connection, timeout_s
         self._examination = Examination(connection, timeout_s, read_only=True)
         self._scrubber = Scrubber()
@@ -59,7 +61,7 @@ class Bundle:
         history = History(examination.redis, self._storage)
         self._add("redis-info.json", lambda: self._redis().info())
         self._add("coordinators.json", lambda: presence.coordinators(self._redis()))
-        self._add("nodes.json", lambda: list(map(views.node, History(self._redis(), self._storage).nodes())))
+        self._add("nodes.json", self._nodes)
         self._add("queue.json", lambda: queue.waiting(self._redis())[:_ROWS])
         self._add("jobs.json", lambda: [views.summary(self._learn(record)) for record in history.newest(_ROWS)[0]])
         for given in job_ids:
@@ -100,11 +102,15 @@ class Bundle:
             self._add(f"{folder}/log.txt", lambda: _log(history, status["id"]))
             self._add(f"{folder}/story.json", lambda: queue.why(self._examination.redis, history, status["id"]))
 
-    def _learn(self, record: dict[str, Any]) -> dict[str, Any]:
+    def _learn(self, record: dict[str, Any]) -> JobRecord:
         self._scrubber.learn_spec(spec := record["spec"] or {})
         for name in os.environ.keys() & set(spec.get("secrets", ())):
             self._scrubber.learn(os.environ[name])
-        return record
+        return cast(JobRecord, record)
+
+    def _nodes(self) -> list[dict[str, Any]]:
+        self._redis()  # A fleet that cannot be asked must not seem to have no nodes.
+        return list(map(views.node, self._connection.nodes()))
 
     def _redis(self) -> Any:
         if self._examination.redis is None:
@@ -123,7 +129,7 @@ def _versions() -> dict[str, Any]:
     return {**nodes.own_versions(), "platform": platform.platform(), **packages}
 
 
-def _settings(connection: Connection) -> dict[str, Any]:
+def _settings(connection: DirectBackend) -> dict[str, Any]:
     settings = {
         name: str(value) if isinstance(value, Path) else value for name, value in vars(connection.settings).items()
     }
@@ -132,7 +138,7 @@ def _settings(connection: Connection) -> dict[str, Any]:
 
 
 def _log(history: History, job_id: str) -> str:
-    rows = pages.log(history, job_id, lines=_LOG_LINES)["rows"]
+    rows = log_pages.page(history, job_id, lines=_LOG_LINES)["rows"]
     return _last("".join(f"{terminal.tag(row)} {terminal.plain(line)}\n" for row in rows for line in row["lines"]))
 
 

@@ -10,11 +10,10 @@ import redis
 from fleet.admin.doctor import jobs, nodes, services
 from fleet.admin.doctor.findings import Finding, failed, ok, unchecked, warning, within
 from fleet.client import views
-from fleet.client.connection import Connection
+from fleet.client.direct.backend import DirectBackend
 from fleet.local.local_fleet import LocalFleet
 from fleet.model.errors import FleetError, SpecError, StorageError, UnavailableError
-from fleet.store.documents import Document
-from fleet.store.jobs.history import History
+from fleet.model.records import NodeRecord
 from fleet.store.objects.storage import Storage, open_storage
 
 _ANSWER_S = 10.0
@@ -33,7 +32,7 @@ _NEED_REDIS = ("leader", "nodes", "versions", "gpus", "all-reduce")
 class Examination:
     """With `read_only`, nothing is written or sent, so the checks that need to are left out."""
 
-    def __init__(self, connection: Connection, timeout_s: float, *, read_only: bool = False) -> None:
+    def __init__(self, connection: DirectBackend, timeout_s: float, *, read_only: bool = False) -> None:
         self._connection, self._timeout_s, self._read_only = connection, timeout_s, read_only
         self._answer_s = min(timeout_s, _ANSWER_S)
         self._unwritable = False
@@ -90,10 +89,10 @@ class Examination:
         led = yield from self._check(
             "leader", lambda: services.leader(client, wait_s, read_only=read_only, local=local), 2 * wait_s
         )
-        records: list[Document] = []
+        records: list[NodeRecord] = []
 
         def list_nodes() -> Iterator[Finding]:
-            records.extend(History(client, self._connection.storage).nodes())
+            records.extend(self._connection.nodes())
             return nodes.states(records)
 
         yield from self._check("nodes", list_nodes)
@@ -107,7 +106,7 @@ class Examination:
             yield from self._check("consumers", lambda: nodes.consumers(address, heard, wait_s, bad), wait_s)
         yield from self._jobs(records, bad, "" if led and self.storage else "the leader" if self.storage else "storage")
 
-    def _jobs(self, records: list[Document], bad: set[str], lacking: str) -> Iterator[Finding]:
+    def _jobs(self, records: list[NodeRecord], bad: set[str], lacking: str) -> Iterator[Finding]:
         if not any(record["info"]["gpus"] for record in records):
             yield unchecked("gpus", "no node offers one")
         if not records:

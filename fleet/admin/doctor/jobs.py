@@ -5,23 +5,24 @@ import os
 import threading
 from collections.abc import Generator, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 from fleet.admin.doctor.findings import Finding, failed, ok, unchecked
 from fleet.admin.doctor.nodes import some
 from fleet.admin.gc import removal
 from fleet.admin.gc.targets import Census
 from fleet.client import views
-from fleet.client.administration import _until
 from fleet.model import limits
 from fleet.model.errors import JobNotFoundError
 from fleet.model.events import Requested
+from fleet.model.records import JobRecord, NodeRecord
 from fleet.model.resources import CPU, UNIT
 from fleet.model.spec import DOCTOR, parse_spec
 from fleet.store.documents import Document
 from fleet.store.jobs import inbox, job_files, requests
 from fleet.store.jobs.history import FINISHED, History
 from fleet.store.objects.storage import Storage
+from fleet.system.polling import wait_until
 
 CLEAR_UP_S = 45.0
 _CPUS = 0.01
@@ -61,7 +62,7 @@ class Bench:
     timeout_s: float
     stop: threading.Event
 
-    def all_reduce(self, pool: str, nodes: list[Document]) -> Iterator[Finding]:
+    def all_reduce(self, pool: str, nodes: list[NodeRecord]) -> Iterator[Finding]:
         name, across = f"all-reduce in {pool}", len(nodes) > 1
         if len([node for node in nodes if _has_room(node, ranks=1 if across else 2)]) < min(2, len(nodes)):
             yield unchecked(
@@ -82,7 +83,7 @@ class Bench:
             alone = "" if across else ", the only node that takes work, so the network is not checked"
             yield ok(name, f"2 ranks got the right sum over gloo on {where}{alone}")
 
-    def gpus(self, pool: str, nodes: list[Document]) -> Iterator[Finding]:
+    def gpus(self, pool: str, nodes: list[NodeRecord]) -> Iterator[Finding]:
         name, offered = f"gpus in {pool}", {node["info"]["name"]: node["info"]["gpus"] for node in nodes}
         free = [node["info"]["name"] for node in nodes if _has_room(node, ranks=1) and 0 in node["gpu_used"]]
         if busy := [node for node in offered if node not in free]:
@@ -120,8 +121,8 @@ class Bench:
         spec = parse_spec({**fields, "time_limit_s": 2 * self.timeout_s})
         try:
             inbox.submit(self.redis, self.storage, job_id, spec)
-            _until(lambda: self.stop.is_set() or history.record(job_id)["state"] in FINISHED, self.timeout_s)
-            job = views.status(history.record(job_id))
+            wait_until(lambda: self.stop.is_set() or history.record(job_id)["state"] in FINISHED, self.timeout_s)
+            job = views.status(cast(JobRecord, history.record(job_id)))
             lines = [line for row in history.rows(job_id, "log") if row["stream"] == "stdout" for line in row["lines"]]
         finally:
             removed = self._remove(history, job_id)
@@ -152,13 +153,13 @@ class Bench:
                 requests.send(self.redis, Requested(job_id, "cancel"))
         except JobNotFoundError:
             return True
-        if not _until(lambda: history.record(job_id)["state"] in FINISHED, CLEAR_UP_S - 10):
+        if not wait_until(lambda: history.record(job_id)["state"] in FINISHED, CLEAR_UP_S - 10):
             return False
         removal.discard(Census(self.redis, self.storage), history.record(job_id))
         return True
 
 
-def _has_room(node: Document, ranks: int) -> bool:
+def _has_room(node: NodeRecord, ranks: int) -> bool:
     info = node["info"]
     free = info["resources"].get(CPU, 0) - node["used"].get(CPU, 0)
     return bool(free >= ranks * _CPUS * UNIT and node["tasks"] + ranks <= limits.TASKS_PER_NODE)

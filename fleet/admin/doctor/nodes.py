@@ -9,12 +9,12 @@ from typing import Any
 
 from fleet.admin.doctor.findings import Finding, failed, ok, unchecked, warning
 from fleet.client import views
-from fleet.client.administration import _until
 from fleet.model import layout
+from fleet.model.records import NodeRecord
 from fleet.model.version import VERSION
-from fleet.store.documents import Document
 from fleet.store.redis import broker, keys, presence
 from fleet.store.redis.address import Address
+from fleet.system.polling import wait_until
 
 _SHOWN = 8
 
@@ -23,7 +23,7 @@ def some(names: list[str]) -> str:
     return ", ".join(names[:_SHOWN]) + f" and {len(names) - _SHOWN} more" * (len(names) > _SHOWN)
 
 
-def states(records: list[Document]) -> Iterator[Finding]:
+def states(records: list[NodeRecord]) -> Iterator[Finding]:
     shown = [views.node(record) for record in records]
     if not shown:
         yield failed("nodes", "there are none", "start `fleet worker` on each machine", "bad-node")
@@ -51,11 +51,11 @@ def states(records: list[Document]) -> Iterator[Finding]:
         yield failed("nodes", "none takes work", "undrain one, or start another `fleet worker`", "bad-node")
 
 
-def _is_drained(record: Document) -> bool:
-    return bool(record.get("closure") and record["closure"]["kind"] == "drained")
+def _is_drained(record: NodeRecord) -> bool:
+    return (record.get("closure") or {}).get("kind") == "drained"
 
 
-def heartbeats(redis: Any, records: list[Document], timeout_s: float, bad: set[str]) -> Iterator[Finding]:
+def heartbeats(redis: Any, records: list[NodeRecord], timeout_s: float, bad: set[str]) -> Iterator[Finding]:
     """Adds the silent to `bad`."""
     names = {record["info"]["incarnation"].encode(): record["info"]["name"] for record in records}
     before = redis.hgetall(keys.BEATS)
@@ -64,7 +64,7 @@ def heartbeats(redis: Any, records: list[Document], timeout_s: float, bad: set[s
         now = redis.hgetall(keys.BEATS)
         return [name for key, name in names.items() if now.get(key) in (before.get(key), None)]
 
-    _until(lambda: not silent(), timeout_s)
+    wait_until(lambda: not silent(), timeout_s)
     bad.update(found := silent())
     if found:
         fix = "start any of them that has stopped; the others' logs and /readyz say why Redis is not reached"
@@ -73,7 +73,7 @@ def heartbeats(redis: Any, records: list[Document], timeout_s: float, bad: set[s
         yield ok("heartbeats", f"they move on {some(list(names.values()))}")
 
 
-def consumers(address: Address, records: list[Document], timeout_s: float, bad: set[str]) -> Iterator[Finding]:
+def consumers(address: Address, records: list[NodeRecord], timeout_s: float, bad: set[str]) -> Iterator[Finding]:
     """The loop that takes a node's tasks is also the one that answers this question. Adds the deaf to `bad`."""
     names = [record["info"]["name"] for record in records]
     deaf, deadline = {broker.worker_name(name): name for name in names}, time.monotonic() + timeout_s
@@ -97,7 +97,7 @@ def own_versions() -> dict[str, str | None]:
     return {"fleet": VERSION, "python": platform.python_version(), "torch": torch}
 
 
-def versions(redis: Any, records: list[Document]) -> Iterator[Finding]:
+def versions(redis: Any, records: list[NodeRecord]) -> Iterator[Finding]:
     """Only Fleet's matters in a coordinator, which runs no user's code."""
     nodes = [views.node(record) for record in records]
     everyone = {

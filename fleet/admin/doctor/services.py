@@ -10,7 +10,6 @@ from redis import ResponseError
 
 from fleet.admin.doctor.findings import Finding, failed, ok, unchecked, warning
 from fleet.admin.doctor.nodes import some
-from fleet.client.administration import _until
 from fleet.model import codec, layout, limits
 from fleet.model.events import Tick
 from fleet.store.jobs import recovery
@@ -19,6 +18,7 @@ from fleet.store.objects.storage import Storage, check
 from fleet.store.redis import keys, presence
 from fleet.store.redis.address import MINIMUM_SERVER
 from fleet.store.redis.leader_state import LEASE_S
+from fleet.system.polling import wait_until
 
 _FULL, _FILLING = 0.95, 0.8
 _GOOD_REPLICAS = "min_slaves_good_slaves"
@@ -170,7 +170,7 @@ def coordinator_problems(redis: Any) -> Iterator[Finding]:
 
 
 def leader(redis: Any, timeout_s: float, *, read_only: bool, local: bool) -> Iterator[Finding]:
-    if not _until(lambda: redis.exists(keys.LEADER), min(timeout_s, LEASE_S)):
+    if not wait_until(lambda: redis.exists(keys.LEADER), min(timeout_s, LEASE_S)):
         fix = "start `fleet coordinator`; if one is running, its log says why it does not lead"
         yield failed("leader", "no coordinator leads", fix, "coordinator-failover")
         return
@@ -199,4 +199,4 @@ def _answers(redis: Any, timeout_s: float) -> bool:
         return list(map(int, (entry or b"0-0").split(b"-")))
 
     sent = position(redis.xadd(keys.EVENTS, {"e": codec.encode_event(Tick(drained=False))}))
-    return _until(lambda: position(redis.hget(keys.POSITION, "cursor")) >= sent, timeout_s)
+    return wait_until(lambda: position(redis.hget(keys.POSITION, "cursor")) >= sent, timeout_s)

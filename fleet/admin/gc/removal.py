@@ -6,11 +6,14 @@ import json
 import time
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
+from typing import cast
 
 from fleet.admin.gc.targets import Census
+from fleet.client import connection
 from fleet.client.trials import Table
 from fleet.model import layout, metric_names
 from fleet.model.errors import FleetError, JobNotFoundError, SpecError, StorageError
+from fleet.model.records import JobRecord
 from fleet.store.checkpoints import deletion_notices, selection
 from fleet.store.documents import Document
 from fleet.store.feeds import journal
@@ -248,7 +251,7 @@ def _kept(census: Census, record: Document, slots: list[Slot], keep: Collection[
             if "best" in keep:
                 raise
         # `status` and get_best_result() rank trials by their last results, and may name another.
-        leader = Table.read(census.redis, record).best() if is_sweep(record) else None
+        leader = Table.read(connection.current(), cast(JobRecord, record)).best() if is_sweep(record) else None
         if leader and (last := dict(whole).get(leader.path or "")):
             kept.setdefault(last["id"], "it is the best trial's last")
     return kept

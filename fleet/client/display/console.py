@@ -6,10 +6,11 @@ import time
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from fleet.client import views
+from fleet.client import connection, views
 from fleet.client.follow import Update, follow
 from fleet.client.job import Job
 from fleet.model.errors import FleetError
+from fleet.model.records import JobRecord
 from fleet.store.documents import Document
 from fleet.system import terminal
 
@@ -27,15 +28,15 @@ def on_terminal() -> bool:
     return sys.stderr.isatty() and sys.stdout.isatty()
 
 
-def attend(job: Job, *, quiet: bool = False, totals: Mapping[str, Any] | None = None) -> Document:
+def attend(job: Job, *, quiet: bool = False, totals: Mapping[str, Any] | None = None) -> JobRecord:
     """Show the job until it ends, and return its record. Ctrl-C cancels it, says so, and is raised again."""
     with cancelling(job):
         if quiet:
             job.wait()
             return job._record()
         view = LiveView if on_terminal() else PlainView
-        with contextlib.closing(view(job._connection.defaults.show_logs, totals)) as shown:
-            for update in follow(job._connection, job.id, ["log", "results"]):
+        with contextlib.closing(view(connection.defaults().show_logs, totals)) as shown:
+            for update in follow(job._backend, job.id, ["log", "results"]):
                 shown.update(update)
         return update.record
 

@@ -5,6 +5,7 @@ import sys
 import time
 from typing import Any
 
+from fleet.client import connection
 from fleet.client.display import console
 from fleet.client.display.trial_table import Columns
 from fleet.client.follow import follow
@@ -18,12 +19,11 @@ _REDRAW_S = 0.25
 def attend(job: Job, columns: Columns | None = None, print_every_s: float = 30) -> None:
     """Until the sweep ends."""
     columns = columns or Columns()
-    with job._connection.using() as redis:
-        table = Table.read(redis, job._record(), own=False)
-    view = (_LiveSweep if console.on_terminal() else _PlainSweep)(job._connection.defaults.show_logs, None)
+    table = Table.read(job._backend, job._record(), own=False)
+    view = (_LiveSweep if console.on_terminal() else _PlainSweep)(connection.defaults().show_logs, None)
     every_s, shown, shown_at = _REDRAW_S if console.on_terminal() else print_every_s, [""], time.monotonic()
     with contextlib.closing(view):
-        for update in follow(job._connection, job.id, ["log", "results"]):
+        for update in follow(job._backend, job.id, ["log", "results"]):
             table.add(update.rows.get("results", []))
             view.update(update)
             if time.monotonic() - shown_at >= every_s:

@@ -8,32 +8,21 @@ import site
 import sys
 import sysconfig
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from fleet.client import connection as connections
+from fleet.client import connection
+from fleet.client.backend import PackedJob
 from fleet.client.job import Job
-from fleet.client.submission import pickled_paths, start_from
+from fleet.client.submission import start_from
 from fleet.client.submission.runtime_env import interpreter, requirements
-from fleet.model import layers, layout
-from fleet.model.errors import SpecError, UnavailableError
-from fleet.model.run_inputs import RunInputs
-from fleet.model.spec import Function, JobSpec, Submitter, parse_spec, split_command
-from fleet.system.settings import absolute
+from fleet.model import layers
+from fleet.model.errors import SpecError
+from fleet.model.spec import Function, JobSpec, parse_spec, split_command
+from fleet.system.settings import Settings, absolute
 
 Command = str | os.PathLike[str] | Sequence[str]
-
-
-@dataclass(frozen=True)
-class Parcel:
-    """A job that is ready to be stored."""
-
-    spec: JobSpec
-    blobs: Mapping[str, bytes]
-    import_path: list[str]
-    inputs: RunInputs | None = None
-    """Of a named run, as far as its spec does not show them."""
 
 
 def words(command: Command) -> list[str]:
@@ -76,32 +65,32 @@ def is_named_run(spec: JobSpec) -> bool:
     return bool(spec.name and spec.storage_path)
 
 
-def pack_command(fields: Mapping[str, Any], folder: Path, *, always_travel: bool = False) -> Parcel:
+def pack_command(fields: Mapping[str, Any], folder: Path, *, always_travel: bool = False) -> PackedJob:
     spec, folder = resolve(fields, folder)
     if spec.code or not spec.command:  # It runs again what an earlier job stored.
-        return Parcel(spec, {}, ["."])
-    parcel = _pack_folder(spec, folder, always_travel)
+        return PackedJob(spec, {}, ["."])
+    packed = _pack_folder(spec, folder, always_travel)
     if not is_named_run(spec):
-        return parcel
+        return packed
     from fleet.client.submission import source_inputs
 
-    return replace(parcel, inputs=source_inputs.of_command(spec.command, folder))
+    return replace(packed, inputs=source_inputs.of_command(spec.command, folder))
 
 
-def _pack_folder(spec: JobSpec, folder: Path, always_travel: bool) -> Parcel:
-    connection = connections.current()
+def _pack_folder(spec: JobSpec, folder: Path, always_travel: bool) -> PackedJob:
+    local = connection.current().info().local
     script = check_script(spec, folder)
     assert spec.command
     program = spec.command[0]
-    if connection.local and program not in ("python", "python3") and not (spec.pip or spec.python):
+    if local and program not in ("python", "python3") and not (spec.pip or spec.python):
         found = shutil.which(folder / program if "/" in program else program, path=spec.env.get("PATH"))
         if found is None:
             raise SpecError(
                 f"cannot run {program}: it is not a .py script, a job file or an executable on PATH. No shell runs "
                 "the command; for one, write sh -c '...'"
             )
-    if connection.local and spec.working_dir is None and not always_travel:
-        return Parcel(spec.model_copy(update={"working_dir": str(folder)}), {}, _import_path(None))
+    if local and spec.working_dir is None and not always_travel:
+        return PackedJob(spec.model_copy(update={"working_dir": str(folder)}), {}, _import_path(None))
     from fleet.client.submission import packing
 
     command = spec.command
@@ -113,9 +102,9 @@ def _pack_folder(spec: JobSpec, folder: Path, always_travel: bool) -> Parcel:
         position = layers.script_position(command)
         assert position
         command = [*command[:position], str(script.relative_to(folder)), *command[position + 1 :]]
-    code = packing.archive(folder, always=script, skip=connection.settings.home)
+    code = packing.archive(folder, always=script, skip=Settings.load().home)
     spec = spec.model_copy(update={"command": command, "working_dir": None})
-    return Parcel(spec, {"code": code}, _import_path(None if connection.local else folder))
+    return PackedJob(spec, {"code": code}, _import_path(None if local else folder))
 
 
 def pack_function(
@@ -126,17 +115,17 @@ def pack_function(
     gated: bool = False,
     fresh: bool = False,
     torch: bool = True,
-) -> Parcel:
-    connection = connections.current()
+) -> PackedJob:
+    local = connection.current().info().local
     blobs = {"function": function, **({"callbacks": callbacks} if callbacks else {})}
-    chosen, folder = connection.defaults.working_dir, None
-    if connection.local and not chosen:
+    chosen, folder = connection.defaults().working_dir, None
+    if local and not chosen:
         folder, import_path = os.getcwd(), _import_path(None)
     else:
         from fleet.client.submission import packing
 
         root = Path(chosen) if chosen else _source_root()
-        blobs["code"] = packing.archive(root, source_only=not chosen, skip=connection.settings.home)
+        blobs["code"] = packing.archive(root, source_only=not chosen, skip=Settings.load().home)
         import_path = _import_path(root)
     entry = Function(
         blob=digest(function),
@@ -148,41 +137,14 @@ def pack_function(
         import_path=import_path,
     )
     spec = _merge({**fields, "function": entry}).model_copy(update={"working_dir": folder})
-    return Parcel(spec, blobs, import_path)
+    return PackedJob(spec, blobs, import_path)
 
 
-def submit(parcel: Parcel, job_id: str | None = None, place: tuple[str, str] | None = None) -> Job:
+def submit(packed: PackedJob, job_id: str | None = None, place: tuple[str, str] | None = None) -> Job:
     """`place` is the home and the root of the sweep that the job restores."""
-    connection, spec, blobs = connections.current(), parcel.spec, parcel.blobs
-    job_id = job_id or f"job-{os.urandom(6).hex()}"
-    update: dict[str, Any] = {"code": digest(blobs["code"])} if "code" in blobs else {}
-    with connection.using() as redis:
-        from fleet.store import ownership
-        from fleet.store.jobs import inbox
-
-        storage = connection.storage()
-        if not connection.established:  # No coordinator has led this Redis, so none has checked whose the storage is.
-            ownership.require(storage, ownership.claimant(redis, connection.address, storage))
-        by_key = {layout.blob(digest(data)): data for data in blobs.values()}
-        pickles = [by_key.get(layout.blob(part.blob)) for part in (spec.function, spec.sweep) if part]
-        paths = {path for pickled in filter(None, pickles) for path in pickled_paths.find(pickled)}
-        variables = None
-        if connection.local:
-            earlier = inbox.awaited(redis, storage, spec)
-            variables = connection.local.remember_environment(job_id, spec, parcel.import_path, earlier)
-            update["submitter"] = Submitter(python=sys.executable, environment_file=str(variables))
-        inputs = parcel.inputs
-        if inputs and inputs.shell_variables is not None:
-            inherited = {name: text for name, text in inputs.shell_variables.items() if name not in spec.secrets}
-            inputs = replace(inputs, shell_variables=inherited if variables else None)
-        try:
-            inbox.submit(redis, storage, job_id, spec.model_copy(update=update), place, by_key, paths, inputs)
-        except BaseException as error:
-            # After an UnavailableError, the job may yet run.
-            if connection.local and variables and not isinstance(error, UnavailableError):
-                connection.local.forget_environment(variables)
-            raise
-    return Job(job_id, connection)
+    backend, job_id = connection.current(), job_id or f"job-{os.urandom(6).hex()}"
+    backend.submit(job_id, packed, place)
+    return Job(job_id, backend)
 
 
 def overlaid(fields: Mapping[str, Any], options: Mapping[str, Any]) -> dict[str, Any]:
@@ -196,7 +158,7 @@ def overlaid(fields: Mapping[str, Any], options: Mapping[str, Any]) -> dict[str,
 
 def _merge(fields: Mapping[str, Any]) -> JobSpec:
     """With `fleet.init`'s defaults beneath."""
-    defaults = connections.current().defaults
+    defaults = connection.defaults()
     merged = overlaid({**defaults.fields, "working_dir": None if fields.get("code") else defaults.working_dir}, fields)
     merged["python"] = interpreter(merged.get("python"), Path.cwd())
     if "pip" in merged:

@@ -146,13 +146,12 @@ class Experiment:
 
     def _slots_are_gpus(self, pool: str, labels: dict[str, str]) -> bool:
         """As in Determined, a slot is a GPU where the nodes have any, and otherwise a CPU."""
-        current, deadline = connection.current(), time.monotonic() + _JOIN_WAIT_S
-        current.redis()
+        backend, deadline = connection.current(), time.monotonic() + _JOIN_WAIT_S
+        backend.connect()
         while True:
-            with current.history() as history:
-                present = list(map(views.node, history.nodes()))
+            present = list(map(views.node, backend.nodes()))
             nodes = [node for node in present if node["pool"] == pool and labels.items() <= node["labels"].items()]
-            if present or not current.local or time.monotonic() > deadline:
+            if present or not backend.info().local or time.monotonic() > deadline:
                 break
             time.sleep(0.05)
         if not nodes:

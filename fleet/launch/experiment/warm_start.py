@@ -32,12 +32,8 @@ def source(searcher: Searcher, folder: Path, *, submitting: bool) -> str | None:
         )
         raise FieldError([(("searcher", key), problem)])
     if submitting:
-        from fleet.store.checkpoints import starting_points
-
-        current = connection.current()
         try:
-            with current.using() as redis:
-                starting_points.resolve(redis, current.storage(), start)
+            connection.current().resolve_start(start)
         except SpecError as error:
             raise FieldError([(("searcher", key), f"searcher.{key}: {error}")]) from None
     return start

@@ -1,5 +1,8 @@
 """Choosing among the manifests of a job's checkpoints, or of a sweep's trials'."""
 
+from collections.abc import Mapping
+from typing import Any
+
 from fleet.model import metric_names
 from fleet.model.errors import FleetError
 from fleet.model.metrics import score
@@ -9,13 +12,13 @@ from fleet.store.objects.storage import open_storage
 from fleet.store.objects.transfers import in_parallel
 
 
-def read(record: Document, roots: list[str]) -> list[list[Document]]:
+def read(record: Mapping[str, Any], roots: list[str]) -> list[list[Document]]:
     """The job's manifests at each root, oldest first."""
     runs = in_parallel(lambda root: manifests.read_all(open_storage(root)), roots)
     return [[manifest for manifest in run if not is_of_later_job(record, manifest)] for run in runs]
 
 
-def is_of_later_job(record: Document, manifest: Document) -> bool:
+def is_of_later_job(record: Mapping[str, Any], manifest: Document) -> bool:
     """The jobs of a named run save in one folder. What they save after this one has ended is not its result."""
     spec = record.get("spec") or {}
     if not record.get("finished_at") or spec.get("sweep") or spec.get("trial"):
@@ -23,7 +26,7 @@ def is_of_later_job(record: Document, manifest: Document) -> bool:
     return bool(manifest["job_id"] != record["id"] and manifest["time"] > record["finished_at"])
 
 
-def choose(record: Document, runs: list[list[Document]], which: str) -> Document | None:
+def choose(record: Mapping[str, Any], runs: list[list[Document]], which: str) -> Document | None:
     """`runs` are as `read` gives them, and `which` is "latest", "best" or an id."""
     kept = [manifest for run in runs for manifest in run]
     if which == "latest":
@@ -36,7 +39,7 @@ def choose(record: Document, runs: list[list[Document]], which: str) -> Document
     return chosen
 
 
-def best(record: Document, kept: list[Document]) -> Document | None:
+def best(record: Mapping[str, Any], kept: list[Document]) -> Document | None:
     spec = record["spec"] or {}
     metric, mode = spec.get("checkpoint_score"), spec.get("checkpoint_order")
     if not metric and spec.get("sweep"):

@@ -2,7 +2,7 @@
 
 import contextlib
 import json
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from fleet.model import layout, limits
@@ -27,7 +27,7 @@ _SAME_MOMENT = 16
 _PAGE = 256
 
 
-def is_sweep(record: Document) -> bool:
+def is_sweep(record: Mapping[str, Any]) -> bool:
     return bool((record["spec"] or {}).get("sweep"))
 
 
@@ -162,6 +162,9 @@ class History:
             with contextlib.suppress(MissingObjectError):
                 return documents.parse(storage.get(f"{folder}/{name}"), layout.join(storage.url, folder, name))
         return None
+
+    def page(self, job_id: str, feed: Feed, cursor: int) -> list[segments.Entry]:
+        return self._feeds.page(job_id, feed, cursor)
 
     def read(self, job_id: str, feed: Feed, cursor: int) -> tuple[list[Document], int]:
         """The next rows after `cursor`, and the new cursor. No rows means that the reader has caught up."""

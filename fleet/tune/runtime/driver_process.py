@@ -7,6 +7,7 @@ import signal
 from typing import NoReturn
 
 from fleet.client import connection
+from fleet.client.direct.backend import as_direct
 from fleet.model import codec
 from fleet.model.jobs import Job
 from fleet.store.redis import address, keys
@@ -27,7 +28,7 @@ def serve(worker: link.Link, blob: str, token: str) -> int:
     try:
         with open(blob, "rb") as file:
             (definition,) = pickles.load(file)
-        _drive(Driver(connection.current().redis(), _job(), token, definition))
+        _drive(Driver(as_direct(connection.current()).redis(), _job(), token, definition))
     except BaseException as error:  # Even sys.exit(0) in a callback, which would pass for the sweep's end.
         worker.fail(error, "setup")
         return 1
@@ -57,4 +58,4 @@ def _terminate(*_: object) -> NoReturn:
 
 
 def _job() -> Job:
-    return codec.decode(Job, connection.current().redis().get(keys.record(os.environ["FLEET_JOB_ID"])))
+    return codec.decode(Job, as_direct(connection.current()).redis().get(keys.record(os.environ["FLEET_JOB_ID"])))

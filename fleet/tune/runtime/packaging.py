@@ -6,6 +6,7 @@ import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from fleet.client.backend import PackedJob
 from fleet.client.submission import submitting
 from fleet.model.errors import SpecError
 from fleet.model.metrics import flatten
@@ -62,7 +63,7 @@ def shape_of(bound: Bound) -> Shape:
     return Shape(fixed)
 
 
-def pack(bound: Bound, definition: Definition, earlier: list[str], start_from: str | None) -> submitting.Parcel:
+def pack(bound: Bound, definition: Definition, earlier: list[str], start_from: str | None) -> PackedJob:
     objects = Objects(definition.space)
     advisers = objects.loads(definition.advisers)
     tuning = definition.tune_config
@@ -110,7 +111,7 @@ def _with_score_order(run: RunConfig, metric: str | None, mode: Any) -> RunConfi
     return dataclasses.replace(run, checkpoint_config=dataclasses.replace(saving, checkpoint_score_order=mode))
 
 
-def _pack_trainable(bound: Bound, run: RunConfig, objects: Objects, start_from: str | None) -> submitting.Parcel:
+def _pack_trainable(bound: Bound, run: RunConfig, objects: Objects, start_from: str | None) -> PackedJob:
     inner, saving = bound.trainable, run.checkpoint_config or CheckpointConfig()
     fields = {**run._fields(), "start_from": start_from}
     asks_to_save = saving.checkpoint_frequency or saving.checkpoint_at_end

@@ -1,10 +1,10 @@
-"""Parts of the history, whose cost does not grow with it: some jobs, some lines of a log, a job's curves."""
+"""Reading some lines of a job's log, at a cost that does not grow with the log."""
 
 import itertools
 import re
 from collections.abc import Iterator
 
-from fleet.client import views
+from fleet.client.backend import LogPage
 from fleet.model import limits
 from fleet.model.errors import SpecError
 from fleet.store.documents import Document
@@ -20,23 +20,7 @@ _Place = tuple[int, int]
 _Line = tuple[_Place, Document, str]
 
 
-def jobs(history: History, limit: int = 50, before: str | None = None) -> Document:
-    """Newest first, without trials. `next`, if there are more, is the next page's `before`."""
-    if before is not None and not re.fullmatch(r"[0-9]{5}/[0-9]{3}/[0-9]{8}\.[^/]+", before):
-        raise SpecError(f"{before[:80]!r} is not a place in the list of jobs")
-    records, following = history.newest(limit, before)
-    return {"jobs": list(map(views.summary, records)), "next": following}
-
-
-def curves(history: History, job_id: str) -> list[Document]:
-    """Each numeric metric, from the lowest rank that gives it.
-
-    A point is [step, time, mean, lowest, highest, the highest's step, how many are not finite].
-    """
-    return list(history.summary(job_id, "results")["curves"].view())
-
-
-def log(
+def page(
     history: History,
     job_id: str,
     *,
@@ -44,8 +28,7 @@ def log(
     lines: int = 200,
     before: str | None = None,
     after: str | None = None,
-) -> Document:
-    """The last lines, or those on one side of a cursor that an earlier page gave. `before` is None at the start."""
+) -> LogPage:
     if after is not None:
         start = _parse(after)
         found, end = _forward(history, job_id, rank, lines, start)
@@ -54,8 +37,7 @@ def log(
     return {"rows": _rows(found), "before": older and _cursor(older), "after": _cursor(end)}
 
 
-def unfinished(history: History, record: Document, rank: int | None = None) -> list[Document]:
-    """The lines that running ranks have begun and not ended, such as progress bars, as rows of the log."""
+def partial_lines(history: History, record: Document, rank: int | None = None) -> list[Document]:
     latest: dict[tuple[int, str], Document] = {}
     attempt, searched = record["attempts"][-1] if record["attempts"] else None, 0
     if attempt is None or attempt["ended_at"] is not None:
@@ -70,7 +52,6 @@ def unfinished(history: History, record: Document, rank: int | None = None) -> l
 
 
 def tail(history: History, job_id: str, rank: int | None, lines: int) -> tuple[list[Document], int]:
-    """The last lines, however far back they are, and the entry that the log had reached."""
     found, older, end = _backward(history, job_id, rank, lines, None)
     while older and len(found) < lines:
         more, older, _ = _backward(history, job_id, rank, lines - len(found), older)

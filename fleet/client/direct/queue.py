@@ -1,10 +1,11 @@
 """Who is waiting, for what and behind whom, from the coordinator's summary of each pool."""
 
 import json
-from typing import Any
+from typing import Any, cast
 
 from fleet.client import views
 from fleet.model import resources
+from fleet.model.records import JobRecord
 from fleet.store import policies
 from fleet.store.documents import Document
 from fleet.store.jobs.history import History
@@ -14,10 +15,8 @@ _PAGE = 1000
 _AHEAD_SHOWN = 5
 
 
-def waiting(redis: Any | None) -> list[Document]:
+def waiting(redis: Any) -> list[Document]:
     """Queued jobs and trials, by pool, in the order in which each pool would consider them now."""
-    if redis is None:
-        return []
     outlooks, found = policies.outlooks(redis), []
     places: dict[tuple[object, ...], int] = {}
     for pool, outlook in outlooks.items():
@@ -32,7 +31,7 @@ def waiting(redis: Any | None) -> list[Document]:
     return [entry for _, entry in sorted(found, key=lambda pair: pair[0])]
 
 
-def _entry(record: Document, places: dict[tuple[object, ...], int]) -> tuple[tuple[Any, ...], Document]:
+def _entry(record: Any, places: dict[tuple[object, ...], int]) -> tuple[tuple[Any, ...], Document]:
     shown, spec = views.summary(record), record["spec"]
     sweep = (spec["trial"] or {}).get("sweep")
     alone = record.get("claim") or record.get("holding_since")
@@ -43,7 +42,7 @@ def _entry(record: Document, places: dict[tuple[object, ...], int]) -> tuple[tup
 
 
 def why(redis: Any | None, history: History, job_id: str) -> Document:
-    shown = views.summary(history.record(job_id))
+    shown = views.summary(cast(JobRecord, history.record(job_id)))
     ahead, lanes = None, []
     if redis is not None and shown["state"] == "queued":
         line = [each for each in waiting(redis) if each["pool"] == shown["pool"] and each["in_line"]]
@@ -63,10 +62,10 @@ def why(redis: Any | None, history: History, job_id: str) -> Document:
     }
 
 
-def demand(redis: Any | None) -> list[Document]:
+def demand(redis: Any) -> list[Document]:
     """What waits only for want of nodes: gangs of each shape. Each needs all of its ranks at once."""
     found: dict[str, Document] = {}
-    for pool, outlook in policies.outlooks(redis).items() if redis else ():
+    for pool, outlook in policies.outlooks(redis).items():
         for lane in (lane for lane in outlook["lanes"] if lane["status"] in ("blocked", "unplaceable")):
             shape = {
                 "pool": pool,
@@ -77,10 +76,8 @@ def demand(redis: Any | None) -> list[Document]:
     return list(found.values())
 
 
-def projects(redis: Any | None) -> list[Document]:
+def projects(redis: Any) -> list[Document]:
     """Those that have terms, or work."""
-    if redis is None:
-        return []
     terms = {(each["pool"], each["name"]): each for each in policies.projects(redis)}
     live = {(pool, name): each for pool, o in policies.outlooks(redis).items() for name, each in o["projects"].items()}
     return [
@@ -93,3 +90,17 @@ def projects(redis: Any | None) -> list[Document]:
         }
         for pool, name in sorted({*terms, *live})
     ]
+
+
+def running(redis: Any) -> dict[str, list[tuple[str, str]]]:
+    """By node."""
+    found: dict[str, list[tuple[str, str]]] = {}
+    names = sorted(keys.record(job_id.decode()) for job_id in redis.smembers(keys.ACTIVE))
+    for start in range(0, len(names), _PAGE):
+        # Most of a long queue need not be parsed.
+        placed = (data for data in redis.mget(names[start : start + _PAGE]) if b"ranks" in (data or b""))
+        for record in map(json.loads, placed):
+            for attempt in (each for each in record["attempts"][-1:] if each["ended_at"] is None):
+                for node in {rank["node"] for rank in attempt["ranks"]}:
+                    found.setdefault(node, []).append((record["id"], views.summary(record)["name"]))
+    return found

@@ -1,0 +1,1 @@
+"""The backend that talks to Redis and storage itself."""

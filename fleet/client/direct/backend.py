@@ -1,0 +1,223 @@
+"""`Backend`, on Redis and storage. The protocol documents each method.
+
+Modules that only some commands need are imported where they are used, to keep `fleet status` quick.
+"""
+
+import contextlib
+import functools
+import re
+import time
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any, cast
+
+from fleet.client import backend as api
+from fleet.client.direct import log_pages, queue
+from fleet.client.direct.redis_connection import RedisConnection
+from fleet.client.direct.subscriptions import Subscriptions
+from fleet.model.errors import FleetError, SpecError, UnavailableError
+from fleet.model.layout import Feed
+from fleet.model.records import JobRecord, NodeRecord
+from fleet.store import policies
+from fleet.store.checkpoints import selection
+from fleet.store.documents import Document
+from fleet.store.jobs.history import FINISHED, History
+from fleet.store.objects.storage import open_storage
+from fleet.store.redis import keys
+from fleet.system.settings import Settings
+
+if TYPE_CHECKING:
+    from fleet.model.events import Prioritized, Requested, TraceAsked
+
+_ARCHIVE_WAIT_S = 10.0
+
+_subscriptions = Subscriptions()
+
+
+class DirectBackend(RedisConnection):
+    def __init__(self, settings: Settings) -> None:
+        super().__init__(settings)
+        # A History remembers its listings of storage, so that reading a feed page by page lists it only once.
+        self._histories = functools.lru_cache(16)(self._new_history)
+
+    @contextlib.contextmanager
+    def history(self, home: str | None = None) -> Iterator[History]:
+        with self.using(start=False) as redis:
+            yield self._histories(redis, home)
+
+    def _new_history(self, redis: Any, home: str | None) -> History:
+        return History(redis, functools.partial(open_storage, home) if home else self.storage)
+
+    def info(self) -> api.FleetInfo:
+        return api.FleetInfo(self.local is not None, self.stopped, self.established)
+
+    def connect(self, start: bool = True) -> bool:
+        return self.redis(start=start) is not None
+
+    def has_leader(self) -> bool:
+        with self.using(start=False) as redis:
+            return bool(redis and redis.exists(keys.LEADER))
+
+    def submit(self, job_id: str, packed: api.PackedJob, place: tuple[str, str] | None = None) -> None:
+        from fleet.client.direct import submitting
+
+        submitting.submit(self, job_id, packed, place)
+
+    def resolve_start(self, start_from: str) -> str:
+        from fleet.store.checkpoints import starting_points
+
+        with self.using() as redis:
+            return starting_points.resolve(redis, self.storage(), start_from)
+
+    def request(self, request: "Requested | Prioritized | TraceAsked") -> str | None:
+        from fleet.model.events import Requested, TraceAsked
+        from fleet.store.jobs import requests
+
+        with self.using() as redis:
+            if isinstance(request, TraceAsked):
+                from fleet.store.jobs import inbox
+
+                inbox.send(redis, request)
+                return None
+            if not redis.exists(keys.record(request.job_id)):  # The coordinator would drop the request.
+                action = request.action if isinstance(request, Requested) else "change the priority of"
+                raise FleetError(f"cannot {action} job {request.job_id}: Redis has lost it; run `fleet recover` first")
+            return requests.make(redis, self.storage, request)
+
+    def find(self, id_or_name: str) -> str:
+        with self.history() as history:
+            return history.find(id_or_name)
+
+    def get(self, job_id: str, home: str | None = None) -> JobRecord:
+        with self.history(home) as history:
+            return cast(JobRecord, history.record(job_id))
+
+    def is_live(self, job_id: str) -> bool:
+        with self.using(start=False) as redis:
+            return bool(redis and redis.exists(keys.record(job_id))) and self.get(job_id)["state"] not in FINISHED
+
+    def jobs(self, everything: bool = False) -> list[JobRecord]:
+        with self.history() as history:
+            return cast(list[JobRecord], history.records(everything=everything))
+
+    def newest_jobs(self, count: int, before: str | None = None) -> api.JobPage:
+        if before is not None and not re.fullmatch(r"[0-9]{5}/[0-9]{3}/[0-9]{8}\.[^/]+", before):
+            raise SpecError(f"{before[:80]!r} is not a place in the list of jobs")
+        with self.history() as history:
+            records, following = history.newest(count, before)
+        return api.JobPage(cast(list[JobRecord], records), following)
+
+    def read(self, job_id: str, feed: Feed, after: int, home: str | None = None) -> list[tuple[int, bytes]]:
+        with self.history(home) as history:
+            return history.page(job_id, feed, after)
+
+    def follow(self, job_id: str, cursor: api.Cursor, wait_s: float) -> api.Changes:
+        with self.using(start=False) as redis:
+            if redis is not None:
+                _subscriptions.wait(redis, cursor.follower, job_id, wait_s)
+            history = self._histories(redis, None)
+            record = cast(JobRecord, history.record(job_id))
+            if redis is None and self.local and record["state"] not in FINISHED:
+                raise UnavailableError(self.local.why_stopped())
+            rows, entries = {}, {}
+            for feed, after in cursor.entries.items():
+                rows[feed], entries[feed] = history.read(job_id, feed, after)
+        return api.Changes(record, rows, api.Cursor(cursor.follower, entries))
+
+    def unfollow(self, follower: str) -> None:
+        _subscriptions.close(follower)
+
+    def wait_until_stored(self, job_id: str) -> None:
+        with self.using(start=False) as redis:
+            deadline = time.monotonic() + _ARCHIVE_WAIT_S
+            while redis and redis.hexists(keys.UNARCHIVED, job_id) and time.monotonic() < deadline:
+                time.sleep(0.005)
+
+    def results_summary(self, job_id: str) -> api.ResultsSummary:
+        with self.history() as history:
+            summary = history.summary(job_id, "results")
+        return {"last": summary["last"], "usage": summary["usage"], "curves": list(summary["curves"].view())}
+
+    def log_page(
+        self, job_id: str, rank: int | None, lines: int, before: str | None = None, after: str | None = None
+    ) -> api.LogPage:
+        with self.history() as history:
+            return log_pages.page(history, job_id, rank=rank, lines=lines, before=before, after=after)
+
+    def log_tail(self, job_id: str, rank: int | None, lines: int) -> tuple[list[Document], int]:
+        with self.history() as history:
+            return log_pages.tail(history, job_id, rank, lines)
+
+    def partial_lines(self, job_id: str, rank: int | None) -> list[Document]:
+        with self.history() as history:
+            return log_pages.partial_lines(history, history.record(job_id), rank)
+
+    def storage_url(self) -> str:
+        with self.using(start=False):
+            return self.storage().url
+
+    def checkpoints(self, record: JobRecord, roots: list[str]) -> list[list[Document]]:
+        return selection.read(record, roots)
+
+    def why(self, job_id: str) -> Document:
+        with self.using(start=False) as redis:
+            return queue.why(redis, self._histories(redis, None), job_id)
+
+    def queue(self) -> list[Document]:
+        with self.using(start=False) as redis:
+            return queue.waiting(redis) if redis else []
+
+    def demand(self) -> list[Document]:
+        with self.using(start=False) as redis:
+            return queue.demand(redis) if redis else []
+
+    def projects(self) -> list[Document]:
+        with self.using(start=False) as redis:
+            return queue.projects(redis) if redis else []
+
+    def set_project(self, name: str, pool: str, changes: api.ProjectChanges) -> None:
+        from fleet.client.direct import administration
+
+        administration.set_project(self, name, pool, changes)
+
+    def pools(self) -> list[str]:
+        with self.using(start=False) as redis:
+            return policies.pools(redis) if redis else ["default"]
+
+    def add_pool(self, name: str) -> None:
+        with self.using() as redis:
+            policies.add_pool(redis, self.storage(), name)
+
+    def nodes(self) -> list[NodeRecord]:
+        with self.history() as history:
+            return cast(list[NodeRecord], history.nodes())
+
+    def jobs_by_node(self) -> dict[str, list[tuple[str, str]]]:
+        with self.using(start=False) as redis:
+            return queue.running(redis) if redis else {}
+
+    def drain(self, node: str, reason: str, deadline_s: float | None) -> str | None:
+        from fleet.client.direct import administration
+
+        return administration.drain(self, node, reason, deadline_s)
+
+    def undrain(self, node: str) -> str | None:
+        from fleet.client.direct import administration
+
+        return administration.undrain(self, node)
+
+    def forget(self, node: str) -> str | None:
+        from fleet.client.direct import administration
+
+        return administration.forget(self, node)
+
+    def is_empty(self, node: str) -> bool:
+        with self.using() as redis:
+            incarnation = redis.hget(keys.MEMBERS, node)
+            return not (incarnation and redis.exists(keys.orders(incarnation.decode())))
+
+
+def as_direct(backend: api.Backend) -> DirectBackend:
+    """For the tools whose job is Redis or storage itself."""
+    if not isinstance(backend, DirectBackend):
+        raise FleetError("this needs the fleet's Redis; run it outside any job, with FLEET_REDIS_URL set")
+    return backend

@@ -1,0 +1,44 @@
+"""Storing a packed job, and entering it in Redis."""
+
+import hashlib
+import sys
+from dataclasses import replace
+from typing import Any
+
+from fleet.client.backend import PackedJob
+from fleet.client.direct.redis_connection import RedisConnection
+from fleet.client.submission import pickled_paths
+from fleet.model import layout
+from fleet.model.errors import UnavailableError
+from fleet.model.spec import Submitter
+from fleet.store import ownership
+from fleet.store.jobs import inbox
+
+
+def submit(connection: RedisConnection, job_id: str, packed: PackedJob, place: tuple[str, str] | None) -> None:
+    spec, local = packed.spec, connection.local
+    digests = {role: hashlib.sha256(data).hexdigest() for role, data in packed.blobs.items()}
+    update: dict[str, Any] = {"code": digests["code"]} if "code" in digests else {}
+    with connection.using() as redis:
+        storage = connection.storage()
+        if not connection.established:  # No coordinator has led this Redis, so none has checked whose the storage is.
+            ownership.require(storage, ownership.claimant(redis, connection.address, storage))
+        by_key = {layout.blob(digests[role]): data for role, data in packed.blobs.items()}
+        pickles = [by_key.get(layout.blob(part.blob)) for part in (spec.function, spec.sweep) if part]
+        paths = {path for pickled in filter(None, pickles) for path in pickled_paths.find(pickled)}
+        variables = None
+        if local:
+            earlier = inbox.awaited(redis, storage, spec)
+            variables = local.remember_environment(job_id, spec, packed.import_path, earlier)
+            update["submitter"] = Submitter(python=sys.executable, environment_file=str(variables))
+        inputs = packed.inputs
+        if inputs and inputs.shell_variables is not None:
+            inherited = {name: text for name, text in inputs.shell_variables.items() if name not in spec.secrets}
+            inputs = replace(inputs, shell_variables=inherited if variables else None)
+        try:
+            inbox.submit(redis, storage, job_id, spec.model_copy(update=update), place, by_key, paths, inputs)
+        except BaseException as error:
+            # After an UnavailableError, the job may yet run.
+            if local and variables and not isinstance(error, UnavailableError):
+                local.forget_environment(variables)
+            raise
