@@ -214,7 +214,7 @@ class Term:
                 self._decide(event, each.entry, decision)
                 batch.append(event)
         decide(self._state, events.Tick(place), decision)
-        if not (received or decision.jobs or decision.outlooks or self._set_aside.has_news):
+        if not (received or decision.jobs or decision.pool_summaries or self._set_aside.has_news):
             return
         self._set_aside.before_commit()
         closures = self._closures.take_changes(decision)

@@ -8,7 +8,7 @@ from typing import Literal
 from fleet.core import changes
 from fleet.core.scheduler import placement
 from fleet.model import features, limits
-from fleet.model.attempts import Attempt, Order, Rank, StopCause, TraceRequest
+from fleet.model.attempts import Attempt, Order, Rank, RankStatus, StopCause, TraceRequest
 from fleet.model.checkpoints import CommittedCheckpoint
 from fleet.model.commands import CloseAttempt, Decision, OpenAttempt, SetOrder, StartRank
 from fleet.model.failures import Failure
@@ -64,7 +64,7 @@ def send_unclaimed(out: Decision, job: Job, attempt: Attempt) -> None:
     out.sends += [
         StartRank(job.id, attempt.number, attempt.token, number, rank.node)
         for number, rank in enumerate(attempt.ranks)
-        if rank.state == "sent"
+        if rank.status is RankStatus.SENT
     ]
 
 
@@ -99,9 +99,10 @@ def abridge(earlier: list[Attempt]) -> None:
             failure.pickled = None
     for attempt in earlier[:-1]:
         if len(attempt.ranks) > limits.OLD_ATTEMPT_RANKS:
-            attempt.size, interrupted = len(attempt.ranks), any(rank.interrupted for rank in attempt.ranks)
+            attempt.size, cut_short = len(attempt.ranks), any(rank.status.is_cut_short for rank in attempt.ranks)
             attempt.ranks = attempt.ranks[: limits.OLD_ATTEMPT_RANKS]
-            attempt.ranks[0].interrupted = interrupted  # So that it still reads as stopped, and not as succeeded.
+            if cut_short and not attempt.ranks[0].status.is_cut_short:
+                attempt.ranks[0].move_to(RankStatus.INTERRUPTED)  # Or else the attempt could read as succeeded.
         for failure in attempt.failures:
             failure.message, failure.traceback = failure.message[:_OLD_TEXT], failure.traceback[-_OLD_TEXT:]
 
@@ -110,9 +111,11 @@ def blames_peer(failure: Failure) -> bool:
     return failure.kind == "process" and bool(_PEER_ERROR.search(f"{failure.type} {failure.message}"))
 
 
-def release(state: State, out: Decision, rank: Rank) -> None:
-    if rank.state != "exited":
-        rank.state = "exited"
+def release(state: State, out: Decision, rank: Rank, ending: RankStatus) -> None:
+    """End a rank, and free its resources if it still holds them."""
+    holds_resources = not rank.status.has_ended
+    rank.move_to(ending)
+    if holds_resources:
         placement.book(state.nodes[rank.node], rank, -1)
         changes.touch_node(state, out, state.nodes[rank.node])
         state.replan = True
@@ -127,7 +130,7 @@ def close(state: State, out: Decision, job: Job, attempt: Attempt) -> None:
 
 
 def _instruct(state: State, out: Decision, attempt: Attempt, order: Order | None) -> None:
-    for name in dict.fromkeys(rank.node for rank in attempt.ranks if not rank.lost):
+    for name in dict.fromkeys(rank.node for rank in attempt.ranks if not rank.status.is_lost):
         out.writes.append(SetOrder(state.nodes[name].info.incarnation, attempt.token, order))
 
 

@@ -8,6 +8,7 @@ from fleet.model import resources
 from fleet.model.commands import AppendLog, AppendResult, Decision
 from fleet.model.jobs import Job
 from fleet.model.nodes import Node
+from fleet.model.result_rows import Row
 from fleet.model.spec import DEFAULT, Gang
 from fleet.model.state import State
 
@@ -53,8 +54,8 @@ def withdraw(out: Decision, job: Job, opening: str) -> None:
         out.jobs[job.id] = job
 
 
-def milestone(out: Decision, job: Job, kind: str, /, **fields: Any) -> None:
-    out.writes.append(AppendResult(job.id, {"kind": kind, "time": out.now, **fields}))
+def add_row(out: Decision, job: Job, row: Row) -> None:
+    out.writes.append(AppendResult(job.id, row))
 
 
 def need(gang: Gang) -> str:

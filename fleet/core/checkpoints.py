@@ -11,6 +11,7 @@ from fleet.model.checkpoints import CommittedCheckpoint, File, Manifest, Part, P
 from fleet.model.commands import Decision, RememberCheckpoint, WriteManifest
 from fleet.model.events import ManifestWritten, PartReported, PartStored, Uploading
 from fleet.model.jobs import Job
+from fleet.model.result_rows import CheckpointSettled
 from fleet.model.state import State
 
 _SILENCE_S = 120.0
@@ -166,8 +167,8 @@ def record_commit(state: State, out: Decision, job: Job, event: ManifestWritten)
     bisect.insort(job.checkpoints, checkpoint, key=lambda checkpoint: checkpoint.number)
     job.found = [each for each in job.found if each.id != checkpoint.id]
     out.writes.append(RememberCheckpoint(job.id, checkpoint))
-    changes.milestone(out, job, "checkpoint", attempt=attempt.number, index=pending.index, path=path)
-    sweeps.tell(state, out, job, "saved", attempt=attempt.number, path=path)
+    changes.add_row(out, job, CheckpointSettled(attempt.number, pending.index, path))
+    sweeps.report_checkpoint(state, out, job, attempt, path)
     # A job that keeps every checkpoint must not pay for looking through them all at each commit.
     if job.wanted.keep_checkpoints or job.uncommitted or layout.is_snapshot(checkpoint.id):
         retention.prune(state, out, job)
@@ -290,7 +291,7 @@ def _refuse(out: Decision, job: Job, attempt: Attempt, pending: PendingCheckpoin
 
 def _drop(out: Decision, job: Job, attempt: Attempt, pending: PendingCheckpoint, why: str | None) -> None:
     attempt.pending.remove(pending)
-    changes.milestone(out, job, "checkpoint", attempt=attempt.number, index=pending.index, path=None)
+    changes.add_row(out, job, CheckpointSettled(attempt.number, pending.index, path=None))
     if why:
         changes.warn(out, job, f"the checkpoint of report {pending.index} was not committed: {why}")
     if all(part.files is not None and not part.error for part in pending.parts.values()):

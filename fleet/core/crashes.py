@@ -4,6 +4,7 @@ As little as possible is asked of the job's record, since that may be what the c
 """
 
 from fleet.core import attempts, changes, dependencies, index, sweeps
+from fleet.model.attempts import RankStatus
 from fleet.model.commands import ClearDeletionMark, Decision
 from fleet.model.events import DecisionFailed
 from fleet.model.failures import Failure
@@ -21,10 +22,10 @@ def fail_job(state: State, out: Decision, event: DecisionFailed) -> None:
     for attempt in job.live:
         attempt.failures, attempt.pending, attempt.stall = [job.error], [], None
         for rank in attempt.ranks:
-            rank.lost |= rank.node not in state.nodes
-            if not rank.lost:
-                attempts.release(state, out, rank)
-            rank.state = "exited"
+            if rank.node not in state.nodes:
+                rank.move_to(rank.status.after_node_loss())
+            elif not rank.status.has_ended:
+                attempts.release(state, out, rank, RankStatus.EXITED)
         attempts.close(state, out, job, attempt)
     out.writes += [ClearDeletionMark(checkpoint_id, deleted=False) for checkpoint_id in job.condemned]
     job.state = job.outcome = "failed"

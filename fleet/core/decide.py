@@ -18,7 +18,7 @@ from fleet.core import (
 )
 from fleet.core.scheduler import queue
 from fleet.model import events
-from fleet.model.attempts import Attempt
+from fleet.model.attempts import Attempt, RankStatus
 from fleet.model.commands import Decision, RememberCheckpoint
 from fleet.model.errors import blaming
 from fleet.model.failures import Failure
@@ -150,7 +150,7 @@ def _record(state: State, out: Decision, job: Job, event: events.Event) -> None:
                 changes.warn(out, job, event.text)
         case events.RankEvent():
             attempt = next((attempt for attempt in job.live if attempt.token == event.token), None)
-            if attempt is None or not 0 <= event.rank < len(attempt.ranks) or attempt.ranks[event.rank].lost:
+            if attempt is None or not 0 <= event.rank < len(attempt.ranks) or attempt.ranks[event.rank].status.is_lost:
                 return
             _record_rank(state, out, job, attempt, event)
     changes.touch(state, out, job)
@@ -169,12 +169,13 @@ def _record_rank(state: State, out: Decision, job: Job, attempt: Attempt, event:
             checkpoints.note_uploading(out, job, attempt, event)
         case events.RankResumed():
             lineage.record_read(out, job, attempt, hidden=event.hidden)
-        case events.RankFailed() if rank.state == "exited" and relocation.blames_node(event.failure):
+        case events.RankFailed() if rank.status.has_ended and relocation.blames_node(event.failure):
             attempts.record_failure(attempt, event.failure)
-        case _ if rank.state == "exited":
+        case _ if rank.status.has_ended:
             pass
         case events.RankClaimed():
-            rank.state, rank.pid = "claimed", event.pid or rank.pid
+            rank.move_to(RankStatus.CLAIMED)
+            rank.pid = event.pid or rank.pid
         case events.RankPassed():
             rank.reports = max(rank.reports, event.reports)
         case events.RankStalled() | events.RankRevived() | events.RankInspected():
@@ -183,8 +184,8 @@ def _record_rank(state: State, out: Decision, job: Job, attempt: Attempt, event:
         case events.RankFailed() if attempt.order.stop in (None, "failure") or _is_own_fault(attempt, event.failure):
             attempts.record_failure(attempt, event.failure)
         case events.RankExited():
-            rank.reports, rank.exit_code, rank.interrupted = event.reports, event.exit_code, event.interrupted
-            attempts.release(state, out, rank)
+            rank.reports, rank.exit_code = event.reports, event.exit_code
+            attempts.release(state, out, rank, RankStatus.INTERRUPTED if event.interrupted else RankStatus.EXITED)
 
 
 def _is_own_fault(attempt: Attempt, failure: Failure) -> bool:

@@ -14,6 +14,7 @@ from fleet.model import references, resources
 from fleet.model.attempts import Rank
 from fleet.model.errors import blaming
 from fleet.model.jobs import Job
+from fleet.model.pool_summary import PoolSummary
 from fleet.model.resources import Resources
 from fleet.model.state import State
 
@@ -59,7 +60,8 @@ class Pool:
     """Running jobs with time limits, by when those fall."""
     growable: dict[str, None] = field(default_factory=dict)
     """Elastic jobs that have just committed a checkpoint."""
-    outlook: dict[str, Any] | None = None
+    summary: PoolSummary | None = None
+    """The last that was published."""
 
 
 @dataclass(eq=False)

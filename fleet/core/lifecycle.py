@@ -1,6 +1,6 @@
 """A job's life: from the facts recorded so far, what happens next."""
 
-from dataclasses import asdict
+from dataclasses import replace
 
 from fleet.core import (
     attempts,
@@ -19,10 +19,11 @@ from fleet.core import (
 )
 from fleet.core.scheduler import graceful_stop
 from fleet.model import features, limits
-from fleet.model.attempts import Attempt, Rank
+from fleet.model.attempts import Attempt, Rank, RankStatus
 from fleet.model.commands import Decision
 from fleet.model.failures import OLDER_PEERS, STORAGE_AWAY, Failure
 from fleet.model.jobs import Job, Outcome
+from fleet.model.result_rows import AttemptEnded, AttemptStarted, SweepPaused
 from fleet.model.spec import DEFAULT
 from fleet.model.state import State
 
@@ -53,17 +54,8 @@ def start(state: State, out: Decision, job: Job, ranks: list[Rank]) -> None:
     )
     changes.note(out, job, f"attempt {attempt.number}: {size} on {nodes}{origin}")
     lineage.explain_start(out, job, attempt, earlier)
-    changes.milestone(
-        out,
-        job,
-        "started",
-        attempt=attempt.number,
-        job_id=job.id,
-        token=attempt.token,
-        world_size=workers,
-        nodes=[rank.node for rank in ranks],
-        resume_from=resume_from and asdict(resume_from),
-    )
+    placed = [rank.node for rank in ranks]
+    changes.add_row(out, job, AttemptStarted(attempt.number, job.id, attempt.token, workers, placed, resume_from))
     changes.touch(state, out, job)
 
 
@@ -81,7 +73,7 @@ def request(state: State, out: Decision, job: Job, action: str) -> None:
         job.not_before = 0.0
         changes.note(out, job, f"asked to {action}")
         if job.wanted.sweep:
-            changes.milestone(out, job, "sweep", paused=job.paused)
+            changes.add_row(out, job, SweepPaused(job.paused))
 
 
 def prioritize(state: State, out: Decision, job: Job, priority: int) -> None:
@@ -119,7 +111,7 @@ def advance(state: State, out: Decision, job: Job) -> None:
         dependencies.announce(state, out, job)
     deadlines += [job.not_before, job.driver_not_before]
     for attempt in job.live:
-        if any(rank.state == "sent" for rank in attempt.ranks):
+        if any(rank.status is RankStatus.SENT for rank in attempt.ranks):
             if out.now >= attempt.resend_at:
                 attempts.send_unclaimed(out, job, attempt)
             deadlines.append(attempt.resend_at)
@@ -138,7 +130,7 @@ def _advance_gang(state: State, out: Decision, job: Job, attempt: Attempt) -> No
         attempts.stop(state, out, attempt, "failure")
         if before is None:
             job.claim = graceful_stop.own_place(attempt)
-    elif job.outcome or all(rank.state == "exited" for rank in attempt.trainers):
+    elif job.outcome or all(rank.status.has_ended for rank in attempt.trainers):
         attempts.stop(state, out, attempt, "cancel")
     elif job.halted:
         attempts.stop(state, out, attempt, "pause")
@@ -171,8 +163,8 @@ def _advance_gang(state: State, out: Decision, job: Job, attempt: Attempt) -> No
         _judge(state, out, job, attempt)
         lineage.explain_end(out, job, attempt)
         retention.prune(state, out, job)
-        failures = [asdict(failure) for failure in attempt.failures]
-        changes.milestone(out, job, "ended", attempt=attempt.number, failures=failures, last=bool(job.outcome))
+        failures = [replace(failure) for failure in attempt.failures]  # The next attempt shortens the originals.
+        changes.add_row(out, job, AttemptEnded(attempt.number, failures, last=bool(job.outcome)))
 
 
 def _count_time(out: Decision, job: Job, attempt: Attempt) -> None:

@@ -59,13 +59,11 @@ def leave(state: State, out: Decision, event: NodeGone) -> None:
         for attempt in job.live:
             here = [rank for rank in attempt.ranks if rank.node == event.name]
             uploading = here and checkpoints.abandon_uploads(attempt, event.name)
-            if uploading or any(rank.state != "exited" for rank in here):
+            if uploading or any(not rank.status.has_ended for rank in here):
                 message = f"node {event.name} is gone: {event.reason}"
                 attempts.record_failure(attempt, Failure("node", "NodeLost", message, node=event.name))
             for rank in here:
-                rank.lost = True
-                rank.interrupted |= rank.state != "exited"
-                attempts.release(state, out, rank)
+                attempts.release(state, out, rank, rank.status.after_node_loss())
     # A closed node is remembered, so that it is still closed when it comes back.
     node.state, node.reason, node.since = "lost" if node.closure else event.state, event.reason, out.now
     _changed(state, out, node)

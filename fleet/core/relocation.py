@@ -22,7 +22,11 @@ def blames_node(failure: Failure) -> bool:
 
 def blame_uploads(state: State, job: Job, attempt: Attempt, parts: list[Part]) -> None:
     """End the attempt if a node cannot store checkpoints and others may be able to. A mere outage is waited out."""
-    failed = {attempt.ranks[part.rank].node: part for part in parts if part.error and not attempt.ranks[part.rank].lost}
+    failed = {
+        attempt.ranks[part.rank].node: part
+        for part in parts
+        if part.error and not attempt.ranks[part.rank].status.is_lost
+    }
     others_stored = any(attempt.ranks[part.rank].node not in failed for part in parts if not part.error)
     for name, part in failed.items():
         if (part.denied or others_stored) and not attempt.order.stop and _has_alternative(state, job, failed.keys()):

@@ -178,7 +178,7 @@ def _surplus(job: Job, lineage: str) -> list[CommittedCheckpoint]:
     keep = {checkpoint.id for checkpoint in job.checkpoints[-spec.keep_latest_checkpoints :]}
     attempt = job.attempt
     # A node that is still downloading the resume point has a rank with no process yet.
-    if attempt and attempt.resume_from and any(r.pid is None and r.state != "exited" for r in attempt.ranks):
+    if attempt and attempt.resume_from and any(r.pid is None and not r.status.has_ended for r in attempt.ranks):
         keep.add(attempt.resume_from.id)
     return [checkpoint for checkpoint in ranked[:-count] if checkpoint.id not in keep]
 

@@ -31,7 +31,7 @@ def diagnose(out: Decision, job: Job, attempt: Attempt) -> None:
     stall = attempt.stall
     if stall is None:
         return
-    running = [number for number, rank in enumerate(attempt.ranks) if rank.state != "exited"]
+    running = [number for number, rank in enumerate(attempt.ranks) if not rank.status.has_ended]
     stall.ranks.intersection_update(running)
     if not stall.ranks:
         if stall.verdict and attempt.order.stop is None:

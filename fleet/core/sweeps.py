@@ -3,8 +3,7 @@
 A sweep is a job with a driver and no gang. Its results feed is its journal, to which its trials' news is added.
 """
 
-from dataclasses import asdict, replace
-from typing import Any
+from dataclasses import replace
 
 from fleet.core import attempts, changes, index
 from fleet.core.scheduler.fitting import Need
@@ -13,7 +12,8 @@ from fleet.model.attempts import Attempt
 from fleet.model.commands import Decision
 from fleet.model.events import Amended, Halted, Lent
 from fleet.model.failures import Failure
-from fleet.model.jobs import Job
+from fleet.model.jobs import Job, JobState
+from fleet.model.result_rows import TrialChanged, TrialSaved
 from fleet.model.state import State
 
 _QUICK_LOSS_S = 60.0
@@ -89,7 +89,7 @@ def adopt(state: State, out: Decision, job: Job) -> None:
         _follow(job, sweep := _sweep_of(state, job))
         if sweep and sweep.wanted.priority != job.wanted.priority:  # It has changed since the driver read it.
             job.spec = job.wanted.model_copy(update={"priority": sweep.wanted.priority})
-        job.steering.told = repr(_standing(job))
+        job.steering.told = _fingerprint(job)
 
 
 def halt(state: State, out: Decision, job: Job, event: Halted) -> None:
@@ -147,18 +147,19 @@ def amend(state: State, out: Decision, job: Job, event: Amended) -> None:
 
 
 def report_state(state: State, out: Decision, job: Job) -> None:
-    if (sweep := _sweep_of(state, job)) and (told := repr(standing := _standing(job))) != job.steering.told:
+    if (sweep := _sweep_of(state, job)) and (told := _fingerprint(job)) != job.steering.told:
         job.steering.told = told
         failures = job.attempts[-1].failures if job.attempts else []
         error = job.error or (failures[0] if failures and job.state == "queued" else None)
-        tell(state, out, job, "trial", **standing, error=error and asdict(error), abandoned=job.steering.abandoned)
+        error = error and replace(error)  # The next attempt shortens the original.
+        changes.add_row(out, sweep, TrialChanged(job.id, *_trial_state(job), error, job.steering.abandoned))
         if sweep.outcome or sweep.paused:
             changes.touch(state, out, sweep)
 
 
-def tell(state: State, out: Decision, job: Job, kind: str, /, **fields: Any) -> None:
+def report_checkpoint(state: State, out: Decision, job: Job, attempt: Attempt, path: str) -> None:
     if sweep := _sweep_of(state, job):
-        changes.milestone(out, sweep, kind, job=job.id, **fields)
+        changes.add_row(out, sweep, TrialSaved(job.id, attempt.number, path))
 
 
 def warn(state: State, out: Decision, job: Job, reason: str) -> None:
@@ -212,13 +213,16 @@ def _node_failure(attempt: Attempt) -> Failure | None:
     return next((failure for failure in attempt.failures if failure.kind == "node"), None)
 
 
-def _standing(job: Job) -> dict[str, Any]:
-    return {
-        "state": job.state,
-        "attempt": job.attempts[-1].number if job.attempts else 0,
-        "parked": job.state == "paused" and job.steering.halt == "park",
-        "held": job.paused,
-    }
+def _trial_state(job: Job) -> tuple[JobState, int, bool, bool]:
+    """The first fields of `TrialChanged`. A change in any of them is reported."""
+    parked = job.state == "paused" and job.steering.halt == "park"
+    return job.state, job.attempts[-1].number if job.attempts else 0, parked, job.paused
+
+
+def _fingerprint(job: Job) -> str:
+    """It is stored with the job, so a change to its form would make the next leader report every trial again."""
+    state, attempt, parked, held = _trial_state(job)
+    return repr({"state": state, "attempt": attempt, "parked": parked, "held": held})
 
 
 def _sweep_of(state: State, job: Job) -> Job | None:

@@ -1,7 +1,10 @@
 """An attempt, which is one placement of a job's gang or of its driver, and its ranks."""
 
 from dataclasses import dataclass, field
-from typing import Literal
+from enum import Enum
+from typing import Annotated, Literal
+
+from pydantic import Field
 
 from fleet.model.checkpoints import CommittedCheckpoint, PendingCheckpoint
 from fleet.model.failures import Failure
@@ -10,25 +13,63 @@ from fleet.model.resources import Resources
 StopCause = Literal["failure", "cancel", "pause"]
 
 
+class RankStatus(Enum):
+    """Where a rank is in its life. Each value is the `state`, `interrupted` and `lost` that a record stores for it."""
+
+    SENT = "sent", False, False
+    """Its resources are reserved and its task is sent, but its node has not taken the task yet."""
+    CLAIMED = "claimed", False, False
+    """Its node is preparing it or running it."""
+    EXITED = "exited", False, False
+    """Its process has ended by itself."""
+    INTERRUPTED = "exited", True, False
+    """It was stopped, or failed, before its work was done."""
+    LOST = "exited", True, True
+    """Its node has gone, and its work was not done. A node that joins under that name has no part in the attempt."""
+    EXITED_THEN_LOST = "exited", False, True
+    """Its process had ended by itself before its node went."""
+
+    def __init__(self, state: str, interrupted: bool, lost: bool) -> None:
+        self.has_ended, self.is_cut_short, self.is_lost = state == "exited", interrupted, lost
+
+    def after_node_loss(self) -> "RankStatus":
+        return RankStatus.EXITED_THEN_LOST if self.has_ended and not self.is_cut_short else RankStatus.LOST
+
+
+_STATUS_OF_STORED = {status.value: status for status in RankStatus}
+
+
 @dataclass(slots=True)
 class Rank:
     node: str
     resources: Resources
     gpus: list[int]
     """Positions in the node's list of GPUs."""
-    state: Literal["sent", "claimed", "exited"] = "sent"
+    status: Annotated[RankStatus, Field(exclude=True)] = field(default=RankStatus.SENT, init=False)
+    """Change it only with `move_to`."""
     pid: int | None = None
     reports: int = 0
     parts: int = 0
     exit_code: int | None = None
-    interrupted: bool = False
-    """It ended because it was told to, not because its work was done."""
-    lost: bool = False
-    """Its node has gone. Whatever bears that node's name from now on has no part in this attempt."""
     contributes_from: int | None = None
     """The first report at which it had a part of a shared checkpoint."""
     helper: bool = False
     """It only runs functions for rank 0. Helpers come after all the other ranks."""
+
+    # The stored form of `status`, which no decision reads. It is kept ready, because computing it for each rank at
+    # each commit would make a large gang's record two thirds slower to encode.
+    state: Literal["sent", "claimed", "exited"] = "sent"
+    interrupted: bool = False
+    lost: bool = False
+
+    def __post_init__(self) -> None:
+        if (status := _STATUS_OF_STORED.get((self.state, self.interrupted, self.lost))) is None:
+            raise ValueError(f"a rank that is {self.state} cannot be interrupted or lost")
+        self.status = status
+
+    def move_to(self, status: RankStatus) -> None:
+        self.status = status
+        self.state, self.interrupted, self.lost = status.value
 
 
 @dataclass(slots=True, frozen=True)
@@ -137,8 +178,8 @@ class Attempt:
 
     @property
     def exited(self) -> bool:
-        return all(rank.state == "exited" for rank in self.ranks)
+        return all(rank.status.has_ended for rank in self.ranks)
 
     @property
     def succeeded(self) -> bool:
-        return self.exited and not self.failures and not any(rank.interrupted for rank in self.trainers)
+        return self.exited and not self.failures and not any(rank.status.is_cut_short for rank in self.trainers)

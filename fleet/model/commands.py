@@ -1,12 +1,14 @@
 """Things to do. With the changed jobs and nodes, the core's only output."""
 
 from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from fleet.model.attempts import Order
 from fleet.model.checkpoints import CommittedCheckpoint, Manifest
 from fleet.model.jobs import Job, Plan
 from fleet.model.nodes import Node
+from fleet.model.pool_summary import PoolSummary
+from fleet.model.result_rows import Row
 from fleet.model.state import Project
 
 
@@ -52,7 +54,7 @@ class AppendResult:
     """A row for the job's results feed, which drivers and followers read."""
 
     job_id: str
-    row: dict[str, Any]
+    row: Row
 
 
 @dataclass(slots=True, frozen=True)
@@ -150,7 +152,7 @@ class Decision:
     jobs: dict[str, Job] = field(default_factory=dict)
     nodes: dict[str, Node] = field(default_factory=dict)
     projects: list[Project] = field(default_factory=list)
-    outlooks: dict[str, dict[str, Any]] = field(default_factory=dict)
-    """By pool: who waits for what, for clients to show. No decision reads it."""
+    pool_summaries: dict[str, PoolSummary] = field(default_factory=dict)
+    """The summaries that have changed, by pool."""
     writes: list[Write] = field(default_factory=list)
     sends: list[Send] = field(default_factory=list)

@@ -16,7 +16,7 @@ from flower.events import EventsState
 from fleet.client import celery_events
 from fleet.client.celery_events import Fields
 from fleet.model import codec
-from fleet.model.attempts import Attempt
+from fleet.model.attempts import Attempt, RankStatus
 from fleet.model.failures import Failure
 from fleet.model.jobs import Job, Plan
 from fleet.store.redis import broker, keys
@@ -86,11 +86,11 @@ class Tasks(EventsState):  # type: ignore[misc]
         attempt = next((each for each in (*job.attempts, *job.live) if each.token == token), None) if job else None
         if job and attempt:
             for number, rank in enumerate(attempt.ranks):
-                if rank.state != "sent" and number not in watched.ranks:
+                if rank.status is not RankStatus.SENT and number not in watched.ranks:
                     identity = celery_events.identity(job.id, job.wanted, attempt, number)
                     self.event({**identity, "type": "task-started", **_stamp(attempt.started_at)})
                     watched.ranks.add(number)
-                    if rank.state == "exited":  # The others may run for days yet.
+                    if rank.status.has_ended:  # The others may run for days yet.
                         self._end(self.tasks[identity["uuid"]], _verdict(job, attempt, number, states.STARTED), None)
             watched.whole = len(watched.ranks) == len(attempt.ranks)
         if not over or (attempt and attempt.ended_at is None):
@@ -126,11 +126,11 @@ class Tasks(EventsState):  # type: ignore[misc]
 def _verdict(job: Job, attempt: Attempt, number: int, told: str) -> Fields | None:
     """How a rank ended, or None if its worker has said it better."""
     rank, cause = attempt.ranks[number], next(iter(attempt.failures), None)
-    if rank.exit_code == 0 and not rank.interrupted:
+    if rank.exit_code == 0 and not rank.status.is_cut_short:
         return celery_events.succeeded()
     if own := next((failure for failure in attempt.failures if failure.rank == number), None):
         return celery_events.failed(own)
-    if rank.lost and rank.exit_code is None:
+    if rank.status.is_lost and rank.exit_code is None:
         lost = (failure for failure in attempt.failures if failure.kind == "node" and failure.node == rank.node)
         return celery_events.failed(next(lost, Failure("node", "NodeLost", f"node {rank.node} is gone")))
     if cause:

@@ -3,6 +3,7 @@
 import pytest
 
 from fleet.model import commands, events
+from fleet.model.attempts import RankStatus
 from tests.core.harness import nodes_of
 
 PEER_GONE = "Connection closed by peer"
@@ -115,7 +116,7 @@ def test_nothing_is_accepted_from_a_stale_attempt_or_an_unknown_rank(core):
     core.crash(job)
     assert core.rank(job, events.RankExited, 0, 0, 0, attempt=stale).jobs == {}
     assert core.rank(job, events.RankExited, 7, 0, 0).jobs == {}
-    assert job.attempt.ranks[0].state == "sent"
+    assert job.attempt.ranks[0].status is RankStatus.SENT
 
 
 def test_a_task_is_sent_again_until_its_rank_is_claimed(core):

@@ -25,7 +25,7 @@ def trial(core, sweep, **spec):
 
 
 def news(core, sweep, job, kind="trial"):
-    rows = [milestone.row for milestone in core.seen(commands.AppendResult) if milestone.job_id == sweep.id]
+    rows = [each.row.document(core.now) for each in core.seen(commands.AppendResult) if each.job_id == sweep.id]
     return [row for row in rows if row["kind"] == kind and row["job"] == job.id]
 
 

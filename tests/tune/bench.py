@@ -284,7 +284,7 @@ class Bench:
     def _collected(self):
         for command in self.core.log[self._logged :]:
             if isinstance(command, commands.AppendResult) and command.job_id == self.sweep.id:
-                self._append(command.row)
+                self._append(command.row.document(self.core.now))
         self._logged = len(self.core.log)
         return self.journal
 

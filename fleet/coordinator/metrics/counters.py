@@ -10,6 +10,7 @@ from fleet.model import commands, events, resources
 from fleet.model.attempts import Attempt
 from fleet.model.commands import Decision
 from fleet.model.jobs import Job, Outcome
+from fleet.model.result_rows import CheckpointSettled
 from fleet.model.spec import DEFAULT
 
 POOLS, PROJECTS, RESOURCES, VERSIONS = 20, 50, 20, 10
@@ -91,8 +92,8 @@ class Tally:
                 self._waits.labels(self.pools(write.plan.spec.pool)).observe(write.plan.attempt.waited_s)
                 if len(attempts := decision.jobs[write.plan.job_id].attempts) > 1:
                     self._restarts.labels(_cause(attempts[-2])).inc()
-            elif isinstance(write, commands.AppendResult) and write.row["kind"] == "checkpoint":
-                self._checkpoints.labels("committed" if write.row["path"] else "failed").inc()
+            elif isinstance(write, commands.AppendResult) and isinstance(write.row, CheckpointSettled):
+                self._checkpoints.labels("committed" if write.row.path else "failed").inc()
         for job in decision.jobs.values():
             if job.finished_at is not None:
                 kind = "trial" if job.spec and job.spec.trial else "sweep" if job.spec and job.spec.sweep else "job"

@@ -7,7 +7,7 @@ core's state, and never walks the queue.
 import threading
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from prometheus_client.core import Metric
 
@@ -16,6 +16,7 @@ from fleet.model import resources
 from fleet.model.commands import Decision
 from fleet.model.jobs import Job
 from fleet.model.nodes import Node
+from fleet.model.pool_summary import JobGroupSummary
 from fleet.model.resources import Resources
 from fleet.model.state import State
 from fleet.system.endpoints import gauges
@@ -50,7 +51,7 @@ class Census:
         self._waiting: dict[str, dict[str, float]] = defaultdict(dict)
         self._running: dict[str, _Running] = {}
         self._hosts: dict[str, _Host] = {}
-        self._lanes: dict[str, list[dict[str, Any]]] = {}
+        self._lanes: dict[str, list[JobGroupSummary]] = {}
         self._enter(state.nodes.values(), state.jobs.values())
 
     def record(self, decision: Decision) -> None:
@@ -60,7 +61,7 @@ class Census:
                 self._tally.settle(job, before.token, before.safe_until)
         with self._lock:
             self._enter(decision.nodes.values(), decision.jobs.values())
-            self._lanes |= {pool: outlook["lanes"] for pool, outlook in decision.outlooks.items()}
+            self._lanes |= {pool: summary.lanes for pool, summary in decision.pool_summaries.items()}
 
     def versions(self) -> list[str]:
         """Of the workers that are running."""
@@ -131,17 +132,17 @@ class Census:
         yield gauges("fleet_resources_offered", "What nodes offer, in CPUs, GPUs, bytes or units.", labels, offered)
         yield gauges("fleet_resources_reserved", "What ranks have reserved of that.", labels, reserved)
 
-    def _of_demand(self, lanes: dict[str, list[dict[str, Any]]]) -> Iterable[Metric]:
+    def _of_demand(self, lanes: dict[str, list[JobGroupSummary]]) -> Iterable[Metric]:
         statuses, named = ("blocked", "unplaceable"), self._tally.resources.named()
         jobs = {(pool, status): 0 for pool in self._tally.pools.known() for status in statuses}
         wanted: dict[tuple[str, str], float] = defaultdict(float)
         for name, waits in lanes.items():
-            for lane in (lane for lane in waits if lane["status"] in statuses):
+            for lane in (lane for lane in waits if lane.status in statuses):
                 pool = self._tally.pools(name)
-                jobs[pool, lane["status"]] = jobs.get((pool, lane["status"]), 0) + lane["jobs"]
-                for count, bundle in ((lane["workers"], lane["bundle"]), *((1, each) for each in lane["helpers"])):
+                jobs[pool, lane.status] = jobs.get((pool, lane.status), 0) + lane.jobs
+                for count, bundle in ((lane.workers, lane.bundle), *((1, each) for each in lane.helpers)):
                     for resource in named & bundle.keys():
-                        wanted[pool, resource] += lane["jobs"] * count * bundle[resource]
+                        wanted[pool, resource] += lane.jobs * count * bundle[resource]
         yield gauges("fleet_demand_jobs", "Jobs that wait only for want of nodes.", ["pool", "status"], jobs)
         yield gauges("fleet_demand_resources", "What those jobs need in all.", ["pool", "resource"], wanted)
 

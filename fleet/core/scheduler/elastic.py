@@ -22,7 +22,7 @@ _LONGEST_SETTLE_S = 600.0
 def grow(state: State, out: Decision, pool: Pool, shares: Shares, entry: Entry, *, others_wait: bool) -> None:
     """Just after a checkpoint, so that even a job which cannot save on request loses next to nothing."""
     job, attempt = entry.job, entry.job.attempt
-    if attempt is None or attempt.order.stop or any(rank.state == "exited" for rank in attempt.ranks):
+    if attempt is None or attempt.order.stop or any(rank.status.has_ended for rank in attempt.ranks):
         return
     if attempt.started_at > (settled := out.now - _settle_s(job, out.now)):
         return

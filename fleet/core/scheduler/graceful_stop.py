@@ -26,7 +26,7 @@ def ask(state: State, out: Decision, job: Job, why: StopReason, claim: Claim | N
 
 def own_place(attempt: Attempt) -> Claim:
     """So that a restarting job does not lose its nodes rank by rank."""
-    return Claim(placement.footprint([rank for rank in attempt.ranks if not rank.lost]), [attempt.token])
+    return Claim(placement.footprint([rank for rank in attempt.ranks if not rank.status.is_lost]), [attempt.token])
 
 
 def check(state: State, out: Decision, job: Job, attempt: Attempt) -> float | None:
@@ -34,7 +34,7 @@ def check(state: State, out: Decision, job: Job, attempt: Attempt) -> float | No
     if attempt.order.stop or attempt.exited:
         return None
     closing = index.of(state).closing
-    names = sorted({rank.node for rank in attempt.ranks if rank.node in closing and rank.state != "exited"})
+    names = sorted({rank.node for rank in attempt.ranks if rank.node in closing and not rank.status.has_ended})
     when, name = min(((_moves_at(state, job, attempt, name), name) for name in names), default=(math.inf, ""))
     limit = (job.deadline if attempt.role == "gang" else None) or math.inf
     if out.now >= limit:

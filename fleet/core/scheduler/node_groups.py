@@ -154,7 +154,7 @@ class Vacancy:
                 else self._floor.slots_on(self._need, name, borrowing=self._borrowing)
             )
             if leave:
-                self._leaving.setdefault(name, []).extend(rank for rank in ranks[name] if rank.state != "exited")
+                self._leaving.setdefault(name, []).extend(rank for rank in ranks[name] if not rank.status.has_ended)
             else:
                 staying = set(map(id, ranks[name]))
                 self._leaving[name] = [rank for rank in self._leaving[name] if id(rank) not in staying]

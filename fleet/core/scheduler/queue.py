@@ -138,7 +138,7 @@ class _Pass:
             if not (confined and making_way) and self._start(entry, borrowing=borrowing, least=least):
                 return True
         if making_way:
-            own = placement.footprint([r for ranks in entry.ranks.values() for r in ranks if r.state != "exited"])
+            own = placement.footprint([r for ranks in entry.ranks.values() for r in ranks if not r.status.has_ended])
             owed = {name: resources.add(share, own.get(name, {}), -1) for name, share in claim.shares.items()}
             self._floor.set_aside({name: _positive(share) for name, share in owed.items()}, lendable=False)
             self.waits.append(wait_reasons.claiming(lane, job, making_way))

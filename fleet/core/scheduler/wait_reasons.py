@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 from itertools import islice
-from typing import Any, Literal
 
 from fleet.core import changes, index
 from fleet.core.index import WAITING, Lane, Pool
@@ -10,6 +9,7 @@ from fleet.core.scheduler.fair_share import Shares
 from fleet.model import resources
 from fleet.model.commands import Decision
 from fleet.model.jobs import Job
+from fleet.model.pool_summary import JobGroupSummary, PoolSummary, ProjectSummary, WaitStatus
 from fleet.model.resources import Resources
 from fleet.model.state import State
 
@@ -23,7 +23,7 @@ _LANES_SHOWN = 1000
 class Wait:
     lane: Lane
     job: Job
-    status: Literal["claiming", "blocked", "limited", "unplaceable"]
+    status: WaitStatus
     reason: str
     others: str
     """For the lane's other jobs. It names none, or a long queue's records would all change whenever it moved."""
@@ -65,15 +65,14 @@ def publish(state: State, out: Decision, pool: Pool, shares: Shares, waits: list
     for wait in waits:
         _tell(state, out, wait)
     projects = {
-        name: {
-            "used": resources.to_amounts(shares.used(name)),
-            "share": {k: v / resources.UNIT for k, v in owed.items()},
-        }
+        name: ProjectSummary(
+            used=resources.to_amounts(shares.used(name)), share={k: v / resources.UNIT for k, v in owed.items()}
+        )
         for name, owed in shares.entitled.items()
     }
-    summary = {"version": 1, "projects": projects, "lanes": list(map(_shown, waits[:_LANES_SHOWN]))}
-    if summary != pool.outlook:
-        pool.outlook = out.outlooks[pool.name] = summary
+    summary = PoolSummary(projects, list(map(_summarize, waits[:_LANES_SHOWN])))
+    if summary != pool.summary:
+        pool.summary = out.pool_summaries[pool.name] = summary
 
 
 def _tell(state: State, out: Decision, wait: Wait) -> None:
@@ -91,20 +90,20 @@ def _tell(state: State, out: Decision, wait: Wait) -> None:
         changes.explain(out, wait.job, wait.reason)
 
 
-def _shown(wait: Wait) -> dict[str, Any]:
+def _summarize(wait: Wait) -> JobGroupSummary:
     lane, need = wait.lane, wait.lane.need
-    return {
-        "first": wait.job.id,
-        "jobs": len(lane.jobs),
-        "status": wait.status,
-        "starts_by": wait.starts_by,
-        "priority": lane.priority,
-        "project": lane.project,
-        "sweep": lane.sweep,
-        "alone": lane.stage != WAITING,
-        "workers": need.least,
-        "bundle": resources.to_amounts(need.bundle),
-        "helpers": list(map(resources.to_amounts, need.helpers)),
-        "label_selector": need.gang.label_selector,
-        "placement": need.gang.placement,
-    }
+    return JobGroupSummary(
+        first=wait.job.id,
+        jobs=len(lane.jobs),
+        status=wait.status,
+        starts_by=wait.starts_by,
+        priority=lane.priority,
+        project=lane.project,
+        sweep=lane.sweep,
+        alone=lane.stage != WAITING,
+        workers=need.least,
+        bundle=resources.to_amounts(need.bundle),
+        helpers=list(map(resources.to_amounts, need.helpers)),
+        label_selector=need.gang.label_selector,
+        placement=need.gang.placement,
+    )

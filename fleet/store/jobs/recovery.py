@@ -7,6 +7,7 @@ from typing import Any
 from urllib.parse import unquote
 
 from fleet.model import codec, layout, limits
+from fleet.model.attempts import RankStatus
 from fleet.model.checkpoints import CommittedCheckpoint
 from fleet.model.events import Requested, StorageChecked
 from fleet.model.failures import Failure
@@ -51,7 +52,8 @@ def restore(redis: Any, storage: Storage, record: Document, wait_turn: Callable[
         attempt.ended_at, attempt.pending, attempt.stall = time.time(), [], None
         attempt.failures = [Failure("node", "RedisLost", "Redis lost this attempt's state")]
         for rank in attempt.ranks:
-            rank.interrupted, rank.state = rank.state != "exited", "exited"
+            if not rank.status.has_ended:
+                rank.move_to(RankStatus.INTERRUPTED)
     holder = redis.hget(keys.RUNS, job.real_root or job.root) if job.holds_root else None
     if holder and holder.decode() != job.id:
         _yield_run(redis, storage, job, holder.decode())

@@ -125,7 +125,8 @@ class Ledger:
             *_writes(decision),
         ]
         operations += [("HSET", keys.PROJECTS, each.key, codec.encode(each)) for each in decision.projects]
-        operations += [("HSET", keys.OUTLOOKS, pool, json.dumps(each)) for pool, each in decision.outlooks.items()]
+        for pool, summary in decision.pool_summaries.items():
+            operations.append(("HSET", keys.OUTLOOKS, pool, json.dumps(summary, default=vars)))
         operations += [("SADD", keys.POOLS, pool) for pool in {node.info.pool for node in decision.nodes.values()}]
         for node in decision.nodes.values():
             operations += _node(node)
@@ -195,7 +196,7 @@ def _writes(decision: Decision) -> list[Operation]:
             case commands.AppendLog(job_id, text, warning):
                 rows["log", job_id].append(segments.note_row(decision.now, text, warning))
             case commands.AppendResult(job_id, row):
-                rows["results", job_id].append(row)
+                rows["results", job_id].append(row.document(decision.now))
             case commands.RememberCheckpoint(job_id, checkpoint):
                 operations.append(("HSET", keys.checkpoints(job_id), checkpoint.id, codec.encode(checkpoint)))
             case commands.ForgetCheckpoint(job_id, checkpoint_id):

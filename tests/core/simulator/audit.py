@@ -91,7 +91,7 @@ class Audit:
     def _bookings(self, state):
         live = [attempt for job in state.jobs.values() for attempt in job.live]
         assert {attempt.token for attempt in live} == self._open.keys()
-        ranks = [rank for attempt in live for rank in attempt.ranks if rank.state != "exited"]
+        ranks = [rank for attempt in live for rank in attempt.ranks if not rank.status.has_ended]
         assert all(state.nodes[rank.node].state == "ready" for rank in ranks), "a rank is on a node that has gone"
         for name, node in state.nodes.items():
             here = [rank for rank in ranks if rank.node == name]
@@ -154,7 +154,7 @@ class Audit:
 
 
 def _running(attempt):
-    return [(attempt.token, number) for number, rank in enumerate(attempt.ranks) if rank.state != "exited"]
+    return [(attempt.token, number) for number, rank in enumerate(attempt.ranks) if not rank.status.has_ended]
 
 
 def _check_gang(spec, ranks):

@@ -155,7 +155,7 @@ class CheckpointAudit:
         if attempt and attempt.resume_from == checkpoint:
             for run in self._world.runs():
                 fetching = run.attempt.token == attempt.token and run.attempt.preparing
-                assert not fetching or attempt.ranks[run.rank].state == "exited", "a resume point was deleted in use"
+                assert not fetching or attempt.ranks[run.rank].status.has_ended, "a resume point was deleted in use"
 
 
 def _is_ranked(checkpoint, spec):

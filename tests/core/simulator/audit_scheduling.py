@@ -98,7 +98,7 @@ def _members(table):
 
 
 def _hosts(attempt, state):
-    return [state.nodes[rank.node] for rank in attempt.ranks if rank.state != "exited"]
+    return [state.nodes[rank.node] for rank in attempt.ranks if not rank.status.has_ended]
 
 
 def _must_leave(job, node, now):

@@ -65,7 +65,7 @@ class Leader:
         if any(isinstance(write, commands.MarkForDeletion) for write in decision.writes):
             self._world.race()
         crash, down_s = self.doom if self.doom and decision.sends else (None, 0)
-        if crash != "crash before commit" and (batch or decision.jobs or decision.outlooks):
+        if crash != "crash before commit" and (batch or decision.jobs or decision.pool_summaries):
             self._world.ring(self._ledger.commit(decision, taken))
             self._world.audit.step(batch, decision, self.state)
         if crash:
