@@ -14,8 +14,8 @@ from fleet.model import limits
 from fleet.model.errors import FleetError, SpecError
 
 if TYPE_CHECKING:
+    from fleet.admin.gc.catalog import JobCatalog
     from fleet.admin.gc.removal import Plan
-    from fleet.admin.gc.targets import Census
 
 Ids = Annotated[list[str] | None, Argument(metavar="[ID]...", help="Finished jobs' ids, or their names.")]
 OlderThan = Annotated[str | None, Option(metavar="AGE", help="Every job that ended longer ago than this, such as 30d.")]
@@ -47,12 +47,12 @@ def gc(
     if min_age is not None and chosen:
         raise SpecError("--min-age is for `fleet gc` with no job; --older-than chooses jobs by their age")
     before = _ago("--min-age", "1h" if min_age is None else min_age)
-    with _census(start=False) as census:
+    with _catalog(start=False) as catalog:
         if chosen:
-            records = census.named(ids or ()) if cutoff is None else census.ended_before(cutoff)
-            plan = removal.checkpoints(census, records, keep or ())
+            records = catalog.named(ids or ()) if cutoff is None else catalog.ended_before(cutoff)
+            plan = removal.checkpoints(catalog, records, keep or ())
         else:
-            plan = leftovers.plan(census, before)
+            plan = leftovers.plan(catalog, before)
         _finish(plan, dry_run=dry_run, ask=cutoff is not None and not yes, named=bool(ids), as_json=as_json)
 
 
@@ -69,14 +69,14 @@ def rm(
     cutoff = _cutoff(ids, older_than)
     if not ids and cutoff is None:
         raise SpecError("name the jobs to remove, or give --older-than")
-    with _census(start=not dry_run) as census:
+    with _catalog(start=not dry_run) as catalog:
         if not dry_run:
-            as_direct(connection.current())._address.require(census.redis, "remove jobs", "DEL", keys.record("job"))
+            as_direct(connection.current())._address.require(catalog.redis, "remove jobs", "DEL", keys.record("job"))
         if not dry_run:
             job_files.forget(
-                census.redis, ""
+                catalog.redis, ""
             )  # No job's id. A user who may not do this finds out before any file goes.
-        plan = removal.jobs(census, census.named(ids or ()) if cutoff is None else census.ended_before(cutoff))
+        plan = removal.jobs(catalog, catalog.named(ids or ()) if cutoff is None else catalog.ended_before(cutoff))
         _finish(plan, dry_run=dry_run, ask=cutoff is not None and not yes, named=bool(ids), as_json=as_json)
 
 
@@ -96,27 +96,27 @@ def _ago(option: str, age: str) -> float:
 
 
 @contextlib.contextmanager
-def _census(*, start: bool) -> Iterator["Census"]:
-    from fleet.admin.gc.targets import Census
+def _catalog(*, start: bool) -> Iterator["JobCatalog"]:
+    from fleet.admin.gc.catalog import JobCatalog
     from fleet.client import connection
     from fleet.client.direct.backend import as_direct
 
     current = as_direct(connection.current())
     if start and current.redis(start=False) is None:
-        for record in Census(None, current.storage()).unfinished():
+        for record in JobCatalog(None, current.storage()).unfinished():
             if record["state"] != "paused":
                 raise FleetError(f"this needs the local fleet, where job {record['id']} would go on; run `fleet up`")
     with current.using(start=start) as redis:
-        yield Census(redis, current.storage())
+        yield JobCatalog(redis, current.storage())
 
 
 def _finish(plan: "Plan", *, dry_run: bool, ask: bool, named: bool, as_json: bool) -> None:
     if not dry_run:
-        if ask and plan.doomed:
+        if ask and plan.to_remove:
             _confirm(plan)
-        plan.carry_out()
+        plan.execute()
     if as_json:
-        size = sum(item.size for item in plan.doomed)
+        size = sum(item.size for item in plan.to_remove)
         print_json({"dry_run": dry_run, "bytes": size, "items": [item.view() for item in plan.items]})
     else:
         verbs = {"removed": "remove", "kept": "keep", "skipped": "skip", "failed": "fail"}
@@ -142,7 +142,7 @@ def _confirm(plan: "Plan") -> None:
 
 
 def _total(plan: "Plan") -> str:
-    count, size = len(plan.doomed), sum(item.size for item in plan.doomed)
-    kinds = {item.kind for item in plan.doomed}
+    count, size = len(plan.to_remove), sum(item.size for item in plan.to_remove)
+    kinds = {item.kind for item in plan.to_remove}
     noun = kinds.pop() if kinds in ({"job"}, {"checkpoint"}) else "item"
     return f"{count} {noun}{'s' * (count != 1)}, {limits.size(size)}" + f" ({size} bytes)" * (size >= limits.KIB)

@@ -26,7 +26,7 @@ def wait(
         code = int(job.wait(timeout) != "succeeded")
     except TimeoutError:
         code = _TIMED_OUT
-    _tell(job)
+    _print_state(job)
     raise typer.Exit(code)
 
 
@@ -97,12 +97,12 @@ def _confirm(job: "fleet.Job", action: str, done: Callable[[str], bool]) -> None
         for update in follow(job._backend, job.id, timeout_s=_CONFIRM_S):
             if done(update.record["state"]):
                 break
-        _tell(job)
+        _print_state(job)
         return
     print(f"the request to {action} job {job.id} is stored, and has yet to take effect", file=sys.stderr)
 
 
-def _tell(job: "fleet.Job") -> None:
+def _print_state(job: "fleet.Job") -> None:
     status = job.status()
     reason = f": {status['reason']}" if status["reason"] and status["state"] in ("failed", "queued") else ""
     print(terminal.plain(f"job {job.id} {status['state']}{reason}"), file=sys.stderr)

@@ -22,14 +22,14 @@ Timeout = Annotated[float, Option(metavar="S", help="How long to wait for any on
 
 def doctor(timeout: Timeout = 30, as_json: AsJson = False) -> None:
     """Check Redis, storage, the coordinators, the nodes and their GPUs, and run an all-reduce. Exits 1 on a failure."""
-    from fleet.admin.doctor.examination import Examination
+    from fleet.admin.doctor.runner import CheckRunner
     from fleet.client import connection
     from fleet.client.direct.backend import as_direct
 
     _check(timeout)
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that its job is removed, as on Ctrl-C.
     found = []
-    for finding in Examination(as_direct(connection.current()), timeout).run():
+    for finding in CheckRunner(as_direct(connection.current()), timeout).run():
         found.append(finding)
         if not as_json:
             state = "FAILED" if finding.state == "failed" else finding.state

@@ -38,11 +38,11 @@ def flower(
     if current.redis(start=False) is None:
         raise UnavailableError("no fleet is running here; start one with `fleet up`, or set FLEET_REDIS_URL")
     local = current.local
-    card = local.card if local else None
+    info = local.info if local else None
 
     def check() -> None:
         """The next local fleet may have another address."""
-        if local and not (local.running and local.card == card):
+        if local and not (local.running and local.info == info):
             raise UnavailableError(local.why_stopped())
 
     from fleet.server import flower as server
@@ -51,7 +51,7 @@ def flower(
     processes.raise_file_limit()
     logs.configure(service="flower")
     access = Access(login, None, basic=True) if login else Access.for_owner(host)
-    server.serve(Address(card.redis_url if card else current.settings.required_redis_url()), host, port, access, check)
+    server.serve(Address(info.redis_url if info else current.settings.required_redis_url()), host, port, access, check)
     connection.close_all()
     sys.stderr.flush()
     os._exit(0)  # Celery's threads may be waiting for Redis.

@@ -69,7 +69,7 @@ def jobs(
     backend = connection.current()
     records = backend.newest_jobs(last).records[::-1] if last else backend.jobs(everything)
     info = backend.info()
-    found = [views.as_it_stands(views.summary(record), info.stopped) for record in records]
+    found = [views.mark_if_stopped(views.summary(record), info.stopped) for record in records]
     if as_json:
         _print_json_list(found)
         return

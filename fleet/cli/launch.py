@@ -20,7 +20,7 @@ HELP = {
     "submit": "Queue a job and print its id.",
 }
 
-_VERDICT_WAIT_S = 5.0
+_PLACEMENT_WAIT_S = 5.0
 
 Sets = Annotated[
     list[str] | None, Option("--set", metavar="K=V", help="Set any key of the job, such as sweep.num_samples=20.")
@@ -95,7 +95,7 @@ def _launch(
         print(job.id, flush=True)
         _warn_if_stuck(job)
     else:
-        _attend(job)
+        _watch(job)
 
 
 run = submit = _launch
@@ -121,14 +121,14 @@ def schema() -> None:
     print_json(job_schema())
 
 
-def _attend(job: "Job") -> NoReturn:
+def _watch(job: "Job") -> NoReturn:
     from fleet.client import result
     from fleet.client.display import console
     from fleet.store.jobs.history import is_sweep
     from fleet.system import terminal
 
     try:
-        record = _attend_sweep(job) if is_sweep(job._record()) else console.attend(job)
+        record = _watch_sweep(job) if is_sweep(job._record()) else console.watch(job)
     except KeyboardInterrupt:
         raise typer.Exit(130) from None
     if error := record["error"]:
@@ -142,11 +142,11 @@ def _attend(job: "Job") -> NoReturn:
     raise typer.Exit(record["state"] != "succeeded")
 
 
-def _attend_sweep(job: "Job") -> "JobRecord":
+def _watch_sweep(job: "Job") -> "JobRecord":
     from fleet.client.display import console, sweep_console
 
     with console.cancelling(job):
-        sweep_console.attend(job)
+        sweep_console.watch(job)
     return job._record()
 
 
@@ -161,7 +161,7 @@ def _warn_if_stuck(job: "Job") -> None:
             console.say("no coordinator is running; the job is stored, and starts when one does")
         return
     with contextlib.suppress(TimeoutError):
-        for update in follow(backend, job.id, timeout_s=_VERDICT_WAIT_S):
+        for update in follow(backend, job.id, timeout_s=_PLACEMENT_WAIT_S):
             if update.record["sequence"]:
                 if views.unplaceable(update.record["reason"]):
                     console.say(update.record["reason"])

@@ -41,22 +41,22 @@ def up(
     current = as_direct(connection.current())
     local = _local(current)
     shape = current.shape = Shape(nodes or 1, cpus, gpus, tuple(resource or ()))
-    if local.running and shape != Shape() and local.card.shape != shape:
+    if local.running and shape != Shape() and local.info.shape != shape:
         raise SpecError("the local fleet is already running at another size; `fleet down` stops it")
     current.redis()
-    card, deadline = local.card, time.monotonic() + _WARM_WAIT_S
+    info, deadline = local.info, time.monotonic() + _WARM_WAIT_S
     while True:
         if not local.running:
             raise UnavailableError(local.why_stopped())
-        found = [views.node(record) for record in current.nodes() if record["since"] >= card.started_at]
-        if sum(node["state"] == "ready" and node["warm"] for node in found) >= card.shape.nodes:
+        found = [views.node(record) for record in current.nodes() if record["since"] >= info.started_at]
+        if sum(node["state"] == "ready" and node["warm"] for node in found) >= info.shape.nodes:
             break
         if time.monotonic() > deadline:
             raise UnavailableError(f"the local fleet's workers have not joined; see the logs in {local.folder}")
         time.sleep(0.05)
     local.pin.touch()
     if as_json:
-        print_json({"redis_url": card.redis_url, "storage": card.storage, "nodes": found})
+        print_json({"redis_url": info.redis_url, "storage": info.storage, "nodes": found})
     else:
         print(f"the local fleet is up, with {', '.join(node['name'] for node in found)}; `fleet down` stops it")
 

@@ -7,12 +7,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Literal
 
-from fleet.client import connection, traces, views
+from fleet.client import connection, metric_rows, traces, views
 from fleet.client.backend import Backend
 from fleet.client.checkpoint import Checkpoint
 from fleet.client.follow import follow, read_rows
 from fleet.client.result import Result
-from fleet.client.trials import Table
+from fleet.client.trials import TrialTable
 from fleet.model import layout
 from fleet.model.errors import FleetError, SpecError
 from fleet.model.records import JobRecord
@@ -36,7 +36,7 @@ class Job:
         """What `fleet status --json` prints."""
         record = self._record()
         sweep = self._table(record).summary() if is_sweep(record) else None
-        return views.as_it_stands({**views.status(record), "sweep": sweep}, self._backend.info().stopped)
+        return views.mark_if_stopped({**views.status(record), "sweep": sweep}, self._backend.info().stopped)
 
     def wait(self, timeout: float | None = None) -> str:
         """Wait for the job to end, and return its state. Raises TimeoutError, leaving the job running."""
@@ -79,7 +79,7 @@ class Job:
 
     def why(self) -> dict[str, Any]:
         """What it waits for and behind whom, and every decision about it, as `fleet why --json` prints them."""
-        return views.as_it_stands(self._backend.why(self.id), self._backend.info().stopped)
+        return views.mark_if_stopped(self._backend.why(self.id), self._backend.info().stopped)
 
     def logs(self, rank: int | None = None, follow: bool = False, *, tail: int | None = None) -> Iterator[str]:
         """The log's lines, tagged with their ranks. `tail` starts that many from the end, and `follow` goes on.
@@ -94,7 +94,7 @@ class Job:
 
     def metrics(self) -> list[dict[str, Any]]:
         """Every rank's reports and logs, as `fleet metrics --json` prints them."""
-        return views.metrics(self._rows("results"))
+        return metric_rows.listed(self._rows("results"))
 
     def checkpoints(self) -> list[dict[str, Any]]:
         """The job's committed checkpoints, oldest first, as `fleet checkpoints --json` prints them; or each trial's."""
@@ -184,10 +184,10 @@ class Job:
         self.wait(timeout)
         self._backend.wait_until_stored(self.id)
 
-    def _table(self, record: JobRecord) -> Table:
+    def _table(self, record: JobRecord) -> TrialTable:
         if is_sweep(record):
-            return Table.read(self._backend, record)
-        return Table.of_one(record, self._backend.results_summary(self.id)["last"])
+            return TrialTable.read(self._backend, record)
+        return TrialTable.of_one(record, self._backend.results_summary(self.id)["last"])
 
     def _manifests(self, record: JobRecord) -> list[list[Document]]:
         """One list for the job's checkpoints, or one for each trial's."""

@@ -103,7 +103,7 @@ class _Run:
         RecordWriter(self._buffer).write(event.SerializeToString())
 
 
-class _OfJob:
+class _JobRuns:
     """Rank 0's reports are the job's own run. Other ranks' reports, and each rank's logs, are runs below it."""
 
     def __init__(self, folder: Path, record: JobRecord, backend: Backend) -> None:
@@ -117,7 +117,7 @@ class _OfJob:
             origin = row["resume_from"]
             own = origin and origin["job_id"] == row["job_id"]
             if not own:
-                self._before = self._reports_behind(origin)
+                self._before = self._earlier_reports(origin)
             for (_, kind), run in self.runs.items():
                 run.rewind(origin["attempt"] * _ATTEMPT + origin["index"] if own else 0, row["time"])
                 run.before = self._before * (kind == "report")
@@ -136,7 +136,7 @@ class _OfJob:
             self.runs[rank, kind] = run
         return self.runs[rank, kind]
 
-    def _reports_behind(self, origin: Document | None) -> int:
+    def _earlier_reports(self, origin: Document | None) -> int:
         """A named run goes on from another job's checkpoint. A checkpoint's index counts only within its attempt."""
         count = 0
         with contextlib.suppress(JobNotFoundError):
@@ -147,7 +147,7 @@ class _OfJob:
         return count
 
 
-class _OfSweep:
+class _SweepRuns:
     """A run for each trial, from the sweep's journal."""
 
     def __init__(self, folder: Path, record: JobRecord) -> None:
@@ -160,7 +160,7 @@ class _OfSweep:
         if row["kind"] == "step":
             for commands in row["tape"].values():
                 for command in commands:
-                    self._obey(command)
+                    self._apply(command)
         elif row["kind"] == "result" and (trial := self._trials.get(row["job"])):
             run, metrics, latest = self.runs[trial], row["metrics"], self._latest.get(trial)
             goes_on = latest is not None and latest[:2] == (row["job"], row["attempt"])
@@ -173,7 +173,7 @@ class _OfSweep:
                 run.rewind(iteration - 1, time)
             run.add(iteration, time, metrics)
 
-    def _obey(self, command: Document) -> None:
+    def _apply(self, command: Document) -> None:
         trial = command.get("trial", "")
         if command["op"] == "create":
             self.runs[trial] = _Run(self._folder / _folder_name(command["name"], trial), self._time)
@@ -186,7 +186,7 @@ class _OfSweep:
 def export(backend: Backend, record: JobRecord, logdir: Path, *, following: bool) -> Iterator[tuple[Path, int]]:
     """Yields the job's folder and its number of runs whenever the files have caught up with the job."""
     folder = logdir / _folder_name(views.summary(record)["name"], record["id"])
-    made = _OfSweep(folder, record) if is_sweep(record) else _OfJob(folder, record, backend)
+    made = _SweepRuns(folder, record) if is_sweep(record) else _JobRuns(folder, record, backend)
     try:
         folder.mkdir(parents=True, exist_ok=True)
         with files.locked(folder / ".lock", wait=False) as alone:

@@ -16,7 +16,7 @@ from fleet.store.objects.transfers import in_parallel
 
 def take(backend: Backend, record: JobRecord, steps: int, rank: int | None, timeout_s: float | None) -> list[Document]:
     """Trace the next steps, and give the row of each rank that has done so. The job's log says why any has not."""
-    job_id, number, request = record["id"], _running_attempt(record), _ask(backend, record, steps, rank)
+    job_id, number, request = record["id"], _running_attempt(record), _request_trace(backend, record, steps, rank)
     wanted = (
         {number for number, each in enumerate(record["attempts"][-1]["ranks"]) if not each["helper"]}
         if rank is None
@@ -65,7 +65,7 @@ def _running_attempt(record: JobRecord) -> int:
     return int(record["attempts"][-1]["number"])
 
 
-def _ask(backend: Backend, record: JobRecord, steps: int, rank: int | None) -> str:
+def _request_trace(backend: Backend, record: JobRecord, steps: int, rank: int | None) -> str:
     from fleet.model.attempts import TraceRequest
     from fleet.model.events import TraceAsked
 

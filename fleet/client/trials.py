@@ -47,7 +47,7 @@ class TrialRecord:
         return {**{key: getattr(self, key) for key in shown}, "metrics": self.last, "error": views.error(self.error)}
 
 
-class Table:
+class TrialTable:
     def __init__(self, record: JobRecord, *, histories: bool = False) -> None:
         sweep = (record["spec"] or {}).get("sweep") or {"metric": None, "mode": None, "trials": 1}
         self.metric: str | None = sweep["metric"]
@@ -82,7 +82,7 @@ class Table:
             if row["kind"] == "step":
                 for commands in row["tape"].values():
                     for command in commands:
-                        self._obey(command)
+                        self._apply(command)
             elif row["kind"] == "submitted":
                 for trial in self._by_job.values():
                     if trial._has_job:
@@ -125,7 +125,7 @@ class Table:
     def _sign(self) -> int:
         return -1 if self.mode == "min" else 1
 
-    def _obey(self, command: Document) -> None:
+    def _apply(self, command: Document) -> None:
         if command["op"] == "create":
             self.trials[command["trial"]] = TrialRecord(command["trial"], command["name"])
         if (trial := self.trials.get(command.get("trial", ""))) is None:

@@ -1,9 +1,8 @@
 """Stored records and rows, in the shapes that `--json` and the Python API promise."""
 
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 
-from fleet.client import metric_rows
 from fleet.model import resources
 from fleet.model.records import AttemptRecord, FailureRecord, JobRecord, NodeRecord
 from fleet.store.documents import Document
@@ -35,7 +34,7 @@ def summary(record: JobRecord) -> Document:
     spec = record["spec"] or {}
     return {
         "id": record["id"],
-        "name": name(spec),
+        "name": names.of_spec(spec),
         "state": record["state"],
         "reason": record["reason"],
         "workers": spec.get("workers", 0),
@@ -48,11 +47,7 @@ def summary(record: JobRecord) -> Document:
     }
 
 
-def name(spec: Document) -> str:
-    return names.of_spec(spec)
-
-
-def as_it_stands(job: Document, stopped: bool) -> Document:
+def mark_if_stopped(job: Document, stopped: bool) -> Document:
     """A stopped fleet's records still say what was so when it stopped."""
     if stopped and job["state"] in ("queued", "running"):
         return {**job, "state": "queued", "reason": "the local fleet is not running; `fleet up` starts it"}
@@ -66,7 +61,7 @@ def size(job: Document) -> str:
 
 def node(record: NodeRecord) -> Document:
     info = record["info"]
-    state, reason = _condition(record)
+    state, reason = _node_state(record)
     return {
         "name": info["name"],
         "state": state,
@@ -82,7 +77,7 @@ def node(record: NodeRecord) -> Document:
     }
 
 
-def _condition(record: NodeRecord) -> tuple[str, str]:
+def _node_state(record: NodeRecord) -> tuple[str, str]:
     info, closure = record["info"], record.get("closure")
     if record["state"] != "ready":
         return record["state"], record["reason"] + (f"; it is {closure['kind']}" if closure else "")
@@ -103,11 +98,6 @@ def checkpoint(manifest: Document) -> Document:
         "size": sum(file["size"] for file in manifest["files"]),
         "files": [file["path"] for file in manifest["files"]],
     }
-
-
-def metrics(rows: Iterable[Document]) -> list[Document]:
-    """Every report and log in a results feed. One is superseded once a later attempt starts from before it."""
-    return metric_rows.listed(rows)
 
 
 def _attempt(attempt: AttemptRecord, spec: Document) -> Document:

@@ -8,7 +8,7 @@ from typing import Any
 from fleet.client.job import Job
 from fleet.client.submission import start_from
 from fleet.client.submission.runtime_env import interpreter, requirements
-from fleet.client.submission.submitting import Command, overlaid, words
+from fleet.client.submission.submitting import Command, merge_options, words
 from fleet.launch import documents
 from fleet.launch.documents import Document
 from fleet.launch.requests import Request, request_for
@@ -37,7 +37,7 @@ def read(
     for assignment in assignments:
         document.set(assignment)
     document.lines |= {(name,): 0 for name, value in options.items() if not isinstance(value, Mapping)}
-    fields = overlaid({name: value for name, value in document.fields.items() if value is not None}, options)
+    fields = merge_options({name: value for name, value in document.fields.items() if value is not None}, options)
     # `x-` keys only hold YAML anchors, as in a Compose file, and `$schema` is for editors.
     fields = {str(name): value for name, value in fields.items() if not str(name).startswith(("x-", "$schema"))}
     if fields.keys() & {"command", "function"} or not fields.keys() & _EXPERIMENTS_KEYS:

@@ -39,7 +39,7 @@ class Shape:
 
 
 @dataclass(frozen=True)
-class Card:
+class LocalFleetInfo:
     """How to reach the fleet. The file is private, since the address holds the password."""
 
     redis_url: str
@@ -53,7 +53,7 @@ class LocalFleet:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self.folder = settings.home / "local"
-        self.card_file = self.folder / "fleet.json"
+        self.info_file = self.folder / "fleet.json"
         self.pin = self.folder / "pinned"
         self.environments = self.folder / "environments"
         self.stopping = self.folder / "stopping"
@@ -63,19 +63,19 @@ class LocalFleet:
         self._client_lock: int | None = None
 
     @property
-    def card(self) -> Card | None:
+    def info(self) -> LocalFleetInfo | None:
         """Of the running fleet, or of the last one."""
         try:
-            fields = json.loads(self.card_file.read_text())
+            fields = json.loads(self.info_file.read_text())
         except (FileNotFoundError, NotADirectoryError):
             return None
         shape = Shape(**{**fields["shape"], "resources": tuple(fields["shape"]["resources"])})
-        return Card(**{**fields, "shape": shape})
+        return LocalFleetInfo(**{**fields, "shape": shape})
 
     @property
     def storage(self) -> str:
-        card = self.card
-        return self._settings.storage or (card.storage if card else self._default_storage)
+        info = self.info
+        return self._settings.storage or (info.storage if info else self._default_storage)
 
     @property
     def next_storage(self) -> str:
@@ -89,7 +89,7 @@ class LocalFleet:
         with files.locked(self.folder / "running", shared=True, wait=False) as free:
             return not free
 
-    def attach(self, start: Shape | None) -> Card | None:
+    def attach(self, start: Shape | None) -> LocalFleetInfo | None:
         """Become a client of the fleet, starting it if `start` says how. None if it is not running."""
         if start is None and not self.running:
             return None
@@ -98,22 +98,22 @@ class LocalFleet:
             self._client_lock = files.lock(self.folder / "clients", shared=True)
         try:
             with files.locked(self.folder / "change"):
-                card = self.card if self.running else self._start(start) if start else None
+                info = self.info if self.running else self._start(start) if start else None
         except BaseException:
-            self._let_go()
+            self._release_client_lock()
             raise
-        if card is None:
-            self._let_go()
-        return card
+        if info is None:
+            self._release_client_lock()
+        return info
 
     def detach(self, redis: Any) -> None:
         """The last client of an automatic fleet with no work left sees it stopped."""
-        if self._let_go() and self.running:
+        if self._release_client_lock() and self.running:
             with files.locked(self.folder / "clients", wait=False) as alone:
-                if alone and self.unneeded(redis):
+                if alone and self.is_idle(redis):
                     self.stop()
 
-    def unneeded(self, redis: Any) -> bool:
+    def is_idle(self, redis: Any) -> bool:
         """Ask this only while holding `clients` alone."""
         from redis import RedisError
 
@@ -128,17 +128,17 @@ class LocalFleet:
         if not self.folder.exists():
             return False
         with files.locked(self.folder / "change"):
-            card = self.card
-            if card is None or not self.running:
+            info = self.info
+            if info is None or not self.running:
                 return False
-            processes.send_signal(card.pid, signal.SIGTERM)
-            deadline, sign = time.monotonic() + _STOP_S, 0
+            processes.send_signal(info.pid, signal.SIGTERM)
+            deadline, marker = time.monotonic() + _STOP_S, 0
             while self.running:
                 with contextlib.suppress(OSError):
-                    if sign != (sign := self.stopping.stat().st_mtime_ns):
+                    if marker != (marker := self.stopping.stat().st_mtime_ns):
                         deadline = time.monotonic() + _STOP_S
                 if time.monotonic() > deadline:
-                    processes.kill_group(card.pid)
+                    processes.kill_group(info.pid)
                 time.sleep(0.01)
         return True
 
@@ -188,13 +188,13 @@ class LocalFleet:
         except OSError as error:
             raise UnavailableError(f"cannot create {self.folder}: {error.strerror}; set FLEET_HOME") from None
 
-    def _let_go(self) -> bool:
+    def _release_client_lock(self) -> bool:
         descriptor, self._client_lock = self._client_lock, None
         if descriptor is not None:
             os.close(descriptor)
         return descriptor is not None
 
-    def _start(self, shape: Shape) -> Card:
+    def _start(self, shape: Shape) -> LocalFleetInfo:
         from fleet.local import redis_server
         from fleet.store.objects.storage import check, open_storage
 
@@ -205,7 +205,7 @@ class LocalFleet:
             leftover.unlink(missing_ok=True)
         running = files.lock(self.folder / "running")
         assert running is not None
-        brief = {
+        launch = {
             "shape": asdict(shape),
             "server": server,
             "storage": storage,
@@ -215,7 +215,7 @@ class LocalFleet:
         environment = {**os.environ, "FLEET_HOME": str(self._settings.home)}
         with (self.folder / "supervisor.log").open("w") as log:
             starter = subprocess.Popen(
-                processes.python_module("fleet.local.supervisor", json.dumps(brief)),
+                processes.python_module("fleet.local.supervisor", json.dumps(launch)),
                 env=environment,
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
@@ -224,9 +224,9 @@ class LocalFleet:
                 start_new_session=True,
             )
         os.close(running)
-        ready, card = starter.communicate()[0], self.card
-        if not ready or card is None:
+        ready, info = starter.communicate()[0], self.info
+        if not ready or info is None:
             failure = self.folder / "failure"
             cause = failure.read_text() if failure.exists() else f"see {self.folder / 'supervisor.log'}"
             raise UnavailableError(f"the local fleet could not start: {cause}")
-        return card
+        return info

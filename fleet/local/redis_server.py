@@ -38,17 +38,17 @@ def find() -> str:
                 errors="replace",
             )
             if not _usable(str(cached)):
-                said = (done.stderr.strip() or done.stdout.strip()).rpartition("\n")[2].strip()
-                raise UnavailableError(_how_to_install(f"{Path(conda).name} could not install one ({said})"))
+                output = (done.stderr.strip() or done.stdout.strip()).rpartition("\n")[2].strip()
+                raise UnavailableError(_how_to_install(f"{Path(conda).name} could not install one ({output})"))
     return str(cached)
 
 
 def _usable(server: str) -> bool:
     try:
-        said = subprocess.run([server, "--version"], capture_output=True, text=True, timeout=30).stdout
+        output = subprocess.run([server, "--version"], capture_output=True, text=True, timeout=30).stdout
     except (OSError, subprocess.TimeoutExpired):
         return False
-    version = re.search(r"v=(\d+)", said)
+    version = re.search(r"v=(\d+)", output)
     return bool(version and int(version[1]) >= _MINIMUM)
 
 

@@ -16,12 +16,12 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
-from fleet.local.local_fleet import Card, LocalFleet, Shape
+from fleet.local.local_fleet import LocalFleet, LocalFleetInfo, Shape
 from fleet.model.errors import FleetError
 from fleet.system import files, processes
 from fleet.system.settings import Settings, listening_address
 
-_LOOK_EVERY_S = 0.5
+_POLL_S = 0.5
 _LOG_BYTES = 16 << 20
 _CRASHES_ALLOWED = 3
 _SILENCE_S = 25.0
@@ -56,7 +56,7 @@ class Service:
     def alive(self) -> bool:
         return self.process is not None and self.process.poll() is None
 
-    def revive(self) -> None:
+    def restart_if_dead(self) -> None:
         if self.process and not self.alive:
             # On a busy machine, a service that can never start takes its time to find that out.
             window_s = 10 if self.process.returncode <= 0 else 180
@@ -74,14 +74,14 @@ def main() -> None:
     if os.fork():
         return  # The client reaps this parent, and is left with no child to outlive it.
     os.setsid()
-    brief = json.loads(sys.argv[1])
+    launch = json.loads(sys.argv[1])
     fleet, stopping = LocalFleet(Settings.load()), threading.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda *_: stopping.set())
     tiers: list[list[Service]] = []
     redis = None
     try:
-        url = _start(fleet, brief, tiers)
+        url = _start(fleet, launch, tiers)
         print("ready", flush=True)
         os.dup2(2, 1)
         from fleet.store.redis.address import Address
@@ -97,9 +97,9 @@ def main() -> None:
     os._exit(0)  # The interpreter's own end would keep the client waiting.
 
 
-def _start(fleet: LocalFleet, brief: dict[str, Any], tiers: list[list[Service]]) -> str:
+def _start(fleet: LocalFleet, launch: dict[str, Any], tiers: list[list[Service]]) -> str:
     def service(name: str, *command: str) -> Service:
-        return Service(list(command), fleet.folder / f"{name}.log", brief["lock"])
+        return Service(list(command), fleet.folder / f"{name}.log", launch["lock"])
 
     def http(offset: int) -> list[str]:
         """The coordinator has FLEET_HTTP's port, and the workers have those that follow."""
@@ -121,17 +121,17 @@ def _start(fleet: LocalFleet, brief: dict[str, Any], tiers: list[list[Service]])
         f'bind 127.0.0.1\nport {port}\nrequirepass {password}\ndir "{quoted}"\n'
         'appendonly yes\nappendfsync everysec\nauto-aof-rewrite-min-size 16mb\nsave ""\nmaxmemory-policy noeviction\n',
     )
-    server = service("redis", brief["server"], str(fleet.folder / "redis.conf"))
+    server = service("redis", launch["server"], str(fleet.folder / "redis.conf"))
     tiers.append([server])
     server.start()
-    while b"+PONG" not in _ask(port, password, "PING"):
+    while b"+PONG" not in _send_commands(port, password, "PING"):
         if not server.alive:
             raise server.failure()
         time.sleep(0.005)
-    _claim(port, password, brief["storage"], take_over=brief["take_over"])
+    _claim(port, password, launch["storage"], take_over=launch["take_over"])
     url = f"redis://:{password}@127.0.0.1:{port}/0"
-    os.environ.update(FLEET_REDIS_URL=url, FLEET_STORAGE=brief["storage"])
-    shape = Shape(**brief["shape"])
+    os.environ.update(FLEET_REDIS_URL=url, FLEET_STORAGE=launch["storage"])
+    shape = Shape(**launch["shape"])
     options = [f"--{name}={value}" for name, value in (("cpus", shape.cpus), ("gpus", shape.gpus)) if value is not None]
     options += [f"--resource={resource}" for resource in shape.resources] + ["--stretch"] * shape.stretch
     names = ["local"] if shape.nodes == 1 else [f"local-{number + 1}" for number in range(shape.nodes)]
@@ -148,21 +148,21 @@ def _start(fleet: LocalFleet, brief: dict[str, Any], tiers: list[list[Service]])
     for member in (*workers, coordinator):
         member.start()
     files.write_private(
-        fleet.card_file, json.dumps(asdict(Card(url, brief["storage"], os.getpid(), started_at, shape)))
+        fleet.info_file, json.dumps(asdict(LocalFleetInfo(url, launch["storage"], os.getpid(), started_at, shape)))
     )
     return url
 
 
 def _supervise(fleet: LocalFleet, redis: Any, tiers: list[list[Service]], stopping: threading.Event) -> None:
-    while not stopping.wait(_LOOK_EVERY_S):
+    while not stopping.wait(_POLL_S):
         for service in (service for tier in tiers for service in tier):
-            service.revive()
+            service.restart_if_dead()
         _forget_environments(fleet, redis)
-        if not fleet.card_file.exists():
+        if not fleet.info_file.exists():
             return  # FLEET_HOME has been deleted, so nobody could ever stop us.
         lock = files.lock(fleet.folder / "clients", wait=False)
         if lock is not None:
-            if fleet.unneeded(redis):
+            if fleet.is_idle(redis):
                 break  # With the lock held, so that a new client waits and then starts a new fleet.
             os.close(lock)
     _forget_environments(fleet, redis)
@@ -184,7 +184,7 @@ def _forget_environments(fleet: LocalFleet, redis: Any) -> None:
                 fleet.forget_environment(path)
 
 
-def _ask(port: int, password: str, *commands: str) -> bytes:
+def _send_commands(port: int, password: str, *commands: str) -> bytes:
     """Without the Redis library, whose import would delay the workers' start."""
     with contextlib.suppress(OSError), socket.create_connection(("127.0.0.1", port), 1) as connection:
         connection.sendall("\r\n".join((f"AUTH {password}", *commands, "QUIT", "")).encode())
@@ -200,7 +200,7 @@ def _claim(port: int, password: str, url: str, *, take_over: bool) -> None:
 
     settings, storage = Settings.load(), open_storage(url)
     commands = f"SETNX {keys.IDENTITY} {secrets.token_hex(8)}", f"GET {keys.IDENTITY}", f"HGET {keys.CONFIG} storage"
-    reply = re.search(rb":[01]\r\n\$\d+\r\n(\w+)\r\n\$-?\d+\r\n(.*)\r\n", _ask(port, password, *commands))
+    reply = re.search(rb":[01]\r\n\$\d+\r\n(\w+)\r\n\$-?\d+\r\n(.*)\r\n", _send_commands(port, password, *commands))
     if reply is None:
         raise StartError("its Redis takes no writes; is the disk full?")
     home, established = str(settings.home), reply[2] == os.fsencode(url)
@@ -222,27 +222,27 @@ def _stop(fleet: LocalFleet, tier: list[Service], beneath: list[Service], redis:
         if service.process:
             service.process.terminate()
             service.process.send_signal(signal.SIGCONT)
-    heard = {service.log: (None, time.monotonic()) for service in tier}
+    last_progress = {service.log: (None, time.monotonic()) for service in tier}
     for process in (service.process for service in tier if service.process):
         # A wait with a timeout polls, and `fleet run` is waiting for us.
         (waiter := threading.Thread(target=process.wait)).start()
         while True:
-            waiter.join(_LOOK_EVERY_S)
+            waiter.join(_POLL_S)
             if not waiter.is_alive():
                 break
             with contextlib.suppress(OSError):
                 fleet.stopping.touch()
             for service in beneath:
                 with contextlib.suppress(StartError, OSError):
-                    service.revive()
+                    service.restart_if_dead()
             for service in tier:
-                if (sign := _sign_of_work(service, redis)) not in (None, heard[service.log][0]):
-                    heard[service.log] = sign, time.monotonic()
-                elif service.process and time.monotonic() - heard[service.log][1] > silence_s:
+                if (marker := _progress_marker(service, redis)) not in (None, last_progress[service.log][0]):
+                    last_progress[service.log] = marker, time.monotonic()
+                elif service.process and time.monotonic() - last_progress[service.log][1] > silence_s:
                     service.process.kill()
 
 
-def _sign_of_work(service: Service, redis: Any) -> Any:
+def _progress_marker(service: Service, redis: Any) -> Any:
     """Something that keeps changing while a worker has attempts, or while the coordinator leads.
 
     Both end by themselves once their uploads and commits are done, or storage has been silent for too long.

@@ -19,13 +19,13 @@ from fleet.client import views
 from fleet.client.backend import Backend
 from fleet.client.display import trial_table
 from fleet.client.job import Job
-from fleet.client.trials import Table
+from fleet.client.trials import TrialTable
 from fleet.model import layout, limits
 from fleet.model.errors import FleetError, JobNotFoundError, SpecError, StorageError, UnavailableError
 from fleet.model.records import JobRecord
 from fleet.server import queries, sweeps
 from fleet.server.auth import Access
-from fleet.server.middleware import STATIC, Guarded
+from fleet.server.middleware import STATIC, AccessMiddleware
 from fleet.store.documents import Document
 from fleet.store.jobs.history import is_sweep
 from fleet.system import terminal
@@ -51,13 +51,13 @@ def create(fleet: Backend, starting: Starting, access: Access) -> ASGIApp:
     _add_fleet_routes(app, fleet)
     _add_job_routes(app, fleet, starting)
     _add_sweep_routes(app, fleet)
-    return Guarded(app, access)
+    return AccessMiddleware(app, access)
 
 
 def _add_fleet_routes(app: FastAPI, fleet: Backend) -> None:
     @app.get("/api/fleet")
-    def condition() -> Response:
-        return _json(queries.condition(fleet))
+    def health() -> Response:
+        return _json(queries.health(fleet))
 
     @app.get("/api/stopped")
     def stopped() -> Response:
@@ -67,7 +67,7 @@ def _add_fleet_routes(app: FastAPI, fleet: Backend) -> None:
     @app.get("/api/jobs")
     def jobs(before: str | None = None) -> Response:
         page, stopped = fleet.newest_jobs(_JOBS_A_PAGE, before), fleet.info().stopped
-        found = [views.as_it_stands(views.summary(record), stopped) for record in page.records]
+        found = [views.mark_if_stopped(views.summary(record), stopped) for record in page.records]
         return _json({"jobs": found, "next": page.next})
 
     @app.get("/api/queue")
@@ -126,9 +126,9 @@ def _add_sweep_routes(app: FastAPI, fleet: Backend) -> None:
     tables = sweeps.Tables()
 
     @contextlib.contextmanager
-    def table_of(job_id: str, patience_s: float) -> Iterator[tuple[Table, bool]]:
+    def table_of(job_id: str, timeout_s: float) -> Iterator[tuple[TrialTable, bool]]:
         record = _record(fleet, job_id, sweep=True)
-        with tables.open(fleet, record, patience_s) as found:
+        with tables.open(fleet, record, timeout_s) as found:
             yield found
 
     @app.get("/api/trials")

@@ -61,7 +61,7 @@ class Access:
 
     def check(self, request: Request, *, needs_login: bool = True) -> Reply | None:
         """None lets the request through."""
-        if self.loopback_name and not self._is_ours(request.headers.get("host", "")):
+        if self.loopback_name and not self._is_own_host(request.headers.get("host", "")):
             return Reply(403, "this server is on loopback, and answers only to localhost or its address")
         follows_link = request.reads and request.headers.get("sec-fetch-dest", "") == "document"
         if _is_cross_site(request) and not follows_link:
@@ -89,7 +89,7 @@ class Access:
         value = self._signed(int(time.time()) + _LOGIN_S)
         return f"{_cookie_name(request)}={value}; Max-Age={_LOGIN_S}; Path=/; HttpOnly; SameSite=Lax{secure}"
 
-    def _is_ours(self, host: str) -> bool:
+    def _is_own_host(self, host: str) -> bool:
         """Another site can point its own name at loopback, but cannot change the name that the browser sends."""
         name = re.sub(r":[0-9]+$", "", host).lower()
         return network.is_loopback(name) or name == str(self.loopback_name).lower()

@@ -27,7 +27,7 @@ from fleet.store.redis.address import Address
 
 log = structlog.get_logger()
 
-_LOOK_EVERY_S = 1.0
+_POLL_S = 1.0
 _ANSWER_S = 5.0
 _POSTS = ("/tasks/datatable", "/api/task/revoke/")
 
@@ -82,7 +82,7 @@ class App(Flower):  # type: ignore[misc]
     def find_handler(self, request: httputil.HTTPServerRequest, **options: Any) -> Any:
         asked = auth.Request(request.method or "", request.path, request.query, request.headers)
         if reply := self._intercept(asked):
-            return self.get_handler_delegate(request, _GuardsReply, {"reply": reply})
+            return self.get_handler_delegate(request, _RefusalHandler, {"reply": reply})
         request.headers["Authorization"] = auth.basic(self._inner_login)
         return super().find_handler(request, **options)
 
@@ -115,7 +115,7 @@ class App(Flower):  # type: ignore[misc]
                     tasks.forget_workers(left)
                     for name in left:
                         self.workers.pop(name, None)
-            await asyncio.sleep(_LOOK_EVERY_S)
+            await asyncio.sleep(_POLL_S)
 
     async def queues(self, _: object) -> list[dict[str, Any]]:
         """Flower's own way asks only the first Sentinel, and always about database 0."""
@@ -178,7 +178,7 @@ class _QueueLengths(_OurQueues, GetQueueLengths):  # type: ignore[misc]
     pass
 
 
-class _GuardsReply(web.RequestHandler):
+class _RefusalHandler(web.RequestHandler):
     def initialize(self, reply: auth.Reply) -> None:
         self._reply = reply
 

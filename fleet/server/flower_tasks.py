@@ -1,7 +1,7 @@
-"""Flower's list of tasks, kept true.
+"""Flower's list of tasks, corrected from jobs' records.
 
-Workers' events are prompt, but nobody keeps them for a Flower that is away, a dead worker sends none, and a live one
-does not know why it was told to stop. So the jobs' records fill in running ranks, and have the last word on outcomes.
+Workers' events are prompt, but they are lost while Flower is down, a dead worker sends none, and a live one does not
+know why it was told to stop. So the records supply the ranks that are missing, and decide each rank's outcome.
 """
 
 import time
@@ -13,13 +13,12 @@ from celery import states
 from celery.events.state import TASK_EVENT_TO_STATE
 from flower.events import EventsState
 
-from fleet.client import celery_events
-from fleet.client.celery_events import Fields
 from fleet.model import codec
 from fleet.model.attempts import Attempt, RankStatus
 from fleet.model.failures import Failure
 from fleet.model.jobs import Job, Plan
-from fleet.store.redis import broker, keys
+from fleet.store.redis import broker, celery_events, keys
+from fleet.store.redis.celery_events import Fields
 
 TASKS_KEPT = 50_000
 _PAGE = 200
@@ -27,7 +26,7 @@ _UNKNOWN = {"type": "task-unknown", "result": "its worker did not report its end
 
 
 @dataclass
-class _Watched:
+class _UncheckedAttempt:
     """An attempt whose tasks have yet to be checked against its record."""
 
     job_id: str
@@ -43,7 +42,7 @@ class Tasks(EventsState):  # type: ignore[misc]
 
     def __init__(self, kept: int = TASKS_KEPT) -> None:
         super().__init__(max_tasks_in_memory=kept)
-        self._watched: dict[str, _Watched] = {}
+        self._watched: dict[str, _UncheckedAttempt] = {}
 
     def event(self, event: Fields) -> None:
         if not event["type"].startswith("task-"):
@@ -52,7 +51,7 @@ class Tasks(EventsState):  # type: ignore[misc]
             job_id, token, rank = event.pop("fleet")
             task = self.tasks.data.get(event["uuid"])
             if task is None:
-                self._watched.setdefault(token, _Watched(job_id)).ranks.add(rank)
+                self._watched.setdefault(token, _UncheckedAttempt(job_id)).ranks.add(rank)
                 self._begin({**event, "timestamp": event["timestamp"] - event.get("runtime", 0)})
             if event["type"] != "task-started" and (task is None or task.state == states.STARTED):
                 super().event(event)
@@ -62,7 +61,7 @@ class Tasks(EventsState):  # type: ignore[misc]
         live = {token.decode() for token in await redis.hkeys(keys.PLANS)}
         async for token, data in _fetch(live - self._watched.keys(), lambda page: redis.hmget(keys.PLANS, page)):
             if data:
-                self._watched.setdefault(token, _Watched(codec.decode(Plan, data).job_id))
+                self._watched.setdefault(token, _UncheckedAttempt(codec.decode(Plan, data).job_id))
         due: dict[str, list[str]] = {}
         for token, watched in self._watched.items():
             if not watched.whole if token in live else watched.closed:
@@ -91,16 +90,18 @@ class Tasks(EventsState):  # type: ignore[misc]
                     self.event({**identity, "type": "task-started", **_stamp(attempt.started_at)})
                     watched.ranks.add(number)
                     if rank.status.has_ended:  # The others may run for days yet.
-                        self._end(self.tasks[identity["uuid"]], _verdict(job, attempt, number, states.STARTED), None)
+                        self._end(
+                            self.tasks[identity["uuid"]], _rank_outcome(job, attempt, number, states.STARTED), None
+                        )
             watched.whole = len(watched.ranks) == len(attempt.ranks)
         if not over or (attempt and attempt.ended_at is None):
             return
         for number in self._watched.pop(token).ranks:
             if task := self.tasks.data.get(broker.task_id(token, number)):
                 if job and attempt:
-                    self._end(task, _verdict(job, attempt, number, task.state), attempt.ended_at)
+                    self._end(task, _rank_outcome(job, attempt, number, task.state), attempt.ended_at)
                 elif task.state == states.STARTED:
-                    self._end(task, _drivers_verdict(job) if job and task.name != broker.RANK_TASK else _UNKNOWN, None)
+                    self._end(task, _driver_outcome(job) if job and task.name != broker.RANK_TASK else _UNKNOWN, None)
 
     def _begin(self, event: Fields) -> None:
         """Flower counts and sorts tasks by their receipt, which workers do not report apart from their start."""
@@ -108,22 +109,22 @@ class Tasks(EventsState):  # type: ignore[misc]
         for kind in ("task-received", "task-started"):
             super().event({"type": kind, **{key: event[key] for key in kept}})
 
-    def _end(self, task: Any, verdict: Fields | None, at: float | None) -> None:
-        if verdict is None:
+    def _end(self, task: Any, outcome: Fields | None, at: float | None) -> None:
+        if outcome is None:
             return
         if task.state == states.STARTED:
             at = at or time.time()
             ids = {"uuid": task.uuid, "hostname": task.worker.hostname}
-            super().event({**ids, **verdict, **_stamp(at), "runtime": max(0.0, at - task.started)})
+            super().event({**ids, **outcome, **_stamp(at), "runtime": max(0.0, at - task.started)})
             return
         # It has been counted once, and Celery would not let a failure become a revocation.
-        ending = verdict["type"].removeprefix("task-")
+        ending = outcome["type"].removeprefix("task-")
         blank = dict.fromkeys(("succeeded", "failed", "revoked", "exception", "traceback"))
-        vars(task).update({**blank, **verdict, ending: task.timestamp, "state": TASK_EVENT_TO_STATE[ending]})
+        vars(task).update({**blank, **outcome, ending: task.timestamp, "state": TASK_EVENT_TO_STATE[ending]})
         self.search_engine.upsert(task)
 
 
-def _verdict(job: Job, attempt: Attempt, number: int, told: str) -> Fields | None:
+def _rank_outcome(job: Job, attempt: Attempt, number: int, reported: str) -> Fields | None:
     """How a rank ended, or None if its worker has said it better."""
     rank, cause = attempt.ranks[number], next(iter(attempt.failures), None)
     if rank.exit_code == 0 and not rank.status.is_cut_short:
@@ -135,7 +136,7 @@ def _verdict(job: Job, attempt: Attempt, number: int, told: str) -> Fields | Non
         return celery_events.failed(next(lost, Failure("node", "NodeLost", f"node {rank.node} is gone")))
     if cause:
         # Once there is a next attempt, the record keeps only the root cause.
-        return None if told == states.FAILURE else celery_events.revoked(f"its attempt failed: {cause.headline()}")
+        return None if reported == states.FAILURE else celery_events.revoked(f"its attempt failed: {cause.headline()}")
     if attempt.yielded:
         return celery_events.revoked(attempt.yielded.text)
     if attempt.order.stop == "pause":
@@ -145,7 +146,7 @@ def _verdict(job: Job, attempt: Attempt, number: int, told: str) -> Fields | Non
     return celery_events.revoked(f"its job failed: {job.error.headline()}" if job.error else "cancelled")
 
 
-def _drivers_verdict(job: Job) -> Fields:
+def _driver_outcome(job: Job) -> Fields:
     """A record says nothing of a driver that has ended, so one that went unheard is judged by its job."""
     if job.outcome == "succeeded":
         return celery_events.succeeded()

@@ -9,7 +9,7 @@ import uvicorn
 from fleet.model.errors import FleetError, SpecError
 from fleet.server import app
 from fleet.server.auth import Access
-from fleet.server.passive_connection import PassiveBackend
+from fleet.server.passive_backend import PassiveBackend
 from fleet.store.redis.address import Address
 from fleet.system import logs, network
 from fleet.system.settings import Settings

@@ -23,7 +23,7 @@ _HEADERS = {
 }
 
 
-class Guarded:
+class AccessMiddleware:
     """Stands before every route, so that a new one cannot be left open."""
 
     def __init__(self, app: ASGIApp, access: Access) -> None:

@@ -25,7 +25,7 @@ _RANKS_DRAWN = 8
 _RANKS_LISTED = 256
 
 
-def condition(fleet: Backend) -> Document:
+def health(fleet: Backend) -> Document:
     problems, local = [], fleet.info().local
     try:
         if not (local or fleet.has_leader()):
@@ -54,7 +54,7 @@ def job(record: JobRecord, stopped: bool) -> Document:
     if "env" in terms:
         terms["env"] = list(terms["env"])  # The names alone: people put credentials there.
     return {
-        **views.as_it_stands(status, stopped),
+        **views.mark_if_stopped(status, stopped),
         "is_sweep": is_sweep(record),
         "pausing": record["paused"],
         "ending": record["outcome"] is not None,

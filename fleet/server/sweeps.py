@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from fleet.client.backend import Backend
-from fleet.client.trials import Table, TrialRecord
+from fleet.client.trials import TrialRecord, TrialTable
 from fleet.model.metrics import by_name, flatten
 from fleet.model.records import JobRecord
 from fleet.store.documents import Document
@@ -26,25 +26,25 @@ _COUNTERS = {_STEP: "Iterations", "time_total_s": "Seconds"}
 _UNSHOWN = {*_COUNTERS, "time_this_iter_s", "timestamp", "done", "should_checkpoint"}
 
 
-class _Reading:
+class _JournalReader:
     """How far one sweep's journal has been read."""
 
     def __init__(self) -> None:
         self.lock = threading.Lock()
-        self.table: Table | None = None
+        self.table: TrialTable | None = None
 
-    def advance(self, backend: Backend, record: JobRecord, patience_s: float) -> tuple[Table, bool]:
+    def advance(self, backend: Backend, record: JobRecord, timeout_s: float) -> tuple[TrialTable, bool]:
         """The table, and whether it has caught up."""
-        deadline = time.monotonic() + patience_s
-        if self.table is None or not self._still_holds(backend, record["home"]):
-            self.table = Table(record, histories=True)
+        deadline = time.monotonic() + timeout_s
+        if self.table is None or not self._last_entry_unchanged(backend, record["home"]):
+            self.table = TrialTable(record, histories=True)
             self._runs: list[str] = [*record["spec"]["sweep"]["earlier"], record["id"]]
             self._last: tuple[int, bytes] = (0, b"")
         while self._runs:
             if entries := backend.read(self._runs[0], "results", self._last[0], record["home"]):
                 self.table.add(row for _, data in entries for row in json.loads(data))
                 self._last = entries[-1]
-                _thin(self.table)
+                _downsample(self.table)
                 if time.monotonic() > deadline:
                     return self.table, False
             elif len(self._runs) > 1 or record["state"] in FINISHED:
@@ -53,7 +53,7 @@ class _Reading:
                 break
         return self.table, True
 
-    def _still_holds(self, backend: Backend, home: str) -> bool:
+    def _last_entry_unchanged(self, backend: Backend, home: str) -> bool:
         """A Redis that has lost its last writes gives their numbers to other entries."""
         number = self._last[0]
         return not number or backend.read(self._runs[0], "results", number - 1, home)[:1] == [self._last]
@@ -61,17 +61,19 @@ class _Reading:
 
 class Tables:
     def __init__(self) -> None:
-        self._reading = functools.lru_cache(_SWEEPS_KEPT)(lambda job_id, submitted_at: _Reading())
+        self._reading = functools.lru_cache(_SWEEPS_KEPT)(lambda job_id, submitted_at: _JournalReader())
 
     @contextlib.contextmanager
-    def open(self, backend: Backend, record: JobRecord, patience_s: float = math.inf) -> Iterator[tuple[Table, bool]]:
+    def open(
+        self, backend: Backend, record: JobRecord, timeout_s: float = math.inf
+    ) -> Iterator[tuple[TrialTable, bool]]:
         """The table, which is the caller's alone within the block, and whether it has caught up."""
         reading = self._reading(record["id"], record["submitted_at"])
         with reading.lock:
-            yield reading.advance(backend, record, patience_s)
+            yield reading.advance(backend, record, timeout_s)
 
 
-def view(table: Table, sort: str | None, descending: bool, start: int, metric: str | None) -> Document:
+def view(table: TrialTable, sort: str | None, descending: bool, start: int, metric: str | None) -> Document:
     """One page of trials, by default the best first, each with its curve of `metric`."""
     trials = [(trial, _values(trial)) for trial in table.trials.values()]
     searched = dict.fromkeys(name for trial, _ in trials for name in trial.searched)
@@ -146,7 +148,7 @@ def _curve(trial: TrialRecord, metric: str) -> list[list[Any]]:
     return [[values[_STEP], values[metric] if _is_number(values[metric]) else None] for values in reports]
 
 
-def _thin(table: Table) -> None:
+def _downsample(table: TrialTable) -> None:
     """Merge a long history's reports into even spans of iterations. Each keeps every metric's last value in it."""
     spans = max(8, min(250, _POINTS_A_SWEEP // max(1, len(table.trials))))
     for trial in table.trials.values():

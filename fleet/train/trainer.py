@@ -99,7 +99,7 @@ class DataParallelTrainer:
                 "start a program that calls fit() with `python`, not with `fleet run`"
             )
         job = self.submit()
-        console.attend(job, quiet=not self.run_config.verbose, totals=self.train_loop_config)
+        console.watch(job, quiet=not self.run_config.verbose, totals=self.train_loop_config)
         return job.result()
 
     def _start_from(self) -> Any:

@@ -12,7 +12,7 @@ from fleet.client import result as results
 from fleet.client.backend import Backend
 from fleet.client.checkpoint import Checkpoint
 from fleet.client.display import trial_table
-from fleet.client.trials import Table, TrialRecord
+from fleet.client.trials import TrialRecord, TrialTable
 from fleet.model.errors import SpecError, TrainingFailedError, TuneError
 from fleet.model.metrics import by_name, flatten, rankable
 from fleet.model.records import JobRecord
@@ -109,7 +109,7 @@ class ResultGrid:
     """A sequence of each trial's result, in the order in which the trials were made."""
 
     def __init__(self, record: JobRecord, backend: Backend, space: Callable[[], Mapping[str, Any]]) -> None:
-        self._table = Table.read(backend, record, histories=True)
+        self._table = TrialTable.read(backend, record, histories=True)
         self.experiment_path: str = record["root"]
         objects = _LazyObjects(space)
         self._results = [TrialResult(trial, record, objects) for trial in self._table.trials.values()]

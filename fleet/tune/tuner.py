@@ -153,7 +153,7 @@ class Tuner:
         with console.cancelling(job):
             if self._run.verbose:
                 console.say(f"results of {job.id} are in {self._root}")
-                sweep_console.attend(job, self._reporter._columns(), self._reporter.max_report_frequency)
+                sweep_console.watch(job, self._reporter._columns(), self._reporter.max_report_frequency)
             results = job.result(raise_on_error=False)
         record = job._record()
         failures = self._run.failure_config

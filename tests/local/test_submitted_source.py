@@ -156,7 +156,7 @@ def test_a_job_reads_what_a_job_from_the_queue_wrote_before_it():
     command = ["sh", "-c", f"cd {os.getcwd()}; until [ -e go ]; do sleep 0.01; done; echo fresh > lr.yaml"]
     with (
         connection.current().using() as redis,
-        Celery(broker=LocalFleet(Settings.load()).card.redis_url, set_as_current=False) as app,
+        Celery(broker=LocalFleet(Settings.load()).info.redis_url, set_as_current=False) as app,
     ):
         first = app.send_task("fleet.submit", [{"command": command}], queue="fleet").id
         until(lambda: redis.exists(keys.record(first)), "the first job")

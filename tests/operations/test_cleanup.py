@@ -17,7 +17,7 @@ import pytest
 import fleet
 from fleet import data, train, tune
 from fleet.admin.gc import leftovers, removal
-from fleet.admin.gc.targets import Census
+from fleet.admin.gc.catalog import JobCatalog
 from fleet.client import connection
 from fleet.model import layout
 from fleet.model.errors import JobNotFoundError, SpecError
@@ -74,22 +74,22 @@ def outcomes(report):
     return [item["outcome"] for item in report["items"]]
 
 
-def census():
+def catalog():
     current = connection.current()
-    return Census(current.redis(), current.storage())
+    return JobCatalog(current.redis(), current.storage())
 
 
 def carried_out(plan):
-    plan.carry_out()
+    plan.execute()
     return [(item.kind, item.outcome) for item in plan.items]
 
 
 def gc(*ids, keep=()):
-    return removal.checkpoints(found := census(), found.named(ids), keep)
+    return removal.checkpoints(found := catalog(), found.named(ids), keep)
 
 
 def rm(*ids):
-    return removal.jobs(found := census(), found.named(ids))
+    return removal.jobs(found := catalog(), found.named(ids))
 
 
 def traces_of(fleet_under_test, text):
@@ -139,7 +139,7 @@ def test_rm_leaves_no_trace_of_a_job_and_all_that_its_user_wrote(either, tmp_pat
     assert {plain.id, named.id}.isdisjoint(each["id"] for each in recovery.missing(redis, open_storage(either.storage)))
     with pytest.raises(JobNotFoundError):
         plain.result()
-    carried_out(leftovers.plan(census(), time.time() - 3600))
+    carried_out(leftovers.plan(catalog(), time.time() - 3600))
     assert [key for key in own.keys("") if not key.endswith(".removed.json")] == sorted(theirs)
 
 
@@ -165,7 +165,7 @@ def test_nothing_goes_unless_every_id_is_a_finished_job_and_no_name_is_in_doubt(
 
     os.write(terminal, b"y\n")
     cli("rm", "--older-than", "0s", stdin=keyboard)
-    assert [record["id"] for record in census().jobs] == [live.id]
+    assert [record["id"] for record in catalog().jobs] == [live.id]
     Gate.open("end")
     assert live.wait() == "succeeded"
 
@@ -197,8 +197,8 @@ def test_what_an_unfinished_job_needs_stays_though_it_came_after_the_plan(folder
         f"job {job.id} needs it, and has not finished" for job in waiting
     ]
     # Another fleet on this storage, which cannot see our Redis, spares them too.
-    stranger = Census(None, open_storage(folder.storage))
-    assert removal.checkpoints(stranger, stranger.named([donor.id, older.id])).doomed == []
+    stranger = JobCatalog(None, open_storage(folder.storage))
+    assert removal.checkpoints(stranger, stranger.named([donor.id, older.id])).to_remove == []
     for job in waiting:
         job.cancel()
         job.result(raise_on_error=False)
@@ -254,7 +254,7 @@ def test_rm_that_dies_at_any_point_is_finished_by_running_it_again(folder, tmp_p
     while True:
         spent.clear()
         try:
-            rm(job.id).carry_out()
+            rm(job.id).execute()
             break
         except Died:
             deaths += 1
@@ -270,8 +270,8 @@ def test_storage_that_is_full_can_be_emptied_and_a_copy_of_it_does_not_reach_the
 ):
     job, write_all = finished(), files.write_all
     shutil.copytree(f"{folder.storage}/jobs/{job.id}", tmp_path / "copy/jobs" / job.id)
-    copy = Census(None, open_storage(str(tmp_path / "copy")))
-    assert removal.checkpoints(copy, copy.jobs).doomed == removal.jobs(copy, copy.jobs).doomed == []
+    copy = JobCatalog(None, open_storage(str(tmp_path / "copy")))
+    assert removal.checkpoints(copy, copy.jobs).to_remove == removal.jobs(copy, copy.jobs).to_remove == []
 
     def unless_full(contents):
         if len(job.checkpoints()) == 3:
@@ -372,19 +372,19 @@ def test_gc_with_no_job_removes_only_what_nothing_refers_to(either, s3):
     assert [item["bytes"] for item in said["items"] if item["kind"] == "upload"] == [7]
     assert not any(map(storage.exists, [*junk, *unused]))
     assert all(map(storage.exists, [*spared, *its_blobs]))
-    assert leftovers.plan(census(), time.time()).doomed == []
+    assert leftovers.plan(catalog(), time.time()).to_remove == []
     Gate.open("end")
     live.result()
     storage.delete_folder("jobs/mine")
 
     # A blob that was unused when the plan was made, and a record that cannot be read.
     carried_out(rm(kept.id))
-    plan = leftovers.plan(census(), time.time())
+    plan = leftovers.plan(catalog(), time.time())
     function = layout.blob(with_data([os.getpid(), 1])[0].status()["spec"]["function"]["blob"])
     carried_out(plan)
     (reused,) = [key for key in its_blobs if key.encode() in storage.get(function)]
     assert storage.exists(reused)
     storage.put_all({"jobs/new/record.json": b'{"version": 99}', layout.blob("0" * 64): b""})
-    assert ("blob", "failed") in carried_out(leftovers.plan(census(), time.time()))
+    assert ("blob", "failed") in carried_out(leftovers.plan(catalog(), time.time()))
     assert storage.exists(layout.blob("0" * 64))
     storage.delete_folder("jobs/new")

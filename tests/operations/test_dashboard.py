@@ -23,7 +23,7 @@ from playwright.sync_api import expect, sync_playwright
 import fleet
 from fleet import tune
 from fleet.client.direct.backend import DirectBackend
-from fleet.client.trials import Table
+from fleet.client.trials import TrialTable
 from fleet.local.local_fleet import LocalFleet
 from fleet.server import auth, sweeps
 from fleet.store.redis import keys
@@ -334,9 +334,9 @@ def test_a_long_journal_is_read_once_held_small_and_read_again_if_redis_loses_it
     redis, feed, taken = own.redis.client, keys.feed("results", "s"), []
     sweep = {"metric": "loss", "mode": "min", "trials": None, "earlier": []}
     record = {"id": "s", "submitted_at": 0, "state": "running", "home": own.storage, "spec": {"sweep": sweep}}
-    add, tables = Table.add, sweeps.Tables()
+    add, tables = TrialTable.add, sweeps.Tables()
     backend = DirectBackend(dataclasses.replace(Settings.load(), redis_url=own.redis.url))
-    monkeypatch.setattr(Table, "add", lambda table, rows: add(table, (taken.append(row) or row for row in rows)))
+    monkeypatch.setattr(TrialTable, "add", lambda table, rows: add(table, (taken.append(row) or row for row in rows)))
 
     def write(*rows):
         redis.xadd(feed, {"d": json.dumps(rows)}, id="0-*")
@@ -354,7 +354,7 @@ def test_a_long_journal_is_read_once_held_small_and_read_again_if_redis_loses_it
         launched = {"op": "launch", "trial": name, "job": name, "folder": name}
         write({"kind": "step", "tape": {"0": [made, launched]}}, result(name, 1, 100.0 + int(name)))
     write(*(result("7", step, 1 / step) for step in range(2, 5001)))
-    assert not view(patience_s=0)["caught_up"]
+    assert not view(timeout_s=0)["caught_up"]
     found = view()
     curve = found["trials"][0]["curve"]
     assert (found["total"], len(found["trials"]), len(view(start=50)["trials"])) == (70, 50, 20)

@@ -12,7 +12,7 @@ import pytest
 
 import fleet
 from fleet.admin.doctor import services
-from fleet.admin.doctor.examination import Examination
+from fleet.admin.doctor.runner import CheckRunner
 from fleet.admin.doctor.scrubbing import Scrubber
 from fleet.client import connection
 from fleet.store.objects.storage import PROBE, open_storage
@@ -35,7 +35,7 @@ def doctor(*options, code):
 
 
 def examine(timeout_s=60, **options):
-    return Report(map(vars, Examination(connection.current(), timeout_s, **options).run()))
+    return Report(map(vars, CheckRunner(connection.current(), timeout_s, **options).run()))
 
 
 def about_nodes(state):
@@ -265,7 +265,7 @@ def test_a_stopped_local_fleet_is_looked_at_without_being_started_and_its_jobs_c
 
     assert "`fleet up` starts it" in cli("doctor").stdout
     with (local.folder / "coordinator.log").open("a") as log:
-        log.write("old\n" * 10**6 + f"the password {local.card.redis_url.split(':')[2].partition('@')[0]}\n")
+        log.write("old\n" * 10**6 + f"the password {local.info.redis_url.split(':')[2].partition('@')[0]}\n")
     parts = unpacked("--job", job.id)
     assert parts["services/coordinator.log"].endswith("old\nthe password [removed]\n")
     assert len(parts["services/coordinator.log"]) < 2**20

@@ -4,7 +4,7 @@ import json
 import subprocess
 import sys
 
-from fleet.client import connection, views
+from fleet.client import connection, metric_rows
 from fleet.client.follow import follow
 from tests.harness import Gate, cli, run, start
 
@@ -62,7 +62,7 @@ def test_a_row_is_shown_once_and_is_superseded_by_any_later_restart_from_before_
 
     first = [report(1, index) for index in (1, 3, 2, 3)]
     feed = [*first, restart(1, 2), report(2, 1), restart(1, 1), report(3, 1), report(3, 2), restart(3, 1), report(4, 1)]
-    assert [(row["attempt"], row["index"], row["superseded"]) for row in views.metrics(feed)] == [
+    assert [(row["attempt"], row["index"], row["superseded"]) for row in metric_rows.listed(feed)] == [
         *((1, 1, False), (1, 3, True), (1, 2, True), (2, 1, True)),
         *((3, 1, False), (3, 2, True), (4, 1, False)),
     ]

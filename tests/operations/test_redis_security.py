@@ -354,7 +354,7 @@ def test_the_local_fleet_s_password_is_in_no_command_line_log_or_job(monkeypatch
     job = fleet.submit(["sh", "-c", "env; exec sleep 600"])
     until(lambda: "FLEET_JOB_ID" in log_of(job), "the job's variables")
     local = LocalFleet(Settings.load())
-    password, supervisor = re.search(r":(\w+)@", local.card.redis_url)[1], psutil.Process(local.card.pid)
+    password, supervisor = re.search(r":(\w+)@", local.info.redis_url)[1], psutil.Process(local.info.pid)
     commands = [member.cmdline() for member in (supervisor, *supervisor.children(recursive=True))]
     shown = [commands, [path.read_text() for path in local.folder.glob("*.log")], log_of(job), job.status()]
     job.cancel()

@@ -102,7 +102,7 @@ def test_the_local_fleet_delivers_before_it_stops_and_a_sweep_speaks_for_its_tri
     assert sweep.wait(100) == "succeeded"
     until(lambda: receiver.taken, "the sweep's end")
 
-    client = redis.Redis.from_url(connection.current().local.card.redis_url, protocol=2)
+    client = redis.Redis.from_url(connection.current().local.info.redis_url, protocol=2)
     receiver.answer = lambda message: 503 if client.exists(keys.LEADER) else 200  # So only as the fleet stops.
     job = start("raise ValueError('<!channel> @all [look](here)')")
     assert job.wait(100) == "failed"

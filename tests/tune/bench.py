@@ -6,7 +6,7 @@ import math
 from collections import defaultdict
 from dataclasses import dataclass
 
-from fleet.client.trials import Table
+from fleet.client.trials import TrialTable
 from fleet.model import commands, events, layout, references
 from fleet.model.attempts import Attempt
 from fleet.model.jobs import Job, Steering
@@ -108,7 +108,7 @@ class Bench:
         return self.jobs[self.trials[number].job_id]
 
     def table(self):
-        table = Table({"spec": self.sweep.wanted.model_dump(), "home": "/s"}, histories=True)
+        table = TrialTable({"spec": self.sweep.wanted.model_dump(), "home": "/s"}, histories=True)
         table.add(self._collected())
         return table
 

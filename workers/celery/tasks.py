@@ -9,9 +9,8 @@ from typing import Any
 from celery.concurrency import thread
 from celery.worker import consumer
 
-from fleet.client import celery_events
 from fleet.model import layout, limits
-from fleet.store.redis import broker
+from fleet.store.redis import broker, celery_events
 from workers.attempt.rank_process import RankProcess
 from workers.celery import remote_control
 from workers.node.agent import Agent

@@ -15,8 +15,8 @@ from pathlib import Path
 from typing import Any, BinaryIO, cast
 
 from fleet.admin.doctor import nodes
-from fleet.admin.doctor.examination import Examination
-from fleet.admin.doctor.findings import within
+from fleet.admin.doctor.findings import run_with_timeout
+from fleet.admin.doctor.runner import CheckRunner
 from fleet.admin.doctor.scrubbing import Scrubber
 from fleet.client import views
 from fleet.client.direct import log_pages, queue
@@ -46,28 +46,30 @@ NOTICE = (
 class Bundle:
     def __init__(self, connection: DirectBackend, timeout_s: float) -> None:
         self._connection, self._timeout_s = connection, timeout_s
-        self._examination = Examination(connection, timeout_s, read_only=True)
+        self._checks = CheckRunner(connection, timeout_s, read_only=True)
         self._scrubber = Scrubber()
         self._parts: dict[str, Any] = {}
         self.missing: dict[str, str] = {}
         """Why, for each part that could not be had."""
 
     def gather(self, job_ids: list[str]) -> None:
-        connection, examination = self._connection, self._examination
-        self._scrubber.learn_environment(os.environ)
+        connection, checks = self._connection, self._checks
+        self._scrubber.add_environment(os.environ)
         self._parts["versions.json"] = _versions()  # It asks no server, so no timeout applies.
         self._add("settings.json", lambda: _settings(connection))
-        self._parts["doctor.json"] = list(map(dataclasses.asdict, examination.run()))
-        history = History(examination.redis, self._storage)
+        self._parts["doctor.json"] = list(map(dataclasses.asdict, checks.run()))
+        history = History(checks.redis, self._storage)
         self._add("redis-info.json", lambda: self._redis().info())
         self._add("coordinators.json", lambda: presence.coordinators(self._redis()))
         self._add("nodes.json", self._nodes)
         self._add("queue.json", lambda: queue.waiting(self._redis())[:_ROWS])
-        self._add("jobs.json", lambda: [views.summary(self._learn(record)) for record in history.newest(_ROWS)[0]])
+        self._add(
+            "jobs.json", lambda: [views.summary(self._note_secrets(record)) for record in history.newest(_ROWS)[0]]
+        )
         for given in job_ids:
             self._add_job(history, given)
         if local := connection.local:
-            self._scrubber.learn_environment({"url": local.card.redis_url} if local.card else {})
+            self._scrubber.add_environment({"url": local.info.redis_url} if local.info else {})
             for path in sorted(path for path in local.folder.glob("*.log") if ".old." not in path.name)[:_SERVICE_LOGS]:
                 self._add(f"services/{path.name}", functools.partial(_tail, path))
         self.missing = self._scrubber.value(self.missing)
@@ -91,21 +93,23 @@ class Bundle:
 
     def _add(self, name: str, read: Callable[[], Any]) -> None:
         try:
-            self._parts[name] = within(self._timeout_s, read)
+            self._parts[name] = run_with_timeout(self._timeout_s, read)
         except Exception as error:
             self.missing[name] = str(error) or type(error).__name__
 
     def _add_job(self, history: History, given: str) -> None:
         folder = f"jobs/{layout.segment(self._scrubber.text(given))}"
-        self._add(f"{folder}/status.json", lambda: views.status(self._learn(history.record(history.find(given)))))
+        self._add(
+            f"{folder}/status.json", lambda: views.status(self._note_secrets(history.record(history.find(given))))
+        )
         if status := self._parts.get(f"{folder}/status.json"):
             self._add(f"{folder}/log.txt", lambda: _log(history, status["id"]))
-            self._add(f"{folder}/story.json", lambda: queue.why(self._examination.redis, history, status["id"]))
+            self._add(f"{folder}/story.json", lambda: queue.why(self._checks.redis, history, status["id"]))
 
-    def _learn(self, record: dict[str, Any]) -> JobRecord:
-        self._scrubber.learn_spec(spec := record["spec"] or {})
+    def _note_secrets(self, record: dict[str, Any]) -> JobRecord:
+        self._scrubber.add_spec(spec := record["spec"] or {})
         for name in os.environ.keys() & set(spec.get("secrets", ())):
-            self._scrubber.learn(os.environ[name])
+            self._scrubber.add_secret(os.environ[name])
         return cast(JobRecord, record)
 
     def _nodes(self) -> list[dict[str, Any]]:
@@ -113,14 +117,14 @@ class Bundle:
         return list(map(views.node, self._connection.nodes()))
 
     def _redis(self) -> Any:
-        if self._examination.redis is None:
+        if self._checks.redis is None:
             raise UnavailableError("Redis cannot be used; doctor.json says why")
-        return self._examination.redis
+        return self._checks.redis
 
     def _storage(self) -> Storage:
-        if self._examination.storage is None:
+        if self._checks.storage is None:
             raise StorageError("storage cannot be used; doctor.json says why")
-        return self._examination.storage
+        return self._checks.storage
 
 
 def _versions() -> dict[str, Any]:

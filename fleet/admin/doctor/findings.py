@@ -33,7 +33,7 @@ def failed(check: str, detail: str, fix: str, runbook: str | None = None) -> Fin
     return Finding(check, "failed", detail, fix, runbook and f"docs/runbooks/{runbook}.md")
 
 
-def within(timeout_s: float, action: Callable[[], T], stop: threading.Event | None = None) -> T:
+def run_with_timeout(timeout_s: float, action: Callable[[], T], stop: threading.Event | None = None) -> T:
     """Raises TimeoutError, and leaves the action running: a dead mount blocks in a way that nothing can interrupt.
 
     On Ctrl-C an action that heeds `stop` is given time to clear up.

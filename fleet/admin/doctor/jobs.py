@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from typing import Any, cast
 
 from fleet.admin.doctor.findings import Finding, failed, ok, unchecked
-from fleet.admin.doctor.nodes import some
+from fleet.admin.doctor.nodes import abbreviate
 from fleet.admin.gc import removal
-from fleet.admin.gc.targets import Census
+from fleet.admin.gc.catalog import JobCatalog
 from fleet.client import views
 from fleet.model import limits
 from fleet.model.errors import JobNotFoundError
@@ -24,7 +24,7 @@ from fleet.store.jobs.history import FINISHED, History
 from fleet.store.objects.storage import Storage
 from fleet.system.polling import wait_until
 
-CLEAR_UP_S = 45.0
+CLEANUP_S = 45.0
 _CPUS = 0.01
 _MARK = "fleet-doctor:"
 
@@ -56,7 +56,7 @@ print({mark!r} + json.dumps(seen), flush=True)
 
 
 @dataclass
-class Bench:
+class ProbeJobs:
     redis: Any
     storage: Storage
     timeout_s: float
@@ -87,7 +87,7 @@ class Bench:
         name, offered = f"gpus in {pool}", {node["info"]["name"]: node["info"]["gpus"] for node in nodes}
         free = [node["info"]["name"] for node in nodes if _has_room(node, ranks=1) and 0 in node["gpu_used"]]
         if busy := [node for node in offered if node not in free]:
-            yield unchecked(name, f"no GPU is free on {some(busy)}")
+            yield unchecked(name, f"no GPU is free on {abbreviate(busy)}")
         if not free:
             return
         fix = "check `nvidia-smi` there, that torch is built for CUDA, and the worker's --gpus and CUDA_VISIBLE_DEVICES"
@@ -108,7 +108,7 @@ class Bench:
             else:
                 good.append(f"{row['node']} (offers {len(offered.get(row['node'], ()))}, NVML sees {row['nvml']})")
         if good:
-            yield ok(name, f"a rank used CUDA on {some(good)}; this check has never been tested on real GPUs")
+            yield ok(name, f"a rank used CUDA on {abbreviate(good)}; this check has never been tested on real GPUs")
 
     def _run(self, name: str, source: str, fix: str, **fields: Any) -> Generator[Finding, None, list[Document]]:
         """Returns what the ranks said, or nothing once it has yielded why."""
@@ -139,7 +139,7 @@ class Bench:
         ):
             yield unchecked(name, f"its job got no room in {self.timeout_s:g} s: {job['reason']}")
         else:
-            error, where = job["error"] or job["attempts"][-1]["error"], some(job["attempts"][-1]["nodes"])
+            error, where = job["error"] or job["attempts"][-1]["error"], abbreviate(job["attempts"][-1]["nodes"])
             cause = f"{error['type']} on {error['node']}: {error['message'][:300]}" if error else None
             cause = cause or (
                 "a rank gave no result" if job["state"] == "succeeded" else f"not done in {self.timeout_s:g} s"
@@ -153,9 +153,9 @@ class Bench:
                 requests.send(self.redis, Requested(job_id, "cancel"))
         except JobNotFoundError:
             return True
-        if not wait_until(lambda: history.record(job_id)["state"] in FINISHED, CLEAR_UP_S - 10):
+        if not wait_until(lambda: history.record(job_id)["state"] in FINISHED, CLEANUP_S - 10):
             return False
-        removal.discard(Census(self.redis, self.storage), history.record(job_id))
+        removal.discard(JobCatalog(self.redis, self.storage), history.record(job_id))
         return True
 
 

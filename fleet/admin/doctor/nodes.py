@@ -19,7 +19,7 @@ from fleet.system.polling import wait_until
 _SHOWN = 8
 
 
-def some(names: list[str]) -> str:
+def abbreviate(names: list[str]) -> str:
     return ", ".join(names[:_SHOWN]) + f" and {len(names) - _SHOWN} more" * (len(names) > _SHOWN)
 
 
@@ -28,7 +28,7 @@ def states(records: list[NodeRecord]) -> Iterator[Finding]:
     if not shown:
         yield failed("nodes", "there are none", "start `fleet worker` on each machine", "bad-node")
     if ready := [node["name"] for node in shown if node["state"] == "ready"]:
-        yield ok("nodes", f"ready: {some(ready)}")
+        yield ok("nodes", f"ready: {abbreviate(ready)}")
     for node, record in zip(shown, records, strict=True):
         name, state = node["name"], node["state"]
         detail = f"{name} is {state}" + f": {node['reason']}" * bool(node["reason"])
@@ -68,26 +68,32 @@ def heartbeats(redis: Any, records: list[NodeRecord], timeout_s: float, bad: set
     bad.update(found := silent())
     if found:
         fix = "start any of them that has stopped; the others' logs and /readyz say why Redis is not reached"
-        yield failed("heartbeats", f"none in {timeout_s:g} s from {some(found)}", fix, "bad-node")
+        yield failed("heartbeats", f"none in {timeout_s:g} s from {abbreviate(found)}", fix, "bad-node")
     else:
-        yield ok("heartbeats", f"they move on {some(list(names.values()))}")
+        yield ok("heartbeats", f"they move on {abbreviate(list(names.values()))}")
 
 
 def consumers(address: Address, records: list[NodeRecord], timeout_s: float, bad: set[str]) -> Iterator[Finding]:
-    """The loop that takes a node's tasks is also the one that answers this question. Adds the deaf to `bad`."""
+    """The loop that takes a node's tasks is also the one that answers this question. Adds the unresponsive to `bad`."""
     names = [record["info"]["name"] for record in records]
-    deaf, deadline = {broker.worker_name(name): name for name in names}, time.monotonic() + timeout_s
+    unresponsive, deadline = {broker.worker_name(name): name for name in names}, time.monotonic() + timeout_s
     with broker.celery_app(address) as app:
-        while deaf and (left := deadline - time.monotonic()) > 0:  # Pub/sub can drop the question.
-            for host, queues in (app.control.inspect(list(deaf), timeout=min(2, left)).active_queues() or {}).items():
-                if host in deaf and any(queue["name"] == layout.node_queue(deaf[host]) for queue in queues):
-                    del deaf[host]
-    bad.update(deaf.values())
-    if deaf:
-        detail = f"Celery has not said in {timeout_s:g} s that it takes tasks on {some(list(deaf.values()))}"
+        while unresponsive and (left := deadline - time.monotonic()) > 0:  # Pub/sub can drop the question.
+            for host, queues in (
+                app.control.inspect(list(unresponsive), timeout=min(2, left)).active_queues() or {}
+            ).items():
+                if host in unresponsive and any(
+                    queue["name"] == layout.node_queue(unresponsive[host]) for queue in queues
+                ):
+                    del unresponsive[host]
+    bad.update(unresponsive.values())
+    if unresponsive:
+        detail = (
+            f"Celery has not said in {timeout_s:g} s that it takes tasks on {abbreviate(list(unresponsive.values()))}"
+        )
         yield failed("consumers", detail, "restart those workers; their logs may say why", "bad-node")
     else:
-        yield ok("consumers", f"Celery answers, and consumes its node's queue, on {some(names)}")
+        yield ok("consumers", f"Celery answers, and consumes its node's queue, on {abbreviate(names)}")
 
 
 def own_versions() -> dict[str, str | None]:
@@ -114,7 +120,7 @@ def versions(redis: Any, records: list[NodeRecord]) -> Iterator[Finding]:
         for who, found in everyone.items():
             if part in found and (found[part] or who != "this client"):
                 holders.setdefault(_release(found[part], precision), []).append(who)
-        detail = "; ".join(f"{version} on {some(who)}" for version, who in holders.items())
+        detail = "; ".join(f"{version} on {abbreviate(who)}" for version, who in holders.items())
         in_pools = {(node["pool"], _release(node["versions"][part], precision)) for node in nodes}
         if len(holders) > 1:
             # A gang stays within a pool, and a client only loads what ranks have saved.

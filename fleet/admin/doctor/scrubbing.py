@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 from urllib.parse import quote, quote_plus, unquote
 
-GONE = "[removed]"
+REMOVED = "[removed]"
 
 _NAME = (
     r"secret|token|passw(?:or)?d|passphrase|credential|authorization|cookie|signature|(?:api|access|private)[_-]?key"
@@ -35,22 +35,22 @@ class Scrubber:
     def __init__(self) -> None:
         self._known: set[str] = set()
 
-    def learn_environment(self, variables: Mapping[str, str]) -> None:
+    def add_environment(self, variables: Mapping[str, str]) -> None:
         for name, value in variables.items():
             if _SECRET_VARIABLE.search(name):
-                self.learn(value)
+                self.add_secret(value)
             # An unescaped / in a password makes no URL, and is no less a password.
             for password in re.findall(r"://[^\s/:@]*:(\S+)@", value):
-                self.learn(password)
+                self.add_secret(password)
 
-    def learn_spec(self, spec: Mapping[str, Any]) -> None:
+    def add_spec(self, spec: Mapping[str, Any]) -> None:
         """Values as short as `1` or `INFO` go from the spec, but are not hunted through the logs."""
-        self.learn_environment(variables := spec.get("env") or {})
+        self.add_environment(variables := spec.get("env") or {})
         for value in variables.values():
             if len(value) >= _SHORTEST_PLAIN:
-                self.learn(value)
+                self.add_secret(value)
 
-    def learn(self, secret: str) -> None:
+    def add_secret(self, secret: str) -> None:
         for part in (secret, unquote(secret), *(line for line in secret.splitlines() if len(line) >= _SHORTEST_PLAIN)):
             if len(part) >= _SHORTEST:
                 raw = part.encode(errors="surrogateescape")
@@ -59,11 +59,11 @@ class Scrubber:
 
     def text(self, text: str) -> str:
         for secret in sorted(filter(text.__contains__, self._known), key=len, reverse=True):
-            text = text.replace(secret, GONE)
-        text = _LOGIN.sub(lambda match: (match[1] or "") + GONE, text)
+            text = text.replace(secret, REMOVED)
+        text = _LOGIN.sub(lambda match: (match[1] or "") + REMOVED, text)
         for shape in _SHAPES:
-            text = shape.sub(rf"\1{GONE}", text)
-        return _RANDOM.sub(lambda match: GONE if _is_mixed(match[0]) else match[0], text)
+            text = shape.sub(rf"\1{REMOVED}", text)
+        return _RANDOM.sub(lambda match: REMOVED if _is_mixed(match[0]) else match[0], text)
 
     def value(self, value: Any) -> Any:
         """Before it becomes JSON, whose escapes could hide a secret, and whose quotes a pattern could eat."""
@@ -76,8 +76,8 @@ class Scrubber:
 
     def _field(self, name: str, item: Any) -> Any:
         if name == "env" and isinstance(item, dict):
-            return dict.fromkeys(map(self.text, item), GONE)
-        return GONE if item and len(name) < 100 and _SECRET_OPTION.fullmatch(name) else self.value(item)
+            return dict.fromkeys(map(self.text, item), REMOVED)
+        return REMOVED if item and len(name) < 100 and _SECRET_OPTION.fullmatch(name) else self.value(item)
 
 
 def _escaped(text: str) -> set[str]:

@@ -9,7 +9,7 @@ from typing import Any
 from redis import ResponseError
 
 from fleet.admin.doctor.findings import Finding, failed, ok, unchecked, warning
-from fleet.admin.doctor.nodes import some
+from fleet.admin.doctor.nodes import abbreviate
 from fleet.model import codec, layout, limits
 from fleet.model.events import Tick
 from fleet.store.jobs import recovery
@@ -130,14 +130,14 @@ def storage(store: Storage, *, read_only: bool) -> Iterator[Finding]:
     yield ok("storage", f"{store.url}: {did} in {1000 * (time.monotonic() - began):.0f} ms")
 
 
-def agreement(redis: Any, store: Storage) -> Iterator[Finding]:
+def consistency(redis: Any, store: Storage) -> Iterator[Finding]:
     """Each of the two can lose everything and still answer."""
     newest = [job_id.decode() for job_id in redis.zrevrange(keys.RETIRED, 0, 2)]
     if lost := recovery.unrecovered(redis, store):
         fix = "run `fleet recover`; it needs --take-over if the fleet that had them is gone, and was another"
-        yield failed("jobs", f"storage has unfinished jobs that Redis has not: {some(lost)}", fix, "redis-down")
+        yield failed("jobs", f"storage has unfinished jobs that Redis has not: {abbreviate(lost)}", fix, "redis-down")
     elif gone := [job_id for job_id in newest if not store.exists(layout.job(job_id, FINAL_RECORD))]:
-        yield failed("jobs", f"storage has lost jobs that it had: {some(gone)}", "restore it", "backup-restore")
+        yield failed("jobs", f"storage has lost jobs that it had: {abbreviate(gone)}", "restore it", "backup-restore")
     else:
         yield ok("jobs", "storage has none that Redis has lost, and has the latest that ended")
 
@@ -154,7 +154,7 @@ def job_storage(redis: Any) -> Iterator[Finding]:
     for job_id in list(stuck)[:_JOBS_SHOWN]:
         yield failed(name, f"commits or deletions of job {job_id} are stuck: {stuck[job_id]}", fix, "storage-down")
     if others := list(stuck)[_JOBS_SHOWN:]:
-        yield failed(name, f"so are those of {some(others)}", fix, "storage-down")
+        yield failed(name, f"so are those of {abbreviate(others)}", fix, "storage-down")
     if not stuck:
         yield ok(name, "no job's commits or deletions are stuck")
 

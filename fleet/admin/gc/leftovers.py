@@ -4,8 +4,8 @@ import contextlib
 import functools
 from collections.abc import Callable, Iterable, Iterator
 
+from fleet.admin.gc.catalog import JobCatalog
 from fleet.admin.gc.removal import Item, Plan
-from fleet.admin.gc.targets import Census
 from fleet.model import layout
 from fleet.model.errors import FleetError, MissingObjectError, StorageError
 from fleet.store.checkpoints import deletion_notices
@@ -16,12 +16,12 @@ from fleet.store.objects.storage import Storage, Stray, open_storage
 from fleet.store.objects.transfers import in_parallel
 
 
-def plan(census: Census, before: float) -> Plan:
+def plan(catalog: JobCatalog, before: float) -> Plan:
     """Of what was last written before this time."""
-    storage = census.storage
-    records = [record for record in census.folders.values() if record]
-    finished = [record for record in records if record["state"] in FINISHED and not census.elsewhere(record)]
-    busy = {layout.segment(record["id"]) for record in census.unfinished()}
+    storage = catalog.storage
+    records = [record for record in catalog.folders.values() if record]
+    finished = [record for record in records if record["state"] in FINISHED and not catalog.why_foreign(record)]
+    busy = {layout.segment(record["id"]) for record in catalog.unfinished()}
     items = [item for found in in_parallel(lambda record: _uncommitted(record, before), finished) for item in found]
     items += _strays(storage, storage.probes(), before)
     items += _unfinished_uploads(storage, busy, before)
@@ -31,19 +31,21 @@ def plan(census: Census, before: float) -> Plan:
         items.append(
             Item("notice", None, layout.join(storage.url, key), size, [], [functools.partial(storage.delete, key)])
         )
-    users = _BlobUsers(census)
-    if census.unreadable:
-        reason = f"no blob or folder is removed while a job cannot be read: {census.unreadable[0]}"
+    users = _BlobUsers(catalog)
+    if catalog.unreadable:
+        reason = f"no blob or folder is removed while a job cannot be read: {catalog.unreadable[0]}"
         items.append(Item("blob", None, layout.join(storage.url, "blobs"), outcome="failed", reason=reason))
     else:
-        items += _recordless(census, before, busy | {layout.segment(each["id"]) for each in filter(is_sweep, records)})
+        items += _folders_without_records(
+            catalog, before, busy | {layout.segment(each["id"]) for each in filter(is_sweep, records)}
+        )
         items += users.unused(before)
-    return Plan(census, items, finished, users.latest)
+    return Plan(catalog, items, finished, users.latest)
 
 
 class _BlobUsers:
-    def __init__(self, census: Census) -> None:
-        self._census, self._storage = census, census.storage
+    def __init__(self, catalog: JobCatalog) -> None:
+        self._catalog, self._storage = catalog, catalog.storage
         self._seen: set[str] = set()
         self._opened: set[str] = set()
         self._users: dict[str, str] = {}
@@ -57,7 +59,7 @@ class _BlobUsers:
             for key, stat in stored.items()
             if stat.modified < before and deletion_notices.blobs_within(key.encode()) == {key}
         }
-        self._add(self._census.folders)
+        self._add(self._catalog.folders)
         return [
             Item(
                 "blob",
@@ -73,8 +75,8 @@ class _BlobUsers:
     def latest(self) -> dict[str, str]:
         """A job that uses each blob, counting those that have been submitted since the last look."""
         if self._old - self._users.keys():
-            self._add(self._census.read(set(self._storage.children("jobs")) - self._seen))
-            for problem in self._census.unreadable:
+            self._add(self._catalog.read(set(self._storage.children("jobs")) - self._seen))
+            for problem in self._catalog.unreadable:
                 raise FleetError(problem)
         return self._users
 
@@ -133,10 +135,10 @@ def _in_own_storage(home: Storage, theirs: set[str], before: float) -> list[Item
         return [Item("upload", None, home.url, outcome="skipped", reason=str(error))]
 
 
-def _recordless(census: Census, before: float, spared: set[str]) -> Iterator[Item]:
+def _folders_without_records(catalog: JobCatalog, before: float, spared: set[str]) -> Iterator[Item]:
     """Folders of jobs that were never accepted, or were removed as the coordinator wrote there."""
-    storage = census.storage
-    for name in (name for name, record in census.folders.items() if record is None):
+    storage = catalog.storage
+    for name in (name for name, record in catalog.folders.items() if record is None):
         files = {} if _within(folder := f"jobs/{name}", spared) else storage.describe_folder(folder)
         if files and all(stat.modified < before and job_files.is_history(key) for key, stat in files.items()):
             size = sum(stat.size for stat in files.values())

@@ -8,9 +8,9 @@ from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
 from typing import cast
 
-from fleet.admin.gc.targets import Census
+from fleet.admin.gc.catalog import JobCatalog
 from fleet.client import connection
-from fleet.client.trials import Table
+from fleet.client.trials import TrialTable
 from fleet.model import layout, metric_names
 from fleet.model.errors import FleetError, JobNotFoundError, SpecError, StorageError
 from fleet.model.records import JobRecord
@@ -45,7 +45,7 @@ class Item:
     outcome: str = "removed"
     reason: str = ""
 
-    def stay(self, outcome: str, reason: str) -> None:
+    def leave(self, outcome: str, reason: str) -> None:
         self.outcome, self.reason = outcome, reason
 
     def view(self) -> Document:
@@ -55,59 +55,59 @@ class Item:
 
 @dataclass
 class Plan:
-    census: Census
+    catalog: JobCatalog
     items: list[Item]
     records: list[Document]
     """Of the jobs that the items belong to."""
     blob_users: Callable[[], dict[str, str]] = dict
 
     def __post_init__(self) -> None:
-        self._spare()
+        self._skip_needed()
 
     @property
-    def doomed(self) -> list[Item]:
+    def to_remove(self) -> list[Item]:
         return [item for item in self.items if item.outcome == "removed"]
 
-    def carry_out(self) -> None:
+    def execute(self) -> None:
         """An item that fails does not stop the others."""
         with contextlib.ExitStack() as stack:
-            check = self._post(stack)
-            chained = [item for item in self.doomed if item.after]
-            for batch in ([item for item in self.doomed if not item.after], *([item] for item in chained)):
-                in_parallel(lambda item: _take(item, item.steps, check), batch)
-            for item in self.doomed:
-                _take(item, item.last, check)
+            check = self._post_notice(stack)
+            chained = [item for item in self.to_remove if item.after]
+            for batch in ([item for item in self.to_remove if not item.after], *([item] for item in chained)):
+                in_parallel(lambda item: _run_steps(item, item.steps, check), batch)
+            for item in self.to_remove:
+                _run_steps(item, item.last, check)
 
-    def _post(self, stack: contextlib.ExitStack) -> Callable[[], None]:
+    def _post_notice(self, stack: contextlib.ExitStack) -> Callable[[], None]:
         """Storage that is too full for a notice can take no submission either, so items go until it has room."""
-        while item := next((item for item in self.doomed if item.steps), None):
-            places = {place for each in self.doomed for place in each.places}
+        while item := next((item for item in self.to_remove if item.steps), None):
+            places = {place for each in self.to_remove for place in each.places}
             try:
-                check = stack.enter_context(deletion_notices.posted(self.census.storage, places))
+                check = stack.enter_context(deletion_notices.posted(self.catalog.storage, places))
             except StorageError as error:
                 if not (error.transient or "quota" in str(error).lower()):
                     raise
-                self._spare()
-                _take(item, item.steps, lambda: None)
+                self._skip_needed()
+                _run_steps(item, item.steps, lambda: None)
             else:
-                self._spare()
+                self._skip_needed()
                 return check
         return lambda: None
 
-    def _spare(self) -> None:
+    def _skip_needed(self) -> None:
         """As of now."""
-        ids = {item.job for item in self.doomed}
-        unfinished = self.census.unfinished(record for record in self.records if record["id"] in ids) if ids else []
+        ids = {item.job for item in self.to_remove}
+        unfinished = self.catalog.unfinished(record for record in self.records if record["id"] in ids) if ids else []
         wanted = [(place, record["id"]) for record in unfinished for place in deletion_notices.needs(record)]
         needed = deletion_notices.Places([*wanted, *self.blob_users().items()])
-        for item in self.doomed:
+        for item in self.to_remove:
             if item.steps and (user := next(filter(None, map(needed.owner, item.places)), None)):
-                item.stay("skipped", f"job {user} needs it" + ", and has not finished" * (item.kind != "blob"))
-            _follow(item)
+                item.leave("skipped", f"job {user} needs it" + ", and has not finished" * (item.kind != "blob"))
+            _skip_if_blocked(item)
 
 
-def _take(item: Item, steps: list[Callable[[], None]], check: Callable[[], None]) -> None:
-    _follow(item)
+def _run_steps(item: Item, steps: list[Callable[[], None]], check: Callable[[], None]) -> None:
+    _skip_if_blocked(item)
     with _unless_storage_fails(item):
         for step in steps if item.outcome == "removed" else ():
             check()
@@ -115,14 +115,14 @@ def _take(item: Item, steps: list[Callable[[], None]], check: Callable[[], None]
         steps.clear()
 
 
-def checkpoints(census: Census, records: list[Document], keep: Collection[str] = ()) -> Plan:
+def checkpoints(catalog: JobCatalog, records: list[Document], keep: Collection[str] = ()) -> Plan:
     """Those that the jobs made. Of a sweep, its trials', also from before it was restored."""
     items: dict[str, Item] = {}
 
     def survey(record: Document) -> list[Slot]:
         try:
             return _slots_of(
-                census.trials(record, _runs(record)) if is_sweep(record) else {record["id"]: record["root"]}
+                catalog.trials(record, _runs(record)) if is_sweep(record) else {record["id"]: record["root"]}
             )
         except StorageError as error:
             items[record["id"]] = Item("checkpoint", record["id"], record["root"], outcome="failed", reason=str(error))
@@ -130,7 +130,7 @@ def checkpoints(census: Census, records: list[Document], keep: Collection[str] =
 
     for record, found in zip(records, in_parallel(survey, records), strict=True):
         try:
-            kept, trouble = _kept(census, record, found, keep), census.elsewhere(record)
+            kept, trouble = _kept(catalog, record, found, keep), catalog.why_foreign(record)
         except FleetError as error:
             kept, trouble = {}, f"--keep best: {str(error).partition(';')[0]}"
         # A sweep that is being restored needs its trials' checkpoints before any of those trials is a job again.
@@ -140,48 +140,48 @@ def checkpoints(census: Census, records: list[Document], keep: Collection[str] =
             kind = "checkpoint" if slot.committed else "uncommitted"
             item = items.setdefault(slot.url, Item(kind, record["id"], slot.url, slot.size, places, [slot.delete]))
             if trouble or slot.id in kept:
-                item.stay("skipped" if trouble else "kept", trouble or kept[slot.id])
-    return Plan(census, list(items.values()), records)
+                item.leave("skipped" if trouble else "kept", trouble or kept[slot.id])
+    return Plan(catalog, list(items.values()), records)
 
 
-def jobs(census: Census, records: list[Document]) -> Plan:
+def jobs(catalog: JobCatalog, records: list[Document]) -> Plan:
     """With their checkpoints, and a sweep with its trials."""
     ids = {record["id"] for record in records}
     for record in filter(is_trial, records):
-        if (sweep := record["spec"]["trial"]["sweep"]) not in ids and census.record(sweep):
+        if (sweep := record["spec"]["trial"]["sweep"]) not in ids and catalog.record(sweep):
             raise SpecError(f"job {record['id']} is a trial, which goes with its sweep: `fleet rm {sweep}`")
     records = [each for each in records if not (is_trial(each) and each["spec"]["trial"]["sweep"] in ids)]
     records.sort(key=lambda record: -len(_runs(record)))
-    items = {item.job: item for item in in_parallel(functools.partial(_job, census), records)}
+    items = {item.job: item for item in in_parallel(functools.partial(_job, catalog), records)}
     for record in filter(is_sweep, records):
-        for later in census.restorers.get(record["id"], ()):
+        for later in catalog.restorers.get(record["id"], ()):
             if later in items:
                 items[record["id"]].after.append(items[later])
             else:
-                items[record["id"]].stay("skipped", f"job {later} restored it, and reads its journal; name both")
-    return Plan(census, list(items.values()), records)
+                items[record["id"]].leave("skipped", f"job {later} restored it, and reads its journal; name both")
+    return Plan(catalog, list(items.values()), records)
 
 
-def discard(census: Census, record: Document) -> None:
+def discard(catalog: JobCatalog, record: Document) -> None:
     """Remove at once a finished job that its own maker is done with, and that no other can need."""
-    _wait_for_archivist(census, [record["id"]])
-    job_files.empty(census.redis, census.storage, record)
-    job_files.close(census.storage, record)
+    _wait_for_archiver(catalog, [record["id"]])
+    job_files.empty(catalog.redis, catalog.storage, record)
+    job_files.close(catalog.storage, record)
 
 
-def _job(census: Census, record: Document) -> Item:
-    redis, storage = census.redis, census.storage
+def _job(catalog: JobCatalog, record: Document) -> Item:
+    redis, storage = catalog.redis, catalog.storage
     item = Item("job", record["id"], record["root"])
-    if reason := census.elsewhere(record):
-        item.stay("skipped", reason)
+    if reason := catalog.why_foreign(record):
+        item.leave("skipped", reason)
         return item
     with _unless_storage_fails(item):
-        trials = census.trials(record, [record["id"]]) if is_sweep(record) else {}
-        trials |= census.lost_trials(record, trials) if is_sweep(record) else {}
+        trials = catalog.trials(record, [record["id"]]) if is_sweep(record) else {}
+        trials |= catalog.lost_trials(record, trials) if is_sweep(record) else {}
         slots = _slots_of({record["id"]: record["root"], **trials})
         # A trial that Redis lost before it was archived has files, and no record.
         stand_in = {**record, "spec": None}
-        members = [*in_parallel(lambda job_id: census.record(job_id) or {**stand_in, "id": job_id}, trials), record]
+        members = [*in_parallel(lambda job_id: catalog.record(job_id) or {**stand_in, "id": job_id}, trials), record]
         stored = in_parallel(functools.partial(job_files.files, storage), members)
         item.size = sum(slot.size for slot in slots) + sum(sum(sizes.values()) for each in stored for _, sizes in each)
         item.size += sum(len(_compact(member)) * len(each) for member, each in zip(members, stored, strict=True))
@@ -190,7 +190,7 @@ def _job(census: Census, record: Document) -> Item:
         item.places += [
             deletion_notices.place(record["home"], layout.job(member["id"], "outputs")) for member in members
         ]
-        item.steps = [functools.partial(_wait_for_archivist, census, [member["id"] for member in members])]
+        item.steps = [functools.partial(_wait_for_archiver, catalog, [member["id"] for member in members])]
         item.steps += [slot.delete for slot in slots]
         for member in members[:-1]:
             item.steps += [functools.partial(job_files.empty, redis, storage, member)]
@@ -201,14 +201,14 @@ def _job(census: Census, record: Document) -> Item:
     return item
 
 
-def _wait_for_archivist(census: Census, ids: list[str]) -> None:
+def _wait_for_archiver(catalog: JobCatalog, ids: list[str]) -> None:
     """It would write again what had been deleted. With no leader, nobody is writing."""
-    redis, deadline = census.redis, time.monotonic() + _ARCHIVE_WAIT_S
+    redis, deadline = catalog.redis, time.monotonic() + _ARCHIVE_WAIT_S
     assert redis is not None
     while any(redis.hmget(keys.UNARCHIVED, ids)) and redis.exists(keys.LEADER):
-        # With storage full the archivist may never finish, and removing jobs is then the cure.
+        # With storage full the archiver may never finish, and removing jobs is then the cure.
         if time.monotonic() > deadline:
-            if census.storage.exists(layout.job(ids[-1], FINAL_RECORD)):
+            if catalog.storage.exists(layout.job(ids[-1], FINAL_RECORD)):
                 return
             raise StorageError("the coordinator has yet to finish storing it; run the command again")
         time.sleep(0.02)
@@ -234,7 +234,7 @@ def _slots_of(roots: dict[str, str]) -> list[Slot]:
     return [slot for found in in_parallel(lambda root: job_files.slots(root, makers[root]), makers) for slot in found]
 
 
-def _kept(census: Census, record: Document, slots: list[Slot], keep: Collection[str]) -> dict[str, str]:
+def _kept(catalog: JobCatalog, record: Document, slots: list[Slot], keep: Collection[str]) -> dict[str, str]:
     """Why each stays, by its id."""
     whole = [(slot.root.url, slot.manifest) for slot in slots if slot.committed and slot.manifest]
     whole.sort(key=lambda pair: (pair[1]["number"], pair[1]["time"]))
@@ -246,18 +246,18 @@ def _kept(census: Census, record: Document, slots: list[Slot], keep: Collection[
     if keep and whole:
         candidates = [{**each, "metrics": json.loads(each["metrics"])} for _, each in whole]
         try:
-            kept |= {best["id"]: "it is the best" for best in _bests(record, candidates) if best}
+            kept |= {best["id"]: "it is the best" for best in _best_checkpoints(record, candidates) if best}
         except FleetError:
             if "best" in keep:
                 raise
         # `status` and get_best_result() rank trials by their last results, and may name another.
-        leader = Table.read(connection.current(), cast(JobRecord, record)).best() if is_sweep(record) else None
+        leader = TrialTable.read(connection.current(), cast(JobRecord, record)).best() if is_sweep(record) else None
         if leader and (last := dict(whole).get(leader.path or "")):
             kept.setdefault(last["id"], "it is the best trial's last")
     return kept
 
 
-def _bests(record: Document, candidates: list[Document]) -> list[Document | None]:
+def _best_checkpoints(record: Document, candidates: list[Document]) -> list[Document | None]:
     """The first release stored a loss that had no order as "max", so of such a job the lowest is kept too."""
     found, spec = [selection.best(record, candidates)], record["spec"]
     if spec["checkpoint_score"] and metric_names.direction(spec["checkpoint_score"]) == "min":
@@ -265,9 +265,9 @@ def _bests(record: Document, candidates: list[Document]) -> list[Document | None
     return found
 
 
-def _follow(item: Item) -> None:
+def _skip_if_blocked(item: Item) -> None:
     if item.outcome == "removed" and (later := next((each for each in item.after if each.outcome != "removed"), None)):
-        item.stay("skipped", f"job {later.job} restored it, and stays")
+        item.leave("skipped", f"job {later.job} restored it, and stays")
 
 
 def _compact(record: Document) -> bytes:
@@ -280,4 +280,4 @@ def _unless_storage_fails(item: Item) -> Iterator[None]:
     try:
         yield
     except StorageError as error:
-        item.stay("failed", str(error))
+        item.leave("failed", str(error))

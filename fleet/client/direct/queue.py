@@ -17,9 +17,9 @@ _AHEAD_SHOWN = 5
 
 def waiting(redis: Any) -> list[Document]:
     """Queued jobs and trials, by pool, in the order in which each pool would consider them now."""
-    outlooks, found = policies.outlooks(redis), []
+    summaries, found = policies.outlooks(redis), []
     places: dict[tuple[object, ...], int] = {}
-    for pool, outlook in outlooks.items():
+    for pool, outlook in summaries.items():
         for place, lane in enumerate(outlook["lanes"]):
             places[lane["first"],] = place
             if not lane["alone"]:

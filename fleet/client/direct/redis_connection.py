@@ -28,11 +28,11 @@ class RedisConnection:
     def redis(self, *, start: bool = True) -> Any:
         """With `start` false, None for a local fleet that is not running."""
         with self._lock:
-            card = self.local and self.local.card
+            info = self.local and self.local.info
             if (
                 self.local
                 and self._redis is not None
-                and not (self.local.running and card and card.redis_url == self._address.url)
+                and not (self.local.running and info and info.redis_url == self._address.url)
             ):
                 self.close()
             if self._redis is None:
@@ -95,12 +95,12 @@ class RedisConnection:
         url = self.settings.redis_url
         job_id = os.environ.get("FLEET_JOB_ID") if "FLEET_NODE" in os.environ and start and self.local else None
         if self.local:
-            card = self.local.attach(self.shape if start and not job_id else None)
-            if card is None:
+            info = self.local.attach(self.shape if start and not job_id else None)
+            if info is None:
                 if job_id:
                     raise _out_of_reach(job_id)
                 return
-            url, self._published = card.redis_url, card.storage
+            url, self._published = info.redis_url, info.storage
         from fleet.store.redis.address import Address
 
         assert url

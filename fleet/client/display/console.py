@@ -28,7 +28,7 @@ def on_terminal() -> bool:
     return sys.stderr.isatty() and sys.stdout.isatty()
 
 
-def attend(job: Job, *, quiet: bool = False, totals: Mapping[str, Any] | None = None) -> JobRecord:
+def watch(job: Job, *, quiet: bool = False, totals: Mapping[str, Any] | None = None) -> JobRecord:
     """Show the job until it ends, and return its record. Ctrl-C cancels it, says so, and is raised again."""
     with cancelling(job):
         if quiet:
@@ -65,21 +65,21 @@ class PlainView:
     def __init__(self, show_logs: bool, totals: Mapping[str, Any] | None) -> None:
         self._show_logs = show_logs
         self._totals = totals if isinstance(totals, Mapping) else {}
-        self._reason, self._reason_since, self._reason_said = "", 0.0, True
+        self._reason, self._reason_since, self._reason_shown = "", 0.0, True
         self._result: Document | None = None
         self._result_at = 0.0
 
     def update(self, update: Update) -> None:
         rows = update.rows.get("log", [])
         # The coordinator's last word on a job comes after its last result.
-        last_word = rows[-1]["lines"][0].partition(":")[0] if rows and rows[-1]["stream"] == "fleet" else ""
-        closing = rows[-1:] if last_word in ("job succeeded", "job failed", "job cancelled") else []
+        final_note = rows[-1]["lines"][0].partition(":")[0] if rows and rows[-1]["stream"] == "fleet" else ""
+        closing = rows[-1:] if final_note in ("job succeeded", "job failed", "job cancelled") else []
         self._show_rows(rows[: len(rows) - len(closing)])
         for row in update.rows.get("results", []):
             if row["kind"] == "report" and row["rank"] == 0:
                 self._result = row
         self._show_result(final=bool(closing))
-        if last_word != "job failed":  # Whoever attends gives the error in full.
+        if final_note != "job failed":  # Whoever attends gives the error in full.
             self._show_rows(closing)
         waiting = update.record["state"] in ("queued", "paused")
         self._show_reason(update.trouble or (update.record["reason"] if waiting else ""))
@@ -105,10 +105,10 @@ class PlainView:
 
     def _show_reason(self, reason: str) -> None:
         if reason != self._reason:
-            self._reason, self._reason_since, self._reason_said = reason, time.monotonic(), not reason
+            self._reason, self._reason_since, self._reason_shown = reason, time.monotonic(), not reason
         lasting = views.unplaceable(reason) or time.monotonic() - self._reason_since >= _REASON_AFTER_S
-        if lasting and not self._reason_said:
-            self._reason_said = True
+        if lasting and not self._reason_shown:
+            self._reason_shown = True
             self._show_row({"stream": "fleet", "lines": [reason]})
 
 

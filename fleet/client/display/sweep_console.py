@@ -10,16 +10,16 @@ from fleet.client.display import console
 from fleet.client.display.trial_table import Columns
 from fleet.client.follow import follow
 from fleet.client.job import Job
-from fleet.client.trials import Table
+from fleet.client.trials import TrialTable
 from fleet.system import terminal
 
 _REDRAW_S = 0.25
 
 
-def attend(job: Job, columns: Columns | None = None, print_every_s: float = 30) -> None:
+def watch(job: Job, columns: Columns | None = None, print_every_s: float = 30) -> None:
     """Until the sweep ends."""
     columns = columns or Columns()
-    table = Table.read(job._backend, job._record(), own=False)
+    table = TrialTable.read(job._backend, job._record(), own=False)
     view = (_LiveSweep if console.on_terminal() else _PlainSweep)(connection.defaults().show_logs, None)
     every_s, shown, shown_at = _REDRAW_S if console.on_terminal() else print_every_s, [""], time.monotonic()
     with contextlib.closing(view):
@@ -34,7 +34,7 @@ def attend(job: Job, columns: Columns | None = None, print_every_s: float = 30) 
         _PlainSweep(False, None).show_table(_lines(table, columns))
 
 
-def _lines(table: Table, columns: Columns) -> list[str]:
+def _lines(table: TrialTable, columns: Columns) -> list[str]:
     rows = columns.rows(table)
     more = len(table.trials) - len(rows) + 1
     return [f"trials: {table.headline()}", *terminal.aligned(rows), *[f"and {more} more"] * (more > 0)]

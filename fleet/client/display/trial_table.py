@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TextIO
 
-from fleet.client.trials import Table, TrialRecord
+from fleet.client.trials import TrialRecord, TrialTable
 from fleet.model.metrics import by_name, flatten
 from fleet.system import terminal
 
@@ -27,7 +27,7 @@ class Columns:
     metrics: Names = None
     most_rows: int = 20
 
-    def rows(self, table: Table) -> list[list[str]]:
+    def rows(self, table: TrialTable) -> list[list[str]]:
         """The headings, then a row for each trial. If they do not all fit, for those that are running and the best."""
         chosen = {trial.id for trial in heapq.nlargest(self.most_rows, table.trials.values(), key=_interest)}
         trials = [(t, flatten(t.config), by_name(t.last)) for t in table.trials.values() if t.id in chosen]

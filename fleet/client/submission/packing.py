@@ -14,7 +14,7 @@ from fleet.system import key_files
 
 _NEVER = {".git", ".hg", ".svn", "__pycache__", ".ipynb_checkpoints", ".fleet-set-aside"}
 _NEVER_SOURCE = {"node_modules", "site-packages"}
-_LITTER = ("_cache", ".egg-info", ".pyc", ".log", ".DS_Store", ".idea", ".vscode", ".hypothesis")
+_TOOL_FILES = ("_cache", ".egg-info", ".pyc", ".log", ".DS_Store", ".idea", ".vscode", ".hypothesis")
 _CREDENTIALS = "credentials"
 _NAMES_SHOWN = 20
 
@@ -124,7 +124,7 @@ class _Walk:
         if self._source_only and name.endswith("/") and not os.path.exists(f"{self._root}/{name}__init__.py"):
             return
         last = name.rstrip("/").rpartition("/")[2]
-        if reason == _CREDENTIALS or not last.endswith(_LITTER):
+        if reason == _CREDENTIALS or not last.endswith(_TOOL_FILES):
             self.left_behind[reason].append(name)
 
     def _too_much(self, limit: str, largest: str) -> SpecError:

@@ -65,11 +65,11 @@ def is_named_run(spec: JobSpec) -> bool:
     return bool(spec.name and spec.storage_path)
 
 
-def pack_command(fields: Mapping[str, Any], folder: Path, *, always_travel: bool = False) -> PackedJob:
+def pack_command(fields: Mapping[str, Any], folder: Path, *, always_send: bool = False) -> PackedJob:
     spec, folder = resolve(fields, folder)
     if spec.code or not spec.command:  # It runs again what an earlier job stored.
         return PackedJob(spec, {}, ["."])
-    packed = _pack_folder(spec, folder, always_travel)
+    packed = _pack_folder(spec, folder, always_send)
     if not is_named_run(spec):
         return packed
     from fleet.client.submission import source_inputs
@@ -77,7 +77,7 @@ def pack_command(fields: Mapping[str, Any], folder: Path, *, always_travel: bool
     return replace(packed, inputs=source_inputs.of_command(spec.command, folder))
 
 
-def _pack_folder(spec: JobSpec, folder: Path, always_travel: bool) -> PackedJob:
+def _pack_folder(spec: JobSpec, folder: Path, always_send: bool) -> PackedJob:
     local = connection.current().info().local
     script = check_script(spec, folder)
     assert spec.command
@@ -89,7 +89,7 @@ def _pack_folder(spec: JobSpec, folder: Path, always_travel: bool) -> PackedJob:
                 f"cannot run {program}: it is not a .py script, a job file or an executable on PATH. No shell runs "
                 "the command; for one, write sh -c '...'"
             )
-    if local and spec.working_dir is None and not always_travel:
+    if local and spec.working_dir is None and not always_send:
         return PackedJob(spec.model_copy(update={"working_dir": str(folder)}), {}, _import_path(None))
     from fleet.client.submission import packing
 
@@ -147,7 +147,7 @@ def submit(packed: PackedJob, job_id: str | None = None, place: tuple[str, str] 
     return Job(job_id, backend)
 
 
-def overlaid(fields: Mapping[str, Any], options: Mapping[str, Any]) -> dict[str, Any]:
+def merge_options(fields: Mapping[str, Any], options: Mapping[str, Any]) -> dict[str, Any]:
     """The options win. Mappings are merged key by key."""
     merged = dict(fields)
     for name, value in options.items():
@@ -159,7 +159,9 @@ def overlaid(fields: Mapping[str, Any], options: Mapping[str, Any]) -> dict[str,
 def _merge(fields: Mapping[str, Any]) -> JobSpec:
     """With `fleet.init`'s defaults beneath."""
     defaults = connection.defaults()
-    merged = overlaid({**defaults.fields, "working_dir": None if fields.get("code") else defaults.working_dir}, fields)
+    merged = merge_options(
+        {**defaults.fields, "working_dir": None if fields.get("code") else defaults.working_dir}, fields
+    )
     merged["python"] = interpreter(merged.get("python"), Path.cwd())
     if "pip" in merged:
         merged["pip"] = requirements(merged["pip"], Path.cwd())

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from fleet.client import connection, views
-from fleet.client.submission.submitting import overlaid
+from fleet.client.submission.submitting import merge_options
 from fleet.launch import info
 from fleet.launch.documents import Document, typed
 from fleet.launch.experiment import config as configs
@@ -100,7 +100,7 @@ class Experiment:
         messages = [*((keys, f"{dotted(keys)} is not honoured: {why}") for keys, why in unhonoured), *notes]
         messages.sort(key=lambda item: self._document.lines.get(item[0], 0))
         warnings = tuple(self._document.where(keys) + text for keys, text in messages)
-        request = request_for(self._document, overlaid(fields, self._own), self._folder, warnings)
+        request = request_for(self._document, merge_options(fields, self._own), self._folder, warnings)
         decisive = config.model_dump(mode="json", include=_DECISIVE_KEYS, exclude_none=True)
         return dataclasses.replace(request, settings=run_inputs.shown_leaves(decisive))
 

@@ -121,9 +121,11 @@ def _pack_trainable(bound: Bound, run: RunConfig, objects: Objects, start_from: 
     if isinstance(inner, script.Script):
         # What the RunConfig leaves at its default must not override the Script's own options.
         defaults = {**RunConfig()._fields(), "start_from": None}
-        options = submitting.overlaid(inner.options, {name: v for name, v in fields.items() if v != defaults.get(name)})
+        options = submitting.merge_options(
+            inner.options, {name: v for name, v in fields.items() if v != defaults.get(name)}
+        )
         return submitting.pack_command(
-            {**options, "command": submitting.words(inner.command)}, inner._folder, always_travel=True
+            {**options, "command": submitting.words(inner.command)}, inner._folder, always_send=True
         )
     if isinstance(inner, DataParallelTrainer):
         if inner.run_config.callbacks:

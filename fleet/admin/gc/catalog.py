@@ -21,7 +21,7 @@ _SWEEP = re.compile(r"sweep-[0-9a-f]{10}")
 _PAGE = 1000
 
 
-class Census:
+class JobCatalog:
     """Of every fleet that shares the storage. With no Redis, it reads a stopped local fleet."""
 
     def __init__(self, redis: Any | None, storage: Storage) -> None:
@@ -53,7 +53,7 @@ class Census:
     def ended_before(self, moment: float) -> list[Document]:
         return [record for record in self.jobs if record["state"] in FINISHED and record["finished_at"] < moment]
 
-    def elsewhere(self, record: Document) -> str:
+    def why_foreign(self, record: Document) -> str:
         """Why its files are not ours to delete. In a copy of a fleet's storage, records still point to the original."""
         ours = deletion_notices.place(record["storage"]) == deletion_notices.place(self.storage.url)
         return "" if ours else f"it was stored in {record['storage']}, where its record still points"
@@ -87,13 +87,13 @@ class Census:
         folders = list(folders)
         return dict(zip(folders, in_parallel(stored, folders), strict=True))
 
-    def unfinished(self, beside: Iterable[Document] = ()) -> list[Document]:
-        """As of now. With those of fleets on other storage that continue the named runs of `beside`."""
+    def unfinished(self, related: Iterable[Document] = ()) -> list[Document]:
+        """As of now. With those of fleets on other storage that continue the named runs of `related`."""
         live = [job_id.decode() for job_id in self.redis.sunion(keys.LIVE, keys.ACTIVE)] if self.redis else []
         found = self._in_redis(live)
         marks = {key.rpartition("/")[2] for key in self.storage.keys(layout.UNFINISHED)}
         folders = [(self.storage, name) for name in marks - set(map(layout.segment, found))]
-        for home in {each["home"] for each in beside if each["home"] == each["root"] and not is_sweep(each)}:
+        for home in {each["home"] for each in related if each["home"] == each["root"] and not is_sweep(each)}:
             folders += [(open_storage(home), name) for name in open_storage(home).children("jobs")]
         stored = in_parallel(lambda at: History(None, lambda: at[0]).stored_record(f"jobs/{at[1]}"), folders)
         # Storage lags behind Redis, and a run's own storage behind the fleet's.

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from fleet.client.backend import Backend
 from fleet.client.direct.backend import DirectBackend
-from fleet.local.local_fleet import Card, LocalFleet, Shape
+from fleet.local.local_fleet import LocalFleet, LocalFleetInfo, Shape
 from fleet.model.errors import UnavailableError
 from fleet.system import files
 from fleet.system.settings import Settings
@@ -24,11 +24,11 @@ class PassiveBackend(DirectBackend):
 
 
 class _WatchedFleet(LocalFleet):
-    def attach(self, start: Shape | None) -> Card | None:
+    def attach(self, start: Shape | None) -> LocalFleetInfo | None:
         if self.running:
-            with files.locked(self.folder / "change", shared=True):  # Until a start is over, the card is the last's.
+            with files.locked(self.folder / "change", shared=True):  # Until a start is over, the info is the last's.
                 if self.running:
-                    return self.card
+                    return self.info
         if start:
             raise UnavailableError("the local fleet is not running; `fleet up` starts it")
         return None

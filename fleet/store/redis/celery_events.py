@@ -1,11 +1,11 @@
-"""A rank as a Celery task: the fields of the events that tell of it. Workers send them, and Flower mends them."""
+"""The Celery events that describe a rank as a task. Workers send them, and Flower corrects them from jobs' records."""
 
 from typing import Any
 
-from fleet.client import views
 from fleet.model.attempts import Attempt
 from fleet.model.failures import Failure
 from fleet.model.spec import JobSpec
+from fleet.store.jobs import names
 from fleet.store.redis import broker
 
 Fields = dict[str, Any]
@@ -14,7 +14,7 @@ Fields = dict[str, Any]
 def identity(job_id: str, spec: JobSpec, attempt: Attempt, rank: int) -> Fields:
     """There are only two names, since Flower makes Prometheus series for each. The rest is shown as arguments."""
     node, is_driver = attempt.ranks[rank].node, attempt.role == "driver"
-    name = views.name(spec.model_dump(include={"name": True, "command": True, "sweep": True, "trial": {"name"}}))
+    name = names.of_spec(spec.model_dump(include={"name": True, "command": True, "sweep": True, "trial": {"name"}}))
     place = {} if is_driver else {"attempt": attempt.number, "rank": rank}
     return {
         "uuid": broker.task_id(attempt.token, rank),

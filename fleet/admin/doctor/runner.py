@@ -8,7 +8,7 @@ from typing import Any
 import redis
 
 from fleet.admin.doctor import jobs, nodes, services
-from fleet.admin.doctor.findings import Finding, failed, ok, unchecked, warning, within
+from fleet.admin.doctor.findings import Finding, failed, ok, run_with_timeout, unchecked, warning
 from fleet.client import views
 from fleet.client.direct.backend import DirectBackend
 from fleet.local.local_fleet import LocalFleet
@@ -29,7 +29,7 @@ _FIXES = {
 _NEED_REDIS = ("leader", "nodes", "versions", "gpus", "all-reduce")
 
 
-class Examination:
+class CheckRunner:
     """With `read_only`, nothing is written or sent, so the checks that need to are left out."""
 
     def __init__(self, connection: DirectBackend, timeout_s: float, *, read_only: bool = False) -> None:
@@ -52,7 +52,7 @@ class Examination:
             yield from self._check("redis settings", self._try_redis)
         yield from self._check("storage", self._try_storage)
         if self.redis and (storage := self.storage):
-            yield from self._check("jobs", lambda: services.agreement(self.redis, storage))
+            yield from self._check("jobs", lambda: services.consistency(self.redis, storage))
         if self.redis:
             yield from self._check("job storage", lambda: services.job_storage(self.redis))
             yield from self._check("coordinators", lambda: services.coordinator_problems(self.redis))
@@ -101,12 +101,12 @@ class Examination:
         yield from self._check("versions", lambda: nodes.versions(client, live))
         if read_only:
             return
-        if heard := [record for record in live if record["info"]["name"] not in bad]:
+        if beating := [record for record in live if record["info"]["name"] not in bad]:
             address = self._connection._address
-            yield from self._check("consumers", lambda: nodes.consumers(address, heard, wait_s, bad), wait_s)
+            yield from self._check("consumers", lambda: nodes.consumers(address, beating, wait_s, bad), wait_s)
         yield from self._jobs(records, bad, "" if led and self.storage else "the leader" if self.storage else "storage")
 
-    def _jobs(self, records: list[NodeRecord], bad: set[str], lacking: str) -> Iterator[Finding]:
+    def _jobs(self, records: list[NodeRecord], bad: set[str], missing_service: str) -> Iterator[Finding]:
         if not any(record["info"]["gpus"] for record in records):
             yield unchecked("gpus", "no node offers one")
         if not records:
@@ -114,15 +114,15 @@ class Examination:
         for pool in sorted({views.node(record)["pool"] for record in records}):
             members = [record for record in records if views.node(record)["pool"] == pool]
             ready = [record for record in members if views.node(record)["state"] in ("ready", "suspect")]
-            why = f"it needs {lacking}" if lacking else "" if ready else "no node there takes work"
+            why = f"it needs {missing_service}" if missing_service else "" if ready else "no node there takes work"
             # The coordinator would place a rank there, and the result would say nothing new.
-            if unwell := [record["info"]["name"] for record in ready if record["info"]["name"] in bad]:
-                why = why or f"it could land on {nodes.some(unwell)}; mend or drain that first"
+            if unhealthy := [record["info"]["name"] for record in ready if record["info"]["name"] in bad]:
+                why = why or f"it could land on {nodes.abbreviate(unhealthy)}; mend or drain that first"
             if any(record["info"]["gpus"] for record in members):
                 with_gpus = [record for record in ready if record["info"]["gpus"]]
                 none = "" if with_gpus else "no node with a GPU takes work"
-                yield from self._job(f"gpus in {pool}", why or none, jobs.Bench.gpus, pool, with_gpus)
-            yield from self._job(f"all-reduce in {pool}", why, jobs.Bench.all_reduce, pool, ready)
+                yield from self._job(f"gpus in {pool}", why or none, jobs.ProbeJobs.gpus, pool, with_gpus)
+            yield from self._job(f"all-reduce in {pool}", why, jobs.ProbeJobs.all_reduce, pool, ready)
 
     def _job(
         self, name: str, why_not: str, check: Callable[..., Iterator[Finding]], *arguments: Any
@@ -130,8 +130,8 @@ class Examination:
         if why_not or self.storage is None:
             yield unchecked(name, why_not)
             return
-        bench = jobs.Bench(self.redis, self.storage, self._timeout_s, threading.Event())
-        yield from self._check(name, lambda: check(bench, *arguments), jobs.CLEAR_UP_S, bench.stop)
+        probes = jobs.ProbeJobs(self.redis, self.storage, self._timeout_s, threading.Event())
+        yield from self._check(name, lambda: check(probes, *arguments), jobs.CLEANUP_S, probes.stop)
 
     def _check(
         self, name: str, check: Callable[[], Iterator[Finding]], more_s: float = 0, stop: threading.Event | None = None
@@ -139,7 +139,7 @@ class Examination:
         """Returns whether it was made, and passed. `more_s` is for a check that waits by its own clock."""
         found: list[Finding] = []
         try:
-            within(self._timeout_s + more_s, lambda: found.extend(check()), stop)
+            run_with_timeout(self._timeout_s + more_s, lambda: found.extend(check()), stop)
         except Exception as error:
             found = [*found, _explain(name, error)]
         yield from found
@@ -170,7 +170,7 @@ def _stopped(local: LocalFleet) -> Iterator[Finding]:
         yield failed(
             "local fleet", local.why_stopped(), f"mend the cause, and run `fleet up`; its logs are in {local.folder}"
         )
-    if not (shutil.which("redis-server") or shutil.which("valkey-server") or local.card):
+    if not (shutil.which("redis-server") or shutil.which("valkey-server") or local.info):
         yield warning(
             "redis", "no server is on PATH", "install redis-server, 7.0 or newer; with conda, `fleet up` does"
         )
