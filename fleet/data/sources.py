@@ -98,7 +98,7 @@ def read_csv(
     delimiter: str | None = None,
     decimal: str | None = None,
     encoding: str | None = None,
-    quoting: bool | None = None,
+    quoting: bool | Literal["backslash"] | None = None,
     skip_rows: int | None = None,
     column_names: Sequence[str] | None = None,
     column_types: Mapping[str, Any] | None = None,

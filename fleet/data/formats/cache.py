@@ -1,4 +1,4 @@
-"""The node's cache of remote bytes, shared by its processes. It may forget or fail, but never answers wrongly."""
+"""The node's disk cache of downloaded bytes, shared by its processes. It may forget or fail, but is never wrong."""
 
 import contextlib
 import fcntl
@@ -14,13 +14,12 @@ from fleet.system.settings import Settings
 
 _DISK_BLOCK = 4096
 _DOWNLOAD_WAIT_S = 30.0
-_LEDGER_WAIT_S = 2.0
+_STORE_WAIT_S = 2.0
 
 
 def cached(key: str, download: Callable[[], bytes]) -> bytes:
-    """What `download` returns, which must be the same for every call with this key."""
-    settings = Settings.load()
-    entry = settings.home / "data-cache" / hashlib.sha256(key.encode()).hexdigest()
+    """Return what `download` returns, which must be the same for every call with this key."""
+    entry = _entry(key)
     if (data := _load(entry)) is not None:
         return data
     claim = entry.with_suffix(".claim")
@@ -29,11 +28,19 @@ def cached(key: str, download: Callable[[], bytes]) -> bytes:
             if (data := _load(entry)) is None:
                 data = download()
                 with contextlib.suppress(OSError):
-                    _store(entry, data, settings.data_cache_bytes, spare=2 * settings.min_free_disk_bytes)
+                    _store(entry, data, Settings.load())
             return data
         finally:
             with contextlib.suppress(OSError):
                 claim.unlink()
+
+
+def get(key: str) -> bytes | None:
+    return _load(_entry(key))
+
+
+def _entry(key: str) -> Path:
+    return Settings.load().home / "data-cache" / hashlib.sha256(key.encode()).hexdigest()
 
 
 def _load(entry: Path) -> bytes | None:
@@ -45,41 +52,41 @@ def _load(entry: Path) -> bytes | None:
     with contextlib.suppress(OSError):
         os.utime(entry)
     # Entries are not synced, so a power cut can leave one with the right name and other bytes.
-    return data if checksum == _checksum(data) else None
+    return data if checksum == zlib.crc32(data).to_bytes(4) else None
 
 
-def _store(entry: Path, data: bytes, limit: int, *, spare: int) -> None:
-    """`spare` bytes of the disk stay free, so that the cache never makes its node fail a health check."""
-    folder, needed = entry.parent, _on_disk(len(data) + 4)
+def _store(entry: Path, data: bytes, settings: Settings) -> None:
+    folder, needed, limit = entry.parent, _on_disk(len(data) + 4), settings.data_cache_bytes
     if needed > limit:
         return
-    ledger, partial = folder / ".used", folder / ".partial"
-    with _locked(folder / ".lock", _LEDGER_WAIT_S) as held:
+    total_file, partial = folder / ".used", folder / ".partial"
+    with _locked(folder / ".lock", _STORE_WAIT_S) as held:
         if not held:
             return
         partial.unlink(missing_ok=True)
         try:
-            used = int(ledger.read_text())
+            used = int(total_file.read_text())
         except (OSError, ValueError):
             used = _evict(folder, limit)
         if used + needed > limit:
             used = _evict(folder, min(limit - needed, limit * 9 // 10))  # With room to spare: counting is slow.
-        if (short := spare + needed - shutil.disk_usage(folder).free) > 0:
+        # Enough of the disk stays free that the cache never makes its node fail a health check.
+        if (short := 2 * settings.min_free_disk_bytes + needed - shutil.disk_usage(folder).free) > 0:
             if short > used:
                 return
             used = _evict(folder, (used - short) * 9 // 10)
-        # Counted before it is written, so a kill leaves the ledger too high, which the next eviction corrects.
-        ledger.write_text(str(used + needed))
+        # Counted before it is written, so a kill leaves the total too high, which the next eviction corrects.
+        total_file.write_text(str(used + needed))
         try:
             with partial.open("wb") as file:
-                file.writelines((_checksum(data), data))
+                file.writelines((zlib.crc32(data).to_bytes(4), data))
             partial.replace(entry)
         finally:
             partial.unlink(missing_ok=True)
 
 
 def _evict(folder: Path, target: int) -> int:
-    """Remove the least recently used entries until `target` bytes or fewer remain, and say how many do."""
+    """Remove the least recently used entries until `target` bytes or fewer remain, and return how many do."""
     entries = []
     for name in os.listdir(folder):
         if not name.startswith("."):
@@ -97,7 +104,7 @@ def _evict(folder: Path, target: int) -> int:
 
 @contextlib.contextmanager
 def _locked(path: Path, wait_s: float) -> Iterator[bool]:
-    """Says whether it got the lock. The wait is bounded, since the holder may be a frozen process."""
+    """Yield whether the lock was taken. The wait is bounded, since the holder may be a frozen process."""
     with contextlib.ExitStack() as stack:
         held, deadline = False, time.monotonic() + wait_s
         with contextlib.suppress(OSError):
@@ -113,10 +120,6 @@ def _locked(path: Path, wait_s: float) -> Iterator[bool]:
                     stack.callback(fcntl.flock, file, fcntl.LOCK_UN)
                     held = True
         yield held
-
-
-def _checksum(data: bytes) -> bytes:
-    return zlib.crc32(data).to_bytes(4)
 
 
 def _on_disk(size: int) -> int:

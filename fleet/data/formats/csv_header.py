@@ -1,4 +1,4 @@
-"""The top of a CSV file: its delimiter, any title, and the header."""
+"""Sniffing the top of a CSV file for its delimiter, any title, and whether its first row is a header."""
 
 import itertools
 import re
@@ -7,10 +7,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from fleet.data.formats.columns import check_unique
 from fleet.data.formats.csv_rows import Dialect
 from fleet.data.formats.csv_types import MISSING
-from fleet.data.formats.text import Chunk, Cutter
+from fleet.data.formats.text import Chunk, ChunkReader
 from fleet.model.errors import DataError
 
 _DELIMITERS = ",;\t|\x01"
@@ -19,7 +18,13 @@ _TITLE_ROWS = 30
 _HINT = re.compile(rb'"?sep=([^\r\n])"?[,;\t]*(\r\n?|\n|\Z)', re.IGNORECASE)
 _BLANK = re.compile(rb"(?:[ \t,;|]*+(?:\r\n?|\n))++")
 _NUMBER = re.compile(r"\s*[+-]?(\d[\d.,]*|[.,]\d+)([eE][+-]?\d+)?\s*")
-_USUAL_NAME = re.compile(r"(.*[_ ])?(id|name|text|label|class|target|category|word|token|sentence|message)s?", re.I)
+_USUAL_NAME = re.compile(
+    r"(?i)(\w+[_ ]){,2}(id|key|index|name|title|text|label|class|target|category|type|group|tag|word|token|sentence"
+    r"|message|question|answer|prompt|response|input|output|source|value|description|comment|path|file|filename|url"
+    r"|image|user|customer|product|item|model|city|country|region|state|store|date|time|year|month)s?"
+)
+_VALUE_FORMS = (r"(\S+ ){3}\S.*[^?]|.*\w ?[.!]", r".* .*\?", r"\S+@\S+", r"\S+://\S+", r"\S+\.[a-z]\w{1,3}")
+"""Forms that values have and names seldom do: a sentence, a question, an address, a URL and a file name."""
 
 
 class _Row(NamedTuple):
@@ -29,8 +34,8 @@ class _Row(NamedTuple):
 
 
 @dataclass(frozen=True)
-class _Reading:
-    """The top of the file, as one delimiter would have it."""
+class _Candidate:
+    """The top of the file, split at one of the possible delimiters."""
 
     dialect: Dialect
     title: list[_Row]
@@ -47,86 +52,84 @@ class _Reading:
         return names
 
     @property
-    def merit(self) -> tuple[float, int, int]:
-        """First of all, the share of rows that have a cell for each column."""
+    def score(self) -> tuple[float, int, int]:
+        """The share of rows that have a cell for each column. Ties go to fewer title rows, then fewer stray quotes."""
         width, body = len(self.columns), self.table if self.names is not None else self.table[1:]
         fitting = sum(len(row.cells) >= width and not "".join(row.cells[width:]).strip() for row in body)
-        torn_quotes = sum("".join(row.cells).count('"') for row in self.table)
-        return fitting / len(body) if body else float(not self.title), -len(self.title), -torn_quotes
+        stray_quotes = sum("".join(row.cells).count('"') for row in self.table)
+        return fitting / len(body) if body else float(not self.title), -len(self.title), -stray_quotes
 
 
 def read_header(
-    cutter: Cutter, given: Dialect, skip_rows: int | None, names: Sequence[str] | None, remarks: list[str]
-) -> tuple[Dialect, list[str]] | None:
-    """The dialect, and the columns' names, which are empty where the file gives none. None for an empty file.
+    reader: ChunkReader, given: Dialect, skip_rows: int | None, names: Sequence[str] | None
+) -> tuple[Dialect, list[str], list[str]] | None:
+    """Return the dialect, the columns' names and a warning for each guess, or None for an empty file.
 
-    This leaves `cutter` at the first row of data, and adds to `remarks` each guess that the user should hear of.
+    A name is empty where the file gives none. This leaves `reader` at the first row of data.
     """
-    if hint := _HINT.match(cutter.head()):
+    if hint := _HINT.match(reader.peek()):
         given = replace(given, delimiter=given.delimiter or hint[1].decode("latin-1"))
-        cutter.take(hint.end())
-    cutter.skip_to((skip_rows or 0) + 1)
-    while blank := _BLANK.match(cutter.head()):
-        cutter.take(blank.end())
-    head, guessing = Chunk(cutter.head() + b"\n", 0, cutter.line), skip_rows is None and names is None
-    cutter.check_encoding(head.data, head.line)
-    reading = _choose(head, given, guessing, names)
-    if not reading.table:
-        reading.dialect.check_quotes(head)
+        reader.take(hint.end())
+    reader.skip_to((skip_rows or 0) + 1)
+    while blank := _BLANK.match(reader.peek()):
+        reader.take(blank.end())
+    head = reader.check_encoding(Chunk(reader.peek() + b"\n", 0, reader.line))
+    guessing, warnings = skip_rows is None and names is None, []
+    candidate = _choose(head, given, guessing, names)
+    if not candidate.table:
+        candidate.dialect.check_quotes(head)
         return None
-    dialect, columns, (first, *body) = reading.dialect, reading.columns, reading.table
+    dialect, columns, (first, *body) = candidate.dialect, candidate.columns, candidate.table
     where = f"{given.url}, line {first.line}"
-    if reading.title:
-        title = dialect.delimiter.join(reading.title[0].cells).strip(dialect.delimiter)[:60]
+    if candidate.title:
+        title = dialect.delimiter.join(candidate.title[0].cells).strip(dialect.delimiter)[:60]
         confirm = f"skip_rows={first.line - 1} confirms that"
-        remarks.append(f"{where} is taken as the header, and {title!r} above it as a title; {confirm}")
-    if guessing and _is_data(where, reading, remarks):
+        warnings.append(f"{where} is taken as the header, and {title!r} above it as a title; {confirm}")
+    if guessing and _first_row_is_data(where, candidate, warnings):
         names = columns = [""] * len(columns)
     if names is None:
-        check_unique([name for name in columns if name], where, "rename one, or pass column_names= and skip_rows=")
         worded = len(columns) > 1 and any(name and not _NUMBER.fullmatch(name) for name in columns)
         dialect = replace(dialect, header=tuple(columns) if worded else ())
-    cutter.skip_to(first.next_line if names is None else first.line)
+    reader.skip_to(first.next_line if names is None else first.line)
     width = max(len(columns), len((body or [first])[0].cells))
-    return replace(dialect, named=len(columns), width=width), columns
+    return replace(dialect, named=len(columns), width=width), columns, warnings
 
 
 def _sample(head: Chunk, dialect: Dialect) -> tuple[Dialect, list[_Row]]:
+    """The first rows, and the dialect with `spaced` set if a space follows each delimiter."""
     data = head.data[: dialect.rows_end(head.data, _SAMPLE_ROWS)]
     width = dialect.widest_row(data)
     grid = replace(dialect, named=width, width=width).grid(head._replace(data=data))
-    cells, count = grid.cells.to_pylist(), len(grid.sizes)
-    rows = [_Row(cells[at::count][: grid.sizes[at]], *lines) for at, lines in enumerate(grid.lines().tolist())]
+    cells = grid.cells.to_pylist()
+    rows = [_Row(cells[at :: grid.rows][: grid.sizes[at]], *lines) for at, lines in enumerate(grid.lines().tolist())]
     rows = [row for row in rows if "".join(row.cells).strip()]
     later = next((row.cells[1:] for row in rows if len(row.cells) > 1), None)
-    if later and not dialect.spaced and all(cell.startswith(" ") for cell in later):
-        spaced = _sample(head, replace(dialect, spaced=True))
-        table = rows[_title_rows(rows)].cells[1:]
-        return spaced if all(cell.startswith(" ") for cell in table) else (dialect, rows)
+    if later and not dialect.spaced and all(cell[:1] == " " for cell in later + rows[_title_rows(rows)].cells[1:]):
+        return _sample(head, replace(dialect, spaced=True))
     return dialect, rows
 
 
-def _choose(head: Chunk, given: Dialect, guessing: bool, names: Sequence[str] | None) -> _Reading:
+def _choose(head: Chunk, given: Dialect, guessing: bool, names: Sequence[str] | None) -> _Candidate:
     """The delimiter that the rows fit best. `csv.Sniffer` is misled by titles and decimal commas, and hides ties."""
-    candidates = given.delimiter or [each for each in _DELIMITERS if each == "," or each.encode() in head.data]
-    samples, readings = [_sample(head, replace(given, delimiter=each)) for each in candidates], []
+    delimiters = given.delimiter or [each for each in _DELIMITERS if each == "," or each.encode() in head.data]
+    samples, candidates = [_sample(head, replace(given, delimiter=each)) for each in delimiters], []
     for dialect, rows in samples:
         title = _title_rows(rows) if guessing else 0
-        reading = _Reading(dialect, rows[:title], rows[title:], names)
-        if title and (reading.merit[0] <= 0.5 or _NUMBER.fullmatch(reading.table[0].cells[0])):
-            reading = _Reading(dialect, [], rows, names)
-        if rows and len(reading.table[0].cells) > 1 and (names is None or len(names) > 1):
-            readings.append(reading)
-    if not readings:
+        candidate = _Candidate(dialect, rows[:title], rows[title:], names)
+        if title and (candidate.score[0] <= 0.5 or _NUMBER.fullmatch(candidate.table[0].cells[0])):
+            candidate = _Candidate(dialect, [], rows, names)
+        if rows and len(candidate.table[0].cells) > 1 and (names is None or len(names) > 1):
+            candidates.append(candidate)
+    if not candidates:
         dialect, rows = min(samples, key=lambda sample: bool(sample[1]))  # One with no rows has met a bad quote.
         split = [row for row in rows if len(row.cells) > 1]
         if not given.delimiter and split and all(_NUMBER.fullmatch(",".join(row.cells)) for row in split):
             dialect, rows = _sample(head, replace(given, delimiter=";"))  # One column of numbers with decimal commas.
         elif not given.delimiter and _are_numbers_between_spaces(rows):
             dialect, rows = _sample(head, replace(given, delimiter=" "))
-        return _Reading(dialect, [], rows, names)
-    best = max(reading.merit for reading in readings)
-    tied = {reading.dialect.delimiter: reading for reading in readings if reading.merit == best}
+        return _Candidate(dialect, [], rows, names)
+    best = max(candidate.score for candidate in candidates)
+    tied = {candidate.dialect.delimiter: candidate for candidate in candidates if candidate.score == best}
     one, *others = ["\t"] if "\t" in tied and ".tsv" in given.url.lower() else tied
     if others:
         where = f"{given.url}, line {tied[one].table[0].line}"
@@ -158,35 +161,55 @@ def _title_rows(sample: list[_Row]) -> int:
     return 0
 
 
-def _is_data(where: str, reading: _Reading, remarks: list[str]) -> bool:
-    """Whether the first row is a sample and no header: its values recur below, or its numbers can hardly be names."""
-    names, body = reading.columns, [row.cells for row in reading.table[1:]]
-    named = [name for name in names if name]
-    numbers = [name for name in named if _NUMBER.fullmatch(name)]
-    if numbers == [str(number) for number in range(len(numbers))] and not len(numbers) == 1 < len(named):
+def _first_row_is_data(where: str, candidate: _Candidate, warnings: list[str]) -> bool:
+    """Whether the file has no header. This warns of a guess, and fails where either answer is as likely."""
+    names, line = candidate.columns, candidate.table[0].line
+    rows = [row.cells for row in candidate.table[1:] if row.cells != names]
+    numbers = [name for name in names if _NUMBER.fullmatch(name)]
+    words = [name for name in names if name and not _NUMBER.fullmatch(name)]
+    if numbers == [str(number) for number in range(len(numbers))] and not (len(numbers) == 1 and words):
         numbers = []  # pandas numbers the columns that have no names.
-    advice = (
-        f"pass column_names=[...] if the file has no header, or skip_rows={reading.table[0].line - 1} if this is it"
-    )
-    if numbers and numbers == named:
-        raise DataError(f"{where} looks like data ({numbers[0]!r}), not like a header; {advice}")
-    labels, rows = [], [row for row in body if row != names]
+    values, same_form, styles_differ = [], [], False
     for name, cells in zip(names, itertools.zip_longest(*rows, fillvalue=""), strict=False):
-        values = [cell.strip() for cell in cells if cell.strip()]
-        worded = name not in MISSING and not _NUMBER.fullmatch(name)
-        if worded and 2 * sum(map(bool, map(_NUMBER.fullmatch, values))) > len(values):
-            return False
-        kinds = len(set(values))
-        if name in values and (numbers or not name.isdigit()) and (1 < kinds < 10 or 4 * kinds < len(values)):
-            labels.append(name)
-        elif worded and kinds > 1 and len({re.sub(r"\d+", "0", cell) for cell in (name, *values)}) == 1:
-            labels.append(name)  # It differs from the cells below only in its digits, as dates and file names do.
+        if name not in MISSING and (below := [cell.strip() for cell in cells if cell.strip()]):
+            if not _NUMBER.fullmatch(name) and 2 * sum(map(bool, map(_NUMBER.fullmatch, below))) > len(below):
+                return False
+            if _recurs(name, below) and (numbers or not name.isdigit()):
+                values.append(name)
+            same_form += [name for form in _VALUE_FORMS if _share_form(form, name, below)]
+            styles_differ = styles_differ or _style(name) not in set(map(_style, below))
+    if not styles_differ:
+        values += same_form
+    if candidate.dialect.delimiter == "\x01" and re.search(r"/\d{6}_\d+[^/]*$", candidate.dialect.url):
+        values = names  # Hive writes no header.
+    usual = any(map(_USUAL_NAME.fullmatch, words))
     years = all(re.fullmatch(r"(19|20)\d\d", name) for name in numbers)
     rising = len(numbers) > 2 and numbers == sorted(set(numbers), key=lambda name: (len(name), name))
-    if reading.dialect.delimiter == "\x01" and re.search(r"/\d{6}_\d+[^/]*$", reading.dialect.url):
-        labels = names  # Hive writes no header.
-    is_data = bool(labels or not (years or rising)) and not any(map(_USUAL_NAME.fullmatch, names))
-    if labels or numbers:
+    # A pivot table's header, such as `shop,30,7`, has its words and then distinct integers.
+    pivot = names == words + numbers and len(set(numbers)) == len(numbers) > 1 and all(map(str.isdigit, numbers))
+    is_data = not usual and bool(values or not (years or rising or (pivot and styles_differ)))
+    advice = f"pass column_names=[...] if the file has no header, or skip_rows={line - 1} if this is it"
+    if (numbers and not words) or (pivot and is_data and not values):
+        raise DataError(f"{where} looks like data ({numbers[0]!r}), but may be a header; {advice}")
+    if values or numbers or (rows and not (usual or styles_differ) and min(map(len, names)) > 1):
         verdict = "a row, and the columns are named column_1 and so on" if is_data else "the header all the same"
-        remarks.append(f"{where} looks like data ({(labels or numbers)[0]!r}). It is read as {verdict}; {advice}")
+        example = (values or numbers or names)[0][:60]
+        warnings.append(f"{where} looks like data ({example!r}). It is read as {verdict}; {advice}")
     return is_data
+
+
+def _recurs(cell: str, below: list[str]) -> bool:
+    """Whether a cell of the first row is a label that recurs below, or differs only in its digits, as dates do."""
+    distinct = len(set(below))
+    if cell in below and (1 < distinct < 10 or (4 * distinct < len(below) and not cell.isdigit())):
+        return True
+    return distinct > 1 and not _NUMBER.fullmatch(cell) and len({re.sub(r"\d+", "0", x) for x in (cell, *below)}) == 1
+
+
+def _share_form(form: str, cell: str, below: list[str]) -> bool:
+    matches = (bool(re.fullmatch(form, each[-200:].strip())) for each in (cell, *below))
+    return next(matches) and 2 * sum(matches) >= len(below)
+
+
+def _style(cell: str) -> tuple[bool, ...]:
+    return cell[0].isupper(), cell.isupper(), cell.isdigit(), "_" in cell, any(map(str.isdigit, cell[:20]))

@@ -1,4 +1,4 @@
-"""A CSV file's rows as cells of text. Arrow parses them, once we have checked the quotes, which Arrow does not."""
+"""Splitting CSV rows into cells of text with Arrow, and checking their quotes, which Arrow does not do."""
 
 import functools
 import re
@@ -13,16 +13,30 @@ import pyarrow.csv as arrow_csv
 from fleet.data.formats.text import Chunk, count_lines, last_line_end
 from fleet.model.errors import DataError
 
-ESCAPES = ("doubled", "backslash in quotes", "backslash anywhere", "doubled, beside backslashes")
-"""How writers escape a quote, in the order in which a file is tried: Excel and pandas, Spark, MySQL and pandas with
-`escapechar`, and raw text in which a backslash before a quote means nothing."""
+_UNQUOTED = {
+    "doubled": rb'[^"\r\n]++|(?<=[^%(delimiter)b\r\n\\])"',  # Excel and pandas. In `5" disk`, the quote is plain text.
+    "backslash in quotes": rb'[^"\r\n]++',  # Spark
+    "backslash anywhere": rb'[^"\\\r\n]++|\\.',  # MySQL, and pandas with `escapechar`
+    "doubled, beside backslashes": rb'[^"\r\n]++|(?<=[^%(delimiter)b\r\n])"',  # Raw text, such as JSON in a cell
+}
+"""The ways in which writers escape a quote, each with a pattern for the text that it allows outside quotes."""
+_SPARK_FILE = re.compile(r"/part-\d+-[^/]*([-.]c\d{3}|-[0-9a-f]{12})\b[^/]*$")
+
+
+def likely_escapes(url: str, quoting: bool | str | None) -> list[str]:
+    """The ways to try, in order. A file's text may not show that its backslashes are escaped, but Spark's name does."""
+    if quoting == "backslash":
+        return ["backslash in quotes", "backslash anywhere"]
+    spark = quoting is None and _SPARK_FILE.search(url)
+    return list(dict.fromkeys(["backslash in quotes" if spark else "doubled", *_UNQUOTED]))
 
 
 class MalformedError(DataError):
-    """The rows do not fit the dialect. If they hold a backslash, they may fit another way of escaping."""
+    """The rows do not fit the dialect. They may fit another way of escaping."""
 
-    line = 0
-    backslash = False
+    def __init__(self, dialect: "Dialect", chunk: Chunk, line: int, problem: str) -> None:
+        super().__init__(f"{dialect.url}, line {line}: {problem}")
+        self.line, self.may_fit_another = line, dialect.quoting and (b"\\" in chunk.data or dialect.backslashed)
 
 
 @dataclass(frozen=True)
@@ -36,11 +50,12 @@ class Grid:
     lines: Callable[[], np.ndarray]
     """For each row, the line on which it starts and the line after its last."""
 
-    def column(self, number: int) -> pa.Array:
-        return self.cells.slice(number * len(self.sizes), len(self.sizes))
+    @property
+    def rows(self) -> int:
+        return len(self.sizes)
 
     def row(self, number: int) -> list[str]:
-        return list(self.cells.take(np.arange(number, len(self.cells), len(self.sizes))).to_pylist())
+        return list(self.cells.take(np.arange(number, len(self.cells), self.rows)).to_pylist())
 
 
 @dataclass(frozen=True)
@@ -54,45 +69,48 @@ class Dialect:
     spaced: bool
     """Whether a space follows each delimiter, as in `a, b, c`."""
     quoting: bool
-    escapes: str = field(default=ESCAPES[0], repr=False, kw_only=True)
+    escapes: str = field(default="doubled", repr=False, kw_only=True)
     header: tuple[str, ...] = field(default=(), repr=False, kw_only=True)
-    """A row that repeats it is left out. Such rows come from joining files."""
+    """A row that repeats the header is left out. Such rows come from joining files."""
 
     def rows_end(self, data: bytes, most: int | str = "") -> int:
-        """Where the leading rows that are whole and well quoted end."""
+        """The end of the leading rows that are whole and well quoted, of which at `most` so many are counted."""
         end = last_line_end(data)
-        if not most and not (self.quoting and (b'"' in data or self._backslashed)):
+        if not most and not (self.quoting and (b'"' in data or (self.backslashed and b"\\" in data))):
             return end
-        found = re.compile(rb"(?s)(?:%b(?:\r\n?|\n)){,%b}+" % (self._row, str(most).encode())).match(data, 0, end)
+        unquoted = _UNQUOTED[self.escapes] % {b"delimiter": re.escape(self.delimiter.encode())}
+        row = rb"(?:%b|%b)*+" % (self._quoted, unquoted) if self.quoting else rb"[^\r\n]*+"
+        found = re.compile(rb"(?s)(?:%b(?:\r\n?|\n)){,%b}+" % (row, str(most).encode())).match(data, 0, end)
         return found.end() if found else 0
 
-    def check_quotes(self, chunk: Chunk) -> None:
+    def check_quotes(self, chunk: Chunk, *, strict_tabs: bool = False) -> None:
         """Arrow would swallow the rows after an unclosed quote, and drop the quotes of `"Hi" he said`."""
-        data = chunk.data + b"\n"
-        if (end := self.rows_end(data)) < len(data):
-            raise self._malformed(
-                chunk,
-                chunk.line + count_lines(data[:end]),
+        if (end := self.rows_end(chunk.data + b"\n")) <= len(chunk.data):
+            problem = (
                 "a quote opens here and is not closed at the end of a cell; close it, and write a quote inside a "
-                'quoted cell as "". If quotes are plain text in this file, pass quoting=False',
+                'quoted cell as "". If quotes are plain text in this file, pass quoting=False'
             )
+            raise MalformedError(self, chunk, chunk.line_at(end), problem)
+        if strict_tabs and self.delimiter == "\t" and b'"' in chunk.data:
+            # Tab-separated text is often written with no quoting, and two of its quotes may enclose rows by chance.
+            for match in re.finditer(self._quoted, chunk.data, re.DOTALL):
+                if b"\t" in match[0] and count_lines(match[0]):
+                    raise DataError(
+                        f"{self.url}, line {chunk.line_at(match.start())}: it is ambiguous whether this quote encloses "
+                        "a cell or is part of its text; pass quoting=True or quoting=False"
+                    )
 
-    def check_tabbed_quotes(self, chunk: Chunk) -> None:
-        """Tab-separated text is often written with no quoting, and two of its quotes may enclose rows by chance."""
-        for match in re.finditer(self._quoted, chunk.data, re.DOTALL) if b'"' in chunk.data else ():
-            if b"\t" in match[0] and count_lines(match[0]):
-                raise DataError(
-                    f"{self.url}, line {chunk.line + count_lines(chunk.data[: match.start()])}: it is ambiguous "
-                    "whether this quote encloses a cell or is part of its text; pass quoting=True or quoting=False"
-                )
+    def may_escape_backslashes(self, data: bytes) -> bool:
+        """Whether quotes hold backslashes only in pairs, and no doubled quote, as in a file from Spark."""
+        cells = re.findall(self._quoted, data) if self.escapes == "doubled" and b"\\\\" in data else []
+        inside = b" ".join(cell[1:-1] for cell in cells)
+        return b"\\\\" in inside and not re.search(rb'[\\"]', inside.replace(b"\\\\", b""))
 
     def grid(self, chunk: Chunk) -> Grid:
-        """The named columns. A short row is filled up with empty cells."""
+        """The cells of the named columns. A short row is filled up with empty cells."""
         table, sizes = self._table(chunk)
-        columns, count = [part for column in table.columns for part in column.chunks], len(sizes)
-        written = pa.concat_arrays(columns)
+        written, count = pa.concat_arrays([part for column in table.columns for part in column.chunks]), len(sizes)
 
-        @functools.cache
         def lines() -> np.ndarray:
             spans = np.ones(count, np.int64)
             if count_lines(chunk.data) + (not chunk.data.endswith((b"\r", b"\n"))) > count:
@@ -102,9 +120,9 @@ class Dialect:
             return np.stack([ends - spans, ends], axis=1)
 
         cells = written.fill_null("")
-        blank = _is_blank(cells).reshape(self.width, count)
+        blank = mask(pc.or_(pc.equal(pc.binary_length(cells), 0), pc.utf8_is_space(cells))).reshape(self.width, count)
         if len(overfull := np.flatnonzero((sizes > self.width) | ~blank[self.named :].all(axis=0))):
-            raise self.uneven(chunk, lines()[overfull[0], 0], sizes[overfull[0]])
+            raise self.uneven_row_error(chunk, lines()[overfull[0], 0], sizes[overfull[0]])
         kept = ~np.asarray(blank.all(axis=0))
         if self.named == 1:  # With one column, `""` is how a missing value is told from a blank line.
             kept |= mask(pc.equal(written[:count], "").fill_null(False))
@@ -113,21 +131,17 @@ class Dialect:
         cells = cells[: self.named * count]
         for row in np.flatnonzero(mask(pc.equal(cells[:count], self.header[0]))) if self.header else ():
             kept[row] = tuple(cells.take(np.arange(row, len(cells), count)).to_pylist()) != self.header
-        return Grid(
-            cells if kept.all() else cells.filter(np.tile(kept, self.named)), sizes[kept], lambda: lines()[kept]
-        )
+        cells = cells if kept.all() else cells.filter(np.tile(kept, self.named))
+        return Grid(cells, sizes[kept], functools.cache(lambda: lines()[kept]))
 
     def widest_row(self, data: bytes) -> int:
         return max([self.width, *(row.actual_columns for row in self._parse(self._for_arrow(data))[1])])
 
-    def uneven(self, chunk: Chunk, line: int, size: int) -> MalformedError:
+    def uneven_row_error(self, chunk: Chunk, line: int, size: int) -> MalformedError:
         shown = chunk.data.splitlines()[line - chunk.line].decode(errors="replace").strip()[:80]
-        return self._malformed(
-            chunk,
-            line,
-            f"expected {self.named} cell(s) but found {size} in {shown!r}; correct the row, quote cells that contain "
-            f"{self.delimiter!r}, or pass delimiter= or skip_rows=",
-        )
+        problem = f"expected {self.named} cell(s) but found {size} in {shown!r}"
+        advice = f"correct the row, quote cells that contain {self.delimiter!r}, or pass delimiter= or skip_rows="
+        return MalformedError(self, chunk, line, f"{problem}; {advice}")
 
     def _table(self, chunk: Chunk) -> tuple[pa.Table, np.ndarray]:
         """Every row, and its number of cells. Arrow sets aside rows of another width, and gets them back evened out."""
@@ -164,7 +178,7 @@ class Dialect:
             arrow_csv.ParseOptions(
                 delimiter=self.delimiter,
                 quote_char=self.quoting and '"',
-                escape_char=self._backslashed and "\\",
+                escape_char=self.backslashed and "\\",
                 newlines_in_values=True,
                 ignore_empty_lines=False,
                 invalid_row_handler=set_aside,
@@ -183,15 +197,15 @@ class Dialect:
         """Arrow knows no space before a quote, and takes every backslash for an escape, even that of `C:\\data`."""
         if self.spaced and self.quoting:
             data = re.sub(rb"(?s) ?(%b)" % self._quoted, rb"\1", data)
-        if self.escapes == "backslash in quotes":
+        if self.escapes == "backslash in quotes" and b"\\" in data:
             data = re.sub(rb"(?s)(%b)|\\" % self._quoted, lambda match: match[1] or rb"\\", data)
-        if self._backslashed:
+        if self.backslashed and b"\\" in data:
             escape = rb'(\\[\\"%b\r\n])|\\' % re.escape(self.delimiter.encode())
             data = re.sub(escape, lambda match: match[1] or rb"\\", data)
         return data
 
     @property
-    def _backslashed(self) -> bool:
+    def backslashed(self) -> bool:
         return self.escapes.startswith("backslash")
 
     @property
@@ -199,30 +213,9 @@ class Dialect:
         """A pattern for a cell in quotes."""
         delimiter = re.escape(self.delimiter.encode())
         start = rb"(?<![^%b\r\n])" % delimiter + (rb"|(?<=%b )" % delimiter if self.spaced else b"")
-        inside = rb'[^"\\]++|\\.' if self._backslashed else rb'[^"]++|""'
+        inside = rb'[^"\\]++|\\.' if self.backslashed else rb'[^"]++|""'
         return rb'(?:%b)"(?:%b)*+"(?= *+(?![^%b\r\n]))' % (start, inside, delimiter)
-
-    @property
-    def _row(self) -> bytes:
-        """A pattern for a row. Where quotes are doubled, one in the middle of a cell is plain text, as in `5" disk`."""
-        delimiter = re.escape(self.delimiter.encode())
-        unquoted = {
-            "doubled": rb'[^"\r\n]++|(?<=[^%b\r\n\\])"' % delimiter,
-            "backslash in quotes": rb'[^"\r\n]++',
-            "backslash anywhere": rb'[^"\\\r\n]++|\\.',
-            "doubled, beside backslashes": rb'[^"\r\n]++|(?<=[^%b\r\n])"' % delimiter,
-        }
-        return rb"(?:%b|%b)*+" % (self._quoted, unquoted[self.escapes]) if self.quoting else rb"[^\r\n]*+"
-
-    def _malformed(self, chunk: Chunk, line: int, problem: str) -> MalformedError:
-        error = MalformedError(f"{self.url}, line {line}: {problem}")
-        error.line, error.backslash = line, self.quoting and b"\\" in chunk.data
-        return error
 
 
 def mask(booleans: pa.Array) -> np.ndarray:
     return np.asarray(booleans.to_numpy(zero_copy_only=False))
-
-
-def _is_blank(cells: pa.Array) -> np.ndarray:
-    return mask(pc.or_(pc.equal(pc.binary_length(cells), 0), pc.utf8_is_space(cells)))

@@ -1,9 +1,9 @@
-"""What a CSV column's cells show about its type, and converting them to it."""
+"""Inferring the type of each CSV column from its cells, and converting cells to a type."""
 
+import bisect
 import contextlib
-import re
-from collections import Counter
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -11,12 +11,18 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from fleet.data.formats.csv_rows import Grid, mask
+from fleet.data.formats.csv_rows import Dialect, Grid, mask
 from fleet.model.errors import DataError
 
-MARKS = (".", ",")
+DECIMAL_MARKS = (".", ",")
 MISSING = ["", "NA", "N/A", "n/a", "#N/A", "<NA>", "NULL", "null", "None", "\\N"]
-_SPACERS = "'\u2019\u00a0\u202f"
+_THOUSANDS = {".": ",'\u2019\u00a0\u202f", ",": ".'\u2019\u00a0\u202f"}
+"""For each decimal mark, the characters that may group digits."""
+_NUMBER = {
+    mark: rf"^[-+\x{{2212}}]?(((\d+|[1-9]\d{{0,2}}([{groups}]\d{{3}}){{1,4}})([{mark}]\d*)?|[{mark}]\d+)"
+    r"([eE](-\d{1,3}|\+?([0-2]?\d?\d|30[0-8])))?|nan|NaN|NAN|(?i:inf|infinity))$"
+    for mark, groups in _THOUSANDS.items()
+}
 _COMMA_FORMS = {
     "decimal comma": r",0\d|\D.*,|,.*\D|^\d{4,},\d\d?$|^\d\d?,\d{4}",
     "thousands": r",0|\.|^\D|^\d\d?,",
@@ -33,65 +39,58 @@ class Cell(NamedTuple):
 
 
 @dataclass
-class Evidence:
-    """About one column of one file."""
+class ColumnStats:
+    """What the scan has seen in one column of one file."""
 
+    dialect: Dialect
+    name: str
+    position: int
     marks: tuple[str, ...]
     """The decimal marks to consider."""
-    given: pa.DataType | None
+    declared: pa.DataType | None
     counts: Counter[str] = field(default_factory=Counter)
     """How many cells have each of the traits that `observe` looks for."""
-    misfits: dict[str, Cell] = field(default_factory=dict)
-    """For each mark, the first cell that it cannot explain."""
-    punctuated: dict[str, Cell] = field(default_factory=dict)
-    """For each mark, the first number that contains it."""
+    first_invalid: dict[str, Cell] = field(default_factory=dict)
+    """For each decimal mark, the first cell that cannot be read with it."""
+    first_with: dict[str, Cell] = field(default_factory=dict)
+    """For each decimal mark, the first number that contains that character."""
 
     @property
-    def possible(self) -> list[str]:
-        return [mark for mark in self.marks if mark not in self.misfits]
-
-    @property
-    def numeric(self) -> bool:
-        return self.counts["number"] == self.counts["value"] > 0
+    def valid_marks(self) -> list[str]:
+        return [mark for mark in self.marks if mark not in self.first_invalid]
 
     @property
     def only_mark(self) -> str | None:
         """The decimal mark, if the column has one and the other would not do."""
-        return self.possible[0] if len(self.possible) == 1 and self.possible[0] in self.punctuated else None
+        return self.valid_marks[0] if len(self.valid_marks) == 1 and self.valid_marks[0] in self.first_with else None
+
+    def describe(self, cell: Cell) -> str:
+        return f"{self.dialect.url}, line {cell.line}: {cell.value!r} in column {self.name!r}"
 
 
-def observe(grid: Grid, columns: Sequence[Evidence]) -> None:
-    """Add a chunk to each column's evidence. Arrow's own inference would read `007` as 7, and round long integers."""
-    cells, shape = pc.utf8_trim_whitespace(grid.cells), (len(columns), len(grid.sizes))
-    lengths, lines = np.asarray(pc.binary_length(cells)).reshape(shape), grid.lines()[:, 0].tolist()
+def observe(grid: Grid, columns: Sequence[ColumnStats]) -> None:
+    """Add a chunk to each column's statistics. Arrow's own inference reads `007` as 7, and rounds long integers."""
+    cells, shape = pc.utf8_trim_whitespace(grid.cells), (len(columns), grid.rows)
+    lengths = np.asarray(pc.binary_length(cells)).reshape(shape)
 
     def matching(pattern: str, among: np.ndarray) -> np.ndarray:
         found = np.zeros(shape, bool)
         if among.any():
-            search = pc.match_substring if pattern in MARKS else pc.match_substring_regex
+            search = pc.match_substring if pattern in DECIMAL_MARKS else pc.match_substring_regex
             found[among] = mask(search(cells if among.all() else cells.filter(among.ravel()), pattern))
         return found
 
-    def where(facts: list[bool]) -> np.ndarray:
-        return np.array(facts)[:, None]
-
-    def cell(number: int, row: int) -> Cell:
-        return Cell(lines[row], cells[number * shape[1] + row].as_py()[:60], grid.sizes[row] < len(columns))
-
-    values = ~mask(_is_missing(cells)).reshape(shape)
-    typed = where([column.given is not None for column in columns])
-    dot = matching(number_pattern("."), values & ~typed) | matching(number_pattern(".", zeros=True), values & typed)
-    has = {mark: matching(mark, values) for mark in MARKS}
-    marked = has["."] | has[","]
-    doubtful = marked & (~dot | where(["," in column.possible for column in columns]))
-    comma = dot & ~marked
-    comma |= matching(number_pattern(","), doubtful & ~typed) | matching(
-        number_pattern(",", zeros=True), doubtful & typed
-    )
-    numbers = dot | comma
-    long = matching(r"^[+-]?\d{16,}$", numbers & ~marked & (lengths > 15))
-    integers = [int(text[:21]) for text in cells.filter(long.ravel()).to_pylist()]
-    excess = np.zeros(shape, np.int8)
+    values = ~mask(pc.is_in(cells, pa.array(MISSING))).reshape(shape)
+    has = {mark: matching(mark, values) for mark in DECIMAL_MARKS}
+    marked, undeclared = has["."] | has[","], np.array([[column.declared is None] for column in columns])
+    comma_is_valid = np.array([["," in column.valid_marks] for column in columns])
+    valid = {".": matching(_NUMBER["."], values)}
+    valid[","] = (valid["."] & ~marked) | matching(_NUMBER[","], marked & (~valid["."] | comma_is_valid))
+    leading_zero = matching(r"^[^.,\d]?0\d", (valid["."] | valid[","]) & (lengths > 1) & undeclared)
+    valid = {mark: found & ~leading_zero for mark, found in valid.items()}
+    numbers = valid["."] | valid[","]
+    long, excess = matching(r"^[+-]?\d{16,}$", numbers & ~marked & (lengths > 15)), np.zeros(shape, np.int8)
+    integers = [int(cell[:21]) for cell in cells.filter(long.ravel()).to_pylist()]
     excess[long] = [(abs(integer) > 2**53) + (not -(2**63) <= integer < 2**63) for integer in integers]
     traits = {
         "filled": lengths > 0,
@@ -99,23 +98,103 @@ def observe(grid: Grid, columns: Sequence[Evidence]) -> None:
         "number": numbers,
         "boolean": matching("(?i)^(true|false)$", ~numbers & (lengths >= 4) & (lengths <= 5)),
         "exponent": matching("[eEnN]", numbers & ~has["."]),
+        "negative": numbers & mask(pc.starts_with(cells, "-")).reshape(shape),
+        "phone": matching(r"^\+\d{7,15}$", numbers & ~marked & (lengths > 7)),
         "beyond float64": excess > 0,
         "beyond int64": excess > 1,
         **{form: matching(pattern, numbers & has[","]) for form, pattern in _COMMA_FORMS.items()},
     }
     for trait, found in traits.items():
-        for column, count in zip(columns, found.sum(axis=1).tolist(), strict=True):
-            if count:
-                column.counts[trait] += count
-    for mark, fits in zip(MARKS, (dot, comma), strict=True):
-        for number, column in enumerate(columns):
-            if column.given is not None and mark in column.possible:
-                row = _first_unconvertible(cells.slice(number * shape[1], shape[1]), column.given, mark)
-                fits[number] = (fits[number] | (not is_number(column.given))) & (np.arange(shape[1]) != row)
-        for kept, found in (("misfits", values & ~fits), ("punctuated", numbers & has[mark])):
-            for number in np.flatnonzero(found.any(axis=1)).tolist():
-                if mark not in (first := getattr(columns[number], kept)):
-                    first[mark] = cell(number, found[number].argmax())
+        for at in np.flatnonzero(totals := found.sum(axis=1)).tolist():
+            columns[at].counts[trait] += int(totals[at])
+    for mark, fits in valid.items():
+        for at, column in enumerate(columns):
+            if column.declared is not None and mark in column.valid_marks:
+                row = _first_unconvertible(cells.slice(at * grid.rows, grid.rows), column.declared, mark)
+                fits[at] = (fits[at] | (not _is_numeric(column.declared))) & (np.arange(grid.rows) != row)
+        for attribute, found in (("first_invalid", values & ~fits), ("first_with", numbers & has[mark])):
+            for at in np.flatnonzero(found.any(axis=1)).tolist():
+                if mark not in (first := getattr(columns[at], attribute)):
+                    row, lines = int(found[at].argmax()), grid.lines()
+                    first[mark] = Cell(lines[row, 0], str(cells[at * grid.rows + row])[:60], grid.sizes[row] < shape[0])
+
+
+def infer(files: list[dict[str, ColumnStats]], warn: Callable[[str], None]) -> dict[str, tuple[pa.DataType, list[str]]]:
+    """Each column's type, and its decimal mark in each file."""
+    proven, by_delimiter = [], defaultdict[str, set[str]](set)
+    for columns in files:
+        delimiter = next((each.dialect.delimiter for each in columns.values()), "")
+        sure = (c for c in columns.values() if c.only_mark == "." or delimiter == ";" or c.counts["decimal comma"])
+        marks = {column.only_mark for column in sure if column.only_mark}
+        by_delimiter[delimiter] |= marks
+        proven.append(marks or by_delimiter[delimiter])  # The shared set also grows with the files that follow.
+    return {name: _column_type([columns[name] for columns in files], proven, warn) for name in files[0]}
+
+
+def _column_type(
+    files: list[ColumnStats], proven: list[set[str]], warn: Callable[[str], None]
+) -> tuple[pa.DataType, list[str]]:
+    """`proven` has, for each file, the decimal marks that its columns, or files like it, leave no doubt about."""
+    declared, points, counts = files[0].declared, ["."] * len(files), Counter[str]()
+    for column in files:
+        counts.update(column.counts)
+    if declared is None and counts["value"] == counts["boolean"] > 0:
+        return pa.bool_(), points
+    if column_with_text := next((each for each in files if not each.valid_marks), None):
+        cell = max(column_with_text.first_invalid[mark] for mark in column_with_text.marks)
+        return _text_type(column_with_text, cell, counts, warn), points
+    if declared is not None and not _is_numeric(declared):
+        return declared, points
+    marks, fractions = [], counts["exponent"] > 0
+    for column, known in zip(files, proven, strict=True):
+        if (mark := _decimal_mark(column, known, counts)) is None:
+            return _text_type(column, min(column.first_with.values()), counts, warn), points
+        marks.append(mark)
+        fractions = fractions or mark in column.first_with
+    if declared is not None:
+        return declared, marks
+    phones = counts["phone"] and not (fractions or counts["negative"])
+    if phones or not counts["value"] or counts["beyond float64" if fractions else "beyond int64"]:
+        return pa.string(), points
+    return pa.float64() if fractions else pa.int64(), marks
+
+
+def _text_type(column: ColumnStats, cell: Cell, counts: Counter[str], warn: Callable[[str], None]) -> pa.DataType:
+    """The type of a column in which `cell` is not certainly a number. This warns if most of the others are."""
+    about = column.describe(cell)
+    if column.declared is not None:
+        raise DataError(f"{about} cannot be read as {column.declared}; correct it, or change column_types")
+    if 2 * counts["number"] < counts["value"] or cell.value.isdigit():  # Digits with a leading zero are an id.
+        return pa.string()
+    if cell.in_short_row and not column.valid_marks:
+        raise DataError(f"{about} is not a number, and its row has too few cells; correct or remove the row")
+    problem = "may be a list or a number" if column.valid_marks else "is not a number"
+    advice = "pass decimal= for numbers" if column.valid_marks else "correct it"
+    warn(f"{about} {problem}, so the whole column is read as text; {advice}, or confirm with column_types")
+    return pa.string()
+
+
+def _decimal_mark(column: ColumnStats, proven: set[str], counts: Counter[str]) -> str | None:
+    """The column's decimal mark in one file, or None if its values may be something other than numbers."""
+    valid, declared, semicolons = column.valid_marks, column.declared is not None, column.dialect.delimiter == ";"
+    if not column.first_with or len(column.marks) == 1:
+        return valid[0]
+    if column.only_mark == ",":  # "1,2" and "1,20" may be lists of labels.
+        fits_the_file = proven == {","} and not (counts["one decimal"] and counts["padded decimal"])
+        return "," if declared or fits_the_file or (counts["decimal comma"] and "." not in proven) else None
+    if len(proven) == 1 and not column.only_mark:
+        mark = next((mark for mark in valid if mark in proven), None)
+    elif valid == [","]:  # 1.234.567 may be a version or an address.
+        mark = "," if semicolons else None
+    elif valid == ["."] or ("," not in column.first_with and not semicolons):
+        mark = "."
+    else:
+        raise DataError(
+            f"{column.describe(column.first_with.get(',') or column.first_with['.'])} is ambiguous, as the file does "
+            f"not settle its decimal mark; pass decimal='.' or decimal=',', or column_types={{{column.name!r}: str}}"
+        )
+    could_be_list = mark == "." and "," in column.first_with and not counts["thousands"]  # As "101,102,103" is.
+    return None if could_be_list and not declared else mark
 
 
 def convert(cells: pa.Array, kind: pa.DataType, mark: str) -> pa.Array:
@@ -124,21 +203,30 @@ def convert(cells: pa.Array, kind: pa.DataType, mark: str) -> pa.Array:
     if mark == ".":
         with contextlib.suppress(pa.ArrowInvalid):
             # A failing cast is slow, and empty cells are the usual reason for one.
-            return (cells if pc.min(pc.binary_length(cells)).as_py() else _nulled(cells)).cast(kind)
-    values = _nulled(pc.utf8_trim_whitespace(cells))
-    if is_number(kind):
+            return (cells if pc.min(pc.binary_length(cells)).as_py() else _with_nulls(cells)).cast(kind)
+    values = _with_nulls(pc.utf8_trim_whitespace(cells))
+    if _is_numeric(kind):
         content = bytes(values.buffers()[2] or b"")  # One search of all the cells is quicker than one of each.
-        for old, new in {**dict.fromkeys(_other(mark) + _SPACERS + "+", ""), "\u2212": "-", mark: "."}.items():
+        for old, new in {**dict.fromkeys(_THOUSANDS[mark] + "+", ""), "\u2212": "-", mark: "."}.items():
             if old != new and old.encode() in content:
                 values = pc.replace_substring(values, old, new)
     return values.cast(kind)
 
 
+def sums(cells: pa.Array, columns: int) -> np.ndarray:
+    """The sum of the numbers in each column of a grid's cells, as read with each decimal mark."""
+    cells = pc.utf8_trim_whitespace(cells)
+    numbers = {
+        mark: pc.if_else(pc.match_substring_regex(cells, number), cells, "0") for mark, number in _NUMBER.items()
+    }
+    floats = np.stack([convert(values, pa.float64(), mark).to_numpy() for mark, values in numbers.items()])
+    return np.asarray(np.nansum(floats.reshape(len(numbers), columns, -1), axis=2))
+
+
 def arrow_type(name: str, given: Any) -> pa.DataType:
     """The type that an entry of `column_types` means."""
     try:
-        aliased = isinstance(given, str) and given not in ("int", "float")
-        kind = pa.type_for_alias(given) if aliased else given
+        kind = pa.type_for_alias(given) if isinstance(given, str) and given not in ("int", "float") else given
         kind = kind if isinstance(kind, pa.DataType) else pa.from_numpy_dtype(np.dtype(given))
         pa.array([], pa.string()).cast(kind)
     except (ValueError, TypeError, pa.ArrowException):
@@ -146,37 +234,21 @@ def arrow_type(name: str, given: Any) -> pa.DataType:
     return kind
 
 
-def is_number(kind: pa.DataType) -> bool:
+def _is_numeric(kind: pa.DataType) -> bool:
     return bool(pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_decimal(kind))
 
 
-def number_pattern(mark: str, *, zeros: bool = False) -> str:
-    """With `zeros`, a number may have leading zeros."""
-    point, plain = re.escape(mark), "[0-9]+" if zeros else "0|[1-9][0-9]*"
-    whole = rf"(?:{plain}|[1-9]\d{{0,2}}(?:[{_other(mark)}{_SPACERS}]\d{{3}}){{1,4}})"
-    exponent = r"(?:[eE](?:-\d{1,3}|\+?(?:[0-2]?\d?\d|30[0-8])))?"
-    return f"^[-+\u2212]?(?:(?:{whole}(?:{point}\\d*)?|{point}\\d+){exponent}|nan|NaN|NAN|(?i:inf|infinity))$"
+def _with_nulls(cells: pa.Array) -> pa.Array:
+    return pc.if_else(pc.is_in(cells, pa.array(MISSING)), pa.scalar(None, pa.string()), cells)
 
 
-def _other(mark: str) -> str:
-    return "," if mark == "." else "."
+def _first_unconvertible(cells: pa.Array, kind: pa.DataType, mark: str) -> int:
+    """The index of the first cell that cannot be converted, or the number of cells. Arrow does not say which failed."""
 
+    def fails(last: int) -> bool:
+        with contextlib.suppress(pa.ArrowInvalid):
+            convert(cells[: last + 1], kind, mark)
+            return False
+        return True
 
-def _is_missing(values: pa.Array) -> pa.Array:
-    return pc.is_in(values, pa.array(MISSING))
-
-
-def _nulled(values: pa.Array) -> pa.Array:
-    return pc.if_else(_is_missing(values), pa.scalar(None, pa.string()), values)
-
-
-def _first_unconvertible(values: pa.Array, kind: pa.DataType, mark: str) -> int | None:
-    try:
-        convert(values, kind, mark)
-    except pa.ArrowInvalid:
-        if len(values) == 1:
-            return 0
-        half = len(values) // 2
-        index = _first_unconvertible(values[:half], kind, mark)
-        return index if index is not None else half + (_first_unconvertible(values[half:], kind, mark) or 0)
-    return None
+    return bisect.bisect_left(range(len(cells)), True, key=fails) if fails(len(cells)) else len(cells)

@@ -10,21 +10,22 @@ import numpy as np
 import pyarrow as pa
 
 from fleet.data.blocks import Block, Columns, Paths
-from fleet.data.formats.columns import PATH, fingerprint, pick
-from fleet.data.formats.files import File, for_each, impostor
-from fleet.data.formats.listing import Extensions, Kind, find
+from fleet.data.formats.columns import PATH, select
+from fleet.data.formats.files import File, map_files, refuse_non_data
+from fleet.data.formats.listing import Extensions, FileFormat, find
+from fleet.data.formats.slices import fingerprint
 from fleet.model.errors import DataError
 from fleet.system import versions
 
 if TYPE_CHECKING:
     from PIL.Image import Image
 
-_KIND = Kind(
+_FORMAT = FileFormat(
     "image",
     ("png", "jpg", "jpeg", "jfif", "bmp", "gif", "tif", "tiff", "webp", "ppm", "pgm"),
-    bare=None,
+    bare_names="",
     compressed=False,
-    similar=r".*\.(avif|hei[cf]|jp2|jpe|jxl|pbm|tga|svg|psd|dcm|dng|cr2|nef|arw|exr)",
+    similar_names=r".*\.(avif|hei[cf]|jp2|jpe|jxl|pbm|tga|svg|psd|dcm|dng|cr2|nef|arw|exr)",
 )
 _BLOCK_FILES = 256
 _REFERENCE = {PATH: pa.string(), "size": pa.int64(), "version": pa.string()}
@@ -32,6 +33,8 @@ _REFERENCE = {PATH: pa.string(), "size": pa.int64(), "version": pa.string()}
 
 @dataclass(frozen=True)
 class References:
+    """A block with a row for each image file."""
+
     files: tuple[File, ...]
 
     @property
@@ -47,14 +50,14 @@ class References:
         return fingerprint("images", self.files)
 
     def read(self, start: int, stop: int, names: Sequence[str] | None) -> Iterator[Columns]:
-        names = pick(names, list(_REFERENCE), "a list of images")
+        names = select(names, list(_REFERENCE), "a list of images")
         if rows := [(file.url, file.size, file.version) for file in self.files[start:stop]]:
             values = dict(zip(_REFERENCE, zip(*rows, strict=True), strict=True))
             yield {name: pa.array(values[name], _REFERENCE[name]) for name in names}
 
 
 def scan(paths: Paths, *, file_extensions: Extensions = None) -> list[Block]:
-    files = [file for file, _ in find(paths, _KIND, file_extensions)]
+    files = [file for file, _ in find(paths, _FORMAT, file_extensions)]
     return [References(tuple(files[start : start + _BLOCK_FILES])) for start in range(0, len(files), _BLOCK_FILES)]
 
 
@@ -82,7 +85,7 @@ class Decode:
     def __call__(self, columns: Columns) -> Columns:
         _require_pillow()
         files = [File(*row) for row in zip(*(columns[name].tolist() for name in _REFERENCE), strict=True)]
-        images = for_each(self._load, files)
+        images = map_files(self._load, files)
         if len({(image.shape, image.dtype) for image in images}) == 1:
             pixels = np.stack(images)
         else:
@@ -104,8 +107,7 @@ class Decode:
                 image = image.resize((self.size[1], self.size[0]), Image.Resampling.BILINEAR)
             return np.asarray(image)
         except Exception as error:  # Pillow's decoders raise nearly anything for damaged input.
-            if what := impostor(data):
-                raise DataError(f"cannot decode the image {file.url}: it is {what}") from None
+            refuse_non_data(file.url, data)
             cause = "it is in no format that Pillow knows" if isinstance(error, UnidentifiedImageError) else error
             raise DataError(f"cannot decode the image {file.url}: {cause}; replace or remove it") from None
 

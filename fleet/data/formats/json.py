@@ -9,7 +9,7 @@ import functools
 import json
 import re
 import warnings
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -17,25 +17,25 @@ from typing import Any
 import pyarrow as pa
 
 from fleet.data.blocks import Block, Columns, Paths
-from fleet.data.formats import json_types
-from fleet.data.formats.columns import check_path_is_free, partitions
-from fleet.data.formats.files import File, for_each
-from fleet.data.formats.json_types import Finding
-from fleet.data.formats.listing import Extensions, Kind, find
-from fleet.data.formats.text import ROW_BYTES, Chunk, Cut, Cutter, Text, blocks, contents, count_lines, last_line_end
+from fleet.data.formats import json_types, text
+from fleet.data.formats.columns import partition_values
+from fleet.data.formats.files import File, map_files
+from fleet.data.formats.json_types import ROWS, Feature, Row
+from fleet.data.formats.listing import Extensions, FileFormat, find
 from fleet.model import limits
 from fleet.model.errors import DataError
 
-_KIND = Kind("JSON", ("json", "jsonl", "ndjson"))
-_BETWEEN = re.compile(r"[\s,\[\]\ufeff]*+")
+_FORMAT = FileFormat("JSON", ("json", "jsonl", "ndjson"))
+_BATCH_CHARACTERS = 32 * limits.KIB
+_BETWEEN_ROWS = re.compile(r"[\s,\[\]\ufeff]*+")
+_WHOLE_CHARACTERS = re.compile(rb"(?si)(?:[^\\]++|\\ud[89ab]..\\ud[c-f]..|\\(?!ud[89a-f]).?)*+")
 
 
 @dataclass(frozen=True)
 class _Parser:
     lines: bool
-    """Whether each object is on a line of its own."""
     types: tuple[tuple[str, pa.DataType | None], ...]
-    """None for a column of Python values, which no Arrow type fits."""
+    """A type of None means a column of Python values, which no Arrow type fits."""
     frame: bool = field(default=False, repr=False)
     """Whether the file is one object that holds a whole DataFrame."""
 
@@ -44,138 +44,150 @@ class _Parser:
         return [name for name, _ in self.types]
 
     def parse(self, data: bytes, names: Sequence[str]) -> Columns:
-        objects, types = (row for row, _ in _objects(data.decode())), dict(self.types)
-        rows = _frame_rows(next(objects)) if self.frame else objects
-        return json_types.columns(rows, {name: types[name] for name in names})
+        batches, types = _batches(data.decode(), json.JSONDecoder()), dict(self.types)
+        if self.frame:
+            batches = iter([_dataframe_rows(next(batches)[0])])
+        return json_types.to_columns(batches, {name: types[name] for name in names})
 
 
 @dataclass
-class _Survey:
-    """What the scan found in one file."""
-
-    text: Text
+class _FileScan:
+    contents: text.Text
     lines: bool
     frame: bool = False
-    cuts: list[Cut] = field(default_factory=list)
-    counts: Counter[Finding] = field(default_factory=Counter)
-    first: dict[Finding, tuple[Cut, int]] = field(default_factory=dict)
-    """The cut that first showed each finding, and that cut's first line."""
+    cuts: list[text.Cut] = field(default_factory=list)
+    counts: Counter[Feature] = field(default_factory=Counter)
+    first_seen: dict[Feature, tuple[text.Cut, int]] = field(default_factory=dict)
+    """For each feature, the first chunk that has it, and that chunk's first line."""
 
 
 def scan(
     paths: Paths, *, lines: bool | None = None, include_paths: bool = False, file_extensions: Extensions = None
 ) -> list[Block]:
-    roots = find(paths, _KIND, file_extensions)
-    surveys = for_each(functools.partial(_survey, lines=lines), [file for file, _ in roots])
-    surveys = [survey for survey in surveys if survey.cuts]
-    if not surveys:
+    found = find(paths, _FORMAT, file_extensions)
+    scans = [each for each in map_files(functools.partial(_scan_file, lines=lines), [f for f, _ in found]) if each.cuts]
+    if not scans:
         return []
-    counts: Counter[Finding] = Counter()
-    for survey in surveys:
-        counts.update(survey.counts)
-    types, url = json_types.agree(counts, functools.partial(_locate, surveys)), surveys[0].text.file.url
+    counts: Counter[Feature] = Counter()
+    for each in scans:
+        counts.update(each.counts)
+    types, url = json_types.infer(counts, functools.partial(_locate, scans)), scans[0].contents.file.url
     if not types:
         raise DataError(f"{url}: its objects have no keys, so there are no columns; check the file")
-    constants = partitions(roots, types)
-    if include_paths:
-        check_path_is_free([*types, *dict(constants[url])], url)
-    alone = len(surveys) == 1 and sum(cut.rows for cut in surveys[0].cuts) == 1
     nested = any(kind is None or pa.types.is_nested(kind) for kind in types.values())
-    if alone and lines is None and (nested or all(map(str.isdigit, types))):
+    if counts[ROWS] == 1 and lines is None and (nested or all(map(str.isdigit, types))):
         message = f"{url} holds one object, so it is one row; if the rows are inside it, save them as JSON lines"
         warnings.warn(message, stacklevel=2)
-    columns, found = tuple(types.items()), []
-    for each in surveys:
+    partitions, columns, blocks = partition_values(dict(found), types), tuple(types.items()), []
+    for each in scans:
         parser = _Parser(each.lines, columns, each.frame)
-        found += blocks(each.text, each.cuts, parser, include_paths, constants[each.text.file.url])
-    return found
+        blocks += text.make_blocks(each.contents, each.cuts, parser, include_paths, partitions[each.contents.file])
+    return blocks
 
 
-def _survey(file: File, lines: bool | None) -> _Survey:
-    with Cutter.scan(file, None, "save it as UTF-8") as cutter:
-        head, last = cutter.head().lstrip(), b""
-        array = head.startswith(b"[")
+def _scan_file(file: File, lines: bool | None) -> _FileScan:
+    with text.ChunkReader.open(file, None, "save it as UTF-8") as reader:
+        first_line, last_byte = re.split(rb"[\r\n]", reader.peek().lstrip(), maxsplit=1)[0], b""
+        array = first_line.startswith(b"[")
         if lines and array:
             raise DataError(f"{file.url} starts with an array, not with an object on a line; leave out lines=True")
-        first_line = re.split(rb"[\r\n]", head, maxsplit=1)[0]
-        survey = _Survey(cutter.text, not array and _last_object_end(first_line) > 0 if lines is None else lines)
-        columns = len(next(_objects(first_line.decode(errors="replace")))[0]) if lines is None and survey.lines else 1
-        may_be_frame = lines is None and not re.search(r"(?i)\.(jsonl|ndjson)(\.\w+)?$", file.url)
+        first_row, end = ({}, 0) if array else _last_row(first_line)
+        result = _FileScan(reader.text, end > 0 if lines is None else lines)
+        may_be_frame = lines is None and not array and not re.search(r"(?i)\.(jsonl|ndjson)(\.\w+)?$", file.url)
+        rows_end = text.last_line_end if result.lines else lambda data: _last_row(data)[1]
         # Parsing outweighs each column's fixed cost sooner than in CSV, so chunks need only half the room.
-        for chunk in cutter.chunks(last_line_end if survey.lines else _last_object_end, columns // 2):
-            found = json_types.findings(_rows(file, chunk))
-            alone = found[json_types.ROWS] == 1 and not (array or survey.cuts or cutter.head().strip())
-            if alone and may_be_frame and (inside := _frame_rows(next(_rows(file, chunk)))):
-                survey.frame, found = True, json_types.findings(inside)
-            if rows := found[json_types.ROWS]:
-                survey.cuts.append(Cut(chunk.offset, chunk.offset + len(chunk.data), rows))
-                survey.counts.update(found)
-                survey.first = dict.fromkeys(found, (survey.cuts[-1], chunk.line)) | survey.first
-            last = chunk.data.rstrip()[-1:] or last
-        if array and last != b"]":
-            raise DataError(f"{file.url}, line {cutter.line}: the array never ends, so it was cut short; copy it again")
-    return survey
+        for chunk in reader.chunks(rows_end, len(first_row) // 2):
+            counts = json_types.observe(_checked_batches(file, chunk))
+            only_row = counts[ROWS] == 1 and not (result.cuts or reader.peek().strip())
+            if may_be_frame and only_row and (rows := _dataframe_rows(_last_row(chunk.data)[0])):
+                result.frame, counts = True, json_types.observe([rows])
+            if counts[ROWS]:
+                result.cuts.append(text.Cut(chunk.offset, reader.offset, counts[ROWS]))
+                result.counts.update(counts)
+                result.first_seen = dict.fromkeys(counts, (result.cuts[-1], chunk.line)) | result.first_seen
+            last_byte = chunk.data.rstrip()[-1:] or last_byte
+        if array and last_byte != b"]":
+            raise DataError(f"{file.url}, line {reader.line}: the array never ends, so it was cut short; copy it again")
+    return result
 
 
-def _objects(text: str, *, strict: bool = False) -> Iterator[tuple[dict[str, Any], int]]:
-    """Each row, and where it ends. An error's position is that of the cause. `strict` refuses a repeated key."""
-    end = keys = 0
+def _batches(source: str, decoder: json.JSONDecoder) -> Iterator[list[Row]]:
+    """Yield the rows, few enough at a time that their values stay in the processor's cache."""
+    start = 0
+    while start < len(source):
+        limit, rows = start + _BATCH_CHARACTERS, []
+        stop = source.rfind("\n", start, limit) + 1 or start
+        lines = list(filter(str.strip, source[start:stop].split("\n")))
+        with contextlib.suppress(ValueError, RecursionError):
+            rows = decoder.decode("[" + ",\n".join(lines) + "]")  # A call for each short line costs twice as much.
+        if len(rows) != len(lines) or set(map(type, rows)) != {dict}:
+            rows, stop = [], len(source)
+            for row, end in _rows(source, decoder, start):
+                rows.append(row)
+                if end >= limit:
+                    stop = end
+                    break
+        yield rows
+        start = stop
 
-    def counted(each: dict[str, Any]) -> dict[str, Any]:
-        nonlocal keys
-        keys += len(each)
-        return each
 
-    decode = json.JSONDecoder(object_hook=counted if strict else None).raw_decode
-    while (gap := _BETWEEN.match(text, end)) and (start := gap.end()) < len(text):
-        if text[start] != "{":
-            raise json.JSONDecodeError("each row should be an object in braces", text, start)
+def _rows(source: str, decoder: json.JSONDecoder, end: int = 0) -> Iterator[tuple[Row, int]]:
+    """Yield each row after position `end`, and where it ends. An error's position is that of its cause."""
+    while (gap := _BETWEEN_ROWS.match(source, end)) and (start := gap.end()) < len(source):
+        if source[start] != "{":
+            raise json.JSONDecodeError("each row should be an object in braces", source, start)
         try:
-            keys = 0
-            row, end = decode(text, start)
-            # Looking at every pair is slow, and is needed only if the text may have more keys than the row.
-            if strict and text.count('":', start, end) + text.count(" :", start, end) > keys:
-                json.JSONDecoder(object_pairs_hook=_check_distinct).raw_decode(text, start)
+            row, end = decoder.raw_decode(source, start)
         except json.JSONDecodeError as error:
-            # A line that was cut short is only noticed on the next one.
-            position = start + len(text[start : error.pos].rstrip())
-            noticed_late = text[error.pos - 1 : error.pos + 1].lstrip("\r\n") in ("{", "")
-            raise json.JSONDecodeError(error.msg, text, position if noticed_late else error.pos) from None
+            if source[error.pos - 1 : error.pos + 1].lstrip("\r\n") in ("{", ""):
+                error.pos = len(source[: error.pos].rstrip())  # A line that was cut short is noticed on the next one.
+            raise
         except (ValueError, RecursionError) as error:
-            raise json.JSONDecodeError(str(error), text, start) from None
+            raise json.JSONDecodeError(str(error), source, start) from None
         yield row, end
 
 
-def _check_distinct(pairs: list[tuple[str, Any]]) -> None:
-    if len(dict(pairs)) < len(pairs):
-        raise ValueError(f"an object has the key {Counter(key for key, _ in pairs).most_common(1)[0][0]!r} twice")
-
-
-def _last_object_end(data: bytes) -> int:
-    text, last = data.decode(errors="surrogateescape"), 0
+def _last_row(data: bytes) -> tuple[Row, int]:
+    """The last of the leading rows that are whole, and the byte at which it ends."""
+    source, last = data.decode(errors="surrogateescape"), (Row(), 0)
     with contextlib.suppress(json.JSONDecodeError):
-        for _, end in _objects(text):
-            last = end
-    return len(text[:last].encode(errors="surrogateescape"))
+        for row in _rows(source, json.JSONDecoder()):
+            last = row
+    return last[0], len(source[: last[1]].encode(errors="surrogateescape"))
 
 
-def _rows(file: File, chunk: Chunk) -> Iterator[dict[str, Any]]:
-    text = chunk.data.decode()
+def _checked_batches(file: File, chunk: text.Chunk) -> Iterator[list[Row]]:
+    """Also refuse what Python's parser accepts: a repeated key, and an escape that is no character."""
+    if (valid := _WHOLE_CHARACTERS.match(chunk.data)) and valid.end() < len(chunk.data):
+        raise DataError(f"{file.url}, line {chunk.line_at(valid.end())}: half of a \\u pair is not text; correct it")
+    source, strict, keys = chunk.data.decode(), json.JSONDecoder(object_pairs_hook=_distinct_keys), 0
+    # Checking each object nearly doubles the cost. Flat rows need no check if they have a key for every colon.
+    flat = source.count("{") <= source.count("\n") + 1
     try:
-        yield from (row for row, _ in _objects(text, strict=True))
+        for batch in _batches(source, json.JSONDecoder() if flat else strict):
+            keys += sum(map(len, batch))
+            yield batch
+        if flat and source.count(":") > keys:
+            deque(_batches(source, strict), maxlen=0)
     except json.JSONDecodeError as error:
-        too_long = f". A row cannot be over {limits.size(ROW_BYTES)}" if len(chunk.data) > ROW_BYTES // 2 else ""
+        limit = f". A row cannot be over {limits.size(text.ROW_BYTES)}" if len(chunk.data) > text.ROW_BYTES // 2 else ""
         raise DataError(
-            f"{file.url}, line {chunk.line + count_lines(text[: error.pos].encode())}: not valid as JSON rows "
-            f"({error.msg.removesuffix(' at')}, near {text[max(error.pos - 20, 0) : error.pos + 20]!r}); correct it, "
-            f"or copy the file again if it was cut short{too_long}"
+            f"{file.url}, line {chunk.line_at(len(source[: error.pos].encode()))}: not valid as JSON rows "
+            f"({error.msg.removesuffix(' at')}, near {source[max(error.pos - 20, 0) : error.pos + 20]!r}); "
+            f"correct it, or copy the file again if it was cut short{limit}"
         ) from None
 
 
-def _frame_rows(whole: dict[str, Any]) -> list[dict[str, Any]]:
-    """The rows of a DataFrame as pandas writes it by columns, by index, split or as a table. Otherwise none."""
+def _distinct_keys(pairs: list[tuple[str, Any]]) -> Row:
+    if len(row := dict(pairs)) < len(pairs):
+        raise ValueError(f"an object has the key {Counter(key for key, _ in pairs).most_common(1)[0][0]!r} twice")
+    return row
+
+
+def _dataframe_rows(whole: Row) -> list[Row]:
+    """The rows of a DataFrame that pandas wrote by columns, by index, split or as a table. Other objects have none."""
     index: Any = None
-    rows, parts = list[dict[str, Any]](), list(whole.values())
+    rows, parts = list[Row](), list(whole.values())
     match whole:
         case {"schema": {"pandas_version": _}, "data": list(records)}:
             return records if all(isinstance(record, dict) for record in records) else []
@@ -192,11 +204,10 @@ def _frame_rows(whole: dict[str, Any]) -> list[dict[str, Any]]:
     return rows
 
 
-def _locate(surveys: list[_Survey], finding: Finding) -> str:
-    """The file and line of the first row with this finding. It is only worked out for a message."""
-    survey = next(survey for survey in surveys if finding in survey.first)
-    cut, line = survey.first[finding]
-    [(_, data)] = contents(survey.text, [cut], scanning=True)
-    text = data.decode()
-    end = next((end for row, end in _objects(text) if finding in json_types.findings([row])), 0)
-    return f"{survey.text.file.url}, line {line + count_lines(text[:end].encode())}"
+def _locate(scans: list[_FileScan], feature: Feature) -> str:
+    """The file and line of the first row with this feature, for a message."""
+    first = next(each for each in scans if feature in each.first_seen)
+    cut, line = first.first_seen[feature]
+    source = next(text.read_cuts(first.contents, [cut]))[1].decode()
+    end = next((end for row, end in _rows(source, json.JSONDecoder()) if feature in json_types.observe([[row]])), 0)
+    return f"{first.contents.file.url}, line {line + text.count_lines(source[:end].encode())}"

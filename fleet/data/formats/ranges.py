@@ -1,55 +1,44 @@
-"""A file object over chosen byte ranges of a file, which downloads a little ahead of its reader."""
+"""A file object that downloads chosen byte ranges a little ahead of its reader."""
 
 import bisect
 import io
 from collections.abc import Iterable
 from concurrent.futures import Future
-from typing import Any
 
-from fleet.data.formats.files import THREADS, File, threads
+from fleet.data.formats.files import THREADS, File, thread_pool
 from fleet.model.limits import KIB, MIB
 
-PIECE_BYTES = 4 * MIB
+REQUEST_BYTES = 4 * MIB
 _WINDOW_BYTES = 16 * MIB
 
-Span = tuple[int, int]
 
+class RangeReader(io.RawIOBase):
+    """Expects each span to be read from front to back, in any interleaving, as a Parquet file's columns are.
 
-class Ranges(io.RawIOBase):
-    """Each span is expected to be read from front to back, in any interleaving: a Parquet file's columns are.
-
-    Pieces depend on the spans alone, so that ranks which read the same block share them in the cache.
+    The requests depend on the spans alone, so that ranks which read the same block share them in the cache.
     """
 
-    def __init__(self, file: File, spans: Iterable[Span], *, scanning: bool = False) -> None:
+    def __init__(self, file: File, spans: Iterable[tuple[int, int]], *, scanning: bool = False) -> None:
         self._file, self._scanning, self._position = file, scanning, 0
-        self._fetched: dict[int, Future[bytes]] = {}
-        self._pool = threads(file.url)
-        self._pieces: list[tuple[int, int, range]] = []  # Start, stop, and the numbers of its lane's pieces.
+        self._downloads: dict[int, Future[bytes]] = {}
+        self._spans: list[range] = []  # Each range holds the offsets at which the span's requests start.
+        self._pool = thread_pool(file.url)
         wanted = sorted(spans)
-        step = min(PIECE_BYTES, max(_WINDOW_BYTES // max(len(wanted), 1), 256 * KIB))
-        lanes = _joined(wanted)
-        self._ahead = max(1, THREADS // 2 // max(len(lanes), 1))
-        for start, stop in lanes:
-            starts = range(start, stop, step if stop - start > PIECE_BYTES else PIECE_BYTES)
-            lane = range(len(self._pieces), len(self._pieces) + len(starts))
-            self._pieces += [(first, min(first + starts.step, stop), lane) for first in starts]
-        for number, (_, _, lane) in enumerate(self._pieces):
-            if number == lane.start:
-                self._fetch(number)
+        step = min(REQUEST_BYTES, max(_WINDOW_BYTES // max(len(wanted), 1), 256 * KIB))
+        for start, stop in wanted:
+            # Small neighbours share a request, even across the few bytes that some writers put between columns.
+            if self._spans and start - self._spans[-1].stop <= KIB and stop - self._spans[-1].start <= REQUEST_BYTES:
+                start = self._spans.pop().start
+            self._spans.append(range(start, stop, step if stop - start > REQUEST_BYTES else REQUEST_BYTES))
+        for span in self._spans:
+            self._download(span, span.start, 1)
 
     def read(self, size: int = -1, /) -> bytes:
-        stop = self._file.size if size < 0 else min(self._position + size, self._file.size)
-        parts = []
+        stop, parts = self._file.size if size < 0 else min(self._position + size, self._file.size), []
         while self._position < stop:
-            parts.append(self._next(stop))
+            parts.append(self._read_part(stop))
             self._position += len(parts[-1])
         return b"".join(parts)
-
-    def readinto(self, buffer: Any, /) -> int:
-        data = self.read(len(buffer))
-        buffer[: len(data)] = data
-        return len(data)
 
     def seek(self, offset: int, whence: int = 0, /) -> int:
         self._position = offset + (0, self._position, self._file.size)[whence]
@@ -64,32 +53,21 @@ class Ranges(io.RawIOBase):
     def close(self) -> None:
         if hasattr(self, "_pool"):
             self._pool.shutdown(wait=False, cancel_futures=True)
-        self._fetched.clear()
+        self._downloads.clear()
         super().close()
 
-    def _next(self, stop: int) -> bytes:
-        number = bisect.bisect_right(self._pieces, self._position, key=lambda piece: piece[0]) - 1
-        if number < 0 or self._position >= self._pieces[number][1]:
+    def _read_part(self, stop: int) -> bytes:
+        number = bisect.bisect_right(self._spans, self._position, key=lambda span: span.start) - 1
+        if number < 0 or self._position >= (span := self._spans[number]).stop:
             return self._file.read(self._position, stop, scanning=self._scanning)
-        start, _, lane = self._pieces[number]
-        if number > lane.start:
-            self._fetched.pop(number - 1, None)
-        for coming in range(number, min(number + 1 + self._ahead, lane.stop)):
-            self._fetch(coming)
-        return self._fetched[number].result()[self._position - start : stop - start]
+        start = self._position - (self._position - span.start) % span.step
+        if start > span.start:
+            self._downloads.pop(start - span.step, None)
+        self._download(span, start, 1 + max(1, THREADS // 2 // len(self._spans)))
+        return self._downloads[start].result()[self._position - start : stop - start]
 
-    def _fetch(self, number: int) -> None:
-        if number not in self._fetched:
-            start, stop, _ = self._pieces[number]
-            self._fetched[number] = self._pool.submit(self._file.read, start, stop, scanning=self._scanning)
-
-
-def _joined(spans: list[Span]) -> list[Span]:
-    """Small neighbours share a request, even across the few bytes that some writers put between columns."""
-    joined: list[Span] = []
-    for start, stop in spans:
-        if joined and start - joined[-1][1] <= KIB and stop - joined[-1][0] <= PIECE_BYTES:
-            joined[-1] = (joined[-1][0], stop)
-        else:
-            joined.append((start, stop))
-    return joined
+    def _download(self, span: range, first: int, requests: int) -> None:
+        for start in range(first, span.stop, span.step)[:requests]:
+            if start not in self._downloads:
+                stop = min(start + span.step, span.stop)
+                self._downloads[start] = self._pool.submit(self._file.read, start, stop, scanning=self._scanning)

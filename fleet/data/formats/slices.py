@@ -6,16 +6,16 @@ in vain, it decodes the block into the node's cache, and takes later slices from
 
 import bisect
 import functools
+import hashlib
 import pickle
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from types import SimpleNamespace
 from typing import NamedTuple, Protocol
 
 import pyarrow as pa
 
 from fleet.data.blocks import Block, Columns
-from fleet.data.formats.cache import cached
-from fleet.data.formats.columns import fingerprint
+from fleet.data.formats import cache
 from fleet.data.formats.files import File
 
 
@@ -25,19 +25,14 @@ class Piece(NamedTuple):
     columns: Columns
 
 
-class Sequential(Block, Protocol):
+class SequentialBlock(Block, Protocol):
     def decode(self, start: int, names: Sequence[str]) -> Iterator[Piece]:
-        """From the piece that holds row `start` to the end of the block."""
+        """Decode from the piece that holds row `start` to the end of the block."""
 
 
-@dataclass
-class _History:
-    wasted_rows: int = 0
-    cached_starts: list[int] = field(default_factory=list)
-
-
-class _EvictedError(Exception):
-    pass
+def fingerprint(*facts: object) -> str:
+    """Hash the facts for a block's identity. Their repr must be the same in every process."""
+    return hashlib.sha256(ascii(facts).encode()).hexdigest()[:32]
 
 
 def piece_bytes(usual: int, columns: int) -> int:
@@ -46,13 +41,14 @@ def piece_bytes(usual: int, columns: int) -> int:
 
 
 def read(
-    block: Sequential, file: File, start: int, stop: int, names: Sequence[str], constants: Mapping[str, pa.Scalar]
+    block: SequentialBlock, file: File, start: int, stop: int, names: Sequence[str], constants: Mapping[str, pa.Scalar]
 ) -> Iterator[Columns]:
+    """Implement `Block.read`. `constants` are the columns that have one value in all of the file's rows."""
     stop, stored = min(stop, block.rows), [name for name in names if name not in constants]
     if start >= stop:
         return
     for piece in block.decode(0, stored) if stop - start == block.rows else _pieces(block, start, stop, stored):
-        file.check()
+        file.check_unchanged()
         first, last = max(start, piece.start) - piece.start, min(stop, piece.stop) - piece.start
         yield {
             name: pa.repeat(constants[name], last - first) if name in constants else piece.columns[name][first:last]
@@ -60,18 +56,22 @@ def read(
         }
 
 
-def _pieces(block: Sequential, start: int, stop: int, names: Sequence[str]) -> Iterator[Piece]:
+def _pieces(block: SequentialBlock, start: int, stop: int, names: Sequence[str]) -> Iterator[Piece]:
     key = fingerprint("decoded", block.identity, block.size, names)  # The size decides where pieces end.
     history = _history(key)
     if history.wasted_rows > 2 * block.rows and not history.cached_starts:
-        history.cached_starts = [_store(key, piece) for piece in block.decode(0, names)]
+        starts = []
+        for piece in block.decode(0, names):
+            cache.cached(f"{key} {piece.start}", functools.partial(pickle.dumps, piece, protocol=5))
+            starts.append(piece.start)
+        history.cached_starts = starts
     if starts := history.cached_starts:
         try:
             for first in starts[bisect.bisect_right(starts, start) - 1 : bisect.bisect_left(starts, stop)]:
-                yield (piece := _load(key, first))
+                yield (piece := _load(f"{key} {first}"))
                 start = piece.stop
             return
-        except _EvictedError:
+        except KeyError:  # The cache has evicted a piece.
             history.wasted_rows, history.cached_starts = 0, []
     for piece in block.decode(start, names):
         if piece.stop >= stop:
@@ -82,19 +82,12 @@ def _pieces(block: Sequential, start: int, stop: int, names: Sequence[str]) -> I
 
 
 @functools.lru_cache(maxsize=2**16)
-def _history(key: str) -> _History:
-    return _History()
-
-
-def _store(key: str, piece: Piece) -> int:
-    cached(f"{key} {piece.start}", lambda: pickle.dumps(piece, protocol=5))
-    return piece.start
+def _history(key: str) -> SimpleNamespace:
+    return SimpleNamespace(wasted_rows=0, cached_starts=[])
 
 
 @functools.lru_cache(maxsize=2)
-def _load(key: str, start: int) -> Piece:
-    def evicted() -> bytes:
-        raise _EvictedError
-
-    piece: Piece = pickle.loads(cached(f"{key} {start}", evicted))
-    return piece
+def _load(key: str) -> Piece:
+    if (data := cache.get(key)) is None:
+        raise KeyError(key)
+    return Piece(*pickle.loads(data))

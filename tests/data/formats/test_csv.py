@@ -97,6 +97,9 @@ def test_a_file_without_a_header_does_not_lose_its_first_row_in_silence():
     ("cells", "values"),
     [
         (["007", "12"], ["007", "12"]),
+        (["+49301234", "", "4930555"], ["+49301234", "", "4930555"]),
+        (["+49301234", "-5"], [49301234, -5]),
+        (["+1", "+2"], [1, 2]),
         (["1", "9223372036854775807"], [1, 2**63 - 1]),
         (["1", "9223372036854775808"], ["1", "9223372036854775808"]),
         (["0.5", "9007199254740993"], ["0.5", "9007199254740993"]),
@@ -208,6 +211,7 @@ def test_given_types_are_used_and_checked_in_the_scan():
     [
         ({"delimiter": "\\t"}, "one ASCII character"),
         ({"decimal": ";"}, "decimal should be"),
+        ({"quoting": "yes"}, "quoting should be"),
         ({"encoding": "klingon"}, "encoding should be"),
         ({"skip_rows": -1}, "skip_rows should be"),
         ({"column_names": "abc"}, "list of names"),
@@ -352,6 +356,17 @@ def test_quotes_come_back_however_their_writer_escaped_them(dialect, small_block
     assert column(scan(file.getvalue()), "text") == TEXTS
 
 
+def test_a_backslash_that_spark_escaped_is_one_although_no_quote_shows_it():
+    texts = ["C:\\data, old", "\\\\host\\x", "plain"]
+    content = "text,n\n" + "".join(f"{as_spark_writes(each)},1\n" for each in texts)
+    path = write("out/part-00000-5d2f0c1e-8f4b-4c3a-9d57-0a1b2c3d4e5f-c000.csv", content)
+    assert column(csv.scan(path), "text") == column(scan(content, quoting="backslash"), "text") == texts
+    with pytest.warns(UserWarning, match="pairs of backslashes.*quoting='backslash'"):
+        assert column(scan(content), "text")[0] == "C:\\\\data, old"
+    assert column(csv.scan(path, quoting=True), "text")[0] == "C:\\\\data, old"
+    assert column(csv.scan(write(path, 'text,n\n"a ""b""",1\n')), "text") == ['a "b"']
+
+
 def test_backslashes_in_raw_text_are_kept():
     assert column(scan('n\tjson\n1\t{"k": "a \\"b\\""}\n'), "json") == ['{"k": "a \\"b\\""}']
 
@@ -405,10 +420,33 @@ def test_a_first_row_whose_label_recurs_is_a_sample(content):
         assert len(column(scan(content), "column_2")) == 41
 
 
-@pytest.mark.parametrize("content", ["text,spam\n" + "a,spam\nb,ham\n" * 9, "country,2019,2020\n" + "a,1,2\n" * 18])
+@pytest.mark.parametrize(
+    "content",
+    [
+        "text,spam\n" + "a,spam\nb,ham\n" * 9,
+        "country,2019,2020\n" + "a,1,2\n" * 18,
+        "city,30,7\n" + "oslo,30,7\nrome,12,3\n" * 9,
+        "branch,30,7\n" + "Oslo,41,9\n" * 18,
+        "branch,30,7\n" + "oslo,4.1,0.9\n" * 18,
+        "fruit,colour\n" + "apple,red\n" * 18,
+    ],
+    ids=lambda content: content[:24],
+)
 def test_a_header_that_only_resembles_data_stays_the_header(content):
     with pytest.warns(UserWarning, match="read as the header all the same"):
         assert len(rows(scan(content))) == 18
+
+
+@pytest.mark.parametrize("header", ["en,de", "review_body,mood_tag", "Question,Answer"])
+def test_names_above_words_are_a_header_without_a_warning(header):
+    assert len(rows(scan(f"{header}\n" + "It is late now.,Es ist schon spät.\n" * 3))) == 3
+
+
+def test_a_first_row_that_is_as_likely_a_sample_as_a_header_is_refused():
+    content = "bolts,30,7\nnuts,25,3\nnails,41,9\n"
+    with pytest.raises(DataError, match=r"line 1 looks like data.*column_names.*skip_rows=0"):
+        scan(content)
+    assert column(scan(content, skip_rows=0), "30") == [25, 41]
 
 
 def test_a_wide_table_is_examined_in_no_more_calls_to_arrow_than_a_narrow_one():
@@ -427,9 +465,14 @@ def test_a_wide_table_is_examined_in_no_more_calls_to_arrow_than_a_narrow_one():
         ("a.csv", "img_001.jpg,cat\nimg_002.jpg,dog\nimg_010.jpg,owl\n"),
         ("a.csv", "2024-01-31,rain\n2024-02-01,sun\n2024-02-02,snow\n"),
         ("a.csv", "7,ann,NA\n8,bob,1.5\n9,cy,2.5\n"),
+        ("a.csv", "Go.\tVa !\nRun!\tCours !\nI see.\tJe vois.\n"),
+        ("a.csv", "who wrote it?,Ann\nwhere is it?,Oslo\nhow old?,Old\n"),
+        ("a.csv", "thanks for the message,good\nit broke in a day,bad\nso so,fair\n"),
+        ("a.csv", "Ann,ann@a.org\nBob,bob@b.org\nCy,cy@c.org\n"),
+        ("a.csv", "pets/tom.jpg,cat\npets/rex.jpg,dog\nowl.png,owl\n"),
         ("000000_0", "ann\x01Oslo\nbob\x01Rome\ncy\x01Bern\n"),
     ],
-    ids=["file names", "dates", "a missing number", "hive"],
+    ids=["file names", "dates", "a missing number", "sentences", "questions", "reviews", "addresses", "paths", "hive"],
 )
 def test_a_first_row_that_is_written_like_the_others_is_a_sample(name, content):
     with pytest.warns(UserWarning, match="line 1 looks like data.*read as a row"):

@@ -71,7 +71,7 @@ def test_pixels_are_real_colours(content, mode, pixel):
 @pytest.mark.parametrize("content", [b"", b"<html>", encoded(Image.effect_noise((64, 64), 50))[:900]], ids=len)
 def test_a_damaged_image_passes_the_scan_and_is_named_when_decoded(content):
     assert images.scan(write("bad.png", content))[0].rows == 1
-    with pytest.raises(DataError, match=r"cannot decode the image .*bad.png"):
+    with pytest.raises(DataError, match=r"cannot decode the image .*bad.png|bad.png is a web page"):
         decode("bad.png")
 
 

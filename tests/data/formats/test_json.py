@@ -87,9 +87,11 @@ def test_the_path_can_be_a_column():
         ('{"a": 1}\n' * 20 + '{"a": "cut', "line 21: not valid"),
         ('[\n{"a": 1},\n{"a": oops},\n{"a": 3}]', "line 3: not valid"),
         ('[{"a": 1},\n{"a": 2},', "line 2: the array never ends"),
+        ('{"a": 1}\n{"a": [1\n2]}\n{"a": 3}\n', "line [23]: not valid"),
         ("[1, 2]", "line 1: .*each row should be an object"),
         ('{"a": 1}\nnull\n', "line 2: .*each row should be an object"),
         ('{"a": 1}\n{"a": 1} null\n', "line 2: .*each row should be an object"),
+        ('{"a": 1}\n{"a": {"b": 1, "b": 2}}\n', "line 2: .*the key 'b' twice"),
         ('{"a": 1}\n{"a": 1, "a": 2}\n', "line 2: .*the key 'a' twice"),
         ("".join(f'{{"doc{n}": 1}}\n' for n in range(1100)), "most keys are in only a few rows"),
         ('{"a": 1}\n{"a": "\\ud800"}\n', "line 2: half of a"),
@@ -187,3 +189,13 @@ def test_a_wide_table_is_typed_as_a_narrow_one_is():
 def test_a_shard_of_one_line_is_not_taken_for_a_dataframe():
     row = {"scores": {"0": 0.5, "1": 0.25}}
     assert rows(json.scan([write(f"{name}.jsonl", as_lines([row])) for name in "ab"])) == [row, row]
+
+
+def test_short_lines_are_parsed_many_at_a_time_and_other_rows_among_them_are_kept():
+    table = [{"n": number, "s": "\U0001f600\\ud800"} for number in range(5000)]
+    content = as_lines(table[:2500]) + standard_json.dumps(table[2500], indent=1) + as_lines(table[2501:])
+    assert rows(scan(content)) == table
+    decoder = standard_json.JSONDecoder
+    with mock.patch.object(decoder, "raw_decode", autospec=True, side_effect=decoder.raw_decode) as parse:
+        assert rows(scan(as_lines(table))) == table
+    assert parse.call_count < 50

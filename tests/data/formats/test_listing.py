@@ -1,14 +1,15 @@
+import json
 import os
 from pathlib import Path
 
 import pytest
 
 from fleet.data.formats import parquet
-from fleet.data.formats.listing import Kind, find
+from fleet.data.formats.listing import FileFormat, find
 from fleet.model.errors import DataError
 from tests.data.formats.reading import upload, write
 
-CSV = Kind("CSV", ("csv",))
+CSV = FileFormat("CSV", ("csv",))
 DATA = ["B.CSV", "_mine.csv", "a.csv", "odd[1]/x*.csv", "sub/deep/c.csv.gz", "sub/part-00000"]
 CLUTTER = [
     *("_SUCCESS", "_metadata", ".hidden.csv", ".git/x.csv", "a.csv.crc", "__MACOSX/a.csv", "Thumbs.db"),
@@ -134,4 +135,29 @@ def test_a_table_that_keeps_deleted_rows_is_refused_unless_its_files_are_named(r
     for path in ("", "/t", f"/t/{folder}", "/t/**/*.parquet"):
         with pytest.raises(DataError, match=f"/t is a table of {kind}"):
             parquet.scan(lake + path)
-    assert len(find([f"{lake}/t/{folder}/a.parquet", f"{lake}/plain"], Kind("Parquet", ("parquet",)), None)) == 2
+    assert len(find([f"{lake}/t/{folder}/a.parquet", f"{lake}/plain"], FileFormat("Parquet", ("parquet",)), None)) == 2
+
+
+@pytest.mark.parametrize("remote", [False, True])
+@pytest.mark.parametrize("extension", ["csv", "parquet"])
+def test_only_the_files_that_a_spark_stream_committed_are_read(request, remote, extension):
+    s3 = request.getfixturevalue("s3") if remote else None
+    sink = s3.prefix() if remote else os.path.abspath("sink")
+
+    def put(name, content=b"x"):
+        return upload(s3, f"{sink}/{name}", content) if remote else write(f"{sink}/{name}", content)
+
+    def log(name, *numbers):
+        records = [{"path": f"hdfs://elsewhere/day=1/part-{n}.{extension}", "action": "add"} for n in numbers]
+        put(f"_spark_metadata/{name}", "\n".join(["v1", *map(json.dumps, records)]).encode())
+
+    parts = [put(f"day=1/part-{number}.{extension}") for number in range(5)]
+    log("8", 0)
+    log("9.compact", 1, 2)
+    log("10", 3)
+    log(".11.tmp", 4)
+    for path in ("", "/day=1", f"/*/*.{extension}"):
+        assert [file.url for file, _ in find(sink + path, FileFormat("any", (extension,)), None)] == parts[1:4]
+    log("12", 4)
+    with pytest.raises(DataError, match="record of batch 11 is missing"):
+        find(sink, FileFormat("any", (extension,)), None)

@@ -166,3 +166,16 @@ def test_a_named_pandas_index_is_a_column_even_if_it_is_stored_as_a_range():
     assert rows(parquet.scan("*.parquet")) == [{"x": n % 5, "id": each} for n, each in enumerate(ids)]
     assert column(parquet.scan("*.parquet", columns=["id"]), "id") == ids
     assert rows(parquet.scan("a.parquet", columns=["x"])) == [{"x": n} for n in range(5)]
+
+
+def test_pandas_periods_are_the_times_at_which_they_start(monkeypatch):
+    periods = {name: pandas.PeriodIndex(["2024-05-15", None], freq=name) for name in ("M", "Q-MAR", "W", "h")}
+    pandas.DataFrame(periods, pandas.period_range("1969", periods=2, freq="Y", name="Y")).to_parquet("a.parquet")
+    starts = [datetime(2024, 5, 1), datetime(2024, 4, 1), datetime(2024, 5, 13), datetime(2024, 5, 15)]
+    assert rows(parquet.scan("a.parquet")) == [
+        {**dict(zip(periods, starts, strict=True)), "Y": datetime(1969, 1, 1)},
+        {**dict.fromkeys(periods), "Y": datetime(1970, 1, 1)},
+    ]
+    monkeypatch.setitem(sys.modules, "pandas", None)
+    with pytest.raises(DataError, match=r"a.parquet has a column of pandas Periods.*install pandas"):
+        parquet.scan("a.parquet")

@@ -70,7 +70,7 @@ def test_a_rank_downloads_only_its_part_of_a_csv(s3, downloads, monkeypatch):
 
 
 def test_a_huge_row_group_gives_rows_long_before_it_is_downloaded(s3, downloads, monkeypatch):
-    monkeypatch.setattr(ranges, "PIECE_BYTES", 128 * KIB)
+    monkeypatch.setattr(ranges, "REQUEST_BYTES", 128 * KIB)
     monkeypatch.setattr(parquet, "_PIECE_ROWS", 4096)
     content = parquet_bytes(200_000, data_page_size=16 * KIB)
     [block] = parquet.scan(upload(s3, f"{s3.prefix()}/a.parquet", content))
@@ -82,7 +82,7 @@ def test_a_huge_row_group_gives_rows_long_before_it_is_downloaded(s3, downloads,
 
 
 def test_ranges_are_fetched_side_by_side(s3_server, proxy, monkeypatch):
-    monkeypatch.setattr(ranges, "PIECE_BYTES", 10 * KIB)
+    monkeypatch.setattr(ranges, "REQUEST_BYTES", 10 * KIB)
     [block] = parquet.scan(upload(s3_server, f"{s3_server.prefix()}/a.parquet", parquet_bytes(1000)))
     part(block, 0, 1, ["a"])
     together = threading.Barrier(3, timeout=20)
@@ -114,7 +114,7 @@ def test_a_new_version_is_never_served_from_the_cache_of_the_old(s3):
 
 
 def test_a_job_waits_out_an_outage_but_a_scan_does_not(s3_server, proxy, monkeypatch):
-    monkeypatch.setattr("fleet.data.formats.files._QUICK_S", 0)
+    monkeypatch.setattr("fleet.data.formats.files._SCAN_RETRY_S", 0)
     monkeypatch.setenv("FLEET_JOB_ID", "job")
     blocks = csv.scan(url := upload(s3_server, f"{s3_server.prefix()}/a.csv", NUMBERS))
     proxy.rule = lambda *_: 503 if proxy.refused < 2 else None

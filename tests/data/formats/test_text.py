@@ -80,7 +80,6 @@ def test_partition_folders_become_columns(scan, extension, content):
         ('<?xml version="1.0"?>\n<Error><Code>AccessDenied</Code></Error>', "a web page or XML"),
         ("Entry not found", "a server's error"),
         (zipped(b"<workbook/>"), "a zip archive or an Excel workbook"),
-        (gzip.compress(b"x,y\n1,2\n"), "compressed; end its name with .gz"),
         (b"\xff\xff\xff\xff\x78\0\0\0", "in a binary format"),
     ],
     ids=lambda value: repr(value)[:16] if isinstance(value, str) else "",
@@ -89,3 +88,9 @@ def test_a_file_that_is_no_table_is_refused_by_name(content, what):
     for scan in (csv.scan, json.scan, parquet.scan):
         with pytest.raises(DataError, match=f"train is {what}"):
             scan(write("train", content))
+
+
+@both_formats
+def test_a_compressed_file_without_its_extension_is_told_to_have_one(scan, extension, content):
+    with pytest.raises(DataError, match=r"not UTF-8 text.*needs its extension"):
+        scan(write(f"a.{extension}", gzip.compress(content)))
