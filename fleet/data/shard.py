@@ -8,13 +8,14 @@ from collections.abc import Generator, Iterator, Mapping
 from dataclasses import asdict, replace
 from typing import Any, Literal
 
-from fleet.data import activity, ending
+from fleet.data import ending
 from fleet.data.activity import Habits, Loop
 from fleet.data.blocks import Columns
 from fleet.data.iterator import DataIterator, Finish, Options
 from fleet.data.position import Deal, Position
 from fleet.data.skipping import SkipDetector
 from fleet.model.errors import DataError
+from fleet.system import activity
 from fleet.system.step_timer import WATCH
 
 Role = Literal["training", "evaluation", "unknown"]
@@ -85,6 +86,11 @@ class Shard(DataIterator):
         deals, taken = state["deals"], self._position.deals[-1].taken if self._position.deals else 0
         left = self._begun and (self._pass is None or self._left_at == (habits.site, taken))
         keeps_place = exact is None and self._keeps_place(habits)
+        if keeps_place and self._loop and self._latest and self._loop.saves_ahead() and (stopping or not left):
+            # The batches that the loop has fetched ahead are given again.
+            position = copy.deepcopy(self._latest[0])
+            position.deals[-1].taken = self._loop.rows_taken[-1 - (self._loop.unused_batches() or 0)]
+            return state | notes | asdict(position)
         if keeps_place and self._begun and (stopping or not left):
             return state | notes
         ended = self._latest[0] if self._latest and keeps_place and self._role != "evaluation" else None
@@ -102,9 +108,9 @@ class Shard(DataIterator):
         if exact is None:
             if self._position.deals and self._saved.fetches_ahead:
                 raise DataError(
-                    f"{self._seat.name} was saved in mid-epoch while a thread of the script fetched ahead, so there is "
-                    "no telling which batches had been used; pass DataConfig(exact_resume=False) to start that epoch "
-                    "again (with prefetch_batches in place of the thread, later saves resume exactly)"
+                    f"{self._seat.name} was saved in mid-epoch while the script fetched batches ahead, and there is no "
+                    "telling which had been used; pass DataConfig(exact_resume=False) to start that epoch again (with "
+                    "prefetch_batches in place of the script's own fetching, later saves resume exactly)"
                 )
             self._may_skip, self._idle_sites = bool(self._position.deals), dict(bookmark.get("idle_sites", {}))
             if deals := bookmark.get("previous"):
@@ -126,6 +132,10 @@ class Shard(DataIterator):
     def _iterate(self, options: Options, finish: Finish) -> Generator[Any, None, None]:
         saved = self._saved if self._position.deals and not self._begun else None
         loop = Loop(self._seat.messages, saved)
+        if options.by_row or not options.may_be_skipped:  # Such loops take several at once, and use all of them.
+            loop.known_lookahead = 0
+        elif self._loop and self._loop.site == loop.site:
+            loop.known_lookahead = self._loop.lookahead()
         if self._may_skip and saved and loop.site != saved.site and loop.site in self._idle_sites:
             yield from self._aside(self._idle_sites[loop.site])._run(options, finish)
             return
@@ -136,12 +146,11 @@ class Shard(DataIterator):
         batches = self._resume(options, finish, loop, saved) if may_skip and saved else self._run(options, finish)
         try:
             with self._surroundings(options):
-                for batch in itertools.islice(batches, 1):
-                    loop.takes_first_batch()
-                    yield batch
-                    del batch
-                    loop.asks_for_second_batch()
+                while loop.needs_observing() and (fetched := list(itertools.islice(batches, 1))):
+                    # No name may hold the batch, so that the skip detector sees whether the loop does.
+                    yield loop.observe(fetched.pop(), self._latest[0].deals[-1].taken if self._latest else 0)
                 yield from batches
+                loop.end()
         finally:
             batches.close()
             if self._loop is loop and self._latest:
@@ -159,26 +168,24 @@ class Shard(DataIterator):
         """The rest of the interrupted epoch or, if the loop turns out to skip batches itself, the whole of it."""
         place = self._position
         had = max(deal.taken for deal in place.deals) // options.batch_size
-        detector, handed = SkipDetector(self._seat.name, loop, saved, self._seat.ranks), 0
-        with contextlib.closing(self._rest(options, finish, loop)) as batches:
-            # Two unused batches are surer than one, but a loop that skips only one must get its second.
-            for batch in itertools.islice(batches, min(max(had, 1), 2) if options.may_be_skipped else 0):
-                yield detector.watch(batch)
-                handed += 1
-                if detector.has_used_a_batch():
-                    break
-            if not handed or detector.has_used_a_batch() or not detector.is_skipping():
+        detector = SkipDetector(self._seat.name, loop, saved, self._seat.ranks)
+        with contextlib.closing(self._rest(options, finish, loop, saved)) as batches:
+            handed = (yield from detector.probe(batches, had)) if options.may_be_skipped else 0
+            if not handed:
                 yield from batches
                 return
+        loop.skips, loop.known_lookahead = True, saved.lookahead
         self._move_to(Position(place.seed, place.epoch))
         same_ranks = [deal for deal in place.deals[:1] if deal.shares == self._shares]
         whole = self._deal(options, replace(place, deals=same_ranks))
         self._position.deals.append(replace(whole, taken=handed * options.batch_size))
-        yield from self._run(options, finish)
+        with contextlib.closing(self._run(options, finish)) as batches:
+            yield from detector.confirm(batches)
 
-    def _rest(self, options: Options, finish: Finish, loop: Loop) -> Generator[Any, None, None]:
+    def _rest(self, options: Options, finish: Finish, loop: Loop, saved: Habits) -> Generator[Any, None, None]:
         yield from self._run(options, finish)
-        if not loop.is_for_statement and not self._handed():
+        expects_the_end = loop.is_for_statement or (saved.lookahead and not loop.needs_a_batch)
+        if not expects_the_end and not self._handed():
             yield from self._run(options, finish)  # The epoch had ended, and `next` would raise StopIteration.
 
     def _habits(self) -> Habits:

@@ -185,8 +185,29 @@ def in_pairs(batches, done):
         yield from [first, *itertools.islice(batches, 1)]
 
 
+def reading(batches, done):
+    for number, batch in enumerate(batches):
+        assert len(batch["id"])
+        if number < done:
+            continue
+        yield batch
+
+
+def ahead(depth, prepare=lambda batch: batch):
+    def fetch(batches, done):
+        batches = map(prepare, batches)
+        waiting = list(itertools.islice(batches, depth))
+        for batch in batches:
+            waiting.append(batch)
+            yield waiting.pop(0)
+        yield from waiting
+
+    return fetch
+
+
 def interrupted(skip, stop, *, model=False, every=0, exact=None, **options):
     """The rows that a loop works on in two epochs of 6 batches, with a restart after `stop` batches of the first."""
+    WATCH.steps = 0
     rows, weight = [], torch.ones(1, requires_grad=True)
 
     def attempt(saved, done):
@@ -198,9 +219,11 @@ def interrupted(skip, stop, *, model=False, every=0, exact=None, **options):
                 )
                 if model:
                     weight * 2
-                if len(rows) == 2 * stop and not saved:
-                    return rank.save()
-                rank.reports += every
+                    step()
+                stops = len(rows) == 2 * stop and not saved
+                place = rank.save() if stops or every else None
+                if stops:
+                    return place
         return None
 
     attempt(attempt(None, 0), stop)
@@ -225,6 +248,44 @@ def test_a_loop_may_read_the_batches_that_it_skips_or_collect_several_before_it_
     assert interrupted(in_pairs, 2, model=True) == interrupted(in_pairs, 4) == EXPECTED
 
 
+@pytest.mark.parametrize("stop", range(1, 7))
+def test_a_loop_without_gradients_may_read_the_batches_that_it_skips(stop):
+    assert interrupted(reading, stop) == EXPECTED
+    assert interrupted(reading, stop, batch_format="pyarrow") == EXPECTED
+
+
+def test_a_filter_is_not_taken_for_skipping():
+    def without_middle(batches, _):
+        for batch in batches:
+            if batch["id"][0] in EXPECTED[6:10]:
+                continue
+            yield batch
+
+    def quiet(batches, _):
+        for number, batch in enumerate(batches):
+            yield batch
+            if number != 99:
+                continue
+            print(number)
+
+    assert interrupted(without_middle, 3)[:8] == EXPECTED[:6] + EXPECTED[10:12]
+    assert interrupted(quiet, 2) == EXPECTED
+
+
+@pytest.mark.parametrize(("depth", "stop"), [*((1, stop) for stop in range(1, 7)), (2, 3), (2, 4), (2, 5)])
+def test_batches_that_a_loop_has_fetched_ahead_are_given_again(depth, stop):
+    assert stop == 6 or interrupted(ahead(depth), stop) == EXPECTED
+    assert interrupted(ahead(depth), stop, model=True, every=1) == EXPECTED
+    if stop > 2:  # This one copies each batch as it comes, so only the rhythm of its work shows how far ahead it is.
+        assert interrupted(ahead(depth, dict), stop, model=True, every=1) == EXPECTED
+        assert interrupted(ahead(depth, dict), stop, every=1) == EXPECTED
+
+
+def test_a_save_before_the_loop_has_shown_how_far_it_fetches_ahead_is_refused():
+    with pytest.raises(DataError, match="the script fetched batches ahead"):
+        interrupted(ahead(1, dict), 1, model=True)
+
+
 def test_a_loop_that_shows_nothing_is_asked_to_say_whether_it_skips():
     with pytest.raises(DataError, match=r"exact_resume=False\) if it does"):
         interrupted(never, 2, batch_format="pyarrow")
@@ -239,7 +300,7 @@ def test_a_place_that_the_scripts_own_thread_had_fetched_ahead_to_is_refused():
         thread.submit(list, itertools.islice(batches, 3)).result()
         in_mid_epoch = rank.save()
         thread.submit(list, batches).result()
-    with pytest.raises(DataError, match="a thread of the script fetched ahead"):
+    with pytest.raises(DataError, match="the script fetched batches ahead"):
         Rank(data.range(12), saved=in_mid_epoch)
     assert flat(Rank(data.range(12), saved=in_mid_epoch, exact=False).epoch(2)) == list(range(12))
     assert flat(Rank(data.range(12), saved=rank.save()).epoch(2)) == list(range(12))

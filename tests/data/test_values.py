@@ -2,8 +2,6 @@
 
 import datetime
 import pickle
-import subprocess
-import sys
 
 import numpy
 import pandas
@@ -13,6 +11,7 @@ import torch
 
 from fleet import data
 from fleet.data import DataError
+from tests.data.helpers import run_without_pandas
 
 NANOS = 1_700_000_000_123_456_789
 TIME, VIEW = pyarrow.timestamp("ns"), pyarrow.string_view()
@@ -118,12 +117,6 @@ def test_ragged_and_nested_numbers_and_times_become_tensors():
 
 def test_nanosecond_times_need_no_pandas():
     program = f"""
-import sys
-class NoPandas:
-    def find_spec(self, name, *_):
-        if name == "pandas":
-            raise ModuleNotFoundError(name)
-sys.meta_path.insert(0, NoPandas())
 import numpy, pyarrow as pa
 from fleet import data
 
@@ -144,5 +137,4 @@ for dataset in (rows, rows.map(lambda row: row), rows.filter(lambda row: True)):
     assert dataset.take_batch()["at"][0] == dataset.take_batch()["nested"][0]["all"][0] == at
     assert dataset.select_columns("at").take_batch(batch_format="pyarrow")["at"] == table["at"]
 """
-    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
+    run_without_pandas(program)

@@ -14,7 +14,7 @@ import transformers
 from fleet import train
 from fleet.train import lightning
 from fleet.train.huggingface.transformers import FleetTrainReportCallback
-from tests.integrations.frameworks import _nodes, finish, kill_at, nodes, submit, weights  # noqa: F401
+from tests.integrations.frameworks import _nodes, finish, kill_at, logged, nodes, submit, weights  # noqa: F401
 from tests.integrations.test_transformers import PRELOAD, program, tiny
 
 BEST_IS_FIRST = {
@@ -96,31 +96,51 @@ def test_lightnings_epoch_metrics_cover_the_whole_of_a_resumed_epoch(tmp_path):
         assert history == [{"mean": 3, "least": 0, "total": 21}] * 3
 
 
-def test_a_prepared_loader_gives_lightning_each_validation_sample_once(nodes):
+def test_lightning_counts_each_validation_and_test_sample_once(nodes):
     job = submit(
         """
-        import lightning.pytorch as pl
+        import lightning.pytorch as pl, torchmetrics
+        from torch.utils.data import DataLoader, DistributedSampler
         from fleet.train.lightning import FleetTrainReportCallback
         from fleet.train.torch import prepare_data_loader
 
         class Module(pl.LightningModule):
+            on_step = False
+
             def training_step(self, batch, _):
                 return self.weight.sum()
 
             def validation_step(self, batch, _):
                 self.log("mean", batch.mean(), sync_dist=True)
+                if self.on_step:
+                    self.log("latest", batch.mean(), sync_dist=True, on_step=True)
+                self.total.update(batch)
+                self.log("total", self.total)
+
+            test_step = validation_step
 
             def configure_optimizers(self):
                 return torch.optim.SGD(self.parameters())
 
-        module, data = Module(), torch.utils.data.DataLoader(torch.arange(5.0), 2)
-        module.weight = torch.nn.Parameter(torch.ones(1))
+        module, five = Module(), torch.arange(1.0, 6.0)
+        module.weight, module.total = torch.nn.Parameter(torch.ones(1)), torchmetrics.SumMetric()
         trainer = pl.Trainer(max_epochs=2, callbacks=[FleetTrainReportCallback()], logger=False)
-        trainer.fit(module, data, prepare_data_loader(data))
+        trainer.fit(module, DataLoader(five, 2), DataLoader(five))
+        for module.on_step in (False, True):
+            for loader in (
+                *(DataLoader(five, size) for size in (1, 2, 3)),
+                DataLoader(five, 2, sampler=DistributedSampler(five)),
+                DataLoader(five, 2, sampler=[4, 3, 2, 1, 0]),
+                prepare_data_loader(DataLoader(five)),
+                DataLoader(five[2:3]),
+            ):
+                (scores,) = trainer.test(module, loader, verbose=False)
+                train.log({"tested": [scores["mean"], scores["total"]]})
         """,
         preload=["fleet.train.lightning"],
     )
-    assert [each["mean"] for each in finish(job).result().metrics_history] == [2, 2]
+    assert [(each["mean"], each["total"]) for each in finish(job).result().metrics_history] == [(3, 15)] * 2
+    assert logged(job, "tested") == [*[[3, 15]] * 6, [3, 3]] * 2
 
 
 @pytest.mark.parametrize("saves", [[4, 3], [12]], ids=["twice", "finished"])

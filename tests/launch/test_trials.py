@@ -73,8 +73,10 @@ def test_weights_and_metrics_are_the_same_at_any_world_size(cluster):
             def __init__(self, context):
                 super().__init__(context)
                 self.ids = context.wrap_reducer(sorted, "ids", for_training=False)
+                self.trained = context.wrap_reducer(sum, "trained", for_validation=False)
 
             def train_batch(self, batch, epoch_idx, batch_idx):
+                self.trained.update(len(batch[2]))
                 train.log({"at": [batch_idx, epoch_idx]})
                 return super().train_batch(batch, epoch_idx, batch_idx)
 
@@ -92,6 +94,7 @@ def test_weights_and_metrics_are_the_same_at_any_world_size(cluster):
     alone, together = reported(one)[-1], reported(three)[-1]
     assert (together.pop("ids"), alone.pop("ids")) == ([*range(15)],) * 2
     assert together == pytest.approx(alone, abs=1e-12)
+    assert together["train/trained"] == 3 * 22
     assert (together["count"], together["top"], together["low"], together["epochs"]) == (15, 14, 0, 3)
     for rank in range(3):
         seen = [row["at"] for row in reported(three, rank) if "at" in row]

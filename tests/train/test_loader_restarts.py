@@ -87,6 +87,20 @@ def test_a_script_that_starts_its_data_later_is_not_skipped_twice(make, tmp_path
     assert resumed == calm
 
 
+def test_a_script_without_gradients_may_read_the_batches_that_it_skips(tmp_path):
+    def loop():
+        seen = load_state(seen=[])["seen"]
+        for index, batch in enumerate(prepare_data_loader(DataLoader(range(5)))):
+            sample = batch.item()
+            if index < len(seen):
+                continue
+            seen.append(sample)
+            save_state({}, seen=seen)
+        return seen
+
+    assert restarted(loop, 2, tmp_path) == ([*range(5)],) * 2
+
+
 @pytest.mark.parametrize("steps", [3, 4])
 def test_a_script_that_counts_only_steps_loses_no_epoch(steps, tmp_path):
     def loop():

@@ -41,7 +41,7 @@ def epochs_of(make_loader, epochs=(None, None), world_size=2):
 
 
 def test_an_ordered_loader_is_dealt_out_evenly():
-    assert epochs_of(lambda: DataLoader(range(5), 2)) == [([0, 2, 3], [1, 4])] * 2
+    assert epochs_of(lambda: DataLoader(range(5), 2)) == [([0, 2, 4], [1, 3])] * 2
 
 
 def test_a_shuffling_loader_covers_the_data_once_in_a_new_order_each_epoch():

@@ -1,6 +1,7 @@
 """Data that does not divide evenly: evaluation sees each sample once, and training never hangs."""
 
 import collections
+import contextlib
 import itertools
 import os
 import random
@@ -194,6 +195,65 @@ def test_real_ranks_train_and_evaluate_in_turn_at_any_size(cluster):
     assert run(loop, 3) == (60, 21)
 
 
+def gathered(tensor):
+    """All ranks' rows in turn, which is the dataset's order with any padding at the end."""
+    parts = [torch.empty_like(tensor) for _ in range(dist.get_world_size())]
+    dist.all_gather(parts, tensor)
+    return torch.stack(parts, 1).flatten().tolist()
+
+
+def gathered_by_batch(loader):
+    seen = []
+    for batch in loader:
+        seen += gathered(batch)
+    return seen
+
+
+def gathered_at_end(loader):
+    own = torch.cat(list(loader))
+    dist.all_gather_into_tensor(whole := own.new_empty(dist.get_world_size() * len(own)), own)
+    return whole.view(dist.get_world_size(), -1).T.flatten().tolist()
+
+
+def scored_with(judge, loader):
+    """Nothing but the model that it runs shows that this loop is an evaluation."""
+    batches = []
+    for batch in loader:
+        with torch.no_grad():
+            judge(inputs(batch))
+        batches.append(batch)
+    return sorted(itertools.chain(*everyones(flat(batches))))
+
+
+def test_loops_that_collect_gather_or_run_another_model_get_what_they_need(cluster):
+    def loop():
+        def loader(samples, batch_size=1, **options):
+            return prepare_data_loader(DataLoader(range(samples), batch_size, **options))
+
+        early = list(loader(7))
+        model, average = prepare_model(with_buffers()), with_buffers().eval()
+        assert {*joined(fit(model, early))} == {*range(7)}
+        for samples in (1, 4, 7, 10):
+            assert {*joined(fit(model, list(loader(samples))))} == {*range(samples)}
+            assert {*joined(fit(model, [batch for batch in loader(samples)]))} == {*range(samples)}  # noqa: C416
+            for shuffle in (False, True):
+                assert scored_with(average, loader(samples, shuffle=shuffle)) == [*range(samples)]
+        assert scored_with(average, loader(20, 2, shuffle=True)) == [*range(20)]
+
+        with torch.no_grad():
+            for samples, batch_size in itertools.product(range(1, 15), (1, 2, 3)):
+                assert gathered_by_batch(loader(samples, batch_size))[:samples] == [*range(samples)]
+                if samples > 3:
+                    assert gathered_at_end(loader(samples, batch_size))[:samples] == [*range(samples)]
+
+        collected = list(loader(7))
+        model.eval()
+        with pytest.raises(RuntimeError, match="count a sample twice") if rank() else contextlib.nullcontext():
+            torch.cat(collected)
+
+    run(loop, 3)
+
+
 @pytest.mark.parametrize("samples", [1, 3])
 def test_an_evaluation_that_needs_a_rank_with_no_samples_is_refused(cluster, samples):
     def loop():
@@ -305,6 +365,30 @@ class NoisyByRank(Noisy):
         return self.samples[dist.get_rank() :: 2]
 
 
+class NoisyAndLogs(Noisy):
+    def own(self):
+        if dist.get_rank() == 0:
+            print("reading")
+        print(f"this is rank {dist.get_rank()}")
+        return self.samples
+
+
+class SeededByRank(Stream):
+    def __iter__(self):
+        rank = dist.get_rank()
+        noise = random.Random(rank)
+        return ((at, sample + noise.random() / 2) for at, sample in enumerate(self.samples))
+
+
+class GivenASeed(Stream):
+    def __init__(self, samples, seed):
+        self.samples, self.seed = samples, seed
+
+    def __iter__(self):
+        noise = random.Random(self.seed)
+        return ((noise.randrange(99), str(sample)) for sample in self.samples)
+
+
 class ByProcess(Stream):
     """Nothing in it shows that it differs by rank, as with files on each node's own disk."""
 
@@ -355,6 +439,10 @@ def test_every_kind_of_stream_and_sampler_gives_each_sample_once(cluster):
             "noisy, in a worker": DataLoader(Noisy(range(9)), 2, collate_fn=last_fields, num_workers=1),
             "noisy, given its share": DataLoader(Noisy(range(rank(), 9, 2)), 2, collate_fn=last_fields),
             "noisy, asks for its rank": DataLoader(NoisyByRank(range(9)), 2, collate_fn=last_fields),
+            "noisy, logs its rank": DataLoader(NoisyAndLogs(range(9)), 2, collate_fn=last_fields),
+            "seeds with its rank": DataLoader(SeededByRank(range(9)), 2, collate_fn=last_fields),
+            "given its rank as a seed": DataLoader(GivenASeed(range(9), rank()), 2, collate_fn=last_fields),
+            "own, with a seed": DataLoader(SeededByRank(range(rank(), 9, 2)), 2, collate_fn=last_fields),
             "own, with a counter": DataLoader(ByProcess(None), 2, collate_fn=last_fields),
             "one sample": DataLoader(Stream(range(1)), 2),
             "strided sampler": DataLoader(range(9), 2, sampler=Strided()),

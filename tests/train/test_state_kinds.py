@@ -234,6 +234,21 @@ def lone_parameters():
     return {"model": Scale(), "weight": Scale.weight, "optimizer": torch.optim.Adam([Scale.weight], 0.05)}
 
 
+def copied_parameter_in_a_plain_object():
+    class Scale:
+        def __init__(self, weight):
+            self.weight = weight
+
+        def state_dict(self):
+            return {"saved": self.weight.detach().clone()}
+
+        def load_state_dict(self, state):
+            self.weight.data.copy_(state["saved"])
+
+    state = lone_parameters()
+    return {**state, "weight": Scale(state["weight"]), "optimizer": torch.optim.SGD([state["weight"]])}
+
+
 def grid():
     return dist.init_device_mesh("cpu", [2, dist.get_world_size() // 2], mesh_dim_names=("across", "within"))
 
@@ -275,7 +290,7 @@ RESHARDED += [counting, wrapped, replicas_in_a_plain_object, optimizer_in_a_plai
 RESHARDED_IN_A_GROUP = [wrapped_and_sharded, sharded_in_a_plain_object, zero]
 SAME_SIZE_ONLY = [zero_in_a_plain_object, wrapped_zero, experts, experts_of_different_shapes, lone_parameters]
 SAME_SIZE_ONLY += [sharded_experts, flattened_experts, experts_in_a_plain_object, copied_experts_in_a_plain_object]
-SAME_SIZE_ONLY += [experts_optimizer_in_a_plain_object]
+SAME_SIZE_ONLY += [experts_optimizer_in_a_plain_object, copied_parameter_in_a_plain_object]
 CASES = [*RESHARDED, *RESHARDED_IN_A_GROUP, *SAME_SIZE_ONLY, drifting_replicas, stages]
 
 

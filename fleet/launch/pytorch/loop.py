@@ -123,7 +123,13 @@ class Loop:
                 batch, records, weight = next(self._batches)
                 context._begin_batch(weight / size if average else weight, last_of_group=left == 1)
                 given = context.to_device(batch) if context._moves_batches else batch
-                self._outputs.append((_scalars(train_batch(given, epoch, position.batches)), records))
+                if records:
+                    output = train_batch(given, epoch, position.batches)
+                else:  # The batch repeats a record, only so that this rank takes part in the step.
+                    shared = [self._trial, context, *context.models, *context.optimizers]
+                    with reducers.updates_discarded(context._reducers["training"], shared):
+                        output = train_batch(given, epoch, position.batches)
+                self._outputs.append((_scalars(output), records))
                 position.batches += 1
                 if left == 1:
                     context._end_group()

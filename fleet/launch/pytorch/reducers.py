@@ -1,12 +1,15 @@
 """From each rank's metrics for each batch to one value, which does not depend on how the records were shared out."""
 
+import contextlib
+import copy
 import enum
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy
 import torch
+from torch.utils._pytree import tree_leaves
 
 from fleet.launch.pytorch.peers import Peers
 from fleet.model.metrics import flatten
@@ -58,6 +61,25 @@ class Collecting(MetricReducer):
 Custom = list[tuple[str | None, MetricReducer]]
 Weighed = tuple[Mapping[str, Any], int]
 """A batch's metrics, and how many records it held."""
+
+
+@contextlib.contextmanager
+def updates_discarded(custom: Custom, shared: Iterable[object]) -> Iterator[None]:
+    """For a while, each reducer works on a copy of its attributes. The objects in `shared` are not copied."""
+    originals = [(reducer, dict(vars(reducer))) for _, reducer in custom]
+    memo = {id(each): each for each in (*shared, *(reducer for reducer, _ in originals))}
+    for reducer, attributes in originals:
+        for name, value in attributes.items():
+            # deepcopy refuses a tensor that is part of a graph.
+            memo |= {id(t): t.detach().clone() for t in tree_leaves(value) if isinstance(t, torch.Tensor)}
+            with contextlib.suppress(TypeError):  # A lock or an open file, which holds no metric.
+                vars(reducer)[name] = copy.deepcopy(value, memo)
+    try:
+        yield
+    finally:
+        for reducer, attributes in originals:
+            vars(reducer).clear()
+            vars(reducer).update(attributes)
 
 
 @dataclass

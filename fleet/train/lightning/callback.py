@@ -64,14 +64,6 @@ class FleetTrainReportCallback(Callback):
         if self._fit:
             self._fit.start()
 
-    def on_validation_batch_end(
-        self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
-    ) -> None:
-        if job_context():
-            totals.count_exactly(trainer)
-
-    on_test_batch_end = on_validation_batch_end
-
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
         if self._fit:
             self._fit.close()

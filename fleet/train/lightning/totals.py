@@ -19,8 +19,8 @@ def save(trainer: Any, folder: Path) -> None:
     results = trainer.fit_loop.epoch_loop._results
     logged = {key: each for key, each in results.items() if each.is_tensor and each.meta.on_epoch}
     sums = {
-        "logged": {key: _state(each) for key, each in logged.items() if not each.has_reset},
-        "modules": {name: _state(each) for name, each in _metrics(trainer).items() if each._update_count},
+        "logged": {key: state_of(each) for key, each in logged.items() if not each.has_reset},
+        "modules": {name: state_of(each) for name, each in metrics_of(trainer).items() if each._update_count},
     }
     if any(sums.values()):
         torch.save({"version": _VERSION, **sums}, _file(trainer, folder))
@@ -39,37 +39,30 @@ def read(trainer: Any, folder: Path) -> dict[str, Any] | None:
 
 def restored(trainer: Any, sums: dict[str, Any]) -> AbstractContextManager[None]:
     """A logged value has no total until the module first logs it, so that is when it gets its saved one."""
-    for name, metric in _metrics(trainer).items():
-        _set_state(metric, sums["modules"].get(name, {}))
+    for name, metric in metrics_of(trainer).items():
+        set_state(metric, sums["modules"].get(name, {}))
     results = trainer.fit_loop.epoch_loop._results
 
     @functools.wraps(update := results.update_metrics)
     def update_from_saved(key: str, value: Any, batch_size: int) -> None:
         if key in sums["logged"]:
-            _set_state(results[key], sums["logged"].pop(key))
+            set_state(results[key], sums["logged"].pop(key))
             results[key].to(value.device)
         update(key, value, batch_size)
 
     return replaced(results, "update_metrics", torch.compiler.disable(update_from_saved))
 
 
-def count_exactly(trainer: Any) -> None:
-    """Lightning averages the ranks' numbers of samples as integers, which skews a mean when those numbers differ."""
-    for each in trainer._results.values():
-        if each.is_tensor and each.meta.is_mean_reduction:
-            each.cumulated_batch_size = each.cumulated_batch_size.to(each.value.dtype)
-
-
-def _metrics(trainer: Any) -> dict[str, Any]:
+def metrics_of(trainer: Any) -> dict[str, Any]:
     modules = trainer.lightning_module.named_modules()
     return {name: module for name, module in modules if isinstance(module, torchmetrics.Metric)}
 
 
-def _state(metric: Any) -> dict[str, Any]:
+def state_of(metric: Any) -> dict[str, Any]:
     return {name: getattr(metric, name) for name in (*metric._defaults, "_update_count")}
 
 
-def _set_state(metric: Any, state: dict[str, Any]) -> None:
+def set_state(metric: Any, state: dict[str, Any]) -> None:
     for name, value in state.items():
         setattr(metric, name, value)
 

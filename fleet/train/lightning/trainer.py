@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 from fleet.train.context import TrainContext
 from fleet.train.lightning.callback import FleetTrainReportCallback, check_ranks
+from fleet.train.lightning.evaluation import ExactEvaluation
 from fleet.train.lightning.packages import PACKAGES, package_of
 from fleet.train.lightning.strategies import FleetDDPStrategy, Placed, job_context
 
@@ -47,6 +48,8 @@ def _adapt(package: Any) -> None:
         if isinstance(options.get("strategy"), Placed):
             options["strategy"] = options["strategy"]._for_package(package)
         construct(self, *args, **options)
+        if (ours or isinstance(self.strategy, Placed)) and job_context() and self.world_size > 1:
+            self.callbacks.insert(0, ExactEvaluation(self))
 
     package.Trainer.__init__ = construct_for_job
 

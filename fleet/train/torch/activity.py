@@ -13,13 +13,15 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch._C._autograd import _get_sequence_nr
 from torch._compile import _disable_dynamo
 from torch.distributed import _composable_state
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils._pytree import tree_leaves
 
-from fleet.system import devices
+from fleet.system import devices, torch_internals
+from fleet.system.activity import Counters, in_for_statement
 from fleet.system.step_timer import WATCH
+from fleet.system.torch_internals import collectives
 from fleet.train import session
 
 _wrappers: weakref.WeakValueDictionary[int, torch.nn.Module] = weakref.WeakValueDictionary()
@@ -43,32 +45,15 @@ def parallel_models() -> list[Any]:
     return [model for model in found if model not in inner]
 
 
-def collectives() -> int:
-    """How many collective operations this rank has started, in all of its process groups."""
-    return sum(map(_sequence_number, dist.distributed_c10d._world.pg_map))
-
-
 def world_collectives() -> int:
-    """How many were in the default group. Ranks that are at the same point of a program have the same number."""
-    return _sequence_number(dist.group.WORLD)
-
-
-def _sequence_number(group: Any) -> int:
-    try:
-        return int(group._get_sequence_number_for_group())
-    except RuntimeError:  # Only gloo, NCCL, UCC and XCCL count them.
-        return 0
+    """How many collectives were in the default group. Ranks at the same point of a program have the same number."""
+    return torch_internals.collectives_in(dist.group.WORLD)
 
 
 def store(prefix: str = "") -> Any:
     """The key-value store of the default group. Unlike a collective, writing to it waits for no other rank."""
     c10d: Any = dist.distributed_c10d
     return c10d.PrefixStore(f"fleet/loaders/{prefix}", c10d._get_default_store())
-
-
-def work_done() -> tuple[int, int]:
-    """A value that changes with each optimizer step and each operation that autograd records."""
-    return WATCH.steps, _get_sequence_nr()
 
 
 def set_up_to_train() -> bool:
@@ -112,26 +97,38 @@ class Activity:
     """What the loop has done during one pass over a loader."""
 
     def __init__(self) -> None:
-        self._steps = WATCH.steps
-        self._at_start = self._at_batch = collectives()
-        self._had_batch = False
+        self._at_start = self._at_batch = Counters.now()
+        self.batches = 0
+        """How many batches the loop has been handed."""
+        self.is_short = False
+        """The pass has so few batches that the first must show what the loop does."""
+        self.needs_filler = False
+        """A framework that runs the loop has said that every rank must have the next batch."""
         self.calls: list[Call] = []
         """The forward passes since the loop was handed its last batch, while they are being recorded."""
+        self._first_tensors: list[weakref.ref[torch.Tensor]] = []
+        self._ran_model = False
+        self._model_hook: Any = None
 
     def has_stepped(self) -> bool:
-        return WATCH.steps != self._steps
+        return WATCH.steps != self._at_start.steps
 
     @property
     def communicated(self) -> bool:
-        return collectives() != self._at_start
+        return collectives() != self._at_start.collectives
 
     @property
     def collectives_in_batch(self) -> int:
-        return collectives() - self._at_batch
+        return collectives() - self._at_batch.collectives
 
     @property
     def with_gradients(self) -> bool:
         return any(call.with_gradients for call in self.calls) if self.calls else torch.is_grad_enabled()
+
+    def has_shown_evaluation(self) -> bool:
+        """Whether the loop has had batches and built no graph, although it has no reason to skip any."""
+        built_no_graph = Counters.now().gradient_work == self._at_start.gradient_work
+        return self.batches > 0 and built_no_graph and (self._ran_model or not _may_be_skipping())
 
     def record(self) -> None:
         for model in parallel_models():
@@ -143,27 +140,46 @@ class Activity:
     def stop_recording(self) -> None:
         _recording.discard(self)
         self.calls = []
+        self._watch_for_any_model(False)
 
-    def begin_batch(self) -> None:
-        self._had_batch = True
+    def begin_batch(self, batch: Any = None) -> None:
+        self.batches += 1
         if self not in _recording:
             return
         if self.has_stepped():
             self.stop_recording()
-        self.calls, self._at_batch = [], collectives()
+            return
+        if self.batches == 1:
+            self._first_tensors = [weakref.ref(leaf) for leaf in tree_leaves(batch) if isinstance(leaf, torch.Tensor)]
+        now = Counters.now()
+        # A hook on every module makes torch.compile start over, so it is kept for loops that have shown nothing else.
+        shown = self.calls or now.gradient_work != self._at_batch.gradient_work
+        unclear = self.is_short or (self.batches > 1 and not shown)
+        self._watch_for_any_model(unclear and torch.is_grad_enabled() and not self._ran_model)
+        self.calls, self._at_batch = [], now
 
     def may_be_training(self) -> bool:
         if self.has_stepped():
             return True
         if not self.with_gradients:
             return False
-        if not self.calls:
-            # A batch that needed no other rank shows an evaluation, as of a moving average, unless it was skipped.
-            undecided = not self._had_batch or _may_be_skipping()
-            in_training_mode = any(getattr(model, "module", model).training for model in parallel_models())
-            return self.collectives_in_batch > 0 or (undecided and in_training_mode)
-        # A collective outside the forward passes is then most likely that of a backward pass.
-        return any(call.model.training for call in self.calls) or not self.is_repeatable()
+        if self.calls:
+            # A collective outside the forward passes is then most likely that of a backward pass.
+            return any(call.model.training for call in self.calls) or not self.is_repeatable()
+        if self._ran_model:  # It is not a parallel model: a moving average, or the module inside DDP.
+            return self.collectives_in_batch > 0 and Counters.now().gradient_work != self._at_batch.gradient_work
+        undecided = not self.batches or _may_be_skipping()
+        return self.collectives_in_batch > 0 or (undecided and _has_model_in_training_mode())
+
+    def collects_batches(self) -> bool:
+        """Whether the loop runs no model and keeps its batches, as `list(loader)` does. It may train on them later."""
+        if self.calls or self._ran_model or set_up_to_evaluate() or not dist.is_initialized():
+            return False
+        if not in_for_statement():
+            return True
+        if self.batches == 1:  # The loop's variable still holds the only batch, whether or not a list does.
+            return _has_model_in_training_mode()
+        return any(tensor() is not None for tensor in self._first_tensors)
 
     def is_repeatable(self) -> bool:
         """Whether the last batch's collectives were all inside forward passes, so that `repeat` makes them again."""
@@ -172,7 +188,7 @@ class Activity:
     def needs_every_rank(self) -> bool:
         """Whether the next batch will hold a collective. Without gradients, DDP's is only in its first forward pass."""
         local = all(isinstance(call.model, DistributedDataParallel) and not call.with_gradients for call in self.calls)
-        return self.collectives_in_batch > 0 and not (local and self.is_repeatable())
+        return self.collectives_in_batch > 0 and not (local and self.batches == 1 and self.is_repeatable())
 
     def repeat(self) -> None:
         """Take part in the other ranks' next forward passes, as FSDP needs, and throw the outputs away."""
@@ -181,6 +197,21 @@ class Activity:
             self.begin_batch()
         for call in calls:
             call.repeat()
+
+    def _watch_for_any_model(self, wanted: bool) -> None:
+        if wanted and not self._model_hook:
+            self._model_hook = torch.nn.modules.module.register_module_forward_pre_hook(self._note_model)
+        elif self._model_hook and not wanted:
+            self._model_hook.remove()
+            self._model_hook = None
+
+    def _note_model(self, module: torch.nn.Module, _args: object) -> None:
+        # A dataset's transform is a module too, but has no parameters.
+        self._ran_model = self._ran_model or torch.compiler.is_compiling() or any(True for _ in module.parameters())
+
+
+def _has_model_in_training_mode() -> bool:
+    return any(getattr(model, "module", model).training for model in parallel_models())
 
 
 def _may_be_skipping() -> bool:

@@ -12,15 +12,17 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_leaves
 from torch.utils.data import IterableDataset
 
 from fleet.model.errors import FormatError
+from fleet.system.activity import ContinueDetector, Counters, call_site, calling_frames
 from fleet.system.step_timer import WATCH
 from fleet.train.session import RankSession
 from fleet.train.torch import activity
-from fleet.train.torch.comparison import call_site, calling_frames, fingerprint
+from fleet.train.torch.comparison import CALL_SITE_DEPTH, fingerprint
 from fleet.train.torch.passes import Pass, Passes
+from fleet.train.torch.read_detection import watch_reads
 
 _FILE, _VERSION = ".fleet-loaders.pt", 1
 
@@ -110,7 +112,7 @@ class Bookmark:
             "script_epoch": loop.script_epoch,
             "opening": loop.opening,
             "works_on_each_batch": loop.works_on_each_batch(),
-            "can_be_watched": loop.has_tensors and not loop.has_stepped(),
+            "can_be_watched": loop.has_tensors and not (loop.has_stepped() or loop.may_fetch_ahead),
         }
 
     def _note_site(self) -> None:
@@ -165,14 +167,14 @@ class _Loop:
     """What the script has done in one pass."""
 
     def __init__(self) -> None:
-        self.site = call_site()
+        self.site = call_site(CALL_SITE_DEPTH)
         epochs = (frame.f_locals.get("epoch") for frame in calling_frames()[:3])
         self.script_epoch = next((epoch for epoch in epochs if type(epoch) is int), None)
         """Without `set_epoch`, only the script's variable says if it means to finish the saved epoch or start anew."""
         self.evaluates = activity.set_up_to_evaluate()
         self.opening: str | None = None
-        self.has_begun = self.has_tensors = self.ended = False
-        self.at_first_batch = activity.work_done()
+        self.has_begun = self.has_tensors = self.may_fetch_ahead = self.ended = False
+        self.at_first_batch = Counters.now().gradient_work
         self.worked: bool | None = None
         self._steps, self._steps_at_end = WATCH.steps, 0
 
@@ -184,7 +186,7 @@ class _Loop:
 
     def works_on_each_batch(self) -> bool:
         """Whether it ran a model with gradients on its first batch, before it asked for the second."""
-        return activity.work_done() != self.at_first_batch if self.worked is None else self.worked
+        return Counters.now().gradient_work != self.at_first_batch if self.worked is None else self.worked
 
 
 class _Resumed:
@@ -192,39 +194,22 @@ class _Resumed:
 
     def __init__(self, state: dict[str, Any], by_work: bool, same_epoch: bool) -> None:
         self.state, self.same_epoch, self._by_work = state, same_epoch, by_work
-        self._reads: list[bool] = []
+        self._read = False
+        self._guard = ContinueDetector()
 
     def watch(self, batch: Any) -> Any:
         if self._by_work:
             return batch
-        return tree_map_only(torch.Tensor, lambda tensor: _Watched.of(tensor, self._reads), batch)
+        self._guard.__enter__()
+        weakref.finalize(self, self._guard.__exit__)  # The loop may never ask for a second batch.
+        return watch_reads(batch, self._note_read)
 
     def is_skipping(self, loop: _Loop) -> bool:
-        return activity.work_done() == loop.at_first_batch and not self._reads
+        self._guard.__exit__()
+        return Counters.now().gradient_work == loop.at_first_batch and (self._guard.continued or not self._read)
 
-
-class _Watched(torch.Tensor):
-    """A tensor that notes when it is read, for a loop that runs no model with gradients."""
-
-    _reads: list[bool]
-
-    @classmethod
-    def of(cls, tensor: torch.Tensor, reads: list[bool]) -> torch.Tensor:
-        watched = tensor.as_subclass(cls)
-        watched._reads = reads
-        return watched
-
-    @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        reads = next(leaf._reads for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, cls))
-        with torch._C.DisableTorchFunctionSubclass():
-            args, kwargs = tree_map_only(cls, lambda tensor: tensor.as_subclass(torch.Tensor), (args, kwargs or {}))
-            result = func(*args, **kwargs)
-        if func.__name__ in ("to", "cuda"):  # A loop may move a batch before it decides to skip it.
-            return cls.of(result, reads)
-        if func.__name__ not in ("__get__", "__len__", "size"):
-            reads.append(True)
-        return result
+    def _note_read(self) -> None:
+        self._read = True
 
 
 class Followed:
@@ -233,7 +218,7 @@ class Followed:
     def __init__(self, passes: Passes, loop: _Loop, resumed: _Resumed | None) -> None:
         self._passes, self._loop, self._resumed = passes, loop, resumed
         self._pass: Pass = passes.begin()
-        self._asked = 0
+        self._asked, self._first_site = 0, ""
 
     def __iter__(self) -> "Followed":
         return self
@@ -264,12 +249,14 @@ class Followed:
             loop.opening = fingerprint(self._passes.opening(batch))
         loop.has_tensors = any(type(leaf) is torch.Tensor for leaf in tree_leaves(batch))
         batch = resumed.watch(batch) if resumed else batch
-        loop.has_begun, loop.at_first_batch = True, activity.work_done()
+        self._first_site = call_site()
+        loop.has_begun, loop.at_first_batch = True, Counters.now().gradient_work
         return batch
 
     def _second(self) -> Any:
         loop, resumed = self._loop, self._resumed
         loop.worked = loop.works_on_each_batch()
+        loop.may_fetch_ahead = resumed is None and call_site() != self._first_site
         if resumed and resumed.is_skipping(loop):
             self._pass.close()
             self._passes.load_place({**resumed.state, "taken": 0, "repeats": 0})

@@ -6,27 +6,27 @@ as it runs. So the first and the last rank publish fingerprints of their first i
 
 import collections
 import hashlib
-import inspect
-import itertools
 import json
 import pickle
 import re
 import time
-import traceback
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
-from types import FrameType
 from typing import Any, Literal, cast
 
 import torch
 import torch.distributed as dist
 
+from fleet.system.activity import call_site
 from fleet.train import session
 from fleet.train.link import Link
 from fleet.train.torch import activity
 
 Verdict = Literal["same", "reordered", "different", "alone", "unexplained"]
 """With "unexplained", the items differ although they come from datasets that are alike."""
+
+CALL_SITE_DEPTH = 2
+"""How many frames name a loader's line. One helper often builds or iterates all of a program's loaders."""
 
 _MOST_ITEMS, _MOST_BYTES, _MOST_FIELDS = 256, 64 << 20, 32
 _ALONE_AFTER_S = 60.0
@@ -44,7 +44,8 @@ class Preview:
     fields: dict[str, list[str]] = field(default_factory=dict, compare=False)
     """For each field of the items, its values: see `_summary`."""
     is_cut_short: bool = field(default=False, compare=False)
-    origin: str | None = field(default=None, compare=False)
+    origin: Sequence[str] | None = field(default=None, compare=False)
+    """See `origins.Origin`."""
 
     @classmethod
     def of(cls, items: Iterable[Any], length: int | None, keep: list[Any] | None = None) -> "Preview":
@@ -74,7 +75,7 @@ class Preview:
             return "different"
         if distinct and overlap:
             return "reordered"
-        return "unexplained" if self.origin and self.origin == other.origin else "different"
+        return "unexplained" if self.origin and other.origin and self.origin[0] == other.origin[0] else "different"
 
     def fields_unlike(self, other: "Preview") -> set[str]:
         count = min(len(self.fingerprints), len(other.fingerprints))
@@ -82,23 +83,12 @@ class Preview:
         return {name for name in names if self.fields.get(name, [])[:count] != other.fields.get(name, [])[:count]}
 
 
-def explain(differing: set[str], once: Preview, again: Preview) -> Verdict:
-    """Why these fields differ between ranks, judged by two reads on one rank. Noise differs between those too."""
-    noisy = once.fields_unlike(again)
-    steady = {name: values for name, values in once.fields.items() if name not in noisy and len(set(values)) > 1}
-    if not noisy or differing & steady.keys():
-        return "different"
-    # Whole numbers or text that change beside a mere counter may be new samples, as from an outside queue.
-    blurred = all(value.startswith("~") for name in noisy for value in once.fields.get(name, [""]))
-    identified = any(blurred or not _is_counter(values) for values in steady.values())
-    if identified and differing <= noisy:
-        return "same"
-    # With no end in sight, it is a stream that draws samples or takes them from a queue, and each rank has its own.
-    return "different" if once.length is None and once.is_cut_short else "unexplained"
-
-
 def _is_counter(values: list[str]) -> bool:
     return all(map(str.isdecimal, values)) and sorted(values, key=int) == values
+
+
+def _is_periodic(values: list[str]) -> bool:
+    return any(values[period:] == values[:-period] for period in range(1, len(values) // 2 + 1))
 
 
 def _fields(item: Any, name: str = "") -> Iterator[tuple[str, Any]]:
@@ -126,10 +116,11 @@ class Comparison:
 
     def __init__(self, kind: type, rank: int, world_size: int, preview: Callable[[], Preview]) -> None:
         self._rank, self._last = rank, world_size - 1
-        self._by_line, self._by_order = _next_key(call_site()), _next_key(kind.__name__)
+        self._by_line, self._by_order = _next_key(call_site(CALL_SITE_DEPTH)), _next_key(kind.__name__)
         self._in_store = dist.is_initialized()
-        self.differing: set[str] = set()
+        self._differing: set[str] = set()
         """The fields in which the two ranks' items differ, once there is a verdict."""
+        self._seeds_differ = False
         if self._in_store and rank == self._last:
             activity.store().set(f"{self._by_line}/begun", "")
         text = json.dumps(asdict(preview()))  # On every rank, so that whatever reading does, it does to all alike.
@@ -156,6 +147,23 @@ class Comparison:
                 "call fleet.train.collective.barrier() after prepare_data_loader"
             )
         return "alone" if alone else verdict
+
+    def explain(self, once: Preview, again: Preview) -> Verdict:
+        """Why the ranks' items differ, judged by two reads on this rank. Unseeded noise differs between those too."""
+        unseeded = once.fields_unlike(again)
+        noisy = unseeded | self._differing if self._seeds_differ else unseeded
+        if not noisy or any(len(set(once.fields.get(name, ()))) > 1 for name in self._differing - noisy):
+            return "different"
+        # Made-up samples often have labels that go round, which say nothing about where the other fields came from.
+        steady = [values for name, values in once.fields.items() if name not in noisy and len(set(values)) > 1]
+        steady = [values for values in steady if not (self._seeds_differ and _is_periodic(values))]
+        # Whole numbers or text that change beside a mere counter may be new samples, as from an outside queue.
+        blurred = all(value.startswith("~") for name in noisy for value in once.fields.get(name, [""]))
+        if self._differing <= noisy and any(blurred or not _is_counter(values) for values in steady):
+            return "same"
+        # A stream with a seed of its own draws its own samples. So does one with no end in sight, or it has a queue.
+        draws_its_own = self._seeds_differ or (once.length is None and once.is_cut_short)
+        return "different" if draws_its_own else "unexplained"
 
     def agree(self, verdict: Verdict) -> Verdict:
         """The first rank to reach a verdict of its own decides for all."""
@@ -188,7 +196,7 @@ class Comparison:
 
     def _compare(self, texts: Iterable[str | bytes]) -> Verdict:
         first, last = (Preview(**json.loads(text)) for text in texts)
-        self.differing = first.fields_unlike(last)
+        self._differing, self._seeds_differ = first.fields_unlike(last), first.origin != last.origin
         return first.compare(last)
 
 
@@ -201,23 +209,6 @@ def _link() -> Link:
     current = session.current()
     assert current
     return current.link
-
-
-def call_site() -> str:
-    """Names the line of the user's program that is running, alike on every rank and in every attempt."""
-    # Two frames, since one helper often builds or iterates all of a program's loaders.
-    return ",".join(f"{frame.f_code.co_name}:{frame.f_lineno}" for frame in calling_frames()[:2])
-
-
-def calling_frames() -> list[FrameType]:
-    """The program's own frames, from the innermost out to its training function or its script."""
-
-    def is_ours(frame: FrameType) -> bool:
-        package = str(frame.f_globals.get("__package__")).partition(".")[0]
-        return package in ("fleet", "workers") or frame.f_globals.get("__name__") == "runpy"
-
-    frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
-    return list(itertools.takewhile(lambda frame: not is_ours(frame), itertools.dropwhile(is_ours, frames)))
 
 
 def fingerprint(item: Any) -> str:

@@ -24,6 +24,7 @@ from torch.utils.data import (
 )
 
 from fleet.train.torch import activity, rng
+from fleet.train.torch.activity import Activity
 
 _CPU = torch.device("cpu")
 _DRAWN_AT_ONCE = 256
@@ -92,8 +93,10 @@ class Order:
         self.for_workers = False
         self.offers_filler = True
         """The pass can tell a filler from the other batches, and withhold it."""
-        self.has_stepped: Callable[[], bool] = bool
-        """Whether an optimizer has stepped in the current pass."""
+        self.loop: Activity | None = None
+        """What the loop has done in the current pass."""
+        self.gathers: Callable[[], bool] = bool
+        """Whether the loop is expected to `all_gather` each batch."""
         self.has_own_share: Callable[[], bool] | None = None
         """Says whether the user's sampler gives each rank its share already. It waits for other ranks."""
         self.ragged: Ragged | None = None
@@ -102,7 +105,11 @@ class Order:
 
     def __getstate__(self) -> dict[str, Any]:
         self.settle()
-        return {**vars(self), "has_stepped": bool}
+        return {**vars(self), "loop": None, "gathers": bool}
+
+    def has_stepped(self) -> bool:
+        """Whether an optimizer has stepped in the current pass."""
+        return self.loop is not None and self.loop.has_stepped()
 
     def settle(self) -> None:
         """Put off until the loader is used, so that preparing it waits for nobody."""
@@ -155,13 +162,17 @@ class Order:
     @property
     def step(self) -> int:
         """How far along the order one batch on every rank goes."""
-        return (self._batch_size or 1) * self.shares
+        return self.batch_size * self.shares
 
     def after(self, place: Place) -> int:
         """How far along the order the ranks are after their next batch."""
         if self._early_end and self._early_end[0] is place and place.taken < self._early_end[1]:
             return min(place.taken + self.step, self._early_end[1])
         return place.taken + self.step
+
+    @property
+    def batch_size(self) -> int:
+        return self._batch_size or 1
 
     def samples(self, start: int = 0) -> int:
         """How many fall to this rank from `start` on. Before a pass has shown otherwise, that includes padding."""
@@ -171,10 +182,21 @@ class Order:
         full, extra = divmod(self._samples(start, "keep" if self._sat_out else self._tail), self._batch_size or 1)
         return full + (extra > 0 and not self._drop_last)
 
-    def may_need_filler(self) -> bool:
-        if self._tail != "auto" or (self._can_lend() and isinstance(self.source, Sized)):
+    def may_be_uneven(self) -> bool:
+        if self._tail != "auto":
             return False
         return not isinstance(self.source, Sized) or (self._length() - self.start) % self.shares > 0
+
+    def may_need_filler(self) -> bool:
+        """For a pass that may be uneven: whether recutting its last batches may still leave a rank without one."""
+        return not (self._can_lend() and isinstance(self.source, Sized) and self._length() - self.start > self.shares)
+
+    def is_short(self) -> bool:
+        return isinstance(self.source, Sized) and self.batches(self.start) <= 2
+
+    def was_recut(self, place: Place) -> bool:
+        """Whether the last two batches of the pass at `place` are cut otherwise than a DistributedSampler's."""
+        return self._early_end is not None and self._early_end[0] is place
 
     def sat_out(self, sat_out: bool) -> None:
         """Note whether this rank's filler was withheld."""
@@ -254,12 +276,12 @@ class Order:
         """Without padding, the last round but one lends samples to the last, so that every rank still has a batch."""
         step, shares, least = self.step, self.shares, self._batch_size or 1 if self._drop_last else 1
         if padding and place.padded is None:
-            place.padded = self.has_stepped() or (self.shuffle and activity.set_up_to_train())
+            place.padded = self.has_stepped() or self._looks_like_training()
         if place.padded:
             left, padding = left + padding, []
         self._unpadded = bool(padding)
         while left:
-            size = len(left) - shares if padding and len(left) > step and self._can_lend() else step
+            size = step - shares if padding and len(left) > step and self._can_lend() else step
             if size < step:
                 self._early_end = place, position + size
             own, filled = left[self.rank : size : shares], (left + padding)[self.rank : size : shares]
@@ -274,7 +296,13 @@ class Order:
             position, left = position + size, left[size:]
 
     def _can_lend(self) -> bool:
-        return (self._batch_size or 1) > 1 and not self._drop_last
+        return self.batch_size > 1 and not self._drop_last and not self.gathers()
+
+    def _looks_like_training(self) -> bool:
+        """For a pass that reaches its end before any step. Batches of one sample can wait to be judged by the loop."""
+        can_wait = self.batch_size == 1 and self.offers_filler
+        evaluates = self.loop is not None and self.loop.has_shown_evaluation()
+        return self.shuffle and not (can_wait or evaluates) and activity.set_up_to_train()
 
     def _batch(self, indices: list[Any]) -> Any:
         return indices[0] if self._batch_size is None else indices

@@ -16,7 +16,7 @@ import torch.distributed as dist
 from torch.utils.data import DataLoader, IterableDataset
 
 from fleet.model.errors import FormatError
-from fleet.train.torch import rng
+from fleet.train.torch import gathers, rng
 from fleet.train.torch.activity import Activity
 from fleet.train.torch.order import OPENING, Order, Place, draw
 from fleet.train.torch.repeats import own_batches_again
@@ -70,9 +70,10 @@ class Passes:
     def begin(self) -> "Pass":
         self.order.settle()
         place = self.order.begin()
-        loop = Activity()
-        self.order.has_stepped = loop.has_stepped
+        loop = self.order.loop = Activity()
         self.order.start = place.taken if self._skips else 0
+        if self._skips and self.order.shares > 1 and self.order.may_be_uneven():
+            self.order.gathers = gathers.Expectation(loop, self.order.batch_size)
         self.order.for_workers = self._loader.num_workers > 0
         if place.own is not None:
             self._may_be_spent = place.spent or place.noise is None
@@ -99,13 +100,13 @@ class Passes:
         except Exception:
             self._count_batch(place)  # A loop that carries on gets the batch after it.
             raise
-        batch = tail.resolve(own)
+        batch = tail.resolve(self._finished(own))
         if self.agreement and self.length is None and not self.agreement.all_have(batch is not END):
             batch = END
         if batch is not END:
             if own is not END:
                 self._count_batch(place)
-            return self.finish(batch) if self.finish else batch
+            return self._finished(batch) if own is END else batch
         self._ran_out = own is END
         if self.order.place is place:
             self.order.place = Place(self.order.epoch)
@@ -221,7 +222,7 @@ class Passes:
             batch = next(self._open(place), None)
         if before is not None:
             self.dataset.load_state_dict(before)
-        return self.finish(batch) if self.finish else batch
+        return self._finished(batch)
 
     def dataset_length(self) -> int | None:
         return length_of(self.dataset)
@@ -236,6 +237,9 @@ class Passes:
             return {"by": "dataset", "ranks": self._world_size, **divided}
         workers = {"num_workers": loader.num_workers} if self._stream or self._stateful else {}
         return {"by": "batch", "ranks": self._world_size, "batch_size": loader.batch_size, **workers, **divided}
+
+    def _finished(self, batch: Any) -> Any:
+        return self.finish(batch) if self.finish and batch is not END else batch
 
     def _count_batch(self, place: Place) -> None:
         place.taken = self.order.after(place) if self._skips else place.taken + 1

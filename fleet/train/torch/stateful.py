@@ -3,7 +3,7 @@
 import functools
 import gc
 import types
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Literal
 
 import torch
@@ -43,7 +43,7 @@ def take(name: str, things: Mapping[str, Any], writer: shards.Writer) -> Any:
         case "optimizer":
             return optimizers.take(name, things, writer)
         case "parameter":
-            state = thing.detach()
+            return writer.outline(name, thing.detach(), lambda *_: _role_of(thing, _replicated(things.values())))
         case "generator":
             state = thing.get_state()
         case "object":
@@ -60,26 +60,44 @@ def take(name: str, things: Mapping[str, Any], writer: shards.Writer) -> Any:
 def _roles_in(thing: object, things: Mapping[str, Any]) -> Callable[[shards.Trail, torch.Tensor], shards.Role]:
     """Parameters and optimizer state have the roles that they would have if their holders were passed directly."""
     held = list(_held_by(thing))
-    models = [each for each in (*held, *things.values()) if isinstance(each, torch.nn.Module)]
-    replicated = set().union(*map(modules.replicated_parameters, models))
+    replicated = _replicated([*held, *things.values()])
+    bare = [each for each in held if isinstance(each, torch.nn.Parameter) and shards.is_dense(each)]
     roles: dict[object, shards.Role] = {}
     for holder in held:
         if isinstance(holder, torch.nn.Module):
             for path, parameter in modules.parameters(holder):
                 if shards.is_dense(parameter):
-                    roles[parameter.data_ptr()] = "replica" if id(parameter) in replicated else "weight"
+                    roles[parameter.data_ptr()] = _role_of(parameter, replicated)
                     if id(parameter) not in replicated:  # A state may have copies, as on the CPU.
                         roles[path, parameter.size()] = "weight"
-        else:
+        elif isinstance(holder, Optimizer):
             for parameter, state in getattr(holder, "state", {}).items():
                 for tensor in filter(shards.is_dense, state.values() if isinstance(state, dict) else ()):
                     same = id(parameter) in replicated and tensor.size() in (parameter.size(), ())
                     roles[tensor.data_ptr()] = "replica" if same else "weight"
     roles.pop(0, None)  # The address of every empty tensor.
-    return lambda trail, tensor: roles.get(tensor.data_ptr()) or roles.get((*trail[-1:], tensor.size()), "own")
+
+    def role_of(trail: shards.Trail, tensor: torch.Tensor) -> shards.Role:
+        if role := roles.get(tensor.data_ptr()) or roles.get((*trail[-1:], tensor.size())):
+            return role
+        # A parameter that is in no module has no name to know a copy of it by.
+        alike = (each for each in bare if each.size() == tensor.size() and tensor.is_floating_point())
+        original = next((each for each in alike if torch.equal(each.detach().to(tensor), tensor)), None)
+        return "own" if original is None else _role_of(original, replicated)
+
+    return role_of
 
 
-def _held_by(thing: object) -> Iterator[torch.nn.Module | Optimizer]:
+def _replicated(things: Iterable[object]) -> set[int]:
+    """The ids of the parameters that DDP keeps the same on all ranks."""
+    return set().union(*(modules.replicated_parameters(each) for each in things if isinstance(each, torch.nn.Module)))
+
+
+def _role_of(parameter: torch.Tensor, replicated: set[int]) -> shards.Role:
+    return "replica" if id(parameter) in replicated else "weight"
+
+
+def _held_by(thing: object) -> Iterator[torch.nn.Module | Optimizer | torch.nn.Parameter]:
     level, seen = [thing], {id(thing)}
     for _ in range(_DEEPEST):
         members, level = gc.get_referents(*level), []
@@ -88,7 +106,7 @@ def _held_by(thing: object) -> Iterator[torch.nn.Module | Optimizer]:
             if id(member) in seen or issubclass(kind, type | types.ModuleType | types.FunctionType):
                 continue
             seen.add(id(member))
-            if issubclass(kind, torch.nn.Module | Optimizer):
+            if issubclass(kind, torch.nn.Module | Optimizer | torch.nn.Parameter):
                 yield member
             elif len(level) < _WIDEST and not (kind in (list, tuple, dict) and len(member) > _WIDEST):
                 level.append(member)

@@ -18,7 +18,7 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset, IterDataPipe, get_worker_info
 
 from fleet.train.torch import activity, rng
-from fleet.train.torch.comparison import Comparison, Preview, explain
+from fleet.train.torch.comparison import Comparison, Preview
 from fleet.train.torch.origins import origin_of
 
 _QUEUES = (queue.Queue, queue.SimpleQueue, multiprocessing.queues.Queue, multiprocessing.queues.SimpleQueue)
@@ -34,7 +34,7 @@ class Division:
         """The preview's samples and the rest of their iterator, since a stream may not be able to start again."""
         self._attributes: dict[str, Any] = {}
         self._divided: bool | None = None
-        self._loader, origin = loader, origin_of(loader.dataset)
+        self._loader, origin = loader, origin_of(loader.dataset, rank)
         self._comparison = Comparison(
             type(loader.dataset), rank, world_size, lambda: replace(self._preview(), origin=origin)
         )
@@ -55,7 +55,7 @@ class Division:
         if self._divided is None:
             verdict = self._comparison.verdict()
             if verdict == "unexplained":
-                verdict = self._comparison.agree(explain(self._comparison.differing, self._preview(), self._preview()))
+                verdict = self._comparison.agree(self._comparison.explain(self._preview(), self._preview()))
                 self._begun = None
             if verdict == "unexplained":
                 raise ValueError(

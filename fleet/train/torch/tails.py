@@ -17,9 +17,12 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from fleet.train.torch import activity
+from fleet.system.activity import Counters
+from fleet.train import session
+from fleet.train.torch import activity, gathers
 from fleet.train.torch.activity import Activity
 from fleet.train.torch.order import Order, Place
+from fleet.train.torch.read_detection import watch_reads
 
 END = object()
 """Stands for the batch after a rank's last."""
@@ -48,70 +51,117 @@ class SharedTail(Tail):
     def __init__(self, order: Order, place: Place, loop: Activity) -> None:
         super().__init__()
         self._order, self._place, self._loop = order, place, loop
-        self._first = True
-        self._bypassing = False
+        self._bypassing = self._needs_no_other_rank = False
         self.callback(loop.stop_recording)
-        if not place.padded and order.may_need_filler():
+        self._may_be_uneven = not place.padded and order.may_be_uneven()
+        if self._may_be_uneven and order.may_need_filler():
+            loop.is_short = order.is_short()
             loop.record()
 
     def resolve(self, batch: Any) -> Any:
-        first, self._first = self._first, False
+        order, place, loop = self._order, self._place, self._loop
         if batch is END:
-            if self._bypassing and self._loop.has_stepped():
+            if self._bypassing and loop.has_stepped():
                 raise RuntimeError(
                     "this loop trains in evaluation mode on fewer samples than there are ranks, so the loader took it "
                     "for an evaluation; pass uneven='pad' to prepare_data_loader"
                 )
+            if loop.batches == 1:
+                self._needs_no_other_rank = not (loop.may_be_training() or loop.collects_batches())
             return END
-        ragged = self._order.ragged
-        if ragged is None or ragged.place is not self._place or ragged.position != self._place.taken:
-            self._loop.begin_batch()
-            return batch
-        if first:
-            if dist.is_initialized():
-                gc.collect()  # Ranks must decide alike, so a model that one has freed must not linger on another.
-            sits_out = activity.set_up_to_evaluate() and self._evaluate_apart(has_batch=not ragged.filler)
-        else:
-            sits_out = ragged.filler and not self._loop.may_be_training() and _sit_out(self._loop)
-        self._order.sat_out(sits_out)
-        return END if sits_out else batch
+        if self._may_be_uneven and place.padded is False:
+            gathers.even_out(order.samples(order.start) if order.was_recut(place) else None)
+        ragged = order.ragged
+        if ragged is not None and ragged.place is place and ragged.position == place.taken:
+            if loop.batches:
+                batch = self._judge_filler(batch) if ragged.filler else batch
+            elif self._sits_out_whole_pass(has_batch=not ragged.filler):
+                batch = END
+            order.sat_out(batch is END)
+        if batch is not END:
+            loop.begin_batch(batch)
+        return batch
 
-    def _evaluate_apart(self, *, has_batch: bool) -> bool:
-        """There are fewer samples than ranks, so some ranks never see what the loop does. Says if this one sits out."""
+    def _judge_filler(self, filler: Any) -> Any:
+        """The filler if the loop needs this rank to have a batch, and otherwise END."""
+        loop = self._loop
+        if loop.needs_filler or loop.may_be_training():
+            return filler
+        if self._order.gathers() and not loop.is_repeatable():
+            gathers.warn_of_padding()
+            return filler
+        if loop.collects_batches():
+            return _for_training_only(filler)
+        _sit_out(loop)
+        return END
+
+    def _sits_out_whole_pass(self, *, has_batch: bool) -> bool:
+        """There are fewer samples than ranks, so the idle ranks learn from rank 0 what the loop does."""
         if not dist.is_initialized():
+            return activity.set_up_to_evaluate() and not has_batch
+        gc.collect()  # Ranks must decide alike, so a model that one has freed must not linger on another.
+        self._bypassing = activity.set_up_to_evaluate()
+        if self._bypassing:
+            self.enter_context(activity.ddp_bypassed())
+        is_quiet = lambda: self._bypassing or self._needs_no_other_rank  # noqa: E731
+        if not self.enter_context(_asking_rank_zero(is_quiet, has_batch=has_batch)):
             return not has_batch
-        self._bypassing = True
-        if not self.enter_context(evaluating_apart(has_batch=has_batch)):
-            raise _cannot_evaluate()
-        return not has_batch
+        if self._bypassing:
+            if not self._order.gathers():
+                raise _cannot_evaluate()
+            gathers.warn_of_padding()
+        return False
 
 
 @contextlib.contextmanager
 def evaluating_apart(*, has_batch: bool) -> Iterator[bool]:
     """Surrounds a pass in which only some ranks have a batch. Gives False on an idle rank that the others wait for."""
-    with activity.ddp_bypassed():
-        store, key = activity.store(), _meeting("apart")
-        with _reporting_collectives(store, key) if dist.get_rank() == 0 else contextlib.nullcontext():
-            yield has_batch or store.get(key) != b"collective"
+    with activity.ddp_bypassed(), _asking_rank_zero(lambda: True, has_batch=has_batch) as is_needed:
+        yield not is_needed
 
 
 @contextlib.contextmanager
-def _reporting_collectives(store: Any, key: str) -> Iterator[None]:
-    """Tell the idle ranks how the batch went. It takes a thread, since a collective would block this one for ever."""
-    before, finished = activity.collectives(), threading.Event()
+def _asking_rank_zero(is_quiet: Callable[[], bool], *, has_batch: bool) -> Iterator[bool]:
+    """Tells a rank that has no batch whether it is needed: if rank 0 makes a collective, or ends without `is_quiet`."""
+    store, key = activity.store(), _meeting("apart")
+    if dist.get_rank() > 0:
+        yield not has_batch and store.get(key) == b"collective"
+        return
+    current, finished = session.current(), threading.Event()
 
-    def watch() -> None:
-        while not finished.wait(0.1) and activity.collectives() == before:
+    def count() -> int:
+        return Counters.now(collectives=current.collectives if current else 0).collectives
+
+    def watch(before: int) -> None:
+        while not finished.wait(0.02) and count() == before:
             pass
-        store.set(key, "quiet" if activity.collectives() == before else "collective")
+        store.set(key, "quiet" if count() == before and is_quiet() else "collective")
 
-    thread = threading.Thread(target=watch, name="fleet-loader", daemon=True)
+    # In a thread, since a collective would block this one for ever.
+    thread = threading.Thread(target=watch, args=[count()], name="fleet-loader", daemon=True)
     thread.start()
     try:
-        yield
+        yield False
     finally:
         finished.set()
         thread.join()
+
+
+def _for_training_only(filler: Any) -> Any:
+    """A repeated batch for a loop that collects its batches. Evaluating it, unless training came first, is an error."""
+    trained = False
+
+    def check() -> None:
+        nonlocal trained
+        models = activity.parallel_models()
+        trained |= any(model.training for model in models)
+        if not trained and (models or not torch.is_grad_enabled()):
+            raise RuntimeError(
+                "these batches were collected with gradients on, so the loader padded them for training, and this "
+                "evaluation would count a sample twice; pass uneven='keep' to prepare_data_loader"
+            )
+
+    return watch_reads(filler, check)
 
 
 class OwnTail(Tail):
@@ -204,11 +254,10 @@ def _meeting(kind: str) -> str:
     return f"{key}/{_meetings[key]}"
 
 
-def _sit_out(loop: Activity) -> bool:
+def _sit_out(loop: Activity) -> None:
     if not loop.is_repeatable():
         raise _cannot_evaluate()
     loop.repeat()
-    return True
 
 
 def _without_a_batch() -> None:

@@ -1,5 +1,4 @@
 import os
-import subprocess
 import sys
 from datetime import datetime
 from pathlib import Path
@@ -15,6 +14,7 @@ from fleet import data
 from fleet.data.formats import parquet
 from fleet.model.errors import DataError
 from tests.data.formats.reading import column, part, rows, types, write
+from tests.data.helpers import run_without_pandas
 
 
 def save(name, columns, **options):
@@ -146,17 +146,8 @@ def test_views_of_text_inside_other_types_can_be_shuffled():
 
 def test_nanosecond_times_are_read_without_pandas():
     path = save("a.parquet", {"t": pa.array([1_700_000_000_123_456_789], pa.timestamp("ns"))})
-    program = f"""
-import sys
-class NoPandas:
-    def find_spec(self, name, *rest):
-        if name == "pandas":
-            raise ImportError(name)
-sys.meta_path.insert(0, NoPandas())
-from fleet import data
-print(data.read_parquet({path!r}).take(1)[0]["t"])
-"""
-    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "2023-11-14T22:13:20.123456789\n"
+    program = f"from fleet import data; print(data.read_parquet({path!r}).take(1)[0]['t'])"
+    assert run_without_pandas(program) == "2023-11-14T22:13:20.123456789\n"
 
 
 def test_a_named_pandas_index_is_a_column_even_if_it_is_stored_as_a_range():

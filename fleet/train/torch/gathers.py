@@ -1,0 +1,119 @@
+"""Keeping `all_gather` working in an evaluation whose data does not divide evenly among the ranks.
+
+A loop that gathers tensors of one size was written for a DistributedSampler, which pads the shares, and it trims that
+padding itself. So such a loop gets padding in the same positions, and no other loop gets any.
+"""
+
+import collections
+import functools
+import inspect
+import itertools
+import json
+import traceback
+import types
+import warnings
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from fleet.system import torch_internals
+from fleet.system.activity import calling_frames
+from fleet.system.step_timer import WATCH
+from fleet.train.torch import activity
+from fleet.train.torch.activity import Activity
+
+_GATHERS = {"all_gather", "all_gather_into_tensor", "all_gather_single"}
+
+_gathers_by_rows: collections.Counter[int] = collections.Counter()
+
+
+@dataclass
+class _UnpaddedPass:
+    steps: int
+    """The optimizer steps so far. With the next one, the evaluation is over."""
+    only_rows: int | None
+    """If only a tensor with a row for each of this rank's samples may be padded, their number."""
+
+
+_unpadded: _UnpaddedPass | None = None
+
+
+class Expectation:
+    """Called, it says whether the loop gathers a tensor with a row for each sample of a batch."""
+
+    def __init__(self, loop: Activity, batch_size: int) -> None:
+        _install()
+        self._loop, self._batch_size, self._before = loop, batch_size, _gathers_by_rows[batch_size]
+        # A short pass has to choose its batches before the loop has had one, so there the loop's code is the only sign.
+        self._is_named = any(map(_names_a_gather, calling_frames()[:2]))
+
+    def __call__(self) -> bool:
+        return _gathers_by_rows[self._batch_size] > self._before if self._loop.batches else self._is_named
+
+
+def even_out(only_rows: int | None) -> None:
+    """Until the next optimizer step, pad a gathered tensor that has one row less than rank 0's."""
+    global _unpadded
+    _unpadded = _UnpaddedPass(WATCH.steps, only_rows)
+
+
+def warn_of_padding() -> None:
+    warnings.warn(
+        "this evaluation gathers tensors of one size, so the ranks' shares are padded as by a DistributedSampler; trim "
+        "what it gathers to len(dataset), or use all_gather_object, which needs no padding",
+        stacklevel=1,
+    )
+
+
+@functools.cache
+def _install() -> None:
+    torch_internals.before_gathers(_before_gather)
+
+
+def _before_gather(group: Any, outputs: list[torch.Tensor], tensor: torch.Tensor) -> torch.Tensor:
+    if not tensor.ndim or group.size() != dist.get_world_size() or _is_torchs_own():
+        return tensor
+    _gathers_by_rows[len(tensor)] += 1
+    has_one_size = len({output.shape for output in outputs}) <= 1
+    if _unpadded is None or _unpadded.steps != WATCH.steps or not has_one_size or group.name() == "mpi":
+        return tensor
+    # Rank 0 always has the longest share, and never waits here.
+    key = f"gather/{group.group_name}/{torch_internals.collectives_in(group)}"
+    if dist.get_rank() == 0:
+        activity.store().set(key, json.dumps(tensor.shape))
+        return tensor
+    wanted = json.loads(activity.store().get(key))
+    if wanted == [*tensor.shape]:
+        return tensor
+    if wanted != [len(tensor) + 1, *tensor.shape[1:]] or _unpadded.only_rows not in (None, len(tensor)):
+        raise RuntimeError(
+            f"rank {dist.get_rank()} gathers a tensor of shape {[*tensor.shape]}, and rank 0 one of {wanted}, after an "
+            "evaluation that was not padded; pass uneven='pad' to prepare_data_loader, and trim the repeated samples"
+        )
+    warn_of_padding()
+    for output in outputs:
+        if len(outputs) > 1:
+            output.resize_(wanted)
+        elif output.ndim > tensor.ndim:
+            output.resize_(group.size(), *wanted)
+        else:
+            output.resize_(group.size() * wanted[0], *wanted[1:])
+    return torch.cat([tensor, tensor[:1] if len(tensor) else tensor.new_zeros(wanted)])
+
+
+def _is_torchs_own() -> bool:
+    """FSDP and `all_gather_object` gather tensors too."""
+    frames = (frame for frame, _ in itertools.islice(traceback.walk_stack(inspect.currentframe()), 8))
+    return any(
+        frame.f_code.co_name.endswith("gather_object") or ".fsdp." in frame.f_globals.get("__name__", "")
+        for frame in frames
+    )
+
+
+def _names_a_gather(frame: types.FrameType) -> bool:
+    """Whether the frame's code, or a function that it calls by name, mentions a gather of tensors."""
+    named = [*frame.f_locals.values(), *map(frame.f_globals.get, frame.f_code.co_names)]
+    codes = [frame.f_code, *(each.__code__ for each in named if type(each) is types.FunctionType)]
+    return any(_GATHERS.intersection(code.co_names) for code in codes if not code.co_name.endswith("_object"))
