@@ -18,7 +18,7 @@ from fleet.model import codec, events, layout
 from fleet.model.jobs import Job, Plan
 from fleet.model.spec import JobSpec, parse_spec
 from fleet.model.state import Project
-from fleet.store.jobs import inbox
+from fleet.store.jobs import admission, inbox
 from fleet.store.objects.storage import open_storage
 from fleet.store.redis import broker, keys
 from fleet.store.redis.address import Address
@@ -103,7 +103,7 @@ class Crowd(contextlib.ExitStack):
         while missing := total - self.unfinished():
             ids = [str(uuid.uuid4()) for _ in range(min(missing, 500))]
             jobs = [Job(each, spec, url, url, layout.join(url, layout.job(each)), time.time()) for each in ids]
-            inbox.enter_all(self.redis, jobs)
+            inbox.add_jobs(self.redis, jobs)
         until(lambda: self.redis.scard(keys.LIVE) == total, "the queue to be taken in")
 
     def take_over(self) -> float:
@@ -119,7 +119,7 @@ class Crowd(contextlib.ExitStack):
 
     def _start(self, spec: JobSpec) -> tuple[float, Plan]:
         storage, began = open_storage(self.cluster.storage), time.monotonic()
-        inbox.submit(self.redis, storage, str(uuid.uuid4()), spec)
+        admission.submit(self.redis, storage, str(uuid.uuid4()), spec)
         _when(lambda: self.redis.exists(keys.PLANS))
         plan = codec.decode(Plan, self.redis.hvals(keys.PLANS)[0])
         names = [rank.node for rank in plan.attempt.ranks]

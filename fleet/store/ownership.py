@@ -19,7 +19,7 @@ from fleet.model.errors import StorageError, UnavailableError
 from fleet.store import documents
 from fleet.store.documents import Document
 from fleet.store.objects.storage import Storage
-from fleet.store.redis import keys
+from fleet.store.redis import identity, keys
 
 _RECORD = re.compile(r"(\d{6})\.([^.]+)\.json")
 _BID = re.compile(r"(\d{6})\.([^.]+)\.\w+\.bid")
@@ -51,9 +51,7 @@ class Claimant:
 
 
 def claimant(redis: Any, address: str, storage: Storage) -> Claimant:
-    from fleet.store.jobs import inbox
-
-    fleet = (redis.get(keys.IDENTITY) or b"").decode() or inbox.fleet_id(redis)
+    fleet = (redis.get(keys.IDENTITY) or b"").decode() or identity.fleet_id(redis)
     server = f"{redis.info('server')['run_id']}/{redis.connection_pool.connection_kwargs.get('db', 0)}"
     return Claimant(fleet, address, server, established=redis.hget(keys.CONFIG, "storage") == storage.url.encode())
 

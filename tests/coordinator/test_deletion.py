@@ -14,7 +14,7 @@ from fleet.model import layout
 from fleet.model.errors import SpecError
 from fleet.model.spec import JobSpec
 from fleet.store.checkpoints import manifests
-from fleet.store.jobs import inbox
+from fleet.store.jobs import admission
 from fleet.store.objects.storage import open_storage
 from fleet.store.redis import keys
 from tests.harness import Gate, cli, log_of, run, start, until
@@ -132,14 +132,14 @@ def test_nothing_is_deleted_in_favour_of_a_best_checkpoint_that_has_lost_a_file(
 def test_a_job_is_refused_if_retention_deletes_its_checkpoint_while_it_is_being_submitted(cluster, monkeypatch):
     source = "save({'step': 1}, {'w': 1}); wait_for('go'); save({'step': 2}, {'w': 2})"
     owner = start(source, keep_checkpoints=1)
-    first, store = until(owner.checkpoints)[0]["path"], inbox._store
+    first, store = until(owner.checkpoints)[0]["path"], admission._store
 
     def store_slowly(*arguments):
         Gate.open("go")
         assert (owner.wait(60), steps(owner)) == ("succeeded", [2])
         store(*arguments)
 
-    monkeypatch.setattr(inbox, "_store", store_slowly)
+    monkeypatch.setattr(admission, "_store", store_slowly)
     with pytest.raises(SpecError, match="retention has just deleted"):
         fleet.submit(["cat", f"{first}/w"])
 
@@ -183,7 +183,7 @@ def test_a_submission_whose_reply_is_lost_keeps_its_stored_record(cluster, monke
     monkeypatch.setattr(client, "evalsha", lose_reply)
     job_id = f"job-{os.urandom(6).hex()}"
     with pytest.raises((fleet.FleetError, redis.TimeoutError)) as caught:
-        inbox.submit(client, storage, job_id, JobSpec(command=["true"], workers=99))
+        admission.submit(client, storage, job_id, JobSpec(command=["true"], workers=99))
     assert json.loads(storage.get(layout.job(job_id, "submitted.json")))["id"] == job_id
     assert storage.exists(layout.unfinished(client.get(keys.IDENTITY).decode(), job_id))
     assert f"fleet status {job_id}" in str(caught.value)

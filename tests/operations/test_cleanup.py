@@ -23,7 +23,7 @@ from fleet.model import layout
 from fleet.model.errors import JobNotFoundError, SpecError
 from fleet.model.spec import parse_spec
 from fleet.store.checkpoints import deletion_notices
-from fleet.store.jobs import inbox, recovery
+from fleet.store.jobs import admission, recovery
 from fleet.store.objects.storage import open_storage
 from fleet.store.redis import keys
 from fleet.system import files
@@ -176,7 +176,7 @@ def test_ids_may_be_any_text_and_one_may_begin_with_another(folder, tmp_path):
     fields = {"name": "run", "storage_path": str(tmp_path / "own"), "keep_checkpoints": 9}
     spec = parse_spec({"command": ["python", "-c", source], **fields})
     for job_id in ids:
-        inbox.submit(folder.redis.client, open_storage(folder.storage), job_id, spec)
+        admission.submit(folder.redis.client, open_storage(folder.storage), job_id, spec)
         fleet.get_job(job_id).result()
     while len(ids) > 1:
         assert carried_out(rm(ids.pop(0))) == [("job", "removed")]

@@ -15,7 +15,8 @@ from fleet.admin.doctor import services
 from fleet.admin.doctor.runner import CheckRunner
 from fleet.admin.doctor.scrubbing import Scrubber
 from fleet.client import connection
-from fleet.store.objects.storage import PROBE, open_storage
+from fleet.store.objects.listing import PROBE
+from fleet.store.objects.storage import open_storage
 from fleet.store.redis import keys
 from tests.harness import Gate, Redis, attempt, cli, run, script, start, until
 from tests.harness.cluster import FLEET

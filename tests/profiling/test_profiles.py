@@ -16,7 +16,7 @@ from fleet.model.errors import SpecError
 from fleet.model.spec import parse_spec
 from fleet.profiling import analysis
 from fleet.store.feeds import segments
-from fleet.store.jobs import inbox, recovery
+from fleet.store.jobs import admission, recovery
 from fleet.store.jobs.history import History
 from fleet.store.objects.storage import open_storage
 from fleet.store.redis import keys
@@ -228,7 +228,7 @@ def test_a_range_that_cannot_be_traced_is_refused(steps):
 
 def test_a_recovered_job_s_samples_follow_its_stored_ones(new_cluster, tmp_path):
     redis, storage = new_cluster().redis.client, open_storage(str(tmp_path / "storage"))
-    inbox.submit(redis, storage, "job", parse_spec({"command": "true"}))
+    admission.submit(redis, storage, "job", parse_spec({"command": "true"}))
     for text in ("before", "after"):
         redis.xadd(keys.feed("profile", "job"), {"d": json.dumps([{"kind": text}])}, "0-*")
         segments.roll_over(redis, [storage], "job", "profile")

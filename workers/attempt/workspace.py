@@ -13,7 +13,8 @@ from fleet.store.checkpoints import folder_details, manifests
 from fleet.store.jobs import code
 from fleet.store.jobs.outputs import Source
 from fleet.store.objects import storage
-from fleet.store.objects.storage import Folder, open_storage
+from fleet.store.objects.folder import Folder
+from fleet.store.objects.storage import open_storage
 from fleet.system import files
 from workers.attempt.context import AttemptContext
 from workers.attempt.outputs import Outputs

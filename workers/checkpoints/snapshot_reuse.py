@@ -9,7 +9,9 @@ from typing import NamedTuple
 from fleet.model import limits
 from fleet.model.checkpoints import File
 from fleet.model.errors import StorageError
-from fleet.store.objects.storage import Folder, Stat, Storage
+from fleet.store.objects.folder import Folder
+from fleet.store.objects.listing import Stat
+from fleet.store.objects.storage import Storage
 from fleet.system import files
 from workers.checkpoints.folders import Entries
 

@@ -17,7 +17,8 @@ from fleet.model import events, layout, limits
 from fleet.model.checkpoints import File, Part
 from fleet.model.errors import StorageError
 from fleet.model.metrics import position, score
-from fleet.store.objects.storage import Folder, open_storage
+from fleet.store.objects.folder import Folder
+from fleet.store.objects.storage import open_storage
 from fleet.store.objects.transfers import in_parallel
 from fleet.system import files
 from workers.attempt import failures

@@ -19,7 +19,7 @@ from fleet.model.records import JobRecord, NodeRecord
 from fleet.model.resources import CPU, UNIT
 from fleet.model.spec import DOCTOR, parse_spec
 from fleet.store.documents import Document
-from fleet.store.jobs import inbox, job_files, requests
+from fleet.store.jobs import admission, job_files, requests
 from fleet.store.jobs.history import FINISHED, History
 from fleet.store.objects.storage import Storage
 from fleet.system.polling import wait_until
@@ -120,7 +120,7 @@ class ProbeJobs:
         fields |= {"command": ["python", "-c", source, job_id], "working_dir": "/", "cpus_per_worker": _CPUS}
         spec = parse_spec({**fields, "time_limit_s": 2 * self.timeout_s})
         try:
-            inbox.submit(self.redis, self.storage, job_id, spec)
+            admission.submit(self.redis, self.storage, job_id, spec)
             wait_until(lambda: self.stop.is_set() or history.record(job_id)["state"] in FINISHED, self.timeout_s)
             job = views.status(cast(JobRecord, history.record(job_id)))
             lines = [line for row in history.rows(job_id, "log") if row["stream"] == "stdout" for line in row["lines"]]

@@ -12,7 +12,8 @@ from fleet.store.checkpoints import deletion_notices
 from fleet.store.documents import Document
 from fleet.store.jobs import job_files
 from fleet.store.jobs.history import FINISHED, is_sweep
-from fleet.store.objects.storage import Storage, Stray, open_storage
+from fleet.store.objects.listing import Stray
+from fleet.store.objects.storage import Storage, open_storage
 from fleet.store.objects.transfers import in_parallel
 
 

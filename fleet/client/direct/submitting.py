@@ -12,7 +12,7 @@ from fleet.model import layout
 from fleet.model.errors import UnavailableError
 from fleet.model.spec import Submitter
 from fleet.store import ownership
-from fleet.store.jobs import inbox
+from fleet.store.jobs import admission, prerequisites
 
 
 def submit(connection: RedisConnection, job_id: str, packed: PackedJob, place: tuple[str, str] | None) -> None:
@@ -28,7 +28,7 @@ def submit(connection: RedisConnection, job_id: str, packed: PackedJob, place: t
         paths = {path for pickled in filter(None, pickles) for path in pickled_paths.find(pickled)}
         variables = None
         if local:
-            earlier = inbox.awaited(redis, storage, spec)
+            earlier = prerequisites.awaited(redis, storage, spec)
             variables = local.remember_environment(job_id, spec, packed.import_path, earlier)
             update["submitter"] = Submitter(python=sys.executable, environment_file=str(variables))
         inputs = packed.inputs
@@ -36,7 +36,7 @@ def submit(connection: RedisConnection, job_id: str, packed: PackedJob, place: t
             inherited = {name: text for name, text in inputs.shell_variables.items() if name not in spec.secrets}
             inputs = replace(inputs, shell_variables=inherited if variables else None)
         try:
-            inbox.submit(redis, storage, job_id, spec.model_copy(update=update), place, by_key, paths, inputs)
+            admission.submit(redis, storage, job_id, spec.model_copy(update=update), place, by_key, paths, inputs)
         except BaseException as error:
             # After an UnavailableError, the job may yet run.
             if local and variables and not isinstance(error, UnavailableError):

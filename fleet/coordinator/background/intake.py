@@ -22,7 +22,7 @@ from fleet.coordinator.background.queue_messages import Message
 from fleet.coordinator.background.storage_pool import StoragePool
 from fleet.model import layout, limits
 from fleet.model.errors import StorageError, UnavailableError
-from fleet.store.jobs import inbox
+from fleet.store.jobs import admission, prerequisites
 from fleet.store.objects.storage import Storage, check
 from fleet.store.redis import keys
 
@@ -110,7 +110,7 @@ class Intake:
         self._own_patience_s, self._fleet_patience_s = _OWN_STORAGE_S, _FLEET_STORAGE_S
         together: list[Message] = []
         for message in fresh.values():
-            if message.spec and inbox.stands_alone(message.spec):
+            if message.spec and prerequisites.stands_alone(message.spec):
                 together.append(message)
             else:
                 self._several(together)
@@ -121,8 +121,8 @@ class Intake:
     def _several(self, together: list[Message]) -> None:
         specs = {message.job_id: message.spec for message in together if message.spec}
         try:
-            if specs and (new := inbox.unknown(self._redis, self._storage, list(specs))):
-                inbox.submit_all(self._redis, self._storage, {job_id: specs[job_id] for job_id in new})
+            if specs and (new := admission.unused_ids(self._redis, self._storage, list(specs))):
+                admission.submit_all(self._redis, self._storage, {job_id: specs[job_id] for job_id in new})
         except redis.RedisError:
             raise
         except Exception:
@@ -186,8 +186,10 @@ class Intake:
         wait(earlier)
         while not self._over.is_set():
             try:
-                if inbox.unknown(self._redis, self._storage, [message.job_id]) and (why := self._submit(message)):
-                    inbox.reject(self._redis, self._storage, message.job_id, why)
+                if admission.unused_ids(self._redis, self._storage, [message.job_id]) and (
+                    why := self._submit(message)
+                ):
+                    admission.reject(self._redis, self._storage, message.job_id, why)
                 return True
             except Exception as error:
                 if not isinstance(error, redis.RedisError | UnavailableError | StorageError):
@@ -205,7 +207,7 @@ class Intake:
             return why
         for _ in range(_TRIES):
             try:
-                inbox.submit(self._redis, self._storage, message.job_id, message.spec)
+                admission.submit(self._redis, self._storage, message.job_id, message.spec)
                 return ""
             except (redis.RedisError, UnavailableError):
                 raise

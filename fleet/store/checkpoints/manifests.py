@@ -14,7 +14,9 @@ from fleet.model.errors import DamagedCheckpointError, MissingObjectError, Stora
 from fleet.store import documents
 from fleet.store.documents import Document
 from fleet.store.objects import transfers
-from fleet.store.objects.storage import Folder, Stat, Storage, open_storage
+from fleet.store.objects.folder import Folder
+from fleet.store.objects.listing import Stat
+from fleet.store.objects.storage import Storage, open_storage
 from fleet.store.objects.transfers import in_parallel
 from fleet.system import files
 

@@ -15,7 +15,9 @@ from fleet.store.checkpoints import deletion_notices
 from fleet.store.documents import Document
 from fleet.store.jobs import names
 from fleet.store.jobs.history import FINAL_RECORD
-from fleet.store.objects.storage import Folder, Stat, Storage, open_storage
+from fleet.store.objects.folder import Folder
+from fleet.store.objects.listing import Stat
+from fleet.store.objects.storage import Storage, open_storage
 from fleet.store.objects.transfers import in_parallel
 from fleet.store.redis import keys
 

@@ -16,11 +16,11 @@ from fleet.store import documents
 from fleet.store.checkpoints import manifests
 from fleet.store.documents import Document
 from fleet.store.feeds import segments
-from fleet.store.jobs import inbox, requests
+from fleet.store.jobs import inbox, requests, runs
 from fleet.store.jobs.history import FINAL_RECORD, FINISHED, LIVE_RECORD, SUBMITTED_RECORD, History
 from fleet.store.objects.storage import Storage, open_storage
 from fleet.store.objects.transfers import in_parallel
-from fleet.store.redis import keys
+from fleet.store.redis import identity, keys
 
 _NEWEST = 32
 _GAP = 10**6
@@ -62,12 +62,12 @@ def restore(redis: Any, storage: Storage, record: Document, wait_turn: Callable[
     job.claim, job.unchecked = None, True  # The coordinator looks for stored requests before it starts the job.
     if job.spec and not job.spec.sweep:
         manifests.require_anchor(job.anchor)
-        job.checkpoints, job.attempts_seen = inbox.committed(job), _attempts_seen(job)
+        job.checkpoints, job.attempts_seen = runs.stored_checkpoints(job), _attempts_seen(job)
     archived = tuple(segments.archived_length(storage, job.id, feed) + _GAP for feed in layout.FEEDS)
-    fleet_id = inbox.fleet_id(redis)
+    fleet_id = identity.fleet_id(redis)
     storage.put(layout.unfinished(fleet_id, job.id), b"")
     wait_turn()
-    inbox.enter(redis, job, f"job {job.id} was recovered from storage", archived)
+    inbox.add_recovered_job(redis, job, f"job {job.id} was recovered from storage", archived)
     for other in set(storage.children(layout.UNFINISHED)) - {fleet_id}:
         storage.delete(layout.unfinished(other, job.id))
 
@@ -91,7 +91,7 @@ def _yield_run(redis: Any, storage: Storage, job: Job, successor: str) -> None:
 
 def lost(redis: Any, storage: Storage) -> list[str]:
     """The marks of the unfinished jobs that this fleet has accepted, and that Redis seems not to have."""
-    folder = layout.unfinished(inbox.fleet_id(redis))
+    folder = layout.unfinished(identity.fleet_id(redis))
     names, pipeline = storage.children(folder), redis.pipeline(transaction=False)
     for name in names:
         pipeline.exists(keys.record(unquote(name)))
@@ -141,7 +141,7 @@ def examine(redis: Any, storage: Storage, job: Job) -> StorageChecked:
     def read_commits() -> None:
         mine, known = layout.segment(job.id) + ".", set(redis.hkeys(keys.checkpoints(job.id)))
         if any(each.startswith(mine) and each.encode() not in known for each in manifests.ids(open_storage(job.root))):
-            checkpoints.extend(inbox.committed(job)[-_NEWEST:])
+            checkpoints.extend(runs.stored_checkpoints(job)[-_NEWEST:])
 
     def read_record() -> None:
         with contextlib.suppress(documents.DamagedError):

@@ -5,7 +5,8 @@ import dataclasses
 import json
 from typing import Any
 
-from fleet.model import codec, layout, run_inputs
+from fleet.model import codec, layout, metrics, run_inputs
+from fleet.model.checkpoints import CommittedCheckpoint
 from fleet.model.errors import JobNotFoundError, MissingObjectError, SpecError
 from fleet.model.jobs import Job
 from fleet.model.run_inputs import RunInputs, Submission
@@ -24,6 +25,22 @@ def locate(storage_path: str, name: str) -> str:
     if plain != encoded and not _has_jobs(plain) and _has_jobs(encoded):
         return encoded
     return plain
+
+
+def stored_checkpoints(job: Job) -> list[CommittedCheckpoint]:
+    """The checkpoints in the job's storage, whichever job made them."""
+    fields = ("id", "number", "job_id", "attempt", "index", "path")
+    return [
+        CommittedCheckpoint(
+            **{name: manifest[name] for name in fields},
+            score=metrics.score(manifest["metrics"], job.wanted.checkpoint_score),
+            unscored=metrics.why_unscored(manifest["metrics"], job.wanted.checkpoint_score),
+            position=metrics.position(manifest["metrics"]),
+            lineage=manifest.get("lineage", ""),
+            empty=not manifest["files"],
+        )
+        for manifest in manifests.read_all(open_storage(job.root))
+    ]
 
 
 def check_continuation(redis: Any, job: Job, inputs: RunInputs) -> str:

@@ -9,8 +9,8 @@ from typing import Any, ParamSpec, TypeVar
 
 from fleet.model.errors import MissingObjectError, SpecError, StorageError
 from fleet.store.objects import s3_downloads, s3_uploads, transfers
+from fleet.store.objects.listing import PROBE, Stat, Stray
 from fleet.store.objects.s3_requests import Api, Refusal, Request
-from fleet.store.objects.storage import PROBE, Stat, Stray
 from fleet.system import files
 
 P = ParamSpec("P")

@@ -15,7 +15,7 @@ from fleet.model.events import Troubled
 from fleet.model.jobs import Job, Steering
 from fleet.store.documents import Document
 from fleet.store.feeds import journal
-from fleet.store.jobs import inbox
+from fleet.store.jobs import inbox, runs
 from fleet.store.objects.storage import open_storage
 from fleet.store.redis.clock import shared_clock
 from fleet.tune.engine import effects
@@ -131,7 +131,7 @@ class Driver:
         job = Job(launch.job_id, launch.spec, self._job.storage, self._job.home, launch.root, time.time())
         job.steering = Steering(rebased=0 if launch.rebased else None)
         if not launch.root.endswith(layout.job(job.id)):
-            job.checkpoints = inbox.committed(job)
+            job.checkpoints = runs.stored_checkpoints(job)
         return job
 
     def _recall(self) -> snapshots.Snapshot | None:

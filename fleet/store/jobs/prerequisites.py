@@ -1,0 +1,124 @@
+"""Checking what a new job relies on: checkpoints, blobs of code and data, and earlier jobs."""
+
+import json
+import os
+import threading
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from fleet.model import codec, layout, references
+from fleet.model.errors import JobNotFoundError, SpecError
+from fleet.model.jobs import Job
+from fleet.model.spec import JobSpec
+from fleet.store.checkpoints import deletion_notices, manifests
+from fleet.store.jobs import runs
+from fleet.store.jobs.history import History
+from fleet.store.jobs.inbox import CheckpointGoneError
+from fleet.store.objects.storage import Storage, open_storage
+from fleet.store.objects.transfers import in_parallel
+
+_LINK_TIMEOUT_S = 1.0
+
+
+def stands_alone(spec: JobSpec) -> bool:
+    """Whether it can be accepted without a look at any other job or storage."""
+    reads_storage = spec.storage_path or spec.resume or spec.start_from or spec.code or spec.function or spec.sweep
+    return not (spec.after or reads_storage or references.in_spec(spec))
+
+
+def indirect_checkpoints(spec: JobSpec, blobs: Mapping[str, bytes], paths: Collection[str] = ()) -> list[str]:
+    """The checkpoints that it names in a pickle, such as a trainer's config, or through a link."""
+    pickles = {layout.blob(part.blob) for part in (spec.function, spec.sweep) if part}
+    located = (os.path.join(spec.working_dir or "", word) for word in (*references.words(spec), *paths))
+    found = references.in_texts(os.path.realpath(path) for path in set(located) if path.startswith("/"))
+    found.update(*(references.in_bytes(blobs[key]) for key in pickles & blobs.keys()))
+    return sorted(found - references.in_spec(spec))
+
+
+def has_no_indirect_checkpoints(specs: Collection[JobSpec]) -> bool:
+    """False also if that cannot be told soon: any of them may name a path on a dead mount."""
+    answers: list[bool] = []
+    looking = threading.Thread(
+        target=lambda: answers.append(not any(indirect_checkpoints(s, {}) for s in specs)), daemon=True
+    )
+    looking.start()
+    looking.join(_LINK_TIMEOUT_S)
+    return answers == [True]
+
+
+def require_start(spec: JobSpec) -> None:
+    if spec.start_from and not manifests.is_there(spec.start_from):
+        raise CheckpointGoneError(
+            f"there is no checkpoint to start from at {spec.start_from}; `fleet checkpoints` has paths"
+        )
+
+
+def require_blobs(storage: Storage, spec: JobSpec, blobs: Mapping[str, bytes]) -> None:
+    for key in _borrowed_blobs(spec, blobs):
+        if not storage.exists(key):
+            what = "code" if spec.code and key == layout.blob(spec.code) else "function"
+            raise SpecError(
+                f"{what}: the fleet's storage has no {key}. It is there only for as long as the job that sent it; "
+                f"leave {what} out, and submit the job from its own files"
+            )
+
+
+def store_blobs(storage: Storage, blobs: Mapping[str, bytes]) -> None:
+    for key, data in blobs.items():
+        if not storage.exists(key):
+            storage.put(key, data)
+
+
+def recheck_after_deletions(storage: Storage, job: Job, blobs: Mapping[str, bytes]) -> None:
+    """Now that the job is stored, `fleet gc` and `fleet rm` spare what it needs. One may have begun before that."""
+    spec = job.wanted
+
+    def datasets() -> set[str]:
+        pickles = deletion_notices.blobs(json.loads(codec.encode_record(job)))[1]
+        return {key for pickled in pickles & blobs.keys() for key in deletion_notices.blobs_within(blobs[pickled])}
+
+    def wanted() -> list[str]:
+        return [
+            *deletion_notices.needs(json.loads(codec.encode_record(job))),
+            *blobs,
+            *_borrowed_blobs(spec, blobs),
+            *datasets(),
+        ]
+
+    if (stands_alone(spec) and not (blobs or job.needs)) or not deletion_notices.heed(storage, job.id, wanted):
+        return
+    store_blobs(storage, blobs)
+    require_blobs(storage, spec, blobs)
+    lost = None
+    if job.checkpoints and runs.stored_checkpoints(job) != job.checkpoints:
+        lost = f"a checkpoint of the run {spec.name!r}"
+    elif spec.start_from and not manifests.is_there(spec.start_from):
+        lost = f"the checkpoint {spec.start_from}"
+    elif spec.sweep and not all(map(open_storage(job.home).exists, map(layout.sweep_definition, spec.sweep.earlier))):
+        lost = "the sweep that it restores"
+    elif not all(in_parallel(storage.exists, datasets())):
+        lost = "the stored copy of a dataset"
+    if lost:
+        raise SpecError(f"{lost} was removed while the job was being submitted; submit it again")
+
+
+def awaited(redis: Any, storage: Storage, spec: JobSpec) -> list[str]:
+    """The ids of the jobs that it would have to wait for."""
+    history, ids = History(redis, lambda: storage), []
+    for name in spec.after:
+        try:
+            record = history.record(history.find(name))
+        except JobNotFoundError as error:
+            raise SpecError(f"after: {error}") from None
+        if record["state"] in ("failed", "cancelled"):
+            raise SpecError(f"after: job {record['id']} can no longer succeed ({record['state']})")
+        if record["state"] != "succeeded":
+            ids.append(record["id"])
+    return list(dict.fromkeys(ids))
+
+
+def _borrowed_blobs(spec: JobSpec, blobs: Mapping[str, bytes]) -> set[str]:
+    """The keys of the code and the functions that an earlier job stored, and that this one runs again."""
+    function = spec.function
+    digests = (spec.code, function and function.blob, function and function.callbacks)
+    return {layout.blob(each) for each in digests if each} - blobs.keys()
