@@ -94,8 +94,8 @@ def test_a_program_written_for_ray_runs_once_the_name_is_replaced(cluster):
 
 
 def test_the_examples_in_the_manual_run(cluster, capsys):
-    manual = Path(__file__).parents[2] / "docs/api.md"
-    examples = re.findall(r"```python\n(.*?)```", manual.read_text(), re.DOTALL)
+    manual = "".join((Path(__file__).parents[2] / "docs" / page).read_text() for page in ("api.md", "loaders.md"))
+    examples = re.findall(r"```python\n(.*?)```", manual, re.DOTALL)
     assert examples
     for example in examples:
         exec(example, {"__name__": "__main__"})
