@@ -1,1 +1,1 @@
-"""Files as blocks of rows: finding them, fetching them, and each format."""
+"""Finding data files, and reading Parquet, CSV, JSON and images as blocks of rows."""

@@ -15,8 +15,8 @@ from fleet.model.errors import DataError
 _DELIMITERS = ",;\t|\x01"
 _SAMPLE_ROWS = 100
 _TITLE_ROWS = 30
-_HINT = re.compile(rb'"?sep=([^\r\n])"?[,;\t]*(\r\n?|\n|\Z)', re.IGNORECASE)
-_BLANK = re.compile(rb"(?:[ \t,;|]*+(?:\r\n?|\n))++")
+_SEP_LINE = re.compile(rb'"?sep=([^\r\n])"?[,;\t]*(\r\n?|\n|\Z)', re.IGNORECASE)
+_BLANK_LINES = re.compile(rb"(?:[ \t,;|]*+(?:\r\n?|\n))++")
 _NUMBER = re.compile(r"\s*[+-]?(\d[\d.,]*|[.,]\d+)([eE][+-]?\d+)?\s*")
 _USUAL_NAME = re.compile(
     r"(?i)(\w+[_ ]){,2}(id|key|index|name|title|text|label|class|target|category|type|group|tag|word|token|sentence"
@@ -67,15 +67,15 @@ def read_header(
 
     A name is empty where the file gives none. This leaves `reader` at the first row of data.
     """
-    if hint := _HINT.match(reader.peek()):
-        given = replace(given, delimiter=given.delimiter or hint[1].decode("latin-1"))
-        reader.take(hint.end())
+    if sep_line := _SEP_LINE.match(reader.peek()):
+        given = replace(given, delimiter=given.delimiter or sep_line[1].decode("latin-1"))
+        reader.take(sep_line.end())
     reader.skip_to((skip_rows or 0) + 1)
-    while blank := _BLANK.match(reader.peek()):
+    while blank := _BLANK_LINES.match(reader.peek()):
         reader.take(blank.end())
     head = reader.check_encoding(Chunk(reader.peek() + b"\n", 0, reader.line))
     guessing, warnings = skip_rows is None and names is None, []
-    candidate = _choose(head, given, guessing, names)
+    candidate = _choose_delimiter(head, given, guessing, names)
     if not candidate.table:
         candidate.dialect.check_quotes(head)
         return None
@@ -88,8 +88,8 @@ def read_header(
     if guessing and _first_row_is_data(where, candidate, warnings):
         names = columns = [""] * len(columns)
     if names is None:
-        worded = len(columns) > 1 and any(name and not _NUMBER.fullmatch(name) for name in columns)
-        dialect = replace(dialect, header=tuple(columns) if worded else ())
+        has_words = len(columns) > 1 and any(name and not _NUMBER.fullmatch(name) for name in columns)
+        dialect = replace(dialect, header=tuple(columns) if has_words else ())
     reader.skip_to(first.next_line if names is None else first.line)
     width = max(len(columns), len((body or [first])[0].cells))
     return replace(dialect, named=len(columns), width=width), columns, warnings
@@ -103,13 +103,12 @@ def _sample(head: Chunk, dialect: Dialect) -> tuple[Dialect, list[_Row]]:
     cells = grid.cells.to_pylist()
     rows = [_Row(cells[at :: grid.rows][: grid.sizes[at]], *lines) for at, lines in enumerate(grid.lines().tolist())]
     rows = [row for row in rows if "".join(row.cells).strip()]
-    later = next((row.cells[1:] for row in rows if len(row.cells) > 1), None)
-    if later and not dialect.spaced and all(cell[:1] == " " for cell in later + rows[_title_rows(rows)].cells[1:]):
-        return _sample(head, replace(dialect, spaced=True))
-    return dialect, rows
+    after_first = next((row.cells[1:] for row in rows if len(row.cells) > 1), None)
+    spaced = after_first and all(cell[:1] == " " for cell in after_first + rows[_title_rows(rows)].cells[1:])
+    return _sample(head, replace(dialect, spaced=True)) if spaced and not dialect.spaced else (dialect, rows)
 
 
-def _choose(head: Chunk, given: Dialect, guessing: bool, names: Sequence[str] | None) -> _Candidate:
+def _choose_delimiter(head: Chunk, given: Dialect, guessing: bool, names: Sequence[str] | None) -> _Candidate:
     """The delimiter that the rows fit best. `csv.Sniffer` is misled by titles and decimal commas, and hides ties."""
     delimiters = given.delimiter or [each for each in _DELIMITERS if each == "," or each.encode() in head.data]
     samples, candidates = [_sample(head, replace(given, delimiter=each)) for each in delimiters], []
@@ -121,7 +120,7 @@ def _choose(head: Chunk, given: Dialect, guessing: bool, names: Sequence[str] | 
         if rows and len(candidate.table[0].cells) > 1 and (names is None or len(names) > 1):
             candidates.append(candidate)
     if not candidates:
-        dialect, rows = min(samples, key=lambda sample: bool(sample[1]))  # One with no rows has met a bad quote.
+        dialect, rows = min(samples, key=lambda sample: bool(sample[1]))  # A sample is empty if it met a bad quote.
         split = [row for row in rows if len(row.cells) > 1]
         if not given.delimiter and split and all(_NUMBER.fullmatch(",".join(row.cells)) for row in split):
             dialect, rows = _sample(head, replace(given, delimiter=";"))  # One column of numbers with decimal commas.
@@ -138,7 +137,7 @@ def _choose(head: Chunk, given: Dialect, guessing: bool, names: Sequence[str] | 
 
 
 def _are_numbers_between_spaces(rows: list[_Row]) -> bool:
-    """As `numpy.savetxt` writes them. Integers alone may be one column of lists, or have spaces between thousands."""
+    """Whether `numpy.savetxt` wrote the rows. Integers alone may be lists, or have spaces between thousands."""
     table = [row.cells[0].split(" ") for row in rows]
     cells = [cell for row in table[1:] for cell in row]
     even = len(set(map(len, table))) == 1 and len(table[0]) > 1
@@ -169,25 +168,25 @@ def _first_row_is_data(where: str, candidate: _Candidate, warnings: list[str]) -
     words = [name for name in names if name and not _NUMBER.fullmatch(name)]
     if numbers == [str(number) for number in range(len(numbers))] and not (len(numbers) == 1 and words):
         numbers = []  # pandas numbers the columns that have no names.
-    values, same_form, styles_differ = [], [], False
+    recurring, same_form, styles_differ = [], [], False
     for name, cells in zip(names, itertools.zip_longest(*rows, fillvalue=""), strict=False):
         if name not in MISSING and (below := [cell.strip() for cell in cells if cell.strip()]):
             if not _NUMBER.fullmatch(name) and 2 * sum(map(bool, map(_NUMBER.fullmatch, below))) > len(below):
                 return False
             if _recurs(name, below) and (numbers or not name.isdigit()):
-                values.append(name)
+                recurring.append(name)
             same_form += [name for form in _VALUE_FORMS if _share_form(form, name, below)]
             styles_differ = styles_differ or _style(name) not in set(map(_style, below))
-    if not styles_differ:
-        values += same_form
+    values = recurring if styles_differ else recurring + same_form  # The cells that mark the row as data.
     if candidate.dialect.delimiter == "\x01" and re.search(r"/\d{6}_\d+[^/]*$", candidate.dialect.url):
         values = names  # Hive writes no header.
-    usual = any(map(_USUAL_NAME.fullmatch, words))
+    usual = any(_USUAL_NAME.fullmatch(word) for word in words if word not in values)
+    # A header's numbers are years, or a rising series, or distinct integers after its words, as in `shop,30,7`.
     years = all(re.fullmatch(r"(19|20)\d\d", name) for name in numbers)
     rising = len(numbers) > 2 and numbers == sorted(set(numbers), key=lambda name: (len(name), name))
-    # A pivot table's header, such as `shop,30,7`, has its words and then distinct integers.
     pivot = names == words + numbers and len(set(numbers)) == len(numbers) > 1 and all(map(str.isdigit, numbers))
-    is_data = not usual and bool(values or not (years or rising or (pivot and styles_differ)))
+    is_header = usual or (pivot and styles_differ and set(values) <= set(numbers))
+    is_data = not is_header and bool(values or not (years or rising))
     advice = f"pass column_names=[...] if the file has no header, or skip_rows={line - 1} if this is it"
     if (numbers and not words) or (pivot and is_data and not values):
         raise DataError(f"{where} looks like data ({numbers[0]!r}), but may be a header; {advice}")
@@ -207,9 +206,11 @@ def _recurs(cell: str, below: list[str]) -> bool:
 
 
 def _share_form(form: str, cell: str, below: list[str]) -> bool:
+    """Whether the cell and half of those below have this form. Only their ends are matched, to bound the cost."""
     matches = (bool(re.fullmatch(form, each[-200:].strip())) for each in (cell, *below))
     return next(matches) and 2 * sum(matches) >= len(below)
 
 
 def _style(cell: str) -> tuple[bool, ...]:
+    """The traits of spelling that often set a name apart from the values below it."""
     return cell[0].isupper(), cell.isupper(), cell.isdigit(), "_" in cell, any(map(str.isdigit, cell[:20]))

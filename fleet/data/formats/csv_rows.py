@@ -74,7 +74,7 @@ class Dialect:
     """A row that repeats the header is left out. Such rows come from joining files."""
 
     def rows_end(self, data: bytes, most: int | str = "") -> int:
-        """The end of the leading rows that are whole and well quoted, of which at `most` so many are counted."""
+        """The end of the leading rows that are whole and well quoted. `most` limits the number of rows."""
         end = last_line_end(data)
         if not most and not (self.quoting and (b'"' in data or (self.backslashed and b"\\" in data))):
             return end
@@ -144,28 +144,28 @@ class Dialect:
         return MalformedError(self, chunk, line, f"{problem}; {advice}")
 
     def _table(self, chunk: Chunk) -> tuple[pa.Table, np.ndarray]:
-        """Every row, and its number of cells. Arrow sets aside rows of another width, and gets them back evened out."""
+        """Every row, and its number of cells. Arrow skips rows of another width, so those are padded and merged in."""
         table, uneven = self._parse(self._for_arrow(chunk.data))
         sizes = np.full(table.num_rows + len(uneven), self.width)
         if not uneven:
             return table, sizes
-        evened, places = [], [row.number - 2 for row in uneven]
-        for place, row in zip(places, uneven, strict=True):
+        padded, positions = [], [row.number - 2 for row in uneven]
+        for position, row in zip(positions, uneven, strict=True):
             spare = row.actual_columns - self.width
             text, *ending = row.text.rsplit(self.delimiter, max(spare, 0))
-            sizes[place] = row.actual_columns
+            sizes[position] = row.actual_columns
             if any(cell.strip() not in ("", '""') for cell in ending):
-                text = self.delimiter * (self.width - 1)  # Only its place matters, as the row will be refused.
+                text = self.delimiter * (self.width - 1)  # Only its position matters, as the row will be refused.
             elif spare > 0:
-                sizes[place] = self.width
-            evened.append(text + self.delimiter * -spare + "\n")
-        order = np.argsort(np.concatenate([np.delete(np.arange(len(sizes)), places), places]))
-        return pa.concat_tables([table, self._parse("".join(evened).encode())[0]]).take(order), sizes
+                sizes[position] = self.width
+            padded.append(text + self.delimiter * -spare + "\n")
+        order = np.argsort(np.concatenate([np.delete(np.arange(len(sizes)), positions), positions]))
+        return pa.concat_tables([table, self._parse("".join(padded).encode())[0]]).take(order), sizes
 
     def _parse(self, data: bytes) -> tuple[pa.Table, list[arrow_csv.InvalidRow]]:
         names, uneven = [str(number) for number in range(self.width)], []
 
-        def set_aside(row: arrow_csv.InvalidRow) -> str:
+        def collect(row: arrow_csv.InvalidRow) -> str:
             uneven.append(row)
             return "skip"
 
@@ -181,7 +181,7 @@ class Dialect:
                 escape_char=self.backslashed and "\\",
                 newlines_in_values=True,
                 ignore_empty_lines=False,
-                invalid_row_handler=set_aside,
+                invalid_row_handler=collect,
             ),
             arrow_csv.ConvertOptions(
                 column_types=dict.fromkeys(names, pa.string()),
@@ -194,7 +194,7 @@ class Dialect:
         return table[1:], uneven
 
     def _for_arrow(self, data: bytes) -> bytes:
-        """Arrow knows no space before a quote, and takes every backslash for an escape, even that of `C:\\data`."""
+        """Arrow allows no space before a quote, and takes every backslash for an escape, even that of `C:\\data`."""
         if self.spaced and self.quoting:
             data = re.sub(rb"(?s) ?(%b)" % self._quoted, rb"\1", data)
         if self.escapes == "backslash in quotes" and b"\\" in data:

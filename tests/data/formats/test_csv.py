@@ -412,8 +412,9 @@ def test_a_last_row_that_is_only_called_total_is_kept():
         "ham\tSee you, at six\n" + "spam\tFree entry\nham\tOn my way\n" * 20,
         "Fine film,positive\n" + "Good,positive\n" * 40,
         "0,Dull\n" + "1,Good\n0,Bad\n" * 20,
+        "user,hi\n" + "bot,hello\nuser,bye\n" * 20,
     ],
-    ids=["labels first", "sorted labels", "numbered labels"],
+    ids=["labels first", "sorted labels", "numbered labels", "a label that is a usual name"],
 )
 def test_a_first_row_whose_label_recurs_is_a_sample(content):
     with pytest.warns(UserWarning, match="line 1 looks like data.*read as a row.*column_names"):
@@ -426,7 +427,7 @@ def test_a_first_row_whose_label_recurs_is_a_sample(content):
         "text,spam\n" + "a,spam\nb,ham\n" * 9,
         "country,2019,2020\n" + "a,1,2\n" * 18,
         "city,30,7\n" + "oslo,30,7\nrome,12,3\n" * 9,
-        "branch,30,7\n" + "Oslo,41,9\n" * 18,
+        "branch,30,7\n" + "Oslo,41,9\nRome,12,7\n" * 9,
         "branch,30,7\n" + "oslo,4.1,0.9\n" * 18,
         "fruit,colour\n" + "apple,red\n" * 18,
     ],
