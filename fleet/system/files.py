@@ -1,4 +1,4 @@
-"""Small file operations with the guarantees that the standard library leaves out."""
+"""File operations that the standard library lacks: atomic and durable writes, locks, and safe paths."""
 
 import contextlib
 import errno
@@ -16,11 +16,12 @@ from io import FileIO
 from pathlib import Path
 
 PARTIAL = ".fleet-partial-"
+"""The prefix of a temporary file that is still being written."""
 ABSENT = (errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG)
 """The only errors which prove that nothing is at a path."""
 
 _unsynced: set[Path] = set()
-"""New folders that a crash could still lose. A thread that finds one made by another must sync it too."""
+"""New folders that a crash could still lose. A thread must also sync those that another thread has just made."""
 
 
 def temporary_beside(target: Path) -> Path:
@@ -28,16 +29,16 @@ def temporary_beside(target: Path) -> Path:
 
 
 def make_folders(folder: Path, *, durable: bool = False) -> None:
-    """With its parents. A new folder survives a crash only once the folder above it is synced."""
+    """Make a folder and its parents. A new folder survives a crash only once the folder above it is synced."""
     if not durable:
         folder.mkdir(parents=True, exist_ok=True)
         return
-    lineage = [folder, *folder.parents]
-    missing = list(itertools.takewhile(lambda path: not path.is_dir(), lineage))
+    ancestors = [folder, *folder.parents]
+    missing = list(itertools.takewhile(lambda path: not path.is_dir(), ancestors))
     _unsynced.update(missing)
     if missing:
         folder.mkdir(parents=True, exist_ok=True)
-    for path in lineage:
+    for path in ancestors:
         if path in missing or path in _unsynced:
             with contextlib.suppress(PermissionError):  # A folder that may be written but not read cannot be synced.
                 sync(path.parent)
@@ -46,7 +47,7 @@ def make_folders(folder: Path, *, durable: bool = False) -> None:
 
 @contextlib.contextmanager
 def replacing(target: Path, *, durable: bool = False, mode: int = 0o666) -> Iterator[Path]:
-    """Yield a temporary path that becomes `target` at once, or never."""
+    """Yield a temporary path, and atomically rename it to `target` unless the block raises."""
     make_folders(target.parent, durable=durable)
     temporary = temporary_beside(target)
     os.close(os.open(temporary, os.O_CREAT | os.O_EXCL | os.O_WRONLY, mode))
@@ -63,7 +64,7 @@ def replacing(target: Path, *, durable: bool = False, mode: int = 0o666) -> Iter
 
 
 def write_all(contents: Mapping[Path, bytes]) -> None:
-    """Each file atomically and durably. They go through each stage together, so the disk can share its flushes."""
+    """Write each file atomically and durably. All go through each stage together, so the disk can batch flushes."""
     temporaries = {target: temporary_beside(target) for target in contents}
     folders = {target.parent for target in contents}
     try:
@@ -90,7 +91,7 @@ def write_private(target: Path, text: str) -> None:
 
 
 def make_private_folder(folder: Path) -> None:
-    """Make a folder that only its owner can enter, or close one of this user's that is open to others."""
+    """Make a folder that only its owner can enter, or restrict an existing folder that this user owns."""
     folder.mkdir(parents=True, exist_ok=True, mode=0o700)
     status = folder.stat()
     if status.st_uid == os.geteuid() and status.st_mode & 0o077:
@@ -99,7 +100,7 @@ def make_private_folder(folder: Path) -> None:
 
 
 def link(source: Path, target: Path) -> bool:
-    """Make `target` a hard link, replacing it at once. False where no such link can be made."""
+    """Atomically make `target` a hard link to `source`. Return False if the file system refuses the link."""
     temporary = temporary_beside(target)
     try:
         os.link(source, temporary)
@@ -120,7 +121,7 @@ def link_or_copy(source: str | Path, target: str | Path) -> None:
 
 
 def read_at(file: FileIO, size: int, offset: int) -> bytes:
-    """Exactly `size` bytes. Threads may share the file."""
+    """Read exactly `size` bytes. Threads may share the file."""
     data = b""
     with blaming(file.name):
         while len(data) < size:
@@ -131,7 +132,7 @@ def read_at(file: FileIO, size: int, offset: int) -> bytes:
 
 
 def write_at(file: FileIO, data: bytes, offset: int) -> None:
-    """All of `data`. Threads may share the file."""
+    """Write all of `data`. Threads may share the file."""
     written, view = 0, memoryview(data)
     while written < len(data):
         written += os.pwrite(file.fileno(), view[written:], offset + written)
@@ -155,7 +156,7 @@ def text_encoding(start: bytes, declared: str | None = None) -> str:
 
 
 def decode(data: bytes, errors: str = "strict") -> str:
-    """A small text file, as editors save it."""
+    """Decode a small text file in any of the Unicode encodings that editors save."""
     return data.decode(text_encoding(data), errors)
 
 
@@ -170,18 +171,18 @@ def sha256(path: Path, on_chunk: Callable[[], object] = lambda: None) -> str:
 
 
 def is_file(path: Path | str) -> bool:
-    """Unlike `os.path.isfile`, this raises when it cannot tell."""
+    """Unlike `os.path.isfile`, this raises if an error leaves the answer unknown."""
     try:
         return stat.S_ISREG(os.stat(path).st_mode)
     except ValueError:  # No file has a NUL in its name.
         return False
     except OSError as error:
         if error.errno != errno.ELOOP:
-            raise_unless_absent(error)
+            _raise_unless_absent(error)
         return False
 
 
-def raise_unless_absent(error: OSError) -> None:
+def _raise_unless_absent(error: OSError) -> None:
     if error.errno not in ABSENT:
         raise error
 
@@ -189,9 +190,9 @@ def raise_unless_absent(error: OSError) -> None:
 def walk(folder: Path, *, follow_links: bool = False, strict: bool = False) -> Iterator[str]:
     """The relative path of every regular file under `folder`, in a stable order.
 
-    What cannot be read is left out, or if `strict` is an error.
+    An unreadable file or folder is left out, or raises if `strict` is set.
     """
-    on_error, regular = (raise_unless_absent, is_file) if strict else (None, os.path.isfile)
+    on_error, regular = (_raise_unless_absent, is_file) if strict else (None, os.path.isfile)
     for parent, folders, names in os.walk(folder, onerror=on_error, followlinks=follow_links):
         folders.sort()
         above = "" if parent == str(folder) else f"{os.path.relpath(parent, folder)}/"
@@ -199,7 +200,7 @@ def walk(folder: Path, *, follow_links: bool = False, strict: bool = False) -> I
 
 
 def inside(folder: Path, relative: str) -> Path:
-    """`folder / relative`, refusing any name that would land elsewhere."""
+    """Return `folder / relative`, refusing a name that would lead outside the folder."""
     check_relative(relative)
     return folder / relative
 
@@ -217,7 +218,7 @@ def socket_folder() -> Path:
 
 
 def lock(path: Path, *, shared: bool = False, wait: bool = True) -> int | None:
-    """A descriptor that holds the file's lock until it is closed, or None if busy and not `wait`."""
+    """Return a descriptor that holds the lock until it is closed, or None if the lock is busy and `wait` is off."""
     descriptor = os.open(path, os.O_CREAT | os.O_RDWR, 0o600)
     try:
         fcntl.flock(descriptor, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | (0 if wait else fcntl.LOCK_NB))
@@ -232,6 +233,7 @@ def lock(path: Path, *, shared: bool = False, wait: bool = True) -> int | None:
 
 @contextlib.contextmanager
 def locked(path: Path, *, shared: bool = False, wait: bool = True) -> Iterator[bool]:
+    """Hold the lock for the block, and yield whether it was taken."""
     descriptor = lock(path, shared=shared, wait=wait)
     try:
         yield descriptor is not None
