@@ -16,6 +16,7 @@ import pytest
 import fleet
 from fleet.client import connection
 from fleet.store.redis import keys
+from fleet.train import Checkpoint
 from tests.harness import Cluster, Gate, attempt, gone, log_of, pids, reported, run, script, start, until
 from tests.harness.processes import free_port
 from tests.harness.proxy import Proxy
@@ -34,13 +35,16 @@ def _two_nodes(tmp_path_factory, s3_server):
         (folder / name).mkdir()
     settings = {"FLEET_STOP_GRACE_S": 2, "FLEET_MIN_FREE_DISK_MIB": 4, "FLEET_STORAGE_TIMEOUT_S": 20}
     with (
-        contextlib.closing(Proxy(s3_server)) as proxy,
+        contextlib.closing(Proxy(s3_server)) as proxy_of_a,
+        contextlib.closing(Proxy(s3_server)) as proxy_of_b,
         Cluster(folder, s3_server.prefix(), **s3_server.env_vars, **settings) as own,
     ):
-        own.proxy, own.shared = proxy, folder / "shared"
-        wrapper = ["unshare", "--map-root-user", "--mount", "sh", "-c", HANDICAP, own.shared]
-        own.add_worker("a", "--label", "kind=small", wrapper=wrapper, FLEET_HOME=folder / "small", **proxy.env_vars)
-        own.add_worker("b", "--label", "kind=sound", FLEET_SECRET_TOKEN="only on b", **proxy.env_vars)
+        own.proxy, own.proxy_of_b, own.shared = proxy_of_a, proxy_of_b, folder / "shared"
+        user = [] if os.geteuid() == 0 else ["--map-root-user"]
+        wrapper = ["unshare", *user, "--mount", "sh", "-c", HANDICAP, own.shared]
+        small = {"FLEET_HOME": folder / "small", "FLEET_STORAGE_TIMEOUT_S": 3, **proxy_of_a.env_vars}
+        own.add_worker("a", "--label", "kind=small", wrapper=wrapper, **small)
+        own.add_worker("b", "--label", "kind=sound", FLEET_SECRET_TOKEN="only on b", **proxy_of_b.env_vars)
         yield own.start()
 
 
@@ -49,7 +53,7 @@ def own(_two_nodes, monkeypatch):
     own = _two_nodes
     own.export(monkeypatch)
     yield own
-    own.proxy.rule = lambda *_: None
+    own.proxy.rule = own.proxy_of_b.rule = lambda *_: None
     print(own.logs())
     for job_id in own.redis.client.sunion(keys.LIVE, keys.ACTIVE):
         fleet.get_job(job_id.decode()).cancel()
@@ -87,6 +91,47 @@ def moved_for_free(job):
     status = job.status()
     assert ([each["nodes"] for each in status["attempts"]], status["failures"]) == ([["a"], ["b"]], 0)
     return status["attempts"][0]["error"]["message"]
+
+
+def test_a_scripts_last_save_is_kept_although_the_disk_has_no_room_for_a_copy(own):
+    job = run("Path(os.environ['FLEET_CHECKPOINT_DIR'], 'model.pt').write_bytes(os.urandom(14 << 20))", **ON_SMALL)
+    assert len(job.status()["attempts"]) == 1
+    assert "model.pt" in job.checkpoints()[-1]["files"]
+
+
+def test_a_script_whose_own_write_finds_the_nodes_disk_full_moves_for_free(own):
+    moved_for_free(start_on_a(own, "Path('scratch.bin').write_bytes(bytes(30 << 20)); os.remove('scratch.bin')"))
+
+
+def test_a_job_does_not_start_from_an_empty_mount_point(own):
+    (own.shared / "weights").write_text("pretrained")
+    job = start_on_a(own, "train.log({'from': load('weights')})", start_from=own.shared)
+    moved_for_free(job)
+    assert reported(job) == [{"from": "pretrained"}]
+
+
+def test_one_garbled_download_does_not_make_a_checkpoint_damaged(own):
+    maker = run("save({}, {'step': 123})")
+    verdicts = ["mangle"]
+    own.proxy.rule = lambda method, path: verdicts.pop() if verdicts and path.endswith("/step") else None
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("AWS_ENDPOINT_URL", own.proxy.env_vars["AWS_ENDPOINT_URL"])
+        folder = Checkpoint(maker.checkpoints()[0]["path"]).to_directory()
+    assert (Path(folder, "step").read_text(), verdicts) == ("123", [])
+
+
+def test_a_job_leaves_a_node_that_is_cut_off_from_storage(own):
+    own.proxy.rule = lambda *_: 503
+    moved_for_free(start_on_a(own, "save({}, {'w': 1})"))
+
+
+def test_a_job_leaves_a_node_whose_access_to_storage_lapses(own):
+    job = start_on_a(own, "train.log({'up': 1}); wait_for('go'); save({}, {'w': 1}); ATTEMPT > 1 or signal.pause()")
+    until(lambda: reported(job))
+    own.proxy.rule = lambda *_: 403
+    Gate.open("go")
+    moved_for_free(job)
+    assert len(job.checkpoints()) == 1
 
 
 def test_a_node_with_an_empty_mount_point_writes_nothing_there_and_calls_no_checkpoint_damaged(own):
@@ -268,7 +313,7 @@ def test_a_slow_save_at_a_pause_is_not_cut_off_while_a_rank_on_another_node_wait
 
 
 def test_time_in_which_a_rank_waits_for_its_upload_is_not_taken_from_its_grace(own):
-    own.proxy.rule = lambda method, path: time.sleep(5) if method == "PUT" and path.endswith("/slow") else None
+    own.proxy_of_b.rule = lambda method, path: time.sleep(5) if method == "PUT" and path.endswith("/slow") else None
     source = """
         def on_term(*_):
             save({}, {"slow": 1}, checkpoint_upload_mode=train.CheckpointUploadMode.SYNC)
