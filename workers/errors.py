@@ -1,4 +1,6 @@
-"""Exceptions that say whether the job or the node is the reason that an attempt cannot continue."""
+"""Exceptions that say whether the job or the node is the reason that an attempt cannot continue, and their text."""
+
+_NAMES_SHOWN = 5
 
 
 class SetupError(Exception):
@@ -16,3 +18,8 @@ class NodeError(Exception):
 def printable(text: str) -> str:
     """Escape lone surrogates, which a file's name can hold and an event cannot carry."""
     return text.encode(errors="backslashreplace").decode()
+
+
+def abridge(names: list[str]) -> str:
+    shown = ", ".join(names[:_NAMES_SHOWN])
+    return shown if len(names) <= _NAMES_SHOWN else f"{shown} and {len(names) - _NAMES_SHOWN} more"

@@ -9,13 +9,12 @@ import time
 from collections.abc import Collection
 from pathlib import Path
 
-import psutil
-
 from fleet.model import limits
 from workers.attempt.context import AttemptContext
 from workers.attempt.peer_messages import PeerMessages
 from workers.attempt.rank_process import RankProcess
-from workers.checkpoints import folders
+from workers.checkpoints import file_kinds, folders
+from workers.node import process_tree
 
 _LONGEST_TICK_S = 0.5
 _LAST_CHECKPOINTS = 3
@@ -24,7 +23,6 @@ _LEAST_BYTES_PER_S = 64 * limits.KIB
 """Outside the folders that are meant for checkpoints, slower writing is taken for a log."""
 _TIMES_MEMORY = 4
 _CARD_BYTES = 256 * limits.GIB
-_LOG = re.compile(r"(\.(log|out|err|jsonl|csv|wandb)|/log\.txt|tfevents[^/]*)$")
 _TOPIC = "saving"
 
 
@@ -95,7 +93,7 @@ class GracePeriod:
 
     def _is_ignored(self) -> bool:
         for proc in self._procs:
-            if proc.interrupted or (proc.pulse and proc.pulse.stopped):
+            if proc.state.is_interrupted or (proc.pulse and proc.pulse.stopped):
                 begun = proc.messages.uploads.begun
                 if begun - self._begun_when_told.setdefault(proc.rank, begun) > _LAST_CHECKPOINTS:
                     return True
@@ -129,7 +127,7 @@ class Writes:
 
     def _list(self) -> dict[str, int]:
         """A rank stages each checkpoint in a folder inside its own."""
-        sizes = {path: size for path, size in _sizes_under(self._checkpoint_folder).items() if not _LOG.search(path)}
+        sizes = {path: size for path, size in _sizes_under(self._checkpoint_folder).items() if not _is_log(path)}
         for folder in self._rank_folders:
             sizes |= {path: size for path, size in _sizes_under(folder).items() if os.path.dirname(path) != str(folder)}
         return sizes
@@ -146,17 +144,15 @@ def _growth(before: dict[str, int], now: dict[str, int]) -> int:
 def _inspect(ranks: dict[int, int]) -> tuple[dict[str, int], int]:
     """Return the sizes of the files that these process trees are writing, and the trees' total memory."""
     sizes: dict[str, int] = {}
-    memory = 0
-    for pid in ranks:
-        family = []
-        with contextlib.suppress(psutil.Error):
-            family = [rank := psutil.Process(pid), *rank.children(recursive=True)]
-        for process in family:
-            with contextlib.suppress(psutil.Error, OSError):
-                memory += process.memory_info().rss
-                written = [file.path for file in process.open_files() if getattr(file, "mode", "w") != "r"]
-                sizes |= {path: os.stat(path).st_size for path in written if not _LOG.search(path)}
-    return sizes, memory
+    for path in set[str]().union(*map(process_tree.open_for_writing, ranks)):
+        with contextlib.suppress(OSError):
+            if not _is_log(path):
+                sizes[path] = os.stat(path).st_size
+    return sizes, sum(map(process_tree.resident_bytes, ranks))
+
+
+def _is_log(path: str) -> bool:
+    return file_kinds.is_log(path) or path.endswith((".jsonl", ".csv"))
 
 
 def _unflushed_bytes() -> int:

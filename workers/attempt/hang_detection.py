@@ -7,8 +7,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
-import psutil
-
 from fleet.model import limits
 from fleet.model.attempts import Stack
 from fleet.system import processes
@@ -66,16 +64,6 @@ class HangDetector:
     def _has_worked(self) -> bool:
         before, self._cpu_s = self._cpu_s, self.cpu_s()
         return abs(self._cpu_s - before) > _IDLE_SHARE * self.silent_s
-
-
-def cpu_s(pid: int) -> float:
-    """Return the CPU time of a process and all its descendants."""
-    total = 0.0
-    with contextlib.suppress(psutil.Error):
-        for process in (top := psutil.Process(pid), *top.children(recursive=True)):
-            with contextlib.suppress(psutil.Error):
-                total += sum(process.cpu_times()[:4])
-    return total
 
 
 async def take_stack(pid: int, pulse: Pulse, silent_s: float) -> Stack:

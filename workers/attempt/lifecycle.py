@@ -1,30 +1,25 @@
-"""Runs this node's part of one attempt: it prepares once, starts each claimed rank, and stops the ranks on order."""
+"""Runs this node's part of one attempt: it starts each claimed rank, watches the ranks, and stops them on order."""
 
 import asyncio
-import functools
 import time
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
-from fleet.model import events, layout, resources
+from fleet.model import events, layout
 from fleet.model.attempts import Order
-from fleet.model.errors import DamagedCheckpointError, StorageError
+from fleet.model.errors import StorageError
 from fleet.model.failures import NODE_UNFIT, Failure
 from fleet.model.jobs import Plan
 from fleet.store.objects.storage import open_storage
 from fleet.train.link import RETURN_FILE
-from workers.attempt import environment, failures, nested_launchers, program, startup_hooks
+from workers.attempt import failures, nested_launchers, startup_hooks
 from workers.attempt.context import AttemptContext
 from workers.attempt.grace_period import GracePeriod
 from workers.attempt.peer_messages import PeerMessages
-from workers.attempt.rank_process import Launch, RankProcess
-from workers.attempt.rendezvous import Rendezvous, StoreEndpoint
+from workers.attempt.preparation import Preparation
+from workers.attempt.rank_process import RankProcess
 from workers.attempt.workspace import Workspace
-from workers.checkpoints.snapshots import Snapshots
-from workers.environments import runtimes
-from workers.errors import SetupError
 from workers.node.context import Node
-from workers.node.fork_servers import ForkServer
 from workers.telemetry.profile import Profile
 
 _GRACE_S = {"failure": 1.0, "cancel": 5.0}
@@ -33,21 +28,11 @@ _CLAIM_AFTER_S = 0.2
 _UPLOADING_EVERY_S = 5.0
 
 
-@dataclass(frozen=True)
-class Prepared:
-    program: program.Program
-    environment: dict[str, str]
-    warm: ForkServer | None
-    endpoint: StoreEndpoint | None
-    python: str
-
-
 class NodeAttempt:
     def __init__(self, node: Node, plan: Plan, ended: Iterable["NodeAttempt"] = ()) -> None:
         """`ended` are attempts that are about to be closed. A restart may take over the working folder of one."""
         self._ctx = ctx = AttemptContext(node, plan, self.abort)
         self._peer_messages = PeerMessages(ctx)
-        self._rendezvous = Rendezvous(ctx, self._peer_messages)
         self._workspace = Workspace(ctx)
         for other in ended:
             if other._ctx.job_id == ctx.job_id and not (ctx.is_driver or other._ctx.is_driver):
@@ -55,12 +40,12 @@ class NodeAttempt:
         self._profile = Profile(ctx)
         self._procs = {rank: RankProcess(ctx, rank, self._peer_messages, self._profile) for rank in ctx.ranks}
         self._grace = GracePeriod(ctx, self._procs.values(), self._peer_messages, self._workspace.checkpoint_dir.path)
-        self._unfinished = set(ctx.ranks)
+        self._unclaimed, self._unfinished = set(ctx.ranks), set(ctx.ranks)
         self._order = Order()
         self._abandoned = False
         self._grace_timer: asyncio.Task[None] | None = None
-        self._snapshots: Snapshots | None = None
-        self._prepared = node.start(self._try_prepare())
+        self._preparation = Preparation(ctx, self._workspace, self._procs, self._peer_messages)
+        self._prepared = node.start(self._preparation.run())
         self._background_tasks = [ctx.start(self._watch()), ctx.start(self._report_uploads())]
         self._background_tasks.append(ctx.start(nested_launchers.watch(ctx, self._procs)))
 
@@ -75,12 +60,11 @@ class NodeAttempt:
 
     def claim(self, rank: int) -> RankProcess | None:
         """Start a rank, unless it has been claimed already. One event loop runs all claims, so they cannot race."""
-        proc = self._procs.get(rank)
-        if proc is None or proc.claimed:
+        if rank not in self._unclaimed:
             return None
-        proc.claimed = True
-        self._ctx.start(self._run(proc))
-        return proc
+        self._unclaimed.remove(rank)
+        self._ctx.start(self._run(self._procs[rank]))
+        return self._procs[rank]
 
     def apply_order(self, order: Order) -> None:
         before, self._order = self._order, order
@@ -124,10 +108,10 @@ class NodeAttempt:
         self._stop(_GRACE_S["failure"])
 
     def give_up_unclaimed(self, why: str) -> None:
-        for proc in self._procs.values():
-            if not proc.claimed:
-                proc.fail(Failure("node", "NodeUnhealthy", f"node {self._ctx.node.name} cannot start it: {why}"))
-                self.claim(proc.rank)
+        for rank in sorted(self._unclaimed):
+            message = f"node {self._ctx.node.name} cannot start it: {why}"
+            self._procs[rank].fail(Failure("node", "NodeUnhealthy", message))
+            self.claim(rank)
 
     async def settled(self) -> None:
         """Wait until the ranks have exited and their checkpoints are in storage."""
@@ -141,144 +125,16 @@ class NodeAttempt:
         self._ctx.close()
         self._stop(0)
         self._peer_messages.close()
-        for helper in self._background_tasks:
-            helper.cancel()
+        for task in self._background_tasks:
+            task.cancel()
         await self.settled()
         await asyncio.wait([self._prepared])
-        self._rendezvous.close()
-        if self._snapshots:
-            await self._snapshots.close()
+        await self._preparation.close()
         await self._ctx.transfers_ended()
         node = self._ctx.node
         await node.in_thread(self._workspace.remove)
         if node.info.ailment or any(proc.failure and proc.failure.type == NODE_UNFIT for proc in self._procs.values()):
             node.health_check_due.set()  # This attempt's files may have been filling the disk.
-
-    async def _try_prepare(self) -> Prepared | Failure:
-        try:
-            return await self._prepare()
-        except DamagedCheckpointError as error:
-            if self._ctx.plan.attempt.resume_from:
-                return Failure("checkpoint", type(error).__name__, str(error))
-            in_folder = "://" not in (self._workspace.origin or "")
-            return Failure("setup", type(error).__name__, str(error), local=in_folder)
-        except Exception as error:
-            node = self._ctx.node
-            if isinstance(error, FileNotFoundError) and str(error.filename).startswith(f"{node.folder}/"):
-                return failures.unfit(node.name, error)  # No rank has started, so the job did not remove the file.
-            return failures.from_error(error, node.name)
-
-    async def _prepare(self) -> Prepared:
-        ctx, workspace = self._ctx, self._workspace
-        await ctx.store(workspace.prepare)
-        await workspace.checkpoint_dir.put_in_place(self._peer_messages)
-        runtime = await runtimes.prepare(ctx, environment.for_job(ctx))
-        variables = {**runtime.environment, "FLEET_CHECKPOINT_DIR": str(workspace.checkpoint_dir.path)}
-        if ctx.spec.trial:
-            variables["TUNE_ORIG_WORKING_DIR"] = ctx.spec.working_dir or str(workspace.source)
-        variables |= {name: program.expand(variables[name], variables) for name in ctx.spec.env}
-        resuming = await self._resume_arguments(variables)
-        resolve = functools.partial(
-            program.resolve, ctx, runtime, workspace.source, variables, workspace.function, resuming
-        )
-        # A command can name a path on a dead mount, which must not block the whole worker.
-        resolved = await ctx.node.in_thread(resolve) if ctx.spec.command else resolve()
-        warm = None
-        if resolved.python:
-            resolved = program.with_python_path(resolved, variables, workspace.source)
-            why = program.must_be_fresh(ctx, resolved, variables, runtime)
-            if why is None and (warm := await runtimes.server(ctx, runtime)):
-                why = warm.unsafe or program.shadowed(resolved, warm)
-                if why and resolved.bare:
-                    resolved = program.Program(resolved.bare)
-            if why:
-                warm = None
-                who = "trials" if ctx.is_driver else "ranks"
-                ctx.note(f"{who} on {ctx.node.name} start in fresh interpreters, which is slower: {why}")
-        elif ctx.spec.preload and not ctx.is_driver:
-            ctx.note("preload has no effect: the command is not a plain use of the job's Python", warning=True)
-        if ctx.spec.submitter:
-            resolved = await ctx.node.in_thread(lambda: startup_hooks.as_submitted(ctx, resolved, workspace.source))
-        if ctx.is_driver:
-            variables = startup_hooks.variables(ctx, variables, None)
-            return Prepared(resolved, {**variables, **environment.for_driver(ctx)}, warm, None, runtime.python)
-        if ctx.node.info.gpus and not any(rank.gpus for rank in ctx.plan.attempt.ranks) and ctx.number == 1:
-            ctx.note(f"the GPUs on {ctx.node.name} are hidden from this job, which asked for none")
-        # Start before the rendezvous, so that every node knows the status of node 0's folder after it.
-        if ctx.trainers:
-            watch = functools.partial(Snapshots, ctx, workspace.checkpoint_dir, self._procs, self._peer_messages)
-            self._snapshots = (
-                await ctx.node.in_thread(watch) if workspace.origin or ctx.spec.checkpoint_dir else watch()
-            )
-            self._snapshots.start()
-        endpoint = await self._rendezvous.arrange(warm)
-        variables = startup_hooks.variables(ctx, variables, endpoint)
-        return Prepared(resolved, variables, warm, endpoint, runtime.python)
-
-    async def _resume_arguments(self, variables: dict[str, str]) -> list[str]:
-        """Return `resume_args`, unless the snapshot predates the script's first save and holds only settings."""
-        ctx, folder = self._ctx, self._workspace.checkpoint_dir
-        words = [program.expand(word, variables) for word in ctx.spec.resume_args] if self._workspace.origin else []
-        if not words:
-            return []
-        words, absent = await ctx.node.in_thread(functools.partial(folder.resume_args, words))
-        if not absent and folder.lacks_save and ctx.plan.attempt.resume_from:
-            absent = "save, only settings and logs"
-        if not absent:
-            return words
-        if ctx.plan.attempt.resume_from is None:
-            raise SetupError(f"resume_args names {absent}, which {self._workspace.origin} does not have")
-        if ctx.node_rank == 0:
-            ctx.warn(f"attempt {ctx.number} starts without resume_args, since its checkpoint has no {absent}")
-        return []
-
-    def _launch(self, prepared: Prepared, rank: int) -> Launch:
-        ctx, workspace, variables = self._ctx, self._workspace, prepared.environment
-        if prepared.endpoint:
-            variables = environment.for_rank(ctx, rank, prepared.endpoint, variables)
-        request: dict[str, object] = {"folder": str(workspace.folder), "environment": variables}
-        helper = rank not in ctx.trainers
-        chosen = (
-            program.for_helper(ctx, prepared.python, prepared.program, workspace.source) if helper else prepared.program
-        )
-        if prepared.warm:
-            request |= {"python": chosen.python, "threads": environment.threads(variables)}
-        else:
-            request["exec"] = chosen.command
-        visible = environment.visible_gpus(ctx, rank)
-        cards = [(other.node, card) for other in ctx.plan.attempt.ranks for card in other.gpus]
-        rank_info = {
-            "world_rank": rank,
-            "world_size": ctx.world_size,
-            "local_rank": ctx.ranks.index(rank),
-            "local_world_size": len(ctx.trainers) or 1,
-            "node_rank": ctx.node_rank,
-            "name": ctx.spec.name or ctx.job_id,
-            "job_id": ctx.job_id,
-            "attempt": ctx.number,
-            "gpus": [visible.index(position) for position in ctx.plan.attempt.ranks[rank].gpus],
-            "shared_gpus": len(cards) != len(set(cards)),
-            "checkpoint": str(workspace.restored) if workspace.origin else None,
-            "resuming": ctx.plan.attempt.resume_from is not None,
-            "nodes": [other.node for other in ctx.plan.attempt.trainers],
-            "node_cpus": ctx.node.info.resources.get(resources.CPU, 0) / resources.UNIT,
-            "older_peers": len(ctx.nodes) > 1 and not ctx.plan.attempt.tag,
-            "trial": self._trial_info(),
-        }
-        return Launch(prepared.warm or ctx.node.fork_servers.plain(), request, rank_info)
-
-    def _trial_info(self) -> dict[str, object] | None:
-        plan, trial = self._ctx.plan, self._ctx.spec.trial
-        if trial is None:
-            return None
-        # A checkpoint from outside the sweep gives a trial its weights, but not its count of iterations.
-        reached = self._workspace.origin_metrics if plan.attempt.resume_from or trial.borrowed else {}
-        return {
-            **trial.model_dump(),
-            "reached": {name: reached.get(name) for name in ("training_iteration", "time_total_s")},
-            "bundles": [resources.to_amounts(rank.resources) for rank in plan.attempt.ranks],
-            "folder": str(self._workspace.folder),
-        }
 
     async def _run(self, proc: RankProcess) -> None:
         ctx = self._ctx
@@ -286,13 +142,13 @@ class NodeAttempt:
         try:
             if not proc.failure:
                 await asyncio.wait([self._prepared])
-            if proc.failure or proc.interrupted or self._prepared.cancelled():
-                proc.interrupted = True
+            if proc.failure or proc.state.is_interrupted or self._prepared.cancelled():
+                proc.advance("ask_to_stop")
             elif isinstance(prepared := self._prepared.result(), Failure):
                 proc.fail(replace(prepared))
             else:
                 async with startup_hooks.recording_writes(ctx, proc.rank, prepared.program):
-                    await proc.run(self._launch(prepared, proc.rank))
+                    await proc.run(self._preparation.launch(prepared, proc.rank))
                 await self._keep_return_value(proc)
         except Exception as error:
             proc.fail(self._classify(error))
@@ -329,8 +185,8 @@ class NodeAttempt:
     async def _store_results(self) -> None:
         """Store the last snapshot and the outputs. The last rank's exit is reported only after this."""
         procs = self._procs.values()
-        if self._snapshots:
-            await self._snapshots.finish(lambda: self._abandoned or self._order.stop in _GRACE_S)
+        if snapshots := self._preparation.snapshots:
+            await snapshots.finish(lambda: self._abandoned or self._order.stop in _GRACE_S)
         if self._workspace.keeps_outputs and any(proc.child for proc in procs) and await self._ctx.confirm_live():
             reported = {folder: at for proc in procs for folder, at in proc.messages.reported_folders.items()}
             await self._ctx.store(lambda: self._workspace.outputs.keep(reported))

@@ -14,6 +14,7 @@ from fleet.model import launchers
 from fleet.model.failures import Failure
 from workers.attempt.context import AttemptContext
 from workers.attempt.rank_process import RankProcess
+from workers.node import process_tree
 
 _SOONEST_S, _LATEST_S = 0.25, 5.0
 
@@ -40,13 +41,12 @@ async def watch(ctx: AttemptContext, procs: Mapping[int, RankProcess]) -> None:
 
 
 def _find(pid: int) -> launchers.Launcher | None:
-    with contextlib.suppress(psutil.Error):
-        for process in (rank := psutil.Process(pid), *rank.children(recursive=True)):
-            with contextlib.suppress(psutil.Error):
-                if launcher := launchers.find(process.cmdline()):
-                    # The outermost launcher's options decide, even if it starts another launcher.
-                    spans_nodes = launcher.spans_nodes(process.environ()) or _file_spans_nodes(launcher, process)
-                    return None if spans_nodes else launcher
+    for process in process_tree.members(pid):
+        with contextlib.suppress(psutil.Error):
+            if launcher := launchers.find(process.cmdline()):
+                # The outermost launcher's options decide, even if it starts another launcher.
+                spans_nodes = launcher.spans_nodes(process.environ()) or _file_spans_nodes(launcher, process)
+                return None if spans_nodes else launcher
     return None
 
 

@@ -17,12 +17,12 @@ from fleet.store.objects.storage import open_storage
 from fleet.store.objects.transfers import in_parallel
 from fleet.system import files, key_files
 from workers.attempt.context import AttemptContext
-from workers.checkpoints import folders, saves
+from workers.checkpoints import file_kinds, folders
 from workers.checkpoints.folders import Entry, Listing
+from workers.errors import abridge
 
 _DRIVER_NODE_RANK = 999_999
 _SCRATCH = re.compile(r"(?<![a-z])(caches?|te?mp|scratch)(?![a-z])", re.IGNORECASE)
-_NAMED = 5
 
 
 class Outputs:
@@ -101,7 +101,7 @@ class Outputs:
         """Leave out credentials. A job often writes its token to a file, and every user can read outputs."""
         keys = {name for name in changed if key_files.holds_credentials(self._folder, name)}
         if keys:
-            text = f"files that hold credentials are not kept as outputs: {_some(sorted(keys))}"
+            text = f"files that hold credentials are not kept as outputs: {abridge(sorted(keys))}"
             self._ctx.node.loop.call_soon_threadsafe(self._ctx.note, text)
         return {name: entry for name, entry in changed.items() if name not in keys}
 
@@ -117,10 +117,9 @@ class Outputs:
     def _log_omissions(self, changed: folders.Entries, details: Details, skipped: list[str]) -> None:
         ctx, later = self._ctx, self._ctx.node.loop.call_soon_threadsafe
         if skipped := [name for name in skipped if name != self._saved_elsewhere]:
-            later(ctx.note, f"environments and caches are not kept as outputs: {_some(skipped)}")
-        links = {name: entry.link for name, entry in changed.items() if entry.link and not saves.is_log(name)}
-        if outside := [name for name, target in links.items() if folders.leads_outside(name, target)]:
-            later(ctx.note, f"outputs that lead outside the working folder are kept only as links: {_some(outside)}")
+            later(ctx.note, f"environments and caches are not kept as outputs: {abridge(skipped)}")
+        if outside := [name for name, entry in changed.items() if file_kinds.is_outside_link(name, entry)]:
+            later(ctx.note, f"outputs that lead outside the working folder are kept only as links: {abridge(outside)}")
         if not details.digests:
             return
         # Each node stores its details before it reads the others', so the later of any two nodes sees both.
@@ -129,11 +128,6 @@ class Outputs:
         if clashes:
             later(
                 ctx.warn,
-                f"another node wrote different contents to {_some(clashes)}. Each node's copy is kept, and "
+                f"another node wrote different contents to {abridge(clashes)}. Each node's copy is kept, and "
                 "`fleet download` puts the lowest node's in outputs, and node N's in outputs.nodeN",
             )
-
-
-def _some(names: list[str]) -> str:
-    shown = ", ".join(names[:_NAMED])
-    return shown if len(names) <= _NAMED else f"{shown} and {len(names) - _NAMED} more"

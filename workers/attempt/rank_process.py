@@ -22,8 +22,9 @@ from workers.attempt.context import AttemptContext
 from workers.attempt.peer_messages import PeerMessages
 from workers.attempt.rank_messages import RankMessages
 from workers.attempt.rank_socket import RankSocket
+from workers.attempt.rank_state import Event, RankState
 from workers.errors import printable
-from workers.node import hardware
+from workers.node import hardware, process_tree
 from workers.node.fork_servers import Child, ForkServer
 from workers.telemetry.profile import Profile
 from workers.telemetry.rank_logs import LogPipe
@@ -56,23 +57,21 @@ class RankProcess:
         self.messages = RankMessages(ctx, rank, peer_messages, self._raised, self._exiting)
         self.pulse: Pulse | None = None
         self.child: Child | None = None
-        self.claimed = False
+        self.state = RankState.PENDING
         self.ended = asyncio.Event()
+        """Set once the rank's exit has been reported to the coordinator."""
         self.exit_code: int | None = None
         self.failure: Failure | None = None
-        self.interrupted = False
         self.interruption: Interruption | None = None
-        self.terminated = False
-        self._has_raised = False
-        self._stopped_from_outside = False
+        self._exception: Failure | None = None
+        """The user's uncaught exception, even if it followed a request to stop and so is not a `failure`."""
         self._halted_at = 0
-        self._signals: set[int] = set()
         self._announced_code: int | None = None
         self._timers: list[asyncio.TimerHandle] = []
         self._hang_detector = hang_detection.HangDetector(
             ctx.node.settings.stall_s,
             ctx.spec.hang_timeout_s,
-            lambda: hang_detection.cpu_s(self.child.pid) if self.child else 0.0,
+            lambda: process_tree.cpu_s(self.child.pid) if self.child else 0.0,
         )
         self._stopped_s = 0.0
         self._outputs: list[LogPipe] = []
@@ -85,8 +84,8 @@ class RankProcess:
     @property
     def exited_cleanly(self) -> bool:
         """Whether the rank finished, or exited cleanly on request."""
-        blameless = self.failure is None or self.failure.kind == "node" or self._stopped_from_outside
-        return self.exit_code is not None and self.exit_code >= 0 and blameless and not self._has_raised
+        blameless = self.failure is None or self.failure.kind == "node" or self.failure.type == "SIGTERM"
+        return self.exit_code is not None and self.exit_code >= 0 and blameless and self._exception is None
 
     @property
     def _passed_halt(self) -> bool:
@@ -101,10 +100,7 @@ class RankProcess:
         self.messages.traces.start(self.pulse)
         self.messages.rank_info = {**launch.rank_info, "folder": str(self.folder)}
         address = node.sockets.ensure() / f"{ctx.token}.{self.rank}"
-        request = {
-            **launch.request,
-            "environment": {**launch.request["environment"], SOCKET_VARIABLE: str(address)},
-        }
+        request = {**launch.request, "environment": {**launch.request["environment"], SOCKET_VARIABLE: str(address)}}
         oom_kills = hardware.oom_kills()
         with contextlib.ExitStack() as stack:
             stack.callback(self.messages.close)
@@ -117,38 +113,50 @@ class RankProcess:
             finally:
                 for output in self._outputs:
                     os.close(output.write_end)
+            self.advance("start")
             node.writer.event(events.RankClaimed(*ctx.ids, self.rank, self.child.pid))
             ctx.log.info("rank started", rank=self.rank, pid=self.child.pid)
             self._profile.add(self.rank, self.child, self.pulse)
-            if self.interrupted or self.failure:
+            if self.state.is_interrupted or self.failure:
                 self.kill()
             code = await self.child.exited
         self._profile.end(self.rank)
         for timer in self._timers:
             timer.cancel()
-        self.interrupted |= self.pulse.stopped
-        ours = code is not None and (-code in self._signals or (code >= 0 and bool(self._signals)))
-        self.exit_code = self._announced_code if ours and self._announced_code is not None else code
-        if self.exit_code == 0 and self.rank not in ctx.trainers and not self.interrupted:
+        self._record_exit(code, self.pulse, oom_kills)
+
+    def advance(self, event: Event) -> None:
+        self.state = self.state.after(event)
+
+    def _record_exit(self, code: int | None, pulse: Pulse, oom_kills_before: int) -> None:
+        ctx, signals = self._ctx, self.state.signals
+        follows_signal = code is not None and bool(signals) and (code >= 0 or -code in signals)
+        self.exit_code = self._announced_code if follows_signal and self._announced_code is not None else code
+        if pulse.stopped:
+            self.advance("ask_to_stop")
+        self.advance("exit")
+        if self.exit_code != 0:
+            if not (follows_signal and self.state is RankState.STOPPED) and not self._passed_halt:
+                out_of_memory = hardware.oom_kills() > oom_kills_before
+                self.fail(failures.from_exit(self.exit_code, self._outputs[1].tail, out_of_memory=out_of_memory))
+        elif self.state is RankState.STOPPED:
+            pass
+        elif self.rank not in ctx.trainers:
             self.fail(Failure("process", "HelperExited", "a function that it ran for rank 0 ended its process"))
-        elif self.exit_code == 0 and not (self.interrupted or self.failure or ctx.is_driver):
-            # Lightning, like many a script's own handler, exits with 0 although its work is not done.
-            self._stopped_from_outside = self.pulse.has_handled(signal.SIGTERM)
-            if self._stopped_from_outside and node.stopping:  # The signal went to the worker's whole service.
-                self.interrupted = True
-            elif self._stopped_from_outside:
-                message = (
-                    "it got a SIGTERM that Fleet did not send, so its exit code of 0 does not mean that it finished"
-                )
+        elif not (self.failure or ctx.is_driver) and pulse.has_handled(signal.SIGTERM):
+            # Lightning, like many scripts' own handlers, exits with 0 although its work is not done.
+            message = "it got a SIGTERM that Fleet did not send, so its exit code of 0 does not mean that it finished"
+            if ctx.node.stopping:  # The signal went to the worker's whole service.
+                self.advance("ask_to_stop")
+            else:
                 self.fail(Failure("process", "SIGTERM", message, exit_code=0))
-        elif self.exit_code != 0 and not (ours and self.interrupted) and not self._passed_halt:
-            killed = hardware.oom_kills() > oom_kills
-            self.fail(failures.from_exit(self.exit_code, self._outputs[1].tail, out_of_memory=killed))
 
     def finish(self) -> None:
+        """Report the rank's exit to the coordinator."""
         ctx = self._ctx
+        self.advance("exit")  # The rank may never have had a process.
         ctx.log.info("rank exited", rank=self.rank, code=self.exit_code)
-        cut_short = self.interrupted or self.failure is not None
+        cut_short = self.state is RankState.STOPPED or self.failure is not None
         ctx.node.writer.event(events.RankExited(*ctx.ids, self.rank, self.messages.reports, self.exit_code, cut_short))
         self.ended.set()
 
@@ -189,11 +197,10 @@ class RankProcess:
         If `grace_s` is None, the caller decides when to kill.
         """
         if self.child is None:
-            self.interrupted = True
+            self.advance("ask_to_stop")
         elif self.running:
-            if self._announced_code is None and signal.SIGTERM not in self._signals:
-                self.interrupted = True
-                self._signals.add(signal.SIGTERM)
+            if self._announced_code is None and not self.state.signals:
+                self.advance("terminate")
                 if self.pulse and not self.pulse.has_handled(signal.SIGTERM):
                     paths = processes.files_open_for_writing(self.child.pid)
                     self.interruption = Interruption(time.time_ns(), self.pulse.optimizer_steps, paths)
@@ -202,7 +209,9 @@ class RankProcess:
                 self.kill_after(grace_s)
 
     def halt(self, report: int, *, final: bool) -> None:
-        self.interrupted, self._halted_at = True, report
+        """Have a trial's rank end once it has made this report."""
+        self.advance("ask_to_stop")
+        self._halted_at = report
         if not self.messages.answer_halt(final=final):
             self.messages.when_passed(report, lambda: self.stop(None))
 
@@ -211,18 +220,16 @@ class RankProcess:
 
     def kill(self) -> None:
         if self.child and self.running:
-            self.interrupted |= self._announced_code is None
-            self._signals.add(signal.SIGKILL)
+            self.advance("kill" if self._announced_code is None else "kill_at_exit")
             processes.kill_group(self.child.pid)
 
     def terminate(self) -> None:
-        self.terminated = True
         self.fail(Failure("process", "Terminated", "its Celery task was terminated, from Flower or by a revoke"))
         self.stop(0)
 
     def check(self, elapsed_s: float, *, excused: bool) -> None:
         """Look for a stopped or stalled process. Called at a steady rate."""
-        if not (self.child and self.running and self.pulse and self._socket) or self._signals:
+        if not (self.child and self.running and self.pulse and self._socket) or self.state.signals:
             return
         self._socket.repair()
         self._stopped_s = self._stopped_s + elapsed_s if _is_stopped(self.messages.session_pid or self.child.pid) else 0
@@ -254,11 +261,11 @@ class RankProcess:
             self._ctx.node.writer.event(events.RankInspected(*self._ctx.ids, self.rank, stack))
 
     def _raised(self, failure: Failure, shown: str) -> None:
-        self._has_raised = True
+        self._exception = failure
         if self._passed_halt:
             return
         self._outputs[1].write(stream="traceback", lines=(shown or failure.traceback).splitlines())
-        if not self._signals:
+        if not self.state.signals:
             failure.exit_code = 1
             self.fail(failure)
 

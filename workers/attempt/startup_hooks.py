@@ -14,10 +14,9 @@ from workers.attempt.program import Program
 from workers.attempt.rendezvous import StoreEndpoint
 from workers.child import startup
 from workers.child.startup import own_writes, submitted_source
-from workers.errors import SetupError
+from workers.errors import SetupError, abridge
 
 _SHELLS = ("sh", "bash", "dash", "zsh")
-_NAMES_SHOWN = 5
 
 
 def variables(ctx: AttemptContext, job: dict[str, str], endpoint: StoreEndpoint | None) -> dict[str, str]:
@@ -102,6 +101,5 @@ def _shell_command(
 
 def _note(ctx: AttemptContext, paths: list[str], folder: Path, text: str) -> None:
     if paths:
-        names = ", ".join(path.removeprefix(f"{os.path.realpath(folder)}/") for path in paths[:_NAMES_SHOWN])
-        more = f" and {len(paths) - _NAMES_SHOWN} more" if len(paths) > _NAMES_SHOWN else ""
-        ctx.node.loop.call_soon_threadsafe(lambda: ctx.note(f"{text}: {names}{more}"))
+        names = abridge([path.removeprefix(f"{os.path.realpath(folder)}/") for path in paths])
+        ctx.node.loop.call_soon_threadsafe(ctx.note, f"{text}: {names}")

@@ -91,4 +91,6 @@ class Consumer(threading.Thread):
 def _outcome(proc: RankProcess) -> celery_events.Fields:
     if proc.failure:
         return celery_events.failed(proc.failure)
-    return celery_events.revoked("stopped") if proc.interrupted or proc.exit_code else celery_events.succeeded()
+    return (
+        celery_events.revoked("stopped") if proc.state.is_interrupted or proc.exit_code else celery_events.succeeded()
+    )

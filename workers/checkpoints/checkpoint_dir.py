@@ -14,7 +14,7 @@ from fleet.store.checkpoints import folder_details
 from fleet.system import files, key_files
 from workers.attempt.context import AttemptContext
 from workers.attempt.peer_messages import PeerMessages
-from workers.checkpoints import folders, saves
+from workers.checkpoints import file_kinds, folders
 from workers.checkpoints.folder_claims import FolderClaim
 from workers.checkpoints.folders import Entry, Listing
 from workers.checkpoints.resume_args import ResumeArgs
@@ -63,7 +63,7 @@ class CheckpointDir:
             return
         self.writers = details.writers
         is_marked = (self.download_to / USES_MARKER).exists()
-        self.lacks_save = not (is_marked or saves.state_files(details.times.keys() - details.folders))
+        self.lacks_save = not (is_marked or file_kinds.state_files(details.times.keys() - details.folders))
         for path in sorted(filter(rank_files.owner, details.times), key=lambda path: rank_files.owner(path) or 0):
             name = path.split("/", 2)[2]
             if self._ctx.node_rank == 0:
@@ -125,7 +125,7 @@ class CheckpointDir:
         for name, entry in list(listing.entries.items()):
             if name == MARKER or files.PARTIAL in name or (source and name.endswith(_SOURCE_SUFFIXES)):
                 del listing.entries[name]
-            elif entry.link and folders.leads_outside(name, entry.link) and not saves.is_log(name):
+            elif file_kinds.is_outside_link(name, entry):
                 with contextlib.suppress(OSError):  # The file would be lost with this node, so its contents are saved.
                     if stat.S_ISREG((status := (self.path / name).stat()).st_mode):
                         listing.entries[name] = Entry.of(status)
@@ -177,20 +177,24 @@ class CheckpointDir:
             return set(differing)
         if self.path == self._working_folder and ctx.plan.attempt.resume_from:
             # The user's files are mixed with the script's. Roll back only if there has been a later save.
-            state = set(map(saves.name_pattern, saves.state_files(restored.entries)))
-            if state.isdisjoint(map(saves.name_pattern, differing)) and not any(map(saves.is_progress, differing)):
-                return {name for name in differing if not saves.is_log_or_metrics(name)}
+            state = set(map(file_kinds.name_pattern, file_kinds.state_files(restored.entries)))
+            if state.isdisjoint(map(file_kinds.name_pattern, differing)) and not any(
+                map(file_kinds.is_progress, differing)
+            ):
+                return {name for name in differing if not file_kinds.is_log_or_metrics(name)}
         return set(self.key_files(differing))
 
     def _conflicting(self, present: Listing, restored: Listing) -> list[str]:
         """Return the files that the checkpoint replaces, and those of later saves, which may be half-written."""
-        times = [entry.modified_ns for name, entry in restored.entries.items() if not saves.is_log_or_metrics(name)]
+        times = [
+            entry.modified_ns for name, entry in restored.entries.items() if not file_kinds.is_log_or_metrics(name)
+        ]
         saved_ns = max(times, default=math.inf)
-        patterns = set(map(saves.name_pattern, (*restored.entries, *restored.folders)))
+        patterns = set(map(file_kinds.name_pattern, (*restored.entries, *restored.folders)))
 
         def is_later_save(name: str, time_ns: int) -> bool:
-            similar = self.path != self._working_folder or saves.name_pattern(name) in patterns
-            return similar and time_ns > saved_ns and not (saves.is_log_or_metrics(name) or name.endswith(".py"))
+            similar = self.path != self._working_folder or file_kinds.name_pattern(name) in patterns
+            return similar and time_ns > saved_ns and not (file_kinds.is_log_or_metrics(name) or name.endswith(".py"))
 
         names = [
             name
@@ -222,4 +226,4 @@ def _is_up_to_date(name: str, present: folders.Entries, restored: Entry) -> bool
     if (entry := present.get(name)) is None:
         return False
     same = (entry.size, entry.modified_ns, entry.link) == (restored.size, restored.modified_ns, restored.link)
-    return same or (saves.is_log(name) and entry.size >= restored.size)
+    return same or (file_kinds.is_log(name) and entry.size >= restored.size)

@@ -9,8 +9,9 @@ from pathlib import Path
 import psutil
 
 from workers.attempt.rank_process import RankProcess
-from workers.checkpoints import saves
+from workers.checkpoints import file_kinds
 from workers.checkpoints.folders import Entries
+from workers.node import process_tree
 
 NO_ACCESS_TIME = getattr(os, "O_NOATIME", 0)
 """Only Linux has this flag."""
@@ -25,14 +26,11 @@ def being_written(folder: Path, procs: Iterable[RankProcess]) -> set[str] | None
     for proc in procs:
         if proc.child is None or proc.exited_cleanly:
             continue
+        paths = process_tree.open_for_writing(proc.child.pid)
+        names |= {path.removeprefix(inside) for path in paths if path.startswith(inside)}
         try:
-            rank = psutil.Process(proc.child.pid)
-            for process in (rank, *rank.children(recursive=True)):
-                with contextlib.suppress(psutil.Error):
-                    paths = [file.path for file in process.open_files() if getattr(file, "mode", "w") != "r"]
-                    names |= {path.removeprefix(inside) for path in paths if path.startswith(inside)}
             # A dying process has no memory left by the time that its files are closed.
-            if proc.failure or not rank.memory_info().rss:
+            if proc.failure or not psutil.Process(proc.child.pid).memory_info().rss:
                 return None
         except psutil.Error:
             return None
@@ -88,10 +86,10 @@ class Reads:
 
     def __init__(self, folder: Path, restored: Entries, *, any_counts: bool = False) -> None:
         """`any_counts` is for another job's checkpoint, of which a script may rightly want only one file."""
-        names = [name for name, entry in restored.items() if entry.link is None and not saves.is_log(name)]
-        newest = saves.newest_state(restored)
+        names = [name for name, entry in restored.items() if entry.link is None and not file_kinds.is_log(name)]
+        newest = file_kinds.newest_state(restored)
         by_age = sorted(
-            saves.state_files(names) or names, key=lambda name: (name == newest, restored[name].modified_ns)
+            file_kinds.state_files(names) or names, key=lambda name: (name == newest, restored[name].modified_ns)
         )
         self._restored = restored
         self._decisive = {newest} if newest and not any_counts else set(names)
@@ -122,7 +120,7 @@ class Reads:
         saved_anew = (name for name, entry in entries.items() if not entry.has_contents_of(self._restored.get(name)))
         if not self._read or (
             self._read.isdisjoint(self._decisive)
-            and set(map(saves.name_pattern, self._read)).isdisjoint(map(saves.name_pattern, saved_anew))
+            and set(map(file_kinds.name_pattern, self._read)).isdisjoint(map(file_kinds.name_pattern, saved_anew))
         ):
             return False
         self._read.clear()

@@ -10,7 +10,7 @@ from pathlib import Path
 from fleet.model import events, limits, notices
 from workers.attempt.context import AttemptContext
 from workers.attempt.rank_process import RankProcess
-from workers.checkpoints import file_use, folders, saves
+from workers.checkpoints import file_kinds, file_use, folders, saves
 from workers.checkpoints.checkpoint_dir import MARKER, USES_MARKER, CheckpointDir
 from workers.checkpoints.folders import Entries, Listing
 from workers.checkpoints.rotation import Rotation
@@ -75,9 +75,8 @@ class FolderWatch:
         async with self.polling:
             if not self._ctx.closed:
                 await self._observe()
-            self._update_final_status(
-                trusted=trusted, finished=trusted and not any(r.interrupted or r.failure for r in procs)
-            )
+            finished = trusted and not any(proc.state.is_interrupted or proc.failure for proc in procs)
+            self._update_final_status(trusted=trusted, finished=finished)
         self.close()
 
     def close(self) -> None:
@@ -108,7 +107,7 @@ class FolderWatch:
             unsaved = self.status.gone and self.status.unsaved and self.listing.entries != self._saved
             self.status = replace(self.status, unsaved=unsaved, marked=False)
         for name, entry in listing.entries.items():
-            if entry.link and folders.leads_outside(name, entry.link) and not saves.is_log(name):
+            if file_kinds.is_outside_link(name, entry):
                 self.warn_once("link", f"{name} in {self._folder.label} is saved as a link, without {entry.link}")
 
     def warn_of_unsaved_changes(self) -> None:
@@ -179,7 +178,7 @@ class FolderWatch:
         parts, marked = tracker.parts(self.listing.entries), self._is_marked()
         if self._shares_folder:
             writing = await self._being_written()
-            ready = writing is not None and not any(map(saves.is_state, writing))
+            ready = writing is not None and not any(map(file_kinds.is_state, writing))
         elif self._makes_markers:
             ready = marked or parts == tracker.parts(self._saved)
         else:
@@ -218,13 +217,13 @@ class FolderWatch:
             ready = tracker.is_whole()
         else:
             ready = parts == tracker.parts(self._last_idle_save) and all(
-                saves.is_log_or_metrics(n) or n in parts for n in changed
+                file_kinds.is_log_or_metrics(n) or n in parts for n in changed
             )
         if not (finished or marked) and self._wrote_only_settings():
             unsaved = False
         elif finished or (parts and parts != saved):
             unsaved = bool(entries) and entries != self._saved
-        elif trusted and not all(map(saves.is_log, changed)):
+        elif trusted and not all(map(file_kinds.is_log, changed)):
             unsaved = self._could_resume()
         else:  # Only the last lines of a log are new.
             unsaved = bool(changed and self._has_saved) and folders.total_size(entries) <= _SMALL_BYTES
@@ -261,22 +260,21 @@ class FolderWatch:
     def _is_due(self, now: float) -> bool:
         """Whether the folder has changed enough since the last snapshot to call for another."""
         tracker, entries = self._saves, self.listing.entries
-        changed = {n: entry for n, entry in entries.items() if entry != self._saved.get(n) and not saves.is_log(n)}
+        changed = {n: entry for n, entry in entries.items() if entry != self._saved.get(n) and not file_kinds.is_log(n)}
         parts, waited_s = tracker.parts(entries), now - self._saved_at
-        is_large = folders.total_size(entries) > _SMALL_BYTES
-        if self._wrote_only_settings() and not self._makes_markers:
-            return False
-        if parts and parts != tracker.parts(self._saved):
-            is_slight = folders.total_size(changed) < limits.MIB and not any(map(saves.is_state, changed))
-            if self._makes_markers:
-                return True
-            if is_large and is_slight and changed:
-                return waited_s >= _SMALL_CHANGES_EVERY_S
-            return tracker.is_idle(now) or waited_s >= _BUSY_EVERY_S
-        if not (changed and self._could_resume()):
+        has_new_save = bool(parts) and parts != tracker.parts(self._saved)
+        if not (has_new_save or (changed and self._could_resume())):
             return False
         if self._makes_markers:
             return True
+        if self._wrote_only_settings():
+            return False
+        is_large = folders.total_size(entries) > _SMALL_BYTES
+        if has_new_save:
+            is_slight = folders.total_size(changed) < limits.MIB and not any(map(file_kinds.is_state, changed))
+            if is_large and is_slight and changed:
+                return waited_s >= _SMALL_CHANGES_EVERY_S
+            return tracker.is_idle(now) or waited_s >= _BUSY_EVERY_S
         if (is_large and parts) or changed.keys() <= tracker.held_open:
             return False
         return waited_s >= _RECORDS_EVERY_S or all(tracker.is_quiet(name, now) for name in changed)
@@ -284,8 +282,8 @@ class FolderWatch:
     def _wrote_only_settings(self) -> bool:
         """Whether a resumed script has written only its settings. Snapshots of that would displace older saves."""
         written = self.written(self.listing)
-        has_save = bool(written) and any(map(saves.is_state, saves.state_files(self._initial.entries)))
-        return has_save and all(map(saves.is_settings, written))
+        has_save = bool(written) and any(map(file_kinds.is_state, file_kinds.state_files(self._initial.entries)))
+        return has_save and all(map(file_kinds.is_settings, written))
 
     def _could_resume(self) -> bool:
         """A list of finished items can be a script's whole state, but it gives `resume_args` nothing to load."""
@@ -299,8 +297,10 @@ class FolderWatch:
         """Return the files that a SIGTERM may have cut short. A temporary file that is gone was completed."""
         names = self._writes.interrupted()
         if self._shares_folder or not names:
-            return set(filter(saves.is_state, names))
-        return {name for name in names & self.parts(self.listing).keys() if saves.is_state(name) or name in self._saved}
+            return set(filter(file_kinds.is_state, names))
+        return {
+            name for name in names & self.parts(self.listing).keys() if file_kinds.is_state(name) or name in self._saved
+        }
 
     def _steps(self) -> int:
         return sum(proc.pulse.steps for proc in self._procs.values() if proc.pulse and proc.running)

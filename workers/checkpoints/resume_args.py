@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path, PurePosixPath
 
-from workers.checkpoints import saves
+from workers.checkpoints import file_kinds
 
 _STATE_SUFFIXES = (".pt", ".pth", ".ckpt", ".bin", ".safetensors", ".pkl", ".tar")
 _WILDCARD = re.compile(r"[*?]")
@@ -55,5 +55,5 @@ class ResumeArgs:
             parts = PurePosixPath(name).parts
             match = "/".join(parts[:depth])
             if PurePosixPath(match).match(pattern) and not name.startswith(".fleet-"):
-                times[match] = max(times.get(match, -1), -1 if saves.is_log_or_metrics(name) else time_ns)
+                times[match] = max(times.get(match, -1), -1 if file_kinds.is_log_or_metrics(name) else time_ns)
         return max(times, key=lambda name: (times[name], [*map(int, re.findall(r"\d+", name))], name), default=None)

@@ -6,12 +6,12 @@ Files that are not part of a save, such as logs, never delay a snapshot.
 
 import functools
 import itertools
-import re
 from collections import Counter, deque
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from fleet.model import limits
+from workers.checkpoints.file_kinds import NUMBER, is_log_or_metrics, is_occasional, is_state, name_pattern
 from workers.checkpoints.folders import Entries
 
 QUIET_S = 0.5
@@ -27,77 +27,10 @@ _SLACK = 4
 """A pause within a save may be this many times as long as it was the last time, or as the time between two saves."""
 _WAIT_ONCE_TRAINING_S, _WAIT_IF_SEEN_ONCE_S, _WAIT_S = 1.0, 10.0, 1800.0
 
-_LOG = re.compile(r"(\.(log|out|err|wandb)|(^|/)log\.txt|tfevents[^/]*)$|(^|/)wandb/(offline-|latest-)?run")
-_RECORD = re.compile(
-    r"\.(jsonl|ndjson)$|(?<![a-z])(logs?|metrics?|history|loss(es)?|events?)((?![a-z])[^/]*\.(csv|tsv|txt|json))?$"
-)
-_STATE = re.compile(
-    r"\.(pth?|ckpt|bin|safetensors|distcp|pkl|pickle|np[yz]|h5|keras|tar|zip|msgpack|tmp)$"
-    r"|(model|optim|sched|checkpoint|ckpt|state|weights|shard)[^/]*$(?<!\.jsonl)(?<!\.csv)",
-    re.IGNORECASE,
-)
-_SETTINGS = re.compile(
-    r"\.(ya?ml|toml|ini|cfg|py|sh|md)$"
-    r"|(?<![a-z])(args|arguments|config|cfg|command|env|flags|h?params|hyperparameters|opts?|options|settings|info)"
-    r"(?![a-z])[^/]*\.(json|txt)$"
-    r"|(?<![a-z])(args|config|hparams|vocab|vocabulary|tokenizer|cache)(\.\w+)?$"
-    r"|(^|/)(vocab|tokenizer|cached_|special_tokens|added_tokens|merges)[^/]*\.(json|txt|model)$",
-    re.IGNORECASE,
-)
-_PROGRESS = re.compile(r"(state|checkpoint|ckpt|progress|step|epoch|iter|meta|latest|last)[^/]*$", re.IGNORECASE)
-_NUMBER = re.compile(r"\d+")
-
-
-def is_log(name: str) -> bool:
-    """Whether the file is a log. A log never stops changing, and any prefix of it is worth storing."""
-    return bool(_LOG.search(name))
-
-
-def is_state(name: str) -> bool:
-    """Whether the name suggests a model, or other state to resume from."""
-    return bool(_STATE.search(name))
-
-
-@functools.lru_cache(maxsize=2 * limits.CHECKPOINT_FILES)
-def is_settings(name: str) -> bool:
-    """Whether the name suggests a file that a script writes before training, such as its arguments or vocabulary."""
-    return bool(_SETTINGS.search(name)) and not is_progress(name)
-
-
-def is_progress(name: str) -> bool:
-    """Whether the name suggests a file that changes as training goes on."""
-    return bool(_PROGRESS.search(name))
-
-
-def state_files(names: Collection[str]) -> list[str]:
-    """Return the files to resume from: those with the names of state, or else all but logs and settings."""
-    candidates = [
-        name for name in names if not (is_log_or_metrics(name) or is_settings(name) or "/.fleet-" in f"/{name}")
-    ]
-    return [name for name in candidates if is_state(name)] or candidates
-
-
-def newest_state(entries: Entries) -> str | None:
-    """Return the last file of the latest save. A best model ranks last, since it may be from an earlier step."""
-    names = state_files([name for name, entry in entries.items() if entry.link is None])
-    return max(names, key=lambda name: (not _is_occasional(name), entries[name].modified_ns), default=None)
-
-
-@functools.lru_cache(maxsize=2 * limits.CHECKPOINT_FILES)
-def is_log_or_metrics(name: str) -> bool:
-    """Whether the name suggests a log or a file of metrics."""
-    return is_log(name) or bool(_RECORD.search(name) and not is_state(name))
-
-
-@functools.lru_cache(maxsize=2 * limits.CHECKPOINT_FILES)
-def name_pattern(name: str) -> str:
-    """Mask the numbers in a name, so that `step100/model.pt` and `step200/model.pt` have the same pattern."""
-    return _NUMBER.sub("#", name)
-
 
 @functools.lru_cache(maxsize=2 * limits.CHECKPOINT_FILES)
 def _numbers(name: str) -> frozenset[str]:
-    return frozenset(_NUMBER.findall(name))
+    return frozenset(NUMBER.findall(name))
 
 
 class SaveGroups:
@@ -156,7 +89,7 @@ class SaveGroups:
         for name in sorted(changed, key=lambda name: changed[name].modified_ns):
             if name not in self.whole:
                 added.setdefault(name_pattern(name), []).append(name)
-            if not _is_occasional(name) and name_pattern(name) not in self._late:
+            if not is_occasional(name) and name_pattern(name) not in self._late:
                 patterns.setdefault(name_pattern(name), []).append(name)
         missing: dict[str, float] = {}
         for names in list(patterns.values())[:_LEADERS]:
@@ -188,7 +121,7 @@ class SaveGroups:
             sibling = numbered_alike or (name == before and name_pattern(other) == name_pattern(name))
             followed = 0 <= gap_ns <= _SLACK * (written - entry.modified_ns)
             beside = sibling and (abs(gap_ns) < QUIET_S * 1e9 or {before, other} <= self._last)
-            if _is_occasional(other) or other in self._foreign or not (followed or beside):
+            if is_occasional(other) or other in self._foreign or not (followed or beside):
                 continue
             same_save[name_pattern(other)] += numbered_alike
             successors = [other] if other in changed else added.get(name_pattern(other), [])
@@ -207,8 +140,8 @@ class SaveGroups:
         if name in self.whole:
             return name
         relatives = [other for other in self.whole if name_pattern(other) == name_pattern(name)]
-        last_number = _NUMBER.findall(name)[-1:]
-        alike = [other for other in relatives if _NUMBER.findall(other)[-1:] == last_number]
+        last_number = NUMBER.findall(name)[-1:]
+        alike = [other for other in relatives if NUMBER.findall(other)[-1:] == last_number]
         return max(alike or relatives, key=lambda other: self.whole[other].modified_ns, default=None)
 
 
@@ -219,14 +152,10 @@ def _is_behind(was_ns: int, is_ns: int, leader_ns: int) -> bool:
 
 def _follow_each_other(before: str, one: str, other: str) -> bool:
     """Whether the names are the same file in three saves, as `epoch1.pt`, `epoch2.pt` and `epoch3.pt` are."""
-    numbers = zip(*map(_NUMBER.findall, (before, one, other)), strict=False)
+    numbers = zip(*map(NUMBER.findall, (before, one, other)), strict=False)
     return name_pattern(one) == name_pattern(other) and all(
         (old == new) == (new == newer) for old, new, newer in numbers
     )
-
-
-def _is_occasional(name: str) -> bool:
-    return "best" in name.lower()
 
 
 @dataclass
@@ -339,7 +268,7 @@ class SaveDetector:
             first, second = self._activity[older], self._activity[newer]
             apart = changed[newer].modified_ns - changed[older].modified_ns >= _APART_NS
             came_later = first.first_modified_ns > second.first_modified_ns
-            if apart and came_later and name_pattern(older) != name_pattern(newer) and not _is_occasional(older):
+            if apart and came_later and name_pattern(older) != name_pattern(newer) and not is_occasional(older):
                 return older
         return None
 

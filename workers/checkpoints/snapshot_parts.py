@@ -12,7 +12,7 @@ from typing import Self
 from fleet.model import limits, rank_files
 from fleet.store.checkpoints.folder_details import Details
 from fleet.system import clones, files
-from workers.checkpoints import file_use, folders, saves
+from workers.checkpoints import file_kinds, file_use, folders
 from workers.checkpoints.folders import Entries, Entry
 
 _SIDE_FILE_TRIES = 20
@@ -84,9 +84,9 @@ def _without_deleted_saves(node_files: dict[int, NodeFiles]) -> dict[int, NodeFi
     for node_rank in node_files.keys() - {0}:
         part = node_files[node_rank]
         # A node that writes the same state files as node 0 has whole saves of its own, and chooses which to keep.
-        twins = filter(saves.is_state, part.written.keys() & lead.written.keys())
-        own = {saves.name_pattern(str(above)) for name in twins for above in Path(name).parents}
-        deleted = {Path(name) for name in lead.deleted_saves if saves.name_pattern(name) not in own}
+        twins = filter(file_kinds.is_state, part.written.keys() & lead.written.keys())
+        own = {file_kinds.name_pattern(str(above)) for name in twins for above in Path(name).parents}
+        deleted = {Path(name) for name in lead.deleted_saves if file_kinds.name_pattern(name) not in own}
         gone = {name for name in (*part.written, *part.folders) if deleted & {Path(name), *Path(name).parents}}
         kept[node_rank] = replace(
             part,

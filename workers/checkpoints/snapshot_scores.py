@@ -11,7 +11,7 @@ from typing import Any
 
 from fleet.model import metrics
 from fleet.train.score_times import FILE_CLOCK_TICK_NS
-from workers.checkpoints import saves
+from workers.checkpoints import file_kinds
 from workers.checkpoints.folders import Entries
 
 _TOGETHER_NS = 100_000_000
@@ -67,16 +67,16 @@ class Scores:
 
     def observe(self, written: Entries) -> None:
         for name, entry in written.items():
-            self._first_saves.setdefault(saves.name_pattern(name), entry.modified_ns)
+            self._first_saves.setdefault(file_kinds.name_pattern(name), entry.modified_ns)
 
     def awaits_score(self, written: Entries) -> bool:
         """Whether the save in these files has yet to be stored with a score."""
-        name = saves.newest_state(written)
+        name = file_kinds.newest_state(written)
         return bool(self.metric and name and written[name].modified_ns != self._scored_ns)
 
     def find(self, written: Entries, *, has_steps: bool) -> str | None:
         """Return the metrics that certainly belong to this save, unless it has been stored with them already."""
-        if not (self.awaits_score(written) and (name := saves.newest_state(written))):
+        if not (self.awaits_score(written) and (name := file_kinds.newest_state(written))):
             return None
         saved_ns = written[name].modified_ns
         if saved_ns % 10**9 == 0:  # The file system keeps only whole seconds.
@@ -87,7 +87,7 @@ class Scores:
         else:
             found = [report for report in self._reports if abs(report.at_ns - saved_ns) <= _TOGETHER_NS]
             # Otherwise the report beside this save may be the late one of the save before.
-            first_saved_ns = self._first_saves.get(saves.name_pattern(name), saved_ns)
+            first_saved_ns = self._first_saves.get(file_kinds.name_pattern(name), saved_ns)
             is_sure = abs((self._first_report_ns or 0) - first_saved_ns) <= _TOGETHER_NS
         return found[0].metrics if is_sure and len(found) == 1 else None
 
@@ -97,7 +97,7 @@ class Scores:
         Without a score they say only how far training has got. `interim` lets retention rank the snapshot last, so it
         is left out where one of the reports may be about these weights.
         """
-        name = saves.newest_state(written)
+        name = file_kinds.newest_state(written)
         if name and (found := self.find(written, has_steps=has_steps)):
             self._scored_ns = written[name].modified_ns
             return found

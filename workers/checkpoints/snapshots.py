@@ -17,7 +17,7 @@ from fleet.system import files
 from workers.attempt.context import AttemptContext
 from workers.attempt.peer_messages import PeerMessages
 from workers.attempt.rank_process import RankProcess
-from workers.checkpoints import folders, saves, snapshot_parts
+from workers.checkpoints import file_kinds, folders, saves, snapshot_parts
 from workers.checkpoints.checkpoint_dir import USES_MARKER, CheckpointDir
 from workers.checkpoints.folder_watch import FolderWatch
 from workers.checkpoints.folders import Entries, Entry, Listing
@@ -54,7 +54,7 @@ class Snapshots:
         self._kept_copy: _KeptCopy | None = None
         self._staged_copies = StagedCopies(ctx.folder / "unchanged")
         self._serial = self._taken = 0
-        writers = {node for name, node in folder.writers.items() if not saves.is_log_or_metrics(name)}
+        writers = {node for name, node in folder.writers.items() if not file_kinds.is_log_or_metrics(name)}
         nodes = {0, *writers} & set(range(len(ctx.nodes))) if writers and not folder.shared_with else set()
         self._node_saves = {f"node{each}": Entry(0, time.monotonic_ns()) for each in nodes}
         """Treats each node as one file, whose size is its number of saves, so that nodes are awaited as files are."""

@@ -94,7 +94,7 @@ class _Server:
         with contextlib.suppress(EOFError, ConnectionError):
             _say(self._control, modules=_top_level_modules(), unsafe=_why_unsafe())
             while True:
-                wanted = min(max(len(self._children), _FEWEST_SPARES), _MOST_SPARES) * self._keeps_spares
+                wanted = min(max(len(self._children), _FEWEST_SPARES), _MOST_SPARES) if self._keeps_spares else 0
                 wait_s = _SPARE_AFTER_S if len(self._spares) < wanted else None
                 ready, _, _ = select.select([self._control, self._bell], [], [], wait_s)
                 if self._bell in ready:

@@ -53,10 +53,8 @@ def inspect(python: str, environment: Mapping[str, str]) -> InterpreterInfo:
             version, fleet_version, has_pip, packages = json.loads(said.splitlines()[-1])
         except (ValueError, IndexError):
             raise SetupError(f"{python} is not a Python interpreter", local=True) from None
-        _known[python] = (
-            time.monotonic(),
-            (info := InterpreterInfo(version, fleet_version == VERSION, has_pip, packages)),
-        )
+        info = InterpreterInfo(version, fleet_version == VERSION, has_pip, packages)
+        _known[python] = time.monotonic(), info
     return info
 
 
@@ -89,7 +87,8 @@ def _install(
             return
         announce()
         shutil.rmtree(folder, ignore_errors=True)  # A killed build may have left files.
-        _run([base, "-m", "venv", *["--without-pip"] * info.has_pip, str(folder)], environment, "venv failed")
+        options = ["--without-pip"] if info.has_pip else []
+        _run([base, "-m", "venv", *options, str(folder)], environment, "venv failed")
         # --system-site-packages would skip over a base that is itself a virtual environment.
         beneath = "".join(f"import site; site.addsitedir({path!r})\n" for path in info.packages if os.path.isdir(path))
         next(folder.glob("lib/python*/site-packages")).joinpath("fleet-base.pth").write_text(beneath)

@@ -129,7 +129,7 @@ class Agent:
         try:
             await self._leave()
         except Exception:
-            log.exception("could not leave in good order")
+            log.exception("could not shut down cleanly")
             code = 1
         log.info("stopped")
         return code

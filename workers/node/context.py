@@ -52,13 +52,8 @@ class Node:
         sockets: SocketFolder,
         fork_servers: ForkServerPool,
     ) -> None:
-        self.settings, self.name, self.folder, self.sockets, self.fork_servers = (
-            settings,
-            name,
-            folder,
-            sockets,
-            fork_servers,
-        )
+        self.settings, self.name, self.folder = settings, name, folder
+        self.sockets, self.fork_servers = sockets, fork_servers
         with run_as.own_files():
             self.redis_address = Address(settings.required_redis_url())
             client, config = self.redis_address.open()

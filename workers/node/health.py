@@ -108,7 +108,8 @@ class Health:
                 orphans.started.discard(check.pid)
             output.seek(max(0, output.seek(0, 2) - 500))
             said = output.read().decode(errors="replace").strip().rpartition("\n")[2]
-        return f"its health check exited with code {code}" + f": {said}" * bool(said) if code else ""
+        detail = f": {said}" if said else ""
+        return f"its health check exited with code {code}{detail}" if code else ""
 
 
 def _gpu_problem(card: str) -> str:

@@ -5,15 +5,13 @@ are killed. One job would then end every other job on the node, and the node wou
 """
 
 import asyncio
-import contextlib
 from collections.abc import Callable, Iterable
 from pathlib import Path
-
-import psutil
 
 from fleet.model import limits
 from fleet.model.failures import Failure
 from workers.attempt.rank_process import RankProcess
+from workers.node import process_tree
 
 _EVERY_S = 0.1
 _SETTLE_S = 5.0
@@ -44,7 +42,11 @@ class MemoryGuard:
         return int(limit) if int(limit) - used < min(_HEADROOM_SHARE * int(limit), _MAX_HEADROOM_BYTES) else None
 
     async def _kill_largest(self, limit: int) -> None:
-        ranks = [(_memory(proc.child.pid), proc, proc.child) for proc in self._procs() if proc.child and proc.running]
+        ranks = [
+            (process_tree.resident_bytes(proc.child.pid), proc, proc.child)
+            for proc in self._procs()
+            if proc.child and proc.running
+        ]
         if not ranks:
             return
         used, proc, child = max(ranks, key=lambda rank: rank[0])
@@ -62,12 +64,3 @@ class MemoryGuard:
             return (self._cgroup / name).read_text().split()
         except OSError:
             return []
-
-
-def _memory(pid: int) -> int:
-    total = 0
-    with contextlib.suppress(psutil.Error):
-        for process in (rank := psutil.Process(pid), *rank.children(recursive=True)):
-            with contextlib.suppress(psutil.Error):
-                total += process.memory_info().rss
-    return total

@@ -137,15 +137,8 @@ class RedisWriter:
         self._add(("event", "", "", "", codec.encode_event(event)))
 
     def post(self, token: str, world_size: int, topic: str, sender: int, text: str) -> None:
-        self._add(
-            (
-                "post",
-                token,
-                keys.board(token),
-                attempt_stream.length_limit(world_size),
-                attempt_stream.encode(topic, sender, text),
-            )
-        )
+        message = attempt_stream.encode(topic, sender, text)
+        self._add(("post", token, keys.board(token), attempt_stream.length_limit(world_size), message))
 
     def row(self, feed: Feed, job_id: str, token: str, row: bytes, *, now: bool = False) -> None:
         """Add a row to a feed. Rows are held briefly so that they can be batched, unless `now` is set."""

@@ -33,7 +33,7 @@ class LineSplitter:
         text: str = self._redactor.fields(self._unfinished + self._decoder.decode(data, final))
         *whole, rest = text.split("\n")
         lines = [_shown(line) for line in whole]
-        rest = _shown(rest) + "\r" * rest.endswith("\r")
+        rest = _shown(rest) + ("\r" if rest.endswith("\r") else "")
         held = min(len(rest), self._redactor.longest)  # These characters could be the start of a secret.
         keep = 0 if final else (len(rest) - held) % limits.LOG_LINE_CHARS + held
         overflow, self._unfinished = rest[: len(rest) - keep].rstrip("\r"), rest[len(rest) - keep :]

@@ -8,6 +8,8 @@ from typing import Any
 
 import psutil
 
+from workers.node import process_tree
+
 _PSS_SHARE = 0.002
 """The share of a core, per rank, to spend on measuring PSS, for which the kernel walks every page."""
 _LOOPBACK = ("lo", "lo0")
@@ -26,7 +28,7 @@ class ProcessTree:
     def read(self) -> dict[str, float]:
         """Return the totals, or nothing if the rank has exited. A process's counters include its reaped children's."""
         totals: dict[str, float] = {}
-        family = _family(self._pid)
+        family = process_tree.members(self._pid)
         for process in family:
             with contextlib.suppress(psutil.Error):
                 for name, value in _counters(process).items():
@@ -103,27 +105,3 @@ def _pss(process: psutil.Process) -> int:
                 return int(process.memory_full_info().pss)
         return int(process.memory_info().rss)
     return 0
-
-
-def _family(pid: int) -> list[psutil.Process]:
-    """The rank comes first. psutil would read every process on the machine to find its children."""
-    try:
-        family = [psutil.Process(pid)]
-        if not os.path.exists(f"/proc/{pid}/task/{pid}/children"):
-            return family + family[0].children(recursive=True)
-    except psutil.Error:
-        return []
-    for process in family:
-        for child in _children(process.pid):
-            with contextlib.suppress(psutil.Error):
-                family.append(psutil.Process(child))
-    return family
-
-
-def _children(pid: int) -> set[int]:
-    found: set[int] = set()
-    with contextlib.suppress(OSError):
-        for thread in os.listdir(f"/proc/{pid}/task"):
-            with contextlib.suppress(OSError), open(f"/proc/{pid}/task/{thread}/children", "rb", 0) as file:
-                found.update(map(int, file.read().split()))
-    return found

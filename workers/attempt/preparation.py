@@ -1,0 +1,166 @@
+"""Prepares what an attempt's ranks need on a node: files, interpreter, variables, snapshots and rendezvous."""
+
+import functools
+from dataclasses import dataclass
+
+from fleet.model import resources
+from fleet.model.errors import DamagedCheckpointError
+from fleet.model.failures import Failure
+from workers.attempt import environment, failures, program, startup_hooks
+from workers.attempt.context import AttemptContext
+from workers.attempt.peer_messages import PeerMessages
+from workers.attempt.rank_process import Launch, RankProcess
+from workers.attempt.rendezvous import Rendezvous, StoreEndpoint
+from workers.attempt.workspace import Workspace
+from workers.checkpoints.snapshots import Snapshots
+from workers.environments import runtimes
+from workers.errors import SetupError
+from workers.node.fork_servers import ForkServer
+
+
+@dataclass(frozen=True)
+class Prepared:
+    program: program.Program
+    environment: dict[str, str]
+    warm: ForkServer | None
+    endpoint: StoreEndpoint | None
+    python: str
+
+
+class Preparation:
+    def __init__(
+        self, ctx: AttemptContext, workspace: Workspace, procs: dict[int, RankProcess], peer_messages: PeerMessages
+    ) -> None:
+        self._ctx, self._workspace, self._procs, self._peer_messages = ctx, workspace, procs, peer_messages
+        self._rendezvous = Rendezvous(ctx, peer_messages)
+        self.snapshots: Snapshots | None = None
+
+    async def close(self) -> None:
+        self._rendezvous.close()
+        if self.snapshots:
+            await self.snapshots.close()
+
+    async def run(self) -> Prepared | Failure:
+        try:
+            return await self._prepare()
+        except DamagedCheckpointError as error:
+            if self._ctx.plan.attempt.resume_from:
+                return Failure("checkpoint", type(error).__name__, str(error))
+            in_folder = "://" not in (self._workspace.origin or "")
+            return Failure("setup", type(error).__name__, str(error), local=in_folder)
+        except Exception as error:
+            node = self._ctx.node
+            if isinstance(error, FileNotFoundError) and str(error.filename).startswith(f"{node.folder}/"):
+                return failures.unfit(node.name, error)  # No rank has started, so the job did not remove the file.
+            return failures.from_error(error, node.name)
+
+    async def _prepare(self) -> Prepared:
+        ctx, workspace = self._ctx, self._workspace
+        await ctx.store(workspace.prepare)
+        await workspace.checkpoint_dir.put_in_place(self._peer_messages)
+        runtime = await runtimes.prepare(ctx, environment.for_job(ctx))
+        variables = {**runtime.environment, "FLEET_CHECKPOINT_DIR": str(workspace.checkpoint_dir.path)}
+        if ctx.spec.trial:
+            variables["TUNE_ORIG_WORKING_DIR"] = ctx.spec.working_dir or str(workspace.source)
+        variables |= {name: program.expand(variables[name], variables) for name in ctx.spec.env}
+        resuming = await self._resume_arguments(variables)
+        resolve = functools.partial(
+            program.resolve, ctx, runtime, workspace.source, variables, workspace.function, resuming
+        )
+        # A command can name a path on a dead mount, which must not block the whole worker.
+        resolved = await ctx.node.in_thread(resolve) if ctx.spec.command else resolve()
+        warm = None
+        if resolved.python:
+            resolved = program.with_python_path(resolved, variables, workspace.source)
+            why = program.must_be_fresh(ctx, resolved, variables, runtime)
+            if why is None and (warm := await runtimes.server(ctx, runtime)):
+                why = warm.unsafe or program.shadowed(resolved, warm)
+                if why and resolved.bare:
+                    resolved = program.Program(resolved.bare)
+            if why:
+                warm = None
+                who = "trials" if ctx.is_driver else "ranks"
+                ctx.note(f"{who} on {ctx.node.name} start in fresh interpreters, which is slower: {why}")
+        elif ctx.spec.preload and not ctx.is_driver:
+            ctx.note("preload has no effect: the command is not a plain use of the job's Python", warning=True)
+        if ctx.spec.submitter:
+            resolved = await ctx.node.in_thread(lambda: startup_hooks.as_submitted(ctx, resolved, workspace.source))
+        if ctx.is_driver:
+            variables = startup_hooks.variables(ctx, variables, None)
+            return Prepared(resolved, {**variables, **environment.for_driver(ctx)}, warm, None, runtime.python)
+        if ctx.node.info.gpus and not any(rank.gpus for rank in ctx.plan.attempt.ranks) and ctx.number == 1:
+            ctx.note(f"the GPUs on {ctx.node.name} are hidden from this job, which asked for none")
+        # Start before the rendezvous, so that every node knows the status of node 0's folder after it.
+        if ctx.trainers:
+            watch = functools.partial(Snapshots, ctx, workspace.checkpoint_dir, self._procs, self._peer_messages)
+            self.snapshots = await ctx.node.in_thread(watch) if workspace.origin or ctx.spec.checkpoint_dir else watch()
+            self.snapshots.start()
+        endpoint = await self._rendezvous.arrange(warm)
+        variables = startup_hooks.variables(ctx, variables, endpoint)
+        return Prepared(resolved, variables, warm, endpoint, runtime.python)
+
+    async def _resume_arguments(self, variables: dict[str, str]) -> list[str]:
+        """Return `resume_args`, unless the snapshot predates the script's first save and holds only settings."""
+        ctx, folder = self._ctx, self._workspace.checkpoint_dir
+        words = [program.expand(word, variables) for word in ctx.spec.resume_args] if self._workspace.origin else []
+        if not words:
+            return []
+        words, absent = await ctx.node.in_thread(functools.partial(folder.resume_args, words))
+        if not absent and folder.lacks_save and ctx.plan.attempt.resume_from:
+            absent = "save, only settings and logs"
+        if not absent:
+            return words
+        if ctx.plan.attempt.resume_from is None:
+            raise SetupError(f"resume_args names {absent}, which {self._workspace.origin} does not have")
+        if ctx.node_rank == 0:
+            ctx.warn(f"attempt {ctx.number} starts without resume_args, since its checkpoint has no {absent}")
+        return []
+
+    def launch(self, prepared: Prepared, rank: int) -> Launch:
+        """Describe how to start one rank."""
+        ctx, workspace, variables = self._ctx, self._workspace, prepared.environment
+        if prepared.endpoint:
+            variables = environment.for_rank(ctx, rank, prepared.endpoint, variables)
+        request: dict[str, object] = {"folder": str(workspace.folder), "environment": variables}
+        helper = rank not in ctx.trainers
+        chosen = (
+            program.for_helper(ctx, prepared.python, prepared.program, workspace.source) if helper else prepared.program
+        )
+        if prepared.warm:
+            request |= {"python": chosen.python, "threads": environment.threads(variables)}
+        else:
+            request["exec"] = chosen.command
+        visible = environment.visible_gpus(ctx, rank)
+        cards = [(other.node, card) for other in ctx.plan.attempt.ranks for card in other.gpus]
+        rank_info = {
+            "world_rank": rank,
+            "world_size": ctx.world_size,
+            "local_rank": ctx.ranks.index(rank),
+            "local_world_size": len(ctx.trainers) or 1,
+            "node_rank": ctx.node_rank,
+            "name": ctx.spec.name or ctx.job_id,
+            "job_id": ctx.job_id,
+            "attempt": ctx.number,
+            "gpus": [visible.index(position) for position in ctx.plan.attempt.ranks[rank].gpus],
+            "shared_gpus": len(cards) != len(set(cards)),
+            "checkpoint": str(workspace.restored) if workspace.origin else None,
+            "resuming": ctx.plan.attempt.resume_from is not None,
+            "nodes": [other.node for other in ctx.plan.attempt.trainers],
+            "node_cpus": ctx.node.info.resources.get(resources.CPU, 0) / resources.UNIT,
+            "older_peers": len(ctx.nodes) > 1 and not ctx.plan.attempt.tag,
+            "trial": self._trial_info(),
+        }
+        return Launch(prepared.warm or ctx.node.fork_servers.plain(), request, rank_info)
+
+    def _trial_info(self) -> dict[str, object] | None:
+        plan, trial = self._ctx.plan, self._ctx.spec.trial
+        if trial is None:
+            return None
+        # A checkpoint from outside the sweep gives a trial its weights, but not its count of iterations.
+        reached = self._workspace.origin_metrics if plan.attempt.resume_from or trial.borrowed else {}
+        return {
+            **trial.model_dump(),
+            "reached": {name: reached.get(name) for name in ("training_iteration", "time_total_s")},
+            "bundles": [resources.to_amounts(rank.resources) for rank in plan.attempt.ranks],
+            "folder": str(self._workspace.folder),
+        }
