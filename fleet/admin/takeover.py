@@ -13,7 +13,7 @@ _COORDINATOR_S = 10.0
 
 
 def secure(connection: DirectBackend, redis: Any, storage: Storage, *, take_over: bool, dry_run: bool) -> None:
-    """Raises `OwnedError` unless no other fleet can be running these jobs, or the operator has said that none is."""
+    """Claim the storage. Raises `OwnedError` if another fleet may be running its jobs, unless `take_over` is set."""
     me = ownership.claimant(redis, connection.address, storage)
     if connection.local:
         me = replace(me, home=str(connection.settings.home))

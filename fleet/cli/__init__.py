@@ -1,4 +1,4 @@
-"""The `fleet` command: a thin face over the client library. Only the command that is to run is imported."""
+"""The `fleet` command, a thin layer over the SDK. Only the module of the command that is to run is imported."""
 
 import atexit
 import gc
@@ -17,7 +17,8 @@ _MODULES = {
     "launch": "run submit validate schema",
     "inspect": "status jobs nodes logs metrics trials checkpoints download",
     "profile": "profile",
-    "control": "wait cancel pause resume recover",
+    "control": "wait cancel pause resume",
+    "recover": "recover",
     "scheduling": "why queue priority demand pools projects project drain undrain forget",
     "services": "up down coordinator worker",
     "ui": "ui",
@@ -28,7 +29,7 @@ _MODULES = {
 }
 _COMMANDS = {name: module for module, names in _MODULES.items() for name in names.split()}
 _LAUNCH: dict[str, Any] = {"allow_interspersed_args": False}  # Options end at the script, and the rest are its own.
-_PARSING = {"run": _LAUNCH, "submit": _LAUNCH, "priority": {"ignore_unknown_options": True}}  # -5 is no option.
+_PARSING = {"run": _LAUNCH, "submit": _LAUNCH, "priority": {"ignore_unknown_options": True}}  # -5 is a value.
 
 
 def application(names: Iterable[str] = _COMMANDS) -> typer.Typer:

@@ -1,4 +1,4 @@
-"""`gc` and `rm`."""
+"""The commands that delete finished jobs' data: `gc` and `rm`."""
 
 import contextlib
 import sys
@@ -40,8 +40,8 @@ def gc(
     from fleet.admin.gc import leftovers, removal
 
     cutoff, chosen = _cutoff(ids, older_than), bool(ids) or older_than is not None
-    for which in set(keep or ()) - {"best", "latest"}:
-        raise SpecError(f"--keep takes best or latest (got {which!r})")
+    if unknown := set(keep or ()) - {"best", "latest"}:
+        raise SpecError(f"--keep takes best or latest (got {unknown.pop()!r})")
     if keep and not chosen:
         raise SpecError("--keep goes with jobs' ids, or with --older-than")
     if min_age is not None and chosen:
@@ -72,10 +72,8 @@ def rm(
     with _catalog(start=not dry_run) as catalog:
         if not dry_run:
             as_direct(connection.current())._address.require(catalog.redis, "remove jobs", "DEL", keys.record("job"))
-        if not dry_run:
-            job_files.forget(
-                catalog.redis, ""
-            )  # No job's id. A user who may not do this finds out before any file goes.
+            # This id is no job's. A user who lacks the right to remove jobs finds out before any file is deleted.
+            job_files.forget(catalog.redis, "")
         plan = removal.jobs(catalog, catalog.named(ids or ()) if cutoff is None else catalog.ended_before(cutoff))
         _finish(plan, dry_run=dry_run, ask=cutoff is not None and not yes, named=bool(ids), as_json=as_json)
 
@@ -145,4 +143,5 @@ def _total(plan: "Plan") -> str:
     count, size = len(plan.to_remove), sum(item.size for item in plan.to_remove)
     kinds = {item.kind for item in plan.to_remove}
     noun = kinds.pop() if kinds in ({"job"}, {"checkpoint"}) else "item"
-    return f"{count} {noun}{'s' * (count != 1)}, {limits.size(size)}" + f" ({size} bytes)" * (size >= limits.KIB)
+    total = f"{count} {noun if count == 1 else noun + 's'}, {limits.size(size)}"
+    return f"{total} ({size} bytes)" if size >= limits.KIB else total

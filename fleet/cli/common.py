@@ -16,6 +16,9 @@ if TYPE_CHECKING:
 JobId = Annotated[str, typer.Argument(metavar="ID", help="The job's id, or its name.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, for programs.")]
 
+TIMED_OUT = 124
+"""The exit code after a timeout, as timeout(1) has it."""
+
 
 def pairs(option: str, given: Iterable[str] | None) -> dict[str, str]:
     found = {}
@@ -27,8 +30,14 @@ def pairs(option: str, given: Iterable[str] | None) -> dict[str, str]:
     return found
 
 
+def check_names(**names: str) -> None:
+    from fleet.model.spec import parse_spec
+
+    parse_spec({"command": ["-"], **names})
+
+
 def announce_start(job: "Job") -> None:
-    """For a command that needs the fleet, and does not sound as if it would start one."""
+    """Warn that a command such as `cancel` is about to start the stopped local fleet, which its user may not expect."""
     if job._backend.info().stopped and job._record()["finished_at"] is None:
         print("starting the local fleet, where unfinished jobs go on; `fleet down` stops it", file=sys.stderr)
 

@@ -1,4 +1,4 @@
-"""`doctor` and `support-bundle`."""
+"""The commands that diagnose a fleet: `doctor` and `support-bundle`."""
 
 import dataclasses
 import os
@@ -83,7 +83,7 @@ def _check(timeout: float) -> None:
 
 
 def _exit(code: int) -> NoReturn:
-    """A check that was given up on may hold a lock or a thread that an orderly exit would wait for."""
+    """Exit at once if a check timed out, since its thread or its locks would hold up an orderly exit."""
     if threading.active_count() > 1:
         sys.stdout.flush()
         sys.stderr.flush()

@@ -1,4 +1,4 @@
-"""`fleet tensorboard`."""
+"""The `tensorboard` command, which exports a job's metrics."""
 
 import importlib.util
 import shlex

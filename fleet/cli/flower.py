@@ -1,4 +1,4 @@
-"""`fleet flower`."""
+"""The `flower` command, which serves Celery's monitor for this fleet."""
 
 import importlib.util
 import os
@@ -41,7 +41,7 @@ def flower(
     info = local.info if local else None
 
     def check() -> None:
-        """The next local fleet may have another address."""
+        """Stop Flower when its local fleet stops, since the next one may have another address."""
         if local and not (local.running and local.info == info):
             raise UnavailableError(local.why_stopped())
 

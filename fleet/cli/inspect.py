@@ -1,4 +1,4 @@
-"""The commands that only read."""
+"""The commands that show jobs and nodes, and change nothing: `status`, `jobs`, `logs`, `download` and others."""
 
 import json
 import sys
@@ -243,7 +243,7 @@ def _attempt_row(attempt: dict[str, Any]) -> tuple[object, ...]:
         attempt["state"],
         terminal.duration((attempt["ended_at"] or time.time()) - attempt["started_at"]),
         attempt["size"],
-        ",".join(attempt["nodes"][:4]) + ",..." * (len(attempt["nodes"]) > 4),
+        ",".join(attempt["nodes"][:4]) + (",..." if len(attempt["nodes"]) > 4 else ""),
         attempt["checkpoint"] and _origin(attempt["checkpoint"], attempt["checkpoint_read"]),
         f"{who}{error['type']}: {error['message'][:100]}" if error else (attempt["yielded"] or {}).get("text"),
     )

@@ -1,4 +1,4 @@
-"""`run`, `submit` and `validate`."""
+"""The commands that start jobs or check job files: `run`, `submit`, `validate` and `schema`."""
 
 import contextlib
 import sys

@@ -1,4 +1,4 @@
-"""`profile`."""
+"""The `profile` command, which shows ranks' usage and fetches traces."""
 
 import sys
 import time
@@ -9,14 +9,13 @@ import typer
 from typer import Option
 
 import fleet
-from fleet.cli.common import AsJson, JobId, print_json, print_table
+from fleet.cli.common import TIMED_OUT, AsJson, JobId, print_json, print_table
 from fleet.cli.inspect import Rank
 from fleet.model import layout, limits
 from fleet.model.errors import FleetError, SpecError
 from fleet.system import terminal
 
 _TRACE_WAIT_S = 60.0
-_TIMED_OUT = 124
 _TRIALS_SHOWN = 20
 
 
@@ -58,7 +57,7 @@ def _trace(job: "fleet.Job", steps: int, folder: Path | None, rank: int | None, 
         paths = job.trace(steps, folder or Path(layout.segment(job.id), "traces"), rank=rank, timeout=timeout_s)
     except TimeoutError as error:
         print(f"fleet: {terminal.plain(str(error))}", file=sys.stderr)
-        raise typer.Exit(_TIMED_OUT) from None
+        raise typer.Exit(TIMED_OUT) from None
     if rank is None and len(paths) < _ranks(job.status()):
         print(f"fleet: some ranks have no trace; `fleet profile {terminal.cell(job.id)}` says why", file=sys.stderr)
     return paths
@@ -119,7 +118,7 @@ def _usage(rank: dict[str, Any]) -> dict[str, object]:
         "NODE": rank["node"],
         "TIME": wall_s and terminal.brief(wall_s),
         "CPUS": None if rank["cpu_s"] is None else f"{rank['cpu_s'] / wall_s:.2f} of {reserved['cpus']:g}",
-        "PEAK MEMORY": memory and memory + f" of {_size(reserved['memory'])}" * bool(reserved["memory"]),
+        "PEAK MEMORY": f"{memory} of {_size(reserved['memory'])}" if memory and reserved["memory"] else memory,
         "DISK READ": _size(rank["disk_read"]),
         "DISK WRITTEN": _size(rank["disk_written"]),
         "GPU BUSY": ",".join("-" if gpu["utilization"] is None else f"{gpu['utilization']:.0%}" for gpu in gpus),

@@ -10,7 +10,7 @@ import typer
 from typer import Argument, Option
 
 import fleet
-from fleet.cli.common import AsJson, JobId, clock, pairs, print_json, print_table
+from fleet.cli.common import TIMED_OUT, AsJson, JobId, check_names, clock, pairs, print_json, print_table
 from fleet.client import connection, views
 from fleet.client.backend import ProjectChanges
 from fleet.client.job import warn_if_unstored
@@ -20,8 +20,6 @@ from fleet.system import terminal
 from fleet.system.polling import wait_until
 
 NodeName = Annotated[str, Argument(metavar="NODE", help="The node's name.")]
-
-_TIMED_OUT = 124
 
 
 def why(job_id: JobId, as_json: AsJson = False) -> None:
@@ -34,7 +32,9 @@ def why(job_id: JobId, as_json: AsJson = False) -> None:
     print(terminal.plain(f"job {found['id']} {state}" + (f": {found['reason']}" if found["reason"] else "")))
     if position := found["position"]:
         more = position - 1 - len(found["behind"])
-        behind = f", behind {', '.join(found['behind'])}" + f" and {more} more" * bool(more) if position > 1 else ""
+        behind = f", behind {', '.join(found['behind'])}" if position > 1 else ""
+        if more:
+            behind += f" and {more} more"
         terms = f"priority {found['priority']}, project {found['project']}"
         print(terminal.plain(f"it is number {position} in the pool {found['pool']} ({terms}){behind}"))
     if found["starts_by"]:
@@ -167,7 +167,7 @@ def drain(
     print(f"node {name} is {'drained' if empty else 'draining'}; `fleet undrain {name}` opens it", file=sys.stderr)
     if timeout is not None and not empty:
         print(f"gave up waiting after {timeout:g} s; `fleet jobs` shows what is still running", file=sys.stderr)
-    raise typer.Exit(_TIMED_OUT * (timeout is not None and not empty))
+        raise typer.Exit(TIMED_OUT)
 
 
 def undrain(name: NodeName) -> None:
@@ -177,10 +177,8 @@ def undrain(name: NodeName) -> None:
     node = next((node for node in map(views.node, backend.nodes()) if node["name"] == name), None)
     if node is None:
         raise SpecError(f"there is no node {name!r}; `fleet nodes` lists them")
-    print(
-        terminal.plain(f"node {name} is {node['state']}" + (f": {node['reason']}" * bool(node["reason"]))),
-        file=sys.stderr,
-    )
+    reason = f": {node['reason']}" if node["reason"] else ""
+    print(terminal.plain(f"node {name} is {node['state']}{reason}"), file=sys.stderr)
     raise typer.Exit(node["state"] == "quarantined")
 
 
@@ -188,12 +186,6 @@ def forget(name: NodeName) -> None:
     """Remove a node that is gone for good, with any drain or quarantine of it."""
     warn_if_unstored(f"forget node {name}", connection.current().forget(name))
     print(terminal.plain(f"node {name} is forgotten"), file=sys.stderr)
-
-
-def check_names(**names: str) -> None:
-    from fleet.model.spec import parse_spec
-
-    parse_spec({"command": ["-"], **names})
 
 
 def _pool(name: str, nodes: list[dict[str, Any]]) -> dict[str, Any]:
@@ -216,7 +208,8 @@ def _bounds(option: str, given: list[str] | None) -> dict[str, float | None]:
     for key, value in pairs(option, given).items():
         name = key.upper().removesuffix("S") if key.upper().removesuffix("S") in ("CPU", "GPU") else key
         if name.lower() == "memory" or (option == "--quota" and name not in ("CPU", "GPU")):
-            raise SpecError(f"{option} takes CPU or GPU{', or a custom resource' * (option == '--limit')}, not {key!r}")
+            allowed = "CPU or GPU, or a custom resource" if option == "--limit" else "CPU or GPU"
+            raise SpecError(f"{option} takes {allowed}, not {key!r}")
         try:
             amount = bounds[name] = None if value.lower() == "none" else float(value)
         except ValueError:

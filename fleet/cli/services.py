@@ -11,8 +11,7 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from fleet.cli.common import AsJson, pairs, print_json
-from fleet.cli.scheduling import check_names
+from fleet.cli.common import AsJson, check_names, pairs, print_json
 from fleet.model.errors import SpecError, UnavailableError
 from fleet.system import processes
 from fleet.system.settings import Settings
@@ -84,7 +83,7 @@ def coordinator(http: Http = None) -> None:
     processes.raise_file_limit()
     serve(_settings(http=http))
     sys.stderr.flush()
-    os._exit(0)  # Threads that wait on storage or Redis have nothing left to say.
+    os._exit(0)  # An orderly exit would wait for threads that are blocked on storage or Redis.
 
 
 def worker(
@@ -111,7 +110,7 @@ def worker(
     if pool != "default":
         check_names(pool=pool)
     settings = _settings(health_check=health_check, run_as=run_as, http=http)
-    sys.path.insert(0, processes.INSTALL_ROOT)  # Ours, even if the user has a `workers` on PYTHONPATH.
+    sys.path.insert(0, processes.INSTALL_ROOT)  # Import Fleet's `workers`, even if PYTHONPATH has another.
     importlib.import_module("workers")
     del sys.path[0]
     from workers.main import NodeResources, serve

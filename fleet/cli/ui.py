@@ -1,4 +1,4 @@
-"""`ui`."""
+"""The `ui` command, which serves the dashboard."""
 
 from importlib.util import find_spec
 from typing import Annotated

@@ -78,6 +78,6 @@ def is_initialized() -> bool:
 
 
 def shutdown() -> None:
-    """Let go of the fleet. Jobs carry on; a local fleet that started by itself stops once it has none."""
+    """Disconnect from the fleet. Jobs carry on. A local fleet that started by itself stops once it has no jobs."""
     connection.configure(None)
     connection.close_all()

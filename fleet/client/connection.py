@@ -18,7 +18,7 @@ class Defaults:
     address: str | None = None
     shape: Shape = field(default_factory=lambda: Shape(stretch=True))
     fields: dict[str, Any] = field(default_factory=dict)
-    """Of every job's spec."""
+    """Defaults for every job's spec."""
     working_dir: str | None = None
     show_logs: bool = True
 

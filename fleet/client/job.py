@@ -78,7 +78,7 @@ class Job:
         warn_if_unstored(f"change the priority of job {self.id}", trouble)
 
     def why(self) -> dict[str, Any]:
-        """What it waits for and behind whom, and every decision about it, as `fleet why --json` prints them."""
+        """What the job waits for, which jobs are ahead, and every decision so far, as `fleet why --json` prints."""
         return views.mark_if_stopped(self._backend.why(self.id), self._backend.info().stopped)
 
     def logs(self, rank: int | None = None, follow: bool = False, *, tail: int | None = None) -> Iterator[str]:
@@ -180,7 +180,7 @@ class Job:
         analysis.check_rank(record, rank)
 
     def _wait_until_stored(self, timeout: float | None) -> None:
-        """So that reading the job from its path gives the same at once, whatever then happens to the fleet."""
+        """Wait until storage has the whole job, so that `Result.from_path` agrees even if the fleet is then lost."""
         self.wait(timeout)
         self._backend.wait_until_stored(self.id)
 

@@ -1,4 +1,4 @@
-"""The reports and logs in a results feed, each once, and marked if a restart has superseded it."""
+"""Lists the reports and logs in a results feed, without duplicates, and marks those that a restart superseded."""
 
 import contextlib
 import itertools
@@ -21,13 +21,13 @@ _Point = tuple[float, float]
 
 
 class MetricRows:
-    """Whether a row is superseded depends on later ones, so all go through `read`, and then again through `mark`."""
+    """Makes two passes, `read` and then `mark`, since whether a row is superseded depends on later rows."""
 
     def __init__(self) -> None:
         self._serials: dict[tuple[int, int], bytearray] = defaultdict(bytearray)
         """For each attempt and rank, a bit for each row that has been read."""
         self._indexes: dict[tuple[str, int], bytearray] = defaultdict(bytearray)
-        """The same for each attempt of a sweep's trials."""
+        """For each attempt of a sweep's trials, a bit for each result that has been read."""
         self._restarts: list[tuple[int, _Point]] = []
         """How many rows came before each start of an attempt, and the point that it went on from."""
 
@@ -105,7 +105,7 @@ def only_rank(feed: Iterable[Document], rank: int | None) -> Iterator[Document]:
 
 
 def _is_new(seen: bytearray, number: int) -> bool:
-    """Sets that bit, and returns whether it was clear."""
+    """Set bit `number` of `seen`, and return whether it was clear."""
     byte, bit = number // 8, 1 << number % 8
     if byte >= len(seen):
         seen.extend(bytes(byte + 1 - len(seen)))

@@ -1,9 +1,9 @@
-"""How a job turned out."""
+"""The `Result` of a finished job, and the exceptions that describe a failed one."""
 
 import base64
 import functools
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Any, Literal, Self, cast
 
 from fleet.client import metric_rows
@@ -55,7 +55,9 @@ class Result:
         last = self.metrics_history or [metrics for _, metrics in kept]
         self.metrics: dict[str, Any] | None = last[-1] if last else None
         spec = record["spec"] or {}
-        self.best_checkpoints = ranked(kept, spec.get("checkpoint_score"), spec.get("checkpoint_order", "max"))
+        self.best_checkpoints = selection.ranked(
+            kept, spec.get("checkpoint_score"), spec.get("checkpoint_order", "max")
+        )
 
     @classmethod
     def from_path(cls, path: str | os.PathLike[str]) -> Self:
@@ -98,7 +100,7 @@ class Result:
         if not scored:
             names = sorted({name for _, metrics in self.best_checkpoints for name in by_name(metrics)})
             raise RuntimeError(f"no checkpoint has a number for {metric!r}; their metrics are {names}")
-        return ranked(scored, metric, mode)[-1][0]
+        return selection.ranked(scored, metric, mode)[-1][0]
 
     def __repr__(self) -> str:
         reused = f", reused_from={self.reused_from!r}" if self.reused_from else ""
@@ -144,13 +146,3 @@ def exception_of(failure: FailureRecord) -> BaseException:
     except Exception:
         error = RuntimeError(f"{failure['type']}: {failure['message']}")
     return error
-
-
-def ranked(
-    kept: list[tuple[Checkpoint, dict[str, Any]]], metric: str | None, mode: str
-) -> list[tuple[Checkpoint, dict[str, Any]]]:
-    def merit(item: tuple[Checkpoint, Mapping[str, Any]]) -> tuple[bool, float]:
-        value = score(item[1], metric, mode)
-        return value is not None, value or 0
-
-    return sorted(kept, key=merit)

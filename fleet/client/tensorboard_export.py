@@ -73,7 +73,7 @@ class _Run:
             self._write(Event(wall_time=time, step=step, summary=Summary(value=values)))
 
     def rewind(self, place: int, time: float) -> None:
-        """What came after `place` is superseded."""
+        """Drop the points after `place`, which a restart has superseded."""
         dropped = []
         while self._places and self._places[-1] > place:
             self._places.pop()
@@ -120,7 +120,7 @@ class _JobRuns:
                 self._before = self._earlier_reports(origin)
             for (_, kind), run in self.runs.items():
                 run.rewind(origin["attempt"] * _ATTEMPT + origin["index"] if own else 0, row["time"])
-                run.before = self._before * (kind == "report")
+                run.before = self._before if kind == "report" else 0
         elif row["kind"] in ("report", "log") and (row["attempt"], row["serial"]) > self._serials.get(row["rank"], ()):
             self._serials[row["rank"]] = row["attempt"], row["serial"]
             index = row["index"] + (row["kind"] == "log")  # A log's index is the number of reports before it.
@@ -129,7 +129,7 @@ class _JobRuns:
     def _run(self, rank: int, kind: str) -> _Run:
         if (rank, kind) not in self.runs:
             record, name = self._record, f"rank{rank}-log" if kind == "log" else f"rank{rank}" if rank else ""
-            run = _Run(self._folder / name, record["submitted_at"], self._before * (kind == "report"))
+            run = _Run(self._folder / name, record["submitted_at"], self._before if kind == "report" else 0)
             spec = record["spec"]
             if not name and (params := json.loads(spec["trial"]["params"]) if spec["trial"] else spec.get("params")):
                 run.describe(record["id"], params, record["submitted_at"])
@@ -137,7 +137,7 @@ class _JobRuns:
         return self.runs[rank, kind]
 
     def _earlier_reports(self, origin: Document | None) -> int:
-        """A named run goes on from another job's checkpoint. A checkpoint's index counts only within its attempt."""
+        """How many reports led up to a checkpoint, across attempts and jobs. Its index counts only one attempt's."""
         count = 0
         with contextlib.suppress(JobNotFoundError):
             while origin:
@@ -207,8 +207,8 @@ def export(backend: Backend, record: JobRecord, logdir: Path, *, following: bool
 
 
 def _pages(backend: Backend, record: JobRecord, following: bool) -> Iterator[list[Document]]:
-    """An empty one says that there is no more for now."""
-    for earlier in record["spec"]["sweep"]["earlier"] if is_sweep(record) else ():  # Those that it restores.
+    """Yields the results in pages. An empty page means that there are no more for now."""
+    for earlier in record["spec"]["sweep"]["earlier"] if is_sweep(record) else ():  # Restored sweeps.
         yield from _read(backend, earlier, record["home"])
     if following:
         updates = follow(backend, record["id"], ["results"])
@@ -226,7 +226,7 @@ def _read(backend: Backend, job_id: str, home: str | None) -> Iterable[list[Docu
 
 
 def _folder_name(name: str, identity: str) -> str:
-    """The id keeps it unique, whatever has to be left out of the name."""
+    """A readable folder name. The id keeps it unique, whatever characters are dropped from the name."""
     readable = re.sub(r"[^A-Za-z0-9_=,+.-]+", "_", name).strip("._-")[:48]
     return layout.segment(identity) if identity.startswith(readable) else f"{readable}_{layout.segment(identity)}"
 

@@ -15,7 +15,7 @@ from fleet.store.objects.transfers import in_parallel
 
 
 def take(backend: Backend, record: JobRecord, steps: int, rank: int | None, timeout_s: float | None) -> list[Document]:
-    """Trace the next steps, and give the row of each rank that has done so. The job's log says why any has not."""
+    """Trace the next steps, and return a row for each rank that has a trace. The job's log says why any has none."""
     job_id, number, request = record["id"], _running_attempt(record), _request_trace(backend, record, steps, rank)
     wanted = (
         {number for number, each in enumerate(record["attempts"][-1]["ranks"]) if not each["helper"]}

@@ -1,4 +1,4 @@
-"""A sweep's trials, as its journal tells of them. Reading it runs none of the user's code."""
+"""Builds the table of a sweep's trials from its journal, without running any of the user's code."""
 
 import math
 from collections import Counter
@@ -59,15 +59,16 @@ class TrialTable:
 
     @classmethod
     def read(cls, backend: Backend, record: JobRecord, *, histories: bool = False, own: bool = True) -> Self:
-        """From the journals of the sweeps that this one restores and, with `own`, from its own."""
+        """Read the journals of the sweeps that this one restores and, with `own`, this sweep's journal too."""
         table = cls(record, histories=histories)
-        for run in (*record["spec"]["sweep"]["earlier"], *[record["id"]] * own):
+        earlier = record["spec"]["sweep"]["earlier"]
+        for run in [*earlier, record["id"]] if own else earlier:
             table.add(read_rows(backend, run, "results", record["home"]))
         return table
 
     @classmethod
     def of_one(cls, record: JobRecord, last_report: Document | None) -> Self:
-        """For a job that is no sweep."""
+        """A table in which an ordinary job is the only trial."""
         table, status, spec = cls(record), views.status(record), record["spec"] or {}
         config = status["trial"]["config"] if status["trial"] else spec.get("params", {})
         table.trials[record["id"]] = TrialRecord(
@@ -138,7 +139,7 @@ class TrialTable:
                     command["searched"],
                 )
                 if command.get("donor"):
-                    trial._source = None  # What follows is another trial's course, and repeats none of its own.
+                    trial._source = None  # It continues from another trial, so it repeats none of its own results.
                 elif command.get("revert"):
                     trial._source = "", 0  # It goes back to its own checkpoint.
             case "launch":

@@ -1,4 +1,4 @@
-"""Stored records and rows, in the shapes that `--json` and the Python API promise."""
+"""Turns stored records into the shapes that `--json` and the Python API promise."""
 
 import json
 from collections.abc import Mapping
@@ -12,7 +12,7 @@ _HIDDEN_SPEC = ("submitter", "sweep", "trial", "version")
 
 
 TAKES_WORK = ("ready", "suspect")
-"""A node's states."""
+"""The states in which a node is given work."""
 
 
 def status(record: JobRecord) -> Document:
@@ -48,14 +48,14 @@ def summary(record: JobRecord) -> Document:
 
 
 def mark_if_stopped(job: Document, stopped: bool) -> Document:
-    """A stopped fleet's records still say what was so when it stopped."""
+    """Show a job as queued if its local fleet has stopped, although its record may still say that it runs."""
     if stopped and job["state"] in ("queued", "running"):
         return {**job, "state": "queued", "reason": "the local fleet is not running; `fleet up` starts it"}
     return job
 
 
 def size(job: Document) -> str:
-    """Of a summary: its ranks, as --workers takes them."""
+    """The number of ranks in a job's summary, written as --workers takes it."""
     return f"{job['min_workers']}:{job['workers']}" if job["min_workers"] else str(job["workers"])
 
 
@@ -129,7 +129,7 @@ def _attempt(attempt: AttemptRecord, spec: Document) -> Document:
 
 
 def _spec(spec: Document) -> Document | None:
-    """In the form that a job file takes. A trial's config is what its ranks get as their params."""
+    """The spec in the form that a job file takes. A trial's config is shown as its params."""
     shown = {key: value for key, value in spec.items() if key not in _HIDDEN_SPEC}
     if spec.get("trial"):
         shown["params"] = json.loads(spec["trial"]["params"])

@@ -1,4 +1,4 @@
-"""The local fleet, as its clients see it.
+"""Starts, finds and stops the local fleet, on behalf of its clients.
 
 Three file locks decide everything, and the kernel frees them whenever a process dies:
 `running` is held by the fleet's processes, `clients` is shared by its clients, and `change` is held by
@@ -57,14 +57,14 @@ class LocalFleet:
         self.pin = self.folder / "pinned"
         self.environments = self.folder / "environments"
         self.stopping = self.folder / "stopping"
-        """The supervisor keeps touching it for as long as it waits for a service to finish its work."""
+        """The supervisor keeps touching this file while it waits for a service to finish its work."""
         self.take_over = False
         """Whether a start takes the storage from any other fleet that owns it."""
         self._client_lock: int | None = None
 
     @property
     def info(self) -> LocalFleetInfo | None:
-        """Of the running fleet, or of the last one."""
+        """How to reach the running fleet, or the last one that ran."""
         try:
             fields = json.loads(self.info_file.read_text())
         except (FileNotFoundError, NotADirectoryError):
@@ -79,7 +79,7 @@ class LocalFleet:
 
     @property
     def next_storage(self) -> str:
-        """The storage that it would start with."""
+        """The storage that the fleet would use if it started now."""
         return self._settings.storage or self._default_storage
 
     @property
@@ -107,14 +107,14 @@ class LocalFleet:
         return info
 
     def detach(self, redis: Any) -> None:
-        """The last client of an automatic fleet with no work left sees it stopped."""
+        """Stop being a client. The last client stops a fleet that started by itself and has no work left."""
         if self._release_client_lock() and self.running:
             with files.locked(self.folder / "clients", wait=False) as alone:
                 if alone and self.is_idle(redis):
                     self.stop()
 
     def is_idle(self, redis: Any) -> bool:
-        """Ask this only while holding `clients` alone."""
+        """Whether the fleet has no work and is not pinned by `fleet up`. Call it only while holding `clients` alone."""
         from redis import RedisError
 
         from fleet.store.redis import keys
@@ -124,7 +124,7 @@ class LocalFleet:
         return False
 
     def stop(self) -> bool:
-        """Stop the fleet and wait until it has gone. Says whether it was running."""
+        """Stop the fleet and wait until it has gone. Returns whether it was running."""
         if not self.folder.exists():
             return False
         with files.locked(self.folder / "change"):
@@ -143,7 +143,7 @@ class LocalFleet:
         return True
 
     def remember_environment(self, job_id: str, spec: "JobSpec", import_path: list[str], after: list[str]) -> Path:
-        """Keep the submitter's variables and source until the job ends. Gives the file of variables."""
+        """Keep the submitter's variables and source until the job ends. Returns the file of variables."""
         from fleet.local import source_snapshot
 
         path = self._environment_file(job_id)

@@ -20,7 +20,7 @@ from fleet.model.spec import JobSpec
 from fleet.system import files, processes
 
 _MOST_ENTRIES = 20_000
-"""Of folders that are not packages. The search goes on in packages only, since the rest is most likely data."""
+"""After this many entries outside packages, only packages are searched, since the rest is most likely data."""
 _FIRST_ENTRIES = 2_000
 """A folder with no source among this many entries holds data."""
 _LARGEST_FILE = 4 * limits.MIB
@@ -67,7 +67,7 @@ def start_write_log(folder: Path, earlier: Iterable[Path]) -> None:
                 if name.startswith("log"):
                     with contextlib.suppress(FileExistsError):
                         os.link(other / name, folder / (f"log-{other.name}" if name == "log" else name))
-        except FileNotFoundError:  # It came through the queue and keeps no log, so any change may be its work.
+        except FileNotFoundError:  # That job came through the queue and keeps no log of what it writes.
             with contextlib.suppress(FileExistsError):
                 os.symlink(str(time.time_ns()), folder / "unwatched-earlier-")
 
@@ -89,7 +89,7 @@ def _named_in_scripts(paths: list[str], folder: str) -> list[str]:
 
 
 def _search(roots: list[str], seen: set[str]) -> Iterator[tuple[str, str]]:
-    """Each file and its kind, nearest first."""
+    """Yields each source or config file with its kind, those nearest to a root first."""
     waiting, entries_left = deque((root, 0, False) for root in roots), _MOST_ENTRIES
     while waiting:
         folder, depth, is_config = waiting.popleft()
@@ -152,7 +152,7 @@ def _is_script(path: str) -> bool:
 
 
 def _store(target: Path, kinds: dict[str, str]) -> None:
-    """The index's length, the index, and then the files. Any version of Python can read it without an import."""
+    """Write the index's length, the index and the files, in a form that any Python can read without an import."""
     index, contents, offset = {}, [], 0
     for path, kind in kinds.items():
         with contextlib.suppress(OSError):

@@ -58,7 +58,7 @@ class Service:
 
     def restart_if_dead(self) -> None:
         if self.process and not self.alive:
-            # On a busy machine, a service that can never start takes its time to find that out.
+            # On a busy machine, a service that can never start may take a long time to exit.
             window_s = 10 if self.process.returncode <= 0 else 180
             self.crashes = [at for at in (*self.crashes, time.monotonic()) if time.monotonic() - at < window_s]
             if len(self.crashes) >= _CRASHES_ALLOWED:
@@ -72,7 +72,7 @@ class Service:
 
 def main() -> None:
     if os.fork():
-        return  # The client reaps this parent, and is left with no child to outlive it.
+        return  # The client reaps this parent, so the supervisor is not its child and can outlive it.
     os.setsid()
     launch = json.loads(sys.argv[1])
     fleet, stopping = LocalFleet(Settings.load()), threading.Event()
@@ -94,7 +94,7 @@ def main() -> None:
         while tiers:  # The workers, then the coordinator, and then Redis.
             last = tiers.pop()
             _stop(fleet, last, [service for tier in tiers for service in tier], redis)
-    os._exit(0)  # The interpreter's own end would keep the client waiting.
+    os._exit(0)  # The interpreter's orderly exit would keep the client waiting.
 
 
 def _start(fleet: LocalFleet, launch: dict[str, Any], tiers: list[list[Service]]) -> str:
@@ -133,7 +133,9 @@ def _start(fleet: LocalFleet, launch: dict[str, Any], tiers: list[list[Service]]
     os.environ.update(FLEET_REDIS_URL=url, FLEET_STORAGE=launch["storage"])
     shape = Shape(**launch["shape"])
     options = [f"--{name}={value}" for name, value in (("cpus", shape.cpus), ("gpus", shape.gpus)) if value is not None]
-    options += [f"--resource={resource}" for resource in shape.resources] + ["--stretch"] * shape.stretch
+    options += [f"--resource={resource}" for resource in shape.resources]
+    if shape.stretch:
+        options.append("--stretch")
     names = ["local"] if shape.nodes == 1 else [f"local-{number + 1}" for number in range(shape.nodes)]
     workers = [
         service(
@@ -169,7 +171,7 @@ def _supervise(fleet: LocalFleet, redis: Any, tiers: list[list[Service]], stoppi
 
 
 def _forget_environments(fleet: LocalFleet, redis: Any) -> None:
-    """Submitters' variables can hold credentials, so they go as soon as their jobs end."""
+    """Delete the saved variables of finished jobs, since they can hold credentials."""
     from redis import RedisError
 
     from fleet.store.redis import keys
@@ -185,7 +187,7 @@ def _forget_environments(fleet: LocalFleet, redis: Any) -> None:
 
 
 def _send_commands(port: int, password: str, *commands: str) -> bytes:
-    """Without the Redis library, whose import would delay the workers' start."""
+    """Talk to Redis without its library, whose import would delay the workers' start."""
     with contextlib.suppress(OSError), socket.create_connection(("127.0.0.1", port), 1) as connection:
         connection.sendall("\r\n".join((f"AUTH {password}", *commands, "QUIT", "")).encode())
         return connection.makefile("rb").read()
@@ -193,7 +195,7 @@ def _send_commands(port: int, password: str, *commands: str) -> bytes:
 
 
 def _claim(port: int, password: str, url: str, *, take_over: bool) -> None:
-    """Before anything starts that could run a job."""
+    """Claim the storage for this fleet, before anything starts that could run a job."""
     from fleet.store import ownership
     from fleet.store.objects.storage import open_storage
     from fleet.store.redis import keys
@@ -216,7 +218,7 @@ def _claim(port: int, password: str, url: str, *, take_over: bool) -> None:
 
 
 def _stop(fleet: LocalFleet, tier: list[Service], beneath: list[Service], redis: Any) -> None:
-    """Wait for as long as they are at work, keeping the services beneath running. Kill any that falls silent."""
+    """Stop a tier of services, keeping those beneath it running. Kill a service only if it stops making progress."""
     silence_s = Settings.load().drain_s + _SILENCE_S
     for service in tier:
         if service.process:

@@ -16,7 +16,7 @@ _TOTALS = ("wall_s", "cpu_s", "peak_memory", "peak_rss", "disk_read", "disk_writ
 
 
 def choose_attempt(record: JobRecord, number: int | None) -> AttemptRecord | None:
-    """By default the latest, which a job that has not started lacks."""
+    """The attempt with this number, by default the latest. None if the job has not started."""
     attempts = {attempt["number"]: attempt for attempt in record["attempts"]}
     if number is not None and number not in attempts:
         known = f"it has {min(attempts)} to {max(attempts)}" if attempts else "it has none"
@@ -67,7 +67,7 @@ def view(
 
 
 def _in_order(rows: list[Document]) -> list[Document]:
-    """A failover of Redis can repeat rows."""
+    """The rows by time, without the duplicates that a failover of Redis can leave."""
     return sorted({row["time"]: row for row in rows}.values(), key=lambda row: row.get("wall_s", row["time"]))
 
 
@@ -92,7 +92,7 @@ def _rank(number: int, placed: RankRecord, samples: list[Document], totals: list
 
 
 def _step(row: Document) -> Document | None:
-    """Of one step, the first left out."""
+    """The statistics of one step's time. The first step is left out."""
     if (count := row.get("steps", 0) - 1) < 1 or not row.get("step_s"):
         return None
     mean, own = row["step_s"] / count, row.get("own_s", 0) / count

@@ -19,7 +19,7 @@ def findings(ranks: list[Document]) -> list[Document]:
 
 
 def _stragglers(ranks: list[Document]) -> Iterator[Document]:
-    """Ranks that keep in step all have one step time, so it is their own time that tells them apart."""
+    """Synchronised ranks all have the same step time, so this compares the time that each spends on its own work."""
     by_own = sorted(ranks, key=lambda rank: rank["step"]["own_s"])
     if len(by_own) < 2:
         return
@@ -33,7 +33,7 @@ def _stragglers(ranks: list[Document]) -> Iterator[Document]:
             [rank],
             f"rank {rank['rank']} is a straggler: on {rank['node']}, its own part of a step takes "
             f"{terminal.brief(step['own_s'])} against the others' {terminal.brief(usual['own_s'])}, "
-            "and they wait for it" + "; most of the difference is its wait for data" * in_data,
+            "and they wait for it" + ("; most of the difference is its wait for data" if in_data else ""),
         )
 
 
@@ -85,8 +85,8 @@ def _idle_gpus(ranks: list[Document]) -> Iterator[Document]:
 
 
 def _who(ranks: list[Document]) -> str:
-    numbers = ", ".join(str(rank["rank"]) for rank in ranks[:8])
-    return f"rank{'s' * (len(ranks) > 1)} {numbers}" + f" and {len(ranks) - 8} more" * (len(ranks) > 8)
+    numbers = terminal.abbreviate([str(rank["rank"]) for rank in ranks])
+    return f"ranks {numbers}" if len(ranks) > 1 else f"rank {numbers}"
 
 
 def _finding(kind: str, ranks: list[Document], message: str) -> Document:

@@ -163,7 +163,7 @@ async def _page() -> Response:
 
 
 async def _alive() -> Response:
-    """Needs no thread, so it answers even while all of them wait for Redis or storage."""
+    """This needs no thread, so it answers even while every thread waits for Redis or storage."""
     return PlainTextResponse("ok\n")
 
 

@@ -1,4 +1,4 @@
-"""Who may use the dashboard or Flower. Either can be installed alone, so this uses neither's web framework."""
+"""Access control for the dashboard and Flower. Either can be installed alone, so this uses no web framework."""
 
 import base64
 import hashlib
@@ -51,7 +51,7 @@ class Access:
 
     @classmethod
     def for_owner(cls, loopback_name: str) -> "Access":
-        """With a new token that is shown only to whoever starts the server, since every user can reach loopback."""
+        """Access by a new token, shown only to whoever starts the server, since every local user can reach loopback."""
         return cls(secrets.token_hex(24), loopback_name, generated=True)
 
     def link(self, host: str, port: int) -> str:
@@ -60,7 +60,7 @@ class Access:
         return f"{address}?token={self.secret}" if self.generated else address
 
     def check(self, request: Request, *, needs_login: bool = True) -> Reply | None:
-        """None lets the request through."""
+        """The reply to give in place of the page, or None to let the request through."""
         if self.loopback_name and not self._is_own_host(request.headers.get("host", "")):
             return Reply(403, "this server is on loopback, and answers only to localhost or its address")
         follows_link = request.reads and request.headers.get("sec-fetch-dest", "") == "document"
@@ -124,7 +124,7 @@ def _cookie_name(request: Request) -> str:
 
 
 def _same(given: str, wanted: str) -> bool:
-    """By their digests, so that the time taken does not tell the length either."""
+    """Compare digests, so that the time taken reveals neither the secret nor its length."""
     return hmac.compare_digest(hashlib.sha256(_encode(given)).digest(), hashlib.sha256(_encode(wanted)).digest())
 
 

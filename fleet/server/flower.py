@@ -118,7 +118,7 @@ class App(Flower):  # type: ignore[misc]
             await asyncio.sleep(_POLL_S)
 
     async def queues(self, _: object) -> list[dict[str, Any]]:
-        """Flower's own way asks only the first Sentinel, and always about database 0."""
+        """The queues' lengths. Flower's own code asks only the first Sentinel, and always about database 0."""
         try:
             names = [keys.SUBMIT_QUEUE, *map(layout.node_queue, await self._nodes())]
             pipeline = self.redis.pipeline(transaction=False)
@@ -134,7 +134,7 @@ class App(Flower):  # type: ignore[misc]
 
 
 class _Terminate(BaseApiHandler):  # type: ignore[misc]
-    """Flower's own reports success whatever happens. This one waits for the worker's answer."""
+    """Flower's own handler reports success whatever happens. This one waits for the worker's answer."""
 
     async def post(self, task_id: str) -> None:
         task = self.application.events.state.tasks.get(task_id)
@@ -159,7 +159,7 @@ class _Terminate(BaseApiHandler):  # type: ignore[misc]
 
 class _TaskPage(TaskView):  # type: ignore[misc]
     def render(self, template: str, **fields: Any) -> None:
-        """With its Terminate button, though all else is read-only."""
+        """Show the Terminate button, although everything else is read-only."""
         super().render(template, **{**fields, "read_only": False})
 
 
@@ -193,7 +193,7 @@ class _RefusalHandler(web.RequestHandler):
 
 
 class _NoFrames(web.OutputTransform):
-    """Or another site could lay its own page over the Terminate button."""
+    """Forbids framing, with which another site could lay its own page over the Terminate button."""
 
     def transform_first_chunk(
         self, status_code: int, headers: httputil.HTTPHeaders, chunk: bytes, finishing: bool

@@ -32,13 +32,13 @@ class _UncheckedAttempt:
     job_id: str
     ranks: set[int] = field(default_factory=set)
     whole: bool = False
-    """All of its ranks are listed."""
+    """Whether all of its ranks are in the list of tasks."""
     closed: bool = False
-    """It was already over at the last look, so its workers' last events have had time to come."""
+    """Whether it was already over at the previous poll, so that its workers' last events have had time to come."""
 
 
 class Tasks(EventsState):  # type: ignore[misc]
-    """Only the event loop's thread changes it."""
+    """Flower's state. Only the event loop's thread changes it."""
 
     def __init__(self, kept: int = TASKS_KEPT) -> None:
         super().__init__(max_tasks_in_memory=kept)
@@ -57,7 +57,7 @@ class Tasks(EventsState):  # type: ignore[misc]
                 super().event(event)
 
     async def reconcile(self, redis: Any) -> None:
-        """While no attempt starts or ends, this reads only the list of those that are open."""
+        """Correct the tasks from the records. While no attempt starts or ends, this only lists the live ones."""
         live = {token.decode() for token in await redis.hkeys(keys.PLANS)}
         async for token, data in _fetch(live - self._watched.keys(), lambda page: redis.hmget(keys.PLANS, page)):
             if data:
@@ -67,7 +67,7 @@ class Tasks(EventsState):  # type: ignore[misc]
             if not watched.whole if token in live else watched.closed:
                 due.setdefault(watched.job_id, []).append(token)
             watched.closed = token not in live
-            for rank in watched.ranks:  # A lookup makes it the last to be forgotten.
+            for rank in watched.ranks:  # A lookup keeps the task in Flower's LRU cache.
                 self.tasks.get(broker.task_id(token, rank))
         async for job_id, data in _fetch(due, lambda page: redis.mget(map(keys.record, page))):
             job = codec.decode(Job, data) if data else None
@@ -125,7 +125,7 @@ class Tasks(EventsState):  # type: ignore[misc]
 
 
 def _rank_outcome(job: Job, attempt: Attempt, number: int, reported: str) -> Fields | None:
-    """How a rank ended, or None if its worker has said it better."""
+    """How a rank ended, or None if its worker's own event is more precise."""
     rank, cause = attempt.ranks[number], next(iter(attempt.failures), None)
     if rank.exit_code == 0 and not rank.status.is_cut_short:
         return celery_events.succeeded()
@@ -147,7 +147,7 @@ def _rank_outcome(job: Job, attempt: Attempt, number: int, reported: str) -> Fie
 
 
 def _driver_outcome(job: Job) -> Fields:
-    """A record says nothing of a driver that has ended, so one that went unheard is judged by its job."""
+    """A record drops a driver that has ended, so one whose event was missed takes its job's outcome."""
     if job.outcome == "succeeded":
         return celery_events.succeeded()
     if job.outcome == "cancelled":

@@ -47,7 +47,7 @@ def serve(host: str, port: int) -> None:
 
 
 def _take_token() -> str | None:
-    """It leaves the environment, which a local fleet that is started from here would pass on."""
+    """Take the token out of the environment, which a local fleet that is started from here would inherit."""
     token = os.environ.pop("FLEET_UI_TOKEN", "").strip()
     if token and not (len(token) >= _SHORTEST_TOKEN and token.isascii() and token.isprintable()):
         raise SpecError(f"FLEET_UI_TOKEN should be {_SHORTEST_TOKEN} or more printable ASCII characters; {_ADVICE}")

@@ -1,4 +1,4 @@
-"""Puts the guard before every route of the dashboard, and limits what a browser may do with the answers."""
+"""Checks access before every route of the dashboard, and limits what a browser may do with the answers."""
 
 from pathlib import Path
 
@@ -24,7 +24,7 @@ _HEADERS = {
 
 
 class AccessMiddleware:
-    """Stands before every route, so that a new one cannot be left open."""
+    """Wraps the whole application, so that a new route cannot be left open."""
 
     def __init__(self, app: ASGIApp, access: Access) -> None:
         self._app, self._access = app, access

@@ -26,7 +26,7 @@ class PassiveBackend(DirectBackend):
 class _WatchedFleet(LocalFleet):
     def attach(self, start: Shape | None) -> LocalFleetInfo | None:
         if self.running:
-            with files.locked(self.folder / "change", shared=True):  # Until a start is over, the info is the last's.
+            with files.locked(self.folder / "change", shared=True):  # A starting fleet has yet to write its info.
                 if self.running:
                     return self.info
         if start:

@@ -1,4 +1,4 @@
-"""What the pages show, beyond what the client library has ready. Each answer has a bounded size."""
+"""Shapes the backend's answers for the dashboard's pages. Each answer has a bounded size."""
 
 import contextlib
 import json
@@ -76,7 +76,7 @@ def waiting(fleet: Backend) -> Document:
 
 
 def nodes(fleet: Backend) -> Document:
-    """Those in trouble come first. The totals are of the nodes that are there."""
+    """The nodes, those in trouble first. The totals leave out nodes that are lost or have left."""
     running = defaultdict(list, fleet.jobs_by_node())
     found = [
         {
@@ -101,7 +101,7 @@ def nodes(fleet: Backend) -> Document:
 
 
 def curves(found: list[Document], wanted: str) -> Document:
-    """Of the metrics whose names hold `wanted`."""
+    """The curves of the metrics whose names contain `wanted`."""
     matching = [curve for curve in found if wanted.lower() in curve["name"].lower()]
     return {
         "curves": matching[:_CHARTS],
@@ -111,7 +111,7 @@ def curves(found: list[Document], wanted: str) -> Document:
 
 
 def checkpoints(record: JobRecord) -> Document:
-    """The newest, without reading the other manifests."""
+    """The job's newest checkpoints, without reading the other manifests."""
     root = open_storage(record["root"])
     listed = root.describe_folder("manifests")
     names = sorted((name for name in listed if name.endswith(".json")), key=lambda name: (listed[name].modified, name))

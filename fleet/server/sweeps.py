@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from fleet.client.backend import Backend
+from fleet.client.display.trial_table import AUTOMATIC_METRICS
 from fleet.client.trials import TrialRecord, TrialTable
 from fleet.model.metrics import by_name, flatten
 from fleet.model.records import JobRecord
@@ -23,7 +24,6 @@ _MOST_COLUMNS = 12
 _MOST_CHOICES = 200
 _STEP = "training_iteration"
 _COUNTERS = {_STEP: "Iterations", "time_total_s": "Seconds"}
-_UNSHOWN = {*_COUNTERS, "time_this_iter_s", "timestamp", "done", "should_checkpoint"}
 
 
 class _JournalReader:
@@ -54,7 +54,7 @@ class _JournalReader:
         return self.table, True
 
     def _last_entry_unchanged(self, backend: Backend, home: str) -> bool:
-        """A Redis that has lost its last writes gives their numbers to other entries."""
+        """False after a failover that lost the journal's last entries, whose numbers then go to other entries."""
         number = self._last[0]
         return not number or backend.read(self._runs[0], "results", number - 1, home)[:1] == [self._last]
 
@@ -78,10 +78,10 @@ def view(table: TrialTable, sort: str | None, descending: bool, start: int, metr
     trials = [(trial, _values(trial)) for trial in table.trials.values()]
     searched = dict.fromkeys(name for trial, _ in trials for name in trial.searched)
     named = (key.removeprefix("metric/") for _, values in trials for key in values if key.startswith("metric/"))
-    reported = [name for name in dict.fromkeys([table.metric, *named]) if name and name not in _UNSHOWN]
+    reported = [name for name in dict.fromkeys([table.metric, *named]) if name and name not in AUTOMATIC_METRICS]
     columns = {
         **{f"metric/{name}": name for name in reported[:_MOST_COLUMNS]},
-        **{f"config/{name}": "config/" * (name in reported) + name for name in list(searched)[:_MOST_COLUMNS]},
+        **{f"config/{name}": f"config/{name}" if name in reported else name for name in list(searched)[:_MOST_COLUMNS]},
         **{f"metric/{name}": heading for name, heading in _COUNTERS.items()},
     }
     if sort is None:

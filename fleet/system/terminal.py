@@ -50,6 +50,12 @@ def brief(seconds: float) -> str:
     return f"{1000 * seconds:.3g}ms" if seconds < 0.9995 else duration(seconds)
 
 
+def abbreviate(names: list[str], most: int = 8) -> str:
+    """The first few names, and a count of the rest."""
+    shown = ", ".join(names[:most])
+    return f"{shown} and {len(names) - most} more" if len(names) > most else shown
+
+
 def aligned(lines: list[list[str]]) -> list[str]:
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     return ["  ".join(value.ljust(width) for value, width in zip(line, widths, strict=True)).rstrip() for line in lines]

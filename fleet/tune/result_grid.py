@@ -16,6 +16,7 @@ from fleet.client.trials import TrialRecord, TrialTable
 from fleet.model.errors import SpecError, TrainingFailedError, TuneError
 from fleet.model.metrics import by_name, flatten, rankable
 from fleet.model.records import JobRecord
+from fleet.store.checkpoints import selection
 from fleet.store.documents import Document
 from fleet.store.jobs.history import FINISHED, History
 from fleet.store.objects.storage import open_storage
@@ -81,7 +82,7 @@ class TrialResult(results.Result):
     @functools.cached_property
     def best_checkpoints(self) -> list[tuple[Checkpoint, dict[str, Any]]]:  # type: ignore[override]
         spec = self._sweep["spec"]
-        return results.ranked(self._kept, spec["checkpoint_score"], spec["checkpoint_order"])
+        return selection.ranked(self._kept, spec["checkpoint_score"], spec["checkpoint_order"])
 
     @functools.cached_property
     def _kept(self) -> list[tuple[Checkpoint, dict[str, Any]]]:

@@ -1,4 +1,4 @@
-"""One archive that tells of a fleet's state, for someone who cannot look for themselves."""
+"""Builds the support bundle: an archive of a fleet's state, with secrets removed, for someone without access."""
 
 import dataclasses
 import functools
@@ -50,7 +50,7 @@ class Bundle:
         self._scrubber = Scrubber()
         self._parts: dict[str, Any] = {}
         self.missing: dict[str, str] = {}
-        """Why, for each part that could not be had."""
+        """For each part that could not be gathered, the reason."""
 
     def gather(self, job_ids: list[str]) -> None:
         connection, checks = self._connection, self._checks
@@ -83,7 +83,7 @@ class Bundle:
                 archive.addfile(entry, io.BytesIO(data))
 
     def _files(self) -> Iterator[tuple[str, bytes]]:
-        """Scrubbed last, with every secret that any part has taught, and cut only then, so that none is split."""
+        """Parts are scrubbed last, when every secret is known. They are truncated after that, so no secret is split."""
         for name, part in self._parts.items():
             clean = self._scrubber.value(part)
             data = (clean if isinstance(clean, str) else terminal.strict_json(clean)).encode(errors="backslashreplace")
@@ -153,5 +153,5 @@ def _tail(path: Path) -> str:
 
 
 def _last(lines: str) -> str:
-    """From the start of a line, since half a secret would not be recognised."""
+    """The end of a text, from the start of a line, since half a secret would not be recognised."""
     return lines if len(lines) <= _FILE_BYTES // 4 else "[cut]\n" + lines[-_FILE_BYTES // 4 :].partition("\n")[2]

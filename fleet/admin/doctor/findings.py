@@ -1,4 +1,4 @@
-"""What a check says, and running one without ever waiting on it for good."""
+"""The result of a check, and running a check with a timeout."""
 
 import threading
 from collections.abc import Callable
@@ -34,9 +34,9 @@ def failed(check: str, detail: str, fix: str, runbook: str | None = None) -> Fin
 
 
 def run_with_timeout(timeout_s: float, action: Callable[[], T], stop: threading.Event | None = None) -> T:
-    """Raises TimeoutError, and leaves the action running: a dead mount blocks in a way that nothing can interrupt.
+    """On a timeout, raises TimeoutError and leaves the action running: nothing can interrupt a call on a dead mount.
 
-    On Ctrl-C an action that heeds `stop` is given time to clear up.
+    On Ctrl-C, `stop` is set, and the action is given time to clean up.
     """
     results: list[T] = []
     errors: list[Exception] = []

@@ -1,4 +1,4 @@
-"""Checks that run as real jobs, in room that is free, and are removed afterwards."""
+"""Checks that run as real jobs. The jobs use only free resources, and are removed afterwards."""
 
 import json
 import os
@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from typing import Any, cast
 
 from fleet.admin.doctor.findings import Finding, failed, ok, unchecked
-from fleet.admin.doctor.nodes import abbreviate
 from fleet.admin.gc import removal
 from fleet.admin.gc.catalog import JobCatalog
 from fleet.client import views
@@ -23,6 +22,7 @@ from fleet.store.jobs import admission, job_files, requests
 from fleet.store.jobs.history import FINISHED, History
 from fleet.store.objects.storage import Storage
 from fleet.system.polling import wait_until
+from fleet.system.terminal import abbreviate
 
 CLEANUP_S = 45.0
 _CPUS = 0.01
@@ -96,13 +96,12 @@ class ProbeJobs:
         for row in (yield from self._run(name, _GPU.format(mark=_MARK), fix, **fields)):
             # NVML counts a card once, however many MIG instances it is cut into.
             cards = sum(not card.startswith("MIG-") for card in offered.get(row["node"], ()))
-            problems = [f"CUDA cannot be used from a rank ({row['cuda_error']})"] * bool(row["cuda_error"])
+            problems = []
             if row["nvml"] < cards or row["nvml_error"]:
-                problems.insert(
-                    0,
-                    f"it offers {cards}, and NVML sees {row['nvml']}"
-                    + f" ({row['nvml_error']})" * bool(row["nvml_error"]),
-                )
+                cause = f" ({row['nvml_error']})" if row["nvml_error"] else ""
+                problems.append(f"it offers {cards}, and NVML sees {row['nvml']}{cause}")
+            if row["cuda_error"]:
+                problems.append(f"CUDA cannot be used from a rank ({row['cuda_error']})")
             if problems:
                 yield failed(name, f"{row['node']}: {'; '.join(problems)}", fix, "bad-node")
             else:
@@ -111,12 +110,12 @@ class ProbeJobs:
             yield ok(name, f"a rank used CUDA on {abbreviate(good)}; this check has never been tested on real GPUs")
 
     def _run(self, name: str, source: str, fix: str, **fields: Any) -> Generator[Finding, None, list[Document]]:
-        """Returns what the ranks said, or nothing once it has yielded why."""
+        """Run a job, and return what its ranks printed. If it fails, yield a finding and return no rows."""
         job_id, history = f"doctor-{os.urandom(6).hex()}", History(self.redis, lambda: self.storage)
         job_files.forget(self.redis, job_id)  # A user who may not remove the job finds out before making it.
         # Its own project has no quota, and nothing has a lower priority, so it can displace no job.
         fields |= {"name": DOCTOR, "project": DOCTOR, "priority": -limits.PRIORITY}
-        # With the id in it, it is a program of its own, whose failure counts toward no quarantine.
+        # The id makes each probe a distinct program, so that its failure cannot quarantine a node.
         fields |= {"command": ["python", "-c", source, job_id], "working_dir": "/", "cpus_per_worker": _CPUS}
         spec = parse_spec({**fields, "time_limit_s": 2 * self.timeout_s})
         try:

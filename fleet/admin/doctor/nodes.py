@@ -1,4 +1,4 @@
-"""Whether the workers answer, and whether all of the fleet runs the same versions."""
+"""Checks that the workers answer, and that the whole fleet runs the same versions."""
 
 import contextlib
 import importlib.metadata
@@ -15,12 +15,7 @@ from fleet.model.version import VERSION
 from fleet.store.redis import broker, keys, presence
 from fleet.store.redis.address import Address
 from fleet.system.polling import wait_until
-
-_SHOWN = 8
-
-
-def abbreviate(names: list[str]) -> str:
-    return ", ".join(names[:_SHOWN]) + f" and {len(names) - _SHOWN} more" * (len(names) > _SHOWN)
+from fleet.system.terminal import abbreviate
 
 
 def states(records: list[NodeRecord]) -> Iterator[Finding]:
@@ -31,7 +26,7 @@ def states(records: list[NodeRecord]) -> Iterator[Finding]:
         yield ok("nodes", f"ready: {abbreviate(ready)}")
     for node, record in zip(shown, records, strict=True):
         name, state = node["name"], node["state"]
-        detail = f"{name} is {state}" + f": {node['reason']}" * bool(node["reason"])
+        detail = f"{name} is {state}: {node['reason']}" if node["reason"] else f"{name} is {state}"
         forget = f"if it is gone for good, run `fleet forget {name}`"
         if _is_drained(record) and state == "lost":
             fix = f"when it is back, run `fleet undrain {name}`; {forget}"
@@ -56,7 +51,7 @@ def _is_drained(record: NodeRecord) -> bool:
 
 
 def heartbeats(redis: Any, records: list[NodeRecord], timeout_s: float, bad: set[str]) -> Iterator[Finding]:
-    """Adds the silent to `bad`."""
+    """Check that each node's heartbeat advances, and add the silent nodes to `bad`."""
     names = {record["info"]["incarnation"].encode(): record["info"]["name"] for record in records}
     before = redis.hgetall(keys.BEATS)
 
@@ -74,7 +69,7 @@ def heartbeats(redis: Any, records: list[NodeRecord], timeout_s: float, bad: set
 
 
 def consumers(address: Address, records: list[NodeRecord], timeout_s: float, bad: set[str]) -> Iterator[Finding]:
-    """The loop that takes a node's tasks is also the one that answers this question. Adds the unresponsive to `bad`."""
+    """Ping the Celery loop that takes each node's tasks, and add the unresponsive nodes to `bad`."""
     names = [record["info"]["name"] for record in records]
     unresponsive, deadline = {broker.worker_name(name): name for name in names}, time.monotonic() + timeout_s
     with broker.celery_app(address) as app:
@@ -104,7 +99,7 @@ def own_versions() -> dict[str, str | None]:
 
 
 def versions(redis: Any, records: list[NodeRecord]) -> Iterator[Finding]:
-    """Only Fleet's matters in a coordinator, which runs no user's code."""
+    """Compare versions across the fleet. A coordinator runs no user's code, so only its Fleet version matters."""
     nodes = [views.node(record) for record in records]
     everyone = {
         "this client": own_versions(),
@@ -131,5 +126,5 @@ def versions(redis: Any, records: list[NodeRecord]) -> Iterator[Finding]:
 
 
 def _release(version: str | None, precision: int) -> str:
-    """Without its build, such as +cpu."""
+    """The version without its build tag, such as +cpu."""
     return ".".join(version.partition("+")[0].split(".")[:precision]) if version else "an unknown version"

@@ -1,4 +1,4 @@
-"""The checks in order. Each goes ahead if what it depends on works, and otherwise says why it does not."""
+"""Runs the doctor's checks in order. A check whose prerequisite has failed is reported as not checked."""
 
 import shutil
 import threading
@@ -15,9 +15,10 @@ from fleet.local.local_fleet import LocalFleet
 from fleet.model.errors import FleetError, SpecError, StorageError, UnavailableError
 from fleet.model.records import NodeRecord
 from fleet.store.objects.storage import Storage, open_storage
+from fleet.system.terminal import abbreviate
 
 _ANSWER_S = 10.0
-"""What a healthy service answers at once is waited for no longer than this, whatever the timeout."""
+"""The longest wait, whatever the timeout, for what a healthy service answers at once."""
 
 _FIXES = {
     "redis": ("start Redis, or correct FLEET_REDIS_URL", "redis-down"),
@@ -30,7 +31,7 @@ _NEED_REDIS = ("leader", "nodes", "versions", "gpus", "all-reduce")
 
 
 class CheckRunner:
-    """With `read_only`, nothing is written or sent, so the checks that need to are left out."""
+    """With `read_only`, the checks that write or send anything are left out."""
 
     def __init__(self, connection: DirectBackend, timeout_s: float, *, read_only: bool = False) -> None:
         self._connection, self._timeout_s, self._read_only = connection, timeout_s, read_only
@@ -38,7 +39,7 @@ class CheckRunner:
         self._unwritable = False
         self.redis: Any = None
         self.storage: Storage | None = None
-        """Each is set once it has been found to work."""
+        """`redis` and `storage` are each set once they have been found to work."""
 
     def run(self) -> Iterator[Finding]:
         local = self._connection.local
@@ -117,7 +118,7 @@ class CheckRunner:
             why = f"it needs {missing_service}" if missing_service else "" if ready else "no node there takes work"
             # The coordinator would place a rank there, and the result would say nothing new.
             if unhealthy := [record["info"]["name"] for record in ready if record["info"]["name"] in bad]:
-                why = why or f"it could land on {nodes.abbreviate(unhealthy)}; mend or drain that first"
+                why = why or f"it could land on {abbreviate(unhealthy)}; mend or drain that first"
             if any(record["info"]["gpus"] for record in members):
                 with_gpus = [record for record in ready if record["info"]["gpus"]]
                 none = "" if with_gpus else "no node with a GPU takes work"
@@ -136,7 +137,7 @@ class CheckRunner:
     def _check(
         self, name: str, check: Callable[[], Iterator[Finding]], more_s: float = 0, stop: threading.Event | None = None
     ) -> Generator[Finding, None, bool]:
-        """Returns whether it was made, and passed. `more_s` is for a check that waits by its own clock."""
+        """Run one check, and return whether it ran and passed. `more_s` extends the timeout of a check that waits."""
         found: list[Finding] = []
         try:
             run_with_timeout(self._timeout_s + more_s, lambda: found.extend(check()), stop)
@@ -165,7 +166,7 @@ def _explain(name: str, error: Exception) -> Finding:
 
 
 def _stopped(local: LocalFleet) -> Iterator[Finding]:
-    """It is not started for a look: that would take up its unfinished jobs."""
+    """Check a stopped local fleet without starting it, which would resume its unfinished jobs."""
     if (local.folder / "failure").exists():
         yield failed(
             "local fleet", local.why_stopped(), f"mend the cause, and run `fleet up`; its logs are in {local.folder}"

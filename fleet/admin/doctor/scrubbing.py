@@ -1,4 +1,4 @@
-"""Taking secrets out of text: those that are known, wherever they are, and others by their looks."""
+"""Removes secrets from text: known values wherever they appear, and unknown ones by their patterns."""
 
 import json
 import re
@@ -44,7 +44,7 @@ class Scrubber:
                 self.add_secret(password)
 
     def add_spec(self, spec: Mapping[str, Any]) -> None:
-        """Values as short as `1` or `INFO` go from the spec, but are not hunted through the logs."""
+        """Add a job's env values. Those as short as `1` or `INFO` are removed from the spec, but not from logs."""
         self.add_environment(variables := spec.get("env") or {})
         for value in variables.values():
             if len(value) >= _SHORTEST_PLAIN:
@@ -66,7 +66,7 @@ class Scrubber:
         return _RANDOM.sub(lambda match: REMOVED if _is_mixed(match[0]) else match[0], text)
 
     def value(self, value: Any) -> Any:
-        """Before it becomes JSON, whose escapes could hide a secret, and whose quotes a pattern could eat."""
+        """Scrub a value before it becomes JSON, whose escapes could hide a secret and which a pattern could break."""
         if isinstance(value, dict):
             return {self.text(str(name)): self._field(str(name), item) for name, item in value.items()}
         if isinstance(value, list | tuple):
@@ -85,5 +85,5 @@ def _escaped(text: str) -> set[str]:
 
 
 def _is_mixed(word: str) -> bool:
-    """Hashes, which are hexadecimal, stay: a checkpoint's or a blob's is often the point."""
+    """Whether a word looks random. Hexadecimal hashes do not count, since a checkpoint's or a blob's is useful."""
     return word != word.lower() and word != word.upper() and sum(map(str.isdigit, word)) >= 2

@@ -1,4 +1,4 @@
-"""Redis, storage and the coordinators."""
+"""Checks Redis, storage and the coordinators."""
 
 import json
 import re
@@ -9,7 +9,7 @@ from typing import Any
 from redis import ResponseError
 
 from fleet.admin.doctor.findings import Finding, failed, ok, unchecked, warning
-from fleet.admin.doctor.nodes import abbreviate
+from fleet.client.direct.administration import has_processed
 from fleet.model import codec, layout, limits
 from fleet.model.events import Tick
 from fleet.store.jobs import recovery
@@ -19,6 +19,7 @@ from fleet.store.redis import keys, presence
 from fleet.store.redis.address import MINIMUM_SERVER
 from fleet.store.redis.leader_state import LEASE_S
 from fleet.system.polling import wait_until
+from fleet.system.terminal import abbreviate
 
 _FULL, _FILLING = 0.95, 0.8
 _GOOD_REPLICAS = "min_slaves_good_slaves"
@@ -29,7 +30,7 @@ _JOBS_SHOWN = 8
 
 
 def redis_server(redis: Any, *, through_sentinel: bool = False) -> Iterator[Finding]:
-    """By INFO alone: managed servers, and users under an ACL, refuse CONFIG."""
+    """Check the server's settings through INFO alone, since managed servers and ACLs refuse CONFIG."""
     info = redis.info()
     version = str(info.get("valkey_version") or info["redis_version"])
     if int(version.partition(".")[0]) < MINIMUM_SERVER:
@@ -57,7 +58,7 @@ def takes_writes(info: dict[str, Any]) -> bool:
 
 
 def _is_managed(redis: Any, info: dict[str, Any]) -> bool:
-    """A provider runs it, and its settings are not the operator's to change. Such servers have no CONFIG command."""
+    """Whether a provider runs the server, so that the operator cannot change its settings. It then has no CONFIG."""
     if str(info.get("os")).startswith("Amazon") or info.get("config_file") == "-":
         return True
     try:
@@ -131,7 +132,7 @@ def storage(store: Storage, *, read_only: bool) -> Iterator[Finding]:
 
 
 def consistency(redis: Any, store: Storage) -> Iterator[Finding]:
-    """Each of the two can lose everything and still answer."""
+    """Check that Redis and storage know the same jobs. Either can lose all of its data and still answer."""
     newest = [job_id.decode() for job_id in redis.zrevrange(keys.RETIRED, 0, 2)]
     if lost := recovery.unrecovered(redis, store):
         fix = "run `fleet recover`; it needs --take-over if the fleet that had them is gone, and was another"
@@ -193,10 +194,5 @@ def leader(redis: Any, timeout_s: float, *, read_only: bool, local: bool) -> Ite
 
 
 def _answers(redis: Any, timeout_s: float) -> bool:
-    """The event decides nothing, and the leader's cursor passes it only in a commit."""
-
-    def position(entry: bytes | None) -> list[int]:
-        return list(map(int, (entry or b"0-0").split(b"-")))
-
-    sent = position(redis.xadd(keys.EVENTS, {"e": codec.encode_event(Tick(drained=False))}))
-    return wait_until(lambda: position(redis.hget(keys.POSITION, "cursor")) >= sent, timeout_s)
+    """Send the leader an event that changes nothing, and see whether it commits past that."""
+    return has_processed(redis, redis.xadd(keys.EVENTS, {"e": codec.encode_event(Tick(drained=False))}), timeout_s)

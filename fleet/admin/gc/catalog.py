@@ -1,4 +1,4 @@
-"""Which jobs a deletion is about, and what the unfinished ones need."""
+"""Looks up the jobs that a deletion concerns, and the unfinished jobs that may need their files."""
 
 import contextlib
 import functools
@@ -22,7 +22,7 @@ _PAGE = 1000
 
 
 class JobCatalog:
-    """Of every fleet that shares the storage. With no Redis, it reads a stopped local fleet."""
+    """The jobs of every fleet that shares the storage. With no Redis, it reads a stopped local fleet."""
 
     def __init__(self, redis: Any | None, storage: Storage) -> None:
         self.redis, self.storage = redis, storage
@@ -30,7 +30,7 @@ class JobCatalog:
         self.unreadable: list[str] = []
 
     def named(self, given: Iterable[str]) -> list[Document]:
-        """Raises unless each is the id of a finished job, or a name that only one job has ever had."""
+        """The jobs' records. Each text must be a finished job's id, or a name that only one job has ever had."""
         found: dict[str, Document] = {}
         for text in given:
             record = self.record(text)
@@ -54,7 +54,7 @@ class JobCatalog:
         return [record for record in self.jobs if record["state"] in FINISHED and record["finished_at"] < moment]
 
     def why_foreign(self, record: Document) -> str:
-        """Why its files are not ours to delete. In a copy of a fleet's storage, records still point to the original."""
+        """Why a job's files may not be deleted from here, or "". A copied storage's records point to the original."""
         ours = deletion_notices.place(record["storage"]) == deletion_notices.place(self.storage.url)
         return "" if ours else f"it was stored in {record['storage']}, where its record still points"
 
@@ -71,7 +71,7 @@ class JobCatalog:
 
     @functools.cached_property
     def jobs(self) -> list[Document]:
-        """Oldest first, without trials."""
+        """Every job's record, oldest first and without trials."""
         found = {record["id"]: record for record in self.folders.values() if record and not is_trial(record)}
         found |= self._in_redis([job_id for job_id, record in found.items() if record["state"] not in FINISHED])
         return sorted(found.values(), key=lambda record: record["submitted_at"])
@@ -88,7 +88,7 @@ class JobCatalog:
         return dict(zip(folders, in_parallel(stored, folders), strict=True))
 
     def unfinished(self, related: Iterable[Document] = ()) -> list[Document]:
-        """As of now. With those of fleets on other storage that continue the named runs of `related`."""
+        """The jobs that are unfinished now, and other fleets' jobs that continue the named runs of `related`."""
         live = [job_id.decode() for job_id in self.redis.sunion(keys.LIVE, keys.ACTIVE)] if self.redis else []
         found = self._in_redis(live)
         marks = {key.rpartition("/")[2] for key in self.storage.keys(layout.UNFINISHED)}

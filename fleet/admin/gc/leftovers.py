@@ -1,4 +1,4 @@
-"""Finding what nothing refers to."""
+"""Finds what no job refers to: uncommitted checkpoints, abandoned uploads, unused blobs and the like."""
 
 import contextlib
 import functools
@@ -18,7 +18,7 @@ from fleet.store.objects.transfers import in_parallel
 
 
 def plan(catalog: JobCatalog, before: float) -> Plan:
-    """Of what was last written before this time."""
+    """Plan the removal of the leftovers that were last written before this time."""
     storage = catalog.storage
     records = [record for record in catalog.folders.values() if record]
     finished = [record for record in records if record["state"] in FINISHED and not catalog.why_foreign(record)]
@@ -61,15 +61,9 @@ class _BlobUsers:
             if stat.modified < before and deletion_notices.blobs_within(key.encode()) == {key}
         }
         self._add(self._catalog.folders)
+        delete = storage.delete
         return [
-            Item(
-                "blob",
-                None,
-                layout.join(storage.url, key),
-                stored[key].size,
-                [key],
-                [functools.partial(storage.delete, key)],
-            )
+            Item("blob", None, layout.join(storage.url, key), stored[key].size, [key], [functools.partial(delete, key)])
             for key in sorted(self._old - self._users.keys())
         ]
 
@@ -77,8 +71,8 @@ class _BlobUsers:
         """A job that uses each blob, counting those that have been submitted since the last look."""
         if self._old - self._users.keys():
             self._add(self._catalog.read(set(self._storage.children("jobs")) - self._seen))
-            for problem in self._catalog.unreadable:
-                raise FleetError(problem)
+            if self._catalog.unreadable:
+                raise FleetError(self._catalog.unreadable[0])
         return self._users
 
     def _add(self, folders: dict[str, Document | None]) -> None:
@@ -97,7 +91,7 @@ class _BlobUsers:
 
 
 def _uncommitted(record: Document, before: float) -> list[Item]:
-    """But for the last that did not line up, to which the job's log points."""
+    """A job's uncommitted checkpoints, except the last that was refused, since the job's log points to it."""
     try:
         slots = job_files.slots(record["root"], [record["id"]], committed=False) if record["attempts"] else []
     except StorageError as error:
@@ -110,7 +104,7 @@ def _uncommitted(record: Document, before: float) -> list[Item]:
 
 
 def _unfinished_uploads(storage: Storage, busy: set[str], before: float) -> list[Item]:
-    """Listing them needs permissions of its own, whose lack should not stop the rest of the clean-up."""
+    """Listing uploads needs a permission of its own, whose lack should not stop the rest of the clean-up."""
     try:
         found = [*storage.uploads("blobs"), *(s for s in storage.uploads("jobs") if not _within(s.key, busy))]
     except StorageError as error:
@@ -127,7 +121,7 @@ def _own_storages(storage: Storage, finished: list[Document]) -> dict[str, set[s
 
 
 def _in_own_storage(home: Storage, theirs: set[str], before: float) -> list[Item]:
-    """Only in the folders of finished jobs. Any other upload there may be its user's."""
+    """Look only in the folders of finished jobs. Any other upload in a `storage_path` may be the user's."""
     try:
         found = [stray for stray in home.uploads("jobs") if stray.key.split("/")[1] in theirs]
         found += [s for s in home.uploads("checkpoints") if layout.maker(s.key.split("/")[1]) in theirs]
@@ -144,14 +138,8 @@ def _folders_without_records(catalog: JobCatalog, before: float, spared: set[str
         if files and all(stat.modified < before and job_files.is_history(key) for key, stat in files.items()):
             size = sum(stat.size for stat in files.values())
             steps: list[Callable[[], None]] = [functools.partial(storage.delete_folder, folder)]
-            yield Item(
-                "folder",
-                None,
-                layout.join(storage.url, folder),
-                size,
-                [deletion_notices.place(storage.url, folder)],
-                steps,
-            )
+            places = [deletion_notices.place(storage.url, folder)]
+            yield Item("folder", None, layout.join(storage.url, folder), size, places, steps)
 
 
 def _within(key: str, jobs: set[str]) -> bool:
@@ -163,6 +151,6 @@ def _within(key: str, jobs: set[str]) -> bool:
 def _strays(storage: Storage, found: Iterable[Stray], before: float) -> Iterator[Item]:
     for stray in found:
         if stray.modified < before:
-            # One under a job's checkpoints is spared by that job's own need of them.
+            # An upload under a job's checkpoints is skipped while that job needs them.
             places = [deletion_notices.place(storage.url, stray.key)]
             yield Item(stray.kind, None, layout.join(storage.url, stray.key), stray.size, places, [stray.delete])

@@ -1,4 +1,4 @@
-"""Deleting finished jobs, or only their checkpoints: first a plan, which changes nothing, and then its carrying out."""
+"""Deletes finished jobs, or only their checkpoints. It first makes a `Plan`, which changes nothing until executed."""
 
 import contextlib
 import functools
@@ -29,19 +29,19 @@ _ARCHIVE_WAIT_S = 15.0
 
 @dataclass(eq=False)
 class Item:
-    """Something that goes or stays as a whole."""
+    """Something that is removed or left as a whole."""
 
     kind: str
     job: str | None
     path: str
     size: int = 0
     places: list[str] = field(default_factory=list)
-    """It stays if a job needs any of these."""
+    """The item is left if an unfinished job needs any of these."""
     steps: list[Callable[[], None]] = field(default_factory=list)
     last: list[Callable[[], None]] = field(default_factory=list)
-    """Put off until every item's steps are done, so that a command which is cut short can be given again."""
+    """These run after every item's steps, so that an interrupted command can be repeated."""
     after: list["Item"] = field(default_factory=list)
-    """It stays unless these, which come before it, go."""
+    """The item is left unless these items, which are handled first, are removed."""
     outcome: str = "removed"
     reason: str = ""
 
@@ -58,7 +58,7 @@ class Plan:
     catalog: JobCatalog
     items: list[Item]
     records: list[Document]
-    """Of the jobs that the items belong to."""
+    """The records of the jobs that the items belong to."""
     blob_users: Callable[[], dict[str, str]] = dict
 
     def __post_init__(self) -> None:
@@ -79,7 +79,7 @@ class Plan:
                 _run_steps(item, item.last, check)
 
     def _post_notice(self, stack: contextlib.ExitStack) -> Callable[[], None]:
-        """Storage that is too full for a notice can take no submission either, so items go until it has room."""
+        """Post the deletion notice. Full storage accepts no job either, so items are removed until it fits."""
         while item := next((item for item in self.to_remove if item.steps), None):
             places = {place for each in self.to_remove for place in each.places}
             try:
@@ -95,14 +95,15 @@ class Plan:
         return lambda: None
 
     def _skip_needed(self) -> None:
-        """As of now."""
+        """Skip the items that a job needs at this moment."""
         ids = {item.job for item in self.to_remove}
         unfinished = self.catalog.unfinished(record for record in self.records if record["id"] in ids) if ids else []
         wanted = [(place, record["id"]) for record in unfinished for place in deletion_notices.needs(record)]
         needed = deletion_notices.Places([*wanted, *self.blob_users().items()])
         for item in self.to_remove:
             if item.steps and (user := next(filter(None, map(needed.owner, item.places)), None)):
-                item.leave("skipped", f"job {user} needs it" + ", and has not finished" * (item.kind != "blob"))
+                unfinished_note = "" if item.kind == "blob" else ", and has not finished"
+                item.leave("skipped", f"job {user} needs it{unfinished_note}")
             _skip_if_blocked(item)
 
 
@@ -116,7 +117,7 @@ def _run_steps(item: Item, steps: list[Callable[[], None]], check: Callable[[], 
 
 
 def checkpoints(catalog: JobCatalog, records: list[Document], keep: Collection[str] = ()) -> Plan:
-    """Those that the jobs made. Of a sweep, its trials', also from before it was restored."""
+    """Plan the removal of the jobs' checkpoints. A sweep's are its trials', including those from before a restore."""
     items: dict[str, Item] = {}
 
     def survey(record: Document) -> list[Slot]:
@@ -145,7 +146,7 @@ def checkpoints(catalog: JobCatalog, records: list[Document], keep: Collection[s
 
 
 def jobs(catalog: JobCatalog, records: list[Document]) -> Plan:
-    """With their checkpoints, and a sweep with its trials."""
+    """Plan the removal of the jobs with their checkpoints, and of each sweep with its trials."""
     ids = {record["id"] for record in records}
     for record in filter(is_trial, records):
         if (sweep := record["spec"]["trial"]["sweep"]) not in ids and catalog.record(sweep):
@@ -163,7 +164,7 @@ def jobs(catalog: JobCatalog, records: list[Document]) -> Plan:
 
 
 def discard(catalog: JobCatalog, record: Document) -> None:
-    """Remove at once a finished job that its own maker is done with, and that no other can need."""
+    """Remove a finished job without a plan. Only for a job that the caller made, and that no other job can need."""
     _wait_for_archiver(catalog, [record["id"]])
     job_files.empty(catalog.redis, catalog.storage, record)
     job_files.close(catalog.storage, record)
@@ -195,14 +196,15 @@ def _job(catalog: JobCatalog, record: Document) -> Item:
         for member in members[:-1]:
             item.steps += [functools.partial(job_files.empty, redis, storage, member)]
             item.steps += [functools.partial(job_files.close, storage, member)]
-        item.steps += [functools.partial(_unlist, record)] * is_sweep(record)
+        if is_sweep(record):
+            item.steps.append(functools.partial(_unlist, record))
         item.steps += [functools.partial(job_files.empty, redis, storage, record)]
         item.last = [functools.partial(job_files.close, storage, record)]
     return item
 
 
 def _wait_for_archiver(catalog: JobCatalog, ids: list[str]) -> None:
-    """It would write again what had been deleted. With no leader, nobody is writing."""
+    """The archiver would write again what has been deleted. With no leader, it is not running."""
     redis, deadline = catalog.redis, time.monotonic() + _ARCHIVE_WAIT_S
     assert redis is not None
     while any(redis.hmget(keys.UNARCHIVED, ids)) and redis.exists(keys.LEADER):
@@ -235,7 +237,7 @@ def _slots_of(roots: dict[str, str]) -> list[Slot]:
 
 
 def _kept(catalog: JobCatalog, record: Document, slots: list[Slot], keep: Collection[str]) -> dict[str, str]:
-    """Why each stays, by its id."""
+    """The checkpoints that `--keep` keeps: the reason for each, by its id."""
     whole = [(slot.root.url, slot.manifest) for slot in slots if slot.committed and slot.manifest]
     whole.sort(key=lambda pair: (pair[1]["number"], pair[1]["time"]))
     kept: dict[str, str] = {}
@@ -271,7 +273,7 @@ def _skip_if_blocked(item: Item) -> None:
 
 
 def _compact(record: Document) -> bytes:
-    """As it is stored."""
+    """The record's bytes as they are stored."""
     return json.dumps(record, separators=(",", ":"), ensure_ascii=False).encode()
 
 

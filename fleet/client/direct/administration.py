@@ -1,4 +1,4 @@
-"""What an operator asks of the coordinator: closing nodes, and projects' terms. Each waits to see it done."""
+"""Operators' requests: draining nodes and setting projects' terms. Each waits until the coordinator has acted."""
 
 import json
 from typing import Any
@@ -31,7 +31,7 @@ def undrain(connection: RedisConnection, name: str) -> str | None:
 
 
 def forget(connection: RedisConnection, name: str) -> str | None:
-    """Also for a closed node that is no longer listed, so that it is open if it ever comes back."""
+    """This also accepts a drained node that is no longer listed, so that it takes work if it ever comes back."""
     with connection.using() as redis:
         entry = node_closures.known(redis).get(name)
         listed = redis.hexists(keys.NODES, name) or not (entry and entry.closure)
@@ -78,13 +78,16 @@ def _known(redis: Any, name: str) -> Document:
     return dict(json.loads(data))
 
 
-def _await_coordinator(redis: Any, unstored: str | None = None) -> None:
-    """The coordinator has acted on an event once its cursor has passed it."""
+def has_processed(redis: Any, event_id: bytes, timeout_s: float) -> bool:
+    """Wait for the coordinator to act on an event, which it has done once its cursor has passed the event."""
 
     def position(entry: bytes | None) -> tuple[int, ...]:
         return tuple(map(int, (entry or b"0-0").split(b"-")))
 
-    sent = position(redis.xrevrange(keys.EVENTS, count=1)[0][0])
-    if not wait_until(lambda: position(redis.hget(keys.POSITION, "cursor")) >= sent, _ANSWER_S):
+    return wait_until(lambda: position(redis.hget(keys.POSITION, "cursor")) >= position(event_id), timeout_s)
+
+
+def _await_coordinator(redis: Any, unstored: str | None = None) -> None:
+    if not has_processed(redis, redis.xrevrange(keys.EVENTS, count=1)[0][0], _ANSWER_S):
         kept = f"in Redis, but is not yet durable ({unstored})" if unstored else "stored"
         raise UnavailableError(f"no coordinator has answered; the request is {kept}, and takes effect when one does")

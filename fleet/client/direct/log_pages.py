@@ -12,7 +12,7 @@ from fleet.store.feeds import segments
 from fleet.store.jobs.history import History
 
 _SEARCHED_BYTES = 16 * limits.MIB
-"""A quiet rank's lines may be far apart. A page ends after this much, and the next goes on from there."""
+"""A quiet rank's lines may be far apart. A page ends after searching this much, and the next continues from there."""
 _UNFINISHED_ENTRIES, _UNFINISHED_BYTES = 32, 256 * limits.KIB
 
 _Place = tuple[int, int]
@@ -64,9 +64,10 @@ def _forward(history: History, job_id: str, rank: int | None, most: int, start: 
     end, searched = start, 0
     for number, data in history.entries(job_id, "log", start[0] - 1):
         for line in _lines(number, data, rank):
-            if len(found) >= most and line[0] >= start:
-                return found, line[0]
-            found += [line] * (line[0] >= start)
+            if line[0] >= start:
+                if len(found) >= most:
+                    return found, line[0]
+                found.append(line)
         end, searched = (number + 1, 0), searched + len(data)
         if searched > _SEARCHED_BYTES:
             break

@@ -1,4 +1,4 @@
-"""Who is waiting, for what and behind whom, from the coordinator's summary of each pool."""
+"""Reads the queue: which jobs wait and why, from their records and the coordinator's summary of each pool."""
 
 import json
 from typing import Any, cast
@@ -63,7 +63,7 @@ def why(redis: Any | None, history: History, job_id: str) -> Document:
 
 
 def demand(redis: Any) -> list[Document]:
-    """What waits only for want of nodes: gangs of each shape. Each needs all of its ranks at once."""
+    """The gangs that wait only because nodes are lacking, counted by shape. A gang needs all of its ranks at once."""
     found: dict[str, Document] = {}
     for pool, outlook in policies.outlooks(redis).items():
         for lane in (lane for lane in outlook["lanes"] if lane["status"] in ("blocked", "unplaceable")):
@@ -77,7 +77,7 @@ def demand(redis: Any) -> list[Document]:
 
 
 def projects(redis: Any) -> list[Document]:
-    """Those that have terms, or work."""
+    """The projects that have terms or unfinished jobs."""
     terms = {(each["pool"], each["name"]): each for each in policies.projects(redis)}
     live = {(pool, name): each for pool, o in policies.outlooks(redis).items() for name, each in o["projects"].items()}
     return [
@@ -93,7 +93,7 @@ def projects(redis: Any) -> list[Document]:
 
 
 def running(redis: Any) -> dict[str, list[tuple[str, str]]]:
-    """By node."""
+    """The id and the name of each running job, by node."""
     found: dict[str, list[tuple[str, str]]] = {}
     names = sorted(keys.record(job_id.decode()) for job_id in redis.smembers(keys.ACTIVE))
     for start in range(0, len(names), _PAGE):

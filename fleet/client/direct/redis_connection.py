@@ -26,7 +26,7 @@ class RedisConnection:
         self._published: str | None = None
 
     def redis(self, *, start: bool = True) -> Any:
-        """With `start` false, None for a local fleet that is not running."""
+        """The Redis client. It is None if the local fleet is stopped and `start` is false."""
         with self._lock:
             info = self.local and self.local.info
             if (
@@ -41,17 +41,17 @@ class RedisConnection:
 
     @property
     def established(self) -> bool:
-        """Redis has answered before, and is expected back if it is away."""
+        """Whether Redis has answered before, and so is expected back after an outage."""
         return self._redis is not None and self._published is not None and (not self.local or self.local.running)
 
     @property
     def address(self) -> str:
-        """Of the Redis that it has reached, without the password."""
+        """The address of the Redis in use, without the password."""
         return str(self._address)
 
     @property
     def stopped(self) -> bool:
-        """It is to a local fleet that is not running."""
+        """Whether this is a local fleet that is not running."""
         return self.local is not None and not self.local.running
 
     def storage(self) -> Storage:

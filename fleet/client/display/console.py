@@ -71,7 +71,7 @@ class PlainView:
 
     def update(self, update: Update) -> None:
         rows = update.rows.get("log", [])
-        # The coordinator's last word on a job comes after its last result.
+        # The coordinator's note on how the job ended is shown after the last result.
         final_note = rows[-1]["lines"][0].partition(":")[0] if rows and rows[-1]["stream"] == "fleet" else ""
         closing = rows[-1:] if final_note in ("job succeeded", "job failed", "job cancelled") else []
         self._show_rows(rows[: len(rows) - len(closing)])
@@ -79,7 +79,7 @@ class PlainView:
             if row["kind"] == "report" and row["rank"] == 0:
                 self._result = row
         self._show_result(final=bool(closing))
-        if final_note != "job failed":  # Whoever attends gives the error in full.
+        if final_note != "job failed":  # The caller prints the error in full.
             self._show_rows(closing)
         waiting = update.record["state"] in ("queued", "paused")
         self._show_reason(update.trouble or (update.record["reason"] if waiting else ""))

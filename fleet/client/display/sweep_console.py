@@ -17,7 +17,7 @@ _REDRAW_S = 0.25
 
 
 def watch(job: Job, columns: Columns | None = None, print_every_s: float = 30) -> None:
-    """Until the sweep ends."""
+    """Show the sweep until it ends."""
     columns = columns or Columns()
     table = TrialTable.read(job._backend, job._record(), own=False)
     view = (_LiveSweep if console.on_terminal() else _PlainSweep)(connection.defaults().show_logs, None)
@@ -37,7 +37,8 @@ def watch(job: Job, columns: Columns | None = None, print_every_s: float = 30) -
 def _lines(table: TrialTable, columns: Columns) -> list[str]:
     rows = columns.rows(table)
     more = len(table.trials) - len(rows) + 1
-    return [f"trials: {table.headline()}", *terminal.aligned(rows), *[f"and {more} more"] * (more > 0)]
+    lines = [f"trials: {table.headline()}", *terminal.aligned(rows)]
+    return [*lines, f"and {more} more"] if more > 0 else lines
 
 
 class _PlainSweep(console.PlainView):

@@ -12,7 +12,8 @@ from fleet.model.metrics import by_name, flatten
 from fleet.system import terminal
 
 _COUNTERS = {"training_iteration": "ITER", "time_total_s": "TIME"}
-_UNSHOWN = {*_COUNTERS, "time_this_iter_s", "timestamp", "done", "should_checkpoint"}
+AUTOMATIC_METRICS = {*_COUNTERS, "time_this_iter_s", "timestamp", "done", "should_checkpoint"}
+"""Every trial reports these, so they get no column among its own metrics."""
 _MOST_PARAMETERS = 6
 _MOST_METRICS = 4
 _WIDEST = 24
@@ -28,11 +29,14 @@ class Columns:
     most_rows: int = 20
 
     def rows(self, table: TrialTable) -> list[list[str]]:
-        """The headings, then a row for each trial. If they do not all fit, for those that are running and the best."""
+        """The headings, then a row for each trial. If not all fit, the running and the best trials are shown."""
         chosen = {trial.id for trial in heapq.nlargest(self.most_rows, table.trials.values(), key=_interest)}
         trials = [(t, flatten(t.config), by_name(t.last)) for t in table.trials.values() if t.id in chosen]
         searched = [name for trial, _, _ in trials for name in trial.searched]
-        reported = [table.metric or "", *(name for _, _, last in trials for name in last if name not in _UNSHOWN)]
+        reported = [
+            table.metric or "",
+            *(name for _, _, last in trials for name in last if name not in AUTOMATIC_METRICS),
+        ]
         parameters = _headings(self.parameters, searched, _MOST_PARAMETERS)
         metrics = _headings(self.metrics, reported, _MOST_METRICS)
         metrics = {**({} if self.metrics else _COUNTERS), **metrics}

@@ -28,7 +28,7 @@ class _IgnoreFile:
 
     def match(self, path: str, is_folder: bool) -> str | None:
         """The pattern that decides, as it was written."""
-        index = self.spec.check_file(below(self.folder, path) + "/" * is_folder).index
+        index = self.spec.check_file(below(self.folder, path) + ("/" if is_folder else "")).index
         return None if index is None else self.patterns[index]
 
     @property
@@ -42,7 +42,7 @@ class _Repository:
 
     @functools.cached_property
     def tracked(self) -> set[str]:
-        """Its files, and the folders that hold them. Git is asked only once a rule would leave something behind."""
+        """The tracked files and their folders. Git is asked only when a rule would leave something out."""
         paths: set[str] = set()
         for name in _git(self.folder, "ls-files", "-z").split("\0"):
             while name and name not in paths:
@@ -62,7 +62,7 @@ class Rules:
 
     @classmethod
     def at(cls, root: Path) -> "Rules":
-        """With those of the folders above, as far up as the repository goes, unless they ignore `root` itself."""
+        """The rules for `root`, with those of its parents up to the repository's top, unless those ignore `root`."""
         lineage = [root, *root.parents]
         top = next((depth for depth, folder in enumerate(lineage) if os.path.exists(folder / ".git")), 0)
         rules = cls()
@@ -92,7 +92,7 @@ class Rules:
             if "/" in pattern or not self.folder_ignored_by:
                 if fnmatchcase(os.path.basename(path), pattern.rpartition("/")[2]):
                     return None
-                # It brought back a folder above, and the ignore files inside that folder still count.
+                # The pattern included a parent folder again, and ignore files inside that folder still apply.
                 git = tuple(other for other in git if len(other.folder) > len(file.folder))
         if self.folder_ignored_by in OWN_FILES:
             return self.folder_ignored_by
@@ -108,7 +108,7 @@ class Rules:
         return any(below(each.folder, path) in each.tracked for each in self.repositories)
 
     def has_exception_below(self, folder: str) -> bool:
-        """Whether anything in an ignored folder could travel all the same. If not, it need not be listed."""
+        """Whether anything in an ignored folder could still be sent. If not, the folder need not be listed."""
         return self._is_tracked(folder) or self.brings_back_below(folder)
 
     def brings_back_below(self, folder: str) -> bool:
@@ -176,7 +176,7 @@ def _exclude_files(repository: str) -> tuple[_IgnoreFile, ...]:
 
 
 def _git(repository: str, *arguments: str) -> str:
-    """Nothing where Git is not installed, or does not trust the repository."""
+    """Git's output, which is empty if Git is not installed or does not trust the repository."""
     # Inside one of Git's hooks, these would point it at another repository.
     variables = {name: value for name, value in os.environ.items() if name not in ("GIT_DIR", "GIT_INDEX_FILE")}
     command = ["git", "-C", repository, "-c", "core.fsmonitor=", *arguments]

@@ -1,4 +1,4 @@
-"""Choosing which of a folder's files travel with a job."""
+"""Chooses which of a folder's files are sent with a job, and packs them."""
 
 import os
 from collections import Counter, defaultdict
@@ -10,7 +10,7 @@ from fleet.client.submission.ignore_rules import Rules
 from fleet.model import limits
 from fleet.model.errors import SpecError
 from fleet.store.jobs import code
-from fleet.system import key_files
+from fleet.system import key_files, terminal
 
 _NEVER = {".git", ".hg", ".svn", "__pycache__", ".ipynb_checkpoints", ".fleet-set-aside"}
 _NEVER_SOURCE = {"node_modules", "site-packages"}
@@ -20,9 +20,9 @@ _NAMES_SHOWN = 20
 
 
 def archive(root: Path, *, source_only: bool = False, always: Path | None = None, skip: Path | None = None) -> bytes:
-    """`always` travels even if it is ignored. `skip` is a folder of Fleet's own that must not.
+    """Pack a folder. `always` is sent even if it is ignored, and `skip`, a folder of Fleet's own, is never sent.
 
-    It says what it leaves behind, apart from what the user has listed for that purpose.
+    It prints what it leaves out, except what the user has listed in .fleetignore or .detignore.
     """
     if not root.is_dir():
         raise SpecError(f"the working folder {root} does not exist")
@@ -41,9 +41,7 @@ def archive(root: Path, *, source_only: bool = False, always: Path | None = None
 
 
 def _explain(reason: str, names: list[str]) -> str:
-    shown = ", ".join(names[:_NAMES_SHOWN])
-    if len(names) > _NAMES_SHOWN:
-        shown += f" and {len(names) - _NAMES_SHOWN} more"
+    shown = terminal.abbreviate(names, _NAMES_SHOWN)
     if reason == _CREDENTIALS:
         return (
             f"not sent, since such files hold credentials: {shown}. Give the job a token with --secret. To send a "
@@ -53,13 +51,13 @@ def _explain(reason: str, names: list[str]) -> str:
 
 
 class _Walk:
-    """In plain strings, since pathlib would take longer than all the reading and compressing."""
+    """Collects the files to send. Paths are strings, since pathlib would take longer than all of the compression."""
 
     def __init__(self, root: Path, source_only: bool, skip: Path | None) -> None:
         self._root, self._source_only, self._skip = root, source_only, skip
         self.names: set[str] = set()
         self.left_behind: defaultdict[str, list[str]] = defaultdict(list)
-        """By the reason."""
+        """The names that are not sent, by the reason."""
         self._sizes: Counter[str] = Counter()
         self._counts: Counter[str] = Counter()
         self._size = 0
@@ -73,7 +71,7 @@ class _Walk:
             is_folder = os.path.isdir(entry) if entry.is_symlink() else entry.is_dir()
             if entry.name in _NEVER or not self._wanted(entry, is_folder):
                 continue
-            name = ignore_rules.below(str(self._root), entry.path) + "/" * is_folder
+            name = ignore_rules.below(str(self._root), entry.path) + ("/" if is_folder else "")
             reason = rules.ignored_by(entry.path, is_folder)
             if reason and not (is_folder and rules.has_exception_below(entry.path)):
                 self._leave(name, reason)
@@ -118,7 +116,7 @@ class _Walk:
         return not (self._source_only and hidden)
 
     def _leave(self, name: str, reason: str) -> None:
-        """Tools' caches, which Git ignores in every project, are not worth naming. Nor is data, if only source goes."""
+        """Note a name that is not sent. Tools' caches go unmentioned, and so does data if only source is sent."""
         if reason in ignore_rules.OWN_FILES:
             return
         if self._source_only and name.endswith("/") and not os.path.exists(f"{self._root}/{name}__init__.py"):

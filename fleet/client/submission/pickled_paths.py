@@ -1,11 +1,11 @@
-"""The absolute paths in a pickle, such as those in a trainer's config. It is read, and not loaded."""
+"""Finds the absolute paths in a pickle, such as those in a trainer's config, without loading it."""
 
 import itertools
 import os
 import pickletools
 
 _MOST_OPCODES = 200_000
-"""A tenth of a second's worth. An array counts as one, whatever its size."""
+"""Scanning this many takes a tenth of a second. An array counts as one, whatever its size."""
 _LONGEST_PATH = 4096
 
 

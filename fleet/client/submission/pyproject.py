@@ -13,7 +13,7 @@ from fleet.system import files
 
 
 def dependencies(path: Path, extras: list[str], read_lines: Callable[[Path], list[str]]) -> list[str]:
-    """With those of the extras. The project itself is not among them, since its code goes with the job."""
+    """The project's dependencies and those of its extras. The project itself is left out: the job sends its code."""
     try:
         document = tomllib.loads(files.decode(path.read_bytes()))
         return _resolve(path, document, extras, read_lines)

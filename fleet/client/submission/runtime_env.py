@@ -1,4 +1,4 @@
-"""A job's environment as Ray's `runtime_env` says it, and requirements as people keep them."""
+"""Turns Ray's `runtime_env` into a spec's fields, and requirements files into lines for pip."""
 
 import os
 import re
@@ -16,13 +16,13 @@ _DEEPEST = 16
 
 
 def runtime_fields(runtime_env: Mapping[str, Any], argument: str) -> dict[str, Any]:
-    """The same, under the spec's names."""
-    for key in runtime_env.keys() - _FIELDS.keys():
-        raise SpecError(f"{argument}[{key!r}] is not supported; only {', '.join(map(repr, _FIELDS))} are")
+    """The keys of `runtime_env`, renamed as the spec names them."""
+    if unknown := runtime_env.keys() - _FIELDS.keys():
+        raise SpecError(f"{argument}[{unknown.pop()!r}] is not supported; only {', '.join(map(repr, _FIELDS))} are")
     fields = {_FIELDS[key]: value for key, value in runtime_env.items()}
     if isinstance(pip := fields.get("pip"), Mapping):
-        for key in pip.keys() - {"packages"}:
-            raise SpecError(f"{argument}['pip'][{key!r}] is not supported; only 'packages' is")
+        if unknown := pip.keys() - {"packages"}:
+            raise SpecError(f"{argument}['pip'][{unknown.pop()!r}] is not supported; only 'packages' is")
         fields["pip"] = pip.get("packages", [])
     return fields | ({"pip": requirements(fields["pip"], Path.cwd())} if "pip" in fields else {})
 

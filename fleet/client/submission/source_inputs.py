@@ -89,7 +89,7 @@ class Sources:
                 self._add_config(root / text, text, self.inputs.code)
 
     def _add_config(self, path: Path, label: str, into: dict[str, str]) -> None:
-        """With the files that it includes. Any other that it names may be an output, and so counts only as code."""
+        """Add a config file and those it includes. Other files that it names may be outputs, so they count as code."""
         if (text := self._add_text(path, label, into)) is None:
             return
         self._add_variables(text)
@@ -124,7 +124,7 @@ class Sources:
             self._variables[name] = run_inputs.digest(os.fsencode(os.environ[name]))
 
     def _parse(self, path: Path, label: str, data: bytes) -> list[tuple[Path, str]]:
-        """Returns the files that it imports."""
+        """Record a Python file's digest, and return the files that it imports."""
         try:
             with warnings.catch_warnings(action="ignore"):
                 tree = ast.parse(data)

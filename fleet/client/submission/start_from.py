@@ -1,4 +1,4 @@
-"""Telling whether `start_from` means a folder on this machine or a job. The fleet then chooses the checkpoint."""
+"""Decides whether `start_from` means a folder on this machine or a job. The fleet then chooses the checkpoint."""
 
 import os
 from pathlib import Path
@@ -9,7 +9,7 @@ from fleet.system.settings import absolute
 
 
 class JobReference(str):
-    """Text that is known to name a job, whatever folders there are."""
+    """Text that names a job, even if a folder of that name exists."""
 
     __slots__ = ()
 

@@ -1,4 +1,4 @@
-"""From what a user typed to an accepted job. Everything that can be checked is, before anything is stored."""
+"""Checks a user's options, packs the job's code, and submits it. All checks come before anything is stored."""
 
 import functools
 import hashlib
@@ -26,7 +26,7 @@ Command = str | os.PathLike[str] | Sequence[str]
 
 
 def words(command: Command) -> list[str]:
-    """A string is split as a shell would, unless it is a file's name."""
+    """The command as a list of words. A string is split as a shell would, unless it is a file's name."""
     if isinstance(command, str | os.PathLike):
         path = os.fspath(command)
         return [path] if os.path.exists(path) or not isinstance(command, str) else _split(path)
@@ -67,7 +67,7 @@ def is_named_run(spec: JobSpec) -> bool:
 
 def pack_command(fields: Mapping[str, Any], folder: Path, *, always_send: bool = False) -> PackedJob:
     spec, folder = resolve(fields, folder)
-    if spec.code or not spec.command:  # It runs again what an earlier job stored.
+    if spec.code or not spec.command:  # The job reuses code that an earlier job stored.
         return PackedJob(spec, {}, ["."])
     packed = _pack_folder(spec, folder, always_send)
     if not is_named_run(spec):
@@ -148,7 +148,7 @@ def submit(packed: PackedJob, job_id: str | None = None, place: tuple[str, str] 
 
 
 def merge_options(fields: Mapping[str, Any], options: Mapping[str, Any]) -> dict[str, Any]:
-    """The options win. Mappings are merged key by key."""
+    """Lay `options` over `fields`. Mappings are merged key by key."""
     merged = dict(fields)
     for name, value in options.items():
         both = isinstance(value, Mapping) and isinstance(merged.get(name), Mapping)
@@ -157,7 +157,7 @@ def merge_options(fields: Mapping[str, Any], options: Mapping[str, Any]) -> dict
 
 
 def _merge(fields: Mapping[str, Any]) -> JobSpec:
-    """With `fleet.init`'s defaults beneath."""
+    """Parse the fields into a spec, filling in the defaults that `fleet.init` set."""
     defaults = connection.defaults()
     merged = merge_options(
         {**defaults.fields, "working_dir": None if fields.get("code") else defaults.working_dir}, fields
@@ -185,7 +185,7 @@ def digest(data: bytes) -> str:
 
 
 def is_installed(path: Path) -> bool:
-    """Whether it belongs to the interpreter or its packages, which the nodes have for themselves."""
+    """Whether the path belongs to the interpreter or its packages, of which each node has its own."""
     return f"{path}/".startswith(_installed_roots())
 
 
@@ -201,14 +201,14 @@ def search_path() -> list[Path]:
 
 
 def _import_path(root: Path | None) -> list[str]:
-    """Where this process imports its own modules from: as it stands, or within a folder that travels."""
+    """The folders from which this process imports the user's modules. With a `root` to send, relative to that."""
     if root is None:
         return [str(entry) for entry in search_path()]
     return list(dict.fromkeys([*(str(e.relative_to(root)) for e in search_path() if e.is_relative_to(root)), "."]))
 
 
 def _source_root() -> Path:
-    """The folder whose Python source travels with a function: the one that its script imports from."""
+    """The folder whose Python source is sent with a function: the one that its script imports from."""
     script = getattr(sys.modules.get("__main__"), "__file__", None)
     # A notebook has no script, a launcher such as pytest is not the user's, and `-m` imports from here.
     if script and os.path.isfile(script) and not is_installed(Path(script).absolute()):

@@ -1,7 +1,7 @@
 """Choosing among the manifests of a job's checkpoints, or of a sweep's trials'."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 from fleet.model import metric_names
 from fleet.model.errors import FleetError
@@ -10,6 +10,8 @@ from fleet.store.checkpoints import manifests
 from fleet.store.documents import Document
 from fleet.store.objects.storage import open_storage
 from fleet.store.objects.transfers import in_parallel
+
+T = TypeVar("T")
 
 
 def read(record: Mapping[str, Any], roots: list[str]) -> list[list[Document]]:
@@ -48,7 +50,19 @@ def best(record: Mapping[str, Any], kept: list[Document]) -> Document | None:
         raise FleetError(f"job {record['id']} has no checkpoint score, so none is best; choose one by its id")
     if not (mode := mode or metric_names.direction(metric)):
         raise FleetError(f"sweep {record['id']} has no mode for {metric!r}, so none is best; choose one by its id")
-    scored = [(value, each) for each in kept if (value := score(each["metrics"], metric, mode)) is not None]
-    if kept and not scored:
+    if not kept:
+        return None
+    chosen, metrics = ranked([(each, each["metrics"]) for each in kept], metric, mode)[-1]
+    if score(metrics, metric) is None:
         raise FleetError(f"no checkpoint of job {record['id']} has a number for {metric!r}")
-    return max(reversed(scored), key=lambda pair: pair[0])[1] if scored else None
+    return chosen
+
+
+def ranked(kept: list[tuple[T, Document]], metric: str | None, mode: str) -> list[tuple[T, Document]]:
+    """Checkpoints with their metrics, the best last. Those with no score come first, and the later wins a tie."""
+
+    def merit(item: tuple[T, Document]) -> tuple[bool, float]:
+        value = score(item[1], metric, mode)
+        return value is not None, value or 0
+
+    return sorted(kept, key=merit)
