@@ -98,6 +98,7 @@ def _catalog(*, start: bool) -> Iterator["JobCatalog"]:
     from fleet.admin.gc.catalog import JobCatalog
     from fleet.client import connection
     from fleet.client.direct.backend import as_direct
+    from fleet.store import ownership
 
     current = as_direct(connection.current())
     if start and current.redis(start=False) is None:
@@ -105,6 +106,7 @@ def _catalog(*, start: bool) -> Iterator["JobCatalog"]:
             if record["state"] != "paused":
                 raise FleetError(f"this needs the local fleet, where job {record['id']} would go on; run `fleet up`")
     with current.using(start=start) as redis:
+        ownership.require_no_other_owner(current.storage(), redis, str(current.settings.home))
         yield JobCatalog(redis, current.storage())
 
 

@@ -81,7 +81,7 @@ def explain_start(out: Decision, job: Job, attempt: Attempt, earlier: list[Attem
         return
     spec = job.wanted
     if spec.checkpoint_dir:
-        advice = f"since none had been saved in the checkpoint folder {spec.checkpoint_dir}"
+        advice = f"since no whole save in the checkpoint folder {spec.checkpoint_dir} had reached storage"
     elif spec.function:
         advice = "since none had been saved"
     elif any(failure.kind == "node" for failure in ran[-1].failures) and (spec.code or spec.trial):

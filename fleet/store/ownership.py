@@ -91,6 +91,14 @@ def require(storage: Storage, me: Claimant) -> None:
         _require_no_unrecorded(storage, me, records)
 
 
+def require_no_other_owner(storage: Storage, redis: Any | None, home: str) -> None:
+    """Raise `OwnedError` if the recorded owner is another fleet. A stopped local fleet has only its `home`."""
+    if _is_private(storage.url, home) or (current := owner(storage)) is None:
+        return
+    if not (redis.get(keys.IDENTITY) == current["fleet"].encode() if redis else current["home"] == home):
+        raise refusal(storage, current)
+
+
 def refusal(storage: Storage, current: Document) -> OwnedError:
     kind = f"the local fleet of {current['home']}" if current["home"] else "another fleet"
     where = f"host {current['host']}, Redis {current['redis']}, last seen {_moment(current['seen_at'])}"

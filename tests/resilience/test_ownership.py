@@ -23,7 +23,8 @@ def test_a_second_fleet_is_refused_until_it_takes_over_and_the_first_then_stops(
     first = new_cluster(FLEET_HEALTH_EVERY_S=0.5).start("a")
     job = start("save({'from': load('n')}, {'n': ATTEMPT}); wait_for('end')")
     until(job.checkpoints)
-    ranks = pids(job)
+    ranks, finished = pids(job), start("pass", cpus_per_worker=0)
+    assert finished.wait(60) == "succeeded"
     second = new_cluster(first.storage)
     laptop = without_redis(FLEET_HOME=str(tmp_path / "laptop"))
     try:
@@ -32,6 +33,9 @@ def test_a_second_fleet_is_refused_until_it_takes_over_and_the_first_then_stops(
             (["submit", "--", "true"], laptop),
             (["recover"], None),
             (["coordinator"], None),
+            (["gc"], laptop),
+            (["gc"], None),
+            (["rm", finished.id], None),
         ]
         for command, env in attempts:
             said = cli(*command, env=env, code=1).stderr
@@ -39,6 +43,7 @@ def test_a_second_fleet_is_refused_until_it_takes_over_and_the_first_then_stops(
             assert PASSWORD not in said
     finally:
         cli("down", env=laptop)
+    assert "belongs to another fleet" in cli("doctor", "--timeout", "2", code=1).stdout
     assert job.id in cli("recover", "--take-over", "--dry-run").stdout
     assert len(os.listdir(Path(first.storage, "owners"))) == 1
     assert not second.redis.client.exists(keys.record(job.id))

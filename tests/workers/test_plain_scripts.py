@@ -107,13 +107,7 @@ def test_a_file_that_keeps_the_folder_from_being_saved_is_named_and_a_stopped_wo
     """  # fmt: skip
     job = start(source)
     assert "metrics.db is open for writing" in until(lambda: job.status()["warnings"])[0]
-    stepping = """
-        import torch
-        optimizer = torch.optim.SGD([torch.zeros(1)])
-        while not is_open("go"):
-            optimizer.step(), time.sleep(0.05)
-    """
-    mistaken = start(stepping, checkpoint_dir="output")
+    mistaken = start("wait_for('go')", checkpoint_dir="output")
     assert (
         "nothing has been saved yet in the checkpoint folder output" in until(lambda: mistaken.status()["warnings"])[0]
     )

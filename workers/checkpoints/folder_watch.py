@@ -57,7 +57,7 @@ class FolderWatch:
         self._makes_markers = self._has_saved = False
         self._saved_at = time.monotonic()
         self._unsaved_since: float | None = None
-        self._stepping_since: float | None = None
+        self._running_since: float | None = None
         self._awaits_first_write = bool(ctx.spec.checkpoint_dir and not ctx.plan.attempt.resume_from)
         self._warned: set[str] = set()
 
@@ -320,12 +320,12 @@ class FolderWatch:
 
     def _warn_if_unused(self, now: float) -> None:
         ctx = self._ctx
-        if not (self._awaits_first_write and ctx.node_rank == 0 and self._steps()):
+        if not (self._awaits_first_write and ctx.node_rank == 0 and any(p.running for p in self._procs.values())):
             return
-        self._stepping_since = self._stepping_since or now
+        self._running_since = self._running_since or now
         if self.status.involved or any(each.involved for each in self._peers.all().values()):
             self._awaits_first_write = False
-        elif now - self._stepping_since > _STALLS_UNTIL_FIRST_SAVE * ctx.node.settings.stall_s:
+        elif now - self._running_since > _STALLS_UNTIL_FIRST_SAVE * ctx.node.settings.stall_s:
             self._awaits_first_write = False
             ctx.node.writer.event(events.Troubled(ctx.job_id, notices.nothing_saved(str(ctx.spec.checkpoint_dir))))
 

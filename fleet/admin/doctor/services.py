@@ -12,6 +12,7 @@ from fleet.admin.doctor.findings import Finding, failed, ok, unchecked, warning
 from fleet.client.direct.administration import has_processed
 from fleet.model import codec, layout, limits
 from fleet.model.events import Tick
+from fleet.store import ownership
 from fleet.store.jobs import recovery
 from fleet.store.jobs.history import FINAL_RECORD
 from fleet.store.objects.storage import Storage, check
@@ -133,6 +134,12 @@ def storage(store: Storage, *, read_only: bool) -> Iterator[Finding]:
 
 def consistency(redis: Any, store: Storage) -> Iterator[Finding]:
     """Check that Redis and storage know the same jobs. Either can lose all of its data and still answer."""
+    try:
+        ownership.require_no_other_owner(store, redis, home="")
+    except ownership.OwnedError as error:
+        fix = "if it is this fleet, whose Redis has lost its data, run `fleet recover`"
+        yield failed("jobs", str(error), fix, "redis-down")
+        return
     newest = [job_id.decode() for job_id in redis.zrevrange(keys.RETIRED, 0, 2)]
     if lost := recovery.unrecovered(redis, store):
         fix = "run `fleet recover`; it needs --take-over if the fleet that had them is gone, and was another"
