@@ -1,7 +1,7 @@
-"""Events that this coordinator cannot act on. None is discarded unread.
+"""Keeps the events that this coordinator cannot act on, so that none is discarded unread.
 
-One that a newer Fleet wrote is kept in Redis, and each new leader tries it again. Of garbage, the latest is kept to be
-looked at.
+An event that a newer Fleet wrote stays in Redis, and each new leader tries it again. The latest malformed entries are
+kept in another list, for an operator to inspect.
 """
 
 import contextlib
@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import structlog
 from pydantic import ValidationError
 
-from fleet.coordinator.supervision import shielded
+from fleet.coordinator.supervision import suppress_and_log
 from fleet.model import codec, events
 from fleet.model.errors import FormatError
 from fleet.store.redis import keys
@@ -26,19 +26,19 @@ _SIGNS_OF_NEWER = ("extra_forbidden", "literal_error")
 class Received(NamedTuple):
     event: events.Event
     entry: bytes | None = None
-    """As it was in the inbox, if that is where it came from."""
+    """The event's bytes in the inbox, or None if the coordinator made the event itself."""
 
 
-class SetAside:
-    """Lasts for as long as the state that was loaded with it."""
+class DeadLetters:
+    """A new one is made each time that the state is loaded."""
 
-    def __init__(self, client: Any, unreadable: dict[str, str], poisonous: Container[bytes]) -> None:
-        """`unreadable` has the jobs that are not in the state, and `poisonous` the entries that make the core raise."""
-        self._redis, self._unreadable, self._poisonous = client, unreadable, poisonous
+    def __init__(self, client: Any, unreadable: dict[str, str], failing_entries: Container[bytes]) -> None:
+        """`unreadable` has the jobs that could not be loaded. `failing_entries` made the core raise."""
+        self._redis, self._unreadable, self._failing_entries = client, unreadable, failing_entries
         self._earlier: list[bytes] = client.lrange(keys.KEPT_EVENTS, 0, -1)
         self._count = len(self._earlier)
         self.held = set(unreadable)
-        """Jobs whose events must wait, since an earlier one of theirs does."""
+        """Jobs whose events must wait, because an earlier event of the same job is waiting."""
         self._taken: list[bytes] = []
         self._kept: list[bytes] = []
         self._garbage: list[bytes] = []
@@ -64,7 +64,7 @@ class SetAside:
         return bool(self._kept or self._garbage or self._taken)
 
     def before_commit(self) -> None:
-        """The commit takes them out of the inbox."""
+        """Save the unreadable entries, because the commit removes them from the inbox."""
         if not (self._kept or self._garbage):
             return
         pipeline = self._redis.pipeline()
@@ -73,7 +73,7 @@ class SetAside:
         if self._garbage:
             pipeline.rpush(keys.GARBAGE, *self._garbage[-_GARBAGE_KEPT:]).ltrim(keys.GARBAGE, -_GARBAGE_KEPT, -1)
         pipeline.execute()
-        with shielded("logging"):
+        with suppress_and_log("logging"):
             if self._kept and not self._count:
                 log.warning("kept an event for a coordinator that can read it", begins=repr(self._kept[0][:60]))
             if self._garbage:
@@ -101,7 +101,7 @@ class SetAside:
 
     def _read(self, entry: bytes, jobs: Container[str]) -> tuple[events.Event | None, bool]:
         """The event if it is to be acted on, and otherwise whether to keep the entry."""
-        if entry in self._poisonous:
+        if entry in self._failing_entries:
             return None, False
         try:
             event = codec.decode_event(entry)
@@ -122,7 +122,7 @@ class SetAside:
         version, name, body = entry.split(b" ", 2)
         if not (version.isdigit() and name.isalnum()):
             return False
-        # A kind that we know is part of its job's course: an exit that overtook a failure would pass for a success.
+        # A known kind of event holds up its job's later ones: an exit that overtook a failure would look a success.
         if name.decode() in events.STORED_NAMES.values():
             with contextlib.suppress(ValueError, LookupError, TypeError, AttributeError, RecursionError):
                 fields = json.loads(body)

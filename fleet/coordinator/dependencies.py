@@ -1,4 +1,4 @@
-"""The core knows only unfinished jobs. One that another job comes after may have ended before that was taken in."""
+"""Looks up the jobs that a new job names in `after`. They may have ended, and the core knows only unfinished jobs."""
 
 import functools
 import threading
@@ -18,30 +18,30 @@ from fleet.store.objects.storage import Storage
 _RETRY_S = 1.0
 
 
-class AwaitedJobs:
-    """Looks such jobs up off the decision loop, since storage may be the only one to have them."""
+class DependencyResolver:
+    """Works outside the decision loop, since only storage may have a finished job's record."""
 
-    def __init__(self, client: Any, storage: Storage, over: threading.Event) -> None:
-        self._redis, self._storage, self._over = client, storage, over
-        self._pool = StoragePool("awaited", 8)
+    def __init__(self, client: Any, storage: Storage, term_ended: threading.Event) -> None:
+        self._redis, self._storage, self._term_ended = client, storage, term_ended
+        self._pool = StoragePool("dependencies", 8)
 
     def look_up(self, jobs: Iterable[Job], *unfinished: Container[str]) -> None:
         for job in jobs:
             for other in job.awaiting:
                 if not any(other in known for known in unfinished):
-                    self._pool.submit(FLEET, functools.partial(self._tell, job.id, other))
+                    self._pool.submit(FLEET, functools.partial(self._send_ending, job.id, other))
 
-    def _tell(self, job_id: str, other: str) -> None:
-        while not self._over.is_set():
+    def _send_ending(self, job_id: str, other: str) -> None:
+        while not self._term_ended.is_set():
             try:
                 if ending := self._ending(other):
                     inbox.send(self._redis, DependencyEnded(job_id, other, ending))
                 return
             except (redis.RedisError, FleetError):
-                self._over.wait(_RETRY_S)
+                self._term_ended.wait(_RETRY_S)
 
     def _ending(self, job_id: str) -> str | None:
-        """None if it has yet to end. The core will then see it do so."""
+        """How the job ended. None if it is unfinished, in which case the core will see it end."""
         try:
             state = str(History(self._redis, lambda: self._storage).record(job_id)["state"])
         except (JobNotFoundError, FormatError, KeyError) as error:

@@ -1,4 +1,4 @@
-"""Carrying out committed commands: tasks to Celery, manifests and deletions to storage."""
+"""Carries out committed commands: sends ranks' tasks to Celery, and writes manifests and deletions to storage."""
 
 import contextlib
 import functools
@@ -11,7 +11,7 @@ import structlog
 from kombu.exceptions import KombuError
 
 from fleet.coordinator.background.storage_pool import FLEET, StoragePool
-from fleet.coordinator.background.work_queues import Lanes
+from fleet.coordinator.background.work_queues import WorkQueues
 from fleet.model import codec, commands, events, layout
 from fleet.model.errors import StorageError
 from fleet.store import node_closures
@@ -42,21 +42,21 @@ class Dispatcher:
         self._celery = broker.celery_app(address)
         with self._celery.producer_or_acquire() as producer:
             producer.channel.client.ping()  # So that the first job does not pay for imports and connecting.
-        self._lanes = Lanes("storage")
+        self._queues = WorkQueues("storage")
         self._closure_writers = StoragePool("closures", 8)
 
     def send(self, sends: list[commands.Send]) -> None:
         batches: dict[tuple[str, tuple[str, ...]], list[commands.DeleteCheckpoint]] = {}
         for command in sends:
             if isinstance(command, commands.DeleteCheckpoint):
-                batches.setdefault((command.job_id, command.witnesses), []).append(command)
+                batches.setdefault((command.job_id, command.successors), []).append(command)
             elif isinstance(command, commands.WriteManifest):
-                lane = command.job_id, command.manifest.number % _COMMITS_AT_ONCE
-                self._lanes.submit(lane, functools.partial(self._publish, command, time.monotonic()))
+                key = command.job_id, command.manifest.number % _COMMITS_AT_ONCE
+                self._queues.submit(key, functools.partial(self._publish, command, time.monotonic()))
             elif isinstance(command, commands.DeleteStrayUploads):
-                self._lanes.submit(command.job_id, functools.partial(self._discard_strays, command, time.monotonic()))
+                self._queues.submit(command.job_id, functools.partial(self._discard_strays, command, time.monotonic()))
         for (job_id, _), batch in batches.items():
-            self._lanes.submit(job_id, functools.partial(self._discard, batch, time.monotonic()))
+            self._queues.submit(job_id, functools.partial(self._discard, batch, time.monotonic()))
         if not (starts := [command for command in sends if isinstance(command, commands.StartRank)]):
             return
         try:
@@ -72,9 +72,9 @@ class Dispatcher:
             self._closure_writers.submit(FLEET, functools.partial(self._store_closure, record))
 
     def _store_closure(self, record: node_closures.ClosureRecord) -> None:
-        self._persist(lambda: node_closures.put(self._storage, record), StorageError)
+        self._retry(lambda: node_closures.put(self._storage, record), StorageError)
         # If Redis has failed over meanwhile, it was checked against a storage that did not have this record yet.
-        self._persist(lambda: node_closures.resend_if_lost(self._redis, record))
+        self._retry(lambda: node_closures.resend_if_lost(self._redis, record))
 
     def _start(self, command: commands.StartRank, producer: Any) -> None:
         self._celery.send_task(
@@ -101,43 +101,43 @@ class Dispatcher:
         self._answer(events.DeletionEnded(command.job_id, command.ID, error))
 
     def _discard(self, batch: list[commands.DeleteCheckpoint], sent_at: float) -> None:
-        """They are one job's, and have the same witnesses."""
-        witnesses, flaws = batch[0].witnesses, dict[str, str | None]()
+        """Delete checkpoints of one job that have the same successors, if storage has those successors whole."""
+        successors, flaws = batch[0].successors, dict[str, str | None]()
 
         def examine(root: Storage) -> None:
-            flaws.update({witness: manifests.why_not_whole(root, witness) for witness in witnesses})
+            flaws.update({successor: manifests.why_not_whole(root, successor) for successor in successors})
 
-        doubt = self._try(batch[0], sent_at, examine) if witnesses else None
-        if bad := next((witness for witness, flaw in flaws.items() if flaw), None):
-            doubt = f"{bad}, which was to supersede it, is damaged: {flaws[bad]}"
+        objection = self._try(batch[0], sent_at, examine) if successors else None
+        if bad := next((successor for successor, flaw in flaws.items() if flaw), None):
+            objection = f"{bad}, which was to supersede it, is damaged: {flaws[bad]}"
 
         def discard(command: commands.DeleteCheckpoint) -> None:
             answer = functools.partial(events.DeletionEnded, command.job_id, command.checkpoint_id)
-            self._answer(answer(doubt, True, bad) if doubt else self._discard_one(command, sent_at))
+            self._answer(answer(objection, True, bad) if objection else self._discard_one(command, sent_at))
 
         in_parallel(discard, batch)
 
     def _discard_one(self, command: commands.DeleteCheckpoint, sent_at: float) -> events.DeletionEnded:
         checkpoint_id, flaws = command.checkpoint_id, list[str | None]()
         answer = functools.partial(events.DeletionEnded, command.job_id, checkpoint_id)
-        if checkpoint_id in command.witnesses:
+        if checkpoint_id in command.successors:
             return answer("no newer checkpoint is whole", intact=True)
-        if command.witnesses:
+        if command.successors:
             if error := self._try(
                 command, sent_at, lambda root: flaws.append(manifests.why_altered(root, checkpoint_id))
             ):
                 return answer(error, intact=True)
             if flaws[-1]:
                 return answer(f"it has been altered, so it is kept: {flaws[-1]}", True, checkpoint_id)
-            if not self._persist(lambda: self._redis.exists(keys.condemned(checkpoint_id))):
+            if not self._retry(lambda: self._redis.exists(keys.condemned(checkpoint_id))):
                 return answer("Redis has lost the decision to delete it", intact=True)
         return answer(self._try(command, sent_at, lambda root: manifests.discard(root, checkpoint_id)))
 
     def _answer(self, event: events.Event) -> None:
-        self._persist(lambda: inbox.send(self._redis, event))
+        self._retry(lambda: inbox.send(self._redis, event))
 
     def _try(self, command: StorageCommand, sent_at: float, action: Callable[[Storage], None]) -> str | None:
-        """Gives the error, if there is one. Its wait in the lane counts, so a backlog on dead storage ends together."""
+        """Run the action, and return any error. Queued time counts, so a backlog on dead storage fails together."""
         told = False
 
         def on_trouble(error: StorageError) -> None:
@@ -159,7 +159,7 @@ class Dispatcher:
             return str(error).encode(errors="replace").decode() or repr(error)
         return None
 
-    def _persist(self, request: Callable[[], T], retried: type[Exception] = redis.RedisError) -> T:
+    def _retry(self, request: Callable[[], T], retried: type[Exception] = redis.RedisError) -> T:
         """Retry until it succeeds. A lost answer would leave its job waiting for as long as this coordinator leads."""
         while True:
             try:

@@ -1,4 +1,4 @@
-"""Telling a dead node from a quiet network."""
+"""Declares a node lost when its heartbeats stop."""
 
 import time
 from typing import Any
@@ -10,10 +10,9 @@ from fleet.store.redis import keys
 
 
 class Liveness:
-    """Counts only the silence that this leader was there to hear.
+    """Counts a node's silence only while this leader is able to hear heartbeats.
 
-    No two hosts' clocks are compared, and time that we spent frozen, or that Redis spent away, is not held
-    against a node.
+    No two hosts' clocks are compared. Time in which this process was frozen, or Redis was down, does not count.
     """
 
     def __init__(self, redis: Any, timeout_s: float, period_s: float) -> None:
@@ -41,6 +40,6 @@ class Liveness:
 
 
 def long_lost(state: State, now: float) -> list[NodeForgotten]:
-    """Nodes that have been on show for long enough."""
+    """Events that remove the nodes which have been listed as lost for a day."""
     lost = (node for node in state.nodes.values() if node.state == "lost" and now - node.since > SHOWN_LOST_S)
     return [NodeForgotten(node.info.name) for node in lost]

@@ -1,4 +1,4 @@
-"""One term as leader: take events, decide, commit, and only then send. Nothing here waits for storage."""
+"""The leader's decision loop: take events, decide, commit, and only then send. Nothing here waits for storage."""
 
 import contextlib
 import os
@@ -9,18 +9,18 @@ from typing import TYPE_CHECKING, Any
 
 import structlog
 
-from fleet.coordinator.background.archiver import Archivist
-from fleet.coordinator.background.compactor import Binder
+from fleet.coordinator.background.archiver import Archiver
+from fleet.coordinator.background.compactor import Compactor
 from fleet.coordinator.background.intake import Intake
-from fleet.coordinator.background.lease_renewal import Keeper
-from fleet.coordinator.background.ownership import Owner
-from fleet.coordinator.background.reconciler import Restorer, server_id
-from fleet.coordinator.dead_letters import Received, SetAside
-from fleet.coordinator.dependencies import AwaitedJobs
+from fleet.coordinator.background.lease_renewal import LeaseRenewer
+from fleet.coordinator.background.ownership import OwnershipChecker
+from fleet.coordinator.background.reconciler import Reconciler, server_id
+from fleet.coordinator.dead_letters import DeadLetters, Received
+from fleet.coordinator.dependencies import DependencyResolver
 from fleet.coordinator.dispatch import Dispatcher
 from fleet.coordinator.liveness import Liveness, long_lost
 from fleet.coordinator.node_closures import ClosureTracker
-from fleet.coordinator.supervision import Supervisor, shielded
+from fleet.coordinator.supervision import Supervisor, suppress_and_log
 from fleet.core import decide
 from fleet.model import commands, events
 from fleet.model.commands import Decision
@@ -31,11 +31,11 @@ from fleet.store.objects.storage import Storage
 from fleet.store.redis import keys, presence
 from fleet.store.redis.address import FORMAT_VERSION
 from fleet.store.redis.clock import shared_clock
-from fleet.store.redis.leader_state import LEASE_S, Ledger
+from fleet.store.redis.leader_state import LEASE_S, LeaderState
 from fleet.system.settings import Settings
 
 if TYPE_CHECKING:
-    from fleet.coordinator.background.webhooks import Courier
+    from fleet.coordinator.background.webhooks import WebhookSender
     from fleet.coordinator.metrics.endpoints import Monitor
 
 log = structlog.get_logger()
@@ -51,13 +51,13 @@ class Services:
     redis: Any
     storage: Storage
     settings: Settings
-    ledger: Ledger
-    keeper: Keeper
+    leader_state: LeaderState
+    renewer: LeaseRenewer
     dispatcher: Dispatcher
     supervisor: Supervisor
-    owner: Owner
+    ownership: OwnershipChecker
     monitor: "Monitor | None"
-    courier: "Courier | None"
+    webhook_sender: "WebhookSender | None"
 
 
 class ServerChanged(Exception):
@@ -65,27 +65,29 @@ class ServerChanged(Exception):
 
 
 class _EventFault(Exception):
-    """The core has raised for an entry of the inbox that is no job's."""
+    """The core has raised for an entry of the inbox that does not belong to a job."""
 
     def __init__(self, entry: bytes) -> None:
         self.entry = entry
 
 
 class Term:
+    """One period in which this coordinator leads, from taking the lease to losing or releasing it."""
+
     def __init__(self, services: Services) -> None:
-        self._services, self._redis, self._ledger = services, services.redis, services.ledger
-        self._now, self._over = shared_clock(self._redis), threading.Event()
-        self._archivist = Archivist(self._redis, services.storage, self._over)
-        self._restorer = Restorer(self._redis, services.storage, self._over)
-        self._awaited = AwaitedJobs(self._redis, services.storage, self._over)
+        self._services, self._redis, self._leader_state = services, services.redis, services.leader_state
+        self._now, self._term_ended = shared_clock(self._redis), threading.Event()
+        self._archiver = Archiver(self._redis, services.storage, self._term_ended)
+        self._reconciler = Reconciler(self._redis, services.storage, self._term_ended)
+        self._dependencies = DependencyResolver(self._redis, services.storage, self._term_ended)
         self._catching_up = True
         """The inbox may still have events from before this term, and so from before a restart of Redis."""
-        self._newcomers: set[str] = set()
+        self._new_jobs: set[str] = set()
         self._faults: dict[str, str] = {}
         """Jobs for which the core has raised, and why, until their failure is committed."""
         self._abandoned: dict[str, str] = {}
         """Jobs that the core cannot even fail."""
-        self._poisonous: set[bytes] = set()
+        self._failing_entries: set[bytes] = set()
         self._troubled_at: dict[str, float] = {}
         self._last_commits: set[tuple[str, str]] | None = None
 
@@ -93,72 +95,74 @@ class Term:
         services, start = self._services, self._services.supervisor.start
         with contextlib.ExitStack() as term:
             term.callback(self._end)
-            with services.keeper.busy():
-                self._load(server_changed=self._restorer.server_changed)
+            with services.renewer.busy():
+                self._load(server_changed=self._reconciler.server_changed)
             limits = {"node_timeout_s": services.settings.node_timeout_s, "max_jobs": services.settings.max_jobs}
             self._redis.hset(
                 keys.CONFIG, mapping={"version": FORMAT_VERSION, "storage": services.storage.url, **limits}
             )
-            services.owner.ring()
-            archiving = start("archivist", self._archivist.run, self._over)
-            start("binder", Binder(self._redis, services.storage.url, self._over, services.supervisor).run, self._over)
-            start("job checker", self._restorer.check_jobs, self._over)
-            if services.courier:
-                term.enter_context(services.courier.leading())
+            services.ownership.wake()
+            archiving = start("archiver", self._archiver.run, self._term_ended)
+            compactor = Compactor(self._redis, services.storage.url, self._term_ended, services.supervisor)
+            start("compactor", compactor.run, self._term_ended)
+            start("job checker", self._reconciler.check_jobs, self._term_ended)
+            if services.webhook_sender:
+                term.enter_context(services.webhook_sender.leading())
             self._lead(stopping)
         archiving.join()
-        self._archivist.finish()
+        self._archiver.finish()
 
     def _end(self) -> None:
-        self._over.set()
-        self._archivist.ring()
-        self._archivist.abandon()
+        self._term_ended.set()
+        self._archiver.wake()
+        self._archiver.abandon()
         self._services.supervisor.notice = ""
         if self._services.monitor:
             self._services.monitor.stand_by()
 
     def _load(self, *, server_changed: bool) -> None:
-        """This also takes the inbox's cursor back to the last commit, so what was not committed is read again."""
-        self._state = self._ledger.load()
+        """Load the state. The inbox's cursor goes back to the last commit, so uncommitted events are read again."""
+        self._state = self._leader_state.load()
         for job_id in self._abandoned:
             self._state.jobs.pop(job_id, None)
-        self._set_aside = SetAside(self._redis, self._ledger.unreadable | self._abandoned, self._poisonous)
+        unloaded = self._leader_state.unreadable | self._abandoned
+        self._dead_letters = DeadLetters(self._redis, unloaded, self._failing_entries)
         self._closures = ClosureTracker(self._redis, self._state, self._now())
         self._took_over: events.TookOver | None = events.TookOver(server_changed)
-        with shielded("logging"):
-            for job_id, why in self._ledger.unreadable.items():
+        with suppress_and_log("logging"):
+            for job_id, why in self._leader_state.unreadable.items():
                 log.error("cannot load a job, which waits for a coordinator that can", job=job_id, error=why)
         if self._services.monitor:
-            with shielded("counting jobs"):
+            with suppress_and_log("counting jobs"):
                 self._services.monitor.lead(self._state, self._now)
 
     def _lead(self, stopping: threading.Event) -> None:
         services, timeout_s = self._services, self._services.settings.node_timeout_s
         period_s = min(LEASE_S, timeout_s) / 4
         liveness, next_round = Liveness(self._redis, timeout_s, period_s), 0.0
-        intake, ready = None, self._restorer.ready
+        intake, ready = None, self._reconciler.ready
         while True:
             if services.monitor:
                 services.monitor.beat()
-            services.owner.require()
+            services.ownership.require()
             last, placing = stopping.is_set(), ready.is_set()
             if placing and intake is None:  # No sooner, or a message whose job Redis has lost would make it anew.
                 intake = services.supervisor.start(
-                    "intake", Intake(self._redis, services.storage, self._over).run, self._over
+                    "intake", Intake(self._redis, services.storage, self._term_ended).run, self._term_ended
                 )
             noticed: list[events.Event] = []
             if self._now() >= next_round:
-                self._ledger.check()
-                if server_id(self._redis) != self._restorer.server:
+                self._leader_state.check()
+                if server_id(self._redis) != self._reconciler.server:
                     raise ServerChanged
                 noticed += [*liveness.lost(self._state), *long_lost(self._state, self._now())]
-                services.supervisor.notice = self._set_aside.problem()
+                services.supervisor.notice = self._dead_letters.problem()
                 next_round = self._now() + period_s
             at_once = noticed or self._took_over or self._catching_up or (last and self._last_commits is None)
             at_once = at_once or (placing and not last and self._state.replan)
             wake_at = 0.0 if at_once else min([next_round, *self._state.due.values()])
-            entries, drained = self._ledger.take(wake_at - self._now())
-            with services.keeper.busy():
+            entries, drained = self._leader_state.take(wake_at - self._now())
+            with services.renewer.busy():
                 if not self._try_step(noticed, entries, place=drained and placing and not last):
                     continue
                 if drained and self._catching_up:
@@ -168,12 +172,12 @@ class Term:
 
     def _start_checks(self) -> None:
         self._catching_up = False
-        self._restorer.check([job for job in self._state.jobs.values() if job.unchecked], self._newcomers)
-        if self._restorer.server_changed:
-            self._services.supervisor.start("restorer", self._restorer.restore_fleet, self._over)
+        self._reconciler.check([job for job in self._state.jobs.values() if job.unchecked], self._new_jobs)
+        if self._reconciler.server_changed:
+            self._services.supervisor.start("reconciler", self._reconciler.restore_fleet, self._term_ended)
 
     def _may_stop(self, *, drained: bool) -> bool:
-        """Once the commits that were on their way to storage have landed, unless a standby is there to repeat them."""
+        """Whether the manifests that were being written have landed, or a standby is there to write them again."""
         commits = {
             (job.id, pending.id)
             for job in self._state.jobs.values()
@@ -187,19 +191,19 @@ class Term:
         return self._last_commits == set() or len(presence.coordinators(self._redis)) > 1
 
     def _try_step(self, noticed: list[events.Event], entries: list[bytes], *, place: bool) -> bool:
-        """Says whether the batch is done with. If not, it is read again, and what the core raised for is dealt with."""
+        """Returns False if the core raised. The batch is then read again, without the job or event at fault."""
         try:
-            self._step([*map(Received, noticed), *self._set_aside.read(entries, self._state.jobs)], place=place)
+            self._step([*map(Received, noticed), *self._dead_letters.read(entries, self._state.jobs)], place=place)
             return True
         except JobFault as fault:
             cause = fault.__cause__ or fault
             why = f"{type(cause).__name__}: {cause}"[:1000].encode(errors="backslashreplace").decode()
             (self._abandoned if fault.job_id in self._faults else self._faults)[fault.job_id] = why
-            with shielded("logging"):
+            with suppress_and_log("logging"):
                 log.exception("could not decide for a job, which therefore fails", job=fault.job_id)
         except _EventFault as fault:
-            self._poisonous.add(fault.entry)
-            with shielded("logging"):
+            self._failing_entries.add(fault.entry)
+            with suppress_and_log("logging"):
                 log.exception("could not act on an event, which is set aside")
         self._load(server_changed=bool(self._took_over and self._took_over.server_changed))
         return False
@@ -214,24 +218,24 @@ class Term:
                 self._decide(event, each.entry, decision)
                 batch.append(event)
         decide(self._state, events.Tick(place), decision)
-        if not (received or decision.jobs or decision.pool_summaries or self._set_aside.has_news):
+        if not (received or decision.jobs or decision.pool_summaries or self._dead_letters.has_news):
             return
-        self._set_aside.before_commit()
+        self._dead_letters.before_commit()
         closures = self._closures.take_changes(decision)
-        self._ledger.commit(decision, node_closures.operations(closures))
+        self._leader_state.commit(decision, node_closures.operations(closures))
         self._services.dispatcher.store_closures(closures)
         taken_in = list(self._state.jobs) if self._took_over else []
         self._took_over, self._faults = None, {}
-        self._poisonous.clear()
+        self._failing_entries.clear()
         self._services.dispatcher.send(decision.sends)
-        self._set_aside.after_commit()
+        self._dead_letters.after_commit()
         applied.record(self._state.jobs)
         submitted = [event.job.id for event in batch if isinstance(event, events.Submitted)]
         self._follow_up(taken_in or submitted, submitted)
         self._observe(batch, decision)
 
     def _fail_faulty(self, decision: Decision) -> list[events.Event]:
-        """One at a time, with the others out of the state: any of them may be what the core cannot index."""
+        """Fail the jobs for which the core has raised, one at a time, since any of them may break the index."""
         faulty = [self._state.jobs.pop(job_id) for job_id in self._faults if job_id in self._state.jobs]
         batch: list[events.Event] = []
         for job in faulty:
@@ -242,17 +246,17 @@ class Term:
         return batch
 
     def _admit(self, received: Received, applied: requests.Applied) -> list[events.Event]:
-        """What the core is to hear for this event."""
-        event, suspect = received.event, self._catching_up and self._restorer.server_changed
+        """The events to give the core for this one."""
+        event, suspect = received.event, self._catching_up and self._reconciler.server_changed
         if isinstance(event, events.Submitted) and event.job.id not in self._state.jobs:
             if event.job.id in self._faults:
                 self._state.jobs[event.job.id] = event.job
                 return [events.DecisionFailed(event.job.id, self._faults[event.job.id])]
             if suspect:  # It may have run already, in the writes that Redis has lost.
                 event.job.unchecked = True
-                self._newcomers.add(event.job.id)
+                self._new_jobs.add(event.job.id)
         elif isinstance(event, events.StorageChecked) and suspect:
-            return []  # It answers for an earlier server.
+            return []  # That check was made for an earlier Redis server.
         elif isinstance(event, events.Requested | events.Prioritized):
             return [event] if applied.admit(event, received.entry or b"") else []
         return self._closures.admit(received)
@@ -270,36 +274,36 @@ class Term:
             raise _EventFault(entry) from error
 
     def _follow_up(self, taken_in: list[str], submitted: list[str]) -> None:
-        """Have other threads ask storage what these jobs wait to hear."""
+        """Start the background lookups that these jobs wait for: their dependencies, and checks against storage."""
         jobs = self._state.jobs
-        self._awaited.look_up(filter(None, map(jobs.get, taken_in)), jobs, self._set_aside.held)
+        self._dependencies.look_up(filter(None, map(jobs.get, taken_in)), jobs, self._dead_letters.held)
         if not self._catching_up:
-            self._restorer.check([job for job in map(jobs.get, submitted) if job and job.unchecked])
+            self._reconciler.check([job for job in map(jobs.get, submitted) if job and job.unchecked])
 
     def _observe(self, batch: list[events.Event], decision: Decision) -> None:
-        monitor, courier = self._services.monitor, self._services.courier
+        monitor, webhook_sender = self._services.monitor, self._services.webhook_sender
         for event in batch:
             if isinstance(event, events.Troubled) and event.stuck:
                 self._troubled_at.setdefault(event.job_id, time.monotonic())
             elif isinstance(event, events.ManifestWritten | events.DeletionEnded):
                 self._troubled_at.pop(event.job_id, None)
-        with shielded("waking the archivist"):
-            self._archivist.notice(batch, decision)
+        with suppress_and_log("waking the archiver"):
+            self._archiver.notice(batch, decision)
         if monitor:
-            with shielded("counting jobs"):
+            with suppress_and_log("counting jobs"):
                 monitor.committed(batch, decision)
-        if courier and any(job.finished_at is not None for job in decision.jobs.values()):
-            courier.ring()
-        with shielded("logging"):
+        if webhook_sender and any(job.finished_at is not None for job in decision.jobs.values()):
+            webhook_sender.wake()
+        with suppress_and_log("logging"):
             _log(batch, decision)
 
 
-def stop_attempts(client: Any, ledger: Ledger, reason: str) -> None:
-    """For the leader of a fleet that has lost its storage: dismiss every node, and touch storage no more.
+def stop_attempts(client: Any, leader_state: LeaderState, reason: str) -> None:
+    """For the leader of a fleet that has lost its storage: stop every node's ranks, and use storage no more.
 
     The jobs stay unfinished, and are checked against storage should this fleet ever own it again.
     """
-    state, decision = ledger.load(), Decision(shared_clock(client)(), os.urandom(8).hex())
+    state, decision = leader_state.load(), Decision(shared_clock(client)(), os.urandom(8).hex())
     if not (ready := [node.info for node in state.nodes.values() if node.state == "ready"]) and not state.jobs:
         return
     client.hdel(keys.POSITION, "server")
@@ -308,7 +312,7 @@ def stop_attempts(client: Any, ledger: Ledger, reason: str) -> None:
     for info in ready:
         decide(state, events.NodeGone(info.name, info.incarnation, "lost", reason), decision)
     decide(state, events.Tick(drained=False), decision)
-    ledger.commit(decision)
+    leader_state.commit(decision)
 
 
 def _log(batch: list[events.Event], decision: Decision) -> None:

@@ -10,11 +10,11 @@ from typing import Any
 import redis
 import structlog
 
-from fleet.coordinator.background.lease_renewal import Keeper
-from fleet.coordinator.background.ownership import Owner
+from fleet.coordinator.background.lease_renewal import LeaseRenewer
+from fleet.coordinator.background.ownership import OwnershipChecker
 from fleet.coordinator.dispatch import Dispatcher
 from fleet.coordinator.loop import ServerChanged, Services, Term, stop_attempts
-from fleet.coordinator.supervision import Supervisor, shielded
+from fleet.coordinator.supervision import Supervisor, suppress_and_log
 from fleet.model.errors import FormatError, SpecError, StorageError
 from fleet.model.events import Tick
 from fleet.store.jobs import inbox
@@ -22,7 +22,7 @@ from fleet.store.objects.storage import check_at_start, open_storage
 from fleet.store.ownership import OwnedError
 from fleet.store.redis import keys, presence
 from fleet.store.redis.address import Address
-from fleet.store.redis.leader_state import LEASE_S, LeaseLost, Ledger
+from fleet.store.redis.leader_state import LEASE_S, LeaderState, LeaseLost
 from fleet.system import logs, versions
 from fleet.system.settings import Settings
 
@@ -34,9 +34,9 @@ _STANDBY_POLL_S = 0.25
 def serve(settings: Settings) -> None:
     versions.require_installed()
     address = Address(settings.required_redis_url())
-    endpoints = webhook = monitor = courier = None
+    endpoints = webhook = monitor = webhook_sender = None
     if settings.webhook_url:
-        from fleet.coordinator.background.webhooks import Courier, Webhook
+        from fleet.coordinator.background.webhooks import Webhook, WebhookSender
 
         webhook = Webhook(settings.webhook_url, settings.webhook_secret)
     if settings.http:
@@ -63,27 +63,30 @@ def serve(settings: Settings) -> None:
 
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, stop)
-    supervisor, ledger = Supervisor(), Ledger(client, has_webhook=webhook is not None)
-    owner = Owner(client, str(address), ledger.identity, storage, settings.health_every_s)
-    with _giving_way(client, ledger), contextlib.suppress(redis.RedisError, StorageError):
-        owner.confirm()
+    supervisor, leader_state = Supervisor(), LeaderState(client, has_webhook=webhook is not None)
+    ownership = OwnershipChecker(client, str(address), leader_state.identity, storage, settings.health_every_s)
+    with _stopping_if_taken_over(client, leader_state), contextlib.suppress(redis.RedisError, StorageError):
+        ownership.confirm()
     log.info("standing by", redis=str(address), storage=url)
-    keeper, dispatcher = Keeper(client, ledger, supervisor.problem), Dispatcher(address, client, storage, settings)
-    supervisor.start("lease", keeper.run)
-    supervisor.start("ownership", owner.run)
+    renewer = LeaseRenewer(client, leader_state, supervisor.problem)
+    dispatcher = Dispatcher(address, client, storage, settings)
+    supervisor.start("lease", renewer.run)
+    supervisor.start("ownership", ownership.run)
     if endpoints:
         endpoints.illness = supervisor.illness
-        monitor = Monitor(endpoints, client, ledger.identity, storage, settings.health_every_s, supervisor)
+        monitor = Monitor(endpoints, client, leader_state.identity, storage, settings.health_every_s, supervisor)
     if webhook:
-        courier = Courier(client, webhook, supervisor)
+        webhook_sender = WebhookSender(client, webhook, supervisor)
     elif settings.webhook_secret:
         log.warning("FLEET_WEBHOOK_SECRET has no effect without FLEET_WEBHOOK_URL")
-    services = Services(client, storage, settings, ledger, keeper, dispatcher, supervisor, owner, monitor, courier)
-    with _giving_way(client, ledger):
+    services = Services(
+        client, storage, settings, leader_state, renewer, dispatcher, supervisor, ownership, monitor, webhook_sender
+    )
+    with _stopping_if_taken_over(client, leader_state):
         _stand_by(services, stopping)
-    _leave(client, ledger)
-    if courier:
-        courier.finish()
+    _leave(client, leader_state)
+    if webhook_sender:
+        webhook_sender.finish()
     log.info("stopped")
 
 
@@ -93,9 +96,9 @@ def _stand_by(services: Services, stopping: threading.Event) -> None:
         if services.monitor:
             services.monitor.beat()
         try:
-            services.owner.confirm()
-            if services.ledger.hold():
-                with shielded("logging"):
+            services.ownership.confirm()
+            if services.leader_state.hold():
+                with suppress_and_log("logging"):
                     log.info("leading")
                 reachable = True
                 Term(services).run(stopping)
@@ -115,29 +118,29 @@ def _stand_by(services: Services, stopping: threading.Event) -> None:
         except Exception as error:
             services.supervisor.record_death("the decision loop", error)
             with contextlib.suppress(redis.RedisError):
-                services.ledger.release()
-            stopping.wait(4 * _STANDBY_POLL_S)  # A standby may fare better.
+                services.leader_state.release()
+            stopping.wait(4 * _STANDBY_POLL_S)  # This gives a standby time to take the lease.
         stopping.wait(_STANDBY_POLL_S)
 
 
 @contextlib.contextmanager
-def _giving_way(client: Any, ledger: Ledger) -> Iterator[None]:
+def _stopping_if_taken_over(client: Any, leader_state: LeaderState) -> Iterator[None]:
     """If another fleet turns out to own the storage, stop this fleet's attempts before the process ends."""
     try:
         yield
     except OwnedError:
-        with shielded("stopping this fleet's attempts"):
+        with suppress_and_log("stopping this fleet's attempts"):
             deadline = time.monotonic() + 2 * LEASE_S  # A leader that has just died still has the lease.
             while client.exists(keys.NODES) and time.monotonic() < deadline:
-                if ledger.hold():
-                    stop_attempts(client, ledger, "another fleet has taken over the storage")
+                if leader_state.hold():
+                    stop_attempts(client, leader_state, "another fleet has taken over the storage")
                     break
                 time.sleep(_STANDBY_POLL_S)
-        _leave(client, ledger)
+        _leave(client, leader_state)
         raise
 
 
-def _leave(client: Any, ledger: Ledger) -> None:
+def _leave(client: Any, leader_state: LeaderState) -> None:
     with contextlib.suppress(redis.RedisError):
-        ledger.release()
-        presence.withdraw(client, ledger.identity)
+        leader_state.release()
+        presence.withdraw(client, leader_state.identity)

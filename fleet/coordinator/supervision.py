@@ -1,4 +1,4 @@
-"""Restarting the coordinator's threads, and knowing what is wrong with it."""
+"""Restarts the coordinator's threads when they fail, and reports those that keep failing."""
 
 import contextlib
 import threading
@@ -12,12 +12,12 @@ log = structlog.get_logger()
 
 _FIRST_DELAY_S, _LONGEST_DELAY_S = 0.1, 5.0
 _DEATHS, _WINDOW_S = 3, 60.0
-"""Whatever has died this many times within this long keeps dying."""
+"""A thread that dies this many times within this long is reported as one that keeps dying."""
 
 
 @contextlib.contextmanager
-def shielded(what: str) -> Iterator[None]:
-    """For work that only watches. No error of its own, not even a log that cannot be written, reaches the caller."""
+def suppress_and_log(what: str) -> Iterator[None]:
+    """For logging and metrics, which must never stop the caller, even if the log itself cannot be written."""
     try:
         yield
     except Exception:
@@ -31,11 +31,13 @@ class Supervisor:
         self._deaths: dict[str, deque[tuple[float, str]]] = defaultdict(lambda: deque(maxlen=_DEATHS))
         self._gone: dict[str, str] = {}
         self.notice = ""
-        """What an operator should know, and a restart would not mend."""
+        """A problem that an operator should know of, and that a restart would not fix."""
 
-    def start(self, name: str, target: Callable[[], None], over: threading.Event | None = None) -> threading.Thread:
-        """Run `target` on a thread, and again whenever it raises, until it returns or `over` is set."""
-        thread = threading.Thread(target=self._run, args=[name, target, over or threading.Event()], name=name)
+    def start(
+        self, name: str, target: Callable[[], None], term_ended: threading.Event | None = None
+    ) -> threading.Thread:
+        """Run `target` on a thread, and again whenever it raises, until it returns or `term_ended` is set."""
+        thread = threading.Thread(target=self._run, args=[name, target, term_ended or threading.Event()], name=name)
         thread.daemon = True
         thread.start()
         return thread
@@ -47,7 +49,7 @@ class Supervisor:
             log.error(f"{what} has died, and will be restarted", exc_info=error)
 
     def illness(self) -> str:
-        """What is gone or keeps dying, if anything."""
+        """Describes the threads that are gone or keep dying. Empty if there are none."""
         with self._lock:
             found = {what: f"{what} is gone ({cause})" for what, cause in self._gone.items()}
             for what, deaths in self._deaths.items():
@@ -58,9 +60,9 @@ class Supervisor:
     def problem(self) -> str:
         return "; ".join(filter(None, (self.illness(), self.notice)))
 
-    def _run(self, name: str, target: Callable[[], None], over: threading.Event) -> None:
+    def _run(self, name: str, target: Callable[[], None], term_ended: threading.Event) -> None:
         what, delay_s = f"the {name} thread", _FIRST_DELAY_S
-        while not over.is_set():
+        while not term_ended.is_set():
             began = time.monotonic()
             try:
                 target()
@@ -71,7 +73,7 @@ class Supervisor:
                 self.record_death(what, error)
             if time.monotonic() - began > _WINDOW_S:
                 delay_s = _FIRST_DELAY_S
-            over.wait(delay_s)
+            term_ended.wait(delay_s)
             delay_s = min(2 * delay_s, _LONGEST_DELAY_S)
             with self._lock:
                 self._gone.pop(what, None)

@@ -1,4 +1,4 @@
-"""An attempt's mechanics, the same for a gang and a driver: reserve, send, instruct, release, close."""
+"""Opens, stops and closes attempts, and reserves and frees their resources. A gang and a driver are treated alike."""
 
 import hashlib
 import re
@@ -45,14 +45,14 @@ def begin(
     attempt = Attempt(number, token, role, ranks, started_at=out.now, resume_from=resume_from)
     for rank in ranks:
         placement.book(state.nodes[rank.node], rank, +1)
-        changes.touch_node(state, out, state.nodes[rank.node])
+        changes.mark_node_dirty(state, out, state.nodes[rank.node])
     addresses = {rank.node: state.nodes[rank.node].info.address for rank in ranks}
     if all(features.TAGGED_CHECKPOINTS in state.nodes[name].info.features for name in addresses):
         attempt.tag = token[:8]
     out.writes.append(
         OpenAttempt(Plan(job.id, job.wanted, job.storage, job.home, job.root, attempt, addresses, job.anchor))
     )
-    _instruct(state, out, attempt, attempt.order)
+    _write_orders(state, out, attempt, attempt.order)
     send_unclaimed(out, job, attempt)
     return attempt
 
@@ -69,7 +69,7 @@ def send_unclaimed(out: Decision, job: Job, attempt: Attempt) -> None:
 
 
 def stop(state: State, out: Decision, attempt: Attempt, cause: StopCause) -> None:
-    """A pause gives ranks the longest to exit, so any other cause may cut it short."""
+    """Order the ranks to stop. A pause gives them the longest to exit, so any other cause may replace it."""
     if attempt.order.stop in (None, "pause") and not attempt.exited:
         set_order(state, out, attempt, replace(attempt.order, stop=cause))
 
@@ -82,7 +82,7 @@ def ask_for_trace(state: State, out: Decision, attempt: Attempt, request: TraceR
 def set_order(state: State, out: Decision, attempt: Attempt, order: Order) -> None:
     if order != attempt.order:
         attempt.order = order
-        _instruct(state, out, attempt, order)
+        _write_orders(state, out, attempt, order)
 
 
 def record_failure(attempt: Attempt, failure: Failure) -> None:
@@ -91,8 +91,8 @@ def record_failure(attempt: Attempt, failure: Failure) -> None:
     attempt.failures = sorted([*attempt.failures, failure], key=_distance_from_root)[:_FAILURES_KEPT]
 
 
-def abridge(earlier: list[Attempt]) -> None:
-    """Before a new attempt. The record is written at every change, so it must not grow as ranks times attempts."""
+def shorten_history(earlier: list[Attempt]) -> None:
+    """Drop detail from earlier attempts. The record is written at every change, so it must stay small."""
     for attempt in earlier[-1:]:
         attempt.failures = attempt.failures[:1]
         for failure in attempt.failures:
@@ -117,7 +117,7 @@ def release(state: State, out: Decision, rank: Rank, ending: RankStatus) -> None
     rank.move_to(ending)
     if holds_resources:
         placement.book(state.nodes[rank.node], rank, -1)
-        changes.touch_node(state, out, state.nodes[rank.node])
+        changes.mark_node_dirty(state, out, state.nodes[rank.node])
         state.replan = True
 
 
@@ -125,18 +125,19 @@ def close(state: State, out: Decision, job: Job, attempt: Attempt) -> None:
     """From here on, nothing that carries this attempt's token is accepted."""
     attempt.ended_at = out.now
     out.writes.append(CloseAttempt(attempt.token))
-    _instruct(state, out, attempt, None)
-    changes.touch(state, out, job)
+    _write_orders(state, out, attempt, None)
+    changes.mark_dirty(state, out, job)
 
 
-def _instruct(state: State, out: Decision, attempt: Attempt, order: Order | None) -> None:
+def _write_orders(state: State, out: Decision, attempt: Attempt, order: Order | None) -> None:
     for name in dict.fromkeys(rank.node for rank in attempt.ranks if not rank.status.is_lost):
         out.writes.append(SetOrder(state.nodes[name].info.incarnation, attempt.token, order))
 
 
 def _distance_from_root(failure: Failure) -> int:
-    """A lost node is noticed long after its peers have failed, in any words, so it outranks their errors.
+    """Sorts the likeliest root cause first.
 
-    If one of those was the job's own after all, the next attempt shows it.
+    A lost node is noticed long after the ranks on other nodes have failed, so it comes before their errors, whatever
+    those say. If one of those errors was the job's own after all, the next attempt shows it.
     """
     return len(_ROOT_FIRST) if blames_peer(failure) else _ROOT_FIRST.index(failure.kind)

@@ -1,10 +1,15 @@
-"""When ranks' parts become a checkpoint, and when they never will."""
+"""Decides when a checkpoint is committed, and when it never will be.
+
+Each rank reports its part (`add_part`) and uploads it (`store_part`). Once all parts are stored, `commit_ready` checks
+that they belong together and sends `WriteManifest`. The checkpoint is committed when storage has that manifest, and
+`record_commit` then makes it the job's resume point.
+"""
 
 import bisect
 import json
 from dataclasses import replace
 
-from fleet.core import attempts, changes, index, lineage, quarantine, relocation, retention, sweeps
+from fleet.core import attempts, changes, index, lineage, quarantine, relocation, retention, sweeps, wording
 from fleet.model import features, layout, limits, metrics, rank_files
 from fleet.model.attempts import Attempt
 from fleet.model.checkpoints import CommittedCheckpoint, File, Manifest, Part, PendingCheckpoint
@@ -15,7 +20,7 @@ from fleet.model.result_rows import CheckpointSettled
 from fleet.model.state import State
 
 _SILENCE_S = 120.0
-"""How long an ended attempt's uploads are waited for with no word of them."""
+"""How long an ended attempt's uploads are waited for with no report of progress."""
 
 _CATCH_UP_S = 10.0
 """How long a new leader listens before it takes other ranks' silence to mean that they never report."""
@@ -40,7 +45,7 @@ def add_part(out: Decision, job: Job, attempt: Attempt, event: PartReported) -> 
         rank.contributes_from = event.index
     pending = _find(attempt, event.checkpoint_id)
     if pending.manifest if pending else not event.complete and event.index <= attempt.judged:
-        # Judging it afresh would refuse it, and delete the slot that rank 0's files were committed in.
+        # As a new checkpoint, this late part would be refused, which would delete rank 0's committed files.
         changes.warn_once(
             out,
             job,
@@ -78,7 +83,7 @@ def store_part(out: Decision, attempt: Attempt, event: PartStored) -> None:
         _keep_waiting(out, attempt)
 
 
-def note_uploading(out: Decision, job: Job, attempt: Attempt, event: Uploading) -> None:
+def record_upload_progress(out: Decision, job: Job, attempt: Attempt, event: Uploading) -> None:
     """The worker decides when to give up on storage, except that a cancel does not wait out an outage."""
     if event.moving or job.outcome != "cancelled":
         _keep_waiting(out, attempt)
@@ -90,7 +95,7 @@ def _keep_waiting(out: Decision, attempt: Attempt) -> None:
 
 
 def abandon_uploads(attempt: Attempt, node: str) -> bool:
-    """Give up on a lost node's uploads. Says whether it had any."""
+    """Give up on a lost node's uploads. Returns whether it had any."""
     parts = [part for pending in attempt.pending for part in pending.parts.values()]
     lost = [part for part in parts if part.files is None and attempt.ranks[part.rank].node == node]
     for part in lost:
@@ -98,8 +103,8 @@ def abandon_uploads(attempt: Attempt, node: str) -> bool:
     return bool(lost)
 
 
-def settle(state: State, out: Decision, job: Job, attempt: Attempt) -> None:
-    """Commit or refuse each waiting checkpoint whose fate is known."""
+def commit_ready(state: State, out: Decision, job: Job, attempt: Attempt) -> None:
+    """Commit each pending checkpoint that is complete, and drop each that can no longer become complete."""
     ended, ranks = attempt.exited, attempt.trainers
     # Ranks that save and exit when asked to have ended as cleanly as ranks that finish.
     clean = ended and not attempt.failures and all(rank.exit_code == 0 for rank in ranks)
@@ -107,7 +112,7 @@ def settle(state: State, out: Decision, job: Job, attempt: Attempt) -> None:
     if ended and not attempt.succeeded and attempt.drain_until is None:
         attempt.drain_until = out.now + _SILENCE_S
     overdue = attempt.drain_until is not None and out.now >= attempt.drain_until
-    overdue = overdue and (job.outcome == "cancelled" or _would_have_heard(state, attempt))
+    overdue = overdue and (job.outcome == "cancelled" or _all_report_progress(state, attempt))
     solo = not any(rank.reports for rank in ranks[1:]) and (
         clean or halted or (attempt.solo_at is not None and (ended or out.now >= attempt.solo_at))
     )
@@ -122,19 +127,19 @@ def settle(state: State, out: Decision, job: Job, attempt: Attempt) -> None:
         elif pending.complete or solo or passed >= pending.index:
             if uploaded:
                 relocation.blame_uploads(state, job, attempt, list(pending.parts.values()))
-                _judge(out, job, attempt, pending)
+                _commit(out, job, attempt, pending)
             elif overdue:
                 _drop(out, job, attempt, pending, f"its upload has made no progress for {_SILENCE_S:g} s")
         elif clean and uploaded:
             behind = [number for number, rank in enumerate(ranks) if rank.reports < pending.index]
-            _refuse(out, job, attempt, pending, f"rank {changes.some(behind)} never made that report")
+            _refuse(out, job, attempt, pending, f"rank {wording.listed(behind)} never made that report")
         elif ended and (overdue or not clean):
             _drop(out, job, attempt, pending, None)
     watch = max([attempt.order.watch, *(p.index for p in attempt.pending if not p.complete)])
     attempts.set_order(state, out, attempt, replace(attempt.order, watch=watch))
 
 
-def _would_have_heard(state: State, attempt: Attempt) -> bool:
+def _all_report_progress(state: State, attempt: Attempt) -> bool:
     """A worker that does not report progress is waited for until it answers, or is lost."""
     parts = (part for pending in attempt.pending for part in pending.parts.values() if part.files is None)
     nodes = filter(None, map(state.nodes.get, {attempt.ranks[part.rank].node for part in parts}))
@@ -146,13 +151,14 @@ def deadlines(attempt: Attempt) -> list[float | None]:
 
 
 def record_commit(state: State, out: Decision, job: Job, event: ManifestWritten) -> None:
+    """Storage has answered `WriteManifest`. Unless that failed, the checkpoint is now committed."""
     attempt = job.attempt
     pending = _find(attempt, event.checkpoint_id) if attempt else None
     if attempt is None or pending is None or pending.manifest is None:
         retention.undo_late_publish(out, job, event.checkpoint_id)
         return
     number = pending.manifest.number
-    _record_storage(attempt, number, event.error)
+    _record_storage_result(attempt, number, event.error)
     if event.error:
         _drop(out, job, attempt, pending, event.error)
         return
@@ -175,7 +181,7 @@ def record_commit(state: State, out: Decision, job: Job, event: ManifestWritten)
 
 
 def take_over(out: Decision, job: Job) -> None:
-    """Repeat what is unanswered, and hold against no rank the time in which nobody was listening."""
+    """For a new leader: send unanswered manifests again, and extend deadlines by the time without a leader."""
     attempt = job.attempt
     if attempt is None:
         return
@@ -187,7 +193,7 @@ def take_over(out: Decision, job: Job) -> None:
     _keep_waiting(out, attempt)
 
 
-def _record_storage(attempt: Attempt, number: int, error: str | None) -> None:
+def _record_storage_result(attempt: Attempt, number: int, error: str | None) -> None:
     """Answers come in any order, and only the newest checkpoint's says whether the job's work is safe."""
     if number > attempt.newest_stored:
         attempt.newest_stored, attempt.storage_error = number, error
@@ -196,25 +202,26 @@ def _record_storage(attempt: Attempt, number: int, error: str | None) -> None:
 def _warn_of_backlog(out: Decision, job: Job, attempt: Attempt) -> None:
     oldest = min((pending.index for pending in attempt.pending if not pending.complete), default=0)
     behind = [number for number, rank in enumerate(attempt.trainers) if rank.reports < oldest]
-    # Ranks that are level, or all silent, are only waiting to be asked or to be done without.
+    # There is no cause to warn if no rank is behind, none but rank 0 reports, or they have yet to be asked.
     if behind and any(rank.reports for rank in attempt.ranks[1:]) and attempt.order.watch >= oldest:
-        changes.warn_once(out, job, f"checkpoints are waiting for rank {changes.some(behind)} to report. {_ADVICE}")
+        changes.warn_once(out, job, f"checkpoints are waiting for rank {wording.listed(behind)} to report. {_ADVICE}")
 
 
-def _judge(out: Decision, job: Job, attempt: Attempt, pending: PendingCheckpoint) -> None:
+def _commit(out: Decision, job: Job, attempt: Attempt, pending: PendingCheckpoint) -> None:
+    """Send the manifest of a checkpoint whose uploads have ended, unless one failed or its parts do not match."""
     parts = [pending.parts[rank] for rank in sorted(pending.parts)]
     if not pending.complete:
         attempt.judged = max(attempt.judged, pending.index)
     if pending.number is None:  # Rank 0 has no part in it.
         pending.number = _take_number(job)
     if error := next((part.error for part in parts if part.error), None):
-        _record_storage(attempt, pending.number, error)
+        _record_storage_result(attempt, pending.number, error)
         _drop(out, job, attempt, pending, error)
         return
     files = _union(parts)
     problem = _misalignment(attempt, pending)
     if absent := sorted({name for part in parts for name in part.requires} - files.keys()):
-        problem = problem or f"it names {changes.some(absent)}, which no rank supplied"
+        problem = problem or f"it names {wording.listed(absent)}, which no rank supplied"
     if problem:
         _refuse(out, job, attempt, pending, problem)
         return
@@ -244,7 +251,7 @@ def _judge(out: Decision, job: Job, attempt: Attempt, pending: PendingCheckpoint
         ranks=[part.rank for part in parts],
         files=list(files.values()),
         time=out.now,
-        lineage=lineage.settle(out, job, attempt, parts[0]),
+        lineage=lineage.assign(out, job, attempt, parts[0]),
     )
     out.sends.append(WriteManifest(job.id, job.root, pending.manifest, job.anchor))
 
@@ -274,10 +281,10 @@ def _misalignment(attempt: Attempt, pending: PendingCheckpoint) -> str | None:
         return None
     earlier = [n for n, rank in enumerate(attempt.ranks) if (rank.contributes_from or pending.index) < pending.index]
     if missing := [number for number in earlier if number not in pending.parts]:
-        return f"rank {changes.some(missing)} contributed to earlier checkpoints but not to this one"
+        return f"rank {wording.listed(missing)} contributed to earlier checkpoints but not to this one"
     if other := next((part for part in pending.parts.values() if part.ordinal != first.ordinal), None):
         return (
-            f"rank {first.rank} has reported {changes.count(first.ordinal, 'checkpoint')} and rank {other.rank} "
+            f"rank {first.rank} has reported {wording.count(first.ordinal, 'checkpoint')} and rank {other.rank} "
             f"{other.ordinal}, so their files may be from different steps"
         )
     return None

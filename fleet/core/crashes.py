@@ -1,6 +1,6 @@
-"""Failing a job for which the core has raised, so that the other jobs can go on.
+"""Fails a job for which the core has raised an exception, so that the other jobs can go on.
 
-As little as possible is asked of the job's record, since that may be what the core cannot handle. Nothing is deleted.
+This reads as little as possible of the job's record, since the record may be the cause. Nothing is deleted.
 """
 
 from fleet.core import attempts, changes, dependencies, index, sweeps
@@ -30,11 +30,11 @@ def fail_job(state: State, out: Decision, event: DecisionFailed) -> None:
     out.writes += [ClearDeletionMark(checkpoint_id, deleted=False) for checkpoint_id in job.condemned]
     job.state = job.outcome = "failed"
     job.finished_at, job.reason, job.driver, job.claim = out.now, job.error.headline(), None, None
-    changes.note(out, job, f"job failed: {job.reason}")
+    changes.log(out, job, f"job failed: {job.reason}")
     out.jobs[job.id] = job
     state.due.pop(job.id, None)
     sweeps.report_state(state, out, job)
-    dependencies.announce(state, out, job)
+    dependencies.notify_dependents(state, out, job)
     for trial in sweeps.trials_of(state, job):
         trial.outcome, trial.steering.abandoned = trial.outcome or "cancelled", True
-        changes.touch(state, out, trial)
+        changes.mark_dirty(state, out, trial)

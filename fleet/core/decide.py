@@ -71,7 +71,7 @@ def _take_over(state: State, out: Decision, job: Job, event: events.TookOver) ->
     for attempt in job.live:
         attempt.resend_at = out.now
     job.unchecked |= event.server_changed
-    # Others wait for events, and a long queue need not be stored again.
+    # Other jobs only wait for events. Leaving them alone saves storing a long queue again.
     if job.live or job.not_before or job.driver_not_before or job.condemned or event.server_changed:
         state.due[job.id] = out.now
 
@@ -79,12 +79,12 @@ def _take_over(state: State, out: Decision, job: Job, event: events.TookOver) ->
 def _tick(state: State, out: Decision, drained: bool) -> None:
     _advance_due(state, out)
     if drained and state.replan:
-        queue.admit(state, out)
+        queue.schedule(state, out)
         _advance_due(state, out)
 
 
 def _advance_due(state: State, out: Decision) -> None:
-    """One job's end can make another due, as when that comes after it."""
+    """Repeats until no job is due, since one job's end can make another due."""
     while due := [job_id for job_id, when in state.due.items() if when <= out.now]:
         index.of(state).refresh()
         for job_id in due:
@@ -97,7 +97,7 @@ def _accept(state: State, out: Decision, job: Job) -> None:
         return
     if job.spec is None:
         job.state, job.finished_at = "failed", out.now
-        changes.note(out, job, f"job failed: {job.reason}")
+        changes.log(out, job, f"job failed: {job.reason}")
         out.jobs[job.id] = job
         return
     state.sequence += 1
@@ -110,7 +110,7 @@ def _accept(state: State, out: Decision, job: Job) -> None:
         job.anchor = sweep.anchor
     sweeps.adopt(state, out, job)
     index.of(state).sync(job, out.now)
-    changes.touch(state, out, job)
+    changes.mark_dirty(state, out, job)
 
 
 def _record(state: State, out: Decision, job: Job, event: events.Event) -> None:
@@ -121,7 +121,7 @@ def _record(state: State, out: Decision, job: Job, event: events.Event) -> None:
             for each in (job, *sweeps.trials_of(state, job)):
                 lifecycle.prioritize(state, out, each, event.priority)
         case events.DependencyEnded():
-            dependencies.hear(state, out, job, event.other, event.state)
+            dependencies.record_ending(state, out, job, event.other, event.state)
         case events.TraceAsked() if job.attempt and job.attempt.number == event.attempt:
             attempts.ask_for_trace(state, out, job.attempt, event.request)
         case events.Halted():
@@ -153,20 +153,20 @@ def _record(state: State, out: Decision, job: Job, event: events.Event) -> None:
             if attempt is None or not 0 <= event.rank < len(attempt.ranks) or attempt.ranks[event.rank].status.is_lost:
                 return
             _record_rank(state, out, job, attempt, event)
-    changes.touch(state, out, job)
+    changes.mark_dirty(state, out, job)
 
 
 def _record_rank(state: State, out: Decision, job: Job, attempt: Attempt, event: events.RankEvent) -> None:
     rank = attempt.ranks[event.rank]
     match event:
-        # These five may follow the rank's exit: its worker still uploads, and snapshots the node's
-        # FLEET_CHECKPOINT_DIR in its lowest rank's name once the last rank there has gone.
+        # These five may follow the rank's exit. Its worker is still uploading, and once the node's last rank has
+        # gone, the worker reports a snapshot of FLEET_CHECKPOINT_DIR as its lowest rank's.
         case events.PartReported():
             checkpoints.add_part(out, job, attempt, event)
         case events.PartStored():
             checkpoints.store_part(out, attempt, event)
         case events.Uploading():
-            checkpoints.note_uploading(out, job, attempt, event)
+            checkpoints.record_upload_progress(out, job, attempt, event)
         case events.RankResumed():
             lineage.record_read(out, job, attempt, hidden=event.hidden)
         case events.RankFailed() if rank.status.has_ended and relocation.blames_node(event.failure):

@@ -1,4 +1,4 @@
-"""Jobs that come after others."""
+"""Releases or fails a job when a job that it names in `after` ends."""
 
 from fleet.core import changes, index
 from fleet.model.commands import Decision
@@ -7,21 +7,19 @@ from fleet.model.jobs import Job
 from fleet.model.state import State
 
 
-def hear(state: State, out: Decision, job: Job, other: str, ending: str) -> None:
+def record_ending(state: State, out: Decision, job: Job, other: str, ending: str) -> None:
     if other not in job.awaiting or job.outcome:
         return
     job.awaiting = [each for each in job.awaiting if each != other]
     if ending == "succeeded":
-        changes.note(out, job, f"job {other}, which it comes after, has succeeded")
+        changes.log(out, job, f"job {other}, which it comes after, has succeeded")
     else:
         ending = "was cancelled" if ending == "cancelled" else ending
-        job.outcome, job.error = (
-            "failed",
-            Failure("setup", "DependencyFailed", f"it comes after job {other}, which {ending}"),
-        )
-    changes.touch(state, out, job)
+        job.outcome = "failed"
+        job.error = Failure("setup", "DependencyFailed", f"it comes after job {other}, which {ending}")
+    changes.mark_dirty(state, out, job)
 
 
-def announce(state: State, out: Decision, finished: Job) -> None:
+def notify_dependents(state: State, out: Decision, finished: Job) -> None:
     for entry in list(index.of(state).dependents.get(finished.id, {}).values()):
-        hear(state, out, entry.job, finished.id, finished.state)
+        record_ending(state, out, entry.job, finished.id, finished.state)

@@ -77,7 +77,7 @@ def _has_earlier(job: Job, snapshot: CommittedCheckpoint) -> bool:
 
 
 def _fall_back(out: Decision, job: Job, snapshot: CommittedCheckpoint, cause: Failure) -> None:
-    retention.set_aside(out, job, snapshot)
+    retention.mark_damaged(out, job, snapshot)
     instead = f"falling back to {job.resume_point.path}" if job.resume_point else "starting over"
     changes.warn(
         out,
@@ -90,5 +90,5 @@ def _fall_back(out: Decision, job: Job, snapshot: CommittedCheckpoint, cause: Fa
 def _return_to_newest(out: Decision, job: Job, offered: list[CommittedCheckpoint], newest: CommittedCheckpoint) -> None:
     for snapshot in offered:
         retention.reinstate(out, job, snapshot)
-        changes.withdraw(out, job, _FALLING_BACK + snapshot.path)
+        changes.clear_warnings(out, job, _FALLING_BACK + snapshot.path)
     changes.warn(out, job, f"falling back did not help, so the job's resume point is {newest.path} again")

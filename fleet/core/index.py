@@ -1,6 +1,6 @@
-"""The state, arranged so that no decision has to look through every job or node.
+"""Indexes the state, so that no decision has to look through every job or node.
 
-Nothing here is stored. A new leader makes it again from the jobs and nodes, and must come to the same decisions.
+Nothing here is stored. A new leader builds the index again from the jobs and nodes, and must decide the same.
 """
 
 import bisect
@@ -8,8 +8,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from fleet.core.scheduler.fitting import Need
-from fleet.core.scheduler.node_groups import Floor
+from fleet.core.scheduler.fitting import Demand
+from fleet.core.scheduler.node_groups import PoolNodes
 from fleet.model import references, resources
 from fleet.model.attempts import Rank
 from fleet.model.errors import blaming
@@ -24,40 +24,40 @@ CLAIMING, HOLDING, WAITING = range(3)
 
 
 @dataclass(eq=False)
-class Lane:
+class JobGroup:
     """Waiting jobs that the scheduler cannot tell apart, except by their order of arrival and their time limits."""
 
-    need: Need
+    demand: Demand
     priority: int
     project: str
     sweep: str
     stage: int
-    """A job that is claiming or holding room has a lane to itself."""
+    """CLAIMING, HOLDING or WAITING. A job that has a claim or a hold is a group by itself."""
     jobs: list[tuple[int, str]] = field(default_factory=list)
     timed: list[tuple[float, int, str]] = field(default_factory=list)
-    """Those with a time limit, by how much of it is left."""
+    """The jobs that have a time limit, sorted by how much of it is left."""
     placeable: tuple[int, bool] = (-1, False)
-    """For which version of the floor that was worked out, and the answer."""
-    untold: dict[str, None] = field(default_factory=dict)
-    """Those that have yet to be given `told` as their reason."""
-    told: str = ""
+    """A `PoolNodes.version`, and whether the nodes of that version could hold such a job."""
+    lacking_reason: dict[str, None] = field(default_factory=dict)
+    """The jobs whose records do not show `shared_reason` yet."""
+    shared_reason: str = ""
 
 
 @dataclass(eq=False)
 class Pool:
     name: str
-    floor: Floor
-    lanes: dict[tuple[Any, ...], Lane] = field(default_factory=dict)
+    nodes: PoolNodes
+    job_groups: dict[tuple[Any, ...], JobGroup] = field(default_factory=dict)
     usage: dict[str, Resources] = field(default_factory=dict)
-    """By project. It counts what has been claimed, and not what is being given up."""
+    """By project. It includes claimed resources, and leaves out those of attempts that are stopping."""
     sweep_usage: dict[tuple[str, str], Resources] = field(default_factory=dict)
     """By project and sweep. A project's other jobs count as one sweep, named ""."""
-    preemptible: dict[tuple[int, str], dict[str, "Entry"]] = field(default_factory=dict)
+    preemptible: dict[tuple[int, str], dict[str, "JobEntry"]] = field(default_factory=dict)
     """Running jobs, by priority and project."""
-    stopping: dict[str, "Entry"] = field(default_factory=dict)
-    """Those whose room is about to come free in any case."""
+    stopping: dict[str, "JobEntry"] = field(default_factory=dict)
+    """Jobs that are stopping, whose resources will come free without any preemption."""
     ends: list[tuple[float, str]] = field(default_factory=list)
-    """Running jobs with time limits, by when those fall."""
+    """Running jobs that have time limits, sorted by deadline."""
     growable: dict[str, None] = field(default_factory=dict)
     """Elastic jobs that have just committed a checkpoint."""
     summary: PoolSummary | None = None
@@ -65,34 +65,37 @@ class Pool:
 
 
 @dataclass(eq=False)
-class Entry:
+class JobEntry:
     job: Job
-    need: Need
+    demand: Demand
     signature: tuple[Any, ...] = ()
+    """All that the index read from the job. The entry is rebuilt when this changes."""
     ranks: dict[str, list[Rank]] = field(default_factory=dict)
-    """Its live gang's, by node."""
+    """The ranks of the job's running gang, by node."""
     charge: Resources = field(default_factory=dict)
+    """What the job adds to its project's usage."""
     undo: list[Callable[[], None]] = field(default_factory=list)
+    """Calls that take the job out of every table that it is in."""
 
 
 class Index:
     def __init__(self, state: State, now: float) -> None:
         self._state = state
         self.pools: dict[str, Pool] = {}
-        self.entries: dict[str, Entry] = {}
-        self.tokens: dict[str, dict[str, Entry]] = {}
-        self.on_node: dict[str, dict[str, Entry]] = {}
-        self.trials: dict[str, dict[str, Entry]] = {}
-        self.dependents: dict[str, dict[str, Entry]] = {}
-        self.by_root: dict[str, dict[str, Entry]] = {}
-        self.needed: dict[str, dict[str, Entry]] = {}
+        self.entries: dict[str, JobEntry] = {}
+        self.tokens: dict[str, dict[str, JobEntry]] = {}
+        self.on_node: dict[str, dict[str, JobEntry]] = {}
+        self.trials: dict[str, dict[str, JobEntry]] = {}
+        self.dependents: dict[str, dict[str, JobEntry]] = {}
+        self.by_root: dict[str, dict[str, JobEntry]] = {}
+        self.needed: dict[str, dict[str, JobEntry]] = {}
         """Jobs, by the id of each checkpoint that they name."""
-        self.driverless: dict[str, Entry] = {}
+        self.driverless: dict[str, JobEntry] = {}
         self.closing: set[str] = set()
         """Nodes that jobs are to leave."""
         self.faulted: set[str] = set()
         self.worked: dict[str, set[str]] = {}
-        """Programs that have lately worked, and where. Losing it only delays a quarantine."""
+        """The nodes on which each program has lately worked. Losing this only delays a quarantine."""
         self._pool_of: dict[str, Pool] = {}
         self._stale = dict.fromkeys(state.nodes)
         for job in state.jobs.values():
@@ -101,10 +104,10 @@ class Index:
         self.refresh()
 
     def pool(self, name: str) -> Pool:
-        return self.pools.get(name) or self.pools.setdefault(name, Pool(name, Floor(self._state.nodes)))
+        return self.pools.get(name) or self.pools.setdefault(name, Pool(name, PoolNodes(self._state.nodes)))
 
     def owners(self, checkpoint: str | None) -> list[Job]:
-        """The jobs in whose root that path is."""
+        """The jobs whose checkpoint folder holds this path."""
         return [entry.job for entry in self.by_root.get((checkpoint or "").rsplit("/", 3)[0], {}).values()]
 
     def node_changed(self, name: str) -> None:
@@ -116,16 +119,16 @@ class Index:
             node, before = self._state.nodes.get(name), self._pool_of.pop(name, None)
             pool = self.pool(node.info.pool) if node else None
             if before and before is not pool:
-                before.floor.update(name, None)
+                before.nodes.update(name, None)
             if node and pool:
-                pool.floor.update(name, node if node.open else None)
+                pool.nodes.update(name, node if node.open else None)
                 self._pool_of[name] = pool
             leaving = node and (node.info.leaving or node.closure)
             (self.closing.add if leaving else self.closing.discard)(name)
             (self.faulted.add if node and (node.faults or node.trouble) else self.faulted.discard)(name)
 
     def sync(self, job: Job, now: float) -> None:
-        """Bring one job's entry into line with it."""
+        """Update the job's entry after a change to the job."""
         entry, spec, attempt = self.entries.get(job.id), job.wanted, job.attempt
         wants = not (job.outcome or spec.sweep or job.halted or job.awaiting or job.unchecked)
         waiting = wants and (job.claim is not None or (attempt is None and job.not_before <= now))
@@ -141,68 +144,68 @@ class Index:
         if job.finished_at is not None:
             self.entries.pop(job.id, None)
             return
-        unchanged = entry and entry.signature[0] is spec and entry.need.features.issuperset(job.features)
-        need = entry.need if entry and unchanged else Need(spec, job.features)
-        entry = self.entries[job.id] = Entry(job, need, signature)
+        unchanged = entry and entry.signature[0] is spec and entry.demand.features.issuperset(job.features)
+        demand = entry.demand if entry and unchanged else Demand(spec, job.features)
+        entry = self.entries[job.id] = JobEntry(job, demand, signature)
         self._link(entry)
         if waiting:
             self._queue(entry)
 
-    def _link(self, entry: Entry) -> None:
+    def _link(self, entry: JobEntry) -> None:
         job, spec, attempt = entry.job, entry.job.wanted, entry.job.attempt
         pool = self.pool(spec.pool)
-        _file(entry, self.by_root, [job.root])
-        _file(entry, self.needed, sorted(needed_by(job)))
-        _file(entry, self.trials, [spec.trial.sweep] if spec.trial else [])
-        _file(entry, self.dependents, job.awaiting)
-        _file(entry, self.tokens, [live.token for live in job.live])
-        _file(entry, self.on_node, [rank.node for live in job.live for rank in live.ranks])
+        _add_under_keys(entry, self.by_root, [job.root])
+        _add_under_keys(entry, self.needed, sorted(needed_by(job)))
+        _add_under_keys(entry, self.trials, [spec.trial.sweep] if spec.trial else [])
+        _add_under_keys(entry, self.dependents, job.awaiting)
+        _add_under_keys(entry, self.tokens, [live.token for live in job.live])
+        _add_under_keys(entry, self.on_node, [rank.node for live in job.live for rank in live.ranks])
         if job.lacks_driver:
-            _list(entry, self.driverless)
+            _add(entry, self.driverless)
         if attempt:
             for rank in attempt.ranks:
                 entry.ranks.setdefault(rank.node, []).append(rank)
             if spec.preemptible and (job.claim or not attempt.order.stop):
-                _file(entry, pool.preemptible, [(spec.priority, spec.project)])
+                _add_under_keys(entry, pool.preemptible, [(spec.priority, spec.project)])
             if not attempt.order.stop:
-                entry.charge = entry.need.total_for(len(attempt.trainers))
+                entry.charge = entry.demand.total_for(len(attempt.trainers))
                 if job.deadline:
-                    _insert(entry, pool.ends, (job.deadline, job.id))
+                    _add_sorted(entry, pool.ends, (job.deadline, job.id))
             elif not job.claim:
-                _list(entry, pool.stopping)
+                _add(entry, pool.stopping)
         if job.claim:
-            entry.charge = entry.need.total_for(len(attempt.trainers)) if attempt else entry.need.total
+            entry.charge = entry.demand.total_for(len(attempt.trainers)) if attempt else entry.demand.total
         if entry.charge:
             _charge(entry, pool.usage, spec.project)
             _charge(entry, pool.sweep_usage, (spec.project, _sweep_of(job)))
 
-    def _queue(self, entry: Entry) -> None:
+    def _queue(self, entry: JobEntry) -> None:
         job, spec = entry.job, entry.job.wanted
         stage = CLAIMING if job.claim else WAITING if job.holding_since is None else HOLDING
-        lanes, terms = self.pool(spec.pool).lanes, (spec.priority, spec.project, _sweep_of(job), stage)
-        key = entry.need.shape, *terms, job.id if stage < WAITING else job.gives_up
-        lane = lanes.get(key) or lanes.setdefault(key, Lane(entry.need, *terms))
-        _insert(entry, lane.jobs, (job.sequence, job.id))
+        groups, terms = self.pool(spec.pool).job_groups, (spec.priority, spec.project, _sweep_of(job), stage)
+        key = entry.demand.shape, *terms, job.id if stage < WAITING else job.gives_up
+        group = groups.get(key) or groups.setdefault(key, JobGroup(entry.demand, *terms))
+        _add_sorted(entry, group.jobs, (job.sequence, job.id))
         if spec.time_limit_s:
-            _insert(entry, lane.timed, (spec.time_limit_s - job.ran_s, job.sequence, job.id))
-        lane.untold[job.id] = None
+            _add_sorted(entry, group.timed, (spec.time_limit_s - job.ran_s, job.sequence, job.id))
+        group.lacking_reason[job.id] = None
 
         def leave() -> None:
-            lane.untold.pop(job.id, None)
-            if not lane.jobs:
-                del lanes[key]
+            group.lacking_reason.pop(job.id, None)
+            if not group.jobs:
+                del groups[key]
 
         entry.undo.append(leave)
 
 
 def of(state: State) -> Index:
-    """`decide` has made it."""
+    """The state's index, which `decide` builds before it handles any event."""
     index: Index = state.index
     return index
 
 
 def needed_by(job: Job) -> set[str]:
-    """The ids of the checkpoints that must be kept until it has finished."""
+    """The ids of the checkpoints that must be kept until the job has finished."""
     return {*job.needs, *references.in_spec(job.wanted)}
 
 
@@ -210,12 +213,12 @@ def _sweep_of(job: Job) -> str:
     return job.wanted.trial.sweep if job.wanted.trial else ""
 
 
-def _list(entry: Entry, entries: dict[str, Entry]) -> None:
+def _add(entry: JobEntry, entries: dict[str, JobEntry]) -> None:
     entries[entry.job.id] = entry
     entry.undo.append(lambda: entries.__delitem__(entry.job.id))
 
 
-def _file(entry: Entry, table: dict[K, dict[str, Entry]], given: list[K]) -> None:
+def _add_under_keys(entry: JobEntry, table: dict[K, dict[str, JobEntry]], given: list[K]) -> None:
     def undo() -> None:
         for key in keys:
             del table[key][entry.job.id]
@@ -228,12 +231,12 @@ def _file(entry: Entry, table: dict[K, dict[str, Entry]], given: list[K]) -> Non
         entry.undo.append(undo)
 
 
-def _insert(entry: Entry, ordered: list[Any], item: tuple[Any, ...]) -> None:
+def _add_sorted(entry: JobEntry, ordered: list[Any], item: tuple[Any, ...]) -> None:
     bisect.insort(ordered, item)
     entry.undo.append(lambda: ordered.__delitem__(bisect.bisect_left(ordered, item)))
 
 
-def _charge(entry: Entry, accounts: dict[K, Resources], key: K) -> None:
+def _charge(entry: JobEntry, accounts: dict[K, Resources], key: K) -> None:
     def change(times: int) -> None:
         accounts[key] = resources.add(accounts.get(key, {}), entry.charge, times)
         if not accounts[key]:

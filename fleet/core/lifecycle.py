@@ -1,4 +1,4 @@
-"""A job's life: from the facts recorded so far, what happens next."""
+"""Moves a job through its life: starts its attempts and its driver, stops them, and retries or ends the job."""
 
 from dataclasses import replace
 
@@ -16,6 +16,7 @@ from fleet.core import (
     retention,
     stalls,
     sweeps,
+    wording,
 )
 from fleet.core.scheduler import graceful_stop
 from fleet.model import features, limits
@@ -29,7 +30,7 @@ from fleet.model.state import State
 
 _QUICK_FAILURE_S = 60.0
 _MAX_BACKOFF_S = 30.0
-_ROOM_KEPT_S = 600.0
+_FORGET_VICTIMS_AFTER_S = 600.0
 _UNCHECKED = "Redis has restarted or failed over, so the job is being checked against its storage"
 
 
@@ -41,26 +42,25 @@ def start(state: State, out: Decision, job: Job, ranks: list[Rank]) -> None:
         rank.helper = True
     attempt = attempts.begin(state, out, job, "gang", ranks, resume_from)
     attempt.waited_s, job.in_line_since = max(0.0, out.now - (job.in_line_since or out.now)), None
-    attempts.abridge(job.attempts)
+    attempts.shorten_history(job.attempts)
     earlier = job.attempts
     job.attempts = [*job.attempts, attempt][-limits.ATTEMPTS_KEPT :]
     job.state, job.reason, job.claim, job.holding_since = "running", "", None, None
     index.of(state).sync(job, out.now)
-    nodes = changes.some(list(dict.fromkeys(rank.node for rank in ranks)))
+    nodes = wording.listed(list(dict.fromkeys(rank.node for rank in ranks)))
     origin = f", resuming from checkpoint {resume_from.path}" if resume_from else ""
-    helpers = f" and {changes.count(len(job.wanted.helpers), 'helper')}" if job.wanted.helpers else ""
-    size = (
-        changes.count(workers, "rank") + f" (of up to {job.wanted.workers})" * (workers < job.wanted.workers) + helpers
-    )
-    changes.note(out, job, f"attempt {attempt.number}: {size} on {nodes}{origin}")
+    helpers = f" and {wording.count(len(job.wanted.helpers), 'helper')}" if job.wanted.helpers else ""
+    most = f" (of up to {job.wanted.workers})" if workers < job.wanted.workers else ""
+    size = wording.count(workers, "rank") + most + helpers
+    changes.log(out, job, f"attempt {attempt.number}: {size} on {nodes}{origin}")
     lineage.explain_start(out, job, attempt, earlier)
     placed = [rank.node for rank in ranks]
     changes.add_row(out, job, AttemptStarted(attempt.number, job.id, attempt.token, workers, placed, resume_from))
-    changes.touch(state, out, job)
+    changes.mark_dirty(state, out, job)
 
 
 def request(state: State, out: Decision, job: Job, action: str) -> None:
-    state.replan = True  # It may have been holding nodes for its restart.
+    state.replan = True  # The job may have a claim on nodes for its restart.
     if action == "cancel":
         if job.outcome:
             # Callbacks get to see the end of their job, unless the user will not wait for them.
@@ -71,17 +71,17 @@ def request(state: State, out: Decision, job: Job, action: str) -> None:
     elif job.outcome is None and job.paused != (action == "pause"):
         job.paused = action == "pause"
         job.not_before = 0.0
-        changes.note(out, job, f"asked to {action}")
+        changes.log(out, job, f"asked to {action}")
         if job.wanted.sweep:
             changes.add_row(out, job, SweepPaused(job.paused))
 
 
 def prioritize(state: State, out: Decision, job: Job, priority: int) -> None:
     if priority != job.wanted.priority:
-        changes.note(out, job, f"its priority is changed from {job.wanted.priority} to {priority}")
+        changes.log(out, job, f"its priority is changed from {job.wanted.priority} to {priority}")
         job.spec, state.replan = job.wanted.model_copy(update={"priority": priority}), True
         job.displaced = {}
-        changes.touch(state, out, job)
+        changes.mark_dirty(state, out, job)
 
 
 def conclude(job: Job, outcome: Outcome, error: Failure | None = None) -> None:
@@ -90,7 +90,7 @@ def conclude(job: Job, outcome: Outcome, error: Failure | None = None) -> None:
 
 
 def advance(state: State, out: Decision, job: Job) -> None:
-    """Do whatever the job's facts now call for, and set when to look again."""
+    """Act on what events have recorded in the job, and set when it is next due."""
     out.jobs[job.id] = job
     deadlines = [graceful_stop.check(state, out, job, attempt) for attempt in job.live]
     if job.driver:
@@ -98,9 +98,9 @@ def advance(state: State, out: Decision, job: Job) -> None:
     if job.attempt:
         _advance_gang(state, out, job, job.attempt)
     start_driver(state, out, job)
-    busy = sweeps.steer(state, out, job) if job.wanted.sweep else job.attempt is not None
+    busy = sweeps.propagate_to_trials(state, out, job) if job.wanted.sweep else job.attempt is not None
     if not busy:
-        _rest(state, out, job)
+        _advance_idle(state, out, job)
     sweeps.report_state(state, out, job)
     job.in_line_since = (job.in_line_since or out.now) if job.in_line else None
     if (job.outcome or job.halted or job.not_before > out.now) and (job.claim or job.holding_since):
@@ -108,7 +108,7 @@ def advance(state: State, out: Decision, job: Job) -> None:
     index.of(state).sync(job, out.now)
     if job.finished_at is not None:
         retention.release(state, out, job)
-        dependencies.announce(state, out, job)
+        dependencies.notify_dependents(state, out, job)
     deadlines += [job.not_before, job.driver_not_before]
     for attempt in job.live:
         if any(rank.status is RankStatus.SENT for rank in attempt.ranks):
@@ -129,13 +129,13 @@ def _advance_gang(state: State, out: Decision, job: Job, attempt: Attempt) -> No
     if attempt.failures:
         attempts.stop(state, out, attempt, "failure")
         if before is None:
-            job.claim = graceful_stop.own_place(attempt)
+            job.claim = graceful_stop.claim_own_nodes(attempt)
     elif job.outcome or all(rank.status.has_ended for rank in attempt.trainers):
         attempts.stop(state, out, attempt, "cancel")
     elif job.halted:
         attempts.stop(state, out, attempt, "pause")
     state.replan |= attempt.order.stop != before
-    checkpoints.settle(state, out, job, attempt)
+    checkpoints.commit_ready(state, out, job, attempt)
     if attempt.failures and attempt.order.stop is None:  # A node has turned out to be unable to store.
         attempts.stop(state, out, attempt, "failure")
         state.replan = True
@@ -156,11 +156,11 @@ def _advance_gang(state: State, out: Decision, job: Job, attempt: Attempt) -> No
             quarantine.record_failure(state, out, job, attempt, attempt.failures[0])
         if (
             not (attempt.yielded and attempt.yielded.cause == "preempted")
-            or out.now - attempt.started_at > _ROOM_KEPT_S
+            or out.now - attempt.started_at > _FORGET_VICTIMS_AFTER_S
         ):
             job.displaced = {}
         _count_time(out, job, attempt)
-        _judge(state, out, job, attempt)
+        _retry_or_conclude(state, out, job, attempt)
         lineage.explain_end(out, job, attempt)
         retention.prune(state, out, job)
         failures = [replace(failure) for failure in attempt.failures]  # The next attempt shortens the originals.
@@ -168,7 +168,7 @@ def _advance_gang(state: State, out: Decision, job: Job, attempt: Attempt) -> No
 
 
 def _count_time(out: Decision, job: Job, attempt: Attempt) -> None:
-    """Time is not counted if it was the fleet that cut the attempt short, and none of its work was kept."""
+    """Charge the attempt to the time limit, unless the fleet cut it short and none of its work was kept."""
     cause = attempt.yielded and attempt.yielded.cause
     fleets_doing = cause in ("preempted", "drained") or any(failure.kind == "node" for failure in attempt.failures)
     if attempt.commits or not fleets_doing:
@@ -178,8 +178,8 @@ def _count_time(out: Decision, job: Job, attempt: Attempt) -> None:
         conclude(job, "failed", Failure("setup", "TimeLimit", f"it has reached its time limit of {limit:g} s"))
 
 
-def _judge(state: State, out: Decision, job: Job, attempt: Attempt) -> None:
-    """An attempt has ended: the job is over, or goes back to the queue."""
+def _retry_or_conclude(state: State, out: Decision, job: Job, attempt: Attempt) -> None:
+    """After an attempt has ended, decide whether the job is over or goes back to the queue."""
     if job.outcome:
         return
     if not attempt.failures:
@@ -194,12 +194,12 @@ def _judge(state: State, out: Decision, job: Job, attempt: Attempt) -> None:
     if cause.kind == "process" and not fallback.after_failure(out, job, attempt):
         job.failures += 1
     budget = job.wanted.max_failures
-    sweeps.redo_lost_ending(out, job)
+    sweeps.rerun_if_last_save_lost(out, job)
     stopped = job.steering.halt == "stop"
     if moving := relocation.blames_node(cause):
         relocation.record(state, out, job, attempt)
         if relocation.is_hopeless(state, job, cause):
-            relocation.clear_nodes(state, out, job)
+            relocation.clear_blame(state, out, job)
             conclude(job, "failed", cause)
         else:
             changes.warn_once(
@@ -214,7 +214,7 @@ def _judge(state: State, out: Decision, job: Job, attempt: Attempt) -> None:
     if job.outcome or stopped:
         return
     if cause.kind == "checkpoint" and attempt.resume_from:
-        retention.set_aside(out, job, attempt.resume_from)
+        retention.mark_damaged(out, job, attempt.resume_from)
         changes.warn(out, job, f"{cause.message}; falling back to the checkpoint before it, if there is one")
         return
     progressed = attempt.commits or out.now - attempt.started_at > _QUICK_FAILURE_S
@@ -223,14 +223,14 @@ def _judge(state: State, out: Decision, job: Job, attempt: Attempt) -> None:
     delay = 0.0 if job.quick_failures == 1 else min(_MAX_BACKOFF_S, 0.5 * 2 ** min(job.quick_failures - 2, 10))
     job.not_before = out.now + delay
     when = f"in {delay:g} s" if delay else "now"
-    changes.note(out, job, f"attempt {attempt.number} failed: {cause.headline()}; retrying {when}")
+    changes.log(out, job, f"attempt {attempt.number} failed: {cause.headline()}; retrying {when}")
 
 
 def _advance_driver(state: State, out: Decision, job: Job, driver: Attempt) -> None:
     cause = driver.failures[0] if driver.failures else None
     if cause:
         attempts.stop(state, out, driver, "failure")
-    replaceable = cause is not None and (cause.kind == "node" or sweeps.outlives(job, driver, out.now))
+    replaceable = cause is not None and (cause.kind == "node" or sweeps.should_replace_driver(job, driver, out.now))
     if cause and relocation.blames_node(cause):
         if not driver.exited:
             return
@@ -239,7 +239,7 @@ def _advance_driver(state: State, out: Decision, job: Job, driver: Attempt) -> N
         replaceable = relocation.driver_may_move(job, cause, untried=untried)
         job.driver_not_before = 0.0 if untried else out.now + min(_MAX_BACKOFF_S, job.refusals)
         if not replaceable:
-            relocation.clear_nodes(state, out, job)
+            relocation.clear_blame(state, out, job)
     if cause and not replaceable:
         conclude(job, "failed", cause)
     if driver.exited:
@@ -249,15 +249,15 @@ def _advance_driver(state: State, out: Decision, job: Job, driver: Attempt) -> N
         if job.wanted.sweep and driver.succeeded:
             conclude(job, "succeeded")
         elif job.wanted.sweep and cause and job.outcome is None:
-            sweeps.note_loss(out, job, driver)
+            sweeps.record_driver_loss(out, job, driver)
 
 
 def start_driver(state: State, out: Decision, job: Job) -> None:
-    """If the job lacks one and any node is open: beside rank 0, for choice."""
+    """Start a driver if the job needs one and a node can take it. The node of rank 0 is preferred."""
     if job.lacks_driver and job.driver_not_before <= out.now:
         if not (names := _driver_hosts(state, job)):
             return
-        if problem := sweeps.misfit(state, job):
+        if problem := sweeps.why_unplaceable(state, job):
             conclude(job, "failed", Failure("setup", "TuneError", problem))
         else:
             beside = job.attempts[-1].ranks[0].node if job.attempts else None
@@ -267,29 +267,29 @@ def start_driver(state: State, out: Decision, job: Job) -> None:
             job.driver = attempts.begin(state, out, job, "driver", [Rank(node, {}, [])])
             job.drivers += 1
         index.of(state).sync(job, out.now)
-        changes.touch(state, out, job)
+        changes.mark_dirty(state, out, job)
 
 
 def _driver_hosts(state: State, job: Job) -> list[str]:
-    """A pool may have no nodes until its trials ask for them, so the default pool's will do."""
+    """Includes the default pool's nodes, since a sweep's own pool may have none until its trials ask for them."""
     pools, required = (job.wanted.pool, DEFAULT), features.required(job.wanted)
     nodes = (node.info for node in state.nodes.values() if node.open)
     return [info.name for info in nodes if info.pool in pools and required.issubset(info.features)]
 
 
-def _rest(state: State, out: Decision, job: Job) -> None:
-    """The job has no attempt: it is waiting for one, paused, or on its way out."""
+def _advance_idle(state: State, out: Decision, job: Job) -> None:
+    """Set the state of a job that has no attempt: it is queued, paused, or about to finish."""
     if job.state == "queued" or not (job.outcome or job.halted):
         state.replan = True  # It joins the queue, or leaves it and no longer holds up those behind it.
     if job.steering.halt == "stop":
-        loss = None if job.outcome else sweeps.loss_at_stop(job)
+        loss = None if job.outcome else sweeps.lost_last_checkpoint(job)
         conclude(job, "failed" if loss else "succeeded" if job.attempts else "cancelled", loss)
     if job.outcome:
         retention.discard_strays(state, out, job)
     if job.outcome is None:
         if job.halted:
             if job.state != "paused":
-                changes.note(out, job, "paused")
+                changes.log(out, job, "paused")
             job.state, job.reason = "paused", sweeps.why_paused(job)
         else:
             job.reason = "" if job.state == "paused" else job.reason
@@ -300,7 +300,7 @@ def _rest(state: State, out: Decision, job: Job) -> None:
             elif job.reason == _UNCHECKED:
                 job.reason = ""
             if job.awaiting:
-                job.reason = f"waiting for {changes.some(job.awaiting)} to succeed"
+                job.reason = f"waiting for {wording.listed(job.awaiting)} to succeed"
     elif job.driver:
         job.reason = "running its callbacks"
     elif job.lacks_driver:
@@ -309,7 +309,7 @@ def _rest(state: State, out: Decision, job: Job) -> None:
         job.reason = "deleting old checkpoints"
     else:
         job.state, job.finished_at = job.outcome, out.now
-        job.reason = job.error.headline() if job.error else "cancelled on request" * (job.state == "cancelled")
-        job.reason = sweeps.why_ended(job) or job.reason
-        changes.note(out, job, f"job {job.state}" + (f": {job.reason}" if job.error else ""))
+        reason = "cancelled on request" if job.state == "cancelled" else ""
+        job.reason = sweeps.why_ended(job) or (job.error.headline() if job.error else reason)
+        changes.log(out, job, f"job {job.state}" + (f": {job.reason}" if job.error else ""))
         del state.jobs[job.id]

@@ -1,4 +1,4 @@
-"""Which checkpoints descend from which.
+"""Tracks which checkpoints descend from which, and warns when training has not gone on from a checkpoint.
 
 Checkpoints share a lineage when training is known to have gone on from each to the next. An attempt that ignored its
 resume point, or fell back past a damaged one, starts a new lineage. Retention never looks outside the newest.
@@ -32,11 +32,11 @@ def of(job: Job, attempt: Attempt, lead: Part) -> str:
     if origin and not _restart(attempt, lead) and all(each.number < origin.number for each in job.damaged):
         return origin.lineage
     if latest and not origin and attempt.resumed and job.steering.rebased is not None:
-        return latest.lineage  # Its sweep has had it give up its own progress for a better trial's.
+        return latest.lineage  # The sweep has replaced this trial's progress with a better trial's.
     return f"{job.id}.{attempt.number}"
 
 
-def settle(out: Decision, job: Job, attempt: Attempt, lead: Part) -> str:
+def assign(out: Decision, job: Job, attempt: Attempt, lead: Part) -> str:
     """Fix the attempt's lineage at its first checkpoint, and tell the user if it has not resumed."""
     if attempt.lineage is None:
         attempt.lineage = of(job, attempt, lead)
@@ -48,7 +48,7 @@ def settle(out: Decision, job: Job, attempt: Attempt, lead: Part) -> str:
                 f"{attempt.resume_from.path}: {evidence}. The earlier checkpoints are kept. To resume, {_HOW_TO_LOAD}",
             )
         _check_start_was_read(out, job, attempt)
-    changes.withdraw(out, job, notices.NOTHING_SAVED)
+    changes.clear_warnings(out, job, notices.NOTHING_SAVED)
     return attempt.lineage
 
 
@@ -58,7 +58,7 @@ def record_read(out: Decision, job: Job, attempt: Attempt, *, hidden: bool) -> N
     else:
         attempt.resumed = True
     if not attempt.resume_from:
-        changes.withdraw(out, job, _START_UNREAD)
+        changes.clear_warnings(out, job, _START_UNREAD)
 
 
 def explain_end(out: Decision, job: Job, attempt: Attempt) -> None:
@@ -89,7 +89,7 @@ def explain_start(out: Decision, job: Job, attempt: Attempt, earlier: list[Attem
     else:
         advice = "and files in the working folder outlive a rank, but not a node's disk. " + _PROTECT
     origin = "from start_from again, " if spec.start_from else ""
-    changes.withdraw(out, job, _STARTS_OVER)
+    changes.clear_warnings(out, job, _STARTS_OVER)
     changes.warn(
         out, job, f"{_STARTS_OVER}attempt {attempt.number} starts {origin}with no checkpoint to resume, {advice}"
     )
@@ -126,7 +126,7 @@ def _check_start_was_read(out: Decision, job: Job, attempt: Attempt) -> None:
 
 
 def _restart(attempt: Attempt, lead: Part) -> str | None:
-    """Why it cannot be said that training went on from the resume point."""
+    """The evidence that the attempt did not go on from its resume point, or None if it did."""
     assert attempt.resume_from
     if not attempt.resumed:
         return "no rank was seen to read it"

@@ -1,4 +1,4 @@
-"""Nodes coming, going, and being closed to work."""
+"""Handles nodes that join, leave, are lost, or are drained."""
 
 from fleet.core import attempts, changes, checkpoints, index
 from fleet.model.commands import ClearOrders, Decision
@@ -47,7 +47,7 @@ def restore_closure(state: State, out: Decision, event: ClosureFound) -> None:
 def forget(state: State, out: Decision, name: str) -> None:
     if (node := state.nodes.get(name)) and node.state != "ready":
         node.state = "left"
-        changes.touch_node(state, out, state.nodes.pop(name))
+        changes.mark_node_dirty(state, out, state.nodes.pop(name))
         state.replan = True
 
 
@@ -68,19 +68,19 @@ def leave(state: State, out: Decision, event: NodeGone) -> None:
     node.state, node.reason, node.since = "lost" if node.closure else event.state, event.reason, out.now
     _changed(state, out, node)
     out.writes.append(ClearOrders(event.incarnation))
-    # A lost node stays on show for a day; one that said goodbye does not.
+    # A lost node stays listed for a day. One that left cleanly is removed at once.
     for other in list(state.nodes.values()):
         forgotten = other.state == "lost" and not other.closure and out.now - other.since > SHOWN_LOST_S
         if other.state == "left" or forgotten:
             other.state = "left"
-            changes.touch_node(state, out, state.nodes.pop(other.info.name))
+            changes.mark_node_dirty(state, out, state.nodes.pop(other.info.name))
 
 
 def _changed(state: State, out: Decision, node: Node) -> None:
-    changes.touch_node(state, out, node)
+    changes.mark_node_dirty(state, out, node)
     state.replan = True
     for job in _jobs_on(state, node.info.name):
-        changes.touch(state, out, job)
+        changes.mark_dirty(state, out, job)
 
 
 def _jobs_on(state: State, name: str) -> list[Job]:

@@ -1,8 +1,8 @@
-"""Telling a bad node from a bad script: the node's failures count only once the same program has worked elsewhere."""
+"""Quarantines a node that keeps failing jobs. A failure counts only once the same program has worked elsewhere."""
 
 import hashlib
 
-from fleet.core import changes, index
+from fleet.core import changes, index, wording
 from fleet.model.attempts import Attempt
 from fleet.model.commands import Decision
 from fleet.model.failures import Failure
@@ -18,7 +18,7 @@ _PROGRAMS_KEPT = 1000
 
 
 def record_failure(state: State, out: Decision, job: Job, attempt: Attempt, cause: Failure) -> None:
-    """An attempt that had got somewhere says nothing against its node, whose cache will serve its retry."""
+    """Suspect a node on which an attempt failed early. After any progress, the retry is better off with its cache."""
     node = state.nodes.get(cause.node or "")
     got_somewhere = attempt.commits or any(rank.reports for rank in attempt.ranks)
     if (
@@ -28,13 +28,13 @@ def record_failure(state: State, out: Decision, job: Job, attempt: Attempt, caus
         or out.now - attempt.started_at > _QUICK_S
     ):
         return
-    name, program = node.info.name, _program(job)
+    name, program = node.info.name, _program_hash(job)
     suspect(job, name)
     others = [fault for fault in node.faults if fault.job_id != job.id]
     node.faults = [*others, EarlyFailure(program, job.id, cause.headline())][-_FAULTS_KEPT:]
-    changes.touch_node(state, out, node)
+    changes.mark_node_dirty(state, out, node)
     if index.of(state).worked.get(program, set()) - {name}:
-        _prove(state, out, job, name, program)
+        _confirm_failures(state, out, job, name, program)
 
 
 def suspect(job: Job, name: str) -> None:
@@ -43,7 +43,7 @@ def suspect(job: Job, name: str) -> None:
 
 def record_success(state: State, out: Decision, job: Job, attempt: Attempt) -> None:
     """The attempt has succeeded, or committed its first checkpoint."""
-    known, program, hosts = index.of(state), _program(job), {rank.node for rank in attempt.ranks}
+    known, program, hosts = index.of(state), _program_hash(job), {rank.node for rank in attempt.ranks}
     known.worked.pop(program, None)
     known.worked[program] = hosts
     if len(known.worked) > _PROGRAMS_KEPT:
@@ -54,31 +54,31 @@ def record_success(state: State, out: Decision, job: Job, attempt: Attempt) -> N
     for name in sorted(known.faulted):
         if name in hosts:
             state.nodes[name].faults, state.nodes[name].trouble = [], ""
-            changes.touch_node(state, out, state.nodes[name])
+            changes.mark_node_dirty(state, out, state.nodes[name])
         else:
-            _prove(state, out, job, name, program)
+            _confirm_failures(state, out, job, name, program)
 
 
-def _prove(state: State, out: Decision, witness: Job, name: str, program: str) -> None:
+def _confirm_failures(state: State, out: Decision, working_job: Job, name: str, program: str) -> None:
     node = state.nodes[name]
     for fault in node.faults:
         if fault.program == program and not fault.proven:
             fault.proven = True
-            changes.touch_node(state, out, node)
+            changes.mark_node_dirty(state, out, node)
     proven = [fault for fault in node.faults if fault.proven]
     if len(proven) < STRIKES or not node.open or all(fault.program != program for fault in proven):
         return
-    # However it looks, most of a pool is not broken at once.
+    # At most half of a pool is quarantined: if more nodes seem broken, the cause is probably not the nodes.
     peers = [other for other in state.nodes.values() if other.info.pool == node.info.pool and other.state == "ready"]
     if 2 * (1 + sum(bool(other.closure and other.closure.kind == "quarantined") for other in peers)) <= len(peers):
-        jobs = changes.some([fault.job_id for fault in proven])
+        jobs = wording.listed([fault.job_id for fault in proven])
         reason = f"it failed {len(proven)} jobs that work on other nodes ({jobs}); the last with {proven[-1].headline}"
         node.closure, state.replan = Closure("quarantined", reason), True
-        changes.touch_node(state, out, node)
-        changes.warn(out, witness, f"node {name} is quarantined: {reason}")
+        changes.mark_node_dirty(state, out, node)
+        changes.warn(out, working_job, f"node {name} is quarantined: {reason}")
 
 
-def _program(job: Job) -> str:
+def _program_hash(job: Job) -> str:
     spec = job.wanted
     what = spec.command, spec.function and spec.function.blob, spec.code, spec.working_dir, spec.env, spec.params
     how = spec.python, spec.pip, spec.workers, spec.gpus_per_worker, spec.trial and spec.trial.params

@@ -1,6 +1,6 @@
-"""Commits that storage has and Redis has lost.
+"""Puts back committed checkpoints that storage has and Redis has lost.
 
-They are set aside until the next attempt starts, since the live attempt's nodes may yet report them again.
+They wait in `Job.found` until the next attempt starts, since the live attempt's nodes may yet report them again.
 """
 
 from dataclasses import replace
@@ -19,7 +19,7 @@ def record(job: Job, event: StorageChecked) -> None:
 
 
 def adopt(out: Decision, job: Job) -> None:
-    """Take in those that are newer than any that the job has. Older ones may have been deleted since."""
+    """Add the found checkpoints that are newer than all of the job's. Older ones may have been deleted since."""
     found, job.found = job.found, []
     job.uncommitted = [each for each in job.uncommitted if all(each.id != other.id for other in found)]
     newest = max((_age(each) for each in job.checkpoints if each.job_id == job.id), default=(0, 0, ""))

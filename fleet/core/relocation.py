@@ -1,4 +1,4 @@
-"""Moving a job off nodes that are alive and cannot run it: a missing mount, a full disk, a secret that is not set."""
+"""Moves a job off nodes that are alive and cannot run it: a missing mount, a full disk, a secret that is not set."""
 
 from collections.abc import Collection
 
@@ -35,7 +35,7 @@ def blame_uploads(state: State, job: Job, attempt: Attempt, parts: list[Part]) -
 
 
 def record_outage(state: State, out: Decision, job: Job, cause: Failure) -> None:
-    """Storage may be down for all, so the job never gives up. But it may be only this node that is cut off from it."""
+    """Try other nodes, in case only this one is cut off from storage. An outage never fails the job."""
     if node := state.nodes.get(cause.node or ""):
         quarantine.suspect(job, node.info.name)
         if _has_alternative(state, job):
@@ -53,25 +53,25 @@ def record(state: State, out: Decision, job: Job, attempt: Attempt) -> None:
 
 def _mark(state: State, out: Decision, job: Job, node: Node, failure: Failure) -> None:
     node.trouble = _label(job) + failure.message.strip().partition("\n")[0][:500]
-    changes.touch_node(state, out, node)
+    changes.mark_node_dirty(state, out, node)
 
 
 def _has_alternative(state: State, job: Job, also_bad: Collection[str] = ()) -> bool:
-    """Whether nodes that it has yet to fail on could hold it."""
+    """Whether the job would fit on the nodes that it has not failed on."""
     bad = {*job.suspects, *also_bad}
     others = [each for name, each in state.nodes.items() if each.state == "ready" and not (each.closure or name in bad)]
-    fits = could_ever_hold(others, job.wanted.pool, index.of(state).entries[job.id].need)
+    fits = could_ever_hold(others, job.wanted.pool, index.of(state).entries[job.id].demand)
     return fits and len(bad) < quarantine.SUSPECTS_KEPT
 
 
 def is_hopeless(state: State, job: Job, cause: Failure) -> bool:
-    """What every node lacks, for a job that has never run, is a mistake in the job. Other trouble may pass."""
+    """Whether to fail the job. If it has never run and every node lacks what it needs, the mistake is the job's."""
     has_run = any(all(rank.pid for rank in attempt.ranks) for attempt in job.attempts)
     return not _has_alternative(state, job) and _gives_up(job, cause, has_run=has_run)
 
 
 def driver_may_move(job: Job, cause: Failure, *, untried: bool) -> bool:
-    """`untried` says whether a node that it has yet to fail on could run the driver."""
+    """`untried` says whether a node that the job has not failed on could run its driver."""
     if untried and len(job.suspects) < quarantine.SUSPECTS_KEPT:
         return True
     return not _gives_up(job, cause, has_run=job.drivers > job.refusals)
@@ -83,12 +83,12 @@ def _gives_up(job: Job, cause: Failure, *, has_run: bool) -> bool:
     return job.refusals >= _FRUITLESS_TRIES and job.wanted.max_failures != -1
 
 
-def clear_nodes(state: State, out: Decision, job: Job) -> None:
-    """The job has fared no better anywhere, so the fault is its own."""
+def clear_blame(state: State, out: Decision, job: Job) -> None:
+    """Unmark the nodes that the job failed on. It has failed everywhere, so the fault is its own."""
     for node in filter(None, map(state.nodes.get, job.suspects)):
         if node.trouble.startswith(_label(job)):
             node.trouble = ""
-            changes.touch_node(state, out, node)
+            changes.mark_node_dirty(state, out, node)
 
 
 def _label(job: Job) -> str:

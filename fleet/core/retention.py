@@ -5,7 +5,7 @@ A checkpoint is deleted in three steps:
 1. `prune` marks it for deletion. That commit leaves a mark in Redis, which makes new submissions that name it fail.
 2. The same commit puts `MarkedForDeletion` in the inbox, behind every job that was accepted before the mark. `confirm`
    then deletes the checkpoint, unless one of those jobs needs it.
-3. The deletion names witnesses, the checkpoints that supersede it, and happens only if storage has those whole.
+3. The deletion names the checkpoints that supersede it (its successors), and happens only if storage has those whole.
 """
 
 import bisect
@@ -32,9 +32,9 @@ _UNCOMMITTED_TRACKED = 100
 
 
 def prune(state: State, out: Decision, job: Job) -> None:
-    """One batch at a time, so that deletions keep up with any rate of commits: a batch's witnesses are checked once."""
+    """Mark superseded checkpoints, a batch at a time. A batch's successors are checked once, so deletions keep up."""
     if not (job.condemned or job.deleting) and (ids := [each.id for each in _superseded(state, job)]):
-        _condemn(out, job, ids)
+        _mark_for_deletion(out, job, ids)
 
 
 def confirm(state: State, out: Decision, job: Job, event: MarkedForDeletion) -> None:
@@ -43,12 +43,12 @@ def confirm(state: State, out: Decision, job: Job, event: MarkedForDeletion) -> 
     for checkpoint_id in [each for each, mark in job.condemned.items() if mark == event.mark]:
         del job.condemned[checkpoint_id]
         if checkpoint := superseded.get(checkpoint_id):
-            _give_up(out, job, checkpoint)
+            _begin_deletion(out, job, checkpoint)
             confirmed.append(checkpoint_id)
         else:
             out.writes.append(ClearDeletionMark(checkpoint_id, deleted=False))
     for checkpoint_id in confirmed:
-        _send(state, out, job, checkpoint_id)
+        _send_deletion(state, out, job, checkpoint_id)
     prune(state, out, job)
 
 
@@ -61,7 +61,7 @@ def record_deletion(state: State, out: Decision, job: Job, event: DeletionEnded)
             bisect.insort(job.checkpoints, checkpoint, key=lambda each: each.number)
             out.writes.append(RememberCheckpoint(job.id, checkpoint))
     for damaged in [each for each in job.checkpoints if each.id == event.damaged]:
-        set_aside(out, job, damaged)
+        mark_damaged(out, job, damaged)
     if event.error:
         changes.warn(out, job, f"could not delete checkpoint {event.checkpoint_id}: {event.error}")
     elif checkpoint:
@@ -69,15 +69,15 @@ def record_deletion(state: State, out: Decision, job: Job, event: DeletionEnded)
 
 
 def release(state: State, out: Decision, finished: Job) -> None:
-    """The checkpoints that a finished job named may have been kept only for its sake."""
+    """Prune the jobs whose checkpoints were kept because this finished job named them."""
     makers = sorted({unquote(layout.maker(each) or "") for each in index.needed_by(finished)})
     for job in (*index.of(state).owners(finished.wanted.start_from), *filter(None, map(state.jobs.get, makers))):
         prune(state, out, job)
-        changes.touch(state, out, job)
+        changes.mark_dirty(state, out, job)
 
 
-def set_aside(out: Decision, job: Job, damaged: CommittedCheckpoint) -> None:
-    """Resume from it no more. It is never deleted: most of its files may be good, and its user may have edited it."""
+def mark_damaged(out: Decision, job: Job, damaged: CommittedCheckpoint) -> None:
+    """Stop resuming from a checkpoint. It is kept: most of its files may be good, or its user may have edited it."""
     if any(each.id == damaged.id for each in job.checkpoints):
         job.checkpoints = [each for each in job.checkpoints if each.id != damaged.id]
         job.damaged.append(damaged)
@@ -85,7 +85,7 @@ def set_aside(out: Decision, job: Job, damaged: CommittedCheckpoint) -> None:
 
 
 def reinstate(out: Decision, job: Job, checkpoint: CommittedCheckpoint) -> None:
-    """Undo `set_aside`."""
+    """Undo `mark_damaged`."""
     if checkpoint in job.damaged:
         job.damaged.remove(checkpoint)
         bisect.insort(job.checkpoints, checkpoint, key=lambda each: each.number)
@@ -93,13 +93,13 @@ def reinstate(out: Decision, job: Job, checkpoint: CommittedCheckpoint) -> None:
 
 
 def keep_uncommitted(job: Job, uploaded: CommittedCheckpoint) -> None:
-    """Its ranks' files are in storage and may be of use, so they stay until a commit supersedes them."""
+    """Keep an upload that could not be committed until a commit supersedes it, since its files may be of use."""
     job.uncommitted = [*job.uncommitted, uploaded][-_UNCOMMITTED_TRACKED:]
 
 
 def discard_incomplete(out: Decision, job: Job, checkpoint_id: str) -> None:
-    """For an upload that was never finished, and so was never a checkpoint. Its parts may be what has filled a disk."""
-    # A Redis that has lost its last writes may have lost its end and its commit too.
+    """Delete an unfinished upload, which was never a checkpoint. Its parts may be what has filled a disk."""
+    # A Redis that has lost its last writes may have lost the end of this upload, and its commit too.
     if not job.unchecked and all(found.id != checkpoint_id for found in job.found):
         job.doomed.append(checkpoint_id)
         out.sends.append(DeleteCheckpoint(job.id, job.root, checkpoint_id, anchor=job.anchor))
@@ -112,12 +112,12 @@ def undo_late_publish(out: Decision, job: Job, checkpoint_id: str) -> None:
 
 
 def discard_strays(state: State, out: Decision, job: Job) -> None:
-    """At the job's end: what lost nodes went on uploading, unheard, for attempts that later ones have superseded."""
+    """At the job's end, delete what lost nodes went on uploading for attempts that later ones have superseded."""
     if not job.strays_discarded:
         job.strays_discarded = True
         if _outlived_attempts(job):
             job.doomed.append(DeleteStrayUploads.ID)
-            _send(state, out, job, DeleteStrayUploads.ID)
+            _send_deletion(state, out, job, DeleteStrayUploads.ID)
 
 
 def adopt(job: Job) -> None:
@@ -129,19 +129,19 @@ def adopt(job: Job) -> None:
 
 
 def take_over(state: State, out: Decision, job: Job) -> None:
-    """Repeat what is unanswered."""
+    """For a new leader: send unanswered deletions and marks again."""
     for checkpoint_id in job.doomed:
-        _send(state, out, job, checkpoint_id)
+        _send_deletion(state, out, job, checkpoint_id)
     if job.condemned:
-        _condemn(out, job, list(job.condemned))
+        _mark_for_deletion(out, job, list(job.condemned))
 
 
-def _condemn(out: Decision, job: Job, ids: list[str]) -> None:
+def _mark_for_deletion(out: Decision, job: Job, ids: list[str]) -> None:
     job.condemned |= dict.fromkeys(ids, out.seed)
     out.writes.append(MarkForDeletion(job.id, ids, out.seed))
 
 
-def _give_up(out: Decision, job: Job, checkpoint: CommittedCheckpoint) -> None:
+def _begin_deletion(out: Decision, job: Job, checkpoint: CommittedCheckpoint) -> None:
     if checkpoint in job.uncommitted:
         job.uncommitted.remove(checkpoint)
     else:
@@ -151,18 +151,18 @@ def _give_up(out: Decision, job: Job, checkpoint: CommittedCheckpoint) -> None:
     job.deleting.append(checkpoint)
 
 
-def _send(state: State, out: Decision, job: Job, checkpoint_id: str) -> None:
+def _send_deletion(state: State, out: Decision, job: Job, checkpoint_id: str) -> None:
     if checkpoint_id == DeleteStrayUploads.ID:
         keep = frozenset({*_known(job), *index.of(state).needed})
         out.sends.append(DeleteStrayUploads(job.id, job.root, _outlived_attempts(job), keep, job.anchor))
     elif not (checkpoint := next((each for each in job.deleting if each.id == checkpoint_id), None)):
         out.sends.append(DeleteCheckpoint(job.id, job.root, checkpoint_id, anchor=job.anchor))
     else:
-        out.sends.append(DeleteCheckpoint(job.id, job.root, checkpoint_id, _witnesses(job, checkpoint), job.anchor))
+        out.sends.append(DeleteCheckpoint(job.id, job.root, checkpoint_id, _successors(job, checkpoint), job.anchor))
 
 
 def _superseded(state: State, job: Job) -> list[CommittedCheckpoint]:
-    """What a newer checkpoint of this job's, in the same lineage, has made needless, and no unfinished job names."""
+    """The checkpoints that a newer one of this job's lineage has replaced, and that no unfinished job names."""
     latest = job.checkpoints[-1] if job.checkpoints else None
     if latest is None or latest.job_id != job.id or job.unchecked:
         return []
@@ -184,7 +184,7 @@ def _surplus(job: Job, lineage: str) -> list[CommittedCheckpoint]:
 
 
 def _ranked(job: Job, lineage: str) -> list[CommittedCheckpoint]:
-    """Those that the job's settings allow to be deleted, the worst first. One that lacks its score is not of them."""
+    """The checkpoints that the job's settings allow to be deleted, worst first. A missing score protects one."""
     spec = job.wanted
     sign = 1 if spec.checkpoint_order == "max" else -1
     members = [each for each in job.checkpoints if each.lineage == lineage]
@@ -205,8 +205,8 @@ def _ranked(job: Job, lineage: str) -> list[CommittedCheckpoint]:
     return sorted(filter(is_ranked, members), key=merit)
 
 
-def _witnesses(job: Job, doomed: CommittedCheckpoint) -> tuple[str, ...]:
-    """The latest and the best of its lineage. Where there is no newer one, it is its own witness, and so is kept."""
+def _successors(job: Job, doomed: CommittedCheckpoint) -> tuple[str, ...]:
+    """The latest and the best of the lineage. With none newer, a checkpoint is its own successor, and is kept."""
     newer = [each for each in job.checkpoints if each.lineage == doomed.lineage and each.number >= doomed.number]
     if not newer:
         return (doomed.id,)
@@ -214,7 +214,7 @@ def _witnesses(job: Job, doomed: CommittedCheckpoint) -> tuple[str, ...]:
 
 
 def _outlived_attempts(job: Job) -> tuple[int, ...]:
-    """Those that lost a node, and that a later attempt's commit or success has superseded."""
+    """The attempts that lost a node, and that a later attempt's commit or success has superseded."""
     last = max((each.number for each in job.attempts if each.commits or each.succeeded), default=0)
     return tuple(
         each.number for each in job.attempts if each.number < last and any(f.kind == "node" for f in each.failures)

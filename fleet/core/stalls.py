@@ -1,8 +1,8 @@
-"""Naming the rank that a stalled gang is waiting for."""
+"""Works out from the ranks' stacks which rank a stalled gang is waiting for."""
 
 from dataclasses import replace
 
-from fleet.core import attempts, changes
+from fleet.core import attempts, changes, wording
 from fleet.model import events
 from fleet.model.attempts import Attempt, Stall
 from fleet.model.commands import Decision
@@ -35,25 +35,25 @@ def diagnose(out: Decision, job: Job, attempt: Attempt) -> None:
     stall.ranks.intersection_update(running)
     if not stall.ranks:
         if stall.verdict and attempt.order.stop is None:
-            changes.note(out, job, "the stall is over")
+            changes.log(out, job, "the stall is over")
         attempt.stall = None
     elif stall.verdict is None and (stall.stacks.keys() >= set(running) or out.now >= stall.name_at):
-        _name(out, job, attempt, stall)
+        _name_culprits(out, job, attempt, stall)
 
 
-def _name(out: Decision, job: Job, attempt: Attempt, stall: Stall) -> None:
+def _name_culprits(out: Decision, job: Job, attempt: Attempt, stall: Stall) -> None:
     quiet = {rank: stack for rank, stack in stall.stacks.items() if stack.silent_s >= stall.silent_s / 2}
     culprits = sorted(rank for rank, stack in quiet.items() if not stack.waiting) or sorted(stall.ranks)
     node = attempt.ranks[culprits[0]].node
     silence = f"no progress for {stall.silent_s:.0f} s"
-    stall.verdict = f"stalled: rank {changes.some(culprits)} (on {node}) has made {silence}"
+    stall.verdict = f"stalled: rank {wording.listed(culprits)} (on {node}) has made {silence}"
     fate = "ending the attempt" if stall.fatal else "it keeps running; set hang_timeout_s to restart on a stall"
     changes.warn(out, job, f"{stall.verdict}; {fate}")
     alike: dict[str, list[int]] = {}
     for rank in sorted(stall.stacks, key=lambda rank: (rank not in culprits, rank)):
         alike.setdefault(stall.stacks[rank].text, []).append(rank)
     for text, ranks in alike.items():
-        changes.note(out, job, f"stack of rank {', '.join(map(str, ranks))}:\n{text}")
+        changes.log(out, job, f"stack of rank {', '.join(map(str, ranks))}:\n{text}")
     stall.stacks = {rank: stall.stacks[rank] for rank in culprits[:8] if rank in stall.stacks}
     if stall.fatal and attempt.order.stop is None:
         stack = stall.stacks.get(culprits[0])

@@ -1,12 +1,12 @@
-"""What ties trials to their sweep. Which trials to run is not decided here, but by the policy in the sweep's driver.
+"""Keeps trials in step with their sweep. The policy in the sweep's driver, not this module, decides which trials run.
 
-A sweep is a job with a driver and no gang. Its results feed is its journal, to which its trials' news is added.
+A sweep is a job with a driver and no gang. Its results feed is its journal, which also gets its trials' changes.
 """
 
 from dataclasses import replace
 
-from fleet.core import attempts, changes, index
-from fleet.core.scheduler.fitting import Need
+from fleet.core import attempts, changes, index, wording
+from fleet.core.scheduler.fitting import Demand
 from fleet.core.scheduler.node_groups import could_ever_hold
 from fleet.model.attempts import Attempt
 from fleet.model.commands import Decision
@@ -23,18 +23,18 @@ _QUICK_LOSSES = 5
 # The sweep.
 
 
-def misfit(state: State, job: Job) -> str | None:
+def why_unplaceable(state: State, job: Job) -> str | None:
     """Why a sweep that is about to begin could never run its trials."""
     spec = job.wanted
     for gang in spec.sweep.gangs if spec.sweep and not job.drivers and spec.if_unplaceable != "wait" else ():
-        if not could_ever_hold(state.nodes.values(), spec.pool, Need(gang)):
-            floor = index.of(state).pool(spec.pool).floor
-            lack = changes.shortfall(gang, spec.pool, floor.total, floor.size)
+        if not could_ever_hold(state.nodes.values(), spec.pool, Demand(gang)):
+            nodes = index.of(state).pool(spec.pool).nodes
+            lack = wording.describe_shortfall(gang, spec.pool, nodes.total, nodes.size)
             return f"no trial was started, since no nodes can hold {lack}"
     return None
 
 
-def outlives(job: Job, driver: Attempt, now: float) -> bool:
+def should_replace_driver(job: Job, driver: Attempt, now: float) -> bool:
     """Whether to replace a driver that has failed. One that was killed is, unless that keeps happening."""
     cause = driver.failures[0]
     killed = (cause.exit_code or 0) < 0 or cause.type in ("Stopped", "Terminated")
@@ -42,14 +42,14 @@ def outlives(job: Job, driver: Attempt, now: float) -> bool:
     return job.wanted.sweep is not None and killed and not hopeless
 
 
-def note_loss(out: Decision, sweep: Job, driver: Attempt) -> None:
+def record_driver_loss(out: Decision, sweep: Job, driver: Attempt) -> None:
     if driver.failures[0].kind != "node":
         sweep.quick_failures = 1 if out.now - driver.started_at > _QUICK_LOSS_S else sweep.quick_failures + 1
-    changes.note(out, sweep, f"lost its driver ({driver.failures[0].headline()}); another will go on from the journal")
+    changes.log(out, sweep, f"lost its driver ({driver.failures[0].headline()}); another will go on from the journal")
 
 
 def keep_lent(state: State, out: Decision, sweep: Job, event: Lent) -> None:
-    """The sweep outlasts its trials' jobs, so it is what keeps a checkpoint for a borrower that has no job."""
+    """Protect checkpoints that trials are to start from. The sweep names them, since a trial may have no job yet."""
     sweep.needs = sorted({*sweep.needs, *event.checkpoints}) if event.additional else event.checkpoints
     index.of(state).sync(sweep, out.now)
 
@@ -59,13 +59,13 @@ def trials_of(state: State, sweep: Job) -> list[Job]:
     return sorted(found, key=lambda job: job.sequence)
 
 
-def steer(state: State, out: Decision, sweep: Job) -> bool:
-    """Pass a sweep's pause or end on to its trials. Says whether it has yet to come to rest."""
+def propagate_to_trials(state: State, out: Decision, sweep: Job) -> bool:
+    """Pass a sweep's pause or end on to its trials. Returns whether the sweep is still busy."""
     trials = trials_of(state, sweep)
     for job in trials:
-        if _follow(job, sweep):
+        if _follow_sweep(job, sweep):
             state.replan = True
-            changes.touch(state, out, job)
+            changes.mark_dirty(state, out, job)
     if sweep.outcome:
         if sweep.driver:
             attempts.stop(state, out, sweep.driver, "cancel")
@@ -86,8 +86,8 @@ def steer(state: State, out: Decision, sweep: Job) -> bool:
 
 def adopt(state: State, out: Decision, job: Job) -> None:
     if job.wanted.trial:
-        _follow(job, sweep := _sweep_of(state, job))
-        if sweep and sweep.wanted.priority != job.wanted.priority:  # It has changed since the driver read it.
+        _follow_sweep(job, sweep := _sweep_of(state, job))
+        if sweep and sweep.wanted.priority != job.wanted.priority:  # It changed after the driver had read it.
             job.spec = job.wanted.model_copy(update={"priority": sweep.wanted.priority})
         job.steering.told = _fingerprint(job)
 
@@ -98,29 +98,29 @@ def halt(state: State, out: Decision, job: Job, event: Halted) -> None:
     final = event.final or job.steering.halt == "stop"
     if job.steering.halt != ("stop" if final else "park"):
         job.steering.halt, state.replan = "stop" if final else "park", True
-        changes.note(out, job, f"its sweep {'stops' if final else 'pauses'} it")
+        changes.log(out, job, f"its sweep {'stops' if final else 'pauses'} it")
     attempt = job.attempt
     if attempt and event.report and attempt.number == event.attempt and attempt.order.stop in (None, "pause"):
         order = replace(attempt.order, stop="pause", report=event.report, final=final)
         attempts.set_order(state, out, attempt, order)
     if final and event.report:
         job.steering.stopped_at = event.attempt, event.report
-        redo_lost_ending(out, job)
+        rerun_if_last_save_lost(out, job)
 
 
-def redo_lost_ending(out: Decision, job: Job) -> None:
-    """A trial that was stopped in a report, and lost its node before that was saved, goes on from its last checkpoint.
+def rerun_if_last_save_lost(out: Decision, job: Job) -> None:
+    """Resume a trial that was stopped in a report, and lost its node before that report's checkpoint was saved.
 
     Its sweep lets it run to the same iteration, and stops it there again.
     """
-    if job.steering.halt == "stop" and _lost_ending(job):
+    if job.steering.halt == "stop" and _failure_before_last_save(job):
         job.steering.halt = None
-        changes.note(out, job, "it lost its node before its last result was saved, so it runs to that result again")
+        changes.log(out, job, "it lost its node before its last result was saved, so it runs to that result again")
 
 
-def loss_at_stop(job: Job) -> Failure | None:
-    """Why a trial that its sweep has stopped for good lacks the checkpoint that its results lead one to expect."""
-    cause = _lost_ending(job)
+def lost_last_checkpoint(job: Job) -> Failure | None:
+    """The failure to report if a trial that its sweep has stopped lacks the checkpoint of its last result."""
+    cause = _failure_before_last_save(job)
     newest = job.checkpoints[-1].number if job.checkpoints else -1
     if cause is None and newest < job.next_checkpoint - 1:
         reporting = [attempt for attempt in job.attempts if any(rank.reports for rank in attempt.ranks)]
@@ -134,7 +134,7 @@ def unpark(out: Decision, job: Job) -> None:
     if job.steering.halt == "park":
         job.steering.halt, job.not_before = None, 0.0
         job.steering.told = ""  # If this batch parks it again, its sweep must still hear so.
-        changes.note(out, job, "its sweep resumes it")
+        changes.log(out, job, "its sweep resumes it")
 
 
 def amend(state: State, out: Decision, job: Job, event: Amended) -> None:
@@ -143,7 +143,7 @@ def amend(state: State, out: Decision, job: Job, event: Amended) -> None:
     job.claim = None
     if event.donor:
         job.steering.rebased = job.attempts[-1].number if job.attempts else 0
-        changes.note(out, job, f"its sweep has it take over from {event.donor}, at {path}")
+        changes.log(out, job, f"its sweep has it take over from {event.donor}, at {path}")
 
 
 def report_state(state: State, out: Decision, job: Job) -> None:
@@ -154,7 +154,7 @@ def report_state(state: State, out: Decision, job: Job) -> None:
         error = error and replace(error)  # The next attempt shortens the original.
         changes.add_row(out, sweep, TrialChanged(job.id, *_trial_state(job), error, job.steering.abandoned))
         if sweep.outcome or sweep.paused:
-            changes.touch(state, out, sweep)
+            changes.mark_dirty(state, out, sweep)
 
 
 def report_checkpoint(state: State, out: Decision, job: Job, attempt: Attempt, path: str) -> None:
@@ -183,12 +183,12 @@ def why_ended(job: Job) -> str | None:
     return "stopped by its sweep" if job.steering.halt == "stop" and not job.error else None
 
 
-def _follow(job: Job, sweep: Job | None) -> bool:
-    """Bring a trial into line with its sweep. Says whether that changed it."""
+def _follow_sweep(job: Job, sweep: Job | None) -> bool:
+    """Apply the sweep's pause or end to a trial. Returns whether that changed the trial."""
     if job.outcome or job.steering.halt == "stop":
         return False
     if sweep is None or sweep.outcome:
-        if job.steering.stopped_at:  # Its sweep has it as finished, so a restore would not take it up again.
+        if job.steering.stopped_at:  # The sweep counts it as finished, so a restore would not resume it.
             job.steering.halt = "stop"
             return True
         job.outcome, job.steering.abandoned = "cancelled", True
@@ -197,7 +197,7 @@ def _follow(job: Job, sweep: Job | None) -> bool:
     return changed
 
 
-def _lost_ending(job: Job) -> Failure | None:
+def _failure_before_last_save(job: Job) -> Failure | None:
     """The node failure that ended the attempt in which the trial was stopped, if no checkpoint is of that report."""
     number, report = job.steering.stopped_at or (0, 0)
     attempt = next((each for each in job.attempts if each.number == number and each.ended_at is not None), None)

@@ -88,7 +88,7 @@ class Order:
 
     stop: StopCause | None = None
     watch: int = 0
-    """Tell the coordinator of each rank's progress until it has passed this report."""
+    """Nodes tell the coordinator of each rank's progress until the rank has passed this report."""
     dump: int = 0
     """Each time this goes up, send every rank's stack."""
     report: int = 0
@@ -96,7 +96,7 @@ class Order:
     final: bool = False
     """With `report`: the trial will not be resumed."""
     traces: tuple[TraceRequest, ...] = ()
-    """The latest few. A node acts on each once."""
+    """The latest few requests. A node acts on each once."""
 
 
 @dataclass(slots=True)
@@ -104,7 +104,7 @@ class Stack:
     text: str
     silent_s: float
     waiting: bool
-    """It is inside a collective, so it is more likely a stall's victim than its cause."""
+    """The rank is inside a collective, so it is more likely a stall's victim than its cause."""
 
 
 @dataclass(slots=True)
@@ -153,22 +153,24 @@ class Attempt:
     solo_at: float | None = None
     """When rank 0's checkpoints start to count alone, unless another rank reports first."""
     drain_until: float | None = None
+    """Once its ranks have exited: when to stop waiting for their uploads."""
     commits: int = 0
     storage_error: str | None = None
     """Why the newest checkpoint could not be stored."""
     newest_stored: int = -1
     """The number of the newest checkpoint that storage has taken or failed to take."""
     yielded: StopReason | None = None
+    """Set if the scheduler has asked it to stop."""
     saved_at: float | None = None
     """When it last committed a checkpoint."""
     waited_s: float = 0.0
-    """In the queue, before it started."""
+    """How long the job waited in the queue before this attempt."""
     tag: str = ""
     """Part of its token, for its checkpoints' ids: two leaders that cannot hear each other may both use its number.
 
     It is empty if any of its nodes runs the first release."""
     lineage: str | None = None
-    """Of its checkpoints, from the first one on."""
+    """The lineage of its checkpoints, which is fixed at the first one."""
     size: int | None = None
     """How many ranks it had, once it is old and `ranks` has only the first few."""
 

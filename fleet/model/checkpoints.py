@@ -33,15 +33,16 @@ class Part:
     position: dict[str, float] = field(default_factory=dict)
     """The epoch and the step among its metrics."""
     denied: bool = False
+    """Storage answered, and refused the upload from this node."""
     empty: bool = False
     """The rank reported a folder with no files in it. An upload that was skipped has no files either."""
     parts: int = 1
-    """Of a snapshot of a script's folder: how many nodes have a part in it."""
+    """For a snapshot of a script's folder, how many nodes have a part in it."""
 
 
 @dataclass(slots=True)
 class CommittedCheckpoint:
-    """A checkpoint, as much of it as resuming and retention need."""
+    """What resuming and retention need to know of a checkpoint."""
 
     id: str
     number: int

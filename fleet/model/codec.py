@@ -1,4 +1,4 @@
-"""The wire: versioned JSON for events, and JSON for the state's dataclasses."""
+"""Encodes events and records as JSON, for Redis and storage. An event also carries a version and its stored name."""
 
 import functools
 from typing import Any, TypeVar, cast
@@ -44,7 +44,7 @@ def encode_record(job: Job) -> bytes:
 
 
 def encode_plan(plan: Plan) -> bytes:
-    """Without what is at its default, since a worker of an earlier release refuses a key that it does not know."""
+    """Leaves out fields at their defaults, since a worker of an earlier release refuses a key that it does not know."""
     return _adapter(Plan).dump_json(plan, exclude_defaults=True)
 
 

@@ -1,4 +1,4 @@
-"""Things to do. With the changed jobs and nodes, the core's only output."""
+"""The core's output: a `Decision`, which holds the changed jobs and nodes and the commands to carry out."""
 
 from dataclasses import dataclass, field
 from typing import ClassVar
@@ -42,7 +42,7 @@ class ClearOrders:
 
 @dataclass(slots=True, frozen=True)
 class AppendLog:
-    """A line of the job's story, for its log."""
+    """A line from the coordinator for the job's log."""
 
     job_id: str
     text: str
@@ -96,6 +96,8 @@ class StartRank:
 
 @dataclass(slots=True, frozen=True)
 class WriteManifest:
+    """Commit a checkpoint, by writing its manifest to storage. `ManifestWritten` is the answer."""
+
     job_id: str
     root: str
     manifest: Manifest
@@ -107,8 +109,8 @@ class DeleteCheckpoint:
     job_id: str
     root: str
     checkpoint_id: str
-    witnesses: tuple[str, ...] = ()
-    """Other checkpoints, all of which must be whole in storage. An unfinished upload needs none."""
+    successors: tuple[str, ...] = ()
+    """The checkpoints that supersede it, all of which must be whole in storage. An unfinished upload has none."""
     anchor: str | None = None
 
 

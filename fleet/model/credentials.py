@@ -1,4 +1,4 @@
-"""Which variables hold credentials, so that logs, specs and jobs can all be kept clear of the same ones."""
+"""Recognises credentials, so that logs, specs and jobs are all kept clear of the same ones."""
 
 import json
 import re
@@ -48,7 +48,7 @@ _RANDOM = re.compile(r"(?=.*\d)(?=.*[A-Za-z])[A-Za-z0-9+/]{32,}={0,2}")
 
 
 def of_services(variables: Mapping[str, str]) -> set[str]:
-    """The names of those that no job should have, and of any other that repeats the Redis password."""
+    """The variables that hold the credentials of Fleet's services, or repeat the Redis password. No job gets them."""
     passwords = _passwords(variables.get("FLEET_REDIS_URL", ""))
     return {
         name
@@ -103,7 +103,7 @@ def is_token(text: str) -> bool:
 
 
 def without_passwords(text: str) -> str:
-    """Those in URLs, whoever's they are."""
+    """Mask the password of every URL in the text."""
     return _IN_URL.sub(r"\1\3***", text)
 
 
@@ -124,7 +124,7 @@ def check_spec(env: Mapping[str, str], others: Mapping[str, object]) -> None:
 
 
 def check_location(location: str) -> None:
-    """No bucket's name has a colon or an @, and a secret key may have a slash."""
+    """Refuse a login in a storage URL. No bucket's name has a colon or an @, and a secret key may have a slash."""
     if re.match(r"\w+://([^/]*@|[^/:]*:.*@)", location):
         raise SpecError(
             "a storage URL cannot hold a login, since it is stored and shown; write s3://bucket/prefix, and set "
@@ -133,7 +133,7 @@ def check_location(location: str) -> None:
 
 
 def _is_secret(name: str, value: str) -> bool:
-    """Whether the whole value is one."""
+    """Whether the whole value is a credential."""
     if _ISSUED_TOKEN.match(value):
         return True
     if name.upper().endswith("_KEY") and _RANDOM.fullmatch(value):

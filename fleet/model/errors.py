@@ -66,7 +66,7 @@ class JobFault(Exception):
 
 @contextlib.contextmanager
 def blaming(job_id: str) -> Iterator[None]:
-    """Any error within is that job's `JobFault`."""
+    """Raise any error in the block as a `JobFault` of this job."""
     try:
         yield
     except JobFault:

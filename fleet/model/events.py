@@ -1,4 +1,4 @@
-"""Things that happened. The core's only input."""
+"""The core's input: events from clients, workers, drivers and the coordinator's own threads."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -103,7 +103,7 @@ class Halted:
     final: bool
     attempt: int = 0
     report: int = 0
-    """Where the trial is waiting for this word, if it is."""
+    """The report in which the trial is waiting for the sweep's verdict, or 0 if it is not waiting."""
 
 
 @_stored_as("Unparked")
@@ -118,7 +118,7 @@ class Amended:
     job_id: str
     spec: JobSpec
     donor: str | None = None
-    """They go on from this job's checkpoint, `spec.start_from`, and not from the trial's own."""
+    """If set, those attempts go on from this job's checkpoint, `spec.start_from`, and not from the trial's own."""
 
 
 @_stored_as("Lent")
@@ -146,7 +146,7 @@ class NodeGone:
 
 @dataclass(slots=True, frozen=True)
 class RankEvent:
-    """From a worker. The token fences it: it counts only while that attempt is live."""
+    """An event from a worker about one rank. It counts only while the attempt with this token is live."""
 
     job_id: str
     token: str
@@ -174,10 +174,10 @@ class RankExited(RankEvent):
 
 @_stored_as("RankResumed")
 class RankResumed(RankEvent):
-    """It has read the checkpoint that it was offered."""
+    """The rank has read the checkpoint that it was offered."""
 
     hidden: bool = False
-    """It may or may not: its node cannot see reads of the job's `start_from`."""
+    """Whether it has is unknown, because its node cannot see reads of the job's `start_from`."""
 
 
 @_stored_as("RankStalled")
@@ -218,7 +218,7 @@ class PartStored(RankEvent):
     requires: list[str] = field(default_factory=list)
     error: str | None = None
     denied: bool = False
-    """Storage has answered, and will not take it from this node."""
+    """Storage answered, and refused the upload from this node."""
 
 
 @_stored_as("Uploading")
@@ -252,7 +252,7 @@ class DeletionEnded:
     intact: bool = False
     """Nothing of it was deleted."""
     damaged: str | None = None
-    """That is because this checkpoint is not whole: one that was to supersede it, or itself."""
+    """The checkpoint whose damage prevented the deletion: one of its successors, or itself."""
 
 
 @_stored_as("Troubled")
@@ -262,7 +262,7 @@ class Troubled:
     job_id: str
     text: str
     stuck: bool = False
-    """It is a commit or a deletion that waits."""
+    """A commit or a deletion is waiting for storage."""
 
 
 @_stored_as("Crashed")

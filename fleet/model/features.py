@@ -1,15 +1,15 @@
-"""What a worker understands. A coordinator asks of each node only what that node has said that it can do."""
+"""The features that a worker can announce. A coordinator asks a node only for what that node has announced."""
 
 from fleet.model.spec import JobSpec
 
 TAGGED_CHECKPOINTS = "tagged-checkpoints"
-"""It puts the attempt's tag in checkpoints' ids."""
+"""The worker puts the attempt's tag in checkpoints' ids."""
 
 UPLOAD_PROGRESS = "upload-progress"
-"""It sends `Uploading` for as long as it has parts to store."""
+"""The worker sends `Uploading` for as long as it has parts to store."""
 
 RANK_LIBRARY = "rank-library-2"
-"""Its ranks give evaluations each sample once, and keep weights and files that differ by rank."""
+"""The worker's ranks give evaluations each sample once, and keep weights and files that differ by rank."""
 
 NEWER_KEYS: tuple[str, ...] = (
     "checkpoint_dir",

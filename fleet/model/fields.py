@@ -34,7 +34,7 @@ def _as_seconds(value: object) -> object:
 
 
 def seconds(name: str, given: str) -> float:
-    """0 or more, as people write them."""
+    """Parse a duration such as 90, 5m or 1h30m. It cannot be negative."""
     try:
         value = float(str(_as_seconds(given)))
     except ValueError:
@@ -56,7 +56,7 @@ class Model(BaseModel):
 
 
 def explained(error: ValidationError, keys: Collection[str], above: tuple[Any, ...] = ()) -> FieldError:
-    """`keys` are those that the model takes, and `above` leads to it."""
+    """Reword pydantic's error for a user. `keys` are the model's fields, and `above` is the path to the model."""
     return FieldError([((*above, *p["loc"]), _explain(p, keys, above)) for p in error.errors()[:5]])
 
 

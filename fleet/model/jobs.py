@@ -19,27 +19,27 @@ class Steering:
     """What a trial's sweep has asked of it."""
 
     halt: Literal["park", "stop"] | None = None
-    """The scheduler has paused it, or has had enough of it."""
+    """The sweep's scheduler has paused the trial ("park"), or has stopped it for good."""
     suspended: bool = False
     """The whole sweep is paused."""
     abandoned: bool = False
     """The sweep ended first. A restored sweep takes such a trial up again."""
     rebased: int | None = None
-    """Its last attempt before it took over another trial's checkpoint. Its own up to there are no resume points."""
+    """Its last attempt before it took over another trial's checkpoint. It resumes from none of its own up to there."""
     stopped_at: tuple[int, int] | None = None
     """The attempt and the report in which its sweep stopped it. With no `halt`, it is running to that point again."""
     told: str = ""
-    """What the sweep last heard of it."""
+    """A fingerprint of the trial's state as it was last reported to the sweep."""
 
 
 @dataclass(slots=True, frozen=True)
 class Claim:
-    """Room that is about to come free, and that only this job, or one of a higher standing, may take."""
+    """Resources that are about to come free, and that only this job, or one that outranks it, may take."""
 
     shares: dict[str, Resources]
     """By node."""
     tokens: list[str]
-    """The attempts that are making way: its victims', or its own if it is restarting."""
+    """The attempts that are freeing them: the job's victims', or its own if it is restarting."""
 
 
 @dataclass(slots=True)
@@ -87,11 +87,11 @@ class Job:
     republished: list[str] = field(default_factory=list)
     """Manifests that a former leader may still be writing."""
     condemned: dict[str, str] = field(default_factory=dict)
-    """Checkpoints that are to be deleted once `MarkedForDeletion` has come with this mark."""
+    """Checkpoints that are marked for deletion, each with the mark that its `MarkedForDeletion` will carry."""
     doomed: list[str] = field(default_factory=list)
     """Deletions that storage has yet to answer."""
     deleting: list[CommittedCheckpoint] = field(default_factory=list)
-    """Those of `doomed` that are spared if their witnesses turn out not to be whole."""
+    """Those of `doomed` that are spared if their successors turn out not to be whole."""
     strays_discarded: bool = False
     needs: list[str] = field(default_factory=list)
     """The ids of checkpoints that it names and that its spec does not show: in a pickle, or through a link."""
@@ -105,13 +105,13 @@ class Job:
     """Those of `after` that have yet to succeed."""
     claim: Claim | None = None
     holding_since: float | None = None
-    """From when room has stood idle for it, or been owed. It keeps its turn, whatever the projects' shares do."""
+    """Since when resources have been held for it. It keeps its turn, however the projects' usage changes."""
     displaced: dict[str, int] = field(default_factory=dict)
-    """The jobs that it has preempted, and how often, since it last kept the room that it had taken."""
+    """The jobs that it has preempted, and how often, since it last ran without being preempted soon after."""
     ran_s: float = 0.0
     """How much of its time limit its ended attempts have used."""
     suspects: list[str] = field(default_factory=list)
-    """Nodes on which it failed before it had got anywhere, or that could not run it."""
+    """Nodes on which it failed before making any progress, or that could not run it."""
     refusals: int = 0
     """How many attempts in a row nodes could not run."""
     features: list[str] = field(default_factory=list)
@@ -144,7 +144,7 @@ class Job:
 
     @property
     def in_line(self) -> bool:
-        """It waits for room, and not for another job or for its user."""
+        """It waits for resources, and not for another job or for its user."""
         return self.state == "queued" and not (self.outcome or self.awaiting or self.wanted.sweep)
 
     @property
@@ -182,6 +182,7 @@ class Job:
 
     @property
     def wanted(self) -> JobSpec:
+        """The job's spec, for callers that know that the job was not rejected."""
         assert self.spec is not None
         return self.spec
 

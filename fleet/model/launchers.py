@@ -1,4 +1,4 @@
-"""Recognising other tools' launchers. Fleet starts the ranks itself, so one inside each rank trains a second time."""
+"""Recognises other tools' launchers. Fleet starts the ranks itself, so one inside each rank trains a second time."""
 
 import itertools
 import re
@@ -22,7 +22,7 @@ class Launcher:
     """By name, with dashes for underscores and none in front."""
 
     def spans_nodes(self, variables: Mapping[str, str]) -> bool:
-        """Then the ranks' launchers join in one training, as one on each machine would."""
+        """Whether it is set up for several nodes, in which case the ranks' launchers join in one training."""
         counts = [self.options.get(name, "1") for name in _NODE_COUNTS] + [variables.get("PET_NNODES", "1")]
         return "no-ssh" in self.options or any(count not in ("1", "1:1") for count in counts)
 

@@ -25,7 +25,7 @@ class Option:
 @dataclass(frozen=True)
 class Line:
     options: list[Option]
-    """Less those that only say how to read the command."""
+    """The launcher's options, without those that only say how to read the command."""
     trial: str | None
     command: list[str]
     """With `python` before a script or a module. Empty with a `trial`."""

@@ -131,7 +131,7 @@ def checkpoint_id(job_id: str, attempt: int, index: int, tag: str = "") -> str:
 
 
 def maker(checkpoint_id: str) -> str | None:
-    """The id of the job that made it, as a path's segment."""
+    """The id of the job that made the checkpoint, as a path's segment."""
     match = CHECKPOINT_ID.fullmatch(checkpoint_id)
     return match[1] if match else None
 

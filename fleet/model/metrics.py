@@ -1,4 +1,4 @@
-"""Reading users' metrics. Whatever ranks, compares, tabulates or plots one finds it and reads its number here."""
+"""Finds a user's metric by name and reads its number, for all code that ranks, compares, tabulates or plots one."""
 
 import math
 from collections.abc import Mapping

@@ -19,7 +19,7 @@ class NodeInfo:
     gpus: list[str] = field(default_factory=list)
     labels: dict[str, str] = field(default_factory=dict)
     stretch: bool = False
-    """Takes a gang that needs more CPUs than it has, when nothing else runs: the automatic local fleet."""
+    """When it is idle, the node takes a gang that needs more CPUs than it has. The automatic local fleet sets this."""
     warm: bool = False
     problem: str = ""
     """Why it should get no new work for now."""
@@ -39,17 +39,17 @@ class NodeInfo:
 
 @dataclass(slots=True, frozen=True)
 class Closure:
-    """A node gets no work until an operator says so, even if its worker restarts."""
+    """A drain or a quarantine. The node gets no new work until an operator ends it, even if its worker restarts."""
 
     kind: Literal["drained", "quarantined"]
     reason: str
     deadline: float | None = None
-    """Of a drain: when all of its jobs are moved. With none, those that allow preemption are moved at once."""
+    """When a drain moves all of the node's jobs. With no deadline, the preemptible jobs are moved at once."""
 
 
 @dataclass(slots=True)
 class EarlyFailure:
-    """An attempt that failed on a node before it had got anywhere."""
+    """An attempt that failed on a node before making any progress."""
 
     program: str
     job_id: str
@@ -69,9 +69,9 @@ class Node:
     tasks: int = 0
     closure: Closure | None = None
     faults: list[EarlyFailure] = field(default_factory=list)
-    """Since it last did any work well."""
+    """Early failures since an attempt last succeeded or saved a checkpoint here."""
     trouble: str = ""
-    """Why it last had to give up a job, until it next does any work well."""
+    """Why it last could not run a job. This is cleared when `faults` is."""
 
     @property
     def open(self) -> bool:

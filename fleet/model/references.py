@@ -1,4 +1,4 @@
-"""Finding the checkpoints that a job names, wherever it names them, so that nothing deletes them before it has ended.
+"""Finds the checkpoints that a job names, wherever it names them, so that nothing deletes them before it has ended.
 
 They are known by their ids, which are the same through any mount point or link.
 """

@@ -41,7 +41,7 @@ _LOCAL_REQUIREMENT = re.compile(
 
 
 def split_command(text: str) -> list[str]:
-    """As a shell would. Raises ValueError for what only a shell could do."""
+    """Split a command into words as a shell would. Raises ValueError for what only a shell could do."""
     # YAML folds a line's end into a space, even after a backslash.
     text = re.sub(r"(?<=\s)\\\s|\\\r?\n", " ", text)
     words = shlex.split(text)
@@ -82,7 +82,7 @@ class Function(Model):
     python: str
     callbacks: Digest | None = None
     gated: bool = False
-    """Ranks wait for the driver's word before they load the function."""
+    """Ranks wait for the driver's go-ahead before they load the function."""
     fresh: bool = False
     """Callbacks run code on the ranks first, so nothing may have been imported yet."""
     torch: bool = True
@@ -189,7 +189,7 @@ class Trial(Model):
     pickled: Text | None = None
     """The config itself, where `params` falls short of it."""
     gate: dict[Text, Annotated[float, Field(allow_inf_nan=False)]] | None = {}
-    """A report waits for the sweep's word once any of these metrics has reached its value. With None, all do."""
+    """A report waits for the sweep's verdict once any of these metrics has reached its value. With None, all do."""
     borrowed: bool = False
     """`start_from` is another trial's checkpoint, whose count of iterations this one carries on."""
 
@@ -208,7 +208,7 @@ class JobSpec(Gang):
     after: Annotated[list[Text], Field(max_length=limits.AFTER)] = []
     """Jobs that must succeed before this one starts."""
     if_unplaceable: Literal["wait", "fail"] | None = None
-    """If no present nodes could hold it. By default a job waits for more, and a sweep fails."""
+    """What to do if no present nodes could hold the job. By default a job waits for more, and a sweep fails."""
     env: dict[Text, Text] = {}
     params: dict[Text, JsonValue] = {}
     """Given to the ranks as FLEET_PARAMS. In a sweep, each trial's config takes their place."""
@@ -318,7 +318,8 @@ class JobSpec(Gang):
             raise ValueError("resume_args are added to a command; a training function calls get_checkpoint() instead")
         if self.resume_args and self.command and _drops_arguments(self.command):
             raise ValueError("""resume_args would not reach the program; write sh -c 'python train.py "$@"' sh""")
-        for name in self.env.keys() & self.secrets:
+        if clashes := self.env.keys() & self.secrets:
+            name = min(clashes)
             raise ValueError(f"{name} is a secret, so it cannot have a value in env, which is stored with the job")
         return self
 

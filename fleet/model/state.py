@@ -17,7 +17,7 @@ class Project:
     pool: str = DEFAULT
     weight: float = 1.0
     quota: Resources = field(default_factory=dict)
-    """What it can always get, by taking back what others have borrowed."""
+    """What the project can always get, by preempting projects that have borrowed it."""
     limit: Resources = field(default_factory=dict)
     version: int = 1
 
@@ -39,4 +39,4 @@ class State:
     projects: dict[str, Project] = field(default_factory=dict)
     """By key. Any other project has a weight of 1."""
     index: Any = field(default=None, compare=False, repr=False)
-    """The core's own, made from the rest when it is first needed."""
+    """The core's `Index`, which it builds from the other fields when it is first needed."""

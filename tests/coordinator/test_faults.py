@@ -21,7 +21,7 @@ BUGS = """
     if any("fleet.coordinator.background.compactor" in word for word in sys.orig_argv):
         os._exit(1)
     if sys.orig_argv[-1] == "coordinator":
-        from fleet.coordinator.metrics import gauges as census
+        from fleet.coordinator.metrics import gauges
         from fleet.coordinator.background import intake
         from fleet.core import lifecycle, membership, sweeps
 
@@ -36,7 +36,7 @@ BUGS = """
         breaking(sweeps, "adopt", lambda state, out, job: job.spec.name == "on arrival")
         breaking(lifecycle, "advance", lambda state, out, job: job.spec.priority == 13)
         breaking(membership, "undrain", lambda *_: True)
-        breaking(census.Census, "record", lambda *_: True)
+        breaking(gauges.StateGauges, "record", lambda *_: True)
         breaking(intake.Intake, "_accept", lambda *_: os.path.exists(os.environ["BROKEN"]))
 """
 
@@ -120,7 +120,7 @@ def test_a_bug_fails_only_its_own_job_and_a_dying_thread_is_restarted_and_report
     broken.touch()
     job_id = enqueue(own)
     own.redis.client.hset(keys.UNBOUND, f"log/{bystander.id}", 10**8)
-    until(lambda: all(f"{what} keeps dying" in problem(own) for what in ("intake thread", "binds feeds")))
+    until(lambda: all(f"{what} keeps dying" in problem(own) for what in ("intake thread", "compacts feeds")))
     assert health(port)[0] == 503
     broken.unlink()
     taken_in(own, job_id)

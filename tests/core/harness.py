@@ -19,7 +19,7 @@ class Core:
         self.log = []
         """Every write and send so far."""
         self.storage_answers = True
-        """Whether storage says yes at once to every Publish and Discard."""
+        """Whether storage says yes at once to every manifest and deletion."""
         self.inbox = []
         """Events that arrive just before the next checkpoint is condemned."""
         self.manifests = {}

@@ -126,8 +126,10 @@ def test_an_exception_names_its_job_and_that_job_alone_is_failed(core, monkeypat
     node = core.node("a")
     broken, bystander = core.submit(), core.submit()
     waiting, follower = core.submit(), core.submit(after=[broken.id])
-    settle = checkpoints.settle
-    monkeypatch.setattr(checkpoints, "settle", lambda *given: 1 / 0 if given[2] is broken else settle(*given))
+    commit_ready = checkpoints.commit_ready
+    monkeypatch.setattr(
+        checkpoints, "commit_ready", lambda *given: 1 / 0 if given[2] is broken else commit_ready(*given)
+    )
     with pytest.raises(JobFault) as fault:
         core.rank(broken, events.RankClaimed, 0, 100)
     assert (fault.value.job_id, type(fault.value.__cause__)) == (broken.id, ZeroDivisionError)

@@ -117,7 +117,7 @@ def test_a_checkpoint_is_spared_and_resumed_from_when_its_successor_is_not_whole
     first = core.save(job, 0, 1)
     core.storage_answers = False
     core.tell(events.ManifestWritten(job.id, second := core.save(job, 0, 2)))
-    assert core.seen(commands.DeleteCheckpoint)[0].witnesses == (second,)
+    assert core.seen(commands.DeleteCheckpoint)[0].successors == (second,)
     core.tell(events.DeletionEnded(job.id, first, "it is damaged", intact=True, damaged=second))
     core.crash(job)
     assert job.attempt.resume_from.id == first
@@ -130,7 +130,7 @@ def test_files_whose_manifest_could_not_be_written_stay_until_a_later_commit(cor
     assert core.seen(commands.DeleteCheckpoint) == []
     core.storage_answers = True
     second = core.save(job, 0, 2)
-    assert [(each.checkpoint_id, each.witnesses) for each in core.seen(commands.DeleteCheckpoint)] == [
+    assert [(each.checkpoint_id, each.successors) for each in core.seen(commands.DeleteCheckpoint)] == [
         (first, (second,))
     ]
 
@@ -175,7 +175,7 @@ def test_deletions_that_fall_behind_the_commits_are_made_up_in_one_batch(core):
         core.tell(events.ManifestWritten(job.id, latest := core.save(job, 0, index)))
     assert len(core.seen(commands.DeleteCheckpoint)) == 1
     core.tell(events.DeletionEnded(job.id, first))
-    assert [each.witnesses for each in core.seen(commands.DeleteCheckpoint)[1:]] == [(latest,)] * 9
+    assert [each.successors for each in core.seen(commands.DeleteCheckpoint)[1:]] == [(latest,)] * 9
 
 
 def test_only_the_newest_folder_snapshots_are_kept_by_default(core):

@@ -199,7 +199,7 @@ def test_each_fault_of_a_node_or_a_leader_is_named_and_the_rest_is_still_checked
     (tmp_path / "ill").touch()
     until(lambda: own.nodes()["a"]["info"]["ailment"])
     leader.freeze()
-    own.redis.client.set(keys.LEADER, "stuck")  # As when its keeper holds the lease, and its loop does not turn.
+    own.redis.client.set(keys.LEADER, "stuck")  # As when its renewer holds the lease, and its loop does not turn.
     found = examine(1).said("failed")
     assert "has not acted on an event" in found["leader"]
     assert "a is quarantined: its health check exited" in found["nodes"]

@@ -17,7 +17,7 @@ from fleet.model.commands import Decision
 from fleet.model.errors import SpecError
 from fleet.model.jobs import Job
 from fleet.store.redis import keys, webhooks
-from fleet.store.redis.leader_state import Ledger
+from fleet.store.redis.leader_state import LeaderState
 from tests.harness import cli, script, start, until
 from tests.harness.processes import free_port
 
@@ -121,11 +121,11 @@ def test_the_queue_is_bounded_and_is_empty_without_a_webhook(new_cluster, monkey
     monkeypatch.setattr(webhooks, "KEPT", 3)
     jobs = {name: Job(name, None, "/s", "/s", "/s", 1.0, "failed", finished_at=2.0) for name in "abcde"}
     for has_webhook, expected in ((False, ""), (True, "cde")):
-        ledger = Ledger(client, has_webhook=has_webhook)
-        ledger.load()
-        assert ledger.hold()
-        ledger.commit(Decision(2.0, "", jobs))
-        ledger.release()
+        leader_state = LeaderState(client, has_webhook=has_webhook)
+        leader_state.load()
+        assert leader_state.hold()
+        leader_state.commit(Decision(2.0, "", jobs))
+        leader_state.release()
         queued = [json.loads(fields[b"d"])["job"]["id"] for _, fields in client.xrange(keys.WEBHOOKS)]
         assert queued == list(expected)
 

@@ -1,4 +1,4 @@
-"""The thread that keeps storage abreast of Redis."""
+"""Copies jobs' records, logs and results from Redis to storage, on a background thread."""
 
 import contextlib
 import functools
@@ -24,15 +24,15 @@ log = structlog.get_logger()
 _EVERY_S = 10.0
 _OR_BYTES = 1 * limits.MIB
 _RETRY_S = 2.0
-_PARTING_SILENCE_S = 10.0
+_SHUTDOWN_SILENCE_S = 10.0
 
 
-class Archivist:
+class Archiver:
     """Archives a job at once when it ends or has written a lot, and every few seconds while it changes."""
 
-    def __init__(self, client: Any, storage: Storage, over: threading.Event) -> None:
-        self._redis, self._storage, self._over = client, storage, over
-        self._pool, self._bell = StoragePool("archivist", 8), threading.Event()
+    def __init__(self, client: Any, storage: Storage, term_ended: threading.Event) -> None:
+        self._redis, self._storage, self._term_ended = client, storage, term_ended
+        self._pool, self._wakeup = StoragePool("archiver", 8), threading.Event()
         self._due: dict[str, float] = {}
         self._failed: set[str] = set()
         self._noticed: deque[str] = deque()
@@ -45,24 +45,23 @@ class Archivist:
         """A new attempt or a user's request is stored within a second, so that `fleet recover` knows of it."""
         self._noticed.extend(each.job_id for each in batch if isinstance(each, events.Requested | events.Prioritized))
         plans = [write.plan for write in decision.writes if isinstance(write, commands.OpenAttempt)]
-        self._noticed.extend(
-            plan.job_id for plan in plans if plan.spec.trial is None
-        )  # Trials come back by their sweep.
+        # A trial is recovered by its sweep, so its attempts can wait.
+        self._noticed.extend(plan.job_id for plan in plans if plan.spec.trial is None)
         # Nobody waits for one trial, and storing it now would compete with starting the next.
         if any(job.finished_at is not None and not (job.spec and job.spec.trial) for job in decision.jobs.values()):
-            self.ring()
+            self.wake()
 
-    def ring(self) -> None:
-        self._bell.set()
+    def wake(self) -> None:
+        self._wakeup.set()
 
     def run(self) -> None:
-        while not self._over.is_set():
-            self._bell.clear()
+        while not self._term_ended.is_set():
+            self._wakeup.clear()
             try:
                 self._round(everything=False)
             except redis.RedisError as error:
                 log.warning("could not archive", error=str(error))
-            self._bell.wait(1.0)
+            self._wakeup.wait(1.0)
 
     def finish(self) -> None:
         """Once `run` has returned: archive everything, so that a stopped fleet's history is whole."""
@@ -70,12 +69,12 @@ class Archivist:
         for _ in range(2):  # A save that was under way may have missed its job's last change.
             self._round(everything=True)
             saves = {*self._saving.values(), *filter(None, [self._saving_closures])} - stuck
-            wait_while_moving(saves, _PARTING_SILENCE_S)
+            wait_while_moving(saves, _SHUTDOWN_SILENCE_S)
             stuck |= {future for future in saves if not future.done()}
         self.abandon()
 
     def abandon(self) -> None:
-        """Leave what has not begun to the next leader."""
+        """Cancel the saves that have not begun. The next leader makes them."""
         for future in list(self._saving.values()):
             future.cancel()
 
@@ -96,7 +95,7 @@ class Archivist:
                     chosen.append(job_id)
             elif urgent and job_id not in self._awaited:  # It may have ended since its save began.
                 self._awaited.add(job_id)
-                self._saving[job_id].add_done_callback(lambda _: self.ring())
+                self._saving[job_id].add_done_callback(lambda _: self.wake())
         self._soon &= self._saving.keys()
         for job_id, home in zip(chosen, archive.homes(self._redis, chosen), strict=True):
             save = functools.partial(archive.save, self._redis, self._storage, job_id)
@@ -124,4 +123,4 @@ class Archivist:
         except Exception as error:
             with contextlib.suppress(OSError):
                 log.warning("could not store which nodes are closed; retrying", error=str(error))
-            self._over.wait(_RETRY_S)
+            self._term_ended.wait(_RETRY_S)

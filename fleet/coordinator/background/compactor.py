@@ -1,4 +1,4 @@
-"""Having long feeds bound. That reads users' metrics by the million, so it is left to a process of its own."""
+"""Merges a feed's small segments in a low-priority process, so that the work cannot slow the decision loop."""
 
 import contextlib
 import json
@@ -23,14 +23,14 @@ log = structlog.get_logger()
 
 _EVERY_S = 2.0
 _RETRY_S = 30.0
-_DEATHS, _SHUNNED_S = 3, 600.0
-_KEPT_S = 30.0
-"""To start the process costs more than most bindings do, so it waits this long for another."""
+_DEATHS, _SKIPPED_S = 3, 600.0
+_IDLE_S = 30.0
+"""Starting the process costs more than most compactions do, so an idle one is kept for this long."""
 
 
-class Binder:
-    def __init__(self, client: Any, url: str, over: threading.Event, supervisor: Supervisor) -> None:
-        self._redis, self._url, self._over, self._supervisor = client, url, over, supervisor
+class Compactor:
+    def __init__(self, client: Any, url: str, term_ended: threading.Event, supervisor: Supervisor) -> None:
+        self._redis, self._url, self._term_ended, self._supervisor = client, url, term_ended, supervisor
         self._process: subprocess.Popen[bytes] | None = None
         self._used_at = 0.0
         self._not_before: dict[str, float] = {}
@@ -38,34 +38,34 @@ class Binder:
 
     def run(self) -> None:
         try:
-            while not self._over.wait(_EVERY_S):
+            while not self._term_ended.wait(_EVERY_S):
                 with contextlib.suppress(redis.RedisError):
                     self._round()
-                if time.monotonic() - self._used_at > _KEPT_S:
-                    self._dismiss()
+                if time.monotonic() - self._used_at > _IDLE_S:
+                    self._stop_process()
         finally:
-            self._dismiss()
+            self._stop_process()
 
     def _round(self) -> None:
         self._not_before = {name: when for name, when in self._not_before.items() if when > time.monotonic()}
         for name, weight in archive.unbound(self._redis).items():
-            if name not in self._not_before and not self._over.is_set():
-                self._settle(name, weight)
+            if name not in self._not_before and not self._term_ended.is_set():
+                self._compact(name, weight)
 
-    def _settle(self, name: str, weight: int) -> None:
+    def _compact(self, name: str, weight: int) -> None:
         try:
             error, again = self._ask(name)
         except (OSError, ValueError) as trouble:
-            self._dismiss()
-            self._supervisor.record_death("the process that binds feeds", trouble)
+            self._stop_process()
+            self._supervisor.record_death("the process that compacts feeds", trouble)
             self._deaths[name] += 1
             if self._deaths[name] >= _DEATHS:  # The feed itself may be the cause.
-                self._not_before[name] = time.monotonic() + _SHUNNED_S
+                self._not_before[name] = time.monotonic() + _SKIPPED_S
             return
         self._used_at = time.monotonic()
         self._deaths.pop(name, None)
         if error:
-            log.warning("could not bind a feed, so its pages are slower", feed=name, error=error[:500])
+            log.warning("could not compact a feed, so its pages are slower", feed=name, error=error[:500])
         if again:
             self._not_before[name] = time.monotonic() + _RETRY_S
         else:
@@ -85,7 +85,7 @@ class Binder:
         process.stdin.write(json.dumps(name).encode() + b"\n")
         return json.loads(process.stdout.readline())
 
-    def _dismiss(self) -> None:
+    def _stop_process(self) -> None:
         process, self._process = self._process, None
         if process:
             with contextlib.suppress(OSError), process:  # It ends with its input.
@@ -93,7 +93,7 @@ class Binder:
 
 
 def main() -> None:
-    """For each FEED/JOB on standard input, binds it, and prints any error and whether to try again."""
+    """For each FEED/JOB on standard input, compacts it, and prints any error and whether to try again."""
     os.nice(10)
     storage = open_storage(sys.argv[1])
     with contextlib.suppress(BrokenPipeError, KeyboardInterrupt):

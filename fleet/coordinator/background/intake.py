@@ -1,4 +1,4 @@
-"""Jobs that arrive as `fleet.submit` tasks, from any Celery client.
+"""Takes in jobs that arrive as `fleet.submit` tasks, from any Celery client.
 
 A Celery consumer can lose a message between taking it and acknowledging it. So messages are moved to a
 second list in one step, and leave that list only once their job is recorded. A message that takes long, as when its
@@ -31,7 +31,7 @@ log = structlog.get_logger()
 _OWN_STORAGE_S = 1.0
 """To keep their order, a batch waits this long in all for its messages that name storage of their own."""
 _FLEET_STORAGE_S = 5.0
-"""It waits this long for each of the others, until one of them is late."""
+"""A batch waits this long for each message that uses the fleet's storage, until one of them is late."""
 _TRIES = 3
 
 _PRIORITY_QUEUES = [f"{keys.SUBMIT_QUEUE}{Channel.sep}{step}" for step in PRIORITY_STEPS if step]
@@ -65,8 +65,8 @@ class _Submission:
 
 
 class Intake:
-    def __init__(self, client: Any, storage: Storage, over: threading.Event) -> None:
-        self._redis, self._storage, self._over = client, storage, over
+    def __init__(self, client: Any, storage: Storage, term_ended: threading.Event) -> None:
+        self._redis, self._storage, self._term_ended = client, storage, term_ended
         self._pool = StoragePool("intake", 1)
         self._pending: dict[str, _Submission] = {}
         self._resumed = False
@@ -74,7 +74,7 @@ class Intake:
 
     def run(self) -> None:
         take = self._redis.register_script(_NEXT)
-        while not self._over.is_set():
+        while not self._term_ended.is_set():
             try:
                 self._resume()
                 if batch := take([keys.INTAKE, keys.SUBMIT_QUEUE, *_PRIORITY_QUEUES], [_BATCH, _BATCH_BYTES])[::-1]:
@@ -85,10 +85,10 @@ class Intake:
                     self._redis.blmove(keys.SUBMIT_QUEUE, keys.SUBMIT_QUEUE, 1, "RIGHT", "RIGHT")
             except (redis.RedisError, StorageError) as error:
                 log.warning("could not take a submission; retrying", error=str(error))
-                self._over.wait(1)
+                self._term_ended.wait(1)
 
     def _resume(self) -> None:
-        """Take up what an earlier leader had deferred."""
+        """Resume the submissions that an earlier leader had deferred."""
         if self._resumed:
             return
         for raw in self._redis.lrange(keys.DEFERRED, 0, -1):
@@ -99,7 +99,7 @@ class Intake:
         self._resumed = True
 
     def _accept(self, batch: list[bytes]) -> None:
-        """In order. Neighbours that stand alone are stored together."""
+        """Submit the messages in order. Consecutive jobs that depend on no other are stored in one batch."""
         self._pending = {job_id: each for job_id, each in self._pending.items() if not each.future.done()}
         fresh: dict[str, Message] = {}
         for raw in batch:
@@ -113,12 +113,12 @@ class Intake:
             if message.spec and prerequisites.stands_alone(message.spec):
                 together.append(message)
             else:
-                self._several(together)
+                self._submit_together(together)
                 together = []
-                self._one(message)
-        self._several(together)
+                self._submit_alone(message)
+        self._submit_together(together)
 
-    def _several(self, together: list[Message]) -> None:
+    def _submit_together(self, together: list[Message]) -> None:
         specs = {message.job_id: message.spec for message in together if message.spec}
         try:
             if specs and (new := admission.unused_ids(self._redis, self._storage, list(specs))):
@@ -127,9 +127,9 @@ class Intake:
             raise
         except Exception:
             for message in together:  # To find out which are at fault.
-                self._one(message)
+                self._submit_alone(message)
 
-    def _one(self, message: Message) -> None:
+    def _submit_alone(self, message: Message) -> None:
         own_storage, began = _has_own_storage(message), time.monotonic()
         submission, queued = self._begin(message)
         if queued:
@@ -142,7 +142,7 @@ class Intake:
             self._fleet_patience_s = 0.0
 
     def _begin(self, message: Message) -> tuple[_Submission, bool]:
-        """Also says whether it has to wait for an earlier submission, which is late already."""
+        """Start a submission in the background. Also returns whether it waits behind one that is late already."""
         spec, names = message.spec, set(message.spec.after if message.spec else ())
         if spec and spec.start_from:
             names.add(layout.split_start(spec.start_from)[0])
@@ -155,13 +155,13 @@ class Intake:
         places = (spec.storage_path, spec.start_from) if spec and _has_own_storage(message) else None
         key = (behind, places) if behind or places else message.job_id
         queued = bool(earlier) or self._pool.is_busy(key)
-        future = self._pool.submit(key, functools.partial(self._persist, message, [each.future for each in earlier]))
+        future = self._pool.submit(key, functools.partial(self._record_job, message, [each.future for each in earlier]))
         self._pending[message.job_id] = _Submission(message, future, behind)
         return self._pending[message.job_id], queued
 
     def _release(self, batch: list[bytes]) -> None:
         late = [each for each in self._pending.values() if not (each.deferred or each.future.done())]
-        if self._over.is_set():
+        if self._term_ended.is_set():
             return  # Some may have been given up, and the next leader must see them.
         pipeline = self._redis.pipeline()
         for each in late:
@@ -181,10 +181,10 @@ class Intake:
         submission.deferred = True
         submission.future.add_done_callback(remove)
 
-    def _persist(self, message: Message, earlier: list["Future[bool]"]) -> bool:
-        """Says whether the message is done with. It is not if the term has ended first."""
+    def _record_job(self, message: Message, earlier: list["Future[bool]"]) -> bool:
+        """Submit or reject the job, retrying through outages. Returns False if the term ends first."""
         wait(earlier)
-        while not self._over.is_set():
+        while not self._term_ended.is_set():
             try:
                 if admission.unused_ids(self._redis, self._storage, [message.job_id]) and (
                     why := self._submit(message)
@@ -197,11 +197,11 @@ class Intake:
                     return True
                 with contextlib.suppress(OSError):
                     log.warning("could not take a submission; retrying", job=message.job_id, error=str(error))
-            self._over.wait(1)
+            self._term_ended.wait(1)
         return False
 
     def _submit(self, message: Message) -> str:
-        """Gives the reason to reject it, if there is one. Raises where the fleet is at fault."""
+        """Returns the reason to reject the message, if there is one. Raises if the fault is the fleet's."""
         why = message.refusal
         if message.spec is None:
             return why

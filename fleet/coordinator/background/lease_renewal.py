@@ -1,4 +1,4 @@
-"""The thread that extends the lease through work that may outlast it, and says that this coordinator is running."""
+"""Extends the leader's lease during long work, and announces that this coordinator is running."""
 
 import contextlib
 import itertools
@@ -9,21 +9,21 @@ from typing import Any
 import redis
 
 from fleet.store.redis import presence
-from fleet.store.redis.leader_state import LEASE_S, Ledger
+from fleet.store.redis.leader_state import LEASE_S, LeaderState
 
-_PATIENCE_S = 60.0
-"""A leader that takes longer than this over one thing is stuck, and a standby should have its turn."""
+_LONGEST_STEP_S = 60.0
+"""A leader that takes longer than this over one step is stuck, and a standby should take over."""
 
 
-class Keeper:
-    """It cannot make a deposed leader's commit count: the ledger's count of commits fences that."""
+class LeaseRenewer:
+    """A renewal cannot let a deposed leader commit, because each commit also checks the count of commits."""
 
-    def __init__(self, client: Any, ledger: Ledger, problem: Callable[[], str]) -> None:
-        self._redis, self._ledger, self._problem, self._until = client, ledger, problem, 0.0
+    def __init__(self, client: Any, leader_state: LeaderState, problem: Callable[[], str]) -> None:
+        self._redis, self._leader_state, self._problem, self._until = client, leader_state, problem, 0.0
 
     @contextlib.contextmanager
     def busy(self) -> Iterator[None]:
-        self._until = time.monotonic() + _PATIENCE_S
+        self._until = time.monotonic() + _LONGEST_STEP_S
         try:
             yield
         finally:
@@ -33,7 +33,7 @@ class Keeper:
         for turn in itertools.count():
             with contextlib.suppress(redis.RedisError):
                 if time.monotonic() < self._until:
-                    self._ledger.extend()
+                    self._leader_state.extend()
                 if turn % 4 == 0:
-                    presence.announce(self._redis, self._ledger.identity, self._problem())
+                    presence.announce(self._redis, self._leader_state.identity, self._problem())
             time.sleep(LEASE_S / 6)

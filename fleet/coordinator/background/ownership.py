@@ -1,4 +1,4 @@
-"""Keeping this fleet's claim on its storage, and noticing when another fleet has taken it over."""
+"""Renews this fleet's claim on its storage, and notices when another fleet has taken it over."""
 
 import contextlib
 import threading
@@ -18,17 +18,17 @@ from fleet.store.redis import keys
 _EVERY_S = 10.0
 
 
-class Owner:
+class OwnershipChecker:
     def __init__(self, client: Any, address: str, identity: str, storage: Storage, every_s: float) -> None:
         self._redis, self._address, self._identity, self._storage = client, address, identity.encode(), storage
         self._every_s = min(every_s, _EVERY_S)
-        self._lock, self._bell = threading.Lock(), threading.Event()
+        self._lock, self._wakeup = threading.Lock(), threading.Event()
         self._fleets: tuple[str, ...] = ()
         """The ids under which we have owned the storage. There is a new one each time that Redis comes back empty."""
         self._refusal: OwnedError | None = None
 
     def confirm(self) -> None:
-        """Before leading. Storage is asked only if Redis is new to us, so that a standby can lead while it is down."""
+        """Call this before leading. It asks storage only if Redis is new, so a standby can lead through an outage."""
         self.require()
         if (self._redis.get(keys.IDENTITY) or b"").decode() not in self._fleets[-1:]:
             self._claim(renew=False)
@@ -37,13 +37,13 @@ class Owner:
         if self._refusal:
             raise self._refusal
 
-    def ring(self) -> None:
-        self._bell.set()
+    def wake(self) -> None:
+        self._wakeup.set()
 
     def run(self) -> None:
         while self._refusal is None:
-            self._bell.wait(self._every_s)
-            self._bell.clear()
+            self._wakeup.wait(self._every_s)
+            self._wakeup.clear()
             try:
                 self._claim(renew=self._redis.get(keys.LEADER) == self._identity)
             except OwnedError as error:

@@ -1,4 +1,4 @@
-"""Reading a `fleet.submit` task from the queue. Anyone may have written it, so no bytes make `read` raise."""
+"""Parses a `fleet.submit` task from the queue. Anyone may have written it, so no bytes make `read` raise."""
 
 import base64
 import bz2
@@ -38,11 +38,11 @@ class Message:
     job_id: str
     spec: JobSpec | None
     refusal: str = ""
-    """Why it has no spec."""
+    """Why the message is refused, if `spec` is None."""
 
 
 def read(raw: bytes) -> Message | None:
-    """None if it has no task id that a job could have."""
+    """Returns None if the message has no task id that a job could have."""
     ids: list[object] = []
     spec, refusal = None, ""
     try:
@@ -64,7 +64,7 @@ def _is_usable(job_id: str) -> bool:
 
 
 def _task(raw: bytes, ids: list[object]) -> tuple[dict[str, Any], list[Any]]:
-    """Its headers and its arguments. Ids are added to `ids` as they come to light, the best first."""
+    """The task's headers and arguments. Ids are added to `ids` as they come to light, the best first."""
     try:
         envelope = json.loads(raw)
     except (ValueError, RecursionError) as error:

@@ -1,8 +1,8 @@
-"""Checking Redis against storage. One that has restarted or failed over may lack its last writes.
+"""Puts back from storage what Redis has lost. A Redis that has restarted or failed over may lack its last writes.
 
-First comes what is the whole fleet's: closed nodes, projects' terms, and jobs that Redis has lost altogether. That
-takes a few requests however many jobs there are, and new jobs can start once it is done. Then each job that was there
-before is checked by itself, and the core starts no attempt of it until its `StorageChecked` has come.
+The fleet's own records come first: closed nodes, projects' terms, and jobs that Redis has lost altogether. That takes a
+few requests however many jobs there are, and new jobs can start once it is done. Then each job that was there before is
+checked by itself, and the core starts no attempt of that job until its `StorageChecked` has come.
 """
 
 import contextlib
@@ -39,35 +39,35 @@ _FIRST_DELAY_S, _LONGEST_DELAY_S = 0.25, 10.0
 
 class _Check(NamedTuple):
     job: Job
-    """The loop's own, so only what never changes may be read."""
+    """The decision loop owns this object, so other threads may read only the fields that never change."""
     failures: int = 0
 
 
-class Restorer:
-    def __init__(self, client: Any, storage: Storage, over: threading.Event) -> None:
-        self._redis, self._storage, self._over = client, storage, over
+class Reconciler:
+    def __init__(self, client: Any, storage: Storage, term_ended: threading.Event) -> None:
+        self._redis, self._storage, self._term_ended = client, storage, term_ended
         self.server = server_id(client)
         self._last_server = client.hget(keys.POSITION, "server")
         self.server_changed = self._last_server != self.server.encode()
         self.ready = threading.Event()
-        """Until it is set nothing is placed, since a node may be closed, nor taken from the queue."""
+        """Until this is set, no job is placed, since a node may be closed, and no queue message is taken."""
         if not self.server_changed:
             self.ready.set()
-        self._pool, self._bell = StoragePool("restorer", _AT_ONCE), threading.Event()
+        self._pool, self._wakeup = StoragePool("reconciler", _AT_ONCE), threading.Event()
         self._waiting: deque[_Check] = deque()
         self._running: dict[Future[events.StorageChecked], _Check] = {}
         self._retries: list[tuple[float, int, _Check]] = []
         self._serial = itertools.count()
 
-    def check(self, jobs: Collection[Job], newcomers: Container[str] = ()) -> None:
-        """Called by the loop."""
+    def check(self, jobs: Collection[Job], new_jobs: Container[str] = ()) -> None:
+        """Queue these jobs to be checked against storage. The decision loop calls this."""
         if jobs:
-            self._waiting.extend(map(_Check, _by_urgency(jobs, newcomers)))
-            self._bell.set()
+            self._waiting.extend(map(_Check, _by_urgency(jobs, new_jobs)))
+            self._wakeup.set()
 
     def restore_fleet(self) -> None:
         delay_s, restoring = _FIRST_DELAY_S, dict[str, Future[None]]()
-        while not self._over.is_set():
+        while not self._term_ended.is_set():
             try:
                 if not self.ready.is_set():
                     node_closures.restore(self._redis, self._storage)
@@ -76,28 +76,28 @@ class Restorer:
                 whole = self._restore_lost(restoring)
                 if not self.ready.is_set():
                     self.ready.set()
-                    self._bell.set()
+                    self._wakeup.set()
                     inbox.send(self._redis, events.Tick(drained=False))
                 if whole:
                     self._redis.hset(keys.POSITION, "server", self.server)
                     return
             except (redis.RedisError, FleetError) as error:
                 log.warning("could not check Redis against storage; retrying", error=str(error))
-            self._over.wait(delay_s)
+            self._term_ended.wait(delay_s)
             delay_s = min(2 * delay_s, _LONGEST_DELAY_S if self.ready.is_set() else 2.0)
 
     def check_jobs(self) -> None:
-        while not self._over.is_set():
-            self._bell.clear()
+        while not self._term_ended.is_set():
+            self._wakeup.clear()
             # A lost job may need a checkpoint that its owner's retention would delete as soon as it is checked.
             started = self.ready.is_set() and self._start_some()
             with contextlib.suppress(redis.RedisError):
-                self._pass_on()
+                self._send_results()
             if not started:
-                self._bell.wait(_FIRST_DELAY_S if self._retries or self._running else 1.0)
+                self._wakeup.wait(_FIRST_DELAY_S if self._retries or self._running else 1.0)
 
     def _restore_lost(self, restoring: dict[str, "Future[None]"]) -> bool:
-        """Says whether none is left. `restoring` has those that an earlier call began."""
+        """Put back the jobs that Redis has lost, and return whether none is left. `restoring` has those under way."""
         marks = recovery.lost(self._redis, self._storage)
         reads = [self._pool.submit(FLEET, functools.partial(self._read, mark)) for mark in marks]
         wait_while_moving(reads, 4 * _ORDER_S)
@@ -123,7 +123,7 @@ class Restorer:
             return None
 
     def _restore(self, record: Document, before: list["Future[None]"]) -> None:
-        if not self._over.is_set():
+        if not self._term_ended.is_set():
             recovery.restore(self._redis, self._storage, record, lambda: wait(before, _ORDER_S))
 
     def _start_some(self) -> bool:
@@ -135,7 +135,7 @@ class Restorer:
         awaited = []
         for each, place in zip(chosen, places, strict=True):
             future = self._pool.submit(place, functools.partial(self._examine, each.job))
-            future.add_done_callback(lambda _: self._bell.set())
+            future.add_done_callback(lambda _: self._wakeup.set())
             self._running[future] = each
             if place == FLEET or place not in behind:
                 awaited.append(future)
@@ -143,13 +143,13 @@ class Restorer:
         return bool(chosen)
 
     def _examine(self, job: Job) -> events.StorageChecked:
-        if self._over.is_set():
+        if self._term_ended.is_set():
             raise FleetError("this coordinator no longer leads")
         return recovery.examine(self._redis, self._storage, job)
 
-    def _pass_on(self) -> None:
+    def _send_results(self) -> None:
         done = [future for future in self._running if future.done()]
-        if not done or self._over.is_set():
+        if not done or self._term_ended.is_set():
             return
         pipeline, again = self._redis.pipeline(), []
         for future in done:
@@ -175,13 +175,13 @@ def server_id(client: Any) -> str:
     return str(client.info("server")["run_id"])
 
 
-def _by_urgency(jobs: Collection[Job], newcomers: Container[str]) -> list[Job]:
-    """Running jobs, and then the first of each kind in the queue, the second of each, and so on. The rest can wait."""
+def _by_urgency(jobs: Collection[Job], new_jobs: Container[str]) -> list[Job]:
+    """Running jobs, and then the first of each kind in the queue, the second of each, and so on. Others come last."""
     places: Counter[object] = Counter()
     turns: dict[str, tuple[int, int, int]] = {}
     for job in sorted(jobs, key=lambda job: (-job.wanted.priority, job.sequence)):
         spec = job.wanted
-        kind = job.id in newcomers, spec.pool, spec.project, spec.workers, repr((spec.bundles(1), spec.label_selector))
+        kind = job.id in new_jobs, spec.pool, spec.project, spec.workers, repr((spec.bundles(1), spec.label_selector))
         if job.live:
             turns[job.id] = 0, 0, len(turns)
         elif job.halted or job.awaiting or job.outcome:

@@ -20,7 +20,7 @@ def key_of(home: str, fleet_storage: str) -> str:
 
 
 def wait_while_moving(futures: Iterable["Future[Any]"], silence_s: float) -> None:
-    """Until all are done, or none has finished for this long."""
+    """Wait until all are done, or until none has finished for `silence_s`."""
     waiting = set(futures)
     while waiting:
         done, waiting = wait(waiting, silence_s, FIRST_COMPLETED)

@@ -1,4 +1,4 @@
-"""The thread that posts jobs' ends to FLEET_WEBHOOK_URL: in order, and at least once.
+"""Posts a message to FLEET_WEBHOOK_URL when a job ends: in order, and at least once.
 
 The URL is often the only credential that a chat service asks for, so no part of it goes into a log or an error.
 """
@@ -31,10 +31,10 @@ log = structlog.get_logger()
 _TIMEOUT_S = 10.0
 _FIRST_DELAY_S, _LONGEST_DELAY_S = 0.5, 60.0
 _GIVE_UP_S = 24 * 3600
-_PARTING_S = 10.0
-_PARTING_TRIES = 3
-_HOPELESS = (400, 413, 422)
-"""The receiver objects to this very message, which must not hold up those behind it."""
+_SHUTDOWN_S = 10.0
+_SHUTDOWN_TRIES = 3
+_REJECTED = (400, 413, 422)
+"""With these statuses the receiver rejects the message itself, which must not hold up later ones."""
 
 
 class Webhook:
@@ -75,56 +75,56 @@ class Webhook:
 
 
 class _NoRedirects(urllib.request.HTTPRedirectHandler):
-    """The library would follow one with an empty GET, and call that a success."""
+    """urllib would follow a redirect with an empty GET, and call that a success."""
 
     def redirect_request(self, *_: Any, **__: Any) -> None:
         return None
 
 
-class Courier:
+class WebhookSender:
     def __init__(self, client: Any, webhook: Webhook, supervisor: Supervisor) -> None:
         self._redis, self._webhook = client, webhook
-        self._bell, self._parting, self._leading = threading.Event(), threading.Event(), False
+        self._wakeup, self._stopping, self._leading = threading.Event(), threading.Event(), False
         self._thread = supervisor.start("webhook", self._run)
 
     @contextlib.contextmanager
     def leading(self) -> Iterator[None]:
         self._leading = True
-        self.ring()
+        self.wake()
         try:
             yield
         except BaseException:
             self._leading = False  # A leader that is only stopping still delivers what it has queued.
             raise
 
-    def ring(self) -> None:
-        self._bell.set()
+    def wake(self) -> None:
+        self._wakeup.set()
 
     def finish(self) -> None:
         """What cannot be delivered soon stays in Redis, for the next leader."""
-        self._parting.set()
-        self.ring()
-        self._thread.join(_PARTING_S)
+        self._stopping.set()
+        self.wake()
+        self._thread.join(_SHUTDOWN_S)
 
     def _run(self) -> None:
-        delay_s, tries_left = _FIRST_DELAY_S, _PARTING_TRIES
+        delay_s, tries_left = _FIRST_DELAY_S, _SHUTDOWN_TRIES
         while tries_left:
-            self._bell.clear()
-            parting = self._parting.is_set()
+            self._wakeup.clear()
+            stopping = self._stopping.is_set()
             if self._deliver_all():
-                if parting:
+                if stopping:
                     return
                 delay_s = _FIRST_DELAY_S
-                self._bell.wait()
-            elif parting:
+                self._wakeup.wait()
+            elif stopping:
                 tries_left -= 1
-                time.sleep(_FIRST_DELAY_S * bool(tries_left))
+                time.sleep(_FIRST_DELAY_S if tries_left else 0)
             else:
-                self._parting.wait(delay_s)
+                self._stopping.wait(delay_s)
                 delay_s = min(2 * delay_s, _LONGEST_DELAY_S)
 
     def _deliver_all(self) -> bool:
-        """Says whether nothing is left for us to deliver."""
+        """Returns whether nothing is left for this coordinator to deliver."""
         try:
             while self._leading and (entries := self._redis.xrange(keys.WEBHOOKS, count=1)):
                 entry, fields = entries[0]
@@ -136,7 +136,7 @@ class Courier:
         return True
 
     def _deliver(self, body: bytes) -> bool:
-        """Says whether the message is done with."""
+        """Returns False if the message should be tried again."""
         try:
             job = json.loads(body)["job"]
         except (ValueError, LookupError, TypeError):
@@ -145,7 +145,7 @@ class Courier:
         answer = self._webhook.post(body)
         if isinstance(answer, int) and 200 <= answer < 300:
             return True
-        if answer in _HOPELESS or time.time() - job["finished_at"] > _GIVE_UP_S:
+        if answer in _REJECTED or time.time() - job["finished_at"] > _GIVE_UP_S:
             log.error("the webhook did not take a job's end; giving up on it", job=job["id"], answer=answer)
             return True
         log.warning("the webhook did not take a job's end; retrying", job=job["id"], answer=answer)

@@ -9,30 +9,30 @@ import structlog
 log = structlog.get_logger()
 
 
-class Lanes:
-    """Each lane runs its tasks in order, on a thread that lasts for as long as the lane has any."""
+class WorkQueues:
+    """Each key's tasks run in order, on a thread that lasts for as long as that key has any."""
 
     def __init__(self, name: str) -> None:
         self._name = name
         self._lock = threading.Lock()
-        self._lanes: dict[Hashable, deque[Callable[[], None]]] = {}
+        self._queues: dict[Hashable, deque[Callable[[], None]]] = {}
 
-    def submit(self, lane: Hashable, task: Callable[[], None]) -> None:
+    def submit(self, key: Hashable, task: Callable[[], None]) -> None:
         with self._lock:
-            if lane not in self._lanes:
-                threading.Thread(target=self._work, args=[lane], name=self._name, daemon=True).start()
-            self._lanes.setdefault(lane, deque()).append(task)
+            if key not in self._queues:
+                threading.Thread(target=self._work, args=[key], name=self._name, daemon=True).start()
+            self._queues.setdefault(key, deque()).append(task)
 
-    def _work(self, lane: Hashable) -> None:
-        while task := self._next(lane):
+    def _work(self, key: Hashable) -> None:
+        while task := self._next(key):
             try:
                 task()
             except Exception:
-                log.exception("a background task failed", lane=lane)
+                log.exception("a background task failed", key=key)
 
-    def _next(self, lane: Hashable) -> Callable[[], None] | None:
+    def _next(self, key: Hashable) -> Callable[[], None] | None:
         with self._lock:
-            if self._lanes[lane]:
-                return self._lanes[lane].popleft()
-            del self._lanes[lane]
+            if self._queues[key]:
+                return self._queues[key].popleft()
+            del self._queues[key]
             return None

@@ -26,8 +26,8 @@ _STORAGE_ERRORS: dict[type, str] = {
 }
 
 
-class Label:
-    """The first `most` values stand for themselves, for the life of the process. The rest share one."""
+class BoundedLabel:
+    """Keeps a label's first `most` values for the life of the process, and maps all later ones to OTHER."""
 
     def __init__(self, most: int, *first: str, on_new: Callable[[str], None] = lambda _: None) -> None:
         self._most, self._on_new, self._values = most, on_new, dict[str, None]()
@@ -49,7 +49,7 @@ class Label:
         return set(self._values) - {OTHER}
 
 
-class Tally:
+class Counters:
     def __init__(self) -> None:
         def counter(name: str, meaning: str, label: str, values: Iterable[str]) -> Counter:
             made = Counter(name, meaning, [label], registry=None)
@@ -80,8 +80,11 @@ class Tally:
             ["pool", "resource", "work"],
             registry=None,
         )
-        self.pools, self.projects = Label(POOLS, DEFAULT, on_new=self._begin), Label(PROJECTS, DEFAULT)
-        self.resources, self.versions = Label(RESOURCES, *resources.BUILT_IN), Label(VERSIONS)
+        self.pools, self.projects = (
+            BoundedLabel(POOLS, DEFAULT, on_new=self._create_pool_series),
+            BoundedLabel(PROJECTS, DEFAULT),
+        )
+        self.resources, self.versions = BoundedLabel(RESOURCES, *resources.BUILT_IN), BoundedLabel(VERSIONS)
 
     def record(self, batch: list[events.Event], decision: Decision) -> None:
         for event in batch:
@@ -99,16 +102,16 @@ class Tally:
                 kind = "trial" if job.spec and job.spec.trial else "sweep" if job.spec and job.spec.sweep else "job"
                 self._ended.labels(kind, job.state).inc()
 
-    def settle(self, job: Job, token: str, since: float) -> None:
+    def count_reserved_time(self, job: Job, token: str, since: float) -> None:
         """Count an attempt's time from `since`, as far as its fate is known: to its latest commit, or to its end."""
         attempt = next(attempt for attempt in reversed(job.attempts) if attempt.token == token)
         safe_until = attempt.saved_at or since
-        self._spend(job, attempt, safe_until - since, "kept")
+        self._add_reserved_time(job, attempt, safe_until - since, "kept")
         if attempt.ended_at is not None:
-            # A trial that its sweep has had enough of has given all that was wanted of it.
+            # A trial that its sweep has stopped early has done all the work that was wanted of it.
             done = attempt.succeeded or (job.steering.halt == "stop" and not attempt.failures)
             kept = done and not attempt.storage_error
-            self._spend(job, attempt, attempt.ended_at - safe_until, "kept" if kept else "lost")
+            self._add_reserved_time(job, attempt, attempt.ended_at - safe_until, "kept" if kept else "lost")
 
     def metrics(self) -> Iterable[Metric]:
         for each in (self._ended, self._restarts, self._checkpoints, self.storage_errors, self._waits, self._reserved):
@@ -116,13 +119,13 @@ class Tally:
                 family.samples = [sample for sample in family.samples if not sample.name.endswith("_created")]
                 yield family
 
-    def _begin(self, pool: str) -> None:
+    def _create_pool_series(self, pool: str) -> None:
         self._waits.labels(pool)
         for resource in _TIMED:
             for work in ("kept", "lost"):
                 self._reserved.labels(pool, resource, work)
 
-    def _spend(self, job: Job, attempt: Attempt, seconds: float, work: str) -> None:
+    def _add_reserved_time(self, job: Job, attempt: Attempt, seconds: float, work: str) -> None:
         for resource in _TIMED if seconds > 0 else ():
             held = sum(rank.resources.get(resource, 0) for rank in attempt.ranks) / resources.UNIT
             self._reserved.labels(self.pools(job.wanted.pool), resource, work).inc(held * seconds)

@@ -1,4 +1,4 @@
-"""What a coordinator answers on `--http`. Redis and storage are probed by threads, so no request waits for either."""
+"""Serves a coordinator's health and metrics on `--http`. Threads probe Redis and storage, so no request waits."""
 
 import contextlib
 import time
@@ -10,8 +10,8 @@ import redis
 import structlog
 from prometheus_client.core import Metric
 
-from fleet.coordinator.metrics.counters import Tally
-from fleet.coordinator.metrics.gauges import Census
+from fleet.coordinator.metrics.counters import Counters
+from fleet.coordinator.metrics.gauges import StateGauges
 from fleet.coordinator.supervision import Supervisor
 from fleet.model import events
 from fleet.model.commands import Decision
@@ -45,51 +45,51 @@ class Monitor:
     ) -> None:
         self.beat = endpoints.beat
         self._redis, self._identity, self._storage, self._probe_s = client, identity.encode(), storage, probe_s
-        self._tally = Tally()
-        self._census: Census | None = None
+        self._counters = Counters()
+        self._state_gauges: StateGauges | None = None
         self._reading: _Reading | None = None
         self._storage_works, self._storage_asked_at = True, 0.0
         self._unrecovered = False
-        self._look_at_redis()
+        self._probe_redis()
         endpoints.readiness, endpoints.metrics = self._readiness, self._metrics
         supervisor.start("Redis monitor", self._watch_redis)
         supervisor.start("storage monitor", self._watch_storage)
 
     def lead(self, state: State, now: Callable[[], float]) -> None:
-        self._census = Census(State(), self._tally, now)  # We lead even if the state cannot be counted.
-        self._census = Census(state, self._tally, now)
+        self._state_gauges = StateGauges(State(), self._counters, now)  # We lead even if the state cannot be counted.
+        self._state_gauges = StateGauges(state, self._counters, now)
 
     def stand_by(self) -> None:
-        self._census = None
+        self._state_gauges = None
 
     def committed(self, batch: list[events.Event], decision: Decision) -> None:
-        assert self._census
-        self._tally.record(batch, decision)
-        self._census.record(decision)
+        assert self._state_gauges
+        self._counters.record(batch, decision)
+        self._state_gauges.record(decision)
 
-    def _standing(self) -> tuple[_Reading | None, Census | None]:
-        """What Redis has lately said, and the census if we lead. A stuck loop would not know that it is deposed."""
+    def _current(self) -> tuple[_Reading | None, StateGauges | None]:
+        """The latest probe of Redis, and the gauges if it shows that we lead. A stuck loop cannot tell that itself."""
         reading = self._reading
         if reading is None or time.monotonic() - reading.at > _REDIS_SILENT_S:
             return None, None
-        return reading, self._census if reading.leader == self._identity else None
+        return reading, self._state_gauges if reading.leader == self._identity else None
 
     def _readiness(self) -> tuple[bool, str]:
-        reading, census = self._standing()
-        return (True, "leading" if census else "standing by") if reading else (False, "Redis does not answer")
+        reading, state_gauges = self._current()
+        return (True, "leading" if state_gauges else "standing by") if reading else (False, "Redis does not answer")
 
     def _metrics(self) -> Iterable[Metric]:
-        reading, census = self._standing()
-        yield gauge("fleet_leader", "1 if this coordinator leads.", census is not None)
+        reading, state_gauges = self._current()
+        yield gauge("fleet_leader", "1 if this coordinator leads.", state_gauges is not None)
         yield gauge("fleet_redis_up", "1 if Redis answers this process.", reading is not None)
-        yield from self._tally.metrics()
+        yield from self._counters.metrics()
         # Nobody can lead once Redis is full, and that is when its memory matters most.
         if reading and reading.leader in (None, self._identity):
             yield gauge("fleet_redis_memory_bytes", "The memory that Redis uses.", reading.memory)
             yield gauge("fleet_redis_max_memory_bytes", "Redis's maxmemory, or 0 if it has none.", reading.max_memory)
-        if not (reading and census):
+        if not (reading and state_gauges):
             return
-        yield from census.metrics()
+        yield from state_gauges.metrics()
         yield gauge("fleet_unarchived_bytes", "Logs and results that only Redis has so far.", reading.unarchived)
         yield gauge("fleet_webhooks_pending", "Ends of jobs that the webhook has yet to take.", reading.webhooks)
         yield gauge("fleet_needs_recovery", "1 if storage has unfinished jobs that Redis has lost.", self._unrecovered)
@@ -98,16 +98,18 @@ class Monitor:
         yield gauge(
             "fleet_storage_up", "1 if storage passed its latest round trip.", self._storage_works and not silent
         )
-        running = (("coordinator", reading.versions), ("worker", census.versions()))
-        services = Counter((service, self._tally.versions(version)) for service, found in running for version in found)
+        running = (("coordinator", reading.versions), ("worker", state_gauges.versions()))
+        services = Counter(
+            (service, self._counters.versions(version)) for service, found in running for version in found
+        )
         yield gauges("fleet_services", "Running coordinators and workers.", ["service", "version"], services)
 
     def _watch_redis(self) -> None:
         while True:
             time.sleep(_REDIS_EVERY_S)
-            self._look_at_redis()
+            self._probe_redis()
 
-    def _look_at_redis(self) -> None:
+    def _probe_redis(self) -> None:
         try:
             pipeline = self._redis.pipeline(transaction=False).get(keys.LEADER).info("memory")
             leader, memory, backlog, webhooks = pipeline.hvals(keys.UNARCHIVED).xlen(keys.WEBHOOKS).execute()
@@ -124,7 +126,7 @@ class Monitor:
         """An idle fleet would otherwise learn of an outage from its next job."""
         while True:
             time.sleep(self._probe_s)
-            if self._census is None:
+            if self._state_gauges is None:
                 continue
             self._storage_asked_at = time.monotonic()
             try:
@@ -136,5 +138,5 @@ class Monitor:
                 if self._storage_works:
                     log.warning("storage has failed a round trip", error=str(error))
                 self._storage_works = False
-                self._tally.storage_errors.labels("probe").inc()
+                self._counters.storage_errors.labels("probe").inc()
             self._storage_asked_at = 0.0

@@ -1,17 +1,17 @@
-"""The room that is kept for the first job in line, and for how long others may borrow it."""
+"""Chooses the resources to hold for the first job in line, and works out for how long short jobs may use them."""
 
 from dataclasses import dataclass
 from itertools import chain
 
 from fleet.core.index import Index, Pool
 from fleet.core.scheduler import placement
-from fleet.core.scheduler.fitting import TASKS, Need
-from fleet.core.scheduler.node_groups import Floor, Vacancy
+from fleet.core.scheduler.fitting import TASKS, Demand
+from fleet.core.scheduler.node_groups import FitSimulation, PoolNodes
 from fleet.model import limits, resources
 from fleet.model.resources import Resources
 
-BLIND_LOAN_S = 900.0
-"""When nobody can tell when the holder will start, jobs this short may still go ahead. They delay it by no more."""
+UNTIMED_BACKFILL_S = 900.0
+"""If the first job's start time is unknown, jobs with a time limit this short may still go ahead of it."""
 
 _WIDENS_EVERY_S = 300.0
 
@@ -20,31 +20,36 @@ _WIDENS_EVERY_S = 300.0
 class Hold:
     shares: dict[str, Resources]
     starts_by: float | None
-    """Known if the time limits of running jobs are enough to make room."""
+    """None unless the time limits of running jobs guarantee that enough will come free."""
 
 
-def plan(index: Index, pool: Pool, need: Need, now: float, waited_s: float) -> Hold:
+def plan_hold(index: Index, pool: Pool, demand: Demand, now: float, waited_s: float) -> Hold:
     if pool.ends or pool.stopping:
-        vacancy = Vacancy(pool.floor, need)
+        simulation = FitSimulation(pool.nodes, demand)
         for end, job_id in chain(((now, job_id) for job_id in sorted(pool.stopping)), pool.ends):
-            vacancy.change(index.entries[job_id].ranks)
-            if vacancy.fits():
-                return Hold(vacancy.shares(), end)
-    return Hold(_nearest(pool.floor, need, waited_s), None)
+            simulation.change(index.entries[job_id].ranks)
+            if simulation.fits():
+                return Hold(simulation.reservations(), end)
+    return Hold(_emptiest_nodes(pool.nodes, demand, waited_s), None)
 
 
-def _nearest(floor: Floor, need: Need, waited_s: float) -> dict[str, Resources]:
-    """The nodes that are closest to empty. One may have a job that never ends, so the longer the wait, the more."""
-    kinds = floor.usable(need)
-    if need.helpers:
-        return {name: {**kind.info.resources, TASKS: limits.TASKS_PER_NODE} for kind in kinds for name in kind.names}
-    left, shares = need.least << min(int(waited_s / _WIDENS_EVERY_S), 20), {}
-    lots = [lot for lot in floor.lots.values() if lot.kind in kinds]
-    lots.sort(key=lambda lot: (-need.slots(lot.room), -lot.room.free.get(need.main, 0), lot.names[0]))
-    for lot in lots:
-        for name in lot.names:
-            count = min(need.slots(lot.kind.empty), need.least, left)
-            shares[name], left = resources.add({}, placement.share_of(need.bundle), count), left - count
+def _emptiest_nodes(nodes: PoolNodes, demand: Demand, waited_s: float) -> dict[str, Resources]:
+    """Hold the emptiest nodes. Any of them may have a job that never ends, so more are held as the wait goes on."""
+    node_types = nodes.usable(demand)
+    if demand.helpers:
+        return {
+            name: {**node_type.info.resources, TASKS: limits.TASKS_PER_NODE}
+            for node_type in node_types
+            for name in node_type.names
+        }
+    left, shares = demand.min_ranks << min(int(waited_s / _WIDENS_EVERY_S), 20), {}
+    groups = [group for group in nodes.groups.values() if group.node_type in node_types]
+    main = demand.main_resource
+    groups.sort(key=lambda group: (-demand.slots(group.free), -group.free.amounts.get(main, 0), group.names[0]))
+    for group in groups:
+        for name in group.names:
+            count = min(demand.slots(group.node_type.empty), demand.min_ranks, left)
+            shares[name], left = resources.add({}, placement.rank_reservation(demand.bundle), count), left - count
             if not left:
                 return shares
     return shares

@@ -1,4 +1,4 @@
-"""What one node has free, and what one gang needs of it."""
+"""Fits a gang's resource demand to one node's free resources."""
 
 import operator
 from collections.abc import Iterable, Mapping
@@ -11,92 +11,93 @@ from fleet.model.resources import CPU, GPU, UNIT, Resources
 from fleet.model.spec import Gang, JobSpec
 
 TASKS = ""
-"""In what is set aside on a node: a count of ranks. No resource has this name."""
+"""The key under which a reservation counts its ranks. No resource has this name."""
 
 _SHAPE = operator.attrgetter(*Gang.model_fields)
 
 
 @dataclass(slots=True)
-class Room:
+class FreeResources:
     """A scratch copy of what one node has free."""
 
-    free: Resources
+    amounts: Resources
     gpus: list[int]
     tasks: int
     stretch: int | None = None
-    """All of its CPUs, if it takes a gang that needs more."""
+    """The node's total of CPUs, if the node accepts a gang that needs more than that."""
     shared: set[int] = field(default_factory=set)
+    """The GPUs that the gang which is being placed has taken so far."""
 
     @classmethod
-    def empty(cls, info: NodeInfo) -> "Room":
+    def empty(cls, info: NodeInfo) -> "FreeResources":
         stretch = info.resources.get(CPU, 0) if info.stretch else None
         return cls(dict(info.resources), [UNIT] * len(info.gpus), limits.TASKS_PER_NODE, stretch)
 
     @classmethod
-    def of(cls, node: Node, aside: Mapping[str, int], leaving: Iterable[Rank] = ()) -> "Room":
-        """Once those ranks have left, and without what is set aside for other jobs."""
-        room = cls.empty(node.info)
+    def of(cls, node: Node, reserved: Mapping[str, int], leaving: Iterable[Rank] = ()) -> "FreeResources":
+        """What the node would have free once `leaving` have exited, less what is reserved for other jobs."""
+        free = cls.empty(node.info)
         for name, used in node.used.items():
-            room.free[name] = room.free.get(name, 0) - used
-        room.gpus, room.tasks = [UNIT - used for used in node.gpu_used], room.tasks - node.tasks
+            free.amounts[name] = free.amounts.get(name, 0) - used
+        free.gpus, free.tasks = [UNIT - used for used in node.gpu_used], free.tasks - node.tasks
         for rank in leaving:
-            room.tasks += 1
+            free.tasks += 1
             for name, amount in rank.resources.items():
-                room.free[name] += amount
+                free.amounts[name] += amount
             for position in rank.gpus:
-                room.gpus[position] += min(rank.resources[GPU], UNIT)
-        if aside:
-            room.free, room.tasks = resources.add(room.free, aside, -1), room.tasks - aside.get(TASKS, 0)
-            owed = aside.get(GPU, 0)
-            for position in sorted(range(len(room.gpus)), key=room.gpus.__getitem__, reverse=True):
-                owed, room.gpus[position] = max(0, owed - room.gpus[position]), max(0, room.gpus[position] - owed)
-        return room
+                free.gpus[position] += min(rank.resources[GPU], UNIT)
+        if reserved:
+            free.amounts, free.tasks = resources.add(free.amounts, reserved, -1), free.tasks - reserved.get(TASKS, 0)
+            owed = reserved.get(GPU, 0)
+            for position in sorted(range(len(free.gpus)), key=free.gpus.__getitem__, reverse=True):
+                owed, free.gpus[position] = max(0, owed - free.gpus[position]), max(0, free.gpus[position] - owed)
+        return free
 
     def capacity(self, bundle: Resources) -> int:
         """How many of this bundle fit."""
         count = self.tasks
-        for name, need in bundle.items():
+        for name, wanted in bundle.items():
             if name != GPU:
-                count = min(count, self.free.get(name, 0) // need)
-            elif need >= UNIT:
-                count = min(count, self.gpus.count(UNIT) // (need // UNIT))
+                count = min(count, self.amounts.get(name, 0) // wanted)
+            elif wanted >= UNIT:
+                count = min(count, self.gpus.count(UNIT) // (wanted // UNIT))
             else:
-                count = min(count, sum(free // need for free in self.gpus))
+                count = min(count, sum(units // wanted for units in self.gpus))
         return max(0, count)
 
     def take(self, name: str, bundle: Resources) -> Rank:
-        need = bundle.get(GPU, 0)
-        share = min(need, UNIT)
+        wanted = bundle.get(GPU, 0)
+        share = min(wanted, UNIT)
         # Fill the fullest card that fits, to keep whole ones free. But NCCL refuses two ranks of one
         # gang on one card, so a gang's own ranks double up only as a last resort.
-        fitting = [position for position, free in enumerate(self.gpus) if free >= share]
+        fitting = [position for position, units in enumerate(self.gpus) if units >= share]
         fitting.sort(key=lambda position: (position in self.shared, self.gpus[position]))
-        chosen = fitting[: -(-need // UNIT)]
+        chosen = fitting[: -(-wanted // UNIT)]
         for position in chosen:
             self.gpus[position] -= share
         self.shared.update(chosen)
-        self.free = resources.add(self.free, bundle, -1)
+        self.amounts = resources.add(self.amounts, bundle, -1)
         self.tasks -= 1
         return Rank(name, bundle, chosen)
 
-    def copy(self) -> "Room":
-        return Room(self.free, list(self.gpus), self.tasks, self.stretch)
+    def copy(self) -> "FreeResources":
+        return FreeResources(self.amounts, list(self.gpus), self.tasks, self.stretch)
 
 
-class Need:
-    """A gang's shape. An elastic one is judged by its least size."""
+class Demand:
+    """The resources, labels and features that a gang needs. An elastic gang is measured at its smallest size."""
 
     def __init__(self, gang: Gang, more_features: Iterable[str] = ()) -> None:
         self.features = frozenset(more_features) | (features.required(gang) if isinstance(gang, JobSpec) else set())
         self.gang, self.shape = gang, repr((_SHAPE(gang), sorted(self.features)))
         self.bundle, *self.helpers = gang.bundles(1)
-        self.least, self.most = gang.min_workers or gang.workers, gang.workers
-        self.total = self.total_for(self.least)
-        self.main = GPU if GPU in self.total else CPU
-        """What it is measured in."""
+        self.min_ranks, self.max_ranks = gang.min_workers or gang.workers, gang.workers
+        self.total = self.total_for(self.min_ranks)
+        self.main_resource = GPU if GPU in self.total else CPU
+        """The resource in which its size is compared with shares, quotas and other jobs."""
 
-    def at_least(self, workers: int) -> "Need":
-        return Need(self.gang.model_copy(update={"min_workers": workers}), self.features)
+    def at_least(self, workers: int) -> "Demand":
+        return Demand(self.gang.model_copy(update={"min_workers": workers}), self.features)
 
     def total_for(self, workers: int) -> Resources:
         total = resources.add({}, self.bundle, workers)
@@ -107,17 +108,17 @@ class Need:
     def selects(self, info: NodeInfo) -> bool:
         return self.gang.label_selector.items() <= info.labels.items() and self.features.issubset(info.features)
 
-    def stretched(self, room: Room) -> Room:
-        if room.stretch is None or (extra := self.total.get(CPU, 0) - room.stretch) <= 0:
-            return room
-        return Room(resources.add(room.free, {CPU: extra}), room.gpus, room.tasks)
+    def stretched(self, free: FreeResources) -> FreeResources:
+        if free.stretch is None or (extra := self.total.get(CPU, 0) - free.stretch) <= 0:
+            return free
+        return FreeResources(resources.add(free.amounts, {CPU: extra}), free.gpus, free.tasks)
 
-    def slots(self, room: Room) -> int:
-        """How many of its ranks could go there. With helpers, it says only whether any of its bundles could."""
-        room = self.stretched(room)
+    def slots(self, free: FreeResources) -> int:
+        """How many ranks fit on such a node. For a gang with helpers, it is 1 if any of its bundles fits."""
+        free = self.stretched(free)
         if self.helpers:
-            return int(any(room.capacity(bundle) for bundle in (self.bundle, *self.helpers)))
-        count, strategy = room.capacity(self.bundle), self.gang.placement
-        return (
-            min(count, 1) if strategy == "STRICT_SPREAD" else count * (strategy != "STRICT_PACK" or count >= self.least)
-        )
+            return int(any(free.capacity(bundle) for bundle in (self.bundle, *self.helpers)))
+        count, strategy = free.capacity(self.bundle), self.gang.placement
+        if strategy == "STRICT_SPREAD":
+            return min(count, 1)
+        return 0 if strategy == "STRICT_PACK" and count < self.min_ranks else count

@@ -1,4 +1,4 @@
-"""Asking a running job to save and stop: for another job, a drain, a larger gang or its time limit."""
+"""Asks a running job to save and stop: for a preemption, a drain, a larger gang or its time limit."""
 
 import math
 
@@ -11,26 +11,26 @@ from fleet.model.jobs import Claim, Job
 from fleet.model.state import State
 
 
-def ask(state: State, out: Decision, job: Job, why: StopReason, claim: Claim | None = None) -> None:
-    """It stops as for a pause, so it spends no retry, and then goes back to its place in the queue."""
+def request(state: State, out: Decision, job: Job, why: StopReason, claim: Claim | None = None) -> None:
+    """Stop the job as a pause does, so that it spends no retry. It then goes back to its place in the queue."""
     attempt = job.attempts[-1]
     job.claim = claim
     if attempt.order.stop is None and not attempt.exited:
         attempt.yielded = why
-        changes.note(out, job, f"{why.text}; its ranks are asked to save and stop")
+        changes.log(out, job, f"{why.text}; its ranks are asked to save and stop")
         attempts.stop(state, out, attempt, "pause")
     index.of(state).sync(job, out.now)
-    changes.touch(state, out, job)
+    changes.mark_dirty(state, out, job)
     state.replan = True
 
 
-def own_place(attempt: Attempt) -> Claim:
-    """So that a restarting job does not lose its nodes rank by rank."""
+def claim_own_nodes(attempt: Attempt) -> Claim:
+    """A claim that keeps other jobs from taking a restarting job's resources as its ranks exit one by one."""
     return Claim(placement.footprint([rank for rank in attempt.ranks if not rank.status.is_lost]), [attempt.token])
 
 
 def check(state: State, out: Decision, job: Job, attempt: Attempt) -> float | None:
-    """Stop the attempt if its time is up, or a node of its is closing. Otherwise, says when either next could be."""
+    """Stop the attempt if its time is up or one of its nodes is closing. Otherwise, return when to check again."""
     if attempt.order.stop or attempt.exited:
         return None
     closing = index.of(state).closing
@@ -38,14 +38,14 @@ def check(state: State, out: Decision, job: Job, attempt: Attempt) -> float | No
     when, name = min(((_moves_at(state, job, attempt, name), name) for name in names), default=(math.inf, ""))
     limit = (job.deadline if attempt.role == "gang" else None) or math.inf
     if out.now >= limit:
-        ask(
+        request(
             state, out, job, StopReason("time limit", f"it has reached its time limit of {job.wanted.time_limit_s:g} s")
         )
     elif out.now >= when:
         node = state.nodes[name]
         text = f"node {name} is " + (node.closure.kind if node.closure and not node.info.leaving else "stopping")
         if attempt.role == "gang":
-            ask(state, out, job, StopReason("drained", text), own_place(attempt))
+            request(state, out, job, StopReason("drained", text), claim_own_nodes(attempt))
         else:
             attempts.record_failure(attempt, Failure("node", "NodeDrained", text, node=name))
     return min(when, limit) if out.now < min(when, limit) < math.inf else None

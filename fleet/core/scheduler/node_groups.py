@@ -1,4 +1,4 @@
-"""A pool's open nodes, in lots that are alike, so that a decision costs the same however many there are."""
+"""Groups a pool's open nodes by what they have free, so that a decision's cost does not grow with their number."""
 
 import bisect
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from fleet.core.scheduler import placement
-from fleet.core.scheduler.fitting import Need, Room
+from fleet.core.scheduler.fitting import Demand, FreeResources
 from fleet.core.scheduler.placement import Offer
 from fleet.model import resources
 from fleet.model.attempts import Rank
@@ -15,176 +15,191 @@ from fleet.model.resources import Resources
 
 
 @dataclass(eq=False)
-class Kind:
+class NodeType:
     """Nodes with the same resources, labels and features."""
 
     info: NodeInfo
-    empty: Room
+    empty: FreeResources
     names: list[str] = field(default_factory=list)
 
 
 @dataclass(eq=False)
-class Lot:
-    """Nodes of one kind with the same free, and the same set aside."""
+class NodeGroup:
+    """Nodes with equal hardware, free resources and reservations. The scheduler tries one for the whole group."""
 
     key: tuple[Any, ...]
-    kind: Kind
-    room: Room
-    lendable: Room
-    """With what is only held, which a job that will soon be gone may use."""
+    node_type: NodeType
+    free: FreeResources
+    free_for_backfill: FreeResources
+    """This includes what is held for a waiting job, which a job with a short time limit may use."""
     names: list[str] = field(default_factory=list)
 
 
-class Floor:
+class PoolNodes:
     def __init__(self, nodes: Mapping[str, Node]) -> None:
-        self.nodes = nodes
-        self.kinds: dict[tuple[Any, ...], Kind] = {}
-        self.lots: dict[tuple[Any, ...], Lot] = {}
+        self._nodes = nodes
+        self.node_types: dict[tuple[Any, ...], NodeType] = {}
+        self.groups: dict[tuple[Any, ...], NodeGroup] = {}
         self.total: Resources = {}
         self.version = 0
         """Goes up when a node opens or closes."""
-        self._lot_of: dict[str, Lot] = {}
+        self._group_of: dict[str, NodeGroup] = {}
         self._claimed: dict[str, Resources] = {}
         self._held: dict[str, Resources] = {}
 
     @property
     def size(self) -> int:
-        return len(self._lot_of)
+        return len(self._group_of)
 
     def update(self, name: str, node: Node | None) -> None:
         """`node` is None if it is not open, or not in this pool."""
-        old = self._lot_of[name].kind if name in self._lot_of else None
+        old = self._group_of[name].node_type if name in self._group_of else None
         new = None
         if node:
-            key = _kind_key(node.info)
-            new = self.kinds.get(key) or self.kinds.setdefault(key, Kind(node.info, Room.empty(node.info)))
+            key = _type_key(node.info)
+            if (new := self.node_types.get(key)) is None:
+                new = self.node_types[key] = NodeType(node.info, FreeResources.empty(node.info))
         if old is not new:
             self.version += 1
             if old:
                 _remove(old.names, name)
                 self.total = resources.add(self.total, old.info.resources, -1)
                 if not old.names:
-                    del self.kinds[_kind_key(old.info)]
+                    del self.node_types[_type_key(old.info)]
             if new:
                 bisect.insort(new.names, name)
                 self.total = resources.add(self.total, new.info.resources)
         load = (tuple(sorted(node.used.items())), tuple(sorted(node.gpu_used)), node.tasks) if node else None
-        self._file(name, load and (new, *load))
+        self._regroup(name, load and (new, *load))
 
-    def set_aside(self, shares: Mapping[str, Resources], *, lendable: bool) -> None:
-        """For the rest of this pass over the queue."""
-        book = self._held if lendable else self._claimed
+    def reserve(self, shares: Mapping[str, Resources], *, allow_backfill: bool) -> None:
+        """Keep resources from other jobs for the rest of this pass over the queue."""
+        reservations = self._held if allow_backfill else self._claimed
         for name, share in shares.items():
-            if lot := self._lot_of.get(name):
-                book[name] = resources.add(book[name], share) if name in book else share
-                self._file(name, lot.key[0])
+            if group := self._group_of.get(name):
+                reservations[name] = resources.add(reservations[name], share) if name in reservations else share
+                self._regroup(name, group.key[0])
 
     def end_pass(self) -> None:
         names, self._claimed, self._held = {**self._claimed, **self._held}, {}, {}
         for name in names:
-            self._file(name, self._lot_of[name].key[0])
+            self._regroup(name, self._group_of[name].key[0])
 
-    def room(self, name: str, leaving: Iterable[Rank] = (), *, borrowing: bool = False) -> Room:
-        aside = self._claimed.get(name, {})
-        if name in self._held and not borrowing:
-            aside = resources.add(aside, self._held[name])
-        return Room.of(self.nodes[name], aside, leaving)
+    def free_on(self, name: str, leaving: Iterable[Rank] = (), *, backfilling: bool = False) -> FreeResources:
+        reserved = self._claimed.get(name, {})
+        if name in self._held and not backfilling:
+            reserved = resources.add(reserved, self._held[name])
+        return FreeResources.of(self._nodes[name], reserved, leaving)
 
-    def kind_of(self, name: str) -> Kind | None:
-        return self._lot_of[name].kind if name in self._lot_of else None
+    def type_of(self, name: str) -> NodeType | None:
+        return self._group_of[name].node_type if name in self._group_of else None
 
-    def slots_on(self, need: Need, name: str, *, borrowing: bool) -> int:
-        return need.slots(self._lot_of[name].lendable if borrowing else self._lot_of[name].room)
+    def slots_on(self, demand: Demand, name: str, *, backfilling: bool) -> int:
+        return demand.slots(self._group_of[name].free_for_backfill if backfilling else self._group_of[name].free)
 
     def offers(
-        self, need: Need, *, borrowing: bool = False, without: Collection[str] = (), liked: Collection[str] = ()
+        self,
+        demand: Demand,
+        *,
+        backfilling: bool = False,
+        without: Collection[str] = (),
+        preferred: Collection[str] = (),
     ) -> list[Offer]:
         found = []
-        for lot in self.lots.values():
-            room = lot.lendable if borrowing else lot.room
-            if (slots := need.slots(room)) and need.selects(lot.kind.info):
-                names = lot.names[: need.most + len(need.helpers) + len(without)]
-                if without or liked:
-                    names = [name for name in names if name not in without and name not in liked]
-                    own = [name for name in liked if self._lot_of.get(name) is lot and name not in without]
-                    found += [Offer(room, slots, own, liked=True)] * bool(own)
-                found += [Offer(room, slots, names)] * bool(names)
+        for group in self.groups.values():
+            free = group.free_for_backfill if backfilling else group.free
+            if (slots := demand.slots(free)) and demand.selects(group.node_type.info):
+                names = group.names[: demand.max_ranks + len(demand.helpers) + len(without)]
+                if without or preferred:
+                    names = [name for name in names if name not in without and name not in preferred]
+                    own = [name for name in preferred if self._group_of.get(name) is group and name not in without]
+                    if own:
+                        found.append(Offer(free, slots, own, preferred=True))
+                if names:
+                    found.append(Offer(free, slots, names))
         return found
 
-    def usable(self, need: Need) -> list[Kind]:
-        return [kind for kind in self.kinds.values() if need.selects(kind.info) and need.slots(kind.empty)]
+    def usable(self, demand: Demand) -> list[NodeType]:
+        return [each for each in self.node_types.values() if demand.selects(each.info) and demand.slots(each.empty)]
 
-    def could_hold(self, need: Need) -> bool:
-        """If nothing were running."""
-        return bool(placement.most(need, [Offer(k.empty, need.slots(k.empty), k.names) for k in self.usable(need)]))
+    def could_hold(self, demand: Demand) -> bool:
+        """Whether the gang would fit if nothing were running."""
+        offers = [Offer(each.empty, demand.slots(each.empty), each.names) for each in self.usable(demand)]
+        return bool(placement.max_ranks(demand, offers))
 
-    def _file(self, name: str, base: tuple[Any, ...] | None) -> None:
-        if old := self._lot_of.pop(name, None):
+    def _regroup(self, name: str, base: tuple[Any, ...] | None) -> None:
+        if old := self._group_of.pop(name, None):
             _remove(old.names, name)
             if not old.names:
-                del self.lots[old.key]
+                del self.groups[old.key]
         if base:
             key = base, tuple(self._claimed.get(name, {}).items()), tuple(self._held.get(name, {}).items())
-            if (lot := self.lots.get(key)) is None:
-                room = self.room(name)
-                lot = self.lots[key] = Lot(key, base[0], room, self.room(name, borrowing=True) if key[2] else room)
-            bisect.insort(lot.names, name)
-            self._lot_of[name] = lot
+            if (group := self.groups.get(key)) is None:
+                free = self.free_on(name)
+                for_backfill = self.free_on(name, backfilling=True) if key[2] else free
+                group = self.groups[key] = NodeGroup(key, base[0], free, for_backfill)
+            bisect.insort(group.names, name)
+            self._group_of[name] = group
 
 
-class Vacancy:
-    """The room that there would be for one gang, if some ranks left."""
+class FitSimulation:
+    """Works out whether one gang would fit, and where, if chosen ranks of other jobs were to exit."""
 
-    def __init__(self, floor: Floor, need: Need, without: Collection[str] = (), *, borrowing: bool = False) -> None:
-        self._floor, self._need, self._without, self._borrowing = floor, need, without, borrowing
-        self._kinds = set(floor.usable(need))
+    def __init__(
+        self, nodes: PoolNodes, demand: Demand, without: Collection[str] = (), *, backfilling: bool = False
+    ) -> None:
+        self._pool_nodes, self._demand, self._without, self._backfilling = nodes, demand, without, backfilling
+        self._node_types = set(nodes.usable(demand))
         self._leaving: dict[str, list[Rank]] = {}
         self._changed: dict[str, Offer] = {}
         self.slots = sum(offer.slots * len(offer.names) for offer in self.offers())
 
-    def touches(self, name: str) -> bool:
-        return self._floor.kind_of(name) in self._kinds and name not in self._without
+    def can_use(self, name: str) -> bool:
+        return self._pool_nodes.type_of(name) in self._node_types and name not in self._without
 
     def change(self, ranks: Mapping[str, Sequence[Rank]], *, leave: bool = True) -> None:
-        """They leave or, after all, stay."""
-        for name in filter(self.touches, ranks):
+        """Suppose that these ranks exit or, with `leave=False`, that they stay after all."""
+        for name in filter(self.can_use, ranks):
             before = (
                 self._changed[name].slots
                 if name in self._changed
-                else self._floor.slots_on(self._need, name, borrowing=self._borrowing)
+                else self._pool_nodes.slots_on(self._demand, name, backfilling=self._backfilling)
             )
             if leave:
                 self._leaving.setdefault(name, []).extend(rank for rank in ranks[name] if not rank.status.has_ended)
             else:
                 staying = set(map(id, ranks[name]))
                 self._leaving[name] = [rank for rank in self._leaving[name] if id(rank) not in staying]
-            room = self._floor.room(name, self._leaving[name], borrowing=self._borrowing)
-            self._changed[name] = Offer(room, self._need.slots(room), [name])
+            free = self._pool_nodes.free_on(name, self._leaving[name], backfilling=self._backfilling)
+            self._changed[name] = Offer(free, self._demand.slots(free), [name])
             self.slots += self._changed[name].slots - before
 
     def fits(self) -> bool:
-        return bool(placement.most(self._need, self.offers())) if self._need.helpers else self.slots >= self._need.least
+        if self._demand.helpers:
+            return bool(placement.max_ranks(self._demand, self.offers()))
+        return self.slots >= self._demand.min_ranks
 
     def offers(self) -> list[Offer]:
-        rest = self._floor.offers(self._need, borrowing=self._borrowing, without={*self._without, *self._changed})
+        without = {*self._without, *self._changed}
+        rest = self._pool_nodes.offers(self._demand, backfilling=self._backfilling, without=without)
         return [*rest, *(offer for offer in self._changed.values() if offer.slots)]
 
-    def shares(self, workers: int | None = None) -> dict[str, Resources]:
-        """Where the gang would go. It must fit."""
-        allotment = placement.allot(self._need, self.offers(), workers or self._need.least)
-        assert allotment
-        return placement.shares_of(self._need, allotment)
+    def reservations(self, workers: int | None = None) -> dict[str, Resources]:
+        """What to reserve on each node for the gang, which must fit."""
+        assignment = placement.assign(self._demand, self.offers(), workers or self._demand.min_ranks)
+        assert assignment
+        return placement.reservations(self._demand, assignment)
 
 
-def could_ever_hold(nodes: Iterable[Node], pool: str, need: Need) -> bool:
-    """Counting nodes that are closed or lost, since they may be back."""
-    rooms = [(Room.empty(n.info), n.info.name) for n in nodes if n.info.pool == pool and need.selects(n.info)]
-    return bool(
-        placement.most(need, [Offer(room, slots, [name]) for room, name in rooms if (slots := need.slots(room))])
-    )
+def could_ever_hold(nodes: Iterable[Node], pool: str, demand: Demand) -> bool:
+    """Whether the gang would fit on the pool's nodes if they were empty. Closed and lost nodes count too."""
+    infos = (node.info for node in nodes if node.info.pool == pool and demand.selects(node.info))
+    empty = {info.name: FreeResources.empty(info) for info in infos}
+    offers = [Offer(free, slots, [name]) for name, free in empty.items() if (slots := demand.slots(free))]
+    return bool(placement.max_ranks(demand, offers))
 
 
-def _kind_key(info: NodeInfo) -> tuple[Any, ...]:
+def _type_key(info: NodeInfo) -> tuple[Any, ...]:
     offer = tuple(sorted(info.resources.items())), tuple(sorted(info.labels.items()))
     return *offer, len(info.gpus), info.stretch, tuple(sorted(info.features))
 

@@ -1,79 +1,79 @@
-"""Which nodes and GPUs a gang gets: all of it, or nothing."""
+"""Assigns a gang's ranks to nodes and GPUs. A gang is placed whole or not at all."""
 
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from fleet.core.scheduler.fitting import TASKS, Need, Room
+from fleet.core.scheduler.fitting import TASKS, Demand, FreeResources
 from fleet.model import resources
 from fleet.model.attempts import Rank
 from fleet.model.nodes import Node
 from fleet.model.resources import CPU, GPU, UNIT, Resources
 
-Allotment = dict[str, list[int]]
+Assignment = dict[str, list[int]]
 """For each node, the ranks that go there."""
 
 
 @dataclass(slots=True)
 class Offer:
-    """Nodes that all have the same room."""
+    """Nodes that each have the same resources free, in which `slots` ranks of the gang fit."""
 
-    room: Room
+    free: FreeResources
     slots: int
     names: list[str]
-    liked: bool = False
-    """It has the job's checkpoint in its cache."""
+    preferred: bool = False
+    """These nodes have the job's checkpoint in their cache, or the job has a claim on them."""
 
 
-def most(need: Need, offers: Sequence[Offer]) -> int:
-    """The most ranks that it could start with, or 0."""
-    if need.helpers:
-        return need.least if allot(need, offers, need.least) else 0
-    if need.gang.placement == "STRICT_PACK":
+def max_ranks(demand: Demand, offers: Sequence[Offer]) -> int:
+    """The most ranks that the gang could start with, or 0 if it does not fit."""
+    if demand.helpers:
+        return demand.min_ranks if assign(demand, offers, demand.min_ranks) else 0
+    if demand.gang.placement == "STRICT_PACK":
         count = max((offer.slots for offer in offers), default=0)
     else:
         count = sum(offer.slots * len(offer.names) for offer in offers)
-    return min(count, need.most) if count >= need.least else 0
+    return min(count, demand.max_ranks) if count >= demand.min_ranks else 0
 
 
-def allot(need: Need, offers: Sequence[Offer], workers: int) -> Allotment | None:
-    """`workers` is no more than `most` has allowed. Only a gang with helpers can then fail to fit."""
-    if need.helpers:
-        return _unequal(need, offers)
-    counts = (_pack if need.gang.placement.endswith("PACK") else _spread)(need, offers, workers)
-    allotment, first = {}, 0
+def assign(demand: Demand, offers: Sequence[Offer], workers: int) -> Assignment | None:
+    """`workers` is no more than `max_ranks` has allowed. Only a gang with helpers can then fail to fit."""
+    if demand.helpers:
+        return _assign_with_helpers(demand, offers)
+    counts = (_pack if demand.gang.placement.endswith("PACK") else _spread)(demand, offers, workers)
+    assignment, first = {}, 0
     for name, count in counts.items():  # Scripts written for torchrun assume that a node's ranks are consecutive.
-        allotment[name], first = list(range(first, first + count)), first + count
-    return allotment
+        assignment[name], first = list(range(first, first + count)), first + count
+    return assignment
 
 
-def ranks_of(need: Need, allotment: Allotment, room_of: Callable[[str], Room]) -> list[Rank]:
-    bundles = _bundles(need, allotment)
+def ranks_of(demand: Demand, assignment: Assignment, free_on: Callable[[str], FreeResources]) -> list[Rank]:
+    bundles = _bundles(demand, assignment)
     ranks: dict[int, Rank] = {}
-    for name, numbers in allotment.items():
-        room = room_of(name)
-        ranks |= {number: room.take(name, bundles[number]) for number in numbers}
+    for name, numbers in assignment.items():
+        free = free_on(name)
+        ranks |= {number: free.take(name, bundles[number]) for number in numbers}
     return [ranks[number] for number in range(len(bundles))]
 
 
-def shares_of(need: Need, allotment: Allotment) -> dict[str, Resources]:
-    """What to set aside on each node."""
-    if not need.helpers:
-        one = share_of(need.bundle)
-        return {name: {key: n * len(numbers) for key, n in one.items()} for name, numbers in allotment.items()}
-    bundles = _bundles(need, allotment)
-    return footprint([Rank(name, bundles[number], []) for name, numbers in allotment.items() for number in numbers])
+def reservations(demand: Demand, assignment: Assignment) -> dict[str, Resources]:
+    """What to reserve on each node."""
+    if not demand.helpers:
+        one = rank_reservation(demand.bundle)
+        return {name: {key: n * len(numbers) for key, n in one.items()} for name, numbers in assignment.items()}
+    bundles = _bundles(demand, assignment)
+    return footprint([Rank(name, bundles[number], []) for name, numbers in assignment.items() for number in numbers])
 
 
 def footprint(ranks: Sequence[Rank]) -> dict[str, Resources]:
     shares: dict[str, Resources] = {}
     for rank in ranks:
-        shares[rank.node] = resources.add(shares.get(rank.node, {}), share_of(rank.resources))
+        shares[rank.node] = resources.add(shares.get(rank.node, {}), rank_reservation(rank.resources))
     return shares
 
 
-def share_of(bundle: Resources) -> Resources:
-    """What to set aside for one rank. A fraction keeps a whole card, since scraps of several are no use to it."""
+def rank_reservation(bundle: Resources) -> Resources:
+    """What to reserve for one rank. A fraction of a GPU reserves a whole one, since it cannot span several."""
     return {**bundle, TASKS: 1} | ({GPU: max(UNIT, bundle[GPU])} if GPU in bundle else {})
 
 
@@ -85,58 +85,61 @@ def book(node: Node, rank: Rank, sign: int) -> None:
         node.gpu_used[position] += sign * min(rank.resources[GPU], UNIT)
 
 
-def _bundles(need: Need, allotment: Allotment) -> list[Resources]:
-    return [need.bundle] * (sum(map(len, allotment.values())) - len(need.helpers)) + need.helpers
+def _bundles(demand: Demand, assignment: Assignment) -> list[Resources]:
+    return [demand.bundle] * (sum(map(len, assignment.values())) - len(demand.helpers)) + demand.helpers
 
 
-def _snugness(need: Need, offer: Offer) -> tuple[object, ...]:
-    """The least comes first: it leaves whole cards, and then whole nodes, for those who need them."""
-    share, room = need.bundle.get(GPU, 0), offer.room
-    opens_a_card = 0 < share < UNIT and not any(share <= free < UNIT for free in room.gpus)
-    return not offer.liked, opens_a_card, sum(room.gpus), offer.slots, room.free.get(CPU, 0)
+def _best_fit_key(demand: Demand, offer: Offer) -> tuple[object, ...]:
+    """Sorts the tightest fit first, which leaves whole GPUs, and then whole nodes, for jobs that need them."""
+    share, free = demand.bundle.get(GPU, 0), offer.free
+    opens_a_card = 0 < share < UNIT and not any(share <= units < UNIT for units in free.gpus)
+    return not offer.preferred, opens_a_card, sum(free.gpus), offer.slots, free.amounts.get(CPU, 0)
 
 
-def _pack(need: Need, offers: Sequence[Offer], left: int) -> dict[str, int]:
-    """The roomiest nodes, for the fewest, until what is left fits on one; and for that, the snuggest."""
+def _pack(demand: Demand, offers: Sequence[Offer], left: int) -> dict[str, int]:
+    """Use the fewest nodes: fill the emptiest until the remaining ranks fit on one, and take the tightest for those."""
     counts: dict[str, int] = {}
-    ordered = sorted(offers, key=lambda offer: (-offer.slots, _snugness(need, offer), offer.names[0]))
+    ordered = sorted(offers, key=lambda offer: (-offer.slots, _best_fit_key(demand, offer), offer.names[0]))
     for position, offer in enumerate(ordered):
         for used, name in enumerate(offer.names):
             if offer.slots >= left:
                 others = [(other, other.names[0]) for other in ordered[position + 1 :] if other.slots >= left]
-                last = min([(offer, offer.names[used]), *others], key=lambda pair: (_snugness(need, pair[0]), pair[1]))
+                choices = [(offer, offer.names[used]), *others]
+                last = min(choices, key=lambda pair: (_best_fit_key(demand, pair[0]), pair[1]))
                 return {**counts, last[1]: left}
             counts[name], left = offer.slots, left - offer.slots
-    raise AssertionError("more ranks were allotted than fit")
+    raise AssertionError("more ranks were assigned than fit")
 
 
-def _spread(need: Need, offers: Sequence[Offer], left: int) -> dict[str, int]:
-    roomiest = sorted(
-        (-offer.room.capacity(need.bundle), not offer.liked, name, offer.slots)
+def _spread(demand: Demand, offers: Sequence[Offer], left: int) -> dict[str, int]:
+    emptiest = sorted(
+        (-offer.free.capacity(demand.bundle), not offer.preferred, name, offer.slots)
         for offer in offers
         for name in offer.names[:left]
     )
-    slots = {name: count for _, _, name, count in roomiest[:left]}
+    slots = {name: count for _, _, name, count in emptiest[:left]}
     counts: Counter[str] = Counter()
     while left:
         turn = [name for name, count in slots.items() if counts[name] < count][:left]
-        assert turn, "more ranks were allotted than fit"
+        assert turn, "more ranks were assigned than fit"
         counts.update(turn)
         left -= len(turn)
     return dict(sorted(counts.items()))
 
 
-def _unequal(need: Need, offers: Sequence[Offer]) -> Allotment | None:
-    bundles, strategy = [need.bundle] * need.least + need.helpers, need.gang.placement
-    rooms = {name: need.stretched(offer.room) for offer in offers for name in offer.names[: len(bundles)]}
-    # Or else a bundle that could go anywhere might take the only place of one that could not.
-    choosiest = sorted(enumerate(bundles), key=lambda item: sum(room.capacity(item[1]) for room in rooms.values()))
+def _assign_with_helpers(demand: Demand, offers: Sequence[Offer]) -> Assignment | None:
+    bundles, strategy = [demand.bundle] * demand.min_ranks + demand.helpers, demand.gang.placement
+    free_by_node = {name: demand.stretched(offer.free) for offer in offers for name in offer.names[: len(bundles)]}
+    # The bundles with the fewest places go first, so that a flexible bundle cannot take another's only place.
+    choosiest = sorted(
+        enumerate(bundles), key=lambda item: sum(free.capacity(item[1]) for free in free_by_node.values())
+    )
 
-    def fill(names: list[str]) -> Allotment | None:
-        scratch = {name: rooms[name].copy() for name in names}
-        chosen: Allotment = {}
+    def fill(names: list[str]) -> Assignment | None:
+        scratch = {name: free_by_node[name].copy() for name in names}
+        chosen: Assignment = {}
         for number, bundle in choosiest:
-            fitting = [name for name, room in scratch.items() if room.capacity(bundle)]
+            fitting = [name for name, free in scratch.items() if free.capacity(bundle)]
             if strategy.endswith("SPREAD"):
                 fitting = [name for name in fitting if strategy == "SPREAD" or name not in chosen]
                 fitting.sort(key=lambda name: (len(chosen.get(name, ())), -scratch[name].capacity(bundle), name))
@@ -147,8 +150,8 @@ def _unequal(need: Need, offers: Sequence[Offer]) -> Allotment | None:
         return chosen
 
     if strategy.endswith("PACK"):
-        for name in sorted(rooms, key=lambda name: (rooms[name].capacity(need.bundle), name)):
+        for name in sorted(free_by_node, key=lambda name: (free_by_node[name].capacity(demand.bundle), name)):
             if whole := fill([name]):
                 return whole
-    roomiest = sorted(rooms, key=lambda name: (-rooms[name].capacity(need.bundle), name))
-    return None if strategy == "STRICT_PACK" else fill(roomiest)
+    emptiest = sorted(free_by_node, key=lambda name: (-free_by_node[name].capacity(demand.bundle), name))
+    return None if strategy == "STRICT_PACK" else fill(emptiest)

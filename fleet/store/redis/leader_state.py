@@ -22,10 +22,10 @@ from fleet.store.redis.transactions import Operation, guarded, packed
 
 LEASE_S = 3.0
 _BATCH = 1000
-_CONDEMNED_S = 7 * 24 * 3600
-"""Only a mark whose job has vanished lasts this long."""
+_MARK_S = 7 * 24 * 3600
+"""When a deletion mark expires. Only a mark whose job has vanished lasts this long."""
 _DELETED_S = 600
-"""Far longer than lies between a submitter's last look at a checkpoint and its write to Redis."""
+"""How long a mark outlasts its checkpoint: far longer than a submitter takes from seeing one to writing to Redis."""
 
 _HOLD = """
 local holder = redis.call('GET', KEYS[1])
@@ -50,7 +50,7 @@ class LeaseLost(Exception):
     """Another coordinator leads, or Redis has gone back in time. What is in memory no longer counts."""
 
 
-class Ledger:
+class LeaderState:
     def __init__(self, redis: Any, *, has_webhook: bool = False) -> None:
         self._redis, self._has_webhook = redis, has_webhook
         self.identity = os.urandom(8).hex()
@@ -65,7 +65,7 @@ class Ledger:
         return bool(self._hold(keys=[keys.LEADER], args=[self.identity, int(LEASE_S * 1000)]))
 
     def extend(self) -> None:
-        """Only if it is still ours."""
+        """Extend the lease, but only if this process still holds it."""
         self._redis.eval(_EXTEND, 1, keys.LEADER, self.identity, int(LEASE_S * 1000))
 
     def release(self) -> None:
@@ -147,7 +147,7 @@ class Ledger:
 
 
 def _only_waits(job: Job) -> bool:
-    """Its submitted record is then all that storage needs, so a long queue costs the archivist nothing."""
+    """Storage needs only the submitted record of such a job, so a long queue costs the archiver nothing."""
     return job.state == "queued" and not (job.attempts or job.outcome or job.wanted.sweep or job.wanted.trial)
 
 
@@ -202,7 +202,7 @@ def _writes(decision: Decision) -> list[Operation]:
             case commands.ForgetCheckpoint(job_id, checkpoint_id):
                 operations.append(("HDEL", keys.checkpoints(job_id), checkpoint_id))
             case commands.MarkForDeletion(job_id, checkpoint_ids, mark):
-                operations += [("SET", keys.condemned(each), 1, "EX", _CONDEMNED_S) for each in checkpoint_ids]
+                operations += [("SET", keys.condemned(each), 1, "EX", _MARK_S) for each in checkpoint_ids]
                 operations.append(("XADD", keys.EVENTS, "*", "e", codec.encode_event(MarkedForDeletion(job_id, mark))))
             case commands.ClearDeletionMark(checkpoint_id, deleted):
                 operations.append(("EXPIRE", keys.condemned(checkpoint_id), _DELETED_S if deleted else 0))

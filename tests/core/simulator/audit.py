@@ -44,15 +44,15 @@ class Audit:
         self._reload(decision, state)
 
     def all_work_ended(self):
-        stuck = {job.id: (job.state, job.reason) for job in self._world.ledger.load().jobs.values()}
+        stuck = {job.id: (job.state, job.reason) for job in self._world.redis.load().jobs.values()}
         assert self.finished.keys() == self._world.work.keys(), f"work did not end once faults stopped: {stuck}"
 
     def nothing_is_left(self):
-        ledger = self._world.ledger
-        state = ledger.load()
+        redis = self._world.redis
+        state = redis.load()
         assert not any(node.used or node.tasks or any(node.gpu_used) for node in state.nodes.values())
-        assert not ledger.plans, "a plan outlived its attempt"
-        assert not any(ledger.orders.values()), "an order outlived its attempt"
+        assert not redis.plans, "a plan outlived its attempt"
+        assert not any(redis.orders.values()), "an order outlived its attempt"
         assert not self._world.runs(), "a node still holds an attempt"
         for job in self.finished.values():
             self.checkpoints.left_by(job)
@@ -106,11 +106,11 @@ class Audit:
 
     def _exits(self, state):
         """Resources are released only when the process has gone, or its node has been dismissed."""
-        ledger = self._world.ledger
+        redis = self._world.redis
         running = {rank for job in state.jobs.values() for attempt in job.live for rank in _running(attempt)}
         for run in self._world.runs():
             token, worker = run.attempt.token, run.attempt.worker
-            if run.state == "running" and token in ledger.orders.get(worker.incarnation, ()):
+            if run.state == "running" and token in redis.orders.get(worker.incarnation, ()):
                 assert (token, run.rank) in running, "a running rank holds no reservation"
 
     def _job(self, job):
@@ -139,7 +139,7 @@ class Audit:
             assert token not in self._world.broken or self._own[job.id, "process"], "a broken gang succeeded"
 
     def _reload(self, decision, state):
-        loaded = self._world.ledger.load()
+        loaded = self._world.redis.load()
         stored = loaded.jobs, loaded.nodes, loaded.projects
         assert stored == (state.jobs, state.nodes, state.projects), "a change was not stored"
         loaded.index = Index(loaded, decision.now)

@@ -30,7 +30,7 @@ class SchedulingAudit:
 
     def excuses(self, job):
         """Whether it was right for the scheduler to fail it."""
-        spec, stored = job.spec, self._world.ledger.job
+        spec, stored = job.spec, self._world.redis.job
         match job.error.type:
             case "TimeLimit":
                 return job.finished_at - spec.time_limit_s >= self._world.work[job.id].at - 1e-6
@@ -84,13 +84,14 @@ def contents(index):
 
 
 def _pool_contents(pool):
-    lanes = {key: (lane.jobs, lane.timed) for key, lane in pool.lanes.items()}
-    kinds = {key: kind.names for key, kind in pool.floor.kinds.items()}
-    lots = {
-        tuple(lot.names): (lot.room.free, sorted(lot.room.gpus), lot.room.tasks) for lot in pool.floor.lots.values()
+    job_groups = {key: (group.jobs, group.timed) for key, group in pool.job_groups.items()}
+    node_types = {key: node_type.names for key, node_type in pool.nodes.node_types.items()}
+    groups = {
+        tuple(group.names): (group.free.amounts, sorted(group.free.gpus), group.free.tasks)
+        for group in pool.nodes.groups.values()
     }
     running = pool.usage, pool.sweep_usage, _members(pool.preemptible), set(pool.stopping), pool.ends
-    return lanes, kinds, lots, pool.floor.total, *running
+    return job_groups, node_types, groups, pool.nodes.total, *running
 
 
 def _members(table):
@@ -122,13 +123,13 @@ def _quota(state, spec):
     return terms.quota if terms and (GPU if spec.gpus_per_worker else CPU) in terms.quota else None
 
 
-def _check_preemption(victim, taker, state):
+def _check_preemption(victim, preemptor, state):
     assert victim.preemptible, "a job that opted out was preempted"
-    assert victim.pool == taker.pool
-    if victim.project == taker.project:
-        assert victim.priority < taker.priority, "a job was preempted by its own project's equal"
+    assert victim.pool == preemptor.pool
+    if victim.project == preemptor.project:
+        assert victim.priority < preemptor.priority, "a job was preempted by its own project's equal"
         return
-    assert victim.priority <= taker.priority or _quota(state, taker), "a job was preempted by a lower priority"
+    assert victim.priority <= preemptor.priority or _quota(state, preemptor), "a job was preempted by a lower priority"
     if quota := _quota(state, victim):
         placed = [job for job in _project(state, victim) if job.attempt or job.claim or job.holding_since]
         sizes = [len(job.attempt.ranks) if job.attempt else job.spec.min_workers for job in placed]

@@ -8,8 +8,8 @@ NODE_TIMEOUT_S = 5
 
 class Leader:
     def __init__(self, world):
-        self._world, self._clock, self._ledger = world, world.clock, world.ledger
-        self.state = world.ledger.load()
+        self._world, self._clock, self._redis = world, world.clock, world.redis
+        self.state = world.redis.load()
         self.leading = True
         self.alive = True
         """A deposed leader's process lives on, and so do its requests to storage."""
@@ -42,7 +42,7 @@ class Leader:
         gone = []
         for name, node in self.state.nodes.items():
             incarnation = node.info.incarnation
-            beat = self._ledger.beats.get(incarnation)
+            beat = self._redis.beats.get(incarnation)
             last, silence = self._silence.pop(incarnation, (-1, 0))
             if node.state == "ready":
                 self._silence[incarnation] = beat, (silence := silence + 1 if beat == last else 0)
@@ -53,7 +53,7 @@ class Leader:
         self._clock.later(1, self._listen)
 
     def _take(self, batch):
-        inbox = self._ledger.inbox
+        inbox = self._redis.inbox
         entries = inbox[: self._clock.random.randint(1, 3)] if self._clock.mishap() else inbox
         self._step([*batch, *map(codec.decode_event, entries)], len(entries), drained=len(entries) == len(inbox))
 
@@ -66,7 +66,7 @@ class Leader:
             self._world.race()
         crash, down_s = self.doom if self.doom and decision.sends else (None, 0)
         if crash != "crash before commit" and (batch or decision.jobs or decision.pool_summaries):
-            self._world.ring(self._ledger.commit(decision, taken))
+            self._world.wake_workers(self._redis.commit(decision, taken))
             self._world.audit.step(batch, decision, self.state)
         if crash:
             self.alive = False
@@ -74,7 +74,7 @@ class Leader:
             return
         for command in decision.sends:
             self._send(command)
-        if self._ledger.inbox or self.state.replan:
+        if self._redis.inbox or self.state.replan:
             self.wake()
         elif self.state.due:
             self._wake(max(self._clock.now, min(self.state.due.values())))
@@ -121,8 +121,8 @@ class Leader:
 
     def _discard(self, command, error):
         world, checkpoint_id = self._world, command.checkpoint_id
-        bad = next((each for each in command.witnesses if not world.storage.looks_whole(each)), None)
-        if intact := bool(command.witnesses and (error or bad or checkpoint_id in command.witnesses)):
+        bad = next((each for each in command.successors if not world.storage.looks_whole(each)), None)
+        if intact := bool(command.successors and (error or bad or checkpoint_id in command.successors)):
             world.audit.checkpoints.spared.add(command.job_id)
         if intact or error:
             world.audit.may_linger.add(checkpoint_id)

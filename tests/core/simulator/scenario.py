@@ -125,7 +125,7 @@ class Fault:
 class Scenario:
     machines: list[Machine]
     terms: list[Terms]
-    """One for each project, in the default pool."""
+    """The terms of each project, in the default pool."""
     jobs: list[Work]
     faults: list[Fault]
     turbulence: float

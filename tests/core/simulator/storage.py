@@ -29,7 +29,7 @@ class Storage:
         self.files.pop(checkpoint_id, None)
 
     def looks_whole(self, checkpoint_id):
-        """As far as a listing shows."""
+        """Whether a listing shows all of the checkpoint's files."""
         manifest = self.manifests.get(checkpoint_id)
         return bool(manifest) and {file.key for file in manifest.files} <= self.files[checkpoint_id]
 

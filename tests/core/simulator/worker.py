@@ -14,7 +14,7 @@ _DRAIN_S = 20
 class Worker:
     def __init__(self, world, name, incarnation, machine):
         self.world, self.name, self.incarnation = world, name, incarnation
-        self._clock, self._ledger = world.clock, world.ledger
+        self._clock, self._redis = world.clock, world.redis
         amounts = resources.to_units({"CPU": machine.cpus, "GPU": machine.gpus})
         cards = [f"gpu{n}" for n in range(machine.gpus)]
         self._info = NodeInfo(name, incarnation, name, amounts, cards, pool=machine.pool)
@@ -81,20 +81,20 @@ class Worker:
     def sync(self):
         if self._clock.now < self.cut_off_until:
             return
-        ledger = self._ledger
-        ledger.beats[self.incarnation] = ledger.beats.get(self.incarnation, 0) + 1
-        orders = ledger.orders.get(self.incarnation, {})
+        redis = self._redis
+        redis.beats[self.incarnation] = redis.beats.get(self.incarnation, 0) + 1
+        orders = redis.orders.get(self.incarnation, {})
         for token in [token for token in self.attempts if token not in orders]:
             self.attempts.pop(token).close()
             self._finished.add(token)
         for token, order in orders.items():
-            if token not in self.attempts and token not in self._finished and token in ledger.plans:
-                self.attempts[token] = AttemptRun(self, codec.decode(Plan, ledger.plans[token]))
+            if token not in self.attempts and token not in self._finished and token in redis.plans:
+                self.attempts[token] = AttemptRun(self, codec.decode(Plan, redis.plans[token]))
                 if self._abandoning:
                     self.attempts[token].abandon()
             if token in self.attempts:
                 self.attempts[token].obey(order)
-        if ledger.members.get(self.name) == self.incarnation:
+        if redis.members.get(self.name) == self.incarnation:
             self._joining = False
         elif not self._stopping and not self._joining:
             self._joining = True
@@ -103,7 +103,7 @@ class Worker:
         self._consume()
 
     def _consume(self):
-        queue = self._ledger.queues[self.name]
+        queue = self._redis.queues[self.name]
         if self._clock.now < self.deaf_until:
             if queue and not self._info.problem:
                 self._announce("its Celery consumer is taking no tasks")

@@ -9,7 +9,7 @@ from fleet.model.spec import DEFAULT
 from tests.core.simulator.audit import Audit
 from tests.core.simulator.clock import Clock
 from tests.core.simulator.leader import Leader
-from tests.core.simulator.ledger import Ledger
+from tests.core.simulator.redis import Redis
 from tests.core.simulator.scenario import PROJECTS
 from tests.core.simulator.storage import Storage
 from tests.core.simulator.worker import Worker
@@ -21,7 +21,7 @@ class World:
     def __init__(self, scenario):
         self._scenario = scenario
         self.clock = Clock(scenario.seed, scenario.turbulence)
-        self.ledger = Ledger()
+        self.redis = Redis()
         self.storage = Storage(self.clock)
         self.audit = Audit(self)
         self.work = {f"job{number}": work for number, work in enumerate(scenario.jobs)}
@@ -57,16 +57,16 @@ class World:
         self.audit.nothing_is_left()
 
     def tell(self, event):
-        self.ledger.inbox.append(codec.encode_event(event))
+        self.redis.inbox.append(codec.encode_event(event))
         self.leader.wake()
 
-    def ring(self, incarnations):
+    def wake_workers(self, incarnations):
         for worker in self.workers.values():
             if worker.incarnation in incarnations:
                 worker.later(self.clock.latency(), worker.sync)
 
     def enqueue(self, task):
-        self.ledger.queues[task.node].append(task)
+        self.redis.queues[task.node].append(task)
         self.workers[task.node].later(0, self.workers[task.node].sync)
 
     def replace_leader(self, after_s):
@@ -99,7 +99,7 @@ class World:
         """Submitters who have seen their checkpoint write to Redis, at the worst moment that can be found."""
         racing, self._racing = self._racing, []
         for job_id, work, start in racing:
-            self._submit(job_id, work, None if start.id in self.ledger.condemned else start)
+            self._submit(job_id, work, None if start.id in self.redis.condemned else start)
 
     def _submit(self, job_id, work, start):
         start_from = start and start.path
@@ -122,7 +122,7 @@ class World:
 
     def _reopen(self):
         """The proof against a node can come after it has been mended."""
-        for name, node in self.ledger.load().nodes.items():
+        for name, node in self.redis.load().nodes.items():
             if node.closure:
                 self.tell(events.Undrained(name))
         self.clock.later(30, self._reopen)

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from fleet.coordinator.metrics import counters
-from fleet.coordinator.metrics.gauges import Census
+from fleet.coordinator.metrics.gauges import StateGauges
 from fleet.model import events
 from fleet.model.attempts import Stack
 from tests.core.harness import Core
@@ -18,19 +18,19 @@ class Watched(Core):
         self.take_over()
 
     def take_over(self):
-        self.tally = counters.Tally()
-        self.census = Census(self.state, self.tally, lambda: self.now)
+        self.counters = counters.Counters()
+        self.gauges = StateGauges(self.state, self.counters, lambda: self.now)
 
     def tell(self, *batch, drained=True):
         decision = super().tell(*batch, drained=drained)
-        self.tally.record(list(batch), decision)
-        self.census.record(decision)
+        self.counters.record(list(batch), decision)
+        self.gauges.record(decision)
         if answers := list(filter(None, map(self._store, decision.sends))):
             self.tell(*answers)
         return decision
 
     def samples(self, name):
-        families = (*self.census.metrics(), *self.tally.metrics())
+        families = (*self.gauges.metrics(), *self.counters.metrics())
         return [sample for family in families for sample in family.samples if sample.name == name]
 
     def value(self, name, **labels):
@@ -144,7 +144,7 @@ def test_labels_are_bounded_and_scrapes_during_commits_lose_no_job(core):
     with ThreadPoolExecutor(1) as loop:
         submitting = loop.submit(submit)
         while not submitting.done():
-            scrape = {family.name: sum(each.value for each in family.samples) for family in core.census.metrics()}
+            scrape = {family.name: sum(each.value for each in family.samples) for family in core.gauges.metrics()}
             assert scrape["fleet_jobs"] == scrape["fleet_queue_jobs"]
         submitting.result()
 
@@ -153,5 +153,5 @@ def test_labels_are_bounded_and_scrapes_during_commits_lose_no_job(core):
     assert len(core.samples("fleet_queue_jobs")) == counters.POOLS + 1
     assert len({sample.labels["project"] for sample in core.samples("fleet_jobs")}) == counters.PROJECTS
     assert core.value("fleet_jobs", project="other") == 80 - (counters.PROJECTS - 1)
-    everything = str([family.samples for family in (*core.census.metrics(), *core.tally.metrics())])
+    everything = str([family.samples for family in (*core.gauges.metrics(), *core.counters.metrics())])
     assert not any(word in everything for word in ("private", "made-up", "job1"))

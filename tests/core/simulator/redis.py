@@ -9,7 +9,7 @@ from fleet.model.nodes import Node
 from fleet.model.state import Project, State
 
 
-class Ledger:
+class Redis:
     def __init__(self):
         self.inbox = []
         self.records = {}
@@ -40,7 +40,7 @@ class Ledger:
         return codec.decode(Job, self.records[job_id])
 
     def commit(self, decision, taken):
-        """Returns the incarnations whose bell is rung."""
+        """Returns the incarnations of the workers to wake."""
         del self.inbox[:taken]
         for write in decision.writes:
             self._apply(write)

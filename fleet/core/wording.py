@@ -1,0 +1,35 @@
+"""Phrases that the core's messages share."""
+
+from collections import Counter
+from typing import Any
+
+from fleet.model import resources
+from fleet.model.spec import DEFAULT, Gang
+
+
+def describe_gang(gang: Gang) -> str:
+    helpers = Counter(resources.describe(resources.to_units(bundle)) for bundle in gang.helpers)
+    workers = f"{gang.min_workers} to {gang.workers}" if gang.min_workers else gang.workers
+    kinds = [(resources.describe(gang.bundles(1)[0]), workers), *helpers.items()]
+    return " + ".join(f"{number} x ({bundle})" for bundle, number in kinds)
+
+
+def describe_shortfall(gang: Gang, pool: str, total: resources.Resources, nodes: int) -> str:
+    """What a gang needs, and what its pool has."""
+    labels = ", ".join(f"{key}={value}" for key, value in gang.label_selector.items())
+    terms = f" with {gang.placement}" if gang.placement.startswith("STRICT") else ""
+    if labels:
+        terms += f" on nodes labelled {labels}"
+    where = "the fleet" if pool == DEFAULT and nodes else f"the pool {pool}"
+    return (
+        f"{describe_gang(gang)}{terms}: {where} has {resources.describe(total)} on {count(nodes, 'node')} open to work"
+    )
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"
+
+
+def listed(items: list[Any]) -> str:
+    shown = ", ".join(str(item) for item in items[:8])
+    return shown if len(items) <= 8 else f"{shown} and {len(items) - 8} more"
