@@ -2,16 +2,17 @@
 
 import socket
 import socketserver
-import sys
 import threading
 import time
 from collections.abc import Callable, Iterable
-from http.server import BaseHTTPRequestHandler
 from typing import Any
+from wsgiref.simple_server import WSGIRequestHandler
+from wsgiref.types import StartResponse, WSGIEnvironment
 
 import structlog
-from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
+from prometheus_client import CollectorRegistry, ProcessCollector, make_wsgi_app
 from prometheus_client.core import GaugeMetricFamily, Metric
+from prometheus_client.exposition import ThreadingWSGIServer
 
 from fleet.model.errors import SpecError
 from fleet.model.version import VERSION
@@ -21,8 +22,6 @@ log = structlog.get_logger()
 
 _STUCK_S = 120.0
 """Longer than any one call to Redis or to storage takes to fail."""
-_TEXT = "text/plain; charset=utf-8"
-_METRICS = "text/plain; version=0.0.4; charset=utf-8"
 
 
 def gauge(name: str, meaning: str, value: float) -> Metric:
@@ -46,16 +45,18 @@ class Endpoints:
         self.illness: Callable[[], str] = str
         """Which of the service's threads and helper processes are gone or keep dying, if any."""
         self._service, self._stuck_s, self._beat_at = service, stuck_s, time.monotonic()
-        self._registry = CollectorRegistry()
-        self._registry.register(self)
-        ProcessCollector(registry=self._registry)
+        registry = CollectorRegistry()
+        registry.register(self)
+        ProcessCollector(registry=registry)
+        self._metrics_app = make_wsgi_app(registry)
         host, port = listening_address(address)
         try:
-            self._server = _Server(host, port, self._answer)
+            self._server = _Server(host, port)
         except OSError as error:
             raise SpecError(
                 f"cannot listen on {host} port {port}: {error.strerror}; give another --http or FLEET_HTTP"
             ) from None
+        self._server.set_app(self._app)
         threading.Thread(target=self._server.serve_forever, name="http", daemon=True).start()
 
     def beat(self) -> None:
@@ -82,44 +83,43 @@ class Endpoints:
         health = self._health()
         return self.readiness() if health[0] else health
 
-    def _answer(self, path: str) -> tuple[int, str, bytes]:
-        if path == "/metrics":
-            return 200, _METRICS, generate_latest(self._registry)
-        if path in ("/healthz", "/readyz"):
-            good, reason = self._health() if path == "/healthz" else self._readiness()
-            return 200 if good else 503, _TEXT, f"{reason}\n".encode(errors="replace")
-        return 404, _TEXT, b"this serves /metrics, /healthz and /readyz\n"
+    def _app(self, environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
+        path, is_head = environ["PATH_INFO"], environ["REQUEST_METHOD"] == "HEAD"
+        if is_head:
+            environ["REQUEST_METHOD"] = "GET"  # prometheus_client's app refuses HEAD.
+        status, text = "404 Not Found", "this serves /metrics, /healthz and /readyz"
+        try:
+            if path == "/metrics":
+                body: Iterable[bytes] = self._metrics_app(environ, start_response)
+                return [] if is_head else body
+            if path in ("/healthz", "/readyz"):
+                good, text = self._health() if path == "/healthz" else self._readiness()
+                status = "200 OK" if good else "503 Service Unavailable"
+        except Exception:  # wsgiref would print the traceback past the log, which takes credentials out.
+            log.exception("could not answer an HTTP request")
+            status, text = "500 Internal Server Error", "see this service's log"
+        start_response(status, [("Content-Type", "text/plain; charset=utf-8")])
+        return [] if is_head else [f"{text}\n".encode(errors="replace")]
 
 
-class _Server(socketserver.ThreadingTCPServer):
-    """The library's HTTPServer would look up its host's name, which is slow where DNS is broken."""
-
-    allow_reuse_address = daemon_threads = True
+class _Server(ThreadingWSGIServer):
     request_queue_size = 64
 
-    def __init__(self, host: str, port: int, answer: Callable[[str], tuple[int, str, bytes]]) -> None:
-        self.address_family, self.answer = socket.AF_INET6 if ":" in host else socket.AF_INET, answer
+    def __init__(self, host: str, port: int) -> None:
+        self.address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
         super().__init__((host, port), _Handler)
 
+    def server_bind(self) -> None:
+        """The base class would look up the host's name, which is slow where DNS is broken."""
+        socketserver.TCPServer.server_bind(self)
+        self.base_environ = {"SERVER_NAME": "fleet", "SERVER_PORT": str(self.server_address[1])}
+
     def handle_error(self, request: Any, client_address: Any) -> None:
-        if not isinstance(sys.exception(), ConnectionError):
-            log.exception("could not answer an HTTP request")
+        """The client has hung up or timed out. The app logs its own errors."""
 
 
-class _Handler(BaseHTTPRequestHandler):
-    server: _Server
+class _Handler(WSGIRequestHandler):
     timeout = 10
-
-    def do_GET(self) -> None:
-        status, kind, body = self.server.answer(self.path.partition("?")[0])
-        self.send_response_only(status)
-        self.send_header("Content-Type", kind)
-        self.send_header("Content-Length", str(len(body)))
-        self.end_headers()
-        if self.command == "GET":
-            self.wfile.write(body)
-
-    do_HEAD = do_GET
 
     def log_message(self, *_: Any) -> None:
         """Probes come every few seconds, and would fill the log."""

@@ -193,6 +193,19 @@ def test_a_loop_that_stops_turning_is_neither_healthy_nor_ready():
         assert get(port, "/")[0] == 404
 
 
+def test_a_probe_may_use_head_and_a_failed_scrape_leaves_the_probes_working():
+    port = free_port()
+    with contextlib.closing(Endpoints(str(port), "worker")) as endpoints:
+        for path in ("/metrics", "/healthz"):
+            with socket.create_connection(("127.0.0.1", port), 30) as client, client.makefile("rb") as reply:
+                client.sendall(f"HEAD {path} HTTP/1.0\r\n\r\n".encode())
+                head, _, body = reply.read().partition(b"\r\n\r\n")
+            assert (head.split()[1], body) == (b"200", b"")
+        endpoints.metrics = lambda: 1 / 0
+        assert get(port, "/metrics") == (500, "see this service's log")
+        assert get(port, "/healthz?verbose") == (200, "alive")
+
+
 def test_a_bad_address_or_a_busy_port_stops_a_service_at_once(monkeypatch):
     monkeypatch.setenv("FLEET_REDIS_URL", f"redis://127.0.0.1:{free_port()}/0")
     for service, address in (("coordinator", "70000"), ("worker", "http://localhost:80")):
