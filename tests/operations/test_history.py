@@ -75,6 +75,21 @@ def lines_of(rows, rank=None):
     return [line for row in rows if rank in (None, row.get("rank")) for line in row["lines"]]
 
 
+@pytest.mark.parametrize("separators", [(",", ":"), (", ", ": "), (" ,\t", " :  ")])
+def test_a_ranks_lines_and_fleets_notes_are_found_whatever_the_spacing_and_order_of_fields(folder, separators):
+    rank_last = {"stream": "stdout", "lines": ["wanted"], "rank": 1}
+    note = segments.note_row(1.0, "a decision")
+    entries = [[rank_last], [output(12, 'not "rank":1,')], [note]]
+    encoded = [json.dumps(rows, separators=separators).encode() for rows in entries]
+    assert [segments.rows_of(entry, 1) for entry in encoded] == [[rank_last], [], []]
+    folder.put(segments.segment_key(JOB, "log", 1, 3), b"\n".join(encoded))
+    compaction.bind(folder, JOB, "log")
+    archive(folder, "log", [[output(0, "later")]], first=4)
+    history = History(None, lambda: folder)
+    assert lines_of(log_pages.tail(history, JOB, 1, 5)[0]) == ["wanted"]
+    assert history.summary(JOB, "log")["story"] == [note]
+
+
 def test_pages_of_a_log_add_up_to_all_of_it_in_either_direction_however_it_is_bound(storage, monkeypatch):
     monkeypatch.setattr(compaction, "_JOINED_BYTES", 3000)
     monkeypatch.setattr(log_pages, "_SEARCHED_BYTES", 4000)

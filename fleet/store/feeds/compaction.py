@@ -4,8 +4,6 @@ A segment is deleted only once a larger one that holds all of it is stored. So a
 leave entries in two places, which readers allow for, and never in none.
 """
 
-import re
-
 from fleet.model import limits
 from fleet.model.layout import Feed
 from fleet.store.documents import Document
@@ -16,7 +14,7 @@ from fleet.store.objects.transfers import in_parallel
 
 _JOINED_BYTES = 1 * limits.MIB
 _AT_ONCE = 8
-_RANK = re.compile(rb'"rank": ([0-9]+)')
+_RANK = segments.field_pattern(b"rank", b"([0-9]+)")
 
 
 def bind(storage: Storage, job_id: str, feed: Feed) -> None:

@@ -4,7 +4,9 @@ Entries are numbered 1, 2, 3... (stream ids 0-1, 0-2...), so a reader's cursor i
 tells it to look in storage. Each entry is a JSON list of rows. A segment in storage holds one entry a line.
 """
 
+import functools
 import json
+import re
 import sys
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -33,9 +35,22 @@ def note_row(time: float, text: str, warning: bool = False) -> Document:
     return {"time": time, "stream": "warning" if warning else "fleet", "lines": text.split("\n")}
 
 
+def field_pattern(name: bytes, value: bytes) -> re.Pattern[bytes]:
+    """Finds a field in unparsed JSON, whatever the spacing and the order of fields. `value` is a regular expression.
+
+    Searching is much faster than parsing. Text inside a JSON string never matches, because its quotes are escaped.
+    """
+    return re.compile(rb'"%b"\s*:\s*%b' % (name, value))
+
+
 def rows_of(entry: bytes, rank: int | None = None) -> list[Document]:
-    """With a rank, a log's entry is parsed only if it has a row of that rank's."""
-    return json.loads(entry) if rank is None or b'"rank": %d,' % rank in entry else []
+    """Parse an entry. With `rank`, an entry that has no row from that rank is not parsed, and gives no rows."""
+    return json.loads(entry) if rank is None or _rank_pattern(rank).search(entry) else []
+
+
+@functools.lru_cache(maxsize=64)
+def _rank_pattern(rank: int) -> re.Pattern[bytes]:
+    return field_pattern(b"rank", rb"%d\b" % rank)
 
 
 class Reader:

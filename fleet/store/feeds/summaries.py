@@ -14,11 +14,11 @@ from fleet.model.layout import Feed
 from fleet.store import documents
 from fleet.store.documents import Document
 from fleet.store.feeds.curves import Curves
-from fleet.store.feeds.segments import Entry
+from fleet.store.feeds.segments import Entry, field_pattern
 from fleet.store.objects.storage import Storage
 
 _USAGE_KEPT = 4096
-_NOTES = (b'"stream": "fleet"', b'"stream": "warning"')
+_NOTE = field_pattern(b"stream", b'"(?:fleet|warning)"')
 
 
 def blank(feed: Feed) -> Document:
@@ -51,7 +51,7 @@ def add(summary: Document, entries: Iterable[Entry]) -> None:
     for summary["cursor"], data in entries:
         if "curves" in summary:
             _add_results(summary, json.loads(data))
-        elif "story" in summary and any(mark in data for mark in _NOTES):
+        elif "story" in summary and _NOTE.search(data):
             told = summary["story"] + [row for row in json.loads(data) if row["stream"] in ("fleet", "warning")]
             summary["story"] = told[-limits.STORY_LINES :]
             summary["untold"] += len(told) - len(summary["story"])
