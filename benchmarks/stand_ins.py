@@ -17,14 +17,14 @@ async def stand_in(number: int, count: int) -> None:
     await asyncio.sleep(3 * _PERIOD_S * number / count)  # Real nodes do not beat in step.
     info, redis = node_info(number), Address(os.environ["FLEET_REDIS_URL"]).connect_async()
     beat, incarnation, known = redis.register_script(_BEAT), info.incarnation, set()
-    read = [keys.BEATS, keys.MEMBERS, keys.orders(incarnation), keys.delivered(incarnation), keys.CONFIG]
+    read = [keys.HEARTBEATS, keys.MEMBERS, keys.orders(incarnation), keys.delivered(incarnation), keys.CONFIG]
     await redis.xadd(keys.EVENTS, {"e": codec.encode_event(events.NodeJoined(info))})
     while True:
         _, orders, *_ = await beat(keys=[*read, layout.node_queue(info.name)], args=[info.name, incarnation])
         for token in set(orders[::2]) - known:
             known.add(token)
             await redis.hget(keys.PLANS, token)
-        await redis.blpop([keys.bell(incarnation)], _PERIOD_S)
+        await redis.blpop([keys.orders_changed(incarnation)], _PERIOD_S)
 
 
 async def main(count: int) -> None:

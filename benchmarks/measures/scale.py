@@ -52,7 +52,7 @@ def _shares(bench: Bench, crowd: Crowd) -> list[float]:
     processes = [psutil.Process(crowd.leader.pid), psutil.Process(crowd.cluster.redis.pid)]
 
     def totals() -> list[float]:
-        beats = sum(map(int, crowd.redis.hvals(keys.BEATS)))
+        beats = sum(map(int, crowd.redis.hvals(keys.HEARTBEATS)))
         return [*(100 * sum(process.cpu_times()[:2]) for process in processes), beats]
 
     before, began = totals(), time.monotonic()

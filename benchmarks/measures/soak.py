@@ -33,7 +33,7 @@ def measure(bench: Bench) -> list[Row]:
     redis = site.cluster.redis.client
     with contextlib.chdir(ROOT / "benchmarks/workloads"):
         steady, rounds = fleet.submit(workload.command("fleet"), cpus_per_worker=0), _rounds(bench, site)
-        while redis.zcard(keys.RETIRED) < bench.size(limits.RECENT_JOBS, 1):  # Until then the history is still filling.
+        while redis.zcard(keys.ARCHIVED) < bench.size(limits.RECENT_JOBS, 1):  # The history is still filling.
             next(rounds)
         samples, end = [], time.monotonic() + bench.size(1200, 20)
         while time.monotonic() < end or len(samples) < 4:

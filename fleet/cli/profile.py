@@ -116,7 +116,7 @@ def _usage(rank: dict[str, Any]) -> dict[str, object]:
     return {
         "RANK": rank["rank"],
         "NODE": rank["node"],
-        "TIME": wall_s and terminal.brief(wall_s),
+        "TIME": wall_s and terminal.short_duration(wall_s),
         "CPUS": None if rank["cpu_s"] is None else f"{rank['cpu_s'] / wall_s:.2f} of {reserved['cpus']:g}",
         "PEAK MEMORY": f"{memory} of {_size(reserved['memory'])}" if memory and reserved["memory"] else memory,
         "DISK READ": _size(rank["disk_read"]),
@@ -131,12 +131,14 @@ def _steps(rank: dict[str, Any]) -> dict[str, object]:
     return {
         "RANK": rank["rank"],
         "STEPS": rank["steps"],
-        "FIRST AFTER": rank["first_step_s"] and terminal.brief(rank["first_step_s"]),
-        "STEP": step and terminal.brief(step["mean_s"]),
-        "DEVIATION": step and terminal.brief(step["deviation_s"]),
-        "SLOWEST": step and terminal.brief(step["max_s"]),
-        "OWN": step and terminal.brief(step["own_s"]),
-        "DATA WAIT": f"{step['data_wait_s'] / step['mean_s']:.0%}" if step else terminal.brief(rank["data_wait_s"]),
+        "FIRST AFTER": rank["first_step_s"] and terminal.short_duration(rank["first_step_s"]),
+        "STEP": step and terminal.short_duration(step["mean_s"]),
+        "DEVIATION": step and terminal.short_duration(step["deviation_s"]),
+        "SLOWEST": step and terminal.short_duration(step["max_s"]),
+        "OWN": step and terminal.short_duration(step["own_s"]),
+        "DATA WAIT": f"{step['data_wait_s'] / step['mean_s']:.0%}"
+        if step
+        else terminal.short_duration(rank["data_wait_s"]),
     }
 
 

@@ -72,7 +72,7 @@ class Checkpoint:
     def set_metadata(self, metadata: Mapping[str, Any]) -> None:
         storage = open_storage(self.path)
         # Otherwise the metadata alone would pass for a checkpoint that retention has deleted.
-        if not (os.path.isdir(self.path) or storage.keys("") or manifests.is_there(self.path)):
+        if not (os.path.isdir(self.path) or storage.keys("") or manifests.exists(self.path)):
             raise DamagedCheckpointError(f"there is no checkpoint at {self.path}; it may have been deleted")
         storage.put(layout.METADATA_FILE, json.dumps(dict(metadata)).encode())
 

@@ -35,7 +35,7 @@ class DeadLetters:
     def __init__(self, client: Any, unreadable: dict[str, str], failing_entries: Container[bytes]) -> None:
         """`unreadable` has the jobs that could not be loaded. `failing_entries` made the core raise."""
         self._redis, self._unreadable, self._failing_entries = client, unreadable, failing_entries
-        self._earlier: list[bytes] = client.lrange(keys.KEPT_EVENTS, 0, -1)
+        self._earlier: list[bytes] = client.lrange(keys.UNREADABLE_EVENTS, 0, -1)
         self._count = len(self._earlier)
         self.held = set(unreadable)
         """Jobs whose events must wait, because an earlier event of the same job is waiting."""
@@ -69,15 +69,17 @@ class DeadLetters:
             return
         pipeline = self._redis.pipeline()
         if self._kept:
-            pipeline.rpush(keys.KEPT_EVENTS, *self._kept)
+            pipeline.rpush(keys.UNREADABLE_EVENTS, *self._kept)
         if self._garbage:
-            pipeline.rpush(keys.GARBAGE, *self._garbage[-_GARBAGE_KEPT:]).ltrim(keys.GARBAGE, -_GARBAGE_KEPT, -1)
+            pipeline.rpush(keys.INVALID_EVENTS, *self._garbage[-_GARBAGE_KEPT:]).ltrim(
+                keys.INVALID_EVENTS, -_GARBAGE_KEPT, -1
+            )
         pipeline.execute()
         with suppress_and_log("logging"):
             if self._kept and not self._count:
                 log.warning("kept an event for a coordinator that can read it", begins=repr(self._kept[0][:60]))
             if self._garbage:
-                log.error("set aside events that cannot be read", count=len(self._garbage), list=keys.GARBAGE)
+                log.error("set aside events that cannot be read", count=len(self._garbage), list=keys.INVALID_EVENTS)
         self._count += len(self._kept)
         self._kept, self._garbage = [], []
 
@@ -85,12 +87,12 @@ class DeadLetters:
         if self._taken:
             pipeline = self._redis.pipeline()
             for entry in self._taken:
-                pipeline.lrem(keys.KEPT_EVENTS, 1, entry)
+                pipeline.lrem(keys.UNREADABLE_EVENTS, 1, entry)
             pipeline.execute()
             self._taken = []
 
     def problem(self) -> str:
-        self._count = self._count and self._redis.llen(keys.KEPT_EVENTS)
+        self._count = self._count and self._redis.llen(keys.UNREADABLE_EVENTS)
         found = []
         if self._unreadable:
             names = ", ".join(sorted(self._unreadable)[:5])

@@ -97,7 +97,7 @@ class Dispatcher:
 
     def _discard_strays(self, command: commands.DeleteStrayUploads, sent_at: float) -> None:
         strays = command.job_id, command.attempts, command.keep
-        error = self._try(command, sent_at, lambda root: manifests.discard_strays(root, *strays))
+        error = self._try(command, sent_at, lambda root: manifests.discard_uncommitted(root, *strays))
         self._answer(events.DeletionEnded(command.job_id, command.ID, error))
 
     def _discard(self, batch: list[commands.DeleteCheckpoint], sent_at: float) -> None:
@@ -105,7 +105,7 @@ class Dispatcher:
         successors, flaws = batch[0].successors, dict[str, str | None]()
 
         def examine(root: Storage) -> None:
-            flaws.update({successor: manifests.why_not_whole(root, successor) for successor in successors})
+            flaws.update({successor: manifests.why_not_intact(root, successor) for successor in successors})
 
         objection = self._try(batch[0], sent_at, examine) if successors else None
         if bad := next((successor for successor, flaw in flaws.items() if flaw), None):
@@ -129,7 +129,7 @@ class Dispatcher:
                 return answer(error, intact=True)
             if flaws[-1]:
                 return answer(f"it has been altered, so it is kept: {flaws[-1]}", True, checkpoint_id)
-            if not self._retry(lambda: self._redis.exists(keys.condemned(checkpoint_id))):
+            if not self._retry(lambda: self._redis.exists(keys.deletion_mark(checkpoint_id))):
                 return answer("Redis has lost the decision to delete it", intact=True)
         return answer(self._try(command, sent_at, lambda root: manifests.discard(root, checkpoint_id)))
 
@@ -148,7 +148,7 @@ class Dispatcher:
                     inbox.send(self._redis, events.Troubled(command.job_id, f"{error}; retrying", stuck=True))
 
         def anchored() -> None:
-            manifests.require_anchor(command.anchor)
+            manifests.require_mounted(command.anchor)
             action(open_storage(command.root))
 
         patience_s = max(min(self._timeout_s, _LEAST_PATIENCE_S), sent_at + self._timeout_s - time.monotonic())

@@ -21,7 +21,7 @@ class Liveness:
         self._checked_at = time.monotonic()
 
     def lost(self, state: State) -> list[NodeGone]:
-        beats = self._redis.hgetall(keys.BEATS)
+        beats = self._redis.hgetall(keys.HEARTBEATS)
         now = time.monotonic()
         elapsed, self._checked_at = min(now - self._checked_at, 1.5 * self._period_s), now
         heard, gone = {}, []

@@ -143,7 +143,7 @@ class Term:
         intake, ready = None, self._reconciler.ready
         while True:
             if services.monitor:
-                services.monitor.beat()
+                services.monitor.heartbeat()
             services.ownership.require()
             last, placing = stopping.is_set(), ready.is_set()
             if placing and intake is None:  # No sooner, or a message whose job Redis has lost would make it anew.

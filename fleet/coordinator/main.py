@@ -73,7 +73,7 @@ def serve(settings: Settings) -> None:
     supervisor.start("lease", renewer.run)
     supervisor.start("ownership", ownership.run)
     if endpoints:
-        endpoints.illness = supervisor.illness
+        endpoints.health_problem = supervisor.health_problem
         monitor = Monitor(endpoints, client, leader_state.identity, storage, settings.health_every_s, supervisor)
     if webhook:
         webhook_sender = WebhookSender(client, webhook, supervisor)
@@ -94,7 +94,7 @@ def _stand_by(services: Services, stopping: threading.Event) -> None:
     reachable = True
     while not stopping.is_set():
         if services.monitor:
-            services.monitor.beat()
+            services.monitor.heartbeat()
         try:
             services.ownership.confirm()
             if services.leader_state.hold():

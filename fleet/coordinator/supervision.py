@@ -48,7 +48,7 @@ class Supervisor:
         with contextlib.suppress(Exception):
             log.error(f"{what} has died, and will be restarted", exc_info=error)
 
-    def illness(self) -> str:
+    def health_problem(self) -> str:
         """Describes the threads that are gone or keep dying. Empty if there are none."""
         with self._lock:
             found = {what: f"{what} is gone ({cause})" for what, cause in self._gone.items()}
@@ -58,7 +58,7 @@ class Supervisor:
         return "; ".join(found.values())
 
     def problem(self) -> str:
-        return "; ".join(filter(None, (self.illness(), self.notice)))
+        return "; ".join(filter(None, (self.health_problem(), self.notice)))
 
     def _run(self, name: str, target: Callable[[], None], term_ended: threading.Event) -> None:
         what, delay_s = f"the {name} thread", _FIRST_DELAY_S

@@ -22,7 +22,7 @@ from fleet.data.position import Deal, Position
 from fleet.data.reader import Reader, Request
 from fleet.model import limits
 from fleet.model.errors import DataError, FormatError
-from fleet.system.step_timer import DATA, WATCH
+from fleet.system.step_timer import DATA, STEP_TIMER
 
 _STATE_VERSION = 1
 _AHEAD_BYTES = 32 * limits.MIB
@@ -345,13 +345,13 @@ def _timed(batches: Generator[Any, None, None]) -> Iterator[Any]:
     """Count the time that each takes to come as the rank's data wait."""
     with contextlib.closing(batches):
         while True:
-            began = WATCH.enter()
+            began = STEP_TIMER.begin_wait()
             try:
                 batch = next(batches)
             except StopIteration:
                 return
             finally:
-                WATCH.leave(began, DATA)
+                STEP_TIMER.end_wait(began, DATA)
             yield batch
 
 

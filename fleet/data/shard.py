@@ -16,7 +16,7 @@ from fleet.data.position import Deal, Position
 from fleet.data.skipping import SkipDetector
 from fleet.model.errors import DataError
 from fleet.system import activity
-from fleet.system.step_timer import WATCH
+from fleet.system.step_timer import STEP_TIMER
 
 Role = Literal["training", "evaluation", "unknown"]
 
@@ -120,8 +120,8 @@ class Shard(DataIterator):
         """An evaluation in the midst of training starts again, since its sums so far are not in the checkpoint."""
         with_gradients = self._loop is None or self._loop.with_gradients
         if self._role == "evaluation" or not with_gradients:
-            return WATCH.steps == 0 or (self._role == "training" and habits.steps)
-        return self._role == "training" or habits.steps or WATCH.steps == 0
+            return STEP_TIMER.steps == 0 or (self._role == "training" and habits.steps)
+        return self._role == "training" or habits.steps or STEP_TIMER.steps == 0
 
     def _move_to(self, position: Position) -> None:
         super()._move_to(position)

@@ -88,7 +88,7 @@ def run_here(program: dict[str, Any]) -> None:
     layer = getattr(sys.modules["__main__"], "__file__", None)
     if sys.path[0] in ("", os.getcwd(), layer and os.path.dirname(os.path.realpath(layer))):
         del sys.path[0]  # Python put it there for the layer.
-    interpreter.set_stage(program)
+    interpreter.prepare_main(program)
     interpreter.run(program)
 
 
@@ -118,9 +118,9 @@ def _executable(command: list[str]) -> str:
 
 
 def _reason_for_fresh_interpreter(program: dict[str, Any]) -> str | None:
-    if changed := interpreter.early_changes(_STARTED_WITH, os.environ):
+    if changed := interpreter.changed_startup_variables(_STARTED_WITH, os.environ):
         return f"the layer sets {changed[0]}, which is read when Python or torch starts"
-    if "numpy" in sys.modules and (why := interpreter.too_late_for(program)):
+    if "numpy" in sys.modules and (why := interpreter.why_needs_fresh_start(program)):
         return why
     imported = {name: module for name, module in sys.modules.items() if "." not in name and name[:2] != "__"}
     origins = {name: getattr(module, "__file__", None) for name, module in imported.items()}

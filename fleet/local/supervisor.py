@@ -213,7 +213,7 @@ def _claim(port: int, password: str, url: str, *, take_over: bool) -> None:
         original = LocalFleet(replace(settings, home=Path(owner["home"])))
         with contextlib.suppress(OSError):
             if not os.path.samefile(owner["home"], home) and original.running:
-                raise ownership.refusal(storage, owner)
+                raise ownership.owned_error(storage, owner)
     ownership.claim(storage, me, renew=True, take_over=take_over)
 
 
@@ -258,7 +258,7 @@ def _progress_marker(service: Service, redis: Any) -> Any:
             return time.monotonic() if redis.exists(keys.LEADER) else None
         incarnation = redis and redis.hget(keys.MEMBERS, service.log.stem.removeprefix("worker-"))
         if incarnation and redis.exists(keys.orders(incarnation.decode())):
-            return redis.hget(keys.BEATS, incarnation)
+            return redis.hget(keys.HEARTBEATS, incarnation)
     return None
 
 

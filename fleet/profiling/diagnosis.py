@@ -32,7 +32,7 @@ def _stragglers(ranks: list[Document]) -> Iterator[Document]:
             "straggler",
             [rank],
             f"rank {rank['rank']} is a straggler: on {rank['node']}, its own part of a step takes "
-            f"{terminal.brief(step['own_s'])} against the others' {terminal.brief(usual['own_s'])}, "
+            f"{terminal.short_duration(step['own_s'])} against the others' {terminal.short_duration(usual['own_s'])}, "
             "and they wait for it" + ("; most of the difference is its wait for data" if in_data else ""),
         )
 

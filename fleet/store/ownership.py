@@ -96,13 +96,13 @@ def require_no_other_owner(storage: Storage, redis: Any | None, home: str) -> No
     if _is_private(storage.url, home) or (current := owner(storage)) is None:
         return
     if not (redis.get(keys.IDENTITY) == current["fleet"].encode() if redis else current["home"] == home):
-        raise refusal(storage, current)
+        raise owned_error(storage, current)
 
 
-def refusal(storage: Storage, current: Document) -> OwnedError:
+def owned_error(storage: Storage, current: Document) -> OwnedError:
     kind = f"the local fleet of {current['home']}" if current["home"] else "another fleet"
     where = f"host {current['host']}, Redis {current['redis']}, last seen {_moment(current['seen_at'])}"
-    return _refusal(storage, f"{kind} ({where})")
+    return _owned_error(storage, f"{kind} ({where})")
 
 
 def _records(storage: Storage) -> list[tuple[int, str]]:
@@ -139,7 +139,7 @@ def _is_copy(storage: Storage, me: Claimant, current: Document, records: list[tu
 def _require_vacant(storage: Storage, me: Claimant, current: Document | None, records: list[tuple[int, str]]) -> None:
     if current:
         if not _succeeds(storage, me, current):
-            raise refusal(storage, current)
+            raise owned_error(storage, current)
     elif not (me.established or me.earlier or _is_private(storage.url, me.home)):
         _require_no_unrecorded(storage, me, records)
 
@@ -178,7 +178,7 @@ def _require_no_unrecorded(storage: Storage, me: Claimant, records: list[tuple[i
             if record and record["state"] not in FINISHED:
                 written = max((stat.modified for stat in storage.describe_folder(f"jobs/{name}").values()), default=0)
                 clue = f"its job {record['id']} is unfinished, and was last seen {_moment(written)}"
-                raise _refusal(storage, f"the fleet {fleet}, which has not recorded its host or its Redis ({clue})")
+                raise _owned_error(storage, f"the fleet {fleet}, which has not recorded its host or its Redis ({clue})")
 
 
 def _win(storage: Storage, generation: int, me: Claimant) -> bool:
@@ -217,7 +217,7 @@ def _key(generation: int, fleet: str) -> str:
     return layout.join(layout.OWNERS, f"{generation:06d}.{fleet}.json")
 
 
-def _refusal(storage: Storage, who: str) -> OwnedError:
+def _owned_error(storage: Storage, who: str) -> OwnedError:
     return OwnedError(
         f"{storage.url} belongs to {who}. To use that fleet, set FLEET_REDIS_URL to its Redis; for a second fleet, set "
         "another FLEET_STORAGE. If it is gone for good, `fleet recover --take-over` gives its storage and its jobs to "

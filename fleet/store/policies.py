@@ -65,6 +65,6 @@ def restore(redis: Any, storage: Storage) -> None:
             inbox.send(redis, events.ProjectConfigured(project))
 
 
-def outlooks(redis: Any) -> dict[str, Document]:
-    found = sorted(redis.hgetall(keys.OUTLOOKS).items())
+def queue_summaries(redis: Any) -> dict[str, Document]:
+    found = sorted(redis.hgetall(keys.QUEUE_SUMMARIES).items())
     return {pool.decode(): documents.parse(data, "a pool's queue") for pool, data in found}

@@ -14,7 +14,7 @@ import traceback
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
-from fleet.system.step_timer import WATCH
+from fleet.system.step_timer import STEP_TIMER
 
 
 class Counters(NamedTuple):
@@ -30,11 +30,11 @@ class Counters(NamedTuple):
     def now(cls, reports: int = 0, collectives: int = 0) -> "Counters":
         """The arguments are the session's counts of reports and of Fleet's own collectives."""
         if "torch" not in sys.modules:
-            return cls(WATCH.steps, 0, collectives, reports)
+            return cls(STEP_TIMER.steps, 0, collectives, reports)
         from fleet.system import torch_internals
 
         collectives += torch_internals.collectives()
-        return cls(WATCH.steps, torch_internals.autograd_operations(), collectives, reports)
+        return cls(STEP_TIMER.steps, torch_internals.autograd_operations(), collectives, reports)
 
     @property
     def gradient_work(self) -> tuple[int, int]:

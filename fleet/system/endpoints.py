@@ -42,9 +42,9 @@ class Endpoints:
     def __init__(self, address: str, service: str, stuck_s: float = _STUCK_S) -> None:
         self.readiness: Callable[[], tuple[bool, str]] = lambda: (False, "starting")
         self.metrics: Callable[[], Iterable[Metric]] = tuple
-        self.illness: Callable[[], str] = str
+        self.health_problem: Callable[[], str] = str
         """Which of the service's threads and helper processes are gone or keep dying, if any."""
-        self._service, self._stuck_s, self._beat_at = service, stuck_s, time.monotonic()
+        self._service, self._stuck_s, self._heartbeat_at = service, stuck_s, time.monotonic()
         registry = CollectorRegistry()
         registry.register(self)
         ProcessCollector(registry=registry)
@@ -59,9 +59,9 @@ class Endpoints:
         self._server.set_app(self._app)
         threading.Thread(target=self._server.serve_forever, name="http", daemon=True).start()
 
-    def beat(self) -> None:
+    def heartbeat(self) -> None:
         """The service's own loop has turned, whether or not Redis and storage answered it."""
-        self._beat_at = time.monotonic()
+        self._heartbeat_at = time.monotonic()
 
     def close(self) -> None:
         self._server.shutdown()
@@ -74,9 +74,9 @@ class Endpoints:
         yield from self.metrics()
 
     def _health(self) -> tuple[bool, str]:
-        if illness := self.illness():
-            return False, illness
-        silent_s = time.monotonic() - self._beat_at
+        if health_problem := self.health_problem():
+            return False, health_problem
+        silent_s = time.monotonic() - self._heartbeat_at
         return (True, "alive") if silent_s < self._stuck_s else (False, f"its loop has not turned for {silent_s:.0f} s")
 
     def _readiness(self) -> tuple[bool, str]:

@@ -39,7 +39,7 @@ def parse(arguments: list[str], folder: Path) -> dict[str, Any] | None:
     return {"kind": "script", "target": str(script), "argv": [first, *rest], "path": [str(script.resolve().parent)]}
 
 
-def set_stage(program: Mapping[str, Any]) -> None:
+def prepare_main(program: Mapping[str, Any]) -> None:
     sys.path[:0] = program["path"]
     sys.argv = program["argv"]
     main_module = sys.modules["__main__"] = sys.modules["__mp_main__"] = types.ModuleType("__main__")
@@ -59,13 +59,13 @@ def run(program: Mapping[str, Any]) -> None:
         exec(compile(loader.get_data(target), target, "exec", dont_inherit=True), namespace)
 
 
-def early_changes(before: Mapping[str, str], after: Mapping[str, str]) -> list[str]:
+def changed_startup_variables(before: Mapping[str, str], after: Mapping[str, str]) -> list[str]:
     """The variables that differ, of those that are read when Python or torch starts."""
     differing = [pair for pair in before.items() ^ after.items() if re.fullmatch(_EARLY, pair[0])]
     return sorted({name for name, value in differing if not _LEFT_BY_IMPORTS.fullmatch(f"{name}={value}")})
 
 
-def too_late_for(program: Mapping[str, Any]) -> str | None:
+def why_needs_fresh_start(program: Mapping[str, Any]) -> str | None:
     """Why the program must start before torch has been imported."""
     kind, target = program["kind"], program["target"]
     source = Path(target).read_bytes() if kind == "script" else os.fsencode(target) if kind == "code" else b""

@@ -16,7 +16,7 @@ MOVED = {
     "fleet.store.storage": "fleet.store.objects.storage",
     "fleet.store.storage:Folder": "fleet.store.objects.folder:Folder",
     "fleet.store.storage:Stat": "fleet.store.objects.listing:Stat",
-    "fleet.store.storage:Stray": "fleet.store.objects.listing:Stray",
+    "fleet.store.storage:Stray": "fleet.store.objects.listing:Leftover",
     "fleet.tune.clerk": "fleet.tune.engine.command_handlers",
     "fleet.tune.definition": "fleet.tune.engine.definition",
     "fleet.tune.effects": "fleet.tune.engine.effects",

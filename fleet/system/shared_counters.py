@@ -12,14 +12,14 @@ import weakref
 from pathlib import Path
 from typing import Any
 
-from fleet.system.step_timer import FIGURES, WATCH
+from fleet.system.step_timer import STEP_TIMER, TIMINGS
 
 STACK_SIGNAL = signal.SIGURG
 """Asks a rank for its stacks. A process that has not asked for this signal ignores it."""
 
 _BEATS, _CALLS, _STOP_AT, _TRACES = range(4)
-_FIGURES_AT = 8 * 4
-_SIZE = _FIGURES_AT + 8 * len(FIGURES)
+_TIMINGS_AT = 8 * 4
+_SIZE = _TIMINGS_AT + 8 * len(TIMINGS)
 _HOLD = -1
 
 
@@ -44,45 +44,45 @@ class _Cells:
         return list(struct.unpack(f"{self._count}{self._kind}", data))
 
 
-class Pulse:
+class SharedCounters:
     def __init__(self, folder: Path, *, create: bool = False) -> None:
         """The worker creates it, and the rank opens it."""
         self._folder = folder
         self.stack_file = folder / "stack"
         self._numbers: memoryview | _Cells
-        self._figures: Any
+        self._timings: Any
         if create:
             (folder / "pulse").write_bytes(bytes(_SIZE))  # Not a hole, which a full disk could not fill later.
             descriptor = os.open(folder / "pulse", os.O_RDWR)
             weakref.finalize(self, os.close, descriptor)
-            self._numbers = _Cells(descriptor, 0, _FIGURES_AT // 8, "q")
-            self._figures = _Cells(descriptor, _FIGURES_AT, len(FIGURES), "d")
+            self._numbers = _Cells(descriptor, 0, _TIMINGS_AT // 8, "q")
+            self._timings = _Cells(descriptor, _TIMINGS_AT, len(TIMINGS), "d")
         else:
             with (folder / "pulse").open("r+b") as file:
                 shared = memoryview(mmap.mmap(file.fileno(), _SIZE))
-            self._numbers, self._figures = shared[:_FIGURES_AT].cast("q"), shared[_FIGURES_AT:].cast("d")
+            self._numbers, self._timings = shared[:_TIMINGS_AT].cast("q"), shared[_TIMINGS_AT:].cast("d")
 
     def trace_file(self, request: str) -> Path:
         return self._folder / f"trace.{request}.json"
 
     # The rank's side.
 
-    def beat(self) -> None:
+    def count_optimizer_step(self) -> None:
         self._numbers[_BEATS] += 1
 
-    def start_stopwatch(self) -> None:
-        WATCH.start(self._figures)
+    def start_step_timer(self) -> None:
+        STEP_TIMER.start(self._timings)
 
     @property
-    def traces(self) -> int:
+    def trace_count(self) -> int:
         """How many have been asked for."""
         return self._numbers[_TRACES]
 
     def trace_requests(self) -> list[dict[str, Any]]:
-        count = self.traces  # Read first: the worker may be writing a further line.
+        count = self.trace_count  # Read first: the worker may be writing a further line.
         return [json.loads(line) for line in (self._folder / "traces").read_text().splitlines()[:count]]
 
-    def offer_stacks(self) -> None:
+    def enable_stack_dumps(self) -> None:
         # faulthandler needs no GIL, so it answers even when the rank is stuck in native code.
         faulthandler.register(STACK_SIGNAL, self.stack_file.open("ab"), all_threads=True)
 
@@ -111,7 +111,7 @@ class Pulse:
     # The worker's side.
 
     @property
-    def beats(self) -> int:
+    def activity(self) -> int:
         return self._numbers[_BEATS] + self._numbers[_CALLS]
 
     @property
@@ -119,7 +119,7 @@ class Pulse:
         return self._numbers[_BEATS]
 
     @property
-    def calls(self) -> int:
+    def stop_checks(self) -> int:
         return self._numbers[_CALLS]
 
     @property
@@ -139,8 +139,8 @@ class Pulse:
                 return any(number in chunk for chunk in iter(lambda: file.read(1 << 20) or b"", b""))
         return False
 
-    def figures(self) -> dict[str, float]:
-        return dict(zip(FIGURES, self._figures.tolist(), strict=True))
+    def timings(self) -> dict[str, float]:
+        return dict(zip(TIMINGS, self._timings.tolist(), strict=True))
 
     def ask_for_trace(self, request: dict[str, Any]) -> None:
         with (self._folder / "traces").open("a") as file:

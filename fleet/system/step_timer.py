@@ -1,24 +1,24 @@
-"""Where a rank's time goes, step by step. The figures are in its pulse, so its worker reads them with no message."""
+"""Where a rank's time goes, step by step. The timings are in its counters, so its worker reads them with no message."""
 
 import os
 from collections.abc import MutableSequence
 from threading import get_ident, main_thread
 from time import monotonic
 
-FIGURES = (
+TIMINGS = (
     *("data_s", "sync_s", "steps", "first_step_at"),
     *("step_s", "step_squares", "step_max_s", "step_data_s", "own_s", "own_squares"),
 )
 """All are running totals. Those from `step_s` on leave out the first step, which has the start-up in it."""
 
-DATA, SYNC, _STEPS, _FIRST_AT, _STEP, _STEP_SQUARES, _STEP_MAX, _STEP_DATA, _OWN, _OWN_SQUARES = range(len(FIGURES))
+DATA, SYNC, _STEPS, _FIRST_AT, _STEP, _STEP_SQUARES, _STEP_MAX, _STEP_DATA, _OWN, _OWN_SQUARES = range(len(TIMINGS))
 
 
-class Stopwatch:
+class StepTimer:
     """It does nothing until it is started."""
 
     def __init__(self) -> None:
-        self._figures: MutableSequence[float] = []
+        self._timings: MutableSequence[float] = []
         self._thread: int | None = None
         """The one that trains. A thread that loads ahead keeps nobody waiting."""
         self._waiting = False
@@ -26,49 +26,49 @@ class Stopwatch:
         self._began = self._data_s = self._sync_s = 0.0
         self.steps = 0
 
-    def start(self, figures: MutableSequence[float]) -> None:
-        self._figures, self._thread = figures, main_thread().ident
+    def start(self, timings: MutableSequence[float]) -> None:
+        self._timings, self._thread = timings, main_thread().ident
         os.register_at_fork(after_in_child=self._stop)
 
-    def enter(self) -> float:
+    def begin_wait(self) -> float:
         """Begin a wait, for `leave`. Gives 0 for one that does not count, such as one inside another."""
         if self._waiting or get_ident() != self._thread:
             return 0.0
         self._waiting = True
         return monotonic()
 
-    def leave(self, began: float, kind: int) -> None:
+    def end_wait(self, began: float, kind: int) -> None:
         if began and self._thread:
-            self._figures[kind] += monotonic() - began
+            self._timings[kind] += monotonic() - began
             self._waiting = False
 
     def step(self, optimizer: int) -> bool:
         """Note an optimizer's step, and say if it ends one of the rank's: of several that take turns, one does."""
-        stepped, figures = self._stepped, self._figures
+        stepped, timings = self._stepped, self._timings
         if self._thread is None:
             return False
         if stepped and optimizer not in stepped:
             stepped.add(optimizer)
             return False
-        now, data_s, sync_s = monotonic(), figures[DATA], figures[SYNC]
+        now, data_s, sync_s = monotonic(), timings[DATA], timings[SYNC]
         if self.steps:
             took = now - self._began
             own = took - (sync_s - self._sync_s)
-            figures[_STEP] += took
-            figures[_STEP_SQUARES] += took * took
-            figures[_STEP_DATA] += data_s - self._data_s
-            figures[_OWN] += own
-            figures[_OWN_SQUARES] += own * own
-            if took > figures[_STEP_MAX]:
-                figures[_STEP_MAX] = took
+            timings[_STEP] += took
+            timings[_STEP_SQUARES] += took * took
+            timings[_STEP_DATA] += data_s - self._data_s
+            timings[_OWN] += own
+            timings[_OWN_SQUARES] += own * own
+            if took > timings[_STEP_MAX]:
+                timings[_STEP_MAX] = took
         else:
-            figures[_FIRST_AT] = now
+            timings[_FIRST_AT] = now
         self._began, self._data_s, self._sync_s = now, data_s, sync_s
         self._stepped, self._thread = {optimizer}, get_ident()
-        figures[_STEPS] = self.steps = self.steps + 1
+        timings[_STEPS] = self.steps = self.steps + 1
         return True
 
-    def excuse(self) -> None:
+    def restart_step(self) -> None:
         """The time since the last step was ours, and is no part of the next."""
         self._began = monotonic()
 
@@ -76,4 +76,4 @@ class Stopwatch:
         self._thread = None
 
 
-WATCH = Stopwatch()
+STEP_TIMER = StepTimer()

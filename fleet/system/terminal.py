@@ -45,7 +45,7 @@ def duration(seconds: float) -> str:
     return f"{days}d{hours}h" if days else f"{hours}h{minutes:02d}m" if hours else f"{minutes}m{int(seconds) % 60:02d}s"
 
 
-def brief(seconds: float) -> str:
+def short_duration(seconds: float) -> str:
     """A duration that may be well under a second."""
     return f"{1000 * seconds:.3g}ms" if seconds < 0.9995 else duration(seconds)
 

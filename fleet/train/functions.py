@@ -84,7 +84,7 @@ def should_checkpoint_and_stop() -> bool:
     It turns true at the same call on all ranks, so they can save together.
     """
     current = session.current()
-    return current.link.pulse.should_stop() if current else False
+    return current.link.counters.should_stop() if current else False
 
 
 def session_or_warn(caller: str) -> session.RankSession | None:

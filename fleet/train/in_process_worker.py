@@ -11,7 +11,7 @@ from typing import Any, Literal
 
 from fleet.client.checkpoint import Checkpoint
 from fleet.system import files
-from fleet.system.shared_counters import Pulse
+from fleet.system.shared_counters import SharedCounters
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class InProcessWorker:
     def __init__(self, greeting: dict[str, Any], *, lockstep: bool, max_pending: int) -> None:
         self._folder = files.socket_folder()
         self.address = str(self._folder / "socket")
-        self.pulse = Pulse(self._folder, create=True)
+        self.counters = SharedCounters(self._folder, create=True)
         self._greeting = {**greeting, "folder": str(self._folder), "acknowledged": True}
         self._lockstep, self._max_pending = lockstep, max_pending
         self._pending: deque[Report] = deque()

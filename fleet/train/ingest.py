@@ -17,7 +17,7 @@ from fleet.data.shard import Shard, role_of
 from fleet.model.errors import SpecError
 from fleet.store import documents
 from fleet.store.objects.storage import open_storage
-from fleet.system.step_timer import WATCH
+from fleet.system.step_timer import STEP_TIMER
 from fleet.train import session as sessions
 from fleet.train import upgrades
 from fleet.train.config import ScalingConfig
@@ -85,7 +85,7 @@ class Ingest:
                 f"dataset {name!r}", ranks, cpus, _device, config._exact_resume, fewest, _message_counts, _apart
             )
             session.datasets[name], shards[name] = shard, _RankShard(shard, peers, peers.index(given))
-        session.stamp = lambda staged: _save_positions(shards, staged, stopping=session.link.pulse.stopped)
+        session.stamp = lambda staged: _save_positions(shards, staged, stopping=session.link.counters.stopped)
         if greeting["resuming"] and (saved := Path(greeting["checkpoint"], POSITIONS_FILE)).exists():
             positions = documents.parse(saved.read_bytes(), "the checkpoint's record of its datasets")["datasets"]
             for name in shards.keys() & positions.keys():
@@ -141,11 +141,11 @@ def _apart(name: str, has_rows: bool) -> Iterator[None]:
         return
     from fleet.train.torch.tails import evaluating_apart
 
-    steps = WATCH.steps
+    steps = STEP_TIMER.steps
     with evaluating_apart(has_batch=has_rows) as possible:
         if possible:
             yield
-    if not possible or WATCH.steps != steps:
+    if not possible or STEP_TIMER.steps != steps:
         raise DataError(
             f"{name} has fewer rows than there are ranks, but its loop needs every rank for each batch; use more rows, "
             "or leave it out of datasets_to_split, so that every rank gets all of it"

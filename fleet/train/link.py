@@ -19,7 +19,7 @@ from types import ModuleType
 from typing import Any
 
 from fleet.system import files, pickles
-from fleet.system.shared_counters import Pulse
+from fleet.system.shared_counters import SharedCounters
 from fleet.train import failures, pickling, step_hooks
 from fleet.train.score_times import ScoreTimes
 
@@ -71,7 +71,7 @@ class Link:
         self.owner = int(os.environ.get(OWNER_VARIABLE, 0))
         self.greeting: dict[str, Any] = self.ask("hello", owner=self.owner)
         self.folder = Path(self.greeting["folder"])
-        self.pulse = Pulse(self.folder)
+        self.counters = SharedCounters(self.folder)
         metric = self.greeting.get("snapshot_metric")
         self.score_times = ScoreTimes(metric, self.tell) if metric and self.owner == os.getpid() else None
 
@@ -103,9 +103,9 @@ class Link:
         """Let the worker see this process's step times and, if it stalls, its stack."""
         if not self._watched and self.owner == os.getpid():
             self._watched = True
-            self.pulse.offer_stacks()
-            self.pulse.record_signals()
-            self.pulse.start_stopwatch()
+            self.counters.enable_stack_dumps()
+            self.counters.record_signals()
+            self.counters.start_step_timer()
             _when_imported("torch", self._count_steps)
 
     def serve_driver(self) -> None:
@@ -152,7 +152,7 @@ class Link:
 
     def _count_steps(self) -> None:
         self._tracer = step_hooks.install(
-            self.pulse, self.tell, self.score_times.after_step if self.score_times else None
+            self.counters, self.tell, self.score_times.after_step if self.score_times else None
         )
         if self.greeting.get("trial"):
             self.tell("torch")  # So that the sweep's next trials here are forked with it.

@@ -9,12 +9,14 @@ from collections.abc import Callable
 from typing import Any
 
 from fleet.system import versions
-from fleet.system.shared_counters import Pulse
-from fleet.system.step_timer import DATA, SYNC, WATCH
+from fleet.system.shared_counters import SharedCounters
+from fleet.system.step_timer import DATA, STEP_TIMER, SYNC
 from fleet.train.tracer import Tracer
 
 
-def install(pulse: Pulse, tell: Callable[..., None], on_step: Callable[[], None] | None = None) -> Tracer | None:
+def install(
+    counters: SharedCounters, tell: Callable[..., None], on_step: Callable[[], None] | None = None
+) -> Tracer | None:
     import torch
 
     try:
@@ -24,7 +26,7 @@ def install(pulse: Pulse, tell: Callable[..., None], on_step: Callable[[], None]
         return None
     from torch.optim.optimizer import register_optimizer_step_post_hook
 
-    tracer, compiling = Tracer(pulse, tell), torch.compiler.is_dynamo_compiling
+    tracer, compiling = Tracer(counters, tell), torch.compiler.is_dynamo_compiling
 
     def after_step(optimizer: Any, *_: object) -> None:
         if compiling():
@@ -32,10 +34,10 @@ def install(pulse: Pulse, tell: Callable[..., None], on_step: Callable[[], None]
             if not type(optimizer).step.__module__.startswith("torch.optim."):
                 return
             torch._dynamo.graph_break()
-        pulse.beat()
+        counters.count_optimizer_step()
         if on_step:
             on_step()
-        if WATCH.step(id(optimizer)) and tracer.wanted:
+        if STEP_TIMER.step(id(optimizer)) and tracer.wanted:
             tracer.after_step()
 
     _hide_from_compiler(after_step, callees=True)
@@ -58,13 +60,13 @@ def _waits(torch: Any) -> list[tuple[object, str, int]]:
 
 
 def _timed(function: Callable[..., Any], kind: int, compiling: Callable[[], bool]) -> Callable[..., Any]:
-    enter, leave = WATCH.enter, WATCH.leave
+    begin_wait, end_wait = STEP_TIMER.begin_wait, STEP_TIMER.end_wait
 
     @functools.wraps(function)
     def timed(*args: Any, **kwargs: Any) -> Any:
         if compiling():
             return function(*args, **kwargs)
-        began = enter()
+        began = begin_wait()
         try:
             return function(*args, **kwargs)
         except BaseException as error:
@@ -72,9 +74,9 @@ def _timed(function: Callable[..., Any], kind: int, compiling: Callable[[], bool
             error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next
             raise
         finally:
-            leave(began, kind)
+            end_wait(began, kind)
 
-    for ours in (timed, enter, leave):
+    for ours in (timed, begin_wait, end_wait):
         _hide_from_compiler(ours, callees=False)
     return timed
 

@@ -7,8 +7,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from fleet.system.shared_counters import Pulse
-from fleet.system.step_timer import WATCH
+from fleet.system.shared_counters import SharedCounters
+from fleet.system.step_timer import STEP_TIMER
 
 
 @dataclass
@@ -19,10 +19,10 @@ class _Recording:
 
 
 class Tracer:
-    def __init__(self, pulse: Pulse, tell: Callable[..., None]) -> None:
+    def __init__(self, counters: SharedCounters, tell: Callable[..., None]) -> None:
         from torch.autograd import profiler
 
-        self._pulse, self._tell, self._pid = pulse, tell, os.getpid()
+        self._counters, self._tell, self._pid = counters, tell, os.getpid()
         self._read = 0
         self._queue: list[dict[str, Any]] = []
         self._recording: _Recording | None = None
@@ -33,22 +33,22 @@ class Tracer:
 
     @property
     def wanted(self) -> bool:
-        return self._recording is not None or self._pulse.traces > self._read or bool(self._queue)
+        return self._recording is not None or self._counters.trace_count > self._read or bool(self._queue)
 
     def after_step(self) -> None:
-        if self._pulse.traces > self._read:
-            requests = self._pulse.trace_requests()
+        if self._counters.trace_count > self._read:
+            requests = self._counters.trace_requests()
             self._queue += requests[self._read :]
             self._read = len(requests)
         # One step never both ends and starts a trace: the optimizer's open event belongs to the old profiler.
         if self._recording:
-            if WATCH.steps >= self._recording.first + self._recording.request["steps"]:
+            if STEP_TIMER.steps >= self._recording.first + self._recording.request["steps"]:
                 self.finish()
-                WATCH.excuse()
-        elif due := next((request for request in self._queue if request["first"] <= WATCH.steps), None):
+                STEP_TIMER.restart_step()
+        elif due := next((request for request in self._queue if request["first"] <= STEP_TIMER.steps), None):
             self._queue.remove(due)
             self._begin(due)
-            WATCH.excuse()
+            STEP_TIMER.restart_step()
 
     def _begin(self, request: dict[str, Any]) -> None:
         import torch
@@ -65,7 +65,7 @@ class Tracer:
             self._profiler_in_use = False
             self._tell("trace", request=request["id"], problem=f"torch.profiler could not start: {error}")
         else:
-            self._recording = _Recording(request, WATCH.steps, profiler)
+            self._recording = _Recording(request, STEP_TIMER.steps, profiler)
             atexit.register(self.finish)
 
     def finish(self) -> None:
@@ -76,11 +76,11 @@ class Tracer:
         request = recording.request["id"]
         try:
             recording.profiler.stop()
-            recording.profiler.export_chrome_trace(str(self._pulse.trace_file(request)))
+            recording.profiler.export_chrome_trace(str(self._counters.trace_file(request)))
         except Exception as error:
             self._tell("trace", request=request, problem=f"torch.profiler could not save it: {error}")
         else:
-            self._tell("trace", request=request, first=recording.first, steps=WATCH.steps - recording.first)
+            self._tell("trace", request=request, first=recording.first, steps=STEP_TIMER.steps - recording.first)
 
     def _stopping_ours_first(self, function: Callable[..., Any], in_use: bool) -> Callable[..., Any]:
         @functools.wraps(function)

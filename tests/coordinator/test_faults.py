@@ -119,7 +119,7 @@ def test_a_bug_fails_only_its_own_job_and_a_dying_thread_is_restarted_and_report
 
     broken.touch()
     job_id = enqueue(own)
-    own.redis.client.hset(keys.UNBOUND, f"log/{bystander.id}", 10**8)
+    own.redis.client.hset(keys.UNCOMPACTED, f"log/{bystander.id}", 10**8)
     until(lambda: all(f"{what} keeps dying" in problem(own) for what in ("intake thread", "compacts feeds")))
     assert health(port)[0] == 503
     broken.unlink()

@@ -324,5 +324,5 @@ def test_a_worker_rejoins_a_redis_that_has_gone_back_to_its_predecessor_and_give
     worker.wait_until(lambda: redis.hget(keys.MEMBERS, "a") == ours, "it to join again")
     run("pass")
     redis.hset(keys.MEMBERS, "a", "later")
-    until(lambda: redis.hincrby(keys.BEATS, "later") and not worker.alive, "it to give way")
+    until(lambda: redis.hincrby(keys.HEARTBEATS, "later") and not worker.alive, "it to give way")
     assert "another worker has taken this node's name" in worker.output()

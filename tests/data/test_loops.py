@@ -14,18 +14,18 @@ from fleet import data
 from fleet.data import DataError
 from fleet.data.iterator import Seat
 from fleet.data.shard import role_of
-from fleet.system.step_timer import WATCH
+from fleet.system.step_timer import STEP_TIMER
 from fleet.train import DataConfig
 
 
 @pytest.fixture(autouse=True)
 def _no_steps_yet(monkeypatch):
-    monkeypatch.setattr(WATCH, "steps", 0)
+    monkeypatch.setattr(STEP_TIMER, "steps", 0)
 
 
 def step():
     """What a rank notes when an optimizer steps."""
-    WATCH.steps += 1
+    STEP_TIMER.steps += 1
 
 
 class Rank:
@@ -121,7 +121,7 @@ def test_a_restart_at_any_batch_goes_on_exactly(rows, size, ranks, shuffle, name
                 return batches, own.save()
         return batches, None
 
-    WATCH.steps = 0
+    STEP_TIMER.steps = 0
     before = [run(rank, ranks, stop=after) for rank in range(ranks)]
     if saved := before[0][1]:
         for rank in range(ranks):
@@ -207,7 +207,7 @@ def ahead(depth, prepare=lambda batch: batch):
 
 def interrupted(skip, stop, *, model=False, every=0, exact=None, **options):
     """The rows that a loop works on in two epochs of 6 batches, with a restart after `stop` batches of the first."""
-    WATCH.steps = 0
+    STEP_TIMER.steps = 0
     rows, weight = [], torch.ones(1, requires_grad=True)
 
     def attempt(saved, done):

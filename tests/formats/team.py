@@ -38,7 +38,7 @@ def record(target):
         finished.result()
         until(lambda: list(Path(cluster.storage).glob(f"history/**/*{finished.id}")))
         for feed in ("log", "results", "profile"):
-            compaction.bind(open_storage(cluster.storage), finished.id, feed)
+            compaction.compact(open_storage(cluster.storage), finished.id, feed)
         cli("drain", "a", "--reason", "new driver", "--wait")
         first = fleet.submit("train.py", name="first", priority=5, time_limit_s=3600, preemptible=False, **terms)
         second = fleet.submit("train.py", name="second", priority=9, after=[first.id], **terms)

@@ -22,7 +22,7 @@ def digest(model):
 def at_step(step):
     train.log({"did": step})
     if step in HOLDS[int(os.environ["FLEET_ATTEMPT"]) - 1 :][:1]:
-        while session.current().link.pulse._numbers[2] <= 0:  # Until the step at which to pause has been chosen.
+        while session.current().link.counters._numbers[2] <= 0:  # Until the step at which to pause has been chosen.
             time.sleep(0.01)
 
 """

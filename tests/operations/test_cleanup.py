@@ -95,8 +95,8 @@ def rm(*ids):
 def traces_of(fleet_under_test, text):
     stored = [key for key in open_storage(fleet_under_test.storage).keys("") if text in key]
     redis = fleet_under_test.redis.client
-    members = [*redis.keys(), *redis.zrange(keys.JOBS, 0, -1), *redis.zrange(keys.RETIRED, 0, -1)]
-    members += [*redis.hkeys(keys.UNARCHIVED), *redis.hkeys(keys.UNBOUND)]
+    members = [*redis.keys(), *redis.zrange(keys.JOBS, 0, -1), *redis.zrange(keys.ARCHIVED, 0, -1)]
+    members += [*redis.hkeys(keys.UNARCHIVED), *redis.hkeys(keys.UNCOMPACTED)]
     return stored + [name for name in members if text.encode() in name]
 
 
@@ -128,7 +128,7 @@ def test_rm_leaves_no_trace_of_a_job_and_all_that_its_user_wrote(either, tmp_pat
     inside = named.checkpoint().path.removeprefix(f"{url}/")
     theirs = ["notes", "run/checkpoints/mine/w", f"run/jobs/{named.id}/plot.png", f"{inside}/converted.onnx"]
     own.put_all(dict.fromkeys(theirs, b"mine"))
-    redis.hset(keys.UNBOUND, f"log/{plain.id}", 1)
+    redis.hset(keys.UNCOMPACTED, f"log/{plain.id}", 1)
     stored = open_storage(either.storage).describe_folder(layout.job(plain.id))
 
     said = command("rm", plain.id, named.id)
@@ -216,7 +216,7 @@ def test_a_submission_that_meets_a_deletion_gets_its_code_back_or_is_refused(eit
 
     def meanwhile(places, delete, **options):
         marks = set(storage.keys(layout.UNFINISHED))
-        with ThreadPoolExecutor() as pool, deletion_notices.posted(storage, places):
+        with ThreadPoolExecutor() as pool, deletion_notices.announce(storage, places):
             submitting = pool.submit(fleet.submit, name, **options)
             until(lambda: set(storage.keys(layout.UNFINISHED)) - marks, "the job to be stored")
             delete()

@@ -83,7 +83,7 @@ def test_a_ranks_lines_and_fleets_notes_are_found_whatever_the_spacing_and_order
     encoded = [json.dumps(rows, separators=separators).encode() for rows in entries]
     assert [segments.rows_of(entry, 1) for entry in encoded] == [[rank_last], [], []]
     folder.put(segments.segment_key(JOB, "log", 1, 3), b"\n".join(encoded))
-    compaction.bind(folder, JOB, "log")
+    compaction.compact(folder, JOB, "log")
     archive(folder, "log", [[output(0, "later")]], first=4)
     history = History(None, lambda: folder)
     assert lines_of(log_pages.tail(history, JOB, 1, 5)[0]) == ["wanted"]
@@ -102,10 +102,10 @@ def test_pages_of_a_log_add_up_to_all_of_it_in_either_direction_however_it_is_bo
     entries[1].append(output(7, "once"))
     entries[20].append(segments.note_row(1.0, "a decision"))
     archive(storage, "log", entries[:12])
-    compaction.bind(storage, JOB, "log")
+    compaction.compact(storage, JOB, "log")
     archive(storage, "log", entries[12:30], first=13)
     archive(storage, "log", entries[30:39], first=10**6)  # As after `fleet recover`.
-    compaction.bind(storage, JOB, "log")
+    compaction.compact(storage, JOB, "log")
     archive(storage, "log", entries[39:], first=10**6 + 9)
     rows = [row for entry in entries for row in entry]
     assert list(history.rows(JOB, "log")) == rows
@@ -133,7 +133,7 @@ def test_a_page_fetches_only_the_segments_that_it_shows(folder, monkeypatch):
     archive(folder, "log", [[output(int(number == 4), str(number))] for number in range(300)])
     archive(folder, "results", [[report(number, loss=number)] for number in range(1, 301)])
     for feed in ("log", "results"):
-        compaction.bind(folder, JOB, feed)
+        compaction.compact(folder, JOB, feed)
     history = History(None, lambda: folder)
     for read, count in (
         (lambda: log_pages.page(history, JOB, lines=2), 1),
@@ -151,7 +151,7 @@ def test_a_reader_loses_nothing_when_its_segments_are_joined_under_it_or_a_binde
 
     def bind_at_the_third_fetch(key):
         if len(folder.fetched) == 2:
-            compaction.bind(folder.storage, JOB, "log")
+            compaction.compact(folder.storage, JOB, "log")
 
     for read in (lambda: history.rows(JOB, "log"), lambda: log_pages.page(history, JOB)["rows"]):
         folder.delete_folder(layout.job(JOB))
@@ -164,7 +164,7 @@ def test_a_reader_loses_nothing_when_its_segments_are_joined_under_it_or_a_binde
     for summary in (b"{", b'{"version": 2}'):
         folder.put(layout.summary(JOB, "log"), summary)
         assert lines_of(history.rows(JOB, "log")) == lines_of(log_pages.page(history, JOB)["rows"]) == expected
-    compaction.bind(folder, JOB, "log")
+    compaction.compact(folder, JOB, "log")
     assert len(folder.children(layout.job(JOB, "log"))) == 1
     assert summaries.load(folder, JOB, "log")["cursor"] == 30
 
@@ -182,7 +182,7 @@ def test_a_curve_is_short_and_keeps_spikes_rare_metrics_and_what_a_restart_super
     entries = [rows[at : at + 1000] for at in range(0, len(rows), 1000)]
     history = History(None, lambda: folder)
     archive(folder, "results", entries[:30])
-    compaction.bind(folder, JOB, "results")
+    compaction.compact(folder, JOB, "results")
     archive(folder, "results", entries[30:], first=31)
     found = {curve["name"]: curve for curve in curves_of(history)}
     assert list(found) == ["loss", "val/loss", "odd", "own"]
@@ -255,7 +255,7 @@ def test_a_real_jobs_long_feeds_are_bound_and_its_pages_agree_with_them(cluster)
     Gate.open("go")
     assert list(following) == ["[rank 1] last"]
     job.result()
-    until(lambda: not any(redis.hmget(keys.UNBOUND, f"log/{job.id}", f"results/{job.id}")), "the feeds to be bound")
+    until(lambda: not any(redis.hmget(keys.UNCOMPACTED, f"log/{job.id}", f"results/{job.id}")), "the feeds to be bound")
     assert summaries.load(storage, job.id, "results")["cursor"]
     redis.delete(*(keys.feed(feed, job.id) for feed in layout.FEEDS), keys.record(old.id))
     redis.zrem(keys.JOBS, old.id)

@@ -189,7 +189,7 @@ def test_a_loop_that_stops_turning_is_neither_healthy_nor_ready():
         until(lambda: get(port, "/healthz")[0] == 503)
         assert "its loop has not turned" in get(port, "/readyz")[1]
         assert value(port, "fleet_healthy") == value(port, "fleet_ready") == 0
-        until(lambda: endpoints.beat() or get(port, "/readyz") == (200, "ready"))
+        until(lambda: endpoints.heartbeat() or get(port, "/readyz") == (200, "ready"))
         assert get(port, "/")[0] == 404
 
 

@@ -117,7 +117,7 @@ FORBIDDEN = {
     "the fleet's storage": ("HSET", keys.CONFIG, "storage", "/elsewhere"),
     "the inbox's removal": ("DEL", keys.EVENTS),
     "control": ("PUBLISH", "/0.celery.pidbox", "{}"),
-    "heartbeats": ("HINCRBY", keys.BEATS, "node", 1),
+    "heartbeats": ("HINCRBY", keys.HEARTBEATS, "node", 1),
     "a node's queue": ("LPUSH", layout.node_queue("other"), "{}"),
     "a record's removal": ("DEL", keys.record("job")),
     "a request": ("XADD", keys.EVENTS, "*", "e", "{}"),

@@ -241,11 +241,11 @@ def test_a_recovered_job_s_samples_follow_its_stored_ones(new_cluster, tmp_path)
 def test_waits_count_once_and_optimizers_that_take_turns_make_one_step(monkeypatch):
     clock = iter(range(1, 100))
     monkeypatch.setattr(step_timer, "monotonic", lambda: next(clock))
-    watch, figures = step_timer.Stopwatch(), [0.0] * len(step_timer.FIGURES)
+    watch, figures = step_timer.StepTimer(), [0.0] * len(step_timer.TIMINGS)
     watch.start(figures)
-    outer = watch.enter()
-    watch.leave(watch.enter(), step_timer.DATA)
-    watch.leave(outer, step_timer.DATA)
+    outer = watch.begin_wait()
+    watch.end_wait(watch.begin_wait(), step_timer.DATA)
+    watch.end_wait(outer, step_timer.DATA)
     assert figures[step_timer.DATA] == 1
     assert [watch.step(optimizer) for optimizer in (1, 2, 1, 2, 3, 3, 3)] == [1, 0, 1, 0, 0, 1, 1]
 

@@ -63,7 +63,7 @@ def test_local_work_does_not_use_up_the_allowance():
     transfer = Transfer(60)
 
     def hash_then_send():
-        transfer.moved_at -= 3600
+        transfer.progress_at -= 3600
         return retrying(failing(2))
 
     assert transfer.run(hash_then_send) == 3
@@ -79,7 +79,7 @@ def test_a_step_that_gave_up_does_not_restart_the_work_around_it():
 def test_repeating_work_that_is_always_lost_is_not_progress():
     down = failing(10_000)
     with pytest.raises(StorageError, match="down"):
-        Transfer(0.5).run(lambda: (retrying(lambda: transfers.flowed(MIB)), down()))
+        Transfer(0.5).run(lambda: (retrying(lambda: transfers.record_bytes(MIB)), down()))
 
 
 def test_one_failure_stops_the_long_work_beside_it_and_is_the_error_raised():
@@ -89,7 +89,7 @@ def test_one_failure_stops_the_long_work_beside_it_and_is_the_error_raised():
         begun.append(number)
         if number == 1:
             raise OSError("no room")
-        until(lambda: transfers.flowed(MIB), "the transfer to stop this thread")
+        until(lambda: transfers.record_bytes(MIB), "the transfer to stop this thread")
 
     with pytest.raises(OSError, match="no room"):
         Transfer(60).run(lambda: in_parallel(work, range(100), threads=3))
@@ -169,7 +169,7 @@ def test_a_slow_completion_or_copy_is_progress_and_a_reply_that_never_comes_is_n
     def slow(method, path):
         if step_of(method, path) == "complete" or "x-amz-copy-source" in proxy.request.headers:
             marks.clear()
-            until(lambda: marks.add(transfer.moved_at) or len(marks) > 3, "progress while the server works", 20)
+            until(lambda: marks.add(transfer.progress_at) or len(marks) > 3, "progress while the server works", 20)
             return (lambda: over.wait() and None) if method == "POST" else None
         return None
 
@@ -195,15 +195,15 @@ def test_progress_shows_and_cancel_acts_within_one_part(bucket, tmp_path, monkey
     storage = bucket if kind == "bucket" else open_storage(str(tmp_path / "storage"))
     monkeypatch.setattr(file_copy, "CHUNK_BYTES", 256 * KIB)
     storage.put_file("a", source := random_file(4 * MIB))
-    transfer, marks, flowed = Transfer(60), [], transfers.flowed
+    transfer, marks, record_bytes = Transfer(60), [], transfers.record_bytes
 
     def watch(size):
-        flowed(size)
-        marks.append(transfer.moved_at)
+        record_bytes(size)
+        marks.append(transfer.progress_at)
         if len(marks) == 3:
             transfer.cancel()
 
-    monkeypatch.setattr(transfers, "flowed", watch)
+    monkeypatch.setattr(transfers, "record_bytes", watch)
     with pytest.raises(TransferCancelled):
         transfer.run(lambda: storage.put_file("b", source) if direction == "up" else storage.get_file("a", Path("b")))
     assert len(set(marks)) == 3
@@ -212,10 +212,10 @@ def test_progress_shows_and_cancel_acts_within_one_part(bucket, tmp_path, monkey
 
 def test_a_body_that_never_left_is_not_progress():
     transfer = Transfer(0.2)  # Nothing listens at the tests' default endpoint.
-    before = transfer.moved_at
+    before = transfer.progress_at
     with pytest.raises(StorageError, match="check AWS_ENDPOINT_URL"):
         transfer.run(lambda: open_storage("s3://nowhere/a").put("a", bytes(MIB)))
-    assert transfer.moved_at == before
+    assert transfer.progress_at == before
 
 
 def test_memory_does_not_grow_with_a_part(s3):
@@ -250,7 +250,7 @@ def test_a_copy_into_a_folder_goes_on_from_what_it_had_synced(tmp_path, monkeypa
 
 def test_hashing_can_report_progress_and_be_cancelled():
     transfer, source = Transfer(60), random_file(MIB)
-    before = transfer.moved_at = time.monotonic() - 1
+    before = transfer.progress_at = time.monotonic() - 1
     with pytest.raises(TransferCancelled):
-        transfer.run(lambda: files.sha256(source, lambda: (transfer.cancel(), transfers.moved())))
-    assert transfer.moved_at > before
+        transfer.run(lambda: files.sha256(source, lambda: (transfer.cancel(), transfers.record_progress())))
+    assert transfer.progress_at > before

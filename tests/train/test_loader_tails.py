@@ -26,7 +26,7 @@ from torch.utils.data import (
 )
 
 from fleet import train
-from fleet.system.step_timer import WATCH
+from fleet.system.step_timer import STEP_TIMER
 from fleet.train.torch import TorchTrainer, comparison, prepare_data_loader, prepare_model
 from fleet.train.torch.loader import prepare
 from tests.harness import log_of
@@ -41,7 +41,7 @@ def gang(samples, batch_size, world_size, shuffle, **options):
 
 
 def stepped_on(batch):
-    WATCH.steps += 1
+    STEP_TIMER.steps += 1
     return batch
 
 
@@ -70,7 +70,7 @@ def test_training_gives_every_rank_as_many_batches_as_its_length(samples, batch_
         patch.setattr("fleet.train.torch.activity.parallel_models", lambda: [nn.Identity()])
         loaders = gang(samples, batch_size, world_size, shuffle, drop_last=drop_last)
         (length,) = {len(loader) for loader in loaders}
-        patch.setattr(WATCH, "steps", 0)
+        patch.setattr(STEP_TIMER, "steps", 0)
         shares = [[stepped_on(batch) for batch in loader] for loader in loaders]
     assert [len(share) for share in shares] == [length] * world_size
     seen = flat(itertools.chain(*shares))
@@ -86,7 +86,7 @@ def test_a_loop_that_runs_no_parallel_model_is_padded_only_while_it_may_be_skipp
         return len(list(prepare_data_loader(DataLoader(range(5)))))
 
     monkeypatch.setattr("fleet.train.torch.activity.parallel_models", lambda: [nn.Identity()])
-    monkeypatch.setattr(WATCH, "steps", steps)
+    monkeypatch.setattr(STEP_TIMER, "steps", steps)
     checkpoint = train.Checkpoint(tmp_path) if resumed else None
     with train.Session(loop, world_rank=1, world_size=2, checkpoint=checkpoint) as session:
         assert session.run() == batches

@@ -53,19 +53,19 @@ class AttemptContext:
         self.closed = False
         self._transfers: dict[asyncio.Future[Any], tuple[Transfer, float]] = {}
         """The transfers whose threads are still running, and when each began."""
-        self._moved_at = -math.inf
+        self._progress_at = -math.inf
 
     @property
-    def moved_at(self) -> float:
+    def progress_at(self) -> float:
         """When any of the attempt's transfers last made progress."""
-        moves = (transfer.moved_at for transfer, began in self._transfers.values() if transfer.moved_at > began)
-        return max([self._moved_at, *moves])
+        moves = (transfer.progress_at for transfer, began in self._transfers.values() if transfer.progress_at > began)
+        return max([self._progress_at, *moves])
 
     def record_progress(self) -> None:
         """Record progress that storage does not see, such as hashing. Any thread may call this."""
         if self.closed:
             raise TransferCancelled("the attempt is over")
-        self._moved_at = time.monotonic()
+        self._progress_at = time.monotonic()
 
     def start(self, work: Coroutine[Any, Any, T]) -> "asyncio.Task[T]":
         """Run an essential task. If the task raises, the attempt fails."""
@@ -124,13 +124,13 @@ class AttemptContext:
                 check_anchor()
 
         def finished(thread: "asyncio.Future[T]") -> None:
-            self._moved_at = self.moved_at if thread.cancelled() or thread.exception() else time.monotonic()
+            self._progress_at = self.progress_at if thread.cancelled() or thread.exception() else time.monotonic()
             del self._transfers[thread]
 
         if self.closed:
             raise TransferCancelled("the attempt is over")
         transfer = Transfer(timeout_s, on_trouble)
-        began = transfer.moved_at
+        began = transfer.progress_at
         thread = self.node.in_thread(lambda: transfer.run(anchored))
         self._transfers[thread] = transfer, began
         thread.add_done_callback(finished)

@@ -55,7 +55,7 @@ class GracePeriod:
             saving = await self._is_writing(tick_s) and stopping
             cut_off = not (ctx.node.writer.online or ctx.node.stopping)  # Ranks agree on their stop through Redis.
             held = stopping and (cut_off or any(proc.held for proc in self._procs if proc.running))
-            moved, now = ctx.moved_at >= checked_at, time.monotonic()
+            moved, now = ctx.progress_at >= checked_at, time.monotonic()
             elapsed_s, checked_at = min(now - checked_at, 2 * tick_s), now  # The worker may have been frozen.
             held_s = held_s + elapsed_s if held and not moved else 0.0
             # The wait may never end, as when a rank waits for a sweep that has no driver.
@@ -85,7 +85,7 @@ class GracePeriod:
         return check.result()
 
     def _beats(self) -> int:
-        return sum(proc.pulse.beats + proc.messages.reports for proc in self._procs if proc.pulse)
+        return sum(proc.counters.activity + proc.messages.reports for proc in self._procs if proc.counters)
 
     def _heard(self) -> dict[int, str]:
         posts = self._peer_messages.latest(_TOPIC) if len(self._ctx.nodes) > 1 else {}
@@ -93,7 +93,7 @@ class GracePeriod:
 
     def _is_ignored(self) -> bool:
         for proc in self._procs:
-            if proc.state.is_interrupted or (proc.pulse and proc.pulse.stopped):
+            if proc.state.is_interrupted or (proc.counters and proc.counters.stopped):
                 begun = proc.messages.uploads.begun
                 if begun - self._begun_when_told.setdefault(proc.rank, begun) > _LAST_CHECKPOINTS:
                     return True

@@ -10,7 +10,7 @@ from typing import Literal
 from fleet.model import limits
 from fleet.model.attempts import Stack
 from fleet.system import processes
-from fleet.system.shared_counters import STACK_SIGNAL, Pulse
+from fleet.system.shared_counters import STACK_SIGNAL, SharedCounters
 
 _STALL_FACTOR = 10
 _IDLE_SHARE = 0.05
@@ -66,14 +66,14 @@ class HangDetector:
         return abs(self._cpu_s - before) > _IDLE_SHARE * self.silent_s
 
 
-async def take_stack(pid: int, pulse: Pulse, silent_s: float) -> Stack:
+async def take_stack(pid: int, counters: SharedCounters, silent_s: float) -> Stack:
     dump = ""
     with contextlib.suppress(OSError):  # The file is in the rank's own folder.
-        pulse.stack_file.write_bytes(b"")
+        counters.stack_file.write_bytes(b"")
         processes.send_signal(pid, STACK_SIGNAL)
         for _ in range(20):
             await asyncio.sleep(0.05)
-            before, dump = dump, pulse.stack_file.read_text(errors="replace")
+            before, dump = dump, counters.stack_file.read_text(errors="replace")
             if dump and dump == before:
                 break
     # The main thread comes last, its innermost frame first.

@@ -56,7 +56,7 @@ class NodeAttempt:
     @property
     def saved_at(self) -> float:
         """When a rank was last seen saving after a request to stop, or an upload last made progress."""
-        return max(self._grace.saved_at, self._ctx.moved_at)
+        return max(self._grace.saved_at, self._ctx.progress_at)
 
     def claim(self, rank: int) -> RankProcess | None:
         """Start a rank, unless it has been claimed already. One event loop runs all claims, so they cannot race."""
@@ -194,8 +194,8 @@ class NodeAttempt:
     def _stop(self, grace_s: float | None) -> None:
         self._prepared.cancel()
         for proc in self._procs.values():
-            if proc.pulse:
-                proc.pulse.stop_at(0)
+            if proc.counters:
+                proc.counters.stop_at(0)
             proc.stop(grace_s)
             self.claim(proc.rank)  # A rank whose task has not arrived must still report its exit.
 
@@ -208,19 +208,21 @@ class NodeAttempt:
     async def _pause(self) -> None:
         """Agree with the other nodes on the call to should_checkpoint_and_stop() at which all ranks stop."""
         ctx, grace_s = self._ctx, self._ctx.node.settings.stop_grace_s
-        pulses = [proc.pulse for proc in self._procs.values() if proc.pulse]
-        for pulse in pulses:
-            pulse.hold()
+        all_counters = [proc.counters for proc in self._procs.values() if proc.counters]
+        for counters in all_counters:
+            counters.hold()
         self._start_grace_period(grace_s)
         await asyncio.sleep(0.002)  # A rank that missed the hold has updated its count by now.
         started = all(proc.child for proc in self._procs.values())
-        self._peer_messages.post("stop", ctx.node_rank, str(max(pulse.calls for pulse in pulses) if started else -1))
+        self._peer_messages.post(
+            "stop", ctx.node_rank, str(max(counters.stop_checks for counters in all_counters) if started else -1)
+        )
         counts = [int(text) for text in await self._peer_messages.gather("stop", len(ctx.nodes))]
         if min(counts) < 0 or max(counts) == 0:
             self._stop(None)  # The ranks never check for a stop, or have not started, so they get a signal.
         elif self._order.stop == "pause":
-            for pulse in pulses:
-                pulse.stop_at(max(counts) + 1)
+            for counters in all_counters:
+                counters.stop_at(max(counts) + 1)
 
     def _start_grace_period(self, grace_s: float) -> None:
         """Start the grace period in which the ranks may save and exit, unless it is running already."""
@@ -253,4 +255,4 @@ class NodeAttempt:
             await asyncio.sleep(_UPLOADING_EVERY_S)
             for proc in self._procs.values():
                 if proc.ended.is_set() and proc.messages.uploads.pending:
-                    ctx.node.writer.event(events.Uploading(*ctx.ids, proc.rank, ctx.moved_at >= since))
+                    ctx.node.writer.event(events.Uploading(*ctx.ids, proc.rank, ctx.progress_at >= since))

@@ -12,7 +12,7 @@ from workers.attempt.context import AttemptContext
 class PeerMessages:
     def __init__(self, ctx: AttemptContext) -> None:
         self._ctx = ctx
-        self._posts = attempt_stream.Posts()
+        self._posts = attempt_stream.Messages()
         self._gathered: dict[str, int] = {}
         self._changed = asyncio.Event()
         self._reader: asyncio.Task[None] | None = None
@@ -45,7 +45,7 @@ class PeerMessages:
             self._reader.cancel()
 
     async def _read(self) -> None:
-        key = keys.board(self._ctx.token)
+        key = keys.attempt_stream(self._ctx.token)
         while not self._ctx.closed:
             with contextlib.suppress(redis.RedisError, OSError):
                 self._posts.add(await self._ctx.node.redis.xread({key: self._posts.cursor}, block=5000))

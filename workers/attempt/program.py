@@ -108,10 +108,10 @@ def must_be_fresh(ctx: AttemptContext, program: Program, environment: dict[str, 
     if ctx.spec.function and ctx.spec.function.fresh:
         return "a callback runs code on the ranks before anything is imported"
     servers = runtime.environment if runtime.own_server else os.environ
-    for name in interpreter.early_changes(servers, environment):
+    for name in interpreter.changed_startup_variables(servers, environment):
         if name not in _SET_AFTER_FORK:
             return f"{name} differs from the worker's, and is read when Python or torch starts"
-    return interpreter.too_late_for(program.python)
+    return interpreter.why_needs_fresh_start(program.python)
 
 
 def shadowed(program: Program, warm: ForkServer) -> str | None:

@@ -15,7 +15,7 @@ import psutil
 from fleet.model import events
 from fleet.model.failures import NODE_UNFIT, Failure
 from fleet.system import processes
-from fleet.system.shared_counters import Pulse
+from fleet.system.shared_counters import SharedCounters
 from fleet.train.link import SOCKET_VARIABLE
 from workers.attempt import failures, hang_detection
 from workers.attempt.context import AttemptContext
@@ -55,7 +55,7 @@ class RankProcess:
         self.plan = ctx.plan
         self.folder = ctx.folder / f"rank{rank}"
         self.messages = RankMessages(ctx, rank, peer_messages, self._raised, self._exiting)
-        self.pulse: Pulse | None = None
+        self.counters: SharedCounters | None = None
         self.child: Child | None = None
         self.state = RankState.PENDING
         self.ended = asyncio.Event()
@@ -96,8 +96,8 @@ class RankProcess:
         """Start the process, and return when it has exited and all its messages have been handled."""
         ctx, node = self._ctx, self._ctx.node
         self.folder.mkdir(parents=True)
-        self.pulse = Pulse(self.folder, create=True)
-        self.messages.traces.start(self.pulse)
+        self.counters = SharedCounters(self.folder, create=True)
+        self.messages.traces.start(self.counters)
         self.messages.rank_info = {**launch.rank_info, "folder": str(self.folder)}
         address = node.sockets.ensure() / f"{ctx.token}.{self.rank}"
         request = {**launch.request, "environment": {**launch.request["environment"], SOCKET_VARIABLE: str(address)}}
@@ -116,23 +116,23 @@ class RankProcess:
             self.advance("start")
             node.writer.event(events.RankClaimed(*ctx.ids, self.rank, self.child.pid))
             ctx.log.info("rank started", rank=self.rank, pid=self.child.pid)
-            self._profile.add(self.rank, self.child, self.pulse)
+            self._profile.add(self.rank, self.child, self.counters)
             if self.state.is_interrupted or self.failure:
                 self.kill()
             code = await self.child.exited
         self._profile.end(self.rank)
         for timer in self._timers:
             timer.cancel()
-        self._record_exit(code, self.pulse, oom_kills)
+        self._record_exit(code, self.counters, oom_kills)
 
     def advance(self, event: Event) -> None:
         self.state = self.state.after(event)
 
-    def _record_exit(self, code: int | None, pulse: Pulse, oom_kills_before: int) -> None:
+    def _record_exit(self, code: int | None, counters: SharedCounters, oom_kills_before: int) -> None:
         ctx, signals = self._ctx, self.state.signals
         follows_signal = code is not None and bool(signals) and (code >= 0 or -code in signals)
         self.exit_code = self._announced_code if follows_signal and self._announced_code is not None else code
-        if pulse.stopped:
+        if counters.stopped:
             self.advance("ask_to_stop")
         self.advance("exit")
         if self.exit_code != 0:
@@ -143,7 +143,7 @@ class RankProcess:
             pass
         elif self.rank not in ctx.trainers:
             self.fail(Failure("process", "HelperExited", "a function that it ran for rank 0 ended its process"))
-        elif not (self.failure or ctx.is_driver) and pulse.has_handled(signal.SIGTERM):
+        elif not (self.failure or ctx.is_driver) and counters.has_handled(signal.SIGTERM):
             # Lightning, like many scripts' own handlers, exits with 0 although its work is not done.
             message = "it got a SIGTERM that Fleet did not send, so its exit code of 0 does not mean that it finished"
             if ctx.node.stopping:  # The signal went to the worker's whole service.
@@ -168,7 +168,7 @@ class RankProcess:
             elif failure.kind == "process" and (failure.exit_code or 0) > 0 and (full := self._full_disk()):
                 problem = f"its disk at {full} is full, and rank {self.rank} failed with {failure.headline()}"
                 failure = failures.unfit(self._ctx.node.name, problem)
-            has_trained = self.messages.reports or (self.pulse and self.pulse.steps)
+            has_trained = self.messages.reports or (self.counters and self.counters.steps)
             failure.before_training = (failure.exit_code or 0) > 0 and not has_trained
             self.failure = failure
             self._ctx.redactor.failure(failure)
@@ -201,9 +201,9 @@ class RankProcess:
         elif self.running:
             if self._announced_code is None and not self.state.signals:
                 self.advance("terminate")
-                if self.pulse and not self.pulse.has_handled(signal.SIGTERM):
+                if self.counters and not self.counters.has_handled(signal.SIGTERM):
                     paths = processes.files_open_for_writing(self.child.pid)
-                    self.interruption = Interruption(time.time_ns(), self.pulse.optimizer_steps, paths)
+                    self.interruption = Interruption(time.time_ns(), self.counters.optimizer_steps, paths)
                 processes.send_signal(self.child.pid, signal.SIGTERM)
             if grace_s is not None:
                 self.kill_after(grace_s)
@@ -229,7 +229,7 @@ class RankProcess:
 
     def check(self, elapsed_s: float, *, excused: bool) -> None:
         """Look for a stopped or stalled process. Called at a steady rate."""
-        if not (self.child and self.running and self.pulse and self._socket) or self.state.signals:
+        if not (self.child and self.running and self.counters and self._socket) or self.state.signals:
             return
         self._socket.repair()
         self._stopped_s = self._stopped_s + elapsed_s if _is_stopped(self.messages.session_pid or self.child.pid) else 0
@@ -238,9 +238,9 @@ class RankProcess:
             self.kill()
         elif not self._ctx.is_driver and self.rank in self._ctx.trainers:
             reads = sum(output.reads for output in self._outputs)
-            steps = max(self.pulse.steps, self.messages.rows)
+            steps = max(self.counters.steps, self.messages.rows)
             visible = self.messages.session_pid is not None or steps >= 2
-            beats = self.pulse.beats + self.messages.rows
+            beats = self.counters.activity + self.messages.rows
             change = self._hang_detector.sample(0 if excused else elapsed_s, beats, reads, steps if visible else None)
             if change == "revived":
                 self._ctx.node.writer.event(events.RankRevived(*self._ctx.ids, self.rank))
@@ -254,9 +254,9 @@ class RankProcess:
         return bool(self.messages.held or (self._socket and self._socket.held) or any(o.held for o in self._outputs))
 
     async def send_stack(self) -> None:
-        if self.child and self.running and self.pulse:
+        if self.child and self.running and self.counters:
             stack = await hang_detection.take_stack(
-                self.messages.session_pid or self.child.pid, self.pulse, self._hang_detector.silent_s
+                self.messages.session_pid or self.child.pid, self.counters, self._hang_detector.silent_s
             )
             self._ctx.node.writer.event(events.RankInspected(*self._ctx.ids, self.rank, stack))
 

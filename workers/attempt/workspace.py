@@ -96,7 +96,7 @@ class Workspace:
                 self.origin, target, committed=committed, cached=cached, ranks=ctx.ranks
             )
             # The folder may be an empty mount point. Submission saw files there, unless the checkpoint has none.
-            if not (os.listdir(target) or manifests.is_there(self.origin)):
+            if not (os.listdir(target) or manifests.exists(self.origin)):
                 raise DamagedCheckpointError(f"the folder {self.origin} is empty on {ctx.node.name}")
             if self._for_script:
                 self.checkpoint_dir.unpack()

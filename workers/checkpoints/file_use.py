@@ -59,7 +59,9 @@ class Writes:
         for proc in self._procs:
             if _was_signalled_by_another(proc):
                 names |= self._open_before_signal
-            elif (then := proc.interruption) and proc.pulse and proc.pulse.optimizer_steps == then.optimizer_steps:
+            elif (
+                (then := proc.interruption) and proc.counters and proc.counters.optimizer_steps == then.optimizer_steps
+            ):
                 names |= {
                     path.removeprefix(self._inside) for path in then.open_for_writing if path.startswith(self._inside)
                 }
@@ -74,7 +76,7 @@ class Writes:
 
 
 def _was_signalled_by_another(proc: RankProcess) -> bool:
-    return bool(proc.pulse and not proc.interruption and proc.pulse.has_handled(signal.SIGTERM))
+    return bool(proc.counters and not proc.interruption and proc.counters.has_handled(signal.SIGTERM))
 
 
 class Reads:

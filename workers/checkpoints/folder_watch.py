@@ -303,7 +303,7 @@ class FolderWatch:
         }
 
     def _steps(self) -> int:
-        return sum(proc.pulse.steps for proc in self._procs.values() if proc.pulse and proc.running)
+        return sum(proc.counters.steps for proc in self._procs.values() if proc.counters and proc.running)
 
     def _warn_if_delayed(self, now: float) -> None:
         if self.status.ready or self._makes_markers or self._shares_folder:

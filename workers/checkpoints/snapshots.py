@@ -171,7 +171,7 @@ class Snapshots:
         return bool(self._kept_copy and self._scores.find(self._kept_copy.written, has_steps=self._has_steps()))
 
     def _has_steps(self) -> bool:
-        return bool(self._lead.pulse and self._lead.pulse.optimizer_steps)
+        return bool(self._lead.counters and self._lead.counters.optimizer_steps)
 
     def _awaits_a_node(self, nodes: dict[int, FolderStatus], now: float) -> bool:
         """Whether a node that took part in the last save has yet to write this one."""

@@ -135,7 +135,7 @@ class Ranks:
 
     def __init__(self, client: Any, token: str, world_size: int) -> None:
         self._redis, self._token, self._world_size = client, token, world_size
-        self._posts = attempt_stream.Posts()
+        self._posts = attempt_stream.Messages()
         self._calls = 0
 
     def execute(self, fn: Callable[..., Any], *args: Any, **kwargs: Any) -> list[Any]:
@@ -159,7 +159,9 @@ class Ranks:
             if not _persistently(lambda: self._redis.hexists(keys.PLANS, self._token)):
                 raise _AttemptOver
             self._posts.add(
-                _persistently(lambda: self._redis.xread({keys.board(self._token): self._posts.cursor}, block=500))
+                _persistently(
+                    lambda: self._redis.xread({keys.attempt_stream(self._token): self._posts.cursor}, block=500)
+                )
             )
         values = []
         for rank in range(self._world_size):
@@ -172,7 +174,7 @@ class Ranks:
     def _post(self, text: str) -> None:
         entry = {"d": attempt_stream.encode(f"call:{self._calls}", attempt_stream.DRIVER, text)}
         self._calls += 1
-        _persistently(lambda: self._redis.xadd(keys.board(self._token), entry, nomkstream=True))
+        _persistently(lambda: self._redis.xadd(keys.attempt_stream(self._token), entry, nomkstream=True))
 
 
 def _persistently(action: Callable[[], Any]) -> Any:

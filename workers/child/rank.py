@@ -74,7 +74,7 @@ def _run(request: dict[str, Any]) -> int:
         del sys.modules[name]  # A user's own workers.py must be importable.
     if "job_python" in request:
         os.environ[interpreter.JOB_PYTHON_VARIABLE] = request["job_python"]
-    interpreter.set_stage(request)
+    interpreter.prepare_main(request)
     worker = link.connect()
     worker.watch()
     if request["kind"] in _PICKLED:

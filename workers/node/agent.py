@@ -84,7 +84,7 @@ class Agent:
         return time.monotonic() - self._synced_at < _SILENT_S and self.node.writer.online
 
     @property
-    def illness(self) -> str:
+    def health_problem(self) -> str:
         """The problem that restarting the worker would fix, or an empty string."""
         return self.broken or (_CONSUMER_STUCK if self.node.info.problem == _CONSUMER_STUCK else "")
 
@@ -114,10 +114,10 @@ class Agent:
         remembered = node.folder / "incarnation"
         holder = await node.redis.hget(keys.MEMBERS, node.name)
         if holder and not (remembered.exists() and remembered.read_bytes() == holder):
-            before = await node.redis.hget(keys.BEATS, holder)
+            before = await node.redis.hget(keys.HEARTBEATS, holder)
             for _ in range(12):
                 await asyncio.sleep(0.25)
-                if await node.redis.hget(keys.BEATS, holder) not in (before, None):
+                if await node.redis.hget(keys.HEARTBEATS, holder) not in (before, None):
                     raise SpecError(f"a live worker is already named {node.name!r}; choose another --name")
         remembered.write_text(node.info.incarnation)
 
@@ -178,7 +178,7 @@ class Agent:
                 started = time.monotonic()
                 backlog = await self._sync()
                 node.fork_servers.maintain()
-                await node.redis.blpop([keys.bell(node.info.incarnation)], self._period_s)
+                await node.redis.blpop([keys.orders_changed(node.info.incarnation)], self._period_s)
                 self._check_consumer(backlog, min(time.monotonic() - started, self._period_s))
                 self._error = None
             except (redis.RedisError, OSError) as error:
@@ -207,7 +207,7 @@ class Agent:
             acknowledged = node.writer.acknowledged
             member, flat, delivered, timeout_s, backlog = await self._beat(
                 keys=[
-                    *(keys.BEATS, keys.MEMBERS, keys.orders(incarnation), keys.delivered(incarnation)),
+                    *(keys.HEARTBEATS, keys.MEMBERS, keys.orders(incarnation), keys.delivered(incarnation)),
                     *(keys.CONFIG, layout.node_queue(node.name)),
                 ],
                 args=[node.name, incarnation],
@@ -283,7 +283,7 @@ class Agent:
 
     async def _may_be_alive(self, holder: str) -> bool:
         """Check the other worker's heartbeat, since Redis may name this node's previous worker after a failover."""
-        beats, now = await self.node.redis.hget(keys.BEATS, holder), time.monotonic()
+        beats, now = await self.node.redis.hget(keys.HEARTBEATS, holder), time.monotonic()
         if self._name_holder is None or self._name_holder[0] != holder:
             self._name_holder = holder, beats, now
         if beats not in (self._name_holder[1], None):

@@ -57,13 +57,13 @@ class Node:
         with run_as.own_files():
             self.redis_address = Address(settings.required_redis_url())
             client, config = self.redis_address.open()
-            self.redis_address.require(client, "run a worker", "HINCRBY", keys.BEATS, "", "1")
+            self.redis_address.require(client, "run a worker", "HINCRBY", keys.HEARTBEATS, "", "1")
             address = settings.node_address or _own_address(client)
             client.close()
         if settings.driver_redis_url:
             _check_driver_login(settings.driver_redis_url)
         credentials.read_with(run_as.own_files)
-        if url := storage.agreed(settings.storage, config.get("storage")):
+        if url := storage.resolve_url(settings.storage, config.get("storage")):
             storage.check_at_start(storage.open_storage(url))
         logs.configure(service="worker", node=name)
         envelopes.drop_unreadable()

@@ -138,7 +138,7 @@ class RedisWriter:
 
     def post(self, token: str, world_size: int, topic: str, sender: int, text: str) -> None:
         message = attempt_stream.encode(topic, sender, text)
-        self._add(("post", token, keys.board(token), attempt_stream.length_limit(world_size), message))
+        self._add(("post", token, keys.attempt_stream(token), attempt_stream.length_limit(world_size), message))
 
     def row(self, feed: Feed, job_id: str, token: str, row: bytes, *, now: bool = False) -> None:
         """Add a row to a feed. Rows are held briefly so that they can be batched, unless `now` is set."""

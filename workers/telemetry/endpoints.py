@@ -33,12 +33,12 @@ class HttpMonitor:
         self._thread, self._lock = ThreadPoolExecutor(1, "hardware"), threading.Lock()
         self._asked: Future[list[Metric]] | None = None
         endpoints.readiness, endpoints.metrics = self._readiness, self._metrics
-        endpoints.illness = lambda: agent.illness
+        endpoints.health_problem = lambda: agent.health_problem
 
     async def run(self) -> None:
         while True:
             self._reading = self._read()
-            self._endpoints.beat()
+            self._endpoints.heartbeat()
             await asyncio.sleep(_EVERY_S)
 
     def _read(self) -> _Reading:

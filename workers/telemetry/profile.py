@@ -5,7 +5,7 @@ import time
 from typing import Any
 
 from fleet.model.layout import Feed
-from fleet.system.shared_counters import Pulse
+from fleet.system.shared_counters import SharedCounters
 from workers.attempt.context import AttemptContext
 from workers.node.fork_servers import Child
 from workers.telemetry import usage
@@ -22,8 +22,8 @@ def interval_s(age_s: float, ranks: int) -> float:
 class RankMeter:
     """Measures one rank. Each row holds running totals, so any row may be lost, and the last is a summary."""
 
-    def __init__(self, child: Child, pulse: Pulse, cards: list[str]) -> None:
-        self.child, self._pulse, self._cards = child, pulse, cards
+    def __init__(self, child: Child, counters: SharedCounters, cards: list[str]) -> None:
+        self.child, self._counters, self._cards = child, counters, cards
         self._began = time.monotonic()
         self._tree = usage.ProcessTree(child.pid)
         self._maxima: dict[str, float] = {}
@@ -52,7 +52,7 @@ class RankMeter:
         self._maxima = self._maxima | {name: max(used[name], self._maxima.get(name, 0)) for name in names}
 
     def _so_far(self) -> dict[str, Any]:
-        figures = {name: value for name, value in self._pulse.figures().items() if value}
+        figures = {name: value for name, value in self._counters.timings().items() if value}
         if "first_step_at" in figures:
             figures["first_step_s"] = figures.pop("first_step_at") - self._began
         figures |= {"wall_s": time.monotonic() - self._began, **self._maxima}
@@ -66,11 +66,11 @@ class Profile:
         self._began, self._due_s = time.monotonic(), _FIRST_S
         self._sampling = False
 
-    def add(self, rank: int, child: Child, pulse: Pulse) -> None:
+    def add(self, rank: int, child: Child, counters: SharedCounters) -> None:
         ctx = self._ctx
         if not ctx.is_driver:  # A sweep's results are its journal, which has no place for this.
             cards = [ctx.node.info.gpus[position] for position in ctx.plan.attempt.ranks[rank].gpus]
-            self._meters[rank] = RankMeter(child, pulse, cards)
+            self._meters[rank] = RankMeter(child, counters, cards)
 
     def end(self, rank: int) -> None:
         """Send the totals to the results feed, which every job has, so a short job needs no further object."""

@@ -9,7 +9,7 @@ from fleet.model.attempts import TraceRequest
 from fleet.model.errors import FleetError
 from fleet.model.spec import step_range
 from fleet.store.objects.storage import open_storage
-from fleet.system.shared_counters import Pulse
+from fleet.system.shared_counters import SharedCounters
 from workers.attempt.context import AttemptContext
 from workers.errors import SetupError
 
@@ -19,7 +19,7 @@ class Traces:
 
     def __init__(self, ctx: AttemptContext, rank: int) -> None:
         self._ctx, self._rank = ctx, rank
-        self._pulse: Pulse | None = None
+        self._counters: SharedCounters | None = None
         self._seen: set[str] = set()
         self._open: dict[str, TraceRequest] = {}
         self._uploads: list[asyncio.Task[None]] = []
@@ -34,8 +34,8 @@ class Traces:
             self._open[request.id] = request
             self._forward(request)
 
-    def start(self, pulse: Pulse) -> None:
-        self._pulse = pulse
+    def start(self, counters: SharedCounters) -> None:
+        self._counters = counters
         for request in list(self._open.values()):
             self._forward(request)
 
@@ -50,7 +50,7 @@ class Traces:
     async def settle(self) -> None:
         """Answer the open requests after the rank has exited. Rows are accepted only until its exit is reported."""
         while self._open:
-            steps = int(self._pulse.figures()["steps"]) if self._pulse else 0
+            steps = int(self._counters.timings()["steps"]) if self._counters else 0
             why = f"it ended after {steps} steps" if steps else "it ended without a step of a torch optimizer"
             self._refuse(self._open.popitem()[0], why)
         if self._uploads:
@@ -58,14 +58,14 @@ class Traces:
 
     def _forward(self, request: TraceRequest) -> None:
         try:
-            if self._pulse:
-                self._pulse.ask_for_trace(asdict(request))
+            if self._counters:
+                self._counters.ask_for_trace(asdict(request))
         except OSError as error:
             self.handle(request.id, problem=f"its node could not pass on the request: {error}")
 
     async def _store(self, request: str, first: int, steps: int) -> None:
-        assert self._pulse
-        ctx, file = self._ctx, self._pulse.trace_file(request)
+        assert self._counters
+        ctx, file = self._ctx, self._counters.trace_file(request)
         key = layout.trace(ctx.job_id, ctx.number, self._rank, first, first + steps)
         try:
             await ctx.store(lambda: open_storage(ctx.plan.home).put_file(key, file))

@@ -53,10 +53,10 @@ def _is_drained(record: NodeRecord) -> bool:
 def heartbeats(redis: Any, records: list[NodeRecord], timeout_s: float, bad: set[str]) -> Iterator[Finding]:
     """Check that each node's heartbeat advances, and add the silent nodes to `bad`."""
     names = {record["info"]["incarnation"].encode(): record["info"]["name"] for record in records}
-    before = redis.hgetall(keys.BEATS)
+    before = redis.hgetall(keys.HEARTBEATS)
 
     def silent() -> list[str]:
-        now = redis.hgetall(keys.BEATS)
+        now = redis.hgetall(keys.HEARTBEATS)
         return [name for key, name in names.items() if now.get(key) in (before.get(key), None)]
 
     wait_until(lambda: not silent(), timeout_s)

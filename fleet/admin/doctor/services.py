@@ -140,7 +140,7 @@ def consistency(redis: Any, store: Storage) -> Iterator[Finding]:
         fix = "if it is this fleet, whose Redis has lost its data, run `fleet recover`"
         yield failed("jobs", str(error), fix, "redis-down")
         return
-    newest = [job_id.decode() for job_id in redis.zrevrange(keys.RETIRED, 0, 2)]
+    newest = [job_id.decode() for job_id in redis.zrevrange(keys.ARCHIVED, 0, 2)]
     if lost := recovery.unrecovered(redis, store):
         fix = "run `fleet recover`; it needs --take-over if the fleet that had them is gone, and was another"
         yield failed("jobs", f"storage has unfinished jobs that Redis has not: {abbreviate(lost)}", fix, "redis-down")

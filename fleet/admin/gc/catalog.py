@@ -55,7 +55,7 @@ class JobCatalog:
 
     def why_foreign(self, record: Document) -> str:
         """Why a job's files may not be deleted from here, or "". A copied storage's records point to the original."""
-        ours = deletion_notices.place(record["storage"]) == deletion_notices.place(self.storage.url)
+        ours = deletion_notices.location(record["storage"]) == deletion_notices.location(self.storage.url)
         return "" if ours else f"it was stored in {record['storage']}, where its record still points"
 
     def record(self, job_id: str) -> Document | None:

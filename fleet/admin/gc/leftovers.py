@@ -12,7 +12,7 @@ from fleet.store.checkpoints import deletion_notices
 from fleet.store.documents import Document
 from fleet.store.jobs import job_files
 from fleet.store.jobs.history import FINISHED, is_sweep
-from fleet.store.objects.listing import Stray
+from fleet.store.objects.listing import Leftover
 from fleet.store.objects.storage import Storage, open_storage
 from fleet.store.objects.transfers import in_parallel
 
@@ -24,7 +24,7 @@ def plan(catalog: JobCatalog, before: float) -> Plan:
     finished = [record for record in records if record["state"] in FINISHED and not catalog.why_foreign(record)]
     busy = {layout.segment(record["id"]) for record in catalog.unfinished()}
     items = [item for found in in_parallel(lambda record: _uncommitted(record, before), finished) for item in found]
-    items += _strays(storage, storage.probes(), before)
+    items += _leftovers(storage, storage.probes(), before)
     items += _unfinished_uploads(storage, busy, before)
     for home, theirs in _own_storages(storage, finished).items():
         items += _in_own_storage(open_storage(home), theirs, before)
@@ -93,11 +93,11 @@ class _BlobUsers:
 def _uncommitted(record: Document, before: float) -> list[Item]:
     """A job's uncommitted checkpoints, except the last that was refused, since the job's log points to it."""
     try:
-        slots = job_files.slots(record["root"], [record["id"]], committed=False) if record["attempts"] else []
+        slots = job_files.checkpoints(record["root"], [record["id"]], committed=False) if record["attempts"] else []
     except StorageError as error:
         return [Item("uncommitted", record["id"], record["root"], outcome="skipped", reason=str(error))]
     return [
-        Item("uncommitted", record["id"], slot.url, slot.size, [slot.place], [slot.delete])
+        Item("uncommitted", record["id"], slot.url, slot.size, [slot.location], [slot.delete])
         for slot in slots
         if slot.id != record["refused"] and all(stat.modified < before for stat in slot.files.values())
     ]
@@ -109,7 +109,7 @@ def _unfinished_uploads(storage: Storage, busy: set[str], before: float) -> list
         found = [*storage.uploads("blobs"), *(s for s in storage.uploads("jobs") if not _within(s.key, busy))]
     except StorageError as error:
         return [Item("upload", None, storage.url, outcome="failed", reason=str(error))]
-    return list(_strays(storage, found, before))
+    return list(_leftovers(storage, found, before))
 
 
 def _own_storages(storage: Storage, finished: list[Document]) -> dict[str, set[str]]:
@@ -125,7 +125,7 @@ def _in_own_storage(home: Storage, theirs: set[str], before: float) -> list[Item
     try:
         found = [stray for stray in home.uploads("jobs") if stray.key.split("/")[1] in theirs]
         found += [s for s in home.uploads("checkpoints") if layout.maker(s.key.split("/")[1]) in theirs]
-        return list(_strays(home, [*found, *home.probes()], before))
+        return list(_leftovers(home, [*found, *home.probes()], before))
     except StorageError as error:
         return [Item("upload", None, home.url, outcome="skipped", reason=str(error))]
 
@@ -138,7 +138,7 @@ def _folders_without_records(catalog: JobCatalog, before: float, spared: set[str
         if files and all(stat.modified < before and job_files.is_history(key) for key, stat in files.items()):
             size = sum(stat.size for stat in files.values())
             steps: list[Callable[[], None]] = [functools.partial(storage.delete_folder, folder)]
-            places = [deletion_notices.place(storage.url, folder)]
+            places = [deletion_notices.location(storage.url, folder)]
             yield Item("folder", None, layout.join(storage.url, folder), size, places, steps)
 
 
@@ -148,9 +148,9 @@ def _within(key: str, jobs: set[str]) -> bool:
     return name in jobs or any(name[:at] in jobs for at, letter in enumerate(name) if letter == "-")
 
 
-def _strays(storage: Storage, found: Iterable[Stray], before: float) -> Iterator[Item]:
+def _leftovers(storage: Storage, found: Iterable[Leftover], before: float) -> Iterator[Item]:
     for stray in found:
         if stray.modified < before:
             # An upload under a job's checkpoints is skipped while that job needs them.
-            places = [deletion_notices.place(storage.url, stray.key)]
+            places = [deletion_notices.location(storage.url, stray.key)]
             yield Item(stray.kind, None, layout.join(storage.url, stray.key), stray.size, places, [stray.delete])

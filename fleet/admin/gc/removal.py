@@ -19,7 +19,7 @@ from fleet.store.documents import Document
 from fleet.store.feeds import journal
 from fleet.store.jobs import job_files
 from fleet.store.jobs.history import FINAL_RECORD, is_sweep, is_trial
-from fleet.store.jobs.job_files import Slot
+from fleet.store.jobs.job_files import StoredCheckpoint
 from fleet.store.objects.storage import open_storage
 from fleet.store.objects.transfers import in_parallel
 from fleet.store.redis import keys
@@ -83,7 +83,7 @@ class Plan:
         while item := next((item for item in self.to_remove if item.steps), None):
             places = {place for each in self.to_remove for place in each.places}
             try:
-                check = stack.enter_context(deletion_notices.posted(self.catalog.storage, places))
+                check = stack.enter_context(deletion_notices.announce(self.catalog.storage, places))
             except StorageError as error:
                 if not (error.transient or "quota" in str(error).lower()):
                     raise
@@ -98,8 +98,8 @@ class Plan:
         """Skip the items that a job needs at this moment."""
         ids = {item.job for item in self.to_remove}
         unfinished = self.catalog.unfinished(record for record in self.records if record["id"] in ids) if ids else []
-        wanted = [(place, record["id"]) for record in unfinished for place in deletion_notices.needs(record)]
-        needed = deletion_notices.Places([*wanted, *self.blob_users().items()])
+        wanted = [(place, record["id"]) for record in unfinished for place in deletion_notices.needed_locations(record)]
+        needed = deletion_notices.LocationOwners([*wanted, *self.blob_users().items()])
         for item in self.to_remove:
             if item.steps and (user := next(filter(None, map(needed.owner, item.places)), None)):
                 unfinished_note = "" if item.kind == "blob" else ", and has not finished"
@@ -120,7 +120,7 @@ def checkpoints(catalog: JobCatalog, records: list[Document], keep: Collection[s
     """Plan the removal of the jobs' checkpoints. A sweep's are its trials', including those from before a restore."""
     items: dict[str, Item] = {}
 
-    def survey(record: Document) -> list[Slot]:
+    def survey(record: Document) -> list[StoredCheckpoint]:
         try:
             return _slots_of(
                 catalog.trials(record, _runs(record)) if is_sweep(record) else {record["id"]: record["root"]}
@@ -137,7 +137,7 @@ def checkpoints(catalog: JobCatalog, records: list[Document], keep: Collection[s
         # A sweep that is being restored needs its trials' checkpoints before any of those trials is a job again.
         sweeps = [*_runs(record), *([record["spec"]["trial"]["sweep"]] if is_trial(record) else [])]
         for slot in found:
-            places = [slot.place, deletion_notices.checkpoint(slot.id), *map(layout.job, sweeps)]
+            places = [slot.location, deletion_notices.checkpoint_location(slot.id), *map(layout.job, sweeps)]
             kind = "checkpoint" if slot.committed else "uncommitted"
             item = items.setdefault(slot.url, Item(kind, record["id"], slot.url, slot.size, places, [slot.delete]))
             if trouble or slot.id in kept:
@@ -166,8 +166,8 @@ def jobs(catalog: JobCatalog, records: list[Document]) -> Plan:
 def discard(catalog: JobCatalog, record: Document) -> None:
     """Remove a finished job without a plan. Only for a job that the caller made, and that no other job can need."""
     _wait_for_archiver(catalog, [record["id"]])
-    job_files.empty(catalog.redis, catalog.storage, record)
-    job_files.close(catalog.storage, record)
+    job_files.delete_files(catalog.redis, catalog.storage, record)
+    job_files.delete_record(catalog.storage, record)
 
 
 def _job(catalog: JobCatalog, record: Document) -> Item:
@@ -186,20 +186,20 @@ def _job(catalog: JobCatalog, record: Document) -> Item:
         stored = in_parallel(functools.partial(job_files.files, storage), members)
         item.size = sum(slot.size for slot in slots) + sum(sum(sizes.values()) for each in stored for _, sizes in each)
         item.size += sum(len(_compact(member)) * len(each) for member, each in zip(members, stored, strict=True))
-        item.places = [layout.job(record["id"]), *(slot.place for slot in slots)]
-        item.places += [deletion_notices.checkpoint(slot.id) for slot in slots]
+        item.places = [layout.job(record["id"]), *(slot.location for slot in slots)]
+        item.places += [deletion_notices.checkpoint_location(slot.id) for slot in slots]
         item.places += [
-            deletion_notices.place(record["home"], layout.job(member["id"], "outputs")) for member in members
+            deletion_notices.location(record["home"], layout.job(member["id"], "outputs")) for member in members
         ]
         item.steps = [functools.partial(_wait_for_archiver, catalog, [member["id"] for member in members])]
         item.steps += [slot.delete for slot in slots]
         for member in members[:-1]:
-            item.steps += [functools.partial(job_files.empty, redis, storage, member)]
-            item.steps += [functools.partial(job_files.close, storage, member)]
+            item.steps += [functools.partial(job_files.delete_files, redis, storage, member)]
+            item.steps += [functools.partial(job_files.delete_record, storage, member)]
         if is_sweep(record):
             item.steps.append(functools.partial(_unlist, record))
-        item.steps += [functools.partial(job_files.empty, redis, storage, record)]
-        item.last = [functools.partial(job_files.close, storage, record)]
+        item.steps += [functools.partial(job_files.delete_files, redis, storage, record)]
+        item.last = [functools.partial(job_files.delete_record, storage, record)]
     return item
 
 
@@ -229,14 +229,18 @@ def _runs(record: Document) -> list[str]:
     return [*record["spec"]["sweep"]["earlier"], record["id"]] if is_sweep(record) else []
 
 
-def _slots_of(roots: dict[str, str]) -> list[Slot]:
+def _slots_of(roots: dict[str, str]) -> list[StoredCheckpoint]:
     makers: dict[str, list[str]] = {}
     for job_id, root in roots.items():
         makers.setdefault(root, []).append(job_id)
-    return [slot for found in in_parallel(lambda root: job_files.slots(root, makers[root]), makers) for slot in found]
+    return [
+        slot for found in in_parallel(lambda root: job_files.checkpoints(root, makers[root]), makers) for slot in found
+    ]
 
 
-def _kept(catalog: JobCatalog, record: Document, slots: list[Slot], keep: Collection[str]) -> dict[str, str]:
+def _kept(
+    catalog: JobCatalog, record: Document, slots: list[StoredCheckpoint], keep: Collection[str]
+) -> dict[str, str]:
     """The checkpoints that `--keep` keeps: the reason for each, by its id."""
     whole = [(slot.root.url, slot.manifest) for slot in slots if slot.committed and slot.manifest]
     whole.sort(key=lambda pair: (pair[1]["number"], pair[1]["time"]))

@@ -17,7 +17,7 @@ _AHEAD_SHOWN = 5
 
 def waiting(redis: Any) -> list[Document]:
     """Queued jobs and trials, by pool, in the order in which each pool would consider them now."""
-    summaries, found = policies.outlooks(redis), []
+    summaries, found = policies.queue_summaries(redis), []
     places: dict[tuple[object, ...], int] = {}
     for pool, outlook in summaries.items():
         for place, lane in enumerate(outlook["lanes"]):
@@ -48,7 +48,7 @@ def why(redis: Any | None, history: History, job_id: str) -> Document:
         line = [each for each in waiting(redis) if each["pool"] == shown["pool"] and each["in_line"]]
         ids = [each["id"] for each in line if each["id"] == job_id or not views.unplaceable(each["reason"])]
         ahead = ids[: ids.index(job_id)] if job_id in ids and not views.unplaceable(shown["reason"]) else None
-        lanes = policies.outlooks(redis).get(shown["pool"], {}).get("lanes", [])
+        lanes = policies.queue_summaries(redis).get(shown["pool"], {}).get("lanes", [])
     log = history.summary(job_id, "log")
     told = log["story"]
     if log["untold"]:
@@ -65,7 +65,7 @@ def why(redis: Any | None, history: History, job_id: str) -> Document:
 def demand(redis: Any) -> list[Document]:
     """The gangs that wait only because nodes are lacking, counted by shape. A gang needs all of its ranks at once."""
     found: dict[str, Document] = {}
-    for pool, outlook in policies.outlooks(redis).items():
+    for pool, outlook in policies.queue_summaries(redis).items():
         for lane in (lane for lane in outlook["lanes"] if lane["status"] in ("blocked", "unplaceable")):
             shape = {
                 "pool": pool,
@@ -79,7 +79,11 @@ def demand(redis: Any) -> list[Document]:
 def projects(redis: Any) -> list[Document]:
     """The projects that have terms or unfinished jobs."""
     terms = {(each["pool"], each["name"]): each for each in policies.projects(redis)}
-    live = {(pool, name): each for pool, o in policies.outlooks(redis).items() for name, each in o["projects"].items()}
+    live = {
+        (pool, name): each
+        for pool, o in policies.queue_summaries(redis).items()
+        for name, each in o["projects"].items()
+    }
     return [
         {
             "name": name,

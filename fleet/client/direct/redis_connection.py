@@ -8,7 +8,7 @@ from typing import Any
 
 from fleet.local.local_fleet import LocalFleet, Shape
 from fleet.model.errors import UnavailableError
-from fleet.store.objects.storage import Storage, agreed, open_storage
+from fleet.store.objects.storage import Storage, open_storage, resolve_url
 from fleet.store.redis import keys
 from fleet.system.settings import Settings
 
@@ -59,7 +59,7 @@ class RedisConnection:
             return open_storage(self.local.storage)
         if self._published is None:
             self._published = self._address.open()[1].get("storage")
-        url = agreed(self.settings.storage, self._published)
+        url = resolve_url(self.settings.storage, self._published)
         if url is None:
             raise UnavailableError(
                 f"no coordinator has run on the Redis at {self._address} yet; start `fleet coordinator`, "

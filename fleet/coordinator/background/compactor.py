@@ -48,7 +48,7 @@ class Compactor:
 
     def _round(self) -> None:
         self._not_before = {name: when for name, when in self._not_before.items() if when > time.monotonic()}
-        for name, weight in archive.unbound(self._redis).items():
+        for name, weight in archive.due_for_compaction(self._redis).items():
             if name not in self._not_before and not self._term_ended.is_set():
                 self._compact(name, weight)
 
@@ -69,7 +69,7 @@ class Compactor:
         if again:
             self._not_before[name] = time.monotonic() + _RETRY_S
         else:
-            archive.settle_binding(self._redis, name, weight)
+            archive.mark_compacted(self._redis, name, weight)
 
     def _ask(self, name: str) -> Any:
         code = f"import sys; sys.path.insert(0, {processes.INSTALL_ROOT!r}); from {__name__} import main; main()"
@@ -101,7 +101,7 @@ def main() -> None:
             feed, _, job_id = json.loads(line).partition("/")
             answer = "", False
             try:
-                compaction.bind(storage, job_id, feed)
+                compaction.compact(storage, job_id, feed)
             except Exception as error:
                 answer = repr(error), getattr(error, "transient", False)
             os.write(1, json.dumps(answer).encode() + b"\n")

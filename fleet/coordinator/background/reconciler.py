@@ -145,7 +145,7 @@ class Reconciler:
     def _examine(self, job: Job) -> events.StorageChecked:
         if self._term_ended.is_set():
             raise FleetError("this coordinator no longer leads")
-        return recovery.examine(self._redis, self._storage, job)
+        return recovery.check_storage(self._redis, self._storage, job)
 
     def _send_results(self) -> None:
         done = [future for future in self._running if future.done()]

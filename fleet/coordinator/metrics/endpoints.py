@@ -43,7 +43,7 @@ class Monitor:
     def __init__(
         self, endpoints: Endpoints, client: Any, identity: str, storage: Storage, probe_s: float, supervisor: Supervisor
     ) -> None:
-        self.beat = endpoints.beat
+        self.heartbeat = endpoints.heartbeat
         self._redis, self._identity, self._storage, self._probe_s = client, identity.encode(), storage, probe_s
         self._counters = Counters()
         self._state_gauges: StateGauges | None = None

@@ -28,7 +28,7 @@ _EVER = "ever"
 _BLOB = re.compile(layout.blob("[0-9a-f]{64}").encode())
 
 
-class Places:
+class LocationOwners:
     """Keys and URLs, each standing for all that is under it, and whose they are."""
 
     def __init__(self, owned: Iterable[tuple[str, str]]) -> None:
@@ -40,23 +40,23 @@ class Places:
         return self._above.get(place) or next(filter(None, map(self._exact.get, _lineage(place))), None)
 
 
-def place(url: str, *parts: str) -> str:
+def location(url: str, *parts: str) -> str:
     """The same however a folder was reached."""
     return layout.join(url if "://" in url else os.path.realpath(url), *parts)
 
 
-def checkpoint(checkpoint_id: str) -> str:
+def checkpoint_location(checkpoint_id: str) -> str:
     """Stands for a checkpoint, by whatever path a job names it."""
     return f"checkpoint:{checkpoint_id}"
 
 
-def needs(record: Document) -> list[str]:
+def needed_locations(record: Document) -> list[str]:
     """The checkpoints and the other jobs that a job cannot do without until it has finished."""
     spec = record["spec"] or {}
     others = [*record.get("awaiting", ()), *(spec.get("sweep") or {}).get("earlier", ())]
-    found = [place(record["root"], "checkpoints"), *map(layout.job, others)]
-    found += map(checkpoint, {*record.get("needs", ()), *references.in_texts([json.dumps(spec)])})
-    return found + ([place(spec["start_from"])] if spec.get("start_from") else [])
+    found = [location(record["root"], "checkpoints"), *map(layout.job, others)]
+    found += map(checkpoint_location, {*record.get("needs", ()), *references.in_texts([json.dumps(spec)])})
+    return found + ([location(spec["start_from"])] if spec.get("start_from") else [])
 
 
 def blobs(record: Document) -> tuple[set[str], set[str]]:
@@ -75,7 +75,7 @@ def blobs_within(pickled: bytes) -> set[str]:
 
 
 @contextlib.contextmanager
-def posted(storage: Storage, places: Collection[str]) -> Iterator[Callable[[], None]]:
+def announce(storage: Storage, places: Collection[str]) -> Iterator[Callable[[], None]]:
     """Yields what to call before each deletion. It raises if submitters may have stopped heeding the notice."""
     key, data = f"{FOLDER}/{os.urandom(8).hex()}.json", json.dumps({"version": 1, "places": list(places)}).encode()
     renewed, lapsed, over = time.time(), threading.Event(), threading.Event()
@@ -106,12 +106,12 @@ def posted(storage: Storage, places: Collection[str]) -> Iterator[Callable[[], N
             storage.delete(key)
 
 
-def heed(storage: Storage, job_id: str, wanted: Callable[[], Iterable[str]]) -> bool:
+def wait_for_deletions(storage: Storage, job_id: str, wanted: Callable[[], Iterable[str]]) -> bool:
     """For a job that has just been stored: wait out any notice of what it wants. Says whether to check that again."""
     if not (found := storage.describe_folder(FOLDER)):
         return False
     if found.keys() != {_EVER}:
-        mine = Places((each, job_id) for each in wanted())
+        mine = LocationOwners((each, job_id) for each in wanted())
         # The job's own time stands for the storage's clock, which ours may not agree with.
         stored = storage.describe_folder(layout.job(job_id)).values()
         skew = max((stat.modified for stat in stored), default=time.time()) - time.time()

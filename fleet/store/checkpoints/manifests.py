@@ -24,7 +24,7 @@ _READS = 2
 """One bad read may be the network's doing, and calling a checkpoint damaged costs the work in it."""
 
 
-def require_anchor(anchor: str | None) -> None:
+def require_mounted(anchor: str | None) -> None:
     """An empty mount point takes writes and has no files, so it would pass for storage that has lost everything."""
     if anchor and "://" not in anchor and not os.path.exists(anchor):
         raise StorageError(
@@ -33,7 +33,7 @@ def require_anchor(anchor: str | None) -> None:
         )
 
 
-def flaw(root: Storage, manifest: Document, committed_at: float = math.inf) -> str | None:
+def find_damage(root: Storage, manifest: Document, committed_at: float = math.inf) -> str | None:
     """The first of its files that is missing, has the wrong size, or has been changed since `committed_at`.
 
     Reading every file would cost as much as a restore, so only those that were written after that time are hashed.
@@ -56,16 +56,16 @@ def _sha256(root: str, key: str, version: Stat) -> str:
     return open_storage(root).sha256(key)
 
 
-def why_not_whole(root: Storage, checkpoint_id: str) -> str | None:
+def why_not_intact(root: Storage, checkpoint_id: str) -> str | None:
     try:
-        return flaw(root, read(root, checkpoint_id), root.stat(layout.manifest(checkpoint_id)).modified)
+        return find_damage(root, read(root, checkpoint_id), root.stat(layout.manifest(checkpoint_id)).modified)
     except (MissingObjectError, documents.DamagedError):
         return "its manifest is missing or damaged"
 
 
 def why_altered(root: Storage, checkpoint_id: str) -> str | None:
     """One with no manifest was never committed, or is half deleted already."""
-    return why_not_whole(root, checkpoint_id) if root.exists(layout.manifest(checkpoint_id)) else None
+    return why_not_intact(root, checkpoint_id) if root.exists(layout.manifest(checkpoint_id)) else None
 
 
 def publish(root: Storage, data: bytes) -> None:
@@ -93,7 +93,7 @@ def publish(root: Storage, data: bytes) -> None:
         if root.exists(record):
             return  # Another leader has done all this, and removed the parts.
         raise
-    if problem := flaw(root, manifest):
+    if problem := find_damage(root, manifest):
         # A network file system can take a minute to show one host what another has written. But a Redis that has lost
         # its last writes also asks again for commits that retention has since replaced, and those files are gone.
         attempt = f"{layout.segment(manifest['job_id'])}.{manifest['attempt']}."
@@ -117,7 +117,7 @@ def discard(root: Storage, checkpoint_id: str) -> None:
     root.delete_folder(layout.slot(checkpoint_id))
 
 
-def discard_strays(root: Storage, job_id: str, attempts: Collection[int], keep: Collection[str]) -> None:
+def discard_uncommitted(root: Storage, job_id: str, attempts: Collection[int], keep: Collection[str]) -> None:
     mine = {(layout.segment(job_id), str(attempt)) for attempt in attempts}
     for name in root.children("checkpoints"):
         match = layout.CHECKPOINT_ID.fullmatch(name)
@@ -163,7 +163,7 @@ def locate(path: str) -> tuple[Storage, Document] | None:
         raise DamagedCheckpointError(str(error)) from None
 
 
-def is_there(path: str) -> bool:
+def exists(path: str) -> bool:
     """Whether there are files at `path`, or a checkpoint that was committed without any."""
     if open_storage(path).children(""):
         return True
@@ -197,7 +197,11 @@ def fetch(
 
     def fetch_file(file: Document) -> None:
         local = files.inside(target, file["path"])
-        if cached and cached(file["sha256"], local) and files.sha256(local, transfers.moved) == file["sha256"]:
+        if (
+            cached
+            and cached(file["sha256"], local)
+            and files.sha256(local, transfers.record_progress) == file["sha256"]
+        ):
             return
         for reads_left in reversed(range(_READS)):
             try:
@@ -234,7 +238,7 @@ def _verify(path: str, file: Document, local: Path) -> None:
         problem = "is missing"
     elif (size := local.stat().st_size) != file["size"]:
         problem = f"has {size} bytes instead of {file['size']}"
-    elif files.sha256(local, transfers.moved) != file["sha256"]:
+    elif files.sha256(local, transfers.record_progress) != file["sha256"]:
         problem = "does not match its hash"
     else:
         return

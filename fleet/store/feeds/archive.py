@@ -43,22 +43,22 @@ def homes(redis: Any, ids: list[str]) -> list[str | None]:
     return [home(data) for page in pages for data in redis.mget(list(map(keys.record, page)))]
 
 
-def unbound(redis: Any) -> dict[str, int]:
+def due_for_compaction(redis: Any) -> dict[str, int]:
     """Each FEED/JOB that is worth binding now, and its weight. Finished jobs' that never will be are forgotten."""
-    weights = {name.decode(): int(weight) for name, weight in redis.hgetall(keys.UNBOUND).items()}
+    weights = {name.decode(): int(weight) for name, weight in redis.hgetall(keys.UNCOMPACTED).items()}
     live = redis.smismember(keys.LIVE, [name.partition("/")[2] for name in weights]) if weights else []
     due, pipeline = {}, redis.pipeline(transaction=False)
     for (name, weight), unfinished in zip(weights.items(), live, strict=True):
         if weight >= (_BIND_AT_BYTES if unfinished else _BIND_FINISHED_AT_BYTES):
             due[name] = weight
         elif not unfinished:
-            settle_binding(pipeline, name, weight)
+            mark_compacted(pipeline, name, weight)
     pipeline.execute()
     return due
 
 
-def settle_binding(redis: Any, name: str, weight: int) -> None:
-    redis.eval(_SETTLE, 1, keys.UNBOUND, name, weight)
+def mark_compacted(redis: Any, name: str, weight: int) -> None:
+    redis.eval(_SETTLE, 1, keys.UNCOMPACTED, name, weight)
 
 
 def save(redis: Any, storage: Storage, job_id: str) -> None:
@@ -96,7 +96,7 @@ def _copy(redis: Any, storage: Storage, own: list[Storage], record: Document, da
     if is_sweep(record):
         segments.drop_orphans(redis, [*own, storage], record["id"], "results")
     segments.roll_over(redis, [storage], record["id"], "log")
-    segments.roll_over(redis, [*own, storage], record["id"], "results", bound=not is_sweep(record))
+    segments.roll_over(redis, [*own, storage], record["id"], "results", compactable=not is_sweep(record))
     for target in (*own, storage):
         target.put(layout.job(record["id"], FINAL_RECORD if record["state"] in FINISHED else LIVE_RECORD), data)
 
@@ -110,8 +110,8 @@ def _expire(redis: Any, job_id: str, *others: str) -> None:
 
 def _retire(redis: Any, job_id: str) -> None:
     pipeline = redis.pipeline()
-    pipeline.zadd(keys.RETIRED, {job_id: redis.time()[0]})
-    pipeline.zrange(keys.RETIRED, 0, -limits.RECENT_JOBS - 1)
+    pipeline.zadd(keys.ARCHIVED, {job_id: redis.time()[0]})
+    pipeline.zrange(keys.ARCHIVED, 0, -limits.RECENT_JOBS - 1)
     if old := pipeline.execute()[-1]:
         records = [keys.record(job_id.decode()) for job_id in old]
-        redis.pipeline().zrem(keys.RETIRED, *old).zrem(keys.JOBS, *old).delete(*records).execute()
+        redis.pipeline().zrem(keys.ARCHIVED, *old).zrem(keys.JOBS, *old).delete(*records).execute()

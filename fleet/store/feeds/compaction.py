@@ -17,9 +17,9 @@ _AT_ONCE = 8
 _RANK = segments.field_pattern(b"rank", b"([0-9]+)")
 
 
-def bind(storage: Storage, job_id: str, feed: Feed) -> None:
+def compact(storage: Storage, job_id: str, feed: Feed) -> None:
     summary = summaries.load(storage, job_id, feed)
-    table, listed = summary["segments"], segments.segments(storage, job_id, feed, summaries.floor(summary))
+    table, listed = summary["segments"], segments.segments(storage, job_id, feed, summaries.listing_start(summary))
     if not any(last > summary["cursor"] for _, last, _ in listed):
         return
     # A slow feed's last joined segment is still small, and takes in what follows.

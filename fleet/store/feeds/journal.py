@@ -21,7 +21,7 @@ from fleet.store.objects.storage import Storage, open_storage
 from fleet.store.redis import attempt_stream, keys
 from fleet.store.redis.transactions import Operation, guarded, packed
 
-_BOARD_LENGTH = 10_000
+_STREAM_LENGTH = 10_000
 _PAGE = 256
 
 # Only the job's live driver may commit, only on top of the step that it knows of, and only if the last entry that it
@@ -65,7 +65,9 @@ class Outbox:
 
     def answer(self, token: str, report: int, verdict: Document) -> None:
         entry = attempt_stream.encode(f"verdict:{report}", attempt_stream.DRIVER, json.dumps(verdict))
-        self.operations.append(("XADD", keys.board(token), "NOMKSTREAM", "MAXLEN", "~", _BOARD_LENGTH, "*", "d", entry))
+        self.operations.append(
+            ("XADD", keys.attempt_stream(token), "NOMKSTREAM", "MAXLEN", "~", _STREAM_LENGTH, "*", "d", entry)
+        )
 
     def note(self, text: str) -> None:
         self.operations.append(_append("log", self._sweep_id, segments.note_row(time.time(), text)))

@@ -116,7 +116,7 @@ def segments(storage: Storage, job_id: str, feed: Feed, floor: int = 0) -> list[
     return [(int(name[:12]), int(name[13:25]), f"{folder}/{name}") for name in names if name.endswith(_SUFFIX)]
 
 
-def roll_over(redis: Any, targets: list[Storage], job_id: str, feed: Feed, *, bound: bool = True) -> None:
+def roll_over(redis: Any, targets: list[Storage], job_id: str, feed: Feed, *, compactable: bool = True) -> None:
     """Copy what is new to storage, then drop what had been copied before from Redis. A journal is never `bound`."""
     key = keys.feed(feed, job_id)
     done = int(redis.hget(keys.cursors(job_id), feed) or 0)
@@ -131,8 +131,8 @@ def roll_over(redis: Any, targets: list[Storage], job_id: str, feed: Feed, *, bo
             storage.put(segment_key(job_id, feed, first, done), body)
         # The newest segment stays, so that followers who are a moment behind need not read storage.
         pipeline = redis.pipeline().hset(keys.cursors(job_id), feed, done)
-        if bound:
-            pipeline.hincrby(keys.UNBOUND, f"{feed}/{job_id}", max(len(body), _LEAST_WEIGHT))
+        if compactable:
+            pipeline.hincrby(keys.UNCOMPACTED, f"{feed}/{job_id}", max(len(body), _LEAST_WEIGHT))
         pipeline.xtrim(key, minid=f"0-{first}", approximate=False).execute()
 
 

@@ -21,7 +21,7 @@ _USAGE_KEPT = 4096
 _NOTE = field_pattern(b"stream", b'"(?:fleet|warning)"')
 
 
-def blank(feed: Feed) -> Document:
+def empty(feed: Feed) -> Document:
     """Each of `segments` has its first and last entries, its size, and a bit for each rank in it, in hexadecimal."""
     gists: dict[Feed, Document] = {
         "log": {"story": [], "untold": 0},
@@ -34,7 +34,7 @@ def load(storage: Storage, job_id: str, feed: Feed) -> Document:
     with contextlib.suppress(MissingObjectError, FormatError):
         summary = documents.parse(storage.get(layout.summary(job_id, feed)), "a summary")
         return {**summary, "curves": Curves(summary["curves"])} if "curves" in summary else summary
-    return blank(feed)
+    return empty(feed)
 
 
 def save(storage: Storage, job_id: str, feed: Feed, summary: Document) -> None:
@@ -42,7 +42,7 @@ def save(storage: Storage, job_id: str, feed: Feed, summary: Document) -> None:
     storage.put(layout.summary(job_id, feed), data.encode())
 
 
-def floor(summary: Document) -> int:
+def listing_start(summary: Document) -> int:
     """No segment that reaches past the cursor starts before this, whatever has been bound since."""
     return int(summary["segments"][-1][0]) if summary["segments"] else 0
 

@@ -77,7 +77,7 @@ def _submit(
 ) -> None:
     spec, first_log_line = job.wanted, f"job {job.id} submitted"
     job.needs = prerequisites.indirect_checkpoints(spec, blobs, paths)
-    if job.holds_root and (real_root := deletion_notices.place(job.root)) != job.root:
+    if job.holds_root and (real_root := deletion_notices.location(job.root)) != job.root:
         job.real_root = real_root
     if spec.storage_path:
         for holder in redis.hmget(keys.RUNS, [job.root, job.real_root or job.root]):

@@ -183,8 +183,8 @@ class History:
     def summary(self, job_id: str, feed: Feed) -> Document:
         """Up to date. Storage is not asked about a feed that Redis has all of, which may be while it is down."""
         whole = self._redis is not None and self._redis.xrange(keys.feed(feed, job_id), "0-1", "0-1")
-        summary = summaries.blank(feed) if whole else summaries.load(self._storage(), job_id, feed)
-        summaries.add(summary, self.entries(job_id, feed, summary["cursor"], summaries.floor(summary)))
+        summary = summaries.empty(feed) if whole else summaries.load(self._storage(), job_id, feed)
+        summaries.add(summary, self.entries(job_id, feed, summary["cursor"], summaries.listing_start(summary)))
         return summary
 
     def entries_before(self, job_id: str, before: int | None, rank: int | None = None) -> Iterator[segments.Entry]:
@@ -196,7 +196,7 @@ class History:
             return
         storage = self._storage()
         summary = summaries.load(storage, job_id, "log")
-        ahead = [*summary["segments"], *segments.segments(storage, job_id, "log", summaries.floor(summary))]
+        ahead = [*summary["segments"], *segments.segments(storage, job_id, "log", summaries.listing_start(summary))]
         while ahead:
             first, last, *bound = ahead.pop()
             silent = before and rank is not None and len(bound) == 2 and not int(bound[1], 16) >> rank & 1

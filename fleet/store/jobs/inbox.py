@@ -48,12 +48,12 @@ def add_recovered_job(redis: Any, job: Job, first_log_line: str, archived: tuple
 def add_new_job(redis: Any, job: Job, first_log_line: str) -> None:
     """As `enter`, unless retention is deleting a checkpoint that the job names. It is safe to repeat."""
     names, arguments = _script_inputs(job, first_log_line, (0, 0, 0))
-    marks = [keys.condemned(each) for each in {*job.needs, *(references.in_spec(job.spec) if job.spec else ())}]
+    marks = [keys.deletion_mark(each) for each in {*job.needs, *(references.in_spec(job.spec) if job.spec else ())}]
     answer = redis.register_script(_SUBMIT)([*names, *marks], arguments)
     if isinstance(answer, list):
+        deleted = answer[0].decode().removeprefix(keys.deletion_mark(""))
         raise CheckpointGoneError(
-            f"the job names the checkpoint {answer[0].decode().removeprefix(keys.condemned(''))}, which its own job's "
-            "retention has just deleted; name a newer one"
+            f"the job names the checkpoint {deleted}, which its own job's retention has just deleted; name a newer one"
         )
     require_run_free(job, answer)
 

@@ -34,7 +34,7 @@ _OTHERS = re.compile(
 
 
 @dataclass(frozen=True)
-class Slot:
+class StoredCheckpoint:
     """A checkpoint, committed or not."""
 
     root: Storage
@@ -51,8 +51,8 @@ class Slot:
         return layout.join(self.root.url, layout.slot(self.id))
 
     @property
-    def place(self) -> str:
-        return deletion_notices.place(self.root.url, layout.slot(self.id))
+    def location(self) -> str:
+        return deletion_notices.location(self.root.url, layout.slot(self.id))
 
     @property
     def size(self) -> int:
@@ -75,13 +75,13 @@ def is_history(name: str) -> bool:
     return bool(_HISTORY.fullmatch(name))
 
 
-def slots(url: str, job_ids: list[str], *, committed: bool = True) -> list[Slot]:
+def checkpoints(url: str, job_ids: list[str], *, committed: bool = True) -> list[StoredCheckpoint]:
     """Those that these jobs made at a root, which other jobs may share."""
     root, makers = open_storage(url), set(map(layout.segment, job_ids))
     present = set(root.children("checkpoints"))
     listed = {name.removesuffix(".json") for name in root.children("manifests") if name.endswith(".json")}
 
-    def survey(checkpoint_id: str) -> Slot:
+    def survey(checkpoint_id: str) -> StoredCheckpoint:
         files, manifest = root.describe_folder(layout.slot(checkpoint_id)), None
         key = layout.manifest(checkpoint_id) if checkpoint_id in listed else f"{layout.slot(checkpoint_id)}/{_RECEIPT}"
         if checkpoint_id in listed or _RECEIPT in files:
@@ -92,7 +92,7 @@ def slots(url: str, job_ids: list[str], *, committed: bool = True) -> list[Slot]
         if manifest:
             named = {f"{manifest['folder']}/{layout.METADATA_FILE}", *(file["key"] for file in manifest["files"])}
             own = {name: stat for name, stat in files.items() if name in named or _PARTS.match(name)}
-        return Slot(root, checkpoint_id, checkpoint_id in listed, manifest, own, len(own) < len(files))
+        return StoredCheckpoint(root, checkpoint_id, checkpoint_id in listed, manifest, own, len(own) < len(files))
 
     candidates = present | listed if committed else present - listed
     chosen = sorted(name for name in candidates if layout.maker(name) in makers)
@@ -116,11 +116,11 @@ def files(storage: Storage, record: Document) -> list[tuple[Storage, dict[str, i
 def forget(redis: Any, job_id: str) -> None:
     feeds = [keys.feed(feed, job_id) for feed in layout.FEEDS]
     pipeline = redis.pipeline().delete(keys.record(job_id), keys.cursors(job_id), *feeds)
-    pipeline.zrem(keys.JOBS, job_id).zrem(keys.RETIRED, job_id).hdel(keys.UNARCHIVED, job_id)
-    pipeline.hdel(keys.UNBOUND, *(f"{feed}/{job_id}" for feed in layout.FEEDS)).execute()
+    pipeline.zrem(keys.JOBS, job_id).zrem(keys.ARCHIVED, job_id).hdel(keys.UNARCHIVED, job_id)
+    pipeline.hdel(keys.UNCOMPACTED, *(f"{feed}/{job_id}" for feed in layout.FEEDS)).execute()
 
 
-def empty(redis: Any, storage: Storage, record: Document) -> None:
+def delete_files(redis: Any, storage: Storage, record: Document) -> None:
     """Delete all of a job but its checkpoints and its final record, by which a second run can find what is left."""
     job_id = record["id"]
     if not storage.exists(final := layout.job(job_id, FINAL_RECORD)):
@@ -132,7 +132,7 @@ def empty(redis: Any, storage: Storage, record: Document) -> None:
         storage.delete(layout.unfinished(fleet_id, job_id))
 
 
-def close(storage: Storage, record: Document) -> None:
+def delete_record(storage: Storage, record: Document) -> None:
     """Delete what `empty` has left."""
     _delete(storage, [layout.listing(record["id"], record["submitted_at"]), names.entry(record)])
     for each in _homes(storage, record):

@@ -47,7 +47,7 @@ def has_no_indirect_checkpoints(specs: Collection[JobSpec]) -> bool:
 
 
 def require_start(spec: JobSpec) -> None:
-    if spec.start_from and not manifests.is_there(spec.start_from):
+    if spec.start_from and not manifests.exists(spec.start_from):
         raise CheckpointGoneError(
             f"there is no checkpoint to start from at {spec.start_from}; `fleet checkpoints` has paths"
         )
@@ -79,20 +79,22 @@ def recheck_after_deletions(storage: Storage, job: Job, blobs: Mapping[str, byte
 
     def wanted() -> list[str]:
         return [
-            *deletion_notices.needs(json.loads(codec.encode_record(job))),
+            *deletion_notices.needed_locations(json.loads(codec.encode_record(job))),
             *blobs,
             *_borrowed_blobs(spec, blobs),
             *datasets(),
         ]
 
-    if (stands_alone(spec) and not (blobs or job.needs)) or not deletion_notices.heed(storage, job.id, wanted):
+    if (stands_alone(spec) and not (blobs or job.needs)) or not deletion_notices.wait_for_deletions(
+        storage, job.id, wanted
+    ):
         return
     store_blobs(storage, blobs)
     require_blobs(storage, spec, blobs)
     lost = None
     if job.checkpoints and runs.stored_checkpoints(job) != job.checkpoints:
         lost = f"a checkpoint of the run {spec.name!r}"
-    elif spec.start_from and not manifests.is_there(spec.start_from):
+    elif spec.start_from and not manifests.exists(spec.start_from):
         lost = f"the checkpoint {spec.start_from}"
     elif spec.sweep and not all(map(open_storage(job.home).exists, map(layout.sweep_definition, spec.sweep.earlier))):
         lost = "the sweep that it restores"

@@ -61,7 +61,7 @@ def restore(redis: Any, storage: Storage, record: Document, wait_turn: Callable[
     job.state, job.reason, job.driver, job.doomed, job.not_before = "queued", "waiting for a coordinator", None, [], 0
     job.claim, job.unchecked = None, True  # The coordinator looks for stored requests before it starts the job.
     if job.spec and not job.spec.sweep:
-        manifests.require_anchor(job.anchor)
+        manifests.require_mounted(job.anchor)
         job.checkpoints, job.attempts_seen = runs.stored_checkpoints(job), _attempts_seen(job)
     archived = tuple(segments.archived_length(storage, job.id, feed) + _GAP for feed in layout.FEEDS)
     fleet_id = identity.fleet_id(redis)
@@ -74,7 +74,7 @@ def restore(redis: Any, storage: Storage, record: Document, wait_turn: Callable[
 
 def _list(redis: Any, job: Job) -> None:
     pipeline = redis.pipeline().set(keys.record(job.id), codec.encode_record(job), nx=True)
-    pipeline.zadd(keys.JOBS, {job.id: job.submitted_at}).zadd(keys.RETIRED, {job.id: job.finished_at}).execute()
+    pipeline.zadd(keys.JOBS, {job.id: job.submitted_at}).zadd(keys.ARCHIVED, {job.id: job.finished_at}).execute()
 
 
 def _yield_run(redis: Any, storage: Storage, job: Job, successor: str) -> None:
@@ -122,7 +122,7 @@ def unrecovered(redis: Any, storage: Storage) -> list[str]:
     ]
 
 
-def examine(redis: Any, storage: Storage, job: Job) -> StorageChecked:
+def check_storage(redis: Any, storage: Storage, job: Job) -> StorageChecked:
     """What storage holds of a job that Redis has. Any request that Redis has lost is sent before this returns.
 
     A job that has only waited in the fleet's storage costs one request.
@@ -150,7 +150,7 @@ def examine(redis: Any, storage: Storage, job: Job) -> StorageChecked:
 
     steps: list[tuple[bool, Callable[[], None]]] = [
         # A folder that is not mounted here would look like a job that has stored nothing.
-        (elsewhere or SUBMITTED_RECORD not in names, lambda: manifests.require_anchor(job.anchor)),
+        (elsewhere or SUBMITTED_RECORD not in names, lambda: manifests.require_mounted(job.anchor)),
         (elsewhere or "manifests" in names, read_commits),
         (elsewhere or bool({"checkpoints", "outputs"} & set(names)), lambda: attempts.append(_attempts_seen(job))),
         (LIVE_RECORD in names, read_record),

@@ -86,7 +86,7 @@ def _flaw_of_all(job: Job) -> str | None:
     """What is wrong with the run's latest checkpoint, if the run has none that a job could continue from."""
     root, flaws = open_storage(job.root), []
     for checkpoint in reversed(job.checkpoints):
-        if not (flaw := manifests.why_not_whole(root, checkpoint.id)):
+        if not (flaw := manifests.why_not_intact(root, checkpoint.id)):
             return None
         flaws.append(f"in {checkpoint.path}, {flaw}")
     return flaws[0]

@@ -66,7 +66,7 @@ class FileCopy:
         while position < size:
             count = self._copy_chunk(source, target, position, min(CHUNK_BYTES, size - position))
             position += count
-            transfers.flowed(count)
+            transfers.record_bytes(count)
             if not self._durable:
                 self._keep(position)
             elif position - self._kept >= SYNC_BYTES:  # One flush at the end could be silent for minutes.
@@ -74,7 +74,7 @@ class FileCopy:
                     os.fsync(target.fileno())
                 self._keep(position)
             if position < size:
-                transfers.under_way()
+                transfers.mark_started()
         if self._durable:
             with self._writing():
                 os.fsync(target.fileno())
@@ -83,7 +83,7 @@ class FileCopy:
         self._kept = position
         if position > self._furthest:
             self._furthest = position
-            transfers.kept()
+            transfers.record_resume_point()
 
     def _copy_chunk(self, source: FileIO, target: FileIO, position: int, count: int) -> int:
         # sendfile is fastest, but its errors do not say which file failed, and some systems lack it for files.

@@ -12,8 +12,8 @@ from typing import Literal, TypeVar
 
 from fleet.model.errors import MissingObjectError, StorageError
 from fleet.store.objects.file_copy import FileCopy
-from fleet.store.objects.listing import PROBE, Stat, Stray
-from fleet.store.objects.transfers import moved, retrying
+from fleet.store.objects.listing import PROBE, Leftover, Stat
+from fleet.store.objects.transfers import record_progress, retrying
 from fleet.system import files
 
 T = TypeVar("T")
@@ -77,7 +77,7 @@ class Folder:
         return Stat(status.st_size, status.st_mtime)
 
     def sha256(self, key: str) -> str:
-        return self._do("read", key, lambda: files.sha256(self._root / key, moved))
+        return self._do("read", key, lambda: files.sha256(self._root / key, record_progress))
 
     def keys(self, folder: str) -> list[str]:
         return sorted(key for key in self._walk(folder) if files.PARTIAL not in key)
@@ -120,12 +120,12 @@ class Folder:
 
         self._do("delete", folder, remove)
 
-    def probes(self) -> list[Stray]:
-        return self._strays("probe", filter(PROBE.fullmatch, self.children("")))
+    def probes(self) -> list[Leftover]:
+        return self._leftovers("probe", filter(PROBE.fullmatch, self.children("")))
 
-    def uploads(self, folder: str) -> list[Stray]:
+    def uploads(self, folder: str) -> list[Leftover]:
         names = (name for name in self._walk(folder) if name.rpartition("/")[2].startswith(files.PARTIAL))
-        return self._strays("upload", (f"{folder}/{name}" for name in names))
+        return self._leftovers("upload", (f"{folder}/{name}" for name in names))
 
     def check_permissions(self) -> None:
         self.children("")
@@ -133,12 +133,12 @@ class Folder:
     def _walk(self, folder: str) -> list[str]:
         return self._do("list", folder, lambda: list(files.walk(self._root / folder, strict=True)))
 
-    def _strays(self, kind: Literal["probe", "upload"], keys: Iterable[str]) -> list[Stray]:
+    def _leftovers(self, kind: Literal["probe", "upload"], keys: Iterable[str]) -> list[Leftover]:
         found = []
         for key in keys:
             with contextlib.suppress(MissingObjectError):
                 status = self._do("read", key, (self._root / key).lstat)
-                found.append(Stray(kind, key, status.st_size, status.st_mtime, functools.partial(self.delete, key)))
+                found.append(Leftover(kind, key, status.st_size, status.st_mtime, functools.partial(self.delete, key)))
         return found
 
     def _do(self, verb: str, key: str, action: Callable[[], T]) -> T:

@@ -14,7 +14,7 @@ class Stat(NamedTuple):
     etag: str = ""
 
 
-class Stray(NamedTuple):
+class Leftover(NamedTuple):
     """What a writer that died has left."""
 
     kind: Literal["probe", "upload"]

@@ -9,8 +9,8 @@ from typing import Any, ParamSpec, TypeVar
 
 from fleet.model.errors import MissingObjectError, SpecError, StorageError
 from fleet.store.objects import s3_downloads, s3_uploads, transfers
-from fleet.store.objects.listing import PROBE, Stat, Stray
-from fleet.store.objects.s3_requests import Api, Refusal, Request
+from fleet.store.objects.listing import PROBE, Leftover, Stat
+from fleet.store.objects.s3_requests import Api, ErrorResponse, Request
 from fleet.system import files
 
 P = ParamSpec("P")
@@ -138,29 +138,29 @@ class Bucket:
             s3_uploads.abort(self._api, upload["Key"], upload["UploadId"])
 
     @_checked
-    def probes(self) -> list[Stray]:
+    def probes(self) -> list[Leftover]:
         return [
-            Stray("probe", key, item["Size"], item["LastModified"].timestamp(), functools.partial(self.delete, key))
+            Leftover("probe", key, item["Size"], item["LastModified"].timestamp(), functools.partial(self.delete, key))
             for item in self._objects(self._key(".probe-"))
             if PROBE.fullmatch(key := item["Key"].removeprefix(self._folder("")))
         ]
 
     @_checked
-    def uploads(self, folder: str) -> list[Stray]:
+    def uploads(self, folder: str) -> list[Leftover]:
         found = []
         for upload in self._multiparts(self._folder(folder)):
             try:
                 pages = self._api.pages("list_parts", Key=upload["Key"], UploadId=upload["UploadId"])
                 parts = [part for page in pages for part in page.get("Parts", [])]
-            except Refusal as refusal:
-                if refusal.code == "NoSuchUpload":
+            except ErrorResponse as response:
+                if response.code == "NoSuchUpload":
                     continue
                 raise
             # Some servers do not say when an upload began. One with no time at all may have just done so.
             if times := list(filter(None, [upload.get("Initiated"), *(part["LastModified"] for part in parts)])):
                 key, size = upload["Key"].removeprefix(self._folder("")), sum(part["Size"] for part in parts)
                 abort = functools.partial(s3_uploads.abort, self._api, upload["Key"], upload["UploadId"])
-                found.append(Stray("upload", key, size, max(times).timestamp(), abort))
+                found.append(Leftover("upload", key, size, max(times).timestamp(), abort))
         return found
 
     @_checked
@@ -184,11 +184,11 @@ class Bucket:
             reply = request.send(Delete={"Objects": [{"Key": key} for key in keys]})
             failures = [each for each in reply.get("Errors", []) if each["Code"] != "NoSuchKey"]
             if len(failures) < len(keys):
-                transfers.kept()
-                transfers.flowed(len(keys) - len(failures))
+                transfers.record_resume_point()
+                transfers.record_bytes(len(keys) - len(failures))
             keys[:] = [each["Key"] for each in failures]
             if failures:
-                errors = {each["Key"]: request.refusal(200, each["Code"]) for each in failures}
+                errors = {each["Key"]: request.error_for(200, each["Code"]) for each in failures}
                 key = min(errors, key=lambda key: errors[key].transient)
                 raise StorageError(f"{errors[key]} (for {key})", errors[key].transient)
 

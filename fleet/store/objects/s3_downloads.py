@@ -9,7 +9,7 @@ from typing import Any
 from fleet.model.errors import StorageError
 from fleet.model.limits import KIB
 from fleet.store.objects import s3_uploads, transfers
-from fleet.store.objects.s3_requests import Api, Refusal, Request
+from fleet.store.objects.s3_requests import Api, ErrorResponse, Request
 
 _CHUNK_BYTES = 256 * KIB
 
@@ -53,11 +53,11 @@ def download(api: Api, key: str, write: Writer) -> int:
     def whole() -> int:
         try:
             first = api.call("get_object", Key=key, Range=f"bytes=0-{s3_uploads.PART_BYTES - 1}")
-        except Refusal as refusal:
-            if refusal.status != 416:
+        except ErrorResponse as response:
+            if response.status != 416:
                 raise
             first = api.call("get_object", Key=key)  # An empty object has no range.
-        transfers.under_way()
+        transfers.mark_started()
         head, etag = first["ContentLength"], _etag(first)
         size = int(first["ContentRange"].rpartition("/")[2]) if first.get("ContentRange") else head
         rest = [range(head + part.start, head + part.stop) for part in s3_uploads.split(size - head, head or 1)]
@@ -85,8 +85,8 @@ def _stream(api: Api, key: str, span: range, etag: str, write: Writer, opened: A
     def reopen() -> Any:
         try:
             return request.send(Range=f"bytes={position}-{span.stop - 1}")
-        except Refusal as refusal:
-            if refusal.status == 416:
+        except ErrorResponse as response:
+            if response.status == 416:
                 raise _Replaced from None
             raise
 
@@ -112,8 +112,8 @@ def _stream(api: Api, key: str, span: range, etag: str, write: Writer, opened: A
                     return
                 write(chunk, position)
                 position += len(chunk)
-                transfers.kept()
-                transfers.flowed(len(chunk))
+                transfers.record_resume_point()
+                transfers.record_bytes(len(chunk))
 
     transfers.retrying(once)
 

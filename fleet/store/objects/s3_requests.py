@@ -43,7 +43,7 @@ _NEXT_PAGE = {
 }
 
 
-class Refusal(StorageError):
+class ErrorResponse(StorageError):
     """The server answered with an error."""
 
     def __init__(self, message: str, transient: bool = False, status: int = 0, code: str = "") -> None:
@@ -75,9 +75,9 @@ class Request:
         if code in _EXPIRED or (code in _UNKNOWN_KEYS and _renewable(session, client)):
             session.renew(client)
             raise self._failure(f"the credentials have expired or were withdrawn ({code}); renew them", transient=True)
-        raise self.refusal(status, str(code or ""))
+        raise self.error_for(status, str(code or ""))
 
-    def refusal(self, status: int, code: str) -> StorageError:
+    def error_for(self, status: int, code: str) -> StorageError:
         verb, permission = _OPERATIONS[self._operation]
         transient = status >= 500 or status in (408, 429) or code in _PASSING
         if code == "NoSuchBucket":
@@ -96,7 +96,7 @@ class Request:
             )
         else:
             problem = f"the server answered {status} {code}"
-        return Refusal(f"cannot {verb} in {self._api.url}: {problem}", transient, status, code)
+        return ErrorResponse(f"cannot {verb} in {self._api.url}: {problem}", transient, status, code)
 
     def explain(self, error: Exception) -> StorageError:
         """For any failure but an answer from the server."""
@@ -151,14 +151,14 @@ class Api:
         def once() -> Any:
             try:
                 return request.send()
-            except Refusal as refusal:
-                if refusal.status not in (400, 401, 403):
+            except ErrorResponse as response:
+                if response.status not in (400, 401, 403):
                     raise
             # The answer to HEAD has no body, so only a GET tells an expired token or a wrong clock from a denial.
             try:
                 Request(self, "get_object", Key=key, Range="bytes=0-0").send()["Body"].close()
-            except Refusal as refusal:
-                if refusal.status != 416:
+            except ErrorResponse as response:
+                if response.status != 416:
                     raise
             return request.send()
 

@@ -13,7 +13,7 @@ from typing import Any
 from fleet.model.errors import MissingObjectError, StorageError
 from fleet.model.limits import KIB, MIB
 from fleet.store.objects import s3_requests, transfers
-from fleet.store.objects.s3_requests import Api, Refusal, Request
+from fleet.store.objects.s3_requests import Api, ErrorResponse, Request
 from fleet.store.objects.s3_session import content_md5
 
 PART_BYTES = 16 * MIB
@@ -57,8 +57,8 @@ def copy(api: Api, source: str, target: str) -> None:
 def abort(api: Api, key: str, upload_id: str) -> None:
     try:
         api.call("abort_multipart_upload", Key=key, UploadId=upload_id)
-    except Refusal as refusal:
-        if refusal.code != "NoSuchUpload":
+    except ErrorResponse as response:
+        if response.code != "NoSuchUpload":
             raise
 
 
@@ -73,7 +73,7 @@ def _in_parts(api: Api, key: str, parts: list[range], send: Callable[[dict[str, 
         mark = os.urandom(8).hex()
         upload_id = api.call("create_multipart_upload", Key=key, Metadata={"fleet-upload": mark})["UploadId"]
         which = {"Key": key, "UploadId": upload_id}
-        transfers.under_way()
+        transfers.mark_started()
 
         def send_numbered(number: int) -> dict[str, Any]:
             return {"PartNumber": number, "ETag": send({**which, "PartNumber": number}, parts[number - 1])}
@@ -84,8 +84,8 @@ def _in_parts(api: Api, key: str, parts: list[range], send: Callable[[dict[str, 
             _complete(api, request, key, mark, parts[-1].stop)
         except BaseException as error:
             with contextlib.suppress(StorageError):  # `fleet gc` finds what is left.
-                transfers.separately(lambda: abort(api, key, upload_id))
-            if isinstance(error, Refusal) and error.code in ("NoSuchUpload", "InvalidPart"):
+                transfers.outside_transfer(lambda: abort(api, key, upload_id))
+            if isinstance(error, ErrorResponse) and error.code in ("NoSuchUpload", "InvalidPart"):
                 raise StorageError(f"{error}; it has lost an unfinished upload", transient=True) from None
             raise
 
@@ -98,7 +98,7 @@ def _complete(api: Api, request: Request, key: str, mark: str, size: int) -> Non
 
     try:
         _await_server(api, request, key, size / _JOIN_RATE, is_ours)
-    except Refusal:
+    except ErrorResponse:
         # If an earlier try worked and only its reply was lost, the server no longer knows the upload.
         with contextlib.suppress(MissingObjectError):
             if is_ours(api.head(key)):
@@ -122,7 +122,7 @@ def _await_server(
         reply: Future[Any] = Future()
         threading.Thread(target=send, args=[reply], name="fleet-s3-request", daemon=True).start()
         while not wait([reply], _POLL_S).done:
-            transfers.check()
+            transfers.raise_if_cancelled()
             try:
                 if is_done(head := Request(api, "head_object", Key=key).send()):
                     return head
@@ -130,7 +130,7 @@ def _await_server(
                 pass
             except StorageError:
                 continue
-            transfers.flowed(1)
+            transfers.record_bytes(1)
         return reply.result()
 
     return transfers.retrying(once)
@@ -157,8 +157,8 @@ def _send(api: Api, request: Request, read: Reader, span: range) -> Any:
             return attempt(with_md5=True)
         try:
             return attempt(with_md5=False)
-        except Refusal as refusal:
-            if refusal.status != 400 or refusal.transient:  # Servers share no code for a missing MD5.
+        except ErrorResponse as response:
+            if response.status != 400 or response.transient:  # Servers share no code for a missing MD5.
                 raise
         reply = attempt(with_md5=True)
         api.needs_md5 = True
@@ -188,7 +188,7 @@ class _Body(io.RawIOBase):
         try:
             if self.sending and size:
                 self.sent = True
-                transfers.flowed(size)
+                transfers.record_bytes(size)
             data = self._read(size, self._span.start + self._position)
         except (OSError, StorageError) as error:
             self.failure = error

@@ -8,7 +8,7 @@ from typing import Protocol
 
 from fleet.model.errors import SpecError, StorageError
 from fleet.store.objects.folder import Folder
-from fleet.store.objects.listing import Stat, Stray
+from fleet.store.objects.listing import Leftover, Stat
 
 
 class Storage(Protocol):
@@ -59,10 +59,10 @@ class Storage(Protocol):
     def delete_folder(self, folder: str) -> None:
         """Also discards any upload under it that was never finished."""
 
-    def probes(self) -> list[Stray]:
+    def probes(self) -> list[Leftover]:
         """The objects of any `check` that has not deleted its own."""
 
-    def uploads(self, folder: str) -> list[Stray]:
+    def uploads(self, folder: str) -> list[Leftover]:
         """Those under `folder` that are unfinished."""
 
     def check_permissions(self) -> None:
@@ -80,7 +80,7 @@ def open_storage(url: str) -> Storage:
     return Folder(url)
 
 
-def agreed(setting: str | None, published: str | None) -> str | None:
+def resolve_url(setting: str | None, published: str | None) -> str | None:
     """The fleet's storage: what its coordinator publishes, which FLEET_STORAGE must not contradict."""
     if setting and published and setting != published:
         raise SpecError(f"FLEET_STORAGE is {setting}, but this fleet keeps its jobs in {published}; unset it")

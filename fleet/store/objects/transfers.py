@@ -36,7 +36,7 @@ class Transfer:
         self._timeout_s, self._on_trouble = timeout_s, on_trouble
         self._cancelled = threading.Event()
         self._final: weakref.WeakSet[StorageError] = weakref.WeakSet()
-        self.moved_at = time.monotonic()
+        self.progress_at = time.monotonic()
         """When it last made progress."""
 
     def run(self, action: Callable[[], T]) -> T:
@@ -53,7 +53,7 @@ class Transfer:
 
     def _gives_up(self, failures: int, began_at: float, failed_at: float) -> bool:
         # The time before a step's first failure may have gone on local work, such as hashing.
-        return time.monotonic() - max(self.moved_at, failed_at) >= self._timeout_s
+        return time.monotonic() - max(self.progress_at, failed_at) >= self._timeout_s
 
 
 class _Implicit(Transfer):
@@ -93,7 +93,7 @@ class _Step:
             step.done += amount
             if step.losses >= _FREE_REPEATS and step.done <= step.best:
                 return
-        self.transfer.moved_at = time.monotonic()
+        self.transfer.progress_at = time.monotonic()
 
     def check(self) -> None:
         self.transfer.check()
@@ -136,14 +136,14 @@ def retrying(action: Callable[[], T]) -> T:
             step.check()
 
 
-def moved() -> None:
+def record_progress() -> None:
     """Record progress that the current transfer will not have to repeat."""
     if step := _current.get():
-        step.transfer.moved_at = time.monotonic()
+        step.transfer.progress_at = time.monotonic()
         step.transfer.check()
 
 
-def flowed(size: int) -> None:
+def record_bytes(size: int) -> None:
     """Record bytes that the current step has moved, and may have to move again."""
     if step := _current.get():
         step.advance(size)
@@ -153,25 +153,25 @@ def flowed(size: int) -> None:
             step.transfer.check()
 
 
-def kept() -> None:
+def record_resume_point() -> None:
     """The current step's next try would go on from here, so its earlier failures no longer count against it."""
     if step := _current.get():
         step.resumes, step.best, step.losses = True, 0, 0
 
 
-def check() -> None:
+def raise_if_cancelled() -> None:
     """Raise `TransferCancelled` if the current step's result is no longer wanted."""
     if step := _current.get():
         step.check()
 
 
-def under_way() -> None:
+def mark_started() -> None:
     """Storage has begun to take or give a file, so an outage is now worth waiting out even with no `Transfer`."""
     if (step := _current.get()) and isinstance(step.transfer, _Implicit):
         step.transfer.under_way = True
 
 
-def separately(action: Callable[[], T]) -> T:
+def outside_transfer(action: Callable[[], T]) -> T:
     """Outside the current transfer, as for cleaning up after one that has failed or was cancelled."""
     with _inside(None):
         return action()

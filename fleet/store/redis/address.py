@@ -197,7 +197,7 @@ class Address:
         options |= {**_OPTIONS, "db": self._db}
         asynchronous = library is redis.asyncio
         if self._login["username"] and (password := self._login["password"]):
-            options["redis_connect_func"] = connections.naming(password, asynchronous=asynchronous)
+            options["redis_connect_func"] = connections.named_login(password, asynchronous=asynchronous)
         if self._sentinel:
             sentinel = library.Sentinel(
                 [(name, port or 26379) for name, port in self._endpoints],
@@ -208,7 +208,7 @@ class Address:
             bare = f"{self._parts.scheme}://{self._hosts[0].netloc}"
             client = library.Redis.from_url(bare, **self._login, **self._tls, **options)
         pool = client.connection_pool
-        pool.connection_class = connections.watched(pool.connection_class, self._log, asynchronous=asynchronous)
+        pool.connection_class = connections.failover_aware(pool.connection_class, self._log, asynchronous=asynchronous)
         return client
 
     def _log(self, error: Exception) -> None:

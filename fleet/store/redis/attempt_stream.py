@@ -19,7 +19,7 @@ def length_limit(world_size: int) -> int:
     return 4 * world_size + 64
 
 
-class Posts:
+class Messages:
     """What a reader has seen so far."""
 
     def __init__(self) -> None:

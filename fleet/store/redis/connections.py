@@ -15,7 +15,7 @@ NO_REPLICAS = re.compile(r"NOREPLICAS|Not enough good replicas")
 DEMOTED = re.compile(r"READONLY|read ?only replica|instance state changed|previous master is now a slave")
 
 
-def watched(base: Any, on_error: Callable[[Exception], None], *, asynchronous: bool) -> Any:
+def failover_aware(base: Any, on_error: Callable[[Exception], None], *, asynchronous: bool) -> Any:
     """A connection class that leaves a server which takes no writes, and shows each error to `on_error`.
 
     A primary that has been replaced keeps its connections open. Only a new connection looks the host's name up again,
@@ -51,7 +51,7 @@ def watched(base: Any, on_error: Callable[[Exception], None], *, asynchronous: b
     return type(base.__name__, (base,), {name: watch(getattr(base, name)) for name in ("connect", "read_response")})
 
 
-def naming(password: str, *, asynchronous: bool) -> Callable[[Any], Any]:
+def named_login(password: str, *, asynchronous: bool) -> Callable[[Any], Any]:
     """A `redis_connect_func` that logs in, and then names the connection after its process and its password.
 
     While a user has two passwords, Redis does not record which one a client gave. The name has the start of the

@@ -8,15 +8,15 @@ SUBMIT_QUEUE = "fleet"
 INTAKE = "fleet:intake"  # list: queue messages being turned into jobs
 DEFERRED = "fleet:deferred"  # list: those of them that are taking long, and no longer hold up the rest
 EVENTS = "fleet:events"  # stream: the coordinator's inbox
-KEPT_EVENTS = "fleet:kept-events"  # list: events that wait for a coordinator that can read them
-GARBAGE = "fleet:garbage"  # list: the latest entries of the inbox that were no events
+UNREADABLE_EVENTS = "fleet:kept-events"  # list: events that wait for a coordinator that can read them
+INVALID_EVENTS = "fleet:garbage"  # list: the latest entries of the inbox that were no events
 LEADER = "fleet:leader"  # string with a lifetime: the lease
 COORDINATORS = "fleet:coordinators"  # hash: identity -> host, version and when it was last heard
 POSITION = "fleet:position"  # hash: the inbox's cursor, the number of commits, and the last server checked
 CONFIG = "fleet:config"  # hash: the fleet's storage, node timeout and format version
 IDENTITY = "fleet:identity"  # string: the id under which this fleet owns its storage
 JOBS = "fleet:jobs"  # sorted set: unfinished and recent jobs, by time of submission
-RETIRED = "fleet:retired"  # sorted set: finished jobs that are safe in storage, by time of archiving
+ARCHIVED = "fleet:retired"  # sorted set: finished jobs that are safe in storage, by time of archiving
 LIVE = "fleet:live"  # set: unfinished jobs that the coordinator has taken in
 ACTIVE = "fleet:active"  # set: jobs that are queued or running
 RUNS = "fleet:runs"  # hash: a named run's storage -> the job that holds it
@@ -26,11 +26,11 @@ CLOSURES = "fleet:closures"  # hash: node -> its latest drain, quarantine or ope
 UNSTORED_CLOSURES = "fleet:unstored-closures"  # set: "STAMP NODE" for each of those that storage lacks
 POOLS = "fleet:pools"  # set: every pool that has had a node, or has been declared
 PROJECTS = "fleet:projects"  # hash: pool/name -> terms
-OUTLOOKS = "fleet:outlooks"  # hash: pool -> who waits for what
-BEATS = "fleet:beats"  # hash: incarnation -> count of heartbeats
+QUEUE_SUMMARIES = "fleet:outlooks"  # hash: pool -> who waits for what
+HEARTBEATS = "fleet:beats"  # hash: incarnation -> count of heartbeats
 PLANS = "fleet:plans"  # hash: token -> plan; a token that is absent is fenced off
 UNARCHIVED = "fleet:unarchived"  # hash: job -> bytes written since it was last archived
-UNBOUND = "fleet:unbound"  # hash: feed/job -> how much has been archived since it was last bound
+UNCOMPACTED = "fleet:unbound"  # hash: feed/job -> how much has been archived since it was last bound
 WEBHOOKS = "fleet:webhooks"  # stream: ends of jobs that the webhook has yet to be told of
 
 
@@ -42,7 +42,7 @@ def checkpoints(job_id: str) -> str:
     return f"fleet:checkpoints:{job_id}"
 
 
-def condemned(checkpoint_id: str) -> str:
+def deletion_mark(checkpoint_id: str) -> str:
     """String with a lifetime: retention is deleting this checkpoint, so no new job may name it."""
     return f"fleet:condemned:{checkpoint_id}"
 
@@ -67,7 +67,7 @@ def orders(incarnation: str) -> str:
     return f"fleet:orders:{incarnation}"
 
 
-def bell(incarnation: str) -> str:
+def orders_changed(incarnation: str) -> str:
     """List: the node's orders have changed."""
     return f"fleet:bell:{incarnation}"
 
@@ -76,6 +76,6 @@ def delivered(incarnation: str) -> str:
     return f"fleet:delivered:{incarnation}"
 
 
-def board(token: str) -> str:
+def attempt_stream(token: str) -> str:
     """Stream: what an attempt's nodes and its driver tell each other."""
     return f"fleet:board:{token}"

@@ -126,7 +126,7 @@ class LeaderState:
         ]
         operations += [("HSET", keys.PROJECTS, each.key, codec.encode(each)) for each in decision.projects]
         for pool, summary in decision.pool_summaries.items():
-            operations.append(("HSET", keys.OUTLOOKS, pool, json.dumps(summary, default=vars)))
+            operations.append(("HSET", keys.QUEUE_SUMMARIES, pool, json.dumps(summary, default=vars)))
         operations += [("SADD", keys.POOLS, pool) for pool in {node.info.pool for node in decision.nodes.values()}]
         for node in decision.nodes.values():
             operations += _node(node)
@@ -183,16 +183,16 @@ def _writes(decision: Decision) -> list[Operation]:
             case commands.OpenAttempt(plan):
                 operations.append(("HSET", keys.PLANS, plan.attempt.token, codec.encode_plan(plan)))
                 operations.append(
-                    ("XADD", keys.board(plan.attempt.token), "*", "d", attempt_stream.encode("open", 0, ""))
+                    ("XADD", keys.attempt_stream(plan.attempt.token), "*", "d", attempt_stream.encode("open", 0, ""))
                 )
             case commands.CloseAttempt(token):
-                operations += [("HDEL", keys.PLANS, token), ("DEL", keys.board(token))]
+                operations += [("HDEL", keys.PLANS, token), ("DEL", keys.attempt_stream(token))]
             case commands.SetOrder(incarnation, token, order):
                 key = keys.orders(incarnation)
                 operations.append(("HSET", key, token, codec.encode(order)) if order else ("HDEL", key, token))
-                bells.add(keys.bell(incarnation))
+                bells.add(keys.orders_changed(incarnation))
             case commands.ClearOrders(incarnation):
-                operations += [("DEL", keys.orders(incarnation)), ("HDEL", keys.BEATS, incarnation)]
+                operations += [("DEL", keys.orders(incarnation)), ("HDEL", keys.HEARTBEATS, incarnation)]
             case commands.AppendLog(job_id, text, warning):
                 rows["log", job_id].append(segments.note_row(decision.now, text, warning))
             case commands.AppendResult(job_id, row):
@@ -202,10 +202,10 @@ def _writes(decision: Decision) -> list[Operation]:
             case commands.ForgetCheckpoint(job_id, checkpoint_id):
                 operations.append(("HDEL", keys.checkpoints(job_id), checkpoint_id))
             case commands.MarkForDeletion(job_id, checkpoint_ids, mark):
-                operations += [("SET", keys.condemned(each), 1, "EX", _MARK_S) for each in checkpoint_ids]
+                operations += [("SET", keys.deletion_mark(each), 1, "EX", _MARK_S) for each in checkpoint_ids]
                 operations.append(("XADD", keys.EVENTS, "*", "e", codec.encode_event(MarkedForDeletion(job_id, mark))))
             case commands.ClearDeletionMark(checkpoint_id, deleted):
-                operations.append(("EXPIRE", keys.condemned(checkpoint_id), _DELETED_S if deleted else 0))
+                operations.append(("EXPIRE", keys.deletion_mark(checkpoint_id), _DELETED_S if deleted else 0))
     for bell in bells:
         operations += [("LPUSH", bell, 1), ("LTRIM", bell, 0, 0), ("EXPIRE", bell, 60)]
     for (feed, job_id), entry in rows.items():

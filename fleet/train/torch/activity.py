@@ -20,7 +20,7 @@ from torch.utils._pytree import tree_leaves
 
 from fleet.system import devices, torch_internals
 from fleet.system.activity import Counters, in_for_statement
-from fleet.system.step_timer import WATCH
+from fleet.system.step_timer import STEP_TIMER
 from fleet.system.torch_internals import collectives
 from fleet.train import session
 
@@ -111,7 +111,7 @@ class Activity:
         self._model_hook: Any = None
 
     def has_stepped(self) -> bool:
-        return WATCH.steps != self._at_start.steps
+        return STEP_TIMER.steps != self._at_start.steps
 
     @property
     def communicated(self) -> bool:
@@ -217,7 +217,7 @@ def _has_model_in_training_mode() -> bool:
 def _may_be_skipping() -> bool:
     """Whether the program has resumed, and may still be passing over the batches that it had trained on."""
     current = session.current()
-    return bool(current and current.link.greeting["checkpoint"]) and not WATCH.steps
+    return bool(current and current.link.greeting["checkpoint"]) and not STEP_TIMER.steps
 
 
 @_disable_dynamo

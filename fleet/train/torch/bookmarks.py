@@ -17,7 +17,7 @@ from torch.utils.data import IterableDataset
 
 from fleet.model.errors import FormatError
 from fleet.system.activity import ContinueDetector, Counters, call_site, calling_frames
-from fleet.system.step_timer import WATCH
+from fleet.system.step_timer import STEP_TIMER
 from fleet.train.session import RankSession
 from fleet.train.torch import activity
 from fleet.train.torch.comparison import CALL_SITE_DEPTH, fingerprint
@@ -95,8 +95,8 @@ class Bookmark:
             return None
         # A loop that was left only because the job is being paused has not finished its epoch.
         is_open = self._open is not None and self._open() is not None
-        under_way = loop.has_begun and not loop.ended and (is_open or current.link.pulse.stopped)
-        if loop.evaluates and not loop.has_stepped() and WATCH.steps:
+        under_way = loop.has_begun and not loop.ended and (is_open or current.link.counters.stopped)
+        if loop.evaluates and not loop.has_stepped() and STEP_TIMER.steps:
             return None  # Its sums so far are not in the checkpoint, so it has to start again.
         if under_way:
             self._registry.busy_sites.add(loop.site)
@@ -176,13 +176,13 @@ class _Loop:
         self.has_begun = self.has_tensors = self.may_fetch_ahead = self.ended = False
         self.at_first_batch = Counters.now().gradient_work
         self.worked: bool | None = None
-        self._steps, self._steps_at_end = WATCH.steps, 0
+        self._steps, self._steps_at_end = STEP_TIMER.steps, 0
 
     def has_stepped(self) -> bool:
-        return (self._steps_at_end if self.ended else WATCH.steps) > self._steps
+        return (self._steps_at_end if self.ended else STEP_TIMER.steps) > self._steps
 
     def end(self) -> None:
-        self.ended, self._steps_at_end = True, WATCH.steps
+        self.ended, self._steps_at_end = True, STEP_TIMER.steps
 
     def works_on_each_batch(self) -> bool:
         """Whether it ran a model with gradients on its first batch, before it asked for the second."""

@@ -20,7 +20,7 @@ import torch.distributed as dist
 
 from fleet.system import torch_internals
 from fleet.system.activity import calling_frames
-from fleet.system.step_timer import WATCH
+from fleet.system.step_timer import STEP_TIMER
 from fleet.train.torch import activity
 from fleet.train.torch.activity import Activity
 
@@ -56,7 +56,7 @@ class Expectation:
 def even_out(only_rows: int | None) -> None:
     """Until the next optimizer step, pad a gathered tensor that has one row less than rank 0's."""
     global _unpadded
-    _unpadded = _UnpaddedPass(WATCH.steps, only_rows)
+    _unpadded = _UnpaddedPass(STEP_TIMER.steps, only_rows)
 
 
 def warn_of_padding() -> None:
@@ -77,7 +77,7 @@ def _before_gather(group: Any, outputs: list[torch.Tensor], tensor: torch.Tensor
         return tensor
     _gathers_by_rows[len(tensor)] += 1
     has_one_size = len({output.shape for output in outputs}) <= 1
-    if _unpadded is None or _unpadded.steps != WATCH.steps or not has_one_size or group.name() == "mpi":
+    if _unpadded is None or _unpadded.steps != STEP_TIMER.steps or not has_one_size or group.name() == "mpi":
         return tensor
     # Rank 0 always has the longest share, and never waits here.
     key = f"gather/{group.group_name}/{torch_internals.collectives_in(group)}"

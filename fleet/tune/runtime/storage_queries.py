@@ -52,7 +52,7 @@ class StoredInventory:
             # after the loan has been sent is safe.
             ids = sorted(references.in_texts([path]))
             inbox.send(self._redis, Lent(self._sweep_id, ids, additional=True))
-            if not any(self._redis.exists(keys.condemned(each)) for each in ids):
+            if not any(self._redis.exists(keys.deletion_mark(each)) for each in ids):
                 return path if self.has_checkpoint(path) else None
             if kept := manifests.read_all(open_storage(path.rsplit("/", 3)[0])):
                 path = kept[-1]["path"]
