@@ -10,7 +10,7 @@ from fleet.client import views
 from fleet.client.backend import Backend
 from fleet.client.follow import read_rows
 from fleet.model import layout
-from fleet.model.metrics import as_number, by_name, flatten, score
+from fleet.model.metrics import as_number, best, by_name, flatten, score
 from fleet.model.records import FailureRecord, JobRecord
 from fleet.store.documents import Document
 from fleet.store.jobs.history import FINISHED
@@ -97,8 +97,7 @@ class TrialTable:
                 trial._ended |= not trial._has_job
 
     def best(self) -> TrialRecord | None:
-        scored = (trial for trial in self.trials.values() if trial.score is not None)
-        return max(scored, key=lambda trial: trial.score or 0, default=None)
+        return best(self.trials.values(), lambda trial: trial.score)
 
     def summary(self) -> Document:
         best = self.best()

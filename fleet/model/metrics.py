@@ -1,8 +1,10 @@
 """Finds a user's metric by name and reads its number, for all code that ranks, compares, tabulates or plots one."""
 
 import math
-from collections.abc import Mapping
-from typing import Any, Literal
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, Literal, TypeVar
+
+T = TypeVar("T")
 
 Unscored = Literal["interim", "nan", "missing"]
 """Why a checkpoint has no score. An interim one was saved between two evaluations, only to be resumed from."""
@@ -65,6 +67,12 @@ def score(metrics: Mapping[str, Any], name: str | None, mode: str | None = None)
     """What ranks a result or a checkpoint, if it can be ranked. With the mode "min" it is negated: higher is better."""
     value = rankable(lookup(metrics, name)) if name else None
     return -value if value is not None and mode == "min" else value
+
+
+def best(items: Iterable[T], score_of: Callable[[T], float | None]) -> T | None:
+    """The first item with the highest score. An item without a score is never chosen."""
+    scored = [(value, item) for item in items if (value := score_of(item)) is not None]
+    return max(scored, key=lambda pair: pair[0])[1] if scored else None
 
 
 def has_reached(metrics: Mapping[str, Any], thresholds: Mapping[str, float]) -> bool:

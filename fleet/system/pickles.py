@@ -17,20 +17,37 @@ MOVED = {
     "fleet.store.storage:Folder": "fleet.store.objects.folder:Folder",
     "fleet.store.storage:Stat": "fleet.store.objects.listing:Stat",
     "fleet.store.storage:Stray": "fleet.store.objects.listing:Leftover",
-    "fleet.tune.clerk": "fleet.tune.engine.command_handlers",
     "fleet.tune.definition": "fleet.tune.engine.definition",
-    "fleet.tune.effects": "fleet.tune.engine.effects",
+    "fleet.tune.definition:Advisers": "fleet.tune.engine.definition:Algorithms",
     "fleet.tune.hearing": "fleet.tune.engine.row_handlers",
-    "fleet.tune.memory": "fleet.tune.engine.state",
+    "fleet.tune.memory:Memory": "fleet.tune.engine.state:SweepState",
     "fleet.tune.packaging": "fleet.tune.runtime.packaging",
     "fleet.tune.params": "fleet.tune.engine.params",
+    "fleet.tune.params:Objects": "fleet.tune.engine.params:SpaceObjects",
     "fleet.tune.policy": "fleet.tune.engine.policy",
     "fleet.tune.roster": "fleet.tune.engine.trial_set",
+    "fleet.tune.roster:Roster": "fleet.tune.engine.trial_set:TrialSet",
     "fleet.tune.runner": "fleet.tune.runtime.trial_runner",
     "fleet.tune.snapshots": "fleet.tune.runtime.snapshots",
     "fleet.tune.workload": "fleet.tune.engine.trial_spec",
+    "fleet.tune.workload:Shape": "fleet.tune.engine.trial_spec:TrialResources",
 }
 """A released module, or `module:name` in one, and where it is now. An entry for a name wins over its module's."""
+
+RENAMED_ATTRIBUTES = {
+    "Definition": {"advisers": "algorithms", "shape": "resources"},
+    "Snapshot": {"memory": "state"},
+    "SweepState": {"advisers": "algorithms", "roster": "trial_set", "untaught": "searcher_lacks_history"},
+    "TrialResources": {"resources": "from_config"},
+    "TrialSet": {"_asked": "_requests"},
+}
+"""For each subclass of `RenamedAttributes`: its attributes' released names, and their present ones."""
+
+
+class RenamedAttributes:
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        renamed = RENAMED_ATTRIBUTES[type(self).__name__]
+        vars(self).update({renamed.get(name, name): value for name, value in state.items()})
 
 
 class Unpickler(pickle.Unpickler):

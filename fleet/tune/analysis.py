@@ -46,7 +46,7 @@ class FinishedTrial:
 
 
 class ExperimentAnalysis:
-    """Made by `run`, or from a sweep's path."""
+    """A sweep's results. `run` returns one, and one can be made from a sweep's path."""
 
     def __init__(self, experiment_checkpoint_path: ResultGrid | str | os.PathLike[str]) -> None:
         given = experiment_checkpoint_path

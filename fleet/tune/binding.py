@@ -1,4 +1,4 @@
-"""Giving a trainable more than its config: large objects, and resources."""
+"""`with_parameters` and `with_resources`, which bind large objects and resources to a trainable."""
 
 import functools
 import inspect
@@ -19,7 +19,7 @@ class Bound:
     resources: object = None
 
     def __call__(self, config: dict[str, Any]) -> Any:
-        """As a trial would, so that it can be tried by hand."""
+        """Call the trainable as a trial would, so that it can be tried outside a sweep."""
         return self.whole()(config)
 
     def whole(self) -> Callable[..., Any]:

@@ -25,10 +25,10 @@ class Callback:
         pass
 
     def on_trial_start(self, iteration: int, trials: list[Trial], trial: Trial, **info: Any) -> None:
-        """For each attempt of the trial."""
+        """Called for each attempt of the trial."""
 
     def on_trial_restore(self, iteration: int, trials: list[Trial], trial: Trial, **info: Any) -> None:
-        """After `on_trial_start`, if the attempt starts from a checkpoint."""
+        """Called after `on_trial_start`, if the attempt starts from a checkpoint."""
 
     def on_trial_result(
         self, iteration: int, trials: list[Trial], trial: Trial, result: dict[str, Any], **info: Any
@@ -41,19 +41,19 @@ class Callback:
     def on_checkpoint(
         self, iteration: int, trials: list[Trial], trial: Trial, checkpoint: Checkpoint, **info: Any
     ) -> None:
-        """Once the checkpoint is committed."""
+        """Called once the checkpoint is committed."""
 
     def on_trial_complete(self, iteration: int, trials: list[Trial], trial: Trial, **info: Any) -> None:
         pass
 
     def on_trial_recover(self, iteration: int, trials: list[Trial], trial: Trial, **info: Any) -> None:
-        """An attempt has failed, and another will follow."""
+        """Called when an attempt has failed and another will follow."""
 
     def on_trial_error(self, iteration: int, trials: list[Trial], trial: Trial, **info: Any) -> None:
         pass
 
     def on_experiment_end(self, trials: list[Trial], **info: Any) -> None:
-        """Whatever the sweep's outcome."""
+        """Called when the sweep ends, whatever its outcome."""
 
     def get_state(self) -> Any:
         return None

@@ -1,4 +1,4 @@
-"""Where Ray Tune's programs import this from."""
+"""Exports `TuneError` from the module that Ray Tune's programs import it from."""
 
 from fleet.model.errors import TuneError
 

@@ -43,11 +43,11 @@ class BundleExecutor(concurrent.futures.Executor):
 
     @property
     def bundles(self) -> range:
-        """Their positions in the `PlacementGroupFactory`, where the head's is 0."""
+        """The bundles' positions in the `PlacementGroupFactory`, where the head's is 0."""
         return self._helpers.bundles
 
     def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> "concurrent.futures.Future[T]":
-        """On whichever bundle is free first."""
+        """Run the function on whichever bundle is free first."""
         return self._submit(None, functools.partial(fn, *args, **kwargs))
 
     def submit_to(
@@ -113,7 +113,7 @@ class _Helpers:
 
 
 def get_executor() -> BundleExecutor:
-    """For a trial whose `PlacementGroupFactory` has more than one bundle."""
+    """Return an executor for the other bundles of a trial whose `PlacementGroupFactory` has more than one."""
     current = session.current()
     bundles = len(current.progress.trial["bundles"]) if current and current.progress else 0
     if current is None or bundles <= current.context.get_world_size() or current.context.get_world_rank():
@@ -128,7 +128,7 @@ _helpers = functools.cache(_Helpers)
 
 
 def serve(link: Link) -> None:
-    """A helper's whole life."""
+    """Run in a helper process: connect to the trial's head, and call the functions that it sends."""
     link.owner = 0  # What its functions report counts as logs.
     port, key = json.loads(link.ask("read", topic=_TOPIC)[0])
     with contextlib.suppress(EOFError, ConnectionError):

@@ -10,7 +10,7 @@ __all__ = ["Trial"]
 
 @dataclass(eq=False)
 class Trial:
-    """Read it; change it only through the `Roster` that a scheduler is given."""
+    """Read-only. A scheduler changes a trial through the `tune_controller` that it is given."""
 
     PENDING: ClassVar[str] = "PENDING"
     RUNNING: ClassVar[str] = "RUNNING"
@@ -27,7 +27,7 @@ class Trial:
     status: str = "PENDING"
     last_result: dict[str, Any] = field(default_factory=dict)
     job_id: str | None = None
-    """Its latest job. That is `trial_id`, unless a restored sweep has taken it up again."""
+    """The trial's latest job. This is `trial_id` unless a restored sweep has started the trial again."""
     path: str | None = None
     error: str | None = None
 
@@ -35,7 +35,7 @@ class Trial:
     _borrowed: str | None = None
     """The checkpoint that it last took over from another trial."""
     _own_checkpoint: str | None = None
-    """The last that it saved itself, with `_own_config`. It goes back to those if the borrowed checkpoint is lost."""
+    """The last checkpoint that it saved itself. It returns to this and `_own_config` if the borrowed one is lost."""
     _own_config: dict[str, Any] | None = None
     _former_config: dict[str, Any] | None = None
     """Its config before it last took over from another trial."""
@@ -45,7 +45,7 @@ class Trial:
     """Its last result that had the sweep's metric."""
     _attempt: int = 0
     _rebased: int = 0
-    """What this attempt and earlier ones save is from before it took over the borrowed checkpoint."""
+    """Checkpoints of this attempt and of earlier ones were saved before the trial took over the borrowed one."""
     _stopped_at: tuple[int, float] | None = None
     """The attempt and the iteration of the report in which it was stopped."""
     _parking: bool = False
@@ -53,13 +53,13 @@ class Trial:
     _held: bool = False
     """Paused by its user, so the scheduler can neither run it nor count on it."""
     _searched: bool = True
-    """The searcher has yet to hear of its completion."""
+    """The searcher has not yet been told that the trial is complete."""
     _foreign: bool = False
-    """An earlier searcher suggested it, so this one can only be told of it as a point evaluated elsewhere."""
+    """An earlier searcher suggested it, so the current one gets its result through `add_evaluated_point`."""
 
     @property
     def checkpoint(self) -> Checkpoint | None:
-        """The one that it would resume from."""
+        """The checkpoint that the trial would resume from."""
         return Checkpoint(self._checkpoint) if self._checkpoint else None
 
     def is_finished(self) -> bool:

@@ -1,4 +1,4 @@
-"""How a sweep's trials turned out."""
+"""The results of a sweep's trials."""
 
 import functools
 import math
@@ -14,7 +14,7 @@ from fleet.client.checkpoint import Checkpoint
 from fleet.client.display import trial_table
 from fleet.client.trials import TrialRecord, TrialTable
 from fleet.model.errors import SpecError, TrainingFailedError, TuneError
-from fleet.model.metrics import by_name, flatten, rankable
+from fleet.model.metrics import best, by_name, flatten, score
 from fleet.model.records import JobRecord
 from fleet.store.checkpoints import selection
 from fleet.store.documents import Document
@@ -22,7 +22,7 @@ from fleet.store.jobs.history import FINISHED, History
 from fleet.store.objects.storage import open_storage
 from fleet.system import terminal
 from fleet.tune.checks import check_mode
-from fleet.tune.engine.params import Objects
+from fleet.tune.engine.params import SpaceObjects
 from fleet.tune.runtime.trial_runner import DEFAULT_METRIC
 
 _SCOPES = ("last", "all", "avg", "last-5-avg", "last-10-avg")
@@ -39,8 +39,8 @@ class _LazyObjects:
         self._space = space
 
     @functools.cached_property
-    def loaded(self) -> Objects:
-        return Objects(self._space())
+    def loaded(self) -> SpaceObjects:
+        return SpaceObjects(self._space())
 
     def __getstate__(self) -> dict[str, Any]:
         return {"_space": self._space}
@@ -55,7 +55,7 @@ class TrialResult(results.Result):
         self.job_id, self.metrics_history = trial.job, trial.history
 
     def __getstate__(self) -> dict[str, Any]:
-        """Without what can be read again, which may hold functions and classes that `pickle` refuses."""
+        """Leave out cached values, which can be read again and may hold functions or classes that `pickle` refuses."""
         cached = functools.cached_property
         return {name: v for name, v in vars(self).items() if not isinstance(getattr(type(self), name, None), cached)}
 
@@ -67,7 +67,7 @@ class TrialResult(results.Result):
     @functools.cached_property
     def config(self) -> dict[str, Any]:
         trial = self._trial
-        return (self._objects.loaded if trial.pickled else Objects({})).decode(trial.config, trial.pickled)
+        return (self._objects.loaded if trial.pickled else SpaceObjects({})).decode(trial.config, trial.pickled)
 
     @functools.cached_property
     def metrics(self) -> dict[str, Any]:  # type: ignore[override]
@@ -94,13 +94,16 @@ class TrialResult(results.Result):
             return {"outcome": self.state}
         return History(None, lambda: open_storage(self._sweep["home"])).record(self._trial.job)
 
-    def _value(self, metric: str, mode: str, scope: str, *, finite: bool) -> float | None:
-        given = [values[metric] for values in map(by_name, self.metrics_history) if metric in values]
-        numbers = [None if finite and value in (math.inf, -math.inf) else rankable(value) for value in given]
+    def _score(self, metric: str, mode: str, scope: str, *, finite: bool) -> float | None:
+        """The trial's score over the scope. Higher is better in either mode."""
+        rows = [row for row in map(by_name, self.metrics_history) if metric in row]
+        numbers = [
+            None if finite and row[metric] in (math.inf, -math.inf) else score(row, metric, mode) for row in rows
+        ]
         if scope == "last":
             return numbers[-1] if numbers else None
         if scope == "all":
-            return (max if mode == "max" else min)((number for number in numbers if number is not None), default=None)
+            return max((number for number in numbers if number is not None), default=None)
         window = numbers if scope == "avg" else numbers[-int(scope.split("-")[1]) :]
         known = [number for number in window if number is not None]
         return statistics.mean(known) if known and len(known) == len(window) else None
@@ -140,7 +143,7 @@ class ResultGrid:
     def get_best_result(
         self, metric: str | None = None, mode: str | None = None, scope: str = "last", filter_nan_and_inf: bool = True
     ) -> TrialResult:
-        """By each trial's `last` value, the best of `all`, or a mean: `avg`, `last-5-avg` or `last-10-avg`.
+        """Rank by each trial's `last` value, the best of `all`, or a mean: `avg`, `last-5-avg` or `last-10-avg`.
 
         NaN, None and text never win. An infinity can, with `filter_nan_and_inf` off.
         """
@@ -149,11 +152,10 @@ class ResultGrid:
         metric, mode = self._ranking(metric, mode)
         if scope not in _SCOPES:
             raise SpecError(f"scope should be one of {', '.join(_SCOPES)} (got {scope!r})")
-        values = {result: result._value(metric, mode, scope, finite=filter_nan_and_inf) for result in self}
-        ranked = {result: value for result, value in values.items() if value is not None}
-        if not ranked:
+        found = best(self, lambda result: result._score(metric, mode, scope, finite=filter_nan_and_inf))
+        if found is None:
             raise self._nothing_to_rank(metric)
-        return (max if mode == "max" else min)(ranked, key=lambda result: ranked[result])
+        return found
 
     def get_dataframe(self, filter_metric: str | None = None, filter_mode: str | None = None) -> Any:
         """A row for each trial: its last result or, with the filter, its best. Needs pandas."""
@@ -169,12 +171,12 @@ class ResultGrid:
         return pandas.DataFrame(rows)
 
     def to_csv(self, path: str | os.PathLike[str]) -> None:
-        """As `fleet trials --csv`."""
+        """Write what `fleet trials --csv` prints."""
         with open(path, "w", newline="", encoding="utf-8", errors="backslashreplace") as file:
             trial_table.write_csv(self._table.trials.values(), file)
 
     def to_json(self, path: str | os.PathLike[str]) -> None:
-        """As `fleet trials --json`."""
+        """Write what `fleet trials --json` prints."""
         Path(path).write_text(terminal.strict_json([trial.view() for trial in self._table.trials.values()]) + "\n")
 
     def __repr__(self) -> str:
@@ -200,6 +202,4 @@ class ResultGrid:
 
 
 def _best_row(history: list[Document], metric: str, mode: str) -> Document:
-    rows = [(rankable(row.get(metric)), row) for row in map(by_name, history)]
-    ranked = [(value, row) for value, row in rows if value is not None]
-    return (max if mode == "max" else min)(ranked, key=lambda pair: pair[0])[1] if ranked else {}
+    return best(map(by_name, history), lambda row: score(row, metric, mode)) or {}

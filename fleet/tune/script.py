@@ -26,7 +26,7 @@ class Script:
 
 
 def fill(command: Sequence[str], params: Mapping[str, Any]) -> list[str]:
-    """A value stays within its argument, whatever it holds."""
+    """Fill in the command's templates. A value stays within its argument, whatever it holds."""
 
     def value_of(match: re.Match[str]) -> str:
         if match[1]:
@@ -46,7 +46,7 @@ def fill(command: Sequence[str], params: Mapping[str, Any]) -> list[str]:
 
 
 def literal(word: str) -> str:
-    """What `fill` turns into this very text."""
+    """Return the template that `fill` turns into exactly this text."""
     return re.sub(r"(?<!\$)\{[^\W\d][\w./-]*(?::[^{}]*)?\}", r"{\g<0>}", word)
 
 

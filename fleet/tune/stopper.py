@@ -34,10 +34,10 @@ class Stopper:
         return False
 
     def _on_clock(self, elapsed_s: float) -> None:
-        """Hears, at each step, how long the sweep has been running."""
+        """Called at each step with the time for which the sweep has been running."""
 
     def _modes(self) -> list[tuple[str, str]]:
-        """Each metric of which it must know the better direction, and the mode that it has for it."""
+        """Return each metric whose direction matters to this stopper, with the mode that it has for the metric."""
         return []
 
 

@@ -42,7 +42,7 @@ class Trainable:
         raise NotImplementedError(f"{type(self).__name__} must define load_checkpoint(checkpoint) to be resumed")
 
     def cleanup(self) -> None:
-        """When the trial ends, fails or is paused."""
+        """Called when the trial ends, fails or is paused."""
 
     def reset_config(self, new_config: dict[str, Any]) -> bool:
         """Never called: a trial with a new config gets a new process."""

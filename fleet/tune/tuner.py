@@ -64,7 +64,7 @@ class Tuner:
         self._start_from: str | None = None
         self._needs_success = True
         self._root: str | None = None
-        """Of the sweep that this Tuner has submitted, or restores."""
+        """The folder of the sweep that this Tuner has submitted or restores."""
         self._job_id: str | None = None
         self._restoring: dict[str, Any] | None = None
 
@@ -84,7 +84,7 @@ class Tuner:
         """The sweep at this path, or with this id. `fit()` follows it if it is still going, and else takes it up again.
 
         Failed trials go on from their checkpoints with `resume_errored`, or start over with `restart_errored`.
-        `param_space` may correct constants. With `tune_config`, a new searcher and scheduler hear all results so far.
+        `param_space` may correct constants. With `tune_config`, a new searcher and scheduler get all results so far.
         """
         if storage_filesystem is not None:
             raise refuse("storage_filesystem", "give a folder or an s3:// address, and set the AWS_* variables")
@@ -113,11 +113,11 @@ class Tuner:
         if self._bound is None:
             raise SpecError("a sweep needs a trainable: pass the function, class, trainer or Script that trials run")
         earlier = [*before["spec"]["sweep"]["earlier"], before["id"]] if before else []
-        shape = packaging.shape_of(self._bound)
+        resources = packaging.resources_of(self._bound)
         space = packaging.space_for(self._bound, self._space)
         if before:
             changed_space = None if self._space is None else space
-            definition = revise(old := _definition(before), changed_space, self._tuning, shape, len(earlier))
+            definition = revise(old := _definition(before), changed_space, self._tuning, resources, len(earlier))
             if (changes := changed_constants(old, space)) and not self._has_work_left(before):
                 raise SpecError(
                     f"{', '.join(changes)}, but {before['id']} has no trial left to run, so its results would be those "
@@ -126,7 +126,7 @@ class Tuner:
             definition = dataclasses.replace(definition, **self._restoring or {})
             self._run = definition.run_config
         else:
-            definition = define(space, self._tuning or TuneConfig(), self._run, shape)
+            definition = define(space, self._tuning or TuneConfig(), self._run, resources)
         definition.needs_success, definition.saves_on_request = self._needs_success, can_save(self._bound.trainable)
         start_from = before["spec"]["start_from"] if before else self._start_from
         parcel = packaging.pack(self._bound, definition, earlier, start_from)
@@ -171,26 +171,26 @@ class Tuner:
         return _results(_latest(self._root, self._job_id))
 
     def _check(self, command: list[str]) -> None:
-        """Of a Script's sweep, as far as can be done without a fleet."""
+        """Check a Script's sweep, as far as is possible without a fleet."""
         from fleet.tune.runtime import packaging
 
         assert self._bound
-        space, shape = packaging.space_for(self._bound, self._space), packaging.shape_of(self._bound)
-        packaging.try_out(define(space, self._tuning or TuneConfig(), self._run, shape), command)
+        space, resources = packaging.space_for(self._bound, self._space), packaging.resources_of(self._bound)
+        packaging.dry_run(define(space, self._tuning or TuneConfig(), self._run, resources), command)
 
     def _changes(self, record: JobRecord) -> list[str]:
-        """How this Tuner's constants differ from those of the sweep that it restores. What is searched must not."""
+        """Describe how this Tuner's constants differ from the restored sweep's. Raise if the dimensions differ."""
         from fleet.tune.runtime import packaging
 
         if self._space is None:
             return []
         old = _definition(record)
         space = packaging.space_for(self._bound, self._space) if self._bound else dict(self._space)
-        revise(old, space, None, old.shape, 0)
+        revise(old, space, None, old.resources, 0)
         return changed_constants(old, space)
 
     def _require_same(self, settings: Mapping[str, Any], *, constants: bool) -> None:
-        """For `tune.run(resume=...)`, which goes on with the earlier sweep's settings whatever it is given."""
+        """Refuse changed settings, since `tune.run(resume=...)` would continue with the earlier sweep's."""
         assert self._root
         record = _latest(self._root, self._job_id)
         old = _definition(record)
@@ -271,7 +271,7 @@ def _latest(root: str, job_id: str | None) -> JobRecord:
 
 
 def _last_run(backend: Backend, home: str, job_id: str) -> JobRecord:
-    """Of a sweep whose name another has taken."""
+    """Return the record of the last run of a sweep whose name another sweep has taken."""
     from fleet.store.feeds import journal
 
     record, runs = backend.get(job_id, home), []

@@ -103,8 +103,9 @@ def test_a_version_1_sweep_has_its_results_and_goes_on(cluster, tmp_path, snapsh
     assert scores(before) == [[(2, 0), (4, 0)], [(1, 0)], [(3, 0)]]
     assert before[0].config["shape"] == (1, 2)
     assert Path(before[0].checkpoint.path, "step").read_text() == "2"
-    after = tune.Tuner.restore(path, tune.Script(script(sweep.TRIAL))).fit()
-    assert scores(after)[2:] == [[(3, 0), (6, 1)], [(2.5, 0), (5, 0)], [(4, 0), (8, 0)]]
+    job = tune.Tuner.restore(path, tune.Script(script(sweep.TRIAL))).submit()
+    assert scores(job.result(100))[2:] == [[(3, 0), (6, 1)], [(2.5, 0), (5, 0)], [(4, 0), (8, 0)]]
+    assert job.status()["warnings"] == []  # A snapshot that does not load is named here.
 
 
 def test_a_version_1_position_in_a_dataset_still_means_the_same_rows():

@@ -85,7 +85,7 @@ def test_version_1_sweeps_go_on_from_their_snapshots_as_that_version_did(cluster
         jobs[name] = SweepJob(job.id, job._backend)
     for name, job in jobs.items():
         assert job.wait(200) == "succeeded", log_of(job)
-        # A snapshot that does not load is passed over in silence, and the journal leads to the same trials.
+        # A snapshot that does not load is skipped, and a replay of the journal leads to the same trials.
         assert "the snapshot had counted" in log_of(job), name
         assert not job.result().errors, log_of(job)
         assert outcome_of(job.result()) == INDEX["sweeps"][name]["outcome"], name

@@ -16,7 +16,7 @@ from fleet.tune import RunConfig, TuneConfig, grid_search
 from fleet.tune.engine import effects
 from fleet.tune.engine.definition import define, revise
 from fleet.tune.engine.policy import Policy
-from fleet.tune.engine.trial_spec import Pattern, Shape
+from fleet.tune.engine.trial_spec import TrialResources, TrialSpecBuilder
 from fleet.tune.search import Searcher
 from tests.core.harness import Core
 
@@ -66,7 +66,7 @@ class Bench:
     def __init__(self, space=None, *, slots=1, length=3, curve=level, saves=True, shape=None, run=None, **tuning):
         self.length, self.curve, self.saves = length, curve, saves
         tuning = TuneConfig(**{"metric": "score", "mode": "max", **tuning})
-        self.definition = define(space or {}, tuning, RunConfig(**run or {}), shape or Shape())
+        self.definition = define(space or {}, tuning, RunConfig(**run or {}), shape or TrialResources())
         self.core, self.runs, self.journal, self.inbox = Core(), [], [], []
         self.jobs, self.processes, self.said = {}, {}, []
         self.reported, self.gated = defaultdict(list), defaultdict(list)
@@ -81,7 +81,7 @@ class Bench:
 
     @property
     def trials(self):
-        return self.policy.memory.roster.trials
+        return self.policy.state.trial_set.trials
 
     @property
     def statuses(self):
@@ -89,7 +89,7 @@ class Bench:
 
     @property
     def searcher(self):
-        return self.policy.memory.advisers.searcher
+        return self.policy.state.algorithms.searcher
 
     @property
     def reached(self):
@@ -139,8 +139,8 @@ class Bench:
             return
         if driver.order.stop and heed:
             self._exit(self.sweep, driver, interrupted=True)
-        elif self.policy.over and not any(row["kind"] == "submitted" for row in unheard):
-            if aborted := self.policy.memory.aborted:
+        elif self.policy.has_ended and not any(row["kind"] == "submitted" for row in unheard):
+            if aborted := self.policy.state.aborted:
                 self.core.fail(self.sweep, message=aborted["message"], attempt=driver)
             self.core.exit(self.sweep, code=int(bool(aborted)), attempt=driver)
         elif unheard or self.core.now >= self._wake_at:
@@ -149,22 +149,24 @@ class Bench:
     def step(self):
         rows, now = self._unheard(), self.core.now
         outcome = self.policy.step(rows, now, self)
-        self._append({"kind": "step", "time": now, "cursor": self._entries, "tape": outcome.tape})
-        self._read, self._wake_at = len(self.journal), now + self.policy.patience_s
+        self._append({"kind": "step", "time": now, "cursor": self._entries, "tape": outcome.commands})
+        self._read, self._wake_at = len(self.journal), now + self.policy.max_wait_s
         for effect in outcome.effects:
             self._carry_out(effect)
         return outcome
 
     def snapshot(self):
-        return self._read, self.policy.objects.dumps(self.policy.memory)
+        return self._read, self.policy.objects.dumps(self.policy.state)
 
     def replayed(self, snapshot=None):
         """The policy that a new driver would arrive at."""
-        policy = Policy(self.definition, Pattern(self.sweep.id, self.sweep.wanted, self.definition.shape, "/s"))
+        policy = Policy(
+            self.definition, TrialSpecBuilder(self.sweep.id, self.sweep.wanted, self.definition.resources, "/s")
+        )
         start, unheard = 0, []
         if snapshot:
             start = snapshot[0]
-            policy.remember(policy.objects.loads(snapshot[1]))
+            policy.load_state(policy.objects.loads(snapshot[1]))
         for row in json.loads(json.dumps(self.journal[start:])):
             if row["kind"] == "step":
                 policy.replay(unheard, row["time"], row["tape"])
@@ -183,7 +185,7 @@ class Bench:
     def restore(self, space=None, tuning=None, snapshot=None, **options):
         assert self.ended
         self.deliver()
-        revised = revise(self.definition, space, tuning, self.definition.shape, len(self.runs))
+        revised = revise(self.definition, space, tuning, self.definition.resources, len(self.runs))
         self.definition = dataclasses.replace(revised, **{"resume_unfinished": True, "errored": None, **options})
         self._submit(snapshot)
         return self
@@ -301,12 +303,12 @@ class Bench:
                 job.checkpoints = earlier[-1].checkpoints[:] if earlier else []
                 self.jobs[job.id] = job
                 self.inbox.append(events.Submitted(job))
-            case effects.Proceed():
+            case effects.Verdict():
                 if process := self.processes.get(effect.token):
                     assert process.waiting
                     assert process.reports == effect.report
                     process.waiting, process.gate = False, effect.verdict["gate"]
-            case effects.Say():
+            case effects.Log():
                 self.said.append(effect.text)
             case _:
                 self.inbox.append(effect)

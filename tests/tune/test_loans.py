@@ -43,7 +43,7 @@ def test_a_trial_whose_borrowed_checkpoint_is_deleted_between_runs_goes_on_as_it
     bench.job(0).checkpoints = [each for each in bench.job(0).checkpoints if each.path != lent]
     bench.restore().run(until=lambda: any("does not take it over" in text for text in bench.said))
     assert bench.trials[1].checkpoint.path.startswith(bench.trials[1].path)
-    assert bench.replayed().memory.roster.trials[1].checkpoint.path == bench.trials[1].checkpoint.path
+    assert bench.replayed().state.trial_set.trials[1].checkpoint.path == bench.trials[1].checkpoint.path
     assert sorted(set(bench.run().reported[1])) == list(range(1, 9))
 
 

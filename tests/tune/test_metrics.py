@@ -42,7 +42,7 @@ def test_a_name_with_a_slash_means_the_same_to_rankings_and_to_tables(order):
     assert [score(metrics, *how) for how in (("a/b", "min"), ("a/z", "max"))] == [-1, None]
 
 
-ADVISERS = {
+ALGORITHMS = {
     "asha": lambda name: {"scheduler": ASHAScheduler(max_t=4, reduction_factor=2)},
     "hyperband": lambda name: {"scheduler": HyperBandScheduler(max_t=4, reduction_factor=2)},
     "median": lambda name: {"scheduler": MedianStoppingRule(grace_period=1, min_samples_required=1)},
@@ -56,10 +56,10 @@ ADVISERS = {
 }
 
 
-@pytest.mark.parametrize("adviser", ADVISERS)
-def test_a_sweep_decides_alike_on_a_bare_number_and_on_a_nested_array_of_one(adviser):
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
+def test_a_sweep_decides_alike_on_a_bare_number_and_on_a_nested_array_of_one(algorithm):
     def course(name, hold):
-        options = ADVISERS[adviser](name)
+        options = ALGORITHMS[algorithm](name)
         bench = Bench(xs(3, 1, 4, 2), length=6, curve=lambda c, at: hold(c["x"] * at), metric=name, **options).run()
         return bench.reported, bench.starts, bench.table().best().id
 

@@ -7,7 +7,7 @@ import pytest
 
 from fleet import tune
 from fleet.tune import FailureConfig, TuneError
-from fleet.tune.engine.trial_spec import Shape, bundle_fields
+from fleet.tune.engine.trial_spec import TrialResources, bundle_fields
 from fleet.tune.schedulers import ASHAScheduler, TrialScheduler
 from fleet.tune.search import BasicVariantGenerator, ConcurrencyLimiter, Repeater, Searcher
 from fleet.tune.search.optuna import OptunaSearch
@@ -145,15 +145,15 @@ def test_the_searcher_does_not_learn_from_a_trial_that_its_user_cancelled():
 def test_a_sweep_outlasts_its_searcher_until_its_trials_have_ended():
     bench = Bench(search_alg=Listed({"x": 1}), num_samples=-1)
     bench.turn(2)
-    assert bench.policy.memory.exhausted
-    assert not bench.policy.over
+    assert bench.policy.state.exhausted
+    assert not bench.policy.has_ended
     assert bench.run().reached == [3]
 
 
 def test_a_searcher_with_nothing_to_try_ends_the_sweep_at_its_first_step():
     bench = Bench(search_alg=Listed(), num_samples=5)
     bench.step()
-    assert bench.policy.over
+    assert bench.policy.has_ended
     assert bench.trials == []
 
 
@@ -230,7 +230,7 @@ def test_the_pending_cap_can_come_from_the_environment(monkeypatch):
 
 def test_ten_trials_of_unequal_bundles_run_two_at_a_time():
     factory = tune.PlacementGroupFactory([{"CPU": 4}, {"custom": 1}, {"custom": 1}])
-    bench, running = Bench(slots=0, length=1, num_samples=10, shape=Shape(bundle_fields(factory))), []
+    bench, running = Bench(slots=0, length=1, num_samples=10, shape=TrialResources(bundle_fields(factory))), []
     bench.core.node("large", cpus=8, custom={"custom": 10})
     bench.run(until=lambda: running.append(sum(p.attempt.ranks[0].state != "exited" for p in bench.running())))
     assert (max(running), bench.reached) == (2, [1] * 10)
@@ -360,4 +360,4 @@ def test_a_new_searcher_credits_earlier_results_to_the_configs_that_had_them():
     bench.restore(tuning=tune.TuneConfig("max", "score", OptunaSearch(seed=2), num_samples=5)).run()
     learnt = [(trial.params["x"], trial.value) for trial in bench.searcher.study.trials if trial.value is not None]
     assert learnt == [(trial.config["x"], trial.config["x"]) for trial in bench.trials]
-    assert (len(learnt), bench.policy.memory.untaught) == (5, False)
+    assert (len(learnt), bench.policy.state.searcher_lacks_history) == (5, False)

@@ -80,13 +80,13 @@ class Meddler(TrialScheduler):
 
 
 def state_of(policy):
-    memory = policy.memory
-    own = {name: value for name, value in vars(memory).items() if name not in ("advisers", "roster")}
-    scheduler = memory.advisers.scheduler
+    state = policy.state
+    own = {name: value for name, value in vars(state).items() if name not in ("algorithms", "trial_set")}
+    scheduler = state.algorithms.scheduler
     plain = {k: v.getstate() if isinstance(v, random.Random) else v for k, v in vars(scheduler).items()}
     plain.pop("_mutations", None)
-    trials = [vars(trial) for trial in memory.roster.trials]
-    return repr(_ordered([own, trials, memory.roster.searching, plain]))
+    trials = [vars(trial) for trial in state.trial_set.trials]
+    return repr(_ordered([own, trials, state.trial_set.searching, plain]))
 
 
 def _ordered(value):
@@ -140,7 +140,7 @@ def test_a_replay_calls_no_callback():
             self.steps += 1
 
     bench = Bench(xs(1, 2), run={"callbacks": [callback := Counting()]}).run()
-    assert bench.replayed().memory.steps == callback.steps
+    assert bench.replayed().state.steps == callback.steps
 
 
 @pytest.mark.parametrize("from_snapshot", [False, True], ids=["from nothing", "from a snapshot"])
@@ -209,7 +209,7 @@ def test_a_restore_with_a_new_searcher_tells_it_the_results_of_what_it_would_hav
     searcher = Listed({"x": 1}, {"x": 8}, {"x": 9})
     bench.cancel().restore(tuning=TuneConfig("max", "score", searcher, num_samples=-1)).run()
     assert sorted(bench.searcher.completions) == [(0, 1, False), (1, None, True), (2, 9, False)]
-    assert bench.policy.memory.untaught
+    assert bench.policy.state.searcher_lacks_history
 
 
 def test_a_restore_with_more_samples_takes_a_finished_sweep_further():
@@ -322,8 +322,8 @@ class Storm:
             case ["restore"]:
                 bench.cancel().restore(snapshot=self.snapshot, errored=[None, "resume", "restart"][pick % 3])
             case ["renew"]:
-                advisers = Counted(SEARCHERS[self.searcher]()), list(SCHEDULERS.values())[pick]()
-                tuning = replace(bench.definition.tune_config, search_alg=advisers[0], scheduler=advisers[1])
+                algorithms = Counted(SEARCHERS[self.searcher]()), list(SCHEDULERS.values())[pick]()
+                tuning = replace(bench.definition.tune_config, search_alg=algorithms[0], scheduler=algorithms[1])
                 bench.cancel().restore(tuning=replace(tuning, max_pending_trials=pick % 3 + 1))
                 self.snapshot = None
         self.check_limits(launching=len(bench.jobs) > launched)
@@ -342,7 +342,7 @@ class Storm:
         assert len(running) <= (tuning.max_concurrent_trials or math.inf) + self.resumed
         assert len(bench.trials) <= tuning.num_samples
         if launching and tuning.max_pending_trials:
-            pending = [t for t in bench.policy.memory.active.values() if t.status == "PENDING" and not t._held]
+            pending = [t for t in bench.policy.state.active.values() if t.status == "PENDING" and not t._held]
             assert len(pending) <= tuning.max_pending_trials
 
     def calm(self):
@@ -381,9 +381,9 @@ class Storm:
     moves=st.lists(st.tuples(st.sampled_from(MOVES), st.integers(0, 8)), min_size=20, max_size=80),
 )
 def test_any_sweep_ends_in_good_order_whatever_befalls_it(scheduler, searcher, curve, limits, retries, moves):
-    advisers = {"scheduler": SCHEDULERS[scheduler](), "search_alg": Counted(SEARCHERS[searcher]())}
+    algorithms = {"scheduler": SCHEDULERS[scheduler](), "search_alg": Counted(SEARCHERS[searcher]())}
     run = {"failure_config": FailureConfig(retries)}
-    bench = Bench({"x": tune.randint(0, 4)}, length=5, curve=CURVES[curve], run=run, **advisers, **limits)
+    bench = Bench({"x": tune.randint(0, 4)}, length=5, curve=CURVES[curve], run=run, **algorithms, **limits)
     storm = Storm(bench, searcher)
     for move, pick in moves:
         storm.make(move, pick)

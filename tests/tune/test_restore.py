@@ -139,13 +139,13 @@ def test_a_restored_trial_gets_the_checkpoint_that_it_was_lent_or_else_keeps_its
     desk = Desk()
 
     class Lender(TrialScheduler):
-        def on_trial_result(self, roster, trial, result):
+        def on_trial_result(self, trial_set, trial, result):
             if trial.config["x"] == "borrows" and result["step"] == 10:
-                roster.exploit(trial, {"x": "has borrowed"}, roster.trials[0])
+                trial_set.exploit(trial, {"x": "has borrowed"}, trial_set.trials[0])
             return self.CONTINUE
 
-        def choose_trial_to_run(self, roster):
-            return roster.longest_paused() if roster.trials and roster.trials[0].is_finished() else None
+        def choose_trial_to_run(self, trial_set):
+            return trial_set.longest_paused() if trial_set.trials and trial_set.trials[0].is_finished() else None
 
     def trial(config):
         if config["x"] != "lends":
@@ -183,11 +183,11 @@ def test_a_checkpoint_that_is_deleted_just_before_its_loan_gives_way_to_its_succ
         def next_decision(self, trial):
             return None if trial.config["x"] == "borrows" else {}
 
-        def on_trial_result(self, roster, trial, result):
+        def on_trial_result(self, trial_set, trial, result):
             if trial.config["x"] == "borrows":
                 desk.open("deciding")
                 desk.wait_for("deleted")
-                roster.exploit(trial, {"x": "has borrowed"}, roster.trials[0])
+                trial_set.exploit(trial, {"x": "has borrowed"}, trial_set.trials[0])
             return self.CONTINUE
 
     class Witness(tune.Callback):

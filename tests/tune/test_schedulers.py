@@ -99,7 +99,7 @@ def test_a_subclass_that_decides_for_itself_is_asked_at_every_report():
 def test_a_custom_scheduler_pauses_trials_and_chooses_which_goes_on():
     bench = Bench(xs(1, 3, 2), scheduler=TakingTurns()).run()
     assert bench.starts == [(0, 0), (1, 0), (2, 0), (1, 2), (2, 2), (0, 2)]
-    heard = bench.policy.memory.advisers.scheduler.heard
+    heard = bench.policy.state.algorithms.scheduler.heard
     assert heard == [("add", 1), ("add", 3), ("add", 2), ("complete", 3), ("complete", 2), ("complete", 1)]
 
 

@@ -1,31 +1,31 @@
-"""Which checkpoints a sweep's trials have borrowed from each other, and may still have to go on from."""
+"""Tracks the checkpoints that trials have borrowed from each other, so that retention does not delete them."""
 
 from collections.abc import Iterable
 
 from fleet.model import references
 from fleet.store.documents import Document
-from fleet.tune.engine.trial_set import Command, Roster
+from fleet.tune.engine.trial_set import Command, TrialSet
 from fleet.tune.experiment import Trial
 
 
 class Loans:
-    """A loan lasts until the borrower has saved for itself or has finished. A failed trial can still be restored.
+    """A loan lasts until the borrower has saved its own checkpoint or has finished, but not if it has only failed.
 
-    It looks at every trial only in a driver's first step, so that later steps cost no more as the sweep grows.
+    All trials are scanned only in a driver's first step, so that later steps cost no more as the sweep grows.
     """
 
-    def __init__(self, roster: Roster) -> None:
-        self._roster = roster
+    def __init__(self, trial_set: TrialSet) -> None:
+        self._trial_set = trial_set
         self._borrowers: set[Trial] | None = None
         self._announced: list[str] | None = None
 
     def changed(self, rows: Iterable[Document], commands: Iterable[Command]) -> list[str] | None:
-        """After a step: the ids of the checkpoints on loan, if the coordinator has yet to hear of just those."""
+        """Return the ids of the checkpoints on loan after a step, or None if the coordinator already has that list."""
         if self._borrowers is None or any(row["kind"] == "submitted" for row in rows):
-            candidates = {trial for trial in self._roster.trials if trial._borrowed}
+            candidates = {trial for trial in self._trial_set.trials if trial._borrowed}
             self._announced = None if candidates else []
         else:
-            named = (self._roster.get_trial(command["trial"]) for command in commands if command.get("donor"))
+            named = (self._trial_set.get_trial(command["trial"]) for command in commands if command.get("donor"))
             if exploiters := set(filter(None, named)):
                 self._announced = None  # Reserving a checkpoint has added to what the coordinator keeps.
             candidates = self._borrowers | exploiters

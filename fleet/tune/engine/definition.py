@@ -1,4 +1,4 @@
-"""A sweep as it was asked for: what its driver loads, and what a restore starts from."""
+"""A sweep's definition: the space and settings that its driver loads, and that a restore starts from."""
 
 import contextlib
 import copy
@@ -11,12 +11,13 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from fleet.model.errors import SpecError
+from fleet.system import pickles
 from fleet.train import pickling
 from fleet.train.config import FailureConfig, RunConfig
 from fleet.tune import callback
 from fleet.tune.checks import number_setting
-from fleet.tune.engine.params import Objects
-from fleet.tune.engine.trial_spec import Shape
+from fleet.tune.engine.params import SpaceObjects
+from fleet.tune.engine.trial_spec import TrialResources
 from fleet.tune.schedulers.trial_scheduler import FIFOScheduler, TrialScheduler
 from fleet.tune.search import space as spaces
 from fleet.tune.search.basic_variant import BasicVariantGenerator
@@ -27,8 +28,8 @@ from fleet.tune.tune_config import TuneConfig
 
 
 @dataclass
-class Advisers:
-    """The parts of a sweep's policy that have state of their own, and may be the user's."""
+class Algorithms:
+    """The searcher, scheduler and stopper. Each has state of its own, and may be a user's class."""
 
     searcher: Searcher
     scheduler: TrialScheduler
@@ -36,35 +37,35 @@ class Advisers:
 
 
 @dataclass
-class Definition:
+class Definition(pickles.RenamedAttributes):
     space: dict[str, Any]
     tune_config: TuneConfig
-    """Without its searcher and scheduler, which are in `advisers`."""
+    """Without its searcher and scheduler, which are in `algorithms`."""
     run_config: RunConfig
-    """Likewise without its stopper."""
-    advisers: bytes
-    """As they were before the first trial."""
-    shape: Shape
+    """Without its stopper, which is in `algorithms`."""
+    algorithms: bytes
+    """The pickled `Algorithms`, as they were before the first trial."""
+    resources: TrialResources
     strict: bool
-    """A result that lacks the metric ends the sweep, if no result has had it yet."""
+    """Whether a result that lacks the metric ends the sweep, if no earlier result has had the metric."""
     seed: int = field(default_factory=lambda: random.SystemRandom().getrandbits(32))
     corrections: dict[spaces.Path, Any] = field(default_factory=dict)
     """Constants of the space that a restore has changed."""
     resume_unfinished: bool = True
     errored: Literal["resume", "restart"] | None = None
     renewed_after: int = 0
-    """The advisers are newer than this many of the sweep's runs, whose snapshots are therefore of no use."""
+    """How many runs the sweep had when a restore replaced its algorithms. Those runs' snapshots cannot be used."""
     needs_success: bool = True
     """The sweep fails if its trials all do."""
     saves_on_request: bool = False
-    """Its trainable is a class that can save, so Fleet decides when it does."""
+    """Whether the trainable is a class with `save_checkpoint`, so that Fleet decides when it saves."""
 
     @property
     def callbacks(self) -> Sequence[callback.Callback]:
         return self.run_config.callbacks or ()
 
     def has_hook(self, *names: str) -> bool:
-        """Whether any callback defines one of these."""
+        """Whether any callback defines one of these hooks."""
         return any(callback.defines(each, name) for each in self.callbacks for name in names)
 
     @property
@@ -76,24 +77,24 @@ class Definition:
         return (self.run_config.failure_config or FailureConfig()).fail_fast
 
 
-def define(space: dict[str, Any], tuning: TuneConfig, run: RunConfig, shape: Shape) -> Definition:
+def define(space: dict[str, Any], tuning: TuneConfig, run: RunConfig, resources: TrialResources) -> Definition:
     for hook in run.callbacks or ():
         callback.check(hook)
     return Definition(
         space,
         dataclasses.replace(tuning, search_alg=None, scheduler=None),
         dataclasses.replace(run, stop=run.stop if isinstance(run.stop, Mapping) else None, progress_reporter=None),
-        prepare_advisers(space, tuning, _stopper(run.stop)),
-        shape,
+        prepare_algorithms(space, tuning, _stopper(run.stop)),
+        resources,
         strict=os.environ.get("TUNE_DISABLE_STRICT_METRIC_CHECKING", "0") != "1",
     )
 
 
 def revise(
-    old: Definition, space: dict[str, Any] | None, tuning: TuneConfig | None, shape: Shape, runs: int
+    old: Definition, space: dict[str, Any] | None, tuning: TuneConfig | None, resources: TrialResources, runs: int
 ) -> Definition:
-    """For a restore, after so many runs."""
-    new = dataclasses.replace(old, shape=shape)
+    """Return the definition for a restore of a sweep that has had `runs` runs."""
+    new = dataclasses.replace(old, resources=resources)
     if space is not None:
         before, after = spaces.constants(old.space), spaces.constants(space)
         searched = [_shown_dimensions(each) for each in (old.space, space)]
@@ -107,14 +108,14 @@ def revise(
         changed = {path: value for path, value in after.items() if not _is_same_plain(before.get(path, ...), value)}
         new.space, new.corrections = space, {path: after[path] for path in (*old.corrections, *changed)}
     if tuning is not None:
-        stopper = Objects(new.space).loads(old.advisers).stopper
-        new.advisers, new.renewed_after = prepare_advisers(new.space, tuning, stopper), runs
+        stopper = SpaceObjects(new.space).loads(old.algorithms).stopper
+        new.algorithms, new.renewed_after = prepare_algorithms(new.space, tuning, stopper), runs
         new.tune_config = dataclasses.replace(tuning, search_alg=None, scheduler=None)
     return new
 
 
 def changed_constants(old: Definition, space: dict[str, Any]) -> list[str]:
-    """Each that is new or has another value, in words. Those that JSON cannot hold cannot be compared."""
+    """Describe each constant that is new or has changed. Values that JSON cannot hold are not compared."""
     before, changes = spaces.constants(old.space), []
     for path, value in spaces.constants(space).items():
         with contextlib.suppress(TypeError, ValueError):
@@ -124,32 +125,34 @@ def changed_constants(old: Definition, space: dict[str, Any]) -> list[str]:
     return changes
 
 
-def prepare_advisers(space: dict[str, Any], tuning: TuneConfig, stopper: Stopper | None) -> bytes:
-    """Copies of the user's, told of the sweep, so that theirs can be used again."""
-    objects = Objects(space)
-    given = Advisers(tuning.search_alg or BasicVariantGenerator(), tuning.scheduler or FIFOScheduler(), stopper)
-    advisers: Advisers = objects.loads(_pickled(objects, given))
-    for adviser in (advisers.searcher, advisers.scheduler):
+def prepare_algorithms(space: dict[str, Any], tuning: TuneConfig, stopper: Stopper | None) -> bytes:
+    """Configure and pickle copies of the user's algorithms, so that the originals can be used again."""
+    objects = SpaceObjects(space)
+    given = Algorithms(tuning.search_alg or BasicVariantGenerator(), tuning.scheduler or FIFOScheduler(), stopper)
+    algorithms: Algorithms = objects.loads(_pickled(objects, given))
+    for algorithm in (algorithms.searcher, algorithms.scheduler):
         for name in ("metric", "mode"):
-            own, common = getattr(adviser, name, None), getattr(tuning, name)
+            own, common = getattr(algorithm, name, None), getattr(tuning, name)
             if isinstance(own, str) and common and own != common:
-                raise SpecError(f"TuneConfig has {name}={common!r}, but {type(adviser).__name__} has {own!r}; give one")
+                raise SpecError(
+                    f"TuneConfig has {name}={common!r}, but {type(algorithm).__name__} has {own!r}; give one"
+                )
     other = "min" if tuning.mode == "max" else "max"
     if stopper and tuning.mode and (tuning.metric, other) in stopper._modes():
         raise SpecError(
             f"TuneConfig has mode={tuning.mode!r} for {tuning.metric!r}, but the stopper has {other!r}, and would "
             f"watch the worst values; give it mode={tuning.mode!r}"
         )
-    configure(advisers.searcher, tuning.metric, tuning.mode, copy.copy(space), num_samples=tuning.num_samples)
-    advisers.scheduler.set_search_properties(tuning.metric, tuning.mode)
-    return _pickled(objects, advisers)
+    configure(algorithms.searcher, tuning.metric, tuning.mode, copy.copy(space), num_samples=tuning.num_samples)
+    algorithms.scheduler.set_search_properties(tuning.metric, tuning.mode)
+    return _pickled(objects, algorithms)
 
 
-def _pickled(objects: Objects, advisers: Advisers) -> bytes:
+def _pickled(objects: SpaceObjects, algorithms: Algorithms) -> bytes:
     try:
-        return objects.dumps(advisers)
+        return objects.dumps(algorithms)
     except Exception as error:
-        trail, obstacle = pickling.culprit(vars(advisers))
+        trail, obstacle = pickling.culprit(vars(algorithms))
         raise pickling.PicklingError(
             f"cannot send the {trail} to the sweep's driver: a {type(obstacle).__name__} cannot be pickled "
             f"({error}). Create it on first use instead."
@@ -157,7 +160,7 @@ def _pickled(objects: Objects, advisers: Advisers) -> bytes:
 
 
 def _shown_dimensions(space: dict[str, Any]) -> dict[spaces.Path, str]:
-    """Alike in every process, which a function's own `repr` is not."""
+    """Describe each dimension in text that is the same in every process, which a function's `repr` is not."""
     return {path: short(how, exact=True) for path, how in spaces.dimensions(space).items()}
 
 

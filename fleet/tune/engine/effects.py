@@ -1,4 +1,4 @@
-"""What a step of the policy wants done. The driver commits it all with the step, or none of it."""
+"""The effects of one step of a sweep's policy. They are committed with the step, all or none."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -12,14 +12,14 @@ class Launch:
     job_id: str
     spec: JobSpec
     root: str
-    """Where its checkpoints go: to an earlier job's folder, if the trial is being taken up again."""
+    """Where the trial's checkpoints go. For a restored trial, that is an earlier job's folder."""
     rebased: bool
-    """It goes on from `spec.start_from`, whatever that folder holds."""
+    """Whether the trial starts from `spec.start_from` even if that folder has checkpoints."""
 
 
 @dataclass(frozen=True)
-class Proceed:
-    """The verdict that lets a waiting trial go on."""
+class Verdict:
+    """Lets a trial that is blocked in a report continue."""
 
     token: str
     report: int
@@ -27,9 +27,9 @@ class Proceed:
 
 
 @dataclass(frozen=True)
-class Say:
+class Log:
     text: str
     warning: bool = False
 
 
-Effect = Launch | Proceed | Say | Amended | Halted | Lent | Unparked
+Effect = Launch | Verdict | Log | Amended | Halted | Lent | Unparked

@@ -1,7 +1,7 @@
-"""Configs on their way to the journal and to trials.
+"""Encodes trials' configs for the journal and for trials' specs.
 
-Whatever in a space is not small, plain data (a function, a class, an array) travels once, with the sweep. Configs and
-snapshots refer to it by its place in the space, so that a restore can put another in that place.
+Whatever in a space is not small, plain data (a function, a class, an array) is stored once, with the sweep. Configs and
+snapshots refer to such an object by its place in the space, so that a restore can put another object in that place.
 """
 
 import base64
@@ -21,7 +21,7 @@ _SMALL = 1000
 """The most items that a list, or characters that a text, can have and still be copied into each config."""
 
 
-class Objects:
+class SpaceObjects:
     def __init__(self, space: Mapping[str, Any]) -> None:
         self._by_place = dict(_places(space, ""))
         self._index()
@@ -31,12 +31,12 @@ class Objects:
         self._index()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A trial needs only what its config refers to."""
-        return Objects, ({},), {place: self._by_place[place] for place in self.places} or None
+        """Pickle only the objects that configs refer to, since a trial needs no others."""
+        return SpaceObjects, ({},), {place: self._by_place[place] for place in self.places} or None
 
     @property
     def places(self) -> list[str]:
-        """Of the things that are not plain data."""
+        """The places of the objects that are not plain data."""
         return list(self._by_identity.values())
 
     def dumps(self, value: object) -> bytes:
@@ -53,7 +53,7 @@ class Objects:
         return Unpickler(io.BytesIO(data)).load()
 
     def encode(self, config: Mapping[str, Any]) -> dict[str, Any]:
-        """`params`, which is JSON, and `pickled` if that falls short."""
+        """Return the config as JSON under `params`, and also under `pickled` if JSON cannot hold it exactly."""
         shown = self.shown(config)
         encoded = {"params": shown}
         if not _is_same(shown, config):
@@ -73,7 +73,7 @@ class Objects:
         return dict(self.loads(base64.b64decode(pickled)) if pickled else json.loads(json.dumps(params)))
 
     def shown(self, value: Any) -> Any:
-        """As JSON holds it, with a name for anything else."""
+        """Return the value as JSON data, with a name in place of anything that JSON cannot hold."""
         if id(value) in self._by_identity and isinstance(value, str | list | tuple):
             return f"<{type(value).__name__} of {len(value)}>"
         if isinstance(value, Mapping):

@@ -1,4 +1,4 @@
-"""What a trial's job looks like: the gang that its config calls for, and the rest of its spec."""
+"""Builds the spec of a trial's job, including the resources that its config calls for."""
 
 import json
 import re
@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from fleet.model.errors import SpecError
+from fleet.system import pickles
 from fleet.train.config import ScalingConfig
 from fleet.train.trial_progress import METRIC_VARIABLE
 from fleet.tune import script
@@ -19,19 +20,19 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class Shape:
-    """The fields of a trial's spec that may depend on its config."""
+class TrialResources(pickles.RenamedAttributes):
+    """What each trial reserves, which may depend on its config."""
 
     fixed: dict[str, Any] = field(default_factory=dict)
-    resources: Callable[[dict[str, Any]], object] | None = None
+    from_config: Callable[[dict[str, Any]], object] | None = None
     scaling: ScalingConfig | None = None
-    """A trainer's own, which `config["scaling_config"]` may change."""
+    """The trainer's ScalingConfig, which `config["scaling_config"]` may change."""
 
     def gang(self, config: dict[str, Any]) -> "Gang":
         from fleet.model.spec import Gang, parse_spec
 
         fields = self.fixed
-        if self.resources and (asked := self.resources(config)) is not None:
+        if self.from_config and (asked := self.from_config(config)) is not None:
             fields = bundle_fields(asked)
         elif self.scaling:
             fields = _scaled(self.scaling, config.get("scaling_config", {}))._fields()
@@ -39,14 +40,14 @@ class Shape:
         return Gang.model_construct(**{name: getattr(spec, name) for name in Gang.model_fields})
 
 
-class Pattern:
-    """Makes trials' specs from their sweep's."""
+class TrialSpecBuilder:
+    """Builds trials' specs from the spec of their sweep."""
 
-    def __init__(self, sweep_id: str, sweep: "JobSpec", shape: Shape, home: str) -> None:
+    def __init__(self, sweep_id: str, sweep: "JobSpec", resources: TrialResources, home: str) -> None:
         self.home = home
         """The storage that holds the trials' folders."""
-        self.sweep_id, self._sweep, self._shape = sweep_id, sweep, shape
-        self._same_gang = None if shape.resources or shape.scaling else shape.gang({})
+        self.sweep_id, self._sweep, self._resources = sweep_id, sweep, resources
+        self._same_gang = None if resources.from_config or resources.scaling else resources.gang({})
 
     def spec(self, trial: Trial, encoded: Mapping[str, Any], gate: Gate, borrowed: str | None) -> "JobSpec":
         from fleet.model import spec
@@ -62,7 +63,7 @@ class Pattern:
             borrowed=borrowed is not None,
         )
         changes = {
-            **dict(self._same_gang or self._shape.gang(trial.config)),
+            **dict(self._same_gang or self._resources.gang(trial.config)),
             "name": sweep.name or self.sweep_id,
             "command": sweep.command and script.fill(sweep.command, encoded["params"]),
             "start_from": borrowed or sweep.start_from,

@@ -22,11 +22,11 @@ from fleet.tune.engine import effects
 from fleet.tune.engine.definition import Definition
 from fleet.tune.engine.policy import Policy
 from fleet.tune.engine.row_handlers import FailFastError, NoTrialSucceededError
-from fleet.tune.engine.trial_spec import Pattern
+from fleet.tune.engine.trial_spec import TrialSpecBuilder
 from fleet.tune.experiment import Trial
 from fleet.tune.runtime import snapshots
 from fleet.tune.runtime.retries import persistently
-from fleet.tune.runtime.storage_queries import StoredInventory
+from fleet.tune.runtime.storage_queries import LiveStorageQueries
 
 _SNAPSHOT_EVERY_S = 10.0
 _SNAPSHOT_SHARE = 0.02
@@ -41,21 +41,21 @@ class Driver:
         self._redis, self._job, self._home = client, job, open_storage(job.home)
         self._runs = [*job.wanted.sweep.earlier, job.id]
         self._journal = journal.Journal(client, self._home, self._runs, token)
-        self.policy = Policy(definition, Pattern(job.id, job.wanted, definition.shape, job.home))
-        self._unheard: list[Document] = []
+        self.policy = Policy(definition, TrialSpecBuilder(job.id, job.wanted, definition.resources, job.home))
+        self._pending_rows: list[Document] = []
         self._step_id = ""
         self._snapshot_at = 0.0
         self._uploader = ThreadPoolExecutor(1, "snapshot")
         self._upload: Future[None] | None = None
         self._warned: set[str] = set()
-        self._inventory = StoredInventory(client, job)
-        self._inventory.may_have_lost_trials = job.drivers > 1
+        self._queries = LiveStorageQueries(client, job)
+        self._queries.may_have_lost_trials = job.drivers > 1
         self._now = persistently(lambda: shared_clock(client))
 
     def run(self) -> None:
         """To the end of the sweep. Raises if it has failed."""
         policy = self.policy
-        snapshot = self._recall()
+        snapshot = self._catch_up()
         for callback, state in zip(policy.definition.callbacks, snapshot.callbacks if snapshot else (), strict=False):
             if state is not None:
                 callback.set_state(state)
@@ -63,53 +63,53 @@ class Driver:
             tuning, stop = policy.definition.tune_config, policy.definition.run_config.stop
             callback.setup(stop=stop, num_samples=tuning.num_samples, total_num_samples=policy.total_trials)
         wait_s = 0.0
-        while self._unheard_restores() or not policy.over:
+        while self._has_pending_restore() or not policy.has_ended:
             try:
                 self._step(wait_s)
-                wait_s = policy.patience_s
+                wait_s = policy.max_wait_s
             except journal.Stale:
                 time.sleep(0.1)
-                self._recall()
-                self._inventory.may_have_lost_trials = True
+                self._catch_up()
+                self._queries.may_have_lost_trials = True
                 wait_s = 0.0
         self._uploader.shutdown()
-        if aborted := policy.memory.aborted:
+        if aborted := policy.state.aborted:
             raise (FailFastError if aborted["fail_fast"] else TuneError)(aborted["message"])
         if policy.definition.needs_success:
-            _require_success(policy.memory.roster.trials)
+            _require_success(policy.state.trial_set.trials)
 
-    def say_goodbye(self) -> None:
+    def call_end_hooks(self) -> None:
         for callback in self.policy.definition.callbacks:
-            callback.on_experiment_end(trials=self.policy.memory.roster.trials)
+            callback.on_experiment_end(trials=self.policy.state.trial_set.trials)
 
     def _step(self, wait_s: float) -> None:
         deadline = time.monotonic() + wait_s
         self._read()
-        while not self._unheard and (left_s := deadline - time.monotonic()) > 0:
+        while not self._pending_rows and (left_s := deadline - time.monotonic()) > 0:
             with contextlib.suppress(redis.RedisError):
                 self._journal.wait(min(left_s, _LONGEST_WAIT_S))
             self._read()
-            if not self._unheard and time.monotonic() < deadline:
+            if not self._pending_rows and time.monotonic() < deadline:
                 self.policy.idle()
-        rows, self._unheard, now = self._unheard, [], self._now()
-        outcome = self.policy.step(rows, now, self._inventory)
-        step = {"id": os.urandom(6).hex(), "time": now, "tape": outcome.tape}
+        rows, self._pending_rows, now = self._pending_rows, [], self._now()
+        outcome = self.policy.step(rows, now, self._queries)
+        step = {"id": os.urandom(6).hex(), "time": now, "tape": outcome.commands}
         outbox = persistently(lambda: self._outbox(outcome.effects))
         persistently(lambda: self._journal.commit(step, outbox))
         self._step_id = str(step["id"])
-        if self.policy.memory.untaught:
+        if self.policy.state.searcher_lacks_history:
             self._warn("the new searcher has not learnt from earlier trials that it would not have suggested")
-        if self.policy.over or time.monotonic() >= self._snapshot_at:
+        if self.policy.has_ended or time.monotonic() >= self._snapshot_at:
             self._snapshot()
 
     def _read(self) -> None:
         while rows := persistently(self._journal.page):
-            self._unheard += [row for row in rows if row["kind"] != "step"]
+            self._pending_rows += [row for row in rows if row["kind"] != "step"]
             if self._journal.caught_up:
                 break
 
-    def _unheard_restores(self) -> bool:
-        return any(row["kind"] == "submitted" for row in self._unheard)
+    def _has_pending_restore(self) -> bool:
+        return any(row["kind"] == "submitted" for row in self._pending_rows)
 
     def _outbox(self, wanted: list[effects.Effect]) -> journal.Outbox:
         outbox = journal.Outbox(self._job.id)
@@ -117,11 +117,11 @@ class Driver:
             match effect:
                 case effects.Launch():
                     outbox.submit(self._trial_job(effect))
-                case effects.Proceed():
+                case effects.Verdict():
                     outbox.answer(effect.token, effect.report, effect.verdict)
-                case effects.Say(text, warning=False):
+                case effects.Log(text, warning=False):
                     outbox.note(text)
-                case effects.Say(text):
+                case effects.Log(text):
                     outbox.send(Troubled(self._job.id, text))
                 case _:
                     outbox.send(effect)
@@ -134,13 +134,13 @@ class Driver:
             job.checkpoints = runs.stored_checkpoints(job)
         return job
 
-    def _recall(self) -> snapshots.Snapshot | None:
+    def _catch_up(self) -> snapshots.Snapshot | None:
         """Bring the policy up to the journal's last step, from the newest snapshot that is of any use."""
         while True:
             with contextlib.suppress(journal.Stale):
-                return self._recall_once()
+                return self._catch_up_once()
 
-    def _recall_once(self) -> snapshots.Snapshot | None:
+    def _catch_up_once(self) -> snapshots.Snapshot | None:
         policy = self.policy
         for run in reversed(self._runs[policy.definition.renewed_after :]):
             try:
@@ -149,7 +149,7 @@ class Driver:
                 self._warn(f"{error}, so its results are replayed, and callbacks do not get the state that it held")
                 continue
             if snapshot and run == self._job.id:  # There has been a driver, even if Redis has forgotten it.
-                self._inventory.may_have_lost_trials = True
+                self._queries.may_have_lost_trials = True
             if snapshot and self._replay(snapshot):
                 break
         else:
@@ -164,40 +164,40 @@ class Driver:
     def _replay(self, snapshot: snapshots.Snapshot | None) -> bool:
         policy = self.policy
         if snapshot:
-            policy.remember(snapshot.memory)
+            policy.load_state(snapshot.state)
             snapshots.set_generators(snapshot.generators)
         else:
-            policy.forget()
+            policy.reset()
             snapshots.seed_generators(policy.definition.seed)
-        expected, self._unheard = snapshot and snapshot.step, []
+        expected, self._pending_rows = snapshot and snapshot.step, []
         persistently(lambda: self._journal.seek(*((snapshot.run, snapshot.cursor) if snapshot else (self._runs[0], 0))))
         while rows := persistently(self._journal.page):
             for row in rows:
                 if row["kind"] != "step":
-                    self._unheard.append(row)
+                    self._pending_rows.append(row)
                 elif expected:
                     if row["id"] != expected:
                         return False
                     expected = None
                 else:
-                    heard = sum(r["run"] != row["run"] or r["number"] <= row["cursor"] for r in self._unheard)
-                    policy.replay(self._unheard[:heard], row["time"], row["tape"])
-                    del self._unheard[:heard]
+                    handled = sum(r["run"] != row["run"] or r["number"] <= row["cursor"] for r in self._pending_rows)
+                    policy.replay(self._pending_rows[:handled], row["time"], row["tape"])
+                    del self._pending_rows[:handled]
         return not expected
 
     def _snapshot(self) -> None:
         policy, started = self.policy, time.monotonic()
-        if self._upload and not self._upload.done() and not policy.over:
+        if self._upload and not self._upload.done() and not policy.has_ended:
             return
         states = [callback.get_state() for callback in policy.definition.callbacks]
         snapshot = snapshots.Snapshot(
-            self._job.id, self._journal.cursor, self._step_id, policy.memory, states, snapshots.generators()
+            self._job.id, self._journal.cursor, self._step_id, policy.state, states, snapshots.generators()
         )
         try:
             data = snapshots.encode(snapshot, policy.objects)
         except Exception:
             self._warn(
-                f"the sweep's state cannot be saved, since {snapshots.obstacle(policy.memory, states)}. "
+                f"the sweep's state cannot be saved, since {snapshots.why_unpicklable(policy.state, states)}. "
                 "If its driver is lost, or it is restored, every result since it last could be is replayed"
             )
         else:

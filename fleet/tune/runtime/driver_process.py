@@ -42,14 +42,14 @@ def _drive(driver: Driver) -> None:
     except _Terminated:
         with contextlib.suppress(Exception):
             if _job().outcome:  # Otherwise it is the node that is leaving, and another driver goes on.
-                driver.say_goodbye()
+                driver.call_end_hooks()
         signal.raise_signal(signal.SIGTERM)
     except BaseException:
         with contextlib.suppress(Exception):
-            driver.say_goodbye()
+            driver.call_end_hooks()
         raise
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    driver.say_goodbye()
+    driver.call_end_hooks()
 
 
 def _terminate(*_: object) -> NoReturn:

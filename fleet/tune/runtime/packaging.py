@@ -1,4 +1,4 @@
-"""From a trainable and a space to a sweep that is ready to submit. Whatever can be checked beforehand is."""
+"""Turns a trainable and a space into a sweep that is ready to submit, and checks all that can be checked first."""
 
 import dataclasses
 import os
@@ -17,8 +17,8 @@ from fleet.train.trainer import DataParallelTrainer
 from fleet.tune import script
 from fleet.tune.binding import Bound, can_save, is_class
 from fleet.tune.engine.definition import Definition
-from fleet.tune.engine.params import Objects
-from fleet.tune.engine.trial_spec import Shape, bundle_fields
+from fleet.tune.engine.params import SpaceObjects
+from fleet.tune.engine.trial_spec import TrialResources, bundle_fields
 from fleet.tune.runtime import trial_runner
 from fleet.tune.search import space as spaces
 from fleet.tune.search.basic_variant import BasicVariantGenerator
@@ -36,7 +36,8 @@ def space_for(bound: Bound, given: Mapping[str, Any] | None) -> dict[str, Any]:
     pickling.refuse_credentials(param_space=space, with_parameters=texts)
     if isinstance(bound.trainable, DataParallelTrainer):
         pickling.refuse_credentials(train_loop_config=bound.trainable.train_loop_config)
-        for key in space.keys() - _TRAINERS_KEYS:
+        if unknown := space.keys() - _TRAINERS_KEYS:
+            key = min(unknown, key=str)
             raise SpecError(
                 f"a trainer's param_space may hold 'train_loop_config' and 'scaling_config', not {key!r}; write "
                 f"{{'train_loop_config': {{{key!r}: ...}}}}"
@@ -46,33 +47,33 @@ def space_for(bound: Bound, given: Mapping[str, Any] | None) -> dict[str, Any]:
     return space
 
 
-def shape_of(bound: Bound) -> Shape:
+def resources_of(bound: Bound) -> TrialResources:
     inner = bound.trainable
     if isinstance(inner, DataParallelTrainer):
-        return Shape(scaling=inner.scaling_config)
+        return TrialResources(scaling=inner.scaling_config)
     options = inner.options if isinstance(inner, script.Script) else {}
     fixed = {name: value for name, value in options.items() if name in Gang.model_fields}
     if bound.resources is not None and fixed:
         raise SpecError(f"the Script has {sorted(fixed)} and with_resources as well; give one or the other")
     if callable(bound.resources):
-        return Shape(resources=bound.resources)
+        return TrialResources(from_config=bound.resources)
     if bound.resources is not None:
-        return Shape(bundle_fields(bound.resources))
+        return TrialResources(bundle_fields(bound.resources))
     if is_class(inner) and defines(inner, "default_resource_request"):
-        return Shape(resources=inner.default_resource_request)
-    return Shape(fixed)
+        return TrialResources(from_config=inner.default_resource_request)
+    return TrialResources(fixed)
 
 
 def pack(bound: Bound, definition: Definition, earlier: list[str], start_from: str | None) -> PackedJob:
-    objects = Objects(definition.space)
-    advisers = objects.loads(definition.advisers)
+    objects = SpaceObjects(definition.space)
+    algorithms = objects.loads(definition.algorithms)
     tuning = definition.tune_config
     ranked_by = next(
-        (by for by in (tuning, advisers.scheduler, advisers.searcher) if isinstance(by.metric, str)), tuning
+        (by for by in (tuning, algorithms.scheduler, algorithms.searcher) if isinstance(by.metric, str)), tuning
     )
     run = _with_score_order(definition.run_config, ranked_by.metric, ranked_by.mode or tuning.mode)
     parcel = _pack_trainable(bound, run, objects, start_from or run.start_from)
-    gangs = try_out(definition, parcel.spec.command)
+    gangs = dry_run(definition, parcel.spec.command)
     blob = pickling.dumps(the_sweep=definition)
     sweep = Sweep(
         blob=submitting.digest(blob),
@@ -80,7 +81,7 @@ def pack(bound: Bound, definition: Definition, earlier: list[str], start_from: s
         import_path=parcel.import_path,
         metric=ranked_by.metric,
         mode=ranked_by.mode or tuning.mode,
-        trials=advisers.searcher.total_trials(tuning.num_samples),
+        trials=algorithms.searcher.total_trials(tuning.num_samples),
         gangs=gangs,
         earlier=earlier,
     )
@@ -88,18 +89,18 @@ def pack(bound: Bound, definition: Definition, earlier: list[str], start_from: s
     return dataclasses.replace(parcel, spec=spec, blobs={**parcel.blobs, "sweep": blob})
 
 
-def try_out(definition: Definition, command: list[str] | None) -> list[Gang]:
-    """Make some trials' configs, to find what is wrong with them now. Returns the gangs that they need."""
-    objects = Objects(definition.space)
+def dry_run(definition: Definition, command: list[str] | None) -> list[Gang]:
+    """Draw some configs, so that errors in them show before submission. Return the gangs that they need."""
+    objects = SpaceObjects(definition.space)
     gangs = {}
-    for config in _samples(definition, own_space=objects.loads(definition.advisers).searcher.adaptive):
+    for config in _samples(definition, own_space=objects.loads(definition.algorithms).searcher.adaptive):
         encoded = objects.encode(config)
         if command:
             _check_for_script(command, config, encoded)
-        gang = definition.shape.gang(config)
+        gang = definition.resources.gang(config)
         gangs[gang.model_dump_json()] = gang
-    if not (gangs or definition.shape.resources):
-        gangs[""] = definition.shape.gang({})
+    if not (gangs or definition.resources.from_config):
+        gangs[""] = definition.resources.gang({})
     return list(gangs.values())
 
 
@@ -111,7 +112,7 @@ def _with_score_order(run: RunConfig, metric: str | None, mode: Any) -> RunConfi
     return dataclasses.replace(run, checkpoint_config=dataclasses.replace(saving, checkpoint_score_order=mode))
 
 
-def _pack_trainable(bound: Bound, run: RunConfig, objects: Objects, start_from: str | None) -> PackedJob:
+def _pack_trainable(bound: Bound, run: RunConfig, objects: SpaceObjects, start_from: str | None) -> PackedJob:
     inner, saving = bound.trainable, run.checkpoint_config or CheckpointConfig()
     fields = {**run._fields(), "start_from": start_from}
     asks_to_save = saving.checkpoint_frequency or saving.checkpoint_at_end
@@ -136,7 +137,7 @@ def _pack_trainable(bound: Bound, run: RunConfig, objects: Objects, start_from: 
     whole: Any = bound.whole()
     entry: object
     if is_class(inner):
-        for name in ("step", *("save_checkpoint", "load_checkpoint") * bool(asks_to_save or can_save(inner))):
+        for name in ["step", "save_checkpoint", "load_checkpoint"] if asks_to_save or can_save(inner) else ["step"]:
             if not defines(inner, name):
                 raise SpecError(f"{inner.__name__} must define {name}()")
         at_end = can_save(inner) and saving.checkpoint_at_end is not False
@@ -151,13 +152,13 @@ def _pack_trainable(bound: Bound, run: RunConfig, objects: Objects, start_from: 
 
 
 def _samples(definition: Definition, *, own_space: bool) -> Iterator[dict[str, Any]]:
-    """Configs such as trials will have. None where the searcher may bring parameters of its own."""
-    space, shape = definition.space, definition.shape
+    """Yield sample configs, or none if the searcher may bring parameters of its own."""
+    space, needs = definition.space, definition.resources
     if own_space and not spaces.dimensions(space):
         return
     generator = BasicVariantGenerator(random_state=0)
     generator.set_search_properties(None, None, space, num_samples=_SAMPLES_CHECKED)
-    varies = shape.resources or (shape.scaling and "scaling_config" in space)
+    varies = needs.from_config or (needs.scaling and "scaling_config" in space)
     for _ in range(_SAMPLES_CHECKED if varies else 1):
         suggestion: Any = generator.suggest("")
         yield spaces.complete(space, suggestion)

@@ -1,4 +1,4 @@
-"""Snapshots of a sweep's policy. They only shorten a replay: the journal alone is enough to go on from."""
+"""Snapshots of a sweep's state. They only shorten a replay: the journal alone is enough to continue from."""
 
 import json
 import random
@@ -11,34 +11,35 @@ from fleet.model.errors import FormatError, MissingObjectError
 from fleet.model.version import VERSION
 from fleet.store import documents
 from fleet.store.objects.storage import Storage
+from fleet.system import pickles
 from fleet.train import pickling
-from fleet.tune.engine.params import Objects
-from fleet.tune.engine.state import Memory
+from fleet.tune.engine.params import SpaceObjects
+from fleet.tune.engine.state import SweepState
 
 
 @dataclass
-class Snapshot:
+class Snapshot(pickles.RenamedAttributes):
     run: str
     cursor: int
     step: str
-    """The id of the step that it follows. If the journal has another there, it is of a past that Redis has lost."""
-    memory: Memory
+    """The id of the last step that it includes. If the journal has another step there, Redis has lost this one."""
+    state: SweepState
     callbacks: list[Any]
     generators: tuple[Any, Any]
 
 
-def encode(snapshot: Snapshot, objects: Objects) -> bytes:
+def encode(snapshot: Snapshot, objects: SpaceObjects) -> bytes:
     return _header() + objects.dumps(snapshot)
 
 
-def obstacle(memory: Memory, callbacks: list[Any]) -> str:
-    """Why it cannot be encoded."""
-    trail, found = pickling.culprit({**vars(memory.advisers), "callbacks' state": callbacks})
+def why_unpicklable(state: SweepState, callbacks: list[Any]) -> str:
+    """Say which part of a snapshot cannot be pickled."""
+    trail, found = pickling.culprit({**vars(state.algorithms), "callbacks' state": callbacks})
     return f"its {trail} is a {type(found).__name__}, which cannot be pickled" if trail else "it cannot be pickled"
 
 
-def load(home: Storage, run: str, objects: Objects) -> Snapshot | None:
-    """None if there is none. Raises `FormatError` if there is one that this version cannot use."""
+def load(home: Storage, run: str, objects: SpaceObjects) -> Snapshot | None:
+    """Return the run's snapshot, if it has one. Raise `FormatError` if this version cannot use it."""
     try:
         header, _, data = home.get(layout.sweep_snapshot(run)).partition(b"\n")
     except MissingObjectError:
@@ -52,7 +53,7 @@ def load(home: Storage, run: str, objects: Objects) -> Snapshot | None:
 
 
 def generators() -> tuple[Any, Any]:
-    """Users' searchers often draw from the global ones."""
+    """Return the states of the global random generators, which users' searchers often draw from."""
     numpy = sys.modules.get("numpy")
     return random.getstate(), numpy and numpy.random.get_state()
 

@@ -14,7 +14,7 @@ from fleet.tune.runtime.retries import persistently
 _RESERVE_TRIES = 3
 
 
-class Inventory(Protocol):
+class StorageQueries(Protocol):
     def is_taken(self, job_id: str) -> bool:
         """Whether a job of this id has left files, although the journal knows of no such job."""
 
@@ -27,7 +27,7 @@ class Inventory(Protocol):
         """
 
 
-class StoredInventory:
+class LiveStorageQueries:
     def __init__(self, client: Any, sweep: Job) -> None:
         self._redis, self._sweep_id = client, sweep.id
         self._storages = [open_storage(url) for url in dict.fromkeys((sweep.home, sweep.storage))]

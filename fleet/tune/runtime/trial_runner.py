@@ -13,7 +13,7 @@ from fleet import train
 from fleet.model.metrics import as_number
 from fleet.train import session, staging
 from fleet.train.trial_progress import Halt, TrialProgress
-from fleet.tune.engine.params import Objects
+from fleet.tune.engine.params import SpaceObjects
 from fleet.tune.trainable import Trainable, defines
 
 DEFAULT_METRIC = "_metric"
@@ -22,7 +22,7 @@ DEFAULT_METRIC = "_metric"
 
 @dataclass
 class FunctionRunner:
-    objects: Objects
+    objects: SpaceObjects
     function: Callable[..., Any]
 
     def __call__(self) -> None:
@@ -38,9 +38,9 @@ class FunctionRunner:
 
 @dataclass
 class LoopRunner:
-    """On each rank of a trainer."""
+    """Runs a trainer's function on each rank of a trial."""
 
-    objects: Objects
+    objects: SpaceObjects
     function: Callable[..., Any]
     defaults: Mapping[str, Any] | None
 
@@ -52,7 +52,7 @@ class LoopRunner:
 
 @dataclass
 class ClassRunner:
-    objects: Objects
+    objects: SpaceObjects
     kind: type[Trainable]
     frequency: int
     at_end: bool
@@ -106,7 +106,7 @@ def _session() -> tuple[session.RankSession, TrialProgress]:
     return current, current.progress
 
 
-def _config(objects: Objects, progress: TrialProgress) -> dict[str, Any]:
+def _config(objects: SpaceObjects, progress: TrialProgress) -> dict[str, Any]:
     return objects.decode(json.loads(progress.trial["params"]), progress.trial["pickled"])
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from fleet.model.errors import SpecError
 from fleet.tune.checks import check_count
-from fleet.tune.engine.trial_set import Roster
+from fleet.tune.engine.trial_set import TrialSet
 from fleet.tune.experiment import Trial
 from fleet.tune.schedulers.trial_scheduler import Gate, RankingScheduler, check_positive
 
@@ -20,7 +20,7 @@ class _Rung:
     time: float
     seen: list[_Entry] = field(default_factory=list)
     waiting: list[_Entry] = field(default_factory=list)
-    """Those that are paused here."""
+    """The trials that are paused at this rung."""
 
     def add(self, trial_id: str, score: float) -> _Entry:
         bisect.insort(self.seen, entry := (-score, len(self.seen), trial_id))
@@ -76,13 +76,13 @@ class AsyncHyperBandScheduler(RankingScheduler):
             return {self._time_attr: climb.rungs[climb.passed].time}
         return {self._time_attr: self._max_t} if self._stop_last else {}
 
-    def on_trial_add(self, tune_controller: Roster, trial: Trial) -> None:
+    def on_trial_add(self, tune_controller: TrialSet, trial: Trial) -> None:
         # A bracket's trials cost `reduction_factor` times those of the one before, so it gets that many fewer.
         chosen = min(range(len(self._brackets)), key=lambda at: (self._members[at] + 0.5) * self._factor**at)
         self._members[chosen] += 1
         self._climbs[trial.trial_id] = _Climb(self._brackets[chosen])
 
-    def on_trial_result(self, tune_controller: Roster, trial: Trial, result: dict[str, Any]) -> str:
+    def on_trial_result(self, tune_controller: TrialSet, trial: Trial, result: dict[str, Any]) -> str:
         climb, reading = self._climbs[trial.trial_id], self._read(result)
         if reading is None or climb.paused_as:
             return self.CONTINUE
@@ -103,18 +103,18 @@ class AsyncHyperBandScheduler(RankingScheduler):
         bisect.insort(rung.waiting, entry)
         return self.PAUSE
 
-    def on_trial_complete(self, tune_controller: Roster, trial: Trial, result: dict[str, Any]) -> None:
+    def on_trial_complete(self, tune_controller: TrialSet, trial: Trial, result: dict[str, Any]) -> None:
         climb, reading = self._climbs[trial.trial_id], self._read(result)
         if reading and not climb.paused_as:
             self._arrive(trial, climb, *reading)
         self.on_trial_remove(tune_controller, trial)
 
-    def on_trial_remove(self, tune_controller: Roster, trial: Trial) -> None:
+    def on_trial_remove(self, tune_controller: TrialSet, trial: Trial) -> None:
         self._unlist(self._climbs.pop(trial.trial_id))
 
     on_trial_error = on_trial_remove
 
-    def choose_trial_to_run(self, tune_controller: Roster) -> Trial | None:
+    def choose_trial_to_run(self, tune_controller: TrialSet) -> Trial | None:
         rungs = sorted(
             (rung for rungs in self._brackets for rung in rungs if rung.waiting), key=lambda rung: -rung.time
         )
@@ -126,15 +126,15 @@ class AsyncHyperBandScheduler(RankingScheduler):
             self._unlist(self._climbs[chosen.trial_id])
         return chosen
 
-    def _is_stranded(self, roster: Roster, highest: _Rung) -> bool:
-        """Too few trials have come for any to get past this rung, and no more will. So its best is let through."""
+    def _is_stranded(self, trial_set: TrialSet, highest: _Rung) -> bool:
+        """Whether too few trials reached this rung for any to pass, and no more will. Its best is then promoted."""
         bracket = self._climbs[highest.waiting[0][2]].rungs
         above = [rung for rung in bracket if rung.time > highest.time]
         unpassed = highest.waiting[0] == highest.seen[0] and not any(rung.seen for rung in above)
-        return unpassed and roster.all_paused()
+        return unpassed and trial_set.all_paused()
 
     def _arrive(self, trial: Trial, climb: _Climb, time: float, score: float) -> _Entry | None:
-        """Enter the trial at the highest rung that it has newly reached. A restarted trial repeats itself unheard."""
+        """Enter the trial at the highest rung that it has newly reached. A restarted trial's repeats are ignored."""
         passed = sum(time >= rung.time for rung in climb.rungs)
         if passed <= climb.passed:
             return None

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, field
 from typing import Any
 
-from fleet.tune.engine.trial_set import Roster
+from fleet.tune.engine.trial_set import TrialSet
 from fleet.tune.experiment import Trial
 from fleet.tune.schedulers.trial_scheduler import Gate, RankingScheduler, check_positive
 
@@ -13,7 +13,7 @@ from fleet.tune.schedulers.trial_scheduler import Gate, RankingScheduler, check_
 class _Bracket:
     vacancies: int
     time: float
-    """Where its trials next wait for each other."""
+    """The next milestone, at which the bracket's trials wait for each other."""
     climbing: set[str] = field(default_factory=set)
     arrived: dict[str, float] = field(default_factory=dict)
 
@@ -46,7 +46,7 @@ class HyperBandScheduler(RankingScheduler):
         time = self._bracket_of[trial.trial_id].time
         return {self._time_attr: time} if time < self._max_t or self._stop_last else {}
 
-    def on_trial_add(self, tune_controller: Roster, trial: Trial) -> None:
+    def on_trial_add(self, tune_controller: TrialSet, trial: Trial) -> None:
         if not (self._brackets and self._brackets[-1].vacancies):
             halvings = self._most_halvings - self._opened % (self._most_halvings + 1)
             size = math.ceil((self._most_halvings + 1) / (halvings + 1) * self._factor**halvings)
@@ -56,7 +56,7 @@ class HyperBandScheduler(RankingScheduler):
         bracket.vacancies -= 1
         bracket.climbing.add(trial.trial_id)
 
-    def on_trial_result(self, tune_controller: Roster, trial: Trial, result: dict[str, Any]) -> str:
+    def on_trial_result(self, tune_controller: TrialSet, trial: Trial, result: dict[str, Any]) -> str:
         bracket, reading = self._bracket_of[trial.trial_id], self._read(result)
         if reading is None or reading[0] < bracket.time:
             return self.CONTINUE
@@ -68,7 +68,7 @@ class HyperBandScheduler(RankingScheduler):
         bracket.arrived[trial.trial_id] = reading[1]
         return self.PAUSE
 
-    def on_trial_remove(self, tune_controller: Roster, trial: Trial) -> None:
+    def on_trial_remove(self, tune_controller: TrialSet, trial: Trial) -> None:
         bracket = self._bracket_of.pop(trial.trial_id)
         bracket.climbing.discard(trial.trial_id)
         bracket.arrived.pop(trial.trial_id, None)
@@ -77,10 +77,10 @@ class HyperBandScheduler(RankingScheduler):
 
     on_trial_error = on_trial_remove
 
-    def on_trial_complete(self, tune_controller: Roster, trial: Trial, result: dict[str, Any]) -> None:
+    def on_trial_complete(self, tune_controller: TrialSet, trial: Trial, result: dict[str, Any]) -> None:
         self.on_trial_remove(tune_controller, trial)
 
-    def choose_trial_to_run(self, tune_controller: Roster) -> Trial | None:
+    def choose_trial_to_run(self, tune_controller: TrialSet) -> Trial | None:
         for bracket in self._brackets:
             if bracket.arrived and not bracket.climbing and not (bracket.vacancies and tune_controller.searching):
                 self._halve(tune_controller, bracket)
@@ -93,12 +93,12 @@ class HyperBandScheduler(RankingScheduler):
                 return trial
         return None
 
-    def _halve(self, roster: Roster, bracket: _Bracket) -> None:
+    def _halve(self, trial_set: TrialSet, bracket: _Bracket) -> None:
         ranked = sorted(bracket.arrived, key=lambda trial_id: -bracket.arrived[trial_id])
         best = ranked[: max(1, math.floor(len(ranked) / self._factor))]
         kept = [trial_id for trial_id in best if bracket.arrived[trial_id] > -math.inf]
-        for trial in filter(None, map(roster.get_trial, ranked[len(kept) :])):
-            roster.stop_trial(trial)
+        for trial in filter(None, map(trial_set.get_trial, ranked[len(kept) :])):
+            trial_set.stop_trial(trial)
         self._promoted += kept
         bracket.vacancies, bracket.climbing, bracket.arrived = 0, set(kept), {}
         bracket.time = min(self._max_t, round(bracket.time * self._factor, 9))

@@ -8,19 +8,19 @@ from typing import Any
 
 from fleet.model.errors import SpecError
 from fleet.tune.checks import check_count, number_setting
-from fleet.tune.engine.trial_set import Roster
+from fleet.tune.engine.trial_set import TrialSet
 from fleet.tune.experiment import Trial
 from fleet.tune.schedulers.trial_scheduler import Gate, RankingScheduler
 
 _RIVALS = 256
-"""A trial is held against this many of the latest, so that a decision costs no more as the sweep grows."""
+"""A trial is compared with this many of the latest trials, so that a decision costs no more as the sweep grows."""
 
 
 @dataclass
 class _Curve:
     times: list[float] = field(default_factory=list)
     means: list[float] = field(default_factory=list)
-    """Of its scores from the end of the grace period up to each time."""
+    """The mean of the trial's scores from the end of the grace period up to each time."""
     best: float = -math.inf
     slice_from: float = 0.0
 
@@ -29,7 +29,7 @@ class MedianStoppingRule(RankingScheduler):
     """Stops a trial whose best score so far is below the median of the other trials' running means at its time.
 
     Without `hard_stop` it is paused instead, and resumed once no new trial is left to start. With `min_time_slice`, a
-    trial that has run that long with too few others to be held against makes way for a waiting one.
+    trial that has run that long with too few others to compare it with is paused for a waiting one.
     """
 
     def __init__(
@@ -54,7 +54,7 @@ class MedianStoppingRule(RankingScheduler):
     def next_decision(self, trial: Trial) -> Gate:
         return {self._time_attr: self._grace}
 
-    def on_trial_result(self, tune_controller: Roster, trial: Trial, result: dict[str, Any]) -> str:
+    def on_trial_result(self, tune_controller: TrialSet, trial: Trial, result: dict[str, Any]) -> str:
         reading = self._read(result)
         if reading is None or trial.trial_id in self._reprieved:
             return self.CONTINUE
@@ -78,7 +78,7 @@ class MedianStoppingRule(RankingScheduler):
         self._reprieved.add(trial.trial_id)
         return self.PAUSE
 
-    def on_trial_complete(self, tune_controller: Roster, trial: Trial, result: dict[str, Any]) -> None:
+    def on_trial_complete(self, tune_controller: TrialSet, trial: Trial, result: dict[str, Any]) -> None:
         self._reprieved.discard(trial.trial_id)
         if reading := self._read(result):
             self._record(trial, *reading)

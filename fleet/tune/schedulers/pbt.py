@@ -9,7 +9,7 @@ from typing import Any
 from fleet.model.errors import SpecError
 from fleet.model.metrics import rankable
 from fleet.tune.checks import number_setting
-from fleet.tune.engine.trial_set import Roster
+from fleet.tune.engine.trial_set import TrialSet
 from fleet.tune.experiment import Trial
 from fleet.tune.schedulers import mutations
 from fleet.tune.schedulers.trial_scheduler import NO_CHECKPOINTS, Gate, RankingScheduler, check_positive
@@ -22,14 +22,14 @@ _UPLOAD_S = 60.0
 @dataclass
 class _Member:
     due: float
-    """The time at which it is next held against the others."""
+    """The time at which the trial is next compared with the others."""
     time: float = 0.0
     scores: tuple[float, ...] = ()
-    """One for each time that it has been."""
+    """The trial's score at each comparison so far."""
     arrived: bool = False
     took_over_at: float = -math.inf
     former: "_Member | None" = None
-    """Where it stood before it last took over from another."""
+    """The trial's entry before it last took over from another trial."""
 
 
 class PopulationBasedTraining(RankingScheduler):
@@ -78,12 +78,12 @@ class PopulationBasedTraining(RankingScheduler):
     def next_decision(self, trial: Trial) -> Gate:
         return {self._time_attr: self._members[trial.trial_id].due}
 
-    def on_trial_add(self, tune_controller: Roster, trial: Trial) -> None:
+    def on_trial_add(self, tune_controller: TrialSet, trial: Trial) -> None:
         self._members[trial.trial_id] = _Member(self._first)
         if absent := mutations.drawn_if_absent(trial.config, self._mutations, self._rng):
             tune_controller.set_config(trial, replaced(trial.config, absent))
 
-    def on_trial_result(self, tune_controller: Roster, trial: Trial, result: dict[str, Any]) -> str:
+    def on_trial_result(self, tune_controller: TrialSet, trial: Trial, result: dict[str, Any]) -> str:
         member, reading = self._members[trial.trial_id], self._read(result)
         if reading is None or reading[0] < member.due or member.arrived:
             return self.CONTINUE
@@ -100,15 +100,15 @@ class PopulationBasedTraining(RankingScheduler):
             return self.PAUSE
         return self.PAUSE if tune_controller.has_waiting_trials() else self.CONTINUE
 
-    def on_trial_remove(self, tune_controller: Roster, trial: Trial) -> None:
+    def on_trial_remove(self, tune_controller: TrialSet, trial: Trial) -> None:
         del self._members[trial.trial_id]
 
     on_trial_error = on_trial_remove
 
-    def on_trial_complete(self, tune_controller: Roster, trial: Trial, result: dict[str, Any]) -> None:
+    def on_trial_complete(self, tune_controller: TrialSet, trial: Trial, result: dict[str, Any]) -> None:
         self.on_trial_remove(tune_controller, trial)
 
-    def choose_trial_to_run(self, tune_controller: Roster) -> Trial | None:
+    def choose_trial_to_run(self, tune_controller: TrialSet) -> Trial | None:
         if tune_controller.searching:
             return None  # The whole population starts before any of it has a second turn.
         members = self._members
@@ -126,23 +126,23 @@ class PopulationBasedTraining(RankingScheduler):
         member = self._members[trial.trial_id]
         self._members[trial.trial_id] = member.former or member
 
-    def _quantiles(self, roster: Roster, turn: int) -> tuple[list[Trial], list[Trial]]:
-        """The worst and the best by their scores in that round, counted from 1; or, with 0, by their latest."""
+    def _quantiles(self, trial_set: TrialSet, turn: int) -> tuple[list[Trial], list[Trial]]:
+        """Return the worst and the best trials by their scores in round `turn`, from 1. With 0, use their latest."""
         scores = {
             trial: had[turn - 1]
-            for trial in roster.get_live_trials()
+            for trial in trial_set.get_live_trials()
             if len(had := self._members[trial.trial_id].scores) >= max(1, turn)
         }
         ranked = sorted(scores, key=lambda trial: scores[trial])
         count = min(math.ceil(len(ranked) * self._fraction), len(ranked) // 2)
         return ranked[:count], [trial for trial in ranked[len(ranked) - count :] if scores[trial] > -math.inf]
 
-    def _exploit(self, roster: Roster, trial: Trial, best: list[Trial]) -> bool:
+    def _exploit(self, trial_set: TrialSet, trial: Trial, best: list[Trial]) -> bool:
         donors = [donor for donor in best if donor.checkpoint]
         if not donors:
             # A checkpoint that has only just been reported is still on its way.
             if any(self._members[donor.trial_id].time > self._first and _age_s(donor) > _UPLOAD_S for donor in best):
-                roster.warn(NO_CHECKPOINTS)
+                trial_set.warn(NO_CHECKPOINTS)
             return False
         # Where scores worsen with time, trials would otherwise send each other back to the same point for ever.
         since = self._members[trial.trial_id].took_over_at
@@ -152,7 +152,7 @@ class PopulationBasedTraining(RankingScheduler):
         config = mutations.varied(donor.config, self._mutations, self._resample, self._factors, self._rng)
         if self._explore and (config := self._explore(config)) is None:
             raise SpecError("custom_explore_fn must return the config")
-        roster.exploit(trial, config, donor)
+        trial_set.exploit(trial, config, donor)
         # It stands where its donor does, so it is not replaced again before its new config has been tried.
         theirs = self._members[donor.trial_id]
         former = replace(self._members[trial.trial_id], arrived=False, former=None)

@@ -1,4 +1,4 @@
-"""The interface of everything that decides which trials go on."""
+"""The base classes of schedulers, which decide whether each trial continues."""
 
 import math
 from collections.abc import Mapping
@@ -7,7 +7,7 @@ from typing import Any, Final
 from fleet.model import metrics
 from fleet.model.errors import SpecError
 from fleet.tune.checks import check_mode, number_setting
-from fleet.tune.engine.trial_set import Roster
+from fleet.tune.engine.trial_set import TrialSet
 from fleet.tune.experiment import Trial
 
 Gate = Mapping[str, float] | None
@@ -19,7 +19,7 @@ NO_CHECKPOINTS = (
 
 
 class TrialScheduler:
-    """Hears each result, and says whether its trial goes on. A subclass needs only `on_trial_result`.
+    """Decides at each result whether its trial continues. A subclass needs only `on_trial_result`.
 
     A sweep pickles its scheduler, and after a crash repeats the calls made since.
     """
@@ -31,9 +31,9 @@ class TrialScheduler:
     """The same as CONTINUE."""
 
     pauses = False
-    """It pauses trials in order to choose among them, so the sweep should not queue new ones ahead of time."""
+    """Whether it pauses trials to choose among them. If so, the sweep does not queue new trials ahead of time."""
     requires_metric = True
-    """A first result without its metric ends the sweep."""
+    """Whether the sweep ends if its first result lacks the scheduler's metric."""
 
     # Defaults are on the class, since subclasses often do not call __init__.
     _metric: str | None = None
@@ -52,27 +52,27 @@ class TrialScheduler:
         return True
 
     def next_decision(self, trial: Trial) -> Gate:
-        """Which of the trial's next reports wait for `on_trial_result`. The others are heard while it runs on."""
+        """Return which reports block until `on_trial_result` has decided. The trial keeps running after others."""
         return None
 
-    def on_trial_add(self, tune_controller: Roster, trial: Trial) -> None:
+    def on_trial_add(self, tune_controller: TrialSet, trial: Trial) -> None:
         pass
 
-    def on_trial_result(self, tune_controller: Roster, trial: Trial, result: dict[str, Any]) -> str:
-        """CONTINUE, PAUSE or STOP."""
+    def on_trial_result(self, tune_controller: TrialSet, trial: Trial, result: dict[str, Any]) -> str:
+        """Return CONTINUE, PAUSE or STOP."""
         return self.CONTINUE
 
-    def on_trial_complete(self, tune_controller: Roster, trial: Trial, result: dict[str, Any]) -> None:
-        """It has ended by itself or been stopped, with this result."""
+    def on_trial_complete(self, tune_controller: TrialSet, trial: Trial, result: dict[str, Any]) -> None:
+        """Called when the trial has ended by itself or been stopped, with its last result."""
 
-    def on_trial_error(self, tune_controller: Roster, trial: Trial) -> None:
+    def on_trial_error(self, tune_controller: TrialSet, trial: Trial) -> None:
         pass
 
-    def on_trial_remove(self, tune_controller: Roster, trial: Trial) -> None:
-        """It has been cancelled, or has ended without a result."""
+    def on_trial_remove(self, tune_controller: TrialSet, trial: Trial) -> None:
+        """Called when the trial has been cancelled, or has ended without a result."""
 
-    def choose_trial_to_run(self, tune_controller: Roster) -> Trial | None:
-        """Asked whenever there is room: a paused trial to resume, or None to start a new one."""
+    def choose_trial_to_run(self, tune_controller: TrialSet) -> Trial | None:
+        """Called whenever a trial can start. Return a paused trial to resume, or None to start a new one."""
         return None if tune_controller.searching else tune_controller.longest_paused()
 
     def _on_exploit_undone(self, trial: Trial) -> None:
@@ -100,7 +100,7 @@ class RankingScheduler(TrialScheduler):
         return True
 
     def _read(self, result: Mapping[str, Any]) -> tuple[float, float] | None:
-        """Its time and its score, if it has them. Higher is better, and what cannot be ranked is worst."""
+        """Return the result's time and score, if it has both. Higher is better, and an unrankable score is worst."""
         time = metrics.score(result, self._time_attr)
         if time is None or self._metric not in result:
             return None
@@ -115,7 +115,7 @@ def check_positive(name: str, value: object, above: float = 0) -> None:
 
 
 def gate_of(scheduler: TrialScheduler, trial: Trial) -> Gate:
-    """A subclass that has its own way of deciding, but says nothing of when, decides on every result."""
+    """Return the trial's gate. A subclass that overrides only `on_trial_result` decides on every result."""
     for kind in type(scheduler).__mro__:
         if "next_decision" in vars(kind):
             break

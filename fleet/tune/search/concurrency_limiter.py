@@ -11,7 +11,7 @@ class ConcurrencyLimiter(Wrapper):
     """Suggests nothing while `max_concurrent` trials are under way. A paused trial gives up its place.
 
     With `batch`, a finished trial keeps its place until the whole batch is done, and only then does the inner searcher
-    hear of any of them.
+    get their results.
     """
 
     def __init__(self, searcher: Searcher, max_concurrent: int, batch: bool = False) -> None:

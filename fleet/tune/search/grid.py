@@ -5,8 +5,8 @@ import itertools
 import math
 from typing import Any
 
-from fleet.tune.search.sample import GRID, options
-from fleet.tune.search.space import is_grid
+from fleet.tune.search.dimension import GRID, is_grid
+from fleet.tune.search.sample import options
 from fleet.tune.search.tree import Path, find, put
 
 

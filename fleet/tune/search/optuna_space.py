@@ -8,15 +8,15 @@ from optuna.distributions import BaseDistribution, CategoricalDistribution, Floa
 from fleet.model.errors import SpecError
 from fleet.model.metrics import flatten
 from fleet.tune.checks import number_setting
+from fleet.tune.search.dimension import is_dimension, is_grid
 from fleet.tune.search.points import preset
 from fleet.tune.search.sample import Categorical, Float, Integer
-from fleet.tune.search.space import is_dimension, is_grid
 from fleet.tune.search.text import short
 from fleet.tune.search.tree import Path, children, find, name, put
 
 
 def distributions(space: Any, start: Path = ()) -> dict[str, BaseDistribution]:
-    """Those of the parameters that every trial has. Raises for anything in the space that Optuna cannot search."""
+    """Return the distributions of the parameters that every trial has. Raise for what Optuna cannot search."""
     found = {}
     for path, domain in find(space, _varies, start):
         if name(path) in found:

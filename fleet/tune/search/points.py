@@ -4,7 +4,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from fleet.model.errors import SpecError
-from fleet.tune.search.space import is_grid, placed
+from fleet.tune.search.dimension import is_grid
+from fleet.tune.search.space import placed
 from fleet.tune.search.text import short
 from fleet.tune.search.tree import Path, at, name
 

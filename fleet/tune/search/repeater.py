@@ -31,7 +31,7 @@ class Repeater(Wrapper):
     """Suggests each config `repeat` times, and tells the inner searcher their mean once all have ended.
 
     `num_samples` counts repeats: 11 samples at `repeat=5` are groups of 5, 5 and 1. Repeats that failed or cannot be
-    ranked are left out of the mean. The inner searcher hears no intermediate results.
+    ranked are left out of the mean. The inner searcher gets no intermediate results.
     """
 
     def __init__(self, searcher: Searcher, repeat: int = 1, set_index: bool = True) -> None:

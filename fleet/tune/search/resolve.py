@@ -5,9 +5,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from fleet.model.errors import SpecError
-from fleet.tune.search.sample import Domain, Function
+from fleet.tune.search.dimension import Computed, Drawn, is_dimension, is_grid
 from fleet.tune.search.seeds import seeded_globals
-from fleet.tune.search.space import is_dimension, is_grid
 from fleet.tune.search.tree import Path, at, find, name, put
 
 _SAMPLED = "(the value being sampled)"
@@ -15,28 +14,28 @@ _SAMPLED = "(the value being sampled)"
 
 def resolve(space: dict[Any, Any], seed: str) -> dict[str, Any]:
     """A config from a space that has no grids left."""
-    drawing = _Drawing(space)
+    resolver = _Resolver(space)
     # A generator for each dimension, so that adding a parameter leaves the others' values as they were.
     changes = {
-        path: drawing.draw(domain, path, random.Random(f"{seed}:{name(path)}"))
+        path: resolver.draw(domain, path, random.Random(f"{seed}:{name(path)}"))
         for path, domain in find(space, is_dimension)
     }
-    drawing.config = put(space, changes)
-    return dict(drawing.settled(()))
+    resolver.config = put(space, changes)
+    return dict(resolver.resolved(()))
 
 
-def resolve_one(domain: Domain, config: Mapping[Any, Any], rng: random.Random) -> Any:
-    drawing = _Drawing(dict(config))
-    drawing.config[_SAMPLED] = drawing.draw(domain, (_SAMPLED,), rng)
-    return drawing.settled((_SAMPLED,))
+def resolve_one(domain: Drawn, config: Mapping[Any, Any], rng: random.Random) -> Any:
+    resolver = _Resolver(dict(config))
+    resolver.config[_SAMPLED] = resolver.draw(domain, (_SAMPLED,), rng)
+    return resolver.resolved((_SAMPLED,))
 
 
-class _Drawing:
-    """A config in the making: everything is drawn but the functions that are `waiting`."""
+class _Resolver:
+    """Holds a partly drawn config. The `sample_from` functions that have not yet run are in `waiting`."""
 
     def __init__(self, config: dict[Any, Any]) -> None:
         self.config = config
-        self.waiting: dict[Path, tuple[Function, random.Random]] = {}
+        self.waiting: dict[Path, tuple[Computed, random.Random]] = {}
         self.running: list[Path] = []
 
     def draw(self, node: Any, path: Path, rng: random.Random) -> Any:
@@ -47,19 +46,19 @@ class _Drawing:
                     f"{name(path + below)!r} is a grid_search inside a choice or a sample_from, so the trials "
                     "cannot be counted; nest it in another grid_search, or make it a choice"
                 )
-            if isinstance(domain, Function):
+            if isinstance(domain, Computed):
                 self.waiting[path + below] = domain, random.Random(rng.getrandbits(64))
             else:
                 changes[below] = self.draw(domain.draw(rng), path + below, rng)
         return put(node, changes)
 
-    def settled(self, path: Path) -> Any:
+    def resolved(self, path: Path) -> Any:
         """The plain value at `path`, with nothing left to draw in it."""
         while inside := next((other for other in self.waiting if other[: len(path)] == path), None):
             self._call(inside)
         return at(self.config, path)
 
-    def seen(self, path: Path) -> Any:
+    def view(self, path: Path) -> Any:
         """The value at `path` for a function to read, with no more drawn than that takes."""
         while path in self.waiting:
             self._call(path)
@@ -68,7 +67,7 @@ class _Drawing:
             return _DictView(self, path)
         if any(other[: len(path)] == path for other in self.running):
             return _ListView(self, path)
-        return self.settled(path)
+        return self.resolved(path)
 
     def _call(self, path: Path) -> None:
         if path in self.running:
@@ -78,9 +77,9 @@ class _Drawing:
         self.running.append(path)
         try:
             with seeded_globals(rng):
-                value = function.func(self.seen(())) if function.takes_config else function.func()
+                value = function.func(self.view(())) if function.takes_config else function.func()
             views = find(value, lambda node: isinstance(node, _DictView | _ListView))
-            value = put(value, {below: self.settled(view._path) for below, view in views})
+            value = put(value, {below: self.resolved(view._path) for below, view in views})
         except _UnknownError as error:
             raise SpecError(f"the sample_from of {name(path)!r} reads {error.args[0]}") from None
         except Exception as error:
@@ -93,19 +92,19 @@ class _Drawing:
 
 
 class _UnknownError(KeyError, AttributeError):
-    """Both, so that a function can catch it, or give `getattr` a default."""
+    """A missing parameter. It has both bases so that a function can catch either, or give `getattr` a default."""
 
 
 class _DictView(dict[Any, Any]):
     """A dict of the config, read by key or by attribute. The outermost is also its own `config`, as a spec is."""
 
-    def __init__(self, drawing: _Drawing, path: Path) -> None:
-        super().__init__(at(drawing.config, path))
-        self._drawing, self._path = drawing, path
+    def __init__(self, resolver: _Resolver, path: Path) -> None:
+        super().__init__(at(resolver.config, path))
+        self._resolver, self._path = resolver, path
 
     def __getitem__(self, key: Any) -> Any:
         if key in self:
-            return self._drawing.seen((*self._path, key))
+            return self._resolver.view((*self._path, key))
         if key == "config" and not self._path:
             return self
         known = ", ".join(str(own) for own in self if own != _SAMPLED) or "nothing"
@@ -122,7 +121,7 @@ class _DictView(dict[Any, Any]):
         return super().__iter__()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return dict, (self._drawing.settled(self._path),)
+        return dict, (self._resolver.resolved(self._path),)
 
     def get(self, key: Any, default: Any = None) -> Any:
         return self[key] if key in self else default  # noqa: SIM401
@@ -140,14 +139,14 @@ class _DictView(dict[Any, Any]):
 class _ListView(Sequence[Any]):
     """The list that the running function is itself in, and so cannot be given whole."""
 
-    def __init__(self, drawing: _Drawing, path: Path) -> None:
-        self._drawing, self._path = drawing, path
+    def __init__(self, resolver: _Resolver, path: Path) -> None:
+        self._resolver, self._path = resolver, path
 
     def __len__(self) -> int:
-        return len(at(self._drawing.config, self._path))
+        return len(at(self._resolver.config, self._path))
 
     def __getitem__(self, index: Any) -> Any:
         chosen = range(len(self))[index]
         return (
-            [self[each] for each in chosen] if isinstance(chosen, range) else self._drawing.seen((*self._path, chosen))
+            [self[each] for each in chosen] if isinstance(chosen, range) else self._resolver.view((*self._path, chosen))
         )

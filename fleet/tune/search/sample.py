@@ -12,19 +12,17 @@ from fractions import Fraction
 from typing import Any, Self
 
 from fleet.model.errors import SpecError
+from fleet.tune.search.dimension import GRID, Computed, Drawn
+from fleet.tune.search.resolve import resolve_one
 from fleet.tune.search.seeds import seed_from
 from fleet.tune.search.text import short
 
-GRID = "grid_search"
 
-
-class Domain:
+class Domain(Drawn):
     """A parameter that is drawn anew for each trial."""
 
     def sample(self, config: Any = None, size: int = 1, random_state: Any = None) -> Any:
         """One value, or a list if `size` is not 1. `config` is what `sample_from` sees: one, or one for each value."""
-        from fleet.tune.search.resolve import resolve_one
-
         rng = random_state if isinstance(random_state, random.Random) else random.Random(seed_from(random_state))
         configs = config if isinstance(config, list) else [config] * size
         values = [resolve_one(self, configs[index] or {}, rng) for index in range(size)]
@@ -45,7 +43,7 @@ class Domain:
     def is_function(self) -> bool:
         return False
 
-    def _but(self, **changes: Any) -> Self:
+    def _copy_with(self, **changes: Any) -> Self:
         other = copy.copy(self)
         vars(other).update(changes)
         return other
@@ -66,17 +64,17 @@ class Float(Domain):
 
     def uniform(self) -> Self:
         self._check_bounded()
-        return self._but(log=False, sd=None)
+        return self._copy_with(log=False, sd=None)
 
     def loguniform(self, base: object = None) -> Self:
         self._check_bounded()
         _check_log(self.lower, base)
-        return self._but(log=True, sd=None)
+        return self._copy_with(log=True, sd=None)
 
     def normal(self, mean: float = 0.0, sd: float = 1.0) -> Self:
         if _real("sd", sd) <= 0:
             raise SpecError(f"sd must be above 0, not {sd!r}; for one fixed value, write the value itself")
-        return self._but(log=False, mean=_real("mean", mean), sd=float(sd))
+        return self._copy_with(log=False, mean=_real("mean", mean), sd=float(sd))
 
     def quantized(self, q: float) -> Self:
         if _real("q", q) <= 0:
@@ -84,7 +82,7 @@ class Float(Domain):
         for bound in (self.lower, self.upper):
             if math.isfinite(bound) and not math.isclose(bound / q, round(bound / q)):
                 raise SpecError(f"the bound {bound!r} is not a multiple of q={q!r}; change one of them")
-        return self._but(q=float(q))
+        return self._copy_with(q=float(q))
 
     def draw(self, rng: random.Random) -> float:
         if self.sd is not None:
@@ -114,8 +112,8 @@ class Float(Domain):
 
     def __repr__(self) -> str:
         if self.sd is not None:
-            return _spelled("randn", self.mean, self.sd, self.q)
-        return _spelled("loguniform" if self.log else "uniform", self.lower, self.upper, self.q)
+            return _as_call("randn", self.mean, self.sd, self.q)
+        return _as_call("loguniform" if self.log else "uniform", self.lower, self.upper, self.q)
 
 
 class Integer(Domain):
@@ -129,16 +127,16 @@ class Integer(Domain):
         _check_order(self.lower, self.upper)
 
     def uniform(self) -> Self:
-        return self._but(log=False)
+        return self._copy_with(log=False)
 
     def loguniform(self, base: object = None) -> Self:
         _check_log(self.lower, base)
-        return self._but(log=True)
+        return self._copy_with(log=True)
 
     def quantized(self, q: int) -> Self:
         if _whole("q", q) < 1:
             raise SpecError(f"q must be at least 1, not {q!r}")
-        other = self._but(q=int(q))
+        other = self._copy_with(q=int(q))
         if not other.values:
             raise SpecError(f"no multiple of q={q} lies between {self.lower} and {self.upper}; use a smaller q")
         return other
@@ -165,7 +163,7 @@ class Integer(Domain):
         return isinstance(value, numbers.Real) and value % 1 == 0 and math.floor(value) in self.values
 
     def __repr__(self) -> str:
-        return _spelled("lograndint" if self.log else "randint", self.lower, self.upper, self.q if self.q > 1 else None)
+        return _as_call("lograndint" if self.log else "randint", self.lower, self.upper, self.q if self.q > 1 else None)
 
 
 class Categorical(Domain):
@@ -204,7 +202,7 @@ class Categorical(Domain):
         return f"choice({short(self.categories, exact=True)})"
 
 
-class Function(Domain):
+class Function(Domain, Computed):
     """Whatever a function returns. It may read the trial's other parameters."""
 
     def __init__(self, func: Callable[..., Any]) -> None:
@@ -330,7 +328,7 @@ def _check_log(lower: float, base: object) -> None:
         warnings.warn("base has no effect: every base gives the same distribution", DeprecationWarning, stacklevel=4)
 
 
-def _spelled(name: str, first: float, second: float, q: float | None) -> str:
+def _as_call(name: str, first: float, second: float, q: float | None) -> str:
     return f"{name}({first!r}, {second!r})" if q is None else f"q{name}({first!r}, {second!r}, {q!r})"
 
 

@@ -1,4 +1,4 @@
-"""The interface of everything that suggests configs."""
+"""The base class of searchers, which suggest configs."""
 
 import inspect
 import os
@@ -13,7 +13,7 @@ Suggestion = dict[str, Any] | str | None
 
 
 class Searcher:
-    """Suggests configs and hears how they did. A subclass needs only `suggest`.
+    """Suggests configs and learns from their results. A subclass needs only `suggest`.
 
     A sweep pickles its searcher, and after a crash repeats the calls made since. For the same trials to follow, draw
     from a generator that the searcher holds, not from a global one.
@@ -47,7 +47,7 @@ class Searcher:
         return self._mode
 
     def set_search_properties(self, metric: str | None, mode: str | None, config: dict[str, Any], **spec: Any) -> bool:
-        """Hears the sweep's metric, mode, space and `num_samples`. Returns whether it will draw from that space."""
+        """Take the sweep's metric, mode, space and `num_samples`. Return whether it will draw from that space."""
         self._metric, self._mode = self._metric or metric, self._mode or mode
         return False
 
@@ -60,16 +60,16 @@ class Searcher:
         raise NotImplementedError(f"{type(self).__name__} must define suggest(trial_id)")
 
     def on_trial_result(self, trial_id: str, result: dict[str, Any]) -> None:
-        """Hears each result of a trial."""
+        """Called with each result of a trial."""
 
     def on_trial_complete(self, trial_id: str, result: dict[str, Any] | None = None, error: bool = False) -> None:
-        """Hears once that a trial is over, however it ended."""
+        """Called once when a trial is over, however it ended."""
 
     def on_pause(self, trial_id: str) -> None:
-        """Hears that a trial has given up its resources, and may go on later."""
+        """Called when a trial has given up its resources, and may be resumed later."""
 
     def on_unpause(self, trial_id: str) -> None:
-        """Hears that a paused trial goes on."""
+        """Called when a paused trial is resumed."""
 
     def add_evaluated_point(
         self, parameters: dict[str, Any], value: float, error: bool = False, pruned: bool = False

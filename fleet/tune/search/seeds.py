@@ -1,4 +1,4 @@
-"""Where randomness comes from. Everything draws from one integer, so a pickled searcher repeats itself."""
+"""Seeds for searchers. Every draw follows from one integer, so a pickled searcher repeats itself."""
 
 import contextlib
 import importlib

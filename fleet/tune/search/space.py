@@ -7,7 +7,9 @@ from collections.abc import Iterator, Mapping, Sequence, Sized
 from typing import Any
 
 from fleet.model.errors import SpecError
-from fleet.tune.search.sample import GRID, Categorical, Domain, options
+from fleet.model.metrics import flatten
+from fleet.tune.search.dimension import GRID, is_dimension, is_grid
+from fleet.tune.search.sample import Categorical, options
 from fleet.tune.search.text import short
 from fleet.tune.search.tree import Path as Path
 from fleet.tune.search.tree import children, find, name, put
@@ -15,14 +17,6 @@ from fleet.tune.search.tree import children, find, name, put
 _LONGEST_TAG = 120
 _LONGEST_VALUE = 40
 _ABSENT = object()
-
-
-def is_grid(node: Any) -> bool:
-    return isinstance(node, dict) and len(node) == 1 and GRID in node
-
-
-def is_dimension(node: Any) -> bool:
-    return isinstance(node, Domain) or is_grid(node)
 
 
 def dimensions(space: Mapping[Any, Any]) -> dict[Path, Any]:
@@ -59,7 +53,8 @@ def complete(space: Mapping[Any, Any], suggestion: Mapping[Any, Any]) -> dict[st
     if not isinstance(suggestion, Mapping):
         raise SpecError(f"a searcher must suggest a dict, None or Searcher.FINISHED, not {short(suggestion, True)}")
     config = replaced(space, placed(space, suggestion))
-    for path, left in find(config, is_dimension):
+    if unset := next(find(config, is_dimension), None):
+        path, left = unset
         raise SpecError(
             f"the searcher gave no value for {name(path)!r}, which is {short(left, exact=True)}; "
             "make it a constant, or use a searcher that draws from param_space"
@@ -93,15 +88,15 @@ def replaced(config: Mapping[Any, Any], changes: Mapping[Path, Any]) -> dict[str
 def varying(space: Mapping[Any, Any], config: Mapping[Any, Any]) -> dict[str, Any]:
     """What sets this config apart, keyed "a/b/c": its leaves, less those that are the space's constants."""
 
-    def walk(node: Any, value: Any, path: Path) -> Iterator[tuple[Path, Any]]:
+    def walk(node: Any, value: Any, path: Path) -> Iterator[tuple[str, Any]]:
         if _is_branch(node) and isinstance(value, dict if isinstance(node, dict) else list | tuple):
             known = dict(children(node))
             for key, child in children(value):
                 yield from walk(known.get(key, _ABSENT), child, (*path, key))
         elif node is _ABSENT or is_dimension(node) or _differs(node, value):
-            yield from _leaves(value, path)
+            yield from flatten({name(path): value} if path else value).items()
 
-    return {name(path): value for path, value in walk(dict(space), dict(config), ()) if path}
+    return dict(walk(dict(space), dict(config), ()))
 
 
 def tag(values: Mapping[str, Any]) -> str:
@@ -119,14 +114,6 @@ def _is_branch(node: Any) -> bool:
     if isinstance(node, dict):
         return bool(node) and not is_grid(node)
     return isinstance(node, list | tuple) and any(find(node, is_dimension))
-
-
-def _leaves(node: Any, path: Path) -> Iterator[tuple[Path, Any]]:
-    if isinstance(node, dict) and node:
-        for key, child in node.items():
-            yield from _leaves(child, (*path, key))
-    else:
-        yield path, node
 
 
 def _copied(node: Any) -> Any:

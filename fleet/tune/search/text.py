@@ -44,4 +44,6 @@ def _container(value: Any, exact: bool, depth: int) -> str:
         parts = [short(item, exact, depth - 1) for item in value[:shown]]
     else:
         parts = sorted(short(item, exact, 0) for item in value)[:shown]
-    return left + (", " if exact else ",").join(parts + ["..."] * (len(value) > shown)) + right
+    if len(value) > shown:
+        parts.append("...")
+    return left + (", " if exact else ",").join(parts) + right

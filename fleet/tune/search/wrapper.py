@@ -1,4 +1,4 @@
-"""What the searchers that stand in front of another have in common."""
+"""The base class of searchers that wrap another searcher."""
 
 import os
 from pathlib import Path
