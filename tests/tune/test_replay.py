@@ -43,13 +43,15 @@ class Unrepeatable(Searcher):
 class Counted(Wrapper):
     def __init__(self, searcher):
         super().__init__(searcher)
-        self.completions = Counter()
+        self.completions, self.declined = Counter(), set()
 
     def total_trials(self, num_samples):
         return self.searcher.total_trials(num_samples)
 
     def suggest(self, trial_id):
-        return self.searcher.suggest(trial_id)
+        suggestion = self.searcher.suggest(trial_id)
+        (self.declined.discard if isinstance(suggestion, dict) else self.declined.add)(trial_id)
+        return suggestion
 
     def on_trial_complete(self, trial_id, result=None, error=False):
         self.completions[trial_id] += 1
@@ -393,7 +395,9 @@ def test_any_sweep_ends_in_good_order_whatever_befalls_it(scheduler, searcher, c
     assert not bench.core.state.jobs
     assert not any(any(node.used.values()) or node.tasks for node in bench.core.state.nodes.values())
     assert len(bench.trials) == limits["num_samples"] or searcher == "hesitant"
-    assert bench.searcher.completions == {trial.trial_id: 1 for trial in bench.trials}
+    # A searcher that a restore brought in is not told the end of an earlier trial for which it had no suggestion.
+    untold = bench.searcher.declined if bench.searcher.adaptive else set()
+    assert bench.searcher.completions == {trial.trial_id: 1 for trial in bench.trials if trial.trial_id not in untold}
     if scheduler == "fifo" and all(move not in ("cancel", "crash", "renew") for move, _ in moves):
         assert set(bench.reached) == {5}
     storm.replay(storm.snapshot)
