@@ -19,10 +19,12 @@ MISSING = ["", "NA", "N/A", "n/a", "#N/A", "<NA>", "NULL", "null", "None", "\\N"
 _THOUSANDS = {".": ",'\u2019\u00a0\u202f", ",": ".'\u2019\u00a0\u202f"}
 """For each decimal mark, the characters that may group digits."""
 _NUMBER = {
-    mark: rf"^[-+\x{{2212}}]?(((\d+|[1-9]\d{{0,2}}([{groups}]\d{{3}}){{1,4}})([{mark}]\d*)?|[{mark}]\d+)"
+    (mark, zeros): rf"^[-+\x{{2212}}]?((({digits}|[1-9]\d{{0,2}}([{groups}]\d{{3}}){{1,4}})([{mark}]\d*)?|[{mark}]\d+)"
     r"([eE](-\d{1,3}|\+?([0-2]?\d?\d|30[0-8])))?|nan|NaN|NAN|(?i:inf|infinity))$"
     for mark, groups in _THOUSANDS.items()
+    for zeros, digits in ((False, r"0|[1-9]\d*"), (True, r"\d+"))
 }
+"""A number's pattern, by its decimal mark and whether it may have leading zeros."""
 _COMMA_FORMS = {
     "decimal comma": r",0\d|\D.*,|,.*\D|^\d{4,},\d\d?$|^\d\d?,\d{4}",
     "thousands": r",0|\.|^\D|^\d\d?,",
@@ -80,14 +82,16 @@ def observe(grid: Grid, columns: Sequence[ColumnStats]) -> None:
             found[among] = mask(search(cells if among.all() else cells.filter(among.ravel()), pattern))
         return found
 
+    def numeric(mark: str, among: np.ndarray) -> np.ndarray:
+        declared = np.array([[column.declared is not None] for column in columns])
+        inferred = matching(_NUMBER[mark, False], among & ~declared)
+        return np.where(declared, matching(_NUMBER[mark, True], among & declared), inferred)
+
     values = ~mask(pc.is_in(cells, pa.array(MISSING))).reshape(shape)
     has = {mark: matching(mark, values) for mark in DECIMAL_MARKS}
-    marked, undeclared = has["."] | has[","], np.array([[column.declared is None] for column in columns])
-    comma_is_valid = np.array([["," in column.valid_marks] for column in columns])
-    valid = {".": matching(_NUMBER["."], values)}
-    valid[","] = (valid["."] & ~marked) | matching(_NUMBER[","], marked & (~valid["."] | comma_is_valid))
-    leading_zero = matching(r"^[^.,\d]?0\d", (valid["."] | valid[","]) & (lengths > 1) & undeclared)
-    valid = {mark: found & ~leading_zero for mark, found in valid.items()}
+    marked, comma_is_valid = has["."] | has[","], np.array([["," in column.valid_marks] for column in columns])
+    valid = {".": numeric(".", values)}
+    valid[","] = (valid["."] & ~marked) | numeric(",", marked & (~valid["."] | comma_is_valid))
     numbers = valid["."] | valid[","]
     long, excess = matching(r"^[+-]?\d{16,}$", numbers & ~marked & (lengths > 15)), np.zeros(shape, np.int8)
     integers = [int(cell[:21]) for cell in cells.filter(long.ravel()).to_pylist()]
@@ -215,12 +219,11 @@ def convert(cells: pa.Array, kind: pa.DataType, mark: str) -> pa.Array:
 
 def sums(cells: pa.Array, columns: int) -> np.ndarray:
     """The sum of the numbers in each column of a grid's cells, as read with each decimal mark."""
-    cells = pc.utf8_trim_whitespace(cells)
-    numbers = {
-        mark: pc.if_else(pc.match_substring_regex(cells, number), cells, "0") for mark, number in _NUMBER.items()
-    }
-    floats = np.stack([convert(values, pa.float64(), mark).to_numpy() for mark, values in numbers.items()])
-    return np.asarray(np.nansum(floats.reshape(len(numbers), columns, -1), axis=2))
+    cells, floats = pc.utf8_trim_whitespace(cells), []
+    for mark in DECIMAL_MARKS:
+        numbers = pc.if_else(pc.match_substring_regex(cells, _NUMBER[mark, False]), cells, "0")
+        floats.append(convert(numbers, pa.float64(), mark).to_numpy().reshape(columns, -1))
+    return np.asarray(np.nansum(floats, axis=2))
 
 
 def arrow_type(name: str, given: Any) -> pa.DataType:
