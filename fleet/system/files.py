@@ -123,7 +123,7 @@ def link_or_copy(source: str | Path, target: str | Path) -> None:
 def read_at(file: FileIO, size: int, offset: int) -> bytes:
     """Read exactly `size` bytes. Threads may share the file."""
     data = b""
-    with blaming(file.name):
+    with naming_errors(file.name):
         while len(data) < size:
             if not (more := os.pread(file.fileno(), size - len(data), offset + len(data))):
                 raise OSError(errno.ENODATA, "The file became shorter while it was being read")
@@ -139,7 +139,7 @@ def write_at(file: FileIO, data: bytes, offset: int) -> None:
 
 
 @contextlib.contextmanager
-def blaming(path: Path | str | int) -> Iterator[None]:
+def naming_errors(path: Path | str | int) -> Iterator[None]:
     """Name `path` in an `OSError` that names no file, or only a temporary one."""
     try:
         yield

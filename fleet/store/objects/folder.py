@@ -47,11 +47,11 @@ class Folder:
 
     def put_file(self, key: str, source: Path) -> None:
         writing = functools.partial(self._errors, "write", key)
-        FileCopy(source, lambda: files.blaming(source), self._root / key, writing, durable=True).run()
+        FileCopy(source, lambda: files.naming_errors(source), self._root / key, writing, durable=True).run()
 
     def get_file(self, key: str, target: Path) -> None:
         reading = functools.partial(self._errors, "read", key)
-        FileCopy(self._root / key, reading, target, lambda: files.blaming(target), durable=False).run()
+        FileCopy(self._root / key, reading, target, lambda: files.naming_errors(target), durable=False).run()
 
     def copy(self, source: str, target: str) -> None:
         def link() -> bool:

@@ -95,7 +95,11 @@ class Bucket:
 
     @_checked
     def get_file(self, key: str, target: Path) -> None:
-        with files.blaming(target), files.replacing(target) as temporary, temporary.open("r+b", buffering=0) as file:
+        with (
+            files.naming_errors(target),
+            files.replacing(target) as temporary,
+            temporary.open("r+b", buffering=0) as file,
+        ):
             file.truncate(s3_downloads.download(self._api, self._key(key), functools.partial(files.write_at, file)))
 
     @_checked
