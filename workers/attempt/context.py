@@ -102,7 +102,7 @@ class AttemptContext:
 
         def on_trouble(error: StorageError) -> None:
             nonlocal told
-            if isinstance(error.__context__, PermissionError):  # A file here that we may not read.
+            if isinstance(error.__context__, PermissionError):  # The worker may not read a local file.
                 raise StorageError(str(error))
             if not (told or self.closed):
                 told = True
