@@ -2,8 +2,9 @@
 
 import contextlib
 import functools
+import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
 
 import redis
@@ -11,7 +12,7 @@ import structlog
 from kombu.exceptions import KombuError
 
 from fleet.coordinator.background.storage_pool import FLEET, StoragePool
-from fleet.coordinator.background.work_queues import WorkQueues
+from fleet.coordinator.supervision import suppress_and_log
 from fleet.model import codec, commands, events, layout
 from fleet.model.errors import StorageError
 from fleet.store import node_closures
@@ -42,7 +43,7 @@ class Dispatcher:
         self._celery = broker.celery_app(address)
         with self._celery.producer_or_acquire() as producer:
             producer.channel.client.ping()  # So that the first job does not pay for imports and connecting.
-        self._queues = WorkQueues("storage")
+        self._queues = StoragePool("storage", 1, max_threads=math.inf)  # So that no job waits for a thread.
         self._closure_writers = StoragePool("closures", 8)
 
     def send(self, sends: list[commands.Send]) -> None:
@@ -52,11 +53,11 @@ class Dispatcher:
                 batches.setdefault((command.job_id, command.successors), []).append(command)
             elif isinstance(command, commands.WriteManifest):
                 key = command.job_id, command.manifest.number % _COMMITS_AT_ONCE
-                self._queues.submit(key, functools.partial(self._publish, command, time.monotonic()))
+                self._submit(key, self._publish, command, time.monotonic())
             elif isinstance(command, commands.DeleteStrayUploads):
-                self._queues.submit(command.job_id, functools.partial(self._discard_strays, command, time.monotonic()))
+                self._submit(command.job_id, self._discard_strays, command, time.monotonic())
         for (job_id, _), batch in batches.items():
-            self._queues.submit(job_id, functools.partial(self._discard, batch, time.monotonic()))
+            self._submit(job_id, self._discard, batch, time.monotonic())
         if not (starts := [command for command in sends if isinstance(command, commands.StartRank)]):
             return
         try:
@@ -75,6 +76,15 @@ class Dispatcher:
         self._retry(lambda: node_closures.put(self._storage, record), StorageError)
         # If Redis has failed over meanwhile, it was checked against a storage that did not have this record yet.
         self._retry(lambda: node_closures.resend_if_lost(self._redis, record))
+
+    def _submit(self, key: Hashable, task: Callable[..., None], *arguments: object) -> None:
+        """Tasks with one key run in order."""
+
+        def run() -> None:
+            with suppress_and_log("a background task"):
+                task(*arguments)
+
+        self._queues.submit(key, run)
 
     def _start(self, command: commands.StartRank, producer: Any) -> None:
         self._celery.send_task(

@@ -11,8 +11,6 @@ T = TypeVar("T")
 FLEET = ""
 """The key of the fleet's own storage, which gets its threads however many the others have taken."""
 
-_THREADS = 512
-
 
 def key_of(home: str, fleet_storage: str) -> str:
     """Jobs that name the same `storage_path` share its fate."""
@@ -31,8 +29,8 @@ def wait_while_moving(futures: Iterable["Future[Any]"], silence_s: float) -> Non
 class StoragePool:
     """Starts each key's tasks in order, at most `width` at a time. Its threads last only while they have work."""
 
-    def __init__(self, name: str, width: int) -> None:
-        self._name, self._width = name, width
+    def __init__(self, name: str, width: int, max_threads: float = 512) -> None:
+        self._name, self._width, self._max_threads = name, width, max_threads
         self._lock = threading.Lock()
         self._queues: dict[Hashable, deque[tuple[Future[Any], Callable[[], Any]]]] = {}
         self._threads: Counter[Hashable] = Counter()
@@ -40,7 +38,7 @@ class StoragePool:
     def submit(self, key: Hashable, task: Callable[[], T]) -> "Future[T]":
         future: Future[T] = Future()
         with self._lock:
-            if self._threads[key] < self._width and (key == FLEET or self._threads.total() < _THREADS):
+            if self._threads[key] < self._width and (key == FLEET or self._threads.total() < self._max_threads):
                 threading.Thread(target=self._work, args=[key], name=self._name, daemon=True).start()
                 self._threads[key] += 1
             self._queues.setdefault(key, deque()).append((future, task))
