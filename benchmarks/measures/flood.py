@@ -31,7 +31,7 @@ def measure(bench: Bench) -> list[Row]:
         took_s = statistics.mean(one_job() for _ in range(bench.size(20, 2)))
         workload.stop()
         neighbour.result()
-        time.sleep(3)  # For its log to be bound.
+        time.sleep(3)  # For its log to be compacted.
         return took_s
 
     bench.fleet()

@@ -38,7 +38,7 @@ class Site:
             job = fleet.submit(workload.command("fleet"))
         check(job.wait(1200) == "succeeded" and not job.status()["warnings"], "the large job failed, or lost lines")
         self.id, self._port = job.id, free_port()
-        until(lambda: not cluster.redis.client.exists(keys.UNCOMPACTED, keys.feed("log", job.id)), "binding", 600)
+        until(lambda: not cluster.redis.client.exists(keys.UNCOMPACTED, keys.feed("log", job.id)), "compaction", 600)
         fleet.shutdown()
         self._token = os.urandom(16).hex()
         variables = {**os.environ, **cluster.env, "FLEET_UI_TOKEN": self._token}

@@ -1,1 +1,1 @@
-"""Where things are kept: state and streams in Redis, everything durable in a folder or bucket."""
+"""Reading and writing Fleet's data: live state and streams in Redis, and durable data in a folder or a bucket."""

@@ -1,4 +1,4 @@
-"""Reading stored JSON without the cost of importing the model's validators."""
+"""Parsing stored JSON and checking its format version, without the cost of importing the model's validators."""
 
 import json
 from typing import Any

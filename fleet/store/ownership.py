@@ -1,8 +1,8 @@
-"""One fleet owns a storage, so that no job runs on two.
+"""Recording which fleet owns a storage, so that no job runs on two fleets.
 
-A fleet is known by the id in its Redis. Each owner has a record, `owners/GENERATION.FLEET.json`, which no other fleet
-writes, and the highest generation owns. Conditional writes are not to be relied on, so a claimant first posts a bid and
-then looks for others': of two that claim at once, at least one sees the other, and gives way.
+A fleet is identified by the id in its Redis. Each owner writes its own record, `owners/GENERATION.FLEET.json`, and the
+highest generation is the current owner. Not every S3 server has conditional writes, so a claimant first writes a bid
+and then lists the other bids. If two fleets claim at once, at least one sees the other and backs off.
 """
 
 import json
@@ -24,10 +24,10 @@ from fleet.store.redis import identity, keys
 _RECORD = re.compile(r"(\d{6})\.([^.]+)\.json")
 _BID = re.compile(r"(\d{6})\.([^.]+)\.\w+\.bid")
 _RENEW_S = 60.0
-_BID_S = 120.0
-"""A bid that is this much older than ours is that of a claimant that has died."""
+_BID_LIFETIME_S = 120.0
+"""A bid that is this much older than ours was left by a claimant that died."""
 _TRIES = 6
-_MARKS_READ = 32
+_JOBS_SAMPLED = 32
 
 
 class OwnedError(UnavailableError):
@@ -36,17 +36,19 @@ class OwnedError(UnavailableError):
 
 @dataclass(frozen=True)
 class Claimant:
+    """A fleet that wants to own a storage."""
+
     fleet: str
     redis: str
-    """The address, without its password."""
+    """The address of its Redis, without the password."""
     server: str = ""
-    """The Redis process, and the database in it."""
+    """The `run_id` of the Redis process, and the database's number."""
     home: str = ""
     """The FLEET_HOME of a local fleet."""
     established: bool = False
-    """Its Redis has been led with this storage, perhaps by a release that recorded no owner."""
+    """Whether a coordinator has used this Redis with this storage, perhaps in a release that recorded no owner."""
     earlier: tuple[str, ...] = ()
-    """The ids that this very process has seen at the same address."""
+    """The fleet ids that this process saw at the same address before Redis lost its data."""
     host: str = field(default_factory=socket.gethostname)
 
 
@@ -61,7 +63,7 @@ def owner(storage: Storage) -> Document | None:
 
 
 def claim(storage: Storage, me: Claimant, *, renew: bool = False, take_over: bool = False) -> None:
-    """Become the owner, or raise `OwnedError`. With `renew`, an owner also records that it is still there."""
+    """Become the owner, or raise `OwnedError`. With `renew`, the current owner also updates its last-seen time."""
     for _ in range(_TRIES):
         records = _records(storage)
         current = _owner(storage, records)
@@ -75,7 +77,7 @@ def claim(storage: Storage, me: Claimant, *, renew: bool = False, take_over: boo
         if not take_over:
             _require_vacant(storage, me, current, records)
         generation = records[-1][0] + 1 if records else 1
-        if _win(storage, generation, me):
+        if _win_bid(storage, generation, me):
             return
         time.sleep(random.uniform(0.05, 0.5))
     raise StorageError(f"another fleet is claiming {storage.url} at this moment; try again", transient=True)
@@ -101,12 +103,12 @@ def require_no_other_owner(storage: Storage, redis: Any | None, home: str) -> No
 
 def owned_error(storage: Storage, current: Document) -> OwnedError:
     kind = f"the local fleet of {current['home']}" if current["home"] else "another fleet"
-    where = f"host {current['host']}, Redis {current['redis']}, last seen {_moment(current['seen_at'])}"
+    where = f"host {current['host']}, Redis {current['redis']}, last seen {_format_time(current['seen_at'])}"
     return _owned_error(storage, f"{kind} ({where})")
 
 
 def _records(storage: Storage) -> list[tuple[int, str]]:
-    """Generations and fleets, the owner's last. Generation 0 is for fleets that an operator has said are gone."""
+    """(generation, fleet) pairs, with the owner last. Generation 0 marks fleets that an operator has declared gone."""
     found = filter(None, map(_RECORD.fullmatch, storage.children(layout.OWNERS)))
     return sorted((int(match[1]), match[2]) for match in found)
 
@@ -119,7 +121,7 @@ def _owner(storage: Storage, records: list[tuple[int, str]]) -> Document | None:
     try:
         record = documents.parse(storage.get(key), layout.join(storage.url, key))
     except documents.DamagedError:
-        record = {}  # Its name still says who the owner is.
+        record = {}  # The file's name still identifies the owner.
     return {**blank, **record, "fleet": records[-1][1]}
 
 
@@ -138,19 +140,19 @@ def _is_copy(storage: Storage, me: Claimant, current: Document, records: list[tu
 
 def _require_vacant(storage: Storage, me: Claimant, current: Document | None, records: list[tuple[int, str]]) -> None:
     if current:
-        if not _succeeds(storage, me, current):
+        if not _has_replaced(storage, me, current):
             raise owned_error(storage, current)
     elif not (me.established or me.earlier or _is_private(storage.url, me.home)):
         _require_no_unrecorded(storage, me, records)
 
 
-def _succeeds(storage: Storage, me: Claimant, current: Document) -> bool:
+def _has_replaced(storage: Storage, me: Claimant, current: Document) -> bool:
     """Whether the owner is known to be gone, because our Redis is where its Redis was.
 
     An address alone does not show that: `redis://redis:6379` is a different server in each cluster.
     """
     if current["fleet"] == me.fleet:
-        return False  # It is a copy.
+        return False  # Our Redis is a copy of the owner's.
     if current["fleet"] in me.earlier or (me.server and me.server == current["server"]):
         return True
     if me.home:
@@ -160,12 +162,12 @@ def _succeeds(storage: Storage, me: Claimant, current: Document) -> bool:
 
 
 def _is_private(url: str, home: str) -> bool:
-    """It is a local fleet's default storage, which goes wherever its FLEET_HOME is copied or moved."""
+    """Whether `url` is a local fleet's default storage, which is copied or moved along with its FLEET_HOME."""
     return bool(home) and url == os.path.join(home, "storage")
 
 
 def _unrecorded(storage: Storage, me: Claimant, records: list[tuple[int, str]]) -> list[str]:
-    """Fleets that have marked jobs as unfinished, and have no record: those of a release that wrote none."""
+    """Fleets that have unfinished jobs here but no owner's record, because their release wrote none."""
     return sorted(set(storage.children(layout.UNFINISHED)) - {me.fleet, *me.earlier, *(fleet for _, fleet in records)})
 
 
@@ -173,22 +175,22 @@ def _require_no_unrecorded(storage: Storage, me: Claimant, records: list[tuple[i
     for fleet in _unrecorded(storage, me, records):
         from fleet.store.jobs.history import FINISHED, History
 
-        for name in storage.keys_after(layout.unfinished(fleet), "", _MARKS_READ):
+        for name in storage.keys_after(layout.unfinished(fleet), "", _JOBS_SAMPLED):
             record = History(None, lambda: storage).stored_record(f"jobs/{name}")
             if record and record["state"] not in FINISHED:
                 written = max((stat.modified for stat in storage.describe_folder(f"jobs/{name}").values()), default=0)
-                clue = f"its job {record['id']} is unfinished, and was last seen {_moment(written)}"
+                clue = f"its job {record['id']} is unfinished, and was last seen {_format_time(written)}"
                 raise _owned_error(storage, f"the fleet {fleet}, which has not recorded its host or its Redis ({clue})")
 
 
-def _win(storage: Storage, generation: int, me: Claimant) -> bool:
+def _win_bid(storage: Storage, generation: int, me: Claimant) -> bool:
     bid = f"{generation:06d}.{me.fleet}.{os.urandom(4).hex()}.bid"
     storage.put(layout.join(layout.OWNERS, bid), b"")
     try:
         listed = storage.describe_folder(layout.OWNERS)
         now = listed[bid].modified if bid in listed else 0.0
         for name, stat in listed.items():
-            match = _RECORD.fullmatch(name) or (_BID.fullmatch(name) if now - stat.modified < _BID_S else None)
+            match = _RECORD.fullmatch(name) or (_BID.fullmatch(name) if now - stat.modified < _BID_LIFETIME_S else None)
             if match and int(match[1]) >= generation and match[2] != me.fleet:
                 return False
         _write(storage, generation, me)
@@ -198,7 +200,7 @@ def _win(storage: Storage, generation: int, me: Claimant) -> bool:
 
 
 def _write(storage: Storage, generation: int, me: Claimant, current: Document | None = None) -> None:
-    # A local fleet's coordinator does not know that it is one, and keeps what its supervisor wrote.
+    # A local fleet's coordinator does not know its FLEET_HOME, so it keeps the one that its supervisor recorded.
     home = me.home or (current["home"] if current and current["redis"] == me.redis else "")
     record = {
         "version": 1,
@@ -225,5 +227,5 @@ def _owned_error(storage: Storage, who: str) -> OwnedError:
     )
 
 
-def _moment(when: float) -> str:
+def _format_time(when: float) -> str:
     return time.strftime("%Y-%m-%d %H:%M:%S UTC", time.gmtime(when)) if when else "at an unknown time"

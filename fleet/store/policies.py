@@ -1,4 +1,4 @@
-"""What operators declare: pools, and projects' terms. Storage keeps a copy, for `fleet recover`."""
+"""The pools and the projects' terms that operators declare. Storage keeps a copy for `fleet recover`."""
 
 import contextlib
 import json
@@ -44,7 +44,7 @@ def set_project(redis: Any, storage: Storage, terms: Document) -> None:
 
 
 def restore(redis: Any, storage: Storage) -> None:
-    """Whatever of them Redis lacks. Storage is written first, so where the two differ, its terms are the newer."""
+    """Copy the pools and projects from storage into Redis. Storage is written first, so its copy is never the older."""
     from fleet.model import codec, events, state
     from fleet.store.jobs import inbox
 
@@ -66,5 +66,6 @@ def restore(redis: Any, storage: Storage) -> None:
 
 
 def queue_summaries(redis: Any) -> dict[str, Document]:
+    """The scheduler's latest summary of each pool's queue, by the pool's name."""
     found = sorted(redis.hgetall(keys.QUEUE_SUMMARIES).items())
     return {pool.decode(): documents.parse(data, "a pool's queue") for pool, data in found}

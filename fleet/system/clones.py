@@ -1,4 +1,4 @@
-"""Copies that are as cheap as hard links where the file system allows, and that can be written without harm."""
+"""Copying a file with a reflink where the file system has them. It is as cheap as a hard link, and safe to write to."""
 
 import contextlib
 import fcntl

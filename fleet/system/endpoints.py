@@ -21,29 +21,29 @@ from fleet.system.settings import listening_address
 log = structlog.get_logger()
 
 _STUCK_S = 120.0
-"""Longer than any one call to Redis or to storage takes to fail."""
+"""A loop that is silent for this long is stuck: any single call to Redis or to storage fails sooner."""
 
 
-def gauge(name: str, meaning: str, value: float) -> Metric:
-    return GaugeMetricFamily(name, meaning, value)
+def gauge(name: str, description: str, value: float) -> Metric:
+    return GaugeMetricFamily(name, description, value)
 
 
-def gauges(name: str, meaning: str, labels: list[str], values: dict[Any, Any]) -> Metric:
+def gauges(name: str, description: str, labels: list[str], values: dict[Any, Any]) -> Metric:
     """`values` is keyed by a label's value, or by a tuple of several."""
-    family = GaugeMetricFamily(name, meaning, labels=labels)
+    family = GaugeMetricFamily(name, description, labels=labels)
     for key, value in values.items():
         family.add_metric(key if isinstance(key, tuple) else [key], value)
     return family
 
 
 class Endpoints:
-    """Listens from the moment that it is made, so that a busy port is known before any work has begun."""
+    """The HTTP server. It listens as soon as it is created, so that a busy port is reported before any work begins."""
 
     def __init__(self, address: str, service: str, stuck_s: float = _STUCK_S) -> None:
         self.readiness: Callable[[], tuple[bool, str]] = lambda: (False, "starting")
         self.metrics: Callable[[], Iterable[Metric]] = tuple
         self.health_problem: Callable[[], str] = str
-        """Which of the service's threads and helper processes are gone or keep dying, if any."""
+        """Describes the service's threads and helper processes that are gone or keep dying. Empty if there are none."""
         self._service, self._stuck_s, self._heartbeat_at = service, stuck_s, time.monotonic()
         registry = CollectorRegistry()
         registry.register(self)
@@ -60,7 +60,7 @@ class Endpoints:
         threading.Thread(target=self._server.serve_forever, name="http", daemon=True).start()
 
     def heartbeat(self) -> None:
-        """The service's own loop has turned, whether or not Redis and storage answered it."""
+        """Record that the service's main loop has run once more, whether or not Redis and storage answered it."""
         self._heartbeat_at = time.monotonic()
 
     def close(self) -> None:

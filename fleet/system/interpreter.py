@@ -1,4 +1,4 @@
-"""Running a Python program in an interpreter that has already started, and telling when that would change it."""
+"""Running a Python program in an interpreter that has already started, and detecting when it needs a fresh one."""
 
 import builtins
 import importlib.machinery
@@ -15,20 +15,22 @@ JOB_PYTHON_VARIABLE = "FLEET_JOB_PYTHON"
 """Names the job's interpreter to a launch layer that has to run in another."""
 
 # Variables that the interpreter, the loader, numpy or torch read once, before a fork could set them.
-_EARLY = (
+_STARTUP_VARIABLE = (
     r"(?:PYTHON(?!UNBUFFERED)|LD_|DYLD_|MALLOC_|GLIBC_|LC_|LANG\b|(?:G?OMP|MKL|OPENBLAS|KMP)_|NPY_|NUMPY_|ATEN_"
     r"|ONEDNN_|DNNL_|GLOG_|PYTORCH_|TORCH(?!ELASTIC_|_NCCL_|_HOME))[A-Z0-9_]*"
 )
-# What importing scikit-learn, Lightning or torch's compiler leaves in a submitter's environment. No fork minds these.
+# Variables that importing scikit-learn, Lightning or torch's compiler sets in a submitter. They do not affect a fork.
 _LEFT_BY_IMPORTS = re.compile(
     r"KMP_DUPLICATE_LIB_OK=True|KMP_INIT_AT_FORK=FALSE|PYTORCH_NVML_BASED_CUDA_CHECK=1"
     r"|TORCHINDUCTOR_CACHE_DIR=.*/torchinductor_[^/]*"
 )
-_SET_IN_SOURCE = re.compile(rf"""(?:environ\[|putenv\(|environ\.setdefault\()\s*["']({_EARLY})["']""".encode())
+_SET_IN_SOURCE = re.compile(
+    rf"""(?:environ\[|putenv\(|environ\.setdefault\()\s*["']({_STARTUP_VARIABLE})["']""".encode()
+)
 
 
 def parse(arguments: list[str], folder: Path) -> dict[str, Any] | None:
-    """Python's own command line, if it is one of the three plain forms."""
+    """Parse Python's arguments if they are `SCRIPT`, `-m MODULE` or `-c CODE`. Returns None for any other form."""
     first, *rest = arguments[arguments[:1] == ["-u"] :] or ["-"]
     if first in ("-m", "-c") and rest:
         kind = "module" if first == "-m" else "code"
@@ -40,6 +42,7 @@ def parse(arguments: list[str], folder: Path) -> dict[str, Any] | None:
 
 
 def prepare_main(program: Mapping[str, Any]) -> None:
+    """Set up `sys.path`, `sys.argv` and an empty `__main__`, as Python would for this program."""
     sys.path[:0] = program["path"]
     sys.argv = program["argv"]
     main_module = sys.modules["__main__"] = sys.modules["__mp_main__"] = types.ModuleType("__main__")
@@ -60,13 +63,13 @@ def run(program: Mapping[str, Any]) -> None:
 
 
 def changed_startup_variables(before: Mapping[str, str], after: Mapping[str, str]) -> list[str]:
-    """The variables that differ, of those that are read when Python or torch starts."""
-    differing = [pair for pair in before.items() ^ after.items() if re.fullmatch(_EARLY, pair[0])]
+    """The variables that Python or torch reads at start-up, and that differ between the two environments."""
+    differing = [pair for pair in before.items() ^ after.items() if re.fullmatch(_STARTUP_VARIABLE, pair[0])]
     return sorted({name for name, value in differing if not _LEFT_BY_IMPORTS.fullmatch(f"{name}={value}")})
 
 
 def why_needs_fresh_start(program: Mapping[str, Any]) -> str | None:
-    """Why the program must start before torch has been imported."""
+    """The reason, if any, why the program must start before torch has been imported."""
     kind, target = program["kind"], program["target"]
     source = Path(target).read_bytes() if kind == "script" else os.fsencode(target) if kind == "code" else b""
     match = _SET_IN_SOURCE.search(source)
@@ -74,7 +77,7 @@ def why_needs_fresh_start(program: Mapping[str, Any]) -> str | None:
 
 
 def shadowed(folders: Iterable[str], origins: Mapping[str, str | None]) -> str | None:
-    """An entry in the folders that would lose to an imported module. `origins` has those modules' files, by name."""
+    """A file or package in the folders that an imported module would hide. `origins` maps modules' names to files."""
     for folder in filter(os.path.isdir, folders):
         for entry in os.listdir(folder):
             origin = origins.get(entry.removesuffix(".py"))
@@ -85,7 +88,7 @@ def shadowed(folders: Iterable[str], origins: Mapping[str, str | None]) -> str |
 
 
 def is_same(python: str, other: str) -> bool:
-    """The same binary in another folder is another virtual environment."""
+    """Whether two paths are the same interpreter. The same binary in another folder is another virtual environment."""
     return python == other or all(
         os.path.realpath(part(python)) == os.path.realpath(part(other)) for part in (os.path.dirname, str)
     )

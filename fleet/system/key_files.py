@@ -16,7 +16,7 @@ _FILE = re.compile(
 )
 _TEMPLATE = re.compile(r"\.env[._-](?:[^/]*\.)?(?:example|sample|template|dist|defaults)$")
 _MAY_HOLD_KEY = ("", ".pem", ".key", ".p8", ".asc", ".crt", ".txt", ".json", ".env", ".token", ".bak", ".old")
-_LARGEST = 32 * 1024
+_MAX_KEY_FILE_BYTES = 32 * 1024
 _PRIVATE_KEY = re.compile(r'(?m)(?:^|"private_key": *")-----BEGIN [A-Z ]{0,40}PRIVATE KEY(?: BLOCK)?-----')
 _AWS_PROFILE = re.compile(r"(?mi)^aws_secret_access_key *= *[\w/+]{16}")
 _ASSIGNMENT = re.compile(r"""(?m)^(?:export +)?(\w+) *= *["']?([^"'\r\n]*)""")
@@ -32,7 +32,7 @@ def holds_credentials(folder: str | os.PathLike[str], name: str) -> bool:
     is_folder = name.endswith("/")
     if _is_known(name):
         return True
-    if os.path.islink(path) and _is_known(os.path.realpath(path) + "/" * is_folder):
+    if os.path.islink(path) and _is_known(os.path.realpath(path) + ("/" if is_folder else "")):
         return True
     return not is_folder and os.path.splitext(path)[1].lower() in _MAY_HOLD_KEY and _contains_key(path)
 
@@ -43,7 +43,7 @@ def _is_known(name: str) -> bool:
 
 def _contains_key(path: str) -> bool:
     try:
-        if not os.path.isfile(path) or os.path.getsize(path) > _LARGEST:
+        if not os.path.isfile(path) or os.path.getsize(path) > _MAX_KEY_FILE_BYTES:
             return False
         with open(path, encoding="utf-8-sig", errors="replace") as file:
             text = file.read()

@@ -9,18 +9,18 @@ import structlog
 
 from fleet.model import credentials
 
-_SHORTEST = 8
-"""A shorter credential would match by chance, and spoil the lines."""
+_MIN_REDACTED_LENGTH = 8
+"""Shorter credentials are not redacted, since they would match ordinary text by chance."""
 
 
 def configure(**context: str) -> None:
     """Route structlog and the libraries' standard logging to standard error, with `context` on every line."""
 
-    def bind(_: object, __: str, event: structlog.typing.EventDict) -> structlog.typing.EventDict:
+    def add_context(_: object, __: str, event: structlog.typing.EventDict) -> structlog.typing.EventDict:
         return {**context, **event}
 
     shared: list[structlog.typing.Processor] = [
-        bind,
+        add_context,
         structlog.processors.add_log_level,
         structlog.processors.TimeStamper(fmt="iso", utc=True),
         structlog.processors.format_exc_info,
@@ -29,7 +29,7 @@ def configure(**context: str) -> None:
     hidden = {
         form: f"[{name}]"
         for value, name in sorted(credentials.values(os.environ).items(), key=lambda item: -len(item[0]))
-        if len(value) >= _SHORTEST
+        if len(value) >= _MIN_REDACTED_LENGTH
         for form in (json.dumps(repr(value)[1:-1])[1:-1], json.dumps(value)[1:-1], value)
     }
 

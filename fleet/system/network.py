@@ -1,10 +1,10 @@
-"""Telling this machine's private addresses from those that other machines can reach."""
+"""Recognising loopback addresses, which other machines cannot reach."""
 
 import ipaddress
 
 
 def is_loopback(host: str) -> bool:
-    """For a name or an address, which may be in brackets. No name is looked up."""
+    """`host` is a name or an address, which may be in brackets. Names are not looked up in DNS."""
     try:
         return ipaddress.ip_address(host.strip("[]")).is_loopback
     except ValueError:

@@ -1,4 +1,4 @@
-"""Waiting for a condition that nothing announces."""
+"""Polling for a condition, where there is no event to wait on."""
 
 import time
 from collections.abc import Callable

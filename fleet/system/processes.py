@@ -1,4 +1,4 @@
-"""Tying processes' lives together. The `prctl` calls exist on Linux alone, and do nothing elsewhere."""
+"""Starting, signalling and inspecting processes. The `prctl` calls exist only on Linux, and do nothing elsewhere."""
 
 import contextlib
 import ctypes
@@ -29,7 +29,7 @@ def adopt_orphans() -> None:
 
 
 def keep_private() -> None:
-    """Only root may then read this process's variables, memory and descriptors. What it executes is not affected."""
+    """Let only root read this process's variables, memory and descriptors. Programs that it executes are unaffected."""
     _prctl(_PR_SET_DUMPABLE, 0)
 
 
@@ -56,7 +56,7 @@ def volunteer_for_oom_kill() -> None:
 
 
 def children() -> list[int]:
-    """At least those that the main thread has started, and those that were adopted."""
+    """The pids of this process's children: at least those that the main thread started, and adopted orphans."""
     try:
         return [int(pid) for pid in Path(f"/proc/self/task/{os.getpid()}/children").read_text().split()]
     except OSError:
@@ -66,7 +66,7 @@ def children() -> list[int]:
 
 
 def files_open_for_writing(pid: int) -> set[str]:
-    """Their real paths, on Linux. Unlike psutil it never touches the files, so a dead mount cannot block it."""
+    """The files' real paths, on Linux. Unlike psutil, it never touches them, so a dead mount cannot block it."""
     paths = set()
     with contextlib.suppress(OSError):
         for link in Path(f"/proc/{pid}/fd").iterdir():

@@ -83,7 +83,7 @@ def absolute(location: str | os.PathLike[str]) -> str:
 
 
 def listening_address(text: str) -> tuple[str, int]:
-    """Of `[HOST:]PORT`. A bare port is on loopback."""
+    """Parse `[HOST:]PORT`. A bare port is on loopback."""
     match = re.fullmatch(r"(?:([A-Za-z0-9._-]+):|\[([0-9A-Fa-f:.]+)\]:)?([0-9]{1,5})", text)
     if match is None or not 0 < int(match[3]) < 65536:
         raise SpecError(

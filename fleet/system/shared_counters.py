@@ -1,4 +1,4 @@
-"""Numbers that a rank and its worker share in memory, for things too frequent for a message."""
+"""Counters that a rank and its worker share through a mapped file, for updates too frequent to send as messages."""
 
 import contextlib
 import faulthandler
@@ -15,15 +15,15 @@ from typing import Any
 from fleet.system.step_timer import STEP_TIMER, TIMINGS
 
 STACK_SIGNAL = signal.SIGURG
-"""Asks a rank for its stacks. A process that has not asked for this signal ignores it."""
+"""Makes a rank dump its stacks. A process that has no handler for this signal ignores it."""
 
-_BEATS, _CALLS, _STOP_AT, _TRACES = range(4)
+_OPTIMIZER_STEPS, _STOP_CHECKS, _STOP_AT, _TRACES = range(4)
 _TIMINGS_AT = 8 * 4
 _SIZE = _TIMINGS_AT + 8 * len(TIMINGS)
 _HOLD = -1
 
 
-class _Cells:
+class _FileArray:
     """The worker's view of some of the numbers. It reads and writes the file instead of mapping it.
 
     A mapping raises SIGBUS, which would end every job on the node, if the disk is full or a job truncates the file.
@@ -46,17 +46,17 @@ class _Cells:
 
 class SharedCounters:
     def __init__(self, folder: Path, *, create: bool = False) -> None:
-        """The worker creates it, and the rank opens it."""
+        """The worker creates the file in the rank's folder, and the rank maps it."""
         self._folder = folder
         self.stack_file = folder / "stack"
-        self._numbers: memoryview | _Cells
+        self._numbers: memoryview | _FileArray
         self._timings: Any
         if create:
-            (folder / "pulse").write_bytes(bytes(_SIZE))  # Not a hole, which a full disk could not fill later.
+            (folder / "pulse").write_bytes(bytes(_SIZE))  # A sparse file could not be filled on a full disk.
             descriptor = os.open(folder / "pulse", os.O_RDWR)
             weakref.finalize(self, os.close, descriptor)
-            self._numbers = _Cells(descriptor, 0, _TIMINGS_AT // 8, "q")
-            self._timings = _Cells(descriptor, _TIMINGS_AT, len(TIMINGS), "d")
+            self._numbers = _FileArray(descriptor, 0, _TIMINGS_AT // 8, "q")
+            self._timings = _FileArray(descriptor, _TIMINGS_AT, len(TIMINGS), "d")
         else:
             with (folder / "pulse").open("r+b") as file:
                 shared = memoryview(mmap.mmap(file.fileno(), _SIZE))
@@ -68,14 +68,14 @@ class SharedCounters:
     # The rank's side.
 
     def count_optimizer_step(self) -> None:
-        self._numbers[_BEATS] += 1
+        self._numbers[_OPTIMIZER_STEPS] += 1
 
     def start_step_timer(self) -> None:
         STEP_TIMER.start(self._timings)
 
     @property
     def trace_count(self) -> int:
-        """How many have been asked for."""
+        """How many traces the worker has requested."""
         return self._numbers[_TRACES]
 
     def trace_requests(self) -> list[dict[str, Any]]:
@@ -102,8 +102,8 @@ class SharedCounters:
             os.register_at_fork(after_in_child=forget_in_child)
 
     def should_stop(self) -> bool:
-        """Count the call before reading the verdict, so that the worker never chooses a call we have passed."""
-        self._numbers[_CALLS] += 1
+        """The check is counted before the stop is read, so that the worker never picks a check that has passed."""
+        self._numbers[_STOP_CHECKS] += 1
         while self._numbers[_STOP_AT] == _HOLD:
             time.sleep(0.001)
         return self.stopped
@@ -112,24 +112,25 @@ class SharedCounters:
 
     @property
     def activity(self) -> int:
-        return self._numbers[_BEATS] + self._numbers[_CALLS]
+        """A number that grows for as long as the rank takes steps or checks for a stop."""
+        return self._numbers[_OPTIMIZER_STEPS] + self._numbers[_STOP_CHECKS]
 
     @property
     def optimizer_steps(self) -> int:
-        return self._numbers[_BEATS]
+        return self._numbers[_OPTIMIZER_STEPS]
 
     @property
     def stop_checks(self) -> int:
-        return self._numbers[_CALLS]
+        return self._numbers[_STOP_CHECKS]
 
     @property
     def stopped(self) -> bool:
-        return 0 < self._numbers[_STOP_AT] <= self._numbers[_CALLS]
+        return 0 < self._numbers[_STOP_AT] <= self._numbers[_STOP_CHECKS]
 
     @property
     def steps(self) -> int:
         """Optimizer steps, or checks for a stop if there have been more of those."""
-        return max(self._numbers[_BEATS], self._numbers[_CALLS])
+        return max(self._numbers[_OPTIMIZER_STEPS], self._numbers[_STOP_CHECKS])
 
     def has_handled(self, number: int) -> bool:
         """Whether that signal has reached one of the rank's Python handlers."""
@@ -148,9 +149,9 @@ class SharedCounters:
         self._numbers[_TRACES] += 1
 
     def hold(self) -> None:
-        """Make the rank's next call wait while the nodes agree on the call at which all ranks stop."""
+        """Make the rank's next `should_stop` wait, while the nodes agree on the check at which all ranks stop."""
         self._numbers[_STOP_AT] = _HOLD
 
     def stop_at(self, call: int) -> None:
-        """0 lets the rank go on without a stop."""
+        """Make `should_stop` true from this call of it onwards. 0 lets the rank continue."""
         self._numbers[_STOP_AT] = call

@@ -1,4 +1,4 @@
-"""Where a rank's time goes, step by step. The timings are in its counters, so its worker reads them with no message."""
+"""Timing a rank's steps and waits. The totals are in its shared counters, where its worker reads them."""
 
 import os
 from collections.abc import MutableSequence
@@ -9,18 +9,18 @@ TIMINGS = (
     *("data_s", "sync_s", "steps", "first_step_at"),
     *("step_s", "step_squares", "step_max_s", "step_data_s", "own_s", "own_squares"),
 )
-"""All are running totals. Those from `step_s` on leave out the first step, which has the start-up in it."""
+"""All are running totals. Those from `step_s` on leave out the first step, which includes start-up."""
 
 DATA, SYNC, _STEPS, _FIRST_AT, _STEP, _STEP_SQUARES, _STEP_MAX, _STEP_DATA, _OWN, _OWN_SQUARES = range(len(TIMINGS))
 
 
 class StepTimer:
-    """It does nothing until it is started."""
+    """Measures nothing until `start` is called."""
 
     def __init__(self) -> None:
         self._timings: MutableSequence[float] = []
         self._thread: int | None = None
-        """The one that trains. A thread that loads ahead keeps nobody waiting."""
+        """The training thread. Only its waits count, since a prefetching thread's do not delay training."""
         self._waiting = False
         self._stepped: set[int] = set()
         self._began = self._data_s = self._sync_s = 0.0
@@ -31,7 +31,7 @@ class StepTimer:
         os.register_at_fork(after_in_child=self._stop)
 
     def begin_wait(self) -> float:
-        """Begin a wait, for `leave`. Gives 0 for one that does not count, such as one inside another."""
+        """Returns the start time for `end_wait`, or 0 for a wait that does not count, such as a nested one."""
         if self._waiting or get_ident() != self._thread:
             return 0.0
         self._waiting = True
@@ -43,7 +43,7 @@ class StepTimer:
             self._waiting = False
 
     def step(self, optimizer: int) -> bool:
-        """Note an optimizer's step, and say if it ends one of the rank's: of several that take turns, one does."""
+        """Record an optimizer's step, and return whether it ends a training step, which may use several optimizers."""
         stepped, timings = self._stepped, self._timings
         if self._thread is None:
             return False
@@ -69,7 +69,7 @@ class StepTimer:
         return True
 
     def restart_step(self) -> None:
-        """The time since the last step was ours, and is no part of the next."""
+        """Leave the time since the last step out of the next one, because Fleet used it, as in writing a trace."""
         self._began = monotonic()
 
     def _stop(self) -> None:

@@ -1,4 +1,4 @@
-"""Users' text on a terminal: it may have colours, and can do nothing else."""
+"""Formatting for the terminal. Escape sequences are removed from users' text, except for colours."""
 
 import json
 import math
@@ -25,6 +25,7 @@ def cell(value: object) -> str:
 
 
 def tag(row: dict[str, Any]) -> str:
+    """The prefix that says who wrote a log row."""
     if row["stream"] in ("fleet", "warning"):
         return "[fleet]" if row["stream"] == "fleet" else "[fleet] warning:"
     if "trial" in row:
@@ -35,7 +36,9 @@ def tag(row: dict[str, Any]) -> str:
 def metrics(values: dict[str, Any], most: int = 8) -> str:
     values = by_name(values)
     shown = [f"{cell(name)}={cell(value)[:40]}" for name, value in list(values.items())[:most]]
-    return " ".join(shown) + " ..." * (len(values) > most)
+    if len(values) > most:
+        shown.append("...")
+    return " ".join(shown)
 
 
 def duration(seconds: float) -> str:

@@ -78,12 +78,12 @@ def require(name: str, version: str) -> None:
 
 
 def require_module(name: str) -> None:
-    """For a library that is about to be used, and whose module has its distribution's name."""
+    """Check a library that is about to be used. Its module must have the same name as its distribution."""
     require(name, importlib.import_module(name).__version__)
 
 
 def require_installed() -> None:
-    """For a service as it starts: Python and every required library, none of which this imports."""
+    """Check Python and every required library, without importing them. A service calls this as it starts."""
     from importlib import metadata
 
     require("python", "{}.{}.{}".format(*sys.version_info))

@@ -1,4 +1,4 @@
-"""A shared fleet's stored data: pools, a project, a drained node, jobs that wait, and a job with bound feeds.
+"""A shared fleet's stored data: pools, a project, a drained node, jobs that wait, and a job with compacted feeds.
 
 `python -m tests.formats.team FOLDER` records today's format. As with the snapshots, a recording is never made again.
 """

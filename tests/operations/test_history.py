@@ -90,8 +90,8 @@ def test_a_ranks_lines_and_fleets_notes_are_found_whatever_the_spacing_and_order
     assert history.summary(JOB, "log")["story"] == [note]
 
 
-def test_pages_of_a_log_add_up_to_all_of_it_in_either_direction_however_it_is_bound(storage, monkeypatch):
-    monkeypatch.setattr(compaction, "_JOINED_BYTES", 3000)
+def test_pages_of_a_log_add_up_to_all_of_it_in_either_direction_however_it_is_compacted(storage, monkeypatch):
+    monkeypatch.setattr(compaction, "_MERGED_BYTES", 3000)
     monkeypatch.setattr(log_pages, "_SEARCHED_BYTES", 4000)
     chance, history = random.Random(0), History(None, lambda: storage)
     entries = [
@@ -129,7 +129,7 @@ def test_pages_of_a_log_add_up_to_all_of_it_in_either_direction_however_it_is_bo
 
 
 def test_a_page_fetches_only_the_segments_that_it_shows(folder, monkeypatch):
-    monkeypatch.setattr(compaction, "_JOINED_BYTES", 1)
+    monkeypatch.setattr(compaction, "_MERGED_BYTES", 1)
     archive(folder, "log", [[output(int(number == 4), str(number))] for number in range(300)])
     archive(folder, "results", [[report(number, loss=number)] for number in range(1, 301)])
     for feed in ("log", "results"):
@@ -145,22 +145,22 @@ def test_a_page_fetches_only_the_segments_that_it_shows(folder, monkeypatch):
         assert len(folder.fetched) == 1 + count
 
 
-def test_a_reader_loses_nothing_when_its_segments_are_joined_under_it_or_a_binder_dies(folder, monkeypatch):
+def test_a_reader_loses_nothing_when_its_segments_are_joined_under_it_or_a_compaction_dies(folder, monkeypatch):
     entries = [[output(0, str(number))] for number in range(30)]
     history, expected = History(None, lambda: folder), [str(number) for number in range(30)]
 
-    def bind_at_the_third_fetch(key):
+    def compact_at_the_third_fetch(key):
         if len(folder.fetched) == 2:
             compaction.compact(folder.storage, JOB, "log")
 
     for read in (lambda: history.rows(JOB, "log"), lambda: log_pages.page(history, JOB)["rows"]):
         folder.delete_folder(layout.job(JOB))
         archive(folder, "log", entries)
-        folder.fetched, folder.before_get = [], bind_at_the_third_fetch
+        folder.fetched, folder.before_get = [], compact_at_the_third_fetch
         assert lines_of(read()) == expected
         assert len(folder.children(layout.job(JOB, "log"))) == 1
 
-    archive(folder, "log", entries)  # The parts again, as if the binder had died before it deleted them.
+    archive(folder, "log", entries)  # The parts again, as if the compaction had died before it deleted them.
     for summary in (b"{", b'{"version": 2}'):
         folder.put(layout.summary(JOB, "log"), summary)
         assert lines_of(history.rows(JOB, "log")) == lines_of(log_pages.page(history, JOB)["rows"]) == expected
@@ -233,7 +233,7 @@ def test_the_list_of_jobs_is_paged_newest_first_across_days(storage):
     assert len({job["id"] for job in seen}) == len(moments)
 
 
-def test_a_real_jobs_long_feeds_are_bound_and_its_pages_agree_with_them(cluster):
+def test_a_real_jobs_long_feeds_are_compacted_and_its_pages_agree_with_them(cluster):
     old = run("pass")
     job = start(
         """
@@ -247,7 +247,7 @@ def test_a_real_jobs_long_feeds_are_bound_and_its_pages_agree_with_them(cluster)
         workers=2,
     )
     storage, redis = open_storage(cluster.storage), cluster.redis.client
-    until(lambda: summaries.load(storage, job.id, "log")["cursor"], "the log to be bound")
+    until(lambda: summaries.load(storage, job.id, "log")["cursor"], "the log to be compacted")
     following = job.logs(1, follow=True, tail=1)
     until(lambda: next(job.logs(1, tail=1)).startswith("[rank 1] 19999 "))
     assert next(following).startswith("[rank 1] 19999 ")
@@ -255,7 +255,10 @@ def test_a_real_jobs_long_feeds_are_bound_and_its_pages_agree_with_them(cluster)
     Gate.open("go")
     assert list(following) == ["[rank 1] last"]
     job.result()
-    until(lambda: not any(redis.hmget(keys.UNCOMPACTED, f"log/{job.id}", f"results/{job.id}")), "the feeds to be bound")
+    until(
+        lambda: not any(redis.hmget(keys.UNCOMPACTED, f"log/{job.id}", f"results/{job.id}")),
+        "the feeds to be compacted",
+    )
     assert summaries.load(storage, job.id, "results")["cursor"]
     redis.delete(*(keys.feed(feed, job.id) for feed in layout.FEEDS), keys.record(old.id))
     redis.zrem(keys.JOBS, old.id)

@@ -1,7 +1,7 @@
-"""Keeping a deletion and a submission from passing each other, whichever fleets they belong to.
+"""Stopping `fleet gc` and `fleet rm` from deleting what a job that is being submitted needs, even on another fleet.
 
-Whoever deletes first posts a notice of what may go, and then looks for jobs that need it. Whoever submits first stores
-the job, and then looks for notices. So at least one of them sees the other.
+A deleter first stores a notice of what it may delete, and then looks for jobs that need it. A submitter first stores
+the job, and then looks for notices. So at least one of the two sees the other.
 """
 
 import contextlib
@@ -20,38 +20,38 @@ from fleet.store.objects.storage import Storage
 
 FOLDER = "notices"
 LEASE_S = 60.0
-"""A notice that has not been renewed for this long is that of a command which has died."""
+"""A notice that has not been renewed for this long was left by a command that died."""
 
 _EVER = "ever"
-"""Stays for good, so that a submitter can tell that a whole deletion may have come and gone since its checks."""
+"""This marker is never deleted. It tells a submitter that a whole deletion may have run since its first checks."""
 
 _BLOB = re.compile(layout.blob("[0-9a-f]{64}").encode())
 
 
 class LocationOwners:
-    """Keys and URLs, each standing for all that is under it, and whose they are."""
+    """Maps keys and URLs to the jobs that need them. Each location includes everything under it."""
 
     def __init__(self, owned: Iterable[tuple[str, str]]) -> None:
         self._exact = dict(owned)
-        self._above = {parent: owner for place, owner in self._exact.items() for parent in _lineage(place)}
+        self._above = {parent: owner for place, owner in self._exact.items() for parent in _with_parents(place)}
 
     def owner(self, place: str) -> str | None:
-        """Of any that holds `place`, or that it holds."""
-        return self._above.get(place) or next(filter(None, map(self._exact.get, _lineage(place))), None)
+        """The owner of any location that contains `place`, or that is inside it."""
+        return self._above.get(place) or next(filter(None, map(self._exact.get, _with_parents(place))), None)
 
 
 def location(url: str, *parts: str) -> str:
-    """The same however a folder was reached."""
+    """A canonical URL or path, which is the same through whichever links the folder was reached."""
     return layout.join(url if "://" in url else os.path.realpath(url), *parts)
 
 
 def checkpoint_location(checkpoint_id: str) -> str:
-    """Stands for a checkpoint, by whatever path a job names it."""
+    """A location that stands for the checkpoint, whichever path a job names it by."""
     return f"checkpoint:{checkpoint_id}"
 
 
 def needed_locations(record: Document) -> list[str]:
-    """The checkpoints and the other jobs that a job cannot do without until it has finished."""
+    """The locations of the checkpoints and other jobs that a job needs until it has finished."""
     spec = record["spec"] or {}
     others = [*record.get("awaiting", ()), *(spec.get("sweep") or {}).get("earlier", ())]
     found = [location(record["root"], "checkpoints"), *map(layout.job, others)]
@@ -60,7 +60,7 @@ def needed_locations(record: Document) -> list[str]:
 
 
 def blobs(record: Document) -> tuple[set[str], set[str]]:
-    """The keys of all that its spec names, and of those among them that are pickles."""
+    """The keys of all the blobs that a job's spec names, and of those among them that are pickles."""
     spec = record["spec"] or {}
     function, sweep = spec.get("function") or {}, spec.get("sweep") or {}
     pickles = {
@@ -70,13 +70,13 @@ def blobs(record: Document) -> tuple[set[str], set[str]]:
 
 
 def blobs_within(pickled: bytes) -> set[str]:
-    """A pickle names the datasets that came from memory by their addresses, which are found without loading it."""
+    """The keys of the in-memory datasets that a pickle refers to. They are found without unpickling it."""
     return {key.decode() for key in _BLOB.findall(pickled)}
 
 
 @contextlib.contextmanager
 def announce(storage: Storage, places: Collection[str]) -> Iterator[Callable[[], None]]:
-    """Yields what to call before each deletion. It raises if submitters may have stopped heeding the notice."""
+    """Store a notice and keep renewing it. Yields a check to call before each deletion, which raises if it lapsed."""
     key, data = f"{FOLDER}/{os.urandom(8).hex()}.json", json.dumps({"version": 1, "places": list(places)}).encode()
     renewed, lapsed, over = time.time(), threading.Event(), threading.Event()
 
@@ -107,12 +107,12 @@ def announce(storage: Storage, places: Collection[str]) -> Iterator[Callable[[],
 
 
 def wait_for_deletions(storage: Storage, job_id: str, wanted: Callable[[], Iterable[str]]) -> bool:
-    """For a job that has just been stored: wait out any notice of what it wants. Says whether to check that again."""
+    """Wait until no notice covers what a newly stored job needs. Returns whether a deletion may have run."""
     if not (found := storage.describe_folder(FOLDER)):
         return False
     if found.keys() != {_EVER}:
         mine = LocationOwners((each, job_id) for each in wanted())
-        # The job's own time stands for the storage's clock, which ours may not agree with.
+        # Our clock may differ from the storage's, so take the storage's time from the job's new files.
         stored = storage.describe_folder(layout.job(job_id)).values()
         skew = max((stat.modified for stat in stored), default=time.time()) - time.time()
         waiting = {name for name in found.keys() - {_EVER} if any(map(mine.owner, _read(storage, name)))}
@@ -138,7 +138,7 @@ def _read(storage: Storage, name: str) -> list[str]:
         return []
 
 
-def _lineage(place: str) -> Iterator[str]:
+def _with_parents(place: str) -> Iterator[str]:
     while place:
         yield place
         place = place.rpartition("/")[0]

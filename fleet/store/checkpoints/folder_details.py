@@ -1,4 +1,4 @@
-"""What storage does not keep of a folder, and scripts resume by: times, links and empty folders."""
+"""The metadata of a folder that object storage drops, but that scripts resume by: times, links and empty folders."""
 
 import contextlib
 import json
@@ -20,14 +20,14 @@ class Details:
     links: dict[str, str] = field(default_factory=dict)
     """Each link's target. Hard links are here too, for a worker of the first release."""
     hard_links: dict[str, str] = field(default_factory=dict)
-    """Further names of a file, and the one name under which it is stored."""
+    """Maps each extra name of a file to the name under which the file is stored."""
     times: dict[str, int] = field(default_factory=dict)
     deleted: list[str] = field(default_factory=list)
-    """Of outputs: the files and folders that the attempt removed."""
+    """For outputs: the files and folders that the attempt removed."""
     digests: dict[str, str] = field(default_factory=dict)
-    """Of outputs, when an attempt has several nodes: each file's SHA-256."""
+    """For the outputs of an attempt with several nodes: each file's SHA-256."""
     writers: dict[str, int] = field(default_factory=dict)
-    """Of a checkpoint: the node of each file that was written on another than node 0."""
+    """For a checkpoint: the node that wrote each file, unless that was node 0."""
 
     @classmethod
     def parse(cls, data: bytes) -> Self:
@@ -42,22 +42,22 @@ class Details:
         self.links[name] = os.path.relpath(f"/{stored_name}", os.path.dirname(f"/{name}"))
 
     def apply(self, folder: Path) -> None:
-        """To a folder that has the stored files."""
+        """Recreate the folders, links and times in a folder that already has the stored files."""
         for name in self.folders:
             with contextlib.suppress(FileExistsError, NotADirectoryError):
-                _place(folder, name).mkdir(parents=True, exist_ok=True)
+                _safe_path(folder, name).mkdir(parents=True, exist_ok=True)
         for name, target in self.links.items():
             with contextlib.suppress(IsADirectoryError, FileExistsError, NotADirectoryError):
-                path = _place(folder, name)
+                path = _safe_path(folder, name)
                 path.parent.mkdir(parents=True, exist_ok=True)
                 path.unlink(missing_ok=True)
                 if name in self.hard_links:
-                    files.link_or_copy(_place(folder, self.hard_links[name]), path)
+                    files.link_or_copy(_safe_path(folder, self.hard_links[name]), path)
                 else:
                     path.symlink_to(target)
         for name, time_ns in self.times.items():
             with contextlib.suppress(FileNotFoundError, NotADirectoryError):
-                os.utime(_place(folder, name), ns=(time_ns, time_ns), follow_symlinks=False)
+                os.utime(_safe_path(folder, name), ns=(time_ns, time_ns), follow_symlinks=False)
 
 
 def unpack(folder: Path) -> Details | None:
@@ -70,8 +70,8 @@ def unpack(folder: Path) -> Details | None:
     return details
 
 
-def _place(folder: Path, name: str) -> Path:
-    """A name below a link could be anywhere, so nothing is done there."""
+def _safe_path(folder: Path, name: str) -> Path:
+    """The path of `name` in the folder. Raises if it is below a link, which could point anywhere."""
     path = files.inside(folder, name)
     if any((folder / above).is_symlink() for above in Path(name).parents[:-1]):
         raise NotADirectoryError(path)

@@ -1,4 +1,4 @@
-"""Committed checkpoints in storage. A checkpoint is found by its manifest, and checked against it."""
+"""Committing, reading, verifying and deleting checkpoints in storage. Writing a checkpoint's manifest commits it."""
 
 import contextlib
 import functools
@@ -21,11 +21,11 @@ from fleet.store.objects.transfers import in_parallel
 from fleet.system import files
 
 _READS = 2
-"""One bad read may be the network's doing, and calling a checkpoint damaged costs the work in it."""
+"""A bad read may be the network's fault, and calling a checkpoint damaged loses its training, so read it again."""
 
 
 def require_mounted(anchor: str | None) -> None:
-    """An empty mount point takes writes and has no files, so it would pass for storage that has lost everything."""
+    """Raise unless the job's `submitted.json` is visible, since an empty mount point looks like empty storage."""
     if anchor and "://" not in anchor and not os.path.exists(anchor):
         raise StorageError(
             f"the coordinator on {socket.gethostname()} cannot see {anchor}; mount the job's storage there",
@@ -34,9 +34,9 @@ def require_mounted(anchor: str | None) -> None:
 
 
 def find_damage(root: Storage, manifest: Document, committed_at: float = math.inf) -> str | None:
-    """The first of its files that is missing, has the wrong size, or has been changed since `committed_at`.
+    """Describe the first file that is missing, has the wrong size, or has been changed since `committed_at`.
 
-    Reading every file would cost as much as a restore, so only those that were written after that time are hashed.
+    Reading every file would cost as much as a restore, so only files that were written after that time are hashed.
     """
     slot = layout.slot(manifest["id"])
     stored = root.describe_folder(slot)
@@ -64,12 +64,12 @@ def why_not_intact(root: Storage, checkpoint_id: str) -> str | None:
 
 
 def why_altered(root: Storage, checkpoint_id: str) -> str | None:
-    """One with no manifest was never committed, or is half deleted already."""
+    """As `why_not_intact`, but None if there is no manifest: the checkpoint is then uncommitted or half deleted."""
     return why_not_intact(root, checkpoint_id) if root.exists(layout.manifest(checkpoint_id)) else None
 
 
 def publish(root: Storage, data: bytes) -> None:
-    """Gather every rank's files into one folder, which any tool can read, and then write the commit record."""
+    """Gather every rank's files into one folder that any tool can read, and commit it by writing the manifest."""
     manifest = json.loads(data)
     slot, record = layout.slot(manifest["id"]), layout.manifest(manifest["id"])
     shared = manifest["ranks"] != [0]
@@ -106,7 +106,7 @@ def publish(root: Storage, data: bytes) -> None:
     if isinstance(root, Folder) and not manifest["files"]:
         root.make_folder(f"{slot}/{manifest['folder']}")
     root.put(record, json.dumps(manifest).encode())
-    with contextlib.suppress(StorageError):  # They would go with the checkpoint in the end.
+    with contextlib.suppress(StorageError):  # Parts that stay behind are deleted with the checkpoint.
         parts = [name for name in root.children(slot) if name.startswith(".rank")] if shared else []
         in_parallel(lambda name: root.delete_folder(f"{slot}/{name}"), parts)
 
@@ -118,6 +118,7 @@ def discard(root: Storage, checkpoint_id: str) -> None:
 
 
 def discard_uncommitted(root: Storage, job_id: str, attempts: Collection[int], keep: Collection[str]) -> None:
+    """Delete these attempts' checkpoints that have no manifest, except for those in `keep`."""
     mine = {(layout.segment(job_id), str(attempt)) for attempt in attempts}
     for name in root.children("checkpoints"):
         match = layout.CHECKPOINT_ID.fullmatch(name)
@@ -138,7 +139,7 @@ def ids(root: Storage) -> list[str]:
 
 
 def read_all(root: Storage) -> list[Document]:
-    """Oldest first. A manifest that is damaged, or deleted while we read, is no checkpoint."""
+    """Every manifest, oldest first. One that is damaged, or is deleted while we read, is left out."""
 
     def attempt(checkpoint_id: str) -> Document | None:
         with contextlib.suppress(MissingObjectError, documents.DamagedError):
@@ -212,7 +213,7 @@ def fetch(
             except MissingObjectError:
                 raise DamagedCheckpointError(f"checkpoint {path} is damaged: {file['path']} is missing") from None
             except DamagedCheckpointError:
-                local.unlink()  # So that the folder does not pass for whole.
+                local.unlink()  # Otherwise the folder would look complete.
                 if not reads_left:
                     raise
 

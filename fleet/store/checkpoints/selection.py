@@ -1,4 +1,4 @@
-"""Choosing among the manifests of a job's checkpoints, or of a sweep's trials'."""
+"""Choosing the latest, the best or a named checkpoint of a job, or of a sweep's trials."""
 
 from collections.abc import Mapping
 from typing import Any, TypeVar
@@ -21,7 +21,7 @@ def read(record: Mapping[str, Any], roots: list[str]) -> list[list[Document]]:
 
 
 def is_of_later_job(record: Mapping[str, Any], manifest: Document) -> bool:
-    """The jobs of a named run save in one folder. What they save after this one has ended is not its result."""
+    """Whether a later job of the same named run saved this checkpoint. They all share one folder."""
     spec = record.get("spec") or {}
     if not record.get("finished_at") or spec.get("sweep") or spec.get("trial"):
         return False
@@ -29,7 +29,7 @@ def is_of_later_job(record: Mapping[str, Any], manifest: Document) -> bool:
 
 
 def choose(record: Mapping[str, Any], runs: list[list[Document]], which: str) -> Document | None:
-    """`runs` are as `read` gives them, and `which` is "latest", "best" or an id."""
+    """Choose a manifest from `runs`, the result of `read`. `which` is "latest", "best" or a checkpoint's id."""
     kept = [manifest for run in runs for manifest in run]
     if which == "latest":
         # Within a run the order is the commits', whatever the clocks said.

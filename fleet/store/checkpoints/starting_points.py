@@ -22,7 +22,7 @@ _RUNS_OWN_KEY = re.compile(
 
 
 def resolve(redis: Any, storage: Storage, given: str, awaited: Collection[str] = ()) -> str:
-    """`awaited` are the unfinished jobs that the new one comes after."""
+    """The path of the checkpoint that `given` names. `awaited` are the unfinished jobs that the new job waits for."""
     history = History(redis, lambda: storage)
     source, which = layout.split_start(given)
     try:

@@ -17,10 +17,10 @@ _LINGER_S = 30
 """How long a finished job's feeds stay in Redis, for followers who are still reading them."""
 
 _PAGE = 256
-_BIND_AT_BYTES = 2 * limits.MIB
-_BIND_FINISHED_AT_BYTES = 512 * limits.KIB
+_COMPACT_AT_BYTES = 2 * limits.MIB
+_COMPACT_FINISHED_AT_BYTES = 512 * limits.KIB
 
-_SETTLE = """
+_SUBTRACT = """
 if redis.call('HINCRBY', KEYS[1], ARGV[1], -ARGV[2]) <= 0 then redis.call('HDEL', KEYS[1], ARGV[1]) end
 if ARGV[3] then redis.call('PUBLISH', ARGV[3], '') end
 """
@@ -44,12 +44,12 @@ def homes(redis: Any, ids: list[str]) -> list[str | None]:
 
 
 def due_for_compaction(redis: Any) -> dict[str, int]:
-    """Each FEED/JOB that is worth binding now, and its weight. Finished jobs' that never will be are forgotten."""
+    """The weight of each FEED/JOB that is due. Finished jobs' feeds that are too short to compact are forgotten."""
     weights = {name.decode(): int(weight) for name, weight in redis.hgetall(keys.UNCOMPACTED).items()}
     live = redis.smismember(keys.LIVE, [name.partition("/")[2] for name in weights]) if weights else []
     due, pipeline = {}, redis.pipeline(transaction=False)
     for (name, weight), unfinished in zip(weights.items(), live, strict=True):
-        if weight >= (_BIND_AT_BYTES if unfinished else _BIND_FINISHED_AT_BYTES):
+        if weight >= (_COMPACT_AT_BYTES if unfinished else _COMPACT_FINISHED_AT_BYTES):
             due[name] = weight
         elif not unfinished:
             mark_compacted(pipeline, name, weight)
@@ -58,11 +58,11 @@ def due_for_compaction(redis: Any) -> dict[str, int]:
 
 
 def mark_compacted(redis: Any, name: str, weight: int) -> None:
-    redis.eval(_SETTLE, 1, keys.UNCOMPACTED, name, weight)
+    redis.eval(_SUBTRACT, 1, keys.UNCOMPACTED, name, weight)
 
 
 def save(redis: Any, storage: Storage, job_id: str) -> None:
-    """Bring storage up to date with one job. The record goes last: it vouches for the feeds."""
+    """Bring storage up to date with one job. The record is written last, so it implies that the feeds are stored."""
     pipeline = redis.pipeline().hget(keys.UNARCHIVED, job_id).get(keys.record(job_id))
     size, data, sampled = pipeline.exists(keys.feed("profile", job_id)).execute()
     if size and data:
@@ -75,24 +75,24 @@ def save(redis: Any, storage: Storage, job_id: str) -> None:
         if sampled:
             segments.roll_over(redis, [storage], job_id, "profile")
         try:
-            _copy(redis, storage, own, record, data)
+            _copy_feeds_and_record(redis, storage, own, record, data)
         except StorageError as error:
             if error.transient:
                 raise
-            # The job's own storage being closed to us must not cost it its history.
-            _copy(redis, storage, [], record, data)
+            # If the job's own storage refuses us, still keep its history in the fleet's storage.
+            _copy_feeds_and_record(redis, storage, [], record, data)
         if finished and is_trial(record):
             storage.put(names.entry(record), b"")
-            _expire(redis, job_id, keys.record(job_id))  # A sweep's thousands must not push out every other job.
+            _expire(redis, job_id, keys.record(job_id))  # Thousands of trials would push other jobs out.
         elif finished:
             storage.put_all({names.entry(record): b"", layout.listing(job_id, record["submitted_at"]): b""})
             storage.delete(layout.unfinished(identity.fleet_id(redis), job_id))
             _expire(redis, job_id)
-            _retire(redis, job_id)
-    redis.eval(_SETTLE, 1, keys.UNARCHIVED, job_id, size or 0, keys.wake(job_id))
+            _mark_archived(redis, job_id)
+    redis.eval(_SUBTRACT, 1, keys.UNARCHIVED, job_id, size or 0, keys.wake(job_id))
 
 
-def _copy(redis: Any, storage: Storage, own: list[Storage], record: Document, data: bytes) -> None:
+def _copy_feeds_and_record(redis: Any, storage: Storage, own: list[Storage], record: Document, data: bytes) -> None:
     if is_sweep(record):
         segments.drop_orphans(redis, [*own, storage], record["id"], "results")
     segments.roll_over(redis, [storage], record["id"], "log")
@@ -108,7 +108,7 @@ def _expire(redis: Any, job_id: str, *others: str) -> None:
     pipeline.execute()
 
 
-def _retire(redis: Any, job_id: str) -> None:
+def _mark_archived(redis: Any, job_id: str) -> None:
     pipeline = redis.pipeline()
     pipeline.zadd(keys.ARCHIVED, {job_id: redis.time()[0]})
     pipeline.zrange(keys.ARCHIVED, 0, -limits.RECENT_JOBS - 1)

@@ -16,29 +16,29 @@ from fleet.model.metrics import by_name
 from fleet.store.documents import Document
 
 AXES = ("step", "global_step", "training_iteration", "epoch")
-"""The first of these that comes with a metric says where its values stand, for as long as it tells them apart."""
+"""A metric's x axis is the first of these that is reported with it, for as long as that keeps increasing."""
 
 _BOOKKEEPING = frozenset(
     {*AXES, "timestamp", "pid", "time_total_s", "time_this_iter_s", "time_since_restore", "iterations_since_restore"}
 )
 
-_Place = tuple[float, int]
-"""Of a value: on its metric's axis, and by the count of reports or of that metric's logs."""
+_Position = tuple[float, int]
+"""A value's position: on its metric's axis, and by the count of reports or of that metric's logs."""
 
 
 @dataclass(slots=True)
 class _Bucket:
     attempt: int
     report: int
-    """Its first value is lost by a restart from before this report."""
-    place: _Place
+    """The report of the bucket's first value. A restart from an earlier report supersedes the bucket."""
+    position: _Position
     time: float
     count: int
     finite: int
     mean: float
     low: float
     high: float
-    peak: _Place
+    peak: _Position
     superseded: bool = False
 
     def extend(self, later: "_Bucket") -> None:
@@ -49,13 +49,13 @@ class _Bucket:
             self.mean, self.low = self.mean * (1 - share) + later.mean * share, min(self.low, later.low)
             if later.high > self.high:
                 self.high, self.peak = later.high, later.peak
-        self.place, self.time = later.place, later.time
+        self.position, self.time = later.position, later.time
         self.count += later.count
         self.finite += later.finite
 
     def point(self, by: int) -> list[float | None]:
         values = [self.mean, self.low, self.high, self.peak[by]] if self.finite else [None] * 4
-        return [self.place[by], self.time, *values, self.count - self.finite]
+        return [self.position[by], self.time, *values, self.count - self.finite]
 
 
 @dataclass(slots=True)
@@ -69,23 +69,23 @@ class _Series:
     repeats: int = 0
     last: float = 0
 
-    def add(self, bucket: _Bucket, value: float, most: int) -> None:
+    def add(self, bucket: _Bucket, value: float, limit: int) -> None:
         before = self.buckets[-1] if self.buckets and self.buckets[-1].attempt == bucket.attempt else None
-        if before and self.axis and bucket.place[0] <= before.place[0]:
+        if before and self.axis and bucket.position[0] <= before.position[0]:
             self.repeats += 1
-            if bucket.place[0] < before.place[0] or self.repeats > max(2, self.count / 4):
+            if bucket.position[0] < before.position[0] or self.repeats > max(2, self.count / 4):
                 self.axis = None
         self.count, self.last = self.count + 1, value
         if before and before.count < self.width:
             before.extend(bucket)
             return
-        if len(self.buckets) >= most:
-            self._thin(most)
+        if len(self.buckets) >= limit:
+            self._downsample(limit)
         self.buckets.append(bucket)
 
-    def _thin(self, most: int) -> None:
-        """Double the buckets' width. Attempts share none, so of very many attempts the oldest go."""
-        while len(self.buckets) > most * 7 // 8:
+    def _downsample(self, limit: int) -> None:
+        """Double the buckets' width. No bucket spans attempts, so of very many attempts the oldest are dropped."""
+        while len(self.buckets) > limit * 7 // 8:
             merged: list[_Bucket] = []
             for bucket in self.buckets:
                 if merged and _line(merged[-1]) == _line(bucket) and merged[-1].count + bucket.count <= 2 * self.width:
@@ -95,7 +95,7 @@ class _Series:
             if len(merged) < len(self.buckets):
                 self.buckets, self.width = merged, 2 * self.width
             else:
-                self.buckets = merged[-(most * 7 // 8) :]
+                self.buckets = merged[-(limit * 7 // 8) :]
 
 
 class Curves:
@@ -124,11 +124,11 @@ class Curves:
             for name, value in _numbers(row["metrics"]):
                 series = self._series.get(name)
                 if row["rank"] < series.rank if series else len(self._series) < limits.CURVES:
-                    axis = next((axis for axis in AXES if _given(row, axis) is not None), None)
+                    axis = next((axis for axis in AXES if _axis_value(row, axis) is not None), None)
                     series = self._series[name] = _Series(row["rank"], row["kind"], axis, [])
                 if series and series.rank == row["rank"]:
-                    most = min(limits.CURVE_POINTS, limits.ALL_CURVES_POINTS // len(self._series))
-                    series.add(self._bucket(series, row, value), value, most)
+                    limit = min(limits.CURVE_POINTS, limits.ALL_CURVES_POINTS // len(self._series))
+                    series.add(self._bucket(series, row, value), value, limit)
 
     def view(self) -> list[Document]:
         return [
@@ -147,13 +147,15 @@ class Curves:
 
     def _bucket(self, series: _Series, row: Document, value: float) -> _Bucket:
         reports = self._reports_before.get(str(row["attempt"]), 0) + row["index"]
-        given = _given(row, series.axis) if series.axis else 0
-        place = (
-            series.buckets[-1].place[0] if given is None else given,
+        given = _axis_value(row, series.axis) if series.axis else 0
+        position = (
+            series.buckets[-1].position[0] if given is None else given,
             reports if series.kind == "report" else series.count + 1,
         )
         report = row["index"] + (row["kind"] == "log")  # A log's index is the number of reports before it.
-        return _Bucket(row["attempt"], report, place, row["time"], 1, math.isfinite(value), value, value, value, place)
+        return _Bucket(
+            row["attempt"], report, position, row["time"], 1, math.isfinite(value), value, value, value, position
+        )
 
     def _restart(self, row: Document) -> None:
         origin, before = row["resume_from"], self._reports_before
@@ -186,6 +188,6 @@ def _is_number(value: Any) -> bool:
     return type(value) is float or (type(value) is int and value.bit_length() < 1000)
 
 
-def _given(row: Document, axis: str) -> float | None:
+def _axis_value(row: Document, axis: str) -> float | None:
     value: float = row["metrics"].get(axis)
     return value if _is_number(value) and math.isfinite(value) else None

@@ -1,7 +1,7 @@
-"""A sweep's journal: its job's results feed, in which what happened and what was decided stand in one order.
+"""A sweep's journal: its job's results feed, which holds the trials' events and the driver's decisions in one order.
 
-Workers add `result` rows and the coordinator `trial`, `saved` and `sweep` rows. The driver adds a `step` row for each
-batch that it has read, in the same commit as all that the step does.
+Workers add `result` rows, and the coordinator adds `trial`, `saved` and `sweep` rows. For each batch of rows that it
+reads, the driver adds a `step` row, in the same transaction as the step's effects.
 """
 
 import hashlib
@@ -40,18 +40,18 @@ _COMMIT = guarded(_GUARD, arguments=5)
 
 
 class Stale(Exception):
-    """The journal is not what this driver took it for: another driver has stepped, or Redis has lost writes."""
+    """The journal has changed under this driver: another driver has committed a step, or Redis has lost writes."""
 
 
 class Outbox:
-    """What one step does beyond the journal."""
+    """The Redis writes that are committed together with one step."""
 
     def __init__(self, sweep_id: str) -> None:
         self._sweep_id = sweep_id
         self.operations: list[Operation] = []
 
     def submit(self, job: Job) -> None:
-        """A trial is in no list of jobs, and has no record in storage yet: its sweep's journal stands for both."""
+        """Create a trial. It is not listed among the jobs, and has no record in storage yet: the journal records it."""
         self.operations += [
             ("SET", keys.record(job.id), codec.encode_record(job)),
             ("SADD", keys.ACTIVE, job.id),
@@ -74,7 +74,7 @@ class Outbox:
 
 
 class Journal:
-    """As the sweep's driver reads and writes it."""
+    """The driver's reader and writer of the journal."""
 
     def __init__(self, redis: Any, home: Storage, runs: Sequence[str], token: str) -> None:
         self._redis, self._runs, self._token = redis, runs, token
@@ -83,7 +83,7 @@ class Journal:
         self._feed = keys.feed("results", runs[-1])
         self.run, self.cursor, self._digest, self._head = runs[0], 0, "", ""
         self.caught_up = False
-        """The last page is known to have reached the end."""
+        """Whether the last page is known to have reached the end of the journal."""
 
     def seek(self, run: str, cursor: int) -> None:
         """Go back to just after an entry, to replay from there."""
@@ -91,10 +91,10 @@ class Journal:
         self._head = (self._redis.hget(keys.cursors(self._runs[-1]), "step") or b"").decode()
 
     def page(self) -> list[Document]:
-        """The next rows, each with its `run` and the `number` of its entry. None once there is nothing new."""
+        """The next rows, each with its `run` and the `number` of its entry. Empty if there is nothing new."""
         self.caught_up = False
         if self._digest:
-            # The usual case, in one call: the entry that was read last, to be sure of it, and what has followed.
+            # The usual case takes one call: reread the last entry, to check that it is unchanged, and what follows it.
             found = self._redis.xrange(self._feed, f"0-{self.cursor}", count=_PAGE)
             entries = [(int(name[2:]), fields[b"d"]) for name, fields in found]
             if not entries or (entries[0][0] == self.cursor and _digest(entries[0][1]) != self._digest):
@@ -110,7 +110,7 @@ class Journal:
         self._redis.xread({self._feed: f"0-{self.cursor}"}, 1, block=max(1, int(timeout_s * 1000)))
 
     def commit(self, step: Document, outbox: Outbox) -> None:
-        """Record that everything read so far has led to `step`, and do what it does: all or nothing."""
+        """Atomically record `step` as the response to every row read so far, and carry out the outbox's writes."""
         record = _append("results", self.run, {"kind": "step", "cursor": self.cursor, **step})
         operations = [
             record,

@@ -1,7 +1,7 @@
-"""A job's feeds, its log, its results and its profile: each a Redis stream whose old entries move to storage.
+"""Reading a job's feeds across Redis and storage, and moving their old entries from Redis to segments in storage.
 
-Entries are numbered 1, 2, 3... (stream ids 0-1, 0-2...), so a reader's cursor is one number, and a gap
-tells it to look in storage. Each entry is a JSON list of rows. A segment in storage holds one entry a line.
+Entries are numbered 1, 2, 3... (stream ids 0-1, 0-2...), so a reader's cursor is one number, and a gap tells the reader
+to look in storage. Each entry is a JSON list of rows. A segment holds one entry on each line.
 """
 
 import functools
@@ -22,16 +22,17 @@ from fleet.store.redis import keys
 _PAGE = 64
 _TRIES = 4
 _LEAST_WEIGHT = 64 * limits.KIB
-"""To fetch a segment at all costs a reader about what this much more of one does."""
+"""A segment counts for at least this size towards compaction, since each request costs about as much as these bytes."""
 _SEGMENT_BYTES = 8 * limits.MIB
 _SUFFIX = ".v1.jsonl"
 
 Entry = tuple[int, bytes]
 Segment = tuple[int, int, str]
-"""The numbers of its first and last entries, and its key."""
+"""The numbers of a segment's first and last entries, and its key."""
 
 
 def note_row(time: float, text: str, warning: bool = False) -> Document:
+    """A log row that holds a message from Fleet itself."""
     return {"time": time, "stream": "warning" if warning else "fleet", "lines": text.split("\n")}
 
 
@@ -58,10 +59,10 @@ class Reader:
         self._redis, self._storage = redis, storage
         self._listed: dict[tuple[str, Feed], deque[Segment]] = {}
 
-    def page(self, job_id: str, feed: Feed, cursor: int, floor: int = 0) -> list[Entry]:
-        """Some of the entries after `cursor`, in order. None means that the reader has caught up.
+    def page(self, job_id: str, feed: Feed, cursor: int, listing_start: int = 0) -> list[Entry]:
+        """The next entries after `cursor`, in order. An empty list means that the reader has caught up.
 
-        Segments that start before `floor` are known not to matter.
+        Segments that start before `listing_start` are not listed.
         """
         entries: list[Entry] = []
         if self._redis is not None:
@@ -70,13 +71,15 @@ class Reader:
             entries = [(_number(entry), entry[1][b"d"]) for entry in found]
             if present and (not entries or entries[0][0] == cursor + 1):
                 return entries
-        # A listing lasts for as long as the reader goes straight through it, and none of it is bound meanwhile.
+        # A listing is reused while the reader goes through it in order, unless compaction has removed a segment.
         ahead = self._listed.pop((job_id, feed), None)
         for tries_left in reversed(range(_TRIES)):
             if not ahead or ahead[0][0] != cursor + 1:
-                ahead = deque(each for each in segments(self._storage(), job_id, feed, floor) if each[1] > cursor)
+                ahead = deque(
+                    each for each in segments(self._storage(), job_id, feed, listing_start) if each[1] > cursor
+                )
             if ahead and ahead[0][0] > cursor + 1 and tries_left == _TRIES - 1:
-                ahead = None  # A listing is no snapshot: it can miss both a joined segment and its parts.
+                ahead = None  # A listing is not atomic: it can miss both a merged segment and its parts.
             elif ahead:
                 try:
                     stored = read(self._storage(), ahead.popleft())
@@ -89,10 +92,10 @@ class Reader:
                     return [entry for entry in stored if entry[0] > cursor]
             else:
                 break
-        return entries  # If there are any, storage has lost what lies between.
+        return entries  # If Redis has later entries, storage has lost the ones between.
 
     def recent(self, job_id: str, feed: Feed, before: int | None) -> Iterator[Entry]:
-        """Newest first, for as long as Redis has them."""
+        """The entries that Redis still has, newest first."""
         key, count = keys.feed(feed, job_id), 2
         while self._redis is not None and (
             found := self._redis.xrevrange(key, "+" if before is None else f"0-{before - 1}", count=count)
@@ -109,15 +112,17 @@ def segment_key(job_id: str, feed: Feed, first: int, last: int) -> str:
     return layout.job(job_id, feed, f"{first:012d}-{last:012d}{_SUFFIX}")
 
 
-def segments(storage: Storage, job_id: str, feed: Feed, floor: int = 0) -> list[Segment]:
-    """Those that start at `floor` or later."""
+def segments(storage: Storage, job_id: str, feed: Feed, listing_start: int = 0) -> list[Segment]:
+    """List the feed's segments that start at entry `listing_start` or later."""
     folder = layout.job(job_id, feed)
-    names = storage.keys_after(folder, f"{floor:012d}", sys.maxsize) if floor else storage.children(folder)
+    names = (
+        storage.keys_after(folder, f"{listing_start:012d}", sys.maxsize) if listing_start else storage.children(folder)
+    )
     return [(int(name[:12]), int(name[13:25]), f"{folder}/{name}") for name in names if name.endswith(_SUFFIX)]
 
 
 def roll_over(redis: Any, targets: list[Storage], job_id: str, feed: Feed, *, compactable: bool = True) -> None:
-    """Copy what is new to storage, then drop what had been copied before from Redis. A journal is never `bound`."""
+    """Copy new entries to storage, and trim older ones from Redis. A sweep's journal is not `compactable`."""
     key = keys.feed(feed, job_id)
     done = int(redis.hget(keys.cursors(job_id), feed) or 0)
     more = True
@@ -137,7 +142,7 @@ def roll_over(redis: Any, targets: list[Storage], job_id: str, feed: Feed, *, co
 
 
 def drop_orphans(redis: Any, targets: list[Storage], job_id: str, feed: Feed) -> None:
-    """Delete segments whose numbers a Redis that lost its last writes has given to other entries."""
+    """After a failover that lost writes, delete the segments whose entry numbers Redis has reused."""
     server, cursors = redis.info("server")["run_id"], keys.cursors(job_id)
     checked, done = redis.hmget(cursors, "server", feed)
     if checked != str(server).encode() and (oldest := redis.xrange(keys.feed(feed, job_id), count=1)):

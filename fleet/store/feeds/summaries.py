@@ -1,7 +1,9 @@
-"""What pages need of a long feed, so that none has to read it: where its segments are, and its gist.
+"""A long feed's summary, which spares readers from reading it all: an index of its segments, and its main contents.
 
-A summary covers the feed up to its `cursor`, and readers add what has come since. It holds nothing that the feed does
-not, so one that is absent, damaged or of another version is simply a blank one.
+For a log, those are Fleet's own latest messages (`story`) and the count of earlier ones (`untold`). For results, they
+are the curves, the ranks' usage and the last report. A summary covers the feed up to its `cursor`, and readers add
+later entries. It can always be rebuilt from the feed, so one that is missing, damaged or of another version is treated
+as empty.
 """
 
 import contextlib
@@ -22,12 +24,12 @@ _NOTE = field_pattern(b"stream", b'"(?:fleet|warning)"')
 
 
 def empty(feed: Feed) -> Document:
-    """Each of `segments` has its first and last entries, its size, and a bit for each rank in it, in hexadecimal."""
-    gists: dict[Feed, Document] = {
+    """Each row of `segments` has a segment's first and last entries, its size, and a hexadecimal mask of its ranks."""
+    contents: dict[Feed, Document] = {
         "log": {"story": [], "untold": 0},
         "results": {"curves": Curves(), "usage": [], "last": None},
     }
-    return {"version": 1, "cursor": 0, "segments": [], **gists.get(feed, {})}
+    return {"version": 1, "cursor": 0, "segments": [], **contents.get(feed, {})}
 
 
 def load(storage: Storage, job_id: str, feed: Feed) -> Document:
@@ -43,7 +45,7 @@ def save(storage: Storage, job_id: str, feed: Feed, summary: Document) -> None:
 
 
 def listing_start(summary: Document) -> int:
-    """No segment that reaches past the cursor starts before this, whatever has been bound since."""
+    """The entry from which to list segments. None that goes past the cursor starts earlier, even after compaction."""
     return int(summary["segments"][-1][0]) if summary["segments"] else 0
 
 
@@ -52,9 +54,9 @@ def add(summary: Document, entries: Iterable[Entry]) -> None:
         if "curves" in summary:
             _add_results(summary, json.loads(data))
         elif "story" in summary and _NOTE.search(data):
-            told = summary["story"] + [row for row in json.loads(data) if row["stream"] in ("fleet", "warning")]
-            summary["story"] = told[-limits.STORY_LINES :]
-            summary["untold"] += len(told) - len(summary["story"])
+            notes = summary["story"] + [row for row in json.loads(data) if row["stream"] in ("fleet", "warning")]
+            summary["story"] = notes[-limits.STORY_LINES :]
+            summary["untold"] += len(notes) - len(summary["story"])
 
 
 def has_all_usage(summary: Document, attempt: int) -> bool:

@@ -28,7 +28,7 @@ _START_TRIES = 20
 
 
 def unused_ids(redis: Any, storage: Storage, ids: list[str]) -> list[str]:
-    """Those that no job has or has had."""
+    """The ids that belong to no job, current or finished."""
     pipeline = redis.pipeline(transaction=False)
     for job_id in ids:
         pipeline.exists(keys.record(job_id))
@@ -47,10 +47,10 @@ def submit(
     paths: Collection[str] = (),
     inputs: RunInputs | None = None,
 ) -> None:
-    """Make the job, or raise and leave no trace of it. A second call with the same id does nothing.
+    """Create the job, or raise and leave no trace of it. A second call with the same id does nothing.
 
-    `place` is the home and the root of the sweep that the job restores. `blobs` are stored with it, by key, and
-    `paths` are those that its pickles hold. A named run's `inputs` are compared with those of its earlier jobs.
+    `place` is the home and the root of the sweep that the job restores. `blobs` are stored with the job, by key.
+    `paths` are the file paths inside its pickles. A named run's `inputs` are compared with those of its earlier jobs.
     """
     spec.check_resume(is_sweep=spec.sweep is not None)
     _check_queue(redis, [spec])
@@ -95,14 +95,14 @@ def _submit(
         if spec.storage_path and spec.name and not spec.sweep:
             runs.store_inputs(job, inputs)
         prerequisites.recheck_after_deletions(storage, job, blobs)
-        if blobs:  # Storing them may have taken longer than retention's marks last.
+        if blobs:  # Uploading the blobs may have taken longer than a deletion mark lasts.
             prerequisites.require_start(spec)
 
     _accept(redis, storage, job, first_log_line, confirm)
 
 
 def submit_all(redis: Any, storage: Storage, specs: Mapping[str, JobSpec]) -> None:
-    """Make jobs that stand alone, in order: all or none. After an error, each must be submitted or rejected anew."""
+    """Create standalone jobs in order, all or none. After an error, the caller must submit or reject each by itself."""
     _check_queue(redis, specs.values())
     if not prerequisites.has_no_indirect_checkpoints(specs.values()):
         raise SpecError("a job may name a checkpoint through a link, so it must be submitted by itself")
@@ -112,7 +112,7 @@ def submit_all(redis: Any, storage: Storage, specs: Mapping[str, JobSpec]) -> No
 
 
 def reject(redis: Any, storage: Storage, job_id: str, reason: str) -> None:
-    """Record a spec that nobody is waiting to hear about, so that its sender can find out why."""
+    """Record an invalid spec from the Celery queue as a failed job, so that its sender can look up the reason."""
     root = layout.join(storage.url, layout.job(job_id))
     job = Job(job_id, None, storage.url, storage.url, root, time.time(), reason=f"rejected: {reason}")
     job.outcome, job.error = "failed", Failure("setup", "SpecError", reason)
@@ -122,7 +122,7 @@ def reject(redis: Any, storage: Storage, job_id: str, reason: str) -> None:
 def _new_job(storage: Storage, job_id: str, spec: JobSpec, place: tuple[str, str] | None = None) -> Job:
     home, root = storage.url, layout.join(storage.url, layout.job(job_id))
     if spec.storage_path:
-        # Each sweep is a new one, so none goes on in a folder of the first release's.
+        # A sweep never continues an earlier one, so it need not look for a folder that the first release named.
         locate = layout.run_folder if spec.sweep else runs.locate
         home = root = locate(spec.storage_path, spec.name or layout.segment(job_id))
     home, root = place or (home, root)
@@ -145,7 +145,7 @@ def _check_queue(redis: Any, specs: Collection[JobSpec]) -> None:
 def _accept(
     redis: Any, storage: Storage, job: Job, first_log_line: str, confirm: Callable[[], None] = lambda: None
 ) -> None:
-    """What has been stored is taken back only if Redis is known not to have the job."""
+    """Store the job, call `confirm`, and add the job to Redis. Roll back only if Redis is known not to have the job."""
     fleet = fleet_id(redis)
     try:
         _store(storage, fleet, [job])
@@ -177,7 +177,7 @@ def _store(storage: Storage, fleet: str, jobs: list[Job]) -> None:
 
 
 def _roll_back(redis: Any, storage: Storage, fleet: str, job: Job) -> None:
-    with contextlib.suppress(RedisError):  # If Redis is away, this call cannot have entered the job.
+    with contextlib.suppress(RedisError):  # If Redis is down, this submission cannot have added the job.
         if redis.exists(keys.record(job.id)):
             return
     with contextlib.suppress(StorageError):

@@ -13,11 +13,11 @@ from fleet.model import limits
 from fleet.system import files
 
 _UNPACKED_TIME = 946_684_800
-"""2000-01-01. Any write by the job then shows as a change, however soon it comes."""
+"""Unpacked files are dated 2000-01-01, so that any write by the job changes their time, however soon it comes."""
 
 
 def pack(root: Path, names: Iterable[str]) -> bytes:
-    """A name that ends in a slash is a folder, which is to exist even if empty."""
+    """Zip the named files. A name that ends in a slash is a folder, which is created even if it is empty."""
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w") as archive:
         for name in sorted(names):

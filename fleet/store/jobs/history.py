@@ -24,6 +24,7 @@ LIVE_RECORD = "live.json"
 SUBMITTED_RECORD = "submitted.json"
 
 _SAME_MOMENT = 16
+"""Extra jobs to read for a page, in case several were submitted in the same microsecond as its cursor."""
 _PAGE = 256
 
 
@@ -41,7 +42,7 @@ def _newest_named(records: Iterable[Document | None], name: str) -> str | None:
 
 
 class History:
-    """With no Redis, this reads a stopped fleet, or a run's own storage."""
+    """With `redis=None`, it reads storage alone: that of a stopped fleet, or a run's own."""
 
     def __init__(self, redis: Any | None, storage: Callable[[], Storage]) -> None:
         self._redis = redis
@@ -58,7 +59,7 @@ class History:
         raise JobNotFoundError(f"there is no job {job_id!r}; `fleet jobs --all` lists them")
 
     def find(self, id_or_name: str) -> str:
-        """The job with this id or, failing that, the newest that is shown by this name, jobs before trials.
+        """The id of the job with this id or, failing that, of the newest job with this name. Jobs come before trials.
 
         Redis is asked first, so that a live job is found while storage is down.
         """
@@ -79,13 +80,13 @@ class History:
             raise
 
     def _candidates(self, name: str) -> Iterator[list[Document | None]]:
-        """Batches of the records that `records` leaves out and that may have this name, the cheapest first."""
+        """Batches of records that may have this name and that `records` does not return, cheapest to read first."""
         storage = self._storage()
         if self._redis is None:
             marks = [f"jobs/{mark.rpartition('/')[2]}" for mark in storage.keys(layout.UNFINISHED)]
             yield in_parallel(self.stored_record, marks)
         yield from ([self.stored_record(folder)] for folder in names.indexed(storage, layout.JOB_NAMES, name))
-        if self._redis is not None:  # Trials that have yet to reach the index.
+        if self._redis is not None:  # Look for trials that are not in the index yet.
             ids = {*self._redis.sunion(keys.LIVE, keys.ACTIVE), *self._redis.hkeys(keys.UNARCHIVED)}
             stored = self._redis.mget([keys.record(job_id.decode()) for job_id in ids]) if ids else []
             yield [documents.parse(data, "a job's record") for data in stored if data]
@@ -100,7 +101,7 @@ class History:
         return None
 
     def trial_roots(self, sweep: Document, runs: Iterable[str]) -> dict[str, str]:
-        """The jobs that these runs of a sweep made, and their roots."""
+        """The storage root of each trial that these runs of a sweep launched, by job id."""
         return {
             command["job"]: layout.join(sweep["home"], layout.job(command["folder"]))
             for run in runs
@@ -112,7 +113,7 @@ class History:
         }
 
     def records(self, *, everything: bool = False) -> list[Document]:
-        """Oldest first, without trials. Redis knows the unfinished and the recent; `everything` adds the rest."""
+        """Jobs' records, oldest first and without trials: the unfinished and recent ones, or all with `everything`."""
         found: dict[str, Document] = {}
         if self._redis is not None and (ids := self._redis.zrange(keys.JOBS, 0, -1)):
             for data in filter(None, self._redis.mget([keys.record(job_id.decode()) for job_id in ids])):
@@ -127,22 +128,24 @@ class History:
         return sorted(found.values(), key=lambda record: record["submitted_at"])
 
     def newest(self, count: int, before: str | None = None) -> tuple[list[Document], str | None]:
-        """Some jobs, newest first and without trials, and where the next ones start, if there are any."""
+        """One page of jobs, newest first and without trials, and the cursor of the next page if there is one."""
         known = self._unlisted(count + 1, before)
         try:
             listed = self._storage().keys_after(layout.HISTORY, before or "", count + 1)
         except StorageError:
             if len(known) <= count and (before or not known):
                 raise
-            listed = []  # What Redis has will do for now.
-        places = sorted(place for place in {*known, *listed} if place > (before or ""))
-        absent = [place for place in places[:count] if place not in known]
-        folders = [f"jobs/{place.partition('.')[2]}" for place in absent]
+            listed = []  # While storage is down, show the jobs that Redis has.
+        sort_keys = sorted(key for key in {*known, *listed} if key > (before or ""))
+        absent = [key for key in sort_keys[:count] if key not in known]
+        folders = [f"jobs/{key.partition('.')[2]}" for key in absent]
         found = {**known, **dict(zip(absent, in_parallel(self.stored_record, folders), strict=True))}
-        return list(filter(None, map(found.get, places[:count]))), places[count - 1] if len(places) > count else None
+        return list(filter(None, map(found.get, sort_keys[:count]))), sort_keys[count - 1] if len(
+            sort_keys
+        ) > count else None
 
     def _unlisted(self, count: int, before: str | None) -> dict[str, Document]:
-        """Storage lists only finished jobs. These include the others, each under the place that it will have."""
+        """Records that storage's list of finished jobs may lack, each under the key that it will have in that list."""
         if self._redis is None:
             marks = self._storage().keys(layout.UNFINISHED)
             records = in_parallel(self.stored_record, [f"jobs/{mark.rpartition('/')[2]}" for mark in marks])
@@ -175,20 +178,20 @@ class History:
         for _, data in self.entries(job_id, feed):
             yield from json.loads(data)
 
-    def entries(self, job_id: str, feed: Feed, cursor: int = 0, floor: int = 0) -> Iterator[segments.Entry]:
-        while entries := self._feeds.page(job_id, feed, cursor, floor):
+    def entries(self, job_id: str, feed: Feed, cursor: int = 0, listing_start: int = 0) -> Iterator[segments.Entry]:
+        while entries := self._feeds.page(job_id, feed, cursor, listing_start):
             yield from entries
             cursor = entries[-1][0]
 
     def summary(self, job_id: str, feed: Feed) -> Document:
-        """Up to date. Storage is not asked about a feed that Redis has all of, which may be while it is down."""
+        """The feed's summary, brought up to date. If Redis has the whole feed, this works while storage is down."""
         whole = self._redis is not None and self._redis.xrange(keys.feed(feed, job_id), "0-1", "0-1")
         summary = summaries.empty(feed) if whole else summaries.load(self._storage(), job_id, feed)
         summaries.add(summary, self.entries(job_id, feed, summary["cursor"], summaries.listing_start(summary)))
         return summary
 
     def entries_before(self, job_id: str, before: int | None, rank: int | None = None) -> Iterator[segments.Entry]:
-        """A log's, newest first. After the first, some of those that have nothing of `rank`'s are left out."""
+        """A log's entries, newest first. With `rank`, compacted segments that lack that rank may be skipped."""
         for entry in self._feeds.recent(job_id, "log", before):
             yield entry
             before = entry[0]
@@ -196,16 +199,16 @@ class History:
             return
         storage = self._storage()
         summary = summaries.load(storage, job_id, "log")
-        ahead = [*summary["segments"], *segments.segments(storage, job_id, "log", summaries.listing_start(summary))]
-        while ahead:
-            first, last, *bound = ahead.pop()
-            silent = before and rank is not None and len(bound) == 2 and not int(bound[1], 16) >> rank & 1
-            if silent or first >= (before or last + 1):
+        remaining = [*summary["segments"], *segments.segments(storage, job_id, "log", summaries.listing_start(summary))]
+        while remaining:
+            first, last, *rest = remaining.pop()  # For a compacted segment, the rest is its size and its mask of ranks.
+            lacks_rank = before and rank is not None and len(rest) == 2 and not int(rest[1], 16) >> rank & 1
+            if lacks_rank or first >= (before or last + 1):
                 continue
             try:
                 entries = segments.read(storage, (first, last, segments.segment_key(job_id, "log", first, last)))
-            except MissingObjectError:  # It has been joined with others since.
-                ahead = [each for each in segments.segments(storage, job_id, "log") if each[:2] != (first, last)]
+            except MissingObjectError:  # Compaction has merged the segment since it was listed.
+                remaining = [each for each in segments.segments(storage, job_id, "log") if each[:2] != (first, last)]
                 continue
             yield from reversed(entries[: before and before - first])
             before = first

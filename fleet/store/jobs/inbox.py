@@ -11,7 +11,7 @@ from fleet.model.jobs import Job
 from fleet.store.feeds import segments
 from fleet.store.redis import keys
 
-# The record is written here, not by the coordinator, so that a job can be seen the moment it is accepted.
+# The submitter writes the record, rather than the coordinator, so that a job is visible as soon as it is accepted.
 _SUBMIT = """
 local record, runs, jobs, active, events, log, results, profile = unpack(KEYS)
 local id, data, event, run, time, first_log, first_result = unpack(ARGV)
@@ -41,12 +41,12 @@ def send(redis: Any, event: Event) -> None:
 
 
 def add_recovered_job(redis: Any, job: Job, first_log_line: str, archived: tuple[int, ...] = (0, 0, 0)) -> None:
-    """Put a job into Redis, its feeds continuing after `archived`, unless another holds its named run."""
+    """Add a job unless another job holds its named run. `archived` has the number after which each feed continues."""
     require_run_free(job, redis.register_script(_SUBMIT)(*_script_inputs(job, first_log_line, archived)))
 
 
 def add_new_job(redis: Any, job: Job, first_log_line: str) -> None:
-    """As `enter`, unless retention is deleting a checkpoint that the job names. It is safe to repeat."""
+    """Add a job unless its named run is in use, or retention is deleting a checkpoint that it names. Safe to repeat."""
     names, arguments = _script_inputs(job, first_log_line, (0, 0, 0))
     marks = [keys.deletion_mark(each) for each in {*job.needs, *(references.in_spec(job.spec) if job.spec else ())}]
     answer = redis.register_script(_SUBMIT)([*names, *marks], arguments)
@@ -59,7 +59,7 @@ def add_new_job(redis: Any, job: Job, first_log_line: str) -> None:
 
 
 def add_jobs(redis: Any, jobs: list[Job]) -> None:
-    """New jobs that have no named run, in order and in one transaction."""
+    """Add new jobs that have no named run, in order and in one transaction."""
     script, pipeline = redis.register_script(_SUBMIT), redis.pipeline()
     for job in jobs:
         script(*_script_inputs(job, f"job {job.id} submitted", (0, 0, 0)), client=pipeline)
@@ -74,7 +74,7 @@ def require_run_free(job: Job, holder: bytes | None) -> None:
 
 
 def _script_inputs(job: Job, first_log_line: str, archived: tuple[int, ...]) -> tuple[list[str], list[object]]:
-    """The keys and the arguments of `_SUBMIT`."""
+    """The keys and the arguments for the `_SUBMIT` script."""
     return [
         *(keys.record(job.id), keys.RUNS, keys.JOBS, keys.ACTIVE, keys.EVENTS),
         *(keys.feed(feed, job.id) for feed in layout.FEEDS),

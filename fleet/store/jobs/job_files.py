@@ -1,4 +1,4 @@
-"""What Fleet has written for a finished job, and deleting just that. Anything else beside it is its user's."""
+"""Listing and deleting the files that Fleet wrote for a finished job. Files that a user put beside them are kept."""
 
 import contextlib
 import json
@@ -21,8 +21,8 @@ from fleet.store.objects.storage import Storage, open_storage
 from fleet.store.objects.transfers import in_parallel
 from fleet.store.redis import keys
 
-_RECEIPT = ".removed.json"
-"""A manifest's copy in its slot, which goes on telling Fleet's files from those that a user has put among them."""
+_MANIFEST_COPY = ".removed.json"
+"""A copy of a deleted manifest, kept in the checkpoint's folder to tell Fleet's files from those that a user added."""
 
 _PARTS = re.compile(r"\.rank\d+/")
 _HISTORY = re.compile(r"(?:log|results|profile)(?:\.summary\.json|/\d{12}-\d{12}\.[\w.]+)")
@@ -41,10 +41,10 @@ class StoredCheckpoint:
     id: str
     committed: bool
     manifest: Document | None
-    """None if it has none, or one that is damaged. All that is in the slot then counts as Fleet's."""
+    """None if the manifest is missing or damaged. Every file in the checkpoint's folder then counts as Fleet's."""
     files: dict[str, Stat]
     shared: bool
-    """It also holds files that are not Fleet's."""
+    """Whether the folder also holds files that are not Fleet's."""
 
     @property
     def url(self) -> str:
@@ -62,7 +62,7 @@ class StoredCheckpoint:
         """The manifest goes first, so that a half-deleted checkpoint is never found."""
         folder = layout.slot(self.id)
         if self.shared:
-            self.root.put(f"{folder}/{_RECEIPT}", json.dumps(self.manifest).encode())
+            self.root.put(f"{folder}/{_MANIFEST_COPY}", json.dumps(self.manifest).encode())
         self.root.delete(layout.manifest(self.id))
         if self.shared:
             _delete(self.root, [f"{folder}/{name}" for name in self.files])
@@ -76,18 +76,22 @@ def is_history(name: str) -> bool:
 
 
 def checkpoints(url: str, job_ids: list[str], *, committed: bool = True) -> list[StoredCheckpoint]:
-    """Those that these jobs made at a root, which other jobs may share."""
-    root, makers = open_storage(url), set(map(layout.segment, job_ids))
+    """The checkpoints that these jobs made under `url`, which other jobs may share."""
+    root, owners = open_storage(url), set(map(layout.segment, job_ids))
     present = set(root.children("checkpoints"))
     listed = {name.removesuffix(".json") for name in root.children("manifests") if name.endswith(".json")}
 
-    def survey(checkpoint_id: str) -> StoredCheckpoint:
+    def describe(checkpoint_id: str) -> StoredCheckpoint:
         files, manifest = root.describe_folder(layout.slot(checkpoint_id)), None
-        key = layout.manifest(checkpoint_id) if checkpoint_id in listed else f"{layout.slot(checkpoint_id)}/{_RECEIPT}"
-        if checkpoint_id in listed or _RECEIPT in files:
+        key = (
+            layout.manifest(checkpoint_id)
+            if checkpoint_id in listed
+            else f"{layout.slot(checkpoint_id)}/{_MANIFEST_COPY}"
+        )
+        if checkpoint_id in listed or _MANIFEST_COPY in files:
             with contextlib.suppress(MissingObjectError, documents.DamagedError):
                 manifest = documents.parse(root.get(key), f"the manifest {layout.join(url, key)}")
-        files.pop(_RECEIPT, None)
+        files.pop(_MANIFEST_COPY, None)
         own = files
         if manifest:
             named = {f"{manifest['folder']}/{layout.METADATA_FILE}", *(file["key"] for file in manifest["files"])}
@@ -95,12 +99,12 @@ def checkpoints(url: str, job_ids: list[str], *, committed: bool = True) -> list
         return StoredCheckpoint(root, checkpoint_id, checkpoint_id in listed, manifest, own, len(own) < len(files))
 
     candidates = present | listed if committed else present - listed
-    chosen = sorted(name for name in candidates if layout.maker(name) in makers)
-    return [slot for slot in in_parallel(survey, chosen) if slot.committed or slot.files]
+    chosen = sorted(name for name in candidates if layout.maker(name) in owners)
+    return [slot for slot in in_parallel(describe, chosen) if slot.committed or slot.files]
 
 
 def files(storage: Storage, record: Document) -> list[tuple[Storage, dict[str, int]]]:
-    """The keys and sizes of all but its checkpoints and its final record: in its own storage, and in the fleet's."""
+    """The keys and sizes of a job's files in each storage, except for its checkpoints and its final record."""
     folder, found = layout.job(record["id"]), []
     for each in _homes(storage, record):
         stored = {
@@ -114,6 +118,7 @@ def files(storage: Storage, record: Document) -> list[tuple[Storage, dict[str, i
 
 
 def forget(redis: Any, job_id: str) -> None:
+    """Remove the job from Redis."""
     feeds = [keys.feed(feed, job_id) for feed in layout.FEEDS]
     pipeline = redis.pipeline().delete(keys.record(job_id), keys.cursors(job_id), *feeds)
     pipeline.zrem(keys.JOBS, job_id).zrem(keys.ARCHIVED, job_id).hdel(keys.UNARCHIVED, job_id)
@@ -121,7 +126,7 @@ def forget(redis: Any, job_id: str) -> None:
 
 
 def delete_files(redis: Any, storage: Storage, record: Document) -> None:
-    """Delete all of a job but its checkpoints and its final record, by which a second run can find what is left."""
+    """Delete a job's files. Its checkpoints stay, and so does its final record, by which a retry can find the rest."""
     job_id = record["id"]
     if not storage.exists(final := layout.job(job_id, FINAL_RECORD)):
         storage.put(final, json.dumps(record).encode())
@@ -133,7 +138,7 @@ def delete_files(redis: Any, storage: Storage, record: Document) -> None:
 
 
 def delete_record(storage: Storage, record: Document) -> None:
-    """Delete what `empty` has left."""
+    """Delete the final record and the index entries. This is the last step, after `delete_files`."""
     _delete(storage, [layout.listing(record["id"], record["submitted_at"]), names.entry(record)])
     for each in _homes(storage, record):
         _delete(each, [layout.job(record["id"], FINAL_RECORD)])
@@ -143,11 +148,11 @@ def _homes(storage: Storage, record: Document) -> list[Storage]:
     return [storage] if record["home"] == storage.url else [open_storage(record["home"]), storage]
 
 
-def _delete(storage: Storage, doomed: list[str]) -> None:
-    in_parallel(storage.delete, doomed)
+def _delete(storage: Storage, to_delete: list[str]) -> None:
+    in_parallel(storage.delete, to_delete)
     if isinstance(storage, Folder):
-        # Folders that are now empty go too, but for those that other jobs may be about to write in.
-        for folder in {"/".join(key.split("/")[:2]) for key in doomed if key.startswith(("jobs/", "checkpoints/"))}:
+        # Remove folders that are now empty, except for shared ones that other jobs may be about to write in.
+        for folder in {"/".join(key.split("/")[:2]) for key in to_delete if key.startswith(("jobs/", "checkpoints/"))}:
             for path, _, _ in os.walk(Path(storage.url, folder), topdown=False):
                 with contextlib.suppress(OSError):
                     os.rmdir(path)

@@ -1,4 +1,4 @@
-"""The names that jobs are shown by, and the index in storage that finds a finished job by its name."""
+"""Jobs' display names, and the index in storage that finds a finished job by its name."""
 
 from collections.abc import Iterator
 
@@ -37,7 +37,7 @@ def indexed(storage: Storage, index: str, name: str) -> Iterator[str]:
 
 
 def unindexed(storage: Storage) -> list[str]:
-    """The folders of the finished jobs that the index lacks, as it does the first release's, newest first."""
+    """The folders of finished jobs that are not in the index, such as the first release's, newest first."""
     known = set(map(_folder, storage.keys(layout.JOB_NAMES)))
     return [folder for folder in map(_folder, storage.keys(layout.HISTORY)) if folder not in known]
 

@@ -34,7 +34,7 @@ def read_details(home: Storage, job_id: str, attempt: int | None = None) -> dict
 
 
 class Outputs:
-    """What is left once each attempt's changes have been made in turn."""
+    """A job's output files, as they stand after every attempt's changes have been applied in order."""
 
     def __init__(self, home: Storage, job_id: str) -> None:
         self._home, self._job_id = home, job_id
@@ -51,7 +51,10 @@ class Outputs:
             self._replay({source: [*stored[source], *self._details[source].links] for source in group})
 
     def restore(self, folder: Path, node_rank: int, held: Source | None = None) -> None:
-        """For a restart. `folder` has the job's code or, if it was the folder of `held`, all that that had."""
+        """Put the outputs in a restarted job's working folder.
+
+        `folder` holds the job's code. If it was reused from an earlier attempt, `held` says whose files it already has.
+        """
         for name in sorted(self._deleted, reverse=True):
             with contextlib.suppress(OSError):
                 path = files.inside(folder, name)
@@ -75,7 +78,7 @@ class Outputs:
         return sorted(chosen)
 
     def _replay(self, written: dict[Source, list[str]]) -> None:
-        """One attempt's changes. What one of its nodes wrote outlives another's deletion."""
+        """Apply one attempt's changes. A file that one node wrote is kept even if another node deleted it."""
         for name in (name for source in written for name in self._details[source].deleted):
             self._writers.pop(name, None)
             self._folders.discard(name)
@@ -102,7 +105,7 @@ class Outputs:
             if (first := wanted.setdefault(key, name)) != name:
                 merged.add_hard_link(name, first)
         for above in {folder / above for name in wanted.values() for above in Path(name).parents[:-1]}:
-            if above.is_symlink():  # An earlier download has left it, and it may lead anywhere.
+            if above.is_symlink():  # An earlier download left this link, which may point outside the folder.
                 above.unlink()
         in_parallel(lambda key: self._home.get_file(key, files.inside(folder, wanted[key])), list(wanted))
         merged.apply(folder)

@@ -21,13 +21,13 @@ _LINK_TIMEOUT_S = 1.0
 
 
 def stands_alone(spec: JobSpec) -> bool:
-    """Whether it can be accepted without a look at any other job or storage."""
+    """Whether the job can be accepted without looking at any other job or reading storage."""
     reads_storage = spec.storage_path or spec.resume or spec.start_from or spec.code or spec.function or spec.sweep
     return not (spec.after or reads_storage or references.in_spec(spec))
 
 
 def indirect_checkpoints(spec: JobSpec, blobs: Mapping[str, bytes], paths: Collection[str] = ()) -> list[str]:
-    """The checkpoints that it names in a pickle, such as a trainer's config, or through a link."""
+    """The ids of the checkpoints that a job names in a pickle, such as a trainer's config, or through a link."""
     pickles = {layout.blob(part.blob) for part in (spec.function, spec.sweep) if part}
     located = (os.path.join(spec.working_dir or "", word) for word in (*references.words(spec), *paths))
     found = references.in_texts(os.path.realpath(path) for path in set(located) if path.startswith("/"))
@@ -36,7 +36,7 @@ def indirect_checkpoints(spec: JobSpec, blobs: Mapping[str, bytes], paths: Colle
 
 
 def has_no_indirect_checkpoints(specs: Collection[JobSpec]) -> bool:
-    """False also if that cannot be told soon: any of them may name a path on a dead mount."""
+    """Also returns False if the check times out, as it does when a spec names a path on a dead mount."""
     answers: list[bool] = []
     looking = threading.Thread(
         target=lambda: answers.append(not any(indirect_checkpoints(s, {}) for s in specs)), daemon=True
@@ -54,7 +54,7 @@ def require_start(spec: JobSpec) -> None:
 
 
 def require_blobs(storage: Storage, spec: JobSpec, blobs: Mapping[str, bytes]) -> None:
-    for key in _borrowed_blobs(spec, blobs):
+    for key in _reused_blobs(spec, blobs):
         if not storage.exists(key):
             what = "code" if spec.code and key == layout.blob(spec.code) else "function"
             raise SpecError(
@@ -70,7 +70,10 @@ def store_blobs(storage: Storage, blobs: Mapping[str, bytes]) -> None:
 
 
 def recheck_after_deletions(storage: Storage, job: Job, blobs: Mapping[str, bytes]) -> None:
-    """Now that the job is stored, `fleet gc` and `fleet rm` spare what it needs. One may have begun before that."""
+    """Wait for any `fleet gc` or `fleet rm` that is under way, and then check that the job's prerequisites survived.
+
+    Those commands spare what a stored job needs, but one may have begun before this job was stored.
+    """
     spec = job.wanted
 
     def datasets() -> set[str]:
@@ -81,13 +84,13 @@ def recheck_after_deletions(storage: Storage, job: Job, blobs: Mapping[str, byte
         return [
             *deletion_notices.needed_locations(json.loads(codec.encode_record(job))),
             *blobs,
-            *_borrowed_blobs(spec, blobs),
+            *_reused_blobs(spec, blobs),
             *datasets(),
         ]
 
-    if (stands_alone(spec) and not (blobs or job.needs)) or not deletion_notices.wait_for_deletions(
-        storage, job.id, wanted
-    ):
+    if stands_alone(spec) and not (blobs or job.needs):
+        return
+    if not deletion_notices.wait_for_deletions(storage, job.id, wanted):
         return
     store_blobs(storage, blobs)
     require_blobs(storage, spec, blobs)
@@ -105,7 +108,7 @@ def recheck_after_deletions(storage: Storage, job: Job, blobs: Mapping[str, byte
 
 
 def awaited(redis: Any, storage: Storage, spec: JobSpec) -> list[str]:
-    """The ids of the jobs that it would have to wait for."""
+    """The ids of the jobs in `spec.after` that have not succeeded yet. Raises if one of them never can."""
     history, ids = History(redis, lambda: storage), []
     for name in spec.after:
         try:
@@ -119,7 +122,7 @@ def awaited(redis: Any, storage: Storage, spec: JobSpec) -> list[str]:
     return list(dict.fromkeys(ids))
 
 
-def _borrowed_blobs(spec: JobSpec, blobs: Mapping[str, bytes]) -> set[str]:
+def _reused_blobs(spec: JobSpec, blobs: Mapping[str, bytes]) -> set[str]:
     """The keys of the code and the functions that an earlier job stored, and that this one runs again."""
     function = spec.function
     digests = (spec.code, function and function.blob, function and function.callbacks)

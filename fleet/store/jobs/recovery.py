@@ -1,4 +1,4 @@
-"""Putting back into Redis what it has lost and storage still has."""
+"""Restoring jobs from storage after Redis has lost them."""
 
 import contextlib
 import time
@@ -22,9 +22,9 @@ from fleet.store.objects.storage import Storage, open_storage
 from fleet.store.objects.transfers import in_parallel
 from fleet.store.redis import identity, keys
 
-_NEWEST = 32
+_MOST_READ = 32
 _GAP = 10**6
-"""Followers may have read entries that were never archived, so a revived feed is numbered from well past them."""
+"""Followers may have read entries that were never archived, so a restored feed's numbers start this far past them."""
 
 
 def missing(redis: Any, storage: Storage) -> list[Document]:
@@ -46,7 +46,7 @@ def restore(redis: Any, storage: Storage, record: Document, wait_turn: Callable[
     """
     job = codec.from_document(Job, record)
     if job.finished_at is not None:
-        _list(redis, job)
+        _add_finished(redis, job)
         return
     for attempt in job.live:
         attempt.ended_at, attempt.pending, attempt.stall = time.time(), [], None
@@ -56,7 +56,7 @@ def restore(redis: Any, storage: Storage, record: Document, wait_turn: Callable[
                 rank.move_to(RankStatus.INTERRUPTED)
     holder = redis.hget(keys.RUNS, job.real_root or job.root) if job.holds_root else None
     if holder and holder.decode() != job.id:
-        _yield_run(redis, storage, job, holder.decode())
+        _cancel_superseded(redis, storage, job, holder.decode())
         return
     job.state, job.reason, job.driver, job.doomed, job.not_before = "queued", "waiting for a coordinator", None, [], 0
     job.claim, job.unchecked = None, True  # The coordinator looks for stored requests before it starts the job.
@@ -72,13 +72,13 @@ def restore(redis: Any, storage: Storage, record: Document, wait_turn: Callable[
         storage.delete(layout.unfinished(other, job.id))
 
 
-def _list(redis: Any, job: Job) -> None:
+def _add_finished(redis: Any, job: Job) -> None:
     pipeline = redis.pipeline().set(keys.record(job.id), codec.encode_record(job), nx=True)
     pipeline.zadd(keys.JOBS, {job.id: job.submitted_at}).zadd(keys.ARCHIVED, {job.id: job.finished_at}).execute()
 
 
-def _yield_run(redis: Any, storage: Storage, job: Job, successor: str) -> None:
-    """Its run was submitted again while Redis lacked it. The new job has gone on from its checkpoints."""
+def _cancel_superseded(redis: Any, storage: Storage, job: Job, successor: str) -> None:
+    """Cancel a lost job whose run was submitted again, since the new job has continued from its checkpoints."""
     job.state = job.outcome = "cancelled"
     job.finished_at, job.driver = time.time(), None
     job.reason = f"Redis lost it, and job {successor} has taken over its run"
@@ -86,11 +86,11 @@ def _yield_run(redis: Any, storage: Storage, job: Job, successor: str) -> None:
     storage.put(layout.listing(job.id, job.submitted_at), b"")
     for fleet_id in storage.children(layout.UNFINISHED):
         storage.delete(layout.unfinished(fleet_id, job.id))
-    _list(redis, job)
+    _add_finished(redis, job)
 
 
 def lost(redis: Any, storage: Storage) -> list[str]:
-    """The marks of the unfinished jobs that this fleet has accepted, and that Redis seems not to have."""
+    """The `unfinished/` keys of the jobs that this fleet has accepted, and that Redis seems not to have."""
     folder = layout.unfinished(identity.fleet_id(redis))
     names, pipeline = storage.children(folder), redis.pipeline(transaction=False)
     for name in names:
@@ -99,7 +99,7 @@ def lost(redis: Any, storage: Storage) -> list[str]:
 
 
 def marked_record(redis: Any, storage: Storage, mark: str) -> Document | None:
-    """The stored record of a job that Redis has lost. There is none if its submitter is between two writes."""
+    """The record of an unfinished job from `lost`. None if the job has ended, or is still being submitted."""
     record = History(None, lambda: storage).stored_record(f"jobs/{mark.rpartition('/')[2]}")
     if record is None or redis.exists(keys.record(record["id"])):
         return None
@@ -115,7 +115,7 @@ def unrecovered(redis: Any, storage: Storage) -> list[str]:
     """Some of the unfinished jobs that storage has from an earlier Redis, which only `fleet recover` takes up."""
     ours, history = (redis.get(keys.IDENTITY) or b"").decode(), History(None, lambda: storage)
     folders = [layout.unfinished(other) for other in storage.children(layout.UNFINISHED) if other != ours]
-    names = [name for folder in folders for name in storage.keys_after(folder, "", _NEWEST)]
+    names = [name for folder in folders for name in storage.keys_after(folder, "", _MOST_READ)]
     records = filter(None, in_parallel(history.stored_record, [f"jobs/{name}" for name in names]))
     return [
         each["id"] for each in records if each["state"] not in FINISHED and not redis.exists(keys.record(each["id"]))
@@ -123,9 +123,9 @@ def unrecovered(redis: Any, storage: Storage) -> list[str]:
 
 
 def check_storage(redis: Any, storage: Storage, job: Job) -> StorageChecked:
-    """What storage holds of a job that Redis has. Any request that Redis has lost is sent before this returns.
+    """Find a job's stored checkpoints and attempts that Redis may have lost, and resend any lost requests.
 
-    A job that has only waited in the fleet's storage costs one request.
+    For a job that has only waited in the queue, this costs one request to storage.
     """
     names = storage.children(layout.job(job.id))
     if layout.REQUESTS in names:
@@ -141,7 +141,7 @@ def check_storage(redis: Any, storage: Storage, job: Job) -> StorageChecked:
     def read_commits() -> None:
         mine, known = layout.segment(job.id) + ".", set(redis.hkeys(keys.checkpoints(job.id)))
         if any(each.startswith(mine) and each.encode() not in known for each in manifests.ids(open_storage(job.root))):
-            checkpoints.extend(runs.stored_checkpoints(job)[-_NEWEST:])
+            checkpoints.extend(runs.stored_checkpoints(job)[-_MOST_READ:])
 
     def read_record() -> None:
         with contextlib.suppress(documents.DamagedError):
@@ -160,7 +160,7 @@ def check_storage(redis: Any, storage: Storage, job: Job) -> StorageChecked:
 
 
 def _repeat_cancel(redis: Any, storage: Storage, job_id: str) -> None:
-    """A job that ended at once has no stored request, if its sender could not store one. Its record stands for it."""
+    """Cancel again if the final record says so. The request itself may never have reached storage."""
     with contextlib.suppress(documents.DamagedError):
         record = documents.parse(storage.get(layout.job(job_id, FINAL_RECORD)), f"the record of job {job_id}")
         if record["state"] == "cancelled":

@@ -1,8 +1,8 @@
-"""Users' requests about jobs: cancel, pause, resume and priority. They are stored, so that they outlast Redis.
+"""Users' requests to cancel, pause, resume or reprioritize a job. They are stored, so that they survive Redis's loss.
 
-A client stores its request, as an empty object that is named for it, and then sends it. Each has a **stamp**, which is
-higher than that of any request before it. The coordinator records the latest of each kind that it has acted on, so what
-Redis has lost can be sent again, and is ignored if a later request has overtaken it.
+A client stores a request as an empty object whose name describes it, and then sends it to the coordinator. Each request
+has a stamp: a time in microseconds, higher than that of any earlier request. The coordinator records the latest request
+of each kind that it has applied. A lost request can therefore be sent again, and is ignored if a later one exists.
 """
 
 import contextlib
@@ -21,8 +21,8 @@ from fleet.store.redis import keys
 
 Request = Requested | Prioritized
 
-_STORAGE_S = 5.0
-"""How long storage can delay a request. After that it is sent anyway."""
+_STORAGE_TIMEOUT_S = 5.0
+"""How long a request waits for storage. After that it is sent without being stored."""
 _RETRIES_S = 1.0
 _NAME = re.compile(r"(\d{18})\.(cancel|pause|resume|priority=-?\d+)")
 _KINDS = ("request:cancel", "request:pause", "request:priority")
@@ -35,29 +35,29 @@ redis.call('XADD', events, '*', 'e', ARGV[2])
 
 
 def send(redis: Any, request: Request, stamp: int = 0) -> None:
-    """To Redis alone. The job counts as active until the coordinator has answered, so a local fleet stays up for it."""
+    """Send without storing. The job counts as active until the coordinator responds, which keeps a local fleet up."""
     redis.eval(_SEND, 3, keys.EVENTS, keys.LIVE, keys.ACTIVE, request.job_id, stamped(request, stamp))
 
 
 def make(redis: Any, storage: Callable[[], Storage], request: Request) -> str | None:
-    """Store the request and send it. If only Redis has it so far, gives the reason."""
+    """Store the request and send it. Returns the reason if it could not be stored."""
     applied = [int(name[:18]) for name in redis.hmget(keys.cursors(request.job_id), _KINDS) if name]
     folder = layout.job(request.job_id, layout.REQUESTS)
-    stamp, trouble = store(redis, storage, folder, max(applied, default=0), lambda at: (_name(request, at), b""))
+    stamp, problem = store(redis, storage, folder, max(applied, default=0), lambda at: (_name(request, at), b""))
     send(redis, request, stamp)
-    return trouble
+    return problem
 
 
 def store(
     redis: Any, storage: Callable[[], Storage], folder: str, known: int, entry: Callable[[int], tuple[str, bytes]]
 ) -> tuple[int, str | None]:
-    """Add an entry to a folder whose names begin with stamps. Gives its stamp, and why it is not stored if it is not.
+    """Add an entry to a folder whose names begin with stamps. Returns its stamp, and the error if it was not stored.
 
-    The stamp follows `known` and all that are stored. Redis's clock orders it among those that neither of them shows.
+    The stamp is Redis's current time, raised if necessary to exceed `known` and every stamp in the folder.
     """
     seconds, microseconds = redis.time()
     stamp = max(seconds * 10**6 + microseconds, known + 1)
-    trouble: str | None = f"storage has not answered in {_STORAGE_S:g} s"
+    problem: str | None = f"storage has not answered in {_STORAGE_TIMEOUT_S:g} s"
     lock, late = threading.Lock(), False
 
     def write() -> None:
@@ -70,30 +70,30 @@ def store(
         storage().put(layout.join(folder, name), data)
 
     def attempt() -> None:
-        nonlocal trouble
+        nonlocal problem
         try:
             Transfer(_RETRIES_S).run(write)
-            trouble = None
+            problem = None
         except Exception as error:
-            trouble = str(error)
+            problem = str(error)
 
     with contextlib.suppress(FleetError):
-        storage()  # Its library's import is not storage's silence.
+        storage()  # Opening it imports botocore, which must not count towards the timeout.
     (thread := threading.Thread(target=attempt, name="request", daemon=True)).start()
-    thread.join(_STORAGE_S)
+    thread.join(_STORAGE_TIMEOUT_S)
     with lock:
         late = True
-        return stamp, trouble
+        return stamp, problem
 
 
 def stamped(event: Event, stamp: int) -> bytes:
-    """The event as an entry of the inbox. The stamp is not the core's concern, and decoding passes over it."""
+    """Encode an event for the inbox, with its stamp. The core does not need the stamp, and decoding ignores it."""
     entry = codec.encode_event(event)
     return b'%s,"stamp":%d}' % (entry.removesuffix(b"}"), stamp) if stamp else entry
 
 
 def stamp_of(entry: bytes) -> int:
-    """0 if it has none."""
+    """The stamp of an inbox entry, or 0 if it has none."""
     with contextlib.suppress(ValueError, LookupError, TypeError, RecursionError):
         stamp = json.loads(entry.split(b" ", 2)[2])["stamp"]
         return stamp if isinstance(stamp, int) and 0 < stamp < 10**17 else 0
@@ -120,14 +120,14 @@ def save(redis: Any, storage: Storage, job_id: str) -> None:
 
 
 class Applied:
-    """The coordinator's account of one batch's requests."""
+    """Tracks which requests the coordinator applies in one batch of events."""
 
     def __init__(self, redis: Any) -> None:
         self._redis = redis
         self._latest: dict[tuple[str, str], str] = {}
 
     def admit(self, request: Request, entry: bytes) -> bool:
-        """Says whether to act on it. One that has no stamp follows whatever came before it."""
+        """Whether to apply the request. A request with no stamp counts as the newest of its kind."""
         job_id, kind = request.job_id, _kind(request)
         last = self._latest.get((job_id, kind)) or (self._redis.hget(keys.cursors(job_id), kind) or b"").decode()
         name = _name(request, stamp_of(entry) or int(last[:18] or 0) + 1)
@@ -136,7 +136,7 @@ class Applied:
         return name > last
 
     def record(self, unfinished: Container[str]) -> None:
-        """After the commit."""
+        """Save the applied requests in Redis. Call it after the batch has been committed."""
         if latest := {key: name for key, name in self._latest.items() if key[0] in unfinished}:
             pipeline = self._redis.pipeline()
             for (job_id, kind), name in latest.items():
@@ -155,7 +155,7 @@ def _parse(job_id: str, what: str) -> Request:
 
 
 def _kind(request: Request) -> str:
-    """A request overtakes those of its own kind."""
+    """A request supersedes earlier ones of the same kind. Pause and resume are one kind."""
     if isinstance(request, Prioritized):
         return "request:priority"
     return "request:cancel" if request.action == "cancel" else "request:pause"

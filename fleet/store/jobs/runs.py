@@ -20,7 +20,7 @@ _CHANGES_SHOWN = 8
 
 
 def locate(storage_path: str, name: str) -> str:
-    """The run's folder. The first release percent-encoded names, and a run that it began stays where it is."""
+    """The run's folder. The first release percent-encoded names, and its runs keep those folders."""
     plain, encoded = layout.run_folder(storage_path, name), layout.join(storage_path, layout.segment(name))
     if plain != encoded and not _has_jobs(plain) and _has_jobs(encoded):
         return encoded
@@ -44,10 +44,11 @@ def stored_checkpoints(job: Job) -> list[CommittedCheckpoint]:
 
 
 def check_continuation(redis: Any, job: Job, inputs: RunInputs) -> str:
-    """For a job whose run has checkpoints. Raises if it is no longer the same run; else returns a note for its log.
+    """Check that a job may continue from its run's checkpoints, and return a note for its log.
 
-    A change of code is how a failed run is repaired, so that is refused only once the run has finished. Nothing
-    is refused if every checkpoint is damaged: the job then cannot return the old result, and they are set aside.
+    Changed settings are refused. Changed code is how a failed run is repaired, so it is refused only once the run has
+    finished. If every checkpoint is damaged, the job cannot return the old result: it starts over, and nothing is
+    refused.
     """
     spec, latest, home = job.wanted, job.checkpoints[-1], open_storage(job.home)
     history = History(redis, lambda: home)
@@ -62,9 +63,9 @@ def check_continuation(redis: Any, job: Job, inputs: RunInputs) -> str:
     changes = _listed([*refused, *tolerated])
     job.changes_run = bool(refused or (finished and tolerated))
     if job.changes_run and not spec.resume:
-        if flaw := _flaw_of_all(job):
-            job.damaged = list(job.checkpoints)  # Or a node could resume from the intact copy in its cache.
-            return f"the run {spec.name!r} starts over, and keeps its checkpoints, since each is damaged: {flaw}"
+        if damage := _damage_if_none_intact(job):
+            job.damaged = list(job.checkpoints)  # Otherwise a node could resume from an intact copy in its cache.
+            return f"the run {spec.name!r} starts over, and keeps its checkpoints, since each is damaged: {damage}"
         raise SpecError(
             f"the run {spec.name!r} at {job.root} {'has finished' if finished else 'has checkpoints'}, and this job "
             f"differs from it: {changes}. Choose another name for a new run, or continue from the run's latest "
@@ -82,14 +83,14 @@ def store_inputs(job: Job, inputs: RunInputs) -> None:
     open_storage(job.home).put(layout.run_inputs(job.id), json.dumps(dataclasses.asdict(inputs)).encode())
 
 
-def _flaw_of_all(job: Job) -> str | None:
+def _damage_if_none_intact(job: Job) -> str | None:
     """What is wrong with the run's latest checkpoint, if the run has none that a job could continue from."""
-    root, flaws = open_storage(job.root), []
+    root, problems = open_storage(job.root), []
     for checkpoint in reversed(job.checkpoints):
-        if not (flaw := manifests.why_not_intact(root, checkpoint.id)):
+        if not (damage := manifests.why_not_intact(root, checkpoint.id)):
             return None
-        flaws.append(f"in {checkpoint.path}, {flaw}")
-    return flaws[0]
+        problems.append(f"in {checkpoint.path}, {damage}")
+    return problems[0]
 
 
 def _has_jobs(folder: str) -> bool:
@@ -107,7 +108,7 @@ def _last_success(history: History, home: Storage, since: Document) -> Document 
     with contextlib.suppress(documents.DamagedError):
         stored = History(None, lambda: home).records(everything=True)
         for each in reversed(stored):
-            # The run's folder hears of a job's end later than Redis does.
+            # Redis records a job's end before the run's folder does.
             if each["submitted_at"] > since["submitted_at"] and _succeeded(_record(history, each["id"])):
                 return each
     return since if _succeeded(since) else None

@@ -14,17 +14,19 @@ from fleet.system import files
 CHUNK_BYTES = 4 * MIB
 SYNC_BYTES = 256 * MIB
 
-Side = Callable[[], AbstractContextManager[object]]
-"""Entered around each use of one of the two files, to say whose fault an `OSError` is."""
+ErrorContext = Callable[[], AbstractContextManager[object]]
+"""Entered around each use of the source or the target, so that an `OSError` is attributed to the right file."""
 
 
 class FileCopy:
-    """The target appears whole or not at all. If `durable`, a retry trusts only what had been synced."""
+    """The target appears whole or not at all. If `durable`, a retry resumes only from the bytes that were synced."""
 
-    def __init__(self, source: Path, reading: Side, target: Path, writing: Side, *, durable: bool) -> None:
+    def __init__(
+        self, source: Path, reading: ErrorContext, target: Path, writing: ErrorContext, *, durable: bool
+    ) -> None:
         self._source, self._reading, self._target, self._writing = source, reading, target, writing
         self._durable, self._temporary = durable, files.temporary_beside(target)
-        self._kept = self._furthest = 0
+        self._resume_at = self._furthest = 0
         self._version: tuple[int, int, int] | None = None
 
     def run(self) -> None:
@@ -48,10 +50,10 @@ class FileCopy:
                 version = (status.st_ino, status.st_size, status.st_mtime_ns)
                 with self._writing():
                     present = os.fstat(target.fileno()).st_size
-                    if version != self._version or present < self._kept:
-                        self._version, self._kept = version, 0
-                    if present > self._kept:
-                        target.truncate(self._kept)
+                    if version != self._version or present < self._resume_at:
+                        self._version, self._resume_at = version, 0
+                    if present > self._resume_at:
+                        target.truncate(self._resume_at)
                 self._fill(source, target, status.st_size)
             finally:
                 with self._writing():
@@ -62,25 +64,25 @@ class FileCopy:
                 files.sync(self._target.parent)
 
     def _fill(self, source: FileIO, target: FileIO, size: int) -> None:
-        position = self._kept
+        position = self._resume_at
         while position < size:
             count = self._copy_chunk(source, target, position, min(CHUNK_BYTES, size - position))
             position += count
             transfers.record_bytes(count)
             if not self._durable:
-                self._keep(position)
-            elif position - self._kept >= SYNC_BYTES:  # One flush at the end could be silent for minutes.
+                self._set_resume_point(position)
+            elif position - self._resume_at >= SYNC_BYTES:  # One flush at the end could be silent for minutes.
                 with self._writing():
                     os.fsync(target.fileno())
-                self._keep(position)
+                self._set_resume_point(position)
             if position < size:
                 transfers.mark_started()
         if self._durable:
             with self._writing():
                 os.fsync(target.fileno())
 
-    def _keep(self, position: int) -> None:
-        self._kept = position
+    def _set_resume_point(self, position: int) -> None:
+        self._resume_at = position
         if position > self._furthest:
             self._furthest = position
             transfers.record_resume_point()

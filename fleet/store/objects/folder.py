@@ -19,7 +19,7 @@ from fleet.system import files
 T = TypeVar("T")
 
 _FULL = (errno.ENOSPC, errno.EDQUOT)
-_PASSING = (
+_TRANSIENT = (
     *_FULL, errno.EIO, errno.ESTALE, errno.ENOTEMPTY, errno.EAGAIN, errno.EBUSY, errno.EMFILE, errno.ENFILE,
     errno.ENOMEM, errno.ETIMEDOUT, errno.ENOTCONN, errno.ECONNABORTED, errno.ECONNRESET, errno.EHOSTDOWN,
     errno.EHOSTUNREACH, errno.ENETUNREACH,
@@ -157,4 +157,4 @@ class Folder:
                 raise MissingObjectError(f"{self._root / key} does not exist") from None
             fix = "free some space there" if error.errno in _FULL else "check the folder"
             message = f"cannot {verb} in {self._root}: {error.strerror or error} ({error.filename or key}); {fix}"
-            raise StorageError(message, transient=error.errno in _PASSING) from None
+            raise StorageError(message, transient=error.errno in _TRANSIENT) from None

@@ -15,7 +15,7 @@ class Stat(NamedTuple):
 
 
 class Leftover(NamedTuple):
-    """What a writer that died has left."""
+    """A probe or an unfinished upload, which a writer that died may have left behind."""
 
     kind: Literal["probe", "upload"]
     key: str

@@ -18,7 +18,7 @@ T = TypeVar("T")
 
 
 def _checked(method: Callable[P, T]) -> Callable[P, T]:
-    """A reply that lacks what the protocol promises, such as a proxy's own page, is storage's failure too."""
+    """Turn a malformed reply, such as a proxy's own error page, into a `StorageError`."""
 
     @functools.wraps(method)
     def checked(*arguments: P.args, **options: P.kwargs) -> T:
@@ -56,7 +56,7 @@ class Bucket:
 
     @_checked
     def get_range(self, key: str, start: int, stop: int, etag: str) -> bytes | None:
-        """Those bytes of the version with this ETag, or None if the object has been replaced."""
+        """Read a range of the version with this ETag. Returns None if the object has been replaced."""
         return s3_downloads.read_range(self._api, self._key(key), range(start, stop), etag)
 
     @_checked
@@ -135,9 +135,9 @@ class Bucket:
     @_checked
     def delete_folder(self, folder: str) -> None:
         prefix = self._folder(folder)
-        doomed = [prefix + name for name in self._list(folder)]
-        for start in range(0, len(doomed), 1000):
-            self._delete_all(doomed[start : start + 1000])
+        keys = [prefix + name for name in self._list(folder)]
+        for start in range(0, len(keys), 1000):
+            self._delete_all(keys[start : start + 1000])
         for upload in self._multiparts(prefix):
             s3_uploads.abort(self._api, upload["Key"], upload["UploadId"])
 
@@ -160,7 +160,7 @@ class Bucket:
                 if response.code == "NoSuchUpload":
                     continue
                 raise
-            # Some servers do not say when an upload began. One with no time at all may have just done so.
+            # Some servers do not say when an upload began. An upload with no time at all may be new, so it is skipped.
             if times := list(filter(None, [upload.get("Initiated"), *(part["LastModified"] for part in parts)])):
                 key, size = upload["Key"].removeprefix(self._folder("")), sum(part["Size"] for part in parts)
                 abort = functools.partial(s3_uploads.abort, self._api, upload["Key"], upload["UploadId"])
@@ -201,7 +201,7 @@ class Bucket:
     def _multiparts(self, prefix: str) -> list[Any]:
         pages = list(self._api.pages("list_multipart_uploads", Prefix=prefix))
         if prefix and pages[0]["ResponseMetadata"]["HTTPHeaders"].get("server") == "MinIO":
-            pages = list(self._api.pages("list_multipart_uploads"))  # It takes a prefix for one exact key.
+            pages = list(self._api.pages("list_multipart_uploads"))  # MinIO treats a prefix as one exact key.
         return [upload for page in pages for upload in page.get("Uploads", []) if upload["Key"].startswith(prefix)]
 
     def _objects(self, prefix: str) -> Iterator[Any]:

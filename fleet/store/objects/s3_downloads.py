@@ -14,7 +14,7 @@ from fleet.store.objects.s3_requests import Api, ErrorResponse, Request
 _CHUNK_BYTES = 256 * KIB
 
 Writer = Callable[[bytes, int], object]
-"""Takes bytes, and their offset in the object."""
+"""Receives bytes, and their offset in the object."""
 
 
 class _Replaced(Exception):
@@ -79,7 +79,7 @@ def _collect(api: Api, key: str, span: range, etag: str, opened: Any = None) -> 
 
 
 def _stream(api: Api, key: str, span: range, etag: str, write: Writer, opened: Any) -> None:
-    """`opened` is a reply for exactly this span, if one is at hand."""
+    """Pass a span of the object to `write`. `opened` is a reply for exactly this span, if the caller has one."""
     request, position = Request(api, "get_object", Key=key), span.start
 
     def reopen() -> Any:
@@ -96,7 +96,7 @@ def _stream(api: Api, key: str, span: range, etag: str, write: Writer, opened: A
             return
         reply, opened = opened or reopen(), None
         with contextlib.closing(reply["Body"]) as body:
-            # Servers differ over If-Match, and all of them say which version they sent.
+            # Not every server supports If-Match, but all of them say which version they sent.
             if _etag(reply) != etag:
                 raise _Replaced
             if reply.get("ContentLength") != span.stop - position:

@@ -11,7 +11,7 @@ from fleet.store.objects import s3_session, transfers
 
 CONNECT_S, READ_S = 3.0, 30.0
 
-_PASSING = {
+_TRANSIENT = {
     "InternalError", "ServiceUnavailable", "SlowDown", "RequestTimeout", "OperationAborted",
     "ConditionalRequestConflict", "IncompleteBody", "BadDigest", "XAmzContentSHA256Mismatch",
 }  # fmt: skip
@@ -52,7 +52,7 @@ class ErrorResponse(StorageError):
 
 
 class Request:
-    """One operation, over all of its tries."""
+    """One S3 operation, with the state that is kept between its tries."""
 
     def __init__(self, api: "Api", operation: str, **arguments: Any) -> None:
         self._api, self._operation, self._arguments = api, operation, arguments
@@ -60,7 +60,7 @@ class Request:
         self._timeouts = 0
 
     def send(self, **arguments: Any) -> Any:
-        """One try. A server that keeps timing out may only be slow, so it is given longer."""
+        """Try once. A server that keeps timing out may only be slow, so the timeout grows."""
         session, client = s3_session.current(), None
         try:
             client = session.client(self.connect_s, self.read_s * 2 ** min(max(self._timeouts - 1, 0), 2))
@@ -79,7 +79,7 @@ class Request:
 
     def error_for(self, status: int, code: str) -> StorageError:
         verb, permission = _OPERATIONS[self._operation]
-        transient = status >= 500 or status in (408, 429) or code in _PASSING
+        transient = status >= 500 or status in (408, 429) or code in _TRANSIENT
         if code == "NoSuchBucket":
             problem = "the bucket does not exist; create it, or correct the address"
         elif status == 404 and (verb == "read" or (code == "NoSuchKey" and "CopySource" in self._arguments)):
@@ -99,14 +99,14 @@ class Request:
         return ErrorResponse(f"cannot {verb} in {self._api.url}: {problem}", transient, status, code)
 
     def explain(self, error: Exception) -> StorageError:
-        """For any failure but an answer from the server."""
+        """The `StorageError` for a failure in which the server gave no response."""
         text = " ".join(str(error).split())[:300] or type(error).__name__
         if isinstance(error, s3_session.CredentialsFailure):
             return self._failure(f"cannot get credentials: {text}", transient=True)
         if isinstance(error, boto_errors.NoCredentialsError | boto_errors.PartialCredentialsError):
-            # A node's credential service may not be up yet, but half a pair of keys stays half.
-            passing = isinstance(error, boto_errors.NoCredentialsError)
-            return self._failure("no credentials; set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY", transient=passing)
+            # A node's credential service may still be starting, but an incomplete pair of keys is permanent.
+            transient = isinstance(error, boto_errors.NoCredentialsError)
+            return self._failure("no credentials; set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY", transient=transient)
         if isinstance(error, boto_errors.ParamValidationError | boto_errors.ProfileNotFound | ValueError):
             return self._failure(f"{text}; check the address and AWS_*", transient=False)
         if isinstance(error, boto_errors.ReadTimeoutError):
@@ -118,7 +118,7 @@ class Request:
 
 
 class Api:
-    """Keys are whole here: they include the prefix. Every failure is a `StorageError`."""
+    """Requests to one bucket. Keys here include the storage's prefix. Every failure is a `StorageError`."""
 
     def __init__(self, url: str, bucket: str) -> None:
         self.url, self.bucket = url, bucket
@@ -166,9 +166,9 @@ class Api:
 
 
 def _renewable(session: s3_session.Session, client: Any) -> bool:
-    """Whether keys that the server does not know are temporary ones, or have been replaced where they are kept."""
+    """Whether keys that the server rejects are worth a retry: they are temporary, or their source has newer ones."""
     with contextlib.suppress(Exception):
         used = s3_session.keys_of(client)
         session.renew(client)
         return bool(used.token or s3_session.keys_of(session.client(CONNECT_S, READ_S)) != used)
-    return True  # None can be found at present, as while their file is being rewritten.
+    return True  # No keys can be loaded at the moment, perhaps because their file is being rewritten.

@@ -38,7 +38,7 @@ class Session:
             return self._clients[connect_s, read_s]
 
     def renew(self, failed: Any) -> None:
-        """Look for credentials afresh at the next request, unless that was done since this client was built."""
+        """Reload credentials at the next request, unless that was done after the `failed` client was built."""
         with self._lock:
             if failed in self._clients.values():
                 self._session, self._clients = None, {}
@@ -109,7 +109,7 @@ class _Provider:
 
 
 class _Credentials:
-    """botocore's own, which refresh themselves whenever they are read."""
+    """Wraps botocore's credentials, which may refresh themselves whenever they are read."""
 
     def __init__(self, wrapped: Any) -> None:
         self._wrapped = wrapped
@@ -133,7 +133,7 @@ def _guarded(read: Callable[[], Any]) -> Any:
 
 
 def _use_content_md5(request: Any, **_: object) -> None:
-    """botocore sends a CRC32 in its place, which older servers do not accept."""
+    """Replace botocore's CRC32 header with Content-MD5, since older servers do not accept the CRC32."""
     for name in list(request.headers):
         if name.lower().startswith(("x-amz-checksum-", "x-amz-sdk-checksum-", "content-md5")):
             del request.headers[name]
@@ -141,6 +141,6 @@ def _use_content_md5(request: Any, **_: object) -> None:
 
 
 def _announce_sending(request: Any, **_: object) -> None:
-    """botocore reads a body once to sign it, and only the second reading is progress."""
+    """Tell the body that it is being sent. botocore also reads it earlier to sign it, which is not progress."""
     if hasattr(request.body, "sending"):
         request.body.sending = True

@@ -21,16 +21,16 @@ COPY_PART_BYTES = 128 * MIB
 THREADS = 10
 _MOST_PARTS = 10_000
 _POLL_S = 5.0
-# The slowest that a server is expected to copy bytes, and to join parts, while it says nothing.
+# The lowest rates, in bytes a second, at which a server is expected to copy objects and to join parts.
 _COPY_RATE, _JOIN_RATE = MIB, 32 * MIB
 
 Reader = Callable[[int, int], bytes]
-"""Gives exactly this many bytes from this offset, or raises `OSError`."""
+"""Takes a size and an offset, and returns exactly that many bytes or raises `OSError`."""
 
 
 def upload(api: Api, key: str, size: int, read: Reader) -> None:
-    def send_part(which: dict[str, Any], part: range) -> str:
-        request = Request(api, "upload_part", **which)
+    def send_part(upload_args: dict[str, Any], part: range) -> str:
+        request = Request(api, "upload_part", **upload_args)
         request.connect_s = s3_requests.READ_S
         return str(_send(api, request, read, part)["ETag"])
 
@@ -43,9 +43,9 @@ def upload(api: Api, key: str, size: int, read: Reader) -> None:
 def copy(api: Api, source: str, target: str) -> None:
     size, origin = api.head(source)["ContentLength"], {"Bucket": api.bucket, "Key": source}
 
-    def copy_part(which: dict[str, Any], part: range) -> str:
+    def copy_part(upload_args: dict[str, Any], part: range) -> str:
         span = f"bytes={part.start}-{part.stop - 1}"
-        request = Request(api, "upload_part_copy", CopySource=origin, CopySourceRange=span, **which)
+        request = Request(api, "upload_part_copy", CopySource=origin, CopySourceRange=span, **upload_args)
         return str(_await_server(api, request, target, len(part) / _COPY_RATE)["CopyPartResult"]["ETag"])
 
     if size <= 2 * COPY_PART_BYTES:
@@ -72,15 +72,15 @@ def _in_parts(api: Api, key: str, parts: list[range], send: Callable[[dict[str, 
         # The mark tells this upload's object from an older one. ETags cannot, since servers compute them differently.
         mark = os.urandom(8).hex()
         upload_id = api.call("create_multipart_upload", Key=key, Metadata={"fleet-upload": mark})["UploadId"]
-        which = {"Key": key, "UploadId": upload_id}
+        upload_args = {"Key": key, "UploadId": upload_id}
         transfers.mark_started()
 
         def send_numbered(number: int) -> dict[str, Any]:
-            return {"PartNumber": number, "ETag": send({**which, "PartNumber": number}, parts[number - 1])}
+            return {"PartNumber": number, "ETag": send({**upload_args, "PartNumber": number}, parts[number - 1])}
 
         try:
             sent = transfers.in_parallel(send_numbered, range(1, len(parts) + 1), THREADS)
-            request = Request(api, "complete_multipart_upload", MultipartUpload={"Parts": sent}, **which)
+            request = Request(api, "complete_multipart_upload", MultipartUpload={"Parts": sent}, **upload_args)
             _complete(api, request, key, mark, parts[-1].stop)
         except BaseException as error:
             with contextlib.suppress(StorageError):  # `fleet gc` finds what is left.
@@ -109,7 +109,7 @@ def _complete(api: Api, request: Request, key: str, mark: str, size: int) -> Non
 def _await_server(
     api: Api, request: Request, key: str, expected_s: float, is_done: Callable[[Any], bool] = lambda _: False
 ) -> Any:
-    """For a request on which the server works in silence. While it answers others about `key`, that is progress."""
+    """Send a request that keeps the server busy for long. While it answers HEADs for `key`, that counts as progress."""
     request.read_s *= 2 ** round(math.log2(1 + expected_s / request.read_s))  # Each timeout needs its own client.
 
     def send(reply: Future[Any]) -> None:
@@ -174,7 +174,7 @@ class _Body(io.RawIOBase):
         self._read, self._span, self._position = read, span, 0
         self.sending = self.sent = False
         self.failure: Exception | None = None
-        """Our own error, which botocore would pass off as the network's."""
+        """An error from reading the source, which botocore would report as a network error."""
 
     def __len__(self) -> int:
         return len(self._span)

@@ -23,7 +23,7 @@ class Storage(Protocol):
     def put(self, key: str, data: bytes) -> None: ...
 
     def put_all(self, objects: Mapping[str, bytes]) -> None:
-        """Faster than one at a time. If it fails, any of them may have been written."""
+        """Write several objects, faster than one at a time. After a failure, any of them may have been written."""
 
     def get(self, key: str) -> bytes: ...
 
@@ -32,12 +32,12 @@ class Storage(Protocol):
     def get_file(self, key: str, target: Path) -> None: ...
 
     def copy(self, source: str, target: str) -> None:
-        """Without the bytes passing through this process."""
+        """Copy an object within the storage, without downloading it."""
 
     def exists(self, key: str) -> bool: ...
 
     def stat(self, key: str) -> Stat:
-        """As `describe_folder` would give it, so that the times of the two can be compared."""
+        """The same values that `describe_folder` gives, so that their times can be compared."""
 
     def sha256(self, key: str) -> str:
         """Reads the whole object, in constant memory."""
@@ -60,13 +60,13 @@ class Storage(Protocol):
         """Also discards any upload under it that was never finished."""
 
     def probes(self) -> list[Leftover]:
-        """The objects of any `check` that has not deleted its own."""
+        """The temporary objects that `check` has written and not deleted."""
 
     def uploads(self, folder: str) -> list[Leftover]:
-        """Those under `folder` that are unfinished."""
+        """The unfinished uploads under `folder`."""
 
     def check_permissions(self) -> None:
-        """Try what Fleet needs beyond writing, reading and deleting an object."""
+        """Check the permissions that Fleet needs beyond writing, reading and deleting an object."""
 
 
 @functools.lru_cache(maxsize=64)
@@ -81,7 +81,7 @@ def open_storage(url: str) -> Storage:
 
 
 def resolve_url(setting: str | None, published: str | None) -> str | None:
-    """The fleet's storage: what its coordinator publishes, which FLEET_STORAGE must not contradict."""
+    """The URL of the fleet's storage. FLEET_STORAGE must not contradict the URL that the coordinator publishes."""
     if setting and published and setting != published:
         raise SpecError(f"FLEET_STORAGE is {setting}, but this fleet keeps its jobs in {published}; unset it")
     return setting or published
@@ -101,6 +101,6 @@ def check(storage: Storage) -> None:
 
 
 def check_at_start(storage: Storage) -> None:
-    """For a service, which will need every permission sooner or later. It takes nine requests, and `check` three."""
+    """The full check, for a service, which needs every permission. It takes nine requests, and `check` three."""
     check(storage)
     storage.check_permissions()

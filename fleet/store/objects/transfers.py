@@ -1,7 +1,7 @@
-"""Long work with storage. It goes on for as long as it makes progress, and its clock measures only silence.
+"""Retries and timeouts for storage operations. A transfer times out only when it stops making progress.
 
-Work is a tree of steps: a checkpoint, its files, their parts. Only the innermost step that fails is repeated.
-Outside a `Transfer` a step gets a few quick tries, since a person or a loop is waiting to hear that storage is down.
+A transfer is a tree of steps, such as a checkpoint, its files and their parts. Only the innermost step that fails is
+retried. Outside a `Transfer`, a step gets a few quick tries, since the caller needs to know soon that storage is down.
 """
 
 import contextlib
@@ -23,28 +23,28 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 _QUICK_TRIES, _QUICK_S = 4, 3.0
-_UNDER_WAY_TIMEOUT_S = 60.0
+_STARTED_TIMEOUT_S = 60.0
 _FREE_REPEATS = 3
-"""How often a step may lose its work before doing the same work again stops counting as progress."""
+"""After a step has lost its work this many times, redoing the same work no longer counts as progress."""
 
 
 class Transfer:
     """One piece of work, such as a checkpoint's upload, that may span many requests and threads."""
 
     def __init__(self, timeout_s: float, on_trouble: Callable[[StorageError], None] = lambda _: None) -> None:
-        """It fails once storage has failed for `timeout_s` with no progress. `on_trouble` hears of each failure."""
+        """The transfer fails after `timeout_s` of errors with no progress. `on_trouble` is called with each error."""
         self._timeout_s, self._on_trouble = timeout_s, on_trouble
         self._cancelled = threading.Event()
         self._final: weakref.WeakSet[StorageError] = weakref.WeakSet()
         self.progress_at = time.monotonic()
-        """When it last made progress."""
+        """When the transfer last made progress."""
 
     def run(self, action: Callable[[], T]) -> T:
         with _inside(_Step(self)):
             return retrying(action)
 
     def cancel(self) -> None:
-        """From any thread. `run` raises `TransferCancelled` once each request in flight has moved a chunk, or ended."""
+        """Safe in any thread. `run` raises `TransferCancelled` once each open request has moved a chunk or ended."""
         self._cancelled.set()
 
     def check(self) -> None:
@@ -57,14 +57,14 @@ class Transfer:
 
 
 class _Implicit(Transfer):
-    """Stands in where the caller began no transfer. It is impatient until a file is under way."""
+    """Used when the caller has no `Transfer`. It gives up quickly, unless a file has started to move."""
 
     def __init__(self) -> None:
-        super().__init__(_UNDER_WAY_TIMEOUT_S)
-        self.under_way = False
+        super().__init__(_STARTED_TIMEOUT_S)
+        self.started = False
 
     def _gives_up(self, failures: int, began_at: float, failed_at: float) -> bool:
-        if self.under_way:
+        if self.started:
             return super()._gives_up(failures, began_at, failed_at)
         return failures >= _QUICK_TRIES or (failures > 1 and time.monotonic() - began_at > _QUICK_S)
 
@@ -82,14 +82,14 @@ class _Step:
     """Whether the next try will begin further along than the current one did."""
     abandoned: bool = False
 
-    def lineage(self) -> Iterator["_Step"]:
+    def with_parents(self) -> Iterator["_Step"]:
         step: _Step | None = self
         while step:
             yield step
             step = step.parent
 
     def advance(self, amount: int) -> None:
-        for step in self.lineage():
+        for step in self.with_parents():
             step.done += amount
             if step.losses >= _FREE_REPEATS and step.done <= step.best:
                 return
@@ -97,7 +97,7 @@ class _Step:
 
     def check(self) -> None:
         self.transfer.check()
-        if any(step.abandoned for step in self.lineage()):
+        if any(step.abandoned for step in self.with_parents()):
             raise TransferCancelled("another part of the transfer has failed")
 
 
@@ -105,7 +105,7 @@ _current: contextvars.ContextVar[_Step | None] = contextvars.ContextVar("transfe
 
 
 def retrying(action: Callable[[], T]) -> T:
-    """Repeat one step of the current transfer, and only that step, while storage fails in a way that may pass."""
+    """Run `action` as one step of the current transfer, and retry that step alone after transient errors."""
     step = _new_step()
     transfer, failures, began_at, failed_at = step.transfer, 0, time.monotonic(), 0.0
     with _inside(step):
@@ -124,7 +124,7 @@ def retrying(action: Callable[[], T]) -> T:
                 if failures == 1:
                     failed_at = time.monotonic()
                 if transfer._gives_up(failures, began_at, failed_at):
-                    transfer._final.add(error)  # Or the steps around this one would begin their work again.
+                    transfer._final.add(error)  # Otherwise the enclosing steps would retry too.
                     raise
                 transfer._on_trouble(error)
             else:
@@ -154,7 +154,7 @@ def record_bytes(size: int) -> None:
 
 
 def record_resume_point() -> None:
-    """The current step's next try would go on from here, so its earlier failures no longer count against it."""
+    """Record that a retry of the current step would resume from here, so that its earlier failures no longer count."""
     if step := _current.get():
         step.resumes, step.best, step.losses = True, 0, 0
 
@@ -166,19 +166,19 @@ def raise_if_cancelled() -> None:
 
 
 def mark_started() -> None:
-    """Storage has begun to take or give a file, so an outage is now worth waiting out even with no `Transfer`."""
+    """Record that a file has started to move. An outage is then waited out even without a `Transfer`."""
     if (step := _current.get()) and isinstance(step.transfer, _Implicit):
-        step.transfer.under_way = True
+        step.transfer.started = True
 
 
 def outside_transfer(action: Callable[[], T]) -> T:
-    """Outside the current transfer, as for cleaning up after one that has failed or was cancelled."""
+    """Run `action` outside the current transfer, for example to clean up after that has failed or been cancelled."""
     with _inside(None):
         return action()
 
 
 def in_parallel(action: Callable[[T], R], items: Iterable[T], threads: int = 8) -> list[R]:
-    """The threads take part in the caller's transfer. After a failure no more items begin, and long ones stop."""
+    """Map `action` over the items in threads, within the caller's transfer. After a failure, the other items stop."""
     items = list(items)
     if len(items) < 2:
         return [action(item) for item in items]

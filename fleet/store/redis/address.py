@@ -23,7 +23,7 @@ FORMAT_VERSION = 1
 MINIMUM_SERVER = 7
 
 refusals = logging.getLogger("fleet.redis")
-"""Hears when Redis refuses a login or a command, which loops that wait out an outage would otherwise hide."""
+"""Logs when Redis refuses a login or a command. Loops that wait out an outage would otherwise hide that."""
 refusals.addHandler(logging.NullHandler())
 
 # A pool has a connection for each thread or task that waits on Redis. redis-py would refuse the 101st.
@@ -32,7 +32,7 @@ _TLS_FILES = ("ssl_ca_certs", "ssl_certfile", "ssl_keyfile")
 _TLS_CHOICES = {"ssl_cert_reqs": ("required", "none"), "ssl_check_hostname": ("true", "false")}
 _REPEAT_S = 60.0
 
-# Inside a script, and from Sentinel, these arrive as text alone.
+# From a script or from Sentinel, these errors arrive as plain text rather than as their own classes.
 _BAD_LOGIN = re.compile(r"AuthenticationError|WRONGPASS|invalid username-password")
 _FORBIDDEN = re.compile(r"NoPermissionError|NOPERM|ACL failure in script|The user executing the script can't")
 
@@ -111,20 +111,20 @@ class Address:
         return {**urls, "broker_transport_options": transport, "broker_use_ssl": self._tls or False}
 
     def unavailable(self, error: Exception) -> UnavailableError:
-        said = str(error).rstrip(".")
-        if "'maxmemory'" in f"{said} {error.__context__}":
+        text = str(error).rstrip(".")
+        if "'maxmemory'" in f"{text} {error.__context__}":
             return UnavailableError(
                 f"Redis at {self} is at its maxmemory, and takes no writes; `fleet doctor` has the fix"
             )
         return UnavailableError(
             self.refusal(error)
-            or self._tls_trouble(f"{said} {error.__context__}", said)
-            or f"cannot reach Redis at {self} ({said}). Check FLEET_REDIS_URL and that the server is running, or "
+            or self._tls_problem(f"{text} {error.__context__}", text)
+            or f"cannot reach Redis at {self} ({text}). Check FLEET_REDIS_URL and that the server is running, or "
             "unset it to use the local fleet."
         )
 
     def refusal(self, error: Exception) -> str | None:
-        """What to say if Redis answers, but has turned down the login or a command."""
+        """The message for an error in which Redis answered, but refused the login or a command."""
         if connections.NO_REPLICAS.search(str(error)):
             return (
                 f"Redis at {self} takes no writes, since too few replicas are in touch with it (NOREPLICAS). A "
@@ -139,8 +139,8 @@ class Address:
             return f"Redis at {self} refused the password of the user {self.user!r}; check FLEET_REDIS_URL"
         if isinstance(error, redis.exceptions.NoPermissionError) or _FORBIDDEN.search(str(error)):
             # A pipeline's error begins with the command's arguments, and a script's ends with its hash.
-            said = re.sub(r"(?s)^Command #.* caused error: | script: \w{40}.*", "", str(error))
-            return self._forbidden(f"do this ({said})")
+            text = re.sub(r"(?s)^Command #.* caused error: | script: \w{40}.*", "", str(error))
+            return self._forbidden(f"do this ({text})")
         return None
 
     def require(self, client: Any, purpose: str, *command: str) -> None:
@@ -175,7 +175,7 @@ class Address:
             "(docs/security.md says which may do what)"
         )
 
-    def _tls_trouble(self, clues: str, said: str) -> str | None:
+    def _tls_problem(self, clues: str, text: str) -> str | None:
         if found := re.search(r"certificate verify failed: (.*?)\.? \(_ssl", clues):
             return (
                 f"the certificate of Redis at {self} is not trusted: {found[1]}. FLEET_REDIS_URL must have a host name "
@@ -187,7 +187,7 @@ class Address:
             needs = (
                 "a client certificate, add ssl_certfile and ssl_keyfile to" if self._tls else "TLS, use rediss:// in"
             )
-            return f"cannot reach Redis at {self} ({said}). If it is running and needs {needs} FLEET_REDIS_URL."
+            return f"cannot reach Redis at {self} ({text}). If it is running and needs {needs} FLEET_REDIS_URL."
         return None
 
     def _security(self) -> dict[str, Any]:
@@ -218,7 +218,7 @@ class Address:
 
 
 def _tls_options(query: str, *, wanted: bool) -> dict[str, Any]:
-    """Errors here repeat no name that we do not know: it could be the end of a password with a bare ? in it."""
+    """Parse the URL's TLS options. An unknown name is never quoted in an error: it may be the rest of a password."""
     given = dict(parse_qsl(query, keep_blank_values=True))
     known = (*_TLS_FILES, "ssl_password", *_TLS_CHOICES)
     if given.keys() - known or (given and not wanted):
@@ -233,12 +233,12 @@ def _tls_options(query: str, *, wanted: bool) -> dict[str, Any]:
         given[name] = given.get(name, choices[0]).lower().removeprefix("cert_")
         if given[name] not in choices:
             raise SpecError(f"{name} in FLEET_REDIS_URL should be {' or '.join(choices)}")
-    _try_files(given)
+    _check_tls_files(given)
     return {**given, "ssl_check_hostname": given["ssl_check_hostname"] == "true" and given["ssl_cert_reqs"] != "none"}
 
 
-def _try_files(given: dict[str, str]) -> None:
-    """Or they would fail with each connection, as if Redis were away."""
+def _check_tls_files(given: dict[str, str]) -> None:
+    """Load the TLS files now. Otherwise a bad file would fail each connection, and look like an outage."""
     context, names = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT), "ssl_ca_certs"
     try:
         if "ssl_ca_certs" in given:

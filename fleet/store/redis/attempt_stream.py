@@ -1,6 +1,6 @@
-"""An attempt's board: the stream on which its nodes and its driver tell each other things.
+"""The Redis stream on which an attempt's nodes and its driver send each other messages.
 
-An entry is a topic, a sender and a text. Readers wait until a topic has as many senders as they expect.
+A message has a topic, a sender and a text. Readers wait until a topic has as many senders as they expect.
 """
 
 import json
@@ -20,7 +20,7 @@ def length_limit(world_size: int) -> int:
 
 
 class Messages:
-    """What a reader has seen so far."""
+    """The messages that a reader has received so far, by topic and sender."""
 
     def __init__(self) -> None:
         self.cursor = b"0-0"

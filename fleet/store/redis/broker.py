@@ -11,7 +11,7 @@ SUBMIT_TASK = "fleet.submit"
 
 
 def task_id(token: str, rank: int) -> str:
-    """The same however often the task is sent, so that a rank is one task."""
+    """A rank's task id. It stays the same when the task is sent again, so that each rank is one Celery task."""
     return f"{token}-{rank}"
 
 

@@ -1,4 +1,4 @@
-"""Redis's clock, carried forward by ours, so that deadlines and budgets mean the same to every leader and driver."""
+"""A clock that reads Redis's time once and then runs locally, so that all leaders and drivers agree on deadlines."""
 
 import time
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""What Fleet adds to each of redis-py's connections. Celery replaces its own after any error."""
+"""Failover handling and naming for redis-py's connections. Celery needs neither: it reconnects after any error."""
 
 import contextlib
 import hashlib
@@ -16,23 +16,23 @@ DEMOTED = re.compile(r"READONLY|read ?only replica|instance state changed|previo
 
 
 def failover_aware(base: Any, on_error: Callable[[Exception], None], *, asynchronous: bool) -> Any:
-    """A connection class that leaves a server which takes no writes, and shows each error to `on_error`.
+    """A connection class that disconnects from a server that refuses writes, and passes each error to `on_error`.
 
     A primary that has been replaced keeps its connections open. Only a new connection looks the host's name up again,
     or asks the Sentinels, and so finds the new primary. Callers see the same error as in any other outage.
     """
 
-    def must_leave(error: redis.RedisError) -> bool:
+    def must_disconnect(error: redis.RedisError) -> bool:
         on_error(error)
-        said = str(error)
-        return isinstance(error, redis.ResponseError) and bool(NO_REPLICAS.search(said) or DEMOTED.search(said))
+        text = str(error)
+        return isinstance(error, redis.ResponseError) and bool(NO_REPLICAS.search(text) or DEMOTED.search(text))
 
     def watch(method: Any) -> Any:
         def call(connection: Any, *args: Any, **kwargs: Any) -> Any:
             try:
                 return method(connection, *args, **kwargs)
             except redis.RedisError as error:
-                if not must_leave(error):
+                if not must_disconnect(error):
                     raise
                 connection.disconnect()
                 raise redis.ConnectionError(str(error)) from error
@@ -41,7 +41,7 @@ def failover_aware(base: Any, on_error: Callable[[Exception], None], *, asynchro
             try:
                 return await method(connection, *args, **kwargs)
             except redis.RedisError as error:
-                if not must_leave(error):
+                if not must_disconnect(error):
                     raise
                 await connection.disconnect(nowait=True)
                 raise redis.ConnectionError(str(error)) from error

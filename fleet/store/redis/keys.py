@@ -6,10 +6,10 @@ SUBMIT_QUEUE = "fleet"
 """The Celery queue that takes `fleet.submit` tasks."""
 
 INTAKE = "fleet:intake"  # list: queue messages being turned into jobs
-DEFERRED = "fleet:deferred"  # list: those of them that are taking long, and no longer hold up the rest
+DEFERRED = "fleet:deferred"  # list: queue messages that are slow to accept, and are handled separately
 EVENTS = "fleet:events"  # stream: the coordinator's inbox
 UNREADABLE_EVENTS = "fleet:kept-events"  # list: events that wait for a coordinator that can read them
-INVALID_EVENTS = "fleet:garbage"  # list: the latest entries of the inbox that were no events
+INVALID_EVENTS = "fleet:garbage"  # list: the latest inbox entries that were not valid events
 LEADER = "fleet:leader"  # string with a lifetime: the lease
 COORDINATORS = "fleet:coordinators"  # hash: identity -> host, version and when it was last heard
 POSITION = "fleet:position"  # hash: the inbox's cursor, the number of commits, and the last server checked
@@ -26,12 +26,12 @@ CLOSURES = "fleet:closures"  # hash: node -> its latest drain, quarantine or ope
 UNSTORED_CLOSURES = "fleet:unstored-closures"  # set: "STAMP NODE" for each of those that storage lacks
 POOLS = "fleet:pools"  # set: every pool that has had a node, or has been declared
 PROJECTS = "fleet:projects"  # hash: pool/name -> terms
-QUEUE_SUMMARIES = "fleet:outlooks"  # hash: pool -> who waits for what
+QUEUE_SUMMARIES = "fleet:outlooks"  # hash: pool -> a summary of its waiting jobs
 HEARTBEATS = "fleet:beats"  # hash: incarnation -> count of heartbeats
 PLANS = "fleet:plans"  # hash: token -> plan; a token that is absent is fenced off
 UNARCHIVED = "fleet:unarchived"  # hash: job -> bytes written since it was last archived
-UNCOMPACTED = "fleet:unbound"  # hash: feed/job -> how much has been archived since it was last bound
-WEBHOOKS = "fleet:webhooks"  # stream: ends of jobs that the webhook has yet to be told of
+UNCOMPACTED = "fleet:unbound"  # hash: feed/job -> bytes archived since its last compaction
+WEBHOOKS = "fleet:webhooks"  # stream: finished jobs that have not been sent to the webhook yet
 
 
 def record(job_id: str) -> str:
@@ -64,18 +64,20 @@ def wake(job_id: str) -> str:
 
 
 def orders(incarnation: str) -> str:
+    """Hash: the attempts that a node should run or stop, by token."""
     return f"fleet:orders:{incarnation}"
 
 
 def orders_changed(incarnation: str) -> str:
-    """List: the node's orders have changed."""
+    """List: a worker blocks on it, and wakes when its node's orders have changed."""
     return f"fleet:bell:{incarnation}"
 
 
 def delivered(incarnation: str) -> str:
+    """The number of the last batch of a node's writes that Redis has applied."""
     return f"fleet:delivered:{incarnation}"
 
 
 def attempt_stream(token: str) -> str:
-    """Stream: what an attempt's nodes and its driver tell each other."""
+    """Stream: messages between an attempt's nodes and its driver."""
     return f"fleet:board:{token}"

@@ -1,4 +1,4 @@
-"""Which coordinators are running, standbys included. Nothing is decided by it: it is for operators."""
+"""The list of running coordinators, including standbys. It is shown to operators, and no decision depends on it."""
 
 import json
 import os
@@ -28,7 +28,7 @@ def withdraw(redis: Any, identity: str) -> None:
 
 
 def coordinators(redis: Any) -> list[Document]:
-    """Each with its `host`, `pid`, `fleet` version, `problem` and whether it is `leading`. The leader comes first."""
+    """Each coordinator's `host`, `pid`, `fleet` version, `problem` and whether it is `leading`, the leader first."""
     (now, _), leader, entries = redis.pipeline().time().get(keys.LEADER).hgetall(keys.COORDINATORS).execute()
     found = [
         {"problem": "", **entry, "leading": identity == leader} for identity, entry in _recent(entries, now).items()

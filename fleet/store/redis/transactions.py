@@ -1,4 +1,4 @@
-"""A list of Redis commands that are carried out all or none, behind a guard."""
+"""Running a list of Redis commands atomically, and only if a check in Lua passes."""
 
 from collections.abc import Iterable
 
@@ -6,7 +6,7 @@ Operation = tuple[str | bytes | int | float, ...]
 
 
 def guarded(guard: str, arguments: int) -> str:
-    """A script: the Lua `guard`, which has the first `arguments` and returns to refuse, and then the operations."""
+    """A script that runs `guard` on the first `arguments` of ARGV and then, unless that returns, the operations."""
     # The first line makes Redis refuse the whole script when it is full or read-only, rather than half of it.
     return f"""#!lua
 {guard}
@@ -21,5 +21,5 @@ return 1
 
 
 def packed(operations: Iterable[Operation]) -> list[str | bytes | int | float]:
-    """As the arguments that follow the guard's."""
+    """Flatten the operations into the script's arguments, to follow those of the guard."""
     return [item for operation in operations for item in (len(operation), *operation)]

@@ -1,4 +1,4 @@
-"""What the webhook is told when a job ends, and the queue in which that waits."""
+"""The message that the webhook gets when a job ends, and the Redis stream in which it waits to be sent."""
 
 import hashlib
 import json
@@ -9,14 +9,14 @@ from fleet.store.redis import keys
 from fleet.store.redis.transactions import Operation
 
 KEPT = 10_000
-"""Beyond this many, the oldest are dropped."""
+"""The most messages that wait. Beyond that, the oldest are dropped."""
 
 # Chat services read markup in `text`, and a job's name must not make a link or call a whole channel.
-_INERT = str.maketrans({"&": "&amp;", "<": "&lt;", ">": "&gt;", "@": "@\u200b", "[": "[\u200b", "]": "]\u200b"})
+_ESCAPE_MARKUP = str.maketrans({"&": "&amp;", "<": "&lt;", ">": "&gt;", "@": "@\u200b", "[": "[\u200b", "]": "]\u200b"})
 
 
 def queued(job: Job) -> list[Operation]:
-    """For the commit that stores this job. A sweep speaks for its trials."""
+    """The operations that queue a finished job's message, for the commit that stores the job. Trials send none."""
     if job.finished_at is None or (job.spec and (job.spec.trial or job.spec.project == DOCTOR)):
         return []
     return [("XADD", keys.WEBHOOKS, "MAXLEN", KEPT, "*", "d", json.dumps(_message(job)))]
@@ -25,12 +25,14 @@ def queued(job: Job) -> list[Operation]:
 def _message(job: Job) -> dict[str, object]:
     spec, error, reason = job.spec, job.error, job.reason[:1000]
     kind, name = "sweep" if spec and spec.sweep else "job", spec and spec.name
-    text = f"Fleet {kind} {f'{name} ({job.id})' if name else job.id} {job.state}" + f": {reason}" * bool(error)
+    text = f"Fleet {kind} {f'{name} ({job.id})' if name else job.id} {job.state}"
+    if error:
+        text += f": {reason}"
     return {
         "version": 1,
         "event": "job.ended",
         "id": hashlib.sha256(f"{job.id} {job.submitted_at}".encode()).hexdigest()[:32],
-        "text": text.translate(_INERT),
+        "text": text.translate(_ESCAPE_MARKUP),
         "job": {
             "id": job.id,
             "name": name,
