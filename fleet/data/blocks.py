@@ -1,4 +1,4 @@
-"""What every source comes down to: blocks whose row counts are known, and that any process can read."""
+"""The interface of every source: blocks whose row counts are known, and that any process can read."""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -11,7 +11,7 @@ Columns = dict[str, Any]
 
 
 class Block(Protocol):
-    """Small when pickled: it says where its rows are, and travels to every rank."""
+    """A run of rows. A block is sent to every rank, so it holds where its rows are, and not the rows."""
 
     @property
     def rows(self) -> int: ...

@@ -52,7 +52,7 @@ def concat(parts: Sequence[Columns]) -> Columns:
 
 
 def compact(columns: Columns) -> Columns:
-    """Fit to pickle: a slice of an Arrow array would take the whole array along."""
+    """The columns in a form fit to pickle. A slice of an Arrow array would be pickled with the whole array."""
     return {
         name: column if isinstance(column, numpy.ndarray) else pyarrow.concat_arrays([column])
         for name, column in from_arrow(columns).items()
@@ -60,7 +60,7 @@ def compact(columns: Columns) -> Columns:
 
 
 def from_arrow(columns: Columns) -> Columns:
-    return {name: _lighten(column) for name, column in columns.items()}
+    return {name: _to_numpy_if_lossless(column) for name, column in columns.items()}
 
 
 def from_rows(rows: Sequence[Mapping[str, Any]]) -> Columns:
@@ -94,7 +94,7 @@ def to_rows(columns: Columns) -> list[dict[str, Any]]:
 
 
 def to_batch(columns: Columns, batch_format: str | None) -> Any:
-    """Its arrays are its own, so changing them in place harms no later epoch."""
+    """A batch in that format. Its arrays are copies, so changing them in place harms no later epoch."""
     if batch_format == "pyarrow":
         return pyarrow.table({name: _to_arrow_column(name, column) for name, column in columns.items()})
     if batch_format == "pandas":
@@ -138,7 +138,7 @@ def _retyped(column: Any, source: Any) -> Any:
     return column
 
 
-def _lighten(column: Any) -> Any:
+def _to_numpy_if_lossless(column: Any) -> Any:
     if isinstance(column, pyarrow.ChunkedArray):
         column = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
     if isinstance(column, numpy.ndarray) or column.null_count:
@@ -159,7 +159,7 @@ def _is_number(kind: Any) -> bool:
 
 
 def _to_numpy(column: Any) -> Any:
-    column = column if type(column) is numpy.ndarray else _lighten(column)
+    column = column if type(column) is numpy.ndarray else _to_numpy_if_lossless(column)
     if isinstance(column, numpy.ndarray):
         return _objects(_values(column)) if column.dtype.hasobject else column.copy()
     kind, types = column.type, pyarrow.types
@@ -200,7 +200,7 @@ def _from_series(series: Any) -> Any:
 
 
 def _from_array(name: str, values: Any) -> Any:
-    values = _untensor(values)
+    values = _from_tensor(values)
     if isinstance(values, pyarrow.Array | pyarrow.ChunkedArray):
         return arrow_values.without_views(values)
     if isinstance(values, numpy.ndarray) and values.ndim:
@@ -211,7 +211,7 @@ def _from_array(name: str, values: Any) -> Any:
 
 
 def _column(values: list[Any]) -> Any:
-    values = [_untensor(value) for value in values]
+    values = [_from_tensor(value) for value in values]
     kinds = set(map(type, values))
     if kinds == {numpy.ndarray} and len({(value.shape, value.dtype) for value in values}) == 1:
         return numpy.stack(values)
@@ -236,7 +236,7 @@ def _column(values: list[Any]) -> Any:
     return _objects(values)
 
 
-def _untensor(value: Any) -> Any:
+def _from_tensor(value: Any) -> Any:
     if "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor):
         with contextlib.suppress(TypeError):  # numpy has no bfloat16.
             return value.detach().cpu().numpy()

@@ -70,7 +70,7 @@ class DataContext:
 
 
 @dataclass(frozen=True)
-class Allowance:
+class ReaderBudget:
     """What one of `ranks` readers may use, on machines with `cpus` in all."""
 
     processes: int

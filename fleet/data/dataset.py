@@ -10,10 +10,10 @@ from typing import Any, NoReturn
 import numpy
 import pyarrow
 
-from fleet.data import batching, census, columns, derived, memory
+from fleet.data import batching, columns, counting, derived, memory
 from fleet.data.blocks import Block
 from fleet.data.context import DataContext
-from fleet.data.iterator import DataIterator, whole
+from fleet.data.iterator import DataIterator, whole_number
 from fleet.data.plan import Plan
 from fleet.data.steps import HEAVY_ROWS, Function, Step
 from fleet.model import limits
@@ -78,7 +78,7 @@ class Dataset:
         """
         columns.check_format(batch_format)
         function = Function(fn, fn_args or (), fn_kwargs or {}, fn_constructor_args or (), fn_constructor_kwargs or {})
-        size = None if batch_size is None else whole("batch_size", batch_size, 1)
+        size = None if batch_size is None else whole_number("batch_size", batch_size, 1)
         processes = _processes(concurrency)
 
         def build(_: int | None) -> Plan:
@@ -86,7 +86,7 @@ class Dataset:
             usual = HEAVY_ROWS if any(step.usual_rows == HEAVY_ROWS for step in before.transforms) else 1024
             step = Step("batches", function, processes, 1024, size or usual, batch_format, changes_row_count is None)
             plan = replace(before, transforms=(*before.transforms, step))
-            return census.counted(plan, len(plan.transforms)) if changes_row_count else plan
+            return counting.counted(plan, len(plan.transforms)) if changes_row_count else plan
 
         return self._derive(build)
 
@@ -103,7 +103,7 @@ class Dataset:
         """Keep the rows that `fn` is true of. It is asked once about each, before a job is submitted."""
         function = Function(fn, fn_args or (), fn_kwargs or {}, fn_constructor_args or (), fn_constructor_kwargs or {})
         predicate = Step("rows", function, _processes(concurrency))
-        return self._derive(lambda enough: census.filtered(self._plan(), predicate, enough))
+        return self._derive(lambda enough: counting.filtered(self._plan(), predicate, enough))
 
     def select_columns(self, cols: str | Sequence[str]) -> "Dataset":
         names = (cols,) if isinstance(cols, str) else tuple(cols)
@@ -113,7 +113,7 @@ class Dataset:
         def build(enough: int | None) -> Plan:
             plan = self._plan(enough)
             if plan.transforms:
-                return replace(plan, transforms=(*plan.transforms, census.selection(names)))
+                return replace(plan, transforms=(*plan.transforms, counting.selection(names)))
             columns.select(dict.fromkeys(plan.names or names), names)
             return replace(plan, names=names)
 
@@ -137,8 +137,10 @@ class Dataset:
 
     def limit(self, limit: int) -> "Dataset":
         """The first rows. After a shuffle they are a sample, drawn once."""
-        count = whole("limit", limit, 0)
-        return self._derive(lambda _: census.divided(plan := census.checked(self._plan(count)), count, plan.seed)[0])
+        count = whole_number("limit", limit, 0)
+        return self._derive(
+            lambda _: counting.divided(plan := counting.checked(self._plan(count)), count, plan.seed)[0]
+        )
 
     def train_test_split(
         self, test_size: float, *, shuffle: bool = False, seed: int | None = None
@@ -150,7 +152,7 @@ class Dataset:
             raise ValueError(f"test_size={test_size} must leave some of the {plan.rows} rows on each side")
         plan = replace(plan, blocks=tuple(map(derived.pinned, plan.blocks)))
         # A run that is submitted again must not test on rows that it has trained on.
-        train, test = census.divided(plan, plan.rows - count, plan.seed if plan.seed_given else 0)
+        train, test = counting.divided(plan, plan.rows - count, plan.seed if plan.seed_given else 0)
         return self._derive(lambda _: train), self._derive(lambda _: test)
 
     def randomize_block_order(self, *, seed: int | None = None) -> "Dataset":
@@ -169,7 +171,7 @@ class Dataset:
         return of_blocks(in_blocks(batching.gather(pieces, memory.BLOCK_BYTES)), self._seed, self.context)
 
     def count(self) -> int:
-        self._built = self._checked = census.checked(self._plan(), thorough=True)
+        self._built = self._checked = counting.checked(self._plan(), thorough=True)
         return self._built.rows
 
     def schema(self) -> Schema | None:
@@ -178,11 +180,11 @@ class Dataset:
         return None if first is None else Schema(list(first), [_type(column) for column in first.values()])
 
     def take(self, limit: int = 20) -> list[dict[str, Any]]:
-        count = whole("limit", limit, 0)
+        count = whole_number("limit", limit, 0)
         return list(itertools.islice(self._in_order(self._plan(count)).iter_rows(), count))
 
     def take_batch(self, batch_size: int = 20, *, batch_format: str | None = "default") -> Any:
-        iterator = self._in_order(self._plan(whole("batch_size", batch_size, 1)))
+        iterator = self._in_order(self._plan(whole_number("batch_size", batch_size, 1)))
         for batch in iterator.iter_batches(batch_size=batch_size, batch_format=batch_format):
             return batch
         raise DataError("the dataset has no rows")
@@ -204,7 +206,7 @@ class Dataset:
         self, n: int, *, equal: bool = False, locality_hints: Sequence[Any] | None = None
     ) -> list[DataIterator]:
         """`n` iterators that share out each epoch. With a node's name for each, a node's shares are neighbours."""
-        whole("n", n, 1)
+        whole_number("n", n, 1)
         if locality_hints is not None and len(locality_hints) != n:
             raise ValueError(f"locality_hints needs one node for each of the {n} shares (got {len(locality_hints)})")
         plan = self._counted()
@@ -213,9 +215,9 @@ class Dataset:
                 f"{plan.rows} rows cannot be divided equally among {n} ranks; use fewer ranks or, if nothing trains on "
                 "them, an unequal split (DataConfig's unequal_split_datasets)"
             )
-        nodes = {node: place for place, node in enumerate(dict.fromkeys(locality_hints or ()))}
-        seated = sorted(range(n), key=lambda rank: nodes[locality_hints[rank]] if locality_hints else 0)
-        shares = {rank: share for share, rank in enumerate(seated)}
+        nodes = {node: position for position, node in enumerate(dict.fromkeys(locality_hints or ()))}
+        by_node = sorted(range(n), key=lambda rank: nodes[locality_hints[rank]] if locality_hints else 0)
+        shares = {rank: share for share, rank in enumerate(by_node)}
         return [DataIterator(plan, self.context, shares[rank], n, equal) for rank in range(n)]
 
     def iter_rows(self) -> Iterable[dict[str, Any]]:
@@ -233,9 +235,9 @@ class Dataset:
         raise TypeError("loop over its iter_batches(), iter_torch_batches() or iter_rows(); count() gives its length")
 
     def __copy__(self) -> "Dataset":
-        twin = object.__new__(type(self))
-        vars(twin).update(vars(self), _own=None)
-        return twin
+        clone = object.__new__(type(self))
+        vars(clone).update(vars(self), _own=None)
+        return clone
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy is a finished plan, so that no rank lists, counts or filters for itself."""
@@ -248,7 +250,7 @@ class Dataset:
         return self._built
 
     def _counted(self) -> Plan:
-        self._checked = self._checked or census.checked(self._plan())
+        self._checked = self._checked or counting.checked(self._plan())
         return self._checked
 
     def _iterator(self) -> DataIterator:
@@ -271,13 +273,15 @@ class Dataset:
 
         def build(_: int | None) -> Plan:
             plan = replace(self._plan(), shuffled=True, seed=drawn, seed_given=seed is not None)
-            return replace(plan, window_bytes=window_bytes, expansion=census.expansion(plan)) if window_bytes else plan
+            return (
+                replace(plan, window_bytes=window_bytes, expansion=counting.expansion(plan)) if window_bytes else plan
+            )
 
         return self._derive(build)
 
     def _draw(self, seed: int | None) -> int:
         if seed is not None:
-            return whole("seed", seed, 0)
+            return whole_number("seed", seed, 0)
         return int(numpy.random.SeedSequence([self._seed, next(self._draws)]).generate_state(1)[0])
 
 
@@ -295,7 +299,7 @@ def in_blocks(wholes: Iterable[Any], count: int | None = None) -> list[Block]:
 
 
 def subdivided(blocks: Sequence[Block], count: int | None) -> list[Block]:
-    count = _FEWEST_BLOCKS if count is None else whole("override_num_blocks", count, 1)
+    count = _FEWEST_BLOCKS if count is None else whole_number("override_num_blocks", count, 1)
     total, parts = sum(block.rows for block in blocks), list[Block]()
     for block in blocks:
         pieces = min(block.rows, -(-count * block.rows // total))
@@ -306,7 +310,7 @@ def subdivided(blocks: Sequence[Block], count: int | None) -> list[Block]:
 
 def _processes(concurrency: Concurrency) -> int:
     most = concurrency[-1] if isinstance(concurrency, tuple) else concurrency
-    return 1 if most is None else whole("concurrency", most, 0)
+    return 1 if most is None else whole_number("concurrency", most, 0)
 
 
 def _type(column: Any) -> Any:

@@ -36,11 +36,11 @@ class Part:
         if self.mask is None:
             yield from self.inner.read(self.first + start, self.first + stop, names)
             return
-        marks = numpy.unpackbits(numpy.frombuffer(self.mask, numpy.uint8))
-        at, last = (int(position) for position in numpy.flatnonzero(marks)[[start, stop - 1]])
+        mask = numpy.unpackbits(numpy.frombuffer(self.mask, numpy.uint8))
+        at, last = (int(position) for position in numpy.flatnonzero(mask)[[start, stop - 1]])
         for piece in self.inner.read(at, last + 1, names):
             count = columns.length(piece)
-            yield columns.take(columns.from_arrow(piece), numpy.flatnonzero(marks[at : at + count]))
+            yield columns.take(columns.from_arrow(piece), numpy.flatnonzero(mask[at : at + count]))
             at += count
 
 
@@ -138,7 +138,7 @@ class Redrawn(Computed):
             count = self.counts[number]
             made, refused = self._redraw(given, number, kept[at : at + count])
             if made is None or len(refused):
-                counted = self.run(next(chunk for place, chunk in counted_inputs if place == number), number)
+                counted = self.run(next(chunk for position, chunk in counted_inputs if position == number), number)
                 if made is None or not self.in_place:
                     made = counted
                     warnings.warn(
@@ -202,10 +202,12 @@ def is_redrawn(block: Block) -> bool:
     return any(isinstance(each, Redrawn) for each in within(block))
 
 
-def masked(block: Block, marks: numpy.ndarray) -> list[Block]:
+def masked(block: Block, mask: numpy.ndarray) -> list[Block]:
     """The block's marked rows as a block, or as none."""
-    rows = int(numpy.count_nonzero(marks))
-    return [block] if rows == block.rows else [Part(block, rows, mask=numpy.packbits(marks).tobytes())] * (rows > 0)
+    rows = int(numpy.count_nonzero(mask))
+    if rows == block.rows:
+        return [block]
+    return [Part(block, rows, mask=numpy.packbits(mask).tobytes())] if rows else []
 
 
 def aligned(blocks: Sequence[Block], step: int) -> list[Block]:

@@ -12,13 +12,13 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from dataclasses import asdict, dataclass, replace
 from typing import Any, NoReturn
 
-from fleet.data import batching, census, columns
-from fleet.data.activity import Messages
+from fleet.data import batching, columns, counting
 from fleet.data.blocks import Columns
-from fleet.data.context import Allowance, DataContext
-from fleet.data.ending import Ending
+from fleet.data.context import DataContext, ReaderBudget
+from fleet.data.epoch_end import EpochEnd
+from fleet.data.loop_monitor import Messages
 from fleet.data.plan import Plan
-from fleet.data.position import Deal, Position
+from fleet.data.position import Assignment, Position
 from fleet.data.reader import Reader, Request
 from fleet.model import limits
 from fleet.model.errors import DataError, FormatError
@@ -34,20 +34,20 @@ Finish = Callable[[Columns], list[Any]]
 
 
 @dataclass
-class Seat:
-    """Where an iterator is used. A trainer fills this in for each rank."""
+class RankInfo:
+    """What an iterator knows about the rank that uses it. A trainer fills this in for each rank."""
 
     name: str = "dataset"
     ranks: int = 1
     cpus: float = os.cpu_count() or 1
     device: Callable[[], Any] | None = None
     exact: bool | None = False
-    """With True, a pass goes on from where the last one was left. With None, it does so only after a restart."""
+    """With True, a pass continues from where the last one was left. With None, it does so only after a restart."""
     fewest_rows: int | None = None
-    """Another rank has only this many."""
+    """The number of rows that the shortest rank has, if ranks were given datasets of different lengths."""
     messages: Messages | None = None
-    apart: Callable[[str, bool], contextlib.AbstractContextManager[None]] | None = None
-    """Surrounds a pass in which some ranks have no rows. It is given the name, and whether this rank has any."""
+    with_idle_ranks: Callable[[str, bool], contextlib.AbstractContextManager[None]] | None = None
+    """A context for a pass in which some ranks have no rows. It takes the name, and whether this rank has any."""
 
 
 @dataclass(frozen=True)
@@ -64,8 +64,8 @@ class Options:
     """The loop wants all of the rows, and copes with ranks that have different numbers of batches."""
 
 
-class _Passes:
-    """Each loop over it is a pass."""
+class BatchIterable:
+    """What `iter_batches` returns. Each loop over it is one pass over the data."""
 
     def __init__(self, iterator: "DataIterator", options: Options, finish: Finish) -> None:
         self._iterator, self._options, self._finish = iterator, options, finish
@@ -82,8 +82,8 @@ class _Passes:
     def __bool__(self) -> bool:
         return True
 
-    def with_options(self, **changes: Any) -> "_Passes":
-        return _Passes(self._iterator, replace(self._options, **changes), self._finish)
+    def with_options(self, **changes: Any) -> "BatchIterable":
+        return BatchIterable(self._iterator, replace(self._options, **changes), self._finish)
 
 
 class DataIterator:
@@ -91,7 +91,7 @@ class DataIterator:
 
     def __init__(self, plan: Plan, context: DataContext, share: int = 0, shares: int = 1, equal: bool = True) -> None:
         self._plan, self._context, self._share, self._shares, self._equal = plan, context, share, shares, equal
-        self._seat = Seat(ranks=shares)
+        self._rank_info = RankInfo(ranks=shares)
         self._position = Position(plan.seed)
         self._pass: object | None = None
         self._begun = False
@@ -103,7 +103,7 @@ class DataIterator:
 
     def iter_rows(self) -> Iterable[dict[str, Any]]:
         options = Options(1, False, 1, 0, None, by_row=True)
-        return _Passes(self, options, columns.to_rows)
+        return BatchIterable(self, options, columns.to_rows)
 
     def iter_batches(
         self,
@@ -118,7 +118,7 @@ class DataIterator:
         """Dicts of numpy arrays or, by `batch_format`, DataFrames or Arrow tables."""
         columns.check_format(batch_format)
         options = _options(batch_size, drop_last, prefetch_batches, local_shuffle_buffer_size, local_shuffle_seed)
-        return _Passes(self, options, lambda batch: [columns.to_batch(batch, batch_format)])
+        return BatchIterable(self, options, lambda batch: [columns.to_batch(batch, batch_format)])
 
     def iter_torch_batches(
         self,
@@ -146,7 +146,7 @@ class DataIterator:
             raise ValueError("with a collate_fn, set the dtypes in it")
         options = _options(batch_size, drop_last, prefetch_batches, local_shuffle_buffer_size, local_shuffle_seed)
         if device == "auto":
-            device = self._seat.device and self._seat.device()
+            device = self._rank_info.device and self._rank_info.device()
         target = torch.device("cpu" if device is None else device)
         pin = pin_memory and torch.cuda.is_available()
 
@@ -155,12 +155,12 @@ class DataIterator:
             made = collate_fn(arrays) if collate_fn else tensors.convert(arrays, dtypes)
             return [devices.move(made, target, pin_memory=pin) if pin or target.type != "cpu" else made]
 
-        return _Passes(self, options, finish)
+        return BatchIterable(self, options, finish)
 
     def count(self) -> int:
         """The rows that this iterator gives in a whole epoch."""
         if any(step.unchecked for step in self._plan.transforms):
-            self._plan, self._reader = census.checked(self._plan, thorough=True), None
+            self._plan, self._reader = counting.checked(self._plan, thorough=True), None
         each, extra = divmod(self._plan.rows, self._shares)
         return each + (not self._equal and self._share < extra)
 
@@ -168,11 +168,11 @@ class DataIterator:
         return self._context
 
     def set_epoch(self, epoch: int) -> None:
-        """Make the next pass that epoch. If it is the one under way, its place is kept."""
+        """Make the next pass that epoch. If it is the one under way, its position is kept."""
         if self._just_loaded and epoch == self._position.epoch - 1 and not self._position.deals:
-            self._owes_nothing = True  # It was saved after that epoch's loop had ended.
-        elif epoch != self._position.epoch or (self._begun and not self._seat.exact):
-            self._move_to(Position(self._position.seed, whole("epoch", epoch, 0)))
+            self._owes_nothing = True  # The state was saved after that epoch's loop had ended.
+        elif epoch != self._position.epoch or (self._begun and not self._rank_info.exact):
+            self._move_to(Position(self._position.seed, whole_number("epoch", epoch, 0)))
 
     def state_dict(self) -> dict[str, Any]:
         """What has been handed to the loop. It is plain JSON, and any rank's serves every rank."""
@@ -184,15 +184,17 @@ class DataIterator:
         """Make the next pass give what had not been handed over, divided among however many ranks there now are."""
         if state["version"] > _STATE_VERSION:
             raise FormatError(
-                f"the position in {self._seat.name} has format version {state['version']}, and this Fleet reads "
+                f"the position in {self._rank_info.name} has format version {state['version']}, and this Fleet reads "
                 f"version {_STATE_VERSION}; upgrade Fleet"
             )
         if state["data"] != self._plan.fingerprint:
-            raise DataError(f"the saved position is in other data than {self._seat.name}, or in another shuffle of it")
-        deals = [Deal(**deal) for deal in state["deals"]]
+            raise DataError(
+                f"the saved position is in other data than {self._rank_info.name}, or in another shuffle of it"
+            )
+        deals = [Assignment(**assignment) for assignment in state["deals"]]
         if deals and state.get("grouping") != self._plan.grouping:
             warnings.warn(
-                f"{self._seat.name} was shuffled in another order when its place was saved, so epoch "
+                f"{self._rank_info.name} was shuffled in another order when its position was saved, so epoch "
                 f"{state['epoch']} starts again",
                 stacklevel=2,
             )
@@ -206,9 +208,14 @@ class DataIterator:
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_reader": None, "_pass": None}
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "_seat" in state:  # Its name in the pickles of 0.1.0.
+            state["_rank_info"] = state.pop("_seat")
+        vars(self).update(state)
+
     def _pieces(self) -> Iterator[Columns]:
-        """The first epoch's rows as they come, with no place kept."""
-        position = Position(self._plan.seed, deals=[Deal(1, True, 0, 0)])
+        """The first epoch's rows as they come, with no position kept."""
+        position = Position(self._plan.seed, deals=[Assignment(1, True, 0, 0)])
         with self._reading(position, Options(1, False, 0, 0, None)) as (pieces, _):
             yield from pieces
 
@@ -225,12 +232,12 @@ class DataIterator:
     def _iterate(self, options: Options, finish: Finish) -> Generator[Any, None, None]:
         return self._run(options, finish)
 
-    def _deal(self, options: Options, position: Position) -> Deal:
+    def _assignment(self, options: Options, position: Position) -> Assignment:
         seed = position.seed if options.buffer_seed is None else options.buffer_seed
-        return Deal(self._shares, self._equal, options.buffer, seed)
+        return Assignment(self._shares, self._equal, options.buffer, seed)
 
     def _batches(
-        self, batches: Iterator[Columns], options: Options, position: Position, end: Ending
+        self, batches: Iterator[Columns], options: Options, position: Position, end: EpochEnd
     ) -> Iterator[Columns]:
         return batches
 
@@ -241,34 +248,34 @@ class DataIterator:
         self._just_loaded, owes_nothing, self._owes_nothing = False, self._owes_nothing, False
         if owes_nothing:
             return
-        if self._begun and (self._spent or not self._seat.exact):
+        if self._begun and (self._spent or not self._rank_info.exact):
             self._move_to(self._position.next_epoch())
-        # A copy, so that an earlier pass which is still going cannot move this one's place.
+        # A copy, so that an earlier pass which is still going cannot move this one's position.
         position = self._position = copy.deepcopy(self._position)
         self._pass, self._begun = position, True
-        deal = position.deal(self._deal(options, position))
+        assignment = position.assignment(self._assignment(options, position))
         exhausted = False
         try:
             with self._reading(position, options) as (pieces, end):
-                smallest, said_at = options.batch_size if options.drop_last else 1, time.monotonic()
+                smallest, printed_at = options.batch_size if options.drop_last else 1, time.monotonic()
                 batches = _slices(pieces) if options.by_row else batching.rebatch(pieces, options.batch_size)
                 for batch in self._batches(batches, options, position, end):
                     rows = 1 if options.by_row else columns.length(batch)
                     for item in finish(batch) if rows >= smallest else ():
-                        if deal.taken >= end.rows:
+                        if assignment.taken >= end.rows:
                             break
                         if self._pass is position:
-                            self._spent = end.rows - deal.taken - rows < smallest
-                        elif self._seat.exact:
-                            raise DataError(f"a later pass over {self._seat.name} has taken this one's place")
-                        deal.taken += rows
+                            self._spent = end.rows - assignment.taken - rows < smallest
+                        elif self._rank_info.exact:
+                            raise DataError(f"a later pass over {self._rank_info.name} has taken this one's place")
+                        assignment.taken += rows
                         yield item
-                    if time.monotonic() - said_at >= _PROGRESS_EVERY_S:
-                        said_at = self._say(position, deal.taken)
-                    if deal.taken >= end.rows and self._seat.fewest_rows is not None:
+                    if time.monotonic() - printed_at >= _PROGRESS_EVERY_S:
+                        printed_at = self._print_progress(position, assignment.taken)
+                    if assignment.taken >= end.rows and self._rank_info.fewest_rows is not None:
                         break
             exhausted = True
-            self._say(position, deal.taken)
+            self._print_progress(position, assignment.taken)
         finally:
             if self._pass is position:
                 self._pass = None
@@ -276,33 +283,33 @@ class DataIterator:
                     self._move_to(position.next_epoch())
 
     @contextlib.contextmanager
-    def _reading(self, position: Position, options: Options) -> Iterator[tuple[Iterable[Columns], Ending]]:
+    def _reading(self, position: Position, options: Options) -> Iterator[tuple[Iterable[Columns], EpochEnd]]:
         """This share's rows that have not been taken, and where the pass ends."""
-        deal, settings = position.deals[-1], self._context.execution_options
+        assignment, settings = position.deals[-1], self._context.execution_options
         share = position.share(self._plan.rows, self._share)
-        skipped = deal.taken // deal.buffer * deal.buffer if deal.buffer else deal.taken
+        skipped = assignment.taken // assignment.buffer * assignment.buffer if assignment.buffer else assignment.taken
         unchecked = any(step.unchecked for step in self._plan.transforms)
         counted = not unchecked or len(share) - skipped < self._plan.rows
-        end = Ending(self._end(len(share) if counted else math.inf, options))
+        end = EpochEnd(self._end(len(share) if counted else math.inf, options))
         if not (wanted := share.cut(skipped, len(share))):
             yield (), end
             return
-        allowance = Allowance.of(settings, self._seat.cpus, self._seat.ranks)
-        reader, self._reader = self._reader or Reader(self._plan, allowance.processes), None
-        in_order = settings.preserve_order or self._seat.exact is not False or deal.taken
+        budget = ReaderBudget.of(settings, self._rank_info.cpus, self._rank_info.ranks)
+        reader, self._reader = self._reader or Reader(self._plan, budget.processes), None
+        in_order = settings.preserve_order or self._rank_info.exact is not False or assignment.taken
         self._reordered = reader.parallel and not in_order
         stopped, complete = threading.Event(), False
         pieces: Iterable[Columns]
         pieces = reader.open(Request(position.seed, position.epoch, wanted, counted, not self._reordered), stopped)
-        if deal.buffer:
-            pieces = self._shuffle_locally(pieces, position, deal.taken)
+        if assignment.buffer:
+            pieces = self._shuffle_locally(pieces, position, assignment.taken)
         ahead = None
         if options.prefetch_batches:
             rows, size = options.prefetch_batches * options.batch_size, max(_AHEAD_BYTES, self._plan.window_bytes // 2)
-            pieces = ahead = batching.Prefetcher(iter(pieces), stopped, rows, size, allowance.prefetch_bytes)
+            pieces = ahead = batching.Prefetcher(iter(pieces), stopped, rows, size, budget.prefetch_bytes)
         try:
             yield pieces, end
-            complete = self._seat.fewest_rows is None
+            complete = self._rank_info.fewest_rows is None
         finally:
             stopped.set()
             if not complete:
@@ -316,10 +323,10 @@ class DataIterator:
         first, skip = divmod(taken, size)
         for number, buffer in enumerate(batching.rebatch(pieces, size), start=first):
             order = position.buffer_order(len(position.deals) - 1, self._share, number, columns.length(buffer))
-            yield columns.take(buffer, order[skip * (number == first) :])
+            yield columns.take(buffer, order[skip:] if number == first else order)
 
     def _end(self, rows: float, options: Options) -> float:
-        name, size, fewest = self._seat.name, options.batch_size, self._seat.fewest_rows
+        name, size, fewest = self._rank_info.name, options.batch_size, self._rank_info.fewest_rows
         if options.drop_last and 0 < self._plan.rows < size * self._shares:
             warnings.warn(
                 f"{name} gives no batches: drop_last is set, and a share has fewer than {size} rows", stacklevel=2
@@ -335,14 +342,14 @@ class DataIterator:
             )
         return min(rows, batches * size)
 
-    def _say(self, position: Position, taken: int) -> float:
+    def _print_progress(self, position: Position, taken: int) -> float:
         if self._context.execution_options.verbose_progress:
-            print(f"{self._seat.name}: epoch {position.epoch}, {taken} rows", file=sys.stderr, flush=True)
+            print(f"{self._rank_info.name}: epoch {position.epoch}, {taken} rows", file=sys.stderr, flush=True)
         return time.monotonic()
 
 
 def _timed(batches: Generator[Any, None, None]) -> Iterator[Any]:
-    """Count the time that each takes to come as the rank's data wait."""
+    """Count the wait for each batch as the rank's data time."""
     with contextlib.closing(batches):
         while True:
             began = STEP_TIMER.begin_wait()
@@ -360,15 +367,15 @@ def _slices(pieces: Iterable[Columns]) -> Iterator[Columns]:
 
 
 def _options(batch_size: int | None, drop_last: bool, prefetch: int, buffer: int | None, seed: int | None) -> Options:
-    size = _ANY_BATCH if batch_size is None else whole("batch_size", batch_size, 1)
+    size = _ANY_BATCH if batch_size is None else whole_number("batch_size", batch_size, 1)
     if seed is not None and buffer is None:
         raise ValueError("local_shuffle_seed needs a local_shuffle_buffer_size")
-    shuffled = 0 if buffer is None else max(size, whole("local_shuffle_buffer_size", buffer, 1))
-    seed = None if seed is None else whole("local_shuffle_seed", seed, 0)
-    return Options(size, drop_last, whole("prefetch_batches", prefetch, 0), shuffled, seed)
+    shuffled = 0 if buffer is None else max(size, whole_number("local_shuffle_buffer_size", buffer, 1))
+    seed = None if seed is None else whole_number("local_shuffle_seed", seed, 0)
+    return Options(size, drop_last, whole_number("prefetch_batches", prefetch, 0), shuffled, seed)
 
 
-def whole(name: str, value: Any, least: int) -> int:
+def whole_number(name: str, value: Any, least: int) -> int:
     if not hasattr(value, "__index__") or value < least:
         raise ValueError(f"{name} must be a whole number, {least} or more (got {value!r})")
     return int(value)

@@ -24,12 +24,12 @@ _GROUP_BYTES = 4096 * limits.MIB
 class Plan:
     blocks: tuple[Block, ...]
     seed: int
-    """Behind every random choice: of order, and in transforms."""
+    """The seed of every random choice, in the order and in transforms."""
     seed_given: bool = False
     names: tuple[str, ...] | None = None
     """The columns to read."""
     transforms: tuple[Step, ...] = ()
-    """They run after the shuffle, which comes to the same rows, so that each rank transforms only its own."""
+    """Transforms run after the shuffle, which gives the same rows, so that each rank transforms only its own."""
     shuffled: bool = False
     window_bytes: int = 0
     """The memory for shuffling rows. With 0, only the blocks are shuffled."""
@@ -59,27 +59,27 @@ class Plan:
         return (inner for block in self.blocks for inner in derived.within(block))
 
     def stored(self, storage: Storage) -> "Plan":
-        """With whatever is in this process's memory moved to storage."""
+        """The same plan, with the blocks that are in this process's memory moved to storage."""
         held = list({block: None for block in self.every_block() if isinstance(block, memory.Held)})
         moved = dict(zip(map(id, held), in_parallel(lambda block: block.store(storage), held), strict=True))
         blocks = (derived.with_origins(block, lambda origin: moved.get(id(origin), origin)) for block in self.blocks)
         return replace(self, blocks=tuple(blocks))
 
 
-class Order:
-    """One epoch's order, the same for any number of ranks. A row's position is its place in it.
+class EpochOrder:
+    """One epoch's order, the same for any number of ranks. A row's position is its index in this order.
 
-    Under `random_shuffle`, blocks are dealt into groups, and the rows of each group are shuffled together.
+    Under `random_shuffle`, blocks are divided into groups, and the rows of each group are shuffled together.
     """
 
     def __init__(self, plan: Plan, seed: int, epoch: int) -> None:
         self._key = seed, epoch
-        dice, count = numpy.random.default_rng([seed, epoch, 0]), len(plan.blocks)
-        self.groups = _deal(plan, dice) if plan.window_bytes else []
+        rng, count = numpy.random.default_rng([seed, epoch, 0]), len(plan.blocks)
+        self.groups = _make_groups(plan, rng) if plan.window_bytes else []
         if self.groups:
             self.blocks = [number for group in self.groups for number in group]
         else:
-            self.blocks = dice.permutation(count).tolist() if plan.shuffled else list(range(count))
+            self.blocks = rng.permutation(count).tolist() if plan.shuffled else list(range(count))
         self.starts = numpy.cumsum([0, *(plan.blocks[number].rows for number in self.blocks)])
         self._group_starts = self.starts[numpy.cumsum([0, *map(len, self.groups)])].tolist()
         self.buckets = [_buckets(plan, group) for group in self.groups]
@@ -93,14 +93,14 @@ class Order:
         return numpy.random.default_rng([*self._key, 1 + group, *(() if bucket is None else [1 + bucket])])
 
 
-def _deal(plan: Plan, dice: numpy.random.Generator) -> list[list[int]]:
+def _make_groups(plan: Plan, rng: numpy.random.Generator) -> list[list[int]]:
     """Each group gets one block from every stretch of the data, so that sorted data is mixed in all of them."""
     count = len(plan.blocks)
     for_disk = math.ceil(plan.size / max(_GROUP_BYTES, 16 * plan.window_bytes))
     for_memory = math.ceil(plan.size / plan.window_bytes)
     wanted = max(1, min(count, for_memory, max(count // _GROUP_BLOCKS, for_disk)))
     stretches = numpy.arange(-(-count // wanted) * wanted).reshape(-1, wanted)
-    return [group[group < count].tolist() for group in dice.permuted(stretches, axis=1).T if count]
+    return [group[group < count].tolist() for group in rng.permuted(stretches, axis=1).T if count]
 
 
 def _buckets(plan: Plan, group: list[int]) -> int:

@@ -31,7 +31,7 @@ def seed(transforms: Sequence[steps.Step], *key: int) -> None:
 
 
 class Pool:
-    """Unlike the standard pools, it starts no thread, and can be killed in mid-task without a complaint.
+    """A process pool that, unlike the standard ones, starts no thread and can be killed in the middle of a task.
 
     With no processes, or in a process that may have no children, the work is done by the caller.
     """

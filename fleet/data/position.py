@@ -1,4 +1,4 @@
-"""Which of an epoch's positions are whose, and which have been handed over. No I/O."""
+"""Which of an epoch's positions belong to each rank, and which have been handed to the loop. No I/O."""
 
 from dataclasses import dataclass, field
 
@@ -47,7 +47,7 @@ class Spans:
 
 
 @dataclass
-class Deal:
+class Assignment:
     """One division of what was left of an epoch. Another follows only if the job resumes in another shape."""
 
     shares: int
@@ -63,51 +63,51 @@ class Deal:
 class Position:
     seed: int
     epoch: int = 0
-    deals: list[Deal] = field(default_factory=list)
+    deals: list[Assignment] = field(default_factory=list)
 
     def next_epoch(self) -> "Position":
         return Position(self.seed, self.epoch + 1)
 
-    def deal(self, wanted: Deal) -> Deal:
-        """The deal under way if it has the shape that is wanted, or else a new one of what remains."""
+    def assignment(self, wanted: Assignment) -> Assignment:
+        """The current assignment if it has the wanted shape, or else a new one of the rows that remain."""
         last = self.deals[-1] if self.deals else None
         if last is None or {**vars(last), "taken": 0} != vars(wanted):
             self.deals.append(wanted)
         return self.deals[-1]
 
     def share(self, rows: int, number: int) -> Spans:
-        """All of that share in the last deal, what has been taken included."""
+        """All of a share's positions in the last assignment, including those that have been taken."""
         remaining = Spans.upto(rows)
-        for at, deal in enumerate(self.deals[:-1]):
-            dealt, spare = self._without_spare(remaining, deal)
-            shares = (_share(dealt, deal, each) for each in range(deal.shares))
+        for at, assignment in enumerate(self.deals[:-1]):
+            assigned, spare = self._without_spare(remaining, assignment)
+            shares = (_share(assigned, assignment, each) for each in range(assignment.shares))
             remaining = Spans.union(spare, *(self._untaken(share, at, each) for each, share in enumerate(shares)))
         return _share(self._without_spare(remaining, self.deals[-1])[0], self.deals[-1], number)
 
-    def buffer_order(self, deal: int, share: int, buffer: int, rows: int) -> numpy.ndarray:
-        key = [self.deals[deal].buffer_seed, self.epoch, deal, share, buffer]
+    def buffer_order(self, assignment: int, share: int, buffer: int, rows: int) -> numpy.ndarray:
+        key = [self.deals[assignment].buffer_seed, self.epoch, assignment, share, buffer]
         return numpy.random.default_rng(key).permutation(rows)
 
-    def _without_spare(self, remaining: Spans, deal: Deal) -> tuple[Spans, Spans]:
-        """The rows that do not divide equally are others in each epoch."""
+    def _without_spare(self, remaining: Spans, assignment: Assignment) -> tuple[Spans, Spans]:
+        """Set aside the rows that do not divide equally. They are different rows in each epoch."""
         total = len(remaining)
-        spare = total % deal.shares * deal.equal
+        spare = total % assignment.shares if assignment.equal else 0
         first = (total - spare * (self.epoch + 1)) % max(1, total)
         wrapped = max(0, first + spare - total)
-        dealt = Spans.union(remaining.cut(wrapped, first), remaining.cut(first + spare, total))
-        return dealt, Spans.union(remaining.cut(0, wrapped), remaining.cut(first, first + spare))
+        assigned = Spans.union(remaining.cut(wrapped, first), remaining.cut(first + spare, total))
+        return assigned, Spans.union(remaining.cut(0, wrapped), remaining.cut(first, first + spare))
 
     def _untaken(self, share: Spans, at: int, number: int) -> Spans:
-        deal, rows = self.deals[at], len(share)
-        if not deal.buffer or deal.taken >= rows:
-            return share.cut(deal.taken, rows)
-        buffer, into = divmod(deal.taken, deal.buffer)
-        first = buffer * deal.buffer
-        order = self.buffer_order(at, number, buffer, min(deal.buffer, rows - first))
-        return Spans.union(share.pick(first + order[into:]), share.cut(first + deal.buffer, rows))
+        assignment, rows = self.deals[at], len(share)
+        if not assignment.buffer or assignment.taken >= rows:
+            return share.cut(assignment.taken, rows)
+        buffer, into = divmod(assignment.taken, assignment.buffer)
+        first = buffer * assignment.buffer
+        order = self.buffer_order(at, number, buffer, min(assignment.buffer, rows - first))
+        return Spans.union(share.pick(first + order[into:]), share.cut(first + assignment.buffer, rows))
 
 
-def _share(dealt: Spans, deal: Deal, number: int) -> Spans:
-    each, extra = divmod(len(dealt), deal.shares)
+def _share(assigned: Spans, assignment: Assignment, number: int) -> Spans:
+    each, extra = divmod(len(assigned), assignment.shares)
     first = number * each + min(number, extra)
-    return dealt.cut(first, first + each + (number < extra))
+    return assigned.cut(first, first + each + (number < extra))

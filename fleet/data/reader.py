@@ -11,7 +11,7 @@ import numpy
 
 from fleet.data import batching, columns, derived, pool, steps
 from fleet.data.blocks import Columns
-from fleet.data.plan import Order, Plan
+from fleet.data.plan import EpochOrder, Plan
 from fleet.data.position import Spans
 from fleet.data.spill import SpilledGroup
 from fleet.model import limits
@@ -29,12 +29,15 @@ class Request:
     epoch: int
     wanted: Spans
     counted: bool = True
-    """Without it, every row is wanted, and a transform may return any number of them."""
+    """If False, every row is wanted, and a transform may return any number of rows."""
     ordered: bool = True
 
 
 class Reader:
-    """One pass at a time. Its processes last from one whole pass to the next, with whatever their functions hold."""
+    """Reads one pass at a time.
+
+    Its processes, and the state of their functions, last from one whole pass to the next.
+    """
 
     def __init__(self, plan: Plan, processes: int) -> None:
         self._plan = plan
@@ -72,12 +75,12 @@ class Reader:
     def _rows(
         self, request: Request, stopped: threading.Event, reading: pool.Pool, transforming: pool.Pool
     ) -> Iterator[Columns]:
-        plan, order = self._plan, Order(self._plan, request.seed, request.epoch)
+        plan, order = self._plan, EpochOrder(self._plan, request.seed, request.epoch)
         step = steps.chunk_rows(plan.transforms) if plan.transforms else _GAP_ROWS
         cover = request.wanted
         if plan.transforms or len(cover.starts) > 2:
             cover = cover.widened(step, plan.rows)
-        source = self._shuffled if plan.window_bytes else self._straight
+        source = self._shuffled if plan.window_bytes else self._in_block_order
         placed = source(order, cover, functools.partial(self._fetch, reading, (request.seed, request.epoch)), stopped)
         if plan.transforms:
             # Every run of the cover starts on a chunk's edge, and only the last can end off one.
@@ -89,8 +92,8 @@ class Reader:
         for at, piece in placed:
             yield _keep(piece, at, request.wanted) if request.counted else piece
 
-    def _straight(
-        self, order: Order, cover: Spans, fetch: _Fetch, stopped: threading.Event
+    def _in_block_order(
+        self, order: EpochOrder, cover: Spans, fetch: _Fetch, stopped: threading.Event
     ) -> Iterator[tuple[int, Columns]]:
         parts = [
             (start, number, start - first, stop - first)
@@ -105,7 +108,7 @@ class Reader:
                 at += columns.length(piece)
 
     def _shuffled(
-        self, order: Order, cover: Spans, fetch: _Fetch, stopped: threading.Event
+        self, order: EpochOrder, cover: Spans, fetch: _Fetch, stopped: threading.Event
     ) -> Iterator[tuple[int, Columns]]:
         def read(group: int) -> Iterator[Columns]:
             fetched = fetch([(number, 0, self._plan.blocks[number].rows) for number in order.groups[group]])
@@ -142,7 +145,7 @@ class Reader:
                 each.close()
 
     def _in_memory(
-        self, order: Order, group: int, pieces: Iterator[Columns], stopped: threading.Event
+        self, order: EpochOrder, group: int, pieces: Iterator[Columns], stopped: threading.Event
     ) -> Iterator[tuple[int, Columns, numpy.ndarray]]:
         rows = self._whole or columns.concat(list(pieces))
         if not stopped.is_set():
@@ -164,7 +167,7 @@ def _pick(cover: Spans, first: int, rows: Columns, shuffle: numpy.ndarray) -> It
 
 
 def _processes(transforms: Any) -> int:
-    """A function that asks for none must stay in this process, and its fellows with it."""
+    """How many processes to use. A function that asks for none must run in this process, and the others with it."""
     counts = [step.processes for step in transforms]
     return max(counts) if counts and min(counts) else 0
 

@@ -13,7 +13,7 @@ import numpy
 
 _MOST_OBJECTS = 10_000
 _LONGEST_CONTAINER = 100
-"""A longer one holds data, and is not searched."""
+"""A longer container holds data, and is not searched."""
 
 
 def held_by(*roots: Any) -> list[Any]:
@@ -23,18 +23,18 @@ def held_by(*roots: Any) -> list[Any]:
         kinds += (sys.modules["torch"].Generator,)
     found, seen, waiting = [], dict[int, Any](), deque(roots)
     while waiting and len(seen) < _MOST_OBJECTS:
-        if id(thing := waiting.popleft()) in seen:
+        if id(obj := waiting.popleft()) in seen:
             continue
-        seen[id(thing)] = thing
-        if not issubclass(type(thing), kinds):
-            waiting += _parts(thing)
-        elif not isinstance(thing, random.SystemRandom):
-            found.append(thing)
+        seen[id(obj)] = obj
+        if not issubclass(type(obj), kinds):
+            waiting += _parts(obj)
+        elif not isinstance(obj, random.SystemRandom):
+            found.append(obj)
     return found
 
 
 def seed(held: Sequence[Any], key: Sequence[int]) -> None:
-    """Only for a process of our own: in the rank's it would disturb the training's random numbers."""
+    """Seed the global and the held generators. In a rank's own process this would disturb training's random numbers."""
     first, *others = numpy.random.SeedSequence(key).generate_state(1 + len(held)).tolist()
     random.seed(first)
     numpy.random.seed(first)
@@ -50,32 +50,32 @@ def seed(held: Sequence[Any], key: Sequence[int]) -> None:
 
 
 def state(held: Sequence[Any]) -> bytes:
-    """It changes when a transform draws from a global generator, or from one of these."""
+    """A value that changes when a transform draws from a global generator, or from one of `held`."""
     torch = sys.modules.get("torch")
     generators = [*held, torch.default_generator] if torch else held
     own = [each.get_state().numpy() if hasattr(each, "manual_seed") else each for each in generators]
     return pickle.dumps([random.getstate(), numpy.random.get_state(), own])
 
 
-def _parts(thing: Any) -> Iterable[Any]:
-    kind = type(thing)
-    if inspect.isfunction(thing):
-        cells = [cell.cell_contents for cell in thing.__closure__ or () if _is_filled(cell)]
-        names = [thing.__globals__[name] for name in _global_names(thing.__code__) if name in thing.__globals__]
-        return [*cells, *names, *(thing.__defaults__ or ())]
-    if inspect.ismethod(thing):
-        return thing.__self__, thing.__func__
+def _parts(obj: Any) -> Iterable[Any]:
+    kind = type(obj)
+    if inspect.isfunction(obj):
+        cells = [cell.cell_contents for cell in obj.__closure__ or () if _is_filled(cell)]
+        names = [obj.__globals__[name] for name in _global_names(obj.__code__) if name in obj.__globals__]
+        return [*cells, *names, *(obj.__defaults__ or ())]
+    if inspect.ismethod(obj):
+        return obj.__self__, obj.__func__
     if kind is functools.partial:
-        return thing.func, thing.args, thing.keywords
+        return obj.func, obj.args, obj.keywords
     if issubclass(kind, list | tuple | dict):
-        return () if len(thing) > _LONGEST_CONTAINER else thing.values() if isinstance(thing, dict) else thing
-    if inspect.ismodule(thing) or inspect.isclass(thing) or not kind.__dictoffset__:
+        return () if len(obj) > _LONGEST_CONTAINER else obj.values() if isinstance(obj, dict) else obj
+    if inspect.ismodule(obj) or inspect.isclass(obj) or not kind.__dictoffset__:
         return ()
-    return [*vars(thing).values(), inspect.getattr_static(kind, "__call__", None)]
+    return [*vars(obj).values(), inspect.getattr_static(kind, "__call__", None)]
 
 
 def _global_names(code: Any) -> list[str]:
-    """Those of its comprehensions and inner functions too."""
+    """The global names that code uses, including those of its comprehensions and inner functions."""
     inner = (name for constant in code.co_consts if inspect.iscode(constant) for name in _global_names(constant))
     return [*code.co_names, *inner]
 

@@ -8,11 +8,11 @@ from collections.abc import Generator, Iterator, Mapping
 from dataclasses import asdict, replace
 from typing import Any, Literal
 
-from fleet.data import ending
-from fleet.data.activity import Habits, Loop
+from fleet.data import epoch_end
 from fleet.data.blocks import Columns
 from fleet.data.iterator import DataIterator, Finish, Options
-from fleet.data.position import Deal, Position
+from fleet.data.loop_monitor import LoopBehaviour, LoopMonitor
+from fleet.data.position import Assignment, Position
 from fleet.data.skipping import SkipDetector
 from fleet.model.errors import DataError
 from fleet.system import activity
@@ -37,20 +37,20 @@ class Shard(DataIterator):
         vars(self).update(vars(iterator))
         self._role, self._flexible = role, flexible
         self._trained = False
-        """A loop over it has stepped an optimizer."""
+        """A loop over this shard has stepped an optimizer."""
         self._gave_all = False
-        self._loop: Loop | None = None
+        self._loop: LoopMonitor | None = None
         self._latest: tuple[Position, Options, int] | None = None
-        """The latest pass's place, its options, and the rows that had been taken when it began."""
+        """The latest pass's position, its options, and the rows that had been taken when it began."""
         self._left_at: tuple[str, int] | None = None
         """The site of the last loop that left its pass early, and how many rows it took."""
         self._idle_sites: dict[str, int] = {}
         """Loops that only look at the data, as for a sample or for statistics, and the epoch that each first had."""
-        self._saved: Habits | None = None
+        self._saved: LoopBehaviour | None = None
         """What the interrupted loop did, until it has resumed."""
         self._may_skip = False
         self._previous: Position | None = None
-        """Where the pass before the saved place ended."""
+        """Where the pass before the saved position ended."""
 
     def count(self) -> int:
         equal = super().count()
@@ -68,60 +68,62 @@ class Shard(DataIterator):
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         saved = self._saved
         super().load_state_dict(state)
-        self._saved = saved or Habits()
+        self._saved = saved or LoopBehaviour()
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_loop": None, "_latest": None}
 
     # Checkpoints.
 
-    def _bookmark(self, *, stopping: bool = False) -> dict[str, Any]:
+    def _checkpoint_state(self, *, stopping: bool = False) -> dict[str, Any]:
         """What a checkpoint records. `stopping` says that the loop was left only because the job is being paused."""
-        state, exact = self._state(), self._seat.exact
-        habits = self._saved or self._habits()
-        trained = self._trained or (habits.steps and self._loop is not None and self._loop.with_gradients)
-        notes = {"habits": asdict(habits), "trained": trained, "idle_sites": self._idle_sites}
+        state, exact = self._state(), self._rank_info.exact
+        behaviour = self._saved or self._behaviour()
+        trained = self._trained or (behaviour.steps and self._loop is not None and self._loop.with_gradients)
+        notes = {"habits": asdict(behaviour), "trained": trained, "idle_sites": self._idle_sites}
         if exact or (exact is None and not self._begun and self._position.deals):
             return state | notes
         deals, taken = state["deals"], self._position.deals[-1].taken if self._position.deals else 0
-        left = self._begun and (self._pass is None or self._left_at == (habits.site, taken))
-        keeps_place = exact is None and self._keeps_place(habits)
-        if keeps_place and self._loop and self._latest and self._loop.saves_ahead() and (stopping or not left):
+        left = self._begun and (self._pass is None or self._left_at == (behaviour.site, taken))
+        keeps_position = exact is None and self._keeps_position(behaviour)
+        if keeps_position and self._loop and self._latest and self._loop.saves_ahead() and (stopping or not left):
             # The batches that the loop has fetched ahead are given again.
             position = copy.deepcopy(self._latest[0])
             position.deals[-1].taken = self._loop.rows_taken[-1 - (self._loop.unused_batches() or 0)]
             return state | notes | asdict(position)
-        if keeps_place and self._begun and (stopping or not left):
+        if keeps_position and self._begun and (stopping or not left):
             return state | notes
-        ended = self._latest[0] if self._latest and keeps_place and self._role != "evaluation" else None
+        ended = self._latest[0] if self._latest and keeps_position and self._role != "evaluation" else None
         epoch = self._position.epoch + left
         if ended and ended.epoch == epoch - 1:
-            notes["previous"] = deals if left else [asdict(deal) for deal in ended.deals]
+            notes["previous"] = deals if left else [asdict(assignment) for assignment in ended.deals]
         return state | notes | {"epoch": epoch, "deals": []}
 
-    def _open_at(self, bookmark: Mapping[str, Any], *, first_rank: bool = True) -> None:
-        exact = self._seat.exact
+    def _restore_checkpoint(self, bookmark: Mapping[str, Any], *, first_rank: bool = True) -> None:
+        exact = self._rank_info.exact
         self.load_state_dict({**bookmark, "deals": []} if exact is False else bookmark)
         self._just_loaded, self._trained = bool(exact), bookmark.get("trained", False)
-        self._saved = Habits(**bookmark.get("habits", {}))
+        self._saved = LoopBehaviour(**bookmark.get("habits", {}))
         self._saved.reports_each_batch &= first_rank  # The other ranks need not report at all.
         if exact is None:
             if self._position.deals and self._saved.fetches_ahead:
                 raise DataError(
-                    f"{self._seat.name} was saved in mid-epoch while the script fetched batches ahead, and there is no "
-                    "telling which had been used; pass DataConfig(exact_resume=False) to start that epoch again (with "
-                    "prefetch_batches in place of the script's own fetching, later saves resume exactly)"
+                    f"{self._rank_info.name} was saved in mid-epoch while the script fetched batches ahead, and there "
+                    "is no telling which had been used; pass DataConfig(exact_resume=False) to start that epoch again "
+                    "(with prefetch_batches in place of the script's own fetching, later saves resume exactly)"
                 )
             self._may_skip, self._idle_sites = bool(self._position.deals), dict(bookmark.get("idle_sites", {}))
             if deals := bookmark.get("previous"):
-                self._previous = Position(bookmark["seed"], bookmark["epoch"] - 1, [Deal(**deal) for deal in deals])
+                self._previous = Position(
+                    bookmark["seed"], bookmark["epoch"] - 1, [Assignment(**assignment) for assignment in deals]
+                )
 
-    def _keeps_place(self, habits: Habits) -> bool:
+    def _keeps_position(self, behaviour: LoopBehaviour) -> bool:
         """An evaluation in the midst of training starts again, since its sums so far are not in the checkpoint."""
         with_gradients = self._loop is None or self._loop.with_gradients
         if self._role == "evaluation" or not with_gradients:
-            return STEP_TIMER.steps == 0 or (self._role == "training" and habits.steps)
-        return self._role == "training" or habits.steps or STEP_TIMER.steps == 0
+            return STEP_TIMER.steps == 0 or (self._role == "training" and behaviour.steps)
+        return self._role == "training" or behaviour.steps or STEP_TIMER.steps == 0
 
     def _move_to(self, position: Position) -> None:
         super()._move_to(position)
@@ -131,13 +133,13 @@ class Shard(DataIterator):
 
     def _iterate(self, options: Options, finish: Finish) -> Generator[Any, None, None]:
         saved = self._saved if self._position.deals and not self._begun else None
-        loop = Loop(self._seat.messages, saved)
+        loop = LoopMonitor(self._rank_info.messages, saved)
         if options.by_row or not options.may_be_skipped:  # Such loops take several at once, and use all of them.
             loop.known_lookahead = 0
         elif self._loop and self._loop.site == loop.site:
             loop.known_lookahead = self._loop.lookahead()
         if self._may_skip and saved and loop.site != saved.site and loop.site in self._idle_sites:
-            yield from self._aside(self._idle_sites[loop.site])._run(options, finish)
+            yield from self._clone_at(self._idle_sites[loop.site])._run(options, finish)
             return
         if self._begun and self._loop and not self._loop.is_for_statement and self._position.deals:
             self._left_at = self._loop.site, self._position.deals[-1].taken
@@ -145,7 +147,7 @@ class Shard(DataIterator):
         self._loop, self._saved, self._may_skip, self._previous = loop, None, False, None
         batches = self._resume(options, finish, loop, saved) if may_skip and saved else self._run(options, finish)
         try:
-            with self._surroundings(options):
+            with self._idle_rank_context(options):
                 while loop.needs_observing() and (fetched := list(itertools.islice(batches, 1))):
                     # No name may hold the batch, so that the skip detector sees whether the loop does.
                     yield loop.observe(fetched.pop(), self._latest[0].deals[-1].taken if self._latest else 0)
@@ -154,42 +156,46 @@ class Shard(DataIterator):
         finally:
             batches.close()
             if self._loop is loop and self._latest:
-                self._trained |= loop.with_gradients and self._habits().steps
+                self._trained |= loop.with_gradients and self._behaviour().steps
                 if loop.is_idle():
                     self._idle_sites.setdefault(loop.site, self._latest[0].epoch)
 
-    def _aside(self, epoch: int) -> "Shard":
-        """A twin at the start of that epoch, for a loop that comes before the interrupted one in the program."""
-        twin = copy.copy(self)
-        twin._move_to(Position(self._position.seed, epoch))
-        return twin
+    def _clone_at(self, epoch: int) -> "Shard":
+        """A copy at the start of that epoch, for a loop that comes before the interrupted one in the program."""
+        clone = copy.copy(self)
+        clone._move_to(Position(self._position.seed, epoch))
+        return clone
 
-    def _resume(self, options: Options, finish: Finish, loop: Loop, saved: Habits) -> Generator[Any, None, None]:
+    def _resume(
+        self, options: Options, finish: Finish, loop: LoopMonitor, saved: LoopBehaviour
+    ) -> Generator[Any, None, None]:
         """The rest of the interrupted epoch or, if the loop turns out to skip batches itself, the whole of it."""
-        place = self._position
-        had = max(deal.taken for deal in place.deals) // options.batch_size
-        detector = SkipDetector(self._seat.name, loop, saved, self._seat.ranks)
+        position = self._position
+        had = max(assignment.taken for assignment in position.deals) // options.batch_size
+        detector = SkipDetector(self._rank_info.name, loop, saved, self._rank_info.ranks)
         with contextlib.closing(self._rest(options, finish, loop, saved)) as batches:
             handed = (yield from detector.probe(batches, had)) if options.may_be_skipped else 0
             if not handed:
                 yield from batches
                 return
         loop.skips, loop.known_lookahead = True, saved.lookahead
-        self._move_to(Position(place.seed, place.epoch))
-        same_ranks = [deal for deal in place.deals[:1] if deal.shares == self._shares]
-        whole = self._deal(options, replace(place, deals=same_ranks))
+        self._move_to(Position(position.seed, position.epoch))
+        same_ranks = [assignment for assignment in position.deals[:1] if assignment.shares == self._shares]
+        whole = self._assignment(options, replace(position, deals=same_ranks))
         self._position.deals.append(replace(whole, taken=handed * options.batch_size))
         with contextlib.closing(self._run(options, finish)) as batches:
             yield from detector.confirm(batches)
 
-    def _rest(self, options: Options, finish: Finish, loop: Loop, saved: Habits) -> Generator[Any, None, None]:
+    def _rest(
+        self, options: Options, finish: Finish, loop: LoopMonitor, saved: LoopBehaviour
+    ) -> Generator[Any, None, None]:
         yield from self._run(options, finish)
         expects_the_end = loop.is_for_statement or (saved.lookahead and not loop.needs_a_batch)
         if not expects_the_end and not self._handed():
             yield from self._run(options, finish)  # The epoch had ended, and `next` would raise StopIteration.
 
-    def _habits(self) -> Habits:
-        return self._loop.habits(self._handed()) if self._loop else Habits()
+    def _behaviour(self) -> LoopBehaviour:
+        return self._loop.behaviour(self._handed()) if self._loop else LoopBehaviour()
 
     def _handed(self) -> int:
         """How many batches the latest pass has given."""
@@ -200,59 +206,62 @@ class Shard(DataIterator):
 
     # Rows that do not divide equally.
 
-    def _deal(self, options: Options, position: Position) -> Deal:
-        deal = super()._deal(options, position)
+    def _assignment(self, options: Options, position: Position) -> Assignment:
+        assignment = super()._assignment(options, position)
         if not self._flexible:
-            return deal
-        if position.deals and replace(position.deals[-1], equal=deal.equal, taken=0) == deal:
-            return replace(deal, equal=position.deals[-1].equal)
+            return assignment
+        if position.deals and replace(position.deals[-1], equal=assignment.equal, taken=0) == assignment:
+            return replace(assignment, equal=position.deals[-1].equal)
         if not position.deals and not self._plan.rows % self._shares:
-            return deal
+            return assignment
         trains = self._role == "training" or (self._role == "unknown" and self._trained)
         equal = options.drop_last or (trains and activity.gradients_are_on())
-        return replace(deal, equal=equal and not options.every_row)
+        return replace(assignment, equal=equal and not options.every_row)
 
     def _batches(
-        self, batches: Iterator[Columns], options: Options, position: Position, end: ending.Ending
+        self, batches: Iterator[Columns], options: Options, position: Position, end: epoch_end.EpochEnd
     ) -> Iterator[Columns]:
-        deal = position.deals[-1]
-        self._latest = position, options, deal.taken
-        if not self._flexible or deal.equal or options.every_row:
+        assignment = position.deals[-1]
+        self._latest = position, options, assignment.taken
+        if not self._flexible or assignment.equal or options.every_row:
             return batches
-        fewest, most = (len(position.share(self._plan.rows, share)) for share in (deal.shares - 1, 0))
+        fewest, most = (len(position.share(self._plan.rows, share)) for share in (assignment.shares - 1, 0))
         if fewest == most:
             return batches
 
         def trains() -> bool:
-            self._gave_all = not (options.drop_last or (self._role != "evaluation" and self._habits().steps))
+            self._gave_all = not (options.drop_last or (self._role != "evaluation" and self._behaviour().steps))
             return not self._gave_all
 
-        return ending.evened(batches, options.batch_size, deal, fewest, end, trains, self._may_go_on_alone)
+        return epoch_end.equal_batch_counts(
+            batches, options.batch_size, assignment, fewest, end, trains, self._may_go_on_alone
+        )
 
-    def _surroundings(self, options: Options) -> contextlib.AbstractContextManager[None]:
+    def _idle_rank_context(self, options: Options) -> contextlib.AbstractContextManager[None]:
         some_idle = self._flexible and self._plan.rows < self._shares and not (options.every_row or options.drop_last)
-        if some_idle and self._seat.apart:
-            return self._seat.apart(self._seat.name, self._share < self._plan.rows)
+        if some_idle and self._rank_info.with_idle_ranks:
+            return self._rank_info.with_idle_ranks(self._rank_info.name, self._share < self._plan.rows)
         return contextlib.nullcontext()
 
     def _may_go_on_alone(self) -> bool:
         """Whether this rank can have a batch that others do not, as it must when a batch is a single row."""
-        habits = self._habits()
+        behaviour = self._behaviour()
         if self._role != "evaluation" and activity.gradients_are_on():
-            return not habits.communicates
-        if habits.site and habits.communicates:
+            return not behaviour.communicates
+        if behaviour.site and behaviour.communicates:
             raise DataError(
-                f"{self._seat.name} has a row left for this rank, but the loop makes a collective call for each batch, "
-                "which other ranks would miss; use a batch_size of 2 or more, or drop_last=True to leave the row out"
+                f"{self._rank_info.name} has a row left for this rank, but the loop makes a collective call for each "
+                "batch, which other ranks would miss; use a batch_size of 2 or more, or drop_last=True to leave the "
+                "row out"
             )
         return True
 
     def _length(self, options: Options) -> int | None:
         """With a length, Lightning does not fetch a batch ahead, which a checkpoint would count as trained on."""
-        if options.by_row or self._seat.fewest_rows is not None or any(s.unchecked for s in self._plan.transforms):
+        if options.by_row or self._rank_info.fewest_rows is not None or any(s.unchecked for s in self._plan.transforms):
             return None
         size, (fewest, extra) = options.batch_size, divmod(self._plan.rows, self._shares)
-        if not self._flexible or not extra or self._deal(options, Position(0)).equal:
+        if not self._flexible or not extra or self._assignment(options, Position(0)).equal:
             rows = DataIterator.count(self)
             return rows // size if options.drop_last else -(-rows // size)
         if fewest % size:

@@ -5,7 +5,7 @@ import weakref
 from collections.abc import Generator, Iterator
 from typing import Any
 
-from fleet.data.activity import Habits, Loop
+from fleet.data.loop_monitor import LoopBehaviour, LoopMonitor
 from fleet.data.read_detection import watch_reads
 from fleet.model.errors import DataError
 from fleet.system.activity import ContinueDetector
@@ -18,7 +18,7 @@ class SkipDetector:
     that did neither, a batch is used if the loop reads it and does not leave it by `continue`.
     """
 
-    def __init__(self, name: str, loop: Loop, before: Habits, ranks: int) -> None:
+    def __init__(self, name: str, loop: LoopMonitor, before: LoopBehaviour, ranks: int) -> None:
         self._name, self._loop, self._before, self._ranks = name, loop, before, ranks
         self._start = loop.now()
         self._watched: list[weakref.ref[Any]] = []
@@ -48,13 +48,13 @@ class SkipDetector:
         if handed <= self._before.lookahead or not (continued or self._is_skipping()):
             return 0
         self._expects_use = continued and handed == had
-        if handed > max(had, 1):  # The loop has fetched ahead into batches from the wrong place.
+        if handed > max(had, 1):  # The loop has fetched ahead into batches from the wrong position.
             raise self._undecidable()
         return handed
 
     def confirm(self, batches: Iterator[Any]) -> Iterator[Any]:
         """The batches after the skipped ones. A loop that leaves the first by `continue` too was not skipping."""
-        for batch in itertools.islice(batches, self._expects_use):
+        for batch in itertools.islice(batches, 1 if self._expects_use else 0):
             with ContinueDetector() as detector:
                 yield batch
             if detector.continued:

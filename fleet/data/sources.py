@@ -14,14 +14,14 @@ from fleet.data import columns as table
 from fleet.data import dataset, memory
 from fleet.data.blocks import Block, Columns, Paths
 from fleet.data.dataset import Dataset
-from fleet.data.iterator import whole
+from fleet.data.iterator import whole_number
 from fleet.data.steps import HEAVY_ROWS, Function, Step
 from fleet.model.errors import DataError
 
 
 def range(n: int, *, override_num_blocks: int | None = None) -> Dataset:
     """The numbers from 0 to n - 1, in the column "id"."""
-    count, step = whole("n", n, 0), memory.BLOCK_BYTES // 8
+    count, step = whole_number("n", n, 0), memory.BLOCK_BYTES // 8
     blocks = [memory.Numbers(first, min(step, count - first)) for first in builtins.range(0, count, step)]
     return dataset.of_blocks(dataset.subdivided(blocks, override_num_blocks), _seed())
 

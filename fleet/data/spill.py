@@ -9,22 +9,24 @@ import numpy
 
 from fleet.data import columns
 from fleet.data.blocks import Columns
-from fleet.data.plan import Order
+from fleet.data.plan import EpochOrder
 from fleet.data.position import Spans
 from fleet.model import limits
 from fleet.model.errors import DataError
 
-_DEAL_ROWS = 65_536
+_ROUND_ROWS = 65_536
 _LEAST_WRITE_BYTES = 2 * limits.MIB
 
 
 class SpilledGroup:
-    """Reads each block once and deals its rows into buckets on disk, then shuffles one bucket at a time in memory.
+    """Reads each block once and scatters its rows into buckets on disk, then shuffles one bucket at a time in memory.
 
     Only the buckets that hold `wanted` positions are written. The file has no name, so it cannot be left behind.
     """
 
-    def __init__(self, order: Order, group: int, wanted: Spans, pieces: Iterator[Columns], window_bytes: int) -> None:
+    def __init__(
+        self, order: EpochOrder, group: int, wanted: Spans, pieces: Iterator[Columns], window_bytes: int
+    ) -> None:
         self._order, self._group, self._wanted, self._pieces = order, group, wanted, pieces
         first, last = order.span(group)
         self._rows, count = last - first, order.buckets[group]
@@ -33,14 +35,14 @@ class SpilledGroup:
         self._offsets: dict[int, list[int]] = {
             bucket: [] for bucket in range(count) if wanted.within(*self._edges[bucket : bucket + 2])
         }
-        self._dice, self._dealt, self._labels = order.random(group), 0, numpy.zeros(0, int)
+        self._rng, self._assigned, self._labels = order.random(group), 0, numpy.zeros(0, int)
         self._held: list[Columns] = []
         self._held_bytes, self._write_bytes = 0, max(window_bytes // 2, _LEAST_WRITE_BYTES)
         self._read_rows = 0
         self._file = tempfile.TemporaryFile(prefix="fleet-shuffle-")  # noqa: SIM115
 
     def fill(self, fraction: float) -> None:
-        """Read until this fraction of the group's rows has been dealt."""
+        """Read until this fraction of the group's rows has been read."""
         while fraction >= 1 or self._read_rows < fraction * self._rows:
             if (piece := next(self._pieces, None)) is None:
                 self._write()
@@ -84,13 +86,13 @@ class SpilledGroup:
             ) from None
 
     def _next_labels(self, rows: int) -> numpy.ndarray:
-        """The bucket of each of the next rows. Rows are dealt in whole rounds, so buckets' sizes are known ahead."""
+        """The bucket of each of the next rows. Rows are assigned in whole rounds, so buckets' sizes are known ahead."""
         count = len(self._edges) - 1
         parts, have = [self._labels], len(self._labels)
         while have < rows:
-            size = min(-(-_DEAL_ROWS // count) * count, self._rows - self._dealt)
-            parts.append(self._dice.permutation(size) % count)
-            have, self._dealt = have + size, self._dealt + size
+            size = min(-(-_ROUND_ROWS // count) * count, self._rows - self._assigned)
+            parts.append(self._rng.permutation(size) % count)
+            have, self._assigned = have + size, self._assigned + size
         labels = numpy.concatenate(parts, dtype=numpy.min_scalar_type(count), casting="unsafe")
         self._labels = labels[rows:]
         return labels[:rows]

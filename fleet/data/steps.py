@@ -11,11 +11,11 @@ from fleet.data.blocks import Columns
 from fleet.model.errors import DataError
 
 HEAVY_ROWS = 32
-"""A chunk of rows that are each an image, or the like."""
+"""How many rows make a chunk, when each row is as large as an image."""
 
 
 class RowCountChanged(DataError):
-    """The second argument is the step's place among its fellows."""
+    """A transform changed the number of rows. The second argument is its index among the steps."""
 
     def __str__(self) -> str:
         return str(self.args[0])
@@ -72,7 +72,7 @@ class Step:
     batch_size: int = 1
     batch_format: str | None = None
     unchecked: bool = False
-    """Nobody has yet looked whether it returns as many rows as it is given."""
+    """It has not been checked whether the step returns as many rows as it is given."""
 
     def apply(self, given: Columns) -> Columns:
         if self.kind == "columns":
@@ -98,7 +98,7 @@ def chunk_rows(steps: Sequence[Step]) -> int:
 
 
 def run(steps: Sequence[Step], chunk: Columns, *, counted: bool) -> Columns:
-    """With `counted`, others rely on this chunk keeping its length."""
+    """Apply the steps in order. With `counted`, a step that changes the chunk's length is an error."""
     for number, step in enumerate(steps):
         if not (before := columns.length(chunk)):
             break

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy
 import torch
-from torch.utils._pytree import tree_map_only
 
 from fleet.model.errors import DataError
+from fleet.system.torch_internals import tree_map_only
 
 
 def convert(batch: dict[str, numpy.ndarray], dtypes: Any) -> dict[str, Any]:

@@ -10,6 +10,8 @@ from types import ModuleType
 from typing import IO, Any
 
 MOVED = {
+    "fleet.data.iterator:Seat": "fleet.data.iterator:RankInfo",
+    "fleet.data.position:Deal": "fleet.data.position:Assignment",
     "fleet.launch.documents:Bare": "fleet.launch.documents:Unquoted",
     "fleet.launch.sweeps:NeedsSuccess": "fleet.tune.callback:Callback",
     "fleet.store.s3": "fleet.store.objects.s3",
@@ -17,6 +19,12 @@ MOVED = {
     "fleet.store.storage:Folder": "fleet.store.objects.folder:Folder",
     "fleet.store.storage:Stat": "fleet.store.objects.listing:Stat",
     "fleet.store.storage:Stray": "fleet.store.objects.listing:Leftover",
+    "fleet.train.torch.loader:_blank": "fleet.train.torch.loader:_new_prepared",
+    "fleet.train.torch.order:Order": "fleet.train.torch.sampling:EpochSampler",
+    "fleet.train.torch.order:Place": "fleet.train.torch.sampling:Position",
+    "fleet.train.torch.order:Share": "fleet.train.torch.sampling:RankSampler",
+    "fleet.train.torch.passes:Passes": "fleet.train.torch.epochs:EpochRunner",
+    "fleet.train.torch.uneven:Agreement": "fleet.train.torch.stop_together:StopTogether",
     "fleet.tune.definition": "fleet.tune.engine.definition",
     "fleet.tune.definition:Advisers": "fleet.tune.engine.definition:Algorithms",
     "fleet.tune.hearing": "fleet.tune.engine.row_handlers",

@@ -1,11 +1,29 @@
 """The private names of torch that Fleet uses. `fleet.system.versions` has the range that they are tested in."""
 
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch._compile import _disable_dynamo
+from torch.nn import Module
 from torch.utils import _pytree
+from torch.utils.data import DataLoader
+from torch.utils.data.dataloader import _SingleProcessDataLoaderIter
+
+tree_leaves, tree_map_only = _pytree.tree_leaves, _pytree.tree_map_only
+never_compiled = _disable_dynamo
+"""As `torch.compiler.disable`, but without importing the compiler."""
+subclasses_ignored = torch._C.DisableTorchFunctionSubclass
+
+FSDP_CHILD = "_fsdp_wrapped_module"
+COMPILED_CHILD = "_orig_mod"
+CHECKPOINTED_CHILD = "_checkpoint_wrapped_module"
+"""The names under which FSDP, `torch.compile` and activation checkpointing hold the module that they wrap."""
+
+
+# Counters and collectives.
 
 
 def autograd_operations() -> int:
@@ -26,10 +44,9 @@ def collectives() -> int:
     return sum(map(collectives_in, list(dist.distributed_c10d._world.pg_map))) if dist.is_available() else 0
 
 
-def flatten_as_dict(kind: type) -> None:
-    """Make `tree_map` and `torch.compile` look inside a subclass of dict."""
-    if kind not in _pytree.SUPPORTED_NODES:
-        _pytree.SUPPORTED_NODES[kind] = _pytree.SUPPORTED_NODES[dict]._replace(type=kind)
+def default_store(prefix: str) -> Any:
+    c10d: Any = dist.distributed_c10d
+    return c10d.PrefixStore(prefix, c10d._get_default_store())
 
 
 def before_gathers(hook: Callable[[Any, list[torch.Tensor], torch.Tensor], torch.Tensor]) -> None:
@@ -52,3 +69,126 @@ def before_gathers(hook: Callable[[Any, list[torch.Tensor], torch.Tensor], torch
     kind.allgather, kind.gather = wrap_lists(kind.allgather), wrap_lists(kind.gather)
     single = "all_gather_single" if "all_gather_single" in vars(kind) else "_allgather_base"  # Its older name.
     setattr(kind, single, wrap_single(getattr(kind, single)))
+
+
+# Tensors.
+
+
+def flatten_as_dict(kind: type) -> None:
+    """Make `tree_map` and `torch.compile` look inside a subclass of dict."""
+    if kind not in _pytree.SUPPORTED_NODES:
+        _pytree.SUPPORTED_NODES[kind] = _pytree.SUPPORTED_NODES[dict]._replace(type=kind)
+
+
+def is_sharded_tensor(value: object) -> bool:
+    """Whether it is a ShardedTensor, which FullyShardedDataParallel's states hold."""
+    from torch.distributed._shard.sharded_tensor.api import ShardedTensor
+
+    return isinstance(value, ShardedTensor)
+
+
+def group_of(sharded_tensor: Any) -> Any:
+    return sharded_tensor._process_group
+
+
+def is_fsdp_flattened(parameter: torch.Tensor) -> bool:
+    from torch.distributed.fsdp._common_utils import _is_fsdp_flattened
+
+    return _is_fsdp_flattened(parameter)
+
+
+# Modules.
+
+
+def compiled_class() -> Any:
+    """The class of what `torch.compile` makes of a module, or None if the program has not loaded the compiler."""
+    module = sys.modules.get("torch._dynamo.eval_frame")
+    return module and module.OptimizedModule
+
+
+def fully_sharded_modules() -> list[Module]:
+    from torch.distributed import _composable_state
+
+    return list(_composable_state._module_state_mapping)
+
+
+def children(module: Module) -> dict[str, Module | None]:
+    """Unlike `named_children`, this lists a child under each of its names."""
+    return module._modules
+
+
+def own_tensors(module: Module, *, buffers: bool) -> Iterator[tuple[str, torch.Tensor]]:
+    """The module's own parameters or buffers, whatever a wrapper's `named_parameters` does to them."""
+    members = module._buffers if buffers else module._parameters
+    return ((name, tensor) for name, tensor in members.items() if tensor is not None)
+
+
+def has_state_hooks(module: Module) -> bool:
+    saving = module._state_dict_hooks or module._state_dict_pre_hooks
+    return bool(saving or module._load_state_dict_pre_hooks or module._load_state_dict_post_hooks)
+
+
+def has_forward_pre_hook(module: Module, hook: object) -> bool:
+    return hook in module._forward_pre_hooks.values()
+
+
+def layer_versions(state: object) -> dict[str, Any]:
+    """What a module's `state_dict` records about each layer. A state that a module built itself has none."""
+    return getattr(state, "_metadata", {})
+
+
+def set_layer_versions(state: Any, versions: dict[str, Any]) -> None:
+    state._metadata = versions
+
+
+# DistributedDataParallel.
+
+
+def is_joined(ddp: Any) -> bool:
+    """Whether the model is inside torch's `Join` context."""
+    return bool(ddp._join_config.enable)
+
+
+def broadcast_buffers(ddp: Any) -> None:
+    """Do the broadcast, if any, that the model's next forward pass would begin with."""
+    if ddp.will_sync_module_buffers():
+        ddp._sync_buffers()
+
+
+def has_gradient_hooks(ddp: Any) -> bool:
+    return bool(ddp._comm_hooks) or any(p._backward_hooks or p._post_accumulate_grad_hooks for p in ddp.parameters())
+
+
+def bypasses_reducer(ddp: Any) -> bool:
+    return bool(ddp._delay_all_reduce_params or ddp._use_python_reducer)
+
+
+# DataLoader.
+
+
+class ExtensibleLoader(DataLoader[Any]):
+    """A DataLoader whose subclass can choose the indices, and surround the making of torch's iterator."""
+
+    def _fleet_indices(self) -> Any:
+        """What to ask the dataset for, a batch at a time. None leaves that to the loader's own samplers."""
+        raise NotImplementedError
+
+    def _fleet_open(self, make_iterator: Callable[[], Any]) -> Any:
+        raise NotImplementedError
+
+    @property
+    def _index_sampler(self) -> Any:
+        return super()._index_sampler if (indices := self._fleet_indices()) is None else indices
+
+    def _get_iterator(self) -> Any:
+        return self._fleet_open(super()._get_iterator)
+
+
+def copy_loader(loader: DataLoader[Any], into: DataLoader[Any], **changes: Any) -> None:
+    """Copy a loader's attributes, but not its persistent workers. torch would refuse to assign most of them."""
+    vars(into).update(vars(loader), _iterator=None, **changes)
+
+
+def fetcher_of(iterator: object) -> Any:
+    """The object that reads the dataset, or None unless this is torch's own iterator and has no workers."""
+    return iterator._dataset_fetcher if isinstance(iterator, _SingleProcessDataLoaderIter) else None

@@ -12,7 +12,7 @@ from typing import Any
 from fleet.client import connection
 from fleet.data import DataContext, DataError, DataIterator, Dataset
 from fleet.data.dataset import of_plan
-from fleet.data.iterator import Seat
+from fleet.data.iterator import RankInfo
 from fleet.data.shard import Shard, role_of
 from fleet.model.errors import SpecError
 from fleet.store import documents
@@ -81,7 +81,7 @@ class Ingest:
             peers = [own[name] for own in all_shards[:ranks] if isinstance(own.get(name), DataIterator)]
             uneven = name not in config._unequal_split_datasets and len({peer._plan.rows for peer in peers}) > 1
             fewest = min(peer.count() for peer in peers) if uneven else None
-            shard._seat = Seat(
+            shard._rank_info = RankInfo(
                 f"dataset {name!r}", ranks, cpus, _device, config._exact_resume, fewest, _message_counts, _apart
             )
             session.datasets[name], shards[name] = shard, _RankShard(shard, peers, peers.index(given))
@@ -102,7 +102,7 @@ class _RankShard:
     """This shard's index in `peers`."""
 
     def bookmark(self, *, stopping: bool) -> dict[str, Any]:
-        bookmark = self.shard._bookmark(stopping=stopping)
+        bookmark = self.shard._checkpoint_state(stopping=stopping)
         plans = [[peer._plan.fingerprint, peer._plan.seed, peer._plan.grouping] for peer in self.peers]
         return bookmark if plans.count(plans[0]) == len(plans) else {**bookmark, "plans": plans}
 
@@ -113,10 +113,12 @@ class _RankShard:
         )
         if [plan[0] for plan in plans] == [peer._plan.fingerprint for peer in self.peers]:
             data, seed, grouping = plans[self.number]
-            self.shard._open_at({**bookmark, "data": data, "seed": seed, "grouping": grouping}, first_rank=first_rank)
+            self.shard._restore_checkpoint(
+                {**bookmark, "data": data, "seed": seed, "grouping": grouping}, first_rank=first_rank
+            )
         elif first_rank:
             print(
-                f"fleet: {self.shard._seat.name} has other data or another shuffle than when its position was "
+                f"fleet: {self.shard._rank_info.name} has other data or another shuffle than when its position was "
                 "saved, so it starts from its first epoch",
                 file=sys.stderr,
             )
@@ -139,10 +141,10 @@ def _apart(name: str, has_rows: bool) -> Iterator[None]:
     if "torch" not in sys.modules or not sys.modules["torch"].distributed.is_initialized():
         yield
         return
-    from fleet.train.torch.tails import evaluating_apart
+    from fleet.train.torch.epoch_end import evaluating_with_idle_ranks
 
     steps = STEP_TIMER.steps
-    with evaluating_apart(has_batch=has_rows) as possible:
+    with evaluating_with_idle_ranks(has_batch=has_rows) as possible:
         if possible:
             yield
     if not possible or STEP_TIMER.steps != steps:

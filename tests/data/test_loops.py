@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from fleet import data
 from fleet.data import DataError
-from fleet.data.iterator import Seat
+from fleet.data.iterator import RankInfo
 from fleet.data.shard import role_of
 from fleet.system.step_timer import STEP_TIMER
 from fleet.train import DataConfig
@@ -34,13 +34,13 @@ class Rank:
     def __init__(self, dataset, name="train", ranks=1, rank=0, saved=None, exact=None):
         self.shard = DataConfig().configure({name: dataset}, ranks, None, None)[rank][name]
         self.reports = self.collectives = 0
-        self.shard._seat = Seat(name, ranks, exact=exact, messages=lambda: (self.reports, self.collectives))
+        self.shard._rank_info = RankInfo(name, ranks, exact=exact, messages=lambda: (self.reports, self.collectives))
         if saved:
-            self.shard._open_at(saved, first_rank=rank == 0)
+            self.shard._restore_checkpoint(saved, first_rank=rank == 0)
 
     def save(self, **options):
         self.reports += 1
-        return json.loads(json.dumps(self.shard._bookmark(**options)))
+        return json.loads(json.dumps(self.shard._checkpoint_state(**options)))
 
     def epoch(self, size, work=None, **options):
         batches = []

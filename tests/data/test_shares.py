@@ -136,7 +136,7 @@ def test_a_resumed_pass_gives_the_very_batches_of_an_undisturbed_one():
 @pytest.mark.parametrize("exact", [False, True])
 def test_after_a_break_the_next_pass_is_whole_unless_resume_is_exact(exact):
     shard = data.range(6).iterator()
-    shard._seat.exact = exact
+    shard._rank_info.exact = exact
     next(iter(shard.iter_batches(batch_size=2)))
     assert ids(shard) == ([2, 3, 4, 5] if exact else [0, 1, 2, 3, 4, 5])
     list(itertools.islice(shard.iter_batches(batch_size=2), 3))  # Left at the very end, it is over either way.

@@ -5,14 +5,14 @@ from pathlib import Path
 
 import torch
 
-from fleet.train.lightning.place import Place
+from fleet.train.lightning.rank_state import RankState
 from fleet.train.torch import rng
 
 
 def test_a_version_1_rank_file_restores_the_random_streams():
     with zipfile.ZipFile(Path(__file__).parents[1] / "formats/v1/pickles.zip") as archive:
         archive.extract("lightning/fleet_rank0.pt")
-    place = Place.read(Path("lightning"), 0)
-    rng.restore(place.streams, torch.device("cpu"))
+    rank_state = RankState.read(Path("lightning"), 0)
+    rng.restore(rank_state.streams, torch.device("cpu"))
     assert torch.equal(torch.rand(3), torch.rand(3, generator=torch.Generator().manual_seed(0)))
-    assert (place.fit, place.world_size) == (1, 1)
+    assert (rank_state.fit, rank_state.world_size) == (1, 1)

@@ -17,7 +17,7 @@ AT_BOTH_ENDS = {
     "train/test_state_kinds.py": ["every_kind_resumes"],
     "train/test_ordinary_process.py": ["the_scripts_own_definitions"],
     "train/test_loader.py": ["a_kill_in_mid_epoch", "a_stream_with_a_state_of_its_own"],
-    "train/test_loader_tails.py": None,
+    "train/test_loader_epoch_ends.py": None,
     "train/test_loader_restarts.py": None,
     "data/test_loops.py": None,
     "data/test_values.py": None,

@@ -1,7 +1,7 @@
-"""Dealing a user's loader out to the ranks.
+"""Dividing a Trial's loader among the ranks.
 
-A global batch is the same records at any world size, and no record is counted twice. So shares may differ by a record,
-and each comes with the weight that makes the ranks' mean gradient the global batch's.
+A global batch is the same records at any world size, and no record is counted twice. Shares may therefore differ by a
+record, and each comes with the weight that makes the ranks' mean gradient equal the global batch's.
 """
 
 import copy
@@ -17,15 +17,18 @@ from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, Itera
 from fleet.launch.pytorch.context import PyTorchTrialContext
 from fleet.launch.pytorch.lengths import Position
 from fleet.launch.pytorch.trial import PyTorchTrial
-from fleet.train.torch.loader import PreparedLoader, ask_if_divided, prepare
-from fleet.train.torch.order import Order, Seeded, divides_itself, has_own_batches, unwrap_distributed_sampler
-from fleet.train.torch.streams import length_of
+from fleet.system import torch_internals
+from fleet.train.torch.loader import PreparedLoader, detect_sharding, prepare
+from fleet.train.torch.samplers import has_batch_sampler, is_sharded, length_of, unwrap_distributed_sampler
+from fleet.train.torch.sampling import EpochSampler, SeededIndices
 
-Dealt = tuple[Any, int, float]
+WeightedBatch = tuple[Any, int, float]
 """A batch, how many of its records count, and the weight of its gradient."""
 
 
-def deal(trial: PyTorchTrial, context: PyTorchTrialContext, *, training: bool) -> "Shares | Stream":
+def shard_loader(
+    trial: PyTorchTrial, context: PyTorchTrialContext, *, training: bool
+) -> "IndexedBatches | StreamedBatches":
     method = "build_training_data_loader" if training else "build_validation_data_loader"
     loader = getattr(trial, method)()
     if not isinstance(loader, DataLoader):
@@ -38,16 +41,16 @@ def deal(trial: PyTorchTrial, context: PyTorchTrialContext, *, training: bool) -
     if wanted is not None and (loader.batch_size in (None, context.get_per_slot_batch_size())):
         step = context.get_global_batch_size()
     elif wanted is not None and training:
-        context._say(
+        context._log(
             f"warning: global_batch_size is {wanted}, but the training loader's batch_size of {loader.batch_size} "
             f"makes it {step}; build the loader with context.get_per_slot_batch_size()"
         )
     if isinstance(loader.dataset, IterableDataset) or _has_own_share(loader, context):
-        return Stream(loader, trial, context, step)
-    shares = Shares(loader, context, step, padded=training)
+        return StreamedBatches(loader, trial, context, step)
+    shares = IndexedBatches(loader, context, step, padded=training)
     given = context.get_experiment_config().get("records_per_epoch")
     if training and given and isinstance(loader.dataset, Sized) and given != len(loader.dataset):
-        context._say(f"warning: records_per_epoch is {given}, but an epoch is the dataset's {len(loader.dataset)}")
+        context._log(f"warning: records_per_epoch is {given}, but an epoch is the dataset's {len(loader.dataset)}")
     if not shares.length:
         raise ValueError(f"the loader from {method}() has no batches")
     return shares
@@ -59,8 +62,8 @@ def undivided(loader: Any) -> Any:
         return loader
     whole = copy.copy(loader)
     unwrap_distributed_sampler(whole)
-    sampler: Any = whole.batch_sampler if has_own_batches(whole) else whole.sampler
-    if not divides_itself(sampler) or getattr(sampler, "num_replicas", None) == 1:
+    sampler: Any = whole.batch_sampler if has_batch_sampler(whole) else whole.sampler
+    if not is_sharded(sampler) or getattr(sampler, "num_replicas", None) == 1:
         return loader
     if type(sampler) is not DistributedSampler:
         raise ValueError(
@@ -75,65 +78,64 @@ def undivided(loader: Any) -> Any:
 
 def _has_own_share(loader: DataLoader[Any], context: PyTorchTrialContext) -> bool:
     """Whether the user's sampler divides the data in a way that cannot be undone, as a DistributedSampler's can."""
-    order, peers = _WholeOrder(loader, context.get_trial_seed()), context.distributed
+    order, peers = _GlobalSampler(loader, context.get_trial_seed()), context.distributed
     if peers.size == 1 or order.distributed:
         return False
-    if divides_itself(order.source):
+    if is_sharded(order.source):
         return True
-    ask = ask_if_divided(order, loader.dataset, peers.rank, peers.size)
+    ask = detect_sharding(order, loader.dataset, peers.rank, peers.size)
     return any(peers.allgather(bool(ask and ask())))
 
 
-class _WholeOrder(Order):
-    """Of all ranks together, even if the user's sampler is a DistributedSampler."""
+class _GlobalSampler(EpochSampler):
+    """The order of all ranks' samples together, even if the user's sampler is a DistributedSampler."""
 
     def __init__(self, loader: DataLoader[Any], seed: int) -> None:
         super().__init__(loader, 0, 1, "keep")
-        self.rank, self.shares, self.seeds, self.tells_epoch = 0, 1, [seed] * 3, True
+        self.rank, self.shares, self.seeds, self.forwards_epoch = 0, 1, [seed] * 3, True
 
 
-class Shares:
-    """For a dataset with indices. It is also the sampler of its own copy of the loader."""
+class IndexedBatches:
+    """This rank's batches of a map-style dataset. This object is also the sampler of its own copy of the loader."""
 
     def __init__(self, loader: DataLoader[Any], context: PyTorchTrialContext, step: int, *, padded: bool) -> None:
         self._rank, self._size = context.distributed.rank, context.distributed.size
         self._seed, self._padded = context.get_trial_seed(), padded
-        self._order = _WholeOrder(loader, self._seed)
+        self._order = _GlobalSampler(loader, self._seed)
         self.step = step
         # A loader that makes its own batches gives one to each rank in turn.
         self._split = loader.batch_size is not None
         self._take = step if self._split else self._size
-        self._sized = has_own_batches(loader)
+        self._sized = has_batch_sampler(loader)
         self._drop_last = loader.drop_last
         if not isinstance(self._order.source, Sized):
             raise TypeError(f"the loader's {type(self._order.source).__name__} needs a __len__, which ends an epoch")
         self.length = (math.floor if loader.drop_last else math.ceil)(self._order.samples() / self._take)
         self._first = 0
-        self._dealt: deque[tuple[int, float]] = deque()
+        self._weights: deque[tuple[int, float]] = deque()
         self._loader = copy.copy(loader)
-        vars(self._loader).update(
-            {"sampler" if loader.batch_sampler is None else "batch_sampler": self},
-            generator=torch.Generator().manual_seed(self._seed),  # Or each pass would draw from the global stream.
-            in_order=True,
-            _iterator=None,
+        # Without a generator of its own, each pass would draw from the global one.
+        torch_internals.copy_loader(
+            loader, self._loader, generator=torch.Generator().manual_seed(self._seed), in_order=True
         )
+        vars(self._loader)["sampler" if loader.batch_sampler is None else "batch_sampler"] = self
 
-    def endless(self, position: Position) -> Iterator[Dealt]:
+    def endless(self, position: Position) -> Iterator[WeightedBatch]:
         first = position.in_epoch
         for epoch in count(position.epoch):
-            for dealt in self.once(epoch, first):
+            for weighted in self.once(epoch, first):
                 first += 1
-                yield dealt
+                yield weighted
             if first < self.length:
                 raise ValueError(f"the sampler's length makes an epoch {self.length} batches, but it gave {first}")
             first = 0
 
-    def once(self, epoch: int = 0, first: int = 0) -> Iterator[Dealt]:
+    def once(self, epoch: int = 0, first: int = 0) -> Iterator[WeightedBatch]:
         self._order.set_epoch(epoch)
         self._first = first
-        self._dealt.clear()
+        self._weights.clear()
         for batch in self._loader:
-            yield batch, *self._dealt.popleft()
+            yield batch, *self._weights.popleft()
 
     def __iter__(self) -> Iterator[Any]:
         rank, size, order = self._rank, self._size, self._order.share(self._first * self._take)
@@ -149,14 +151,14 @@ class Shares:
             if rank >= len(whole):
                 if not self._padded:
                     return
-                records = 0  # It has to take part in the step, so it repeats a record that counts for nothing.
-            self._dealt.append((records, records * size / total))
+                records = 0  # The rank must take part in the step, so it repeats a record with weight 0.
+            self._weights.append((records, records * size / total))
             place = (self._order.epoch * self.length + number) * size + rank
-            yield Seeded(own, (self._seed << 31) + place) if self._loader.num_workers else own
+            yield SeededIndices(own, (self._seed << 31) + place) if self._loader.num_workers else own
 
 
-class Stream:
-    """For an IterableDataset, or a sampler that gives each rank its share. A rank that runs out starts again."""
+class StreamedBatches:
+    """The batches of an IterableDataset, or of a sampler that is already sharded. A rank that runs out starts again."""
 
     def __init__(self, loader: DataLoader[Any], trial: PyTorchTrial, context: PyTorchTrialContext, step: int) -> None:
         self._trial, self.step = trial, step
@@ -165,21 +167,21 @@ class Stream:
         peers, stream = context.distributed, isinstance(loader.dataset, IterableDataset)
         self.loader = prepare(loader, peers.rank, peers.size, divide=stream, uneven="keep")
         if not stream:
-            order = self.loader._fleet_passes.order
-            order.seeds, order.tells_epoch = [context.get_trial_seed()] * 3, True
+            order = self.loader._fleet_runner.order
+            order.seeds, order.forwards_epoch = [context.get_trial_seed()] * 3, True
         records = context.get_experiment_config().get("records_per_epoch")
         own = length_of(self.loader)
         self.length: int | None = math.ceil(records / step) if records else context.distributed.broadcast(own)
 
-    def endless(self, position: Position) -> Iterator[Dealt]:
+    def endless(self, position: Position) -> Iterator[WeightedBatch]:
         empty_passes = 0
         while empty_passes < 2:  # The rest of a resumed pass may be nothing.
             empty_passes += 1
-            for dealt in self.once():
+            for weighted in self.once():
                 empty_passes = 0
-                yield dealt
+                yield weighted
         raise ValueError("the training loader has no batches for this rank")
 
-    def once(self) -> Iterator[Dealt]:
+    def once(self) -> Iterator[WeightedBatch]:
         for batch in self.loader:
             yield batch, self._trial.get_batch_length(batch), 1.0

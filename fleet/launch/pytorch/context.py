@@ -1,4 +1,4 @@
-"""What a Trial is given: its hyperparameters, its place among the ranks, and the means to take a step."""
+"""What a Trial is given: its hyperparameters, its rank, and the means to take a step."""
 
 import functools
 import os
@@ -12,8 +12,8 @@ import torch
 from fleet.launch.info import ExperimentInfo
 from fleet.launch.pytorch.lengths import Position
 from fleet.launch.pytorch.peers import Peers
-from fleet.launch.pytorch.reducers import Collecting, Custom, MetricReducer
-from fleet.launch.pytorch.replicas import Replica, Strays
+from fleet.launch.pytorch.reducers import Collecting, MetricReducer, NamedReducers
+from fleet.launch.pytorch.replicas import Replica, UnsyncedParameters
 from fleet.launch.pytorch.schedules import LRScheduler
 from fleet.system import devices
 from fleet.train.torch.prepare import Autocast
@@ -31,8 +31,8 @@ class PyTorchTrialContext:
         self.lr_schedulers: list[LRScheduler] = []
         self._info = info
         self._replicas: list[Replica] = []
-        self._strays: dict[torch.optim.Optimizer, Strays] = {}
-        self._reducers: dict[str, Custom] = {"training": [], "validation": []}
+        self._unsynced: dict[torch.optim.Optimizer, UnsyncedParameters] = {}
+        self._reducers: dict[str, NamedReducers] = {"training": [], "validation": []}
         self._scaler: Any = None
         self._own_scaler = self._scaled = self._retained = False
         self._autocast: torch.dtype | None = None
@@ -130,7 +130,8 @@ class PyTorchTrialContext:
         """For a function, the object returned has `update(value)`, and the function gets all ranks' values."""
         reducer = reducer if isinstance(reducer, MetricReducer) else Collecting(reducer)
         for phase, wanted in (("training", for_training), ("validation", for_validation)):
-            self._reducers[phase] += [(name, reducer)] * wanted
+            if wanted:
+                self._reducers[phase].append((name, reducer))
         return reducer
 
     def use_amp(self, dtype: torch.dtype | None = None) -> None:
@@ -191,9 +192,9 @@ class PyTorchTrialContext:
         if not self._last_of_group:
             return
         if self.distributed.size > 1:
-            if optimizer not in self._strays or self._strays[optimizer].groups != len(optimizer.param_groups):
-                self._strays[optimizer] = Strays(optimizer, self._replicas)
-            self._strays[optimizer].average(everything=self._retained)
+            if optimizer not in self._unsynced or self._unsynced[optimizer].groups != len(optimizer.param_groups):
+                self._unsynced[optimizer] = UnsyncedParameters(optimizer, self._replicas)
+            self._unsynced[optimizer].average(everything=self._retained)
         if self._own_scaler:
             scaler, self._scaled = self._scaler, True
         if clip_grads:
@@ -239,7 +240,7 @@ class PyTorchTrialContext:
             self._scaled = False
             self._scaler.update()
 
-    def _say(self, text: str) -> None:
+    def _log(self, text: str) -> None:
         if self.distributed.rank == 0:
             print(text, file=sys.stderr, flush=True)
 

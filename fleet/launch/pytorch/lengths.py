@@ -1,4 +1,4 @@
-"""Amounts of training, and where a trial stands in them."""
+"""Lengths of training in batches, epochs or records, and a Trial's position in those units."""
 
 import math
 from collections.abc import Mapping
@@ -49,7 +49,7 @@ class Position:
     epoch_length: int | None
     batches: int = 0
     shift: int = 0
-    """What to add to `batches` for the place in the data. It is 0 unless the global batch has changed on resuming."""
+    """What to add to `batches` for the position in the data. It is 0 unless a restart changed the global batch."""
 
     @property
     def epoch(self) -> int:
@@ -86,7 +86,7 @@ class Position:
         every = self.end_of(period) + shift
         return self.batches + every - (self.batches + shift) % every
 
-    def take_up(self, saved: "Position") -> None:
+    def resume_from(self, saved: "Position") -> None:
         self.batches = saved.batches
         if self.epoch_length and saved.epoch_length:
             within = min(saved.in_epoch * saved.step // self.step, self.epoch_length - 1)

@@ -9,7 +9,7 @@ import torch
 
 from fleet.client.checkpoint import Checkpoint
 from fleet.launch.info import ExperimentInfo
-from fleet.launch.pytorch import blueprint
+from fleet.launch.pytorch import trial_source
 from fleet.launch.pytorch.context import PyTorchTrialContext
 from fleet.launch.pytorch.peers import Peers
 from fleet.launch.pytorch.saving import Source, models_of
@@ -30,8 +30,8 @@ def load_trial_from_checkpoint_path(
 ) -> PyTorchTrial:
     """Build the Trial and load its models, in eval mode. This runs the code in the checkpoint, so trust its source."""
     options = {"map_location": map_location, **(torch_load_kwargs or {})}
-    for name in options.keys() - {"map_location", "weights_only"}:
-        raise TypeError(f"torch_load_kwargs[{name!r}] is not supported; only 'map_location' is")
+    if refused := options.keys() - {"map_location", "weights_only"}:
+        raise TypeError(f"torch_load_kwargs[{min(refused)!r}] is not supported; only 'map_location' is")
     return _load(path, trial_class, trial_kwargs, options["map_location"])[0]
 
 
@@ -54,14 +54,14 @@ def _load(
         raise TypeError(f"map_location should be a device, such as 'cpu', not {location!r}")
     source = path if isinstance(path, Checkpoint) else Checkpoint(path)
     with source.as_directory() as directory, contextlib.ExitStack() as stack:
-        index = blueprint.read(folder := Path(directory), source.path)
+        index = trial_source.read(folder := Path(directory), source.path)
         if kind is None and index["class"] is None:
             raise ValueError("the Trial's class was in no file, or inside a function; pass trial_class")
         if arguments is None and index["arguments"] is None:
             raise ValueError("the Trial was built with arguments that JSON cannot hold; pass trial_kwargs")
         if kind is None:
-            stack.enter_context(blueprint.code_of(folder))
-            kind = blueprint.find_class(index["class"])
+            stack.enter_context(trial_source.imported_from(folder))
+            kind = trial_source.find_class(index["class"])
         info = ExperimentInfo(**index["experiment"])
         context = PyTorchTrialContext(info, Peers(alone=True), torch.device(location or get_device()))
         with rng.seeded(info.trial_seed):

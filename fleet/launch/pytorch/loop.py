@@ -15,9 +15,9 @@ from fleet.launch.pytorch import batches, reducers
 from fleet.launch.pytorch.context import PyTorchTrialContext
 from fleet.launch.pytorch.lengths import Length, Position
 from fleet.launch.pytorch.saving import Saver, Source
+from fleet.launch.pytorch.sweep_decisions import SweepDecisions
 from fleet.launch.pytorch.trial import Hooks, PyTorchTrial
 from fleet.launch.pytorch.validation import Validation
-from fleet.launch.pytorch.verdicts import Verdicts
 from fleet.model.errors import ExperimentError
 from fleet.model.metrics import as_number, flatten, lookup, rankable
 from fleet.system import terminal
@@ -29,7 +29,7 @@ _SAVE_AT_LEAST_EVERY_S = 600.0
 
 
 @dataclass(frozen=True)
-class Plan:
+class Schedule:
     length: Length
     reporting: Length | None
     validation: Length | None
@@ -42,17 +42,17 @@ class Plan:
 
 
 class Loop:
-    def __init__(self, trial: PyTorchTrial, context: PyTorchTrialContext, plan: Plan) -> None:
-        self._trial, self._context, self._plan, self._peers = trial, context, plan, context.distributed
-        self._data = batches.deal(trial, context, training=True)
+    def __init__(self, trial: PyTorchTrial, context: PyTorchTrialContext, schedule: Schedule) -> None:
+        self._trial, self._context, self._schedule, self._peers = trial, context, schedule, context.distributed
+        self._data = batches.shard_loader(trial, context, training=True)
         self._position = context._position = Position(self._data.step, self._data.length)
         self._hooks = Hooks(trial)
-        self._validation = Validation(trial, context, self._hooks, most=plan.validation_batches)
+        self._validation = Validation(trial, context, self._hooks, most=schedule.validation_batches)
         self._saver = Saver(trial, context, self._hooks, self._data)
         self._session = session.current()
         progress = self._session and self._session.progress
-        self._verdicts = Verdicts(progress, self._peers) if progress else None
-        self._outputs: list[reducers.Weighed] = []
+        self._decisions = SweepDecisions(progress, self._peers) if progress else None
+        self._outputs: list[reducers.BatchMetrics] = []
         self._best: float | None = None
         self._stopped = False
         self._saved_at = time.monotonic()
@@ -60,17 +60,17 @@ class Loop:
 
     def run(self, latest_checkpoint: Source | None) -> None:
         resumed = self._start(latest_checkpoint)
-        position, plan = self._position, self._plan
+        position, schedule = self._position, self._schedule
         self._batches = self._data.endless(position)
         try:
-            if plan.validate_first and not resumed:
-                self._conclude(validate=True)
+            if schedule.validate_first and not resumed:
+                self._finish_period(validate=True)
             while position.batches < self._end and not self._stopped:
-                deciding = self._verdicts.next_due(position) if self._verdicts else math.inf
-                validating = min(position.next_of(plan.validation), deciding)
-                saving = min(position.next_of(plan.checkpoint), deciding)
-                paused = self._train(min(validating, saving, position.next_of(plan.reporting), self._end))
-                self._conclude(validate=position.batches >= validating, save=paused or position.batches >= saving)
+                deciding = self._decisions.next_due(position) if self._decisions else math.inf
+                validating = min(position.next_of(schedule.validation), deciding)
+                saving = min(position.next_of(schedule.checkpoint), deciding)
+                paused = self._train(min(validating, saving, position.next_of(schedule.reporting), self._end))
+                self._finish_period(validate=position.batches >= validating, save=paused or position.batches >= saving)
                 if paused:
                     raise Halt(final=False)  # What follows fit() is for a model that has finished.
         except Halt:
@@ -80,24 +80,24 @@ class Loop:
 
     def _start(self, latest_checkpoint: Source | None) -> bool:
         context, position, ranks = self._context, self._position, self._peers.size
-        if self._peers.rank:  # All were built alike, and from here each has dropout masks of its own.
+        if self._peers.rank:  # All ranks built the model with one seed. From here each has its own dropout masks.
             torch.manual_seed(context.get_trial_seed() + self._peers.rank)
             rng.seed_host(context.get_trial_seed() + self._peers.rank)
         path, saved = self._saver.restore(latest_checkpoint)
         if saved:
-            position.take_up(Position(**saved["position"]))
+            position.resume_from(Position(**saved["position"]))
             self._best, self._stopped = saved["best"], saved["stopped"]
-        self._end = position.end_of(self._plan.length)
-        for period in (self._plan.validation, self._plan.checkpoint, self._plan.reporting):
-            position.next_of(period)  # One that cannot be counted fails now.
+        self._end = position.end_of(self._schedule.length)
+        for period in (self._schedule.validation, self._schedule.checkpoint, self._schedule.reporting):
+            position.next_of(period)  # A period that cannot be counted in batches fails now.
         where = f"on DDP over {ranks} ranks" if ranks > 1 else "directly, on one rank"
         origin = f", resuming at {position.batches}" if saved else ", from a checkpoint's weights" if path else ""
-        context._say(
+        context._log(
             f"{type(self._trial).__name__} runs {where} ({context.device.type}): {self._end} batches of "
             f"{position.step}{origin}"
         )
         if self._session is None:
-            context._say("warning: outside a Fleet job no checkpoint is saved; start this with `fleet run`")
+            context._log("warning: outside a Fleet job no checkpoint is saved; start this with `fleet run`")
         for model in context.models:
             model.train()
         streams = rng.capture(context.device)
@@ -108,7 +108,7 @@ class Loop:
         return saved is not None
 
     def _train(self, until: float) -> bool:
-        """Up to the first optimizer step at or past `until`. Says whether a pause cut it short."""
+        """Train up to the first optimizer step at or past `until`. Returns whether a pause ended it early."""
         context, position, train_batch = self._context, self._position, self._trial.train_batch
         average = context._optimizations.get("average_aggregated_gradients", True)
         for _, reducer in context._reducers["training"]:
@@ -134,7 +134,7 @@ class Loop:
                 if left == 1:
                     context._end_group()
                     for scheduler in context.lr_schedulers if before else ():
-                        scheduler._catch_up(before, self._counts())  # type: ignore[arg-type]
+                        scheduler._step_if_due(before, self._counts())  # type: ignore[arg-type]
                 if in_epoch + 1 == position.epoch_length:
                     self._hooks.call("on_training_epoch_end", epoch)
             if should_checkpoint_and_stop():
@@ -145,8 +145,8 @@ class Loop:
         position = self._position
         return position.epoch, position.batches, position.batches // self._context._group
 
-    def _conclude(self, *, validate: bool, save: bool = False) -> None:
-        position, plan = self._position, self._plan
+    def _finish_period(self, *, validate: bool, save: bool = False) -> None:
+        position, schedule = self._position, self._schedule
         trained = self._training_metrics() if self._outputs else {}
         validated = self._validation.run() if validate or position.batches >= self._end else None
         overdue = time.monotonic() - self._saved_at > _SAVE_AT_LEAST_EVERY_S
@@ -156,19 +156,19 @@ class Loop:
             validated = self._validation.run()
         last = self._stopped or position.batches >= self._end
         save |= last or any(overdues)
-        if validated is not None and plan.metric and plan.metric not in (names := flatten(validated)):
+        if validated is not None and schedule.metric and schedule.metric not in (names := flatten(validated)):
             self._report({**position.counters(), **validated, INTERIM: True}, save=position.batches > 0)
             self._peers.allgather(None)  # Every rank has handed its part over before any fails.
-            raise ExperimentError(f"searcher.metric is {plan.metric!r}, but validation gave {', '.join(names)}")
+            raise ExperimentError(f"searcher.metric is {schedule.metric!r}, but validation gave {', '.join(names)}")
         if validated is not None:
             improved = self._is_best(validated)
-            save |= position.batches > 0 and (plan.policy == "all" or (plan.policy == "best" and improved))
-            save |= bool(self._verdicts and self._verdicts.may_halt(position))
+            save |= position.batches > 0 and (schedule.policy == "all" or (schedule.policy == "best" and improved))
+            save |= bool(self._decisions and self._decisions.may_halt(position))
         metrics = {**position.counters(), **(validated or {}), **{f"train/{n}": value for n, value in trained.items()}}
         metrics |= {INTERIM: True} if validated is None else {}
-        if self._verdicts:
+        if self._decisions:
             metrics |= {"done": True} if last else {}
-            self._verdicts.hear(functools.partial(self._report, metrics, save=save), last=last)
+            self._decisions.report(functools.partial(self._report, metrics, save=save), last=last)
         else:
             self._report(metrics, save=save)
 
@@ -181,13 +181,13 @@ class Loop:
         return metrics
 
     def _is_best(self, validated: dict[str, Any]) -> bool:
-        """With no metric to go by, each is."""
-        if (metric := self._plan.metric) is None:
+        """Whether this is the best validation so far. With no metric, every validation is."""
+        if (metric := self._schedule.metric) is None:
             return True
         if as_number(value := lookup(validated, metric)) is None:
             raise TypeError(f"searcher.metric is {metric!r}, which should be one number, not {value!r}")
         loss = rankable(value)
-        if loss is not None and not self._plan.smaller_is_better:
+        if loss is not None and not self._schedule.smaller_is_better:
             loss = -loss
         if improved := loss is not None and (self._best is None or loss < self._best):
             self._best = loss
@@ -206,7 +206,7 @@ class Loop:
 
 
 def _scalars(output: Any) -> dict[str, Any]:
-    """Still on their device, so that no step waits for a GPU."""
+    """The numbers among a batch's outputs. Tensors stay on their device, so that no step waits for a GPU."""
     if isinstance(output, torch.Tensor):
         output = {"loss": output}
     elif type(output) is not dict and not isinstance(output := {} if output is None else output, Mapping):

@@ -47,20 +47,20 @@ class Peers:
         return self.cross_size
 
     def allgather(self, stuff: T) -> list[T]:
-        everyones = [stuff] * self.size
+        gathered = [stuff] * self.size
         if self.size > 1:
-            dist.all_gather_object(everyones, stuff, self._group)
-        return everyones
+            dist.all_gather_object(gathered, stuff, self._group)
+        return gathered
 
     def gather(self, stuff: T) -> list[T] | None:
-        """On rank 0, and None elsewhere."""
-        everyones = [stuff] * self.size if self.rank == 0 else None
+        """Every rank's value on rank 0, and None elsewhere."""
+        gathered = [stuff] * self.size if self.rank == 0 else None
         if self.size > 1:
-            dist.gather_object(stuff, everyones, 0, self._group)
-        return everyones
+            dist.gather_object(stuff, gathered, 0, self._group)
+        return gathered
 
     def broadcast(self, stuff: Any) -> Any:
-        """Rank 0's."""
+        """Rank 0's value, on every rank."""
         box = [stuff]
         if self.size > 1:
             dist.broadcast_object_list(box, 0, self._group)

@@ -1,4 +1,4 @@
-"""From each rank's metrics for each batch to one value, which does not depend on how the records were shared out."""
+"""Reducing each rank's metrics for each batch to one value, which does not depend on how the records were divided."""
 
 import contextlib
 import copy
@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy
 import torch
-from torch.utils._pytree import tree_leaves
 
 from fleet.launch.pytorch.peers import Peers
 from fleet.model.metrics import flatten
+from fleet.system.torch_internals import tree_leaves
 
 
 class Reducer(enum.Enum):
@@ -58,13 +58,13 @@ class Collecting(MetricReducer):
         return self._function([value for values in per_slot_metrics for value in values])
 
 
-Custom = list[tuple[str | None, MetricReducer]]
-Weighed = tuple[Mapping[str, Any], int]
+NamedReducers = list[tuple[str | None, MetricReducer]]
+BatchMetrics = tuple[Mapping[str, Any], int]
 """A batch's metrics, and how many records it held."""
 
 
 @contextlib.contextmanager
-def updates_discarded(custom: Custom, shared: Iterable[object]) -> Iterator[None]:
+def updates_discarded(custom: NamedReducers, shared: Iterable[object]) -> Iterator[None]:
     """For a while, each reducer works on a copy of its attributes. The objects in `shared` are not copied."""
     originals = [(reducer, dict(vars(reducer))) for _, reducer in custom]
     memo = {id(each): each for each in (*shared, *(reducer for reducer, _ in originals))}
@@ -105,26 +105,29 @@ class _Totals:
 
 def reduce(
     peers: Peers,
-    batches: Iterable[Weighed],
+    batches: Iterable[BatchMetrics],
     how: Reducer | Mapping[str, Reducer],
-    custom: Custom,
+    custom: NamedReducers,
     whole: Mapping[str, Any] | None = None,
 ) -> dict[str, Any]:
-    """The same on every rank. Rank 0's `whole` are metrics of all the data, which are passed on as they are."""
+    """The reduced metrics, the same on every rank.
+
+    Rank 0's `whole` are metrics of all the data, and are not reduced.
+    """
     columns: dict[str, list[tuple[Any, int]]] = {}
     for metrics, records in batches:
         for name, value in flatten(metrics).items() if records else ():
             columns.setdefault(name, []).append((value, records))
     own = {name: _Totals.of(name, pairs) for name, pairs in columns.items()}
-    everyones = peers.allgather((own, [reducer.per_slot_reduce() for _, reducer in custom]))
+    gathered = peers.allgather((own, [reducer.per_slot_reduce() for _, reducer in custom]))
     reduced = {
-        name: _combine([totals[name] for totals, _ in everyones if name in totals], _reducer_for(name, how))
-        for name in dict.fromkeys(name for totals, _ in everyones for name in totals)
+        name: _combine([totals[name] for totals, _ in gathered if name in totals], _reducer_for(name, how))
+        for name in dict.fromkeys(name for totals, _ in gathered for name in totals)
     }
     if whole is not None:
         reduced |= peers.broadcast(whole)
     for position, (label, reducer) in enumerate(custom):
-        value = reducer.cross_slot_reduce([parts[position] for _, parts in everyones])
+        value = reducer.cross_slot_reduce([parts[position] for _, parts in gathered])
         if label is None and not isinstance(value, Mapping):
             raise TypeError(f"a reducer that has no name must give a dict of metrics, not {type(value).__name__}")
         for name, each in (value if label is None else {label: value}).items():

@@ -33,13 +33,15 @@ class Replica(DistributedDataParallel):
         vars(self).update(reducing=False, require_backward_grad_sync=last_of_group)  # Module.__setattr__ is slow.
 
     def share_buffers(self) -> None:
-        """Such as BatchNorm's statistics. All ranks then evaluate the model that rank 0 saves."""
+        """Broadcast rank 0's buffers, such as BatchNorm's statistics, so that all ranks evaluate the model that is
+        saved.
+        """
         for buffer in self.module.buffers() if self.broadcast_buffers else ():
             dist.broadcast(buffer, 0)
 
 
-class Strays:
-    """An optimizer's parameters whose gradients DDP does not see: those of no model, or of one used by its parts."""
+class UnsyncedParameters:
+    """An optimizer's parameters that DDP does not synchronise: those in no model, or in one whose parts were called."""
 
     def __init__(self, optimizer: torch.optim.Optimizer, replicas: Sequence[Replica]) -> None:
         owners = {id(parameter): replica for replica in replicas for parameter in replica.parameters()}

@@ -1,4 +1,4 @@
-"""A trial's checkpoints: a saved state, as `save_state` writes it, and the trial's blueprint."""
+"""A Trial's checkpoints: a saved state, as `save_state` writes it, and the Trial's source code."""
 
 import dataclasses
 import os
@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from fleet.client.checkpoint import Checkpoint
-from fleet.launch.pytorch import blueprint
-from fleet.launch.pytorch.batches import Shares, Stream
+from fleet.launch.pytorch import trial_source
+from fleet.launch.pytorch.batches import IndexedBatches, StreamedBatches
 from fleet.launch.pytorch.context import PyTorchTrialContext
 from fleet.launch.pytorch.trial import Hooks, PyTorchTrial
 from fleet.train import session
@@ -21,19 +21,21 @@ def models_of(context: PyTorchTrialContext) -> dict[str, Any]:
 
 
 class Saver:
-    def __init__(self, trial: PyTorchTrial, context: PyTorchTrialContext, hooks: Hooks, data: Shares | Stream) -> None:
+    def __init__(
+        self, trial: PyTorchTrial, context: PyTorchTrialContext, hooks: Hooks, data: IndexedBatches | StreamedBatches
+    ) -> None:
         self._context, self._hooks = context, hooks
         self._objects = {
             **models_of(context),
             **{f"optimizer{number}": optimizer for number, optimizer in enumerate(context.optimizers)},
             **{f"scheduler{number}": each.scheduler for number, each in enumerate(context.lr_schedulers)},
             **({"scaler": context._scaler} if context._scaler else {}),
-            **({"loader": data.loader} if isinstance(data, Stream) else {}),
+            **({"loader": data.loader} if isinstance(data, StreamedBatches) else {}),
         }
-        self._blueprint = blueprint.files(trial, context) if context.distributed.rank == 0 else {}
+        self._source_files = trial_source.files(trial, context) if context.distributed.rank == 0 else {}
 
     def restore(self, given: Source | None) -> tuple[str | None, dict[str, Any] | None]:
-        """The checkpoint's path, and the loop's saved values unless it has lent only its weights."""
+        """Returns the checkpoint's path, and the loop's saved values unless only the weights were loaded."""
         current = session.current()
         offered = current.latest_checkpoint() if current else None
         lent = bool(current and current.progress and current.progress.trial["borrowed"])
@@ -64,9 +66,9 @@ class Saver:
 
         def write(folder: Path) -> None:
             saved.write(folder)
-            for name, data in self._blueprint.items():
+            for name, data in self._source_files.items():
                 (folder / name).write_bytes(data)
-            if self._blueprint:
+            if self._source_files:
                 self._hooks.call("on_checkpoint_write_end", str(folder))
 
         name, wait = f"batch_{self._context._position.batches:06d}", self._hooks.listen_to("on_checkpoint_upload_end")

@@ -20,8 +20,8 @@ class LRScheduler:
             raise ValueError(f"frequency must be a whole number, 1 or more (got {frequency!r})")
         self.scheduler, self._mode, self._frequency = scheduler, step_mode, frequency
 
-    def _catch_up(self, before: tuple[int, int, int], now: tuple[int, int, int]) -> None:
-        """After an optimizer's step. Each tuple counts epochs, batches and optimizer steps."""
+    def _step_if_due(self, before: tuple[int, int, int], now: tuple[int, int, int]) -> None:
+        """Call this after an optimizer's step. Each tuple counts epochs, batches and optimizer steps."""
         if self._mode is not self.StepMode.MANUAL_STEP:
             unit = min(self._mode.value - 1, 2)
             for _ in range(now[unit] // self._frequency - before[unit] // self._frequency):

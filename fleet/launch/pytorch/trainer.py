@@ -11,10 +11,10 @@ import torch
 import torch.distributed as dist
 
 from fleet.launch.info import get_experiment
-from fleet.launch.pytorch import blueprint
+from fleet.launch.pytorch import trial_source
 from fleet.launch.pytorch.context import PyTorchTrialContext
 from fleet.launch.pytorch.lengths import KINDS, Batch, Length, as_length
-from fleet.launch.pytorch.loop import Loop, Plan
+from fleet.launch.pytorch.loop import Loop, Schedule
 from fleet.launch.pytorch.peers import Peers
 from fleet.launch.pytorch.saving import Source
 from fleet.launch.pytorch.trial import PyTorchTrial
@@ -38,7 +38,7 @@ def init(
 
     `hparams` and `exp_conf` stand in for what the job does not give: its own win, key by key.
     """
-    if blueprint.importing:
+    if trial_source.importing:
         raise RuntimeError(
             "the checkpoint's script trains when it is imported; pass trial_class, and in the script put the training "
             "under `if __name__ == '__main__':`"
@@ -100,7 +100,7 @@ class Trainer:
         if policy not in ("best", "all", "none"):
             raise ValueError(f"checkpoint_policy must be 'best', 'all' or 'none', not {policy!r}")
         first = config.get("perform_initial_validation") if step_zero_validation is None else step_zero_validation
-        plan = Plan(
+        schedule = Schedule(
             length=Batch(1) if test_mode else self._length(as_length(max_length, "max_length"), searcher),
             reporting=period(reporting_period, "reporting_period", "scheduling_unit", _REPORT_EVERY),
             validation=period(validation_period, "validation_period", "min_validation_period"),
@@ -111,12 +111,12 @@ class Trainer:
             metric=searcher.get("metric"),
             smaller_is_better=searcher.get("smaller_is_better", True),
         )
-        Loop(self._trial, context, plan).run(latest_checkpoint)
+        Loop(self._trial, context, schedule).run(latest_checkpoint)
 
     def _length(self, given: Length | None, searcher: Mapping[str, Any]) -> Length:
         if in_file := as_length(searcher.get("max_length"), "searcher.max_length"):
             if given and given != in_file:
-                self._context._say(f"warning: max_length={given} gives way to the experiment's, {in_file}")
+                self._context._log(f"warning: max_length={given} gives way to the experiment's, {in_file}")
             return in_file
         if given:
             return given
@@ -136,7 +136,7 @@ def run_trial(name: str) -> None:
     """Train the class `module:Class` as its experiment file says. This is what a launch layer's `--trial` does."""
     if os.getcwd() not in sys.path:
         sys.path.insert(0, os.getcwd())
-    kind = blueprint.find_class(name)
+    kind = trial_source.find_class(name)
     with init() as context:
         wants_hparams = "hparams" in inspect.signature(kind.__init__).parameters
         Trainer(kind(context, **{"hparams": context.get_hparams()} if wants_hparams else {}), context).fit()

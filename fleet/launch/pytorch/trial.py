@@ -98,7 +98,7 @@ class PyTorchTrial:
 
     def get_batch_length(self, batch: Any) -> int:
         """How many records a batch from an `IterableDataset` holds. By default, the length of its first array."""
-        from torch.utils._pytree import tree_leaves
+        from fleet.system.torch_internals import tree_leaves
 
         leaves = tree_leaves(dict(batch) if hasattr(batch, "keys") else batch)
         return next((len(leaf) for leaf in leaves if getattr(leaf, "ndim", 0)), 1)

@@ -19,7 +19,7 @@ class Validation:
         by_batch, whole = (overrides(trial, PyTorchTrial, name) for name in ("evaluate_batch", "evaluate_full_dataset"))
         if by_batch == whole:
             raise TypeError(f"{type(trial).__name__} must define one of evaluate_batch and evaluate_full_dataset")
-        self._data = batches.deal(trial, context, training=False) if by_batch else None
+        self._data = batches.shard_loader(trial, context, training=False) if by_batch else None
         self._loader: Any = batches.undivided(trial.build_validation_data_loader()) if whole else None
         self._takes_index = "batch_idx" in inspect.signature(trial.evaluate_batch).parameters
 
@@ -39,7 +39,7 @@ class Validation:
         self._set_mode(evaluating=False)
         return metrics
 
-    def _by_batch(self) -> list[reducers.Weighed]:
+    def _by_batch(self) -> list[reducers.BatchMetrics]:
         assert self._data
         context, outputs = self._context, []
         self._hooks.call("on_validation_epoch_start")
@@ -53,7 +53,7 @@ class Validation:
         return outputs
 
     def _whole(self) -> dict[str, Any]:
-        """As they will be stored, so that no tensor travels to another rank's device."""
+        """Rank 0's metrics of the whole dataset as plain values, so that no tensor travels to another rank's device."""
         if self._context.distributed.rank > 0:
             return {}
         metrics = _checked(self._trial.evaluate_full_dataset(self._loader), "evaluate_full_dataset")

@@ -5,7 +5,6 @@ early stopping's and plateau schedulers' turns. So two methods of its loops are 
 """
 
 import contextlib
-import functools
 import inspect
 import itertools
 import os
@@ -18,9 +17,9 @@ from typing import Any
 from fleet.client.checkpoint import Checkpoint
 from fleet.train import functions, session
 from fleet.train.functions import CheckpointUploadMode
-from fleet.train.lightning import best, saving, totals
-from fleet.train.lightning.packages import Callback, package_of, replaced
-from fleet.train.lightning.place import Place
+from fleet.train.lightning import best_checkpoints, internals, running_metrics, saving
+from fleet.train.lightning.packages import Callback, package_of
+from fleet.train.lightning.rank_state import RankState
 from fleet.train.lightning.strategies import job_context
 from fleet.train.torch import rng
 
@@ -30,7 +29,7 @@ _fits: "weakref.WeakKeyDictionary[session.RankSession, Iterator[int]]" = weakref
 class FleetTrainReportCallback(Callback):
     """Reports the metrics with a checkpoint every `checkpoint_frequency` epochs, and every `every_n_train_steps`.
 
-    After a restart, `fit` goes on from the job's checkpoint. On a pause it saves, and raises `SystemExit`.
+    After a restart, `fit` continues from the job's checkpoint. On a pause it saves, and raises `SystemExit`.
     """
 
     CHECKPOINT_NAME = "checkpoint.ckpt"
@@ -80,32 +79,29 @@ class _Fit(contextlib.ExitStack):
         super().__init__()
         self._options, self._session, self._trainer = options, current, trainer
         self._number = next(_fits.setdefault(current, itertools.count(1)))
-        self._place: Place | None = None
+        self._rank_state: RankState | None = None
         self._epoch_streams: dict[str, Any] | None = None
-        self._totals: dict[str, Any] | None = None
+        self._running_metrics: dict[str, Any] | None = None
         self._step, self._due, self._pausing = 0, False, False
-        self._wrap(trainer._checkpoint_connector, "_restore_modules_and_callbacks", self._restore)
+        self.enter_context(internals.restore_wrapped(trainer, self._restore))
 
     def start(self) -> None:
         trainer, loop = self._trainer, self._trainer.fit_loop
         self._step = trainer.global_step
-        self._wrap(loop.epoch_loop, "on_run_start", self._begin_epoch)
-        self._wrap(loop.epoch_loop, "on_advance_end", self._end_batch)
-        self._wrap(loop, "on_advance_end", self._end_epoch)
-        if self._place:
-            self._place.enter_training(trainer)
-            trainer.should_stop |= self._place.stopped_job == os.environ.get("FLEET_JOB_ID", "")
-
-    def _wrap(self, owner: object, name: str, wrapper: Any) -> None:
-        self.enter_context(replaced(owner, name, functools.partial(wrapper, getattr(owner, name))))
+        self.enter_context(internals.wrapped(loop.epoch_loop, "on_run_start", self._begin_epoch))
+        self.enter_context(internals.wrapped(loop.epoch_loop, "on_advance_end", self._end_batch))
+        self.enter_context(internals.wrapped(loop, "on_advance_end", self._end_epoch))
+        if self._rank_state:
+            self._rank_state.enter_training(trainer)
+            trainer.should_stop |= self._rank_state.stopped_job == os.environ.get("FLEET_JOB_ID", "")
 
     def _restore(self, restore: Any, given: Any = None, weights_only: bool | None = None) -> None:
         ours = self._resume_point(given)
         options = {"weights_only": False if ours and weights_only is None else weights_only}
         restore(ours or given, **(options if "weights_only" in inspect.signature(restore).parameters else {}))
         if ours:
-            best.restore(self._trainer, ours.parent)
-            self._totals = totals.read(self._trainer, ours.parent)
+            best_checkpoints.restore(self._trainer, ours.parent)
+            self._running_metrics = running_metrics.read(self._trainer, ours.parent)
 
     def _resume_point(self, given: Any) -> Path | None:
         """The job's own progress goes before `ckpt_path`, which is where its first attempt started from."""
@@ -117,10 +113,12 @@ class _Fit(contextlib.ExitStack):
             return None
         if not (folder / name).exists():
             return None if given else self._start_over(f"the job's checkpoint has no {name}")
-        place = Place.read(folder, self._trainer.global_rank)
-        if (number := place.fit if place else 1) != self._number and not (given and Path(given) == folder / name):
+        rank_state = RankState.read(folder, self._trainer.global_rank)
+        if (number := rank_state.fit if rank_state else 1) != self._number and not (
+            given and Path(given) == folder / name
+        ):
             return self._start_over(f"the job's checkpoint is from call {number} to fit, and this is {self._number}")
-        self._place = place
+        self._rank_state = rank_state
         self._session.link.tell("resumed")
         return folder / name
 
@@ -130,12 +128,14 @@ class _Fit(contextlib.ExitStack):
         return None
 
     def _begin_epoch(self, begin: Any, fetcher: Any) -> None:
-        place, self._place = self._place, None
-        self._epoch_streams = (place and place.epoch_streams) or rng.capture(self._trainer.strategy.root_device)
-        if place:
-            place.enter_epoch(self._trainer, fetcher, begin)
-            if self._totals:
-                self.enter_context(totals.restored(self._trainer, self._totals))
+        rank_state, self._rank_state = self._rank_state, None
+        self._epoch_streams = (rank_state and rank_state.epoch_streams) or rng.capture(
+            self._trainer.strategy.root_device
+        )
+        if rank_state:
+            rank_state.enter_epoch(self._trainer, fetcher, begin)
+            if self._running_metrics:
+                self.enter_context(running_metrics.restored(self._trainer, self._running_metrics))
         else:
             begin(fetcher)
 
@@ -153,8 +153,10 @@ class _Fit(contextlib.ExitStack):
     def _end_epoch(self, end: Any) -> None:
         epoch = self._trainer.current_epoch
         end()
-        if self._totals:
-            self._totals["logged"].clear()  # A value that was not logged again must not count in the next epoch.
+        if self._running_metrics:
+            self._running_metrics[
+                "logged"
+            ].clear()  # A value that was not logged again must not count in the next epoch.
         trainer = self._trainer
         last = trainer.should_stop or epoch + 1 == trainer.max_epochs or trainer.global_step == trainer.max_steps
         if self._due or last or (epoch + 1) % self._options.checkpoint_frequency == 0:
@@ -167,10 +169,12 @@ class _Fit(contextlib.ExitStack):
         wait = self._options.checkpoint_upload_mode is CheckpointUploadMode.SYNC
         with saving.saved(self._session, trainer, self._options.CHECKPOINT_NAME) as folder:
             streams = rng.capture(trainer.strategy.root_device)
-            Place(self._number, stopped, streams, epoch_streams, trainer.world_size).write(folder, trainer.global_rank)
-            best.save(trainer, folder)
+            RankState(self._number, stopped, streams, epoch_streams, trainer.world_size).write(
+                folder, trainer.global_rank
+            )
+            best_checkpoints.save(trainer, folder)
             if epoch_streams:
-                totals.save(trainer, folder)
+                running_metrics.save(trainer, folder)
             self._session.emit(metrics, saving.moving(folder), report=True, wait=wait)
         if self._pausing:
             raise SystemExit(0)  # What follows `fit` must not take the model for a finished one.

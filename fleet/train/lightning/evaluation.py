@@ -11,17 +11,15 @@ from typing import Any
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 from fleet.system import torch_internals
-from fleet.train.lightning import totals
+from fleet.train.lightning import internals, running_metrics
 from fleet.train.lightning.packages import Callback
 from fleet.train.torch.loader import PreparedLoader, prepare
-from fleet.train.torch.order import has_own_batches, unwrap_distributed_sampler
-from fleet.train.torch.streams import length_of
+from fleet.train.torch.samplers import has_batch_sampler, length_of, unwrap_distributed_sampler
 
 
 class ExactEvaluation(Callback):
     def __init__(self, trainer: Any) -> None:
-        connector = trainer._data_connector
-        connector._prepare_dataloader = functools.partial(_unpadded, trainer, connector._prepare_dataloader)
+        internals.wrap_sampler_injection(trainer, functools.partial(_unpadded, trainer))
         self._collectives = 0
         self._before_repeat: dict[int, dict[str, Any]] | None = None
 
@@ -30,7 +28,9 @@ class ExactEvaluation(Callback):
     ) -> None:
         self._collectives, self._before_repeat = torch_internals.collectives(), None
         if getattr(_loader(trainer, dataloader_idx), "_fleet_repeated_batch", None) == batch_idx:
-            self._before_repeat = {id(each): copy.deepcopy(totals.state_of(each)) for each in _synced_metrics(trainer)}
+            self._before_repeat = {
+                id(each): copy.deepcopy(internals.metric_state(each)) for each in _synced_metrics(trainer)
+            }
 
     def on_validation_batch_end(
         self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
@@ -39,11 +39,11 @@ class ExactEvaluation(Callback):
             for metric in _synced_metrics(trainer):
                 _roll_back(metric, self._before_repeat.get(id(metric)))
         loader = _loader(trainer, dataloader_idx)
-        if isinstance(loader, PreparedLoader) and (loop := loader._fleet_passes.order.loop):
+        if isinstance(loader, PreparedLoader) and (loop := loader._fleet_runner.order.loop):
             # Lightning runs the step inside the model's forward pass, where the loader cannot repeat it.
             loop.needs_filler = torch_internals.collectives() != self._collectives
-        for each in trainer._results.values():
-            if each.is_tensor and each.meta.is_mean_reduction:  # Lightning averages the ranks' counts as integers.
+        for each in _logged(trainer):
+            if each.meta.is_mean_reduction:  # Lightning averages the ranks' counts as integers.
                 each.cumulated_batch_size = each.cumulated_batch_size.to(each.value.dtype)
 
     on_test_batch_start, on_test_batch_end = on_validation_batch_start, on_validation_batch_end
@@ -57,15 +57,15 @@ def _unpadded(trainer: Any, add_sampler: Any, loader: Any, shuffle: bool, mode: 
         return result
     rank, ranks = trainer.global_rank, trainer.world_size
     if isinstance(loader, PreparedLoader):
-        order = loader._fleet_passes.order
+        order = loader._fleet_runner.order
         samples = (length_of(loader.dataset) or 0) if order.plain and order.shares > 1 else 0
         source: Any = loader
     else:
-        source = copy.copy(result if has_own_batches(loader) else loader)
+        source = copy.copy(result if has_batch_sampler(loader) else loader)
         unwrap_distributed_sampler(source)
         is_distributed = type(source.sampler) is DistributedSampler and not source.sampler.drop_last
         samples = length_of(source.sampler.dataset if is_distributed else source.sampler) or 0
-        if has_own_batches(source) or (result is loader and not is_distributed):
+        if has_batch_sampler(source) or (result is loader and not is_distributed):
             return result
     if source.drop_last or not samples % ranks:
         return result
@@ -77,17 +77,21 @@ def _unpadded(trainer: Any, add_sampler: Any, loader: Any, shuffle: bool, mode: 
 
 
 def _loader(trainer: Any, index: int) -> Any:
-    return trainer._active_loop._combined_loader.flattened[index]
+    return internals.loaders_of(internals.running_loop(trainer))[index]
+
+
+def _logged(trainer: Any) -> list[Any]:
+    return [each for each in internals.logged_values(internals.running_loop(trainer)).values() if each.is_tensor]
 
 
 def _synced_metrics(trainer: Any) -> list[Any]:
     """A logged value that is not reduced across ranks is left alone: without its only batch, it would be NaN."""
-    logged = [each for each in trainer._results.values() if each.is_tensor and each.meta.on_epoch]
-    return [*(each for each in logged if each.meta.sync.should), *totals.metrics_of(trainer).values()]
+    logged = [each for each in _logged(trainer) if each.meta.on_epoch]
+    return [*(each for each in logged if each.meta.sync.should), *running_metrics.metrics_of(trainer).values()]
 
 
 def _roll_back(metric: Any, before: dict[str, Any] | None) -> None:
-    for name, default in metric._defaults.items():
+    for name, default in internals.metric_defaults(metric).items():
         now, old = getattr(metric, name), default if before is None else before[name]
         if isinstance(now, list):  # An empty piece keeps the dtype and shape, which gathering from all ranks needs.
             setattr(metric, name, old or [each[:0] for each in now if getattr(each, "ndim", 0)])

@@ -1,10 +1,8 @@
 """Lightning comes as two packages with the same contents, and each refuses the other's objects."""
 
-import contextlib
 import importlib
 import importlib.util
 import sys
-from collections.abc import Iterator
 from typing import Any
 
 from fleet.system import versions
@@ -13,7 +11,7 @@ _DISTRIBUTIONS = {"lightning.pytorch": "lightning", "pytorch_lightning": "pytorc
 
 
 def _installed() -> list[Any]:
-    """One that the program has imported comes first."""
+    """The installed packages. One that the program has imported comes first."""
     names = sorted(_DISTRIBUTIONS, key=lambda name: name not in sys.modules)
     found = [importlib.import_module(name) for name in names if importlib.util.find_spec(name.partition(".")[0])]
     if not found:
@@ -41,16 +39,3 @@ def package_of(trainer: object) -> Any:
             require_supported(package)
             return package
     raise TypeError(f"expected a Lightning Trainer, not a {type(trainer).__name__}")
-
-
-@contextlib.contextmanager
-def replaced(owner: object, name: str, value: object) -> Iterator[None]:
-    """Give one object another attribute or method for a while."""
-    own = vars(owner)
-    before = {name: own[name]} if name in own else {}
-    own[name] = value
-    try:
-        yield
-    finally:
-        del own[name]
-        own.update(before)

@@ -8,7 +8,8 @@ from typing import Any
 
 from fleet.system import files
 from fleet.train import staging
-from fleet.train.lightning.packages import package_of, replaced
+from fleet.train.lightning import internals
+from fleet.train.lightning.packages import package_of
 from fleet.train.session import RankSession
 
 
@@ -23,15 +24,14 @@ def saved(current: RankSession, trainer: Any, name: str) -> Iterator[Path]:
         with contextlib.ExitStack() as stack:
             # Strategies that shard send every rank to rank 0's path, which other nodes do not have.
             keep_path = lambda value, src=0: value if value is path else broadcast(value, src)  # noqa: E731
-            stack.enter_context(replaced(strategy, "broadcast", keep_path))
-            if isinstance(strategy._checkpoint_io, package.plugins.AsyncCheckpointIO):
-                stack.enter_context(replaced(strategy, "_checkpoint_io", strategy.checkpoint_io.checkpoint_io))
+            stack.enter_context(internals.replaced(strategy, "broadcast", keep_path))
+            stack.enter_context(internals.synchronous_saves(strategy, package))
             trainer.save_checkpoint(path, weights_only=False)
         yield Path(folder)
 
 
 def moving(folder: Path) -> staging.Draft | None:
-    """None if this rank wrote nothing."""
+    """A checkpoint that takes the folder's files, or None if this rank wrote nothing."""
     names = list(files.walk(folder, follow_links=False))
 
     def move(target: Path) -> None:

@@ -12,7 +12,7 @@ from fleet.train.torch import get_device
 
 
 def job_context() -> TrainContext | None:
-    """None in a `Session` too, whose other ranks do not exist."""
+    """The job's context. None outside a job, and in a `Session`, whose other ranks do not exist."""
     current = session.current()
     return current.context if current and not current.simulated else None
 
@@ -36,15 +36,15 @@ class FleetLightningEnvironment(Environment):
         super().set_global_rank(context.get_world_rank() if (context := job_context()) else rank)
 
     def teardown(self) -> None:
-        if not job_context():  # It would remove WORLD_SIZE, which the rest of the script may need.
+        if not job_context():  # Lightning would remove WORLD_SIZE, which the rest of the script may need.
             super().teardown()
 
 
 _Strategy: Any = object
 
 
-class Placed(_Strategy):
-    """Goes before one of Lightning's strategies among a class's bases."""
+class JobStrategy(_Strategy):
+    """A mixin that makes one of Lightning's strategies take its ranks and devices from the job."""
 
     _arguments: tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -64,7 +64,7 @@ class Placed(_Strategy):
                 f"import {package.__name__} before fleet.train.lightning"
             )
         args, kwargs = self._arguments
-        return _twin(kind, package)(*args, **kwargs)
+        return _class_for(kind, package)(*args, **kwargs)
 
     def set_world_ranks(self) -> None:
         if job_context() and not isinstance(vars(self).get("cluster_environment"), FleetLightningEnvironment):
@@ -86,15 +86,15 @@ class Placed(_Strategy):
 _strategies = PACKAGES[0].strategies
 
 
-class FleetDDPStrategy(Placed, _strategies.DDPStrategy):  # type: ignore[name-defined]
+class FleetDDPStrategy(JobStrategy, _strategies.DDPStrategy):  # type: ignore[name-defined]
     """Takes `DDPStrategy`'s arguments."""
 
 
-class FleetFSDPStrategy(Placed, _strategies.FSDPStrategy):  # type: ignore[name-defined]
+class FleetFSDPStrategy(JobStrategy, _strategies.FSDPStrategy):  # type: ignore[name-defined]
     """Takes `FSDPStrategy`'s arguments."""
 
 
-class FleetDeepSpeedStrategy(Placed, _strategies.DeepSpeedStrategy):  # type: ignore[name-defined]
+class FleetDeepSpeedStrategy(JobStrategy, _strategies.DeepSpeedStrategy):  # type: ignore[name-defined]
     """Takes `DeepSpeedStrategy`'s arguments."""
 
 
@@ -106,5 +106,5 @@ _BASES: dict[type, str] = {
 
 
 @functools.cache
-def _twin(kind: type, package: Any) -> type:
-    return type(kind.__name__, (Placed, getattr(package.strategies, _BASES[kind])), {})
+def _class_for(kind: type, package: Any) -> type:
+    return type(kind.__name__, (JobStrategy, getattr(package.strategies, _BASES[kind])), {})

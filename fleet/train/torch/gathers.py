@@ -21,8 +21,8 @@ import torch.distributed as dist
 from fleet.system import torch_internals
 from fleet.system.activity import calling_frames
 from fleet.system.step_timer import STEP_TIMER
-from fleet.train.torch import activity
-from fleet.train.torch.activity import Activity
+from fleet.train.torch import group_store
+from fleet.train.torch.loop_monitor import LoopMonitor
 
 _GATHERS = {"all_gather", "all_gather_into_tensor", "all_gather_single"}
 
@@ -43,7 +43,7 @@ _unpadded: _UnpaddedPass | None = None
 class Expectation:
     """Called, it says whether the loop gathers a tensor with a row for each sample of a batch."""
 
-    def __init__(self, loop: Activity, batch_size: int) -> None:
+    def __init__(self, loop: LoopMonitor, batch_size: int) -> None:
         _install()
         self._loop, self._batch_size, self._before = loop, batch_size, _gathers_by_rows[batch_size]
         # A short pass has to choose its batches before the loop has had one, so there the loop's code is the only sign.
@@ -82,9 +82,9 @@ def _before_gather(group: Any, outputs: list[torch.Tensor], tensor: torch.Tensor
     # Rank 0 always has the longest share, and never waits here.
     key = f"gather/{group.group_name}/{torch_internals.collectives_in(group)}"
     if dist.get_rank() == 0:
-        activity.store().set(key, json.dumps(tensor.shape))
+        group_store.get().set(key, json.dumps(tensor.shape))
         return tensor
-    wanted = json.loads(activity.store().get(key))
+    wanted = json.loads(group_store.get().get(key))
     if wanted == [*tensor.shape]:
         return tensor
     if wanted != [len(tensor) + 1, *tensor.shape[1:]] or _unpadded.only_rows not in (None, len(tensor)):

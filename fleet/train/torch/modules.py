@@ -13,27 +13,26 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch._dynamo.eval_frame import OptimizedModule
 from torch.distributed.fsdp import FullyShardedDataParallel, StateDictType
 from torch.nn import Module
 from torch.nn.parallel import DistributedDataParallel
 
+from fleet.system import torch_internals
 from fleet.train.torch import shards
 
-_NAMED_IN_KEYS = ("module", "_orig_mod")
-_LEFT_OUT_OF_KEYS = ("_checkpoint_wrapped_module", "_fsdp_wrapped_module")
-_HOOKS = ("_state_dict_hooks", "_state_dict_pre_hooks", "_load_state_dict_pre_hooks", "_load_state_dict_post_hooks")
+_NAMED_IN_KEYS = ("module", torch_internals.COMPILED_CHILD)
+_LEFT_OUT_OF_KEYS = (torch_internals.CHECKPOINTED_CHILD, torch_internals.FSDP_CHILD)
 
 
-def take(name: str, module: Module, writer: shards.Writer) -> Any:
+def save(name: str, module: Module, writer: shards.Writer) -> Any:
     state = state_of(module)
-    buffers = dict(_members(module, "_buffers"))
+    buffers = dict(_members(module, "", buffers=True))
     addresses = {buffer.data_ptr() for buffer in buffers.values() if shards.is_dense(buffer)}
     replicated = replicated_parameters(module)
     replicas = {path for path, parameter in parameters(module) if id(parameter) in replicated}
 
-    def role(trail: shards.Trail, tensor: torch.Tensor) -> shards.Role:
-        key = str(trail[0]) if trail else ""
+    def role(key_path: shards.KeyPath, tensor: torch.Tensor) -> shards.Role:
+        key = str(key_path[0]) if key_path else ""
         if key in buffers or key.endswith("_extra_state") or tensor.data_ptr() in addresses:
             return "buffer"
         return "replica" if key in replicas else "weight"
@@ -41,22 +40,24 @@ def take(name: str, module: Module, writer: shards.Writer) -> Any:
     return writer.outline(name, state, role)
 
 
-def put(module: Module, saved: shards.Saved) -> None:
+def load(module: Module, saved: shards.Saved) -> None:
     owner = _owner(module)
     raw = _raw_state(owner)
     current, outline = _renamed(raw, lambda key: _plain_key(owner, key)), saved.outline
     if saved.is_regrouped and _is_flat(current):  # Such as pipeline stages, which are now cut elsewhere.
         held = {key: value for other in reversed(saved.outlines()) for key, value in other.items()} | outline
         outline = {key: held[key] for key in current if key in held}
-    state = saved.reader.fill(outline, shards.within(current))
+    state = saved.reader.fill(outline, shards.in_place(current))
     same_keys = _is_flat(state) and _is_flat(current) and state.keys() == current.keys()
     if _is_flat(raw):
         raw_keys = {_plain_key(owner, key): key for key in raw}
-        versions = getattr(state, "_metadata", {})
+        versions = torch_internals.layer_versions(state)
         state = _renamed(state, lambda key: raw_keys.get(key) or _wrapped_key(owner, key))
         if isinstance(state, OrderedDict):
-            now = getattr(raw, "_metadata", {})
-            state._metadata = {key: versions.get(_plain_key(owner, key), now[key]) for key in now}  # type: ignore[attr-defined]
+            now = torch_internals.layer_versions(raw)
+            torch_internals.set_layer_versions(
+                state, {key: versions.get(_plain_key(owner, key), now[key]) for key in now}
+            )
     with sharded_states(owner):
         if same_keys and "strict" in inspect.signature(owner.load_state_dict).parameters:
             # All that its state_dict gives is here. Any other key is missing because the module leaves it out.
@@ -73,11 +74,11 @@ def state_of(module: Module) -> Any:
 
 
 def parameters(module: Module, prefix: str = "") -> Iterator[tuple[str, torch.Tensor]]:
-    return _members(module, "_parameters", prefix)
+    return _members(module, prefix, buffers=False)
 
 
 def replicated_parameters(module: Module) -> set[int]:
-    """The ids of those that DDP treats as the same on every rank, and itself copies from rank 0 when it starts."""
+    """The ids of the parameters that DDP copies from rank 0 when it starts, and then keeps the same on every rank."""
     return {
         id(parameter)
         for each in module.modules()
@@ -105,41 +106,45 @@ def _raw_state(module: Module) -> Any:
 
 def _owner(module: Module) -> Module:
     """The module inside any plain wrappers, which would pass over its own `state_dict` and `load_state_dict`."""
-    while type(module) in (DistributedDataParallel, OptimizedModule) and not any(map(vars(module).get, _HOOKS)):
+    while type(module) in _named_wrappers() and not torch_internals.has_state_hooks(module):
         inner = _wrapped(module)
         assert inner
         module = inner[1]
     return module
 
 
+def _named_wrappers() -> tuple[type, ...]:
+    """The wrappers that put their child's name in its keys."""
+    return tuple(filter(None, (DistributedDataParallel, torch_internals.compiled_class())))
+
+
 def _wrapped(module: Module) -> tuple[str, Module] | None:
-    """If it is a wrapper, what it wraps and the name of that."""
-    is_named = isinstance(module, DistributedDataParallel | OptimizedModule)
+    """For a wrapper, the name of the wrapped child and the child itself."""
+    is_named = isinstance(module, _named_wrappers())
     for name in _NAMED_IN_KEYS if is_named else _LEFT_OUT_OF_KEYS:
-        if (child := module._modules.get(name)) is not None:
+        if (child := torch_internals.children(module).get(name)) is not None:
             return name, child
     return None
 
 
-def _members(module: Module, kind: str, prefix: str = "") -> Iterator[tuple[str, torch.Tensor]]:
-    for name, member in getattr(module, kind).items():
-        if member is not None:
-            yield prefix + name, member
+def _members(module: Module, prefix: str, *, buffers: bool) -> Iterator[tuple[str, torch.Tensor]]:
+    for name, member in torch_internals.own_tensors(module, buffers=buffers):
+        yield prefix + name, member
     inner = _wrapped(module)
-    for name, child in module._modules.items():
+    for name, child in torch_internals.children(module).items():
         if child is not None:
-            yield from _members(child, kind, prefix if inner and name == inner[0] else f"{prefix}{name}.")
+            yield from _members(child, prefix if inner and name == inner[0] else f"{prefix}{name}.", buffers=buffers)
 
 
 def _plain_key(module: Module | None, key: str) -> str:
-    """Without the wrappers' names. Whatever does not follow the modules' tree is left as it is."""
+    """The key without the wrappers' names. Any part that does not follow the tree of modules is left as it is."""
     kept, rest = [], key.split(".")
     while module is not None and rest:
         if inner := _wrapped(module):
             rest, module = rest[1:] if rest[0] == inner[0] else rest, inner[1]
         else:
             kept.append(rest.pop(0))
-            module = module._modules.get(kept[-1])
+            module = torch_internals.children(module).get(kept[-1])
     return ".".join(kept + rest)
 
 
@@ -153,7 +158,7 @@ def _wrapped_key(module: Module | None, key: str) -> str:
             module = inner[1]
         else:
             kept.append(rest.pop(0))
-            module = module._modules.get(kept[-1])
+            module = torch_internals.children(module).get(kept[-1])
     return ".".join(kept + rest)
 
 
@@ -166,5 +171,7 @@ def _renamed(state: Any, rename: Callable[[str], str]) -> Any:
     if not _is_flat(state) or all(rename(key) == key for key in state):
         return state
     renamed: Any = OrderedDict((rename(key), value) for key, value in state.items())
-    renamed._metadata = {rename(key): value for key, value in getattr(state, "_metadata", {}).items()}
+    torch_internals.set_layer_versions(
+        renamed, {rename(key): value for key, value in torch_internals.layer_versions(state).items()}
+    )
     return renamed

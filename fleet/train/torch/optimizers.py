@@ -15,6 +15,7 @@ from torch.distributed.tensor import DTensor, Replicate
 from torch.distributed.tensor import empty as empty_dtensor
 from torch.optim import Optimizer
 
+from fleet.system import torch_internals
 from fleet.train.torch import modules, shards
 
 _OPAQUE = "__fleet_opaque__"
@@ -25,31 +26,31 @@ _PARTITION = "__fleet_partition__"
 """In an outline: the parameters whose state ZeRO had given to this rank."""
 
 
-def take(name: str, things: Mapping[str, Any], writer: shards.Writer) -> Any:
-    optimizer = things[name]
+def save(name: str, objects: Mapping[str, Any], writer: shards.Writer) -> Any:
+    optimizer = objects[name]
     with zero_partitions() as partitions:
         state = optimizer.state_dict()
-    owner, paths = _flattening_owner(optimizer, things), _paths(optimizer, things)
-    flattened = any(getattr(parameter, "_fsdp_flattened", False) for parameter in parameters_of(optimizer))
+    owner, paths = _flattening_owner(optimizer, objects), _paths(optimizer, objects)
+    flattened = any(map(torch_internals.is_fsdp_flattened, parameters_of(optimizer)))
     if not _has_usual_form(state, optimizer) or (flattened and not owner):
         return {_OPAQUE: writer.outline(name, state, lambda *_: "weight")}
     if owner:
-        with modules.sharded_states(things[owner]):
-            state = FullyShardedDataParallel.optim_state_dict(things[owner], optimizer)
-        state = _renamed(state, {path: f"{owner}.{path}" for path in _listed(state)})
+        with modules.sharded_states(objects[owner]):
+            state = FullyShardedDataParallel.optim_state_dict(objects[owner], optimizer)
+        state = _renamed(state, {path: f"{owner}.{path}" for path in _listed_parameters(state)})
     else:
-        state = _renamed(state, dict(zip(_listed(state), paths, strict=True)))
+        state = _renamed(state, dict(zip(_listed_parameters(state), paths, strict=True)))
     named = dict(zip(paths, parameters_of(optimizer), strict=True))
     if partitions:
         local = {id(parameter) for partition in partitions for parameter in parameters_of(partition)}
         state[_PARTITION] = {path for path, parameter in named.items() if id(parameter) in local}
-    models = [thing for thing in things.values() if isinstance(thing, torch.nn.Module)]
+    models = [obj for obj in objects.values() if isinstance(obj, torch.nn.Module)]
     replicated = set().union(*map(modules.replicated_parameters, models))
 
-    def role(trail: shards.Trail, tensor: torch.Tensor) -> shards.Role:
-        if trail[0] != "state":
-            return "own" if trail[0] == "param_groups" else "weight"
-        parameter = named.get(trail[1])
+    def role(key_path: shards.KeyPath, tensor: torch.Tensor) -> shards.Role:
+        if key_path[0] != "state":
+            return "own" if key_path[0] == "param_groups" else "weight"
+        parameter = named.get(key_path[1])
         # State of any other shape may be this rank's slice of it.
         whole = parameter is not None and tensor.size() in (parameter.size(), ())
         return "replica" if whole and id(parameter) in replicated else "weight"
@@ -57,20 +58,20 @@ def take(name: str, things: Mapping[str, Any], writer: shards.Writer) -> Any:
     return writer.outline(name, state, role)
 
 
-def put(things: Mapping[str, Any], saved: shards.Saved) -> None:
-    optimizer, outline = things[saved.name], saved.outline
+def load(objects: Mapping[str, Any], saved: shards.Saved) -> None:
+    optimizer, outline = objects[saved.name], saved.outline
     if _OPAQUE in outline:
         if saved.is_regrouped:
             raise saved.reader.cannot_reshard(saved.name)
         optimizer.load_state_dict(saved.reader.fill(outline[_OPAQUE], shards.laid_out_as(parameters_of(optimizer))))
         return
-    paths = _paths(optimizer, things)
-    if owner := _flattening_owner(optimizer, things):
-        like = {f"{owner}.{path}": tensor for path, tensor in modules.state_of(things[owner]).items()}
+    paths = _paths(optimizer, objects)
+    if owner := _flattening_owner(optimizer, objects):
+        like = {f"{owner}.{path}": tensor for path, tensor in modules.state_of(objects[owner]).items()}
     else:
         like = dict(zip(paths, parameters_of(optimizer), strict=True))
     outline = _for_this_rank(optimizer, like, saved)
-    listed = set(_listed(outline))
+    listed = set(_listed_parameters(outline))
     if odd := sorted(listed - like.keys() if owner else listed ^ like.keys()):
         raise ValueError(
             f"{saved.name} does not have the parameters that it was saved with ({odd[0]} differs); "
@@ -78,15 +79,15 @@ def put(things: Mapping[str, Any], saved: shards.Saved) -> None:
         )
     elsewhere = shards.laid_out_as(parameters_of(optimizer))
 
-    def blank(trail: shards.Trail, wanted: shards.Wanted) -> torch.Tensor | None:
-        return _beside(like[trail[1]], wanted) if trail[0] == "state" else elsewhere(trail, wanted)
+    def allocate(key_path: shards.KeyPath, wanted: shards.StoredTensor) -> torch.Tensor | None:
+        return _allocate_like(like[key_path[1]], wanted) if key_path[0] == "state" else elsewhere(key_path, wanted)
 
-    state = saved.reader.fill(outline, blank)
+    state = saved.reader.fill(outline, allocate)
     unnamed = state.pop(_UNNAMED, {})
     if owner:
         state = _renamed(state, {path: path.removeprefix(f"{owner}.") for path in listed})
-        with modules.sharded_states(things[owner]):
-            state = FullyShardedDataParallel.optim_state_dict_to_load(things[owner], optimizer, state)
+        with modules.sharded_states(objects[owner]):
+            state = FullyShardedDataParallel.optim_state_dict_to_load(objects[owner], optimizer, state)
     else:
         state = _by_position(state, paths, saved.name)
     optimizer.load_state_dict({**state, "state": {**state["state"], **unnamed}})
@@ -100,10 +101,10 @@ def _for_this_rank(optimizer: Optimizer, like: Mapping[str, torch.Tensor], saved
         needed = {path for path, parameter in like.items() if id(parameter) in local}
     partition = outline.pop(_PARTITION, None)
     if saved.is_regrouped or (partition is not None and not needed <= partition):
-        everyones = [*reversed(saved.outlines()), outline]
-        outline["state"] = {path: entry for each in everyones for path, entry in each["state"].items()}
-        if any(_listed(each) != _listed(outline) for each in everyones):
-            outline["param_groups"] = _merged_groups(everyones, like)
+        all_outlines = [*reversed(saved.outlines()), outline]
+        outline["state"] = {path: entry for each in all_outlines for path, entry in each["state"].items()}
+        if any(_listed_parameters(each) != _listed_parameters(outline) for each in all_outlines):
+            outline["param_groups"] = _merged_groups(all_outlines, like)
     outline["state"] = {path: entry for path, entry in outline["state"].items() if path in needed}
     return outline
 
@@ -131,7 +132,7 @@ def _by_position(state: Mapping[str, Any], paths: list[str], name: str) -> dict[
     return _renamed({**state, "param_groups": groups}, {path: number for number, path in enumerate(paths)})
 
 
-def _beside(parameter: Any, wanted: shards.Wanted) -> torch.Tensor | None:
+def _allocate_like(parameter: Any, wanted: shards.StoredTensor) -> torch.Tensor | None:
     """A tensor for some of a parameter's optimizer state."""
     if wanted.size == parameter.size():
         flat = shards.is_sharded(parameter) and not isinstance(parameter, DTensor)  # It has no empty_like.
@@ -145,18 +146,18 @@ def _beside(parameter: Any, wanted: shards.Wanted) -> torch.Tensor | None:
 def _has_usual_form(state: Any, optimizer: Optimizer) -> bool:
     try:
         sizes = [len(group["params"]) for group in state["param_groups"]]
-        numbered = isinstance(state["state"], Mapping) and all(type(each) is int for each in _listed(state))
+        numbered = isinstance(state["state"], Mapping) and all(type(each) is int for each in _listed_parameters(state))
         return numbered and sizes == [len(group["params"]) for group in optimizer.param_groups]
     except (AttributeError, LookupError, TypeError):
         return False
 
 
-def _paths(optimizer: Optimizer, things: Mapping[str, Any]) -> list[str]:
-    """Its parameters in order, as in `model.layer.weight`. Those of no module that was passed go by their positions."""
+def _paths(optimizer: Optimizer, objects: Mapping[str, Any]) -> list[str]:
+    """The parameters' names in order, such as `model.layer.weight`. One that is in no saved module is numbered."""
     paths: dict[int, str] = {}
-    for name in sorted(things):
-        if isinstance(things[name], torch.nn.Module):
-            for path, parameter in modules.parameters(things[name], f"{name}."):
+    for name in sorted(objects):
+        if isinstance(objects[name], torch.nn.Module):
+            for path, parameter in modules.parameters(objects[name], f"{name}."):
                 paths.setdefault(id(parameter), path)
     return [paths.setdefault(id(parameter), f"#{at}") for at, parameter in enumerate(parameters_of(optimizer))]
 
@@ -165,15 +166,15 @@ def parameters_of(optimizer: Optimizer) -> list[torch.Tensor]:
     return [parameter for group in getattr(optimizer, "param_groups", ()) for parameter in group["params"]]
 
 
-def _listed(state: Mapping[str, Any]) -> list[Any]:
+def _listed_parameters(state: Mapping[str, Any]) -> list[Any]:
     return [parameter for group in state["param_groups"] for parameter in group["params"]]
 
 
-def _flattening_owner(optimizer: Optimizer, things: Mapping[str, Any]) -> str | None:
+def _flattening_owner(optimizer: Optimizer, objects: Mapping[str, Any]) -> str | None:
     """The name of the optimizer's model, if that is under FullyShardedDataParallel, which alone knows the layout."""
     wanted = set(map(id, parameters_of(optimizer)))
-    for name in sorted(things):
-        module = things[name]
+    for name in sorted(objects):
+        module = objects[name]
         flattened = isinstance(module, torch.nn.Module) and FullyShardedDataParallel.fsdp_modules(module)
         if flattened and wanted <= set(map(id, module.parameters())):
             return name
@@ -194,7 +195,7 @@ def _renamed(state: Mapping[str, Any], names: Mapping[Any, Any]) -> dict[str, An
 
 
 def _zero_class() -> Any:
-    """None if the program has not imported it. Importing it here would take time, and give warnings."""
+    """ZeroRedundancyOptimizer, or None if the program has not imported it. Importing it is slow and gives warnings."""
     module = sys.modules.get("torch.distributed.optim.zero_redundancy_optimizer")
     return module and module.ZeroRedundancyOptimizer
 
@@ -203,8 +204,8 @@ def _zero_class() -> Any:
 def zero_partitions() -> Iterator[list[Optimizer]]:
     """Have each ZeroRedundancyOptimizer's `state_dict` give this rank's partition. Yields the local optimizers used.
 
-    Its own gives whatever was last gathered on one rank, which takes that rank's memory and may be stale. The class is
-    what is changed, so that wrappers and subclasses get the partition too.
+    The original method gives whatever was last gathered on one rank, which takes that rank's memory and may be stale.
+    The class is patched, so that wrappers and subclasses get the partition too.
     """
     asked: list[Optimizer] = []
 

@@ -7,10 +7,10 @@ from typing import Any, Literal
 import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils._pytree import tree_map_only
 
+from fleet.system.torch_internals import tree_map_only
 from fleet.train import session
-from fleet.train.torch import order, rng
+from fleet.train.torch import rng, sampling
 from fleet.train.torch.accelerator import Accelerator, get_accelerator
 
 
@@ -45,7 +45,7 @@ def prepare_model(
 
 def enable_reproducibility(seed: int = 0) -> None:
     """Seed torch, numpy, `random` and shuffling, and make torch deterministic. Use one seed on all ranks."""
-    order.shared_seed = seed
+    sampling.shared_seed = seed
     torch.manual_seed(seed)
     rng.seed_host(seed)
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")

@@ -4,7 +4,9 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves, tree_map_only
+
+from fleet.system import torch_internals
+from fleet.system.torch_internals import tree_leaves, tree_map_only
 
 
 def watch_reads(batch: Any, on_read: Callable[[], None]) -> Any:
@@ -23,7 +25,7 @@ class _WatchedTensor(torch.Tensor):
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         on_read = next(leaf._on_read for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, cls))
-        with torch._C.DisableTorchFunctionSubclass():
+        with torch_internals.subclasses_ignored():
             args, kwargs = tree_map_only(cls, lambda tensor: tensor.as_subclass(torch.Tensor), (args, kwargs or {}))
             result = func(*args, **kwargs)
         if func.__name__ in ("to", "cuda"):  # A loop may move a batch long before it uses it, or skips it.

@@ -11,7 +11,7 @@ import torch
 
 
 def seed_host(seed: int) -> None:
-    """Every stream but the GPUs'."""
+    """Seed every global random generator except the GPUs'."""
     torch.default_generator.manual_seed(seed)
     numpy.random.seed(seed % 2**32)
     random.seed(seed)

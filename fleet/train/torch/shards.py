@@ -15,7 +15,6 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple, cast
 
 import torch
-from torch.distributed._shard.sharded_tensor.api import ShardedTensor
 from torch.distributed.checkpoint.api import CheckpointException
 from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner
 from torch.distributed.checkpoint.filesystem import FileSystemReader, FileSystemWriter
@@ -25,10 +24,11 @@ from torch.distributed.checkpoint.state_dict_saver import save
 from torch.distributed.tensor import DTensor, Replicate
 from torch.utils.serialization import config
 
+from fleet.system import torch_internals
 from fleet.train import upgrades
-from fleet.train.torch import replicas
+from fleet.train.torch import replication
 
-Trail = tuple[Any, ...]
+KeyPath = tuple[Any, ...]
 """The keys and positions that lead to a value in a nested state."""
 
 Role = Literal["weight", "replica", "buffer", "own"]
@@ -40,7 +40,7 @@ tensor stays in the rank's outline. So does a `buffer`, except that rank 0's mak
 """
 
 
-class Wanted(NamedTuple):
+class StoredTensor(NamedTuple):
     """A stored tensor that is about to be loaded."""
 
     size: torch.Size
@@ -49,14 +49,14 @@ class Wanted(NamedTuple):
     """How it was sharded, if it was a DTensor."""
 
 
-Blank = Callable[[Trail, Wanted], torch.Tensor | None]
+Allocator = Callable[[KeyPath, StoredTensor], torch.Tensor | None]
 """Gives the tensor to load a stored one into, laid out as its owner needs it. None asks for a whole one."""
 
 _KEY = "__fleet_tensor__"
 
 
 def is_sharded(value: object) -> bool:
-    return isinstance(value, DTensor | ShardedTensor)
+    return isinstance(value, DTensor) or torch_internals.is_sharded_tensor(value)
 
 
 def is_dense(value: Any) -> bool:
@@ -79,16 +79,16 @@ class Writer:
         self.size = 0
         """About how many bytes fall to this rank."""
         self.split: set[str] = set()
-        """The names of the things of which the ranks hold different parts, such as the stages of a pipeline."""
+        """The names of the objects of which the ranks hold different parts, such as the stages of a pipeline."""
 
-    def outline(self, name: str, state: Any, role_of: Callable[[Trail, torch.Tensor], Role]) -> Any:
-        """Take the state's tensors. The outline is complete once `settle` has been called."""
+    def outline(self, name: str, state: Any, role_of: Callable[[KeyPath, torch.Tensor], Role]) -> Any:
+        """Replace the state's tensors with references. The outline is complete once `deduplicate` has been called."""
 
-        def take(trail: Trail, value: Any) -> Any:
-            role = "weight" if is_sharded(value) else role_of(trail, value) if is_dense(value) else "own"
+        def take(key_path: KeyPath, value: Any) -> Any:
+            role = "weight" if is_sharded(value) else role_of(key_path, value) if is_dense(value) else "own"
             if role == "own" or (role == "buffer" and self._rank):
                 return value
-            key = ".".join(map(str, (name, *trail)))
+            key = ".".join(map(str, (name, *key_path)))
             while key in self._entries:  # {"a.b": x} and {"a": {"b": y}} spell the same.
                 key += "'"
             reference: dict[str, Any] = {_KEY: key}
@@ -103,32 +103,35 @@ class Writer:
 
         return _map(state, (), take)
 
-    def settle(self) -> None:
+    def deduplicate(self) -> None:
         """Give a key of its own to whatever differs from other ranks' of the same name. Every rank must call it."""
         compared = {key: entry for key, entry in self._entries.items() if entry.role != "buffer"}
         if upgrades.has_older_peers() and not all(
             entry.role == "replica" or _is_on_all_ranks(entry.tensor) for entry in compared.values()
         ):
             upgrades.require_upgraded_peers("saving weights that may differ by rank")
-        if self._world_size > 1 and not upgrades.has_older_peers():  # They would not take part in the comparison.
-            verdicts, self.split = replicas.compare({(each.name, key): each.tensor for key, each in compared.items()})
+        # Older ranks would not take part in the comparison.
+        if self._world_size > 1 and not upgrades.has_older_peers():
+            replications, self.split = replication.compare(
+                {(each.name, key): each.tensor for key, each in compared.items()}
+            )
         else:
-            verdicts = {}
+            replications = {}
         for key, (name, tensor, role, reference) in self._entries.items():
-            verdict = verdicts.get((name, key), replicas.Verdict(self._world_size))
-            if verdict.variant is not None:
-                reference[_KEY] = f"{key}@rank{verdict.variant}"
-            if verdict.differs:
+            copies = replications.get((name, key), replication.Replication(self._world_size))
+            if copies.variant is not None:
+                reference[_KEY] = f"{key}@rank{copies.variant}"
+            if copies.differs:
                 reference["resized"] = key if role == "replica" else None
-            if verdict.drifted and isinstance(tensor, DTensor):
+            if copies.drifted and isinstance(tensor, DTensor):
                 reference["piece"] = tensor.to_local()
             self._tensors[reference[_KEY]] = tensor
-            self.size += tensor.size().numel() * tensor.dtype.itemsize // verdict.holders
+            self.size += tensor.size().numel() * tensor.dtype.itemsize // copies.holders
 
     def write(self, folder: Path) -> None:
         """Of the ranks that have a key, one writes it."""
         # The worker hashes the files and makes them durable, off the training's clock.
-        with _plainly(), config.patch({"save.compute_crc32": False}):  # type: ignore[attr-defined]
+        with _unwrapped_errors(), config.patch({"save.compute_crc32": False}):  # type: ignore[attr-defined]
             writer = FileSystemWriter(folder, sync_files=False)
             save(self._tensors, storage_writer=writer, no_dist=self._world_size == 1)
 
@@ -140,12 +143,12 @@ class Reader:
         self._saved_world_size = saved_world_size
         self.is_resized = saved_world_size != world_size
 
-    def fill(self, outline: Any, blank: Blank) -> Any:
+    def fill(self, outline: Any, allocate: Allocator) -> Any:
         """The state that `outline` was made from."""
         tensors: dict[str, torch.Tensor] = {}
         pieces: list[tuple[DTensor, torch.Tensor]] = []
 
-        def place(trail: Trail, value: Any) -> Any:
+        def place(key_path: KeyPath, value: Any) -> Any:
             if not _is_key(value):
                 return value
             key = value.get("resized", value[_KEY]) if self.is_resized else value[_KEY]
@@ -153,7 +156,7 @@ class Reader:
                 raise self.cannot_reshard(value[_KEY].partition("@rank")[0])
             stored = self._stored[key]
             assert isinstance(stored, TensorStorageMetadata)
-            tensor = blank(trail, Wanted(stored.size, stored.properties.dtype, value.get("layout")))
+            tensor = allocate(key_path, StoredTensor(stored.size, stored.properties.dtype, value.get("layout")))
             if tensor is None:
                 device = self._device if value.get("on_device") else "cpu"
                 tensor = torch.empty(stored.size, dtype=stored.properties.dtype, device=device)
@@ -167,7 +170,7 @@ class Reader:
         state = _map(outline, (), place)
         if tensors:
             # Each rank has every file, so none needs to wait for another.
-            with _plainly():
+            with _unwrapped_errors():
                 planner = DefaultLoadPlanner(flatten_state_dict=False)
                 load(tensors, storage_reader=self._files, planner=planner, no_dist=True)
         with torch.no_grad():
@@ -189,19 +192,19 @@ class Saved:
     name: str
     reader: Reader
     outline: Any
-    """This rank's, or rank 0's if this rank is new."""
+    """This rank's outline, or rank 0's if this rank is new."""
     outlines: Callable[[], list[Any]]
-    """Every rank's, which takes reading each one's file."""
+    """Gives every rank's outline, which takes reading each rank's file."""
     is_regrouped: bool
-    """The ranks held different parts of it, and their number has changed."""
+    """The ranks held different parts of the object, and their number has changed."""
 
 
-def within(current: Any) -> Blank:
+def in_place(current: Any) -> Allocator:
     """Load straight into the tensors that the object has now."""
 
-    def blank(trail: Trail, wanted: Wanted) -> torch.Tensor | None:
+    def allocate(key_path: KeyPath, wanted: StoredTensor) -> torch.Tensor | None:
         try:
-            tensor: torch.Tensor = functools.reduce(operator.getitem, trail, current)
+            tensor: torch.Tensor = functools.reduce(operator.getitem, key_path, current)
         except (LookupError, TypeError):
             return None
         if is_sharded(tensor):
@@ -210,18 +213,18 @@ def within(current: Any) -> Blank:
         fits = is_dense(tensor) and (tensor.size(), tensor.dtype) == (wanted.size, wanted.dtype)
         return tensor.detach() if fits else None
 
-    return blank
+    return allocate
 
 
-def laid_out_as(parameters: Iterable[torch.Tensor]) -> Blank:
+def laid_out_as(parameters: Iterable[torch.Tensor]) -> Allocator:
     """Load what was sharded like one of these parameters into a new tensor that is sharded like it now."""
     models = {(each.size(), _layout(each)): each for each in parameters if isinstance(each, DTensor)}
 
-    def blank(_: Trail, wanted: Wanted) -> torch.Tensor | None:
+    def allocate(_: KeyPath, wanted: StoredTensor) -> torch.Tensor | None:
         model = models.get((wanted.size, wanted.layout))
         return None if model is None else torch.empty_like(model, dtype=wanted.dtype)
 
-    return blank
+    return allocate
 
 
 def _is_on_all_ranks(tensor: torch.Tensor) -> bool:
@@ -242,22 +245,22 @@ def _is_key(value: object) -> bool:
     return type(value) is dict and _KEY in value
 
 
-def _map(value: Any, trail: Trail, change: Callable[[Trail, Any], Any]) -> Any:
+def _map(value: Any, key_path: KeyPath, change: Callable[[KeyPath, Any], Any]) -> Any:
     if isinstance(value, dict) and not _is_key(value):
-        changed = {key: _map(item, (*trail, key), change) for key, item in value.items()}
+        changed = {key: _map(item, (*key_path, key), change) for key, item in value.items()}
         if all(changed[key] is item for key, item in value.items()):
             return value
         same_kind = copy.copy(value)  # With its attributes: a module's state keeps its layers' versions in one.
         same_kind.update(changed)
         return same_kind
     if type(value) in (list, tuple):
-        return type(value)(_map(item, (*trail, position), change) for position, item in enumerate(value))
-    return change(trail, value)
+        return type(value)(_map(item, (*key_path, position), change) for position, item in enumerate(value))
+    return change(key_path, value)
 
 
 @contextlib.contextmanager
-def _plainly() -> Iterator[None]:
-    """Without the warning about a single process, and with the real error: the wrapper is not an Exception."""
+def _unwrapped_errors() -> Iterator[None]:
+    """Hide torch's warning about a single process, and raise the real error, since torch's wrapper is no Exception."""
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "torch.distributed is (disabled|unavailable)")

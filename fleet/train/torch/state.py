@@ -22,7 +22,7 @@ from fleet.store import documents
 from fleet.system import pickles
 from fleet.train import functions, pickling, script_names, session, staging
 from fleet.train.functions import CheckpointUploadMode
-from fleet.train.torch import buckets, rng
+from fleet.train.torch import ddp_buckets, rng
 from fleet.train.torch.accelerator import get_device
 from fleet.train.torch.prepare import is_distributed
 
@@ -41,8 +41,8 @@ def save_state(
 
     `state` names modules, optimizers, anything else with `state_dict` and `load_state_dict`, and plain values.
     """
-    for name in state.keys() & _RESERVED:
-        raise TypeError(f"save_state takes no {name!r}; to save something, give it another name")
+    if refused := state.keys() & _RESERVED:
+        raise TypeError(f"save_state takes no {min(refused)!r}; to save something, give it another name")
     staging.check_name(checkpoint_dir_name)
     wait = CheckpointUploadMode(checkpoint_upload_mode) is CheckpointUploadMode.SYNC
     current = functions.session_or_warn("torch.save_state")
@@ -62,7 +62,7 @@ def load_state(
     """
     from fleet.train.torch import shards, stateful
 
-    kinds = {name: stateful.kind_of(name, thing) for name, thing in state.items()}
+    kinds = {name: stateful.kind_of(name, obj) for name, obj in state.items()}
     values = {name: state[name] for name in state if kinds[name] == "value"}
     source = _resume_point() if checkpoint is None else checkpoint
     if source is None:
@@ -83,14 +83,14 @@ def load_state(
         reader = shards.Reader(folder, device, saved_world_size, world_size)
         for name in _in_order(kinds):
             if kinds[name] != "value":
-                everyones = functools.partial(_outlines, folder, saved_world_size, name)
+                all_outlines = functools.partial(_outlines, folder, saved_world_size, name)
                 is_regrouped = reader.is_resized and name in own.get("split", ())
-                stateful.put(state, shards.Saved(name, reader, outlines[name], everyones, is_regrouped))
+                stateful.load(state, shards.Saved(name, reader, outlines[name], all_outlines, is_regrouped))
         values |= {name: reader.fill(outlines[name], lambda *_: None) for name in saved if saved[name] == "value"}
     # Only when resuming is it certain that all ranks are here.
     if checkpoint is None and dist.is_initialized() and world_size == saved_world_size:
         for name in sorted(state):
-            buckets.rehearse(state[name], own["gradient_orders"].get(name, []))
+            ddp_buckets.restore_order(state[name], own["gradient_orders"].get(name, []))
     if restore_rng and is_new:
         rng.join(own["rng"], rank, device)
     elif restore_rng:
@@ -99,28 +99,28 @@ def load_state(
 
 
 def draft(state: Mapping[str, Any]) -> staging.Draft:
-    # On first use, since they import much of torch.distributed.
+    # Imported on first use, since these modules import much of torch.distributed.
     from fleet.train.torch import shards, stateful
 
     rank, world_size = (dist.get_rank(), dist.get_world_size()) if is_distributed() else (0, 1)
     writer = shards.Writer(rank, world_size)
-    kinds = {name: stateful.kind_of(name, thing) for name, thing in state.items()}
-    outlines = {name: stateful.take(name, state, writer) for name in _in_order(kinds)}
-    writer.settle()
+    kinds = {name: stateful.kind_of(name, obj) for name, obj in state.items()}
+    outlines = {name: stateful.save(name, state, writer) for name in _in_order(kinds)}
+    writer.deduplicate()
     own = {
         "kinds": kinds,
         "outlines": outlines,
         "split": writer.split,
         "rng": rng.capture(get_device()),
-        "gradient_orders": {name: buckets.order_of(thing) for name, thing in state.items()},
+        "gradient_orders": {name: ddp_buckets.order_of(obj) for name, obj in state.items()},
     }
 
     def write(folder: Path) -> None:
         try:
             torch.save(own, folder / _rank_file(rank), pickle_module=_pickle_module())
         except (TypeError, pickle.PicklingError) as error:
-            trail, culprit = pickling.culprit(outlines)
-            raise TypeError(f"cannot save {trail}: a {type(culprit).__name__} cannot be pickled ({error})") from None
+            key_path, culprit = pickling.culprit(outlines)
+            raise TypeError(f"cannot save {key_path}: a {type(culprit).__name__} cannot be pickled ({error})") from None
         if rank == 0:
             (folder / _INDEX).write_text(json.dumps({"version": documents.VERSION, "world_size": world_size}))
         writer.write(folder)
@@ -171,8 +171,8 @@ def _rank_file(rank: int) -> str:
 
 
 def _outlines(folder: Path, world_size: int, name: str) -> list[Any]:
-    everyones = (_read(folder / _rank_file(rank), torch.device("cpu"))["outlines"] for rank in range(world_size))
-    return [outlines[name] for outlines in everyones if name in outlines]
+    all_outlines = (_read(folder / _rank_file(rank), torch.device("cpu"))["outlines"] for rank in range(world_size))
+    return [outlines[name] for outlines in all_outlines if name in outlines]
 
 
 def _read(path: Path, device: torch.device) -> Any:

@@ -1,4 +1,4 @@
-"""Taking each kind of object's state, and putting it back, in a form that does not depend on how it is distributed."""
+"""Saving and loading the state of each kind of object, in a form that does not depend on how it is distributed."""
 
 import functools
 import gc
@@ -17,50 +17,50 @@ _DEEPEST, _WIDEST = 8, 10_000
 """How far to look inside an object for its modules and optimizers. A loader may hold millions of samples."""
 
 
-def kind_of(name: str, thing: object) -> Kind:
-    if isinstance(thing, torch.nn.Module):
+def kind_of(name: str, obj: object) -> Kind:
+    if isinstance(obj, torch.nn.Module):
         return "module"
-    if isinstance(thing, Optimizer):
+    if isinstance(obj, Optimizer):
         return "optimizer"
-    if isinstance(thing, torch.nn.Parameter):
+    if isinstance(obj, torch.nn.Parameter):
         return "parameter"
-    if isinstance(thing, torch.Generator):
+    if isinstance(obj, torch.Generator):
         return "generator"
-    if hasattr(thing, "state_dict") and hasattr(thing, "load_state_dict"):
+    if hasattr(obj, "state_dict") and hasattr(obj, "load_state_dict"):
         return "object"
-    members = thing.values() if isinstance(thing, dict) else thing if isinstance(thing, list | tuple) else ()
+    members = obj.values() if isinstance(obj, dict) else obj if isinstance(obj, list | tuple) else ()
     if any(hasattr(member, "load_state_dict") for member in members):
         raise TypeError(f"{name} holds objects that would be copied, not restored; pass each under a name of its own")
     return "value"
 
 
-def take(name: str, things: Mapping[str, Any], writer: shards.Writer) -> Any:
+def save(name: str, objects: Mapping[str, Any], writer: shards.Writer) -> Any:
     """The outline of `things[name]`. Equal parameters and optimizer state are stored once; the rest by each rank."""
-    thing = things[name]
-    match kind_of(name, thing):
+    obj = objects[name]
+    match kind_of(name, obj):
         case "module":
-            return modules.take(name, thing, writer)
+            return modules.save(name, obj, writer)
         case "optimizer":
-            return optimizers.take(name, things, writer)
+            return optimizers.save(name, objects, writer)
         case "parameter":
-            return writer.outline(name, thing.detach(), lambda *_: _role_of(thing, _replicated(things.values())))
+            return writer.outline(name, obj.detach(), lambda *_: _role_of(obj, _replicated(objects.values())))
         case "generator":
-            state = thing.get_state()
+            state = obj.get_state()
         case "object":
             with optimizers.zero_partitions() as partitions:
-                state = thing.state_dict()
+                state = obj.state_dict()
             if partitions:  # Stored as weights, so that it is known to differ by rank.
                 return writer.outline(name, state, lambda *_: "weight")
-            return writer.outline(name, state, _roles_in(thing, things))
+            return writer.outline(name, state, _roles_in(obj, objects))
         case "value":
-            state = thing
+            state = obj
     return writer.outline(name, state, lambda *_: "own")
 
 
-def _roles_in(thing: object, things: Mapping[str, Any]) -> Callable[[shards.Trail, torch.Tensor], shards.Role]:
+def _roles_in(obj: object, objects: Mapping[str, Any]) -> Callable[[shards.KeyPath, torch.Tensor], shards.Role]:
     """Parameters and optimizer state have the roles that they would have if their holders were passed directly."""
-    held = list(_held_by(thing))
-    replicated = _replicated([*held, *things.values()])
+    held = list(_held_by(obj))
+    replicated = _replicated([*held, *objects.values()])
     bare = [each for each in held if isinstance(each, torch.nn.Parameter) and shards.is_dense(each)]
     roles: dict[object, shards.Role] = {}
     for holder in held:
@@ -77,8 +77,8 @@ def _roles_in(thing: object, things: Mapping[str, Any]) -> Callable[[shards.Trai
                     roles[tensor.data_ptr()] = "replica" if same else "weight"
     roles.pop(0, None)  # The address of every empty tensor.
 
-    def role_of(trail: shards.Trail, tensor: torch.Tensor) -> shards.Role:
-        if role := roles.get(tensor.data_ptr()) or roles.get((*trail[-1:], tensor.size())):
+    def role_of(key_path: shards.KeyPath, tensor: torch.Tensor) -> shards.Role:
+        if role := roles.get(tensor.data_ptr()) or roles.get((*key_path[-1:], tensor.size())):
             return role
         # A parameter that is in no module has no name to know a copy of it by.
         alike = (each for each in bare if each.size() == tensor.size() and tensor.is_floating_point())
@@ -88,17 +88,17 @@ def _roles_in(thing: object, things: Mapping[str, Any]) -> Callable[[shards.Trai
     return role_of
 
 
-def _replicated(things: Iterable[object]) -> set[int]:
+def _replicated(objects: Iterable[object]) -> set[int]:
     """The ids of the parameters that DDP keeps the same on all ranks."""
-    return set().union(*(modules.replicated_parameters(each) for each in things if isinstance(each, torch.nn.Module)))
+    return set().union(*(modules.replicated_parameters(each) for each in objects if isinstance(each, torch.nn.Module)))
 
 
 def _role_of(parameter: torch.Tensor, replicated: set[int]) -> shards.Role:
     return "replica" if id(parameter) in replicated else "weight"
 
 
-def _held_by(thing: object) -> Iterator[torch.nn.Module | Optimizer | torch.nn.Parameter]:
-    level, seen = [thing], {id(thing)}
+def _held_by(obj: object) -> Iterator[torch.nn.Module | Optimizer | torch.nn.Parameter]:
+    level, seen = [obj], {id(obj)}
     for _ in range(_DEEPEST):
         members, level = gc.get_referents(*level), []
         for member in members:
@@ -112,33 +112,33 @@ def _held_by(thing: object) -> Iterator[torch.nn.Module | Optimizer | torch.nn.P
                 level.append(member)
 
 
-def put(things: Mapping[str, Any], saved: shards.Saved) -> None:
-    thing = things[saved.name]
-    match kind_of(saved.name, thing):
+def load(objects: Mapping[str, Any], saved: shards.Saved) -> None:
+    obj = objects[saved.name]
+    match kind_of(saved.name, obj):
         case "module":
-            modules.put(thing, saved)
+            modules.load(obj, saved)
         case "optimizer":
-            optimizers.put(things, saved)
+            optimizers.load(objects, saved)
         case "parameter":
-            thing.detach().copy_(saved.reader.fill(saved.outline, shards.within(thing.detach())))
+            obj.detach().copy_(saved.reader.fill(saved.outline, shards.in_place(obj.detach())))
         case "generator":
-            thing.set_state(saved.outline)
+            obj.set_state(saved.outline)
         case "object":
-            _put_object(thing, saved)
+            _load_object(obj, saved)
 
 
-def _put_object(thing: Any, saved: shards.Saved) -> None:
+def _load_object(obj: Any, saved: shards.Saved) -> None:
     if saved.is_regrouped:
         raise saved.reader.cannot_reshard(saved.name)
-    # Only if a tensor needs it: some objects, such as a loader, do work to produce a state.
-    current_state = functools.cache(thing.state_dict)
+    # Called only if a tensor needs it, since some objects, such as a loader, do work to produce a state.
+    current_state = functools.cache(obj.state_dict)
     # A wrapper of an optimizer has no state before its first step, and needs it sharded as its parameters are.
-    inner = [each for each in (thing, *getattr(thing, "__dict__", {}).values()) if hasattr(each, "param_groups")]
+    inner = [each for each in (obj, *getattr(obj, "__dict__", {}).values()) if hasattr(each, "param_groups")]
     beside = shards.laid_out_as([parameter for each in inner for parameter in optimizers.parameters_of(each)])
 
-    def blank(trail: shards.Trail, wanted: shards.Wanted) -> torch.Tensor | None:
+    def allocate(key_path: shards.KeyPath, wanted: shards.StoredTensor) -> torch.Tensor | None:
         with optimizers.zero_partitions():
-            held = shards.within(current_state())(trail, wanted)
-        return held if shards.is_sharded(held) else beside(trail, wanted)
+            held = shards.in_place(current_state())(key_path, wanted)
+        return held if shards.is_sharded(held) else beside(key_path, wanted)
 
-    thing.load_state_dict(saved.reader.fill(saved.outline, blank))
+    obj.load_state_dict(saved.reader.fill(saved.outline, allocate))

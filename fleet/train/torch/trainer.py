@@ -51,7 +51,7 @@ class TorchConfig:
             timeout=timedelta(seconds=self.timeout_s),
         )
         yield
-        # Not after an error: that could wait for peers who are themselves waiting for us.
+        # After an error the group is not destroyed, which could wait for ranks that are waiting for this one.
         if dist.is_initialized():
             dist.destroy_process_group()
 

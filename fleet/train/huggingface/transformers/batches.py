@@ -8,7 +8,7 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset
 from transformers import Trainer
 
-from fleet.data.iterator import _Passes
+from fleet.data.iterator import BatchIterable
 from fleet.train.huggingface.transformers.shard_evaluation import EvaluationBatches
 
 T = TypeVar("T")
@@ -21,7 +21,7 @@ def prepare_trainer(trainer: T) -> T:
     prepared: Any = trainer
     if not isinstance(trainer, _ReadsBatches):
         prepared.__class__ = _reading_batches(prepared.__class__)
-    if isinstance(prepared.train_dataset, _Passes):
+    if isinstance(prepared.train_dataset, BatchIterable):
         prepared.args.ignore_data_skip = True  # The checkpoint has put the shard in its place already.
     return prepared  # type: ignore[no-any-return]
 
@@ -33,18 +33,20 @@ class _ReadsBatches(_Trainer):
     """The batches are already this rank's, so Accelerate must not share them out again."""
 
     def get_train_dataloader(self) -> Any:
-        if not isinstance(self.train_dataset, _Passes):
+        if not isinstance(self.train_dataset, BatchIterable):
             return super().get_train_dataloader()
         return _loader(_Batches(self.train_dataset.with_options(may_be_skipped=False)))
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
         chosen = self.eval_dataset if eval_dataset is None else eval_dataset
         chosen = self.eval_dataset[chosen] if isinstance(chosen, str) else chosen
-        return _scoring(chosen) if isinstance(chosen, _Passes) else super().get_eval_dataloader(eval_dataset)
+        return _scoring(chosen) if isinstance(chosen, BatchIterable) else super().get_eval_dataloader(eval_dataset)
 
     def get_test_dataloader(self, test_dataset: Any) -> Any:
         return (
-            _scoring(test_dataset) if isinstance(test_dataset, _Passes) else super().get_test_dataloader(test_dataset)
+            _scoring(test_dataset)
+            if isinstance(test_dataset, BatchIterable)
+            else super().get_test_dataloader(test_dataset)
         )
 
     def evaluation_loop(self, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
@@ -65,7 +67,7 @@ class _Batches(IterableDataset[Any]):
         return iter(self._batches)
 
 
-def _scoring(batches: _Passes) -> DataLoader[Any]:
+def _scoring(batches: BatchIterable) -> DataLoader[Any]:
     return _loader(EvaluationBatches(batches.with_options(every_row=True)))
 
 

@@ -19,9 +19,9 @@ class FleetTrainReportCallback(TrainerCallback):
 
     CHECKPOINT_NAME = "checkpoint"
 
-    # On the class, since subclasses are used to having no constructor to call.
+    # These are class attributes, since users' subclasses often do not call a constructor.
     _call = 0
-    """Which of the program's calls to `train` is running. 0 if Fleet had no say in how it began."""
+    """Which of the program's calls to `train` is running. 0 if the call did not go through Fleet's wrapper."""
     _reported_step: int | None = None
     _pausing = _leaving = False
     _finished = False
@@ -76,7 +76,7 @@ class FleetTrainReportCallback(TrainerCallback):
             self._reported_step = state.global_step
             share = saving.share(args, source, state.best_model_checkpoint, self.CHECKPOINT_NAME, self._call or 1)
             current.emit(_latest(state), share, report=True)
-            if not current.simulated:  # Or it would be stored a second time, among the job's outputs.
+            if not current.simulated:  # Otherwise the folder would be stored again, among the job's outputs.
                 current.link.tell("reported_folder", path=str(source.resolve()), at_ns=time.time_ns())
             if self._leaving:
                 raise SystemExit(0)  # What follows `train` must not take the model for a finished one.

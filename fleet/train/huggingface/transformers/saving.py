@@ -15,9 +15,9 @@ _ONLY_FOR_RESUMING = ("optimizer", "scheduler", "rng_state")
 
 
 def share(args: Any, source: Path, best: str | None, name: str, call: int) -> staging.Draft | None:
-    """It goes in the folder `name`. Every rank must call this, and `call` says which call to `train` saved it.
+    """This rank's files, to be stored in the folder `name`. Every rank must call this.
 
-    `best` is the folder of the Trainer's best checkpoint so far.
+    `call` says which call to `train` saved them, and `best` is the folder of the Trainer's best checkpoint so far.
     """
     names, first = _own_files(args, source), args.process_index == 0
     copies = {Path(name, each): source / each for each in names}
@@ -27,7 +27,7 @@ def share(args: Any, source: Path, best: str | None, name: str, call: int) -> st
         copies |= {Path(best_model.FOLDER, each): Path(str(earlier), each) for each in weights}
 
     def copy(target: Path) -> None:
-        # Not links: the Trainer writes over these files if it saves twice at one step.
+        # Links would not do, since the Trainer writes over these files if it saves twice at one step.
         for each, original in copies.items():
             (target / each).parent.mkdir(parents=True, exist_ok=True)
             clones.copy(original, target / each)

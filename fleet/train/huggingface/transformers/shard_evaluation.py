@@ -7,9 +7,10 @@ from typing import Any
 import numpy
 import torch
 from accelerate import utils
-from torch.utils._pytree import tree_map_only
 from torch.utils.data import IterableDataset
 from transformers.trainer_pt_utils import find_batch_size
+
+from fleet.system.torch_internals import tree_map_only
 
 
 class EvaluationBatches(IterableDataset[Any]):

@@ -1,80 +1,29 @@
-"""What a loop does with a loader's batches: whether it trains, and whether it communicates with other ranks.
+"""Observing what a loop does with a loader's batches: whether it trains, and whether it communicates with other ranks.
 
-A loader is not told what it is used for, yet training and evaluation need different ends to an epoch. This module
-holds the private names of torch that telling them apart needs.
+A loader is not told what it is used for, yet training and evaluation need different ends to an epoch.
 """
 
 import contextlib
-import itertools
 import weakref
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch._compile import _disable_dynamo
-from torch.distributed import _composable_state
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils._pytree import tree_leaves
 
-from fleet.system import devices, torch_internals
+from fleet.system import torch_internals
 from fleet.system.activity import Counters, in_for_statement
 from fleet.system.step_timer import STEP_TIMER
-from fleet.system.torch_internals import collectives
+from fleet.system.torch_internals import collectives, tree_leaves
 from fleet.train import session
+from fleet.train.torch import parallel_models
 
-_wrappers: weakref.WeakValueDictionary[int, torch.nn.Module] = weakref.WeakValueDictionary()
-_numbers = itertools.count()
-_recording: "weakref.WeakSet[Activity]" = weakref.WeakSet()
-
-
-def _note_wrapper(parent: torch.nn.Module, name: str, _child: object) -> None:
-    if name == "_fsdp_wrapped_module" or (name == "module" and isinstance(parent, DistributedDataParallel)):
-        _wrappers[next(_numbers)] = parent
-
-
-# A script may build DDP or FSDP itself, so prepare_model does not see every model.
-torch.nn.modules.module.register_module_module_registration_hook(_note_wrapper)
-
-
-def parallel_models() -> list[Any]:
-    """The outermost modules under DDP, FSDP or `fully_shard`, in an order that is the same on every rank."""
-    found = list(dict.fromkeys([*_wrappers.values(), *_composable_state._module_state_mapping]))
-    inner = {module for model in found for module in itertools.islice(model.modules(), 1, None)}
-    return [model for model in found if model not in inner]
-
-
-def world_collectives() -> int:
-    """How many collectives were in the default group. Ranks at the same point of a program have the same number."""
-    return torch_internals.collectives_in(dist.group.WORLD)
-
-
-def store(prefix: str = "") -> Any:
-    """The key-value store of the default group. Unlike a collective, writing to it waits for no other rank."""
-    c10d: Any = dist.distributed_c10d
-    return c10d.PrefixStore(f"fleet/loaders/{prefix}", c10d._get_default_store())
-
-
-def set_up_to_train() -> bool:
-    """Whether gradients are on, and there are parallel models, all in training mode."""
-    models = parallel_models()
-    return torch.is_grad_enabled() and bool(models) and all(model.training for model in models)
-
-
-def set_up_to_evaluate() -> bool:
-    """Whether gradients are off, or there are parallel models, all in evaluation mode."""
-    models = parallel_models()
-    return not torch.is_grad_enabled() or (bool(models) and not any(model.training for model in models))
-
-
-def uses_join() -> bool:
-    """Whether the script handles uneven inputs itself, with torch's `Join`."""
-    return any(model._join_config.enable for model in _replicated_models())
+_recording: "weakref.WeakSet[LoopMonitor]" = weakref.WeakSet()
 
 
 @dataclass
-class Call:
+class ForwardCall:
     """One forward pass of a parallel model."""
 
     model: Any
@@ -93,7 +42,7 @@ class Call:
             self.model(*self.args, **self.kwargs)
 
 
-class Activity:
+class LoopMonitor:
     """What the loop has done during one pass over a loader."""
 
     def __init__(self) -> None:
@@ -104,7 +53,7 @@ class Activity:
         """The pass has so few batches that the first must show what the loop does."""
         self.needs_filler = False
         """A framework that runs the loop has said that every rank must have the next batch."""
-        self.calls: list[Call] = []
+        self.calls: list[ForwardCall] = []
         """The forward passes since the loop was handed its last batch, while they are being recorded."""
         self._first_tensors: list[weakref.ref[torch.Tensor]] = []
         self._ran_model = False
@@ -131,8 +80,8 @@ class Activity:
         return self.batches > 0 and built_no_graph and (self._ran_model or not _may_be_skipping())
 
     def record(self) -> None:
-        for model in parallel_models():
-            if _before_forward not in model._forward_pre_hooks.values():
+        for model in parallel_models.outermost():
+            if not torch_internals.has_forward_pre_hook(model, _before_forward):
                 model.register_forward_pre_hook(_before_forward, prepend=True, with_kwargs=True)
                 model.register_forward_hook(_after_forward)
         _recording.add(self)
@@ -169,20 +118,20 @@ class Activity:
         if self._ran_model:  # It is not a parallel model: a moving average, or the module inside DDP.
             return self.collectives_in_batch > 0 and Counters.now().gradient_work != self._at_batch.gradient_work
         undecided = not self.batches or _may_be_skipping()
-        return self.collectives_in_batch > 0 or (undecided and _has_model_in_training_mode())
+        return self.collectives_in_batch > 0 or (undecided and parallel_models.any_in_training_mode())
 
     def collects_batches(self) -> bool:
         """Whether the loop runs no model and keeps its batches, as `list(loader)` does. It may train on them later."""
-        if self.calls or self._ran_model or set_up_to_evaluate() or not dist.is_initialized():
+        if self.calls or self._ran_model or parallel_models.set_up_to_evaluate() or not dist.is_initialized():
             return False
         if not in_for_statement():
             return True
         if self.batches == 1:  # The loop's variable still holds the only batch, whether or not a list does.
-            return _has_model_in_training_mode()
+            return parallel_models.any_in_training_mode()
         return any(tensor() is not None for tensor in self._first_tensors)
 
     def is_repeatable(self) -> bool:
-        """Whether the last batch's collectives were all inside forward passes, so that `repeat` makes them again."""
+        """Whether the last batch's collectives were all inside forward passes, so that `repeat` can make them again."""
         return self.collectives_in_batch == sum(call.collectives for call in self.calls)
 
     def needs_every_rank(self) -> bool:
@@ -210,62 +159,21 @@ class Activity:
         self._ran_model = self._ran_model or torch.compiler.is_compiling() or any(True for _ in module.parameters())
 
 
-def _has_model_in_training_mode() -> bool:
-    return any(getattr(model, "module", model).training for model in parallel_models())
-
-
 def _may_be_skipping() -> bool:
     """Whether the program has resumed, and may still be passing over the batches that it had trained on."""
     current = session.current()
     return bool(current and current.link.greeting["checkpoint"]) and not STEP_TIMER.steps
 
 
-@_disable_dynamo
+@torch_internals.never_compiled
 def _before_forward(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    for activity in _recording:
+    for monitor in _recording:
         autocast = {kind: torch.get_autocast_dtype(kind) for kind in ("cpu", "cuda") if torch.is_autocast_enabled(kind)}
-        activity.calls.append(Call(model, args, kwargs, torch.is_grad_enabled(), autocast, collectives()))
+        monitor.calls.append(ForwardCall(model, args, kwargs, torch.is_grad_enabled(), autocast, collectives()))
 
 
-@_disable_dynamo
+@torch_internals.never_compiled
 def _after_forward(model: Any, *_: object) -> None:
-    for activity in _recording:
-        if activity.calls and (call := activity.calls[-1]).model is model:
+    for monitor in _recording:
+        if monitor.calls and (call := monitor.calls[-1]).model is model:
             call.collectives = collectives() - call.started_at
-
-
-@contextlib.contextmanager
-def ddp_bypassed() -> Iterator[None]:
-    """Give every rank rank 0's buffers, and then keep DDP's forward passes local. Every rank must enter it."""
-    models = _replicated_models()
-    for model in models:
-        if model.will_sync_module_buffers():
-            model._sync_buffers()
-    with contextlib.ExitStack() as stack:
-        for model in models:
-            model.forward = _LocalForward(model)
-            stack.callback(delattr, model, "forward")
-        yield
-
-
-def share_buffers_without_a_batch() -> None:
-    """DDP broadcasts buffers in the first forward pass after training, which a rank with no batch would miss."""
-    models = _replicated_models()
-    for model in [model for model in models if not model.training] or models:
-        if model.will_sync_module_buffers():
-            model._sync_buffers()
-        model.require_forward_param_sync = False
-
-
-def _replicated_models() -> list[Any]:
-    return [model for model in _wrappers.values() if isinstance(model, DistributedDataParallel)]
-
-
-class _LocalForward:
-    def __init__(self, model: Any) -> None:
-        self._module, self._device = model.module, model.device if model.device_ids else None
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if self._device is not None:
-            args, kwargs = devices.move((args, kwargs), self._device)
-        return self._module(*args, **kwargs)

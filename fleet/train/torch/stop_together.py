@@ -10,11 +10,11 @@ import torch.distributed as dist
 _groups: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 
 
-class Agreement:
-    """Every rank must make one, and then the same calls."""
+class StopTogether:
+    """Compares the ranks' numbers of batches. Every rank must make one, and call its methods in the same order."""
 
     def __init__(self) -> None:
-        # Apart from the model's collectives: on the host, so that no GPU is waited for, and in any thread.
+        # A separate gloo group waits for no GPU, and can be used from any thread.
         if dist.group.WORLD not in _groups:
             _groups[dist.group.WORLD] = dist.new_group(backend="gloo")
         self._warned = False

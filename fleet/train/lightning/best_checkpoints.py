@@ -29,7 +29,10 @@ def save(trainer: Any, folder: Path) -> None:
 
 
 def restore(trainer: Any, folder: Path) -> None:
-    """After Lightning has restored its callbacks. It drops their scores if their folder has changed."""
+    """Call this after Lightning has restored its callbacks.
+
+    Lightning drops their scores if their folder has changed.
+    """
     path = folder / best_model.FOLDER / _INDEX
     index = documents.parse(path.read_bytes(), str(path))["models"] if path.is_file() else {}
     for callback in _monitoring(trainer):
@@ -46,7 +49,7 @@ def restore(trainer: Any, folder: Path) -> None:
 
 
 def _monitoring(trainer: Any) -> Iterator[Any]:
-    """Those that save to a local folder. Any node can read the others' files."""
+    """The monitoring callbacks that save to a local folder. Any node can already read files in remote storage."""
     kind = package_of(trainer).callbacks.ModelCheckpoint
     for callback in trainer.callbacks:
         if isinstance(callback, kind) and callback.monitor and "://" not in str(callback.dirpath):

@@ -17,15 +17,16 @@ import numpy
 import torch
 from torch.utils.data import DataLoader, IterableDataset, IterDataPipe, get_worker_info
 
-from fleet.train.torch import activity, rng
-from fleet.train.torch.comparison import Comparison, Preview
-from fleet.train.torch.origins import origin_of
+from fleet.train.torch import parallel_models, rng
+from fleet.train.torch.dataset_inspection import origin_of
+from fleet.train.torch.samplers import length_of
+from fleet.train.torch.shard_detection import Preview, ShardDetector
 
 _QUEUES = (queue.Queue, queue.SimpleQueue, multiprocessing.queues.Queue, multiprocessing.queues.SimpleQueue)
 
 
-class Division:
-    """Whether a loader's stream has to be divided among the ranks, and the dataset that each pass then reads."""
+class IterableSharder:
+    """Decides whether an IterableDataset has to be divided among the ranks, and gives the dataset for each epoch."""
 
     def __init__(self, loader: DataLoader[Any], rank: int, world_size: int, seed: int) -> None:
         self._rank, self._world_size, self._seed = rank, world_size, seed
@@ -35,7 +36,7 @@ class Division:
         self._attributes: dict[str, Any] = {}
         self._divided: bool | None = None
         self._loader, origin = loader, origin_of(loader.dataset, rank)
-        self._comparison = Comparison(
+        self._detector = ShardDetector(
             type(loader.dataset), rank, world_size, lambda: replace(self._preview(), origin=origin)
         )
 
@@ -53,29 +54,29 @@ class Division:
     @property
     def divided(self) -> bool:
         if self._divided is None:
-            verdict = self._comparison.verdict()
-            if verdict == "unexplained":
-                verdict = self._comparison.agree(self._comparison.explain(self._preview(), self._preview()))
+            relation = self._detector.relation()
+            if relation == "unexplained":
+                relation = self._detector.agree(self._detector.explain(self._preview(), self._preview()))
                 self._begun = None
-            if verdict == "unexplained":
+            if relation == "unexplained":
                 raise ValueError(
                     f"the IterableDataset {self._name} gives other samples each time it is read, so there is no "
                     "telling whether the ranks have the same data; if they do, seed its random generator alike on all "
                     "ranks, and if each has its own, pass add_dist_sampler=False"
                 )
-            if verdict == "reordered":
+            if relation == "reordered":
                 raise ValueError(
                     f"the IterableDataset {self._name} gives the ranks the same samples in different orders, so it "
                     "cannot be divided among them; shuffle it with one seed on all ranks, or give each rank its own "
                     "part and pass add_dist_sampler=False"
                 )
-            self._divided = verdict == "same"
-            if self._rank == 0 and verdict == "alone":
+            self._divided = relation == "same"
+            if self._rank == 0 and relation == "alone":
                 warnings.warn("only rank 0 has prepared this loader; pass add_dist_sampler=False", stacklevel=2)
         return self._divided
 
     def batches(self, loader: DataLoader[Any], samples: int) -> int:
-        """The most that any rank gets, which in training is what every rank gets."""
+        """The largest number of batches that any rank gets. In training, every rank gets that many."""
         full, extra = divmod(samples, (loader.batch_size or 1) * self._world_size)
         return full + (extra > 0 and not loader.drop_last)
 
@@ -88,20 +89,20 @@ class Division:
             begun = None
         self._attributes = {}
         if not divided:
-            return dataset if begun is None else _Begun(dataset, begun)
-        share = _Share(dataset if begun is None else _Begun(dataset, begun))
+            return dataset if begun is None else _Continued(dataset, begun)
+        share = _RankShare(dataset if begun is None else _Continued(dataset, begun))
         vars(share).update(
             _turn=(self._rank, self._world_size),
             _round=(loader.batch_size or 1) * self._world_size,
             _drop_last=loader.drop_last,
-            _never_empty=not activity.set_up_to_evaluate(),
+            _never_empty=not parallel_models.set_up_to_evaluate(),
             _seed=self._seed + epoch,
-            _streams=None if begun is None else self._streams,
+            _rng=None if begun is None else self._rng,
         )
         return share
 
     def _preview(self) -> Preview:
-        loader, self._streams = self._loader, _Streams(self._seed)
+        loader, self._rng = self._loader, _SharedRng(self._seed)
         dataset: Any = loader.dataset
         if loader.num_workers:
             # In a worker, since the dataset may count on `worker_init_fn`, or open what must not be forked.
@@ -118,19 +119,19 @@ class Division:
             return Preview(first.fingerprints, length_of(dataset), first.fields)
         if hasattr(dataset, "state_dict") and hasattr(dataset, "load_state_dict"):
             before = copy.deepcopy(dataset.state_dict())
-            with self._streams:
+            with self._rng:
                 preview = Preview.of(dataset, length_of(dataset))
             dataset.load_state_dict(before)
             return preview
         kept: list[Any] = []
-        with self._streams:
+        with self._rng:
             rest = iter(dataset)
-            preview = Preview.of(_lent(rest), length_of(dataset), kept)
-        self._begun, self._attributes = chain(kept, _lent(rest)), dict(vars(dataset))
+            preview = Preview.of(_without_restart(rest), length_of(dataset), kept)
+        self._begun, self._attributes = chain(kept, _without_restart(rest)), dict(vars(dataset))
         return preview
 
 
-class _Streams:
+class _SharedRng:
     """Random streams that are alike on every rank, for a dataset that shuffles. The loop's own are left alone."""
 
     def __init__(self, seed: int) -> None:
@@ -156,7 +157,7 @@ class _Streams:
 
 
 class _Wrapper(IterableDataset[Any]):
-    """It has its dataset's attributes, since `worker_init_fn` often sets them through `get_worker_info().dataset`."""
+    """Forwards attributes to its dataset, since `worker_init_fn` may set them through `get_worker_info().dataset`."""
 
     def __init__(self, dataset: Any, **own: Any) -> None:
         vars(self).update(own, _wrapped=dataset)
@@ -173,7 +174,7 @@ class _Wrapper(IterableDataset[Any]):
         return len(self._wrapped)
 
 
-class _Begun(_Wrapper):
+class _Continued(_Wrapper):
     def __init__(self, dataset: Any, samples: Iterator[Any]) -> None:
         super().__init__(dataset, _samples=samples)
 
@@ -188,12 +189,12 @@ class _Previewing(_Wrapper):
 
     def __iter__(self) -> Iterator[Preview]:
         if (worker := get_worker_info()) and worker.id == 0:
-            with _Streams(self._seed):
+            with _SharedRng(self._seed):
                 preview = Preview.of(self._wrapped, None)
             yield preview
 
 
-class _Share(_Wrapper):
+class _RankShare(_Wrapper):
     ended = False
     """The dataset has run out, though this rank may have yet to find that out from a short batch."""
 
@@ -201,7 +202,7 @@ class _Share(_Wrapper):
         worker = get_worker_info()
         rank, ranks = self._turn
         number, workers = (worker.id, worker.num_workers) if worker else (0, 1)
-        streams = self._streams or _Streams(self._seed * workers + number)
+        streams = self._rng or _SharedRng(self._seed * workers + number)
         vars(self).update(_seed=self._seed + 1, ended=False)  # A persistent worker keeps its copy for the next epoch.
         turn = (rank - number) % ranks  # So that the samples left over by several workers go to different ranks.
         with streams:
@@ -222,20 +223,13 @@ class _Share(_Wrapper):
 
 
 def has_ended(dataset: Any) -> bool:
-    return isinstance(dataset, _Share) and dataset.ended
+    return isinstance(dataset, _RankShare) and dataset.ended
 
 
-def _lent(samples: Iterator[Any]) -> Iterator[Any]:
+def _without_restart(samples: Iterator[Any]) -> Iterator[Any]:
     """Reads an iterator without calling its `__iter__`, which in a dataset that is its own iterator starts again."""
     return iter(lambda: next(samples), object())
 
 
 def _unchanged(preview: Any) -> Any:
     return preview
-
-
-def length_of(dataset: Any) -> int | None:
-    try:
-        return len(dataset)
-    except (TypeError, NotImplementedError):
-        return None

@@ -9,30 +9,30 @@ from dataclasses import dataclass
 
 from fleet.data import columns
 from fleet.data.blocks import Columns
-from fleet.data.position import Deal
+from fleet.data.position import Assignment
 
 
 @dataclass
-class Ending:
+class EpochEnd:
     rows: float
     """The count of taken rows at which this rank's pass ends."""
 
 
-def evened(
+def equal_batch_counts(
     batches: Iterator[Columns],
     size: int,
-    deal: Deal,
+    assignment: Assignment,
     fewest: int,
-    ending: Ending,
+    end: EpochEnd,
     trains: Callable[[], bool],
     may_go_on_alone: Callable[[], bool],
 ) -> Iterator[Columns]:
-    """The batches of a share that has `fewest` rows, or one more. The loop is asked about as late as possible."""
+    """The batches of a share that has `fewest` rows, or one more. The two functions are called as late as possible."""
     for batch in batches:
-        if deal.taken + columns.length(batch) < fewest:
+        if assignment.taken + columns.length(batch) < fewest:
             yield batch
             continue
-        rest, common = columns.concat([batch, *batches]), fewest - deal.taken
+        rest, common = columns.concat([batch, *batches]), fewest - assignment.taken
         if size > 1 and common > 0 and not trains():
             # A full last batch has no room for one more row, so every rank gives it in two halves.
             half = (size + 1) // 2 if common == size else 0
@@ -40,9 +40,9 @@ def evened(
                 yield columns.cut(rest, 0, half)
             yield columns.cut(rest, half, common + 1)
             return
-        own, ending.rows = ending.rows, fewest
+        own, end.rows = end.rows, fewest
         if common > 0:
             yield columns.cut(rest, 0, common)
-        if own > deal.taken and not trains() and may_go_on_alone():
-            ending.rows = own
+        if own > assignment.taken and not trains() and may_go_on_alone():
+            end.rows = own
             yield columns.cut(rest, common, common + 1)

@@ -5,24 +5,22 @@ as it runs. So the first and the last rank publish fingerprints of their first i
 """
 
 import collections
-import hashlib
 import json
-import pickle
 import re
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal, cast
 
-import torch
 import torch.distributed as dist
 
 from fleet.system.activity import call_site
 from fleet.train import session
 from fleet.train.link import Link
-from fleet.train.torch import activity
+from fleet.train.torch import group_store, parallel_models
+from fleet.train.torch.fingerprints import Digest, fingerprint
 
-Verdict = Literal["same", "reordered", "different", "alone", "unexplained"]
+Relation = Literal["same", "reordered", "different", "alone", "unexplained"]
 """With "unexplained", the items differ although they come from datasets that are alike."""
 
 CALL_SITE_DEPTH = 2
@@ -34,7 +32,7 @@ _ALONE_AFTER_S = 60.0
 _OTHER_LINE_AFTER_S = 10.0
 """How long to wait for a loader from the same line, before accepting one that a rank prepared on another."""
 
-_comparisons: collections.Counter[str] = collections.Counter()
+_detectors_made: collections.Counter[str] = collections.Counter()
 
 
 @dataclass
@@ -45,7 +43,7 @@ class Preview:
     """For each field of the items, its values: see `_summary`."""
     is_cut_short: bool = field(default=False, compare=False)
     origin: Sequence[str] | None = field(default=None, compare=False)
-    """See `origins.Origin`."""
+    """See `dataset_inspection.Origin`."""
 
     @classmethod
     def of(cls, items: Iterable[Any], length: int | None, keep: list[Any] | None = None) -> "Preview":
@@ -53,7 +51,7 @@ class Preview:
         fingerprints, total = [], 0
         fields: dict[str, list[str]] = {}
         for item in items:
-            digest = _Digest(item)
+            digest = Digest(item)
             fingerprints.append(digest.text)
             total += digest.size
             for name, value in _fields(item):
@@ -64,7 +62,7 @@ class Preview:
                 return cls(fingerprints, length, fields, is_cut_short=True)
         return cls(fingerprints, length, fields)
 
-    def compare(self, other: "Preview") -> Verdict:
+    def compare(self, other: "Preview") -> Relation:
         if self == other:
             return "same"
         ours, theirs = set(self.fingerprints), set(other.fingerprints)
@@ -107,8 +105,8 @@ def _summary(value: Any) -> str:
     return ("~" if "float" in kind else "#") + fingerprint(value)
 
 
-class Comparison:
-    """Making one waits for no other rank, so ranks may prepare their loaders in turn. `verdict` does wait.
+class ShardDetector:
+    """Compares the first and the last rank's previews. Only `relation` waits, so ranks may prepare loaders in turn.
 
     Loaders are matched by the line that prepared them, since rank 0 may have some that the others lack. Where ranks
     take different branches to prepare one, they are matched by their order.
@@ -119,15 +117,15 @@ class Comparison:
         self._by_line, self._by_order = _next_key(call_site(CALL_SITE_DEPTH)), _next_key(kind.__name__)
         self._in_store = dist.is_initialized()
         self._differing: set[str] = set()
-        """The fields in which the two ranks' items differ, once there is a verdict."""
+        """The fields in which the two ranks' items differ, once they have been compared."""
         self._seeds_differ = False
         if self._in_store and rank == self._last:
-            activity.store().set(f"{self._by_line}/begun", "")
-        text = json.dumps(asdict(preview()))  # On every rank, so that whatever reading does, it does to all alike.
+            group_store.get().set(f"{self._by_line}/begun", "")
+        text = json.dumps(asdict(preview()))  # Every rank reads, so that any side effect is the same on all.
         if rank not in (0, self._last):
             return
         if self._in_store:
-            activity.store().multi_set([f"{self._by_line}/{rank}", f"{self._by_order}/{rank}"], [text, text])
+            group_store.get().multi_set([f"{self._by_line}/{rank}", f"{self._by_order}/{rank}"], [text, text])
         else:
             _link().tell("post", topic=f"{self._by_order}/{rank}", text=text)
 
@@ -136,50 +134,50 @@ class Comparison:
         current = session.current()
         return dist.is_initialized() or bool(current and not current.simulated)
 
-    def verdict(self) -> Verdict:
+    def relation(self) -> Relation:
         if not self._in_store:
             return self._compare(_link().ask("read", topic=name)[0] for name in self._names(self._by_order))
-        verdict = self._wait(store := activity.store())
-        alone = store.compare_set(f"{self._by_line}/users", "", "one" if verdict == "alone" else "all") == b"one"
+        relation = self._wait(store := group_store.get())
+        alone = store.compare_set(f"{self._by_line}/users", "", "one" if relation == "alone" else "all") == b"one"
         if alone and self._rank > 0:
             raise RuntimeError(
                 f"rank 0 began this loader long before rank {self._last} had prepared it, and is reading all of it; "
                 "call fleet.train.collective.barrier() after prepare_data_loader"
             )
-        return "alone" if alone else verdict
+        return "alone" if alone else relation
 
-    def explain(self, once: Preview, again: Preview) -> Verdict:
+    def explain(self, once: Preview, again: Preview) -> Relation:
         """Why the ranks' items differ, judged by two reads on this rank. Unseeded noise differs between those too."""
         unseeded = once.fields_unlike(again)
         noisy = unseeded | self._differing if self._seeds_differ else unseeded
         if not noisy or any(len(set(once.fields.get(name, ()))) > 1 for name in self._differing - noisy):
             return "different"
         # Made-up samples often have labels that go round, which say nothing about where the other fields came from.
-        steady = [values for name, values in once.fields.items() if name not in noisy and len(set(values)) > 1]
-        steady = [values for values in steady if not (self._seeds_differ and _is_periodic(values))]
+        stable = [values for name, values in once.fields.items() if name not in noisy and len(set(values)) > 1]
+        stable = [values for values in stable if not (self._seeds_differ and _is_periodic(values))]
         # Whole numbers or text that change beside a mere counter may be new samples, as from an outside queue.
-        blurred = all(value.startswith("~") for name in noisy for value in once.fields.get(name, [""]))
-        if self._differing <= noisy and any(blurred or not _is_counter(values) for values in steady):
+        only_floats_differ = all(value.startswith("~") for name in noisy for value in once.fields.get(name, [""]))
+        if self._differing <= noisy and any(only_floats_differ or not _is_counter(values) for values in stable):
             return "same"
         # A stream with a seed of its own draws its own samples. So does one with no end in sight, or it has a queue.
         draws_its_own = self._seeds_differ or (once.length is None and once.is_cut_short)
         return "different" if draws_its_own else "unexplained"
 
-    def agree(self, verdict: Verdict) -> Verdict:
-        """The first rank to reach a verdict of its own decides for all."""
+    def agree(self, relation: Relation) -> Relation:
+        """Make all ranks use the answer of the first rank that gives one."""
         if not self._in_store:
-            return verdict
-        return cast(Verdict, activity.store().compare_set(f"{self._by_line}/agreed", "", verdict).decode())
+            return relation
+        return cast(Relation, group_store.get().compare_set(f"{self._by_line}/agreed", "", relation).decode())
 
-    def _wait(self, store: Any) -> Verdict:
+    def _wait(self, store: Any) -> Relation:
         since, pause = time.monotonic(), 0.005
-        patience = _ALONE_AFTER_S * (10 if activity.set_up_to_train() else 1)
+        patience = _ALONE_AFTER_S * (10 if parallel_models.set_up_to_train() else 1)
         while not store.check(self._names(self._by_line)):
             waited, coming = time.monotonic() - since, store.check([f"{self._by_line}/begun"])
             if store.check(self._names(self._by_order)):
-                verdict = self._compare(store.multi_get(self._names(self._by_order)))
-                if verdict == "same" or (waited > _OTHER_LINE_AFTER_S and not (coming and self._rank == 0)):
-                    return verdict
+                relation = self._compare(store.multi_get(self._names(self._by_order)))
+                if relation == "same" or (waited > _OTHER_LINE_AFTER_S and not (coming and self._rank == 0)):
+                    return relation
             elif self._rank == 0 and waited > patience and not coming:
                 return "alone"
             elif waited > store.timeout.total_seconds():
@@ -194,50 +192,18 @@ class Comparison:
     def _names(self, key: str) -> list[str]:
         return [f"{key}/0", f"{key}/{self._last}"]
 
-    def _compare(self, texts: Iterable[str | bytes]) -> Verdict:
+    def _compare(self, texts: Iterable[str | bytes]) -> Relation:
         first, last = (Preview(**json.loads(text)) for text in texts)
         self._differing, self._seeds_differ = first.fields_unlike(last), first.origin != last.origin
         return first.compare(last)
 
 
 def _next_key(name: str) -> str:
-    _comparisons[name] += 1
-    return f"preview/{name}/{_comparisons[name]}"
+    _detectors_made[name] += 1
+    return f"preview/{name}/{_detectors_made[name]}"
 
 
 def _link() -> Link:
     current = session.current()
     assert current
     return current.link
-
-
-def fingerprint(item: Any) -> str:
-    return _Digest(item).text
-
-
-class _Digest:
-    """A hash of an item's value, which is the same in any process."""
-
-    def __init__(self, item: Any) -> None:
-        self._hash, self.size = hashlib.blake2b(digest_size=8), 0
-        pickler = _ValuePickler(self)
-        pickler.fast = True  # Otherwise equal values pickle differently when they are one object.
-        try:
-            pickler.dump(item)
-        except (TypeError, ValueError, RecursionError, pickle.PicklingError):
-            self.write(repr(item).encode())
-        self.text = self._hash.hexdigest()
-
-    def write(self, data: Any) -> None:
-        self._hash.update(data)
-        self.size += memoryview(data).nbytes
-
-
-class _ValuePickler(pickle.Pickler):
-    def reducer_override(self, value: Any) -> Any:
-        if isinstance(value, torch.Tensor):  # Its own pickle holds an address, and the whole of its storage.
-            flat = value.detach().cpu().to_dense().flatten().clone(memory_format=torch.contiguous_format)
-            return str, (tuple(value.shape), flat.view(torch.uint8).numpy().tobytes())
-        if isinstance(value, type) and "<locals>" in value.__qualname__:
-            return str, (value.__qualname__,)
-        return NotImplemented

@@ -4,7 +4,6 @@ Training needs every rank in every step, so there a rank repeats data. Evaluatio
 rank sits the batch out, and takes part only in the collectives that the model itself makes.
 """
 
-import collections
 import contextlib
 import gc
 import os
@@ -19,10 +18,10 @@ import torch.distributed as dist
 
 from fleet.system.activity import Counters
 from fleet.train import session
-from fleet.train.torch import activity, gathers
-from fleet.train.torch.activity import Activity
-from fleet.train.torch.order import Order, Place
+from fleet.train.torch import gathers, group_store, parallel_models
+from fleet.train.torch.loop_monitor import LoopMonitor
 from fleet.train.torch.read_detection import watch_reads
+from fleet.train.torch.sampling import EpochSampler, Position
 
 END = object()
 """Stands for the batch after a rank's last."""
@@ -30,11 +29,9 @@ END = object()
 _JOIN_TIMEOUT_S = 30.0
 """How long to wait for ranks that have just been in a collective with this one to ask for their next batch."""
 
-_meetings: collections.Counter[str] = collections.Counter()
 
-
-class Tail(contextlib.ExitStack):
-    """Decides what one pass hands to the loop. This base class hands over whatever the loader gives."""
+class EpochEnd(contextlib.ExitStack):
+    """Decides how one epoch ends. This base class hands the loop whatever the loader gives."""
 
     def resolve(self, batch: Any) -> Any:
         return batch
@@ -45,21 +42,21 @@ class Tail(contextlib.ExitStack):
             self.close()
 
 
-class SharedTail(Tail):
+class ShardedEpochEnd(EpochEnd):
     """For a dataset that Fleet has divided. Where a rank has no samples for the last batch, it is offered a filler."""
 
-    def __init__(self, order: Order, place: Place, loop: Activity) -> None:
+    def __init__(self, order: EpochSampler, position: Position, loop: LoopMonitor) -> None:
         super().__init__()
-        self._order, self._place, self._loop = order, place, loop
+        self._order, self._position, self._loop = order, position, loop
         self._bypassing = self._needs_no_other_rank = False
         self.callback(loop.stop_recording)
-        self._may_be_uneven = not place.padded and order.may_be_uneven()
+        self._may_be_uneven = not position.padded and order.may_be_uneven()
         if self._may_be_uneven and order.may_need_filler():
             loop.is_short = order.is_short()
             loop.record()
 
     def resolve(self, batch: Any) -> Any:
-        order, place, loop = self._order, self._place, self._loop
+        order, position, loop = self._order, self._position, self._loop
         if batch is END:
             if self._bypassing and loop.has_stepped():
                 raise RuntimeError(
@@ -69,13 +66,13 @@ class SharedTail(Tail):
             if loop.batches == 1:
                 self._needs_no_other_rank = not (loop.may_be_training() or loop.collects_batches())
             return END
-        if self._may_be_uneven and place.padded is False:
-            gathers.even_out(order.samples(order.start) if order.was_recut(place) else None)
-        ragged = order.ragged
-        if ragged is not None and ragged.place is place and ragged.position == place.taken:
+        if self._may_be_uneven and position.padded is False:
+            gathers.even_out(order.samples(order.start) if order.was_recut(position) else None)
+        uneven_batch = order.uneven_batch
+        if uneven_batch is not None and uneven_batch.position is position and uneven_batch.offset == position.taken:
             if loop.batches:
-                batch = self._judge_filler(batch) if ragged.filler else batch
-            elif self._sits_out_whole_pass(has_batch=not ragged.filler):
+                batch = self._judge_filler(batch) if uneven_batch.filler else batch
+            elif self._sits_out_whole_pass(has_batch=not uneven_batch.filler):
                 batch = END
             order.sat_out(batch is END)
         if batch is not END:
@@ -98,11 +95,11 @@ class SharedTail(Tail):
     def _sits_out_whole_pass(self, *, has_batch: bool) -> bool:
         """There are fewer samples than ranks, so the idle ranks learn from rank 0 what the loop does."""
         if not dist.is_initialized():
-            return activity.set_up_to_evaluate() and not has_batch
+            return parallel_models.set_up_to_evaluate() and not has_batch
         gc.collect()  # Ranks must decide alike, so a model that one has freed must not linger on another.
-        self._bypassing = activity.set_up_to_evaluate()
+        self._bypassing = parallel_models.set_up_to_evaluate()
         if self._bypassing:
-            self.enter_context(activity.ddp_bypassed())
+            self.enter_context(parallel_models.ddp_bypassed())
         is_quiet = lambda: self._bypassing or self._needs_no_other_rank  # noqa: E731
         if not self.enter_context(_asking_rank_zero(is_quiet, has_batch=has_batch)):
             return not has_batch
@@ -114,16 +111,16 @@ class SharedTail(Tail):
 
 
 @contextlib.contextmanager
-def evaluating_apart(*, has_batch: bool) -> Iterator[bool]:
+def evaluating_with_idle_ranks(*, has_batch: bool) -> Iterator[bool]:
     """Surrounds a pass in which only some ranks have a batch. Gives False on an idle rank that the others wait for."""
-    with activity.ddp_bypassed(), _asking_rank_zero(lambda: True, has_batch=has_batch) as is_needed:
+    with parallel_models.ddp_bypassed(), _asking_rank_zero(lambda: True, has_batch=has_batch) as is_needed:
         yield not is_needed
 
 
 @contextlib.contextmanager
 def _asking_rank_zero(is_quiet: Callable[[], bool], *, has_batch: bool) -> Iterator[bool]:
     """Tells a rank that has no batch whether it is needed: if rank 0 makes a collective, or ends without `is_quiet`."""
-    store, key = activity.store(), _meeting("apart")
+    store, key = group_store.get(), group_store.common_key("apart")
     if dist.get_rank() > 0:
         yield not has_batch and store.get(key) == b"collective"
         return
@@ -153,7 +150,7 @@ def _for_training_only(filler: Any) -> Any:
 
     def check() -> None:
         nonlocal trained
-        models = activity.parallel_models()
+        models = parallel_models.outermost()
         trained |= any(model.training for model in models)
         if not trained and (models or not torch.is_grad_enabled()):
             raise RuntimeError(
@@ -164,33 +161,33 @@ def _for_training_only(filler: Any) -> Any:
     return watch_reads(filler, check)
 
 
-class OwnTail(Tail):
+class RankLocalEpochEnd(EpochEnd):
     """For ranks that bring their own data, and so do not know how many batches the others have.
 
     Once the loop has communicated, each rank counts its batches in the process group's store. Only a rank that has run
     out ever waits, so a loader that one rank uses alone holds nobody up.
     """
 
-    def __init__(self, place: Place, loop: Activity, repeats: Callable[[Any], Iterator[Any]]) -> None:
+    def __init__(self, position: Position, loop: LoopMonitor, repeats: Callable[[Any], Iterator[Any]]) -> None:
         super().__init__()
-        self._place, self._loop, self._make_repeats = place, loop, repeats
+        self._position, self._loop, self._make_repeats = position, loop, repeats
         self._repeats: Iterator[Any] | None = None
         self._store: Any = None
         self._asked = self._counted = 0
         self._last: Any = END
         self._ended = False
-        if not place.padded:
+        if not position.padded:
             loop.record()
         self.callback(loop.stop_recording)
         self.callback(self._end)
 
     def resolve(self, batch: Any) -> Any:
-        place = self._place
-        if self._store is None and (place.in_lockstep or (self._asked and self._loop.communicated)):
-            self._store = activity.store(_meeting(f"own/{self._asked}"))
+        position = self._position
+        if self._store is None and (position.in_lockstep or (self._asked and self._loop.communicated)):
+            self._store = group_store.get(group_store.common_key(f"own/{self._asked}"))
             self._store.add("most", 0)
             self._store.add("joined", 1)
-            place.in_lockstep = True
+            position.in_lockstep = True
         self._asked += 1
         if batch is END:
             batch = self._after_last()
@@ -203,14 +200,14 @@ class OwnTail(Tail):
 
     def _after_last(self) -> Any:
         if self._store is None:
-            if self._asked == 1 and not self._place.taken:
+            if self._asked == 1 and not self._position.taken:
                 _without_a_batch()
             return END
         self._end()
         while self._is_needed() and self._another_has_more():
             self._counted += 1
-            if self._place.padded or self._loop.may_be_training():
-                self._place.repeats += 1
+            if self._position.padded or self._loop.may_be_training():
+                self._position.repeats += 1
                 if self._repeats is None:
                     self._store.set("padded", "")
                     self._repeats = self._make_repeats(self._last)
@@ -221,8 +218,8 @@ class OwnTail(Tail):
         return END
 
     def _is_needed(self) -> bool:
-        trains = self._place.padded or self._loop.may_be_training()
-        return not activity.uses_join() if trains else self._loop.needs_every_rank()
+        trains = self._position.padded or self._loop.may_be_training()
+        return not parallel_models.uses_join() if trains else self._loop.needs_every_rank()
 
     def _another_has_more(self) -> bool:
         store, ranks, since, pause = self._store, dist.get_world_size(), time.monotonic(), 0.001
@@ -247,23 +244,16 @@ class OwnTail(Tail):
             self._store.add("ended", 1)
 
 
-def _meeting(kind: str) -> str:
-    """A key that is the same on all ranks that are at this point of the program, whatever others did alone before."""
-    key = f"{kind}/{activity.world_collectives()}"
-    _meetings[key] += 1
-    return f"{key}/{_meetings[key]}"
-
-
-def _sit_out(loop: Activity) -> None:
+def _sit_out(loop: LoopMonitor) -> None:
     if not loop.is_repeatable():
         raise _cannot_evaluate()
     loop.repeat()
 
 
 def _without_a_batch() -> None:
-    if activity.set_up_to_evaluate():
-        activity.share_buffers_without_a_batch()
-    elif activity.set_up_to_train() and not activity.uses_join():
+    if parallel_models.set_up_to_evaluate():
+        parallel_models.share_buffers_without_a_batch()
+    elif parallel_models.set_up_to_train() and not parallel_models.uses_join():
         raise ValueError(
             f"the loader has no batch for rank {dist.get_rank()}, so the other ranks would wait for it for ever; "
             "give every rank some data, or pass uneven='keep' to prepare_data_loader if this loop does not train"

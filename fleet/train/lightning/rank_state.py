@@ -1,4 +1,4 @@
-"""What Lightning's checkpoint lacks for a rank to go on exactly: its random streams, and its place in the epoch."""
+"""What Lightning's checkpoint lacks for a rank to resume exactly: its random states, and its position in the epoch."""
 
 import dataclasses
 from pathlib import Path
@@ -7,13 +7,14 @@ from typing import Any
 import torch
 
 from fleet.model.errors import FormatError
+from fleet.train.lightning import internals
 from fleet.train.torch import rng
 
 _VERSION = 1
 
 
 @dataclasses.dataclass
-class Place:
+class RankState:
     fit: int
     """Which of the program's calls to `fit` this was."""
     stopped_job: str | None
@@ -27,8 +28,8 @@ class Place:
         torch.save({"version": _VERSION, **vars(self)}, _file(folder, rank))
 
     @classmethod
-    def read(cls, folder: Path, rank: int) -> "Place | None":
-        """A new rank gets rank 0's."""
+    def read(cls, folder: Path, rank: int) -> "RankState | None":
+        """Read the rank's saved state. A new rank gets rank 0's."""
         path = next((path for path in (_file(folder, rank), _file(folder, 0)) if path.is_file()), None)
         if path is None:
             return None
@@ -40,15 +41,15 @@ class Place:
     def enter_training(self, trainer: Any) -> None:
         self._restore(trainer, self.streams)
         if self.epoch_streams is None:
-            _stop_restarting(trainer)
-            if _has_length(trainer):
-                # Lightning then opens the loader after `set_epoch`. It has opened it before, for epoch 0's order.
-                trainer.fit_loop._resuming_from_checkpoint = False
+            internals.stop_restarting(trainer)
+            if internals.training_data_has_length(trainer):
+                internals.reopen_training_data(trainer)
 
     def enter_epoch(self, trainer: Any, fetcher: Any, begin: Any) -> None:
         """Lightning counts the batches that were done, but would give the epoch's first ones again."""
-        loaders = trainer.fit_loop._combined_loader.flattened
-        if self.epoch_streams and _has_length(trainer) and not any(hasattr(each, "state_dict") for each in loaders):
+        loaders = internals.loaders_of(trainer.fit_loop)
+        is_stateful = any(hasattr(each, "state_dict") for each in loaders)
+        if self.epoch_streams and internals.training_data_has_length(trainer) and not is_stateful:
             self._restore(trainer, self.epoch_streams)
             if trainer.current_epoch > 0:
                 iter(fetcher)
@@ -56,23 +57,13 @@ class Place:
                 next(fetcher.iterator, None)
             self._restore(trainer, self.streams)
         begin(fetcher)
-        _stop_restarting(trainer)
+        internals.stop_restarting(trainer)
 
     def _restore(self, trainer: Any, streams: dict[str, Any]) -> None:
         if trainer.global_rank < self.world_size:
             rng.restore(streams, trainer.strategy.root_device)
         else:
             rng.join(streams, trainer.global_rank, trainer.strategy.root_device)
-
-
-def _stop_restarting(trainer: Any) -> None:
-    """Restarting loops allow for a half-finished batch or epoch, and skip validations and schedulers' steps for it."""
-    trainer.fit_loop._restarting = False
-    trainer.fit_loop.epoch_loop.restarting = False
-
-
-def _has_length(trainer: Any) -> bool:
-    return trainer.fit_loop._data_fetcher.length is not None
 
 
 def _file(folder: Path, rank: int) -> Path:

@@ -1,4 +1,4 @@
-"""In a sweep, bringing every rank the word that only rank 0 hears."""
+"""Passing a sweep scheduler's decisions to every rank of a Trial, since only rank 0 receives them."""
 
 import contextlib
 import math
@@ -10,7 +10,7 @@ from fleet.launch.pytorch.peers import Peers
 from fleet.train.trial_progress import Halt, TrialProgress
 
 
-class Verdicts:
+class SweepDecisions:
     def __init__(self, progress: TrialProgress, peers: Peers) -> None:
         self._progress, self._peers = progress, peers
         self._gate = progress.gate
@@ -25,7 +25,7 @@ class Verdicts:
         """Whether the scheduler could pause the trial at a validation, by a measure that we cannot foresee."""
         return self._gate is None or bool(self._gate.keys() - position.counters().keys())
 
-    def hear(self, report: Callable[[], None], *, last: bool) -> None:
+    def report(self, report: Callable[[], None], *, last: bool) -> None:
         """Make the report. If it halts the trial, `Halt` is raised on every rank."""
         self._progress.leaving = last
         signals: list[int] = []
@@ -36,7 +36,7 @@ class Verdicts:
             report()
         except Halt as halt:
             final = halt.final
-        with contextlib.suppress(*[RuntimeError] * bool(signals)):
+        with contextlib.suppress(RuntimeError) if signals else contextlib.nullcontext():
             final, self._gate = self._peers.broadcast((final, self._progress.gate))
         if final is not None:
             raise Halt(final=final)

@@ -13,14 +13,15 @@ import numpy
 import torch
 import torch.distributed as dist
 import xxhash
-from torch.distributed._shard.sharded_tensor.api import ShardedTensor
 from torch.distributed.tensor import DTensor
+
+from fleet.system import torch_internals
 
 _CHUNK_BYTES = 64 << 20
 """How much of a GPU's tensor is in the host's memory at a time."""
 
 Key = tuple[str, str]
-"""The name of the thing that a tensor is part of, and the tensor's own key."""
+"""The name of the saved object that a tensor is part of, and the tensor's own key."""
 
 
 class Fingerprint(NamedTuple):
@@ -31,7 +32,7 @@ class Fingerprint(NamedTuple):
     """The hash of each piece that this rank has, by its position in the tensor."""
 
 
-class Verdict(NamedTuple):
+class Replication(NamedTuple):
     holders: int
     """How many ranks have these contents."""
     variant: int | None = None
@@ -39,11 +40,14 @@ class Verdict(NamedTuple):
     differs: bool = False
     """Another rank has other contents under this key."""
     drifted: bool = False
-    """Its placements say that some ranks have the same piece, and they do not."""
+    """The tensor's placements say that some ranks have the same piece, but their contents differ."""
 
 
-def compare(tensors: Mapping[Key, torch.Tensor]) -> tuple[dict[Key, Verdict], set[str]]:
-    """A verdict on each tensor, and the things with a tensor that only some ranks have. Every rank must call it."""
+def compare(tensors: Mapping[Key, torch.Tensor]) -> tuple[dict[Key, Replication], set[str]]:
+    """How each tensor is replicated, and the objects with a tensor that only some ranks have.
+
+    Every rank must call it.
+    """
     rank, world_size = dist.get_rank(), dist.get_world_size()
     ranks_of = functools.cache(lambda mesh: mesh.mesh.flatten().tolist())
     own = {key: _fingerprint(tensor, rank, world_size, ranks_of) for key, tensor in tensors.items()}
@@ -51,27 +55,27 @@ def compare(tensors: Mapping[Key, torch.Tensor]) -> tuple[dict[Key, Verdict], se
     gathered: list[Any] | None = [None] * world_size if rank == 0 else None
     dist.gather_object(own, gathered, dst=0)
     answer: list[Any] = [None]
-    dist.scatter_object_list(answer, _judge(gathered) if gathered else None, src=0)
+    dist.scatter_object_list(answer, _compare_ranks(gathered) if gathered else None, src=0)
     unusual, partial = answer[0]
-    return {key: unusual.get(key, Verdict(world_size)) for key in tensors}, partial
+    return {key: unusual.get(key, Replication(world_size)) for key in tensors}, partial
 
 
-def _judge(ranks: list[dict[Key, Fingerprint]]) -> list[tuple[dict[Key, Verdict], set[str]]]:
+def _compare_ranks(ranks: list[dict[Key, Fingerprint]]) -> list[tuple[dict[Key, Replication], set[str]]]:
     """Each rank's answer, which leaves out the tensors that are the same on all ranks."""
     by_key: dict[Key, dict[int, Fingerprint]] = defaultdict(dict)
     for rank, fingerprints in enumerate(ranks):
         for key, fingerprint in fingerprints.items():
             by_key[key][rank] = fingerprint
-    unusual: list[dict[Key, Verdict]] = [{} for _ in ranks]
+    unusual: list[dict[Key, Replication]] = [{} for _ in ranks]
     for key, holders in by_key.items():
-        for rank, verdict in _judge_key(holders).items():
-            if verdict != Verdict(len(ranks)):
-                unusual[rank][key] = verdict
+        for rank, result in _compare_key(holders).items():
+            if result != Replication(len(ranks)):
+                unusual[rank][key] = result
     partial = {name for (name, _), holders in by_key.items() if len(holders) < len(ranks)}
-    return [(verdicts, partial) for verdicts in unusual]
+    return [(results, partial) for results in unusual]
 
 
-def _judge_key(holders: Mapping[int, Fingerprint]) -> dict[int, Verdict]:
+def _compare_key(holders: Mapping[int, Fingerprint]) -> dict[int, Replication]:
     members: dict[int, list[int]] = defaultdict(list)
     for rank, fingerprint in holders.items():
         members[fingerprint.group].append(rank)
@@ -82,16 +86,16 @@ def _judge_key(holders: Mapping[int, Fingerprint]) -> dict[int, Verdict]:
         if len(pieces) > len({position for position, _ in pieces}):
             drifted.add(group)
         variants[holders[ranks[0]].form, frozenset(pieces)].append(group)
-    verdicts = {}
+    results = {}
     for number, groups in enumerate(variants.values()):
         count = sum(len(members[group]) for group in groups)
         for group in groups:
-            verdict = Verdict(count, groups[0] if number else None, len(variants) > 1, group in drifted)
-            verdicts.update(dict.fromkeys(members[group], verdict))
-    return verdicts
+            result = Replication(count, groups[0] if number else None, len(variants) > 1, group in drifted)
+            results.update(dict.fromkeys(members[group], result))
+    return results
 
 
-def _fingerprint(tensor: torch.Tensor, rank: int, world_size: int, ranks_of: Any) -> Fingerprint:
+def _fingerprint(tensor: Any, rank: int, world_size: int, ranks_of: Any) -> Fingerprint:
     pieces: dict[tuple[int, ...], torch.Tensor]
     if isinstance(tensor, DTensor):
         ranks, coordinate = ranks_of(tensor.device_mesh), tensor.device_mesh.get_coordinate()
@@ -100,8 +104,8 @@ def _fingerprint(tensor: torch.Tensor, rank: int, world_size: int, ranks_of: Any
             tensor.device_mesh.size(axis) > 1 for axis in range(tensor.device_mesh.ndim) if axis not in split
         )
         pieces = {} if coordinate is None else {tuple(coordinate[axis] for axis in split): tensor.to_local()}
-    elif isinstance(tensor, ShardedTensor):
-        ranks, has_copies = dist.get_process_group_ranks(tensor._process_group), False
+    elif torch_internals.is_sharded_tensor(tensor):
+        ranks, has_copies = dist.get_process_group_ranks(torch_internals.group_of(tensor)), False
         pieces = {tuple(shard.metadata.shard_offsets): shard.tensor for shard in tensor.local_shards()}
     else:
         ranks, has_copies, pieces = [rank], False, {(): tensor}

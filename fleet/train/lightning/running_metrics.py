@@ -10,47 +10,49 @@ import torchmetrics
 
 from fleet.model.errors import FormatError
 from fleet.system import pickles
-from fleet.train.lightning.packages import replaced
+from fleet.train.lightning import internals
 
 _VERSION = 1
 
 
 def save(trainer: Any, folder: Path) -> None:
-    results = trainer.fit_loop.epoch_loop._results
+    results = internals.logged_values(trainer.fit_loop.epoch_loop)
     logged = {key: each for key, each in results.items() if each.is_tensor and each.meta.on_epoch}
-    sums = {
-        "logged": {key: state_of(each) for key, each in logged.items() if not each.has_reset},
-        "modules": {name: state_of(each) for name, each in metrics_of(trainer).items() if each._update_count},
+    saved = {
+        "logged": {key: internals.metric_state(each) for key, each in logged.items() if not each.has_reset},
+        "modules": {
+            name: internals.metric_state(each) for name, each in metrics_of(trainer).items() if each.update_count
+        },
     }
-    if any(sums.values()):
-        torch.save({"version": _VERSION, **sums}, _file(trainer, folder))
+    if any(saved.values()):
+        torch.save({"version": _VERSION, **saved}, _file(trainer, folder))
 
 
 def read(trainer: Any, folder: Path) -> dict[str, Any] | None:
     if not (path := _file(trainer, folder)).is_file():
         return None
-    sums: dict[str, Any] = torch.load(
+    saved: dict[str, Any] = torch.load(
         path, map_location=trainer.strategy.root_device, weights_only=False, pickle_module=pickles
     )
-    if (version := sums["version"]) > _VERSION:
+    if (version := saved["version"]) > _VERSION:
         raise FormatError(f"{path} has format version {version}, and this Fleet reads {_VERSION}; upgrade Fleet")
-    return sums
+    return saved
 
 
-def restored(trainer: Any, sums: dict[str, Any]) -> AbstractContextManager[None]:
+def restored(trainer: Any, saved: dict[str, Any]) -> AbstractContextManager[None]:
     """A logged value has no total until the module first logs it, so that is when it gets its saved one."""
     for name, metric in metrics_of(trainer).items():
-        set_state(metric, sums["modules"].get(name, {}))
-    results = trainer.fit_loop.epoch_loop._results
+        _set_state(metric, saved["modules"].get(name, {}))
+    results = internals.logged_values(trainer.fit_loop.epoch_loop)
 
     @functools.wraps(update := results.update_metrics)
     def update_from_saved(key: str, value: Any, batch_size: int) -> None:
-        if key in sums["logged"]:
-            set_state(results[key], sums["logged"].pop(key))
+        if key in saved["logged"]:
+            _set_state(results[key], saved["logged"].pop(key))
             results[key].to(value.device)
         update(key, value, batch_size)
 
-    return replaced(results, "update_metrics", torch.compiler.disable(update_from_saved))
+    return internals.replaced(results, "update_metrics", torch.compiler.disable(update_from_saved))
 
 
 def metrics_of(trainer: Any) -> dict[str, Any]:
@@ -58,11 +60,7 @@ def metrics_of(trainer: Any) -> dict[str, Any]:
     return {name: module for name, module in modules if isinstance(module, torchmetrics.Metric)}
 
 
-def state_of(metric: Any) -> dict[str, Any]:
-    return {name: getattr(metric, name) for name in (*metric._defaults, "_update_count")}
-
-
-def set_state(metric: Any, state: dict[str, Any]) -> None:
+def _set_state(metric: Any, state: dict[str, Any]) -> None:
     for name, value in state.items():
         setattr(metric, name, value)
 

@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 import numpy
 import torch
 
-from fleet.train.torch.comparison import fingerprint
+from fleet.train.torch.fingerprints import fingerprint
 
 _MOST_PARTS, _MOST_MEMBERS = 20_000, 64
 _RANK = re.compile(r"\w*(rank|process_index|procid)\w*", re.IGNORECASE)

@@ -21,28 +21,28 @@ _DEEPEST_PRIMING = 16
 
 
 @dataclass
-class Habits:
+class LoopBehaviour:
     """What a loop was seen to do. A checkpoint records it, since a resumed loop has had no time to show it again."""
 
     site: str = ""
     """Where in the program the loop is."""
     steps: bool = False
-    """It steps an optimizer."""
+    """The loop steps an optimizer."""
     communicates: bool = True
-    """It makes a collective call for each batch. Until it has been seen not to, it is safest to assume so."""
+    """The loop makes a collective call for each batch. That is assumed until it has been seen not to."""
     builds_graphs: bool = False
-    """It runs a model with gradients on each batch in turn."""
+    """The loop runs a model with gradients on each batch in turn."""
     reports_each_batch: bool = False
     lookahead: int = 0
-    """How many batches it fetches before it uses the first of them."""
+    """How many batches the loop fetches before it uses the first of them."""
     fetches_ahead: bool = False
-    """It may have had unused batches, and their number is unknown."""
+    """The loop may have had unused batches, and their number is unknown."""
 
 
-class Loop:
-    """The consumer of one pass."""
+class LoopMonitor:
+    """Observes the loop that consumes one pass."""
 
-    def __init__(self, messages: Messages | None, before: Habits | None) -> None:
+    def __init__(self, messages: Messages | None, before: LoopBehaviour | None) -> None:
         """`before` is what the same loop did before a restart."""
         self._messages, self._before = messages, before
         self.site = _site()
@@ -128,9 +128,9 @@ class Loop:
         is_on_last_batch = self._at_end and self.lookahead() and _site() in self._saving_sites
         return bool(self.unused_batches() or is_on_last_batch)
 
-    def habits(self, batches: int) -> Habits:
+    def behaviour(self, batches: int) -> LoopBehaviour:
         """`batches` is how many the loop has been handed."""
-        before, now = self._before or Habits(), self.now()
+        before, now = self._before or LoopBehaviour(), self.now()
         if not self._at_batch:
             return before
         unused = self.unused_batches()
@@ -139,7 +139,7 @@ class Loop:
         # DDP broadcasts its buffers in the first forward pass of an evaluation, and in no later one.
         since = second if batches > 1 else first
         reports_each_batch = batches > 1 and now.reports - first.reports >= batches and second.reports != first.reports
-        return Habits(
+        return LoopBehaviour(
             self.site,
             before.steps or now.steps != first.steps,
             now.collectives - since.collectives >= max(1, batches - 1 - (unused or 0)),

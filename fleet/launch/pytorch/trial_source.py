@@ -25,7 +25,7 @@ importing = False
 
 
 def files(trial: PyTorchTrial, context: PyTorchTrialContext) -> dict[str, bytes]:
-    """Made once, as training starts, since the source may be edited while it runs."""
+    """The files to add to each checkpoint. Call this as training starts, since the source may be edited later."""
     kind = type(trial)
     home = _source_of(sys.modules.get(kind.__module__))
     module = home.stem if home and kind.__module__ == "__main__" else kind.__module__
@@ -56,7 +56,7 @@ def read(folder: Path, shown: str) -> dict[str, Any]:
 
 
 @contextlib.contextmanager
-def code_of(folder: Path) -> Iterator[None]:
+def imported_from(folder: Path) -> Iterator[None]:
     """For a while, the checkpoint's modules take the place of any of the same names."""
     global importing
     with zipfile.ZipFile(folder / CODE) as bundle:
@@ -77,7 +77,7 @@ def code_of(folder: Path) -> Iterator[None]:
 
 
 def find_class(name: str) -> type[PyTorchTrial]:
-    """From `module:Class`. With no module, it is in the working folder's __init__.py."""
+    """The class that `module:Class` names. With no module, the class is in the working folder's __init__.py."""
     module, _, path = name.rpartition(":")
     try:
         kind = operator.attrgetter(path)(importlib.import_module(module or "__init__"))
@@ -97,7 +97,7 @@ def find_class(name: str) -> type[PyTorchTrial]:
 
 
 def _arguments(trial: PyTorchTrial) -> dict[str, Any] | None:
-    """Those besides the context, by name, if JSON can hold them."""
+    """The Trial's constructor arguments other than the context, by name. None if JSON cannot hold them."""
     args, kwargs = trial._built_with
     signature = inspect.signature(type(trial).__init__)
     given = dict(list(signature.bind(trial, *args, **kwargs).arguments.items())[1:])
@@ -120,7 +120,7 @@ def _source_of(module: object) -> Path | None:
 
 
 def _read_source(path: Path) -> bytes:
-    """As an import reads it. On the local fleet, that is as it was submitted."""
+    """Read a file as an import would. On the local fleet, that gives the file as it was submitted."""
     return SourceFileLoader(path.stem, str(path)).get_data(str(path))
 
 

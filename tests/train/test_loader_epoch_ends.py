@@ -27,7 +27,7 @@ from torch.utils.data import (
 
 from fleet import train
 from fleet.system.step_timer import STEP_TIMER
-from fleet.train.torch import TorchTrainer, comparison, prepare_data_loader, prepare_model
+from fleet.train.torch import TorchTrainer, prepare_data_loader, prepare_model, shard_detection
 from fleet.train.torch.loader import prepare
 from tests.harness import log_of
 from tests.train.helpers import finished, rank, trainer
@@ -67,7 +67,7 @@ def test_evaluation_gives_each_sample_once_at_any_size(samples, batch_size, worl
 def test_training_gives_every_rank_as_many_batches_as_its_length(samples, batch_size, world_size, shuffle, drop_last):
     drop_last &= batch_size is not None
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("fleet.train.torch.activity.parallel_models", lambda: [nn.Identity()])
+        patch.setattr("fleet.train.torch.parallel_models.outermost", lambda: [nn.Identity()])
         loaders = gang(samples, batch_size, world_size, shuffle, drop_last=drop_last)
         (length,) = {len(loader) for loader in loaders}
         patch.setattr(STEP_TIMER, "steps", 0)
@@ -85,7 +85,7 @@ def test_a_loop_that_runs_no_parallel_model_is_padded_only_while_it_may_be_skipp
     def loop():
         return len(list(prepare_data_loader(DataLoader(range(5)))))
 
-    monkeypatch.setattr("fleet.train.torch.activity.parallel_models", lambda: [nn.Identity()])
+    monkeypatch.setattr("fleet.train.torch.parallel_models.outermost", lambda: [nn.Identity()])
     monkeypatch.setattr(STEP_TIMER, "steps", steps)
     checkpoint = train.Checkpoint(tmp_path) if resumed else None
     with train.Session(loop, world_rank=1, world_size=2, checkpoint=checkpoint) as session:
@@ -479,7 +479,7 @@ def test_every_kind_of_stream_and_sampler_gives_each_sample_once(cluster):
             in_turn = prepare_data_loader(DataLoader(Stream(range(4))))
         assert everyones(flat(in_turn)) == [[0, 2], [1, 3]]
         if rank() == 0:
-            comparison._ALONE_AFTER_S = 0
+            shard_detection._ALONE_AFTER_S = 0
             with warnings.catch_warnings(record=True) as caught:
                 assert flat(prepare_data_loader(DataLoader(Stream(range(4))))) == [0, 1, 2, 3]
             assert "only rank 0 has prepared this loader" in str(caught[0].message)

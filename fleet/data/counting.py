@@ -1,4 +1,4 @@
-"""Counting rows beforehand, so that ranks can divide them equally without a word to each other."""
+"""Counting rows beforehand, so that ranks can divide them equally without communicating."""
 
 import contextlib
 import functools
@@ -12,7 +12,7 @@ import numpy
 
 from fleet.data import columns, derived, memory, pool, seeding, steps
 from fleet.data.blocks import Block, Columns
-from fleet.data.plan import Order, Plan
+from fleet.data.plan import EpochOrder, Plan
 from fleet.data.position import Spans
 from fleet.data.reader import Reader, Request
 
@@ -22,15 +22,15 @@ _SAMPLED_ROWS = 1024
 
 
 def filtered(plan: Plan, predicate: steps.Step, enough: int | None) -> Plan:
-    """Ask the predicate once about each row, and keep its answers. `enough` rows may end the asking early."""
+    """Apply the predicate once to each row, and keep its answers. It may stop once it has accepted `enough` rows."""
     # A user's transform may be random, and must give only rows that the predicate accepts.
-    settled = any(step.kind != "columns" for step in plan.transforms) or any(map(derived.is_redrawn, plan.blocks))
-    return _count(plan, len(plan.transforms), predicate, None if plan.shuffled else enough, settle=settled)
+    into_blocks = any(step.kind != "columns" for step in plan.transforms) or any(map(derived.is_redrawn, plan.blocks))
+    return _count(plan, len(plan.transforms), predicate, None if plan.shuffled else enough, into_blocks=into_blocks)
 
 
 def counted(plan: Plan, upto: int) -> Plan:
     """Run the first transforms, which change the number of rows, to see how many each block gives."""
-    return _count(plan, upto, None, None, settle=True)
+    return _count(plan, upto, None, None, into_blocks=True)
 
 
 def checked(plan: Plan, *, thorough: bool = False) -> Plan:
@@ -63,47 +63,51 @@ def divided(plan: Plan, count: int, seed: int) -> tuple[Plan, Plan]:
     """The first `count` rows and the rest. Which rows are first in a shuffled plan is drawn once, here."""
     count, first, rest = min(count, plan.rows), list[Block](), list[Block]()
     if plan.window_bytes:
-        dice, left = numpy.random.default_rng(seed), plan.rows
+        rng, left = numpy.random.default_rng(seed), plan.rows
         for block in plan.blocks:
             left -= block.rows
             if block.rows + left < 10**9:
-                here = int(dice.hypergeometric(block.rows, left, count))
+                here = int(rng.hypergeometric(block.rows, left, count))
             else:  # Beyond numpy's limit, and as good as the same.
-                here = int(numpy.clip(dice.binomial(block.rows, count / (block.rows + left)), count - left, count))
-            marks = dice.permutation(block.rows) < here
-            first += derived.masked(block, marks)
-            rest += derived.masked(block, ~marks)
+                here = int(numpy.clip(rng.binomial(block.rows, count / (block.rows + left)), count - left, count))
+            mask = rng.permutation(block.rows) < here
+            first += derived.masked(block, mask)
+            rest += derived.masked(block, ~mask)
             count -= here
     else:
-        for block in (plan.blocks[number] for number in Order(plan, seed, 0).blocks):
+        for block in (plan.blocks[number] for number in EpochOrder(plan, seed, 0).blocks):
             here = min(count, block.rows)
-            first += [block if here == block.rows else derived.Part(block, here)] * (here > 0)
-            rest += [derived.Part(block, block.rows - here, here) if here else block] * (here < block.rows)
+            if here > 0:
+                first.append(block if here == block.rows else derived.Part(block, here))
+            if here < block.rows:
+                rest.append(derived.Part(block, block.rows - here, here) if here else block)
             count -= here
     return replace(plan, blocks=tuple(first)), replace(plan, blocks=tuple(rest))
 
 
-def _count(plan: Plan, upto: int, predicate: steps.Step | None, enough: int | None, *, settle: bool) -> Plan:
-    """With `settle`, the first `upto` transforms become part of the blocks."""
+def _count(plan: Plan, upto: int, predicate: steps.Step | None, enough: int | None, *, into_blocks: bool) -> Plan:
+    """With `into_blocks`, the first `upto` transforms become part of the blocks."""
     early = plan.transforms[:upto]
     if plan.names:
         early = (selection(plan.names), *early)
     given = plan.blocks
     if any(step.kind == "batches" for step in early):
         given = tuple(derived.aligned(given, steps.chunk_rows(early)))
-    trials = [derived.Computed(block, early, (plan.seed, number)) for number, block in enumerate(given)]
+    candidates = [derived.Computed(block, early, (plan.seed, number)) for number, block in enumerate(given)]
     counts = [step.processes for step in (*early, *filter(None, [predicate]))]
     blocks: list[Block] = []
     found = 0
-    work = functools.partial(_survey, trials, predicate)
-    with contextlib.closing(pool.Pool(work, min(len(trials), max(counts) if min(counts) else 0))) as processes:
-        for trial, survey in zip(trials, processes.map(range(len(trials))), strict=True):
-            if len(survey.marks):
-                blocks += derived.masked(_settled(trial, survey, predicate) if settle else trial.inner, survey.marks)
-            found += int(survey.marks.sum())
+    work = functools.partial(_scan, candidates, predicate)
+    with contextlib.closing(pool.Pool(work, min(len(candidates), max(counts) if min(counts) else 0))) as processes:
+        for computed, scan in zip(candidates, processes.map(range(len(candidates))), strict=True):
+            if len(scan.mask):
+                blocks += derived.masked(
+                    _counted_block(computed, scan, predicate) if into_blocks else computed.inner, scan.mask
+                )
+            found += int(scan.mask.sum())
             if enough is not None and found >= enough:
                 break
-    if settle:
+    if into_blocks:
         return replace(plan, blocks=tuple(blocks), names=None, transforms=plan.transforms[upto:], expansion=1)
     return replace(plan, blocks=tuple(blocks))
 
@@ -113,37 +117,37 @@ def selection(names: Sequence[str]) -> steps.Step:
 
 
 @dataclass
-class _Survey:
+class _BlockScan:
     """What one pass over a block has shown."""
 
-    marks: numpy.ndarray = field(default_factory=lambda: numpy.zeros(0, bool))
+    mask: numpy.ndarray = field(default_factory=lambda: numpy.zeros(0, bool))
     size: int = 0
     counts: list[int] = field(default_factory=list)
     random: bool = False
     in_place: bool = True
 
 
-def _survey(trials: list[derived.Computed], predicate: steps.Step | None, number: int) -> _Survey:
-    trial, survey = trials[number], _Survey()
-    marks = [survey.marks]
-    for place, given in enumerate(trial.inputs(trial.inner)):
-        pool.seed(trial.transforms, *trial.seed, place)
-        held = steps.generators(trial.transforms)
-        before = None if survey.random or not trial.transforms else seeding.state(held)
-        chunk = steps.run(trial.transforms, given, counted=False)
+def _scan(candidates: list[derived.Computed], predicate: steps.Step | None, number: int) -> _BlockScan:
+    computed, scan = candidates[number], _BlockScan()
+    mask = [scan.mask]
+    for index, given in enumerate(computed.inputs(computed.inner)):
+        pool.seed(computed.transforms, *computed.seed, index)
+        held = steps.generators(computed.transforms)
+        before = None if scan.random or not computed.transforms else seeding.state(held)
+        chunk = steps.run(computed.transforms, given, counted=False)
         drew = before is not None and before != seeding.state(held)
-        survey.size += columns.size(chunk)
-        survey.counts.append(columns.length(chunk))
+        scan.size += columns.size(chunk)
+        scan.counts.append(columns.length(chunk))
         if predicate:
-            marks.append(numpy.array([bool(predicate.function(row)) for row in columns.to_rows(chunk)], bool))
+            mask.append(numpy.array([bool(predicate.function(row)) for row in columns.to_rows(chunk)], bool))
         else:
-            marks.append(numpy.ones(columns.length(chunk), bool))
+            mask.append(numpy.ones(columns.length(chunk), bool))
         if drew:
-            survey.random = True
-            if any(step.kind == "batches" for step in trial.transforms):
-                survey.in_place = _same_samples(chunk, trial.run(given, place, 1))
-    survey.marks = numpy.concatenate(marks)
-    return survey
+            scan.random = True
+            if any(step.kind == "batches" for step in computed.transforms):
+                scan.in_place = _same_samples(chunk, computed.run(given, index, 1))
+    scan.mask = numpy.concatenate(mask)
+    return scan
 
 
 def _same_samples(one: Columns, other: Columns) -> bool:
@@ -157,13 +161,13 @@ def _same_samples(one: Columns, other: Columns) -> bool:
     return False
 
 
-def _settled(trial: derived.Computed, survey: _Survey, predicate: steps.Step | None) -> derived.Computed:
-    counted = trial.inner, trial.transforms, trial.seed, len(survey.marks), survey.size
-    if not (survey.random or derived.is_redrawn(trial.inner)):
+def _counted_block(computed: derived.Computed, scan: _BlockScan, predicate: steps.Step | None) -> derived.Computed:
+    counted = computed.inner, computed.transforms, computed.seed, len(scan.mask), scan.size
+    if not (scan.random or derived.is_redrawn(computed.inner)):
         return derived.Computed(*counted)
-    inner = (block for block in derived.within(trial.inner) if isinstance(block, derived.Redrawn))
-    in_place = survey.in_place and all(block.in_place for block in inner)
-    return derived.Redrawn(*counted, tuple(survey.counts), predicate, numpy.packbits(survey.marks).tobytes(), in_place)
+    inner = (block for block in derived.within(computed.inner) if isinstance(block, derived.Redrawn))
+    in_place = scan.in_place and all(block.in_place for block in inner)
+    return derived.Redrawn(*counted, tuple(scan.counts), predicate, numpy.packbits(scan.mask).tobytes(), in_place)
 
 
 def _probe(plan: Plan, thorough: bool) -> None:

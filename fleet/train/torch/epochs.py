@@ -1,0 +1,362 @@
+"""Iterating a prepared loader: counting the batches that the loop is handed, and resuming from a saved position."""
+
+import copy
+import functools
+import os
+import threading
+import warnings
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sized
+from dataclasses import fields
+from itertools import islice
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.utils.data import DataLoader, IterableDataset
+
+from fleet.model.errors import FormatError
+from fleet.system import torch_internals
+from fleet.train.torch import gathers, rng
+from fleet.train.torch.epoch_end import END, EpochEnd, RankLocalEpochEnd, ShardedEpochEnd
+from fleet.train.torch.iterable_sharding import IterableSharder, has_ended
+from fleet.train.torch.loop_monitor import LoopMonitor
+from fleet.train.torch.repeated_batches import repeat_own_batches
+from fleet.train.torch.samplers import length_of
+from fleet.train.torch.sampling import FIRST_ITEMS, EpochSampler, Position, draw_seed
+from fleet.train.torch.stop_together import StopTogether
+
+_VERSION = 1
+_CPU = torch.device("cpu")
+
+
+class EpochRunner:
+    """Runs a prepared loader's epochs. `kind` is the loader's original class, whose methods do the loading."""
+
+    def __init__(self, loader: DataLoader[Any], kind: Any, order: EpochSampler, rank: int, world_size: int) -> None:
+        # Weak, so that dropping a loader ends its persistent workers at once.
+        self._owner, self._kind, self.order = weakref.ref(loader), kind, order
+        self._rank, self._world_size = rank, world_size
+        self._stream = isinstance(loader.dataset, IterableDataset)
+        self._stateful = _keeps_state(kind)
+        # A stateful loader's own samplers track its position, so they are replaced only to divide the data.
+        self.ordered = not self._stream and (not self._stateful or order.shares > 1)
+        # A class with its own __iter__ may drop or merge batches, so counting them says nothing about the order.
+        self._skips_by_index = self.ordered and not self._stateful and kind.__iter__ is DataLoader.__iter__
+        order.offers_filler = self._skips_by_index
+        self.repeats_own_data = False
+        """Ranks that run out of their own data in training repeat some, until all have run out."""
+        self.sharder: IterableSharder | None = None
+        self.to_device: Callable[[Any], Any] | None = None
+        self.stop_together: StopTogether | None = None
+        self.length: int | None = None  # In batches, where ranks have agreed on one.
+        self._fetcher: Any = None
+        self._ran_out = self._may_be_exhausted = False
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_owner": None, "_fetcher": None}
+
+    def copy_for(self, loader: DataLoader[Any]) -> "EpochRunner":
+        clone = copy.copy(self)
+        clone._owner = weakref.ref(loader)
+        return clone
+
+    def enable_stop_together(self) -> None:
+        if self._skips_by_index and self.shared:
+            return  # The shares have equal numbers of batches.
+        self.stop_together = StopTogether()
+        # Batch samplers that pack by size often only estimate their length.
+        if self._skips_by_index and not self.order.batched and isinstance(self.order.source, Sized):
+            self.length = self.stop_together.fewest(len(self.order))
+
+    def begin(self) -> "EpochIterator":
+        self.order.resolve_sharding()
+        position = self.order.begin()
+        loop = self.order.loop = LoopMonitor()
+        self.order.start = position.taken if self._skips_by_index else 0
+        if self._skips_by_index and self.order.shares > 1 and self.order.may_be_uneven():
+            self.order.gathers = gathers.Expectation(loop, self.order.batch_size)
+        self.order.for_workers = self._loader.num_workers > 0
+        if position.own is not None:
+            self._may_be_exhausted = position.spent or position.noise is None
+            self._load_own_state(position.own)
+        if position.noise is None:
+            position.noise = draw_seed(self._loader.generator)
+            if not (self._skips_by_index or self._has_own_state or self._loader.num_workers):
+                position.streams = rng.capture(_CPU)
+            batches = self._open_afresh(position) if self._may_be_exhausted else self._open(position)
+        else:
+            batches = self._reopen(position)
+        position.own, self._ran_out = None, False
+        if self.stop_together and self.length is not None:
+            self.length = self.stop_together.fewest(len(self.order))
+            batches = islice(batches, self.stop_together.fewest(self.order.batches(self.order.start)))
+        return EpochIterator(self._loader, self, position, batches, self._epoch_end(position, loop))
+
+    def advance(self, position: Position, batches: Iterator[Any], epoch_end: EpochEnd) -> Any:
+        """The next batch of the epoch that is at `position`."""
+        if not self.order.resuming:
+            self.order.position = position  # The loop may have made another pass in the middle of this one.
+        try:
+            own = END if position.repeats else next(batches, END)
+        except Exception:
+            self._count_batch(position)  # A loop that catches the error gets the following batch.
+            raise
+        batch = epoch_end.resolve(self._on_device(own))
+        if self.stop_together and self.length is None and not self.stop_together.all_have(batch is not END):
+            batch = END
+        if batch is not END:
+            if own is not END:
+                self._count_batch(position)
+            return self._on_device(batch) if own is END else batch
+        self._ran_out = own is END
+        if self.order.position is position:
+            self.order.position = Position(self.order.epoch)
+        raise StopIteration
+
+    def batches_of_stream(self) -> int | None:
+        """The length of a loader whose stream Fleet divides."""
+        if self.sharder and self.sharder.divided:
+            return self.sharder.batches(self._loader, len(self.dataset))
+        return None
+
+    def open_dataset(self, open_iterator: Callable[[], Any]) -> Any:
+        """Make torch's iterator. It reads `loader.dataset`, which is this rank's share for the length of the call."""
+        if self.sharder is None:
+            return open_iterator()
+        attributes, whole = vars(self._loader), self.dataset
+        attributes["dataset"] = self.sharder.dataset_for(self._loader, self.order.position.epoch)
+        try:
+            return open_iterator()
+        finally:
+            attributes["dataset"] = whole
+
+    def state_dict(self, *, own: bool = True) -> dict[str, Any]:
+        self.order.resolve_sharding()
+        sampling = self.order.capture()
+        position = copy.copy(self.order.position)
+        if (
+            position.padded is None
+            and position.noise is not None
+            and not self.order.resuming
+            and self.order.has_stepped()
+        ):
+            position.padded = True
+        if position.taken and self._is_out_of_order:
+            raise ValueError(
+                "with in_order=False batches overtake each other, so there is no position to save mid-epoch"
+            )
+        if own and self._has_own_state and not self.order.resuming and (position.noise is not None or self._ran_out):
+            position.own = self._kind.state_dict(self._loader) if self._stateful else self.dataset.state_dict()
+            # Filling a short last batch runs a dataset to its end, where many rewind their state.
+            ended = self._stream and self._fetcher and (self._fetcher.ended or has_ended(self._fetcher.dataset))
+            position.spent = position.noise is not None and not self._stateful and bool(ended or position.spent)
+        position.spent |= position.repeats > 0
+        return {
+            "version": _VERSION,
+            "length": self.dataset_length(),
+            "layout": self._layout(),
+            "rank": None if self.shared else self._rank,
+            **sampling,
+            **copy.deepcopy(vars(position)),
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        if "version" not in state and self._stateful:  # Saved from the loader before it was prepared.
+            self._kind.load_state_dict(self._loader, state)
+            return
+        if state.get("version", 0) > _VERSION:
+            raise FormatError(
+                f"the loader's state has format version {state['version']}, and this Fleet reads version {_VERSION}; "
+                "upgrade Fleet"
+            )
+        if not state.keys() >= {"version", "layout"}:
+            raise FormatError("this is not the state_dict() of a loader from prepare_data_loader")
+        self.order.resolve_sharding()
+        layout, length = self._layout(), self.dataset_length()
+        # Ranks that hold their own data are expected to hold other amounts when there are more or fewer of them.
+        if state["length"] != length and state["layout"].get("ranks") == layout.get("ranks"):
+            raise ValueError(
+                f"the loader's state is for a dataset of {state['length']} samples, and this one has {length}"
+            )
+        position = Position(**copy.deepcopy({f.name: state[f.name] for f in fields(Position) if f.name in state}))
+        if state["layout"] != layout:
+            if position.taken:
+                warnings.warn(
+                    f"the loader's position was saved with {state['layout']} and means nothing with {layout}, "
+                    f"so epoch {position.epoch} starts again",
+                    stacklevel=3,
+                )
+            position = Position(position.epoch)
+        seeds = state["seeds"] if state["rank"] in (None, self._rank) else None
+        self.order.restore(position, seeds, state["sampler_epoch"])
+
+    def has_position(self) -> bool:
+        """Whether a count of batches says where the loop is. A class with a state of its own restores that itself."""
+        return not (self._stateful or self._is_out_of_order)
+
+    def state_without_dataset(self) -> dict[str, Any]:
+        """The loader's state without the dataset's own state, so that any rank can load it."""
+        return self.state_dict(own=False)
+
+    def load_rank_zero_state(self, state: Mapping[str, Any]) -> None:
+        """Move to the position that rank 0 saved."""
+        streams = state["streams"] if self._rank == 0 else None
+        # Ranks with their own data have had equal numbers of batches, but not equal numbers of repeated ones.
+        step = self.order.step if self._skips_by_index else 1
+        counts = {"taken": state["taken"] + state["repeats"] * step, "repeats": 0, "spent": False}
+        self.load_state_dict({**state, **counts, "length": self.dataset_length(), "streams": streams})
+        if (
+            self._skips_by_index
+            and (position := self.order.position).in_lockstep
+            and isinstance(self.order.source, Sized)
+        ):
+            position.repeats = max(position.taken // step - self.order.batches(), 0)
+            position.taken -= position.repeats * step
+
+    def has_plain_order(self) -> bool:
+        return self._skips_by_index and self.order.plain
+
+    def first_items(self, first_batch: Any) -> Any:
+        """The first items of the latest epoch, which show after a restart whether the data starts as it did."""
+        return (self.dataset_length(), self.order.first_items) if self._skips_by_index else first_batch
+
+    def read_first_items(self) -> Any:
+        """The items that the loaded epoch would start with now."""
+        position = self.order.position
+        if self._skips_by_index:
+            plain = self.order.plain
+            return self.dataset_length(), [] if plain else list(islice(self.order.preview(position.epoch), FIRST_ITEMS))
+        before = copy.deepcopy(self.dataset.state_dict()) if self._has_own_state else None
+        self.order.start, self.order.for_workers = 0, self._loader.num_workers > 0
+        with rng.seeded(0):
+            if position.streams:
+                rng.restore(position.streams, _CPU)
+            batch = next(self._open(position), None)
+        if before is not None:
+            self.dataset.load_state_dict(before)
+        return self._on_device(batch)
+
+    def dataset_length(self) -> int | None:
+        return length_of(self.dataset)
+
+    def _layout(self) -> dict[str, Any]:
+        """What has to stay the same for a position to keep its meaning."""
+        loader = self._loader
+        if self._skips_by_index and not self.order.batched:
+            return {"by": "sample"} if self.shared else {"by": "sample", "ranks": self._world_size}
+        divided = {"divided": True} if self.sharder and self.sharder.divided else {}
+        if self._has_own_state and not self._stateful:
+            return {"by": "dataset", "ranks": self._world_size, **divided}
+        workers = {"num_workers": loader.num_workers} if self._stream or self._stateful else {}
+        return {"by": "batch", "ranks": self._world_size, "batch_size": loader.batch_size, **workers, **divided}
+
+    def _on_device(self, batch: Any) -> Any:
+        return self.to_device(batch) if self.to_device and batch is not END else batch
+
+    def _count_batch(self, position: Position) -> None:
+        position.taken = self.order.after(position) if self._skips_by_index else position.taken + 1
+
+    def _epoch_end(self, position: Position, loop: LoopMonitor) -> EpochEnd:
+        if self._skips_by_index and self.order.shares > 1:
+            return ShardedEpochEnd(self.order, position, loop)
+        # A thread that loads ahead is not in step with the loop's collectives.
+        in_step = threading.current_thread() is threading.main_thread()
+        if self.repeats_own_data and in_step and dist.is_initialized():
+            again = functools.partial(repeat_own_batches, self._loader, self._kind, self.order, self.sharder, position)
+            return RankLocalEpochEnd(position, loop, again)
+        return EpochEnd()
+
+    def _open(self, position: Position) -> Iterator[Any]:
+        # torch draws the workers' seed from this generator, and a resumed epoch must get the same seed.
+        given, self._loader.generator = self._loader.generator, torch.Generator().manual_seed(position.noise or 0)
+        try:
+            batches: Iterator[Any] = self._kind.__iter__(self._loader)
+        finally:
+            self._loader.generator = given
+        self._fetcher = torch_internals.fetcher_of(batches) if self._has_own_state else None
+        return batches
+
+    def _open_afresh(self, position: Position) -> Iterator[Any]:
+        """After loading a state from an epoch's end, some datasets give one empty epoch. That epoch is skipped."""
+        self._may_be_exhausted = False
+        batches = self._open(position)
+        if (first := next(batches, END)) is END:
+            batches = self._open(position)
+        else:
+            yield first
+        yield from batches
+
+    def _reopen(self, position: Position) -> Iterator[Any]:
+        if position.spent:
+            return iter(())
+        with rng.seeded(0):  # The saved run has already drawn the random numbers that catching up draws.
+            if position.streams:
+                rng.restore(position.streams, _CPU)
+            batches = self._open(position)
+            if not self._skips_by_index and position.own is None:
+                read = sum(1 for _ in islice(batches, position.taken))
+                if position.in_lockstep:
+                    position.taken, position.repeats = read, position.taken - read
+        return batches
+
+    @property
+    def _loader(self) -> Any:
+        return self._owner()
+
+    @property
+    def shared(self) -> bool:
+        """Whether all ranks follow one order, so that one rank's position serves for all."""
+        self.order.resolve_sharding()
+        return self.order.distributed or self.order.shares > 1 or self._world_size == 1
+
+    @property
+    def dataset(self) -> Any:
+        return self._loader.dataset
+
+    @property
+    def _is_out_of_order(self) -> bool:
+        return bool(self._loader.num_workers and not self._loader.in_order)
+
+    @property
+    def _has_own_state(self) -> bool:
+        # Workers advance copies of the dataset, and run ahead of the loop.
+        return self._stateful or (self._stream and _keeps_state(self.dataset) and not self._loader.num_workers)
+
+    def _load_own_state(self, state: Any) -> None:
+        if self._stateful:
+            self._kind.load_state_dict(self._loader, state)
+        else:
+            self.dataset.load_state_dict(state)
+
+
+class EpochIterator:
+    """One epoch's iterator. It is no generator, since torch's has a length and continues after a batch has raised."""
+
+    def __init__(
+        self, loader: Sized, runner: EpochRunner, position: Position, batches: Iterator[Any], epoch_end: EpochEnd
+    ) -> None:
+        self._loader, self._runner, self._position, self._epoch_end = loader, runner, position, epoch_end
+        self._batches: Iterator[Any] | None = batches
+        self.close = weakref.finalize(self, epoch_end.close_in, os.getpid())  # An iterator is not told of a `break`.
+        self.close.atexit = False
+
+    def __iter__(self) -> "EpochIterator":
+        return self
+
+    def __len__(self) -> int:
+        return len(self._loader)
+
+    def __next__(self) -> Any:
+        if self._batches is None:
+            raise StopIteration
+        try:
+            return self._runner.advance(self._position, self._batches, self._epoch_end)
+        except StopIteration:
+            self._batches = None
+            self.close()
+            raise
+
+
+def _keeps_state(thing: object) -> bool:
+    return hasattr(thing, "state_dict") and hasattr(thing, "load_state_dict")
