@@ -332,7 +332,7 @@ def test_a_run_goes_on_at_another_world_size_but_not_in_other_data_or_another_ru
 
     [other], job = on_ranks(rest, 1, shuffled(31), exact, **run)
     assert len(other) == 31
-    assert "in other data than dataset 'train'" in log_of(job)
+    assert "dataset 'train' has other data" in log_of(job)
     origin = first.result().checkpoint
     tuned = DataParallelTrainer(rest, datasets=shuffled(30), dataset_config=exact, resume_from_checkpoint=origin)
     assert len(tuned.fit().return_value) == 30
