@@ -1,7 +1,5 @@
 """Exceptions that say whether the job or the node is the reason that an attempt cannot continue, and their text."""
 
-_NAMES_SHOWN = 5
-
 
 class SetupError(Exception):
     """The job lacks something that it needs. With `local`, only this node lacks it, and another node may have it."""
@@ -18,8 +16,3 @@ class NodeError(Exception):
 def printable(text: str) -> str:
     """Escape lone surrogates, which a file's name can hold and an event cannot carry."""
     return text.encode(errors="backslashreplace").decode()
-
-
-def abridge(names: list[str]) -> str:
-    shown = ", ".join(names[:_NAMES_SHOWN])
-    return shown if len(names) <= _NAMES_SHOWN else f"{shown} and {len(names) - _NAMES_SHOWN} more"

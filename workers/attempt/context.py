@@ -21,6 +21,7 @@ from fleet.store.feeds import segments
 from fleet.store.objects.transfers import Transfer
 from fleet.store.redis import keys
 from workers.attempt import failures
+from workers.attempt.peer_messages import PeerMessages
 from workers.errors import NodeError, SetupError, printable
 from workers.node.context import Node
 from workers.node.secrets import Redactor
@@ -50,6 +51,7 @@ class AttemptContext:
         self.folder = node.folder / "attempts" / self.token
         self.log = structlog.get_logger().bind(job=self.job_id, attempt=self.number)
         self.redactor = Redactor()
+        self.peer_messages = PeerMessages(node, self.token, self.world_size, self.start)
         self.closed = False
         self._transfers: dict[asyncio.Future[Any], tuple[Transfer, float]] = {}
         """The transfers whose threads are still running, and when each began."""
@@ -88,13 +90,18 @@ class AttemptContext:
             self.abort(failures.from_error(error, self.node.name, otherwise="process"))
 
     def note(self, text: str, *, warning: bool = False) -> None:
-        row = segments.note_row(time.time(), text, warning)
-        self.node.writer.row("log", self.job_id, self.token, json.dumps(row).encode())
+        """Add a line to the job's log. Any thread may call this."""
+        row = json.dumps(segments.note_row(time.time(), text, warning)).encode()
+        self.node.on_loop(lambda: self.node.writer.row("log", *self.ids, row))
 
     def warn(self, text: str) -> None:
-        """Warn the user, in the job's log and status."""
+        """Warn the user, in the job's log and status. Any thread may call this."""
         self.log.warning(printable(text))
-        self.node.writer.event(events.Troubled(self.job_id, printable(f"on {self.node.name}: {text}")))
+        self.send(events.Troubled(self.job_id, printable(f"on {self.node.name}: {text}")))
+
+    def send(self, event: events.Event) -> None:
+        """Send an event to the coordinator. Any thread may call this."""
+        self.node.on_loop(lambda: self.node.writer.event(event))
 
     async def store(self, action: Callable[[], T]) -> T:
         """Do something with the job's storage, in a thread, retrying through an outage and saying so."""
@@ -106,7 +113,7 @@ class AttemptContext:
                 raise StorageError(str(error))
             if not (told or self.closed):
                 told = True
-                self.node.loop.call_soon_threadsafe(self.warn, f"{error}; retrying")
+                self.warn(f"{error}; retrying")
 
         def check_anchor() -> None:
             nonlocal asked_at
@@ -163,6 +170,7 @@ class AttemptContext:
 
     def close(self) -> None:
         self.closed = True
+        self.peer_messages.close()
         for transfer, _ in self._transfers.values():
             transfer.cancel()
 

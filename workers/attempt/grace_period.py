@@ -11,7 +11,6 @@ from pathlib import Path
 
 from fleet.model import limits
 from workers.attempt.context import AttemptContext
-from workers.attempt.peer_messages import PeerMessages
 from workers.attempt.rank_process import RankProcess
 from workers.checkpoints import file_kinds, folders
 from workers.node import process_tree
@@ -33,10 +32,8 @@ class GracePeriod:
     node counts for all.
     """
 
-    def __init__(
-        self, ctx: AttemptContext, procs: Collection[RankProcess], peer_messages: PeerMessages, checkpoint_folder: Path
-    ) -> None:
-        self._ctx, self._procs, self._peer_messages = ctx, procs, peer_messages
+    def __init__(self, ctx: AttemptContext, procs: Collection[RankProcess], checkpoint_folder: Path) -> None:
+        self._ctx, self._procs = ctx, procs
         self.saved_at = -math.inf
         """When a rank, on any node, was last seen to be saving."""
         self._begun_when_told: dict[int, int] = {}
@@ -68,7 +65,7 @@ class GracePeriod:
                 silent_s, self.saved_at = 0.0, now
             if (saving or held) and len(ctx.nodes) > 1 and now - posted_at >= grace_s / 4:
                 posted_at = now
-                self._peer_messages.post(_TOPIC, ctx.node_rank, str(now))
+                ctx.peer_messages.post(_TOPIC, ctx.node_rank, str(now))
 
     async def _is_writing(self, wait_s: float) -> bool:
         """Whether a save is advancing. A dead mount can block the check for ever, so only one runs at a time."""
@@ -88,7 +85,7 @@ class GracePeriod:
         return sum(proc.counters.activity + proc.messages.reports for proc in self._procs if proc.counters)
 
     def _heard(self) -> dict[int, str]:
-        posts = self._peer_messages.latest(_TOPIC) if len(self._ctx.nodes) > 1 else {}
+        posts = self._ctx.peer_messages.latest(_TOPIC) if len(self._ctx.nodes) > 1 else {}
         return {sender: text for sender, text in posts.items() if sender != self._ctx.node_rank}
 
     def _is_ignored(self) -> bool:

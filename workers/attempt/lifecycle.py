@@ -15,7 +15,6 @@ from fleet.train.link import RETURN_FILE
 from workers.attempt import failures, nested_launchers, startup_hooks
 from workers.attempt.context import AttemptContext
 from workers.attempt.grace_period import GracePeriod
-from workers.attempt.peer_messages import PeerMessages
 from workers.attempt.preparation import Preparation
 from workers.attempt.rank_process import RankProcess
 from workers.attempt.workspace import Workspace
@@ -32,19 +31,18 @@ class NodeAttempt:
     def __init__(self, node: Node, plan: Plan, ended: Iterable["NodeAttempt"] = ()) -> None:
         """`ended` are attempts that are about to be closed. A restart may take over the working folder of one."""
         self._ctx = ctx = AttemptContext(node, plan, self.abort)
-        self._peer_messages = PeerMessages(ctx)
         self._workspace = Workspace(ctx)
         for other in ended:
             if other._ctx.job_id == ctx.job_id and not (ctx.is_driver or other._ctx.is_driver):
                 self._workspace.inherit(other._workspace)
         self._profile = Profile(ctx)
-        self._procs = {rank: RankProcess(ctx, rank, self._peer_messages, self._profile) for rank in ctx.ranks}
-        self._grace = GracePeriod(ctx, self._procs.values(), self._peer_messages, self._workspace.checkpoint_dir.path)
+        self._procs = {rank: RankProcess(ctx, rank, self._profile) for rank in ctx.ranks}
+        self._grace = GracePeriod(ctx, self._procs.values(), self._workspace.checkpoint_dir.path)
         self._unclaimed, self._unfinished = set(ctx.ranks), set(ctx.ranks)
         self._order = Order()
         self._abandoned = False
         self._grace_timer: asyncio.Task[None] | None = None
-        self._preparation = Preparation(ctx, self._workspace, self._procs, self._peer_messages)
+        self._preparation = Preparation(ctx, self._workspace, self._procs)
         self._prepared = node.start(self._preparation.run())
         self._background_tasks = [ctx.start(self._watch()), ctx.start(self._report_uploads())]
         self._background_tasks.append(ctx.start(nested_launchers.watch(ctx, self._procs)))
@@ -124,7 +122,6 @@ class NodeAttempt:
         """Kill and remove what is left of the attempt, after the coordinator has withdrawn its order."""
         self._ctx.close()
         self._stop(0)
-        self._peer_messages.close()
         for task in self._background_tasks:
             task.cancel()
         await self.settled()
@@ -174,7 +171,7 @@ class NodeAttempt:
     def _report_claim(self, proc: RankProcess) -> None:
         """Report a slow start. A fast rank reports its claim with its pid, which saves the coordinator a commit."""
         if proc.child is None:
-            self._ctx.node.writer.event(events.RankClaimed(*self._ctx.ids, proc.rank))
+            self._ctx.send(events.RankClaimed(*self._ctx.ids, proc.rank))
 
     async def _keep_return_value(self, proc: RankProcess) -> None:
         ctx, value = self._ctx, proc.folder / RETURN_FILE
@@ -214,10 +211,9 @@ class NodeAttempt:
         self._start_grace_period(grace_s)
         await asyncio.sleep(0.002)  # A rank that missed the hold has updated its count by now.
         started = all(proc.child for proc in self._procs.values())
-        self._peer_messages.post(
-            "stop", ctx.node_rank, str(max(counters.stop_checks for counters in all_counters) if started else -1)
-        )
-        counts = [int(text) for text in await self._peer_messages.gather("stop", len(ctx.nodes))]
+        checks = max(counters.stop_checks for counters in all_counters) if started else -1
+        ctx.peer_messages.post("stop", ctx.node_rank, str(checks))
+        counts = [int(text) for text in await ctx.peer_messages.gather("stop", len(ctx.nodes))]
         if min(counts) < 0 or max(counts) == 0:
             self._stop(None)  # The ranks never check for a stop, or have not started, so they get a signal.
         elif self._order.stop == "pause":
@@ -255,4 +251,4 @@ class NodeAttempt:
             await asyncio.sleep(_UPLOADING_EVERY_S)
             for proc in self._procs.values():
                 if proc.ended.is_set() and proc.messages.uploads.pending:
-                    ctx.node.writer.event(events.Uploading(*ctx.ids, proc.rank, ctx.progress_at >= since))
+                    ctx.send(events.Uploading(*ctx.ids, proc.rank, ctx.progress_at >= since))

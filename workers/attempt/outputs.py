@@ -1,6 +1,7 @@
 """Stores the changes that ranks make in their copy of the job's folder, and restores them for the next attempt."""
 
 import contextlib
+import functools
 import re
 import stat
 import time
@@ -15,13 +16,13 @@ from fleet.store.jobs import outputs
 from fleet.store.jobs.outputs import Source
 from fleet.store.objects.storage import open_storage
 from fleet.store.objects.transfers import in_parallel
-from fleet.system import files, key_files
+from fleet.system import files, key_files, terminal
 from workers.attempt.context import AttemptContext
 from workers.checkpoints import file_kinds, folders
 from workers.checkpoints.folders import Entry, Listing
-from workers.errors import abridge
 
 _DRIVER_NODE_RANK = 999_999
+_abridge = functools.partial(terminal.abbreviate, most=5)
 _SCRATCH = re.compile(r"(?<![a-z])(caches?|te?mp|scratch)(?![a-z])", re.IGNORECASE)
 
 
@@ -101,8 +102,7 @@ class Outputs:
         """Leave out credentials. A job often writes its token to a file, and every user can read outputs."""
         keys = {name for name in changed if key_files.holds_credentials(self._folder, name)}
         if keys:
-            text = f"files that hold credentials are not kept as outputs: {abridge(sorted(keys))}"
-            self._ctx.node.loop.call_soon_threadsafe(self._ctx.note, text)
+            self._ctx.note(f"files that hold credentials are not kept as outputs: {_abridge(sorted(keys))}")
         return {name: entry for name, entry in changed.items() if name not in keys}
 
     def _followed(self, name: str, entry: Entry) -> Entry:
@@ -115,19 +115,18 @@ class Outputs:
         return entry
 
     def _log_omissions(self, changed: folders.Entries, details: Details, skipped: list[str]) -> None:
-        ctx, later = self._ctx, self._ctx.node.loop.call_soon_threadsafe
+        ctx = self._ctx
         if skipped := [name for name in skipped if name != self._saved_elsewhere]:
-            later(ctx.note, f"environments and caches are not kept as outputs: {abridge(skipped)}")
+            ctx.note(f"environments and caches are not kept as outputs: {_abridge(skipped)}")
         if outside := [name for name, entry in changed.items() if file_kinds.is_outside_link(name, entry)]:
-            later(ctx.note, f"outputs that lead outside the working folder are kept only as links: {abridge(outside)}")
+            ctx.note(f"outputs that lead outside the working folder are kept only as links: {_abridge(outside)}")
         if not details.digests:
             return
         # Each node stores its details before it reads the others', so the later of any two nodes sees both.
         others = outputs.read_details(open_storage(ctx.plan.home), ctx.job_id, ctx.number).values()
         clashes = [n for n in details.digests if any(n in o.digests and outputs.differs(n, details, o) for o in others)]
         if clashes:
-            later(
-                ctx.warn,
-                f"another node wrote different contents to {abridge(clashes)}. Each node's copy is kept, and "
-                "`fleet download` puts the lowest node's in outputs, and node N's in outputs.nodeN",
+            ctx.warn(
+                f"another node wrote different contents to {_abridge(clashes)}. Each node's copy is kept, and "
+                "`fleet download` puts the lowest node's in outputs, and node N's in outputs.nodeN"
             )

@@ -1,31 +1,35 @@
 """Sends and receives messages between the nodes of one attempt, through a Redis stream."""
 
 import asyncio
-import contextlib
+from collections.abc import Callable, Coroutine
+from typing import Any
 
 import redis
 
 from fleet.store.redis import attempt_stream, keys
-from workers.attempt.context import AttemptContext
+from workers.node.context import Node
+
+Start = Callable[[Coroutine[Any, Any, None]], asyncio.Task[None]]
 
 
 class PeerMessages:
-    def __init__(self, ctx: AttemptContext) -> None:
-        self._ctx = ctx
+    def __init__(self, node: Node, token: str, world_size: int, start: Start) -> None:
+        self._node, self._token, self._world_size, self._start = node, token, world_size, start
+        self._closed = False
         self._posts = attempt_stream.Messages()
         self._gathered: dict[str, int] = {}
         self._changed = asyncio.Event()
         self._reader: asyncio.Task[None] | None = None
 
     def post(self, topic: str, sender: int, text: str = "") -> None:
-        self._ctx.node.writer.post(self._ctx.token, self._ctx.world_size, topic, sender, text)
+        self._node.writer.post(self._token, self._world_size, topic, sender, text)
 
     async def gather(self, topic: str, senders: int, readers: int = 1) -> list[str]:
         """Wait for `senders` messages, and return them in order of sender.
 
         The topic is forgotten after `readers` calls, or never if that is 0.
         """
-        self._reader = self._reader or self._ctx.start(self._read())
+        self._reader = self._reader or self._start(self._read())
         while len(self._posts.topics[topic]) < senders:
             self._changed.clear()
             await self._changed.wait()
@@ -37,18 +41,19 @@ class PeerMessages:
 
     def latest(self, topic: str) -> dict[int, str]:
         """Return the last message that has been received from each sender."""
-        self._reader = self._reader or self._ctx.start(self._read())
+        self._reader = self._reader or self._start(self._read())
         return dict(self._posts.topics[topic])
 
     def close(self) -> None:
+        self._closed = True
         if self._reader:
             self._reader.cancel()
 
     async def _read(self) -> None:
-        key = keys.attempt_stream(self._ctx.token)
-        while not self._ctx.closed:
-            with contextlib.suppress(redis.RedisError, OSError):
-                self._posts.add(await self._ctx.node.redis.xread({key: self._posts.cursor}, block=5000))
+        key = keys.attempt_stream(self._token)
+        while not self._closed:
+            try:
+                self._posts.add(await self._node.redis.xread({key: self._posts.cursor}, block=5000))
                 self._changed.set()
-                continue
-            await asyncio.sleep(0.2)
+            except (redis.RedisError, OSError):
+                await asyncio.sleep(0.2)

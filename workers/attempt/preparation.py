@@ -8,7 +8,6 @@ from fleet.model.errors import DamagedCheckpointError
 from fleet.model.failures import Failure
 from workers.attempt import environment, failures, program, startup_hooks
 from workers.attempt.context import AttemptContext
-from workers.attempt.peer_messages import PeerMessages
 from workers.attempt.rank_process import Launch, RankProcess
 from workers.attempt.rendezvous import Rendezvous, StoreEndpoint
 from workers.attempt.workspace import Workspace
@@ -28,11 +27,9 @@ class Prepared:
 
 
 class Preparation:
-    def __init__(
-        self, ctx: AttemptContext, workspace: Workspace, procs: dict[int, RankProcess], peer_messages: PeerMessages
-    ) -> None:
-        self._ctx, self._workspace, self._procs, self._peer_messages = ctx, workspace, procs, peer_messages
-        self._rendezvous = Rendezvous(ctx, peer_messages)
+    def __init__(self, ctx: AttemptContext, workspace: Workspace, procs: dict[int, RankProcess]) -> None:
+        self._ctx, self._workspace, self._procs = ctx, workspace, procs
+        self._rendezvous = Rendezvous(ctx)
         self.snapshots: Snapshots | None = None
 
     async def close(self) -> None:
@@ -57,7 +54,7 @@ class Preparation:
     async def _prepare(self) -> Prepared:
         ctx, workspace = self._ctx, self._workspace
         await ctx.store(workspace.prepare)
-        await workspace.checkpoint_dir.put_in_place(self._peer_messages)
+        await workspace.checkpoint_dir.put_in_place()
         runtime = await runtimes.prepare(ctx, environment.for_job(ctx))
         variables = {**runtime.environment, "FLEET_CHECKPOINT_DIR": str(workspace.checkpoint_dir.path)}
         if ctx.spec.trial:
@@ -92,7 +89,7 @@ class Preparation:
             ctx.note(f"the GPUs on {ctx.node.name} are hidden from this job, which asked for none")
         # Start before the rendezvous, so that every node knows the status of node 0's folder after it.
         if ctx.trainers:
-            watch = functools.partial(Snapshots, ctx, workspace.checkpoint_dir, self._procs, self._peer_messages)
+            watch = functools.partial(Snapshots, ctx, workspace.checkpoint_dir, self._procs)
             self.snapshots = await ctx.node.in_thread(watch) if workspace.origin or ctx.spec.checkpoint_dir else watch()
             self.snapshots.start()
         endpoint = await self._rendezvous.arrange(warm)

@@ -14,7 +14,6 @@ from fleet.model.failures import Failure
 from fleet.train.trial_progress import METRIC_VARIABLE
 from workers.attempt import failures
 from workers.attempt.context import AttemptContext
-from workers.attempt.peer_messages import PeerMessages
 from workers.attempt.rank_socket import Reply
 from workers.checkpoints.snapshot_scores import Scores
 from workers.checkpoints.uploads import Kind, Uploads
@@ -23,14 +22,9 @@ from workers.telemetry.traces import Traces
 
 class RankMessages:
     def __init__(
-        self,
-        ctx: AttemptContext,
-        rank: int,
-        peer_messages: PeerMessages,
-        on_failure: Callable[[Failure, str], None],
-        on_exit: Callable[[int], None],
+        self, ctx: AttemptContext, rank: int, on_failure: Callable[[Failure, str], None], on_exit: Callable[[int], None]
     ) -> None:
-        self._ctx, self._rank, self._peer_messages = ctx, rank, peer_messages
+        self._ctx, self._rank = ctx, rank
         self._on_failure, self._on_exit = on_failure, on_exit
         self._row = b'{"attempt":%d,"rank":%d,' % (ctx.number, rank)
         self._waits: set[asyncio.Task[Any]] = set()
@@ -98,15 +92,15 @@ class RankMessages:
             case "stepped":
                 self.scores.add_step(**message)
             case "resumed":
-                self._ctx.node.writer.event(events.RankResumed(*self._ctx.ids, self._rank))
+                self._ctx.send(events.RankResumed(*self._ctx.ids, self._rank))
             case "collective":
                 self._collectives += 1
-                self._peer_messages.post(f"round:{self._collectives}", self._rank, message["text"])
+                self._ctx.peer_messages.post(f"round:{self._collectives}", self._rank, message["text"])
                 self._gather(reply, f"round:{self._collectives}", self._ctx.world_size)
             case "call":
                 self._gather(reply, f"call:{message['number']}", 1)
             case "answer":
-                self._peer_messages.post(f"answer:{message['number']}", self._rank, message["text"])
+                self._ctx.peer_messages.post(f"answer:{message['number']}", self._rank, message["text"])
             case "torch" if self._ctx.spec.function and not self._ctx.spec.function.torch:
                 self._ctx.node.fork_servers.torch_users.add(self._ctx.spec.function.blob)
             case "hold":
@@ -114,9 +108,9 @@ class RankMessages:
             case "verdict":
                 self._answer(reply, self._holding(self._await_verdict()))
             case "post":
-                self._peer_messages.post(message["topic"], self._rank, message["text"])
+                self._ctx.peer_messages.post(message["topic"], self._rank, message["text"])
             case "read":
-                self._answer(reply, self._peer_messages.gather(message["topic"], 1, readers=0))
+                self._answer(reply, self._ctx.peer_messages.gather(message["topic"], 1, readers=0))
             case "trace":
                 self.traces.handle(**message)
             case "fail":
@@ -130,7 +124,7 @@ class RankMessages:
         self._watch = self._watch if watch is None else watch
         if self._ctx.world_size > 1 and self.reports > self._told and (not self._told or self._told < self._watch):
             self._told = self.reports
-            self._ctx.node.writer.event(events.RankPassed(*self._ctx.ids, self._rank, self.reports))
+            self._ctx.send(events.RankPassed(*self._ctx.ids, self._rank, self.reports))
 
     def answer_halt(self, *, final: bool) -> bool:
         """Tell a rank that is waiting for its sweep's decision to end. Returns whether it was waiting."""
@@ -176,7 +170,7 @@ class RankMessages:
     async def _await_verdict(self) -> object:
         """Wait for the sweep's decision. "Continue" arrives as a peer message, and "halt" in the node's orders."""
         assert self._verdict
-        posted = self._ctx.node.start(self._peer_messages.gather(f"verdict:{self.reports}", 1))
+        posted = self._ctx.node.start(self._ctx.peer_messages.gather(f"verdict:{self.reports}", 1))
         try:
             either: list[asyncio.Future[Any]] = [posted, self._verdict]
             await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
@@ -222,7 +216,7 @@ class RankMessages:
             self.held -= 1
 
     def _gather(self, reply: Reply, topic: str, senders: int) -> None:
-        self._answer(reply, self._peer_messages.gather(topic, senders, readers=len(self._ctx.trainers)))
+        self._answer(reply, self._ctx.peer_messages.gather(topic, senders, readers=len(self._ctx.trainers)))
 
     def _answer(self, reply: Reply, work: Coroutine[Any, Any, object]) -> None:
         def finished(task: "asyncio.Task[object]") -> None:

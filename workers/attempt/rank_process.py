@@ -19,7 +19,6 @@ from fleet.system.shared_counters import SharedCounters
 from fleet.train.link import SOCKET_VARIABLE
 from workers.attempt import failures, hang_detection
 from workers.attempt.context import AttemptContext
-from workers.attempt.peer_messages import PeerMessages
 from workers.attempt.rank_messages import RankMessages
 from workers.attempt.rank_socket import RankSocket
 from workers.attempt.rank_state import Event, RankState
@@ -50,11 +49,11 @@ class Interruption:
 
 
 class RankProcess:
-    def __init__(self, ctx: AttemptContext, rank: int, peer_messages: PeerMessages, profile: Profile) -> None:
+    def __init__(self, ctx: AttemptContext, rank: int, profile: Profile) -> None:
         self._ctx, self.rank, self._profile = ctx, rank, profile
         self.plan = ctx.plan
         self.folder = ctx.folder / f"rank{rank}"
-        self.messages = RankMessages(ctx, rank, peer_messages, self._raised, self._exiting)
+        self.messages = RankMessages(ctx, rank, self._raised, self._exiting)
         self.counters: SharedCounters | None = None
         self.child: Child | None = None
         self.state = RankState.PENDING
@@ -114,7 +113,7 @@ class RankProcess:
                 for output in self._outputs:
                     os.close(output.write_end)
             self.advance("start")
-            node.writer.event(events.RankClaimed(*ctx.ids, self.rank, self.child.pid))
+            ctx.send(events.RankClaimed(*ctx.ids, self.rank, self.child.pid))
             ctx.log.info("rank started", rank=self.rank, pid=self.child.pid)
             self._profile.add(self.rank, self.child, self.counters)
             if self.state.is_interrupted or self.failure:
@@ -157,7 +156,7 @@ class RankProcess:
         self.advance("exit")  # The rank may never have had a process.
         ctx.log.info("rank exited", rank=self.rank, code=self.exit_code)
         cut_short = self.state is RankState.STOPPED or self.failure is not None
-        ctx.node.writer.event(events.RankExited(*ctx.ids, self.rank, self.messages.reports, self.exit_code, cut_short))
+        ctx.send(events.RankExited(*ctx.ids, self.rank, self.messages.reports, self.exit_code, cut_short))
         self.ended.set()
 
     def fail(self, failure: Failure) -> None:
@@ -180,7 +179,7 @@ class RankProcess:
                 failure.kind = "node" if failure.kind == "node" else "setup"
             elif failure.kind != "node":
                 failure.rank = self.rank
-            self._ctx.node.writer.event(events.RankFailed(*self._ctx.ids, self.rank, failure))
+            self._ctx.send(events.RankFailed(*self._ctx.ids, self.rank, failure))
 
     def _full_disk(self) -> str | None:
         """Return a full disk's path. Libraries report one in many ways, so any error then counts as the node's."""
@@ -243,10 +242,10 @@ class RankProcess:
             beats = self.counters.activity + self.messages.rows
             change = self._hang_detector.sample(0 if excused else elapsed_s, beats, reads, steps if visible else None)
             if change == "revived":
-                self._ctx.node.writer.event(events.RankRevived(*self._ctx.ids, self.rank))
+                self._ctx.send(events.RankRevived(*self._ctx.ids, self.rank))
             elif change:
-                stalled = events.RankStalled(*self._ctx.ids, self.rank, self._hang_detector.silent_s, change == "hung")
-                self._ctx.node.writer.event(stalled)
+                silent_s = self._hang_detector.silent_s
+                self._ctx.send(events.RankStalled(*self._ctx.ids, self.rank, silent_s, change == "hung"))
 
     @property
     def held(self) -> bool:
@@ -258,7 +257,7 @@ class RankProcess:
             stack = await hang_detection.take_stack(
                 self.messages.session_pid or self.child.pid, self.counters, self._hang_detector.silent_s
             )
-            self._ctx.node.writer.event(events.RankInspected(*self._ctx.ids, self.rank, stack))
+            self._ctx.send(events.RankInspected(*self._ctx.ids, self.rank, stack))
 
     def _raised(self, failure: Failure, shown: str) -> None:
         self._exception = failure

@@ -9,7 +9,6 @@ from dataclasses import asdict, dataclass
 from fleet.system import network, processes
 from workers.attempt import failures
 from workers.attempt.context import AttemptContext
-from workers.attempt.peer_messages import PeerMessages
 from workers.errors import SetupError
 from workers.node.fork_servers import Child, ForkServer
 
@@ -23,15 +22,15 @@ class StoreEndpoint:
 
 
 class Rendezvous:
-    def __init__(self, ctx: AttemptContext, peer_messages: PeerMessages) -> None:
-        self._ctx, self._peer_messages = ctx, peer_messages
+    def __init__(self, ctx: AttemptContext) -> None:
+        self._ctx = ctx
         self._socket: socket.socket | None = None
         self._store: Child | None = None
 
     async def arrange(self, warm: ForkServer | None) -> StoreEndpoint:
         ctx = self._ctx
         if ctx.node_rank > 0:
-            return StoreEndpoint(**json.loads((await self._peer_messages.gather("rendezvous", 1))[0]))
+            return StoreEndpoint(**json.loads((await ctx.peer_messages.gather("rendezvous", 1))[0]))
         address = self._address()
         self._socket = self._reserve(address)
         port = self._socket.getsockname()[1]
@@ -42,7 +41,7 @@ class Rendezvous:
             self._socket.listen(4096)
         endpoint = StoreEndpoint(address, port, hosted)
         if len(ctx.nodes) > 1:
-            self._peer_messages.post("rendezvous", 0, json.dumps(asdict(endpoint)))
+            ctx.peer_messages.post("rendezvous", 0, json.dumps(asdict(endpoint)))
         if warm and hosted:
             self._store = await warm.spawn({"store": {"port": port}}, [self._socket.fileno()])
             self._store.exited.add_done_callback(self._store_exited)

@@ -9,12 +9,13 @@ from dataclasses import replace
 from pathlib import Path
 
 from fleet.model import layout, limits
+from fleet.system import terminal
 from workers.attempt.context import AttemptContext
 from workers.attempt.program import Program
 from workers.attempt.rendezvous import StoreEndpoint
 from workers.child import startup
 from workers.child.startup import own_writes, submitted_source
-from workers.errors import SetupError, abridge
+from workers.errors import SetupError
 
 _SHELLS = ("sh", "bash", "dash", "zsh")
 
@@ -101,5 +102,5 @@ def _shell_command(
 
 def _note(ctx: AttemptContext, paths: list[str], folder: Path, text: str) -> None:
     if paths:
-        names = abridge([path.removeprefix(f"{os.path.realpath(folder)}/") for path in paths])
-        ctx.node.loop.call_soon_threadsafe(ctx.note, f"{text}: {names}")
+        names = [path.removeprefix(f"{os.path.realpath(folder)}/") for path in paths]
+        ctx.note(f"{text}: {terminal.abbreviate(names, most=5)}")

@@ -13,7 +13,6 @@ from fleet.model import layout, rank_files
 from fleet.store.checkpoints import folder_details
 from fleet.system import files, key_files
 from workers.attempt.context import AttemptContext
-from workers.attempt.peer_messages import PeerMessages
 from workers.checkpoints import file_kinds, folders
 from workers.checkpoints.folder_claims import FolderClaim
 from workers.checkpoints.folders import Entry, Listing
@@ -73,7 +72,7 @@ class CheckpointDir:
                 self.own.add(name)
         shutil.rmtree(self.download_to / rank_files.FOLDER, ignore_errors=True)
 
-    async def put_in_place(self, peer_messages: PeerMessages) -> None:
+    async def put_in_place(self) -> None:
         """Restore the folder. Nodes may share it, so node 0 goes first, and no rank starts until all are done."""
         ctx = self._ctx
         if not self._chosen:
@@ -86,13 +85,13 @@ class CheckpointDir:
             if ctx.node_rank == 0:
                 await ctx.node.in_thread(self._restore)
                 await ctx.node.in_thread(probe.touch)
-                peer_messages.post("restored", 0)
+                ctx.peer_messages.post("restored", 0)
             else:
-                await peer_messages.gather("restored", 1)
+                await ctx.peer_messages.gather("restored", 1)
                 if not (shared := await ctx.node.in_thread(probe.exists)):
                     await ctx.node.in_thread(self._restore)
-            peer_messages.post("sharing", ctx.node_rank, "yes" if shared else "")
-            answers = await peer_messages.gather("sharing", len(ctx.nodes))
+            ctx.peer_messages.post("sharing", ctx.node_rank, "yes" if shared else "")
+            answers = await ctx.peer_messages.gather("sharing", len(ctx.nodes))
             self.shared_with = {node_rank for node_rank, answer in enumerate(answers) if answer}
         finally:
             if ctx.node_rank == 0:
@@ -169,11 +168,10 @@ class CheckpointDir:
         """Return the files that someone else may have written. The writer is unknown, so a doubtful file stays."""
         ctx = self._ctx
         if differing and ctx.number > 1 and (other_jobs := self._claim.other_jobs()):
-            text = (
+            ctx.warn(
                 f"job {other_jobs[0]} uses {self.label} too, so files that have changed since the checkpoint are "
                 "left as they are, although they may be half-written; give each job a checkpoint folder of its own"
             )
-            ctx.node.loop.call_soon_threadsafe(ctx.warn, text)
             return set(differing)
         if self.path == self._working_folder and ctx.plan.attempt.resume_from:
             # The user's files are mixed with the script's. Roll back only if there has been a later save.
@@ -217,8 +215,7 @@ class CheckpointDir:
                 (aside / name).parent.mkdir(parents=True, exist_ok=True)
                 shutil.move(path, aside / name)
         if aside.exists():
-            text = f"files in {self.label} that differ from the checkpoint have been moved to {aside}"
-            ctx.node.loop.call_soon_threadsafe(ctx.note, text)
+            ctx.note(f"files in {self.label} that differ from the checkpoint have been moved to {aside}")
 
 
 def _is_up_to_date(name: str, present: folders.Entries, restored: Entry) -> bool:

@@ -36,8 +36,7 @@ class FolderWatch:
         is_start = bool(ctx.spec.start_from and ctx.spec.command and not ctx.plan.attempt.resume_from)
         self._reads = file_use.Reads(folder.path, self._scan_folder().entries, any_counts=is_start)
         if is_start and not (self._shares_folder or self._reads.are_visible()):
-            hidden = events.RankResumed(*ctx.ids, ctx.ranks[0], hidden=True)
-            ctx.node.loop.call_soon_threadsafe(ctx.node.writer.event, hidden)
+            ctx.send(events.RankResumed(*ctx.ids, ctx.ranks[0], hidden=True))
         self._writes = file_use.Writes(folder.path, procs.values())
         self._initial = self.listing = self._scan_folder()
         self._rotation = Rotation(self._initial)
@@ -127,10 +126,10 @@ class FolderWatch:
         initial, entries = self._initial, listing.entries
         written = {n: entry for n, entry in entries.items() if entry != initial.entries.get(n) or n in self._folder.own}
         if keys := self._folder.key_files(name for name in written if written[name] != initial.entries.get(name)):
-            text = f"files that hold credentials, such as {keys[0]}, are not saved from {self._folder.label}"
             if "keys" not in self._warned:
                 self._warned.add("keys")
-                self._ctx.node.loop.call_soon_threadsafe(self._ctx.note, text)
+                label = self._folder.label
+                self._ctx.note(f"files that hold credentials, such as {keys[0]}, are not saved from {label}")
             entries = {name: entry for name, entry in entries.items() if name not in keys}
             written = {name: entry for name, entry in written.items() if name not in keys}
         part = NodeFiles(min(self._procs), written)
@@ -327,11 +326,11 @@ class FolderWatch:
             self._awaits_first_write = False
         elif now - self._running_since > _STALLS_UNTIL_FIRST_SAVE * ctx.node.settings.stall_s:
             self._awaits_first_write = False
-            ctx.node.writer.event(events.Troubled(ctx.job_id, notices.nothing_saved(str(ctx.spec.checkpoint_dir))))
+            ctx.send(events.Troubled(ctx.job_id, notices.nothing_saved(str(ctx.spec.checkpoint_dir))))
 
     def _report_resume(self) -> None:
         if self._reads.show_resume(self.listing.entries):
-            self._ctx.node.writer.event(events.RankResumed(*self._ctx.ids, self._ctx.ranks[0]))
+            self._ctx.send(events.RankResumed(*self._ctx.ids, self._ctx.ranks[0]))
 
 
 def _has_entries(folder: Path) -> bool:

@@ -5,7 +5,6 @@ import time
 from dataclasses import asdict, dataclass
 
 from workers.attempt.context import AttemptContext
-from workers.attempt.peer_messages import PeerMessages
 
 _HEARTBEAT_S = 15.0
 _SILENCE_S = 120.0
@@ -47,8 +46,8 @@ class SnapshotRequest:
 
 
 class Peers:
-    def __init__(self, ctx: AttemptContext, peer_messages: PeerMessages) -> None:
-        self._ctx, self._peer_messages = ctx, peer_messages
+    def __init__(self, ctx: AttemptContext) -> None:
+        self._ctx = ctx
         self.alone = len({rank.node for rank in ctx.plan.attempt.trainers}) == 1
         self.sharing = False
         """This node is waiting for the other members of a snapshot."""
@@ -61,13 +60,13 @@ class Peers:
         now = time.monotonic()
         due = now - self._posted_at > _HEARTBEAT_S and any(each.unsaved or each.gone for each in self.all().values())
         if not self.alone and (status != self._own or due):
-            self._peer_messages.post("folder", self._ctx.node_rank, json.dumps([asdict(status), now]))
+            self._ctx.peer_messages.post("folder", self._ctx.node_rank, json.dumps([asdict(status), now]))
             self._posted_at = now
         self._own = status
 
     def all(self) -> dict[int, FolderStatus]:
         """Return each node's status by node rank. A worker of release 0.1.0 never publishes one."""
-        for node_rank, text in ({} if self.alone else self._peer_messages.latest("folder")).items():
+        for node_rank, text in ({} if self.alone else self._ctx.peer_messages.latest("folder")).items():
             if node_rank not in self._heard or self._heard[node_rank][0] != text:
                 self._heard[node_rank] = text, FolderStatus(**json.loads(text)[0]), time.monotonic()
         heard = {node_rank: status for node_rank, (_, status, _) in self._heard.items()}
@@ -81,10 +80,10 @@ class Peers:
 
     def send_request(self, request: SnapshotRequest) -> None:
         if len(request.members) > 1:
-            self._peer_messages.post("snapshot", 0, json.dumps(asdict(request)))
+            self._ctx.peer_messages.post("snapshot", 0, json.dumps(asdict(request)))
 
     def last_request(self) -> SnapshotRequest | None:
-        text = self._peer_messages.latest("snapshot").get(0)
+        text = self._ctx.peer_messages.latest("snapshot").get(0)
         return SnapshotRequest(**json.loads(text)) if text else None
 
     async def share(self, request: SnapshotRequest, stage: str, text: str) -> dict[int, str]:
@@ -92,11 +91,10 @@ class Peers:
         if len(request.members) == 1:
             return {0: text}
         topic = f"snapshot:{request.serial}:{stage}"
-        self._peer_messages.post(topic, self._ctx.node_rank, text)
+        self._ctx.peer_messages.post(topic, self._ctx.node_rank, text)
         self.sharing = True
         try:
-            return dict(
-                zip(request.members, await self._peer_messages.gather(topic, len(request.members)), strict=True)
-            )
+            texts = await self._ctx.peer_messages.gather(topic, len(request.members))
+            return dict(zip(request.members, texts, strict=True))
         finally:
             self.sharing = False

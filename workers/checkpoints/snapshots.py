@@ -15,7 +15,6 @@ from pathlib import Path
 from fleet.store.checkpoints import folder_details
 from fleet.system import files
 from workers.attempt.context import AttemptContext
-from workers.attempt.peer_messages import PeerMessages
 from workers.attempt.rank_process import RankProcess
 from workers.checkpoints import file_kinds, folders, saves, snapshot_parts
 from workers.checkpoints.checkpoint_dir import USES_MARKER, CheckpointDir
@@ -42,12 +41,10 @@ class _KeptCopy:
 
 
 class Snapshots:
-    def __init__(
-        self, ctx: AttemptContext, folder: CheckpointDir, procs: dict[int, RankProcess], peer_messages: PeerMessages
-    ) -> None:
+    def __init__(self, ctx: AttemptContext, folder: CheckpointDir, procs: dict[int, RankProcess]) -> None:
         """This blocks, unless the folder is empty."""
         self._ctx, self._folder, self._procs = ctx, folder, procs
-        self._peers = Peers(ctx, peer_messages)
+        self._peers = Peers(ctx)
         self._watch = FolderWatch(ctx, folder, procs, self._peers)
         self._lead = procs[min(procs)]
         self._scores = self._lead.messages.scores

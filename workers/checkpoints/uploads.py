@@ -89,9 +89,7 @@ class Uploads:
         part = Part(self._rank, self._ordinal, folder, metrics, merit, position=position(values))
         part.parts = snapshot[1] if snapshot else 1
         part.empty = kind == "shared" and not any(staged.iterdir())
-        ctx.node.writer.event(
-            events.PartReported(*ctx.ids, self._rank, checkpoint_id, self._serial, index, complete, part)
-        )
+        ctx.send(events.PartReported(*ctx.ids, self._rank, checkpoint_id, self._serial, index, complete, part))
         # Rank 0's files always keep their names, so they go straight to their final keys, like those that cannot clash.
         # Others are copied there at the commit, since each key has one writer.
         prefix = folder if complete or disjoint or self._rank == 0 else f".rank{self._rank}"
@@ -141,7 +139,7 @@ class Uploads:
         finally:
             self.pending -= 1
             self.release(size)
-        ctx.node.writer.event(events.PartStored(*ctx.ids, self._rank, checkpoint_id, stored, requires, error, denied))
+        ctx.send(events.PartStored(*ctx.ids, self._rank, checkpoint_id, stored, requires, error, denied))
         return error
 
     def _store(

@@ -1,6 +1,5 @@
 """Chooses the interpreter that a job runs in, and the server that its ranks are forked from."""
 
-import functools
 import os
 import re
 import shutil
@@ -42,11 +41,11 @@ async def prepare(ctx: AttemptContext, environment: dict[str, str]) -> Runtime:
             raise SetupError(f"there is no interpreter {spec.python} on {ctx.node.name}", local=True)
         python = os.path.abspath(found)
     if spec.pip:
-        python = await virtualenvs.build(ctx, python, environment)
+        python = await ctx.node.in_thread(lambda: virtualenvs.build(ctx, python, environment))
     if spec.python or spec.pip:  # Activate the environment, so that its packages' commands are found.
         path = os.pathsep.join([os.path.dirname(python), environment.get("PATH", os.defpath)])
         environment = {**environment, "PATH": path}
-    info = await ctx.node.in_thread(functools.partial(virtualenvs.inspect, python, environment))
+    info = await ctx.node.in_thread(lambda: virtualenvs.inspect(python, environment))
     if not info.has_fleet and (spec.function or spec.sweep or spec.preload):
         raise SetupError(
             f"{python} on {ctx.node.name} lacks this version of fleet-train, which only a plain script without "

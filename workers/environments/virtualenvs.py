@@ -10,7 +10,7 @@ import shlex
 import shutil
 import subprocess
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -58,44 +58,32 @@ def inspect(python: str, environment: Mapping[str, str]) -> InterpreterInfo:
     return info
 
 
-async def build(ctx: AttemptContext, base: str, environment: Mapping[str, str]) -> str:
-    """Return the interpreter of an environment that has the job's requirements."""
-    lines, node = ctx.spec.pip, ctx.node
-    info = await node.in_thread(lambda: inspect(base, environment))
-    name = hashlib.sha256(json.dumps([base, info.version, lines]).encode()).hexdigest()[:16]
-    folder = node.settings.home / "environments" / name
-
-    def announce() -> None:
-        node.loop.call_soon_threadsafe(ctx.note, f"installing the job's requirements on {node.name}, in {folder}")
-
+def build(ctx: AttemptContext, base: str, environment: Mapping[str, str]) -> str:
+    """Return the interpreter of an environment that has the job's requirements. This blocks."""
+    info = inspect(base, environment)
+    name = hashlib.sha256(json.dumps([base, info.version, ctx.spec.pip]).encode()).hexdigest()[:16]
+    folder = ctx.node.settings.home / "environments" / name
     if not (folder / _READY).exists():
-        await node.in_thread(lambda: _install(folder, base, info, lines, {**for_pip(), **environment}, announce))
+        _install(ctx, folder, base, info, {**for_pip(), **environment})
     return str(folder / "bin/python")
 
 
-def _install(
-    folder: Path,
-    base: str,
-    info: InterpreterInfo,
-    lines: list[str],
-    environment: Mapping[str, str],
-    announce: Callable[[], None],
-) -> None:
+def _install(ctx: AttemptContext, folder: Path, base: str, info: InterpreterInfo, variables: dict[str, str]) -> None:
     files.make_private_folder(folder.parent)
     with files.locked(folder.with_suffix(".lock")):
         if (folder / _READY).exists():
             return
-        announce()
+        ctx.note(f"installing the job's requirements on {ctx.node.name}, in {folder}")
         shutil.rmtree(folder, ignore_errors=True)  # A killed build may have left files.
         options = ["--without-pip"] if info.has_pip else []
-        _run([base, "-m", "venv", *options, str(folder)], environment, "venv failed")
+        _run([base, "-m", "venv", *options, str(folder)], variables, "venv failed")
         # --system-site-packages would skip over a base that is itself a virtual environment.
         beneath = "".join(f"import site; site.addsitedir({path!r})\n" for path in info.packages if os.path.isdir(path))
         next(folder.glob("lib/python*/site-packages")).joinpath("fleet-base.pth").write_text(beneath)
-        (folder / "requirements.txt").write_text("".join(f"{line}\n" for line in lines))
+        (folder / "requirements.txt").write_text("".join(f"{line}\n" for line in ctx.spec.pip))
         pip = [str(folder / "bin/python"), "-m", "pip", "install", "--no-input", "--disable-pip-version-check"]
         try:
-            _run([*pip, "-r", str(folder / "requirements.txt")], environment, "its requirements cannot be installed")
+            _run([*pip, "-r", str(folder / "requirements.txt")], variables, "its requirements cannot be installed")
         except (SetupError, NodeError):
             shutil.rmtree(folder, ignore_errors=True)
             raise
@@ -107,15 +95,11 @@ def _wrap_base_commands(base: Path, own: Path) -> None:
     """Wrap the base environment's commands, such as torchrun, which would otherwise run without the job's packages."""
     for command in base.iterdir():
         with contextlib.suppress(OSError), command.open("rb") as file:
-            opening = file.read(512)
-            if (
-                opening.startswith(b"#!")
-                and os.fsencode(base / "python") in opening
-                and not (own / command.name).exists()
-            ):
-                proc = shlex.join([str(own / "python"), str(command)])
-                (own / command.name).write_text(f'#!/bin/sh\nexec {proc} "$@"\n')
-                (own / command.name).chmod(0o755)
+            opening, wrapper = file.read(512), own / command.name
+            if opening.startswith(b"#!") and os.fsencode(base / "python") in opening and not wrapper.exists():
+                words = shlex.join([str(own / "python"), str(command)])
+                wrapper.write_text(f'#!/bin/sh\nexec {words} "$@"\n')
+                wrapper.chmod(0o755)
 
 
 def _run(command: list[str], environment: Mapping[str, str], problem: str) -> str:

@@ -6,6 +6,7 @@ import importlib.metadata
 import os
 import platform
 import shutil
+import threading
 from collections.abc import Callable, Coroutine
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -92,6 +93,13 @@ class Node:
 
     def in_thread(self, action: Callable[[], T]) -> "asyncio.Future[T]":
         return self.loop.run_in_executor(self._threads, action)
+
+    def on_loop(self, action: Callable[[], object]) -> None:
+        """Run `action` in the event loop's thread. Called from that thread, it runs at once, and so keeps its order."""
+        if threading.current_thread() is threading.main_thread():
+            action()
+        else:
+            self.loop.call_soon_threadsafe(action)
 
     def repair(self) -> None:
         """Recreate the node's folder and trim the cache. This blocks."""
