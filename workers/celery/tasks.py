@@ -6,14 +6,18 @@ import threading
 import time
 from typing import Any
 
+import structlog
 from celery.concurrency import thread
 from celery.worker import consumer
+from kombu.transport.redis import Transport
 
 from fleet.model import layout, limits
 from fleet.store.redis import broker, celery_events
 from workers.attempt.rank_process import RankProcess
 from workers.celery import remote_control
 from workers.node.agent import Agent
+
+log = structlog.get_logger()
 
 
 class Reconnecting(consumer.Consumer):  # type: ignore[misc]
@@ -22,6 +26,21 @@ class Reconnecting(consumer.Consumer):  # type: ignore[misc]
     def ensure_connected(self, conn: Any) -> Any:
         conn.ensure_connection(interval_start=0.1, interval_step=0.1, interval_max=0.5)
         return super().ensure_connected(conn)
+
+
+def _drop_unreadable_messages() -> None:
+    """Patch kombu to skip a malformed envelope, which would end the consumer. The message has already left Redis."""
+    read: Any = Transport.on_readable
+
+    def on_readable(transport: Any, descriptor: int) -> None:
+        try:
+            read(transport, descriptor)
+        except transport.connection_errors:
+            raise
+        except (ValueError, LookupError, TypeError, AttributeError) as error:
+            log.error("dropped a message that is not one of Celery's", error=f"{type(error).__name__}: {error}"[:200])
+
+    Transport.on_readable = on_readable  # type: ignore[method-assign]
 
 
 class Consumer(threading.Thread):
@@ -38,6 +57,7 @@ class Consumer(threading.Thread):
 
         # Celery's own events would report every duplicate, and the task's outcome instead of the rank's.
         app.task(run_rank, name=broker.RANK_TASK, send_events=False, shared=False)
+        _drop_unreadable_messages()
         remote_control.install(str(agent.node.redis_address), self._terminate)
         self._worker = app.WorkController(
             hostname=broker.worker_name(agent.node.name),
@@ -91,6 +111,5 @@ class Consumer(threading.Thread):
 def _outcome(proc: RankProcess) -> celery_events.Fields:
     if proc.failure:
         return celery_events.failed(proc.failure)
-    return (
-        celery_events.revoked("stopped") if proc.state.is_interrupted or proc.exit_code else celery_events.succeeded()
-    )
+    is_stopped = proc.state.is_interrupted or proc.exit_code
+    return celery_events.revoked("stopped") if is_stopped else celery_events.succeeded()

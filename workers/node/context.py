@@ -23,7 +23,6 @@ from fleet.store.redis import keys
 from fleet.store.redis.address import Address
 from fleet.system import logs
 from fleet.system.settings import Settings
-from workers.celery import envelopes
 from workers.checkpoints.staging import StagingBudget
 from workers.environments.code_cache import CodeCache
 from workers.node import hardware, run_as
@@ -67,7 +66,6 @@ class Node:
         if url := storage.resolve_url(settings.storage, config.get("storage")):
             storage.check_at_start(storage.open_storage(url))
         logs.configure(service="worker", node=name)
-        envelopes.drop_unreadable()
         self.info = NodeInfo(
             name, os.urandom(8).hex(), address, offered.resources, offered.gpus, offered.labels, offered.stretch,
             pid=os.getpid(), pool=offered.pool, features=list(features.ALL), **_versions(),

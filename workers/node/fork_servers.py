@@ -63,21 +63,23 @@ class Child:
     usage: dict[str, float] = field(default_factory=dict)
     """The child's resource usage as the kernel reports it at exit."""
 
+    def finish(self, code: int | None) -> None:
+        if not self.exited.done():
+            self.exited.set_result(code)
+
 
 class ForkServer:
-    def __init__(self, server_spec: ServerSpec) -> None:
+    def __init__(self, spec: ServerSpec) -> None:
         self._socket, theirs = socket.socketpair()
         self.installed = _installed()
-        private = inheritable(os.environ) if server_spec.environment is None else dict(server_spec.environment)
+        private = inheritable(os.environ) if spec.environment is None else dict(spec.environment)
         with theirs, orphans.lock:
             self._process = subprocess.Popen(
-                entry_point(
-                    server_spec.python, "forkserver", str(theirs.fileno()), *server_spec.preload, server_spec.kind
-                ),
+                entry_point(spec.python, "forkserver", str(theirs.fileno()), *spec.preload, spec.kind),
                 env={**private, **dict.fromkeys(_SINGLE_THREADED, "1"), "PYTHONUNBUFFERED": "1"},
                 stdin=subprocess.DEVNULL,
                 # What a job's own modules print as they are imported could hold its secrets.
-                stdout=sys.stderr if server_spec.environment is None else subprocess.DEVNULL,
+                stdout=sys.stderr if spec.environment is None else subprocess.DEVNULL,
                 stderr=subprocess.STDOUT,
                 pass_fds=[theirs.fileno()],
                 # In its own session, the server survives a kill of the worker's group, and can clean up.
@@ -93,7 +95,8 @@ class ForkServer:
         self.used_at = time.monotonic()
         self.alive = True
         self._retired = False
-        self._booted: asyncio.Event | None = None
+        self._booted = asyncio.Event()
+        """Set once the server has started or died."""
         self._buffer = b""
         self._starting: deque[asyncio.Future[Child]] = deque()
         self._children: dict[int, Child] = {}
@@ -106,16 +109,14 @@ class ForkServer:
     def wants_restart(self) -> bool:
         return not self.alive and (self.modules is not None or time.monotonic() - self.used_at > _RESTART_AFTER_S)
 
-    def listen(self) -> asyncio.Event:
-        """Start reading the server's messages. The returned event is set once it has started or died."""
-        if self._booted is None:
-            self._booted = asyncio.Event()
+    def listen(self) -> None:
+        if not self._booted.is_set():
             asyncio.get_running_loop().add_reader(self._socket, self._read)
-        return self._booted
 
     async def boot(self) -> bool:
         """Wait until the server has started or died. Returns whether it can fork."""
-        await self.listen().wait()
+        self.listen()
+        await self._booted.wait()
         return self.alive
 
     async def spawn(self, request: dict[str, Any], descriptors: list[int]) -> Child:
@@ -160,7 +161,6 @@ class ForkServer:
             self.retire()
 
     def _handle(self, message: dict[str, Any]) -> None:
-        assert self._booted
         if "modules" in message:
             self.modules, self.unsafe, self.used_at = message["modules"], message["unsafe"], time.monotonic()
             self._booted.set()
@@ -177,18 +177,17 @@ class ForkServer:
             self.used_at = time.monotonic()
             child = self._children.pop(message["exited"])
             child.usage = message.get("usage", {})
-            _finish(child, message["code"])
+            child.finish(message["code"])
         elif not (started := self._starting.popleft()).cancelled():
             started.set_exception(NodeError(message["error"]))
 
     def _handle_exit(self) -> None:
-        assert self._booted
         self.alive = False
         self._booted.set()
         asyncio.get_running_loop().remove_reader(self._socket)
         for child in self._children.values():
             processes.kill_group(child.pid)
-            _finish(child, None)
+            child.finish(None)
         self._children.clear()
         for started in self._starting:
             if not started.cancelled():
@@ -214,25 +213,25 @@ class ForkServerPool:
             self._plain = ForkServer(ServerSpec("plain"))
         return self._plain
 
-    async def warm(self, server_spec: ServerSpec | None = None) -> ForkServer | None:
+    async def warm(self, spec: ServerSpec | None = None) -> ForkServer | None:
         """Return a started server, or None if there cannot be one. The default is the node's own, with torch."""
         if not _CAN_FORK:
             return None
-        server_spec = server_spec or ServerSpec("warm")
-        server = self._servers.pop(server_spec) if server_spec in self._servers else ForkServer(server_spec)
-        self._servers[server_spec] = server
+        spec = spec or ServerSpec("warm")
+        server = self._servers.pop(spec, None) or ForkServer(spec)
+        self._servers[spec] = server
         # A server sees neither packages that were upgraded after it started, nor new editable installs.
         if (server.modules and not server.alive) or server.installed != _installed():
-            old, server = server, ForkServer(server_spec)
-            self._servers[server_spec] = server
+            old, server = server, ForkServer(spec)
+            self._servers[spec] = server
             await old.boot()
             old.retire()
         if server.alive:
             server.used_at = time.monotonic()
         if await server.boot():
             return server
-        if server_spec.environment is not None and self._servers.get(server_spec) is server:
-            del self._servers[server_spec]  # A missing package may be installed before the next job.
+        if spec.environment is not None and self._servers.get(spec) is server:
+            del self._servers[spec]  # A missing package may be installed before the next job.
         if server.broken:
             raise PreloadError(server.broken)
         return None
@@ -244,28 +243,19 @@ class ForkServerPool:
             if self._plain.wants_restart:
                 self._plain = ForkServer(ServerSpec("plain"))
             self._plain.listen()
-            for server_spec, server in list(self._servers.items()):
-                if server_spec.environment is None and server.wants_restart:
-                    self._servers[server_spec] = ForkServer(server_spec)
-                    self._servers[server_spec].listen()
-        idle = [
-            server_spec
-            for server_spec, server in self._servers.items()
-            if server_spec.environment is not None and server.idle_s
-        ]
-        for position, server_spec in enumerate(reversed(idle)):
-            idle_s = self._servers[server_spec].idle_s
+            for spec, server in list(self._servers.items()):
+                if spec.environment is None and server.wants_restart:
+                    self._servers[spec] = ForkServer(spec)
+                    self._servers[spec].listen()
+        idle = [spec for spec, server in self._servers.items() if spec.environment is not None and server.idle_s]
+        for position, spec in enumerate(reversed(idle)):
+            idle_s = self._servers[spec].idle_s
             if idle_s > _KEPT_S or (position >= _KEPT and idle_s > _RESERVED_S):
-                self._servers.pop(server_spec).retire()
+                self._servers.pop(spec).retire()
 
     def close(self) -> None:
         for server in (*self._servers.values(), self._plain):
             server.close()
-
-
-def _finish(child: Child, code: int | None) -> None:
-    if not child.exited.done():
-        child.exited.set_result(code)
 
 
 def _installed() -> list[list[str]]:

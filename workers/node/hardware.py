@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
+import pynvml
 
 from fleet.model import resources
 from fleet.model.errors import SpecError
@@ -56,7 +57,8 @@ class NodeResources:
 def find_cpus() -> float:
     found = [float(len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1)]
     for folder in _cgroups("cpu"):
-        words = _read(folder / "cpu.max") or _read(folder / "cpu.cfs_quota_us") + _read(folder / "cpu.cfs_period_us")
+        quota, period = folder / "cpu.cfs_quota_us", folder / "cpu.cfs_period_us"
+        words = read_words(folder / "cpu.max") or read_words(quota) + read_words(period)
         if len(words) == 2 and words[0].isdecimal():
             # A quota below one CPU still runs one rank, slowly.
             found.append(max(1.0, int(words[0]) / int(words[1])))
@@ -66,7 +68,7 @@ def find_cpus() -> float:
 def find_memory() -> int:
     found = [psutil.virtual_memory().total]
     for folder in _cgroups("memory"):
-        words = _read(folder / "memory.max") or _read(folder / "memory.limit_in_bytes")
+        words = read_words(folder / "memory.max") or read_words(folder / "memory.limit_in_bytes")
         found += [int(word) for word in words if word.isdecimal()]
     return min(found)
 
@@ -103,7 +105,7 @@ def interface_of(address: str) -> str | None:
 
 def oom_kills() -> int:
     """How many processes the kernel has killed for want of memory since it booted."""
-    words = _read(Path("/proc/vmstat"))
+    words = read_words(Path("/proc/vmstat"))
     return int(words[words.index("oom_kill") + 1]) if "oom_kill" in words else 0
 
 
@@ -111,8 +113,6 @@ def _model_label(cards: list[str]) -> dict[str, str]:
     """Return a label such as `gpu=A100`, if all of the GPUs are of one model."""
     if not cards:
         return {}
-    import pynvml
-
     with contextlib.suppress(pynvml.NVMLError), contextlib.ExitStack() as stack:
         pynvml.nvmlInit()
         stack.callback(pynvml.nvmlShutdown)
@@ -122,8 +122,6 @@ def _model_label(cards: list[str]) -> dict[str, str]:
 
 
 def handle_of(card: str) -> object:
-    import pynvml
-
     return pynvml.nvmlDeviceGetHandleByIndex(int(card)) if card.isdecimal() else pynvml.nvmlDeviceGetHandleByUUID(card)
 
 
@@ -134,8 +132,6 @@ def _model(name: str) -> str:
 
 
 def _nvml_uuids() -> list[str]:
-    import pynvml
-
     try:
         pynvml.nvmlInit()
     except pynvml.NVMLError:
@@ -151,7 +147,7 @@ def _nvml_uuids() -> list[str]:
 
 def _cgroups(controller: str) -> Iterator[Path]:
     """Yield this process's cgroup and its ancestors, in v1 or v2. A limit on any of them applies."""
-    for line in _read(MEMBERSHIP, "\n"):
+    for line in read_words(MEMBERSHIP, "\n"):
         _, controllers, path = line.split(":", 2)
         if not controllers or controller in controllers.split(","):
             relative = Path(path.lstrip("/"))
@@ -159,7 +155,8 @@ def _cgroups(controller: str) -> Iterator[Path]:
                 yield CGROUPS / (controller if controllers else "") / folder
 
 
-def _read(path: Path, separator: str | None = None) -> list[str]:
+def read_words(path: Path, separator: str | None = None) -> list[str]:
+    """Split one of the kernel's files, which is empty if this system lacks it."""
     try:
         return list(filter(None, path.read_text().split(separator)))
     except OSError:

@@ -9,6 +9,8 @@ import tempfile
 from collections.abc import AsyncIterator, Awaitable, Callable
 from pathlib import Path
 
+import pynvml
+
 from fleet.model import credentials, limits
 from fleet.system import processes
 from fleet.system.settings import Settings
@@ -17,6 +19,7 @@ from workers.node.hardware import handle_of
 
 _SCRIPT_TIMEOUT_S = 60.0
 _TIMEOUT_S = 90.0
+_GPU_LOST = (pynvml.NVML_ERROR_GPU_IS_LOST, pynvml.NVML_ERROR_RESET_REQUIRED, pynvml.NVML_ERROR_UNKNOWN)
 
 
 class Health:
@@ -67,8 +70,6 @@ class Health:
     def _gpus(self) -> str:
         if not self._cards:
             return ""
-        import pynvml
-
         try:
             pynvml.nvmlInit()
         except pynvml.NVMLError as error:  # A node whose GPUs were declared by hand may never have had NVML.
@@ -113,17 +114,10 @@ class Health:
 
 
 def _gpu_problem(card: str) -> str:
-    import pynvml
-
     try:
         kind = pynvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED, pynvml.NVML_VOLATILE_ECC
         errors = pynvml.nvmlDeviceGetTotalEccErrors(handle_of(card), *kind)
     except pynvml.NVMLError as error:
         # Many cards have no ECC, and NVML knows none by a shortened UUID.
-        lost = error.value in (
-            pynvml.NVML_ERROR_GPU_IS_LOST,
-            pynvml.NVML_ERROR_RESET_REQUIRED,
-            pynvml.NVML_ERROR_UNKNOWN,
-        )
-        return f"NVML reports of GPU {card}: {error}" if lost else ""
+        return f"NVML reports of GPU {card}: {error}" if error.value in _GPU_LOST else ""
     return f"GPU {card} has had uncorrectable memory errors since its last reset" if errors else ""

@@ -12,6 +12,7 @@ from fleet.model import limits
 from fleet.model.failures import Failure
 from workers.attempt.rank_process import RankProcess
 from workers.node import process_tree
+from workers.node.hardware import CGROUPS, read_words
 
 _EVERY_S = 0.1
 _SETTLE_S = 5.0
@@ -20,13 +21,13 @@ _UNRECLAIMABLE = ("anon", "shmem")
 
 
 class MemoryGuard:
-    def __init__(self, procs: Callable[[], Iterable[RankProcess]], cgroup: Path = Path("/sys/fs/cgroup")) -> None:
+    def __init__(self, procs: Callable[[], Iterable[RankProcess]], cgroup: Path = CGROUPS) -> None:
         """A container sees its own cgroup at the root."""
         self._procs, self._cgroup = procs, cgroup
 
     @property
     def needed(self) -> bool:
-        return self._read("memory.oom.group") == ["1"]
+        return read_words(self._cgroup / "memory.oom.group") == ["1"]
 
     async def run(self) -> None:
         while True:
@@ -35,21 +36,18 @@ class MemoryGuard:
                 await self._kill_largest(limit)
 
     def _limit_if_near(self) -> int | None:
-        limit, words = "".join(self._read("memory.max")), self._read("memory.stat")
+        limit, words = "".join(read_words(self._cgroup / "memory.max")), read_words(self._cgroup / "memory.stat")
         if not limit.isdecimal():
             return None
         used = sum(int(words[words.index(name) + 1]) for name in _UNRECLAIMABLE if name in words)
         return int(limit) if int(limit) - used < min(_HEADROOM_SHARE * int(limit), _MAX_HEADROOM_BYTES) else None
 
     async def _kill_largest(self, limit: int) -> None:
-        ranks = [
-            (process_tree.resident_bytes(proc.child.pid), proc, proc.child)
-            for proc in self._procs()
-            if proc.child and proc.running
-        ]
-        if not ranks:
+        children = {proc.child.pid: (proc, proc.child) for proc in self._procs() if proc.child and proc.running}
+        if not children:
             return
-        used, proc, child = max(ranks, key=lambda rank: rank[0])
+        used, pid = max((process_tree.resident_bytes(pid), pid) for pid in children)
+        proc, child = children[pid]
         message = (
             f"killed as the largest rank, with {limits.size(used)}, when its node had all but used its "
             f"{limits.size(limit)} of memory (try a smaller batch, fewer ranks a node, or fewer DataLoader workers)"
@@ -58,9 +56,3 @@ class MemoryGuard:
         proc.kill()
         await asyncio.wait([child.exited], timeout=_SETTLE_S)
         await asyncio.sleep(10 * _EVERY_S)  # The rank's descendants and peers take a moment longer to free memory.
-
-    def _read(self, name: str) -> list[str]:
-        try:
-            return (self._cgroup / name).read_text().split()
-        except OSError:
-            return []

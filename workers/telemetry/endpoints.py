@@ -6,7 +6,6 @@ import shutil
 import threading
 from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import NamedTuple
 
 from prometheus_client.core import Metric
 
@@ -18,48 +17,36 @@ _EVERY_S = 0.5
 _HARDWARE_S = 2.0
 
 
-class _Reading(NamedTuple):
-    not_ready_reason: str
-    reaches_redis: bool
-    ranks: int
-    spooled: int
-    staged: int
-
-
 class HttpMonitor:
     def __init__(self, endpoints: Endpoints, agent: Agent) -> None:
         self._endpoints, self._agent, self._node = endpoints, agent, agent.node
-        self._reading = self._read()
         self._thread, self._lock = ThreadPoolExecutor(1, "hardware"), threading.Lock()
         self._asked: Future[list[Metric]] | None = None
-        endpoints.readiness, endpoints.metrics = self._readiness, self._metrics
-        endpoints.health_problem = lambda: agent.health_problem
+        self._sample()
+        endpoints.readiness = lambda: (not self._not_ready_reason, self._not_ready_reason or "ready")
+        endpoints.metrics, endpoints.health_problem = self._metrics, lambda: agent.health_problem
 
     async def run(self) -> None:
         while True:
-            self._reading = self._read()
+            self._sample()
             self._endpoints.heartbeat()
             await asyncio.sleep(_EVERY_S)
 
-    def _read(self) -> _Reading:
-        agent, node = self._agent, self._node
-        return _Reading(
-            agent.not_ready_reason, agent.reaches_redis, agent.ranks, node.writer.spooled, node.staging.used
-        )
+    def _sample(self) -> None:
+        self._not_ready_reason, self._sampled = self._agent.not_ready_reason, list(self._of_worker())
 
-    def _readiness(self) -> tuple[bool, str]:
-        not_ready_reason = self._reading.not_ready_reason
-        return not not_ready_reason, not_ready_reason or "ready"
+    def _of_worker(self) -> Iterable[Metric]:
+        agent, node, settings, info = self._agent, self._node, self._node.settings, self._node.info
+        yield gauges("fleet_worker_info", "This worker's node.", ["node", "pool"], {(info.name, info.pool): 1})
+        yield gauge("fleet_redis_up", "1 if Redis answers this process.", agent.reaches_redis)
+        yield gauge("fleet_worker_ranks", "Ranks and drivers that are running here.", agent.ranks)
+        yield gauge("fleet_worker_spool_bytes", "Writes that wait for Redis.", node.writer.spooled)
+        yield gauge("fleet_worker_spool_limit_bytes", "FLEET_SPOOL_MIB, in bytes.", settings.spool_bytes)
+        yield gauge("fleet_worker_staging_bytes", "Checkpoints that wait for their upload.", node.staging.used)
+        yield gauge("fleet_worker_staging_limit_bytes", "FLEET_STAGING_MIB, in bytes.", settings.staging_bytes)
 
     def _metrics(self) -> Iterable[Metric]:
-        reading, settings, info = self._reading, self._node.settings, self._node.info
-        yield gauges("fleet_worker_info", "This worker's node.", ["node", "pool"], {(info.name, info.pool): 1})
-        yield gauge("fleet_redis_up", "1 if Redis answers this process.", reading.reaches_redis)
-        yield gauge("fleet_worker_ranks", "Ranks and drivers that are running here.", reading.ranks)
-        yield gauge("fleet_worker_spool_bytes", "Writes that wait for Redis.", reading.spooled)
-        yield gauge("fleet_worker_spool_limit_bytes", "FLEET_SPOOL_MIB, in bytes.", settings.spool_bytes)
-        yield gauge("fleet_worker_staging_bytes", "Checkpoints that wait for their upload.", reading.staged)
-        yield gauge("fleet_worker_staging_limit_bytes", "FLEET_STAGING_MIB, in bytes.", settings.staging_bytes)
+        yield from self._sampled
         # A dead mount or a lost GPU can block for ever. That costs one thread, and only the metrics below.
         with self._lock:
             if self._asked is None or self._asked.done():

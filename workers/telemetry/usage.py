@@ -7,6 +7,7 @@ import time
 from typing import Any
 
 import psutil
+import pynvml
 
 from workers.node import process_tree
 
@@ -50,8 +51,6 @@ class ProcessTree:
 
 def gpus(cards: list[str]) -> list[dict[str, Any]]:
     """Return each GPU's total load, from any process. A GPU that NVML cannot report on is left out."""
-    import pynvml
-
     found = []
     for card in cards:
         with contextlib.suppress(pynvml.NVMLError, LookupError):
@@ -78,8 +77,6 @@ def network() -> dict[str, int]:
 
 @functools.cache
 def _handle(card: str) -> Any:
-    import pynvml
-
     pynvml.nvmlInit()
     if card.isdecimal():
         return pynvml.nvmlDeviceGetHandleByIndex(int(card))
