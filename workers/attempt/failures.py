@@ -50,7 +50,7 @@ def from_exit(code: int | None, stderr: Iterable[str], *, out_of_memory: bool) -
     if code is None:
         return Failure("node", "ForkServerLost", "the node's fork server died, and its ranks with it")
     if code < 0:
-        name = signal.Signals(-code).name if -code in signal.Signals._value2member_map_ else f"signal {-code}"
+        name = signal.Signals(-code).name if -code in list(signal.Signals) else f"signal {-code}"
         hint = ""
         if -code == signal.SIGKILL:
             certainty = "the kernel ran out of memory" if out_of_memory else "often a sign of running out of memory"

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import re
-import stat
 import time
 from collections.abc import Mapping
 from pathlib import Path
@@ -91,10 +90,10 @@ class Outputs:
         if not _SCRATCH.search(path.name):
             return False
         with contextlib.suppress(SpecError, OSError):
-            rules, ignored_by = Rules().inside(str(self._folder)), None
+            rules = Rules().inside(str(self._folder))
             for above in reversed(Path(name).parents[:-1]):
-                ignored_by = rules.ignored_by(str(self._folder / above), True)
-                rules = rules.inside(str(self._folder / above), ignored_by)
+                parent = str(self._folder / above)
+                rules = rules.inside(parent, rules.ignored_by(parent, True))
             return rules.ignored_by(str(path), True) is not None
         return False
 
@@ -108,10 +107,9 @@ class Outputs:
     def _followed(self, name: str, entry: Entry) -> Entry:
         """Follow a link to a file that the job wrote elsewhere, since that file would be lost with the node."""
         if entry.link and folders.leads_outside(name, entry.link):
-            with contextlib.suppress(OSError):
-                status = (self._folder / name).stat()
-                if stat.S_ISREG(status.st_mode) and status.st_mtime_ns >= self._began_ns:
-                    return Entry.of(status)
+            target = folders.follow(self._folder / name)
+            if target and target.modified_ns >= self._began_ns:
+                return target
         return entry
 
     def _log_omissions(self, changed: folders.Entries, details: Details, skipped: list[str]) -> None:

@@ -55,15 +55,12 @@ class RankMessages:
         try:
             self._handle(line, reply)
         except Exception as error:
-            self._reject(error)
-
-    def _reject(self, error: BaseException) -> None:
-        if failures.is_node_trouble(error):
-            self._ctx.abort(failures.unfit(self._ctx.node.name, error))
-        else:
-            why = f"{type(error).__name__}: {error}"[:500]
-            message = f"rank {self._rank} sent its worker a message that cannot be understood ({why})"
-            self._ctx.abort(Failure("process", "BadMessage", message), self._rank)
+            if failures.is_node_trouble(error):
+                self._ctx.abort(failures.unfit(self._ctx.node.name, error))
+            else:
+                why = f"{type(error).__name__}: {error}"[:500]
+                message = f"rank {self._rank} sent its worker a message that cannot be understood ({why})"
+                self._ctx.abort(Failure("process", "BadMessage", message), self._rank)
 
     def _handle(self, line: bytes, reply: Reply) -> None:
         # Plain reports and logs are the hot path: they are checked, numbered and passed on as they are.

@@ -5,7 +5,6 @@ import contextlib
 import math
 import os
 import shutil
-import stat
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -103,7 +102,7 @@ class CheckpointDir:
         if self.is_user_folder and listing.entries != self._last_seen:
             self._last_seen = listing.entries
             self._claim.renew()
-        listing.entries = {name: entry for name, entry in listing.entries.items() if entry != found.entries.get(name)}
+        listing.entries = folders.changed(listing.entries, found.entries)
         listing.folders = {name: time_ns for name, time_ns in listing.folders.items() if name not in found.folders}
         return listing
 
@@ -124,10 +123,8 @@ class CheckpointDir:
         for name, entry in list(listing.entries.items()):
             if name == MARKER or files.PARTIAL in name or (source and name.endswith(_SOURCE_SUFFIXES)):
                 del listing.entries[name]
-            elif file_kinds.is_outside_link(name, entry):
-                with contextlib.suppress(OSError):  # The file would be lost with this node, so its contents are saved.
-                    if stat.S_ISREG((status := (self.path / name).stat()).st_mode):
-                        listing.entries[name] = Entry.of(status)
+            elif file_kinds.is_outside_link(name, entry):  # The file would be lost with this node, so it is saved.
+                listing.entries[name] = folders.follow(self.path / name) or entry
         return listing
 
     def _is_skipped(self, name: str) -> bool:
@@ -176,9 +173,8 @@ class CheckpointDir:
         if self.path == self._working_folder and ctx.plan.attempt.resume_from:
             # The user's files are mixed with the script's. Roll back only if there has been a later save.
             state = set(map(file_kinds.name_pattern, file_kinds.state_files(restored.entries)))
-            if state.isdisjoint(map(file_kinds.name_pattern, differing)) and not any(
-                map(file_kinds.is_progress, differing)
-            ):
+            is_saved_again = any(file_kinds.name_pattern(name) in state for name in differing)
+            if not (is_saved_again or any(map(file_kinds.is_progress, differing))):
                 return {name for name in differing if not file_kinds.is_log_or_metrics(name)}
         return set(self.key_files(differing))
 

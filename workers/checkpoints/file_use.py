@@ -3,7 +3,7 @@
 import contextlib
 import os
 import signal
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from pathlib import Path
 
 import psutil
@@ -20,36 +20,31 @@ _WATCHED_FILES = 100
 _LONG_AGO_NS = 946_684_800 * 10**9
 
 
-def being_written(folder: Path, procs: Iterable[RankProcess]) -> set[str] | None:
-    """Return the files that are open for writing, or None while a rank is failing, since a crash closes files."""
-    inside, names = os.path.realpath(folder) + os.sep, set()
-    for proc in procs:
-        if proc.child is None or proc.exited_cleanly:
-            continue
-        paths = process_tree.open_for_writing(proc.child.pid)
-        names |= {path.removeprefix(inside) for path in paths if path.startswith(inside)}
-        try:
-            # A dying process has no memory left by the time that its files are closed.
-            if proc.failure or not psutil.Process(proc.child.pid).memory_info().rss:
-                return None
-        except psutil.Error:
-            return None
-    return names
-
-
 class Writes:
     """Tracks open files. A SIGTERM handler that exits closes a half-written file, which then looks complete."""
 
     def __init__(self, folder: Path, procs: Collection[RankProcess]) -> None:
         """This blocks."""
-        self._folder, self._procs = folder, procs
-        self._inside = os.path.realpath(folder) + os.sep
+        self._procs, self._prefix = procs, os.path.realpath(folder) + os.sep
         self._open_before_signal: set[str] = set()
 
     def poll(self) -> set[str] | None:
-        """Return what `being_written` does, and remember it in case a signal follows. This blocks."""
-        names = being_written(self._folder, self._procs)
-        if names is not None and not any(map(_was_signalled_by_another, self._procs)):
+        """Return the files that are open for writing, or None while a rank is failing, since a crash closes files.
+
+        This blocks.
+        """
+        names = set()
+        for proc in self._procs:
+            if proc.child is None or proc.exited_cleanly:
+                continue
+            names |= self._inside(process_tree.open_for_writing(proc.child.pid))
+            try:
+                # A dying process has no memory left by the time that its files are closed.
+                if proc.failure or not psutil.Process(proc.child.pid).memory_info().rss:
+                    return None
+            except psutil.Error:
+                return None
+        if not any(map(_was_signalled_by_another, self._procs)):
             self._open_before_signal = names
         return names
 
@@ -57,14 +52,11 @@ class Writes:
         """Return the files that were open when a SIGTERM arrived, unless their rank has trained since."""
         names: set[str] = set()
         for proc in self._procs:
+            then = proc.interruption
             if _was_signalled_by_another(proc):
                 names |= self._open_before_signal
-            elif (
-                (then := proc.interruption) and proc.counters and proc.counters.optimizer_steps == then.optimizer_steps
-            ):
-                names |= {
-                    path.removeprefix(self._inside) for path in then.open_for_writing if path.startswith(self._inside)
-                }
+            elif then and proc.counters and proc.counters.optimizer_steps == then.optimizer_steps:
+                names |= self._inside(then.open_for_writing)
         return names
 
     def are_deliberate(self, entries: Entries) -> bool:
@@ -73,6 +65,9 @@ class Writes:
             return False
         signalled_ns = max((proc.interruption.at_ns for proc in self._procs if proc.interruption), default=0)
         return signalled_ns <= max((entry.changed_ns for entry in entries.values()), default=0)
+
+    def _inside(self, paths: set[str]) -> set[str]:
+        return {path.removeprefix(self._prefix) for path in paths if path.startswith(self._prefix)}
 
 
 def _was_signalled_by_another(proc: RankProcess) -> bool:
@@ -90,9 +85,8 @@ class Reads:
         """`any_counts` is for another job's checkpoint, of which a script may rightly want only one file."""
         names = [name for name, entry in restored.items() if entry.link is None and not file_kinds.is_log(name)]
         newest = file_kinds.newest_state(restored)
-        by_age = sorted(
-            file_kinds.state_files(names) or names, key=lambda name: (name == newest, restored[name].modified_ns)
-        )
+        state = file_kinds.state_files(names) or names
+        by_age = sorted(state, key=lambda name: (name == newest, restored[name].modified_ns))
         self._restored = restored
         self._decisive = {newest} if newest and not any_counts else set(names)
         self._read: set[str] = set()

@@ -86,7 +86,7 @@ class FolderWatch:
 
     def written(self, listing: Listing) -> Entries:
         """Return the files of a save that this attempt has written."""
-        return {name: entry for name, entry in self.parts(listing).items() if entry != self._initial.entries.get(name)}
+        return folders.changed(self.parts(listing), self._initial.entries)
 
     def before_copy(self, listing: Listing) -> set[str]:
         """Return the restored files that the script has not read yet."""
@@ -110,12 +110,7 @@ class FolderWatch:
                 self.warn_once("link", f"{name} in {self._folder.label} is saved as a link, without {entry.link}")
 
     def warn_of_unsaved_changes(self) -> None:
-        unsaved = self.parts(self.listing)
-        if (
-            unsaved
-            and unsaved != self._saves.parts(self._saved)
-            and not (self._ctx.closed or self._wrote_only_settings())
-        ):
+        if self._has_new_save() and not (self._ctx.closed or self._wrote_only_settings()):
             self._ctx.note(
                 f"the last changes in {self._folder.label} are not saved, since the ranks may have been stopped "
                 f"in the middle of a save; create {MARKER} there after each save, or save and exit on SIGTERM",
@@ -125,7 +120,7 @@ class FolderWatch:
     def list_node_files(self, listing: Listing) -> str:
         initial, entries = self._initial, listing.entries
         written = {n: entry for n, entry in entries.items() if entry != initial.entries.get(n) or n in self._folder.own}
-        if keys := self._folder.key_files(name for name in written if written[name] != initial.entries.get(name)):
+        if keys := self._folder.key_files(folders.changed(entries, initial.entries)):
             if "keys" not in self._warned:
                 self._warned.add("keys")
                 label = self._folder.label
@@ -139,7 +134,7 @@ class FolderWatch:
         if self._ctx.node_rank == 0:
             part.restored, part.folders = {n: e for n, e in entries.items() if n not in written}, listing.folders
             part.deleted_saves = self._rotation.deleted_saves(listing)
-        new = [name for name, entry in written.items() if entry != self._saved.get(name) and entry.link is None]
+        new = [name for name, entry in folders.changed(written, self._saved).items() if entry.link is None]
         with contextlib.suppress(OSError):
             part.requires = named_shards(self._folder.path, new)
         return part.encode()
@@ -159,15 +154,12 @@ class FolderWatch:
 
     async def _observe(self) -> None:
         self._report_resume()
-        if self._shares_folder or not (
-            self._folder.is_user_folder or self.listing.entries or _has_entries(self._folder.path)
-        ):
+        path = self._folder.path
+        if self._shares_folder or not (self._folder.is_user_folder or self.listing.entries or _has_entries(path)):
             return
-
-        def observe() -> tuple[int | None, Listing]:
-            return _changed_ns(self._folder.path / MARKER), self._scan_folder()
-
-        self.marked_ns, self.listing = await self._ctx.node.in_thread(observe)
+        self.marked_ns, self.listing = await self._ctx.node.in_thread(
+            lambda: (_changed_ns(path / MARKER), self._folder.scan())
+        )
         self._rotation.observe(self.listing)
         self._makes_markers |= self.marked_ns is not None
         self._saves.observe(self.listing.entries, time.monotonic(), self._steps())
@@ -181,11 +173,10 @@ class FolderWatch:
         elif self._makes_markers:
             ready = marked or parts == tracker.parts(self._saved)
         else:
-            newly_settled = tracker.is_settled(now) and parts != (
-                self._last_idle_save if tracker.is_idle(now) else self._last_save
-            )
-            asked = newly_settled or tracker.should_check(now, time.time_ns())
-            if (writing := await self._being_written() if asked else set()) is not None and asked:
+            known = self._last_idle_save if tracker.is_idle(now) else self._last_save
+            must_check = (tracker.is_settled(now) and parts != known) or tracker.should_check(now, time.time_ns())
+            writing = await self._being_written() if must_check else set()
+            if must_check and writing is not None:
                 others = (each for node, each in self._peers.all().items() if node != self._ctx.node_rank)
                 others_wait, steps = any(each.unsaved for each in others), self._steps()
                 await self._ctx.node.in_thread(lambda: tracker.check(writing, now, steps, others_wait=others_wait))
@@ -201,26 +192,24 @@ class FolderWatch:
     def _update_final_status(self, *, trusted: bool, finished: bool) -> None:
         """`trusted` means that the ranks exited by themselves. Otherwise a file may be half-written."""
         tracker, entries, marked = self._saves, self.listing.entries, self._is_marked()
-        parts, saved = tracker.parts(entries), tracker.parts(self._saved)
-        changed = {name: entry for name, entry in entries.items() if entry != self._saved.get(name)}
+        parts, changed = tracker.parts(entries), folders.changed(entries, self._saved)
         if not (finished or marked) and self._interrupted():
             ready = False
         elif finished or marked or self._shares_folder:
             ready = trusted or marked
         elif self._makes_markers:
-            ready = parts == saved
+            ready = parts == tracker.parts(self._saved)
         elif trusted and self._writes.are_deliberate(parts):
             ready = True
         elif trusted:
             tracker.check((), time.monotonic(), 0)
             ready = tracker.is_whole()
         else:
-            ready = parts == tracker.parts(self._last_idle_save) and all(
-                file_kinds.is_log_or_metrics(n) or n in parts for n in changed
-            )
+            ready = parts == tracker.parts(self._last_idle_save)
+            ready = ready and all(file_kinds.is_log_or_metrics(name) or name in parts for name in changed)
         if not (finished or marked) and self._wrote_only_settings():
             unsaved = False
-        elif finished or (parts and parts != saved):
+        elif finished or self._has_new_save():
             unsaved = bool(entries) and entries != self._saved
         elif trusted and not all(map(file_kinds.is_log, changed)):
             unsaved = self._could_resume()
@@ -260,8 +249,7 @@ class FolderWatch:
         """Whether the folder has changed enough since the last snapshot to call for another."""
         tracker, entries = self._saves, self.listing.entries
         changed = {n: entry for n, entry in entries.items() if entry != self._saved.get(n) and not file_kinds.is_log(n)}
-        parts, waited_s = tracker.parts(entries), now - self._saved_at
-        has_new_save = bool(parts) and parts != tracker.parts(self._saved)
+        has_new_save, waited_s = self._has_new_save(), now - self._saved_at
         if not (has_new_save or (changed and self._could_resume())):
             return False
         if self._makes_markers:
@@ -274,9 +262,13 @@ class FolderWatch:
             if is_large and is_slight and changed:
                 return waited_s >= _SMALL_CHANGES_EVERY_S
             return tracker.is_idle(now) or waited_s >= _BUSY_EVERY_S
-        if (is_large and parts) or changed.keys() <= tracker.held_open:
+        if (is_large and tracker.parts(entries)) or changed.keys() <= tracker.held_open:
             return False
         return waited_s >= _RECORDS_EVERY_S or all(tracker.is_quiet(name, now) for name in changed)
+
+    def _has_new_save(self) -> bool:
+        parts = self.parts(self.listing)
+        return bool(parts) and parts != self._saves.parts(self._saved)
 
     def _wrote_only_settings(self) -> bool:
         """Whether a resumed script has written only its settings. Snapshots of that would displace older saves."""

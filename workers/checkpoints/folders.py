@@ -71,6 +71,19 @@ def scan(folder: Path, skip: Callable[[str], bool] = lambda name: False) -> List
     return found
 
 
+def follow(link: Path) -> Entry | None:
+    """Return the regular file that a link leads to, if there is one."""
+    with contextlib.suppress(OSError):
+        if stat.S_ISREG((status := link.stat()).st_mode):
+            return Entry.of(status)
+    return None
+
+
+def changed(entries: Entries, before: Entries) -> Entries:
+    """Return the entries that are new or different."""
+    return {name: entry for name, entry in entries.items() if entry != before.get(name)}
+
+
 def total_size(entries: Entries) -> int:
     """A file with several names counts once."""
     return sum({entry.identity: entry.size for entry in entries.values()}.values())

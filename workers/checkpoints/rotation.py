@@ -1,6 +1,6 @@
 """Tracks which old saves a script has deleted, as Transformers does for `save_total_limit`."""
 
-from workers.checkpoints import file_kinds
+from workers.checkpoints.file_kinds import name_pattern
 from workers.checkpoints.folders import Listing
 
 
@@ -25,7 +25,5 @@ class Rotation:
 
     def deleted_saves(self, listing: Listing) -> list[str]:
         """Return the folders that were deleted, not renamed, and that have a successor with another number."""
-        patterns = set(map(file_kinds.name_pattern, listing.folders))
-        return sorted(
-            name for name in self._deleted - listing.folders.keys() if file_kinds.name_pattern(name) in patterns
-        )
+        patterns = set(map(name_pattern, listing.folders))
+        return sorted(name for name in self._deleted - listing.folders.keys() if name_pattern(name) in patterns)

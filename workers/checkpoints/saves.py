@@ -11,6 +11,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from fleet.model import limits
+from workers.checkpoints import folders
 from workers.checkpoints.file_kinds import NUMBER, is_log_or_metrics, is_occasional, is_state, name_pattern
 from workers.checkpoints.folders import Entries
 
@@ -70,9 +71,8 @@ class SaveGroups:
             if now - self._missing_since < wait_s + _SLACK * max(missing.values()):
                 return sorted(missing)
         if changed:
-            self._confirmed = (
-                set(map(name_pattern, changed)) & set(map(name_pattern, self.whole)) if len(changed) > 1 else set()
-            )
+            rewritten = set(map(name_pattern, changed)) & set(map(name_pattern, self.whole))
+            self._confirmed = rewritten if len(changed) > 1 else set()
             self._foreign -= changed.keys()
             self._last, self._late = set(changed), set(map(name_pattern, missing))
         self.whole, self._waiting, self._missing = entries, {}, {}
@@ -110,10 +110,8 @@ class SaveGroups:
         """Return the files that accompanied `before` in the last save, and have yet to be written for `name`."""
         began, written = self.whole[before].modified_ns, changed[name].modified_ns
         old_numbers, new_numbers = _numbers(before) - _numbers(name), _numbers(name) - _numbers(before)
-        added = {
-            **added,
-            name_pattern(name): [each for each in added.get(name_pattern(name), []) if new_numbers <= _numbers(each)],
-        }
+        same_number = [each for each in added.get(name_pattern(name), []) if new_numbers <= _numbers(each)]
+        added = added | {name_pattern(name): same_number}
         lacking, same_save = {}, Counter[str]()
         for other, entry in self.whole.items():
             gap_ns = entry.modified_ns - began
@@ -174,23 +172,20 @@ class _Activity:
     """The times of its latest changes."""
 
 
-@dataclass
 class SaveDetector:
     """Tracks the files of one folder. The caller supplies the time."""
 
-    entries: Entries
-    foreign: Collection[str] = ()
-    held_open: set[str] = field(default_factory=set)
-    """Files that stay open while others are saved, as a tracker's database does."""
-    obstacle: str = ""
-    """Why the files were not a complete save at the last check."""
-
-    def __post_init__(self) -> None:
+    def __init__(self, entries: Entries, foreign: Collection[str] = ()) -> None:
+        self.entries = entries
+        self.held_open: set[str] = set()
+        """Files that stay open while others are saved, as a tracker's database does."""
+        self.obstacle = ""
+        """Why the files were not a complete save at the last check."""
         self._activity: dict[str, _Activity] = {}
         self._volatile: set[str] = set()
         self._changed_at = self._busy_since = self._checked_at = 0.0
         self._steps = 0
-        self._groups = SaveGroups(self.parts(self.entries), self.foreign)
+        self._groups = SaveGroups(self.parts(entries), foreign)
 
     def parts(self, entries: Entries) -> Entries:
         """Return the files that belong to a save."""
@@ -198,7 +193,7 @@ class SaveDetector:
         return {name: entry for name, entry in entries.items() if not (is_log_or_metrics(name) or name in aside)}
 
     def observe(self, entries: Entries, now: float, steps: int) -> None:
-        changed = [name for name, entry in entries.items() if entry != self.entries.get(name)]
+        changed = folders.changed(entries, self.entries)
         for name in changed:
             activity = self._activity.setdefault(name, _Activity(now, now, entries[name].changed_ns))
             activity.streak = activity.streak + 1 if now - activity.changed_at < QUIET_S else 1
@@ -258,8 +253,7 @@ class SaveDetector:
             self.obstacle = ""
 
     def _changed(self) -> Entries:
-        whole = self._groups.whole
-        return {name: entry for name, entry in self.parts(self.entries).items() if entry != whole.get(name)}
+        return folders.changed(self.parts(self.entries), self._groups.whole)
 
     def _out_of_turn(self, changed: Entries) -> str | None:
         """Return a file of the previous save. With nonstop saving, only the first writes show where a save begins."""
@@ -278,9 +272,8 @@ class SaveDetector:
             return False
         if name in self._groups.whole and activity.opened_ns <= self._groups.whole[name].changed_ns:
             return False  # The file has been closed as part of a save before.
-        return now - activity.open_since >= (
-            _OPEN_BEFORE_SAVE_S if activity.opened_ns < saved_ns else _OPEN_DURING_SAVE_S
-        )
+        least_s = _OPEN_BEFORE_SAVE_S if activity.opened_ns < saved_ns else _OPEN_DURING_SAVE_S
+        return now - activity.open_since >= least_s
 
     def _is_volatile(self, name: str, entries: Entries) -> bool:
         """Whether this is a small file that changes at every step, while other files are saved less often."""

@@ -68,7 +68,8 @@ class SnapshotLayout:
                     # A copy that turns out to equal another node's is dropped, so no other name may depend on it.
                     placed[target] = entry._replace(identity=target) if name in self.duplicated else entry
             self.stored[node_rank] = {sources[target]: target for target in folders.describe(placed, self.details)}
-            self.details.writers |= dict.fromkeys(entries.keys() - self.names, node_rank) if node_rank else {}
+            if node_rank:
+                self.details.writers |= dict.fromkeys(entries.keys() - self.names, node_rank)
             self.names |= entries.keys()
             times = self.details.times
             times |= {name: max(time_ns, times.get(name, 0)) for name, time_ns in part.folders.items()}

@@ -99,9 +99,8 @@ class Snapshots:
             if now - patient_at > _AFTER_FAULT_S:
                 return
             if silent := self._peers.silent_node(online_since):
-                self._watch.error = NodeError(
-                    f"{self._folder.label} could not be saved, since {silent} does not answer"
-                )
+                label = self._folder.label
+                self._watch.error = NodeError(f"{label} could not be saved, since {silent} does not answer")
                 return
             if self._taking:
                 await asyncio.wait([self._taking], timeout=_POLL_S)
@@ -136,14 +135,9 @@ class Snapshots:
     def _next_request(self) -> SnapshotRequest | None:
         nodes, now = self._peers.all(), time.monotonic()
         statuses = nodes.values()
+        serial, number = self._serial + 1, self._taken + 1
         if self._kept_copy and self._is_score_due():
-            return replace(
-                self._kept_copy.request,
-                serial=self._serial + 1,
-                number=self._taken + 1,
-                repeats=True,
-                may_repeat=False,
-            )
+            return replace(self._kept_copy.request, serial=serial, number=number, repeats=True, may_repeat=False)
         if not (all(each.ready for each in statuses) and any(each.unsaved for each in statuses)):
             return None
         finished, gone = all(each.finished for each in statuses), all(each.gone for each in statuses)
@@ -155,14 +149,9 @@ class Snapshots:
             return None
         members = sorted(node_rank for node_rank, each in nodes.items() if each.involved or node_rank == 0)
         patient = not gone and now - (self._shards_awaited_since or now) < _SHARDS_WAIT_S
-        return SnapshotRequest(
-            self._serial + 1,
-            members,
-            [nodes[each].saves for each in members],
-            self._taken + 1,
-            needs_all_shards=patient,
-            may_repeat=not gone and self._scores.awaits_score(self._watch.written(self._watch.listing)),
-        )
+        may_repeat = not gone and self._scores.awaits_score(self._watch.written(self._watch.listing))
+        counts = [nodes[each].saves for each in members]
+        return SnapshotRequest(serial, members, counts, number, needs_all_shards=patient, may_repeat=may_repeat)
 
     def _is_score_due(self) -> bool:
         return bool(self._kept_copy and self._scores.find(self._kept_copy.written, has_steps=self._has_steps()))
@@ -277,11 +266,11 @@ class Snapshots:
         copies = {node_rank: json.loads(text) for node_rank, text in answers.items()}
         if digests is None or None in copies.values():
             return None
-        for name, digest in digests.items():
-            target, lowest = layout.stored[self._ctx.node_rank][name], min(n for n in copies if name in copies[n])
-            if lowest != self._ctx.node_rank and copies[lowest][name] == digest:
-                (staged / target).unlink()
         targets = layout.stored[self._ctx.node_rank]
+        for name, digest in digests.items():
+            lowest = min(node_rank for node_rank in copies if name in copies[node_rank])
+            if lowest != self._ctx.node_rank and copies[lowest][name] == digest:
+                (staged / targets[name]).unlink()
         paths = {name: staged / target for name, target in targets.items()}
         unchanged = await node.in_thread(lambda: self._staged_copies.update(fixed, paths))
         return {targets[name] for name in unchanged}

@@ -29,6 +29,8 @@ from workers.errors import SetupError, printable
 _CACHED_CHECKPOINTS = 2
 
 Kind = Literal["shared", "complete", "helper", "snapshot"]
+Upload = asyncio.Task[str | None]
+"""An upload's result is its error message, if it has one."""
 
 
 class Uploads:
@@ -36,8 +38,8 @@ class Uploads:
         self._ctx, self._rank = ctx, rank
         self._serial = 0
         self._ordinal = 0
-        self._last: asyncio.Task[str | None] | None = None
-        self._latest: tuple[Path, asyncio.Task[str | None]] | None = None
+        self._last: Upload | None = None
+        self._latest: tuple[Path, Upload] | None = None
         self._cached: deque[set[str]] = deque()
         self._stored_copies = StoredCopies()
         self.begun = 0
@@ -69,8 +71,8 @@ class Uploads:
         disjoint: bool = False,
         snapshot: tuple[int, int] | None = None,
         unchanged: Collection[str] = (),
-    ) -> "asyncio.Task[str | None]":
-        """Report a part to the coordinator and start its upload. The task's result is the error message, if any.
+    ) -> Upload:
+        """Report a part to the coordinator and start its upload.
 
         `snapshot` is a snapshot's number, and how many nodes have a part in it. Its `unchanged` files are as the last
         snapshot had them.
@@ -96,7 +98,7 @@ class Uploads:
         self.pending += 1
         self._last = ctx.start(self._upload(self._last, checkpoint_id, prefix, staged, size, unchanged))
         # The newest reported checkpoint stays on disk, since get_checkpoint() may ask for it.
-        stale: tuple[Path, asyncio.Task[str | None]] | None = (staged, self._last)
+        stale: tuple[Path, Upload] | None = (staged, self._last)
         if kind in ("shared", "complete"):
             stale, self._latest = self._latest, stale
         if stale:
@@ -109,7 +111,7 @@ class Uploads:
 
     async def _upload(
         self,
-        previous: "asyncio.Task[str | None] | None",
+        previous: Upload | None,
         checkpoint_id: str,
         prefix: str,
         staged: Path,
@@ -163,7 +165,9 @@ class Uploads:
                 root.put_file(key, staged / name)
 
         with ThreadPoolExecutor(2) as hashers:
-            hashing = {name: hashers.submit(self._hash, staged / name) for name in sizes if name not in known_hashes}
+            # Hashing a large file can outlast its upload, so it counts as progress, and ends with the attempt.
+            unknown = [name for name in sizes if name not in known_hashes]
+            hashing = {name: hashers.submit(files.sha256, staged / name, self._ctx.record_progress) for name in unknown}
             in_parallel(put, list(sizes))
             by_name = {name: File(name, size, sha256(name), f"{prefix}/{name}") for name, size in sizes.items()}
         if is_snapshot:
@@ -173,10 +177,6 @@ class Uploads:
         stored = [*by_name.values(), *(replace(by_name[target], path=name) for name, target in links.items())]
         return stored, [] if is_snapshot else named_shards(staged, names)
 
-    def _hash(self, path: Path) -> str:
-        """Hashing a large file can outlast its upload, so it counts as progress, and ends with the attempt."""
-        return files.sha256(path, self._ctx.record_progress)
-
     def _cache(self, staged: Path, stored: list[File]) -> None:
         cache = self._ctx.node.cache
         for file in stored:
@@ -185,7 +185,7 @@ class Uploads:
         if len(self._cached) > _CACHED_CHECKPOINTS:
             cache.drop(self._cached.popleft().difference(*self._cached))
 
-    async def _remove(self, staged: Path, upload: "asyncio.Task[str | None]") -> None:
+    async def _remove(self, staged: Path, upload: Upload) -> None:
         await asyncio.wait([upload])
         await self._ctx.node.in_thread(lambda: shutil.rmtree(staged, ignore_errors=True))
 
