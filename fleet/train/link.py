@@ -105,6 +105,7 @@ class Link:
             self._watched = True
             self.counters.enable_stack_dumps()
             self.counters.record_signals()
+            _when_imported("asyncio", self.counters.record_asyncio_signals)
             self.counters.start_step_timer()
             _when_imported("torch", self._count_steps)
 

@@ -105,6 +105,32 @@ def test_a_sigterm_that_a_rank_sends_to_its_own_child_is_not_held_against_it(clu
     """)
 
 
+@pytest.mark.parametrize("sender", ["under asyncio", "after asyncio", "child"])
+def test_a_sigterm_is_noticed_in_a_rank_that_gives_asyncio_a_handler_but_not_in_its_child(cluster, sender):
+    source = f"""
+        import asyncio
+
+        async def main():
+            stopping = asyncio.Event()
+            asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, stopping.set)
+            if {sender!r} == "under asyncio":
+                signal.raise_signal(signal.SIGTERM)
+                await stopping.wait()
+            elif {sender!r} == "child":
+                if (child := os.fork()) == 0:
+                    signal.raise_signal(signal.SIGTERM), os._exit(0)
+                os.waitpid(child, 0)
+
+        asyncio.run(main())
+        if {sender!r} == "after asyncio":
+            signal.signal(signal.SIGTERM, lambda *_: None), signal.raise_signal(signal.SIGTERM)
+    """
+    if sender == "child":
+        run(source)
+    else:
+        assert run(source, "failed", max_failures=0).status()["error"]["type"] == "SIGTERM"
+
+
 def test_output_while_starting_does_not_arm_the_hang_timeout(cluster):
     source = """
         for _ in range(12):
