@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 import structlog
 from pydantic import ValidationError
 
-from fleet.coordinator.supervision import suppress_and_log
 from fleet.model import codec, events
 from fleet.model.errors import FormatError
 from fleet.store.redis import keys
@@ -75,11 +74,10 @@ class DeadLetters:
                 keys.INVALID_EVENTS, -_GARBAGE_KEPT, -1
             )
         pipeline.execute()
-        with suppress_and_log("logging"):
-            if self._kept and not self._count:
-                log.warning("kept an event for a coordinator that can read it", begins=repr(self._kept[0][:60]))
-            if self._garbage:
-                log.error("set aside events that cannot be read", count=len(self._garbage), list=keys.INVALID_EVENTS)
+        if self._kept and not self._count:
+            log.warning("kept an event for a coordinator that can read it", begins=repr(self._kept[0][:60]))
+        if self._garbage:
+            log.error("set aside events that cannot be read", count=len(self._garbage), list=keys.INVALID_EVENTS)
         self._count += len(self._kept)
         self._kept, self._garbage = [], []
 

@@ -129,9 +129,8 @@ class Term:
         self._dead_letters = DeadLetters(self._redis, unloaded, self._failing_entries)
         self._closures = ClosureTracker(self._redis, self._state, self._now())
         self._took_over: events.TookOver | None = events.TookOver(server_changed)
-        with suppress_and_log("logging"):
-            for job_id, why in self._leader_state.unreadable.items():
-                log.error("cannot load a job, which waits for a coordinator that can", job=job_id, error=why)
+        for job_id, why in self._leader_state.unreadable.items():
+            log.error("cannot load a job, which waits for a coordinator that can", job=job_id, error=why)
         if self._services.monitor:
             with suppress_and_log("counting jobs"):
                 self._services.monitor.lead(self._state, self._now)
@@ -199,12 +198,10 @@ class Term:
             cause = fault.__cause__ or fault
             why = f"{type(cause).__name__}: {cause}"[:1000].encode(errors="backslashreplace").decode()
             (self._abandoned if fault.job_id in self._faults else self._faults)[fault.job_id] = why
-            with suppress_and_log("logging"):
-                log.exception("could not decide for a job, which therefore fails", job=fault.job_id)
+            log.exception("could not decide for a job, which therefore fails", job=fault.job_id)
         except _EventFault as fault:
             self._failing_entries.add(fault.entry)
-            with suppress_and_log("logging"):
-                log.exception("could not act on an event, which is set aside")
+            log.exception("could not act on an event, which is set aside")
         self._load(server_changed=bool(self._took_over and self._took_over.server_changed))
         return False
 

@@ -98,8 +98,7 @@ def _stand_by(services: Services, stopping: threading.Event) -> None:
         try:
             services.ownership.confirm()
             if services.leader_state.hold():
-                with suppress_and_log("logging"):
-                    log.info("leading")
+                log.info("leading")
                 reachable = True
                 Term(services).run(stopping)
         except LeaseLost:

@@ -17,12 +17,11 @@ _DEATHS, _WINDOW_S = 3, 60.0
 
 @contextlib.contextmanager
 def suppress_and_log(what: str) -> Iterator[None]:
-    """For logging and metrics, which must never stop the caller, even if the log itself cannot be written."""
+    """For work that must never stop its caller, such as counting metrics."""
     try:
         yield
     except Exception:
-        with contextlib.suppress(Exception):
-            log.exception(f"{what} failed")
+        log.exception(f"{what} failed")
 
 
 class Supervisor:
@@ -45,8 +44,7 @@ class Supervisor:
     def record_death(self, what: str, error: BaseException) -> None:
         with self._lock:
             self._deaths[what].append((time.monotonic(), _describe(error)))
-        with contextlib.suppress(Exception):
-            log.error(f"{what} has died, and will be restarted", exc_info=error)
+        log.error(f"{what} has died, and will be restarted", exc_info=error)
 
     def health_problem(self) -> str:
         """Describes the threads that are gone or keep dying. Empty if there are none."""

@@ -1,5 +1,6 @@
 """The services' own logs: readable on a terminal, JSON lines anywhere else."""
 
+import contextlib
 import json
 import logging
 import os
@@ -11,6 +12,16 @@ from fleet.model import credentials
 
 _MIN_REDACTED_LENGTH = 8
 """Shorter credentials are not redacted, since they would match ordinary text by chance."""
+
+
+class _Logger(structlog.WriteLogger):
+    """Drops a line that cannot be written, as on a full disk, so that logging never stops its caller."""
+
+    def msg(self, message: str) -> None:
+        with contextlib.suppress(OSError, ValueError):  # A closed file raises ValueError.
+            super().msg(message)
+
+    debug = info = warning = error = exception = critical = msg
 
 
 def configure(**context: str) -> None:
@@ -40,10 +51,11 @@ def configure(**context: str) -> None:
             line = line.replace(form, name)
         return credentials.without_passwords(line)
 
+    logger = _Logger(sys.stderr)
     structlog.configure(
         processors=[*shared, renderer],
         wrapper_class=structlog.make_filtering_bound_logger(logging.INFO),
-        logger_factory=structlog.WriteLoggerFactory(sys.stderr),
+        logger_factory=lambda *_: logger,
     )
     handler = logging.StreamHandler(sys.stderr)
     handler.setFormatter(structlog.stdlib.ProcessorFormatter(renderer, foreign_pre_chain=shared))

@@ -1,6 +1,5 @@
 """Copies jobs' records, logs and results from Redis to storage, on a background thread."""
 
-import contextlib
 import functools
 import threading
 import time
@@ -121,6 +120,5 @@ class Archiver:
         try:
             node_closures.save(self._redis, self._storage)
         except Exception as error:
-            with contextlib.suppress(OSError):
-                log.warning("could not store which nodes are closed; retrying", error=str(error))
+            log.warning("could not store which nodes are closed; retrying", error=str(error))
             self._term_ended.wait(_RETRY_S)

@@ -195,8 +195,7 @@ class Intake:
                 if not isinstance(error, redis.RedisError | UnavailableError | StorageError):
                     log.exception("dropped a queue message that could not even be rejected", job=message.job_id)
                     return True
-                with contextlib.suppress(OSError):
-                    log.warning("could not take a submission; retrying", job=message.job_id, error=str(error))
+                log.warning("could not take a submission; retrying", job=message.job_id, error=str(error))
             self._term_ended.wait(1)
         return False
 
