@@ -60,7 +60,7 @@ def decide(state: State, event: events.Event, out: Decision) -> None:
             for job in state.jobs.values():
                 with blaming(job.id):
                     _take_over(state, out, job, event)
-        case _ if event.job_id in state.jobs:
+        case events.JobEvent() if event.job_id in state.jobs:
             with blaming(event.job_id):
                 _record(state, out, state.jobs[event.job_id], event)
 
@@ -113,7 +113,7 @@ def _accept(state: State, out: Decision, job: Job) -> None:
     changes.mark_dirty(state, out, job)
 
 
-def _record(state: State, out: Decision, job: Job, event: events.Event) -> None:
+def _record(state: State, out: Decision, job: Job, event: events.JobEvent) -> None:
     match event:
         case events.Requested():
             lifecycle.request(state, out, job, event.action)

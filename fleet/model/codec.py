@@ -12,7 +12,7 @@ from fleet.model.jobs import Job, Plan
 T = TypeVar("T")
 
 _EVENT_VERSION = b"1"
-_EVENTS = {name.encode(): kind for kind, name in STORED_NAMES.items()}
+_EVENTS: dict[bytes, type[Event]] = {name.encode(): kind for kind, name in STORED_NAMES.items()}
 
 
 @functools.cache
@@ -56,4 +56,4 @@ def decode_event(data: bytes) -> Event:
     version, name, body = data.split(b" ", 2)
     if version != _EVENT_VERSION or name not in _EVENTS:
         raise FormatError(f"event {name[:80]!r} has version {version[:20]!r}; upgrade the coordinator")
-    return cast(Event, decode(_EVENTS[name], body))
+    return decode(_EVENTS[name], body)

@@ -30,51 +30,59 @@ def _stored_as(name: str) -> Callable[[type[T]], type[T]]:
     return define
 
 
+class Event:
+    __slots__ = ()
+
+
+@dataclass(slots=True, frozen=True)
+class JobEvent(Event):
+    """The core ignores it unless the job is unfinished."""
+
+    job_id: str
+
+
 @_stored_as("Submitted")
-class Submitted:
+class Submitted(Event):
     job: Job
 
 
 @_stored_as("Requested")
-class Requested:
-    job_id: str
+class Requested(JobEvent):
     action: Literal["cancel", "pause", "resume"]
 
 
 @_stored_as("Prioritized")
-class Prioritized:
-    job_id: str
+class Prioritized(JobEvent):
     priority: int
 
 
 @_stored_as("Awaited")
-class DependencyEnded:
+class DependencyEnded(JobEvent):
     """A job that this one comes after had ended by the time that this one was taken in."""
 
-    job_id: str
     other: str
     state: str
 
 
 @_stored_as("Configured")
-class ProjectConfigured:
+class ProjectConfigured(Event):
     project: Project
 
 
 @_stored_as("Drained")
-class Drained:
+class Drained(Event):
     name: str
     reason: str = ""
     deadline_s: float | None = None
 
 
 @_stored_as("Undrained")
-class Undrained:
+class Undrained(Event):
     name: str
 
 
 @_stored_as("ClosureFound")
-class ClosureFound:
+class ClosureFound(Event):
     """Storage says that a node is drained or quarantined, or with None that it is not, and Redis has lost that."""
 
     name: str
@@ -82,24 +90,22 @@ class ClosureFound:
 
 
 @_stored_as("NodeForgotten")
-class NodeForgotten:
+class NodeForgotten(Event):
     """An operator says that a node is gone for good."""
 
     name: str
 
 
 @_stored_as("TraceAsked")
-class TraceAsked:
-    job_id: str
+class TraceAsked(JobEvent):
     attempt: int
     request: TraceRequest
 
 
 @_stored_as("Halted")
-class Halted:
+class Halted(JobEvent):
     """A sweep has stopped a trial for good or, if not `final`, parked it."""
 
-    job_id: str
     final: bool
     attempt: int = 0
     report: int = 0
@@ -107,37 +113,35 @@ class Halted:
 
 
 @_stored_as("Unparked")
-class Unparked:
-    job_id: str
+class Unparked(JobEvent):
+    pass
 
 
 @_stored_as("Amended")
-class Amended:
+class Amended(JobEvent):
     """A sweep has changed what a trial's next attempts run."""
 
-    job_id: str
     spec: JobSpec
     donor: str | None = None
     """If set, those attempts go on from this job's checkpoint, `spec.start_from`, and not from the trial's own."""
 
 
 @_stored_as("Lent")
-class Lent:
+class Lent(JobEvent):
     """The ids of all the checkpoints that a sweep's trials have borrowed, and may still have to go on from."""
 
-    job_id: str
     checkpoints: list[str]
     additional: bool = False
     """These are about to be lent, and the loans that the coordinator knows of stand."""
 
 
 @_stored_as("NodeJoined")
-class NodeJoined:
+class NodeJoined(Event):
     info: NodeInfo
 
 
 @_stored_as("NodeGone")
-class NodeGone:
+class NodeGone(Event):
     name: str
     incarnation: str
     state: Literal["lost", "left"]
@@ -145,10 +149,9 @@ class NodeGone:
 
 
 @dataclass(slots=True, frozen=True)
-class RankEvent:
+class RankEvent(JobEvent):
     """An event from a worker about one rank. It counts only while the attempt with this token is live."""
 
-    job_id: str
     token: str
     rank: int
 
@@ -230,23 +233,20 @@ class Uploading(RankEvent):
 
 
 @_stored_as("Published")
-class ManifestWritten:
-    job_id: str
+class ManifestWritten(JobEvent):
     checkpoint_id: str
     error: str | None = None
 
 
 @_stored_as("Condemned")
-class MarkedForDeletion:
+class MarkedForDeletion(JobEvent):
     """Every job that was accepted before these checkpoints were marked for deletion has been taken in."""
 
-    job_id: str
     mark: str
 
 
 @_stored_as("Discarded")
-class DeletionEnded:
-    job_id: str
+class DeletionEnded(JobEvent):
     checkpoint_id: str
     error: str | None = None
     intact: bool = False
@@ -256,34 +256,31 @@ class DeletionEnded:
 
 
 @_stored_as("Troubled")
-class Troubled:
+class Troubled(JobEvent):
     """Something that the job's user should know, though it decides nothing: storage is slow to answer."""
 
-    job_id: str
     text: str
     stuck: bool = False
     """A commit or a deletion is waiting for storage."""
 
 
 @_stored_as("Crashed")
-class DecisionFailed:
+class DecisionFailed(JobEvent):
     """The core has raised while deciding for this job. The job is failed, so that all others can go on."""
 
-    job_id: str
     error: str
 
 
 @_stored_as("Found")
-class StorageChecked:
+class StorageChecked(JobEvent):
     """What storage holds of a job, after a restart of Redis that may have lost its last writes."""
 
-    job_id: str
     checkpoints: list[CommittedCheckpoint]
     attempts_seen: int
 
 
 @_stored_as("TookOver")
-class TookOver:
+class TookOver(Event):
     """A coordinator has become the leader. Its predecessor's commands may never have been sent."""
 
     server_changed: bool = False
@@ -291,46 +288,7 @@ class TookOver:
 
 
 @_stored_as("Tick")
-class Tick:
+class Tick(Event):
     """Ends every batch of events. Placement waits until the inbox is drained, so a cancel is never missed."""
 
     drained: bool = True
-
-
-Event = (
-    Submitted
-    | Requested
-    | Prioritized
-    | DependencyEnded
-    | ProjectConfigured
-    | Drained
-    | Undrained
-    | ClosureFound
-    | NodeForgotten
-    | TraceAsked
-    | Halted
-    | Unparked
-    | Amended
-    | Lent
-    | NodeJoined
-    | NodeGone
-    | RankClaimed
-    | RankFailed
-    | RankExited
-    | RankPassed
-    | RankResumed
-    | RankStalled
-    | RankRevived
-    | RankInspected
-    | PartReported
-    | PartStored
-    | Uploading
-    | ManifestWritten
-    | MarkedForDeletion
-    | DeletionEnded
-    | Troubled
-    | DecisionFailed
-    | StorageChecked
-    | TookOver
-    | Tick
-)

@@ -1,7 +1,5 @@
 """Neighbouring releases share the inbox, so an event keeps its stored name whatever its class is called."""
 
-from typing import get_args
-
 from fleet.model import codec, events
 
 SAME_AS_THE_CLASS = """
@@ -23,7 +21,8 @@ RENAMED = {
 def test_every_event_has_the_name_that_it_has_always_been_stored_under():
     expected = {getattr(events, name): name for name in SAME_AS_THE_CLASS.split()} | RENAMED
     assert expected == events.STORED_NAMES
-    assert expected.keys() == set(get_args(events.Event))
+    kinds = {kind for kind in vars(events).values() if isinstance(kind, type) and issubclass(kind, events.Event)}
+    assert expected.keys() == kinds - {events.Event, events.JobEvent, events.RankEvent}
 
 
 def test_a_renamed_event_is_written_and_read_under_its_stored_name():
