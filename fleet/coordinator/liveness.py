@@ -3,10 +3,11 @@
 import time
 from typing import Any
 
-from fleet.core.membership import SHOWN_LOST_S
 from fleet.model.events import NodeForgotten, NodeGone
 from fleet.model.state import State
 from fleet.store.redis import keys
+
+_SHOWN_LOST_S = 24 * 3600
 
 
 class Liveness:
@@ -41,5 +42,5 @@ class Liveness:
 
 def long_lost(state: State, now: float) -> list[NodeForgotten]:
     """Events that remove the nodes which have been listed as lost for a day."""
-    lost = (node for node in state.nodes.values() if node.state == "lost" and now - node.since > SHOWN_LOST_S)
+    lost = (node for node in state.nodes.values() if node.state == "lost" and now - node.since > _SHOWN_LOST_S)
     return [NodeForgotten(node.info.name) for node in lost]

@@ -24,7 +24,7 @@ from fleet.coordinator.supervision import Supervisor, suppress_and_log
 from fleet.core import decide
 from fleet.model import commands, events
 from fleet.model.commands import Decision
-from fleet.model.errors import JobFault, blaming
+from fleet.model.errors import JobFault
 from fleet.store import node_closures
 from fleet.store.jobs import requests
 from fleet.store.objects.storage import Storage
@@ -66,9 +66,6 @@ class ServerChanged(Exception):
 
 class _EventFault(Exception):
     """The core has raised for an entry of the inbox that does not belong to a job."""
-
-    def __init__(self, entry: bytes) -> None:
-        self.entry = entry
 
 
 class Term:
@@ -199,8 +196,7 @@ class Term:
             why = f"{type(cause).__name__}: {cause}"[:1000].encode(errors="backslashreplace").decode()
             (self._abandoned if fault.job_id in self._faults else self._faults)[fault.job_id] = why
             log.exception("could not decide for a job, which therefore fails", job=fault.job_id)
-        except _EventFault as fault:
-            self._failing_entries.add(fault.entry)
+        except _EventFault:
             log.exception("could not act on an event, which is set aside")
         self._load(server_changed=bool(self._took_over and self._took_over.server_changed))
         return False
@@ -238,8 +234,7 @@ class Term:
         for job in faulty:
             self._state.jobs[job.id] = job
             batch.append(events.DecisionFailed(job.id, self._faults[job.id]))
-            with blaming(job.id):
-                decide(self._state, batch[-1], decision)
+            decide(self._state, batch[-1], decision)
         return batch
 
     def _admit(self, received: Received, applied: requests.Applied) -> list[events.Event]:
@@ -264,11 +259,10 @@ class Term:
         except JobFault:
             raise
         except Exception as error:
-            if isinstance(event, events.DecisionFailed):
-                raise JobFault(event.job_id) from error
             if entry is None:
                 raise
-            raise _EventFault(entry) from error
+            self._failing_entries.add(entry)
+            raise _EventFault from error
 
     def _follow_up(self, taken_in: list[str], submitted: list[str]) -> None:
         """Start the background lookups that these jobs wait for: their dependencies, and checks against storage."""

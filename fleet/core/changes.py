@@ -16,6 +16,12 @@ def mark_dirty(state: State, out: Decision, job: Job) -> None:
     state.due[job.id] = out.now
 
 
+def reindex(state: State, out: Decision, job: Job) -> None:
+    """As `mark_dirty`, for a change that the index must show before the job is advanced."""
+    index.of(state).sync(job, out.now)
+    mark_dirty(state, out, job)
+
+
 def mark_node_dirty(state: State, out: Decision, node: Node) -> None:
     out.nodes[node.info.name] = node
     index.of(state).node_changed(node.info.name)

@@ -5,7 +5,6 @@ that they belong together and sends `WriteManifest`. The checkpoint is committed
 `record_commit` then makes it the job's resume point.
 """
 
-import bisect
 import json
 from dataclasses import replace
 
@@ -13,7 +12,7 @@ from fleet.core import attempts, changes, index, lineage, quarantine, relocation
 from fleet.model import features, layout, limits, metrics, rank_files
 from fleet.model.attempts import Attempt
 from fleet.model.checkpoints import CommittedCheckpoint, File, Manifest, Part, PendingCheckpoint
-from fleet.model.commands import Decision, RememberCheckpoint, WriteManifest
+from fleet.model.commands import Decision, WriteManifest
 from fleet.model.events import ManifestWritten, PartReported, PartStored, Uploading
 from fleet.model.jobs import Job
 from fleet.model.result_rows import CheckpointSettled
@@ -170,9 +169,8 @@ def record_commit(state: State, out: Decision, job: Job, event: ManifestWritten)
         index.of(state).pool(job.wanted.pool).growable[job.id], state.replan = None, True
     path = layout.join(job.root, layout.slot(pending.id), pending.manifest.folder)
     checkpoint = replace(_describe(job, attempt, pending), path=path, lineage=pending.manifest.lineage)
-    bisect.insort(job.checkpoints, checkpoint, key=lambda checkpoint: checkpoint.number)
+    retention.remember(out, job, checkpoint)
     job.found = [each for each in job.found if each.id != checkpoint.id]
-    out.writes.append(RememberCheckpoint(job.id, checkpoint))
     changes.add_row(out, job, CheckpointSettled(attempt.number, pending.index, path))
     sweeps.report_checkpoint(state, out, job, attempt, path)
     # A job that keeps every checkpoint must not pay for looking through them all at each commit.

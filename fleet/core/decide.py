@@ -32,7 +32,8 @@ def decide(state: State, event: events.Event, out: Decision) -> None:
     After a `JobFault`, neither `state` nor `out` may be used again.
     """
     if isinstance(event, events.DecisionFailed):
-        crashes.fail_job(state, out, event)
+        with blaming(event.job_id):
+            crashes.fail_job(state, out, event)
         return
     state.index = state.index or index.Index(state, out.now)
     match event:
@@ -109,8 +110,7 @@ def _accept(state: State, out: Decision, job: Job) -> None:
     if job.spec.trial and (sweep := state.jobs.get(job.spec.trial.sweep)):
         job.anchor = sweep.anchor
     sweeps.adopt(state, out, job)
-    index.of(state).sync(job, out.now)
-    changes.mark_dirty(state, out, job)
+    changes.reindex(state, out, job)
 
 
 def _record(state: State, out: Decision, job: Job, event: events.JobEvent) -> None:

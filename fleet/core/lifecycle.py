@@ -46,7 +46,6 @@ def start(state: State, out: Decision, job: Job, ranks: list[Rank]) -> None:
     earlier = job.attempts
     job.attempts = [*job.attempts, attempt][-limits.ATTEMPTS_KEPT :]
     job.state, job.reason, job.claim, job.holding_since = "running", "", None, None
-    index.of(state).sync(job, out.now)
     nodes = wording.listed(list(dict.fromkeys(rank.node for rank in ranks)))
     origin = f", resuming from checkpoint {resume_from.path}" if resume_from else ""
     helpers = f" and {wording.count(len(job.wanted.helpers), 'helper')}" if job.wanted.helpers else ""
@@ -56,7 +55,7 @@ def start(state: State, out: Decision, job: Job, ranks: list[Rank]) -> None:
     lineage.explain_start(out, job, attempt, earlier)
     placed = [rank.node for rank in ranks]
     changes.add_row(out, job, AttemptStarted(attempt.number, job.id, attempt.token, workers, placed, resume_from))
-    changes.mark_dirty(state, out, job)
+    changes.reindex(state, out, job)
 
 
 def request(state: State, out: Decision, job: Job, action: str) -> None:
@@ -154,10 +153,8 @@ def _advance_gang(state: State, out: Decision, job: Job, attempt: Attempt) -> No
             quarantine.record_success(state, out, job, attempt)
         elif attempt.failures:
             quarantine.record_failure(state, out, job, attempt, attempt.failures[0])
-        if (
-            not (attempt.yielded and attempt.yielded.cause == "preempted")
-            or out.now - attempt.started_at > _FORGET_VICTIMS_AFTER_S
-        ):
+        preempted = attempt.yielded and attempt.yielded.cause == "preempted"
+        if not preempted or out.now - attempt.started_at > _FORGET_VICTIMS_AFTER_S:
             job.displaced = {}
         _count_time(out, job, attempt)
         _retry_or_conclude(state, out, job, attempt)
@@ -202,9 +199,8 @@ def _retry_or_conclude(state: State, out: Decision, job: Job, attempt: Attempt) 
             relocation.clear_blame(state, out, job)
             conclude(job, "failed", cause)
         else:
-            changes.warn_once(
-                out, job, f"node {cause.node} cannot run it, which spends no retry: {cause.message[:500]}"
-            )
+            text = f"node {cause.node} cannot run it, which spends no retry: {cause.message[:500]}"
+            changes.warn_once(out, job, text)
     elif cause.type == OLDER_PEERS and cause.kind == "node":
         job.features = [features.RANK_LIBRARY]
     elif cause.type == STORAGE_AWAY:
@@ -266,8 +262,7 @@ def start_driver(state: State, out: Decision, job: Job) -> None:
             node = min(names, key=lambda name: (name != beside, nodes[name].info.pool != pool, nodes[name].tasks, name))
             job.driver = attempts.begin(state, out, job, "driver", [Rank(node, {}, [])])
             job.drivers += 1
-        index.of(state).sync(job, out.now)
-        changes.mark_dirty(state, out, job)
+        changes.reindex(state, out, job)
 
 
 def _driver_hosts(state: State, job: Job) -> list[str]:
@@ -286,21 +281,20 @@ def _advance_idle(state: State, out: Decision, job: Job) -> None:
         conclude(job, "failed" if loss else "succeeded" if job.attempts else "cancelled", loss)
     if job.outcome:
         retention.discard_strays(state, out, job)
-    if job.outcome is None:
-        if job.halted:
-            if job.state != "paused":
-                changes.log(out, job, "paused")
-            job.state, job.reason = "paused", sweeps.why_paused(job)
-        else:
-            job.reason = "" if job.state == "paused" else job.reason
-            job.state = "queued"
-            job.reason = "backing off after repeated failures" if job.not_before > out.now else job.reason
-            if job.unchecked:
-                job.reason = _UNCHECKED
-            elif job.reason == _UNCHECKED:
-                job.reason = ""
-            if job.awaiting:
-                job.reason = f"waiting for {wording.listed(job.awaiting)} to succeed"
+    if job.outcome is None and job.halted:
+        if job.state != "paused":
+            changes.log(out, job, "paused")
+        job.state, job.reason = "paused", sweeps.why_paused(job)
+    elif job.outcome is None:
+        if job.awaiting:
+            job.reason = f"waiting for {wording.listed(job.awaiting)} to succeed"
+        elif job.unchecked:
+            job.reason = _UNCHECKED
+        elif job.not_before > out.now:
+            job.reason = "backing off after repeated failures"
+        elif job.state == "paused" or job.reason == _UNCHECKED:
+            job.reason = ""
+        job.state = "queued"
     elif job.driver:
         job.reason = "running its callbacks"
     elif job.lacks_driver:

@@ -8,8 +8,6 @@ from fleet.model.jobs import Job
 from fleet.model.nodes import Closure, Node, NodeInfo
 from fleet.model.state import State
 
-SHOWN_LOST_S = 24 * 3600
-
 
 def join(state: State, out: Decision, info: NodeInfo) -> None:
     node = state.nodes.get(info.name)
@@ -68,12 +66,8 @@ def leave(state: State, out: Decision, event: NodeGone) -> None:
     node.state, node.reason, node.since = "lost" if node.closure else event.state, event.reason, out.now
     _changed(state, out, node)
     out.writes.append(ClearOrders(event.incarnation))
-    # A lost node stays listed for a day. One that left cleanly is removed at once.
-    for other in list(state.nodes.values()):
-        forgotten = other.state == "lost" and not other.closure and out.now - other.since > SHOWN_LOST_S
-        if other.state == "left" or forgotten:
-            other.state = "left"
-            changes.mark_node_dirty(state, out, state.nodes.pop(other.info.name))
+    if node.state == "left":  # A lost node stays listed, until `NodeForgotten` comes for it.
+        forget(state, out, event.name)
 
 
 def _changed(state: State, out: Decision, node: Node) -> None:

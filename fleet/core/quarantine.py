@@ -21,12 +21,8 @@ def record_failure(state: State, out: Decision, job: Job, attempt: Attempt, caus
     """Suspect a node on which an attempt failed early. After any progress, the retry is better off with its cache."""
     node = state.nodes.get(cause.node or "")
     got_somewhere = attempt.commits or any(rank.reports for rank in attempt.ranks)
-    if (
-        node is None
-        or cause.kind not in ("process", "setup")
-        or got_somewhere
-        or out.now - attempt.started_at > _QUICK_S
-    ):
+    is_early = not got_somewhere and out.now - attempt.started_at <= _QUICK_S
+    if node is None or cause.kind not in ("process", "setup") or not is_early:
         return
     name, program = node.info.name, _program_hash(job)
     suspect(job, name)

@@ -58,8 +58,7 @@ def record_deletion(state: State, out: Decision, job: Job, event: DeletionEnded)
         job.deleting.remove(checkpoint)
         out.writes.append(ClearDeletionMark(checkpoint.id, deleted=not event.intact))
         if event.intact and checkpoint.path:
-            bisect.insort(job.checkpoints, checkpoint, key=lambda each: each.number)
-            out.writes.append(RememberCheckpoint(job.id, checkpoint))
+            remember(out, job, checkpoint)
     for damaged in [each for each in job.checkpoints if each.id == event.damaged]:
         mark_damaged(out, job, damaged)
     if event.error:
@@ -76,6 +75,11 @@ def release(state: State, out: Decision, finished: Job) -> None:
         changes.mark_dirty(state, out, job)
 
 
+def remember(out: Decision, job: Job, checkpoint: CommittedCheckpoint) -> None:
+    bisect.insort(job.checkpoints, checkpoint, key=lambda each: each.number)
+    out.writes.append(RememberCheckpoint(job.id, checkpoint))
+
+
 def mark_damaged(out: Decision, job: Job, damaged: CommittedCheckpoint) -> None:
     """Stop resuming from a checkpoint. It is kept: most of its files may be good, or its user may have edited it."""
     if any(each.id == damaged.id for each in job.checkpoints):
@@ -88,8 +92,7 @@ def reinstate(out: Decision, job: Job, checkpoint: CommittedCheckpoint) -> None:
     """Undo `mark_damaged`."""
     if checkpoint in job.damaged:
         job.damaged.remove(checkpoint)
-        bisect.insort(job.checkpoints, checkpoint, key=lambda each: each.number)
-        out.writes.append(RememberCheckpoint(job.id, checkpoint))
+        remember(out, job, checkpoint)
 
 
 def keep_uncommitted(job: Job, uploaded: CommittedCheckpoint) -> None:
@@ -155,10 +158,10 @@ def _send_deletion(state: State, out: Decision, job: Job, checkpoint_id: str) ->
     if checkpoint_id == DeleteStrayUploads.ID:
         keep = frozenset({*_known(job), *index.of(state).needed})
         out.sends.append(DeleteStrayUploads(job.id, job.root, _outlived_attempts(job), keep, job.anchor))
-    elif not (checkpoint := next((each for each in job.deleting if each.id == checkpoint_id), None)):
-        out.sends.append(DeleteCheckpoint(job.id, job.root, checkpoint_id, anchor=job.anchor))
     else:
-        out.sends.append(DeleteCheckpoint(job.id, job.root, checkpoint_id, _successors(job, checkpoint), job.anchor))
+        checkpoint = next((each for each in job.deleting if each.id == checkpoint_id), None)
+        successors = _successors(job, checkpoint) if checkpoint else ()
+        out.sends.append(DeleteCheckpoint(job.id, job.root, checkpoint_id, successors, job.anchor))
 
 
 def _superseded(state: State, job: Job) -> list[CommittedCheckpoint]:

@@ -58,6 +58,5 @@ def _name_culprits(out: Decision, job: Job, attempt: Attempt, stall: Stall) -> N
     if stall.fatal and attempt.order.stop is None:
         stack = stall.stacks.get(culprits[0])
         message = f"{silence}, which is past hang_timeout_s"
-        attempts.record_failure(
-            attempt, Failure("process", "Hang", message, stack.text if stack else "", culprits[0], node)
-        )
+        failure = Failure("process", "Hang", message, stack.text if stack else "", culprits[0], node)
+        attempts.record_failure(attempt, failure)

@@ -26,7 +26,9 @@ _QUICK_LOSSES = 5
 def why_unplaceable(state: State, job: Job) -> str | None:
     """Why a sweep that is about to begin could never run its trials."""
     spec = job.wanted
-    for gang in spec.sweep.gangs if spec.sweep and not job.drivers and spec.if_unplaceable != "wait" else ():
+    if spec.sweep is None or job.drivers or spec.if_unplaceable == "wait":
+        return None
+    for gang in spec.sweep.gangs:
         if not could_ever_hold(state.nodes.values(), spec.pool, Demand(gang)):
             nodes = index.of(state).pool(spec.pool).nodes
             lack = wording.describe_shortfall(gang, spec.pool, nodes.total, nodes.size)
@@ -190,8 +192,8 @@ def _follow_sweep(job: Job, sweep: Job | None) -> bool:
     if sweep is None or sweep.outcome:
         if job.steering.stopped_at:  # The sweep counts it as finished, so a restore would not resume it.
             job.steering.halt = "stop"
-            return True
-        job.outcome, job.steering.abandoned = "cancelled", True
+        else:
+            job.outcome, job.steering.abandoned = "cancelled", True
         return True
     changed, job.steering.suspended = job.steering.suspended != sweep.paused, sweep.paused
     return changed

@@ -144,7 +144,7 @@ class Attempt:
     """A node cannot see whether its ranks read the job's `start_from`."""
     stall: Stall | None = None
     failures: list[Failure] = field(default_factory=list)
-    """In order of arrival while the attempt lives; the root cause first once it has ended."""
+    """The likeliest root cause is first."""
     sends: int = 0
     resend_at: float = 0.0
     pending: list[PendingCheckpoint] = field(default_factory=list)

@@ -19,8 +19,7 @@ def request(state: State, out: Decision, job: Job, why: StopReason, claim: Claim
         attempt.yielded = why
         changes.log(out, job, f"{why.text}; its ranks are asked to save and stop")
         attempts.stop(state, out, attempt, "pause")
-    index.of(state).sync(job, out.now)
-    changes.mark_dirty(state, out, job)
+    changes.reindex(state, out, job)
     state.replan = True
 
 
@@ -38,9 +37,8 @@ def check(state: State, out: Decision, job: Job, attempt: Attempt) -> float | No
     when, name = min(((_moves_at(state, job, attempt, name), name) for name in names), default=(math.inf, ""))
     limit = (job.deadline if attempt.role == "gang" else None) or math.inf
     if out.now >= limit:
-        request(
-            state, out, job, StopReason("time limit", f"it has reached its time limit of {job.wanted.time_limit_s:g} s")
-        )
+        text = f"it has reached its time limit of {job.wanted.time_limit_s:g} s"
+        request(state, out, job, StopReason("time limit", text))
     elif out.now >= when:
         node = state.nodes[name]
         text = f"node {name} is " + (node.closure.kind if node.closure and not node.info.leaving else "stopping")

@@ -53,8 +53,7 @@ class PoolNodes:
 
     def update(self, name: str, node: Node | None) -> None:
         """`node` is None if it is not open, or not in this pool."""
-        old = self._group_of[name].node_type if name in self._group_of else None
-        new = None
+        old, new = self.type_of(name), None
         if node:
             key = _type_key(node.info)
             if (new := self.node_types.get(key)) is None:
@@ -160,11 +159,10 @@ class FitSimulation:
     def change(self, ranks: Mapping[str, Sequence[Rank]], *, leave: bool = True) -> None:
         """Suppose that these ranks exit or, with `leave=False`, that they stay after all."""
         for name in filter(self.can_use, ranks):
-            before = (
-                self._changed[name].slots
-                if name in self._changed
-                else self._pool_nodes.slots_on(self._demand, name, backfilling=self._backfilling)
-            )
+            if name in self._changed:
+                self.slots -= self._changed[name].slots
+            else:
+                self.slots -= self._pool_nodes.slots_on(self._demand, name, backfilling=self._backfilling)
             if leave:
                 self._leaving.setdefault(name, []).extend(rank for rank in ranks[name] if not rank.status.has_ended)
             else:
@@ -172,7 +170,7 @@ class FitSimulation:
                 self._leaving[name] = [rank for rank in self._leaving[name] if id(rank) not in staying]
             free = self._pool_nodes.free_on(name, self._leaving[name], backfilling=self._backfilling)
             self._changed[name] = Offer(free, self._demand.slots(free), [name])
-            self.slots += self._changed[name].slots - before
+            self.slots += self._changed[name].slots
 
     def fits(self) -> bool:
         if self._demand.helpers:

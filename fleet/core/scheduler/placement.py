@@ -101,11 +101,10 @@ def _pack(demand: Demand, offers: Sequence[Offer], left: int) -> dict[str, int]:
     counts: dict[str, int] = {}
     ordered = sorted(offers, key=lambda offer: (-offer.slots, _best_fit_key(demand, offer), offer.names[0]))
     for position, offer in enumerate(ordered):
-        for used, name in enumerate(offer.names):
+        for name in offer.names:
             if offer.slots >= left:
                 others = [(other, other.names[0]) for other in ordered[position + 1 :] if other.slots >= left]
-                choices = [(offer, offer.names[used]), *others]
-                last = min(choices, key=lambda pair: (_best_fit_key(demand, pair[0]), pair[1]))
+                last = min([(offer, name), *others], key=lambda pair: (_best_fit_key(demand, pair[0]), pair[1]))
                 return {**counts, last[1]: left}
             counts[name], left = offer.slots, left - offer.slots
     raise AssertionError("more ranks were assigned than fit")

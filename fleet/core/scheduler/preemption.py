@@ -63,7 +63,7 @@ class _VictimSearch:
         more = resources.add(preemptor.demand.total, preemptor.charge, -1)  # An elastic job may be running already.
         self._guaranteed = shares.within_quota(spec.project, preemptor.demand, more)
         self._owed = shares.within_share(spec.project, preemptor.demand, more)
-        tries = _TRIES * (1 + self._guaranteed)  # In such a circle, the job within its quota gives up last.
+        tries = 2 * _TRIES if self._guaranteed else _TRIES  # In a circle, the job within its quota gives up last.
         self._spared = {job_id for job_id, times in preemptor.job.displaced.items() if times >= tries}
 
     def may_preempt_group(self, priority: int, project: str) -> bool:

@@ -147,7 +147,7 @@ class _Pass:
             return False
         # The claimed resources were lost with their node, or went to a higher priority. The job keeps its turn.
         job.claim, job.holding_since, self._again = None, self._out.now, True
-        self._changed(job)
+        changes.reindex(self._state, self._out, job)
         return True
 
     def _wait_for_limit(self, group: JobGroup, job: Job) -> Wait | None:
@@ -208,7 +208,7 @@ class _Pass:
         if fails:
             problem = wait.reason.removesuffix(wait_reasons.WAITS_FOR_MORE)
             lifecycle.conclude(job, "failed", Failure("setup", "Unplaceable", problem))
-            self._changed(job)
+            changes.reindex(self._state, self._out, job)
             return True
         if lasting:
             sweeps.warn(self._state, self._out, job, wait.reason)
@@ -225,7 +225,7 @@ class _Pass:
         preemption.stop_victims(self._state, self._out, job, plan.victims)
         job.claim, self._again = plan.claim, True
         self._nodes.reserve(plan.claim.shares, allow_backfill=False)
-        self._changed(job)
+        changes.reindex(self._state, self._out, job)
         return True
 
     def _hold(self, group: JobGroup, entry: JobEntry) -> bool:
@@ -242,17 +242,13 @@ class _Pass:
         if (idles or owed) and job.holding_since is None:
             job.holding_since, self._again = now, True
             changes.log(self._out, job, "it is first in line, so room is kept for it as other jobs end")
-            self._changed(job)
+            changes.reindex(self._state, self._out, job)
         nodes.reserve(hold.shares, allow_backfill=True)
         self._holders = dict.fromkeys(node_types, job.id) | self._holders
         backfill_s = backfill.UNTIMED_BACKFILL_S if hold.starts_by is None else hold.starts_by - now
         self._backfill_s = min(backfill_s, math.inf if self._backfill_s is None else self._backfill_s)
         self.waits.append(wait_reasons.blocked(group, job, ahead, hold.starts_by))
         return False
-
-    def _changed(self, job: Job) -> None:
-        self._index.sync(job, self._out.now)
-        changes.mark_dirty(self._state, self._out, job)
 
 
 def _has_preempted(job: Job) -> bool:
