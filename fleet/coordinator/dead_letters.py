@@ -70,9 +70,8 @@ class DeadLetters:
         if self._kept:
             pipeline.rpush(keys.UNREADABLE_EVENTS, *self._kept)
         if self._garbage:
-            pipeline.rpush(keys.INVALID_EVENTS, *self._garbage[-_GARBAGE_KEPT:]).ltrim(
-                keys.INVALID_EVENTS, -_GARBAGE_KEPT, -1
-            )
+            pipeline.rpush(keys.INVALID_EVENTS, *self._garbage[-_GARBAGE_KEPT:])
+            pipeline.ltrim(keys.INVALID_EVENTS, -_GARBAGE_KEPT, -1)
         pipeline.execute()
         if self._kept and not self._count:
             log.warning("kept an event for a coordinator that can read it", begins=repr(self._kept[0][:60]))

@@ -1,6 +1,5 @@
 """Looks up the jobs that a new job names in `after`. They may have ended, and the core knows only unfinished jobs."""
 
-import functools
 import threading
 from collections.abc import Container, Iterable
 from typing import Any
@@ -29,7 +28,7 @@ class DependencyResolver:
         for job in jobs:
             for other in job.awaiting:
                 if not any(other in known for known in unfinished):
-                    self._pool.submit(FLEET, functools.partial(self._send_ending, job.id, other))
+                    self._pool.submit(FLEET, self._send_ending, job.id, other)
 
     def _send_ending(self, job_id: str, other: str) -> None:
         while not self._term_ended.is_set():

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import math
 import time
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import redis
@@ -43,7 +43,8 @@ class Dispatcher:
         self._celery = broker.celery_app(address)
         with self._celery.producer_or_acquire() as producer:
             producer.channel.client.ping()  # So that the first job does not pay for imports and connecting.
-        self._queues = StoragePool("storage", 1, max_threads=math.inf)  # So that no job waits for a thread.
+        self._queues = StoragePool("storage", 1, max_threads=math.inf)
+        """Tasks with one key run in order, and no job waits for a thread."""
         self._closure_writers = StoragePool("closures", 8)
 
     def send(self, sends: list[commands.Send]) -> None:
@@ -53,11 +54,11 @@ class Dispatcher:
                 batches.setdefault((command.job_id, command.successors), []).append(command)
             elif isinstance(command, commands.WriteManifest):
                 key = command.job_id, command.manifest.number % _COMMITS_AT_ONCE
-                self._submit(key, self._publish, command, time.monotonic())
+                self._queues.submit(key, self._publish, command, time.monotonic())
             elif isinstance(command, commands.DeleteStrayUploads):
-                self._submit(command.job_id, self._discard_strays, command, time.monotonic())
+                self._queues.submit(command.job_id, self._discard_strays, command, time.monotonic())
         for (job_id, _), batch in batches.items():
-            self._submit(job_id, self._discard, batch, time.monotonic())
+            self._queues.submit(job_id, self._discard, batch, time.monotonic())
         if not (starts := [command for command in sends if isinstance(command, commands.StartRank)]):
             return
         try:
@@ -70,46 +71,35 @@ class Dispatcher:
     def store_closures(self, records: list[node_closures.ClosureRecord]) -> None:
         """Store drains and quarantines that have just been committed. The writes go on after the term has ended."""
         for record in records:
-            self._closure_writers.submit(FLEET, functools.partial(self._store_closure, record))
+            self._closure_writers.submit(FLEET, self._store_closure, record)
 
     def _store_closure(self, record: node_closures.ClosureRecord) -> None:
         self._retry(lambda: node_closures.put(self._storage, record), StorageError)
         # If Redis has failed over meanwhile, it was checked against a storage that did not have this record yet.
         self._retry(lambda: node_closures.resend_if_lost(self._redis, record))
 
-    def _submit(self, key: Hashable, task: Callable[..., None], *arguments: object) -> None:
-        """Tasks with one key run in order."""
-
-        def run() -> None:
-            with suppress_and_log("a background task"):
-                task(*arguments)
-
-        self._queues.submit(key, run)
-
     def _start(self, command: commands.StartRank, producer: Any) -> None:
         self._celery.send_task(
             broker.RANK_TASK,
-            kwargs={
-                "job": command.job_id,
-                "attempt": command.attempt,
-                "rank": command.rank,
-                "token": command.token,
-            },
+            kwargs={"job": command.job_id, "attempt": command.attempt, "rank": command.rank, "token": command.token},
             task_id=broker.task_id(command.token, command.rank),
             queue=layout.node_queue(command.node),
             ignore_result=True,
             producer=producer,
         )
 
+    @suppress_and_log("a background task")
     def _publish(self, command: commands.WriteManifest, sent_at: float) -> None:
         error = self._try(command, sent_at, lambda root: manifests.publish(root, codec.encode(command.manifest)))
         self._answer(events.ManifestWritten(command.job_id, command.manifest.id, error))
 
+    @suppress_and_log("a background task")
     def _discard_strays(self, command: commands.DeleteStrayUploads, sent_at: float) -> None:
         strays = command.job_id, command.attempts, command.keep
         error = self._try(command, sent_at, lambda root: manifests.discard_uncommitted(root, *strays))
         self._answer(events.DeletionEnded(command.job_id, command.ID, error))
 
+    @suppress_and_log("a background task")
     def _discard(self, batch: list[commands.DeleteCheckpoint], sent_at: float) -> None:
         """Delete checkpoints of one job that have the same successors, if storage has those successors whole."""
         successors, flaws = batch[0].successors, dict[str, str | None]()
@@ -133,9 +123,8 @@ class Dispatcher:
         if checkpoint_id in command.successors:
             return answer("no newer checkpoint is whole", intact=True)
         if command.successors:
-            if error := self._try(
-                command, sent_at, lambda root: flaws.append(manifests.why_altered(root, checkpoint_id))
-            ):
+            error = self._try(command, sent_at, lambda root: flaws.append(manifests.why_altered(root, checkpoint_id)))
+            if error:
                 return answer(error, intact=True)
             if flaws[-1]:
                 return answer(f"it has been altered, so it is kept: {flaws[-1]}", True, checkpoint_id)

@@ -94,10 +94,9 @@ class Term:
             term.callback(self._end)
             with services.renewer.busy():
                 self._load(server_changed=self._reconciler.server_changed)
+            config = {"version": FORMAT_VERSION, "storage": services.storage.url}
             limits = {"node_timeout_s": services.settings.node_timeout_s, "max_jobs": services.settings.max_jobs}
-            self._redis.hset(
-                keys.CONFIG, mapping={"version": FORMAT_VERSION, "storage": services.storage.url, **limits}
-            )
+            self._redis.hset(keys.CONFIG, mapping=config | limits)
             services.ownership.wake()
             archiving = start("archiver", self._archiver.run, self._term_ended)
             compactor = Compactor(self._redis, services.storage.url, self._term_ended, services.supervisor)
@@ -143,9 +142,8 @@ class Term:
             services.ownership.require()
             last, placing = stopping.is_set(), ready.is_set()
             if placing and intake is None:  # No sooner, or a message whose job Redis has lost would make it anew.
-                intake = services.supervisor.start(
-                    "intake", Intake(self._redis, services.storage, self._term_ended).run, self._term_ended
-                )
+                intake = Intake(self._redis, services.storage, self._term_ended)
+                services.supervisor.start("intake", intake.run, self._term_ended)
             noticed: list[events.Event] = []
             if self._now() >= next_round:
                 self._leader_state.check()

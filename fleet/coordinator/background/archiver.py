@@ -1,6 +1,5 @@
 """Copies jobs' records, logs and results from Redis to storage, on a background thread."""
 
-import functools
 import threading
 import time
 from collections import deque
@@ -97,8 +96,8 @@ class Archiver:
                 self._saving[job_id].add_done_callback(lambda _: self.wake())
         self._soon &= self._saving.keys()
         for job_id, home in zip(chosen, archive.homes(self._redis, chosen), strict=True):
-            save = functools.partial(archive.save, self._redis, self._storage, job_id)
-            self._saving[job_id] = self._pool.submit(key_of(home, self._storage.url) if home else FLEET, save)
+            key = key_of(home, self._storage.url) if home else FLEET
+            self._saving[job_id] = self._pool.submit(key, archive.save, self._redis, self._storage, job_id)
 
     def _collect(self) -> None:
         for job_id, future in list(self._saving.items()):

@@ -6,7 +6,6 @@ storage is dead, is moved on to a third list, and those behind it go ahead.
 """
 
 import contextlib
-import functools
 import threading
 import time
 from concurrent.futures import Future, wait
@@ -155,7 +154,7 @@ class Intake:
         places = (spec.storage_path, spec.start_from) if spec and _has_own_storage(message) else None
         key = (behind, places) if behind or places else message.job_id
         queued = bool(earlier) or self._pool.is_busy(key)
-        future = self._pool.submit(key, functools.partial(self._record_job, message, [each.future for each in earlier]))
+        future = self._pool.submit(key, self._record_job, message, [each.future for each in earlier])
         self._pending[message.job_id] = _Submission(message, future, behind)
         return self._pending[message.job_id], queued
 
@@ -186,9 +185,8 @@ class Intake:
         wait(earlier)
         while not self._term_ended.is_set():
             try:
-                if admission.unused_ids(self._redis, self._storage, [message.job_id]) and (
-                    why := self._submit(message)
-                ):
+                is_new = admission.unused_ids(self._redis, self._storage, [message.job_id])
+                if is_new and (why := self._submit(message)):
                     admission.reject(self._redis, self._storage, message.job_id, why)
                 return True
             except Exception as error:

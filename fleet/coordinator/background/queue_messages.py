@@ -119,12 +119,10 @@ def _spec(headers: dict[str, Any], arguments: list[Any]) -> JobSpec:
             raise SpecError(f"unknown key {name!r}")
     for name in ("working_dir", "storage_path", "start_from"):
         location = getattr(spec, name)
-        if name == "start_from" and location and "://" not in location and not location.startswith("/"):
-            continue  # It names a job.
-        if location and "://" not in location and not location.startswith("/"):
-            raise SpecError(f"{name} must be an absolute path on the queue (got {location!r})")
-        if location:
+        if location and ("://" in location or location.startswith("/")):
             spec = spec.model_copy(update={name: absolute(location)})
+        elif location and name != "start_from":  # That one may name a job.
+            raise SpecError(f"{name} must be an absolute path on the queue (got {location!r})")
     # Some values can be written and not read back, such as those that are nested very deeply.
     codec.decode_event(codec.encode_event(Submitted(Job("", spec, "", "", "", 0.0))))
     return spec

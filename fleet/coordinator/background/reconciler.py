@@ -6,7 +6,6 @@ checked by itself, and the core starts no attempt of that job until its `Storage
 """
 
 import contextlib
-import functools
 import heapq
 import itertools
 import threading
@@ -99,14 +98,14 @@ class Reconciler:
     def _restore_lost(self, restoring: dict[str, "Future[None]"]) -> bool:
         """Put back the jobs that Redis has lost, and return whether none is left. `restoring` has those under way."""
         marks = recovery.lost(self._redis, self._storage)
-        reads = [self._pool.submit(FLEET, functools.partial(self._read, mark)) for mark in marks]
+        reads = [self._pool.submit(FLEET, self._read, mark) for mark in marks]
         wait_while_moving(reads, 4 * _ORDER_S)
         answered = [each.result() for each in reads if each.done() and not each.exception()]
         begun: list[Future[None]] = []
         for record in sorted(filter(None, answered), key=lambda record: record["submitted_at"]):
             if record["id"] not in restoring or restoring[record["id"]].done():
-                task = functools.partial(self._restore, record, begun[-1:])
-                begun.append(self._pool.submit(key_of(record["home"], self._storage.url), task))
+                key = key_of(record["home"], self._storage.url)
+                begun.append(self._pool.submit(key, self._restore, record, begun[-1:]))
                 restoring[record["id"]] = begun[-1]
         wait_while_moving(begun, 2 * _ORDER_S)
         tasks: list[Future[Any]] = [*reads, *restoring.values()]
@@ -130,11 +129,11 @@ class Reconciler:
         chosen = [self._waiting.popleft() for _ in range(min(_AT_ONCE, len(self._waiting)))]
         while self._retries and self._retries[0][0] <= time.monotonic() and len(chosen) < _AT_ONCE:
             chosen.append(heapq.heappop(self._retries)[2])
-        places = [key_of(each.job.home, self._storage.url) for each in chosen]
         behind = {key_of(each.job.home, self._storage.url) for each in self._running.values()}
         awaited = []
-        for each, place in zip(chosen, places, strict=True):
-            future = self._pool.submit(place, functools.partial(self._examine, each.job))
+        for each in chosen:
+            place = key_of(each.job.home, self._storage.url)
+            future = self._pool.submit(place, self._examine, each.job)
             future.add_done_callback(lambda _: self._wakeup.set())
             self._running[future] = each
             if place == FLEET or place not in behind:

@@ -4,9 +4,10 @@ import threading
 from collections import Counter, deque
 from collections.abc import Callable, Hashable, Iterable
 from concurrent.futures import FIRST_COMPLETED, Future, wait
-from typing import Any, TypeVar
+from typing import Any, TypeVar, TypeVarTuple
 
 T = TypeVar("T")
+Args = TypeVarTuple("Args")
 
 FLEET = ""
 """The key of the fleet's own storage, which gets its threads however many the others have taken."""
@@ -35,13 +36,13 @@ class StoragePool:
         self._queues: dict[Hashable, deque[tuple[Future[Any], Callable[[], Any]]]] = {}
         self._threads: Counter[Hashable] = Counter()
 
-    def submit(self, key: Hashable, task: Callable[[], T]) -> "Future[T]":
+    def submit(self, key: Hashable, task: Callable[[*Args], T], *arguments: *Args) -> "Future[T]":
         future: Future[T] = Future()
         with self._lock:
             if self._threads[key] < self._width and (key == FLEET or self._threads.total() < self._max_threads):
                 threading.Thread(target=self._work, args=[key], name=self._name, daemon=True).start()
                 self._threads[key] += 1
-            self._queues.setdefault(key, deque()).append((future, task))
+            self._queues.setdefault(key, deque()).append((future, lambda: task(*arguments)))
         return future
 
     def is_busy(self, key: Hashable) -> bool:
