@@ -1,9 +1,10 @@
 """Counters of what this process has committed while it led, and the bounds on every metric's labels."""
 
 from collections.abc import Callable, Iterable
+from itertools import product
 from typing import get_args
 
-from prometheus_client import Counter, Histogram
+from prometheus_client import CollectorRegistry, Counter, Histogram
 from prometheus_client.core import Metric
 
 from fleet.model import commands, events, resources
@@ -17,6 +18,7 @@ POOLS, PROJECTS, RESOURCES, VERSIONS = 20, 50, 20, 10
 OTHER = "other"
 
 _WAITS_S = (0.1, 1, 5, 15, 60, 300, 900, 3600, 4 * 3600, 24 * 3600)
+_KINDS = ("job", "sweep", "trial")
 _CAUSES = ("failure", "hang", "node", "checkpoint", "preempted", "drained", "growing", "paused")
 _TIMED = (resources.CPU, resources.GPU)
 _STORAGE_ERRORS: dict[type, str] = {
@@ -51,39 +53,19 @@ class BoundedLabel:
 
 class Counters:
     def __init__(self) -> None:
-        def counter(name: str, meaning: str, label: str, values: Iterable[str]) -> Counter:
-            made = Counter(name, meaning, [label], registry=None)
-            for value in values:  # A series that began at 1 would hide that first event from rate().
-                made.labels(value)
-            return made
-
-        self._ended = Counter("fleet_jobs_ended", "Jobs that have ended.", ["kind", "outcome"], registry=None)
-        for kind in ("job", "sweep", "trial"):
-            for outcome in get_args(Outcome):
-                self._ended.labels(kind, outcome)
-        self._restarts = counter(
-            "fleet_restarts", "Attempts after a job's first, by what ended the last.", "cause", _CAUSES
-        )
-        self._checkpoints = counter("fleet_checkpoints", "Reported checkpoints.", "outcome", ("committed", "failed"))
-        self.storage_errors = counter(
-            "fleet_storage_errors",
-            "Requests to storage given up on.",
-            "operation",
-            ("probe", *_STORAGE_ERRORS.values()),
-        )
-        self._waits = Histogram(
-            "fleet_queue_wait_seconds", "How long each attempt waited.", ["pool"], buckets=_WAITS_S, registry=None
-        )
-        self._reserved = Counter(
-            "fleet_reserved_seconds",
-            "CPU- and GPU-seconds that attempts reserved, by whether their work was kept.",
-            ["pool", "resource", "work"],
-            registry=None,
-        )
-        self.pools, self.projects = (
-            BoundedLabel(POOLS, DEFAULT, on_new=self._create_pool_series),
-            BoundedLabel(PROJECTS, DEFAULT),
-        )
+        self._registry = registry = CollectorRegistry()
+        self._ended = self._counter("fleet_jobs_ended", "Jobs that have ended.", kind=_KINDS, outcome=get_args(Outcome))
+        meaning = "Attempts after a job's first, by what ended the last."
+        self._restarts = self._counter("fleet_restarts", meaning, cause=_CAUSES)
+        self._checkpoints = self._counter("fleet_checkpoints", "Reported checkpoints.", outcome=("committed", "failed"))
+        meaning, operations = "Requests to storage given up on.", ("probe", *_STORAGE_ERRORS.values())
+        self.storage_errors = self._counter("fleet_storage_errors", meaning, operation=operations)
+        meaning = "How long each attempt waited."
+        self._waits = Histogram("fleet_queue_wait_seconds", meaning, ["pool"], buckets=_WAITS_S, registry=registry)
+        meaning = "CPU- and GPU-seconds that attempts reserved, by whether their work was kept."
+        self._reserved = self._counter("fleet_reserved_seconds", meaning, pool=(), resource=(), work=())
+        self.pools = BoundedLabel(POOLS, DEFAULT, on_new=self._create_pool_series)
+        self.projects = BoundedLabel(PROJECTS, DEFAULT)
         self.resources, self.versions = BoundedLabel(RESOURCES, *resources.BUILT_IN), BoundedLabel(VERSIONS)
 
     def record(self, batch: list[events.Event], decision: Decision) -> None:
@@ -114,10 +96,16 @@ class Counters:
             self._add_reserved_time(job, attempt, attempt.ended_at - safe_until, "kept" if kept else "lost")
 
     def metrics(self) -> Iterable[Metric]:
-        for each in (self._ended, self._restarts, self._checkpoints, self.storage_errors, self._waits, self._reserved):
-            for family in each.collect():
-                family.samples = [sample for sample in family.samples if not sample.name.endswith("_created")]
-                yield family
+        for family in self._registry.collect():
+            family.samples = [sample for sample in family.samples if not sample.name.endswith("_created")]
+            yield family
+
+    def _counter(self, name: str, meaning: str, **labels: Iterable[str]) -> Counter:
+        """Starts a series at 0 for the labels' known values. One that began at 1 would hide that event from rate()."""
+        counter = Counter(name, meaning, list(labels), registry=self._registry)
+        for values in product(*labels.values()):
+            counter.labels(*values)
+        return counter
 
     def _create_pool_series(self, pool: str) -> None:
         self._waits.labels(pool)

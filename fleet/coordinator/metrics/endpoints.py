@@ -95,9 +95,8 @@ class Monitor:
         yield gauge("fleet_needs_recovery", "1 if storage has unfinished jobs that Redis has lost.", self._unrecovered)
         asked_at = self._storage_asked_at
         silent = asked_at and time.monotonic() - asked_at > _STORAGE_SILENT_S
-        yield gauge(
-            "fleet_storage_up", "1 if storage passed its latest round trip.", self._storage_works and not silent
-        )
+        storage_up = self._storage_works and not silent
+        yield gauge("fleet_storage_up", "1 if storage passed its latest round trip.", storage_up)
         running = (("coordinator", reading.versions), ("worker", state_gauges.versions()))
         services = Counter(
             (service, self._counters.versions(version)) for service, found in running for version in found
@@ -117,10 +116,8 @@ class Monitor:
         except redis.RedisError:
             self._reading = None
             return
-        self._reading = _Reading(
-            time.monotonic(), leader, memory["used_memory"], memory.get("maxmemory", 0),
-            sum(map(int, backlog)), webhooks, versions,
-        )  # fmt: skip
+        used, most, unarchived = memory["used_memory"], memory.get("maxmemory", 0), sum(map(int, backlog))
+        self._reading = _Reading(time.monotonic(), leader, used, most, unarchived, webhooks, versions)
 
     def _watch_storage(self) -> None:
         """An idle fleet would otherwise learn of an outage from its next job."""

@@ -72,11 +72,10 @@ class StateGauges:
         with self._lock:
             now, jobs, job_groups = self._now(), dict(self._jobs), dict(self._job_groups)
             running, nodes = list(self._running.values()), list(self._nodes.values())
-            queues = {pool: (len(line), min(line.values(), default=now)) for pool, line in self._waiting.items()}
-        pools = self._counters.pools.known()
+            pools = self._counters.pools.known()
+            depths = {pool: len(self._waiting[pool]) for pool in pools}
+            waits = {pool: max(0, now - min(self._waiting[pool].values(), default=now)) for pool in pools}
         yield gauges("fleet_jobs", "Unfinished jobs, sweeps and trials.", ["pool", "project", "state"], jobs)
-        depths = {pool: queues.get(pool, (0, now))[0] for pool in pools}
-        waits = {pool: max(0, now - queues.get(pool, (0, now))[1]) for pool in pools}
         yield gauges("fleet_queue_jobs", "Jobs and trials that wait for room.", ["pool"], depths)
         yield gauges("fleet_queue_oldest_wait_seconds", "The longest that any of them has waited.", ["pool"], waits)
         yield from _attempt_metrics(running, pools, now)
