@@ -1,6 +1,7 @@
 """The kinds of value that specs and job files are made of, and what to say when one is wrong."""
 
 import difflib
+import math
 import re
 from collections.abc import Collection, Mapping
 from typing import Annotated, Any
@@ -82,7 +83,7 @@ def _explain(problem: Mapping[str, Any], keys: Collection[str], above: tuple[Any
         message = "should be a name, as it is written in code"
         if path[-1] in ("pool", "project"):
             message = "should be up to 100 letters, digits, dots, dashes and underscores"
-    elif isinstance(given, float) and given - given != 0:
+    elif isinstance(given, float) and not math.isfinite(given):
         message = "should be a finite number"
     # What was given for these may be a secret that has been pasted where its name belongs.
     hidden = isinstance(given, Mapping) or path[:1] in (("secrets",), ("pip",))

@@ -34,7 +34,7 @@ class Line:
 def parse(words: Sequence[str]) -> Line:
     words, options = list(words), []
     # A `--` among a script's own arguments is the script's.
-    if "--" in words and words[words[0] == "--autohorovod"].startswith("-"):
+    if "--" in words and words[1 if words[0] == "--autohorovod" else 0].startswith("-"):
         end = words.index("--")
         options, words = _options(words[:end]), words[end + 1 :]
     trial = None

@@ -6,14 +6,7 @@ from collections.abc import Mapping
 from pathlib import PurePath, PurePosixPath
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import (
-    ByteSize,
-    Field,
-    JsonValue,
-    ValidationError,
-    field_validator,
-    model_validator,
-)
+from pydantic import ByteSize, Field, JsonValue, ValidationError, field_validator, model_validator
 
 from fleet.model import credentials, launchers, limits, metric_names, requirement_files, resources
 from fleet.model.errors import FieldError, SpecError
@@ -34,7 +27,7 @@ RANK_VARIABLES = frozenset(
     | {"CUDA_VISIBLE_DEVICES", "FLEET_JOB_ID", "FLEET_ATTEMPT", "FLEET_NODE", "FLEET_CHECKPOINT_DIR"}
 )
 
-
+_SHELL_OPERATOR = re.compile(r"[\d&]?(>>?|<)(&\d)?|\|\|?|&&?|;")
 _LOCAL_REQUIREMENT = re.compile(
     r"\.|-[erc]\b|--(editable|requirement|constraint)|[\w.-]+(/|\.whl$|\.tar\.gz$)|(-f|--find-links)[\s=]+[\w.][^:]*$"
 )
@@ -48,9 +41,7 @@ def split_command(text: str) -> list[str]:
     unquoted = re.sub(r"""\\.|"(?:\\.|[^"\\])*"|'[^']*'""", "_", text)
     if "\n" in unquoted.strip():
         raise ValueError("it is one command; end a line with a backslash to go on with it, or write sh -c '...'")
-    if operator := next(
-        (word for word in unquoted.split() if re.fullmatch(r"[\d&]?(>>?|<)(&\d)?|\|\|?|&&?|;", word)), None
-    ):
+    if operator := next(filter(_SHELL_OPERATOR.fullmatch, unquoted.split()), None):
         raise ValueError(f"no shell runs the command, so {operator} would be an argument; write sh -c '...'")
     if words and re.match(r"[A-Za-z_]\w*=", words[0]):
         raise ValueError(f"no shell runs the command, so set {words[0].partition('=')[0]} in env")
