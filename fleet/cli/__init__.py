@@ -21,9 +21,7 @@ _MODULES = {
     "recover": "recover",
     "scheduling": "why queue priority demand pools projects project drain undrain forget",
     "services": "up down coordinator worker",
-    "ui": "ui",
-    "flower": "flower",
-    "export": "tensorboard",
+    "viewers": "ui flower tensorboard",
     "doctor": "doctor support-bundle",
     "cleanup": "gc rm",
 }

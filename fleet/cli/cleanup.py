@@ -10,8 +10,12 @@ import typer
 from typer import Argument, Option
 
 from fleet.cli.common import AsJson, print_json, print_table
+from fleet.client import connection
+from fleet.client.direct.backend import as_direct
 from fleet.model import limits
 from fleet.model.errors import FleetError, SpecError
+from fleet.store import ownership
+from fleet.store.redis import keys
 
 if TYPE_CHECKING:
     from fleet.admin.gc.catalog import JobCatalog
@@ -61,10 +65,7 @@ def rm(
 ) -> None:
     """Remove finished jobs altogether: their checkpoints, outputs, logs, metrics and records."""
     from fleet.admin.gc import removal
-    from fleet.client import connection
-    from fleet.client.direct.backend import as_direct
     from fleet.store.jobs import job_files
-    from fleet.store.redis import keys
 
     cutoff = _cutoff(ids, older_than)
     if not ids and cutoff is None:
@@ -96,9 +97,6 @@ def _ago(option: str, age: str) -> float:
 @contextlib.contextmanager
 def _catalog(*, start: bool) -> Iterator["JobCatalog"]:
     from fleet.admin.gc.catalog import JobCatalog
-    from fleet.client import connection
-    from fleet.client.direct.backend import as_direct
-    from fleet.store import ownership
 
     current = as_direct(connection.current())
     if start and current.redis(start=False) is None:

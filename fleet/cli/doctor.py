@@ -14,6 +14,8 @@ import typer
 from typer import Argument, Option
 
 from fleet.cli.common import AsJson, print_json
+from fleet.client import connection
+from fleet.client.direct.backend import as_direct
 from fleet.model.errors import FleetError, SpecError
 from fleet.system import terminal
 
@@ -23,8 +25,6 @@ Timeout = Annotated[float, Option(metavar="S", help="How long to wait for any on
 def doctor(timeout: Timeout = 30, as_json: AsJson = False) -> None:
     """Check Redis, storage, the coordinators, the nodes and their GPUs, and run an all-reduce. Exits 1 on a failure."""
     from fleet.admin.doctor.runner import CheckRunner
-    from fleet.client import connection
-    from fleet.client.direct.backend import as_direct
 
     _check(timeout)
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that its job is removed, as on Ctrl-C.
@@ -52,8 +52,6 @@ def support_bundle(
 ) -> None:
     """Write one archive that describes the fleet, with secrets removed. It changes nothing in the fleet."""
     from fleet.admin.doctor import bundle
-    from fleet.client import connection
-    from fleet.client.direct.backend import as_direct
 
     _check(timeout)
     if len(jobs := list(dict.fromkeys(job or ()))) > bundle.JOBS:

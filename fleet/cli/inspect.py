@@ -3,21 +3,29 @@
 import json
 import sys
 import time
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 import fleet
-from fleet.cli.common import AsJson, JobId, announce_start, clock, print_json, print_table
+from fleet.cli.common import (
+    AsJson,
+    JobId,
+    Rank,
+    announce_start,
+    clock,
+    print_json,
+    print_json_list,
+    print_listing,
+    print_table,
+)
 from fleet.client import connection, metric_rows, views
 from fleet.model import layout, limits
 from fleet.model.errors import FleetError, SpecError
 from fleet.model.metrics import by_name
+from fleet.profiling import analysis
 from fleet.system import terminal
-
-Rank = Annotated[int | None, typer.Option(metavar="R", min=0, help="Only this rank's.")]
 
 
 def status(job_id: JobId, as_json: AsJson = False) -> None:
@@ -49,11 +57,8 @@ def status(job_id: JobId, as_json: AsJson = False) -> None:
         _print_trials(Columns().rows(table), job_id, len(table.trials))
     if job["attempts"]:
         print()
-        print_table(
-            ("ATTEMPT", "STATE", "TIME", "RANKS", "NODES", "RESUMED FROM", "CAUSE"),
-            map(_attempt_row, job["attempts"]),
-            "",
-        )
+        header = ("ATTEMPT", "STATE", "TIME", "RANKS", "NODES", "RESUMED FROM", "CAUSE")
+        print_table(header, map(_attempt_row, job["attempts"]))
         for rank, stack in (job["attempts"][-1]["stall"] or {}).get("stacks", {}).items():
             print(terminal.plain(f"\nstack of rank {rank}:\n{stack}"))
     if job["error"] and job["error"]["traceback"]:
@@ -70,38 +75,18 @@ def jobs(
     records = backend.newest_jobs(last).records[::-1] if last else backend.jobs(everything)
     info = backend.info()
     found = [views.mark_if_stopped(views.summary(record), info.stopped) for record in records]
-    if as_json:
-        _print_json_list(found)
-        return
-    rows = [
-        (
-            job["id"],
-            job["name"],
-            job["state"],
-            views.size(job),
-            clock(job["submitted_at"]),
-            _age(job),
-            job["reason"][:120],
-        )
-        for job in found
-    ]
     hint = "" if info.local or everything else "; if Redis has lost them, `fleet recover` brings them back"
-    print_table(("ID", "NAME", "STATE", "WORKERS", "SUBMITTED", "TIME", "REASON"), rows, f"no jobs{hint}")
+    header = ("ID", "NAME", "STATE", "WORKERS", "SUBMITTED", "TIME", "REASON")
+    print_listing(found, header, map(_job_row, found), f"no jobs{hint}", as_json)
 
 
 def nodes(as_json: AsJson = False) -> None:
     """List the nodes, and how much of each is reserved."""
     backend = connection.current()
     found = [views.node(record) for record in backend.nodes()]
-    if as_json:
-        _print_json_list(found)
-        return
     hint = "`fleet up` starts the local fleet" if backend.info().local else "`fleet worker` adds one"
-    print_table(
-        ("NAME", "STATE", "POOL", "ADDRESS", "RESERVED", "LABELS", "REASON"),
-        map(_node_row, found),
-        f"no nodes; {hint}",
-    )
+    header = ("NAME", "STATE", "POOL", "ADDRESS", "RESERVED", "LABELS", "REASON")
+    print_listing(found, header, map(_node_row, found), f"no nodes; {hint}", as_json)
 
 
 def logs(
@@ -112,7 +97,8 @@ def logs(
 ) -> None:
     """Print a job's log, each line tagged with its rank. Progress bars that are under way go to standard error."""
     job = fleet.get_job(job_id)
-    _check_rank(job, rank)
+    if rank is not None:
+        analysis.check_rank(job._record(), rank)
     if follow:
         announce_start(job)
     for line in job.logs(rank, follow, tail=tail):
@@ -125,10 +111,11 @@ def logs(
 def metrics(job_id: JobId, rank: Rank = None, as_json: AsJson = False) -> None:
     """Show what a job's ranks reported and logged."""
     job = fleet.get_job(job_id)
-    _check_rank(job, rank)
+    if rank is not None:
+        analysis.check_rank(job._record(), rank)
     with metric_rows.spooled(metric_rows.only_rank(job._rows("results"), rank)) as rows:
         if as_json:
-            _print_json_list(rows)
+            print_json_list(rows)
         else:
             _print_metrics(rows)
 
@@ -146,7 +133,7 @@ def trials(
     job = fleet.get_job(job_id)
     table = job._table(job._record())
     if as_json:
-        _print_json_list(trial.view() for trial in table.trials.values())
+        print_json_list(trial.view() for trial in table.trials.values())
     elif as_csv:
         trial_table.write_csv(table.trials.values(), sys.stdout)
     else:
@@ -156,13 +143,10 @@ def trials(
 def checkpoints(job_id: JobId, as_json: AsJson = False) -> None:
     """List a job's committed checkpoints, oldest first."""
     found = fleet.get_job(job_id).checkpoints()
-    if as_json:
-        _print_json_list(found)
-        return
-    rows = [
+    rows = (
         (c["id"], clock(c["time"]), limits.size(c["size"]), terminal.metrics(c["metrics"], 4), c["path"]) for c in found
-    ]
-    print_table(("ID", "COMMITTED", "SIZE", "METRICS", "PATH"), rows, "no checkpoints")
+    )
+    print_listing(found, ("ID", "COMMITTED", "SIZE", "METRICS", "PATH"), rows, "no checkpoints", as_json)
 
 
 def download(
@@ -178,16 +162,7 @@ def download(
         raise FleetError(f"cannot write {error.filename}: {error.strerror}") from None
     if not made:
         raise FleetError(f"job {job.id} has no checkpoints and no outputs")
-    sys.stdout.write("".join(f"{path}\n" for path in made))
-
-
-def _print_json_list(items: Iterable[object]) -> None:
-    """As `print_json` would, one item at a time."""
-    opening = "["
-    for item in items:
-        sys.stdout.write(f"{opening}\n{terminal.strict_json(item)}".replace("\n", "\n  "))
-        opening = ","
-    print("[]" if opening == "[" else "\n]")
+    print(*made, sep="\n")
 
 
 def _print_metrics(rows: metric_rows.Spooled) -> None:
@@ -226,13 +201,13 @@ def _print_trials(rows: list[list[str]], job_id: str, count: int) -> None:
         print(f"and {count - len(rows) + 1} more; `fleet trials {terminal.cell(job_id)}` lists all")
 
 
-def _check_rank(job: "fleet.Job", rank: int | None) -> None:
-    if rank is not None and rank >= (workers := job.status()["workers"]):
-        raise SpecError(f"job {job.id} has no rank {rank}; its ranks are 0 to {workers - 1}")
-
-
 def _age(job: dict[str, Any]) -> str:
     return terminal.duration((job["finished_at"] or time.time()) - job["submitted_at"])
+
+
+def _job_row(job: dict[str, Any]) -> tuple[object, ...]:
+    submitted = clock(job["submitted_at"])
+    return job["id"], job["name"], job["state"], views.size(job), submitted, _age(job), job["reason"][:120]
 
 
 def _attempt_row(attempt: dict[str, Any]) -> tuple[object, ...]:

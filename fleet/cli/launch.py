@@ -1,19 +1,19 @@
 """The commands that start jobs or check job files: `run`, `submit`, `validate` and `schema`."""
 
 import contextlib
-import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, NoReturn
+from typing import Annotated, Any, NoReturn
 
 import typer
 from typer import Option
 
 from fleet.cli.common import pairs, print_json
+from fleet.client import result, views
+from fleet.client.display import console
+from fleet.client.follow import follow
+from fleet.client.job import Job
 from fleet.model.errors import FleetError, SpecError
-
-if TYPE_CHECKING:
-    from fleet.client.job import Job
-    from fleet.model.records import JobRecord
+from fleet.store.jobs.history import is_sweep
 
 HELP = {
     "run": "Run a job and follow it. Exits as the job does; Ctrl-C cancels it.",
@@ -121,40 +121,27 @@ def schema() -> None:
     print_json(job_schema())
 
 
-def _watch(job: "Job") -> NoReturn:
-    from fleet.client import result
-    from fleet.client.display import console
-    from fleet.store.jobs.history import is_sweep
-    from fleet.system import terminal
-
+def _watch(job: Job) -> NoReturn:
     try:
-        record = _watch_sweep(job) if is_sweep(job._record()) else console.watch(job)
+        if is_sweep(job._record()):
+            from fleet.client.display import sweep_console
+
+            with console.cancelling(job):
+                sweep_console.watch(job)
+            record = job._record()
+        else:
+            record = console.watch(job)
     except KeyboardInterrupt:
         raise typer.Exit(130) from None
     if error := record["error"]:
-        story = result.describe(error, traceback=not error["echoed"])
-        print(
-            terminal.plain(f"[fleet] job {job.id} failed: {story.removeprefix('the job failed with ')}"),
-            file=sys.stderr,
-        )
+        cause = result.describe(error, traceback=not error["echoed"]).removeprefix("the job failed with ")
+        console.say(f"job {job.id} failed: {cause}")
         code = error["exit_code"] or 1
         raise typer.Exit(128 - code if code < 0 else code)
     raise typer.Exit(record["state"] != "succeeded")
 
 
-def _watch_sweep(job: "Job") -> "JobRecord":
-    from fleet.client.display import console, sweep_console
-
-    with console.cancelling(job):
-        sweep_console.watch(job)
-    return job._record()
-
-
-def _warn_if_stuck(job: "Job") -> None:
-    from fleet.client import views
-    from fleet.client.display import console
-    from fleet.client.follow import follow
-
+def _warn_if_stuck(job: Job) -> None:
     backend = job._backend
     if not backend.has_leader():
         if not backend.info().local:

@@ -9,8 +9,7 @@ import typer
 from typer import Option
 
 import fleet
-from fleet.cli.common import TIMED_OUT, AsJson, JobId, print_json, print_table
-from fleet.cli.inspect import Rank
+from fleet.cli.common import TIMED_OUT, AsJson, JobId, Rank, print_json, print_table
 from fleet.model import layout, limits
 from fleet.model.errors import FleetError, SpecError
 from fleet.system import terminal
@@ -49,7 +48,7 @@ def profile(
         raise FleetError(f"cannot write {error.filename}: {error.strerror}") from None
     if not paths:
         raise FleetError(f"job {job.id} has no such traces; --trace, or a job's --trace-steps, makes them")
-    (print_json if as_json else print)(paths if as_json else "\n".join(paths))
+    print(terminal.strict_json(paths) if as_json else "\n".join(paths))
 
 
 def _trace(job: "fleet.Job", steps: int, folder: Path | None, rank: int | None, timeout_s: float) -> list[str]:
@@ -107,7 +106,7 @@ def _section(rows: list[dict[str, object]]) -> None:
     if rows:
         header = [name for name in rows[0] if not name.startswith("GPU") or any(row[name] for row in rows)]
         print()
-        print_table(header, ([row[name] for name in header] for row in rows), "")
+        print_table(header, ([row[name] for name in header] for row in rows))
 
 
 def _usage(rank: dict[str, Any]) -> dict[str, object]:

@@ -5,7 +5,11 @@ from typing import Annotated
 
 import typer
 
+from fleet.client import connection
+from fleet.client.direct.backend import as_direct
 from fleet.model.errors import FleetError
+from fleet.store import policies
+from fleet.store.objects.storage import open_storage
 from fleet.system import terminal
 
 
@@ -17,11 +21,7 @@ def recover(
 ) -> None:
     """After the loss of Redis, list finished jobs again and resume unfinished ones, from storage."""
     from fleet.admin import takeover
-    from fleet.client import connection
-    from fleet.client.direct.backend import as_direct
-    from fleet.store import policies
     from fleet.store.jobs import recovery
-    from fleet.store.objects.storage import open_storage
 
     current, finished, failed = as_direct(connection.current()), 0, False
     if current.local:

@@ -10,7 +10,17 @@ import typer
 from typer import Argument, Option
 
 import fleet
-from fleet.cli.common import TIMED_OUT, AsJson, JobId, check_names, clock, pairs, print_json, print_table
+from fleet.cli.common import (
+    TIMED_OUT,
+    AsJson,
+    JobId,
+    amount,
+    check_names,
+    clock,
+    pairs,
+    print_json,
+    print_listing,
+)
 from fleet.client import connection, views
 from fleet.client.backend import ProjectChanges
 from fleet.client.job import warn_if_unstored
@@ -46,11 +56,9 @@ def why(job_id: JobId, as_json: AsJson = False) -> None:
 
 def queue(as_json: AsJson = False) -> None:
     """List the waiting jobs, in the order in which each pool would consider them now."""
-    found = connection.current().queue()
-    if as_json:
-        print_json(found)
-        return
-    rows = [
+    backend = connection.current()
+    found = backend.queue()
+    rows = (
         (
             *(job[key] for key in ("id", "name", "pool", "project", "priority")),
             views.size(job),
@@ -58,13 +66,10 @@ def queue(as_json: AsJson = False) -> None:
             job["reason"],
         )
         for job in found
-    ]
-    none = (
-        "the local fleet is not running; `fleet jobs` lists its jobs"
-        if connection.current().info().stopped
-        else "no job is waiting"
     )
-    print_table(("ID", "NAME", "POOL", "PROJECT", "PRIORITY", "WORKERS", "AGE", "REASON"), rows, none)
+    header = ("ID", "NAME", "POOL", "PROJECT", "PRIORITY", "WORKERS", "AGE", "REASON")
+    stopped = "the local fleet is not running; `fleet jobs` lists its jobs"
+    print_listing(found, header, rows, stopped if backend.info().stopped else "no job is waiting", as_json)
 
 
 def priority(job_id: JobId, value: Annotated[int, Argument(metavar="P", help="Higher starts first.")]) -> None:
@@ -77,9 +82,6 @@ def priority(job_id: JobId, value: Annotated[int, Argument(metavar="P", help="Hi
 def demand(as_json: AsJson = False) -> None:
     """Show what waits only for want of nodes, for autoscalers."""
     found = connection.current().demand()
-    if as_json:
-        print_json(found)
-        return
     rows = [
         (
             *(each[key] for key in ("pool", "jobs", "workers")),
@@ -89,20 +91,18 @@ def demand(as_json: AsJson = False) -> None:
         for each in found
     ]
     header = ("POOL", "JOBS", "WORKERS", "EACH", "LABELS", "PLACEMENT", "FITS PRESENT NODES")
-    print_table(header, rows, "nothing is waiting for nodes")
+    print_listing(found, header, rows, "nothing is waiting for nodes", as_json)
 
 
 def projects(as_json: AsJson = False) -> None:
     """List the projects: their terms, their shares now, and what they use."""
     found = connection.current().projects()
-    if as_json:
-        print_json(found)
-        return
     rows = [
         (each["name"], each["pool"], each["weight"], *(_amounts(each[k]) for k in ("quota", "limit", "share", "used")))
         for each in found
     ]
-    print_table(("PROJECT", "POOL", "WEIGHT", "QUOTA", "LIMIT", "SHARE", "USED"), rows, "no project has terms or work")
+    header = ("PROJECT", "POOL", "WEIGHT", "QUOTA", "LIMIT", "SHARE", "USED")
+    print_listing(found, header, rows, "no project has terms or work", as_json)
 
 
 def project(
@@ -142,11 +142,8 @@ def pools(
         backend.add_pool(add)
     nodes = [node for node in map(views.node, backend.nodes()) if node["state"] == "ready"]
     found = [_pool(name, nodes) for name in backend.pools()]
-    if as_json:
-        print_json(found)
-        return
     rows = [(each["name"], each["nodes"], _amounts(each["resources"]), _amounts(each["used"])) for each in found]
-    print_table(("POOL", "OPEN NODES", "RESOURCES", "RESERVED"), rows, "")
+    print_listing(found, ("POOL", "OPEN NODES", "RESOURCES", "RESERVED"), rows, "", as_json)
 
 
 def drain(
@@ -210,10 +207,5 @@ def _bounds(option: str, given: list[str] | None) -> dict[str, float | None]:
         if name.lower() == "memory" or (option == "--quota" and name not in ("CPU", "GPU")):
             allowed = "CPU or GPU, or a custom resource" if option == "--limit" else "CPU or GPU"
             raise SpecError(f"{option} takes {allowed}, not {key!r}")
-        try:
-            amount = bounds[name] = None if value.lower() == "none" else float(value)
-        except ValueError:
-            amount = math.nan
-        if amount is not None and not 0 <= amount < 1e15:
-            raise SpecError(f"{option} {key} takes a number, 0 or more, or `none` (got {value!r})")
+        bounds[name] = None if value.lower() == "none" else amount(f"{option} {key}", value, ", or `none`")
     return bounds

@@ -11,7 +11,7 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from fleet.cli.common import AsJson, check_names, pairs, print_json
+from fleet.cli.common import AsJson, amount, check_names, pairs, print_json
 from fleet.model.errors import SpecError, UnavailableError
 from fleet.system import processes
 from fleet.system.settings import Settings
@@ -147,12 +147,7 @@ def _amounts(cpus: float | None, resource: list[str] | None) -> dict[str, float]
     for key, value in pairs("--resource", resource).items():
         if key.lower() in ("cpu", "gpu", "memory"):
             raise SpecError(f"{key} is not a custom resource; use --cpus, --gpus or --memory")
-        try:
-            custom[key] = float(value)
-        except ValueError:
-            custom[key] = math.nan
-        if not 0 <= custom[key] < 1e15:
-            raise SpecError(f"--resource {key} takes a number, 0 or more (got {value!r})")
+        custom[key] = amount(f"--resource {key}", value)
     return custom
 
 

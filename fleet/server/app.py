@@ -6,7 +6,7 @@ An id may be any printable text, `..` and slashes included, so it travels in the
 import contextlib
 import io
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Annotated, Literal
 
 from fastapi import FastAPI, Query, Request, Response
@@ -19,7 +19,6 @@ from fleet.client import views
 from fleet.client.backend import Backend
 from fleet.client.display import trial_table
 from fleet.client.job import Job
-from fleet.client.trials import TrialTable
 from fleet.model import layout, limits
 from fleet.model.errors import FleetError, JobNotFoundError, SpecError, StorageError, UnavailableError
 from fleet.model.records import JobRecord
@@ -125,31 +124,25 @@ def _add_job_routes(app: FastAPI, fleet: Backend, starting: Starting) -> None:
 def _add_sweep_routes(app: FastAPI, fleet: Backend) -> None:
     tables = sweeps.Tables()
 
-    @contextlib.contextmanager
-    def table_of(job_id: str, timeout_s: float) -> Iterator[tuple[TrialTable, bool]]:
-        record = _record(fleet, job_id, sweep=True)
-        with tables.open(fleet, record, timeout_s) as found:
-            yield found
-
     @app.get("/api/trials")
     def trials(
         job_id: JobId, sort: str | None = None, descending: bool = False, start: Count = None, metric: str | None = None
     ) -> Response:
-        with table_of(job_id, _READING_S) as (table, caught_up):
+        with tables.open(fleet, _record(fleet, job_id, sweep=True), _READING_S) as (table, caught_up):
             return _json({**sweeps.view(table, sort, descending, start or 0, metric), "caught_up": caught_up})
 
     @app.get("/api/trials.csv")
     def trials_csv(job_id: JobId) -> Response:
         file = io.StringIO()
-        with table_of(job_id, float("inf")) as (table, _):
+        with tables.open(fleet, _record(fleet, job_id, sweep=True)) as (table, _):
             trial_table.write_csv(table.trials.values(), file)
         headers = {"Content-Disposition": f'attachment; filename="{layout.segment(job_id)}.csv"'}
         return Response(file.getvalue().encode(errors="backslashreplace"), headers=headers, media_type="text/csv")
 
 
-def _record(fleet: Backend, job_id: str, *, sweep: bool | None = None) -> JobRecord:
+def _record(fleet: Backend, job_id: str, *, sweep: bool) -> JobRecord:
     record = fleet.get(job_id)
-    if sweep not in (None, is_sweep(record)):
+    if is_sweep(record) != sweep:
         raise SpecError(f"job {job_id} is {'no sweep' if sweep else 'a sweep; ask this of one of its trials'}")
     return record
 

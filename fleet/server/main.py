@@ -6,16 +6,30 @@ import socket
 
 import uvicorn
 
-from fleet.model.errors import FleetError, SpecError
+from fleet.client.direct.backend import DirectBackend
+from fleet.local.local_fleet import LocalFleet, LocalFleetInfo, Shape
+from fleet.model.errors import FleetError, SpecError, UnavailableError
 from fleet.server import app
 from fleet.server.auth import Access
-from fleet.server.passive_backend import PassiveBackend
 from fleet.store.redis.address import Address
-from fleet.system import logs, network
+from fleet.system import files, logs, network
 from fleet.system.settings import Settings
 
 _SHORTEST_TOKEN = 16
 _ADVICE = "`openssl rand -hex 24` makes one"
+
+
+class _WatchedFleet(LocalFleet):
+    """The dashboard watches the local fleet without being its client, so it neither starts it nor keeps it up."""
+
+    def attach(self, start: Shape | None) -> LocalFleetInfo | None:
+        if self.running:
+            with files.locked(self.folder / "change", shared=True):  # A starting fleet has yet to write its info.
+                if self.running:
+                    return self.info
+        if start:
+            raise UnavailableError("the local fleet is not running; `fleet up` starts it")
+        return None
 
 
 def serve(host: str, port: int) -> None:
@@ -32,9 +46,10 @@ def serve(host: str, port: int) -> None:
         raise FleetError(f"cannot listen on {host!r}, port {port}: {error}; choose another --host or --port") from None
     logs.configure(service="ui")
     access = Access(token, host if loopback else None) if token else Access.for_owner(host)
-    backend = PassiveBackend(settings)
+    backend = DirectBackend(settings)
+    backend.local = backend.local and _WatchedFleet(settings)
     config = uvicorn.Config(
-        app.create(backend, backend.starting, access),
+        app.create(backend, lambda: contextlib.closing(DirectBackend(settings)), access),
         log_config=None,
         access_log=False,
         server_header=False,

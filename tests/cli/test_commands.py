@@ -90,6 +90,13 @@ def test_logs_can_be_followed_to_the_end(cluster):
     assert client.returncode == 0
 
 
+def test_a_helper_counts_as_a_rank_whose_log_can_be_asked_for(cluster):
+    job = start("", workers=64, helpers=[{"CPU": 1}])
+    cli("logs", job.id, "--rank", 64)
+    assert "its ranks are 0 to 64" in cli("logs", job.id, "--rank", 65, code=2).stderr
+    job.cancel()
+
+
 def test_a_job_file_runs_from_its_own_folder_and_options_win(cluster):
     script("import os, sys; print(os.environ['WORLD_SIZE'], os.environ['V'], sys.argv[1])", "project/train.py")
     script("command: python train.py 1.10\nworkers: 3\nenv: {V: no}", "project/job.yaml")

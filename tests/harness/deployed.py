@@ -16,7 +16,7 @@ USERS = {"coordinator": "coordinator", "worker": "worker", "ui": "submitter", "f
 LONG_UPLOAD_S = 10**12 / 5e6
 """A checkpoint of 1 TB, to storage that takes 5 MB a second."""
 # Where each command reads those of its variables that are not in Settings.
-_READERS = {"ui": "fleet/server/main.py", "flower": "fleet/cli/flower.py"}
+_READERS = {"ui": "fleet/server/main.py", "flower": "fleet/cli/viewers.py"}
 
 
 def accepted(command, variables):

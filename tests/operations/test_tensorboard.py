@@ -10,7 +10,7 @@ from tensorboard.plugins.hparams import metadata
 from tensorboard.util.tensor_util import make_ndarray
 
 from fleet import tune
-from fleet.cli import export
+from fleet.cli import viewers
 from fleet.model.errors import FleetError
 from tests.harness import Gate, Process, cli, run, start, until
 from tests.harness.cluster import FLEET
@@ -124,4 +124,4 @@ def test_a_sweep_has_a_run_for_each_trial_with_its_parameters_whatever_its_name(
 def test_without_tensorboard_the_error_says_what_to_install(monkeypatch):
     monkeypatch.setitem(sys.modules, "tensorboard", None)
     with pytest.raises(FleetError, match=r'pip install "\.\[tensorboard\]"'):
-        export.tensorboard("any")
+        viewers.tensorboard("any")
