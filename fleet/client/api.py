@@ -1,5 +1,6 @@
 """The functions of the top-level `fleet` package."""
 
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -66,8 +67,6 @@ def _connect(backend: Backend, address: str | None, *, sized: bool) -> None:
     if sized and not info.local:
         raise SpecError("num_cpus, num_gpus and resources size the local fleet; this one's workers declare their own")
     if sized and not info.stopped:
-        import warnings
-
         warnings.warn("the local fleet is already running, so it keeps its size; `fleet down` stops it", stacklevel=3)
     if not backend.connect(start=address != "auto"):
         raise UnavailableError("there is no fleet to join: set FLEET_REDIS_URL, or run `fleet up`")

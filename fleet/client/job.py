@@ -113,8 +113,7 @@ class Job:
     def profile(self, *, rank: int | None = None, attempt: int | None = None) -> dict[str, Any]:
         """What each rank used and where its time went, as `fleet profile --json` prints it. Of the latest attempt."""
         if is_sweep(record := self._record()) and rank is None and attempt is None:
-            jobs = [trial.job for trial in self._table(record).trials.values() if trial.job]
-            return {**analysis.view(record, None, ()), "trials": jobs}
+            return {**analysis.view(record, None, ()), "trials": self._table(record).jobs()}
         self._check_has_rank(record, rank)
         chosen = analysis.choose_attempt(record, attempt)
         summary = self._backend.results_summary(self.id)
@@ -134,7 +133,6 @@ class Job:
 
         After a TimeoutError the request stands, and `traces` fetches what comes of it.
         """
-        traces.check_steps(steps)
         self._check_has_rank(record := self._record(), rank)
         return traces.fetch(record, traces.take(self._backend, record, steps, rank, timeout), path)
 
@@ -157,7 +155,7 @@ class Job:
         home, folder = open_storage(record["home"]), (target / "outputs").absolute()
         folders = outputs.Outputs(home, self.id).download(folder)
         if is_sweep(record):
-            jobs = [trial.job for trial in self._table(record).trials.values() if trial.job]
+            jobs = self._table(record).jobs()
             if any(in_parallel(lambda job: outputs.Outputs(home, job).download(folder / layout.segment(job)), jobs)):
                 folders = [folder]
         return made + list(map(str, folders))

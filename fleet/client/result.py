@@ -42,7 +42,7 @@ class Result:
     def __init__(self, record: JobRecord, rows: Iterable[Document]) -> None:
         self._record = record
         self.path: str = record["root"]
-        self.error = error_of(record)
+        self.error = _error_of(record)
         self.reused_from: str | None = record.get("result_from")
         self.metrics_history: list[dict[str, Any]] = [
             row["metrics"]
@@ -64,15 +64,15 @@ class Result:
         """Read a run from its `path`, with no fleet running. Of several jobs in one run, the latest."""
         root = absolute(path)
         parent, _, leaf = root.rpartition("/jobs/")
-        home = root
-        records = History(None, lambda: open_storage(home)).records()
+        home, history = root, History(None, functools.partial(open_storage, root))
+        records = history.records()
         if not records and leaf and "/" not in leaf:
-            home = parent
-            records = list(filter(None, [History(None, lambda: open_storage(home)).stored_record(f"jobs/{leaf}")]))
+            home, history = parent, History(None, functools.partial(open_storage, parent))
+            records = list(filter(None, [history.stored_record(f"jobs/{leaf}")]))
         if not records:
             raise JobNotFoundError(f"there is no run at {root}; pass a Result's path, or STORAGE_PATH/NAME")
         record = cast(JobRecord, {**records[-1], "root": root, "home": home})
-        return cls(record, History(None, lambda: open_storage(home)).rows(record["id"], "results"))
+        return cls(record, history.rows(record["id"], "results"))
 
     @functools.cached_property
     def return_value(self) -> Any:
@@ -112,7 +112,7 @@ def kept_checkpoints(root: str, record: JobRecord | None = None) -> list[tuple[C
     return [(Checkpoint(m["path"]), m["metrics"]) for m in selection.read(record or {}, [root])[0]]
 
 
-def error_of(record: JobRecord) -> TrainingFailedError | None:
+def _error_of(record: JobRecord) -> TrainingFailedError | None:
     if record["outcome"] == "cancelled":
         return TrainingFailedError(f"job {record['id']} was cancelled")
     if record["error"] is None:

@@ -1,11 +1,12 @@
 """A job's metrics as TensorBoard's event files.
 
 A file's bytes follow from the results feed alone, and the feed only grows. So a second export writes the same bytes in
-the same places and then adds to them, which a TensorBoard that has the file open takes in its stride.
+the same places and then adds to them, which a TensorBoard that has the file open reads as new events.
 """
 
 import contextlib
 import io
+import itertools
 import json
 import math
 import os
@@ -81,19 +82,17 @@ class _Run:
         if dropped:
             self._restart(time, max(min(dropped), self._steps[-1] + 1 if self._steps else 0))
 
-    def flush(self, *, caught_up: bool) -> None:
-        """No file stays open, since a sweep may have thousands."""
+    def flush(self, *, truncate: bool) -> None:
+        """No file stays open, since a sweep may have thousands. `truncate` drops what an earlier export left beyond."""
+        if not (truncate or self._buffer.tell()):
+            return
         self._path.parent.mkdir(parents=True, exist_ok=True)
         with open(os.open(self._path, os.O_WRONLY | os.O_CREAT, 0o666), "wb") as file:
             file.seek(self._offset)
             self._offset += file.write(self._buffer.getvalue())
-            if caught_up:
+            if truncate:
                 file.truncate()
         self._buffer = io.BytesIO()
-
-    @property
-    def pending(self) -> bool:
-        return self._buffer.tell() > 0
 
     def _restart(self, time: float, step: int) -> None:
         """TensorBoard forgets what it has read from this step on."""
@@ -158,9 +157,8 @@ class _SweepRuns:
 
     def add(self, row: Document) -> None:
         if row["kind"] == "step":
-            for commands in row["tape"].values():
-                for command in commands:
-                    self._apply(command)
+            for command in itertools.chain.from_iterable(row["tape"].values()):
+                self._apply(command)
         elif row["kind"] == "result" and (trial := self._trials.get(row["job"])):
             run, metrics, latest = self.runs[trial], row["metrics"], self._latest.get(trial)
             goes_on = latest is not None and latest[:2] == (row["job"], row["attempt"])
@@ -197,8 +195,7 @@ def export(backend: Backend, record: JobRecord, logdir: Path, *, following: bool
                 for row in rows:
                     made.add(row)
                 for run in made.runs.values():
-                    if run.pending or (behind and not rows):
-                        run.flush(caught_up=not rows)
+                    run.flush(truncate=behind and not rows)
                 if not rows:
                     behind = False
                     yield folder, len(made.runs)

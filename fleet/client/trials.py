@@ -1,5 +1,6 @@
 """Builds the table of a sweep's trials from its journal, without running any of the user's code."""
 
+import itertools
 import math
 from collections import Counter
 from collections.abc import Iterable
@@ -81,9 +82,8 @@ class TrialTable:
         for row in rows:
             trial = self._by_job.get(row.get("job", ""))
             if row["kind"] == "step":
-                for commands in row["tape"].values():
-                    for command in commands:
-                        self._apply(command)
+                for command in itertools.chain.from_iterable(row["tape"].values()):
+                    self._apply(command)
             elif row["kind"] == "submitted":
                 for trial in self._by_job.values():
                     if trial._has_job:
@@ -95,6 +95,9 @@ class TrialTable:
                 trial.state, trial.error = row["state"], row["error"] if row["state"] == "failed" else None
                 trial._has_job = row["state"] not in FINISHED or row["abandoned"]
                 trial._ended |= not trial._has_job
+
+    def jobs(self) -> list[str]:
+        return [trial.job for trial in self.trials.values() if trial.job]
 
     def best(self) -> TrialRecord | None:
         return best(self.trials.values(), lambda trial: trial.score)
@@ -110,20 +113,13 @@ class TrialTable:
         }
 
     def headline(self) -> str:
-        counts = Counter(trial.label for trial in self.trials.values())
-        made = f"{len(self.trials)}" + (f" of {self.planned}" if self.planned is not None else "")
-        line = ", ".join(f"{count} {label}" for label, count in sorted(counts.items()))
-        best = self.best()
-        lead = (
-            f"; best {terminal.cell(self.metric)} {terminal.cell(self._sign * (best.score or 0))}, by {best.job}"
-            if best
-            else ""
-        )
-        return f"{made}: {line}{lead}" if line else made
-
-    @property
-    def _sign(self) -> int:
-        return -1 if self.mode == "min" else 1
+        line = f"{len(self.trials)}" + (f" of {self.planned}" if self.planned is not None else "")
+        if counts := Counter(trial.label for trial in self.trials.values()):
+            line += ": " + ", ".join(f"{count} {label}" for label, count in sorted(counts.items()))
+        if (best := self.best()) and best.score is not None:
+            value = -best.score if self.mode == "min" else best.score
+            line += f"; best {terminal.cell(self.metric)} {terminal.cell(value)}, by {best.job}"
+        return line
 
     def _apply(self, command: Document) -> None:
         if command["op"] == "create":
@@ -132,11 +128,8 @@ class TrialTable:
             return
         match command["op"]:
             case "create" | "amend":
-                trial.config, trial.pickled, trial.searched = (
-                    command["params"],
-                    command.get("pickled"),
-                    command["searched"],
-                )
+                trial.config, trial.searched = command["params"], command["searched"]
+                trial.pickled = command.get("pickled")
                 if command.get("donor"):
                     trial._source = None  # It continues from another trial, so it repeats none of its own results.
                 elif command.get("revert"):

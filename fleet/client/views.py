@@ -9,14 +9,13 @@ from fleet.store.documents import Document
 from fleet.store.jobs import names
 
 _HIDDEN_SPEC = ("submitter", "sweep", "trial", "version")
-
-
 TAKES_WORK = ("ready", "suspect")
 """The states in which a node is given work."""
 
 
 def status(record: JobRecord) -> Document:
     spec = record["spec"] or {}
+    driver, trial = record["driver"], spec.get("trial")
     return {
         **summary(record),
         "attempts": [_attempt(attempt, spec) for attempt in record["attempts"]],
@@ -24,8 +23,8 @@ def status(record: JobRecord) -> Document:
         "failures": record["failures"],
         "warnings": record["warnings"],
         "path": record["root"],
-        "driver": _driver(record["driver"]),
-        "trial": _trial(spec.get("trial")),
+        "driver": _pick(driver["ranks"][0], "node", "pid") if driver else None,
+        "trial": trial and {**_pick(trial, "id", "sweep"), "config": json.loads(trial["params"])},
         "spec": _spec(spec),
     }
 
@@ -136,21 +135,10 @@ def _spec(spec: Document) -> Document | None:
     return shown or None
 
 
-def _driver(driver: AttemptRecord | None) -> Document | None:
-    return {"node": driver["ranks"][0]["node"], "pid": driver["ranks"][0]["pid"]} if driver else None
-
-
-def _trial(trial: Document | None) -> Document | None:
-    return trial and {"id": trial["id"], "sweep": trial["sweep"], "config": json.loads(trial["params"])}
-
-
 def _stall(stall: Document | None) -> Document | None:
     if stall is None or stall["verdict"] is None:
         return None
-    return {
-        "message": stall["verdict"],
-        "stacks": {rank: stack["text"] for rank, stack in stall["stacks"].items()},
-    }
+    return {"message": stall["verdict"], "stacks": {rank: stack["text"] for rank, stack in stall["stacks"].items()}}
 
 
 def error(failure: FailureRecord | None) -> Document | None:

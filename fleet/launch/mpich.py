@@ -86,12 +86,11 @@ def join() -> Membership:
 
 
 def _find_mpiexec() -> str:
-    path = os.pathsep.join([os.path.dirname(layer_runtime.job_python()), os.environ.get("PATH", os.defpath)])
+    python = layer_runtime.job_python()
+    path = os.pathsep.join([os.path.dirname(python), os.environ.get("PATH", os.defpath)])
     found = shutil.which("mpiexec", path=path)
     if found is None:
-        layer_runtime.refuse(
-            f"Horovod needs MPICH, and there is no mpiexec beside {layer_runtime.job_python()} or on PATH", 1
-        )
+        layer_runtime.refuse(f"Horovod needs MPICH, and there is no mpiexec beside {python} or on PATH", 1)
     version = subprocess.run([found, "--version"], capture_output=True, text=True, check=False).stdout
     if "HYDRA" not in version:
         layer_runtime.refuse(f"Horovod needs MPICH to start without SSH, and {found} is another MPI's", 1)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from fleet.client.display import console
 from fleet.client.job import Job
 from fleet.client.submission import submitting
 from fleet.launch.documents import Document, typed
@@ -41,13 +42,11 @@ class Request:
         self.warn()
         if self.sweep:
             return self.sweep.submit(spec, folder)
-        parcel = submitting.pack_command(self.fields, self.folder)
-        return submitting.submit(replace(parcel, inputs=replace(parcel.inputs or RunInputs(), config=self.settings)))
+        packed = submitting.pack_command(self.fields, self.folder)
+        return submitting.submit(replace(packed, inputs=replace(packed.inputs or RunInputs(), config=self.settings)))
 
     def warn(self) -> None:
         for warning in self.warnings:
-            from fleet.client.display import console
-
             console.say(f"warning: {warning}")
 
     def _checked(self) -> tuple[JobSpec, Path]:

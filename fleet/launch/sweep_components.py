@@ -60,8 +60,8 @@ def space(node: Any, keys: Keys) -> Any:
             return LISTED[name](values)
     if name in DOMAINS:
         return _call(DOMAINS[name], given, (*keys, name))
-    for key in (key for key, item in node.items() if isinstance(item, list)):
-        if problem := _misspelt_domain((*keys, key), alone=len(node) == 1):
+    for key, item in node.items():
+        if isinstance(item, list) and (problem := _misspelt_domain((*keys, key), alone=len(node) == 1)):
             raise FieldError([((*keys, key), problem)])
     return {key: space(item, (*keys, key)) for key, item in node.items()}
 
@@ -85,19 +85,15 @@ def build(role: str, node: Any, keys: Keys) -> Any:
 
 def _call(function: Callable[..., Any], given: Any, keys: Keys) -> Any:
     parameters = inspect.signature(function).parameters
-    if isinstance(given, Mapping) and not any(each.kind is each.VAR_KEYWORD for each in parameters.values()):
-        _refuse_unknown(given.keys() - parameters.keys(), keys, parameters)
+    takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
+    if isinstance(given, Mapping) and not takes_any and (unknown := given.keys() - parameters.keys()):
+        at = (*keys, min(unknown, key=str))
+        raise FieldError([(at, unknown_key(at, parameters))])
     with _errors_at(keys, ImportError):
         if isinstance(given, Mapping):
             return function(**{name: _unquoted(value, parameters.get(name)) for name, value in given.items()})
         values = given if isinstance(given, list) else [given]
         return function(*map(_unquoted, values, itertools.chain(parameters.values(), itertools.repeat(None))))
-
-
-def _refuse_unknown(unknown: set[str], keys: Keys, known: Mapping[str, Any]) -> None:
-    if unknown:
-        name = min(unknown, key=str)
-        raise FieldError([((*keys, name), unknown_key((*keys, name), known))])
 
 
 def _unquoted(value: Any, parameter: inspect.Parameter | None) -> Any:

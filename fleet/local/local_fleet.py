@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING, Any
 
 from fleet.model import layout
 from fleet.model.errors import UnavailableError
+from fleet.store.redis import keys
 from fleet.system import files, processes
 from fleet.system.settings import Settings
 
@@ -56,10 +57,12 @@ class LocalFleet:
         self.info_file = self.folder / "fleet.json"
         self.pin = self.folder / "pinned"
         self.environments = self.folder / "environments"
+        self.failure = self.folder / "failure"
         self.stopping = self.folder / "stopping"
         """The supervisor keeps touching this file while it waits for a service to finish its work."""
         self.take_over = False
         """Whether a start takes the storage from any other fleet that owns it."""
+        self._default_storage = str(settings.home / "storage")
         self._client_lock: int | None = None
 
     @property
@@ -117,8 +120,6 @@ class LocalFleet:
         """Whether the fleet has no work and is not pinned by `fleet up`. Call it only while holding `clients` alone."""
         from redis import RedisError
 
-        from fleet.store.redis import keys
-
         with contextlib.suppress(RedisError):
             return not self.pin.exists() and not redis.scard(keys.ACTIVE)
         return False
@@ -171,12 +172,8 @@ class LocalFleet:
 
     def why_stopped(self) -> str:
         with contextlib.suppress(OSError):
-            return f"the local fleet has stopped: {(self.folder / 'failure').read_text()}"
+            return f"the local fleet has stopped: {self.failure.read_text()}"
         return "the local fleet has been stopped; unfinished jobs go on when it next starts"
-
-    @property
-    def _default_storage(self) -> str:
-        return str(self._settings.home / "storage")
 
     def _make_folder(self) -> None:
         """A FLEET_HOME that exists may hold other people's files, so only Fleet's own folders in it are closed."""
@@ -201,7 +198,7 @@ class LocalFleet:
         server = redis_server.find()
         storage = self.next_storage
         check(open_storage(storage))
-        for leftover in (self.pin, self.folder / "failure"):
+        for leftover in (self.pin, self.failure):
             leftover.unlink(missing_ok=True)
         running = files.lock(self.folder / "running")
         assert running is not None
@@ -226,7 +223,6 @@ class LocalFleet:
         os.close(running)
         ready, info = starter.communicate()[0], self.info
         if not ready or info is None:
-            failure = self.folder / "failure"
-            cause = failure.read_text() if failure.exists() else f"see {self.folder / 'supervisor.log'}"
+            cause = self.failure.read_text() if self.failure.exists() else f"see {self.folder / 'supervisor.log'}"
             raise UnavailableError(f"the local fleet could not start: {cause}")
         return info

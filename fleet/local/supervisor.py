@@ -18,6 +18,7 @@ from urllib.parse import unquote
 
 from fleet.local.local_fleet import LocalFleet, LocalFleetInfo, Shape
 from fleet.model.errors import FleetError
+from fleet.store.redis import keys
 from fleet.system import files, processes
 from fleet.system.settings import Settings, listening_address
 
@@ -89,7 +90,7 @@ def main() -> None:
         redis = Address(url).connect()
         _supervise(fleet, redis, tiers, stopping)
     except (StartError, FleetError) as error:
-        (fleet.folder / "failure").write_text(str(error))
+        fleet.failure.write_text(str(error))
     finally:
         while tiers:  # The workers, then the coordinator, and then Redis.
             last = tiers.pop()
@@ -174,8 +175,6 @@ def _forget_environments(fleet: LocalFleet, redis: Any) -> None:
     """Delete the saved variables of finished jobs, since they can hold credentials."""
     from redis import RedisError
 
-    from fleet.store.redis import keys
-
     with contextlib.suppress(OSError, RedisError):
         for path in fleet.environments.glob("*.json"):
             job_id = unquote(path.stem)
@@ -198,7 +197,6 @@ def _claim(port: int, password: str, url: str, *, take_over: bool) -> None:
     """Claim the storage for this fleet, before anything starts that could run a job."""
     from fleet.store import ownership
     from fleet.store.objects.storage import open_storage
-    from fleet.store.redis import keys
 
     settings, storage = Settings.load(), open_storage(url)
     commands = f"SETNX {keys.IDENTITY} {secrets.token_hex(8)}", f"GET {keys.IDENTITY}", f"HGET {keys.CONFIG} storage"
@@ -250,8 +248,6 @@ def _progress_marker(service: Service, redis: Any) -> Any:
     Both end by themselves once their uploads and commits are done, or storage has been silent for too long.
     """
     from redis import RedisError
-
-    from fleet.store.redis import keys
 
     with contextlib.suppress(RedisError):
         if redis and service.log.stem == "coordinator":

@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable
+from concurrent.futures import Future, wait
 from dataclasses import dataclass
 from typing import Literal, TypeVar
 
@@ -38,25 +39,21 @@ def run_with_timeout(timeout_s: float, action: Callable[[], T], stop: threading.
 
     On Ctrl-C, `stop` is set, and the action is given time to clean up.
     """
-    results: list[T] = []
-    errors: list[Exception] = []
-    done = threading.Event()
+    outcome: Future[T] = Future()
 
     def work() -> None:
         try:
-            results.append(action())
+            outcome.set_result(action())
         except Exception as error:
-            errors.append(error)
-        done.set()
+            outcome.set_exception(error)
 
     threading.Thread(target=work, daemon=True).start()
     try:
-        done.wait(timeout_s)
+        if wait([outcome], timeout_s).not_done:
+            raise TimeoutError(f"no answer in {timeout_s:g} s")
     except KeyboardInterrupt:
         if stop:
             stop.set()
-            done.wait(timeout_s)
+            wait([outcome], timeout_s)
         raise
-    if not results:
-        raise errors[0] if errors else TimeoutError(f"no answer in {timeout_s:g} s")
-    return results[0]
+    return outcome.result()

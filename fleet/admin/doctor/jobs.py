@@ -139,10 +139,9 @@ class ProbeJobs:
             yield unchecked(name, f"its job got no room in {self.timeout_s:g} s: {job['reason']}")
         else:
             error, where = job["error"] or job["attempts"][-1]["error"], abbreviate(job["attempts"][-1]["nodes"])
-            cause = f"{error['type']} on {error['node']}: {error['message'][:300]}" if error else None
-            cause = cause or (
-                "a rank gave no result" if job["state"] == "succeeded" else f"not done in {self.timeout_s:g} s"
-            )
+            cause = "a rank gave no result" if job["state"] == "succeeded" else f"not done in {self.timeout_s:g} s"
+            if error:
+                cause = f"{error['type']} on {error['node']}: {error['message'][:300]}"
             yield failed(name, f"its job on {where} failed: {cause}", fix, "bad-node")
         return []
 

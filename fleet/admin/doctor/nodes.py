@@ -74,18 +74,13 @@ def consumers(address: Address, records: list[NodeRecord], timeout_s: float, bad
     unresponsive, deadline = {broker.worker_name(name): name for name in names}, time.monotonic() + timeout_s
     with broker.celery_app(address) as app:
         while unresponsive and (left := deadline - time.monotonic()) > 0:  # Pub/sub can drop the question.
-            for host, queues in (
-                app.control.inspect(list(unresponsive), timeout=min(2, left)).active_queues() or {}
-            ).items():
-                if host in unresponsive and any(
-                    queue["name"] == layout.node_queue(unresponsive[host]) for queue in queues
-                ):
+            answers = app.control.inspect(list(unresponsive), timeout=min(2, left)).active_queues() or {}
+            for host in answers.keys() & unresponsive.keys():
+                if layout.node_queue(unresponsive[host]) in (queue["name"] for queue in answers[host]):
                     del unresponsive[host]
-    bad.update(unresponsive.values())
-    if unresponsive:
-        detail = (
-            f"Celery has not said in {timeout_s:g} s that it takes tasks on {abbreviate(list(unresponsive.values()))}"
-        )
+    bad.update(silent := list(unresponsive.values()))
+    if silent:
+        detail = f"Celery has not said in {timeout_s:g} s that it takes tasks on {abbreviate(silent)}"
         yield failed("consumers", detail, "restart those workers; their logs may say why", "bad-node")
     else:
         yield ok("consumers", f"Celery answers, and consumes its node's queue, on {abbreviate(names)}")

@@ -20,13 +20,8 @@ from fleet.system.terminal import abbreviate
 _ANSWER_S = 10.0
 """The longest wait, whatever the timeout, for what a healthy service answers at once."""
 
-_FIXES = {
-    "redis": ("start Redis, or correct FLEET_REDIS_URL", "redis-down"),
-    "storage": (
-        "bring the storage back or free space in it; check FLEET_STORAGE and the AWS_* variables",
-        "storage-down",
-    ),
-}
+_STORAGE_FIX = "bring the storage back or free space in it; check FLEET_STORAGE and the AWS_* variables"
+_STOPPED = "the local fleet is not running; `fleet up` starts it"
 _NEED_REDIS = ("leader", "nodes", "versions", "gpus", "all-reduce")
 
 
@@ -45,16 +40,16 @@ class CheckRunner:
         local = self._connection.local
         if local and not local.running:
             yield from _stopped(local)
-            absent = "the local fleet is not running; `fleet up` starts it"
+            absent = _STOPPED
         else:
             yield from self._check("redis", self._connect)
             absent = "Redis cannot be used"
         if self.redis:
             yield from self._check("redis settings", self._try_redis)
         yield from self._check("storage", self._try_storage)
-        if self.redis and (storage := self.storage):
-            yield from self._check("jobs", lambda: services.consistency(self.redis, storage))
         if self.redis:
+            if storage := self.storage:
+                yield from self._check("jobs", lambda: services.consistency(self.redis, storage))
             yield from self._check("job storage", lambda: services.job_storage(self.redis))
             yield from self._check("coordinators", lambda: services.coordinator_problems(self.redis))
         if self._unwritable:
@@ -114,7 +109,7 @@ class CheckRunner:
             yield unchecked("all-reduce", "there is no node")
         for pool in sorted({views.node(record)["pool"] for record in records}):
             members = [record for record in records if views.node(record)["pool"] == pool]
-            ready = [record for record in members if views.node(record)["state"] in ("ready", "suspect")]
+            ready = [record for record in members if views.node(record)["state"] in views.TAKES_WORK]
             why = f"it needs {missing_service}" if missing_service else "" if ready else "no node there takes work"
             # The coordinator would place a rank there, and the result would say nothing new.
             if unhealthy := [record["info"]["name"] for record in ready if record["info"]["name"] in bad]:
@@ -153,13 +148,13 @@ def _explain(name: str, error: Exception) -> Finding:
         causes.append(cause)
     if name != "redis" and any(isinstance(cause, redis.exceptions.NoPermissionError) for cause in causes):
         return unchecked(name, "this Redis user lacks a right that `operator` has")
-    if isinstance(error, SpecError) and name not in _FIXES:
+    if isinstance(error, SpecError) and name not in ("redis", "storage"):
         return unchecked(name, str(error))  # The queue is full.
     detail = str(error) if isinstance(error, FleetError | TimeoutError) else f"{type(error).__name__}: {error}"
     if name == "storage" or isinstance(error, StorageError):
-        return failed(name, detail, *_FIXES["storage"])
+        return failed(name, detail, _STORAGE_FIX, "storage-down")
     if name == "redis":
-        return failed(name, detail, *_FIXES["redis"])
+        return failed(name, detail, "start Redis, or correct FLEET_REDIS_URL", "redis-down")
     return failed(
         name, detail, "mend what has failed above; if nothing has, see Redis's log, and try again", "redis-down"
     )
@@ -167,7 +162,7 @@ def _explain(name: str, error: Exception) -> Finding:
 
 def _stopped(local: LocalFleet) -> Iterator[Finding]:
     """Check a stopped local fleet without starting it, which would resume its unfinished jobs."""
-    if (local.folder / "failure").exists():
+    if local.failure.exists():
         yield failed(
             "local fleet", local.why_stopped(), f"mend the cause, and run `fleet up`; its logs are in {local.folder}"
         )
@@ -176,4 +171,4 @@ def _stopped(local: LocalFleet) -> Iterator[Finding]:
             "redis", "no server is on PATH", "install redis-server, 7.0 or newer; with conda, `fleet up` does"
         )
     else:
-        yield unchecked("redis", "the local fleet is not running; `fleet up` starts it")
+        yield unchecked("redis", _STOPPED)

@@ -14,7 +14,7 @@ from fleet.model import codec, layout, limits
 from fleet.model.events import Tick
 from fleet.store import ownership
 from fleet.store.jobs import recovery
-from fleet.store.jobs.history import FINAL_RECORD
+from fleet.store.jobs.history import FINAL_RECORD, redis_records
 from fleet.store.objects.storage import Storage, check
 from fleet.store.redis import keys, presence
 from fleet.store.redis.address import MINIMUM_SERVER
@@ -25,7 +25,6 @@ from fleet.system.terminal import abbreviate
 _FULL, _FILLING = 0.95, 0.8
 _GOOD_REPLICAS = "min_slaves_good_slaves"
 """INFO has this field only while min-replicas-to-write is in force."""
-_RECORDS_AT_ONCE = 100
 _HAS_STORAGE_TROUBLE = re.compile(rb'"storage_trouble": ?"[^"]')
 _JOBS_SHOWN = 8
 
@@ -152,12 +151,10 @@ def consistency(redis: Any, store: Storage) -> Iterator[Finding]:
 
 def job_storage(redis: Any) -> Iterator[Finding]:
     """A job can have storage of its own, which the check of the fleet's says nothing about."""
-    ids = sorted({*redis.smembers(keys.LIVE), *redis.zrange(keys.JOBS, 0, -1)})
     stuck = {}
-    for start in range(0, len(ids), _RECORDS_AT_ONCE):
-        for data in redis.mget([keys.record(job_id.decode()) for job_id in ids[start : start + _RECORDS_AT_ONCE]]):
-            if data and _HAS_STORAGE_TROUBLE.search(data) and (record := json.loads(data)).get("storage_trouble"):
-                stuck[record["id"]] = record["storage_trouble"]
+    for data in redis_records(redis, sorted({*redis.smembers(keys.LIVE), *redis.zrange(keys.JOBS, 0, -1)})):
+        if _HAS_STORAGE_TROUBLE.search(data) and (record := json.loads(data)).get("storage_trouble"):
+            stuck[record["id"]] = record["storage_trouble"]
     name, fix = "job storage", "bring that storage back, or let the coordinator write there; it keeps trying"
     for job_id in list(stuck)[:_JOBS_SHOWN]:
         yield failed(name, f"commits or deletions of job {job_id} are stuck: {stuck[job_id]}", fix, "storage-down")
@@ -182,14 +179,14 @@ def leader(redis: Any, timeout_s: float, *, read_only: bool, local: bool) -> Ite
         fix = "start `fleet coordinator`; if one is running, its log says why it does not lead"
         yield failed("leader", "no coordinator leads", fix, "coordinator-failover")
         return
-    if not (read_only or _answers(redis, timeout_s)):
+    tick = {"e": codec.encode_event(Tick(drained=False))}  # This event changes nothing.
+    if not (read_only or has_processed(redis, redis.xadd(keys.EVENTS, tick), timeout_s)):
         fix = "restart the coordinator that leads, so that a standby or its successor takes over"
         yield failed("leader", f"it has not acted on an event in {timeout_s:g} s", fix, "coordinator-failover")
         return
     found = presence.coordinators(redis)
-    leading, standbys = (
-        [f"{c['host']} (pid {c['pid']})" for c in found if c["leading"] == is_] for is_ in (True, False)
-    )
+    leading = [f"{each['host']} (pid {each['pid']})" for each in found if each["leading"]]
+    standbys = [f"{each['host']} (pid {each['pid']})" for each in found if not each["leading"]]
     yield ok("leader", f"{''.join(leading) or 'a coordinator'} {'holds the lease' if read_only else 'answers'}")
     if standbys:
         yield ok("standbys", ", ".join(standbys))
@@ -198,8 +195,3 @@ def leader(redis: Any, timeout_s: float, *, read_only: bool, local: bool) -> Ite
         yield warning(
             "standbys", "none, so no job starts or ends while the leader is away", fix, "coordinator-failover"
         )
-
-
-def _answers(redis: Any, timeout_s: float) -> bool:
-    """Send the leader an event that changes nothing, and see whether it commits past that."""
-    return has_processed(redis, redis.xadd(keys.EVENTS, {"e": codec.encode_event(Tick(drained=False))}), timeout_s)

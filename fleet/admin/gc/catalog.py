@@ -12,13 +12,12 @@ from fleet.store import documents
 from fleet.store.checkpoints import deletion_notices
 from fleet.store.documents import Document
 from fleet.store.jobs import names
-from fleet.store.jobs.history import FINISHED, History, is_sweep, is_trial
+from fleet.store.jobs.history import FINISHED, History, is_sweep, is_trial, redis_records
 from fleet.store.objects.storage import Storage, open_storage
 from fleet.store.objects.transfers import in_parallel
 from fleet.store.redis import keys
 
 _SWEEP = re.compile(r"sweep-[0-9a-f]{10}")
-_PAGE = 1000
 
 
 class JobCatalog:
@@ -26,7 +25,7 @@ class JobCatalog:
 
     def __init__(self, redis: Any | None, storage: Storage) -> None:
         self.redis, self.storage = redis, storage
-        self._history = History(redis, lambda: storage)
+        self.history = History(redis, lambda: storage)
         self.unreadable: list[str] = []
 
     def named(self, given: Iterable[str]) -> list[Document]:
@@ -60,7 +59,7 @@ class JobCatalog:
 
     def record(self, job_id: str) -> Document | None:
         with contextlib.suppress(JobNotFoundError, UnicodeError):
-            record = self._history.record(job_id)
+            record = self.history.record(job_id)
             return record if record["id"] == job_id else None  # Some disks ignore case.
         return None
 
@@ -73,13 +72,13 @@ class JobCatalog:
     def jobs(self) -> list[Document]:
         """Every job's record, oldest first and without trials."""
         found = {record["id"]: record for record in self.folders.values() if record and not is_trial(record)}
-        found |= self._in_redis([job_id for job_id, record in found.items() if record["state"] not in FINISHED])
+        found |= self._in_redis([each["id"].encode() for each in found.values() if each["state"] not in FINISHED])
         return sorted(found.values(), key=lambda record: record["submitted_at"])
 
     def read(self, folders: Iterable[str]) -> dict[str, Document | None]:
         def stored(name: str) -> Document | None:
             try:
-                return self._history.stored_record(f"jobs/{name}")
+                return self.history.stored_record(f"jobs/{name}")
             except FormatError as error:
                 self.unreadable.append(str(error))
                 return None
@@ -89,8 +88,7 @@ class JobCatalog:
 
     def unfinished(self, related: Iterable[Document] = ()) -> list[Document]:
         """The jobs that are unfinished now, and other fleets' jobs that continue the named runs of `related`."""
-        live = [job_id.decode() for job_id in self.redis.sunion(keys.LIVE, keys.ACTIVE)] if self.redis else []
-        found = self._in_redis(live)
+        found = self._in_redis(self.redis.sunion(keys.LIVE, keys.ACTIVE) if self.redis else ())
         marks = {key.rpartition("/")[2] for key in self.storage.keys(layout.UNFINISHED)}
         folders = [(self.storage, name) for name in marks - set(map(layout.segment, found))]
         for home in {each["home"] for each in related if each["home"] == each["root"] and not is_sweep(each)}:
@@ -109,10 +107,6 @@ class JobCatalog:
                 found.setdefault(earlier, []).append(record["id"] if record else "")
         return found
 
-    def trials(self, sweep: Document, runs: Iterable[str]) -> dict[str, str]:
-        """The jobs that these runs of a sweep made, and their roots."""
-        return self._history.trial_roots(sweep, runs)
-
     def lost_trials(self, sweep: Document, known: dict[str, str]) -> dict[str, str]:
         """The sweep's trials that have a folder, although a failover lost them from its journal, and their roots."""
         trial_id = re.compile(rf"{re.escape(sweep['id'])}(-r\d+)*-(?P<number>\d+)")
@@ -125,7 +119,6 @@ class JobCatalog:
             if (match := trial_id.fullmatch(name)) and ((record := self.record(name)) is None or is_trial(record))
         }
 
-    def _in_redis(self, ids: list[str]) -> dict[str, Document]:
-        pages = [list(map(keys.record, ids[start : start + _PAGE])) for start in range(0, len(ids), _PAGE)]
-        found = (data for page in pages for data in self.redis.mget(page) if data) if self.redis else ()
+    def _in_redis(self, ids: Iterable[bytes]) -> dict[str, Document]:
+        found = redis_records(self.redis, ids) if self.redis else ()
         return {record["id"]: record for record in (documents.parse(data, "a job's record") for data in found)}

@@ -93,13 +93,13 @@ class _BlobUsers:
 def _uncommitted(record: Document, before: float) -> list[Item]:
     """A job's uncommitted checkpoints, except the last that was refused, since the job's log points to it."""
     try:
-        slots = job_files.checkpoints(record["root"], [record["id"]], committed=False) if record["attempts"] else []
+        saves = job_files.checkpoints(record["root"], [record["id"]], committed=False) if record["attempts"] else []
     except StorageError as error:
         return [Item("uncommitted", record["id"], record["root"], outcome="skipped", reason=str(error))]
     return [
-        Item("uncommitted", record["id"], slot.url, slot.size, [slot.location], [slot.delete])
-        for slot in slots
-        if slot.id != record["refused"] and all(stat.modified < before for stat in slot.files.values())
+        Item("uncommitted", record["id"], saved.url, saved.size, [saved.location], [saved.delete])
+        for saved in saves
+        if saved.id != record["refused"] and all(stat.modified < before for stat in saved.files.values())
     ]
 
 
@@ -123,7 +123,7 @@ def _own_storages(storage: Storage, finished: list[Document]) -> dict[str, set[s
 def _in_own_storage(home: Storage, theirs: set[str], before: float) -> list[Item]:
     """Look only in the folders of finished jobs. Any other upload in a `storage_path` may be the user's."""
     try:
-        found = [stray for stray in home.uploads("jobs") if stray.key.split("/")[1] in theirs]
+        found = [each for each in home.uploads("jobs") if each.key.split("/")[1] in theirs]
         found += [s for s in home.uploads("checkpoints") if layout.maker(s.key.split("/")[1]) in theirs]
         return list(_leftovers(home, [*found, *home.probes()], before))
     except StorageError as error:
@@ -149,8 +149,8 @@ def _within(key: str, jobs: set[str]) -> bool:
 
 
 def _leftovers(storage: Storage, found: Iterable[Leftover], before: float) -> Iterator[Item]:
-    for stray in found:
-        if stray.modified < before:
+    for each in found:
+        if each.modified < before:
             # An upload under a job's checkpoints is skipped while that job needs them.
-            places = [deletion_notices.location(storage.url, stray.key)]
-            yield Item(stray.kind, None, layout.join(storage.url, stray.key), stray.size, places, [stray.delete])
+            places = [deletion_notices.location(storage.url, each.key)]
+            yield Item(each.kind, None, layout.join(storage.url, each.key), each.size, places, [each.delete])

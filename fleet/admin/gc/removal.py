@@ -122,9 +122,9 @@ def checkpoints(catalog: JobCatalog, records: list[Document], keep: Collection[s
 
     def survey(record: Document) -> list[StoredCheckpoint]:
         try:
-            return _slots_of(
-                catalog.trials(record, _runs(record)) if is_sweep(record) else {record["id"]: record["root"]}
-            )
+            if is_sweep(record):
+                return _stored_checkpoints(catalog.history.trial_roots(record, _runs(record)))
+            return _stored_checkpoints({record["id"]: record["root"]})
         except StorageError as error:
             items[record["id"]] = Item("checkpoint", record["id"], record["root"], outcome="failed", reason=str(error))
             return []
@@ -136,12 +136,12 @@ def checkpoints(catalog: JobCatalog, records: list[Document], keep: Collection[s
             kept, trouble = {}, f"--keep best: {str(error).partition(';')[0]}"
         # A sweep that is being restored needs its trials' checkpoints before any of those trials is a job again.
         sweeps = [*_runs(record), *([record["spec"]["trial"]["sweep"]] if is_trial(record) else [])]
-        for slot in found:
-            places = [slot.location, deletion_notices.checkpoint_location(slot.id), *map(layout.job, sweeps)]
-            kind = "checkpoint" if slot.committed else "uncommitted"
-            item = items.setdefault(slot.url, Item(kind, record["id"], slot.url, slot.size, places, [slot.delete]))
-            if trouble or slot.id in kept:
-                item.leave("skipped" if trouble else "kept", trouble or kept[slot.id])
+        for saved in found:
+            places = [saved.location, deletion_notices.checkpoint_location(saved.id), *map(layout.job, sweeps)]
+            kind = "checkpoint" if saved.committed else "uncommitted"
+            item = items.setdefault(saved.url, Item(kind, record["id"], saved.url, saved.size, places, [saved.delete]))
+            if trouble or saved.id in kept:
+                item.leave("skipped" if trouble else "kept", trouble or kept[saved.id])
     return Plan(catalog, list(items.values()), records)
 
 
@@ -177,22 +177,23 @@ def _job(catalog: JobCatalog, record: Document) -> Item:
         item.leave("skipped", reason)
         return item
     with _unless_storage_fails(item):
-        trials = catalog.trials(record, [record["id"]]) if is_sweep(record) else {}
+        trials = catalog.history.trial_roots(record, [record["id"]]) if is_sweep(record) else {}
         trials |= catalog.lost_trials(record, trials) if is_sweep(record) else {}
-        slots = _slots_of({record["id"]: record["root"], **trials})
+        saves = _stored_checkpoints({record["id"]: record["root"], **trials})
         # A trial that Redis lost before it was archived has files, and no record.
         stand_in = {**record, "spec": None}
         members = [*in_parallel(lambda job_id: catalog.record(job_id) or {**stand_in, "id": job_id}, trials), record]
         stored = in_parallel(functools.partial(job_files.files, storage), members)
-        item.size = sum(slot.size for slot in slots) + sum(sum(sizes.values()) for each in stored for _, sizes in each)
+        item.size = sum(saved.size for saved in saves)
+        item.size += sum(sum(sizes.values()) for each in stored for _, sizes in each)
         item.size += sum(len(_compact(member)) * len(each) for member, each in zip(members, stored, strict=True))
-        item.places = [layout.job(record["id"]), *(slot.location for slot in slots)]
-        item.places += [deletion_notices.checkpoint_location(slot.id) for slot in slots]
+        item.places = [layout.job(record["id"]), *(saved.location for saved in saves)]
+        item.places += [deletion_notices.checkpoint_location(saved.id) for saved in saves]
         item.places += [
             deletion_notices.location(record["home"], layout.job(member["id"], "outputs")) for member in members
         ]
         item.steps = [functools.partial(_wait_for_archiver, catalog, [member["id"] for member in members])]
-        item.steps += [slot.delete for slot in slots]
+        item.steps += [saved.delete for saved in saves]
         for member in members[:-1]:
             item.steps += [functools.partial(job_files.delete_files, redis, storage, member)]
             item.steps += [functools.partial(job_files.delete_record, storage, member)]
@@ -229,20 +230,19 @@ def _runs(record: Document) -> list[str]:
     return [*record["spec"]["sweep"]["earlier"], record["id"]] if is_sweep(record) else []
 
 
-def _slots_of(roots: dict[str, str]) -> list[StoredCheckpoint]:
+def _stored_checkpoints(roots: dict[str, str]) -> list[StoredCheckpoint]:
     makers: dict[str, list[str]] = {}
     for job_id, root in roots.items():
         makers.setdefault(root, []).append(job_id)
-    return [
-        slot for found in in_parallel(lambda root: job_files.checkpoints(root, makers[root]), makers) for slot in found
-    ]
+    by_root = in_parallel(lambda root: job_files.checkpoints(root, makers[root]), makers)
+    return [each for found in by_root for each in found]
 
 
 def _kept(
-    catalog: JobCatalog, record: Document, slots: list[StoredCheckpoint], keep: Collection[str]
+    catalog: JobCatalog, record: Document, saves: list[StoredCheckpoint], keep: Collection[str]
 ) -> dict[str, str]:
     """The checkpoints that `--keep` keeps: the reason for each, by its id."""
-    whole = [(slot.root.url, slot.manifest) for slot in slots if slot.committed and slot.manifest]
+    whole = [(saved.root.url, saved.manifest) for saved in saves if saved.committed and saved.manifest]
     whole.sort(key=lambda pair: (pair[1]["number"], pair[1]["time"]))
     kept: dict[str, str] = {}
     if "latest" in keep:

@@ -70,12 +70,10 @@ class DirectBackend(RedisConnection):
 
     def request(self, request: "Requested | Prioritized | TraceAsked") -> str | None:
         from fleet.model.events import Requested, TraceAsked
-        from fleet.store.jobs import requests
+        from fleet.store.jobs import inbox, requests
 
         with self.using() as redis:
             if isinstance(request, TraceAsked):
-                from fleet.store.jobs import inbox
-
                 inbox.send(redis, request)
                 return None
             if not redis.exists(keys.record(request.job_id)):  # The coordinator would drop the request.

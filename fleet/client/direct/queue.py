@@ -8,26 +8,23 @@ from fleet.model import resources
 from fleet.model.records import JobRecord
 from fleet.store import policies
 from fleet.store.documents import Document
-from fleet.store.jobs.history import History
+from fleet.store.jobs.history import History, redis_records
 from fleet.store.redis import keys
 
-_PAGE = 1000
 _AHEAD_SHOWN = 5
+_SHAPE = ("workers", "bundle", "helpers", "label_selector", "placement")
 
 
 def waiting(redis: Any) -> list[Document]:
     """Queued jobs and trials, by pool, in the order in which each pool would consider them now."""
-    summaries, found = policies.queue_summaries(redis), []
     places: dict[tuple[object, ...], int] = {}
-    for pool, outlook in summaries.items():
-        for place, lane in enumerate(outlook["lanes"]):
-            places[lane["first"],] = place
-            if not lane["alone"]:
-                places.setdefault((pool, lane["priority"], lane["project"], lane["sweep"]), place)
-    ids = [job_id.decode() for job_id in redis.smembers(keys.ACTIVE)]
-    for start in range(0, len(ids), _PAGE):
-        records = map(json.loads, filter(None, redis.mget(list(map(keys.record, ids[start : start + _PAGE])))))
-        found += [_entry(record, places) for record in records if record["state"] == "queued" and record["spec"]]
+    for pool, summary in policies.queue_summaries(redis).items():
+        for place, group in enumerate(summary["lanes"]):
+            places[group["first"],] = place
+            if not group["alone"]:
+                places.setdefault((pool, group["priority"], group["project"], group["sweep"]), place)
+    records = map(json.loads, redis_records(redis, redis.smembers(keys.ACTIVE)))
+    found = [_entry(record, places) for record in records if record["state"] == "queued" and record["spec"]]
     return [entry for _, entry in sorted(found, key=lambda pair: pair[0])]
 
 
@@ -43,47 +40,43 @@ def _entry(record: Any, places: dict[tuple[object, ...], int]) -> tuple[tuple[An
 
 def why(redis: Any | None, history: History, job_id: str) -> Document:
     shown = views.summary(cast(JobRecord, history.record(job_id)))
-    ahead, lanes = None, []
+    ahead, groups = None, []
     if redis is not None and shown["state"] == "queued":
         line = [each for each in waiting(redis) if each["pool"] == shown["pool"] and each["in_line"]]
         ids = [each["id"] for each in line if each["id"] == job_id or not views.unplaceable(each["reason"])]
         ahead = ids[: ids.index(job_id)] if job_id in ids and not views.unplaceable(shown["reason"]) else None
-        lanes = policies.queue_summaries(redis).get(shown["pool"], {}).get("lanes", [])
+        groups = policies.queue_summaries(redis).get(shown["pool"], {}).get("lanes", [])
     log = history.summary(job_id, "log")
-    told = log["story"]
+    decisions = log["story"]
     if log["untold"]:
-        told = [{"time": told[0]["time"], "lines": [f"{log['untold']} earlier lines are in its log"]}, *told]
+        note = {"time": decisions[0]["time"], "lines": [f"{log['untold']} earlier lines are in its log"]}
+        decisions = [note, *decisions]
     return {
         **{key: shown[key] for key in ("id", "state", "reason", "priority", "pool", "project")},
         "position": None if ahead is None else len(ahead) + 1,
         "behind": (ahead or [])[:_AHEAD_SHOWN],
-        "starts_by": next((lane["starts_by"] for lane in lanes if lane["first"] == job_id), None),
-        "story": [{"time": row["time"], "text": "\n".join(row["lines"])} for row in told],
+        "starts_by": next((group["starts_by"] for group in groups if group["first"] == job_id), None),
+        "story": [{"time": row["time"], "text": "\n".join(row["lines"])} for row in decisions],
     }
 
 
 def demand(redis: Any) -> list[Document]:
     """The gangs that wait only because nodes are lacking, counted by shape. A gang needs all of its ranks at once."""
     found: dict[str, Document] = {}
-    for pool, outlook in policies.queue_summaries(redis).items():
-        for lane in (lane for lane in outlook["lanes"] if lane["status"] in ("blocked", "unplaceable")):
-            shape = {
-                "pool": pool,
-                **{k: lane[k] for k in ("workers", "bundle", "helpers", "label_selector", "placement")},
-            }
-            blank = {**shape, "jobs": 0, "unplaceable": lane["status"] == "unplaceable"}
-            found.setdefault(json.dumps(shape, sort_keys=True), blank)["jobs"] += lane["jobs"]
+    for pool, summary in policies.queue_summaries(redis).items():
+        for group in summary["lanes"]:
+            if group["status"] in ("blocked", "unplaceable"):
+                shape = {"pool": pool, **{key: group[key] for key in _SHAPE}}
+                blank = {**shape, "jobs": 0, "unplaceable": group["status"] == "unplaceable"}
+                found.setdefault(json.dumps(shape, sort_keys=True), blank)["jobs"] += group["jobs"]
     return list(found.values())
 
 
 def projects(redis: Any) -> list[Document]:
     """The projects that have terms or unfinished jobs."""
     terms = {(each["pool"], each["name"]): each for each in policies.projects(redis)}
-    live = {
-        (pool, name): each
-        for pool, o in policies.queue_summaries(redis).items()
-        for name, each in o["projects"].items()
-    }
+    summaries = policies.queue_summaries(redis)
+    live = {(pool, name): each for pool in summaries for name, each in summaries[pool]["projects"].items()}
     return [
         {
             "name": name,
@@ -99,12 +92,10 @@ def projects(redis: Any) -> list[Document]:
 def running(redis: Any) -> dict[str, list[tuple[str, str]]]:
     """The id and the name of each running job, by node."""
     found: dict[str, list[tuple[str, str]]] = {}
-    names = sorted(keys.record(job_id.decode()) for job_id in redis.smembers(keys.ACTIVE))
-    for start in range(0, len(names), _PAGE):
-        # Most of a long queue need not be parsed.
-        placed = (data for data in redis.mget(names[start : start + _PAGE]) if b"ranks" in (data or b""))
-        for record in map(json.loads, placed):
-            for attempt in (each for each in record["attempts"][-1:] if each["ended_at"] is None):
-                for node in {rank["node"] for rank in attempt["ranks"]}:
-                    found.setdefault(node, []).append((record["id"], views.summary(record)["name"]))
+    # Most of a long queue need not be parsed.
+    placed = (data for data in redis_records(redis, sorted(redis.smembers(keys.ACTIVE))) if b"ranks" in data)
+    for record in map(json.loads, placed):
+        if record["attempts"] and record["attempts"][-1]["ended_at"] is None:
+            for node in {rank["node"] for rank in record["attempts"][-1]["ranks"]}:
+                found.setdefault(node, []).append((record["id"], views.summary(record)["name"]))
     return found

@@ -33,12 +33,9 @@ class Columns:
         chosen = {trial.id for trial in heapq.nlargest(self.most_rows, table.trials.values(), key=_interest)}
         trials = [(t, flatten(t.config), by_name(t.last)) for t in table.trials.values() if t.id in chosen]
         searched = [name for trial, _, _ in trials for name in trial.searched]
-        reported = [
-            table.metric or "",
-            *(name for _, _, last in trials for name in last if name not in AUTOMATIC_METRICS),
-        ]
+        reported = [name for _, _, last in trials for name in last if name not in AUTOMATIC_METRICS]
         parameters = _headings(self.parameters, searched, _MOST_PARAMETERS)
-        metrics = _headings(self.metrics, reported, _MOST_METRICS)
+        metrics = _headings(self.metrics, [table.metric or "", *reported], _MOST_METRICS)
         metrics = {**({} if self.metrics else _COUNTERS), **metrics}
         parameters = {name: f"config/{h}" if h in metrics.values() else h for name, h in parameters.items()}
         rows = [["TRIAL", "STATE", *map(terminal.cell, (*parameters.values(), *metrics.values()))]]
@@ -52,28 +49,20 @@ class Columns:
 
 def write_csv(trials: Iterable[TrialRecord], file: TextIO) -> None:
     """One row a trial. Text that a spreadsheet would take for a formula gets an apostrophe in front."""
+    first, last = ["trial_id", "job_id", "state"], ["error", "path"]
     rows = [
         {
+            **flatten(trial.config, "config/"),
+            **by_name(trial.last),
             "trial_id": trial.id,
             "job_id": trial.job,
             "state": trial.label,
-            **flatten(trial.config, "config/"),
-            **{
-                name: value
-                for name, value in by_name(trial.last).items()
-                if name not in ("trial_id", "job_id", "state")
-            },
             "error": trial.error and f"{trial.error['type']}: {trial.error['message']}",
             "path": trial.path,
         }
         for trial in trials
     ]
-    ends = ["error", "path"]
-    names = [
-        name
-        for name in dict.fromkeys(["trial_id", "job_id", "state", *(n for row in rows for n in row)])
-        if name not in ends
-    ] + ends
+    names = [*first, *dict.fromkeys(name for row in rows for name in row if name not in (*first, *last)), *last]
     writer = csv.writer(file, lineterminator="\r\n")
     writer.writerow(map(_field, names))
     writer.writerows([_field(row.get(name)) for name in names] for row in rows)

@@ -27,10 +27,14 @@ Command = str | os.PathLike[str] | Sequence[str]
 
 def words(command: Command) -> list[str]:
     """The command as a list of words. A string is split as a shell would, unless it is a file's name."""
-    if isinstance(command, str | os.PathLike):
-        path = os.fspath(command)
-        return [path] if os.path.exists(path) or not isinstance(command, str) else _split(path)
-    return [os.fspath(word) if isinstance(word, os.PathLike) else word for word in command]
+    if not isinstance(command, str | os.PathLike):
+        return [os.fspath(word) if isinstance(word, os.PathLike) else word for word in command]
+    if isinstance(command, os.PathLike) or os.path.exists(command):
+        return [os.fspath(command)]
+    try:
+        return split_command(command)
+    except ValueError as error:
+        raise SpecError(f"cannot split the command {command!r}: {error}") from None
 
 
 def resolve(fields: Mapping[str, Any], folder: Path) -> tuple[JobSpec, Path]:
@@ -48,10 +52,7 @@ def resolve(fields: Mapping[str, Any], folder: Path) -> tuple[JobSpec, Path]:
 
 def check_script(spec: JobSpec, folder: Path) -> Path | None:
     """The script that the command runs, if it plainly runs one."""
-    if spec.code or not spec.command:
-        return None
-    position = layers.script_position(spec.command)
-    if position is None:
+    if spec.code or not spec.command or (position := layers.script_position(spec.command)) is None:
         return None
     name = spec.command[position]
     script = Path(os.path.abspath(folder / name))
@@ -171,13 +172,6 @@ def _merge(fields: Mapping[str, Any]) -> JobSpec:
         if isinstance(value, str | os.PathLike):
             merged[name] = absolute(value)
     return parse_spec(merged)
-
-
-def _split(command: str) -> list[str]:
-    try:
-        return split_command(command)
-    except ValueError as error:
-        raise SpecError(f"cannot split the command {command!r}: {error}") from None
 
 
 def digest(data: bytes) -> str:

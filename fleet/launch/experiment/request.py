@@ -16,7 +16,7 @@ from fleet.client.submission.submitting import merge_options
 from fleet.launch import info
 from fleet.launch.documents import Document, typed
 from fleet.launch.experiment import config as configs
-from fleet.launch.experiment import entrypoints, hyperparameters, searchers, warm_start
+from fleet.launch.experiment import entrypoints, hyperparameters, searchers
 from fleet.launch.requests import FILE_KEYS, Request, request_for
 from fleet.model import limits, metric_names, resources, run_inputs
 from fleet.model.errors import FieldError, SpecError
@@ -75,19 +75,18 @@ class Experiment:
             space = hyperparameters.space(config.hyperparameters, ("hyperparameters",), grid=grid, notes=notes)
             sweep = searchers.section(config, space, seed, unhonoured)
             gang = self._gang(submitting)
+            uses_gpus = bool(typed(self._own.get("gpus_per_worker", gang["gpus_per_worker"])))
             fields = {
                 "command": self._command(templated=sweep is not None),
                 "name": (config.name or config.description or "")[: limits.ID_LENGTH] or None,
                 "max_failures": config.max_restarts,
-                "env": self._variables(
-                    seed, gpus=bool(typed(self._own.get("gpus_per_worker", gang["gpus_per_worker"])))
-                ),
+                "env": self._variables(seed, gpus=uses_gpus),
                 **gang,
                 **self._checkpoints(unhonoured, submitting=submitting),
                 **({"sweep": sweep} if sweep else {"params": _one_draw(space, seed)}),
             }
             if "start_from" not in self._own:
-                fields["start_from"] = warm_start.source(config.searcher, self._folder, submitting=submitting)
+                fields["start_from"] = searchers.starting_point(config.searcher, self._folder, submitting=submitting)
         if self._assumes_higher:
             text = f"searcher.smaller_is_better is not given, so a higher {config.searcher.metric} counts as better"
             notes.append((("searcher", "metric"), text))

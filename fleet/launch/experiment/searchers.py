@@ -1,13 +1,21 @@
-"""An experiment's searcher, as the `sweep` section of a job file."""
+"""An experiment's searcher, as a job file's `sweep` and `start_from`."""
 
 import math
+import re
+from pathlib import Path
 from typing import Any
 
+from fleet.client import connection
+from fleet.client.submission import start_from
 from fleet.launch.experiment.config import Config, Searcher, Warnings
-from fleet.launch.experiment.warm_start import SOURCE_KEYS
-from fleet.model.errors import FieldError
+from fleet.model.errors import FieldError, SpecError
 
-_COMMON = {"name", "metric", "smaller_is_better", "max_length", "max_time", "time_metric", *SOURCE_KEYS}
+_SOURCE_IDS = {
+    "source_checkpoint_uuid": re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}", re.IGNORECASE),
+    "source_trial_id": re.compile(r"\d+"),
+}
+"""The keys that name a starting point, and the form of Determined's own ids for each."""
+_COMMON = {"name", "metric", "smaller_is_better", "max_length", "max_time", "time_metric", *_SOURCE_IDS}
 _HALVING = {"max_trials", "max_concurrent_trials", "divisor", "stop_once"}
 _OWN_KEYS = {
     "single": set(),
@@ -38,6 +46,29 @@ def section(config: Config, space: dict[str, Any], seed: int | None, warnings: W
         "searcher": {"type": "random", "random_state": seed},
         "scheduler": _scheduler(searcher, warnings) if "divisor" in _OWN_KEYS[searcher.name] else None,
     }
+
+
+def starting_point(searcher: Searcher, folder: Path, *, submitting: bool) -> str | None:
+    """Either key takes whatever `start_from` does. Unless it is `submitting`, this contacts nothing."""
+    given = [(key, value) for key in _SOURCE_IDS if (value := getattr(searcher, key))]
+    if not given:
+        return None
+    (key, value), *others = given
+    if others:
+        raise FieldError([(("searcher", key), f"give one of searcher.{key} and searcher.{others[0][0]}")])
+    start: str = start_from.normalize(value, folder)
+    if isinstance(start, start_from.JobReference) and _SOURCE_IDS[key].fullmatch(start):
+        problem = (
+            f"searcher.{key}: {value} is an id of Determined's, which Fleet cannot look up; download that checkpoint "
+            "and give its folder here, or give the id of one of this fleet's jobs or checkpoints"
+        )
+        raise FieldError([(("searcher", key), problem)])
+    if submitting:
+        try:
+            connection.current().resolve_start(start)
+        except SpecError as error:
+            raise FieldError([(("searcher", key), f"searcher.{key}: {error}")]) from None
+    return start
 
 
 def _scheduler(searcher: Searcher, warnings: Warnings) -> dict[str, Any]:

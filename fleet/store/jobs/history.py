@@ -36,6 +36,13 @@ def is_trial(record: Document) -> bool:
     return bool((record["spec"] or {}).get("trial"))
 
 
+def redis_records(redis: Any, ids: Iterable[bytes]) -> Iterator[bytes]:
+    """The JSON of each of these jobs that Redis has. It is read a page at a time, so that Redis is never held up."""
+    names = [keys.record(job_id.decode()) for job_id in ids]
+    for start in range(0, len(names), _PAGE):
+        yield from filter(None, redis.mget(names[start : start + _PAGE]))
+
+
 def _newest_named(records: Iterable[Document | None], name: str) -> str | None:
     named = [record for record in records if record and names.of(record) == name]
     return max(named, key=lambda record: record["submitted_at"])["id"] if named else None
@@ -88,8 +95,7 @@ class History:
         yield from ([self.stored_record(folder)] for folder in names.indexed(storage, layout.JOB_NAMES, name))
         if self._redis is not None:  # Look for trials that are not in the index yet.
             ids = {*self._redis.sunion(keys.LIVE, keys.ACTIVE), *self._redis.hkeys(keys.UNARCHIVED)}
-            stored = self._redis.mget([keys.record(job_id.decode()) for job_id in ids]) if ids else []
-            yield [documents.parse(data, "a job's record") for data in stored if data]
+            yield [documents.parse(data, "a job's record") for data in redis_records(self._redis, ids)]
         yield from ([self.stored_record(folder)] for folder in names.indexed(storage, layout.TRIAL_NAMES, name))
         folders = names.unindexed(storage)
         for start in range(0, len(folders), _PAGE):
@@ -152,8 +158,7 @@ class History:
         else:
             latest = layout.listed_at(before) + 2e-6 if before else "+inf"
             ids = self._redis.zrevrangebyscore(keys.JOBS, latest, "-inf", 0, count + _SAME_MOMENT)
-            stored = self._redis.mget([keys.record(job_id.decode()) for job_id in ids]) if ids else []
-            records = [documents.parse(data, "a job's record") for data in stored if data]
+            records = [documents.parse(data, "a job's record") for data in redis_records(self._redis, ids)]
         return {
             layout.listing(record["id"], record["submitted_at"]).partition("/")[2]: record
             for record in filter(None, records)
