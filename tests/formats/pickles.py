@@ -126,12 +126,12 @@ def _record_searchers(programs):
 def _record_lightning():
     import torch
 
-    from fleet.train.lightning.place import Place
+    from fleet.train.lightning.rank_state import RankState
     from fleet.train.torch import rng
 
     torch.manual_seed(0)
     streams = rng.capture(torch.device("cpu"))
-    Place(1, None, streams, streams, 1).write(Path.cwd(), 0)
+    RankState(1, None, streams, streams, 1).write(Path.cwd(), 0)
     open_storage(BUCKET).put("lightning/fleet_rank0.pt", Path("fleet_rank0.pt").read_bytes())
 
 
