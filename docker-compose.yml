@@ -55,7 +55,6 @@ x-worker: &worker
   environment:
     <<: *storage
     FLEET_REDIS_URL: redis://worker:${REDIS_WORKER_PASSWORD:?see .env.example}@redis:6379/0
-    FLEET_DRIVER_REDIS_URL: redis://driver:${REDIS_DRIVER_PASSWORD:?see .env.example}@redis:6379/0
     FLEET_RUN_AS: fleet-job
     FLEET_HTTP: "9401"
   shm_size: ${WORKER_SHM_SIZE:-4gb}  # DataLoader workers and NCCL outgrow Docker's 64 MB at once.
@@ -82,7 +81,6 @@ services:
     environment:
       REDIS_COORDINATOR_PASSWORD: ${REDIS_COORDINATOR_PASSWORD:?see .env.example}
       REDIS_WORKER_PASSWORD: ${REDIS_WORKER_PASSWORD:?see .env.example}
-      REDIS_DRIVER_PASSWORD: ${REDIS_DRIVER_PASSWORD:?see .env.example}
       REDIS_SUBMITTER_PASSWORD: ${REDIS_SUBMITTER_PASSWORD:?see .env.example}
       REDIS_FLOWER_PASSWORD: ${REDIS_FLOWER_PASSWORD:?see .env.example}
       REDIS_OPERATOR_PASSWORD: ${REDIS_OPERATOR_PASSWORD:?see .env.example}

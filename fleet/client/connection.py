@@ -1,10 +1,12 @@
-"""Choosing this process's backend: the fleet at FLEET_REDIS_URL, the local one, or one that is installed."""
+"""Chooses this process's backend: the fleet at FLEET_REDIS_URL, a driver's worker, or the local fleet."""
 
 import atexit
+import os
 import threading
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from fleet.client import driver_backend
 from fleet.client.backend import Backend
 from fleet.client.direct.backend import DirectBackend
 from fleet.local.local_fleet import Shape
@@ -35,6 +37,8 @@ def current() -> Backend:
     if _installed and not chosen.address:
         return _installed
     settings = Settings.load()
+    if (socket := os.environ.get(driver_backend.SOCKET_VARIABLE)) and not (chosen.address or settings.redis_url):
+        return driver_backend.connect(socket)
     if chosen.address:
         settings = replace(settings, redis_url=None if chosen.address == "local" else chosen.address)
     with _lock:

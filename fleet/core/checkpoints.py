@@ -228,7 +228,8 @@ def _commit(out: Decision, job: Job, attempt: Attempt, pending: PendingCheckpoin
         _drop(out, job, attempt, pending, why)
         return
     if attempt.tag and any(rank_files.owner(path) is not None for path in files):
-        job.features = [features.RANK_LIBRARY]  # The first release would give every rank the lowest rank's file.
+        # The first release would give every rank the lowest rank's file.
+        job.features = sorted({*job.features, features.RANK_LIBRARY})
     if _why_unscored(job, parts[0]) == "missing":
         name = job.wanted.checkpoint_score
         problem = f"a checkpoint has no number for {name!r} among its metrics; all such are kept"

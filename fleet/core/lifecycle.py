@@ -202,7 +202,7 @@ def _retry_or_conclude(state: State, out: Decision, job: Job, attempt: Attempt) 
             text = f"node {cause.node} cannot run it, which spends no retry: {cause.message[:500]}"
             changes.warn_once(out, job, text)
     elif cause.type == OLDER_PEERS and cause.kind == "node":
-        job.features = [features.RANK_LIBRARY]
+        job.features = sorted({*job.features, features.RANK_LIBRARY})
     elif cause.type == STORAGE_AWAY:
         relocation.record_outage(state, out, job, cause)
     elif cause.kind == "setup" or (budget != -1 and job.failures > budget) or (stopped and cause.kind == "process"):
@@ -259,6 +259,8 @@ def start_driver(state: State, out: Decision, job: Job) -> None:
             beside = job.attempts[-1].ranks[0].node if job.attempts else None
             nodes, pool = state.nodes, job.wanted.pool
             names = [name for name in names if name not in job.suspects] or [min(names, key=job.suspects.index)]
+            # Upgraded nodes are preferred, since an older node could not open an upgraded driver's snapshots.
+            names = [name for name in names if features.PICKLES in nodes[name].info.features] or names
             node = min(names, key=lambda name: (name != beside, nodes[name].info.pool != pool, nodes[name].tasks, name))
             job.driver = attempts.begin(state, out, job, "driver", [Rank(node, {}, [])])
             job.drivers += 1
@@ -267,7 +269,7 @@ def start_driver(state: State, out: Decision, job: Job) -> None:
 
 def _driver_hosts(state: State, job: Job) -> list[str]:
     """Includes the default pool's nodes, since a sweep's own pool may have none until its trials ask for them."""
-    pools, required = (job.wanted.pool, DEFAULT), features.required(job.wanted)
+    pools, required = (job.wanted.pool, DEFAULT), features.required(job.wanted).union(job.features)
     nodes = (node.info for node in state.nodes.values() if node.open)
     return [info.name for info in nodes if info.pool in pools and required.issubset(info.features)]
 

@@ -79,8 +79,13 @@ def propagate_to_trials(state: State, out: Decision, sweep: Job) -> bool:
     if sweep.awaiting:
         return False
     sweep.state = "running" if sweep.drivers else "queued"
-    sweep.reason = "" if sweep.driver else "waiting for a node to run its driver on"
+    sweep.reason = "" if sweep.driver else f"waiting for {_node_needed(state, sweep)} to run its driver on"
     return True
+
+
+def _node_needed(state: State, sweep: Job) -> str:
+    all_older = state.nodes and all(set(sweep.features) - set(node.info.features) for node in state.nodes.values())
+    return "an upgraded node" if all_older else "a node"
 
 
 # Its trials.

@@ -87,6 +87,10 @@ class TuneError(FleetError):
     """A sweep failed, or cannot do what was asked of it."""
 
 
+class StaleJournalError(TuneError):
+    """A sweep's journal is not as its driver read it: another driver has taken a step, or Redis has lost writes."""
+
+
 class SessionMisuseError(FleetError):
     """Something that needs a training session was called outside one."""
 

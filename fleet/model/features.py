@@ -11,13 +11,16 @@ UPLOAD_PROGRESS = "upload-progress"
 RANK_LIBRARY = "rank-library-2"
 """The worker's ranks give evaluations each sample once, and keep weights and files that differ by rank."""
 
+PICKLES = "pickles-2"
+"""The worker has the modules and classes that this release's pickled functions and sweeps name."""
+
 NEWER_KEYS: tuple[str, ...] = (
     "checkpoint_dir",
     "resume_args",
 )
 """The spec's keys that the first release lacks. A worker refuses a key that it does not know, so each is a feature."""
 
-ALL = (TAGGED_CHECKPOINTS, UPLOAD_PROGRESS, RANK_LIBRARY, *NEWER_KEYS)
+ALL = (TAGGED_CHECKPOINTS, UPLOAD_PROGRESS, RANK_LIBRARY, PICKLES, *NEWER_KEYS)
 
 
 def required(spec: JobSpec) -> frozenset[str]:

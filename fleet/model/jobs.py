@@ -115,7 +115,7 @@ class Job:
     refusals: int = 0
     """How many attempts in a row nodes could not run."""
     features: list[str] = field(default_factory=list)
-    """What its nodes have turned out to need, beyond what its spec shows."""
+    """What its nodes need beyond what its spec shows: to load its pickles, or as its ranks have found."""
     in_line_since: float | None = None
     anchor: str | None = None
     """The URL of an object that was put in `home` at submission. Whoever cannot see it cannot see the job's storage."""

@@ -63,6 +63,7 @@ class JobRecord(TypedDict):
     sequence: int
     warnings: list[str]
     result_from: NotRequired[str | None]
+    features: NotRequired[list[str]]
 
 
 class NodeRecord(TypedDict):

@@ -34,7 +34,6 @@ class Settings:
     webhook_url: str | None = field(repr=False)
     webhook_secret: str | None = field(repr=False)
     run_as: str | None
-    driver_redis_url: str | None = field(repr=False)
 
     @classmethod
     def load(cls) -> "Settings":
@@ -63,7 +62,6 @@ class Settings:
             webhook_url=_text("FLEET_WEBHOOK_URL"),
             webhook_secret=_text("FLEET_WEBHOOK_SECRET"),
             run_as=_text("FLEET_RUN_AS"),
-            driver_redis_url=_text("FLEET_DRIVER_REDIS_URL"),
         )
 
     def required_redis_url(self) -> str:

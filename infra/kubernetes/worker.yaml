@@ -52,13 +52,10 @@ spec:
             - name: REQUESTED_MEMORY
               valueFrom:
                 resourceFieldRef: {resource: requests.memory}
-            # Whole URLs: jobs would inherit a variable that held only the password.
+            # A whole URL: jobs would inherit a variable that held only the password.
             - name: FLEET_REDIS_URL
               valueFrom:
                 secretKeyRef: {name: fleet, key: worker-url}
-            - name: FLEET_DRIVER_REDIS_URL
-              valueFrom:
-                secretKeyRef: {name: fleet, key: driver-url}
           startupProbe:
             httpGet: {path: /healthz, port: http}
             periodSeconds: 2

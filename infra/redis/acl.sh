@@ -78,6 +78,7 @@ acl=$(
     user submitter required "$read $submit $enqueue" "$discover"
     user worker required "$read $submit $drive $work" "$discover"
     user coordinator required "$read $lead" "$discover"
+    # Only workers of 0.1.0 log in as this one, so it is needed until they have been upgraded.
     user driver optional "$read $submit $drive" "$discover"
     user viewer optional "$read" "$discover"
     user flower optional "$read $control $events" "$discover"

@@ -10,7 +10,8 @@ from fleet.model import codec, commands, events, features, layout
 from fleet.model.checkpoints import CommittedCheckpoint
 from fleet.model.errors import JobFault
 from fleet.model.failures import NODE_UNFIT, STORAGE_AWAY
-from fleet.model.spec import Sweep, Trial
+from fleet.model.jobs import Job
+from fleet.model.spec import JobSpec, Sweep, Trial
 from tests.core.harness import WITH_CALLBACKS, nodes_of
 
 LACKING = {"kind": "setup", "local": True, "message": "/mnt/runs is not mounted"}
@@ -159,6 +160,18 @@ def test_a_job_that_sets_a_newer_key_goes_only_to_nodes_that_know_it(core, monke
     assert (newer.state, nodes_of(plain)) == ("queued", ["a"])
     core.node("b", features=["trace_steps"])
     assert nodes_of(newer) == ["b"]
+
+
+def test_drivers_prefer_upgraded_nodes_and_a_sweep_that_this_release_pickled_waits_for_one(core):
+    core.node("a", features=[])
+    spec = JobSpec(command=["train"], sweep=Sweep(blob="0" * 64, python="3"))
+    core.tell(events.Submitted(newer := Job("newer", spec, "/s", "/s", "/s/newer", 0, features=[features.PICKLES])))
+    assert (newer.driver, newer.reason) == (None, "waiting for an upgraded node to run its driver on")
+    core.node("b")
+    older = core.submit(sweep=spec.sweep)
+    assert [job.driver.ranks[0].node for job in (newer, older)] == ["b", "b"]
+    core.lose("b")
+    assert (newer.driver, older.driver.ranks[0].node) == (None, "a")
 
 
 def test_a_job_whose_ranks_hold_files_of_their_own_stays_on_upgraded_nodes(core):

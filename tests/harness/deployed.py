@@ -28,9 +28,8 @@ def accepted(command, variables):
     assert {key for key in variables if key.startswith("FLEET_")} <= set(re.findall(r'"(FLEET_\w+)"', source))
     with mock.patch.dict(os.environ, variables, clear=True):
         loaded = settings.Settings.load()
-    for url, user in ((loaded.redis_url, USERS[name]), (loaded.driver_redis_url, "driver")):
-        if user != "driver" or name == "worker":
-            assert Address(url.partition("?")[0]).user == user  # The certificate that it names is not here.
+    # The certificate that the URL names is not here.
+    assert Address(loaded.redis_url.partition("?")[0]).user == USERS[name]
     if "http" in options:
         options["host"], options["port"] = settings.listening_address(options["http"] or loaded.http)
     return options

@@ -15,7 +15,7 @@ from celery import Celery
 from kombu.exceptions import OperationalError
 
 import fleet
-from fleet import tune
+from fleet import train, tune
 from fleet.local.local_fleet import LocalFleet
 from fleet.model import layout
 from fleet.model.errors import SpecError, UnavailableError
@@ -95,6 +95,14 @@ def test_each_part_does_all_of_its_work_under_its_own_user(secured):
     tuning = tune.TuneConfig(metric="score", mode="max", scheduler=tune.schedulers.ASHAScheduler(max_t=2))
     results = tune.Tuner(trial, param_space={"x": tune.grid_search([1, 2])}, tune_config=tuning).fit()
     assert results.get_best_result().config == {"x": 2}
+
+    class Steering(train.WorkerGroupCallback):
+        def after_worker_group_start(self, worker_group):
+            other = fleet.submit("true", cpus_per_worker=64)
+            other.cancel()
+            assert (worker_group.execute(int), other.wait(60)) == ([0], "cancelled")
+
+    train.DataParallelTrainer(lambda: None, run_config=train.RunConfig(callbacks=[Steering()])).fit()
 
     waiting = fleet.submit("true", cpus_per_worker=64)
     waiting.set_priority(1)

@@ -64,7 +64,6 @@ def _separate(s3_server):
                 *("a", "--run-as", "trainer", "--health-check", f"grep -q eyes {folder}/private/file"),
                 wrapper=[*namespace(folder), "setpriv", "--no-new-privs", f"--bounding-set=-all,{CAPABILITIES}"],
                 FLEET_REDIS_URL=sentinel.url_of("worker", **server.authority.client_options),
-                FLEET_DRIVER_REDIS_URL=sentinel.url_of("driver"),
                 TMPDIR=folder / "tmp",
             )
             made.env["FLEET_REDIS_URL"] = sentinel.url_of("submitter")
@@ -137,15 +136,15 @@ def test_a_rank_can_be_sampled_inspected_and_cancelled_across_new_connections(se
     assert (job.wait(60), gone(pid)) == ("cancelled", True)
 
 
-def test_drivers_and_pip_run_as_the_user_and_drivers_get_their_own_login(separate):
+def test_drivers_and_pip_run_as_the_user_and_drivers_get_no_login(separate):
     class Tell(tune.Callback):
         def setup(self, **_):
-            print("driver:", os.getresuid(), os.environ["FLEET_REDIS_URL"])
+            print("driver:", os.getresuid(), os.environ.get("FLEET_REDIS_URL"))
 
     results = tune.Tuner(lambda _: {"uid": os.getuid()}, run_config=train.RunConfig(callbacks=[Tell()])).fit()
     assert results[0].metrics["uid"] == UID
     said = cli("logs", json.loads(cli("jobs", "--json").stdout)[-1]["id"]).stdout
-    assert f"driver: {(UID,) * 3} rediss+sentinel://driver:[secret FLEET_REDIS_URL]@" in said
+    assert f"driver: {(UID,) * 3} None" in said
 
     options, _, name = wheel("small", "")
     shutil.copytree(Path.cwd().parent / "wheels", separate.folder / "wheels")

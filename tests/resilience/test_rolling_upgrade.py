@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 import fleet
+from fleet import tune
 from fleet.model.version import VERSION
 from tests.harness import cli, log_of, release, reported, script, until
 
@@ -32,6 +33,56 @@ OLD_PROGRAM = """
     grid = tune.Tuner(lambda config: {"y": 2 * config["x"]}, param_space={"x": tune.grid_search([1, 2])}).fit()
     print(VERSION, result.metrics["x"], result.return_value, [each.metrics["y"] for each in grid])
 """
+OLD_SWEEP = """
+    import os, time
+    from fleet import tune
+
+    class Stateful(tune.Callback):
+        def get_state(self):
+            return "from the snapshot"
+
+        def set_state(self, state):
+            print("the callback's state is", state)
+
+    def trial(config):
+        while config["x"] > 1 and not os.path.exists(config["gate"]):
+            time.sleep(0.05)
+        return {"y": 2 * config["x"]}
+
+    space = {"x": tune.grid_search([1, 2, 3]), "gate": os.path.abspath("gate")}
+    tuning, running = tune.TuneConfig(max_concurrent_trials=1), tune.RunConfig(callbacks=[Stateful()])
+    print(tune.Tuner(trial, param_space=space, tune_config=tuning, run_config=running).submit().id)
+"""
+
+
+@pytest.mark.timeout(600)
+def test_a_sweep_goes_on_through_an_upgrade_and_a_newer_one_keeps_to_upgraded_nodes(new_cluster, tmp_path):
+    previous = release.install(tmp_path / "release")
+    own = new_cluster()
+    own.add_coordinator(**previous)
+    own.add_worker("a", "--cpus", 4, **previous)
+    own.ready()
+    command = [sys.executable, script(OLD_SWEEP, "program/main.py")]
+    older = fleet.get_job(subprocess.check_output(command, env={**os.environ, **previous}, text=True).strip())
+    until(lambda: len(older.trials()) == 2 and list(Path(own.storage).glob("jobs/*/snapshot.pkl")))
+    with pytest.raises(fleet.FleetError, match=f"runs Fleet {release.VERSION}.*upgrade the coordinators first"):
+        fleet.submit(["true"])
+
+    standby = own.add_coordinator()
+    standby.wait_until(lambda: "standing by" in standby.output(), "the new coordinator")
+    own.coordinators[0].stop()
+    newer = tune.Tuner(
+        lambda _: {"node": os.environ["FLEET_NODE"]}, tune_config=tune.TuneConfig(num_samples=3)
+    ).submit()
+    until(lambda: "waiting for an upgraded node" in newer.status()["reason"])
+    own.add_worker("b", "--cpus", 1)
+    assert [result.metrics["node"] for result in newer.result(200)] == ["b"] * 3
+
+    own.workers["a"].stop()
+    Path("gate").touch()
+    assert older.wait(200) == "succeeded", log_of(older)
+    assert [result.metrics["y"] for result in tune.Tuner.restore(older.id).get_results()] == [2, 4, 6]
+    assert "the callback's state is from the snapshot" in log_of(older)
 
 
 @pytest.mark.timeout(900)

@@ -7,13 +7,12 @@ from collections import defaultdict
 from dataclasses import dataclass
 
 from fleet.client.trials import TrialTable
-from fleet.model import commands, events, layout, references
+from fleet.model import commands, effects, events, layout, references
 from fleet.model.attempts import Attempt
 from fleet.model.jobs import Job, Steering
 from fleet.model.metrics import has_reached
 from fleet.model.spec import JobSpec, Sweep
 from fleet.tune import RunConfig, TuneConfig, grid_search
-from fleet.tune.engine import effects
 from fleet.tune.engine.definition import define, revise
 from fleet.tune.engine.policy import Policy
 from fleet.tune.engine.trial_spec import TrialResources, TrialSpecBuilder
@@ -297,7 +296,9 @@ class Bench:
         match effect:
             case effects.Launch():
                 assert effect.job_id not in self.jobs
-                job = Job(effect.job_id, effect.spec, "/s", "/s", effect.root, self.core.now)
+                job = Job(
+                    effect.job_id, effect.spec, "/s", "/s", layout.join("/s", layout.job(effect.folder)), self.core.now
+                )
                 job.steering = Steering(rebased=0 if effect.rebased else None)
                 earlier = [other for other in self.jobs.values() if other.root == job.root]
                 job.checkpoints = earlier[-1].checkpoints[:] if earlier else []

@@ -20,7 +20,7 @@ def for_job(ctx: AttemptContext) -> dict[str, str]:
     secrets = {name: _secret(ctx, name, source) for name in ctx.spec.secrets}
     inherited = {**inheritable(source, submitters_own=submitters is not None), **secrets}
     withheld = {name: source[name] for name in credentials.on_request(source) if name not in inherited}
-    ctx.redactor.learn(to_redact(withheld | inherited | (for_driver(ctx) if ctx.is_driver else {})) | secrets)
+    ctx.redactor.learn(to_redact(withheld | inherited) | secrets)
     _name_withheld(ctx, withheld.keys() - ctx.spec.env.keys() - for_pip().keys())
     trial = ctx.spec.trial
     return {
@@ -61,12 +61,7 @@ def _secret(ctx: AttemptContext, name: str, inherited: dict[str, str]) -> str:
 
 
 def for_driver(ctx: AttemptContext) -> dict[str, str]:
-    """A driver follows its job as a client does."""
-    return {
-        "FLEET_REDIS_URL": ctx.node.settings.driver_redis_url or ctx.node.redis_address.url,
-        "FLEET_STORAGE": ctx.plan.storage,
-        "CUDA_VISIBLE_DEVICES": "",
-    }
+    return {"FLEET_STORAGE": ctx.plan.storage, "CUDA_VISIBLE_DEVICES": ""}
 
 
 def for_rank(ctx: AttemptContext, rank: int, endpoint: StoreEndpoint, job: dict[str, str]) -> dict[str, str]:

@@ -39,7 +39,7 @@ def resolve(
     if spec.sweep:
         _check_version(ctx, runtime, spec.sweep.python)
         path = [os.path.normpath(folder / entry) for entry in spec.sweep.import_path]
-        policy = {"kind": "sweep", "target": str(blob), "argv": ["fleet"], "path": path, "token": ctx.token}
+        policy = {"kind": "sweep", "target": str(blob), "argv": ["fleet"], "path": path}
         return Program(entry_point(python, "rank", json.dumps(policy)), policy if runtime.forks else None)
     if spec.function:
         _check_version(ctx, runtime, spec.function.python)

@@ -12,6 +12,7 @@ from typing import Any
 
 import psutil
 
+from fleet.client import driver_backend
 from fleet.model import events
 from fleet.model.failures import NODE_UNFIT, Failure
 from fleet.system import processes
@@ -19,6 +20,8 @@ from fleet.system.shared_counters import SharedCounters
 from fleet.train.link import SOCKET_VARIABLE
 from workers.attempt import failures, hang_detection
 from workers.attempt.context import AttemptContext
+from workers.attempt.driver_socket import DriverSocket
+from workers.attempt.listener import Listener
 from workers.attempt.rank_messages import RankMessages
 from workers.attempt.rank_socket import RankSocket
 from workers.attempt.rank_state import Event, RankState
@@ -75,6 +78,7 @@ class RankProcess:
         self._stopped_s = 0.0
         self._outputs: list[LogPipe] = []
         self._socket: RankSocket | None = None
+        self._listeners: list[Listener] = []
 
     @property
     def running(self) -> bool:
@@ -99,11 +103,17 @@ class RankProcess:
         self.messages.traces.start(self.counters)
         self.messages.rank_info = {**launch.rank_info, "folder": str(self.folder)}
         address = node.sockets.ensure() / f"{ctx.token}.{self.rank}"
-        request = {**launch.request, "environment": {**launch.request["environment"], SOCKET_VARIABLE: str(address)}}
+        variables = {**launch.request["environment"], SOCKET_VARIABLE: str(address)}
         oom_kills = hardware.oom_kills()
         with contextlib.ExitStack() as stack:
             stack.callback(self.messages.close)
             self._socket = stack.enter_context(contextlib.closing(RankSocket(ctx, address, self.messages.handle)))
+            self._listeners = [self._socket.listener]
+            if ctx.is_driver:
+                address = address.with_suffix(".d")
+                self._listeners.append(stack.enter_context(contextlib.closing(DriverSocket(ctx, address))).listener)
+                variables[driver_backend.SOCKET_VARIABLE] = str(address)
+            request = {**launch.request, "environment": variables}
             self._outputs = [
                 stack.enter_context(contextlib.closing(LogPipe(ctx, self.rank, name))) for name in ("stderr", "stdout")
             ][::-1]
@@ -230,7 +240,8 @@ class RankProcess:
         """Look for a stopped or stalled process. Called at a steady rate."""
         if not (self.child and self.running and self.counters and self._socket) or self.state.signals:
             return
-        self._socket.repair()
+        for listener in self._listeners:
+            listener.repair()
         self._stopped_s = self._stopped_s + elapsed_s if _is_stopped(self.messages.session_pid or self.child.pid) else 0
         if self._stopped_s >= _STOPPED_FOR_S:
             self.fail(Failure("process", "Stopped", f"the process has been stopped for {_STOPPED_FOR_S:g} s"))

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from workers.attempt.context import AttemptContext
+from workers.attempt.listener import Listener
 
 Reply = Callable[[object], None]
 
@@ -18,53 +19,25 @@ _READ_PAUSE_S = 0.002
 
 class RankSocket:
     def __init__(self, ctx: AttemptContext, path: Path, handle: Callable[[bytes, Reply], None]) -> None:
-        self._ctx, self._node, self._path, self._handle = ctx, ctx.node, path, handle
+        self._node, self._handle = ctx.node, handle
         self._peers: dict[socket.socket, bytes] = {}
         """The connections, oldest first, each with the incomplete line that has been read from it."""
         self._unread: set[socket.socket] = set()
         self.held = False
-        self._listener = self._bind()
-
-    def repair(self) -> None:
-        """Bind again if a cleaner of temporary files has removed the socket, since a rank's new threads need it."""
-        with contextlib.suppress(OSError):
-            if not self._path.exists() and self._node.sockets.ensure() == self._path.parent:
-                listener = self._bind()
-                self._accept()
-                self._node.loop.remove_reader(self._listener)
-                self._listener.close()
-                self._listener = listener
+        self.listener = Listener(ctx, path, self._connected)
 
     def close(self) -> None:
-        """Handle every message that was sent before the rank exited, and then close the socket."""
-        self._accept()
+        """Close the socket, and handle every message that was sent before the rank exited."""
+        self.listener.close()
         for peer in list(self._peers):
             self._take_all(peer)
             self._drop(peer)
-        self._node.loop.remove_reader(self._listener)
-        self._listener.close()
-        self._path.unlink(missing_ok=True)
 
-    def _bind(self) -> socket.socket:
-        listener = socket.socket(socket.AF_UNIX)
-        listener.bind(str(self._path))
-        listener.listen(128)
-        listener.setblocking(False)
-        self._node.loop.add_reader(listener, self._connected)
-        return listener
-
-    def _connected(self) -> None:
-        with self._ctx.guard():  # The worker may have run out of descriptors.
-            self._accept()
-
-    def _accept(self) -> None:
-        with contextlib.suppress(BlockingIOError):
-            while True:
-                peer, _ = self._listener.accept()
-                peer.setblocking(False)
-                self._peers[peer] = b""
-                self._unread.add(peer)
-                self._listen(peer)
+    def _connected(self, peer: socket.socket) -> None:
+        peer.setblocking(False)
+        self._peers[peer] = b""
+        self._unread.add(peer)
+        self._listen(peer)
 
     def _listen(self, peer: socket.socket) -> None:
         self.held = False

@@ -1,34 +1,28 @@
-"""A job's driver: it reads the job's results in order and calls the user's callbacks."""
+"""The driver of a trainer's job: it reads the job's results in order, and calls the user's callbacks."""
 
 import functools
 import json
-import logging
 import os
 import sys
 import time
 from collections.abc import Callable
 from typing import Any
 
-import redis
-
-from fleet.client import connection, result
+from fleet.client import driver_backend, result
 from fleet.client.checkpoint import Checkpoint
-from fleet.client.direct.backend import as_direct
-from fleet.client.follow import follow
+from fleet.client.driver_backend import DriverBackend, persistently
+from fleet.client.follow import follow, read_rows
 from fleet.model import limits
 from fleet.store.documents import Document
-from fleet.store.redis import address, attempt_stream, keys
-from fleet.system import pickles, processes
+from fleet.system import pickles
 from fleet.train import callbacks, link
 
 
 class _AttemptOver(BaseException):
-    """The ranks went away while a callback was talking to them. It is not for the callback to catch."""
+    """The attempt ended while a callback was calling its ranks. A callback must not catch this."""
 
 
 def main() -> None:
-    processes.keep_private()  # Its variables hold a Redis login.
-    address.refusals.addHandler(logging.StreamHandler())
     request = json.loads(sys.argv[1])
     del sys.modules["workers"]
     sys.path[:0] = request["path"]
@@ -47,11 +41,9 @@ def main() -> None:
 class Driver:
     def __init__(self, context: callbacks.TrainRunContext, *, gated: bool) -> None:
         self._context, self._gated = context, gated
-        self._connection = as_direct(connection.current())
-        self._redis = self._connection.redis()
-        self._cursors = keys.cursors(context.run_id)
-        # A driver whose node was lost has been through this much already.
-        self._done = tuple(json.loads(self._redis.hget(self._cursors, "callbacks") or "[0, 0]"))
+        self._backend = driver_backend.current()
+        # An earlier driver, whose node was lost, may have called the callbacks up to here.
+        self._done = persistently(self._backend.callback_progress)
         self._attempt, self._world_size, self._next = 0, 0, 1
         self._reports: dict[int, dict[int, Document]] = {}
         self._checkpoints: dict[int, list[str | None]] = {}
@@ -59,39 +51,38 @@ class Driver:
 
     def run(self) -> None:
         self._call("after_controller_start", self._context)
-        for update in follow(self._connection, self._context.run_id, ["results"]):
+        for update in follow(self._backend, self._context.run_id, ["results"]):
             rows = update.rows.get("results", [])
             for row in rows:
-                self._take(row)
-            self._deliver(ended=False)
+                self._handle_row(row)
+            self._deliver_reports(ended=False)
             record = update.record
             if not rows and not update.trouble and record["outcome"] and record["attempts"][-1]["ended_at"]:
                 break
         self._call("before_controller_shutdown")
         if hooks := self._hooks("after_controller_finish"):
-            with self._connection.history() as history:
-                outcome = result.Result(record, history.rows(record["id"], "results"))
+            outcome = result.Result(record, read_rows(self._backend, record["id"], "results"))
             for hook in hooks:
                 hook(outcome)
 
-    def _take(self, row: Document) -> None:
+    def _handle_row(self, row: Document) -> None:
         if row["kind"] == "started":
             self._attempt, self._world_size, self._next = row["attempt"], row["world_size"], 1
             self._reports, self._checkpoints, self._reporters = {}, {}, set()
             if self._gated:
-                self._once(0, functools.partial(self._open_gate, row["token"]))
+                self._once(0, functools.partial(self._start_worker_group, row["token"]))
         elif row["kind"] == "report" and row["index"] >= self._next:
             self._reports.setdefault(row["index"], {})[row["rank"]] = {**row, "time": time.monotonic()}
             self._reporters.add(row["rank"])
         elif row["kind"] == "checkpoint" and row["index"] >= self._next:
             self._checkpoints.setdefault(row["index"], []).append(row["path"])
         elif row["kind"] == "ended":
-            self._deliver(ended=True)
+            self._deliver_reports(ended=True)
             if errors := result.exceptions_of(row["failures"]):
                 self._once(sys.maxsize, lambda: self._call("after_exception", self._context, errors))
 
-    def _deliver(self, *, ended: bool) -> None:
-        while (reports := self._reports.get(self._next)) and (ended or self._is_whole(reports)):
+    def _deliver_reports(self, *, ended: bool) -> None:
+        while (reports := self._reports.get(self._next)) and (ended or self._is_complete(reports)):
             path = next(filter(None, self._checkpoints.pop(self._next, [])), None)
             metrics = [reports[rank]["metrics"] for rank in sorted(reports)]
             call = functools.partial(self._call, "after_report", self._context, metrics, path and Checkpoint(path))
@@ -99,7 +90,7 @@ class Driver:
             del self._reports[self._next]
             self._next += 1
 
-    def _is_whole(self, reports: dict[int, Document]) -> bool:
+    def _is_complete(self, reports: dict[int, Document]) -> bool:
         if any("checkpoint" in row for row in reports.values()) and self._next not in self._checkpoints:
             return False
         if len(reports) == self._world_size:
@@ -112,10 +103,10 @@ class Driver:
         if (self._attempt, index) > self._done:
             action()
             self._done = self._attempt, index
-            _persistently(lambda: self._redis.hset(self._cursors, "callbacks", json.dumps(self._done)))
+            persistently(lambda: self._backend.save_callback_progress(*self._done))
 
-    def _open_gate(self, token: str) -> None:
-        group = Ranks(self._redis, token, self._world_size)
+    def _start_worker_group(self, token: str) -> None:
+        group = Ranks(self._backend, token, self._world_size)
         try:
             self._call("after_worker_group_start", group)
             group.release()
@@ -133,9 +124,8 @@ class Driver:
 class Ranks:
     """The `WorkerGroup` that callbacks are given."""
 
-    def __init__(self, client: Any, token: str, world_size: int) -> None:
-        self._redis, self._token, self._world_size = client, token, world_size
-        self._posts = attempt_stream.Messages()
+    def __init__(self, backend: DriverBackend, token: str, world_size: int) -> None:
+        self._backend, self._token, self._world_size = backend, token, world_size
         self._calls = 0
 
     def execute(self, fn: Callable[..., Any], *args: Any, **kwargs: Any) -> list[Any]:
@@ -153,33 +143,19 @@ class Ranks:
         self._post("")
 
     def _run(self, only: int | None, function: Callable[[], Any]) -> list[Any]:
-        answers = self._posts.topics[f"answer:{self._calls}"]
+        number = self._calls
         self._post(link.pack((only, function)))
-        while len(answers) < self._world_size:
-            if not _persistently(lambda: self._redis.hexists(keys.PLANS, self._token)):
+        while not (answers := persistently(lambda: self._backend.rank_answers(self._token, number, len(self)))):
+            if answers is None:
                 raise _AttemptOver
-            self._posts.add(
-                _persistently(
-                    lambda: self._redis.xread({keys.attempt_stream(self._token): self._posts.cursor}, block=500)
-                )
-            )
         values = []
-        for rank in range(self._world_size):
-            succeeded, value = link.unpack(answers[rank])
+        for rank, answer in enumerate(answers):
+            succeeded, value = link.unpack(answer)
             if not succeeded:
                 raise RuntimeError(f"the function failed on rank {rank}:\n{value['traceback']}")
             values.append(value)
         return values
 
-    def _post(self, text: str) -> None:
-        entry = {"d": attempt_stream.encode(f"call:{self._calls}", attempt_stream.DRIVER, text)}
+    def _post(self, call: str) -> None:
+        persistently(lambda: self._backend.call_ranks(self._token, self._calls, call))
         self._calls += 1
-        _persistently(lambda: self._redis.xadd(keys.attempt_stream(self._token), entry, nomkstream=True))
-
-
-def _persistently(action: Callable[[], Any]) -> Any:
-    while True:
-        try:
-            return action()
-        except redis.RedisError:
-            time.sleep(0.25)

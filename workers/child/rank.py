@@ -85,7 +85,7 @@ def _run(request: dict[str, Any]) -> int:
         if request["kind"] == "sweep":
             from fleet.tune.runtime import driver_process
 
-            return driver_process.serve(worker, request["target"], request["token"])
+            return driver_process.serve(worker, request["target"])
         if request["kind"] == "helper":
             importlib.import_module("fleet.tune.executor").serve(worker)
         else:

@@ -15,7 +15,6 @@ from typing import Any, TypeVar
 import structlog
 
 from fleet.model import features
-from fleet.model.errors import FleetError
 from fleet.model.nodes import NodeInfo
 from fleet.model.version import VERSION
 from fleet.store.objects import credentials, storage
@@ -60,8 +59,6 @@ class Node:
             self.redis_address.require(client, "run a worker", "HINCRBY", keys.HEARTBEATS, "", "1")
             address = settings.node_address or _own_address(client)
             client.close()
-        if settings.driver_redis_url:
-            _check_driver_login(settings.driver_redis_url)
         credentials.read_with(run_as.own_files)
         if url := storage.resolve_url(settings.storage, config.get("storage")):
             storage.check_at_start(storage.open_storage(url))
@@ -120,16 +117,6 @@ class Node:
 
 def _versions() -> dict[str, Any]:
     return {"fleet": VERSION, "python": platform.python_version(), "torch": importlib.metadata.version("torch")}
-
-
-def _check_driver_login(url: str) -> None:
-    """Check the drivers' login at start-up, so that a mistake does not first appear in a user's sweep."""
-    try:
-        address = Address(url)
-        with address.open()[0] as client:
-            address.require(client, "run a driver", "HSET", keys.cursors("job"), "step", "")
-    except FleetError as error:
-        raise type(error)(str(error).replace("FLEET_REDIS_URL", "FLEET_DRIVER_REDIS_URL")) from None
 
 
 def _own_address(client: Any) -> str:

@@ -25,6 +25,10 @@ class RedisConnection:
         self._address: Any = None
         self._published: str | None = None
 
+    def attach(self, address: Any, client: Any, storage_url: str) -> None:
+        """Use a client that the caller has made, of a fleet whose storage the caller knows."""
+        self._address, self._redis, self._published = address, client, storage_url
+
     def redis(self, *, start: bool = True) -> Any:
         """The Redis client. It is None if the local fleet is stopped and `start` is false."""
         with self._lock:

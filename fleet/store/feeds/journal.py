@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from fleet.model import codec, layout
-from fleet.model.errors import JobNotFoundError, MissingObjectError
+from fleet.model.errors import JobNotFoundError, MissingObjectError, StaleJournalError
 from fleet.model.events import Event, Submitted
 from fleet.model.jobs import Job
 from fleet.store import documents
@@ -37,10 +37,6 @@ if not last or (last[1] == '0-' .. number and redis.sha1hex(last[2][2]) ~= diges
 redis.call('HSET', cursors, 'step', after)
 """
 _COMMIT = guarded(_GUARD, arguments=5)
-
-
-class Stale(Exception):
-    """The journal has changed under this driver: another driver has committed a step, or Redis has lost writes."""
 
 
 class Outbox:
@@ -74,7 +70,7 @@ class Outbox:
 
 
 class Journal:
-    """The driver's reader and writer of the journal."""
+    """Reads and writes the journal for one driver, in that driver's worker."""
 
     def __init__(self, redis: Any, home: Storage, runs: Sequence[str], token: str) -> None:
         self._redis, self._runs, self._token = redis, runs, token
@@ -98,7 +94,7 @@ class Journal:
             found = self._redis.xrange(self._feed, f"0-{self.cursor}", count=_PAGE)
             entries = [(int(name[2:]), fields[b"d"]) for name, fields in found]
             if not entries or (entries[0][0] == self.cursor and _digest(entries[0][1]) != self._digest):
-                raise Stale
+                raise StaleJournalError
             if entries[0][0] == self.cursor:
                 self.caught_up = len(entries) < _PAGE
                 return self._take(entries[1:])
@@ -123,7 +119,7 @@ class Journal:
             keys=[keys.PLANS, keys.cursors(self.run), self._feed],
             args=[self._token, self._head, step["id"], self.cursor, self._digest, *arguments],
         ):
-            raise Stale
+            raise StaleJournalError
         self._head = step["id"]
 
     def _take(self, entries: list[segments.Entry]) -> list[Document]:

@@ -8,7 +8,7 @@ from typing import Any
 
 from redis import RedisError, ResponseError
 
-from fleet.model import codec, layout, limits
+from fleet.model import codec, features, layout, limits
 from fleet.model.errors import SpecError, StorageError, UnavailableError
 from fleet.model.failures import Failure
 from fleet.model.jobs import Job
@@ -20,7 +20,7 @@ from fleet.store.jobs import inbox, prerequisites, runs
 from fleet.store.jobs.history import FINAL_RECORD, SUBMITTED_RECORD
 from fleet.store.objects.storage import Storage, check, open_storage
 from fleet.store.objects.transfers import in_parallel
-from fleet.store.redis import keys
+from fleet.store.redis import keys, presence
 from fleet.store.redis.identity import fleet_id
 
 _REDIS_TRIES = 3
@@ -53,6 +53,7 @@ def submit(
     `paths` are the file paths inside its pickles. A named run's `inputs` are compared with those of its earlier jobs.
     """
     spec.check_resume(is_sweep=spec.sweep is not None)
+    presence.require_upgraded_leader(redis)
     _check_queue(redis, [spec])
     prerequisites.require_blobs(storage, spec, blobs or {})
     awaiting = prerequisites.awaited(redis, storage, spec)
@@ -128,6 +129,8 @@ def _new_job(storage: Storage, job_id: str, spec: JobSpec, place: tuple[str, str
     home, root = place or (home, root)
     job = Job(job_id, spec, storage.url, home, root, time.time(), reason="waiting for a coordinator")
     job.anchor = layout.join(home, layout.job(job_id, SUBMITTED_RECORD))
+    if spec.function or spec.sweep:
+        job.features = [features.PICKLES]
     return job
 
 

@@ -36,6 +36,8 @@ _REPEAT_S = 60.0
 _BAD_LOGIN = re.compile(r"AuthenticationError|WRONGPASS|invalid username-password")
 _FORBIDDEN = re.compile(r"NoPermissionError|NOPERM|ACL failure in script|The user executing the script can't")
 
+_Reading = Callable[[], AbstractContextManager[None]]
+
 
 class Address:
     """A FLEET_REDIS_URL. Its `str` has no password, so it is safe in messages."""
@@ -78,24 +80,30 @@ class Address:
     def through_sentinel(self) -> bool:
         return bool(self._sentinel)
 
-    def connect(self) -> Any:
-        """A client that retries a dropped connection once. Every write that we make can be repeated."""
-        return self._client(redis, retry=Retry(ConstantBackoff(0.05), 1, (redis.ConnectionError,)))
-
-    def connect_async(self, reading: Callable[[], AbstractContextManager[None]] = nullcontext) -> Any:
-        """A client for a worker, which does its own retrying, and blocks one connection an attempt.
+    def connect(self, reading: _Reading | None = None) -> Any:
+        """A client that retries a dropped connection once. Every write that we make can be repeated.
 
         Each new connection reads the TLS files, and does so within `reading`.
         """
-        client = self._client(redis.asyncio, retry=None)
+        client = self._client(redis, retry=Retry(ConstantBackoff(0.05), 1, (redis.ConnectionError,)))
+        return self._wrap_connections(client, "_connect", reading) if reading else client
+
+    def connect_async(self, reading: _Reading = nullcontext) -> Any:
+        """A client for a worker, which does its own retrying, and blocks one connection an attempt."""
+        return self._wrap_connections(self._client(redis.asyncio, retry=None), "_connection_arguments", reading)
+
+    def _wrap_connections(self, client: Any, method: str, reading: _Reading) -> Any:
+        """Have this method of the client's connections, and of its Sentinels', run within `reading`."""
+
+        def wrapped(base: Any) -> type:
+            def call(connection: Any) -> Any:
+                with reading():
+                    return getattr(base, method)(connection)
+
+            return type(base.__name__, (base,), {method: call})
+
         for each in (client, *(client.connection_pool.sentinel_manager.sentinels if self._sentinel else ())):
-
-            class Connection(each.connection_pool.connection_class):  # type: ignore[misc,name-defined]
-                def _connection_arguments(self) -> Any:
-                    with reading():
-                        return super()._connection_arguments()
-
-            each.connection_pool.connection_class = Connection
+            each.connection_pool.connection_class = wrapped(each.connection_pool.connection_class)
         return client
 
     def celery_options(self) -> dict[str, Any]:
@@ -226,7 +234,7 @@ def _tls_options(query: str, *, wanted: bool) -> dict[str, Any]:
     if not wanted:
         return {}
     for name in _TLS_FILES:
-        # Drivers use the address too, and start in other folders.
+        # The files are read for each new connection, whatever the current folder is by then.
         if name in given and not (os.path.isabs(given[name]) and os.access(given[name], os.R_OK)):
             raise SpecError(f"{name} in FLEET_REDIS_URL should be the absolute path of a readable file: {given[name]}")
     for name, choices in _TLS_CHOICES.items():

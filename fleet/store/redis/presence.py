@@ -1,13 +1,15 @@
-"""The list of running coordinators, including standbys. It is shown to operators, and no decision depends on it."""
+"""Which coordinators are running, standbys included, and the release of each."""
 
 import json
 import os
 import socket
 from typing import Any
 
+from fleet.model.errors import FormatError
 from fleet.model.version import VERSION
 from fleet.store.documents import Document
 from fleet.store.redis import keys
+from fleet.system.versions import release
 
 _KEPT_S = 5
 
@@ -34,6 +36,16 @@ def coordinators(redis: Any) -> list[Document]:
         {"problem": "", **entry, "leading": identity == leader} for identity, entry in _recent(entries, now).items()
     ]
     return sorted(found, key=lambda entry: (not entry["leading"], entry["host"], entry["pid"]))
+
+
+def require_upgraded_leader(redis: Any) -> None:
+    """A coordinator of an earlier release drops, without a word, any job whose spec has a key that it does not know."""
+    leader = next((each for each in coordinators(redis) if each["leading"]), None)
+    if leader and release(leader["fleet"])[:2] < release(VERSION)[:2]:
+        raise FormatError(
+            f"the coordinator on {leader['host']} runs Fleet {leader['fleet']}, which cannot read jobs from Fleet "
+            f"{VERSION}; upgrade the coordinators first or, for the local fleet, run `fleet down`"
+        )
 
 
 def _recent(entries: dict[bytes, bytes], now: int) -> dict[bytes, Document]:

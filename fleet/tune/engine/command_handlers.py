@@ -3,13 +3,12 @@
 import math
 from typing import Any
 
-from fleet.model import layout
+from fleet.model import effects, layout
 from fleet.model.errors import SpecError
 from fleet.model.events import Amended, Halted, Unparked
 from fleet.model.metrics import by_name, flatten, rankable
 from fleet.model.spec import JobSpec
 from fleet.store.documents import Document
-from fleet.tune.engine import effects
 from fleet.tune.engine.definition import Definition
 from fleet.tune.engine.params import SpaceObjects
 from fleet.tune.engine.state import SweepState
@@ -156,7 +155,7 @@ class CommandHandler:
         trial.path = layout.join(self._spec_builder.home, layout.job(folder))
         if self._live:
             rebased = trial._borrowed is not None and trial._borrowed == trial._checkpoint
-            self.effects.append(effects.Launch(job_id, self._spec(trial, borrowing=rebased), trial.path, rebased))
+            self.effects.append(effects.Launch(job_id, self._spec(trial, borrowing=rebased), folder, rebased))
 
     def _stop(self, trial: Trial) -> None:
         if trial.job_id in self._state.jobs:

@@ -12,13 +12,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from fleet.model import layout
+from fleet.model.effects import Effect
 from fleet.model.errors import TuneError
 from fleet.model.events import Lent
 from fleet.store.documents import Document
 from fleet.tune.engine.checkpoint_loans import Loans
 from fleet.tune.engine.command_handlers import CommandHandler
 from fleet.tune.engine.definition import Definition
-from fleet.tune.engine.effects import Effect
 from fleet.tune.engine.params import SpaceObjects
 from fleet.tune.engine.row_handlers import RowHandler
 from fleet.tune.engine.state import SweepState

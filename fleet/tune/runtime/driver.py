@@ -1,59 +1,48 @@
-"""The loop around a sweep's policy: read the journal, take a step, commit it; now and then, take a snapshot."""
+"""The loop around a sweep's policy: it reads the journal, takes a step, commits it, and sometimes takes a snapshot."""
 
 import contextlib
 import functools
 import os
 import time
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any
 
-import redis
-
+from fleet.client.driver_backend import DriverBackend, JournalPage, persistently
 from fleet.model import layout
-from fleet.model.errors import FormatError, StorageError, TuneError
-from fleet.model.events import Troubled
-from fleet.model.jobs import Job, Steering
+from fleet.model.errors import FormatError, StaleJournalError, StorageError, TuneError
+from fleet.model.jobs import Job
 from fleet.store.documents import Document
-from fleet.store.feeds import journal
-from fleet.store.jobs import inbox, runs
 from fleet.store.objects.storage import open_storage
-from fleet.store.redis.clock import shared_clock
-from fleet.tune.engine import effects
 from fleet.tune.engine.definition import Definition
 from fleet.tune.engine.policy import Policy
 from fleet.tune.engine.row_handlers import FailFastError, NoTrialSucceededError
 from fleet.tune.engine.trial_spec import TrialSpecBuilder
 from fleet.tune.experiment import Trial
 from fleet.tune.runtime import snapshots
-from fleet.tune.runtime.retries import persistently
 from fleet.tune.runtime.storage_queries import LiveStorageQueries
 
 _SNAPSHOT_EVERY_S = 10.0
 _SNAPSHOT_SHARE = 0.02
-"""Of the driver's time. Snapshots grow with the sweep, so they must get rarer for a trial's cost to stay the same."""
-_LONGEST_WAIT_S = 1.0
-"""A Redis that has lost its last writes numbers new entries below the cursor, so they do not end a wait."""
+"""The share of the driver's time that snapshots may take. They grow with the sweep, so they must get rarer."""
 
 
 class Driver:
-    def __init__(self, client: Any, job: Job, token: str, definition: Definition) -> None:
+    def __init__(self, backend: DriverBackend, job: Job, definition: Definition) -> None:
         assert job.wanted.sweep
-        self._redis, self._job, self._home = client, job, open_storage(job.home)
+        self._backend, self._job, self._home = backend, job, open_storage(job.home)
         self._runs = [*job.wanted.sweep.earlier, job.id]
-        self._journal = journal.Journal(client, self._home, self._runs, token)
         self.policy = Policy(definition, TrialSpecBuilder(job.id, job.wanted, definition.resources, job.home))
         self._pending_rows: list[Document] = []
-        self._step_id = ""
+        self._cursor, self._step_id = 0, ""
         self._snapshot_at = 0.0
         self._uploader = ThreadPoolExecutor(1, "snapshot")
         self._upload: Future[None] | None = None
         self._warned: set[str] = set()
-        self._queries = LiveStorageQueries(client, job)
+        self._queries = LiveStorageQueries(backend, job)
         self._queries.may_have_lost_trials = job.drivers > 1
-        self._now = persistently(lambda: shared_clock(client))
+        self._clock_offset = persistently(backend.clock) - time.monotonic()
 
     def run(self) -> None:
-        """To the end of the sweep. Raises if it has failed."""
+        """Run the sweep to its end, and raise if it has failed."""
         policy = self.policy
         snapshot = self._catch_up()
         for callback, state in zip(policy.definition.callbacks, snapshot.callbacks if snapshot else (), strict=False):
@@ -67,7 +56,7 @@ class Driver:
             try:
                 self._step(wait_s)
                 wait_s = policy.max_wait_s
-            except journal.Stale:
+            except StaleJournalError:
                 time.sleep(0.1)
                 self._catch_up()
                 self._queries.may_have_lost_trials = True
@@ -84,60 +73,39 @@ class Driver:
 
     def _step(self, wait_s: float) -> None:
         deadline = time.monotonic() + wait_s
-        self._read()
+        self._read(0.0 if self._pending_rows else wait_s)
         while not self._pending_rows and (left_s := deadline - time.monotonic()) > 0:
-            with contextlib.suppress(redis.RedisError):
-                self._journal.wait(min(left_s, _LONGEST_WAIT_S))
-            self._read()
-            if not self._pending_rows and time.monotonic() < deadline:
-                self.policy.idle()
-        rows, self._pending_rows, now = self._pending_rows, [], self._now()
-        outcome = self.policy.step(rows, now, self._queries)
-        step = {"id": os.urandom(6).hex(), "time": now, "tape": outcome.commands}
-        outbox = persistently(lambda: self._outbox(outcome.effects))
-        persistently(lambda: self._journal.commit(step, outbox))
-        self._step_id = str(step["id"])
+            self.policy.idle()
+            self._read(left_s)
+        rows, self._pending_rows, now = self._pending_rows, [], self._clock_offset + time.monotonic()
+        result, step_id = self.policy.step(rows, now, self._queries), os.urandom(6).hex()
+        persistently(lambda: self._backend.commit_step(step_id, now, result.commands, result.effects))
+        self._step_id = step_id
         if self.policy.state.searcher_lacks_history:
             self._warn("the new searcher has not learnt from earlier trials that it would not have suggested")
         if self.policy.has_ended or time.monotonic() >= self._snapshot_at:
             self._snapshot()
 
-    def _read(self) -> None:
-        while rows := persistently(self._journal.page):
-            self._pending_rows += [row for row in rows if row["kind"] != "step"]
-            if self._journal.caught_up:
-                break
+    def _read(self, wait_s: float) -> None:
+        while True:
+            page = self._page(wait_s)
+            self._pending_rows += [row for row in page.rows if row["kind"] != "step"]
+            if page.is_last:
+                return
+            wait_s = 0.0 if self._pending_rows else wait_s
+
+    def _page(self, wait_s: float = 0.0) -> JournalPage:
+        page = persistently(lambda: self._backend.read_journal(wait_s))
+        self._cursor = page.cursor
+        return page
 
     def _has_pending_restore(self) -> bool:
         return any(row["kind"] == "submitted" for row in self._pending_rows)
 
-    def _outbox(self, wanted: list[effects.Effect]) -> journal.Outbox:
-        outbox = journal.Outbox(self._job.id)
-        for effect in wanted:
-            match effect:
-                case effects.Launch():
-                    outbox.submit(self._trial_job(effect))
-                case effects.Verdict():
-                    outbox.answer(effect.token, effect.report, effect.verdict)
-                case effects.Log(text, warning=False):
-                    outbox.note(text)
-                case effects.Log(text):
-                    outbox.send(Troubled(self._job.id, text))
-                case _:
-                    outbox.send(effect)
-        return outbox
-
-    def _trial_job(self, launch: effects.Launch) -> Job:
-        job = Job(launch.job_id, launch.spec, self._job.storage, self._job.home, launch.root, time.time())
-        job.steering = Steering(rebased=0 if launch.rebased else None)
-        if not launch.root.endswith(layout.job(job.id)):
-            job.checkpoints = runs.stored_checkpoints(job)
-        return job
-
     def _catch_up(self) -> snapshots.Snapshot | None:
         """Bring the policy up to the journal's last step, from the newest snapshot that is of any use."""
         while True:
-            with contextlib.suppress(journal.Stale):
+            with contextlib.suppress(StaleJournalError):
                 return self._catch_up_once()
 
     def _catch_up_once(self) -> snapshots.Snapshot | None:
@@ -170,8 +138,9 @@ class Driver:
             policy.reset()
             snapshots.seed_generators(policy.definition.seed)
         expected, self._pending_rows = snapshot and snapshot.step, []
-        persistently(lambda: self._journal.seek(*((snapshot.run, snapshot.cursor) if snapshot else (self._runs[0], 0))))
-        while rows := persistently(self._journal.page):
+        run, cursor = (snapshot.run, snapshot.cursor) if snapshot else (self._runs[0], 0)
+        persistently(lambda: self._backend.seek_journal(run, cursor))
+        while rows := self._page().rows:
             for row in rows:
                 if row["kind"] != "step":
                     self._pending_rows.append(row)
@@ -191,14 +160,14 @@ class Driver:
             return
         states = [callback.get_state() for callback in policy.definition.callbacks]
         snapshot = snapshots.Snapshot(
-            self._job.id, self._journal.cursor, self._step_id, policy.state, states, snapshots.generators()
+            self._job.id, self._cursor, self._step_id, policy.state, states, snapshots.generators()
         )
         try:
             data = snapshots.encode(snapshot, policy.objects)
         except Exception:
             self._warn(
                 f"the sweep's state cannot be saved, since {snapshots.why_unpicklable(policy.state, states)}. "
-                "If its driver is lost, or it is restored, every result since it last could be is replayed"
+                "If its driver is lost, or it is restored, every result since the last snapshot is replayed"
             )
         else:
             self._upload = self._uploader.submit(self._store, data)
@@ -213,7 +182,7 @@ class Driver:
     def _warn(self, text: str) -> None:
         if text not in self._warned:
             self._warned.add(text)
-            persistently(lambda: inbox.send(self._redis, Troubled(self._job.id, text)))
+            persistently(lambda: self._backend.warn(text))
 
 
 def _require_success(trials: list[Trial]) -> None:

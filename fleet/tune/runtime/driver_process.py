@@ -1,17 +1,14 @@
 """The process that runs a sweep's policy."""
 
 import contextlib
-import logging
 import os
 import signal
 from typing import NoReturn
 
-from fleet.client import connection
-from fleet.client.direct.backend import as_direct
+from fleet.client import driver_backend
 from fleet.model import codec
 from fleet.model.jobs import Job
-from fleet.store.redis import address, keys
-from fleet.system import pickles, processes
+from fleet.system import pickles
 from fleet.train import link
 from fleet.tune.runtime.driver import Driver
 
@@ -20,15 +17,13 @@ class _Terminated(BaseException):
     pass
 
 
-def serve(worker: link.Link, blob: str, token: str) -> int:
-    """Returns the exit code."""
-    processes.keep_private()  # Its variables hold a Redis login.
-    address.refusals.addHandler(logging.StreamHandler())
+def serve(worker: link.Link, blob: str) -> int:
+    """Drive the sweep whose pickled definition is in the file `blob`, and return the exit code."""
     del os.environ[link.SOCKET_VARIABLE]  # Searchers and callbacks are not inside a training session.
     try:
         with open(blob, "rb") as file:
             (definition,) = pickles.load(file)
-        _drive(Driver(as_direct(connection.current()).redis(), _job(), token, definition))
+        _drive(Driver(driver_backend.current(), driver_backend.persistently(_job), definition))
     except BaseException as error:  # Even sys.exit(0) in a callback, which would pass for the sweep's end.
         worker.fail(error, "setup")
         return 1
@@ -44,6 +39,8 @@ def _drive(driver: Driver) -> None:
             if _job().outcome:  # Otherwise it is the node that is leaving, and another driver goes on.
                 driver.call_end_hooks()
         signal.raise_signal(signal.SIGTERM)
+    except driver_backend.WorkerGoneError:  # The sweep has not ended: another driver will continue it.
+        raise
     except BaseException:
         with contextlib.suppress(Exception):
             driver.call_end_hooks()
@@ -58,4 +55,4 @@ def _terminate(*_: object) -> NoReturn:
 
 
 def _job() -> Job:
-    return codec.decode(Job, as_direct(connection.current()).redis().get(keys.record(os.environ["FLEET_JOB_ID"])))
+    return codec.from_document(Job, driver_backend.current().get(os.environ["FLEET_JOB_ID"]))

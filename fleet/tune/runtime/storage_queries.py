@@ -1,15 +1,12 @@
-"""What a live step of the policy must find out from storage. The answers go on its tape, so a replay asks nothing."""
+"""The questions that a live step of the policy asks of storage. Its commands record the answers, for replays."""
 
-from typing import Any, Protocol
+from typing import Protocol
 
+from fleet.client.driver_backend import DriverBackend, persistently
 from fleet.model import layout, references
-from fleet.model.events import Lent
 from fleet.model.jobs import Job
 from fleet.store.checkpoints import manifests
-from fleet.store.jobs import inbox
 from fleet.store.objects.storage import open_storage
-from fleet.store.redis import keys
-from fleet.tune.runtime.retries import persistently
 
 _RESERVE_TRIES = 3
 
@@ -28,11 +25,11 @@ class StorageQueries(Protocol):
 
 
 class LiveStorageQueries:
-    def __init__(self, client: Any, sweep: Job) -> None:
-        self._redis, self._sweep_id = client, sweep.id
+    def __init__(self, backend: DriverBackend, sweep: Job) -> None:
+        self._backend = backend
         self._storages = [open_storage(url) for url in dict.fromkeys((sweep.home, sweep.storage))]
         self.may_have_lost_trials = False
-        """Redis may have lost the steps that made some trials. Until then, a launch costs no request to storage."""
+        """Whether Redis may have lost steps that launched trials. If not, a launch costs no request to storage."""
 
     def is_taken(self, job_id: str) -> bool:
         return self.may_have_lost_trials and persistently(
@@ -48,11 +45,7 @@ class LiveStorageQueries:
 
     def _reserve(self, path: str) -> str | None:
         for _ in range(_RESERVE_TRIES):
-            # Retention marks a checkpoint, and reads its whole inbox before it deletes it. So one that has no mark
-            # after the loan has been sent is safe.
-            ids = sorted(references.in_texts([path]))
-            inbox.send(self._redis, Lent(self._sweep_id, ids, additional=True))
-            if not any(self._redis.exists(keys.deletion_mark(each)) for each in ids):
+            if self._backend.lend(sorted(references.in_texts([path]))):
                 return path if self.has_checkpoint(path) else None
             if kept := manifests.read_all(open_storage(path.rsplit("/", 3)[0])):
                 path = kept[-1]["path"]

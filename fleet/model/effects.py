@@ -11,8 +11,8 @@ from fleet.model.spec import JobSpec
 class Launch:
     job_id: str
     spec: JobSpec
-    root: str
-    """Where the trial's checkpoints go. For a restored trial, that is an earlier job's folder."""
+    folder: str
+    """The job in whose folder the trial's checkpoints go. For a restored trial, that is an earlier job."""
     rebased: bool
     """Whether the trial starts from `spec.start_from` even if that folder has checkpoints."""
 

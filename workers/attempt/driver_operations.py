@@ -1,0 +1,161 @@
+"""What a worker does in Redis for one driver. Beyond a client's calls, it acts only on that driver's own job."""
+
+import functools
+import json
+import time
+from dataclasses import replace
+
+from fleet.client.direct.backend import DirectBackend
+from fleet.client.driver_backend import JournalPage
+from fleet.model import layout
+from fleet.model.effects import Effect, Launch, Log, Verdict
+from fleet.model.errors import FleetError
+from fleet.model.events import Amended, Lent, Troubled
+from fleet.model.jobs import Job, Steering
+from fleet.model.spec import JobSpec
+from fleet.store.documents import Document
+from fleet.store.feeds import journal
+from fleet.store.jobs import inbox, runs
+from fleet.store.objects.storage import open_storage
+from fleet.store.redis import attempt_stream, keys, presence
+from fleet.store.redis.transactions import guarded, packed
+from workers.attempt.context import AttemptContext
+from workers.node import run_as
+
+_ANSWER_WAIT_MS = 500
+_LONGEST_WAIT_S = 1.0
+"""A Redis that has lost its last writes numbers new entries below the cursor, so they do not end a wait."""
+
+_IF_LIVE = guarded("if redis.call('HEXISTS', KEYS[1], ARGV[1]) == 0 then return 0 end", arguments=1)
+
+
+class DriverOperations(DirectBackend):
+    """`DriverBackend`, which documents each method. They block, and are called in threads."""
+
+    def __init__(self, ctx: AttemptContext) -> None:
+        super().__init__(replace(ctx.node.settings, storage=ctx.plan.storage))
+        address = ctx.node.redis_address
+        self.attach(address, address.connect(run_as.own_files), ctx.plan.storage)
+        self._plan, self._job_id, self._token = ctx.plan, ctx.job_id, ctx.token
+        self._runs = [*ctx.spec.sweep.earlier, ctx.job_id] if ctx.spec.sweep else []
+        self._waiting_tokens: set[str] = set()
+        """The attempts whose reports, read since the last step, are waiting for a verdict."""
+        self._attempts: dict[str, attempt_stream.Messages] = {}
+
+    def warn(self, text: str) -> None:
+        inbox.send(self._redis, Troubled(self._job_id, text))
+
+    def clock(self) -> float:
+        seconds, microseconds = self._redis.time()
+        return float(seconds + microseconds / 1e6)
+
+    def seek_journal(self, run: str, cursor: int) -> None:
+        self._require(run in self._runs, f"read the journal of {run}")
+        presence.require_upgraded_leader(self._redis)  # An older one would drop the trials unread.
+        self._journal.seek(run, cursor)
+
+    def read_journal(self, wait_s: float) -> JournalPage:
+        rows = self._journal.page()
+        if wait_s > 0 and (self._journal.caught_up or not rows) and all(row["kind"] == "step" for row in rows):
+            self._journal.wait(min(wait_s, _LONGEST_WAIT_S))
+            rows += self._journal.page()
+        self._waiting_tokens.update(row["token"] for row in rows if "token" in row)
+        return JournalPage(rows, self._journal.cursor, self._journal.caught_up or not rows)
+
+    def commit_step(self, step_id: str, now: float, commands: dict[str, list[Document]], effects: list[Effect]) -> None:
+        outbox = journal.Outbox(self._job_id)
+        for effect in effects:
+            match effect:
+                case Launch():
+                    outbox.submit(self._trial_job(effect))
+                case Verdict():
+                    self._require(effect.token in self._waiting_tokens, "answer a report that it has not read")
+                    outbox.answer(effect.token, effect.report, effect.verdict)
+                case Log(text, warning=False):
+                    outbox.note(text)
+                case Log(text):
+                    outbox.send(Troubled(self._job_id, text))
+                case Lent():
+                    self._require(effect.job_id == self._job_id, f"change the loans of {effect.job_id}")
+                    outbox.send(effect)
+                case _:
+                    self._require(self._is_own_trial(effect.job_id), f"steer job {effect.job_id}")
+                    if isinstance(effect, Amended):
+                        self._require_trial_spec(effect.spec)
+                    outbox.send(effect)
+        self._journal.commit({"id": step_id, "time": now, "tape": commands}, outbox)
+        self._waiting_tokens.clear()
+
+    def lend(self, checkpoint_ids: list[str]) -> bool:
+        # Retention marks a checkpoint, and reads its whole inbox before it deletes it. So one that has no mark after
+        # the loan has been sent is safe.
+        inbox.send(self._redis, Lent(self._job_id, checkpoint_ids, additional=True))
+        return not any(self._redis.exists(keys.deletion_mark(each)) for each in checkpoint_ids)
+
+    def callback_progress(self) -> tuple[int, int]:
+        attempt, index = json.loads(self._redis.hget(keys.cursors(self._job_id), "callbacks") or "[0, 0]")
+        return attempt, index
+
+    def save_callback_progress(self, attempt: int, index: int) -> None:
+        self._write_if_live("HSET", keys.cursors(self._job_id), "callbacks", json.dumps([attempt, index]))
+
+    def call_ranks(self, token: str, number: int, call: str) -> None:
+        if self._messages(token):
+            entry = attempt_stream.encode(f"call:{number}", attempt_stream.DRIVER, call)
+            self._write_if_live("XADD", keys.attempt_stream(token), "NOMKSTREAM", "*", "d", entry)
+
+    def rank_answers(self, token: str, number: int, world_size: int) -> list[str] | None:
+        if (messages := self._messages(token)) is None:
+            return None
+        answers = messages.topics[f"answer:{number}"]
+        if len(answers) < world_size:
+            messages.add(self._redis.xread({keys.attempt_stream(token): messages.cursor}, block=_ANSWER_WAIT_MS))
+        return [answers[rank] for rank in range(world_size)] if len(answers) >= world_size else []
+
+    @functools.cached_property
+    def _journal(self) -> journal.Journal:
+        self._require(bool(self._runs), "use a journal, which only a sweep has")
+        return journal.Journal(self._redis, open_storage(self._plan.home), self._runs, self._token)
+
+    @functools.cached_property
+    def _features(self) -> list[str]:
+        """Trials run the function that was pickled with their sweep, so they need the nodes that it needs."""
+        return self.get(self._job_id).get("features", [])
+
+    def _trial_job(self, launch: Launch) -> Job:
+        is_new_id = launch.job_id.startswith(f"{self._job_id}-")
+        self._require(is_new_id and self._is_own_trial(launch.folder), f"start job {launch.job_id} in {launch.folder}")
+        self._require_trial_spec(launch.spec)
+        home = self._plan.home
+        root = layout.join(home, layout.job(launch.folder))
+        job = Job(launch.job_id, launch.spec, self._plan.storage, home, root, time.time(), features=self._features)
+        job.steering = Steering(rebased=0 if launch.rebased else None)
+        if launch.folder != job.id:
+            job.checkpoints = runs.stored_checkpoints(job)
+        return job
+
+    def _is_own_trial(self, job_id: str) -> bool:
+        """A restored sweep's first step may still act on reports from the trials of its earlier runs."""
+        return any(job_id.startswith(f"{run}-") for run in self._runs)
+
+    def _require_trial_spec(self, spec: JobSpec) -> None:
+        is_own = spec.trial is not None and spec.trial.sweep == self._job_id and spec.sweep is None
+        self._require(is_own, "give a spec that is not for one of its trials")
+
+    def _messages(self, token: str) -> attempt_stream.Messages | None:
+        """Return what has been read from the stream of one of the job's attempts, or None if the attempt is over."""
+        if token in self._attempts:
+            return self._attempts[token] if self._redis.hexists(keys.PLANS, token) else None
+        if (plan := self._redis.hget(keys.PLANS, token)) is None:
+            return None
+        self._require(json.loads(plan)["job_id"] == self._job_id, "talk to another job's ranks")
+        self._attempts = {token: attempt_stream.Messages()}  # The job's earlier attempts are over.
+        return self._attempts[token]
+
+    def _write_if_live(self, *operation: str | bytes) -> None:
+        """A driver that has been replaced writes nothing."""
+        self._redis.register_script(_IF_LIVE)([keys.PLANS], [self._token, *packed([operation])])
+
+    def _require(self, allowed: bool, action: str) -> None:
+        if not allowed:
+            raise FleetError(f"the driver of job {self._job_id} may not {action}")
