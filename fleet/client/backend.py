@@ -1,7 +1,7 @@
 """The one interface through which the SDK, the CLI and the dashboard reach a fleet.
 
 Every argument and result is plain data, and every error is a `FleetError`, so a call can be carried over a socket or
-HTTP. `fleet.client.direct` implements it on Redis and storage, and `connection.install` puts another in its place.
+HTTP. `fleet.client.direct` implements it on Redis and storage, and `driver_backend` through a driver's worker.
 """
 
 from dataclasses import dataclass
@@ -151,12 +151,8 @@ class Backend(Protocol):
     def partial_lines(self, job_id: str, rank: int | None) -> list[Document]:
         """The lines that running ranks have begun and not ended, such as progress bars, as rows of the log."""
 
-    # Files. They may be terabytes, so these give URLs, and `open_storage` moves the bytes.
-
-    def storage_url(self) -> str: ...
-
-    def checkpoints(self, record: JobRecord, roots: list[str]) -> list[list[Document]]:
-        """The manifests of the job's checkpoints at each root, oldest first."""
+    def storage_url(self) -> str:
+        """Files may be terabytes, so clients open the storage themselves, at this URL or at one in a job's record."""
 
     # The queue and the nodes.
 

@@ -26,17 +26,13 @@ class Defaults:
 
 
 _direct: dict[Settings, DirectBackend] = {}
-_installed: Backend | None = None
 _defaults: Defaults | None = None
 _lock = threading.Lock()
 
 
 def current() -> Backend:
     """The backend that the settings now call for. It keeps a local fleet up until `close_all`."""
-    chosen = defaults()
-    if _installed and not chosen.address:
-        return _installed
-    settings = Settings.load()
+    chosen, settings = defaults(), Settings.load()
     if (socket := os.environ.get(driver_backend.SOCKET_VARIABLE)) and not (chosen.address or settings.redis_url):
         return driver_backend.connect(socket)
     if chosen.address:
@@ -46,12 +42,6 @@ def current() -> Backend:
             _direct[settings] = DirectBackend(settings)
     _direct[settings].shape = chosen.shape
     return _direct[settings]
-
-
-def install(backend: Backend | None) -> None:
-    """Use this backend whatever the settings say, unless `fleet.init` is given an address."""
-    global _installed
-    _installed = backend
 
 
 def defaults() -> Defaults:

@@ -192,7 +192,7 @@ class Job:
         roots = [record["root"]]
         if is_sweep(record):
             roots = [trial.path for trial in self._table(record).trials.values() if trial.path]
-        return self._backend.checkpoints(record, roots)
+        return selection.read(record, roots)
 
     def _choose(self, record: JobRecord, which: str) -> Checkpoint | None:
         chosen = selection.choose(record, self._manifests(record), which)

@@ -44,9 +44,9 @@ class Forwarding:
         return call
 
 
-def test_a_job_is_submitted_followed_steered_and_read_through_an_installed_backend(cluster, monkeypatch):
-    monkeypatch.setattr(connection, "_installed", None)  # So that it is put back.
-    connection.install(Forwarding(connection.current()))
+def test_a_job_is_submitted_followed_steered_and_read_through_another_backend(cluster, monkeypatch):
+    backend = Forwarding(connection.current())
+    monkeypatch.setattr(connection, "current", lambda: backend)
     job = start("print('hello'); wait_for('end'); train.report({'loss': 0.5})", name="forwarded")
     assert next(line for line in job.logs(0, follow=True)) == "[rank 0] hello"
     job.set_priority(3)

@@ -101,7 +101,7 @@ def _parameters(method: str) -> tuple[inspect.Signature, dict[str, Callable[[Any
 def _validator(kind: Any) -> Callable[[Any], Any]:
     if kind is PackedJob:  # Its annotations name classes that its module does not import.
         return _packed_job
-    # A record has more keys than its TypedDict lists, and validation would drop them.
+    # Before Python 3.12, pydantic refuses a `typing.TypedDict`.
     return TypeAdapter(dict if typing.is_typeddict(kind) else kind).validate_python
 
 

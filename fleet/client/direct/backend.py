@@ -18,7 +18,6 @@ from fleet.model.errors import FleetError, SpecError, UnavailableError
 from fleet.model.layout import Feed
 from fleet.model.records import JobRecord, NodeRecord
 from fleet.store import policies
-from fleet.store.checkpoints import selection
 from fleet.store.documents import Document
 from fleet.store.jobs.history import FINISHED, History
 from fleet.store.objects.storage import open_storage
@@ -152,9 +151,6 @@ class DirectBackend(RedisConnection):
     def storage_url(self) -> str:
         with self.using(start=False):
             return self.storage().url
-
-    def checkpoints(self, record: JobRecord, roots: list[str]) -> list[list[Document]]:
-        return selection.read(record, roots)
 
     def why(self, job_id: str) -> Document:
         with self.using(start=False) as redis:
