@@ -9,7 +9,7 @@ from fleet.client.direct.backend import DirectBackend
 from fleet.client.driver_backend import JournalPage
 from fleet.model import layout
 from fleet.model.effects import Effect, Launch, Log, Verdict
-from fleet.model.errors import FleetError
+from fleet.model.errors import FleetError, FormatError, UnavailableError
 from fleet.model.events import Amended, Lent, Troubled
 from fleet.model.jobs import Job, Steering
 from fleet.model.spec import JobSpec
@@ -51,7 +51,10 @@ class DriverOperations(DirectBackend):
 
     def seek_journal(self, run: str, cursor: int) -> None:
         self._require(run in self._runs, f"read the journal of {run}")
-        presence.require_upgraded_leader(self._redis)  # An older one would drop the trials unread.
+        try:
+            presence.require_upgraded_leader(self._redis)
+        except FormatError as error:  # An older coordinator would drop the trials, so the driver waits for a newer one.
+            raise UnavailableError(str(error)) from None
         self._journal.seek(run, cursor)
 
     def read_journal(self, wait_s: float) -> JournalPage:
