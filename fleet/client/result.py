@@ -20,7 +20,7 @@ from fleet.model.metrics import by_name, score
 from fleet.model.records import FailureRecord, JobRecord
 from fleet.store.checkpoints import selection
 from fleet.store.documents import Document
-from fleet.store.jobs.history import History
+from fleet.store.jobs.history import History, stored_records
 from fleet.store.objects.storage import open_storage
 from fleet.system import pickles
 from fleet.system.settings import absolute
@@ -68,7 +68,7 @@ class Result:
         records = history.records()
         if not records and leaf and "/" not in leaf:
             home, history = parent, History(None, functools.partial(open_storage, parent))
-            records = list(filter(None, [history.stored_record(f"jobs/{leaf}")]))
+            records = stored_records(open_storage(home), [leaf])
         if not records:
             raise JobNotFoundError(f"there is no run at {root}; pass a Result's path, or STORAGE_PATH/NAME")
         record = cast(JobRecord, {**records[-1], "root": root, "home": home})

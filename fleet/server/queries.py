@@ -10,12 +10,10 @@ from fleet.client.backend import Backend
 from fleet.model import limits, resources
 from fleet.model.errors import FleetError, MissingObjectError, StorageError
 from fleet.model.records import JobRecord
-from fleet.store import documents
 from fleet.store.checkpoints import manifests
 from fleet.store.documents import Document
 from fleet.store.jobs.history import is_sweep
 from fleet.store.objects.storage import open_storage
-from fleet.store.objects.transfers import in_parallel
 
 _MOST_ROWS = 500
 _CHECKPOINTS = 50
@@ -115,14 +113,8 @@ def checkpoints(record: JobRecord) -> Document:
     root = open_storage(record["root"])
     listed = root.describe_folder("manifests")
     names = sorted((name for name in listed if name.endswith(".json")), key=lambda name: (listed[name].modified, name))
-
-    def read(name: str) -> Document | None:
-        with contextlib.suppress(MissingObjectError, documents.DamagedError):
-            return manifests.read(root, name.removesuffix(".json"))
-        return None
-
-    newest = filter(None, in_parallel(read, names[-_CHECKPOINTS:]))
-    shown = map(views.checkpoint, sorted(newest, key=lambda each: (each["number"], each["time"]), reverse=True))
+    newest = manifests.read_all(root, [name.removesuffix(".json") for name in names[-_CHECKPOINTS:]])
+    shown = map(views.checkpoint, reversed(newest))
     return {"checkpoints": [{**each, "files": len(each["files"])} for each in shown], "total": len(names)}
 
 

@@ -1,9 +1,12 @@
 """Parsing stored JSON and checking its format version, without the cost of importing the model's validators."""
 
 import json
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from fleet.model.errors import FormatError
+from fleet.model.errors import FormatError, MissingObjectError
+
+if TYPE_CHECKING:
+    from fleet.store.objects.storage import Storage
 
 VERSION = 1
 
@@ -23,3 +26,11 @@ def parse(data: bytes, what: str) -> Document:
     if version > VERSION:
         raise FormatError(f"{what} has format version {version}, and this Fleet reads version {VERSION}; upgrade Fleet")
     return document
+
+
+def read_if_intact(storage: "Storage", key: str) -> Document | None:
+    """None if the document is missing or damaged. One of a newer version still raises."""
+    try:
+        return parse(storage.get(key), f"{storage.url.rstrip('/')}/{key}")
+    except (MissingObjectError, DamagedError):
+        return None

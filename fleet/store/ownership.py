@@ -19,7 +19,7 @@ from fleet.model.errors import StorageError, UnavailableError
 from fleet.store import documents
 from fleet.store.documents import Document
 from fleet.store.objects.storage import Storage
-from fleet.store.redis import identity, keys
+from fleet.store.redis import keys
 
 _RECORD = re.compile(r"(\d{6})\.([^.]+)\.json")
 _BID = re.compile(r"(\d{6})\.([^.]+)\.\w+\.bid")
@@ -52,8 +52,14 @@ class Claimant:
     host: str = field(default_factory=socket.gethostname)
 
 
+def fleet_id(redis: Any) -> str:
+    """The fleet's id, which lasts as long as its Redis keeps its data. It is created if this Redis has none."""
+    _, stored = redis.pipeline().setnx(keys.IDENTITY, os.urandom(8).hex()).get(keys.IDENTITY).execute()
+    return str(stored.decode())
+
+
 def claimant(redis: Any, address: str, storage: Storage) -> Claimant:
-    fleet = (redis.get(keys.IDENTITY) or b"").decode() or identity.fleet_id(redis)
+    fleet = (redis.get(keys.IDENTITY) or b"").decode() or fleet_id(redis)
     server = f"{redis.info('server')['run_id']}/{redis.connection_pool.connection_kwargs.get('db', 0)}"
     return Claimant(fleet, address, server, established=redis.hget(keys.CONFIG, "storage") == storage.url.encode())
 
@@ -173,10 +179,10 @@ def _unrecorded(storage: Storage, me: Claimant, records: list[tuple[int, str]]) 
 
 def _require_no_unrecorded(storage: Storage, me: Claimant, records: list[tuple[int, str]]) -> None:
     for fleet in _unrecorded(storage, me, records):
-        from fleet.store.jobs.history import FINISHED, History
+        from fleet.store.jobs.history import FINISHED, stored_record
 
         for name in storage.keys_after(layout.unfinished(fleet), "", _JOBS_SAMPLED):
-            record = History(None, lambda: storage).stored_record(f"jobs/{name}")
+            record = stored_record(storage, name)
             if record and record["state"] not in FINISHED:
                 written = max((stat.modified for stat in storage.describe_folder(f"jobs/{name}").values()), default=0)
                 clue = f"its job {record['id']} is unfinished, and was last seen {_format_time(written)}"

@@ -1,11 +1,10 @@
 """The pools and the projects' terms that operators declare. Storage keeps a copy for `fleet recover`."""
 
-import contextlib
 import json
 from typing import Any
 
 from fleet.model import layout
-from fleet.model.errors import MissingObjectError, SpecError
+from fleet.model.errors import SpecError
 from fleet.store import documents
 from fleet.store.documents import Document
 from fleet.store.objects.storage import Storage
@@ -48,13 +47,9 @@ def restore(redis: Any, storage: Storage) -> None:
     from fleet.model import codec, events, state
     from fleet.store.jobs import inbox
 
-    def read(key: str) -> Document | None:
-        with contextlib.suppress(MissingObjectError, documents.DamagedError):
-            return documents.parse(storage.get(key), layout.join(storage.url, key))
-        return None
-
     def read_all(folder: str) -> list[Document]:
-        return list(filter(None, in_parallel(read, [layout.join(folder, name) for name in storage.children(folder)])))
+        stored = [layout.join(folder, name) for name in storage.children(folder)]
+        return list(filter(None, in_parallel(lambda key: documents.read_if_intact(storage, key), stored)))
 
     declared, terms = in_parallel(read_all, [layout.POOLS, layout.PROJECTS])
     for pool in declared:

@@ -48,11 +48,7 @@ def raise_file_limit() -> None:
 def volunteer_for_oom_kill() -> None:
     """When memory runs out, have Linux kill this process or one of its descendants before any service."""
     with contextlib.suppress(OSError):
-        descriptor = os.open("/proc/self/oom_score_adj", os.O_WRONLY)
-        try:
-            os.write(descriptor, b"1000")
-        finally:
-            os.close(descriptor)
+        Path("/proc/self/oom_score_adj").write_bytes(b"1000")
 
 
 def children() -> list[int]:

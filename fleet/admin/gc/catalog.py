@@ -12,7 +12,7 @@ from fleet.store import documents
 from fleet.store.checkpoints import deletion_notices
 from fleet.store.documents import Document
 from fleet.store.jobs import names
-from fleet.store.jobs.history import FINISHED, History, is_sweep, is_trial, redis_records
+from fleet.store.jobs.history import FINISHED, History, is_sweep, is_trial, redis_records, stored_record
 from fleet.store.objects.storage import Storage, open_storage
 from fleet.store.objects.transfers import in_parallel
 from fleet.store.redis import keys
@@ -78,7 +78,7 @@ class JobCatalog:
     def read(self, folders: Iterable[str]) -> dict[str, Document | None]:
         def stored(name: str) -> Document | None:
             try:
-                return self.history.stored_record(f"jobs/{name}")
+                return stored_record(self.storage, name)
             except FormatError as error:
                 self.unreadable.append(str(error))
                 return None
@@ -93,7 +93,7 @@ class JobCatalog:
         folders = [(self.storage, name) for name in marks - set(map(layout.segment, found))]
         for home in {each["home"] for each in related if each["home"] == each["root"] and not is_sweep(each)}:
             folders += [(open_storage(home), name) for name in open_storage(home).children("jobs")]
-        stored = in_parallel(lambda at: History(None, lambda: at[0]).stored_record(f"jobs/{at[1]}"), folders)
+        stored = in_parallel(lambda at: stored_record(*at), folders)
         # Storage lags behind Redis, and a run's own storage behind the fleet's.
         found |= {r["id"]: self.record(r["id"]) or r for r in stored if r and r["state"] not in FINISHED}
         return [record for record in found.values() if record["state"] not in FINISHED]

@@ -13,7 +13,7 @@ import time
 from collections.abc import Callable, Collection, Iterable, Iterator
 
 from fleet.model import layout, references
-from fleet.model.errors import MissingObjectError, StorageError
+from fleet.model.errors import StorageError
 from fleet.store import documents
 from fleet.store.documents import Document
 from fleet.store.objects.storage import Storage
@@ -115,7 +115,7 @@ def wait_for_deletions(storage: Storage, job_id: str, wanted: Callable[[], Itera
         # Our clock may differ from the storage's, so take the storage's time from the job's new files.
         stored = storage.describe_folder(layout.job(job_id)).values()
         skew = max((stat.modified for stat in stored), default=time.time()) - time.time()
-        waiting = {name for name in found.keys() - {_EVER} if any(map(mine.owner, _read(storage, name)))}
+        waiting = {name for name in found.keys() - {_EVER} if any(map(mine.owner, _places(storage, name)))}
         while waiting := {
             name for name in waiting & found.keys() if time.time() + skew - found[name].modified < LEASE_S
         }:
@@ -131,11 +131,9 @@ def abandoned(storage: Storage, before: float) -> dict[str, int]:
     return {f"{FOLDER}/{name}": stat.size for name, stat in found if name != _EVER and stat.modified < before}
 
 
-def _read(storage: Storage, name: str) -> list[str]:
-    try:
-        return list(documents.parse(storage.get(f"{FOLDER}/{name}"), f"the notice {name}")["places"])
-    except (MissingObjectError, documents.DamagedError):
-        return []
+def _places(storage: Storage, name: str) -> list[str]:
+    notice = documents.read_if_intact(storage, f"{FOLDER}/{name}")
+    return list(notice["places"]) if notice else []
 
 
 def _with_parents(place: str) -> Iterator[str]:

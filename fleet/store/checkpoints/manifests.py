@@ -6,7 +6,7 @@ import json
 import math
 import os
 import socket
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
 
 from fleet.model import layout, rank_files
@@ -80,12 +80,12 @@ def publish(root: Storage, data: bytes) -> None:
 
     def gather(names: list[Document]) -> None:
         """Links give a file several names. In a folder they become hard links, and in a bucket they share a key."""
-        for file in names if isinstance(root, Folder) else names[:1]:
-            if file["key"] != (key := f"{manifest['folder']}/{file['path']}"):
+        for file in names:
+            if file is not names[0] and not isinstance(root, Folder):
+                file["key"] = names[0]["key"]
+            elif file["key"] != (key := f"{manifest['folder']}/{file['path']}"):
                 root.copy(f"{slot}/{file['key']}", f"{slot}/{key}")
                 file["key"] = key
-        for file in () if isinstance(root, Folder) else names[1:]:
-            file["key"] = names[0]["key"]
 
     try:
         in_parallel(gather, [names for names in by_key.values() if shared or len(names) > 1])
@@ -138,15 +138,15 @@ def ids(root: Storage) -> list[str]:
     return [name.removesuffix(".json") for name in root.children("manifests") if name.endswith(".json")]
 
 
-def read_all(root: Storage) -> list[Document]:
-    """Every manifest, oldest first. One that is damaged, or is deleted while we read, is left out."""
+def read_all(root: Storage, checkpoint_ids: Iterable[str] | None = None) -> list[Document]:
+    """These manifests or else all, oldest first. One that is damaged, or is deleted while we read, is left out."""
 
     def attempt(checkpoint_id: str) -> Document | None:
         with contextlib.suppress(MissingObjectError, documents.DamagedError):
             return read(root, checkpoint_id)
         return None
 
-    found = filter(None, in_parallel(attempt, ids(root)))
+    found = filter(None, in_parallel(attempt, ids(root) if checkpoint_ids is None else checkpoint_ids))
     return sorted(found, key=lambda manifest: (manifest["number"], manifest["time"]))
 
 
@@ -198,11 +198,8 @@ def fetch(
 
     def fetch_file(file: Document) -> None:
         local = files.inside(target, file["path"])
-        if (
-            cached
-            and cached(file["sha256"], local)
-            and files.sha256(local, transfers.record_progress) == file["sha256"]
-        ):
+        from_cache = cached is not None and cached(file["sha256"], local)
+        if from_cache and files.sha256(local, transfers.record_progress) == file["sha256"]:
             return
         for reads_left in reversed(range(_READS)):
             try:

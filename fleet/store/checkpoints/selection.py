@@ -17,10 +17,10 @@ T = TypeVar("T")
 def read(record: Mapping[str, Any], roots: list[str]) -> list[list[Document]]:
     """The job's manifests at each root, oldest first."""
     runs = in_parallel(lambda root: manifests.read_all(open_storage(root)), roots)
-    return [[manifest for manifest in run if not is_of_later_job(record, manifest)] for run in runs]
+    return [[manifest for manifest in run if not _is_of_later_job(record, manifest)] for run in runs]
 
 
-def is_of_later_job(record: Mapping[str, Any], manifest: Document) -> bool:
+def _is_of_later_job(record: Mapping[str, Any], manifest: Document) -> bool:
     """Whether a later job of the same named run saved this checkpoint. They all share one folder."""
     spec = record.get("spec") or {}
     if not record.get("finished_at") or spec.get("sweep") or spec.get("trial"):

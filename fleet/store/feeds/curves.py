@@ -161,10 +161,8 @@ class Curves:
         origin, before = row["resume_from"], self._reports_before
         point = (origin["attempt"], origin["index"]) if origin and origin["job_id"] == row["job_id"] else (0, 0)
         start, recent = before.get(str(point[0]), 0), dict(list(before.items())[-limits.ATTEMPTS_KEPT :])
-        self._reports_before, self._serials = (
-            {str(point[0]): start, **recent, str(row["attempt"]): start + point[1]},
-            {},
-        )
+        self._reports_before = {str(point[0]): start, **recent, str(row["attempt"]): start + point[1]}
+        self._serials = {}
         for series in self._series.values():
             for bucket in series.buckets:
                 if not bucket.superseded and (bucket.attempt, bucket.report) > point:

@@ -17,11 +17,11 @@ from fleet.model.spec import DEFAULT, JobSpec
 from fleet.store import policies
 from fleet.store.checkpoints import deletion_notices, starting_points
 from fleet.store.jobs import inbox, prerequisites, runs
-from fleet.store.jobs.history import FINAL_RECORD, SUBMITTED_RECORD
+from fleet.store.jobs.history import FINAL_RECORD, SUBMITTED_RECORD, absent_from_redis
 from fleet.store.objects.storage import Storage, check, open_storage
 from fleet.store.objects.transfers import in_parallel
+from fleet.store.ownership import fleet_id
 from fleet.store.redis import keys, presence
-from fleet.store.redis.identity import fleet_id
 
 _REDIS_TRIES = 3
 _START_TRIES = 20
@@ -29,10 +29,7 @@ _START_TRIES = 20
 
 def unused_ids(redis: Any, storage: Storage, ids: list[str]) -> list[str]:
     """The ids that belong to no job, current or finished."""
-    pipeline = redis.pipeline(transaction=False)
-    for job_id in ids:
-        pipeline.exists(keys.record(job_id))
-    absent = [job_id for job_id, present in zip(ids, pipeline.execute(), strict=True) if not present]
+    absent = absent_from_redis(redis, ids)
     ended = in_parallel(storage.exists, [layout.job(job_id, FINAL_RECORD) for job_id in absent])
     return [job_id for job_id, stored in zip(absent, ended, strict=True) if not stored]
 

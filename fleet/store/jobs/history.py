@@ -43,6 +43,34 @@ def redis_records(redis: Any, ids: Iterable[bytes]) -> Iterator[bytes]:
         yield from filter(None, redis.mget(names[start : start + _PAGE]))
 
 
+def stored_record(storage: Storage, folder: str) -> Document | None:
+    """The latest record in `jobs/FOLDER`."""
+    for name in (FINAL_RECORD, LIVE_RECORD, SUBMITTED_RECORD):
+        key = f"jobs/{folder}/{name}"
+        with contextlib.suppress(MissingObjectError):
+            return documents.parse(storage.get(key), layout.join(storage.url, key))
+    return None
+
+
+def stored_records(storage: Storage, folders: Iterable[str]) -> list[Document]:
+    return list(filter(None, in_parallel(lambda folder: stored_record(storage, folder), folders)))
+
+
+def absent_from_redis(redis: Any, ids: list[str]) -> list[str]:
+    pipeline = redis.pipeline(transaction=False)
+    for job_id in ids:
+        pipeline.exists(keys.record(job_id))
+    return [job_id for job_id, present in zip(ids, pipeline.execute(), strict=True) if not present]
+
+
+def _records_in_redis(redis: Any, ids: Iterable[bytes]) -> list[Document]:
+    return [documents.parse(data, "a job's record") for data in redis_records(redis, ids)]
+
+
+def _marked_unfinished(storage: Storage) -> list[Document]:
+    return stored_records(storage, [mark.rpartition("/")[2] for mark in storage.keys(layout.UNFINISHED)])
+
+
 def _newest_named(records: Iterable[Document | None], name: str) -> str | None:
     named = [record for record in records if record and names.of(record) == name]
     return max(named, key=lambda record: record["submitted_at"])["id"] if named else None
@@ -59,7 +87,7 @@ class History:
     def record(self, job_id: str) -> Document:
         if self._redis is not None and (data := self._redis.get(keys.record(job_id))):
             return documents.parse(data, f"the record of job {job_id}")
-        if job_id and (record := self.stored_record(layout.job(job_id))):
+        if job_id and (record := stored_record(self._storage(), layout.segment(job_id))):
             if self._redis is not None and record["state"] not in FINISHED:
                 record["reason"] = "Redis does not have this job, so that is only its last state; see `fleet recover`"
             return record
@@ -72,7 +100,7 @@ class History:
         """
         if self._redis is not None and self._redis.exists(keys.record(id_or_name)):
             return id_or_name
-        if self._redis is None and id_or_name and self.stored_record(layout.job(id_or_name)):
+        if self._redis is None and id_or_name and stored_record(self._storage(), layout.segment(id_or_name)):
             return id_or_name
         if found := _newest_named(self.records(), id_or_name):
             return found
@@ -86,24 +114,22 @@ class History:
                     return found
             raise
 
-    def _candidates(self, name: str) -> Iterator[list[Document | None]]:
+    def _candidates(self, name: str) -> Iterator[Iterable[Document | None]]:
         """Batches of records that may have this name and that `records` does not return, cheapest to read first."""
-        storage = self._storage()
-        if self._redis is None:
-            marks = [f"jobs/{mark.rpartition('/')[2]}" for mark in storage.keys(layout.UNFINISHED)]
-            yield in_parallel(self.stored_record, marks)
-        yield from ([self.stored_record(folder)] for folder in names.indexed(storage, layout.JOB_NAMES, name))
-        if self._redis is not None:  # Look for trials that are not in the index yet.
-            ids = {*self._redis.sunion(keys.LIVE, keys.ACTIVE), *self._redis.hkeys(keys.UNARCHIVED)}
-            yield [documents.parse(data, "a job's record") for data in redis_records(self._redis, ids)]
-        yield from ([self.stored_record(folder)] for folder in names.indexed(storage, layout.TRIAL_NAMES, name))
+        storage, redis = self._storage(), self._redis
+        if redis is None:
+            yield _marked_unfinished(storage)
+        yield from ([stored_record(storage, folder)] for folder in names.indexed(storage, layout.JOB_NAMES, name))
+        if redis is not None:  # Look for trials that are not in the index yet.
+            yield _records_in_redis(redis, {*redis.sunion(keys.LIVE, keys.ACTIVE), *redis.hkeys(keys.UNARCHIVED)})
+        yield from ([stored_record(storage, folder)] for folder in names.indexed(storage, layout.TRIAL_NAMES, name))
         folders = names.unindexed(storage)
         for start in range(0, len(folders), _PAGE):
             yield in_parallel(self._readable_record, folders[start : start + _PAGE])
 
     def _readable_record(self, folder: str) -> Document | None:
         with contextlib.suppress(FormatError):
-            return self.stored_record(folder)
+            return stored_record(self._storage(), folder)
         return None
 
     def trial_roots(self, sweep: Document, runs: Iterable[str]) -> dict[str, str]:
@@ -120,18 +146,13 @@ class History:
 
     def records(self, *, everything: bool = False) -> list[Document]:
         """Jobs' records, oldest first and without trials: the unfinished and recent ones, or all with `everything`."""
-        found: dict[str, Document] = {}
-        if self._redis is not None and (ids := self._redis.zrange(keys.JOBS, 0, -1)):
-            for data in filter(None, self._redis.mget([keys.record(job_id.decode()) for job_id in ids])):
-                record = documents.parse(data, "a job's record")
-                found[layout.job(record["id"])] = record
         if self._redis is None and not everything and self._storage().keys_after(layout.HISTORY, "", 1):
             return self.newest(limits.RECENT_JOBS)[0][::-1]
+        found = [] if self._redis is None else _records_in_redis(self._redis, self._redis.zrange(keys.JOBS, 0, -1))
         if self._redis is None or everything:
-            folders = {f"jobs/{name}" for name in self._storage().children("jobs")} - found.keys()
-            stored = zip(folders, in_parallel(self.stored_record, folders), strict=True)
-            found.update((folder, record) for folder, record in stored if record and not is_trial(record))
-        return sorted(found.values(), key=lambda record: record["submitted_at"])
+            folders = set(self._storage().children("jobs")) - {layout.segment(record["id"]) for record in found}
+            found += [record for record in stored_records(self._storage(), folders) if not is_trial(record)]
+        return sorted(found, key=lambda record: record["submitted_at"])
 
     def newest(self, count: int, before: str | None = None) -> tuple[list[Document], str | None]:
         """One page of jobs, newest first and without trials, and the cursor of the next page if there is one."""
@@ -144,32 +165,20 @@ class History:
             listed = []  # While storage is down, show the jobs that Redis has.
         sort_keys = sorted(key for key in {*known, *listed} if key > (before or ""))
         absent = [key for key in sort_keys[:count] if key not in known]
-        folders = [f"jobs/{key.partition('.')[2]}" for key in absent]
-        found = {**known, **dict(zip(absent, in_parallel(self.stored_record, folders), strict=True))}
-        return list(filter(None, map(found.get, sort_keys[:count]))), sort_keys[count - 1] if len(
-            sort_keys
-        ) > count else None
+        stored = in_parallel(lambda key: stored_record(self._storage(), names.folder(key)), absent)
+        found = {**known, **dict(zip(absent, stored, strict=True))}
+        cursor = sort_keys[count - 1] if len(sort_keys) > count else None
+        return list(filter(None, map(found.get, sort_keys[:count]))), cursor
 
     def _unlisted(self, count: int, before: str | None) -> dict[str, Document]:
         """Records that storage's list of finished jobs may lack, each under the key that it will have in that list."""
         if self._redis is None:
-            marks = self._storage().keys(layout.UNFINISHED)
-            records = in_parallel(self.stored_record, [f"jobs/{mark.rpartition('/')[2]}" for mark in marks])
+            records = _marked_unfinished(self._storage())
         else:
             latest = layout.listed_at(before) + 2e-6 if before else "+inf"
             ids = self._redis.zrevrangebyscore(keys.JOBS, latest, "-inf", 0, count + _SAME_MOMENT)
-            records = [documents.parse(data, "a job's record") for data in redis_records(self._redis, ids)]
-        return {
-            layout.listing(record["id"], record["submitted_at"]).partition("/")[2]: record
-            for record in filter(None, records)
-        }
-
-    def stored_record(self, folder: str) -> Document | None:
-        storage = self._storage()
-        for name in (FINAL_RECORD, LIVE_RECORD, SUBMITTED_RECORD):
-            with contextlib.suppress(MissingObjectError):
-                return documents.parse(storage.get(f"{folder}/{name}"), layout.join(storage.url, folder, name))
-        return None
+            records = _records_in_redis(self._redis, ids)
+        return {layout.listing(record["id"], record["submitted_at"]).partition("/")[2]: record for record in records}
 
     def page(self, job_id: str, feed: Feed, cursor: int) -> list[segments.Entry]:
         return self._feeds.page(job_id, feed, cursor)

@@ -40,7 +40,7 @@ def send(redis: Any, event: Event) -> None:
     redis.xadd(keys.EVENTS, {"e": codec.encode_event(event)})
 
 
-def add_recovered_job(redis: Any, job: Job, first_log_line: str, archived: tuple[int, ...] = (0, 0, 0)) -> None:
+def add_recovered_job(redis: Any, job: Job, first_log_line: str, archived: tuple[int, ...]) -> None:
     """Add a job unless another job holds its named run. `archived` has the number after which each feed continues."""
     require_run_free(job, redis.register_script(_SUBMIT)(*_script_inputs(job, first_log_line, archived)))
 

@@ -9,9 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from fleet.model import layout
-from fleet.model.errors import MissingObjectError
 from fleet.store import documents
-from fleet.store.checkpoints import deletion_notices
+from fleet.store.checkpoints import deletion_notices, manifests
 from fleet.store.documents import Document
 from fleet.store.jobs import names
 from fleet.store.jobs.history import FINAL_RECORD
@@ -60,14 +59,13 @@ class StoredCheckpoint:
 
     def delete(self) -> None:
         """The manifest goes first, so that a half-deleted checkpoint is never found."""
+        if not self.shared:
+            manifests.discard(self.root, self.id)
+            return
         folder = layout.slot(self.id)
-        if self.shared:
-            self.root.put(f"{folder}/{_MANIFEST_COPY}", json.dumps(self.manifest).encode())
+        self.root.put(f"{folder}/{_MANIFEST_COPY}", json.dumps(self.manifest).encode())
         self.root.delete(layout.manifest(self.id))
-        if self.shared:
-            _delete(self.root, [f"{folder}/{name}" for name in self.files])
-        else:
-            self.root.delete_folder(folder)
+        _delete(self.root, [f"{folder}/{name}" for name in self.files])
 
 
 def is_history(name: str) -> bool:
@@ -78,19 +76,14 @@ def is_history(name: str) -> bool:
 def checkpoints(url: str, job_ids: list[str], *, committed: bool = True) -> list[StoredCheckpoint]:
     """The checkpoints that these jobs made under `url`, which other jobs may share."""
     root, owners = open_storage(url), set(map(layout.segment, job_ids))
-    present = set(root.children("checkpoints"))
-    listed = {name.removesuffix(".json") for name in root.children("manifests") if name.endswith(".json")}
+    present, listed = set(root.children("checkpoints")), set(manifests.ids(root))
 
     def describe(checkpoint_id: str) -> StoredCheckpoint:
         files, manifest = root.describe_folder(layout.slot(checkpoint_id)), None
-        key = (
-            layout.manifest(checkpoint_id)
-            if checkpoint_id in listed
-            else f"{layout.slot(checkpoint_id)}/{_MANIFEST_COPY}"
-        )
-        if checkpoint_id in listed or _MANIFEST_COPY in files:
-            with contextlib.suppress(MissingObjectError, documents.DamagedError):
-                manifest = documents.parse(root.get(key), f"the manifest {layout.join(url, key)}")
+        if checkpoint_id in listed:
+            manifest = documents.read_if_intact(root, layout.manifest(checkpoint_id))
+        elif _MANIFEST_COPY in files:
+            manifest = documents.read_if_intact(root, f"{layout.slot(checkpoint_id)}/{_MANIFEST_COPY}")
         files.pop(_MANIFEST_COPY, None)
         own = files
         if manifest:

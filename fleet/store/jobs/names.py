@@ -32,15 +32,16 @@ def indexed(storage: Storage, index: str, name: str) -> Iterator[str]:
     shard, _, prefix = layout.name_prefix(name).partition("/")
     after = prefix
     while keys := [key for key in storage.keys_after(f"{index}/{shard}", after, _PAGE) if key.startswith(prefix)]:
-        yield from map(_folder, keys)
+        yield from map(folder, keys)
         after = keys[-1]
 
 
 def unindexed(storage: Storage) -> list[str]:
     """The folders of finished jobs that are not in the index, such as the first release's, newest first."""
-    known = set(map(_folder, storage.keys(layout.JOB_NAMES)))
-    return [folder for folder in map(_folder, storage.keys(layout.HISTORY)) if folder not in known]
+    known = set(map(folder, storage.keys(layout.JOB_NAMES)))
+    return [each for each in map(folder, storage.keys(layout.HISTORY)) if each not in known]
 
 
-def _folder(key: str) -> str:
-    return f"jobs/{key.partition('.')[2]}"
+def folder(key: str) -> str:
+    """The folder under `jobs/` that a key in an index, or in the list of finished jobs, stands for."""
+    return key.partition(".")[2]

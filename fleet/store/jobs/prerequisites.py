@@ -75,21 +75,17 @@ def recheck_after_deletions(storage: Storage, job: Job, blobs: Mapping[str, byte
     Those commands spare what a stored job needs, but one may have begun before this job was stored.
     """
     spec = job.wanted
+    if stands_alone(spec) and not (blobs or job.needs):
+        return
+    record = json.loads(codec.encode_record(job))
 
     def datasets() -> set[str]:
-        pickles = deletion_notices.blobs(json.loads(codec.encode_record(job)))[1]
+        pickles = deletion_notices.blobs(record)[1]
         return {key for pickled in pickles & blobs.keys() for key in deletion_notices.blobs_within(blobs[pickled])}
 
     def wanted() -> list[str]:
-        return [
-            *deletion_notices.needed_locations(json.loads(codec.encode_record(job))),
-            *blobs,
-            *_reused_blobs(spec, blobs),
-            *datasets(),
-        ]
+        return [*deletion_notices.needed_locations(record), *blobs, *_reused_blobs(spec, blobs), *datasets()]
 
-    if stands_alone(spec) and not (blobs or job.needs):
-        return
     if not deletion_notices.wait_for_deletions(storage, job.id, wanted):
         return
     store_blobs(storage, blobs)

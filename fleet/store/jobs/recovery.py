@@ -12,15 +12,15 @@ from fleet.model.checkpoints import CommittedCheckpoint
 from fleet.model.events import Requested, StorageChecked
 from fleet.model.failures import Failure
 from fleet.model.jobs import Job
-from fleet.store import documents
+from fleet.store import documents, ownership
 from fleet.store.checkpoints import manifests
 from fleet.store.documents import Document
 from fleet.store.feeds import segments
-from fleet.store.jobs import inbox, requests, runs
+from fleet.store.jobs import history, inbox, requests, runs
 from fleet.store.jobs.history import FINAL_RECORD, FINISHED, LIVE_RECORD, SUBMITTED_RECORD, History
 from fleet.store.objects.storage import Storage, open_storage
 from fleet.store.objects.transfers import in_parallel
-from fleet.store.redis import identity, keys
+from fleet.store.redis import keys
 
 _MOST_READ = 32
 _GAP = 10**6
@@ -29,14 +29,10 @@ _GAP = 10**6
 
 def missing(redis: Any, storage: Storage) -> list[Document]:
     """The stored records of every job that Redis does not have, oldest first. With no Redis, that is all of them."""
-    absent = records = History(None, lambda: storage).records(everything=True)
-    if redis is not None:
-        pipeline = redis.pipeline(transaction=False)
-        for record in records:
-            pipeline.exists(keys.record(record["id"]))
-        absent = [record for record, present in zip(records, pipeline.execute(), strict=True) if not present]
+    records = History(None, lambda: storage).records(everything=True)
     recent = set([record["id"] for record in records if record["state"] in FINISHED][-limits.RECENT_JOBS :])
-    return [record for record in absent if record["state"] not in FINISHED or record["id"] in recent]
+    wanted = {record["id"]: record for record in records if record["state"] not in FINISHED or record["id"] in recent}
+    return [wanted[job_id] for job_id in (wanted if redis is None else history.absent_from_redis(redis, list(wanted)))]
 
 
 def restore(redis: Any, storage: Storage, record: Document, wait_turn: Callable[[], object] = lambda: None) -> None:
@@ -64,7 +60,7 @@ def restore(redis: Any, storage: Storage, record: Document, wait_turn: Callable[
         manifests.require_mounted(job.anchor)
         job.checkpoints, job.attempts_seen = runs.stored_checkpoints(job), _attempts_seen(job)
     archived = tuple(segments.archived_length(storage, job.id, feed) + _GAP for feed in layout.FEEDS)
-    fleet_id = identity.fleet_id(redis)
+    fleet_id = ownership.fleet_id(redis)
     storage.put(layout.unfinished(fleet_id, job.id), b"")
     wait_turn()
     inbox.add_recovered_job(redis, job, f"job {job.id} was recovered from storage", archived)
@@ -91,16 +87,14 @@ def _cancel_superseded(redis: Any, storage: Storage, job: Job, successor: str) -
 
 def lost(redis: Any, storage: Storage) -> list[str]:
     """The `unfinished/` keys of the jobs that this fleet has accepted, and that Redis seems not to have."""
-    folder = layout.unfinished(identity.fleet_id(redis))
-    names, pipeline = storage.children(folder), redis.pipeline(transaction=False)
-    for name in names:
-        pipeline.exists(keys.record(unquote(name)))
-    return [f"{folder}/{name}" for name, present in zip(names, pipeline.execute(), strict=True) if not present]
+    folder = layout.unfinished(ownership.fleet_id(redis))
+    marks = {unquote(name): f"{folder}/{name}" for name in storage.children(folder)}
+    return [marks[job_id] for job_id in history.absent_from_redis(redis, list(marks))]
 
 
 def marked_record(redis: Any, storage: Storage, mark: str) -> Document | None:
     """The record of an unfinished job from `lost`. None if the job has ended, or is still being submitted."""
-    record = History(None, lambda: storage).stored_record(f"jobs/{mark.rpartition('/')[2]}")
+    record = history.stored_record(storage, mark.rpartition("/")[2])
     if record is None or redis.exists(keys.record(record["id"])):
         return None
     if record["state"] in FINISHED:
@@ -113,13 +107,11 @@ def marked_record(redis: Any, storage: Storage, mark: str) -> Document | None:
 
 def unrecovered(redis: Any, storage: Storage) -> list[str]:
     """Some of the unfinished jobs that storage has from an earlier Redis, which only `fleet recover` takes up."""
-    ours, history = (redis.get(keys.IDENTITY) or b"").decode(), History(None, lambda: storage)
+    ours = (redis.get(keys.IDENTITY) or b"").decode()
     folders = [layout.unfinished(other) for other in storage.children(layout.UNFINISHED) if other != ours]
     names = [name for folder in folders for name in storage.keys_after(folder, "", _MOST_READ)]
-    records = filter(None, in_parallel(history.stored_record, [f"jobs/{name}" for name in names]))
-    return [
-        each["id"] for each in records if each["state"] not in FINISHED and not redis.exists(keys.record(each["id"]))
-    ]
+    unfinished = [record["id"] for record in history.stored_records(storage, names) if record["state"] not in FINISHED]
+    return history.absent_from_redis(redis, unfinished)
 
 
 def check_storage(redis: Any, storage: Storage, job: Job) -> StorageChecked:

@@ -7,7 +7,7 @@ from typing import Any
 
 from fleet.model import codec, layout, metrics, run_inputs
 from fleet.model.checkpoints import CommittedCheckpoint
-from fleet.model.errors import JobNotFoundError, MissingObjectError, SpecError
+from fleet.model.errors import JobNotFoundError, SpecError
 from fleet.model.jobs import Job
 from fleet.model.run_inputs import RunInputs, Submission
 from fleet.store import documents
@@ -119,12 +119,10 @@ def _succeeded(record: Document | None) -> bool:
 
 
 def _submission(home: Storage, record: Document) -> Submission:
-    key = layout.run_inputs(record["id"])
-    try:
-        stored = documents.parse(home.get(key), layout.join(home.url, key))
-    except (MissingObjectError, documents.DamagedError):  # The first release stored none.
-        return Submission(record["spec"], RunInputs(start_from=record["spec"]["start_from"]))
-    return Submission(record["spec"], codec.from_document(RunInputs, stored))
+    """A job's spec and inputs. The first release stored no inputs."""
+    if stored := documents.read_if_intact(home, layout.run_inputs(record["id"])):
+        return Submission(record["spec"], codec.from_document(RunInputs, stored))
+    return Submission(record["spec"], RunInputs(start_from=record["spec"]["start_from"]))
 
 
 def _listed(changes: list[str]) -> str:

@@ -22,6 +22,7 @@ from fleet.store.redis.transactions import Operation, guarded, packed
 
 LEASE_S = 3.0
 _BATCH = 1000
+_APPENDS = (commands.AppendLog, commands.AppendResult)
 _MARK_S = 7 * 24 * 3600
 """When a deletion mark expires. Only a mark whose job has vanished lasts this long."""
 _DELETED_S = 600
@@ -130,15 +131,13 @@ class LeaderState:
         operations += [("SADD", keys.POOLS, pool) for pool in {node.info.pool for node in decision.nodes.values()}]
         for node in decision.nodes.values():
             operations += _node(node)
-        told = {
-            write.job_id for write in decision.writes if isinstance(write, commands.AppendLog | commands.AppendResult)
-        }
+        has_new_rows = {write.job_id for write in decision.writes if isinstance(write, _APPENDS)}
         for job in decision.jobs.values():
             with blaming(job.id):
                 operations += _job(job)
                 if self._has_webhook:
                     operations += webhooks.queued(job)
-            if job.id in told or not _only_waits(job):
+            if job.id in has_new_rows or not _only_waits(job):
                 operations.append(("HINCRBY", keys.UNARCHIVED, job.id, 1))
         arguments = packed([*operations, *extra])
         if not self._commit(keys=[keys.LEADER, keys.POSITION], args=[self.identity, self._commits, *arguments]):
@@ -177,7 +176,7 @@ def _node(node: Node) -> list[Operation]:
 def _writes(decision: Decision) -> list[Operation]:
     operations: list[Operation] = []
     rows: dict[tuple[Feed, str], list[object]] = defaultdict(list)
-    bells = set()
+    to_wake = set()
     for write in decision.writes:
         match write:
             case commands.OpenAttempt(plan):
@@ -190,7 +189,7 @@ def _writes(decision: Decision) -> list[Operation]:
             case commands.SetOrder(incarnation, token, order):
                 key = keys.orders(incarnation)
                 operations.append(("HSET", key, token, codec.encode(order)) if order else ("HDEL", key, token))
-                bells.add(keys.orders_changed(incarnation))
+                to_wake.add(keys.orders_changed(incarnation))
             case commands.ClearOrders(incarnation):
                 operations += [("DEL", keys.orders(incarnation)), ("HDEL", keys.HEARTBEATS, incarnation)]
             case commands.AppendLog(job_id, text, warning):
@@ -206,8 +205,8 @@ def _writes(decision: Decision) -> list[Operation]:
                 operations.append(("XADD", keys.EVENTS, "*", "e", codec.encode_event(MarkedForDeletion(job_id, mark))))
             case commands.ClearDeletionMark(checkpoint_id, deleted):
                 operations.append(("EXPIRE", keys.deletion_mark(checkpoint_id), _DELETED_S if deleted else 0))
-    for bell in bells:
-        operations += [("LPUSH", bell, 1), ("LTRIM", bell, 0, 0), ("EXPIRE", bell, 60)]
+    for key in to_wake:
+        operations += [("LPUSH", key, 1), ("LTRIM", key, 0, 0), ("EXPIRE", key, 60)]
     for (feed, job_id), entry in rows.items():
         operations.append(("XADD", keys.feed(feed, job_id), "0-*", "d", json.dumps(entry)))
     return operations

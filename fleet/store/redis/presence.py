@@ -18,9 +18,8 @@ def announce(redis: Any, identity: str, problem: str = "") -> None:
     now = redis.time()[0]
     entry = {"version": 1, "host": socket.gethostname(), "pid": os.getpid(), "fleet": VERSION, "seen_at": now}
     entry["problem"] = problem
-    _, entries = (
-        redis.pipeline().hset(keys.COORDINATORS, identity, json.dumps(entry)).hgetall(keys.COORDINATORS).execute()
-    )
+    pipeline = redis.pipeline().hset(keys.COORDINATORS, identity, json.dumps(entry))
+    _, entries = pipeline.hgetall(keys.COORDINATORS).execute()
     if gone := entries.keys() - _recent(entries, now).keys():
         redis.hdel(keys.COORDINATORS, *gone)
 
