@@ -34,6 +34,7 @@ _WHOLE_CHARACTERS = re.compile(rb"(?si)(?:[^\\]++|\\ud[89ab]..\\ud[c-f]..|\\(?!u
 @dataclass(frozen=True)
 class _Parser:
     lines: bool
+    """Parsing does not need this, but it is part of the identity of stored blocks."""
     types: tuple[tuple[str, pa.DataType | None], ...]
     """A type of None means a column of Python values, which no Arrow type fits."""
     frame: bool = field(default=False, repr=False)
@@ -87,8 +88,8 @@ def scan(
 
 def _scan_file(file: File, lines: bool | None) -> _FileScan:
     with text.ChunkReader.open(file, None, "save it as UTF-8") as reader:
-        first_line, last_byte = re.split(rb"[\r\n]", reader.peek().lstrip(), maxsplit=1)[0], b""
-        array = first_line.startswith(b"[")
+        first_line = re.split(rb"[\r\n]", reader.peek().lstrip(), maxsplit=1)[0]
+        array = unclosed = first_line.startswith(b"[")
         if lines and array:
             raise DataError(f"{file.url} starts with an array, not with an object on a line; leave out lines=True")
         first_row, end = ({}, 0) if array else _last_row(first_line)
@@ -105,8 +106,9 @@ def _scan_file(file: File, lines: bool | None) -> _FileScan:
                 result.cuts.append(text.Cut(chunk.offset, reader.offset, counts[ROWS]))
                 result.counts.update(counts)
                 result.first_seen = dict.fromkeys(counts, (result.cuts[-1], chunk.line)) | result.first_seen
-            last_byte = chunk.data.rstrip()[-1:] or last_byte
-        if array and last_byte != b"]":
+            if array and not chunk.data.isspace():
+                unclosed = not chunk.data.rstrip().endswith(b"]")
+        if unclosed:
             raise DataError(f"{file.url}, line {reader.line}: the array never ends, so it was cut short; copy it again")
     return result
 

@@ -138,9 +138,10 @@ def to_columns(batches: Iterable[list[Row]], types: dict[str, pa.DataType | None
             parts[kind].append(_to_array([row.get(name) for row in batch for name in names], kind))
     columns = {}
     for kind, names in groups.items():
-        values = np.concatenate(parts[kind]) if kind is None else pa.concat_arrays(parts[kind])
-        values, rows = values.take(np.arange(len(values)).reshape(-1, len(names)).T.ravel()), len(values) // len(names)
-        columns.update({name: values[at * rows : (at + 1) * rows] for at, name in enumerate(names)})
+        values = np.concatenate(parts.pop(kind)) if kind is None else pa.concat_arrays(parts.pop(kind))
+        first_column = np.arange(0, len(values), len(names))
+        rows, by_column = len(first_column), values.take(np.add.outer(np.arange(len(names)), first_column).ravel())
+        columns.update({name: by_column[at * rows : (at + 1) * rows] for at, name in enumerate(names)})
     return columns
 
 

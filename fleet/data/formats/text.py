@@ -111,7 +111,8 @@ class ChunkReader:
 
     def check_encoding(self, chunk: Chunk) -> Chunk:
         try:
-            chunk.data.decode()
+            if not chunk.data.isascii():  # This spares a copy of the chunk.
+                chunk.data.decode()
         except UnicodeDecodeError as error:
             raise self._encoding_error(f", line {chunk.line_at(error.start)}") from None
         return chunk
