@@ -48,6 +48,7 @@ def is_compressed(url: str) -> bool:
 def stream(file: File, compressed: bool, *, scanning: bool) -> Generator[bytes]:
     with RangeReader(file, [(0, file.size)], scanning=scanning) as raw:
         try:
+            # The first release found gzip by its contents, so a plan that it stored may have any extension.
             source = _OPENERS.get(file.url.rpartition(".")[2].lower(), gzip.open)(raw) if compressed else raw
             while data := source.read(256 * KIB):
                 yield data

@@ -129,8 +129,9 @@ class Dialect:
         if self.spaced:
             cells = pa.concat_arrays([cells[:count], pc.utf8_ltrim(cells[count:], " ")])
         cells = cells[: self.named * count]
-        for row in np.flatnonzero(mask(pc.equal(cells[:count], self.header[0]))) if self.header else ():
-            kept[row] = tuple(cells.take(np.arange(row, len(cells), count)).to_pylist()) != self.header
+        if self.header:
+            for row in np.flatnonzero(mask(pc.equal(cells[:count], self.header[0]))):
+                kept[row] = tuple(cells.take(np.arange(row, len(cells), count)).to_pylist()) != self.header
         cells = cells if kept.all() else cells.filter(np.tile(kept, self.named))
         return Grid(cells, sizes[kept], functools.cache(lambda: lines()[kept]))
 

@@ -149,14 +149,16 @@ def _unify(scans: list[_FileScan], columns: Sequence[str] | None) -> dict[str, p
                 )
             if wider != kind:
                 kind, widest = wider, each
-        for each in scans if pa.types.is_floating(kind) else ():
+        types[name] = kind
+        if not pa.types.is_floating(kind):
+            continue
+        for each in scans:
             if each.types[name] in (pa.int64(), pa.uint64()) and name in beyond_float64(each.file):
                 other = next(other for other in scans if pa.types.is_floating(other.types[name]))
                 raise DataError(
                     f"column {name!r} is {other.types[name]} in {other.file.url}, "
                     f"but has integers too large for that in {each.file.url}; {advice}"
                 )
-        types[name] = kind
     return types
 
 

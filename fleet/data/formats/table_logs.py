@@ -64,13 +64,12 @@ def _list(folder: str) -> list[File]:
 
     def list_objects(bucket: "Bucket", key: str) -> list[File]:
         try:
-            return [
-                File(f"{folder}/{name}", each.size, each.etag) for name, each in bucket.describe_folder(key).items()
-            ]
+            objects = bucket.describe_folder(key)
         except StorageError as error:
             if error.transient:
                 raise
             return []
+        return [File(f"{folder}/{name}", each.size, each.etag) for name, each in objects.items()]
 
     if is_remote(folder):
         return request(folder, list_objects)

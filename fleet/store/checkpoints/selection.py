@@ -33,12 +33,12 @@ def choose(record: Mapping[str, Any], runs: list[list[Document]], which: str) ->
     kept = [manifest for run in runs for manifest in run]
     if which == "latest":
         # Within a run the order is the commits', whatever the clocks said.
-        chosen = max((run[-1] for run in runs if run), key=lambda manifest: manifest["time"], default=None)
-    elif which == "best":
-        chosen = best(record, kept)
-    elif (chosen := next((manifest for manifest in kept if manifest["id"] == which), None)) is None:
-        raise FleetError(f"job {record['id']} has no checkpoint {which!r}; `fleet checkpoints` lists them")
-    return chosen
+        return max((run[-1] for run in runs if run), key=lambda manifest: manifest["time"], default=None)
+    if which == "best":
+        return best(record, kept)
+    if chosen := next((manifest for manifest in kept if manifest["id"] == which), None):
+        return chosen
+    raise FleetError(f"job {record['id']} has no checkpoint {which!r}; `fleet checkpoints` lists them")
 
 
 def best(record: Mapping[str, Any], kept: list[Document]) -> Document | None:
