@@ -9,6 +9,7 @@ import json
 import os
 import shutil
 import stat
+import sys
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -19,6 +20,7 @@ PARTIAL = ".fleet-partial-"
 """The prefix of a temporary file that is still being written."""
 ABSENT = (errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG)
 """The only errors which prove that nothing is at a path."""
+_FICLONE = 0x40049409
 
 _unsynced: set[Path] = set()
 """New folders that a crash could still lose. A thread must also sync those that another thread has just made."""
@@ -118,6 +120,15 @@ def link_or_copy(source: str | Path, target: str | Path) -> None:
     if not link(Path(source), Path(target)):
         with replacing(Path(target)) as temporary:
             shutil.copyfile(source, temporary)
+
+
+def clone(source: str | Path, target: str | Path) -> None:
+    """Copy a file. On XFS, Btrfs and ZFS that is as cheap as a link: the two share blocks until either is written."""
+    if sys.platform == "linux":
+        with open(source, "rb") as original, open(target, "wb") as copy, contextlib.suppress(OSError):
+            fcntl.ioctl(copy, _FICLONE, original.fileno())
+            return
+    shutil.copyfile(source, target)
 
 
 def read_at(file: FileIO, size: int, offset: int) -> bytes:

@@ -7,7 +7,7 @@ checkpoint holds a copy of that model, and a resumed attempt puts the copy where
 from collections.abc import Callable
 from pathlib import Path
 
-from fleet.system import clones, files
+from fleet.system import files
 from fleet.train import functions
 
 FOLDER = "fleet_best"
@@ -18,7 +18,7 @@ def copy(source: Path, target: Path) -> None:
     for original, duplicate in _pairs(source, target):
         duplicate.parent.mkdir(parents=True, exist_ok=True)
         with files.replacing(duplicate) as temporary:
-            clones.copy(original, temporary)
+            files.clone(original, temporary)
 
 
 def put_back(source: Path, target: Path, barrier: Callable[[], object]) -> None:

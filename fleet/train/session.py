@@ -15,7 +15,7 @@ from typing import Any
 from fleet.client import rank_view
 from fleet.client.checkpoint import Checkpoint
 from fleet.model.errors import StorageError
-from fleet.system import clones
+from fleet.system import files
 from fleet.train import link, metrics, staging
 from fleet.train.context import TrainContext
 from fleet.train.trial_progress import TrialProgress
@@ -193,7 +193,7 @@ class RankSession:
             # The worker deletes a staged checkpoint once there is a newer one. Hard links would survive that, but
             # a write through one would change a file that is being uploaded.
             held = Path(tempfile.mkdtemp(prefix="held-", dir=self.link.folder))
-            shutil.copytree(self._staged, held, copy_function=clones.copy, dirs_exist_ok=True)
+            shutil.copytree(self._staged, held, copy_function=files.clone, dirs_exist_ok=True)
             self._checkpoint = Checkpoint(held)
             weakref.finalize(self._checkpoint, _remove, held, os.getpid())
         elif self._checkpoint is None and (offered := self.link.greeting["checkpoint"]):

@@ -11,7 +11,7 @@ from typing import Self
 
 from fleet.model import limits, rank_files
 from fleet.store.checkpoints.folder_details import Details
-from fleet.system import clones, files
+from fleet.system import files
 from workers.checkpoints import file_kinds, file_use, folders
 from workers.checkpoints.folders import Entries, Entry
 
@@ -113,7 +113,7 @@ def copy(
             elif name not in fixed and name not in unread:
                 _copy_side_file(folder / name, staged / target)
             else:
-                (_copy_keeping_access_time if name in unread else clones.copy)(folder / name, staged / target)
+                (_copy_keeping_access_time if name in unread else files.clone)(folder / name, staged / target)
                 if name in fixed and Entry.of((folder / name).stat()) != fixed[name]:
                     return False
         except FileNotFoundError:
@@ -131,7 +131,7 @@ def _copy_side_file(source: Path, target: Path) -> None:
     """Copy a file that may be changing. Retry if it was caught empty or half-written, but not if it only grew."""
     for _ in range(_SIDE_FILE_TRIES):
         before = source.stat()
-        clones.copy(source, target)
+        files.clone(source, target)
         with contextlib.suppress(FileNotFoundError):
             if 0 < before.st_size <= target.stat().st_size <= source.stat().st_size:
                 return

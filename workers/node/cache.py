@@ -7,7 +7,7 @@ import threading
 from collections import OrderedDict
 from pathlib import Path
 
-from fleet.system import clones
+from fleet.system import files
 
 _FREE_SHARE = 0.05
 
@@ -31,7 +31,7 @@ class Cache:
         target.parent.mkdir(parents=True, exist_ok=True)
         target.unlink(missing_ok=True)
         try:
-            (os.link if link else clones.copy)(self._folder / digest, target)
+            (os.link if link else files.clone)(self._folder / digest, target)
         except OSError:  # The file has just been evicted, or the disk has no room for two copies.
             target.unlink(missing_ok=True)
             self.drop({digest})
@@ -45,7 +45,7 @@ class Cache:
             if (size := source.stat().st_size) > self._limit:
                 return
             self._folder.mkdir(parents=True, exist_ok=True)
-            (os.link if link else clones.copy)(source, temporary)
+            (os.link if link else files.clone)(source, temporary)
             with self._lock:
                 self._evict(digest)
                 temporary.rename(self._folder / digest)

@@ -7,7 +7,7 @@ from typing import Any
 import torch.distributed as dist
 
 from fleet.store import documents
-from fleet.system import clones, files
+from fleet.system import files
 from fleet.train import best_model, staging
 
 _INDEX = "fleet_transformers.json"
@@ -30,7 +30,7 @@ def share(args: Any, source: Path, best: str | None, name: str, call: int) -> st
         # Links would not do, since the Trainer writes over these files if it saves twice at one step.
         for each, original in copies.items():
             (target / each).parent.mkdir(parents=True, exist_ok=True)
-            clones.copy(original, target / each)
+            files.clone(original, target / each)
         if first:
             (target / _INDEX).write_text(json.dumps({"version": documents.VERSION, "call": call}))
 
