@@ -111,6 +111,12 @@ def test_damage_early_in_a_long_array_is_found_without_holding_the_rest(small_bl
         scan('[{"a": 1},\n{"a": oops},\n' + '{"a": 1},\n' * 100 + "]")
 
 
+def test_an_array_may_be_followed_by_chunks_of_blank_lines_but_must_be_closed(small_blocks):
+    assert rows(scan('[{"a": 1}]' + "\n" * 300)) == [{"a": 1}]
+    with pytest.raises(DataError, match="the array never ends"):
+        scan('[{"a": 1},' + "\n" * 300)
+
+
 def _or_null(values):
     return st.none() | values
 
