@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import math
 import os
-import re
 import time
 from collections.abc import Collection
 from pathlib import Path
@@ -13,7 +12,7 @@ from fleet.model import limits
 from workers.attempt.context import AttemptContext
 from workers.attempt.rank_process import RankProcess
 from workers.checkpoints import file_kinds, folders
-from workers.node import process_tree
+from workers.node import hardware, process_tree
 
 _LONGEST_TICK_S = 0.5
 _LAST_CHECKPOINTS = 3
@@ -108,7 +107,8 @@ class Writes:
 
     def advanced(self, ranks: dict[int, int]) -> bool:
         """Whether a save has advanced since the last call. `ranks` maps pids to GPU counts. This blocks."""
-        listed, (opened, memory), unflushed = self._list(), _inspect(ranks), _unflushed_bytes()
+        listed, (opened, memory) = self._list(), _inspect(ranks)
+        unflushed = limits.KIB * hardware.read_total(Path("/proc/meminfo"), "Dirty:", "Writeback:")
         before, self._sizes = self._sizes or (listed, opened), (listed, opened)
         here, anywhere = _growth(before[0], listed), _growth(before[1], opened)
         fast = anywhere >= _LEAST_BYTES_PER_S * (time.monotonic() - self._at)
@@ -150,10 +150,3 @@ def _inspect(ranks: dict[int, int]) -> tuple[dict[str, int], int]:
 
 def _is_log(path: str) -> bool:
     return file_kinds.is_log(path) or path.endswith((".jsonl", ".csv"))
-
-
-def _unflushed_bytes() -> int:
-    with contextlib.suppress(OSError):
-        found = re.findall(r"(?m)^(?:Dirty|Writeback): +(\d+) kB", Path("/proc/meminfo").read_text())
-        return limits.KIB * sum(map(int, found))
-    return 0

@@ -25,7 +25,8 @@ async def watch(ctx: AttemptContext, procs: Mapping[int, RankProcess]) -> None:
         return
     proc, began = procs[ctx.trainers[-1]], None
     while (proc.rank > 0 or ctx.world_size == 1) and not proc.ended.is_set():
-        await asyncio.sleep(min(_LATEST_S, max(_SOONEST_S, (time.monotonic() - began) / 20)) if began else _SOONEST_S)
+        age_s = time.monotonic() - began if began else 0.0
+        await asyncio.sleep(min(_LATEST_S, max(_SOONEST_S, age_s / 20)))
         if not (proc.child and proc.running):
             continue
         began = began or time.monotonic()

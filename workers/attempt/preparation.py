@@ -119,10 +119,9 @@ class Preparation:
         if prepared.endpoint:
             variables = environment.for_rank(ctx, rank, prepared.endpoint, variables)
         request: dict[str, object] = {"folder": str(workspace.folder), "environment": variables}
-        helper = rank not in ctx.trainers
-        chosen = (
-            program.for_helper(ctx, prepared.python, prepared.program, workspace.source) if helper else prepared.program
-        )
+        chosen = prepared.program
+        if rank not in ctx.trainers:
+            chosen = program.for_helper(ctx, prepared.python, chosen, workspace.source)
         if prepared.warm:
             request |= {"python": chosen.python, "threads": environment.threads(variables)}
         else:

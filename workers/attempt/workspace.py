@@ -49,11 +49,8 @@ class Workspace:
     def inherit(self, last: "Workspace") -> None:
         """Take over the last attempt's folder, so that a restart unpacks and downloads nothing. This does not block."""
         old, new = last._ctx, self._ctx
-        if (
-            (left := last.outputs.left)
-            and not new.spec.checkpoint_dir
-            and (old.number + 1, old.spec.code) == (new.number, new.spec.code)
-        ):
+        is_next = (old.number + 1, old.spec.code) == (new.number, new.spec.code)
+        if is_next and (left := last.outputs.left) and not new.spec.checkpoint_dir:
             with contextlib.suppress(OSError):
                 new.folder.mkdir(parents=True, exist_ok=True)
                 last.folder.rename(self.folder)
@@ -105,9 +102,9 @@ class Workspace:
 
     @property
     def keeps_outputs(self) -> bool:
-        return (
-            self._has_outputs and os.path.isdir(self.folder) and (self._ctx.number > 1 or bool(os.listdir(self.folder)))
-        )
+        if not (self._has_outputs and os.path.isdir(self.folder)):
+            return False
+        return self._ctx.number > 1 or bool(os.listdir(self.folder))
 
     def remove(self) -> None:
         shutil.rmtree(self._ctx.folder, ignore_errors=True)

@@ -30,11 +30,11 @@ class CheckpointDir:
     def __init__(self, ctx: AttemptContext, working_folder: Path, *, private: bool) -> None:
         self._ctx, self._working_folder = ctx, working_folder
         self._chosen = None if ctx.is_driver else ctx.spec.checkpoint_dir
-        self.path = working_folder / self._chosen if self._chosen else ctx.folder / "checkpoint"
+        self.download_to = ctx.folder / "checkpoint"
+        self.path = working_folder / self._chosen if self._chosen else self.download_to
         self.label = f"the checkpoint folder {self._chosen}" if self._chosen else "FLEET_CHECKPOINT_DIR"
         self.is_user_folder = bool(self._chosen) and not private
         """The folder is the user's own: it outlives the job, and may hold unrelated files."""
-        self.download_to = ctx.folder / "checkpoint"
         self.shared_with: set[int] = set()
         """The nodes that share node 0's folder through a file system. Node 0 saves it for them."""
         self.own: set[str] = set()
@@ -131,11 +131,8 @@ class CheckpointDir:
         if not self._chosen:
             return False
         path = self.path / name
-        return (
-            path.name in (".git", _SET_ASIDE)
-            or folders.is_rebuilt(path)
-            or os.path.realpath(path) in self._fleet_folders
-        )
+        is_fleets = path.name == _SET_ASIDE or os.path.realpath(path) in self._fleet_folders
+        return is_fleets or path.name == ".git" or folders.is_rebuilt(path)
 
     def _restore(self) -> None:
         """Move the checkpoint into the folder. The user's conflicting files are moved aside, never deleted."""
@@ -180,10 +177,8 @@ class CheckpointDir:
 
     def _conflicting(self, present: Listing, restored: Listing) -> list[str]:
         """Return the files that the checkpoint replaces, and those of later saves, which may be half-written."""
-        times = [
-            entry.modified_ns for name, entry in restored.entries.items() if not file_kinds.is_log_or_metrics(name)
-        ]
-        saved_ns = max(times, default=math.inf)
+        saved = [entry for name, entry in restored.entries.items() if not file_kinds.is_log_or_metrics(name)]
+        saved_ns = max((entry.modified_ns for entry in saved), default=math.inf)
         patterns = set(map(file_kinds.name_pattern, (*restored.entries, *restored.folders)))
 
         def is_later_save(name: str, time_ns: int) -> bool:

@@ -51,9 +51,8 @@ def is_progress(name: str) -> bool:
 
 def state_files(names: Collection[str]) -> list[str]:
     """Return the files to resume from: those with the names of state, or else all but logs and settings."""
-    candidates = [
-        name for name in names if not (is_log_or_metrics(name) or is_settings(name) or "/.fleet-" in f"/{name}")
-    ]
+    scripts_own = [name for name in names if "/.fleet-" not in f"/{name}"]
+    candidates = [name for name in scripts_own if not (is_log_or_metrics(name) or is_settings(name))]
     return [name for name in candidates if is_state(name)] or candidates
 
 

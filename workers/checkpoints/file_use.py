@@ -114,10 +114,10 @@ class Reads:
                 self._read.add(name)
                 os.close(self._unread.pop(name)[0])
         saved_anew = (name for name, entry in entries.items() if not entry.has_contents_of(self._restored.get(name)))
-        if not self._read or (
-            self._read.isdisjoint(self._decisive)
-            and set(map(file_kinds.name_pattern, self._read)).isdisjoint(map(file_kinds.name_pattern, saved_anew))
-        ):
+        if not self._read:
+            return False
+        read_patterns = set(map(file_kinds.name_pattern, self._read))
+        if self._read.isdisjoint(self._decisive) and read_patterns.isdisjoint(map(file_kinds.name_pattern, saved_anew)):
             return False
         self._read.clear()
         self.close()

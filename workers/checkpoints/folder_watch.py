@@ -289,9 +289,8 @@ class FolderWatch:
         names = self._writes.interrupted()
         if self._shares_folder or not names:
             return set(filter(file_kinds.is_state, names))
-        return {
-            name for name in names & self.parts(self.listing).keys() if file_kinds.is_state(name) or name in self._saved
-        }
+        present = names & self.parts(self.listing).keys()
+        return {name for name in present if file_kinds.is_state(name) or name in self._saved}
 
     def _steps(self) -> int:
         return sum(proc.counters.steps for proc in self._procs.values() if proc.counters and proc.running)

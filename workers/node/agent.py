@@ -64,6 +64,7 @@ class Agent:
         self._refused: dict[str, Failure] = {}
         """Attempts that cannot be set up here. Each rank is failed when its task arrives with the job's id."""
         self._finished: OrderedDict[str, None] = OrderedDict()
+        """Attempts that have ended here, and must not start again if their orders reappear."""
         self._timeout_s = node.settings.node_timeout_s
         self._claimed: weakref.WeakSet[RankProcess] = weakref.WeakSet()
         self._synced_at = -math.inf
@@ -163,9 +164,8 @@ class Agent:
 
     async def _work(self) -> None:
         node = self.node
-        problems = Health(node.settings, node.folder, node.info.gpus, node.repair).watch(
-            node.in_thread, node.health_check_due
-        )
+        health = Health(node.settings, node.folder, node.info.gpus, node.repair)
+        problems = health.watch(node.in_thread, node.health_check_due)
         ailment = await anext(problems)
         node.info = replace(node.info, ailment=ailment)
         await self.consuming.wait()
@@ -215,9 +215,7 @@ class Agent:
             self._timeout_s, self._synced_at = float(timeout_s or self._timeout_s), time.monotonic()
             if int(delivered or 0) < acknowledged:
                 node.writer.rewind(int(delivered or 0))
-            await self._apply_orders(
-                {token.decode(): order for token, order in zip(flat[::2], flat[1::2], strict=True)}
-            )
+            await self._apply_orders(dict(zip(map(bytes.decode, flat[::2]), flat[1::2], strict=True)))
             await self._check_membership(member and member.decode())
         return int(backlog)
 
@@ -344,9 +342,9 @@ class Agent:
         """Send the remaining writes to Redis, since an upload counts only once the coordinator knows of it."""
         writer = self.node.writer
         drained, acknowledged, since = self.node.start(writer.drained()), writer.acknowledged, time.monotonic()
-        while not drained.done() and time.monotonic() - since < (
-            _ANSWER_S if self.forced or self.broken else patience_s
-        ):
+        while not drained.done():
+            if time.monotonic() - since >= (_ANSWER_S if self.forced or self.broken else patience_s):
+                return
             await asyncio.wait([drained], timeout=0.1)
             if writer.acknowledged != acknowledged and not self.forced:
                 acknowledged, since = writer.acknowledged, time.monotonic()

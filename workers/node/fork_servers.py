@@ -73,20 +73,18 @@ class ForkServer:
         self._socket, theirs = socket.socketpair()
         self.installed = _installed()
         private = inheritable(os.environ) if spec.environment is None else dict(spec.environment)
-        with theirs, orphans.lock:
-            self._process = subprocess.Popen(
-                entry_point(spec.python, "forkserver", str(theirs.fileno()), *spec.preload, spec.kind),
+        command = entry_point(spec.python, "forkserver", str(theirs.fileno()), *spec.preload, spec.kind)
+        with theirs:
+            # In its own session, the server survives a kill of the worker's group, and can clean up.
+            self._process = orphans.start_session(
+                command,
                 env={**private, **dict.fromkeys(_SINGLE_THREADED, "1"), "PYTHONUNBUFFERED": "1"},
-                stdin=subprocess.DEVNULL,
                 # What a job's own modules print as they are imported could hold its secrets.
                 stdout=sys.stderr if spec.environment is None else subprocess.DEVNULL,
                 stderr=subprocess.STDOUT,
                 pass_fds=[theirs.fileno()],
-                # In its own session, the server survives a kill of the worker's group, and can clean up.
-                start_new_session=True,
                 **run_as.as_user(),
             )
-            orphans.started.add(self._process.pid)
         self.modules: dict[str, str] | None = None
         self.unsafe: str | None = None
         """Why this server's forks would be broken."""

@@ -105,8 +105,13 @@ def interface_of(address: str) -> str | None:
 
 def oom_kills() -> int:
     """How many processes the kernel has killed for want of memory since it booted."""
-    words = read_words(Path("/proc/vmstat"))
-    return int(words[words.index("oom_kill") + 1]) if "oom_kill" in words else 0
+    return read_total(Path("/proc/vmstat"), "oom_kill")
+
+
+def read_total(path: Path, *names: str) -> int:
+    """Add up the numbers that follow these names in one of the kernel's tables."""
+    words = read_words(path)
+    return sum(int(words[words.index(name) + 1]) for name in names if name in words)
 
 
 def _model_label(cards: list[str]) -> dict[str, str]:

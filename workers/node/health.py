@@ -86,19 +86,11 @@ class Health:
             return ""
         # A pipe would wait for the command's background processes.
         with tempfile.TemporaryFile(dir=self._folder) as output:
-            with orphans.lock:
-                check = subprocess.Popen(
-                    command,
-                    shell=True,
-                    # The same user's jobs could read its variables, and everyone sees its output.
-                    env={name: os.environ[name] for name in os.environ.keys() - credentials.of_services(os.environ)},
-                    stdin=subprocess.DEVNULL,
-                    stdout=output,
-                    stderr=output,
-                    start_new_session=True,
-                    **run_as.as_root(),
-                )
-                orphans.started.add(check.pid)
+            # The same user's jobs could read its variables, and everyone sees its output.
+            variables = {name: os.environ[name] for name in os.environ.keys() - credentials.of_services(os.environ)}
+            check = orphans.start_session(
+                command, shell=True, env=variables, stdout=output, stderr=output, **run_as.as_root()
+            )
             try:
                 code = check.wait(_SCRIPT_TIMEOUT_S)
             except subprocess.TimeoutExpired:

@@ -12,7 +12,7 @@ from fleet.model import limits
 from fleet.model.failures import Failure
 from workers.attempt.rank_process import RankProcess
 from workers.node import process_tree
-from workers.node.hardware import CGROUPS, read_words
+from workers.node.hardware import CGROUPS, read_total, read_words
 
 _EVERY_S = 0.1
 _SETTLE_S = 5.0
@@ -36,10 +36,10 @@ class MemoryGuard:
                 await self._kill_largest(limit)
 
     def _limit_if_near(self) -> int | None:
-        limit, words = "".join(read_words(self._cgroup / "memory.max")), read_words(self._cgroup / "memory.stat")
+        limit = "".join(read_words(self._cgroup / "memory.max"))
         if not limit.isdecimal():
             return None
-        used = sum(int(words[words.index(name) + 1]) for name in _UNRECLAIMABLE if name in words)
+        used = read_total(self._cgroup / "memory.stat", *_UNRECLAIMABLE)
         return int(limit) if int(limit) - used < min(_HEADROOM_SHARE * int(limit), _MAX_HEADROOM_BYTES) else None
 
     async def _kill_largest(self, limit: int) -> None:

@@ -3,15 +3,25 @@
 import asyncio
 import contextlib
 import os
+import subprocess
 import threading
+from typing import Any
 
 from fleet.system import processes
 
 _AGAIN_S = 0.05
 
 started: set[int] = set()
-"""The session leaders that the worker has started. Whoever starts one adds it under `lock`, and waits for it."""
-lock = threading.Lock()
+"""The session leaders that the worker has started. Whoever starts one waits for it, and then removes it from here."""
+_lock = threading.Lock()
+
+
+def start_session(command: str | list[str], **options: Any) -> subprocess.Popen[bytes]:
+    """Start a process in a session of its own, and keep it from being taken for an orphan."""
+    with _lock:
+        process = subprocess.Popen(command, stdin=subprocess.DEVNULL, start_new_session=True, **options)
+        started.add(process.pid)
+    return process
 
 
 def adopt() -> None:
@@ -22,7 +32,7 @@ def adopt() -> None:
 def reap(*, kill: bool = False) -> bool:
     """Reap the orphans that have exited. Returns whether there were any orphans, alive or not."""
     found = False
-    with lock:
+    with _lock:
         for pid in set(processes.children()) - started:
             with contextlib.suppress(ProcessLookupError, ChildProcessError):
                 # A child in the worker's session is a tool, such as pip, that a thread is waiting for.

@@ -68,6 +68,5 @@ class HttpMonitor:
             ("fleet_worker_gpu_memory_used_bytes", "The card's memory that is in use, by anyone.", "memory"),
             ("fleet_worker_gpu_memory_size_bytes", "All of the card's memory.", "capacity"),
         ):
-            yield gauges(
-                name, meaning, ["gpu"], {card["card"]: card[field] for card in cards if card[field] is not None}
-            )
+            values = {card["card"]: card[field] for card in cards if card[field] is not None}
+            yield gauges(name, meaning, ["gpu"], values)

@@ -33,11 +33,8 @@ class RankMeter:
         if not (used := self._tree.read()):
             return None
         self._record_maxima({**used, "peak_memory": used["memory"]})
-        return {
-            **self._so_far(),
-            "memory": used["memory"],
-            **({"gpus": usage.gpus(self._cards)} if self._cards else {}),
-        }
+        gpus = {"gpus": usage.gpus(self._cards)} if self._cards else {}
+        return {**self._so_far(), "memory": used["memory"], **gpus}
 
     def totals(self) -> dict[str, Any]:
         used = self.child.usage
