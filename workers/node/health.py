@@ -19,7 +19,6 @@ from workers.node.hardware import handle_of
 
 _SCRIPT_TIMEOUT_S = 60.0
 _TIMEOUT_S = 90.0
-_GPU_LOST = (pynvml.NVML_ERROR_GPU_IS_LOST, pynvml.NVML_ERROR_RESET_REQUIRED, pynvml.NVML_ERROR_UNKNOWN)
 
 
 class Health:
@@ -111,5 +110,6 @@ def _gpu_problem(card: str) -> str:
         errors = pynvml.nvmlDeviceGetTotalEccErrors(handle_of(card), *kind)
     except pynvml.NVMLError as error:
         # Many cards have no ECC, and NVML knows none by a shortened UUID.
-        return f"NVML reports of GPU {card}: {error}" if error.value in _GPU_LOST else ""
+        lost = pynvml.NVML_ERROR_GPU_IS_LOST, pynvml.NVML_ERROR_RESET_REQUIRED, pynvml.NVML_ERROR_UNKNOWN
+        return f"NVML reports of GPU {card}: {error}" if error.value in lost else ""
     return f"GPU {card} has had uncorrectable memory errors since its last reset" if errors else ""
