@@ -28,7 +28,15 @@ def parse() -> argparse.Namespace:
         metavar="PATH",
         help="an interpreter that has Ray; default: the one that `make bench` sets up",
     )
+    parser.add_argument(
+        "--baseline",
+        type=lambda path: Path(path).absolute(),
+        metavar="FOLDER",
+        help="for `release`: another checkout to compare with; default: the previous release",
+    )
     options = parser.parse_args()
+    if options.baseline and not ("release" in options.names and (options.baseline / "fleet").is_dir()):
+        parser.error("--baseline takes a checkout of Fleet, and goes with the measure `release`")
     options.names = list(MEASURES) if options.names == ["all"] else options.names or list(HEADLINE)
     if unknown := [name for name in options.names if name not in MEASURES]:
         parser.error(f"there is no measure {unknown[0]!r}; choose from {', '.join(MEASURES)}")
@@ -53,7 +61,7 @@ def main() -> int:
     for name in options.names:
         print(f"[{time.monotonic() - began:4.0f} s] {name}", file=sys.stderr)
         try:
-            with Bench(options.quick, options.rounds, options.ray_python) as bench:
+            with Bench(options.quick, options.rounds, options.ray_python, options.baseline) as bench:
                 rows += MEASURES[name](bench)
         except Exception:
             # The other measures' minutes are still worth having.

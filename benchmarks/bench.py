@@ -30,8 +30,10 @@ _FOREIGN_SETTINGS = ("FLEET_", "AWS_", "CELERY_", "RAY_", "OMP_", "PET_")
 
 
 class Bench(contextlib.ExitStack):
-    def __init__(self, quick: bool, rounds: int | None, ray_python: Path | None) -> None:
+    def __init__(self, quick: bool, rounds: int | None, ray_python: Path | None, baseline: Path | None = None) -> None:
         super().__init__()
+        self.baseline = baseline
+        """A checkout to compare with, in place of the previous release."""
         self.quick, self._rounds, self._ray_python = quick, rounds, ray_python
         self.variables: dict[str, object] = {}
         """For the services of fleets that are yet to start."""

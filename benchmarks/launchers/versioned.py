@@ -1,4 +1,4 @@
-"""A warm fleet of one node whose coordinator, worker and client all run this code, or all the previous release."""
+"""A warm fleet of one node whose coordinator, worker and client all run the code in one folder."""
 
 import contextlib
 import json
@@ -10,18 +10,18 @@ from pathlib import Path
 from typing import Any, Self
 
 from benchmarks.workload import RANKS, ROOT, Workload, check
-from fleet.model.version import VERSION
 from tests.harness import Cluster, release
 
 
 class VersionedFleet(contextlib.ExitStack):
-    def __init__(self, folder: Path, storage: str, variables: Mapping[str, str], *, previous: bool) -> None:
+    def __init__(self, folder: Path, storage: str, variables: Mapping[str, str], *, code: Path | None) -> None:
+        """With no `code`, it runs the previous release."""
         super().__init__()
-        self._folder, self._storage, self._variables, self._previous = folder, storage, variables, previous
+        self._folder, self._storage, self._variables, self._code = folder, storage, variables, code
 
     def __enter__(self) -> Self:
         # Both get the variable, so that neither has a shorter search for modules.
-        code = release.install(self._folder / "release") if self._previous else {"PYTHONPATH": str(ROOT)}
+        code = {"PYTHONPATH": str(self._code)} if self._code else release.install(self._folder / "release")
         with contextlib.ExitStack() as stack:
             self.cluster = stack.enter_context(Cluster(self._folder, self._storage, **self._variables, **code))
             self.cluster.start("node")
@@ -36,8 +36,9 @@ class VersionedFleet(contextlib.ExitStack):
                 )
             )
             stack.callback(self._client.kill)
-            versions = {self._answer(), self.cluster.nodes()["node"]["info"]["fleet"]}
-            check(versions == {release.VERSION if self._previous else VERSION}, f"the fleet runs {versions}")
+            version, file = self._answer()
+            check(Path(file).is_relative_to(code["PYTHONPATH"]), f"the client runs {file}")
+            check(self.cluster.nodes()["node"]["info"]["fleet"] == version, f"the worker is not of version {version}")
             self.push(stack.pop_all())
         return self
 
@@ -47,7 +48,8 @@ class VersionedFleet(contextlib.ExitStack):
         request = [workload.command("fleet"), {"workers": RANKS, **options}]
         print(json.dumps(request), file=self._client.stdin, flush=True)
         yield self._answer()
-        check((state := self._answer()) == "succeeded", f"the job did not succeed: {state}")
+        self.last_job_id, state = self._answer()
+        check(state == "succeeded", f"the job did not succeed: {state}")
 
     def _answer(self) -> Any:
         assert self._client.stdout

@@ -4,12 +4,13 @@ import contextlib
 import json
 import time
 import uuid
+from pathlib import Path
 
 from benchmarks.bench import FLEET, Bench
 from benchmarks.launchers.versioned import VersionedFleet
 from benchmarks.measures.release import PREVIOUS
 from benchmarks.table import Row, Target, faster
-from benchmarks.workload import check
+from benchmarks.workload import ROOT, check
 from fleet.store.redis import broker, keys
 from fleet.store.redis.address import Address
 from tests.harness import Cluster, until
@@ -23,8 +24,8 @@ def measure(bench: Bench) -> list[Row]:
     count = bench.size(1000, 20)
     relay = bench.enter_context(contextlib.closing(Relay(bench.s3)))
 
-    def started(name: str) -> VersionedFleet:
-        made = VersionedFleet(bench.folder / name, bench.s3.prefix(), relay.env_vars, previous=name == "previous")
+    def started(name: str, code: Path | None) -> VersionedFleet:
+        made = VersionedFleet(bench.folder / name, bench.s3.prefix(), relay.env_vars, code=code)
         side = bench.enter_context(made)
         _fill(side.cluster, count)
         time_to_start(side)
@@ -49,7 +50,7 @@ def measure(bench: Bench) -> list[Row]:
         check(redis.client.scard(keys.LIVE) >= count, "an unfinished job was lost")
         return elapsed
 
-    sides = {FLEET: started("current"), PREVIOUS: started("previous")}
+    sides = {FLEET: started("current", ROOT), PREVIOUS: started("previous", None)}
     relay.delay_s = _DELAY_S
     took = bench.compare(2, sample, sides)
     name = f"Redis's restart to a new job's start, with {count:,} unfinished jobs and {_DELAY_S * 1000:g} ms to storage"
