@@ -9,6 +9,8 @@ import typer.main
 from fleet.cli import application
 from tests.manual.pages import PAGES, ROOT, blocks, commands
 
+FOLDERS = "fleet|workers|tests|examples|infra|benchmarks|scripts|docs"
+
 
 def prose(path):
     return re.sub(r"```.*?```", "", path.read_text(), flags=re.DOTALL)
@@ -27,8 +29,25 @@ def test_every_link_leads_to_a_file_and_a_heading(page):
 
 @pytest.mark.parametrize("page", PAGES)
 def test_every_file_that_is_named_exists(page):
-    named = re.findall(r"`((?:fleet|workers|tests|examples|infra|benchmarks)/[\w/.-]+)`", prose(ROOT / page))
+    named = re.findall(rf"(?<=[`\s])(?:{FOLDERS})/[\w/.-]*\w(?![\w/.-]*=)", (ROOT / page).read_text())
     assert [name for name in named if not (ROOT / name).exists()] == []
+
+
+def test_every_module_that_the_architecture_names_without_its_folder_exists():
+    modules = {path.name for top in ("fleet", "workers") for path in (ROOT / top).rglob("*.py")}
+    assert set(re.findall(r"`(\w+\.py)`", prose(ROOT / "docs/architecture.md"))) - modules == set()
+
+
+def test_what_contributing_names_is_in_the_files_that_it_names_beside_it():
+    steps = re.findall(r"^\d\. (.*(?:\n +.*)*)", prose(ROOT / "CONTRIBUTING.md"), re.MULTILINE)
+    assert len(steps) > 10
+    for step in steps:
+        source = "".join((ROOT / path).read_text() for path in re.findall(r"`([\w/]+\.py)`", step))
+        if source:
+            assert [name for name in re.findall(r"`@?(\w+)`", step) if name not in source] == [], step
+
+    path, test = re.search(r"pytest (\S+) -k (\w+)", blocks("CONTRIBUTING.md", "sh")[0]).groups()
+    assert f"def {test}(" in (ROOT / path).read_text()
 
 
 def test_every_command_and_option_that_is_named_exists():
