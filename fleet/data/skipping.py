@@ -34,13 +34,18 @@ class SkipDetector:
         handed, continued = 0, False
         for batch in batches:
             handed += 1
+            detector = ContinueDetector()
             if self._before.builds_graphs:
                 yield batch
             else:
-                with ContinueDetector() as detector:
+                with detector:
                     yield self._watch(batch)
                 continued = detector.continued and (continued or handed == 1)
-            if self._has_worked() or (self._read and not continued and not self._before.reports_each_batch):
+            if self._has_worked():
+                return 0
+            if self._read and not continued and not self._before.reports_each_batch:
+                if detector.may_have_missed_it:
+                    raise self._undecidable()
                 return 0
             # A filter leaves batches by `continue` too, but hardly as many as a loop that skips.
             if handed >= (had if continued else enough):

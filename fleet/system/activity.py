@@ -10,9 +10,10 @@ import functools
 import inspect
 import itertools
 import sys
+import threading
 import traceback
 from types import CodeType, FrameType
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from fleet.system.step_timer import STEP_TIMER
 
@@ -78,45 +79,90 @@ def in_bare_next() -> bool:
     return any(each.argval == "next" for each in line) and 2 not in calls
 
 
+class _Tracing(threading.local):
+    def __init__(self) -> None:
+        self.detectors: list[ContinueDetector] = []
+
+
+_tracing = _Tracing()
+_IGNORE_NEW_FRAMES = getattr
+"""A global trace function, without which no frame is traced. Unlike a lambda, torch.compile does not try to compile it.
+
+Python calls it with a frame, "call" and None, so it gives None.
+"""
+
+
 class ContinueDetector:
     """Traces the calling loop while it has one batch, to see whether it runs a guard like `if step < done: continue`.
 
-    Enter it before the batch is handed over, and leave it when the loop asks for the next.
+    Enter it before the batch is handed over, and leave it when the loop asks for the next. It gives way to a debugger
+    or a coverage tool that has the thread's trace function.
     """
 
     def __init__(self) -> None:
-        self._frames: list[FrameType] = []
-        self._lines: collections.deque[tuple[CodeType, int]] = collections.deque(maxlen=3)
+        self.frames: list[FrameType] = []
+        self.lines: collections.deque[tuple[CodeType, int]] = collections.deque(maxlen=3)
+        self._start: list[tuple[CodeType, int]] = []
+        self._active = _tracing.detectors
+        self._saw_every_line = False
 
     def __enter__(self) -> "ContinueDetector":
-        if sys.gettrace() is None:  # A debugger keeps its own trace function.
-            self._frames = calling_frames()[:3]
-            for frame in self._frames:
-                frame.f_trace = self._trace
-            # A frame is traced only while there is a global trace function. This one gives None for every new frame.
-            sys.settrace(getattr)
+        frames = calling_frames()[:3]
+        self._start = [(frame.f_code, frame.f_lineno) for frame in frames]
+        if frames and sys.gettrace() in (None, _IGNORE_NEW_FRAMES):
+            self.frames, self._active = frames, _tracing.detectors
+            self._active.append(self)
+            for frame in frames:
+                frame.f_trace = _trace
+            sys.settrace(_IGNORE_NEW_FRAMES)
         return self
 
     def __exit__(self, *_: object) -> None:
-        if self._frames and sys.gettrace() is getattr:
-            sys.settrace(None)
-        while self._frames:
-            self._frames.pop().f_trace = None
+        if frames := self.frames:
+            self._active.remove(self)
+            self.frames, self._saw_every_line = [], sys.gettrace() is _IGNORE_NEW_FRAMES
+            if self._active is _tracing.detectors:  # Another thread stops tracing at its own next line.
+                _stop_unless_needed(frames)
 
     @property
     def continued(self) -> bool:
         """The last three lines were a guard, `continue`, and the loop's own line."""
-        if len(self._lines) < 3:
-            return False
-        guard, jump = _instructions(*self._lines[0]), _instructions(*self._lines[1])
-        # A guard such as `if step % 10` or `if rank != 0` follows the work, and leaves out a log or a save.
-        selects = any(each.argrepr == "%" or each.argval in ("==", "!=") for each in guard)
-        return all(map(_is_continue, jump)) and not selects
+        return self._saw_every_line and len(self.lines) == 3 and _skips(self.lines[0], self.lines[1])
 
-    def _trace(self, frame: FrameType, event: str, _: object) -> Any:
+    @property
+    def may_have_missed_it(self) -> bool:
+        """Another tool was tracing, and the code after the loop's line has such a guard."""
+        if self._saw_every_line:
+            return False
+        for code, start in self._start:
+            lines = sorted({line for *_, line in code.co_lines() if line and line > start})
+            if any(_skips((code, guard), (code, jump)) for guard, jump in itertools.pairwise(lines)):
+                return True
+        return False
+
+
+def _trace(frame: FrameType, event: str, _: object) -> None:
+    for detector in [each for each in _tracing.detectors if frame in each.frames]:
         if event == "line":
-            self._lines.append((frame.f_code, frame.f_lineno))
-        return self._trace
+            detector.lines.append((frame.f_code, frame.f_lineno))
+        elif event == "return" and frame is detector.frames[-1]:  # The loop will never ask for its next batch.
+            detector.__exit__()
+    _stop_unless_needed([frame])
+
+
+def _stop_unless_needed(frames: list[FrameType]) -> None:
+    """Remove only our own trace functions, since a debugger may have started meanwhile."""
+    for frame in frames:
+        if frame.f_trace is _trace and not any(frame in each.frames for each in _tracing.detectors):
+            frame.f_trace = None
+    if not _tracing.detectors and sys.gettrace() is _IGNORE_NEW_FRAMES:
+        sys.settrace(None)
+
+
+def _skips(guard: tuple[CodeType, int], jump: tuple[CodeType, int]) -> bool:
+    # A guard such as `if step % 10` or `if rank != 0` follows the work, and leaves out a log or a save.
+    selects = any(each.argrepr == "%" or each.argval in ("==", "!=") for each in _instructions(*guard))
+    return all(map(_is_continue, _instructions(*jump))) and not selects
 
 
 @functools.lru_cache(64)

@@ -1,5 +1,6 @@
 """The private names of torch that Fleet uses. `fleet.system.versions` has the range that they are tested in."""
 
+import contextlib
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -14,13 +15,20 @@ from torch.utils.data.dataloader import _SingleProcessDataLoaderIter
 
 tree_leaves, tree_map_only = _pytree.tree_leaves, _pytree.tree_map_only
 never_compiled = _disable_dynamo
-"""As `torch.compiler.disable`, but without importing the compiler."""
+"""As `torch.compiler.disable`, but the compiler is not imported until the function is called."""
 subclasses_ignored = torch._C.DisableTorchFunctionSubclass
 
 FSDP_CHILD = "_fsdp_wrapped_module"
 COMPILED_CHILD = "_orig_mod"
 CHECKPOINTED_CHILD = "_checkpoint_wrapped_module"
 """The names under which FSDP, `torch.compile` and activation checkpointing hold the module that they wrap."""
+
+
+def hide_from_compiler(function: Any, *, callees: bool) -> None:
+    """After a graph break, torch.compile would take each of our frames for a function to compile."""
+    frames: Any = torch._C._dynamo.eval_frame
+    skip, usual = frames._FrameAction.SKIP, frames._FrameAction.DEFAULT
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip if callees else usual))
 
 
 # Counters and collectives.
@@ -49,26 +57,34 @@ def default_store(prefix: str) -> Any:
     return c10d.PrefixStore(prefix, c10d._get_default_store())
 
 
-def before_gathers(hook: Callable[[Any, list[torch.Tensor], torch.Tensor], torch.Tensor]) -> None:
+@contextlib.contextmanager
+def before_gathers(hook: Callable[[Any, list[torch.Tensor], torch.Tensor], torch.Tensor]) -> Iterator[None]:
     """Call `hook(group, outputs, input)` before each gather of tensors, however it was imported. It gives the input."""
 
-    def wrap_lists(gather: Any) -> Any:
-        def hooked(group: Any, outputs: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-            if isinstance(inputs, list):
-                inputs = [hook(group, outputs[0] if outputs else [], inputs[0])]
-            return gather(group, outputs, inputs, *args, **kwargs)
+    def wrap(gather: Any, takes_lists: bool) -> Any:
+        def hooked(group: Any, *args: Any, **kwargs: Any) -> Any:
+            match args:
+                case [list() as outputs, [tensor], *rest] if takes_lists:
+                    args = (outputs, [hook(group, outputs[0] if outputs else [], tensor)], *rest)
+                case [output, tensor, *rest] if not takes_lists:
+                    args = (output, hook(group, [output], tensor), *rest)
+            return gather(group, *args, **kwargs)
 
+        hide_from_compiler(hooked, callees=True)
         return hooked
 
-    def wrap_single(gather: Any) -> Any:
-        return lambda group, output, tensor, *args, **kwargs: gather(
-            group, output, hook(group, [output], tensor), *args, **kwargs
-        )
-
-    kind: Any = dist.ProcessGroup
-    kind.allgather, kind.gather = wrap_lists(kind.allgather), wrap_lists(kind.gather)
+    kind = dist.ProcessGroup
     single = "all_gather_single" if "all_gather_single" in vars(kind) else "_allgather_base"  # Its older name.
-    setattr(kind, single, wrap_single(getattr(kind, single)))
+    originals = {name: vars(kind)[name] for name in ("allgather", "gather", single)}
+    wrappers = {name: wrap(getattr(kind, name), name != single) for name in originals}
+    for name, wrapper in wrappers.items():
+        setattr(kind, name, wrapper)
+    try:
+        yield
+    finally:
+        for name, original in originals.items():
+            if vars(kind)[name] is wrappers[name]:  # Another library may have wrapped it since.
+                setattr(kind, name, original)
 
 
 # Tensors.

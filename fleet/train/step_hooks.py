@@ -26,6 +26,8 @@ def install(
         return None
     from torch.optim.optimizer import register_optimizer_step_post_hook
 
+    from fleet.system.torch_internals import hide_from_compiler
+
     tracer, compiling = Tracer(counters, tell), torch.compiler.is_dynamo_compiling
 
     def after_step(optimizer: Any, *_: object) -> None:
@@ -40,10 +42,12 @@ def install(
         if STEP_TIMER.step(id(optimizer)) and tracer.wanted:
             tracer.after_step()
 
-    _hide_from_compiler(after_step, callees=True)
+    hide_from_compiler(after_step, callees=True)
     register_optimizer_step_post_hook(after_step)
     for owner, name, kind in _waits(torch):
-        setattr(owner, name, _timed(getattr(owner, name), kind, compiling))
+        setattr(owner, name, timed := _timed(getattr(owner, name), kind, compiling))
+        for ours in (timed, STEP_TIMER.begin_wait, STEP_TIMER.end_wait):
+            hide_from_compiler(ours, callees=False)
     return tracer
 
 
@@ -76,15 +80,4 @@ def _timed(function: Callable[..., Any], kind: int, compiling: Callable[[], bool
         finally:
             end_wait(began, kind)
 
-    for ours in (timed, begin_wait, end_wait):
-        _hide_from_compiler(ours, callees=False)
     return timed
-
-
-def _hide_from_compiler(function: Any, *, callees: bool) -> None:
-    """After a graph break, torch.compile would take each of our frames for a function to compile."""
-    import torch
-
-    frames: Any = torch._C._dynamo.eval_frame
-    skip, usual = frames._FrameAction.SKIP, frames._FrameAction.DEFAULT
-    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip if callees else usual))

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import sys
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
@@ -252,6 +253,17 @@ def test_a_loop_may_read_the_batches_that_it_skips_or_collect_several_before_it_
 def test_a_loop_without_gradients_may_read_the_batches_that_it_skips(stop):
     assert interrupted(reading, stop) == EXPECTED
     assert interrupted(reading, stop, batch_format="pyarrow") == EXPECTED
+
+
+def test_under_a_debugger_a_loop_that_reads_what_it_may_be_skipping_is_asked_to_say_so():
+    before = sys.gettrace()
+    sys.settrace(lambda *_: None)
+    try:
+        assert interrupted(never, 2) == interrupted(by_continue, 2) == EXPECTED
+        with pytest.raises(DataError, match="cannot tell whether the loop skips"):
+            interrupted(reading, 2)
+    finally:
+        sys.settrace(before)
 
 
 def test_a_filter_is_not_taken_for_skipping():

@@ -215,6 +215,11 @@ def gathered_at_end(loader):
     return whole.view(dist.get_world_size(), -1).T.flatten().tolist()
 
 
+def gathered_on_rank_zero(tensor):
+    parts = [tensor.new_empty(3) for _ in range(3)]
+    dist.gather(tensor + 1, None if dist.get_rank() else parts)
+
+
 def scored_with(judge, loader):
     """Nothing but the model that it runs shows that this loop is an evaluation."""
     batches = []
@@ -230,6 +235,7 @@ def test_loops_that_collect_gather_or_run_another_model_get_what_they_need(clust
         def loader(samples, batch_size=1, **options):
             return prepare_data_loader(DataLoader(range(samples), batch_size, **options))
 
+        unwrapped = dict(vars(dist.ProcessGroup))
         early = list(loader(7))
         model, average = prepare_model(with_buffers()), with_buffers().eval()
         assert {*joined(fit(model, early))} == {*range(7)}
@@ -245,6 +251,14 @@ def test_loops_that_collect_gather_or_run_another_model_get_what_they_need(clust
                 assert gathered_by_batch(loader(samples, batch_size))[:samples] == [*range(samples)]
                 if samples > 3:
                     assert gathered_at_end(loader(samples, batch_size))[:samples] == [*range(samples)]
+
+            graphs = []
+            compiled = torch.compile(gathered_on_rank_zero, backend=lambda graph, _: graphs.append(graph) or graph)
+            compiled(torch.cat(list(loader(7, 2))))
+            assert len(graphs) == 1
+
+        fit(model, loader(7, 2))
+        assert vars(dist.ProcessGroup) == unwrapped
 
         collected = list(loader(7))
         model.eval()

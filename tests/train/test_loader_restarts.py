@@ -4,6 +4,7 @@ import itertools
 import os
 import random
 import shutil
+import sys
 
 import pytest
 import torch
@@ -99,6 +100,13 @@ def test_a_script_without_gradients_may_read_the_batches_that_it_skips(tmp_path)
         return seen
 
     assert restarted(loop, 2, tmp_path) == ([*range(5)],) * 2
+    before = sys.gettrace()
+    sys.settrace(lambda *_: None)  # As a debugger does.
+    try:
+        with pytest.raises(RuntimeError, match="cannot tell whether the loop skips"):
+            restarted(loop, 2, tmp_path / "traced")
+    finally:
+        sys.settrace(before)
 
 
 @pytest.mark.parametrize("steps", [3, 4])

@@ -213,7 +213,14 @@ class _SkipDetector:
 
     def is_skipping(self, loop: _EpochRecord) -> bool:
         self._guard.__exit__()
-        return Counters.now().gradient_work == loop.at_first_batch and (self._guard.continued or not self._read)
+        if Counters.now().gradient_work != loop.at_first_batch:
+            return False
+        if self._read and self._guard.may_have_missed_it:
+            raise RuntimeError(
+                "this loader is resuming in mid-epoch and, under a debugger or a coverage tool, cannot tell whether "
+                "the loop skips the batches that it has had; pass the loader to save_state and load_state"
+            )
+        return self._guard.continued or not self._read
 
     def _note_read(self) -> None:
         self._read = True

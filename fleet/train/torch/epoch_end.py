@@ -51,9 +51,11 @@ class ShardedEpochEnd(EpochEnd):
         self._bypassing = self._needs_no_other_rank = False
         self.callback(loop.stop_recording)
         self._may_be_uneven = not position.padded and order.may_be_uneven()
-        if self._may_be_uneven and order.may_need_filler():
-            loop.is_short = order.is_short()
-            loop.record()
+        if self._may_be_uneven:
+            self.enter_context(gathers.watched())
+            if order.may_need_filler():
+                loop.is_short = order.is_short()
+                loop.record()
 
     def resolve(self, batch: Any) -> Any:
         order, position, loop = self._order, self._position, self._loop

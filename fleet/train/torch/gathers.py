@@ -5,13 +5,14 @@ padding itself. So such a loop gets padding in the same positions, and no other 
 """
 
 import collections
-import functools
+import contextlib
 import inspect
 import itertools
 import json
 import traceback
 import types
 import warnings
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -38,13 +39,14 @@ class _UnpaddedPass:
 
 
 _unpadded: _UnpaddedPass | None = None
+_open_passes = 0
+_hook: contextlib.ExitStack | None = None
 
 
 class Expectation:
     """Called, it says whether the loop gathers a tensor with a row for each sample of a batch."""
 
     def __init__(self, loop: LoopMonitor, batch_size: int) -> None:
-        _install()
         self._loop, self._batch_size, self._before = loop, batch_size, _gathers_by_rows[batch_size]
         # A short pass has to choose its batches before the loop has had one, so there the loop's code is the only sign.
         self._is_named = any(map(_names_a_gather, calling_frames()[:2]))
@@ -67,17 +69,37 @@ def warn_of_padding() -> None:
     )
 
 
-@functools.cache
-def _install() -> None:
-    torch_internals.before_gathers(_before_gather)
+@contextlib.contextmanager
+def watched() -> Iterator[None]:
+    """Surrounds a pass that may be uneven. torch's gathers are wrapped during it, and while `even_out` holds."""
+    global _hook, _open_passes
+    if _hook is None and dist.is_initialized():
+        _hook = contextlib.ExitStack()
+        _hook.enter_context(torch_internals.before_gathers(_before_gather))
+    _open_passes += 1
+    try:
+        yield
+    finally:
+        _open_passes -= 1
+        _undo_what_is_over()
+
+
+def _undo_what_is_over() -> None:
+    global _hook, _unpadded
+    if _unpadded and _unpadded.steps != STEP_TIMER.steps:
+        _unpadded = None
+    if _hook and not (_open_passes or _unpadded):
+        _hook.close()
+        _hook = None
 
 
 def _before_gather(group: Any, outputs: list[torch.Tensor], tensor: torch.Tensor) -> torch.Tensor:
+    _undo_what_is_over()
     if not tensor.ndim or group.size() != dist.get_world_size() or _is_torchs_own():
         return tensor
     _gathers_by_rows[len(tensor)] += 1
     has_one_size = len({output.shape for output in outputs}) <= 1
-    if _unpadded is None or _unpadded.steps != STEP_TIMER.steps or not has_one_size or group.name() == "mpi":
+    if _unpadded is None or not has_one_size or group.name() == "mpi":
         return tensor
     # Rank 0 always has the longest share, and never waits here.
     key = f"gather/{group.group_name}/{torch_internals.collectives_in(group)}"

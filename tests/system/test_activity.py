@@ -1,0 +1,79 @@
+"""Seeing a loop's `continue` leaves no trace function behind, and takes none away from a debugger."""
+
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from fleet.system.activity import ContinueDetector
+
+# As in Fleet's own modules, so that the frames of this loader do not count as the program's.
+LOADER = {"__package__": "fleet", "ContinueDetector": ContinueDetector}
+exec(
+    """
+def batches(detectors):
+    for batch in range(3):
+        with ContinueDetector() as detector:
+            detectors.append(detector)
+            yield batch
+""",
+    LOADER,
+)
+batches = LOADER["batches"]
+
+
+@pytest.fixture(autouse=True)
+def _untraced():
+    before = sys.gettrace()
+    sys.settrace(None)
+    yield
+    sys.settrace(before)
+
+
+def debugger(*_):
+    return debugger
+
+
+def skip_one(loader):
+    used = []
+    for number, batch in enumerate(loader):
+        if number < 1:
+            continue
+        used.append(batch)
+
+
+def test_loaders_that_one_loop_reads_together_all_see_its_continue():
+    first, second = [], []
+    skip_one(zip(batches(first), batches(second), strict=True))
+    assert [each.continued for each in first] == [each.continued for each in second] == [True, False, False]
+    assert not any(each.may_have_missed_it for each in first + second)
+    assert (sys.gettrace(), sys._getframe().f_trace) == (None, None)
+
+
+def test_tracing_ends_when_the_program_leaves_its_loop_open():
+    def program():
+        next(loader := batches([]))
+        return loader, sys.gettrace()
+
+    runner = {"__package__": "fleet", "program": program}
+    exec("loader, during = program()", runner)
+    assert runner["during"] is not None
+    assert sys.gettrace() is None
+
+
+def test_tracing_ends_when_another_thread_closes_the_loader():
+    next(loader := batches([]))
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(loader.close).result()
+    assert sys.gettrace() is None
+
+
+def test_a_debugger_keeps_its_trace_functions_and_a_missed_continue_is_admitted():
+    detectors, frame = [], sys._getframe()
+    for _ in batches(detectors):
+        frame.f_trace = debugger  # As `breakpoint()` does.
+        sys.settrace(debugger)
+    assert (sys.gettrace(), frame.f_trace) == (debugger, debugger)
+    assert not detectors[0].may_have_missed_it
+    skip_one(batches(detectors))
+    assert detectors[-1].may_have_missed_it
