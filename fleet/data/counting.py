@@ -94,11 +94,11 @@ def _count(plan: Plan, upto: int, predicate: steps.Step | None, enough: int | No
     if any(step.kind == "batches" for step in early):
         given = tuple(derived.aligned(given, steps.chunk_rows(early)))
     candidates = [derived.Computed(block, early, (plan.seed, number)) for number, block in enumerate(given)]
-    counts = [step.processes for step in (*early, *filter(None, [predicate]))]
+    wanted = steps.processes([*early, predicate] if predicate else early)
     blocks: list[Block] = []
     found = 0
     work = functools.partial(_scan, candidates, predicate)
-    with contextlib.closing(pool.Pool(work, min(len(candidates), max(counts) if min(counts) else 0))) as processes:
+    with contextlib.closing(pool.Pool(work, min(len(candidates), wanted))) as processes:
         for computed, scan in zip(candidates, processes.map(range(len(candidates))), strict=True):
             if len(scan.mask):
                 blocks += derived.masked(

@@ -21,7 +21,8 @@ from fleet.data.plan import Plan
 from fleet.data.position import Assignment, Position
 from fleet.data.reader import Reader, Request
 from fleet.model import limits
-from fleet.model.errors import DataError, FormatError
+from fleet.model.errors import DataError
+from fleet.store import documents
 from fleet.system.step_timer import DATA, STEP_TIMER
 
 _STATE_VERSION = 1
@@ -182,11 +183,7 @@ class DataIterator:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next pass give what had not been handed over, divided among however many ranks there now are."""
-        if state["version"] > _STATE_VERSION:
-            raise FormatError(
-                f"the position in {self._rank_info.name} has format version {state['version']}, and this Fleet reads "
-                f"version {_STATE_VERSION}; upgrade Fleet"
-            )
+        documents.check_version(state["version"], _STATE_VERSION, f"the position in {self._rank_info.name}")
         if state["data"] != self._plan.fingerprint:
             raise DataError(
                 f"the saved position is in other data than {self._rank_info.name}, or in another shuffle of it"

@@ -45,7 +45,7 @@ class Reader:
         inner = [step for block in computed for step in block.transforms]
         redrawn = [block for block in computed if isinstance(block, derived.Redrawn)]
         inner += [block.predicate for block in redrawn if block.predicate]
-        wanted = [_processes(inner), _processes(plan.transforms)]
+        wanted = [steps.processes(inner), steps.processes(plan.transforms)]
         if sum(wanted) > processes:
             wanted = [min(count, max(1, processes // 2 if all(wanted) else processes)) for count in wanted]
         self._sizes = wanted
@@ -164,12 +164,6 @@ def _pick(cover: Spans, first: int, rows: Columns, shuffle: numpy.ndarray) -> It
     for start, stop in cover.within(first, first + len(shuffle)):
         for at in range(start, stop, step):
             yield at, columns.take(rows, shuffle[at - first : min(stop, at + step) - first])
-
-
-def _processes(transforms: Any) -> int:
-    """How many processes to use. A function that asks for none must run in this process, and the others with it."""
-    counts = [step.processes for step in transforms]
-    return max(counts) if counts and min(counts) else 0
 
 
 def _stream(plan: Plan, number: int, start: int, stop: int, draw: tuple[int, ...]) -> Iterator[Columns]:

@@ -11,6 +11,8 @@ from typing import Any
 
 import numpy
 
+from fleet.system import code_objects
+
 _MOST_OBJECTS = 10_000
 _LONGEST_CONTAINER = 100
 """A longer container holds data, and is not searched."""
@@ -60,9 +62,8 @@ def state(held: Sequence[Any]) -> bytes:
 def _parts(obj: Any) -> Iterable[Any]:
     kind = type(obj)
     if inspect.isfunction(obj):
-        cells = [cell.cell_contents for cell in obj.__closure__ or () if _is_filled(cell)]
-        names = [obj.__globals__[name] for name in _global_names(obj.__code__) if name in obj.__globals__]
-        return [*cells, *names, *(obj.__defaults__ or ())]
+        captured = code_objects.closure_of(obj) + code_objects.globals_of(obj)
+        return [*(value for _, value in captured), *(obj.__defaults__ or ())]
     if inspect.ismethod(obj):
         return obj.__self__, obj.__func__
     if kind is functools.partial:
@@ -72,17 +73,3 @@ def _parts(obj: Any) -> Iterable[Any]:
     if inspect.ismodule(obj) or inspect.isclass(obj) or not kind.__dictoffset__:
         return ()
     return [*vars(obj).values(), inspect.getattr_static(kind, "__call__", None)]
-
-
-def _global_names(code: Any) -> list[str]:
-    """The global names that code uses, including those of its comprehensions and inner functions."""
-    inner = (name for constant in code.co_consts if inspect.iscode(constant) for name in _global_names(constant))
-    return [*code.co_names, *inner]
-
-
-def _is_filled(cell: Any) -> bool:
-    try:
-        cell.cell_contents  # noqa: B018
-    except ValueError:
-        return False
-    return True

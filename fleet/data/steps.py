@@ -97,6 +97,12 @@ def chunk_rows(steps: Sequence[Step]) -> int:
     return -(-usual // batch) * batch
 
 
+def processes(steps: Sequence[Step]) -> int:
+    """How many processes to use. A function that asks for none must run in this process, and the others with it."""
+    counts = [step.processes for step in steps]
+    return 0 if 0 in counts else max(counts, default=0)
+
+
 def run(steps: Sequence[Step], chunk: Columns, *, counted: bool) -> Columns:
     """Apply the steps in order. With `counted`, a step that changes the chunk's length is an error."""
     for number, step in enumerate(steps):

@@ -23,8 +23,7 @@ def parse(data: bytes, what: str) -> Document:
         version = int(document["version"])
     except (ValueError, TypeError, KeyError):
         raise DamagedError(f"{what} is damaged: it is not a versioned JSON object") from None
-    if version > VERSION:
-        raise FormatError(f"{what} has format version {version}, and this Fleet reads version {VERSION}; upgrade Fleet")
+    check_version(version, VERSION, what)
     return document
 
 
@@ -34,3 +33,8 @@ def read_if_intact(storage: "Storage", key: str) -> Document | None:
         return parse(storage.get(key), f"{storage.url.rstrip('/')}/{key}")
     except (MissingObjectError, DamagedError):
         return None
+
+
+def check_version(version: int, newest: int, what: object) -> None:
+    if version > newest:
+        raise FormatError(f"{what} has format version {version}, and this Fleet reads version {newest}; upgrade Fleet")

@@ -22,6 +22,7 @@ from fleet.client.submission import submitting
 from fleet.client.submission.source_inputs import Sources
 from fleet.model import credentials, run_inputs
 from fleet.model.run_inputs import RunInputs
+from fleet.system import code_objects
 
 _PLAIN = (str, bytes, int, float, complex, range, types.NoneType, enum.Enum)
 _MAX_VALUES = 20_000
@@ -151,9 +152,7 @@ class _InputCollector:
 
     def _captured(self, function: types.FunctionType) -> Iterator[tuple[str, Any]]:
         """Yield the closure variables and globals that it reads, and record the modules and files that it names."""
-        for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-            if cell != types.CellType():  # An empty cell.
-                yield name, cell.cell_contents
+        yield from code_objects.closure_of(function)
         names = set()
         for instruction in _operations(function.__code__):
             if instruction.opname == "IMPORT_NAME":
@@ -238,10 +237,7 @@ def _operand(instruction: dis.Instruction) -> object:
 
 
 def _operations(code: types.CodeType) -> Iterator[dis.Instruction]:
-    yield from dis.get_instructions(code)
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            yield from _operations(constant)
+    return (each for inner in code_objects.nested(code) for each in dis.get_instructions(inner))
 
 
 def _is_own(module_name: str | None) -> bool:

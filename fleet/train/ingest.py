@@ -108,9 +108,8 @@ class _RankShard:
 
     def restore(self, bookmark: Mapping[str, Any], *, first_rank: bool) -> None:
         """All ranks restore their position or none does, since unequal numbers of batches would hang them."""
-        plans = bookmark.get("plans") or [[bookmark["data"], bookmark["seed"], bookmark.get("grouping")]] * len(
-            self.peers
-        )
+        common = [bookmark["data"], bookmark["seed"], bookmark.get("grouping")]
+        plans = bookmark.get("plans") or [common] * len(self.peers)
         if [plan[0] for plan in plans] == [peer._plan.fingerprint for peer in self.peers]:
             data, seed, grouping = plans[self.number]
             self.shard._restore_checkpoint(

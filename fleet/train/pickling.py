@@ -11,6 +11,7 @@ from typing import Any, cast
 
 from fleet.model import credentials, limits
 from fleet.model.errors import DataError, SpecError
+from fleet.system import code_objects
 
 _HOLD_DATA = ("torch", "numpy", "pandas", "pyarrow", "datasets", "fleet.data")
 
@@ -117,11 +118,8 @@ def _search(members: Mapping[str, object], seen: set[int]) -> tuple[list[str], o
 
 def _members(value: Any) -> Mapping[str, object]:
     if inspect.isfunction(value):
-        found = {name: value.__globals__[name] for name in _names(value.__code__) if name in value.__globals__}
-        for name, cell in zip(value.__code__.co_freevars, value.__closure__ or (), strict=True):
-            with contextlib.suppress(ValueError):
-                found[name] = cell.cell_contents
-        named = {f"variable {name!r}": member for name, member in found.items()}
+        captured = code_objects.globals_of(value) + code_objects.closure_of(value)
+        named = {f"variable {name!r}": member for name, member in captured}
         return {**named, "its default arguments": value.__defaults__}
     if inspect.ismethod(value):
         return {"self": value.__self__, value.__name__: value.__func__}
@@ -132,8 +130,3 @@ def _members(value: Any) -> Mapping[str, object]:
     if isinstance(value, list | tuple | set):
         return {f"[{position}]": member for position, member in enumerate(value)}
     return {f".{name}": member for name, member in getattr(value, "__dict__", {}).items()}
-
-
-def _names(code: Any) -> list[str]:
-    nested = [name for constant in code.co_consts if inspect.iscode(constant) for name in _names(constant)]
-    return [*code.co_names, *nested]

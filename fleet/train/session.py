@@ -1,5 +1,6 @@
 """A rank's session: the state behind `report`, `get_checkpoint` and the other training functions."""
 
+import collections
 import contextlib
 import inspect
 import os
@@ -82,6 +83,8 @@ class RankSession:
         """Adds the positions of rank 0's data loaders to a staged checkpoint."""
         self.has_resumed = False
         """The program has asked for the checkpoint that it was offered."""
+        self.trainings: collections.Counter[str] = collections.Counter()
+        """How many times the program has begun to train with each framework."""
         self.accelerator: Any = None
         self.finished = False
         self._reporting_thread: int | None = None

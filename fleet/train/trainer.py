@@ -65,8 +65,8 @@ class DataParallelTrainer:
         """Queue the run and return at once. The job goes on if this process ends."""
         from fleet.client.submission import submitting
 
-        for name in self.run_config._for_sweeps_only():
-            raise refuse(f"{name} outside a sweep", "give the trainer to a fleet.tune.Tuner, or leave it out")
+        if names := self.run_config._for_sweeps_only():
+            raise refuse(f"{names[0]} outside a sweep", "give the trainer to a fleet.tune.Tuner, or leave it out")
         pickling.refuse_credentials(train_loop_config=self.train_loop_config)
         function = self._pickled(self.train_loop_per_worker, self.train_loop_config)
         hooks = list(self.run_config.callbacks or ())

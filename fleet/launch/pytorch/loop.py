@@ -81,8 +81,7 @@ class Loop:
     def _start(self, latest_checkpoint: Source | None) -> bool:
         context, position, ranks = self._context, self._position, self._peers.size
         if self._peers.rank:  # All ranks built the model with one seed. From here each has its own dropout masks.
-            torch.manual_seed(context.get_trial_seed() + self._peers.rank)
-            rng.seed_host(context.get_trial_seed() + self._peers.rank)
+            rng.seed_all(context.get_trial_seed() + self._peers.rank)
         path, saved = self._saver.restore(latest_checkpoint)
         if saved:
             position.resume_from(Position(**saved["position"]))

@@ -110,10 +110,7 @@ def reduce(
     custom: NamedReducers,
     whole: Mapping[str, Any] | None = None,
 ) -> dict[str, Any]:
-    """The reduced metrics, the same on every rank.
-
-    Rank 0's `whole` are metrics of all the data, and are not reduced.
-    """
+    """The reduced metrics, the same on every rank. Rank 0's `whole` are metrics of all the data, and stay as given."""
     columns: dict[str, list[tuple[Any, int]]] = {}
     for metrics, records in batches:
         for name, value in flatten(metrics).items() if records else ():

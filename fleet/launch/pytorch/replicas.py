@@ -33,9 +33,7 @@ class Replica(DistributedDataParallel):
         vars(self).update(reducing=False, require_backward_grad_sync=last_of_group)  # Module.__setattr__ is slow.
 
     def share_buffers(self) -> None:
-        """Broadcast rank 0's buffers, such as BatchNorm's statistics, so that all ranks evaluate the model that is
-        saved.
-        """
+        """Broadcast rank 0's buffers, such as BatchNorm's statistics, so that all ranks evaluate the saved model."""
         for buffer in self.module.buffers() if self.broadcast_buffers else ():
             dist.broadcast(buffer, 0)
 
@@ -53,9 +51,8 @@ class UnsyncedParameters:
 
     def average(self, *, everything: bool) -> None:
         for owner, parameters in self._owned.items():
-            if (everything or owner is None or not owner.reducing) and (
-                live := [p for p in parameters if p.requires_grad]
-            ):
+            is_unsynced = everything or owner is None or not owner.reducing
+            if is_unsynced and (live := [p for p in parameters if p.requires_grad]):
                 _average(live)
 
 

@@ -56,8 +56,7 @@ def init(
         if (device := get_device()).type == "cuda":
             torch.cuda.set_device(device)
         context = PyTorchTrialContext(info, Peers(alone=not dist.is_initialized()), device, aggregation_frequency)
-        torch.manual_seed(info.trial_seed)
-        rng.seed_host(info.trial_seed)
+        rng.seed_all(info.trial_seed)
         try:
             yield context
         finally:

@@ -6,11 +6,8 @@ early stopping's and plateau schedulers' turns. So two methods of its loops are 
 
 import contextlib
 import inspect
-import itertools
 import os
 import sys
-import weakref
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -22,8 +19,6 @@ from fleet.train.lightning.packages import Callback, package_of
 from fleet.train.lightning.rank_state import RankState
 from fleet.train.lightning.strategies import job_context
 from fleet.train.torch import rng
-
-_fits: "weakref.WeakKeyDictionary[session.RankSession, Iterator[int]]" = weakref.WeakKeyDictionary()
 
 
 class FleetTrainReportCallback(Callback):
@@ -78,7 +73,8 @@ class _Fit(contextlib.ExitStack):
     def __init__(self, options: FleetTrainReportCallback, current: session.RankSession, trainer: Any) -> None:
         super().__init__()
         self._options, self._session, self._trainer = options, current, trainer
-        self._number = next(_fits.setdefault(current, itertools.count(1)))
+        current.trainings["lightning"] += 1
+        self._number = current.trainings["lightning"]
         self._rank_state: RankState | None = None
         self._epoch_streams: dict[str, Any] | None = None
         self._running_metrics: dict[str, Any] | None = None
@@ -109,14 +105,13 @@ class _Fit(contextlib.ExitStack):
         if not greeting["checkpoint"]:
             return None
         folder = Path(self.enter_context(Checkpoint(greeting["checkpoint"]).as_directory()))
-        if given and not greeting.get("resuming") and Path(given) != folder / name:
+        asked_for = bool(given) and Path(given) == folder / name
+        if given and not (asked_for or greeting.get("resuming")):
             return None
         if not (folder / name).exists():
             return None if given else self._start_over(f"the job's checkpoint has no {name}")
         rank_state = RankState.read(folder, self._trainer.global_rank)
-        if (number := rank_state.fit if rank_state else 1) != self._number and not (
-            given and Path(given) == folder / name
-        ):
+        if (number := rank_state.fit if rank_state else 1) != self._number and not asked_for:
             return self._start_over(f"the job's checkpoint is from call {number} to fit, and this is {self._number}")
         self._rank_state = rank_state
         self._session.link.tell("resumed")
@@ -154,9 +149,8 @@ class _Fit(contextlib.ExitStack):
         epoch = self._trainer.current_epoch
         end()
         if self._running_metrics:
-            self._running_metrics[
-                "logged"
-            ].clear()  # A value that was not logged again must not count in the next epoch.
+            # A value that was not logged again must not count in the next epoch.
+            self._running_metrics["logged"].clear()
         trainer = self._trainer
         last = trainer.should_stop or epoch + 1 == trainer.max_epochs or trainer.global_step == trainer.max_steps
         if self._due or last or (epoch + 1) % self._options.checkpoint_frequency == 0:

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from fleet.model.errors import FormatError
+from fleet.store import documents
 from fleet.train.lightning import internals
 from fleet.train.torch import rng
 
@@ -34,8 +34,7 @@ class RankState:
         if path is None:
             return None
         fields = torch.load(path, weights_only=True)
-        if (version := fields.pop("version")) > _VERSION:
-            raise FormatError(f"{path} has format version {version}, and this Fleet reads {_VERSION}; upgrade Fleet")
+        documents.check_version(fields.pop("version"), _VERSION, path)
         return cls(**fields)
 
     def enter_training(self, trainer: Any) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import torchmetrics
 
-from fleet.model.errors import FormatError
+from fleet.store import documents
 from fleet.system import pickles
 from fleet.train.lightning import internals
 
@@ -34,8 +34,7 @@ def read(trainer: Any, folder: Path) -> dict[str, Any] | None:
     saved: dict[str, Any] = torch.load(
         path, map_location=trainer.strategy.root_device, weights_only=False, pickle_module=pickles
     )
-    if (version := saved["version"]) > _VERSION:
-        raise FormatError(f"{path} has format version {version}, and this Fleet reads {_VERSION}; upgrade Fleet")
+    documents.check_version(saved["version"], _VERSION, path)
     return saved
 
 

@@ -8,7 +8,8 @@ from fleet.model.errors import SessionMisuseError
 from fleet.train import session
 
 
-def reserved_devices() -> list[torch.device]:
+def get_devices() -> list[torch.device]:
+    """All of this rank's devices, when it has reserved several GPUs."""
     current = session.current()
     gpus = current.link.greeting["gpus"] if current else None
     if gpus is None:  # Nothing was reserved for us: use what is there, as any script would.
@@ -24,7 +25,7 @@ def reserved_devices() -> list[torch.device]:
 class Accelerator:
     """What `prepare_model` moves a model to, and the dtype, if any, that its forward pass is autocast to."""
 
-    device: torch.device = field(default_factory=lambda: reserved_devices()[0])
+    device: torch.device = field(default_factory=lambda: get_devices()[0])
     mixed_precision: torch.dtype | None = None
 
     def __post_init__(self) -> None:
@@ -52,12 +53,7 @@ def set_accelerator(accelerator: Accelerator) -> None:
 def get_device() -> torch.device:
     """This rank's device."""
     current = session.current()
-    return current.accelerator.device if current and current.accelerator else reserved_devices()[0]
-
-
-def get_devices() -> list[torch.device]:
-    """All of this rank's devices, when it has reserved several GPUs."""
-    return reserved_devices()
+    return current.accelerator.device if current and current.accelerator else get_devices()[0]
 
 
 def _session(caller: str) -> session.RankSession:

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch.utils.data import IterableDataset
 
-from fleet.model.errors import FormatError
+from fleet.store import documents
 from fleet.system.activity import ContinueDetector, Counters, call_site, calling_frames
 from fleet.system.step_timer import STEP_TIMER
 from fleet.system.torch_internals import tree_leaves
@@ -38,10 +38,7 @@ class _Registry:
         self.numbers = itertools.count()
         self.busy_sites: set[str] = set()
         self.sites: set[str] = set()
-        """Every line that has iterated a loader.
-
-        A line that is not in `busy_sites` only evaluated or sampled the data.
-        """
+        """Every line that has iterated a loader. Those not in `busy_sites` only evaluated or sampled the data."""
         self._saved: dict[str, Any] | None = None
 
     def write(self, staged: Path) -> None:
@@ -111,7 +108,7 @@ class AutoResume:
         return {
             "key": self._key(),
             "under_way": True,
-            "state": self._runner.state_without_dataset(),
+            "state": self._runner.state_dict(own=False),
             "epoch_was_set": order.epoch_was_set,
             "script_epoch": loop.script_epoch,
             "opening": loop.first_items,
@@ -146,7 +143,7 @@ class AutoResume:
         if not (saved["works_on_each_batch"] or saved["can_be_watched"]):
             _warn_of_restart(current, "its loop does not show which batches it has used")
             return None
-        before = runner.state_without_dataset()
+        before = runner.state_dict(own=False)
         runner.load_rank_zero_state(state)
         if not self._starts_as_before(current, number, saved["opening"]):
             runner.load_rank_zero_state(before)
@@ -158,7 +155,7 @@ class AutoResume:
 
     def _starts_as_before(self, current: RankSession, number: int, first_items: str | None) -> bool:
         """A script may resume by giving its sampler or dataset an offset. Every rank must come to the same answer."""
-        if self._runner.shared and self._runner.has_plain_order():
+        if self._runner.has_known_order():
             return True
         context, topic = current.context, f"loader:{number}"
         if context.get_world_rank() > 0 and not current.simulated:
@@ -176,8 +173,7 @@ class _EpochRecord:
         self.site = call_site(CALL_SITE_DEPTH)
         epochs = (frame.f_locals.get("epoch") for frame in calling_frames()[:3])
         self.script_epoch = next((epoch for epoch in epochs if type(epoch) is int), None)
-        """Without `set_epoch`, only the script's variable shows whether it continues the saved epoch or starts another.
-        """
+        """Without `set_epoch`, only the script's variable shows whether it is still in the saved epoch."""
         self.evaluates = parallel_models.set_up_to_evaluate()
         self.first_items: str | None = None
         self.has_begun = self.has_tensors = self.may_fetch_ahead = self.ended = False
@@ -259,7 +255,7 @@ class ObservedIterator:
             # The save was at the epoch's last batch. The script may count that epoch as done, and must not lose one.
             self._pass, self._resumed, resumed = self._runner.begin(), None, None
             batch = next(self._pass)
-        if resumed is None and not (self._runner.shared and self._runner.has_plain_order()):
+        if resumed is None and not self._runner.has_known_order():
             loop.first_items = fingerprint(self._runner.first_items(batch))
         loop.has_tensors = any(type(leaf) is torch.Tensor for leaf in tree_leaves(batch))
         batch = resumed.watch(batch) if resumed else batch
@@ -283,10 +279,7 @@ def _read(path: Path) -> dict[str, Any]:
     if not path.is_file():
         return {"places": [], "idle_sites": []}
     saved: dict[str, Any] = torch.load(path, weights_only=True)
-    if saved["version"] > _VERSION:
-        raise FormatError(
-            f"{path} has format version {saved['version']}, and this Fleet reads {_VERSION}; upgrade Fleet"
-        )
+    documents.check_version(saved["version"], _VERSION, path)
     return saved
 
 

@@ -12,12 +12,13 @@ import re
 import sys
 import types
 from collections.abc import Iterable, Iterator
-from itertools import islice
+from itertools import chain, islice
 from typing import Any, NamedTuple
 
 import numpy
 import torch
 
+from fleet.system import code_objects
 from fleet.train.torch.fingerprints import fingerprint
 
 _MOST_PARTS, _MOST_MEMBERS = 20_000, 64
@@ -72,7 +73,7 @@ def _uses_of_rank(part: object) -> set[str]:
     if not isinstance(part, types.FunctionType) or _is_library(part):
         return set()
     uses = set()
-    for statement in _statements(part.__code__):
+    for statement in chain.from_iterable(map(_statements, code_objects.nested(part.__code__))):
         loaded = [name for each in statement if each.opname.startswith("LOAD_") for name in _strings(each.argval)]
         if not any(map(_RANK.fullmatch, loaded)):
             continue
@@ -96,9 +97,6 @@ def _statements(code: types.CodeType) -> Iterator[list[dis.Instruction]]:
         if instruction.opname.startswith(_ENDS_A_STATEMENT):
             yield statement
             statement = []
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            yield from _statements(constant)
 
 
 def _strings(argument: object) -> list[str]:
@@ -110,13 +108,6 @@ def _is_used_up_by_reading(part: object) -> bool:
     return is_queue or (isinstance(part, Iterator) and not isinstance(part, torch.utils.data.IterableDataset))
 
 
-def _global_names(code: types.CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            yield from _global_names(constant)
-
-
 def _members(part: Any) -> Iterable[tuple[object, Any]]:
     """What an object holds, each with its name if it has one."""
     if isinstance(part, type | types.FunctionType) and _is_library(part):
@@ -125,10 +116,7 @@ def _members(part: Any) -> Iterable[tuple[object, Any]]:
         own = [pair for pair in vars(part).items() if callable(pair[1]) or not pair[0].startswith(("__", "_abc"))]
         return [*enumerate(part.__bases__), *own]
     if isinstance(part, types.FunctionType):
-        cells = zip(part.__code__.co_freevars, part.__closure__ or (), strict=True)
-        closed_over = [(name, each) for name, cell in cells for each in gc.get_referents(cell)]
-        named = [(name, part.__globals__[name]) for name in _global_names(part.__code__) if name in part.__globals__]
-        return [*closed_over, (None, part.__defaults__), *named]
+        return [*code_objects.closure_of(part), (None, part.__defaults__), *code_objects.globals_of(part)]
     if isinstance(part, set | frozenset):  # Their order differs between processes.
         return enumerate(sorted(map(repr, part)))
     if isinstance(part, list | tuple | dict):

@@ -16,13 +16,14 @@ import torch.distributed as dist
 from torch.utils.data import DataLoader, IterableDataset
 
 from fleet.model.errors import FormatError
+from fleet.store import documents
 from fleet.system import torch_internals
 from fleet.train.torch import gathers, rng
 from fleet.train.torch.epoch_end import END, EpochEnd, RankLocalEpochEnd, ShardedEpochEnd
 from fleet.train.torch.iterable_sharding import IterableSharder, has_ended
 from fleet.train.torch.loop_monitor import LoopMonitor
 from fleet.train.torch.repeated_batches import repeat_own_batches
-from fleet.train.torch.samplers import length_of
+from fleet.train.torch.samplers import keeps_state, length_of
 from fleet.train.torch.sampling import FIRST_ITEMS, EpochSampler, Position, draw_seed
 from fleet.train.torch.stop_together import StopTogether
 
@@ -38,7 +39,7 @@ class EpochRunner:
         self._owner, self._kind, self.order = weakref.ref(loader), kind, order
         self._rank, self._world_size = rank, world_size
         self._stream = isinstance(loader.dataset, IterableDataset)
-        self._stateful = _keeps_state(kind)
+        self._stateful = keeps_state(kind)
         # A stateful loader's own samplers track its position, so they are replaced only to divide the data.
         self.ordered = not self._stream and (not self._stateful or order.shares > 1)
         # A class with its own __iter__ may drop or merge batches, so counting them says nothing about the order.
@@ -132,15 +133,12 @@ class EpochRunner:
             attributes["dataset"] = whole
 
     def state_dict(self, *, own: bool = True) -> dict[str, Any]:
+        """Without `own`, the dataset's own state is left out, so that any rank can load the rest."""
         self.order.resolve_sharding()
         sampling = self.order.capture()
         position = copy.copy(self.order.position)
-        if (
-            position.padded is None
-            and position.noise is not None
-            and not self.order.resuming
-            and self.order.has_stepped()
-        ):
+        under_way = position.noise is not None and not self.order.resuming
+        if under_way and position.padded is None and self.order.has_stepped():
             position.padded = True
         if position.taken and self._is_out_of_order:
             raise ValueError(
@@ -165,11 +163,7 @@ class EpochRunner:
         if "version" not in state and self._stateful:  # Saved from the loader before it was prepared.
             self._kind.load_state_dict(self._loader, state)
             return
-        if state.get("version", 0) > _VERSION:
-            raise FormatError(
-                f"the loader's state has format version {state['version']}, and this Fleet reads version {_VERSION}; "
-                "upgrade Fleet"
-            )
+        documents.check_version(state.get("version", 0), _VERSION, "the loader's state")
         if not state.keys() >= {"version", "layout"}:
             raise FormatError("this is not the state_dict() of a loader from prepare_data_loader")
         self.order.resolve_sharding()
@@ -195,10 +189,6 @@ class EpochRunner:
         """Whether a count of batches says where the loop is. A class with a state of its own restores that itself."""
         return not (self._stateful or self._is_out_of_order)
 
-    def state_without_dataset(self) -> dict[str, Any]:
-        """The loader's state without the dataset's own state, so that any rank can load it."""
-        return self.state_dict(own=False)
-
     def load_rank_zero_state(self, state: Mapping[str, Any]) -> None:
         """Move to the position that rank 0 saved."""
         streams = state["streams"] if self._rank == 0 else None
@@ -206,16 +196,14 @@ class EpochRunner:
         step = self.order.step if self._skips_by_index else 1
         counts = {"taken": state["taken"] + state["repeats"] * step, "repeats": 0, "spent": False}
         self.load_state_dict({**state, **counts, "length": self.dataset_length(), "streams": streams})
-        if (
-            self._skips_by_index
-            and (position := self.order.position).in_lockstep
-            and isinstance(self.order.source, Sized)
-        ):
+        position = self.order.position
+        if self._skips_by_index and position.in_lockstep and isinstance(self.order.source, Sized):
             position.repeats = max(position.taken // step - self.order.batches(), 0)
             position.taken -= position.repeats * step
 
-    def has_plain_order(self) -> bool:
-        return self._skips_by_index and self.order.plain
+    def has_known_order(self) -> bool:
+        """Whether Fleet itself makes the order of all ranks, so that a script cannot have given it an offset."""
+        return self.shared and self._skips_by_index and self.order.plain
 
     def first_items(self, first_batch: Any) -> Any:
         """The first items of the latest epoch, which show after a restart whether the data starts as it did."""
@@ -321,7 +309,7 @@ class EpochRunner:
     @property
     def _has_own_state(self) -> bool:
         # Workers advance copies of the dataset, and run ahead of the loop.
-        return self._stateful or (self._stream and _keeps_state(self.dataset) and not self._loader.num_workers)
+        return self._stateful or (self._stream and keeps_state(self.dataset) and not self._loader.num_workers)
 
     def _load_own_state(self, state: Any) -> None:
         if self._stateful:
@@ -356,7 +344,3 @@ class EpochIterator:
             self._batches = None
             self.close()
             raise
-
-
-def _keeps_state(thing: object) -> bool:
-    return hasattr(thing, "state_dict") and hasattr(thing, "load_state_dict")

@@ -6,20 +6,18 @@ It has no indices, so each rank reads all of it and keeps every n-th sample.
 import copy
 import multiprocessing.queues
 import queue
-import random
 import warnings
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import chain, islice
 from typing import Any
 
-import numpy
 import torch
 from torch.utils.data import DataLoader, IterableDataset, IterDataPipe, get_worker_info
 
 from fleet.train.torch import parallel_models, rng
 from fleet.train.torch.dataset_inspection import origin_of
-from fleet.train.torch.samplers import length_of
+from fleet.train.torch.samplers import keeps_state, length_of
 from fleet.train.torch.shard_detection import Preview, ShardDetector
 
 _QUEUES = (queue.Queue, queue.SimpleQueue, multiprocessing.queues.Queue, multiprocessing.queues.SimpleQueue)
@@ -88,10 +86,12 @@ class IterableSharder:
         if epoch > 0 or changed or hasattr(dataset, "set_epoch"):
             begun = None
         self._attributes = {}
+        if begun is not None:
+            dataset = _Continued(dataset, _samples=begun)
         if not divided:
-            return dataset if begun is None else _Continued(dataset, begun)
-        share = _RankShare(dataset if begun is None else _Continued(dataset, begun))
-        vars(share).update(
+            return dataset
+        return _RankShare(
+            dataset,
             _turn=(self._rank, self._world_size),
             _round=(loader.batch_size or 1) * self._world_size,
             _drop_last=loader.drop_last,
@@ -99,15 +99,15 @@ class IterableSharder:
             _seed=self._seed + epoch,
             _rng=None if begun is None else self._rng,
         )
-        return share
 
     def _preview(self) -> Preview:
-        loader, self._rng = self._loader, _SharedRng(self._seed)
+        # A dataset that shuffles must draw alike on every rank.
+        loader, self._rng = self._loader, rng.seeded(self._seed)
         dataset: Any = loader.dataset
         if loader.num_workers:
             # In a worker, since the dataset may count on `worker_init_fn`, or open what must not be forked.
             previews = DataLoader(
-                _Previewing(dataset, self._seed),
+                _Previewing(dataset, _seed=self._seed),
                 batch_size=None,
                 collate_fn=_unchanged,
                 num_workers=loader.num_workers,
@@ -117,7 +117,7 @@ class IterableSharder:
             )
             (first,) = previews
             return Preview(first.fingerprints, length_of(dataset), first.fields)
-        if hasattr(dataset, "state_dict") and hasattr(dataset, "load_state_dict"):
+        if keeps_state(dataset):
             before = copy.deepcopy(dataset.state_dict())
             with self._rng:
                 preview = Preview.of(dataset, length_of(dataset))
@@ -129,31 +129,6 @@ class IterableSharder:
             preview = Preview.of(_without_restart(rest), length_of(dataset), kept)
         self._begun, self._attributes = chain(kept, _without_restart(rest)), dict(vars(dataset))
         return preview
-
-
-class _SharedRng:
-    """Random streams that are alike on every rank, for a dataset that shuffles. The loop's own are left alone."""
-
-    def __init__(self, seed: int) -> None:
-        with rng.seeded(seed):
-            self._other = self._current()
-
-    def __enter__(self) -> None:
-        self._swap()
-
-    def __exit__(self, *_: object) -> None:
-        self._swap()
-
-    def _swap(self) -> None:
-        (torchs, numpys, pythons), self._other = self._other, self._current()
-        torch.set_rng_state(torchs)
-        numpy.random.set_state(numpys)
-        random.setstate(pythons)
-
-    @staticmethod
-    def _current() -> tuple[Any, Any, Any]:
-        """Cheaper than `rng.capture`, which makes a state fit to be stored. This runs twice for each batch."""
-        return torch.get_rng_state(), numpy.random.get_state(), random.getstate()
 
 
 class _Wrapper(IterableDataset[Any]):
@@ -175,21 +150,16 @@ class _Wrapper(IterableDataset[Any]):
 
 
 class _Continued(_Wrapper):
-    def __init__(self, dataset: Any, samples: Iterator[Any]) -> None:
-        super().__init__(dataset, _samples=samples)
+    _samples: Iterator[Any]
 
     def __iter__(self) -> Iterator[Any]:
-        samples: Iterator[Any] = self._samples
-        return samples
+        return self._samples
 
 
 class _Previewing(_Wrapper):
-    def __init__(self, dataset: Any, seed: int) -> None:
-        super().__init__(dataset, _seed=seed)
-
     def __iter__(self) -> Iterator[Preview]:
         if (worker := get_worker_info()) and worker.id == 0:
-            with _SharedRng(self._seed):
+            with rng.seeded(self._seed):
                 preview = Preview.of(self._wrapped, None)
             yield preview
 
@@ -202,7 +172,7 @@ class _RankShare(_Wrapper):
         worker = get_worker_info()
         rank, ranks = self._turn
         number, workers = (worker.id, worker.num_workers) if worker else (0, 1)
-        streams = self._rng or _SharedRng(self._seed * workers + number)
+        streams = self._rng or rng.seeded(self._seed * workers + number)
         vars(self).update(_seed=self._seed + 1, ended=False)  # A persistent worker keeps its copy for the next epoch.
         turn = (rank - number) % ranks  # So that the samples left over by several workers go to different ranks.
         with streams:

@@ -77,10 +77,12 @@ def parameters(module: Module, prefix: str = "") -> Iterator[tuple[str, torch.Te
     return _members(module, prefix, buffers=False)
 
 
-def replicated_parameters(module: Module) -> set[int]:
+def replicated_parameters(*objects: object) -> set[int]:
     """The ids of the parameters that DDP copies from rank 0 when it starts, and then keeps the same on every rank."""
     return {
         id(parameter)
+        for module in objects
+        if isinstance(module, Module)
         for each in module.modules()
         if isinstance(each, DistributedDataParallel) and each.process_group.size() == dist.get_world_size()
         for path, parameter in each.module.named_parameters()

@@ -44,8 +44,7 @@ def save(name: str, objects: Mapping[str, Any], writer: shards.Writer) -> Any:
     if partitions:
         local = {id(parameter) for partition in partitions for parameter in parameters_of(partition)}
         state[_PARTITION] = {path for path, parameter in named.items() if id(parameter) in local}
-    models = [obj for obj in objects.values() if isinstance(obj, torch.nn.Module)]
-    replicated = set().union(*map(modules.replicated_parameters, models))
+    replicated = modules.replicated_parameters(*objects.values())
 
     def role(key_path: shards.KeyPath, tensor: torch.Tensor) -> shards.Role:
         if key_path[0] != "state":

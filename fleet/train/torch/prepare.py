@@ -46,8 +46,7 @@ def prepare_model(
 def enable_reproducibility(seed: int = 0) -> None:
     """Seed torch, numpy, `random` and shuffling, and make torch deterministic. Use one seed on all ranks."""
     sampling.shared_seed = seed
-    torch.manual_seed(seed)
-    rng.seed_host(seed)
+    rng.seed_all(seed)
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     torch.use_deterministic_algorithms(True)
     torch.backends.cudnn.benchmark = False

@@ -1,13 +1,17 @@
 """A process's global random streams: torch's, numpy's and Python's."""
 
-import contextlib
 import hashlib
 import random
-from collections.abc import Iterator
+from collections.abc import Sequence
 from typing import Any
 
 import numpy
 import torch
+
+
+def seed_all(seed: int) -> None:
+    torch.manual_seed(seed)
+    seed_host(seed)
 
 
 def seed_host(seed: int) -> None:
@@ -17,15 +21,43 @@ def seed_host(seed: int) -> None:
     random.seed(seed)
 
 
-@contextlib.contextmanager
-def seeded(seed: int) -> Iterator[None]:
-    """Draw from known streams for a while, and leave the process's own as they were."""
-    before = capture(torch.device("cpu"))
-    seed_host(seed)
-    try:
-        yield
-    finally:
-        restore(before, torch.device("cpu"))
+class SeparateStreams:
+    """Random streams that stand in for the host's, and for those of `generators`, inside each `with` block.
+
+    They go on from one block to the next, and the process's own are left as they were.
+    """
+
+    def __init__(self, seeds: Sequence[int], generators: Sequence[torch.Generator] = ()) -> None:
+        """`seeds` are torch's, numpy's and Python's."""
+        self._generators = generators
+        self._other = self._current()
+        with self:
+            for generator in (torch.default_generator, *generators):
+                generator.manual_seed(seeds[0])
+            numpy.random.seed(seeds[1] % 2**32)
+            random.seed(seeds[2])
+
+    def __enter__(self) -> None:
+        self._swap()
+
+    def __exit__(self, *_: object) -> None:
+        self._swap()
+
+    def _swap(self) -> None:
+        (torchs, numpys, pythons), self._other = self._other, self._current()
+        for generator, state in zip((torch.default_generator, *self._generators), torchs, strict=True):
+            generator.set_state(state)
+        numpy.random.set_state(numpys)
+        random.setstate(pythons)
+
+    def _current(self) -> tuple[Any, Any, Any]:
+        """Cheaper than `capture`, which makes a state fit to be stored. This may run twice for each batch."""
+        torchs = [generator.get_state() for generator in (torch.default_generator, *self._generators)]
+        return torchs, numpy.random.get_state(), random.getstate()
+
+
+def seeded(seed: int) -> SeparateStreams:
+    return SeparateStreams([seed] * 3)
 
 
 def capture(device: torch.device) -> dict[str, Any]:
@@ -55,6 +87,4 @@ def join(first: dict[str, Any], rank: int, device: torch.device) -> None:
     else:
         # From the saved position, so that a rank that joins twice does not repeat itself.
         position = hashlib.sha256(first["torch"].numpy().tobytes() + repr((first["python"], rank)).encode())
-        seed = int.from_bytes(position.digest()[:7])
-        torch.manual_seed(seed)
-        seed_host(seed)
+        seed_all(int.from_bytes(position.digest()[:7]))

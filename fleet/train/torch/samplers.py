@@ -45,6 +45,10 @@ def unwrap_distributed_sampler(loader: DataLoader[Any]) -> None:
         vars(loader).update(sampler=inner, batch_size=batches.batch_size, drop_last=batches.drop_last)
 
 
+def keeps_state(thing: object) -> bool:
+    return hasattr(thing, "state_dict") and hasattr(thing, "load_state_dict")
+
+
 def length_of(dataset: Any) -> int | None:
     try:
         return len(dataset)

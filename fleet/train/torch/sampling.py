@@ -12,19 +12,12 @@ from typing import Any, Literal
 
 import numpy
 import torch
-from torch.utils.data import (
-    BatchSampler,
-    DataLoader,
-    DistributedSampler,
-    RandomSampler,
-    SequentialSampler,
-)
+from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, RandomSampler, SequentialSampler
 
 from fleet.train.torch import parallel_models, rng
 from fleet.train.torch.loop_monitor import LoopMonitor
 from fleet.train.torch.samplers import has_batch_sampler, independent_copy
 
-_CPU = torch.device("cpu")
 _DRAWN_AT_ONCE = 256
 FIRST_ITEMS = 16
 
@@ -259,9 +252,6 @@ class EpochSampler:
         each, extra = divmod(max(self._length() - start, 0), self.shares)
         return each + {"auto": extra > 0, "pad": extra > 0, "keep": extra > self.rank, "drop": False}[remainder]
 
-    def _global_order(self, epoch: int) -> Iterator[Any]:
-        return self._shuffled(epoch) if self.plain else self._from_user_sampler(epoch)
-
     def _round_robin(self, order: Iterator[Any], start: int) -> Iterator[Any]:
         head = list(islice(order, self.shares))
         rest = islice(chain(head, order), start, None)
@@ -316,47 +306,27 @@ class EpochSampler:
     def _batch(self, indices: list[Any]) -> Any:
         return indices[0] if self._batch_size is None else indices
 
-    def _shuffled(self, epoch: int) -> Iterator[int]:
-        """The same order as a DistributedSampler's."""
-        seed = self.source.seed + self.source.epoch if self.distributed else self.seeds[0] + epoch
+    def _global_order(self, epoch: int) -> Iterator[Any]:
+        """For torch's own samplers, it is the same order as a DistributedSampler's."""
+        if not self.plain:
+            return self._from_user_sampler(epoch)
         if not self.shuffle:
             return iter(range(self._length()))
+        seed = self.source.seed + self.source.epoch if self.distributed else self.seeds[0] + epoch
         return iter(torch.randperm(self._length(), generator=torch.Generator().manual_seed(seed)).tolist())
 
     def _from_user_sampler(self, epoch: int) -> Iterator[Any]:
-        """The items of a user's sampler, drawn with separate random states.
-
-        They come in pieces, as it may be endless.
-        """
-        drawing, streams, first = None, None, True
-        while True:
-            theirs = self._rng_states()
-            try:
-                if drawing is None:
-                    for generator in (torch.default_generator, *self._generators):
-                        generator.manual_seed(self.seeds[0] + epoch)
-                    numpy.random.seed((self.seeds[1] + epoch) % 2**32)
-                    random.seed(self.seeds[2] + epoch)
-                    drawing = iter(self.source)
-                else:
-                    self._set_rng_states(streams)
+        """The items of a user's sampler, drawn with separate random states and in pieces, since it may be endless."""
+        streams = rng.SeparateStreams([seed + epoch for seed in self.seeds], self._generators)
+        with streams:
+            drawing = iter(self.source)
+            piece = list(islice(drawing, _DRAWN_AT_ONCE))
+        self.first_items = piece[:FIRST_ITEMS]
+        yield from piece
+        while len(piece) == _DRAWN_AT_ONCE:
+            with streams:
                 piece = list(islice(drawing, _DRAWN_AT_ONCE))
-                streams = self._rng_states()
-            finally:
-                self._set_rng_states(theirs)
-            if first:
-                self.first_items, first = piece[:FIRST_ITEMS], False
             yield from piece
-            if len(piece) < _DRAWN_AT_ONCE:
-                return
-
-    def _rng_states(self) -> Any:
-        return rng.capture(_CPU), [generator.get_state() for generator in self._generators]
-
-    def _set_rng_states(self, streams: Any) -> None:
-        rng.restore(streams[0], _CPU)
-        for generator, state in zip(self._generators, streams[1], strict=True):
-            generator.set_state(state)
 
     def _read_sampler_epoch(self) -> int | None:
         epoch = getattr(self._epoch_receiver, "epoch", None)
@@ -399,7 +369,7 @@ class RankSampler(DistributedSampler[Any]):
 
 def draw_seed(generator: torch.Generator | None = None) -> int:
     """A seed with room to add to. It uses up as much of the stream as the one that a DataLoader draws."""
-    return int(torch.empty((), dtype=torch.int64, device=_CPU).random_(generator=generator)) // 2
+    return int(torch.empty((), dtype=torch.int64, device="cpu").random_(generator=generator)) // 2
 
 
 class SeededIndices:

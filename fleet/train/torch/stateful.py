@@ -3,7 +3,7 @@
 import functools
 import gc
 import types
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Literal
 
 import torch
@@ -35,7 +35,7 @@ def kind_of(name: str, obj: object) -> Kind:
 
 
 def save(name: str, objects: Mapping[str, Any], writer: shards.Writer) -> Any:
-    """The outline of `things[name]`. Equal parameters and optimizer state are stored once; the rest by each rank."""
+    """The outline of `objects[name]`. Equal parameters and optimizer state are stored once; the rest by each rank."""
     obj = objects[name]
     match kind_of(name, obj):
         case "module":
@@ -43,7 +43,8 @@ def save(name: str, objects: Mapping[str, Any], writer: shards.Writer) -> Any:
         case "optimizer":
             return optimizers.save(name, objects, writer)
         case "parameter":
-            return writer.outline(name, obj.detach(), lambda *_: _role_of(obj, _replicated(objects.values())))
+            role = _role_of(obj, modules.replicated_parameters(*objects.values()))
+            return writer.outline(name, obj.detach(), lambda *_: role)
         case "generator":
             state = obj.get_state()
         case "object":
@@ -60,7 +61,7 @@ def save(name: str, objects: Mapping[str, Any], writer: shards.Writer) -> Any:
 def _roles_in(obj: object, objects: Mapping[str, Any]) -> Callable[[shards.KeyPath, torch.Tensor], shards.Role]:
     """Parameters and optimizer state have the roles that they would have if their holders were passed directly."""
     held = list(_held_by(obj))
-    replicated = _replicated([*held, *objects.values()])
+    replicated = modules.replicated_parameters(*held, *objects.values())
     bare = [each for each in held if isinstance(each, torch.nn.Parameter) and shards.is_dense(each)]
     roles: dict[object, shards.Role] = {}
     for holder in held:
@@ -86,11 +87,6 @@ def _roles_in(obj: object, objects: Mapping[str, Any]) -> Callable[[shards.KeyPa
         return "own" if original is None else _role_of(original, replicated)
 
     return role_of
-
-
-def _replicated(objects: Iterable[object]) -> set[int]:
-    """The ids of the parameters that DDP keeps the same on all ranks."""
-    return set().union(*(modules.replicated_parameters(each) for each in objects if isinstance(each, torch.nn.Module)))
 
 
 def _role_of(parameter: torch.Tensor, replicated: set[int]) -> shards.Role:

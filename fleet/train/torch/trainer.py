@@ -13,7 +13,7 @@ import torch.distributed as dist
 from fleet.client.checkpoint import Checkpoint
 from fleet.train import session
 from fleet.train.config import RunConfig, ScalingConfig
-from fleet.train.torch.accelerator import reserved_devices
+from fleet.train.torch.accelerator import get_devices
 from fleet.train.trainer import DataParallelTrainer
 
 if TYPE_CHECKING:
@@ -36,7 +36,7 @@ class TorchConfig:
     def _running(self) -> Iterator[None]:
         current = session.current()
         assert current
-        device = reserved_devices()[0]
+        device = get_devices()[0]
         if device.type == "cuda":
             torch.cuda.set_device(device)
         host = os.environ["MASTER_ADDR"]

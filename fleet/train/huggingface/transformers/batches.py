@@ -43,11 +43,9 @@ class _ReadsBatches(_Trainer):
         return _scoring(chosen) if isinstance(chosen, BatchIterable) else super().get_eval_dataloader(eval_dataset)
 
     def get_test_dataloader(self, test_dataset: Any) -> Any:
-        return (
-            _scoring(test_dataset)
-            if isinstance(test_dataset, BatchIterable)
-            else super().get_test_dataloader(test_dataset)
-        )
+        if isinstance(test_dataset, BatchIterable):
+            return _scoring(test_dataset)
+        return super().get_test_dataloader(test_dataset)
 
     def evaluation_loop(self, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
         batches = getattr(dataloader, "dataset", None)

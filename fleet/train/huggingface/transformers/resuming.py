@@ -6,12 +6,9 @@ is left as it is.
 
 import contextlib
 import functools
-import itertools
 import json
 import sys
 import time
-import weakref
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -26,8 +23,6 @@ from fleet.train.huggingface.transformers.callback import FleetTrainReportCallba
 _STATE = "trainer_state.json"
 _AFTER_TORCHS_CPU = 15
 """A priority among torch's deserializers, of which no two may have the same."""
-
-_calls: "weakref.WeakKeyDictionary[session.RankSession, Iterator[int]]" = weakref.WeakKeyDictionary()
 
 
 def adapt_trainers() -> None:
@@ -59,7 +54,8 @@ def _prepare(
     given: Any,
 ) -> Any:
     """What to resume from. The job's own progress goes before `given`, which its first attempt started from."""
-    callback._call = next(_calls.setdefault(current, itertools.count(1)))
+    current.trainings["transformers"] += 1
+    callback._call = current.trainings["transformers"]
     stack.callback(setattr, callback, "_call", 0)
     greeting = current.link.greeting
     if not greeting["checkpoint"] or (given and given is not True and not greeting.get("resuming")):
