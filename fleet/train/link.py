@@ -29,6 +29,17 @@ RETURN_FILE = "return.pkl"
 
 _links: dict[str, "Link"] = {}
 
+pid = os.getpid()
+"""This process's id. Each report needs it twice, and `os.getpid` is a system call."""
+
+
+def _note_fork() -> None:
+    global pid
+    pid = os.getpid()
+
+
+os.register_at_fork(after_in_child=_note_fork)
+
 
 def connect() -> "Link":
     """This process's link to the worker that started it."""
@@ -47,6 +58,7 @@ def unpack(text: str) -> Any:
 
 
 class _Socket(socket.socket):
+    pid = 0
     busy = False
     """A message or its reply is in flight. Only code that interrupted it, such as a signal handler, sees this set."""
 
@@ -58,8 +70,7 @@ class _Socket(socket.socket):
 class _ThreadConnection(threading.local):
     """Each thread and each forked child has a connection of its own, so none can take another's reply."""
 
-    pid = 0
-    socket: _Socket
+    socket: _Socket | None = None
 
 
 class Link:
@@ -73,7 +84,7 @@ class Link:
         self.folder = Path(self.greeting["folder"])
         self.counters = SharedCounters(self.folder)
         metric = self.greeting.get("snapshot_metric")
-        self.score_times = ScoreTimes(metric, self.tell) if metric and self.owner == os.getpid() else None
+        self.score_times = ScoreTimes(metric, self.tell) if metric and self.owner == pid else None
 
     def send(self, line: bytes) -> None:
         connection = self._socket()
@@ -101,7 +112,7 @@ class Link:
 
     def watch(self) -> None:
         """Let the worker see this process's step times and, if it stalls, its stack."""
-        if not self._watched and self.owner == os.getpid():
+        if not self._watched and self.owner == pid:
             self._watched = True
             self.counters.enable_stack_dumps()
             self.counters.record_signals()
@@ -131,25 +142,25 @@ class Link:
         self.tell("fail", kind=kind, shown=failures.clip(shown), **failures.describe(error))
 
     def announce_exit(self, code: int) -> None:
-        if self.owner == os.getpid():
+        if self.owner == pid:
             with contextlib.suppress(OSError):
                 self.tell("exit", code=code)
 
     def close(self) -> None:
         _links.pop(self._address, None)
-        if self._local.pid:
+        if self._local.socket:
             self._local.socket.close()
 
     def _socket(self) -> _Socket:
         """This thread's socket. A busy one may hold half a message or get a late reply, so it is replaced."""
-        local = self._local
-        if local.pid != os.getpid() or local.socket.busy:
+        connection = self._local.socket
+        if connection is None or connection.busy or connection.pid != pid:
             connection = _Socket(socket.AF_UNIX)
             connection.settimeout(None)
             connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1 << 18)  # Each report counts as about 1 KiB.
             connection.connect(self._address)
-            local.socket, local.pid = connection, os.getpid()
-        return local.socket
+            self._local.socket, connection.pid = connection, pid
+        return connection
 
     def _count_steps(self) -> None:
         self._tracer = step_hooks.install(

@@ -108,9 +108,7 @@ class RankSession:
     @property
     def is_background_caller(self) -> bool:
         """The caller is a thread or a child process of the training function."""
-        return (
-            threading.get_ident() not in (self._owner.ident, self._reporting_thread) or os.getpid() != self.link.owner
-        )
+        return link.pid != self.link.owner or threading.get_ident() not in (self._owner.ident, self._reporting_thread)
 
     @contextlib.contextmanager
     def reporting_for_trial(self, values: object) -> Iterator[None]:
@@ -119,7 +117,7 @@ class RankSession:
         A trial of several ranks cannot allow this, since nothing would keep their threads' reports in the same order.
         """
         progress, is_background_caller = self.progress, self.is_background_caller
-        is_possible = os.getpid() == self.link.owner and self.context.get_world_size() == 1
+        is_possible = link.pid == self.link.owner and self.context.get_world_size() == 1
         if not (progress and is_possible) or (is_background_caller and not progress.looks_like_result(values)):
             yield
             return
