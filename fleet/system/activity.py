@@ -4,7 +4,6 @@ Nobody tells a data loader or a dataset whether it feeds training or evaluation,
 a restart. Both infer it from what this module measures.
 """
 
-import collections
 import dis
 import functools
 import inspect
@@ -101,14 +100,15 @@ class ContinueDetector:
 
     def __init__(self) -> None:
         self.frames: list[FrameType] = []
-        self.lines: collections.deque[tuple[CodeType, int]] = collections.deque(maxlen=3)
-        self._start: list[tuple[CodeType, int]] = []
+        self._lines: dict[CodeType, list[int]] = {}
+        """For each function, the line that asked for the batch, and then the last two that it has run."""
+        self._continued = False
         self._active = _tracing.detectors
         self._saw_every_line = False
 
     def __enter__(self) -> "ContinueDetector":
         frames = calling_frames()[:3]
-        self._start = [(frame.f_code, frame.f_lineno) for frame in frames]
+        self._lines = {frame.f_code: [frame.f_lineno] * 3 for frame in frames}
         if frames and sys.gettrace() in (None, _IGNORE_NEW_FRAMES):
             self.frames, self._active = frames, _tracing.detectors
             self._active.append(self)
@@ -124,19 +124,24 @@ class ContinueDetector:
             if self._active is _tracing.detectors:  # Another thread stops tracing at its own next line.
                 _stop_unless_needed(frames)
 
+    def note_line(self, code: CodeType, line: int) -> None:
+        start, before, last = self._lines[code]
+        if line <= start < last:  # The loop has gone round.
+            self._continued |= _skips(code, before, last)
+        self._lines[code] = [start, last, line]
+
     @property
     def continued(self) -> bool:
-        """The last three lines were a guard, `continue`, and the loop's own line."""
-        return self._saw_every_line and len(self.lines) == 3 and _skips(self.lines[0], self.lines[1])
+        return self._saw_every_line and self._continued
 
     @property
     def may_have_missed_it(self) -> bool:
         """Another tool was tracing, and the code after the loop's line has such a guard."""
         if self._saw_every_line:
             return False
-        for code, start in self._start:
+        for code, (start, *_) in self._lines.items():
             lines = sorted({line for *_, line in code.co_lines() if line and line > start})
-            if any(_skips((code, guard), (code, jump)) for guard, jump in itertools.pairwise(lines)):
+            if any(_skips(code, before, line) for before, line in itertools.pairwise([start, *lines])):
                 return True
         return False
 
@@ -144,7 +149,7 @@ class ContinueDetector:
 def _trace(frame: FrameType, event: str, _: object) -> None:
     for detector in [each for each in _tracing.detectors if frame in each.frames]:
         if event == "line":
-            detector.lines.append((frame.f_code, frame.f_lineno))
+            detector.note_line(frame.f_code, frame.f_lineno)
         elif event == "return" and frame is detector.frames[-1]:  # The loop will never ask for its next batch.
             detector.__exit__()
     _stop_unless_needed([frame])
@@ -159,10 +164,15 @@ def _stop_unless_needed(frames: list[FrameType]) -> None:
         sys.settrace(None)
 
 
-def _skips(guard: tuple[CodeType, int], jump: tuple[CodeType, int]) -> bool:
+def _skips(code: CodeType, before: int, line: int) -> bool:
+    """Whether `line` has a `continue` whose guard, on that line or else on the one `before`, may skip batches."""
+    instructions = _instructions(code, line)
+    others = [each for each in instructions if not _may_be_continue(each)]
+    # The jump that ends a loop's body borrows the position of the statement before it.
+    if {each.positions for each in instructions} == {each.positions for each in others}:
+        return False
     # A guard such as `if step % 10` or `if rank != 0` follows the work, and leaves out a log or a save.
-    selects = any(each.argrepr == "%" or each.argval in ("==", "!=") for each in _instructions(*guard))
-    return all(map(_is_continue, _instructions(*jump))) and not selects
+    return not any(each.argrepr == "%" or each.argval in ("==", "!=") for each in others or _instructions(code, before))
 
 
 @functools.lru_cache(64)
@@ -171,7 +181,7 @@ def _instructions(code: CodeType, line: int) -> list[dis.Instruction]:
     return [each for each in dis.get_instructions(code) if each.positions and each.positions.lineno == line]
 
 
-def _is_continue(instruction: dis.Instruction) -> bool:
-    _, _, start, end = instruction.positions or (None,) * 4
-    is_jump = instruction.opname.startswith(("NOP", "EXTENDED_ARG", "JUMP"))
-    return is_jump and (end or 0) - (start or 0) == len("continue")
+def _may_be_continue(instruction: dis.Instruction) -> bool:
+    first, last, start, end = instruction.positions or (None,) * 4
+    is_jump = instruction.opname in ("NOP", "EXTENDED_ARG", "JUMP_BACKWARD", "JUMP_FORWARD")
+    return is_jump and first == last and (end or 0) - (start or 0) == len("continue")

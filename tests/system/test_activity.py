@@ -50,6 +50,45 @@ def test_loaders_that_one_loop_reads_together_all_see_its_continue():
     assert (sys.gettrace(), sys._getframe().f_trace) == (None, None)
 
 
+@pytest.mark.parametrize("source", ["loader", "progress_bar(loader)"])
+@pytest.mark.parametrize(
+    ("body", "skips"),
+    [
+        (["if batch < 1: continue", "abs(0.5)"], True),
+        (["if batch < 1:", "    continue", "abs(0.5)"], True),
+        (["if batch % 2: continue", "abs(0.5)"], False),
+        (["if batch < 1: abs(0.5)"], False),
+        (["if batch > 9:", "    break"], False),
+    ],
+)
+def test_a_continue_is_seen_on_its_guards_line_and_through_a_wrapper(source, body, skips):
+    def progress_bar(items):
+        for count, item in enumerate(items):
+            yield item
+            str(count)
+
+    detectors = []
+    loop = "\n    ".join([f"for batch in {source}:", *body])
+    exec(loop, {"loader": batches(detectors), "progress_bar": progress_bar})
+    assert [each.continued for each in detectors] == [skips, False, False]
+
+
+def test_a_continue_is_seen_in_a_loop_that_calls_next_and_not_in_a_loop_over_one_batch():
+    detectors, step = [], 0
+    loader = batches(detectors)
+    while step < 3:
+        step += 1
+        batch = next(loader)
+        if batch < 1:
+            continue
+        for row in range(2):
+            if row > 0:
+                continue
+            str(row)
+    loader.close()
+    assert [each.continued for each in detectors] == [True, False, False]
+
+
 def test_tracing_ends_when_the_program_leaves_its_loop_open():
     def program():
         next(loader := batches([]))
