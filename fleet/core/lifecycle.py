@@ -7,7 +7,6 @@ from fleet.core import (
     changes,
     checkpoints,
     dependencies,
-    fallback,
     index,
     lineage,
     quarantine,
@@ -188,7 +187,7 @@ def _retry_or_conclude(state: State, out: Decision, job: Job, attempt: Attempt) 
             conclude(job, "succeeded")
         return
     cause = attempt.failures[0]
-    if cause.kind == "process" and not fallback.after_failure(out, job, attempt):
+    if cause.kind == "process":
         job.failures += 1
     budget = job.wanted.max_failures
     sweeps.rerun_if_last_save_lost(out, job)

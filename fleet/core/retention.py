@@ -88,13 +88,6 @@ def mark_damaged(out: Decision, job: Job, damaged: CommittedCheckpoint) -> None:
         out.writes.append(ForgetCheckpoint(job.id, damaged.id))
 
 
-def reinstate(out: Decision, job: Job, checkpoint: CommittedCheckpoint) -> None:
-    """Undo `mark_damaged`."""
-    if checkpoint in job.damaged:
-        job.damaged.remove(checkpoint)
-        remember(out, job, checkpoint)
-
-
 def keep_uncommitted(job: Job, uploaded: CommittedCheckpoint) -> None:
     """Keep an upload that could not be committed until a commit supersedes it, since its files may be of use."""
     job.uncommitted = [*job.uncommitted, uploaded][-_UNCOMMITTED_TRACKED:]

@@ -35,8 +35,6 @@ class Failure:
     """The traceback was read from the rank's own output, so followers have seen it already."""
     local: bool = False
     """With `setup`: this node lacks something that others may have, such as a mount, so they are tried first."""
-    before_training: bool = False
-    """The rank exited with an error before its first optimizer step or report."""
 
     def headline(self) -> str:
         who = " on ".join(filter(None, (None if self.rank is None else f"rank {self.rank}", self.node)))

@@ -1,8 +1,12 @@
-"""Everything that programs may rely on, one fact a line. `python -m tests.public.surface` pins what is new."""
+"""Everything that programs may rely on, one fact a line. `python -m tests.public.surface` pins what is new.
+
+Every exported name is pinned. A class's member is pinned only if the manual names it.
+"""
 
 import ast
 import dataclasses
 import enum
+import functools
 import importlib
 import inspect
 import json
@@ -74,8 +78,14 @@ def _class(path, kind):
     members |= {name: None for base in ours for name in _assigned(base) if name not in members}
     for name, value in sorted(members.items()):
         function = getattr(value, "__func__", value)
-        if not name.startswith("_"):
+        if not name.startswith("_") and name in _words_of_the_manual():
             yield f"{path}.{name}{_signature(function) if inspect.isfunction(function) else ''}"
+
+
+@functools.cache
+def _words_of_the_manual():
+    pages = [ROOT / "README.md", *(ROOT / "docs").rglob("*.md")]
+    return {word for page in pages for word in re.findall(r"\w+", page.read_text())}
 
 
 def _assigned(kind):

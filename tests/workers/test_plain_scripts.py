@@ -423,7 +423,7 @@ def test_an_old_save_is_not_uploaded_again_with_each_snapshot(new_cluster, s3, p
     assert kept == {"epoch1.pt": {"1"}, "epoch2.pt": {"2"}, "last.pt": {"2"}}
 
 
-def test_a_folder_stores_an_old_save_twice_at_most_and_a_torn_save_is_passed_over(cluster, tmp_path):
+def test_a_folder_stores_an_old_save_twice_at_most_and_a_torn_save_costs_no_earlier_one(cluster, tmp_path):
     source = """
         folder = Path("out")
         if saves := sorted(folder.glob("step*.pt")):
@@ -435,9 +435,11 @@ def test_a_folder_stores_an_old_save_twice_at_most_and_a_torn_save_is_passed_ove
                 time.sleep(0.01)
         os.abort()
     """
-    job = run(source, checkpoint_dir="out", max_failures=1, keep_checkpoints=5, storage_path=str(tmp_path), name="run")
-    assert "resumed from 4" in log_of(job)
-    assert "cannot resume from" in job.status()["warnings"][0]
+    options = {"max_failures": 1, "keep_checkpoints": 5, "storage_path": str(tmp_path), "name": "run"}
+    job = start(source, checkpoint_dir="out", **options)
+    assert job.wait(100) == "failed"
+    assert "JSONDecodeError" in log_of(job)
+    assert "resumed from 4" in log_of(run(source, checkpoint_dir="out", start_from=job.checkpoints()[-2]["path"]))
     inodes = [path.stat().st_ino for path in sorted(tmp_path.glob("run/checkpoints/*/*/step1.pt"))]
     assert inodes == [inodes[0], inodes[1]] * 2 + [inodes[0]]
     assert inodes[0] != inodes[1]

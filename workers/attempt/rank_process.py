@@ -177,8 +177,6 @@ class RankProcess:
             elif failure.kind == "process" and (failure.exit_code or 0) > 0 and (full := self._full_disk()):
                 problem = f"its disk at {full} is full, and rank {self.rank} failed with {failure.headline()}"
                 failure = failures.unfit(self._ctx.node.name, problem)
-            has_trained = self.messages.reports or (self.counters and self.counters.steps)
-            failure.before_training = (failure.exit_code or 0) > 0 and not has_trained
             self.failure = failure
             self._ctx.redactor.failure(failure)
             failure.message, failure.traceback = printable(failure.message), printable(failure.traceback)

@@ -38,9 +38,9 @@ def coordinators(redis: Any) -> list[Document]:
 
 
 def require_upgraded_leader(redis: Any) -> None:
-    """A coordinator of an earlier release drops, without a word, any job whose spec has a key that it does not know."""
+    """A 0.1 coordinator silently drops a job whose spec has a key that it does not know. Later ones keep it."""
     leader = next((each for each in coordinators(redis) if each["leading"]), None)
-    if leader and release(leader["fleet"])[:2] < release(VERSION)[:2]:
+    if leader and release(leader["fleet"])[:2] == (0, 1):
         raise FormatError(
             f"the coordinator on {leader['host']} runs Fleet {leader['fleet']}, which cannot read jobs from Fleet "
             f"{VERSION}; upgrade the coordinators first or, for the local fleet, run `fleet down`"
