@@ -78,13 +78,13 @@ class DataParallelTrainer:
         fresh = any(isinstance(hook, callbacks.WorkerGroupCallback) for hook in hooks)
         gated = fresh or any(isinstance(hook, callbacks.ControllerCallback) for hook in hooks)
         fields = {**self.scaling_config._fields(), **self.run_config._fields(), "start_from": self._start_from()}
-        parcel = submitting.pack_function(fields, function, driver or None, gated=gated, fresh=fresh)
-        if submitting.is_named_run(parcel.spec):
+        packed = submitting.pack_function(fields, function, driver or None, gated=gated, fresh=fresh)
+        if submitting.is_named_run(packed.spec):
             from fleet.train import function_inputs
 
             inputs = function_inputs.of_trainer(self.train_loop_per_worker, self.train_loop_config, self.datasets)
-            parcel = dataclasses.replace(parcel, inputs=inputs)
-        return submitting.submit(parcel)
+            packed = dataclasses.replace(packed, inputs=inputs)
+        return submitting.submit(packed)
 
     def fit(self) -> Result:
         """Run to the end, showing progress. Raises `TrainingFailedError` if the job does not succeed.

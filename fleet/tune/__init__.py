@@ -1,4 +1,4 @@
-"""Hyperparameter sweeps: a `Tuner` for the submitting program, and `report` and its kin for the trials."""
+"""Hyperparameter sweeps: a `Tuner` for the submitting program, and functions such as `report` for trials."""
 
 from fleet.client.checkpoint import Checkpoint
 from fleet.client.result import Result

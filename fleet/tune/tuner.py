@@ -129,12 +129,12 @@ class Tuner:
             definition = define(space, self._tuning or TuneConfig(), self._run, resources)
         definition.needs_success, definition.saves_on_request = self._needs_success, can_save(self._bound.trainable)
         start_from = before["spec"]["start_from"] if before else self._start_from
-        parcel = packaging.pack(self._bound, definition, earlier, start_from)
+        packed = packaging.pack(self._bound, definition, earlier, start_from)
         job = submitting.submit(
-            parcel, f"sweep-{os.urandom(5).hex()}", (before["home"], before["root"]) if before else None
+            packed, f"sweep-{os.urandom(5).hex()}", (before["home"], before["root"]) if before else None
         )
         record = job._record()
-        open_storage(record["home"]).put(layout.sweep_definition(job.id), parcel.blobs["sweep"])
+        open_storage(record["home"]).put(layout.sweep_definition(job.id), packed.blobs["sweep"])
         replaces = not before and Tuner.can_restore(record["root"])
         _take_name(record, [*earlier, job.id])
         if replaces and self._run.verbose:

@@ -63,3 +63,10 @@ def test_a_library_outside_its_range_is_refused_with_the_range(library, version,
     assert done.returncode == 1
     assert f"Fleet supports {library}>=" in done.stderr
     assert f"has {library} {version}" in done.stderr
+
+
+def test_the_tests_that_run_on_other_versions_exist():
+    from tests.versions.__main__ import MAIN_PATHS, environments, node_ids
+
+    listed = {node.partition("::")[0] for _, selection in MAIN_PATHS.values() for node in node_ids(selection)}
+    assert [file for file in listed if not (environments.ROOT / file).is_file()] == []

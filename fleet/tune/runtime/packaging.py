@@ -72,21 +72,21 @@ def pack(bound: Bound, definition: Definition, earlier: list[str], start_from: s
         (by for by in (tuning, algorithms.scheduler, algorithms.searcher) if isinstance(by.metric, str)), tuning
     )
     run = _with_score_order(definition.run_config, ranked_by.metric, ranked_by.mode or tuning.mode)
-    parcel = _pack_trainable(bound, run, objects, start_from or run.start_from)
-    gangs = dry_run(definition, parcel.spec.command)
+    packed = _pack_trainable(bound, run, objects, start_from or run.start_from)
+    gangs = dry_run(definition, packed.spec.command)
     blob = pickling.dumps(the_sweep=definition)
     sweep = Sweep(
         blob=submitting.digest(blob),
         python="{}.{}".format(*sys.version_info),
-        import_path=parcel.import_path,
+        import_path=packed.import_path,
         metric=ranked_by.metric,
         mode=ranked_by.mode or tuning.mode,
         trials=algorithms.searcher.total_trials(tuning.num_samples),
         gangs=gangs,
         earlier=earlier,
     )
-    spec = parcel.spec.model_copy(update={**dict(gangs[0] if gangs else {}), "sweep": sweep})
-    return dataclasses.replace(parcel, spec=spec, blobs={**parcel.blobs, "sweep": blob})
+    spec = packed.spec.model_copy(update={**dict(gangs[0] if gangs else {}), "sweep": sweep})
+    return dataclasses.replace(packed, spec=spec, blobs={**packed.blobs, "sweep": blob})
 
 
 def dry_run(definition: Definition, command: list[str] | None) -> list[Gang]:
