@@ -44,7 +44,8 @@ def add_part(out: Decision, job: Job, attempt: Attempt, event: PartReported) -> 
         rank.contributes_from = event.index
     pending = _find(attempt, event.checkpoint_id)
     if pending.manifest if pending else not event.complete and event.index <= attempt.judged:
-        # As a new checkpoint, this late part would be refused, which would delete rank 0's committed files.
+        # The part is late: its checkpoint has a manifest already, or has been settled and is no longer pending.
+        # As a new checkpoint, it would be refused, which would delete rank 0's committed files.
         changes.warn_once(
             out,
             job,
@@ -112,10 +113,11 @@ def commit_ready(state: State, out: Decision, job: Job, attempt: Attempt) -> Non
         attempt.drain_until = out.now + _SILENCE_S
     overdue = attempt.drain_until is not None and out.now >= attempt.drain_until
     overdue = overdue and (job.outcome == "cancelled" or _all_report_progress(state, attempt))
+    # If no other rank has reported, and none is expected to any more, rank 0's parts are whole checkpoints.
     solo = not any(rank.reports for rank in ranks[1:]) and (
         clean or halted or (attempt.solo_at is not None and (ended or out.now >= attempt.solo_at))
     )
-    passed = min(rank.reports for rank in ranks)
+    passed = min(rank.reports for rank in ranks)  # Every rank has made at least this many reports.
     for pending in sorted(attempt.pending, key=lambda pending: pending.index):
         if pending.manifest or not (pending.complete or solo or ended or passed >= pending.index):
             continue

@@ -39,7 +39,7 @@ def record_outage(state: State, out: Decision, job: Job, cause: Failure) -> None
     if node := state.nodes.get(cause.node or ""):
         quarantine.suspect(job, node.info.name)
         if _has_alternative(state, job):
-            _mark(state, out, job, node, cause)
+            _note_trouble(state, out, job, node, cause)
 
 
 def record(state: State, out: Decision, job: Job, attempt: Attempt) -> None:
@@ -48,11 +48,11 @@ def record(state: State, out: Decision, job: Job, attempt: Attempt) -> None:
     for failure in filter(blames_node, attempt.failures):
         if node := state.nodes.get(failure.node or ""):
             quarantine.suspect(job, node.info.name)
-            _mark(state, out, job, node, failure)
+            _note_trouble(state, out, job, node, failure)
 
 
-def _mark(state: State, out: Decision, job: Job, node: Node, failure: Failure) -> None:
-    node.trouble = _label(job) + failure.message.strip().partition("\n")[0][:500]
+def _note_trouble(state: State, out: Decision, job: Job, node: Node, failure: Failure) -> None:
+    node.trouble = _trouble_prefix(job) + failure.message.strip().partition("\n")[0][:500]
     changes.mark_node_dirty(state, out, node)
 
 
@@ -86,10 +86,10 @@ def _gives_up(job: Job, cause: Failure, *, has_run: bool) -> bool:
 def clear_blame(state: State, out: Decision, job: Job) -> None:
     """Unmark the nodes that the job failed on. It has failed everywhere, so the fault is its own."""
     for node in filter(None, map(state.nodes.get, job.suspects)):
-        if node.trouble.startswith(_label(job)):
+        if node.trouble.startswith(_trouble_prefix(job)):
             node.trouble = ""
             changes.mark_node_dirty(state, out, node)
 
 
-def _label(job: Job) -> str:
+def _trouble_prefix(job: Job) -> str:
     return f"it could not run job {job.id}: "

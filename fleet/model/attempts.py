@@ -49,7 +49,9 @@ class Rank:
     """Change it only with `move_to`."""
     pid: int | None = None
     reports: int = 0
+    """How many reports the coordinator knows that it has made."""
     parts: int = 0
+    """How many parts of checkpoints it has reported."""
     exit_code: int | None = None
     contributes_from: int | None = None
     """The first report at which it had a part of a shared checkpoint."""

@@ -104,7 +104,7 @@ class TraceAsked(JobEvent):
 
 @_stored_as("Halted")
 class Halted(JobEvent):
-    """A sweep has stopped a trial for good or, if not `final`, parked it."""
+    """A sweep has stopped a trial for good or, if not `final`, parked it: paused it until the sweep resumes it."""
 
     final: bool
     attempt: int = 0
@@ -114,7 +114,7 @@ class Halted(JobEvent):
 
 @_stored_as("Unparked")
 class Unparked(JobEvent):
-    pass
+    """A sweep has resumed a trial that it had parked."""
 
 
 @_stored_as("Amended")
@@ -257,7 +257,7 @@ class DeletionEnded(JobEvent):
 
 @_stored_as("Troubled")
 class Troubled(JobEvent):
-    """Something that the job's user should know, though it decides nothing: storage is slow to answer."""
+    """A warning for the job's user, such as that storage is slow to answer or that nothing has been saved yet."""
 
     text: str
     stuck: bool = False

@@ -24,6 +24,6 @@ ALL = (TAGGED_CHECKPOINTS, UPLOAD_PROGRESS, RANK_LIBRARY, PICKLES, *NEWER_KEYS)
 
 
 def required(spec: JobSpec) -> frozenset[str]:
-    """A plan leaves out what is at its default, so a job needs only the newer keys that it has set."""
+    """Return the newer keys that the job sets. Keys at their defaults are not sent to workers, so they need nothing."""
     fields = type(spec).model_fields
     return frozenset(key for key in NEWER_KEYS if getattr(spec, key) != fields[key].default)

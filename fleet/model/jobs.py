@@ -65,8 +65,11 @@ class Job:
     error: Failure | None = None
     failures: int = 0
     quick_failures: int = 0
+    """How many failures have come in a row with no progress between them. The delay before a retry grows with it."""
     not_before: float = 0.0
+    """The earliest time at which its next attempt may start."""
     sequence: int = 0
+    """Its place in the order in which jobs reached the coordinator."""
     finished_at: float | None = None
     warnings: list[str] = field(default_factory=list)
     checkpoints: list[CommittedCheckpoint] = field(default_factory=list)

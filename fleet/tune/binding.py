@@ -35,7 +35,7 @@ class Bound:
 
 
 def with_parameters(trainable: Any, **kwargs: Any) -> Bound:
-    """Pass these to each trial's function, or to its class's `setup`. They travel once for all trials."""
+    """Pass these to each trial's function, or to its class's `setup`. They are stored once for all trials."""
     bound = as_bound(trainable)
     inner, parameters = bound.trainable, {**bound.parameters, **kwargs}
     if not callable(inner):

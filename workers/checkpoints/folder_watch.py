@@ -30,7 +30,7 @@ _STALLS_UNTIL_FIRST_SAVE = 3
 
 class FolderWatch:
     def __init__(self, ctx: AttemptContext, folder: CheckpointDir, procs: dict[int, RankProcess], peers: Peers) -> None:
-        """This blocks."""
+        """Scan the folder as the ranks will find it. This blocks the calling thread until the scan is done."""
         self._ctx, self._folder, self._procs, self._peers = ctx, folder, procs, peers
         self._shares_folder = ctx.node_rank in folder.shared_with
         is_start = bool(ctx.spec.start_from and ctx.spec.command and not ctx.plan.attempt.resume_from)

@@ -16,8 +16,11 @@ from fleet.model.jobs import Claim, Job
 from fleet.model.resources import UNIT, Resources
 from fleet.model.state import State
 
-_TRIES = 2
-"""How often a job may preempt one victim in a row. Priorities, shares and quotas can beat each other in a circle."""
+_MAX_REPEATS = 2
+"""How many times in a row a job may preempt the same victim.
+
+Without a limit, jobs could preempt each other in a cycle: one by priority, one by share and one by quota.
+"""
 
 
 @dataclass(frozen=True)
@@ -59,19 +62,20 @@ class _VictimSearch:
     def __init__(self, pool: Pool, shares: FairShares, preemptor: JobEntry, now: float, backfilling: bool) -> None:
         self._pool, self._shares, self._demand, self._now = pool, shares, preemptor.demand, now
         self._spec = spec = preemptor.job.wanted
-        self._own, self._backfilling = preemptor.ranks, backfilling
+        self._own_ranks, self._backfilling = preemptor.ranks, backfilling
         more = resources.add(preemptor.demand.total, preemptor.charge, -1)  # An elastic job may be running already.
-        self._guaranteed = shares.within_quota(spec.project, preemptor.demand, more)
-        self._owed = shares.within_share(spec.project, preemptor.demand, more)
-        tries = 2 * _TRIES if self._guaranteed else _TRIES  # In a circle, the job within its quota gives up last.
+        self._within_quota = shares.within_quota(spec.project, preemptor.demand, more)
+        self._within_share = shares.within_share(spec.project, preemptor.demand, more)
+        # When jobs preempt each other in a cycle, the one that is within its quota gives up last.
+        tries = 2 * _MAX_REPEATS if self._within_quota else _MAX_REPEATS
         self._spared = {job_id for job_id, times in preemptor.job.displaced.items() if times >= tries}
 
     def may_preempt_group(self, priority: int, project: str) -> bool:
         """A quick test that rules out all jobs of one priority and project without looking at each."""
         if (lower := priority < self._spec.priority) or project == self._spec.project:
             return lower
-        owed = priority == self._spec.priority and self._owed
-        return project in self._shares.terms and (self._guaranteed or (owed and self._shares.share_used(project) > 1))
+        owed = priority == self._spec.priority and self._within_share
+        return project in self._shares.terms and (self._within_quota or (owed and self._shares.share_used(project) > 1))
 
     def may_preempt(self, victim: JobEntry, taken: Resources) -> bool:
         """Whether this job may be a victim once its project has lost `taken`.
@@ -88,9 +92,10 @@ class _VictimSearch:
         if shares.within_quota(project, demand, less):
             return False
         over_share = not shares.within_share(project, demand, less)
-        return lower or self._guaranteed or (priority == self._spec.priority and self._owed and over_share)
+        return lower or self._within_quota or (priority == self._spec.priority and self._within_share and over_share)
 
     def best(self, given: list[JobEntry]) -> Preemption | None:
+        """Return the cheapest set found among these candidates that lets the preemptor start, if there is one."""
         simulation = self._simulation()
         if simulation.fits():
             return self._preemption([], simulation)  # Jobs that are stopping anyway will make room.
@@ -122,6 +127,7 @@ class _VictimSearch:
     def _take_until_fit(
         self, order: Iterable[JobEntry], *, prune: bool = True
     ) -> tuple[list[JobEntry], FitSimulation] | None:
+        """Take victims in this order until the preemptor fits. With `prune`, then spare those that it does not need."""
         simulation, chosen = self._simulation(), []
         taken: dict[str, Resources] = {}
         for entry in order:
@@ -144,7 +150,7 @@ class _VictimSearch:
 
     def _simulation(self) -> FitSimulation:
         simulation = FitSimulation(self._pool.nodes, self._demand, backfilling=self._backfilling)
-        simulation.change(self._own)
+        simulation.change(self._own_ranks)
         for entry in self._pool.stopping.values():
             simulation.change(entry.ranks)
         return simulation
