@@ -201,13 +201,17 @@ def _print_trials(rows: list[list[str]], job_id: str, count: int) -> None:
         print(f"and {count - len(rows) + 1} more; `fleet trials {terminal.cell(job_id)}` lists all")
 
 
+def _cut(text: str, most: int) -> str:
+    return text if len(text) <= most else f"{text[: most - 3]}..."
+
+
 def _age(job: dict[str, Any]) -> str:
     return terminal.duration((job["finished_at"] or time.time()) - job["submitted_at"])
 
 
 def _job_row(job: dict[str, Any]) -> tuple[object, ...]:
     submitted = clock(job["submitted_at"])
-    return job["id"], job["name"], job["state"], views.size(job), submitted, _age(job), job["reason"][:120]
+    return job["id"], job["name"], job["state"], views.size(job), submitted, _age(job), _cut(job["reason"], 120)
 
 
 def _attempt_row(attempt: dict[str, Any]) -> tuple[object, ...]:
@@ -220,7 +224,7 @@ def _attempt_row(attempt: dict[str, Any]) -> tuple[object, ...]:
         attempt["size"],
         ",".join(attempt["nodes"][:4]) + (",..." if len(attempt["nodes"]) > 4 else ""),
         attempt["checkpoint"] and _origin(attempt["checkpoint"], attempt["checkpoint_read"]),
-        f"{who}{error['type']}: {error['message'][:100]}" if error else (attempt["yielded"] or {}).get("text"),
+        f"{who}{error['type']}: {_cut(error['message'], 100)}" if error else (attempt["yielded"] or {}).get("text"),
     )
 
 

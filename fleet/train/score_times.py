@@ -19,6 +19,7 @@ class ScoreTimes:
         self._awaits_step = False
 
     def before_report(self, encoded_metrics: str) -> None:
+        # A cheap search of the JSON. A name with escapes may be spelt in several ways, so it always counts as found.
         if self._name in encoded_metrics or "\\u" in self._name:
             self._tell("scoring", at_ns=time.time_ns(), stepped_ns=self._stepped_ns)
             self._awaits_step = True
