@@ -126,6 +126,8 @@ def _choose_delimiter(head: Chunk, given: Dialect, guessing: bool, names: Sequen
             dialect, rows = _sample(head, replace(given, delimiter=";"))  # One column of numbers with decimal commas.
         elif not given.delimiter and _are_numbers_between_spaces(rows):
             dialect, rows = _sample(head, replace(given, delimiter=" "))
+            if rows[0].cells[0] == "#":  # `numpy.savetxt` writes its header as a comment.
+                rows[0] = rows[0]._replace(cells=rows[0].cells[1:])
         return _Candidate(dialect, [], rows, names)
     best = max(candidate.score for candidate in candidates)
     tied = {candidate.dialect.delimiter: candidate for candidate in candidates if candidate.score == best}
@@ -138,7 +140,7 @@ def _choose_delimiter(head: Chunk, given: Dialect, guessing: bool, names: Sequen
 
 def _are_numbers_between_spaces(rows: list[_Row]) -> bool:
     """Whether `numpy.savetxt` wrote the rows. Integers alone may be lists, or have spaces between thousands."""
-    table = [row.cells[0].split(" ") for row in rows]
+    table = [row.cells[0].removeprefix("# ").split(" ") for row in rows]
     cells = [cell for row in table[1:] for cell in row]
     even = len(set(map(len, table))) == 1 and len(table[0]) > 1
     return even and all(map(_NUMBER.fullmatch, cells)) and "." in "".join(cells)

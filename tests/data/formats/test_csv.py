@@ -485,4 +485,5 @@ def test_floats_between_spaces_are_columns_but_lists_of_integers_are_not():
     with pytest.raises(DataError, match=r"line 1 looks like data.*column_names"):
         scan("1.0e+00 2.0e+00\n3.0e+00 4.0e+00\n")
     assert column(scan("1.0e+00 2.0e+00\n3.0e+00 4.0e+00\n", column_names=["x", "y"]), "y") == [2, 4]
+    assert column(scan("# x y\n1.0e+00 2.0e+00\n3.0e+00 4.0e+00\n"), "y") == [2, 4]
     assert column(scan("token ids\n1 2\n3 4\n"), "token ids") == ["1 2", "3 4"]
