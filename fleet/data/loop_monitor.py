@@ -37,6 +37,8 @@ class LoopBehaviour:
     """How many batches the loop fetches before it uses the first of them."""
     fetches_ahead: bool = False
     """The loop may have had unused batches, and their number is unknown."""
+    group_size: int = 1
+    """How many batches the loop takes at a time, as for gradient accumulation."""
 
 
 class LoopMonitor:
@@ -45,13 +47,17 @@ class LoopMonitor:
     def __init__(self, messages: Messages | None, before: LoopBehaviour | None) -> None:
         """`before` is what the same loop did before a restart."""
         self._messages, self._before = messages, before
-        self.site = _site()
+        self.site = site()
+        self.asks_at = site(1)
+        """The line that asked for the first batch or, once the pass has ended, the one that was told so."""
         self.is_for_statement = activity.in_for_statement()
         """If not, the loop calls `next`, and may not expect a pass that has no batches."""
         self.needs_a_batch = activity.in_bare_next()
         self.with_gradients = activity.gradients_are_on()
         self.known_lookahead: int | None = None
         """How far the loop fetches ahead, if an earlier pass has shown it."""
+        self.uses_all = False
+        """The loop is known to use each group of batches whole before it saves."""
         self.skips = False
         """The loop threw its first batches away, which must not be mistaken for fetching ahead."""
         self.rows_taken: collections.deque[int] = collections.deque(maxlen=_OBSERVED_BATCHES)
@@ -61,8 +67,11 @@ class LoopMonitor:
         self._at_end: Counters | None = None
         self._handed = self._last_read = 0
         self._saving_sites: set[str] = set()
+        self._for_loop: activity.ForLoop | None = None
         self._is_primed = False
         """Before doing any work, the loop fetched batches from two different lines."""
+        self._in_groups = False
+        """The loop takes several batches at a time, so only its reads show how many of them it has used."""
         self._watching = self._read_after_work = False
 
     def now(self) -> Counters:
@@ -75,11 +84,15 @@ class LoopMonitor:
         if self._handed <= _OBSERVED_BATCHES:
             self._at_batch.append(self.now())
         may_be_priming = 1 < self._handed <= _DEEPEST_PRIMING and not self._is_primed
-        if may_be_priming and self._at_batch[0] == self._at_batch[-1] and _site() != self.site:
-            self._is_primed = self._watching = True
+        if may_be_priming and self._at_batch[0] == self._at_batch[-1]:
+            self._is_primed = site() != self.site
+            self._watching = self._is_primed or not (self.is_for_statement or self.uses_all)
         if self._watching:
             number = self._handed
-            watched = watch_reads(batch, lambda: self._note_read(number)) if self._measured() is None else None
+            if self._handed <= _OBSERVED_BATCHES:
+                self._in_groups = self._group_size() > 1 and self._measured() == 0
+            wanted = self._in_groups or ((self._is_primed or number < _OBSERVED_BATCHES) and self._measured() is None)
+            watched = watch_reads(batch, lambda: self._note_read(number)) if wanted else None
             self._watching = watched is not None
             return batch if watched is None else watched
         return batch
@@ -90,7 +103,7 @@ class LoopMonitor:
         return self._handed < _OBSERVED_BATCHES or self._watching or bool(self.known_lookahead)
 
     def end(self) -> None:
-        self._at_end = self.now()
+        self._at_end, self.asks_at, self._for_loop = self.now(), site(1), activity.asking_loop()
 
     def is_idle(self) -> bool:
         """The loop has neither stepped an optimizer nor reported."""
@@ -106,17 +119,20 @@ class LoopMonitor:
         """How many of the batches that the loop was handed it has not used yet. None if that cannot be known."""
         now, end = self.now(), self._at_end
         groups = self._groups(lambda counters: counters.gradient_work)
+        if self._reads_show_use():
+            unread = self._handed - max(self._last_read, 1) if not end or self._is_in_body() else 0
+            return unread if unread < self._group_size() else 0  # A compiled function's reads are not seen.
         if (lookahead := self.lookahead()) is not None:
             if end and lookahead:  # The loop is using up the batches that it had in hand.
                 per_step = max(self._groups(lambda counters: counters.steps)[1:2], default=lookahead)
                 used = (now.steps - end.steps) * per_step if groups else now.reports - end.reports
                 lookahead -= used or lookahead
             return max(min(lookahead, len(self.rows_taken) - 1), 0)
-        if self._watching and not self._last_read:
+        if self._is_primed and self._watching and not self._last_read:
             if end:
                 return 0
             return 1 if self._handed == 2 else None  # The batches before the second line's were not watched.
-        if self._watching and ((unread := self._handed - self._last_read) or self._read_after_work):
+        if self._is_primed and self._watching and ((unread := self._handed - self._last_read) or self._read_after_work):
             return unread if unread < len(self.rows_taken) else None
         unknown = groups[0] > 1 if groups else self._is_primed and not self._watching
         return None if unknown and not end else 0
@@ -124,9 +140,17 @@ class LoopMonitor:
     def saves_ahead(self) -> bool:
         """Call it at each save. Whether the loop is under way although the iterator has moved on, or has even ended."""
         if self._at_end is None:
-            self._saving_sites.add(_site())
-        is_on_last_batch = self._at_end and self.lookahead() and _site() in self._saving_sites
-        return bool(self.unused_batches() or is_on_last_batch)
+            self._saving_sites.add(site())
+        return bool(self.unused_batches() or (self._at_end and self._holds_batches() and self._is_in_body()))
+
+    def may_be_under_way(self) -> bool:
+        """For a save that is not known to be in the loop: whether the loop may still be training on what it took."""
+        may_be_in_body = self._for_loop is None and self._holds_batches()
+        return self.trains_on_collected() or (may_be_in_body and self._stepped_since_end())
+
+    def trains_on_collected(self) -> bool:
+        """The loop took all of the batches before it trained on any, as `list` does."""
+        return self._stepped_since_end() and self._handed > 1 and not self._groups(lambda each: each.gradient_work)
 
     def behaviour(self, batches: int) -> LoopBehaviour:
         """`batches` is how many the loop has been handed."""
@@ -145,9 +169,31 @@ class LoopMonitor:
             now.collectives - since.collectives >= max(1, batches - 1 - (unused or 0)),
             before.builds_graphs or second.autograd_operations != first.autograd_operations,
             before.reports_each_batch or reports_each_batch,
-            self.lookahead() or unused or 0,
+            0 if self._reads_show_use() else self.lookahead() or unused or 0,
             unused is None or self._thread not in (threading.current_thread(), threading.main_thread()),
+            self._group_size() if self._reads_show_use() else before.group_size,
         )
+
+    def _reads_show_use(self) -> bool:
+        """The loop takes its batches in groups, and leaves none over from one group to the next."""
+        in_first_group = self._read_after_work and not self._is_primed
+        return self._watching and not self.lookahead() and (self._in_groups or in_first_group)
+
+    def _stepped_since_end(self) -> bool:
+        return self._at_end is not None and self._at_end.steps != self.now().steps
+
+    def _holds_batches(self) -> bool:
+        """The loop may be told of the pass's end before it has used its last batches."""
+        return bool(self.lookahead()) or (not self.skips and self._group_size() > 1)
+
+    def _is_in_body(self) -> bool:
+        """Whether the program is inside the loop, although the pass has ended."""
+        loop = self._for_loop
+        return site() in self._saving_sites or bool(loop and any(map(loop.is_running_in, activity.calling_frames())))
+
+    def _group_size(self) -> int:
+        """How many batches the loop takes at a time. The first group may be larger, to fill a queue."""
+        return min(self._groups(lambda counters: counters.gradient_work)[:2], default=1)
 
     def _measured(self) -> int | None:
         """A loop that fetches ahead takes more batches before its first piece of work than before its second."""
@@ -167,10 +213,11 @@ class LoopMonitor:
         return [len(list(run)) for _, run in runs][:-1]
 
     def _note_read(self, number: int) -> None:
-        if number > self._last_read:
+        if not activity.is_compiling() and number > self._last_read:
             self._last_read = number
             self._read_after_work = self.now().gradient_work != self._at_batch[0].gradient_work
 
 
-def _site() -> str:
-    return f"{zlib.crc32(activity.call_site().encode()):08x}"
+def site(depth: int | None = None) -> str:
+    """A short name for the lines that the program is running."""
+    return f"{zlib.crc32(activity.call_site(depth).encode()):08x}"

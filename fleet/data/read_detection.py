@@ -7,7 +7,7 @@ from typing import Any
 
 def watch_reads(batch: Any, on_read: Callable[[], None]) -> Any:
     """The batch in a form that calls `on_read` when it is read, or None unless it is a dict or a DataFrame."""
-    if isinstance(batch, _WatchedDict) or type(batch) is dict:
+    if type(batch) in (dict, _WatchedDict):  # `isinstance` would count as a read of a watched DataFrame.
         if "torch" in sys.modules:
             from fleet.system import torch_internals
 

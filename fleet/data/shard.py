@@ -4,6 +4,8 @@ import contextlib
 import copy
 import itertools
 import re
+import sys
+import weakref
 from collections.abc import Generator, Iterator, Mapping
 from dataclasses import asdict, replace
 from typing import Any, Literal
@@ -11,7 +13,7 @@ from typing import Any, Literal
 from fleet.data import epoch_end
 from fleet.data.blocks import Columns
 from fleet.data.iterator import DataIterator, Finish, Options
-from fleet.data.loop_monitor import LoopBehaviour, LoopMonitor
+from fleet.data.loop_monitor import LoopBehaviour, LoopMonitor, site
 from fleet.data.position import Assignment, Position
 from fleet.data.skipping import SkipDetector
 from fleet.model.errors import DataError
@@ -51,6 +53,10 @@ class Shard(DataIterator):
         self._may_skip = False
         self._previous: Position | None = None
         """Where the pass before the saved position ended."""
+        self._opened_at = self._ended_at = ""
+        """The sites that made the latest pass's iterator, and that were last told of a pass's end."""
+        self._in_doubt = False
+        """The loop over the epoch before the saved one may have been under way."""
 
     def count(self) -> int:
         equal = super().count()
@@ -60,6 +66,9 @@ class Shard(DataIterator):
         return equal
 
     def set_epoch(self, epoch: int) -> None:
+        in_doubt, self._in_doubt = self._in_doubt, False
+        if in_doubt and epoch == self._position.epoch - 1 and not self._previous:
+            self._tell(f"starts epoch {epoch} again, as the loop had collected its batches")
         if self._previous and epoch == self._previous.epoch:
             self._position, self._previous, self._may_skip = self._previous, None, True
         else:
@@ -80,7 +89,10 @@ class Shard(DataIterator):
         state, exact = self._state(), self._rank_info.exact
         behaviour = self._saved or self._behaviour()
         trained = self._trained or (behaviour.steps and self._loop is not None and self._loop.with_gradients)
-        notes = {"habits": asdict(behaviour), "trained": trained, "idle_sites": self._idle_sites}
+        habits = asdict(behaviour)
+        notes = {"habits": habits, "trained": trained, "idle_sites": self._idle_sites}
+        # The previous release refuses habits that it does not know.
+        notes |= {"group_size": habits.pop("group_size"), "opened_at": self._opened_at, "ended_at": self._ended_at}
         if exact or (exact is None and not self._begun and self._position.deals):
             return state | notes
         deals, taken = state["deals"], self._position.deals[-1].taken if self._position.deals else 0
@@ -89,23 +101,28 @@ class Shard(DataIterator):
         if keeps_position and self._loop and self._latest and self._loop.saves_ahead() and (stopping or not left):
             # The batches that the loop has fetched ahead are given again.
             position = copy.deepcopy(self._latest[0])
-            position.deals[-1].taken = self._loop.rows_taken[-1 - (self._loop.unused_batches() or 0)]
+            if unused := self._loop.unused_batches():
+                position.deals[-1].taken = self._loop.rows_taken[-1 - unused]
             return state | notes | asdict(position)
         if keeps_position and self._begun and (stopping or not left):
             return state | notes
         ended = self._latest[0] if self._latest and keeps_position and self._role != "evaluation" else None
         epoch = self._position.epoch + left
         if ended and ended.epoch == epoch - 1:
-            notes["previous"] = deals if left else [asdict(assignment) for assignment in ended.deals]
+            notes["in_doubt"] = self._loop is not None and self._loop.may_be_under_way()
+            if not (self._loop and self._loop.trains_on_collected()):
+                notes["previous"] = deals if left else [asdict(assignment) for assignment in ended.deals]
         return state | notes | {"epoch": epoch, "deals": []}
 
     def _restore_checkpoint(self, bookmark: Mapping[str, Any], *, first_rank: bool = True) -> None:
         exact = self._rank_info.exact
         self.load_state_dict({**bookmark, "deals": []} if exact is False else bookmark)
         self._just_loaded, self._trained = bool(exact), bookmark.get("trained", False)
-        self._saved = LoopBehaviour(**bookmark.get("habits", {}))
+        self._saved = LoopBehaviour(**bookmark.get("habits", {}), group_size=bookmark.get("group_size", 1))
         self._saved.reports_each_batch &= first_rank  # The other ranks need not report at all.
+        self._opened_at, self._ended_at = bookmark.get("opened_at", self._saved.site), bookmark.get("ended_at", "")
         if exact is None:
+            self._in_doubt = bookmark.get("in_doubt", False)
             if self._position.deals and self._saved.fetches_ahead:
                 raise DataError(
                     f"{self._rank_info.name} was saved in mid-epoch while the script fetched batches ahead, and there "
@@ -127,15 +144,33 @@ class Shard(DataIterator):
 
     def _move_to(self, position: Position) -> None:
         super()._move_to(position)
-        self._may_skip, self._previous = False, None
+        self._may_skip, self._previous, self._in_doubt = False, None, False
+
+    def _tell(self, text: str) -> None:
+        if self._share == 0:
+            print(f"fleet: {self._rank_info.name} {text}", file=sys.stderr)
 
     # Passes.
 
     def _iterate(self, options: Options, finish: Finish) -> Generator[Any, None, None]:
+        opened_at = site()
+        batches = self._observed(options, finish, opened_at)
+        if self._saved and self._position.deals and not self._begun and opened_at == self._opened_at:
+            weakref.finalize(batches, self._leave_unstarted, self._position, options).atexit = False
+        return batches
+
+    def _leave_unstarted(self, position: Position, options: Options) -> None:
+        """The interrupted loop may end without asking for a batch, as `zip` does once an earlier argument has ended."""
+        if self._position is position and not self._begun:
+            rest = len(position.share(self._plan.rows, position.deals[-1].shares - 1)) - position.deals[-1].taken
+            if not self._rank_info.exact or rest < (options.batch_size if options.drop_last else 1):
+                self._move_to(position.next_epoch())
+
+    def _observed(self, options: Options, finish: Finish, opened_at: str) -> Generator[Any, None, None]:
         saved = self._saved if self._position.deals and not self._begun else None
         loop = LoopMonitor(self._rank_info.messages, saved)
         if options.by_row or not options.may_be_skipped:  # Such loops take several at once, and use all of them.
-            loop.known_lookahead = 0
+            loop.known_lookahead, loop.uses_all = 0, True
         elif self._loop and self._loop.site == loop.site:
             loop.known_lookahead = self._loop.lookahead()
         if self._may_skip and saved and loop.site != saved.site and loop.site in self._idle_sites:
@@ -143,7 +178,12 @@ class Shard(DataIterator):
             return
         if self._begun and self._loop and not self._loop.is_for_statement and self._position.deals:
             self._left_at = self._loop.site, self._position.deals[-1].taken
-        may_skip = self._may_skip
+        if self._in_doubt:
+            self._tell(
+                f"had handed over all of epoch {self._position.epoch - 1} when it was saved, and the loop's position "
+                "in it is unknown, so this loop gets a whole epoch, and may repeat rows"
+            )
+        may_skip, self._opened_at, self._in_doubt = self._may_skip, opened_at, False
         self._loop, self._saved, self._may_skip, self._previous = loop, None, False, None
         batches = self._resume(options, finish, loop, saved) if may_skip and saved else self._run(options, finish)
         try:
@@ -153,6 +193,7 @@ class Shard(DataIterator):
                     yield loop.observe(fetched.pop(), self._latest[0].deals[-1].taken if self._latest else 0)
                 yield from batches
                 loop.end()
+                self._ended_at = loop.asks_at
         finally:
             batches.close()
             if self._loop is loop and self._latest:
@@ -173,8 +214,13 @@ class Shard(DataIterator):
         position = self._position
         had = max(assignment.taken for assignment in position.deals) // options.batch_size
         detector = SkipDetector(self._rank_info.name, loop, saved, self._rank_info.ranks)
-        with contextlib.closing(self._rest(options, finish, loop, saved)) as batches:
+        with contextlib.closing(self._rest(options, finish, loop)) as batches:
             handed = (yield from detector.probe(batches, had)) if options.may_be_skipped else 0
+            if detector.ended_too_soon:
+                self._tell(
+                    f"resumed with the last batches of epoch {position.epoch}, too few to show whether the loop skips "
+                    "the batches that it has had; if it does, it misses these, so pass DataConfig(exact_resume=False)"
+                )
             if not handed:
                 yield from batches
                 return
@@ -186,13 +232,16 @@ class Shard(DataIterator):
         with contextlib.closing(self._run(options, finish)) as batches:
             yield from detector.confirm(batches)
 
-    def _rest(
-        self, options: Options, finish: Finish, loop: LoopMonitor, saved: LoopBehaviour
-    ) -> Generator[Any, None, None]:
+    def _rest(self, options: Options, finish: Finish, loop: LoopMonitor) -> Generator[Any, None, None]:
+        epoch = self._position.epoch
         yield from self._run(options, finish)
-        expects_the_end = loop.is_for_statement or (saved.lookahead and not loop.needs_a_batch)
-        if not expects_the_end and not self._handed():
-            yield from self._run(options, finish)  # The epoch had ended, and `next` would raise StopIteration.
+        if self._handed():
+            return
+        if loop.is_for_statement or not loop.needs_a_batch or loop.asks_at == self._ended_at:
+            self._tell(f"was saved on the last batch of epoch {epoch}, so this loop gets no batches")
+        else:  # `next` would raise StopIteration, and this line has not been seen to catch it.
+            self._tell(f"was saved on the last batch of epoch {epoch}, so this loop gets epoch {epoch + 1}")
+            yield from self._run(options, finish)
 
     def _behaviour(self) -> LoopBehaviour:
         return self._loop.behaviour(self._handed()) if self._loop else LoopBehaviour()

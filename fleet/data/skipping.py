@@ -21,6 +21,8 @@ class SkipDetector:
     def __init__(self, name: str, loop: LoopMonitor, before: LoopBehaviour, ranks: int) -> None:
         self._name, self._loop, self._before, self._ranks = name, loop, before, ranks
         self._start = loop.now()
+        self.ended_too_soon = False
+        """The epoch ended while the loop was still fetching, so it is assumed not to skip."""
         self._watched: list[weakref.ref[Any]] = []
         self._blind = self._read = self._judged_unused = self._expects_use = False
 
@@ -30,7 +32,8 @@ class SkipDetector:
         `had` is how many batches of this epoch the loop had used before the restart.
         """
         # Two unused batches are surer than one, but a loop that skips only one must get its second.
-        enough = max(min(had, 2), 1 + self._before.lookahead)
+        held = max(self._before.lookahead, self._before.group_size - 1)
+        enough = max(min(had, 2), 1 + held)
         handed, continued = 0, False
         for batch in batches:
             handed += 1
@@ -50,7 +53,8 @@ class SkipDetector:
             # A filter leaves batches by `continue` too, but hardly as many as a loop that skips.
             if handed >= (had if continued else enough):
                 break
-        if handed <= self._before.lookahead or not (continued or self._is_skipping()):
+        self.ended_too_soon = 0 < handed <= held
+        if handed <= held or not (continued or self._is_skipping()):
             return 0
         self._expects_use = continued and handed == had
         if handed > max(had, 1):  # The loop has fetched ahead into batches from the wrong position.

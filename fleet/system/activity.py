@@ -46,6 +46,10 @@ def gradients_are_on() -> bool:
     return "torch" not in sys.modules or bool(sys.modules["torch"].is_grad_enabled())
 
 
+def is_compiling() -> bool:
+    return "torch" in sys.modules and bool(sys.modules["torch"].compiler.is_dynamo_compiling())
+
+
 def calling_frames() -> list[FrameType]:
     """The program's own frames, from the innermost out to its training function or its script."""
 
@@ -69,6 +73,25 @@ def in_for_statement() -> bool:
         return False
     names = (dis.opname[frames[0].f_code.co_code[at]] for at in range(frames[0].f_lasti, -1, -2))
     return next((name for name in names if name != "CACHE"), "") in ("FOR_ITER", "SEND")
+
+
+class ForLoop(NamedTuple):
+    code: CodeType
+    body: range
+    """The offsets of the loop's instructions."""
+
+    def is_running_in(self, frame: FrameType) -> bool:
+        return frame.f_code is self.code and frame.f_lasti in self.body
+
+
+def asking_loop() -> ForLoop | None:
+    """The `for` statement that is asking for an iterator or its next item, through whatever wraps the data."""
+    for frame in calling_frames():
+        if not frame.f_code.co_flags & inspect.CO_GENERATOR:
+            for each in _instructions(frame.f_code, frame.f_lineno):
+                if each.opname == "FOR_ITER" and each.offset >= frame.f_lasti:
+                    return ForLoop(frame.f_code, range(each.offset, each.argval))
+    return None
 
 
 def in_bare_next() -> bool:

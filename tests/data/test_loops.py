@@ -293,6 +293,111 @@ def test_batches_that_a_loop_has_fetched_ahead_are_given_again(depth, stop):
         assert interrupted(ahead(depth, dict), stop, every=1) == EXPECTED
 
 
+def in_groups(size):
+    def fetch(batches):
+        batches = iter(batches)
+        while group := list(itertools.islice(batches, size)):
+            yield from group
+
+    return fetch
+
+
+def until_none(batches):
+    batches = iter(batches)
+    while (batch := next(batches, None)) is not None:
+        yield batch
+
+
+class Preloader:
+    def __init__(self, batches):
+        self.batches = iter(batches)
+        self.preload()
+
+    def preload(self):
+        try:
+            self.waiting = next(self.batches)
+        except StopIteration:
+            self.waiting = None
+
+    def __iter__(self):
+        return self
+
+    def __next__(self):
+        if (batch := self.waiting) is None:
+            raise StopIteration
+        self.preload()
+        return batch
+
+
+def trained(wrap, stop=None, *, rows=(12,), after_loop=False, set_epoch=False, exact=None):
+    """The epoch and rows of each step of three epochs. The only save is at step `stop`, and a restart follows it."""
+    STEP_TIMER.steps = 0
+    steps, weight = [], torch.ones(1, requires_grad=True)
+
+    def attempt(first, places):
+        datasets = [data.range(count).random_shuffle(seed=0) for count in rows]
+        ranks = [Rank(dataset, saved=place, exact=exact) for dataset, place in zip(datasets, places, strict=True)]
+        for epoch in range(first, 3):
+            for rank in ranks if set_epoch else ():
+                rank.shard.set_epoch(epoch)
+            batches = wrap(*(rank.shard.iter_batches(batch_size=2) for rank in ranks))
+            for batch in batches:
+                steps.append((epoch, [part["id"].tolist() for part in (batch if len(rows) > 1 else [batch])]))
+                weight * 2
+                step()
+                if len(steps) == stop and not after_loop:
+                    return epoch, [rank.save() for rank in ranks]
+            if len(steps) == stop and after_loop:
+                return epoch + 1, [rank.save() for rank in ranks]
+        return None
+
+    saved = None
+    for _ in range(2 if stop else 1):
+        saved = attempt(*saved or (0, [None] * len(rows)))
+    return steps
+
+
+@pytest.mark.parametrize("rows", [(12, 12), (12, 18), (18, 12), (12, 12, 14)])
+@pytest.mark.parametrize("exact", [None, True])
+def test_zipped_shards_go_on_exactly(rows, exact):
+    expected = trained(zip, rows=rows, exact=exact)
+    for stop in (3, 6) if exact else (3, 6, 12):
+        assert trained(zip, stop, rows=rows, exact=exact) == expected
+
+
+@pytest.mark.parametrize(
+    "wrap", [until_none, Preloader, lambda batches: ahead(1)(batches, 0), in_groups(2), in_groups(3), in_groups(4)]
+)
+def test_a_loop_that_holds_batches_goes_on_exactly_from_a_save_in_it_or_after_it(wrap):
+    expected = trained(iter)
+    for stop in (2, 3, 4, 5, 6, 9, 12):
+        assert trained(wrap, stop) == expected, stop
+    assert trained(wrap, 6, after_loop=True) == expected
+
+
+def test_the_log_says_when_too_few_batches_are_left_to_show_whether_the_loop_skips(capsys):
+    trained(in_groups(4), 4)
+    assert "too few to show whether the loop skips" in capsys.readouterr().err
+
+
+def test_a_compiled_function_takes_batches_that_were_fetched_in_groups():
+    graphs, weight, rank = [], torch.ones(1, requires_grad=True), Rank(data.range(24))
+    model = torch.compile(lambda b: b["id"] * weight, fullgraph=True, backend=lambda g, _: graphs.append(g) or g)
+    for batch in itertools.islice(batches := in_groups(2)(rank.shard.iter_torch_batches(batch_size=2)), 10):
+        model(batch)
+        step()
+    assert flat(Rank(data.range(24), saved=rank.save()).epoch(2)) == [20, 21, 22, 23]
+    assert len(graphs) <= 2
+    batches.close()
+
+
+@pytest.mark.parametrize("set_epoch", [False, True])
+def test_a_loop_over_collected_batches_starts_its_epoch_again_and_says_so(capsys, set_epoch):
+    steps = trained(list, 4, set_epoch=set_epoch)
+    assert [epoch for epoch, _ in steps] == [0] * 10 + [1] * 6 + [2] * 6
+    assert ("starts epoch 0 again" if set_epoch else "may repeat rows") in capsys.readouterr().err
+
+
 def test_a_save_before_the_loop_has_shown_how_far_it_fetches_ahead_is_refused():
     with pytest.raises(DataError, match="the script fetched batches ahead"):
         interrupted(ahead(1, dict), 1, model=True)

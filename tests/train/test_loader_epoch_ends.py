@@ -209,6 +209,14 @@ def gathered_by_batch(loader):
     return seen
 
 
+def counted_by_batch(loader, then_gather=False):
+    total = 0
+    for batch in loader:
+        dist.all_reduce(count := torch.tensor(len(batch)))
+        total += count.item()
+    return gathered(count) if then_gather else total
+
+
 def gathered_at_end(loader):
     own = torch.cat(list(loader))
     dist.all_gather_into_tensor(whole := own.new_empty(dist.get_world_size() * len(own)), own)
@@ -251,6 +259,8 @@ def test_loops_that_collect_gather_or_run_another_model_get_what_they_need(clust
                 assert gathered_by_batch(loader(samples, batch_size))[:samples] == [*range(samples)]
                 if samples > 3:
                     assert gathered_at_end(loader(samples, batch_size))[:samples] == [*range(samples)]
+
+            assert counted_by_batch(loader(13, 4)) == 13
 
             graphs = []
             compiled = torch.compile(gathered_on_rank_zero, backend=lambda graph, _: graphs.append(graph) or graph)

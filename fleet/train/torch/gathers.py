@@ -6,6 +6,7 @@ padding itself. So such a loop gets padding in the same positions, and no other 
 
 import collections
 import contextlib
+import dis
 import inspect
 import itertools
 import json
@@ -20,7 +21,7 @@ import torch
 import torch.distributed as dist
 
 from fleet.system import torch_internals
-from fleet.system.activity import calling_frames
+from fleet.system.activity import ForLoop, asking_loop, calling_frames
 from fleet.system.step_timer import STEP_TIMER
 from fleet.train.torch import group_store
 from fleet.train.torch.loop_monitor import LoopMonitor
@@ -49,7 +50,7 @@ class Expectation:
     def __init__(self, loop: LoopMonitor, batch_size: int) -> None:
         self._loop, self._batch_size, self._before = loop, batch_size, _gathers_by_rows[batch_size]
         # A short pass has to choose its batches before the loop has had one, so there the loop's code is the only sign.
-        self._is_named = any(map(_names_a_gather, calling_frames()[:2]))
+        self._is_named = any(_names_a_gather(frame, asking_loop()) for frame in calling_frames()[:2])
 
     def __call__(self) -> bool:
         return _gathers_by_rows[self._batch_size] > self._before if self._loop.batches else self._is_named
@@ -134,8 +135,18 @@ def _is_torchs_own() -> bool:
     )
 
 
-def _names_a_gather(frame: types.FrameType) -> bool:
-    """Whether the frame's code, or a function that it calls by name, mentions a gather of tensors."""
-    named = [*frame.f_locals.values(), *map(frame.f_globals.get, frame.f_code.co_names)]
-    codes = [frame.f_code, *(each.__code__ for each in named if type(each) is types.FunctionType)]
-    return any(_GATHERS.intersection(code.co_names) for code in codes if not code.co_name.endswith("_object"))
+def _names_a_gather(frame: types.FrameType, loop: ForLoop | None) -> bool:
+    """Whether the loop's body, or a function that it calls by name, mentions a gather of tensors.
+
+    Without a `for` statement, all of the frame's code counts as the body.
+    """
+    if loop and loop.code is not frame.f_code:
+        return False
+    body = [each.argval for each in dis.get_instructions(frame.f_code) if not loop or each.offset in loop.body]
+    # Newer Pythons load two variables with one instruction.
+    names = {name for each in body for name in (each if type(each) is tuple else [each]) if type(name) is str}
+    named = [frame.f_locals.get(name, frame.f_globals.get(name)) for name in names]
+    codes = [each.__code__ for each in named if type(each) is types.FunctionType]
+    codes += [each for each in body if type(each) is types.CodeType]
+    names.update(*(code.co_names for code in codes if not code.co_name.endswith("_object")))
+    return not _GATHERS.isdisjoint(names)
