@@ -291,7 +291,7 @@ def test_a_thread_may_report_a_trials_results_and_be_stopped_while_a_monitor_onl
     job = tuner(trial, stop={"training_iteration": 3}, metric="score", mode="max").submit()
     (result,) = finished(job)
     assert (history(result, "score"), step_of(result.checkpoint)) == ([1, 2, 3], 3)
-    assert log_of(job).count("the sweep does not hear it") == 1
+    assert log_of(job).count("the sweep does not see it") == 1
 
 
 def test_without_a_metric_a_threads_reports_are_results_until_the_function_reports_for_itself():
