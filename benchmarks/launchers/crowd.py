@@ -87,7 +87,7 @@ class Crowd(contextlib.ExitStack):
         """Jobs a second, from when that many messages appear on the queue until the coordinator has them all."""
         with self._celery.producer_or_acquire() as producer, producer.batch():
             ids = [
-                self._celery.send_task(broker.SUBMIT_TASK, [_SPEC], queue="staged", producer=producer).id
+                self._celery.send_task(keys.SUBMIT_TASK, [_SPEC], queue="staged", producer=producer).id
                 for _ in range(count)
             ]
         total, began = self.redis.scard(keys.LIVE) + count, time.monotonic()

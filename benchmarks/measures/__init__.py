@@ -25,6 +25,7 @@ from benchmarks.measures import (
     status,
     step,
     sweep,
+    tasks,
     trial,
 )
 
@@ -56,6 +57,7 @@ MEASURES = {
     "profile": profile.measure,
     "scheduling": scheduling.measure,
     "scale": scale.measure,
+    "tasks": tasks.measure,
     "restart": restart.measure,
     "release": release.measure,
     "history": history.measure,

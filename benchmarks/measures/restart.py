@@ -65,7 +65,7 @@ def _fill(cluster: Cluster, count: int) -> None:
     with broker.celery_app(Address(cluster.redis.url)) as celery:
         ids = [str(uuid.uuid4()) for _ in range(count)]
         for job_id in ids:
-            celery.send_task(broker.SUBMIT_TASK, [_WAITING], task_id=job_id, queue=keys.SUBMIT_QUEUE)
+            celery.send_task(keys.SUBMIT_TASK, [_WAITING], task_id=job_id, queue=keys.SUBMIT_QUEUE)
     redis = cluster.redis.client
     until(lambda: redis.scard(keys.LIVE) == count, "the jobs to be accepted", 200)
     states = {json.loads(record)["state"] for record in redis.mget(map(keys.record, ids))}

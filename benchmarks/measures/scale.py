@@ -27,10 +27,6 @@ def measure(bench: Bench) -> list[Row]:
         (longest,) = bench.rounds(1, crowd.take_over)
         (full,) = bench.rounds(1, lambda: _shares(bench, crowd))
         crowd.check_health()
-    with Crowd(bench.folder / "on-s3", nodes, bench.s3) as crowd:
-        crowd.occupy()
-        (on_s3,) = bench.rounds(3, lambda: crowd.submit(bench.size(300, 20)))
-        crowd.check_health()
     beating, peer = f"{nodes:,} stand-in nodes beating, share of a core", Series(bare, label="bare Celery sends")
     return [
         Row(beating, Series([sum(each[:2]) for each in idle], "%"), target=Target("under 50%", most=50)),
@@ -39,7 +35,6 @@ def measure(bench: Bench) -> list[Row]:
         Row(f"the same with {most:,} jobs queued", Series([sum(each[:2]) for each in full], "%")),
         within(f"dispatch of {ranks:,} ranks to stand-in nodes", Series(ours), peer, 2),
         Row("submissions accepted, in a folder", Series(in_folder, "a second"), target=Target("at least 500", 500)),
-        Row("submissions accepted, on S3", Series(on_s3, "a second")),
         Row("Redis's memory a queued job", Series([redis_kib], "KiB")),
         Row("coordinator's memory a queued job", Series([coordinator_kib], "KiB")),
         Row(f"a new leader takes over {queued:,} jobs", Series(long)),

@@ -14,7 +14,7 @@ import fleet
 from fleet.model.errors import FleetError, SpecError
 
 _MODULES = {
-    "launch": "run submit validate schema",
+    "launch": "run submit pack validate schema",
     "inspect": "status jobs nodes logs metrics trials checkpoints download",
     "profile": "profile",
     "control": "wait cancel pause resume",

@@ -1,4 +1,4 @@
-"""The commands that start jobs or check job files: `run`, `submit`, `validate` and `schema`."""
+"""The commands that start jobs or check job files: `run`, `submit`, `pack`, `validate` and `schema`."""
 
 import contextlib
 from pathlib import Path
@@ -49,6 +49,11 @@ def _launch(
         str | None, Option("--time-limit", "--time-limit-s", metavar="TIME", help="Such as 2h. It allows backfill.")
     ] = None,
     after: Annotated[list[str] | None, Option(metavar="JOB", help="Start once this job has succeeded.")] = None,
+    after_any: Annotated[list[str] | None, Option(metavar="JOB", help="Start once this job has ended.")] = None,
+    after_failure: Annotated[list[str] | None, Option(metavar="JOB", help="Start only if this job fails.")] = None,
+    input: Annotated[
+        list[str] | None, Option(metavar="JOB:PATH", help="Wait for this job, and put its outputs at PATH.")
+    ] = None,
     if_unplaceable: Annotated[str | None, Option(metavar="wait|fail", help="If no present nodes can hold it.")] = None,
     name: Annotated[str | None, Option(help="A name for the job.")] = None,
     env: Annotated[list[str] | None, Option(metavar="K=V", help="A variable for the ranks.")] = None,
@@ -58,7 +63,9 @@ def _launch(
     python: Annotated[str | None, Option(metavar="PATH", help="The interpreter on the nodes.")] = None,
     pip: Annotated[list[str] | None, Option(metavar="REQ", help="A requirement, or a file of them.")] = None,
     preload: Annotated[list[str] | None, Option(metavar="MODULE", help="Keep it imported, for restarts.")] = None,
-    working_dir: Annotated[str | None, Option(metavar="DIR", help="Send this folder, and run in a copy.")] = None,
+    working_dir: Annotated[
+        str | None, Option(metavar="DIR", help="Send this folder or zip, and run in a copy.")
+    ] = None,
     storage_path: Annotated[str | None, Option(metavar="URL", help="Keep checkpoints here, under the name.")] = None,
     resume: Annotated[
         bool | None, Option("--resume", help="Continue a named run although its command or config has changed.")
@@ -86,6 +93,9 @@ def _launch(
         "secrets": secret,
         "pip": pip,
         "after": after,
+        "after_any": after_any,
+        "after_failure": after_failure,
+        "input": input,
         "preload": preload,
     }
     own = ("target", "resource", "label", "secret", "sets")
@@ -99,6 +109,13 @@ def _launch(
 
 
 run = submit = _launch
+
+
+def pack(folder: Annotated[Path, typer.Argument(metavar="[FOLDER]", help="Default: this folder.")] = Path()) -> None:
+    """Store a folder, and print the value of working_dir with which a queued job runs in a copy of it."""
+    from fleet.client.submission import submitting
+
+    print(submitting.store_folder(folder.absolute()))
 
 
 def validate(

@@ -1,5 +1,6 @@
-"""Looks up the jobs that a new job names in `after`. They may have ended, and the core knows only unfinished jobs."""
+"""Reads for the core what a job needs to know of its predecessors: how they ended, and which checkpoint they left."""
 
+import contextlib
 import threading
 from collections.abc import Container, Iterable
 from typing import Any
@@ -7,9 +8,11 @@ from typing import Any
 import redis
 
 from fleet.coordinator.background.storage_pool import FLEET, StoragePool
-from fleet.model.errors import FleetError, FormatError, JobNotFoundError
-from fleet.model.events import DependencyEnded
+from fleet.model import references
+from fleet.model.errors import FleetError, FormatError, JobNotFoundError, SpecError, StorageError
+from fleet.model.events import DependencyEnded, StartChosen, Troubled
 from fleet.model.jobs import Job
+from fleet.store.checkpoints import manifests, starting_points
 from fleet.store.jobs import inbox
 from fleet.store.jobs.history import FINISHED, History
 from fleet.store.objects.storage import Storage
@@ -23,12 +26,50 @@ class DependencyResolver:
     def __init__(self, client: Any, storage: Storage, term_ended: threading.Event) -> None:
         self._redis, self._storage, self._term_ended = client, storage, term_ended
         self._pool = StoragePool("dependencies", 8)
+        self._choosing: set[str] = set()
 
     def look_up(self, jobs: Iterable[Job], *unfinished: Container[str]) -> None:
+        """The core knows only unfinished jobs, so it is told of the predecessors that have ended."""
         for job in jobs:
             for other in job.awaiting:
                 if not any(other in known for known in unfinished):
                     self._pool.submit(FLEET, self._send_ending, job.id, other)
+
+    def choose_starts(self, jobs: Iterable[Job]) -> None:
+        """Resolve `start_from` for those of these jobs whose predecessors have all ended."""
+        for job in jobs:
+            if not job.choosing_start or job.outcome:
+                self._choosing.discard(job.id)
+            elif not job.awaiting and job.id not in self._choosing:
+                self._choosing.add(job.id)
+                given = job.wanted.start_from or ""
+                self._pool.submit(given, self._send_start, job.id, given)
+
+    def _send_start(self, job_id: str, given: str) -> None:
+        warned = False
+        while not self._term_ended.is_set():
+            with contextlib.suppress(redis.RedisError):
+                try:
+                    if self._choose_start(job_id, given):
+                        return
+                except StorageError as error:
+                    if not warned:
+                        inbox.send(self._redis, Troubled(job_id, f"cannot read start_from: {error}; retrying"))
+                        warned = True
+            self._term_ended.wait(_RETRY_S)
+
+    def _choose_start(self, job_id: str, given: str) -> bool:
+        """Returns False if retention is deleting the chosen checkpoint, whose job then has a newer or a better one."""
+        try:
+            path = starting_points.resolve(self._redis, self._storage, given)
+            if not manifests.exists(path):
+                raise SpecError(f"there is no checkpoint to start from at {path}")
+        except Exception as error:
+            if isinstance(error, redis.RedisError) or (isinstance(error, StorageError) and error.transient):
+                raise
+            inbox.send(self._redis, StartChosen(job_id, None, str(error)))
+            return True
+        return inbox.send_unless_deleting(self._redis, StartChosen(job_id, path), references.in_texts([path]))
 
     def _send_ending(self, job_id: str, other: str) -> None:
         while not self._term_ended.is_set():

@@ -20,6 +20,8 @@ from fleet.coordinator.dependencies import DependencyResolver
 from fleet.coordinator.dispatch import Dispatcher
 from fleet.coordinator.liveness import Liveness, long_lost
 from fleet.coordinator.node_closures import ClosureTracker
+from fleet.coordinator.results.application import Application
+from fleet.coordinator.results.sender import ResultSender
 from fleet.coordinator.supervision import Supervisor, suppress_and_log
 from fleet.core import decide
 from fleet.model import commands, events
@@ -56,6 +58,7 @@ class Services:
     dispatcher: Dispatcher
     supervisor: Supervisor
     ownership: OwnershipChecker
+    celery: Application
     monitor: "Monitor | None"
     webhook_sender: "WebhookSender | None"
 
@@ -77,6 +80,7 @@ class Term:
         self._archiver = Archiver(self._redis, services.storage, self._term_ended)
         self._reconciler = Reconciler(self._redis, services.storage, self._term_ended)
         self._dependencies = DependencyResolver(self._redis, services.storage, self._term_ended)
+        self._results = ResultSender(self._redis, services.storage, services.celery, self._term_ended)
         self._catching_up = True
         """The inbox may still have events from before this term, and so from before a restart of Redis."""
         self._new_jobs: set[str] = set()
@@ -102,6 +106,7 @@ class Term:
             compactor = Compactor(self._redis, services.storage.url, self._term_ended, services.supervisor)
             start("compactor", compactor.run, self._term_ended)
             start("job checker", self._reconciler.check_jobs, self._term_ended)
+            start("result sender", self._results.run, self._term_ended)
             if services.webhook_sender:
                 term.enter_context(services.webhook_sender.leading())
             self._lead(stopping)
@@ -111,6 +116,7 @@ class Term:
     def _end(self) -> None:
         self._term_ended.set()
         self._archiver.wake()
+        self._results.wake()
         self._archiver.abandon()
         self._services.supervisor.notice = ""
         if self._services.monitor:
@@ -142,7 +148,7 @@ class Term:
             services.ownership.require()
             last, placing = stopping.is_set(), ready.is_set()
             if placing and intake is None:  # No sooner, or a message whose job Redis has lost would make it anew.
-                intake = Intake(self._redis, services.storage, self._term_ended)
+                intake = Intake(self._redis, services.storage, services.celery, self._results.wake, self._term_ended)
                 services.supervisor.start("intake", intake.run, self._term_ended)
             noticed: list[events.Event] = []
             if self._now() >= next_round:
@@ -150,7 +156,9 @@ class Term:
                 if server_id(self._redis) != self._reconciler.server:
                     raise ServerChanged
                 noticed += [*liveness.lost(self._state), *long_lost(self._state, self._now())]
-                services.supervisor.notice = self._dead_letters.problem()
+                services.supervisor.notice = "; ".join(
+                    filter(None, (self._dead_letters.problem(), self._results.problem))
+                )
                 next_round = self._now() + period_s
             at_once = noticed or self._took_over or self._catching_up or (last and self._last_commits is None)
             at_once = at_once or (placing and not last and self._state.replan)
@@ -223,6 +231,9 @@ class Term:
         applied.record(self._state.jobs)
         submitted = [event.job.id for event in batch if isinstance(event, events.Submitted)]
         self._follow_up(taken_in or submitted, submitted)
+        changed = [*map(self._state.jobs.__getitem__, taken_in), *decision.jobs.values()]
+        self._dependencies.choose_starts(changed)
+        self._results.notice(changed)
         self._observe(batch, decision)
 
     def _fail_faulty(self, decision: Decision) -> list[events.Event]:

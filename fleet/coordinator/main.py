@@ -1,6 +1,7 @@
 """`fleet coordinator`: wait for the lease, lead while it lasts, and repeat."""
 
 import contextlib
+import functools
 import signal
 import threading
 import time
@@ -10,10 +11,12 @@ from typing import Any
 import redis
 import structlog
 
+from fleet.coordinator.background import revocations
 from fleet.coordinator.background.lease_renewal import LeaseRenewer
 from fleet.coordinator.background.ownership import OwnershipChecker
 from fleet.coordinator.dispatch import Dispatcher
 from fleet.coordinator.loop import ServerChanged, Services, Term, stop_attempts
+from fleet.coordinator.results.application import Application
 from fleet.coordinator.supervision import Supervisor, suppress_and_log
 from fleet.model.errors import FormatError, SpecError, StorageError
 from fleet.model.events import Tick
@@ -44,6 +47,7 @@ def serve(settings: Settings) -> None:
         from fleet.system.endpoints import Endpoints
 
         endpoints = Endpoints(settings.http, "coordinator")
+    celery = Application(address, settings)
     client, config = address.open()
     url = settings.storage or config.get("storage")
     if url is None:
@@ -72,6 +76,7 @@ def serve(settings: Settings) -> None:
     dispatcher = Dispatcher(address, client, storage, settings)
     supervisor.start("lease", renewer.run)
     supervisor.start("ownership", ownership.run)
+    supervisor.start("revocations", functools.partial(revocations.listen, client, address.control_channel))
     if endpoints:
         endpoints.health_problem = supervisor.health_problem
         monitor = Monitor(endpoints, client, leader_state.identity, storage, settings.health_every_s, supervisor)
@@ -80,7 +85,17 @@ def serve(settings: Settings) -> None:
     elif settings.webhook_secret:
         log.warning("FLEET_WEBHOOK_SECRET has no effect without FLEET_WEBHOOK_URL")
     services = Services(
-        client, storage, settings, leader_state, renewer, dispatcher, supervisor, ownership, monitor, webhook_sender
+        client,
+        storage,
+        settings,
+        leader_state,
+        renewer,
+        dispatcher,
+        supervisor,
+        ownership,
+        celery,
+        monitor,
+        webhook_sender,
     )
     with _stopping_if_taken_over(client, leader_state):
         _stand_by(services, stopping)

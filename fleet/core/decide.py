@@ -73,7 +73,8 @@ def _take_over(state: State, out: Decision, job: Job, event: events.TookOver) ->
         attempt.resend_at = out.now
     job.unchecked |= event.server_changed
     # Other jobs only wait for events. Leaving them alone saves storing a long queue again.
-    if job.live or job.not_before or job.driver_not_before or job.condemned or event.server_changed:
+    timed = job.not_before or job.driver_not_before or any(dependencies.deadlines(job))
+    if job.live or timed or job.condemned or event.server_changed:
         state.due[job.id] = out.now
 
 
@@ -122,6 +123,8 @@ def _record(state: State, out: Decision, job: Job, event: events.JobEvent) -> No
                 lifecycle.prioritize(state, out, each, event.priority)
         case events.DependencyEnded():
             dependencies.record_ending(state, out, job, event.other, event.state)
+        case events.StartChosen():
+            dependencies.record_start(state, out, job, event)
         case events.TraceAsked() if job.attempt and job.attempt.number == event.attempt:
             attempts.ask_for_trace(state, out, job.attempt, event.request)
         case events.Halted():

@@ -130,7 +130,7 @@ class Index:
     def sync(self, job: Job, now: float) -> None:
         """Update the job's entry after a change to the job."""
         entry, spec, attempt = self.entries.get(job.id), job.wanted, job.attempt
-        wants = not (job.outcome or spec.sweep or job.halted or job.awaiting or job.unchecked)
+        wants = not (job.outcome or spec.sweep or job.halted or job.held_back or job.unchecked)
         waiting = wants and (job.claim is not None or (attempt is None and job.not_before <= now))
         signature = (
             *(spec, waiting, job.claim, job.holding_since, len(job.awaiting), job.finished_at, job.lacks_driver),

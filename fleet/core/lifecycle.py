@@ -90,6 +90,7 @@ def conclude(job: Job, outcome: Outcome, error: Failure | None = None) -> None:
 def advance(state: State, out: Decision, job: Job) -> None:
     """Act on what events have recorded in the job, and set when it is next due."""
     out.jobs[job.id] = job
+    dependencies.check_times(out, job)
     deadlines = [graceful_stop.check(state, out, job, attempt) for attempt in job.live]
     if job.driver:
         _advance_driver(state, out, job, job.driver)
@@ -107,7 +108,7 @@ def advance(state: State, out: Decision, job: Job) -> None:
     if job.finished_at is not None:
         retention.release(state, out, job)
         dependencies.notify_dependents(state, out, job)
-    deadlines += [job.not_before, job.driver_not_before]
+    deadlines += [job.not_before, job.driver_not_before, *dependencies.deadlines(job)]
     for attempt in job.live:
         if any(rank.status is RankStatus.SENT for rank in attempt.ranks):
             if out.now >= attempt.resend_at:
@@ -287,8 +288,8 @@ def _advance_idle(state: State, out: Decision, job: Job) -> None:
             changes.log(out, job, "paused")
         job.state, job.reason = "paused", sweeps.why_paused(job)
     elif job.outcome is None:
-        if job.awaiting:
-            job.reason = f"waiting for {wording.listed(job.awaiting)} to succeed"
+        if job.held_back:
+            job.reason = dependencies.why_held_back(job)
         elif job.unchecked:
             job.reason = _UNCHECKED
         elif job.not_before > out.now:
@@ -304,7 +305,7 @@ def _advance_idle(state: State, out: Decision, job: Job) -> None:
         job.reason = "deleting old checkpoints"
     else:
         job.state, job.finished_at = job.outcome, out.now
-        reason = "cancelled on request" if job.state == "cancelled" else ""
+        reason = job.why_cancelled or "cancelled on request" if job.state == "cancelled" else ""
         job.reason = sweeps.why_ended(job) or (job.error.headline() if job.error else reason)
         changes.log(out, job, f"job {job.state}" + (f": {job.reason}" if job.error else ""))
         del state.jobs[job.id]

@@ -16,6 +16,8 @@ def record(job: Job, event: StorageChecked) -> None:
     job.found = [checkpoint for checkpoint in event.checkpoints if checkpoint.id not in known]
     job.attempts_seen = max(job.attempts_seen, event.attempts_seen)
     job.unchecked = False
+    if event.outcome:  # Others may have acted on that result, so the job must not run again.
+        job.outcome, job.error, job.driver_done = event.outcome, event.error, True
 
 
 def adopt(out: Decision, job: Job) -> None:

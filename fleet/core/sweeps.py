@@ -76,7 +76,7 @@ def propagate_to_trials(state: State, out: Decision, sweep: Job) -> bool:
     if sweep.paused:
         sweep.reason = "pausing its trials"
         return any(job.attempt for job in trials)
-    if sweep.awaiting:
+    if sweep.held_back:
         return False
     sweep.state = "running" if sweep.drivers else "queued"
     sweep.reason = "" if sweep.driver else f"waiting for {_node_needed(state, sweep)} to run its driver on"

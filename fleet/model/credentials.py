@@ -12,8 +12,9 @@ STORAGE = ("AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
 """Jobs do get these, since ranks read datasets themselves."""
 
 _SERVICES = re.compile(
-    r"FLEET_((DRIVER_)?REDIS_URL|WEBHOOK_(URL|SECRET)|UI_TOKEN|FLOWER_AUTH)|FLOWER_(BASIC_AUTH|COOKIE_SECRET)"
-    r"|REDIS_(SUBMITTER|WORKER|COORDINATOR|DRIVER|VIEWER|FLOWER|OPERATOR|REPLICA|SENTINEL|ADMIN)_PASSWORD(_OLD)?"
+    r"FLEET_((DRIVER_)?REDIS_URL|RESULT_BACKEND|CELERY_CONFIG|WEBHOOK_(URL|SECRET)|UI_TOKEN|FLOWER_AUTH)"
+    r"|FLOWER_(BASIC_AUTH|COOKIE_SECRET)"
+    r"|REDIS_(APP|SUBMITTER|WORKER|COORDINATOR|DRIVER|VIEWER|FLOWER|OPERATOR|REPLICA|SENTINEL|ADMIN)_PASSWORD(_OLD)?"
 )
 _IN_URL = re.compile(r'(://[^\s:/"]*:)([^\s/"]+)(?=@(?!sha256:))|([?&]ssl_password=)([^\s&"\\]+)')
 _FOR_EVERY_JOB = re.compile(
@@ -61,7 +62,7 @@ def values(variables: Mapping[str, str]) -> dict[str, str]:
     """Each text that must not be shown, and the variable that it is from."""
     found: dict[str, str] = {}
     for name, value in variables.items():
-        if name.endswith("REDIS_URL") and _SERVICES.fullmatch(name):
+        if name.endswith(("REDIS_URL", "RESULT_BACKEND")) and _SERVICES.fullmatch(name):
             found |= dict.fromkeys(_passwords(value), name)
         elif name in STORAGE or name.startswith(SECRET_PREFIX) or _SERVICES.fullmatch(name):
             found[value.strip()] = name

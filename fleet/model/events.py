@@ -7,7 +7,7 @@ from typing import Literal, TypeVar, dataclass_transform
 from fleet.model.attempts import Stack, TraceRequest
 from fleet.model.checkpoints import CommittedCheckpoint, File, Part
 from fleet.model.failures import Failure
-from fleet.model.jobs import Job
+from fleet.model.jobs import Job, Outcome
 from fleet.model.nodes import Closure, NodeInfo
 from fleet.model.spec import JobSpec
 from fleet.model.state import Project
@@ -62,6 +62,14 @@ class DependencyEnded(JobEvent):
 
     other: str
     state: str
+
+
+@_stored_as("StartChosen")
+class StartChosen(JobEvent):
+    """The checkpoint that `start_from` names now that the job's predecessors have ended, or why there is none."""
+
+    path: str | None
+    error: str = ""
 
 
 @_stored_as("Configured")
@@ -277,6 +285,9 @@ class StorageChecked(JobEvent):
 
     checkpoints: list[CommittedCheckpoint]
     attempts_seen: int
+    outcome: Outcome | None = None
+    """Set if the job's result has been given to its Celery task already."""
+    error: Failure | None = None
 
 
 @_stored_as("TookOver")

@@ -14,13 +14,20 @@ RANK_LIBRARY = "rank-library-2"
 PICKLES = "pickles-2"
 """The worker has the modules and classes that this release's pickled functions and sweeps name."""
 
+OWN_FOLDER = "own-folder"
+"""The worker gives a job with neither code nor a working folder an empty folder, whose files are the job's outputs."""
+
 NEWER_KEYS: tuple[str, ...] = (
     "checkpoint_dir",
     "resume_args",
+    "after_any",
+    "after_failure",
+    "input",
+    "previous",
 )
 """The spec's keys that the first release lacks. A worker refuses a key that it does not know, so each is a feature."""
 
-ALL = (TAGGED_CHECKPOINTS, UPLOAD_PROGRESS, RANK_LIBRARY, PICKLES, *NEWER_KEYS)
+ALL = (TAGGED_CHECKPOINTS, UPLOAD_PROGRESS, RANK_LIBRARY, PICKLES, OWN_FOLDER, *NEWER_KEYS)
 
 
 def required(spec: JobSpec) -> frozenset[str]:

@@ -8,6 +8,7 @@ from fleet.model.checkpoints import CommittedCheckpoint
 from fleet.model.failures import Failure
 from fleet.model.resources import Resources
 from fleet.model.spec import JobSpec
+from fleet.model.tasks import Task
 
 JobState = Literal["queued", "running", "paused", "succeeded", "failed", "cancelled"]
 
@@ -105,7 +106,15 @@ class Job:
     drivers: int = 0
     """How many have been started."""
     awaiting: list[str] = field(default_factory=list)
-    """Those of `after` that have yet to succeed."""
+    """The ids of the jobs that it still waits for."""
+    choosing_start: bool = False
+    """`spec.start_from` is still as its user gave it. The checkpoint is chosen once `awaiting` is empty."""
+    early: bool = False
+    """Its task's `eta` has not come yet."""
+    task: Task | None = None
+    """The Celery task that submitted it, if it came through the queue."""
+    why_cancelled: str = ""
+    """Set if Fleet cancelled it, and not a user."""
     claim: Claim | None = None
     holding_since: float | None = None
     """Since when resources have been held for it. It keeps its turn, however the projects' usage changes."""
@@ -146,9 +155,14 @@ class Job:
         return self.paused or self.steering.suspended or self.steering.halt is not None
 
     @property
+    def held_back(self) -> bool:
+        """It waits for other jobs or for its time, and asks for no resources yet."""
+        return bool(self.awaiting or self.choosing_start or self.early)
+
+    @property
     def in_line(self) -> bool:
         """It waits for resources, and not for another job or for its user."""
-        return self.state == "queued" and not (self.outcome or self.awaiting or self.wanted.sweep)
+        return self.state == "queued" and not (self.outcome or self.held_back or self.wanted.sweep)
 
     @property
     def deadline(self) -> float | None:
@@ -164,7 +178,7 @@ class Job:
     @property
     def lacks_driver(self) -> bool:
         if self.wanted.sweep:
-            return self.driver is None and self.outcome is None and not self.awaiting
+            return self.driver is None and self.outcome is None and not self.held_back
         function = self.wanted.function
         if not (function and function.callbacks and self.attempts) or self.driver or self.driver_done:
             return False

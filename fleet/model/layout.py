@@ -12,6 +12,8 @@ UNFINISHED, HISTORY = "unfinished", "history"
 POOLS, PROJECTS = "pools", "projects"
 OWNERS, NODES, REQUESTS = "owners", "nodes", "requests"
 JOB_NAMES, TRIAL_NAMES = "names/jobs", "names/trials"
+TASK_RESULT = "result.json"
+"""In a job's folder: the result that its Celery task has been given, or is about to be."""
 SNAPSHOT = ".folder"
 """Ends the id of a checkpoint that was made from a plain script's FLEET_CHECKPOINT_DIR."""
 
@@ -70,6 +72,15 @@ def blob(digest: str) -> str:
     return f"blobs/{digest}"
 
 
+def pack(digest: str) -> str:
+    """What `fleet pack` stores. Schedules may name it for years, so unlike a blob it is never collected."""
+    return f"packs/{digest}.zip"
+
+
+def is_archive(working_dir: str | None) -> bool:
+    return bool(working_dir and working_dir.lower().endswith(".zip"))
+
+
 def job(job_id: str, *parts: str) -> str:
     return join("jobs", segment(job_id), *parts)
 
@@ -115,6 +126,10 @@ def outputs(job_id: str, attempt: int, node_rank: int) -> str:
 
 def output_details(job_id: str) -> str:
     return job(job_id, "output-details")
+
+
+def task_result(job_id: str) -> str:
+    return job(job_id, TASK_RESULT)
 
 
 def return_value(job_id: str, attempt: int) -> str:

@@ -103,6 +103,13 @@ def code_changes(before: Submission, now: Submission) -> list[str]:
     changes = _differences(old.code, new.code, only_shared=True)
     changes += _differences(_variables(before.spec), _variables(now.spec))
     changes += _shell_changes(before, now, only_shared=False)
+    if (was := before.spec.get("input", [])) != now.spec.get("input", []):
+        changes.append(f"input was {', '.join(was) or _ABSENT}, and is now {', '.join(now.spec['input']) or _ABSENT}")
+    archives = {before.spec.get("code"), now.spec.get("code")}
+    if not (old.code or new.code or now.spec.get("function")) and len(archives - {None}) == 2:
+        changes.append("the files in its working_dir are different")  # Nothing says which of them are code.
+    if before.spec.get("previous") != now.spec.get("previous"):
+        changes.append("the previous step's result is different")
     if new.start_from and (was := before.spec.get("start_from")) not in (None, now.spec["start_from"]):
         changes.append(f"start_from led to {was}, and now leads to {now.spec['start_from']}")
     return changes

@@ -1,5 +1,6 @@
 """What a user asks for: the one spec that commands, files, queue messages and trainers all become."""
 
+import itertools
 import re
 import shlex
 from collections.abc import Mapping
@@ -198,6 +199,12 @@ class JobSpec(Gang):
     time_limit_s: Seconds | None = None
     after: Annotated[list[Text], Field(max_length=limits.AFTER)] = []
     """Jobs that must succeed before this one starts."""
+    after_any: Annotated[list[Text], Field(max_length=limits.AFTER)] = []
+    """Jobs that must end before this one starts, in whatever way."""
+    after_failure: Annotated[list[Text], Field(max_length=limits.AFTER)] = []
+    """This job starts when one of these fails. If all of them end in another way, it is cancelled."""
+    input: Annotated[list[Text], Field(max_length=limits.AFTER)] = []
+    """JOB:PATH. That job must succeed first, and its outputs appear at PATH in the working folder."""
     if_unplaceable: Literal["wait", "fail"] | None = None
     """What to do if no present nodes could hold the job. By default a job waits for more, and a sweep fails."""
     env: dict[Text, Text] = {}
@@ -226,6 +233,8 @@ class JobSpec(Gang):
     # Filled in by the client.
     code: Digest | None = None
     function: Function | None = None
+    previous: Digest | None = None
+    """The JSON that the previous step of a Celery chain or chord gave. FLEET_PREVIOUS names its file."""
     submitter: Submitter | None = None
     sweep: Sweep | None = None
     trial: Trial | None = None
@@ -258,16 +267,31 @@ class JobSpec(Gang):
             )
         return str(path)
 
-    @field_validator("pip", "preload", "secrets", "after", mode="before")
+    @field_validator("pip", "preload", "secrets", "after", "after_any", "after_failure", "input", mode="before")
     @classmethod
     def _one_or_many(cls, value: object) -> object:
         return [value] if isinstance(value, str) else value
 
-    @field_validator("after", mode="before")
+    @field_validator("after", "after_any", "after_failure", mode="before")
     @classmethod
     def _handles_too(cls, value: object) -> object:
         given = [value] if hasattr(value, "id") else value
         return [getattr(each, "id", each) for each in given] if isinstance(given, list | tuple) else given
+
+    @field_validator("input")
+    @classmethod
+    def _job_and_path(cls, entries: list[str]) -> list[str]:
+        paths = []
+        for entry in entries:
+            job, _, text = entry.rpartition(":")
+            path = PurePosixPath(text)
+            if not (job and text) or path.is_absolute() or ".." in path.parts or text.startswith("~"):
+                raise ValueError("should be JOB:PATH, with a path within the working folder, such as prepare:data")
+            paths.append(path)
+        for first, second in itertools.pairwise(sorted(paths)):
+            if second.is_relative_to(first):
+                raise ValueError(f"{first} and {second} overlap; give each job a folder of its own")
+        return entries
 
     @field_validator("pip")
     @classmethod
@@ -314,6 +338,16 @@ class JobSpec(Gang):
             raise ValueError(f"{name} is a secret, so it cannot have a value in env, which is stored with the job")
         return self
 
+    @property
+    def inputs(self) -> list[tuple[str, str]]:
+        """Each entry of `input`, as its job and its path."""
+        return [(job, path) for job, _, path in (entry.rpartition(":") for entry in self.input)]
+
+    @property
+    def predecessors(self) -> list[str]:
+        """Every job that this one waits for."""
+        return [*self.after, *(job for job, _ in self.inputs), *self.after_any, *self.after_failure]
+
     def check_resume(self, *, is_sweep: bool) -> None:
         """Refuse `resume` where there is no run that it could continue."""
         if self.resume and is_sweep:
@@ -325,7 +359,7 @@ class JobSpec(Gang):
             )
 
 
-CLIENT_FIELDS = frozenset({"code", "function", "helpers", "submitter", "sweep", "trial"})
+CLIENT_FIELDS = frozenset({"code", "function", "helpers", "previous", "submitter", "sweep", "trial"})
 
 REPEATABLE_FIELDS = frozenset({"code", "function", "helpers"})
 """Those of the client's fields that `fleet status` shows. A spec may give them back, to run the same job again."""

@@ -33,6 +33,8 @@ class Settings:
     http: str | None
     webhook_url: str | None = field(repr=False)
     webhook_secret: str | None = field(repr=False)
+    result_backend: str | None = field(repr=False)
+    celery_config: str | None = field(repr=False)
     run_as: str | None
 
     @classmethod
@@ -61,6 +63,8 @@ class Settings:
             http=_text("FLEET_HTTP"),
             webhook_url=_text("FLEET_WEBHOOK_URL"),
             webhook_secret=_text("FLEET_WEBHOOK_SECRET"),
+            result_backend=_text("FLEET_RESULT_BACKEND"),
+            celery_config=_text("FLEET_CELERY_CONFIG"),
             run_as=_text("FLEET_RUN_AS"),
         )
 

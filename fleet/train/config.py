@@ -17,6 +17,9 @@ _SPEC_KEYS = (
     "project",
     "time_limit_s",
     "after",
+    "after_any",
+    "after_failure",
+    "input",
     "if_unplaceable",
     "trace_steps",
     "resume",
@@ -160,6 +163,10 @@ class RunConfig:
     project: str = "default"
     time_limit_s: float | str | None = None
     after: Sequence[str] = ()
+    after_any: Sequence[str] = ()
+    after_failure: Sequence[str] = ()
+    input: Sequence[str] = ()
+    """Each is JOB:PATH. That job's outputs appear at PATH in the working folder."""
     if_unplaceable: Literal["wait", "fail"] | None = None
     trace_steps: str | None = None
     resume: bool = False

@@ -31,9 +31,13 @@ read="$connect +time +info +role +multi +exec +discard +unsubscribe +punsubscrib
     (+@read -@dangerous %R~fleet* %R~_kombu.*) (+subscribe &fleet:wake:*)"
 request="(+xadd ~fleet:events) (+sadd ~fleet:active)"
 feeds="(+xadd ~fleet:log:* ~fleet:results:* ~fleet:profile:*)"
-submit="$request $feeds (+set ~fleet:record:*) (+setnx ~fleet:identity) (+hsetnx ~fleet:runs) (+zadd ~fleet:jobs)"
+revoke="(+zadd +zremrangebyrank ~fleet:revoked)"
+submit="$request $revoke $feeds (+set ~fleet:record:*) (+setnx ~fleet:identity) (+hsetnx ~fleet:runs) (+zadd ~fleet:jobs)"
 # The queue `fleet`, its three lists for Celery's priorities, and what Celery declares before it sends.
 enqueue="(+lpush ~fleet ~fleet??[369]) (+sadd ~_kombu.binding.fleet ~_kombu.binding_permanent.fleet)"
+# Celery's Redis backend: reading results, and the keys that a chord's sender and its members write.
+results="(+get +mget +del +expire ~celery-task-meta-*) (+subscribe &celery-task-meta-*)
+    (+@string +@list +@set +@sortedset +del +exists +expire +ttl ~celery-taskset-meta-*) (+publish &celery-taskset-meta-*)"
 drive="(+xadd ~fleet:board:*) (+hset ~fleet:cursors:*) (+hincrby ~fleet:unarchived) (+publish &fleet:wake:*)"
 bindings="(+@set +@sortedset +del ~_kombu.*)"
 replies="~*.reply.celery.pidbox*"
@@ -45,9 +49,16 @@ control="$bindings (+publish &/$db.celery.pidbox) (+@list +exists +del +pexpire 
     (+unwatch +watch +@string +@hash +@sortedset +del ~unacked*)"
 events="(+psubscribe &/$db.celeryev/*) (+llen +exists +del +pexpire ~celeryev.* ~celery ~celery??[369])"
 tidy="(+del +unlink ~fleet:record:* ~fleet:cursors:* ~fleet:log:* ~fleet:results:* ~fleet:profile:*)
-    (+zadd +zrem ~fleet:jobs ~fleet:retired) (+sadd ~fleet:pools) (+hdel ~fleet:runs ~fleet:unarchived ~fleet:unbound)"
+    (+zadd +zrem ~fleet:jobs ~fleet:retired) (+sadd ~fleet:pools) (+hdel ~fleet:runs ~fleet:unarchived ~fleet:unbound)
+    (+hset ~fleet:outbox)"
+# Every key but Fleet's own, which begin with "fleet:" or "fleet.node.". A pattern cannot be negated as a whole.
+others="~[^f]* ~f ~f[^l]* ~fl ~fl[^e]* ~fle ~fle[^e]* ~flee ~flee[^t]* ~fleet[^:.]* ~fleet.[^n]*"
+# A Celery application that uses this Redis as its broker and its backend, with queues and workers of its own.
+celery="(+@string +@hash +@list +@set +@sortedset +@transaction +del +exists +type +expire +pexpire +ttl +pttl +persist $others)
+    (+publish &/$db.* &*celery-task*) (+subscribe +psubscribe &*) +unwatch"
 lead="(+@string +@hash +@list +@set +@sortedset +@stream +del +unlink +expire +pexpire ~fleet* ~_kombu.*)
-    (+publish &fleet:wake:*)"
+    (+publish &fleet:wake:*) (+psubscribe &/$db.celery.pidbox) (+lpush +llen ~*)
+    (+@string +@list +@set +@sortedset +del +exists +expire +ttl +persist ~*celery-task*) (+publish +subscribe &*celery-task*)"
 everything="+@all ~* &*"
 discover="$connect +sentinel|masters +sentinel|get-master-addr-by-name +sentinel|replicas +sentinel|slaves"
 
@@ -75,14 +86,15 @@ user() {
 acl=$(
     # Nobody can log in as the default user. It keeps its rights because Redis replays the AOF's transactions with them.
     echo "user default off resetpass $everything"
-    user submitter required "$read $submit $enqueue" "$discover"
+    user submitter required "$read $submit $enqueue $results" "$discover"
     user worker required "$read $submit $drive $work" "$discover"
     user coordinator required "$read $lead" "$discover"
     # Only workers of 0.1.0 log in as this one, so it is needed until they have been upgraded.
     user driver optional "$read $submit $drive" "$discover"
+    user app optional "$read $enqueue $celery" "$discover"
     user viewer optional "$read" "$discover"
     user flower optional "$read $control $events" "$discover"
-    user operator optional "$read $submit $enqueue $tidy $control" "$discover"
+    user operator optional "$read $submit $enqueue $results $tidy $control" "$discover"
     user replica optional "+ping +psync +replconf" ""
     user sentinel optional "$connect +multi +exec +info +role +slaveof +replicaof +failover +config|rewrite
         +client|kill +script|kill +subscribe +publish &__sentinel__:hello" "$everything"

@@ -4,7 +4,7 @@ import base64
 import json
 import uuid
 
-from fleet.store.redis import broker, keys
+from fleet.store.redis import keys
 
 _DEEP = "[" * 100_000 + "]" * 100_000
 
@@ -33,7 +33,7 @@ def _envelope(body, **headers):
         {
             "body": base64.b64encode(body.encode()).decode(),
             "content-type": "application/json",
-            "headers": {"task": broker.SUBMIT_TASK, "id": str(uuid.uuid4()), **headers},
+            "headers": {"task": keys.SUBMIT_TASK, "id": str(uuid.uuid4()), **headers},
             "properties": {"body_encoding": "base64"},
         }
     )

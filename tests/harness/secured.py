@@ -12,7 +12,10 @@ from tests.harness.processes import Process, free_port, program
 from tests.harness.servers import Redis
 
 SHIPPED = Path(__file__).parents[2] / "infra/redis"
-USERS = ("submitter", "worker", "coordinator", "driver", "viewer", "flower", "operator", "replica", "sentinel", "admin")
+USERS = (
+    "submitter", "worker", "coordinator", "driver", "app", "viewer", "flower", "operator",
+    "replica", "sentinel", "admin",
+)  # fmt: skip
 PASSWORDS = {user: f"canary-{user}-p@ss/word" for user in USERS}
 
 

@@ -1,24 +1,23 @@
-"""The manual's Celery client, run as it is written, with each form of FLEET_REDIS_URL."""
+"""The example application's connection, with each form of FLEET_REDIS_URL."""
 
 import contextlib
-import os
 import subprocess
-import sys
 
 import pytest
 
 from fleet.store.redis import keys
 from fleet.store.redis.address import Address
 from tests.harness import Redis
+from tests.harness.application import EXAMPLE, WITHOUT_FLEET, bare_env
 from tests.harness.processes import free_port
 from tests.harness.secured import Authority, SecuredRedis, SecuredSentinel
 from tests.harness.servers import Sentinel
-from tests.manual.pages import blocks
 
 
 def send(url):
-    command = [sys.executable, "-c", blocks("docs/commands.md", "python")[0]]
-    return subprocess.run(command, env={**os.environ, "FLEET_REDIS_URL": url}, capture_output=True, text=True)
+    source = "import tasks; print(tasks.job(command='true').apply_async(task_id='nightly-42').state)"
+    env = bare_env(FLEET_REDIS_URL=url, PYTHONDONTWRITEBYTECODE="1")
+    return subprocess.run([*WITHOUT_FLEET, "-c", source], env=env, cwd=EXAMPLE, capture_output=True, text=True)
 
 
 def arrives(url):

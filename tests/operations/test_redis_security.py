@@ -288,7 +288,7 @@ def test_a_pickle_is_never_loaded_and_does_the_worker_no_harm(secured, tmp_path)
     with Celery(set_as_current=False) as app:
         app.conf.update(Address(server.url).celery_options())
         app.send_task(broker.RANK_TASK, [trap], queue=layout.node_queue("a"), serializer="pickle")
-        submitted = app.send_task(broker.SUBMIT_TASK, [trap], queue=keys.SUBMIT_QUEUE, serializer="pickle").id
+        submitted = app.send_task(keys.SUBMIT_TASK, [trap], queue=keys.SUBMIT_QUEUE, serializer="pickle").id
         with app.producer_or_acquire() as producer:
             command = {"method": "ping", "arguments": {"trap": trap}}
             producer.publish(command, exchange=app.control.mailbox.exchange, serializer="pickle")
@@ -345,7 +345,7 @@ def test_no_credential_reaches_a_rank_a_command_line_redis_or_storage(secured):
     with Celery(set_as_current=False) as app:
         app.conf.update(Address(secured.redis.url_of("submitter")).celery_options())
         spec = {"command": ["true"], "start_from": "s3://id:canary-key@bucket/checkpoint"}
-        rejected = app.send_task(broker.SUBMIT_TASK, [spec], queue=keys.SUBMIT_QUEUE).id
+        rejected = app.send_task(keys.SUBMIT_TASK, [spec], queue=keys.SUBMIT_QUEUE).id
 
     client, storage = secured.redis.client, open_storage(secured.storage)
     until(lambda: all(storage.exists(layout.job(each, "record.json")) for each in (job.id, rejected)), "the records")

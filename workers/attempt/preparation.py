@@ -57,6 +57,9 @@ class Preparation:
         await workspace.checkpoint_dir.put_in_place()
         runtime = await runtimes.prepare(ctx, environment.for_job(ctx))
         variables = {**runtime.environment, "FLEET_CHECKPOINT_DIR": str(workspace.checkpoint_dir.path)}
+        variables.pop("FLEET_PREVIOUS", None)  # On the local fleet, a job that another submits has its variables.
+        if ctx.spec.previous:
+            variables["FLEET_PREVIOUS"] = str(workspace.previous)
         if ctx.spec.trial:
             variables["TUNE_ORIG_WORKING_DIR"] = ctx.spec.working_dir or str(workspace.source)
         variables |= {name: program.expand(variables[name], variables) for name in ctx.spec.env}

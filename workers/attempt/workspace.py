@@ -1,4 +1,4 @@
-"""Fetches an attempt's files to this node: its code, its function, its resume point and earlier outputs."""
+"""Fetches an attempt's files to this node: its code, its function, its inputs, its resume point and earlier outputs."""
 
 import contextlib
 import errno
@@ -16,6 +16,7 @@ from fleet.store.objects import storage
 from fleet.store.objects.folder import Folder
 from fleet.store.objects.storage import open_storage
 from fleet.system import files
+from workers.attempt import inputs
 from workers.attempt.context import AttemptContext
 from workers.attempt.outputs import Outputs
 from workers.checkpoints import folders
@@ -29,8 +30,8 @@ class Workspace:
     def __init__(self, ctx: AttemptContext) -> None:
         self._ctx = ctx
         spec, resume_from = ctx.spec, ctx.plan.attempt.resume_from
-        self._private = bool(spec.code or spec.trial)
-        self.folder = ctx.folder / "work" if self._private else Path(spec.working_dir or ctx.node.start_folder)
+        self._private = bool(spec.code or spec.trial or not spec.working_dir)
+        self.folder = ctx.folder / "work" if self._private else Path(spec.working_dir or "")
         # A trial's function starts in an empty folder, so its code need not be copied, nor compiled, for each trial.
         self._shared = spec.code if spec.trial and spec.function else None
         self.source = ctx.node.code_cache.path(self._shared) if self._shared else self.folder
@@ -38,6 +39,7 @@ class Workspace:
         self.outputs = Outputs(ctx, self.folder)
         self._has_outputs = False
         self.function = ctx.folder / "function.pkl"
+        self.previous = ctx.folder / "previous.json"
         self.checkpoint_dir = CheckpointDir(ctx, self.folder, private=self._private)
         self.origin = None if ctx.is_driver else resume_from.path if resume_from else spec.start_from
         self._for_script = layout.is_snapshot(resume_from.id) if resume_from else spec.command is not None
@@ -75,7 +77,11 @@ class Workspace:
             self._acquired = True
         elif spec.code and not (self._shared or self._inherited):
             self._unpack(self.folder)
+        if spec.previous:
+            self._blob(spec.previous, self.previous)
         if self._private:
+            if spec.input and not (ctx.is_driver or self._inherited):
+                inputs.fetch(ctx, self.folder)
             self.outputs.restore(*self._inherited or (None, None))
             self._has_outputs = self.checkpoint_dir.path != self.folder
         elif not self.folder.is_dir():

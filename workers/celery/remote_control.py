@@ -5,19 +5,26 @@ from typing import Any
 
 from celery.worker import control
 
+from fleet.store.redis import broker
+
 _AS_THEY_ARE = (
     *("ping", "clock", "heartbeat", "enable_events", "query_task"),
     *("active", "active_queues", "registered", "reserved", "revoked", "scheduled"),
 )
 
 
-def install(redis_address: str, stop: Callable[[str], bool]) -> None:
-    """`stop` takes a task's id, and returns whether its rank was running here."""
+def install(redis_address: str, stop: Callable[[str], bool], cancel: Callable[[list[str]], None]) -> None:
+    """`stop` takes a rank's task id, and returns whether that rank was running here. `cancel` takes jobs' ids."""
 
     def revoke(state: Any, task_id: str | list[str], terminate: bool = False, **_: Any) -> Any:
+        ids = [task_id] if isinstance(task_id, str) else task_id
+        if jobs := [each for each in ids if not broker.is_rank_id(each)]:
+            cancel(jobs)  # Coordinators listen too, but there may be none at the moment.
+            if len(jobs) == len(ids):
+                return control.ok(f"tasks {', '.join(jobs)} flagged as revoked")
         if not terminate:
             return control.nok("a rank's task can only be terminated; `fleet cancel` ends a job that waits")
-        stopped = [each for each in ([task_id] if isinstance(task_id, str) else task_id) if stop(each)]
+        stopped = [each for each in ids if stop(each)]
         return control.ok(f"terminating {', '.join(stopped)}") if stopped else control.nok("no such rank runs here")
 
     # Celery's own `stats` and `conf` hide only some of the broker's passwords.

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import threading
 import time
 from typing import Any
@@ -13,8 +14,10 @@ from kombu.transport.redis import Transport
 
 from fleet.model import layout, limits
 from fleet.store.redis import broker, celery_events
+from fleet.store.tasks import revocations
 from workers.attempt.rank_process import RankProcess
 from workers.celery import remote_control
+from workers.node import run_as
 from workers.node.agent import Agent
 
 log = structlog.get_logger()
@@ -58,7 +61,8 @@ class Consumer(threading.Thread):
         # Celery's own events would report every duplicate, and the task's outcome instead of the rank's.
         app.task(run_rank, name=broker.RANK_TASK, send_events=False, shared=False)
         _drop_unreadable_messages()
-        remote_control.install(str(agent.node.redis_address), self._terminate)
+        cancel = functools.partial(revocations.revoke, agent.node.redis_address.connect(run_as.own_files))
+        remote_control.install(str(agent.node.redis_address), self._terminate, cancel)
         self._worker = app.WorkController(
             hostname=broker.worker_name(agent.node.name),
             queues=[layout.node_queue(agent.node.name)],

@@ -81,7 +81,6 @@ class Node:
         self.checked_storage: set[str] = set()
         self.health_check_due = asyncio.Event()
         """Set to have the health check run now."""
-        self.start_folder = os.getcwd()
         self.loop = asyncio.get_running_loop()
         self._threads = ThreadPoolExecutor(_MOST_THREADS, "io")
         self._tasks: set[asyncio.Task[Any]] = set()

@@ -14,7 +14,7 @@ from fleet.client import backend as api
 from fleet.client.direct import log_pages, queue
 from fleet.client.direct.redis_connection import RedisConnection
 from fleet.client.direct.subscriptions import Subscriptions
-from fleet.model.errors import FleetError, SpecError, UnavailableError
+from fleet.model.errors import FleetError, JobNotFoundError, SpecError, UnavailableError
 from fleet.model.layout import Feed
 from fleet.model.records import JobRecord, NodeRecord
 from fleet.store import policies
@@ -22,6 +22,7 @@ from fleet.store.documents import Document
 from fleet.store.jobs.history import FINISHED, History
 from fleet.store.objects.storage import open_storage
 from fleet.store.redis import keys
+from fleet.store.tasks import waiting
 from fleet.system.settings import Settings
 
 if TYPE_CHECKING:
@@ -70,23 +71,46 @@ class DirectBackend(RedisConnection):
     def request(self, request: "Requested | Prioritized | TraceAsked") -> str | None:
         from fleet.model.events import Requested, TraceAsked
         from fleet.store.jobs import inbox, requests
+        from fleet.store.tasks import revocations
 
         with self.using() as redis:
             if isinstance(request, TraceAsked):
                 inbox.send(redis, request)
                 return None
-            if not redis.exists(keys.record(request.job_id)):  # The coordinator would drop the request.
-                action = request.action if isinstance(request, Requested) else "change the priority of"
-                raise FleetError(f"cannot {action} job {request.job_id}: Redis has lost it; run `fleet recover` first")
-            return requests.make(redis, self.storage, request)
+            job_id = request.job_id
+            is_message = not redis.exists(keys.record(job_id)) and waiting.record(redis, "", job_id)
+            if redis.exists(keys.record(job_id)):  # Otherwise the coordinator would drop the request.
+                return requests.make(redis, self.storage, request)
+            action = request.action if isinstance(request, Requested) else "change the priority of"
+            if is_message and action == "cancel":
+                revocations.revoke(redis, [job_id])
+                return None
+            why = (
+                "no coordinator has taken its message yet"
+                if is_message
+                else "Redis has lost it; run `fleet recover` first"
+            )
+            raise FleetError(f"cannot {action} job {job_id}: {why}")
 
     def find(self, id_or_name: str) -> str:
-        with self.history() as history:
-            return history.find(id_or_name)
+        with self.using(start=False) as redis:
+            try:
+                return self._histories(redis, None).find(id_or_name)
+            except (JobNotFoundError, UnavailableError):
+                return self._record(redis, id_or_name)["id"]
 
     def get(self, job_id: str, home: str | None = None) -> JobRecord:
-        with self.history(home) as history:
+        with self.using(start=False) as redis:
+            return self._record(redis, job_id, home)
+
+    def _record(self, redis: Any, job_id: str, home: str | None = None) -> JobRecord:
+        """A job's record, or one that stands for a message which no coordinator has taken yet."""
+        history = self._histories(redis, home)
+        try:
             return cast(JobRecord, history.record(job_id))
+        except (JobNotFoundError, UnavailableError):  # The storage is unknown until a coordinator has run.
+            found = redis and waiting.record(redis, self._published or "", job_id)
+        return cast(JobRecord, found or history.record(job_id))  # It may have become a job in the meantime.
 
     def is_live(self, job_id: str) -> bool:
         with self.using(start=False) as redis:
@@ -112,7 +136,7 @@ class DirectBackend(RedisConnection):
             if redis is not None:
                 _subscriptions.wait(redis, cursor.follower, job_id, wait_s)
             history = self._histories(redis, None)
-            record = cast(JobRecord, history.record(job_id))
+            record = self._record(redis, job_id)
             if redis is None and self.local and record["state"] not in FINISHED:
                 raise UnavailableError(self.local.why_stopped())
             rows, entries = {}, {}
@@ -154,11 +178,11 @@ class DirectBackend(RedisConnection):
 
     def why(self, job_id: str) -> Document:
         with self.using(start=False) as redis:
-            return queue.why(redis, self._histories(redis, None), job_id)
+            return queue.why(redis, self._histories(redis, None), self._record(redis, job_id))
 
     def queue(self) -> list[Document]:
         with self.using(start=False) as redis:
-            return queue.waiting(redis) if redis else []
+            return [*queue.waiting(redis), *queue.untaken(redis)] if redis else []
 
     def demand(self) -> list[Document]:
         with self.using(start=False) as redis:

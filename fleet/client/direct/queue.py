@@ -10,6 +10,7 @@ from fleet.store import policies
 from fleet.store.documents import Document
 from fleet.store.jobs.history import History, redis_records
 from fleet.store.redis import keys
+from fleet.store.tasks import waiting as waiting_messages
 
 _AHEAD_SHOWN = 5
 _SHAPE = ("workers", "bundle", "helpers", "label_selector", "placement")
@@ -33,13 +34,22 @@ def _entry(record: Any, places: dict[tuple[object, ...], int]) -> tuple[tuple[An
     sweep = (spec["trial"] or {}).get("sweep")
     alone = record.get("claim") or record.get("holding_since")
     key = (record["id"],) if alone else (shown["pool"], shown["priority"], shown["project"], sweep or "")
-    in_line = not (record.get("awaiting") or spec["sweep"])
+    in_line = not (record.get("awaiting") or record.get("choosing_start") or record.get("early") or spec["sweep"])
     order = shown["pool"], not in_line, places.get(key, len(places)), record["sequence"] or float("inf")
     return order, {**shown, "sweep": sweep, "time_limit_s": spec.get("time_limit_s"), "in_line": in_line}
 
 
-def why(redis: Any | None, history: History, job_id: str) -> Document:
-    shown = views.summary(cast(JobRecord, history.record(job_id)))
+def untaken(redis: Any) -> list[Document]:
+    """The messages that no coordinator has turned into jobs yet, in the same form."""
+    records = (record for record in waiting_messages.records(redis, "") if record["state"] == "queued")
+    return [
+        {**views.summary(cast(JobRecord, each)), "sweep": None, "time_limit_s": None, "in_line": False}
+        for each in records
+    ]
+
+
+def why(redis: Any | None, history: History, record: JobRecord) -> Document:
+    shown, job_id = views.summary(record), record["id"]
     ahead, groups = None, []
     if redis is not None and shown["state"] == "queued":
         line = [each for each in waiting(redis) if each["pool"] == shown["pool"] and each["in_line"]]

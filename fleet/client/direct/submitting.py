@@ -12,7 +12,7 @@ from fleet.model import layout
 from fleet.model.errors import UnavailableError
 from fleet.model.spec import Submitter
 from fleet.store import ownership
-from fleet.store.jobs import admission, prerequisites
+from fleet.store.jobs import admission, predecessors
 
 
 def submit(connection: RedisConnection, job_id: str, packed: PackedJob, place: tuple[str, str] | None) -> None:
@@ -28,7 +28,7 @@ def submit(connection: RedisConnection, job_id: str, packed: PackedJob, place: t
         paths = {path for pickled in filter(None, pickles) for path in pickled_paths.find(pickled)}
         variables = None
         if local:
-            earlier = prerequisites.awaited(redis, storage, spec)
+            earlier = predecessors.look_up(redis, storage, spec).awaited
             variables = local.remember_environment(job_id, spec, packed.import_path, earlier)
             update["submitter"] = Submitter(python=sys.executable, environment_file=str(variables))
         inputs = packed.inputs

@@ -17,9 +17,10 @@ from fleet.client.backend import PackedJob
 from fleet.client.job import Job
 from fleet.client.submission import start_from
 from fleet.client.submission.runtime_env import interpreter, requirements
-from fleet.model import layers
+from fleet.model import layers, layout
 from fleet.model.errors import SpecError
 from fleet.model.spec import Function, JobSpec, parse_spec, split_command
+from fleet.store.objects.storage import open_storage
 from fleet.system.settings import Settings, absolute
 
 Command = str | os.PathLike[str] | Sequence[str]
@@ -44,6 +45,8 @@ def resolve(fields: Mapping[str, Any], folder: Path) -> tuple[JobSpec, Path]:
         raise SpecError("code names a folder that an earlier job sent, so leave out either code or working_dir")
     if spec.command and spec.command[0].endswith(".py"):
         spec = spec.model_copy(update={"command": ["python", *spec.command]})
+    if layout.is_archive(spec.working_dir):
+        return spec, folder
     folder = Path(spec.working_dir or folder)
     if not folder.is_dir():
         raise SpecError(f"the working folder {folder} does not exist")
@@ -52,7 +55,7 @@ def resolve(fields: Mapping[str, Any], folder: Path) -> tuple[JobSpec, Path]:
 
 def check_script(spec: JobSpec, folder: Path) -> Path | None:
     """The script that the command runs, if it plainly runs one."""
-    if spec.code or not spec.command or (position := layers.script_position(spec.command)) is None:
+    if _has_stored_code(spec) or not spec.command or (position := layers.script_position(spec.command)) is None:
         return None
     name = spec.command[position]
     script = Path(os.path.abspath(folder / name))
@@ -62,15 +65,20 @@ def check_script(spec: JobSpec, folder: Path) -> Path | None:
     return script
 
 
+def _has_stored_code(spec: JobSpec) -> bool:
+    """Whether the job runs an archive, or the code that an earlier job sent."""
+    return bool(spec.code) or layout.is_archive(spec.working_dir)
+
+
 def is_named_run(spec: JobSpec) -> bool:
     return bool(spec.name and spec.storage_path)
 
 
 def pack_command(fields: Mapping[str, Any], folder: Path, *, always_send: bool = False) -> PackedJob:
     spec, folder = resolve(fields, folder)
-    if spec.code or not spec.command:  # The job reuses code that an earlier job stored.
+    if _has_stored_code(spec) or not spec.command:
         return PackedJob(spec, {}, ["."])
-    packed = _pack_folder(spec, folder, always_send)
+    packed = _pack_folder(spec, folder, always_send or bool(spec.input))
     if not is_named_run(spec):
         return packed
     from fleet.client.submission import source_inputs
@@ -120,7 +128,7 @@ def pack_function(
     local = connection.current().info().local
     blobs = {"function": function, **({"callbacks": callbacks} if callbacks else {})}
     chosen, folder = connection.defaults().working_dir, None
-    if local and not chosen:
+    if local and not (chosen or fields.get("input")):
         folder, import_path = os.getcwd(), _import_path(None)
     else:
         from fleet.client.submission import packing
@@ -146,6 +154,15 @@ def submit(packed: PackedJob, job_id: str | None = None, place: tuple[str, str] 
     backend, job_id = connection.current(), job_id or f"job-{os.urandom(6).hex()}"
     backend.submit(job_id, packed, place)
     return Job(job_id, backend)
+
+
+def store_folder(folder: Path) -> str:
+    """Keep a folder in the fleet's storage, and return the value for `working_dir` that names it."""
+    from fleet.client.submission import packing
+    from fleet.store.jobs import archives
+
+    archive = packing.archive(Path(os.path.abspath(folder)), skip=Settings.load().home)
+    return archives.store(open_storage(connection.current().storage_url()), archive)
 
 
 def merge_options(fields: Mapping[str, Any], options: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Takes in jobs that arrive as `fleet.submit` tasks, from any Celery client.
+"""Takes in the `fleet.submit` and `fleet.cancel` tasks that any Celery client may send.
 
 A Celery consumer can lose a message between taking it and acknowledging it. So messages are moved to a
 second list in one step, and leave that list only once their job is recorded. A message that takes long, as when its
@@ -8,22 +8,24 @@ storage is dead, is moved on to a third list, and those behind it go ahead.
 import contextlib
 import threading
 import time
+from collections.abc import Callable
 from concurrent.futures import Future, wait
 from dataclasses import dataclass
 from typing import Any
 
 import redis
 import structlog
-from kombu.transport.redis import PRIORITY_STEPS, Channel
 
-from fleet.coordinator.background import queue_messages
-from fleet.coordinator.background.queue_messages import Message
+from fleet.coordinator.background import repeated_ids
 from fleet.coordinator.background.storage_pool import StoragePool
+from fleet.coordinator.results.application import Application
 from fleet.model import layout, limits
 from fleet.model.errors import StorageError, UnavailableError
 from fleet.store.jobs import admission, prerequisites
 from fleet.store.objects.storage import Storage, check
 from fleet.store.redis import keys
+from fleet.store.tasks import messages, outbox, revocations, waiting
+from fleet.store.tasks.messages import Message
 
 log = structlog.get_logger()
 
@@ -32,8 +34,6 @@ _OWN_STORAGE_S = 1.0
 _FLEET_STORAGE_S = 5.0
 """A batch waits this long for each message that uses the fleet's storage, until one of them is late."""
 _TRIES = 3
-
-_PRIORITY_QUEUES = [f"{keys.SUBMIT_QUEUE}{Channel.sep}{step}" for step in PRIORITY_STEPS if step]
 
 _BATCH = 256
 _BATCH_BYTES = 4 * limits.MIB
@@ -64,10 +64,16 @@ class _Submission:
 
 
 class Intake:
-    def __init__(self, client: Any, storage: Storage, term_ended: threading.Event) -> None:
+    def __init__(
+        self, client: Any, storage: Storage, app: Application, replied: Callable[[], None], term_ended: threading.Event
+    ) -> None:
+        """`replied` is called when a reply has been put in the outbox."""
         self._redis, self._storage, self._term_ended = client, storage, term_ended
+        self._app, self._replied = app, replied
+        self._searched = dict.fromkeys(keys.SUBMIT_LISTS, b"")
         self._pool = StoragePool("intake", 1)
         self._pending: dict[str, _Submission] = {}
+        """By their messages' digests."""
         self._resumed = False
         self._own_patience_s = self._fleet_patience_s = 0.0
 
@@ -76,7 +82,8 @@ class Intake:
         while not self._term_ended.is_set():
             try:
                 self._resume()
-                if batch := take([keys.INTAKE, keys.SUBMIT_QUEUE, *_PRIORITY_QUEUES], [_BATCH, _BATCH_BYTES])[::-1]:
+                if batch := take([keys.INTAKE, *keys.SUBMIT_LISTS], [_BATCH, _BATCH_BYTES])[::-1]:
+                    self._cancel_ahead()
                     self._accept(batch)
                     self._release(batch)
                 else:
@@ -90,26 +97,51 @@ class Intake:
         """Resume the submissions that an earlier leader had deferred."""
         if self._resumed:
             return
+        self._cancel_ahead()
         for raw in self._redis.lrange(keys.DEFERRED, 0, -1):
-            if (message := queue_messages.read(raw)) and message.job_id not in self._pending:
+            if (message := messages.read(raw)) and message.task.digest not in self._pending:
                 self._mark_deferred(self._begin(message)[0])
             else:
                 self._redis.lrem(keys.DEFERRED, -1, raw)
         self._resumed = True
 
+    def _cancel_ahead(self) -> None:
+        """Apply the cancellations that are still in the queue, so that their jobs do not start in the meantime."""
+        if self._redis.exists(*keys.SUBMIT_LISTS):
+            for key, mark in self._searched.items():
+                found, mark = waiting.search(self._redis, key, [f'"{keys.CANCEL_TASK}"'], mark)
+                revocations.revoke(self._redis, [each.target for each in map(messages.read, found) if each])
+                self._searched[key] = mark
+
+    def _reply(self, message: Message) -> None:
+        """Act on a message that makes no job."""
+        if message.target:
+            revocations.revoke(self._redis, [message.target])
+            outbox.add_reply(self._redis, outbox.Reply(message.id, message.task, "cancelled", message.target))
+        elif message.members:
+            outbox.add_reply(self._redis, outbox.Reply(message.id, message.task, "unlock", message.members))
+        else:
+            outbox.add_reply(self._redis, outbox.Reply(message.id, message.task, "refused", message.refusal))
+        self._replied()
+
     def _accept(self, batch: list[bytes]) -> None:
         """Submit the messages in order. Consecutive jobs that depend on no other are stored in one batch."""
-        self._pending = {job_id: each for job_id, each in self._pending.items() if not each.future.done()}
+        self._pending = {digest: each for digest, each in self._pending.items() if not each.future.done()}
         fresh: dict[str, Message] = {}
         for raw in batch:
-            if (message := queue_messages.read(raw)) is None:
+            if (message := messages.read(raw)) is None:
                 log.error("dropped a queue message that has no usable task id", message=repr(raw[:100]))
-            elif message.job_id not in self._pending:
-                fresh.setdefault(message.job_id, message)
+            elif not message.makes_job:
+                self._reply(message)
+            elif message.task.digest not in self._pending:
+                fresh.setdefault(message.task.digest, message)
         self._own_patience_s, self._fleet_patience_s = _OWN_STORAGE_S, _FLEET_STORAGE_S
         together: list[Message] = []
+        seen = {each.message.id for each in self._pending.values()}
         for message in fresh.values():
-            if message.spec and prerequisites.stands_alone(message.spec):
+            is_repeat = message.id in seen
+            seen.add(message.id)
+            if message.spec and prerequisites.stands_alone(message.spec) and not is_repeat:
                 together.append(message)
             else:
                 self._submit_together(together)
@@ -118,14 +150,18 @@ class Intake:
         self._submit_together(together)
 
     def _submit_together(self, together: list[Message]) -> None:
-        specs = {message.job_id: message.spec for message in together if message.spec}
+        if not together:
+            return
         try:
-            if specs and (new := admission.unused_ids(self._redis, self._storage, list(specs))):
-                admission.submit_all(self._redis, self._storage, {job_id: specs[job_id] for job_id in new})
+            new = set(admission.unused_ids(self._redis, self._storage, [message.id for message in together]))
+            if jobs := {each.id: (each.spec, each.task) for each in together if each.spec and each.id in new}:
+                admission.submit_all(self._redis, self._storage, jobs)
         except redis.RedisError:
             raise
         except Exception:
-            for message in together:  # To find out which are at fault.
+            new = set()  # Submit each by itself, to find out which are at fault.
+        for message in together:
+            if message.id not in new:
                 self._submit_alone(message)
 
     def _submit_alone(self, message: Message) -> None:
@@ -142,21 +178,21 @@ class Intake:
 
     def _begin(self, message: Message) -> tuple[_Submission, bool]:
         """Start a submission in the background. Also returns whether it waits behind one that is late already."""
-        spec, names = message.spec, set(message.spec.after if message.spec else ())
+        spec, names = message.spec, {message.id, *(message.spec.predecessors if message.spec else ())}
         if spec and spec.start_from:
             names.add(layout.split_start(spec.start_from)[0])
         earlier = [
             each
-            for each in (self._pending.values() if names else ())
-            if not each.future.done() and names & {each.message.job_id, each.message.spec and each.message.spec.name}
+            for each in self._pending.values()
+            if not each.future.done() and names & {each.message.id, each.message.spec and each.message.spec.name}
         ]
-        behind = frozenset(job_id for each in earlier for job_id in each.behind or [each.message.job_id])
-        places = (spec.storage_path, spec.start_from) if spec and _has_own_storage(message) else None
-        key = (behind, places) if behind or places else message.job_id
+        behind = frozenset(job_id for each in earlier for job_id in each.behind or [each.message.id])
+        places = (spec.storage_path, spec.start_from, spec.working_dir) if spec and _has_own_storage(message) else None
+        key = (behind, places) if behind or places else message.id
         queued = bool(earlier) or self._pool.is_busy(key)
         future = self._pool.submit(key, self._record_job, message, [each.future for each in earlier])
-        self._pending[message.job_id] = _Submission(message, future, behind)
-        return self._pending[message.job_id], queued
+        submission = self._pending[message.task.digest] = _Submission(message, future, behind)
+        return submission, queued
 
     def _release(self, batch: list[bytes]) -> None:
         late = [each for each in self._pending.values() if not (each.deferred or each.future.done())]
@@ -185,15 +221,19 @@ class Intake:
         wait(earlier)
         while not self._term_ended.is_set():
             try:
-                is_new = admission.unused_ids(self._redis, self._storage, [message.job_id])
-                if is_new and (why := self._submit(message)):
-                    admission.reject(self._redis, self._storage, message.job_id, why)
+                is_used = not admission.unused_ids(self._redis, self._storage, [message.id])
+                if is_used and not repeated_ids.answer(
+                    self._redis, self._storage, self._app, message, self._term_ended
+                ):
+                    self._replied()
+                elif why := self._submit(message):
+                    admission.reject(self._redis, self._storage, message.id, why, message.task)
                 return True
             except Exception as error:
                 if not isinstance(error, redis.RedisError | UnavailableError | StorageError):
-                    log.exception("dropped a queue message that could not even be rejected", job=message.job_id)
+                    log.exception("dropped a queue message that could not even be rejected", job=message.id)
                     return True
-                log.warning("could not take a submission; retrying", job=message.job_id, error=str(error))
+                log.warning("could not take a submission; retrying", job=message.id, error=str(error))
             self._term_ended.wait(1)
         return False
 
@@ -202,9 +242,11 @@ class Intake:
         why = message.refusal
         if message.spec is None:
             return why
+        digest, data = message.spec.previous, message.previous
+        blobs = {layout.blob(digest): data} if digest and data else {}
         for _ in range(_TRIES):
             try:
-                admission.submit(self._redis, self._storage, message.job_id, message.spec)
+                admission.submit(self._redis, self._storage, message.id, message.spec, blobs=blobs, task=message.task)
                 return ""
             except (redis.RedisError, UnavailableError):
                 raise
@@ -212,13 +254,14 @@ class Intake:
                 if error.transient and (not _has_own_storage(message) or f"{self._storage.url}:" in str(error)):
                     raise
                 check(self._storage)
-                why = queue_messages.reason(error)
+                why = messages.reason(error)
                 if not error.transient:
                     break
             except Exception as error:
-                return queue_messages.reason(error)
+                return messages.reason(error)
         return why
 
 
 def _has_own_storage(message: Message) -> bool:
-    return message.spec is not None and bool(message.spec.storage_path or message.spec.start_from)
+    spec = message.spec
+    return spec is not None and bool(spec.storage_path or spec.start_from or layout.is_archive(spec.working_dir))

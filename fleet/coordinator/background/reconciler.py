@@ -183,7 +183,7 @@ def _by_urgency(jobs: Collection[Job], new_jobs: Container[str]) -> list[Job]:
         kind = job.id in new_jobs, spec.pool, spec.project, spec.workers, repr((spec.bundles(1), spec.label_selector))
         if job.live:
             turns[job.id] = 0, 0, len(turns)
-        elif job.halted or job.awaiting or job.outcome:
+        elif job.halted or job.held_back or job.outcome:
             turns[job.id] = 2, 0, len(turns)
         else:
             turns[job.id] = 1, places[kind], len(turns)

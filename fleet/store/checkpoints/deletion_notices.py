@@ -54,6 +54,9 @@ def needed_locations(record: Document) -> list[str]:
     """The locations of the checkpoints and other jobs that a job needs until it has finished."""
     spec = record["spec"] or {}
     others = [*record.get("awaiting", ()), *(spec.get("sweep") or {}).get("earlier", ())]
+    others += [entry.rpartition(":")[0] for entry in spec.get("input", ())]
+    if record.get("choosing_start"):
+        others.append(layout.split_start(spec["start_from"])[0])
     found = [location(record["root"], "checkpoints"), *map(layout.job, others)]
     found += map(checkpoint_location, {*record.get("needs", ()), *references.in_texts([json.dumps(spec)])})
     return found + ([location(spec["start_from"])] if spec.get("start_from") else [])
@@ -66,7 +69,7 @@ def blobs(record: Document) -> tuple[set[str], set[str]]:
     pickles = {
         layout.blob(each) for each in (function.get("blob"), function.get("callbacks"), sweep.get("blob")) if each
     }
-    return pickles | ({layout.blob(spec["code"])} if spec.get("code") else set()), pickles
+    return pickles | {layout.blob(spec[key]) for key in ("code", "previous") if spec.get(key)}, pickles
 
 
 def blobs_within(pickled: bytes) -> set[str]:

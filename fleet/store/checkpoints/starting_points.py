@@ -2,7 +2,6 @@
 
 import contextlib
 import re
-from collections.abc import Collection
 from typing import Any
 from urllib.parse import unquote
 
@@ -21,8 +20,8 @@ _RUNS_OWN_KEY = re.compile(
 )
 
 
-def resolve(redis: Any, storage: Storage, given: str, awaited: Collection[str] = ()) -> str:
-    """The path of the checkpoint that `given` names. `awaited` are the unfinished jobs that the new job waits for."""
+def resolve(redis: Any, storage: Storage, given: str) -> str:
+    """The path of the checkpoint that `given` names."""
     history = History(redis, lambda: storage)
     source, which = layout.split_start(given)
     try:
@@ -34,17 +33,32 @@ def resolve(redis: Any, storage: Storage, given: str, awaited: Collection[str] =
             return path
         else:
             found = _of_job(history, source)
-        for other in map(history.record, awaited):
-            if other["root"] == found["root"] or (found["spec"].get("trial") or {}).get("sweep") == other["id"]:
-                raise SpecError(
-                    f"start_from is settled at submission, when job {other['id']} has yet to save its last "
-                    f"checkpoint; submit this job after `fleet wait {other['id']}`"
-                )
         return _choose(redis, found, which)
     except (SpecError, StorageError):
         raise
     except FleetError as error:
         raise SpecError(f"there is no checkpoint to start from at {given}: {error}") from None
+
+
+def postponed(redis: Any, storage: Storage, given: str) -> str | None:
+    """What to resolve later, for a job that waits for others. None if `given` is one checkpoint that exists now.
+
+    A job's name is replaced with its id, since a newer job may take the name in the meantime.
+    """
+    source, which = layout.split_start(given)
+    if "://" in source or source.startswith("/"):
+        return None if not which and manifests.locate(source) and manifests.exists(source) else given
+    if layout.maker(given):
+        return None
+    try:
+        record = _of_job(History(redis, lambda: storage), source)
+        if which == "best":
+            selection.best(record, [])  # Fail now, and not after the wait, if it ranks no checkpoints.
+    except StorageError:
+        raise
+    except FleetError as error:
+        raise SpecError(f"there is no checkpoint to start from at {given}: {error}") from None
+    return f"{record['id']}:{which}" if which else str(record["id"])
 
 
 def _of_job(history: History, name: str) -> Document:

@@ -12,6 +12,7 @@ from fleet.store.jobs import names, requests
 from fleet.store.jobs.history import FINAL_RECORD, FINISHED, LIVE_RECORD, is_sweep, is_trial
 from fleet.store.objects.storage import Storage, open_storage
 from fleet.store.redis import keys
+from fleet.store.tasks import outbox
 
 _LINGER_S = 30
 """How long a finished job's feeds stay in Redis, for followers who are still reading them."""
@@ -86,9 +87,10 @@ def save(redis: Any, storage: Storage, job_id: str) -> None:
             _expire(redis, job_id, keys.record(job_id))  # Thousands of trials would push other jobs out.
         elif finished:
             storage.put_all({names.entry(record): b"", layout.listing(job_id, record["submitted_at"]): b""})
-            storage.delete(layout.unfinished(ownership.fleet_id(redis), job_id))
             _expire(redis, job_id)
-            _mark_archived(redis, job_id)
+            if not (record.get("task") and outbox.hold(redis, job_id)):
+                storage.delete(layout.unfinished(ownership.fleet_id(redis), job_id))
+                _mark_archived(redis, job_id)
     redis.eval(_SUBTRACT, 1, keys.UNARCHIVED, job_id, size or 0, keys.wake(job_id))
 
 

@@ -94,14 +94,15 @@ class Reader:
                 break
         return entries  # If Redis has later entries, storage has lost the ones between.
 
-    def recent(self, job_id: str, feed: Feed, before: int | None) -> Iterator[Entry]:
-        """The entries that Redis still has, newest first."""
-        key, count = keys.feed(feed, job_id), 2
-        while self._redis is not None and (
-            found := self._redis.xrevrange(key, "+" if before is None else f"0-{before - 1}", count=count)
-        ):
-            yield from ((_number(entry), entry[1][b"d"]) for entry in found)
-            before, count = _number(found[-1]), min(2 * count, _PAGE)
+
+def recent(redis: Any | None, job_id: str, feed: Feed, before: int | None) -> Iterator[Entry]:
+    """The entries that Redis still has, newest first."""
+    key, count = keys.feed(feed, job_id), 2
+    while redis is not None and (
+        found := redis.xrevrange(key, "+" if before is None else f"0-{before - 1}", count=count)
+    ):
+        yield from ((_number(entry), entry[1][b"d"]) for entry in found)
+        before, count = _number(found[-1]), min(2 * count, _PAGE)
 
 
 def read(storage: Storage, segment: Segment) -> list[Entry]:

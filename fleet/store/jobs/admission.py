@@ -14,9 +14,10 @@ from fleet.model.failures import Failure
 from fleet.model.jobs import Job
 from fleet.model.run_inputs import RunInputs
 from fleet.model.spec import DEFAULT, JobSpec
+from fleet.model.tasks import Task
 from fleet.store import policies
 from fleet.store.checkpoints import deletion_notices, starting_points
-from fleet.store.jobs import inbox, prerequisites, runs
+from fleet.store.jobs import archives, inbox, predecessors, prerequisites, runs
 from fleet.store.jobs.history import FINAL_RECORD, SUBMITTED_RECORD, absent_from_redis
 from fleet.store.objects.storage import Storage, check, open_storage
 from fleet.store.objects.transfers import in_parallel
@@ -43,6 +44,7 @@ def submit(
     blobs: Mapping[str, bytes] | None = None,
     paths: Collection[str] = (),
     inputs: RunInputs | None = None,
+    task: Task | None = None,
 ) -> None:
     """Create the job, or raise and leave no trace of it. A second call with the same id does nothing.
 
@@ -52,15 +54,18 @@ def submit(
     spec.check_resume(is_sweep=spec.sweep is not None)
     presence.require_upgraded_leader(redis)
     _check_queue(redis, [spec])
+    spec, awaited = predecessors.look_up(redis, storage, spec)
+    if layout.is_archive(spec.working_dir):
+        spec, blobs = archives.adopt(storage, spec, blobs or {})
     prerequisites.require_blobs(storage, spec, blobs or {})
-    awaiting = prerequisites.awaited(redis, storage, spec)
     given = spec.start_from
     inputs = dataclasses.replace(inputs or RunInputs(), start_from=given)
+    later = starting_points.postponed(redis, storage, given) if given and awaited else None
     tried: list[str | None] = []
     while True:
-        start = given and starting_points.resolve(redis, storage, given, awaiting)
-        job = _new_job(storage, job_id, spec.model_copy(update={"start_from": start}), place)
-        job.awaiting = awaiting
+        start = later or (given and starting_points.resolve(redis, storage, given))
+        job = _new_job(storage, job_id, spec.model_copy(update={"start_from": start}), task, place)
+        job.awaiting, job.choosing_start = awaited, later is not None
         try:
             return _submit(redis, storage, job, blobs or {}, paths, inputs)
         except inbox.CheckpointGoneError:
@@ -84,9 +89,9 @@ def _submit(
         job.checkpoints = [] if spec.sweep else runs.stored_checkpoints(job)
     if job.checkpoints:
         first_log_line += f"; {runs.check_continuation(redis, job, inputs)}"
-    elif inputs.start_from != spec.start_from:
+    elif inputs.start_from != spec.start_from and not job.choosing_start:
         first_log_line += f"; it starts from {spec.start_from}"
-    prerequisites.require_start(spec)
+    prerequisites.require_start(job)
     prerequisites.store_blobs(storage, blobs)
 
     def confirm() -> None:
@@ -94,30 +99,33 @@ def _submit(
             runs.store_inputs(job, inputs)
         prerequisites.recheck_after_deletions(storage, job, blobs)
         if blobs:  # Uploading the blobs may have taken longer than a deletion mark lasts.
-            prerequisites.require_start(spec)
+            prerequisites.require_start(job)
 
     _accept(redis, storage, job, first_log_line, confirm)
 
 
-def submit_all(redis: Any, storage: Storage, specs: Mapping[str, JobSpec]) -> None:
+def submit_all(redis: Any, storage: Storage, given: Mapping[str, tuple[JobSpec, Task]]) -> None:
     """Create standalone jobs in order, all or none. After an error, the caller must submit or reject each by itself."""
-    _check_queue(redis, specs.values())
-    if not prerequisites.has_no_indirect_checkpoints(specs.values()):
+    specs = [spec for spec, _ in given.values()]
+    _check_queue(redis, specs)
+    if not prerequisites.has_no_indirect_checkpoints(specs):
         raise SpecError("a job may name a checkpoint through a link, so it must be submitted by itself")
-    jobs = [_new_job(storage, job_id, spec) for job_id, spec in specs.items()]
+    jobs = [_new_job(storage, job_id, spec, task) for job_id, (spec, task) in given.items()]
     _store(storage, fleet_id(redis), jobs)
     inbox.add_jobs(redis, jobs)
 
 
-def reject(redis: Any, storage: Storage, job_id: str, reason: str) -> None:
+def reject(redis: Any, storage: Storage, job_id: str, reason: str, task: Task | None = None) -> None:
     """Record an invalid spec from the Celery queue as a failed job, so that its sender can look up the reason."""
     root = layout.join(storage.url, layout.job(job_id))
-    job = Job(job_id, None, storage.url, storage.url, root, time.time(), reason=f"rejected: {reason}")
+    job = Job(job_id, None, storage.url, storage.url, root, time.time(), reason=f"rejected: {reason}", task=task)
     job.outcome, job.error = "failed", Failure("setup", "SpecError", reason)
     _accept(redis, storage, job, f"job {job_id} submitted")
 
 
-def _new_job(storage: Storage, job_id: str, spec: JobSpec, place: tuple[str, str] | None = None) -> Job:
+def _new_job(
+    storage: Storage, job_id: str, spec: JobSpec, task: Task | None, place: tuple[str, str] | None = None
+) -> Job:
     home, root = storage.url, layout.join(storage.url, layout.job(job_id))
     if spec.storage_path:
         # A sweep never continues an earlier one, so it need not look for a folder that the first release named.
@@ -128,6 +136,9 @@ def _new_job(storage: Storage, job_id: str, spec: JobSpec, place: tuple[str, str
     job.anchor = layout.join(home, layout.job(job_id, SUBMITTED_RECORD))
     if spec.function or spec.sweep:
         job.features = [features.PICKLES]
+    elif task and not (spec.code or spec.working_dir):
+        job.features = [features.OWN_FOLDER]
+    job.task, job.early = task, bool(task and task.eta)
     return job
 
 

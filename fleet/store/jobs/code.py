@@ -12,6 +12,10 @@ from pathlib import Path
 from fleet.model import limits
 from fleet.system import files
 
+ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, NotImplementedError)
+"""The last is for a compression method that Python lacks."""
+
+_ENCRYPTED = 0x1
 _UNPACKED_TIME = 946_684_800
 """Unpacked files are dated 2000-01-01, so that any write by the job changes their time, however soon it comes."""
 
@@ -31,25 +35,34 @@ def pack(root: Path, names: Iterable[str]) -> bytes:
     return buffer.getvalue()
 
 
+def check(archive: zipfile.ZipFile) -> None:
+    """Raises ValueError for an archive that is too large, names a path outside itself, or is not plain files."""
+    entries = archive.infolist()
+    if len(entries) > limits.CODE_FILES or sum(entry.file_size for entry in entries) > limits.CODE_BYTES:
+        raise ValueError(f"it is over {limits.CODE_FILES} files or {limits.size(limits.CODE_BYTES)}")
+    for entry in entries:
+        files.check_relative(entry.filename)
+        if entry.flag_bits & _ENCRYPTED:
+            raise ValueError(f"{entry.filename} is encrypted")
+        if stat.S_ISLNK(entry.external_attr >> 16):
+            raise ValueError(f"{entry.filename} is a symbolic link; zip the file itself, or use `fleet pack`")
+
+
 def unpack(source: Path, target: Path) -> None:
     """Raises ValueError for an archive that is damaged, too large, or names a path outside `target`."""
     try:
         with zipfile.ZipFile(source) as archive:
+            check(archive)
             entries = archive.infolist()
-            if len(entries) > limits.CODE_FILES or sum(entry.file_size for entry in entries) > limits.CODE_BYTES:
-                raise ValueError(f"it is over {limits.CODE_FILES} files or {limits.size(limits.CODE_BYTES)}")
-            for entry in entries:
-                files.check_relative(entry.filename)
             for folder in sorted({"", *(entry.filename.rpartition("/")[0] for entry in entries)}):
                 os.makedirs(f"{target}/{folder}", exist_ok=True)
             for entry in (entry for entry in entries if not entry.is_dir()):
-                # Written as a regular file whatever the entry claims to be, so no link can lead outside.
                 with archive.open(entry) as packed, open(f"{target}/{entry.filename}", "wb") as unpacked:
                     shutil.copyfileobj(packed, unpacked)
                     unpacked.flush()
                     os.chmod(unpacked.fileno(), _mode(entry.external_attr >> 16))
                     os.utime(unpacked.fileno(), (_UNPACKED_TIME, _UNPACKED_TIME))
-    except (zipfile.BadZipFile, zlib.error, FileExistsError, NotADirectoryError, IsADirectoryError) as error:
+    except (*ZIP_ERRORS, FileExistsError, NotADirectoryError, IsADirectoryError) as error:
         raise ValueError(str(error)) from None
 
 

@@ -206,7 +206,7 @@ class History:
 
     def entries_before(self, job_id: str, before: int | None, rank: int | None = None) -> Iterator[segments.Entry]:
         """A log's entries, newest first. With `rank`, compacted segments that lack that rank may be skipped."""
-        for entry in self._feeds.recent(job_id, "log", before):
+        for entry in segments.recent(self._redis, job_id, "log", before):
             yield entry
             before = entry[0]
         if before == 1:

@@ -2,21 +2,22 @@
 
 import json
 import time
+from collections.abc import Collection
 from typing import Any
 
 from fleet.model import codec, layout, references
 from fleet.model.errors import SpecError
-from fleet.model.events import Event, Submitted
+from fleet.model.events import Event, Requested, Submitted
 from fleet.model.jobs import Job
 from fleet.store.feeds import segments
 from fleet.store.redis import keys
 
 # The submitter writes the record, rather than the coordinator, so that a job is visible as soon as it is accepted.
 _SUBMIT = """
-local record, runs, jobs, active, events, log, results, profile = unpack(KEYS)
+local record, runs, jobs, active, events, log, results, profile, revoked = unpack(KEYS)
 local id, data, event, run, time, first_log, first_result = unpack(ARGV)
 if redis.call('EXISTS', record) == 1 then return false end
-for at = 9, #KEYS do
+for at = 10, #KEYS do
     if redis.call('EXISTS', KEYS[at]) == 1 then return {KEYS[at]} end
 end
 if run ~= '' and redis.call('HSETNX', runs, run, id) == 0 then return redis.call('HGET', runs, run) end
@@ -24,11 +25,20 @@ redis.call('SET', record, data)
 redis.call('ZADD', jobs, time, id)
 redis.call('SADD', active, id)
 redis.call('XADD', events, '*', 'e', event)
+-- Nothing is placed until the inbox is drained, so a job that was revoked before it arrived never starts.
+if redis.call('ZSCORE', revoked, id) then redis.call('XADD', events, '*', 'e', ARGV[11]) end
 redis.call('XADD', log, '0-' .. ARGV[8], 'd', first_log)
 redis.call('XADD', results, '0-' .. ARGV[9], 'd', first_result)
 -- A new job's profile begins with its first sample, so a short job has none to store.
 if ARGV[10] ~= '1' then redis.call('XADD', profile, '0-' .. ARGV[10], 'd', '[{"kind": "recovered"}]') end
 return false
+"""
+
+_SEND_UNLESS = """
+for at = 2, #KEYS do
+    if redis.call('EXISTS', KEYS[at]) == 1 then return false end
+end
+return redis.call('XADD', KEYS[1], '*', 'e', ARGV[1])
 """
 
 
@@ -38,6 +48,15 @@ class CheckpointGoneError(SpecError):
 
 def send(redis: Any, event: Event) -> None:
     redis.xadd(keys.EVENTS, {"e": codec.encode_event(event)})
+
+
+def send_unless_deleting(redis: Any, event: Event, checkpoint_ids: Collection[str]) -> bool:
+    """Send an event that makes a job need these checkpoints. Returns False if retention has marked one of them.
+
+    Retention reads its whole inbox between marking a checkpoint and deleting it, so a later mark does no harm.
+    """
+    marks = list(map(keys.deletion_mark, checkpoint_ids))
+    return bool(redis.eval(_SEND_UNLESS, 1 + len(marks), keys.EVENTS, *marks, codec.encode_event(event)))
 
 
 def add_recovered_job(redis: Any, job: Job, first_log_line: str, archived: tuple[int, ...]) -> None:
@@ -78,6 +97,7 @@ def _script_inputs(job: Job, first_log_line: str, archived: tuple[int, ...]) -> 
     return [
         *(keys.record(job.id), keys.RUNS, keys.JOBS, keys.ACTIVE, keys.EVENTS),
         *(keys.feed(feed, job.id) for feed in layout.FEEDS),
+        keys.REVOKED,
     ], [
         *(job.id, codec.encode_record(job), codec.encode_event(Submitted(job))),
         job.real_root or job.root if job.holds_root else "",
@@ -85,4 +105,5 @@ def _script_inputs(job: Job, first_log_line: str, archived: tuple[int, ...]) -> 
         json.dumps([segments.note_row(time.time(), first_log_line)]),
         json.dumps([{"kind": "submitted", "time": time.time()}]),
         *(length + 1 for length in archived),
+        codec.encode_event(Requested(job.id, "cancel")),
     ]

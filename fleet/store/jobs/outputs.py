@@ -77,6 +77,18 @@ class Outputs:
             self._fetch(sources, target, self._folders if target == folder else set())
         return sorted(chosen)
 
+    def urls(self) -> dict[str, str]:
+        """Where each file is stored, the shallowest first. Of a file that several nodes wrote, the lowest's copy."""
+        found = {}
+        for name in sorted(self._writers, key=lambda name: (name.count("/"), name)):
+            source = self._writers[name][0]
+            details = self._details[source]
+            if name in details.hard_links or name not in details.links:
+                found[name] = layout.join(
+                    self._home.url, layout.outputs(self._job_id, *source), details.hard_links.get(name, name)
+                )
+        return found
+
     def _replay(self, written: dict[Source, list[str]]) -> None:
         """Apply one attempt's changes. A file that one node wrote is kept even if another node deleted it."""
         for name in (name for source in written for name in self._details[source].deleted):

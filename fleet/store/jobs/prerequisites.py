@@ -1,18 +1,16 @@
-"""Checking what a new job relies on: checkpoints, blobs of code and data, and earlier jobs."""
+"""Checking what a new job relies on: checkpoints, and blobs of code and data."""
 
 import json
 import os
 import threading
 from collections.abc import Collection, Mapping
-from typing import Any
 
 from fleet.model import codec, layout, references
-from fleet.model.errors import JobNotFoundError, SpecError
+from fleet.model.errors import SpecError
 from fleet.model.jobs import Job
 from fleet.model.spec import JobSpec
 from fleet.store.checkpoints import deletion_notices, manifests
 from fleet.store.jobs import runs
-from fleet.store.jobs.history import History
 from fleet.store.jobs.inbox import CheckpointGoneError
 from fleet.store.objects.storage import Storage, open_storage
 from fleet.store.objects.transfers import in_parallel
@@ -23,7 +21,8 @@ _LINK_TIMEOUT_S = 1.0
 def stands_alone(spec: JobSpec) -> bool:
     """Whether the job can be accepted without looking at any other job or reading storage."""
     reads_storage = spec.storage_path or spec.resume or spec.start_from or spec.code or spec.function or spec.sweep
-    return not (spec.after or reads_storage or references.in_spec(spec))
+    has_archive = layout.is_archive(spec.working_dir)
+    return not (spec.predecessors or reads_storage or has_archive or spec.previous or references.in_spec(spec))
 
 
 def indirect_checkpoints(spec: JobSpec, blobs: Mapping[str, bytes], paths: Collection[str] = ()) -> list[str]:
@@ -46,8 +45,9 @@ def has_no_indirect_checkpoints(specs: Collection[JobSpec]) -> bool:
     return answers == [True]
 
 
-def require_start(spec: JobSpec) -> None:
-    if spec.start_from and not manifests.exists(spec.start_from):
+def require_start(job: Job) -> None:
+    spec = job.wanted
+    if spec.start_from and not job.choosing_start and not manifests.exists(spec.start_from):
         raise CheckpointGoneError(
             f"there is no checkpoint to start from at {spec.start_from}; `fleet checkpoints` has paths"
         )
@@ -93,7 +93,7 @@ def recheck_after_deletions(storage: Storage, job: Job, blobs: Mapping[str, byte
     lost = None
     if job.checkpoints and runs.stored_checkpoints(job) != job.checkpoints:
         lost = f"a checkpoint of the run {spec.name!r}"
-    elif spec.start_from and not manifests.exists(spec.start_from):
+    elif spec.start_from and not job.choosing_start and not manifests.exists(spec.start_from):
         lost = f"the checkpoint {spec.start_from}"
     elif spec.sweep and not all(map(open_storage(job.home).exists, map(layout.sweep_definition, spec.sweep.earlier))):
         lost = "the sweep that it restores"
@@ -101,21 +101,6 @@ def recheck_after_deletions(storage: Storage, job: Job, blobs: Mapping[str, byte
         lost = "the stored copy of a dataset"
     if lost:
         raise SpecError(f"{lost} was removed while the job was being submitted; submit it again")
-
-
-def awaited(redis: Any, storage: Storage, spec: JobSpec) -> list[str]:
-    """The ids of the jobs in `spec.after` that have not succeeded yet. Raises if one of them never can."""
-    history, ids = History(redis, lambda: storage), []
-    for name in spec.after:
-        try:
-            record = history.record(history.find(name))
-        except JobNotFoundError as error:
-            raise SpecError(f"after: {error}") from None
-        if record["state"] in ("failed", "cancelled"):
-            raise SpecError(f"after: job {record['id']} can no longer succeed ({record['state']})")
-        if record["state"] != "succeeded":
-            ids.append(record["id"])
-    return list(dict.fromkeys(ids))
 
 
 def _reused_blobs(spec: JobSpec, blobs: Mapping[str, bytes]) -> set[str]:

@@ -21,6 +21,7 @@ from fleet.store.jobs.history import FINAL_RECORD, FINISHED, LIVE_RECORD, SUBMIT
 from fleet.store.objects.storage import Storage, open_storage
 from fleet.store.objects.transfers import in_parallel
 from fleet.store.redis import keys
+from fleet.store.tasks import outbox, results
 
 _MOST_READ = 32
 _GAP = 10**6
@@ -42,7 +43,10 @@ def restore(redis: Any, storage: Storage, record: Document, wait_turn: Callable[
     """
     job = codec.from_document(Job, record)
     if job.finished_at is not None:
-        _add_finished(redis, job)
+        if job.task and (marks := [mark for mark in _marks(storage, job.id) if storage.exists(mark)]):
+            _owe_result(redis, storage, job, marks)
+        else:
+            _add_finished(redis, job)
         return
     for attempt in job.live:
         attempt.ended_at, attempt.pending, attempt.stall = time.time(), [], None
@@ -68,9 +72,27 @@ def restore(redis: Any, storage: Storage, record: Document, wait_turn: Callable[
         storage.delete(layout.unfinished(other, job.id))
 
 
-def _add_finished(redis: Any, job: Job) -> None:
+def _marks(storage: Storage, job_id: str) -> list[str]:
+    return [layout.unfinished(fleet_id, job_id) for fleet_id in storage.children(layout.UNFINISHED)]
+
+
+def _add_finished(redis: Any, job: Job, *, owes_result: bool = False) -> None:
     pipeline = redis.pipeline().set(keys.record(job.id), codec.encode_record(job), nx=True)
-    pipeline.zadd(keys.JOBS, {job.id: job.submitted_at}).zadd(keys.ARCHIVED, {job.id: job.finished_at}).execute()
+    pipeline.zadd(keys.JOBS, {job.id: job.submitted_at})
+    if owes_result:
+        pipeline.hset(keys.OUTBOX, job.id, outbox.ARCHIVED)
+    else:
+        pipeline.zadd(keys.ARCHIVED, {job.id: job.finished_at})
+    pipeline.execute()
+
+
+def _owe_result(redis: Any, storage: Storage, job: Job, marks: list[str]) -> None:
+    """Put back a finished job that is still marked as unfinished, since its Celery task may lack its result."""
+    ours = layout.unfinished(ownership.fleet_id(redis), job.id)
+    storage.put(ours, b"")
+    _add_finished(redis, job, owes_result=True)
+    for mark in set(marks) - {ours}:
+        storage.delete(mark)
 
 
 def _cancel_superseded(redis: Any, storage: Storage, job: Job, successor: str) -> None:
@@ -80,8 +102,11 @@ def _cancel_superseded(redis: Any, storage: Storage, job: Job, successor: str) -
     job.reason = f"Redis lost it, and job {successor} has taken over its run"
     storage.put(layout.job(job.id, FINAL_RECORD), codec.encode_record(job))
     storage.put(layout.listing(job.id, job.submitted_at), b"")
-    for fleet_id in storage.children(layout.UNFINISHED):
-        storage.delete(layout.unfinished(fleet_id, job.id))
+    if job.task:
+        _owe_result(redis, storage, job, _marks(storage, job.id))
+        return
+    for mark in _marks(storage, job.id):
+        storage.delete(mark)
     _add_finished(redis, job)
 
 
@@ -100,7 +125,8 @@ def marked_record(redis: Any, storage: Storage, mark: str) -> Document | None:
     if record["state"] in FINISHED:
         restore(redis, storage, record)
         storage.put(layout.listing(record["id"], record["submitted_at"]), b"")
-        storage.delete(mark)
+        if not record.get("task"):
+            storage.delete(mark)
         return None
     return record
 
@@ -122,6 +148,8 @@ def check_storage(redis: Any, storage: Storage, job: Job) -> StorageChecked:
     names = storage.children(layout.job(job.id))
     if layout.REQUESTS in names:
         requests.replay(redis, storage, job.id)
+    if layout.TASK_RESULT in names and (ending := results.stored(storage, job.id)):
+        return StorageChecked(job.id, [], 0, ending.state, ending.error)
     if FINAL_RECORD in names:
         _repeat_cancel(redis, storage, job.id)
     if job.wanted.sweep:

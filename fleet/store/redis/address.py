@@ -80,12 +80,17 @@ class Address:
     def through_sentinel(self) -> bool:
         return bool(self._sentinel)
 
-    def connect(self, reading: _Reading | None = None) -> Any:
-        """A client that retries a dropped connection once. Every write that we make can be repeated.
+    @property
+    def control_channel(self) -> str:
+        """The pub/sub channel of Celery's broadcasts, such as `revoke`."""
+        return f"/{self._db}.celery.pidbox"
+
+    def connect(self, reading: _Reading | None = None, *, retries: int = 1) -> Any:
+        """A client that retries a dropped connection, by default once. Every write that we make can be repeated.
 
         Each new connection reads the TLS files, and does so within `reading`.
         """
-        client = self._client(redis, retry=Retry(ConstantBackoff(0.05), 1, (redis.ConnectionError,)))
+        client = self._client(redis, retry=Retry(ConstantBackoff(0.05), retries, (redis.ConnectionError,)))
         return self._wrap_connections(client, "_connect", reading) if reading else client
 
     def connect_async(self, reading: _Reading = nullcontext) -> Any:

@@ -1,5 +1,6 @@
 """The Celery settings that the coordinator and the workers share."""
 
+import re
 from typing import Any
 
 from celery import Celery
@@ -7,12 +8,15 @@ from celery import Celery
 from fleet.store.redis.address import Address
 
 RANK_TASK = "fleet.rank"
-SUBMIT_TASK = "fleet.submit"
 
 
 def task_id(token: str, rank: int) -> str:
     """A rank's task id. It stays the same when the task is sent again, so that each rank is one Celery task."""
     return f"{token}-{rank}"
+
+
+def is_rank_id(text: object) -> bool:
+    return isinstance(text, str) and re.fullmatch(r"[0-9a-f]{16}-\d+", text) is not None
 
 
 def worker_name(node: str) -> str:
@@ -21,8 +25,13 @@ def worker_name(node: str) -> str:
 
 def celery_app(address: Address) -> Any:
     app = Celery("fleet", set_as_current=False, fixups=[])
+    options = address.celery_options()
+    # With the default keys, a node would resend an application's unacknowledged tasks after our timeout, not theirs.
+    options["broker_transport_options"] |= {
+        f"{name}_key": f"{name}.fleet" for name in ("unacked", "unacked_index", "unacked_mutex")
+    }
     app.conf.update(
-        **address.celery_options(),
+        **options,
         accept_content=["json"],
         task_serializer="json",
         task_ignore_result=True,

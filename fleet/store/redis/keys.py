@@ -3,7 +3,12 @@
 from fleet.model.layout import Feed
 
 SUBMIT_QUEUE = "fleet"
-"""The Celery queue that takes `fleet.submit` tasks."""
+"""The Celery queue that takes these two tasks."""
+SUBMIT_TASK, CANCEL_TASK = "fleet.submit", "fleet.cancel"
+UNLOCK_TASK = "celery.chord_unlock"
+"""On a backend that cannot count a chord's members, Celery sends this task to the queue of the chord's body."""
+PRIORITY_STEPS = (0, 3, 6, 9)
+"""Celery keeps a queue in Redis as one list for each of these priorities. The lowest is taken first."""
 
 INTAKE = "fleet:intake"  # list: queue messages being turned into jobs
 DEFERRED = "fleet:deferred"  # list: queue messages that are slow to accept, and are handled separately
@@ -31,7 +36,17 @@ HEARTBEATS = "fleet:beats"  # hash: incarnation -> count of heartbeats
 PLANS = "fleet:plans"  # hash: token -> plan; a token that is absent is fenced off
 UNARCHIVED = "fleet:unarchived"  # hash: job -> bytes written since it was last archived
 UNCOMPACTED = "fleet:unbound"  # hash: feed/job -> bytes archived since its last compaction
+REVOKED = "fleet:revoked"  # sorted set: ids that have been cancelled and have no finished job yet, by time
+OUTBOX = "fleet:outbox"  # hash: finished job whose Celery task lacks its result -> whether the job is archived
+REPLIES = "fleet:replies"  # hash: digest of a queue message that made no job -> what its Celery task is owed
 WEBHOOKS = "fleet:webhooks"  # stream: finished jobs that have not been sent to the webhook yet
+
+
+def queue_list(queue: str, step: int) -> str:
+    return f"{queue}\x06\x16{step}" if step else queue
+
+
+SUBMIT_LISTS = [queue_list(SUBMIT_QUEUE, step) for step in PRIORITY_STEPS]
 
 
 def record(job_id: str) -> str:

@@ -158,7 +158,9 @@ def _job(job: Job) -> list[Operation]:
         ("PUBLISH", keys.wake(job.id), ""),
     ]
     if job.finished_at is not None:
-        operations.append(("DEL", keys.checkpoints(job.id)))
+        operations += [("DEL", keys.checkpoints(job.id)), ("ZREM", keys.REVOKED, job.id)]
+        if job.task:
+            operations.append(("HSETNX", keys.OUTBOX, job.id, ""))
         if job.holds_root:
             operations.append(("HDEL", keys.RUNS, job.real_root or job.root))
     return operations

@@ -1,0 +1,82 @@
+"""Zip files as working folders: those that `fleet pack` stores, and those that users make."""
+
+import hashlib
+import io
+import re
+import zipfile
+from collections.abc import Mapping
+
+from fleet.model import layers, layout, limits
+from fleet.model.errors import MissingObjectError, SpecError
+from fleet.model.spec import JobSpec
+from fleet.store.jobs import code
+from fleet.store.objects.storage import Storage, open_storage
+
+_MAC_METADATA = "__MACOSX/"
+
+
+def store(storage: Storage, archive: bytes) -> str:
+    """Store a packed folder for good, and return the value for `working_dir`."""
+    key = layout.pack(hashlib.sha256(archive).hexdigest())
+    if not storage.exists(key):
+        storage.put(key, archive)
+    return layout.join(storage.url, key)
+
+
+def adopt(storage: Storage, spec: JobSpec, blobs: Mapping[str, bytes]) -> tuple[JobSpec, Mapping[str, bytes]]:
+    """Make the zip at `spec.working_dir` the job's code. It is read now, so every attempt runs the same files."""
+    url = spec.working_dir or ""
+    if spec.code:
+        raise SpecError("code names a folder that an earlier job sent, so leave out either code or working_dir")
+    packed = re.fullmatch(re.escape(layout.join(storage.url, "packs")) + r"/([0-9a-f]{64})\.zip", url)
+    if packed and storage.exists(layout.blob(packed[1])):
+        return spec.model_copy(update={"code": packed[1], "working_dir": None}), blobs
+    archive = _checked(_read(url), url, spec.command or [])
+    digest = hashlib.sha256(archive).hexdigest()
+    return spec.model_copy(update={"code": digest, "working_dir": None}), {**blobs, layout.blob(digest): archive}
+
+
+def _read(url: str) -> bytes:
+    parent, _, name = url.rpartition("/")
+    folder = open_storage(parent or "/")
+    try:
+        if (size := folder.stat(name).size) > limits.CODE_BYTES:
+            raise SpecError(
+                f"working_dir: {url} is {limits.size(size)}, over the limit of {limits.size(limits.CODE_BYTES)}"
+            )
+        return folder.get(name)
+    except MissingObjectError:
+        raise SpecError(f"working_dir: there is no file at {url}") from None
+
+
+def _checked(archive: bytes, url: str, command: list[str]) -> bytes:
+    """Check the zip. If it holds one folder, and the command's script is within that, the folder becomes its root."""
+    try:
+        with zipfile.ZipFile(io.BytesIO(archive)) as opened:
+            code.check(opened)
+            names = {name for name in opened.namelist() if not name.startswith(_MAC_METADATA)}
+            tops = {name.partition("/")[0] for name in names}
+            if len(tops) == 1 and _is_root(f"{min(tops)}/", names, command):
+                return _without_folder(opened, f"{min(tops)}/")
+            return archive
+    except (ValueError, *code.ZIP_ERRORS) as error:
+        raise SpecError(f"working_dir: {url} cannot be unpacked: {error}") from None
+
+
+def _is_root(folder: str, names: set[str], command: list[str]) -> bool:
+    words = command[position : position + 1] if (position := layers.script_position(command)) else command
+    if (arguments := layers.python_arguments(command))[:1] == ["-m"] and arguments[1:] and not position:
+        words = [arguments[1].replace(".", "/") + ending for ending in (".py", "/__main__.py")]
+    paths = [word.removeprefix("./") for word in words if word]
+    return names.isdisjoint(paths) and any(folder + path in names for path in paths)
+
+
+def _without_folder(archive: zipfile.ZipFile, folder: str) -> bytes:
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w") as moved:
+        for entry in archive.infolist():
+            if entry.filename.startswith(folder) and entry.filename != folder:
+                renamed = zipfile.ZipInfo(entry.filename.removeprefix(folder))
+                renamed.external_attr = entry.external_attr
+                moved.writestr(renamed, archive.read(entry), zipfile.ZIP_DEFLATED, 1)
+    return buffer.getvalue()

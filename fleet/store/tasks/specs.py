@@ -1,0 +1,73 @@
+"""Turns the spec in a `fleet.submit` message into a `JobSpec`. It says what a job file can, but has no folder."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from fleet.model import codec, layout
+from fleet.model.errors import SpecError
+from fleet.model.events import Submitted
+from fleet.model.jobs import Job
+from fleet.model.spec import JobSpec, parse_spec
+from fleet.system.settings import absolute
+
+PREVIOUS = "previous"
+"""In a spec, the name of the job whose result the previous step gave."""
+
+
+def parse(given: object, previous: Sequence[Any], parent_id: str | None, time_limits: Sequence[Any]) -> JobSpec:
+    """`previous` has the value that came before the spec, if one did. `time_limits` are Celery's hard and soft ones."""
+    if isinstance(given, Mapping):
+        given = {
+            key: value for key, value in given.items() if value is not None and not key.startswith(("x-", "$schema"))
+        }
+    spec = parse_spec(given)
+    for name in ("previous", "submitter", "trial"):
+        if getattr(spec, name):
+            raise SpecError(f"unknown key {name!r}")
+    changes = _locations(spec)
+    if spec.command and spec.command[0].endswith(".py"):
+        changes["command"] = ["python", *spec.command]
+    if limits := [parse_spec({"command": "-", "time_limit_s": each}).time_limit_s for each in time_limits if each]:
+        changes["time_limit_s"] = min(filter(None, (*limits, spec.time_limit_s)))
+    spec = spec.model_copy(update=changes)
+    if previous:
+        spec = _naming_previous(spec, previous[0], parent_id)
+    # Some values can be written and not read back, such as those that are nested very deeply.
+    codec.decode_event(codec.encode_event(Submitted(Job("", spec, "", "", "", 0.0))))
+    return spec
+
+
+def _locations(spec: JobSpec) -> dict[str, Any]:
+    found = {}
+    for name in ("working_dir", "storage_path", "start_from"):
+        location = getattr(spec, name)
+        if location and ("://" in location or location.startswith("/")):
+            found[name] = absolute(location)
+        elif location and name != "start_from":  # That one may name a job.
+            raise SpecError(f"{name} must be an absolute path on the queue (got {location!r})")
+    if "://" in found.get("working_dir", "") and not layout.is_archive(found["working_dir"]):
+        raise SpecError("working_dir takes a folder on the nodes, a .zip file, or what `fleet pack` prints")
+    return found
+
+
+def _naming_previous(spec: JobSpec, value: Any, parent_id: str | None) -> JobSpec:
+    def named(name: str) -> str:
+        if name != PREVIOUS:
+            return name
+        if isinstance(value, dict) and "state" in value and isinstance(value.get("id"), str):
+            return str(value["id"])
+        if parent_id and value == parent_id:  # An errback is given the id of the task that failed.
+            return parent_id
+        raise SpecError(
+            f"the spec names the job {PREVIOUS!r}, but the previous step gave a {type(value).__name__} that is not one "
+            "job's result; name the job by its id, or read the value from the file at FLEET_PREVIOUS"
+        )
+
+    changes: dict[str, Any] = {
+        key: list(map(named, getattr(spec, key))) for key in ("after", "after_any", "after_failure")
+    }
+    changes["input"] = [f"{named(job)}:{path}" for job, path in spec.inputs]
+    if spec.start_from:
+        source, which = layout.split_start(spec.start_from)
+        changes["start_from"] = f"{named(source)}:{which}" if which else named(source)
+    return spec.model_copy(update=changes)
