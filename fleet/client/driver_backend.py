@@ -1,4 +1,4 @@
-"""A driver's way to its fleet. A driver runs users' code, so it has no Redis login, and its worker makes each call.
+"""The way to its fleet for a driver or a rank. They run users' code, so they have no Redis login, and the worker calls.
 
 `workers.attempt.driver_socket` is the other end. A request is JSON, followed by any bytes among its arguments, so that
 the worker never unpickles what a driver sends. The answer is a pickle.
@@ -25,7 +25,9 @@ if TYPE_CHECKING:  # This imports pydantic.
 T = TypeVar("T")
 
 SOCKET_VARIABLE = "FLEET_DRIVER_SOCKET"
-"""A driver's children inherit it, which is how the `fleet` command works in a callback."""
+"""Children inherit it, which is how the `fleet` command works in a callback or a rank."""
+FOLDER_VARIABLE = "FLEET_RANK_FOLDER"
+"""A rank's working folder. Drivers lack this variable."""
 TYPE_KEY = "\0type"
 """In a request, the key that marks a JSON object as standing for a dataclass or for bytes."""
 
@@ -108,8 +110,8 @@ class _Forwarder:
             answer = connection.recv_bytes()
         except (EOFError, ConnectionError, FileNotFoundError) as error:
             raise WorkerGoneError(
-                "this process reaches its fleet through the worker that runs its job's driver, and that worker or "
-                "that driver has gone"
+                "this process reaches its fleet through the worker that runs its job, and that worker has gone, or the "
+                "driver or rank that started this process has"
             ) from error
         idle.append(connection)  # An interrupted call's connection is dropped, since its answer may still come.
         succeeded, value = pickles.loads(answer)

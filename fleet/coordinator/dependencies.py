@@ -2,6 +2,7 @@
 
 import contextlib
 import threading
+import time
 from collections.abc import Container, Iterable
 from typing import Any
 
@@ -18,6 +19,8 @@ from fleet.store.jobs.history import FINISHED, History
 from fleet.store.objects.storage import Storage
 
 _RETRY_S = 1.0
+_UNHEARD_S = 120.0
+"""How long a worker may take to tell the coordinator that a rank has reported a checkpoint."""
 
 
 class DependencyResolver:
@@ -46,11 +49,11 @@ class DependencyResolver:
                 self._pool.submit(given, self._send_start, job.id, given)
 
     def _send_start(self, job_id: str, given: str) -> None:
-        warned = False
+        warned, began = False, time.monotonic()
         while not self._term_ended.is_set():
             with contextlib.suppress(redis.RedisError):
                 try:
-                    if self._choose_start(job_id, given):
+                    if self._choose_start(job_id, given, time.monotonic() - began):
                         return
                 except StorageError as error:
                     if not warned:
@@ -58,9 +61,13 @@ class DependencyResolver:
                         warned = True
             self._term_ended.wait(_RETRY_S)
 
-    def _choose_start(self, job_id: str, given: str) -> bool:
-        """Returns False if retention is deleting the chosen checkpoint, whose job then has a newer or a better one."""
+    def _choose_start(self, job_id: str, given: str, waited_s: float) -> bool:
+        """Returns False to be called again: the checkpoint is still being stored, or retention is replacing it."""
         try:
+            if state := starting_points.uncommitted(self._redis, given):
+                if state == "pending" or (state == "unheard of" and waited_s < _UNHEARD_S):
+                    return False
+                raise SpecError(f"the checkpoint to start from was never committed: {given}")
             path = starting_points.resolve(self._redis, self._storage, given)
             if not manifests.exists(path):
                 raise SpecError(f"there is no checkpoint to start from at {path}")

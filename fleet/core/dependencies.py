@@ -72,7 +72,7 @@ def why_held_back(job: Job) -> str:
     for other in job.awaiting:
         by_verb.setdefault(verbs.get(other, "succeed"), []).append(other)
     waits = ", and ".join(f"for {wording.listed(ids)} to {verb}" for verb, ids in by_verb.items())
-    return f"waiting {waits}" if waits else "choosing the checkpoint to start from"
+    return f"waiting {waits}" if waits else "waiting for the checkpoint to start from"
 
 
 def _cancel(out: Decision, job: Job, reason: str) -> None:

@@ -15,6 +15,7 @@ from typing import Any
 
 from fleet.client import rank_view
 from fleet.client.checkpoint import Checkpoint
+from fleet.client.submission import start_from
 from fleet.model.errors import StorageError
 from fleet.system import files
 from fleet.train import link, metrics, staging
@@ -91,6 +92,8 @@ class RankSession:
         """Another thread, while it reports on behalf of the training function's own."""
         self._staged: Path | None = None
         self._checkpoint: Checkpoint | None = None
+        self._source: Path | None = None
+        start_from.reported_path = None if self.simulated else self._stored_path
 
     def _own_view(self, checkpoint: Path) -> Path:
         """The checkpoint with this rank's own files in place. The rank's child processes find the same folder."""
@@ -173,7 +176,7 @@ class RankSession:
                 if self.stamp_loaders and own and self.context.get_world_rank() == 0:
                     self.stamp_loaders(staged)
                 if own:
-                    self._staged, self._checkpoint = staged, None
+                    self._staged, self._checkpoint, self._source = staged, None, draft.source
                 answer = (self.link.ask if wait or acknowledged else self.link.tell)(
                     "checkpoint", staged=str(staged), size=draft.size, metrics=text, name=name, complete=complete,
                     report=report and own, row=report, wait=wait, disjoint=draft.disjoint,
@@ -188,6 +191,13 @@ class RankSession:
             raise KeyboardInterrupt
         if progress:
             progress.await_verdict()
+
+    def _stored_path(self, name: str) -> str | None:
+        """Where the last checkpoint that this rank reported is being stored, if `name` is its folder or its job."""
+        folders = {self._source, self._checkpoint and Path(self._checkpoint.path).resolve()}
+        if self._staged and name and (name == self.link.greeting["job_id"] or Path(name).resolve() in folders):
+            return str(self.link.ask("last_checkpoint"))
+        return None
 
     def latest_checkpoint(self) -> Checkpoint | None:
         if self._checkpoint is None and self._staged:

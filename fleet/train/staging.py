@@ -21,6 +21,8 @@ class Draft:
     write: Callable[[Path], None]
     disjoint: bool = False
     """No other rank writes a file of the same name."""
+    source: Path | None = None
+    """The folder that it is a copy of."""
 
 
 def copy_of(source: Path, *, may_be_empty: bool) -> Draft:
@@ -46,7 +48,7 @@ def copy_of(source: Path, *, may_be_empty: bool) -> Draft:
             else:
                 (target / name).symlink_to(os.path.relpath(target / first, (target / name).parent))
 
-    return Draft(sum(found[name].st_size for name in firsts.values()), write)
+    return Draft(sum(found[name].st_size for name in firsts.values()), write, source=real)
 
 
 def _walk(source: Path, above: str, ancestors: tuple[Path, ...]) -> Iterator[tuple[str, os.stat_result]]:

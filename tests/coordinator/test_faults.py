@@ -196,9 +196,10 @@ def test_a_record_that_makes_the_archiver_raise_stops_no_other_jobs_history(new_
         until(Path(own.storage, layout.job(job.id, "record.json")).exists, "its history")
 
 
-def test_a_rank_on_a_shared_fleet_starts_no_fleet_of_its_own(cluster):
+def test_a_rank_that_has_lost_its_way_to_its_fleet_starts_no_fleet_of_its_own(cluster):
     source = """
-        import fleet
+        import fleet, os
+        del os.environ["FLEET_DRIVER_SOCKET"], os.environ["FLEET_RANK_FOLDER"]
         try:
             fleet.submit("true").wait()
         except fleet.FleetError as error:

@@ -108,3 +108,64 @@ def test_on_the_local_fleet_the_files_of_a_job_that_ran_in_place_are_an_input_to
     Gate.open("go")
     assert (second.wait(LONG), reported(second)) == ("succeeded", [{"rows": "1 2"}]), log_of(second)
     assert (second.download("result"), Path("data").exists()) == ([], False)
+
+
+EVALUATE = """
+import os, pathlib
+from fleet import train
+train.report({"w": pathlib.Path(train.get_checkpoint().path, "w").read_text(), "word": os.environ["WORD"]})
+assert not os.path.exists("litter") or os.environ["IN_PLACE"]
+"""
+
+
+@pytest.mark.parametrize("shared", [True, False])
+def test_a_training_script_has_each_checkpoint_evaluated_although_it_keeps_only_the_last(shared, request):
+    if shared:
+        request.getfixturevalue("cluster")
+    script(EVALUATE, "evaluate.py")
+    source = """
+        import fleet
+        Path("litter").touch()
+        for step in range(3):
+            with tempfile.TemporaryDirectory() as folder:
+                Path(folder, "w" if RANK == 0 else "other").write_text(str(step))
+                train.report({}, checkpoint := train.Checkpoint.from_directory(folder))
+                if RANK == 0:
+                    named = [checkpoint, os.environ["FLEET_JOB_ID"], train.get_checkpoint()][step]
+                    train.log({"job": fleet.submit("evaluate.py", start_from=named).id})
+        """
+    env = {"WORD": "inherited", "IN_PLACE": "" if shared else "yes"}
+    job = run(source, workers=2, keep_checkpoints=1, env=env)
+    evaluations = [fleet.get_job(row["job"]) for row in reported(job) if "job" in row]
+    assert [each.result(LONG).metrics for each in evaluations] == [{"w": str(n), "word": "inherited"} for n in range(3)]
+
+
+def test_an_evaluation_waits_for_the_other_ranks_parts_and_fails_if_they_never_come(cluster):
+    source = """
+        import fleet
+        for step in ("first", "second"):
+            if RANK: wait_for(step)
+            save({}, {f"part{RANK}": step})
+            if RANK == 0: train.log({"job": fleet.submit("true", start_from=os.environ["FLEET_JOB_ID"]).id})
+        wait_for("never")
+    """
+    job = start(source, workers=2)
+    rows = until(lambda: len(found := [row["job"] for row in reported(job) if "job" in row]) == 2 and found)
+    first, second = map(fleet.get_job, rows)
+    until(lambda: first.status()["reason"] == "waiting for the checkpoint to start from")
+    Gate.open("first")
+    assert first.wait(LONG) == "succeeded"
+    assert first.status()["spec"]["start_from"] == job.checkpoint().path
+    job.cancel()
+    assert (second.wait(LONG), "was never committed" in second.status()["reason"]) == ("failed", True)
+
+
+def test_a_rank_can_use_the_command_line_for_jobs_but_not_for_nodes(cluster):
+    source = """
+        import subprocess
+        Path("made.py").write_text("print('made at run time')")
+        assert "made at run time" in subprocess.check_output(["fleet", "run", "made.py"], text=True)
+        refused = subprocess.run(["fleet", "drain", "b"], capture_output=True, text=True)
+        assert "may not call drain" in refused.stderr, refused
+    """
+    run(source)

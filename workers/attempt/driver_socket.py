@@ -1,4 +1,4 @@
-"""The Unix socket on which a driver and its children call their worker. `fleet.client.driver_backend` is the other end.
+"""The Unix socket on which a driver or a rank reaches its fleet. `fleet.client.driver_backend` is the other end.
 
 Each connection has a thread, so a call that waits for Redis or storage holds up neither the worker nor any other call.
 """
@@ -18,7 +18,7 @@ from typing import Any
 
 from pydantic import TypeAdapter
 
-from fleet.client.backend import PackedJob
+from fleet.client.backend import Backend, PackedJob
 from fleet.client.driver_backend import TYPE_KEY, DriverBackend
 from fleet.model import codec
 from fleet.model.effects import Effect
@@ -31,13 +31,17 @@ from workers.attempt.driver_operations import DriverOperations
 from workers.attempt.listener import Listener
 
 _METHODS = {name for name in dir(DriverBackend) if not name.startswith("_")}
+_OPERATORS_METHODS = {"drain", "undrain", "forget", "set_project", "add_pool"}
+_RANKS_METHODS = {name for name in dir(Backend) if not name.startswith("_")} - _OPERATORS_METHODS
 _UNION_MEMBERS = {kind.__name__: kind for kind in (*typing.get_args(Effect), Requested, Prioritized, TraceAsked)}
 """The dataclasses that a parameter's annotation does not single out."""
 
 
 class DriverSocket:
     def __init__(self, ctx: AttemptContext, path: Path) -> None:
-        self._ctx, self._operations = ctx, DriverOperations(ctx)
+        self._ctx = ctx
+        self._operations: DriverOperations | None = None
+        """Made at the first connection, since most ranks make none."""
         self._peers: set[socket.socket] = set()
         self.listener = Listener(ctx, path, self._connected)
 
@@ -47,11 +51,13 @@ class DriverSocket:
         for peer in list(self._peers):
             with contextlib.suppress(OSError):
                 peer.shutdown(socket.SHUT_RDWR)
-        self._ctx.node.in_thread(self._operations.redis().close)
+        if self._operations:
+            self._ctx.node.in_thread(self._operations.redis().close)
 
     def _connected(self, peer: socket.socket) -> None:
         peer.setblocking(True)
         self._peers.add(peer)
+        self._operations = self._operations or DriverOperations(self._ctx)
         threading.Thread(target=self._serve, args=[peer], name="driver", daemon=True).start()
 
     def _serve(self, peer: socket.socket) -> None:
@@ -69,6 +75,9 @@ class DriverSocket:
     def _answer(self, call: bytes, blobs: list[bytes]) -> bytes:
         try:
             method, arguments = _parse(call, blobs)
+            if not (self._ctx.is_driver or method in _RANKS_METHODS):
+                raise FleetError(f"a rank may submit, read and steer jobs, but may not call {method}")
+            assert self._operations
             with self._operations.using():
                 return pickle.dumps((True, getattr(self._operations, method)(**arguments)))
         except FleetError as error:

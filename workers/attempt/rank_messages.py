@@ -82,6 +82,8 @@ class RankMessages:
                 self.disk_full = message.get("disk_full", False)
             case "checkpoint":
                 self._checkpoint(reply, **message)
+            case "last_checkpoint":
+                reply(self.uploads.last_reported)
             case "reported_folder":
                 self.reported_folders[str(message["path"])] = int(message["at_ns"])
             case "scoring":

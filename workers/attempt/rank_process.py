@@ -109,10 +109,12 @@ class RankProcess:
             stack.callback(self.messages.close)
             self._socket = stack.enter_context(contextlib.closing(RankSocket(ctx, address, self.messages.handle)))
             self._listeners = [self._socket.listener]
-            if ctx.is_driver:
-                address = address.with_suffix(".d")
+            if ctx.is_driver or not ctx.spec.submitter:  # On the local fleet, a rank can connect as its user does.
+                address = address.with_name(f"{address.name}d")
                 self._listeners.append(stack.enter_context(contextlib.closing(DriverSocket(ctx, address))).listener)
                 variables[driver_backend.SOCKET_VARIABLE] = str(address)
+            if not ctx.is_driver:
+                variables[driver_backend.FOLDER_VARIABLE] = launch.request["folder"]
             request = {**launch.request, "environment": variables}
             self._outputs = [
                 stack.enter_context(contextlib.closing(LogPipe(ctx, self.rank, name))) for name in ("stderr", "stdout")

@@ -42,6 +42,8 @@ class Uploads:
         self._latest: tuple[Path, Upload] | None = None
         self._cached: deque[set[str]] = deque()
         self._stored_copies = StoredCopies()
+        self.last_reported = ""
+        """The location in storage of the last checkpoint that the rank's program reported."""
         self.begun = 0
         """How many parts have asked for room."""
         self.pending = 0
@@ -85,6 +87,8 @@ class Uploads:
         suffix = {"shared": "", "complete": f".rank{self._rank}", "helper": f".helper{self._rank}"}
         checkpoint_id = layout.checkpoint_id(ctx.job_id, ctx.number, number, ctx.plan.attempt.tag)
         checkpoint_id += suffix.get(kind, layout.SNAPSHOT)
+        if kind != "snapshot":
+            self.last_reported = layout.join(ctx.plan.root, layout.slot(checkpoint_id))
         folder = name or f"checkpoint_{number:06d}"
         values = json.loads(metrics)
         merit = score(values, ctx.spec.checkpoint_score)

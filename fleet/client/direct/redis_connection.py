@@ -118,7 +118,6 @@ class RedisConnection:
 
 def _out_of_reach(job_id: str) -> UnavailableError:
     return UnavailableError(
-        f"this process is part of job {job_id}, and cannot reach that job's fleet, whose Redis login is kept from "
-        "jobs. No other fleet is started on its node: submit from outside the job, with `after` if the new job must "
-        "wait for this one"
+        f"this process is part of job {job_id}, and cannot reach that job's fleet, since it lacks the variable "
+        "FLEET_DRIVER_SOCKET that its rank was given. No other fleet is started on its node"
     )

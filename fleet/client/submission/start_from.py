@@ -1,11 +1,15 @@
 """Decides whether `start_from` means a folder on this machine or a job. The fleet then chooses the checkpoint."""
 
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from fleet.model import layout
 from fleet.system.settings import absolute
+
+reported_path: Callable[[str], str | None] | None = None
+"""A rank's session sets this. If the text names the checkpoint that it reported last, this gives its location."""
 
 
 class JobReference(str):
@@ -21,6 +25,9 @@ class JobReference(str):
 def normalize(given: Any, folder: Path) -> Any:
     """An absolute path or a `JobReference`, from a text, a path, a `Checkpoint`, a `Result` or a `Job`."""
     value = getattr(given, "path", None) or given
+    named = getattr(value, "id", value)
+    if reported_path and isinstance(named, str | os.PathLike) and (stored := reported_path(os.fspath(named))):
+        return stored
     if isinstance(job_id := getattr(value, "id", None), str):
         return JobReference(job_id)
     if isinstance(value, JobReference) or not isinstance(value, str | os.PathLike):

@@ -15,7 +15,7 @@ from typing import Any
 from fleet.client import connection
 from fleet.client.backend import PackedJob
 from fleet.client.job import Job
-from fleet.client.submission import start_from
+from fleet.client.submission import parent_job, start_from
 from fleet.client.submission.runtime_env import interpreter, requirements
 from fleet.model import layers, layout
 from fleet.model.errors import SpecError
@@ -89,6 +89,8 @@ def pack_command(fields: Mapping[str, Any], folder: Path, *, always_send: bool =
 def _pack_folder(spec: JobSpec, folder: Path, always_send: bool) -> PackedJob:
     local = connection.current().info().local
     script = check_script(spec, folder)
+    if not (local or always_send) and (inherited := parent_job.same_code(spec, folder, script)):
+        return PackedJob(inherited, {}, ["."])
     assert spec.command
     program = spec.command[0]
     if local and program not in ("python", "python3") and not (spec.pip or spec.python):
@@ -175,11 +177,10 @@ def merge_options(fields: Mapping[str, Any], options: Mapping[str, Any]) -> dict
 
 
 def _merge(fields: Mapping[str, Any]) -> JobSpec:
-    """Parse the fields into a spec, filling in the defaults that `fleet.init` set."""
+    """Parse the fields into a spec, filling in the defaults that `fleet.init` set, and those of a rank's job."""
     defaults = connection.defaults()
-    merged = merge_options(
-        {**defaults.fields, "working_dir": None if fields.get("code") else defaults.working_dir}, fields
-    )
+    inherited = merge_options(parent_job.fields(), defaults.fields)
+    merged = merge_options({**inherited, "working_dir": None if fields.get("code") else defaults.working_dir}, fields)
     merged["python"] = interpreter(merged.get("python"), Path.cwd())
     if "pip" in merged:
         merged["pip"] = requirements(merged["pip"], Path.cwd())

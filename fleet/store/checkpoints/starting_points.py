@@ -1,8 +1,9 @@
 """Turning `start_from` into one checkpoint's path. It may name a job, a run's or a sweep's folder, or a checkpoint."""
 
 import contextlib
+import json
 import re
-from typing import Any
+from typing import Any, Literal
 from urllib.parse import unquote
 
 from fleet.model import layout
@@ -12,6 +13,7 @@ from fleet.store.documents import DamagedError, Document
 from fleet.store.feeds import journal
 from fleet.store.jobs.history import History, is_sweep
 from fleet.store.objects.storage import Storage, open_storage
+from fleet.store.redis import keys
 
 _READS = 5
 _KEYS_SAMPLED = 100
@@ -38,6 +40,25 @@ def resolve(redis: Any, storage: Storage, given: str) -> str:
         raise
     except FleetError as error:
         raise SpecError(f"there is no checkpoint to start from at {given}: {error}") from None
+
+
+def uncommitted(redis: Any, given: str) -> Literal["pending", "unheard of", "lost"] | None:
+    """If `given` is the place of a checkpoint that has no manifest, what its job's record says of it.
+
+    It is unheard of if its attempt is running, and the coordinator has not been told of it yet, or has dropped it.
+    """
+    root, _, checkpoint_id = given.rpartition("/checkpoints/")
+    if not (root and (match := layout.CHECKPOINT_ID.fullmatch(checkpoint_id))):
+        return None
+    record = json.loads(
+        redis.get(keys.record(unquote(match[1]))) or "{}"
+    )  # First, since the commit may land meanwhile.
+    if open_storage(root).exists(layout.manifest(checkpoint_id)):
+        return None
+    for attempt in record.get("attempts", ()):
+        if attempt["number"] == int(match[2]) and attempt["ended_at"] is None:
+            return "pending" if any(each["id"] == checkpoint_id for each in attempt["pending"]) else "unheard of"
+    return "lost"
 
 
 def postponed(redis: Any, storage: Storage, given: str) -> str | None:

@@ -61,6 +61,8 @@ def submit(
     given = spec.start_from
     inputs = dataclasses.replace(inputs or RunInputs(), start_from=given)
     later = starting_points.postponed(redis, storage, given) if given and awaited else None
+    if given and starting_points.uncommitted(redis, given) in ("pending", "unheard of"):
+        later = given
     tried: list[str | None] = []
     while True:
         start = later or (given and starting_points.resolve(redis, storage, given))

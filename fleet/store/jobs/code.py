@@ -16,7 +16,7 @@ ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, NotImplementedError)
 """The last is for a compression method that Python lacks."""
 
 _ENCRYPTED = 0x1
-_UNPACKED_TIME = 946_684_800
+UNPACKED_TIME = 946_684_800
 """Unpacked files are dated 2000-01-01, so that any write by the job changes their time, however soon it comes."""
 
 
@@ -61,7 +61,7 @@ def unpack(source: Path, target: Path) -> None:
                     shutil.copyfileobj(packed, unpacked)
                     unpacked.flush()
                     os.chmod(unpacked.fileno(), _mode(entry.external_attr >> 16))
-                    os.utime(unpacked.fileno(), (_UNPACKED_TIME, _UNPACKED_TIME))
+                    os.utime(unpacked.fileno(), (UNPACKED_TIME, UNPACKED_TIME))
     except (*ZIP_ERRORS, FileExistsError, NotADirectoryError, IsADirectoryError) as error:
         raise ValueError(str(error)) from None
 

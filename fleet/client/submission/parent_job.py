@@ -1,0 +1,40 @@
+"""What a job that a rank submits takes from the rank's own job: its environment and its code."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from fleet.client import connection
+from fleet.client.driver_backend import FOLDER_VARIABLE
+from fleet.model.spec import JobSpec
+from fleet.store.jobs import code
+
+_INHERITED = ("python", "pip", "secrets", "pool", "project")
+
+
+def _spec() -> dict[str, Any] | None:
+    if FOLDER_VARIABLE not in os.environ or connection.defaults().address or "FLEET_REDIS_URL" in os.environ:
+        return None
+    return dict(connection.current().get(os.environ["FLEET_JOB_ID"])["spec"])
+
+
+def fields() -> dict[str, Any]:
+    """Defaults for the new job's spec. Outside a rank there are none."""
+    if (spec := _spec()) is None:
+        return {}
+    variables = {name: value for name, value in spec["env"].items() if not name.startswith(("FLEET_", "MASTER_"))}
+    return {**{name: spec[name] for name in _INHERITED}, "env": variables}
+
+
+def same_code(spec: JobSpec, folder: Path, script: Path | None) -> JobSpec | None:
+    """The spec of a job that runs in what this rank's job started with, if that has the script.
+
+    The rank's folder is not sent again, since it may be full of checkpoints and logs by now.
+    """
+    if spec.working_dir or (parent := _spec()) is None or not os.path.samefile(folder, os.environ[FOLDER_VARIABLE]):
+        return None
+    if parent["code"] is None:
+        return spec.model_copy(update={"working_dir": parent["working_dir"]}) if parent["working_dir"] else None
+    if script and (str(script) in (spec.command or ()) or script.stat().st_mtime != code.UNPACKED_TIME):
+        return None
+    return spec.model_copy(update={"code": parent["code"]})
