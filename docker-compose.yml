@@ -84,6 +84,7 @@ services:
       REDIS_SUBMITTER_PASSWORD: ${REDIS_SUBMITTER_PASSWORD:?see .env.example}
       REDIS_FLOWER_PASSWORD: ${REDIS_FLOWER_PASSWORD:?see .env.example}
       REDIS_OPERATOR_PASSWORD: ${REDIS_OPERATOR_PASSWORD:?see .env.example}
+      REDIS_APP_PASSWORD:  # Optional, so it is passed on only if it is set.
       REDISCLI_AUTH: ${REDIS_OPERATOR_PASSWORD:?see .env.example}
     ports: ["127.0.0.1:${REDIS_PORT:-6379}:6379"]
     volumes: ["redis:/data", "./infra/redis:/etc/fleet/redis:ro"]
@@ -133,6 +134,8 @@ services:
       <<: *storage
       FLEET_REDIS_URL: redis://coordinator:${REDIS_COORDINATOR_PASSWORD:?see .env.example}@redis:6379/0
       FLEET_HTTP: "9400"
+      FLEET_RESULT_BACKEND:
+      FLEET_CELERY_CONFIG:
     healthcheck:
       <<: *check
       test: [CMD, curl, -sS, --fail-with-body, "http://127.0.0.1:9400/readyz"]

@@ -22,6 +22,10 @@ def send_malformed(redis):
         _envelope(json.dumps([[{**spec, "\ud800": 1}], {}, {}])),
         _envelope(json.dumps([[{**spec, "workers": "\ud800"}], {}, {}])),
         _envelope(json.dumps([[spec], {}, {}]), task="\ud800"),
+        _envelope(json.dumps([[spec], {}, {"chain": [7, {"options": []}], "errbacks": {"task": None}}])),
+        _envelope(json.dumps([[spec], {}, {"chord": {"subtask_type": "chord", "kwargs": 1}}]), group="\ud800"),
+        _envelope(json.dumps([["id", {"task": "any"}], {"result": [[None]]}, {}]), task=keys.UNLOCK_TASK),
+        _envelope(json.dumps([[{}], {}, {}]), task=keys.CANCEL_TASK),
         _envelope(json.dumps([[spec], {}, {}]), id=good),
     ]
     redis.lpush(keys.SUBMIT_QUEUE, *messages)

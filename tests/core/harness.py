@@ -63,10 +63,11 @@ class Core:
     def lose(self, name):
         self.tell(events.NodeGone(name, self.state.nodes[name].info.incarnation, "lost", "no heartbeat"))
 
-    def submit(self, drained=True, **spec):
+    def submit(self, drained=True, task=None, **spec):
         job_id = f"job{self.state.sequence + 1}"
         job = Job(job_id, JobSpec(**{"command": ["train"], **spec}), "/s", "/s", f"/s/{job_id}", self.now)
-        job.awaiting = list(job.wanted.after)
+        job.awaiting, job.task = job.wanted.predecessors, task
+        job.choosing_start = bool(job.awaiting and job.wanted.start_from)
         self.tell(events.Submitted(job), drained=drained)
         return job
 

@@ -6,6 +6,7 @@ storage is dead, is moved on to a third list, and those behind it go ahead.
 """
 
 import contextlib
+import json
 import threading
 import time
 from collections.abc import Callable
@@ -21,7 +22,9 @@ from fleet.coordinator.background.storage_pool import StoragePool
 from fleet.coordinator.results.application import Application
 from fleet.model import layout, limits
 from fleet.model.errors import StorageError, UnavailableError
-from fleet.store.jobs import admission, prerequisites
+from fleet.model.events import Troubled
+from fleet.model.tasks import Task
+from fleet.store.jobs import admission, inbox, prerequisites
 from fleet.store.objects.storage import Storage, check
 from fleet.store.redis import keys
 from fleet.store.tasks import messages, outbox, revocations, waiting
@@ -156,6 +159,8 @@ class Intake:
             new = set(admission.unused_ids(self._redis, self._storage, [message.id for message in together]))
             if jobs := {each.id: (each.spec, each.task) for each in together if each.spec and each.id in new}:
                 admission.submit_all(self._redis, self._storage, jobs)
+                for job_id, (_, task) in jobs.items():
+                    self._warn_of_routes(job_id, task)
         except redis.RedisError:
             raise
         except Exception:
@@ -247,6 +252,7 @@ class Intake:
         for _ in range(_TRIES):
             try:
                 admission.submit(self._redis, self._storage, message.id, message.spec, blobs=blobs, task=message.task)
+                self._warn_of_routes(message.id, message.task)
                 return ""
             except (redis.RedisError, UnavailableError):
                 raise
@@ -260,6 +266,13 @@ class Intake:
             except Exception as error:
                 return messages.reason(error)
         return why
+
+    def _warn_of_routes(self, job_id: str, task: Task) -> None:
+        """The coordinator does not know the application's routes, so a chain may stop in a queue that nobody reads."""
+        with contextlib.suppress(Exception):  # The job is accepted, whatever the operator's routers do.
+            for name, queue in self._app.unknown_routes(json.loads(task.canvas)).items():
+                text = f"{name} is to follow it on the queue {queue!r}, which no worker has used; name its queue"
+                inbox.send(self._redis, Troubled(job_id, text))
 
 
 def _has_own_storage(message: Message) -> bool:

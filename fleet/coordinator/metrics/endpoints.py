@@ -36,6 +36,7 @@ class _Reading(NamedTuple):
     max_memory: int
     unarchived: int
     webhooks: int
+    results: int
     versions: list[str]
 
 
@@ -92,6 +93,7 @@ class Monitor:
         yield from state_gauges.metrics()
         yield gauge("fleet_unarchived_bytes", "Logs and results that only Redis has so far.", reading.unarchived)
         yield gauge("fleet_webhooks_pending", "Ends of jobs that the webhook has yet to take.", reading.webhooks)
+        yield gauge("fleet_results_pending", "Ends of jobs that their Celery tasks have yet to get.", reading.results)
         yield gauge("fleet_needs_recovery", "1 if storage has unfinished jobs that Redis has lost.", self._unrecovered)
         asked_at = self._storage_asked_at
         silent = asked_at and time.monotonic() - asked_at > _STORAGE_SILENT_S
@@ -111,13 +113,14 @@ class Monitor:
     def _probe_redis(self) -> None:
         try:
             pipeline = self._redis.pipeline(transaction=False).get(keys.LEADER).info("memory")
-            leader, memory, backlog, webhooks = pipeline.hvals(keys.UNARCHIVED).xlen(keys.WEBHOOKS).execute()
+            pipeline.hvals(keys.UNARCHIVED).xlen(keys.WEBHOOKS).hlen(keys.OUTBOX)
+            leader, memory, backlog, webhooks, results = pipeline.execute()
             versions = [each["fleet"] for each in presence.coordinators(self._redis)]
         except redis.RedisError:
             self._reading = None
             return
         used, most, unarchived = memory["used_memory"], memory.get("maxmemory", 0), sum(map(int, backlog))
-        self._reading = _Reading(time.monotonic(), leader, used, most, unarchived, webhooks, versions)
+        self._reading = _Reading(time.monotonic(), leader, used, most, unarchived, webhooks, results, versions)
 
     def _watch_storage(self) -> None:
         """An idle fleet would otherwise learn of an outage from its next job."""

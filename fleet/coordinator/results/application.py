@@ -21,6 +21,7 @@ from kombu.utils import json as kombu_json
 
 from fleet.model import credentials
 from fleet.model.errors import SpecError
+from fleet.store.documents import Document
 from fleet.store.redis import keys
 from fleet.store.redis.address import Address
 from fleet.store.tasks import canvas
@@ -98,6 +99,17 @@ class Application(Celery):  # type: ignore[misc]
             yield held
         finally:
             self._held = None
+
+    def unknown_routes(self, followers: Document) -> dict[str, str]:
+        """For each signature that names no queue, where it would go, if no worker or client has declared that queue."""
+        signatures = (each for key in canvas.KEYS for each in canvas.walk(followers.get(key)))
+        names = {each["task"] for each in signatures if not (each.get("subtask_type") or each["options"].get("queue"))}
+        queues = {name: self.amqp.router.route({}, name)["queue"].name for name in sorted(names)}
+        return {
+            name: queue
+            for name, queue in queues.items()
+            if queue != keys.SUBMIT_QUEUE and not self._broker.exists(f"_kombu.binding.{queue}")
+        }
 
     def prolong_chord(self, group_id: str) -> None:
         """Redis forgets a chord after `result_expires`, by default a day, and then never runs its body."""

@@ -20,6 +20,7 @@ from fleet.model.failures import Failure
 from fleet.model.jobs import Job
 from fleet.model.tasks import Task
 from fleet.store.feeds import archive
+from fleet.store.jobs import admission
 from fleet.store.jobs.history import FINISHED, History
 from fleet.store.objects.storage import Storage
 from fleet.store.redis import keys
@@ -114,7 +115,8 @@ class ResultSender:
             reply = codec.decode(outbox.Reply, data)
             task_id, task = reply.task_id, reply.task
             if reply.kind == "cancelled":
-                return Delivery(self._app, task_id, task, Ending("succeeded", value={"id": reply.text}))
+                found = not admission.unused_ids(self._redis, self._storage, [reply.text])
+                return Delivery(self._app, task_id, task, Ending("succeeded", value={"id": reply.text, "found": found}))
             if reply.kind == "unlock":
                 return ChordUnlock(self._app, task_id, task, reply.text)
             if reply.kind != "result":

@@ -16,7 +16,7 @@ LONG = 90
 
 
 def by_task(shop, result):
-    assert shop.app.send_task("fleet.cancel", args=[result.id], queue="fleet").get(LONG) == {"id": result.id}
+    assert shop.app.send_task("fleet.cancel", args=[result.id], queue="fleet").get(LONG)["id"] == result.id
 
 
 @pytest.mark.parametrize(
@@ -36,6 +36,11 @@ def test_a_running_job_a_waiting_one_and_a_step_not_yet_sent_can_be_cancelled(sh
         reaches(cluster, result.id, "cancelled")  # The application's worker may have stored REVOKED sooner.
         assert cluster.redis.client.zscore(keys.REVOKED, result.id) is None
     assert (later.parent.state, fleet.get_job(later.id).status()["attempts"]) == ("SUCCESS", [])
+
+
+def test_a_cancellation_says_whether_the_job_exists(shop):
+    for job_id, found in ((shop.job().delay().get(LONG)["id"], True), ("mistyped", False)):
+        assert shop.app.send_task("fleet.cancel", [job_id], queue="fleet").get(LONG) == {"id": job_id, "found": found}
 
 
 def test_a_cancellation_that_names_no_job_fails_and_makes_no_job(shop, cluster):

@@ -10,6 +10,7 @@ import fleet
 from fleet.model.errors import SpecError, TrainingFailedError
 from fleet.store.objects.storage import open_storage
 from fleet.store.redis import keys
+from tests.chaos.messages import send_malformed
 from tests.harness import Gate, until
 from tests.harness.application import Application
 
@@ -157,8 +158,16 @@ def test_followers_take_the_applications_routes_and_never_a_nodes_queue(new_clus
     with Application(tmp_path / "shop", own.redis.url) as shop:
         second = shop.job()
         del second.options["queue"]
-        (shop.job() | second | shop.note("routed")).delay()
+        result = (shop.job("wait_for('go')") | second | shop.note("routed")).delay()
+        first = fleet.get_job(result.parent.parent.id)
+        assert "note is to follow it on the queue 'shop'" in until(lambda: first.status()["warnings"])[0]
+        Gate.open("go")
         until(lambda: own.redis.client.llen("shop") == 1)
         astray = (shop.job() | shop.app.signature("astray")).delay()
         until(astray.ready)
         assert "cannot be sent to 'fleet.node.a'" in str(astray.result)
+
+
+def test_malformed_messages_leave_nothing_owed(shop, cluster):
+    good = send_malformed(cluster.redis.client)
+    assert shop.app.AsyncResult(good).get(LONG)["state"] == "succeeded"

@@ -126,7 +126,8 @@ class Audit:
         self.finished[job.id] = job
         assert not job.live, "a job finished while it had processes"
         if job.state == "cancelled":
-            assert job.id in self._cancelled
+            endings = [self._world.redis.job(other).state for other in job.spec.after_failure]
+            assert job.id in self._cancelled or endings in (["succeeded"], ["cancelled"])
         elif job.state == "failed":
             excused = self._own[job.id, "setup"] or job.error.type == "StorageError" or self.scheduling.excuses(job)
             if job.error.local:  # Only a job that no node has ever been able to start, or only its callbacks.

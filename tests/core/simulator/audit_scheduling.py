@@ -53,6 +53,10 @@ class SchedulingAudit:
         assert {node.info.pool for node in nodes} == {spec.pool}, "a gang started in the wrong pool"
         ended = [self._world.audit.finished.get(other) for other in spec.after]
         assert all(job and job.state == "succeeded" for job in ended), "a job started before one that it comes after"
+        assert all(other in self._world.audit.finished for other in spec.after_any), (
+            "a job started before another's end"
+        )
+        assert all(self._world.redis.job(other).state == "failed" for other in spec.after_failure), "nothing had failed"
         if terms := state.projects.get(f"{spec.pool}/{spec.project}"):
             running = [job.attempt for job in _project(state, spec) if job.attempt and not job.attempt.order.stop]
             used = _total(rank.resources for attempt in running for rank in attempt.ranks)

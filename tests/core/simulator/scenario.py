@@ -69,6 +69,8 @@ class Work:
     time_limit_s: float | None
     after: int | None
     """Picks one of the jobs that were submitted earlier."""
+    waits_with: str
+    """The key of the spec that names that job."""
     gives_up: bool
     resumes: bool
     """Otherwise it ignores the checkpoint that it is offered."""
@@ -98,7 +100,7 @@ class Work:
             project=self.project,
             preemptible=self.preemptible,
             time_limit_s=self.time_limit_s,
-            after=after,
+            **{self.waits_with: after},
             if_unplaceable="fail" if self.gives_up else None,
         )
 
@@ -173,6 +175,7 @@ _jobs = st.builds(
     elastic=_one(False, False, True),
     time_limit_s=_one(None, None, None, 10.0, 60.0, 2000.0),
     after=_one(None, None, None, None, 0, 1),
+    waits_with=_one("after", "after", "after_any", "after_failure"),
     gives_up=_one(False, False, False, True),
     resumes=_one(True, True, False),
     huge=_one(*[False] * 7, True),
