@@ -100,9 +100,14 @@ def test_lightning_counts_each_validation_and_test_sample_once(nodes):
     job = submit(
         """
         import lightning.pytorch as pl, torchmetrics
-        from torch.utils.data import DataLoader, DistributedSampler
+        from torch.utils.data import BatchSampler, DataLoader, DistributedSampler
         from fleet.train.lightning import FleetTrainReportCallback
         from fleet.train.torch import prepare_data_loader
+
+        class ByParity(BatchSampler):
+            def __iter__(self):
+                for parity in (0, 1):
+                    yield from BatchSampler([i for i in self.sampler if i % 2 == parity], self.batch_size, False)
 
         class Module(pl.LightningModule):
             on_step = False
@@ -132,7 +137,14 @@ def test_lightning_counts_each_validation_and_test_sample_once(nodes):
                 DataLoader(five, 2, sampler=DistributedSampler(five)),
                 DataLoader(five, 2, sampler=[4, 3, 2, 1, 0]),
                 prepare_data_loader(DataLoader(five)),
+                *(DataLoader(five, batch_sampler=ByParity(range(5), size, False)) for size in (1, 2, 3)),
+                DataLoader(five, batch_sampler=ByParity(DistributedSampler(five), 2, False)),
+                DataLoader(five, drop_last=True),
                 DataLoader(five[2:3]),
+                DataLoader(five[2:3], batch_sampler=ByParity(range(1), 2, False)),
+                DataLoader(five, 3, drop_last=True),  # Rank 1 has no full batch.
+                DataLoader(torch.arange(1.0, 8.0), 2, drop_last=True),  # Rank 1 drops the 6.
+                prepare_data_loader(DataLoader(torch.arange(1.0, 8.0), 2, drop_last=True)),
             ):
                 (scores,) = trainer.test(module, loader, verbose=False)
                 train.log({"tested": [scores["mean"], scores["total"]]})
@@ -140,7 +152,8 @@ def test_lightning_counts_each_validation_and_test_sample_once(nodes):
         preload=["fleet.train.lightning"],
     )
     assert [(each["mean"], each["total"]) for each in finish(job).result().metrics_history] == [(3, 15)] * 2
-    assert logged(job, "tested") == [*[[3, 15]] * 6, [3, 3]] * 2
+    expected = [*[[3, 15]] * 11, [3, 3], [3, 3], [3, 9], *[[pytest.approx(22 / 6), 22]] * 2]
+    assert logged(job, "tested") == expected * 2
 
 
 @pytest.mark.parametrize("saves", [[4, 3], [12]], ids=["twice", "finished"])

@@ -8,13 +8,13 @@ import copy
 import functools
 from typing import Any
 
-from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, RandomSampler, SequentialSampler
 
 from fleet.system import torch_internals
 from fleet.train.lightning import internals, running_metrics
 from fleet.train.lightning.packages import Callback
 from fleet.train.torch.loader import PreparedLoader, prepare
-from fleet.train.torch.samplers import has_batch_sampler, length_of, unwrap_distributed_sampler
+from fleet.train.torch.samplers import has_batch_sampler, is_sharded, length_of, unwrap_distributed_sampler
 
 
 class ExactEvaluation(Callback):
@@ -27,7 +27,7 @@ class ExactEvaluation(Callback):
         self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
         self._collectives, self._before_repeat = torch_internals.collectives(), None
-        if getattr(_loader(trainer, dataloader_idx), "_fleet_repeated_batch", None) == batch_idx:
+        if _is_repeated(_loader(trainer, dataloader_idx), batch_idx):
             self._before_repeat = {
                 id(each): copy.deepcopy(internals.metric_state(each)) for each in _synced_metrics(trainer)
             }
@@ -53,9 +53,11 @@ def _unpadded(trainer: Any, add_sampler: Any, loader: Any, shuffle: bool, mode: 
     result = add_sampler(loader, shuffle=shuffle, mode=mode)
     if mode not in ("validate", "sanity_check", "test") or not isinstance(loader, DataLoader):
         return result
-    if isinstance(loader.dataset, IterableDataset):
-        return result
     rank, ranks = trainer.global_rank, trainer.world_size
+    # Under tensor parallelism there are fewer shares than ranks, since several ranks must have the same samples.
+    shares = (trainer.distributed_sampler_kwargs or {}).get("num_replicas", ranks)
+    if isinstance(loader.dataset, IterableDataset) or shares != ranks:
+        return result
     if isinstance(loader, PreparedLoader):
         order = loader._fleet_runner.order
         samples = (length_of(loader.dataset) or 0) if order.plain and order.shares > 1 else 0
@@ -63,17 +65,48 @@ def _unpadded(trainer: Any, add_sampler: Any, loader: Any, shuffle: bool, mode: 
     else:
         source = copy.copy(result if has_batch_sampler(loader) else loader)
         unwrap_distributed_sampler(source)
-        is_distributed = type(source.sampler) is DistributedSampler and not source.sampler.drop_last
+        if has_batch_sampler(source):
+            return _dealt_by_batch(loader, result, rank, ranks)
+        is_distributed = _pads(source.sampler)
         samples = length_of(source.sampler.dataset if is_distributed else source.sampler) or 0
-        if has_batch_sampler(source) or (result is loader and not is_distributed):
+        if result is loader and not is_distributed:
             return result
-    if source.drop_last or not samples % ranks:
+    if not samples % ranks:
         return result
+    some_have_none = samples < ranks * (source.batch_size if source.drop_last else 1)
     if source is not loader:
-        result = prepare(source, rank, ranks, divide=True, uneven="auto" if samples > ranks else "pad")
-    if rank >= samples % ranks and (samples < ranks or (source.batch_size or 1) == 1):
-        result._fleet_repeated_batch = samples // ranks
+        result = prepare(source, rank, ranks, divide=True, uneven="pad" if some_have_none else "auto")
+    result._fleet_only_repeats = some_have_none and rank >= samples % ranks
     return result
+
+
+def _dealt_by_batch(loader: Any, padded: Any, rank: int, ranks: int) -> Any:
+    """The ranks take turns at the batches that a custom batch sampler makes of all the samples."""
+    batches, source = copy.copy(loader.batch_sampler), copy.copy(loader)
+    inner: Any = getattr(batches, "sampler", None)
+    if _pads(inner):
+        batches.sampler = (RandomSampler if inner.shuffle else SequentialSampler)(inner.dataset)
+    elif padded is loader:
+        return padded
+    if is_sharded(batches) or not (count := length_of(batches)):
+        return padded
+    vars(source)["batch_sampler"] = batches
+    result: Any = prepare(source, rank, ranks, divide=True, uneven="pad" if count < ranks else "auto", by_batch=True)
+    result._fleet_only_repeats = rank >= count
+    return result if result._fleet_runner.shared else padded
+
+
+def _pads(sampler: Any) -> bool:
+    return type(sampler) is DistributedSampler and not sampler.drop_last
+
+
+def _is_repeated(loader: Any, batch_idx: int) -> bool:
+    if not isinstance(loader, PreparedLoader):
+        return False
+    order = loader._fleet_runner.order
+    if (last := order.uneven_batch) and last.filler and last.position is order.position:
+        return last.offset == batch_idx * order.step
+    return getattr(loader, "_fleet_only_repeats", False)
 
 
 def _loader(trainer: Any, index: int) -> Any:

@@ -98,7 +98,10 @@ def prepare_data_loader(
     return loader
 
 
-def prepare(given: DataLoader[Any], rank: int, world_size: int, divide: bool, uneven: Uneven) -> PreparedLoader:
+def prepare(
+    given: DataLoader[Any], rank: int, world_size: int, divide: bool, uneven: Uneven, *, by_batch: bool = False
+) -> PreparedLoader:
+    """With `by_batch`, a loader that has its own batch sampler is divided too, a whole batch at a time."""
     upgrades.require_upgraded_peers("dividing a DataLoader")
     # The loader is copied and not constructed again, since a subclass's arguments are unknown.
     kind, loader = type(given), _new_prepared(type(given))
@@ -109,7 +112,7 @@ def prepare(given: DataLoader[Any], rank: int, world_size: int, divide: bool, un
     stream = isinstance(loader.dataset, IterableDataset)
     sampler = loader.batch_sampler if has_batch_sampler(loader) else loader.sampler
     by_index = divide and not stream and not is_sharded(sampler)
-    if by_index and has_batch_sampler(loader):
+    if by_index and has_batch_sampler(loader) and not by_batch:
         raise ValueError(
             "a loader with its own batch_sampler cannot be divided here; give each rank its share in that sampler, "
             "and pass add_dist_sampler=False"
