@@ -50,6 +50,8 @@ class LoopMonitor:
         self.site = site()
         self.asks_at = site(1)
         """The line that asked for the first batch or, once the pass has ended, the one that was told so."""
+        self.for_site = for_statement()[0]
+        """Where the `for` statement that takes the batches is, whatever wraps them."""
         self.is_for_statement = activity.in_for_statement()
         """If not, the loop calls `next`, and may not expect a pass that has no batches."""
         self.needs_a_batch = activity.in_bare_next()
@@ -221,3 +223,13 @@ class LoopMonitor:
 def site(depth: int | None = None) -> str:
     """A short name for the lines that the program is running."""
     return f"{zlib.crc32(activity.call_site(depth).encode()):08x}"
+
+
+def for_statement(*, counters: bool = False) -> tuple[str, list[int]]:
+    """The site of the `for` statement that is asking for a batch, if one is, and the integer variables around it."""
+    loop = activity.asking_loop()
+    frames = list(
+        itertools.dropwhile(lambda frame: not loop or frame.f_code is not loop.code, activity.calling_frames())
+    )
+    values = [value for frame in frames if counters for value in list(frame.f_locals.values()) if type(value) is int]
+    return ",".join(f"{frame.f_code.co_name}:{frame.f_lineno}" for frame in frames), values

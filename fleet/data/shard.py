@@ -13,7 +13,7 @@ from typing import Any, Literal
 from fleet.data import epoch_end
 from fleet.data.blocks import Columns
 from fleet.data.iterator import DataIterator, Finish, Options
-from fleet.data.loop_monitor import LoopBehaviour, LoopMonitor, site
+from fleet.data.loop_monitor import LoopBehaviour, LoopMonitor, for_statement, site
 from fleet.data.position import Assignment, Position
 from fleet.data.skipping import SkipDetector
 from fleet.model.errors import DataError
@@ -23,6 +23,9 @@ from fleet.system.step_timer import STEP_TIMER
 Role = Literal["training", "evaluation", "unknown"]
 
 _EVALUATION = re.compile(r"(val|valid|validation|eval|evaluation|test|testing|dev|holdout|predict\w*|infer\w*)(set)?")
+
+_interrupted: "weakref.WeakSet[Shard]" = weakref.WeakSet()
+"""The shards that were saved in mid-epoch, and whose loops have not resumed yet."""
 
 
 def role_of(name: str) -> Role:
@@ -48,15 +51,23 @@ class Shard(DataIterator):
         """The site of the last loop that left its pass early, and how many rows it took."""
         self._idle_sites: dict[str, int] = {}
         """Loops that only look at the data, as for a sample or for statistics, and the epoch that each first had."""
+        self._recurring_sites: set[str] = set()
+        """The idle loops that have run more than once, as they do inside the loop over epochs."""
         self._saved: LoopBehaviour | None = None
         """What the interrupted loop did, until it has resumed."""
-        self._may_skip = False
+        self._may_skip = self._epoch_was_set = False
         self._previous: Position | None = None
         """Where the pass before the saved position ended."""
         self._opened_at = self._ended_at = ""
         """The sites that made the latest pass's iterator, and that were last told of a pass's end."""
         self._in_doubt = False
         """The loop over the epoch before the saved one may have been under way."""
+        self._for_site = ""
+        """The `for` statement that took the latest pass."""
+        self._emptied_with: list[int] | None = None
+        """The program's counters when this shard gave that statement no batches, as it was saved on its last."""
+        self._loop_is_over = False
+        """Another shard has seen the interrupted loop end."""
 
     def count(self) -> int:
         equal = super().count()
@@ -66,7 +77,7 @@ class Shard(DataIterator):
         return equal
 
     def set_epoch(self, epoch: int) -> None:
-        in_doubt, self._in_doubt = self._in_doubt, False
+        in_doubt, self._in_doubt, self._epoch_was_set = self._in_doubt, False, True
         if in_doubt and epoch == self._position.epoch - 1 and not self._previous:
             self._tell(f"starts epoch {epoch} again, as the loop had collected its batches")
         if self._previous and epoch == self._previous.epoch:
@@ -93,6 +104,8 @@ class Shard(DataIterator):
         notes = {"habits": habits, "trained": trained, "idle_sites": self._idle_sites}
         # The previous release refuses habits that it does not know.
         notes |= {"group_size": habits.pop("group_size"), "opened_at": self._opened_at, "ended_at": self._ended_at}
+        notes |= {"recurring_sites": sorted(self._recurring_sites), "for_site": self._for_site}
+        notes["emptied"] = self._emptied_with is not None
         if exact or (exact is None and not self._begun and self._position.deals):
             return state | notes
         deals, taken = state["deals"], self._position.deals[-1].taken if self._position.deals else 0
@@ -121,7 +134,11 @@ class Shard(DataIterator):
         self._saved = LoopBehaviour(**bookmark.get("habits", {}), group_size=bookmark.get("group_size", 1))
         self._saved.reports_each_batch &= first_rank  # The other ranks need not report at all.
         self._opened_at, self._ended_at = bookmark.get("opened_at", self._saved.site), bookmark.get("ended_at", "")
+        self._for_site, self._emptied_with = bookmark.get("for_site", ""), [] if bookmark.get("emptied") else None
+        if self._position.deals:
+            _interrupted.add(self)
         if exact is None:
+            self._recurring_sites = set(bookmark.get("recurring_sites", ()))
             self._in_doubt = bookmark.get("in_doubt", False)
             if self._position.deals and self._saved.fetches_ahead:
                 raise DataError(
@@ -144,7 +161,7 @@ class Shard(DataIterator):
 
     def _move_to(self, position: Position) -> None:
         super()._move_to(position)
-        self._may_skip, self._previous, self._in_doubt = False, None, False
+        self._may_skip, self._previous, self._in_doubt, self._loop_is_over = False, None, False, False
 
     def _tell(self, text: str) -> None:
         if self._share == 0:
@@ -166,14 +183,31 @@ class Shard(DataIterator):
             if not self._rank_info.exact or rest < (options.batch_size if options.drop_last else 1):
                 self._move_to(position.next_epoch())
 
+    def _end_zipped_loop(self) -> None:
+        """In `zip(tqdm(a), tqdm(b))`, an empty `a` ends the loop before `b` is even opened, so `a` has to tell `b`.
+
+        The loop has ended if it is asking again with other counters. A wrapper that cycles asks with the same ones.
+        """
+        asker, counters = for_statement(counters=True)
+        if asker == self._for_site and counters != self._emptied_with:
+            for other in _interrupted:
+                other._loop_is_over |= other is not self and other._for_site == asker
+        self._emptied_with = None
+
     def _observed(self, options: Options, finish: Finish, opened_at: str) -> Generator[Any, None, None]:
+        if self._emptied_with is not None:
+            self._end_zipped_loop()
+        if self._loop_is_over and self._position.deals:
+            self._leave_unstarted(self._position, options)
         saved = self._saved if self._position.deals and not self._begun else None
         loop = LoopMonitor(self._rank_info.messages, saved)
         if options.by_row or not options.may_be_skipped:  # Such loops take several at once, and use all of them.
             loop.known_lookahead, loop.uses_all = 0, True
         elif self._loop and self._loop.site == loop.site:
             loop.known_lookahead = self._loop.lookahead()
-        if self._may_skip and saved and loop.site != saved.site and loop.site in self._idle_sites:
+        # Between epochs, an idle loop that recurs or follows `set_epoch` is part of the next epoch, and takes its turn.
+        comes_before = self._may_skip or not (saved or self._epoch_was_set or loop.site in self._recurring_sites)
+        if comes_before and self._saved and loop.site != self._saved.site and loop.site in self._idle_sites:
             yield from self._clone_at(self._idle_sites[loop.site])._run(options, finish)
             return
         if self._begun and self._loop and not self._loop.is_for_statement and self._position.deals:
@@ -185,6 +219,8 @@ class Shard(DataIterator):
             )
         may_skip, self._opened_at, self._in_doubt = self._may_skip, opened_at, False
         self._loop, self._saved, self._may_skip, self._previous = loop, None, False, None
+        self._for_site = loop.for_site
+        _interrupted.discard(self)
         batches = self._resume(options, finish, loop, saved) if may_skip and saved else self._run(options, finish)
         try:
             with self._idle_rank_context(options):
@@ -194,12 +230,15 @@ class Shard(DataIterator):
                 yield from batches
                 loop.end()
                 self._ended_at = loop.asks_at
+                if saved and loop.for_site and _interrupted and not self._handed():
+                    self._emptied_with = for_statement(counters=True)[1]
         finally:
             batches.close()
             if self._loop is loop and self._latest:
                 self._trained |= loop.with_gradients and self._behaviour().steps
-                if loop.is_idle():
-                    self._idle_sites.setdefault(loop.site, self._latest[0].epoch)
+                epoch = self._latest[0].epoch
+                if loop.is_idle() and self._idle_sites.setdefault(loop.site, epoch) != epoch:
+                    self._recurring_sites.add(loop.site)
 
     def _clone_at(self, epoch: int) -> "Shard":
         """A copy at the start of that epoch, for a loop that comes before the interrupted one in the program."""

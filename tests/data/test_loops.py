@@ -365,6 +365,65 @@ def test_zipped_shards_go_on_exactly(rows, exact):
         assert trained(zip, stop, rows=rows, exact=exact) == expected
 
 
+def lazily(batches):
+    """As tqdm, it opens the batches only when it is asked for the first."""
+    yield from batches
+
+
+def cycled(batches):
+    while True:
+        yield from batches
+
+
+@pytest.mark.parametrize("rows", [(12, 12), (12, 18), (18, 12), (12, 12, 14)])
+def test_shards_that_are_wrapped_and_then_zipped_go_on_exactly(rows):
+    def wrap(*each):
+        return zip(*map(lazily, each), strict=False)
+
+    expected = trained(wrap, rows=rows)
+    for stop in (3, 6, 12):
+        assert trained(wrap, stop, rows=rows) == expected
+
+
+@pytest.mark.parametrize("wrap", [lambda a, b: zip(cycled(a), cycled(b), strict=False), itertools.zip_longest])
+def test_a_shard_keeps_its_place_if_the_loop_outlasts_the_shard_beside_it(wrap):
+    def attempt(places, count):
+        ranks, rows = [Rank(data.range(size), saved=place) for size, place in zip((2, 5), places, strict=True)], []
+        for _, second in wrap(*(rank.shard.iter_batches(batch_size=1) for rank in ranks)):
+            rows += second["id"].tolist()
+            step()
+            if len(rows) == count:
+                return rows, [rank.save() for rank in ranks]
+        return rows, None
+
+    rows, places = [], [None, None]
+    for count in (2, 3):
+        rows, places = attempt(places, count)
+    assert rows == [2, 3, 4]
+
+
+@pytest.mark.parametrize(("set_epoch", "ahead_by"), [(False, 1), (True, 1), (True, 0)])
+@pytest.mark.parametrize("in_each_epoch", [False, True])
+def test_a_look_at_the_data_does_not_move_a_position_between_epochs(set_epoch, ahead_by, in_each_epoch):
+    def attempt(first, saved, stop):
+        rank, rows = Rank(data.range(8).random_shuffle(seed=0), saved=saved), []
+        list(rank.shard.iter_batches())
+        for epoch in range(first, 4):
+            if in_each_epoch and not set_epoch:
+                list(rank.shard.iter_batches())
+            if set_epoch:
+                rank.shard.set_epoch(epoch)
+            rows += flat(rank.epoch(2, "train"))
+            if epoch == stop:
+                return rows, rank.save()
+        return rows, None
+
+    runs = []
+    for first, stop in ((0, None), (0, 1), (1 + ahead_by, None)):
+        runs.append(attempt(first, runs[-1][1] if runs else None, stop))
+    assert runs[1][0] + runs[2][0] == runs[0][0]
+
+
 @pytest.mark.parametrize(
     "wrap", [until_none, Preloader, lambda batches: ahead(1)(batches, 0), in_groups(2), in_groups(3), in_groups(4)]
 )
