@@ -124,6 +124,62 @@ def test_a_script_that_counts_only_steps_loses_no_epoch(steps, tmp_path):
     assert restarted(loop, steps, tmp_path) == ([0, 1, 2, 3] * 2,) * 2
 
 
+def one_ahead(loader):
+    """As timm's PrefetchLoader, it fails if the loader gives nothing."""
+    waiting = []
+    for batch in loader:
+        if waiting:
+            yield waiting.pop()
+        waiting.append(batch.clone())
+    yield waiting.pop()
+
+
+def in_pairs(loader):
+    pair = []
+    for batch in loader:
+        pair.append(batch)
+        if len(pair) == 2:
+            yield torch.cat(pair)
+            pair = []
+    if pair:
+        yield pair[0]
+
+
+def without_first(loader):
+    for batch in loader:
+        if batch.item():
+            yield batch
+
+
+@pytest.mark.parametrize(
+    ("wrap", "saves"),
+    [*((one_ahead, saves) for saves in range(2, 10)), (in_pairs, 1), (in_pairs, 2), (in_pairs, 4), (without_first, 3)],
+)
+def test_a_saved_loader_gives_again_only_the_batch_that_a_prefetcher_held(wrap, saves, tmp_path):
+    def loop():
+        loader, weight = prepare_data_loader(DataLoader(range(5))), torch.ones(1, requires_grad=True)
+        state = load_state(loader=loader, epoch=0, seen=[])
+        for epoch in range(state["epoch"], 2):
+            for batch in wrap(loader):
+                (weight * batch).sum().backward()
+                state["seen"] += batch.tolist()
+                save_state({}, loader=loader, epoch=epoch + (4 in batch), seen=state["seen"])
+        return state["seen"]
+
+    calm, resumed = restarted(loop, saves, tmp_path)
+    assert resumed == calm
+
+
+@pytest.mark.parametrize("saves", [1, 3])
+def test_a_prefetcher_loses_no_batch_and_gets_no_empty_epoch(saves, tmp_path, capsys):
+    def loop():
+        load_state()
+        return [(batch.item(), save_state({}))[0] for batch in one_ahead(prepare_data_loader(DataLoader(range(4))))]
+
+    assert restarted(loop, saves, tmp_path) == ([0, 1, 2, 3],) * 2
+    assert "Fleet skips none of it" in capsys.readouterr().err
+
+
 def test_a_script_that_ignores_its_checkpoint_gets_the_whole_epoch(tmp_path):
     def loop():
         return [(batch.item(), save_state({}))[0] for batch in prepare_data_loader(DataLoader(range(3)))]

@@ -259,14 +259,14 @@ class ObservedIterator:
             loop.first_items = fingerprint(self._runner.first_items(batch))
         loop.has_tensors = any(type(leaf) is torch.Tensor for leaf in tree_leaves(batch))
         batch = resumed.watch(batch) if resumed else batch
-        self._first_site = call_site()
+        self._first_site, loop.may_fetch_ahead = call_site(), self._runner.lookahead.is_possible
         loop.has_begun, loop.at_first_batch = True, Counters.now().gradient_work
         return batch
 
     def _second(self) -> Any:
         loop, resumed = self._loop, self._resumed
         loop.worked = loop.works_on_each_batch()
-        loop.may_fetch_ahead = resumed is None and call_site() != self._first_site
+        loop.may_fetch_ahead |= resumed is None and call_site() != self._first_site
         if resumed and resumed.is_skipping(loop):
             self._pass.close()
             self._runner.load_rank_zero_state({**resumed.state, "taken": 0, "repeats": 0})

@@ -21,6 +21,7 @@ from fleet.system import torch_internals
 from fleet.train.torch import gathers, rng
 from fleet.train.torch.epoch_end import END, EpochEnd, RankLocalEpochEnd, ShardedEpochEnd
 from fleet.train.torch.iterable_sharding import IterableSharder, has_ended
+from fleet.train.torch.lookahead import Lookahead
 from fleet.train.torch.loop_monitor import LoopMonitor
 from fleet.train.torch.repeated_batches import repeat_own_batches
 from fleet.train.torch.samplers import keeps_state, length_of
@@ -51,6 +52,8 @@ class EpochRunner:
         self.to_device: Callable[[Any], Any] | None = None
         self.stop_together: StopTogether | None = None
         self.length: int | None = None  # In batches, where ranks have agreed on one.
+        self.lookahead = Lookahead()
+        self._before_batch = 0, 0  # The position's `taken` and `repeats` before the latest batch.
         self._fetcher: Any = None
         self._ran_out = self._may_be_exhausted = False
 
@@ -59,7 +62,7 @@ class EpochRunner:
 
     def copy_for(self, loader: DataLoader[Any]) -> "EpochRunner":
         clone = copy.copy(self)
-        clone._owner = weakref.ref(loader)
+        clone._owner, clone.lookahead = weakref.ref(loader), Lookahead()
         return clone
 
     def enable_stop_together(self) -> None:
@@ -73,6 +76,7 @@ class EpochRunner:
     def begin(self) -> "EpochIterator":
         self.order.resolve_sharding()
         position = self.order.begin()
+        self.lookahead.begin_pass()
         loop = self.order.loop = LoopMonitor()
         self.order.start = position.taken if self._skips_by_index else 0
         if self._skips_by_index and self.order.shares > 1 and self.order.may_be_uneven():
@@ -98,6 +102,8 @@ class EpochRunner:
         """The next batch of the epoch that is at `position`."""
         if not self.order.resuming:
             self.order.position = position  # The loop may have made another pass in the middle of this one.
+        self.lookahead.note_request()
+        self._before_batch = position.taken, position.repeats
         try:
             own = END if position.repeats else next(batches, END)
         except Exception:
@@ -140,6 +146,8 @@ class EpochRunner:
         under_way = position.noise is not None and not self.order.resuming
         if under_way and position.padded is None and self.order.has_stepped():
             position.padded = True
+        if under_way and not self._has_own_state and self.lookahead.holds_a_batch():
+            position.taken, position.repeats = self._before_batch
         if position.taken and self._is_out_of_order:
             raise ValueError(
                 "with in_order=False batches overtake each other, so there is no position to save mid-epoch"
@@ -156,6 +164,7 @@ class EpochRunner:
             "layout": self._layout(),
             "rank": None if self.shared else self._rank,
             **sampling,
+            **({"one_ahead": True} if self.lookahead.confirmed else {}),
             **copy.deepcopy(vars(position)),
         }
 
@@ -184,6 +193,7 @@ class EpochRunner:
             position = Position(position.epoch)
         seeds = state["seeds"] if state["rank"] in (None, self._rank) else None
         self.order.restore(position, seeds, state["sampler_epoch"])
+        self.lookahead.confirmed = state.get("one_ahead", False)
 
     def has_position(self) -> bool:
         """Whether a count of batches says where the loop is. A class with a state of its own restores that itself."""
