@@ -1,5 +1,7 @@
 """How a training function, its callbacks and its errors travel."""
 
+import argparse
+import functools
 import json
 import pickle
 import sys
@@ -11,6 +13,8 @@ import torch
 
 from fleet import train
 from fleet.client.submission import submitting
+from fleet.model.errors import SpecError
+from fleet.train import pickling
 from fleet.train.torch import TorchTrainer
 from tests.harness import until
 from tests.train.helpers import by_rank, contents, finished, rank, report_files, trainer
@@ -245,3 +249,45 @@ def test_a_scaling_config_chooses_the_node(cluster, options, node):
 def test_a_bad_or_unsupported_option_fails_where_it_is_written(make, words):
     with pytest.raises(ValueError, match=words):
         make()
+
+
+def token():
+    return "hf_" + "".join(["a1"] * 17)
+
+
+def capturing(value):
+    return lambda: value
+
+
+def with_global(value):
+    return eval("lambda: HUB", {"HUB": value})
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        capturing,
+        with_global,
+        lambda value: capturing(with_global({"headers": [f"Bearer {value}"]})),
+        lambda value: capturing(argparse.Namespace(hub=value.encode())),
+        lambda value: capturing(type("Settings", (), {"hub": value})),
+        lambda value: lambda *, hub=value: None,
+        lambda value: functools.partial(capturing(None), value),
+    ],
+)
+def test_a_token_that_a_function_captures_is_refused(make):
+    with pytest.raises(SpecError, match=r"captures .* holds a token") as raised:
+        pickling.dumps(train_loop_per_worker=make(token()))
+    assert token() not in str(raised.value)
+
+
+def test_captured_data_and_a_token_that_is_not_pickled_are_accepted():
+    class Client:
+        def __getstate__(self):
+            return {}
+
+    client = Client()
+    client.token = token()
+    assert token().encode() not in pickling.dumps(loop=capturing(client))
+    for value in ([token()] * 2000, "word " * 2000 + token(), ["hf_hub", "sk-learn", "ftp://guest:guest@host"]):
+        assert pickle.loads(pickling.dumps(loop=capturing(value)))[0]() == value
