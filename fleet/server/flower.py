@@ -2,16 +2,20 @@
 
 import asyncio
 import contextlib
+import re
 import secrets
 import signal
-from collections.abc import Callable
+import time
+from collections.abc import Awaitable, Callable
 from typing import Any
+from urllib.parse import quote
 
 import redis
 import structlog
+from celery import states
 from flower import urls
 from flower.api import BaseApiHandler
-from flower.api.tasks import GetQueueLengths
+from flower.api.tasks import GetQueueLengths, TaskInfo
 from flower.app import Flower
 from flower.options import options
 from flower.views.broker import BrokerView
@@ -21,6 +25,7 @@ from tornado import httputil, web
 from fleet.model import layout
 from fleet.model.errors import UnavailableError
 from fleet.server import auth
+from fleet.server.flower_jobs import Jobs
 from fleet.server.flower_tasks import Tasks
 from fleet.store.redis import broker, keys
 from fleet.store.redis.address import Address
@@ -29,6 +34,10 @@ log = structlog.get_logger()
 
 _POLL_S = 1.0
 _ANSWER_S = 5.0
+_ASK_AGAIN_S = 60.0
+"""How often an application's worker that sends no heartbeats is asked whether it is still there."""
+_NO_REDIS = "Redis does not answer."
+_ENDED = "This task has already ended."
 _POSTS = ("/tasks/datatable", "/api/task/revoke/")
 
 
@@ -70,10 +79,13 @@ class App(Flower):  # type: ignore[misc]
         super().__init__(options, broker.celery_app(address), **urls.settings, log_function=lambda _: None)
         self.broker_uri, self.redis = str(address), address.connect_async()
         self.events.state = Tasks()
+        self.jobs = Jobs(self.events.state, self.redis, address.connect())
+        self._members, self._asked_at = set[str](), 0.0
         self.add_transform(_NoFrames)
         ours = {
             "/task/(.+)": _TaskPage,
-            "/api/task/revoke/(.+)": _Terminate,
+            "/api/task/info/(.+)": _TaskInfo,
+            "/api/task/revoke/(.+)": _Revoke,
             "/broker": _BrokerPage,
             "/api/queues/length": _QueueLengths,
         }
@@ -93,55 +105,117 @@ class App(Flower):  # type: ignore[misc]
             return reply
         if request.reads or (request.method == "POST" and request.path.startswith(_POSTS)):
             return None
-        return auth.Reply(403, "Terminate is the only control here; see `fleet drain`, `cancel` and `submit`")
+        return auth.Reply(403, "Revoke and Terminate are the only controls here; see `fleet drain` and `submit`")
 
     async def follow(self, check: Callable[[], None]) -> None:
-        tasks, members, trouble = self.events.state, set[str](), ""
-        while True:
-            check()
-            try:
-                await tasks.reconcile(self.redis)
-                before, members = members, set(map(broker.worker_name, await self._nodes()))
-            except (redis.RedisError, OSError, ValueError) as error:
-                if trouble != str(error):
-                    log.warning("cannot read the fleet's records; trying again", error=str(error))
-                trouble = str(error)
-            else:
-                trouble = ""
-                if members - before:
-                    self.update_workers()
-                alive = {worker.hostname for worker in tasks.alive_workers()}
-                if left := {*tasks.counter, *self.workers} - members - alive:
-                    tasks.forget_workers(left)
-                    for name in left:
-                        self.workers.pop(name, None)
-            await asyncio.sleep(_POLL_S)
+        """Each poll has its own loop, so that a long queue does not delay the news of running ranks."""
+        polls = (self._poll_ranks, self._poll_workers, self.jobs.poll, self.jobs.poll_messages)
+        await asyncio.gather(*(_repeat(poll, check) for poll in polls))
+
+    async def _poll_ranks(self) -> None:
+        await self.events.state.reconcile(self.redis)
+
+    async def _poll_workers(self) -> None:
+        tasks, now = self.events.state, time.time()
+        before, self._members = self._members, set(map(broker.worker_name, await self._nodes()))
+        # An application's worker may answer questions and send no events. It counts as alive while it answers.
+        silent = {
+            name: now - answers.get("timestamp", 0)
+            for name, answers in self.workers.items()
+            if name not in tasks.counter and not name.startswith(broker.worker_name(""))
+        }
+        if self._members - before or (silent and now - self._asked_at > _ASK_AGAIN_S):
+            self._asked_at = now
+            self.update_workers()
+        alive = {worker.hostname for worker in tasks.alive_workers()}
+        alive |= {name for name, age in silent.items() if age < 3 * _ASK_AGAIN_S}
+        if left := {*tasks.counter, *self.workers} - self._members - alive:
+            tasks.forget_workers(left)
+            for name in left:
+                self.workers.pop(name, None)
+
+    async def look_up(self, task_id: str) -> bool:
+        """Bring a job's task up to date. Returns False if Redis does not answer."""
+        try:
+            if not self.events.state.is_rank(task_id):
+                await asyncio.wait_for(self.jobs.look_up(task_id), _ANSWER_S)
+        except (redis.RedisError, OSError):
+            return False
+        return True
 
     async def queues(self, _: object) -> list[dict[str, Any]]:
         """The queues' lengths. Flower's own code asks only the first Sentinel, and always about database 0."""
         try:
-            names = [keys.SUBMIT_QUEUE, *map(layout.node_queue, await self._nodes())]
+            lists = {keys.SUBMIT_QUEUE: [*keys.SUBMIT_LISTS, keys.INTAKE, keys.DEFERRED]}
+            lists |= {queue: [queue] for queue in map(layout.node_queue, await self._nodes())}
             pipeline = self.redis.pipeline(transaction=False)
-            for name in names:
-                pipeline.llen(name)
-            counts = await pipeline.execute()
+            for names in lists.values():
+                for name in names:
+                    pipeline.llen(name)
+            lengths = iter(await pipeline.execute())
         except redis.RedisError:
-            raise web.HTTPError(503, "Redis does not answer.") from None
-        return [{"name": name, "messages": count} for name, count in zip(names, counts, strict=True)]
+            raise web.HTTPError(503, _NO_REDIS) from None
+        counts = {queue: sum(next(lengths) for _ in names) for queue, names in lists.items()}
+        counts[keys.SUBMIT_QUEUE] += len(self.jobs.queued)
+        return [{"name": name, "messages": count} for name, count in counts.items()]
 
     async def _nodes(self) -> list[str]:
         return sorted(name.decode() for name in await self.redis.hkeys(keys.NODES))
 
 
-class _Terminate(BaseApiHandler):  # type: ignore[misc]
-    """Flower's own handler reports success whatever happens. This one waits for the worker's answer."""
+async def _repeat(poll: Callable[[], Awaitable[bool | None]], check: Callable[[], None]) -> None:
+    """`poll` returns True if it has more to read at once."""
+    trouble = ""
+    while True:
+        check()
+        try:
+            is_behind, trouble = await poll(), ""
+        except (redis.RedisError, OSError, ValueError) as error:
+            if trouble != str(error):
+                log.warning("cannot read the fleet's records; trying again", error=str(error))
+            is_behind, trouble = False, str(error)
+        await asyncio.sleep(0 if is_behind else _POLL_S)
+
+
+class _Revoke(BaseApiHandler):  # type: ignore[misc]
+    """Flower's own handler reports success whatever happens. This one waits until the request has taken effect."""
 
     async def post(self, task_id: str) -> None:
-        task = self.application.events.state.tasks.get(task_id)
+        tasks = self.application.events.state
+        if not await self.application.look_up(task_id):
+            raise web.HTTPError(503, _NO_REDIS)
+        task = tasks.tasks.data.get(task_id)
         if task is None:
             raise web.HTTPError(404, "There is no such task.")
-        if task.state != "STARTED":
-            raise web.HTTPError(409, "This task has already ended.")
+        if task.state not in (states.RECEIVED, states.STARTED):
+            raise web.HTTPError(409, _ENDED)
+        await (self._cancel(task_id) if tasks.is_job(task_id) else self._terminate(task_id, task))
+
+    async def _cancel(self, job_id: str) -> None:
+        """Flower may not write Fleet's keys, so it broadcasts, and any coordinator or node records the request."""
+        if broker.is_rank_id(job_id):
+            raise web.HTTPError(400, "A broadcast would take this job's id for a rank's; use `fleet cancel`.")
+        try:
+            async with asyncio.timeout(_ANSWER_S):
+                await self.run_blocking("task.revoke", job_id, self.capp.control.revoke, job_id)
+                while not await self._is_cancelled(job_id):
+                    await asyncio.sleep(_POLL_S / 10)
+        except TimeoutError:
+            raise web.HTTPError(504, "No coordinator or node has recorded the request; use `fleet cancel`.") from None
+        except (redis.RedisError, OSError):
+            raise web.HTTPError(503, _NO_REDIS) from None
+        log.info("cancelled a job", job=job_id, client=self.request.remote_ip)
+        self.write({"message": f"Revoked '{job_id}'"})
+
+    async def _is_cancelled(self, job_id: str) -> bool:
+        is_recorded = await self.application.redis.zscore(keys.REVOKED, job_id) is not None
+        await self.application.jobs.look_up(job_id)
+        state = self.application.events.state.state_of(job_id)
+        if state in (states.SUCCESS, states.FAILURE):
+            raise web.HTTPError(409, _ENDED)
+        return is_recorded or bool(state == states.REVOKED)
+
+    async def _terminate(self, task_id: str, task: Any) -> None:
         if not self.get_argument("terminate", default=False, type=bool):
             raise web.HTTPError(400, "A running rank can only be terminated: add terminate=true.")
         worker, replies = task.worker.hostname, []
@@ -152,15 +226,39 @@ class _Terminate(BaseApiHandler):  # type: ignore[misc]
         if not replies:
             raise web.HTTPError(504, f"{worker} has not answered. If it is back in time, it may yet stop the rank.")
         if "ok" not in replies[0][worker]:
-            raise web.HTTPError(409, "This task has already ended.")
+            raise web.HTTPError(409, _ENDED)
         log.info("terminated a task", task=task_id, which=task.kwargs, client=self.request.remote_ip)
         self.write({"message": f"Terminating '{task_id}'"})
 
 
-class _TaskPage(TaskView):  # type: ignore[misc]
-    def render(self, template: str, **fields: Any) -> None:
-        """Show the Terminate button, although everything else is read-only."""
-        super().render(template, **{**fields, "read_only": False})
+class _FindsJobs:
+    application: App
+
+    async def find(self, task_id: str) -> None:
+        """While Redis is away, a task is shown as it was last seen."""
+        if not await self.application.look_up(task_id) and task_id not in self.application.events.state.tasks.data:
+            raise web.HTTPError(503, _NO_REDIS)
+
+
+class _TaskInfo(_FindsJobs, TaskInfo):  # type: ignore[misc]
+    async def get(self, task_id: str) -> None:
+        await self.find(task_id)
+        super().get(task_id)
+
+
+class _TaskPage(_FindsJobs, TaskView):  # type: ignore[misc]
+    async def get(self, task_id: str) -> None:
+        await self.find(task_id)
+        super().get(task_id)
+
+    def render_string(self, template: str, **fields: Any) -> bytes:
+        """Show the Revoke and Terminate buttons, although everything else is read-only."""
+        page: bytes = super().render_string(template, **{**fields, "read_only": False})
+        if template != "task.html":
+            return page
+        # The buttons put this element's text in a URL as it is, so the id `a#b` would cancel the job `a`.
+        quoted = quote(fields["task"].uuid, safe="").encode()
+        return re.sub(rb'(<p id="taskid"[^>]*>)[^<]*', lambda found: found[1] + quoted, page, count=1)
 
 
 class _OurQueues:

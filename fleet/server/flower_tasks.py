@@ -4,7 +4,9 @@ Workers' events are prompt, but they are lost while Flower is down, a dead worke
 know why it was told to stop. So the records supply the ranks that are missing, and decide each rank's outcome.
 """
 
+import asyncio
 import time
+from collections import OrderedDict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,6 +14,7 @@ from typing import Any
 from celery import states
 from celery.events.state import TASK_EVENT_TO_STATE
 from flower.events import EventsState
+from kombu.utils.functional import LRUCache
 
 from fleet.model import codec
 from fleet.model.attempts import Attempt, RankStatus
@@ -20,7 +23,7 @@ from fleet.model.jobs import Job, Plan
 from fleet.store.redis import broker, celery_events, keys
 from fleet.store.redis.celery_events import Fields
 
-TASKS_KEPT = 50_000
+RANKS_KEPT = 50_000
 _PAGE = 200
 _UNKNOWN = {"type": "task-unknown", "result": "its worker did not report its end, and Redis no longer has its attempt"}
 
@@ -40,21 +43,69 @@ class _UncheckedAttempt:
 class Tasks(EventsState):  # type: ignore[misc]
     """Flower's state. Only the event loop's thread changes it."""
 
-    def __init__(self, kept: int = TASKS_KEPT) -> None:
-        super().__init__(max_tasks_in_memory=kept)
+    def __init__(self, kept: int = RANKS_KEPT) -> None:
+        # Celery's own limit would count jobs and ranks together, and a few large gangs would then evict every job.
+        super().__init__(tasks=LRUCache(), max_tasks_in_memory=kept)
+        self._ranks: OrderedDict[str, None] = OrderedDict()
+        """The first is the next to be forgotten."""
         self._watched: dict[str, _UncheckedAttempt] = {}
 
     def event(self, event: Fields) -> None:
-        if not event["type"].startswith("task-"):
-            super().event(event)
-        elif "fleet" in event:  # Any other task is a submission, or another application's.
-            job_id, token, rank = event.pop("fleet")
-            task = self.tasks.data.get(event["uuid"])
-            if task is None:
-                self._watched.setdefault(token, _UncheckedAttempt(job_id)).ranks.add(rank)
-                self._begin({**event, "timestamp": event["timestamp"] - event.get("runtime", 0)})
-            if event["type"] != "task-started" and (task is None or task.state == states.STARTED):
+        """An application that shares this Redis sends events too. Only those about its workers are shown."""
+        match event:
+            case {"type": "worker-online" | "worker-heartbeat" | "worker-offline", "hostname": str()}:
                 super().event(event)
+            case {"fleet": [str(job_id), str(token), int(rank)], "uuid": str(uuid)} if not self.is_job(uuid):
+                del event["fleet"]
+                task = self.tasks.data.get(uuid)
+                if task is None:
+                    self._watched.setdefault(token, _UncheckedAttempt(job_id)).ranks.add(rank)
+                    family = {"parent_id": job_id, "root_id": job_id}  # A worker of an earlier release sends neither.
+                    self._begin({**family, **event, "timestamp": event["timestamp"] - event.get("runtime", 0)})
+                if event["type"] != "task-started" and (task is None or task.state == states.STARTED):
+                    super().event(event)
+
+    def put(self, fields: Fields) -> None:
+        """Add or change a job's task. It has no worker, and is left out of the workers' counts and the metrics."""
+        if fields["uuid"] not in self._ranks:
+            self._put(fields)
+
+    def remove_job(self, job_id: str) -> None:
+        if self.is_job(job_id):
+            self._remove(job_id)
+
+    def is_job(self, uuid: str) -> bool:
+        return uuid in self.tasks.data and uuid not in self._ranks
+
+    def is_rank(self, uuid: str) -> bool:
+        return uuid in self._ranks
+
+    def state_of(self, uuid: str) -> str | None:
+        return getattr(self.tasks.data.get(uuid), "state", None)
+
+    def task_types(self) -> list[str]:
+        return sorted({*super().task_types(), keys.SUBMIT_TASK, broker.RANK_TASK})
+
+    def live_attempts(self) -> dict[str, str]:
+        """Each one's job, by token."""
+        return {token: watched.job_id for token, watched in self._watched.items() if not watched.closed}
+
+    async def restore(self, job: Job, attempt: Attempt) -> int:
+        """Add the ranks of an attempt that ended unseen, without counting them in the metrics. Returns how many."""
+        added = 0
+        for number, rank in enumerate(attempt.ranks):
+            is_known = attempt.token in self._watched or broker.task_id(attempt.token, number) in self.tasks.data
+            if is_known or rank.status is RankStatus.SENT:
+                continue
+            fields = celery_events.identity(job.id, job.wanted, attempt, number)
+            began, ended = attempt.started_at, attempt.ended_at or attempt.started_at
+            fields |= _ended(_rank_outcome(job, attempt, number, states.STARTED) or _UNKNOWN, ended)
+            fields |= {"received": began, "started": began, "timestamp": ended, "runtime": max(0.0, ended - began)}
+            self._make_room_for(fields["uuid"])
+            self._put({**fields, "worker": self.Worker(fields["hostname"])})
+            added += 1
+            await asyncio.sleep(0)
+        return added
 
     async def reconcile(self, redis: Any) -> None:
         """Correct the tasks from the records. While no attempt starts or ends, this only lists the live ones."""
@@ -67,8 +118,9 @@ class Tasks(EventsState):  # type: ignore[misc]
             if not watched.whole if token in live else watched.closed:
                 due.setdefault(watched.job_id, []).append(token)
             watched.closed = token not in live
-            for rank in watched.ranks:  # A lookup keeps the task in Flower's LRU cache.
-                self.tasks.get(broker.task_id(token, rank))
+            for rank in watched.ranks:
+                if (uuid := broker.task_id(token, rank)) in self._ranks:
+                    self._ranks.move_to_end(uuid)
         async for job_id, data in _fetch(due, lambda page: redis.mget(map(keys.record, page))):
             job = codec.decode(Job, data) if data else None
             for token in due[job_id]:
@@ -89,7 +141,8 @@ class Tasks(EventsState):  # type: ignore[misc]
                     identity = celery_events.identity(job.id, job.wanted, attempt, number)
                     self.event({**identity, "type": "task-started", **_stamp(attempt.started_at)})
                     watched.ranks.add(number)
-                    if rank.status.has_ended:  # The others may run for days yet.
+                    if rank.status.has_ended and self.is_rank(identity["uuid"]):
+                        # The others may run for days yet.
                         self._end(
                             self.tasks[identity["uuid"]], _rank_outcome(job, attempt, number, states.STARTED), None
                         )
@@ -97,17 +150,39 @@ class Tasks(EventsState):  # type: ignore[misc]
         if not over or (attempt and attempt.ended_at is None):
             return
         for number in self._watched.pop(token).ranks:
-            if task := self.tasks.data.get(broker.task_id(token, number)):
+            if (uuid := broker.task_id(token, number)) in self._ranks:
+                task = self.tasks.data[uuid]
                 if job and attempt:
                     self._end(task, _rank_outcome(job, attempt, number, task.state), attempt.ended_at)
                 elif task.state == states.STARTED:
                     self._end(task, _driver_outcome(job) if job and task.name != broker.RANK_TASK else _UNKNOWN, None)
 
+    def _put(self, fields: Fields) -> None:
+        task, is_new = self.get_or_create_task(fields["uuid"])
+        vars(task).update(fields)
+        self.search_engine.upsert(task)
+        if is_new:
+            task.children.update(self._tasks_to_resolve.pop(task.uuid, ()))
+            if parent := self.tasks.data.get(task.parent_id):
+                parent.children.add(task)
+
+    def _make_room_for(self, uuid: str) -> None:
+        self._ranks[uuid] = None
+        if len(self._ranks) > self.max_tasks_in_memory:
+            self._remove(self._ranks.popitem(last=False)[0])
+
+    def _remove(self, uuid: str) -> None:
+        task = self.tasks.data.pop(uuid)
+        self.search_engine.remove(uuid)
+        if parent := self.tasks.data.get(task.parent_id):
+            parent.children.discard(task)
+
     def _begin(self, event: Fields) -> None:
         """Flower counts and sorts tasks by their receipt, which workers do not report apart from their start."""
-        kept = ("uuid", "name", "hostname", "args", "kwargs", "timestamp", "local_received", "clock")
+        kept = ("uuid", "name", "hostname", "args", "kwargs", "parent_id", "root_id", "timestamp", "local_received")
+        self._make_room_for(event["uuid"])
         for kind in ("task-received", "task-started"):
-            super().event({"type": kind, **{key: event[key] for key in kept}})
+            super().event({"type": kind, "clock": event["clock"], **{key: event[key] for key in kept}})
 
     def _end(self, task: Any, outcome: Fields | None, at: float | None) -> None:
         if outcome is None:
@@ -118,10 +193,14 @@ class Tasks(EventsState):  # type: ignore[misc]
             super().event({**ids, **outcome, **_stamp(at), "runtime": max(0.0, at - task.started)})
             return
         # It has been counted once, and Celery would not let a failure become a revocation.
-        ending = outcome["type"].removeprefix("task-")
-        blank = dict.fromkeys(("succeeded", "failed", "revoked", "exception", "traceback"))
-        vars(task).update({**blank, **outcome, ending: task.timestamp, "state": TASK_EVENT_TO_STATE[ending]})
-        self.search_engine.upsert(task)
+        self._put({"uuid": task.uuid, **_ended(outcome, task.timestamp)})
+
+
+def _ended(outcome: Fields, at: float) -> Fields:
+    """The fields of a task that has ended with this event."""
+    ending = outcome["type"].removeprefix("task-")
+    blank = dict.fromkeys(("succeeded", "failed", "revoked", "exception", "traceback"))
+    return {**blank, **outcome, ending: at, "state": TASK_EVENT_TO_STATE.get(ending, ending.upper())}
 
 
 def _rank_outcome(job: Job, attempt: Attempt, number: int, reported: str) -> Fields | None:

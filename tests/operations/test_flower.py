@@ -34,7 +34,7 @@ class Flower(Process):
     def __init__(self, login=None, **variables):
         self.port, self.login = free_port(), login
         env = {**os.environ, **variables, "FLEET_FLOWER_AUTH": login or ""}
-        super().__init__([*FLEET, "flower", "--port", self.port], Path.cwd().parent / "flower.log", env)
+        super().__init__([*FLEET, "flower", "--port", self.port], Path.cwd().parent / f"flower-{self.port}.log", env)
 
     def __enter__(self):
         self.start().wait_until(lambda: "Flower is at" in self.output(), "Flower")
@@ -62,8 +62,8 @@ class Flower(Process):
         return json.loads(body)
 
     def tasks(self, job):
-        """By attempt and rank. A driver is (None, None)."""
-        found = list(self.get(f"/api/tasks?search=kwargs:job={job.id}").values())
+        """Its ranks, by attempt and rank. A driver is (None, None)."""
+        found = [task for task in self.get(f"/api/tasks?search=kwargs:job={job.id}").values() if "worker" in task]
         for task in found:
             task["kwargs"] = ast.literal_eval(task["kwargs"])
         placed = {(task["kwargs"].get("attempt"), task["kwargs"].get("rank")): task for task in found}

@@ -1,4 +1,7 @@
-"""The Celery events that describe a rank as a task. Workers send them, and Flower corrects them from jobs' records."""
+"""The Celery events that describe a rank as a task. Workers send them, and Flower corrects them from jobs' records.
+
+A job is described in the same way, so that one search finds it and its ranks.
+"""
 
 from typing import Any
 
@@ -6,7 +9,7 @@ from fleet.model.attempts import Attempt
 from fleet.model.failures import Failure
 from fleet.model.spec import JobSpec
 from fleet.store.jobs import names
-from fleet.store.redis import broker
+from fleet.store.redis import broker, keys
 
 Fields = dict[str, Any]
 
@@ -14,16 +17,28 @@ Fields = dict[str, Any]
 def identity(job_id: str, spec: JobSpec, attempt: Attempt, rank: int) -> Fields:
     """There are only two names, since Flower makes Prometheus series for each. The rest is shown as arguments."""
     node, is_driver = attempt.ranks[rank].node, attempt.role == "driver"
-    name = names.of_spec(spec.model_dump(include={"name": True, "command": True, "sweep": True, "trial": {"name"}}))
+    parent = spec.trial.sweep if spec.trial else job_id
     place = {} if is_driver else {"attempt": attempt.number, "rank": rank}
     return {
         "uuid": broker.task_id(attempt.token, rank),
         "name": "fleet.driver" if is_driver else broker.RANK_TASK,
         "hostname": broker.worker_name(node),
         "args": "()",
-        "kwargs": repr({"job": job_id, "name": name, **place, "node": node}),
+        "kwargs": repr({"job": job_id, "name": _name(spec), **place, "node": node}),
         "fleet": [job_id, attempt.token, rank],
+        "parent_id": parent,
+        "root_id": parent,
     }
+
+
+def job_identity(job_id: str, spec: JobSpec | None) -> Fields:
+    """The task's real argument is the spec, whose command, variables and params must not be shown."""
+    shown = {"job": job_id, "name": _name(spec)} if spec else {"job": job_id}
+    return {"uuid": job_id, "name": keys.SUBMIT_TASK, "args": "()", "kwargs": repr(shown)}
+
+
+def _name(spec: JobSpec) -> str:
+    return names.of_spec(spec.model_dump(include={"name": True, "command": True, "sweep": True, "trial": {"name"}}))
 
 
 def succeeded() -> Fields:
