@@ -378,7 +378,7 @@ def test_a_start_that_is_no_checkpoint_is_refused_with_the_cause(cluster):
         ("runs", {}, "holds whole runs"),
         ("./plain:best", {}, "is neither"),
         (f"{unscored.id}:best", {}, "has no checkpoint score"),
-        (unscored.id, {"after": unscored.id}, "has yet to save its last checkpoint"),
+        (f"{unscored.id}:best", {"after": unscored.id}, "has no checkpoint score"),
     ):
         with pytest.raises(SpecError, match=said):
             fleet.submit("true", start_from=given, **options)
@@ -397,8 +397,8 @@ def test_the_chosen_checkpoint_outlasts_retention_and_one_that_goes_during_submi
         return chosen
 
     monkeypatch.setattr(selection, "choose", choose_slowly)
-    gate = start("wait_for('end')")
-    heir = start("train.log({'from': load('w')})", start_from=donor.id, after=gate.id)
+    start("wait_for('end')", resources_per_worker={"licence": 1})
+    heir = start("train.log({'from': load('w')})", start_from=donor.id, resources_per_worker={"licence": 1})
     Gate.open("three")
     finished(donor)
     Gate.open("end")

@@ -119,7 +119,7 @@ def watch(snapshot: Snapshot) -> Writes:
     writes = Writes(snapshot.file, os.environ.get("FLEET_JOB_ID", ""), os.environ.get("RANK", ""))
     programs = _Programs(writes, snapshot)
     if programs.end():  # A shell has started this process, and goes on after it.
-        atexit.register(lambda: writes.begin_unwatched(time.time_ns() + _CLOCK_LAG_NS))
+        atexit.register(_hand_back, writes)
     events = {"open", "os.exec", "subprocess.Popen", *_WRITTEN_ARGUMENTS}
 
     def audit(event: str, arguments: tuple[Any, ...]) -> None:
@@ -143,6 +143,12 @@ def watch(snapshot: Snapshot) -> Writes:
     sys.addaudithook(audit)
     os.system = programs.wrap_system(os.system)
     return writes
+
+
+def _hand_back(writes: Writes) -> None:
+    """Begin the shell's period now, and wait for the files' clock to reach it, since the shell may write at once."""
+    writes.begin_unwatched(time.time_ns() + _CLOCK_LAG_NS)
+    time.sleep(_CLOCK_LAG_NS / 1e9)
 
 
 class _Programs:
