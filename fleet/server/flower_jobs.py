@@ -32,8 +32,6 @@ _REFRESHED = 500
 _RUNNING_REFRESH_S = 10.0
 """A large gang's record is long and changes often, and its task changes little while its attempt lasts."""
 
-_LISTS = (*keys.SUBMIT_LISTS, keys.INTAKE, keys.DEFERRED)
-_UNTAKEN = "its message waits for a coordinator"
 _GONE = "Redis no longer has its message or its record; `fleet status` looks in storage too"
 _UNREADABLE = "this release of Fleet cannot read its record"
 _UNKNOWN = "UNKNOWN"
@@ -67,7 +65,7 @@ class Jobs:
         """The jobs that have a record, and wait to run."""
         self._attempts: dict[str, str] = {}
         self._cursor, self._archived_at = 0, 0.0
-        self._marks = dict.fromkeys(_LISTS, b"")
+        self._marks = dict.fromkeys(waiting.LISTS, b"")
         self._deferred: set[int] = set()
 
     async def poll(self) -> bool:
@@ -89,7 +87,7 @@ class Jobs:
 
     async def poll_messages(self) -> None:
         """Add the messages that have come since the last call. Each is parsed once."""
-        for key in _LISTS:
+        for key in waiting.LISTS:
             if not await self._redis.exists(key):
                 continue
             found, mark = await asyncio.to_thread(waiting.search, self._blocking, key, [""], self._marks[key])
@@ -139,7 +137,7 @@ class Jobs:
         for start in range(0, len(ordered), _PAGE):
             page, began = ordered[start : start + _PAGE], time.monotonic()
             # A message leaves its list after its record is written, and an id leaves the revoked ones as its job ends.
-            pipeline = self._redis.pipeline(transaction=False).exists(*_LISTS).zmscore(keys.REVOKED, page)
+            pipeline = self._redis.pipeline(transaction=False).exists(*waiting.LISTS).zmscore(keys.REVOKED, page)
             any_waits, revoked, records = await pipeline.mget(list(map(keys.record, page))).execute()
             for job_id, revoked_at, data in zip(page, revoked, records, strict=True):
                 entry = self._entries.get(job_id) or _Entry()
@@ -194,8 +192,9 @@ class Jobs:
 
     def _show_if_revoked(self, job_id: str, revoked_at: float | None) -> None:
         if revoked_at and self._tasks.state_of(job_id) == states.RECEIVED:
-            why = "cancelled before a coordinator took its message"
-            self._tasks.put({"uuid": job_id, "state": states.REVOKED, "result": why, "revoked": revoked_at})
+            self._tasks.put(
+                {"uuid": job_id, "state": states.REVOKED, "result": waiting.CANCELLED, "revoked": revoked_at}
+            )
 
     def _show_gone(self, job_id: str) -> None:
         self._entries[job_id] = _Entry(time.monotonic())
@@ -225,7 +224,11 @@ class Jobs:
 
 def _parse(found: list[bytes]) -> list[Fields]:
     return [
-        _untaken(each.id, each.spec, _UNTAKEN if each.spec else f"{_UNTAKEN}, which will reject it: {each.refusal}")
+        _untaken(
+            each.id,
+            each.spec,
+            waiting.UNTAKEN if each.spec else f"{waiting.UNTAKEN}, which will reject it: {each.refusal}",
+        )
         for each in map(messages.read, found)
         if each and each.makes_job
     ]

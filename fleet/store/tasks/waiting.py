@@ -12,8 +12,10 @@ from fleet.store.redis import keys
 if TYPE_CHECKING:  # It imports pydantic and kombu, which are needed only if a message is found.
     from fleet.store.tasks.messages import Message
 
+UNTAKEN = "its message waits for a coordinator"
+CANCELLED = "cancelled before a coordinator took its message"
 _PAGE = 256
-_LISTS = (*keys.SUBMIT_LISTS, keys.INTAKE, keys.DEFERRED)
+LISTS = (*keys.SUBMIT_LISTS, keys.INTAKE, keys.DEFERRED)
 """In the order in which a message moves through them, so that one which moves during a search is still found."""
 
 # Returns whether more may follow, the hash of the page's first message, and the messages that hold one of the texts.
@@ -67,7 +69,7 @@ def records(redis: Any, storage_url: str) -> list[Document]:
 
 
 def _submissions(redis: Any, texts: list[str]) -> Iterator["Message"]:
-    for key in _LISTS:
+    for key in LISTS:
         for raw in reversed(search(redis, key, texts)[0]):
             from fleet.store.tasks import messages
 
@@ -81,10 +83,10 @@ def _record(redis: Any, storage_url: str, message: "Message") -> Document:
 
     root = layout.join(storage_url, layout.job(message.id))
     job = Job(message.id, message.spec, storage_url, storage_url, root, time.time())
-    job.reason = "its message waits for a coordinator"
+    job.reason = UNTAKEN
     if message.spec is None:
         job.reason += f", which will reject it: {message.refusal}"
     elif revoked_at := redis.zscore(keys.REVOKED, message.id):
         job.state = job.outcome = "cancelled"
-        job.finished_at, job.reason = revoked_at, "cancelled before a coordinator took its message"
+        job.finished_at, job.reason = revoked_at, CANCELLED
     return dict(json.loads(codec.encode_record(job)))
