@@ -21,6 +21,7 @@ from fleet.system import pickles
 
 if TYPE_CHECKING:  # This imports pydantic.
     from fleet.model.effects import Effect
+    from fleet.model.spec import Sweep
 
 T = TypeVar("T")
 
@@ -52,6 +53,9 @@ class DriverBackend(Backend, Protocol):
         """Add a warning to the job's log and status."""
 
     # For a sweep.
+
+    def describe_sweep(self, sweep: "Sweep") -> None:
+        """Put in a queued sweep's spec what is known once its section is built, such as how many trials it plans."""
 
     def clock(self) -> float:
         """Redis's time, which every driver of the sweep shares."""

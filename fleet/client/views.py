@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping
 
 from fleet.model import resources
-from fleet.model.records import AttemptRecord, FailureRecord, JobRecord, NodeRecord
+from fleet.model.records import AttemptRecord, JobRecord, NodeRecord, shown_failure
 from fleet.store.documents import Document
 from fleet.store.jobs import names
 
@@ -19,7 +19,7 @@ def status(record: JobRecord) -> Document:
     return {
         **summary(record),
         "attempts": [_attempt(attempt, spec) for attempt in record["attempts"]],
-        "error": error(record["error"]),
+        "error": shown_failure(record["error"]),
         "failures": record["failures"],
         "warnings": record["warnings"],
         "path": record["root"],
@@ -123,7 +123,7 @@ def _attempt(attempt: AttemptRecord, spec: Document) -> Document:
         "checkpoint_read": attempt["resumed"] or (None if attempt.get("reads_hidden") else False),
         "yielded": attempt.get("yielded"),
         "stall": _stall(attempt["stall"]),
-        "error": error(failures[0] if failures else None),
+        "error": shown_failure(failures[0] if failures else None),
     }
 
 
@@ -139,10 +139,6 @@ def _stall(stall: Document | None) -> Document | None:
     if stall is None or stall["verdict"] is None:
         return None
     return {"message": stall["verdict"], "stacks": {rank: stack["text"] for rank, stack in stall["stacks"].items()}}
-
-
-def error(failure: FailureRecord | None) -> Document | None:
-    return _pick(failure, "rank", "node", "type", "message", "traceback", "exit_code") if failure else None
 
 
 def _pick(record: Mapping[str, object], *names: str) -> Document:

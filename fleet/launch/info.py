@@ -3,7 +3,10 @@
 import hashlib
 import json
 import os
+from pathlib import Path
 from typing import Any, NamedTuple
+
+from fleet.model import params
 
 CONFIG_VARIABLE = "FLEET_EXPERIMENT"
 
@@ -24,5 +27,6 @@ def get_experiment() -> ExperimentInfo:
     # A trial's number, not its id, so that the same file with the same seed gives the same trials again.
     source = config.get("reproducibility", {}).get("experiment_seed", trial or job), trial.rpartition("-")[2]
     seed = int.from_bytes(hashlib.sha256(repr(source).encode()).digest()[:4]) >> 1
-    hparams = json.loads(os.environ.get("FLEET_PARAMS", "{}"))
+    file = os.environ.get(params.FILE_VARIABLE)
+    hparams = json.loads(Path(file).read_text() if file else os.environ.get(params.VARIABLE, "{}"))
     return ExperimentInfo(config, hparams, config.get("data", {}), trial or job, seed)

@@ -3,19 +3,17 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from fleet.client.display import console
 from fleet.client.job import Job
 from fleet.client.submission import submitting
 from fleet.launch.documents import Document, typed
+from fleet.model import sweep_section
 from fleet.model.errors import FieldError
 from fleet.model.fields import unknown_key
 from fleet.model.run_inputs import RunInputs
 from fleet.model.spec import CLIENT_FIELDS, REPEATABLE_FIELDS, JobSpec
-
-if TYPE_CHECKING:
-    from fleet.launch.sweeps import SweepSection
 
 FILE_KEYS = (JobSpec.model_fields.keys() - CLIENT_FIELDS) | {"sweep"}
 
@@ -26,7 +24,7 @@ class Request:
     fields: dict[str, Any]
     folder: Path
     warnings: tuple[str, ...] = ()
-    sweep: "SweepSection | None" = None
+    sweep: sweep_section.SweepSection | None = None
     settings: dict[str, str] | None = None
     """For an experiment: the settings that affect its result, apart from its command and hyperparameters."""
 
@@ -41,7 +39,9 @@ class Request:
         spec, folder = self._checked()
         self.warn()
         if self.sweep:
-            return self.sweep.submit(spec, folder)
+            from fleet.launch import sweeps
+
+            return sweeps.submit(self.sweep, spec, folder)
         packed = submitting.pack_command(self.fields, self.folder)
         return submitting.submit(replace(packed, inputs=replace(packed.inputs or RunInputs(), config=self.settings)))
 
@@ -57,27 +57,18 @@ class Request:
         with self.document.locating_errors("resume"):
             spec.check_resume(is_sweep=self.sweep is not None)
         if self.sweep:
+            from fleet.launch import sweeps
+
             with self.document.locating_errors("sweep"):
-                self.sweep.check(spec, folder)
+                sweeps.check(self.sweep, spec, folder)
         return spec, folder
 
 
 def request_for(document: Document, given: Mapping[str, Any], folder: Path, warnings: tuple[str, ...] = ()) -> Request:
-    fields = {name: typed(value) if name == "params" else value for name, value in given.items()}
+    fields = {name: typed(value) if name in ("params", "sweep") else value for name, value in given.items()}
     with document.locating_errors():
         if unknown := fields.keys() - FILE_KEYS - REPEATABLE_FIELDS:
             name = min(unknown)
             raise FieldError([((name,), unknown_key((name,), {*FILE_KEYS, "entrypoint"}))])
-        if (section := fields.pop("sweep", None)) is None:
-            return Request(document, fields, folder, warnings)
-        if fields.get("params"):
-            raise FieldError([(("params",), "a sweep's trials get no params; put constants in sweep.space")])
-        for name in ("function", "helpers"):
-            if fields.pop(name, None):
-                raise FieldError([((name,), f"a sweep runs a command, and takes no {name}")])
-        from fleet.launch import sweeps
-
-        sweep = sweeps.parse(section)
-        if sweep.mode and sweep.metric == fields.get("checkpoint_score"):
-            fields.setdefault("checkpoint_order", sweep.mode)
-        return Request(document, fields, folder, warnings, sweep)
+        fields, sweep = sweep_section.split(fields)
+    return Request(document, fields, folder, warnings, sweep)

@@ -6,9 +6,9 @@ from typing import Any
 
 from fleet.launch import sweep_components
 from fleet.launch.requests import FILE_KEYS
-from fleet.launch.sweeps import SweepSection
 from fleet.model import limits
 from fleet.model.spec import REPEATABLE_FIELDS, JobSpec
+from fleet.model.sweep_section import SweepSection
 
 _BOUNDS = {"ge": "minimum", "gt": "exclusiveMinimum", "le": "maximum"}
 _SCALAR = {"type": ["string", "number", "boolean"]}

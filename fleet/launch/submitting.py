@@ -7,12 +7,14 @@ from typing import Any
 
 from fleet.client.job import Job
 from fleet.client.submission import start_from
-from fleet.client.submission.runtime_env import interpreter, requirements
+from fleet.client.submission.runtime_env import interpreter
 from fleet.client.submission.submitting import Command, merge_options, words
 from fleet.launch import documents
 from fleet.launch.documents import Document
 from fleet.launch.requests import Request, request_for
+from fleet.model import layout
 from fleet.model.errors import SpecError
+from fleet.system.requirements import requirements
 
 Target = Command | Mapping[str, Any] | None
 
@@ -34,6 +36,10 @@ def read(
 ) -> Request:
     """The options win over the assignments, and those over the target. Unless `submitting`, it contacts nothing."""
     document, folder = _document(target)
+    assignments = list(assignments)
+    if document.path and "pip" in document.fields and not _runs_archive(document, options, assignments):
+        with document.locating_errors("pip"):
+            document.fields["pip"] = requirements(document.fields["pip"], folder)
     for assignment in assignments:
         document.set(assignment)
     document.lines |= {(name,): 0 for name, value in options.items() if not isinstance(value, Mapping)}
@@ -70,10 +76,16 @@ def _document(target: Target) -> tuple[Document, Path]:
             fields["start_from"] = start_from.normalize(fields["start_from"], folder)
     if isinstance(fields.get("command"), list):
         fields["command"] = list(map(_as_word, fields["command"]))
-    if "pip" in fields:
-        with document.locating_errors("pip"):
-            fields["pip"] = requirements(fields["pip"], folder)
     return document, folder
+
+
+def _runs_archive(document: Document, options: Mapping[str, Any], assignments: list[str]) -> bool:
+    """Whether the job's code is a zip, in which case its requirements files are read from that."""
+    overridden = Document({"working_dir": document.fields.get("working_dir")})
+    for assignment in assignments:
+        if assignment.startswith("working_dir="):
+            overridden.set(assignment)
+    return layout.is_archive(str({**overridden.fields, **options}.get("working_dir")))
 
 
 def _as_word(item: object) -> object:

@@ -127,7 +127,7 @@ class Unparked(JobEvent):
 
 @_stored_as("Amended")
 class Amended(JobEvent):
-    """A sweep has changed what a trial's next attempts run."""
+    """A sweep has changed what a trial's next attempts run, or a queued sweep's driver has filled in its own spec."""
 
     spec: JobSpec
     donor: str | None = None

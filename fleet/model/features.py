@@ -1,5 +1,6 @@
 """The features that a worker can announce. A coordinator asks a node only for what that node has announced."""
 
+from fleet.model import params
 from fleet.model.spec import JobSpec
 
 TAGGED_CHECKPOINTS = "tagged-checkpoints"
@@ -17,6 +18,12 @@ PICKLES = "pickles-2"
 OWN_FOLDER = "own-folder"
 """The worker gives a job with neither code nor a working folder an empty folder, whose files are the job's outputs."""
 
+SWEEP_SECTION = "sweep-section"
+"""The worker's drivers can build a sweep from a queue message's `sweep` section."""
+
+PARAMS_FILE = "params-file"
+"""The worker gives ranks their params in a file, and so can start a job whose params fit in no variable."""
+
 NEWER_KEYS: tuple[str, ...] = (
     "checkpoint_dir",
     "resume_args",
@@ -27,10 +34,15 @@ NEWER_KEYS: tuple[str, ...] = (
 )
 """The spec's keys that the first release lacks. A worker refuses a key that it does not know, so each is a feature."""
 
-ALL = (TAGGED_CHECKPOINTS, UPLOAD_PROGRESS, RANK_LIBRARY, PICKLES, OWN_FOLDER, *NEWER_KEYS)
+ALL = (TAGGED_CHECKPOINTS, UPLOAD_PROGRESS, RANK_LIBRARY, PICKLES, OWN_FOLDER, SWEEP_SECTION, PARAMS_FILE, *NEWER_KEYS)
 
 
 def required(spec: JobSpec) -> frozenset[str]:
-    """Return the newer keys that the job sets. Keys at their defaults are not sent to workers, so they need nothing."""
+    """Return what the spec needs of a node. Keys at their defaults are not sent to workers, so they need nothing."""
     fields = type(spec).model_fields
-    return frozenset(key for key in NEWER_KEYS if getattr(spec, key) != fields[key].default)
+    needed = {key for key in NEWER_KEYS if getattr(spec, key) != fields[key].default}
+    if spec.sweep and spec.sweep.section:
+        needed.add(SWEEP_SECTION)
+    if params.overflow(params.as_json(spec)):
+        needed.add(PARAMS_FILE)
+    return frozenset(needed)

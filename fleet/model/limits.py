@@ -16,8 +16,10 @@ CODE_FILES = 50_000
 FUNCTION_BYTES = 512 * MIB
 REPORT_BYTES = 1 * MIB
 BROADCAST_BYTES = 8 * MIB
+ARGUMENT_BYTES = 128 * KIB - 1
+"""Linux starts no program that has a longer argument, or a longer variable as NAME=VALUE."""
 CONFIG_BYTES = 120 * KIB
-"""A trial's config is in a variable of its environment, which Linux limits to 128 KiB."""
+"""Of a trial's config or an experiment, so that each fits in a variable."""
 CHECKPOINT_FILES = 20_000
 LOG_LINE_CHARS = 64 * KIB
 ERROR_CHARS = 16 * KIB
@@ -40,6 +42,10 @@ UNARCHIVED_BYTES = 256 * MIB
 
 SOLO_WAIT_S = 30.0
 """How long rank 0 must be the only reporter before its results count without the other ranks'."""
+
+
+def fits_argument(text: str) -> bool:
+    return len(text.encode(errors="replace")) <= ARGUMENT_BYTES
 
 
 def size(count: float) -> str:

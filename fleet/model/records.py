@@ -19,6 +19,12 @@ class FailureRecord(TypedDict):
     echoed: bool
 
 
+def shown_failure(failure: FailureRecord | None) -> dict[str, Any] | None:
+    """The fields that `--json` and the Python API show."""
+    shown = ("rank", "node", "type", "message", "traceback", "exit_code")
+    return {name: dict(failure)[name] for name in shown} if failure else None
+
+
 class RankRecord(TypedDict):
     node: str
     resources: dict[str, int]

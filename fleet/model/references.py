@@ -3,11 +3,10 @@
 They are known by their ids, which are the same through any mount point or link.
 """
 
-import json
 import re
 from collections.abc import Iterable
 
-from fleet.model import layout
+from fleet.model import layout, params
 from fleet.model.spec import JobSpec
 
 # Before Python 3.13, a pickled pathlib.Path has two opcodes and a length between its parts, in place of the slash.
@@ -24,8 +23,9 @@ def in_texts(texts: Iterable[str | None]) -> set[str]:
 
 
 def in_spec(spec: JobSpec) -> set[str]:
-    params = spec.trial.params if spec.trial else json.dumps(spec.params) if spec.params else None
-    return in_texts([spec.start_from, spec.working_dir, params, *(spec.command or ()), *spec.env.values()])
+    section = spec.sweep.section if spec.sweep else None
+    texts = [spec.start_from, spec.working_dir, params.as_json(spec), section]
+    return in_texts([*texts, *(spec.command or ()), *spec.env.values()])
 
 
 def words(spec: JobSpec) -> list[str]:

@@ -9,9 +9,9 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import ByteSize, Field, JsonValue, ValidationError, field_validator, model_validator
 
-from fleet.model import credentials, launchers, limits, metric_names, requirement_files, resources
+from fleet.model import credentials, launchers, layout, limits, metric_names, requirement_files, resources
 from fleet.model.errors import FieldError, SpecError
-from fleet.model.fields import Amount, Digest, Model, Seconds, Text, Whole, explained
+from fleet.model.fields import Amount, Digest, Model, Seconds, Text, Whole, dotted, explained
 
 Placement = Literal["PACK", "SPREAD", "STRICT_PACK", "STRICT_SPREAD"]
 
@@ -29,9 +29,6 @@ RANK_VARIABLES = frozenset(
 )
 
 _SHELL_OPERATOR = re.compile(r"[\d&]?(>>?|<)(&\d)?|\|\|?|&&?|;")
-_LOCAL_REQUIREMENT = re.compile(
-    r"\.|-[erc]\b|--(editable|requirement|constraint)|[\w.-]+(/|\.whl$|\.tar\.gz$)|(-f|--find-links)[\s=]+[\w.][^:]*$"
-)
 
 
 def split_command(text: str) -> list[str]:
@@ -156,9 +153,12 @@ class Gang(Model):
 class Sweep(Model):
     """Makes the job a sweep: it has a driver and no gang, and the rest of its spec is the pattern for its trials."""
 
-    blob: Digest
+    blob: Digest | None = None
     """The pickled policy, which only the driver opens."""
+    section: Text | None = None
+    """In place of `blob`, a queue message's `sweep` section as JSON. The first driver builds the policy from it."""
     python: str
+    """The version that pickled the policy. It is empty until a driver has built the section."""
     import_path: list[Text] = []
     metric: Text | None = None
     mode: Literal["min", "max"] | None = None
@@ -209,7 +209,7 @@ class JobSpec(Gang):
     """What to do if no present nodes could hold the job. By default a job waits for more, and a sweep fails."""
     env: dict[Text, Text] = {}
     params: dict[Text, JsonValue] = {}
-    """Given to the ranks as FLEET_PARAMS. In a sweep, each trial's config takes their place."""
+    """Given to the ranks as FLEET_PARAMS and FLEET_PARAMS_FILE. In a sweep, each trial's config takes their place."""
     python: Annotated[Text, Field(min_length=1)] | None = None
     pip: list[Text] = []
     preload: list[Annotated[str, Field(pattern=r"^[^\W\d]\w*([.:][^\W\d]\w*)*$")]] = []
@@ -295,10 +295,8 @@ class JobSpec(Gang):
 
     @field_validator("pip")
     @classmethod
-    def _same_everywhere(cls, lines: list[str]) -> list[str]:
+    def _no_password(cls, lines: list[str]) -> list[str]:
         for line in lines:
-            if _LOCAL_REQUIREMENT.match(line.strip()) or "\n" in line:
-                raise ValueError(f"{line!r} depends on a local file; name packages, URLs or absolute paths")
             if re.search(r"://[^/@\s]*:(?!\$\{)[^/@\s]+@", line):
                 raise ValueError(
                     "a password here would be stored with the job; write ${NAME}, and list NAME in secrets"
@@ -378,8 +376,8 @@ def parse_spec(fields: object) -> JobSpec:
         raise explained(error, JobSpec.model_fields.keys() - CLIENT_FIELDS) from None
     # Not in the model, which must go on loading every job that has been stored.
     credentials.check_spec(spec.env, {"command": spec.command, "params": spec.params, "pip": spec.pip})
-    for line in spec.pip:
-        requirement_files.check(line)
+    if not layout.is_archive(spec.working_dir):  # Otherwise it is checked once the archive's files have been read.
+        requirement_files.require_portable(spec.pip)
     score = spec.checkpoint_score
     if score and "checkpoint_order" not in fields and metric_names.direction(score) == "min":
         problem = (
@@ -393,10 +391,26 @@ def parse_spec(fields: object) -> JobSpec:
     # What a launcher's own file of settings says is known only on the node.
     if launcher and spec.workers > 1 and not (launcher.spans_nodes(spec.env) or "config-file" in launcher.options):
         raise SpecError(launcher.refusal(spec.workers))
+    check_size(spec)
+    _check_arguments(spec)
+    return spec
+
+
+def _check_arguments(spec: JobSpec) -> None:
+    """A forked rank would start with a longer one, but a fresh interpreter or a child process would not."""
+    texts: list[tuple[tuple[str | int, ...], str]] = [(("env", name), f"{name}={spec.env[name]}") for name in spec.env]
+    for key, words in (("command", spec.command or []), ("resume_args", spec.resume_args)):
+        texts += [((key, position), word) for position, word in enumerate(words)]
+    for keys, text in texts:
+        if not limits.fits_argument(text):
+            problem = f"is over Linux's limit of {limits.size(limits.ARGUMENT_BYTES)}; put it in params or in a file"
+            raise FieldError([(keys, f"{dotted(keys)} {problem}")])
+
+
+def check_size(spec: JobSpec) -> None:
     length = len(spec.model_dump_json())
     if length > limits.SPEC_BYTES:
         raise SpecError(
             f"the spec is {limits.size(length)}, over the limit of {limits.size(limits.SPEC_BYTES)}; "
             "pass large values in a file"
         )
-    return spec

@@ -11,10 +11,11 @@ from typing import Any
 
 from fleet.client.backend import Backend
 from fleet.client.display.trial_table import AUTOMATIC_METRICS
-from fleet.client.trials import TrialRecord, TrialTable
+from fleet.client.trials import TrialTable
 from fleet.model.metrics import by_name, flatten
 from fleet.model.records import JobRecord
 from fleet.store.documents import Document
+from fleet.store.feeds.trials import TrialRecord
 from fleet.store.jobs.history import FINISHED
 
 TRIALS_SHOWN = 50

@@ -12,12 +12,13 @@ from fleet.client import result as results
 from fleet.client.backend import Backend
 from fleet.client.checkpoint import Checkpoint
 from fleet.client.display import trial_table
-from fleet.client.trials import TrialRecord, TrialTable
+from fleet.client.trials import TrialTable
 from fleet.model.errors import SpecError, TrainingFailedError, TuneError
 from fleet.model.metrics import best, by_name, flatten, score
 from fleet.model.records import JobRecord
 from fleet.store.checkpoints import selection
 from fleet.store.documents import Document
+from fleet.store.feeds.trials import TrialRecord
 from fleet.store.jobs.history import FINISHED, History
 from fleet.store.objects.storage import open_storage
 from fleet.system import terminal

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from fleet.model import limits
 from fleet.model.errors import SpecError
 
 # `${NAME}` is a shell's, and braces around anything but a name are text.
@@ -42,6 +43,11 @@ def fill(command: Sequence[str], params: Mapping[str, Any]) -> list[str]:
     filled = [_TEMPLATE.sub(value_of, word) for word in command]
     if any("\0" in word for word in filled):
         raise SpecError("a parameter holds a NUL character, which no command can; read it from FLEET_PARAMS")
+    if not all(map(limits.fits_argument, filled)):
+        raise SpecError(
+            f"parameters make one of the command's arguments longer than Linux's {limits.size(limits.ARGUMENT_BYTES)}; "
+            "read them from FLEET_PARAMS"
+        )
     return filled
 
 

@@ -1,6 +1,5 @@
 """Starting, following and restoring sweeps."""
 
-import contextlib
 import dataclasses
 import functools
 import os
@@ -8,14 +7,12 @@ from collections.abc import Mapping
 from typing import Any, Self
 
 from fleet.client import connection
-from fleet.client.backend import Backend
 from fleet.client.display import console
 from fleet.client.job import Job, get_job
 from fleet.client.result import describe
 from fleet.model import layout
 from fleet.model.errors import FleetError, JobNotFoundError, SpecError, TuneError
 from fleet.model.records import JobRecord
-from fleet.store.documents import DamagedError
 from fleet.store.jobs.history import is_sweep
 from fleet.store.objects.storage import open_storage
 from fleet.system import pickles
@@ -91,7 +88,7 @@ class Tuner:
         if resume_errored and restart_errored:
             raise SpecError("choose one of resume_errored and restart_errored")
         tuner = cls(trainable, param_space=param_space, tune_config=tune_config)
-        tuner._root, tuner._job_id = _locate(path)
+        tuner._root, tuner._job_id = locate(path)
         errored = "resume" if resume_errored else "restart" if restart_errored else None
         tuner._restoring = {"resume_unfinished": resume_unfinished, "errored": errored}
         return tuner
@@ -105,6 +102,7 @@ class Tuner:
     def submit(self) -> SweepJob:
         """Queue the sweep and return at once. It goes on if this process ends."""
         from fleet.client.submission import submitting
+        from fleet.store.jobs import sweep_runs
         from fleet.tune.runtime import packaging
 
         before = _latest(self._root, self._job_id) if self._root and self._restoring else None
@@ -113,21 +111,7 @@ class Tuner:
         if self._bound is None:
             raise SpecError("a sweep needs a trainable: pass the function, class, trainer or Script that trials run")
         earlier = [*before["spec"]["sweep"]["earlier"], before["id"]] if before else []
-        resources = packaging.resources_of(self._bound)
-        space = packaging.space_for(self._bound, self._space)
-        if before:
-            changed_space = None if self._space is None else space
-            definition = revise(old := _definition(before), changed_space, self._tuning, resources, len(earlier))
-            if (changes := changed_constants(old, space)) and not self._has_work_left(before):
-                raise SpecError(
-                    f"{', '.join(changes)}, but {before['id']} has no trial left to run, so its results would be those "
-                    "of the earlier config; start a new sweep, or leave param_space out to read these"
-                )
-            definition = dataclasses.replace(definition, **self._restoring or {})
-            self._run = definition.run_config
-        else:
-            definition = define(space, self._tuning or TuneConfig(), self._run, resources)
-        definition.needs_success, definition.saves_on_request = self._needs_success, can_save(self._bound.trainable)
+        definition = self._define(before)
         start_from = before["spec"]["start_from"] if before else self._start_from
         packed = packaging.pack(self._bound, definition, earlier, start_from)
         job = submitting.submit(
@@ -136,7 +120,7 @@ class Tuner:
         record = job._record()
         open_storage(record["home"]).put(layout.sweep_definition(job.id), packed.blobs["sweep"])
         replaces = not before and Tuner.can_restore(record["root"])
-        _take_name(record, [*earlier, job.id])
+        sweep_runs.take_name(record["home"], record["root"], [*earlier, job.id])
         if replaces and self._run.verbose:
             console.say(f"{record['root']} held an earlier sweep; this is a new one, and Tuner.restore continues one")
         self._root, self._job_id = record["root"], job.id
@@ -169,6 +153,29 @@ class Tuner:
         if self._root is None:
             raise TuneError("there are no results yet; call fit() or submit(), or make the Tuner with Tuner.restore")
         return _results(_latest(self._root, self._job_id))
+
+    def _define(self, before: JobRecord | None) -> Definition:
+        """Return the definition of a new sweep, or of one that continues the job `before`."""
+        from fleet.tune.runtime import packaging
+
+        assert self._bound
+        resources = packaging.resources_of(self._bound)
+        space = packaging.space_for(self._bound, self._space)
+        if before:
+            changed_space = None if self._space is None else space
+            runs = len(before["spec"]["sweep"]["earlier"]) + 1
+            definition = revise(old := _definition(before), changed_space, self._tuning, resources, runs)
+            if (changes := changed_constants(old, space)) and not self._has_work_left(before):
+                raise SpecError(
+                    f"{', '.join(changes)}, but {before['id']} has no trial left to run, so its results would be those "
+                    "of the earlier config; start a new sweep, or leave param_space out to read these"
+                )
+            definition = dataclasses.replace(definition, **self._restoring or {})
+            self._run = definition.run_config
+        else:
+            definition = define(space, self._tuning or TuneConfig(), self._run, resources)
+        definition.needs_success, definition.saves_on_request = self._needs_success, can_save(self._bound.trainable)
+        return definition
 
     def _check(self, command: list[str]) -> None:
         """Check a Script's sweep, as far as is possible without a fleet."""
@@ -217,7 +224,7 @@ class Tuner:
         return SweepJob(record["id"], backend)
 
 
-def _locate(path: str | os.PathLike[str]) -> tuple[str, str | None]:
+def locate(path: str | os.PathLike[str]) -> tuple[str, str | None]:
     """The sweep's root, and its job if that is what was given."""
     from fleet.store.feeds import journal
 
@@ -235,52 +242,10 @@ def _locate(path: str | os.PathLike[str]) -> tuple[str, str | None]:
     return absolute(given), None
 
 
-def _take_name(record: JobRecord, runs: list[str]) -> None:
-    """Make the sweep's root lead to these jobs.
-
-    Another sweep may take the name, so each sweep's list of jobs is also kept in the folder of its first job.
-    """
-    from fleet.store.feeds import journal
-
-    home, root = record["home"], record["root"]
-    if (own := _folder(home, runs[0])) != root:
-        with contextlib.suppress(JobNotFoundError, DamagedError):
-            if (displaced := journal.read_index(root)[1])[0] != runs[0]:
-                journal.write_index(_folder(home, displaced[0]), displaced)
-        journal.write_index(own, runs)
-    journal.write_index(root, runs)
-
-
-def _folder(home: str, job_id: str) -> str:
-    return layout.join(home, layout.job(job_id))
-
-
 def _latest(root: str, job_id: str | None) -> JobRecord:
-    """The record of the last job that ran the sweep: its fleet's, or else the copy beside its results."""
-    from fleet.store.feeds import journal
+    from fleet.store.jobs import sweep_runs
 
-    try:
-        home, runs = journal.read_index(root)
-    except JobNotFoundError:
-        if job_id is None:
-            raise
-        home, runs = root.removesuffix(f"/{layout.job(job_id)}"), []  # The sweep that took its name has been removed.
-    backend = connection.current()
-    record = backend.get(runs[-1], home) if job_id is None or job_id in runs else _last_run(backend, home, job_id)
-    return {**record, "home": home, "root": root}
-
-
-def _last_run(backend: Backend, home: str, job_id: str) -> JobRecord:
-    """Return the record of the last run of a sweep whose name another sweep has taken."""
-    from fleet.store.feeds import journal
-
-    record, runs = backend.get(job_id, home), []
-    with contextlib.suppress(JobNotFoundError):
-        runs = journal.read_index(_folder(home, [*record["spec"]["sweep"]["earlier"], job_id][0]))[1]
-    for later in reversed(runs[runs.index(job_id) + 1 :] if job_id in runs else []):
-        with contextlib.suppress(JobNotFoundError):  # `fleet rm` may have removed it.
-            return backend.get(later, home)
-    return record
+    return sweep_runs.latest(connection.current().get, root, job_id)
 
 
 def _results(record: JobRecord) -> ResultGrid:
@@ -292,6 +257,9 @@ def _space(record: JobRecord) -> Mapping[str, Any]:
 
 
 def _definition(record: JobRecord) -> Definition:
+    from fleet.store.jobs import sweep_runs
+
+    sweep_runs.require_definition(record)
     data = open_storage(record["home"]).get(layout.sweep_definition(record["id"]))
     try:
         definition: Definition = pickles.loads(data)[0]

@@ -46,7 +46,8 @@ def test_every_key_and_default_that_the_release_lacks_is_listed_as_a_feature():
         sweep=Sweep(blob=digest, python="3"),
         trial=Trial(sweep="s", id="t", name="t"),
     )
-    assert as_the_release_reads(spec) == spec.model_dump(mode="json", exclude=set(features.NEWER_KEYS))
+    newer = {**dict.fromkeys(features.NEWER_KEYS, True), "sweep": {"section"}}
+    assert as_the_release_reads(spec) == spec.model_dump(mode="json", exclude=newer)
 
 
 def test_each_status_of_a_rank_means_the_same_after_the_release_has_read_and_written_it():

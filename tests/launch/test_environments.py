@@ -10,9 +10,9 @@ import pytest
 
 import fleet
 from fleet import train, tune
-from fleet.client.submission.runtime_env import requirements
 from fleet.model.errors import SpecError
 from fleet.model.spec import parse_spec
+from fleet.system.requirements import requirements
 from fleet.train.trainer import DataParallelTrainer
 from tests.harness import log_of, reported, run, script
 

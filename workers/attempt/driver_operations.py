@@ -7,12 +7,12 @@ from dataclasses import replace
 
 from fleet.client.direct.backend import DirectBackend
 from fleet.client.driver_backend import JournalPage
-from fleet.model import layout
+from fleet.model import codec, layout
 from fleet.model.effects import Effect, Launch, Log, Verdict
 from fleet.model.errors import FleetError, FormatError, UnavailableError
 from fleet.model.events import Amended, Lent, Troubled
 from fleet.model.jobs import Job, Steering
-from fleet.model.spec import JobSpec
+from fleet.model.spec import JobSpec, Sweep
 from fleet.store.documents import Document
 from fleet.store.feeds import journal
 from fleet.store.jobs import inbox, runs
@@ -44,6 +44,14 @@ class DriverOperations(DirectBackend):
 
     def warn(self, text: str) -> None:
         inbox.send(self._redis, Troubled(self._job_id, text))
+
+    def describe_sweep(self, sweep: Sweep) -> None:
+        spec = self._plan.spec
+        self._require(bool(spec.sweep and spec.sweep.section), "describe a sweep that did not come through the queue")
+        assert spec.sweep
+        known = spec.sweep.model_copy(update=sweep.model_dump(include={"metric", "mode", "trials", "python"}))
+        event = Amended(self._job_id, spec.model_copy(update={"sweep": known}))
+        self._write_if_live("XADD", keys.EVENTS, "*", "e", codec.encode_event(event))
 
     def clock(self) -> float:
         seconds, microseconds = self._redis.time()

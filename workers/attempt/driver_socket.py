@@ -25,7 +25,7 @@ from fleet.model.effects import Effect
 from fleet.model.errors import FleetError, SpecError
 from fleet.model.events import Prioritized, Requested, TraceAsked
 from fleet.model.run_inputs import RunInputs
-from fleet.model.spec import JobSpec
+from fleet.model.spec import JobSpec, Sweep
 from workers.attempt.context import AttemptContext
 from workers.attempt.driver_operations import DriverOperations
 from workers.attempt.listener import Listener
@@ -94,7 +94,7 @@ def _parse(call: bytes, blobs: list[bytes]) -> tuple[str, dict[str, Any]]:
 @functools.cache
 def _parameters(method: str) -> tuple[inspect.Signature, dict[str, Callable[[Any], Any]]]:
     function = getattr(DriverBackend, method)
-    hints = typing.get_type_hints(function, localns={**_UNION_MEMBERS, "Effect": Effect})
+    hints = typing.get_type_hints(function, localns={**_UNION_MEMBERS, "Effect": Effect, "Sweep": Sweep})
     return inspect.signature(function), {name: _validator(kind) for name, kind in hints.items() if name != "return"}
 
 

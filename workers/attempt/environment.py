@@ -6,7 +6,7 @@ import json
 import os
 from pathlib import Path
 
-from fleet.model import credentials, resources
+from fleet.model import credentials, params, resources
 from workers.attempt.context import AttemptContext
 from workers.attempt.rendezvous import StoreEndpoint
 from workers.errors import SetupError
@@ -19,6 +19,8 @@ def for_job(ctx: AttemptContext) -> dict[str, str]:
     source = dict(os.environ) if submitters is None else submitters
     secrets = {name: _secret(ctx, name, source) for name in ctx.spec.secrets}
     inherited = {**inheritable(source, submitters_own=submitters is not None), **secrets}
+    if inherited.pop(params.FILE_VARIABLE, None):  # Another job has submitted this one, and these are that job's.
+        inherited.pop(params.VARIABLE, None)
     withheld = {name: source[name] for name in credentials.on_request(source) if name not in inherited}
     ctx.redactor.learn(to_redact(withheld | inherited) | secrets)
     _name_withheld(ctx, withheld.keys() - ctx.spec.env.keys() - for_pip().keys())
@@ -31,9 +33,23 @@ def for_job(ctx: AttemptContext) -> dict[str, str]:
         "FLEET_JOB_ID": ctx.job_id,
         "FLEET_ATTEMPT": str(ctx.number),
         "FLEET_NODE": ctx.node.name,
-        **({"FLEET_PARAMS": json.dumps(ctx.spec.params)} if ctx.spec.params else {}),
-        **({"FLEET_TRIAL_ID": trial.id, "FLEET_PARAMS": trial.params} if trial else {}),
+        **({"FLEET_TRIAL_ID": trial.id} if trial else {}),
+        **_params_variables(ctx),
     }
+
+
+def params_file(ctx: AttemptContext) -> Path:
+    return ctx.folder / "params.json"
+
+
+def _params_variables(ctx: AttemptContext) -> dict[str, str]:
+    if (text := params.as_json(ctx.spec)) is None:
+        return {}
+    if params.overflow(text):
+        text = params.TOO_LARGE
+        if ctx.number == 1 and not ctx.is_driver and ctx.node_rank == 0:
+            ctx.note(text.removeprefix("@"), warning=True)
+    return {params.VARIABLE: text, params.FILE_VARIABLE: str(params_file(ctx))}
 
 
 def _submitters_variables(ctx: AttemptContext) -> dict[str, str] | None:

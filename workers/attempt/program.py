@@ -37,9 +37,10 @@ def resolve(
     """`resuming` holds further arguments for the command."""
     spec, python = ctx.spec, runtime.python
     if spec.sweep:
-        _check_version(ctx, runtime, spec.sweep.python)
+        if spec.sweep.python:
+            _check_version(ctx, runtime, spec.sweep.python)
         path = [os.path.normpath(folder / entry) for entry in spec.sweep.import_path]
-        policy = {"kind": "sweep", "target": str(blob), "argv": ["fleet"], "path": path}
+        policy = {"kind": "sweep", "target": str(blob), "argv": ["fleet"], "path": path, "queued": not spec.sweep.blob}
         return Program(entry_point(python, "rank", json.dumps(policy)), policy if runtime.forks else None)
     if spec.function:
         _check_version(ctx, runtime, spec.function.python)

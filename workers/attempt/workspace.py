@@ -7,7 +7,7 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-from fleet.model import layout
+from fleet.model import layout, params
 from fleet.model.errors import DamagedCheckpointError, StorageError
 from fleet.store.checkpoints import folder_details, manifests
 from fleet.store.jobs import code
@@ -16,7 +16,7 @@ from fleet.store.objects import storage
 from fleet.store.objects.folder import Folder
 from fleet.store.objects.storage import open_storage
 from fleet.system import files
-from workers.attempt import inputs
+from workers.attempt import environment, inputs
 from workers.attempt.context import AttemptContext
 from workers.attempt.outputs import Outputs
 from workers.checkpoints import folders
@@ -79,6 +79,8 @@ class Workspace:
             self._unpack(self.folder)
         if spec.previous:
             self._blob(spec.previous, self.previous)
+        if text := params.as_json(spec):
+            environment.params_file(ctx).write_text(text)
         if self._private:
             if spec.input and not (ctx.is_driver or self._inherited):
                 inputs.fetch(ctx, self.folder)
@@ -86,7 +88,7 @@ class Workspace:
             self._has_outputs = self.checkpoint_dir.path != self.folder
         elif not self.folder.is_dir():
             raise SetupError(f"the working folder {self.folder} does not exist on {ctx.node.name}", local=True)
-        if spec.sweep:
+        if spec.sweep and spec.sweep.blob:
             self._blob(spec.sweep.blob, self.function)
         elif spec.function:
             self._blob(spec.function.callbacks or "" if ctx.is_driver else spec.function.blob, self.function)

@@ -23,6 +23,7 @@ import zipfile
 from datetime import timedelta
 from typing import Any, NoReturn
 
+from fleet.model import params
 from fleet.model.errors import ExperimentError
 from fleet.system import interpreter, pickles, versions
 from fleet.train import child_processes, failures, link, log_setup, session
@@ -85,6 +86,10 @@ def _run(request: dict[str, Any]) -> int:
         if request["kind"] == "sweep":
             from fleet.tune.runtime import driver_process
 
+            if request.get("queued"):
+                from fleet.launch import queued_sweeps
+
+                return driver_process.serve(worker, request["target"], queued_sweeps.prepare)
             return driver_process.serve(worker, request["target"])
         if request["kind"] == "helper":
             importlib.import_module("fleet.tune.executor").serve(worker)
@@ -137,6 +142,8 @@ def _run_function(worker: link.Link, request: dict[str, Any]) -> int:
 def _report(worker: link.Link, error: BaseException, kind: str) -> None:
     """The worker writes the traceback to the log, so that followers see it once, at the end."""
     failures.strip_frames(error)
+    if isinstance(error, json.JSONDecodeError) and error.doc == params.TOO_LARGE:
+        error.args = (error.doc.removeprefix("@"),)
     shown = io.StringIO()
     with contextlib.redirect_stderr(shown), contextlib.suppress(Exception):
         sys.excepthook(type(error), error, error.__traceback__)

@@ -24,7 +24,7 @@ def submit(connection: RedisConnection, job_id: str, packed: PackedJob, place: t
         if not connection.established:  # No coordinator has led this Redis, so none has checked whose the storage is.
             ownership.require(storage, ownership.claimant(redis, connection.address, storage))
         by_key = {layout.blob(digests[role]): data for role, data in packed.blobs.items()}
-        pickles = [by_key.get(layout.blob(part.blob)) for part in (spec.function, spec.sweep) if part]
+        pickles = [by_key.get(layout.blob(part.blob)) for part in (spec.function, spec.sweep) if part and part.blob]
         paths = {path for pickled in filter(None, pickles) for path in pickled_paths.find(pickled)}
         variables = None
         if local:

@@ -7,8 +7,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TextIO
 
-from fleet.client.trials import TrialRecord, TrialTable
+from fleet.client.trials import TrialTable
 from fleet.model.metrics import by_name, flatten
+from fleet.store.feeds.trials import TrialRecord
 from fleet.system import terminal
 
 _COUNTERS = {"training_iteration": "ITER", "time_total_s": "TIME"}

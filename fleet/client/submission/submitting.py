@@ -16,11 +16,12 @@ from fleet.client import connection
 from fleet.client.backend import PackedJob
 from fleet.client.job import Job
 from fleet.client.submission import start_from
-from fleet.client.submission.runtime_env import interpreter, requirements
+from fleet.client.submission.runtime_env import interpreter
 from fleet.model import layers, layout
 from fleet.model.errors import SpecError
 from fleet.model.spec import Function, JobSpec, parse_spec, split_command
 from fleet.store.objects.storage import open_storage
+from fleet.system.requirements import requirements
 from fleet.system.settings import Settings, absolute
 
 Command = str | os.PathLike[str] | Sequence[str]
@@ -181,7 +182,7 @@ def _merge(fields: Mapping[str, Any]) -> JobSpec:
         {**defaults.fields, "working_dir": None if fields.get("code") else defaults.working_dir}, fields
     )
     merged["python"] = interpreter(merged.get("python"), Path.cwd())
-    if "pip" in merged:
+    if "pip" in merged and not layout.is_archive(str(merged.get("working_dir"))):
         merged["pip"] = requirements(merged["pip"], Path.cwd())
     merged["start_from"] = start_from.normalize(merged.get("start_from"), Path.cwd())
     for name in ("working_dir", "storage_path"):

@@ -17,7 +17,7 @@ from fleet.model.spec import DEFAULT, JobSpec
 from fleet.model.tasks import Task
 from fleet.store import policies
 from fleet.store.checkpoints import deletion_notices, starting_points
-from fleet.store.jobs import archives, inbox, predecessors, prerequisites, runs
+from fleet.store.jobs import archives, inbox, predecessors, prerequisites, runs, sweep_runs
 from fleet.store.jobs.history import FINAL_RECORD, SUBMITTED_RECORD, absent_from_redis
 from fleet.store.objects.storage import Storage, check, open_storage
 from fleet.store.objects.transfers import in_parallel
@@ -58,6 +58,8 @@ def submit(
     if layout.is_archive(spec.working_dir):
         spec, blobs = archives.adopt(storage, spec, blobs or {})
     prerequisites.require_blobs(storage, spec, blobs or {})
+    if place is None:
+        spec, place = sweep_runs.link_restored(redis, storage, spec)
     given = spec.start_from
     inputs = dataclasses.replace(inputs or RunInputs(), start_from=given)
     later = starting_points.postponed(redis, storage, given) if given and awaited else None

@@ -1,18 +1,24 @@
 """Zip files as working folders: those that `fleet pack` stores, and those that users make."""
 
+import functools
 import hashlib
 import io
+import posixpath
 import re
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from pathlib import Path
 
 from fleet.model import layers, layout, limits
 from fleet.model.errors import MissingObjectError, SpecError
-from fleet.model.spec import JobSpec
+from fleet.model.spec import JobSpec, check_size, parse_spec
 from fleet.store.jobs import code
 from fleet.store.objects.storage import Storage, open_storage
+from fleet.system.requirements import Source, requirements
 
 _MAC_METADATA = "__MACOSX/"
+_REQUIREMENTS_BYTES = 2 * limits.SPEC_BYTES
+"""A file counts each time that it is included, so a few small ones cannot keep a coordinator busy."""
 
 
 def store(storage: Storage, archive: bytes) -> str:
@@ -29,11 +35,52 @@ def adopt(storage: Storage, spec: JobSpec, blobs: Mapping[str, bytes]) -> tuple[
     if spec.code:
         raise SpecError("code names a folder that an earlier job sent, so leave out either code or working_dir")
     packed = re.fullmatch(re.escape(layout.join(storage.url, "packs")) + r"/([0-9a-f]{64})\.zip", url)
-    if packed and storage.exists(layout.blob(packed[1])):
-        return spec.model_copy(update={"code": packed[1], "working_dir": None}), blobs
+    if packed and storage.exists(key := layout.blob(packed[1])):
+        return _with_code(spec, packed[1], lambda: storage.get(key)), blobs
     archive = _checked(_read(url), url, spec.command or [])
     digest = hashlib.sha256(archive).hexdigest()
-    return spec.model_copy(update={"code": digest, "working_dir": None}), {**blobs, layout.blob(digest): archive}
+    return _with_code(spec, digest, lambda: archive), {**blobs, layout.blob(digest): archive}
+
+
+def _with_code(spec: JobSpec, digest: str, fetch: Callable[[], bytes]) -> JobSpec:
+    spec = spec.model_copy(update={"code": digest, "working_dir": None})
+    if spec.pip:
+        lines = requirements(spec.pip, Path(), _Archived(fetch))
+        spec = spec.model_copy(update={"pip": parse_spec({"command": "-", "pip": lines}).pip})
+        check_size(spec)
+    return spec
+
+
+class _Archived(Source):
+    """Requirements files in a zip. This runs in the coordinator, so no path may lead to the machine's own files."""
+
+    def __init__(self, fetch: Callable[[], bytes]) -> None:
+        self._fetch, self._bytes_left = fetch, _REQUIREMENTS_BYTES
+
+    @functools.cached_property
+    def _zip(self) -> zipfile.ZipFile:
+        return zipfile.ZipFile(io.BytesIO(self._fetch()))
+
+    @functools.cached_property
+    def _entries(self) -> dict[str, zipfile.ZipInfo]:
+        return {posixpath.normpath(entry.filename): entry for entry in self._zip.infolist() if not entry.is_dir()}
+
+    def locate(self, folder: Path, name: str) -> Path:
+        return folder / name
+
+    def is_file(self, path: Path) -> bool:
+        return posixpath.normpath(path) in self._entries
+
+    def read(self, path: Path) -> bytes:
+        if (entry := self._entries.get(posixpath.normpath(path))) is None:
+            raise SpecError(f"pip: there is no {path} in the working_dir archive; give its path within the archive")
+        self._bytes_left -= entry.file_size
+        if self._bytes_left < 0:
+            raise SpecError(f"pip: with {path}, the requirements files are over {limits.size(_REQUIREMENTS_BYTES)}")
+        try:
+            return self._zip.read(entry)
+        except code.ZIP_ERRORS as error:
+            raise SpecError(f"pip: {path} cannot be unpacked: {error}") from None
 
 
 def _read(url: str) -> bytes:

@@ -27,7 +27,7 @@ def stands_alone(spec: JobSpec) -> bool:
 
 def indirect_checkpoints(spec: JobSpec, blobs: Mapping[str, bytes], paths: Collection[str] = ()) -> list[str]:
     """The ids of the checkpoints that a job names in a pickle, such as a trainer's config, or through a link."""
-    pickles = {layout.blob(part.blob) for part in (spec.function, spec.sweep) if part}
+    pickles = {layout.blob(part.blob) for part in (spec.function, spec.sweep) if part and part.blob}
     located = (os.path.join(spec.working_dir or "", word) for word in (*references.words(spec), *paths))
     found = references.in_texts(os.path.realpath(path) for path in set(located) if path.startswith("/"))
     found.update(*(references.in_bytes(blobs[key]) for key in pickles & blobs.keys()))

@@ -3,16 +3,18 @@
 import itertools
 import json
 from dataclasses import asdict, dataclass, replace
-from typing import Any
+from typing import Any, cast
 
 from fleet.model import layout, limits
 from fleet.model.errors import FleetError
 from fleet.model.failures import Failure
 from fleet.model.jobs import Outcome
+from fleet.model.records import JobRecord
 from fleet.store import documents
 from fleet.store.checkpoints import manifests, selection
 from fleet.store.documents import Document
 from fleet.store.feeds import segments
+from fleet.store.feeds.trials import Trials
 from fleet.store.jobs.history import History, is_sweep
 from fleet.store.jobs.outputs import Outputs
 from fleet.store.objects.storage import Storage, open_storage
@@ -62,24 +64,39 @@ def latest_report(redis: Any, job_id: str, after: int = 0) -> tuple[Document | N
 
 
 def _value(redis: Any, storage: Storage, record: Document) -> Document:
-    home, history = open_storage(record["home"]), History(redis, lambda: storage)
     if record["home"] != storage.url:
         manifests.require_mounted(record.get("anchor"))
-    roots = [record["root"]]
     if is_sweep(record):
-        runs = [*record["spec"]["sweep"]["earlier"], record["id"]]
-        roots = sorted(set(History(redis, lambda: home).trial_roots(record, runs).values()))
-    kept = selection.read(record, roots)
-    latest, best = selection.choose(record, kept, "latest"), _best(record, kept)
+        return _sweep_value(redis, record)
+    kept = selection.read(record, [record["root"]])
+    history = History(redis, lambda: storage)
     report = latest_report(redis, record["id"])[0] or history.summary(record["id"], "results")["last"]
     # A restart may have gone back to before the last report, and then had nothing left to report.
     if report and record["attempts"] and report["attempt"] != record["attempts"][-1]["number"]:
         report = None
-    outputs = Outputs(home, record["id"]).urls()
+    metrics = (report or selection.choose(record, kept, "latest") or {}).get("metrics")
+    return _described(record, record["id"], metrics, kept)
+
+
+def _sweep_value(redis: Any, record: Document) -> Document:
+    """Describe the best trial. A sweep has none unless a trial has reported its metric."""
+    trials, history = Trials(cast(JobRecord, record)), History(redis, lambda: open_storage(record["home"]))
+    for run in [*record["spec"]["sweep"]["earlier"], record["id"]]:
+        trials.add(history.rows(run, "results"))
+    if not ((best := trials.best()) and best.path):
+        return {**_described(record, None, None, []), "config": None, "trial": None}
+    kept = selection.read(record, [best.path])
+    return {**_described(record, best.job, best.last, kept), "config": best.config, "trial": best.job}
+
+
+def _described(record: Document, writer: str | None, metrics: Document | None, kept: list[list[Document]]) -> Document:
+    """`writer` is the job whose outputs the result lists."""
+    latest, best = selection.choose(record, kept, "latest"), _best(record, kept)
+    outputs = Outputs(open_storage(record["home"]), writer).urls() if writer else {}
     value = {
         "id": record["id"],
         "state": record["state"],
-        "metrics": (report or latest or {}).get("metrics"),
+        "metrics": metrics,
         "checkpoint": latest and latest["path"],
         "best_checkpoint": best and best["path"],
         "outputs": dict(itertools.islice(outputs.items(), limits.RESULT_OUTPUTS)),

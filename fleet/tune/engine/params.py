@@ -65,7 +65,7 @@ class SpaceObjects:
         if (size := len(json.dumps(encoded))) > limits.CONFIG_BYTES:
             raise SpecError(
                 f"a trial's config comes to {limits.size(size)}, over the limit of {limits.size(limits.CONFIG_BYTES)}; "
-                "pass large values with tune.with_parameters"
+                "pass large values with tune.with_parameters, or put them in a file"
             )
         return encoded
 

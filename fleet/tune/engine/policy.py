@@ -283,8 +283,8 @@ class Policy:
         while self._queries and self._queries.is_taken(job_id):
             taken, job_id = job_id, f"{prefix}-r{next(repeats)}-{number}"
             self._handler.log(
-                f"{layout.join(self._spec_builder.home, layout.job(taken))} belongs to a trial that Redis has lost. "
-                f"Its files are kept, and trial {trial.trial_id} runs as job {job_id}"
+                f"{layout.join(self._spec_builder.home, layout.job(taken))} belongs to a trial that Redis has lost, or "
+                f"to another job. Its files are kept, and trial {trial.trial_id} runs as job {job_id}"
             )
         return job_id
 

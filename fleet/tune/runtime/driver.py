@@ -38,7 +38,8 @@ class Driver:
         self._upload: Future[None] | None = None
         self._warned: set[str] = set()
         self._queries = LiveStorageQueries(backend, job)
-        self._queries.may_have_lost_trials = job.drivers > 1
+        # The sender of a task chooses its id, so another task may have the id that a trial would get.
+        self._queries.may_have_lost_trials = job.drivers > 1 or job.task is not None
         self._clock_offset = persistently(backend.clock) - time.monotonic()
 
     def run(self) -> None:

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import signal
+from collections.abc import Callable
 from typing import NoReturn
 
 from fleet.client import driver_backend
@@ -10,20 +11,27 @@ from fleet.model import codec
 from fleet.model.jobs import Job
 from fleet.system import pickles
 from fleet.train import link
+from fleet.tune.engine.definition import Definition
 from fleet.tune.runtime.driver import Driver
+
+Prepare = Callable[[driver_backend.DriverBackend, Job], tuple[Job, Definition]]
 
 
 class _Terminated(BaseException):
     pass
 
 
-def serve(worker: link.Link, blob: str) -> int:
-    """Drive the sweep whose pickled definition is in the file `blob`, and return the exit code."""
+def serve(worker: link.Link, blob: str, prepare: Prepare | None = None) -> int:
+    """Drive a sweep, and return the exit code. Its definition comes from `prepare`, or else from the file `blob`."""
     del os.environ[link.SOCKET_VARIABLE]  # Searchers and callbacks are not inside a training session.
     try:
-        with open(blob, "rb") as file:
-            (definition,) = pickles.load(file)
-        _drive(Driver(driver_backend.current(), driver_backend.persistently(_job), definition))
+        backend, job = driver_backend.current(), driver_backend.persistently(_job)
+        if prepare:
+            job, definition = prepare(backend, job)
+        else:
+            with open(blob, "rb") as file:
+                (definition,) = pickles.load(file)
+        _drive(Driver(backend, job, definition))
     except BaseException as error:  # Even sys.exit(0) in a callback, which would pass for the sweep's end.
         worker.fail(error, "setup")
         return 1

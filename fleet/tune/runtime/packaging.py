@@ -65,28 +65,32 @@ def resources_of(bound: Bound) -> TrialResources:
 
 
 def pack(bound: Bound, definition: Definition, earlier: list[str], start_from: str | None) -> PackedJob:
-    objects = SpaceObjects(definition.space)
-    algorithms = objects.loads(definition.algorithms)
-    tuning = definition.tune_config
-    ranked_by = next(
-        (by for by in (tuning, algorithms.scheduler, algorithms.searcher) if isinstance(by.metric, str)), tuning
-    )
-    run = _with_score_order(definition.run_config, ranked_by.metric, ranked_by.mode or tuning.mode)
-    packed = _pack_trainable(bound, run, objects, start_from or run.start_from)
+    metric, mode, trials = outline(definition)
+    run = _with_score_order(definition.run_config, metric, mode)
+    packed = _pack_trainable(bound, run, SpaceObjects(definition.space), start_from or run.start_from)
     gangs = dry_run(definition, packed.spec.command)
     blob = pickling.dumps(the_sweep=definition)
     sweep = Sweep(
         blob=submitting.digest(blob),
         python="{}.{}".format(*sys.version_info),
         import_path=packed.import_path,
-        metric=ranked_by.metric,
-        mode=ranked_by.mode or tuning.mode,
-        trials=algorithms.searcher.total_trials(tuning.num_samples),
+        metric=metric,
+        mode=mode,
+        trials=trials,
         gangs=gangs,
         earlier=earlier,
     )
     spec = packed.spec.model_copy(update={**dict(gangs[0] if gangs else {}), "sweep": sweep})
     return dataclasses.replace(packed, spec=spec, blobs={**packed.blobs, "sweep": blob})
+
+
+def outline(definition: Definition) -> tuple[str | None, Any, int | None]:
+    """Return the metric and the mode that rank the trials, and how many trials there will be if that is known."""
+    algorithms, tuning = SpaceObjects(definition.space).loads(definition.algorithms), definition.tune_config
+    ranked_by = next(
+        (by for by in (tuning, algorithms.scheduler, algorithms.searcher) if isinstance(by.metric, str)), tuning
+    )
+    return ranked_by.metric, ranked_by.mode or tuning.mode, algorithms.searcher.total_trials(tuning.num_samples)
 
 
 def dry_run(definition: Definition, command: list[str] | None) -> list[Gang]:

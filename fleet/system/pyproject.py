@@ -12,15 +12,13 @@ from fleet.model.errors import SpecError
 from fleet.system import files
 
 
-def dependencies(path: Path, extras: list[str], read_lines: Callable[[Path], list[str]]) -> list[str]:
+def dependencies(path: Path, data: bytes, extras: list[str], read_lines: Callable[[Path], list[str]]) -> list[str]:
     """The project's dependencies and those of its extras. The project itself is left out: the job sends its code."""
     try:
-        document = tomllib.loads(files.decode(path.read_bytes()))
+        document = tomllib.loads(files.decode(data))
         return _resolve(path, document, extras, read_lines)
     except SpecError:
         raise
-    except OSError as error:
-        raise SpecError(f"cannot read the requirements in {path}: {error.strerror}") from None
     except (ValueError, TypeError, AttributeError) as error:
         raise SpecError(f"cannot read the requirements in {path}: {error}") from None
 
