@@ -130,6 +130,12 @@ def test_a_cancelled_sweep_is_restored_by_a_message_or_by_a_tuner(shop, spec):
     assert fleet.get_job(last["id"]).status()["sweep"]["trials"] == {"succeeded": 3}
 
 
+def test_a_step_can_restore_the_previous_sweep_and_run_its_failed_trials_again(shop, spec):
+    failing = spec({**GRID, "needs_success": False}, command="false")
+    last = chain(task(shop, failing), task(shop, spec({**GRID, "restore": "previous", "errored": "restart"}))).delay()
+    assert (last.get(LONG)["config"], last.parent.get(LONG)["config"]) == ({"x": 2}, None)
+
+
 def test_a_sweep_needs_no_code_or_metric_and_leaves_other_tasks_ids_alone(shop):
     name = f"tuning run/{uuid.uuid4().hex}"
     section = {"space": {"x": 1}, "bundles": [{"CPU": 1}], "stop": {"loss": float("inf")}}
