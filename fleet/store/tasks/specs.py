@@ -31,6 +31,10 @@ def parse(given: object, previous: Sequence[Any], parent_id: str | None, time_li
     if spec.command and spec.command[0].endswith(".py"):
         changes["command"] = ["python", *spec.command]
     if limits := [parse_spec({"command": "-", "time_limit_s": each}).time_limit_s for each in time_limits if each]:
+        if section:
+            raise SpecError(
+                "a sweep cannot have Celery's time_limit; set sweep.time_budget_s, or time_limit_s for a trial"
+            )
         changes["time_limit_s"] = min(filter(None, (*limits, spec.time_limit_s)))
     spec = spec.model_copy(update=changes)
     if previous:

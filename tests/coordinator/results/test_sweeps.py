@@ -189,3 +189,8 @@ def test_what_a_message_cannot_honour_is_refused_by_name(keys, cause):
 def test_only_upgraded_nodes_may_drive_a_queued_sweep():
     spec = specs.parse({"command": "train.py", "sweep": {}}, [], None, [])
     assert features.required(spec) == {features.SWEEP_SECTION}
+
+
+def test_a_tasks_time_limit_is_refused_since_it_would_limit_only_each_trial():
+    with pytest.raises(SpecError, match="time_budget_s"):
+        specs.parse({"command": "true", "sweep": {"num_samples": 2}}, [], None, [60, None])
