@@ -30,4 +30,5 @@ def publish(evaluation):
 
 @app.task
 def alert(task_id):
-    print(f"job {task_id} has failed: {app.AsyncResult(task_id).result}")
+    cause = app.AsyncResult(task_id).get(timeout=10, propagate=False, disable_sync_subtasks=False)
+    print(f"task {task_id} has failed: {cause}")

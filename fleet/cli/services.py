@@ -32,13 +32,12 @@ def up(
     as_json: AsJson = False,
 ) -> None:
     """Start the local fleet, and keep it running until `fleet down`. Sizes are for each node."""
-    from fleet.client import connection, views
-    from fleet.client.direct.backend import as_direct
+    from fleet.client import views
     from fleet.local.local_fleet import Shape
 
     _amounts(cpus, resource)
-    current = as_direct(connection.current())
-    local = _local(current)
+    current = _local_backend()
+    local = current.local
     shape = current.shape = Shape(nodes or 1, cpus, gpus, tuple(resource or ()))
     if local.running and shape != Shape() and local.info.shape != shape:
         raise SpecError("the local fleet is already running at another size; `fleet down` stops it")
@@ -62,11 +61,8 @@ def up(
 
 def down() -> None:
     """Stop the local fleet. Unfinished jobs go on when it next starts."""
-    from fleet.client import connection
-    from fleet.client.direct.backend import as_direct
-
-    current = as_direct(connection.current())
-    if not _local(current).stop():
+    current = _local_backend()
+    if not current.local.stop():
         print("the local fleet is not running")
         return
     waiting = [record["id"] for record in current.jobs() if record["state"] in ("queued", "running")]
@@ -134,10 +130,19 @@ def _settings(**options: Any) -> Settings:
     return replace(Settings.load(), **{name: value for name, value in options.items() if value})
 
 
-def _local(current: Any) -> Any:
+def _local_backend() -> Any:
+    """FLEET_REDIS_URL may be set to the local fleet's own address, for a Celery application."""
+    from fleet.client import connection
+    from fleet.client.direct.backend import as_direct
+    from fleet.local.local_fleet import LocalFleet
+
+    settings = Settings.load()
+    if (info := LocalFleet(settings).info) and info.redis_url == settings.redis_url:
+        del os.environ["FLEET_REDIS_URL"]
+    current = as_direct(connection.current())
     if current.local is None:
         raise SpecError("this command is for the local fleet, but FLEET_REDIS_URL names another; unset it first")
-    return current.local
+    return current
 
 
 def _amounts(cpus: float | None, resource: list[str] | None) -> dict[str, float]:

@@ -130,10 +130,11 @@ def _is_sent(ctx: AttemptContext, path: Path | None) -> bool:
 
 def _require(ctx: AttemptContext, script: Path) -> None:
     if not script.exists():
-        raise SetupError(
-            f"the script {script} does not exist; send the code with the job, or set working_dir",
-            local=not _is_sent(ctx, script),
+        is_sent = _is_sent(ctx, script)
+        advice = (
+            "check its path in the job's code" if is_sent and ctx.spec.code else "send the code, or set working_dir"
         )
+        raise SetupError(f"the script {script} does not exist; {advice}", local=not is_sent)
 
 
 def _check_version(ctx: AttemptContext, runtime: Runtime, wanted: str) -> None:

@@ -16,7 +16,7 @@ from fleet.store.jobs import code
 from fleet.store.objects.storage import Storage, open_storage
 from fleet.system.requirements import Source, requirements
 
-_MAC_METADATA = "__MACOSX/"
+_MAC_METADATA = ("__MACOSX/", ".DS_Store")
 _REQUIREMENTS_BYTES = 2 * limits.SPEC_BYTES
 """A file counts each time that it is included, so a few small ones cannot keep a coordinator busy."""
 
@@ -73,7 +73,9 @@ class _Archived(Source):
 
     def read(self, path: Path) -> bytes:
         if (entry := self._entries.get(posixpath.normpath(path))) is None:
-            raise SpecError(f"pip: there is no {path} in the working_dir archive; give its path within the archive")
+            raise SpecError(
+                f"pip: there is no {path} in the working_dir archive; give its path from the job's working folder"
+            )
         self._bytes_left -= entry.file_size
         if self._bytes_left < 0:
             raise SpecError(f"pip: with {path}, the requirements files are over {limits.size(_REQUIREMENTS_BYTES)}")
@@ -99,15 +101,23 @@ def _read(url: str) -> bytes:
 def _checked(archive: bytes, url: str, command: list[str]) -> bytes:
     """Check the zip. If it holds one folder, and the command's script is within that, the folder becomes its root."""
     try:
-        with zipfile.ZipFile(io.BytesIO(archive)) as opened:
+        with _open(archive) as opened:
             code.check(opened)
             names = {name for name in opened.namelist() if not name.startswith(_MAC_METADATA)}
             tops = {name.partition("/")[0] for name in names}
             if len(tops) == 1 and _is_root(f"{min(tops)}/", names, command):
                 return _without_folder(opened, f"{min(tops)}/")
-            return archive
+            return archive if all(map(str.isascii, names)) else _without_folder(opened, "")  # It marks names as UTF-8.
     except (ValueError, *code.ZIP_ERRORS) as error:
         raise SpecError(f"working_dir: {url} cannot be unpacked: {error}") from None
+
+
+def _open(archive: bytes) -> zipfile.ZipFile:
+    """The `zip` command writes names in UTF-8 without saying so. Windows writes them in the format's own encoding."""
+    try:
+        return zipfile.ZipFile(io.BytesIO(archive), metadata_encoding="utf-8")
+    except UnicodeDecodeError:
+        return zipfile.ZipFile(io.BytesIO(archive))
 
 
 def _is_root(folder: str, names: set[str], command: list[str]) -> bool:

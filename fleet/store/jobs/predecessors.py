@@ -17,19 +17,19 @@ class Found(NamedTuple):
 
 
 def look_up(redis: Any, storage: Storage, spec: JobSpec) -> Found:
-    """Raises if a predecessor does not exist, or has to succeed and no longer can."""
+    """Raises if a predecessor does not exist.
+
+    One that has already failed is awaited like any other, so a failure passes down a pipeline however soon it comes.
+    """
     if not spec.predecessors:
         return Found(spec, [])
     history = History(redis, lambda: storage)
 
     def record(key: str, name: str) -> Document:
         try:
-            found = history.record(history.find(name))
+            return history.record(history.find(name))
         except JobNotFoundError as error:
             raise SpecError(f"{key}: {error}") from None
-        if key in ("after", "input") and found["state"] in ("failed", "cancelled"):
-            raise SpecError(f"{key}: job {found['id']} can no longer succeed ({found['state']})")
-        return found
 
     inputs = [(record("input", name), path) for name, path in spec.inputs]
     for source, path in inputs:
@@ -57,7 +57,7 @@ def folder_of(record: Document) -> str | None:
 
 def _check_input(spec: JobSpec, source: Document, path: str) -> None:
     if source["spec"] is None:
-        raise SpecError(f"input: job {source['id']} was rejected, and never ran")
+        return
     if is_sweep(source):
         raise SpecError(f"input: {source['id']} is a sweep; name one of its trials, or use start_from")
     if spec.working_dir and not (spec.code or layout.is_archive(spec.working_dir)):

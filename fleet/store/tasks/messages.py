@@ -131,7 +131,8 @@ def _open(message: Message) -> tuple[Document, list[Any], Document]:
             body = body.get("args"), body.get("kwargs"), body
         if headers.get("task") == UNLOCK_TASK:
             return headers, list(body[1]["result"]), {"callbacks": [body[0][1]]}
-        arguments = [*(body[0] or []), *(body[1] or {}).values()]
+        keywords = body[1] or {}
+        arguments = [*(body[0] or []), *([keywords] if "command" in keywords else keywords.values())]
         if headers.get("task") == SUBMIT_TASK and arguments and isinstance(arguments[-1], str):
             arguments[-1] = json.loads(arguments[-1])
         return headers, arguments, dict(body[2] or {}) if len(body) > 2 else {}

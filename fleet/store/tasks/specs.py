@@ -1,6 +1,7 @@
 """Turns the spec in a `fleet.submit` message into a `JobSpec`. It says what a job file can, but has no folder."""
 
 import json
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -81,7 +82,8 @@ def _locations(spec: JobSpec) -> dict[str, Any]:
             found[name] = absolute(location)
         elif location and name != "start_from":  # That one may name a job.
             raise SpecError(f"{name} must be an absolute path on the queue (got {location!r})")
-    if "://" in found.get("working_dir", "") and not layout.is_archive(found["working_dir"]):
+    folder = found.get("working_dir", "")
+    if re.search(r"://|\.(tar(\.\w+)?|tgz|7z)$", folder) and not layout.is_archive(folder):
         raise SpecError("working_dir takes a folder on the nodes, a .zip file, or what `fleet pack` prints")
     return found
 

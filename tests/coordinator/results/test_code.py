@@ -96,3 +96,22 @@ def test_a_finished_run_is_not_returned_for_other_code_or_another_previous_resul
         run("second").delay("monday").get(LONG)
     with pytest.raises(SpecError, match="the previous step's result is different"):
         run("first").delay("tuesday").get(LONG)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp437"])
+def test_a_zip_keeps_its_names_and_its_top_folder_is_found_among_a_macs_litter(shop, cluster, encoding):
+    name = "données".encode(encoding)
+    for top in ("", "project/"):
+        with zipfile.ZipFile("raw.zip", "w") as archive:
+            archive.writestr(f"{top}train.py", "open('out.txt', 'w').write(open('données').read())")
+            for path in (top + "x" * len(name), ".DS_Store", "__MACOSX/._train.py"):
+                archive.writestr(path, "read")
+        Path("unmarked.zip").write_bytes(Path("raw.zip").read_bytes().replace(b"x" * len(name), name))
+        assert output(send(shop, working_dir=upload(cluster, "unmarked.zip"))) == "read"
+
+
+def test_a_spec_can_be_the_tasks_keywords_and_a_tar_file_is_refused(shop):
+    result = shop.app.send_task("fleet.submit", kwargs={"command": "touch out.txt", "workers": 2}, queue="fleet")
+    assert output(result) == ""
+    with pytest.raises(SpecError, match=r"a \.zip file"):
+        send(shop, working_dir="/shared/code.tar.gz").get(LONG)

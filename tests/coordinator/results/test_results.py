@@ -1,6 +1,7 @@
 """A job that comes through the queue is a Celery task, with a state and a result."""
 
 import json
+import subprocess
 import time
 import uuid
 from datetime import UTC, datetime, timedelta
@@ -14,8 +15,9 @@ from fleet.model.errors import SpecError, TrainingFailedError
 from fleet.store.objects.storage import open_storage
 from fleet.store.redis import keys
 from tests.harness import Gate, cli, log_of, until
-from tests.harness.application import Application
+from tests.harness.application import WITHOUT_FLEET, Application, bare_env
 from tests.harness.coordinators import problem
+from tests.manual.pages import blocks
 
 LONG = 90
 
@@ -192,3 +194,12 @@ def test_a_coordinator_refuses_settings_that_it_cannot_honour(variables, cause, 
     new_cluster(**variables)
     said = cli("coordinator", code=2).stderr
     assert (cause in said, "hunter2" in said) == (True, False)
+
+
+def test_the_manuals_first_example_runs_on_the_local_fleet_which_stops_with_its_address_still_exported(monkeypatch):
+    monkeypatch.setenv("FLEET_REDIS_URL", url := json.loads(cli("up", "--json").stdout)["redis_url"])
+    command = [*WITHOUT_FLEET, "-c", blocks("docs/queue.md", "python")[0]]
+    assert "/hello.txt'}" in subprocess.check_output(
+        command, env=bare_env(FLEET_REDIS_URL=url), text=True, timeout=LONG
+    )
+    assert "has stopped" in cli("down").stdout

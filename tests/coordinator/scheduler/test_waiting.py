@@ -4,7 +4,6 @@ import pytest
 from celery import Celery
 
 import fleet
-from fleet.model.errors import SpecError
 from tests.coordinator.scheduler.helpers import causes, shown, succeed, waits
 from tests.coordinator.test_queue_submissions import arrived
 from tests.harness import Gate, attempt, cli, log_of, run, script, start, until
@@ -91,7 +90,7 @@ def test_a_job_starts_only_after_those_that_it_names_by_id_name_or_handle_have_s
     run("pass", after=one.id)
 
 
-def test_a_failure_fails_the_chain_that_comes_after_it_and_a_hopeless_or_unknown_job_is_refused(cluster):
+def test_a_failure_fails_the_chain_that_comes_after_it_even_later_and_an_unknown_job_is_refused(cluster):
     first = start("wait_for('go'); sys.exit(3)")
     second = start("pass", after=first)
     third = start("pass", after=second)
@@ -99,8 +98,8 @@ def test_a_failure_fails_the_chain_that_comes_after_it_and_a_hopeless_or_unknown
     for job, before in ((second, first), (third, second)):
         assert (job.wait(100), job.status()["attempts"]) == ("failed", [])
         assert f"it comes after job {before.id}, which failed" in job.status()["reason"]
-    with pytest.raises(SpecError, match="can no longer succeed"):
-        start("pass", after=first)
+    for late in (start("pass", after=first), start("pass", input=f"{first.id}:data")):
+        assert (late.wait(100), late.status()["error"]["type"]) == ("failed", "DependencyFailed")
     assert "no-such-job" in cli("submit", "--after", "no-such-job", script(""), code=2).stderr
     with Celery(broker=cluster.redis.url, set_as_current=False) as app:
         sent = arrived(app.send_task("fleet.submit", [{"command": "true", "after": "no-such-job"}], queue="fleet").id)
