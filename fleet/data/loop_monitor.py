@@ -94,7 +94,12 @@ class LoopMonitor:
             if self._handed <= _OBSERVED_BATCHES:
                 self._in_groups = self._group_size() > 1 and self._measured() == 0
             wanted = self._in_groups or ((self._is_primed or number < _OBSERVED_BATCHES) and self._measured() is None)
-            watched = watch_reads(batch, lambda: self._note_read(number)) if wanted else None
+
+            def on_read() -> None:
+                if not activity.is_compiling():  # First, or torch.compile would guard on the number, and compile again.
+                    self._note_read(number)
+
+            watched = watch_reads(batch, on_read) if wanted else None
             self._watching = watched is not None
             return batch if watched is None else watched
         return batch
@@ -215,7 +220,7 @@ class LoopMonitor:
         return [len(list(run)) for _, run in runs][:-1]
 
     def _note_read(self, number: int) -> None:
-        if not activity.is_compiling() and number > self._last_read:
+        if number > self._last_read:
             self._last_read = number
             self._read_after_work = self.now().gradient_work != self._at_batch[0].gradient_work
 
