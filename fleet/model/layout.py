@@ -10,7 +10,7 @@ FEEDS: tuple[Feed, ...] = ("log", "results", "profile")
 
 UNFINISHED, HISTORY = "unfinished", "history"
 POOLS, PROJECTS = "pools", "projects"
-OWNERS, NODES, REQUESTS = "owners", "nodes", "requests"
+OWNERS, NODES, REQUESTS, REVOKED = "owners", "nodes", "requests", "revoked"
 JOB_NAMES, TRIAL_NAMES = "names/jobs", "names/trials"
 TASK_RESULT = "result.json"
 """In a job's folder: the result that its Celery task has been given, or is about to be."""
@@ -126,6 +126,11 @@ def outputs(job_id: str, attempt: int, node_rank: int) -> str:
 
 def output_details(job_id: str) -> str:
     return job(job_id, "output-details")
+
+
+def revocation(job_id: str) -> str:
+    """Holds an id that was cancelled before it had a job."""
+    return join(REVOKED, segment(job_id))
 
 
 def task_result(job_id: str) -> str:

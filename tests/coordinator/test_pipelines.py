@@ -74,8 +74,17 @@ def test_a_job_that_another_still_needs_cannot_be_removed(cluster):
         later = start("pass", after=gate, **options)
         refused = cli("rm", source.id, code=1)
         assert later.id in refused.stdout + refused.stderr
+        cli("gc", source.id, code=None)
+        assert len(source.checkpoints()) == 1
         later.cancel()
         later.wait(LONG)
+
+
+def test_an_input_keeps_its_programs_runnable_and_replaces_what_the_code_has_in_its_way(cluster):
+    source = run("os.mkdir('bin'); Path('bin/tool').write_text('#!/bin/sh\\necho ran'); os.chmod('bin/tool', 0o755)")
+    script("", "bin/stale"), script("", "in")
+    run("assert os.listdir('bin') == ['tool'] and os.system('bin/tool') == 0", input=f"{source.id}:.")
+    run("assert os.system('in/tools/bin/tool') == 0", input=f"{source.id}:in/tools")
 
 
 def test_a_trainer_takes_inputs_too(cluster):

@@ -186,3 +186,17 @@ def test_the_example_application_runs_without_fleet_under_tls_and_the_shipped_us
                 server.client_of("app").lpush(key, "x")
     finally:
         worker.stop()
+
+
+def test_an_acknowledged_cancellation_of_a_step_not_yet_sent_outlasts_lost_writes(new_cluster, tmp_path):
+    own = new_cluster().start("a")
+    with Application(tmp_path / "shop", own.redis.url) as shop:
+        result = (counted(shop, "first", "wait_for('go')") | counted(shop, "second")).delay()
+        until(lambda: result.parent.state == "STARTED")
+        with writes_lost(own):
+            shop.app.send_task("fleet.cancel", [result.id], queue="fleet").get(LONG)
+            own.coordinators[0].kill()
+        own.add_coordinator()
+        Gate.open("go")
+        assert reaches(own, result.id, "cancelled")["attempts"] == []
+        until(lambda: not open_storage(own.storage).keys("revoked"))

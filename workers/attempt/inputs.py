@@ -7,6 +7,7 @@ from fleet.model import layout
 from fleet.store.jobs import history, predecessors
 from fleet.store.jobs.outputs import Outputs
 from fleet.store.objects.storage import open_storage
+from fleet.system import files
 from workers.attempt.context import AttemptContext
 from workers.errors import SetupError
 
@@ -18,6 +19,9 @@ def fetch(ctx: AttemptContext, folder: Path) -> None:
         if record is None:
             raise SetupError(f"input: storage no longer has job {job_id}")
         target = folder / path
+        for above in reversed(Path(path).parents):
+            if not (folder / above).is_dir():
+                _clear(folder / above)
         if target != folder:
             _clear(target)
         target.parent.mkdir(parents=True, exist_ok=True)
@@ -31,13 +35,16 @@ def fetch(ctx: AttemptContext, folder: Path) -> None:
         if not home.exists(layout.job(job_id, history.SUBMITTED_RECORD)) and not record["spec"].get("trial"):
             raise SetupError(f"input: {ctx.node.name} cannot see the files of job {job_id} in {home.url}", local=True)
         target.mkdir(exist_ok=True)
-        if not Outputs(home, job_id).download(target) and ctx.node_rank == 0:
+        outputs = Outputs(home, job_id)
+        for name in outputs.top_level() if target == folder else ():
+            _clear(files.inside(folder, name))
+        if not outputs.download(target) and ctx.node_rank == 0:
             ctx.warn(f"{path} is empty, since job {job_id} left no outputs")
 
 
 def _clear(target: Path) -> None:
     """Remove what the job's code brought at this path, such as last week's data. The folder is a private copy."""
-    if target.is_dir():
+    if target.is_dir() and not target.is_symlink():
         shutil.rmtree(target)
     else:
         target.unlink(missing_ok=True)

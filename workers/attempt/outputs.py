@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import os
 import re
 import time
 from collections.abc import Mapping
@@ -68,6 +69,7 @@ class Outputs:
         details.times = {name: now.folders[name] for name in details.folders}
         changed = self._without_key_files(changed)
         stored = folders.describe(changed, details)
+        details.executables = [name for name in stored if os.access(self._folder / name, os.X_OK)]
         home, prefix = open_storage(ctx.plan.home), layout.outputs(ctx.job_id, *self.source)
         in_parallel(lambda name: home.put_file(f"{prefix}/{name}", self._folder / name), stored)
         if len(ctx.nodes) > 1:

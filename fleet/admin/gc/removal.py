@@ -23,8 +23,10 @@ from fleet.store.jobs.job_files import StoredCheckpoint
 from fleet.store.objects.storage import open_storage
 from fleet.store.objects.transfers import in_parallel
 from fleet.store.redis import keys
+from fleet.system.polling import wait_until
 
 _ARCHIVE_WAIT_S = 15.0
+_DELIVERY_WAIT_S = 1.0
 
 
 @dataclass(eq=False)
@@ -135,9 +137,10 @@ def checkpoints(catalog: JobCatalog, records: list[Document], keep: Collection[s
         except FleetError as error:
             kept, trouble = {}, f"--keep best: {str(error).partition(';')[0]}"
         # A sweep that is being restored needs its trials' checkpoints before any of those trials is a job again.
-        sweeps = [*_runs(record), *([record["spec"]["trial"]["sweep"]] if is_trial(record) else [])]
+        # So does a job whose `start_from` names this one, and is yet to be resolved.
+        owners = [record["id"], *_runs(record), *([record["spec"]["trial"]["sweep"]] if is_trial(record) else [])]
         for saved in found:
-            places = [saved.location, deletion_notices.checkpoint_location(saved.id), *map(layout.job, sweeps)]
+            places = [saved.location, deletion_notices.checkpoint_location(saved.id), *map(layout.job, owners)]
             kind = "checkpoint" if saved.committed else "uncommitted"
             item = items.setdefault(saved.url, Item(kind, record["id"], saved.url, saved.size, places, [saved.delete]))
             if trouble or saved.id in kept:
@@ -176,6 +179,9 @@ def _job(catalog: JobCatalog, record: Document) -> Item:
     if reason := catalog.why_foreign(record):
         item.leave("skipped", reason)
         return item
+    if record.get("task") and _owes_result(catalog, record["id"]):
+        item.leave("skipped", "its Celery task does not have its result yet; `fleet doctor` says why")
+        return item
     with _unless_storage_fails(item):
         trials = catalog.history.trial_roots(record, [record["id"]]) if is_sweep(record) else {}
         trials |= catalog.lost_trials(record, trials) if is_sweep(record) else {}
@@ -202,6 +208,12 @@ def _job(catalog: JobCatalog, record: Document) -> Item:
         item.steps += [functools.partial(job_files.delete_files, redis, storage, record)]
         item.last = [functools.partial(job_files.delete_record, storage, record)]
     return item
+
+
+def _owes_result(catalog: JobCatalog, job_id: str) -> bool:
+    """A job that has only just ended is given a moment to deliver it."""
+    redis = catalog.redis
+    return redis is not None and not wait_until(lambda: not redis.hexists(keys.OUTBOX, job_id), _DELIVERY_WAIT_S)
 
 
 def _wait_for_archiver(catalog: JobCatalog, ids: list[str]) -> None:

@@ -14,7 +14,7 @@ from fleet.client import backend as api
 from fleet.client.direct import log_pages, queue
 from fleet.client.direct.redis_connection import RedisConnection
 from fleet.client.direct.subscriptions import Subscriptions
-from fleet.model.errors import FleetError, JobNotFoundError, SpecError, UnavailableError
+from fleet.model.errors import FleetError, JobNotFoundError, SpecError, StorageError, UnavailableError
 from fleet.model.layout import Feed
 from fleet.model.records import JobRecord, NodeRecord
 from fleet.store import policies
@@ -84,6 +84,10 @@ class DirectBackend(RedisConnection):
             action = request.action if isinstance(request, Requested) else "change the priority of"
             if is_message and action == "cancel":
                 revocations.revoke(redis, [job_id])
+                try:
+                    revocations.cancel(redis, self.storage(), job_id)
+                except (StorageError, UnavailableError) as error:
+                    return str(error)
                 return None
             why = (
                 "no coordinator has taken its message yet"

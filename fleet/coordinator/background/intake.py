@@ -119,7 +119,7 @@ class Intake:
     def _reply(self, message: Message) -> None:
         """Act on a message that makes no job."""
         if message.target:
-            revocations.revoke(self._redis, [message.target])
+            revocations.cancel(self._redis, self._storage, message.target)
             outbox.add_reply(self._redis, outbox.Reply(message.id, message.task, "cancelled", message.target))
         elif message.members:
             outbox.add_reply(self._redis, outbox.Reply(message.id, message.task, "unlock", message.members))

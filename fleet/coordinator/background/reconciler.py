@@ -1,8 +1,8 @@
 """Puts back from storage what Redis has lost. A Redis that has restarted or failed over may lack its last writes.
 
-The fleet's own records come first: closed nodes, projects' terms, and jobs that Redis has lost altogether. That takes a
-few requests however many jobs there are, and new jobs can start once it is done. Then each job that was there before is
-checked by itself, and the core starts no attempt of that job until its `StorageChecked` has come.
+The fleet's own records come first: closed nodes, cancelled ids, projects' terms, and jobs that Redis has wholly lost.
+That takes a few requests however many jobs there are, and new jobs can start once it is done. Then each job that was
+there before is checked by itself, and the core starts no attempt of that job until its `StorageChecked` has come.
 """
 
 import contextlib
@@ -27,6 +27,7 @@ from fleet.store.documents import Document
 from fleet.store.jobs import inbox, recovery
 from fleet.store.objects.storage import Storage
 from fleet.store.redis import keys
+from fleet.store.tasks import revocations
 
 log = structlog.get_logger()
 
@@ -70,6 +71,7 @@ class Reconciler:
             try:
                 if not self.ready.is_set():
                     node_closures.restore(self._redis, self._storage)
+                    revocations.restore(self._redis, self._storage)
                     if self._last_server:  # What an empty Redis lacks is for `fleet recover` to put back.
                         policies.restore(self._redis, self._storage)
                 whole = self._restore_lost(restoring)

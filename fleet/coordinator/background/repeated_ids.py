@@ -1,5 +1,6 @@
 """Deals with a `fleet.submit` message whose id already has a job. No such message is dropped without an answer."""
 
+import dataclasses
 import json
 import threading
 from typing import Any
@@ -26,12 +27,14 @@ def answer(client: Any, storage: Storage, app: Application, message: Message, te
     if record["spec"] is None and first.digest != task.digest:
         _remove_rejection(client, storage, app, record, term_ended)
         return True
-    if first.digest != task.digest and not _is_same_job(record, first, message):
-        text = f"the id {message.id} belongs to an earlier job with another spec; send this one under a new id"
+    has_new_followers = _followers(task) != _followers(first)
+    if first.digest != task.digest and (difference := _difference(record, first, message)):
+        text = f"the id {message.id} belongs to an earlier job with {difference}; send this one under a new id"
         inbox.send(client, Troubled(message.id, f"a later message was refused: {text}"))
-        if _followers(task) != _followers(first):
-            outbox.add_reply(client, outbox.Reply(message.id, task, "conflict", text))
-    elif not in_redis or _followers(task) != _followers(first):
+        if has_new_followers:
+            outbox.add_reply(client, outbox.Reply(message.id, _without_steps_of(first, task), "conflict", text))
+            return False
+    if not in_redis or has_new_followers:
         # A Redis that lacks the job may also have lost the tasks that were sent after it.
         outbox.add_reply(client, outbox.Reply(message.id, task, "result"))
     elif record["finished_at"] is not None and first.digest != task.digest:  # The stored result may have expired.
@@ -40,11 +43,25 @@ def answer(client: Any, storage: Storage, app: Application, message: Message, te
     return False
 
 
-def _is_same_job(record: Document, first: Task, message: Message) -> bool:
+def _difference(record: Document, first: Task, message: Message) -> str | None:
+    spec, stored = message.spec, record["spec"]
     if first.spec_digest:
-        return first.spec_digest == message.task.spec_digest
-    spec = message.spec  # The job came from a client, or from an earlier release.
-    return spec is not None and (record["spec"]["command"], record["spec"]["params"]) == (spec.command, spec.params)
+        is_same = first.spec_digest == message.task.spec_digest
+    else:  # The job came from a client, or from an earlier release.
+        is_same = spec is not None and (stored["command"], stored["params"]) == (spec.command, spec.params)
+    if not is_same:
+        return "another spec"
+    return "another previous result" if spec and stored and stored.get("previous") != spec.previous else None
+
+
+def _without_steps_of(first: Task, task: Task) -> Task:
+    """A later step whose id the first message has too will still run, so it must not be failed."""
+    kept, taken = json.loads(task.canvas), set(canvas.task_ids(json.loads(first.canvas).get("chain")))
+    if taken.intersection(ids := canvas.task_ids(kept.get("chain"))):
+        kept["chain"] = canvas.stand_ins(each for each in ids if each not in taken)
+    if task.group == first.group:
+        kept.pop("chord", None)
+    return dataclasses.replace(task, canvas=json.dumps(kept))
 
 
 def _followers(task: Task) -> tuple[object, ...]:

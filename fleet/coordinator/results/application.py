@@ -5,6 +5,7 @@ routed, and can hold it back to be queued in one step with the outbox's change.
 """
 
 import contextlib
+import functools
 import json
 import logging
 import time
@@ -19,6 +20,7 @@ from celery.exceptions import ImproperlyConfigured
 from kombu.transport import virtual
 from kombu.utils import json as kombu_json
 
+from fleet.coordinator.results import unsent
 from fleet.model import credentials
 from fleet.model.errors import SpecError
 from fleet.store.documents import Document
@@ -89,6 +91,7 @@ class Application(Celery):  # type: ignore[misc]
         self.backend_cls = self._backend_url
         backend = _SharedRedis(self._results, app=self) if self._results else super()._get_backend()
         backend.on_task_call = lambda *_: None  # It would subscribe to the result of each task that we send.
+        backend.chord_error_from_stack = functools.partial(unsent.fail_chord, self)
         return backend
 
     @contextlib.contextmanager

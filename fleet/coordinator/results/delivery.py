@@ -10,11 +10,11 @@ from celery.exceptions import ChordError, TaskRevokedError
 from celery.result import result_from_tuple
 from kombu.utils import json as kombu_json
 
+from fleet.coordinator.results import unsent
 from fleet.coordinator.results.application import Application
 from fleet.model.errors import SpecError, TrainingFailedError
 from fleet.model.tasks import Task
 from fleet.store.redis import keys
-from fleet.store.tasks import canvas
 from fleet.store.tasks.outbox import Sending
 from fleet.store.tasks.results import Ending
 
@@ -56,7 +56,7 @@ class Delivery:
             self._store_own(error, state, traceback)
             if request.chord:
                 backend.on_chord_part_return(request, state, error)
-            self._fail_chain(request.chain, error, state, traceback)
+            unsent.fail(self._app, request.chain, error, state, traceback)
         return not (request.chord and request.group and self._app.is_being_joined(request.group))
 
     def followers(self) -> list[Sending]:
@@ -79,7 +79,7 @@ class Delivery:
         """For followers that cannot be sent. Whoever waits for them gets the cause."""
         request, error = self._request, SpecError(f"job {self._request.id} could not send this task: {cause}"[:2000])
         if self._ending.state == "succeeded":
-            self._fail_chain([*(request.callbacks or ()), *(request.chain or ())], error, states.FAILURE, None)
+            unsent.fail(self._app, [*(request.callbacks or ()), *(request.chain or ())], error)
 
     def _store_own(self, value: object, state: str, traceback: str | None = None) -> None:
         if self._stores:
@@ -90,18 +90,6 @@ class Delivery:
                     return
                 backend.forget(request.id)
             backend.store_result(request.id, value, state, traceback, request)
-
-    def _fail_chain(self, chain: Any, error: Exception, state: str, traceback: str | None) -> None:
-        """Celery would leave a revoked task's later steps PENDING for ever, and the members of a later group too."""
-        if chain:
-            backend = self._app.backend
-            for task_id in canvas.task_ids(chain):
-                backend.store_result(task_id, error, state, traceback, Context(reply_to=self._request.reply_to))
-            for step in canvas.walk(chain, links=False):  # A chain in a chord's header counts through its last step.
-                options = step["options"]
-                if options.get("chord") and options.get("group_id") and step.get("subtask_type") is None:
-                    member = Context(options, id=options["task_id"], group=options["group_id"])
-                    backend.on_chord_part_return(member, state, error)
 
 
 class ChordUnlock(Delivery):
@@ -131,10 +119,7 @@ class ChordUnlock(Delivery):
         failed = next((each for each in _plain_results(self._results) if not each.successful()), None)
         with self._app.holding() as held:
             if failed:
-                try:
-                    raise ChordError(f"Dependency {failed.id} raised {failed.result!r}")
-                except ChordError as error:  # Celery takes the traceback from the error that is being handled.
-                    self._app.backend.chord_error_from_stack(body, error)
+                unsent.fail_chord(self._app, body, ChordError(f"Dependency {failed.id} raised {failed.result!r}"))
             else:
                 body.apply_async((values,))
         return held

@@ -59,7 +59,7 @@ def needed_locations(record: Document) -> list[str]:
         others.append(layout.split_start(spec["start_from"])[0])
     found = [location(record["root"], "checkpoints"), *map(layout.job, others)]
     found += map(checkpoint_location, {*record.get("needs", ()), *references.in_texts([json.dumps(spec)])})
-    return found + ([location(spec["start_from"])] if spec.get("start_from") else [])
+    return found + ([location(layout.split_start(spec["start_from"])[0])] if spec.get("start_from") else [])
 
 
 def blobs(record: Document) -> tuple[set[str], set[str]]:

@@ -26,6 +26,8 @@ class Details:
     """For outputs: the files and folders that the attempt removed."""
     digests: dict[str, str] = field(default_factory=dict)
     """For the outputs of an attempt with several nodes: each file's SHA-256."""
+    executables: list[str] = field(default_factory=list)
+    """For outputs: the files that their owner could run."""
     writers: dict[str, int] = field(default_factory=dict)
     """For a checkpoint: the node that wrote each file, unless that was node 0."""
 
@@ -55,6 +57,10 @@ class Details:
                     files.link_or_copy(_safe_path(folder, self.hard_links[name]), path)
                 else:
                     path.symlink_to(target)
+        for name in self.executables:
+            with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+                if not (path := _safe_path(folder, name)).is_symlink():
+                    path.chmod((mode := path.stat().st_mode) | (mode & 0o444) >> 2)
         for name, time_ns in self.times.items():
             with contextlib.suppress(FileNotFoundError, NotADirectoryError):
                 os.utime(_safe_path(folder, name), ns=(time_ns, time_ns), follow_symlinks=False)

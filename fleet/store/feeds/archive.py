@@ -88,6 +88,8 @@ def save(redis: Any, storage: Storage, job_id: str) -> None:
         elif finished:
             storage.put_all({names.entry(record): b"", layout.listing(job_id, record["submitted_at"]): b""})
             _expire(redis, job_id)
+            if record.get("task") and not record["attempts"]:
+                storage.delete(layout.revocation(job_id))
             if not (record.get("task") and outbox.hold(redis, job_id)):
                 storage.delete(layout.unfinished(ownership.fleet_id(redis), job_id))
                 _mark_archived(redis, job_id)

@@ -77,6 +77,9 @@ class Outputs:
             self._fetch(sources, target, self._folders if target == folder else set())
         return sorted(chosen)
 
+    def top_level(self) -> set[str]:
+        return {name.partition("/")[0] for name in (*self._writers, *self._folders)}
+
     def urls(self) -> dict[str, str]:
         """Where each file is stored, the shallowest first. Of a file that several nodes wrote, the lowest's copy."""
         found = {}
@@ -106,6 +109,8 @@ class Outputs:
         merged, wanted = Details(folders=sorted(folders)), dict[str, str]()
         for source in sorted(self._details):
             merged.times |= {name: at for name, at in self._details[source].times.items() if name in folders}
+        for source, details in self._details.items():
+            merged.executables += [name for name in details.executables if chosen.get(name) == source]
         for name, source in chosen.items():
             details = self._details[source]
             if name in details.times:

@@ -6,7 +6,7 @@ This works on their JSON, and never builds a Celery signature from what a strang
 import json
 import re
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from fleet.model import credentials, limits
@@ -37,8 +37,8 @@ def check_queue(name: object) -> None:
 def accept(task_id: str, given: Document) -> tuple[Document, str]:
     """Return the canvas to keep, and why the message is refused, if it is.
 
-    Each signature is given an id that depends only on `task_id` and its place, so sending it twice makes one job. Of
-    a part that is refused, only the ids are kept, so that whoever waits for them gets the failure.
+    Each signature is given an id that depends only on `task_id`, its place and its arguments, so that sending it twice
+    makes one job. Of a part that is refused, only the ids are kept, so whoever waits for them gets the failure.
     """
     kept, refusal, orphans = {}, "", list[str]()
     for key in filter(given.get, KEYS):
@@ -46,19 +46,20 @@ def accept(task_id: str, given: Document) -> tuple[Document, str]:
             _check(key, given[key])
             for place, signature in enumerate(walk(given[key])):
                 if signature.get("subtask_type") != "chain" and not signature["options"].get("task_id"):
-                    signature["options"]["task_id"] = str(uuid.uuid5(uuid.NAMESPACE_OID, f"{task_id}/{key}/{place}"))
-            kept[key] = given[key] if key == "chord" else _listed(given[key])
+                    name = json.dumps([task_id, key, place, signature["task"], signature["args"], signature["kwargs"]])
+                    signature["options"]["task_id"] = str(uuid.uuid5(uuid.NAMESPACE_OID, name))
+            kept[key] = given[key] if key == "chord" else listed(given[key])
         except (SpecError, RecursionError, TypeError) as error:
             refusal = refusal or f"{key}: {error}"
             orphans += _ids_in(given[key]) if key != "errbacks" else []
     if orphans:
-        kept["chain"] = [*kept.get("chain", ()), *({"options": {"task_id": each}} for each in orphans)]
+        kept["chain"] = [*kept.get("chain", ()), *stand_ins(orphans)]
     return kept, refusal
 
 
 def walk(signatures: Any, *, links: bool = True) -> Iterator[Document]:
     """Every signature among these, at any depth. With `links`, also those that their options name."""
-    for signature in _listed(signatures):
+    for signature in listed(signatures):
         if not isinstance(signature, dict) or not isinstance(signature.setdefault("options", {}), dict):
             raise SpecError("it is not made of Celery signatures")
         yield signature
@@ -68,10 +69,19 @@ def walk(signatures: Any, *, links: bool = True) -> Iterator[Document]:
             yield from walk(signature["options"].get(key), links=links)
 
 
+def plain(signatures: Any) -> list[Document]:
+    """The single tasks that these signatures stand for, without their callbacks."""
+    found = walk(signatures, links=False)
+    return [each for each in found if each.get("subtask_type") not in _PARTS and each["options"].get("task_id")]
+
+
 def task_ids(signatures: Any) -> list[str]:
-    """The ids of the tasks that these signatures stand for, without their callbacks."""
-    plain = (each for each in walk(signatures, links=False) if each.get("subtask_type") not in _PARTS)
-    return [each["options"]["task_id"] for each in plain]
+    return [each["options"]["task_id"] for each in plain(signatures)]
+
+
+def stand_ins(ids: Iterable[str]) -> list[Document]:
+    """A chain whose steps can be failed, and not sent."""
+    return [{"options": {"task_id": each}} for each in ids]
 
 
 def chords(kept: Document) -> set[str]:
@@ -85,10 +95,10 @@ def _check(key: str, signatures: Any) -> None:
         raise SpecError(f"it is over the limit of {limits.size(limits.CANVAS_BYTES)}")
     if key == "chord" and not isinstance(signatures, dict):
         raise SpecError("it is not a Celery signature")
-    errbacks = _listed(signatures) if key == "errbacks" else []
+    errbacks = listed(signatures) if key == "errbacks" else []
     for signature in walk(signatures):
         _check_signature(signature)
-        errbacks = [*errbacks, *_listed(signature["options"].get("link_error"))]
+        errbacks = [*errbacks, *listed(signature["options"].get("link_error"))]
     for errback in errbacks:  # Celery would call one of its own tasks here, in the coordinator.
         if errback["task"].startswith("celery.") and errback.get("subtask_type") not in ("group", "chain"):
             raise SpecError(f"{errback['task']} cannot be an errback")
@@ -130,5 +140,5 @@ def _ids_in(signatures: Any) -> list[str]:
     return found
 
 
-def _listed(signatures: Any) -> list[Any]:
+def listed(signatures: Any) -> list[Any]:
     return signatures if isinstance(signatures, list) else [] if signatures is None else [signatures]

@@ -23,8 +23,8 @@ from fleet.store.documents import Document
 from fleet.store.redis.keys import CANCEL_TASK, SUBMIT_TASK, UNLOCK_TASK
 from fleet.store.tasks import canvas, specs
 
-_BODY_BYTES = 16 * limits.SPEC_BYTES
-"""Room for the largest spec, however its sender has escaped and indented it."""
+_BODY_BYTES = 64 * limits.MIB
+"""Well above every limit on a message's parts, so that a refusal can still reach the tasks that were to follow."""
 _DECOMPRESSORS: dict[str, Callable[[], Any]] = {
     "application/x-gzip": zlib.decompressobj,
     "application/x-bz2": bz2.BZ2Decompressor,
@@ -158,10 +158,17 @@ def _read_submission(message: Message, headers: Document, arguments: list[Any]) 
             f"{SUBMIT_TASK} takes one argument, the spec, which a chain's previous result may come before (got "
             f"{len(arguments)})"
         )
+    if len(json.dumps(arguments[-1])) > 16 * limits.SPEC_BYTES:  # Too much to validate, however it is escaped.
+        raise SpecError(f"the spec is over the limit of {limits.size(limits.SPEC_BYTES)}; pass large values in a file")
     spec = specs.parse(arguments[-1], arguments[:-1], message.task.parent_id, headers.get("timelimit") or ())
     if len(arguments) == 2:
-        credentials.check_spec({}, {"the previous step's result": arguments[0]})
         message.previous = json.dumps(arguments[0]).encode()
+        if len(message.previous) > limits.PREVIOUS_BYTES:
+            raise SpecError(
+                f"the previous step's result is {limits.size(len(message.previous))}, over the limit of "
+                f"{limits.size(limits.PREVIOUS_BYTES)}; make the signature immutable, or reduce it in a task first"
+            )
+        credentials.check_spec({}, {"the previous step's result": arguments[0]})
         spec = spec.model_copy(update={"previous": hashlib.sha256(message.previous).hexdigest()})
     message.spec = spec
 

@@ -3,8 +3,12 @@
 from collections.abc import Sequence
 from typing import Any
 
-from fleet.model import codec, limits
+from fleet.model import codec, layout, limits
 from fleet.model.events import Requested
+from fleet.store.jobs import requests
+from fleet.store.jobs.history import FINAL_RECORD
+from fleet.store.objects.storage import Storage
+from fleet.store.objects.transfers import in_parallel
 from fleet.store.redis import keys
 
 _PAGE = 256
@@ -35,3 +39,19 @@ def revoke(redis: Any, ids: Sequence[object]) -> None:
         names = [keys.REVOKED, keys.LIVE, keys.ACTIVE, keys.EVENTS, *map(keys.record, page)]
         pairs = [part for each in page for part in (each, codec.encode_event(Requested(each, "cancel")))]
         redis.eval(_REVOKE, len(names), *names, limits.REVOKED_IDS, *pairs)
+
+
+def cancel(redis: Any, storage: Storage, job_id: str) -> None:
+    """As `revoke`, for a cancellation that is acknowledged, and must therefore outlast what Redis loses."""
+    revoke(redis, [job_id])
+    if redis.exists(keys.record(job_id)):
+        if redis.zscore(keys.REVOKED, job_id):
+            requests.make(redis, lambda: storage, Requested(job_id, "cancel"))
+    elif not storage.exists(layout.job(job_id, FINAL_RECORD)):
+        storage.put(layout.revocation(job_id), job_id.encode())
+
+
+def restore(redis: Any, storage: Storage) -> None:
+    """Put back the stored cancellations. The archiver deletes each when its job has ended."""
+    stored = in_parallel(storage.get, [layout.join(layout.REVOKED, name) for name in storage.keys(layout.REVOKED)])
+    revoke(redis, [each.decode(errors="replace") for each in stored])

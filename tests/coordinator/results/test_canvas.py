@@ -1,12 +1,14 @@
 """Jobs in Celery's chains, groups, chords and callbacks, among an application's own tasks."""
 
 import json
+import uuid
 
 import pytest
 from celery import chain, chord, group
 from celery.exceptions import ChordError, TaskRevokedError
 
 import fleet
+from fleet.model import limits
 from fleet.model.errors import SpecError, TrainingFailedError
 from fleet.store.objects.storage import open_storage
 from fleet.store.redis import keys
@@ -171,3 +173,29 @@ def test_followers_take_the_applications_routes_and_never_a_nodes_queue(new_clus
 def test_malformed_messages_leave_nothing_owed(shop, cluster):
     good = send_malformed(cluster.redis.client)
     assert shop.app.AsyncResult(good).get(LONG)["state"] == "succeeded"
+
+
+@pytest.mark.filterwarnings("ignore:task_allow_error_cb_on_chord_header")
+@pytest.mark.parametrize(
+    "shape",
+    [
+        lambda ok, bad, never: ok() | group(bad(), ok()) | group(ok(), ok()) | never(),
+        lambda ok, bad, never: chord([chord([bad(), ok()], never()), ok()], never()),
+        lambda ok, bad, never: chord([chord([bad(), ok()], ok()), ok()], ok()),
+        lambda ok, bad, never: ok() | group(bad(), ok()) | never() | group(never(), never()),
+    ],
+)
+def test_a_failure_in_a_nested_chord_reaches_the_last_step_and_its_errback(shop, shape):
+    tag = str(uuid.uuid4())
+    canvas = shape(shop.job, lambda: shop.job("1 / 0"), lambda: shop.note("never"))
+    result = canvas.on_error(shop.note(tag)).delay()
+    for each in getattr(result, "results", [result]):
+        until(lambda each=each: each.state == "FAILURE")
+    until(lambda: shop.notes(tag))
+    assert shop.notes("never") == []
+
+
+def test_a_previous_result_that_is_too_large_fails_the_steps_that_follow_too(shop):
+    result = (shop.job() | shop.note("never")).delay("x" * (limits.PREVIOUS_BYTES + 1))
+    until(result.ready)
+    assert "the previous step's result is 8 MiB" in str(result.result)

@@ -7,7 +7,7 @@ import uuid
 from datetime import UTC, datetime, timedelta
 
 import pytest
-from celery import chord
+from celery import chain, chord
 from celery.exceptions import ChordError, TaskRevokedError
 
 import fleet
@@ -173,6 +173,8 @@ def test_a_result_waits_for_a_backend_that_is_away_and_the_doctor_is_told(new_cl
         result = shop.job().delay()
         until(lambda: "cannot deliver 1 results" in problem(own))
         assert fleet.submit("true").wait(LONG) == "succeeded"
+        refused = cli("rm", result.id, code=1)
+        assert "does not have its result yet" in refused.stdout + refused.stderr
         (tmp_path / "absent").mkdir()
         until(lambda: not own.redis.client.exists(keys.OUTBOX))
         assert result.get(LONG)["state"] == "succeeded"
@@ -203,3 +205,21 @@ def test_the_manuals_first_example_runs_on_the_local_fleet_which_stops_with_its_
         command, env=bare_env(FLEET_REDIS_URL=url), text=True, timeout=LONG
     )
     assert "has stopped" in cli("down").stdout
+
+
+def test_a_repeat_runs_a_new_link_and_a_conflict_spares_the_steps_that_it_shares(shop):
+    first_id, second_id = str(uuid.uuid4()), str(uuid.uuid4())
+
+    def send(day, *more):
+        steps = shop.job().set(task_id=first_id), shop.job("wait_for('go')").set(task_id=second_id), *more
+        return chain(*steps).delay(day)
+
+    first = send("monday")
+    until(lambda: first.state == "STARTED")
+    other = send("tuesday", shop.note("never"))
+    until(other.ready)
+    assert ("another previous result" in str(other.result), first.state) == (True, "STARTED")
+    Gate.open("go")
+    job_id = shop.job().apply_async(link=shop.note("one link")).id
+    shop.job().apply_async(task_id=job_id, link=shop.note("another link"))
+    until(lambda: shop.notes("one link") and shop.notes("another link"))
