@@ -94,12 +94,7 @@ class LoopMonitor:
             if self._handed <= _OBSERVED_BATCHES:
                 self._in_groups = self._group_size() > 1 and self._measured() == 0
             wanted = self._in_groups or ((self._is_primed or number < _OBSERVED_BATCHES) and self._measured() is None)
-
-            def on_read() -> None:
-                if not activity.is_compiling():  # First, or torch.compile would guard on the number, and compile again.
-                    self._note_read(number)
-
-            watched = watch_reads(batch, on_read) if wanted else None
+            watched = watch_reads(batch, lambda: self._note_read(number), if_compiled=False) if wanted else None
             self._watching = watched is not None
             return batch if watched is None else watched
         return batch
