@@ -14,9 +14,10 @@ import pytest
 
 import fleet
 from tests.harness import cli, reported, run, script, until
+from tests.harness.jobs import PRELUDE
 from tests.manual.pages import PAGES, ROOT, blocks, commands
 
-ELSEWHERE = re.compile(r"^fleet (ui|flower|coordinator|worker)\b|deepspeed|horovod|--gpus-per-worker")
+ELSEWHERE = re.compile(r"^fleet (ui|flower|coordinator|worker)\b|deepspeed|horovod|--gpus-per-worker|nlp_example")
 
 TRAIN = """
     import os, sys, time
@@ -54,7 +55,7 @@ def typed(page, **meanings):
 
 def test_no_page_with_commands_is_left_out():
     have = {page for page in PAGES if "runbooks" not in page and any(not ELSEWHERE.search(c) for c in commands(page))}
-    assert have == set(re.findall(r'typed\(\s*"([^"]+)"', Path(__file__).read_text()))
+    assert have == set(re.findall(r'(?:typed\(|"-ec", blocks\()\s*"([^"]+)"', Path(__file__).read_text()))
 
 
 def test_the_tutorials_job_crashes_and_ends_as_the_undisturbed_one():
@@ -117,10 +118,17 @@ def test_the_experiments_page_and_loading_its_model():
     assert len(names["model"].state_dict()) == len(names["trial"].context.models[0].state_dict()) > 0
 
 
-def test_a_celery_client_submits_as_shown(cluster):
-    source = blocks("docs/commands.md", "python")[0].replace("/shared", os.getcwd())
-    subprocess.run([sys.executable, "-c", source], check=True)
-    until(lambda: cli("wait", "nightly-42", code=None).returncode == 0)
+def test_the_pipeline_publishes_what_its_steps_have_passed_on():
+    assert "the local fleet is up" in typed("docs/queue.md")
+    script("open('rows', 'w').write('1 2')", "prepare.py")
+    script(PRELUDE + "save({'accuracy': 1}, {'w': open('prepared/rows').read()})", "train.py")
+    script(PRELUDE + "open('score', 'w').write(load('w'))", "evaluate.py")
+    script("print('published', open('evaluated/score').read())", "publish.py"), script("", "alert.py")
+    alert = subprocess.check_output(["sh", "-ec", blocks("docs/pipelines.md", "sh")[0]], text=True).strip()
+    assert fleet.get_job(alert).wait(100) == "cancelled"
+    assert "published 1 2" in cli("logs", "publish.py").stdout
+    exec(blocks("docs/pipelines.md", "python")[0], names := {})
+    assert names["evaluate"].wait(100) == "succeeded"
 
 
 def test_the_sweep_example_finds_a_good_classifier():

@@ -10,6 +10,7 @@ from fleet.model import codec, events, resources
 from fleet.model.failures import Failure
 from fleet.model.nodes import NodeInfo
 from fleet.model.spec import parse_spec
+from fleet.model.tasks import Task
 from fleet.store.jobs import admission, inbox
 from fleet.store.objects.storage import open_storage
 from fleet.store.redis import keys
@@ -152,7 +153,7 @@ def test_after_a_restart_a_job_waits_for_its_own_check_and_for_no_other(new_clus
     redis, dead = own.redis.client, s3_server.prefix()
     spec = parse_spec({"command": "true", "gpus_per_worker": 8})
     crowd = [f"crowd-{number}" for number in range(200)]
-    admission.submit_all(redis, open_storage(own.storage), dict.fromkeys(crowd, spec))
+    admission.submit_all(redis, open_storage(own.storage), dict.fromkeys(crowd, (spec, Task())))
     unreadable, old = fleet.submit("true", storage_path=dead), fleet.submit("true")
     taken_in(own, old.id)
     until(lambda: redis.hexists(keys.POSITION, "server") and not redis.exists(keys.UNARCHIVED))

@@ -104,7 +104,10 @@ class Bundle:
         )
         if status := self._parts.get(f"{folder}/status.json"):
             self._add(f"{folder}/log.txt", lambda: _log(history, status["id"]))
-            self._add(f"{folder}/story.json", lambda: queue.why(self._checks.redis, history, status["id"]))
+            self._add(
+                f"{folder}/story.json",
+                lambda: queue.why(self._checks.redis, history, cast(JobRecord, history.record(status["id"]))),
+            )
 
     def _note_secrets(self, record: dict[str, Any]) -> JobRecord:
         self._scrubber.add_spec(spec := record["spec"] or {})
