@@ -49,7 +49,7 @@ def measure(bench: Bench) -> list[Row]:
     # A difference of a tenth needs more rounds than one of ten times.
     launchers = {label: side.running for label, side in sides.items()}
     results = {
-        "warm submit to first DDP step": bench.compare(21, time_to_start, sides),
+        "warm submit to first DDP step": bench.compare(151, time_to_start, sides),
         "SIGKILL to first resumed step": bench.compare(21, partial(time_to_resume, bench), launchers),
         "`report`, in a burst of 1,000": bench.compare(21, time_to_report, sides),
         "`fleet status`": bench.compare(21, time_of_status, sides),

@@ -1,5 +1,6 @@
 """Recognises credentials, so that logs, specs and jobs are all kept clear of the same ones."""
 
+import functools
 import json
 import re
 from collections.abc import Mapping
@@ -75,6 +76,7 @@ def values(variables: Mapping[str, str]) -> dict[str, str]:
     return found
 
 
+@functools.lru_cache(maxsize=1024)  # A worker asks about each of its variables for every attempt.
 def is_credential(name: str, value: str) -> bool:
     """Whether the variable's name, or the form of its value, shows that it holds one."""
     return bool(values({name: value}))
@@ -133,6 +135,7 @@ def check_location(location: str) -> None:
         )
 
 
+@functools.lru_cache(maxsize=1024)
 def _is_secret(name: str, value: str) -> bool:
     """Whether the whole value is a credential."""
     if _ISSUED_TOKEN.match(value):

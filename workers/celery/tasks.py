@@ -1,6 +1,7 @@
 """The Celery worker. Each rank is one task, which stays active for as long as the rank lives."""
 
 import asyncio
+import concurrent.futures
 import contextlib
 import functools
 import threading
@@ -21,6 +22,9 @@ from workers.node import run_as
 from workers.node.agent import Agent
 
 log = structlog.get_logger()
+
+_EVENT_DELAY_S = 0.25
+"""Sending an event takes milliseconds, which the worker does not spend while it is starting the attempt's ranks."""
 
 
 class Reconnecting(consumer.Consumer):  # type: ignore[misc]
@@ -95,8 +99,10 @@ class Consumer(threading.Thread):
         began, plan = time.monotonic(), proc.plan
         identity = celery_events.identity(plan.job_id, plan.spec, plan.attempt, rank)
         self._running[identity["uuid"]] = proc
-        self._send_event(type="task-started", **identity)
-        asyncio.run_coroutine_threadsafe(proc.ended.wait(), loop).result()
+        ended, timestamp = asyncio.run_coroutine_threadsafe(proc.ended.wait(), loop), time.time()
+        concurrent.futures.wait([ended], _EVENT_DELAY_S)
+        self._send_event(type="task-started", timestamp=timestamp, **identity)
+        ended.result()
         del self._running[identity["uuid"]]
         self._send_event(**identity, **_outcome(proc), runtime=time.monotonic() - began)
 
