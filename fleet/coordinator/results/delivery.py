@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from typing import Any
 
 from celery import states
@@ -37,11 +38,21 @@ def request_of(task_id: str, task: Task) -> Context:
     )
 
 
+def as_plain_data(value: Any) -> Any:
+    """Celery decodes a mapping of just these two keys as an object of that type, or raises. A third key stops it."""
+
+    def mark(mapping: dict[str, Any]) -> dict[str, Any]:
+        return {**mapping, "__plain__": True} if mapping.keys() == {"__type__", "__value__"} else mapping
+
+    return json.loads(json.dumps(value), object_hook=mark)
+
+
 class Delivery:
     """Every step can be repeated."""
 
     def __init__(self, app: Application, task_id: str, task: Task, ending: Ending, *, own_result: bool = True) -> None:
-        self._app, self._request, self._ending = app, request_of(task_id, task), ending
+        self._app, self._request = app, request_of(task_id, task)
+        self._ending = replace(ending, value=as_plain_data(ending.value))
         self._stores = own_result and not task.ignore_result
 
     def store(self) -> bool:

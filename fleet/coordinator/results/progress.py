@@ -9,7 +9,7 @@ from typing import Any
 from celery import states
 
 from fleet.coordinator.results.application import Application
-from fleet.coordinator.results.delivery import request_of
+from fleet.coordinator.results.delivery import as_plain_data, request_of
 from fleet.model.jobs import Job
 from fleet.model.tasks import Task
 from fleet.store.documents import Document
@@ -84,7 +84,7 @@ class Progress:
 
     def _store(self, job_id: str, job: _Running) -> None:
         report, job.cursor = results.latest_report(self._redis, job_id, job.cursor)
-        job.metrics = report["metrics"] if report else job.metrics
+        job.metrics = as_plain_data(report["metrics"]) if report else job.metrics
         info, backend = {**job.status, "metrics": job.metrics}, self._app.backend
         if info != job.stored or time.monotonic() > job.stored_at + _REWRITE_S:
             # A job whose end Redis has lost looks unfinished for a moment, and its result must stand.

@@ -56,6 +56,15 @@ def test_metrics_that_a_restart_has_superseded_are_not_the_result(shop):
     assert result.get(LONG)["metrics"] == fleet.get_job(result.id).result().metrics == {"step": 1}
 
 
+def test_a_metric_that_looks_like_one_of_celerys_encoded_objects_arrives_as_data(shop):
+    reported = {"odd": {"__type__": "unknown", "__value__": 1}, "text": {"__type__": "bytes", "__value__": "a"}}
+    expected = {name: {**value, "__plain__": True} for name, value in reported.items()}
+    result = (shop.job(f"train.report({reported}); wait_for('go')") | shop.note("plain")).delay()
+    until(lambda: result.parent.state == "STARTED" and result.parent.info["metrics"] == expected)
+    Gate.open("go")
+    assert result.get(LONG)["metrics"] == result.parent.get(LONG)["metrics"] == expected
+
+
 def test_a_failure_has_the_root_cause_and_its_traceback(shop):
     result = shop.job("def divide(): 1 / 0\nif RANK: divide()\nwait_for('never')", workers=2).delay()
     with pytest.raises(TrainingFailedError, match=r"rank 1 on .*ZeroDivisionError: division by zero"):
