@@ -33,7 +33,10 @@ def config(variables, *options):
 def services(*options):
     done = config(SECRETS, *options)
     assert (done.returncode, done.stderr) == (0, "")
-    return json.loads(done.stdout)["services"]
+    found = json.loads(done.stdout)["services"]
+    for service in found.values():  # A variable that is passed through, but is not set, is absent from the container.
+        service["environment"] = {key: text for key, text in service.get("environment", {}).items() if text is not None}
+    return found
 
 
 def everything():

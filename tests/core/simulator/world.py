@@ -33,6 +33,8 @@ class World:
         self.calm = False
         self._terms = dict(zip(PROJECTS, scenario.terms, strict=True))
         self._submitted, self._racing = [], []
+        self._need_current = set()
+        """Jobs whose specs have a key that the first release's workers refuse."""
         self._incarnations = itertools.count()
         self._elect()
 
@@ -107,6 +109,8 @@ class World:
         after = [] if work.after is None else self._submitted[work.after :][:1]
         job = Job(job_id, work.spec(start_from, after), "s3://b", "s3://b", f"s3://b/{job_id}", 0.0, awaiting=after)
         self._submitted.append(job_id)
+        if after and work.waits_with != "after":
+            self._need_current.add(job_id)
         self.tell(events.Submitted(job))
 
     def _all_finished(self):
@@ -117,7 +121,8 @@ class World:
         self.calm, self.bad = True, set()
         for job_id, work in self.work.items():
             limit = self._terms[work.project].limit if work.pool == DEFAULT else {}
-            self.tell(events.Requested(job_id, "resume" if work.fits(self._scenario.machines, limit) else "cancel"))
+            machines = [each for each in self._scenario.machines if not (each.old and job_id in self._need_current)]
+            self.tell(events.Requested(job_id, "resume" if work.fits(machines, limit) else "cancel"))
         self._reopen()
 
     def _reopen(self):
