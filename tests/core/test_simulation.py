@@ -1,4 +1,7 @@
-"""The real core in a simulated fleet. Every run tries the same scenarios. For many new ones:
+"""The real core in a simulated fleet.
+
+The seed is fixed, but Hypothesis also draws on the constants of whichever modules are loaded, so this file alone tries
+other scenarios than it does in the whole suite. For many new ones:
 
 pytest tests/core/test_simulation.py --hypothesis-profile=long
 """
