@@ -17,7 +17,7 @@ from celery import states
 from fleet.model import codec, limits
 from fleet.model.jobs import Job
 from fleet.model.spec import JobSpec
-from fleet.server.flower_tasks import Tasks
+from fleet.server.flower_tasks import NO_ENDING, Tasks
 from fleet.store.redis import celery_events, keys
 from fleet.store.redis.celery_events import Fields
 from fleet.store.tasks import messages, waiting
@@ -224,11 +224,7 @@ class Jobs:
 
 def _parse(found: list[bytes]) -> list[Fields]:
     return [
-        _untaken(
-            each.id,
-            each.spec,
-            waiting.UNTAKEN if each.spec else f"{waiting.UNTAKEN}, which will reject it: {each.refusal}",
-        )
+        _untaken(each.id, each.spec, waiting.reason(each))
         for each in map(messages.read, found)
         if each and each.makes_job
     ]
@@ -244,7 +240,7 @@ def _fields(job: Job) -> Fields:
     started, ended = first.started_at if first else None, job.finished_at
     fields = {
         **celery_events.job_identity(job.id, job.spec),
-        **dict.fromkeys(("succeeded", "failed", "revoked", "exception", "traceback")),
+        **NO_ENDING,
         "state": states.STARTED if job.state == "running" else states.RECEIVED,
         "result": job.reason or job.state,
         "received": job.submitted_at,

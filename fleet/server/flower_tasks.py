@@ -24,6 +24,8 @@ from fleet.store.redis import broker, celery_events, keys
 from fleet.store.redis.celery_events import Fields
 
 RANKS_KEPT = 50_000
+NO_ENDING: Fields = dict.fromkeys(("succeeded", "failed", "revoked", "exception", "traceback"))
+"""Clears the fields that an earlier ending has left on a task."""
 _PAGE = 200
 _UNKNOWN = {"type": "task-unknown", "result": "its worker did not report its end, and Redis no longer has its attempt"}
 
@@ -199,8 +201,7 @@ class Tasks(EventsState):  # type: ignore[misc]
 def _ended(outcome: Fields, at: float) -> Fields:
     """The fields of a task that has ended with this event."""
     ending = outcome["type"].removeprefix("task-")
-    blank = dict.fromkeys(("succeeded", "failed", "revoked", "exception", "traceback"))
-    return {**blank, **outcome, ending: at, "state": TASK_EVENT_TO_STATE.get(ending, ending.upper())}
+    return {**NO_ENDING, **outcome, ending: at, "state": TASK_EVENT_TO_STATE.get(ending, ending.upper())}
 
 
 def _rank_outcome(job: Job, attempt: Attempt, number: int, reported: str) -> Fields | None:

@@ -50,9 +50,8 @@ def uncommitted(redis: Any, given: str) -> Literal["pending", "unheard of", "los
     root, _, checkpoint_id = given.rpartition("/checkpoints/")
     if not (root and (match := layout.CHECKPOINT_ID.fullmatch(checkpoint_id))):
         return None
-    record = json.loads(
-        redis.get(keys.record(unquote(match[1]))) or "{}"
-    )  # First, since the commit may land meanwhile.
+    # The record is read before the manifest, since the commit may land between the two.
+    record = json.loads(redis.get(keys.record(unquote(match[1]))) or "{}")
     if open_storage(root).exists(layout.manifest(checkpoint_id)):
         return None
     for attempt in record.get("attempts", ()):

@@ -45,9 +45,14 @@ def has_no_indirect_checkpoints(specs: Collection[JobSpec]) -> bool:
     return answers == [True]
 
 
+def _start_is_gone(job: Job) -> bool:
+    start = job.wanted.start_from
+    return bool(start and not job.choosing_start and not manifests.exists(start))
+
+
 def require_start(job: Job) -> None:
     spec = job.wanted
-    if spec.start_from and not job.choosing_start and not manifests.exists(spec.start_from):
+    if _start_is_gone(job):
         raise CheckpointGoneError(
             f"there is no checkpoint to start from at {spec.start_from}; `fleet checkpoints` has paths"
         )
@@ -93,7 +98,7 @@ def recheck_after_deletions(storage: Storage, job: Job, blobs: Mapping[str, byte
     lost = None
     if job.checkpoints and runs.stored_checkpoints(job) != job.checkpoints:
         lost = f"a checkpoint of the run {spec.name!r}"
-    elif spec.start_from and not job.choosing_start and not manifests.exists(spec.start_from):
+    elif _start_is_gone(job):
         lost = f"the checkpoint {spec.start_from}"
     elif spec.sweep and not all(map(open_storage(job.home).exists, map(layout.sweep_definition, spec.sweep.earlier))):
         lost = "the sweep that it restores"

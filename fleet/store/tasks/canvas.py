@@ -12,6 +12,7 @@ from typing import Any
 from fleet.model import credentials, limits
 from fleet.model.errors import SpecError
 from fleet.store.documents import Document
+from fleet.store.redis import keys
 
 KEYS = ("chain", "chord", "callbacks", "errbacks")
 
@@ -123,7 +124,7 @@ def _check_signature(signature: Document) -> None:
         raise SpecError(f"{name[:100]} can be sent only with serializer='json'")
     if options.get("queue") is not None:
         check_queue(options["queue"])
-    for spec in (*arguments, *keywords.values()) if name == "fleet.submit" else ():
+    for spec in (*arguments, *keywords.values()) if name == keys.SUBMIT_TASK else ():
         if isinstance(spec, dict) and isinstance(spec.get("env"), dict):
             credentials.check_spec({variable: str(value) for variable, value in spec["env"].items()}, {})
 

@@ -68,6 +68,11 @@ def records(redis: Any, storage_url: str) -> list[Document]:
     ]
 
 
+def reason(message: "Message") -> str:
+    """What a waiting message's status says."""
+    return UNTAKEN if message.spec else f"{UNTAKEN}, which will reject it: {message.refusal}"
+
+
 def _submissions(redis: Any, texts: list[str]) -> Iterator["Message"]:
     for key in LISTS:
         for raw in reversed(search(redis, key, texts)[0]):
@@ -83,10 +88,8 @@ def _record(redis: Any, storage_url: str, message: "Message") -> Document:
 
     root = layout.join(storage_url, layout.job(message.id))
     job = Job(message.id, message.spec, storage_url, storage_url, root, time.time())
-    job.reason = UNTAKEN
-    if message.spec is None:
-        job.reason += f", which will reject it: {message.refusal}"
-    elif revoked_at := redis.zscore(keys.REVOKED, message.id):
+    job.reason = reason(message)
+    if message.spec and (revoked_at := redis.zscore(keys.REVOKED, message.id)):
         job.state = job.outcome = "cancelled"
         job.finished_at, job.reason = revoked_at, CANCELLED
     return dict(json.loads(codec.encode_record(job)))
