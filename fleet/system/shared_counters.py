@@ -7,7 +7,6 @@ import mmap
 import os
 import signal
 import struct
-import sys
 import time
 import weakref
 from pathlib import Path
@@ -50,8 +49,6 @@ class SharedCounters:
         """The worker creates the file in the rank's folder, and the rank maps it."""
         self._folder = folder
         self.stack_file = folder / "stack"
-        self._signals = -1
-        """In the rank's own process, the descriptor to which each handled signal's number is written."""
         self._numbers: memoryview | _FileArray
         self._timings: Any
         if create:
@@ -89,40 +86,6 @@ class SharedCounters:
         # faulthandler needs no GIL, so it answers even when the rank is stuck in native code.
         faulthandler.register(STACK_SIGNAL, self.stack_file.open("ab"), all_threads=True)
 
-    def record_signals(self) -> None:
-        """Have Python note each signal that reaches a handler, whoever installs that handler, and whenever."""
-
-        def forget_in_child() -> None:
-            _swap_wakeup(self._signals, -1)
-            self._signals = -1
-
-        with contextlib.suppress(OSError, ValueError):  # Only the main thread may ask for this.
-            flags = os.O_CREAT | os.O_WRONLY | os.O_APPEND | os.O_NONBLOCK
-            self._signals = os.open(self._folder / "signals", flags, 0o600)
-            _swap_wakeup(-1, self._signals)
-            os.register_at_fork(after_in_child=forget_in_child)
-
-    def record_asyncio_signals(self) -> None:
-        """Keep noting signals while an event loop has handlers, for which it takes over the wakeup descriptor."""
-        loop_class = sys.modules["asyncio"].SelectorEventLoop
-        add, remove = loop_class.add_signal_handler, loop_class.remove_signal_handler
-
-        def note(number: int, _: object) -> None:
-            with contextlib.suppress(OSError):
-                os.write(self._signals, bytes([number]))
-
-        def add_signal_handler(loop: Any, sig: int, callback: Any, *args: Any) -> None:
-            add(loop, sig, callback, *args)
-            signal.signal(sig, note)  # This replaces a handler that does nothing: the descriptor wakes the loop.
-            signal.siginterrupt(sig, False)
-
-        def remove_signal_handler(loop: Any, sig: int) -> Any:
-            if removed := remove(loop, sig):
-                _swap_wakeup(-1, self._signals)
-            return removed
-
-        loop_class.add_signal_handler, loop_class.remove_signal_handler = add_signal_handler, remove_signal_handler
-
     def should_stop(self) -> bool:
         """The check is counted before the stop is read, so that the worker never picks a check that has passed."""
         self._numbers[_STOP_CHECKS] += 1
@@ -154,14 +117,6 @@ class SharedCounters:
         """Optimizer steps, or checks for a stop if there have been more of those."""
         return max(self._numbers[_OPTIMIZER_STEPS], self._numbers[_STOP_CHECKS])
 
-    def has_handled(self, number: int) -> bool:
-        """Whether that signal has reached one of the rank's Python handlers."""
-        with contextlib.suppress(OSError):
-            descriptor = os.open(self._folder / "signals", os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW)
-            with open(descriptor, "rb", buffering=0) as file:
-                return any(number in chunk for chunk in iter(lambda: file.read(1 << 20) or b"", b""))
-        return False
-
     def timings(self) -> dict[str, float]:
         return dict(zip(TIMINGS, self._timings.tolist(), strict=True))
 
@@ -177,9 +132,3 @@ class SharedCounters:
     def stop_at(self, call: int) -> None:
         """Make `should_stop` true from this call of it onwards. 0 lets the rank continue."""
         self._numbers[_STOP_AT] = call
-
-
-def _swap_wakeup(expected: int, descriptor: int) -> None:
-    """Replace Python's wakeup descriptor only if it is the expected one, since an event loop depends on any other."""
-    if (other := signal.set_wakeup_fd(descriptor, warn_on_full_buffer=False)) != expected:
-        signal.set_wakeup_fd(other)

@@ -18,7 +18,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from fleet.system import files, pickles
+from fleet.system import files, pickles, sigterms
 from fleet.system.shared_counters import SharedCounters
 from fleet.train import failures, pickling, step_hooks
 from fleet.train.score_times import ScoreTimes
@@ -115,8 +115,7 @@ class Link:
         if not self._watched and self.owner == pid:
             self._watched = True
             self.counters.enable_stack_dumps()
-            self.counters.record_signals()
-            _when_imported("asyncio", self.counters.record_asyncio_signals)
+            sigterms.install()
             self.counters.start_step_timer()
             _when_imported("torch", self._count_steps)
 

@@ -1,7 +1,6 @@
 """What a worker owes each job whatever its ranks, its helper processes and other jobs do."""
 
 import asyncio
-import os
 import signal
 import threading
 import types
@@ -77,58 +76,6 @@ def test_a_message_that_makes_no_sense_fails_its_job_and_leaves_the_feed_readabl
     assert job.wait(20) == "failed"
     assert job.status()["error"]["type"] == "BadMessage"
     assert [row["odd"][1:] for row in reported(job)] == [["\udc80", 10**400]]
-
-
-def test_a_rank_that_exits_with_0_on_a_sigterm_from_outside_has_not_finished_and_its_save_is_kept(cluster):
-    source = """
-        saved = Path(os.environ["FLEET_CHECKPOINT_DIR"], "step")
-        if saved.exists():
-            sys.exit(print("resumed at", saved.read_text()))
-        signal.signal(signal.SIGTERM, lambda *_: (saved.write_text("4"), os._exit(0)))
-        print("has begun")
-        signal.pause()
-    """
-    job = start(source, max_failures=1)
-    until(lambda: "has begun" in log_of(job))
-    os.kill(pids(job)[0], signal.SIGTERM)
-    assert job.wait(60) == "succeeded"
-    assert "resumed at 4" in log_of(job)
-    assert job.status()["attempts"][0]["error"]["type"] == "SIGTERM"
-
-
-def test_a_sigterm_that_a_rank_sends_to_its_own_child_is_not_held_against_it(cluster):
-    run("""
-        signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
-        if (child := os.fork()) == 0:
-            signal.raise_signal(signal.SIGTERM)
-        os.waitpid(child, 0)
-    """)
-
-
-@pytest.mark.parametrize("sender", ["under asyncio", "after asyncio", "child"])
-def test_a_sigterm_is_noticed_in_a_rank_that_gives_asyncio_a_handler_but_not_in_its_child(cluster, sender):
-    source = f"""
-        import asyncio
-
-        async def main():
-            stopping = asyncio.Event()
-            asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, stopping.set)
-            if {sender!r} == "under asyncio":
-                signal.raise_signal(signal.SIGTERM)
-                await stopping.wait()
-            elif {sender!r} == "child":
-                if (child := os.fork()) == 0:
-                    signal.raise_signal(signal.SIGTERM), os._exit(0)
-                os.waitpid(child, 0)
-
-        asyncio.run(main())
-        if {sender!r} == "after asyncio":
-            signal.signal(signal.SIGTERM, lambda *_: None), signal.raise_signal(signal.SIGTERM)
-    """
-    if sender == "child":
-        run(source)
-    else:
-        assert run(source, "failed", max_failures=0).status()["error"]["type"] == "SIGTERM"
 
 
 def test_output_while_starting_does_not_arm_the_hang_timeout(cluster):

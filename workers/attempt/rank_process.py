@@ -15,7 +15,7 @@ import psutil
 from fleet.client import driver_backend
 from fleet.model import events
 from fleet.model.failures import NODE_UNFIT, Failure
-from fleet.system import processes
+from fleet.system import processes, sigterms
 from fleet.system.shared_counters import SharedCounters
 from fleet.train.link import SOCKET_VARIABLE
 from workers.attempt import failures, hang_detection
@@ -91,6 +91,10 @@ class RankProcess:
         return self.exit_code is not None and self.exit_code >= 0 and blameless and self._exception is None
 
     @property
+    def has_handled_sigterm(self) -> bool:
+        return os.path.exists(self.folder / sigterms.HANDLED_FILE)
+
+    @property
     def _passed_halt(self) -> bool:
         """Whether a rank of a halted trial had no report left to stop at, and entered a collective without rank 0."""
         return self.rank > 0 and self._halted_at > 0 and not 0 < self.messages.reports < self._halted_at
@@ -104,6 +108,7 @@ class RankProcess:
         self.messages.rank_info = {**launch.rank_info, "folder": str(self.folder)}
         address = node.sockets.ensure() / f"{ctx.token}.{self.rank}"
         variables = {**launch.request["environment"], SOCKET_VARIABLE: str(address)}
+        variables |= {sigterms.FOLDER_VARIABLE: str(self.folder), sigterms.OUTERMOST_VARIABLE: ""}
         oom_kills = hardware.oom_kills()
         with contextlib.ExitStack() as stack:
             stack.callback(self.messages.close)
@@ -154,8 +159,7 @@ class RankProcess:
             pass
         elif self.rank not in ctx.trainers:
             self.fail(Failure("process", "HelperExited", "a function that it ran for rank 0 ended its process"))
-        elif not (self.failure or ctx.is_driver) and counters.has_handled(signal.SIGTERM):
-            # Lightning, like many scripts' own handlers, exits with 0 although its work is not done.
+        elif not (self.failure or ctx.is_driver) and self.has_handled_sigterm:
             message = "it got a SIGTERM that Fleet did not send, so its exit code of 0 does not mean that it finished"
             if ctx.node.stopping:  # The signal went to the worker's whole service.
                 self.advance("ask_to_stop")
@@ -210,7 +214,7 @@ class RankProcess:
         elif self.running:
             if self._announced_code is None and not self.state.signals:
                 self.advance("terminate")
-                if self.counters and not self.counters.has_handled(signal.SIGTERM):
+                if self.counters and not self.has_handled_sigterm:
                     paths = processes.files_open_for_writing(self.child.pid)
                     self.interruption = Interruption(time.time_ns(), self.counters.optimizer_steps, paths)
                 processes.send_signal(self.child.pid, signal.SIGTERM)

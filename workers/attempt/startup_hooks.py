@@ -21,7 +21,7 @@ _SHELLS = ("sh", "bash", "dash", "zsh")
 
 
 def variables(ctx: AttemptContext, job: dict[str, str], endpoint: StoreEndpoint | None) -> dict[str, str]:
-    """The job's variables, with those that the hooks need. A job that needs no hook is given none."""
+    """The job's variables, with those that the hooks need. Forked ranks with a hosted store need none."""
     added = {}
     if endpoint and not endpoint.hosted:
         added[startup.PRIVATE_STORE_VARIABLE] = "1"

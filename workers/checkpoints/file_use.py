@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import signal
 from collections.abc import Collection
 from pathlib import Path
 
@@ -71,7 +70,7 @@ class Writes:
 
 
 def _was_signalled_by_another(proc: RankProcess) -> bool:
-    return bool(proc.counters and not proc.interruption and proc.counters.has_handled(signal.SIGTERM))
+    return not proc.interruption and proc.has_handled_sigterm
 
 
 class Reads:

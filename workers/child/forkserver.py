@@ -203,7 +203,7 @@ def _become(request: dict[str, Any], descriptors: list[int]) -> dict[str, Any]:
 
 
 def _exec(command: list[str]) -> NoReturn:
-    for number in (signal.SIGPIPE, signal.SIGXFSZ):
+    for number in (signal.SIGINT, signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(number, signal.SIG_DFL)
     try:
         os.execvp(command[0], command)

@@ -9,20 +9,21 @@ from types import ModuleType
 _PACKAGE = "_fleet_startup"
 
 
-def _load_hooks(folder: str) -> ModuleType:
-    """Under a name of their own, since the job's interpreter may lack `workers`, or the job may have its own."""
-    loader = SourceFileLoader(_PACKAGE, os.path.join(folder, "__init__.py"))
-    package = sys.modules[_PACKAGE] = ModuleType(_PACKAGE)
-    package.__spec__ = ModuleSpec(_PACKAGE, loader, is_package=True)
-    package.__file__, package.__path__, package.__package__ = loader.path, [folder], _PACKAGE
-    loader.exec_module(package)
-    return package
+def _load(name: str, file: str) -> ModuleType:
+    """Load a file of Fleet's under a name of its own, since this interpreter may lack Fleet, or have a `workers`."""
+    loader = SourceFileLoader(name, file)
+    module = sys.modules[name] = ModuleType(name)
+    module.__spec__ = ModuleSpec(name, loader, is_package=True)
+    module.__file__, module.__path__, module.__package__ = file, [os.path.dirname(file)], name
+    loader.exec_module(module)
+    return module
 
 
 def _start() -> None:
     here = os.path.dirname(os.path.abspath(__file__))
     sys.path[:] = [entry for entry in sys.path if entry != here]
-    hooks = _load_hooks(os.path.dirname(here))
+    _load("_fleet_sigterms", os.path.normpath(f"{here}/../../../../fleet/system/sigterms.py")).install()
+    hooks = _load(_PACKAGE, os.path.normpath(f"{here}/../__init__.py"))
     hooks.install()
     hooks.submitted_source.restart_if_script_changed(__file__)
     if PathFinder.find_spec("sitecustomize"):  # The interpreter's or the job's own, which this one has hidden.
