@@ -13,7 +13,7 @@ import structlog
 
 from fleet.coordinator.background import revocations
 from fleet.coordinator.background.lease_renewal import LeaseRenewer
-from fleet.coordinator.background.ownership import OwnershipChecker
+from fleet.coordinator.background.ownership import OwnershipChecker, OwnerUnknownError
 from fleet.coordinator.dispatch import Dispatcher
 from fleet.coordinator.loop import ServerChanged, Services, Term, stop_attempts
 from fleet.coordinator.results.application import Application
@@ -69,7 +69,8 @@ def serve(settings: Settings) -> None:
         signal.signal(number, stop)
     supervisor, leader_state = Supervisor(), LeaderState(client, has_webhook=webhook is not None)
     ownership = OwnershipChecker(client, str(address), leader_state.identity, storage, settings.health_every_s)
-    with _stopping_if_taken_over(client, leader_state), contextlib.suppress(redis.RedisError, StorageError):
+    passing = contextlib.suppress(redis.RedisError, StorageError, OwnerUnknownError)
+    with _stopping_if_taken_over(client, leader_state), passing:
         ownership.confirm()
     log.info("standing by", redis=str(address), storage=url)
     renewer = LeaseRenewer(client, leader_state, supervisor.problem)
@@ -126,6 +127,10 @@ def _stand_by(services: Services, stopping: threading.Event) -> None:
             if reachable:
                 away = "storage" if isinstance(error, StorageError) else "Redis"
                 log.warning(f"{away} is away; retrying", error=str(error))
+            reachable = False
+        except OwnerUnknownError as error:
+            if reachable:
+                log.warning(str(error))
             reachable = False
         except (OwnedError, FormatError):
             raise

@@ -3,6 +3,10 @@
 A fleet is identified by the id in its Redis. Each owner writes its own record, `owners/GENERATION.FLEET.json`, and the
 highest generation is the current owner. Not every S3 server has conditional writes, so a claimant first writes a bid
 and then lists the other bids. If two fleets claim at once, at least one sees the other and backs off.
+
+A copy of a Redis has the fleet's id too, so the record also names the Redis process. A coordinator that cannot tell a
+copy from a restart writes a query, `owners/NAME.query`, which any coordinator of the recorded process answers by
+deleting it.
 """
 
 import json
@@ -20,12 +24,16 @@ from fleet.store import documents
 from fleet.store.documents import Document
 from fleet.store.objects.storage import Storage
 from fleet.store.redis import keys
+from fleet.system import network
 
 _RECORD = re.compile(r"(\d{6})\.([^.]+)\.json")
 _BID = re.compile(r"(\d{6})\.([^.]+)\.\w+\.bid")
+_QUERY = ".query"
 _RENEW_S = 60.0
+_GONE_S = 3 * _RENEW_S
 _BID_LIFETIME_S = 120.0
 """A bid that is this much older than ours was left by a claimant that died."""
+_OPTIONAL = ("server", "network", "home", "storage")
 _TRIES = 6
 _JOBS_SAMPLED = 32
 
@@ -49,7 +57,11 @@ class Claimant:
     """Whether a coordinator has used this Redis with this storage, perhaps in a release that recorded no owner."""
     earlier: tuple[str, ...] = ()
     """The fleet ids that this process saw at the same address before Redis lost its data."""
+    earlier_servers: frozenset[str] = frozenset()
+    """Every `server` that this process has seen at the address, through restarts and failovers."""
     host: str = field(default_factory=socket.gethostname)
+    network: str = field(default_factory=network.namespace_id)
+    """Two claimants with the same `network` and the same address have reached the same Redis."""
 
 
 def fleet_id(redis: Any) -> str:
@@ -68,19 +80,26 @@ def owner(storage: Storage) -> Document | None:
     return _owner(storage, _records(storage))
 
 
-def claim(storage: Storage, me: Claimant, *, renew: bool = False, take_over: bool = False) -> None:
-    """Become the owner, or raise `OwnedError`. With `renew`, the current owner also updates its last-seen time."""
+def claim(
+    storage: Storage, me: Claimant, *, renew: bool = False, take_over: bool = False, unanswered: bool = False
+) -> None:
+    """Become the owner, or raise `OwnedError`. With `renew`, the current owner also updates its last-seen time.
+
+    `unanswered` says that a query went unanswered. A new generation then tells the recorded Redis, if it still runs,
+    that it has been replaced.
+    """
     for _ in range(_TRIES):
         records = _records(storage)
         current = _owner(storage, records)
         if take_over or (_is_private(storage.url, me.home) and current is None):
             for fleet in _unrecorded(storage, me, records):
                 _write(storage, 0, Claimant(fleet, "", host=""))
-        if current and current["fleet"] == me.fleet and not _is_copy(storage, me, current, records):
+        same_fleet = current and current["fleet"] == me.fleet and not _is_copy(storage, me, current, records)
+        if same_fleet and not ((take_over or unanswered) and may_be_copy(me, current)):
             if renew:
                 _write(storage, records[-1][0], me, current)
             return
-        if not take_over:
+        if not (take_over or same_fleet):
             _require_vacant(storage, me, current, records)
         generation = records[-1][0] + 1 if records else 1
         if _win_bid(storage, generation, me):
@@ -107,6 +126,30 @@ def require_no_other_owner(storage: Storage, redis: Any | None, home: str) -> No
         raise owned_error(storage, current)
 
 
+def may_be_copy(me: Claimant, current: Document | None) -> bool:
+    """Whether our Redis is the owner's after a restart or a copy of it, with nothing to show which."""
+    if current is None or me.earlier or me.home or current["home"]:
+        return False
+    same_name = (me.fleet, me.redis) == (current["fleet"], current["redis"])
+    return same_name and me.server != current["server"] and me.network != current["network"]
+
+
+def ask(storage: Storage, name: str) -> bool:
+    """Write a query. Return whether the owner renewed its record recently enough for an answer to be likely."""
+    storage.put(layout.join(layout.OWNERS, name + _QUERY), b"")
+    listed = storage.describe_folder(layout.OWNERS)  # Its times are all from the storage's clock.
+    renewed = max(stat.modified for file, stat in listed.items() if _RECORD.fullmatch(file))
+    return max(stat.modified for stat in listed.values()) - renewed < _GONE_S
+
+
+def queries(storage: Storage) -> list[str]:
+    return [name.removesuffix(_QUERY) for name in storage.children(layout.OWNERS) if name.endswith(_QUERY)]
+
+
+def delete_query(storage: Storage, name: str) -> None:
+    storage.delete(layout.join(layout.OWNERS, name + _QUERY))
+
+
 def owned_error(storage: Storage, current: Document) -> OwnedError:
     kind = f"the local fleet of {current['home']}" if current["home"] else "another fleet"
     where = f"host {current['host']}, Redis {current['redis']}, last seen {_format_time(current['seen_at'])}"
@@ -123,7 +166,7 @@ def _owner(storage: Storage, records: list[tuple[int, str]]) -> Document | None:
     if not records or records[-1][0] == 0:
         return None
     key = _key(*records[-1])
-    blank = {"host": "unknown", "redis": "unknown", "server": "", "home": "", "storage": "", "seen_at": 0}
+    blank = {"host": "unknown", "redis": "unknown", "seen_at": 0} | dict.fromkeys(_OPTIONAL, "")
     try:
         record = documents.parse(storage.get(key), layout.join(storage.url, key))
     except documents.DamagedError:
@@ -134,13 +177,17 @@ def _owner(storage: Storage, records: list[tuple[int, str]]) -> Document | None:
 def _is_copy(storage: Storage, me: Claimant, current: Document, records: list[tuple[int, str]]) -> bool:
     """Whether two Redis servers have this fleet's id, as when a backup is restored beside the one that it came from.
 
-    A restart or a failover changes the server too, but not its address.
+    A restart or a failover changes the server too, but not its address. At the same address, only a process that was
+    running when the other server took over can know; see `may_be_copy` for the rest.
     """
-    if me.home or current["home"] or me.server == current["server"] or me.redis == current["redis"]:
+    if me.home or current["home"] or me.server == current["server"]:
         return False
-    if not me.earlier and abs(time.time() - current["seen_at"]) < 3 * _RENEW_S:
+    if me.redis == current["redis"]:
+        if not me.earlier or current["server"] in me.earlier_servers:
+            return False
+    elif not me.earlier and abs(time.time() - current["seen_at"]) < _GONE_S:
         return True
-    before = _owner(storage, records[:-1])  # The copy may have been given the storage, with --take-over.
+    before = _owner(storage, records[:-1])  # The other server may have been given the storage.
     return before is not None and (before["fleet"], before["server"]) == (me.fleet, me.server)
 
 
@@ -213,6 +260,7 @@ def _write(storage: Storage, generation: int, me: Claimant, current: Document | 
         "host": me.host,
         "redis": me.redis,
         "server": me.server,
+        "network": me.network,
         "home": home,
         "storage": storage.url,
     }
