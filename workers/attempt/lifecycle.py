@@ -36,8 +36,9 @@ class NodeAttempt:
             if other._ctx.job_id == ctx.job_id and not (ctx.is_driver or other._ctx.is_driver):
                 self._workspace.inherit(other._workspace)
         self._profile = Profile(ctx)
-        self._procs = {rank: RankProcess(ctx, rank, self._profile) for rank in ctx.ranks}
-        self._grace = GracePeriod(ctx, self._procs.values(), self._workspace.checkpoint_dir.path)
+        checkpoint_dir = self._workspace.checkpoint_dir
+        self._procs = {rank: RankProcess(ctx, rank, self._profile, checkpoint_dir) for rank in ctx.ranks}
+        self._grace = GracePeriod(ctx, self._procs.values(), checkpoint_dir.path)
         self._unclaimed, self._unfinished = set(ctx.ranks), set(ctx.ranks)
         self._order = Order()
         self._abandoned = False
@@ -184,6 +185,8 @@ class NodeAttempt:
         procs = self._procs.values()
         if snapshots := self._preparation.snapshots:
             await snapshots.finish(lambda: self._abandoned or self._order.stop in _GRACE_S)
+        if self._workspace.checkpoint_dir.holds_incomplete_save:
+            await self._ctx.node.in_thread(self._workspace.checkpoint_dir.set_aside_incomplete)
         if self._workspace.keeps_outputs and any(proc.child for proc in procs) and await self._ctx.confirm_live():
             reported = {folder: at for proc in procs for folder, at in proc.messages.reported_folders.items()}
             await self._ctx.store(lambda: self._workspace.outputs.keep(reported))

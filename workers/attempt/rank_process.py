@@ -25,6 +25,7 @@ from workers.attempt.listener import Listener
 from workers.attempt.rank_messages import RankMessages
 from workers.attempt.rank_socket import RankSocket
 from workers.attempt.rank_state import Event, RankState
+from workers.checkpoints.checkpoint_dir import CheckpointDir
 from workers.errors import printable
 from workers.node import hardware, process_tree
 from workers.node.fork_servers import Child, ForkServer
@@ -52,8 +53,8 @@ class Interruption:
 
 
 class RankProcess:
-    def __init__(self, ctx: AttemptContext, rank: int, profile: Profile) -> None:
-        self._ctx, self.rank, self._profile = ctx, rank, profile
+    def __init__(self, ctx: AttemptContext, rank: int, profile: Profile, checkpoint_dir: CheckpointDir) -> None:
+        self._ctx, self.rank, self._profile, self._checkpoint_dir = ctx, rank, profile, checkpoint_dir
         self.plan = ctx.plan
         self.folder = ctx.folder / f"rank{rank}"
         self.messages = RankMessages(ctx, rank, self._raised, self._exiting)
@@ -183,6 +184,8 @@ class RankProcess:
             elif failure.kind == "process" and (failure.exit_code or 0) > 0 and (full := self._full_disk()):
                 problem = f"its disk at {full} is full, and rank {self.rank} failed with {failure.headline()}"
                 failure = failures.unfit(self._ctx.node.name, problem)
+            elif failure.kind == "process" and not (self.counters and self.counters.optimizer_steps):
+                failure = self._checkpoint_dir.blame_snapshot(failure)
             self.failure = failure
             self._ctx.redactor.failure(failure)
             failure.message, failure.traceback = printable(failure.message), printable(failure.traceback)

@@ -4,11 +4,13 @@ import asyncio
 import contextlib
 import math
 import os
+import re
 import shutil
 from collections.abc import Iterable
 from pathlib import Path
 
 from fleet.model import layout, rank_files
+from fleet.model.failures import Failure
 from fleet.store.checkpoints import folder_details
 from fleet.system import files, key_files
 from workers.attempt.context import AttemptContext
@@ -23,6 +25,7 @@ MARKER = ".fleet-ready"
 USES_MARKER = ".fleet-exact"
 
 _SET_ASIDE = ".fleet-set-aside"
+_NOT_FOUND = re.compile(r"""No such file or directory: ['"]?([^'"\n]+)""")
 _SOURCE_SUFFIXES = (".py", ".ipynb", ".sh", ".md", ".rst", ".tex", ".c", ".cc", ".cpp", ".cu", ".cuh", ".h", ".swp")
 
 
@@ -43,6 +46,9 @@ class CheckpointDir:
         """The node that wrote each restored file, for files that node 0 did not write."""
         self.lacks_save = False
         """The restored snapshot has nothing but settings and logs."""
+        self._first_save: list[str] = []
+        """The restored files, if they are the job's first save and so may be only a part of it."""
+        self._is_incomplete = False
         self._restored_times: dict[str, int] = {}
         self._found = Listing()
         """Files that came with the job's code, or were in the user's folder. Each is saved only once it changes."""
@@ -60,6 +66,8 @@ class CheckpointDir:
         if not details:
             return
         self.writers = details.writers
+        if details.first_save and self._ctx.plan.attempt.resume_from:
+            self._first_save = file_kinds.state_files(details.times.keys() - details.folders)
         is_marked = (self.download_to / USES_MARKER).exists()
         self.lacks_save = not (is_marked or file_kinds.state_files(details.times.keys() - details.folders))
         for path in sorted(filter(rank_files.owner, details.times), key=lambda path: rank_files.owner(path) or 0):
@@ -115,6 +123,33 @@ class CheckpointDir:
         arguments = ResumeArgs(self._working_folder, self.path, self._restored_times)
         expanded = [arguments.expand(word) for word in words]
         return expanded, arguments.absent(expanded)
+
+    def blame_snapshot(self, failure: Failure) -> Failure:
+        """Turn a rank's failure into the snapshot's, if it is for want of a file that a first save had yet to write.
+
+        Any other error may come from the script or its data, and is no reason to discard a save.
+        """
+        if not (self._first_save and (match := _NOT_FOUND.search(failure.message))):
+            return failure
+        path = Path(os.path.normpath(self._working_folder / match[1]))
+        if not path.is_relative_to(self.path):
+            return failure
+        name = str(path.relative_to(self.path))
+        if self.path == self._working_folder and not (file_kinds.is_state(name) or file_kinds.is_progress(name)):
+            return failure
+        self._is_incomplete = True
+        message = f"the job's first snapshot lacks {name}, so it was taken before the script had finished saving"
+        return Failure("checkpoint", "IncompleteSnapshot", message, failure.traceback)
+
+    def set_aside_incomplete(self) -> None:
+        """Move an incomplete save out of the user's own folder, where the next attempt would find it. This blocks."""
+        with contextlib.suppress(FileNotFoundError):  # Another node shares the folder, and is moving the files.
+            if not self._claim.other_jobs():
+                self._set_aside([name for name in self._first_save if (self.path / name).exists()])
+
+    @property
+    def holds_incomplete_save(self) -> bool:
+        return self._is_incomplete and self.is_user_folder
 
     def _scan_all(self) -> Listing:
         listing = folders.scan(self.path, self._is_skipped)

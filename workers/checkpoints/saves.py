@@ -26,7 +26,8 @@ _SIDE_FILE_BYTES = 64 * limits.MIB
 _LEADERS = 32
 _SLACK = 4
 """A pause within a save may be this many times as long as it was the last time, or as the time between two saves."""
-_WAIT_ONCE_TRAINING_S, _WAIT_IF_SEEN_ONCE_S, _WAIT_S = 1.0, 10.0, 1800.0
+_WAIT_ONCE_TRAINING_S, _WAIT_IF_SEEN_ONCE_S = 1.0, 10.0
+LONGEST_PAUSE_S = 1800.0
 
 
 @functools.lru_cache(maxsize=2 * limits.CHECKPOINT_FILES)
@@ -67,7 +68,7 @@ class SaveGroups:
             self._missing, self._missing_since = missing, now
         if missing:
             confirmed = not self._confirmed.isdisjoint(map(name_pattern, missing))
-            wait_s = _WAIT_ONCE_TRAINING_S if training else _WAIT_S if confirmed else _WAIT_IF_SEEN_ONCE_S
+            wait_s = _WAIT_ONCE_TRAINING_S if training else LONGEST_PAUSE_S if confirmed else _WAIT_IF_SEEN_ONCE_S
             if now - self._missing_since < wait_s + _SLACK * max(missing.values()):
                 return sorted(missing)
         if changed:

@@ -30,6 +30,8 @@ class Details:
     """For outputs: the files that their owner could run."""
     writers: dict[str, int] = field(default_factory=dict)
     """For a checkpoint: the node that wrote each file, unless that was node 0."""
+    first_save: bool = False
+    """For a checkpoint: no earlier save had shown which files belong together, so some may be missing."""
 
     @classmethod
     def parse(cls, data: bytes) -> Self:
