@@ -39,11 +39,13 @@ class Result:
         reused_from: the id of the earlier job whose result this is, if the job added nothing to a finished run.
     """
 
+    reused_from: str | None = None
+
     def __init__(self, record: JobRecord, rows: Iterable[Document]) -> None:
         self._record = record
         self.path: str = record["root"]
         self.error = _error_of(record)
-        self.reused_from: str | None = record.get("result_from")
+        self.reused_from = record.get("result_from")
         self.metrics_history: list[dict[str, Any]] = [
             row["metrics"]
             for row in metric_rows.listed(metric_rows.only_rank(rows, 0))

@@ -41,6 +41,7 @@ def test_the_best_result_is_never_a_failure_or_a_value_that_cannot_be_ranked():
     assert (len(results), results.num_terminated, results.num_errors) == (7, 6, 1)
     assert results.errors == [results[-1].error]
     assert "best score 5" in repr(results)
+    assert "'score': 5" in repr(results.get_best_result())
     with pytest.raises(tune.TuneError, match=r"'loss'.*they reported score.*1 failed"):
         results.get_best_result("loss")
     frame = results.get_dataframe("score", "max").set_index("config/x")
