@@ -91,14 +91,9 @@ def _launch(
         "label_selector": pairs("--label", label),
         "env": pairs("--env", env),
         "secrets": secret,
-        "pip": pip,
-        "after": after,
-        "after_any": after_any,
-        "after_failure": after_failure,
-        "input": input,
-        "preload": preload,
     }
     own = ("target", "resource", "label", "secret", "sets")
+    given = {key: list(value) if isinstance(value, tuple) else value for key, value in given.items()}
     options = {key: value for key, value in given.items() if value not in (None, [], {}) and key not in own}
     job = submitting.read(target, options, sets or ()).submit()
     if context.info_name == "submit":

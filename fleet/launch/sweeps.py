@@ -17,12 +17,14 @@ from fleet.model.records import JobRecord
 from fleet.model.spec import JobSpec
 from fleet.model.sweep_section import SweepSection
 from fleet.tune.engine.definition import Definition
+from fleet.tune.runtime import packaging
 from fleet.tune.tuner import locate
 
 
 def check(section: SweepSection, spec: JobSpec, folder: Path) -> None:
+    """Check as much as is possible without a fleet."""
     with _importing_from(folder):
-        _new_tuner(section, spec, folder)._check(spec.command or [])
+        packaging.dry_run(_new_tuner(section, spec, folder)._define(None), spec.command)
 
 
 def submit(section: SweepSection, spec: JobSpec, folder: Path) -> Job:

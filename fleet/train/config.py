@@ -1,5 +1,6 @@
 """How a run is sized, stored and retried."""
 
+import dataclasses
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
@@ -10,26 +11,14 @@ from fleet.client.submission import start_from as start_points
 from fleet.client.submission.runtime_env import runtime_fields
 from fleet.model.errors import SpecError
 
-_SPEC_KEYS = (
-    "priority",
-    "preemptible",
-    "pool",
-    "project",
-    "time_limit_s",
-    "after",
-    "after_any",
-    "after_failure",
-    "input",
-    "if_unplaceable",
-    "trace_steps",
-    "resume",
-    "start_from",
-    "checkpoint_dir",
-)
-
 
 def refuse(what: str, instead: str) -> SpecError:
     return SpecError(f"{what} is not supported; {instead}")
+
+
+def refuse_filesystem(storage_filesystem: object) -> None:
+    if storage_filesystem is not None:
+        raise refuse("storage_filesystem", "give a folder or an s3:// address as the path, and set the AWS_* variables")
 
 
 def _check(**fields: object) -> None:
@@ -157,7 +146,7 @@ class RunConfig:
     """For sweeps: a `CLIReporter`, which says what the table of trials shows."""
     log_to_file: bool | str | tuple[str, str] = False
     """Has no effect, since every rank's output is always stored."""
-    _: KW_ONLY
+    _: KW_ONLY  # Each field from here on is passed to the spec under its own name.
     preemptible: bool = True
     pool: str = "default"
     project: str = "default"
@@ -177,11 +166,7 @@ class RunConfig:
     """For code that saves into a folder of its own and never reports a checkpoint. See FLEET_CHECKPOINT_DIR."""
 
     def __post_init__(self) -> None:
-        if self.storage_filesystem is not None:
-            raise refuse(
-                "storage_filesystem",
-                "give storage_path a folder or s3:// address, and set the AWS_* variables",
-            )
+        refuse_filesystem(self.storage_filesystem)
         self.start_from = start_points.normalize(self.start_from, Path.cwd())
         _check(**self._fields())
 
@@ -200,7 +185,8 @@ class RunConfig:
         return {
             "name": self.name,
             "storage_path": self.storage_path and os.fspath(self.storage_path),
-            **{name: getattr(self, name) for name in _SPEC_KEYS},
+            "priority": self.priority,
+            **{each.name: getattr(self, each.name) for each in dataclasses.fields(RunConfig) if each.kw_only},
             **runtime_fields(self.worker_runtime_env or {}, "worker_runtime_env"),
             **(self.failure_config or FailureConfig())._fields(),
             **(self.checkpoint_config or CheckpointConfig())._fields(),

@@ -17,7 +17,7 @@ from fleet.store.jobs.history import is_sweep
 from fleet.store.objects.storage import open_storage
 from fleet.system import pickles
 from fleet.system.settings import absolute
-from fleet.train.config import RunConfig, refuse
+from fleet.train.config import RunConfig, refuse_filesystem
 from fleet.tune.binding import as_bound, can_save
 from fleet.tune.engine.definition import Definition, changed_constants, define, revise
 from fleet.tune.reporter import CLIReporter
@@ -83,8 +83,7 @@ class Tuner:
         Failed trials go on from their checkpoints with `resume_errored`, or start over with `restart_errored`.
         `param_space` may correct constants. With `tune_config`, a new searcher and scheduler get all results so far.
         """
-        if storage_filesystem is not None:
-            raise refuse("storage_filesystem", "give a folder or an s3:// address, and set the AWS_* variables")
+        refuse_filesystem(storage_filesystem)
         if resume_errored and restart_errored:
             raise SpecError("choose one of resume_errored and restart_errored")
         tuner = cls(trainable, param_space=param_space, tune_config=tune_config)
@@ -95,8 +94,7 @@ class Tuner:
 
     @classmethod
     def can_restore(cls, path: str | os.PathLike[str], storage_filesystem: None = None) -> bool:
-        if storage_filesystem is not None:
-            raise refuse("storage_filesystem", "give a folder or an s3:// address, and set the AWS_* variables")
+        refuse_filesystem(storage_filesystem)
         return open_storage(absolute(path)).exists(layout.SWEEP_INDEX)
 
     def submit(self) -> SweepJob:
@@ -176,14 +174,6 @@ class Tuner:
             definition = define(space, self._tuning or TuneConfig(), self._run, resources)
         definition.needs_success, definition.saves_on_request = self._needs_success, can_save(self._bound.trainable)
         return definition
-
-    def _check(self, command: list[str]) -> None:
-        """Check a Script's sweep, as far as is possible without a fleet."""
-        from fleet.tune.runtime import packaging
-
-        assert self._bound
-        space, resources = packaging.space_for(self._bound, self._space), packaging.resources_of(self._bound)
-        packaging.dry_run(define(space, self._tuning or TuneConfig(), self._run, resources), command)
 
     def _changes(self, record: JobRecord) -> list[str]:
         """Describe how this Tuner's constants differ from the restored sweep's. Raise if the dimensions differ."""
