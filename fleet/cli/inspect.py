@@ -3,6 +3,7 @@
 import json
 import sys
 import time
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -113,11 +114,11 @@ def metrics(job_id: JobId, rank: Rank = None, as_json: AsJson = False) -> None:
     job = fleet.get_job(job_id)
     if rank is not None:
         analysis.check_rank(job._record(), rank)
-    with metric_rows.spooled(metric_rows.only_rank(job._rows("results"), rank)) as rows:
+    with metric_rows.spooled(metric_rows.only_rank(job._rows("results"), rank)) as read_rows:
         if as_json:
-            print_json_list(rows)
+            print_json_list(read_rows())
         else:
-            _print_metrics(rows)
+            _print_metrics(read_rows)
 
 
 def trials(
@@ -165,7 +166,7 @@ def download(
     print(*made, sep="\n")
 
 
-def _print_metrics(rows: metric_rows.Spooled) -> None:
+def _print_metrics(read_rows: Callable[[], Iterable[dict[str, Any]]]) -> None:
     """As `print_table` would, in two passes: one to measure the columns, and one to print."""
 
     def cells(row: dict[str, Any]) -> tuple[dict[str, str], dict[str, str]]:
@@ -180,7 +181,7 @@ def _print_metrics(rows: metric_rows.Spooled) -> None:
         }
 
     widths: tuple[dict[str, int], dict[str, int]] = {}, {}
-    for row in rows:
+    for row in read_rows():
         for columns, values in zip(widths, cells(row), strict=True):
             for name, value in values.items():
                 columns[name] = max(columns.get(name) or max(1, len(terminal.cell(name))), len(value))
@@ -189,7 +190,7 @@ def _print_metrics(rows: metric_rows.Spooled) -> None:
         return
     header = "  ".join(terminal.cell(name or "-").ljust(width) for columns in widths for name, width in columns.items())
     print(f"\x1b[1m{header.rstrip()}\x1b[0m" if sys.stdout.isatty() else header.rstrip())
-    for row in rows:
+    for row in read_rows():
         parts = zip(widths, cells(row), strict=True)
         line = (values.get(name, "-").ljust(width) for columns, values in parts for name, width in columns.items())
         print("  ".join(line).rstrip())
@@ -201,22 +202,19 @@ def _print_trials(rows: list[list[str]], job_id: str, count: int) -> None:
         print(f"and {count - len(rows) + 1} more; `fleet trials {terminal.cell(job_id)}` lists all")
 
 
-def _cut(text: str, most: int) -> str:
-    return text if len(text) <= most else f"{text[: most - 3]}..."
-
-
 def _age(job: dict[str, Any]) -> str:
     return terminal.duration((job["finished_at"] or time.time()) - job["submitted_at"])
 
 
 def _job_row(job: dict[str, Any]) -> tuple[object, ...]:
     submitted = clock(job["submitted_at"])
-    return job["id"], job["name"], job["state"], views.size(job), submitted, _age(job), _cut(job["reason"], 120)
+    return job["id"], job["name"], job["state"], views.size(job), submitted, _age(job), terminal.cut(job["reason"], 120)
 
 
 def _attempt_row(attempt: dict[str, Any]) -> tuple[object, ...]:
     error = attempt["error"]
     who = "" if error is None or error["rank"] is None else f"rank {error['rank']}: "
+    failure = error and f"{who}{error['type']}: {terminal.cut(error['message'], 100)}"
     return (
         attempt["number"],
         attempt["state"],
@@ -224,7 +222,7 @@ def _attempt_row(attempt: dict[str, Any]) -> tuple[object, ...]:
         attempt["size"],
         ",".join(attempt["nodes"][:4]) + (",..." if len(attempt["nodes"]) > 4 else ""),
         attempt["checkpoint"] and _origin(attempt["checkpoint"], attempt["checkpoint_read"]),
-        f"{who}{error['type']}: {_cut(error['message'], 100)}" if error else (attempt["yielded"] or {}).get("text"),
+        failure or (attempt["yielded"] or {}).get("text"),
     )
 
 

@@ -6,8 +6,7 @@ import marshal
 import math
 import tempfile
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
-from typing import IO
+from collections.abc import Callable, Iterable, Iterator
 
 from fleet.model import limits
 from fleet.model.errors import FleetError
@@ -71,30 +70,24 @@ def listed(feed: Iterable[Document]) -> list[Document]:
     return list(rows.mark(list(rows.read(feed))))
 
 
-class Spooled:
-    """The same rows as `listed`, kept in a file, for any number of passes in constant memory."""
-
-    def __init__(self, feed: Iterable[Document], file: IO[bytes]) -> None:
-        self._rows, self._file = MetricRows(), file
-        self._sizes: list[int] = []
-        unread = self._rows.read(feed)
-        while batch := list(itertools.islice(unread, _BATCH_ROWS)):
-            self._sizes.append(file.write(marshal.dumps(batch)))
-
-    def __iter__(self) -> Iterator[Document]:
-        self._file.seek(0)
-        return self._rows.mark(row for size in self._sizes for row in marshal.loads(self._file.read(size)))
-
-
 @contextlib.contextmanager
-def spooled(feed: Iterable[Document]) -> Iterator[Spooled]:
+def spooled(feed: Iterable[Document]) -> Iterator[Callable[[], Iterator[Document]]]:
+    """The same rows as `listed`, kept in a file. Each call of the function reads them again, in constant memory."""
+    rows = MetricRows()
+    unread, sizes = rows.read(feed), []
     with tempfile.SpooledTemporaryFile(_IN_MEMORY_BYTES) as file:
         try:
-            rows = Spooled(feed, file)
+            while batch := list(itertools.islice(unread, _BATCH_ROWS)):
+                sizes.append(file.write(marshal.dumps(batch)))
             file.flush()
         except OSError as error:
             raise FleetError(f"cannot keep the metrics in a temporary file: {error.strerror}; set TMPDIR") from None
-        yield rows
+
+        def read_back() -> Iterator[Document]:
+            file.seek(0)
+            return rows.mark(row for size in sizes for row in marshal.loads(file.read(size)))
+
+        yield read_back
 
 
 def only_rank(feed: Iterable[Document], rank: int | None) -> Iterator[Document]:

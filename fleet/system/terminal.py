@@ -24,6 +24,10 @@ def cell(value: object) -> str:
     return " ".join(plain(f"{value:.5g}" if isinstance(value, float) else str(value)).split())
 
 
+def cut(text: str, longest: int) -> str:
+    return text if len(text) <= longest else f"{text[: longest - 3]}..."
+
+
 def tag(row: dict[str, Any]) -> str:
     """The prefix that says who wrote a log row."""
     if row["stream"] in ("fleet", "warning"):

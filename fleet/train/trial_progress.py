@@ -57,8 +57,13 @@ class TrialProgress:
         if self._asking:
             raise Halt(final=False)
 
-    def upcoming(self, values: Mapping[str, Any]) -> dict[str, Any]:
-        """The values as they would be reported now. Counters that the user gives are left as they are."""
+    def with_counters(self, values: object, *, by_owner: bool) -> object:
+        """The values as they are to be reported. Counters that the user gives are left as they are."""
+        self._owner_has_reported |= by_owner
+        if self._halt:  # The training function caught the exception and carried on.
+            raise self._halt
+        if not isinstance(values, Mapping):
+            return values
         spent = time.monotonic() - self._since
         counters = {
             "training_iteration": self.iteration + 1,
@@ -66,15 +71,7 @@ class TrialProgress:
             "time_total_s": self.time_total_s + spent,
             "timestamp": time.time(),
         }
-        return {**values, **{name: value for name, value in counters.items() if name not in values}}
-
-    def with_counters(self, values: object, *, by_owner: bool) -> object:
-        self._owner_has_reported |= by_owner
-        if self._halt:  # The training function caught the exception and carried on.
-            raise self._halt
-        if not isinstance(values, Mapping):
-            return values
-        self.last = self.upcoming(values)
+        self.last = {**values, **{name: value for name, value in counters.items() if name not in values}}
         return self.last
 
     def announce(self, text: str) -> None:

@@ -23,3 +23,17 @@ def check_count(name: str, value: Any, least: int = 1) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Real) or value % 1 != 0 or value < least:
         raise SpecError(f"{name} must be a whole number of at least {least}, not {value!r}")
     return operator.index(math.floor(value))
+
+
+def check_number(name: str, value: object, most: float = math.inf) -> float:
+    number = number_setting(value)
+    if number is None or not 0 <= number <= most:
+        wanted = "of at least 0" if most == math.inf else f"between 0 and {most}"
+        raise SpecError(f"{name} must be a number {wanted}, not {value!r}")
+    return number
+
+
+def check_positive(name: str, value: object, above: float = 0) -> None:
+    number = number_setting(value)
+    if number is None or number <= above:
+        raise SpecError(f"{name} must be a number above {above:g}, not {value!r}")

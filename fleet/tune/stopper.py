@@ -2,13 +2,14 @@
 
 import collections
 import datetime
+import inspect
 import math
 from collections.abc import Callable, Collection
 from typing import Any
 
 from fleet.model.errors import SpecError
 from fleet.model.metrics import rankable, score
-from fleet.tune.checks import check_count, check_mode, number_setting
+from fleet.tune.checks import check_count, check_mode, check_number
 
 __all__ = [
     "CombinedStopper",
@@ -83,7 +84,6 @@ class FunctionStopper(Stopper):
 
     @classmethod
     def is_valid_function(cls, fn: Any) -> bool:
-        import inspect
 
         if isinstance(fn, type):
             return False
@@ -117,7 +117,7 @@ class TimeoutStopper(Stopper):
 
     def __init__(self, timeout: float | datetime.timedelta) -> None:
         seconds = timeout.total_seconds() if isinstance(timeout, datetime.timedelta) else timeout
-        self._timeout_s = _at_least_zero("timeout", seconds)
+        self._timeout_s = check_number("timeout", seconds)
         self._elapsed_s = -math.inf
 
     def _on_clock(self, elapsed_s: float) -> None:
@@ -147,7 +147,7 @@ class TrialPlateauStopper(Stopper):
         if metric_threshold is not None and (mode is None or self._threshold is None):
             raise SpecError(f"metric_threshold={metric_threshold!r} must be a number, with mode='min' or mode='max'")
         self._metric, self._mode = metric, mode
-        self._std = _at_least_zero("std", std)
+        self._std = check_number("std", std)
         self._num_results = check_count("num_results", num_results)
         self._grace_period = check_count("grace_period", grace_period, least=0)
         self._seen: collections.Counter[str] = collections.Counter()
@@ -175,7 +175,7 @@ class ExperimentPlateauStopper(Stopper):
         if mode is None:
             raise SpecError("ExperimentPlateauStopper needs mode='min' or mode='max', to know which values are the top")
         self._metric, self._mode = metric, mode
-        self._std = _at_least_zero("std", std)
+        self._std = check_number("std", std)
         self._top = check_count("top", top, least=2)
         self._patience = check_count("patience", patience, least=0)
         self._best: list[float] = []
@@ -197,13 +197,6 @@ class ExperimentPlateauStopper(Stopper):
 
     def stop_all(self) -> bool:
         return self.has_plateaued() and self._level_for >= self._patience
-
-
-def _at_least_zero(name: str, value: object) -> float:
-    number = number_setting(value)
-    if number is None or number < 0:
-        raise SpecError(f"{name} must be a number of at least 0, not {value!r}")
-    return number
 
 
 def _deviation(values: Collection[float]) -> float:

@@ -80,8 +80,7 @@ def _headings(given: Names, found: list[str], most: int) -> dict[str, str]:
 
 
 def _cell(value: object) -> str:
-    shown = "-" if value is None else terminal.cell(value)
-    return shown if len(shown) <= _WIDEST else shown[: _WIDEST - 3] + "..."
+    return "-" if value is None else terminal.cut(terminal.cell(value), _WIDEST)
 
 
 def _field(value: object) -> object:

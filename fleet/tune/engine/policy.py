@@ -78,10 +78,7 @@ class Policy:
         return min(_POLL_S if polling else math.inf, self.definition.tune_config._budget_s - state.elapsed_s)
 
     def step(self, rows: Sequence[Document], now: float, queries: StorageQueries) -> StepResult:
-        self._queries: StorageQueries | None = queries
-        self._run(
-            CommandHandler(self.definition, self.objects, self.state, self._spec_builder, live=True), rows, now, None
-        )
+        self._run(rows, now, queries, recorded=None)
         lent = self._loans.changed(rows, (command for commands in self._commands.values() for command in commands))
         # Loans go first, since the effects that follow may resume a donor, whose retention deletes checkpoints.
         loan_events = [] if lent is None else [Lent(self._spec_builder.sweep_id, lent)]
@@ -95,19 +92,17 @@ class Policy:
         self.state.idle_steps += 1
 
     def replay(self, rows: Sequence[Document], now: float, recorded: CommandLog) -> None:
-        self._queries = None
-        self._run(
-            CommandHandler(self.definition, self.objects, self.state, self._spec_builder, live=False),
-            rows,
-            now,
-            recorded,
-        )
+        self._run(rows, now, queries=None, recorded=recorded)
 
-    def _run(self, handler: CommandHandler, rows: Sequence[Document], now: float, recorded: CommandLog | None) -> None:
+    def _run(
+        self, rows: Sequence[Document], now: float, queries: StorageQueries | None, recorded: CommandLog | None
+    ) -> None:
         state = self.state
         if self.has_ended and not any(row["kind"] == "submitted" for row in rows):
             raise TuneError("the sweep has ended, so it has no more steps")
-        self._handler, self._recorded, self._row, self._point = handler, recorded, 0, 0
+        handler = CommandHandler(self.definition, self.objects, state, self._spec_builder, live=recorded is None)
+        self._handler, self._queries, self._recorded = handler, queries, recorded
+        self._row = self._point = 0
         self._commands: CommandLog = {}
         if state.clock is not None and not state.paused and all(row["kind"] != "submitted" for row in rows):
             state.elapsed_s += max(0.0, now - state.clock)
@@ -140,11 +135,8 @@ class Policy:
         """Apply the requested commands, and any that the algorithms request in response."""
         trial_set = self.state.trial_set
         while True:
-            point, commands, trial_set._requests = (
-                f"{self._row}.{self._point}",
-                list(map(self._serialized, trial_set._requests)),
-                [],
-            )
+            point, commands = f"{self._row}.{self._point}", list(map(self._serialized, trial_set._requests))
+            trial_set._requests = []
             self._point += 1
             if self._recorded is not None:
                 requested, commands = commands, self._recorded.get(point, [])
@@ -234,7 +226,7 @@ class Policy:
         state, trial_set = self.state, self.state.trial_set
         trial_set.searching = not state.exhausted
         while True:
-            if not state.exhausted and len(trial_set.trials) >= _or_endless(self.total_trials):
+            if not state.exhausted and (total := self.total_trials) is not None and len(trial_set.trials) >= total:
                 trial_set._request("exhaust")
             if self._can_start_more():
                 self._request_launch()
@@ -320,10 +312,6 @@ class Policy:
             if not state.jobs:
                 trial_set._request("finish")
                 self._apply_requests()
-
-
-def _or_endless(count: int | None) -> float:
-    return math.inf if count is None else count
 
 
 def _algorithm_decisions(commands: list[Command]) -> list[object]:

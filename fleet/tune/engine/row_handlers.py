@@ -163,9 +163,8 @@ class RowHandler:
                 trial, Trial.ERROR if failed else Trial.TERMINATED, has_result=row["state"] == "succeeded"
             )
         if failed:
-            self._trial_set._set_status(
-                trial, Trial.ERROR
-            )  # Even if it had been stopped: its last checkpoint may be lost.
+            # Even if it had been stopped: its last checkpoint may be lost.
+            self._trial_set._set_status(trial, Trial.ERROR)
             message = row["error"]["message"].partition("\n")[0][:500]
             headline = f"trial {row['job']} failed with {row['error']['type']}: {message}"
             self._handler.log(f"{headline} (`fleet status {row['job']}` has more)")

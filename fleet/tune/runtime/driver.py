@@ -18,7 +18,7 @@ from fleet.tune.engine.row_handlers import FailFastError, NoTrialSucceededError
 from fleet.tune.engine.trial_spec import TrialSpecBuilder
 from fleet.tune.experiment import Trial
 from fleet.tune.runtime import snapshots
-from fleet.tune.runtime.storage_queries import LiveStorageQueries
+from fleet.tune.runtime.storage_queries import StorageQueries
 
 _SNAPSHOT_EVERY_S = 10.0
 _SNAPSHOT_SHARE = 0.02
@@ -37,7 +37,7 @@ class Driver:
         self._uploader = ThreadPoolExecutor(1, "snapshot")
         self._upload: Future[None] | None = None
         self._warned: set[str] = set()
-        self._queries = LiveStorageQueries(backend, job)
+        self._queries = StorageQueries(backend, job)
         # The sender of a task chooses its id, so another task may have the id that a trial would get.
         self._queries.may_have_lost_trials = job.drivers > 1 or job.task is not None
         self._clock_offset = persistently(backend.clock) - time.monotonic()

@@ -29,7 +29,7 @@ class Snapshot(pickles.RenamedAttributes):
 
 
 def encode(snapshot: Snapshot, objects: SpaceObjects) -> bytes:
-    return _header() + objects.dumps(snapshot)
+    return json.dumps({"version": 1, "fleet": VERSION}).encode() + b"\n" + objects.dumps(snapshot)
 
 
 def why_unpicklable(state: SweepState, callbacks: list[Any]) -> str:
@@ -70,7 +70,3 @@ def seed_generators(seed: int) -> None:
     random.seed(seed)
     if numpy := sys.modules.get("numpy"):
         numpy.random.seed(seed)
-
-
-def _header() -> bytes:
-    return json.dumps({"version": 1, "fleet": VERSION}).encode() + b"\n"

@@ -1,7 +1,5 @@
 """The questions that a live step of the policy asks of storage. Its commands record the answers, for replays."""
 
-from typing import Protocol
-
 from fleet.client.driver_backend import DriverBackend, persistently
 from fleet.model import layout, references
 from fleet.model.jobs import Job
@@ -11,20 +9,7 @@ from fleet.store.objects.storage import open_storage
 _RESERVE_TRIES = 3
 
 
-class StorageQueries(Protocol):
-    def is_taken(self, job_id: str) -> bool:
-        """Whether a job of this id has left files, although the journal knows of no such job."""
-
-    def has_checkpoint(self, path: str) -> bool: ...
-
-    def reserve(self, path: str) -> str | None:
-        """Keep retention from deleting a checkpoint that is about to be lent.
-
-        Returns that path or, if retention has just replaced the checkpoint, its successor's. None if it is gone.
-        """
-
-
-class LiveStorageQueries:
+class StorageQueries:
     def __init__(self, backend: DriverBackend, sweep: Job) -> None:
         self._backend = backend
         self._storages = [open_storage(url) for url in dict.fromkeys((sweep.home, sweep.storage))]
@@ -32,6 +17,7 @@ class LiveStorageQueries:
         """Whether Redis may have lost steps that launched trials. If not, a launch costs no request to storage."""
 
     def is_taken(self, job_id: str) -> bool:
+        """Whether a job of this id has left files, although the journal knows of no such job."""
         return self.may_have_lost_trials and persistently(
             lambda: any(storage.keys_after(layout.job(job_id), "", 1) for storage in self._storages)
         )
@@ -41,6 +27,10 @@ class LiveStorageQueries:
         return persistently(lambda: open_storage(root).exists(layout.manifest(checkpoint_id)))
 
     def reserve(self, path: str) -> str | None:
+        """Keep retention from deleting a checkpoint that is about to be lent.
+
+        Returns that path or, if retention has just replaced the checkpoint, its successor's. None if it is gone.
+        """
         return persistently(lambda: self._reserve(path))
 
     def _reserve(self, path: str) -> str | None:

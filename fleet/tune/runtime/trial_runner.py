@@ -27,7 +27,7 @@ class FunctionRunner:
 
     def __call__(self) -> None:
         _, progress = _session()
-        value = session.call(self.function, _config(self.objects, progress))
+        value = session.call(self.function, _config(self.objects))
         if inspect.isgenerator(value):
             for each in value:
                 train.report(_as_metrics(each))
@@ -45,8 +45,7 @@ class LoopRunner:
     defaults: Mapping[str, Any] | None
 
     def __call__(self) -> Any:
-        _, progress = _session()
-        chosen = _config(self.objects, progress).get("train_loop_config", {})
+        chosen = _config(self.objects).get("train_loop_config", {})
         return session.call(self.function, _merged(self.defaults or {}, chosen))
 
 
@@ -59,7 +58,7 @@ class ClassRunner:
 
     def __call__(self) -> None:
         _, progress = _session()
-        instance = self.kind(_config(self.objects, progress))
+        instance = self.kind(_config(self.objects))
         try:
             if checkpoint := train.get_checkpoint():
                 instance.restore(checkpoint)
@@ -106,7 +105,8 @@ def _session() -> tuple[session.RankSession, TrialProgress]:
     return current, current.progress
 
 
-def _config(objects: SpaceObjects, progress: TrialProgress) -> dict[str, Any]:
+def _config(objects: SpaceObjects) -> dict[str, Any]:
+    _, progress = _session()
     return objects.decode(json.loads(progress.trial["params"]), progress.trial["pickled"])
 
 

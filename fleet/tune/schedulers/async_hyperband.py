@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from fleet.model.errors import SpecError
-from fleet.tune.checks import check_count
+from fleet.tune.checks import check_count, check_positive
 from fleet.tune.engine.trial_set import TrialSet
 from fleet.tune.experiment import Trial
-from fleet.tune.schedulers.trial_scheduler import Gate, RankingScheduler, check_positive
+from fleet.tune.schedulers.trial_scheduler import Gate, RankingScheduler
 
 _Entry = tuple[float, int, str]
 """Minus a trial's score, its order of arrival and its id: so the best sort first, and the earlier of two equals."""

@@ -4,9 +4,10 @@ import math
 from dataclasses import dataclass, field
 from typing import Any
 
+from fleet.tune.checks import check_positive
 from fleet.tune.engine.trial_set import TrialSet
 from fleet.tune.experiment import Trial
-from fleet.tune.schedulers.trial_scheduler import Gate, RankingScheduler, check_positive
+from fleet.tune.schedulers.trial_scheduler import Gate, RankingScheduler
 
 
 @dataclass

@@ -6,8 +6,7 @@ import statistics
 from dataclasses import dataclass, field
 from typing import Any
 
-from fleet.model.errors import SpecError
-from fleet.tune.checks import check_count, number_setting
+from fleet.tune.checks import check_count, check_number
 from fleet.tune.engine.trial_set import TrialSet
 from fleet.tune.experiment import Trial
 from fleet.tune.schedulers.trial_scheduler import Gate, RankingScheduler
@@ -43,9 +42,8 @@ class MedianStoppingRule(RankingScheduler):
         hard_stop: bool = True,
     ) -> None:
         super().__init__(time_attr, metric, mode)
-        for name, value in (("grace_period", grace_period), ("min_time_slice", min_time_slice)):
-            if (number := number_setting(value)) is None or number < 0:
-                raise SpecError(f"{name} must be a number, 0 or more, not {value!r}")
+        check_number("grace_period", grace_period)
+        check_number("min_time_slice", min_time_slice)
         self._grace, self._slice, self._hard = grace_period, min_time_slice, hard_stop
         self._needed = check_count("min_samples_required", min_samples_required)
         self._curves: dict[str, _Curve] = {}

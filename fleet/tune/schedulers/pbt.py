@@ -8,11 +8,11 @@ from typing import Any
 
 from fleet.model.errors import SpecError
 from fleet.model.metrics import rankable
-from fleet.tune.checks import number_setting
+from fleet.tune.checks import check_number, check_positive
 from fleet.tune.engine.trial_set import TrialSet
 from fleet.tune.experiment import Trial
 from fleet.tune.schedulers import mutations
-from fleet.tune.schedulers.trial_scheduler import NO_CHECKPOINTS, Gate, RankingScheduler, check_positive
+from fleet.tune.schedulers.trial_scheduler import NO_CHECKPOINTS, Gate, RankingScheduler
 from fleet.tune.search.seeds import seed_from
 from fleet.tune.search.space import replaced
 
@@ -60,12 +60,8 @@ class PopulationBasedTraining(RankingScheduler):
     ) -> None:
         super().__init__(time_attr, metric, mode)
         check_positive("perturbation_interval", perturbation_interval)
-        for name, value, most in (
-            ("quantile_fraction", quantile_fraction, 0.5),
-            ("resample_probability", resample_probability, 1),
-        ):
-            if (number := number_setting(value)) is None or not 0 <= number <= most:
-                raise SpecError(f"{name} must be between 0 and {most}, not {value!r}")
+        check_number("quantile_fraction", quantile_fraction, most=0.5)
+        check_number("resample_probability", resample_probability, most=1)
         if not (hyperparam_mutations or custom_explore_fn):
             raise SpecError("PopulationBasedTraining needs hyperparam_mutations or a custom_explore_fn")
         self._mutations = mutations.by_path(hyperparam_mutations or {})

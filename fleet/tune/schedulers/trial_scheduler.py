@@ -6,7 +6,7 @@ from typing import Any, Final
 
 from fleet.model import metrics
 from fleet.model.errors import SpecError
-from fleet.tune.checks import check_mode, number_setting
+from fleet.tune.checks import check_mode
 from fleet.tune.engine.trial_set import TrialSet
 from fleet.tune.experiment import Trial
 
@@ -106,12 +106,6 @@ class RankingScheduler(TrialScheduler):
             return None
         score = metrics.score(result, self._metric, self._mode)
         return time, -math.inf if score is None else score
-
-
-def check_positive(name: str, value: object, above: float = 0) -> None:
-    number = number_setting(value)
-    if number is None or number <= above:
-        raise SpecError(f"{name} must be a number above {above:g}, not {value!r}")
 
 
 def gate_of(scheduler: TrialScheduler, trial: Trial) -> Gate:

@@ -6,11 +6,10 @@ from typing import Any
 from fleet.model.errors import SpecError
 from fleet.tune.checks import check_count
 from fleet.tune.search.grid import Grid
-from fleet.tune.search.points import check_points, preset
 from fleet.tune.search.resolve import resolve
 from fleet.tune.search.searcher import Searcher, Suggestion
 from fleet.tune.search.seeds import seed_from
-from fleet.tune.search.space import check
+from fleet.tune.search.space import check, check_points, preset
 from fleet.tune.search.tree import put
 
 

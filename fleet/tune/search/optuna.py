@@ -6,10 +6,9 @@ from typing import Any
 from fleet.model.errors import SpecError
 from fleet.model.metrics import rankable
 from fleet.system import versions
-from fleet.tune.search.points import check_points
 from fleet.tune.search.searcher import Searcher, Suggestion
 from fleet.tune.search.seeds import seed_from
-from fleet.tune.search.space import check, dimensions
+from fleet.tune.search.space import check, check_points, dimensions
 from fleet.tune.search.text import short
 from fleet.tune.search.tree import name, put
 

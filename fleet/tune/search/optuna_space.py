@@ -9,8 +9,8 @@ from fleet.model.errors import SpecError
 from fleet.model.metrics import flatten
 from fleet.tune.checks import number_setting
 from fleet.tune.search.dimension import is_dimension, is_grid
-from fleet.tune.search.points import preset
 from fleet.tune.search.sample import Categorical, Float, Integer
+from fleet.tune.search.space import preset
 from fleet.tune.search.text import short
 from fleet.tune.search.tree import Path, children, find, name, put
 

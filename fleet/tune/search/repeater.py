@@ -1,5 +1,6 @@
 """Running each config several times, for objectives that are noisy."""
 
+import statistics
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -118,7 +119,6 @@ class Repeater(Wrapper):
 
 
 def _means(scores: list[dict[str, float]]) -> dict[str, float]:
-    import statistics
 
     names = dict.fromkeys(name for each in scores for name in each)
     return {name: statistics.mean(each[name] for each in scores if name in each) for name in names}

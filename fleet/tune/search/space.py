@@ -8,11 +8,12 @@ from typing import Any
 
 from fleet.model.errors import SpecError
 from fleet.model.metrics import flatten
+from fleet.system.terminal import cut
 from fleet.tune.search.dimension import GRID, is_dimension, is_grid
 from fleet.tune.search.sample import Categorical, options
 from fleet.tune.search.text import short
 from fleet.tune.search.tree import Path as Path
-from fleet.tune.search.tree import children, find, name, put
+from fleet.tune.search.tree import at, children, find, name, put
 
 _LONGEST_TAG = 120
 _LONGEST_VALUE = 40
@@ -80,6 +81,25 @@ def placed(space: Mapping[Any, Any], values: Mapping[Any, Any]) -> dict[Path, An
     return {(): dict(values)} if is_grid(space) else dict(walk(dict(space), values, ()))
 
 
+def check_points(points: Sequence[Mapping[str, Any]] | None) -> list[dict[str, Any]]:
+    if points is None:
+        return []
+    if not isinstance(points, list | tuple) or not all(isinstance(point, Mapping) for point in points):
+        raise SpecError(f"points_to_evaluate must be a list of configs, not {short(points, exact=True)}")
+    return [dict(point) for point in points]
+
+
+def preset(space: Mapping[str, Any], point: Mapping[str, Any]) -> dict[Path, Any]:
+    """The values of one of `points_to_evaluate`, by their paths in the space."""
+    values = placed(space, point)
+    for path in values:
+        parent = at(space, path[:-1])
+        if isinstance(parent, Mapping) and not is_grid(parent) and path[-1] not in parent:
+            known = ", ".join(map(str, parent)) or "nothing"
+            raise SpecError(f"points_to_evaluate sets {name(path)!r}, which is not in the space; there it has {known}")
+    return values
+
+
 def replaced(config: Mapping[Any, Any], changes: Mapping[Path, Any]) -> dict[str, Any]:
     """A copy with these paths set. It shares its leaves with `config`."""
     return dict(put(_copied(dict(config)), changes))
@@ -104,10 +124,10 @@ def tag(values: Mapping[str, Any]) -> str:
     labels = {key: _label(key) for key in values}
     uses = collections.Counter(labels.values())
     text = ",".join(
-        f"{label if uses[label] == 1 else key}={_cut(short(values[key]), _LONGEST_VALUE)}"
+        f"{label if uses[label] == 1 else key}={cut(short(values[key]), _LONGEST_VALUE)}"
         for key, label in labels.items()
     )
-    return "".join(letter if letter.isprintable() else "_" for letter in _cut(text, _LONGEST_TAG))
+    return "".join(letter if letter.isprintable() else "_" for letter in cut(text, _LONGEST_TAG))
 
 
 def _is_branch(node: Any) -> bool:
@@ -156,10 +176,6 @@ def _label(key: str) -> str:
     # An index says nothing without the name of its list.
     parts = str(key).split("/")
     return "/".join(parts[max((index for index, part in enumerate(parts) if not part.isdigit()), default=0) :])
-
-
-def _cut(text: str, longest: int) -> str:
-    return text if len(text) <= longest else text[: longest - 3] + "..."
 
 
 def _check(node: Any, start: Path, drawn: bool) -> None:

@@ -1,6 +1,7 @@
 """The base class of searchers that wrap another searcher."""
 
 import os
+import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -43,7 +44,6 @@ class Wrapper(Searcher):
         self.searcher.set_state(state["inner"])
 
     def save(self, checkpoint_path: str | os.PathLike[str]) -> None:
-        import tempfile
 
         with tempfile.TemporaryDirectory() as folder:
             self.searcher.save(os.path.join(folder, "searcher"))
@@ -52,7 +52,6 @@ class Wrapper(Searcher):
         Path(checkpoint_path).write_bytes(dumps((self._own(), files)))
 
     def restore(self, checkpoint_path: str | os.PathLike[str]) -> None:
-        import tempfile
 
         own, files = pickles.loads(Path(checkpoint_path).read_bytes())
         with tempfile.TemporaryDirectory() as folder:
