@@ -6,7 +6,6 @@ Modules that only some commands need are imported where they are used, to keep `
 import contextlib
 import functools
 import re
-import time
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, cast
 
@@ -23,6 +22,7 @@ from fleet.store.jobs.history import FINISHED, History
 from fleet.store.objects.storage import open_storage
 from fleet.store.redis import keys
 from fleet.store.tasks import waiting
+from fleet.system.polling import wait_until
 from fleet.system.settings import Settings
 
 if TYPE_CHECKING:
@@ -153,9 +153,7 @@ class DirectBackend(RedisConnection):
 
     def wait_until_stored(self, job_id: str) -> None:
         with self.using(start=False) as redis:
-            deadline = time.monotonic() + _ARCHIVE_WAIT_S
-            while redis and redis.hexists(keys.UNARCHIVED, job_id) and time.monotonic() < deadline:
-                time.sleep(0.005)
+            wait_until(lambda: not (redis and redis.hexists(keys.UNARCHIVED, job_id)), _ARCHIVE_WAIT_S)
 
     def results_summary(self, job_id: str) -> api.ResultsSummary:
         with self.history() as history:

@@ -1,18 +1,24 @@
 """Storing a packed job, and entering it in Redis."""
 
 import hashlib
+import itertools
+import os
+import pickletools
 import sys
 from dataclasses import replace
 from typing import Any
 
 from fleet.client.backend import PackedJob
 from fleet.client.direct.redis_connection import RedisConnection
-from fleet.client.submission import pickled_paths
 from fleet.model import layout
 from fleet.model.errors import UnavailableError
 from fleet.model.spec import Submitter
 from fleet.store import ownership
 from fleet.store.jobs import admission, predecessors
+
+_MOST_OPCODES = 200_000
+"""Scanning this many takes a tenth of a second. An array counts as one, whatever its size."""
+_LONGEST_PATH = 4096
 
 
 def submit(connection: RedisConnection, job_id: str, packed: PackedJob, place: tuple[str, str] | None) -> None:
@@ -25,7 +31,7 @@ def submit(connection: RedisConnection, job_id: str, packed: PackedJob, place: t
             ownership.require(storage, ownership.claimant(redis, connection.address, storage))
         by_key = {layout.blob(digests[role]): data for role, data in packed.blobs.items()}
         pickles = [by_key.get(layout.blob(part.blob)) for part in (spec.function, spec.sweep) if part and part.blob]
-        paths = {path for pickled in filter(None, pickles) for path in pickled_paths.find(pickled)}
+        paths = {path for pickled in filter(None, pickles) for path in _paths_in(pickled)}
         variables = None
         if local:
             earlier = predecessors.look_up(redis, storage, spec).awaited
@@ -42,3 +48,24 @@ def submit(connection: RedisConnection, job_id: str, packed: PackedJob, place: t
             if local and variables and not isinstance(error, UnavailableError):
                 local.forget_environment(variables)
             raise
+
+
+def _paths_in(pickled: bytes) -> set[str]:
+    """The absolute paths in a pickle, such as those in a trainer's config, found without loading it.
+
+    A pathlib.Path is a run of strings, any of which may be a reference to an earlier one.
+    """
+    paths: set[str] = set()
+    memo: list[str | None] = []
+    top, run = None, ""
+    for opcode, argument, _ in itertools.islice(pickletools.genops(pickled), _MOST_OPCODES):
+        if opcode.name == "MEMOIZE":
+            memo.append(top)
+        elif opcode.name != "FRAME":
+            top = memo[argument] if opcode.name.endswith("BINGET") and isinstance(argument, int) else argument
+            top = top if isinstance(top, str) and len(top) < _LONGEST_PATH and "\0" not in top else None
+            if top and (run or top.startswith("/")) and len(run) < _LONGEST_PATH:
+                paths.add(run := os.path.join(run, top))
+            else:
+                run = ""
+    return paths

@@ -11,6 +11,7 @@ from fleet.model import limits
 from fleet.model.errors import SpecError
 from fleet.store.jobs import code
 from fleet.system import key_files, terminal
+from fleet.system.settings import Settings
 
 _NEVER = {".git", ".hg", ".svn", "__pycache__", ".ipynb_checkpoints", ".fleet-set-aside"}
 _NEVER_SOURCE = {"node_modules", "site-packages"}
@@ -19,14 +20,14 @@ _CREDENTIALS = "credentials"
 _NAMES_SHOWN = 20
 
 
-def archive(root: Path, *, source_only: bool = False, always: Path | None = None, skip: Path | None = None) -> bytes:
-    """Pack a folder. `always` is sent even if it is ignored, and `skip`, a folder of Fleet's own, is never sent.
+def archive(root: Path, *, source_only: bool = False, always: Path | None = None) -> bytes:
+    """Pack a folder. `always` is sent even if it is ignored, and FLEET_HOME is never sent.
 
     It prints what it leaves out, except what the user has listed in .fleetignore or .detignore.
     """
     if not root.is_dir():
         raise SpecError(f"the working folder {root} does not exist")
-    walk = _Walk(root, source_only, skip)
+    walk = _Walk(root, source_only)
     try:
         walk.enter(str(root), Rules.at(root), set())
         if always:
@@ -53,8 +54,8 @@ def _explain(reason: str, names: list[str]) -> str:
 class _Walk:
     """Collects the files to send. Paths are strings, since pathlib would take longer than all of the compression."""
 
-    def __init__(self, root: Path, source_only: bool, skip: Path | None) -> None:
-        self._root, self._source_only, self._skip = root, source_only, skip
+    def __init__(self, root: Path, source_only: bool) -> None:
+        self._root, self._source_only, self._home = root, source_only, Settings.load().home
         self.names: set[str] = set()
         self.left_behind: defaultdict[str, list[str]] = defaultdict(list)
         """The names that are not sent, by the reason."""
@@ -110,7 +111,7 @@ class _Walk:
         if not is_folder:
             return (entry.name.endswith(".py") or not self._source_only) and os.path.isfile(entry)
         environment = os.path.exists(f"{entry.path}/pyvenv.cfg") or os.path.exists(f"{entry.path}/conda-meta")
-        if environment or Path(entry) == self._skip:
+        if environment or Path(entry) == self._home:
             return False
         hidden = entry.name.startswith(".") or entry.name in _NEVER_SOURCE or not os.access(entry, os.R_OK | os.X_OK)
         return not (self._source_only and hidden)

@@ -22,7 +22,7 @@ from fleet.model.errors import SpecError
 from fleet.model.spec import Function, JobSpec, parse_spec, split_command
 from fleet.store.objects.storage import open_storage
 from fleet.system.requirements import requirements
-from fleet.system.settings import Settings, absolute
+from fleet.system.settings import absolute
 
 Command = str | os.PathLike[str] | Sequence[str]
 
@@ -114,7 +114,7 @@ def _pack_folder(spec: JobSpec, folder: Path, always_send: bool) -> PackedJob:
         position = layers.script_position(command)
         assert position
         command = [*command[:position], str(script.relative_to(folder)), *command[position + 1 :]]
-    code = packing.archive(folder, always=script, skip=Settings.load().home)
+    code = packing.archive(folder, always=script)
     spec = spec.model_copy(update={"command": command, "working_dir": None})
     return PackedJob(spec, {"code": code}, _import_path(None if local else folder))
 
@@ -137,7 +137,7 @@ def pack_function(
         from fleet.client.submission import packing
 
         root = Path(chosen) if chosen else _source_root()
-        blobs["code"] = packing.archive(root, source_only=not chosen, skip=Settings.load().home)
+        blobs["code"] = packing.archive(root, source_only=not chosen)
         import_path = _import_path(root)
     entry = Function(
         blob=digest(function),
@@ -164,7 +164,7 @@ def store_folder(folder: Path) -> str:
     from fleet.client.submission import packing
     from fleet.store.jobs import archives
 
-    archive = packing.archive(Path(os.path.abspath(folder)), skip=Settings.load().home)
+    archive = packing.archive(Path(os.path.abspath(folder)))
     return archives.store(open_storage(connection.current().storage_url()), archive)
 
 

@@ -22,6 +22,7 @@ from fleet.model import limits, metric_names, resources, run_inputs
 from fleet.model.errors import FieldError, SpecError
 from fleet.model.fields import dotted
 from fleet.model.spec import DEFAULT
+from fleet.system.polling import wait_until
 
 _USUAL_PRIORITY = 42
 _JOIN_WAIT_S = 60.0
@@ -145,14 +146,12 @@ class Experiment:
 
     def _slots_are_gpus(self, pool: str, labels: dict[str, str]) -> bool:
         """As in Determined, a slot is a GPU where the nodes have any, and otherwise a CPU."""
-        backend, deadline = connection.current(), time.monotonic() + _JOIN_WAIT_S
+        backend = connection.current()
         backend.connect()
-        while True:
-            present = list(map(views.node, backend.nodes()))
-            nodes = [node for node in present if node["pool"] == pool and labels.items() <= node["labels"].items()]
-            if present or not backend.info().local or time.monotonic() > deadline:
-                break
-            time.sleep(0.05)
+        if backend.info().local:
+            wait_until(backend.nodes, _JOIN_WAIT_S)
+        present = map(views.node, backend.nodes())
+        nodes = [node for node in present if node["pool"] == pool and labels.items() <= node["labels"].items()]
         if not nodes:
             text = (
                 "no node that it could use has joined, so a slot is taken to be a CPU; gpus_per_worker says otherwise"

@@ -6,6 +6,7 @@ from torch.utils.data import DataLoader
 
 from fleet.launch.pytorch.context import PyTorchTrialContext
 from fleet.launch.pytorch.reducers import Reducer
+from fleet.system.torch_internals import tree_leaves
 
 
 class PyTorchCallback:
@@ -98,7 +99,6 @@ class PyTorchTrial:
 
     def get_batch_length(self, batch: Any) -> int:
         """How many records a batch from an `IterableDataset` holds. By default, the length of its first array."""
-        from fleet.system.torch_internals import tree_leaves
 
         leaves = tree_leaves(dict(batch) if hasattr(batch, "keys") else batch)
         return next((len(leaf) for leaf in leaves if getattr(leaf, "ndim", 0)), 1)
