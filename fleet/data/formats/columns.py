@@ -32,7 +32,10 @@ def check_path_is_free(names: Collection[str], url: str) -> None:
 
 
 def partition_values(roots: Mapping[File, str], stored: Collection[str]) -> dict[File, dict[str, pa.Scalar]]:
-    """The columns that each file gets from its `key=value` folders, other than the `stored` ones."""
+    """The columns that each file gets from its `key=value` folders, other than the `stored` ones.
+
+    Arrow's own partitioning would read `zip=01` as 1.
+    """
     folders = [_partition_folders(file.url, root) for file, root in roots.items()]
     columns = {}
     for name in dict.fromkeys(name for own in folders for name in own if name not in stored):

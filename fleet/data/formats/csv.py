@@ -4,8 +4,9 @@ import codecs
 import functools
 import re
 import warnings
+from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -15,8 +16,8 @@ import pyarrow.compute as pc
 from fleet.data.blocks import Block, Columns, Paths
 from fleet.data.formats import csv_types, text
 from fleet.data.formats.columns import check_unique, partition_values, select
-from fleet.data.formats.csv_header import read_header
-from fleet.data.formats.csv_rows import Dialect, MalformedError, likely_escapes
+from fleet.data.formats.csv_header import HEADERLESS_FILE, read_header
+from fleet.data.formats.csv_rows import ESCAPES, Dialect, Grid, MalformedError
 from fleet.data.formats.csv_types import DECIMAL_MARKS, ColumnStats
 from fleet.data.formats.files import File, map_files
 from fleet.data.formats.listing import Extensions, FileFormat, find
@@ -29,6 +30,7 @@ _BACKSLASH_WARNING = (
     "wrote each pair for one backslash, or quoting=True to confirm"
 )
 _DELIMITER = re.compile(r'[^"\r\n\0\x80-\U0010ffff]')
+_SPARK_FILE = re.compile(r"/part-\d+-[^/]*([-.]c\d{3}|-[0-9a-f]{12})\b[^/]*$")
 _TOTAL = re.compile(r"(?i)\W*((grand )?totale?s?|sum(me|a)?|gesamt\w*|итого|合计|合計)\b.{,20}|all")
 
 
@@ -39,6 +41,7 @@ class _Options:
     encoding: str | None = None
     quoting: bool | str | None = None
     skip_rows: int | None = None
+    keep_empty_rows: bool | None = None
     column_names: Sequence[str] | None = None
     column_types: Mapping[str, Any] | None = None
 
@@ -50,6 +53,8 @@ class _Options:
             raise DataError(f"decimal should be '.' or ',', not {self.decimal!r}")
         if self.quoting not in (None, True, False, "backslash"):
             raise DataError(f"quoting should be True, False or 'backslash', not {self.quoting!r}")
+        if self.keep_empty_rows not in (None, True, False):
+            raise DataError(f"keep_empty_rows should be True or False, not {self.keep_empty_rows!r}")
         if self.skip_rows is not None and not (isinstance(self.skip_rows, int) and self.skip_rows >= 0):
             raise DataError(f"skip_rows should be a number of lines, not {self.skip_rows!r}")
         if names is not None:
@@ -76,18 +81,19 @@ class _Parser(Dialect):
     def names(self) -> list[str]:
         return [name for name, *_ in self.columns]
 
-    def parse(self, data: bytes, names: Sequence[str]) -> Columns:
+    def parse(self, data: bytes, names: Sequence[str], rows: int) -> Columns:
         grid, wanted, parsed = self.grid(text.Chunk(data)), set(names), {}
+        size = min(rows, grid.rows)
         groups: dict[tuple[pa.DataType, str], dict[str, pa.Array]] = {}  # One call to Arrow converts each group.
         for name, at, kind, mark in self.columns:
             if name in wanted:
-                groups.setdefault((kind, mark), {})[name] = grid.cells.slice(at * grid.rows, grid.rows)
+                groups.setdefault((kind, mark), {})[name] = grid.cells.slice(at * grid.rows, size)
         for (kind, mark), columns in groups.items():
             cells = pa.concat_arrays(list(columns.values()))
             if self.delimiter == "\x01":  # Hive writes a null as \N in a column of text too.
                 cells = pc.if_else(pc.equal(cells, "\\N"), None, cells)
             values = csv_types.convert(cells, kind, mark)
-            parsed.update({name: values.slice(at * grid.rows, grid.rows) for at, name in enumerate(columns)})
+            parsed.update({name: values.slice(at * size, size) for at, name in enumerate(columns)})
         return parsed
 
 
@@ -95,17 +101,39 @@ class _Parser(Dialect):
 class _FileScan:
     contents: text.Text
     dialect: Dialect
+    doubtful_header: list[str]
+    """The first row, unless it is surely the header."""
     warnings: list[str]
-    columns: dict[str, ColumnStats]
+    columns: dict[str, ColumnStats] = field(default_factory=dict)
     cuts: list[text.Cut] = field(default_factory=list)
+    rows: int = 0
+    last_number: int = 0
     last_line: int = 0
     last_row: Sequence[str] = ()
+    """These three describe the last row that is not empty."""
+    first_gap: int = 0
+    """The line of the first empty row, if the file has a spreadsheet's line endings."""
+    short_rows: int = 0
+    first_short: dict[int, MalformedError] = field(default_factory=dict)
+    """The first row with each number of cells that is too few."""
+    sums: np.ndarray | float = 0.0
+
+    def add(self, chunk: text.Chunk, grid: Grid) -> None:
+        if len(filled := np.flatnonzero(~grid.empty)):
+            last = int(filled[-1])
+            self.last_number, self.last_line, self.last_row = self.rows + last + 1, grid.lines[last], grid.row(last)
+        if not self.first_gap and grid.empty.any() and b"\r" in chunk.data:
+            self.first_gap = grid.lines[grid.empty][0]
+        short = grid.sizes < self.dialect.named
+        for size in set(grid.sizes[short].tolist()).difference(self.first_short):
+            self.first_short[size] = self.dialect.uneven_row_error(chunk, grid.lines[grid.sizes == size][0], size)
+        self.cuts.append(text.Cut(chunk.offset, chunk.offset + len(chunk.data), grid.rows))
+        self.rows, self.short_rows = self.rows + grid.rows, self.short_rows + short.sum()
 
 
 def scan(paths: Paths, *, include_paths: bool = False, file_extensions: Extensions = None, **given: Any) -> list[Block]:
     options, found = _Options(**given), find(paths, _FORMAT, file_extensions)
-    scans = list(filter(None, map_files(functools.partial(_scan_file, options=options), [file for file, _ in found])))
-    if not scans:
+    if not (scans := _scan_files([file for file, _ in found], options)):
         return []
     first, messages = scans[0], list[str]()
     for one, other in [pair for each in scans for pair in ((first, each), (each, first))]:
@@ -126,10 +154,31 @@ def scan(paths: Paths, *, include_paths: bool = False, file_extensions: Extensio
     return blocks
 
 
+def _scan_files(files: list[File], options: _Options) -> list[_FileScan]:
+    """Files that share a header start alike. So if their first rows differ and none is surely a header, none is one."""
+    scans = list(filter(None, map_files(functools.partial(_scan_file, options=options), files)))
+    if len({frozenset(each.columns) for each in scans}) < 2 or not all(each.doubtful_header for each in scans):
+        return scans
+    width, *other_widths = {len(each.doubtful_header) for each in scans}
+    shared = Counter(cell for each in scans for cell in set(each.doubtful_header) if cell)
+    if other_widths or 2 * max(shared.values()) > len(scans):
+        return scans
+    warnings.warn(
+        f"{scans[0].dialect.url} and the other files start with different rows. Each is read as a row, and the columns "
+        "are named column_1 and so on; pass column_names=[...] to confirm, or give the files the same header",
+        stacklevel=2,
+    )
+    return _scan_files(files, replace(options, column_names=[f"column_{at + 1}" for at in range(width)]))
+
+
 def _scan_file(file: File, options: _Options) -> _FileScan | None:
     """Scan the file with the first way of escaping quotes that all of it fits. Return None for an empty file."""
-    errors: list[MalformedError] = []
-    for escapes in likely_escapes(file.url, options.quoting):
+    styles, errors = list(ESCAPES), list[MalformedError]()
+    if options.quoting == "backslash":
+        styles = ["backslash in quotes", "backslash anywhere"]
+    elif options.quoting is None and _SPARK_FILE.search(file.url):  # Its text may not show that it has escapes.
+        styles.sort(key=lambda style: style != "backslash in quotes")
+    for escapes in styles:
         try:
             result = _scan_rows(file, options, escapes)
         except MalformedError as error:
@@ -141,59 +190,75 @@ def _scan_file(file: File, options: _Options) -> _FileScan | None:
     raise DataError(*max(errors, key=lambda error: error.line).args)
 
 
-def _scan_rows(file: File, options: _Options, escapes: str, end_line: int | None = None) -> _FileScan | None:
-    given = Dialect(file.url, options.delimiter or "", 1, 1, False, options.quoting is not False, escapes=escapes)
+def _scan_rows(file: File, options: _Options, escapes: str, totals_line: int = 0) -> _FileScan | None:
+    """With `totals_line`, this takes only the rows above that line, and adds up their numbers."""
+    quoting, keep, messages = options.quoting is not False, options.keep_empty_rows is not False, list[str]()
+    given = Dialect(file.url, options.delimiter or "", 1, 1, False, quoting, escapes=escapes, keep_empty_rows=keep)
     with text.ChunkReader.open(file, options.encoding, _ENCODING_ADVICE) as reader:
-        if not (header := read_header(reader, given, options.skip_rows, options.column_names)):
+        if not (header := read_header(reader, given, options.skip_rows, options.column_names, messages)):
             return None
-        dialect, written, messages = header
+        dialect, written, doubtful = header
         names = [name or f"column_{number}" for number, name in enumerate(written, 1)]
         check_unique(names, f"{file.url}, line {reader.line - 1}", "rename one, or pass column_names= and skip_rows=")
         marks = (options.decimal,) if options.decimal else DECIMAL_MARKS
         stats = [ColumnStats(dialect, name, at, marks, options.types.get(name)) for at, name in enumerate(names)]
-        result, short_rows, first_short = _FileScan(reader.text, dialect, messages, {}), 0, dict[int, MalformedError]()
+        result, unended = _FileScan(reader.text, dialect, doubtful, messages), False
         for chunk in reader.chunks(dialect.rows_end, len(names)):
-            if end_line is not None:
-                chunk = chunk._replace(data=text.first_lines(chunk.data, max(end_line - chunk.line, 0)))
             dialect.check_quotes(chunk, strict_tabs=options.quoting is None)
             if options.quoting is None and dialect.may_escape_backslashes(chunk.data):
                 messages.append(f"{file.url} {_BACKSLASH_WARNING}")
-            if not (grid := dialect.grid(chunk)).rows:
-                continue
-            csv_types.observe(grid, stats)
-            result.cuts.append(text.Cut(chunk.offset, chunk.offset + len(chunk.data), grid.rows))
-            result.last_line, result.last_row = grid.lines()[-1, 0], grid.row(grid.rows - 1)
-            short_rows, unended = short_rows + (grid.sizes < len(names)).sum(), chunk.data[-1] not in b"\r\n"
-            for size, row in zip(*np.unique(grid.sizes, return_index=True), strict=True):
-                if size < len(names) and size not in first_short:
-                    first_short[size] = dialect.uneven_row_error(chunk, grid.lines()[row, 0], size)
-    # Writers may leave out the empty cells at the end of a row. But a short row may also be cut off, or be a note.
-    for size, error in first_short.items():
-        only_the_last = error.line == result.last_line and short_rows == 1
-        note = size == 1 and (only_the_last or stats[0].counts["number"] < max(stats[0].counts["value"], 1))
-        if note or (only_the_last and unended) or short_rows == sum(cut.rows for cut in result.cuts):
-            raise error
-    if first_short:
-        messages.append(
-            f"{file.url}, line {min(error.line for error in first_short.values())}: this row has too few cells, so its "
-            f"last ones are read as empty ({short_rows} such row(s) in all); check that no line break has split it"
-        )
+            grid = dialect.grid(chunk)
+            if totals_line:
+                grid = grid.filter(grid.lines < totals_line)
+                result.sums += csv_types.sums(grid.cells, len(names))
+            if grid.rows:
+                csv_types.observe(grid, stats)
+                result.add(chunk, grid)
+                unended = not (totals_line or grid.empty[-1] or chunk.data.endswith((b"\r", b"\n")))
+    if result.short_rows:
+        _check_short_rows(result, stats[0].counts, unended=unended)
     # A column with neither a name nor a value comes from a spare delimiter.
     result.columns = {each.name: each for each in stats if written[each.position] or each.counts["filled"]}
+    if options.keep_empty_rows is None and not (_SPARK_FILE.search(file.url) or HEADERLESS_FILE.search(file.url)):
+        _drop_final_empty_rows(result, quiet=totals_line > 0)
     return result
+
+
+def _check_short_rows(result: _FileScan, first_column: Counter[str], *, unended: bool) -> None:
+    """Writers may leave out the empty cells at the end of a row. But a short row may also be cut off, or be a note."""
+    for size, error in sorted(result.first_short.items()):
+        only_the_last = error.line == result.last_line and result.short_rows == 1
+        note = size == 1 and (only_the_last or first_column["number"] < max(first_column["value"], 1))
+        if note or (only_the_last and unended) or result.short_rows == result.last_number:
+            raise error
+    result.warnings.append(
+        f"{result.dialect.url}, line {min(error.line for error in result.first_short.values())}: this row has too few "
+        f"cells, so its last ones are read as empty ({result.short_rows} such row(s) in all); check that no line break "
+        "has split it"
+    )
+
+
+def _drop_final_empty_rows(result: _FileScan, *, quiet: bool) -> None:
+    """pandas writes a row of nulls as `,,`, and so does a spreadsheet for the unused rows below its table."""
+    url, advice = result.dialect.url, "pass keep_empty_rows=True if all such rows are samples, or False if none is"
+    if 0 < result.first_gap < result.last_line:
+        result.warnings.append(f"{url}, line {result.first_gap} has only empty cells, and is read as a row; {advice}")
+    if (surplus := result.rows - result.last_number) and not quiet:
+        result.warnings.append(f"{url} ends in {surplus} row(s) of only empty cells, which are left out; {advice}")
+    while surplus > 0:
+        cut = result.cuts.pop()
+        if (surplus := surplus - cut.rows) < 0:
+            result.cuts.append(cut._replace(rows=-surplus))
 
 
 def _without_totals(result: _FileScan, options: _Options) -> _FileScan:
     """Leave out a last row that is labelled as a total, if it holds the sum of some column above it."""
     label, dialect = next((cell.strip() for cell in result.last_row if cell.strip()), ""), result.dialect
     above = _TOTAL.fullmatch(label) and _scan_rows(result.contents.file, options, dialect.escapes, result.last_line)
-    if not above or sum(cut.rows for cut in above.cuts) < 2:
+    if not above or above.last_number < 2:
         return result
-    sums = np.zeros((len(DECIMAL_MARKS), dialect.named))
-    for _, data in text.read_cuts(above.contents, above.cuts):
-        sums += csv_types.sums(dialect.grid(text.Chunk(data)).cells, dialect.named)
     totals, where = csv_types.sums(pa.array(result.last_row), dialect.named), f"{dialect.url}, line {result.last_line}"
-    if np.isclose(sums, totals, rtol=1e-3, atol=0)[totals != 0].any():
+    if np.isclose(above.sums, totals, rtol=1e-3, atol=0)[totals != 0].any():
         above.warnings.append(f"{where} is left out, since it holds the totals of the rows above it")
         return above
     if totals.any() and re.fullmatch(r"(grand )?totals?:?", label, re.IGNORECASE):

@@ -1,9 +1,8 @@
 """Splitting CSV rows into cells of text with Arrow, and checking their quotes, which Arrow does not do."""
 
-import functools
 import re
-from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -13,22 +12,13 @@ import pyarrow.csv as arrow_csv
 from fleet.data.formats.text import Chunk, count_lines, last_line_end
 from fleet.model.errors import DataError
 
-_UNQUOTED = {
+ESCAPES = {
     "doubled": rb'[^"\r\n]++|(?<=[^%(delimiter)b\r\n\\])"',  # Excel and pandas. In `5" disk`, the quote is plain text.
     "backslash in quotes": rb'[^"\r\n]++',  # Spark
     "backslash anywhere": rb'[^"\\\r\n]++|\\.',  # MySQL, and pandas with `escapechar`
     "doubled, beside backslashes": rb'[^"\r\n]++|(?<=[^%(delimiter)b\r\n])"',  # Raw text, such as JSON in a cell
 }
 """The ways in which writers escape a quote, each with a pattern for the text that it allows outside quotes."""
-_SPARK_FILE = re.compile(r"/part-\d+-[^/]*([-.]c\d{3}|-[0-9a-f]{12})\b[^/]*$")
-
-
-def likely_escapes(url: str, quoting: bool | str | None) -> list[str]:
-    """The ways to try, in order. A file's text may not show that its backslashes are escaped, but Spark's name does."""
-    if quoting == "backslash":
-        return ["backslash in quotes", "backslash anywhere"]
-    spark = quoting is None and _SPARK_FILE.search(url)
-    return list(dict.fromkeys(["backslash in quotes" if spark else "doubled", *_UNQUOTED]))
 
 
 class MalformedError(DataError):
@@ -39,16 +29,17 @@ class MalformedError(DataError):
         self.line, self.may_fit_another = line, dialect.quoting and (b"\\" in chunk.data or dialect.backslashed)
 
 
-@dataclass(frozen=True)
-class Grid:
-    """A chunk's rows that are not blank."""
+class Grid(NamedTuple):
+    """The cells of some rows."""
 
     cells: pa.Array
     """All of the first column, then all of the second, and so on. So one call to Arrow examines every column."""
     sizes: np.ndarray
     """How many cells each row has in the file."""
-    lines: Callable[[], np.ndarray]
-    """For each row, the line on which it starts and the line after its last."""
+    lines: np.ndarray
+    """The line on which each row starts."""
+    empty: np.ndarray
+    """Whether each row has only empty cells."""
 
     @property
     def rows(self) -> int:
@@ -56,6 +47,12 @@ class Grid:
 
     def row(self, number: int) -> list[str]:
         return list(self.cells.take(np.arange(number, len(self.cells), self.rows)).to_pylist())
+
+    def filter(self, kept: np.ndarray) -> "Grid":
+        if kept.all():
+            return self
+        cells = self.cells.filter(np.tile(kept, len(self.cells) // self.rows))
+        return Grid(cells, self.sizes[kept], self.lines[kept], self.empty[kept])
 
 
 @dataclass(frozen=True)
@@ -72,13 +69,15 @@ class Dialect:
     escapes: str = field(default="doubled", repr=False, kw_only=True)
     header: tuple[str, ...] = field(default=(), repr=False, kw_only=True)
     """A row that repeats the header is left out. Such rows come from joining files."""
+    keep_empty_rows: bool = field(default=False, repr=False, kw_only=True)
+    """Whether `,,` is a row. In the plans that the first release stored, it is not."""
 
     def rows_end(self, data: bytes, most: int | str = "") -> int:
         """The end of the leading rows that are whole and well quoted. `most` limits the number of rows."""
         end = last_line_end(data)
         if not most and not (self.quoting and (b'"' in data or (self.backslashed and b"\\" in data))):
             return end
-        unquoted = _UNQUOTED[self.escapes] % {b"delimiter": re.escape(self.delimiter.encode())}
+        unquoted = ESCAPES[self.escapes] % {b"delimiter": re.escape(self.delimiter.encode())}
         row = rb"(?:%b|%b)*+" % (self._quoted, unquoted) if self.quoting else rb"[^\r\n]*+"
         found = re.compile(rb"(?s)(?:%b(?:\r\n?|\n)){,%b}+" % (row, str(most).encode())).match(data, 0, end)
         return found.end() if found else 0
@@ -107,33 +106,31 @@ class Dialect:
         return b"\\\\" in inside and not re.search(rb'[\\"]', inside.replace(b"\\\\", b""))
 
     def grid(self, chunk: Chunk) -> Grid:
-        """The cells of the named columns. A short row is filled up with empty cells."""
-        table, sizes = self._table(chunk)
-        written, count = pa.concat_arrays([part for column in table.columns for part in column.chunks]), len(sizes)
-
-        def lines() -> np.ndarray:
-            spans = np.ones(count, np.int64)
-            if count_lines(chunk.data) + (not chunk.data.endswith((b"\r", b"\n"))) > count:
-                breaks = pc.count_substring_regex(written, r"\r\n?|\n").fill_null(0)
-                spans += np.asarray(breaks).reshape(self.width, count).sum(axis=0)
-            ends = chunk.line + spans.cumsum()
-            return np.stack([ends - spans, ends], axis=1)
-
-        cells = written.fill_null("")
-        blank = mask(pc.or_(pc.equal(pc.binary_length(cells), 0), pc.utf8_is_space(cells))).reshape(self.width, count)
+        """The cells of the named columns, without blank lines. A short row is filled up with empty cells."""
+        cells, sizes = self._cells(chunk.data)
+        rows, lines = len(sizes), chunk.line + np.arange(len(sizes))
+        if count_lines(chunk.data.removesuffix(b"\n").removesuffix(b"\r")) >= rows:
+            breaks = np.asarray(pc.count_substring_regex(cells, r"\r\n?|\n")).reshape(self.width, rows).sum(axis=0)
+            lines += breaks.cumsum() - breaks
+        blank = mask(pc.or_(pc.equal(pc.binary_length(cells), 0), pc.utf8_is_space(cells))).reshape(self.width, rows)
         if len(overfull := np.flatnonzero((sizes > self.width) | ~blank[self.named :].all(axis=0))):
-            raise self.uneven_row_error(chunk, lines()[overfull[0], 0], sizes[overfull[0]])
-        kept = ~np.asarray(blank.all(axis=0))
-        if self.named == 1:  # With one column, `""` is how a missing value is told from a blank line.
-            kept |= mask(pc.equal(written[:count], "").fill_null(False))
+            raise self.uneven_row_error(chunk, lines[overfull[0]], sizes[overfull[0]])
         if self.spaced:
-            cells = pa.concat_arrays([cells[:count], pc.utf8_ltrim(cells[count:], " ")])
-        cells = cells[: self.named * count]
+            cells = pa.concat_arrays([cells[:rows], pc.utf8_ltrim(cells[rows:], " ")])
+        grid = Grid(cells[: self.named * rows], sizes, lines, np.asarray(blank.all(axis=0)))
+        kept = ~grid.empty
+        if grid.empty.any():  # Arrow gives a blank line the same cells as `,,`.
+            texts = chunk.data.splitlines()
+            written = [texts[line] for line in (lines[grid.empty] - chunk.line).tolist()]
+            if self.named == 1:  # With one column, `""` is how a missing value is told from a blank line.
+                kept[grid.empty] = [text.startswith(b'""') for text in written]
+                grid.empty[:] = False
+            elif self.keep_empty_rows:
+                kept[grid.empty] = [text.count(self.delimiter.encode()) >= self.named - 1 for text in written]
         if self.header:
-            for row in np.flatnonzero(mask(pc.equal(cells[:count], self.header[0]))):
-                kept[row] = tuple(cells.take(np.arange(row, len(cells), count)).to_pylist()) != self.header
-        cells = cells if kept.all() else cells.filter(np.tile(kept, self.named))
-        return Grid(cells, sizes[kept], functools.cache(lambda: lines()[kept]))
+            for row in np.flatnonzero(mask(pc.equal(cells[:rows], self.header[0]))).tolist():
+                kept[row] &= tuple(grid.row(row)) != self.header
+        return grid.filter(kept)
 
     def widest_row(self, data: bytes) -> int:
         return max([self.width, *(row.actual_columns for row in self._parse(self._for_arrow(data))[1])])
@@ -144,24 +141,21 @@ class Dialect:
         advice = f"correct the row, quote cells that contain {self.delimiter!r}, or pass delimiter= or skip_rows="
         return MalformedError(self, chunk, line, f"{problem}; {advice}")
 
-    def _table(self, chunk: Chunk) -> tuple[pa.Table, np.ndarray]:
-        """Every row, and its number of cells. Arrow skips rows of another width, so those are padded and merged in."""
-        table, uneven = self._parse(self._for_arrow(chunk.data))
-        sizes = np.full(table.num_rows + len(uneven), self.width)
-        if not uneven:
-            return table, sizes
-        padded, positions = [], [row.number - 2 for row in uneven]
+    def _cells(self, data: bytes) -> tuple[pa.Array, np.ndarray]:
+        """Every row's cells, and their number. Arrow skips rows of another width, so those are fitted and merged in."""
+        table, uneven = self._parse(self._for_arrow(data))
+        sizes, fitted = np.full(table.num_rows + len(uneven), self.width), []
+        positions = [row.number - 2 for row in uneven]
         for position, row in zip(positions, uneven, strict=True):
-            spare = row.actual_columns - self.width
-            text, *ending = row.text.rsplit(self.delimiter, max(spare, 0))
-            sizes[position] = row.actual_columns
-            if any(cell.strip() not in ("", '""') for cell in ending):
-                text = self.delimiter * (self.width - 1)  # Only its position matters, as the row will be refused.
-            elif spare > 0:
-                sizes[position] = self.width
-            padded.append(text + self.delimiter * -spare + "\n")
-        order = np.argsort(np.concatenate([np.delete(np.arange(len(sizes)), positions), positions]))
-        return pa.concat_tables([table, self._parse("".join(padded).encode())[0]]).take(order), sizes
+            text, *spare = row.text.rsplit(self.delimiter, max(row.actual_columns - self.width, 0))
+            if any(cell.strip() not in ("", '""') for cell in spare):
+                text, spare = self.delimiter * (self.width - 1), []  # Only its size matters, as it will be refused.
+            sizes[position] = row.actual_columns - len(spare)
+            fitted.append(text + self.delimiter * (self.width - row.actual_columns) + "\n")
+        if uneven:
+            order = np.argsort(np.concatenate([np.delete(np.arange(len(sizes)), positions), positions]))
+            table = pa.concat_tables([table, self._parse("".join(fitted).encode())[0]]).take(order)
+        return pa.concat_arrays([part for column in table.columns for part in column.chunks]), sizes
 
     def _parse(self, data: bytes) -> tuple[pa.Table, list[arrow_csv.InvalidRow]]:
         names, uneven = [str(number) for number in range(self.width)], []
@@ -184,13 +178,7 @@ class Dialect:
                 ignore_empty_lines=False,
                 invalid_row_handler=collect,
             ),
-            arrow_csv.ConvertOptions(
-                column_types=dict.fromkeys(names, pa.string()),
-                check_utf8=False,
-                null_values=[""],
-                strings_can_be_null=self.named == 1,
-                quoted_strings_can_be_null=False,
-            ),
+            arrow_csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string()), check_utf8=False),
         )
         return table[1:], uneven
 

@@ -119,8 +119,10 @@ def observe(grid: Grid, columns: Sequence[ColumnStats]) -> None:
         for attribute, found in (("first_invalid", values & ~fits), ("first_with", numbers & has[mark])):
             for at in np.flatnonzero(found.any(axis=1)).tolist():
                 if mark not in (first := getattr(columns[at], attribute)):
-                    row, lines = int(found[at].argmax()), grid.lines()
-                    first[mark] = Cell(lines[row, 0], str(cells[at * grid.rows + row])[:60], grid.sizes[row] < shape[0])
+                    row = int(found[at].argmax())
+                    first[mark] = Cell(
+                        grid.lines[row], str(cells[at * grid.rows + row])[:60], grid.sizes[row] < shape[0]
+                    )
 
 
 def infer(files: list[dict[str, ColumnStats]], warn: Callable[[str], None]) -> dict[str, tuple[pa.DataType, list[str]]]:

@@ -1,7 +1,8 @@
 """JSON files: an object on each line, an array of objects, or objects one after another.
 
-Python's parser reads them. Arrow's reads no arrays and no values of mixed shape, rounds long integers, and makes a
-column of every key that it meets, even where the keys are data.
+Python's parser reads them, as Arrow's would need a second one beside it. Arrow reads no arrays and no values of mixed
+shape, and makes a column of every key, even where the keys are data. Depending on its version, it also refuses `NaN`
+and long integers, breaks lists that start with null, or crashes on a line that says `null`.
 """
 
 import contextlib
@@ -44,7 +45,7 @@ class _Parser:
     def names(self) -> list[str]:
         return [name for name, _ in self.types]
 
-    def parse(self, data: bytes, names: Sequence[str]) -> Columns:
+    def parse(self, data: bytes, names: Sequence[str], rows: int) -> Columns:
         batches, types = _batches(data.decode(), json.JSONDecoder()), dict(self.types)
         if self.frame:
             batches = iter([_dataframe_rows(next(batches)[0])])

@@ -49,7 +49,7 @@ class Chunk(NamedTuple):
 
 
 class Cut(NamedTuple):
-    """The byte range of a chunk, and its number of rows."""
+    """The byte range of a chunk, and its number of samples."""
 
     start: int
     stop: int
@@ -64,9 +64,7 @@ class ChunkReader:
         first, self.close = next(source, b""), source.close
         refuse_non_data(text.file.url, first)
         self.text = replace(text, encoding=text_encoding(first, text.encoding or None).removesuffix("-sig"))
-        self._pieces: Iterator[bytes] = itertools.chain([first], source)
-        if self.text.encoding != "utf-8":
-            self._pieces = map(str.encode, codecs.iterdecode(self._pieces, self.text.encoding))
+        self._pieces = codecs.iterdecode(itertools.chain([first], source), self.text.encoding)
         self._buffer, self.offset, self.line, self._ended = b"", 0, 1, False
         while self.peek().startswith(codecs.BOM_UTF8):
             self.take(len(codecs.BOM_UTF8))
@@ -90,7 +88,7 @@ class ChunkReader:
 
     def skip_to(self, line: int) -> None:
         while self.line < line and (head := self.peek()):
-            self.take(len(first_lines(head, line - self.line)))
+            self.take(sum(map(len, head.splitlines(keepends=True)[: line - self.line])))
 
     def chunks(self, rows_end: Callable[[bytes], int], columns: int) -> Iterator[Chunk]:
         """Yield the rest of the file. `rows_end` finds the end of the last whole row in some bytes, or returns 0.
@@ -104,34 +102,27 @@ class ChunkReader:
                 size *= 2
                 continue
             chunk, size = self.take(end or last_line_end(self._buffer[:size])), usual
-            yield self.check_encoding(chunk)
+            yield chunk
             if not end:
                 limit = limits.size(ROW_BYTES)
                 raise DataError(f"{self.text.file.url}, line {chunk.line}: a row is over {limit}; check the file")
-
-    def check_encoding(self, chunk: Chunk) -> Chunk:
-        try:
-            if not chunk.data.isascii():  # This spares a copy of the chunk.
-                chunk.data.decode()
-        except UnicodeDecodeError as error:
-            raise self._encoding_error(f", line {chunk.line_at(error.start)}") from None
-        return chunk
 
     def _fill(self, size: int) -> bool:
         """Buffer `size` bytes, or all that are left, and return whether there are any."""
         parts, held = [self._buffer], len(self._buffer)
         while held < size and not self._ended:
             try:
-                parts.append(next(self._pieces, b""))
-            except UnicodeError:
-                raise self._encoding_error("") from None
+                parts.append(next(self._pieces, "").encode())
+            except UnicodeError as error:
+                if isinstance(error, UnicodeDecodeError):
+                    parts.append(error.object[: error.start].decode(error.encoding, "replace").encode())
+                raise DataError(
+                    f"{self.text.file.url}, line {self.line + count_lines(b''.join(parts))}: this is not "
+                    f"{self.text.encoding.upper()} text; {self.text.fix}. A compressed file needs its extension (.gz)"
+                ) from None
             self._ended, held = not parts[-1], held + len(parts[-1])
         self._buffer = b"".join(parts)
         return held > 0
-
-    def _encoding_error(self, place: str) -> DataError:
-        advice = f"{self.text.fix}. A compressed file needs its extension, such as .gz"
-        return DataError(f"{self.text.file.url}{place}: this is not {self.text.encoding.upper()} text; {advice}")
 
 
 class Parser(Protocol):
@@ -140,7 +131,8 @@ class Parser(Protocol):
     @property
     def names(self) -> Sequence[str]: ...
 
-    def parse(self, data: bytes, names: Sequence[str]) -> Columns: ...
+    def parse(self, data: bytes, names: Sequence[str], rows: int) -> Columns:
+        """The first `rows` rows. Any others are no samples, such as a row of totals."""
 
 
 @dataclass(frozen=True)
@@ -174,7 +166,7 @@ class TextBlock:
         ends = itertools.accumulate(cut.rows for cut in self.cuts)
         wanted = {cut: end for cut, end in zip(self.cuts, ends, strict=True) if end > start}
         for cut, data in read_cuts(self.text, wanted, scanning=False):
-            columns = self.parser.parse(data, names)
+            columns = self.parser.parse(data, names, cut.rows)
             if any(len(values) != cut.rows for values in columns.values()):
                 raise self.text.file.changed_error()
             yield slices.Piece(wanted[cut] - cut.rows, wanted[cut], columns)
@@ -203,10 +195,6 @@ def read_cuts(text: Text, cuts: Iterable[Cut], *, scanning: bool = True) -> Iter
 
 def count_lines(data: bytes) -> int:
     return data.count(b"\n") + (data.count(b"\r") - data.count(b"\r\n") if b"\r" in data else 0)
-
-
-def first_lines(data: bytes, count: int) -> bytes:
-    return b"".join(data.splitlines(keepends=True)[:count])
 
 
 def last_line_end(data: bytes) -> int:

@@ -2,9 +2,11 @@ import csv as standard_csv
 import gzip
 import io
 import os
+import pickle
 from datetime import date
 from unittest import mock
 
+import pandas
 import pyarrow as pa
 import pyarrow.compute as pc
 import pytest
@@ -36,7 +38,7 @@ SAVED = {
     "quoted decimal commas": CLEAN.replace("1234.5", '"1234,5"').replace("0.25", '"0,25"'),
     "thousands": CLEAN.replace("1234.5", '"1,234.5"'),
     "german thousands": GERMAN.replace("1234", "1.234"),
-    "blank rows": "\n,,\n" + CLEAN.replace("\n", "\n\n,,\n") + "  \n,\n",
+    "blank rows": "\n,,\n" * 70 + CLEAN.replace("\n", "\n\n") + "  \n,\n",
     "trailing delimiters": CLEAN.replace("\n", ",,\n"),
     "trailing delimiter on rows": CLEAN.replace("\n", ",\n").replace("price,", "price"),
     "trailing delimiter on header": CLEAN.replace("price", "price,"),
@@ -148,6 +150,7 @@ def test_a_number_that_could_be_read_two_ways_needs_something_to_decide_it():
 
 
 def test_one_column_is_not_split():
+    assert column(scan(";;\nname\nann\n"), "name") == ["ann"]
     assert column(scan("price\n1,5\n2,25\n"), "price") == [1.5, 2.25]
     assert column(scan('text\nplain\n"a, b"\nc; d\nmore\n'), "text") == ["plain", "a, b", "c; d", "more"]
 
@@ -172,7 +175,7 @@ def test_one_column_is_not_split():
         ("a,b,a\n1,2,3\n", "line 1: two columns are named 'a'"),
         ("a,b;c\nx,y;z\n", "could be separated by ',' or by ';'; pass delimiter="),
         (CLEAN.encode("cp1252"), "line 2: this is not UTF-8 text; pass encoding=.*cp1252"),
-        (CLEAN.encode("utf-16")[:-1], "this is not UTF-16 text"),
+        (CLEAN.encode("utf-16")[:-1], "line 4: this is not UTF-16 text"),
         (gzip.compress(CLEAN.encode(), mtime=0)[:-9], "is cut short"),
     ],
     ids=lambda value: repr(value)[:24],
@@ -213,6 +216,7 @@ def test_given_types_are_used_and_checked_in_the_scan():
         ({"decimal": ";"}, "decimal should be"),
         ({"quoting": "yes"}, "quoting should be"),
         ({"encoding": "klingon"}, "encoding should be"),
+        ({"keep_empty_rows": "yes"}, "keep_empty_rows should be"),
         ({"skip_rows": -1}, "skip_rows should be"),
         ({"column_names": "abc"}, "list of names"),
         ({"column_types": {"id": "nope"}}, "cannot be 'nope'"),
@@ -472,8 +476,14 @@ def test_a_wide_table_is_examined_in_no_more_calls_to_arrow_than_a_narrow_one():
         ("a.csv", "Ann,ann@a.org\nBob,bob@b.org\nCy,cy@c.org\n"),
         ("a.csv", "pets/tom.jpg,cat\npets/rex.jpg,dog\nowl.png,owl\n"),
         ("000000_0", "ann\x01Oslo\nbob\x01Rome\ncy\x01Bern\n"),
+        ("000000_0", "1,2\n3,4\n5,6\n"),
+        ("20240131_120000_00007_ab3de_bucket-00000", "ann,Oslo\nbob,Rome\ncy,Bern\n"),
+        ("part-r-00000", "ann\tOslo\nbob\tRome\ncy\tBern\n"),
+        ("a.csv", "ann,bob\nbob,cy\ncy,ann\n"),
+        ("a.csv", "ACGTACGTACGTACGTAC,yeast\nTTGTACGAACGTACGTACG,fly\nGGGTACGTACGTACCTA,mouse\n"),
+        ("a.csv", "I am 5.\tIch bin 5.\nGo away.\tGeh weg.\nI see.\tAch so.\n"),
     ],
-    ids=["file names", "dates", "a missing number", "sentences", "questions", "reviews", "addresses", "paths", "hive"],
+    ids=lambda value: value[:16],
 )
 def test_a_first_row_that_is_written_like_the_others_is_a_sample(name, content):
     with pytest.warns(UserWarning, match="line 1 looks like data.*read as a row"):
@@ -487,3 +497,98 @@ def test_floats_between_spaces_are_columns_but_lists_of_integers_are_not():
     assert column(scan("1.0e+00 2.0e+00\n3.0e+00 4.0e+00\n", column_names=["x", "y"]), "y") == [2, 4]
     assert column(scan("# x y\n1.0e+00 2.0e+00\n3.0e+00 4.0e+00\n"), "y") == [2, 4]
     assert column(scan("token ids\n1 2\n3 4\n"), "token ids") == ["1 2", "3 4"]
+
+
+SPARK_PART = "out/part-0000{}-5d2f0c1e-8f4b-4c3a-9d57-0a1b2c3d4e5f-c000.csv"
+
+
+@pytest.mark.parametrize("quoting", [standard_csv.QUOTE_MINIMAL, standard_csv.QUOTE_ALL])
+def test_a_row_of_nulls_that_data_follows_is_a_sample(quoting, small_blocks):
+    values = [None, 1.5, *[None] * 80, 2.5]
+    blocks = scan(pandas.DataFrame({"x": values, "y": values}).to_csv(index=False, quoting=quoting))
+    assert rows(blocks) == [{"x": value, "y": value} for value in values]
+
+
+def test_a_file_without_a_header_may_start_with_a_row_of_nulls():
+    assert column(scan("\n,\n1,2\n", column_names=["x", "y"]), "x") == [None, 1]
+    with pytest.warns(UserWarning, match="read as a row"):
+        assert column(scan(",\n1.5,cat\n3.5,dog\n"), "column_1") == [None, 1.5, 3.5]
+
+
+@pytest.mark.parametrize("count", [1, 100])
+def test_empty_rows_below_a_table_are_left_out_with_a_warning(count, small_blocks):
+    content = (CLEAN + ",,\n" * count).replace("\n", "\r\n")
+    with pytest.warns(UserWarning, match=rf"a.csv ends in {count} row.*left out; pass keep_empty_rows=True"):
+        assert rows(scan(content)) == ROWS
+    assert rows(scan(content, keep_empty_rows=False)) == ROWS
+    assert rows(scan(content, keep_empty_rows=True)) == ROWS + [{"id": None, "name": "", "price": None}] * count
+
+
+def test_a_gap_in_a_spreadsheets_table_is_pointed_out_and_can_be_left_out():
+    content = "x,y\r\n1,2\r\n,\r\n3,4\r\n"
+    with pytest.warns(UserWarning, match="line 3 has only empty cells, and is read as a row"):
+        assert column(scan(content), "x") == [1, None, 3]
+    assert column(scan(content, keep_empty_rows=False), "x") == [1, 3]
+
+
+def test_every_row_of_nulls_from_spark_is_a_sample():
+    write(SPARK_PART.format(0), "1,2\n,\n")
+    write(SPARK_PART.format(1), ",\n,\n")
+    assert column(csv.scan("out", column_names=["x", "y"]), "x") == [1, None, None, None]
+
+
+def test_a_stored_plan_that_left_out_empty_rows_still_does():
+    [block] = scan("x,y\n1,2\n,\n3,4\n", keep_empty_rows=False)
+    del vars(block.parser)["keep_empty_rows"]
+    assert column(pickle.loads(pickle.dumps([block])), "x") == [1, 3]
+
+
+def test_a_table_below_more_blank_lines_than_are_sniffed_is_not_taken_for_an_empty_file():
+    content = "\n" * 600_000 + CLEAN
+    with pytest.raises(DataError, match=r"a.csv is blank up to line.*skip_rows="):
+        scan(content)
+    assert rows(scan(content, skip_rows=600_000)) == ROWS
+
+
+@pytest.mark.parametrize(
+    "parts",
+    [
+        ["apple,red\nplum,blue\n", "lime,green\nfig,brown\n"],
+        ["apple,red\nplum,blue\ncherry,red\n", "lime,green\nfig,brown\n", "pear,tan\nkiwi,grey\n"],
+        ["apple\nplum\n", "lime\nfig\n"],
+    ],
+    ids=["words", "one with a label that recurs", "one column"],
+)
+def test_files_that_start_with_different_words_have_no_header(parts):
+    for number, content in enumerate(parts):
+        write(SPARK_PART.format(number), content)
+    with pytest.warns(UserWarning, match="start with different rows.*column_names"):
+        blocks = csv.scan("out")
+    assert [",".join(row.values()) for row in rows(blocks)] == "".join(parts).splitlines()
+
+
+def test_files_that_start_with_the_same_words_have_a_header():
+    write(SPARK_PART.format(0), "fruit,colour\napple,red\n")
+    write(SPARK_PART.format(1), "colour,fruit\nblue,plum\n")
+    with pytest.warns(UserWarning, match="read as the header all the same"):
+        assert column(csv.scan("out"), "fruit") == ["apple", "plum"]
+    write(SPARK_PART.format(2), "fruit,color\nlime,green\n")
+    with pytest.raises(DataError, match=r"has a column 'colour' that .* lacks"):
+        csv.scan("out")
+
+
+def test_a_first_row_is_a_sample_if_it_has_one_of_many_labels():
+    words = [first + second for first in "bcdfghjklm" for second in ("an", "et", "ix")]
+    with pytest.warns(UserWarning, match="read as a row"):
+        assert len(rows(scan("".join(f"{word}{end},{word}\n" for end in "aeo" for word in words)))) == 90
+
+
+@pytest.mark.parametrize("first", ["Austin,USA", "Mexico City,Mexico", "iPhone,Apple"])
+def test_one_odd_cell_does_not_make_a_row_the_header_in_silence(first):
+    with pytest.warns(UserWarning, match="read as the header all the same.*column_names"):
+        scan(f"{first}\nParis,France\nLima,Peru\n")
+
+
+@pytest.mark.parametrize("content", ["a,b\nx,y\n", "q,a\nwho,me\n", "name,town\nann,oslo\n", "Fruit,Colour\nfig,red\n"])
+def test_an_ordinary_header_above_words_needs_no_warning(content):
+    assert list(rows(scan(content))[0]) == content.split()[0].split(",")
