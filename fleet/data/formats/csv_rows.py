@@ -110,7 +110,8 @@ class Dialect:
         cells, sizes = self._cells(chunk.data)
         rows, lines = len(sizes), chunk.line + np.arange(len(sizes))
         if count_lines(chunk.data.removesuffix(b"\n").removesuffix(b"\r")) >= rows:
-            breaks = np.asarray(pc.count_substring_regex(cells, r"\r\n?|\n")).reshape(self.width, rows).sum(axis=0)
+            ending = r"\r\n?|\n" if re.search(rb"\r(?!\n)", chunk.data) else r"\n"  # The latter is four times as fast.
+            breaks = np.asarray(pc.count_substring_regex(cells, ending)).reshape(self.width, rows).sum(axis=0)
             lines += breaks.cumsum() - breaks
         blank = mask(pc.or_(pc.equal(pc.binary_length(cells), 0), pc.utf8_is_space(cells))).reshape(self.width, rows)
         if len(overfull := np.flatnonzero((sizes > self.width) | ~blank[self.named :].all(axis=0))):
