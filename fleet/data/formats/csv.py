@@ -111,8 +111,7 @@ class _FileScan:
     last_line: int = 0
     last_row: Sequence[str] = ()
     """These three describe the last row that is not empty."""
-    first_gap: int = 0
-    """The line of the first empty row, if the file has a spreadsheet's line endings."""
+    empty_rows: int = 0
     short_rows: int = 0
     first_short: dict[int, MalformedError] = field(default_factory=dict)
     """The first row with each number of cells that is too few."""
@@ -122,8 +121,7 @@ class _FileScan:
         if len(filled := np.flatnonzero(~grid.empty)):
             last = int(filled[-1])
             self.last_number, self.last_line, self.last_row = self.rows + last + 1, grid.lines[last], grid.row(last)
-        if not self.first_gap and grid.empty.any() and b"\r" in chunk.data:
-            self.first_gap = grid.lines[grid.empty][0]
+        self.empty_rows += int(grid.empty.sum())
         short = grid.sizes < self.dialect.named
         for size in set(grid.sizes[short].tolist()).difference(self.first_short):
             self.first_short[size] = self.dialect.uneven_row_error(chunk, grid.lines[grid.sizes == size][0], size)
@@ -186,7 +184,7 @@ def _scan_file(file: File, options: _Options) -> _FileScan | None:
             if not errors[0].may_fit_another:
                 break
         else:
-            return result and _without_totals(result, options)
+            return result and _without_totals(*_without_empty_rows(result, options))
     raise DataError(*max(errors, key=lambda error: error.line).args)
 
 
@@ -219,8 +217,6 @@ def _scan_rows(file: File, options: _Options, escapes: str, totals_line: int = 0
         _check_short_rows(result, stats[0].counts, unended=unended)
     # A column with neither a name nor a value comes from a spare delimiter.
     result.columns = {each.name: each for each in stats if written[each.position] or each.counts["filled"]}
-    if options.keep_empty_rows is None and not (_SPARK_FILE.search(file.url) or HEADERLESS_FILE.search(file.url)):
-        _drop_final_empty_rows(result, quiet=totals_line > 0)
     return result
 
 
@@ -238,17 +234,20 @@ def _check_short_rows(result: _FileScan, first_column: Counter[str], *, unended:
     )
 
 
-def _drop_final_empty_rows(result: _FileScan, *, quiet: bool) -> None:
-    """pandas writes a row of nulls as `,,`, and so does a spreadsheet for the unused rows below its table."""
-    url, advice = result.dialect.url, "pass keep_empty_rows=True if all such rows are samples, or False if none is"
-    if 0 < result.first_gap < result.last_line:
-        result.warnings.append(f"{url}, line {result.first_gap} has only empty cells, and is read as a row; {advice}")
-    if (surplus := result.rows - result.last_number) and not quiet:
-        result.warnings.append(f"{url} ends in {surplus} row(s) of only empty cells, which are left out; {advice}")
-    while surplus > 0:
-        cut = result.cuts.pop()
-        if (surplus := surplus - cut.rows) < 0:
-            result.cuts.append(cut._replace(rows=-surplus))
+def _without_empty_rows(result: _FileScan, options: _Options) -> tuple[_FileScan, _Options]:
+    """Spark and Hive write `,,` for a row of nulls. Elsewhere it is more often a row that a spreadsheet left unused."""
+    url = result.dialect.url
+    is_sample = options.keep_empty_rows or _SPARK_FILE.search(url) or HEADERLESS_FILE.search(url)
+    if is_sample or not result.empty_rows:
+        return result, options
+    options = replace(options, keep_empty_rows=False)
+    without = _scan_rows(result.contents.file, options, result.dialect.escapes)
+    assert without
+    without.warnings.append(
+        f"{url} has {result.empty_rows} row(s) of only empty cells, which are left out; pass keep_empty_rows=True if "
+        "they are samples, or False to confirm"
+    )
+    return without, options
 
 
 def _without_totals(result: _FileScan, options: _Options) -> _FileScan:

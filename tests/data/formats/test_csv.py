@@ -1,3 +1,4 @@
+import contextlib
 import csv as standard_csv
 import gzip
 import io
@@ -38,7 +39,7 @@ SAVED = {
     "quoted decimal commas": CLEAN.replace("1234.5", '"1234,5"').replace("0.25", '"0,25"'),
     "thousands": CLEAN.replace("1234.5", '"1,234.5"'),
     "german thousands": GERMAN.replace("1234", "1.234"),
-    "blank rows": "\n,,\n" * 70 + CLEAN.replace("\n", "\n\n") + "  \n,\n",
+    "blank rows": "\n,,\n" * 70 + CLEAN.replace("\n", "\n\n,,\n") + "  \n,\n",
     "trailing delimiters": CLEAN.replace("\n", ",,\n"),
     "trailing delimiter on rows": CLEAN.replace("\n", ",\n").replace("price,", "price"),
     "trailing delimiter on header": CLEAN.replace("price", "price,"),
@@ -59,7 +60,8 @@ def scan(content, **options):
 
 @pytest.mark.parametrize("form", SAVED)
 def test_a_file_as_people_save_it_gives_the_clean_rows(form):
-    blocks = scan(SAVED[form])
+    with pytest.warns(UserWarning, match="only empty cells") if form == "blank rows" else contextlib.nullcontext():
+        blocks = scan(SAVED[form])
     assert rows(blocks) == ROWS
     assert types(blocks) == {"id": pa.int64(), "name": pa.string(), "price": pa.float64()}
 
@@ -70,7 +72,8 @@ def test_files_saved_in_different_ways_make_one_dataset():
     write("all/reordered.csv.gz", gzip.compress(b"price,id,name\n1,2,c\n", mtime=0))
     write("all/empty.csv")
     write("all/header.csv", "id,name,price\n")
-    assert rows(csv.scan("all")) == [*ROWS * len(SAVED), {"id": 2, "name": "c", "price": 1.0}]
+    with pytest.warns(UserWarning, match="only empty cells"):
+        assert rows(csv.scan("all")) == [*ROWS * len(SAVED), {"id": 2, "name": "c", "price": 1.0}]
 
 
 @pytest.mark.parametrize(
@@ -503,32 +506,34 @@ SPARK_PART = "out/part-0000{}-5d2f0c1e-8f4b-4c3a-9d57-0a1b2c3d4e5f-c000.csv"
 
 
 @pytest.mark.parametrize("quoting", [standard_csv.QUOTE_MINIMAL, standard_csv.QUOTE_ALL])
-def test_a_row_of_nulls_that_data_follows_is_a_sample(quoting, small_blocks):
+def test_a_row_of_nulls_is_a_sample_on_request(quoting, small_blocks):
     values = [None, 1.5, *[None] * 80, 2.5]
-    blocks = scan(pandas.DataFrame({"x": values, "y": values}).to_csv(index=False, quoting=quoting))
+    blocks = scan(
+        pandas.DataFrame({"x": values, "y": values}).to_csv(index=False, quoting=quoting), keep_empty_rows=True
+    )
     assert rows(blocks) == [{"x": value, "y": value} for value in values]
 
 
 def test_a_file_without_a_header_may_start_with_a_row_of_nulls():
-    assert column(scan("\n,\n1,2\n", column_names=["x", "y"]), "x") == [None, 1]
+    assert column(scan("\n,\n1,2\n", column_names=["x", "y"], keep_empty_rows=True), "x") == [None, 1]
     with pytest.warns(UserWarning, match="read as a row"):
-        assert column(scan(",\n1.5,cat\n3.5,dog\n"), "column_1") == [None, 1.5, 3.5]
+        assert column(scan(",\n1.5,cat\n3.5,dog\n", keep_empty_rows=True), "column_1") == [None, 1.5, 3.5]
 
 
 @pytest.mark.parametrize("count", [1, 100])
 def test_empty_rows_below_a_table_are_left_out_with_a_warning(count, small_blocks):
     content = (CLEAN + ",,\n" * count).replace("\n", "\r\n")
-    with pytest.warns(UserWarning, match=rf"a.csv ends in {count} row.*left out; pass keep_empty_rows=True"):
+    with pytest.warns(UserWarning, match=rf"a.csv has {count} row.*left out; pass keep_empty_rows=True"):
         assert rows(scan(content)) == ROWS
     assert rows(scan(content, keep_empty_rows=False)) == ROWS
     assert rows(scan(content, keep_empty_rows=True)) == ROWS + [{"id": None, "name": "", "price": None}] * count
 
 
-def test_a_gap_in_a_spreadsheets_table_is_pointed_out_and_can_be_left_out():
+def test_a_gap_in_a_spreadsheets_table_is_left_out_and_pointed_out():
     content = "x,y\r\n1,2\r\n,\r\n3,4\r\n"
-    with pytest.warns(UserWarning, match="line 3 has only empty cells, and is read as a row"):
-        assert column(scan(content), "x") == [1, None, 3]
-    assert column(scan(content, keep_empty_rows=False), "x") == [1, 3]
+    with pytest.warns(UserWarning, match="has 1 row.*left out"):
+        assert column(scan(content), "x") == [1, 3]
+    assert column(scan(content, keep_empty_rows=True), "x") == [1, None, 3]
 
 
 def test_every_row_of_nulls_from_spark_is_a_sample():
