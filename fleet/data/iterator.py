@@ -23,6 +23,9 @@ from fleet.data.reader import Reader, Request
 from fleet.model import limits
 from fleet.model.errors import DataError
 from fleet.store import documents
+from fleet.system import activity
+from fleet.system.batch_use import BatchUse, Progress, Rhythm
+from fleet.system.pass_history import PassHistory
 from fleet.system.step_timer import DATA, STEP_TIMER
 
 _STATE_VERSION = 1
@@ -101,6 +104,19 @@ class DataIterator:
         self._just_loaded = False
         self._owes_nothing = False
         self._reader: Reader | None = None
+        self._forget_loops()
+
+    def _forget_loops(self) -> None:
+        self._use, self._history = BatchUse(), PassHistory()
+        """The marks of `_use` are a pass's position, and the rows that had been taken in it."""
+        self._site = ""
+        """Where the latest loop is in the program, or else the one that was under way in the loaded state."""
+        self._script_epoch: int | None = None
+        self._epoch_was_set = False
+        self._is_loaded = False
+        """A state has been loaded, and no pass has begun since."""
+        self._unfinished: Mapping[str, Any] | None = None
+        """A position in the epoch before the loaded one, whose loop may have been using its last batches."""
 
     def iter_rows(self) -> Iterable[dict[str, Any]]:
         options = Options(1, False, 1, 0, None, by_row=True)
@@ -170,45 +186,50 @@ class DataIterator:
 
     def set_epoch(self, epoch: int) -> None:
         """Make the next pass that epoch. If it is the one under way, its position is kept."""
-        if self._just_loaded and epoch == self._position.epoch - 1 and not self._position.deals:
+        self._epoch_was_set = True
+        if self._unfinished and epoch == self._unfinished["epoch"]:
+            self._go_to(self._unfinished)
+        elif self._just_loaded and epoch == self._position.epoch - 1 and not self._position.deals:
             self._owes_nothing = True  # The state was saved after that epoch's loop had ended.
         elif epoch != self._position.epoch or (self._begun and not self._rank_info.exact):
             self._move_to(Position(self._position.seed, whole_number("epoch", epoch, 0)))
 
     def state_dict(self) -> dict[str, Any]:
-        """What has been handed to the loop. It is plain JSON, and any rank's serves every rank."""
+        """What the loop has used. It is plain JSON, and any rank's serves every rank."""
         if self._reordered and self._position.deals:
             raise DataError("rows have overtaken each other, so set preserve_order to save a position")
-        return self._state()
+        return self._state(self._use.progress())
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Make the next pass give what had not been handed over, divided among however many ranks there now are."""
+        """Make the next pass give what had not been used, divided among however many ranks there now are."""
         documents.check_version(state["version"], _STATE_VERSION, f"the position in {self._rank_info.name}")
         if state["data"] != self._plan.fingerprint:
             raise DataError(
                 f"the saved position is in other data than {self._rank_info.name}, or in another shuffle of it"
             )
-        deals = [Assignment(**assignment) for assignment in state["deals"]]
-        if deals and state.get("grouping") != self._plan.grouping:
+        if state["deals"] and state.get("grouping") != self._plan.grouping:
             warnings.warn(
                 f"{self._rank_info.name} was shuffled in another order when its position was saved, so epoch "
                 f"{state['epoch']} starts again",
                 stacklevel=2,
             )
-            deals = []
-        self._move_to(Position(state["seed"], state["epoch"], deals))
-        self._just_loaded = True
+            state = {**state, "deals": []}
+        self._go_to(state)
+        self._just_loaded, self._is_loaded, self._unfinished = True, True, state.get("unfinished")
+        self._use = BatchUse(rhythm=Rhythm(*state["rhythm"]) if "rhythm" in state else None)
+        self._history, self._site = PassHistory(state.get("history")), state.get("history", {}).get("open") or ""
 
     def __iter__(self) -> NoReturn:
         raise TypeError("loop over its iter_batches(), iter_torch_batches() or iter_rows()")
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_reader": None, "_pass": None}
+        return {**vars(self), "_reader": None, "_pass": None, "_use": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if "_seat" in state:  # Its name in the pickles of 0.1.0.
             state["_rank_info"] = state.pop("_seat")
         vars(self).update(state)
+        self._forget_loops()
 
     def _pieces(self) -> Iterator[Columns]:
         """The first epoch's rows as they come, with no position kept."""
@@ -216,18 +237,84 @@ class DataIterator:
         with self._reading(position, Options(1, False, 0, 0, None)) as (pieces, _):
             yield from pieces
 
-    def _state(self) -> dict[str, Any]:
-        data = {"data": self._plan.fingerprint, "grouping": self._plan.grouping}
-        return {"version": _STATE_VERSION, **data, **asdict(self._position)}
+    def _state(self, progress: Progress) -> dict[str, Any]:
+        use, place = self._use, asdict(self._position)
+        if self._is_behind(progress):
+            place = self._place(progress)
+        elif use.ended and use.may_be_in_loop():
+            place["unfinished"] = self._place(progress) | {"script_epoch": self._script_epoch}
+        elif self._unfinished:
+            place["unfinished"] = self._unfinished
+        if not (self._position.deals or self._is_behind(progress) or self._epoch_was_set or self._is_loaded):
+            place["epoch"] = self._history.next_training_epoch() or place["epoch"]
+        state = {"version": _STATE_VERSION, "data": self._plan.fingerprint, "grouping": self._plan.grouping}
+        state["history"] = self._history.state(self._site if place["deals"] else None)
+        return state | place | ({"rhythm": list(rhythm)} if (rhythm := use.rhythm()) else {})
+
+    def _place(self, progress: Progress) -> dict[str, Any]:
+        """The position before the batches that the loop has not used."""
+        position, taken = copy.deepcopy(self._use.mark(progress.unused))
+        position.deals[-1].taken = taken
+        return asdict(position) | ({} if progress.exact else {"may_repeat": True})
+
+    def _go_to(self, place: Mapping[str, Any]) -> None:
+        deals, epoch = [Assignment(**assignment) for assignment in place["deals"]], place["epoch"]
+        self._move_to(Position(place["seed"], epoch, deals))
+        if place.get("may_repeat"):
+            where = f"goes back to a safe place in epoch {epoch}" if deals and deals[-1].taken else ""
+            self._tell(
+                "was saved while the script held batches that it had fetched ahead, so it "
+                f"{where or f'starts epoch {epoch} again'}, and may repeat rows"
+            )
+
+    def _clone_for_look(self, site: str) -> "DataIterator | None":
+        """A copy for a loop that comes before the interrupted one in the program, and only looks at the data."""
+        # Between epochs, a look that follows `set_epoch` is part of that epoch, and takes its turn.
+        if (self._epoch_was_set and not self._position.deals) or (epoch := self._history.repeat_look(site)) is None:
+            return None
+        clone = copy.copy(self)
+        clone._move_to(Position(self._position.seed, epoch))
+        return clone
+
+    def _choose_epoch(self, site: str) -> None:
+        """Called before each loop's pass. Where the script does not call `set_epoch`, this does the like for it."""
+        if unfinished := self._unfinished:
+            epochs = unfinished["script_epoch"], activity.script_epoch()
+            if None in epochs:
+                self._tell(
+                    f"had handed over all of epoch {unfinished['epoch']} when it was saved, and the loop may not have "
+                    "finished it, so this loop gets a whole epoch, and may repeat rows"
+                )
+            elif epochs[0] == epochs[1]:
+                self._go_to(unfinished)
+        elif not (self._is_loaded or self._epoch_was_set or self._rank_info.exact):
+            epoch = self._history.next_training_epoch(site)
+            if epoch is not None:
+                self._move_to(Position(self._position.seed, epoch))
+        self._site, self._script_epoch, self._unfinished, self._is_loaded = site, activity.script_epoch(), None, False
+
+    def _is_behind(self, progress: Progress) -> bool:
+        """Whether the loop is known to be under way, although this iterator has gone further, or has even ended."""
+        use = self._use
+        if not use.ended:
+            return use.handed > 0 and (progress.unused > 0 or use.is_threaded())
+        return progress.exact and (progress.unused > 0 or (use.may_be_in_loop() and use.is_in_loop()))
+
+    def _tell(self, text: str) -> None:
+        if self._share == 0:
+            print(f"fleet: {self._rank_info.name} {text}", file=sys.stderr)
 
     def _move_to(self, position: Position) -> None:
         self._position, self._pass, self._begun, self._spent, self._reordered = position, None, False, False, False
-        self._just_loaded = self._owes_nothing = False
+        self._just_loaded, self._owes_nothing, self._unfinished = False, False, None
 
     # A trainer's shard overrides these four.
 
     def _iterate(self, options: Options, finish: Finish) -> Generator[Any, None, None]:
-        return self._run(options, finish)
+        site = activity.call_site()
+        if not (clone := self._clone_for_look(site)):
+            self._choose_epoch(site)
+        yield from (clone or self)._run(options, finish)
 
     def _assignment(self, options: Options, position: Position) -> Assignment:
         seed = position.seed if options.buffer_seed is None else options.buffer_seed
@@ -251,7 +338,10 @@ class DataIterator:
         position = self._position = copy.deepcopy(self._position)
         self._pass, self._begun = position, True
         assignment = position.assignment(self._assignment(options, position))
-        exhausted = False
+        use = self._use = BatchUse((position, assignment.taken), self._use)
+        is_observed = options.may_be_skipped and not options.by_row  # Other loops use all that they take.
+        site, exhausted = self._site, False
+        self._history.note(site, position.epoch)
         try:
             with self._reading(position, options) as (pieces, end):
                 smallest, printed_at = options.batch_size if options.drop_last else 1, time.monotonic()
@@ -266,12 +356,17 @@ class DataIterator:
                         elif self._rank_info.exact:
                             raise DataError(f"a later pass over {self._rank_info.name} has taken this one's place")
                         assignment.taken += rows
+                        if is_observed:
+                            use.note(item, (position, assignment.taken))
+                            self._history.note(site, position.epoch, use.effort())
                         yield item
                     if time.monotonic() - printed_at >= _PROGRESS_EVERY_S:
                         printed_at = self._print_progress(position, assignment.taken)
                     if assignment.taken >= end.rows and self._rank_info.fewest_rows is not None:
                         break
             exhausted = True
+            use.end()
+            self._history.note(site, position.epoch, use.effort())
             self._print_progress(position, assignment.taken)
         finally:
             if self._pass is position:

@@ -4,22 +4,16 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from fleet.system import activity
 
-
-def watch_reads(batch: Any, on_read: Callable[[], None], *, if_compiled: bool = True) -> Any:
-    """The batch in a form that calls `on_read` when it is read, or None unless it is a dict or a DataFrame.
-
-    torch.compile guards on whatever `on_read` captures. If that differs for each batch, turn `if_compiled` off.
-    """
-    if type(batch) in (dict, _WatchedDict):  # `isinstance` would count as a read of a watched DataFrame.
+def watch_reads(batch: Any, on_read: Callable[[], None]) -> Any:
+    """The batch in a form that calls `on_read` when it is read, or None unless it is a dict or a DataFrame."""
+    if type(batch) is dict:
         if "torch" in sys.modules:
             from fleet.system import torch_internals
 
             torch_internals.flatten_as_dict(_WatchedDict)
-        watched = batch if isinstance(batch, _WatchedDict) else _WatchedDict(batch)
-        watched.listeners += (on_read,)
-        watched.compiled_listeners += (on_read,) if if_compiled else ()
+        watched = _WatchedDict(batch)
+        watched.on_read = on_read
         return watched
     if "pandas" in sys.modules and issubclass(type(batch), sys.modules["pandas"].DataFrame):
         _watch_attributes(batch, on_read)
@@ -28,8 +22,7 @@ def watch_reads(batch: Any, on_read: Callable[[], None], *, if_compiled: bool = 
 
 
 class _WatchedDict(dict[str, Any]):
-    listeners: tuple[Callable[[], None], ...] = ()
-    compiled_listeners: tuple[Callable[[], None], ...] = ()
+    on_read: Callable[[], None]
 
     def __reduce__(self) -> tuple[Any, ...]:
         return dict, (dict(self),)
@@ -37,8 +30,7 @@ class _WatchedDict(dict[str, Any]):
 
 def _notifying(name: str) -> Callable[..., Any]:
     def method(self: _WatchedDict, *args: Any, **kwargs: Any) -> Any:
-        for listener in self.compiled_listeners if activity.is_compiling() else self.listeners:
-            listener()
+        self.on_read()
         return getattr(dict, name)(self, *args, **kwargs)
 
     return method

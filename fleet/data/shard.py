@@ -1,10 +1,7 @@
 """A trainer's iterator: it resumes where the last checkpoint left it, and gives an evaluation every row."""
 
 import contextlib
-import copy
-import itertools
 import re
-import sys
 import weakref
 from collections.abc import Generator, Iterator, Mapping
 from dataclasses import asdict, replace
@@ -13,11 +10,13 @@ from typing import Any, Literal
 from fleet.data import epoch_end
 from fleet.data.blocks import Columns
 from fleet.data.iterator import DataIterator, Finish, Options
-from fleet.data.loop_monitor import LoopBehaviour, LoopMonitor, for_statement, site
+from fleet.data.loop_monitor import LoopBehaviour, LoopMonitor, for_statement
 from fleet.data.position import Assignment, Position
-from fleet.data.skipping import SkipDetector
+from fleet.data.read_detection import watch_reads
 from fleet.model.errors import DataError
 from fleet.system import activity
+from fleet.system.batch_use import BatchUse, Progress
+from fleet.system.skipping import SkipDetector
 from fleet.system.step_timer import STEP_TIMER
 
 Role = Literal["training", "evaluation", "unknown"]
@@ -49,19 +48,13 @@ class Shard(DataIterator):
         """The latest pass's position, its options, and the rows that had been taken when it began."""
         self._left_at: tuple[str, int] | None = None
         """The site of the last loop that left its pass early, and how many rows it took."""
-        self._idle_sites: dict[str, int] = {}
-        """Loops that only look at the data, as for a sample or for statistics, and the epoch that each first had."""
-        self._recurring_sites: set[str] = set()
-        """The idle loops that have run more than once, as they do inside the loop over epochs."""
         self._saved: LoopBehaviour | None = None
         """What the interrupted loop did, until it has resumed."""
-        self._may_skip = self._epoch_was_set = False
+        self._may_skip = False
         self._previous: Position | None = None
         """Where the pass before the saved position ended."""
         self._opened_at = self._ended_at = ""
         """The sites that made the latest pass's iterator, and that were last told of a pass's end."""
-        self._in_doubt = False
-        """The loop over the epoch before the saved one may have been under way."""
         self._for_site = ""
         """The `for` statement that took the latest pass."""
         self._emptied_with: list[int] | None = None
@@ -77,9 +70,7 @@ class Shard(DataIterator):
         return equal
 
     def set_epoch(self, epoch: int) -> None:
-        in_doubt, self._in_doubt, self._epoch_was_set = self._in_doubt, False, True
-        if in_doubt and epoch == self._position.epoch - 1 and not self._previous:
-            self._tell(f"starts epoch {epoch} again, as the loop had collected its batches")
+        self._epoch_was_set = True
         if self._previous and epoch == self._previous.epoch:
             self._position, self._previous, self._may_skip = self._previous, None, True
         else:
@@ -97,56 +88,43 @@ class Shard(DataIterator):
 
     def _checkpoint_state(self, *, stopping: bool = False) -> dict[str, Any]:
         """What a checkpoint records. `stopping` says that the loop was left only because the job is being paused."""
-        state, exact = self._state(), self._rank_info.exact
+        use, exact, progress = self._use, self._rank_info.exact, self._use.progress()
         behaviour = self._saved or self._behaviour()
         trained = self._trained or (behaviour.steps and self._loop is not None and self._loop.with_gradients)
-        habits = asdict(behaviour)
-        notes = {"habits": habits, "trained": trained, "idle_sites": self._idle_sites}
-        # The previous release refuses habits that it does not know.
-        notes |= {"group_size": habits.pop("group_size"), "opened_at": self._opened_at, "ended_at": self._ended_at}
-        notes |= {"recurring_sites": sorted(self._recurring_sites), "for_site": self._for_site}
-        notes["emptied"] = self._emptied_with is not None
-        if exact or (exact is None and not self._begun and self._position.deals):
-            return state | notes
-        deals, taken = state["deals"], self._position.deals[-1].taken if self._position.deals else 0
+        notes = {"loop": asdict(behaviour), "trained": trained, "emptied": self._emptied_with is not None}
+        notes |= {"opened_at": self._opened_at, "ended_at": self._ended_at, "for_site": self._for_site}
+        if exact or (exact is None and self._is_loaded):
+            return self._state(progress) | notes
+        if use.hides_skipping(progress):
+            progress = Progress(use.handed, exact=False)
+        state, deals = self._state(progress), [asdict(assignment) for assignment in self._position.deals]
+        taken = self._position.deals[-1].taken if deals else 0
         left = self._begun and (self._pass is None or self._left_at == (behaviour.site, taken))
         keeps_position = exact is None and self._keeps_position(behaviour)
-        if keeps_position and self._loop and self._latest and self._loop.saves_ahead() and (stopping or not left):
-            # The batches that the loop has fetched ahead are given again.
-            position = copy.deepcopy(self._latest[0])
-            if unused := self._loop.unused_batches():
-                position.deals[-1].taken = self._loop.rows_taken[-1 - unused]
-            return state | notes | asdict(position)
-        if keeps_position and self._begun and (stopping or not left):
+        if keeps_position and (self._begun or self._is_behind(progress)) and (stopping or not left):
             return state | notes
         ended = self._latest[0] if self._latest and keeps_position and self._role != "evaluation" else None
         epoch = self._position.epoch + left
-        if ended and ended.epoch == epoch - 1:
-            notes["in_doubt"] = self._loop is not None and self._loop.may_be_under_way()
-            if not (self._loop and self._loop.trains_on_collected()):
-                notes["previous"] = deals if left else [asdict(assignment) for assignment in ended.deals]
-        return state | notes | {"epoch": epoch, "deals": []}
+        if not ended:
+            state.pop("unfinished", None)
+        elif ended.epoch == epoch - 1 and "unfinished" not in state:
+            notes["previous"] = deals if left else [asdict(assignment) for assignment in ended.deals]
+        if (left or not self._begun) and not (self._epoch_was_set or self._is_loaded):
+            epoch = self._history.next_training_epoch() or epoch
+        return state | notes | {"epoch": epoch, "deals": [], "may_repeat": False}
 
     def _restore_checkpoint(self, bookmark: Mapping[str, Any], *, first_rank: bool = True) -> None:
         exact = self._rank_info.exact
         self.load_state_dict({**bookmark, "deals": []} if exact is False else bookmark)
         self._just_loaded, self._trained = bool(exact), bookmark.get("trained", False)
-        self._saved = LoopBehaviour(**bookmark.get("habits", {}), group_size=bookmark.get("group_size", 1))
+        self._saved = LoopBehaviour(**bookmark.get("loop", {}))
         self._saved.reports_each_batch &= first_rank  # The other ranks need not report at all.
         self._opened_at, self._ended_at = bookmark.get("opened_at", self._saved.site), bookmark.get("ended_at", "")
         self._for_site, self._emptied_with = bookmark.get("for_site", ""), [] if bookmark.get("emptied") else None
         if self._position.deals:
             _interrupted.add(self)
         if exact is None:
-            self._recurring_sites = set(bookmark.get("recurring_sites", ()))
-            self._in_doubt = bookmark.get("in_doubt", False)
-            if self._position.deals and self._saved.fetches_ahead:
-                raise DataError(
-                    f"{self._rank_info.name} was saved in mid-epoch while the script fetched batches ahead, and there "
-                    "is no telling which had been used; pass DataConfig(exact_resume=False) to start that epoch again "
-                    "(with prefetch_batches in place of the script's own fetching, later saves resume exactly)"
-                )
-            self._may_skip, self._idle_sites = bool(self._position.deals), dict(bookmark.get("idle_sites", {}))
+            self._may_skip = any(assignment.taken for assignment in self._position.deals)
             if deals := bookmark.get("previous"):
                 self._previous = Position(
                     bookmark["seed"], bookmark["epoch"] - 1, [Assignment(**assignment) for assignment in deals]
@@ -161,16 +139,12 @@ class Shard(DataIterator):
 
     def _move_to(self, position: Position) -> None:
         super()._move_to(position)
-        self._may_skip, self._previous, self._in_doubt, self._loop_is_over = False, None, False, False
-
-    def _tell(self, text: str) -> None:
-        if self._share == 0:
-            print(f"fleet: {self._rank_info.name} {text}", file=sys.stderr)
+        self._may_skip, self._previous, self._loop_is_over = False, None, False
 
     # Passes.
 
     def _iterate(self, options: Options, finish: Finish) -> Generator[Any, None, None]:
-        opened_at = site()
+        opened_at = activity.call_site()
         batches = self._observed(options, finish, opened_at)
         if self._saved and self._position.deals and not self._begun and opened_at == self._opened_at:
             weakref.finalize(batches, self._leave_unstarted, self._position, options).atexit = False
@@ -199,77 +173,65 @@ class Shard(DataIterator):
             self._end_zipped_loop()
         if self._loop_is_over and self._position.deals:
             self._leave_unstarted(self._position, options)
-        saved = self._saved if self._position.deals and not self._begun else None
-        loop = LoopMonitor(self._rank_info.messages, saved)
-        if options.by_row or not options.may_be_skipped:  # Such loops take several at once, and use all of them.
-            loop.known_lookahead, loop.uses_all = 0, True
-        elif self._loop and self._loop.site == loop.site:
-            loop.known_lookahead = self._loop.lookahead()
-        # Between epochs, an idle loop that recurs or follows `set_epoch` is part of the next epoch, and takes its turn.
-        comes_before = self._may_skip or not (saved or self._epoch_was_set or loop.site in self._recurring_sites)
-        if comes_before and self._saved and loop.site != self._saved.site and loop.site in self._idle_sites:
-            yield from self._clone_at(self._idle_sites[loop.site])._run(options, finish)
+        site = activity.call_site()
+        if clone := self._clone_for_look(site):
+            yield from clone._run(options, finish)
             return
         if self._begun and self._loop and not self._loop.is_for_statement and self._position.deals:
             self._left_at = self._loop.site, self._position.deals[-1].taken
-        if self._in_doubt:
-            self._tell(
-                f"had handed over all of epoch {self._position.epoch - 1} when it was saved, and the loop's position "
-                "in it is unknown, so this loop gets a whole epoch, and may repeat rows"
-            )
-        may_skip, self._opened_at, self._in_doubt = self._may_skip, opened_at, False
+        self._choose_epoch(site)
+        saved = self._saved if self._position.deals and not self._begun else None
+        loop = LoopMonitor(self._rank_info.messages, saved)
+        may_skip, self._opened_at = self._may_skip, opened_at
         self._loop, self._saved, self._may_skip, self._previous = loop, None, False, None
         self._for_site = loop.for_site
         _interrupted.discard(self)
         batches = self._resume(options, finish, loop, saved) if may_skip and saved else self._run(options, finish)
         try:
             with self._idle_rank_context(options):
-                while loop.needs_observing() and (fetched := list(itertools.islice(batches, 1))):
-                    # No name may hold the batch, so that the skip detector sees whether the loop does.
-                    yield loop.observe(fetched.pop(), self._latest[0].deals[-1].taken if self._latest else 0)
-                yield from batches
-                loop.end()
-                self._ended_at = loop.asks_at
+                for batch in batches:
+                    loop.note_batch()
+                    yield batch
+                self._ended_at = activity.call_site(1)
                 if saved and loop.for_site and _interrupted and not self._handed():
                     self._emptied_with = for_statement(counters=True)[1]
         finally:
             batches.close()
             if self._loop is loop and self._latest:
                 self._trained |= loop.with_gradients and self._behaviour().steps
-                epoch = self._latest[0].epoch
-                if loop.is_idle() and self._idle_sites.setdefault(loop.site, epoch) != epoch:
-                    self._recurring_sites.add(loop.site)
-
-    def _clone_at(self, epoch: int) -> "Shard":
-        """A copy at the start of that epoch, for a loop that comes before the interrupted one in the program."""
-        clone = copy.copy(self)
-        clone._move_to(Position(self._position.seed, epoch))
-        return clone
 
     def _resume(
         self, options: Options, finish: Finish, loop: LoopMonitor, saved: LoopBehaviour
     ) -> Generator[Any, None, None]:
         """The rest of the interrupted epoch or, if the loop turns out to skip batches itself, the whole of it."""
         position = self._position
-        had = max(assignment.taken for assignment in position.deals) // options.batch_size
-        detector = SkipDetector(self._rank_info.name, loop, saved, self._rank_info.ranks)
+        detector = SkipDetector(
+            self._rank_info.name,
+            ("pass DataConfig(exact_resume=False)", "DataConfig(exact_resume=True)"),
+            DataError,
+            had=max(assignment.taken for assignment in position.deals) // options.batch_size,
+            held=saved.held,
+            by_gradients=saved.uses_gradients,
+            watch_reads=watch_reads,
+            keeps_first_batch=lambda: self._use.keeps_first_batch(),
+            now=loop.now,
+            reports_each_batch=saved.reports_each_batch,
+            is_only_rank=self._rank_info.ranks == 1,
+        )
+        rhythm = self._use.rhythm()
         with contextlib.closing(self._rest(options, finish, loop)) as batches:
-            handed = (yield from detector.probe(batches, had)) if options.may_be_skipped else 0
-            if detector.ended_too_soon:
-                self._tell(
-                    f"resumed with the last batches of epoch {position.epoch}, too few to show whether the loop skips "
-                    "the batches that it has had; if it does, it misses these, so pass DataConfig(exact_resume=False)"
-                )
+            handed = (yield from detector.probe(batches)) if options.may_be_skipped else 0
             if not handed:
                 yield from batches
                 return
-        loop.skips, loop.known_lookahead = True, saved.lookahead
+        self._use = BatchUse(rhythm=rhythm, is_skipped=True)
         self._move_to(Position(position.seed, position.epoch))
         same_ranks = [assignment for assignment in position.deals[:1] if assignment.shares == self._shares]
         whole = self._assignment(options, replace(position, deals=same_ranks))
         self._position.deals.append(replace(whole, taken=handed * options.batch_size))
         with contextlib.closing(self._run(options, finish)) as batches:
             yield from detector.confirm(batches)
+            yield from batches
 
     def _rest(self, options: Options, finish: Finish, loop: LoopMonitor) -> Generator[Any, None, None]:
         epoch = self._position.epoch
@@ -283,7 +245,7 @@ class Shard(DataIterator):
             yield from self._run(options, finish)
 
     def _behaviour(self) -> LoopBehaviour:
-        return self._loop.behaviour(self._handed()) if self._loop else LoopBehaviour()
+        return self._loop.behaviour(self._handed(), self._use) if self._loop else LoopBehaviour()
 
     def _handed(self) -> int:
         """How many batches the latest pass has given."""

@@ -11,8 +11,9 @@ import itertools
 import sys
 import threading
 import traceback
+import zlib
 from types import CodeType, FrameType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from fleet.system.step_timer import STEP_TIMER
 
@@ -42,28 +43,53 @@ class Counters(NamedTuple):
         return self.steps, self.autograd_operations
 
 
+def gradient_work() -> tuple[int, int]:
+    """As `Counters.now().gradient_work`, but cheap enough to call for every batch."""
+    if "torch" not in sys.modules:
+        return STEP_TIMER.steps, 0
+    from fleet.system import torch_internals
+
+    return STEP_TIMER.steps, torch_internals.autograd_operations()
+
+
 def gradients_are_on() -> bool:
     return "torch" not in sys.modules or bool(sys.modules["torch"].is_grad_enabled())
 
 
-def is_compiling() -> bool:
-    return "torch" in sys.modules and bool(sys.modules["torch"].compiler.is_dynamo_compiling())
-
-
-def calling_frames() -> list[FrameType]:
+def calling_frames(innermost: FrameType | None = None) -> list[FrameType]:
     """The program's own frames, from the innermost out to its training function or its script."""
 
     def is_fleets(frame: FrameType) -> bool:
         package = str(frame.f_globals.get("__package__")).partition(".")[0]
         return package in ("fleet", "workers") or frame.f_globals.get("__name__") == "runpy"
 
-    frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
+    frames = (frame for frame, _ in traceback.walk_stack(innermost or inspect.currentframe()))
     return list(itertools.takewhile(lambda frame: not is_fleets(frame), itertools.dropwhile(is_fleets, frames)))
 
 
 def call_site(depth: int | None = None) -> str:
     """Names the lines that the innermost `depth` frames are running, alike on every rank and in every attempt."""
-    return ",".join(f"{frame.f_code.co_name}:{frame.f_lineno}" for frame in calling_frames()[:depth])
+    lines = ",".join(f"{frame.f_code.co_name}:{frame.f_lineno}" for frame in calling_frames()[:depth])
+    return f"{zlib.crc32(lines.encode()):08x}"
+
+
+def variables(frames: list[FrameType]) -> list[tuple[str, Any]]:
+    found: list[tuple[str, Any]] = []
+    for frame in frames:
+        names = frame.f_locals
+        found += list(names.items())
+        # Before Python 3.13 this is a copy that the frame keeps, and it would keep old batches and iterators alive.
+        if type(names) is dict and frame.f_code.co_flags & inspect.CO_OPTIMIZED:
+            names.clear()
+    return found
+
+
+def script_epoch() -> int | None:
+    """The program's variable `epoch`. Without `set_epoch`, only that shows whether it is still in a saved epoch."""
+    frames = calling_frames()[:6]
+    if threading.current_thread() is not threading.main_thread():  # It may be a thread that fetches ahead.
+        frames += calling_frames(sys._current_frames().get(threading.main_thread().ident or 0))
+    return next((value for name, value in variables(frames) if name == "epoch" and type(value) is int), None)
 
 
 def in_for_statement() -> bool:
@@ -92,6 +118,18 @@ def asking_loop() -> ForLoop | None:
                 if each.opname == "FOR_ITER" and each.offset >= frame.f_lasti:
                     return ForLoop(frame.f_code, range(each.offset, each.argval))
     return None
+
+
+def generator_drains() -> bool:
+    """Whether a generator that is asking for the next item has something left to yield after its `for` loop."""
+    for frame in itertools.takewhile(lambda frame: frame.f_code.co_flags & inspect.CO_GENERATOR, calling_frames()):
+        instructions = list(dis.get_instructions(frame.f_code))
+        loops = [range(each.offset, each.argval) for each in instructions if each.opname == "FOR_ITER"]
+        yields = [each.offset for each in instructions if each.opname == "YIELD_VALUE" and each.offset > frame.f_lasti]
+        outside = [at for at in yields if not any(at in loop for loop in loops)]
+        if outside and any(frame.f_lasti in loop for loop in loops):
+            return True
+    return False
 
 
 def in_bare_next() -> bool:

@@ -58,16 +58,20 @@ def default_store(prefix: str) -> Any:
 
 
 @contextlib.contextmanager
-def before_gathers(hook: Callable[[Any, list[torch.Tensor], torch.Tensor], torch.Tensor]) -> Iterator[None]:
-    """Call `hook(group, outputs, input)` before each gather of tensors, however it was imported. It gives the input."""
+def around_gathers(hook: Callable[[Any, list[torch.Tensor], torch.Tensor, Any], Any]) -> Iterator[None]:
+    """Call `hook(group, outputs, input, start)` in place of each gather of tensors, however it was imported.
+
+    `start(input)` starts the gather and gives its `Work`, which the hook must return.
+    """
 
     def wrap(gather: Any, takes_lists: bool) -> Any:
         def hooked(group: Any, *args: Any, **kwargs: Any) -> Any:
             match args:
-                case [list() as outputs, [tensor], *rest] if takes_lists:
-                    args = (outputs, [hook(group, outputs[0] if outputs else [], tensor)], *rest)
+                case [list() as lists, [tensor], *rest] if takes_lists:
+                    outputs = lists[0] if lists else []
+                    return hook(group, outputs, tensor, lambda own: gather(group, lists, [own], *rest, **kwargs))
                 case [output, tensor, *rest] if not takes_lists:
-                    args = (output, hook(group, [output], tensor), *rest)
+                    return hook(group, [output], tensor, lambda own: gather(group, output, own, *rest, **kwargs))
             return gather(group, *args, **kwargs)
 
         hide_from_compiler(hooked, callees=True)
@@ -94,6 +98,12 @@ def flatten_as_dict(kind: type) -> None:
     """Make `tree_map` and `torch.compile` look inside a subclass of dict."""
     if kind not in _pytree.SUPPORTED_NODES:
         _pytree.SUPPORTED_NODES[kind] = _pytree.SUPPORTED_NODES[dict]._replace(type=kind)
+
+
+def base_of(tensor: torch.Tensor) -> torch.Tensor | None:
+    """The tensor that this one is a view of."""
+    with subclasses_ignored():
+        return tensor._base
 
 
 def is_sharded_tensor(value: object) -> bool:

@@ -1,5 +1,6 @@
 """A trainer's shards under the loops that people write: training, evaluation, and going on after a restart."""
 
+import copy
 import itertools
 import json
 import sys
@@ -457,9 +458,11 @@ def test_a_loop_over_collected_batches_starts_its_epoch_again_and_says_so(capsys
     assert ("starts epoch 0 again" if set_epoch else "may repeat rows") in capsys.readouterr().err
 
 
-def test_a_save_before_the_loop_has_shown_how_far_it_fetches_ahead_is_refused():
-    with pytest.raises(DataError, match="the script fetched batches ahead"):
-        interrupted(ahead(1, dict), 1, model=True)
+def test_a_save_before_the_loop_has_shown_how_far_it_fetches_ahead_loses_nothing(capsys):
+    assert interrupted(ahead(1, dict), 1, model=True) == EXPECTED
+    assert not capsys.readouterr().err
+    assert interrupted(ahead(1, copy.deepcopy), 1, model=True) == EXPECTED
+    assert "goes back to a safe place in epoch 0" in capsys.readouterr().err
 
 
 def test_a_loop_that_shows_nothing_is_asked_to_say_whether_it_skips():
@@ -469,15 +472,15 @@ def test_a_loop_that_shows_nothing_is_asked_to_say_whether_it_skips():
     assert interrupted(by_islice, 2, batch_format="pyarrow", exact=False) == EXPECTED
 
 
-def test_a_place_that_the_scripts_own_thread_had_fetched_ahead_to_is_refused():
+def test_a_place_that_the_scripts_own_thread_had_fetched_ahead_to_starts_its_epoch_again(capsys):
     rank = Rank(data.range(12))
     batches = iter(rank.shard.iter_batches(batch_size=2))
     with ThreadPoolExecutor(1) as thread:
         thread.submit(list, itertools.islice(batches, 3)).result()
         in_mid_epoch = rank.save()
         thread.submit(list, batches).result()
-    with pytest.raises(DataError, match="the script fetched batches ahead"):
-        Rank(data.range(12), saved=in_mid_epoch)
+    assert flat(Rank(data.range(12), saved=in_mid_epoch).epoch(2)) == list(range(12))
+    assert "starts epoch 0 again" in capsys.readouterr().err
     assert flat(Rank(data.range(12), saved=in_mid_epoch, exact=False).epoch(2)) == list(range(12))
     assert flat(Rank(data.range(12), saved=rank.save()).epoch(2)) == list(range(12))
 

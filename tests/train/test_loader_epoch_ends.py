@@ -4,6 +4,7 @@ import collections
 import contextlib
 import itertools
 import os
+import pickle
 import random
 import warnings
 
@@ -274,6 +275,56 @@ def test_loops_that_collect_gather_or_run_another_model_get_what_they_need(clust
         model.eval()
         with pytest.raises(RuntimeError, match="count a sample twice") if rank() else contextlib.nullcontext():
             torch.cat(collected)
+
+    run(loop, 3)
+
+
+def parts_of(tensor):
+    parts = [torch.empty_like(tensor) for _ in range(dist.get_world_size())]
+    dist.all_gather(parts, tensor)
+    return parts
+
+
+def in_one(tensor):
+    dist.all_gather_into_tensor(whole := tensor.new_empty(dist.get_world_size() * len(tensor), 2), tensor)
+    return whole
+
+
+def test_a_gathered_evaluation_counts_each_sample_once_whether_or_not_it_trims(cluster):
+    def loop():
+        def by_batch(join):
+            joined = []
+            for batch in loader:
+                assert dist.all_gather  # A short pass knows by this name that its loop gathers.
+                joined.append(join(inputs(batch)))
+            return torch.cat(joined)
+
+        def at_end(join):
+            return join(inputs(torch.cat(list(loader))))
+
+        concatenating = [lambda own: torch.cat(parts_of(own)), in_one, lambda own: in_one(own).cpu().double()]
+        interleaving = [
+            lambda own: torch.stack(parts_of(own), 1).flatten(0, 1),
+            lambda own: in_one(own).view(3, -1, 2).transpose(0, 1).contiguous().view(-1, 2),
+        ]
+        with torch.no_grad():
+            for samples, batch_size, gather in itertools.product((2, 4, 7, 8, 9, 13), (1, 2, 3), (by_batch, at_end)):
+                loader, wanted = prepare_data_loader(DataLoader(range(samples), batch_size)), [*range(samples)]
+                for join in (concatenating + interleaving) * (samples > 3 or gather is by_batch):
+                    rows = gather(join)
+                    assert sorted(rows[:, 0].tolist()) == sorted(rows[:samples].numpy()[:, 0]) == wanted
+                    assert (len(rows), rows.shape[0], rows.sum().item()) == (samples, samples, 3 * sum(wanted))
+                    assert type(pickle.loads(pickle.dumps(rows))) is torch.Tensor
+                    if join in interleaving:
+                        assert rows[:samples, 0].tolist() == rows[: -(-samples % 3) or None, 0].tolist() == wanted
+
+            loader = prepare_data_loader(DataLoader(range(7), 2))
+            parts = at_end(parts_of)
+            with pytest.warns(UserWarning, match="includes samples that were repeated"):
+                in_turn = [row[0] for rows in zip(*(part.tolist() for part in parts), strict=True) for row in rows]
+            assert in_turn[:7] == [*range(7)]
+            dist.all_gather(parts, torch.ones(3, 2))
+            assert len(torch.cat(parts)) == 9
 
     run(loop, 3)
 

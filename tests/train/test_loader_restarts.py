@@ -153,7 +153,7 @@ def without_first(loader):
 
 @pytest.mark.parametrize(
     ("wrap", "saves"),
-    [*((one_ahead, saves) for saves in range(2, 10)), (in_pairs, 1), (in_pairs, 2), (in_pairs, 4), (without_first, 3)],
+    [*((one_ahead, saves) for saves in range(1, 10)), (in_pairs, 1), (in_pairs, 2), (in_pairs, 4), (without_first, 3)],
 )
 def test_a_saved_loader_gives_again_only_the_batch_that_a_prefetcher_held(wrap, saves, tmp_path):
     def loop():
@@ -177,7 +177,7 @@ def test_a_prefetcher_loses_no_batch_and_gets_no_empty_epoch(saves, tmp_path, ca
         return [(batch.item(), save_state({}))[0] for batch in one_ahead(prepare_data_loader(DataLoader(range(4))))]
 
     assert restarted(loop, saves, tmp_path) == ([0, 1, 2, 3],) * 2
-    assert "Fleet skips none of it" in capsys.readouterr().err
+    assert "goes back to a safe place in epoch 0" in capsys.readouterr().err
 
 
 def test_a_script_that_ignores_its_checkpoint_gets_the_whole_epoch(tmp_path):

@@ -4,6 +4,7 @@ Each checkpoint records where rank 0's loaders stood. After a restart, the inter
 the script turns out to skip what it has had: by throwing batches away, or with a sampler or dataset that starts later.
 """
 
+import collections
 import itertools
 import sys
 import weakref
@@ -15,11 +16,15 @@ import torch
 from torch.utils.data import IterableDataset
 
 from fleet.store import documents
-from fleet.system.activity import ContinueDetector, Counters, call_site, calling_frames
+from fleet.system.activity import call_site, script_epoch
+from fleet.system.batch_use import Progress
+from fleet.system.pass_history import PassHistory
+from fleet.system.skipping import SkipDetector
 from fleet.system.step_timer import STEP_TIMER
 from fleet.system.torch_internals import tree_leaves
 from fleet.train.session import RankSession
 from fleet.train.torch import parallel_models
+from fleet.train.torch.epoch_end import END
 from fleet.train.torch.epochs import EpochIterator, EpochRunner
 from fleet.train.torch.fingerprints import fingerprint
 from fleet.train.torch.read_detection import watch_reads
@@ -49,16 +54,19 @@ class _Registry:
             torch.save({"version": _VERSION, "places": positions, "idle_sites": idle}, staged / _FILE)
 
     def claim(self, current: RankSession, key: str, site: str) -> tuple[int, dict[str, Any]] | None:
-        """A saved position is given out once, and only if the script has loaded the checkpoint that holds it."""
+        """A saved position is given out only if the script has loaded the checkpoint that holds it.
+
+        A loop that only looks at the data leaves the position for the next one, and gets the number -1.
+        """
         greeting = current.link.greeting
         if self._saved is None:
             if not (current.has_resumed and greeting.get("resuming", True)):
                 return None
             self._saved = _read(Path(greeting["checkpoint"], _FILE))
-        if site in self._saved["idle_sites"]:
-            return None
         for number, position in enumerate(self._saved["places"]):
             if position and position["key"] == key:
+                if site in self._saved["idle_sites"]:
+                    return -1, position
                 self._saved["places"][number] = None
                 return number, position
         return None
@@ -97,23 +105,31 @@ class AutoResume:
         # A loop that was left only because the job is being paused has not finished its epoch.
         is_open = self._open is not None and self._open() is not None
         under_way = loop.has_begun and not loop.ended and (is_open or current.link.counters.stopped)
+        runner, use = self._runner, self._runner.use
+        progress = use.progress()
+        under_way |= use.ended and runner.is_behind(progress)
         if loop.evaluates and not loop.has_stepped() and STEP_TIMER.steps:
-            return None  # An evaluation's partial sums are not in the checkpoint, so it starts again.
+            under_way = False  # An evaluation's partial sums are not in the checkpoint, so it starts again.
         if under_way:
             self._registry.busy_sites.add(loop.site)
         self._note_site()
-        if not (under_way and self._runner.has_position()):
-            counts_epochs = self._spans_epochs and not order.epoch_was_set and loop.has_stepped()
-            return {"key": self._key(), "under_way": False, "epoch": order.epoch} if counts_epochs else None
-        return {
-            "key": self._key(),
-            "under_way": True,
-            "state": self._runner.state_dict(own=False),
+        record = {"key": self._key(), "under_way": under_way and runner.has_position()}
+        if not record["under_way"]:
+            epoch = runner.history.next_training_epoch() if self._spans_epochs and not order.epoch_was_set else None
+            return None if epoch is None else record | {"epoch": epoch, "history": runner.history.state(None)}
+        if use.hides_skipping(progress):
+            progress = Progress(use.handed, exact=False)
+        state = runner.state_dict(own=False, progress=progress)
+        return record | {
+            "state": state,
+            "history": state["history"],
             "epoch_was_set": order.epoch_was_set,
-            "script_epoch": loop.script_epoch,
+            "script_epoch": runner.script_epoch,
             "opening": loop.first_items,
-            "works_on_each_batch": loop.works_on_each_batch(),
-            "can_be_watched": loop.has_tensors and not (loop.has_stepped() or loop.may_fetch_ahead),
+            "had": runner.batches_before(state),
+            "held": use.held(),
+            "uses_gradients": loop.uses_gradients or use.has_worked(),
+            "can_be_watched": loop.has_tensors,
         }
 
     def _note_site(self) -> None:
@@ -126,21 +142,25 @@ class AutoResume:
 
     def _resume(
         self, current: RankSession, loop: "_EpochRecord", number: int, saved: dict[str, Any]
-    ) -> "_SkipDetector | None":
+    ) -> dict[str, Any] | None:
+        """Move the loader to the saved position. Gives `saved` if the loop may go on to skip batches itself."""
         runner, order = self._runner, self._runner.order
+        runner.history = PassHistory(saved["history"])
+        if number < 0:
+            return None
         order.capture()  # This follows a `set_epoch` that was called on the user's own sampler.
         if not saved["under_way"]:
             if not order.epoch_was_set:
                 order.epoch = saved["epoch"]
             return None
-        state, epochs = saved["state"], (saved["script_epoch"], loop.script_epoch)
+        state, epochs = saved["state"], (saved["script_epoch"], script_epoch())
         if order.epoch_was_set or saved["epoch_was_set"]:
             if order.epoch != state["epoch"]:
                 return None
         elif None not in epochs and epochs[0] != epochs[1]:
             order.epoch = state["epoch"] + 1
             return None
-        if not (saved["works_on_each_batch"] or saved["can_be_watched"]):
+        if not (saved["uses_gradients"] or saved["can_be_watched"]):
             _warn_of_restart(current, "its loop does not show which batches it has used")
             return None
         before = runner.state_dict(own=False)
@@ -149,9 +169,10 @@ class AutoResume:
             runner.load_rank_zero_state(before)
             _warn_of_restart(current, "its data does not begin as it did")
             return None
-        loop.first_items, loop.worked = saved["opening"], saved["works_on_each_batch"]
-        same_epoch = order.epoch_was_set or saved["epoch_was_set"] or None not in epochs
-        return _SkipDetector(state, saved["works_on_each_batch"], same_epoch)
+        if not saved["had"]:
+            return None
+        loop.first_items, loop.uses_gradients = saved["opening"], saved["uses_gradients"]
+        return saved | {"same_epoch": order.epoch_was_set or saved["epoch_was_set"] or None not in epochs}
 
     def _starts_as_before(self, current: RankSession, number: int, first_items: str | None) -> bool:
         """A script may resume by giving its sampler or dataset an offset. Every rank must come to the same answer."""
@@ -171,14 +192,9 @@ class _EpochRecord:
 
     def __init__(self) -> None:
         self.site = call_site(CALL_SITE_DEPTH)
-        epochs = (frame.f_locals.get("epoch") for frame in calling_frames()[:3])
-        self.script_epoch = next((epoch for epoch in epochs if type(epoch) is int), None)
-        """Without `set_epoch`, only the script's variable shows whether it is still in the saved epoch."""
         self.evaluates = parallel_models.set_up_to_evaluate()
         self.first_items: str | None = None
-        self.has_begun = self.has_tensors = self.may_fetch_ahead = self.ended = False
-        self.at_first_batch = Counters.now().gradient_work
-        self.worked: bool | None = None
+        self.has_begun = self.has_tensors = self.uses_gradients = self.ended = False
         self._steps, self._steps_at_end = STEP_TIMER.steps, 0
 
     def has_stepped(self) -> bool:
@@ -187,92 +203,61 @@ class _EpochRecord:
     def end(self) -> None:
         self.ended, self._steps_at_end = True, STEP_TIMER.steps
 
-    def works_on_each_batch(self) -> bool:
-        """Whether the loop ran a model with gradients on its first batch, before it asked for the second."""
-        return Counters.now().gradient_work != self.at_first_batch if self.worked is None else self.worked
-
-
-class _SkipDetector:
-    """Tells from the first batch after a restart whether the loop is skipping batches, and so counts from the start."""
-
-    def __init__(self, state: dict[str, Any], by_work: bool, same_epoch: bool) -> None:
-        self.state, self.same_epoch, self._by_work = state, same_epoch, by_work
-        self._read = False
-        self._guard = ContinueDetector()
-
-    def watch(self, batch: Any) -> Any:
-        if self._by_work:
-            return batch
-        self._guard.__enter__()
-        weakref.finalize(self, self._guard.__exit__)  # The loop may never ask for a second batch.
-        return watch_reads(batch, self._note_read)
-
-    def is_skipping(self, loop: _EpochRecord) -> bool:
-        self._guard.__exit__()
-        if Counters.now().gradient_work != loop.at_first_batch:
-            return False
-        if self._read and self._guard.may_have_missed_it:
-            raise RuntimeError(
-                "this loader is resuming in mid-epoch and, under a debugger or a coverage tool, cannot tell whether "
-                "the loop skips the batches that it has had; pass the loader to save_state and load_state"
-            )
-        return self._guard.continued or not self._read
-
-    def _note_read(self) -> None:
-        self._read = True
-
 
 class ObservedIterator:
-    """An epoch's iterator, which observes what the loop does with the first two batches."""
+    """An epoch's iterator, which observes the first batches. After a restart they show whether the loop skips."""
 
-    def __init__(self, runner: EpochRunner, loop: _EpochRecord, resumed: _SkipDetector | None) -> None:
-        self._runner, self._loop, self._resumed = runner, loop, resumed
-        self._pass: EpochIterator = runner.begin()
-        self._asked, self._first_site = 0, ""
+    def __init__(self, runner: EpochRunner, loop: _EpochRecord, resumed: dict[str, Any] | None) -> None:
+        self._loop, self._passes = loop, [runner.begin()]
+        # It must not refer to this iterator, which has to be freed as soon as the loop lets go of it.
+        self._first_batches = _resumed_batches(runner, self._passes, resumed) if resumed else iter(())
+        self._runner, self._is_resumed = runner, resumed is not None
 
     def __iter__(self) -> "ObservedIterator":
         return self
 
     def __len__(self) -> int:
-        return len(self._pass)
+        return len(self._passes[-1])
 
     def __next__(self) -> Any:
-        self._asked += 1
+        loop, runner = self._loop, self._runner
         try:
-            return next(self._pass) if self._asked > 2 else self._first() if self._asked == 1 else self._second()
+            if (batch := next(self._first_batches, END)) is END:
+                batch = next(self._passes[-1])
         except StopIteration:
-            if not self._loop.ended:
-                self._loop.end()
+            if not loop.ended:
+                loop.end()
             raise
-
-    def _first(self) -> Any:
-        loop, resumed = self._loop, self._resumed
-        try:
-            batch = next(self._pass)
-        except StopIteration:
-            if resumed is None or resumed.same_epoch:
-                raise
-            # The save was at the epoch's last batch. The script may count that epoch as done, and must not lose one.
-            self._pass, self._resumed, resumed = self._runner.begin(), None, None
-            batch = next(self._pass)
-        if resumed is None and not self._runner.has_known_order():
-            loop.first_items = fingerprint(self._runner.first_items(batch))
-        loop.has_tensors = any(type(leaf) is torch.Tensor for leaf in tree_leaves(batch))
-        batch = resumed.watch(batch) if resumed else batch
-        self._first_site, loop.may_fetch_ahead = call_site(), self._runner.lookahead.is_possible
-        loop.has_begun, loop.at_first_batch = True, Counters.now().gradient_work
+        if not loop.has_begun:
+            if not self._is_resumed and not runner.has_known_order():
+                loop.first_items = fingerprint(runner.first_items(batch))
+            loop.has_begun, loop.has_tensors = True, any(isinstance(leaf, torch.Tensor) for leaf in tree_leaves(batch))
         return batch
 
-    def _second(self) -> Any:
-        loop, resumed = self._loop, self._resumed
-        loop.worked = loop.works_on_each_batch()
-        loop.may_fetch_ahead |= resumed is None and call_site() != self._first_site
-        if resumed and resumed.is_skipping(loop):
-            self._pass.close()
-            self._runner.load_rank_zero_state({**resumed.state, "taken": 0, "repeats": 0})
-            self._pass = self._runner.begin()
-            next(self._pass)
-        return next(self._pass)
+
+def _resumed_batches(runner: EpochRunner, passes: list[EpochIterator], saved: dict[str, Any]) -> Iterator[Any]:
+    """The first batches after a restart. If the loop needs the epoch from its start, that is added to `passes`."""
+    use = runner.use
+    detector = SkipDetector(
+        "this loader",
+        ("pass the loader to save_state and load_state in place of the skipping", "pass it to them as well"),
+        RuntimeError,
+        had=saved["had"],
+        held=saved["held"],
+        by_gradients=saved["uses_gradients"],
+        watch_reads=watch_reads,
+        keeps_first_batch=use.keeps_first_batch,
+    )
+    if skipped := (yield from detector.probe(passes[-1])):
+        passes[-1].close()
+        state = {name: value for name, value in saved["state"].items() if name not in ("left", "may_repeat")}
+        runner.load_rank_zero_state({**state, "taken": 0, "repeats": 0, "is_skipped": True})
+        passes.append(runner.begin())
+        collections.deque(itertools.islice(passes[-1], skipped), maxlen=0)
+        yield from detector.confirm(passes[-1])
+    elif not (use.handed or saved["same_epoch"]):
+        # The save was at the epoch's last batch. The script may count that epoch as done, and must not lose one.
+        passes.append(runner.begin())
 
 
 def _read(path: Path) -> dict[str, Any]:

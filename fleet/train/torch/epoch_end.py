@@ -50,6 +50,7 @@ class ShardedEpochEnd(EpochEnd):
         self._order, self._position, self._loop = order, position, loop
         self._bypassing = self._needs_no_other_rank = False
         self.callback(loop.stop_recording)
+        self.callback(gathers.note_filler, False)
         self._may_be_uneven = not position.padded and order.may_be_uneven()
         if self._may_be_uneven:
             self.enter_context(gathers.watched())
@@ -87,7 +88,7 @@ class ShardedEpochEnd(EpochEnd):
         if loop.needs_filler or loop.may_be_training():
             return filler
         if self._order.gathers() and not loop.is_repeatable():
-            gathers.warn_of_padding()
+            _note_gathered_filler()
             return filler
         if loop.collects_batches():
             return _for_training_only(filler)
@@ -108,7 +109,7 @@ class ShardedEpochEnd(EpochEnd):
         if self._bypassing:
             if not self._order.gathers():
                 raise _cannot_evaluate()
-            gathers.warn_of_padding()
+            _note_gathered_filler()
         return False
 
 
@@ -144,6 +145,15 @@ def _asking_rank_zero(is_quiet: Callable[[], bool], *, has_batch: bool) -> Itera
     finally:
         finished.set()
         thread.join()
+
+
+def _note_gathered_filler() -> None:
+    gathers.note_filler(True)
+    warnings.warn(
+        "this evaluation gathers each batch, so a rank that has run out repeats a sample; it is left out of what is "
+        "gathered, but not of any sum that the rank keeps by itself",
+        stacklevel=1,
+    )
 
 
 def _for_training_only(filler: Any) -> Any:

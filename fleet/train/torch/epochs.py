@@ -1,13 +1,15 @@
 """Iterating a prepared loader: counting the batches that the loop is handed, and resuming from a saved position."""
 
+import collections
 import copy
 import functools
 import os
+import sys
 import threading
 import warnings
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sized
-from dataclasses import fields
+from dataclasses import dataclass, fields, replace
 from itertools import islice
 from typing import Any
 
@@ -17,11 +19,12 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from fleet.model.errors import FormatError
 from fleet.store import documents
-from fleet.system import torch_internals
+from fleet.system import activity, torch_internals
+from fleet.system.batch_use import BatchUse, Progress, Rhythm
+from fleet.system.pass_history import PassHistory
 from fleet.train.torch import gathers, rng
 from fleet.train.torch.epoch_end import END, EpochEnd, RankLocalEpochEnd, ShardedEpochEnd
 from fleet.train.torch.iterable_sharding import IterableSharder, has_ended
-from fleet.train.torch.lookahead import Lookahead
 from fleet.train.torch.loop_monitor import LoopMonitor
 from fleet.train.torch.repeated_batches import repeat_own_batches
 from fleet.train.torch.samplers import keeps_state, length_of
@@ -29,7 +32,23 @@ from fleet.train.torch.sampling import FIRST_ITEMS, EpochSampler, Position, draw
 from fleet.train.torch.stop_together import StopTogether
 
 _VERSION = 1
+_NOTES = {"left", "script_epoch", "own_at_end", "may_repeat"}
 _CPU = torch.device("cpu")
+
+
+@dataclass
+class Pass:
+    """One loop over a loader."""
+
+    position: Position
+    batches: Iterator[Any]
+    epoch_end: EpochEnd
+    use: BatchUse
+    """Its marks are positions."""
+    site: str
+    script_epoch: int | None
+    anchor: Position | None = None
+    """For data with a state of its own: the position after the first batch, with that state."""
 
 
 class EpochRunner:
@@ -52,17 +71,20 @@ class EpochRunner:
         self.to_device: Callable[[Any], Any] | None = None
         self.stop_together: StopTogether | None = None
         self.length: int | None = None  # In batches, where ranks have agreed on one.
-        self.lookahead = Lookahead()
-        self._before_batch = 0, 0  # The position's `taken` and `repeats` before the latest batch.
+        self.use, self.history = BatchUse(), PassHistory()
+        self._site = ""  # That of the latest pass, as are `use` and the next.
+        self.script_epoch: int | None = None
+        self._loaded: Mapping[str, Any] = {}
+        """The state that the next pass resumes from."""
         self._fetcher: Any = None
         self._ran_out = self._may_be_exhausted = False
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_owner": None, "_fetcher": None}
+        return {**vars(self), "_owner": None, "_fetcher": None, "use": None}
 
     def copy_for(self, loader: DataLoader[Any]) -> "EpochRunner":
         clone = copy.copy(self)
-        clone._owner, clone.lookahead = weakref.ref(loader), Lookahead()
+        clone._owner, clone.use, clone.history, clone._loaded = weakref.ref(loader), BatchUse(), PassHistory(), {}
         return clone
 
     def enable_stop_together(self) -> None:
@@ -74,9 +96,44 @@ class EpochRunner:
             self.length = self.stop_together.fewest(len(self.order))
 
     def begin(self) -> "EpochIterator":
-        self.order.resolve_sharding()
-        position = self.order.begin()
-        self.lookahead.begin_pass()
+        order, site = self.order, activity.call_site()
+        order.resolve_sharding()
+        only_looks = self.history.only_looks(site)
+        if order.resuming and (epoch := self.history.repeat_look(site)) is not None:
+            loaded, order.resuming = order.position, False
+            looking = self._begin(site, order.begin(epoch), only_looks=True)
+            order.position, order.epoch, order.resuming = loaded, loaded.epoch, True
+            return EpochIterator(self._loader, self, looking)
+        if order.resuming:
+            self._settle_loaded_position()
+        started = self._begin(site, order.begin(self.history.next_training_epoch(site)), only_looks=only_looks)
+        self._follow(started)
+        return EpochIterator(self._loader, self, started)
+
+    def _settle_loaded_position(self) -> None:
+        """A prefetcher ends a pass before its loop does, so only the script can say whether that epoch is over."""
+        order, state, self._loaded = self.order, self._loaded, {}
+        order.capture()  # This follows a `set_epoch` that was called on the user's own sampler.
+        if order.resuming and "left" in state and not order.epoch_was_set:
+            epochs = state["script_epoch"], activity.script_epoch()
+            if not state["left"] if None in epochs else epochs[0] != epochs[1]:
+                order.restore(Position(order.epoch + 1, own=state["own_at_end"]), None, None)
+                return
+        if order.resuming and state.get("may_repeat") and self._rank == 0:
+            print(
+                "fleet: a loader was saved while the script held batches that it had fetched ahead, so it goes back to "
+                f"a safe place in epoch {order.epoch}, and may repeat samples",
+                file=sys.stderr,
+            )
+
+    def _follow(self, current: Pass) -> None:
+        """Make it the pass that a state describes. The loop may have made another pass in the middle of this one."""
+        self.order.position, self.use = current.position, current.use
+        self._site, self.script_epoch = current.site, current.script_epoch
+        self.history.note(current.site, current.position.epoch, current.use.effort())
+
+    def _begin(self, site: str, position: Position, *, only_looks: bool) -> Pass:
+        start = replace(position)
         loop = self.order.loop = LoopMonitor()
         self.order.start = position.taken if self._skips_by_index else 0
         if self._skips_by_index and self.order.shares > 1 and self.order.may_be_uneven():
@@ -86,24 +143,24 @@ class EpochRunner:
             self._may_be_exhausted = position.spent or position.noise is None
             self._load_own_state(position.own)
         if position.noise is None:
-            position.noise = draw_seed(self._loader.generator)
+            # A restarted script looks at the data at other times, so a look must leave the random streams alone.
+            aside = torch.Generator().manual_seed(self.order.seeds[0] + position.epoch) if only_looks else None
+            position.noise = draw_seed(aside or self._loader.generator)
             if not (self._skips_by_index or self._has_own_state or self._loader.num_workers):
                 position.streams = rng.capture(_CPU)
             batches = self._open_afresh(position) if self._may_be_exhausted else self._open(position)
         else:
             batches = self._reopen(position)
-        position.own, self._ran_out = None, False
+        position.own, position.reread, self._ran_out = None, 0, False
         if self.stop_together and self.length is not None:
             self.length = self.stop_together.fewest(len(self.order))
             batches = islice(batches, self.stop_together.fewest(self.order.batches(self.order.start)))
-        return EpochIterator(self._loader, self, position, batches, self._epoch_end(position, loop))
+        use = BatchUse(start if self._has_own_state else replace(position), self.use)
+        return Pass(position, batches, self._epoch_end(position, loop), use, site, activity.script_epoch())
 
-    def advance(self, position: Position, batches: Iterator[Any], epoch_end: EpochEnd) -> Any:
-        """The next batch of the epoch that is at `position`."""
-        if not self.order.resuming:
-            self.order.position = position  # The loop may have made another pass in the middle of this one.
-        self.lookahead.note_request()
-        self._before_batch = position.taken, position.repeats
+    def advance(self, current: Pass) -> Any:
+        """The next batch of that pass."""
+        position, batches, epoch_end = current.position, current.batches, current.epoch_end
         try:
             own = END if position.repeats else next(batches, END)
         except Exception:
@@ -112,14 +169,38 @@ class EpochRunner:
         batch = epoch_end.resolve(self._on_device(own))
         if self.stop_together and self.length is None and not self.stop_together.all_have(batch is not END):
             batch = END
-        if batch is not END:
-            if own is not END:
+        if batch is END:
+            current.use.end()
+        else:
+            if own is END:
+                batch = self._on_device(batch)
+            else:
                 self._count_batch(position)
-            return self._on_device(batch) if own is END else batch
+            current.use.note(batch, self._mark(current))
+        if not self.order.resuming:
+            self._follow(current)
+        if batch is not END:
+            return batch
         self._ran_out = own is END
         if self.order.position is position:
             self.order.position = Position(self.order.epoch)
         raise StopIteration
+
+    def _mark(self, current: Pass) -> Position:
+        """A copy of the position. A dataset's own state may be large, so one copy of it serves for the whole pass."""
+        if not self._has_own_state:
+            return copy.copy(current.position)
+        if current.anchor is None:
+            current.anchor = self._with_own_state(current.position)
+        reread = current.position.taken - current.anchor.taken
+        return replace(current.position, own=current.anchor.own, spent=current.anchor.spent, reread=reread)
+
+    def _with_own_state(self, position: Position) -> Position:
+        own = self._kind.state_dict(self._loader) if self._stateful else self.dataset.state_dict()
+        # Filling a short last batch runs a dataset to its end, where many rewind their state.
+        ended = self._stream and self._fetcher and (self._fetcher.ended or has_ended(self._fetcher.dataset))
+        spent = position.noise is not None and not self._stateful and bool(ended or position.spent)
+        return replace(position, own=copy.deepcopy(own), spent=spent)
 
     def batches_of_stream(self) -> int | None:
         """The length of a loader whose stream Fleet divides."""
@@ -138,25 +219,19 @@ class EpochRunner:
         finally:
             attributes["dataset"] = whole
 
-    def state_dict(self, *, own: bool = True) -> dict[str, Any]:
+    def state_dict(self, *, own: bool = True, progress: Progress | None = None) -> dict[str, Any]:
         """Without `own`, the dataset's own state is left out, so that any rank can load the rest."""
         self.order.resolve_sharding()
         sampling = self.order.capture()
-        position = copy.copy(self.order.position)
-        under_way = position.noise is not None and not self.order.resuming
-        if under_way and position.padded is None and self.order.has_stepped():
-            position.padded = True
-        if under_way and not self._has_own_state and self.lookahead.holds_a_batch():
-            position.taken, position.repeats = self._before_batch
+        position, notes = self._position_of_loop(progress or self.use.progress(), own=own)
+        if position.noise is not None and not self.order.resuming and self.order.has_stepped():
+            position.padded = position.padded is not False
         if position.taken and self._is_out_of_order:
             raise ValueError(
                 "with in_order=False batches overtake each other, so there is no position to save mid-epoch"
             )
-        if own and self._has_own_state and not self.order.resuming and (position.noise is not None or self._ran_out):
-            position.own = self._kind.state_dict(self._loader) if self._stateful else self.dataset.state_dict()
-            # Filling a short last batch runs a dataset to its end, where many rewind their state.
-            ended = self._stream and self._fetcher and (self._fetcher.ended or has_ended(self._fetcher.dataset))
-            position.spent = position.noise is not None and not self._stateful and bool(ended or position.spent)
+        if not own:
+            position.own, position.reread = None, 0
         position.spent |= position.repeats > 0
         return {
             "version": _VERSION,
@@ -164,9 +239,37 @@ class EpochRunner:
             "layout": self._layout(),
             "rank": None if self.shared else self._rank,
             **sampling,
-            **({"one_ahead": True} if self.lookahead.confirmed else {}),
-            **copy.deepcopy(vars(position)),
+            "rhythm": list(self.use.rhythm() or ()),
+            "history": self.history.state(self._site if position.noise is not None else None),
+            **copy.deepcopy(notes | vars(position)),
         }
+
+    def is_behind(self, progress: Progress) -> bool:
+        """Whether the loop may not have got as far as the loader has."""
+        use = self.use
+        if self.order.resuming or not use.handed:
+            return False
+        return progress.unused > 0 or use.is_threaded() or (use.ended and use.may_be_in_loop())
+
+    def _position_of_loop(self, progress: Progress, *, own: bool) -> tuple[Position, dict[str, Any]]:
+        """The position after the batches that the loop has used, and notes for `_settle_loaded_position`."""
+        order, use, position = self.order, self.use, replace(self.order.position)
+        if order.resuming:
+            return position, {name: self._loaded[name] for name in self._loaded.keys() & _NOTES}
+        is_behind = self.is_behind(progress)
+        if own and self._has_own_state and (self._ran_out or (position.noise is not None and not is_behind)):
+            position = self._with_own_state(position)
+        if not is_behind:
+            if position.noise is None and not order.epoch_was_set:
+                position.epoch = self.history.next_training_epoch() or position.epoch
+            return position, {}
+        notes: dict[str, Any] = {}
+        if use.ended:
+            left = progress.exact and progress.unused > 0
+            notes = {"left": left, "script_epoch": self.script_epoch, "own_at_end": position.own}
+            if use.drains and not progress.unused:  # Such a generator fails if it gets no batch, as timm's does.
+                progress = Progress(1, exact=False)
+        return replace(use.mark(progress.unused)), notes | {"may_repeat": not progress.exact}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         if "version" not in state and self._stateful:  # Saved from the loader before it was prepared.
@@ -193,7 +296,10 @@ class EpochRunner:
             position = Position(position.epoch)
         seeds = state["seeds"] if state["rank"] in (None, self._rank) else None
         self.order.restore(position, seeds, state["sampler_epoch"])
-        self.lookahead.confirmed = state.get("one_ahead", False)
+        rhythm = Rhythm(*state["rhythm"]) if state.get("rhythm") else None
+        self.use = BatchUse(rhythm=rhythm, is_skipped=state.get("is_skipped", False))
+        self.history, self._loaded = PassHistory(state.get("history")), state
+        self._site = state["history"]["open"] if "history" in state else ""
 
     def has_position(self) -> bool:
         """Whether a count of batches says where the loop is. A class with a state of its own restores that itself."""
@@ -210,6 +316,10 @@ class EpochRunner:
         if self._skips_by_index and position.in_lockstep and isinstance(self.order.source, Sized):
             position.repeats = max(position.taken // step - self.order.batches(), 0)
             position.taken -= position.repeats * step
+
+    def batches_before(self, state: Mapping[str, Any]) -> int:
+        """How many batches of its epoch each rank had used at that state."""
+        return int(-(-state["taken"] // (self.order.step if self._skips_by_index else 1)) + state["repeats"])
 
     def has_known_order(self) -> bool:
         """Whether Fleet itself makes the order of all ranks, so that a script cannot have given it an offset."""
@@ -292,6 +402,7 @@ class EpochRunner:
             if position.streams:
                 rng.restore(position.streams, _CPU)
             batches = self._open(position)
+            collections.deque(islice(batches, position.reread), maxlen=0)
             if not self._skips_by_index and position.own is None:
                 read = sum(1 for _ in islice(batches, position.taken))
                 if position.in_lockstep:
@@ -331,12 +442,11 @@ class EpochRunner:
 class EpochIterator:
     """One epoch's iterator. It is no generator, since torch's has a length and continues after a batch has raised."""
 
-    def __init__(
-        self, loader: Sized, runner: EpochRunner, position: Position, batches: Iterator[Any], epoch_end: EpochEnd
-    ) -> None:
-        self._loader, self._runner, self._position, self._epoch_end = loader, runner, position, epoch_end
-        self._batches: Iterator[Any] | None = batches
-        self.close = weakref.finalize(self, epoch_end.close_in, os.getpid())  # An iterator is not told of a `break`.
+    def __init__(self, loader: Sized, runner: EpochRunner, current: Pass) -> None:
+        self._loader, self._runner = loader, runner
+        self._pass: Pass | None = current
+        # An iterator is not told of a `break`.
+        self.close = weakref.finalize(self, current.epoch_end.close_in, os.getpid())
         self.close.atexit = False
 
     def __iter__(self) -> "EpochIterator":
@@ -346,11 +456,11 @@ class EpochIterator:
         return len(self._loader)
 
     def __next__(self) -> Any:
-        if self._batches is None:
+        if self._pass is None:
             raise StopIteration
         try:
-            return self._runner.advance(self._position, self._batches, self._epoch_end)
+            return self._runner.advance(self._pass)
         except StopIteration:
-            self._batches = None
+            self._pass = None
             self.close()
             raise

@@ -1,7 +1,7 @@
 """Keeping `all_gather` working in an evaluation whose data does not divide evenly among the ranks.
 
-A loop that gathers tensors of one size was written for a DistributedSampler, which pads the shares, and it trims that
-padding itself. So such a loop gets padding in the same positions, and no other loop gets any.
+A loop that gathers tensors of one size was written for a DistributedSampler, which pads the shares. So such a loop gets
+padding in the same positions, marked so that it does not count, and no other loop gets any.
 """
 
 import collections
@@ -12,8 +12,8 @@ import itertools
 import json
 import traceback
 import types
-import warnings
-from collections.abc import Iterator
+import weakref
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,9 +21,9 @@ import torch
 import torch.distributed as dist
 
 from fleet.system import torch_internals
-from fleet.system.activity import ForLoop, asking_loop, calling_frames
+from fleet.system.activity import ForLoop, asking_loop, calling_frames, variables
 from fleet.system.step_timer import STEP_TIMER
-from fleet.train.torch import group_store
+from fleet.train.torch import group_store, padded_tensors
 from fleet.train.torch.loop_monitor import LoopMonitor
 
 _GATHERS = {"all_gather", "all_gather_into_tensor", "all_gather_single"}
@@ -37,9 +37,13 @@ class _UnpaddedPass:
     """The optimizer steps so far. With the next one, the evaluation is over."""
     only_rows: int | None
     """If only a tensor with a row for each of this rank's samples may be padded, their number."""
+    has_filler: bool = False
+    """The loop is at a batch that this rank was given only so that it has something to gather."""
 
 
 _unpadded: _UnpaddedPass | None = None
+_outputs: list[weakref.ref[torch.Tensor]] = []
+"""Those that are marked as padded. The script may gather into them again."""
 _open_passes = 0
 _hook: contextlib.ExitStack | None = None
 
@@ -62,12 +66,9 @@ def even_out(only_rows: int | None) -> None:
     _unpadded = _UnpaddedPass(STEP_TIMER.steps, only_rows)
 
 
-def warn_of_padding() -> None:
-    warnings.warn(
-        "this evaluation gathers tensors of one size, so the ranks' shares are padded as by a DistributedSampler; trim "
-        "what it gathers to len(dataset), or use all_gather_object, which needs no padding",
-        stacklevel=1,
-    )
+def note_filler(has_filler: bool) -> None:
+    if _unpadded:
+        _unpadded.has_filler = has_filler
 
 
 @contextlib.contextmanager
@@ -76,7 +77,7 @@ def watched() -> Iterator[None]:
     global _hook, _open_passes
     if _hook is None and dist.is_initialized():
         _hook = contextlib.ExitStack()
-        _hook.enter_context(torch_internals.before_gathers(_before_gather))
+        _hook.enter_context(torch_internals.around_gathers(_gather))
     _open_passes += 1
     try:
         yield
@@ -89,33 +90,63 @@ def _undo_what_is_over() -> None:
     global _hook, _unpadded
     if _unpadded and _unpadded.steps != STEP_TIMER.steps:
         _unpadded = None
+        while _outputs:
+            padded_tensors.unmark(_outputs.pop()())
     if _hook and not (_open_passes or _unpadded):
         _hook.close()
         _hook = None
 
 
-def _before_gather(group: Any, outputs: list[torch.Tensor], tensor: torch.Tensor) -> torch.Tensor:
+def _gather(group: Any, outputs: list[torch.Tensor], tensor: torch.Tensor, start: Callable[[torch.Tensor], Any]) -> Any:
     _undo_what_is_over()
+    for output in outputs:
+        padded_tensors.unmark(output)
     if not tensor.ndim or group.size() != dist.get_world_size() or _is_torchs_own():
-        return tensor
+        return start(tensor)
     _gathers_by_rows[len(tensor)] += 1
     has_one_size = len({output.shape for output in outputs}) <= 1
     if _unpadded is None or not has_one_size or group.name() == "mpi":
-        return tensor
-    # Rank 0 always has the longest share, and never waits here.
-    key = f"gather/{group.group_name}/{torch_internals.collectives_in(group)}"
+        return start(tensor)
+    store = group_store.get(f"gather/{group.group_name}/{torch_internals.collectives_in(group)}")
+    own = _padded(store, group, outputs, tensor, _unpadded.only_rows)
+    if own is not tensor or (_unpadded.has_filler and len(tensor) == 1):
+        store.add(f"padded/{group.rank()}", 1)
+        store.add("padded", 1)
+    work = start(own)
+    if outputs:
+        # Once the gather is over, every rank that padded has said so. No rank waits for a word that may never come.
+        if work is not None:
+            work.wait()
+        if own.is_cuda:
+            torch.cuda.synchronize(own.device)
+        if store.add("padded", 0):
+            _mark_padding(outputs, own.shape, [store.check([f"padded/{rank}"]) for rank in range(group.size())])
+    return work
+
+
+def _mark_padding(outputs: list[torch.Tensor], shape: torch.Size, padded: list[bool]) -> None:
+    is_real = torch.ones(len(padded), *shape, dtype=torch.bool, device="cpu")
+    is_real[padded, -1] = False
+    masks = is_real if len(outputs) > 1 else [is_real.view(outputs[0].shape)]
+    for output, mask in zip(outputs, masks, strict=True):
+        _outputs.append(weakref.ref(padded_tensors.mark(output, mask, joined=len(outputs) == 1)))
+
+
+def _padded(
+    store: Any, group: Any, outputs: list[torch.Tensor], tensor: torch.Tensor, only_rows: int | None
+) -> torch.Tensor:
+    """The tensor at the size of rank 0's, which always has the longest share. The outputs are enlarged to match."""
     if dist.get_rank() == 0:
-        group_store.get().set(key, json.dumps(tensor.shape))
+        store.set("shape", json.dumps(tensor.shape))
         return tensor
-    wanted = json.loads(group_store.get().get(key))
+    wanted = json.loads(store.get("shape"))
     if wanted == [*tensor.shape]:
         return tensor
-    if wanted != [len(tensor) + 1, *tensor.shape[1:]] or _unpadded.only_rows not in (None, len(tensor)):
+    if wanted != [len(tensor) + 1, *tensor.shape[1:]] or only_rows not in (None, len(tensor)):
         raise RuntimeError(
             f"rank {dist.get_rank()} gathers a tensor of shape {[*tensor.shape]}, and rank 0 one of {wanted}, after an "
             "evaluation that was not padded; pass uneven='pad' to prepare_data_loader, and trim the repeated samples"
         )
-    warn_of_padding()
     for output in outputs:
         if len(outputs) > 1:
             output.resize_(wanted)
@@ -145,7 +176,8 @@ def _names_a_gather(frame: types.FrameType, loop: ForLoop | None) -> bool:
     body = [each.argval for each in dis.get_instructions(frame.f_code) if not loop or each.offset in loop.body]
     # Newer Pythons load two variables with one instruction.
     names = {name for each in body for name in (each if type(each) is tuple else [each]) if type(name) is str}
-    named = [frame.f_locals.get(name, frame.f_globals.get(name)) for name in names]
+    own = dict(variables([frame]))
+    named = [own.get(name, frame.f_globals.get(name)) for name in names]
     codes = [each.__code__ for each in named if type(each) is types.FunctionType]
     codes += [each for each in body if type(each) is types.CodeType]
     names.update(*(code.co_names for code in codes if not code.co_name.endswith("_object")))

@@ -40,6 +40,7 @@ class Position:
     streams: Any = None  # The random streams when the pass began, for reading it again.
     padded: bool | None = None  # Whether the shares are made equal by repeating samples, once that is known.
     in_lockstep: bool = False  # Ranks that have their own data are counting batches together.
+    reread: int = 0  # Batches to read and discard after loading `own`, which was taken that much earlier.
     repeats: int = 0  # Batches that this rank was given again, after its own had run out.
 
 
@@ -138,10 +139,10 @@ class EpochSampler:
         if self.forwards_epoch:
             self._forward_epoch(self.epoch)
 
-    def begin(self) -> Position:
-        """The position that a new pass starts from."""
+    def begin(self, epoch: int | None = None) -> Position:
+        """The position that a new pass starts from. It is in `epoch`, unless a state or `set_epoch` has chosen one."""
         self._follow_set_epoch()
-        self._move_to(self.epoch)
+        self._move_to(self.epoch if epoch is None or self.resuming or self.epoch_was_set else epoch)
         if not self.resuming:
             self.position = Position(self.epoch)
         self.epoch, self.resuming = self.epoch + 1, False
