@@ -112,11 +112,14 @@ class DataIterator:
         self._site = ""
         """Where the latest loop is in the program, or else the one that was under way in the loaded state."""
         self._script_epoch: int | None = None
-        self._epoch_was_set = False
+        self._named_epoch: int | None = None
+        """What the script last gave `set_epoch`. Its passes since then have had that epoch and the following ones."""
+        self._saved_name: int | None = None
+        """The same, in the loaded state."""
         self._is_loaded = False
         """A state has been loaded, and no pass has begun since."""
         self._unfinished: Mapping[str, Any] | None = None
-        """A position in the epoch before the loaded one, whose loop may have been using its last batches."""
+        """Where the epoch before the loaded one was left. With a `script_epoch`, its loop may have been under way."""
 
     def iter_rows(self) -> Iterable[dict[str, Any]]:
         options = Options(1, False, 1, 0, None, by_row=True)
@@ -186,19 +189,22 @@ class DataIterator:
 
     def set_epoch(self, epoch: int) -> None:
         """Make the next pass that epoch. If it is the one under way, its position is kept."""
-        self._epoch_was_set = True
+        self._named_epoch = whole_number("epoch", epoch, 0)
+        if self._is_loaded and self._position.deals and epoch == self._saved_name:
+            return
         if self._unfinished and epoch == self._unfinished["epoch"]:
             self._go_to(self._unfinished)
         elif self._just_loaded and epoch == self._position.epoch - 1 and not self._position.deals:
             self._owes_nothing = True  # The state was saved after that epoch's loop had ended.
         elif epoch != self._position.epoch or (self._begun and not self._rank_info.exact):
-            self._move_to(Position(self._position.seed, whole_number("epoch", epoch, 0)))
+            self._move_to(Position(self._position.seed, self._named_epoch))
 
     def state_dict(self) -> dict[str, Any]:
         """What the loop has used. It is plain JSON, and any rank's serves every rank."""
         if self._reordered and self._position.deals:
             raise DataError("rows have overtaken each other, so set preserve_order to save a position")
-        return self._state(self._use.progress())
+        with self._use.lock:
+            return self._state(self._use.progress())
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next pass give what had not been used, divided among however many ranks there now are."""
@@ -216,6 +222,7 @@ class DataIterator:
             state = {**state, "deals": []}
         self._go_to(state)
         self._just_loaded, self._is_loaded, self._unfinished = True, True, state.get("unfinished")
+        self._saved_name = state.get("named_epoch")
         self._use = BatchUse(rhythm=Rhythm(*state["rhythm"]) if "rhythm" in state else None)
         self._history, self._site = PassHistory(state.get("history")), state.get("history", {}).get("open") or ""
 
@@ -230,6 +237,10 @@ class DataIterator:
             state["_rank_info"] = state.pop("_seat")
         vars(self).update(state)
         self._forget_loops()
+
+    @property
+    def _epoch_was_set(self) -> bool:
+        return self._named_epoch is not None
 
     def _pieces(self) -> Iterator[Columns]:
         """The first epoch's rows as they come, with no position kept."""
@@ -248,6 +259,7 @@ class DataIterator:
         if not (self._position.deals or self._is_behind(progress) or self._epoch_was_set or self._is_loaded):
             place["epoch"] = self._history.next_training_epoch() or place["epoch"]
         state = {"version": _STATE_VERSION, "data": self._plan.fingerprint, "grouping": self._plan.grouping}
+        state["named_epoch"] = self._named_epoch
         state["history"] = self._history.state(self._site if place["deals"] else None)
         return state | place | ({"rhythm": list(rhythm)} if (rhythm := use.rhythm()) else {})
 
@@ -278,7 +290,7 @@ class DataIterator:
 
     def _choose_epoch(self, site: str) -> None:
         """Called before each loop's pass. Where the script does not call `set_epoch`, this does the like for it."""
-        if unfinished := self._unfinished:
+        if (unfinished := self._unfinished) and "script_epoch" in unfinished:
             epochs = unfinished["script_epoch"], activity.script_epoch()
             if None in epochs:
                 self._tell(
@@ -297,7 +309,7 @@ class DataIterator:
         """Whether the loop is known to be under way, although this iterator has gone further, or has even ended."""
         use = self._use
         if not use.ended:
-            return use.handed > 0 and (progress.unused > 0 or use.is_threaded())
+            return use.is_ahead(progress)
         return progress.exact and (progress.unused > 0 or (use.may_be_in_loop() and use.is_in_loop()))
 
     def _tell(self, text: str) -> None:

@@ -15,7 +15,7 @@ from fleet.data.position import Assignment, Position
 from fleet.data.read_detection import watch_reads
 from fleet.model.errors import DataError
 from fleet.system import activity
-from fleet.system.batch_use import BatchUse, Progress
+from fleet.system.batch_use import BatchUse
 from fleet.system.skipping import SkipDetector
 from fleet.system.step_timer import STEP_TIMER
 
@@ -51,8 +51,6 @@ class Shard(DataIterator):
         self._saved: LoopBehaviour | None = None
         """What the interrupted loop did, until it has resumed."""
         self._may_skip = False
-        self._previous: Position | None = None
-        """Where the pass before the saved position ended."""
         self._opened_at = self._ended_at = ""
         """The sites that made the latest pass's iterator, and that were last told of a pass's end."""
         self._for_site = ""
@@ -69,17 +67,10 @@ class Shard(DataIterator):
             return equal + (self._share < self._plan.rows % self._shares)
         return equal
 
-    def set_epoch(self, epoch: int) -> None:
-        self._epoch_was_set = True
-        if self._previous and epoch == self._previous.epoch:
-            self._position, self._previous, self._may_skip = self._previous, None, True
-        else:
-            super().set_epoch(epoch)
-
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         saved = self._saved
         super().load_state_dict(state)
-        self._saved = saved or LoopBehaviour()
+        self._saved, self._may_skip = saved or LoopBehaviour(), False  # A script that loads a state counts on it.
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_loop": None, "_latest": None}
@@ -88,17 +79,19 @@ class Shard(DataIterator):
 
     def _checkpoint_state(self, *, stopping: bool = False) -> dict[str, Any]:
         """What a checkpoint records. `stopping` says that the loop was left only because the job is being paused."""
-        use, exact, progress = self._use, self._rank_info.exact, self._use.progress()
+        with self._use.lock:
+            return self._bookmark(stopping=stopping)
+
+    def _bookmark(self, *, stopping: bool) -> dict[str, Any]:
+        exact = self._rank_info.exact
         behaviour = self._saved or self._behaviour()
         trained = self._trained or (behaviour.steps and self._loop is not None and self._loop.with_gradients)
         notes = {"loop": asdict(behaviour), "trained": trained, "emptied": self._emptied_with is not None}
         notes |= {"opened_at": self._opened_at, "ended_at": self._ended_at, "for_site": self._for_site}
         if exact or (exact is None and self._is_loaded):
-            return self._state(progress) | notes
-        if use.hides_skipping(progress):
-            progress = Progress(use.handed, exact=False)
-        state, deals = self._state(progress), [asdict(assignment) for assignment in self._position.deals]
-        taken = self._position.deals[-1].taken if deals else 0
+            return self._state(self._use.progress()) | notes
+        progress, deals = self._use.progress_if_skipping(), self._position.deals
+        state, taken = self._state(progress), deals[-1].taken if deals else 0
         left = self._begun and (self._pass is None or self._left_at == (behaviour.site, taken))
         keeps_position = exact is None and self._keeps_position(behaviour)
         if keeps_position and (self._begun or self._is_behind(progress)) and (stopping or not left):
@@ -107,15 +100,15 @@ class Shard(DataIterator):
         epoch = self._position.epoch + left
         if not ended:
             state.pop("unfinished", None)
-        elif ended.epoch == epoch - 1 and "unfinished" not in state:
-            notes["previous"] = deals if left else [asdict(assignment) for assignment in ended.deals]
+        elif ended.epoch == epoch - 1:
+            state.setdefault("unfinished", asdict(ended))
         if (left or not self._begun) and not (self._epoch_was_set or self._is_loaded):
             epoch = self._history.next_training_epoch() or epoch
         return state | notes | {"epoch": epoch, "deals": [], "may_repeat": False}
 
     def _restore_checkpoint(self, bookmark: Mapping[str, Any], *, first_rank: bool = True) -> None:
         exact = self._rank_info.exact
-        self.load_state_dict({**bookmark, "deals": []} if exact is False else bookmark)
+        super().load_state_dict({**bookmark, "deals": []} if exact is False else bookmark)
         self._just_loaded, self._trained = bool(exact), bookmark.get("trained", False)
         self._saved = LoopBehaviour(**bookmark.get("loop", {}))
         self._saved.reports_each_batch &= first_rank  # The other ranks need not report at all.
@@ -123,12 +116,6 @@ class Shard(DataIterator):
         self._for_site, self._emptied_with = bookmark.get("for_site", ""), [] if bookmark.get("emptied") else None
         if self._position.deals:
             _interrupted.add(self)
-        if exact is None:
-            self._may_skip = any(assignment.taken for assignment in self._position.deals)
-            if deals := bookmark.get("previous"):
-                self._previous = Position(
-                    bookmark["seed"], bookmark["epoch"] - 1, [Assignment(**assignment) for assignment in deals]
-                )
 
     def _keeps_position(self, behaviour: LoopBehaviour) -> bool:
         """An evaluation in the midst of training starts again, since its sums so far are not in the checkpoint."""
@@ -139,7 +126,11 @@ class Shard(DataIterator):
 
     def _move_to(self, position: Position) -> None:
         super()._move_to(position)
-        self._may_skip, self._previous, self._loop_is_over = False, None, False
+        self._may_skip = self._loop_is_over = False
+
+    def _go_to(self, place: Mapping[str, Any]) -> None:
+        super()._go_to(place)
+        self._may_skip = self._rank_info.exact is None and any(each.taken for each in self._position.deals)
 
     # Passes.
 
@@ -183,7 +174,7 @@ class Shard(DataIterator):
         saved = self._saved if self._position.deals and not self._begun else None
         loop = LoopMonitor(self._rank_info.messages, saved)
         may_skip, self._opened_at = self._may_skip, opened_at
-        self._loop, self._saved, self._may_skip, self._previous = loop, None, False, None
+        self._loop, self._saved, self._may_skip = loop, None, False
         self._for_site = loop.for_site
         _interrupted.discard(self)
         batches = self._resume(options, finish, loop, saved) if may_skip and saved else self._run(options, finish)

@@ -30,21 +30,19 @@ class Counters(NamedTuple):
     @classmethod
     def now(cls, reports: int = 0, collectives: int = 0) -> "Counters":
         """The arguments are the session's counts of reports and of Fleet's own collectives."""
-        if "torch" not in sys.modules:
-            return cls(STEP_TIMER.steps, 0, collectives, reports)
-        from fleet.system import torch_internals
+        if "torch" in sys.modules:
+            from fleet.system import torch_internals
 
-        collectives += torch_internals.collectives()
-        return cls(STEP_TIMER.steps, torch_internals.autograd_operations(), collectives, reports)
+            collectives += torch_internals.collectives()
+        return cls(*gradient_work(), collectives, reports)
 
     @property
     def gradient_work(self) -> tuple[int, int]:
-        """A value that changes whenever the program runs a model with gradients or steps an optimizer."""
         return self.steps, self.autograd_operations
 
 
 def gradient_work() -> tuple[int, int]:
-    """As `Counters.now().gradient_work`, but cheap enough to call for every batch."""
+    """A value that changes whenever the program runs a model with gradients or steps an optimizer."""
     if "torch" not in sys.modules:
         return STEP_TIMER.steps, 0
     from fleet.system import torch_internals

@@ -40,7 +40,7 @@ class Progress(NamedTuple):
 class _Batch(NamedTuple):
     parts: list[weakref.ref[Any]]
     before: Any
-    after: Any
+    """The mark of the place before it."""
 
     def is_alive(self) -> bool:
         return any(part() is not None for part in self.parts)
@@ -67,7 +67,9 @@ class BatchUse:
         self._known = rhythm or (previous.rhythm() if previous else None)
         self._batches: collections.deque[_Batch] = collections.deque(maxlen=_MOST_BATCHES)
         self._oldest, self._thread = start, threading.current_thread()
-        self.handed = self._run = 0
+        self.lock: threading.RLock = previous.lock if previous else threading.RLock()
+        """Held while a position is saved, so that a thread which fetches ahead cannot move it meanwhile."""
+        self.handed = self._in_this_pass = self._run = 0
         self._work = self._first_work = activity.gradient_work()
         self._groups: list[int] = []
         """How many batches the loop took before its first piece of work, and then before its second."""
@@ -83,7 +85,8 @@ class BatchUse:
         if previous and previous._is_skipped:
             self._keep_rhythm()
         if previous and previous.ended and previous._thread is self._thread:
-            self._follow(previous)
+            with self.lock:
+                self._follow(previous)
 
     def _follow(self, previous: "BatchUse") -> None:
         """A prefetcher that goes round the data begins a pass while it holds the last batches of the one before."""
@@ -100,26 +103,42 @@ class BatchUse:
 
     def note(self, batch: Any, after: Any) -> None:
         """The loop is handed a batch."""
-        self._note_request()
-        self._thread = threading.current_thread()
+        with self.lock:
+            self._note_request()
+            self._thread = threading.current_thread()
+            if self.handed < 2:
+                self._note_asker()
+            is_plain = self._groups[:1] == [1] and not self.is_primed and self._thread is threading.main_thread()
+            parts = [] if is_plain else [weakref.ref(part) for part in _parts(batch)]
+            self._batches.append(_Batch(parts, self._mark))
+            self._mark = after
+            self.handed += 1
+            self._in_this_pass += 1
+            self._run += 1
+
+    def _note_asker(self) -> None:
         if not self.handed:
             self._site, self.drains, self._first_work = activity.call_site(), activity.generator_drains(), self._work
-        elif self.handed == 1:
-            self.is_primed = activity.call_site() != self._site
-            asker = [] if self._groups else activity.variables(activity.calling_frames()[:1])
-            self._collects = any(type(value) is list and len(value) == 1 for _, value in asker)
-        self._batches.append(_Batch([weakref.ref(part) for part in _parts(batch)], self._mark, after))
-        self._mark, self.handed, self._run = after, self.handed + 1, self._run + 1
+            return
+        self.is_primed = activity.call_site() != self._site
+        asker = [] if self._groups else activity.variables(activity.calling_frames()[:1])
+        self._collects = any(type(value) is list and len(value) == 1 for _, value in asker)
 
     def end(self) -> None:
         """The loop is told that there are no more batches."""
-        self.ended, self._loop = True, activity.asking_loop()
-        self._note_request()
+        with self.lock:
+            self.ended, self._loop = True, activity.asking_loop()
+            self._note_request()
 
     def mark(self, unused: int) -> Any:
         """The place before that many of the latest batches."""
-        batches = list(self._batches)
-        return self._oldest if unused > len(batches) else batches[-unused].before if unused else self._mark
+        if unused > len(self._batches):
+            return self._oldest
+        return self._batches[-unused].before if unused else self._mark
+
+    def is_ahead(self, progress: Progress) -> bool:
+        """Whether the owner's own position may be beyond the loop's."""
+        return bool(self._batches) and (progress.unused > 0 or self.is_threaded())
 
     def effort(self) -> int:
         """2 if the loop has stepped an optimizer between two requests, 1 if it has only used gradients, or else 0."""
@@ -152,11 +171,12 @@ class BatchUse:
         """Whether the batches are fetched by a thread of the script's own."""
         return self._thread not in (threading.current_thread(), threading.main_thread())
 
-    def hides_skipping(self, progress: Progress) -> bool:
-        """Whether the next attempt could not see the script skip batches itself, and so must get the whole epoch."""
-        if self.ended and not progress.exact:
-            return True
-        return self.is_threaded() and (progress.unused > 0 or not self.ended)
+    def progress_if_skipping(self) -> Progress:
+        """For a script that may skip batches itself. Where the next attempt could not see that, it gets them all."""
+        progress = self.progress()
+        if not (self.ended and not progress.exact) and not (self.is_threaded() and (progress.unused or not self.ended)):
+            return progress
+        return Progress(self._in_this_pass if progress.unused <= self._in_this_pass else _MOST_BATCHES + 1, exact=False)
 
     def is_in_loop(self) -> bool:
         """For a pass that has ended: whether the program is known to be still inside the loop over it."""
@@ -166,7 +186,7 @@ class BatchUse:
     def may_be_in_loop(self) -> bool:
         """For a pass that has ended: whether the loop may have been told so before it had used every batch."""
         if self.is_threaded():
-            return True
+            return bool(self._batches)
         holds = self.rhythm() != _ONE_AT_A_TIME and (self.has_worked() or self.is_primed or self.drains)
         may_be_while = self._loop is None and (self.effort() > 0 or self.keeps_first_batch())
         return holds and (may_be_while or self.is_in_loop())
@@ -192,7 +212,9 @@ class BatchUse:
         if rhythm and (unused := self._unused_by_rhythm(rhythm)) is not None:
             # A loop may also fetch its next batch between the forward and the backward pass.
             overlaps = self.is_primed and rhythm.group == 1 and named[:2] == [0, 1]
-            return Progress(min(max(unused, min(named, default=0), overlaps), self.handed))
+            # With no other sign of a prefetcher, the loop may just have done nothing with its first batches.
+            exact = bool(named) or self.is_primed or self.drains or self.ended or not rhythm.lookahead
+            return Progress(min(max(unused, min(named, default=0), overlaps), self.handed), exact)
         # A loop that fetches ahead in its own body holds the latest batch, and may have only a copy of the one before.
         if named and not (named == [0] and self.is_primed and self.has_worked() and self._steps() < self.handed):
             return Progress(named[-1])
@@ -201,7 +223,7 @@ class BatchUse:
     def _progress_of_thread(self) -> Progress:
         """The thread's requests keep no rhythm, so only the variables can tell."""
         if not (named := self._named()):
-            return Progress(self.handed if self.ended else _MOST_BATCHES + 1, exact=False)
+            return Progress(self._in_this_pass if self.ended else _MOST_BATCHES + 1, exact=False)
         reached = self.handed - named[-1]
         return Progress(named[-1] + (1 < self._steps() == reached - 1))  # The loop has its batch, but has yet to step.
 
@@ -233,7 +255,7 @@ class BatchUse:
 
     def _named(self) -> list[int]:
         """The latest batch that a variable holds, and those just before it that others do. 0 is the last one handed."""
-        batches = list(reversed(self._batches.copy()))
+        batches = list(reversed(self._batches))
         owners = collections.defaultdict(set)
         for age, batch in enumerate(batches):
             for part in batch.parts:

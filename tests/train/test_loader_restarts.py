@@ -219,3 +219,32 @@ def test_ranks_go_on_from_rank_zeros_place_in_shared_and_own_data(cluster):
     calm, resumed = (finished(job).result().return_value for job in jobs)
     assert (calm[0], resumed[0]) == (0, 8)
     assert resumed[1] == calm[1]
+
+
+@pytest.mark.parametrize("saves_loader", [False, True])
+def test_real_ranks_behind_a_prefetcher_resume_to_the_same_batches(cluster, saves_loader):
+    def loop(config):
+        loader = prepare_data_loader(DataLoader(range(23), 2, shuffle=True))
+        model = prepare_model(torch.nn.Linear(1, 1))
+        optimizer = torch.optim.SGD(model.parameters(), 0.001)
+        objects = {"model": model, **({"loader": loader} if saves_loader else {})}
+        state = load_state(**objects, epoch=0, seen=[])
+        seen = state["seen"]
+        next(iter(loader))
+        for epoch in range(state["epoch"], 3):
+            for batch in one_ahead(loader):
+                model(batch.float()[:, None]).mean().backward()
+                optimizer.step()
+                seen.append(batch.tolist())
+                save_state({}, checkpoint_upload_mode=sync, **objects, epoch=epoch, seen=seen)
+                if config["die"] and len(seen) in (1, 5, 9):
+                    torch.distributed.barrier()
+                    raise RuntimeError("a passing fault")
+        everyones = [None, None]
+        torch.distributed.all_gather_object(everyones, seen)
+        return everyones
+
+    sync, thrice = train.CheckpointUploadMode.SYNC, train.FailureConfig(max_failures=3)
+    jobs = [trainer(loop, 2, kind=TorchTrainer, config={"die": die}, failure_config=thrice).submit() for die in (0, 1)]
+    calm, resumed = (finished(job).result().return_value for job in jobs)
+    assert resumed == calm

@@ -398,3 +398,67 @@ def test_an_extra_pass_changes_no_order_after_a_restart(kind, when, look, tmp_pa
         assert len({str([batch for at, batch in calm if at == epoch]) for epoch in range(3)}) == 3
         for stop in stops:
             assert Job(kind, tmp_path, stop).run(program) == calm, (after_loop, stop)
+
+
+@pytest.mark.parametrize("kind", [SavedLoader, UnsavedLoader, SavedShard, UnsavedShard])
+def test_an_extra_pass_after_set_epoch_does_not_lose_the_place(kind, tmp_path):
+    def program(job, source):
+        job.load(source)
+        for epoch in range(job.first_epoch, 3):
+            source.set_epoch(epoch)
+            statistics(source)
+            for batch in source.batches():
+                job.step(epoch, batch)
+                job.save(source, epoch)
+
+    calm = Job(kind, tmp_path).run(program)
+    for stop in (3, 11):
+        assert Job(kind, tmp_path, stop).run(program) == calm, stop
+
+
+@pytest.mark.parametrize("kind", SOURCES)
+def test_a_thread_that_runs_freely_loses_no_batch(kind, tmp_path):
+    def in_background(batches, _):
+        def fetch():
+            for batch in itertools.chain(batches, [None]):
+                ready.put(batch)
+
+        ready = queue.Queue()
+        (thread := threading.Thread(target=fetch)).start()
+        try:
+            yield from iter(ready.get, None)
+        finally:
+            thread.join()
+
+    program = training(in_background, untouched)
+    calm = Job(kind, tmp_path).run(program)
+    for stop in range(1, 11):
+        steps = Job(kind, tmp_path, stop).run(program)
+        assert (without_repeats(steps) if kind in (UnsavedLoader, UnsavedShard) else steps) == calm, stop
+
+
+@pytest.mark.parametrize("prepare", [untouched, copy.deepcopy])
+@pytest.mark.parametrize("kind", SOURCES)
+def test_a_loop_that_accumulates_gradients_or_warms_up_is_not_taken_for_a_prefetcher(kind, prepare, tmp_path):
+    def accumulating(job, source):
+        job.load(source)
+        for epoch in range(job.first_epoch, 3):
+            for batch in plain(source.batches(), prepare):
+                job.step(epoch, batch)
+                STEP_TIMER.steps -= len(job.steps) % 2
+                job.save(source, epoch)
+
+    def warming_up(job, source):
+        job.load(source)
+        for epoch in range(job.first_epoch, 3):
+            for batch in source.batches():
+                if len(job.steps) < 3:
+                    job.steps.append((epoch, batch["id"].tolist()))
+                else:
+                    job.step(epoch, batch)
+                job.save(source, epoch)
+
+    for program in (accumulating, warming_up):
+        calm = Job(kind, tmp_path).run(program)
+        for stop in (4, 6, 8, 10):
+            assert Job(kind, tmp_path, stop).run(program) == calm, (program.__name__, stop)

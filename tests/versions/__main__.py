@@ -19,6 +19,7 @@ AT_BOTH_ENDS = {
     "train/test_loader.py": ["a_kill_in_mid_epoch", "a_stream_with_a_state_of_its_own"],
     "train/test_loader_epoch_ends.py": None,
     "train/test_loader_restarts.py": None,
+    "train/test_prefetchers.py": None,
     "data/test_loops.py": None,
     "data/test_values.py": None,
     "integrations/test_resumed_results.py": None,

@@ -8,7 +8,8 @@ import collections
 import itertools
 import sys
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,6 @@ from torch.utils.data import IterableDataset
 
 from fleet.store import documents
 from fleet.system.activity import call_site, script_epoch
-from fleet.system.batch_use import Progress
 from fleet.system.pass_history import PassHistory
 from fleet.system.skipping import SkipDetector
 from fleet.system.step_timer import STEP_TIMER
@@ -81,49 +81,45 @@ class AutoResume:
         self._registry.trackers[next(self._registry.numbers)] = self
         current.stamp_loaders = self._registry.write
         self._spans_epochs = not current.has_resumed
-        self._open: weakref.ref[ObservedIterator] | None = None
-        self.loop: _EpochRecord | None = None
+        self._loop: _EpochRecord | None = None
 
     def begin(self) -> Iterator[Any]:
         current = self._session()
         if current is None:
             return self._runner.begin()
-        self._spans_epochs |= self.loop is not None
+        self._spans_epochs |= self._loop is not None
         self._note_site()
-        loop = self.loop = _EpochRecord()
+        loop = self._loop = _EpochRecord(call_site(CALL_SITE_DEPTH), parallel_models.set_up_to_evaluate())
         self._registry.sites.add(loop.site)
         claimed = self._registry.claim(current, self._key(), loop.site)
-        resumed = self._resume(current, loop, *claimed) if claimed else None
-        iterator = ObservedIterator(self._runner, loop, resumed)
-        self._open = weakref.ref(iterator)
+        iterator = ObservedIterator(self._runner, loop, self._resume(current, loop, *claimed) if claimed else None)
+        loop.iterator = weakref.ref(iterator)
         return iterator
 
     def capture(self) -> dict[str, Any] | None:
-        loop, order, current = self.loop, self._runner.order, self._session()
-        if loop is None or current is None:
-            return None
+        loop, current = self._loop, self._session()
+        with self._runner.use.lock:
+            return self._capture(loop, stopping=current.link.counters.stopped) if loop and current else None
+
+    def _capture(self, loop: "_EpochRecord", *, stopping: bool) -> dict[str, Any] | None:
+        runner, order, use = self._runner, self._runner.order, self._runner.use
+        progress = use.progress_if_skipping()
         # A loop that was left only because the job is being paused has not finished its epoch.
-        is_open = self._open is not None and self._open() is not None
-        under_way = loop.has_begun and not loop.ended and (is_open or current.link.counters.stopped)
-        runner, use = self._runner, self._runner.use
-        progress = use.progress()
-        under_way |= use.ended and runner.is_behind(progress)
-        if loop.evaluates and not loop.has_stepped() and STEP_TIMER.steps:
+        is_open = not use.ended and (loop.iterator() is not None or stopping)
+        under_way = (is_open and loop.has_begun) or ((is_open or use.ended) and runner.is_behind(progress))
+        if loop.evaluates and not order.has_stepped() and STEP_TIMER.steps:
             under_way = False  # An evaluation's partial sums are not in the checkpoint, so it starts again.
-        if under_way:
-            self._registry.busy_sites.add(loop.site)
-        self._note_site()
-        record = {"key": self._key(), "under_way": under_way and runner.has_position()}
-        if not record["under_way"]:
+        self._note_site(under_way=under_way)
+        if not (under_way and runner.has_position()):
             epoch = runner.history.next_training_epoch() if self._spans_epochs and not order.epoch_was_set else None
-            return None if epoch is None else record | {"epoch": epoch, "history": runner.history.state(None)}
-        if use.hides_skipping(progress):
-            progress = Progress(use.handed, exact=False)
+            record = {"key": self._key(), "under_way": False, "epoch": epoch, "history": runner.history.state(None)}
+            return None if epoch is None else record
         state = runner.state_dict(own=False, progress=progress)
-        return record | {
+        return {
+            "key": self._key(),
+            "under_way": True,
             "state": state,
             "history": state["history"],
-            "epoch_was_set": order.epoch_was_set,
             "script_epoch": runner.script_epoch,
             "opening": loop.first_items,
             "had": runner.batches_before(state),
@@ -132,9 +128,9 @@ class AutoResume:
             "can_be_watched": loop.has_tensors,
         }
 
-    def _note_site(self) -> None:
-        if self.loop and self.loop.has_stepped():
-            self._registry.busy_sites.add(self.loop.site)
+    def _note_site(self, *, under_way: bool = False) -> None:
+        if self._loop and (under_way or self._runner.use.effort() == 2):
+            self._registry.busy_sites.add(self._loop.site)
 
     def _key(self) -> str:
         dataset = self._runner.dataset
@@ -154,13 +150,14 @@ class AutoResume:
                 order.epoch = saved["epoch"]
             return None
         state, epochs = saved["state"], (saved["script_epoch"], script_epoch())
-        if order.epoch_was_set or saved["epoch_was_set"]:
-            if order.epoch != state["epoch"]:
+        is_named = order.epoch_was_set or state["named_epoch"] is not None
+        if is_named:
+            if order.epoch != state["epoch"] and order.named_epoch != state["named_epoch"]:
                 return None
         elif None not in epochs and epochs[0] != epochs[1]:
             order.epoch = state["epoch"] + 1
             return None
-        if not (saved["uses_gradients"] or saved["can_be_watched"]):
+        if not (saved["uses_gradients"] or saved["can_be_watched"] or not saved["had"]):
             _warn_of_restart(current, "its loop does not show which batches it has used")
             return None
         before = runner.state_dict(own=False)
@@ -172,7 +169,7 @@ class AutoResume:
         if not saved["had"]:
             return None
         loop.first_items, loop.uses_gradients = saved["opening"], saved["uses_gradients"]
-        return saved | {"same_epoch": order.epoch_was_set or saved["epoch_was_set"] or None not in epochs}
+        return saved | {"same_epoch": is_named or None not in epochs}
 
     def _starts_as_before(self, current: RankSession, number: int, first_items: str | None) -> bool:
         """A script may resume by giving its sampler or dataset an offset. Every rank must come to the same answer."""
@@ -187,21 +184,19 @@ class AutoResume:
         return alike
 
 
+@dataclass
 class _EpochRecord:
     """What the script has done in one pass."""
 
-    def __init__(self) -> None:
-        self.site = call_site(CALL_SITE_DEPTH)
-        self.evaluates = parallel_models.set_up_to_evaluate()
-        self.first_items: str | None = None
-        self.has_begun = self.has_tensors = self.uses_gradients = self.ended = False
-        self._steps, self._steps_at_end = STEP_TIMER.steps, 0
-
-    def has_stepped(self) -> bool:
-        return (self._steps_at_end if self.ended else STEP_TIMER.steps) > self._steps
-
-    def end(self) -> None:
-        self.ended, self._steps_at_end = True, STEP_TIMER.steps
+    site: str
+    evaluates: bool
+    iterator: Callable[[], object] = lambda: None
+    """A weak reference."""
+    first_items: str | None = None
+    has_begun: bool = False
+    has_tensors: bool = False
+    uses_gradients: bool = False
+    """It did so before the restart."""
 
 
 class ObservedIterator:
@@ -221,13 +216,8 @@ class ObservedIterator:
 
     def __next__(self) -> Any:
         loop, runner = self._loop, self._runner
-        try:
-            if (batch := next(self._first_batches, END)) is END:
-                batch = next(self._passes[-1])
-        except StopIteration:
-            if not loop.ended:
-                loop.end()
-            raise
+        if (batch := next(self._first_batches, END)) is END:
+            batch = next(self._passes[-1])
         if not loop.has_begun:
             if not self._is_resumed and not runner.has_known_order():
                 loop.first_items = fingerprint(runner.first_items(batch))

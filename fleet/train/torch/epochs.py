@@ -223,7 +223,8 @@ class EpochRunner:
         """Without `own`, the dataset's own state is left out, so that any rank can load the rest."""
         self.order.resolve_sharding()
         sampling = self.order.capture()
-        position, notes = self._position_of_loop(progress or self.use.progress(), own=own)
+        with self.use.lock:
+            position, notes = self._position_of_loop(progress or self.use.progress(), own=own)
         if position.noise is not None and not self.order.resuming and self.order.has_stepped():
             position.padded = position.padded is not False
         if position.taken and self._is_out_of_order:
@@ -247,9 +248,7 @@ class EpochRunner:
     def is_behind(self, progress: Progress) -> bool:
         """Whether the loop may not have got as far as the loader has."""
         use = self.use
-        if self.order.resuming or not use.handed:
-            return False
-        return progress.unused > 0 or use.is_threaded() or (use.ended and use.may_be_in_loop())
+        return not self.order.resuming and (use.is_ahead(progress) or (use.ended and use.may_be_in_loop()))
 
     def _position_of_loop(self, progress: Progress, *, own: bool) -> tuple[Position, dict[str, Any]]:
         """The position after the batches that the loop has used, and notes for `_settle_loaded_position`."""
@@ -296,6 +295,7 @@ class EpochRunner:
             position = Position(position.epoch)
         seeds = state["seeds"] if state["rank"] in (None, self._rank) else None
         self.order.restore(position, seeds, state["sampler_epoch"])
+        self.order.saved_name = state.get("named_epoch")
         rhythm = Rhythm(*state["rhythm"]) if state.get("rhythm") else None
         self.use = BatchUse(rhythm=rhythm, is_skipped=state.get("is_skipped", False))
         self.history, self._loaded = PassHistory(state.get("history")), state

@@ -43,20 +43,20 @@ def save(name: str, module: Module, writer: shards.Writer) -> Any:
 def load(module: Module, saved: shards.Saved) -> None:
     owner = _owner(module)
     raw = _raw_state(owner)
-    current, outline = _renamed(raw, lambda key: _plain_key(owner, key)), saved.outline
+    current, outline = _renamed(raw, lambda key: _converted_key(owner, key)), saved.outline
     if saved.is_regrouped and _is_flat(current):  # Such as pipeline stages, which are now cut elsewhere.
         held = {key: value for other in reversed(saved.outlines()) for key, value in other.items()} | outline
         outline = {key: held[key] for key in current if key in held}
     state = saved.reader.fill(outline, shards.in_place(current))
     same_keys = _is_flat(state) and _is_flat(current) and state.keys() == current.keys()
     if _is_flat(raw):
-        raw_keys = {_plain_key(owner, key): key for key in raw}
+        raw_keys = {_converted_key(owner, key): key for key in raw}
         versions = torch_internals.layer_versions(state)
-        state = _renamed(state, lambda key: raw_keys.get(key) or _wrapped_key(owner, key))
+        state = _renamed(state, lambda key: raw_keys.get(key) or _converted_key(owner, key, wrapped=True))
         if isinstance(state, OrderedDict):
             now = torch_internals.layer_versions(raw)
             torch_internals.set_layer_versions(
-                state, {key: versions.get(_plain_key(owner, key), now[key]) for key in now}
+                state, {key: versions.get(_converted_key(owner, key), now[key]) for key in now}
             )
     with sharded_states(owner):
         if same_keys and "strict" in inspect.signature(owner.load_state_dict).parameters:
@@ -70,7 +70,7 @@ def load(module: Module, saved: shards.Saved) -> None:
 
 def state_of(module: Module) -> Any:
     owner = _owner(module)
-    return _renamed(_raw_state(owner), lambda key: _plain_key(owner, key))
+    return _renamed(_raw_state(owner), lambda key: _converted_key(owner, key))
 
 
 def parameters(module: Module, prefix: str = "") -> Iterator[tuple[str, torch.Tensor]]:
@@ -138,26 +138,19 @@ def _members(module: Module, prefix: str, *, buffers: bool) -> Iterator[tuple[st
             yield from _members(child, prefix if inner and name == inner[0] else f"{prefix}{name}.", buffers=buffers)
 
 
-def _plain_key(module: Module | None, key: str) -> str:
-    """The key without the wrappers' names. Any part that does not follow the tree of modules is left as it is."""
+def _converted_key(module: Module | None, key: str, *, wrapped: bool = False) -> str:
+    """The key without the wrappers' names or, if `wrapped`, a plain key with those that the module's own keys have.
+
+    Any part that does not follow the tree of modules is left as it is.
+    """
     kept, rest = [], key.split(".")
     while module is not None and rest:
         if inner := _wrapped(module):
-            rest, module = rest[1:] if rest[0] == inner[0] else rest, inner[1]
-        else:
-            kept.append(rest.pop(0))
-            module = torch_internals.children(module).get(kept[-1])
-    return ".".join(kept + rest)
-
-
-def _wrapped_key(module: Module | None, key: str) -> str:
-    """The reverse of `_plain_key`."""
-    kept, rest = [], key.split(".")
-    while module is not None and rest:
-        if inner := _wrapped(module):
-            if inner[0] in _NAMED_IN_KEYS:
-                kept.append(inner[0])
-            module = inner[1]
+            name, module = inner
+            if wrapped and name in _NAMED_IN_KEYS:
+                kept.append(name)
+            elif not wrapped and rest[0] == name:
+                rest.pop(0)
         else:
             kept.append(rest.pop(0))
             module = torch_internals.children(module).get(kept[-1])

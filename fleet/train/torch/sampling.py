@@ -85,8 +85,10 @@ class EpochSampler:
         self.epoch = self._sampler_epoch or 0  # The epoch that the next iteration will run.
         self.position = Position(self.epoch)
         self.resuming = False
-        self.epoch_was_set = False
-        """The script chooses epochs with `set_epoch`."""
+        self.named_epoch: int | None = None
+        """What the script last gave `set_epoch`. Its passes since then have had that epoch and the following ones."""
+        self.saved_name: int | None = None
+        """The same, in the state that is being resumed from."""
         self.first_items: list[Any] = []
         """The first few items that the user's sampler gave in the latest pass."""
         self.start = 0  # Where in the order the current pass began.
@@ -129,8 +131,13 @@ class EpochSampler:
             self.seeds = [draw_seed(*self._generators[:1])] * 3
 
     def set_epoch(self, epoch: int) -> None:
-        self.epoch_was_set = True
-        self._move_to(epoch)
+        self.named_epoch = int(epoch)
+        if not (self.resuming and self.position.noise is not None and epoch == self.saved_name):
+            self._move_to(epoch)
+
+    @property
+    def epoch_was_set(self) -> bool:
+        return self.named_epoch is not None
 
     def _move_to(self, epoch: int) -> None:
         self.epoch = int(epoch)
@@ -152,7 +159,7 @@ class EpochSampler:
     def capture(self) -> dict[str, Any]:
         self._follow_set_epoch()
         seeds = [self.source.seed] * 3 if self.distributed else list(self.seeds)
-        return {"seeds": seeds, "sampler_epoch": self._sampler_epoch}
+        return {"seeds": seeds, "sampler_epoch": self._sampler_epoch, "named_epoch": self.named_epoch}
 
     def restore(self, position: Position, seeds: list[int] | None, sampler_epoch: int | None) -> None:
         self.position, self.epoch, self.resuming = position, position.epoch, True
