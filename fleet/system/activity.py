@@ -77,7 +77,8 @@ def variables(frames: list[FrameType]) -> list[tuple[str, Any]]:
         names = frame.f_locals
         found += list(names.items())
         # Before Python 3.13 this is a copy that the frame keeps, and it would keep old batches and iterators alive.
-        if type(names) is dict and frame.f_code.co_flags & inspect.CO_OPTIMIZED:
+        # A fourth reference means that a debugger, or a caller of `locals()`, is using it.
+        if type(names) is dict and frame.f_code.co_flags & inspect.CO_OPTIMIZED and sys.getrefcount(names) <= 3:
             names.clear()
     return found
 

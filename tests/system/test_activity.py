@@ -1,11 +1,12 @@
 """Seeing a loop's `continue` leaves no trace function behind, and takes none away from a debugger."""
 
 import sys
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from fleet.system.activity import ContinueDetector
+from fleet.system.activity import ContinueDetector, variables
 
 # As in Fleet's own modules, so that the frames of this loader do not count as the program's.
 LOADER = {"__package__": "fleet", "ContinueDetector": ContinueDetector}
@@ -116,3 +117,19 @@ def test_a_debugger_keeps_its_trace_functions_and_a_missed_continue_is_admitted(
     assert not detectors[0].may_have_missed_it
     skip_one(batches(detectors))
     assert detectors[-1].may_have_missed_it
+
+
+def test_looking_at_a_functions_variables_keeps_none_alive_and_takes_none_away():
+    def without_locals():
+        batch = {1}
+        reference = weakref.ref(batch)
+        found = "batch" in dict(variables([sys._getframe()]))
+        del batch
+        return found, reference()
+
+    def with_locals(rate=0.1):
+        options = locals()
+        variables([sys._getframe()])
+        return options["rate"]
+
+    assert (without_locals(), with_locals()) == ((True, None), 0.1)

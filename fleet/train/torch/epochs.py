@@ -264,7 +264,8 @@ class EpochRunner:
             return position, {}
         notes: dict[str, Any] = {}
         if use.ended:
-            left = progress.exact and progress.unused > 0
+            # One rank's thread may have ended its pass while another's has not, and both must resume alike.
+            left = (progress.exact and progress.unused > 0) or (use.is_threaded() and use.is_in_loop())
             notes = {"left": left, "script_epoch": self.script_epoch, "own_at_end": position.own}
             if use.drains and not progress.unused:  # Such a generator fails if it gets no batch, as timm's does.
                 progress = Progress(1, exact=False)
