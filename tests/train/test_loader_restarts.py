@@ -153,7 +153,7 @@ def without_first(loader):
 
 @pytest.mark.parametrize(
     ("wrap", "saves"),
-    [*((one_ahead, saves) for saves in range(2, 10)), (in_pairs, 1), (in_pairs, 2), (in_pairs, 4), (without_first, 3)],
+    [*((one_ahead, saves) for saves in range(1, 10)), (in_pairs, 1), (in_pairs, 2), (in_pairs, 4), (without_first, 3)],
 )
 def test_a_saved_loader_gives_again_only_the_batch_that_a_prefetcher_held(wrap, saves, tmp_path):
     def loop():
@@ -177,7 +177,7 @@ def test_a_prefetcher_loses_no_batch_and_gets_no_empty_epoch(saves, tmp_path, ca
         return [(batch.item(), save_state({}))[0] for batch in one_ahead(prepare_data_loader(DataLoader(range(4))))]
 
     assert restarted(loop, saves, tmp_path) == ([0, 1, 2, 3],) * 2
-    assert "Fleet skips none of it" in capsys.readouterr().err
+    assert "goes back to a safe place in epoch 0" in capsys.readouterr().err
 
 
 def test_a_script_that_ignores_its_checkpoint_gets_the_whole_epoch(tmp_path):
@@ -219,3 +219,32 @@ def test_ranks_go_on_from_rank_zeros_place_in_shared_and_own_data(cluster):
     calm, resumed = (finished(job).result().return_value for job in jobs)
     assert (calm[0], resumed[0]) == (0, 8)
     assert resumed[1] == calm[1]
+
+
+@pytest.mark.parametrize("saves_loader", [False, True])
+def test_real_ranks_behind_a_prefetcher_resume_to_the_same_batches(cluster, saves_loader):
+    def loop(config):
+        loader = prepare_data_loader(DataLoader(range(23), 2, shuffle=True))
+        model = prepare_model(torch.nn.Linear(1, 1))
+        optimizer = torch.optim.SGD(model.parameters(), 0.001)
+        objects = {"model": model, **({"loader": loader} if saves_loader else {})}
+        state = load_state(**objects, epoch=0, seen=[])
+        seen = state["seen"]
+        next(iter(loader))
+        for epoch in range(state["epoch"], 3):
+            for batch in one_ahead(loader):
+                model(batch.float()[:, None]).mean().backward()
+                optimizer.step()
+                seen.append(batch.tolist())
+                save_state({}, checkpoint_upload_mode=sync, **objects, epoch=epoch, seen=seen)
+                if config["die"] and len(seen) in (1, 5, 9):
+                    torch.distributed.barrier()
+                    raise RuntimeError("a passing fault")
+        everyones = [None, None]
+        torch.distributed.all_gather_object(everyones, seen)
+        return everyones
+
+    sync, thrice = train.CheckpointUploadMode.SYNC, train.FailureConfig(max_failures=3)
+    jobs = [trainer(loop, 2, kind=TorchTrainer, config={"die": die}, failure_config=thrice).submit() for die in (0, 1)]
+    calm, resumed = (finished(job).result().return_value for job in jobs)
+    assert resumed == calm
