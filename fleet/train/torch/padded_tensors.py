@@ -4,7 +4,9 @@ The padding cannot simply be cut from a gather's outputs, since a script that in
 stays while they are joined, reshaped or moved, and goes at the first other operation.
 """
 
+import functools
 import re
+import sys
 import warnings
 from typing import Any
 
@@ -46,6 +48,7 @@ class PaddedTensor(torch.Tensor):
             if _IN_PLACE.fullmatch(name) or str(getattr(func, "__module__", "")).startswith("torch.distributed"):
                 return func(*args, **given[1])
             if all(map(_has_padding_rows, padded)):
+                _say_padding_is_left_out()
                 return _call(func, given, _real_rows)
             if name not in _QUERIES:
                 warnings.warn(
@@ -69,6 +72,15 @@ def unmark(tensor: torch.Tensor | None) -> None:
     if isinstance(tensor, PaddedTensor):
         del marked.is_real, marked.is_joined
         marked.__class__ = torch.Tensor
+
+
+@functools.cache
+def _say_padding_is_left_out() -> None:
+    print(
+        "fleet: the rows that padded this gather are left out of its result; if the script later removes a number of "
+        "rows for them itself, pass uneven='pad' to prepare_data_loader",
+        file=sys.stderr,
+    )
 
 
 def _call(func: Any, given: Any, convert: Any) -> Any:
