@@ -22,6 +22,7 @@ from fleet.model.errors import FormatError, SpecError, StorageError
 from fleet.model.events import Tick
 from fleet.store.jobs import inbox
 from fleet.store.objects.storage import check_at_start, open_storage
+from fleet.store.objects.transfers import in_background
 from fleet.store.ownership import OwnedError
 from fleet.store.redis import keys, presence
 from fleet.store.redis.address import Address
@@ -59,11 +60,7 @@ def serve(settings: Settings) -> None:
 
     def stop(*_: object) -> None:
         stopping.set()
-        threading.Thread(target=wake, daemon=True).start()
-
-    def wake() -> None:
-        with contextlib.suppress(redis.RedisError):
-            inbox.send(client, Tick(drained=False))
+        in_background(lambda: inbox.send(client, Tick(drained=False)))  # This wakes the decision loop.
 
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, stop)

@@ -2,9 +2,11 @@
 
 import threading
 from collections.abc import Callable
-from concurrent.futures import Future, wait
+from concurrent.futures import wait
 from dataclasses import dataclass
 from typing import Literal, TypeVar
+
+from fleet.store.objects.transfers import in_background
 
 T = TypeVar("T")
 
@@ -35,19 +37,11 @@ def failed(check: str, detail: str, fix: str, runbook: str | None = None) -> Fin
 
 
 def run_with_timeout(timeout_s: float, action: Callable[[], T], stop: threading.Event | None = None) -> T:
-    """On a timeout, raises TimeoutError and leaves the action running: nothing can interrupt a call on a dead mount.
+    """On a timeout, raises TimeoutError and leaves the action running.
 
     On Ctrl-C, `stop` is set, and the action is given time to clean up.
     """
-    outcome: Future[T] = Future()
-
-    def work() -> None:
-        try:
-            outcome.set_result(action())
-        except Exception as error:
-            outcome.set_exception(error)
-
-    threading.Thread(target=work, daemon=True).start()
+    outcome = in_background(action)
     try:
         if wait([outcome], timeout_s).not_done:
             raise TimeoutError(f"no answer in {timeout_s:g} s")

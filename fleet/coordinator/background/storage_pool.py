@@ -6,6 +6,8 @@ from collections.abc import Callable, Hashable, Iterable
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from typing import Any, TypeVar, TypeVarTuple
 
+from fleet.store.objects.transfers import settle
+
 T = TypeVar("T")
 Args = TypeVarTuple("Args")
 
@@ -61,10 +63,4 @@ class StoragePool:
                 future, task = self._queues[key].popleft()
                 if not self._queues[key]:
                     del self._queues[key]
-            if future.set_running_or_notify_cancel():
-                try:
-                    result = task()
-                except BaseException as error:
-                    future.set_exception(error)
-                else:
-                    future.set_result(result)
+            settle(future, task)

@@ -2,8 +2,8 @@
 
 import json
 import os
-import threading
 from collections.abc import Collection, Mapping
+from concurrent.futures import wait
 
 from fleet.model import codec, layout, references
 from fleet.model.errors import SpecError
@@ -13,7 +13,7 @@ from fleet.store.checkpoints import deletion_notices, manifests
 from fleet.store.jobs import runs
 from fleet.store.jobs.inbox import CheckpointGoneError
 from fleet.store.objects.storage import Storage, open_storage
-from fleet.store.objects.transfers import in_parallel
+from fleet.store.objects.transfers import in_background, in_parallel
 
 _LINK_TIMEOUT_S = 1.0
 
@@ -36,13 +36,8 @@ def indirect_checkpoints(spec: JobSpec, blobs: Mapping[str, bytes], paths: Colle
 
 def has_no_indirect_checkpoints(specs: Collection[JobSpec]) -> bool:
     """Also returns False if the check times out, as it does when a spec names a path on a dead mount."""
-    answers: list[bool] = []
-    looking = threading.Thread(
-        target=lambda: answers.append(not any(indirect_checkpoints(s, {}) for s in specs)), daemon=True
-    )
-    looking.start()
-    looking.join(_LINK_TIMEOUT_S)
-    return answers == [True]
+    looking = in_background(lambda: any(indirect_checkpoints(spec, {}) for spec in specs))
+    return bool(wait([looking], _LINK_TIMEOUT_S).done) and not looking.result()
 
 
 def _start_is_gone(job: Job) -> bool:

@@ -10,13 +10,14 @@ import json
 import re
 import threading
 from collections.abc import Callable, Container
+from concurrent.futures import wait
 from typing import Any, Literal, cast
 
 from fleet.model import codec, layout
 from fleet.model.errors import FleetError
 from fleet.model.events import Event, Prioritized, Requested
 from fleet.store.objects.storage import Storage
-from fleet.store.objects.transfers import Transfer
+from fleet.store.objects.transfers import Transfer, in_background
 from fleet.store.redis import keys
 
 Request = Requested | Prioritized
@@ -57,7 +58,6 @@ def store(
     """
     seconds, microseconds = redis.time()
     stamp = max(seconds * 10**6 + microseconds, known + 1)
-    problem: str | None = f"storage has not answered in {_STORAGE_TIMEOUT_S:g} s"
     lock, late = threading.Lock(), False
 
     def write() -> None:
@@ -69,21 +69,15 @@ def store(
         name, data = entry(stamp)
         storage().put(layout.join(folder, name), data)
 
-    def attempt() -> None:
-        nonlocal problem
-        try:
-            Transfer(_RETRIES_S).run(write)
-            problem = None
-        except Exception as error:
-            problem = str(error)
-
     with contextlib.suppress(FleetError):
         storage()  # Opening it imports botocore, which must not count towards the timeout.
-    (thread := threading.Thread(target=attempt, name="request", daemon=True)).start()
-    thread.join(_STORAGE_TIMEOUT_S)
+    writing = in_background(lambda: Transfer(_RETRIES_S).run(write))
+    wait([writing], _STORAGE_TIMEOUT_S)
     with lock:
         late = True
-        return stamp, problem
+    if not writing.done():
+        return stamp, f"storage has not answered in {_STORAGE_TIMEOUT_S:g} s"
+    return stamp, str(writing.exception()) if writing.exception() else None
 
 
 def stamped(event: Event, stamp: int) -> bytes:

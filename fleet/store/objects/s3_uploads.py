@@ -5,9 +5,8 @@ import functools
 import io
 import math
 import os
-import threading
 from collections.abc import Callable
-from concurrent.futures import Future, wait
+from concurrent.futures import wait
 from typing import Any
 
 from fleet.model.errors import MissingObjectError, StorageError
@@ -112,15 +111,8 @@ def _await_server(
     """Send a request that keeps the server busy for long. While it answers HEADs for `key`, that counts as progress."""
     request.read_s *= 2 ** round(math.log2(1 + expected_s / request.read_s))  # Each timeout needs its own client.
 
-    def send(reply: Future[Any]) -> None:
-        try:
-            reply.set_result(request.send())
-        except BaseException as error:
-            reply.set_exception(error)
-
     def once() -> Any:
-        reply: Future[Any] = Future()
-        threading.Thread(target=send, args=[reply], name="fleet-s3-request", daemon=True).start()
+        reply = transfers.in_background(request.send)
         while not wait([reply], _POLL_S).done:
             transfers.raise_if_cancelled()
             try:

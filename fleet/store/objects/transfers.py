@@ -12,7 +12,7 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -206,6 +206,24 @@ def in_parallel(action: Callable[[T], R], items: Iterable[T], threads: int = 8) 
     if errors:
         raise errors[min(errors, key=lambda number: (isinstance(errors[number], TransferCancelled), number))]
     return [results[number] for number in range(len(items))]
+
+
+def in_background(action: Callable[[], T]) -> Future[T]:
+    """Run `action` on a thread that the caller can stop waiting for. Nothing can interrupt a call on a dead mount."""
+    future: Future[T] = Future()
+    threading.Thread(target=settle, args=[future, action], daemon=True).start()
+    return future
+
+
+def settle(future: Future[T], action: Callable[[], T]) -> None:
+    """Give the future the action's result or its error, unless the future has been cancelled."""
+    if future.set_running_or_notify_cancel():
+        try:
+            result = action()
+        except BaseException as error:
+            future.set_exception(error)
+        else:
+            future.set_result(result)
 
 
 def _new_step() -> _Step:
