@@ -15,6 +15,7 @@ from pydantic import ValidationError
 from fleet.model import codec, events
 from fleet.model.errors import FormatError
 from fleet.store.redis import keys
+from fleet.store.redis.transactions import Operation
 
 log = structlog.get_logger()
 
@@ -58,35 +59,20 @@ class DeadLetters:
                 self._kept.append(entry)
         return found
 
-    @property
-    def has_news(self) -> bool:
-        return bool(self._kept or self._garbage or self._taken)
-
-    def before_commit(self) -> None:
-        """Save the unreadable entries, because the commit removes them from the inbox."""
-        if not (self._kept or self._garbage):
-            return
-        pipeline = self._redis.pipeline()
+    def take_changes(self) -> list[Operation]:
+        """The changes to both lists, for the commit that removes the same entries from the inbox."""
+        changes: list[Operation] = [("LREM", keys.UNREADABLE_EVENTS, 1, entry) for entry in self._taken]
         if self._kept:
-            pipeline.rpush(keys.UNREADABLE_EVENTS, *self._kept)
+            changes.append(("RPUSH", keys.UNREADABLE_EVENTS, *self._kept))
+            if not self._count:
+                log.warning("kept an event for a coordinator that can read it", begins=repr(self._kept[0][:60]))
         if self._garbage:
-            pipeline.rpush(keys.INVALID_EVENTS, *self._garbage[-_GARBAGE_KEPT:])
-            pipeline.ltrim(keys.INVALID_EVENTS, -_GARBAGE_KEPT, -1)
-        pipeline.execute()
-        if self._kept and not self._count:
-            log.warning("kept an event for a coordinator that can read it", begins=repr(self._kept[0][:60]))
-        if self._garbage:
+            changes.append(("RPUSH", keys.INVALID_EVENTS, *self._garbage[-_GARBAGE_KEPT:]))
+            changes.append(("LTRIM", keys.INVALID_EVENTS, -_GARBAGE_KEPT, -1))
             log.error("set aside events that cannot be read", count=len(self._garbage), list=keys.INVALID_EVENTS)
         self._count += len(self._kept)
-        self._kept, self._garbage = [], []
-
-    def after_commit(self) -> None:
-        if self._taken:
-            pipeline = self._redis.pipeline()
-            for entry in self._taken:
-                pipeline.lrem(keys.UNREADABLE_EVENTS, 1, entry)
-            pipeline.execute()
-            self._taken = []
+        self._taken, self._kept, self._garbage = [], [], []
+        return changes
 
     def problem(self) -> str:
         self._count = self._count and self._redis.llen(keys.UNREADABLE_EVENTS)

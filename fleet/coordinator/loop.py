@@ -27,6 +27,7 @@ from fleet.core import decide
 from fleet.model import commands, events
 from fleet.model.commands import Decision
 from fleet.model.errors import JobFault
+from fleet.model.jobs import Job
 from fleet.store import node_closures
 from fleet.store.jobs import requests
 from fleet.store.objects.storage import Storage
@@ -217,23 +218,17 @@ class Term:
                 self._decide(event, each.entry, decision)
                 batch.append(event)
         decide(self._state, events.Tick(place), decision)
-        if not (received or decision.jobs or decision.pool_summaries or self._dead_letters.has_news):
+        extra = [*self._dead_letters.take_changes(), *applied.operations(self._state.jobs)]
+        if not (received or decision.jobs or decision.pool_summaries or extra):
             return
-        self._dead_letters.before_commit()
         closures = self._closures.take_changes(decision)
-        self._leader_state.commit(decision, node_closures.operations(closures))
+        self._leader_state.commit(decision, [*extra, *node_closures.operations(closures)])
         self._services.dispatcher.store_closures(closures)
-        taken_in = list(self._state.jobs) if self._took_over else []
+        inherited = list(self._state.jobs.values()) if self._took_over else []
         self._took_over, self._faults = None, {}
         self._failing_entries.clear()
         self._services.dispatcher.send(decision.sends)
-        self._dead_letters.after_commit()
-        applied.record(self._state.jobs)
-        submitted = [event.job.id for event in batch if isinstance(event, events.Submitted)]
-        self._follow_up(taken_in or submitted, submitted)
-        changed = [*map(self._state.jobs.__getitem__, taken_in), *decision.jobs.values()]
-        self._dependencies.choose_starts(changed)
-        self._results.notice(changed)
+        self._follow_up(inherited, batch, decision)
         self._observe(batch, decision)
 
     def _fail_faulty(self, decision: Decision) -> list[events.Event]:
@@ -273,12 +268,16 @@ class Term:
             self._failing_entries.add(entry)
             raise _EventFault from error
 
-    def _follow_up(self, taken_in: list[str], submitted: list[str]) -> None:
-        """Start the background lookups that these jobs wait for: their dependencies, and checks against storage."""
+    def _follow_up(self, inherited: list[Job], batch: list[events.Event], decision: Decision) -> None:
+        """Start the background work that jobs wait for. `inherited` has every job if the state has just been loaded."""
         jobs = self._state.jobs
-        self._dependencies.look_up(filter(None, map(jobs.get, taken_in)), jobs, self._dead_letters.held)
+        submitted = [jobs[each.job.id] for each in batch if isinstance(each, events.Submitted) and each.job.id in jobs]
+        self._dependencies.look_up(inherited or submitted, jobs, self._dead_letters.held)
         if not self._catching_up:
-            self._reconciler.check([job for job in map(jobs.get, submitted) if job and job.unchecked])
+            self._reconciler.check([job for job in submitted if job.unchecked])
+        changed = [*inherited, *decision.jobs.values()]
+        self._dependencies.choose_starts(changed)
+        self._results.notice(changed)
 
     def _observe(self, batch: list[events.Event], decision: Decision) -> None:
         monitor, webhook_sender = self._services.monitor, self._services.webhook_sender

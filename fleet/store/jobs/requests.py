@@ -19,6 +19,7 @@ from fleet.model.events import Event, Prioritized, Requested
 from fleet.store.objects.storage import Storage
 from fleet.store.objects.transfers import Transfer, in_background
 from fleet.store.redis import keys
+from fleet.store.redis.transactions import Operation
 
 Request = Requested | Prioritized
 
@@ -129,13 +130,13 @@ class Applied:
             self._latest[job_id, kind] = name
         return name > last
 
-    def record(self, unfinished: Container[str]) -> None:
-        """Save the applied requests in Redis. Call it after the batch has been committed."""
-        if latest := {key: name for key, name in self._latest.items() if key[0] in unfinished}:
-            pipeline = self._redis.pipeline()
-            for (job_id, kind), name in latest.items():
-                pipeline.hset(keys.cursors(job_id), kind, name).hincrby(keys.UNARCHIVED, job_id, 1)
-            pipeline.execute()
+    def operations(self, unfinished: Container[str]) -> list[Operation]:
+        """The Redis commands that record the applied requests, for the batch's commit."""
+        found: list[Operation] = []
+        for (job_id, kind), name in self._latest.items():
+            if job_id in unfinished:
+                found += [("HSET", keys.cursors(job_id), kind, name), ("HINCRBY", keys.UNARCHIVED, job_id, 1)]
+        return found
 
 
 def _name(request: Request, stamp: int) -> str:
