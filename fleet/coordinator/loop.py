@@ -33,7 +33,6 @@ from fleet.store.jobs import requests
 from fleet.store.objects.storage import Storage
 from fleet.store.redis import keys, presence
 from fleet.store.redis.address import FORMAT_VERSION
-from fleet.store.redis.clock import shared_clock
 from fleet.store.redis.leader_state import LEASE_S, LeaderState
 from fleet.system.settings import Settings
 
@@ -77,7 +76,7 @@ class Term:
 
     def __init__(self, services: Services) -> None:
         self._services, self._redis, self._leader_state = services, services.redis, services.leader_state
-        self._now, self._term_ended = shared_clock(self._redis), threading.Event()
+        self._now, self._term_ended = self._leader_state.clock(), threading.Event()
         self._archiver = Archiver(self._redis, services.storage, self._term_ended)
         self._reconciler = Reconciler(self._redis, services.storage, self._term_ended)
         self._dependencies = DependencyResolver(self._redis, services.storage, self._term_ended)
@@ -302,7 +301,7 @@ def stop_attempts(client: Any, leader_state: LeaderState, reason: str) -> None:
 
     The jobs stay unfinished, and are checked against storage should this fleet ever own it again.
     """
-    state, decision = leader_state.load(), Decision(shared_clock(client)(), os.urandom(8).hex())
+    state, decision = leader_state.load(), Decision(leader_state.clock()(), os.urandom(8).hex())
     if not (ready := [node.info for node in state.nodes.values() if node.state == "ready"]) and not state.jobs:
         return
     client.hdel(keys.POSITION, "server")

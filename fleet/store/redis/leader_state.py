@@ -2,8 +2,9 @@
 
 import json
 import os
+import time
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from fleet.model import codec, commands
@@ -36,7 +37,6 @@ return 1
 """
 
 _EXTEND = "if redis.call('GET', KEYS[1]) == ARGV[1] then redis.call('PEXPIRE', KEYS[1], ARGV[2]) end"
-_RELEASE = "if redis.call('GET', KEYS[1]) == ARGV[1] then redis.call('DEL', KEYS[1]) end"
 
 # The count of commits is the fence. It also catches a Redis that has lost its last writes.
 _GUARD = """
@@ -70,7 +70,13 @@ class LeaderState:
         self._redis.eval(_EXTEND, 1, keys.LEADER, self.identity, int(LEASE_S * 1000))
 
     def release(self) -> None:
-        self._redis.eval(_RELEASE, 1, keys.LEADER, self.identity)
+        self._redis.eval(_EXTEND, 1, keys.LEADER, self.identity, 0)  # Redis deletes a key that has no time left.
+
+    def clock(self) -> Callable[[], float]:
+        """A clock that reads Redis's time once and then runs locally, so that all leaders agree on deadlines."""
+        seconds, microseconds = self._redis.time()
+        epoch: float = seconds + microseconds / 1e6 - time.monotonic()
+        return lambda: epoch + time.monotonic()
 
     def load(self) -> State:
         cursor, commits = self._redis.hmget(keys.POSITION, "cursor", "commits")
