@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import os
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
@@ -67,9 +68,7 @@ class Bucket:
 
     @_checked
     def describe_folder(self, folder: str) -> dict[str, Stat]:
-        prefix = self._folder(folder)
-        items = (item for item in self._objects(prefix) if not item["Key"].endswith("/"))
-        return {item["Key"].removeprefix(prefix): _stat(item) for item in items}
+        return {name: _stat(item) for name, item in self._files(folder)}
 
     @_checked
     def stat(self, key: str) -> Stat:
@@ -113,21 +112,23 @@ class Bucket:
             return False
         return True
 
+    @_checked
     def keys(self, folder: str) -> list[str]:
-        return [name for name in self._list(folder) if name and not name.endswith("/")]
+        return sorted(name for name, _ in self._files(folder))
 
     @_checked
     def keys_after(self, folder: str, after: str, count: int) -> list[str]:
-        prefix, names = self._folder(folder), list[str]()
-        start = {"StartAfter": prefix + after} if after else {}
-        for page in self._api.pages("list_objects_v2", Prefix=prefix, MaxKeys=min(count, 1000), **start):
-            names += [item["Key"] for item in page.get("Contents", []) if not item["Key"].endswith("/")]
-            if len(names) >= count:
-                break
-        return sorted(name.removeprefix(prefix) for name in names)[:count]
+        start = {"StartAfter": self._folder(folder) + after} if after else {}
+        found = self._files(folder, MaxKeys=min(count, 1000), **start)
+        return sorted(name for name, _ in itertools.islice(found, count))
 
+    @_checked
     def children(self, folder: str) -> list[str]:
-        return sorted({name.rstrip("/") for name in self._list(folder, Delimiter="/") if name})
+        prefix, names = self._folder(folder), []
+        for page in self._api.pages("list_objects_v2", Prefix=prefix, Delimiter="/"):
+            names += [item["Key"] for item in page.get("Contents", [])]
+            names += [item["Prefix"] for item in page.get("CommonPrefixes", [])]
+        return sorted({name.removeprefix(prefix).rstrip("/") for name in names if name != prefix})
 
     def delete(self, key: str) -> None:
         self._api.call("delete_object", Key=self._key(key))
@@ -135,7 +136,7 @@ class Bucket:
     @_checked
     def delete_folder(self, folder: str) -> None:
         prefix = self._folder(folder)
-        keys = [prefix + name for name in self._list(folder)]
+        keys = [item["Key"] for item in self._objects(prefix)]
         for start in range(0, len(keys), 1000):
             self._delete_all(keys[start : start + 1000])
         for upload in self._multiparts(prefix):
@@ -204,17 +205,16 @@ class Bucket:
             pages = list(self._api.pages("list_multipart_uploads"))  # MinIO treats a prefix as one exact key.
         return [upload for page in pages for upload in page.get("Uploads", []) if upload["Key"].startswith(prefix)]
 
-    def _objects(self, prefix: str) -> Iterator[Any]:
-        for page in self._api.pages("list_objects_v2", Prefix=prefix):
+    def _objects(self, prefix: str, **options: object) -> Iterator[Any]:
+        for page in self._api.pages("list_objects_v2", Prefix=prefix, **options):
             yield from page.get("Contents", [])
 
-    @_checked
-    def _list(self, folder: str, **options: str) -> list[str]:
-        prefix, names = self._folder(folder), []
-        for page in self._api.pages("list_objects_v2", Prefix=prefix, **options):
-            names += [item["Key"] for item in page.get("Contents", [])]
-            names += [item["Prefix"] for item in page.get("CommonPrefixes", [])]
-        return sorted(name.removeprefix(prefix) for name in names)
+    def _files(self, folder: str, **options: object) -> Iterator[tuple[str, Any]]:
+        """Each object under `folder` with its name there, except the markers that some tools store for folders."""
+        prefix = self._folder(folder)
+        for item in self._objects(prefix, **options):
+            if not item["Key"].endswith("/"):
+                yield item["Key"].removeprefix(prefix), item
 
     def _key(self, key: str) -> str:
         return "/".join(filter(None, (self._prefix, key)))

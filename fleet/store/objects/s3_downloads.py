@@ -4,12 +4,14 @@ import contextlib
 import hashlib
 import io
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 from fleet.model.errors import StorageError
 from fleet.model.limits import KIB
 from fleet.store.objects import s3_uploads, transfers
 from fleet.store.objects.s3_requests import Api, ErrorResponse, Request
+
+T = TypeVar("T")
 
 _CHUNK_BYTES = 256 * KIB
 
@@ -22,29 +24,21 @@ class _Replaced(Exception):
 
 
 def read(api: Api, key: str) -> bytes:
-    def whole() -> bytes:
-        reply = api.call("get_object", Key=key)
-        with _same_version(api, key):
-            return _collect(api, key, range(reply["ContentLength"]), _etag(reply), reply)
-
-    return transfers.retrying(whole)
+    return _feed(api, key, io.BytesIO, io.BytesIO.write).getvalue()
 
 
 def sha256(api: Api, key: str) -> str:
-    def whole() -> str:
-        digest, reply = hashlib.sha256(), api.call("get_object", Key=key)
-        with _same_version(api, key):
-            _stream(api, key, range(reply["ContentLength"]), _etag(reply), lambda chunk, _: digest.update(chunk), reply)
-        return digest.hexdigest()
-
-    return transfers.retrying(whole)
+    return _feed(api, key, hashlib.sha256, lambda digest, chunk: digest.update(chunk)).hexdigest()
 
 
 def read_range(api: Api, key: str, span: range, etag: str) -> bytes | None:
     """None if the object has been replaced."""
-    with contextlib.suppress(_Replaced):
-        return _collect(api, key, span, etag)
-    return None
+    buffer = io.BytesIO()
+    try:
+        _stream(api, key, span, etag, lambda chunk, _: buffer.write(chunk), None)
+    except _Replaced:
+        return None
+    return buffer.getvalue()
 
 
 def download(api: Api, key: str, write: Writer) -> int:
@@ -72,10 +66,16 @@ def download(api: Api, key: str, write: Writer) -> int:
     return transfers.retrying(whole)
 
 
-def _collect(api: Api, key: str, span: range, etag: str, opened: Any = None) -> bytes:
-    buffer = io.BytesIO()
-    _stream(api, key, span, etag, lambda chunk, _: buffer.write(chunk), opened)
-    return buffer.getvalue()
+def _feed(api: Api, key: str, new: Callable[[], T], add: Callable[[T, bytes], object]) -> T:
+    """Add all of an object's bytes to a `new` buffer or digest. If the object is replaced meanwhile, start again."""
+
+    def whole() -> T:
+        sink, reply = new(), api.call("get_object", Key=key)
+        with _same_version(api, key):
+            _stream(api, key, range(reply["ContentLength"]), _etag(reply), lambda chunk, _: add(sink, chunk), reply)
+        return sink
+
+    return transfers.retrying(whole)
 
 
 def _stream(api: Api, key: str, span: range, etag: str, write: Writer, opened: Any) -> None:
