@@ -5,6 +5,8 @@ import re
 from typing import Literal
 from urllib.parse import quote
 
+from fleet.model import limits
+
 Feed = Literal["log", "results", "profile"]
 FEEDS: tuple[Feed, ...] = ("log", "results", "profile")
 
@@ -27,6 +29,11 @@ _END_OF_TIME_US = 10**16 - 1
 
 METADATA_FILE = ".metadata.json"
 """A checkpoint's user metadata. It may change after the commit, so it has no hash."""
+
+
+def is_id(value: object) -> bool:
+    """Whether a job could have this as its id."""
+    return isinstance(value, str) and value.isprintable() and 0 < len(value) <= limits.ID_LENGTH
 
 
 def segment(text: str) -> str:

@@ -14,7 +14,7 @@ from typing import Any
 
 from celery import states
 
-from fleet.model import codec, limits
+from fleet.model import codec, layout, limits
 from fleet.model.jobs import Job
 from fleet.model.spec import JobSpec
 from fleet.server.flower_tasks import NO_ENDING, Tasks
@@ -100,7 +100,7 @@ class Jobs:
 
     async def look_up(self, job_id: str) -> None:
         """Bring one job's task up to date, or add it, without waiting for a poll."""
-        if not messages.is_id(job_id):
+        if not layout.is_id(job_id):
             return
         await self._read([job_id])
         if self._is_unknown(job_id):

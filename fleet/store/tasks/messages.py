@@ -17,6 +17,7 @@ from kombu import compression
 
 from fleet.model import credentials, limits
 from fleet.model.errors import FleetError, SpecError
+from fleet.model.layout import is_id
 from fleet.model.spec import JobSpec
 from fleet.model.tasks import Task
 from fleet.store.documents import Document
@@ -71,10 +72,6 @@ def reason(error: BaseException) -> str:
     """Text that can be stored, whatever the error quotes."""
     text = str(error) if isinstance(error, FleetError) else f"it cannot be made a job ({type(error).__name__}: {error})"
     return text[:2000].encode(errors="backslashreplace").decode()
-
-
-def is_id(value: object) -> bool:
-    return isinstance(value, str) and value.isprintable() and 0 < len(value) <= limits.ID_LENGTH
 
 
 def _parse(message: Message) -> None:

@@ -33,7 +33,7 @@ redis.call('ZREMRANGEBYRANK', revoked, 0, -ARGV[1] - 1)
 
 def revoke(redis: Any, ids: Sequence[object]) -> None:
     """Values that no job could have as its id are ignored. It is safe to repeat."""
-    usable = [each for each in ids if isinstance(each, str) and each.isprintable() and len(each) <= limits.ID_LENGTH]
+    usable = [str(each) for each in ids if layout.is_id(each)]
     for start in range(0, len(usable), _PAGE):
         page = usable[start : start + _PAGE]
         names = [keys.REVOKED, keys.LIVE, keys.ACTIVE, keys.EVENTS, *map(keys.record, page)]
