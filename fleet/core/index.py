@@ -110,6 +110,10 @@ class Index:
         """The jobs whose checkpoint folder holds this path."""
         return [entry.job for entry in self.by_root.get((checkpoint or "").rsplit("/", 3)[0], {}).values()]
 
+    def features(self, job: Job) -> frozenset[str]:
+        """What the job needs of a node. Its spec's part is worked out only once, since that serialises its params."""
+        return self.entries[job.id].demand.features.union(job.features)
+
     def node_changed(self, name: str) -> None:
         self._stale[name] = None
 

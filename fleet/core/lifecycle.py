@@ -269,7 +269,7 @@ def start_driver(state: State, out: Decision, job: Job) -> None:
 
 def _driver_hosts(state: State, job: Job) -> list[str]:
     """Includes the default pool's nodes, since a sweep's own pool may have none until its trials ask for them."""
-    pools, required = (job.wanted.pool, DEFAULT), features.required(job.wanted).union(job.features)
+    pools, required = (job.wanted.pool, DEFAULT), index.of(state).features(job)
     nodes = (node.info for node in state.nodes.values() if node.open)
     return [info.name for info in nodes if info.pool in pools and required.issubset(info.features)]
 

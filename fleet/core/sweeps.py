@@ -8,7 +8,6 @@ from dataclasses import replace
 from fleet.core import attempts, changes, index, wording
 from fleet.core.scheduler.fitting import Demand
 from fleet.core.scheduler.node_groups import could_ever_hold
-from fleet.model import features
 from fleet.model.attempts import Attempt
 from fleet.model.commands import Decision
 from fleet.model.events import Amended, Halted, Lent
@@ -85,7 +84,7 @@ def propagate_to_trials(state: State, out: Decision, sweep: Job) -> bool:
 
 
 def _node_needed(state: State, sweep: Job) -> str:
-    required = features.required(sweep.wanted).union(sweep.features)
+    required = index.of(state).features(sweep)
     all_older = state.nodes and all(required - set(node.info.features) for node in state.nodes.values())
     return "an upgraded node" if all_older else "a node"
 
