@@ -156,7 +156,8 @@ def jobs(catalog: JobCatalog, records: list[Document]) -> Plan:
             raise SpecError(f"job {record['id']} is a trial, which goes with its sweep: `fleet rm {sweep}`")
     records = [each for each in records if not (is_trial(each) and each["spec"]["trial"]["sweep"] in ids)]
     records.sort(key=lambda record: -len(_runs(record)))
-    items = {item.job: item for item in in_parallel(functools.partial(_job, catalog), records)}
+    owed = _undelivered(catalog, {record["id"] for record in records if record.get("task")})
+    items = {item.job: item for item in in_parallel(functools.partial(_job, catalog, owed), records)}
     for record in filter(is_sweep, records):
         for later in catalog.restorers.get(record["id"], ()):
             if later in items:
@@ -173,13 +174,13 @@ def discard(catalog: JobCatalog, record: Document) -> None:
     job_files.delete_record(catalog.storage, record)
 
 
-def _job(catalog: JobCatalog, record: Document) -> Item:
+def _job(catalog: JobCatalog, owed: Collection[str], record: Document) -> Item:
     redis, storage = catalog.redis, catalog.storage
     item = Item("job", record["id"], record["root"])
     if reason := catalog.why_foreign(record):
         item.leave("skipped", reason)
         return item
-    if record.get("task") and _owes_result(catalog, record["id"]):
+    if record["id"] in owed:
         item.leave("skipped", "its Celery task does not have its result yet; `fleet doctor` says why")
         return item
     with _unless_storage_fails(item):
@@ -210,10 +211,14 @@ def _job(catalog: JobCatalog, record: Document) -> Item:
     return item
 
 
-def _owes_result(catalog: JobCatalog, job_id: str) -> bool:
-    """A job that has only just ended is given a moment to deliver it."""
-    redis = catalog.redis
-    return redis is not None and not wait_until(lambda: not redis.hexists(keys.OUTBOX, job_id), _DELIVERY_WAIT_S)
+def _undelivered(catalog: JobCatalog, ids: set[str]) -> set[str]:
+    """Those whose Celery tasks lack their results. Jobs that have only just ended share a moment to deliver them."""
+
+    def owed() -> set[str]:
+        return ids.intersection(map(bytes.decode, catalog.redis.hkeys(keys.OUTBOX))) if catalog.redis else set()
+
+    wait_until(lambda: not owed(), _DELIVERY_WAIT_S)
+    return owed()
 
 
 def _wait_for_archiver(catalog: JobCatalog, ids: list[str]) -> None:
