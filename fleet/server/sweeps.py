@@ -16,7 +16,7 @@ from fleet.model.metrics import by_name, flatten
 from fleet.model.records import JobRecord
 from fleet.store.documents import Document
 from fleet.store.feeds.trials import TrialRecord
-from fleet.store.jobs.history import FINISHED
+from fleet.store.jobs.history import FINISHED, runs_of
 
 TRIALS_SHOWN = 50
 _SWEEPS_KEPT = 8
@@ -39,7 +39,7 @@ class _JournalReader:
         deadline = time.monotonic() + timeout_s
         if self.table is None or not self._last_entry_unchanged(backend, record["home"]):
             self.table = TrialTable(record, histories=True)
-            self._runs: list[str] = [*record["spec"]["sweep"]["earlier"], record["id"]]
+            self._runs = runs_of(record)
             self._last: tuple[int, bytes] = (0, b"")
         while self._runs:
             if entries := backend.read(self._runs[0], "results", self._last[0], record["home"]):

@@ -18,7 +18,7 @@ from fleet.store.checkpoints import deletion_notices, selection
 from fleet.store.documents import Document
 from fleet.store.feeds import journal
 from fleet.store.jobs import job_files
-from fleet.store.jobs.history import FINAL_RECORD, is_sweep, is_trial
+from fleet.store.jobs.history import FINAL_RECORD, is_sweep, is_trial, runs_of
 from fleet.store.jobs.job_files import StoredCheckpoint
 from fleet.store.objects.storage import open_storage
 from fleet.store.objects.transfers import in_parallel
@@ -125,7 +125,7 @@ def checkpoints(catalog: JobCatalog, records: list[Document], keep: Collection[s
     def survey(record: Document) -> list[StoredCheckpoint]:
         try:
             if is_sweep(record):
-                return _stored_checkpoints(catalog.history.trial_roots(record, _runs(record)))
+                return _stored_checkpoints(catalog.history.trial_roots(record, runs_of(record)))
             return _stored_checkpoints({record["id"]: record["root"]})
         except StorageError as error:
             items[record["id"]] = Item("checkpoint", record["id"], record["root"], outcome="failed", reason=str(error))
@@ -138,7 +138,7 @@ def checkpoints(catalog: JobCatalog, records: list[Document], keep: Collection[s
             kept, trouble = {}, f"--keep best: {str(error).partition(';')[0]}"
         # A sweep that is being restored needs its trials' checkpoints before any of those trials is a job again.
         # So does a job whose `start_from` names this one, and is yet to be resolved.
-        owners = [record["id"], *_runs(record), *([record["spec"]["trial"]["sweep"]] if is_trial(record) else [])]
+        owners = [record["id"], *runs_of(record), *([record["spec"]["trial"]["sweep"]] if is_trial(record) else [])]
         for saved in found:
             places = [saved.location, deletion_notices.checkpoint_location(saved.id), *map(layout.job, owners)]
             kind = "checkpoint" if saved.committed else "uncommitted"
@@ -155,7 +155,7 @@ def jobs(catalog: JobCatalog, records: list[Document]) -> Plan:
         if (sweep := record["spec"]["trial"]["sweep"]) not in ids and catalog.record(sweep):
             raise SpecError(f"job {record['id']} is a trial, which goes with its sweep: `fleet rm {sweep}`")
     records = [each for each in records if not (is_trial(each) and each["spec"]["trial"]["sweep"] in ids)]
-    records.sort(key=lambda record: -len(_runs(record)))
+    records.sort(key=lambda record: -len(runs_of(record)))
     owed = _undelivered(catalog, {record["id"] for record in records if record.get("task")})
     items = {item.job: item for item in in_parallel(functools.partial(_job, catalog, owed), records)}
     for record in filter(is_sweep, records):
@@ -241,10 +241,6 @@ def _unlist(sweep: Document) -> None:
                 journal.write_index(sweep["root"], earlier)
             else:
                 open_storage(sweep["root"]).delete(layout.SWEEP_INDEX)
-
-
-def _runs(record: Document) -> list[str]:
-    return [*record["spec"]["sweep"]["earlier"], record["id"]] if is_sweep(record) else []
 
 
 def _stored_checkpoints(roots: dict[str, str]) -> list[StoredCheckpoint]:

@@ -11,7 +11,7 @@ from fleet.model.errors import FleetError, JobNotFoundError, MissingObjectError,
 from fleet.store.checkpoints import manifests, selection
 from fleet.store.documents import DamagedError, Document
 from fleet.store.feeds import journal
-from fleet.store.jobs.history import History, is_sweep
+from fleet.store.jobs.history import History, is_sweep, runs_of
 from fleet.store.objects.storage import Storage, open_storage
 from fleet.store.redis import keys
 
@@ -150,9 +150,8 @@ def _run_at(redis: Any, path: str, names: list[str]) -> Document | None:
 def _choose(redis: Any, record: Document, which: str | None) -> str:
     roots = [record["root"]]
     if is_sweep(record):
-        runs = [*record["spec"]["sweep"]["earlier"], record["id"]]
         history = History(redis, lambda: open_storage(record["home"]))
-        roots = sorted(set(history.trial_roots(record, runs).values()))
+        roots = sorted(set(history.trial_roots(record, runs_of(record)).values()))
     # Which of a sweep's trials saved last is a matter of chance.
     which = which or ("best" if is_sweep(record) else "latest")
     for _ in range(_READS):  # Retention may replace a running job's checkpoints between the listing and the reading.

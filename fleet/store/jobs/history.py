@@ -36,6 +36,11 @@ def is_trial(record: Document) -> bool:
     return bool((record["spec"] or {}).get("trial"))
 
 
+def runs_of(record: Mapping[str, Any]) -> list[str]:
+    """For a sweep, the jobs that it is restored from and then its own id. For any other job, none."""
+    return [*record["spec"]["sweep"]["earlier"], record["id"]] if is_sweep(record) else []
+
+
 def redis_records(redis: Any, ids: Iterable[bytes]) -> Iterator[bytes]:
     """The JSON of each of these jobs that Redis has. It is read a page at a time, so that Redis is never held up."""
     names = [keys.record(job_id.decode()) for job_id in ids]

@@ -11,7 +11,7 @@ from fleet.model.records import JobRecord
 from fleet.model.spec import JobSpec
 from fleet.store.documents import DamagedError
 from fleet.store.feeds import journal
-from fleet.store.jobs.history import FINISHED, History, is_sweep
+from fleet.store.jobs.history import FINISHED, History, is_sweep, runs_of
 from fleet.store.objects.storage import Storage, open_storage
 
 Getter = Callable[[str, str], JobRecord]
@@ -29,9 +29,7 @@ def link_restored(redis: Any, storage: Storage, spec: JobSpec) -> tuple[JobSpec,
             raise  # The message waits for the fleet's own storage.
         raise SpecError(f"sweep.restore: {error}") from None
     old = before["spec"]["sweep"]
-    sweep = spec.sweep.model_copy(
-        update={"earlier": [*old["earlier"], before["id"]], "metric": old["metric"], "mode": old["mode"]}
-    )
+    sweep = spec.sweep.model_copy(update={"earlier": runs_of(before), "metric": old["metric"], "mode": old["mode"]})
     changes = {"sweep": sweep, "start_from": before["spec"]["start_from"] or spec.start_from}
     return spec.model_copy(update=changes), (before["home"], before["root"])
 
@@ -93,7 +91,7 @@ def _last_run(get: Getter, home: str, job_id: str) -> JobRecord:
     """Return the record of the last run of a sweep whose name another sweep has taken."""
     record, runs = get(job_id, home), []
     with contextlib.suppress(JobNotFoundError):
-        runs = journal.read_index(_folder(home, [*record["spec"]["sweep"]["earlier"], job_id][0]))[1]
+        runs = journal.read_index(_folder(home, runs_of(record)[0]))[1]
     for later in reversed(runs[runs.index(job_id) + 1 :] if job_id in runs else []):
         with contextlib.suppress(JobNotFoundError):  # `fleet rm` may have removed it.
             return get(later, home)

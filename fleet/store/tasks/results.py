@@ -15,7 +15,7 @@ from fleet.store.checkpoints import manifests, selection
 from fleet.store.documents import Document
 from fleet.store.feeds import segments
 from fleet.store.feeds.trials import Trials
-from fleet.store.jobs.history import History, is_sweep
+from fleet.store.jobs.history import History, is_sweep, runs_of
 from fleet.store.jobs.outputs import Outputs
 from fleet.store.objects.storage import Storage, open_storage
 
@@ -81,7 +81,7 @@ def _value(redis: Any, storage: Storage, record: Document) -> Document:
 def _sweep_value(redis: Any, record: Document) -> Document:
     """Describe the best trial. A sweep has none unless a trial has reported its metric."""
     trials, history = Trials(cast(JobRecord, record)), History(redis, lambda: open_storage(record["home"]))
-    for run in [*record["spec"]["sweep"]["earlier"], record["id"]]:
+    for run in runs_of(record):
         trials.add(history.rows(run, "results"))
     if not ((best := trials.best()) and best.path):
         return {**_described(record, None, None, []), "config": None, "trial": None}
