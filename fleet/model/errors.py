@@ -39,9 +39,13 @@ class JobNotFoundError(FleetError, LookupError):
 class StorageError(FleetError):
     """A folder or bucket failed. `transient` says whether the same request could succeed later."""
 
-    def __init__(self, message: str, transient: bool = False) -> None:
+    def __init__(self, message: str, transient: bool = False, url: str = "") -> None:
         super().__init__(message)
-        self.transient = transient
+        self.transient, self._url = transient, url
+
+    def is_of_fleet(self, storage_url: str) -> bool:
+        """Whether what failed is this fleet's storage, or a job's folder in it, and not a place that a user named."""
+        return self._url == storage_url or self._url.startswith(f"{storage_url.rstrip('/')}/jobs/")
 
 
 class MissingObjectError(StorageError):

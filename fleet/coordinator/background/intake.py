@@ -257,7 +257,7 @@ class Intake:
             except (redis.RedisError, UnavailableError):
                 raise
             except StorageError as error:
-                if error.transient and (not _has_own_storage(message) or f"{self._storage.url}:" in str(error)):
+                if error.transient and (not _has_own_storage(message) or error.is_of_fleet(self._storage.url)):
                     raise
                 check(self._storage)
                 why = messages.reason(error)

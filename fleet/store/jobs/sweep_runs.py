@@ -25,7 +25,7 @@ def link_restored(redis: Any, storage: Storage, spec: JobSpec) -> tuple[JobSpec,
     try:
         before = _restorable(redis, storage, given)
     except (JobNotFoundError, SpecError, StorageError) as error:
-        if isinstance(error, StorageError) and f"{storage.url}:" in str(error):
+        if isinstance(error, StorageError) and error.is_of_fleet(storage.url):
             raise  # The message waits for the fleet's own storage.
         raise SpecError(f"sweep.restore: {error}") from None
     old = before["spec"]["sweep"]

@@ -157,4 +157,4 @@ class Folder:
                 raise MissingObjectError(f"{self._root / key} does not exist") from None
             fix = "free some space there" if error.errno in _FULL else "check the folder"
             message = f"cannot {verb} in {self._root}: {error.strerror or error} ({error.filename or key}); {fix}"
-            raise StorageError(message, transient=error.errno in _TRANSIENT) from None
+            raise StorageError(message, error.errno in _TRANSIENT, self.url) from None

@@ -195,7 +195,7 @@ class Bucket:
             if failures:
                 errors = {each["Key"]: request.error_for(200, each["Code"]) for each in failures}
                 key = min(errors, key=lambda key: errors[key].transient)
-                raise StorageError(f"{errors[key]} (for {key})", errors[key].transient)
+                raise StorageError(f"{errors[key]} (for {key})", errors[key].transient, self.url)
 
         transfers.retrying(once)
 

@@ -46,8 +46,8 @@ _NEXT_PAGE = {
 class ErrorResponse(StorageError):
     """The server answered with an error."""
 
-    def __init__(self, message: str, transient: bool = False, status: int = 0, code: str = "") -> None:
-        super().__init__(message, transient)
+    def __init__(self, message: str, transient: bool = False, url: str = "", status: int = 0, code: str = "") -> None:
+        super().__init__(message, transient, url)
         self.status, self.code = status, code
 
 
@@ -96,7 +96,7 @@ class Request:
             )
         else:
             problem = f"the server answered {status} {code}"
-        return ErrorResponse(f"cannot {verb} in {self._api.url}: {problem}", transient, status, code)
+        return ErrorResponse(f"cannot {verb} in {self._api.url}: {problem}", transient, self._api.url, status, code)
 
     def explain(self, error: Exception) -> StorageError:
         """The `StorageError` for a failure in which the server gave no response."""
@@ -114,7 +114,8 @@ class Request:
         return self._failure(f"{text}; check AWS_ENDPOINT_URL and the network", transient=True)
 
     def _failure(self, problem: str, *, transient: bool) -> StorageError:
-        return StorageError(f"cannot {_OPERATIONS[self._operation][0]} in {self._api.url}: {problem}", transient)
+        url = self._api.url
+        return StorageError(f"cannot {_OPERATIONS[self._operation][0]} in {url}: {problem}", transient, url)
 
 
 class Api:

@@ -85,7 +85,7 @@ def _in_parts(api: Api, key: str, parts: list[range], send: Callable[[dict[str, 
             with contextlib.suppress(StorageError):  # `fleet gc` finds what is left.
                 transfers.outside_transfer(lambda: abort(api, key, upload_id))
             if isinstance(error, ErrorResponse) and error.code in ("NoSuchUpload", "InvalidPart"):
-                raise StorageError(f"{error}; it has lost an unfinished upload", transient=True) from None
+                raise StorageError(f"{error}; it has lost an unfinished upload", True, api.url) from None
             raise
 
     transfers.retrying(whole)

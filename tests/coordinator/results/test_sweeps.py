@@ -13,7 +13,8 @@ from celery.exceptions import TaskRevokedError
 import fleet
 from fleet import tune
 from fleet.model import features, layout
-from fleet.model.errors import SpecError
+from fleet.model.errors import SpecError, StorageError
+from fleet.store.jobs import sweep_runs
 from fleet.store.objects.storage import open_storage
 from fleet.store.tasks import specs
 from tests.harness import cli, script, until
@@ -134,6 +135,20 @@ def test_a_step_can_restore_the_previous_sweep_and_run_its_failed_trials_again(s
     failing = spec({**GRID, "needs_success": False}, command="false")
     last = chain(task(shop, failing), task(shop, spec({**GRID, "restore": "previous", "errored": "restart"}))).delay()
     assert (last.get(LONG)["config"], last.parent.get(LONG)["config"]) == ({"x": 2}, None)
+
+
+def test_a_restore_waits_for_the_fleets_storage_and_is_refused_if_another_fails(cluster, proxy, s3_server):
+    def link(path):
+        restoring = specs.parse({"command": "true", "sweep": {"restore": path}}, [], None, [])
+        sweep_runs.link_restored(cluster.redis.client, storage, restoring)
+
+    storage = open_storage(s3_server.prefix())
+    proxy.rule = lambda method, path: 503
+    with pytest.raises(StorageError) as outage:
+        link(layout.join(storage.url, layout.job("earlier")))
+    assert outage.value.transient
+    with pytest.raises(SpecError, match=r"sweep\.restore: cannot read"):
+        link(f"{storage.url}-own/earlier")
 
 
 def test_a_sweep_needs_no_code_or_metric_and_leaves_other_tasks_ids_alone(shop):
