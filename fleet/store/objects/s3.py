@@ -6,7 +6,7 @@ import itertools
 import os
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, TypeVar
 
 from fleet.model.errors import MissingObjectError, SpecError, StorageError
 from fleet.store.objects import s3_downloads, s3_uploads, transfers
@@ -14,28 +14,30 @@ from fleet.store.objects.listing import PROBE, Leftover, Stat
 from fleet.store.objects.s3_requests import Api, ErrorResponse, Request
 from fleet.system import files
 
-P = ParamSpec("P")
 T = TypeVar("T")
 
 
-def _checked(method: Callable[P, T]) -> Callable[P, T]:
-    """Turn a malformed reply, such as a proxy's own error page, into a `StorageError`."""
+def _checked(kind: type[T]) -> type[T]:
+    """Have every public method turn a malformed reply, such as a proxy's own error page, into a `StorageError`."""
 
-    @functools.wraps(method)
-    def checked(*arguments: P.args, **options: P.kwargs) -> T:
+    def checked(bucket: "Bucket", method: Callable[..., Any], /, *arguments: Any, **options: Any) -> Any:
         try:
-            return method(*arguments, **options)
+            return method(bucket, *arguments, **options)
         except (LookupError, ValueError, TypeError, AttributeError) as error:
-            url = getattr(arguments[0], "url", "")
-            raise StorageError(f"{url} did not answer as S3 does ({error!r}); check AWS_ENDPOINT_URL", True) from error
+            message = f"{bucket.url} did not answer as S3 does ({error!r}); check AWS_ENDPOINT_URL"
+            raise StorageError(message, transient=True) from error
 
-    return checked
+    for name, method in list(vars(kind).items()):
+        if not name.startswith("_"):
+            setattr(kind, name, functools.partialmethod(checked, method))
+    return kind
 
 
 def _stat(item: Any) -> Stat:
     return Stat(item["Size"], item["LastModified"].timestamp(), item["ETag"].strip('"'))
 
 
+@_checked
 class Bucket:
     def __init__(self, url: str) -> None:
         self.url = url
@@ -44,33 +46,27 @@ class Bucket:
             raise SpecError(f"storage {url} names no bucket; write s3://bucket/prefix")
         self._api, self._prefix = Api(url, name), prefix.strip("/")
 
-    @_checked
     def put(self, key: str, data: bytes) -> None:
         s3_uploads.upload(self._api, self._key(key), len(data), lambda size, start: data[start : start + size])
 
     def put_all(self, objects: Mapping[str, bytes]) -> None:
         transfers.in_parallel(lambda key: self.put(key, objects[key]), objects, threads=32)
 
-    @_checked
     def get(self, key: str) -> bytes:
         return s3_downloads.read(self._api, self._key(key))
 
-    @_checked
     def get_range(self, key: str, start: int, stop: int, etag: str) -> bytes | None:
         """Read a range of the version with this ETag. Returns None if the object has been replaced."""
         return s3_downloads.read_range(self._api, self._key(key), range(start, stop), etag)
 
-    @_checked
     def describe(self, key: str) -> tuple[int, str]:
         """An object's size and ETag."""
         reply = self._api.head(self._key(key))
         return reply["ContentLength"], reply["ETag"].strip('"')
 
-    @_checked
     def describe_folder(self, folder: str) -> dict[str, Stat]:
         return {name: _stat(item) for name, item in self._files(folder)}
 
-    @_checked
     def stat(self, key: str) -> Stat:
         # HEAD rounds times to a second, and some servers' listings do not.
         item = next(self._objects(self._key(key)), None)
@@ -78,7 +74,6 @@ class Bucket:
             raise MissingObjectError(f"{self.url}/{key} does not exist")
         return _stat(item)
 
-    @_checked
     def sha256(self, key: str) -> str:
         return s3_downloads.sha256(self._api, self._key(key))
 
@@ -86,13 +81,11 @@ class Bucket:
         """Build the client now, so that threads about to start do not wait for it."""
         self._api.connect()
 
-    @_checked
     def put_file(self, key: str, source: Path) -> None:
         with source.open("rb", buffering=0) as file:
             size = os.fstat(file.fileno()).st_size
             s3_uploads.upload(self._api, self._key(key), size, functools.partial(files.read_at, file))
 
-    @_checked
     def get_file(self, key: str, target: Path) -> None:
         with (
             files.naming_errors(target),
@@ -101,7 +94,6 @@ class Bucket:
         ):
             file.truncate(s3_downloads.download(self._api, self._key(key), functools.partial(files.write_at, file)))
 
-    @_checked
     def copy(self, source: str, target: str) -> None:
         s3_uploads.copy(self._api, self._key(source), self._key(target))
 
@@ -112,17 +104,14 @@ class Bucket:
             return False
         return True
 
-    @_checked
     def keys(self, folder: str) -> list[str]:
         return sorted(name for name, _ in self._files(folder))
 
-    @_checked
     def keys_after(self, folder: str, after: str, count: int) -> list[str]:
         start = {"StartAfter": self._folder(folder) + after} if after else {}
         found = self._files(folder, MaxKeys=min(count, 1000), **start)
         return sorted(name for name, _ in itertools.islice(found, count))
 
-    @_checked
     def children(self, folder: str) -> list[str]:
         prefix, names = self._folder(folder), []
         for page in self._api.pages("list_objects_v2", Prefix=prefix, Delimiter="/"):
@@ -133,7 +122,6 @@ class Bucket:
     def delete(self, key: str) -> None:
         self._api.call("delete_object", Key=self._key(key))
 
-    @_checked
     def delete_folder(self, folder: str) -> None:
         prefix = self._folder(folder)
         keys = [item["Key"] for item in self._objects(prefix)]
@@ -142,7 +130,6 @@ class Bucket:
         for upload in self._multiparts(prefix):
             s3_uploads.abort(self._api, upload["Key"], upload["UploadId"])
 
-    @_checked
     def probes(self) -> list[Leftover]:
         return [
             Leftover("probe", key, item["Size"], item["LastModified"].timestamp(), functools.partial(self.delete, key))
@@ -150,7 +137,6 @@ class Bucket:
             if PROBE.fullmatch(key := item["Key"].removeprefix(self._folder("")))
         ]
 
-    @_checked
     def uploads(self, folder: str) -> list[Leftover]:
         found = []
         for upload in self._multiparts(self._folder(folder)):
@@ -168,7 +154,6 @@ class Bucket:
                 found.append(Leftover("upload", key, size, max(times).timestamp(), abort))
         return found
 
-    @_checked
     def check_permissions(self) -> None:
         # Under blobs/, `fleet gc` finds the upload if this process dies.
         api, key = self._api, self._key(f"blobs/.probe-{os.urandom(8).hex()}")
