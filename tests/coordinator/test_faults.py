@@ -24,6 +24,7 @@ BUGS = """
         from fleet.coordinator.metrics import gauges
         from fleet.coordinator.background import intake
         from fleet.core import lifecycle, membership, sweeps
+        from fleet.store.redis import leader_state
 
         def breaking(owner, name, when):
             real = getattr(owner, name)
@@ -35,6 +36,7 @@ BUGS = """
 
         breaking(sweeps, "adopt", lambda state, out, job: job.spec.name == "on arrival")
         breaking(lifecycle, "advance", lambda state, out, job: job.spec.priority == 13)
+        breaking(leader_state, "_job", lambda job: job.spec.name == "at the commit" and not job.outcome)
         breaking(membership, "undrain", lambda *_: True)
         breaking(gauges.StateGauges, "record", lambda *_: True)
         breaking(intake.Intake, "_accept", lambda *_: os.path.exists(os.environ["BROKEN"]))
@@ -124,6 +126,15 @@ def test_a_bug_fails_only_its_own_job_and_a_dying_thread_is_restarted_and_report
     assert health(port)[0] == 503
     broken.unlink()
     taken_in(own, job_id)
+
+
+def test_an_unreadable_event_is_kept_once_although_its_batch_is_read_twice(new_cluster, tmp_path):
+    own, newer = new_cluster(), b"1 FromANewerRelease {}"
+    job = fleet.submit("true", name="at the commit")
+    own.redis.client.xadd(keys.EVENTS, {"e": newer})
+    own.add_coordinator(PYTHONPATH=at_start_up(BUGS), BROKEN=tmp_path / "broken")
+    assert "a bug in _job" in reaches(own, job.id, "failed")["reason"]
+    assert own.redis.client.lrange(keys.UNREADABLE_EVENTS, 0, -1) == [newer]
 
 
 def test_what_a_coordinator_cannot_read_is_kept_for_one_that_can(new_cluster):
