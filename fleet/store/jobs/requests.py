@@ -10,14 +10,16 @@ import json
 import re
 import threading
 from collections.abc import Callable, Container
+from concurrent.futures import wait
 from typing import Any, Literal, cast
 
 from fleet.model import codec, layout
 from fleet.model.errors import FleetError
 from fleet.model.events import Event, Prioritized, Requested
 from fleet.store.objects.storage import Storage
-from fleet.store.objects.transfers import Transfer
+from fleet.store.objects.transfers import Transfer, in_background
 from fleet.store.redis import keys
+from fleet.store.redis.transactions import Operation
 
 Request = Requested | Prioritized
 
@@ -57,7 +59,6 @@ def store(
     """
     seconds, microseconds = redis.time()
     stamp = max(seconds * 10**6 + microseconds, known + 1)
-    problem: str | None = f"storage has not answered in {_STORAGE_TIMEOUT_S:g} s"
     lock, late = threading.Lock(), False
 
     def write() -> None:
@@ -69,21 +70,15 @@ def store(
         name, data = entry(stamp)
         storage().put(layout.join(folder, name), data)
 
-    def attempt() -> None:
-        nonlocal problem
-        try:
-            Transfer(_RETRIES_S).run(write)
-            problem = None
-        except Exception as error:
-            problem = str(error)
-
     with contextlib.suppress(FleetError):
         storage()  # Opening it imports botocore, which must not count towards the timeout.
-    (thread := threading.Thread(target=attempt, name="request", daemon=True)).start()
-    thread.join(_STORAGE_TIMEOUT_S)
+    writing = in_background(lambda: Transfer(_RETRIES_S).run(write))
+    wait([writing], _STORAGE_TIMEOUT_S)
     with lock:
         late = True
-        return stamp, problem
+    if not writing.done():
+        return stamp, f"storage has not answered in {_STORAGE_TIMEOUT_S:g} s"
+    return stamp, str(writing.exception()) if writing.exception() else None
 
 
 def stamped(event: Event, stamp: int) -> bytes:
@@ -135,13 +130,13 @@ class Applied:
             self._latest[job_id, kind] = name
         return name > last
 
-    def record(self, unfinished: Container[str]) -> None:
-        """Save the applied requests in Redis. Call it after the batch has been committed."""
-        if latest := {key: name for key, name in self._latest.items() if key[0] in unfinished}:
-            pipeline = self._redis.pipeline()
-            for (job_id, kind), name in latest.items():
-                pipeline.hset(keys.cursors(job_id), kind, name).hincrby(keys.UNARCHIVED, job_id, 1)
-            pipeline.execute()
+    def operations(self, unfinished: Container[str]) -> list[Operation]:
+        """The Redis commands that record the applied requests, for the batch's commit."""
+        found: list[Operation] = []
+        for (job_id, kind), name in self._latest.items():
+            if job_id in unfinished:
+                found += [("HSET", keys.cursors(job_id), kind, name), ("HINCRBY", keys.UNARCHIVED, job_id, 1)]
+        return found
 
 
 def _name(request: Request, stamp: int) -> str:

@@ -2,10 +2,11 @@
 
 import contextlib
 import functools
+import itertools
 import os
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, TypeVar
 
 from fleet.model.errors import MissingObjectError, SpecError, StorageError
 from fleet.store.objects import s3_downloads, s3_uploads, transfers
@@ -13,28 +14,30 @@ from fleet.store.objects.listing import PROBE, Leftover, Stat
 from fleet.store.objects.s3_requests import Api, ErrorResponse, Request
 from fleet.system import files
 
-P = ParamSpec("P")
 T = TypeVar("T")
 
 
-def _checked(method: Callable[P, T]) -> Callable[P, T]:
-    """Turn a malformed reply, such as a proxy's own error page, into a `StorageError`."""
+def _checked(kind: type[T]) -> type[T]:
+    """Have every public method turn a malformed reply, such as a proxy's own error page, into a `StorageError`."""
 
-    @functools.wraps(method)
-    def checked(*arguments: P.args, **options: P.kwargs) -> T:
+    def checked(bucket: "Bucket", method: Callable[..., Any], /, *arguments: Any, **options: Any) -> Any:
         try:
-            return method(*arguments, **options)
+            return method(bucket, *arguments, **options)
         except (LookupError, ValueError, TypeError, AttributeError) as error:
-            url = getattr(arguments[0], "url", "")
-            raise StorageError(f"{url} did not answer as S3 does ({error!r}); check AWS_ENDPOINT_URL", True) from error
+            message = f"{bucket.url} did not answer as S3 does ({error!r}); check AWS_ENDPOINT_URL"
+            raise StorageError(message, transient=True) from error
 
-    return checked
+    for name, method in list(vars(kind).items()):
+        if not name.startswith("_"):
+            setattr(kind, name, functools.partialmethod(checked, method))
+    return kind
 
 
 def _stat(item: Any) -> Stat:
     return Stat(item["Size"], item["LastModified"].timestamp(), item["ETag"].strip('"'))
 
 
+@_checked
 class Bucket:
     def __init__(self, url: str) -> None:
         self.url = url
@@ -43,35 +46,27 @@ class Bucket:
             raise SpecError(f"storage {url} names no bucket; write s3://bucket/prefix")
         self._api, self._prefix = Api(url, name), prefix.strip("/")
 
-    @_checked
     def put(self, key: str, data: bytes) -> None:
         s3_uploads.upload(self._api, self._key(key), len(data), lambda size, start: data[start : start + size])
 
     def put_all(self, objects: Mapping[str, bytes]) -> None:
         transfers.in_parallel(lambda key: self.put(key, objects[key]), objects, threads=32)
 
-    @_checked
     def get(self, key: str) -> bytes:
         return s3_downloads.read(self._api, self._key(key))
 
-    @_checked
     def get_range(self, key: str, start: int, stop: int, etag: str) -> bytes | None:
         """Read a range of the version with this ETag. Returns None if the object has been replaced."""
         return s3_downloads.read_range(self._api, self._key(key), range(start, stop), etag)
 
-    @_checked
     def describe(self, key: str) -> tuple[int, str]:
         """An object's size and ETag."""
         reply = self._api.head(self._key(key))
         return reply["ContentLength"], reply["ETag"].strip('"')
 
-    @_checked
     def describe_folder(self, folder: str) -> dict[str, Stat]:
-        prefix = self._folder(folder)
-        items = (item for item in self._objects(prefix) if not item["Key"].endswith("/"))
-        return {item["Key"].removeprefix(prefix): _stat(item) for item in items}
+        return {name: _stat(item) for name, item in self._files(folder)}
 
-    @_checked
     def stat(self, key: str) -> Stat:
         # HEAD rounds times to a second, and some servers' listings do not.
         item = next(self._objects(self._key(key)), None)
@@ -79,7 +74,6 @@ class Bucket:
             raise MissingObjectError(f"{self.url}/{key} does not exist")
         return _stat(item)
 
-    @_checked
     def sha256(self, key: str) -> str:
         return s3_downloads.sha256(self._api, self._key(key))
 
@@ -87,13 +81,11 @@ class Bucket:
         """Build the client now, so that threads about to start do not wait for it."""
         self._api.connect()
 
-    @_checked
     def put_file(self, key: str, source: Path) -> None:
         with source.open("rb", buffering=0) as file:
             size = os.fstat(file.fileno()).st_size
             s3_uploads.upload(self._api, self._key(key), size, functools.partial(files.read_at, file))
 
-    @_checked
     def get_file(self, key: str, target: Path) -> None:
         with (
             files.naming_errors(target),
@@ -102,7 +94,6 @@ class Bucket:
         ):
             file.truncate(s3_downloads.download(self._api, self._key(key), functools.partial(files.write_at, file)))
 
-    @_checked
     def copy(self, source: str, target: str) -> None:
         s3_uploads.copy(self._api, self._key(source), self._key(target))
 
@@ -114,34 +105,31 @@ class Bucket:
         return True
 
     def keys(self, folder: str) -> list[str]:
-        return [name for name in self._list(folder) if name and not name.endswith("/")]
+        return sorted(name for name, _ in self._files(folder))
 
-    @_checked
     def keys_after(self, folder: str, after: str, count: int) -> list[str]:
-        prefix, names = self._folder(folder), list[str]()
-        start = {"StartAfter": prefix + after} if after else {}
-        for page in self._api.pages("list_objects_v2", Prefix=prefix, MaxKeys=min(count, 1000), **start):
-            names += [item["Key"] for item in page.get("Contents", []) if not item["Key"].endswith("/")]
-            if len(names) >= count:
-                break
-        return sorted(name.removeprefix(prefix) for name in names)[:count]
+        start = {"StartAfter": self._folder(folder) + after} if after else {}
+        found = self._files(folder, MaxKeys=min(count, 1000), **start)
+        return sorted(name for name, _ in itertools.islice(found, count))
 
     def children(self, folder: str) -> list[str]:
-        return sorted({name.rstrip("/") for name in self._list(folder, Delimiter="/") if name})
+        prefix, names = self._folder(folder), []
+        for page in self._api.pages("list_objects_v2", Prefix=prefix, Delimiter="/"):
+            names += [item["Key"] for item in page.get("Contents", [])]
+            names += [item["Prefix"] for item in page.get("CommonPrefixes", [])]
+        return sorted({name.removeprefix(prefix).rstrip("/") for name in names if name != prefix})
 
     def delete(self, key: str) -> None:
         self._api.call("delete_object", Key=self._key(key))
 
-    @_checked
     def delete_folder(self, folder: str) -> None:
         prefix = self._folder(folder)
-        keys = [prefix + name for name in self._list(folder)]
+        keys = [item["Key"] for item in self._objects(prefix)]
         for start in range(0, len(keys), 1000):
             self._delete_all(keys[start : start + 1000])
         for upload in self._multiparts(prefix):
             s3_uploads.abort(self._api, upload["Key"], upload["UploadId"])
 
-    @_checked
     def probes(self) -> list[Leftover]:
         return [
             Leftover("probe", key, item["Size"], item["LastModified"].timestamp(), functools.partial(self.delete, key))
@@ -149,7 +137,6 @@ class Bucket:
             if PROBE.fullmatch(key := item["Key"].removeprefix(self._folder("")))
         ]
 
-    @_checked
     def uploads(self, folder: str) -> list[Leftover]:
         found = []
         for upload in self._multiparts(self._folder(folder)):
@@ -167,7 +154,6 @@ class Bucket:
                 found.append(Leftover("upload", key, size, max(times).timestamp(), abort))
         return found
 
-    @_checked
     def check_permissions(self) -> None:
         # Under blobs/, `fleet gc` finds the upload if this process dies.
         api, key = self._api, self._key(f"blobs/.probe-{os.urandom(8).hex()}")
@@ -194,7 +180,7 @@ class Bucket:
             if failures:
                 errors = {each["Key"]: request.error_for(200, each["Code"]) for each in failures}
                 key = min(errors, key=lambda key: errors[key].transient)
-                raise StorageError(f"{errors[key]} (for {key})", errors[key].transient)
+                raise StorageError(f"{errors[key]} (for {key})", errors[key].transient, self.url)
 
         transfers.retrying(once)
 
@@ -204,17 +190,16 @@ class Bucket:
             pages = list(self._api.pages("list_multipart_uploads"))  # MinIO treats a prefix as one exact key.
         return [upload for page in pages for upload in page.get("Uploads", []) if upload["Key"].startswith(prefix)]
 
-    def _objects(self, prefix: str) -> Iterator[Any]:
-        for page in self._api.pages("list_objects_v2", Prefix=prefix):
+    def _objects(self, prefix: str, **options: object) -> Iterator[Any]:
+        for page in self._api.pages("list_objects_v2", Prefix=prefix, **options):
             yield from page.get("Contents", [])
 
-    @_checked
-    def _list(self, folder: str, **options: str) -> list[str]:
-        prefix, names = self._folder(folder), []
-        for page in self._api.pages("list_objects_v2", Prefix=prefix, **options):
-            names += [item["Key"] for item in page.get("Contents", [])]
-            names += [item["Prefix"] for item in page.get("CommonPrefixes", [])]
-        return sorted(name.removeprefix(prefix) for name in names)
+    def _files(self, folder: str, **options: object) -> Iterator[tuple[str, Any]]:
+        """Each object under `folder` with its name there, except the markers that some tools store for folders."""
+        prefix = self._folder(folder)
+        for item in self._objects(prefix, **options):
+            if not item["Key"].endswith("/"):
+                yield item["Key"].removeprefix(prefix), item
 
     def _key(self, key: str) -> str:
         return "/".join(filter(None, (self._prefix, key)))

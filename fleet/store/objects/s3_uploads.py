@@ -5,9 +5,8 @@ import functools
 import io
 import math
 import os
-import threading
 from collections.abc import Callable
-from concurrent.futures import Future, wait
+from concurrent.futures import wait
 from typing import Any
 
 from fleet.model.errors import MissingObjectError, StorageError
@@ -86,7 +85,7 @@ def _in_parts(api: Api, key: str, parts: list[range], send: Callable[[dict[str, 
             with contextlib.suppress(StorageError):  # `fleet gc` finds what is left.
                 transfers.outside_transfer(lambda: abort(api, key, upload_id))
             if isinstance(error, ErrorResponse) and error.code in ("NoSuchUpload", "InvalidPart"):
-                raise StorageError(f"{error}; it has lost an unfinished upload", transient=True) from None
+                raise StorageError(f"{error}; it has lost an unfinished upload", True, api.url) from None
             raise
 
     transfers.retrying(whole)
@@ -112,15 +111,8 @@ def _await_server(
     """Send a request that keeps the server busy for long. While it answers HEADs for `key`, that counts as progress."""
     request.read_s *= 2 ** round(math.log2(1 + expected_s / request.read_s))  # Each timeout needs its own client.
 
-    def send(reply: Future[Any]) -> None:
-        try:
-            reply.set_result(request.send())
-        except BaseException as error:
-            reply.set_exception(error)
-
     def once() -> Any:
-        reply: Future[Any] = Future()
-        threading.Thread(target=send, args=[reply], name="fleet-s3-request", daemon=True).start()
+        reply = transfers.in_background(request.send)
         while not wait([reply], _POLL_S).done:
             transfers.raise_if_cancelled()
             try:
