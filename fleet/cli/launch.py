@@ -33,6 +33,7 @@ def _launch(
     workers: Annotated[
         str | None, Option("--workers", "-n", metavar="N", help="Ranks, or MIN:MAX. Default: 1.")
     ] = None,
+    workers_per_node: Annotated[int | None, Option(metavar="N", help="Exactly this many ranks on each node.")] = None,
     cpus_per_worker: Annotated[float | None, Option(metavar="C", help="CPUs, and threads, a rank. Default: 1.")] = None,
     gpus_per_worker: Annotated[float | None, Option(metavar="G", help="Whole GPUs, or a fraction of one.")] = None,
     memory_per_worker: Annotated[str | None, Option(metavar="SIZE", help="Memory to reserve, such as 4GiB.")] = None,

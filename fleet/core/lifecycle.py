@@ -1,5 +1,6 @@
 """Moves a job through its life: starts its attempts and its driver, stops them, and retries or ends the job."""
 
+from collections import Counter
 from dataclasses import replace
 
 from fleet.core import (
@@ -51,6 +52,10 @@ def start(state: State, out: Decision, job: Job, ranks: list[Rank]) -> None:
     most = f" (of up to {job.wanted.workers})" if workers < job.wanted.workers else ""
     size = wording.count(workers, "rank") + most + helpers
     changes.log(out, job, f"attempt {attempt.number}: {size} on {nodes}{origin}")
+    counts = sorted(set(Counter(rank.node for rank in ranks[:workers]).values()), reverse=True)
+    if len(counts) > 1 and job.wanted.gpus_per_worker:
+        advice = "if your libraries need equal nodes, give workers_per_node"
+        changes.log(out, job, f"its nodes have unequal numbers of ranks ({wording.listed(counts)}); {advice}")
     lineage.explain_start(out, job, attempt, earlier)
     placed = [rank.node for rank in ranks]
     changes.add_row(out, job, AttemptStarted(attempt.number, job.id, attempt.token, workers, placed, resume_from))

@@ -18,6 +18,8 @@ def describe_shortfall(gang: Gang, pool: str, total: resources.Resources, nodes:
     """What a gang needs, and what its pool has."""
     labels = ", ".join(f"{key}={value}" for key, value in gang.label_selector.items())
     terms = f" with {gang.placement}" if gang.placement.startswith("STRICT") else ""
+    if gang.workers_per_node:
+        terms += f" with {gang.workers_per_node} on each node"
     if labels:
         terms += f" on nodes labelled {labels}"
     where = "the fleet" if pool == DEFAULT and nodes else f"the pool {pool}"

@@ -6,6 +6,9 @@ from typing import Literal
 from fleet.model.resources import Resources
 from fleet.model.spec import DEFAULT
 
+TOPOLOGY = "topology"
+"""The label that names a node's switch, or any other group of nodes with a faster network among themselves."""
+
 
 @dataclass(slots=True)
 class NodeInfo:

@@ -31,6 +31,7 @@ class JobGroupSummary:
     helpers: list[dict[str, float]]
     label_selector: dict[str, str]
     placement: str
+    workers_per_node: int | None = None
 
 
 @dataclass(frozen=True)

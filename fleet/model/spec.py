@@ -93,6 +93,8 @@ class Gang(Model):
     workers: Annotated[Whole, Field(ge=1, le=limits.WORKERS)] = 1
     min_workers: Annotated[Whole, Field(ge=1)] | None = None
     """Makes the gang elastic: it runs with any number of ranks from this up to `workers`."""
+    workers_per_node: Annotated[Whole, Field(ge=1)] | None = None
+    """Exactly this many ranks on each of the gang's nodes."""
     cpus_per_worker: Amount = 1
     gpus_per_worker: Amount = 0
     memory_per_worker: ByteSize = ByteSize(0)
@@ -117,6 +119,20 @@ class Gang(Model):
             raise ValueError(f"workers: the least, {self.min_workers}, is more than the most, {self.workers}")
         if self.min_workers and self.helpers:
             raise ValueError("a gang with further bundles cannot be elastic")
+        return self
+
+    @model_validator(mode="after")
+    def _whole_nodes(self) -> Self:
+        if (each := self.workers_per_node) is None:
+            return self
+        for size in (self.min_workers or self.workers, self.workers):
+            if size % each:
+                raise ValueError(f"workers: {size} ranks cannot be divided into nodes of {each} (workers_per_node)")
+            implied = {"STRICT_PACK": size, "STRICT_SPREAD": 1}.get(self.placement, each)
+            if implied != each:
+                raise ValueError(f"workers_per_node is {each}, but {self.placement} puts {implied} on a node")
+        if self.helpers:
+            raise ValueError("a gang with further bundles cannot have workers_per_node")
         return self
 
     @field_validator("placement", mode="before")

@@ -47,6 +47,7 @@ class ScalingConfig:
     """Such as "A100". It selects nodes by their label `gpu`."""
     trainer_resources: Mapping[str, float] | None = None
     """Has no effect, since no trainer process holds resources."""
+    workers_per_node: int | None = None
 
     def __post_init__(self) -> None:
         if any(map(_is_searched, (*vars(self).values(), *(self.resources_per_worker or {}).values()))):
@@ -67,6 +68,7 @@ class ScalingConfig:
         asked = self.resources_per_worker or {}
         return {
             "workers": self.num_workers,
+            "workers_per_node": self.workers_per_node,
             "cpus_per_worker": self.num_cpus_per_worker,
             "gpus_per_worker": self.num_gpus_per_worker,
             "memory_per_worker": asked.get("memory", 0),

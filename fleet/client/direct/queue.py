@@ -13,7 +13,7 @@ from fleet.store.redis import keys
 from fleet.store.tasks import waiting as waiting_messages
 
 _AHEAD_SHOWN = 5
-_SHAPE = ("workers", "bundle", "helpers", "label_selector", "placement")
+_SHAPE = ("workers", "bundle", "helpers", "label_selector", "placement", "workers_per_node")
 
 
 def waiting(redis: Any) -> list[Document]:
@@ -76,7 +76,7 @@ def demand(redis: Any) -> list[Document]:
     for pool, summary in policies.queue_summaries(redis).items():
         for group in summary["lanes"]:
             if group["status"] in ("blocked", "unplaceable"):
-                shape = {"pool": pool, **{key: group[key] for key in _SHAPE}}
+                shape = {"pool": pool, **{key: group.get(key) for key in _SHAPE}}
                 blank = {**shape, "jobs": 0, "unplaceable": group["status"] == "unplaceable"}
                 found.setdefault(json.dumps(shape, sort_keys=True), blank)["jobs"] += group["jobs"]
     return list(found.values())

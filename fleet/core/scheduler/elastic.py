@@ -54,7 +54,7 @@ def _grow_into_share(pool: Pool, shares: FairShares, entry: JobEntry, allowed: i
     if len(shares.terms) < 2 or main not in demand.bundle:
         return None
     owed = shares.entitled[project][main] - shares.used(project).get(main, 0) + entry.charge[main]
-    if not _is_worthwhile(entry, size := min(allowed, int(owed // demand.bundle[main]))):
+    if not _is_worthwhile(entry, size := min(allowed, demand.round_down(int(owed // demand.bundle[main])))):
         return None
     return preemption.choose_victims(pool, shares, replace(entry, demand=demand.at_least(size)), now)
 

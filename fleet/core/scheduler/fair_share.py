@@ -56,7 +56,7 @@ class FairShares:
         terms, used = self.terms.get(project) or Project(project), resources.add(self.used(project), charged, -1)
         bounds = [*terms.limit.items(), *(terms.quota.items() if in_quota else ())]
         counts = [(bound - used.get(name, 0)) // demand.bundle[name] for name, bound in bounds if name in demand.bundle]
-        return min([demand.max_ranks, *counts])
+        return demand.round_down(min([demand.max_ranks, *counts]))
 
 
 def _beyond(amounts: Mapping[str, int], bounds: Resources, demand: Demand) -> list[str]:

@@ -84,6 +84,18 @@ class FreeResources:
         return FreeResources(self.amounts, list(self.gpus), self.tasks, self.stretch)
 
 
+@dataclass(slots=True)
+class Offer:
+    """Nodes that each have the same resources free, in which `slots` ranks of the gang fit."""
+
+    free: FreeResources
+    slots: int
+    names: list[str]
+    topology: str = ""
+    preferred: bool = False
+    """These nodes have the job's checkpoint in their cache, or the job has a claim on them."""
+
+
 class Demand:
     """The resources, labels and features that a gang needs. An elastic gang is measured at its smallest size."""
 
@@ -98,6 +110,10 @@ class Demand:
 
     def at_least(self, workers: int) -> "Demand":
         return Demand(self.gang.model_copy(update={"min_workers": workers}), self.features)
+
+    def round_down(self, workers: int) -> int:
+        """The largest size that the gang can have, up to this one."""
+        return workers - workers % (self.gang.workers_per_node or 1)
 
     def total_for(self, workers: int) -> Resources:
         total = resources.add({}, self.bundle, workers)
@@ -119,6 +135,8 @@ class Demand:
         if self.helpers:
             return int(any(free.capacity(bundle) for bundle in (self.bundle, *self.helpers)))
         count, strategy = free.capacity(self.bundle), self.gang.placement
+        if each := self.gang.workers_per_node:
+            return each if count >= each else 0
         if strategy == "STRICT_SPREAD":
             return min(count, 1)
         return 0 if strategy == "STRICT_PACK" and count < self.min_ranks else count

@@ -6,11 +6,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from fleet.core.scheduler import placement
-from fleet.core.scheduler.fitting import Demand, FreeResources
-from fleet.core.scheduler.placement import Offer
+from fleet.core.scheduler.fitting import Demand, FreeResources, Offer
 from fleet.model import resources
 from fleet.model.attempts import Rank
-from fleet.model.nodes import Node, NodeInfo
+from fleet.model.nodes import TOPOLOGY, Node, NodeInfo
 from fleet.model.resources import Resources
 
 
@@ -21,6 +20,10 @@ class NodeType:
     info: NodeInfo
     empty: FreeResources
     names: list[str] = field(default_factory=list)
+
+    @property
+    def topology(self) -> str:
+        return self.info.labels.get(TOPOLOGY, "")
 
 
 @dataclass(eq=False)
@@ -113,9 +116,9 @@ class PoolNodes:
                     names = [name for name in names if name not in without and name not in preferred]
                     own = [name for name in preferred if self._group_of.get(name) is group and name not in without]
                     if own:
-                        found.append(Offer(free, slots, own, preferred=True))
+                        found.append(Offer(free, slots, own, group.node_type.topology, preferred=True))
                 if names:
-                    found.append(Offer(free, slots, names))
+                    found.append(Offer(free, slots, names, group.node_type.topology))
         return found
 
     def usable(self, demand: Demand) -> list[NodeType]:
@@ -169,7 +172,9 @@ class FitSimulation:
                 staying = set(map(id, ranks[name]))
                 self._leaving[name] = [rank for rank in self._leaving[name] if id(rank) not in staying]
             free = self._pool_nodes.free_on(name, self._leaving[name], backfilling=self._backfilling)
-            self._changed[name] = Offer(free, self._demand.slots(free), [name])
+            node_type = self._pool_nodes.type_of(name)
+            assert node_type
+            self._changed[name] = Offer(free, self._demand.slots(free), [name], node_type.topology)
             self.slots += self._changed[name].slots
 
     def fits(self) -> bool:

@@ -2,27 +2,16 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 
-from fleet.core.scheduler.fitting import TASKS, Demand, FreeResources
+from fleet.core.scheduler import packing
+from fleet.core.scheduler.fitting import TASKS, Demand, FreeResources, Offer
 from fleet.model import resources
 from fleet.model.attempts import Rank
 from fleet.model.nodes import Node
-from fleet.model.resources import CPU, GPU, UNIT, Resources
+from fleet.model.resources import GPU, UNIT, Resources
 
 Assignment = dict[str, list[int]]
 """For each node, the ranks that go there."""
-
-
-@dataclass(slots=True)
-class Offer:
-    """Nodes that each have the same resources free, in which `slots` ranks of the gang fit."""
-
-    free: FreeResources
-    slots: int
-    names: list[str]
-    preferred: bool = False
-    """These nodes have the job's checkpoint in their cache, or the job has a claim on them."""
 
 
 def max_ranks(demand: Demand, offers: Sequence[Offer]) -> int:
@@ -40,7 +29,8 @@ def assign(demand: Demand, offers: Sequence[Offer], workers: int) -> Assignment 
     """`workers` is no more than `max_ranks` has allowed. Only a gang with helpers can then fail to fit."""
     if demand.helpers:
         return _assign_with_helpers(demand, offers)
-    counts = (_pack if demand.gang.placement.endswith("PACK") else _spread)(demand, offers, workers)
+    packs = demand.gang.placement.endswith("PACK") or demand.gang.workers_per_node
+    counts = (packing.pack if packs else _spread)(demand, offers, workers)
     assignment, first = {}, 0
     for name, count in counts.items():  # Scripts written for torchrun assume that a node's ranks are consecutive.
         assignment[name], first = list(range(first, first + count)), first + count
@@ -87,27 +77,6 @@ def book(node: Node, rank: Rank, sign: int) -> None:
 
 def _bundles(demand: Demand, assignment: Assignment) -> list[Resources]:
     return [demand.bundle] * (sum(map(len, assignment.values())) - len(demand.helpers)) + demand.helpers
-
-
-def _best_fit_key(demand: Demand, offer: Offer) -> tuple[object, ...]:
-    """Sorts the tightest fit first, which leaves whole GPUs, and then whole nodes, for jobs that need them."""
-    share, free = demand.bundle.get(GPU, 0), offer.free
-    opens_a_card = 0 < share < UNIT and not any(share <= units < UNIT for units in free.gpus)
-    return not offer.preferred, opens_a_card, sum(free.gpus), offer.slots, free.amounts.get(CPU, 0)
-
-
-def _pack(demand: Demand, offers: Sequence[Offer], left: int) -> dict[str, int]:
-    """Use the fewest nodes: fill the emptiest until the remaining ranks fit on one, and take the tightest for those."""
-    counts: dict[str, int] = {}
-    ordered = sorted(offers, key=lambda offer: (-offer.slots, _best_fit_key(demand, offer), offer.names[0]))
-    for position, offer in enumerate(ordered):
-        for name in offer.names:
-            if offer.slots >= left:
-                others = [(other, other.names[0]) for other in ordered[position + 1 :] if other.slots >= left]
-                last = min([(offer, name), *others], key=lambda pair: (_best_fit_key(demand, pair[0]), pair[1]))
-                return {**counts, last[1]: left}
-            counts[name], left = offer.slots, left - offer.slots
-    raise AssertionError("more ranks were assigned than fit")
 
 
 def _spread(demand: Demand, offers: Sequence[Offer], left: int) -> dict[str, int]:

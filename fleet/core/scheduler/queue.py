@@ -15,7 +15,7 @@ from fleet.core import changes, index, lifecycle, sweeps
 from fleet.core.index import CLAIMING, HOLDING, WAITING, JobEntry, JobGroup, Pool
 from fleet.core.scheduler import backfill, elastic, placement, preemption, wait_reasons
 from fleet.core.scheduler.fair_share import FairShares
-from fleet.core.scheduler.fitting import TASKS
+from fleet.core.scheduler.fitting import TASKS, Offer
 from fleet.core.scheduler.node_groups import NodeType, could_ever_hold
 from fleet.core.scheduler.wait_reasons import Wait
 from fleet.model import resources
@@ -165,7 +165,7 @@ class _Pass:
     def _start(self, entry: JobEntry, *, backfilling: bool = False, within: Sequence[str] = (), least: int = 0) -> bool:
         job, demand, nodes = entry.job, entry.demand, self._nodes
 
-        def offered(without: Sequence[str]) -> list[placement.Offer]:
+        def offered(without: Sequence[str]) -> list[Offer]:
             preferred = within or _nodes_with_checkpoint(job)
             found = nodes.offers(demand, backfilling=backfilling, preferred=preferred, without=without)
             return [offer for offer in found if offer.preferred or not within]

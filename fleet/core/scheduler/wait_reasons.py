@@ -104,4 +104,5 @@ def _summarize(wait: Wait) -> JobGroupSummary:
         helpers=list(map(resources.to_amounts, demand.helpers)),
         label_selector=demand.gang.label_selector,
         placement=demand.gang.placement,
+        workers_per_node=demand.gang.workers_per_node,
     )

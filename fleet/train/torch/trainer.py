@@ -43,13 +43,20 @@ class TorchConfig:
         address = f"tcp://{f'[{host}]' if ':' in host else host}:{os.environ['MASTER_PORT']}"
         # NCCL refuses two ranks of one group on one card.
         nccl = device.type == "cuda" and not current.link.greeting["shared_gpus"]
+        backend = self.backend or ("nccl" if nccl else "gloo")
+        # Until NCCL knows the rank's card, `barrier` guesses it from the rank's number, and a wrong guess can hang.
+        # torch 2.7.0 can hang if it is told the card here, so there a first collective shows it.
+        needs_card, can_be_told = nccl and "nccl" in backend.lower(), not torch.__version__.startswith("2.7.0")
         dist.init_process_group(
-            self.backend or ("nccl" if nccl else "gloo"),
+            backend,
             init_method="env://" if self.init_method == "env" else address,
             rank=current.context.get_world_rank(),
             world_size=current.context.get_world_size(),
             timeout=timedelta(seconds=self.timeout_s),
+            device_id=device if needs_card and can_be_told else None,
         )
+        if needs_card and not can_be_told:
+            dist.all_reduce(torch.zeros(1, device=device))
         yield
         # After an error the group is not destroyed, which could wait for ranks that are waiting for this one.
         if dist.is_initialized():

@@ -1,8 +1,12 @@
 """Which nodes and GPUs a gang gets."""
 
+from collections import Counter
+
 import pytest
 
 from fleet.model import commands, limits
+from fleet.model.errors import SpecError
+from fleet.model.spec import parse_spec
 from tests.core.harness import nodes_of
 
 
@@ -143,3 +147,96 @@ def test_a_resumed_job_prefers_the_node_that_caches_its_checkpoint(core):
     core.node("snug", 1)
     core.ask(job, "resume")
     assert nodes_of(job) == ["large"]
+
+
+def split(job):
+    return dict(Counter(nodes_of(job)))
+
+
+@pytest.mark.parametrize(
+    ("free", "workers", "expected"),
+    [
+        ((8, 8), 14, [7, 7]),
+        ((5, 5), 8, [4, 4]),
+        ((5, 3, 2, 2), 8, [2, 2, 2, 2]),
+        ((8, 8, 8), 9, [3, 3, 3]),
+        ((4, 4, 4, 4, 8, 8), 16, [8, 8]),
+        ((5, 3), 8, [5, 3]),
+        ((8,) * 13, 13, [8, 5]),
+    ],
+)
+def test_a_gang_with_gpus_gets_equal_nodes_where_they_fit_and_is_told_where_they_do_not(core, free, workers, expected):
+    for number, gpus in enumerate(free):
+        core.node(f"n{number}", 8, gpus=gpus)
+    job = core.submit(workers=workers, gpus_per_worker=1)
+    assert list(split(job).values()) == expected
+    assert ("unequal numbers of ranks" in str(core.notes(job))) == (len(set(expected)) > 1)
+
+
+def test_an_equal_gang_takes_the_tightest_nodes_and_leaves_whole_ones(core):
+    for name, gpus in (("a", 8), ("b", 6), ("c", 8), ("d", 6)):
+        core.node(name, 8, gpus=gpus)
+    assert split(core.submit(workers=12, gpus_per_worker=1)) == {"b": 6, "d": 6}
+
+
+def test_a_gang_without_gpus_takes_no_extra_node_to_be_equal(core):
+    for name in "abc":
+        core.node(name, 2)
+    assert split(core.submit(workers=3)) == {"a": 2, "b": 1}
+
+
+@pytest.mark.parametrize("placement", ["PACK", "SPREAD"])
+def test_workers_per_node_waits_for_nodes_that_hold_exactly_that_many(core, placement):
+    core.node("a", 7)
+    core.node("b", 2)
+    job = core.submit(workers=6, workers_per_node=3, placement=placement)
+    assert "with 3 on each node" in job.reason
+    core.node("c", 4)
+    assert split(job) == {"a": 3, "c": 3}
+
+
+def test_an_elastic_gang_has_whole_nodes_even_under_a_limit(core):
+    for name in "abcd":
+        core.node(name, 3)
+    core.project("default", limit={"CPU": 5})
+    assert split(core.submit(workers=8, min_workers=2, workers_per_node=2)) == {"a": 2, "b": 2}
+
+
+@pytest.mark.parametrize(
+    ("spec", "cause"),
+    [
+        ({"workers": 7}, "7 ranks cannot be divided into nodes of 2"),
+        ({"workers": "3:8"}, "3 ranks cannot be divided"),
+        ({"workers": 4, "placement": "STRICT_PACK"}, "STRICT_PACK puts 4 on a node"),
+        ({"workers": 4, "placement": "STRICT_SPREAD"}, "STRICT_SPREAD puts 1 on a node"),
+    ],
+)
+def test_workers_per_node_that_cannot_be_met_is_refused(spec, cause):
+    with pytest.raises(SpecError, match=cause):
+        parse_spec({"command": ["train"], "workers_per_node": 2, **spec})
+
+
+def racks(core, **nodes):
+    for rack, count in nodes.items():
+        for number in range(count):
+            core.node(f"{number}{rack}", 8, gpus=8, labels={"topology": rack})
+
+
+def racks_of(job):
+    return "".join(name[-1] for name in split(job))
+
+
+def test_a_gang_stays_under_the_fullest_switch_that_has_room(core):
+    racks(core, x=1, y=4, z=2)
+    assert [racks_of(core.submit(workers=count, gpus_per_worker=1)) for count in (16, 32)] == ["zz", "yyyy"]
+
+
+def test_a_gang_that_no_switch_can_hold_takes_the_fewest_with_each_ones_ranks_consecutive(core):
+    racks(core, w=1, x=3, y=1, z=2)
+    assert racks_of(core.submit(workers=40, gpus_per_worker=1)) == "xxxzz"
+
+
+def test_equal_nodes_matter_more_than_one_switch(core):
+    for name, gpus, rack in (("a", 5, "x"), ("b", 3, "x"), ("c", 4, "y")):
+        core.node(name, 8, gpus=gpus, labels={"topology": rack})
+    assert split(core.submit(workers=8, gpus_per_worker=1)) == {"a": 4, "c": 4}

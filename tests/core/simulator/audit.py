@@ -164,3 +164,4 @@ def _check_gang(spec, ranks):
     assert all(len(set(rank.gpus)) == -(-spec.gpus_per_worker // 1) for rank in ranks)
     nodes = len({rank.node for rank in ranks})
     assert nodes == {"STRICT_PACK": 1, "STRICT_SPREAD": len(ranks)}.get(spec.placement, nodes)
+    assert not spec.workers_per_node or set(Counter(rank.node for rank in ranks).values()) == {spec.workers_per_node}

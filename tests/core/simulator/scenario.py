@@ -53,6 +53,8 @@ class Work:
     cpus: float
     gpus: float
     placement: str
+    in_pairs: bool
+    """Each node gets two ranks, if the rest of the spec allows that."""
     priority: int
     max_failures: int
     callbacks: bool
@@ -81,11 +83,18 @@ class Work:
     def least(self):
         return (self.workers + 2) // 3 if self.elastic else self.workers
 
+    @property
+    def per_node(self):
+        return (
+            2 if self.in_pairs and self.workers % 2 == self.least % 2 == 0 and "STRICT" not in self.placement else None
+        )
+
     def spec(self, start_from, after):
         function = Function(blob="0" * 64, python="3", callbacks="1" * 64 if self.callbacks else None)
         return JobSpec(
             function=function,
             workers=self.workers,
+            workers_per_node=self.per_node,
             cpus_per_worker=self.cpus,
             gpus_per_worker=self.gpus,
             placement=self.placement,
@@ -110,6 +119,8 @@ class Work:
             return False
         machines = [machine for machine in machines if machine.pool == self.pool]
         slots = [min(m.cpus // self.cpus, m.gpus // self.gpus if self.gpus else m.cpus / self.cpus) for m in machines]
+        if self.per_node:  # A worker of the first release would refuse the key.
+            slots = [2 * (count >= 2 and not machine.old) for count, machine in zip(slots, machines, strict=True)]
         room = {"STRICT_PACK": max(slots, default=0), "STRICT_SPREAD": sum(map(bool, slots))}
         return room.get(self.placement, sum(slots)) >= self.least
 
@@ -160,6 +171,7 @@ _jobs = st.builds(
     cpus=_one(1, 0.5),
     gpus=_one(0, 0, 0, 0.25, 0.5, 1, 2),
     placement=_one("SPREAD", "PACK", "STRICT_SPREAD", "STRICT_PACK"),
+    in_pairs=_one(False, False, True),
     priority=_one(0, 0, 1, 2),
     max_failures=_one(-1, 0, 1, 3),
     callbacks=st.booleans(),
