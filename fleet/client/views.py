@@ -88,6 +88,8 @@ def _node_state(record: NodeRecord) -> tuple[str, str]:
         return "quarantined", info["ailment"]
     if info["problem"]:
         return "unhealthy", info["problem"]
+    if withheld := info.get("withheld_gpus"):
+        return "suspect", "; ".join(f"GPU {card} is {why}" for card, why in withheld.items())
     return ("suspect", record["trouble"]) if record.get("trouble") else ("ready", record["reason"])
 
 

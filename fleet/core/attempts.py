@@ -11,7 +11,7 @@ from fleet.model import features, limits
 from fleet.model.attempts import Attempt, Order, Rank, RankStatus, StopCause, TraceRequest
 from fleet.model.checkpoints import CommittedCheckpoint
 from fleet.model.commands import CloseAttempt, Decision, OpenAttempt, SetOrder, StartRank
-from fleet.model.failures import Failure
+from fleet.model.failures import LATE, Failure
 from fleet.model.jobs import Job, Plan
 from fleet.model.state import State
 
@@ -85,6 +85,8 @@ def set_order(state: State, out: Decision, attempt: Attempt, order: Order) -> No
 
 
 def record_failure(attempt: Attempt, failure: Failure) -> None:
+    if failure.type == LATE:  # This says more than that the rank has since lost a peer.
+        attempt.failures = [known for known in attempt.failures if known.rank != failure.rank or not blames_peer(known)]
     if any(known == failure or (known.rank is not None and known.rank == failure.rank) for known in attempt.failures):
         return
     attempt.failures = sorted([*attempt.failures, failure], key=_distance_from_root)[:_FAILURES_KEPT]
@@ -139,4 +141,6 @@ def _distance_from_root(failure: Failure) -> int:
     A lost node is noticed long after the ranks on other nodes have failed, so it comes before their errors, whatever
     those say. If one of those errors was the job's own after all, the next attempt shows it.
     """
-    return len(_ROOT_FIRST) if blames_peer(failure) else _ROOT_FIRST.index(failure.kind)
+    if blames_peer(failure):
+        return len(_ROOT_FIRST) + 1
+    return len(_ROOT_FIRST) if failure.type == LATE else _ROOT_FIRST.index(failure.kind)

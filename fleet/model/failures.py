@@ -12,6 +12,9 @@ STORAGE_AWAY = "StorageUnavailable"
 OLDER_PEERS = "OlderPeers"
 """The type of a `node` failure in which a rank cannot work with its peers on nodes that have yet to be upgraded."""
 
+LATE = "LateRank"
+"""The type of a `process` failure of a rank that did not fail itself, but kept others waiting until they did."""
+
 
 @dataclass(slots=True)
 class Failure:

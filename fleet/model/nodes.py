@@ -1,5 +1,6 @@
 """A node's record: what its worker reports, and what the coordinator knows of it."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -38,6 +39,12 @@ class NodeInfo:
     torch: str = ""
     features: list[str] = field(default_factory=list)
     """See `fleet.model.features`."""
+    withheld_gpus: dict[str, str] = field(default_factory=dict)
+    """Why each of these cards must not be given out for now."""
+
+    def usable(self, units: Iterable[int]) -> list[int]:
+        """Take a number for each GPU, and put 0 for those that are withheld."""
+        return [0 if card in self.withheld_gpus else each for card, each in zip(self.gpus, units, strict=True)]
 
 
 @dataclass(slots=True, frozen=True)

@@ -126,6 +126,7 @@ tests:
       - {series: 'fleet_nodes{pool="gpu", state="drained"}', values: 3x20}
       - {series: 'fleet_worker_disk_free_bytes{job="fleet-worker", instance="n1"}', values: 50x9 5x10}
       - {series: 'fleet_worker_disk_size_bytes{job="fleet-worker", instance="n1"}', values: 100x20}
+      - {series: 'fleet_worker_gpus_quarantined{job="fleet-worker", instance="n1"}', values: 0x9 1x10}
       - {series: 'fleet_worker_info{job="fleet-worker", instance="n1", node="one", pool="gpu"}', values: 1x20}
     alert_rule_test:
       - {eval_time: 9m, alertname: FleetNodesLost, exp_alerts: []}
@@ -144,6 +145,14 @@ tests:
           - exp_labels: {severity: warning, pool: gpu, state: quarantined}
             exp_annotations:
               summary: "The pool gpu has quarantined nodes: 1."
+              runbook_url: docs/runbooks/bad-node.md
+      - {eval_time: 9m, alertname: FleetGpusQuarantined, exp_alerts: []}
+      - eval_time: 16m
+        alertname: FleetGpusQuarantined
+        exp_alerts:
+          - exp_labels: {severity: warning, job: fleet-worker, instance: n1, node: one}
+            exp_annotations:
+              summary: "Node one has quarantined GPUs: 1."
               runbook_url: docs/runbooks/bad-node.md
       - eval_time: 16m
         alertname: FleetDiskLow

@@ -100,6 +100,14 @@ groups:
           summary: "The pool {{ $labels.pool }} has {{ $labels.state }} nodes: {{ $value }}."
           runbook_url: docs/runbooks/bad-node.md
 
+      - alert: FleetGpusQuarantined
+        expr: fleet_worker_gpus_quarantined * on (instance) group_left (node) fleet_worker_info > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "Node {{ $labels.node }} has quarantined GPUs: {{ $value }}."
+          runbook_url: docs/runbooks/bad-node.md
+
       - alert: FleetDiskLow
         expr: |
           (fleet_worker_disk_free_bytes / fleet_worker_disk_size_bytes < 0.1)

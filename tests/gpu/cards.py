@@ -6,7 +6,7 @@ import psutil
 import pynvml
 import torch
 
-from workers.node import hardware
+from workers.node import nvml
 
 
 class RealCards:
@@ -14,11 +14,11 @@ class RealCards:
     worker_options = ()
 
     def __init__(self):
-        found = hardware.find_gpus(None)
+        found = nvml.find_cards(None)
         assert found, "NVML finds no GPU here; check `nvidia-smi` and CUDA_VISIBLE_DEVICES"
         assert torch.version.cuda, f"torch {torch.__version__} was built without CUDA"
         pynvml.nvmlInit()
-        self._handles = [hardware.handle_of(card) for card in found]
+        self._handles = [nvml.handle_of(card) for card in found]
         self.count = len(found)
 
     def identity(self, position):
@@ -37,7 +37,7 @@ class DeclaredCards:
     worker_options = ("--gpus", count)
 
     def identity(self, position):
-        return hardware.find_gpus(self.count)[position]
+        return nvml.find_cards(self.count)[position]
 
     def used_bytes(self, worker):
         total = 0

@@ -18,7 +18,8 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from fleet.store.redis import keys
 from fleet.system.endpoints import Endpoints
-from tests.harness import Gate, Process, attempt, cli, run, script, start, until
+from tests.harness import Gate, Process, attempt, cli, run, start, until
+from tests.harness.nvml import Nvml
 from tests.harness.processes import free_port, program
 
 INFRA = Path(__file__).parents[2] / "infra"
@@ -27,17 +28,6 @@ DASHBOARD = json.loads((INFRA / "grafana/fleet.json").read_text())
 QUERIES = [target["expr"] for panel in DASHBOARD["panels"] for target in panel.get("targets", ())]
 
 DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-ONE_CARD = """
-    from types import SimpleNamespace as Fields
-
-    class NVMLError(Exception): ...
-    NVML_MEMORY_ERROR_TYPE_UNCORRECTED = NVML_VOLATILE_ECC = 0
-    nvmlInit = nvmlShutdown = nvmlDeviceGetHandleByIndex = nvmlDeviceGetTotalEccErrors = lambda *_: 0
-    nvmlDeviceGetCount = lambda: 1
-    nvmlDeviceGetName = nvmlDeviceGetUUID = lambda _: "A100"
-    nvmlDeviceGetMemoryInfo = lambda _: Fields(used=10, total=40)
-    nvmlDeviceGetUtilizationRates = lambda _: Fields(gpu=75)
-"""
 
 
 def get(port, path):
@@ -111,8 +101,7 @@ def test_prometheus_draws_every_panel_of_a_real_fleet_and_probes_tell_an_outage_
 ):
     own = new_cluster(s3_server.prefix(), FLEET_HEALTH_EVERY_S=0.2)
     leader, standby, worker = free_port(), free_port(), free_port()
-    script(ONE_CARD, tmp_path / "nvml/pynvml.py")
-    own.add_worker("a", "--http", worker, PYTHONPATH=tmp_path / "nvml")
+    own.add_worker("a", "--http", worker, **Nvml(tmp_path / "nvml", 1).variables)
     with prometheus(tmp_path / "prometheus", [leader, standby], [worker]) as ask:
 
         def query(text):

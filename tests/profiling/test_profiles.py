@@ -23,6 +23,7 @@ from fleet.store.redis import keys
 from fleet.system import step_timer
 from tests.harness import cli, log_of, until
 from tests.harness.jobs import Gate, attempt, run, start
+from workers.node import nvml
 from workers.telemetry import usage
 from workers.telemetry.profile import interval_s
 
@@ -299,7 +300,7 @@ def test_gpus_are_read_through_nvml_and_averaged_over_time(monkeypatch):
     }
     for name, answer in answers.items():
         monkeypatch.setattr(pynvml, name, answer)
-    monkeypatch.setattr(usage, "_handle", usage._handle.__wrapped__)
+    monkeypatch.setattr(nvml, "handle_of", nvml.handle_of.__wrapped__)
     read = usage.gpus(["1", "GPU-3a", "GPU-9", "MIG-1"])
     assert [(gpu["card"], gpu["utilization"]) for gpu in read] == [("1", 0.1), ("GPU-3a", 0.3), ("MIG-1", None)]
 

@@ -29,6 +29,7 @@ AT_BOTH_ENDS = {
     "workers/test_sigterms.py": ["a_sigterm_from_outside", "a_job_may_stop", "a_script_sees_its_own"],
     "cli/test_commands.py": ["a_submitted_job_can_be", "a_job_file_runs", "a_terminal_shows"],
     "workers/test_hardware.py": None,
+    "workers/test_nvml.py": None,
     "workers/test_drivers.py": None,
     "system/test_activity.py": None,
     "data/test_files.py": ["one_file_on_s3", "images_are_shuffled"],

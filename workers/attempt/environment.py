@@ -10,6 +10,7 @@ from fleet.model import credentials, params, resources
 from workers.attempt.context import AttemptContext
 from workers.attempt.rendezvous import StoreEndpoint
 from workers.errors import SetupError
+from workers.node import nvml
 from workers.node.secrets import for_pip, inheritable, to_redact
 
 
@@ -113,16 +114,28 @@ def for_rank(ctx: AttemptContext, rank: int, endpoint: StoreEndpoint, job: dict[
     if rank not in ctx.trainers:
         fixed = {"MASTER_ADDR": endpoint.address}  # A helper is in no process group.
     fixed["CUDA_VISIBLE_DEVICES"] = ",".join(ctx.node.info.gpus[position] for position in visible_gpus(ctx, rank))
-    merged = {**defaults, **({"GLOO_SOCKET_IFNAME": interface} if interface else {}), **job, **fixed}
+    merged = {**defaults, **_interfaces(interface, has_gpus=bool(ctx.plan.attempt.ranks[rank].gpus)), **job, **fixed}
     return {name: str(value) for name, value in merged.items()}
+
+
+def _interfaces(interface: str | None, *, has_gpus: bool) -> dict[str, str]:
+    """NCCL would take the first interface that it finds, often a bridge. It still uses RDMA devices where it can."""
+    if interface is None:
+        return {}
+    return {"GLOO_SOCKET_IFNAME": interface, **({"NCCL_SOCKET_IFNAME": f"={interface}"} if has_gpus else {})}
+
+
+def on_slice(ctx: AttemptContext, rank: int) -> bool:
+    return any(nvml.is_slice(ctx.node.info.gpus[position]) for position in ctx.plan.attempt.ranks[rank].gpus)
 
 
 def visible_gpus(ctx: AttemptContext, viewer: int) -> list[int]:
     """Return the job's GPUs on this node, with each rank's first GPU at the index `LOCAL_RANK`.
 
-    A helper sees only its own GPUs.
+    A helper sees only its own GPUs, and so does a rank on a MIG slice, since CUDA shows a process only one of those.
     """
-    shares = [ctx.plan.attempt.ranks[rank].gpus for rank in (ctx.trainers if viewer in ctx.trainers else [viewer])]
+    sharers = ctx.trainers if viewer in ctx.trainers and not on_slice(ctx, viewer) else [viewer]
+    shares = [ctx.plan.attempt.ranks[rank].gpus for rank in sharers]
     interleaved = itertools.chain.from_iterable(itertools.zip_longest(*shares))
     return list(dict.fromkeys(position for position in interleaved if position is not None))
 

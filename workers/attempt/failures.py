@@ -13,6 +13,11 @@ from fleet.model.failures import NODE_UNFIT, STORAGE_AWAY, Failure
 from workers.errors import NodeError, SetupError
 
 _TRACEBACK = "Traceback (most recent call last):"
+_NCCL_ABORT = re.compile(
+    r"(Watchdog caught collective operation timeout|watchdog thread terminated with exception: (?!CUDA error)"
+    r"|Received a dump signal|Observed flight recorder dump signal).*|CUDA error: uncorrectable.*"
+)
+"""What torch logs when it aborts a rank because of a peer or the hardware. Other CUDA errors are the rank's own."""
 _NODE_ERRNOS = (
     *(errno.ENOSPC, errno.EDQUOT, errno.EIO, errno.EROFS),
     *(errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENOBUFS, errno.EAGAIN, errno.EADDRINUSE),
@@ -52,6 +57,8 @@ def from_exit(code: int | None, stderr: Iterable[str], *, out_of_memory: bool) -
     if code < 0:
         name = signal.Signals(-code).name if -code in list(signal.Signals) else f"signal {-code}"
         hint = ""
+        if -code == signal.SIGABRT and (said := next(filter(None, map(_NCCL_ABORT.search, stderr)), None)):
+            return Failure("process", "DistBackendError", f"NCCL's watchdog aborted it: {said[0]}", exit_code=code)
         if -code == signal.SIGKILL:
             certainty = "the kernel ran out of memory" if out_of_memory else "often a sign of running out of memory"
             hint = f" ({certainty}; try a smaller batch, fewer ranks a node, or fewer DataLoader workers)"

@@ -12,7 +12,7 @@ from fleet.model.failures import NODE_UNFIT, Failure
 from fleet.model.jobs import Plan
 from fleet.store.objects.storage import open_storage
 from fleet.train.link import RETURN_FILE
-from workers.attempt import failures, nested_launchers, startup_hooks
+from workers.attempt import failures, hardware_faults, nested_launchers, startup_hooks
 from workers.attempt.context import AttemptContext
 from workers.attempt.grace_period import GracePeriod
 from workers.attempt.preparation import Preparation
@@ -145,7 +145,10 @@ class NodeAttempt:
             elif isinstance(prepared := self._prepared.result(), Failure):
                 proc.fail(replace(prepared))
             else:
-                async with startup_hooks.recording_writes(ctx, proc.rank, prepared.program):
+                async with (
+                    hardware_faults.watching(ctx, proc, lambda: bool(proc.failure or self._order.stop == "failure")),
+                    startup_hooks.recording_writes(ctx, proc.rank, prepared.program),
+                ):
                     await proc.run(self._preparation.launch(prepared, proc.rank))
                 await self._keep_return_value(proc)
         except Exception as error:

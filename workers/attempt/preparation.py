@@ -141,7 +141,7 @@ class Preparation:
             "job_id": ctx.job_id,
             "attempt": ctx.number,
             "gpus": [visible.index(position) for position in ctx.plan.attempt.ranks[rank].gpus],
-            "shared_gpus": len(cards) != len(set(cards)),
+            "shared_gpus": len(cards) != len(set(cards)) or environment.on_slice(ctx, rank),
             "checkpoint": str(workspace.restored) if workspace.origin else None,
             "resuming": ctx.plan.attempt.resume_from is not None,
             "nodes": [other.node for other in ctx.plan.attempt.trainers],

@@ -7,7 +7,7 @@ import shutil
 import signal
 import tempfile
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import psutil
@@ -21,6 +21,7 @@ from fleet.train.link import SOCKET_VARIABLE
 from workers.attempt import failures, hang_detection
 from workers.attempt.context import AttemptContext
 from workers.attempt.driver_socket import DriverSocket
+from workers.attempt.flight_recorder import FlightRecorder
 from workers.attempt.listener import Listener
 from workers.attempt.rank_messages import RankMessages
 from workers.attempt.rank_socket import RankSocket
@@ -77,6 +78,7 @@ class RankProcess:
             lambda: process_tree.cpu_s(self.child.pid) if self.child else 0.0,
         )
         self._stopped_s = 0.0
+        self.recorder: FlightRecorder | None = None
         self._outputs: list[LogPipe] = []
         self._socket: RankSocket | None = None
         self._listeners: list[Listener] = []
@@ -110,6 +112,9 @@ class RankProcess:
         address = node.sockets.ensure() / f"{ctx.token}.{self.rank}"
         variables = {**launch.request["environment"], SOCKET_VARIABLE: str(address)}
         variables |= {sigterms.FOLDER_VARIABLE: str(self.folder), sigterms.OUTERMOST_VARIABLE: ""}
+        if self.plan.attempt.ranks[self.rank].gpus:
+            self.recorder = await node.in_thread(lambda: FlightRecorder(self.folder, self.rank, variables))
+            variables = self.recorder.variables | variables
         oom_kills = hardware.oom_kills()
         with contextlib.ExitStack() as stack:
             stack.callback(self.messages.close)
@@ -238,6 +243,8 @@ class RankProcess:
         if self.child and self.running:
             self.advance("kill" if self._announced_code is None else "kill_at_exit")
             processes.kill_group(self.child.pid)
+            node = self._ctx.node  # A rank with much pinned memory can take tens of seconds to go.
+            self._timers.append(node.loop.call_later(2 * node.settings.stop_grace_s, node.give_up_on, self.child))
 
     def terminate(self) -> None:
         self.fail(Failure("process", "Terminated", "its Celery task was terminated, from Flower or by a revoke"))
@@ -275,6 +282,8 @@ class RankProcess:
             stack = await hang_detection.take_stack(
                 self.messages.session_pid or self.child.pid, self.counters, self._hang_detector.silent_s
             )
+            if self.recorder and (waiting := await self._ctx.node.in_thread(self.recorder.ask)) is not None:
+                stack = replace(stack, waiting=stack.waiting or waiting)
             self._ctx.send(events.RankInspected(*self._ctx.ids, self.rank, stack))
 
     def _raised(self, failure: Failure, shown: str) -> None:

@@ -149,7 +149,7 @@ class Agent:
         """Start the rank that a Celery task names. Returns None for a duplicate, or if the attempt is over."""
         self._backlog_s = 0.0
         if self.node.info.problem and not self._stopping.is_set():
-            self._announce(problem="")
+            self.node.announce(problem="")
         while token not in self._attempts:
             with contextlib.suppress(redis.RedisError, OSError):
                 await self._sync()
@@ -164,10 +164,10 @@ class Agent:
 
     async def _work(self) -> None:
         node = self.node
-        health = Health(node.settings, node.folder, node.info.gpus, node.repair)
+        health = Health(node.settings, node.folder, node.gpus, node.repair)
         problems = health.watch(node.in_thread, node.health_check_due)
-        ailment = await anext(problems)
-        node.info = replace(node.info, ailment=ailment)
+        node.failed_check = await anext(problems)
+        node.info = replace(node.info, ailment=node.failed_check, withheld_gpus=node.gpus.withheld)
         await self.consuming.wait()
         self.supervise("the health check", self._check_health(problems))
         if (guard := MemoryGuard(lambda: list(self._claimed))).needed:
@@ -186,10 +186,9 @@ class Agent:
                 await asyncio.sleep(0.2)
 
     async def _check_health(self, problems: AsyncIterator[str]) -> None:
-        async for ailment in problems:
-            if ailment != self.node.info.ailment and not self._stopping.is_set():
-                log.warning(f"quarantined: {ailment}" if ailment else "healthy again")
-                self._announce(ailment=ailment)
+        async for problem in problems:
+            self.node.failed_check = problem
+            self.node.announce_health()
 
     async def _warm_up(self) -> None:
         warm = None
@@ -197,7 +196,7 @@ class Agent:
             warm = await self.node.fork_servers.warm()
         if warm is None:
             log.warning("there is no warm server here, so ranks start in fresh interpreters")
-        self._announce(warm=True)
+        self.node.announce(warm=True)
         log.info("warm")
 
     async def _sync(self) -> int:
@@ -277,7 +276,7 @@ class Agent:
             return
         elif not self._stopping.is_set() and (not self._joined_at or time.monotonic() - self._joined_at > 30):
             self._joined_at = time.monotonic()
-            self._announce()
+            self.node.announce()
 
     async def _may_be_alive(self, holder: str) -> bool:
         """Check the other worker's heartbeat, since Redis may name this node's previous worker after a failover."""
@@ -293,21 +292,17 @@ class Agent:
         self._backlog_s = self._backlog_s + elapsed_s if backlog else 0.0
         if self._backlog_s > self._timeout_s and not self.node.info.problem:
             log.error(_CONSUMER_STUCK)
-            self._announce(problem=_CONSUMER_STUCK)
+            self.node.announce(problem=_CONSUMER_STUCK)
         if self.node.info.problem:
             for attempt in self._attempts.values():
                 attempt.give_up_unclaimed(self.node.info.problem)
-
-    def _announce(self, **changes: Any) -> None:
-        self.node.info = replace(self.node.info, **changes)
-        self.node.writer.event(events.NodeJoined(self.node.info))
 
     async def _leave(self) -> None:
         """Drain the node, stop the remaining ranks, finish their uploads, and tell the coordinator."""
         node = self.node
         began, attempts = time.monotonic(), list(self._attempts.values())
         if attempts:
-            self._announce(problem="its worker is stopping", leaving=True)
+            self.node.announce(problem="its worker is stopping", leaving=True)
             await self._drain()
         await self._finish_attempts()
         node.writer.event(events.NodeGone(node.name, node.info.incarnation, "left", "its worker was stopped"))

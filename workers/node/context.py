@@ -6,15 +6,18 @@ import importlib.metadata
 import os
 import platform
 import shutil
+import signal
 import threading
 from collections.abc import Callable, Coroutine
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
+import psutil
 import structlog
 
-from fleet.model import features
+from fleet.model import events, features
 from fleet.model.nodes import NodeInfo
 from fleet.model.version import VERSION
 from fleet.store.objects import credentials, storage
@@ -26,7 +29,8 @@ from workers.checkpoints.staging import StagingBudget
 from workers.environments.code_cache import CodeCache
 from workers.node import hardware, run_as
 from workers.node.cache import Cache
-from workers.node.fork_servers import ForkServerPool
+from workers.node.fork_servers import Child, ForkServerPool
+from workers.node.gpus import Gpus
 from workers.node.redis_writer import RedisWriter
 from workers.node.sockets import SocketFolder
 
@@ -79,6 +83,10 @@ class Node:
         self.code_cache = CodeCache(folder / "code")
         self.staging = StagingBudget(settings.staging_bytes)
         self.checked_storage: set[str] = set()
+        self.gpus = Gpus(offered.gpus, folder)
+        self.failed_check = ""
+        """What the last health check found wrong."""
+        self._unkillable: list[psutil.Process] = []
         self.health_check_due = asyncio.Event()
         """Set to have the health check run now."""
         self.loop = asyncio.get_running_loop()
@@ -94,6 +102,31 @@ class Node:
             action()
         else:
             self.loop.call_soon_threadsafe(action)
+
+    def announce(self, **changes: Any) -> None:
+        self.info = replace(self.info, **changes)
+        self.writer.event(events.NodeJoined(self.info))
+
+    def announce_health(self) -> None:
+        """Tell the coordinator if the node's health, or the cards that it may give out, have changed."""
+        self._unkillable = [process for process in self._unkillable if process.is_running()]
+        ailment = self.failed_check or next((_unkillable(process.pid) for process in self._unkillable), "")
+        withheld = self.gpus.withheld
+        if (ailment, withheld) != (self.info.ailment, self.info.withheld_gpus) and not self.stopping:
+            log.warning(f"quarantined: {ailment}" if ailment else "healthy", withheld_gpus=withheld)
+            self.announce(ailment=ailment, withheld_gpus=withheld)
+            if self.gpus.awaits_release:
+                self.health_check_due.set()
+
+    def give_up_on(self, child: Child) -> None:
+        """SIGKILL has not ended a rank, as when it is stuck in a driver. The node takes no work until it has gone."""
+        with contextlib.suppress(psutil.Error):
+            self._unkillable.append(psutil.Process(child.pid))
+        self.announce_health()
+        child.finish(-signal.SIGKILL)
+
+    def unkillable_problem(self, child: Child | None) -> str:
+        return next((_unkillable(each.pid) for each in self._unkillable if child and each.pid == child.pid), "")
 
     def repair(self) -> None:
         """Recreate the node's folder and trim the cache. This blocks."""
@@ -112,6 +145,10 @@ class Node:
         self._tasks.remove(task)
         if not task.cancelled() and task.exception():
             log.error("a background task failed", exc_info=task.exception())
+
+
+def _unkillable(pid: int) -> str:
+    return f"SIGKILL has not ended its rank with pid {pid}"
 
 
 def _versions() -> dict[str, Any]:

@@ -2,17 +2,15 @@
 
 import contextlib
 import os
-import re
 import socket
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
-import pynvml
 
 from fleet.model import resources
-from fleet.model.errors import SpecError
+from workers.node import nvml
 
 CGROUPS = Path("/sys/fs/cgroup")
 MEMBERSHIP = Path("/proc/self/cgroup")
@@ -44,14 +42,14 @@ class NodeResources:
 
         `share` is (index, count) for the local fleet's nodes, which divide one machine's GPUs.
         """
-        cards = find_gpus(gpus and gpus * share[1])[share[0] :: share[1]]
+        cards = nvml.find_cards(gpus and gpus * share[1])[share[0] :: share[1]]
         amounts = {
             resources.CPU: find_cpus() if cpus is None else cpus,
             resources.GPU: len(cards),
             resources.MEMORY: find_memory() if memory is None else memory,
             **custom,
         }
-        return cls(resources.to_units(amounts), cards, {**_model_label(cards), **labels}, stretch, pool)
+        return cls(resources.to_units(amounts), cards, {**nvml.model_label(cards), **labels}, stretch, pool)
 
 
 def find_cpus() -> float:
@@ -73,26 +71,6 @@ def find_memory() -> int:
     return min(found)
 
 
-def find_gpus(declared: int | None) -> list[str]:
-    inherited = os.environ.get("CUDA_VISIBLE_DEVICES")
-    uuids = _nvml_uuids()
-    if inherited is None:
-        return [str(index) for index in range(len(uuids) if declared is None else declared)]
-    cards = []
-    for card in dict.fromkeys(name.strip() for name in inherited.split(",")):
-        if card.isdecimal():
-            present = int(card) < len(uuids)
-        else:
-            present = card.startswith("MIG-") or (card != "" and any(uuid.startswith(card) for uuid in uuids))
-        # CUDA stops at the first entry that names no device. A declared count overrules NVML.
-        if not (present or (declared and (card.isdecimal() or card.startswith("GPU-")))):
-            break
-        cards.append(card)
-    if declared is not None and declared > len(cards):
-        raise SpecError(f"--gpus {declared} is more than CUDA_VISIBLE_DEVICES={inherited} allows")
-    return cards[:declared]
-
-
 def interface_of(address: str) -> str | None:
     """The network interface that holds an address."""
     with contextlib.suppress(OSError):
@@ -112,42 +90,6 @@ def read_total(path: Path, *names: str) -> int:
     """Add up the numbers that follow these names in one of the kernel's tables."""
     words = read_words(path)
     return sum(int(words[words.index(name) + 1]) for name in names if name in words)
-
-
-def _model_label(cards: list[str]) -> dict[str, str]:
-    """Return a label such as `gpu=A100`, if all of the GPUs are of one model."""
-    if not cards:
-        return {}
-    with contextlib.suppress(pynvml.NVMLError), contextlib.ExitStack() as stack:
-        pynvml.nvmlInit()
-        stack.callback(pynvml.nvmlShutdown)
-        models = {_model(pynvml.nvmlDeviceGetName(handle_of(card))) for card in cards}
-        return {"gpu": models.pop()} if len(models) == 1 else {}
-    return {}
-
-
-def handle_of(card: str) -> object:
-    return pynvml.nvmlDeviceGetHandleByIndex(int(card)) if card.isdecimal() else pynvml.nvmlDeviceGetHandleByUUID(card)
-
-
-def _model(name: str) -> str:
-    words = re.sub(r"\b(NVIDIA|Tesla|GeForce)\b", "", name).split()
-    short = words and re.match(r"[A-Z]{1,2}\d+[A-Z]?\b", words[0])
-    return short[0] if short else "-".join(words)
-
-
-def _nvml_uuids() -> list[str]:
-    try:
-        pynvml.nvmlInit()
-    except pynvml.NVMLError:
-        return []
-    try:
-        handles = map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount()))
-        return [pynvml.nvmlDeviceGetUUID(handle) for handle in handles]
-    except pynvml.NVMLError as error:
-        raise SpecError(f"NVML cannot list this node's GPUs ({error}); check `nvidia-smi`") from None
-    finally:
-        pynvml.nvmlShutdown()
 
 
 def _cgroups(controller: str) -> Iterator[Path]:

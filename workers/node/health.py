@@ -9,26 +9,22 @@ import tempfile
 from collections.abc import AsyncIterator, Awaitable, Callable
 from pathlib import Path
 
-import pynvml
-
 from fleet.model import credentials, limits
 from fleet.system import processes
 from fleet.system.settings import Settings
 from workers.node import orphans, run_as
-from workers.node.hardware import handle_of
+from workers.node.gpus import Gpus
+from workers.node.nvml import GpuLostError
 
 _SCRIPT_TIMEOUT_S = 60.0
 _TIMEOUT_S = 90.0
 
 
 class Health:
-    def __init__(
-        self, settings: Settings, folder: Path, cards: list[str], repair: Callable[[], None] = lambda: None
-    ) -> None:
+    def __init__(self, settings: Settings, folder: Path, gpus: Gpus, repair: Callable[[], None] = lambda: None) -> None:
         """`repair` is called before each check."""
         self._repair = repair
-        self._settings, self._folder, self._cards = settings, folder, cards
-        self._had_nvml = False
+        self._settings, self._folder, self._gpus = settings, folder, gpus
 
     async def watch(
         self, in_thread: Callable[[Callable[[], str]], Awaitable[str]], due: asyncio.Event | None = None
@@ -45,13 +41,13 @@ class Health:
                 yield f"its disk or its GPUs have not answered in {_TIMEOUT_S:g} s"
             yield await check
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(due.wait(), self._settings.health_every_s)
+                await asyncio.wait_for(due.wait(), 1 if self._gpus.awaits_release else self._settings.health_every_s)
 
     def first_problem(self) -> str:
         """Return the first failing check's message, or an empty string. This blocks."""
         try:
             self._repair()
-            return self._disk() or self._gpus() or self._script()
+            return self._disk() or self._check_gpus() or self._script()
         except OSError as error:  # The node may have no memory or process to spare.
             return f"its health check cannot be run: {error}"
 
@@ -66,19 +62,14 @@ class Health:
             return f"its disk has less than {limits.size(least)} free at {self._folder} (FLEET_MIN_FREE_DISK_MIB)"
         return ""
 
-    def _gpus(self) -> str:
-        if not self._cards:
-            return ""
+    def _check_gpus(self) -> str:
+        """A card's fault costs only that card, unless no other is left."""
         try:
-            pynvml.nvmlInit()
-        except pynvml.NVMLError as error:  # A node whose GPUs were declared by hand may never have had NVML.
-            return f"NVML has stopped answering: {error}" if self._had_nvml else ""
-        self._had_nvml = True
-        try:
-            return next(filter(None, map(_gpu_problem, self._cards)), "")
-        finally:
-            with contextlib.suppress(pynvml.NVMLError):
-                pynvml.nvmlShutdown()
+            self._gpus.check()
+        except GpuLostError as error:
+            return str(error)
+        faults = list(self._gpus.faults.values())
+        return f"none of its GPUs is sound: {faults[0]}" if faults and len(faults) == self._gpus.count else ""
 
     def _script(self) -> str:
         if (command := self._settings.health_check) is None:
@@ -102,14 +93,3 @@ class Health:
             said = output.read().decode(errors="replace").strip().rpartition("\n")[2]
         detail = f": {said}" if said else ""
         return f"its health check exited with code {code}{detail}" if code else ""
-
-
-def _gpu_problem(card: str) -> str:
-    try:
-        kind = pynvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED, pynvml.NVML_VOLATILE_ECC
-        errors = pynvml.nvmlDeviceGetTotalEccErrors(handle_of(card), *kind)
-    except pynvml.NVMLError as error:
-        # Many cards have no ECC, and NVML knows none by a shortened UUID.
-        lost = pynvml.NVML_ERROR_GPU_IS_LOST, pynvml.NVML_ERROR_RESET_REQUIRED, pynvml.NVML_ERROR_UNKNOWN
-        return f"NVML reports of GPU {card}: {error}" if error.value in lost else ""
-    return f"GPU {card} has had uncorrectable memory errors since its last reset" if errors else ""

@@ -40,6 +40,7 @@ class HttpMonitor:
         yield gauges("fleet_worker_info", "This worker's node.", ["node", "pool"], {(info.name, info.pool): 1})
         yield gauge("fleet_redis_up", "1 if Redis answers this process.", agent.reaches_redis)
         yield gauge("fleet_worker_ranks", "Ranks and drivers that are running here.", agent.ranks)
+        yield gauge("fleet_worker_gpus_quarantined", "Cards that have a fault.", len(node.gpus.faults))
         yield gauge("fleet_worker_spool_bytes", "Writes that wait for Redis.", node.writer.spooled)
         yield gauge("fleet_worker_spool_limit_bytes", "FLEET_SPOOL_MIB, in bytes.", settings.spool_bytes)
         yield gauge("fleet_worker_staging_bytes", "Checkpoints that wait for their upload.", node.staging.used)

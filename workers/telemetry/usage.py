@@ -1,7 +1,6 @@
 """Measures the usage of a rank's processes, its GPUs and the node's network. These calls block."""
 
 import contextlib
-import functools
 import os
 import time
 from typing import Any
@@ -9,7 +8,7 @@ from typing import Any
 import psutil
 import pynvml
 
-from workers.node import process_tree
+from workers.node import nvml, process_tree
 
 _PSS_SHARE = 0.002
 """The share of a core, per rank, to spend on measuring PSS, for which the kernel walks every page."""
@@ -53,8 +52,8 @@ def gpus(cards: list[str]) -> list[dict[str, Any]]:
     """Return each GPU's total load, from any process. A GPU that NVML cannot report on is left out."""
     found = []
     for card in cards:
-        with contextlib.suppress(pynvml.NVMLError, LookupError):
-            handle = _handle(card)
+        with contextlib.suppress(pynvml.NVMLError):
+            handle = nvml.handle_of(card)
             memory = pynvml.nvmlDeviceGetMemoryInfo(handle)
             busy = None
             with contextlib.suppress(pynvml.NVMLError):  # A MIG slice has memory, and no utilisation.
@@ -73,17 +72,6 @@ def network() -> dict[str, int]:
         "sent": sum(counter.bytes_sent for counter in chosen),
         "loopback": sum(counters[name].bytes_sent for name in _LOOPBACK if name in counters),
     }
-
-
-@functools.cache
-def _handle(card: str) -> Any:
-    pynvml.nvmlInit()
-    if card.isdecimal():
-        return pynvml.nvmlDeviceGetHandleByIndex(int(card))
-    if card.startswith("MIG-"):
-        return pynvml.nvmlDeviceGetHandleByUUID(card)
-    handles = map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount()))
-    return [handle for handle in handles if pynvml.nvmlDeviceGetUUID(handle).startswith(card)][0]  # noqa: RUF015
 
 
 def _counters(process: psutil.Process) -> dict[str, float]:

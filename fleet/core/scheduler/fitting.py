@@ -31,7 +31,7 @@ class FreeResources:
     @classmethod
     def empty(cls, info: NodeInfo) -> "FreeResources":
         stretch = info.resources.get(CPU, 0) if info.stretch else None
-        return cls(dict(info.resources), [UNIT] * len(info.gpus), limits.TASKS_PER_NODE, stretch)
+        return cls(dict(info.resources), info.usable([UNIT] * len(info.gpus)), limits.TASKS_PER_NODE, stretch)
 
     @classmethod
     def of(cls, node: Node, reserved: Mapping[str, int], leaving: Iterable[Rank] = ()) -> "FreeResources":
@@ -46,6 +46,8 @@ class FreeResources:
                 free.amounts[name] += amount
             for position in rank.gpus:
                 free.gpus[position] += min(rank.resources[GPU], UNIT)
+        if node.info.withheld_gpus:
+            free.gpus = node.info.usable(free.gpus)
         if reserved:
             free.amounts, free.tasks = resources.add(free.amounts, reserved, -1), free.tasks - reserved.get(TASKS, 0)
             owed = reserved.get(GPU, 0)

@@ -2,7 +2,7 @@
 
 import bisect
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from fleet.core.scheduler import placement
@@ -71,8 +71,8 @@ class PoolNodes:
             if new:
                 bisect.insort(new.names, name)
                 self.total = resources.add(self.total, new.info.resources)
-        load = (tuple(sorted(node.used.items())), tuple(sorted(node.gpu_used)), node.tasks) if node else None
-        self._regroup(name, load and (new, *load))
+        cards = tuple(sorted(node.info.usable(node.gpu_used))) if node else ()
+        self._regroup(name, (new, tuple(sorted(node.used.items())), cards, node.tasks) if node else None)
 
     def reserve(self, shares: Mapping[str, Resources], *, allow_backfill: bool) -> None:
         """Keep resources from other jobs for the rest of this pass over the queue."""
@@ -195,16 +195,16 @@ class FitSimulation:
 
 
 def could_ever_hold(nodes: Iterable[Node], pool: str, demand: Demand) -> bool:
-    """Whether the gang would fit on the pool's nodes if they were empty. Closed and lost nodes count too."""
+    """Whether the gang would fit on the pool's nodes if they were empty. Closed nodes and withheld GPUs count too."""
     infos = (node.info for node in nodes if node.info.pool == pool and demand.selects(node.info))
-    empty = {info.name: FreeResources.empty(info) for info in infos}
+    empty = {info.name: FreeResources.empty(replace(info, withheld_gpus={})) for info in infos}
     offers = [Offer(free, slots, [name]) for name, free in empty.items() if (slots := demand.slots(free))]
     return bool(placement.max_ranks(demand, offers))
 
 
 def _type_key(info: NodeInfo) -> tuple[Any, ...]:
     offer = tuple(sorted(info.resources.items())), tuple(sorted(info.labels.items()))
-    return *offer, len(info.gpus), info.stretch, tuple(sorted(info.features))
+    return *offer, len(info.gpus), len(info.withheld_gpus), info.stretch, tuple(sorted(info.features))
 
 
 def _remove(names: list[str], name: str) -> None:

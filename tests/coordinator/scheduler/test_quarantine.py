@@ -4,13 +4,10 @@ import asyncio
 import dataclasses
 import threading
 
-import pynvml
-import pytest
-
 from fleet.system.settings import Settings
 from tests.coordinator.scheduler.helpers import node, shown
 from tests.harness import attempt, cli, run
-from workers.node import hardware
+from workers.node.gpus import Gpus
 from workers.node.health import Health
 
 
@@ -38,8 +35,9 @@ def test_a_script_that_fails_everywhere_quarantines_nothing(cluster):
     assert [each["state"] for each in shown("nodes")] == ["ready", "ready"]
 
 
-def health(folder, cards=(), **changes):
-    return Health(dataclasses.replace(Settings.load(), **{"min_free_disk_bytes": 1, **changes}), folder, list(cards))
+def health(folder, **changes):
+    settings = dataclasses.replace(Settings.load(), **{"min_free_disk_bytes": 1, **changes})
+    return Health(settings, folder, Gpus([], folder))
 
 
 def test_a_disk_that_is_full_or_cannot_be_written_fails_the_check(tmp_path):
@@ -67,68 +65,3 @@ def test_a_check_that_blocks_counts_as_failed_until_it_answers(tmp_path, monkeyp
         return first, await anext(ailments)
 
     assert asyncio.run(verdicts()) == ("its disk or its GPUs have not answered in 0.01 s", "")
-
-
-@pytest.fixture
-def nvml(monkeypatch):
-    """Two cards' answers, which a test may change. An exception among them is raised."""
-    answers = {"init": None, "errors": [0, 0], "names": ["NVIDIA A100-SXM4-80GB"] * 2}
-
-    def given(answer):
-        if isinstance(answer, Exception):
-            raise answer
-        return answer
-
-    for name, function in {
-        "nvmlInit": lambda: given(answers["init"]),
-        "nvmlShutdown": lambda: None,
-        "nvmlDeviceGetCount": lambda: 2,
-        "nvmlDeviceGetHandleByIndex": lambda index: index,
-        "nvmlDeviceGetUUID": lambda card: f"GPU-{card}",
-        "nvmlDeviceGetName": lambda card: answers["names"][card],
-        "nvmlDeviceGetTotalEccErrors": lambda card, *_: given(answers["errors"][card]),
-    }.items():
-        monkeypatch.setattr(pynvml, name, function)
-    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    return answers
-
-
-@pytest.mark.parametrize(
-    ("answer", "ailment"),
-    [
-        (0, ""),
-        (pynvml.NVMLError(pynvml.NVML_ERROR_NOT_SUPPORTED), ""),
-        (2, "GPU 1 has had uncorrectable memory errors since its last reset"),
-        (pynvml.NVMLError(pynvml.NVML_ERROR_GPU_IS_LOST), "NVML reports of GPU 1: GPU is lost"),
-    ],
-    ids=["sound", "no ECC", "memory errors", "lost"],
-)
-def test_a_lost_gpu_or_its_memory_errors_fail_the_check_of_the_node_that_offers_it(nvml, tmp_path, answer, ailment):
-    nvml["errors"][1] = answer
-    assert health(tmp_path, "01").first_problem() == ailment
-    assert health(tmp_path, "0").first_problem() == ""
-
-
-def test_nvml_is_missed_only_if_it_once_answered(nvml, tmp_path):
-    check, absent = health(tmp_path, "0"), pynvml.NVMLError(pynvml.NVML_ERROR_DRIVER_NOT_LOADED)
-    for nvml["init"] in (absent, None):
-        assert check.first_problem() == ""
-    nvml["init"] = absent
-    assert "NVML has stopped answering" in check.first_problem()
-
-
-@pytest.mark.parametrize(
-    ("names", "declared", "label"),
-    [
-        (["NVIDIA A100-SXM4-80GB", "NVIDIA A100 80GB PCIe"], {}, "A100"),
-        (["Tesla T4"] * 2, {}, "T4"),
-        (["NVIDIA L40S"] * 2, {}, "L40S"),
-        (["NVIDIA GeForce RTX 4090"] * 2, {}, "RTX-4090"),
-        (["Tesla T4", "NVIDIA H100 80GB HBM3"], {}, None),
-        (["Tesla T4"] * 2, {"gpu": "old"}, "old"),
-    ],
-)
-def test_a_node_whose_gpus_are_of_one_model_has_it_as_a_label(nvml, names, declared, label):
-    nvml["names"] = names
-    offer = hardware.NodeResources.detect(cpus=1, gpus=None, memory=1, custom={}, labels=declared, stretch=False)
-    assert offer.labels.get("gpu") == label

@@ -240,3 +240,22 @@ def test_equal_nodes_matter_more_than_one_switch(core):
     for name, gpus, rack in (("a", 5, "x"), ("b", 3, "x"), ("c", 4, "y")):
         core.node(name, 8, gpus=gpus, labels={"topology": rack})
     assert split(core.submit(workers=8, gpus_per_worker=1)) == {"a": 4, "c": 4}
+
+
+def test_a_withheld_gpu_is_given_to_nobody_and_a_job_that_needs_it_blocks_no_other(core):
+    core.node("a", 8, gpus=3, withheld_gpus={"gpu0": "quarantined"})
+    whole = core.submit(gpus_per_worker=3, if_unplaceable="fail")
+    assert (whole.state, "with 1 GPU withheld" in whole.reason) == ("queued", True)
+    small = core.submit(workers=2, gpus_per_worker=1)
+    assert cards_of(small) == [[1], [2]]
+    core.exit(small, 0, 1)
+    core.node("a", 8, gpus=3)
+    assert cards_of(whole) == [[0, 1, 2]]
+
+
+def test_no_job_is_preempted_for_a_card_that_is_withheld(core):
+    core.node("a", 8, gpus=2)
+    on_bad, on_good = core.submit(gpus_per_worker=1), core.submit(gpus_per_worker=1)
+    core.node("a", 8, gpus=2, withheld_gpus={"gpu0": "quarantined"})
+    core.submit(gpus_per_worker=1, priority=1)
+    assert [bool(job.attempt.order.stop) for job in (on_bad, on_good)] == [False, True]
