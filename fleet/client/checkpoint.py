@@ -12,7 +12,7 @@ from typing import Any, Self
 from fleet.client import rank_view
 from fleet.model import layout
 from fleet.model.errors import DamagedCheckpointError, MissingObjectError
-from fleet.store.checkpoints import folder_details, manifests
+from fleet.store.checkpoints import folder_details, manifests, restoring
 from fleet.store.objects.storage import open_storage
 from fleet.system.settings import absolute
 
@@ -48,7 +48,7 @@ class Checkpoint:
             with tempfile.TemporaryDirectory(prefix="checkpoint-") as folder:
                 yield self.to_directory(folder)
         else:
-            manifests.verify_in_place(self.path)
+            restoring.verify_in_place(self.path)
             if (rank := rank_view.current_rank()) and rank_view.is_needed(self.path):
                 with tempfile.TemporaryDirectory(prefix="checkpoint-") as folder:
                     rank_view.link(Path(self.path), rank, Path(folder))
@@ -58,7 +58,7 @@ class Checkpoint:
 
     def _fetch(self, target: Path) -> None:
         rank = rank_view.current_rank()
-        manifests.fetch(self.path, target, ranks=[rank] if rank else None)
+        restoring.fetch(self.path, target, ranks=[rank] if rank else None)
         folder_details.unpack(target)
         if rank:
             rank_view.promote(target, rank)

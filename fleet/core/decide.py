@@ -162,7 +162,7 @@ def _record(state: State, out: Decision, job: Job, event: events.JobEvent) -> No
 def _record_rank(state: State, out: Decision, job: Job, attempt: Attempt, event: events.RankEvent) -> None:
     rank = attempt.ranks[event.rank]
     match event:
-        # These five may follow the rank's exit. Its worker is still uploading, and once the node's last rank has
+        # These may follow the rank's exit. Its worker is still uploading, and once the node's last rank has
         # gone, the worker reports a snapshot of FLEET_CHECKPOINT_DIR as its lowest rank's.
         case events.PartReported():
             checkpoints.add_part(out, job, attempt, event)
@@ -170,6 +170,10 @@ def _record_rank(state: State, out: Decision, job: Job, attempt: Attempt, event:
             checkpoints.store_part(out, attempt, event)
         case events.Uploading():
             checkpoints.record_upload_progress(out, job, attempt, event)
+        case events.Transferring(progress=None):
+            attempt.transfers.pop(rank.node, None)
+        case events.Transferring() if event.progress:
+            attempt.transfers[rank.node] = event.progress
         case events.RankResumed():
             lineage.record_read(out, job, attempt, hidden=event.hidden)
         case events.RankFailed() if rank.status.has_ended and relocation.blames_node(event.failure):

@@ -146,14 +146,14 @@ def _advance_gang(state: State, out: Decision, job: Job, attempt: Attempt) -> No
     if not attempt.exited:
         stop = attempt.order.stop
         stalled = attempt.stall and attempt.stall.verdict
-        job.reason = f"stopping its ranks after a {stop}" if stop else stalled or ""
+        job.reason = f"stopping its ranks after a {stop}" if stop else stalled or wording.describe_transfers(attempt)
         if attempt.yielded and stop == "pause":
             job.reason = f"saving and stopping: {attempt.yielded.text}"
     elif attempt.pending:
-        job.reason = "storing its last checkpoints"
+        job.reason = wording.describe_transfers(attempt) or "storing its last checkpoints"
     else:
         attempts.close(state, out, job, attempt)
-        job.reason, attempt.stall, state.replan = "", None, True
+        job.reason, attempt.stall, attempt.transfers, state.replan = "", None, {}, True
         if attempt.succeeded:
             quarantine.record_success(state, out, job, attempt)
         elif attempt.failures:

@@ -3,7 +3,8 @@
 from collections import Counter
 from typing import Any
 
-from fleet.model import resources
+from fleet.model import limits, resources
+from fleet.model.attempts import Attempt
 from fleet.model.spec import DEFAULT, Gang
 
 
@@ -26,6 +27,16 @@ def describe_shortfall(gang: Gang, pool: str, total: resources.Resources, nodes:
     return (
         f"{describe_gang(gang)}{terms}: {where} has {resources.describe(total)} on {count(nodes, 'node')} open to work"
     )
+
+
+def describe_transfers(attempt: Attempt) -> str:
+    """Reading comes first, since the job waits for it."""
+    for direction, what in (("reading", "reading its checkpoint"), ("storing", "storing a checkpoint")):
+        if nodes := {name: each for name, each in attempt.transfers.items() if each.direction == direction}:
+            moved = sum(each.moved_bytes for each in nodes.values())
+            total = sum(each.total_bytes for each in nodes.values())
+            return f"{what}: {100 * moved // total}% of {limits.size(total)} on {listed(sorted(nodes))}"
+    return ""
 
 
 def count(number: int, noun: str) -> str:

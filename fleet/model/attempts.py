@@ -11,6 +11,7 @@ from fleet.model.failures import Failure
 from fleet.model.resources import Resources
 
 StopCause = Literal["failure", "cancel", "pause"]
+Direction = Literal["reading", "storing"]
 
 
 class RankStatus(Enum):
@@ -109,6 +110,15 @@ class Stack:
     """The rank is inside a collective, so it is more likely a stall's victim than its cause."""
 
 
+@dataclass(slots=True, frozen=True)
+class TransferProgress:
+    """How far a node has got with the checkpoints that it is reading or storing."""
+
+    direction: Direction
+    moved_bytes: int
+    total_bytes: int
+
+
 @dataclass(slots=True)
 class Stall:
     """Ranks have stopped making progress."""
@@ -173,6 +183,8 @@ class Attempt:
     It is empty if any of its nodes runs the first release."""
     lineage: str | None = None
     """The lineage of its checkpoints, which is fixed at the first one."""
+    transfers: dict[str, TransferProgress] = field(default_factory=dict)
+    """By node, for those with a long transfer."""
     size: int | None = None
     """How many ranks it had, once it is old and `ranks` has only the first few."""
 

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Literal, TypeVar, dataclass_transform
 
-from fleet.model.attempts import Stack, TraceRequest
+from fleet.model.attempts import Stack, TraceRequest, TransferProgress
 from fleet.model.checkpoints import CommittedCheckpoint, File, Part
 from fleet.model.failures import Failure
 from fleet.model.jobs import Job, Outcome
@@ -230,6 +230,13 @@ class PartStored(RankEvent):
     error: str | None = None
     denied: bool = False
     """Storage answered, and refused the upload from this node."""
+
+
+@_stored_as("Transferring")
+class Transferring(RankEvent):
+    """Sent for a node's first rank, every few seconds during a long transfer, and with None after it."""
+
+    progress: TransferProgress | None
 
 
 @_stored_as("Uploading")

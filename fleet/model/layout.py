@@ -27,6 +27,8 @@ _END_OF_TIME_US = 10**16 - 1
 
 METADATA_FILE = ".metadata.json"
 """A checkpoint's user metadata. It may change after the commit, so it has no hash."""
+STATE_INDEX = "fleet_state.json"
+"""The file that marks a checkpoint as made by `save_state`."""
 
 
 def segment(text: str) -> str:

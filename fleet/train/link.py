@@ -80,11 +80,14 @@ class Link:
         self._watched = False
         self._tracer: Any = None
         self.owner = int(os.environ.get(OWNER_VARIABLE, 0))
-        self.greeting: dict[str, Any] = self.ask("hello", owner=self.owner)
+        self.greeting: dict[str, Any] = self.greet()
         self.folder = Path(self.greeting["folder"])
         self.counters = SharedCounters(self.folder)
         metric = self.greeting.get("snapshot_metric")
         self.score_times = ScoreTimes(metric, self.tell) if metric and self.owner == pid else None
+
+    def greet(self) -> Any:
+        return self.ask("hello", owner=self.owner, fetches=True)
 
     def send(self, line: bytes) -> None:
         connection = self._socket()

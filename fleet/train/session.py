@@ -20,6 +20,7 @@ from fleet.model.errors import StorageError
 from fleet.system import files
 from fleet.train import link, metrics, staging
 from fleet.train.context import TrainContext
+from fleet.train.partial_checkpoint import PartialCheckpoint, location
 from fleet.train.trial_progress import TrialProgress
 
 _ONLY_LOGGED = (
@@ -133,7 +134,7 @@ class RankSession:
             if is_background_caller and not self.finished:
                 # Each thread has its own connection. An answer shows that the next result cannot overtake this one.
                 with contextlib.suppress(ConnectionError):
-                    self.link.ask("hello", owner=self.link.owner)
+                    self.link.greet()
 
     @property
     def has_checkpointed(self) -> bool:
@@ -194,7 +195,7 @@ class RankSession:
 
     def _stored_path(self, name: str) -> str | None:
         """Where the last checkpoint that this rank reported is being stored, if `name` is its folder or its job."""
-        folders = {self._source, self._checkpoint and Path(self._checkpoint.path).resolve()}
+        folders = {self._source, self._checkpoint and Path(location(self._checkpoint)).resolve()}
         if self._staged and name and (name == self.link.greeting["job_id"] or Path(name).resolve() in folders):
             return str(self.link.ask("last_checkpoint"))
         return None
@@ -208,7 +209,8 @@ class RankSession:
             self._checkpoint = Checkpoint(held)
             weakref.finalize(self._checkpoint, _remove, held, os.getpid())
         elif self._checkpoint is None and (offered := self.link.greeting["checkpoint"]):
-            self._checkpoint, self.has_resumed = Checkpoint(offered), True
+            is_partial, self.has_resumed = self.link.greeting.get("partial"), True
+            self._checkpoint = PartialCheckpoint(offered, self.link) if is_partial else Checkpoint(offered)
             self.link.tell("resumed")
         return self._checkpoint
 

@@ -5,7 +5,7 @@ import tempfile
 from pathlib import Path
 
 from fleet.model.errors import DamagedCheckpointError, MissingObjectError
-from fleet.store.checkpoints import manifests
+from fleet.store.checkpoints import manifests, restoring
 from fleet.store.objects.storage import open_storage
 
 
@@ -34,7 +34,7 @@ class Audit:
         for manifest in (*kept[-1:], *best):
             with tempfile.TemporaryDirectory() as folder:
                 try:
-                    manifests.fetch(manifest["path"], Path(folder), committed=True)
+                    restoring.fetch(manifest["path"], Path(folder), committed=True)
                 except DamagedCheckpointError:
                     if manifest["id"] in manifests.ids(self._root):  # Retention deletes the manifest first.
                         raise

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from fleet import train
-from fleet.store.checkpoints import manifests
+from fleet.store.checkpoints import restoring
 from tests.train.helpers import by_rank, contents, finished, rank, report_files, trainer
 
 
@@ -33,7 +33,7 @@ def test_ranks_that_report_files_of_one_name_each_get_their_own_back(cluster, st
     ]
     assert contents(saved) == {**common, "deep/expert": "0", ".fleet-ranks/1/deep/expert": "1"}
 
-    manifests.fetch(saved.path, tmp_path / "node", ranks=[0, 2])
+    restoring.fetch(saved.path, tmp_path / "node", ranks=[0, 2])
     assert not (tmp_path / "node/.fleet-ranks").exists()
 
 

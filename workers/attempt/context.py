@@ -14,6 +14,7 @@ import redis
 import structlog
 
 from fleet.model import events
+from fleet.model.attempts import TransferProgress
 from fleet.model.errors import StorageError, TransferCancelled
 from fleet.model.failures import Failure
 from fleet.model.jobs import Plan
@@ -62,6 +63,14 @@ class AttemptContext:
         """When any of the attempt's transfers last made progress."""
         moves = (transfer.progress_at for transfer, began in self._transfers.values() if transfer.progress_at > began)
         return max([self._progress_at, *moves])
+
+    def long_transfers(self, older_than_s: float) -> TransferProgress | None:
+        began_by = time.monotonic() - older_than_s
+        sized = [each for each, began in self._transfers.values() if each.expected_bytes and began < began_by]
+        if not (alike := [each for each in sized if each.direction == sized[0].direction]):
+            return None
+        moved = sum(min(each.moved_bytes, each.expected_bytes) for each in alike)
+        return TransferProgress(alike[0].direction, moved, sum(each.expected_bytes for each in alike))
 
     def record_progress(self) -> None:
         """Record progress that storage does not see, such as hashing. Any thread may call this."""

@@ -25,6 +25,7 @@ _GRACE_S = {"failure": 1.0, "cancel": 5.0}
 _CHECK_EVERY_S = 0.5
 _CLAIM_AFTER_S = 0.2
 _UPLOADING_EVERY_S = 5.0
+_LONG_TRANSFER_S = 3.0
 
 
 class NodeAttempt:
@@ -36,9 +37,8 @@ class NodeAttempt:
             if other._ctx.job_id == ctx.job_id and not (ctx.is_driver or other._ctx.is_driver):
                 self._workspace.inherit(other._workspace)
         self._profile = Profile(ctx)
-        checkpoint_dir = self._workspace.checkpoint_dir
-        self._procs = {rank: RankProcess(ctx, rank, self._profile, checkpoint_dir) for rank in ctx.ranks}
-        self._grace = GracePeriod(ctx, self._procs.values(), checkpoint_dir.path)
+        self._procs = {rank: RankProcess(ctx, rank, self._profile, self._workspace) for rank in ctx.ranks}
+        self._grace = GracePeriod(ctx, self._procs.values(), self._workspace.checkpoint_dir.path)
         self._unclaimed, self._unfinished = set(ctx.ranks), set(ctx.ranks)
         self._order = Order()
         self._abandoned = False
@@ -46,6 +46,7 @@ class NodeAttempt:
         self._preparation = Preparation(ctx, self._workspace, self._procs)
         self._prepared = node.start(self._preparation.run())
         self._background_tasks = [ctx.start(self._watch()), ctx.start(self._report_uploads())]
+        self._background_tasks.append(ctx.start(self._report_transfers()))
         self._background_tasks.append(ctx.start(nested_launchers.watch(ctx, self._procs)))
 
     @property
@@ -248,6 +249,14 @@ class NodeAttempt:
             held = any(proc.held for proc in self._procs.values()) or not self._ctx.node.writer.online
             for proc in self._procs.values():
                 proc.check(elapsed_s, excused=held or self._order.stop is not None)
+
+    async def _report_transfers(self) -> None:
+        """Each report rewrites the job's record, so a job's nodes together send only a few a second."""
+        ctx, last = self._ctx, None
+        while True:
+            await asyncio.sleep(max(_LONG_TRANSFER_S, len(ctx.nodes) / 4))
+            if (progress := ctx.long_transfers(_LONG_TRANSFER_S)) != last:
+                ctx.send(events.Transferring(*ctx.ids, ctx.ranks[0], last := progress))
 
     async def _report_uploads(self) -> None:
         """Report the uploads of exited ranks. The coordinator waits for as long as these reports arrive."""

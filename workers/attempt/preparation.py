@@ -96,6 +96,10 @@ class Preparation:
             self.snapshots = await ctx.node.in_thread(watch) if workspace.origin or ctx.spec.checkpoint_dir else watch()
             self.snapshots.start()
         endpoint = await self._rendezvous.arrange(warm)
+        if len(ctx.nodes) > 1 and ctx.plan.attempt.tag:  # The first release's workers would never answer.
+            # Nodes can finish their downloads far apart, and a process group's timeout runs from a rank's start.
+            ctx.peer_messages.post("prepared", ctx.node_rank)
+            await ctx.peer_messages.gather("prepared", len(ctx.nodes))
         variables = startup_hooks.variables(ctx, variables, endpoint)
         return Prepared(resolved, variables, warm, endpoint, runtime.python)
 
@@ -143,6 +147,7 @@ class Preparation:
             "gpus": [visible.index(position) for position in ctx.plan.attempt.ranks[rank].gpus],
             "shared_gpus": len(cards) != len(set(cards)) or environment.on_slice(ctx, rank),
             "checkpoint": str(workspace.restored) if workspace.origin else None,
+            "partial": bool(workspace.resume_point and workspace.resume_point.is_partial),
             "resuming": ctx.plan.attempt.resume_from is not None,
             "nodes": [other.node for other in ctx.plan.attempt.trainers],
             "node_cpus": ctx.node.info.resources.get(resources.CPU, 0) / resources.UNIT,
@@ -156,7 +161,8 @@ class Preparation:
         if trial is None:
             return None
         # A checkpoint from outside the sweep gives a trial its weights, but not its count of iterations.
-        reached = self._workspace.origin_metrics if plan.attempt.resume_from or trial.borrowed else {}
+        point = self._workspace.resume_point
+        reached = point.metrics if point and (plan.attempt.resume_from or trial.borrowed) else {}
         return {
             **trial.model_dump(),
             "reached": {name: reached.get(name) for name in ("training_iteration", "time_total_s")},

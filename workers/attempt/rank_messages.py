@@ -10,11 +10,14 @@ from typing import Any
 import pydantic_core
 
 from fleet.model import codec, events
+from fleet.model.errors import DamagedCheckpointError
 from fleet.model.failures import Failure
+from fleet.store.checkpoints.restoring import Span
 from fleet.train.trial_progress import METRIC_VARIABLE
 from workers.attempt import failures
 from workers.attempt.context import AttemptContext
 from workers.attempt.rank_socket import Reply
+from workers.checkpoints.resume_point import ResumePoint
 from workers.checkpoints.snapshot_scores import Scores
 from workers.checkpoints.uploads import Kind, Uploads
 from workers.telemetry.traces import Traces
@@ -22,9 +25,14 @@ from workers.telemetry.traces import Traces
 
 class RankMessages:
     def __init__(
-        self, ctx: AttemptContext, rank: int, on_failure: Callable[[Failure, str], None], on_exit: Callable[[int], None]
+        self,
+        ctx: AttemptContext,
+        rank: int,
+        resume_point: ResumePoint | None,
+        on_failure: Callable[[Failure, str], None],
+        on_exit: Callable[[int], None],
     ) -> None:
-        self._ctx, self._rank = ctx, rank
+        self._ctx, self._rank, self._resume_point = ctx, rank, resume_point
         self._on_failure, self._on_exit = on_failure, on_exit
         self._row = b'{"attempt":%d,"rank":%d,' % (ctx.number, rank)
         self._waits: set[asyncio.Task[Any]] = set()
@@ -72,7 +80,13 @@ class RankMessages:
         match message.pop("op"):
             case "hello":
                 self.session_pid = int(message["owner"]) or self.session_pid
-                reply({**self.rank_info, "snapshot_metric": self.scores.metric})
+                greeting = {**self.rank_info, "snapshot_metric": self.scores.metric}
+                if greeting["partial"] and not message.get("fetches"):  # The job's interpreter has an older Fleet.
+                    self._answer(lambda _: reply(greeting), self._holding(self._fetch(None)))
+                else:
+                    reply(greeting)
+            case "fetch":
+                self._answer(reply, self._holding(self._fetch(message["spans"])))
             case "reserve":
                 self.disk_full = False
                 self._answer(reply, self._holding(self._reserve(int(message["size"]))))
@@ -202,6 +216,18 @@ class RankMessages:
         self._told = self.reports
         if wait:
             self._answer(reply, self._holding(asyncio.shield(upload)))
+
+    async def _fetch(self, spans: dict[str, list[Span]] | None) -> dict[str, str] | str:
+        """Fetch parts of the resume point, or else all that is left of it. Returns their paths, or an error."""
+        ctx, point = self._ctx, self._resume_point
+        assert point
+        try:
+            return await ctx.store(lambda: point.fetch_rest() if spans is None else point.fetch_spans(spans)) or {}
+        except DamagedCheckpointError as error:
+            # Once the attempt has saved, retention may have deleted its resume point, which is no reason to go back.
+            if ctx.plan.attempt.resume_from and not self.uploads.begun:
+                ctx.abort(Failure("checkpoint", type(error).__name__, str(error)))
+            return str(error)
 
     async def _reserve(self, size: int) -> None:
         await self.uploads.reserve(size)

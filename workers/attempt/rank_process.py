@@ -26,7 +26,7 @@ from workers.attempt.listener import Listener
 from workers.attempt.rank_messages import RankMessages
 from workers.attempt.rank_socket import RankSocket
 from workers.attempt.rank_state import Event, RankState
-from workers.checkpoints.checkpoint_dir import CheckpointDir
+from workers.attempt.workspace import Workspace
 from workers.errors import printable
 from workers.node import hardware, process_tree
 from workers.node.fork_servers import Child, ForkServer
@@ -54,11 +54,11 @@ class Interruption:
 
 
 class RankProcess:
-    def __init__(self, ctx: AttemptContext, rank: int, profile: Profile, checkpoint_dir: CheckpointDir) -> None:
-        self._ctx, self.rank, self._profile, self._checkpoint_dir = ctx, rank, profile, checkpoint_dir
+    def __init__(self, ctx: AttemptContext, rank: int, profile: Profile, workspace: Workspace) -> None:
+        self._ctx, self.rank, self._profile, self._checkpoint_dir = ctx, rank, profile, workspace.checkpoint_dir
         self.plan = ctx.plan
         self.folder = ctx.folder / f"rank{rank}"
-        self.messages = RankMessages(ctx, rank, self._raised, self._exiting)
+        self.messages = RankMessages(ctx, rank, workspace.resume_point, self._raised, self._exiting)
         self.counters: SharedCounters | None = None
         self.child: Child | None = None
         self.state = RankState.PENDING

@@ -5,7 +5,6 @@ import errno
 import os
 import shutil
 from pathlib import Path
-from typing import Any
 
 from fleet.model import layout, params
 from fleet.model.errors import DamagedCheckpointError, StorageError
@@ -13,7 +12,6 @@ from fleet.store.checkpoints import folder_details, manifests
 from fleet.store.jobs import code
 from fleet.store.jobs.outputs import Source
 from fleet.store.objects import storage
-from fleet.store.objects.folder import Folder
 from fleet.store.objects.storage import open_storage
 from fleet.system import files
 from workers.attempt import environment, inputs
@@ -21,6 +19,7 @@ from workers.attempt.context import AttemptContext
 from workers.attempt.outputs import Outputs
 from workers.checkpoints import folders
 from workers.checkpoints.checkpoint_dir import CheckpointDir
+from workers.checkpoints.resume_point import ResumePoint
 from workers.errors import SetupError
 
 
@@ -44,7 +43,8 @@ class Workspace:
         self.origin = None if ctx.is_driver else resume_from.path if resume_from else spec.start_from
         self._for_script = layout.is_snapshot(resume_from.id) if resume_from else spec.command is not None
         self.restored = self.checkpoint_dir.path if self._for_script else ctx.folder / "restored"
-        self.origin_metrics: dict[str, Any] = {}
+        self._restore_to = self.checkpoint_dir.download_to if self._for_script else self.restored
+        self.resume_point = ResumePoint(ctx, self.origin, self._restore_to) if self.origin else None
         self._inherited: tuple[Source, folders.Listing | None] | None = None
         """The inherited folder's last owner and, unless other nodes have files to add, its listing."""
 
@@ -92,21 +92,16 @@ class Workspace:
             self._blob(spec.sweep.blob, self.function)
         elif spec.function:
             self._blob(spec.function.callbacks or "" if ctx.is_driver else spec.function.blob, self.function)
-        if self.origin:
-            # A storage folder is as fast as the cache, and reading it also verifies the checkpoint.
-            cached = None if isinstance(open_storage(self.origin), Folder) else ctx.node.cache.get
-            committed = ctx.plan.attempt.resume_from is not None
-            target = self.checkpoint_dir.download_to if self._for_script else self.restored
-            self.origin_metrics = manifests.fetch(
-                self.origin, target, committed=committed, cached=cached, ranks=ctx.ranks
-            )
+        if self.resume_point:
+            assert self.origin
+            self.resume_point.fetch(whole=self._for_script)
             # The folder may be an empty mount point. Submission saw files there, unless the checkpoint has none.
-            if not (os.listdir(target) or manifests.exists(self.origin)):
+            if not (os.listdir(self._restore_to) or manifests.exists(self.origin)):
                 raise DamagedCheckpointError(f"the folder {self.origin} is empty on {ctx.node.name}")
             if self._for_script:
                 self.checkpoint_dir.unpack()
             else:
-                folder_details.unpack(target)
+                folder_details.unpack(self.restored)
 
     @property
     def keeps_outputs(self) -> bool:

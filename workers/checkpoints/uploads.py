@@ -17,6 +17,8 @@ from fleet.model import events, layout, limits
 from fleet.model.checkpoints import File, Part
 from fleet.model.errors import StorageError
 from fleet.model.metrics import position, score
+from fleet.store.checkpoints import block_hashes
+from fleet.store.objects import transfers
 from fleet.store.objects.folder import Folder
 from fleet.store.objects.storage import open_storage
 from fleet.store.objects.transfers import in_parallel
@@ -158,9 +160,17 @@ class Uploads:
         links = {name: target for name, target in links.items() if target != name and target in links}
         sizes = {name: (staged / name).stat().st_size for name in names if name not in links}
         is_snapshot, copies = layout.is_snapshot(checkpoint_id), self._stored_copies
+        blocks: dict[str, bytes] = {}
+        transfers.expect("storing", sum(sizes.values()))
 
         def sha256(name: str) -> str:
             return known_hashes.get(name) or hashing[name].result()
+
+        def hash_file(name: str) -> str:
+            if sizes[name] < block_hashes.SMALLEST_FILE_BYTES:
+                return files.sha256(staged / name, self._ctx.record_progress)
+            digest, blocks[digest] = block_hashes.of_file(staged / name, self._ctx.record_progress)
+            return digest
 
         def put(name: str) -> None:
             key = f"{slot}/{prefix}/{name}"
@@ -171,9 +181,10 @@ class Uploads:
         with ThreadPoolExecutor(2) as hashers:
             # Hashing a large file can outlast its upload, so it counts as progress, and ends with the attempt.
             unknown = [name for name in sizes if name not in known_hashes]
-            hashing = {name: hashers.submit(files.sha256, staged / name, self._ctx.record_progress) for name in unknown}
+            hashing = {name: hashers.submit(hash_file, name) for name in unknown}
             in_parallel(put, list(sizes))
             by_name = {name: File(name, size, sha256(name), f"{prefix}/{name}") for name, size in sizes.items()}
+        in_parallel(lambda digest: root.put(block_hashes.key(slot, digest), blocks[digest]), list(blocks))
         if is_snapshot:
             copies.remember(root, slot, list(by_name.values()))
         if not isinstance(root, Folder):

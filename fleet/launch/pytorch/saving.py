@@ -11,6 +11,7 @@ from fleet.launch.pytorch.batches import IndexedBatches, StreamedBatches
 from fleet.launch.pytorch.context import PyTorchTrialContext
 from fleet.launch.pytorch.trial import Hooks, PyTorchTrial
 from fleet.train import session
+from fleet.train.partial_checkpoint import location
 from fleet.train.torch import state
 
 Source = Checkpoint | str | os.PathLike[str]
@@ -45,7 +46,7 @@ class Saver:
         source = source if isinstance(source, Checkpoint) else Checkpoint(source)
         if not own and source is offered:
             state.load_state(source, restore_rng=False, **models_of(self._context))
-            return source.path, None
+            return location(source), None
         chosen = [[dict(group) for group in optimizer.param_groups] for optimizer in self._context.optimizers]
         saved = state.load_state(None if own else source, **self._objects)
         if lent and not (current and current.link.greeting["resuming"]):  # The sweep has changed its hyperparameters.
@@ -56,7 +57,7 @@ class Saver:
         for name, callback in self._hooks.callbacks.items():
             if name in saved["callbacks"]:
                 callback.load_state_dict(saved["callbacks"][name])
-        return source.path, {**saved["loop"], "stopped": own and not lent and saved["loop"]["stopped"]}
+        return location(source), {**saved["loop"], "stopped": own and not lent and saved["loop"]["stopped"]}
 
     def report(self, current: session.RankSession, metrics: dict[str, Any], loop: dict[str, Any]) -> None:
         extra: dict[str, Any] = {}

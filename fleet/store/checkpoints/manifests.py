@@ -1,4 +1,4 @@
-"""Committing, reading, verifying and deleting checkpoints in storage. Writing a checkpoint's manifest commits it."""
+"""Committing, finding and deleting checkpoints in storage. Writing a checkpoint's manifest commits it."""
 
 import contextlib
 import functools
@@ -6,22 +6,16 @@ import json
 import math
 import os
 import socket
-from collections.abc import Callable, Collection, Iterable
-from pathlib import Path
+from collections.abc import Collection, Iterable
 
-from fleet.model import layout, rank_files
+from fleet.model import layout
 from fleet.model.errors import DamagedCheckpointError, MissingObjectError, StorageError
 from fleet.store import documents
 from fleet.store.documents import Document
-from fleet.store.objects import transfers
 from fleet.store.objects.folder import Folder
 from fleet.store.objects.listing import Stat
 from fleet.store.objects.storage import Storage, open_storage
 from fleet.store.objects.transfers import in_parallel
-from fleet.system import files
-
-_READS = 2
-"""A bad read may be the network's fault, and calling a checkpoint damaged loses its training, so read it again."""
 
 
 def require_mounted(anchor: str | None) -> None:
@@ -170,74 +164,3 @@ def exists(path: str) -> bool:
         return True
     located = locate(path)
     return located is not None and not located[1]["files"]
-
-
-def fetch(
-    path: str,
-    target: Path,
-    *,
-    committed: bool = False,
-    cached: Callable[[str, Path], bool] | None = None,
-    ranks: Collection[int] | None = None,
-) -> Document:
-    """Copy the checkpoint at `path` into `target`, checking every file of a committed one. Returns its metrics.
-
-    `cached(sha256, file)` may supply a file without a download. With `ranks`, other ranks' own files are left out.
-    """
-    target.mkdir(parents=True, exist_ok=True)
-    located = locate(path)
-    if located is None:
-        storage = open_storage(path)
-        names = [] if committed else storage.keys("")
-        if not names and (committed or not Path(path).is_dir()):
-            raise DamagedCheckpointError(f"there is no checkpoint at {path}; it may have been deleted")
-        in_parallel(lambda name: storage.get_file(name, files.inside(target, name)), names)
-        return {}
-    root, manifest = located
-    slot = layout.slot(manifest["id"])
-
-    def fetch_file(file: Document) -> None:
-        local = files.inside(target, file["path"])
-        from_cache = cached is not None and cached(file["sha256"], local)
-        if from_cache and files.sha256(local, transfers.record_progress) == file["sha256"]:
-            return
-        for reads_left in reversed(range(_READS)):
-            try:
-                root.get_file(f"{slot}/{file['key']}", local)
-                if file["path"] != layout.METADATA_FILE:
-                    _verify(path, file, local)
-                return
-            except MissingObjectError:
-                raise DamagedCheckpointError(f"checkpoint {path} is damaged: {file['path']} is missing") from None
-            except DamagedCheckpointError:
-                local.unlink()  # Otherwise the folder would look complete.
-                if not reads_left:
-                    raise
-
-    owners = {None, *(ranks or ())}
-    wanted = [file for file in manifest["files"] if ranks is None or rank_files.owner(file["path"]) in owners]
-    in_parallel(fetch_file, wanted)
-    with contextlib.suppress(MissingObjectError):
-        root.get_file(f"{slot}/{manifest['folder']}/{layout.METADATA_FILE}", target / layout.METADATA_FILE)
-    return dict(manifest["metrics"])
-
-
-def verify_in_place(path: str) -> None:
-    """Check a committed checkpoint in a folder without copying it."""
-    if located := locate(path):
-        checked = [file for file in located[1]["files"] if file["path"] != layout.METADATA_FILE]
-        in_parallel(lambda file: _verify(path, file, Path(path, file["path"])), checked)
-    elif not Path(path).is_dir():
-        raise DamagedCheckpointError(f"there is no checkpoint at {path}; it may have been deleted")
-
-
-def _verify(path: str, file: Document, local: Path) -> None:
-    if not local.is_file():
-        problem = "is missing"
-    elif (size := local.stat().st_size) != file["size"]:
-        problem = f"has {size} bytes instead of {file['size']}"
-    elif files.sha256(local, transfers.record_progress) != file["sha256"]:
-        problem = "does not match its hash"
-    else:
-        return
-    raise DamagedCheckpointError(f"checkpoint {path} is damaged: {file['path']} {problem}")

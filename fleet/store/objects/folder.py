@@ -7,10 +7,13 @@ import itertools
 import os
 import shutil
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from io import FileIO
 from pathlib import Path
 from typing import Literal, TypeVar
 
 from fleet.model.errors import MissingObjectError, StorageError
+from fleet.model.limits import MIB
+from fleet.store.objects import transfers
 from fleet.store.objects.file_copy import FileCopy
 from fleet.store.objects.listing import PROBE, Leftover, Stat
 from fleet.store.objects.transfers import record_progress, retrying
@@ -52,6 +55,28 @@ class Folder:
     def get_file(self, key: str, target: Path) -> None:
         reading = functools.partial(self._errors, "read", key)
         FileCopy(self._root / key, reading, target, lambda: files.naming_errors(target), durable=False).run()
+
+    def read_span(self, key: str, span: range, size: int, write: Callable[[bytes, int], object]) -> bool:
+        position = span.start
+
+        def rest() -> bool:
+            nonlocal position
+            with self._errors("read", key):
+                file = FileIO(self._root / key)
+            with file:
+                while position < span.stop:
+                    with self._errors("read", key):
+                        if os.fstat(file.fileno()).st_size != size:
+                            return False
+                        data = files.read_at(file, min(MIB, span.stop - position), position)
+                    write(data, position)
+                    position += len(data)
+                    transfers.mark_started()
+                    transfers.record_resume_point()
+                    transfers.record_bytes(len(data))
+            return True
+
+        return retrying(rest)
 
     def copy(self, source: str, target: str) -> None:
         def link() -> bool:

@@ -103,6 +103,10 @@ class Bucket:
             file.truncate(s3_downloads.download(self._api, self._key(key), functools.partial(files.write_at, file)))
 
     @_checked
+    def read_span(self, key: str, span: range, size: int, write: Callable[[bytes, int], object]) -> bool:
+        return s3_downloads.read_span(self._api, self._key(key), span, size, write)
+
+    @_checked
     def copy(self, source: str, target: str) -> None:
         s3_uploads.copy(self._api, self._key(source), self._key(target))
 

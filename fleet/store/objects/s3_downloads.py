@@ -47,6 +47,22 @@ def read_range(api: Api, key: str, span: range, etag: str) -> bytes | None:
     return None
 
 
+def read_span(api: Api, key: str, span: range, size: int, write: Writer) -> bool:
+    """False if the object is not of this size, or is replaced meanwhile."""
+    try:
+        reply = api.call("get_object", Key=key, Range=f"bytes={span.start}-{span.stop - 1}")
+    except ErrorResponse as response:
+        if response.status != 416:
+            raise
+        return False
+    transfers.mark_started()
+    with contextlib.closing(reply["Body"]), contextlib.suppress(_Replaced):
+        if reply.get("ContentRange", "").endswith(f"/{size}"):
+            _stream(api, key, span, _etag(reply), write, reply)
+            return True
+    return False
+
+
 def download(api: Api, key: str, write: Writer) -> int:
     """Returns the size. Should the object be replaced meanwhile, all of the new one is written over the old."""
 

@@ -2,7 +2,7 @@
 
 import functools
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Protocol
 
@@ -30,6 +30,9 @@ class Storage(Protocol):
     def put_file(self, key: str, source: Path) -> None: ...
 
     def get_file(self, key: str, target: Path) -> None: ...
+
+    def read_span(self, key: str, span: range, size: int, write: Callable[[bytes, int], object]) -> bool:
+        """Give `write` the span's bytes, in order, with their offsets. False if the object is not of this size."""
 
     def copy(self, source: str, target: str) -> None:
         """Copy an object within the storage, without downloading it."""

@@ -16,6 +16,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import TypeVar
 
+from fleet.model.attempts import Direction
 from fleet.model.errors import StorageError, TransferCancelled
 from fleet.model.limits import MIB
 
@@ -38,6 +39,9 @@ class Transfer:
         self._final: weakref.WeakSet[StorageError] = weakref.WeakSet()
         self.progress_at = time.monotonic()
         """When the transfer last made progress."""
+        self.direction: Direction = "reading"
+        self.expected_bytes = self.moved_bytes = 0
+        """Only for showing progress. Bytes that are sent again count again."""
 
     def run(self, action: Callable[[], T]) -> T:
         with _inside(_Step(self)):
@@ -143,9 +147,17 @@ def record_progress() -> None:
         step.transfer.check()
 
 
+def expect(direction: Direction, size: int) -> None:
+    """Announce bytes that the current transfer is about to move, so that its progress can be shown."""
+    if step := _current.get():
+        step.transfer.direction = direction
+        step.transfer.expected_bytes += size
+
+
 def record_bytes(size: int) -> None:
     """Record bytes that the current step has moved, and may have to move again."""
     if step := _current.get():
+        step.transfer.moved_bytes += size
         step.advance(size)
         if step.done > MIB:
             step.check()

@@ -9,8 +9,8 @@ import copy
 import functools
 import operator
 import warnings
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, cast
 
@@ -19,6 +19,7 @@ from torch.distributed.checkpoint.api import CheckpointException
 from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner
 from torch.distributed.checkpoint.filesystem import FileSystemReader, FileSystemWriter
 from torch.distributed.checkpoint.metadata import TensorStorageMetadata
+from torch.distributed.checkpoint.planner import LoadPlan, LoadPlanner
 from torch.distributed.checkpoint.state_dict_loader import load
 from torch.distributed.checkpoint.state_dict_saver import save
 from torch.distributed.tensor import DTensor, Replicate
@@ -52,6 +53,9 @@ class StoredTensor(NamedTuple):
 Allocator = Callable[[KeyPath, StoredTensor], torch.Tensor | None]
 """Gives the tensor to load a stored one into, laid out as its owner needs it. None asks for a whole one."""
 
+Fetch = Callable[[Mapping[str, Sequence[tuple[int, int]]]], dict[str, Path]]
+"""`PartialCheckpoint.fetch`."""
+
 _KEY = "__fleet_tensor__"
 
 
@@ -78,6 +82,8 @@ class Writer:
         self._tensors: dict[str, torch.Tensor] = {}
         self.size = 0
         """About how many bytes fall to this rank."""
+        self.held_bytes = 0
+        """How many bytes this rank has, and so would load."""
         self.split: set[str] = set()
         """The names of the objects of which the ranks hold different parts, such as the stages of a pipeline."""
 
@@ -127,6 +133,8 @@ class Writer:
                 reference["piece"] = tensor.to_local()
             self._tensors[reference[_KEY]] = tensor
             self.size += tensor.size().numel() * tensor.dtype.itemsize // copies.holders
+            local = tensor.to_local() if isinstance(tensor, DTensor) else tensor
+            self.held_bytes += local.size().numel() * tensor.dtype.itemsize
 
     def write(self, folder: Path) -> None:
         """Of the ranks that have a key, one writes it."""
@@ -136,9 +144,28 @@ class Writer:
             save(self._tensors, storage_writer=writer, no_dist=self._world_size == 1)
 
 
+class _FetchingReader(FileSystemReader):
+    """Has the worker fetch the byte ranges that a plan needs, and reads them from wherever it has put them."""
+
+    def __init__(self, folder: Path, fetch: Fetch) -> None:
+        super().__init__(folder)
+        self._fetch = fetch
+
+    def read_data(self, plan: LoadPlan, planner: LoadPlanner) -> Any:
+        needed = {item.storage_index: self.storage_data[item.storage_index] for item in plan.items}
+        spans: dict[str, list[tuple[int, int]]] = {}
+        for stored in needed.values():
+            spans.setdefault(stored.relative_path, []).append((stored.offset, stored.length))
+        paths = self._fetch(spans)
+        self.storage_data = {at: replace(each, relative_path=paths[each.relative_path]) for at, each in needed.items()}
+        return super().read_data(plan, planner)
+
+
 class Reader:
-    def __init__(self, folder: Path, device: torch.device, saved_world_size: int, world_size: int) -> None:
-        self._files, self._device = FileSystemReader(folder), device
+    def __init__(
+        self, folder: Path, device: torch.device, saved_world_size: int, world_size: int, fetch: Fetch | None
+    ) -> None:
+        self._files, self._device = _FetchingReader(folder, fetch) if fetch else FileSystemReader(folder), device
         self._stored = self._files.read_metadata().state_dict_metadata
         self._saved_world_size = saved_world_size
         self.is_resized = saved_world_size != world_size
@@ -169,7 +196,7 @@ class Reader:
 
         state = _map(outline, (), place)
         if tensors:
-            # Each rank has every file, so none needs to wait for another.
+            # Each rank can get any file, so none needs to wait for another.
             with _unwrapped_errors():
                 planner = DefaultLoadPlanner(flatten_state_dict=False)
                 load(tensors, storage_reader=self._files, planner=planner, no_dist=True)

@@ -1,15 +1,17 @@
 """Saving all that training needs to go on, and loading it at any world size.
 
-A saved state is a torch.distributed.checkpoint folder, plus `fleet_state.json` (the format's version and the world
-size) and a `rank<N>.pt` for each rank: its random streams, its own values, and the outlines of the rest.
+A saved state is a torch.distributed.checkpoint folder, plus `fleet_state.json` (the format's version, the world
+size, and how many bytes rank 0 holds) and a `rank<N>.pt` for each rank: its random streams, its own values, and the
+outlines of the rest.
 """
 
+import contextlib
 import functools
 import json
 import os
 import pickle
 import types
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,15 +20,16 @@ import torch.distributed as dist
 
 from fleet.client.checkpoint import Checkpoint
 from fleet.model.errors import FormatError
+from fleet.model.layout import STATE_INDEX
 from fleet.store import documents
 from fleet.system import pickles
 from fleet.train import functions, pickling, script_names, session, staging
 from fleet.train.functions import CheckpointUploadMode
+from fleet.train.partial_checkpoint import PartialCheckpoint, location
 from fleet.train.torch import ddp_buckets, rng
 from fleet.train.torch.accelerator import get_device
 from fleet.train.torch.prepare import is_distributed
 
-_INDEX = "fleet_state.json"
 _RESERVED = ("checkpoint", "complete", "restore_rng")
 
 
@@ -70,20 +73,31 @@ def load_state(
     source = source if isinstance(source, Checkpoint) else Checkpoint(source)
     rank, world_size = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
     device = get_device()
-    with source.as_directory() as directory:
+    fetch = source.fetch if isinstance(source, PartialCheckpoint) else None
+    with contextlib.nullcontext(location(source)) if fetch else source.as_directory() as directory:
         folder = Path(directory)
+
+        def read_ranks(ranks: Sequence[int], to: torch.device) -> Iterator[Any]:
+            if fetch:
+                fetch({_rank_file(each): [] for each in ranks})
+            return (_read(folder / _rank_file(each), to) for each in ranks)
+
+        def outlines_of(name: str) -> list[Any]:
+            everyones = (each["outlines"] for each in read_ranks(range(saved_world_size), torch.device("cpu")))
+            return [each[name] for each in everyones if name in each]
+
         saved_world_size = _saved_world_size(folder, source)
         is_new = rank >= saved_world_size
-        own = _read(folder / _rank_file(0 if is_new else rank), device)
+        own = next(read_ranks([0 if is_new else rank], device))
         saved, outlines = own["kinds"], own["outlines"]
         for name, kind in kinds.items():
             if saved.get(name, "value") != kind:
                 held = ", ".join(f"{other} ({saved[other]})" for other in saved) or "nothing"
-                raise ValueError(f"the checkpoint at {source.path} has no {kind} named {name!r}; it has {held}")
-        reader = shards.Reader(folder, device, saved_world_size, world_size)
+                raise ValueError(f"the checkpoint at {location(source)} has no {kind} named {name!r}; it has {held}")
+        reader = shards.Reader(folder, device, saved_world_size, world_size, fetch)
         for name in _in_order(kinds):
             if kinds[name] != "value":
-                all_outlines = functools.partial(_outlines, folder, saved_world_size, name)
+                all_outlines = functools.partial(outlines_of, name)
                 is_regrouped = reader.is_resized and name in own.get("split", ())
                 stateful.load(state, shards.Saved(name, reader, outlines[name], all_outlines, is_regrouped))
         values |= {name: reader.fill(outlines[name], lambda *_: None) for name in saved if saved[name] == "value"}
@@ -122,7 +136,8 @@ def draft(state: Mapping[str, Any]) -> staging.Draft:
             key_path, culprit = pickling.culprit(outlines)
             raise TypeError(f"cannot save {key_path}: a {type(culprit).__name__} cannot be pickled ({error})") from None
         if rank == 0:
-            (folder / _INDEX).write_text(json.dumps({"version": documents.VERSION, "world_size": world_size}))
+            index = {"version": documents.VERSION, "world_size": world_size, "rank_bytes": writer.held_bytes}
+            (folder / STATE_INDEX).write_text(json.dumps(index))
         writer.write(folder)
 
     return staging.Draft(writer.size, write, disjoint=True)
@@ -161,18 +176,13 @@ def _resume_point() -> Checkpoint | None:
 
 
 def _saved_world_size(folder: Path, source: Checkpoint) -> int:
-    if not (folder / _INDEX).is_file():
-        raise FormatError(f"the checkpoint at {source.path} was not made by save_state: it has no {_INDEX}")
-    return int(documents.parse((folder / _INDEX).read_bytes(), f"the state at {source.path}")["world_size"])
+    if not (folder / STATE_INDEX).is_file():
+        raise FormatError(f"the checkpoint at {location(source)} was not made by save_state: it has no {STATE_INDEX}")
+    return int(documents.parse((folder / STATE_INDEX).read_bytes(), f"the state at {location(source)}")["world_size"])
 
 
 def _rank_file(rank: int) -> str:
     return f"rank{rank}.pt"
-
-
-def _outlines(folder: Path, world_size: int, name: str) -> list[Any]:
-    all_outlines = (_read(folder / _rank_file(rank), torch.device("cpu"))["outlines"] for rank in range(world_size))
-    return [outlines[name] for outlines in all_outlines if name in outlines]
 
 
 def _read(path: Path, device: torch.device) -> Any:

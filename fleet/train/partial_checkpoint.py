@@ -1,0 +1,47 @@
+"""The checkpoint to resume from, when the rank's node has fetched only a part of it."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from fleet.client.checkpoint import Checkpoint
+from fleet.model.errors import DamagedCheckpointError
+from fleet.train.link import Link
+
+
+class PartialCheckpoint(Checkpoint):
+    """`load_state` asks for just the bytes that it needs. Any use of `path` has the worker fetch all the rest first."""
+
+    def __init__(self, folder: str, link: Link) -> None:
+        self.folder, self._link, self._is_whole = folder, link, False
+
+    @property
+    def path(self) -> str:  # type: ignore[override]
+        if not self._is_whole:
+            self._ask(None)
+            self._is_whole = True
+        return self.folder
+
+    def fetch(self, spans: Mapping[str, Sequence[tuple[int, int]]]) -> dict[str, Path]:
+        """Return a file in which each name's offsets and lengths can be read. With none, the whole file is fetched."""
+        return {name: Path(path) for name, path in self._ask(spans).items()}
+
+    def get_metadata(self) -> dict[str, Any]:
+        return Checkpoint(self.folder).get_metadata()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Checkpoint, (self.path,)
+
+    def __repr__(self) -> str:
+        return f"Checkpoint({self.folder!r})"
+
+    def _ask(self, spans: object) -> dict[str, str]:
+        answer = self._link.ask("fetch", spans=spans)
+        if isinstance(answer, str):
+            raise DamagedCheckpointError(answer)
+        return dict(answer)
+
+
+def location(checkpoint: Checkpoint) -> str:
+    """The checkpoint's path, for a message. Nothing is fetched."""
+    return checkpoint.folder if isinstance(checkpoint, PartialCheckpoint) else checkpoint.path
