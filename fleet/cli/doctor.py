@@ -22,14 +22,20 @@ from fleet.system import terminal
 Timeout = Annotated[float, Option(metavar="S", help="How long to wait for any one answer.")]
 
 
-def doctor(timeout: Timeout = 30, as_json: AsJson = False) -> None:
+def doctor(
+    timeout: Timeout = 30,
+    as_json: AsJson = False,
+    gpus: Annotated[
+        bool, Option("--gpus", help="Also run NCCL on pairs of idle nodes, and name a slow or wrong one.")
+    ] = False,
+) -> None:
     """Check Redis, storage, the coordinators, the nodes and their GPUs, and run an all-reduce. Exits 1 on a failure."""
     from fleet.admin.doctor.runner import CheckRunner
 
     _check(timeout)
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that its job is removed, as on Ctrl-C.
     found = []
-    for finding in CheckRunner(as_direct(connection.current()), timeout).run():
+    for finding in CheckRunner(as_direct(connection.current()), timeout, gpus=gpus).run():
         found.append(finding)
         if not as_json:
             state = "FAILED" if finding.state == "failed" else finding.state

@@ -26,7 +26,7 @@ from fleet.system.terminal import abbreviate
 
 CLEANUP_S = 45.0
 _CPUS = 0.01
-_MARK = "fleet-doctor:"
+MARK = "fleet-doctor:"
 
 _ALL_REDUCE = """
 import datetime, json, os, torch, torch.distributed as dist
@@ -64,15 +64,15 @@ class ProbeJobs:
 
     def all_reduce(self, pool: str, nodes: list[NodeRecord]) -> Iterator[Finding]:
         name, across = f"all-reduce in {pool}", len(nodes) > 1
-        if len([node for node in nodes if _has_room(node, ranks=1 if across else 2)]) < min(2, len(nodes)):
+        if len([node for node in nodes if has_room(node, ranks=1 if across else 2)]) < min(2, len(nodes)):
             yield unchecked(
                 name, f"no {'two nodes have' if across else 'node has'} room, and no job is preempted for it"
             )
             return
         numbers = list(os.urandom(2))
-        source = _ALL_REDUCE.format(timeout_s=self.timeout_s, numbers=numbers, mark=_MARK)
+        source = _ALL_REDUCE.format(timeout_s=self.timeout_s, numbers=numbers, mark=MARK)
         fix = "see that nodes reach one another on any TCP port, at the addresses in `fleet nodes` (FLEET_NODE_ADDRESS)"
-        rows = yield from self._run(
+        rows = yield from self.run(
             name, source, fix, pool=pool, workers=2, placement="STRICT_SPREAD" if across else "PACK"
         )
         where, expected = " and ".join(sorted({row["node"] for row in rows})), 1024 * (1023 + sum(numbers))
@@ -85,15 +85,15 @@ class ProbeJobs:
 
     def gpus(self, pool: str, nodes: list[NodeRecord]) -> Iterator[Finding]:
         name, offered = f"gpus in {pool}", {node["info"]["name"]: node["info"]["gpus"] for node in nodes}
-        free = [node["info"]["name"] for node in nodes if _has_room(node, ranks=1) and 0 in node["gpu_used"]]
+        free = [node["info"]["name"] for node in nodes if has_room(node, ranks=1) and 0 in node["gpu_used"]]
         if busy := [node for node in offered if node not in free]:
             yield unchecked(name, f"no GPU is free on {abbreviate(busy)}")
         if not free:
             return
         fix = "check `nvidia-smi` there, that torch is built for CUDA, and the worker's --gpus and CUDA_VISIBLE_DEVICES"
-        fields = {"pool": pool, "workers": len(free), "gpus_per_worker": 1, "placement": "STRICT_SPREAD"}
+        fields: Document = {"pool": pool, "workers": len(free), "gpus_per_worker": 1, "placement": "STRICT_SPREAD"}
         good = []
-        for row in (yield from self._run(name, _GPU.format(mark=_MARK), fix, **fields)):
+        for row in (yield from self.run(name, _GPU.format(mark=MARK), fix, **fields)):
             # NVML counts a card once, however many MIG instances it is cut into.
             cards = sum(not card.startswith("MIG-") for card in offered.get(row["node"], ()))
             problems = []
@@ -109,29 +109,35 @@ class ProbeJobs:
         if good:
             yield ok(name, f"a rank used CUDA on {abbreviate(good)}; this check has never been tested on real GPUs")
 
-    def _run(self, name: str, source: str, fix: str, **fields: Any) -> Generator[Finding, None, list[Document]]:
-        """Run a job, and return what its ranks printed. If it fails, yield a finding and return no rows."""
+    def run(
+        self, name: str, source: str, fix: str, more_s: float = 0, **fields: Any
+    ) -> Generator[Finding, None, list[Document]]:
+        """Run a job, and return what its ranks printed. If it fails, yield a finding and return no rows.
+
+        `more_s` extends the timeout for as long as the job is running.
+        """
         job_id, history = f"doctor-{os.urandom(6).hex()}", History(self.redis, lambda: self.storage)
         job_files.forget(self.redis, job_id)  # A user who may not remove the job finds out before making it.
         # Its own project has no quota, and nothing has a lower priority, so it can displace no job.
         fields |= {"name": DOCTOR, "project": DOCTOR, "priority": -limits.PRIORITY}
         # The id makes each probe a distinct program, so that its failure cannot quarantine a node.
         fields |= {"command": ["python", "-c", source, job_id], "working_dir": "/", "cpus_per_worker": _CPUS}
-        spec = parse_spec({**fields, "time_limit_s": 2 * self.timeout_s})
+        spec = parse_spec({**fields, "time_limit_s": 2 * self.timeout_s + more_s})
         try:
             admission.submit(self.redis, self.storage, job_id, spec)
             wait_until(lambda: self.stop.is_set() or history.record(job_id)["state"] in FINISHED, self.timeout_s)
+            wait_until(lambda: self.stop.is_set() or history.record(job_id)["state"] != "running", more_s)
             job = views.status(cast(JobRecord, history.record(job_id)))
             lines = [line for row in history.rows(job_id, "log") if row["stream"] == "stdout" for line in row["lines"]]
         finally:
             removed = self._remove(history, job_id)
-        rows = [json.loads(line.removeprefix(_MARK)) for line in lines if line.startswith(_MARK)]
+        rows = [json.loads(line.removeprefix(MARK)) for line in lines if line.startswith(MARK)]
         if not removed:
             again = (
                 f"see its nodes' logs and /readyz, since one may be unable to write to Redis; then `fleet rm {job_id}`"
             )
             yield failed(name, f"its job {job_id} has not ended on being cancelled", again, "redis-down")
-        if job["state"] == "succeeded" and len(rows) == spec.workers:
+        if job["state"] == "succeeded" and len(rows) >= (spec.min_workers or spec.workers):
             return rows
         if not job["attempts"] or any(
             (each["yielded"] or {}).get("cause") in ("preempted", "drained") for each in job["attempts"]
@@ -139,7 +145,9 @@ class ProbeJobs:
             yield unchecked(name, f"its job got no room in {self.timeout_s:g} s: {job['reason']}")
         else:
             error, where = job["error"] or job["attempts"][-1]["error"], abbreviate(job["attempts"][-1]["nodes"])
-            cause = "a rank gave no result" if job["state"] == "succeeded" else f"not done in {self.timeout_s:g} s"
+            cause = (
+                "a rank gave no result" if job["state"] == "succeeded" else f"not done in {self.timeout_s + more_s:g} s"
+            )
             if error:
                 cause = f"{error['type']} on {error['node']}: {error['message'][:300]}"
             yield failed(name, f"its job on {where} failed: {cause}", fix, "bad-node")
@@ -157,7 +165,7 @@ class ProbeJobs:
         return True
 
 
-def _has_room(node: NodeRecord, ranks: int) -> bool:
+def has_room(node: NodeRecord, ranks: int) -> bool:
     info = node["info"]
     free = info["resources"].get(CPU, 0) - node["used"].get(CPU, 0)
     return bool(free >= ranks * _CPUS * UNIT and node["tasks"] + ranks <= limits.TASKS_PER_NODE)

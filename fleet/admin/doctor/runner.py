@@ -7,7 +7,7 @@ from typing import Any
 
 import redis
 
-from fleet.admin.doctor import jobs, nodes, services
+from fleet.admin.doctor import jobs, nccl, nodes, services
 from fleet.admin.doctor.findings import Finding, failed, ok, run_with_timeout, unchecked, warning
 from fleet.client import views
 from fleet.client.direct.backend import DirectBackend
@@ -26,11 +26,14 @@ _NEED_REDIS = ("leader", "nodes", "versions", "gpus", "all-reduce")
 
 
 class CheckRunner:
-    """With `read_only`, the checks that write or send anything are left out."""
+    """With `read_only`, the checks that write or send anything are left out. `gpus` adds the NCCL check."""
 
-    def __init__(self, connection: DirectBackend, timeout_s: float, *, read_only: bool = False) -> None:
+    def __init__(
+        self, connection: DirectBackend, timeout_s: float, *, read_only: bool = False, gpus: bool = False
+    ) -> None:
         self._connection, self._timeout_s, self._read_only = connection, timeout_s, read_only
         self._answer_s = min(timeout_s, _ANSWER_S)
+        self._gpus = gpus
         self._unwritable = False
         self.redis: Any = None
         self.storage: Storage | None = None
@@ -114,20 +117,29 @@ class CheckRunner:
             # The coordinator would place a rank there, and the result would say nothing new.
             if unhealthy := [record["info"]["name"] for record in ready if record["info"]["name"] in bad]:
                 why = why or f"it could land on {abbreviate(unhealthy)}; mend or drain that first"
+            if self._gpus:
+                yield from self._nccl(pool, members, why)
             if any(record["info"]["gpus"] for record in members):
                 with_gpus = [record for record in ready if record["info"]["gpus"]]
                 none = "" if with_gpus else "no node with a GPU takes work"
                 yield from self._job(f"gpus in {pool}", why or none, jobs.ProbeJobs.gpus, pool, with_gpus)
             yield from self._job(f"all-reduce in {pool}", why, jobs.ProbeJobs.all_reduce, pool, ready)
 
+    def _nccl(self, pool: str, members: list[NodeRecord], why_not: str) -> Iterator[Finding]:
+        groups, left_out = nccl.plan(pool, members)
+        yield from left_out
+        for group in groups:
+            why = why_not and f"{', '.join(group.nodes)}: {why_not}"
+            yield from self._job(group.check, why, nccl.check, group, more_s=nccl.longest_s(self._timeout_s))
+
     def _job(
-        self, name: str, why_not: str, check: Callable[..., Iterator[Finding]], *arguments: Any
+        self, name: str, why_not: str, check: Callable[..., Iterator[Finding]], *arguments: Any, more_s: float = 0
     ) -> Iterator[Finding]:
         if why_not or self.storage is None:
             yield unchecked(name, why_not)
             return
         probes = jobs.ProbeJobs(self.redis, self.storage, self._timeout_s, threading.Event())
-        yield from self._check(name, lambda: check(probes, *arguments), jobs.CLEANUP_S, probes.stop)
+        yield from self._check(name, lambda: check(probes, *arguments), jobs.CLEANUP_S + more_s, probes.stop)
 
     def _check(
         self, name: str, check: Callable[[], Iterator[Finding]], more_s: float = 0, stop: threading.Event | None = None
