@@ -146,13 +146,14 @@ services:
     command: [fleet, worker, --cpus, "${WORKER_CPUS:-2}"]
 
   # One replica only, since it offers all of the machine's GPUs. Needs the NVIDIA Container Toolkit.
+  # To give it RDMA devices, add infra/compose.rdma.yml.
   gpu-worker:
     <<: *worker
     profiles: [gpu]
     command: [fleet, worker]
     ulimits:
       <<: *ulimits
-      memlock: -1  # NCCL pins memory.
+      memlock: -1  # RDMA locks the memory that it sends.
     deploy:
       resources:
         reservations:

@@ -7,11 +7,15 @@ FROM python:${PYTHON_VERSION}-slim
 ENV PIP_NO_CACHE_DIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1 PIP_ROOT_USER_ACTION=ignore PYTHONUNBUFFERED=1
 
 # A layer of its own, since it takes gigabytes. Its Linux wheels bring CUDA, so GPU workers need no other base.
+# This version has CUDA 13, which needs NVIDIA's driver 580 or newer on the node.
 ARG TORCH_VERSION=2.13.0
 RUN pip install "torch==${TORCH_VERSION}"
 
-# For health checks.
-RUN apt-get update && apt-get install -y --no-install-recommends curl && rm -r /var/lib/apt/lists
+# curl is for health checks. torch.compile and Triton run the compilers, with the base image's Python headers.
+# NCCL needs libibverbs and its providers for InfiniBand and RoCE, and uses TCP without them.
+RUN apt-get update \
+    && apt-get install -y --no-install-recommends curl gcc g++ libibverbs1 ibverbs-providers ibverbs-utils \
+    && rm -r /var/lib/apt/lists
 
 COPY pyproject.toml README.md /tmp/source/
 COPY fleet /tmp/source/fleet

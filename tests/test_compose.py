@@ -59,6 +59,23 @@ def test_the_gpu_worker_starts_only_with_its_profile():
     assert device["capabilities"] == ["gpu"]
 
 
+def test_the_gpu_worker_may_lock_memory_and_one_more_file_gives_it_rdma_devices():
+    assert everything()["gpu-worker"]["ulimits"]["memlock"] == -1
+    files = re.search(r"docker compose (-f .* --profile gpu)", (ROOT / "infra/compose.rdma.yml").read_text())[1]
+    worker = dict(services(*files.split())["gpu-worker"])
+    (device,) = worker.pop("devices")
+    assert device["source"] == device["target"] == "/dev/infiniband"
+    assert worker == everything()["gpu-worker"]
+
+
+def test_the_image_has_what_the_manual_asks_of_a_gpu_node():
+    installed = re.search(r"apt-get install (.*)", (ROOT / "infra/Dockerfile").read_text())[1].split()
+    section = (ROOT / "docs/deployment.md").read_text().partition("### GPU nodes")[2].partition("###")[0]
+    asked = set(" ".join(re.findall(r"(?m)\| `([^`]+)` \|$", section)).split())
+    # The base image has Python's headers, and rdma-core sets up the host's devices.
+    assert asked - set(installed) == {"python3-dev", "rdma-core"}
+
+
 @pytest.mark.parametrize("missing", SECRETS)
 def test_no_password_has_a_default(missing):
     done = config({name: value for name, value in SECRETS.items() if name != missing})

@@ -12,6 +12,8 @@ resources:
   - ui.yaml
   - flower.yaml
   - network.yaml
+# For InfiniBand or RoCE. Read rdma/kustomization.yaml first.
+#components: [rdma]
 images:
   - name: fleet
     newName: registry.example.com/fleet # Yours, built from infra/Dockerfile.

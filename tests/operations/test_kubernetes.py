@@ -1,6 +1,7 @@
 """infra/kubernetes, as far as it can be checked with no cluster. Its Redis pods are run as processes on loopback."""
 
 import contextlib
+import copy
 import os
 import re
 import shutil
@@ -98,14 +99,51 @@ def ports(*names):
     return {port["name"]: port["containerPort"] for container in containers for port in container["ports"]}
 
 
+def worker_with_rdma():
+    """The worker's DaemonSet, with the component's JSON patch applied."""
+    (component,) = yaml.safe_load(re.search("#(components.*)", (FOLDER / "kustomization.yaml").read_text())[1])[
+        "components"
+    ]
+    (patch,) = yaml.safe_load((FOLDER / component / "kustomization.yaml").read_text())["patches"]
+    (worker,) = (
+        each for each in OBJECTS if {"kind": each["kind"], "name": each["metadata"]["name"]} == patch["target"]
+    )
+    worker = copy.deepcopy(worker)
+    for operation in yaml.safe_load(patch["patch"]):
+        assert operation["op"] == "add"
+        *steps, last = operation["path"].split("/")[1:]
+        place = worker
+        for step in steps:
+            place = place[int(step) if step.isdecimal() else step]
+        if isinstance(place, list):
+            place.insert(int(last), operation["value"])
+        else:
+            place[last.replace("~1", "/")] = operation["value"]
+    return worker
+
+
+def test_with_rdma_the_same_worker_gets_devices_and_lifts_its_limit_on_locked_memory():
+    (plain,), (patched,) = (
+        PODS["worker"]["spec"]["containers"],
+        worker_with_rdma()["spec"]["template"]["spec"]["containers"],
+    )
+    assert patched["command"] == ["prlimit", "--memlock=unlimited", *plain["command"]]
+    assert patched["securityContext"]["capabilities"]["add"] == [
+        "SYS_RESOURCE",
+        *plain["securityContext"]["capabilities"]["add"],
+    ]
+    assert patched["resources"]["limits"] == {**plain["resources"]["limits"], "rdma/rdma_shared_device_a": 1}
+
+
 @pytest.mark.parametrize("version", ["1.30", "1.37"])
 def test_every_object_fits_the_strict_schemas(version, tmp_path):
     assert {*FILES, FOLDER / "kustomization.yaml"} == set(FOLDER.glob("*.yaml"))
     mistaken = tmp_path / "mistaken.yaml"
     mistaken.write_text((FOLDER / "ui.yaml").read_text().replace("replicas", "replicaz"))
-    command = [program("kubernetes-validate"), "--strict", "-k", version, *FILES, mistaken]
+    (patched := tmp_path / "rdma.yaml").write_text(yaml.safe_dump(worker_with_rdma()))
+    command = [program("kubernetes-validate"), "--strict", "-k", version, *FILES, patched, mistaken]
     said = subprocess.run(command, capture_output=True, text=True).stdout
-    assert len(re.findall("^INFO.* passed for ", said, re.MULTILINE)) == len(OBJECTS) + 1, said
+    assert len(re.findall("^INFO.* passed for ", said, re.MULTILINE)) == len(OBJECTS) + 2, said
     assert re.findall("^(?:ERROR|WARN).*", said, re.MULTILINE) == re.findall(".*mistaken.*replicaz.*", said) != []
 
 

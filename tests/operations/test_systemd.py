@@ -71,6 +71,7 @@ def test_redis_starts_with_its_units_commands_and_the_users_in_its_file(tmp_path
 def test_the_workers_unit_allows_a_drain_gpus_and_another_user():
     assert (values("worker", "KillMode"), values("worker", "OOMPolicy")) == (["mixed"], ["continue"])
     assert values("worker", "TimeoutStopSec") == ["infinity"]
+    assert values("worker", "LimitMEMLOCK") == ["infinity"]
     for harmful in ("User", "PrivateUsers", "PrivateDevices", "DevicePolicy", "ProtectClock", "MemoryDenyWriteExecute"):
         assert not values("worker", harmful)
     assert {"CAP_CHOWN", "CAP_SETUID", "CAP_SETGID"} <= set(values("worker", "CapabilityBoundingSet")[0].split())
