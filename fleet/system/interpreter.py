@@ -14,10 +14,12 @@ from typing import Any
 JOB_PYTHON_VARIABLE = "FLEET_JOB_PYTHON"
 """Names the job's interpreter to a launch layer that has to run in another."""
 
-# Variables that the interpreter, the loader, numpy or torch read once, before a fork could set them.
+# Variables that the interpreter, the loader, numpy, torch or its compilers read once, before a fork could set them.
+# The three paths of Triton's that are left out are read when they are used, and torch.compile itself sets them.
 _STARTUP_VARIABLE = (
     r"(?:PYTHON(?!UNBUFFERED)|LD_|DYLD_|MALLOC_|GLIBC_|LC_|LANG\b|(?:G?OMP|MKL|OPENBLAS|KMP)_|NPY_|NUMPY_|ATEN_"
-    r"|ONEDNN_|DNNL_|GLOG_|PYTORCH_|TORCH(?!ELASTIC_|_NCCL_|_HOME))[A-Z0-9_]*"
+    r"|ONEDNN_|DNNL_|GLOG_|PYTORCH_|TORCH(?!ELASTIC_|_NCCL_|_HOME)|KINETO_"
+    r"|TRITON_(?!CACHE_DIR|PTXAS_PATH|LIBDEVICE_PATH)|(?:AOT)?INDUCTOR_|AOT_|CUTLASS_|CUTEDSL_|CXX\b)[A-Z0-9_]*"
 )
 # Variables that importing scikit-learn, Lightning or torch's compiler sets in a submitter. They do not affect a fork.
 _LEFT_BY_IMPORTS = re.compile(

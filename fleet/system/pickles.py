@@ -1,6 +1,7 @@
 """Loading pickles, including those in which an earlier release named code that has since moved.
 
 Every pickle is loaded through this module. For `torch.load`, pass it as `pickle_module`.
+A pickled tensor whose GPU this process lacks is loaded on the CPU.
 """
 
 import importlib
@@ -63,6 +64,8 @@ class Unpickler(pickle.Unpickler):
         # cloudpickle stores a module that a lambda refers to as a call of this function.
         if name == "subimport" and module.partition(".")[0] == "cloudpickle":
             return _import_module
+        if (module, name) == ("torch.storage", "_load_from_bytes"):
+            return _load_storage
         outer, dot, inner = name.partition(".")
         module, _, outer = MOVED.get(f"{module}:{outer}", f"{MOVED.get(module, module)}:{outer}").partition(":")
         return super().find_class(module, outer + dot + inner)
@@ -78,3 +81,15 @@ def loads(data: bytes) -> Any:
 
 def _import_module(name: str) -> ModuleType:
     return importlib.import_module(MOVED.get(name, name))
+
+
+def _load_storage(data: bytes) -> Any:
+    import torch
+
+    def place(on_cpu: Any, location: str) -> Any:
+        """Returning None leaves it to torch, which restores the device."""
+        kind, _, index = location.partition(":")
+        lacking = kind == "cuda" and not (torch.cuda.is_available() and int(index or 0) < torch.cuda.device_count())
+        return on_cpu if lacking else None
+
+    return torch.load(io.BytesIO(data), map_location=place, weights_only=False)

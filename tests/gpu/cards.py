@@ -6,12 +6,16 @@ import psutil
 import pynvml
 import torch
 
+from tests.harness.stand_in_gpus import gloo_for_nccl
 from workers.node import hardware
 
 
 class RealCards:
     device, backend = "cuda", "nccl"
     worker_options = ()
+    compiler = "inductor"
+    preload = "import torch; torch.cuda.is_available()"
+    """A module that cannot be forked, as bitsandbytes cannot."""
 
     def __init__(self):
         found = hardware.find_gpus(None)
@@ -25,6 +29,12 @@ class RealCards:
         """Of the card at that position in the worker's offer."""
         return pynvml.nvmlDeviceGetUUID(self._handles[position])
 
+    def as_nodes(self, folder):
+        """Workers' options and variables that divide the cards among up to four equal nodes."""
+        nodes = min(self.count, 4)
+        shares = [range(node, self.count - self.count % nodes, nodes) for node in range(nodes)]
+        return [((), {"CUDA_VISIBLE_DEVICES": ",".join(map(self.identity, share))}) for share in shares]
+
     def used_bytes(self, worker):
         return sum(pynvml.nvmlDeviceGetMemoryInfo(handle).used for handle in self._handles)
 
@@ -35,9 +45,14 @@ class DeclaredCards:
     device, backend = "cpu", "gloo"
     count = 2
     worker_options = ("--gpus", count)
+    compiler = "aot_eager"
+    preload = "import threading; threading.Thread(target=threading.Event().wait, daemon=True).start()"
 
     def identity(self, position):
         return hardware.find_gpus(self.count)[position]
+
+    def as_nodes(self, folder):
+        return [(("--gpus", 1), gloo_for_nccl(folder))] * self.count
 
     def used_bytes(self, worker):
         total = 0

@@ -1,10 +1,17 @@
 """What only hardware can show. `make test-gpu` runs these, on GPUs that nothing else is using."""
 
+import json
+import os
+import resource
+import subprocess
+import sys
+from pathlib import Path
+
 import torch
 
 from fleet import train
 from fleet.train.torch import TorchTrainer, get_device, load_state, prepare_model, save_state
-from tests.harness import Gate, gone, pids, reported, run, start, until
+from tests.harness import Gate, cli, gone, log_of, pids, reported, run, script, start, until
 
 GIB = 2**30
 
@@ -116,3 +123,69 @@ def test_a_cancel_frees_the_cards_memory_even_from_a_child_that_ignores_signals(
     job.cancel()
     assert job.wait(60) == "cancelled"
     until(lambda: all(map(gone, holders)) and used() - before < GIB / 8, "the memory to be free")
+
+
+def test_ranks_can_use_cuda_after_a_preload_whether_or_not_it_initialised_the_driver(cards, new_cluster, tmp_path):
+    own = new_cluster()  # A preload's server outlives its job.
+    own.add_coordinator()
+    own.add_worker("node", *cards.worker_options)
+    own.ready()
+    script(cards.preload, tmp_path / "site/quantiser.py")
+    # Its forks work only if asking the driver whether it is initialised does not initialise it.
+    script("import ctypes; ctypes.CDLL('libcuda.so.1')" if cards.device == "cuda" else "", tmp_path / "site/loader.py")
+    path = os.pathsep.join(filter(None, [str(tmp_path / "site"), os.environ.get("PYTHONPATH")]))
+    for module, forked in (("quantiser", False), ("loader", True)):
+        job = run(REPORT_DEVICE, gpus_per_worker=1, preload=[module], env={"DEVICE": cards.device, "PYTHONPATH": path})
+        assert (reported(job)[0]["forked"], reported(job)[0]["total"]) == (forked, 3)
+        assert ("a preloaded module has" in log_of(job)) != forked
+
+
+def test_a_forked_rank_can_compile(cards):
+    source = f"""
+        import torch
+        double = torch.compile(lambda values: (values + values).sum(), backend="{cards.compiler}", fullgraph=True)
+        train.report({{"total": double(torch.ones(8, device="{cards.device}")).item()}})
+    """
+    assert reported(run(source, gpus_per_worker=1)) == [{"total": 16}]
+
+
+def test_a_rank_can_use_whatever_rdma_devices_the_node_has():
+    source = """
+        import ctypes, resource
+        count = ctypes.c_int()
+        if os.environ["HAS_RDMA"]:
+            ctypes.CDLL("libibverbs.so.1").ibv_get_device_list(ctypes.byref(count))
+        train.report({"found": count.value > 0, "memlock": resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]})
+    """
+    has_rdma = any(Path("/dev/infiniband").glob("uverbs*"))
+    limit = resource.RLIM_INFINITY if has_rdma else resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]
+    job = run(source, gpus_per_worker=1, env={"HAS_RDMA": "1" if has_rdma else ""})
+    assert reported(job) == [{"found": has_rdma, "memlock": limit}]
+
+
+def test_a_gpu_ranks_tensors_open_where_there_is_no_gpu_and_its_threads_are_its_share(cards):
+    def loop(config):
+        return torch.full((2,), torch.get_num_threads(), device=config["device"])
+
+    scaling = train.ScalingConfig(1, use_gpu=True)
+    result = train.DataParallelTrainer(loop, train_loop_config={"device": cards.device}, scaling_config=scaling).fit()
+    assert result.return_value.device.type == cards.device
+    source = f"from fleet.train import Result; print(Result.from_path({result.path!r}).return_value)"
+    hidden = {**os.environ, "CUDA_VISIBLE_DEVICES": ""}
+    assert subprocess.check_output([sys.executable, "-c", source], env=hidden, text=True) == "tensor([2, 2])\n"
+
+
+def test_the_doctor_gets_right_sums_between_nodes_that_share_this_machines_cards(cards, new_cluster, tmp_path):
+    own = new_cluster()
+    own.add_coordinator()
+    for number, (options, variables) in enumerate(cards.as_nodes(tmp_path / "stand-in")):
+        own.add_worker(f"node{number}", *options, **variables)
+    own.ready()
+    checks = json.loads(cli("doctor", "--gpus", "--json", code=None).stdout)["checks"]
+    found = [each for each in checks if each["check"] == "nccl in default"]
+    print(*found, sep="\n")
+    # Cards that are further apart in one machine can really be slower, so only slowness is forgiven.
+    assert all(each["state"] == "ok" or "(slow, at" in each["detail"] for each in found)
+    assert not any("on GPU" in each["detail"] or "did not finish" in each["detail"] for each in found)
+    assert "got the right sums" in found[-1]["detail"]
+    until(own.is_idle)

@@ -82,7 +82,7 @@ def for_driver(ctx: AttemptContext) -> dict[str, str]:
 
 def for_rank(ctx: AttemptContext, rank: int, endpoint: StoreEndpoint, job: dict[str, str]) -> dict[str, str]:
     """Add torchrun's variables, and those that give the rank its CPUs and GPUs."""
-    cpus = ctx.plan.attempt.ranks[rank].resources.get(resources.CPU, 0) // resources.UNIT
+    cpus = _cpu_share(ctx.plan.attempt.ranks[rank].resources, ctx.node.info.resources) // resources.UNIT
     defaults: dict[str, object] = {"OMP_NUM_THREADS": max(1, cpus), "TORCH_NCCL_ASYNC_ERROR_HANDLING": 1}
     if rank in ctx.trainers and ctx.world_size > 1 and not any(peer.gpus for peer in ctx.plan.attempt.ranks):
         # Without this, each rank of an Accelerate or Transformers script would train alone.
@@ -125,6 +125,13 @@ def visible_gpus(ctx: AttemptContext, viewer: int) -> list[int]:
     shares = [ctx.plan.attempt.ranks[rank].gpus for rank in (ctx.trainers if viewer in ctx.trainers else [viewer])]
     interleaved = itertools.chain.from_iterable(itertools.zip_longest(*shares))
     return list(dict.fromkeys(position for position in interleaved if position is not None))
+
+
+def _cpu_share(reserved: resources.Resources, offered: resources.Resources) -> int:
+    """A rank that reserves GPUs and no CPUs may use the same part of the node's CPUs as it has of its GPUs."""
+    if resources.CPU in reserved or resources.GPU not in reserved:
+        return reserved.get(resources.CPU, 0)
+    return offered.get(resources.CPU, 0) * reserved[resources.GPU] // offered[resources.GPU]
 
 
 def threads(environment: dict[str, str]) -> int:

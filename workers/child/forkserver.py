@@ -6,6 +6,7 @@ threads, since a fork would inherit them broken.
 """
 
 import contextlib
+import ctypes
 import gc
 import importlib
 import json
@@ -73,9 +74,19 @@ def _preload(control: socket.socket, names: list[str]) -> None:
 
 
 def _why_unsafe() -> str | None:
-    if "torch" in sys.modules and sys.modules["torch"].cuda.is_initialized():
+    if _cuda_driver_is_initialised() or ("torch" in sys.modules and sys.modules["torch"].cuda.is_initialized()):
         return "a preloaded module has initialised CUDA"
     return "a preloaded module has started a thread" if threading.active_count() > 1 else None
+
+
+def _cuda_driver_is_initialised() -> bool:
+    """`torch.cuda.is_available()` initialises the driver, which breaks forks, and torch keeps no record of that."""
+    try:
+        driver = ctypes.CDLL("libcuda.so.1", mode=os.RTLD_NOLOAD)
+    except OSError:  # Nothing has loaded it.
+        return False
+    # Until cuInit has been called, this only returns CUDA_ERROR_NOT_INITIALIZED.
+    return bool(driver.cuDeviceGetCount(ctypes.byref(ctypes.c_int())) == 0)
 
 
 class _Server:
