@@ -82,8 +82,7 @@ def _sharded(bench: Bench, proxy: Proxy) -> Row:
     slot = job.checkpoint().path.removeprefix(f"s3://{bench.s3.bucket}/").rpartition("/")[0]
     listed = bench.s3.client.list_objects_v2(Bucket=bench.s3.bucket, Prefix=slot)["Contents"]
     sizes = {f"/{bench.s3.bucket}/{each['Key']}": each["Size"] for each in listed}
-    moved = sum(
-        min(span[1] + 1, sizes[path]) - span[0] if span else sizes[path] for path, span in read if path in sizes
-    )
+    wanted = [(sizes[path], span or [0, sizes[path]]) for path, span in read if path in sizes]
+    moved = sum(min(last + 1, whole) - first for whole, (first, last) in wanted)
     name = f"bytes that {_NODES} cold nodes read to resume sharded state"
     return within(name, Series([moved / MIB], "MiB"), Series([sum(sizes.values()) / MIB], "MiB", "its size"), 1.3)
