@@ -31,7 +31,7 @@ class FreeResources:
     @classmethod
     def empty(cls, info: NodeInfo) -> "FreeResources":
         stretch = info.resources.get(CPU, 0) if info.stretch else None
-        return cls(dict(info.resources), [UNIT] * len(info.gpus), limits.TASKS_PER_NODE, stretch)
+        return cls(dict(info.resources), info.usable([UNIT] * len(info.gpus)), limits.TASKS_PER_NODE, stretch)
 
     @classmethod
     def of(cls, node: Node, reserved: Mapping[str, int], leaving: Iterable[Rank] = ()) -> "FreeResources":
@@ -46,6 +46,8 @@ class FreeResources:
                 free.amounts[name] += amount
             for position in rank.gpus:
                 free.gpus[position] += min(rank.resources[GPU], UNIT)
+        if node.info.withheld_gpus:
+            free.gpus = node.info.usable(free.gpus)
         if reserved:
             free.amounts, free.tasks = resources.add(free.amounts, reserved, -1), free.tasks - reserved.get(TASKS, 0)
             owed = reserved.get(GPU, 0)
@@ -84,6 +86,18 @@ class FreeResources:
         return FreeResources(self.amounts, list(self.gpus), self.tasks, self.stretch)
 
 
+@dataclass(slots=True)
+class Offer:
+    """Nodes that each have the same resources free, in which `slots` ranks of the gang fit."""
+
+    free: FreeResources
+    slots: int
+    names: list[str]
+    topology: str = ""
+    preferred: bool = False
+    """These nodes have the job's checkpoint in their cache, or the job has a claim on them."""
+
+
 class Demand:
     """The resources, labels and features that a gang needs. An elastic gang is measured at its smallest size."""
 
@@ -98,6 +112,10 @@ class Demand:
 
     def at_least(self, workers: int) -> "Demand":
         return Demand(self.gang.model_copy(update={"min_workers": workers}), self.features)
+
+    def round_down(self, workers: int) -> int:
+        """The largest size that the gang can have, up to this one."""
+        return workers - workers % (self.gang.workers_per_node or 1)
 
     def total_for(self, workers: int) -> Resources:
         total = resources.add({}, self.bundle, workers)
@@ -119,6 +137,8 @@ class Demand:
         if self.helpers:
             return int(any(free.capacity(bundle) for bundle in (self.bundle, *self.helpers)))
         count, strategy = free.capacity(self.bundle), self.gang.placement
+        if each := self.gang.workers_per_node:
+            return each if count >= each else 0
         if strategy == "STRICT_SPREAD":
             return min(count, 1)
         return 0 if strategy == "STRICT_PACK" and count < self.min_ranks else count

@@ -2,15 +2,14 @@
 
 import bisect
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from fleet.core.scheduler import placement
-from fleet.core.scheduler.fitting import Demand, FreeResources
-from fleet.core.scheduler.placement import Offer
+from fleet.core.scheduler.fitting import Demand, FreeResources, Offer
 from fleet.model import resources
 from fleet.model.attempts import Rank
-from fleet.model.nodes import Node, NodeInfo
+from fleet.model.nodes import TOPOLOGY, Node, NodeInfo
 from fleet.model.resources import Resources
 
 
@@ -21,6 +20,10 @@ class NodeType:
     info: NodeInfo
     empty: FreeResources
     names: list[str] = field(default_factory=list)
+
+    @property
+    def topology(self) -> str:
+        return self.info.labels.get(TOPOLOGY, "")
 
 
 @dataclass(eq=False)
@@ -68,8 +71,8 @@ class PoolNodes:
             if new:
                 bisect.insort(new.names, name)
                 self.total = resources.add(self.total, new.info.resources)
-        load = (tuple(sorted(node.used.items())), tuple(sorted(node.gpu_used)), node.tasks) if node else None
-        self._regroup(name, load and (new, *load))
+        cards = tuple(sorted(node.info.usable(node.gpu_used))) if node else ()
+        self._regroup(name, (new, tuple(sorted(node.used.items())), cards, node.tasks) if node else None)
 
     def reserve(self, shares: Mapping[str, Resources], *, allow_backfill: bool) -> None:
         """Keep resources from other jobs for the rest of this pass over the queue."""
@@ -113,9 +116,9 @@ class PoolNodes:
                     names = [name for name in names if name not in without and name not in preferred]
                     own = [name for name in preferred if self._group_of.get(name) is group and name not in without]
                     if own:
-                        found.append(Offer(free, slots, own, preferred=True))
+                        found.append(Offer(free, slots, own, group.node_type.topology, preferred=True))
                 if names:
-                    found.append(Offer(free, slots, names))
+                    found.append(Offer(free, slots, names, group.node_type.topology))
         return found
 
     def usable(self, demand: Demand) -> list[NodeType]:
@@ -169,7 +172,9 @@ class FitSimulation:
                 staying = set(map(id, ranks[name]))
                 self._leaving[name] = [rank for rank in self._leaving[name] if id(rank) not in staying]
             free = self._pool_nodes.free_on(name, self._leaving[name], backfilling=self._backfilling)
-            self._changed[name] = Offer(free, self._demand.slots(free), [name])
+            node_type = self._pool_nodes.type_of(name)
+            assert node_type
+            self._changed[name] = Offer(free, self._demand.slots(free), [name], node_type.topology)
             self.slots += self._changed[name].slots
 
     def fits(self) -> bool:
@@ -190,16 +195,16 @@ class FitSimulation:
 
 
 def could_ever_hold(nodes: Iterable[Node], pool: str, demand: Demand) -> bool:
-    """Whether the gang would fit on the pool's nodes if they were empty. Closed and lost nodes count too."""
+    """Whether the gang would fit on the pool's nodes if they were empty. Closed nodes and withheld GPUs count too."""
     infos = (node.info for node in nodes if node.info.pool == pool and demand.selects(node.info))
-    empty = {info.name: FreeResources.empty(info) for info in infos}
+    empty = {info.name: FreeResources.empty(replace(info, withheld_gpus={})) for info in infos}
     offers = [Offer(free, slots, [name]) for name, free in empty.items() if (slots := demand.slots(free))]
     return bool(placement.max_ranks(demand, offers))
 
 
 def _type_key(info: NodeInfo) -> tuple[Any, ...]:
     offer = tuple(sorted(info.resources.items())), tuple(sorted(info.labels.items()))
-    return *offer, len(info.gpus), info.stretch, tuple(sorted(info.features))
+    return *offer, len(info.gpus), len(info.withheld_gpus), info.stretch, tuple(sorted(info.features))
 
 
 def _remove(names: list[str], name: str) -> None:
