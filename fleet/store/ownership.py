@@ -188,7 +188,7 @@ def _is_copy(storage: Storage, me: Claimant, current: Document, records: list[tu
     elif not me.earlier and abs(time.time() - current["seen_at"]) < _GONE_S:
         return True
     before = _owner(storage, records[:-1])  # The other server may have been given the storage.
-    return before is not None and (before["fleet"], before["server"]) == (me.fleet, me.server)
+    return before is not None and before["fleet"] == me.fleet and before["server"] in {me.server, *me.earlier_servers}
 
 
 def _require_vacant(storage: Storage, me: Claimant, current: Document | None, records: list[tuple[int, str]]) -> None:

@@ -13,6 +13,7 @@ from __future__ import annotations
 import _signal  # type: ignore[import-not-found]  # `signal` calls this module, and is much slower to import.
 import os
 import sys
+import time
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -25,6 +26,8 @@ OUTERMOST_VARIABLE = "FLEET_OUTERMOST_PYTHON"
 HANDLED_FILE = "sigterm"
 _REPORTER_VARIABLE = "FLEET_RANK_PID"
 """The pid of the process that reports through `fleet.train`, which is the rank whatever has started it."""
+_TIMEOUT_COMMAND = rb"(?:[^\0]*/)?timeout\0(?:(?:-[ks]|--kill-after|--signal)\0[^\0]*\0|-[^\0]*\0)*([\d.]+)([smhd]?)\0"
+_SECONDS = {b"": 1, b"s": 1, b"m": 60, b"h": 3600, b"d": 86400}
 
 
 def install() -> None:
@@ -32,28 +35,20 @@ def install() -> None:
     folder = os.environ.get(FOLDER_VARIABLE)
     if not folder or _signal.signal.__module__ != "_signal":  # sitecustomize may have installed it.
         return
-    # A shell ignores SIGINT in what it starts with `&`, which it may later `kill`.
-    in_background = _signal.getsignal(_signal.SIGINT) == _signal.SIG_IGN
+    # A shell may later `kill` what it starts with `&`. It has that ignore SIGINT, or else gives it a process group.
+    in_background = _signal.getsignal(_signal.SIGINT) == _signal.SIG_IGN or os.getpgrp() == os.getpid() != os.getsid(0)
     if not os.environ.get(OUTERMOST_VARIABLE) and not in_background:
         os.environ[OUTERMOST_VARIABLE] = str(os.getpid())
+    deadline = _deadline()  # By the time that a signal arrives, the processes in between may have gone.
     set_handler, get_handler, kill, kill_group = _signal.signal, _signal.getsignal, os.kill, os.killpg
 
     def signal(number: int, handler: Any) -> Any:
         if number == _signal.SIGTERM and callable(handler):
-            handler = _Recording(handler, folder)
+            handler = _Recording(handler, folder, deadline)
         return _unwrapped(set_handler(number, handler))
 
-    def noting_target(send: Callable[[int, int], None]) -> Callable[[int, int], None]:
-        def wrapper(target: int, number: int) -> None:
-            if number == _signal.SIGTERM and abs(target) != os.getpid():
-                _touch(f"{folder}/sent.{abs(target)}")
-            send(target, number)
-
-        wrapper.__module__, wrapper.__qualname__ = "os", send.__name__  # So that it pickles by name.
-        return wrapper
-
     _signal.signal, _signal.getsignal = signal, lambda number: _unwrapped(get_handler(number))
-    os.kill, os.killpg = noting_target(kill), noting_target(kill_group)
+    os.kill, os.killpg = _Sending(kill, folder), _Sending(kill_group, folder)
     if callable(handler := get_handler(_signal.SIGTERM)):
         try:  # noqa: SIM105
             signal(_signal.SIGTERM, handler)
@@ -61,9 +56,26 @@ def install() -> None:
             pass
 
 
+class _Sending:
+    """Replaces `os.kill` or `os.killpg`. A plain function would become a method in any class that holds it."""
+
+    __module__ = "os"
+
+    def __init__(self, send: Callable[[int, int], None], folder: str) -> None:
+        self._send, self._folder, self.__name__ = send, folder, send.__name__
+
+    def __call__(self, target: int, number: int) -> None:
+        if number == _signal.SIGTERM and abs(target) != os.getpid():
+            _touch(f"{self._folder}/sent.{abs(target)}")
+        self._send(target, number)
+
+    def __reduce__(self) -> str:
+        return self.__name__
+
+
 class _Recording:
-    def __init__(self, handler: Callable[[int, Any], Any], folder: str) -> None:
-        self.handler, self._folder, self._pid = handler, folder, os.getpid()
+    def __init__(self, handler: Callable[[int, Any], Any], folder: str, deadline: float) -> None:
+        self.handler, self._folder, self._deadline, self._pid = handler, folder, deadline, os.getpid()
 
     def __call__(self, number: int, frame: Any) -> Any:
         if self._pid == os.getpid() and self._is_from_outside():  # A fork inherits the handler, but not the work.
@@ -71,7 +83,7 @@ class _Recording:
         return self.handler(number, frame)
 
     def _is_from_outside(self) -> bool:
-        if _is_under_timeout():
+        if time.monotonic() >= self._deadline:
             return False
         if str(self._pid) in (os.environ.get(OUTERMOST_VARIABLE), os.environ.get(_REPORTER_VARIABLE)):
             return True
@@ -83,13 +95,30 @@ def _unwrapped(handler: Any) -> Any:
     return handler.handler if isinstance(handler, _Recording) else handler
 
 
-def _is_under_timeout() -> bool:
-    """Whether the job runs this process with `timeout`, which ends it by SIGTERM on purpose."""
+def _deadline() -> float:
+    """When a `timeout` that the job has put around this process will end it on purpose, by the monotonic clock."""
+    pid, deadline = os.getpid(), float("inf")
     try:
-        with open(f"/proc/{os.getppid()}/comm", "rb") as file:
-            return file.read() == b"timeout\n"
-    except OSError:
-        return False
+        while pid != os.getsid(0):
+            pid = int(_status(pid)[1])
+            with open(f"/proc/{pid}/cmdline", "rb") as file:
+                command = file.read()
+            if b"timeout\0" not in command:
+                continue
+            import re
+
+            if (found := re.match(_TIMEOUT_COMMAND, command)) and (limit_s := float(found[1]) * _SECONDS[found[2]]):
+                age_s = time.clock_gettime(time.CLOCK_BOOTTIME) - int(_status(pid)[19]) / os.sysconf("SC_CLK_TCK")
+                deadline = min(deadline, time.monotonic() + limit_s - age_s)
+    except (OSError, ValueError):  # Only Linux has /proc.
+        pass
+    return deadline
+
+
+def _status(pid: int) -> list[bytes]:
+    """The fields of /proc/PID/stat that follow the command's name."""
+    with open(f"/proc/{pid}/stat", "rb") as file:
+        return file.read().rpartition(b")")[2].split()
 
 
 def _has_optimizer() -> bool:

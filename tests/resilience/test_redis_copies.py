@@ -52,13 +52,15 @@ def test_a_copy_of_redis_at_the_same_address_leads_only_after_a_take_over(new_cl
     second.wait_until(lambda: '"leading"' in second.output() and not original.coordinators[0].alive, "the change")
 
 
-def test_a_redis_that_has_moved_with_its_address_leads_and_the_one_that_was_cut_off_then_stops(new_cluster, elsewhere):
+@pytest.mark.parametrize("restarts", [False, True], ids=["cut off", "its Redis was down"])
+def test_a_redis_that_has_moved_with_its_address_leads_and_the_old_fleet_then_stops(new_cluster, elsewhere, restarts):
     original = new_cluster(FLEET_HEALTH_EVERY_S=0.5).start()
-    original.coordinators[0].freeze()
-    moved = original.add_coordinator(elsewhere(original))
+    wrapper = elsewhere(original)
+    original.redis.kill() if restarts else original.coordinators[0].freeze()
+    moved = original.add_coordinator(wrapper)
     moved.wait_until(lambda: '"leading"' in moved.output(), "the new coordinator")
     assert "has restarted, or is a copy" in moved.output()
-    original.coordinators[0].thaw()
+    original.redis.start() if restarts else original.coordinators[0].thaw()
     moved.wait_until(lambda: not original.coordinators[0].alive, "the old coordinator to stop")
 
 

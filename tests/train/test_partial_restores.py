@@ -10,7 +10,7 @@ import torch
 from fleet import train
 from fleet.store.checkpoints import manifests
 from fleet.train.torch import TorchTrainer, load_state, save_state
-from tests.harness import cli, log_of, run, start, until
+from tests.harness import Gate, attempt, log_of, run, start, until
 
 
 @pytest.fixture
@@ -76,29 +76,30 @@ def test_nodes_together_read_a_sharded_state_about_once_at_any_size_and_all_of_i
     assert sum(last - start + 1 for _, start, last in cold.ranges) <= 2 * sum(stored.values())
 
 
-def test_damage_that_a_rank_finds_as_it_loads_sends_the_job_back_without_a_retry(cold, s3):
+def test_damage_that_a_rank_finds_as_it_loads_sends_the_job_back_without_a_retry(cold, proxy):
     source = """
         import torch
         from torch.distributed.device_mesh import init_device_mesh
         from torch.distributed.fsdp import fully_shard
         from fleet.train.torch import load_state, save_state
         torch.distributed.init_process_group("gloo")
-        model = fully_shard(torch.nn.Linear(2048, 2048), mesh=init_device_mesh("cpu", (int(os.environ["WORLD_SIZE"]),)))
-        step = load_state(model=model, step=0)["step"]
+        torch.manual_seed(0)
+        sharded = fully_shard(torch.nn.Linear(2048, 2048), mesh=init_device_mesh("cpu", (2,)))
+        state = {"sharded": sharded, "replicated": torch.nn.Linear(8, 8)}
+        ATTEMPT == 2 and wait_for("load")
+        step = load_state(**state, step=0)["step"]
         if ATTEMPT == 1:
-            save_state({}, model=model, step=1), save_state({}, model=model, step=2), wait_for("never")
+            save_state({}, **state, step=1), save_state({}, **state, step=2), wait_for("never")
         train.report({"resumed at": step})
     """
-    job = start(source, workers="2:4", placement="SPREAD")
+    job = start(source, workers=2, workers_per_node=1)
     until(lambda: len(job.checkpoints()) == 2)
-    job.pause(), until(lambda: job.status()["state"] == "paused")
-    root, manifest = manifests.locate(job.checkpoint().path)
-    zeros = bytes(sizes(job.checkpoint())["__3_0.distcp"])
-    root.put(f"checkpoints/{manifest['id']}/{manifest['folder']}/__3_0.distcp", zeros)
-    cli("project", "default", "--limit", "CPU=2")  # At another size, the nodes do not know what to fetch beforehand.
-    job.resume()
+    newest = job.checkpoints()[-1]["id"]
+    job.pause(), until(lambda: job.status()["state"] == "paused"), job.resume(), attempt(job, 2)
+    proxy.rule = lambda method, path: "mangle" if newest in path and path.endswith(".distcp") else None
+    Gate.open("load")
     assert job.result(100).metrics == {"resumed at": 1}
-    assert "__3_0.distcp does not match its hash" in log_of(job)
+    assert "distcp does not match its hash" in log_of(job)
 
 
 def test_a_large_state_in_a_storage_folder_is_read_where_it_is(new_cluster):

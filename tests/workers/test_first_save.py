@@ -11,6 +11,8 @@ from fleet.model.spec import parse_spec
 from fleet.store.objects.storage import open_storage
 from tests.harness import Gate, log_of, pids, script, start, until
 from tests.harness.jobs import PRELUDE
+from workers.checkpoints.folders import Entry
+from workers.checkpoints.saves import FirstSave
 
 SAVES_IN_TWO_PARTS = """
     folder = Path(os.environ["FLEET_CHECKPOINT_DIR"])
@@ -48,8 +50,9 @@ def test_a_script_that_misses_a_file_of_its_first_save_starts_again_without_a_re
     assert open_storage(job.checkpoint().path).exists("optimizer.pt")
 
 
-def test_a_missing_file_outside_the_checkpoint_folder_is_the_scripts_own_error(cluster):
-    job = start(SAVES_IN_TWO_PARTS, max_failures=1, env={"NEEDS": "../data.pt"})
+@pytest.mark.parametrize("missing", ["../data.pt", "no such folder/model.pt", "best.pt", "labels.txt"])
+def test_a_missing_file_that_is_no_part_of_a_save_is_the_scripts_own_error(cluster, missing):
+    job = start(SAVES_IN_TWO_PARTS, max_failures=1, env={"NEEDS": missing})
     interrupt_after_a_snapshot(job)
     assert job.wait(100) == "failed"
     assert (job.status()["error"]["type"], len(job.checkpoints())) == ("FileNotFoundError", 1)
@@ -72,3 +75,19 @@ def test_a_file_that_a_later_save_lacks_is_the_scripts_own_error(cluster):
     interrupt_after_a_snapshot(job, 2)
     assert job.wait(100) == "failed"
     assert (job.status()["error"]["type"], len(job.checkpoints())) == ("FileNotFoundError", 2)
+
+
+@pytest.mark.parametrize(
+    ("second", "steps", "is_first"),
+    [
+        ({"part1.pt": 1, "optimizer.pt": 2}, 0, True),
+        ({"part1.pt": 1, "part2.pt": 2}, 5, True),
+        ({"part1.pt": 1, "part2.pt": 2}, 0, False),
+        ({"part1.pt": 2}, 0, False),
+        ({"other.pt": 2}, 0, False),
+    ],
+)
+def test_the_first_save_is_over_once_a_file_is_written_again_even_if_steps_cannot_be_seen(second, steps, is_first):
+    save, entries = FirstSave(), {name: Entry(1, time_ns) for name, time_ns in second.items()}
+    assert save.includes({"part1.pt": Entry(1, 1)}, steps, 0)
+    assert [save.includes(entries, steps, now) for now in (1, 2)] == [is_first] * 2

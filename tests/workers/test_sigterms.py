@@ -47,6 +47,7 @@ def submit(line):
         "python graceful.py trains & wait",
         "PYTHONPATH=. python graceful.py reports & wait",
         "python launcher.py",
+        "timeout -k 1 24h python graceful.py",
     ],
 )
 def test_a_sigterm_from_outside_is_noticed_in_a_python_that_fleet_did_not_start(cluster, line):
@@ -61,7 +62,8 @@ def test_a_sigterm_from_outside_is_noticed_in_a_python_that_fleet_did_not_start(
     "line",
     [
         f"python graceful.py & {UNTIL_READY}; kill $!; wait",
-        f"timeout --preserve-status 200 python graceful.py trains & {UNTIL_READY}; kill -ALRM $!; wait",
+        f"set -m; python graceful.py & {UNTIL_READY}; kill $!; wait",
+        "timeout -k 60 -s TERM 0.05m bash -c 'python graceful.py; true'; sleep 1; test -e pid",
         "python launcher.py stops",
     ],
 )
@@ -77,6 +79,7 @@ def test_a_script_sees_its_own_handler_and_can_pickle_kill(cluster):
         assert signal.signal(signal.SIGTERM, handler) is signal.SIG_DFL
         assert signal.getsignal(signal.SIGTERM) is signal.signal(signal.SIGTERM, signal.SIG_IGN) is handler
         assert pickle.loads(pickle.dumps(os.kill)) is os.kill
+        type("Server", (), {"kill": os.kill})().kill(os.getpid(), 0)
     """)
 
 

@@ -24,9 +24,9 @@ async def watching(ctx: AttemptContext, proc: RankProcess, has_failed: Callable[
     cards = [ctx.node.info.gpus[position] for position in ctx.plan.attempt.ranks[proc.rank].gpus]
     if taken := [card for card in cards if card in gpus.withheld]:  # The coordinator has yet to hear of it.
         raise NodeError(f"GPU {taken[0]} is {gpus.withheld[taken[0]]}")
-    if cards and (problem := await _ask(ctx, lambda: gpus.acquire(cards))):
-        raise NodeError(problem)
     try:
+        if cards and (problem := await _ask(ctx, lambda: gpus.acquire(cards))):
+            raise NodeError(problem)
         yield
     finally:
         problem = await _ask(ctx, lambda: gpus.release(cards)) if cards else ""

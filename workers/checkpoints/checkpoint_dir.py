@@ -132,10 +132,11 @@ class CheckpointDir:
         if not (self._first_save and (match := _NOT_FOUND.search(failure.message))):
             return failure
         path = Path(os.path.normpath(self._working_folder / match[1]))
-        if not path.is_relative_to(self.path):
+        name = os.path.relpath(path, self.path)
+        # In a folder that exists, only a read can fail in this way.
+        if not (path.is_relative_to(self.path) and path.parent.is_dir()) or file_kinds.is_occasional(name):
             return failure
-        name = str(path.relative_to(self.path))
-        if self.path == self._working_folder and not (file_kinds.is_state(name) or file_kinds.is_progress(name)):
+        if not (file_kinds.is_state(name) or file_kinds.is_progress(name)):
             return failure
         self._is_incomplete = True
         message = f"the job's first snapshot lacks {name}, so it was taken before the script had finished saving"

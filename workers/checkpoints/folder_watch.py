@@ -59,8 +59,7 @@ class FolderWatch:
         self._unsaved_since: float | None = None
         self._running_since: float | None = None
         self._awaits_first_write = bool(ctx.spec.checkpoint_dir and not ctx.plan.attempt.resume_from)
-        self._first_save: tuple[int, float] | None = None
-        """The ranks' steps and the time when the first save was first snapshotted."""
+        self._first_save = saves.FirstSave()
         self._warned: set[str] = set()
 
     async def poll(self) -> None:
@@ -91,12 +90,11 @@ class FolderWatch:
         """Return the files of a save that this attempt has written."""
         return folders.changed(self.parts(listing), self._initial.entries)
 
-    def is_first_save(self, names: Collection[str]) -> bool:
-        """Whether a snapshot of these files holds the job's first save, which the script may still be writing."""
+    def is_first_save(self, listing: Listing, names: Collection[str]) -> bool:
+        """Whether a snapshot of these names holds the job's first save, which the script may still be writing."""
         if file_kinds.state_files(self._initial.entries) or not file_kinds.state_files(names):
             return False
-        steps, began = self._first_save = self._first_save or (self._steps(), time.monotonic())
-        return self._steps() == steps and time.monotonic() - began < saves.LONGEST_PAUSE_S
+        return self._first_save.includes(self.parts(listing), self._steps(), time.monotonic())
 
     def before_copy(self, listing: Listing) -> set[str]:
         """Return the restored files that the script has not read yet."""

@@ -1,7 +1,7 @@
 """Brings the checkpoint that an attempt resumes from to its node, or as much of it as the node's ranks need.
 
 Most checkpoints are fetched whole before the ranks start. A state that `save_state` has sharded is not, since each node
-needs only a small part of it. The node fetches what its ranks are sure to need, and they ask for the rest.
+needs only a small part of it. The node fetches what its ranks are likely to need, and they ask for the rest.
 """
 
 import json
@@ -66,7 +66,7 @@ class ResumePoint:
         self._fetch_files(self._deferred)
 
     def _divide(self, restore: restoring.Restore) -> tuple[list[str], list[str]]:
-        """Return the files that can wait, and those of them which this node's ranks will read."""
+        """Return the files that can wait, and those of them which hold this node's shards."""
         ctx, sizes = self._ctx, restore.sizes
         writers = {name: int(found[1] or found[2]) for name in sizes if (found := _RANKS_FILE.fullmatch(name))}
         total = sum(sizes[name] for name in writers)
@@ -77,8 +77,10 @@ class ResumePoint:
         restore.fetch([layout.STATE_INDEX])
         index = json.loads((self._target / layout.STATE_INDEX).read_bytes())
         if index.get("rank_bytes", total) < _NEARLY_ALL * total:
-            same_size = index["world_size"] == ctx.world_size
-            return list(writers), [name for name, rank in writers.items() if same_size and rank in ctx.trainers]
+            # Shards follow one another in the order of the ranks, at any world size.
+            old, new = index["world_size"], ctx.world_size
+            near = {each for rank in ctx.trainers for each in range(rank * old // new, -(-(rank + 1) * old // new))}
+            return list(writers), [name for name, rank in writers.items() if rank in near]
         return (list(writers), list(writers)) if in_place else ([], [])
 
     def _fetch_files(self, names: list[str]) -> None:

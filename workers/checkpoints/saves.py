@@ -26,8 +26,7 @@ _SIDE_FILE_BYTES = 64 * limits.MIB
 _LEADERS = 32
 _SLACK = 4
 """A pause within a save may be this many times as long as it was the last time, or as the time between two saves."""
-_WAIT_ONCE_TRAINING_S, _WAIT_IF_SEEN_ONCE_S = 1.0, 10.0
-LONGEST_PAUSE_S = 1800.0
+_WAIT_ONCE_TRAINING_S, _WAIT_IF_SEEN_ONCE_S, _WAIT_S = 1.0, 10.0, 1800.0
 
 
 @functools.lru_cache(maxsize=2 * limits.CHECKPOINT_FILES)
@@ -68,7 +67,7 @@ class SaveGroups:
             self._missing, self._missing_since = missing, now
         if missing:
             confirmed = not self._confirmed.isdisjoint(map(name_pattern, missing))
-            wait_s = _WAIT_ONCE_TRAINING_S if training else LONGEST_PAUSE_S if confirmed else _WAIT_IF_SEEN_ONCE_S
+            wait_s = _WAIT_ONCE_TRAINING_S if training else _WAIT_S if confirmed else _WAIT_IF_SEEN_ONCE_S
             if now - self._missing_since < wait_s + _SLACK * max(missing.values()):
                 return sorted(missing)
         if changed:
@@ -155,6 +154,25 @@ def _follow_each_other(before: str, one: str, other: str) -> bool:
     return name_pattern(one) == name_pattern(other) and all(
         (old == new) == (new == newer) for old, new, newer in numbers
     )
+
+
+class FirstSave:
+    """Follows a job's first save, which lasts for as long as the script only adds files and does not train."""
+
+    def __init__(self) -> None:
+        self._files: Entries = {}
+        self._began: tuple[int, float] | None = None
+        self._is_over = False
+
+    def includes(self, entries: Entries, steps: int, now: float) -> bool:
+        first_steps, began = self._began = self._began or (steps, now)
+        rewritten = not all(entry.has_contents_of(entries.get(name)) for name, entry in self._files.items())
+        # Where steps cannot be seen, `epoch2.pt` after `epoch1.pt` must not pass for a second shard.
+        new = map(name_pattern, entries.keys() - self._files.keys())
+        repeated = not steps and not set(map(name_pattern, self._files)).isdisjoint(new)
+        self._is_over |= steps != first_steps or now - began >= _WAIT_S or rewritten or repeated
+        self._files = entries
+        return not self._is_over
 
 
 @dataclass

@@ -245,7 +245,7 @@ class Snapshots:
             await asyncio.sleep(saves.QUIET_S)
             return None
         exact = any(each.exact for each in self._peers.all().values())
-        layout.details.first_save = not (exact or status.finished) and self._watch.is_first_save(layout.names)
+        layout.details.first_save = not (exact or status.finished) and self._watch.is_first_save(listing, layout.names)
         try:
             copying = node.in_thread(lambda: self._copy(layout, fixed, unread, staged, replace(status, exact=exact)))
             try:

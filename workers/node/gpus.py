@@ -63,12 +63,12 @@ class Gpus:
                     self._unwritten = {}
 
     def acquire(self, names: list[str]) -> None:
-        """A rank is about to start on these cards."""
+        """A rank is about to start on these cards. Call `release` even if this raises."""
         with self._lock:
-            for name, card in self._open(names).items():
-                if not (self._ranks[name] or name in self._occupied):
-                    self._strangers[name] = card.processes()
             self._ranks.update(names)
+            for name, card in self._open(names).items():
+                if self._ranks[name] == 1 and name not in self._occupied:
+                    self._strangers[name] = card.processes()
 
     def release(self, names: list[str]) -> None:
         """A rank has exited. Its children may take longer to, and until then the next rank would run out of memory."""
