@@ -63,7 +63,7 @@ def test_a_sigterm_from_outside_is_noticed_in_a_python_that_fleet_did_not_start(
     [
         f"python graceful.py & {UNTIL_READY}; kill $!; wait",
         f"set -m; python graceful.py & {UNTIL_READY}; kill $!; wait",
-        "timeout -k 60 -s TERM 0.05m bash -c 'python graceful.py; true'; sleep 1; test -e pid",
+        "timeout -k 60 -s TERM 0.1m bash -c 'python graceful.py; true'; sleep 1; test -e pid",
         "python launcher.py stops",
     ],
 )
