@@ -13,10 +13,11 @@ from kombu.exceptions import KombuError
 
 from fleet.coordinator.background.storage_pool import FLEET, StoragePool
 from fleet.coordinator.supervision import suppress_and_log
-from fleet.model import codec, commands, events, layout
+from fleet.model import commands, events, layout
+from fleet.model.checkpoints import Clashes, Contents
 from fleet.model.errors import StorageError
 from fleet.store import node_closures
-from fleet.store.checkpoints import manifests
+from fleet.store.checkpoints import manifests, part_lists
 from fleet.store.jobs import inbox
 from fleet.store.objects.storage import Storage, open_storage
 from fleet.store.objects.transfers import Transfer, in_parallel
@@ -55,6 +56,9 @@ class Dispatcher:
             elif isinstance(command, commands.WriteManifest):
                 key = command.job_id, command.manifest.number % _COMMITS_AT_ONCE
                 self._queues.submit(key, self._publish, command, time.monotonic())
+            elif isinstance(command, commands.CompareNames):
+                key = command.job_id, _COMMITS_AT_ONCE + command.blank.index % _COMMITS_AT_ONCE  # Not behind a commit.
+                self._queues.submit(key, self._compare_names, command)
             elif isinstance(command, commands.DeleteStrayUploads):
                 self._queues.submit(command.job_id, self._discard_strays, command, time.monotonic())
         for (job_id, _), batch in batches.items():
@@ -89,9 +93,26 @@ class Dispatcher:
         )
 
     @suppress_and_log("a background task")
+    def _compare_names(self, command: commands.CompareNames) -> None:
+        """Uploads wait for the answer and can do without it, so trouble with storage is not waited out."""
+        question = command.checkpoint_id, command.names, command.blank
+        try:
+            clashes = part_lists.compare_names(open_storage(command.root), *question)
+        except StorageError as error:
+            log.warning("could not compare a checkpoint's names", job=command.job_id, error=str(error))
+            clashes = Clashes(command.blank.index)
+        self._answer(events.NamesCompared(command.job_id, command.checkpoint_id, clashes))
+
+    @suppress_and_log("a background task")
     def _publish(self, command: commands.WriteManifest, sent_at: float) -> None:
-        error = self._try(command, sent_at, lambda root: manifests.publish(root, codec.encode(command.manifest)))
-        self._answer(events.ManifestWritten(command.job_id, command.manifest.id, error))
+        contents = Contents()
+
+        def publish(root: Storage) -> None:
+            nonlocal contents
+            contents = manifests.publish(root, command.manifest, command.parts)
+
+        error = self._try(command, sent_at, publish)
+        self._answer(events.ManifestWritten(command.job_id, command.manifest.id, error, contents))
 
     @suppress_and_log("a background task")
     def _discard_strays(self, command: commands.DeleteStrayUploads, sent_at: float) -> None:

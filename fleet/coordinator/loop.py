@@ -184,7 +184,7 @@ class Term:
             (job.id, pending.id)
             for job in self._state.jobs.values()
             for pending in (job.attempt.pending if job.attempt else ())
-            if pending.manifest and time.monotonic() - self._troubled_at.get(job.id, time.monotonic()) < _TROUBLE_S
+            if pending.decided and time.monotonic() - self._troubled_at.get(job.id, time.monotonic()) < _TROUBLE_S
         }
         if self._last_commits is not None:
             self._last_commits &= commits

@@ -49,6 +49,7 @@ def begin(
     addresses = {rank.node: state.nodes[rank.node].info.address for rank in ranks}
     if all(features.TAGGED_CHECKPOINTS in state.nodes[name].info.features for name in addresses):
         attempt.tag = token[:8]
+    attempt.lists_in_storage = all(features.STORED_LISTS in state.nodes[name].info.features for name in addresses)
     plan = Plan(job.id, job.wanted, job.storage, job.home, job.root, attempt, addresses, job.anchor)
     out.writes.append(OpenAttempt(plan))
     _write_orders(state, out, attempt, attempt.order)

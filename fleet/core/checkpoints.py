@@ -3,17 +3,30 @@
 Each rank reports its part (`add_part`) and uploads it (`store_part`). Once all parts are stored, `commit_ready` checks
 that they belong together and sends `WriteManifest`. The checkpoint is committed when storage has that manifest, and
 `record_commit` then makes it the job's resume point.
+
+Long lists of files stay in storage. The checks on their names are then made from the answer to `WriteManifest`.
 """
 
 import json
 from dataclasses import replace
 
-from fleet.core import attempts, changes, index, lineage, quarantine, relocation, retention, sweeps, wording
+from fleet.core import (
+    attempts,
+    changes,
+    index,
+    lineage,
+    name_clashes,
+    quarantine,
+    relocation,
+    retention,
+    sweeps,
+    wording,
+)
 from fleet.model import features, layout, limits, metrics, rank_files
 from fleet.model.attempts import Attempt
-from fleet.model.checkpoints import CommittedCheckpoint, File, Manifest, Part, PendingCheckpoint
+from fleet.model.checkpoints import CommittedCheckpoint, Contents, Manifest, Part, PendingCheckpoint
 from fleet.model.commands import Decision, WriteManifest
-from fleet.model.events import ManifestWritten, PartReported, PartStored, Uploading
+from fleet.model.events import ManifestWritten, PartListed, PartReported, PartStored, Uploading
 from fleet.model.jobs import Job
 from fleet.model.result_rows import CheckpointSettled
 from fleet.model.state import State
@@ -42,8 +55,8 @@ def add_part(out: Decision, job: Job, attempt: Attempt, event: PartReported) -> 
     rank.parts, rank.reports = event.serial, max(rank.reports, event.index)
     if not event.complete and rank.contributes_from is None:
         rank.contributes_from = event.index
-    pending = _find(attempt, event.checkpoint_id)
-    if pending.manifest if pending else not event.complete and event.index <= attempt.judged:
+    pending = attempt.find_pending(event.checkpoint_id)
+    if pending.decided if pending else not event.complete and event.index <= attempt.judged:
         # The part is late: its checkpoint has a manifest already, or has been settled and is no longer pending.
         # As a new checkpoint, it would be refused, which would delete rank 0's committed files.
         changes.warn_once(
@@ -75,11 +88,14 @@ def _take_number(job: Job) -> int:
     return job.next_checkpoint - 1
 
 
-def store_part(out: Decision, attempt: Attempt, event: PartStored) -> None:
-    pending = _find(attempt, event.checkpoint_id)
-    if pending and (part := pending.parts.get(event.rank)) and part.files is None:
-        part.files, part.requires, part.error = event.files, event.requires, event.error
-        part.denied = event.denied
+def store_part(out: Decision, attempt: Attempt, event: PartStored | PartListed) -> None:
+    pending = attempt.find_pending(event.checkpoint_id)
+    if pending and (part := pending.parts.get(event.rank)) and not part.is_uploaded:
+        if isinstance(event, PartListed):
+            part.listed = event.count
+        else:
+            part.files, part.requires, part.error = event.files, event.requires, event.error
+            part.denied = event.denied
         _keep_waiting(out, attempt)
 
 
@@ -97,7 +113,7 @@ def _keep_waiting(out: Decision, attempt: Attempt) -> None:
 def abandon_uploads(attempt: Attempt, node: str) -> bool:
     """Give up on a lost node's uploads. Returns whether it had any."""
     parts = [part for pending in attempt.pending for part in pending.parts.values()]
-    lost = [part for part in parts if part.files is None and attempt.ranks[part.rank].node == node]
+    lost = [part for part in parts if not part.is_uploaded and attempt.ranks[part.rank].node == node]
     for part in lost:
         part.files, part.error = [], f"node {node} was lost during the upload"
     return bool(lost)
@@ -119,9 +135,11 @@ def commit_ready(state: State, out: Decision, job: Job, attempt: Attempt) -> Non
     )
     passed = min(rank.reports for rank in ranks)  # Every rank has made at least this many reports.
     for pending in sorted(attempt.pending, key=lambda pending: pending.index):
-        if pending.manifest or not (pending.complete or solo or ended or passed >= pending.index):
+        if pending.decided or not (pending.complete or solo or ended or passed >= pending.index):
             continue
-        uploaded = all(part.files is not None for part in pending.parts.values())
+        uploaded = all(part.is_uploaded for part in pending.parts.values())
+        if attempt.lists_in_storage and not pending.complete and (clean or passed >= pending.index):
+            name_clashes.compare(out, job, attempt, pending)
         if any(part.parts > len(pending.parts) for part in pending.parts.values()):
             if ended and (uploaded or overdue):
                 _drop(out, job, attempt, pending, "a node never handed over its files")
@@ -137,12 +155,12 @@ def commit_ready(state: State, out: Decision, job: Job, attempt: Attempt) -> Non
         elif ended and (overdue or not clean):
             _drop(out, job, attempt, pending, None)
     watch = max([attempt.order.watch, *(p.index for p in attempt.pending if not p.complete)])
-    attempts.set_order(state, out, attempt, replace(attempt.order, watch=watch))
+    attempts.set_order(state, out, attempt, replace(attempt.order, watch=watch, clashes=name_clashes.awaited(attempt)))
 
 
 def _all_report_progress(state: State, attempt: Attempt) -> bool:
     """A worker that does not report progress is waited for until it answers, or is lost."""
-    parts = (part for pending in attempt.pending for part in pending.parts.values() if part.files is None)
+    parts = (part for pending in attempt.pending for part in pending.parts.values() if not part.is_uploaded)
     nodes = filter(None, map(state.nodes.get, {attempt.ranks[part.rank].node for part in parts}))
     return all(features.UPLOAD_PROGRESS in node.info.features for node in nodes)
 
@@ -154,12 +172,15 @@ def deadlines(attempt: Attempt) -> list[float | None]:
 def record_commit(state: State, out: Decision, job: Job, event: ManifestWritten) -> None:
     """Storage has answered `WriteManifest`. Unless that failed, the checkpoint is now committed."""
     attempt = job.attempt
-    pending = _find(attempt, event.checkpoint_id) if attempt else None
-    if attempt is None or pending is None or pending.manifest is None:
+    pending = attempt.find_pending(event.checkpoint_id) if attempt else None
+    if attempt is None or pending is None or (manifest := pending.decided) is None:
         retention.undo_late_publish(out, job, event.checkpoint_id)
         return
-    number = pending.manifest.number
-    _record_storage_result(attempt, number, event.error)
+    if problem := _lacks_shards(event.contents):
+        _refuse(out, job, attempt, pending, problem)
+        return
+    _require_features(job, attempt, event.contents)
+    _record_storage_result(attempt, manifest.number, event.error)
     if event.error:
         _drop(out, job, attempt, pending, event.error)
         return
@@ -169,8 +190,8 @@ def record_commit(state: State, out: Decision, job: Job, event: ManifestWritten)
         quarantine.record_success(state, out, job, attempt)
     if len(attempt.trainers) < job.wanted.workers:
         index.of(state).pool(job.wanted.pool).growable[job.id], state.replan = None, True
-    path = layout.join(job.root, layout.slot(pending.id), pending.manifest.folder)
-    checkpoint = replace(_describe(job, attempt, pending), path=path, lineage=pending.manifest.lineage)
+    path = layout.join(job.root, layout.slot(pending.id), manifest.folder)
+    checkpoint = replace(_describe(job, attempt, pending), path=path, lineage=manifest.lineage)
     retention.remember(out, job, checkpoint)
     job.found = [each for each in job.found if each.id != checkpoint.id]
     changes.add_row(out, job, CheckpointSettled(attempt.number, pending.index, path))
@@ -181,13 +202,15 @@ def record_commit(state: State, out: Decision, job: Job, event: ManifestWritten)
 
 
 def take_over(out: Decision, job: Job) -> None:
-    """For a new leader: send unanswered manifests again, and extend deadlines by the time without a leader."""
+    """For a new leader: send unanswered requests again, and extend deadlines by the time without a leader."""
     attempt = job.attempt
     if attempt is None:
         return
-    manifests = [pending.manifest for pending in attempt.pending if pending.manifest]
-    out.sends += [WriteManifest(job.id, job.root, manifest, job.anchor) for manifest in manifests]
-    job.republished = [*job.republished, *(manifest.id for manifest in manifests)][-_REPUBLISHED_KEPT:]
+    for pending in attempt.pending:
+        pending.comparing = False
+        if pending.decided:
+            _send_manifest(out, job, pending, pending.decided)
+            job.republished = [*job.republished, pending.id][-_REPUBLISHED_KEPT:]
     if attempt.solo_at is not None and not attempt.judged:
         attempt.solo_at = max(attempt.solo_at, out.now + _CATCH_UP_S)
     _keep_waiting(out, attempt)
@@ -218,20 +241,16 @@ def _commit(out: Decision, job: Job, attempt: Attempt, pending: PendingCheckpoin
         _record_storage_result(attempt, pending.number, error)
         _drop(out, job, attempt, pending, error)
         return
-    files = _union(parts)
-    problem = _misalignment(attempt, pending)
-    if absent := sorted({name for part in parts for name in part.requires} - files.keys()):
-        problem = problem or f"it names {wording.listed(absent)}, which no rank supplied"
-    if problem:
+    listed = any(part.listed for part in parts)
+    files, contents = ([], Contents()) if listed else rank_files.union(parts)
+    if problem := _misalignment(attempt, pending) or _lacks_shards(contents):
         _refuse(out, job, attempt, pending, problem)
         return
-    if not files and _has_saved_files(job, attempt):
+    if not (files or listed) and _has_saved_files(job, attempt):
         why = "it has no files, and would replace one that has as the point to resume from; report checkpoint=None"
         _drop(out, job, attempt, pending, why)
         return
-    if attempt.tag and any(rank_files.owner(path) is not None for path in files):
-        # The first release would give every rank the lowest rank's file.
-        job.features = sorted({*job.features, features.RANK_LIBRARY})
+    _require_features(job, attempt, contents)
     if _why_unscored(job, parts[0]) == "missing":
         name = job.wanted.checkpoint_score
         problem = f"a checkpoint has no number for {name!r} among its metrics; all such are kept"
@@ -241,7 +260,7 @@ def _commit(out: Decision, job: Job, attempt: Attempt, pending: PendingCheckpoin
                 "unranked. Save and report one straight after the other"
             )
         changes.warn_once(out, job, problem)
-    pending.manifest = Manifest(
+    manifest = Manifest(
         id=pending.id,
         number=pending.number,
         job_id=job.id,
@@ -250,33 +269,39 @@ def _commit(out: Decision, job: Job, attempt: Attempt, pending: PendingCheckpoin
         folder=parts[0].folder,
         metrics=parts[0].metrics,
         ranks=[part.rank for part in parts],
-        files=list(files.values()),
+        files=files,
         time=out.now,
         lineage=lineage.assign(out, job, attempt, parts[0]),
     )
-    out.sends.append(WriteManifest(job.id, job.root, pending.manifest, job.anchor))
+    pending.manifest, pending.outline = (None, manifest) if listed else (manifest, None)
+    _send_manifest(out, job, pending, manifest)
 
 
-def _union(parts: list[Part]) -> dict[str, File]:
-    """The parts' files by path, laid out as `fleet.model.rank_files` describes."""
-    files: dict[str, File] = {}
-    for part in parts:
-        for file in part.files or []:
-            own = rank_files.own_path(part.rank, file.path)
-            files.pop(own, None)  # A lower rank has copied it from an earlier checkpoint.
-            if files.setdefault(file.path, file).sha256 != file.sha256 and not rank_files.is_common(file.path):
-                files[own] = replace(file, path=own)
-    return files
+def _send_manifest(out: Decision, job: Job, pending: PendingCheckpoint, manifest: Manifest) -> None:
+    parts = tuple(pending.parts[rank] for rank in manifest.ranks) if pending.outline else ()
+    out.sends.append(WriteManifest(job.id, job.root, manifest, job.anchor, parts))
+
+
+def _lacks_shards(contents: Contents) -> str | None:
+    if not contents.absent:
+        return None
+    return f"it names {wording.listed(contents.absent, contents.absent_count)}, which no rank supplied"
+
+
+def _require_features(job: Job, attempt: Attempt, contents: Contents) -> None:
+    if attempt.tag and contents.has_rank_files:
+        # The first release would give every rank the lowest rank's file.
+        job.features = sorted({*job.features, features.RANK_LIBRARY})
 
 
 def _has_saved_files(job: Job, attempt: Attempt) -> bool:
-    committing = any(pending.manifest and pending.manifest.files for pending in attempt.pending)
+    committing = any(pending.outline or (pending.manifest and pending.manifest.files) for pending in attempt.pending)
     return committing or bool(job.checkpoints and not job.checkpoints[-1].empty)
 
 
 def _misalignment(attempt: Attempt, pending: PendingCheckpoint) -> str | None:
     first = pending.parts[min(pending.parts)]
-    if not (first.files or first.empty):
+    if not (first.has_files or first.empty):
         return f"it has no files from rank {first.rank}"
     if pending.complete:
         return None
@@ -302,7 +327,7 @@ def _drop(out: Decision, job: Job, attempt: Attempt, pending: PendingCheckpoint,
     changes.add_row(out, job, CheckpointSettled(attempt.number, pending.index, path=None))
     if why:
         changes.warn(out, job, f"the checkpoint of report {pending.index} was not committed: {why}")
-    if all(part.files is not None and not part.error for part in pending.parts.values()):
+    if all(part.is_uploaded and not part.error for part in pending.parts.values()):
         retention.keep_uncommitted(job, _describe(job, attempt, pending))
     else:
         retention.discard_incomplete(out, job, pending.id)
@@ -330,7 +355,3 @@ def _why_unscored(job: Job, lead: Part) -> metrics.Unscored | None:
         return None
     # A worker of the first release does not find a nested score.
     return metrics.why_unscored(json.loads(lead.metrics), job.wanted.checkpoint_score) or "missing"
-
-
-def _find(attempt: Attempt, checkpoint_id: str) -> PendingCheckpoint | None:
-    return next((pending for pending in attempt.pending if pending.id == checkpoint_id), None)

@@ -10,6 +10,7 @@ from fleet.core import (
     lifecycle,
     lineage,
     membership,
+    name_clashes,
     recovered_commits,
     relocation,
     retention,
@@ -139,6 +140,8 @@ def _record(state: State, out: Decision, job: Job, event: events.JobEvent) -> No
         case events.StorageChecked():
             recovered_commits.record(job, event)
             retention.prune(state, out, job)
+        case events.NamesCompared():
+            name_clashes.record_answer(job, event)
         case events.ManifestWritten():
             job.storage_trouble = ""
             checkpoints.record_commit(state, out, job, event)
@@ -162,11 +165,13 @@ def _record(state: State, out: Decision, job: Job, event: events.JobEvent) -> No
 def _record_rank(state: State, out: Decision, job: Job, attempt: Attempt, event: events.RankEvent) -> None:
     rank = attempt.ranks[event.rank]
     match event:
-        # These five may follow the rank's exit. Its worker is still uploading, and once the node's last rank has
+        # These may follow the rank's exit. Its worker is still uploading, and once the node's last rank has
         # gone, the worker reports a snapshot of FLEET_CHECKPOINT_DIR as its lowest rank's.
         case events.PartReported():
             checkpoints.add_part(out, job, attempt, event)
-        case events.PartStored():
+        case events.PartNamed():
+            name_clashes.record_names(attempt, event)
+        case events.PartStored() | events.PartListed():
             checkpoints.store_part(out, attempt, event)
         case events.Uploading():
             checkpoints.record_upload_progress(out, job, attempt, event)

@@ -1,6 +1,7 @@
 """Phrases that the core's messages share."""
 
 from collections import Counter
+from collections.abc import Sequence
 from typing import Any
 
 from fleet.model import resources
@@ -32,6 +33,7 @@ def count(number: int, noun: str) -> str:
     return f"{number} {noun}{'' if number == 1 else 's'}"
 
 
-def listed(items: list[Any]) -> str:
-    shown = ", ".join(str(item) for item in items[:8])
-    return shown if len(items) <= 8 else f"{shown} and {len(items) - 8} more"
+def listed(items: Sequence[Any], total: int = 0) -> str:
+    """`total` is how many there are, if `items` has only the first few."""
+    shown, more = ", ".join(str(item) for item in items[:8]), (total or len(items)) - len(items[:8])
+    return f"{shown} and {more} more" if more else shown

@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from fleet.model.checkpoints import CommittedCheckpoint, PendingCheckpoint
+from fleet.model.checkpoints import Clashes, CommittedCheckpoint, PendingCheckpoint
 from fleet.model.failures import Failure
 from fleet.model.resources import Resources
 
@@ -99,6 +99,8 @@ class Order:
     """With `report`: the trial will not be resumed."""
     traces: tuple[TraceRequest, ...] = ()
     """The latest few requests. A node acts on each once."""
+    clashes: tuple[Clashes, ...] = ()
+    """For the shared checkpoints that are being uploaded."""
 
 
 @dataclass(slots=True)
@@ -175,6 +177,11 @@ class Attempt:
     """The lineage of its checkpoints, which is fixed at the first one."""
     size: int | None = None
     """How many ranks it had, once it is old and `ranks` has only the first few."""
+    lists_in_storage: bool = False
+    """Its nodes keep long lists of files in storage, and announce names. Not if any runs the first release."""
+
+    def find_pending(self, checkpoint_id: str) -> PendingCheckpoint | None:
+        return next((pending for pending in self.pending if pending.id == checkpoint_id), None)
 
     @property
     def trainers(self) -> list[Rank]:

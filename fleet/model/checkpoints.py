@@ -26,7 +26,7 @@ class Part:
     """As JSON text."""
     score: float | None = None
     files: list[File] | None = None
-    """None until the upload has finished."""
+    """None until the upload has finished, or if they are `listed`."""
     requires: list[str] = field(default_factory=list)
     """Shards that these files name, and that some rank must therefore supply."""
     error: str | None = None
@@ -38,6 +38,40 @@ class Part:
     """The rank reported a folder with no files in it. An upload that was skipped has no files either."""
     parts: int = 1
     """For a snapshot of a script's folder, how many nodes have a part in it."""
+    listed: int = 0
+    """How many files it has, if its `files` and `requires` are in storage."""
+
+    @property
+    def is_uploaded(self) -> bool:
+        """Whether its upload has ended, well or badly."""
+        return self.files is not None or self.listed > 0
+
+    @property
+    def has_files(self) -> bool:
+        return bool(self.files or self.listed)
+
+
+@dataclass(slots=True, frozen=True)
+class Clashes:
+    """Tells the ranks of one report which of their files they may upload straight to the checkpoint's folder."""
+
+    index: int
+    folder: str | None = None
+    """None if the names could not be compared, so that no rank may."""
+    absent: tuple[int, ...] = ()
+    """The ranks that had no part when the names were compared."""
+    owners: dict[str, int] | str = field(default_factory=dict)
+    """The lowest rank for each name that several have or, if those are many, the key at which storage has that."""
+
+
+@dataclass(slots=True, frozen=True)
+class Contents:
+    """What the core needs to know of the names in a checkpoint."""
+
+    absent: tuple[str, ...] = ()
+    """The first few of the shards that it names and lacks. It must not be committed if there are any."""
+    absent_count: int = 0
+    has_rank_files: bool = False
 
 
 @dataclass(slots=True)
@@ -89,3 +123,15 @@ class PendingCheckpoint:
     parts: dict[int, Part] = field(default_factory=dict)
     manifest: Manifest | None = None
     """Set once the commit is decided, while the manifest is on its way to storage."""
+    outline: Manifest | None = None
+    """Takes the place of `manifest` if some parts are `listed`, and has no files.
+
+    It is a field of its own because a coordinator of the first release would write it to storage as it is."""
+    names: dict[int, list[str] | None] = field(default_factory=dict)
+    """Each rank's names, until they have been compared. None stands for a list in storage."""
+    comparing: bool = False
+    clashes: Clashes | None = None
+
+    @property
+    def decided(self) -> Manifest | None:
+        return self.manifest or self.outline

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import ClassVar
 
 from fleet.model.attempts import Order
-from fleet.model.checkpoints import CommittedCheckpoint, Manifest
+from fleet.model.checkpoints import Clashes, CommittedCheckpoint, Manifest, Part
 from fleet.model.jobs import Job, Plan
 from fleet.model.nodes import Node
 from fleet.model.pool_summary import PoolSummary
@@ -102,6 +102,20 @@ class WriteManifest:
     root: str
     manifest: Manifest
     anchor: str | None = None
+    parts: tuple[Part, ...] = ()
+    """If given, the manifest's files are to be made from these. It is not written if they lack a shard."""
+
+
+@dataclass(slots=True, frozen=True)
+class CompareNames:
+    """Find the names that several of a checkpoint's ranks have. `NamesCompared` is the answer."""
+
+    job_id: str
+    root: str
+    checkpoint_id: str
+    names: dict[int, list[str] | None]
+    blank: Clashes
+    """The answer, but for its `owners`."""
 
 
 @dataclass(slots=True, frozen=True)
@@ -142,7 +156,7 @@ Write = (
 )
 """Applied to Redis in the same transaction as the state."""
 
-Send = StartRank | WriteManifest | DeleteCheckpoint | DeleteStrayUploads
+Send = StartRank | CompareNames | WriteManifest | DeleteCheckpoint | DeleteStrayUploads
 """Carried out after the commit. Each is idempotent, and the state shows which are unanswered."""
 
 

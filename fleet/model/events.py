@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal, TypeVar, dataclass_transform
 
 from fleet.model.attempts import Stack, TraceRequest
-from fleet.model.checkpoints import CommittedCheckpoint, File, Part
+from fleet.model.checkpoints import Clashes, CommittedCheckpoint, Contents, File, Part
 from fleet.model.failures import Failure
 from fleet.model.jobs import Job, Outcome
 from fleet.model.nodes import Closure, NodeInfo
@@ -222,6 +222,27 @@ class PartReported(RankEvent):
     part: Part
 
 
+@_stored_as("PartNamed")
+class PartNamed(RankEvent):
+    checkpoint_id: str
+    names: list[str] | None
+    """The names of a shared part's files, or None if they are in storage."""
+
+
+@_stored_as("NamesCompared")
+class NamesCompared(JobEvent):
+    checkpoint_id: str
+    clashes: Clashes
+
+
+@_stored_as("PartListed")
+class PartListed(RankEvent):
+    """As `PartStored`, for a part whose list of files is in storage."""
+
+    checkpoint_id: str
+    count: int
+
+
 @_stored_as("PartStored")
 class PartStored(RankEvent):
     checkpoint_id: str
@@ -244,6 +265,8 @@ class Uploading(RankEvent):
 class ManifestWritten(JobEvent):
     checkpoint_id: str
     error: str | None = None
+    contents: Contents = Contents()
+    """What was found in the lists of a `WriteManifest` that has `parts`."""
 
 
 @_stored_as("Condemned")

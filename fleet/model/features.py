@@ -24,6 +24,9 @@ SWEEP_SECTION = "sweep-section"
 PARAMS_FILE = "params-file"
 """The worker gives ranks their params in a file, and so can start a job whose params fit in no variable."""
 
+STORED_LISTS = "stored-lists"
+"""The worker can keep a part's list of files in storage, and announces a shared part's names before its upload."""
+
 NEWER_KEYS: tuple[str, ...] = (
     "checkpoint_dir",
     "resume_args",
@@ -35,7 +38,17 @@ NEWER_KEYS: tuple[str, ...] = (
 )
 """The spec's keys that the first release lacks. A worker refuses a key that it does not know, so each is a feature."""
 
-ALL = (TAGGED_CHECKPOINTS, UPLOAD_PROGRESS, RANK_LIBRARY, PICKLES, OWN_FOLDER, SWEEP_SECTION, PARAMS_FILE, *NEWER_KEYS)
+ALL = (
+    TAGGED_CHECKPOINTS,
+    UPLOAD_PROGRESS,
+    RANK_LIBRARY,
+    PICKLES,
+    OWN_FOLDER,
+    SWEEP_SECTION,
+    PARAMS_FILE,
+    STORED_LISTS,
+    *NEWER_KEYS,
+)
 
 
 def required(spec: JobSpec) -> frozenset[str]:

@@ -17,6 +17,8 @@ TASK_RESULT = "result.json"
 SNAPSHOT = ".folder"
 """Ends the id of a checkpoint that was made from a plain script's FLEET_CHECKPOINT_DIR."""
 
+PARTS = ".ranks"
+"""In a checkpoint's slot, until the commit: the files that could not go to their final keys, and long lists."""
 CHECKPOINT_ID = re.compile(r"([\w.%~-]{1,200})\.(\d+)\.\d{6,}(?:-[0-9a-f]{8})?(?:\.rank\d+|\.helper\d+|\.folder)?")
 """Its groups are the job that made the checkpoint, and the attempt."""
 
@@ -167,7 +169,7 @@ def is_snapshot(checkpoint_id: str) -> bool:
 
 
 def slot(checkpoint_id: str) -> str:
-    """Holds the checkpoint's folder, and the parts uploaded by ranks other than its first."""
+    """Holds the checkpoint's folder, and `PARTS`."""
     return f"checkpoints/{checkpoint_id}"
 
 

@@ -22,6 +22,8 @@ ARGUMENT_BYTES = 128 * KIB - 1
 CONFIG_BYTES = 120 * KIB
 """Of a trial's config or an experiment, so that each fits in a variable."""
 CHECKPOINT_FILES = 20_000
+INLINE_FILES = 128
+"""Redis holds the names of this many of rank 0's files in a checkpoint, and of as many of the other ranks' together."""
 LOG_LINE_CHARS = 64 * KIB
 ERROR_CHARS = 16 * KIB
 ACTIVE_JOBS = 50_000

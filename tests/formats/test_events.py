@@ -5,7 +5,8 @@ from fleet.model import codec, events
 SAME_AS_THE_CLASS = """
     Submitted Requested Prioritized Drained Undrained ClosureFound NodeForgotten TraceAsked Halted Unparked Amended
     Lent NodeJoined NodeGone RankClaimed RankFailed RankExited RankResumed RankStalled RankRevived RankInspected
-    RankPassed PartReported PartStored Uploading Troubled TookOver Tick StartChosen
+    RankPassed PartReported PartStored Uploading Troubled TookOver Tick StartChosen PartNamed PartListed
+    NamesCompared
 """
 RENAMED = {
     events.StorageChecked: "Found",

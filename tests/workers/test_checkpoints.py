@@ -136,7 +136,7 @@ def test_a_node_killed_between_shard_uploads_leaves_the_checkpoint_before(new_cl
     reached, over = threading.Event(), threading.Event()
 
     def hold_rank_1(method, path):
-        if method == "PUT" and ".1.000002" in path and "/.rank1/" in path and "partNumber=2" in path:
+        if method == "PUT" and ".1.000002" in path and "/big1?" in path and "partNumber=2" in path:
             reached.set()
             over.wait()
             return 503

@@ -68,6 +68,7 @@ class NodeAttempt:
     def apply_order(self, order: Order) -> None:
         before, self._order = self._order, order
         for proc in self._procs.values():
+            proc.messages.uploads.apply_order(order)
             if not proc.ended.is_set():
                 proc.messages.send_progress(order.watch)
                 for request in order.traces:
@@ -199,6 +200,7 @@ class NodeAttempt:
         for proc in self._procs.values():
             if proc.counters:
                 proc.counters.stop_at(0)
+            proc.messages.uploads.hurry()
             proc.stop(grace_s)
             self.claim(proc.rank)  # A rank whose task has not arrived must still report its exit.
 

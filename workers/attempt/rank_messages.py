@@ -198,7 +198,9 @@ class RankMessages:
         # A helper's checkpoint belongs to no result, so it cannot line up with other ranks' and stands alone.
         kind: Kind = "helper" if not report else "complete" if complete else "shared"
         self._reserved.remove(size)
-        upload = self.uploads.add(Path(staged), size, self.reports, metrics, name, kind, disjoint=disjoint)
+        upload = self.uploads.add(
+            Path(staged), size, self.reports, metrics, name, kind, disjoint=disjoint, awaited=wait
+        )
         self._told = self.reports
         if wait:
             self._answer(reply, self._holding(asyncio.shield(upload)))

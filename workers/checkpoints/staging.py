@@ -20,15 +20,16 @@ class StagingBudget:
         self._freed = asyncio.Event()
 
     async def take(self, job_id: str, size: int, uploading: Callable[[], int]) -> None:
-        """Wait for room. `uploading` counts the rank's parts that are not stored yet.
-
-        A rank with no upload pending is always admitted, so a checkpoint of any size gets through.
-        """
-        while uploading() and (uploading() >= _PER_RANK or not self._has_room(job_id, size)):
+        """Wait for room. `uploading` counts the rank's parts that are not stored yet."""
+        while not self.admits(job_id, size, uploading()):
             self._freed.clear()
             await self._freed.wait()
         self.used += size
         self._by_job[job_id] += size
+
+    def admits(self, job_id: str, size: int, uploading: int) -> bool:
+        """A rank with no upload pending is always admitted, so a checkpoint of any size gets through."""
+        return not uploading or (uploading < _PER_RANK and self._has_room(job_id, size))
 
     def give_back(self, job_id: str, size: int) -> None:
         self.used -= size

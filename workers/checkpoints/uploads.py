@@ -14,19 +14,25 @@ from pathlib import Path
 from typing import Literal
 
 from fleet.model import events, layout, limits
+from fleet.model.attempts import Order
 from fleet.model.checkpoints import File, Part
 from fleet.model.errors import StorageError
 from fleet.model.metrics import position, score
+from fleet.store.checkpoints import part_lists
 from fleet.store.objects.folder import Folder
 from fleet.store.objects.storage import open_storage
-from fleet.store.objects.transfers import in_parallel
+from fleet.store.objects.transfers import SMALL_REQUESTS, in_parallel
 from fleet.system import files
 from workers.attempt import failures
 from workers.attempt.context import AttemptContext
+from workers.checkpoints.placement import Placement
 from workers.checkpoints.snapshot_reuse import StoredCopies
 from workers.errors import SetupError, printable
 
 _CACHED_CHECKPOINTS = 2
+_SMALL_BYTES = 16 * limits.MIB
+_LARGE_FILES_AT_ONCE = 8
+"""A large file is sent in parts, by threads of its own."""
 
 Kind = Literal["shared", "complete", "helper", "snapshot"]
 Upload = asyncio.Task[str | None]
@@ -42,6 +48,9 @@ class Uploads:
         self._latest: tuple[Path, Upload] | None = None
         self._cached: deque[set[str]] = deque()
         self._stored_copies = StoredCopies()
+        self._placements: set[Placement] = set()
+        """Those of the parts that have yet to be stored."""
+        self._hurried = False
         self.last_reported = ""
         """The location in storage of the last checkpoint that the rank's program reported."""
         self.begun = 0
@@ -55,11 +64,25 @@ class Uploads:
         self.begun += 1
         if node.cache.lacks_room(size):
             await node.in_thread(lambda: node.cache.trim(size))
+        if not node.staging.admits(self._ctx.job_id, size, self.pending):
+            self._stop_waiting()  # Otherwise this rank's report would be waiting for other ranks.
         await node.staging.take(self._ctx.job_id, size, lambda: self.pending)
 
     def release(self, size: int) -> None:
         """Give back room that was reserved and not used."""
         self._ctx.node.staging.give_back(self._ctx.job_id, size)
+
+    def apply_order(self, order: Order) -> None:
+        for clashes in order.clashes:
+            for placement in self._placements:
+                placement.hear(clashes)
+        if order.stop:
+            self.hurry()
+
+    def hurry(self) -> None:
+        """From now on, no upload waits for other ranks' names, since the node's time may be short."""
+        self._hurried = True
+        self._stop_waiting()
 
     def add(
         self,
@@ -71,13 +94,14 @@ class Uploads:
         kind: Kind,
         *,
         disjoint: bool = False,
+        awaited: bool = False,
         snapshot: tuple[int, int] | None = None,
         unchanged: Collection[str] = (),
     ) -> Upload:
         """Report a part to the coordinator and start its upload.
 
         `snapshot` is a snapshot's number, and how many nodes have a part in it. Its `unchanged` files are as the last
-        snapshot had them.
+        snapshot had them. The rank does not go on until an `awaited` part is stored.
         """
         ctx = self._ctx
         self._serial += 1
@@ -96,11 +120,18 @@ class Uploads:
         part.parts = snapshot[1] if snapshot else 1
         part.empty = kind == "shared" and not any(staged.iterdir())
         ctx.send(events.PartReported(*ctx.ids, self._rank, checkpoint_id, self._serial, index, complete, part))
-        # Rank 0's files always keep their names, so they go straight to their final keys, like those that cannot clash.
-        # Others are copied there at the commit, since each key has one writer.
-        prefix = folder if complete or disjoint or self._rank == 0 else f".rank{self._rank}"
+        # However many ranks and files a checkpoint has, Redis is given only so many names.
+        writers = part.parts if complete else ctx.world_size
+        inline_limit = limits.INLINE_FILES // (writers if self._rank else 1)
+        placement = Placement(ctx, self._rank, index, folder, owns_names=complete or disjoint or self._rank == 0)
+        if ctx.plan.attempt.lists_in_storage and writers > 1 and not (complete or disjoint):
+            placement.announce(checkpoint_id, staged, inline_limit)
+        self._placements.add(placement)
+        if complete or awaited or self._hurried:  # Nothing that is independent of other ranks may queue behind them.
+            self._stop_waiting()
         self.pending += 1
-        self._last = ctx.start(self._upload(self._last, checkpoint_id, prefix, staged, size, unchanged))
+        upload = self._upload(self._last, checkpoint_id, placement, staged, size, unchanged, inline_limit)
+        self._last = ctx.start(upload)
         # The newest reported checkpoint stays on disk, since get_checkpoint() may ask for it.
         stale: tuple[Path, Upload] | None = (staged, self._last)
         if kind in ("shared", "complete"):
@@ -113,28 +144,39 @@ class Uploads:
         if self._last:
             await asyncio.wait([self._last])
 
+    def _stop_waiting(self) -> None:
+        for placement in self._placements:
+            placement.stop_waiting()
+
     async def _upload(
         self,
         previous: Upload | None,
         checkpoint_id: str,
-        prefix: str,
+        placement: Placement,
         staged: Path,
         size: int,
         unchanged: Collection[str],
+        inline_limit: int,
     ) -> str | None:
         ctx = self._ctx
         stored: list[File] = []
         requires: list[str] = []
-        error, denied = None, False
+        error, denied, listed = None, False, False
         try:
             if previous:
                 await asyncio.wait([previous])
                 del previous
+            await placement.decided()
             last_hashes = self._stored_copies.begin() if layout.is_snapshot(checkpoint_id) else {}
             hashes = {name: last_hashes[name] for name in unchanged if name in last_hashes}
             if not ctx.closed:
-                stored, requires = await ctx.store(lambda: self._store(checkpoint_id, prefix, staged, hashes))
+                stored, requires = await ctx.store(lambda: self._store(checkpoint_id, placement, staged, hashes))
+            if ctx.plan.attempt.lists_in_storage and len(stored) + len(requires) > inline_limit:
+                files_list = checkpoint_id, self._rank, stored, requires
+                await ctx.store(lambda: part_lists.put_files(open_storage(ctx.plan.root), *files_list))
+                listed = True
         except Exception as failure:
+            stored, requires = [], []
             error = printable(str(failure) if isinstance(failure, StorageError | SetupError) else repr(failure))
             denied = isinstance(failure, StorageError) and not (failure.transient or ctx.closed)
             if not ctx.closed:
@@ -143,27 +185,34 @@ class Uploads:
                 # No later checkpoint would fare better here, so the job moves.
                 ctx.abort(failures.from_error(failure, ctx.node.name))
         finally:
+            await placement.announced()  # Nothing may be written to the slot once the part has been answered for.
+            self._placements.remove(placement)
             self.pending -= 1
             self.release(size)
-        ctx.send(events.PartStored(*ctx.ids, self._rank, checkpoint_id, stored, requires, error, denied))
+        if listed:
+            ctx.send(events.PartListed(*ctx.ids, self._rank, checkpoint_id, len(stored)))
+        else:
+            ctx.send(events.PartStored(*ctx.ids, self._rank, checkpoint_id, stored, requires, error, denied))
         return error
 
     def _store(
-        self, checkpoint_id: str, prefix: str, staged: Path, known_hashes: dict[str, str]
+        self, checkpoint_id: str, placement: Placement, staged: Path, known_hashes: dict[str, str]
     ) -> tuple[list[File], list[str]]:
         root, slot = open_storage(self._ctx.plan.root), layout.slot(checkpoint_id)
         names = list(files.walk(staged, strict=True))
         "".join(names).encode()  # A name that is not text could not be written in a manifest.
-        links = {name: os.path.relpath((staged / name).resolve(), staged.resolve()) for name in names}
-        links = {name: target for name, target in links.items() if target != name and target in links}
+        real, known, prefix = staged.resolve(), set(names), placement.prefixes(root)
+        links = {name: os.path.relpath((real / name).resolve(), real) for name in names if (real / name).is_symlink()}
+        links = {name: target for name, target in links.items() if target in known}
         sizes = {name: (staged / name).stat().st_size for name in names if name not in links}
         is_snapshot, copies = layout.is_snapshot(checkpoint_id), self._stored_copies
+        mostly_small = sum(size > _SMALL_BYTES for size in sizes.values()) <= _LARGE_FILES_AT_ONCE
 
         def sha256(name: str) -> str:
             return known_hashes.get(name) or hashing[name].result()
 
         def put(name: str) -> None:
-            key = f"{slot}/{prefix}/{name}"
+            key = f"{slot}/{prefix(name)}/{name}"
             sources = copies.sources(root, name, sizes[name]) if is_snapshot else []
             if not any(source.sha256 == sha256(name) and copies.copy(root, source, key) for source in sources):
                 root.put_file(key, staged / name)
@@ -172,8 +221,8 @@ class Uploads:
             # Hashing a large file can outlast its upload, so it counts as progress, and ends with the attempt.
             unknown = [name for name in sizes if name not in known_hashes]
             hashing = {name: hashers.submit(files.sha256, staged / name, self._ctx.record_progress) for name in unknown}
-            in_parallel(put, list(sizes))
-            by_name = {name: File(name, size, sha256(name), f"{prefix}/{name}") for name, size in sizes.items()}
+            in_parallel(put, sizes, SMALL_REQUESTS if mostly_small else _LARGE_FILES_AT_ONCE)
+            by_name = {name: File(name, size, sha256(name), f"{prefix(name)}/{name}") for name, size in sizes.items()}
         if is_snapshot:
             copies.remember(root, slot, list(by_name.values()))
         if not isinstance(root, Folder):

@@ -23,7 +23,7 @@ from fleet.store.redis import keys
 _MANIFEST_COPY = ".removed.json"
 """A copy of a deleted manifest, kept in the checkpoint's folder to tell Fleet's files from those that a user added."""
 
-_PARTS = re.compile(r"\.rank\d+/")
+_PARTS = re.compile(r"\.rank(s|\d+)/")
 _HISTORY = re.compile(r"(?:log|results|profile)(?:\.summary\.json|/\d{12}-\d{12}\.[\w.]+)")
 _OTHERS = re.compile(
     r"(?:live|submitted|sweep|inputs)\.json|definition\.pkl|snapshot\.pkl|return\.\d+\.pkl|outputs/\d{6}\.\d{6}/.+"

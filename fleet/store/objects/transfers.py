@@ -22,6 +22,9 @@ from fleet.model.limits import MIB
 T = TypeVar("T")
 R = TypeVar("R")
 
+SMALL_REQUESTS = 32
+"""How many threads to give requests whose time is all latency."""
+
 _QUICK_TRIES, _QUICK_S = 4, 3.0
 _STARTED_TIMEOUT_S = 60.0
 _FREE_REPEATS = 3

@@ -30,6 +30,7 @@ class AttemptRun:
         before, self.order = self.order, order
         for run in self.runs.values():
             run.tell_progress()
+            run.uploads.hear(order)
             if order.dump > before.dump and run.state == "running":
                 run.tell(events.RankInspected, Stack("a stack", 100.0, waiting=not run.stalled))
         if order.stop and order.stop != before.stop:

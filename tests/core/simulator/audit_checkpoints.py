@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from fleet.model import commands, layout, limits
 from fleet.model.checkpoints import Part
 from tests.core.simulator.scenario import ALIGNED
+from tests.core.simulator.uploads import names_of
 
 
 @dataclass
@@ -59,7 +60,7 @@ class CheckpointAudit:
                 self._forget(decision.jobs[write.job_id], write.checkpoint_id)
         for send in decision.sends:
             if isinstance(send, commands.WriteManifest):
-                self._publish(state.jobs[send.job_id], send.manifest)
+                self._publish(state.jobs[send.job_id], send)
             elif isinstance(send, commands.DeleteCheckpoint):
                 assert send.checkpoint_id not in self._kept[send.job_id], "a committed checkpoint was deleted"
                 self._discarded.add(send.checkpoint_id)
@@ -109,19 +110,24 @@ class CheckpointAudit:
             else:
                 assert job.state != "succeeded", "a job succeeded without its last checkpoint"
 
-    def _publish(self, job, manifest):
+    def _publish(self, job, command):
+        manifest = command.manifest
         reported = self._reported[manifest.id]
         assert job.attempt.token == reported.token, "a stale attempt's checkpoint was published"
         if manifest.id in self._published:
             return
         self._published.add(manifest.id)
         assert manifest.id not in self._discarded
+        manifest = self._world.storage.complete(command)
+        assert manifest, "a manifest is to be made from lists that were never stored"
         keys = {file.key for file in manifest.files}
         assert keys <= self._world.storage.files[manifest.id], "a manifest names files that were never stored"
         alone = reported.shared and not any(rank.reports for rank in job.attempt.ranks[1:])
         ranks = [0] if alone else sorted(reported.parts)
-        union = {f"{rank}/{path}" for rank in ranks for path in ("config", f"shard{rank}")}
-        assert keys == union, "not the ranks' union"
+        union = {}
+        for rank in ranks:
+            union |= {f".fleet-ranks/{rank}/{path}" if path in union else path: str(rank) for path in names_of(rank)}
+        assert {file.path: file.sha256 for file in manifest.files} == union, "not the ranks' union"
         if reported.shared and not alone:
             assert len({part.ordinal for part in reported.parts.values()}) == 1, "parts from different steps"
             for name, other in self._reported.items():

@@ -1,7 +1,10 @@
 """One coordinator's term, as in `fleet.coordinator`: take events, decide, commit, and only then send."""
 
+from dataclasses import replace
+
 from fleet.core import decide
-from fleet.model import codec, commands, events
+from fleet.model import codec, commands, events, rank_files
+from fleet.model.checkpoints import Clashes
 
 NODE_TIMEOUT_S = 5
 
@@ -96,7 +99,7 @@ class Leader:
                 clock.later(clock.latency(), self._world.enqueue, command)
         else:
             at = clock.now + self._world.storage.latency()
-            if not isinstance(command, commands.WriteManifest):  # Deletions are done in order.
+            if not isinstance(command, commands.WriteManifest | commands.CompareNames):  # Deletions are done in order.
                 at = self._deleting_until = max(at, self._deleting_until + 0.001)
             # A crash takes the answer with it, and the request too unless that had already left.
             clock.at(at, self._store, command, clock.now + clock.random.random())
@@ -104,19 +107,32 @@ class Leader:
     def _store(self, command, left_by):
         if not self.alive and self._clock.now > left_by:
             return
-        act = {commands.WriteManifest: self._publish, commands.DeleteCheckpoint: self._discard}.get(
-            type(command), self._strays
-        )
+        act = {
+            commands.WriteManifest: self._publish,
+            commands.DeleteCheckpoint: self._discard,
+            commands.CompareNames: self._compare,
+        }.get(type(command), self._strays)
         answer = act(command, self._world.storage.error())
         if self.alive:
             self._world.tell(answer)
+
+    def _compare(self, command, error):
+        lists = self._world.storage.lists[command.checkpoint_id]
+        names = {rank: inline or lists.get((rank, "names")) for rank, inline in command.names.items()}
+        if error or None in names.values():
+            clashes = Clashes(command.blank.index)
+        else:
+            clashes = replace(command.blank, owners=rank_files.lowest_owners(names))
+        return events.NamesCompared(command.job_id, command.checkpoint_id, clashes)
 
     def _publish(self, command, error):
         world = self._world
         if error or not self.leading:
             world.audit.may_linger.add(command.manifest.id)
-        if not error or self._clock.mishap():
-            world.storage.publish(command.manifest)
+        if (manifest := world.storage.complete(command)) is None:
+            error = error or (None if command.manifest.id in world.storage.manifests else "a list is missing")
+        elif not error or self._clock.mishap():
+            world.storage.publish(manifest)
         return events.ManifestWritten(command.job_id, command.manifest.id, error)
 
     def _discard(self, command, error):

@@ -61,6 +61,7 @@ class RankRun:
         self._worker.later(for_s, self._revive)
 
     def stop(self, saving):
+        self.uploads.stop_waiting()
         if self.state == "running":
             self._worker.later(self._random.uniform(0, 2), self._stopped, saving)
         self.interrupted = True

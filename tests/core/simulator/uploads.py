@@ -1,9 +1,15 @@
 """One rank's checkpoints on their way to storage, one at a time, as in `workers.checkpoints.uploads`."""
 
-from fleet.model import events, layout
+from fleet.model import events, layout, rank_files
 from fleet.model.checkpoints import File, Part
 
 _HUGE_S = 200
+_NAMES_WAIT_S = 30
+
+
+def names_of(rank):
+    """Every rank has a config, and ranks 1 and 2 share a name that rank 0 lacks."""
+    return ["config", f"shard{rank}", f"pair{(rank + 1) // 2}"]
 
 
 class Uploads:
@@ -11,6 +17,9 @@ class Uploads:
         self._run, self._worker = run, run.attempt.worker
         self._serial = self._ordinal = 0
         self._waiting = []
+        self._placed = {}
+        """For each part that no longer waits for other ranks' names: their clashes, or None."""
+        self._blocked = False
 
     def add(self, kind):
         run, plan, world = self._run, self._run.attempt.plan, self._worker.world
@@ -23,12 +32,52 @@ class Uploads:
         part = Part(run.rank, self._ordinal, "checkpoint", "{}", score)
         world.audit.checkpoints.reported(plan, checkpoint_id, part, shared=kind == "shared")
         run.tell(events.PartReported, checkpoint_id, self._serial, run.reports, kind != "shared", part)
-        if not self._waiting:
+        announces = kind == "shared" and plan.attempt.lists_in_storage and len(plan.attempt.trainers) > 1
+        if announces:
+            self._worker.later(world.storage.latency(), self._announce, checkpoint_id)
+        self._waiting.append((checkpoint_id, run.reports, kind != "shared" or run.rank == 0))
+        if announces and run.rank and not run.attempt.order.stop:
+            self._worker.later(_NAMES_WAIT_S, self._place, checkpoint_id, None)
+        else:
+            self._placed[checkpoint_id] = None
+        if len(self._waiting) == 1:
             self._begin()
-        self._waiting.append(checkpoint_id)
+        elif kind != "shared":
+            self.stop_waiting()
+
+    def hear(self, order):
+        for checkpoint_id, index, _ in self._waiting:
+            for clashes in order.clashes:
+                if clashes.index == index:
+                    self._place(checkpoint_id, clashes)
+
+    def stop_waiting(self):
+        for checkpoint_id, _, _ in self._waiting:
+            self._place(checkpoint_id, None)
+
+    def _is_long(self):
+        return self._run.attempt.plan.attempt.lists_in_storage and self._worker.world.clock.random.random() < 0.5
+
+    def _announce(self, checkpoint_id):
+        run, storage = self._run, self._worker.world.storage
+        if run.attempt.closed or storage.error():
+            self._place(checkpoint_id, None)
+        elif self._is_long():
+            storage.lists[checkpoint_id][run.rank, "names"] = names_of(run.rank)
+            run.tell(events.PartNamed, checkpoint_id, None)
+        else:
+            run.tell(events.PartNamed, checkpoint_id, names_of(run.rank))
+
+    def _place(self, checkpoint_id, clashes):
+        self._placed.setdefault(checkpoint_id, clashes)
+        if self._blocked:
+            self._begin()
 
     def _begin(self):
         world, plan = self._worker.world, self._run.attempt.plan
+        self._blocked = self._waiting[0][0] not in self._placed
+        if self._blocked:
+            return
         huge = world.work[plan.job_id].huge and self._serial == 1 and not world.calm
         if huge and self._worker.is_current:
             for delay_s in range(30, _HUGE_S, 30):
@@ -37,11 +86,19 @@ class Uploads:
 
     def _finish(self):
         run, storage = self._run, self._worker.world.storage
-        checkpoint_id, error, files = self._waiting.pop(0), None, []
+        (checkpoint_id, _, owns_names), error, files = self._waiting.pop(0), None, []
+        clashes = self._placed[checkpoint_id]
         # A withdrawn attempt's uploads are skipped, and announced with no files and no error.
         if not run.attempt.closed and not (error := storage.error()):
-            files = [File(path, 1, str(run.rank), f"{run.rank}/{path}") for path in ("config", f"shard{run.rank}")]
-            storage.files[checkpoint_id].update(file.key for file in files)
-        run.tell(events.PartStored, checkpoint_id, files, [], error)
+            compared = clashes and clashes.folder and run.rank not in clashes.absent
+            for path in names_of(run.rank):
+                direct = owns_names or (compared and rank_files.keeps_name(run.rank, path, clashes.owners))
+                files.append(File(path, 1, str(run.rank), f"{'checkpoint' if direct else run.rank}/{path}"))
+                storage.write(checkpoint_id, files[-1].key, run.rank)
+        if files and self._is_long():
+            storage.lists[checkpoint_id][run.rank, "files"] = files
+            run.tell(events.PartListed, checkpoint_id, len(files))
+        else:
+            run.tell(events.PartStored, checkpoint_id, files, [], error)
         if self._waiting:
             self._begin()
