@@ -161,7 +161,7 @@ class RankSession:
             progress.with_counters(values, by_owner=self._reporting_thread is None) if progress else values
         )
         try:
-            staged = staging.stage(self.link, draft) if draft else None
+            staged = staging.stage(self.link, draft, replaces=report and own) if draft else None
             if progress:
                 progress.announce(text)
             if report and own and self.link.score_times:
@@ -201,6 +201,8 @@ class RankSession:
 
     def latest_checkpoint(self) -> Checkpoint | None:
         if self._checkpoint is None and self._staged:
+            if not (self.simulated or self._staged.exists()) and (error := self.link.ask("restage")):
+                raise StorageError(error)
             # The worker deletes a staged checkpoint once there is a newer one. Hard links would survive that, but
             # a write through one would change a file that is being uploaded.
             held = Path(tempfile.mkdtemp(prefix="held-", dir=self.link.folder))

@@ -66,9 +66,12 @@ def _walk(source: Path, above: str, ancestors: tuple[Path, ...]) -> Iterator[tup
             yield from _walk(source, f"{name}/", ancestors)
 
 
-def stage(link: Link, draft: Draft) -> Path:
-    """Wait for room on the node, then write the draft. The worker frees the room after the upload."""
-    link.ask("reserve", size=draft.size)
+def stage(link: Link, draft: Draft, *, replaces: bool) -> Path:
+    """Wait for room on the node, then write the draft. The worker frees the room after the upload.
+
+    If the draft `replaces` the rank's latest checkpoint, the worker may first delete its copy of that one.
+    """
+    link.ask("reserve", size=draft.size, replaces=replaces)
     staged = link.folder / f"staged-{os.urandom(6).hex()}"
     try:
         staged.mkdir()

@@ -2,7 +2,8 @@
 
 import pytest
 
-from fleet.model import commands, events, layout, limits
+from fleet.model import commands, events, features, layout, limits, rank_files
+from fleet.model.checkpoints import Clashes, Contents
 from tests.core.harness import kept
 
 
@@ -308,3 +309,71 @@ def test_a_new_leader_repeats_an_unanswered_publish_and_commits_it_once(core, jo
     core.tell(events.TookOver())
     core.tell(events.ManifestWritten(job.id, checkpoint_id))
     assert (len(core.seen(commands.RememberCheckpoint)), list(core.manifests)) == (1, [checkpoint_id])
+
+
+def save_listed(core, job, index):
+    for rank in (0, 1):
+        checkpoint_id = core.report(job, rank, index)
+        core.rank(job, events.PartListed, rank, checkpoint_id, 1000)
+    return checkpoint_id
+
+
+def test_listed_parts_are_judged_from_the_publishers_answer(core, job):
+    core.storage_answers = False
+    core.tell(events.ManifestWritten(job.id, save_listed(core, job, 1), None, Contents(("shard2",), 1)))
+    assert (kept(job), job.features) == ([], [])
+    assert_refused(core, job, "it names shard2, which no rank supplied")
+    core.tell(events.ManifestWritten(job.id, save_listed(core, job, 2), None, Contents(has_rank_files=True)))
+    assert (kept(job), job.features) == ([2], [features.RANK_LIBRARY])
+
+
+def test_an_empty_checkpoint_does_not_displace_a_listed_one_that_is_being_committed(core, job):
+    core.storage_answers = False
+    save_listed(core, job, 1)
+    core.save(job, 0, 2, {}, empty=True, complete=True)
+    assert "it has no files" in job.warnings[0]
+
+
+def test_a_new_leader_is_given_the_listed_parts_and_an_older_one_finds_nothing_to_commit(core, job):
+    core.storage_answers = False
+    save_listed(core, job, 1)
+    core.replace_leader()
+    first, second = core.seen(commands.WriteManifest)
+    assert (first, [part.listed for part in second.parts]) == (second, [1000, 1000])
+    (pending,) = job.attempt.pending
+    assert (pending.manifest, [part.files for part in pending.parts.values()]) == (None, [None, None])
+
+
+def test_names_are_compared_once_every_rank_has_given_them_or_passed(core):
+    core.node("a", cpus=3)
+    job = core.submit(workers=3)
+    for rank in (2, 1):
+        checkpoint_id = core.report(job, rank, 1)
+        core.rank(job, events.PartNamed, rank, checkpoint_id, ["model"])
+    assert core.seen(commands.CompareNames) == []
+    core.rank(job, events.RankPassed, 0, 1)
+    core.replace_leader()
+    first, second = core.seen(commands.CompareNames)
+    assert (first, first.blank) == (second, Clashes(1, "checkpoint", absent=(0,)))
+    core.tell(events.NamesCompared(job.id, checkpoint_id, first.blank))
+    assert job.attempt.order.clashes == (first.blank,)
+    for rank in (1, 2):
+        core.upload(job, rank, checkpoint_id)
+    assert (kept(job), job.attempt.order.clashes) == ([1], ())
+
+
+def test_no_rank_waits_for_names_that_will_never_come(core, job):
+    core.rank(job, events.PartNamed, 1, core.report(job, 1, 1), ["model"])
+    core.save(job, 0, 1, error="the disk is full")
+    assert job.attempt.order.clashes == (Clashes(1),)
+
+
+def test_a_gang_with_a_node_of_the_first_release_keeps_to_that_releases_protocol(core):
+    core.node("a")
+    core.node("old", features=[])
+    assert not core.submit(workers=2, placement="SPREAD").attempt.lists_in_storage
+
+
+def test_no_name_is_given_out_if_one_ranks_file_is_anothers_folder():
+    assert rank_files.lowest_owners({2: ["a/b", "c"], 1: ["a/b"], 0: ["a/c"]}) == {"a/b": 1}
+    assert rank_files.lowest_owners({0: ["a"], 1: ["a/b/c"]}) is None

@@ -1,5 +1,6 @@
 """Checkpoints: what is committed, what is kept, and what happens when storage misbehaves."""
 
+import json
 import os
 import signal
 import threading
@@ -10,6 +11,7 @@ import pytest
 
 import fleet
 from fleet.store.objects.storage import open_storage
+from fleet.store.redis import keys
 from fleet.train import Checkpoint, Result
 from tests.harness import Gate, attempt, cli, log_of, pids, reported, run, script, start, until
 
@@ -250,3 +252,117 @@ def test_a_full_disk_shows_with_its_cause_and_the_save_lands_once_there_is_room(
     full.unlink()
     assert job.wait(60) == "succeeded"
     assert [contents(checkpoint) for checkpoint in job.checkpoints()] == [{"w": "2"}]
+
+
+def copies_made(proxy):
+    """The keys to which storage is asked to copy, from now on."""
+    copies = []
+
+    def rule(method, path):
+        if "x-amz-copy-source" in proxy.request.headers:
+            copies.append(path.rpartition("/checkpoint_000001/")[2])
+
+    proxy.rule = rule
+    return copies
+
+
+@pytest.mark.parametrize("count", [1, 150])
+def test_a_commit_copies_only_the_files_whose_names_clash(new_cluster, s3, proxy, count):
+    own, copies = new_cluster(s3.prefix()).start("a", "b"), copies_made(proxy)
+    source = f"""
+        files = {{f"{{name}}/{{n}}": name for name in (RANK, "same") for n in range({count})}}
+        save({{}}, {{**files, **({{"pair": RANK}} if RANK else {{}})}})
+    """
+    job = run(source, workers=3)
+    expected = {f"{name}/{n}": str(name) for name in (0, 1, 2, "same") for n in range(count)}
+    expected |= {"pair": "1", ".fleet-ranks/2/pair": "2"}
+    assert copies == [".fleet-ranks/2/pair"]
+    assert [contents(checkpoint) for checkpoint in job.checkpoints()] == [expected]
+    assert len(s3.keys(job.status()["path"] + "/checkpoints/")) == len(expected)
+    assert "rank-library-2" in json.loads(own.redis.client.get(keys.record(job.id)))["features"]
+
+
+@pytest.mark.parametrize("how", ["synchronous", "staging is full"])
+def test_a_report_never_waits_for_another_ranks_names(new_cluster, s3, tmp_path, how):
+    script("from workers.checkpoints import placement\nplacement._WAIT_S = 3600", tmp_path / "patch/sitecustomize.py")
+    own = new_cluster(s3.prefix(), FLEET_STAGING_MIB=1.5)
+    own.add_worker("a", PYTHONPATH=f"{tmp_path / 'patch'}:{Path(fleet.__file__).parents[1]}")
+    own.start()
+    source = f"""
+        RANK == 1 or wait_for("done")
+        mode = train.CheckpointUploadMode.{"SYNC" if how == "synchronous" else "ASYNC"}
+        for n in range(2):
+            save({{}}, {{str(RANK): str(n) * (1 << 20), "both": RANK}}, checkpoint_upload_mode=mode)
+        Path(os.environ["GATES"], "done").touch()
+    """
+    found = [contents(checkpoint) for checkpoint in run(source, workers=2).checkpoints()]
+    assert [{name: text[0] for name, text in each.items()} for each in found] == [
+        {"0": n, "1": n, "both": "0", ".fleet-ranks/1/both": "1"} for n in "01"
+    ]
+
+
+def test_a_long_list_of_files_stays_out_of_redis_and_each_file_takes_one_request(new_cluster, s3, proxy):
+    own, requests, records = new_cluster(s3.prefix()).start("a"), [], []
+
+    def rule(method, path):
+        requests.append(path.rpartition("/")[2])
+        if method == "PUT" and "/manifests/" in path:
+            records.extend(own.redis.client.mget(own.redis.client.keys(keys.record("*"))))
+            records.append(str(own.redis.client.xrange(keys.EVENTS)).encode())
+
+    proxy.rule = rule
+    job = run("save({}, {f'tensor{n}': n for n in range(200)})")
+    assert sorted(name for name in requests if "tensor" in name) == sorted(f"tensor{n}" for n in range(200))
+    assert [b"tensor" in record for record in records] == [False, False]
+    assert contents(job.checkpoints()[0]) == {f"tensor{n}": str(n) for n in range(200)}
+
+
+def test_a_long_list_that_names_an_absent_shard_is_not_committed(cluster):
+    job = run("save({}, {f'model-{n:05d}-of-00200.bin': n for n in range(1, 190)})")
+    assert job.checkpoints() == []
+    assert "model-00197-of-00200.bin and 2 more, which no rank supplied" in job.status()["warnings"][0]
+
+
+def test_a_new_leader_repeats_a_commit_whose_lists_are_gone(new_cluster, s3, proxy):
+    own, cleaned, over = new_cluster(s3.prefix()).start("a"), threading.Event(), threading.Event()
+
+    def hold_the_answer():
+        cleaned.set()
+        over.wait()
+
+    proxy.rule = lambda method, path: hold_the_answer if method == "POST" and "delete" in path else None
+    job = start("save({}, {str(n): RANK if n == 0 else n for n in range(70)})", workers=2)
+    until(cleaned.is_set)
+    own.coordinators[0].kill()
+    over.set()
+    own.add_coordinator()
+    assert job.wait(100) == "succeeded", log_of(job)
+    expected = {**{str(n): str(n) for n in range(70)}, ".fleet-ranks/1/0": "1"}
+    assert [contents(checkpoint) for checkpoint in job.checkpoints()] == [expected]
+    assert "rank-library-2" in json.loads(own.redis.client.get(keys.record(job.id)))["features"]
+
+
+def test_a_large_checkpoint_makes_way_for_the_next_and_comes_back_if_that_one_fails(new_cluster, s3):
+    own = new_cluster(s3.prefix()).start("a")
+    source = """
+        from fleet.train import session, staging
+
+        def fail(folder):
+            train.log({"staging": 1})
+            wait_for("fail")
+            raise ValueError
+
+        for n in "12":
+            files = {f"big{RANK}": (n + str(RANK)) * (9 << 20), "own": RANK}
+            save({}, files, checkpoint_upload_mode=train.CheckpointUploadMode.SYNC)
+        try:
+            session.current().emit({}, staging.Draft(18 << 20, fail), report=True)
+        except ValueError:
+            train.log({"big": load(f"big{RANK}")[:2], "own": load("own")})
+    """
+    job = start(source, workers=2)
+    until(lambda: len(job.checkpoints()) == 2 and all({"staging": 1} in reported(job, rank) for rank in (0, 1)))
+    assert [path for path in (own.folder / "home/nodes").rglob("*") if path.lstat().st_size > 16 << 20] == []
+    Gate.open("fail")
+    assert job.wait(100) == "succeeded", log_of(job)
+    assert [reported(job, rank)[-1] for rank in (0, 1)] == [{"big": f"2{rank}", "own": str(rank)} for rank in (0, 1)]

@@ -75,7 +75,9 @@ class RankMessages:
                 reply({**self.rank_info, "snapshot_metric": self.scores.metric})
             case "reserve":
                 self.disk_full = False
-                self._answer(reply, self._holding(self._reserve(int(message["size"]))))
+                self._answer(reply, self._holding(self._reserve(int(message["size"]), message.get("replaces", False))))
+            case "restage":
+                self._answer(reply, self._holding(self.uploads.local_copies.restore_latest()))
             case "release":
                 self._reserved.remove(message["size"])
                 self.uploads.release(message["size"])
@@ -205,8 +207,8 @@ class RankMessages:
         if wait:
             self._answer(reply, self._holding(asyncio.shield(upload)))
 
-    async def _reserve(self, size: int) -> None:
-        await self.uploads.reserve(size)
+    async def _reserve(self, size: int, replaces_latest: bool) -> None:
+        await self.uploads.reserve(size, replaces_latest=replaces_latest)
         self._reserved.append(size)
 
     async def _holding(self, work: Awaitable[object]) -> object:

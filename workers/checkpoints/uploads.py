@@ -5,8 +5,6 @@ import contextlib
 import json
 import os
 import re
-import shutil
-from collections import deque
 from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -25,11 +23,11 @@ from fleet.store.objects.transfers import SMALL_REQUESTS, in_parallel
 from fleet.system import files
 from workers.attempt import failures
 from workers.attempt.context import AttemptContext
+from workers.checkpoints.local_copies import LocalCopies
 from workers.checkpoints.placement import Placement
 from workers.checkpoints.snapshot_reuse import StoredCopies
 from workers.errors import SetupError, printable
 
-_CACHED_CHECKPOINTS = 2
 _SMALL_BYTES = 16 * limits.MIB
 _LARGE_FILES_AT_ONCE = 8
 """A large file is sent in parts, by threads of its own."""
@@ -45,8 +43,7 @@ class Uploads:
         self._serial = 0
         self._ordinal = 0
         self._last: Upload | None = None
-        self._latest: tuple[Path, Upload] | None = None
-        self._cached: deque[set[str]] = deque()
+        self.local_copies = LocalCopies(ctx)
         self._stored_copies = StoredCopies()
         self._placements: set[Placement] = set()
         """Those of the parts that have yet to be stored."""
@@ -58,15 +55,18 @@ class Uploads:
         self.pending = 0
         """How many parts have yet to be stored."""
 
-    async def reserve(self, size: int) -> None:
+    async def reserve(self, size: int, *, replaces_latest: bool = False) -> None:
         """Wait for room to stage the next checkpoint."""
         node = self._ctx.node
         self.begun += 1
-        if node.cache.lacks_room(size):
-            await node.in_thread(lambda: node.cache.trim(size))
         if not node.staging.admits(self._ctx.job_id, size, self.pending):
             self._stop_waiting()  # Otherwise this rank's report would be waiting for other ranks.
         await node.staging.take(self._ctx.job_id, size, lambda: self.pending)
+        try:
+            await self.local_copies.make_room(size, replaces_latest=replaces_latest)
+        except BaseException:  # The rank has ended.
+            self.release(size)
+            raise
 
     def release(self, size: int) -> None:
         """Give back room that was reserved and not used."""
@@ -132,12 +132,7 @@ class Uploads:
         self.pending += 1
         upload = self._upload(self._last, checkpoint_id, placement, staged, size, unchanged, inline_limit)
         self._last = ctx.start(upload)
-        # The newest reported checkpoint stays on disk, since get_checkpoint() may ask for it.
-        stale: tuple[Path, Upload] | None = (staged, self._last)
-        if kind in ("shared", "complete"):
-            stale, self._latest = self._latest, stale
-        if stale:
-            ctx.node.start(self._remove(*stale))
+        self.local_copies.add(checkpoint_id, staged, self._last, is_latest=kind in ("shared", "complete"))
         return self._last
 
     async def finished(self) -> None:
@@ -175,6 +170,7 @@ class Uploads:
                 files_list = checkpoint_id, self._rank, stored, requires
                 await ctx.store(lambda: part_lists.put_files(open_storage(ctx.plan.root), *files_list))
                 listed = True
+            self.local_copies.record_stored(staged, stored)
         except Exception as failure:
             stored, requires = [], []
             error = printable(str(failure) if isinstance(failure, StorageError | SetupError) else repr(failure))
@@ -226,21 +222,9 @@ class Uploads:
         if is_snapshot:
             copies.remember(root, slot, list(by_name.values()))
         if not isinstance(root, Folder):
-            self._cache(staged, list(by_name.values()))
+            self.local_copies.cache(staged, list(by_name.values()))
         stored = [*by_name.values(), *(replace(by_name[target], path=name) for name, target in links.items())]
         return stored, [] if is_snapshot else named_shards(staged, names)
-
-    def _cache(self, staged: Path, stored: list[File]) -> None:
-        cache = self._ctx.node.cache
-        for file in stored:
-            cache.put(file.sha256, staged / file.path, link=True)
-        self._cached.append({file.sha256 for file in stored})
-        if len(self._cached) > _CACHED_CHECKPOINTS:
-            cache.drop(self._cached.popleft().difference(*self._cached))
-
-    async def _remove(self, staged: Path, upload: Upload) -> None:
-        await asyncio.wait([upload])
-        await self._ctx.node.in_thread(lambda: shutil.rmtree(staged, ignore_errors=True))
 
 
 def named_shards(folder: Path, names: list[str]) -> list[str]:
