@@ -14,7 +14,6 @@ from benchmarks.launchers.fleet import Fleet
 from benchmarks.payload import MIB, Payload
 from benchmarks.table import Row, Series, within
 from benchmarks.workload import TIMEOUT_S, check
-from fleet.store.redis import keys
 
 # The CRT client, where it is installed, would ignore our endpoint.
 _TRANSFER = TransferConfig(preferred_transfer_client="classic")
@@ -24,7 +23,9 @@ _SAVES = 4
 def measure(bench: Bench) -> list[Row]:
     fleet, size = bench.fleet(), bench.size(256, 32)
     payload = Payload(bench.folder, size)
-    return [_one_large_file(bench, fleet, payload, size), _small_files(bench, fleet), _disk(bench, payload, size)]
+    times = [_one_large_file(bench, fleet, payload, size), _small_files(bench, fleet)]
+    fleet.close()  # Its cache holds those jobs' checkpoints.
+    return [*times, _disk(bench, payload, size)]
 
 
 def _one_large_file(bench: Bench, fleet: Fleet, payload: Payload, size: int) -> Row:
@@ -91,7 +92,7 @@ def _disk(bench: Bench, payload: Payload, size: int) -> Row:
         with contextlib.closing(bench.fleet()) as fleet:
             workload = bench.workload("saves", file=str(payload.file), count=_SAVES)
             with fleet.running(workload, keep_checkpoints=1) as job:
-                while fleet.cluster.redis.client.sismember(keys.LIVE, job.id) or not most:
+                while not job.status()["finished_at"]:
                     check(time.monotonic() < deadline, "the job never ended")
                     most = max(most, _bytes_in(fleet.cluster.folder / "home/nodes"))
                     time.sleep(0.01)
@@ -104,11 +105,10 @@ def _disk(bench: Bench, payload: Payload, size: int) -> Row:
 
 
 def _bytes_in(folder: Path) -> int:
-    """A file with several hard links counts once."""
+    """A file with several hard links counts once, and one that was deleted while the others were listed not at all."""
     sizes = {}
-    for parent, _, names in os.walk(folder):
-        for name in names:
-            with contextlib.suppress(FileNotFoundError):
-                status = os.lstat(os.path.join(parent, name))
-                sizes[status.st_ino] = status.st_size
+    for path in [os.path.join(parent, name) for parent, _, names in os.walk(folder) for name in names]:
+        with contextlib.suppress(FileNotFoundError):
+            status = os.lstat(path)
+            sizes[status.st_ino] = status.st_size
     return sum(sizes.values())
