@@ -89,7 +89,9 @@ class RankMessages:
                 self._answer(reply, self._holding(self._fetch(message["spans"])))
             case "reserve":
                 self.disk_full = False
-                self._answer(reply, self._holding(self._reserve(int(message["size"]))))
+                self._answer(reply, self._holding(self._reserve(int(message["size"]), message.get("replaces", False))))
+            case "restage":
+                self._answer(reply, self._holding(self.uploads.local_copies.restore_latest()))
             case "release":
                 self._reserved.remove(message["size"])
                 self.uploads.release(message["size"])
@@ -212,7 +214,9 @@ class RankMessages:
         # A helper's checkpoint belongs to no result, so it cannot line up with other ranks' and stands alone.
         kind: Kind = "helper" if not report else "complete" if complete else "shared"
         self._reserved.remove(size)
-        upload = self.uploads.add(Path(staged), size, self.reports, metrics, name, kind, disjoint=disjoint)
+        upload = self.uploads.add(
+            Path(staged), size, self.reports, metrics, name, kind, disjoint=disjoint, awaited=wait
+        )
         self._told = self.reports
         if wait:
             self._answer(reply, self._holding(asyncio.shield(upload)))
@@ -229,8 +233,8 @@ class RankMessages:
                 ctx.abort(Failure("checkpoint", type(error).__name__, str(error)))
             return str(error)
 
-    async def _reserve(self, size: int) -> None:
-        await self.uploads.reserve(size)
+    async def _reserve(self, size: int, replaces_latest: bool) -> None:
+        await self.uploads.reserve(size, replaces_latest=replaces_latest)
         self._reserved.append(size)
 
     async def _holding(self, work: Awaitable[object]) -> object:
