@@ -143,6 +143,13 @@ def test_rm_leaves_no_trace_of_a_job_and_all_that_its_user_wrote(either, tmp_pat
     assert [key for key in own.keys("") if not key.endswith(".removed.json")] == sorted(theirs)
 
 
+def test_rm_takes_the_block_hashes_of_a_large_file_too(either):
+    job = finished('save({}, {"weights": bytes(5 << 20)})')
+    assert any("/.blocks/" in key for key in traces_of(either, job.id))
+    command("rm", job.id, "--yes")
+    assert traces_of(either, job.id) == []
+
+
 def test_nothing_goes_unless_every_id_is_a_finished_job_and_no_name_is_in_doubt(folder):
     twins, live = [finished(name="twin") for _ in range(2)], start("wait_for('end')")
     for arguments, code, said in (

@@ -23,7 +23,9 @@ from fleet.store.redis import keys
 _MANIFEST_COPY = ".removed.json"
 """A copy of a deleted manifest, kept in the checkpoint's folder to tell Fleet's files from those that a user added."""
 
-_PARTS = re.compile(r"\.rank(s|\d+)/")
+_BOOKKEEPING = re.compile(r"\.(ranks|rank\d+|blocks)/")
+"""What Fleet keeps in a checkpoint's slot that the manifest does not list."""
+
 _HISTORY = re.compile(r"(?:log|results|profile)(?:\.summary\.json|/\d{12}-\d{12}\.[\w.]+)")
 _OTHERS = re.compile(
     r"(?:live|submitted|sweep|inputs)\.json|definition\.pkl|snapshot\.pkl|return\.\d+\.pkl|outputs/\d{6}\.\d{6}/.+"
@@ -88,7 +90,7 @@ def checkpoints(url: str, job_ids: list[str], *, committed: bool = True) -> list
         own = files
         if manifest:
             named = {f"{manifest['folder']}/{layout.METADATA_FILE}", *(file["key"] for file in manifest["files"])}
-            own = {name: stat for name, stat in files.items() if name in named or _PARTS.match(name)}
+            own = {name: stat for name, stat in files.items() if name in named or _BOOKKEEPING.match(name)}
         return StoredCheckpoint(root, checkpoint_id, checkpoint_id in listed, manifest, own, len(own) < len(files))
 
     candidates = present | listed if committed else present - listed
