@@ -5,7 +5,9 @@ import contextlib
 import itertools
 import os
 import pickle
+import queue
 import random
+import threading
 import warnings
 
 import pytest
@@ -295,7 +297,6 @@ def test_a_gathered_evaluation_counts_each_sample_once_whether_or_not_it_trims(c
         def by_batch(join):
             joined = []
             for batch in loader:
-                assert dist.all_gather  # A short pass knows by this name that its loop gathers.
                 joined.append(join(inputs(batch)))
             return torch.cat(joined)
 
@@ -329,11 +330,118 @@ def test_a_gathered_evaluation_counts_each_sample_once_whether_or_not_it_trims(c
     run(loop, 3)
 
 
-@pytest.mark.parametrize("samples", [1, 3])
-def test_an_evaluation_that_needs_a_rank_with_no_samples_is_refused(cluster, samples):
+def one_ahead(loader):
+    batches = iter(loader)
+    held = next(batches)
+    for batch in batches:
+        yield held
+        held = batch.clone()
+    yield held
+
+
+def in_a_thread(loader, room=2):
+    """Without a limit on its `room`, the thread has ended the pass before the loop starts."""
+    waiting = queue.Queue(room)
+
+    def fetch():
+        try:
+            for batch in loader:
+                waiting.put(batch)
+        except RuntimeError as error:
+            waiting.put(error)
+        waiting.put(None)
+
+    thread = threading.Thread(target=fetch, daemon=True)
+    thread.start()
+    if not room:
+        thread.join()
+    while (batch := waiting.get()) is not None:
+        if isinstance(batch, RuntimeError):
+            raise batch
+        yield batch
+
+
+def concatenated(tensor):
+    return torch.cat(parts_of(tensor))
+
+
+def test_a_loop_behind_a_prefetcher_gathers_each_sample_once(cluster):
+    def loop():
+        def check(prefetch, samples, batch_size, repeats=1):
+            seen, ones = [], 0
+            for batch in prefetch(prepare_data_loader(DataLoader(range(samples), batch_size))):
+                seen += [concatenated(batch) for _ in range(repeats)]
+                ones += concatenated(torch.ones(len(batch))).sum().item()
+            case = prefetch.__name__, samples, batch_size
+            assert sorted(torch.cat(seen).tolist()) == sorted([*range(samples)] * repeats), case
+            assert ones == samples, case
+            assert concatenated(torch.tensor([rank()])).tolist() == [0, 1, 2], case
+
+        with torch.no_grad():
+            for prefetch in (iter, one_ahead, in_a_thread):
+                for samples, batch_size in (*itertools.product((25, 26, 27), (1, 2, 4)), (13, 4), (10, 3), (7, 2)):
+                    check(prefetch, samples, batch_size)
+                check(prefetch, 49, 4, repeats=2)
+            check(one_ahead, 25, 1, repeats=2)
+            check(lambda loader: in_a_thread(loader, room=0), 25, 4)
+            check(iter, 2, 4)
+        check(iter, 7, 1)
+
+    run(loop, 3)
+
+
+@pytest.mark.parametrize(("samples", "room", "repeats"), [(1, 2, 1), (7, 0, 1), (21, 2, 2)])
+def test_a_gather_whose_batch_a_prefetcher_hides_is_refused(cluster, samples, room, repeats):
     def loop():
         with torch.no_grad():
-            for batch in prepare_data_loader(DataLoader(range(samples))):
+            for batch in in_a_thread(prepare_data_loader(DataLoader(range(samples))), room):
+                for _ in range(repeats):
+                    concatenated(batch)
+        dist.barrier()
+
+    job = trainer(loop, 2, kind=TorchTrainer).submit()
+    assert job.wait(100) == "failed"
+    assert "a prefetcher hides which batch the loop is at; pass uneven='pad'" in log_of(job)
+
+
+def test_gathering_into_views_and_trimming_give_each_sample_once(cluster):
+    def loop():
+        def last_batch(samples, batch_size):
+            for batch in prepare_data_loader(DataLoader(range(samples), batch_size)):
+                last = batch
+            return last
+
+        with torch.no_grad():
+            own, wanted = last_batch(23, 3), [18, 21, 19, 22, 20]
+            stacked, flattened = own.new_empty(3, len(own)), own.new_empty(3 * len(own))
+            for whole, parts in ((stacked, stacked.unbind()), (flattened, flattened.chunk(3))):
+                dist.all_gather(list(parts), own, async_op=True).wait()
+                assert torch.cat(parts).tolist() == whole.flatten().tolist() == wanted
+            whole = own.new_empty(3, len(own))
+            dist.all_gather_into_tensor(whole.view(-1), own)
+            assert whole.flatten().tolist() == wanted
+            assert concatenated(inputs(own).flatten()).view(-1, 2)[:, 0].tolist() == wanted
+
+            rows = concatenated(last_batch(13, 4))
+            assert rows.tolist() == rows[:-2].tolist() == rows[:4].tolist() == [9, 12, 10, 11]
+            with pytest.raises(RuntimeError, match="trims the last gathered batch to 1 of its 4 samples"):
+                rows[: 13 % 12]
+            dist.barrier()
+            print("the views were right")
+            dist.all_gather_into_tensor(own.new_empty(99)[: 3 * len(own)], own)
+
+    scaling = train.ScalingConfig(3, resources_per_worker={"CPU": 0.5})
+    job = TorchTrainer(loop, scaling_config=scaling).submit()
+    assert job.wait(100) == "failed"
+    assert "the views were right" in log_of(job), log_of(job)
+    assert "into part of another tensor, which has no room for more rows; pass uneven='pad'" in log_of(job)
+
+
+@pytest.mark.parametrize(("samples", "prefetch"), [(1, iter), (3, iter), (41, in_a_thread)])
+def test_an_evaluation_that_needs_a_rank_with_no_samples_is_refused(cluster, samples, prefetch):
+    def loop():
+        with torch.no_grad():
+            for batch in prefetch(prepare_data_loader(DataLoader(range(samples)))):
                 dist.all_reduce(batch)
 
     job = trainer(loop, 2, kind=TorchTrainer).submit()

@@ -11,12 +11,12 @@ import threading
 import time
 import warnings
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
 
-from fleet.system.activity import Counters
+from fleet.system.activity import Counters, call_site, generator_drains
 from fleet.train import session
 from fleet.train.torch import gathers, group_store, parallel_models
 from fleet.train.torch.loop_monitor import LoopMonitor
@@ -50,10 +50,13 @@ class ShardedEpochEnd(EpochEnd):
         self._order, self._position, self._loop = order, position, loop
         self._bypassing = self._needs_no_other_rank = False
         self.callback(loop.stop_recording)
-        self.callback(gathers.note_filler, False)
+        self._gathers = cast(gathers.Expectation, order.gathers)  # A pass that may be uneven has one.
+        self._first_site = ""
+        self._is_single_round = False
+        gathers.forget_ended_passes()
         self._may_be_uneven = not position.padded and order.may_be_uneven()
         if self._may_be_uneven:
-            self.enter_context(gathers.watched())
+            self.enter_context(gathers.watched(self._gathers))
             if order.may_need_filler():
                 loop.is_short = order.is_short()
                 loop.record()
@@ -68,9 +71,12 @@ class ShardedEpochEnd(EpochEnd):
                 )
             if loop.batches == 1:
                 self._needs_no_other_rank = not (loop.may_be_training() or loop.collects_batches())
+            self._check_single_round()
             return END
+        if not loop.batches:
+            self._first_site = call_site()
         if self._may_be_uneven and position.padded is False:
-            gathers.even_out(order.samples(order.start) if order.was_recut(position) else None)
+            gathers.even_out(was_recut=order.was_recut(position))
         uneven_batch = order.uneven_batch
         if uneven_batch is not None and uneven_batch.position is position and uneven_batch.offset == position.taken:
             if loop.batches:
@@ -85,15 +91,46 @@ class ShardedEpochEnd(EpochEnd):
     def _judge_filler(self, filler: Any) -> Any:
         """The filler if the loop needs this rank to have a batch, and otherwise END."""
         loop = self._loop
-        if loop.needs_filler or loop.may_be_training():
+        if loop.needs_filler or loop.trains_parallel_model():
             return filler
-        if self._order.gathers() and not loop.is_repeatable():
-            _note_gathered_filler()
+        if self._gathers_each_batch():
+            self._note_gathered_filler()
+            return filler
+        if self._gathers.is_threaded and not parallel_models.any_in_training_mode():
+            # This thread has its own gradient mode, and cannot repeat a collective in step with the loop.
+            if loop.communicates_often():
+                raise _cannot_evaluate()
+            self._gathers.note_missing_batch()
+            return END
+        if loop.may_be_training():
             return filler
         if loop.collects_batches():
             return _for_training_only(filler)
+        if self._gathers() or self._is_fetching_ahead():
+            self._gathers.note_missing_batch()
         _sit_out(loop)
         return END
+
+    def _gathers_each_batch(self) -> bool:
+        if self._gathers():  # A thread's requests do not show where one batch's collectives end.
+            return self._gathers.is_threaded or not self._loop.is_repeatable()
+        return self._gathers.is_named and self._is_fetching_ahead() and not parallel_models.set_up_to_train()
+
+    def _is_fetching_ahead(self) -> bool:
+        return self._gathers.is_threaded or generator_drains() or call_site() != self._first_site
+
+    def _check_single_round(self) -> None:
+        """Behind a prefetcher, a pass of one batch is over before its loop can show that it needs the idle ranks."""
+        if self._is_single_round and self._is_fetching_ahead() and not parallel_models.set_up_to_train():
+            self._gathers.note_missing_batch(only_round=True)
+
+    def _note_gathered_filler(self) -> None:
+        self._gathers.note_filler()
+        warnings.warn(
+            "this evaluation gathers each batch, so a rank that has run out repeats a sample; it is left out of what "
+            "is gathered, but not of any sum that the rank keeps by itself",
+            stacklevel=1,
+        )
 
     def _sits_out_whole_pass(self, *, has_batch: bool) -> bool:
         """There are fewer samples than ranks, so the idle ranks learn from rank 0 what the loop does."""
@@ -103,29 +140,37 @@ class ShardedEpochEnd(EpochEnd):
         self._bypassing = parallel_models.set_up_to_evaluate()
         if self._bypassing:
             self.enter_context(parallel_models.ddp_bypassed())
-        is_quiet = lambda: self._bypassing or self._needs_no_other_rank  # noqa: E731
-        if not self.enter_context(_asking_rank_zero(is_quiet, has_batch=has_batch)):
+        self._is_single_round = has_batch
+        self._check_single_round()
+        need = self.enter_context(_asking_rank_zero(self._need_of_idle_ranks, has_batch=has_batch))
+        if need == "none":
             return not has_batch
         if self._bypassing:
-            if not self._order.gathers():
+            if need != "gather" and not self._gathers.is_named:
                 raise _cannot_evaluate()
-            _note_gathered_filler()
+            self._note_gathered_filler()
         return False
+
+    def _need_of_idle_ranks(self, communicated: bool) -> str:
+        if communicated:
+            return "gather" if self._gathers.has_gathered() else "collective"
+        return "none" if self._bypassing or self._needs_no_other_rank else "collective"
 
 
 @contextlib.contextmanager
 def evaluating_with_idle_ranks(*, has_batch: bool) -> Iterator[bool]:
     """Surrounds a pass in which only some ranks have a batch. Gives False on an idle rank that the others wait for."""
-    with parallel_models.ddp_bypassed(), _asking_rank_zero(lambda: True, has_batch=has_batch) as is_needed:
-        yield not is_needed
+    asking = _asking_rank_zero(lambda communicated: "collective" if communicated else "none", has_batch=has_batch)
+    with parallel_models.ddp_bypassed(), asking as need:
+        yield need == "none"
 
 
 @contextlib.contextmanager
-def _asking_rank_zero(is_quiet: Callable[[], bool], *, has_batch: bool) -> Iterator[bool]:
-    """Tells a rank that has no batch whether it is needed: if rank 0 makes a collective, or ends without `is_quiet`."""
+def _asking_rank_zero(need: Callable[[bool], str], *, has_batch: bool) -> Iterator[str]:
+    """Tells a rank that has no batch what it is needed for. Rank 0 calls `need` at its first collective, or its end."""
     store, key = group_store.get(), group_store.common_key("apart")
     if dist.get_rank() > 0:
-        yield not has_batch and store.get(key) == b"collective"
+        yield "none" if has_batch else store.get(key).decode()
         return
     current, finished = session.current(), threading.Event()
 
@@ -135,25 +180,16 @@ def _asking_rank_zero(is_quiet: Callable[[], bool], *, has_batch: bool) -> Itera
     def watch(before: int) -> None:
         while not finished.wait(0.02) and count() == before:
             pass
-        store.set(key, "quiet" if count() == before and is_quiet() else "collective")
+        store.set(key, need(count() != before))
 
     # In a thread, since a collective would block this one for ever.
     thread = threading.Thread(target=watch, args=[count()], name="fleet-loader", daemon=True)
     thread.start()
     try:
-        yield False
+        yield "none"
     finally:
         finished.set()
         thread.join()
-
-
-def _note_gathered_filler() -> None:
-    gathers.note_filler(True)
-    warnings.warn(
-        "this evaluation gathers each batch, so a rank that has run out repeats a sample; it is left out of what is "
-        "gathered, but not of any sum that the rank keeps by itself",
-        stacklevel=1,
-    )
 
 
 def _for_training_only(filler: Any) -> Any:

@@ -1,7 +1,8 @@
 """Keeping `all_gather` working in an evaluation whose data does not divide evenly among the ranks.
 
-A loop that gathers tensors of one size was written for a DistributedSampler, which pads the shares. So such a loop gets
-padding in the same positions, marked so that it does not count, and no other loop gets any.
+A loop that gathers tensors of one size was written for a DistributedSampler, which pads the shares. So at a gather, a
+rank with too few rows pads its tensor, and every rank marks that padding in the outputs so that it does not count. A
+rank with no sample for the last batch is given a filler, whose rows are marked in the same way.
 """
 
 import collections
@@ -10,107 +11,180 @@ import dis
 import inspect
 import itertools
 import json
+import math
+import threading
 import traceback
 import types
-import weakref
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from fleet.system import torch_internals
-from fleet.system.activity import ForLoop, asking_loop, calling_frames, variables
+from fleet.system.activity import ForLoop, asking_loop, call_site, calling_frames, variables
 from fleet.system.step_timer import STEP_TIMER
-from fleet.train.torch import group_store, padded_tensors
+from fleet.train.torch import gather_outputs, group_store, padded_tensors
 from fleet.train.torch.loop_monitor import LoopMonitor
 
 _GATHERS = {"all_gather", "all_gather_into_tensor", "all_gather_single"}
 
-_gathers_by_rows: collections.Counter[int] = collections.Counter()
-
-
-@dataclass
-class _UnpaddedPass:
-    steps: int
-    """The optimizer steps so far. With the next one, the evaluation is over."""
-    only_rows: int | None
-    """If only a tensor with a row for each of this rank's samples may be padded, their number."""
-    has_filler: bool = False
-    """The loop is at a batch that this rank was given only so that it has something to gather."""
-
-
-_unpadded: _UnpaddedPass | None = None
-_outputs: list[weakref.ref[torch.Tensor]] = []
-"""Those that are marked as padded. The script may gather into them again."""
-_open_passes = 0
+_unpadded_at: int | None = None
+"""The optimizer steps when a pass went unpadded. With the next step, that evaluation is over."""
+_passes: list["Expectation"] = []
+"""Those whose batches the script may still gather. Behind a prefetcher, it does so after the pass has ended."""
 _hook: contextlib.ExitStack | None = None
 
 
 class Expectation:
-    """Called, it says whether the loop gathers a tensor with a row for each sample of a batch."""
+    """What one pass's loop gathers. Called, it says whether that is a tensor with a row for each sample of a batch.
+
+    A prefetcher takes the filler before the loop gets to it. There the gathers of each line of the script are counted,
+    since a line's n-th gather is that of the n-th batch.
+    """
 
     def __init__(self, loop: LoopMonitor, batch_size: int) -> None:
-        self._loop, self._batch_size, self._before = loop, batch_size, _gathers_by_rows[batch_size]
+        self.loop, self._batch_size = loop, batch_size
         # A short pass has to choose its batches before the loop has had one, so there the loop's code is the only sign.
-        self._is_named = any(_names_a_gather(frame, asking_loop()) for frame in calling_frames()[:2])
+        self.is_named = any(_names_a_gather(frame, asking_loop()) for frame in calling_frames()[:2])
+        self.is_threaded = threading.current_thread() is not threading.main_thread()
+        self.is_open = True
+        self._counts: collections.Counter[object] = collections.Counter()
+        self._lines_with_batches: set[object] = set()
+        self._lines_of_first_batch: set[object] = set()
+        """Those that gathered before a second batch was fetched."""
+        self._agreed = False
+        self._filler: int | None = None
+        """How many batches came before the filler."""
+        self._gathers_per_batch: dict[object, int] = {}
+        self._has_gathered_filler = False
+        self._last_safe_gather: tuple[int, int] | None = None
+        """A number of rows, and how often a line may gather that many."""
 
     def __call__(self) -> bool:
-        return _gathers_by_rows[self._batch_size] > self._before if self._loop.batches else self._is_named
+        return self._agreed or bool(self._lines_with_batches) if self.loop.batches else self._agreed or self.is_named
+
+    def agree(self, name: str) -> bool:
+        """The same answer on all ranks, although each rank's prefetching thread asks at another point of its loop."""
+        if not (self.is_threaded and dist.is_initialized()):
+            return self()
+        self._agreed = group_store.first_answer(f"gathers/{name}", self())
+        return self._agreed
+
+    def note_filler(self) -> None:
+        self._filler = self.loop.batches
+        if self._filler and not self.is_threaded:
+            self._gathers_per_batch = {line: math.ceil(count / self._filler) for line, count in self._counts.items()}
+
+    def note_missing_batch(self, *, only_round: bool = False) -> None:
+        """A rank has one batch less than rank 0, and a prefetcher may still hold batches that the loop will gather."""
+        self._last_safe_gather = (1, 0) if only_round else (self._batch_size, self.loop.batches - 1)
+
+    def has_gathered(self) -> bool:
+        return bool(self._counts)
+
+    def awaits_filler(self) -> bool:
+        may_gather = self.is_threaded or self.has_gathered()
+        return self._filler is not None and may_gather and self._lags_behind() and not self._has_gathered_filler
+
+    def note_gather(self, tensor: torch.Tensor) -> bool:
+        """Says whether the tensor comes from the filler."""
+        if self.is_open and self._filler is None and self.loop.has_stepped() and not self.loop.is_short:
+            return False
+        line = call_site(), tensor.dtype, tensor.ndim
+        if self.loop.batches == 1:
+            self._lines_of_first_batch.add(line)
+        self._counts[line] += 1
+        if len(tensor) == self._batch_size:
+            self._lines_with_batches.add(line)
+        if (safe := self._last_safe_gather) and len(tensor) == safe[0] and self._counts[line] > safe[1]:
+            raise _cannot_follow()
+        if self._filler is None or len(tensor) != 1:
+            return False
+        is_filler = self._is_at_filler(line, self._filler) if self._lags_behind() else self.is_open
+        self._has_gathered_filler |= is_filler
+        return is_filler
+
+    def _lags_behind(self) -> bool:
+        in_step = any(self._counts[line] >= min(self.loop.batches, 2) for line in self._lines_of_first_batch)
+        return self.is_threaded or not in_step
+
+    def _is_at_filler(self, line: object, batches_before: int) -> bool:
+        if self._batch_size > 1 and line in self._lines_with_batches:
+            return True
+        batch = math.ceil(self._counts[line] / self._gathers_per_batch.get(line, 1))
+        if batch > batches_before + 1:
+            raise _cannot_follow()
+        return batch > batches_before
 
 
-def even_out(only_rows: int | None) -> None:
-    """Until the next optimizer step, pad a gathered tensor that has one row less than rank 0's."""
-    global _unpadded
-    _unpadded = _UnpaddedPass(STEP_TIMER.steps, only_rows)
+def _cannot_follow() -> RuntimeError:
+    return RuntimeError(
+        "this evaluation gathers each batch, some ranks have no sample for the last one, and a prefetcher hides which "
+        "batch the loop is at; pass uneven='pad' to prepare_data_loader, and trim the repeated samples"
+    )
 
 
-def note_filler(has_filler: bool) -> None:
-    if _unpadded:
-        _unpadded.has_filler = has_filler
+def even_out(*, was_recut: bool) -> None:
+    """Until the next optimizer step, pad a gathered tensor that has fewer rows than rank 0's."""
+    global _unpadded_at
+    _unpadded_at = STEP_TIMER.steps
+    padded_tensors.recut_ranks = dist.get_world_size() if was_recut and dist.is_initialized() else 0
+
+
+def forget_ended_passes() -> None:
+    _passes[:] = [each for each in _passes if each.is_open or each.awaits_filler()]
 
 
 @contextlib.contextmanager
-def watched() -> Iterator[None]:
+def watched(expectation: Expectation) -> Iterator[None]:
     """Surrounds a pass that may be uneven. torch's gathers are wrapped during it, and while `even_out` holds."""
-    global _hook, _open_passes
+    global _hook
+    _passes.append(expectation)
     if _hook is None and dist.is_initialized():
         _hook = contextlib.ExitStack()
         _hook.enter_context(torch_internals.around_gathers(_gather))
-    _open_passes += 1
     try:
         yield
     finally:
-        _open_passes -= 1
+        expectation.is_open = False
         _undo_what_is_over()
 
 
 def _undo_what_is_over() -> None:
-    global _hook, _unpadded
-    if _unpadded and _unpadded.steps != STEP_TIMER.steps:
-        _unpadded = None
-        while _outputs:
-            padded_tensors.unmark(_outputs.pop()())
-    if _hook and not (_open_passes or _unpadded):
-        _hook.close()
-        _hook = None
+    global _hook, _unpadded_at
+    if _unpadded_at not in (None, STEP_TIMER.steps):
+        _unpadded_at = None
+        gather_outputs.unmark_all()
+    if _unpadded_at is None:
+        for ended in [each for each in _passes if not each.is_open]:
+            _passes.remove(ended)
+        if _hook and not _passes:
+            _hook.close()
+            _hook = None
 
 
 def _gather(group: Any, outputs: list[torch.Tensor], tensor: torch.Tensor, start: Callable[[torch.Tensor], Any]) -> Any:
     _undo_what_is_over()
-    for output in outputs:
-        padded_tensors.unmark(output)
+    gather_outputs.unmark(outputs)
     if not tensor.ndim or group.size() != dist.get_world_size() or _is_torchs_own():
         return start(tensor)
-    _gathers_by_rows[len(tensor)] += 1
-    has_one_size = len({output.shape for output in outputs}) <= 1
-    if _unpadded is None or not has_one_size or group.name() == "mpi":
+    from_filler = [each.note_gather(tensor) for each in list(_passes)]
+    if len({output.shape for output in outputs}) > 1 or group.name() == "mpi":
         return start(tensor)
     store = group_store.get(f"gather/{group.group_name}/{torch_internals.collectives_in(group)}")
-    own = _padded(store, group, outputs, tensor, _unpadded.only_rows)
-    if own is not tensor or (_unpadded.has_filler and len(tensor) == 1):
-        store.add(f"padded/{group.rank()}", 1)
+    is_uneven = _unpadded_at is not None
+    # Another rank's prefetching thread may reach the end of the pass before this rank's does.
+    if dist.get_rank() == 0 and (
+        is_uneven or any(each.is_threaded and not each.loop.has_stepped() for each in _passes)
+    ):
+        store.set("shape", json.dumps(tensor.shape))
+    if not is_uneven:
+        return start(tensor)
+    own = _padded(tensor, json.loads(store.get("shape")), outputs) if dist.get_rank() else tensor
+    real_rows = 0 if any(from_filler) else len(tensor)
+    if real_rows < len(own):
+        store.add(f"padding/{group.rank()}", len(own) - real_rows)
         store.add("padded", 1)
     work = start(own)
     if outputs:
@@ -120,41 +194,25 @@ def _gather(group: Any, outputs: list[torch.Tensor], tensor: torch.Tensor, start
         if own.is_cuda:
             torch.cuda.synchronize(own.device)
         if store.add("padded", 0):
-            _mark_padding(outputs, own.shape, [store.check([f"padded/{rank}"]) for rank in range(group.size())])
+            rows = [len(own) - store.add(f"padding/{rank}", 0) for rank in range(group.size())]
+            gather_outputs.mark(outputs, own.shape, rows)
     return work
 
 
-def _mark_padding(outputs: list[torch.Tensor], shape: torch.Size, padded: list[bool]) -> None:
-    is_real = torch.ones(len(padded), *shape, dtype=torch.bool, device="cpu")
-    is_real[padded, -1] = False
-    masks = is_real if len(outputs) > 1 else [is_real.view(outputs[0].shape)]
-    for output, mask in zip(outputs, masks, strict=True):
-        _outputs.append(weakref.ref(padded_tensors.mark(output, mask, joined=len(outputs) == 1)))
-
-
-def _padded(
-    store: Any, group: Any, outputs: list[torch.Tensor], tensor: torch.Tensor, only_rows: int | None
-) -> torch.Tensor:
+def _padded(tensor: torch.Tensor, wanted: list[int], outputs: list[torch.Tensor]) -> torch.Tensor:
     """The tensor at the size of rank 0's, which always has the longest share. The outputs are enlarged to match."""
-    if dist.get_rank() == 0:
-        store.set("shape", json.dumps(tensor.shape))
-        return tensor
-    wanted = json.loads(store.get("shape"))
     if wanted == [*tensor.shape]:
         return tensor
-    if wanted != [len(tensor) + 1, *tensor.shape[1:]] or only_rows not in (None, len(tensor)):
-        raise RuntimeError(
-            f"rank {dist.get_rank()} gathers a tensor of shape {[*tensor.shape]}, and rank 0 one of {wanted}, after an "
-            "evaluation that was not padded; pass uneven='pad' to prepare_data_loader, and trim the repeated samples"
-        )
-    for output in outputs:
-        if len(outputs) > 1:
-            output.resize_(wanted)
-        elif output.ndim > tensor.ndim:
-            output.resize_(group.size(), *wanted)
-        else:
-            output.resize_(group.size() * wanted[0], *wanted[1:])
-    return torch.cat([tensor, tensor[:1] if len(tensor) else tensor.new_zeros(wanted)])
+    problem = f"rank {dist.get_rank()} gathers a tensor of shape {[*tensor.shape]}, and rank 0 one of {wanted}, after "
+    problem += "an evaluation that was not padded"
+    remedy = "pass uneven='pad' to prepare_data_loader, and trim the repeated samples"
+    if wanted[0] < len(tensor) or wanted[1:] != [*tensor.shape[1:]]:
+        raise RuntimeError(f"{problem}; {remedy}")
+    padding = tensor[:1].expand(wanted) if len(tensor) else tensor.new_zeros(wanted)
+    padded = torch.cat([tensor, padding[len(tensor) :]])
+    if not gather_outputs.enlarge(outputs, tensor, dist.get_world_size(), wanted):
+        raise RuntimeError(f"{problem}, into part of another tensor, which has no room for more rows; {remedy}")
+    return padded
 
 
 def _is_torchs_own() -> bool:

@@ -14,6 +14,12 @@ def get(prefix: str = "") -> Any:
     return torch_internals.default_store(f"fleet/loaders/{prefix}")
 
 
+def first_answer(question: str, answer: bool) -> bool:
+    """The answer of the first rank to be asked. Each rank's n-th asking of a question is paired with the others'."""
+    _uses[question] += 1
+    return bool(get().compare_set(f"{question}/{_uses[question]}", "", str(answer)) == b"True")
+
+
 def common_key(kind: str) -> str:
     """A key that is the same on all ranks that are at this point of the program, whatever others did alone before."""
     key = f"{kind}/{torch_internals.collectives_in(dist.group.WORLD)}"

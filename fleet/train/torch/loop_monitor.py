@@ -66,6 +66,10 @@ class LoopMonitor:
     def communicated(self) -> bool:
         return collectives() != self._at_start.collectives
 
+    def communicates_often(self) -> bool:
+        """Whether there were collectives for most batches, beyond DDP's few for the first."""
+        return collectives() - self._at_start.collectives > max(self.batches // 2, 3)
+
     @property
     def collectives_in_batch(self) -> int:
         return collectives() - self._at_batch.collectives
@@ -119,6 +123,9 @@ class LoopMonitor:
             return self.collectives_in_batch > 0 and Counters.now().gradient_work != self._at_batch.gradient_work
         undecided = not self.batches or _may_be_skipping()
         return self.collectives_in_batch > 0 or (undecided and parallel_models.any_in_training_mode())
+
+    def trains_parallel_model(self) -> bool:
+        return self.has_stepped() or any(call.with_gradients and call.model.training for call in self.calls)
 
     def collects_batches(self) -> bool:
         """Whether the loop runs no model and keeps its batches, as `list(loader)` does. It may train on them later."""

@@ -22,6 +22,9 @@ _COPIES = {"to", "cpu", "cuda", "contiguous", "clone", "detach", "float", "doubl
 _QUERIES = {"shape", "size", "__len__", "numel", "ndim", "dim", "dtype", "device", "is_cuda", "__repr__"}
 _IN_PLACE = re.compile(r"[a-z]\w*_|__(set|setitem|iadd|isub|imul|idiv|itruediv)__")
 
+recut_ranks = 0
+"""The number of ranks, if the latest pass moved a sample for each of them into its last batch, and otherwise 0."""
+
 
 class PaddedTensor(torch.Tensor):
     is_real: torch.Tensor
@@ -38,6 +41,8 @@ class PaddedTensor(torch.Tensor):
             padded = [leaf for leaf in tree_leaves(given) if isinstance(leaf, cls)]
             if name in _COPIES and args[0] is padded[0]:
                 return mark(_call(func, given, _whole), padded[0].is_real, joined=padded[0].is_joined)
+            if name == "__getitem__" and args[0] is padded[0] and _trims_padding(padded[0], args[1]):
+                return _real_rows(padded[0])[(slice(None), *_parts_of(args[1])[1:])]
             if name in _JOINS or name in _RESHAPES or (name == "__getitem__" and _counts_padding(args[1])):
                 result = _call(func, given, _whole)
                 masks = _call(torch.Tensor.reshape if name == "view" else func, given, _mask)
@@ -109,8 +114,26 @@ def _has_padding_rows(tensor: PaddedTensor) -> bool:
     return bool((rows.all(1) == rows.any(1)).all())
 
 
+def _parts_of(index: Any) -> tuple[Any, ...]:
+    return index if isinstance(index, tuple) else (index,)
+
+
+def _trims_padding(tensor: PaddedTensor, index: Any) -> bool:
+    """Whether the index is `[:-padding]`. That means the padding, even where it is not in the last rows."""
+    rows = next(iter(_parts_of(index)), None)
+    if not isinstance(rows, slice) or rows.start or rows.step or not _has_padding_rows(tensor):
+        return False
+    real = int(tensor.is_real.reshape(len(tensor), -1)[:, 0].sum())
+    if len(tensor) == 2 * recut_ranks and rows.stop == real - recut_ranks:
+        raise RuntimeError(
+            f"this trims the last gathered batch to {rows.stop} of its {real} samples, but the loader moved samples "
+            "into that batch in place of padding; pass uneven='pad' to prepare_data_loader"
+        )
+    return bool(rows.stop == real - len(tensor))
+
+
 def _counts_padding(index: Any) -> bool:
     """Whether the script allows for the padding in this index, as in `[:-padding]` or `[rank * size :]`."""
-    parts = index if isinstance(index, tuple) else (index,)
+    parts = _parts_of(index)
     rows = parts[0] if parts and all(isinstance(part, slice | int) for part in parts) else None
     return isinstance(rows, slice) and bool(rows.start or rows.step or rows.stop is None or rows.stop < 0)

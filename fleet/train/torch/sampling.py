@@ -15,6 +15,7 @@ import torch
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, RandomSampler, SequentialSampler
 
 from fleet.train.torch import parallel_models, rng
+from fleet.train.torch.gathers import Expectation
 from fleet.train.torch.loop_monitor import LoopMonitor
 from fleet.train.torch.samplers import has_batch_sampler, independent_copy
 
@@ -97,7 +98,7 @@ class EpochSampler:
         """The runner can tell a filler, which is a batch of repeated samples, from other batches, and withhold it."""
         self.loop: LoopMonitor | None = None
         """What the loop has done in the current pass."""
-        self.gathers: Callable[[], bool] = bool
+        self.gathers: Expectation | None = None
         """Whether the loop is expected to `all_gather` each batch."""
         self.pending_detection: Callable[[], bool] | None = None
         """Says whether the user's sampler already gives each rank its share. Calling it waits for other ranks."""
@@ -107,7 +108,7 @@ class EpochSampler:
 
     def __getstate__(self) -> dict[str, Any]:
         self.resolve_sharding()
-        return {**vars(self), "loop": None, "gathers": bool}
+        return {**vars(self), "loop": None, "gathers": None}
 
     def has_stepped(self) -> bool:
         """Whether an optimizer has stepped in the current pass."""
@@ -199,7 +200,8 @@ class EpochSampler:
 
     def may_need_filler(self) -> bool:
         """For a pass that may be uneven: whether recutting its last batches may still leave a rank without one."""
-        return not (self._can_recut() and isinstance(self.source, Sized) and self._length() - self.start > self.shares)
+        recuts = self._can_recut() and not (self.gathers and self.gathers())
+        return not (recuts and isinstance(self.source, Sized) and self._length() - self.start > self.shares)
 
     def is_short(self) -> bool:
         return isinstance(self.source, Sized) and self.batches(self.start) <= 2
@@ -287,8 +289,11 @@ class EpochSampler:
         if position.padded:
             left, padding = left + padding, []
         self._unpadded = bool(padding)
+        recuts = bool(padding) and len(left) > step and self._can_recut()
+        if recuts and self.gathers:  # Such a loop may count on a DistributedSampler's batches when it trims.
+            recuts = not self.gathers.agree(f"{offset}/{len(left)}")
         while left:
-            size = step - shares if padding and len(left) > step and self._can_recut() else step
+            size = step - shares if recuts and len(left) > step else step
             if size < step:
                 self._recut_end = position, offset + size
             own, filled = left[self.rank : size : shares], (left + padding)[self.rank : size : shares]
@@ -303,7 +308,7 @@ class EpochSampler:
             offset, left = offset + size, left[size:]
 
     def _can_recut(self) -> bool:
-        return self.batch_size > 1 and not self._drop_last and not self.gathers()
+        return self.batch_size > 1 and not self._drop_last
 
     def _looks_like_training(self) -> bool:
         """For a pass that reaches its end before any step. Batches of one sample can wait to be judged by the loop."""
