@@ -361,15 +361,20 @@ def in_a_thread(loader, room=2):
         yield batch
 
 
+class FetchesInAThread(DataLoader):
+    def __iter__(self):
+        return in_a_thread(super().__iter__())
+
+
 def concatenated(tensor):
     return torch.cat(parts_of(tensor))
 
 
 def test_a_loop_behind_a_prefetcher_gathers_each_sample_once(cluster):
     def loop():
-        def check(prefetch, samples, batch_size, repeats=1):
+        def check(prefetch, samples, batch_size, repeats=1, kind=DataLoader):
             seen, ones = [], 0
-            for batch in prefetch(prepare_data_loader(DataLoader(range(samples), batch_size))):
+            for batch in prefetch(prepare_data_loader(kind(range(samples), batch_size))):
                 seen += [concatenated(batch) for _ in range(repeats)]
                 ones += concatenated(torch.ones(len(batch))).sum().item()
             case = prefetch.__name__, samples, batch_size
@@ -378,6 +383,8 @@ def test_a_loop_behind_a_prefetcher_gathers_each_sample_once(cluster):
             assert concatenated(torch.tensor([rank()])).tolist() == [0, 1, 2], case
 
         with torch.no_grad():
+            for samples in (23, 49):
+                check(iter, samples, 4, kind=FetchesInAThread)
             for prefetch in (iter, one_ahead, in_a_thread):
                 for samples, batch_size in (*itertools.product((25, 26, 27), (1, 2, 4)), (13, 4), (10, 3), (7, 2)):
                     check(prefetch, samples, batch_size)

@@ -216,7 +216,9 @@ class RankLocalEpochEnd(EpochEnd):
     out ever waits, so a loader that one rank uses alone holds nobody up.
     """
 
-    def __init__(self, position: Position, loop: LoopMonitor, repeats: Callable[[Any], Iterator[Any]]) -> None:
+    def __init__(
+        self, order: EpochSampler, position: Position, loop: LoopMonitor, repeats: Callable[[Any], Iterator[Any]]
+    ) -> None:
         super().__init__()
         self._position, self._loop, self._make_repeats = position, loop, repeats
         self._repeats: Iterator[Any] | None = None
@@ -228,9 +230,19 @@ class RankLocalEpochEnd(EpochEnd):
             loop.record()
         self.callback(loop.stop_recording)
         self.callback(self._end)
+        # Fleet may have divided the data of a class with its own `__iter__`, which may also fetch in a thread.
+        self._order = order
+        self._may_be_uneven = order.shares > 1 and not position.padded and order.may_be_uneven()
+        gathers.forget_ended_passes()
+        if self._may_be_uneven:
+            expectation = gathers.Expectation(loop, order.batch_size)
+            expectation.is_threaded = True
+            self.enter_context(gathers.watched(expectation))
 
     def resolve(self, batch: Any) -> Any:
         position = self._position
+        if self._may_be_uneven and position.padded is False:
+            gathers.even_out(was_recut=self._order.was_recut(position))
         if self._store is None and (position.in_lockstep or (self._asked and self._loop.communicated)):
             self._store = group_store.get(group_store.common_key(f"own/{self._asked}"))
             self._store.add("most", 0)

@@ -373,7 +373,7 @@ class EpochRunner:
         in_step = threading.current_thread() is threading.main_thread()
         if self.repeats_own_data and in_step and dist.is_initialized():
             again = functools.partial(repeat_own_batches, self._loader, self._kind, self.order, self.sharder, position)
-            return RankLocalEpochEnd(position, loop, again)
+            return RankLocalEpochEnd(self.order, position, loop, again)
         return EpochEnd()
 
     def _open(self, position: Position) -> Iterator[Any]:

@@ -34,6 +34,8 @@ _unpadded_at: int | None = None
 _passes: list["Expectation"] = []
 """Those whose batches the script may still gather. Behind a prefetcher, it does so after the pass has ended."""
 _hook: contextlib.ExitStack | None = None
+_lock = threading.RLock()
+"""A prefetching thread starts and ends passes while the loop gathers."""
 
 
 class Expectation:
@@ -133,17 +135,19 @@ def even_out(*, was_recut: bool) -> None:
 
 
 def forget_ended_passes() -> None:
-    _passes[:] = [each for each in _passes if each.is_open or each.awaits_filler()]
+    with _lock:
+        _passes[:] = [each for each in _passes if each.is_open or each.awaits_filler()]
 
 
 @contextlib.contextmanager
 def watched(expectation: Expectation) -> Iterator[None]:
     """Surrounds a pass that may be uneven. torch's gathers are wrapped during it, and while `even_out` holds."""
     global _hook
-    _passes.append(expectation)
-    if _hook is None and dist.is_initialized():
-        _hook = contextlib.ExitStack()
-        _hook.enter_context(torch_internals.around_gathers(_gather))
+    with _lock:
+        _passes.append(expectation)
+        if _hook is None and dist.is_initialized():
+            _hook = contextlib.ExitStack()
+            _hook.enter_context(torch_internals.around_gathers(_gather))
     try:
         yield
     finally:
@@ -153,15 +157,15 @@ def watched(expectation: Expectation) -> Iterator[None]:
 
 def _undo_what_is_over() -> None:
     global _hook, _unpadded_at
-    if _unpadded_at not in (None, STEP_TIMER.steps):
-        _unpadded_at = None
-        gather_outputs.unmark_all()
-    if _unpadded_at is None:
-        for ended in [each for each in _passes if not each.is_open]:
-            _passes.remove(ended)
-        if _hook and not _passes:
-            _hook.close()
-            _hook = None
+    with _lock:
+        if _unpadded_at not in (None, STEP_TIMER.steps):
+            _unpadded_at = None
+            gather_outputs.unmark_all()
+        if _unpadded_at is None:
+            _passes[:] = [each for each in _passes if each.is_open]
+            if _hook and not _passes:
+                _hook.close()
+                _hook = None
 
 
 def _gather(group: Any, outputs: list[torch.Tensor], tensor: torch.Tensor, start: Callable[[torch.Tensor], Any]) -> Any:

@@ -4,6 +4,7 @@ A loader is not told what it is used for, yet training and evaluation need diffe
 """
 
 import contextlib
+import threading
 import weakref
 from dataclasses import dataclass
 from typing import Any
@@ -20,6 +21,8 @@ from fleet.train import session
 from fleet.train.torch import parallel_models
 
 _recording: "weakref.WeakSet[LoopMonitor]" = weakref.WeakSet()
+_recording_lock = threading.RLock()
+"""A prefetching thread starts and ends passes while the loop runs its model."""
 
 
 @dataclass
@@ -88,10 +91,12 @@ class LoopMonitor:
             if not torch_internals.has_forward_pre_hook(model, _before_forward):
                 model.register_forward_pre_hook(_before_forward, prepend=True, with_kwargs=True)
                 model.register_forward_hook(_after_forward)
-        _recording.add(self)
+        with _recording_lock:
+            _recording.add(self)
 
     def stop_recording(self) -> None:
-        _recording.discard(self)
+        with _recording_lock:
+            _recording.discard(self)
         self.calls = []
         self._watch_for_any_model(False)
 
@@ -166,6 +171,11 @@ class LoopMonitor:
         self._ran_model = self._ran_model or torch.compiler.is_compiling() or any(True for _ in module.parameters())
 
 
+def _recording_monitors() -> list[LoopMonitor]:
+    with _recording_lock:
+        return list(_recording)
+
+
 def _may_be_skipping() -> bool:
     """Whether the program has resumed, and may still be passing over the batches that it had trained on."""
     current = session.current()
@@ -174,13 +184,13 @@ def _may_be_skipping() -> bool:
 
 @torch_internals.never_compiled
 def _before_forward(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    for monitor in _recording:
+    for monitor in _recording_monitors():
         autocast = {kind: torch.get_autocast_dtype(kind) for kind in ("cpu", "cuda") if torch.is_autocast_enabled(kind)}
         monitor.calls.append(ForwardCall(model, args, kwargs, torch.is_grad_enabled(), autocast, collectives()))
 
 
 @torch_internals.never_compiled
 def _after_forward(model: Any, *_: object) -> None:
-    for monitor in _recording:
-        if monitor.calls and (call := monitor.calls[-1]).model is model:
+    for monitor in _recording_monitors():
+        if (calls := monitor.calls) and (call := calls[-1]).model is model:
             call.collectives = collectives() - call.started_at
