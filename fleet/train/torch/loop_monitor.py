@@ -4,6 +4,7 @@ A loader is not told what it is used for, yet training and evaluation need diffe
 """
 
 import contextlib
+import threading
 import weakref
 from dataclasses import dataclass
 from typing import Any
@@ -20,6 +21,8 @@ from fleet.train import session
 from fleet.train.torch import parallel_models
 
 _recording: "weakref.WeakSet[LoopMonitor]" = weakref.WeakSet()
+_recording_lock = threading.RLock()
+"""A prefetching thread starts and ends passes while the loop runs its model."""
 
 
 @dataclass
@@ -66,6 +69,10 @@ class LoopMonitor:
     def communicated(self) -> bool:
         return collectives() != self._at_start.collectives
 
+    def communicates_often(self) -> bool:
+        """Whether there were collectives for most batches, beyond DDP's few for the first."""
+        return collectives() - self._at_start.collectives > max(self.batches // 2, 3)
+
     @property
     def collectives_in_batch(self) -> int:
         return collectives() - self._at_batch.collectives
@@ -84,10 +91,12 @@ class LoopMonitor:
             if not torch_internals.has_forward_pre_hook(model, _before_forward):
                 model.register_forward_pre_hook(_before_forward, prepend=True, with_kwargs=True)
                 model.register_forward_hook(_after_forward)
-        _recording.add(self)
+        with _recording_lock:
+            _recording.add(self)
 
     def stop_recording(self) -> None:
-        _recording.discard(self)
+        with _recording_lock:
+            _recording.discard(self)
         self.calls = []
         self._watch_for_any_model(False)
 
@@ -119,6 +128,9 @@ class LoopMonitor:
             return self.collectives_in_batch > 0 and Counters.now().gradient_work != self._at_batch.gradient_work
         undecided = not self.batches or _may_be_skipping()
         return self.collectives_in_batch > 0 or (undecided and parallel_models.any_in_training_mode())
+
+    def trains_parallel_model(self) -> bool:
+        return self.has_stepped() or any(call.with_gradients and call.model.training for call in self.calls)
 
     def collects_batches(self) -> bool:
         """Whether the loop runs no model and keeps its batches, as `list(loader)` does. It may train on them later."""
@@ -159,6 +171,11 @@ class LoopMonitor:
         self._ran_model = self._ran_model or torch.compiler.is_compiling() or any(True for _ in module.parameters())
 
 
+def _recording_monitors() -> list[LoopMonitor]:
+    with _recording_lock:
+        return list(_recording)
+
+
 def _may_be_skipping() -> bool:
     """Whether the program has resumed, and may still be passing over the batches that it had trained on."""
     current = session.current()
@@ -167,13 +184,13 @@ def _may_be_skipping() -> bool:
 
 @torch_internals.never_compiled
 def _before_forward(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    for monitor in _recording:
+    for monitor in _recording_monitors():
         autocast = {kind: torch.get_autocast_dtype(kind) for kind in ("cpu", "cuda") if torch.is_autocast_enabled(kind)}
         monitor.calls.append(ForwardCall(model, args, kwargs, torch.is_grad_enabled(), autocast, collectives()))
 
 
 @torch_internals.never_compiled
 def _after_forward(model: Any, *_: object) -> None:
-    for monitor in _recording:
-        if monitor.calls and (call := monitor.calls[-1]).model is model:
+    for monitor in _recording_monitors():
+        if (calls := monitor.calls) and (call := calls[-1]).model is model:
             call.collectives = collectives() - call.started_at
