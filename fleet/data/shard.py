@@ -229,7 +229,8 @@ class Shard(DataIterator):
         yield from self._run(options, finish)
         if self._handed():
             return
-        if loop.is_for_statement or not loop.needs_a_batch or loop.asks_at == self._ended_at:
+        expects_end = loop.is_for_statement or not loop.needs_a_batch or loop.asks_at == self._ended_at
+        if expects_end or self._named_epoch == epoch:
             self._tell(f"was saved on the last batch of epoch {epoch}, so this loop gets no batches")
         else:  # `next` would raise StopIteration, and this line has not been seen to catch it.
             self._tell(f"was saved on the last batch of epoch {epoch}, so this loop gets epoch {epoch + 1}")

@@ -131,11 +131,46 @@ def generator_drains() -> bool:
     return False
 
 
+def generator_needs_an_item() -> bool:
+    """Whether a generator that is asking for the next item has no way to end, after its `for` loop, without a yield."""
+    for frame in itertools.takewhile(lambda frame: frame.f_code.co_flags & inspect.CO_GENERATOR, calling_frames()):
+        instructions = list(dis.get_instructions(frame.f_code))
+        ends = [each.argval for each in instructions if each.opname == "FOR_ITER" and each.offset <= frame.f_lasti]
+        if any(end > frame.f_lasti and not _can_return(instructions, end) for end in ends):
+            return True
+    return False
+
+
+def _can_return(instructions: list[dis.Instruction], start: int) -> bool:
+    """Whether some path from that offset returns before it yields."""
+    reached = {start}
+    for each, following in itertools.pairwise([*instructions, instructions[-1]]):
+        if each.offset not in reached or each.opname in ("YIELD_VALUE", "RAISE_VARARGS", "RERAISE"):
+            continue
+        if each.opname.startswith("RETURN"):
+            return True
+        if each.opcode in dis.hasjrel:
+            reached.add(each.argval)
+        if not each.opname.startswith("JUMP"):
+            reached.add(following.offset)
+    return False
+
+
 def in_bare_next() -> bool:
-    """Whether `next`, with no default, is asking for the next item."""
-    line = [each for frame in calling_frames()[:1] for each in _instructions(frame.f_code, frame.f_lineno)]
+    """Whether `next`, with no default, is asking for the next item, and nothing expects a StopIteration."""
+    # An iterator that wraps the data leaves the StopIteration to its own caller.
+    frames = list(itertools.dropwhile(lambda frame: frame.f_code.co_name == "__next__", calling_frames()))
+    if any(map(_catches_stop, frames[:2])):  # Frames further out catch it for their own iterators.
+        return False
+    line = [each for frame in frames[:1] for each in _instructions(frame.f_code, frame.f_lineno)]
     calls = [each.arg for each in line if each.opname == "CALL"]
     return any(each.argval == "next" for each in line) and 2 not in calls
+
+
+def _catches_stop(frame: FrameType) -> bool:
+    """Whether the frame is inside a `try` or a `with`, in a function that names StopIteration."""
+    guarded = dis.Bytecode(frame.f_code).exception_entries  # type: ignore[attr-defined]
+    return "StopIteration" in frame.f_code.co_names and any(each.start <= frame.f_lasti < each.end for each in guarded)
 
 
 class _Tracing(threading.local):

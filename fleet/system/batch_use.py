@@ -79,6 +79,8 @@ class BatchUse:
         """The first two batches were fetched from different lines, as a prefetcher's are."""
         self.drains = False
         """The batches go to a generator that has something left to yield when they end."""
+        self.needs_a_batch = False
+        """That generator yields even if it has had no batch, and so fails on an empty pass."""
         self.ended = False
         self._loop: activity.ForLoop | None = None
         self._saving_sites: set[str] = set()
@@ -119,6 +121,7 @@ class BatchUse:
     def _note_asker(self) -> None:
         if not self.handed:
             self._site, self.drains, self._first_work = activity.call_site(), activity.generator_drains(), self._work
+            self.needs_a_batch = self.drains and activity.generator_needs_an_item()
             return
         self.is_primed = activity.call_site() != self._site
         asker = [] if self._groups else activity.variables(activity.calling_frames()[:1])
@@ -129,6 +132,8 @@ class BatchUse:
         with self.lock:
             self.ended, self._loop = True, activity.asking_loop()
             self._note_request()
+            if self.handed == 1 and not self.effort():
+                self._note_asker()
 
     def mark(self, unused: int) -> Any:
         """The place before that many of the latest batches."""
@@ -161,7 +166,10 @@ class BatchUse:
     def held(self) -> int:
         """How many batches the loop takes, beyond the first, before it uses any."""
         if rhythm := self.rhythm():
-            return 0 if self._passes_over(self._named()) else sum(rhythm) - 1
+            # At the end of a pass, a prefetcher's loop also works on the latest batch.
+            return 0 if not self.ended and self._passes_over(self._named()) else sum(rhythm) - 1
+        if self.ended and not self.effort() and self.has_worked():
+            return self.handed  # It asked for one more than it got.
         return self.handed - 1 if self.has_worked() else self.progress().unused
 
     def keeps_first_batch(self) -> bool:
@@ -202,8 +210,11 @@ class BatchUse:
             return Progress(0)
         if rhythm == _ONE_AT_A_TIME and not self.is_primed:
             return Progress(self._unused_by_rhythm(rhythm) or 0)
-        if self.ended and self.has_worked() and not (rhythm or self.effort()) and self.keeps_first_batch():
-            return Progress(self.handed, exact=False)  # They were all collected first, and may be used in any order.
+        if self.ended and self.has_worked() and not (rhythm or self.effort()):
+            if self.handed == 1 and self._may_feed_prefetcher():
+                return Progress(0)
+            if self.keeps_first_batch():
+                return Progress(self.handed, exact=False)  # All were collected first, and may be used in any order.
         named = self._named()
         if self.ended and self._loop and not self.is_in_loop() and not min(named, default=0):
             return Progress(0)
@@ -231,11 +242,15 @@ class BatchUse:
         if not self.has_worked():
             return Progress(self.handed, exact=False) if self.is_primed or self.drains else Progress(0)
         if self.ended and not self.effort():
-            return Progress(0)
+            return Progress(self.handed, exact=False) if self._may_feed_prefetcher() else Progress(0)
         if self._collects and self.keeps_first_batch() and not (self.is_primed or self.effort()):
             return Progress(0)  # A prefetcher would have let go of the first batch, so these were joined into one.
         in_hand = sum(rhythm) - 1 if (rhythm := self.rhythm()) else self.handed - 1
         return Progress(min(in_hand, self.handed), exact=False)
+
+    def _may_feed_prefetcher(self) -> bool:
+        """For a pass that ended before any work, and so has shown no rhythm."""
+        return self.is_primed or self.drains or self.is_in_loop()
 
     def _unused_by_rhythm(self, rhythm: Rhythm) -> int | None:
         (lookahead, group), now = rhythm, activity.gradient_work()

@@ -435,6 +435,46 @@ def test_a_loop_that_holds_batches_goes_on_exactly_from_a_save_in_it_or_after_it
     assert trained(wrap, 6, after_loop=True) == expected
 
 
+class Forwarder:
+    def __init__(self, batches):
+        self.batches = iter(batches)
+
+    def __iter__(self):
+        return self
+
+    def __next__(self):
+        return next(self.batches)
+
+
+def until_stop(batches):
+    """As BasicSR's CPUPrefetcher."""
+
+    def fetch():
+        try:
+            return next(source)
+        except StopIteration:
+            return None
+
+    source = iter(batches)
+    return iter(fetch, None)
+
+
+def until_any_error(batches):
+    batches = iter(batches)
+    while True:
+        try:
+            yield next(batches)
+        except Exception:
+            return
+
+
+@pytest.mark.parametrize(
+    ("wrap", "set_epoch"), [*itertools.product([Forwarder, until_stop], [False, True]), (until_any_error, True)]
+)
+def test_a_loop_that_expects_next_to_fail_gets_no_extra_epoch_after_a_save_on_its_last_batch(wrap, set_epoch):
+    assert trained(wrap, 6, set_epoch=set_epoch) == trained(iter)
+
+
 def test_the_log_says_when_too_few_batches_are_left_to_show_whether_the_loop_skips(capsys):
     trained(in_groups(4), 4)
     assert "too few to show whether the loop skips" in capsys.readouterr().err

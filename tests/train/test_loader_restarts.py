@@ -11,7 +11,11 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset, Sampler
 
 from fleet import train
+from fleet.system.step_timer import STEP_TIMER
+from fleet.train import session
 from fleet.train.torch import TorchTrainer, load_state, prepare_data_loader, prepare_model, save_state
+from fleet.train.torch.auto_resume import AutoResume
+from fleet.train.torch.loader import prepare
 from tests.train.helpers import finished, rank, trainer
 
 
@@ -125,7 +129,7 @@ def test_a_script_that_counts_only_steps_loses_no_epoch(steps, tmp_path):
 
 
 def one_ahead(loader):
-    """As timm's PrefetchLoader, it fails if the loader gives nothing."""
+    """As timm's PrefetchLoader once did, it fails if the loader gives nothing."""
     waiting = []
     for batch in loader:
         if waiting:
@@ -178,6 +182,52 @@ def test_a_prefetcher_loses_no_batch_and_gets_no_empty_epoch(saves, tmp_path, ca
 
     assert restarted(loop, saves, tmp_path) == ([0, 1, 2, 3],) * 2
     assert "goes back to a safe place in epoch 0" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("batch_size", [1, 2])
+@pytest.mark.parametrize("saves_loader", [False, True])
+@pytest.mark.parametrize("when", ["before loading", "after loading", "with its own loader"])
+def test_a_pass_for_statistics_is_not_padded_after_restarts(when, saves_loader, batch_size, tmp_path, monkeypatch):
+    def loop():
+        def make():
+            loader = prepare(DataLoader(range(9), batch_size, shuffle=True), 1, 2, True, "auto")
+            loader._fleet_auto_resume = AutoResume(loader._fleet_runner, session.current())
+            return loader
+
+        def count(loader):
+            return sum(len(batch) for batch in loader)
+
+        STEP_TIMER.steps, loader = 0, make()
+        objects = {"loader": loader} if saves_loader else {}
+        samples = count(loader) if when == "before loading" else None
+        load_state(**objects)
+        samples = samples or count(loader if when == "after loading" else make())
+        for _ in loader:
+            STEP_TIMER.steps += 1
+            save_state({}, **objects, samples=samples)
+            return samples
+
+    monkeypatch.setattr("fleet.train.torch.parallel_models.outermost", lambda: [torch.nn.Identity()])
+    monkeypatch.setattr(STEP_TIMER, "steps", 0)
+    checkpoint = None
+    for attempt in "abc":
+        with train.Session(loop, checkpoint=checkpoint) as own:
+            assert own.run() == 4, attempt
+            checkpoint = train.Checkpoint(shutil.copytree(own.poll().checkpoint.path, tmp_path / attempt))
+
+
+def test_an_epoch_that_went_unpadded_behind_a_prefetcher_resumes_unpadded(monkeypatch):
+    def train_on(loader):
+        for batch in one_ahead(loader):
+            STEP_TIMER.steps += 1
+            yield batch.tolist(), loader.state_dict()
+
+    monkeypatch.setattr(STEP_TIMER, "steps", 0)
+    calm, resumed = (prepare(DataLoader(range(7), 2), 1, 2, True, "auto") for _ in range(2))
+    (first, state), (last, _) = train_on(calm)
+    resumed.load_state_dict(state)
+    assert (first, last) == ([1, 3], [5])
+    assert [batch for batch, _ in train_on(resumed)] == [last]
 
 
 def test_a_script_that_ignores_its_checkpoint_gets_the_whole_epoch(tmp_path):

@@ -54,6 +54,30 @@ def three_ahead(batches, prepare):
         yield waiting.popleft()
 
 
+def one_ahead(batches, prepare):
+    """It copes with an empty epoch, as timm's PrefetchLoader now does."""
+    waiting = None
+    for batch in batches:
+        batch = prepare(batch)
+        if waiting is not None:
+            yield waiting
+        waiting = batch
+    if waiting is not None:
+        yield waiting
+
+
+def never_empty(batches, prepare):
+    """It fails on an empty epoch, as timm's once did."""
+    waiting = []
+    for batch in batches:
+        waiting.append(prepare(batch))
+        if len(waiting) > 1:
+            yield waiting.pop(0)
+    if torch.cuda.is_available():
+        torch.cuda.synchronize()
+    yield waiting.pop()
+
+
 def teed(batches, prepare):
     current, following = itertools.tee(map(prepare, batches))
     next(following, None)
@@ -197,7 +221,7 @@ class SavedIterator(SavedShard):
 
 
 SOURCES = [SavedLoader, UnsavedLoader, SavedStream, SavedShard, UnsavedShard]
-PREFETCHERS = [preloaded, three_ahead, teed, paired, threaded]
+PREFETCHERS = [preloaded, one_ahead, three_ahead, teed, paired, threaded]
 
 
 class Killed(Exception):
@@ -205,10 +229,10 @@ class Killed(Exception):
 
 
 class Job:
-    """Trains for three epochs. Its only save is at step `stop`, and a restart follows that."""
+    """Trains for three epochs. It saves only at the steps in `stops`, and a restart follows each."""
 
-    def __init__(self, kind, folder, stop=None):
-        self.kind, self.folder, self.stop = kind, folder, stop
+    def __init__(self, kind, folder, *stops):
+        self.kind, self.folder, self.stops = kind, folder, list(stops)
         self.steps, self.first_epoch, self.restarted = [], 0, False
 
     def step(self, epoch, batch):
@@ -217,7 +241,8 @@ class Job:
         self.steps.append((epoch, batch["id"].tolist()))
 
     def save(self, source, first_epoch):
-        if len(self.steps) == self.stop and not self.restarted:
+        if len(self.steps) in self.stops:
+            self.stops.remove(len(self.steps))
             source.store(source.saver()())
             self.first_epoch, self.restarted = first_epoch, True
             raise Killed
@@ -228,7 +253,7 @@ class Job:
             with contextlib.suppress(Killed):
                 program(self, self.kind(self.folder))
 
-        for _ in range(2 if self.stop else 1):
+        for _ in range(1 + len(self.stops)):
             checkpoint = train.Checkpoint(self.folder) if self.restarted else None
             with pytest.MonkeyPatch.context() as patch, train.Session(attempt, checkpoint=checkpoint) as own:
                 patch.setattr(STEP_TIMER, "steps", 0)
@@ -276,9 +301,36 @@ def test_a_restart_loses_no_batch_and_repeats_none_in_silence(kind, prefetch, pr
                 assert len({row for at, batch in steps if at == epoch for row in batch}) == 2 * BATCHES, stop
             repeating.append(stop)
     if prefetch is not threaded:
-        assert set(repeating) <= ({8} if prefetch is three_ahead else set())
+        assert not repeating
     elif prepare is not copy.deepcopy and kind in (SavedLoader, SavedStream, SavedShard):
         assert not repeating
+
+
+@pytest.mark.parametrize("set_epoch", [False, True])
+@pytest.mark.parametrize("prepare", [untouched, partly_copied, copy.deepcopy])
+@pytest.mark.parametrize("prefetch", [preloaded, one_ahead, three_ahead, teed, paired])
+@pytest.mark.parametrize("kind", SOURCES)
+def test_a_restart_after_every_step_repeats_only_what_is_in_hand(kind, prefetch, prepare, set_epoch, tmp_path, capsys):
+    """No attempt lasts long enough to show the loop's rhythm."""
+    program = training(prefetch, prepare, set_epoch=set_epoch)
+    calm = Job(kind, tmp_path).run(program)
+    steps = Job(kind, tmp_path, *range(1, BATCHES + 1)).run(program)
+    if prefetch is three_ahead:
+        assert without_repeats(steps) == calm
+        assert len(steps) <= len(calm) + 3
+        assert steps == calm or "may repeat" in capsys.readouterr().err
+    else:
+        assert steps == calm
+
+
+@pytest.mark.parametrize("prepare", [untouched, partly_copied, copy.deepcopy])
+@pytest.mark.parametrize("kind", [SavedLoader, UnsavedLoader])
+def test_a_generator_that_fails_on_an_empty_epoch_gets_only_the_last_batch_again(kind, prepare, tmp_path, capsys):
+    program = training(never_empty, prepare, set_epoch=True)
+    calm = Job(kind, tmp_path).run(program)
+    for stops in ([BATCHES], range(1, BATCHES + 1)):
+        assert Job(kind, tmp_path, *stops).run(program) == calm[:BATCHES] + calm[BATCHES - 1 :]
+        assert "may repeat" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("prepare", [untouched, copy.deepcopy])

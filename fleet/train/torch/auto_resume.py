@@ -38,31 +38,30 @@ _registries: "weakref.WeakKeyDictionary[RankSession, _Registry]" = weakref.WeakK
 class _Registry:
     """A rank's prepared loaders, and their positions in the checkpoint that the rank resumes from."""
 
-    def __init__(self) -> None:
+    def __init__(self, checkpoint: str | None) -> None:
         self.trackers: weakref.WeakValueDictionary[int, AutoResume] = weakref.WeakValueDictionary()
         self.numbers = itertools.count()
         self.busy_sites: set[str] = set()
         self.sites: set[str] = set()
         """Every line that has iterated a loader. Those not in `busy_sites` only evaluated or sampled the data."""
-        self._saved: dict[str, Any] | None = None
+        self._saved = _read(Path(checkpoint, _FILE)) if checkpoint else {}
+        self.reading_sites = set(self._saved.get("reading_sites", ()))
+        """See `EpochRunner.reading_sites`. Such a loop may come before the script loads its checkpoint."""
 
     def write(self, staged: Path) -> None:
         positions = [position for tracker in self.trackers.values() if (position := tracker.capture())]
         positions.sort(key=lambda position: not position["under_way"])
-        if positions and any(staged.iterdir()):
-            idle = sorted(self.sites - self.busy_sites)
-            torch.save({"version": _VERSION, "places": positions, "idle_sites": idle}, staged / _FILE)
+        if (positions or self.reading_sites) and any(staged.iterdir()):
+            sites = {"idle_sites": sorted(self.sites - self.busy_sites), "reading_sites": sorted(self.reading_sites)}
+            torch.save({"version": _VERSION, "places": positions, **sites}, staged / _FILE)
 
     def claim(self, current: RankSession, key: str, site: str) -> tuple[int, dict[str, Any]] | None:
         """A saved position is given out only if the script has loaded the checkpoint that holds it.
 
         A loop that only looks at the data leaves the position for the next one, and gets the number -1.
         """
-        greeting = current.link.greeting
-        if self._saved is None:
-            if not (current.has_resumed and greeting.get("resuming", True)):
-                return None
-            self._saved = _read(Path(greeting["checkpoint"], _FILE))
+        if not (current.has_resumed and current.link.greeting.get("resuming", True)):
+            return None
         for number, position in enumerate(self._saved["places"]):
             if position and position["key"] == key:
                 if site in self._saved["idle_sites"]:
@@ -77,7 +76,10 @@ class AutoResume:
 
     def __init__(self, runner: EpochRunner, current: RankSession) -> None:
         self._runner, self._session = runner, weakref.ref(current)
-        self._registry = _registries.setdefault(current, _Registry())
+        if current not in _registries:
+            _registries[current] = _Registry(current.link.greeting["checkpoint"])
+        self._registry = _registries[current]
+        runner.reading_sites = self._registry.reading_sites
         self._registry.trackers[next(self._registry.numbers)] = self
         current.stamp_loaders = self._registry.write
         self._spans_epochs = not current.has_resumed

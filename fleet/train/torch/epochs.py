@@ -43,6 +43,7 @@ class Pass:
     position: Position
     batches: Iterator[Any]
     epoch_end: EpochEnd
+    loop: LoopMonitor
     use: BatchUse
     """Its marks are positions."""
     site: str
@@ -72,10 +73,14 @@ class EpochRunner:
         self.stop_together: StopTogether | None = None
         self.length: int | None = None  # In batches, where ranks have agreed on one.
         self.use, self.history = BatchUse(), PassHistory()
+        self.reading_sites: set[str] = set()
+        """The loops whose latest pass ran to its end without training. A job's loaders share the set, and save it."""
         self._site = ""  # That of the latest pass, as are `use` and the next.
         self.script_epoch: int | None = None
         self._loaded: Mapping[str, Any] = {}
         """The state that the next pass resumes from."""
+        self._latest: Position | None = None
+        """How far the latest pass has got, even once it has ended."""
         self._fetcher: Any = None
         self._ran_out = self._may_be_exhausted = False
 
@@ -85,6 +90,7 @@ class EpochRunner:
     def copy_for(self, loader: DataLoader[Any]) -> "EpochRunner":
         clone = copy.copy(self)
         clone._owner, clone.use, clone.history, clone._loaded = weakref.ref(loader), BatchUse(), PassHistory(), {}
+        clone.reading_sites, clone._latest = set(), None
         return clone
 
     def enable_stop_together(self) -> None:
@@ -129,12 +135,14 @@ class EpochRunner:
     def _follow(self, current: Pass) -> None:
         """Make it the pass that a state describes. The loop may have made another pass in the middle of this one."""
         self.order.position, self.use = current.position, current.use
-        self._site, self.script_epoch = current.site, current.script_epoch
+        self._site, self.script_epoch, self._latest = current.site, current.script_epoch, current.position
         self.history.note(current.site, current.position.epoch, current.use.effort())
 
     def _begin(self, site: str, position: Position, *, only_looks: bool) -> Pass:
         start = replace(position)
         loop = self.order.loop = LoopMonitor()
+        loop.only_reads = site in self.reading_sites
+        self.reading_sites.discard(site)
         self.order.start = position.taken if self._skips_by_index else 0
         if self._skips_by_index and self.order.shares > 1 and self.order.may_be_uneven():
             self.order.gathers = gathers.Expectation(loop, self.order.batch_size)
@@ -156,7 +164,7 @@ class EpochRunner:
             self.length = self.stop_together.fewest(len(self.order))
             batches = islice(batches, self.stop_together.fewest(self.order.batches(self.order.start)))
         use = BatchUse(start if self._has_own_state else replace(position), self.use)
-        return Pass(position, batches, self._epoch_end(position, loop), use, site, activity.script_epoch())
+        return Pass(position, batches, self._epoch_end(position, loop), loop, use, site, activity.script_epoch())
 
     def advance(self, current: Pass) -> Any:
         """The next batch of that pass."""
@@ -171,6 +179,8 @@ class EpochRunner:
             batch = END
         if batch is END:
             current.use.end()
+            if current.use.handed and not (current.use.effort() or current.loop.may_be_skipping()):
+                self.reading_sites.add(current.site)
         else:
             if own is END:
                 batch = self._on_device(batch)
@@ -267,9 +277,12 @@ class EpochRunner:
             # One rank's thread may have ended its pass while another's has not, and both must resume alike.
             left = (progress.exact and progress.unused > 0) or (use.is_threaded() and use.is_in_loop())
             notes = {"left": left, "script_epoch": self.script_epoch, "own_at_end": position.own}
-            if use.drains and not progress.unused:  # Such a generator fails if it gets no batch, as timm's does.
+            if use.needs_a_batch and not progress.unused:
                 progress = Progress(1, exact=False)
-        return replace(use.mark(progress.unused)), notes | {"may_repeat": not progress.exact}
+        position = replace(use.mark(progress.unused))
+        if self._latest and self._latest.epoch == position.epoch:
+            position.padded = self._latest.padded  # Fetching ahead may have settled this since the mark.
+        return position, notes | {"may_repeat": not progress.exact}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         if "version" not in state and self._stateful:  # Saved from the loader before it was prepared.

@@ -53,6 +53,8 @@ class LoopMonitor:
         """The pass has so few batches that the first must show what the loop does."""
         self.needs_filler = False
         """A framework that runs the loop has said that every rank must have the next batch."""
+        self.only_reads = False
+        """Its previous pass, which may have been before a restart, went through all of the data without training."""
         self.calls: list[ForwardCall] = []
         """The forward passes since the loop was handed its last batch, while they are being recorded."""
         self._first_tensors: list[weakref.ref[torch.Tensor]] = []
@@ -77,7 +79,10 @@ class LoopMonitor:
     def has_shown_evaluation(self) -> bool:
         """Whether the loop has had batches and built no graph, although it has no reason to skip any."""
         built_no_graph = Counters.now().gradient_work == self._at_start.gradient_work
-        return self.batches > 0 and built_no_graph and (self._ran_model or not _may_be_skipping())
+        return self.batches > 0 and built_no_graph and (self._ran_model or not self.may_be_skipping())
+
+    def may_be_skipping(self) -> bool:
+        return _may_be_skipping() and not self.only_reads
 
     def record(self) -> None:
         for model in parallel_models.outermost():
@@ -117,7 +122,7 @@ class LoopMonitor:
             return any(call.model.training for call in self.calls) or not self.is_repeatable()
         if self._ran_model:  # It is not a parallel model: a moving average, or the module inside DDP.
             return self.collectives_in_batch > 0 and Counters.now().gradient_work != self._at_batch.gradient_work
-        undecided = not self.batches or _may_be_skipping()
+        undecided = not self.batches or self.may_be_skipping()
         return self.collectives_in_batch > 0 or (undecided and parallel_models.any_in_training_mode())
 
     def collects_batches(self) -> bool:
