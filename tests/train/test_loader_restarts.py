@@ -202,10 +202,10 @@ def test_a_pass_for_statistics_is_not_padded_after_restarts(when, saves_loader, 
         samples = count(loader) if when == "before loading" else None
         load_state(**objects)
         samples = samples or count(loader if when == "after loading" else make())
-        for _ in loader:
+        for _ in itertools.islice(loader, 1):
             STEP_TIMER.steps += 1
             save_state({}, **objects, samples=samples)
-            return samples
+        return samples
 
     monkeypatch.setattr("fleet.train.torch.parallel_models.outermost", lambda: [torch.nn.Identity()])
     monkeypatch.setattr(STEP_TIMER, "steps", 0)

@@ -300,9 +300,7 @@ def test_a_restart_loses_no_batch_and_repeats_none_in_silence(kind, prefetch, pr
             for epoch in range(3):
                 assert len({row for at, batch in steps if at == epoch for row in batch}) == 2 * BATCHES, stop
             repeating.append(stop)
-    if prefetch is not threaded:
-        assert not repeating
-    elif prepare is not copy.deepcopy and kind in (SavedLoader, SavedStream, SavedShard):
+    if prefetch is not threaded or (prepare is not copy.deepcopy and kind in (SavedLoader, SavedStream, SavedShard)):
         assert not repeating
 
 
