@@ -17,7 +17,7 @@ from fleet.model import commands, events, layout
 from fleet.model.checkpoints import Clashes, Contents
 from fleet.model.errors import StorageError
 from fleet.store import node_closures
-from fleet.store.checkpoints import manifests, part_lists
+from fleet.store.checkpoints import manifests, part_lists, publishing
 from fleet.store.jobs import inbox
 from fleet.store.objects.storage import Storage, open_storage
 from fleet.store.objects.transfers import Transfer, in_parallel
@@ -109,7 +109,7 @@ class Dispatcher:
 
         def publish(root: Storage) -> None:
             nonlocal contents
-            contents = manifests.publish(root, command.manifest, command.parts)
+            contents = publishing.publish(root, command.manifest, command.parts)
 
         error = self._try(command, sent_at, publish)
         self._answer(events.ManifestWritten(command.job_id, command.manifest.id, error, contents))

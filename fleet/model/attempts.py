@@ -11,7 +11,6 @@ from fleet.model.failures import Failure
 from fleet.model.resources import Resources
 
 StopCause = Literal["failure", "cancel", "pause"]
-Direction = Literal["reading", "storing"]
 
 
 class RankStatus(Enum):
@@ -116,7 +115,7 @@ class Stack:
 class TransferProgress:
     """How far a node has got with the checkpoints that it is reading or storing."""
 
-    direction: Direction
+    direction: Literal["reading", "storing"]
     moved_bytes: int
     total_bytes: int
 

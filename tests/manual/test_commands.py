@@ -85,6 +85,7 @@ def test_the_readme_and_the_pages_on_running_jobs():
     assert typed("docs/launch-layers.md").count("given --lr 0.1") == 4
     assert "given --out out" in typed("docs/plain-scripts.md")
     typed("docs/faults.md")
+    assert "local" in typed("docs/gpus.md")
 
     script(layer := blocks("docs/launch-layers.md", "python")[-1], "my_layer.py")
     job = fleet.get_job(cli("submit", *re.search(r"`fleet run (.*)`", layer)[1].split()).stdout.strip())

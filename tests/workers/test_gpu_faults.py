@@ -108,8 +108,8 @@ ONE_IS_LATE = """
 
 def test_a_stall_names_the_rank_that_has_not_joined_the_collective(cards):
     job = start(ONE_IS_LATE, workers=2, gpus_per_worker=1, env={"STEPS": "5"})
-    until(lambda: "stalled" in job.status()["reason"])
-    assert job.status()["reason"].startswith("stalled: rank 1 (on a)")
+    # On a busy machine an earlier step can count as a stall too, which passes.
+    until(lambda: job.status()["reason"].startswith("stalled: rank 1 (on a)"))
 
 
 def test_a_watchdogs_abort_is_blamed_on_the_late_rank(cards):

@@ -14,9 +14,8 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Literal, TypeVar
 
-from fleet.model.attempts import Direction
 from fleet.model.errors import StorageError, TransferCancelled
 from fleet.model.limits import MIB
 
@@ -42,7 +41,7 @@ class Transfer:
         self._final: weakref.WeakSet[StorageError] = weakref.WeakSet()
         self.progress_at = time.monotonic()
         """When the transfer last made progress."""
-        self.direction: Direction = "reading"
+        self.direction: Literal["reading", "storing"] = "reading"
         self.expected_bytes = self.moved_bytes = 0
         """Only for showing progress. Bytes that are sent again count again."""
 
@@ -150,7 +149,7 @@ def record_progress() -> None:
         step.transfer.check()
 
 
-def expect(direction: Direction, size: int) -> None:
+def expect(direction: Literal["reading", "storing"], size: int) -> None:
     """Announce bytes that the current transfer is about to move, so that its progress can be shown."""
     if step := _current.get():
         step.transfer.direction = direction

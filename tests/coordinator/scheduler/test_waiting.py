@@ -59,7 +59,7 @@ def test_a_request_that_no_node_can_meet_is_flagged_at_submission_and_shown_as_d
     [demand] = shown("demand")
     assert demand == {
         "pool": "default", "jobs": 1, "workers": 2, "bundle": {"CPU": 1, "GPU": 8}, "helpers": [],
-        "label_selector": {}, "placement": "PACK", "unplaceable": True,
+        "label_selector": {}, "placement": "PACK", "workers_per_node": None, "unplaceable": True,
     }  # fmt: skip
     assert "8 GPU" in cli("demand").stdout
     assert "no present nodes can hold" in cli("submit", "--if-unplaceable", "fail", *request, code=1).stderr
