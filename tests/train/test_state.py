@@ -324,3 +324,11 @@ def test_what_cannot_be_saved_is_named_and_nothing_is_reported(state, words):
         with pytest.raises(TypeError, match=words):
             session.run()
         assert session.poll() is None
+
+
+def test_the_index_is_read_once_however_many_objects_are_loaded(monkeypatch):
+    checkpoint, reads = saved(first=network(), second=network()), []
+    read = dcp.FileSystemReader.read_metadata
+    monkeypatch.setattr(dcp.FileSystemReader, "read_metadata", lambda self: reads.append(self) or read(self))
+    load_state(checkpoint, first=network(), second=network())
+    assert len(reads) == 1

@@ -18,7 +18,7 @@ import torch
 from torch.distributed.checkpoint.api import CheckpointException
 from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner
 from torch.distributed.checkpoint.filesystem import FileSystemReader, FileSystemWriter
-from torch.distributed.checkpoint.metadata import TensorStorageMetadata
+from torch.distributed.checkpoint.metadata import Metadata, TensorStorageMetadata
 from torch.distributed.checkpoint.planner import LoadPlan, LoadPlanner
 from torch.distributed.checkpoint.state_dict_loader import load
 from torch.distributed.checkpoint.state_dict_saver import save
@@ -144,7 +144,17 @@ class Writer:
             save(self._tensors, storage_writer=writer, no_dist=self._world_size == 1)
 
 
-class _FetchingReader(FileSystemReader):
+class _FileReader(FileSystemReader):
+    """Reads the index once. It lists every rank's shards, and torch asks for it again for each object that it loads."""
+
+    _index: Metadata | None = None
+
+    def read_metadata(self, *args: Any, **kwargs: Any) -> Metadata:
+        self._index = self._index or super().read_metadata(*args, **kwargs)
+        return self._index
+
+
+class _FetchingReader(_FileReader):
     """Has the worker fetch the byte ranges that a plan needs, and reads them from wherever it has put them."""
 
     def __init__(self, folder: Path, fetch: Fetch) -> None:
@@ -165,7 +175,7 @@ class Reader:
     def __init__(
         self, folder: Path, device: torch.device, saved_world_size: int, world_size: int, fetch: Fetch | None
     ) -> None:
-        self._files, self._device = _FetchingReader(folder, fetch) if fetch else FileSystemReader(folder), device
+        self._files, self._device = _FetchingReader(folder, fetch) if fetch else _FileReader(folder), device
         self._stored = self._files.read_metadata().state_dict_metadata
         self._saved_world_size = saved_world_size
         self.is_resized = saved_world_size != world_size
