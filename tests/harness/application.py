@@ -9,6 +9,7 @@ import textwrap
 from pathlib import Path
 
 from celery import Celery
+from celery.backends.redis import RedisBackend
 
 from tests.harness.jobs import PRELUDE, Gate
 from tests.harness.processes import Process
@@ -96,4 +97,7 @@ class Application:
 
     def __exit__(self, *_):
         self.worker.discard()
+        if isinstance(self.app.backend, RedisBackend):
+            # A result that is collected once this Redis has gone would stall a later test, trying to unsubscribe.
+            self.app.backend.result_consumer.subscribed_to.clear()
         self.app.close()
