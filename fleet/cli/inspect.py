@@ -215,13 +215,15 @@ def _attempt_row(attempt: dict[str, Any]) -> tuple[object, ...]:
     error = attempt["error"]
     who = "" if error is None or error["rank"] is None else f"rank {error['rank']}: "
     failure = error and f"{who}{error['type']}: {terminal.cut(error['message'], 100)}"
+    snapshot = attempt["snapshot"] and "snapshot of attempt {attempt}, report {report}".format(**attempt["snapshot"])
+    origin = attempt["checkpoint"] or snapshot
     return (
         attempt["number"],
         attempt["state"],
         terminal.duration((attempt["ended_at"] or time.time()) - attempt["started_at"]),
         attempt["size"],
         ",".join(attempt["nodes"][:4]) + (",..." if len(attempt["nodes"]) > 4 else ""),
-        attempt["checkpoint"] and _origin(attempt["checkpoint"], attempt["checkpoint_read"]),
+        origin and _origin(origin, attempt["checkpoint_read"]),
         failure or (attempt["yielded"] or {}).get("text"),
     )
 

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Mapping
 
-from fleet.model import resources
+from fleet.model import layout, resources
 from fleet.model.records import AttemptRecord, JobRecord, NodeRecord, shown_failure
 from fleet.store.documents import Document
 from fleet.store.jobs import names
@@ -108,6 +108,7 @@ def _attempt(attempt: AttemptRecord, spec: Document) -> Document:
     else:
         state = "failed" if failures else "stopped" if any(r["interrupted"] for r in attempt["ranks"]) else "succeeded"
     origin = attempt["resume_from"]
+    in_memory = origin is not None and origin["path"].startswith(layout.IN_MEMORY)
     # A trial's start_from changes when it takes over another's checkpoint, so it says nothing of earlier attempts.
     start = None if (spec.get("trial") or {}).get("borrowed") else spec.get("start_from")
     return {
@@ -121,7 +122,8 @@ def _attempt(attempt: AttemptRecord, spec: Document) -> Document:
             {"rank": number, **_pick(rank, "node", "pid", "gpus", "exit_code")}
             for number, rank in enumerate(attempt["ranks"])
         ],
-        "checkpoint": origin["path"] if origin else start,
+        "checkpoint": None if in_memory else origin["path"] if origin else start,
+        "snapshot": {"attempt": origin["attempt"], "report": origin["index"]} if origin and in_memory else None,
         "checkpoint_read": attempt["resumed"] or (None if attempt.get("reads_hidden") else False),
         "yielded": attempt.get("yielded"),
         "stall": _stall(attempt["stall"]),

@@ -13,6 +13,7 @@ from fleet.model.checkpoints import CommittedCheckpoint
 from fleet.model.commands import CloseAttempt, Decision, OpenAttempt, SetOrder, StartRank
 from fleet.model.failures import LATE, Failure
 from fleet.model.jobs import Job, Plan
+from fleet.model.memory_snapshots import SnapshotLocation
 from fleet.model.state import State
 
 _RESEND_AFTER_S = 2.0
@@ -36,6 +37,7 @@ def begin(
     role: Literal["gang", "driver"],
     ranks: list[Rank],
     resume_from: CommittedCheckpoint | None = None,
+    snapshot: SnapshotLocation | None = None,
 ) -> Attempt:
     """Reserve every rank's bundle, and only then send the tasks."""
     number = job.attempts[-1].number if job.attempts else 0
@@ -50,7 +52,8 @@ def begin(
     if all(features.TAGGED_CHECKPOINTS in state.nodes[name].info.features for name in addresses):
         attempt.tag = token[:8]
     attempt.lists_in_storage = all(features.STORED_LISTS in state.nodes[name].info.features for name in addresses)
-    plan = Plan(job.id, job.wanted, job.storage, job.home, job.root, attempt, addresses, job.anchor)
+    attempt.keeps_snapshots = all(features.MEMORY_SNAPSHOTS in state.nodes[name].info.features for name in addresses)
+    plan = Plan(job.id, job.wanted, job.storage, job.home, job.root, attempt, addresses, job.anchor, snapshot)
     out.writes.append(OpenAttempt(plan))
     _write_orders(state, out, attempt, attempt.order)
     send_unclaimed(out, job, attempt)

@@ -5,6 +5,8 @@ that they belong together and sends `WriteManifest`. The checkpoint is committed
 `record_commit` then makes it the job's resume point.
 
 Long lists of files stay in storage. The checks on their names are then made from the answer to `WriteManifest`.
+
+The parts of a memory snapshot are matched by the same rules, and then go to `fleet.core.memory_snapshots`.
 """
 
 import json
@@ -15,6 +17,7 @@ from fleet.core import (
     changes,
     index,
     lineage,
+    memory_snapshots,
     name_clashes,
     quarantine,
     relocation,
@@ -76,14 +79,14 @@ def add_part(out: Decision, job: Job, attempt: Attempt, event: PartReported) -> 
     if event.complete:
         for earlier in attempt.pending:
             if earlier is not pending and earlier.number is None and event.rank in earlier.parts:
-                earlier.number = _take_number(job)
+                earlier.number = take_number(job)
     if event.complete or event.rank == 0:
-        pending.number = _take_number(job)
+        pending.number = take_number(job)
     if event.rank == 0 and event.part.ordinal >= 2 and attempt.solo_at is None:
         attempt.solo_at = out.now + limits.SOLO_WAIT_S
 
 
-def _take_number(job: Job) -> int:
+def take_number(job: Job) -> int:
     job.next_checkpoint += 1
     return job.next_checkpoint - 1
 
@@ -137,6 +140,9 @@ def commit_ready(state: State, out: Decision, job: Job, attempt: Attempt) -> Non
     for pending in sorted(attempt.pending, key=lambda pending: pending.index):
         if pending.decided or not (pending.complete or solo or ended or passed >= pending.index):
             continue
+        if all(part.in_memory for part in pending.parts.values()):
+            _settle_in_memory(out, job, attempt, pending, has_all=pending.complete or solo or passed >= pending.index)
+            continue
         uploaded = all(part.is_uploaded for part in pending.parts.values())
         if attempt.lists_in_storage and not pending.complete and (clean or passed >= pending.index):
             name_clashes.compare(out, job, attempt, pending)
@@ -158,6 +164,25 @@ def commit_ready(state: State, out: Decision, job: Job, attempt: Attempt) -> Non
     attempts.set_order(state, out, attempt, replace(attempt.order, watch=watch, clashes=name_clashes.awaited(attempt)))
 
 
+def _settle_in_memory(out: Decision, job: Job, attempt: Attempt, pending: PendingCheckpoint, *, has_all: bool) -> None:
+    """Keep or drop a memory snapshot. Unless it `has_all` the parts that it is going to get, its attempt has ended."""
+    parts = [pending.parts[rank] for rank in sorted(pending.parts)]
+    attempt.pending.remove(pending)
+    if not pending.complete:
+        attempt.judged = max(attempt.judged, pending.index)
+    is_held = memory_snapshots.judge(out, job, attempt, pending.index) and not any(part.error for part in parts)
+    if not (has_all and is_held) or len(parts) < parts[0].parts or all(part.empty for part in parts):
+        return
+    if problem := _misalignment(attempt, pending):
+        if not attempt.warned_of_snapshots:
+            changes.warn(out, job, f"the snapshot of report {pending.index} was not kept: {problem}. {_ADVICE}")
+        attempt.warned_of_snapshots = True
+        return
+    lineage.assign(out, job, attempt, parts[0])
+    point = replace(_describe(job, attempt, pending), path=layout.IN_MEMORY + pending.id)
+    memory_snapshots.keep(out, job, attempt, point, parts)
+
+
 def _all_report_progress(state: State, attempt: Attempt) -> bool:
     """A worker that does not report progress is waited for until it answers, or is lost."""
     parts = (part for pending in attempt.pending for part in pending.parts.values() if not part.is_uploaded)
@@ -176,7 +201,7 @@ def record_commit(state: State, out: Decision, job: Job, event: ManifestWritten)
     if attempt is None or pending is None or (manifest := pending.decided) is None:
         retention.undo_late_publish(out, job, event.checkpoint_id)
         return
-    if problem := _lacks_shards(event.contents):
+    if problem := lacks_shards(event.contents):
         _refuse(out, job, attempt, pending, problem)
         return
     _require_features(job, attempt, event.contents)
@@ -191,11 +216,14 @@ def record_commit(state: State, out: Decision, job: Job, event: ManifestWritten)
     if len(attempt.trainers) < job.wanted.workers:
         index.of(state).pool(job.wanted.pool).growable[job.id], state.replan = None, True
     path = layout.join(job.root, layout.slot(pending.id), manifest.folder)
-    checkpoint = replace(_describe(job, attempt, pending), path=path, lineage=manifest.lineage)
+    add_committed(state, out, job, replace(_describe(job, attempt, pending), path=path, lineage=manifest.lineage))
+
+
+def add_committed(state: State, out: Decision, job: Job, checkpoint: CommittedCheckpoint) -> None:
     retention.remember(out, job, checkpoint)
     job.found = [each for each in job.found if each.id != checkpoint.id]
-    changes.add_row(out, job, CheckpointSettled(attempt.number, pending.index, path))
-    sweeps.report_checkpoint(state, out, job, attempt, path)
+    changes.add_row(out, job, CheckpointSettled(checkpoint.attempt, checkpoint.index, checkpoint.path))
+    sweeps.report_checkpoint(state, out, job, checkpoint)
     # A job that keeps every checkpoint must not pay for looking through them all at each commit.
     if job.wanted.keep_checkpoints or job.uncommitted or layout.is_snapshot(checkpoint.id):
         retention.prune(state, out, job)
@@ -210,10 +238,14 @@ def take_over(out: Decision, job: Job) -> None:
         pending.comparing = False
         if pending.decided:
             _send_manifest(out, job, pending, pending.decided)
-            job.republished = [*job.republished, pending.id][-_REPUBLISHED_KEPT:]
+            record_republished(job, pending.id)
     if attempt.solo_at is not None and not attempt.judged:
         attempt.solo_at = max(attempt.solo_at, out.now + _CATCH_UP_S)
     _keep_waiting(out, attempt)
+
+
+def record_republished(job: Job, checkpoint_id: str) -> None:
+    job.republished = [*job.republished, checkpoint_id][-_REPUBLISHED_KEPT:]
 
 
 def _record_storage_result(attempt: Attempt, number: int, error: str | None) -> None:
@@ -236,14 +268,14 @@ def _commit(out: Decision, job: Job, attempt: Attempt, pending: PendingCheckpoin
     if not pending.complete:
         attempt.judged = max(attempt.judged, pending.index)
     if pending.number is None:  # Rank 0 has no part in it.
-        pending.number = _take_number(job)
+        pending.number = take_number(job)
     if error := next((part.error for part in parts if part.error), None):
         _record_storage_result(attempt, pending.number, error)
         _drop(out, job, attempt, pending, error)
         return
     listed = any(part.listed for part in parts)
     files, contents = ([], Contents()) if listed else rank_files.union(parts)
-    if problem := _misalignment(attempt, pending) or _lacks_shards(contents):
+    if problem := _misalignment(attempt, pending) or lacks_shards(contents):
         _refuse(out, job, attempt, pending, problem)
         return
     if not (files or listed) and _has_saved_files(job, attempt):
@@ -282,7 +314,7 @@ def _send_manifest(out: Decision, job: Job, pending: PendingCheckpoint, manifest
     out.sends.append(WriteManifest(job.id, job.root, manifest, job.anchor, parts))
 
 
-def _lacks_shards(contents: Contents) -> str | None:
+def lacks_shards(contents: Contents) -> str | None:
     if not contents.absent:
         return None
     return f"it names {wording.listed(contents.absent, contents.absent_count)}, which no rank supplied"
@@ -305,6 +337,8 @@ def _misalignment(attempt: Attempt, pending: PendingCheckpoint) -> str | None:
         return f"it has no files from rank {first.rank}"
     if pending.complete:
         return None
+    if other := next((part for part in pending.parts.values() if part.in_memory != first.in_memory), None):
+        return f"only one of ranks {first.rank} and {other.rank} gave CheckpointUploadMode.MEMORY"
     earlier = [n for n, rank in enumerate(attempt.ranks) if (rank.contributes_from or pending.index) < pending.index]
     if missing := [number for number in earlier if number not in pending.parts]:
         return f"rank {wording.listed(missing)} contributed to earlier checkpoints but not to this one"

@@ -3,7 +3,7 @@
 This reads as little as possible of the job's record, since the record may be the cause. Nothing is deleted.
 """
 
-from fleet.core import attempts, changes, dependencies, index, sweeps
+from fleet.core import attempts, changes, dependencies, index, memory_snapshots, sweeps
 from fleet.model.attempts import RankStatus
 from fleet.model.commands import ClearDeletionMark, Decision
 from fleet.model.events import DecisionFailed
@@ -28,6 +28,8 @@ def fail_job(state: State, out: Decision, event: DecisionFailed) -> None:
                 attempts.release(state, out, rank, RankStatus.EXITED)
         attempts.close(state, out, job, attempt)
     out.writes += [ClearDeletionMark(checkpoint_id, deleted=False) for checkpoint_id in job.condemned]
+    memory_snapshots.withdraw(out, job)
+    job.snapshots = None
     job.state = job.outcome = "failed"
     job.finished_at, job.reason, job.driver, job.claim = out.now, job.error.headline(), None, None
     changes.log(out, job, f"job failed: {job.reason}")

@@ -10,10 +10,12 @@ from fleet.core import (
     lifecycle,
     lineage,
     membership,
+    memory_snapshots,
     name_clashes,
     recovered_commits,
     relocation,
     retention,
+    snapshot_commits,
     stalls,
     sweeps,
 )
@@ -69,13 +71,14 @@ def decide(state: State, event: events.Event, out: Decision) -> None:
 
 def _take_over(state: State, out: Decision, job: Job, event: events.TookOver) -> None:
     checkpoints.take_over(out, job)
+    snapshot_commits.take_over(out, job)
     retention.take_over(state, out, job)
     for attempt in job.live:
         attempt.resend_at = out.now
     job.unchecked |= event.server_changed
     # Other jobs only wait for events. Leaving them alone saves storing a long queue again.
     timed = job.not_before or job.driver_not_before or any(dependencies.deadlines(job))
-    if job.live or timed or job.condemned or event.server_changed:
+    if job.live or timed or job.condemned or job.snapshots or event.server_changed:
         state.due[job.id] = out.now
 
 
@@ -144,7 +147,12 @@ def _record(state: State, out: Decision, job: Job, event: events.JobEvent) -> No
             name_clashes.record_answer(job, event)
         case events.ManifestWritten():
             job.storage_trouble = ""
-            checkpoints.record_commit(state, out, job, event)
+            if not snapshot_commits.record_manifest(state, out, job, event):
+                checkpoints.record_commit(state, out, job, event)
+        case events.SnapshotCopied():
+            memory_snapshots.record_copy(out, job, event)
+        case events.SnapshotUploaded():
+            snapshot_commits.record_upload(out, job, event)
         case events.MarkedForDeletion():
             retention.confirm(state, out, job, event)
         case events.DeletionEnded() if event.checkpoint_id in job.doomed:

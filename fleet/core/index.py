@@ -85,6 +85,8 @@ class Index:
         self.entries: dict[str, JobEntry] = {}
         self.tokens: dict[str, dict[str, JobEntry]] = {}
         self.on_node: dict[str, dict[str, JobEntry]] = {}
+        self.snapshots_on: dict[str, dict[str, JobEntry]] = {}
+        """Jobs, by each node that has an order for their memory snapshots."""
         self.trials: dict[str, dict[str, JobEntry]] = {}
         self.dependents: dict[str, dict[str, JobEntry]] = {}
         self.by_root: dict[str, dict[str, JobEntry]] = {}
@@ -139,7 +141,7 @@ class Index:
         signature = (
             *(spec, waiting, job.claim, job.holding_since, len(job.awaiting), job.finished_at, job.lacks_driver),
             *(attempt and attempt.token, attempt and attempt.order.stop, job.driver and job.driver.token),
-            *(tuple(job.needs), tuple(job.features)),
+            *(tuple(job.needs), tuple(job.features), job.snapshots and tuple(job.snapshots.ordered)),
         )
         if entry and entry.signature == signature:
             return
@@ -164,6 +166,7 @@ class Index:
         _add_under_keys(entry, self.dependents, job.awaiting)
         _add_under_keys(entry, self.tokens, [live.token for live in job.live])
         _add_under_keys(entry, self.on_node, [rank.node for live in job.live for rank in live.ranks])
+        _add_under_keys(entry, self.snapshots_on, list(job.snapshots.ordered) if job.snapshots else [])
         if job.lacks_driver:
             _add(entry, self.driverless)
         if attempt:

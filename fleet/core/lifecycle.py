@@ -10,16 +10,18 @@ from fleet.core import (
     dependencies,
     index,
     lineage,
+    memory_snapshots,
     quarantine,
     recovered_commits,
     relocation,
     retention,
+    snapshot_commits,
     stalls,
     sweeps,
     wording,
 )
 from fleet.core.scheduler import graceful_stop
-from fleet.model import features, limits
+from fleet.model import features, layout, limits
 from fleet.model.attempts import Attempt, Rank, RankStatus
 from fleet.model.commands import Decision
 from fleet.model.failures import OLDER_PEERS, STORAGE_AWAY, Failure
@@ -36,11 +38,13 @@ _UNCHECKED = "Redis has restarted or failed over, so the job is being checked ag
 
 def start(state: State, out: Decision, job: Job, ranks: list[Rank]) -> None:
     recovered_commits.adopt(out, job)
-    resume_from = job.resume_point
+    snapshot = memory_snapshots.resume_point(job)
+    resume_from = snapshot.point if snapshot else job.resume_point
     workers = len(ranks) - len(job.wanted.helpers)
     for rank in ranks[workers:]:
         rank.helper = True
-    attempt = attempts.begin(state, out, job, "gang", ranks, resume_from)
+    location = memory_snapshots.locate(state, job, snapshot) if snapshot else None
+    attempt = attempts.begin(state, out, job, "gang", ranks, resume_from, location)
     attempt.waited_s, job.in_line_since = max(0.0, out.now - (job.in_line_since or out.now)), None
     attempts.shorten_history(job.attempts)
     earlier = job.attempts
@@ -48,6 +52,7 @@ def start(state: State, out: Decision, job: Job, ranks: list[Rank]) -> None:
     job.state, job.reason, job.claim, job.holding_since = "running", "", None, None
     nodes = wording.listed(list(dict.fromkeys(rank.node for rank in ranks)))
     origin = f", resuming from checkpoint {resume_from.path}" if resume_from else ""
+    origin = f", resuming in memory from {memory_snapshots.describe(snapshot)}" if snapshot else origin
     helpers = f" and {wording.count(len(job.wanted.helpers), 'helper')}" if job.wanted.helpers else ""
     most = f" (of up to {job.wanted.workers})" if workers < job.wanted.workers else ""
     size = wording.count(workers, "rank") + most + helpers
@@ -103,8 +108,11 @@ def advance(state: State, out: Decision, job: Job) -> None:
         _advance_gang(state, out, job, job.attempt)
     start_driver(state, out, job)
     busy = sweeps.propagate_to_trials(state, out, job) if job.wanted.sweep else job.attempt is not None
-    if not busy:
+    if not busy and snapshot_commits.is_busy(state, out, job):
+        job.reason, state.replan = snapshot_commits.REASON, True
+    elif not busy:
         _advance_idle(state, out, job)
+    memory_snapshots.update_orders(state, out, job)
     sweeps.report_state(state, out, job)
     job.in_line_since = (job.in_line_since or out.now) if job.in_line else None
     if (job.outcome or job.halted or job.not_before > out.now) and (job.claim or job.holding_since):
@@ -113,7 +121,7 @@ def advance(state: State, out: Decision, job: Job) -> None:
     if job.finished_at is not None:
         retention.release(state, out, job)
         dependencies.notify_dependents(state, out, job)
-    deadlines += [job.not_before, job.driver_not_before, *dependencies.deadlines(job)]
+    deadlines += [job.not_before, job.driver_not_before, *dependencies.deadlines(job), *snapshot_commits.deadlines(job)]
     for attempt in job.live:
         if any(rank.status is RankStatus.SENT for rank in attempt.ranks):
             if out.now >= attempt.resend_at:
@@ -151,6 +159,8 @@ def _advance_gang(state: State, out: Decision, job: Job, attempt: Attempt) -> No
             job.reason = f"saving and stopping: {attempt.yielded.text}"
     elif attempt.pending:
         job.reason = wording.describe_transfers(attempt) or "storing its last checkpoints"
+    elif snapshot_commits.is_busy(state, out, job):
+        job.reason = snapshot_commits.REASON
     else:
         attempts.close(state, out, job, attempt)
         job.reason, attempt.stall, attempt.transfers, state.replan = "", None, {}, True
@@ -173,7 +183,7 @@ def _count_time(out: Decision, job: Job, attempt: Attempt) -> None:
     """Charge the attempt to the time limit, unless the fleet cut it short and none of its work was kept."""
     cause = attempt.yielded and attempt.yielded.cause
     fleets_doing = cause in ("preempted", "drained") or any(failure.kind == "node" for failure in attempt.failures)
-    if attempt.commits or not fleets_doing:
+    if attempt.has_saved or not fleets_doing:
         job.ran_s += out.now - attempt.started_at
     limit = job.wanted.time_limit_s
     if limit and not attempt.succeeded and (cause == "time limit" or job.ran_s >= limit):
@@ -214,11 +224,14 @@ def _retry_or_conclude(state: State, out: Decision, job: Job, attempt: Attempt) 
         conclude(job, "failed", cause)
     if job.outcome or stopped:
         return
+    if cause.kind == "checkpoint" and attempt.resume_from and attempt.resume_from.path.startswith(layout.IN_MEMORY):
+        snapshot_commits.reroute(out, job, cause.message)
+        return
     if cause.kind == "checkpoint" and attempt.resume_from:
         retention.mark_damaged(out, job, attempt.resume_from)
         changes.warn(out, job, f"{cause.message}; falling back to the checkpoint before it, if there is one")
         return
-    progressed = attempt.commits or out.now - attempt.started_at > _QUICK_FAILURE_S
+    progressed = attempt.has_saved or out.now - attempt.started_at > _QUICK_FAILURE_S
     progressed = progressed or (moving and job.refusals <= len(job.suspects))  # Each node is tried once at once.
     job.quick_failures = 1 if progressed else job.quick_failures + 1
     delay = 0.0 if job.quick_failures == 1 else min(_MAX_BACKOFF_S, 0.5 * 2 ** min(job.quick_failures - 2, 10))
@@ -299,7 +312,7 @@ def _advance_idle(state: State, out: Decision, job: Job) -> None:
             job.reason = _UNCHECKED
         elif job.not_before > out.now:
             job.reason = "backing off after repeated failures"
-        elif job.state == "paused" or job.reason == _UNCHECKED:
+        elif job.state == "paused" or job.reason in (_UNCHECKED, snapshot_commits.REASON):
             job.reason = ""
         job.state = "queued"
     elif job.driver:
@@ -309,6 +322,7 @@ def _advance_idle(state: State, out: Decision, job: Job) -> None:
     elif job.doomed or job.condemned:
         job.reason = "deleting old checkpoints"
     else:
+        memory_snapshots.release(out, job)
         job.state, job.finished_at = job.outcome, out.now
         reason = job.why_cancelled or "cancelled on request" if job.state == "cancelled" else ""
         job.reason = sweeps.why_ended(job) or (job.error.headline() if job.error else reason)

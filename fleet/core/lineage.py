@@ -80,7 +80,9 @@ def explain_start(out: Decision, job: Job, attempt: Attempt, earlier: list[Attem
     if attempt.resume_from or not ran or job.damaged or job.steering.rebased is not None:
         return
     spec = job.wanted
-    if spec.checkpoint_dir:
+    if any(each.snapshots for each in ran):
+        advice = "since its snapshots are lost and none was committed"
+    elif spec.checkpoint_dir:
         advice = f"since no whole save in the checkpoint folder {spec.checkpoint_dir} had reached storage"
     elif spec.function:
         advice = "since none had been saved"

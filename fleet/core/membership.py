@@ -1,6 +1,6 @@
 """Handles nodes that join, leave, are lost, or are drained."""
 
-from fleet.core import attempts, changes, checkpoints, index
+from fleet.core import attempts, changes, checkpoints, index, memory_snapshots
 from fleet.model.commands import ClearOrders, Decision
 from fleet.model.events import ClosureFound, Drained, NodeGone
 from fleet.model.failures import Failure
@@ -62,6 +62,8 @@ def leave(state: State, out: Decision, event: NodeGone) -> None:
                 attempts.record_failure(attempt, Failure("node", "NodeLost", message, node=event.name))
             for rank in here:
                 attempts.release(state, out, rank, rank.status.after_node_loss())
+    for entry in index.of(state).snapshots_on.get(event.name, {}).values():
+        memory_snapshots.forget_node(out, entry.job, event.name)
     # A closed node is remembered, so that it is still closed when it comes back.
     node.state, node.reason, node.since = "lost" if node.closure else event.state, event.reason, out.now
     _changed(state, out, node)
@@ -78,4 +80,5 @@ def _changed(state: State, out: Decision, node: Node) -> None:
 
 
 def _jobs_on(state: State, name: str) -> list[Job]:
-    return [entry.job for entry in index.of(state).on_node.get(name, {}).values()]
+    tables = index.of(state)
+    return [entry.job for entry in (tables.on_node.get(name, {}) | tables.snapshots_on.get(name, {})).values()]

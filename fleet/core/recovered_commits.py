@@ -24,14 +24,14 @@ def adopt(out: Decision, job: Job) -> None:
     """Add the found checkpoints that are newer than all of the job's. Older ones may have been deleted since."""
     found, job.found = job.found, []
     job.uncommitted = [each for each in job.uncommitted if all(each.id != other.id for other in found)]
-    newest = max((_recency(each) for each in job.checkpoints if each.job_id == job.id), default=(0, 0, ""))
+    newest = max((recency(each) for each in job.checkpoints if each.job_id == job.id), default=(0, 0, ""))
     for checkpoint in found:
-        if checkpoint.job_id == job.id and _recency(checkpoint) > newest:
+        if checkpoint.job_id == job.id and recency(checkpoint) > newest:
             job.checkpoints.append(replace(checkpoint, number=max(checkpoint.number, job.next_checkpoint)))
             job.next_checkpoint = job.checkpoints[-1].number + 1
             out.writes.append(RememberCheckpoint(job.id, job.checkpoints[-1]))
 
 
-def _recency(checkpoint: CommittedCheckpoint) -> tuple[int, int, str]:
+def recency(checkpoint: CommittedCheckpoint) -> tuple[int, int, str]:
     """A script that never reports has the index 0 for all of its snapshots, whose ids count up."""
     return checkpoint.attempt, checkpoint.index, checkpoint.id

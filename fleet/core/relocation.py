@@ -44,7 +44,7 @@ def record_outage(state: State, out: Decision, job: Job, cause: Failure) -> None
 
 def record(state: State, out: Decision, job: Job, attempt: Attempt) -> None:
     """Mark the nodes that could not run the attempt. The job avoids them from now on, where it can."""
-    job.refusals = 1 if attempt.commits else job.refusals + 1
+    job.refusals = 1 if attempt.has_saved else job.refusals + 1
     for failure in filter(blames_node, attempt.failures):
         if node := state.nodes.get(failure.node or ""):
             quarantine.suspect(job, node.info.name)

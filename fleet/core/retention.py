@@ -122,6 +122,7 @@ def adopt(job: Job) -> None:
     job.uncommitted = [each for each in job.uncommitted if each.id not in stored]
     job.checkpoints = [each for each in job.checkpoints if all(each.id != other.id for other in job.damaged)]
     job.condemned, job.deleting, job.storage_trouble = {}, [], ""
+    job.snapshots = None  # Nodes have freed them, since their orders were lost too.
 
 
 def take_over(state: State, out: Decision, job: Job) -> None:

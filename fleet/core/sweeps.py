@@ -9,6 +9,7 @@ from fleet.core import attempts, changes, index, wording
 from fleet.core.scheduler.fitting import Demand
 from fleet.core.scheduler.node_groups import could_ever_hold
 from fleet.model.attempts import Attempt
+from fleet.model.checkpoints import CommittedCheckpoint
 from fleet.model.commands import Decision
 from fleet.model.events import Amended, Halted, Lent
 from fleet.model.failures import Failure
@@ -165,9 +166,9 @@ def report_state(state: State, out: Decision, job: Job) -> None:
             changes.mark_dirty(state, out, sweep)
 
 
-def report_checkpoint(state: State, out: Decision, job: Job, attempt: Attempt, path: str) -> None:
+def report_checkpoint(state: State, out: Decision, job: Job, checkpoint: CommittedCheckpoint) -> None:
     if sweep := _sweep_of(state, job):
-        changes.add_row(out, sweep, TrialSaved(job.id, attempt.number, path))
+        changes.add_row(out, sweep, TrialSaved(job.id, checkpoint.attempt, checkpoint.path))
 
 
 def warn(state: State, out: Decision, job: Job, reason: str) -> None:

@@ -175,7 +175,7 @@ class Attempt:
     yielded: StopReason | None = None
     """Set if the scheduler has asked it to stop."""
     saved_at: float | None = None
-    """When it last committed a checkpoint."""
+    """When it last committed a checkpoint, or made a memory snapshot."""
     waited_s: float = 0.0
     """How long the job waited in the queue before this attempt."""
     tag: str = ""
@@ -190,6 +190,11 @@ class Attempt:
     """How many ranks it had, once it is old and `ranks` has only the first few."""
     lists_in_storage: bool = False
     """Its nodes keep long lists of files in storage, and announce names. Not if any runs the first release."""
+    keeps_snapshots: bool = False
+    """All of its nodes can hold memory snapshots."""
+    snapshots: int = 0
+    """How many whole memory snapshots it has made."""
+    warned_of_snapshots: bool = False
 
     def find_pending(self, checkpoint_id: str) -> PendingCheckpoint | None:
         return next((pending for pending in self.pending if pending.id == checkpoint_id), None)
@@ -197,6 +202,10 @@ class Attempt:
     @property
     def trainers(self) -> list[Rank]:
         return [rank for rank in self.ranks if not rank.helper]
+
+    @property
+    def has_saved(self) -> bool:
+        return bool(self.commits or self.snapshots)
 
     @property
     def exited(self) -> bool:

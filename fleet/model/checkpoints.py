@@ -37,18 +37,20 @@ class Part:
     empty: bool = False
     """The rank reported a folder with no files in it. An upload that was skipped has no files either."""
     parts: int = 1
-    """For a snapshot of a script's folder, how many nodes have a part in it."""
+    """How many parts the whole has, where that is known: for a script's folder, and for a state that is in memory."""
     listed: int = 0
     """How many files it has, if its `files` and `requires` are in storage."""
+    in_memory: bool = False
+    """It is a part of a memory snapshot. Its node holds it, unless it has an `error`, and uploads nothing."""
 
     @property
     def is_uploaded(self) -> bool:
         """Whether its upload has ended, well or badly."""
-        return self.files is not None or self.listed > 0
+        return self.files is not None or self.listed > 0 or self.in_memory
 
     @property
     def has_files(self) -> bool:
-        return bool(self.files or self.listed)
+        return bool(self.files or self.listed or (self.in_memory and not self.empty))
 
 
 @dataclass(slots=True, frozen=True)

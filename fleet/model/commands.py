@@ -6,6 +6,7 @@ from typing import ClassVar
 from fleet.model.attempts import Order
 from fleet.model.checkpoints import Clashes, CommittedCheckpoint, Manifest, Part
 from fleet.model.jobs import Job, Plan
+from fleet.model.memory_snapshots import SnapshotOrder
 from fleet.model.nodes import Node
 from fleet.model.pool_summary import PoolSummary
 from fleet.model.result_rows import Row
@@ -31,6 +32,15 @@ class SetOrder:
     incarnation: str
     token: str
     order: Order | None
+
+
+@dataclass(slots=True, frozen=True)
+class SetSnapshotOrder:
+    """Set one node's order for a job's memory snapshots. None withdraws it, and the node frees them."""
+
+    incarnation: str
+    job_id: str
+    order: SnapshotOrder | None
 
 
 @dataclass(slots=True, frozen=True)
@@ -146,6 +156,7 @@ Write = (
     OpenAttempt
     | CloseAttempt
     | SetOrder
+    | SetSnapshotOrder
     | ClearOrders
     | AppendLog
     | AppendResult

@@ -222,6 +222,31 @@ class PartReported(RankEvent):
     part: Part
 
 
+@_stored_as("PartHeld")
+class PartHeld(PartReported):
+    """As `PartReported`, for a part of a memory snapshot. No upload follows."""
+
+
+@_stored_as("SnapshotCopied")
+class SnapshotCopied(JobEvent):
+    """A node has copied its peer's share of a memory snapshot, or has failed to."""
+
+    snapshot_id: str
+    node: str
+    error: str | None = None
+
+
+@_stored_as("SnapshotUploaded")
+class SnapshotUploaded(JobEvent):
+    """A node has stored these ranks' parts of a memory snapshot, and the lists of their files, or has failed to."""
+
+    snapshot_id: str
+    node: str
+    ranks: list[int]
+    file_counts: list[int]
+    error: str | None = None
+
+
 @_stored_as("PartNamed")
 class PartNamed(RankEvent):
     checkpoint_id: str

@@ -27,6 +27,9 @@ PARAMS_FILE = "params-file"
 STORED_LISTS = "stored-lists"
 """The worker can keep a part's list of files in storage, and announces a shared part's names before its upload."""
 
+MEMORY_SNAPSHOTS = "memory-snapshots"
+"""The worker holds, copies and resumes from memory snapshots."""
+
 NEWER_KEYS: tuple[str, ...] = (
     "checkpoint_dir",
     "resume_args",
@@ -47,6 +50,7 @@ ALL = (
     SWEEP_SECTION,
     PARAMS_FILE,
     STORED_LISTS,
+    MEMORY_SNAPSHOTS,
     *NEWER_KEYS,
 )
 

@@ -6,6 +6,7 @@ from typing import Literal
 from fleet.model.attempts import Attempt
 from fleet.model.checkpoints import CommittedCheckpoint
 from fleet.model.failures import Failure
+from fleet.model.memory_snapshots import JobSnapshots, SnapshotLocation
 from fleet.model.resources import Resources
 from fleet.model.spec import JobSpec
 from fleet.model.tasks import Task
@@ -138,6 +139,7 @@ class Job:
     continues_finished_run: bool = False
     result_from: str | None = None
     """The earlier job whose result this one has returned, since it added nothing to a finished run."""
+    snapshots: JobSnapshots | None = None
     version: int = 1
 
     @property
@@ -156,8 +158,9 @@ class Job:
 
     @property
     def held_back(self) -> bool:
-        """It waits for other jobs or for its time, and asks for no resources yet."""
-        return bool(self.awaiting or self.choosing_start or self.early)
+        """It waits for other jobs, for its time or for a snapshot's commit, and asks for no resources yet."""
+        committing = self.snapshots and self.snapshots.commit and not self.attempt
+        return bool(self.awaiting or self.choosing_start or self.early or committing)
 
     @property
     def in_line(self) -> bool:
@@ -216,4 +219,6 @@ class Plan:
     attempt: Attempt
     addresses: dict[str, str]
     anchor: str | None = None
+    snapshot: SnapshotLocation | None = None
+    """Set if the attempt's `resume_from` is a memory snapshot."""
     version: int = 1

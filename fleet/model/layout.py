@@ -18,6 +18,8 @@ TASK_RESULT = "result.json"
 """In a job's folder: the result that its Celery task has been given, or is about to be."""
 SNAPSHOT = ".folder"
 """Ends the id of a checkpoint that was made from a plain script's FLEET_CHECKPOINT_DIR."""
+IN_MEMORY = "memory://"
+"""With a memory snapshot's id, this stands where a committed checkpoint has its path."""
 
 PARTS = ".ranks"
 """In a checkpoint's slot, until the commit: the files that could not go to their final keys, and long lists."""

@@ -24,6 +24,9 @@ CONFIG_BYTES = 120 * KIB
 CHECKPOINT_FILES = 20_000
 INLINE_FILES = 128
 """Redis holds the names of this many of rank 0's files in a checkpoint, and of as many of the other ranks' together."""
+SMALLEST_IN_MEMORY = 1 * MIB
+FILES_IN_MEMORY = 64
+"""This many of a rank's files in a checkpoint can be in shared memory, if they are that large. The rest are on disk."""
 LOG_LINE_CHARS = 64 * KIB
 ERROR_CHARS = 16 * KIB
 ACTIVE_JOBS = 50_000

@@ -41,6 +41,8 @@ class NodeInfo:
     """See `fleet.model.features`."""
     withheld_gpus: dict[str, str] = field(default_factory=dict)
     """Why each of these cards must not be given out for now."""
+    snapshot_port: int = 0
+    """Where other nodes read its memory snapshots. It listens only once it has had one."""
 
     def usable(self, units: Iterable[int]) -> list[int]:
         """Take a number for each GPU, and put 0 for those that are withheld."""

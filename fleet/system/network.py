@@ -22,3 +22,28 @@ def namespace_id() -> str:
         return f"{Path('/proc/sys/kernel/random/boot_id').read_text().strip()}/{os.stat('/proc/self/ns/net').st_ino}"
     except OSError:  # Only Linux has these.
         return socket.gethostname()
+
+
+def bound_socket(address: str, port: int = 0) -> socket.socket:
+    """A socket that other hosts can reach at this node's address, once it listens."""
+    family = socket.AF_INET6 if ":" in address else socket.AF_INET
+    made = socket.socket(family)
+    try:
+        made.bind((_listening_host(address, family), port))
+    except BaseException:
+        made.close()
+        raise
+    return made
+
+
+def _listening_host(address: str, family: int) -> str:
+    """Return the node's address, or every interface if other hosts reach the node by name or through NAT."""
+    if address == "localhost":
+        return "127.0.0.1"
+    try:
+        socket.inet_pton(family, address)
+        with socket.socket(family) as probe:
+            probe.bind((address, 0))
+    except OSError:
+        return ""
+    return address

@@ -26,6 +26,7 @@ class Settings:
     max_jobs: int
     stall_s: float
     staging_bytes: int
+    shared_memory_bytes: int | None
     spool_bytes: int
     cache_bytes: int
     data_cache_bytes: int
@@ -41,6 +42,7 @@ class Settings:
     def load(cls) -> "Settings":
         home = _text("FLEET_HOME") or Path(_text("XDG_STATE_HOME") or "~/.local/state") / "fleet"
         storage = _text("FLEET_STORAGE")
+        has_memory_limit = _text("FLEET_SHARED_MEMORY_MIB") is not None
         return cls(
             redis_url=_text("FLEET_REDIS_URL"),
             storage=storage and absolute(storage),
@@ -56,6 +58,7 @@ class Settings:
             max_jobs=math.ceil(_number("FLEET_MAX_JOBS", limits.ACTIVE_JOBS)),
             stall_s=_number("FLEET_STALL_S", 20),
             staging_bytes=int(_number("FLEET_STAGING_MIB", 8192) * limits.MIB),
+            shared_memory_bytes=int(_number("FLEET_SHARED_MEMORY_MIB", 1) * limits.MIB) if has_memory_limit else None,
             spool_bytes=int(_number("FLEET_SPOOL_MIB", 1024) * limits.MIB),
             cache_bytes=int(_number("FLEET_CACHE_MIB", 16384) * limits.MIB),
             data_cache_bytes=int(_number("FLEET_DATA_CACHE_MIB", 16384) * limits.MIB),

@@ -3,7 +3,7 @@
 import contextlib
 import sys
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -111,6 +111,18 @@ def is_sharded_tensor(value: object) -> bool:
     from torch.distributed._shard.sharded_tensor.api import ShardedTensor
 
     return isinstance(value, ShardedTensor)
+
+
+def local_piece(dtensor: Any) -> torch.Tensor:
+    """As `to_local`, without its cost in autograd."""
+    return cast(torch.Tensor, dtensor._local_tensor)
+
+
+def place_in_file(name: str, offset: int, length: int) -> Any:
+    """An entry of torch.distributed.checkpoint's index."""
+    from torch.distributed.checkpoint.filesystem import _StorageInfo
+
+    return _StorageInfo(name, offset, length)
 
 
 def group_of(sharded_tensor: Any) -> Any:

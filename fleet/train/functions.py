@@ -19,6 +19,8 @@ class CheckpointUploadMode(enum.Enum):
     """Copy the files aside and return. The default."""
     SYNC = "SYNC"
     """Return once this rank's files are in storage."""
+    MEMORY = "MEMORY"
+    """Keep a snapshot to resume from, in the memory of this node and of a peer. It is not a committed checkpoint."""
 
 
 def report(
@@ -44,10 +46,13 @@ def report(
     if not isinstance(checkpoint, Checkpoint):
         raise TypeError(f"checkpoint must be a Checkpoint, as from Checkpoint.from_directory(...), not {checkpoint!r}")
     staging.check_name(checkpoint_dir_name)
-    wait = CheckpointUploadMode(checkpoint_upload_mode) is CheckpointUploadMode.SYNC
+    mode = CheckpointUploadMode(checkpoint_upload_mode)
+    wait, snapshot = mode is CheckpointUploadMode.SYNC, is_snapshot(current, mode)
     with checkpoint.as_directory() as folder:
-        draft = staging.copy_of(Path(folder), may_be_empty=not (complete or current.is_background_caller))
-        current.emit(metrics, draft, report=True, name=checkpoint_dir_name, complete=complete, wait=wait)
+        may_be_empty = not (complete or current.is_background_caller)
+        draft = staging.copy_of(Path(folder), may_be_empty=may_be_empty, link=current.link if snapshot else None)
+        name = checkpoint_dir_name
+        current.emit(metrics, draft, report=True, name=name, complete=complete, wait=wait, snapshot=snapshot)
     if delete_local_checkpoint_after_upload:
         shutil.rmtree(checkpoint.path, ignore_errors=True)
 
@@ -85,6 +90,18 @@ def should_checkpoint_and_stop() -> bool:
     """
     current = session.current()
     return current.link.counters.should_stop() if current else False
+
+
+def is_snapshot(current: session.RankSession, mode: CheckpointUploadMode) -> bool:
+    """Whether a checkpoint with this mode stays in memory. Where it cannot, it is uploaded, and so is safer still."""
+    if mode is not CheckpointUploadMode.MEMORY:
+        return False
+    if current.is_background_caller:
+        raise RuntimeError("a snapshot must be made by the training function, not by a thread or process of its own")
+    if not (current.link.greeting.get("snapshots") or current.simulated or "snapshots" in _warned):
+        _warned.add("snapshots")
+        warnings.warn("snapshots are uploaded as checkpoints, since this job's fleet is not all upgraded", stacklevel=3)
+    return bool(current.link.greeting.get("snapshots"))
 
 
 def session_or_warn(caller: str) -> session.RankSession | None:

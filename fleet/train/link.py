@@ -6,6 +6,7 @@ object with an `op`.
 
 import base64
 import contextlib
+import errno
 import importlib.abc
 import importlib.machinery
 import json
@@ -101,13 +102,19 @@ class Link:
     def ask(self, op: str, **fields: object) -> Any:
         return self.exchange(json.dumps({"op": op, **fields}).encode() + b"\n")
 
-    def exchange(self, line: bytes) -> Any:
+    def ask_for_file(self, op: str, **fields: object) -> tuple[Any, int | None]:
+        """Return the answer, and the descriptor that the worker has sent with it, if any. The caller closes that."""
+        descriptors: list[int] = []
+        answer = self.exchange(json.dumps({"op": op, **fields}).encode() + b"\n", descriptors)
+        return answer, descriptors[0] if descriptors else None
+
+    def exchange(self, line: bytes, descriptors: list[int] | None = None) -> Any:
         connection = self._socket()
         connection.busy = True
         connection.sendall(line)
         chunks = [b""]
         while not chunks[-1].endswith(b"\n"):
-            chunks.append(connection.recv(1 << 16))
+            chunks.append(connection.recv(1 << 16) if descriptors is None else _receive(connection, descriptors))
             if not chunks[-1]:
                 raise ConnectionError("this rank's worker has gone")
         connection.busy = False
@@ -170,6 +177,16 @@ class Link:
         )
         if self.greeting.get("trial"):
             self.tell("torch")  # So that the sweep's next trials here are forked with it.
+
+
+def _receive(connection: socket.socket, descriptors: list[int]) -> bytes:
+    data, received, flags, _ = socket.recv_fds(connection, 1 << 16, 1)
+    if flags & socket.MSG_CTRUNC:
+        raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
+    for descriptor in received:
+        os.set_inheritable(descriptor, False)
+    descriptors += received
+    return data
 
 
 def _when_imported(name: str, action: Callable[[], None]) -> None:

@@ -1,10 +1,13 @@
 """The checkpoint to resume from, when the rank's node has fetched only a part of it."""
 
+import contextlib
+import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from fleet.client.checkpoint import Checkpoint
+from fleet.model import layout
 from fleet.model.errors import DamagedCheckpointError
 from fleet.train.link import Link
 
@@ -14,6 +17,7 @@ class PartialCheckpoint(Checkpoint):
 
     def __init__(self, folder: str, link: Link) -> None:
         self.folder, self._link, self._is_whole = folder, link, False
+        self._opened = contextlib.ExitStack()
 
     @property
     def path(self) -> str:  # type: ignore[override]
@@ -23,8 +27,12 @@ class PartialCheckpoint(Checkpoint):
         return self.folder
 
     def fetch(self, spans: Mapping[str, Sequence[tuple[int, int]]]) -> dict[str, Path]:
-        """Return a file in which each name's offsets and lengths can be read. With none, the whole file is fetched."""
-        return {name: Path(path) for name, path in self._ask(spans).items()}
+        """Return a file in which each name's offsets and lengths can be read. With none, the whole file is fetched.
+
+        The paths last until the next call.
+        """
+        self._opened.close()
+        return {name: self._open(path) for name, path in self._ask(spans).items()}
 
     def get_metadata(self) -> dict[str, Any]:
         return Checkpoint(self.folder).get_metadata()
@@ -34,6 +42,15 @@ class PartialCheckpoint(Checkpoint):
 
     def __repr__(self) -> str:
         return f"Checkpoint({self.folder!r})"
+
+    def _open(self, path: str) -> Path:
+        if not path.startswith(layout.IN_MEMORY):
+            return Path(path)
+        _, descriptor = self._link.ask_for_file("open", path=path)
+        if descriptor is None:
+            raise DamagedCheckpointError("the snapshot that this attempt resumed from has been replaced by a newer one")
+        self._opened.callback(os.close, descriptor)
+        return Path(f"/proc/self/fd/{descriptor}")
 
     def _ask(self, spans: object) -> dict[str, str]:
         answer = self._link.ask("fetch", spans=spans)

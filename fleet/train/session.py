@@ -94,6 +94,7 @@ class RankSession:
         self._staged: Path | None = None
         self._checkpoint: Checkpoint | None = None
         self._source: Path | None = None
+        self._is_snapshot = False
         start_from.reported_path = None if self.simulated else self._stored_path
 
     def _own_view(self, checkpoint: Path) -> Path:
@@ -149,6 +150,7 @@ class RankSession:
         name: str | None = None,
         complete: bool = False,
         wait: bool = False,
+        snapshot: bool = False,
     ) -> None:
         """Send a report or a log to the worker. A draft without a report adds a checkpoint to the last result."""
         if self.finished:
@@ -162,7 +164,7 @@ class RankSession:
             progress.with_counters(values, by_owner=self._reporting_thread is None) if progress else values
         )
         try:
-            staged = staging.stage(self.link, draft, replaces=report and own) if draft else None
+            staged = staging.stage(self.link, draft, replaces=report and own, snapshot=snapshot) if draft else None
             if progress:
                 progress.announce(text)
             if report and own and self.link.score_times:
@@ -178,9 +180,11 @@ class RankSession:
                     self.stamp_loaders(staged)
                 if own:
                     self._staged, self._checkpoint, self._source = staged, None, draft.source
+                    self._is_snapshot = snapshot
                 answer = (self.link.ask if wait or acknowledged else self.link.tell)(
                     "checkpoint", staged=str(staged), size=draft.size, metrics=text, name=name, complete=complete,
                     report=report and own, row=report, wait=wait, disjoint=draft.disjoint,
+                    **({"snapshot": True} if snapshot else {}),
                 )  # fmt: skip
         except (ConnectionError, FileNotFoundError):
             if (own or draft) and not self.finished and self.link.folder.exists():
@@ -196,18 +200,20 @@ class RankSession:
     def _stored_path(self, name: str) -> str | None:
         """Where the last checkpoint that this rank reported is being stored, if `name` is its folder or its job."""
         folders = {self._source, self._checkpoint and Path(location(self._checkpoint)).resolve()}
+        folders = set() if self._is_snapshot else folders
         if self._staged and name and (name == self.link.greeting["job_id"] or Path(name).resolve() in folders):
             return str(self.link.ask("last_checkpoint"))
         return None
 
     def latest_checkpoint(self) -> Checkpoint | None:
         if self._checkpoint is None and self._staged:
-            if not (self.simulated or self._staged.exists()) and (error := self.link.ask("restage")):
-                raise StorageError(error)
             # The worker deletes a staged checkpoint once there is a newer one. Hard links would survive that, but
             # a write through one would change a file that is being uploaded.
             held = Path(tempfile.mkdtemp(prefix="held-", dir=self.link.folder))
-            shutil.copytree(self._staged, held, copy_function=files.clone, dirs_exist_ok=True)
+            if not self.link.greeting.get("buffers"):  # There is no worker, or it is of the first release.
+                shutil.copytree(self._staged, held, copy_function=files.clone, dirs_exist_ok=True)
+            elif error := self.link.ask("copy_latest", target=str(held), snapshot=self._is_snapshot):
+                raise StorageError(error)
             self._checkpoint = Checkpoint(held)
             weakref.finalize(self._checkpoint, _remove, held, os.getpid())
         elif self._checkpoint is None and (offered := self.link.greeting["checkpoint"]):

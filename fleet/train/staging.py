@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from fleet.model import limits, rank_files
+from fleet.train import shared_buffers
 from fleet.train.link import Link
 
 
@@ -25,10 +26,11 @@ class Draft:
     """The folder that it is a copy of."""
 
 
-def copy_of(source: Path, *, may_be_empty: bool) -> Draft:
+def copy_of(source: Path, *, may_be_empty: bool, link: Link | None = None) -> Draft:
     """A draft that copies `source`, so that the caller may change its files once `report` returns.
 
-    A file that links give several names is copied once. Its other names become links to that copy.
+    A file that links give several names is copied once. Its other names become links to that copy. With a
+    `link`, large files are copied into the worker's shared memory.
     """
     found = dict(itertools.islice(_walk(source, "", ()), limits.CHECKPOINT_FILES + 1))
     if len(found) > limits.CHECKPOINT_FILES:
@@ -44,11 +46,20 @@ def copy_of(source: Path, *, may_be_empty: bool) -> Draft:
         for name, first in copied.items():
             (target / name).parent.mkdir(parents=True, exist_ok=True)
             if name == first:
-                shutil.copyfile(source / name, target / name)
+                _copy(source / name, target / name, link)
             else:
                 (target / name).symlink_to(os.path.relpath(target / first, (target / name).parent))
 
     return Draft(sum(found[name].st_size for name in firsts.values()), write, source=real)
+
+
+def _copy(source: Path, target: Path, link: Link | None) -> None:
+    if not (link and (mapping := shared_buffers.borrow(link, target, source.stat().st_size))):
+        shutil.copyfile(source, target)
+        return
+    with source.open("rb") as file:
+        if file.readinto(mapping.memory) != len(mapping.memory) or file.read(1):
+            raise ValueError(f"{source} changed while it was being reported; finish writing it first")
 
 
 def _walk(source: Path, above: str, ancestors: tuple[Path, ...]) -> Iterator[tuple[str, os.stat_result]]:
@@ -66,12 +77,12 @@ def _walk(source: Path, above: str, ancestors: tuple[Path, ...]) -> Iterator[tup
             yield from _walk(source, f"{name}/", ancestors)
 
 
-def stage(link: Link, draft: Draft, *, replaces: bool) -> Path:
+def stage(link: Link, draft: Draft, *, replaces: bool, snapshot: bool = False) -> Path:
     """Wait for room on the node, then write the draft. The worker frees the room after the upload.
 
     If the draft `replaces` the rank's latest checkpoint, the worker may first delete its copy of that one.
     """
-    link.ask("reserve", size=draft.size, replaces=replaces)
+    link.ask("reserve", size=draft.size, replaces=replaces, snapshot=snapshot)
     staged = link.folder / f"staged-{os.urandom(6).hex()}"
     try:
         staged.mkdir()
@@ -79,7 +90,7 @@ def stage(link: Link, draft: Draft, *, replaces: bool) -> Path:
     except BaseException as error:
         disk_full = _found_no_room(error, link.folder)
         shutil.rmtree(staged, ignore_errors=True)
-        link.tell("release", size=draft.size, disk_full=disk_full)
+        link.tell("release", size=draft.size, disk_full=disk_full, staged=str(staged))
         raise
     return staged
 

@@ -132,8 +132,21 @@ class Core:
             position={} if step is None else {"step": step},
             **fields,
         )
-        self.rank(job, events.PartReported, rank, checkpoint_id, serial, index, complete, part)
+        self.rank(
+            job,
+            events.PartHeld if part.in_memory else events.PartReported,
+            rank,
+            checkpoint_id,
+            serial,
+            index,
+            complete,
+            part,
+        )
         return checkpoint_id
+
+    def hold(self, job, rank, index, *, complete=False, **fields):
+        """Announce a part of a memory snapshot, and return the snapshot's id."""
+        return self.report(job, rank, index, complete=complete, in_memory=True, **fields)
 
     def upload(self, job, rank, checkpoint_id, files=None, requires=(), error=None, attempt=None):
         """`files` maps paths to their contents."""

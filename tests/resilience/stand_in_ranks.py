@@ -18,6 +18,7 @@ from fleet.store.redis.address import Address
 from fleet.system.settings import Settings
 from workers.attempt.context import AttemptContext
 from workers.checkpoints import placement
+from workers.checkpoints.staged_files import StagedFiles
 from workers.checkpoints.staging import StagingBudget
 from workers.checkpoints.uploads import Uploads
 from workers.node.agent import _BEAT
@@ -67,7 +68,7 @@ async def report(ctx, rank):
     staged.mkdir(parents=True)
     for name, content in files_of(rank).items():
         (staged / name).write_text(content)
-    uploads.add(staged, 1, 1, "{}", None, "shared")
+    uploads.add(StagedFiles(staged), 1, 1, "{}", None, "shared")
 
     async def end():
         await uploads.finished()

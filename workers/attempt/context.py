@@ -54,6 +54,7 @@ class AttemptContext:
         self.redactor = Redactor()
         self.peer_messages = PeerMessages(node, self.token, self.world_size, self.start)
         self.closed = False
+        self._warned: set[str] = set()
         self._transfers: dict[asyncio.Future[Any], tuple[Transfer, float]] = {}
         """The transfers whose threads are still running, and when each began."""
         self._progress_at = -math.inf
@@ -107,6 +108,11 @@ class AttemptContext:
         """Warn the user, in the job's log and status. Any thread may call this."""
         self.log.warning(printable(text))
         self.send(events.Troubled(self.job_id, printable(f"on {self.node.name}: {text}")))
+
+    def warn_once(self, text: str) -> None:
+        if text not in self._warned:
+            self._warned.add(text)
+            self.warn(text)
 
     def send(self, event: events.Event) -> None:
         """Send an event to the coordinator. Any thread may call this."""

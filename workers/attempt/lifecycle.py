@@ -70,6 +70,8 @@ class NodeAttempt:
         before, self._order = self._order, order
         for proc in self._procs.values():
             proc.messages.uploads.apply_order(order)
+            if order.stop:
+                proc.messages.snapshots.hurry()
             if not proc.ended.is_set():
                 proc.messages.send_progress(order.watch)
                 for request in order.traces:
@@ -202,6 +204,7 @@ class NodeAttempt:
             if proc.counters:
                 proc.counters.stop_at(0)
             proc.messages.uploads.hurry()
+            proc.messages.snapshots.hurry()
             proc.stop(grace_s)
             self.claim(proc.rank)  # A rank whose task has not arrived must still report its exit.
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import pydantic_core
 
-from fleet.model import codec, events
+from fleet.model import codec, events, layout
 from fleet.model.errors import DamagedCheckpointError
 from fleet.model.failures import Failure
 from fleet.store.checkpoints.restoring import Span
@@ -17,9 +17,11 @@ from fleet.train.trial_progress import METRIC_VARIABLE
 from workers.attempt import failures
 from workers.attempt.context import AttemptContext
 from workers.attempt.rank_socket import Reply
+from workers.checkpoints.rank_buffers import RankBuffers
 from workers.checkpoints.resume_point import ResumePoint
 from workers.checkpoints.snapshot_scores import Scores
 from workers.checkpoints.uploads import Kind, Uploads
+from workers.memory_snapshots.rank_snapshots import RankSnapshots
 from workers.telemetry.traces import Traces
 
 
@@ -44,6 +46,8 @@ class RankMessages:
         self._verdict: asyncio.Future[object] | None = None
         self._awaited: tuple[int, Callable[[], None]] | None = None
         self.uploads = Uploads(ctx, rank)
+        self.snapshots = RankSnapshots(ctx, rank)
+        self._buffers = RankBuffers(ctx, rank)
         self.traces = Traces(ctx, rank)
         self.rank_info: dict[str, Any] = {}
         self.reported_folders: dict[str, int] = {}
@@ -80,7 +84,8 @@ class RankMessages:
         match message.pop("op"):
             case "hello":
                 self.session_pid = int(message["owner"]) or self.session_pid
-                greeting = {**self.rank_info, "snapshot_metric": self.scores.metric}
+                greeting = {**self.rank_info, "snapshot_metric": self.scores.metric, "buffers": True}
+                greeting["snapshots"] = self._ctx.plan.attempt.keeps_snapshots
                 if greeting["partial"] and not message.get("fetches"):  # The job's interpreter has an older Fleet.
                     self._answer(lambda _: reply(greeting), self._holding(self._fetch(None)))
                 else:
@@ -89,12 +94,20 @@ class RankMessages:
                 self._answer(reply, self._holding(self._fetch(message["spans"])))
             case "reserve":
                 self.disk_full = False
-                self._answer(reply, self._holding(self._reserve(int(message["size"]), message.get("replaces", False))))
-            case "restage":
-                self._answer(reply, self._holding(self.uploads.local_copies.restore_latest()))
+                self._answer(reply, self._holding(self._reserve(**message)))
+            case "buffer":
+                self._answer(reply, self._holding(self._buffers.lend(Path(message["path"]), int(message["size"]))))
+            case "open":
+                source = self._resume_point and self._resume_point.snapshot
+                lease = source.lease(message["path"].removeprefix(layout.IN_MEMORY)) if source else None
+                reply(lease and self._buffers.share(lease))
+            case "copy_latest":
+                keeper = self.snapshots if message["snapshot"] else self.uploads.local_copies
+                self._answer(reply, self._holding(self._copy_latest(keeper.copy_latest(Path(message["target"])))))
             case "release":
                 self._reserved.remove(message["size"])
                 self.uploads.release(message["size"])
+                self._buffers.collect(message.get("staged", ""))
                 self.disk_full = message.get("disk_full", False)
             case "checkpoint":
                 self._checkpoint(reply, **message)
@@ -159,6 +172,9 @@ class RankMessages:
             wait.cancel()
         while self._reserved:
             self.uploads.release(self._reserved.pop())
+        self._buffers.close()
+        self.snapshots.latest = None
+        self.uploads.local_copies.close()
 
     def _record(self, metrics: bytes, *, report: bool, checkpoint: bool = False) -> None:
         self.reports += report
@@ -207,17 +223,22 @@ class RankMessages:
         row: bool,
         wait: bool,
         disjoint: bool,
+        snapshot: bool = False,
     ) -> None:
         metrics = self._ctx.redactor.metrics(_checked(metrics.encode())).decode()
         if row:
-            self._record(metrics.encode(), report=report, checkpoint=report)
+            self._record(metrics.encode(), report=report, checkpoint=report and not snapshot)
         # A helper's checkpoint belongs to no result, so it cannot line up with other ranks' and stands alone.
         kind: Kind = "helper" if not report else "complete" if complete else "shared"
         self._reserved.remove(size)
-        upload = self.uploads.add(
-            Path(staged), size, self.reports, metrics, name, kind, disjoint=disjoint, awaited=wait
-        )
-        self._told = self.reports
+        files, self._told = self._buffers.collect(staged), self.reports
+        if snapshot:
+            self.uploads.release(size)
+            event = self.uploads.describe(files, self.reports, metrics, name, kind)
+            self.snapshots.add(event, files, disjoint=disjoint)
+            return
+        self.snapshots.latest = None if report else self.snapshots.latest
+        upload = self.uploads.add(files, size, self.reports, metrics, name, kind, disjoint=disjoint, awaited=wait)
         if wait:
             self._answer(reply, self._holding(asyncio.shield(upload)))
 
@@ -233,8 +254,17 @@ class RankMessages:
                 ctx.abort(Failure("checkpoint", type(error).__name__, str(error)))
             return str(error)
 
-    async def _reserve(self, size: int, replaces_latest: bool) -> None:
-        await self.uploads.reserve(size, replaces_latest=replaces_latest)
+    async def _copy_latest(self, copying: Awaitable[str | None]) -> str | None:
+        try:
+            return await copying
+        except OSError as error:
+            return f"cannot copy this rank's last checkpoint: {error}"
+
+    async def _reserve(self, size: int, replaces: bool = False, snapshot: bool = False) -> None:
+        self._buffers.end_reading()
+        if snapshot:
+            await self.snapshots.wait_for_room()
+        await self.uploads.reserve(size, replaces_latest=replaces)
         self._reserved.append(size)
 
     async def _holding(self, work: Awaitable[object]) -> object:

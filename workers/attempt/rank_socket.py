@@ -5,12 +5,22 @@ import itertools
 import json
 import socket
 from collections.abc import Callable
+from io import FileIO
 from pathlib import Path
+from typing import NamedTuple
 
 from workers.attempt.context import AttemptContext
 from workers.attempt.listener import Listener
 
 Reply = Callable[[object], None]
+
+
+class WithFile(NamedTuple):
+    """An answer with which the rank gets a descriptor of an open file."""
+
+    answer: object
+    file: FileIO
+
 
 _BURST_LINES = 4
 _READ_PAUSE_S = 0.002
@@ -76,12 +86,24 @@ class RankSocket:
             return b""
 
         def reply(answer: object) -> None:
-            self._node.start(self._send(peer, json.dumps(answer).encode() + b"\n"))
+            if isinstance(answer, WithFile):
+                self._send_with_file(peer, answer)
+            else:
+                self._node.start(self._send(peer, json.dumps(answer).encode() + b"\n"))
 
         *lines, self._peers[peer] = (self._peers[peer] + data).split(b"\n")
         for line in lines:
             self._handle(line, reply)
         return data
+
+    def _send_with_file(self, peer: socket.socket, reply: WithFile) -> None:
+        data = json.dumps(reply.answer).encode() + b"\n"
+        try:
+            sent = socket.send_fds(peer, [data], [reply.file.fileno()])
+        except OSError:  # A rank that went on without the file would leave its buffer unwritten.
+            self._drop(peer)
+        else:
+            self._node.start(self._send(peer, data[sent:]))
 
     async def _send(self, peer: socket.socket, data: bytes) -> None:
         with contextlib.suppress(OSError, ValueError):  # The rank has closed this connection.

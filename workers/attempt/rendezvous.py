@@ -75,27 +75,12 @@ class Rendezvous:
         return addresses[self._ctx.node.name]
 
     def _reserve(self, address: str) -> socket.socket:
-        family = socket.AF_INET6 if ":" in address else socket.AF_INET
-        held, host = socket.socket(family), _listening_host(address, family)
         wanted = int(self._ctx.spec.env.get("MASTER_PORT", 0))
         try:
-            held.bind((host, wanted))
+            held = network.bound_socket(address, wanted)
         except OSError:
-            held.bind((host, 0))
+            held = network.bound_socket(address)
             self._ctx.note(f"port {wanted} is taken, so the ranks meet on port {held.getsockname()[1]}")
         # This is set after the bind, so the port was free, and rank 0 can now share it.
         held.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         return held
-
-
-def _listening_host(address: str, family: int) -> str:
-    """Return the node's address, or every interface if other hosts reach the node by name or through NAT."""
-    if address == "localhost":
-        return "127.0.0.1"
-    try:
-        socket.inet_pton(family, address)
-        with socket.socket(family) as probe:
-            probe.bind((address, 0))
-    except OSError:
-        return ""
-    return address

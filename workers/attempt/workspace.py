@@ -96,7 +96,7 @@ class Workspace:
             assert self.origin
             self.resume_point.fetch(whole=self._for_script)
             # The folder may be an empty mount point. Submission saw files there, unless the checkpoint has none.
-            if not (os.listdir(self._restore_to) or manifests.exists(self.origin)):
+            if not (os.listdir(self._restore_to) or ctx.plan.snapshot or manifests.exists(self.origin)):
                 raise DamagedCheckpointError(f"the folder {self.origin} is empty on {ctx.node.name}")
             if self._for_script:
                 self.checkpoint_dir.unpack()
@@ -110,6 +110,8 @@ class Workspace:
         return self._ctx.number > 1 or bool(os.listdir(self.folder))
 
     def remove(self) -> None:
+        if self.resume_point and self.resume_point.snapshot:
+            self.resume_point.snapshot.close()
         shutil.rmtree(self._ctx.folder, ignore_errors=True)
         if self._shared and self._acquired:
             self._ctx.node.code_cache.release(self._shared)

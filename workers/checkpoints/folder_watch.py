@@ -14,10 +14,10 @@ from workers.attempt.rank_process import RankProcess
 from workers.checkpoints import file_kinds, file_use, folders, saves
 from workers.checkpoints.checkpoint_dir import MARKER, USES_MARKER, CheckpointDir
 from workers.checkpoints.folders import Entries, Listing
+from workers.checkpoints.part_upload import named_shards
 from workers.checkpoints.rotation import Rotation
 from workers.checkpoints.snapshot_parts import NodeFiles
 from workers.checkpoints.snapshot_peers import FolderStatus, Peers
-from workers.checkpoints.uploads import named_shards
 from workers.errors import SetupError
 
 _SMALL_BYTES = 256 * limits.MIB
@@ -144,7 +144,7 @@ class FolderWatch:
             part.deleted_saves = self._rotation.deleted_saves(listing)
         new = [name for name, entry in folders.changed(written, self._saved).items() if entry.link is None]
         with contextlib.suppress(OSError):
-            part.requires = named_shards(self._folder.path, new)
+            part.requires = named_shards(self._folder.path.joinpath, new)
         return part.encode()
 
     def remove_marker(self, marked_ns: int) -> None:

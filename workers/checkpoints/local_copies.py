@@ -16,6 +16,7 @@ from fleet.store.objects.storage import open_storage
 from fleet.store.objects.transfers import in_parallel, record_progress
 from fleet.system import files
 from workers.attempt.context import AttemptContext
+from workers.checkpoints.staged_files import StagedFiles
 
 _CACHED_CHECKPOINTS = 2
 _LARGE_BYTES = 16 * limits.MIB
@@ -25,9 +26,13 @@ _LARGE_BYTES = 16 * limits.MIB
 @dataclass
 class _Staged:
     checkpoint_id: str
-    folder: Path
+    files: StagedFiles
     upload: asyncio.Task[Any]
     stored: list[File] | None = None
+
+    @property
+    def folder(self) -> Path:
+        return self.files.folder
 
 
 class LocalCopies:
@@ -49,36 +54,43 @@ class LocalCopies:
         if node.cache.lacks_room(size):
             await node.in_thread(lambda: node.cache.trim(size))
 
-    def add(self, checkpoint_id: str, folder: Path, upload: asyncio.Task[Any], *, is_latest: bool) -> None:
+    def add(self, checkpoint_id: str, staged: StagedFiles, upload: asyncio.Task[Any], *, is_latest: bool) -> None:
         """Have a staged folder deleted once it is uploaded, and is not the latest."""
-        stale: _Staged | None = _Staged(checkpoint_id, folder, upload)
+        stale: _Staged | None = _Staged(checkpoint_id, staged, upload)
         if is_latest:
             stale, self._latest = self._latest, stale
         if stale:
             self._ctx.node.start(self._remove(stale))
 
-    def record_stored(self, folder: Path, stored: list[File]) -> None:
-        if self._latest and self._latest.folder == folder:
+    def record_stored(self, staged: StagedFiles, stored: list[File]) -> None:
+        if self._latest and self._latest.files is staged:
             self._latest.stored = stored
 
-    def cache(self, folder: Path, stored: list[File]) -> None:
+    def cache(self, staged: StagedFiles, stored: list[File]) -> None:
         """This blocks."""
         cache, cached = self._ctx.node.cache, self._cached
         for file in stored:
-            cache.put(file.sha256, folder / file.path, link=True)
+            if file.path not in staged.in_memory:  # A buffer is its own cache, until it is written again.
+                cache.put(file.sha256, staged.folder / file.path, link=True)
         cached.append({file.sha256 for file in stored})
         while len(cached) > (1 if sum(file.size for file in stored) >= _LARGE_BYTES else _CACHED_CHECKPOINTS):
             cache.drop(cached.popleft().difference(*cached))
 
-    async def restore_latest(self) -> str | None:
-        """Fetch the latest folder again, if it made way for one that was then never reported. Returns any error."""
-        if (latest := self._latest) is None or latest.folder.exists():
-            return None
+    async def copy_latest(self, target: Path) -> str | None:
+        """Fill a folder with the latest part, which may have made way for a save that failed. Returns any error."""
+        latest = self._latest
+        assert latest
         try:
-            await self._ctx.store(lambda: self._download(latest))
+            if not latest.folder.exists():
+                await self._ctx.store(lambda: self._download(latest))
         except (StorageError, OSError) as error:
             return f"this rank's last checkpoint made way for a save that failed, and cannot be fetched again: {error}"
+        await self._ctx.node.in_thread(lambda: latest.files.copy_to(target))
         return None
+
+    def close(self) -> None:
+        """The rank has exited, so its buffers are needed only until they are uploaded."""
+        self._latest = None
 
     def _download(self, staged: _Staged) -> None:
         root, slot = open_storage(self._ctx.plan.root), layout.slot(staged.checkpoint_id)
@@ -109,7 +121,7 @@ class LocalCopies:
 
     async def _remove(self, staged: _Staged) -> None:
         await asyncio.wait([staged.upload])
-        doomed = staged.folder
+        doomed, staged.files = staged.folder, StagedFiles(staged.folder)  # This frees its buffers.
         with contextlib.suppress(OSError):  # The rank must never find half of the folder.
             doomed = doomed.rename(doomed.with_suffix(".deleted"))
         await self._ctx.node.in_thread(lambda: shutil.rmtree(doomed, ignore_errors=True))

@@ -2,6 +2,8 @@
 
 Most checkpoints are fetched whole before the ranks start. A state that `save_state` has sharded is not, since each node
 needs only a small part of it. The node fetches what its ranks are likely to need, and they ask for the rest.
+
+A memory snapshot is read in the same way, from this node's memory and from its peers'.
 """
 
 import json
@@ -16,6 +18,7 @@ from fleet.store.objects.folder import Folder
 from fleet.store.objects.storage import open_storage
 from workers.attempt.context import AttemptContext
 from workers.errors import NodeError
+from workers.memory_snapshots.source import SnapshotSource
 
 _RANKS_FILE = re.compile(r"__(\d+)_\d+\.distcp|rank(\d+)\.pt")
 _NEARLY_ALL = 0.8
@@ -30,6 +33,7 @@ class ResumePoint:
         self._ctx, self._path, self._target = ctx, path, target
         self._restore: restoring.Restore | None = None
         self._deferred: list[str] = []
+        self.snapshot = SnapshotSource(ctx) if ctx.plan.snapshot else None
         self.metrics: dict[str, Any] = {}
 
     @property
@@ -39,19 +43,14 @@ class ResumePoint:
     def fetch(self, *, whole: bool) -> None:
         """Fetch what the ranks need before they start. `whole` is for ranks that read the folder for themselves."""
         ctx = self._ctx
-        # A storage folder is as fast as the cache, and reading it also verifies the checkpoint.
-        cached = None if isinstance(open_storage(self._path), Folder) else ctx.node.cache.get
-        committed = ctx.plan.attempt.resume_from is not None
-        self._restore = restore = restoring.begin(self._path, self._target, committed=committed, cached=cached)
+        self._restore = restore = self._begin()
         if restore is None:
             return
         self.metrics, names = restore.metrics, restore.names_for(ctx.ranks)
         self._deferred, own = ([], []) if whole else self._divide(restore)
         self._fetch_files(sorted(set(names) - set(self._deferred)))
-        if restore.reads_in_place:
-            restore.fetch_spans({name: [(0, restore.sizes[name])] for name in own})
-        else:
-            self._fetch_files(own)
+        restore.fetch_spans({name: [(0, restore.sizes[name])] for name in own if restore.is_in_place(name)})
+        self._fetch_files([name for name in own if not restore.is_in_place(name)])
         restore.fetch_metadata()
 
     def fetch_spans(self, wanted: dict[str, list[restoring.Span]]) -> dict[str, str]:
@@ -65,12 +64,25 @@ class ResumePoint:
     def fetch_rest(self) -> None:
         self._fetch_files(self._deferred)
 
+    def _begin(self) -> restoring.Restore | None:
+        if source := self.snapshot:
+            self._target.mkdir(parents=True, exist_ok=True)
+            return restoring.Restore(self._path, source, source.manifest(), self._target, None, source.in_place)
+        # A storage folder is as fast as the cache, and reading it also verifies the checkpoint.
+        cached = None if isinstance(open_storage(self._path), Folder) else self._take_from_cache
+        committed = self._ctx.plan.attempt.resume_from is not None
+        return restoring.begin(self._path, self._target, committed=committed, cached=cached)
+
+    def _take_from_cache(self, sha256: str, target: Path) -> bool:
+        node = self._ctx.node
+        return node.cache.get(sha256, target) or node.shared_memory.copy_out(sha256, target, node.settings.cache_bytes)
+
     def _divide(self, restore: restoring.Restore) -> tuple[list[str], list[str]]:
         """Return the files that can wait, and those of them which hold this node's shards."""
         ctx, sizes = self._ctx, restore.sizes
         writers = {name: int(found[1] or found[2]) for name in sizes if (found := _RANKS_FILE.fullmatch(name))}
         total = sum(sizes[name] for name in writers)
-        in_place = restore.reads_in_place and total >= _IN_PLACE_FROM_BYTES
+        in_place = any(map(restore.is_in_place, writers)) and bool(self.snapshot or total >= _IN_PLACE_FROM_BYTES)
         is_state = layout.STATE_INDEX in sizes and all(rank_files.owner(name) is None for name in sizes)
         if not (is_state and (in_place or len(ctx.nodes) > 1)):
             return [], []

@@ -23,6 +23,7 @@ from workers.checkpoints.folders import Entries, Entry, Listing
 from workers.checkpoints.snapshot_parts import NodeFiles, SnapshotLayout
 from workers.checkpoints.snapshot_peers import FolderStatus, Peers, SnapshotRequest
 from workers.checkpoints.snapshot_reuse import StagedCopies
+from workers.checkpoints.staged_files import StagedFiles
 from workers.errors import NodeError
 
 _POLL_S = 0.1
@@ -183,7 +184,14 @@ class Snapshots:
         messages, metrics = self._lead.messages, self._scores.take(written, has_steps=self._has_steps())
         snapshot = request.number, len(request.members)
         messages.uploads.add(
-            staged, size, messages.reports, metrics, None, "snapshot", snapshot=snapshot, unchanged=unchanged
+            StagedFiles(staged),
+            size,
+            messages.reports,
+            metrics,
+            None,
+            "snapshot",
+            snapshot=snapshot,
+            unchanged=unchanged,
         )
         self._taken, self._shards_awaited_since = request.number, None
 

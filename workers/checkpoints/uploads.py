@@ -1,14 +1,8 @@
 """Uploads one rank's checkpoints from the staging folder to storage, in the order in which they were reported."""
 
 import asyncio
-import contextlib
 import json
-import os
-import re
 from collections.abc import Collection
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
-from pathlib import Path
 from typing import Literal
 
 from fleet.model import events, layout, limits
@@ -16,22 +10,17 @@ from fleet.model.attempts import Order
 from fleet.model.checkpoints import File, Part
 from fleet.model.errors import StorageError
 from fleet.model.metrics import position, score
-from fleet.store.checkpoints import block_hashes, part_lists
-from fleet.store.objects import transfers
+from fleet.store.checkpoints import part_lists
 from fleet.store.objects.folder import Folder
 from fleet.store.objects.storage import open_storage
-from fleet.store.objects.transfers import SMALL_REQUESTS, in_parallel
-from fleet.system import files
 from workers.attempt import failures
 from workers.attempt.context import AttemptContext
+from workers.checkpoints import part_upload
 from workers.checkpoints.local_copies import LocalCopies
 from workers.checkpoints.placement import Placement
 from workers.checkpoints.snapshot_reuse import StoredCopies
+from workers.checkpoints.staged_files import StagedFiles
 from workers.errors import SetupError, printable
-
-_SMALL_BYTES = 16 * limits.MIB
-_LARGE_FILES_AT_ONCE = 8
-"""A large file is sent in parts, by threads of its own."""
 
 Kind = Literal["shared", "complete", "helper", "snapshot"]
 Upload = asyncio.Task[str | None]
@@ -85,9 +74,34 @@ class Uploads:
         self._hurried = True
         self._stop_waiting()
 
+    def describe(
+        self,
+        staged: StagedFiles,
+        index: int,
+        metrics: str,
+        name: str | None,
+        kind: Kind,
+        snapshot: tuple[int, int] | None = None,
+    ) -> events.PartReported:
+        """Number the rank's next part. The arguments are those of `add`."""
+        ctx = self._ctx
+        self._serial += 1
+        complete = kind != "shared"
+        self._ordinal += not complete
+        number = index if kind in ("shared", "complete") else snapshot[0] if snapshot else self._serial
+        suffix = {"shared": "", "complete": f".rank{self._rank}", "helper": f".helper{self._rank}"}
+        checkpoint_id = layout.checkpoint_id(ctx.job_id, ctx.number, number, ctx.plan.attempt.tag)
+        checkpoint_id += suffix.get(kind, layout.SNAPSHOT)
+        folder, values = name or f"checkpoint_{number:06d}", json.loads(metrics)
+        merit = score(values, ctx.spec.checkpoint_score)
+        part = Part(self._rank, self._ordinal, folder, metrics, merit, position=position(values))
+        part.parts = snapshot[1] if snapshot else 1
+        part.empty = kind == "shared" and not any(staged.folder.iterdir())
+        return events.PartReported(*ctx.ids, self._rank, checkpoint_id, self._serial, index, complete, part)
+
     def add(
         self,
-        staged: Path,
+        staged: StagedFiles,
         size: int,
         index: int,
         metrics: str,
@@ -105,28 +119,17 @@ class Uploads:
         snapshot had them. The rank does not go on until an `awaited` part is stored.
         """
         ctx = self._ctx
-        self._serial += 1
-        complete = kind != "shared"
-        self._ordinal += not complete
-        number = index if kind in ("shared", "complete") else snapshot[0] if snapshot else self._serial
-        suffix = {"shared": "", "complete": f".rank{self._rank}", "helper": f".helper{self._rank}"}
-        checkpoint_id = layout.checkpoint_id(ctx.job_id, ctx.number, number, ctx.plan.attempt.tag)
-        checkpoint_id += suffix.get(kind, layout.SNAPSHOT)
+        event = self.describe(staged, index, metrics, name, kind, snapshot)
+        checkpoint_id, complete, part, folder = event.checkpoint_id, event.complete, event.part, event.part.folder
         if kind != "snapshot":
             self.last_reported = layout.join(ctx.plan.root, layout.slot(checkpoint_id))
-        folder = name or f"checkpoint_{number:06d}"
-        values = json.loads(metrics)
-        merit = score(values, ctx.spec.checkpoint_score)
-        part = Part(self._rank, self._ordinal, folder, metrics, merit, position=position(values))
-        part.parts = snapshot[1] if snapshot else 1
-        part.empty = kind == "shared" and not any(staged.iterdir())
-        ctx.send(events.PartReported(*ctx.ids, self._rank, checkpoint_id, self._serial, index, complete, part))
+        ctx.send(event)
         # However many ranks and files a checkpoint has, Redis is given only so many names.
         writers = part.parts if complete else ctx.world_size
         inline_limit = limits.INLINE_FILES // (writers if self._rank else 1)
         placement = Placement(ctx, self._rank, index, folder, owns_names=complete or disjoint or self._rank == 0)
         if ctx.plan.attempt.lists_in_storage and writers > 1 and not (complete or disjoint):
-            placement.announce(checkpoint_id, staged, inline_limit)
+            placement.announce(checkpoint_id, staged.folder, inline_limit)
         self._placements.add(placement)
         if complete or awaited or self._hurried:  # Nothing that is independent of other ranks may queue behind them.
             self._stop_waiting()
@@ -149,7 +152,7 @@ class Uploads:
         previous: Upload | None,
         checkpoint_id: str,
         placement: Placement,
-        staged: Path,
+        staged: StagedFiles,
         size: int,
         unchanged: Collection[str],
         inline_limit: int,
@@ -193,64 +196,16 @@ class Uploads:
         return error
 
     def _store(
-        self, checkpoint_id: str, placement: Placement, staged: Path, known_hashes: dict[str, str]
+        self, checkpoint_id: str, placement: Placement, staged: StagedFiles, known_hashes: dict[str, str]
     ) -> tuple[list[File], list[str]]:
         root, slot = open_storage(self._ctx.plan.root), layout.slot(checkpoint_id)
-        names = list(files.walk(staged, strict=True))
-        "".join(names).encode()  # A name that is not text could not be written in a manifest.
-        real, known, prefix = staged.resolve(), set(names), placement.prefixes(root)
-        links = {name: os.path.relpath((real / name).resolve(), real) for name in names if (real / name).is_symlink()}
-        links = {name: target for name, target in links.items() if target in known}
-        sizes = {name: (staged / name).stat().st_size for name in names if name not in links}
-        is_snapshot, copies = layout.is_snapshot(checkpoint_id), self._stored_copies
-        blocks: dict[str, bytes] = {}
-        transfers.expect("storing", sum(sizes.values()))
-        mostly_small = sum(size > _SMALL_BYTES for size in sizes.values()) <= _LARGE_FILES_AT_ONCE
-
-        def sha256(name: str) -> str:
-            return known_hashes.get(name) or hashing[name].result()
-
-        def hash_file(name: str) -> str:
-            if sizes[name] < block_hashes.SMALLEST_FILE_BYTES:
-                return files.sha256(staged / name, self._ctx.record_progress)
-            digest, blocks[digest] = block_hashes.of_file(staged / name, self._ctx.record_progress)
-            return digest
-
-        def put(name: str) -> None:
-            key = f"{slot}/{prefix(name)}/{name}"
-            sources = copies.sources(root, name, sizes[name]) if is_snapshot else []
-            if not any(source.sha256 == sha256(name) and copies.copy(root, source, key) for source in sources):
-                root.put_file(key, staged / name)
-
-        with ThreadPoolExecutor(2) as hashers:
-            # Hashing a large file can outlast its upload, so it counts as progress, and ends with the attempt.
-            unknown = [name for name in sizes if name not in known_hashes]
-            hashing = {name: hashers.submit(hash_file, name) for name in unknown}
-            in_parallel(put, sizes, SMALL_REQUESTS if mostly_small else _LARGE_FILES_AT_ONCE)
-            by_name = {name: File(name, size, sha256(name), f"{prefix(name)}/{name}") for name, size in sizes.items()}
-        in_parallel(lambda digest: root.put(block_hashes.key(slot, digest), blocks[digest]), list(blocks))
-        if is_snapshot:
-            copies.remember(root, slot, list(by_name.values()))
+        copies = self._stored_copies if layout.is_snapshot(checkpoint_id) else None
+        prefix, on_hashing = placement.prefixes(root), self._ctx.record_progress
+        stored = part_upload.store(root, slot, staged, prefix, on_hashing, copies, known_hashes)
+        if copies:
+            copies.remember(root, slot, stored.originals)
         if not isinstance(root, Folder):
-            self.local_copies.cache(staged, list(by_name.values()))
-        stored = [*by_name.values(), *(replace(by_name[target], path=name) for name, target in links.items())]
-        return stored, [] if is_snapshot else named_shards(staged, names)
-
-
-def named_shards(folder: Path, names: list[str]) -> list[str]:
-    """Return the shards that this part's indexes and file names refer to, and that the part itself lacks."""
-    required: set[str] = set()
-    for name in names:
-        parent, slash, base = name.rpartition("/")
-        siblings: set[str] = set()
-        if base == ".metadata":  # torch.distributed.checkpoint's index is a pickle, so it is never loaded.
-            siblings = {m.decode() for m in re.findall(rb"__\d+_\d+\.distcp", (folder / name).read_bytes())}
-        elif base.endswith(".index.json"):  # This is Hugging Face's index.
-            with contextlib.suppress(ValueError, LookupError, TypeError, AttributeError):
-                siblings = {str(shard) for shard in json.loads((folder / name).read_bytes())["weight_map"].values()}
-        elif match := re.fullmatch(r"(.*-)(\d{5})(-of-(\d{5})\..*)", base):
-            # Numbering starts at 0 or at 1, so only the shards that both have can be insisted on.
-            last = min(int(match[4]), limits.CHECKPOINT_FILES)
-            siblings = {f"{match[1]}{number:05d}{match[3]}" for number in range(1, last)}
-        required.update(parent + slash + sibling for sibling in siblings)
-    return sorted(required.difference(names))
+            self.local_copies.cache(staged, stored.originals)
+        return stored.files, [] if copies else part_upload.named_shards(
+            staged.path, [each.path for each in stored.files]
+        )

@@ -74,7 +74,7 @@ class Driver:
         elif row["kind"] == "report" and row["index"] >= self._next:
             self._reports.setdefault(row["index"], {})[row["rank"]] = {**row, "time": time.monotonic()}
             self._reporters.add(row["rank"])
-        elif row["kind"] == "checkpoint" and row["index"] >= self._next:
+        elif row["kind"] == "checkpoint" and row["attempt"] == self._attempt and row["index"] >= self._next:
             self._checkpoints.setdefault(row["index"], []).append(row["path"])
         elif row["kind"] == "ended":
             self._deliver_reports(ended=True)

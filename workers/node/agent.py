@@ -19,12 +19,14 @@ from fleet.model.attempts import Order
 from fleet.model.errors import FormatError, SpecError
 from fleet.model.failures import Failure
 from fleet.model.jobs import Plan
+from fleet.model.memory_snapshots import ORDER_PREFIX, SnapshotOrder
 from fleet.model.version import VERSION
 from fleet.store.redis import keys
 from workers.attempt import failures
 from workers.attempt.lifecycle import NodeAttempt
 from workers.attempt.rank_process import RankProcess
 from workers.errors import printable
+from workers.memory_snapshots.holdings import Holdings
 from workers.node.context import Node
 from workers.node.health import Health
 from workers.node.memory_guard import MemoryGuard
@@ -36,6 +38,7 @@ _SHUTDOWN_S = 20.0
 """How long a stopping worker waits for uploads that are not moving, and then for a Redis that is not answering."""
 _ANSWER_S = 3.0
 _SILENT_S = 5.0
+_TRIM_EVERY_S = 1.0
 _CONSUMER_STUCK = "its Celery consumer is taking no tasks"
 
 _BEAT = """
@@ -74,6 +77,7 @@ class Agent:
         self._is_member = self._was_member = False
         self._joined_at = 0.0
         self._backlog_s = 0.0
+        node.snapshots = Holdings(node, self.supervise)
 
     @property
     def ranks(self) -> int:
@@ -172,6 +176,7 @@ class Agent:
         self.supervise("the health check", self._check_health(problems))
         if (guard := MemoryGuard(lambda: list(self._claimed))).needed:
             self.supervise("the memory guard", guard.run())
+        self.supervise("the shared memory's upkeep", self._trim_shared_memory())
         node.start(self._warm_up())
         while True:
             try:
@@ -189,6 +194,15 @@ class Agent:
         async for problem in problems:
             self.node.failed_check = problem
             self.node.announce_health()
+
+    async def _trim_shared_memory(self) -> None:
+        while True:
+            await asyncio.sleep(_TRIM_EVERY_S)
+            await self._trim_for(None)
+
+    async def _trim_for(self, job_id: str | None) -> None:
+        if (memory := self.node.shared_memory).used_bytes:
+            await self.node.in_thread(lambda: memory.trim(self._attempts, for_job=job_id))
 
     async def _warm_up(self) -> None:
         warm = None
@@ -219,6 +233,7 @@ class Agent:
         return int(backlog)
 
     async def _apply_orders(self, orders: dict[str, bytes]) -> None:
+        snapshot_orders = self._take_snapshot_orders(orders)
         self._refused = {token: failure for token, failure in self._refused.items() if token in orders}
         known = self._attempts, self._refused, self._finished
         new = [token for token in orders if not any(token in tokens for tokens in known)]
@@ -237,6 +252,16 @@ class Agent:
                     self._follow(token, codec.decode(Order, order), plans.get(token), ended)
             except Exception as error:
                 self._refuse(token, error)
+        self.node.snapshots.apply_orders(snapshot_orders, self._attempts)
+
+    def _take_snapshot_orders(self, orders: dict[str, bytes]) -> dict[str, SnapshotOrder]:
+        taken = {}
+        for name in [name for name in orders if name.startswith(ORDER_PREFIX)]:
+            try:
+                taken[name.removeprefix(ORDER_PREFIX)] = codec.decode(SnapshotOrder, orders.pop(name))
+            except pydantic.ValidationError as error:
+                log.error("cannot read an order for snapshots", order=name, error=_first_problem(error))
+        return taken
 
     def _follow(self, token: str, order: Order, new_plan: bytes | None, ended: list[NodeAttempt]) -> None:
         if new_plan:
@@ -244,6 +269,8 @@ class Agent:
             if plan.version != 1:
                 raise FormatError(f"its plan has version {plan.version}")
             self._attempts[token] = NodeAttempt(self.node, plan, ended)
+            if plan.attempt.role == "gang":
+                self.node.start(self._trim_for(plan.job_id))
             if self._stopping.is_set():
                 self._attempts[token].abandon("its worker was stopped")
         self._attempts[token].apply_order(order)
@@ -301,10 +328,11 @@ class Agent:
         """Drain the node, stop the remaining ranks, finish their uploads, and tell the coordinator."""
         node = self.node
         began, attempts = time.monotonic(), list(self._attempts.values())
-        if attempts:
+        if attempts or node.snapshots.holds_any:
             self.node.announce(problem="its worker is stopping", leaving=True)
             await self._drain()
         await self._finish_attempts()
+        await node.snapshots.hand_over(_ANSWER_S, _SHUTDOWN_S, lambda: self.forced or bool(self.broken))
         node.writer.event(events.NodeGone(node.name, node.info.incarnation, "left", "its worker was stopped"))
         has_saved = any(attempt.saved_at >= began for attempt in attempts)
         await self._flush(_SHUTDOWN_S if has_saved else _ANSWER_S)

@@ -12,7 +12,7 @@ from collections.abc import Callable, Coroutine
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import psutil
 import structlog
@@ -32,7 +32,11 @@ from workers.node.cache import Cache
 from workers.node.fork_servers import Child, ForkServerPool
 from workers.node.gpus import Gpus
 from workers.node.redis_writer import RedisWriter
+from workers.node.shared_memory import SharedMemory
 from workers.node.sockets import SocketFolder
+
+if TYPE_CHECKING:
+    from workers.memory_snapshots.holdings import Holdings
 
 log = structlog.get_logger()
 
@@ -46,6 +50,9 @@ _HAS_ORDER = "#!lua flags=allow-oom\nreturn redis.call('HEXISTS', KEYS[1], ARGV[
 
 
 class Node:
+    snapshots: "Holdings"
+    """The agent sets this, since it follows the orders for them."""
+
     def __init__(
         self,
         settings: Settings,
@@ -77,11 +84,12 @@ class Node:
         self.stopping = False
         with run_as.own_files():  # Otherwise a job could link to /proc/self/fd/N and make the worker reopen the spool.
             self.writer = RedisWriter(self.redis, self.info.incarnation, folder, settings.spool_bytes)
-        for leftovers in ("attempts", "cache", "code"):
+        for leftovers in ("attempts", "cache", "code", "snapshots"):
             shutil.rmtree(folder / leftovers, ignore_errors=True)
         self.cache = Cache(folder / "cache", settings.cache_bytes, settings.min_free_disk_bytes)
         self.code_cache = CodeCache(folder / "code")
         self.staging = StagingBudget(settings.staging_bytes)
+        self.shared_memory = SharedMemory(settings.shared_memory_bytes)
         self.checked_storage: set[str] = set()
         self.gpus = Gpus(offered.gpus, folder)
         self.failed_check = ""

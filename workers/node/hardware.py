@@ -64,11 +64,26 @@ def find_cpus() -> float:
 
 
 def find_memory() -> int:
-    found = [psutil.virtual_memory().total]
+    return min([psutil.virtual_memory().total, *_memory_limits().values()])
+
+
+def free_memory() -> int:
+    """How much more this process and its children could use, counting the page cache as free."""
+    unreclaimable = ("anon", "shmem"), ("total_rss", "total_shmem")  # As cgroups v2 and v1 name it.
+    left = (
+        limit - max(read_total(folder / "memory.stat", *names) for names in unreclaimable)
+        for folder, limit in _memory_limits().items()
+    )
+    return min([psutil.virtual_memory().available, *left])
+
+
+def _memory_limits() -> dict[Path, int]:
+    found = {}
     for folder in _cgroups("memory"):
         words = read_words(folder / "memory.max") or read_words(folder / "memory.limit_in_bytes")
-        found += [int(word) for word in words if word.isdecimal()]
-    return min(found)
+        if words and words[0].isdecimal():
+            found[folder] = int(words[0])
+    return found
 
 
 def interface_of(address: str) -> str | None:

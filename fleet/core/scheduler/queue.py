@@ -266,7 +266,9 @@ def _positive(share: resources.Resources) -> resources.Resources:
 
 
 def _nodes_with_checkpoint(job: Job) -> list[str]:
-    """The nodes that last wrote or read the checkpoint that it would resume from."""
+    """The nodes that hold the snapshot that it would resume from, or that last wrote or read the checkpoint."""
+    if job.snapshots and job.snapshots.kept:
+        return sorted({name for share in job.snapshots.kept[-1].shares for name in share.holders})
     if (point := job.resume_point) is None:
         return []
     users = (attempt for attempt in job.attempts[-3:] if attempt.commits or attempt.resume_from == point)

@@ -63,7 +63,8 @@ class Saver:
         extra: dict[str, Any] = {}
         self._hooks.call("on_checkpoint_save_start", extra)
         callbacks = {name: callback.state_dict() for name, callback in self._hooks.callbacks.items()}
-        saved = state.draft({**self._objects, "loop": loop, "callbacks": callbacks, "extra": extra})
+        link = None if self._hooks.listen_to("on_checkpoint_write_end") else current.link  # That hook reads the files.
+        saved = state.draft({**self._objects, "loop": loop, "callbacks": callbacks, "extra": extra}, link)
 
         def write(folder: Path) -> None:
             saved.write(folder)

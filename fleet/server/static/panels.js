@@ -87,8 +87,13 @@ const ATTEMPTS = [
   ["Nodes", ({ nodes }) => nodes.slice(0, 4).join(", ") + (nodes.length > 4 ? ` and ${nodes.length - 4} more` : "")],
   [
     "Resumed from",
-    ({ checkpoint, checkpoint_read: read }) =>
-      checkpoint && [h("span.mono", shortPath(checkpoint)), read === false && " (not read)"],
+    ({ checkpoint, snapshot, checkpoint_read: read }) =>
+      (checkpoint || snapshot) && [
+        snapshot
+          ? `the snapshot of attempt ${snapshot.attempt}, report ${snapshot.report}`
+          : h("span.mono", shortPath(checkpoint)),
+        read === false && " (not read)",
+      ],
   ],
   ["Cause", cause, "prose"],
 ];

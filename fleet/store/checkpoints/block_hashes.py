@@ -40,6 +40,11 @@ def of_file(path: Path, on_block: Callable[[], object]) -> tuple[str, bytes]:
     return whole.hexdigest(), bytes(blocks)
 
 
+def blocks_of(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return b"".join(map(xxhash.xxh3_64_digest, iter(lambda: file.read(BLOCK_BYTES), b"")))
+
+
 class Checker:
     """Checks a run of whole blocks, whose bytes must arrive in order."""
 

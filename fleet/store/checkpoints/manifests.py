@@ -17,11 +17,11 @@ from fleet.store.objects.storage import Storage, open_storage
 from fleet.store.objects.transfers import in_parallel
 
 
-def require_mounted(anchor: str | None) -> None:
+def require_mounted(anchor: str | None, who: str = "the coordinator") -> None:
     """Raise unless the job's `submitted.json` is visible, since an empty mount point looks like empty storage."""
     if anchor and "://" not in anchor and not os.path.exists(anchor):
         raise StorageError(
-            f"the coordinator on {socket.gethostname()} cannot see {anchor}; mount the job's storage there",
+            f"{who} on {socket.gethostname()} cannot see {anchor}; mount the job's storage there",
             transient=True,
         )
 

@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from io import FileIO
 from pathlib import Path
+from typing import Protocol
 
 from fleet.model import layout, rank_files
 from fleet.model.errors import DamagedCheckpointError, MissingObjectError
@@ -16,7 +17,7 @@ from fleet.store.checkpoints.block_hashes import BLOCK_BYTES
 from fleet.store.documents import Document
 from fleet.store.objects import transfers
 from fleet.store.objects.folder import Folder
-from fleet.store.objects.storage import Storage, open_storage
+from fleet.store.objects.storage import open_storage
 from fleet.store.objects.transfers import in_parallel
 from fleet.system import files
 
@@ -26,8 +27,20 @@ _BLOCKS_IN_A_REQUEST = 64
 
 Cached = Callable[[str, Path], bool]
 """Takes a SHA-256 and a path, and may put that file there without a download."""
+InPlace = Callable[[str], str | None]
+"""Takes a key, and says where a rank can read that file without a copy, if anywhere."""
 Span = tuple[int, int]
 """An offset and a length."""
+
+
+class Source(Protocol):
+    """What a restore needs of `Storage`."""
+
+    def get(self, key: str) -> bytes: ...
+
+    def get_file(self, key: str, target: Path) -> None: ...
+
+    def read_span(self, key: str, span: range, size: int, write: Callable[[bytes, int], object]) -> bool: ...
 
 
 @dataclass
@@ -43,7 +56,7 @@ class _File:
     copied: set[int] = field(default_factory=set)
     """The blocks that its partial copy has."""
     checked: set[int] = field(default_factory=set)
-    """The blocks that have been checked where they are, in a storage folder."""
+    """The blocks that have been checked in place."""
 
 
 class Restore:
@@ -52,8 +65,10 @@ class Restore:
     A file appears in `target` only when it is whole. Parts of files are kept beside it, in sparse files.
     """
 
-    def __init__(self, path: str, root: Storage, manifest: Document, target: Path, cached: Cached | None) -> None:
-        self._path, self._root, self._target, self._cached = path, root, target, cached
+    def __init__(
+        self, path: str, root: Source, manifest: Document, target: Path, cached: Cached | None, in_place: InPlace
+    ) -> None:
+        self._path, self._root, self._target, self._cached, self._in_place = path, root, target, cached, in_place
         self._slot, self._folder = layout.slot(manifest["id"]), manifest["folder"]
         self._files = {
             each["path"]: _File(each["path"], each["size"], each["sha256"], f"{self._slot}/{each['key']}")
@@ -61,7 +76,9 @@ class Restore:
         }
         self.sizes = {name: file.size for name, file in self._files.items()}
         self.metrics = dict(manifest["metrics"])
-        self.reads_in_place = isinstance(root, Folder)
+
+    def is_in_place(self, name: str) -> bool:
+        return self._in_place(self._files[name].key) is not None
 
     def names_for(self, ranks: Collection[int] | None) -> list[str]:
         """Every file but other ranks' own."""
@@ -82,8 +99,8 @@ class Restore:
             name = layout.METADATA_FILE
             self._root.get_file(f"{self._slot}/{self._folder}/{name}", self._target / name)
 
-    def fetch_spans(self, wanted: dict[str, list[Span]]) -> dict[str, Path]:
-        """Return, for each name, a file in which those spans can be read. From a storage folder, nothing is copied."""
+    def fetch_spans(self, wanted: dict[str, list[Span]]) -> dict[str, str]:
+        """Return, for each name, a file in which those spans can be read. What is in place is not copied."""
         paths = in_parallel(lambda name: self._fetch_spans(self._files[name], wanted[name]), wanted)
         return dict(zip(wanted, paths, strict=True))
 
@@ -110,16 +127,17 @@ class Restore:
             return True
         return False
 
-    def _fetch_spans(self, file: _File, spans: list[Span]) -> Path:
+    def _fetch_spans(self, file: _File, spans: list[Span]) -> str:
         blocks = {n for start, size in spans for n in range(start // BLOCK_BYTES, block_hashes.count(start + size))}
-        copy, done = (None, file.checked) if self.reads_in_place else (self._partial(file), file.copied)
+        place = self._in_place(file.key)
+        copy, done = (None, file.checked) if place else (self._partial(file), file.copied)
         with file.lock:
             if not file.is_whole and self._hashes(file):
                 transfers.expect("reading", BLOCK_BYTES * len(blocks - done))
                 if self._read_blocks(file, blocks, copy, done):
-                    return copy or Path(self._root.url, file.key)
+                    return place or str(copy)
         self._fetch(file)
-        return files.inside(self._target, file.name)
+        return str(files.inside(self._target, file.name))
 
     def _take_from_cache(self, file: _File, local: Path) -> bool:
         if not (self._cached and self._cached(file.sha256, local)):
@@ -186,7 +204,10 @@ def begin(path: str, target: Path, *, committed: bool = False, cached: Cached | 
     """Prepare to read the checkpoint at `path`. A plain folder of files has no manifest, and is copied at once."""
     target.mkdir(parents=True, exist_ok=True)
     if located := manifests.locate(path):
-        return Restore(path, *located, target, cached)
+        root = located[0]
+        return Restore(
+            path, *located, target, cached, lambda key: f"{root.url}/{key}" if isinstance(root, Folder) else None
+        )
     storage = open_storage(path)
     names = [] if committed else storage.keys("")
     if not names and (committed or not Path(path).is_dir()):

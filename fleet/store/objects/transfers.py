@@ -53,6 +53,11 @@ class Transfer:
         """Safe in any thread. `run` raises `TransferCancelled` once each open request has moved a chunk or ended."""
         self._cancelled.set()
 
+    def record_local_progress(self) -> None:
+        """Record progress that storage does not see, such as hashing. Safe in any thread."""
+        self.check()
+        self.progress_at = time.monotonic()
+
     def check(self) -> None:
         if self._cancelled.is_set():
             raise TransferCancelled("the transfer is no longer wanted")

@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from fleet.model import codec, commands
+from fleet.model import codec, commands, memory_snapshots
 from fleet.model.checkpoints import CommittedCheckpoint
 from fleet.model.commands import Decision
 from fleet.model.errors import FormatError, blaming
@@ -181,6 +181,11 @@ def _node(node: Node) -> list[Operation]:
     ]
 
 
+def _order(incarnation: str, name: str, order: object) -> Operation:
+    key = keys.orders(incarnation)
+    return ("HSET", key, name, codec.encode(order)) if order else ("HDEL", key, name)
+
+
 def _writes(decision: Decision) -> list[Operation]:
     operations: list[Operation] = []
     rows: dict[tuple[Feed, str], list[object]] = defaultdict(list)
@@ -195,8 +200,10 @@ def _writes(decision: Decision) -> list[Operation]:
             case commands.CloseAttempt(token):
                 operations += [("HDEL", keys.PLANS, token), ("DEL", keys.attempt_stream(token))]
             case commands.SetOrder(incarnation, token, order):
-                key = keys.orders(incarnation)
-                operations.append(("HSET", key, token, codec.encode(order)) if order else ("HDEL", key, token))
+                operations.append(_order(incarnation, token, order))
+                to_wake.add(keys.orders_changed(incarnation))
+            case commands.SetSnapshotOrder(incarnation, job_id, snapshot_order):
+                operations.append(_order(incarnation, memory_snapshots.ORDER_PREFIX + job_id, snapshot_order))
                 to_wake.add(keys.orders_changed(incarnation))
             case commands.ClearOrders(incarnation):
                 operations += [("DEL", keys.orders(incarnation)), ("HDEL", keys.HEARTBEATS, incarnation)]

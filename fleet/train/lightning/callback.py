@@ -43,6 +43,8 @@ class FleetTrainReportCallback(Callback):
         if every_n_train_steps is not None:
             _check_count("every_n_train_steps", every_n_train_steps)
         self.checkpoint_upload_mode = CheckpointUploadMode(checkpoint_upload_mode or CheckpointUploadMode.ASYNC)
+        if self.checkpoint_upload_mode is CheckpointUploadMode.MEMORY:
+            raise ValueError("with checkpoint_upload_mode=MEMORY, the callback would never commit a checkpoint")
         self.checkpoint_frequency, self.every_n_train_steps = checkpoint_frequency, every_n_train_steps
         self._fit: _Fit | None = None
 

@@ -9,16 +9,13 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-import numpy
 import torch
 import torch.distributed as dist
 import xxhash
 from torch.distributed.tensor import DTensor
 
 from fleet.system import torch_internals
-
-_CHUNK_BYTES = 64 << 20
-"""How much of a GPU's tensor is in the host's memory at a time."""
+from fleet.train.torch import host_group, shard_files
 
 Key = tuple[str, str]
 """The name of the saved object that a tensor is part of, and the tensor's own key."""
@@ -51,11 +48,17 @@ def compare(tensors: Mapping[Key, torch.Tensor]) -> tuple[dict[Key, Replication]
     rank, world_size = dist.get_rank(), dist.get_world_size()
     ranks_of = functools.cache(lambda mesh: mesh.mesh.flatten().tolist())
     own = {key: _fingerprint(tensor, rank, world_size, ranks_of) for key, tensor in tensors.items()}
+    # Under DDP and FSDP all ranks give the same account, which a hash shows without sending it.
+    account = [
+        (key, each._replace(group=-1) if shard_files.is_dense(tensors[key]) else each) for key, each in own.items()
+    ]
+    if host_group.all_agree(account):
+        return dict.fromkeys(tensors, Replication(world_size)), set()
     # Through rank 0, since gathering on every rank would take the square of the world size.
     gathered: list[Any] | None = [None] * world_size if rank == 0 else None
-    dist.gather_object(own, gathered, dst=0)
+    dist.gather_object(own, gathered, dst=0, group=host_group.get())
     answer: list[Any] = [None]
-    dist.scatter_object_list(answer, _compare_ranks(gathered) if gathered else None, src=0)
+    dist.scatter_object_list(answer, _compare_ranks(gathered) if gathered else None, src=0, group=host_group.get())
     unusual, partial = answer[0]
     return {key: unusual.get(key, Replication(world_size)) for key in tensors}, partial
 
@@ -117,9 +120,6 @@ def _fingerprint(tensor: Any, rank: int, world_size: int, ranks_of: Any) -> Fing
 
 def _hash(tensor: torch.Tensor) -> bytes:
     digest = xxhash.xxh3_128()
-    if tensor.numel():
-        flat = tensor.detach().resolve_conj().resolve_neg().contiguous().as_strided([tensor.numel()], [1])
-        for chunk in flat.view(torch.uint8).split(_CHUNK_BYTES):
-            # Tensor.numpy() would leave the storage unable to be resized, which FSDP and offloading need.
-            digest.update(numpy.from_dlpack(chunk.cpu()).data)
+    for chunk in shard_files.chunks_of(tensor):
+        digest.update(chunk)
     return digest.digest()

@@ -4,30 +4,27 @@ An outline is a state with each stored tensor replaced by a reference, a dict th
 outline, not the object that is being restored, so it needs no key to exist beforehand.
 """
 
-import contextlib
 import copy
 import functools
 import operator
-import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, cast
 
 import torch
-from torch.distributed.checkpoint.api import CheckpointException
 from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner
-from torch.distributed.checkpoint.filesystem import FileSystemReader, FileSystemWriter
+from torch.distributed.checkpoint.filesystem import FileSystemReader
 from torch.distributed.checkpoint.metadata import Metadata, TensorStorageMetadata
 from torch.distributed.checkpoint.planner import LoadPlan, LoadPlanner
 from torch.distributed.checkpoint.state_dict_loader import load
-from torch.distributed.checkpoint.state_dict_saver import save
 from torch.distributed.tensor import DTensor, Replicate
-from torch.utils.serialization import config
 
 from fleet.system import torch_internals
 from fleet.train import upgrades
-from fleet.train.torch import replication
+from fleet.train.link import Link
+from fleet.train.torch import replication, shard_files
+from fleet.train.torch.shard_files import is_dense as is_dense
 
 KeyPath = tuple[Any, ...]
 """The keys and positions that lead to a value in a nested state."""
@@ -61,11 +58,6 @@ _KEY = "__fleet_tensor__"
 
 def is_sharded(value: object) -> bool:
     return isinstance(value, DTensor) or torch_internals.is_sharded_tensor(value)
-
-
-def is_dense(value: Any) -> bool:
-    plain = type(value) in (torch.Tensor, torch.nn.Parameter) and value.layout is torch.strided
-    return plain and not (value.is_quantized or value.is_meta or value.is_nested)
 
 
 class _Entry(NamedTuple):
@@ -136,12 +128,8 @@ class Writer:
             local = tensor.to_local() if isinstance(tensor, DTensor) else tensor
             self.held_bytes += local.size().numel() * tensor.dtype.itemsize
 
-    def write(self, folder: Path) -> None:
-        """Of the ranks that have a key, one writes it."""
-        # The worker hashes the files and makes them durable, off the training's clock.
-        with _unwrapped_errors(), config.patch({"save.compute_crc32": False}):  # type: ignore[attr-defined]
-            writer = FileSystemWriter(folder, sync_files=False)
-            save(self._tensors, storage_writer=writer, no_dist=self._world_size == 1)
+    def write(self, folder: Path, link: Link | None) -> None:
+        shard_files.write(self._tensors, folder, link, is_alone=self._world_size == 1)
 
 
 class _FileReader(FileSystemReader):
@@ -207,7 +195,7 @@ class Reader:
         state = _map(outline, (), place)
         if tensors:
             # Each rank can get any file, so none needs to wait for another.
-            with _unwrapped_errors():
+            with shard_files.unwrapped_errors():
                 planner = DefaultLoadPlanner(flatten_state_dict=False)
                 load(tensors, storage_reader=self._files, planner=planner, no_dist=True)
         with torch.no_grad():
@@ -293,14 +281,3 @@ def _map(value: Any, key_path: KeyPath, change: Callable[[KeyPath, Any], Any]) -
     if type(value) in (list, tuple):
         return type(value)(_map(item, (*key_path, position), change) for position, item in enumerate(value))
     return change(key_path, value)
-
-
-@contextlib.contextmanager
-def _unwrapped_errors() -> Iterator[None]:
-    """Hide torch's warning about a single process, and raise the real error, since torch's wrapper is no Exception."""
-    try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "torch.distributed is (disabled|unavailable)")
-            yield
-    except CheckpointException as wrapper:
-        raise wrapper.failures[min(wrapper.failures)][0] from None

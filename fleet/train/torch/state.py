@@ -25,6 +25,7 @@ from fleet.store import documents
 from fleet.system import pickles
 from fleet.train import functions, pickling, script_names, session, staging
 from fleet.train.functions import CheckpointUploadMode
+from fleet.train.link import Link
 from fleet.train.partial_checkpoint import PartialCheckpoint, location
 from fleet.train.torch import ddp_buckets, rng
 from fleet.train.torch.accelerator import get_device
@@ -47,13 +48,16 @@ def save_state(
     if refused := state.keys() & _RESERVED:
         raise TypeError(f"save_state takes no {min(refused)!r}; to save something, give it another name")
     staging.check_name(checkpoint_dir_name)
-    wait = CheckpointUploadMode(checkpoint_upload_mode) is CheckpointUploadMode.SYNC
+    mode = CheckpointUploadMode(checkpoint_upload_mode)
     current = functions.session_or_warn("torch.save_state")
     if current is None or current.finished:
         return
     if current.is_background_caller:
         raise RuntimeError("save_state must be called by the training function, not by a thread or process of its own")
-    current.emit(metrics, draft(state), report=True, name=checkpoint_dir_name, wait=wait)
+    wait, snapshot = mode is CheckpointUploadMode.SYNC, functions.is_snapshot(current, mode)
+    current.emit(
+        metrics, draft(state, current.link), report=True, name=checkpoint_dir_name, wait=wait, snapshot=snapshot
+    )
 
 
 def load_state(
@@ -112,7 +116,8 @@ def load_state(
     return values
 
 
-def draft(state: Mapping[str, Any]) -> staging.Draft:
+def draft(state: Mapping[str, Any], link: Link | None) -> staging.Draft:
+    """With a `link`, the tensors go into the worker's shared memory, and their staged file stays empty."""
     # Imported on first use, since these modules import much of torch.distributed.
     from fleet.train.torch import shards, stateful
 
@@ -138,7 +143,7 @@ def draft(state: Mapping[str, Any]) -> staging.Draft:
         if rank == 0:
             index = {"version": documents.VERSION, "world_size": world_size, "rank_bytes": writer.held_bytes}
             (folder / STATE_INDEX).write_text(json.dumps(index))
-        writer.write(folder)
+        writer.write(folder, link)
 
     return staging.Draft(writer.size, write, disjoint=True)
 

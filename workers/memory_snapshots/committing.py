@@ -1,0 +1,30 @@
+"""Uploads the parts of a memory snapshot that is to be committed. The functions block."""
+
+from fleet.model import layout
+from fleet.model.errors import DamagedCheckpointError
+from fleet.model.memory_snapshots import SnapshotUpload
+from fleet.store.checkpoints import manifests, part_lists
+from fleet.store.objects import transfers
+from fleet.store.objects.storage import open_storage
+from workers.checkpoints import part_upload
+from workers.memory_snapshots.parts import HeldPart, digest_of
+
+
+def upload(order: SnapshotUpload, parts: list[HeldPart], transfer: transfers.Transfer) -> list[int]:
+    """Store each of the order's parts and its list of files. Return how many files each has."""
+
+    def store(rank_and_part: tuple[int, HeldPart]) -> int:
+        rank, part = rank_and_part
+        folder = order.folder if order.disjoint or rank == 0 else f"{layout.PARTS}/{rank}"
+        expected = {file.path: file.sha256 for file in part.listing().files}
+        stored = part_upload.store(root, slot, part.staged, lambda _: folder, transfer.record_local_progress)
+        blocks = {digest: digest_of(hashes) for digest, hashes in stored.blocks.items()}
+        if {file.path: blocks.get(file.sha256, file.sha256) for file in stored.files} != expected:
+            raise DamagedCheckpointError(f"rank {rank}'s part has changed since it was saved")
+        requires = part_upload.named_shards(part.staged.path, [*expected])
+        part_lists.put_files(root, order.snapshot_id, rank, stored.files, requires)
+        return len(stored.files)
+
+    root, slot = open_storage(order.root), layout.slot(order.snapshot_id)
+    manifests.require_mounted(order.anchor, "the worker")
+    return transfers.in_parallel(store, zip(order.ranks, parts, strict=True))

@@ -1,0 +1,190 @@
+"""The memory snapshots that a node holds. It keeps, copies, uploads and frees them as its `SnapshotOrder`s say."""
+
+import asyncio
+import contextlib
+import functools
+import os
+import shutil
+import time
+import weakref
+from collections.abc import Awaitable, Callable, Collection, Coroutine
+from pathlib import Path
+from typing import Any, TypeVar
+
+from fleet.model import events
+from fleet.model.errors import FleetError
+from fleet.model.memory_snapshots import ShareLocation, SnapshotOrder, SnapshotUpload
+from fleet.store.objects.transfers import Transfer, in_parallel
+from workers.checkpoints.staged_files import StagedFiles
+from workers.errors import printable
+from workers.memory_snapshots import committing, copying
+from workers.memory_snapshots.client import Client
+from workers.memory_snapshots.parts import HeldPart
+from workers.memory_snapshots.server import Server
+from workers.node.context import Node
+from workers.node.shared_memory import Lease, Use
+
+T = TypeVar("T")
+
+Work = tuple[str, str, tuple[int, ...], str]
+"""A job, a snapshot, some of its ranks, and whether to copy or upload their parts."""
+
+
+class Holdings:
+    def __init__(self, node: Node, supervise: Callable[[str, Coroutine[Any, Any, None]], None]) -> None:
+        self._node, self._supervise = node, supervise
+        self._orders: dict[str, SnapshotOrder] = {}
+        self._parts: dict[tuple[str, str, int], HeldPart] = {}
+        """By job, snapshot and rank. Whoever else refers to a part keeps its files from being freed."""
+        self._work: dict[Work, asyncio.Task[None]] = {}
+        """It stays here for as long as it is ordered, so that it is done once."""
+        self._uploads: set[Transfer] = set()
+        self._server: Server | None = None
+        self._changed = asyncio.Event()
+
+    @property
+    def holds_any(self) -> bool:
+        return bool(self._parts)
+
+    def find(self, job_id: str, snapshot_id: str, rank: int) -> HeldPart | None:
+        """Any thread may call this."""
+        return self._parts.get((job_id, snapshot_id, rank))
+
+    def adopt(self, staged: StagedFiles) -> StagedFiles:
+        """Take a part's files out of their attempt's folder. They are deleted when nothing refers to the result."""
+        adopted = self._new_files()
+        staged.folder.rename(adopted.folder)
+        adopted.in_memory = staged.in_memory
+        return adopted
+
+    def hold(self, job_id: str, snapshot_id: str, rank: int, part: HeldPart) -> None:
+        self._listen()
+        self._parts[job_id, snapshot_id, rank] = part
+        self._node.start(self._prepare(part))
+
+    def is_settled(self, job_id: str, token: str, report: int) -> bool:
+        """Whether that report's snapshot has been dropped or copied, so that what it replaces has been freed."""
+        order = self._orders.get(job_id)
+        return order is not None and order.token == token and order.settled >= report
+
+    async def changed(self) -> None:
+        self._changed.clear()
+        await self._changed.wait()
+
+    def apply_orders(self, orders: dict[str, SnapshotOrder], live_tokens: Collection[str]) -> None:
+        if not (orders or self._orders or self._parts):
+            return
+        self._orders = orders
+        self._parts = {key: part for key, part in self._parts.items() if self._is_wanted(*key[:2], part, live_tokens)}
+        wanted: dict[Work, Callable[[], Coroutine[Any, Any, None]]] = {}
+        for job_id, order in orders.items():
+            for share in order.copies:
+                copy = functools.partial(self._copy, job_id, order, share)
+                wanted[job_id, share.snapshot_id, share.ranks, "copy"] = copy
+            if upload := order.upload:
+                wanted[job_id, upload.snapshot_id, upload.ranks, "upload"] = functools.partial(
+                    self._upload, job_id, upload
+                )
+        for work in self._work.keys() - wanted.keys():
+            self._work.pop(work).cancel()
+        for work in wanted.keys() - self._work.keys():
+            self._work[work] = self._node.start(wanted[work]())
+        self._changed.set()
+
+    async def hand_over(self, answer_s: float, silence_s: float, is_forced: Callable[[], bool]) -> None:
+        """For a worker that is stopping: wait for the order to commit what it holds, and for that upload."""
+        waiting_since = time.monotonic()
+        while self.holds_any and not is_forced():
+            if any(time.monotonic() - upload.progress_at < silence_s for upload in self._uploads):
+                waiting_since = time.monotonic()
+            elif time.monotonic() - waiting_since > answer_s:
+                return
+            await asyncio.sleep(0.02)
+
+    def _is_wanted(self, job_id: str, snapshot_id: str, part: HeldPart, live_tokens: Collection[str]) -> bool:
+        if (order := self._orders.get(job_id)) and snapshot_id in order.keep:
+            return True
+        return part.token in live_tokens and not self.is_settled(job_id, part.token, part.report)
+
+    def _listen(self) -> None:
+        """The coordinator hears of the port before it hears of any part that is behind it."""
+        if self._server is None:
+            self._server = Server(self._node, self._key_of, self.find)
+            self._supervise("the snapshot server", self._server.run())
+            self._node.announce(snapshot_port=self._server.port)
+
+    def _key_of(self, job_id: str) -> str | None:
+        return order.key if (order := self._orders.get(job_id)) else None
+
+    def _new_files(self) -> StagedFiles:
+        node, staged = self._node, StagedFiles(self._node.folder / "snapshots" / os.urandom(8).hex())
+        staged.folder.mkdir(parents=True)
+        weakref.finalize(staged, node.loop.call_soon_threadsafe, _remove, node, staged.folder).atexit = False
+        return staged
+
+    async def _prepare(self, part: HeldPart) -> None:
+        """Hash a new part, and find the memory for the next, which is written while this one is still held."""
+        with contextlib.suppress(OSError, ValueError):  # Whoever reads the part meets the same trouble.
+            await self._node.in_thread(part.listing)
+        for buffer in [lease.buffer for lease in part.staged.in_memory.values()]:
+            await self._node.in_thread(functools.partial(self._node.shared_memory.prepare_spare, buffer))
+
+    async def _copy(self, job_id: str, order: SnapshotOrder, share: ShareLocation) -> None:
+        node = self._node
+        client = Client(job_id, order.key, node.settings.node_timeout_s)
+
+        def take(rank: int, position: int, size: int) -> Lease | None:
+            return node.shared_memory.take(Use(job_id, rank, position, is_copy=True), size, order.token)
+
+        def copy_part(rank: int) -> HeldPart:
+            return copying.copy_part(client, share, rank, self._new_files(), functools.partial(take, rank))
+
+        def copy() -> list[HeldPart]:
+            with contextlib.closing(client):
+                return in_parallel(copy_part, share.ranks)
+
+        async def hold_copies() -> None:
+            self._listen()
+            parts = await self._in_thread(Transfer(node.settings.node_timeout_s), copy)
+            self._parts |= {
+                (job_id, share.snapshot_id, rank): part for rank, part in zip(share.ranks, parts, strict=True)
+            }
+
+        error = await _error_of(hold_copies())
+        node.writer.event(events.SnapshotCopied(job_id, share.snapshot_id, node.name, error))
+
+    async def _upload(self, job_id: str, order: SnapshotUpload) -> None:
+        node, counts = self._node, list[int]()
+
+        async def upload() -> None:
+            parts = [part for rank in order.ranks if (part := self.find(job_id, order.snapshot_id, rank))]
+            if len(parts) < len(order.ranks):
+                raise FleetError("it no longer has its parts")
+            self._uploads.add(transfer := Transfer(node.settings.storage_timeout_s))
+            try:
+                counts.extend(await self._in_thread(transfer, lambda: committing.upload(order, parts, transfer)))
+            finally:
+                self._uploads.remove(transfer)
+
+        error = await _error_of(upload())
+        node.writer.event(events.SnapshotUploaded(job_id, order.snapshot_id, node.name, [*order.ranks], counts, error))
+
+    async def _in_thread(self, transfer: Transfer, action: Callable[[], T]) -> T:
+        try:
+            return await self._node.in_thread(lambda: transfer.run(action))
+        except asyncio.CancelledError:
+            transfer.cancel()
+            raise
+
+
+async def _error_of(work: Awaitable[None]) -> str | None:
+    """The coordinator waits for an answer, so it gets one whatever has gone wrong."""
+    try:
+        await work
+    except Exception as error:
+        return printable(str(error) if isinstance(error, FleetError | OSError) else repr(error))[:1000]
+    return None
+
+
+def _remove(node: Node, folder: Path) -> None:
+    node.in_thread(lambda: shutil.rmtree(folder, ignore_errors=True))
