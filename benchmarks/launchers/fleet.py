@@ -40,7 +40,7 @@ class Fleet(contextlib.ExitStack):
     @contextlib.contextmanager
     def running(self, workload: Workload, **options: object) -> Iterator[Job]:
         """Submit the workload and, after the block, wait for it to succeed."""
-        job = fleet.submit(workload.command("fleet"), workers=RANKS, **options)
+        job = fleet.submit(workload.command("fleet"), **{"workers": RANKS, **options})
         try:
             yield job
             check(job.wait(TIMEOUT_S) == "succeeded", "the job did not succeed")

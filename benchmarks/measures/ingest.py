@@ -2,7 +2,7 @@
 
 import os
 import shutil
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 
 import numpy
@@ -10,6 +10,7 @@ import pyarrow
 import pyarrow.parquet
 
 from benchmarks.bench import FLEET, RAY, RAY_TUNED, Bench
+from benchmarks.launchers.ray import Ray
 from benchmarks.table import Row, Series, faster, within
 from benchmarks.workload import check
 
@@ -25,7 +26,7 @@ def measure(bench: Bench) -> list[Row]:
     return [faster(_NAME, ours, peer, {"pyarrow loop": 1, RAY_TUNED: 10}.get(label)) for label, peer in took.items()]
 
 
-def variants(bench: Bench) -> list[Row]:
+def from_s3(bench: Bench) -> list[Row]:
     files, remote = _Files(bench), bench.s3.prefix()
     for path in files.small.iterdir():
         bench.s3.client.upload_file(str(path), bench.s3.bucket, f"{remote.rpartition('/')[2]}/{path.name}")
@@ -35,14 +36,25 @@ def variants(bench: Bench) -> list[Row]:
         return files.epoch("fleet", remote, cached=True)
 
     sides = {
+        FLEET: partial(files.epoch, "fleet", remote),
+        "pyarrow loop": partial(files.epoch, "plain", remote),
+        "cached": from_the_cache,
+    }
+    took = bench.compare(7, lambda epoch: epoch()["took_s"], sides)
+    return [
+        faster(f"{_NAME} from S3", took[FLEET], took["pyarrow loop"], 1),
+        faster(f"{_NAME} from S3, cached", took["cached"].named(FLEET), took["pyarrow loop"]),
+    ]
+
+
+def variants(bench: Bench) -> list[Row]:
+    files = _Files(bench)
+    sides = {
         "ours": partial(files.epoch, "fleet", files.small),
         "plain": partial(files.epoch, "plain", files.small),
         "ours shuffled": partial(files.epoch, "fleet", files.small, shuffle=True),
         "ray shuffled": partial(files.epoch, "tuned", files.small, shuffle=True),
         "ours large": partial(files.epoch, "fleet", files.large),
-        "ours s3": partial(files.epoch, "fleet", remote),
-        "plain s3": partial(files.epoch, "plain", remote),
-        "ours cached": from_the_cache,
     }
     samples = dict(zip(sides, bench.rounds(3, *sides.values()), strict=True))
 
@@ -58,17 +70,19 @@ def variants(bench: Bench) -> list[Row]:
         within(
             "a rank's peak memory, 10M rows", of("ours large", key="peak_kib"), of("ours", "1M rows", "peak_kib"), 1.2
         ),
-        faster(f"{_NAME} from S3", of("ours s3"), of("plain s3", "pyarrow loop")),
-        faster(f"{_NAME} from S3, cached", of("ours cached"), of("plain s3", "pyarrow loop")),
     ]
 
 
 class _Files:
     def __init__(self, bench: Bench) -> None:
-        self._bench, self._fleet, self._ray = bench, bench.fleet(), bench.ray()
+        self._bench, self._fleet = bench, bench.fleet()
         self._rows = bench.size(1_000_000, 20_000)
         self.small, self.large = bench.folder / "small", bench.folder / "large"
         self._total = _write(self.small, self.large, self._rows)
+
+    @cached_property
+    def _ray(self) -> Ray:
+        return self._bench.ray()
 
     def epoch(self, reader: str, path: object, *, shuffle: bool = False, cached: bool = False) -> dict[str, float]:
         workload = self._bench.workload("ingest", plain=reader == "plain", path=str(path))

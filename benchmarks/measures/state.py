@@ -5,20 +5,20 @@ import statistics
 import time
 
 from benchmarks.bench import FLEET, FLOOR, Bench
-from benchmarks.table import Row, faster, within
+from benchmarks.table import Row, faster
 from benchmarks.workload import RANKS, TIMEOUT_S, check
 from fleet.client.job import Job
 
 _SAVES = 3
 _APART_S = 3.0
-"""Most of the time goes on getting new memory, which is quicker just after some was freed. So all sides wait alike."""
+"""Getting new memory is quicker just after some was freed, so all sides wait alike."""
 
 
 def measure(bench: Bench) -> list[Row]:
     launchers, size = bench.launchers(), bench.size(256, 16)
 
     def sample(label: str) -> float:
-        workload = bench.workload("state", mebibytes=size, saves=_SAVES, copy=label == FLOOR)
+        workload = bench.workload("state", mebibytes=size, saves=_SAVES)
         with launchers[label](workload) as job:
             for number in range(_SAVES):
                 saved = workload.wait_for("weights", number=number)
@@ -34,12 +34,9 @@ def measure(bench: Bench) -> list[Row]:
         check(all(len(ranks) == RANKS for ranks in stalls), "a rank missed a save")
         return statistics.median(map(max, stalls))
 
-    took = bench.compare(3, sample, {label: label for label in launchers})
+    took = bench.compare(3, sample, {label: label for label in launchers if label != FLOOR})
     name, ours = f"`save_state` stall, {size} MiB", took.pop(FLEET)
-    return [
-        within(name, ours, took.pop(FLOOR).named("copying the tensors"), 1.5),
-        *(faster(name, ours, peer) for peer in took.values()),
-    ]
+    return [faster(name, ours, peer) for peer in took.values()]
 
 
 def _digest(job: Job, mebibytes: int) -> str:

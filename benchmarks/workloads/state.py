@@ -1,4 +1,4 @@
-"""Saves a model a few times, in the way that each library offers. With `copy`, only copies its tensors."""
+"""Saves a model a few times, in the way that each library offers."""
 
 import hashlib
 import importlib
@@ -15,8 +15,6 @@ TENSORS = 16
 
 def save(model: torch.nn.Module, folder: str) -> object:
     train = train_module()
-    if CONFIG["copy"]:  # `save_state` shares the writing among the ranks, so they share the copying too.
-        return [tensor.detach().clone() for tensor in [*model.parameters()][RANK :: dist.get_world_size()]]
     if CONFIG["library"] == "fleet":
         return importlib.import_module("fleet.train.torch").save_state({}, model=model)
     if RANK == 0:
@@ -33,10 +31,9 @@ def main() -> None:
             with tempfile.TemporaryDirectory(dir=FOLDER) as folder:
                 dist.barrier()
                 began = time.monotonic()
-                held = save(model, folder)
+                save(model, folder)
                 note("saved", number=number, began=began)
                 dist.barrier()
-            del held
             if RANK == 0:
                 # Nothing that has been saved may depend on the tensors any more.
                 digest = hashlib.sha256(b"".join(tensor.detach().numpy().tobytes() for tensor in model)).hexdigest()

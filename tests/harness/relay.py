@@ -1,6 +1,7 @@
 """A slow or unreliable network in front of an S3 server. It passes bytes on, and so costs far less than `Proxy`."""
 
 import contextlib
+import math
 import random
 import re
 import socket
@@ -22,6 +23,9 @@ class Relay:
         """Added to each request."""
         self.failure_rate = 0.0
         """The share of requests that are refused, cut short, or carried out and never answered."""
+        self.reply_bytes_per_s = math.inf
+        """For all connections together."""
+        self._free_at, self._lock = 0.0, threading.Lock()
         self._upstream = s3.host, s3.port
         self._server = _Server((s3.host, free_port()), lambda client, *_: self._serve(client))
         self.env_vars = {**s3.env_vars, "AWS_ENDPOINT_URL": "http://{}:{}".format(*self._server.server_address)}
@@ -36,11 +40,16 @@ class Relay:
             for end in (client, server):
                 end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             unanswered = threading.Event()
-            threading.Thread(target=_pass_replies, args=[server, client, unanswered], daemon=True).start()
+            threading.Thread(target=_pass_replies, args=[server, client, unanswered, self._pace], daemon=True).start()
             try:
                 self._pass_requests(client, server, unanswered)
             finally:
                 server.shutdown(socket.SHUT_RDWR)
+
+    def _pace(self, size):
+        with self._lock:
+            self._free_at = due = max(self._free_at, time.monotonic() - 0.01) + size / self.reply_bytes_per_s
+        time.sleep(max(0.0, due - time.monotonic()))
 
     def _pass_requests(self, client, server, unanswered):
         while data := client.recv(1 << 16):
@@ -63,11 +72,12 @@ class _Server(socketserver.ThreadingTCPServer):
     request_queue_size = 256
 
 
-def _pass_replies(server, client, unanswered):
+def _pass_replies(server, client, unanswered, pace):
     with contextlib.suppress(OSError):
         while data := server.recv(1 << 16):
             if unanswered.is_set() and not data.startswith(b"HTTP/1.1 100"):
                 break
+            pace(len(data))
             client.sendall(data)
     with contextlib.suppress(OSError):
         client.shutdown(socket.SHUT_RDWR)
