@@ -189,3 +189,38 @@ def test_the_doctor_gets_right_sums_between_nodes_that_share_this_machines_cards
     assert not any("on GPU" in each["detail"] or "did not finish" in each["detail"] for each in found)
     assert "got the right sums" in found[-1]["detail"]
     until(own.is_idle)
+
+
+def test_a_save_copies_into_pinned_memory_needs_none_of_the_cards_and_its_snapshot_survives_a_kill(cards):
+    def loop():
+        import os
+        import signal
+
+        from fleet.train import shared_buffers
+
+        device = get_device()
+        model = torch.nn.ParameterList(torch.zeros(2**22, device=device) for _ in range(2 * cards_count))
+        first = load_state(model=model, step=0)["step"]
+        if first:
+            train.report({"resumed at": first, "weights": torch.cat([*model]).unique().tolist()})
+            return
+        on_gpu = device.type == "cuda"
+        before = torch.cuda.max_memory_allocated() if on_gpu else 0
+        for step in range(1, 5):
+            for weight in model:
+                weight.data.fill_(step)
+            save_state({}, checkpoint_upload_mode="MEMORY", model=model, step=step)
+        assert (torch.cuda.max_memory_allocated() if on_gpu else 0) - before < 2**20
+        assert {mapping.is_pinned for mapping in shared_buffers._mappings.values()} == {on_gpu or None}
+        for weight in model:
+            weight.data.fill_(-1)
+        torch.distributed.barrier()
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    cards_count = cards.count
+    result = TorchTrainer(
+        loop,
+        scaling_config=train.ScalingConfig(cards.count, use_gpu=cards.device == "cuda"),
+        run_config=train.RunConfig(failure_config=train.FailureConfig(1)),
+    ).fit()
+    assert result.metrics == {"resumed at": 4, "weights": [4]}
