@@ -36,7 +36,7 @@ def measure(bench: Bench) -> list[Row]:
 
     took = bench.compare(3, sample, {label: label for label in launchers if label != FLOOR})
     name, ours = f"`save_state` stall, {size} MiB", took.pop(FLEET)
-    return [faster(name, ours, peer) for peer in took.values()]
+    return [faster(name, ours, peer, 1) for peer in took.values()]
 
 
 def _digest(job: Job, mebibytes: int) -> str:

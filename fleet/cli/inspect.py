@@ -44,6 +44,8 @@ def status(job_id: JobId, as_json: AsJson = False) -> None:
         "queue": f"priority {job['priority']}, project {job['project']}, pool {job['pool']}",
         "storage": job["path"],
     }
+    if job["snapshot"]:
+        facts["snapshot"] = "attempt {attempt}, report {report}, in memory".format(**job["snapshot"])
     if job["trial"]:
         facts |= {"sweep": job["trial"]["sweep"], "config": json.dumps(job["trial"]["config"], ensure_ascii=False)}
     for label, value in facts.items():

@@ -16,6 +16,7 @@ TAKES_WORK = ("ready", "suspect")
 def status(record: JobRecord) -> Document:
     spec = record["spec"] or {}
     driver, trial = record["driver"], spec.get("trial")
+    kept = (record.get("snapshots") or {}).get("kept")
     return {
         **summary(record),
         "attempts": [_attempt(attempt, spec) for attempt in record["attempts"]],
@@ -23,6 +24,7 @@ def status(record: JobRecord) -> Document:
         "failures": record["failures"],
         "warnings": record["warnings"],
         "path": record["root"],
+        "snapshot": _snapshot(kept[-1]["point"]) if kept else None,
         "driver": _pick(driver["ranks"][0], "node", "pid") if driver else None,
         "trial": trial and {**_pick(trial, "id", "sweep"), "config": json.loads(trial["params"])},
         "spec": _spec(spec),
@@ -101,6 +103,10 @@ def checkpoint(manifest: Document) -> Document:
     }
 
 
+def _snapshot(point: Document) -> Document:
+    return {"attempt": point["attempt"], "report": point["index"]}
+
+
 def _attempt(attempt: AttemptRecord, spec: Document) -> Document:
     failures = attempt["failures"]
     if attempt["ended_at"] is None:
@@ -123,7 +129,7 @@ def _attempt(attempt: AttemptRecord, spec: Document) -> Document:
             for number, rank in enumerate(attempt["ranks"])
         ],
         "checkpoint": None if in_memory else origin["path"] if origin else start,
-        "snapshot": {"attempt": origin["attempt"], "report": origin["index"]} if origin and in_memory else None,
+        "snapshot": _snapshot(origin) if origin and in_memory else None,
         "checkpoint_read": attempt["resumed"] or (None if attempt.get("reads_hidden") else False),
         "yielded": attempt.get("yielded"),
         "stall": _stall(attempt["stall"]),

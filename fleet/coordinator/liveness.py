@@ -32,8 +32,9 @@ class Liveness:
                 beat = beats.get(incarnation.encode())
                 last, silence = self._heard.get(incarnation, (b"", 0.0))
                 silence = silence + elapsed if beat == last else 0.0
-                heard[incarnation] = beat, silence
-                if silence >= self._timeout_s:
+                if silence < self._timeout_s:
+                    heard[incarnation] = beat, silence
+                else:  # Should it join again at once, its new count may happen to equal the old one.
                     reason = f"no heartbeat for {self._timeout_s:g} s"
                     gone.append(NodeGone(node.info.name, incarnation, "lost", reason))
         self._heard = heard

@@ -45,6 +45,7 @@ def begin(
         number = max(number, job.attempts_seen) + 1
     token = hashlib.sha256(f"{out.seed} {job.id} {role} {number}".encode()).hexdigest()[:16]
     attempt = Attempt(number, token, role, ranks, started_at=out.now, resume_from=resume_from)
+    attempt.no_earlier_outputs = role == "gang" and _has_no_outputs(job, number)
     for rank in ranks:
         placement.book(state.nodes[rank.node], rank, +1)
         changes.mark_node_dirty(state, out, state.nodes[rank.node])
@@ -58,6 +59,14 @@ def begin(
     _write_orders(state, out, attempt, attempt.order)
     send_unclaimed(out, job, attempt)
     return attempt
+
+
+def _has_no_outputs(job: Job, next_number: int) -> bool:
+    """A driver, a lost node, or an attempt that Redis has lost, may have stored some without saying so."""
+    if not job.attempts or job.drivers or (last := job.attempts[-1]).number + 1 != next_number:
+        return False
+    all_said_so = last.nodes_without_outputs == len({rank.node for rank in last.ranks})
+    return all_said_so and (last.number == 1 or last.no_earlier_outputs)
 
 
 def send_unclaimed(out: Decision, job: Job, attempt: Attempt) -> None:
@@ -131,6 +140,8 @@ def close(state: State, out: Decision, job: Job, attempt: Attempt) -> None:
     attempt.ended_at = out.now
     out.writes.append(CloseAttempt(attempt.token))
     _write_orders(state, out, attempt, None)
+    if job.snapshots:
+        job.snapshots.changed = True
     changes.mark_dirty(state, out, job)
 
 

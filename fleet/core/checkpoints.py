@@ -141,7 +141,9 @@ def commit_ready(state: State, out: Decision, job: Job, attempt: Attempt) -> Non
         if pending.decided or not (pending.complete or solo or ended or passed >= pending.index):
             continue
         if all(part.in_memory for part in pending.parts.values()):
-            _settle_in_memory(out, job, attempt, pending, has_all=pending.complete or solo or passed >= pending.index)
+            _settle_in_memory(
+                state, out, job, attempt, pending, has_all=pending.complete or solo or passed >= pending.index
+            )
             continue
         uploaded = all(part.is_uploaded for part in pending.parts.values())
         if attempt.lists_in_storage and not pending.complete and (clean or passed >= pending.index):
@@ -164,7 +166,9 @@ def commit_ready(state: State, out: Decision, job: Job, attempt: Attempt) -> Non
     attempts.set_order(state, out, attempt, replace(attempt.order, watch=watch, clashes=name_clashes.awaited(attempt)))
 
 
-def _settle_in_memory(out: Decision, job: Job, attempt: Attempt, pending: PendingCheckpoint, *, has_all: bool) -> None:
+def _settle_in_memory(
+    state: State, out: Decision, job: Job, attempt: Attempt, pending: PendingCheckpoint, *, has_all: bool
+) -> None:
     """Keep or drop a memory snapshot. Unless it `has_all` the parts that it is going to get, its attempt has ended."""
     parts = [pending.parts[rank] for rank in sorted(pending.parts)]
     attempt.pending.remove(pending)
@@ -181,6 +185,13 @@ def _settle_in_memory(out: Decision, job: Job, attempt: Attempt, pending: Pendin
     lineage.assign(out, job, attempt, parts[0])
     point = replace(_describe(job, attempt, pending), path=layout.IN_MEMORY + pending.id)
     memory_snapshots.keep(out, job, attempt, point, parts)
+    _offer_growth(state, job, attempt)
+
+
+def _offer_growth(state: State, job: Job, attempt: Attempt) -> None:
+    """An elastic job that has just saved loses little by a restart."""
+    if len(attempt.trainers) < job.wanted.workers:
+        index.of(state).pool(job.wanted.pool).growable[job.id], state.replan = None, True
 
 
 def _all_report_progress(state: State, attempt: Attempt) -> bool:
@@ -213,8 +224,7 @@ def record_commit(state: State, out: Decision, job: Job, event: ManifestWritten)
     attempt.commits, attempt.saved_at = attempt.commits + 1, out.now
     if attempt.commits == 1:
         quarantine.record_success(state, out, job, attempt)
-    if len(attempt.trainers) < job.wanted.workers:
-        index.of(state).pool(job.wanted.pool).growable[job.id], state.replan = None, True
+    _offer_growth(state, job, attempt)
     path = layout.join(job.root, layout.slot(pending.id), manifest.folder)
     add_committed(state, out, job, replace(_describe(job, attempt, pending), path=path, lineage=manifest.lineage))
 
@@ -273,6 +283,10 @@ def _commit(out: Decision, job: Job, attempt: Attempt, pending: PendingCheckpoin
         _record_storage_result(attempt, pending.number, error)
         _drop(out, job, attempt, pending, error)
         return
+    if in_memory := [part.rank for part in parts if part.in_memory]:
+        why = f"only rank {wording.listed(in_memory)} gave CheckpointUploadMode.MEMORY; all must give the same mode"
+        _drop(out, job, attempt, pending, why)
+        return
     listed = any(part.listed for part in parts)
     files, contents = ([], Contents()) if listed else rank_files.union(parts)
     if problem := _misalignment(attempt, pending) or lacks_shards(contents):
@@ -284,14 +298,7 @@ def _commit(out: Decision, job: Job, attempt: Attempt, pending: PendingCheckpoin
         return
     _require_features(job, attempt, contents)
     if _why_unscored(job, parts[0]) == "missing":
-        name = job.wanted.checkpoint_score
-        problem = f"a checkpoint has no number for {name!r} among its metrics; all such are kept"
-        if layout.is_snapshot(pending.id):
-            problem = (
-                f"no reported {name!r} is known to belong to a save in the checkpoint folder; all such saves are kept, "
-                "unranked. Save and report one straight after the other"
-            )
-        changes.warn_once(out, job, problem)
+        warn_of_missing_score(out, job, pending.id)
     manifest = Manifest(
         id=pending.id,
         number=pending.number,
@@ -307,6 +314,17 @@ def _commit(out: Decision, job: Job, attempt: Attempt, pending: PendingCheckpoin
     )
     pending.manifest, pending.outline = (None, manifest) if listed else (manifest, None)
     _send_manifest(out, job, pending, manifest)
+
+
+def warn_of_missing_score(out: Decision, job: Job, checkpoint_id: str) -> None:
+    name = job.wanted.checkpoint_score
+    problem = f"a checkpoint has no number for {name!r} among its metrics; all such are kept"
+    if layout.is_snapshot(checkpoint_id):
+        problem = (
+            f"no reported {name!r} is known to belong to a save in the checkpoint folder; all such saves are kept, "
+            "unranked. Save and report one straight after the other"
+        )
+    changes.warn_once(out, job, problem)
 
 
 def _send_manifest(out: Decision, job: Job, pending: PendingCheckpoint, manifest: Manifest) -> None:
@@ -337,8 +355,6 @@ def _misalignment(attempt: Attempt, pending: PendingCheckpoint) -> str | None:
         return f"it has no files from rank {first.rank}"
     if pending.complete:
         return None
-    if other := next((part for part in pending.parts.values() if part.in_memory != first.in_memory), None):
-        return f"only one of ranks {first.rank} and {other.rank} gave CheckpointUploadMode.MEMORY"
     earlier = [n for n, rank in enumerate(attempt.ranks) if (rank.contributes_from or pending.index) < pending.index]
     if missing := [number for number in earlier if number not in pending.parts]:
         return f"rank {wording.listed(missing)} contributed to earlier checkpoints but not to this one"

@@ -189,6 +189,7 @@ def _record_rank(state: State, out: Decision, job: Job, attempt: Attempt, event:
             attempt.transfers[rank.node] = event.progress
         case events.RankResumed():
             lineage.record_read(out, job, attempt, hidden=event.hidden)
+            memory_snapshots.record_read(out, job)
         case events.RankFailed() if rank.status.has_ended and relocation.blames_node(event.failure):
             attempts.record_failure(attempt, event.failure)
         case _ if rank.status.has_ended:
@@ -205,6 +206,7 @@ def _record_rank(state: State, out: Decision, job: Job, attempt: Attempt, event:
             attempts.record_failure(attempt, event.failure)
         case events.RankExited():
             rank.reports, rank.exit_code = event.reports, event.exit_code
+            attempt.nodes_without_outputs += event.left_no_outputs
             attempts.release(state, out, rank, RankStatus.INTERRUPTED if event.interrupted else RankStatus.EXITED)
 
 

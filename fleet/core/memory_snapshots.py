@@ -15,6 +15,7 @@ from fleet.model.commands import Decision, SetSnapshotOrder
 from fleet.model.events import SnapshotCopied
 from fleet.model.jobs import Job
 from fleet.model.memory_snapshots import (
+    Commit,
     Holder,
     JobSnapshots,
     MemorySnapshot,
@@ -25,6 +26,8 @@ from fleet.model.memory_snapshots import (
     SnapshotUpload,
 )
 from fleet.model.state import State
+
+_COPY_AGAIN_AFTER_S = 3.0
 
 
 def judge(out: Decision, job: Job, attempt: Attempt, report: int) -> bool:
@@ -60,12 +63,30 @@ def keep(out: Decision, job: Job, attempt: Attempt, point: CommittedCheckpoint, 
 def record_copy(out: Decision, job: Job, event: SnapshotCopied) -> None:
     for snapshot in job.snapshots.kept if job.snapshots else ():
         for share in snapshot.shares:
-            if job.snapshots and (snapshot.point.id, share.copier) == (event.snapshot_id, event.node):
-                share.copier, job.snapshots.changed = None, True
+            is_answer = (snapshot.point.id, share.copier, share.ranks) == (event.snapshot_id, event.node, event.ranks)
+            if job.snapshots and is_answer:
+                share.copier = None
+                job.snapshots.changed |= not snapshot.is_copying  # Or else each of N answers would rewrite N orders.
                 if event.error:
                     changes.warn_once(out, job, f"node {event.node} cannot copy its peer's snapshots: {event.error}")
                 else:
                     share.holders.append(event.node)
+
+
+def record_read(out: Decision, job: Job) -> None:
+    """The copying waits a little, so that it does not slow the ranks that are still loading."""
+    if job.snapshots and job.snapshots.copy_again_at is None:
+        job.snapshots.copy_again_at = out.now + _COPY_AGAIN_AFTER_S
+
+
+def _copy_again(snapshots: JobSnapshots, attempt: Attempt) -> None:
+    gang = [rank.node for rank in attempt.ranks if not rank.status.is_lost]
+    for snapshot in snapshots.kept[-1:]:
+        for share in snapshot.shares if snapshot.point.attempt < attempt.number else ():
+            if len(share.holders) == 1 and not share.copier:
+                nearest_first = gang[share.ranks[0] :] + gang[: share.ranks[0]]
+                share.copier = next((name for name in nearest_first if name not in share.holders), None)
+                snapshots.changed = True
 
 
 def forget_node(out: Decision, job: Job, name: str) -> None:
@@ -77,11 +98,23 @@ def forget_node(out: Decision, job: Job, name: str) -> None:
         share.holders = [holder for holder in share.holders if holder != name]
         share.copier = None if share.copier == name else share.copier
     if snapshots.commit and name in snapshots.commit.uploading:
-        snapshots.commit = None  # It begins again, if other nodes have those parts.
+        _reassign_upload(snapshots, snapshots.commit, name)
     _drop_superseded(job)
     if before and not snapshots.kept:
         changes.warn(out, job, f"{describe(before)} is lost: node {name} had the only copy of a part of it")
     snapshots.changed = True
+
+
+def _reassign_upload(snapshots: JobSnapshots, commit: Commit, gone: str) -> None:
+    """Have the other holders upload what a node had yet to. If some part has none, the commit is off."""
+    ranks = set(commit.uploading.pop(gone))
+    shares = [share for each in snapshots.kept if each.point.id == commit.snapshot.point.id for share in each.shares]
+    for share in shares:
+        if share.holders and ranks.issuperset(share.ranks):
+            commit.uploading.setdefault(share.holders[0], []).extend(share.ranks)
+            ranks.difference_update(share.ranks)
+    if ranks:
+        snapshots.commit = None
 
 
 def newest(job: Job) -> MemorySnapshot | None:
@@ -108,6 +141,10 @@ def update_orders(state: State, out: Decision, job: Job) -> None:
     """Drop what has been superseded, and tell the nodes what has changed."""
     if (snapshots := job.snapshots) is None:
         return
+    if snapshots.copy_again_at is not None and out.now >= snapshots.copy_again_at:
+        snapshots.copy_again_at = None
+        if job.attempt:
+            _copy_again(snapshots, job.attempt)
     _drop_superseded(job)
     if not snapshots.changed:
         return
@@ -142,7 +179,8 @@ def withdraw(out: Decision, job: Job, keeping: dict[str, str] | None = None) -> 
 def release(out: Decision, job: Job) -> None:
     """The job is over."""
     if snapshot := resume_point(job):
-        changes.log(out, job, f"{describe(snapshot)} is newer than any checkpoint, and ends with the job")
+        tell = changes.log if job.outcome == "cancelled" else changes.warn
+        tell(out, job, f"{describe(snapshot)} is newer than any checkpoint, and ends with the job")
     withdraw(out, job)
     job.snapshots = None
 

@@ -38,8 +38,10 @@ def is_busy(state: State, out: Decision, job: Job) -> bool:
 
 
 def deadlines(job: Job) -> list[float | None]:
-    if job.attempt or not (job.snapshots and job.snapshots.kept):
+    if not (job.snapshots and job.snapshots.kept):
         return []
+    if job.attempt:
+        return [job.snapshots.copy_again_at]
     return [job.snapshots.commit_after, (job.attempts[-1].ended_at or 0) + _QUEUED_S]
 
 
@@ -80,6 +82,8 @@ def record_manifest(state: State, out: Decision, job: Job, event: ManifestWritte
     job.snapshots.commit, job.snapshots.changed = None, True
     path = layout.join(job.root, layout.slot(manifest.id), manifest.folder)
     changes.log(out, job, f"{memory_snapshots.describe(commit.snapshot)} is committed as {path}")
+    if commit.snapshot.point.unscored == "missing":
+        checkpoints.warn_of_missing_score(out, job, manifest.id)
     checkpoints.add_committed(state, out, job, replace(commit.snapshot.point, number=manifest.number, path=path))
     return True
 

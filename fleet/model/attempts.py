@@ -195,6 +195,9 @@ class Attempt:
     snapshots: int = 0
     """How many whole memory snapshots it has made."""
     warned_of_snapshots: bool = False
+    no_earlier_outputs: bool = False
+    """The attempts before it are known to have stored no outputs, so its nodes need not ask storage for any."""
+    nodes_without_outputs: int = 0
 
     def find_pending(self, checkpoint_id: str) -> PendingCheckpoint | None:
         return next((pending for pending in self.pending if pending.id == checkpoint_id), None)

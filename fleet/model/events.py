@@ -181,6 +181,8 @@ class RankExited(RankEvent):
     reports: int
     exit_code: int | None
     interrupted: bool = False
+    left_no_outputs: bool = False
+    """It is its node's last rank, and that node has stored no change to the working folder."""
 
 
 @_stored_as("RankResumed")
@@ -233,6 +235,7 @@ class SnapshotCopied(JobEvent):
 
     snapshot_id: str
     node: str
+    ranks: list[int]
     error: str | None = None
 
 

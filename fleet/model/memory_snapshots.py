@@ -67,6 +67,8 @@ class JobSnapshots:
     commit: Commit | None = None
     commit_after: float = 0.0
     """When a commit that has failed may be tried again."""
+    copy_again_at: float | None = None
+    """When to give a second holder back to the parts of the snapshot that an attempt has resumed from."""
     ordered: dict[str, str] = field(default_factory=dict)
     """The nodes that have a `SnapshotOrder`, and their incarnations."""
     changed: bool = False

@@ -70,6 +70,7 @@ class JobRecord(TypedDict):
     warnings: list[str]
     result_from: NotRequired[str | None]
     features: NotRequired[list[str]]
+    snapshots: NotRequired[dict[str, Any] | None]
 
 
 class NodeRecord(TypedDict):

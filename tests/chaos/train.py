@@ -1,4 +1,4 @@
-"""Trains until the file named by END appears, or for STEPS steps, saving every tenth."""
+"""Trains until the file named by END appears, or for STEPS steps, saving every tenth, with a snapshot in between."""
 
 import hashlib
 import os
@@ -28,8 +28,9 @@ while not done:
     loss.backward()
     optimizer.step()
     scheduler.step()
-    if step % 10 == 0 and not undisturbed:
-        save_state({"step": step, "loss": loss}, model=model, optimizer=optimizer, scheduler=scheduler, step=step)
+    if step % 5 == 0 and not undisturbed:
+        state = {"model": model, "optimizer": optimizer, "scheduler": scheduler, "step": step}
+        save_state({"step": step, "loss": loss}, checkpoint_upload_mode="MEMORY" if step % 10 else "ASYNC", **state)
     else:
         train.report({"step": step, "loss": loss})
     time.sleep(0 if undisturbed else 0.04)

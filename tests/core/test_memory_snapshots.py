@@ -31,8 +31,13 @@ def snapshot(core, job, index, *, copied=True):
     for rank in range(len(job.attempt.ranks)):
         snapshot_id = core.hold(job, rank, index, parts=len(job.attempt.ranks))
     for name in nodes_of(job) if copied else ():
-        core.tell(events.SnapshotCopied(job.id, snapshot_id, name))
+        core.tell(copied_by(job, snapshot_id, name))
     return snapshot_id
+
+
+def copied_by(job, snapshot_id, name, error=None):
+    """The answer of a node in a ring with one rank on each node."""
+    return events.SnapshotCopied(job.id, snapshot_id, name, [("abc".index(name) - 1) % len(job.attempt.ranks)], error)
 
 
 def held(job):
@@ -58,9 +63,9 @@ def test_a_snapshot_replaces_the_last_only_once_it_is_whole_and_copied(core, job
     second = core.hold(job, 1, 2, parts=2)
     order = orders(core, job)["a"]
     assert (order.keep, order.settled, order.copies[0].ranks) == ((first, second), 1, (1,))
-    core.tell(events.SnapshotCopied(job.id, second, "a"))
+    core.tell(copied_by(job, second, "a"))
     assert held(job) == [1, 2]
-    core.tell(events.SnapshotCopied(job.id, second, "b"))
+    core.tell(copied_by(job, second, "b"))
     assert (orders(core, job)["a"].keep, orders(core, job)["a"].settled) == ((second,), 2)
     assert (kept(job), core.seen(commands.WriteManifest)) == ([], [])
 
@@ -68,7 +73,7 @@ def test_a_snapshot_replaces_the_last_only_once_it_is_whole_and_copied(core, job
 def test_a_node_that_dies_while_it_is_being_copied_leaves_the_snapshot_before(core, job):
     snapshot(core, job, 1)
     second = snapshot(core, job, 2, copied=False)
-    core.tell(events.SnapshotCopied(job.id, second, "b"), events.SnapshotCopied(job.id, second, "a", "it has hung up"))
+    core.tell(copied_by(job, second, "b"), copied_by(job, second, "a", "it has hung up"))
     core.lose("b"), core.exit(job, 0, code=1)
     assert (origin(job), nodes_of(job)) == ((1, "memory"), ["a", "c"])
     location = core.seen(commands.OpenAttempt)[-1].plan.snapshot
@@ -79,7 +84,7 @@ def test_nodes_that_cannot_reach_each_other_keep_two_snapshots_at_most_and_warn_
     snapshot(core, job, 1)
     for index in range(2, 6):
         snapshot_id = snapshot(core, job, index, copied=False)
-        core.tell(*(events.SnapshotCopied(job.id, snapshot_id, name, "refused") for name in "ab"))
+        core.tell(*(copied_by(job, snapshot_id, name, "refused") for name in "ab"))
     assert (held(job), orders(core, job)["a"].settled, len(job.warnings)) == ([1, 5], 5, 2)
 
 
@@ -113,7 +118,7 @@ def test_the_newer_of_a_snapshot_and_a_checkpoint_is_resumed_from_whichever_is_s
 
 def test_a_stale_attempts_part_and_a_strangers_copy_count_for_nothing(core, job):
     snapshot_id, stale = snapshot(core, job, 1, copied=False), job.attempt
-    core.tell(events.SnapshotCopied(job.id, snapshot_id, "c"))
+    core.tell(copied_by(job, snapshot_id, "c"))
     assert [share.holders for share in job.snapshots.kept[0].shares] == [["a"], ["b"]]
     core.crash(job)
     for rank in range(2):
@@ -151,6 +156,42 @@ def test_a_commit_outlasts_a_leader_an_uploader_that_dies_and_one_that_leaves_wh
     core.storage_answers = True
     core.replace_leader()
     assert (job.state, kept(job), job.warnings) == ("paused", [1], [])
+
+
+def test_when_an_uploader_dies_its_peer_is_asked_for_its_part_alone(core):
+    for name in "abc":
+        core.node(name)
+    job = core.submit(workers=3, workers_per_node=1, checkpoint_score="loss")
+    snapshot_id = snapshot(core, job, 1)
+    core.ask(job, "pause"), core.obey(job)
+    core.tell(*(events.SnapshotUploaded(job.id, snapshot_id, name, [rank], [1]) for name, rank in (("a", 0), ("c", 2))))
+    core.lose("a"), core.lose("b")
+    assert {name: order.upload.ranks for name, order in orders(core, job).items()} == {"c": (1,)}
+    upload(core, job)
+    assert (job.state, core.manifests[snapshot_id].ranks) == ("paused", [0, 1, 2])
+    assert "has no number for 'loss'" in job.warnings[-1]
+
+
+def test_nodes_that_hold_nothing_have_no_order_once_the_attempt_has_ended(core, job):
+    snapshot(core, job, 1), core.save(job, 0, 2), core.save(job, 1, 2), core.ask(job, "pause"), core.obey(job)
+    assert (job.state, orders(core, job)) == ("paused", {})
+
+
+def test_an_elastic_job_grows_at_a_snapshot(core):
+    core.node("a", cpus=1)
+    job = core.submit(workers=2, min_workers=1)
+    core.node("b", cpus=1), core.wait(600), snapshot(core, job, 1), core.obey(job), upload(core, job)
+    assert (nodes_of(job), origin(job)) == (["a", "b"], (1, "storage"))
+
+
+def test_a_restart_skips_storage_only_if_every_node_of_every_attempt_has_said_that_it_left_no_outputs(core, job):
+    def restart(*said):
+        core.fail(job), core.wait(100)
+        attempt = job.attempt
+        core.tell(*(events.RankExited(job.id, attempt.token, rank, 0, 1, True, it) for rank, it in enumerate(said)))
+        return job.attempt.no_earlier_outputs
+
+    assert [restart(True, True), restart(True, True), restart(True, False), restart(True, True)] == [1, 1, 0, 0]
 
 
 def test_a_snapshot_that_storage_refuses_stays_in_memory_and_is_tried_again(core, job):
@@ -213,7 +254,11 @@ def test_in_any_order_of_faults_nodes_have_what_they_are_asked_for_and_one_loss_
                 keys = [(share.snapshot_id, rank) for rank in share.ranks]
                 assert all(key in memory[holder.node] for key in keys for holder in share.holders)
                 memory[name] |= dict.fromkeys(keys if share.holders else (), ("", 0))
-                core.tell(events.SnapshotCopied(job.id, share.snapshot_id, name, None if share.holders else "gone"))
+                core.tell(
+                    events.SnapshotCopied(
+                        job.id, share.snapshot_id, name, [*share.ranks], None if share.holders else "gone"
+                    )
+                )
 
     def store():
         for name, order in orders(core, job).items():
@@ -236,6 +281,7 @@ def test_in_any_order_of_faults_nodes_have_what_they_are_asked_for_and_one_loss_
     actions = {save: 12, copy: 4, store: 2, restart_node: 1, core.replace_leader: 1, lambda: core.obey(job): 3}
     actions[lambda: job.attempt and core.fail(job)] = 0.5
     actions[lambda: core.ask(job, choose.choice(["pause", "resume", "resume"]))] = 1.5
+    actions[lambda: job.attempt and core.rank(job, events.RankResumed, 0)] = 2
     actions[lambda: core.wait(31)] = 1.5
     for action in choose.choices([*actions], [*actions.values()], k=150):
         action()

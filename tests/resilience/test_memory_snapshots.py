@@ -5,6 +5,7 @@ import os
 import re
 import signal
 import socket
+import threading
 from pathlib import Path
 
 import psutil
@@ -16,7 +17,7 @@ from fleet.model.errors import DamagedCheckpointError
 from fleet.model.memory_snapshots import Holder
 from fleet.store.redis import keys
 from fleet.train.torch import load_state
-from tests.harness import Gate, attempt, log_of, pids, reported, run, start, until
+from tests.harness import Gate, attempt, cli, log_of, pids, reported, run, start, until
 from workers.memory_snapshots.client import Client
 
 TRAIN = """
@@ -34,6 +35,8 @@ TRAIN = """
     optimizer = torch.optim.Adam(model.parameters())
     torch.manual_seed(RANK)
     first = load_state(model=model, optimizer=optimizer, step=0)["step"]
+    if str(ATTEMPT) == os.environ.get("IDLE_ATTEMPT"):
+        wait_for("never")
     for step in range(first + 1, 9):
         optimizer.zero_grad()
         (loss := model(torch.randn(4, 1024)).square().mean()).backward()
@@ -73,20 +76,25 @@ def resumed_at(job):
 
 
 @pytest.fixture
-def watched(new_cluster, s3, proxy):
-    """Three nodes, whose requests about checkpoints are listed."""
+def watched(new_cluster, s3, proxy, monkeypatch):
+    """Three nodes, whose requests to storage are listed."""
     own = new_cluster(s3.prefix(), FLEET_NODE_TIMEOUT_S=4)
     for name in "abc":
         own.add_worker(name, **proxy.env_vars)
     own.requests = []
-    proxy.rule = lambda _, path: own.requests.append(path) if re.search("/checkpoints/|/manifests/", path) else None
-    return own.start()
+    own.add_coordinator(**s3.env_vars)
+    proxy.rule = lambda _, path: own.requests.append(path)
+    monkeypatch.setenv("AWS_ENDPOINT_URL", s3.env_vars["AWS_ENDPOINT_URL"])
+    return own.ready()
 
 
 @pytest.mark.parametrize("env", [{}, {"DDP": "1"}], ids=["sharded", "replicated"])
 def test_a_dead_rank_and_a_dead_node_resume_from_memory_to_the_very_losses_of_an_undisturbed_run(watched, env):
     killed = at_step_5(watched, env=env)
+    watched.requests.clear()
     os.kill(pids(killed)[1], signal.SIGKILL)
+    until(lambda: reported(killed)[-1]["from"] == 5)
+    assert watched.requests == []
     assert resumed_at(killed) == 5
     bereaved = at_step_5(watched, env=env, max_failures=0)
     watched.workers[attempt(bereaved)["nodes"][0]].kill()
@@ -95,12 +103,24 @@ def test_a_dead_rank_and_a_dead_node_resume_from_memory_to_the_very_losses_of_an
     undisturbed = losses(start(TRAIN, workers=2, workers_per_node=1, env=env))
     assert len(undisturbed) == 8
     assert losses(killed) == losses(bereaved) == undisturbed
-    assert watched.requests == []
+    assert [path for path in watched.requests if re.search("/checkpoints/|/manifests/", path)] == []
     for job in (killed, bereaved):
         second = job.status()["attempts"][1]
         assert (second["checkpoint"], second["snapshot"]) == (None, {"attempt": 1, "report": 5})
-        assert (job.checkpoints(), job.status()["warnings"]) == ([], [])
-        assert "report 3 is newer than any checkpoint, and ends with the job" in log_of(job)
+        assert (job.checkpoints(), len(job.status()["warnings"])) == ([], 1)
+        assert "report 3 is newer than any checkpoint, and ends with the job" in job.status()["warnings"][0]
+
+
+def test_a_snapshot_that_was_resumed_from_is_copied_again_and_so_outlives_both_of_its_first_holders(new_cluster):
+    fleet = new_cluster(FLEET_NODE_TIMEOUT_S=4).start("a", "b", "c", "d")
+    job = at_step_5(fleet, env={"IDLE_ATTEMPT": "2"})
+    assert job.status()["snapshot"] == {"attempt": 1, "report": 5}
+    assert "attempt 1, report 5" in cli("status", job.id).stdout
+    first, second = attempt(job)["nodes"]
+    fleet.workers[first].kill(), attempt(job, 2)
+    until(lambda: kept(fleet, job) == {5: 2})
+    fleet.workers[second].kill()
+    assert (resumed_at(job), len(job.status()["attempts"])) == (5, 3)
 
 
 def test_a_snapshot_is_resharded_for_a_smaller_gang(new_cluster):
@@ -148,6 +168,21 @@ def test_a_job_that_has_lost_a_node_and_is_paused_in_the_queue_commits_from_the_
     fleet.workers["b"].kill()
     fleet.add_worker("a"), fleet.add_worker("b"), job.resume()
     assert resumed_at(job) == 5
+
+
+def test_a_commit_ends_although_one_uploader_dies_after_the_others_have_finished(new_cluster, s3, proxy):
+    fleet, released = new_cluster(s3.prefix(), FLEET_NODE_TIMEOUT_S=4), threading.Event()
+    for name in "abc":
+        fleet.add_worker(name, **(proxy if name == "b" else s3).env_vars)
+    job = at_step_5(fleet.start(), workers=3)
+    proxy.rule = lambda _, path: (released.wait(90) and 503) if "/checkpoints/" in path else None
+    job.pause()
+    until(lambda: list((record(fleet, job)["snapshots"]["commit"] or {"uploading": {}})["uploading"]) == ["b"])
+    fleet.workers["b"].kill(), released.set()
+    proxy.rule = lambda *_: None
+    until(lambda: job.status()["state"] == "paused")
+    fleet.add_worker("b", **s3.env_vars), job.resume()
+    assert (resumed_at(job), [each["index"] for each in job.checkpoints()]) == (5, [5])
 
 
 def test_a_worker_that_is_stopped_commits_the_only_copy_before_it_leaves(new_cluster):

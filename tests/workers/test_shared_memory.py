@@ -61,6 +61,13 @@ def test_an_ended_attempts_buffers_wait_for_its_restart_but_not_for_long_nor_bes
     assert memory.used_bytes == 0
 
 
+def test_a_running_job_keeps_one_idle_buffer_for_each_use(memory, monkeypatch):
+    assert len({lease.buffer.id for lease in [memory.take(USE, MIB, "live") for _ in range(3)]}) == 3
+    monkeypatch.setattr(shared_memory, "_IDLE_S", -1)
+    memory.trim({"live"})
+    assert memory.used_bytes == MIB
+
+
 def test_a_stored_file_can_be_copied_out_until_its_buffer_is_lent_again(memory, tmp_path):
     lease, digest = memory.take(USE, MIB, "t"), hashlib.sha256(bytes(MIB)).hexdigest()
     lease.buffer.sha256 = digest

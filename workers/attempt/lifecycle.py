@@ -162,14 +162,15 @@ class NodeAttempt:
             proc.kill()  # The worker itself may have failed after the process started.
             await proc.messages.traces.settle()
         self._unfinished.remove(proc.rank)
+        is_last = not self._unfinished
         try:
-            if not self._unfinished:
+            if is_last:
                 await self._store_results()
         except Exception as error:
             if not ctx.closed:
                 ctx.warn(f"the job's outputs could not be kept: {error}")
             proc.fail(self._classify(error))
-        proc.finish()
+        proc.finish(left_no_outputs=is_last and not self._workspace.outputs.has_stored)
 
     def _classify(self, error: Exception) -> Failure:
         """Classify an error. Storage that refuses the results does not justify training again on each node."""

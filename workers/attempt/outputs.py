@@ -37,6 +37,7 @@ class Outputs:
         self._began_ns = time.time_ns()
         self.left: Listing | None = None
         """The folder's contents, set once they are all in storage and equal what the next attempt would fetch."""
+        self.has_stored = False
 
     def restore(self, held: Source | None, whole: Listing | None) -> None:
         """Restore the files that earlier attempts wrote, as a restart under torchrun would find them.
@@ -45,7 +46,7 @@ class Outputs:
         """
         ctx = self._ctx
         self._folder.mkdir(exist_ok=True)
-        if whole is None and ctx.number > 1 and not ctx.is_driver:
+        if whole is None and ctx.number > 1 and not (ctx.is_driver or ctx.plan.attempt.no_earlier_outputs):
             outputs.Outputs(open_storage(ctx.plan.home), ctx.job_id).restore(self._folder, ctx.node_rank, held)
         self._before = whole or self._scan()
 
@@ -70,13 +71,14 @@ class Outputs:
         changed = self._without_key_files(changed)
         stored = folders.describe(changed, details)
         details.executables = [name for name in stored if os.access(self._folder / name, os.X_OK)]
+        self.has_stored = bool(changed or details.deleted or details.folders)
         home, prefix = open_storage(ctx.plan.home), layout.outputs(ctx.job_id, *self.source)
         in_parallel(lambda name: home.put_file(f"{prefix}/{name}", self._folder / name), stored)
         if len(ctx.nodes) > 1:
             digests = in_parallel(lambda name: files.sha256(self._folder / name, ctx.record_progress), stored)
             details.digests = dict(zip(stored, digests, strict=True))
             details.digests |= {name: details.digests[first] for name, first in details.hard_links.items()}
-        if changed or details.deleted or details.folders:
+        if self.has_stored:
             home.put(outputs.details_key(ctx.job_id, self.source), details.encode())
         self._log_omissions(changed, details, [name for name in now.skipped if name not in before.skipped])
         self.left = now if now.plain else None  # A restore from storage would correct links that name this folder.

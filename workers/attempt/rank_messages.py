@@ -252,7 +252,8 @@ class RankMessages:
             # Once the attempt has saved, retention may have deleted its resume point, which is no reason to go back.
             if ctx.plan.attempt.resume_from and not self.uploads.begun:
                 ctx.abort(Failure("checkpoint", type(error).__name__, str(error)))
-            return str(error)
+            advice = "; a resume point may go once the job has saved, so read it before then"
+            return str(error) + (advice if self.uploads.begun else "")
 
     async def _copy_latest(self, copying: Awaitable[str | None]) -> str | None:
         try:

@@ -172,13 +172,15 @@ class RankProcess:
             else:
                 self.fail(Failure("process", "SIGTERM", message, exit_code=0))
 
-    def finish(self) -> None:
+    def finish(self, *, left_no_outputs: bool) -> None:
         """Report the rank's exit to the coordinator."""
         ctx = self._ctx
         self.advance("exit")  # The rank may never have had a process.
         ctx.log.info("rank exited", rank=self.rank, code=self.exit_code)
         cut_short = self.state is RankState.STOPPED or self.failure is not None
-        ctx.send(events.RankExited(*ctx.ids, self.rank, self.messages.reports, self.exit_code, cut_short))
+        ctx.send(
+            events.RankExited(*ctx.ids, self.rank, self.messages.reports, self.exit_code, cut_short, left_no_outputs)
+        )
         self.ended.set()
 
     def fail(self, failure: Failure) -> None:

@@ -82,7 +82,7 @@ class ResumePoint:
         ctx, sizes = self._ctx, restore.sizes
         writers = {name: int(found[1] or found[2]) for name in sizes if (found := _RANKS_FILE.fullmatch(name))}
         total = sum(sizes[name] for name in writers)
-        in_place = any(map(restore.is_in_place, writers)) and bool(self.snapshot or total >= _IN_PLACE_FROM_BYTES)
+        in_place = any(map(restore.is_in_place, writers)) and total >= _IN_PLACE_FROM_BYTES
         is_state = layout.STATE_INDEX in sizes and all(rank_files.owner(name) is None for name in sizes)
         if not (is_state and (in_place or len(ctx.nodes) > 1)):
             return [], []

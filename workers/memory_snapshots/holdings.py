@@ -26,6 +26,8 @@ from workers.node.shared_memory import Lease, Use
 
 T = TypeVar("T")
 
+_ANSWER_AGAIN_S = 10.0
+
 Work = tuple[str, str, tuple[int, ...], str]
 """A job, a snapshot, some of its ranks, and whether to copy or upload their parts."""
 
@@ -91,15 +93,12 @@ class Holdings:
             self._work[work] = self._node.start(wanted[work]())
         self._changed.set()
 
-    async def hand_over(self, answer_s: float, silence_s: float, is_forced: Callable[[], bool]) -> None:
-        """For a worker that is stopping: wait for the order to commit what it holds, and for that upload."""
-        waiting_since = time.monotonic()
-        while self.holds_any and not is_forced():
-            if any(time.monotonic() - upload.progress_at < silence_s for upload in self._uploads):
-                waiting_since = time.monotonic()
-            elif time.monotonic() - waiting_since > answer_s:
-                return
+    async def hand_over(self, silence_s: float, is_forced: Callable[[], bool]) -> None:
+        """For a worker that is stopping: wait until what it holds has been committed, for as long as that moves."""
+        moved_at = time.monotonic()
+        while self.holds_any and not is_forced() and time.monotonic() - moved_at < silence_s:
             await asyncio.sleep(0.02)
+            moved_at = max([moved_at, *(upload.progress_at for upload in self._uploads)])
 
     def _is_wanted(self, job_id: str, snapshot_id: str, part: HeldPart, live_tokens: Collection[str]) -> bool:
         if (order := self._orders.get(job_id)) and snapshot_id in order.keep:
@@ -151,7 +150,7 @@ class Holdings:
             }
 
         error = await _error_of(hold_copies())
-        node.writer.event(events.SnapshotCopied(job_id, share.snapshot_id, node.name, error))
+        await self._answer(events.SnapshotCopied(job_id, share.snapshot_id, node.name, [*share.ranks], error))
 
     async def _upload(self, job_id: str, order: SnapshotUpload) -> None:
         node, counts = self._node, list[int]()
@@ -167,7 +166,13 @@ class Holdings:
                 self._uploads.remove(transfer)
 
         error = await _error_of(upload())
-        node.writer.event(events.SnapshotUploaded(job_id, order.snapshot_id, node.name, [*order.ranks], counts, error))
+        await self._answer(events.SnapshotUploaded(job_id, order.snapshot_id, node.name, [*order.ranks], counts, error))
+
+    async def _answer(self, event: events.Event) -> None:
+        """Repeat it until the order changes. After a failover, the coordinator may have asked for the same again."""
+        while True:
+            self._node.writer.event(event)
+            await asyncio.sleep(_ANSWER_AGAIN_S)
 
     async def _in_thread(self, transfer: Transfer, action: Callable[[], T]) -> T:
         try:

@@ -40,7 +40,8 @@ class RankSnapshots:
             self._gave_up_on = self._last_report
             self._ctx.warn_once(
                 f"snapshots are skipped for as long as the one before is not safe: in {_WAIT_S:g} s, it has not been "
-                "reported by every rank and copied to a peer. If that is how long a copy takes, save less often"
+                "reported by every rank and copied to a peer. If that is how long a copy takes, save less often; "
+                "if only rank 0 reports, give complete=True"
             )
 
     def hurry(self) -> None:

@@ -31,7 +31,8 @@ class SnapshotSource:
         assert ctx.plan.snapshot
         self._ctx, self._location = ctx, ctx.plan.snapshot
         self._id = self._location.shares[0].snapshot_id
-        self._holders = {rank: share.holders for share in self._location.shares for rank in share.ranks}
+        step = -1 if ctx.node_rank % 2 else 1  # Every node reads rank 0's index, so both of its holders should serve.
+        self._holders = {rank: share.holders[::step] for share in self._location.shares for rank in share.ranks}
         self._client = Client(ctx.job_id, self._location.key, ctx.node.settings.node_timeout_s)
         self._files: dict[str, tuple[int, File]] = {}
         """The rank and the file behind each key: the file's own, and that of its blocks' hashes."""

@@ -332,7 +332,7 @@ class Agent:
             self.node.announce(problem="its worker is stopping", leaving=True)
             await self._drain()
         await self._finish_attempts()
-        await node.snapshots.hand_over(_ANSWER_S, _SHUTDOWN_S, lambda: self.forced or bool(self.broken))
+        await node.snapshots.hand_over(_SHUTDOWN_S, lambda: self.forced or bool(self.broken))
         node.writer.event(events.NodeGone(node.name, node.info.incarnation, "left", "its worker was stopped"))
         has_saved = any(attempt.saved_at >= began for attempt in attempts)
         await self._flush(_SHUTDOWN_S if has_saved else _ANSWER_S)

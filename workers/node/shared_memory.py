@@ -122,10 +122,12 @@ class SharedMemory:
         `for_job` is a job that is starting here, for which other jobs' leftovers make way at once.
         """
         stale_at, is_short = time.monotonic() - _IDLE_S, hardware.free_memory() < self._keep_free
+        first_idle: dict[Use, Buffer] = {}
 
         def is_unwanted(buffer: Buffer) -> bool:
             is_stale = (buffer.idle_since or 0) < stale_at or for_job not in (None, buffer.use.job_id)
-            return is_short or (is_stale and buffer.token not in live_tokens)
+            is_surplus = first_idle.setdefault(buffer.use, buffer) is not buffer
+            return is_short or (is_stale and (is_surplus or buffer.token not in live_tokens))
 
         self._free(is_unwanted)
 
