@@ -68,7 +68,7 @@ def serve(settings: Settings, name: str, offered: NodeResources) -> None:
         with run_as.own_files():
             consumer.start()
         gc.freeze()
-        gc.set_threshold(700)  # Restore Python's default, since an attempt's garbage holds file descriptors.
+        gc.set_threshold(700)  # Restore Python's default, since each attempt leaves cycles behind.
         code = await agent.run()
         consumer.send_offline_event()
         clean_up()

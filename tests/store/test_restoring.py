@@ -37,7 +37,7 @@ def begin(root):
 
 
 def read(restore, *spans):
-    with restore.fetch_spans({"large": list(spans)})["large"].open("rb") as file:
+    with open(restore.fetch_spans({"large": list(spans)})["large"], "rb") as file:
         return [os.pread(file.fileno(), size, start) for start, size in spans]
 
 

@@ -133,6 +133,8 @@ class NodeAttempt:
         await asyncio.wait([self._prepared])
         await self._preparation.close()
         await self._ctx.transfers_ended()
+        for proc in self._procs.values():
+            proc.release_counters()
         node = self._ctx.node
         await node.in_thread(self._workspace.remove)
         if node.info.ailment or any(proc.failure and proc.failure.type == NODE_UNFIT for proc in self._procs.values()):

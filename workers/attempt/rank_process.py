@@ -183,6 +183,11 @@ class RankProcess:
         )
         self.ended.set()
 
+    def release_counters(self) -> None:
+        """Their file would otherwise stay open until the next full garbage collection."""
+        self.counters = None
+        self.messages.traces.close()
+
     def fail(self, failure: Failure) -> None:
         if self.failure is None:
             if failure.kind == "process" and self.messages.disk_full:

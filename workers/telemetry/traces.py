@@ -34,6 +34,9 @@ class Traces:
             self._open[request.id] = request
             self._forward(request)
 
+    def close(self) -> None:
+        self._counters = None
+
     def start(self, counters: SharedCounters) -> None:
         self._counters = counters
         for request in list(self._open.values()):
