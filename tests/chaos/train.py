@@ -1,4 +1,4 @@
-"""Trains until the file named by END appears, or for STEPS steps, saving every tenth, with a snapshot in between."""
+"""Trains until the file named by END appears, or for STEPS steps, saving every tenth. Other saves are snapshots."""
 
 import hashlib
 import os
@@ -28,7 +28,7 @@ while not done:
     loss.backward()
     optimizer.step()
     scheduler.step()
-    if step % 5 == 0 and not undisturbed:
+    if step % int(os.environ.get("SAVE_EVERY", 10)) == 0 and not undisturbed:
         state = {"model": model, "optimizer": optimizer, "scheduler": scheduler, "step": step}
         save_state({"step": step, "loss": loss}, checkpoint_upload_mode="MEMORY" if step % 10 else "ASYNC", **state)
     else:

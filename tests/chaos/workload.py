@@ -42,7 +42,8 @@ class Workload:
         self._end = folder / "end"
         endless = {"env": {"END": str(self._end)}, "keep_checkpoints": 2}
         by_loss = {"checkpoint_score": "loss", "checkpoint_order": "min"}
-        self.training = Audit(fleet.submit("train.py", workers=2, max_failures=-1, **by_loss, **endless), 2, "loss")
+        snapshots = {**endless, "env": {**endless["env"], "SAVE_EVERY": "5"}}
+        self.training = Audit(fleet.submit("train.py", workers=2, max_failures=-1, **by_loss, **snapshots), 2, "loss")
         self.bystander = Audit(fleet.submit("count.py", cpus_per_worker=0, **endless), 2)
         self.mounted = Audit(fleet.submit("count.py", cpus_per_worker=0, storage_path=shared_folder, **endless), 2)
         self.audits = [self.training, self.bystander, self.mounted]

@@ -177,7 +177,7 @@ def test_a_job_moves_from_a_node_with_no_room_to_restore_or_to_stage_a_checkpoin
     saver = start_on_a(own, source)
     assert "no room for a checkpoint" in moved_for_free(saver)
     until(lambda: not own.nodes()["a"]["info"]["ailment"])
-    assert "No space left" in moved_for_free(start_on_a(own, "pass", start_from=saver.checkpoints()[0]["path"]))
+    assert "no room for 30 MiB" in moved_for_free(start_on_a(own, "pass", start_from=saver.checkpoints()[0]["path"]))
 
 
 def test_a_worker_whose_temporary_folder_is_cleaned_away_serves_running_and_new_jobs(own):

@@ -49,7 +49,7 @@ def test_spans_cost_only_their_blocks_and_no_block_is_read_twice(root):
     assert os.listdir("target") == []
     restore.fetch(["large"])
     assert (os.listdir("target"), Path("target/large").read_bytes() == DATA) == (["large"], True)
-    assert restore.reads_in_place or sum(map(len, root.spans)) == len(DATA)
+    assert restore.is_in_place("large") or sum(map(len, root.spans)) == len(DATA)
 
 
 @pytest.mark.parametrize("hashes", [None, b"", b"wrong", bytes(8 * 85)], ids=["absent", "empty", "short", "zeros"])
