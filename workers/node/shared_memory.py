@@ -5,6 +5,7 @@ same size. A buffer's size never changes, since a rank may have pinned its pages
 """
 
 import contextlib
+import ctypes
 import itertools
 import os
 import threading
@@ -26,6 +27,8 @@ _IDLE_S = 60.0
 _FREE_SHARE = 0.15
 """This much of the node's memory is left for what its ranks may yet need."""
 _ZEROS = 4 * limits.MIB
+_LIBC = ctypes.CDLL(None, use_errno=True)
+_CLOSE_ON_EXEC = 1
 
 
 class Use(NamedTuple):
@@ -76,7 +79,7 @@ class SharedMemory:
 
     @property
     def is_supported(self) -> bool:
-        return hasattr(os, "memfd_create")
+        return hasattr(_LIBC, "memfd_create")
 
     @property
     def used_bytes(self) -> int:
@@ -136,7 +139,7 @@ class SharedMemory:
             if not self._has_room(size):
                 return None
             try:
-                buffer = Buffer(next(self._ids), use, size, FileIO(os.memfd_create("fleet-checkpoint"), "r+"), token)
+                buffer = Buffer(next(self._ids), use, size, _new_file(), token)
             except OSError:
                 return None
             self._buffers.append(buffer)
@@ -178,3 +181,10 @@ class SharedMemory:
         for buffer in doomed:
             with buffer.file, contextlib.suppress(OSError):
                 buffer.file.truncate(0)  # A rank's mapping would keep the pages.
+
+
+def _new_file() -> FileIO:
+    """Not `os.memfd_create`, which Conda's builds of Python lack."""
+    if (descriptor := _LIBC.memfd_create(b"fleet-checkpoint", _CLOSE_ON_EXEC)) < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return FileIO(descriptor, "r+")
