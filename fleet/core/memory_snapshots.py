@@ -117,10 +117,6 @@ def _reassign_upload(snapshots: JobSnapshots, commit: Commit, gone: str) -> None
         snapshots.commit = None
 
 
-def newest(job: Job) -> MemorySnapshot | None:
-    return job.snapshots.kept[-1] if job.snapshots and job.snapshots.kept else None
-
-
 def describe(snapshot: MemorySnapshot) -> str:
     return f"the snapshot of attempt {snapshot.point.attempt}, report {snapshot.point.index}"
 
@@ -128,7 +124,7 @@ def describe(snapshot: MemorySnapshot) -> str:
 def resume_point(job: Job) -> MemorySnapshot | None:
     """The newest snapshot, unless a committed checkpoint is as new."""
     _drop_superseded(job)
-    return newest(job)
+    return job.snapshots.kept[-1] if job.snapshots and job.snapshots.kept else None
 
 
 def locate(state: State, job: Job, snapshot: MemorySnapshot) -> SnapshotLocation:
