@@ -1,7 +1,7 @@
 """Writes torch.distributed.checkpoint's files with one copy of each tensor, and plans a save only once.
 
 A rank's file is one `torch.save` archive after another. All but a tensor's own bytes depends only on its shape and
-type. So once torch has planned a state, its later saves copy the tensors to known places and talk to no other rank.
+type. So once torch has planned a state, later saves only confirm that plan, and copy the tensors to known places.
 """
 
 import contextlib
