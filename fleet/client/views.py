@@ -132,9 +132,15 @@ def _attempt(attempt: AttemptRecord, spec: Document) -> Document:
         "snapshot": _snapshot(origin) if origin and in_memory else None,
         "checkpoint_read": attempt["resumed"] or (None if attempt.get("reads_hidden") else False),
         "yielded": attempt.get("yielded"),
+        "replacements": [_replacement(each) for each in (attempt.get("recovery") or {}).get("replacements", ())],
         "stall": _stall(attempt["stall"]),
         "error": shown_failure(failures[0] if failures else None),
     }
+
+
+def _replacement(replacement: Document) -> Document:
+    shown = _pick(replacement, "rank", "generation", "node", "former_node", "started_at", "recovered_at", "step")
+    return {**shown, "error": shown_failure(replacement["cause"])}
 
 
 def _spec(spec: Document) -> Document | None:

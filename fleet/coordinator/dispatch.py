@@ -83,10 +83,11 @@ class Dispatcher:
         self._retry(lambda: node_closures.resend_if_lost(self._redis, record))
 
     def _start(self, command: commands.StartRank, producer: Any) -> None:
+        named = {"job": command.job_id, "attempt": command.attempt, "rank": command.rank, "token": command.token}
         self._celery.send_task(
             broker.RANK_TASK,
-            kwargs={"job": command.job_id, "attempt": command.attempt, "rank": command.rank, "token": command.token},
-            task_id=broker.task_id(command.token, command.rank),
+            kwargs=named | ({"generation": command.generation} if command.generation else {}),
+            task_id=broker.task_id(command.token, command.rank, command.generation),
             queue=layout.node_queue(command.node),
             ignore_result=True,
             producer=producer,

@@ -1,7 +1,6 @@
 """Opens, stops and closes attempts, and reserves and frees their resources. A gang and a driver are treated alike."""
 
 import hashlib
-import re
 from dataclasses import replace
 from typing import Literal
 
@@ -11,7 +10,7 @@ from fleet.model import features, limits
 from fleet.model.attempts import Attempt, Order, Rank, RankStatus, StopCause, TraceRequest
 from fleet.model.checkpoints import CommittedCheckpoint
 from fleet.model.commands import CloseAttempt, Decision, OpenAttempt, SetOrder, StartRank
-from fleet.model.failures import LATE, Failure
+from fleet.model.failures import LATE, PEER_ERROR, Failure
 from fleet.model.jobs import Job, Plan
 from fleet.model.memory_snapshots import SnapshotLocation
 from fleet.model.state import State
@@ -21,13 +20,6 @@ _FAILURES_KEPT = 32
 _TRACES_KEPT = 8
 _OLD_TEXT = 2000
 _ROOT_FIRST = ("checkpoint", "node", "setup", "process")
-
-# What a rank sees when a peer has gone. Such an error is the root cause only if there is no other.
-_PEER_ERROR = re.compile(
-    r"Connection (closed|reset) by peer|Broken pipe|Read error|Connection refused|connectFullMesh"
-    r"|gloo/transport|NCCL (error|communicator)|ncclRemoteError|Dist(Network|Store|Backend)Error"
-    r"|Horovod has been shut down"
-)
 
 
 def begin(
@@ -49,21 +41,26 @@ def begin(
     for rank in ranks:
         placement.book(state.nodes[rank.node], rank, +1)
         changes.mark_node_dirty(state, out, state.nodes[rank.node])
-    addresses = {rank.node: state.nodes[rank.node].info.address for rank in ranks}
-    if all(features.TAGGED_CHECKPOINTS in state.nodes[name].info.features for name in addresses):
+    nodes = [state.nodes[name].info for name in dict.fromkeys(rank.node for rank in ranks)]
+    if all(features.TAGGED_CHECKPOINTS in node.features for node in nodes):
         attempt.tag = token[:8]
-    attempt.lists_in_storage = all(features.STORED_LISTS in state.nodes[name].info.features for name in addresses)
-    attempt.keeps_snapshots = all(features.MEMORY_SNAPSHOTS in state.nodes[name].info.features for name in addresses)
-    plan = Plan(job.id, job.wanted, job.storage, job.home, job.root, attempt, addresses, job.anchor, snapshot)
-    out.writes.append(OpenAttempt(plan))
+    attempt.lists_in_storage = all(features.STORED_LISTS in node.features for node in nodes)
+    attempt.keeps_snapshots = all(features.MEMORY_SNAPSHOTS in node.features for node in nodes)
+    attempt.replaces_ranks = all(features.LIVE_RECOVERY in node.features for node in nodes)
+    out.writes.append(OpenAttempt(plan_of(state, job, attempt, snapshot)))
     _write_orders(state, out, attempt, attempt.order)
     send_unclaimed(out, job, attempt)
     return attempt
 
 
+def plan_of(state: State, job: Job, attempt: Attempt, snapshot: SnapshotLocation | None = None) -> Plan:
+    addresses = {rank.node: state.nodes[rank.node].info.address for rank in attempt.ranks}
+    return Plan(job.id, job.wanted, job.storage, job.home, job.root, attempt, addresses, job.anchor, snapshot)
+
+
 def _has_no_outputs(job: Job, next_number: int) -> bool:
-    """A driver, a lost node, or an attempt that Redis has lost, may have stored some without saying so."""
-    if not job.attempts or job.drivers or (last := job.attempts[-1]).number + 1 != next_number:
+    """A driver, a lost or replaced node, or an attempt that Redis has lost, may have stored some without saying so."""
+    if not job.attempts or job.drivers or (last := job.attempts[-1]).number + 1 != next_number or last.generation:
         return False
     all_said_so = last.nodes_without_outputs == len({rank.node for rank in last.ranks})
     return all_said_so and (last.number == 1 or last.no_earlier_outputs)
@@ -74,7 +71,7 @@ def send_unclaimed(out: Decision, job: Job, attempt: Attempt) -> None:
     attempt.sends += 1
     attempt.resend_at = out.now + _RESEND_AFTER_S * min(attempt.sends, 5)
     out.sends += [
-        StartRank(job.id, attempt.number, attempt.token, number, rank.node)
+        StartRank(job.id, attempt.number, attempt.token, number, rank.node, attempt.generation_of(number))
         for number, rank in enumerate(attempt.ranks)
         if rank.status is RankStatus.SENT
     ]
@@ -112,6 +109,11 @@ def shorten_history(earlier: list[Attempt]) -> None:
         for failure in attempt.failures:
             failure.pickled = None
     for attempt in earlier[:-1]:
+        if attempt.recovery:
+            attempt.recovery.replacements = attempt.recovery.replacements[-limits.OLD_ATTEMPT_RANKS :]
+            attempt.recovery.generations = {
+                rank: each for rank, each in attempt.recovery.generations.items() if rank < limits.OLD_ATTEMPT_RANKS
+            }
         if len(attempt.ranks) > limits.OLD_ATTEMPT_RANKS:
             attempt.size, cut_short = len(attempt.ranks), any(rank.status.is_cut_short for rank in attempt.ranks)
             attempt.ranks = attempt.ranks[: limits.OLD_ATTEMPT_RANKS]
@@ -122,7 +124,7 @@ def shorten_history(earlier: list[Attempt]) -> None:
 
 
 def blames_peer(failure: Failure) -> bool:
-    return failure.kind == "process" and bool(_PEER_ERROR.search(f"{failure.type} {failure.message}"))
+    return failure.kind == "process" and bool(PEER_ERROR.search(f"{failure.type} {failure.message}"))
 
 
 def release(state: State, out: Decision, rank: Rank, ending: RankStatus) -> None:

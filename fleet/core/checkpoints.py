@@ -31,6 +31,7 @@ from fleet.model.checkpoints import CommittedCheckpoint, Contents, Manifest, Par
 from fleet.model.commands import Decision, WriteManifest
 from fleet.model.events import ManifestWritten, PartListed, PartReported, PartStored, Uploading
 from fleet.model.jobs import Job
+from fleet.model.recovery import LOST_PART
 from fleet.model.result_rows import CheckpointSettled
 from fleet.model.state import State
 
@@ -120,6 +121,14 @@ def abandon_uploads(attempt: Attempt, node: str) -> bool:
     for part in lost:
         part.files, part.error = [], f"node {node} was lost during the upload"
     return bool(lost)
+
+
+def abandon_parts(attempt: Attempt, rank: int) -> None:
+    """Give up on what a rank's node had yet to store or to copy, since the rank has moved to another."""
+    for pending in attempt.pending:
+        part = pending.parts.get(rank)
+        if part and (part.in_memory or part.error or not part.is_uploaded):
+            part.files, part.error = [], f"rank {rank} {LOST_PART}"
 
 
 def commit_ready(state: State, out: Decision, job: Job, attempt: Attempt) -> None:

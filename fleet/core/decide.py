@@ -14,6 +14,7 @@ from fleet.core import (
     name_clashes,
     recovered_commits,
     relocation,
+    replacements,
     retention,
     snapshot_commits,
     stalls,
@@ -166,7 +167,10 @@ def _record(state: State, out: Decision, job: Job, event: events.JobEvent) -> No
             attempt = next((attempt for attempt in job.live if attempt.token == event.token), None)
             if attempt is None or not 0 <= event.rank < len(attempt.ranks) or attempt.ranks[event.rank].status.is_lost:
                 return
-            _record_rank(state, out, job, attempt, event)
+            # A replaced rank's worker still uploads what the rank had handed over.
+            is_upload = isinstance(event, events.PartNamed | events.PartStored | events.PartListed)
+            if is_upload or event.generation == attempt.generation_of(event.rank):
+                _record_rank(state, out, job, attempt, event)
     changes.mark_dirty(state, out, job)
 
 
@@ -192,6 +196,8 @@ def _record_rank(state: State, out: Decision, job: Job, attempt: Attempt, event:
             memory_snapshots.record_read(out, job)
         case events.RankFailed() if rank.status.has_ended and relocation.blames_node(event.failure):
             attempts.record_failure(attempt, event.failure)
+        case events.RecoveryOffered() | events.RankRecovered() | events.RecoveryFailed():
+            replacements.record(out, job, attempt, event)
         case _ if rank.status.has_ended:
             pass
         case events.RankClaimed():
@@ -204,6 +210,7 @@ def _record_rank(state: State, out: Decision, job: Job, attempt: Attempt, event:
         # Ranks that are told to stop take their peers' collectives down with them. That is no failure.
         case events.RankFailed() if attempt.order.stop in (None, "failure") or _is_own_fault(attempt, event.failure):
             attempts.record_failure(attempt, event.failure)
+            replacements.note_failure(attempt, event.rank)
         case events.RankExited():
             rank.reports, rank.exit_code = event.reports, event.exit_code
             attempt.nodes_without_outputs += event.left_no_outputs

@@ -141,6 +141,7 @@ class Index:
         signature = (
             *(spec, waiting, job.claim, job.holding_since, len(job.awaiting), job.finished_at, job.lacks_driver),
             *(attempt and attempt.token, attempt and attempt.order.stop, job.driver and job.driver.token),
+            attempt and attempt.generation,
             *(tuple(job.needs), tuple(job.features), job.snapshots and tuple(job.snapshots.ordered)),
         )
         if entry and entry.signature == signature:

@@ -14,6 +14,7 @@ from fleet.core import (
     quarantine,
     recovered_commits,
     relocation,
+    replacements,
     retention,
     snapshot_commits,
     stalls,
@@ -26,6 +27,7 @@ from fleet.model.attempts import Attempt, Rank, RankStatus
 from fleet.model.commands import Decision
 from fleet.model.failures import OLDER_PEERS, STORAGE_AWAY, Failure
 from fleet.model.jobs import Job, Outcome
+from fleet.model.recovery import LOST_PART
 from fleet.model.result_rows import AttemptEnded, AttemptStarted, SweepPaused
 from fleet.model.spec import DEFAULT
 from fleet.model.state import State
@@ -138,7 +140,9 @@ def advance(state: State, out: Decision, job: Job) -> None:
 def _advance_gang(state: State, out: Decision, job: Job, attempt: Attempt) -> None:
     stalls.diagnose(out, job, attempt)
     before = attempt.order.stop
-    if attempt.failures:
+    if is_replacing := replacements.keeps_running(state, out, job, attempt):
+        pass
+    elif attempt.failures:
         attempts.stop(state, out, attempt, "failure")
         if before is None:
             job.claim = graceful_stop.claim_own_nodes(attempt)
@@ -147,14 +151,17 @@ def _advance_gang(state: State, out: Decision, job: Job, attempt: Attempt) -> No
     elif job.halted:
         attempts.stop(state, out, attempt, "pause")
     state.replan |= attempt.order.stop != before
+    known_failures = len(attempt.failures) if is_replacing else 0
     checkpoints.commit_ready(state, out, job, attempt)
-    if attempt.failures and attempt.order.stop is None:  # A node has turned out to be unable to store.
+    if len(attempt.failures) > known_failures and attempt.order.stop is None:  # A node has turned out unable to store.
         attempts.stop(state, out, attempt, "failure")
         state.replan = True
     if not attempt.exited:
         stop = attempt.order.stop
         stalled = attempt.stall and attempt.stall.verdict
         job.reason = f"stopping its ranks after a {stop}" if stop else stalled or wording.describe_transfers(attempt)
+        if attempt.recovery and attempt.recovery.joining and not stop:
+            job.reason = f"replacing rank {wording.listed(attempt.recovery.joining)}"
         if attempt.yielded and stop == "pause":
             job.reason = f"saving and stopping: {attempt.yielded.text}"
     elif attempt.pending:
@@ -195,7 +202,9 @@ def _retry_or_conclude(state: State, out: Decision, job: Job, attempt: Attempt) 
     if job.outcome:
         return
     if not attempt.failures:
-        if (attempt.succeeded or job.steering.halt == "stop") and attempt.storage_error:
+        if attempt.succeeded and (attempt.storage_error or "").endswith(LOST_PART):
+            changes.log(out, job, "its last checkpoint was lost with a rank, so it goes back to the one before")
+        elif (attempt.succeeded or job.steering.halt == "stop") and attempt.storage_error:
             message = f"the last checkpoint could not be stored: {attempt.storage_error}"
             conclude(job, "failed", Failure("setup", "StorageError", message))
         elif attempt.succeeded:

@@ -10,6 +10,7 @@ from fleet.model.commands import Decision
 from fleet.model.failures import NODE_UNFIT, Failure
 from fleet.model.jobs import Job
 from fleet.model.nodes import Node
+from fleet.model.recovery import LOST_PART
 from fleet.model.state import State
 
 _FRUITLESS_TRIES = 20
@@ -25,7 +26,7 @@ def blame_uploads(state: State, job: Job, attempt: Attempt, parts: list[Part]) -
     failed = {
         attempt.ranks[part.rank].node: part
         for part in parts
-        if part.error and not attempt.ranks[part.rank].status.is_lost
+        if part.error and not (attempt.ranks[part.rank].status.is_lost or part.error.endswith(LOST_PART))
     }
     others_stored = any(attempt.ranks[part.rank].node not in failed for part in parts if not part.error)
     for name, part in failed.items():

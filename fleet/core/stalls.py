@@ -6,7 +6,7 @@ from fleet.core import attempts, changes, wording
 from fleet.model import events
 from fleet.model.attempts import Attempt, Stall
 from fleet.model.commands import Decision
-from fleet.model.failures import Failure
+from fleet.model.failures import HANG, Failure
 from fleet.model.jobs import Job
 from fleet.model.state import State
 
@@ -58,5 +58,5 @@ def _name_culprits(out: Decision, job: Job, attempt: Attempt, stall: Stall) -> N
     if stall.fatal and attempt.order.stop is None:
         stack = stall.stacks.get(culprits[0])
         message = f"{silence}, which is past hang_timeout_s"
-        failure = Failure("process", "Hang", message, stack.text if stack else "", culprits[0], node)
+        failure = Failure("process", HANG, message, stack.text if stack else "", culprits[0], node)
         attempts.record_failure(attempt, failure)

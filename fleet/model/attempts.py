@@ -8,6 +8,7 @@ from pydantic import Field
 
 from fleet.model.checkpoints import Clashes, CommittedCheckpoint, PendingCheckpoint
 from fleet.model.failures import Failure
+from fleet.model.recovery import Recovery
 from fleet.model.resources import Resources
 
 StopCause = Literal["failure", "cancel", "pause"]
@@ -101,6 +102,8 @@ class Order:
     """The latest few requests. A node acts on each once."""
     clashes: tuple[Clashes, ...] = ()
     """For the shared checkpoints that are being uploaded."""
+    generation: int = 0
+    """Each time this goes up, ranks have been replaced. The node reads the attempt's plan again."""
 
 
 @dataclass(slots=True)
@@ -198,6 +201,17 @@ class Attempt:
     no_earlier_outputs: bool = False
     """The attempts before it are known to have stored no outputs, so its nodes need not ask storage for any."""
     nodes_without_outputs: int = 0
+    replaces_ranks: bool = False
+    """Its coordinator and all of its nodes can replace a rank while the others live."""
+    recovery: Recovery | None = None
+
+    @property
+    def generation(self) -> int:
+        return self.recovery.generation if self.recovery else 0
+
+    def generation_of(self, rank: int) -> int:
+        """The generation in which the rank's present process was started."""
+        return self.recovery.generations.get(rank, 0) if self.recovery else 0
 
     def find_pending(self, checkpoint_id: str) -> PendingCheckpoint | None:
         return next((pending for pending in self.pending if pending.id == checkpoint_id), None)

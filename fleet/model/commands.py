@@ -21,6 +21,13 @@ class OpenAttempt:
 
 
 @dataclass(slots=True, frozen=True)
+class UpdatePlan:
+    """Replace the plan of an open attempt, some of whose ranks have been replaced."""
+
+    plan: Plan
+
+
+@dataclass(slots=True, frozen=True)
 class CloseAttempt:
     token: str
 
@@ -102,6 +109,7 @@ class StartRank:
     token: str
     rank: int
     node: str
+    generation: int = 0
 
 
 @dataclass(slots=True, frozen=True)
@@ -154,6 +162,7 @@ class DeleteStrayUploads:
 
 Write = (
     OpenAttempt
+    | UpdatePlan
     | CloseAttempt
     | SetOrder
     | SetSnapshotOrder

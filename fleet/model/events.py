@@ -162,6 +162,8 @@ class RankEvent(JobEvent):
 
     token: str
     rank: int
+    generation: int = field(default=0, kw_only=True)
+    """That of the rank's process. What a process says after it has been replaced does not count."""
 
 
 @_stored_as("RankClaimed")
@@ -212,6 +214,27 @@ class RankInspected(RankEvent):
 @_stored_as("RankPassed")
 class RankPassed(RankEvent):
     reports: int
+
+
+@_stored_as("RecoveryOffered")
+class RecoveryOffered(RankEvent):
+    """The program has made a `Recoverable`, and each rank's state is with a peer, unless there is an obstacle."""
+
+    obstacle: str = ""
+
+
+@_stored_as("RankRecovered")
+class RankRecovered(RankEvent):
+    """A replacement has its state, and its peers go on with it."""
+
+    step: int
+
+
+@_stored_as("RecoveryFailed")
+class RecoveryFailed(RankEvent):
+    """The rank or its worker has found that the gang cannot go on exactly with its replacements."""
+
+    reason: str
 
 
 @_stored_as("PartReported")

@@ -1,5 +1,6 @@
 """Why an attempt failed, and whose fault it was."""
 
+import re
 from dataclasses import dataclass
 from typing import Literal
 
@@ -12,8 +13,18 @@ STORAGE_AWAY = "StorageUnavailable"
 OLDER_PEERS = "OlderPeers"
 """The type of a `node` failure in which a rank cannot work with its peers on nodes that have yet to be upgraded."""
 
+HANG = "Hang"
+"""The type of a `process` failure of a rank that is alive, and has made no progress for `hang_timeout_s`."""
+
 LATE = "LateRank"
 """The type of a `process` failure of a rank that did not fail itself, but kept others waiting until they did."""
+
+PEER_ERROR = re.compile(
+    r"Connection (closed|reset) by peer|Broken pipe|Read error|Connection refused|connectFullMesh"
+    r"|gloo/transport|NCCL (error|communicator)|ncclRemoteError|Dist(Network|Store|Backend)Error"
+    r"|Horovod has been shut down|Application timeout caused pair closure|PeerReplaced"
+)
+"""Matches the type and message of what a rank sees when a peer has gone. It is the root cause only if alone."""
 
 
 @dataclass(slots=True)

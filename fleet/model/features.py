@@ -30,6 +30,9 @@ STORED_LISTS = "stored-lists"
 MEMORY_SNAPSHOTS = "memory-snapshots"
 """The worker holds, copies and resumes from memory snapshots."""
 
+LIVE_RECOVERY = "live-recovery"
+"""The worker can replace a rank of a running attempt, and can join one."""
+
 NEWER_KEYS: tuple[str, ...] = (
     "checkpoint_dir",
     "resume_args",
@@ -51,6 +54,7 @@ ALL = (
     PARAMS_FILE,
     STORED_LISTS,
     MEMORY_SNAPSHOTS,
+    LIVE_RECOVERY,
     *NEWER_KEYS,
 )
 

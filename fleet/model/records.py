@@ -48,6 +48,7 @@ class AttemptRecord(TypedDict):
     reads_hidden: NotRequired[bool]
     yielded: NotRequired[dict[str, str] | None]
     size: NotRequired[int | None]
+    recovery: NotRequired[dict[str, Any] | None]
 
 
 class JobRecord(TypedDict):

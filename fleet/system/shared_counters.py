@@ -93,6 +93,9 @@ class SharedCounters:
             time.sleep(0.001)
         return self.stopped
 
+    def set_stop_checks(self, count: int) -> None:
+        self._numbers[_STOP_CHECKS] = count
+
     # The worker's side.
 
     @property

@@ -1,8 +1,10 @@
 """The private names of torch that Fleet uses. `fleet.system.versions` has the range that they are tested in."""
 
 import contextlib
+import functools
 import sys
 from collections.abc import Callable, Iterator
+from datetime import timedelta
 from typing import Any, cast
 
 import torch
@@ -91,7 +93,96 @@ def around_gathers(hook: Callable[[Any, list[torch.Tensor], torch.Tensor, Any], 
                 setattr(kind, name, original)
 
 
+def world_collectives() -> int:
+    """How many collectives this rank has started in the default group."""
+    return collectives_in(world) if (world := dist.group.WORLD) else 0
+
+
+# Forming process groups again.
+
+
+def all_groups() -> list[Any]:
+    return list(dist.distributed_c10d._world.pg_map)
+
+
+def init_method() -> str | None:
+    """What `init_process_group` was told, or None if it was given a store."""
+    return dist.distributed_c10d._default_pg_init_method
+
+
+def timeout_of(group: Any, device: torch.device) -> timedelta:
+    kinds = [each.type for each in group._device_types]
+    return cast(
+        timedelta, group._get_backend(torch.device(device.type if device.type in kinds else kinds[0])).options._timeout
+    )
+
+
+def forget_unformed_groups() -> None:
+    """Groups are named by a count, which a failed `init_process_group` leaves raised."""
+    dist.distributed_c10d._world.group_count = 0
+
+
+def abort_nccl_groups(device: torch.device) -> None:
+    """As torch's `_abort_process_group`, which would also forget the groups under the thread that uses them."""
+    backends = [group._get_backend(device) for group in all_groups() if "nccl" in dist.get_backend_config(group)]
+    if backends:
+        backends[0]._group_start()  # Separate aborts can wait for each other.
+        for backend in backends:
+            backend.abort()
+        backends[0]._group_end()
+
+
+def nccl_error(group: Any, device: torch.device) -> str:
+    error = group._get_backend(device).get_error()
+    return "" if error.name == "SUCCESS" else str(error.name)
+
+
+def broadcast_together(group: Any, tensors: list[torch.Tensor], source: int) -> None:
+    """In few messages, and with little memory beside the tensors' own."""
+    cast(Any, dist)._broadcast_coalesced(group, tensors, 32 << 20, source)
+
+
+def skip_set_up_collectives(is_alone: Callable[[], bool]) -> None:
+    """For as long as `is_alone()`, have `barrier` and DDP's constructor talk to no other rank."""
+    from torch.nn.parallel import distributed as ddp
+
+    def skipped(function: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(function)
+        def unless_alone(*args: Any, **kwargs: Any) -> Any:
+            return None if is_alone() else function(*args, **kwargs)
+
+        return unless_alone
+
+    for module, name in (
+        *((dist, "barrier"), (dist.distributed_c10d, "barrier"), (dist, "monitored_barrier")),
+        *((ddp, "_verify_param_shape_across_processes"), (ddp, "_sync_module_states")),
+    ):
+        setattr(module, name, skipped(getattr(module, name)))
+
+
 # Tensors.
+
+flatten_tensors: Callable[[list[torch.Tensor]], torch.Tensor] = torch._utils._flatten_dense_tensors
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    """Goes up with each change in place, unless that is made through `data`."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def copy_each(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
+    with torch.no_grad():
+        torch._foreach_copy_(targets, sources, non_blocking=True)
+
+
+def mark_as_stepped(optimizer: Any) -> None:
+    """Keep a scheduler from warning that it is stepped before an optimizer which has stepped in another process."""
+    optimizer._opt_called = True
+
+
+def forget_unfinished_step(obj: object) -> None:
+    """A GradScaler refuses to unscale twice before an update, and its state does not say that it has."""
+    getattr(obj, "_per_optimizer_states", {}).clear()
 
 
 def flatten_as_dict(kind: type) -> None:
@@ -161,6 +252,11 @@ def own_tensors(module: Module, *, buffers: bool) -> Iterator[tuple[str, torch.T
     return ((name, tensor) for name, tensor in members.items() if tensor is not None)
 
 
+def tensor_slots(module: Module) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The dicts that hold the module's own parameters and buffers."""
+    return module._parameters, module._buffers
+
+
 def has_state_hooks(module: Module) -> bool:
     saving = module._state_dict_hooks or module._state_dict_pre_hooks
     return bool(saving or module._load_state_dict_pre_hooks or module._load_state_dict_post_hooks)
@@ -195,6 +291,36 @@ def broadcast_buffers(ddp: Any) -> None:
 
 def has_gradient_hooks(ddp: Any) -> bool:
     return bool(ddp._comm_hooks) or any(p._backward_hooks or p._post_accumulate_grad_hooks for p in ddp.parameters())
+
+
+def ddps_in(module: Module) -> list[Any]:
+    return [each for each in module.modules() if isinstance(each, torch.nn.parallel.DistributedDataParallel)]
+
+
+def what_ties_ddp_to_its_group(ddp: Any) -> str:
+    has_hook = ddp._comm_hooks or ddp._get_ddp_logging_data().get("comm_hook")
+    features = {"a communication hook": has_hook, "static_graph": ddp.static_graph, "Join": is_joined(ddp)}
+    features |= {"DDP's mixed_precision": ddp.mixed_precision, "a reducer of its own": bypasses_reducer(ddp)}
+    return next((name for name, is_used in features.items() if is_used), "")
+
+
+def set_ddp_group(ddp: Any, group: Any) -> None:
+    ddp.process_group = group
+    ddp.reducer._update_process_group(group)
+
+
+def restart_ddp(ddp: Any, group: Any) -> None:
+    """Give the model a new reducer, as unpickling it would. The old one may be in the middle of a backward pass."""
+    ddp._remove_autograd_hooks()
+    torch.nn.parallel.DistributedDataParallel.__setstate__(ddp, {})
+    ddp._has_rebuilt_buckets = False
+    set_ddp_group(ddp, group)
+
+
+def rebuilt_gradient_order(ddp: Any) -> list[torch.Tensor]:
+    """The parameters in the order of the model's buckets, or none if it has yet to lay those out anew."""
+    buckets = ddp.reducer._get_zeros_like_grad_buckets() if ddp._has_rebuilt_buckets else []
+    return [parameter for bucket in buckets for parameter in bucket.parameters()]
 
 
 def bypasses_reducer(ddp: Any) -> bool:

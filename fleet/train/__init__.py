@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from fleet.client.checkpoint import Checkpoint
 from fleet.client.result import Result
 from fleet.model.errors import ControllerError, SessionMisuseError, TrainingFailedError, WorkerGroupError
-from fleet.train import link
+from fleet.train import link, rejoining, session
 from fleet.train.callbacks import ControllerCallback, UserCallback, WorkerGroupCallback
 from fleet.train.config import CheckpointConfig, FailureConfig, RunConfig, ScalingConfig
 from fleet.train.context import TrainContext
@@ -54,6 +54,8 @@ __all__ = [
 # Its child processes inherit the variable, so they know that they are not the rank.
 if link.SOCKET_VARIABLE in os.environ:
     os.environ.setdefault(link.OWNER_VARIABLE, str(os.getpid()))
+    if rejoining.is_replacement():  # Its set-up has to be changed before the program comes to it.
+        session.current()
 
 if TYPE_CHECKING:
     from fleet.train.data_config import DataConfig

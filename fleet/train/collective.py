@@ -3,7 +3,7 @@
 from typing import TypeVar, cast
 
 from fleet.model import limits
-from fleet.train import link, session
+from fleet.train import link, rejoining, session
 
 __all__ = ["barrier", "broadcast_from_rank_zero"]
 
@@ -12,9 +12,8 @@ T = TypeVar("T")
 
 def barrier() -> None:
     """Wait until every rank has called this."""
-    if current := session.current():
-        current.collectives += 1
-        current.link.ask("collective", text="")
+    if (current := session.current()) and not current.link.set_up.is_alone:
+        _exchange(current, "")
 
 
 def broadcast_from_rank_zero(data: T) -> T:
@@ -28,6 +27,14 @@ def broadcast_from_rank_zero(data: T) -> T:
             f"the value is {limits.size(size)}, over the limit of {limits.size(limits.BROADCAST_BYTES)}; "
             "use torch.distributed for large ones"
         )
-    current.collectives += 1
-    first = current.link.ask("collective", text=text)[0]
+    first = current.link.set_up.agreed(lambda: _exchange(current, text))
     return cast(T, link.unpack(first)) if first else data
+
+
+def _exchange(current: session.RankSession, text: str) -> str:
+    """Wait for all ranks, and return rank 0's text."""
+    current.collectives += 1
+    texts = current.link.ask("collective", text=text, generation=current.generation)
+    if texts is None:
+        raise rejoining.PeerReplacedError("another rank has failed")
+    return str(texts[0])

@@ -21,7 +21,7 @@ from typing import Any
 
 from fleet.system import files, pickles, sigterms
 from fleet.system.shared_counters import SharedCounters
-from fleet.train import failures, pickling, step_hooks
+from fleet.train import failures, pickling, rejoining, step_hooks
 from fleet.train.score_times import ScoreTimes
 
 SOCKET_VARIABLE = "FLEET_RANK_SOCKET"
@@ -83,7 +83,7 @@ class Link:
         self.owner = int(os.environ.get(OWNER_VARIABLE, 0))
         self.greeting: dict[str, Any] = self.greet()
         self.folder = Path(self.greeting["folder"])
-        self.counters = SharedCounters(self.folder)
+        self.counters, self.set_up = SharedCounters(self.folder), rejoining.SetUp(self)
         metric = self.greeting.get("snapshot_metric")
         self.score_times = ScoreTimes(metric, self.tell) if metric and self.owner == pid else None
 
@@ -175,6 +175,10 @@ class Link:
         self._tracer = step_hooks.install(
             self.counters, self.tell, self.score_times.after_step if self.score_times else None
         )
+        if self.set_up.is_alone:
+            from fleet.train import replacement_set_up
+
+            replacement_set_up.prepare(self)
         if self.greeting.get("trial"):
             self.tell("torch")  # So that the sweep's next trials here are forked with it.
 

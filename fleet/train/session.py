@@ -21,6 +21,7 @@ from fleet.system import files
 from fleet.train import link, metrics, staging
 from fleet.train.context import TrainContext
 from fleet.train.partial_checkpoint import PartialCheckpoint, location
+from fleet.train.row_log import RowLog
 from fleet.train.trial_progress import TrialProgress
 
 _ONLY_LOGGED = (
@@ -87,6 +88,10 @@ class RankSession:
         """The program has asked for the checkpoint that it was offered."""
         self.trainings: collections.Counter[str] = collections.Counter()
         """How many times the program has begun to train with each framework."""
+        self.generation: int = self.link.greeting.get("generation", 0)
+        """Counts the times that the gang has replaced ranks, as far as this one has taken part."""
+        self.row_log = RowLog(muted=True) if self.generation and self.link.owner == link.pid else None
+        """Set once the rank can be replaced."""
         self.accelerator: Any = None
         self.finished = False
         self._reporting_thread: int | None = None
@@ -151,11 +156,20 @@ class RankSession:
         complete: bool = False,
         wait: bool = False,
         snapshot: bool = False,
+        is_lost: bool = False,
     ) -> None:
-        """Send a report or a log to the worker. A draft without a report adds a checkpoint to the last result."""
-        if self.finished:
+        """Send a report or a log to the worker. A draft without a report adds a checkpoint to the last result.
+
+        With `is_lost`, the report had a checkpoint, which this rank's predecessor may not have handed over.
+        """
+        own, acknowledged, row_log = not self.is_background_caller, self.simulated, self.row_log
+        if self.finished or (row_log and row_log.muted):
             return
-        own, acknowledged = not self.is_background_caller, self.simulated
+        if row_log and row_log.held is not None and own:
+            if draft:
+                raise RuntimeError("a checkpoint cannot be saved inside Recoverable's run or call; save after it")
+            row_log.held.append((metrics.encode(values), report))
+            return
         self.reports += report and own
         progress = self.progress if report and own else None
         if report and not own and self.progress and self.progress.looks_like_result(values):
@@ -164,12 +178,20 @@ class RankSession:
             progress.with_counters(values, by_owner=self._reporting_thread is None) if progress else values
         )
         try:
-            staged = staging.stage(self.link, draft, replaces=report and own, snapshot=snapshot) if draft else None
+            staged = draft.staged if draft else None
+            if draft and not staged:
+                staged = staging.stage(self.link, draft, replaces=report and own, snapshot=snapshot)
+            if row_log and (report or not draft):
+                checkpoint = {"complete": complete, "snapshot": snapshot} if (draft and own) or is_lost else None
+                row_log.add(text, report=report and own, checkpoint=checkpoint)
             if progress:
                 progress.announce(text)
             if report and own and self.link.score_times:
                 self.link.score_times.before_report(text)
-            if draft is None or staged is None:
+            if is_lost:
+                answer = None
+                self.link.tell("lost_checkpoint", metrics=text, complete=complete, snapshot=snapshot)
+            elif draft is None or staged is None:
                 line = f"{'R' if report and own else 'L'}{text}\n".encode()
                 answer = (self.link.exchange if acknowledged else self.link.send)(line)
             else:
@@ -196,6 +218,17 @@ class RankSession:
             raise KeyboardInterrupt
         if progress:
             progress.await_verdict()
+
+    def counters(self) -> tuple[Any, ...]:
+        """What a step that is undone has to give back, and a replacement has to take over."""
+        trial = self.progress and (self.progress.iteration, self.progress.time_total_s, self.progress.gate)
+        return self.reports, self.collectives, self.link.counters.stop_checks, trial
+
+    def set_counters(self, counters: tuple[Any, ...]) -> None:
+        self.reports, self.collectives, stop_checks, trial = counters
+        self.link.counters.set_stop_checks(stop_checks)
+        if self.progress:
+            self.progress.iteration, self.progress.time_total_s, self.progress.gate = trial
 
     def _stored_path(self, name: str) -> str | None:
         """Where the last checkpoint that this rank reported is being stored, if `name` is its folder or its job."""

@@ -24,6 +24,8 @@ class Draft:
     """No other rank writes a file of the same name."""
     source: Path | None = None
     """The folder that it is a copy of."""
+    staged: Path | None = None
+    """Set if it has been staged already."""
 
 
 def copy_of(source: Path, *, may_be_empty: bool, link: Link | None = None) -> Draft:
@@ -88,11 +90,14 @@ def stage(link: Link, draft: Draft, *, replaces: bool, snapshot: bool = False) -
         staged.mkdir()
         draft.write(staged)
     except BaseException as error:
-        disk_full = _found_no_room(error, link.folder)
-        shutil.rmtree(staged, ignore_errors=True)
-        link.tell("release", size=draft.size, disk_full=disk_full, staged=str(staged))
+        discard(link, draft, staged, disk_full=_found_no_room(error, link.folder))
         raise
     return staged
+
+
+def discard(link: Link, draft: Draft, staged: Path, *, disk_full: bool = False) -> None:
+    shutil.rmtree(staged, ignore_errors=True)
+    link.tell("release", size=draft.size, disk_full=disk_full, staged=str(staged))
 
 
 def _found_no_room(error: BaseException, folder: Path) -> bool:

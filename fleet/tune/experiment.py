@@ -48,6 +48,8 @@ class Trial:
     """Checkpoints of this attempt and of earlier ones were saved before the trial took over the borrowed one."""
     _stopped_at: tuple[int, float] | None = None
     """The attempt and the iteration of the report in which it was stopped."""
+    _last_report: tuple[tuple[str, int], int, bool] | None = None
+    """The job and attempt of its latest result, that result's number, and whether rank 0 had been replaced."""
     _parking: bool = False
     _cut_short: bool = False
     _held: bool = False

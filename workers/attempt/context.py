@@ -8,6 +8,8 @@ import math
 import os
 import time
 from collections.abc import Callable, Coroutine, Iterator
+from dataclasses import replace
+from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
 import redis
@@ -40,24 +42,35 @@ class AttemptContext:
     def __init__(self, node: Node, plan: Plan, abort: Abort) -> None:
         self.abort = abort
         """Fails the attempt, and stops its ranks on this node."""
-        self.node, self.plan, self.spec = node, plan, plan.spec
+        self.node, self.spec = node, plan.spec
         self.job_id, self.token, self.number = plan.job_id, plan.attempt.token, plan.attempt.number
         self.ids = plan.job_id, plan.attempt.token
         self.is_driver = plan.attempt.role == "driver"
         self.world_size = len(plan.attempt.trainers)
-        self.ranks = [number for number, rank in enumerate(plan.attempt.ranks) if rank.node == node.name]
-        self.trainers = [number for number in self.ranks if number < self.world_size]
-        self.nodes = list(dict.fromkeys(rank.node for rank in plan.attempt.ranks))
-        self.node_rank = self.nodes.index(node.name)
-        self.folder = node.folder / "attempts" / self.token
+        self.joined_late = plan.attempt.generation > 0
+        """The node has come into a running attempt, to replace ranks."""
+        self.folder = node.folder / "attempts" / _with_generation(self.token, plan.attempt.generation)
         self.log = structlog.get_logger().bind(job=self.job_id, attempt=self.number)
         self.redactor = Redactor()
         self.peer_messages = PeerMessages(node, self.token, self.world_size, self.start)
+        self.adopt(plan)
         self.closed = False
         self._warned: set[str] = set()
         self._transfers: dict[asyncio.Future[Any], tuple[Transfer, float]] = {}
         """The transfers whose threads are still running, and when each began."""
         self._progress_at = -math.inf
+
+    def adopt(self, plan: Plan) -> None:
+        """Follow a plan. The attempt gets a new one whenever ranks are replaced."""
+        self.plan, self.peer_messages.generation = plan, plan.attempt.generation
+        self.ranks = [number for number, rank in enumerate(plan.attempt.ranks) if rank.node == self.node.name]
+        self.trainers = [number for number in self.ranks if number < self.world_size]
+        self.nodes = list(dict.fromkeys(rank.node for rank in plan.attempt.ranks))
+        self.node_rank = self.nodes.index(self.node.name)
+
+    def rank_folder(self, rank: int) -> Path:
+        """The folder of the rank's present process."""
+        return self.folder / _with_generation(f"rank{rank}", self.plan.attempt.generation_of(rank))
 
     @property
     def progress_at(self) -> float:
@@ -116,6 +129,8 @@ class AttemptContext:
 
     def send(self, event: events.Event) -> None:
         """Send an event to the coordinator. Any thread may call this."""
+        if self.plan.attempt.generation and isinstance(event, events.RankEvent):
+            event = replace(event, generation=self.plan.attempt.generation_of(event.rank))
         self.node.on_loop(lambda: self.node.writer.event(event))
 
     async def store(self, action: Callable[[], T]) -> T:
@@ -209,3 +224,7 @@ class AttemptContext:
             raise SetupError(
                 f"{problem} ({cause}); mount that folder on every node, for the user that runs the jobs", local=True
             ) from None
+
+
+def _with_generation(name: str, generation: int) -> str:
+    return f"{name}.{generation}" if generation else name

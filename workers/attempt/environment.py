@@ -113,6 +113,7 @@ def for_rank(ctx: AttemptContext, rank: int, endpoint: StoreEndpoint, job: dict[
     }
     if rank not in ctx.trainers:
         fixed = {"MASTER_ADDR": endpoint.address}  # A helper is in no process group.
+    fixed["FLEET_GENERATION"] = ctx.plan.attempt.generation_of(rank)
     fixed["CUDA_VISIBLE_DEVICES"] = ",".join(ctx.node.info.gpus[position] for position in visible_gpus(ctx, rank))
     merged = {**defaults, **_interfaces(interface, has_gpus=bool(ctx.plan.attempt.ranks[rank].gpus)), **job, **fixed}
     return {name: str(value) for name, value in merged.items()}

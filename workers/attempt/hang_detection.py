@@ -61,6 +61,10 @@ class HangDetector:
             return "stalled"
         return None
 
+    def restart(self) -> None:
+        """Forget the silence so far, and any verdict on it: the rank that this one waited for is being replaced."""
+        self.silent_s, self._flagged, self._hung = 0.0, False, False
+
     def _has_worked(self) -> bool:
         before, self._cpu_s = self._cpu_s, self.cpu_s()
         return abs(self._cpu_s - before) > _IDLE_SHARE * self.silent_s

@@ -36,11 +36,11 @@ async def watching(ctx: AttemptContext, proc: RankProcess, has_failed: Callable[
         if has_failed() and (problem := problem or ctx.node.unkillable_problem(proc.child)):
             failure = failures.unfit(ctx.node.name, problem)
             failure.node = ctx.node.name
-            ctx.send(events.RankFailed(*ctx.ids, proc.rank, failure))
+            proc.send(events.RankFailed(*ctx.ids, proc.rank, failure))
         elif has_failed() and await _was_late(ctx, proc):
             message = "it was in no collective when other ranks gave up waiting in one"
             failure = Failure("process", LATE, message, rank=proc.rank, node=ctx.node.name)
-            ctx.send(events.RankFailed(*ctx.ids, proc.rank, failure))
+            proc.send(events.RankFailed(*ctx.ids, proc.rank, failure))
 
 
 async def _was_late(ctx: AttemptContext, proc: RankProcess) -> bool:

@@ -1,6 +1,7 @@
 """Runs this node's part of one attempt: it starts each claimed rank, watches the ranks, and stops them on order."""
 
 import asyncio
+import shutil
 import time
 from collections.abc import Iterable
 from dataclasses import replace
@@ -15,7 +16,7 @@ from fleet.train.link import RETURN_FILE
 from workers.attempt import failures, hardware_faults, nested_launchers, startup_hooks
 from workers.attempt.context import AttemptContext
 from workers.attempt.grace_period import GracePeriod
-from workers.attempt.preparation import Preparation
+from workers.attempt.preparation import Preparation, Prepared
 from workers.attempt.rank_process import RankProcess
 from workers.attempt.workspace import Workspace
 from workers.node.context import Node
@@ -40,6 +41,8 @@ class NodeAttempt:
         self._procs = {rank: RankProcess(ctx, rank, self._profile, self._workspace) for rank in ctx.ranks}
         self._grace = GracePeriod(ctx, self._procs.values(), self._workspace.checkpoint_dir.path)
         self._unclaimed, self._unfinished = set(ctx.ranks), set(ctx.ranks)
+        self._replaced: list[RankProcess] = []
+        """Processes whose ranks others have taken over, until they have exited and their uploads have ended."""
         self._order = Order()
         self._abandoned = False
         self._grace_timer: asyncio.Task[None] | None = None
@@ -58,13 +61,44 @@ class NodeAttempt:
         """When a rank was last seen saving after a request to stop, or an upload last made progress."""
         return max(self._grace.saved_at, self._ctx.progress_at)
 
-    def claim(self, rank: int) -> RankProcess | None:
+    @property
+    def generation(self) -> int:
+        return self._ctx.plan.attempt.generation
+
+    def claim(self, rank: int, generation: int | None = None) -> RankProcess | None:
         """Start a rank, unless it has been claimed already. One event loop runs all claims, so they cannot race."""
-        if rank not in self._unclaimed:
+        if rank not in self._unclaimed or generation not in (None, self._procs[rank].generation):
             return None
         self._unclaimed.remove(rank)
         self._ctx.start(self._run(self._procs[rank]))
         return self._procs[rank]
+
+    def regroup(self, plan: Plan) -> None:
+        """Follow a new plan, in which ranks have been replaced: here, or on other nodes."""
+        ctx, snapshots = self._ctx, self._preparation.snapshots
+        self._prepared.cancel()
+        self._preparation.supersede()
+        before = dict(self._procs)
+        ctx.adopt(plan)
+        for rank, proc in before.items():
+            if proc.generation != plan.attempt.generation_of(rank):
+                self._retire(proc)
+            proc.messages.leave_collectives()
+        for rank in set(ctx.ranks) - self._procs.keys():
+            self._procs[rank] = successor = RankProcess(ctx, rank, self._profile, self._workspace)
+            if former := before.get(rank):
+                successor.messages.follow(former.messages)
+            self._unclaimed.add(rank)
+            self._unfinished.add(rank)
+        self._workspace.outputs.left = None
+        self._grace = GracePeriod(ctx, self._procs.values(), self._workspace.checkpoint_dir.path)
+        self._prepared = ctx.node.start(self._preparation.run())
+        if snapshots and snapshots.is_in_use:
+            reason = "the program saves into FLEET_CHECKPOINT_DIR, whose files a replacement would not have"
+            self._procs[ctx.ranks[0]].messages.recovery.give_up(reason)
+        else:
+            self._background_tasks = [task for task in self._background_tasks if not task.done()]
+            self._background_tasks.append(ctx.start(self._tell_survivors(self._prepared)))
 
     def apply_order(self, order: Order) -> None:
         before, self._order = self._order, order
@@ -72,6 +106,7 @@ class NodeAttempt:
             proc.messages.uploads.apply_order(order)
             if order.stop:
                 proc.messages.snapshots.hurry()
+                proc.messages.recovery.stop()
             if not proc.ended.is_set():
                 proc.messages.send_progress(order.watch)
                 for request in order.traces:
@@ -118,9 +153,10 @@ class NodeAttempt:
 
     async def settled(self) -> None:
         """Wait until the ranks have exited and their checkpoints are in storage."""
-        for proc in self._procs.values():
+        procs = [*self._procs.values(), *self._replaced]
+        for proc in procs:
             await proc.ended.wait()
-        for proc in self._procs.values():  # The last rank to exit may have added a snapshot to rank 0's uploads.
+        for proc in procs:  # The last rank to exit may have added a snapshot to rank 0's uploads.
             await proc.messages.uploads.finished()
 
     async def close(self) -> None:
@@ -140,15 +176,43 @@ class NodeAttempt:
         if node.info.ailment or any(proc.failure and proc.failure.type == NODE_UNFIT for proc in self._procs.values()):
             node.health_check_due.set()  # This attempt's files may have been filling the disk.
 
+    def _retire(self, proc: RankProcess) -> None:
+        async def remove() -> None:
+            await proc.ended.wait()
+            await proc.messages.uploads.finished()
+            proc.release_counters()
+            await self._ctx.node.in_thread(lambda: shutil.rmtree(proc.folder, ignore_errors=True))
+            self._replaced.remove(proc)
+
+        proc.retire()
+        self.claim(proc.rank)
+        del self._procs[proc.rank]
+        self._unfinished.discard(proc.rank)
+        self._replaced.append(proc)
+        self._ctx.start(remove())
+
+    async def _tell_survivors(self, preparing: "asyncio.Task[Prepared | Failure]") -> None:
+        await asyncio.wait([preparing])
+        if preparing.cancelled() or preparing is not self._prepared:
+            return
+        for proc in [proc for proc in self._procs.values() if proc.generation < self.generation]:
+            if isinstance(prepared := preparing.result(), Failure):
+                proc.messages.recovery.give_up(prepared.headline())
+            else:
+                proc.messages.recovery.regroup(self._preparation.regroup_order(prepared, proc.rank))
+
     async def _run(self, proc: RankProcess) -> None:
-        ctx = self._ctx
+        ctx, preparing = self._ctx, self._prepared
         slow = ctx.node.loop.call_later(_CLAIM_AFTER_S, self._report_claim, proc)
         try:
-            if not proc.failure:
-                await asyncio.wait([self._prepared])
-            if proc.failure or proc.state.is_interrupted or self._prepared.cancelled():
+            if not (proc.failure or proc.messages.is_replaced):
+                await asyncio.wait([preparing])
+                for former in list(self._replaced):
+                    if former.rank == proc.rank and former.generation < proc.generation:
+                        await former.ended.wait()  # It has the rank's GPUs and socket until then.
+            if proc.failure or proc.state.is_interrupted or preparing.cancelled():
                 proc.advance("ask_to_stop")
-            elif isinstance(prepared := self._prepared.result(), Failure):
+            elif isinstance(prepared := preparing.result(), Failure):
                 proc.fail(replace(prepared))
             else:
                 async with (
@@ -163,8 +227,9 @@ class NodeAttempt:
         with ctx.guard():
             proc.kill()  # The worker itself may have failed after the process started.
             await proc.messages.traces.settle()
-        self._unfinished.remove(proc.rank)
-        is_last = not self._unfinished
+        if is_last := not proc.messages.is_replaced:
+            self._unfinished.remove(proc.rank)
+            is_last = not self._unfinished
         try:
             if is_last:
                 await self._store_results()
@@ -182,7 +247,7 @@ class NodeAttempt:
     def _report_claim(self, proc: RankProcess) -> None:
         """Report a slow start. A fast rank reports its claim with its pid, which saves the coordinator a commit."""
         if proc.child is None:
-            self._ctx.send(events.RankClaimed(*self._ctx.ids, proc.rank))
+            proc.send(events.RankClaimed(*self._ctx.ids, proc.rank))
 
     async def _keep_return_value(self, proc: RankProcess) -> None:
         ctx, value = self._ctx, proc.folder / RETURN_FILE
@@ -203,6 +268,7 @@ class NodeAttempt:
 
     def _stop(self, grace_s: float | None) -> None:
         self._prepared.cancel()
+        self._preparation.cancel()
         for proc in self._procs.values():
             if proc.counters:
                 proc.counters.stop_at(0)
@@ -249,7 +315,7 @@ class NodeAttempt:
 
     async def _watch(self) -> None:
         checked_at = time.monotonic()
-        while self._unfinished:
+        while not self._ctx.closed:
             await asyncio.sleep(_CHECK_EVERY_S)
             self._profile.tick()
             # Time in which the worker was frozen, or made a rank wait, does not count towards a stall.
@@ -273,5 +339,6 @@ class NodeAttempt:
             since = time.monotonic()
             await asyncio.sleep(_UPLOADING_EVERY_S)
             for proc in self._procs.values():
-                if proc.ended.is_set() and proc.messages.uploads.pending:
+                former = (each for each in self._replaced if each.rank == proc.rank)
+                if proc.ended.is_set() and any(each.messages.uploads.pending for each in (proc, *former)):
                     ctx.send(events.Uploading(*ctx.ids, proc.rank, ctx.progress_at >= since))

@@ -31,13 +31,16 @@ class Outputs:
 
     def __init__(self, ctx: AttemptContext, folder: Path) -> None:
         self._ctx, self._folder = ctx, folder
-        self.source = Source(ctx.number, _DRIVER_NODE_RANK if ctx.is_driver else ctx.node_rank)
         self._saved_elsewhere = None if ctx.is_driver else ctx.spec.checkpoint_dir
         self._before = Listing()
         self._began_ns = time.time_ns()
         self.left: Listing | None = None
         """The folder's contents, set once they are all in storage and equal what the next attempt would fetch."""
         self.has_stored = False
+
+    @property
+    def source(self) -> Source:
+        return Source(self._ctx.number, _DRIVER_NODE_RANK if self._ctx.is_driver else self._ctx.node_rank)
 
     def restore(self, held: Source | None, whole: Listing | None) -> None:
         """Restore the files that earlier attempts wrote, as a restart under torchrun would find them.

@@ -11,10 +11,14 @@ from workers.node.context import Node
 
 Start = Callable[[Coroutine[Any, Any, None]], asyncio.Task[None]]
 
+_OUTLAST_REPLACEMENTS = ("verdict:", "call:", "answer:", "loader:")
+"""Every other topic starts afresh when ranks are replaced, since its senders may be other processes or nodes."""
+
 
 class PeerMessages:
     def __init__(self, node: Node, token: str, world_size: int, start: Start) -> None:
         self._node, self._token, self._world_size, self._start = node, token, world_size, start
+        self.generation = 0
         self._closed = False
         self._posts = attempt_stream.Messages()
         self._gathered: dict[str, int] = {}
@@ -22,14 +26,14 @@ class PeerMessages:
         self._reader: asyncio.Task[None] | None = None
 
     def post(self, topic: str, sender: int, text: str = "") -> None:
-        self._node.writer.post(self._token, self._world_size, topic, sender, text)
+        self._node.writer.post(self._token, self._world_size, self._scoped(topic), sender, text)
 
     async def gather(self, topic: str, senders: int, readers: int = 1) -> list[str]:
         """Wait for `senders` messages, and return them in order of sender.
 
         The topic is forgotten after `readers` calls, or never if that is 0.
         """
-        self._reader = self._reader or self._start(self._read())
+        self._reader, topic = self._reader or self._start(self._read()), self._scoped(topic)
         while len(self._posts.topics[topic]) < senders:
             self._changed.clear()
             await self._changed.wait()
@@ -42,12 +46,17 @@ class PeerMessages:
     def latest(self, topic: str) -> dict[int, str]:
         """Return the last message that has been received from each sender."""
         self._reader = self._reader or self._start(self._read())
-        return dict(self._posts.topics[topic])
+        return dict(self._posts.topics[self._scoped(topic)])
 
     def close(self) -> None:
         self._closed = True
         if self._reader:
             self._reader.cancel()
+
+    def _scoped(self, topic: str) -> str:
+        return (
+            f"{topic}@{self.generation}" if self.generation and not topic.startswith(_OUTLAST_REPLACEMENTS) else topic
+        )
 
     async def _read(self) -> None:
         key = keys.attempt_stream(self._token)

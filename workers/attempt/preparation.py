@@ -1,7 +1,8 @@
 """Prepares what an attempt's ranks need on a node: files, interpreter, variables, snapshots and rendezvous."""
 
+import asyncio
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from fleet.model import resources
 from fleet.model.errors import DamagedCheckpointError
@@ -9,6 +10,7 @@ from fleet.model.failures import Failure
 from workers.attempt import environment, failures, program, startup_hooks
 from workers.attempt.context import AttemptContext
 from workers.attempt.rank_process import Launch, RankProcess
+from workers.attempt.rank_recovery import Regroup
 from workers.attempt.rendezvous import Rendezvous, StoreEndpoint
 from workers.attempt.workspace import Workspace
 from workers.checkpoints.snapshots import Snapshots
@@ -16,32 +18,48 @@ from workers.environments import runtimes
 from workers.errors import SetupError
 from workers.node.fork_servers import ForkServer
 
+_GROUP_VARIABLES = (
+    *("MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_USE_AGENT_STORE"),
+    *("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"),
+)
+
 
 @dataclass(frozen=True)
 class Prepared:
     program: program.Program
     environment: dict[str, str]
     warm: ForkServer | None
-    endpoint: StoreEndpoint | None
     python: str
+    endpoint: StoreEndpoint | None = None
 
 
 class Preparation:
     def __init__(self, ctx: AttemptContext, workspace: Workspace, procs: dict[int, RankProcess]) -> None:
         self._ctx, self._workspace, self._procs = ctx, workspace, procs
-        self._rendezvous = Rendezvous(ctx)
+        self._rendezvous: list[Rendezvous] = []
+        self._files: asyncio.Task[Prepared] | None = None
         self.snapshots: Snapshots | None = None
 
+    def cancel(self) -> None:
+        if self._files:
+            self._files.cancel()
+
     async def close(self) -> None:
-        self._rendezvous.close()
+        if self._files:
+            await asyncio.wait([self._files])
+        for rendezvous in self._rendezvous:
+            rendezvous.close()
         if self.snapshots:
             await self.snapshots.close()
 
     async def run(self) -> Prepared | Failure:
+        """Prepare for the plan's generation. The files and the interpreter are prepared once, for all generations."""
         try:
-            return await self._prepare()
+            self._files = self._files or self._ctx.node.loop.create_task(self._prepare())
+            prepared = await asyncio.shield(self._files)
+            return prepared if self._ctx.is_driver else await self._meet(prepared)
         except DamagedCheckpointError as error:
-            if self._ctx.plan.attempt.resume_from:
+            if self._ctx.plan.attempt.resume_from and not self._ctx.joined_late:
                 return Failure("checkpoint", type(error).__name__, str(error))
             in_folder = "://" not in (self._workspace.origin or "")
             return Failure("setup", type(error).__name__, str(error), local=in_folder)
@@ -87,21 +105,51 @@ class Preparation:
             resolved = await ctx.node.in_thread(lambda: startup_hooks.as_submitted(ctx, resolved, workspace.source))
         if ctx.is_driver:
             variables = startup_hooks.variables(ctx, variables, None)
-            return Prepared(resolved, {**variables, **environment.for_driver(ctx)}, warm, None, runtime.python)
+            return Prepared(resolved, {**variables, **environment.for_driver(ctx)}, warm, runtime.python)
         if ctx.node.info.gpus and not any(rank.gpus for rank in ctx.plan.attempt.ranks) and ctx.number == 1:
             ctx.note(f"the GPUs on {ctx.node.name} are hidden from this job, which asked for none")
+        return Prepared(resolved, variables, warm, runtime.python)
+
+    async def _meet(self, prepared: Prepared) -> Prepared:
+        """Agree with the other nodes on where the ranks meet."""
+        ctx, workspace = self._ctx, self._workspace
+        if self.snapshots:
+            await self.snapshots.close()
         # Start before the rendezvous, so that every node knows the status of node 0's folder after it.
         if ctx.trainers:
             watch = functools.partial(Snapshots, ctx, workspace.checkpoint_dir, self._procs)
             self.snapshots = await ctx.node.in_thread(watch) if workspace.origin or ctx.spec.checkpoint_dir else watch()
             self.snapshots.start()
-        endpoint = await self._rendezvous.arrange(warm)
-        if len(ctx.nodes) > 1 and ctx.plan.attempt.tag:  # The first release's workers would never answer.
+        self._rendezvous.append(Rendezvous(ctx))
+        endpoint = await self._rendezvous[-1].arrange(prepared.warm)
+        # The first release's workers would never answer.
+        if len(ctx.nodes) > 1 and ctx.plan.attempt.tag and not ctx.plan.attempt.generation:
             # Nodes can finish their downloads far apart, and a process group's timeout runs from a rank's start.
             ctx.peer_messages.post("prepared", ctx.node_rank)
             await ctx.peer_messages.gather("prepared", len(ctx.nodes))
-        variables = startup_hooks.variables(ctx, variables, endpoint)
-        return Prepared(resolved, variables, warm, endpoint, runtime.python)
+        variables = startup_hooks.variables(ctx, prepared.environment, endpoint)
+        return replace(prepared, environment=variables, endpoint=endpoint)
+
+    def supersede(self) -> None:
+        """Ranks have been replaced, so the nodes are about to meet again."""
+        if self.snapshots:
+            self.snapshots.stop()
+        for rendezvous in self._rendezvous:
+            rendezvous.is_superseded = True
+        # A rank may still be about to dial the last one, and torch would keep dialling a closed port.
+        while len(self._rendezvous) > 1:
+            self._rendezvous.pop(0).close()
+
+    def regroup_order(self, prepared: Prepared, rank: int) -> Regroup:
+        attempt = self._ctx.plan.attempt
+        assert prepared.endpoint
+        variables = environment.for_rank(self._ctx, rank, prepared.endpoint, prepared.environment)
+        return Regroup(
+            attempt.generation,
+            {name: variables[name] for name in _GROUP_VARIABLES if name in variables},
+            [each.node for each in attempt.trainers],
+            [each for each in range(self._ctx.world_size) if attempt.generation_of(each) == attempt.generation],
+        )
 
     async def _resume_arguments(self, variables: dict[str, str]) -> list[str]:
         """Return `resume_args`, unless the snapshot predates the script's first save and holds only settings."""
@@ -135,6 +183,10 @@ class Preparation:
             request["exec"] = chosen.command
         visible = environment.visible_gpus(ctx, rank)
         cards = [(other.node, card) for other in ctx.plan.attempt.ranks for card in other.gpus]
+        generation, is_resuming = ctx.plan.attempt.generation_of(rank), ctx.plan.attempt.resume_from is not None
+        has_origin = workspace.origin and not (
+            generation and is_resuming
+        )  # A replacement's state comes from its peers.
         rank_info = {
             "world_rank": rank,
             "world_size": ctx.world_size,
@@ -146,9 +198,11 @@ class Preparation:
             "attempt": ctx.number,
             "gpus": [visible.index(position) for position in ctx.plan.attempt.ranks[rank].gpus],
             "shared_gpus": len(cards) != len(set(cards)) or environment.on_slice(ctx, rank),
-            "checkpoint": str(workspace.restored) if workspace.origin else None,
-            "partial": bool(workspace.resume_point and workspace.resume_point.is_partial),
-            "resuming": ctx.plan.attempt.resume_from is not None,
+            "checkpoint": str(workspace.restored) if has_origin else None,
+            "partial": bool(has_origin and workspace.resume_point and workspace.resume_point.is_partial),
+            "resuming": is_resuming and not generation,
+            "generation": generation,
+            "replaces_ranks": ctx.plan.attempt.replaces_ranks,
             "nodes": [other.node for other in ctx.plan.attempt.trainers],
             "node_cpus": ctx.node.info.resources.get(resources.CPU, 0) / resources.UNIT,
             "older_peers": len(ctx.nodes) > 1 and not ctx.plan.attempt.tag,

@@ -4,6 +4,7 @@ import asyncio
 import json
 import time
 from collections.abc import Awaitable, Callable, Coroutine
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +13,12 @@ import pydantic_core
 from fleet.model import codec, events, layout
 from fleet.model.errors import DamagedCheckpointError
 from fleet.model.failures import Failure
+from fleet.model.recovery import LOST_PART
 from fleet.store.checkpoints.restoring import Span
 from fleet.train.trial_progress import METRIC_VARIABLE
 from workers.attempt import failures
 from workers.attempt.context import AttemptContext
+from workers.attempt.rank_recovery import RankRecovery
 from workers.attempt.rank_socket import Reply
 from workers.checkpoints.rank_buffers import RankBuffers
 from workers.checkpoints.resume_point import ResumePoint
@@ -41,6 +44,11 @@ class RankMessages:
         self._told = 0
         self._watch = 0
         self._collectives = 0
+        self._collective_waits: set[asyncio.Task[Any]] = set()
+        self.predecessors_reports = ctx.plan.attempt.ranks[rank].reports
+        """A replacement makes its predecessor's last reports again. This many are known to be recorded."""
+        self.is_replaced = False
+        self.recovery = RankRecovery(ctx, rank)
         self._reserved: list[int] = []
         self._trial = ctx.spec.trial if rank == 0 else None
         self._verdict: asyncio.Future[object] | None = None
@@ -65,7 +73,8 @@ class RankMessages:
 
     def handle(self, line: bytes, reply: Reply) -> None:
         try:
-            self._handle(line, reply)
+            if not self.is_replaced:
+                self._handle(line, reply)
         except Exception as error:
             if failures.is_node_trouble(error):
                 self._ctx.abort(failures.unfit(self._ctx.node.name, error))
@@ -122,9 +131,7 @@ class RankMessages:
             case "resumed":
                 self._ctx.send(events.RankResumed(*self._ctx.ids, self._rank))
             case "collective":
-                self._collectives += 1
-                self._ctx.peer_messages.post(f"round:{self._collectives}", self._rank, message["text"])
-                self._gather(reply, f"round:{self._collectives}", self._ctx.world_size)
+                self._collective(reply, **message)
             case "call":
                 self._gather(reply, f"call:{message['number']}", 1)
             case "answer":
@@ -141,6 +148,22 @@ class RankMessages:
                 self._answer(reply, self._ctx.peer_messages.gather(message["topic"], 1, readers=0))
             case "trace":
                 self.traces.handle(**message)
+            case "counts":
+                reply({"reports": self.reports, "rows": self.rows, "ordinal": self.uploads.ordinal})
+            case "offer_recovery":
+                self.recovery.offer(**message)
+            case "next_order":
+                self._answer(reply, self.recovery.next_order(**message))
+            case "catch_up":
+                self._catch_up(**message)
+            case "lost_checkpoint":
+                self._record(_checked(message.pop("metrics").encode()), report=True, lost=message)
+            case "skip_rows":
+                self.rows += int(message["count"])
+            case "recovered":
+                self.recovery.record_recovered(**message)
+            case "give_up":
+                self.recovery.give_up(**message)
             case "fail":
                 shown = message.pop("shown")
                 self._on_failure(codec.from_document(Failure, message), shown)
@@ -153,6 +176,18 @@ class RankMessages:
         if self._ctx.world_size > 1 and self.reports > self._told and (not self._told or self._told < self._watch):
             self._told = self.reports
             self._ctx.send(events.RankPassed(*self._ctx.ids, self._rank, self.reports))
+
+    def follow(self, former: "RankMessages") -> None:
+        """Take over from a predecessor on this node, of which the coordinator may not have heard everything."""
+        self.predecessors_reports = max(self.predecessors_reports, former.reports, former.predecessors_reports)
+        self.uploads.serial = max(self.uploads.serial, former.uploads.serial)
+        self.reported_folders = dict(former.reported_folders)
+
+    def leave_collectives(self) -> None:
+        """Ranks have been replaced, so a `barrier` that has begun can never end."""
+        self._collectives = 0
+        for wait in self._collective_waits:
+            wait.cancel()
 
     def answer_halt(self, *, final: bool) -> bool:
         """Tell a rank that is waiting for its sweep's decision to end. Returns whether it was waiting."""
@@ -176,10 +211,53 @@ class RankMessages:
         self.snapshots.latest = None
         self.uploads.local_copies.close()
 
-    def _record(self, metrics: bytes, *, report: bool, checkpoint: bool = False) -> None:
+    def _collective(self, reply: Reply, text: str, generation: int = 0) -> None:
+        """The answer is None if ranks are replaced first."""
+        ctx = self._ctx
+        if generation < ctx.plan.attempt.generation:
+            reply(None)
+            return
+
+        def finished(wait: "asyncio.Task[object]") -> None:
+            self._collective_waits.discard(wait)
+            if wait.cancelled():
+                reply(None)
+
+        self._collectives += 1
+        ctx.peer_messages.post(f"round:{self._collectives}", self._rank, text)
+        self._collective_waits.add(wait := self._gather(reply, f"round:{self._collectives}", ctx.world_size))
+        wait.add_done_callback(finished)
+
+    def _catch_up(self, counts: dict[str, int], recent: list[dict[str, Any]]) -> None:
+        """Go on from the predecessor's numbers. Its `recent` rows may have been lost with its node."""
+        for row in recent:
+            is_report = row["kind"] == "report"
+            self.reports, self.rows = row["reports"] - is_report, row["serial"] - 1
+            if row["reports"] >= self.predecessors_reports:
+                metrics = self._ctx.redactor.metrics(_checked(row["metrics"].encode()))
+                self._record(metrics, report=is_report, lost=row["checkpoint"])
+        self.reports, self.rows, self.uploads.ordinal = counts["reports"], counts["rows"], counts["ordinal"]
+
+    def _report_lost_part(self, metrics: bytes, *, complete: bool, snapshot: bool) -> None:
+        """Tell the coordinator that the predecessor's part of the latest report will never come."""
+        kind: Kind = "complete" if complete else "shared"
+        event = self.uploads.describe(None, self.reports, metrics.decode(), None, kind)
+        if self.reports > self.predecessors_reports:
+            part = replace(event.part, files=[], error=f"rank {self._rank} {LOST_PART}", in_memory=snapshot)
+            self._ctx.send(replace(event, part=part))
+
+    def _record(
+        self, metrics: bytes, *, report: bool, checkpoint: bool = False, lost: dict[str, bool] | None = None
+    ) -> None:
+        """`lost` describes a checkpoint that the predecessor made with this report."""
         self.reports += report
         self.rows += 1
+        if lost:
+            metrics = self._ctx.redactor.metrics(metrics)
+            self._report_lost_part(metrics, **lost)
         if report:
+            if self.reports <= self.predecessors_reports:
+                return
             self.scores.add_report(metrics)
         kind = b'"report","checkpoint":true' if checkpoint else b'"report"' if report else b'"log"'
         row = b'%b"kind":%b,"index":%d,"serial":%d,"time":%.6f,"metrics":%b}' % (
@@ -195,13 +273,16 @@ class RankMessages:
     def _send_to_sweep(self, sweep_id: str, metrics: bytes) -> None:
         ctx, waiting = self._ctx, self._verdict is not None
         head = {"kind": "result", "job": ctx.job_id, "attempt": ctx.number, "index": self.reports}
+        if generation := ctx.plan.attempt.generation_of(0):
+            head["generation"] = generation
         opening = json.dumps({**head, "token": ctx.token} if waiting else head).encode()[:-1]
         ctx.node.writer.row("results", sweep_id, ctx.token, b'%b,"metrics":%b}' % (opening, metrics), now=waiting)
 
     async def _await_verdict(self) -> object:
         """Wait for the sweep's decision. "Continue" arrives as a peer message, and "halt" in the node's orders."""
         assert self._verdict
-        posted = self._ctx.node.start(self._ctx.peer_messages.gather(f"verdict:{self.reports}", 1))
+        readers = 0 if self._ctx.world_size > 1 else 1  # A replacement of this rank would ask again.
+        posted = self._ctx.node.start(self._ctx.peer_messages.gather(f"verdict:{self.reports}", 1, readers))
         try:
             either: list[asyncio.Future[Any]] = [posted, self._verdict]
             await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
@@ -232,6 +313,12 @@ class RankMessages:
         kind: Kind = "helper" if not report else "complete" if complete else "shared"
         self._reserved.remove(size)
         files, self._told = self._buffers.collect(staged), self.reports
+        if report and self.reports <= self.predecessors_reports:  # The predecessor has handed this part over.
+            self.uploads.release(size)
+            self.uploads.ordinal += not complete
+            if wait:
+                reply(None)
+            return
         if snapshot:
             self.uploads.release(size)
             event = self.uploads.describe(files, self.reports, metrics, name, kind)
@@ -275,10 +362,10 @@ class RankMessages:
         finally:
             self.held -= 1
 
-    def _gather(self, reply: Reply, topic: str, senders: int) -> None:
-        self._answer(reply, self._ctx.peer_messages.gather(topic, senders, readers=len(self._ctx.trainers)))
+    def _gather(self, reply: Reply, topic: str, senders: int) -> "asyncio.Task[object]":
+        return self._answer(reply, self._ctx.peer_messages.gather(topic, senders, readers=len(self._ctx.trainers)))
 
-    def _answer(self, reply: Reply, work: Coroutine[Any, Any, object]) -> None:
+    def _answer(self, reply: Reply, work: Coroutine[Any, Any, object]) -> "asyncio.Task[object]":
         def finished(task: "asyncio.Task[object]") -> None:
             self._waits.discard(task)
             if not task.cancelled() and not task.exception():
@@ -287,6 +374,7 @@ class RankMessages:
         task = self._ctx.start(work)
         self._waits.add(task)
         task.add_done_callback(finished)
+        return task
 
 
 def _checked(metrics: bytes) -> bytes:

@@ -57,7 +57,7 @@ class RankProcess:
     def __init__(self, ctx: AttemptContext, rank: int, profile: Profile, workspace: Workspace) -> None:
         self._ctx, self.rank, self._profile, self._checkpoint_dir = ctx, rank, profile, workspace.checkpoint_dir
         self.plan = ctx.plan
-        self.folder = ctx.folder / f"rank{rank}"
+        self.generation, self.folder = ctx.plan.attempt.generation_of(rank), ctx.rank_folder(rank)
         self.messages = RankMessages(ctx, rank, workspace.resume_point, self._raised, self._exiting)
         self.counters: SharedCounters | None = None
         self.child: Child | None = None
@@ -136,7 +136,7 @@ class RankProcess:
                 for output in self._outputs:
                     os.close(output.write_end)
             self.advance("start")
-            ctx.send(events.RankClaimed(*ctx.ids, self.rank, self.child.pid))
+            self.send(events.RankClaimed(*ctx.ids, self.rank, self.child.pid))
             ctx.log.info("rank started", rank=self.rank, pid=self.child.pid)
             self._profile.add(self.rank, self.child, self.counters)
             if self.state.is_interrupted or self.failure:
@@ -146,6 +146,17 @@ class RankProcess:
         for timer in self._timers:
             timer.cancel()
         self._record_exit(code, self.counters, oom_kills)
+
+    def send(self, event: events.RankEvent) -> None:
+        """Tell the coordinator something about this process, unless another has taken its place."""
+        if not self.messages.is_replaced:
+            self._ctx.send(event)
+
+    def retire(self) -> None:
+        """Another process has this one's rank now. What it has handed over is still uploaded."""
+        self.messages.is_replaced = True
+        self.advance("ask_to_stop")
+        self.kill()
 
     def advance(self, event: Event) -> None:
         self.state = self.state.after(event)
@@ -178,7 +189,7 @@ class RankProcess:
         self.advance("exit")  # The rank may never have had a process.
         ctx.log.info("rank exited", rank=self.rank, code=self.exit_code)
         cut_short = self.state is RankState.STOPPED or self.failure is not None
-        ctx.send(
+        self.send(
             events.RankExited(*ctx.ids, self.rank, self.messages.reports, self.exit_code, cut_short, left_no_outputs)
         )
         self.ended.set()
@@ -208,7 +219,7 @@ class RankProcess:
                 failure.kind = "node" if failure.kind == "node" else "setup"
             elif failure.kind != "node":
                 failure.rank = self.rank
-            self._ctx.send(events.RankFailed(*self._ctx.ids, self.rank, failure))
+            self.send(events.RankFailed(*self._ctx.ids, self.rank, failure))
 
     def _full_disk(self) -> str | None:
         """Return a full disk's path. Libraries report one in many ways, so any error then counts as the node's."""
@@ -272,6 +283,8 @@ class RankProcess:
             steps = max(self.counters.steps, self.messages.rows)
             visible = self.messages.session_pid is not None or steps >= 2
             beats = self.counters.activity + self.messages.rows
+            if self.messages.recovery.is_under_way:
+                self._hang_detector.restart()
             change = self._hang_detector.sample(0 if excused else elapsed_s, beats, reads, steps if visible else None)
             if change == "revived":
                 self._ctx.send(events.RankRevived(*self._ctx.ids, self.rank))
@@ -291,7 +304,7 @@ class RankProcess:
             )
             if self.recorder and (waiting := await self._ctx.node.in_thread(self.recorder.ask)) is not None:
                 stack = replace(stack, waiting=stack.waiting or waiting)
-            self._ctx.send(events.RankInspected(*self._ctx.ids, self.rank, stack))
+            self.send(events.RankInspected(*self._ctx.ids, self.rank, stack))
 
     def _raised(self, failure: Failure, shown: str) -> None:
         self._exception = failure

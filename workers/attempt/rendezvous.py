@@ -26,6 +26,8 @@ class Rendezvous:
         self._ctx = ctx
         self._socket: socket.socket | None = None
         self._store: Child | None = None
+        self.is_superseded = False
+        """Ranks have been replaced since, and meet at another."""
 
     async def arrange(self, warm: ForkServer | None) -> StoreEndpoint:
         ctx = self._ctx
@@ -57,7 +59,7 @@ class Rendezvous:
 
     def _store_exited(self, exited: "asyncio.Future[int | None]") -> None:
         """Fail the attempt, or its ranks would wait until their timeout. They report a dead fork server themselves."""
-        if (code := exited.result()) is not None:
+        if (code := exited.result()) is not None and not self.is_superseded:
             how = f"was killed by signal {-code}" if code < 0 else f"exited with code {code}"
             self._ctx.abort(failures.unfit(self._ctx.node.name, f"the process of its rendezvous store {how}"))
 

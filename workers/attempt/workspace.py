@@ -41,6 +41,8 @@ class Workspace:
         self.previous = ctx.folder / "previous.json"
         self.checkpoint_dir = CheckpointDir(ctx, self.folder, private=self._private)
         self.origin = None if ctx.is_driver else resume_from.path if resume_from else spec.start_from
+        if resume_from and ctx.joined_late:  # A replacement gets its state from its peers.
+            self.origin = resume_from = None
         self._for_script = layout.is_snapshot(resume_from.id) if resume_from else spec.command is not None
         self.restored = self.checkpoint_dir.path if self._for_script else ctx.folder / "restored"
         self._restore_to = self.checkpoint_dir.download_to if self._for_script else self.restored
@@ -52,7 +54,7 @@ class Workspace:
         """Take over the last attempt's folder, so that a restart unpacks and downloads nothing. This does not block."""
         old, new = last._ctx, self._ctx
         is_next = (old.number + 1, old.spec.code) == (new.number, new.spec.code)
-        if is_next and (left := last.outputs.left) and not new.spec.checkpoint_dir:
+        if is_next and not new.joined_late and (left := last.outputs.left) and not new.spec.checkpoint_dir:
             with contextlib.suppress(OSError):
                 new.folder.mkdir(parents=True, exist_ok=True)
                 last.folder.rename(self.folder)

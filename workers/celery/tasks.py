@@ -59,8 +59,8 @@ class Consumer(threading.Thread):
         self._app = app = broker.celery_app(agent.node.redis_address)
         app.set_default()  # The pool's threads look their task up in it.
 
-        def run_rank(job: str, attempt: int, rank: int, token: str, **_: object) -> None:
-            self._run_rank(job, token, rank)
+        def run_rank(job: str, attempt: int, rank: int, token: str, generation: int = 0, **_: object) -> None:
+            self._run_rank(job, token, rank, generation)
 
         # Celery's own events would report every duplicate, and the task's outcome instead of the rank's.
         app.task(run_rank, name=broker.RANK_TASK, send_events=False, shared=False)
@@ -91,9 +91,9 @@ class Consumer(threading.Thread):
             with contextlib.suppress(Exception):
                 self._worker.consumer.event_dispatcher.send("worker-offline")
 
-    def _run_rank(self, job_id: str, token: str, rank: int) -> None:
+    def _run_rank(self, job_id: str, token: str, rank: int, generation: int) -> None:
         loop = self._agent.loop
-        proc = asyncio.run_coroutine_threadsafe(self._agent.claim(job_id, token, rank), loop).result()
+        proc = asyncio.run_coroutine_threadsafe(self._agent.claim(job_id, token, rank, generation), loop).result()
         if proc is None:
             return
         began, plan = time.monotonic(), proc.plan

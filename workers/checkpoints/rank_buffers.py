@@ -12,7 +12,7 @@ from workers.node.shared_memory import Lease, Use
 
 class RankBuffers:
     def __init__(self, ctx: AttemptContext, rank: int) -> None:
-        self._ctx, self._rank = ctx, rank
+        self._ctx, self._rank, self._folder = ctx, rank, ctx.rank_folder(rank)
         self._writing: dict[str, dict[str, Lease]] = defaultdict(dict)
         """By staged folder and name."""
         self._reading: dict[int, Lease] = {}
@@ -20,8 +20,8 @@ class RankBuffers:
     async def lend(self, path: Path, size: int) -> WithFile | None:
         """None tells the rank to write the file to disk."""
         ctx, memory = self._ctx, self._ctx.node.shared_memory
-        folder, *names = path.relative_to(rank_folder := ctx.folder / f"rank{self._rank}").parts
-        staged, name = str(rank_folder / folder), "/".join(names)
+        folder, *names = path.relative_to(self._folder).parts
+        staged, name = str(self._folder / folder), "/".join(names)
         use = Use(ctx.job_id, self._rank, len(self._writing[staged]))
         if use.position >= limits.FILES_IN_MEMORY or not memory.is_supported:
             return None

@@ -65,6 +65,15 @@ class Snapshots:
         self._peers.publish(self._watch.status)
         self._ctx.start(self._poll())
 
+    @property
+    def is_in_use(self) -> bool:
+        """Whether this node's ranks have changed the folder."""
+        return self._watch.status.involved
+
+    def stop(self) -> None:
+        """Publish and request nothing more."""
+        self._done = True
+
     async def finish(self, is_urgent: Callable[[], bool]) -> None:
         """After the ranks have exited, wait until their last complete save has been handed over for upload."""
         watch, shared_with = self._watch, self._folder.shared_with

@@ -30,8 +30,9 @@ Upload = asyncio.Task[str | None]
 class Uploads:
     def __init__(self, ctx: AttemptContext, rank: int) -> None:
         self._ctx, self._rank = ctx, rank
-        self._serial = 0
-        self._ordinal = 0
+        self.serial = ctx.plan.attempt.ranks[rank].parts
+        """How many parts the rank has had, those of any processes that this one has replaced included."""
+        self.ordinal = 0
         self._last: Upload | None = None
         self.local_copies = LocalCopies(ctx)
         self._stored_copies = StoredCopies()
@@ -76,7 +77,7 @@ class Uploads:
 
     def describe(
         self,
-        staged: StagedFiles,
+        staged: StagedFiles | None,
         index: int,
         metrics: str,
         name: str | None,
@@ -85,19 +86,19 @@ class Uploads:
     ) -> events.PartReported:
         """Number the rank's next part. The arguments are those of `add`."""
         ctx = self._ctx
-        self._serial += 1
+        self.serial += 1
         complete = kind != "shared"
-        self._ordinal += not complete
-        number = index if kind in ("shared", "complete") else snapshot[0] if snapshot else self._serial
+        self.ordinal += not complete
+        number = index if kind in ("shared", "complete") else snapshot[0] if snapshot else self.serial
         suffix = {"shared": "", "complete": f".rank{self._rank}", "helper": f".helper{self._rank}"}
         checkpoint_id = layout.checkpoint_id(ctx.job_id, ctx.number, number, ctx.plan.attempt.tag)
         checkpoint_id += suffix.get(kind, layout.SNAPSHOT)
         folder, values = name or f"checkpoint_{number:06d}", json.loads(metrics)
         merit = score(values, ctx.spec.checkpoint_score)
-        part = Part(self._rank, self._ordinal, folder, metrics, merit, position=position(values))
+        part = Part(self._rank, self.ordinal, folder, metrics, merit, position=position(values))
         part.parts = snapshot[1] if snapshot else 1
-        part.empty = kind == "shared" and not any(staged.folder.iterdir())
-        return events.PartReported(*ctx.ids, self._rank, checkpoint_id, self._serial, index, complete, part)
+        part.empty = kind == "shared" and staged is not None and not any(staged.folder.iterdir())
+        return events.PartReported(*ctx.ids, self._rank, checkpoint_id, self.serial, index, complete, part)
 
     def add(
         self,

@@ -66,8 +66,8 @@ class Agent:
         self._attempts: dict[str, NodeAttempt] = {}
         self._refused: dict[str, Failure] = {}
         """Attempts that cannot be set up here. Each rank is failed when its task arrives with the job's id."""
-        self._finished: OrderedDict[str, None] = OrderedDict()
-        """Attempts that have ended here, and must not start again if their orders reappear."""
+        self._finished: OrderedDict[str, int] = OrderedDict()
+        """Attempts that have ended here, and in which generation. Only a later one may bring them back."""
         self._timeout_s = node.settings.node_timeout_s
         self._claimed: weakref.WeakSet[RankProcess] = weakref.WeakSet()
         self._synced_at = -math.inf
@@ -149,20 +149,20 @@ class Agent:
             self.broken = why
             self._stopping.set()
 
-    async def claim(self, job_id: str, token: str, rank: int) -> RankProcess | None:
+    async def claim(self, job_id: str, token: str, rank: int, generation: int = 0) -> RankProcess | None:
         """Start the rank that a Celery task names. Returns None for a duplicate, or if the attempt is over."""
         self._backlog_s = 0.0
         if self.node.info.problem and not self._stopping.is_set():
             self.node.announce(problem="")
-        while token not in self._attempts:
+        while token not in self._attempts or self._attempts[token].generation < generation:
             with contextlib.suppress(redis.RedisError, OSError):
                 await self._sync()
                 break
             await asyncio.sleep(0.2)
         if failure := self._refused.get(token):
-            self.node.writer.event(events.RankFailed(job_id, token, rank, failure))
-            self.node.writer.event(events.RankExited(job_id, token, rank, 0, None, interrupted=True))
-        if proc := self._attempts[token].claim(rank) if token in self._attempts else None:
+            self.node.writer.event(events.RankFailed(job_id, token, rank, failure, generation=generation))
+            self.node.writer.event(events.RankExited(job_id, token, rank, 0, None, True, generation=generation))
+        if proc := self._attempts[token].claim(rank, generation) if token in self._attempts else None:
             self._claimed.add(proc)
         return proc
 
@@ -235,15 +235,14 @@ class Agent:
     async def _apply_orders(self, orders: dict[str, bytes]) -> None:
         snapshot_orders = self._take_snapshot_orders(orders)
         self._refused = {token: failure for token, failure in self._refused.items() if token in orders}
-        known = self._attempts, self._refused, self._finished
-        new = [token for token in orders if not any(token in tokens for tokens in known)]
+        new = [token for token, order in orders.items() if token not in self._refused and self._is_news(token, order)]
         plans = dict(zip(new, await self.node.redis.hmget(keys.PLANS, new) if new else (), strict=True))
         # Nothing below awaits, so a restart can take over the last attempt's folder before it is removed.
         ended = []
         for token in self._attempts.keys() - orders.keys():
             ended.append(self._attempts.pop(token))
             self.node.start(ended[-1].close())
-            self._finished[token] = None
+            self._finished[token] = ended[-1].generation
             if len(self._finished) > _FINISHED_KEPT:
                 self._finished.popitem(last=False)
         for token, order in orders.items():
@@ -253,6 +252,13 @@ class Agent:
             except Exception as error:
                 self._refuse(token, error)
         self.node.snapshots.apply_orders(snapshot_orders, self._attempts)
+
+    def _is_news(self, token: str, order: bytes) -> bool:
+        """Whether the order is for an attempt, or a generation of one, whose plan this node has not read."""
+        known = self._attempts[token].generation if token in self._attempts else self._finished.get(token)
+        with contextlib.suppress(pydantic.ValidationError):  # `_follow` reports it.
+            return known is None or codec.decode(Order, order).generation > known
+        return False
 
     def _take_snapshot_orders(self, orders: dict[str, bytes]) -> dict[str, SnapshotOrder]:
         taken = {}
@@ -268,9 +274,14 @@ class Agent:
             plan = codec.decode(Plan, new_plan)
             if plan.version != 1:
                 raise FormatError(f"its plan has version {plan.version}")
-            self._attempts[token] = NodeAttempt(self.node, plan, ended)
-            if plan.attempt.role == "gang":
-                self.node.start(self._trim_for(plan.job_id))
+            if all(rank.node != self.node.name for rank in plan.attempt.ranks):
+                return  # The plan is newer than the order, which has been withdrawn since.
+            if token in self._attempts:
+                self._attempts[token].regroup(plan)
+            else:
+                self._attempts[token] = NodeAttempt(self.node, plan, ended)
+                if plan.attempt.role == "gang":
+                    self.node.start(self._trim_for(plan.job_id))
             if self._stopping.is_set():
                 self._attempts[token].abandon("its worker was stopped")
         self._attempts[token].apply_order(order)

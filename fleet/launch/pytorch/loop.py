@@ -14,6 +14,7 @@ import torch
 from fleet.launch.pytorch import batches, reducers
 from fleet.launch.pytorch.context import PyTorchTrialContext
 from fleet.launch.pytorch.lengths import Length, Position
+from fleet.launch.pytorch.loop_state import MOST_OWN_BYTES, LoopState, Period
 from fleet.launch.pytorch.saving import Saver, Source
 from fleet.launch.pytorch.sweep_decisions import SweepDecisions
 from fleet.launch.pytorch.trial import Hooks, PyTorchTrial
@@ -23,6 +24,7 @@ from fleet.model.metrics import as_number, flatten, lookup, rankable
 from fleet.system import terminal
 from fleet.train import session, should_checkpoint_and_stop
 from fleet.train.torch import rng
+from fleet.train.torch.recovery.recoverable import RecoverableLoop, is_replacement
 from fleet.train.trial_progress import INTERIM, Halt
 
 _SAVE_AT_LEAST_EVERY_S = 600.0
@@ -52,127 +54,154 @@ class Loop:
         self._session = session.current()
         progress = self._session and self._session.progress
         self._decisions = SweepDecisions(progress, self._peers) if progress else None
-        self._outputs: list[reducers.BatchMetrics] = []
-        self._best: float | None = None
-        self._stopped = False
+        self._state = LoopState(context, self._hooks, self._data, self._decisions)
         self._saved_at = time.monotonic()
         self._end = 0
 
     def run(self, latest_checkpoint: Source | None) -> None:
-        resumed = self._start(latest_checkpoint)
-        position, schedule = self._position, self._schedule
-        self._batches = self._data.endless(position)
+        """All that the loop goes by is in `self._state`, so a replacement can enter it just after any step."""
+        self._start(latest_checkpoint)
+        position, state = self._position, self._state
         try:
-            if schedule.validate_first and not resumed:
+            if self._steps.is_entering:
+                self._steps.run(self._train_step)
+            elif state.validates_first:
                 self._finish_period(validate=True)
-            while position.batches < self._end and not self._stopped:
-                deciding = self._decisions.next_due(position) if self._decisions else math.inf
-                validating = min(position.next_of(schedule.validation), deciding)
-                saving = min(position.next_of(schedule.checkpoint), deciding)
-                paused = self._train(min(validating, saving, position.next_of(schedule.reporting), self._end))
-                self._finish_period(validate=position.batches >= validating, save=paused or position.batches >= saving)
-                if paused:
-                    raise Halt(final=False)  # What follows fit() is for a model that has finished.
+            while True:
+                if (period := state.period) and (
+                    (paused := should_checkpoint_and_stop()) or position.batches >= period.end
+                ):
+                    state.period, is_due = None, position.batches >= period.checkpoint
+                    self._finish_period(validate=position.batches >= period.validation, save=paused or is_due)
+                    if paused:
+                        raise Halt(final=False)  # What follows fit() is for a model that has finished.
+                if position.batches >= self._end or state.stopped:
+                    break
+                self._steps.run(self._train_step)
         except Halt:
             self._hooks.call("on_trial_shutdown")
             raise
         self._hooks.call("on_trial_shutdown")
 
-    def _start(self, latest_checkpoint: Source | None) -> bool:
-        context, position, ranks = self._context, self._position, self._peers.size
+    def _start(self, latest_checkpoint: Source | None) -> None:
+        context, position, state, ranks = self._context, self._position, self._state, self._peers.size
         if self._peers.rank:  # All ranks built the model with one seed. From here each has its own dropout masks.
             rng.seed_all(context.get_trial_seed() + self._peers.rank)
-        path, saved = self._saver.restore(latest_checkpoint)
+        for model in context.models:
+            model.train()
+        if replaces := is_replacement():
+            self._steps, path, saved = self._recoverable(), None, None
+        else:
+            path, saved = self._saver.restore(latest_checkpoint)
+            state.validates_first = self._schedule.validate_first and not saved
         if saved:
             position.resume_from(Position(**saved["position"]))
-            self._best, self._stopped = saved["best"], saved["stopped"]
+            state.best, state.stopped = saved["best"], saved["stopped"]
         self._end = position.end_of(self._schedule.length)
         for period in (self._schedule.validation, self._schedule.checkpoint, self._schedule.reporting):
             position.next_of(period)  # A period that cannot be counted in batches fails now.
         where = f"on DDP over {ranks} ranks" if ranks > 1 else "directly, on one rank"
         origin = f", resuming at {position.batches}" if saved else ", from a checkpoint's weights" if path else ""
-        context._log(
-            f"{type(self._trial).__name__} runs {where} ({context.device.type}): {self._end} batches of "
-            f"{position.step}{origin}"
-        )
+        if not replaces:
+            context._log(
+                f"{type(self._trial).__name__} runs {where} ({context.device.type}): {self._end} batches of "
+                f"{position.step}{origin}"
+            )
         if self._session is None:
             context._log("warning: outside a Fleet job no checkpoint is saved; start this with `fleet run`")
-        for model in context.models:
-            model.train()
         streams = rng.capture(context.device)
         self._hooks.call("on_trial_startup", position.batches, path)
         self._hooks.call("on_training_start")
-        if saved:
+        if saved or replaces:
             rng.restore(streams, context.device)  # An undisturbed run would not have called them again.
-        return saved is not None
+        if not replaces:
+            self._steps = self._recoverable()
 
-    def _train(self, until: float) -> bool:
-        """Train up to the first optimizer step at or past `until`. Returns whether a pause ended it early."""
-        context, position, train_batch = self._context, self._position, self._trial.train_batch
-        average = context._optimizations.get("average_aggregated_gradients", True)
-        for _, reducer in context._reducers["training"]:
+    def _recoverable(self) -> RecoverableLoop:
+        obstacle = ""
+        if self._hooks.listen_to("on_checkpoint_load_start"):
+            obstacle = "a callback restores state in on_checkpoint_load_start; give it a state_dict instead"
+        objects, steps = {**self._saver.objects, "loop": self._state}, self._position.batches // self._context._group
+        return RecoverableLoop(objects, steps, obstacle, MOST_OWN_BYTES)
+
+    def _begin_period(self) -> Period:
+        position, schedule = self._position, self._schedule
+        for _, reducer in self._context._reducers["training"]:
             reducer.reset()
-        while position.batches < until:
-            before = self._counts() if context.lr_schedulers else None
-            size = min(context._group - position.batches % context._group, self._end - position.batches)
-            for left in range(size, 0, -1):
-                epoch, in_epoch = position.epoch, position.in_epoch
-                if in_epoch == 0:
-                    self._hooks.call("on_training_epoch_start", epoch)
-                batch, records, weight = next(self._batches)
-                context._begin_batch(weight / size if average else weight, last_of_group=left == 1)
-                given = context.to_device(batch) if context._moves_batches else batch
-                if records:
+        deciding = self._decisions.next_due(position) if self._decisions else math.inf
+        validating = min(position.next_of(schedule.validation), deciding)
+        saving = min(position.next_of(schedule.checkpoint), deciding)
+        return Period(min(validating, saving, position.next_of(schedule.reporting), self._end), validating, saving)
+
+    def _train_step(self) -> None:
+        """Train up to the next optimizer step."""
+        context, position, state, train_batch = self._context, self._position, self._state, self._trial.train_batch
+        state.period = state.period or self._begin_period()
+        average = context._optimizations.get("average_aggregated_gradients", True)
+        before = self._counts() if context.lr_schedulers else None
+        size = min(context._group - position.batches % context._group, self._end - position.batches)
+        for left in range(size, 0, -1):
+            epoch, in_epoch = position.epoch, position.in_epoch
+            if in_epoch == 0:
+                self._hooks.call("on_training_epoch_start", epoch)
+            batch, records, weight = state.next_batch()
+            context._begin_batch(weight / size if average else weight, last_of_group=left == 1)
+            given = context.to_device(batch) if context._moves_batches else batch
+            if records:
+                output = train_batch(given, epoch, position.batches)
+            else:  # The batch repeats a record, only so that this rank takes part in the step.
+                shared = [self._trial, context, *context.models, *context.optimizers]
+                with reducers.updates_discarded(context._reducers["training"], shared):
                     output = train_batch(given, epoch, position.batches)
-                else:  # The batch repeats a record, only so that this rank takes part in the step.
-                    shared = [self._trial, context, *context.models, *context.optimizers]
-                    with reducers.updates_discarded(context._reducers["training"], shared):
-                        output = train_batch(given, epoch, position.batches)
-                self._outputs.append((_scalars(output), records))
-                position.batches += 1
-                if left == 1:
-                    context._end_group()
-                    for scheduler in context.lr_schedulers if before else ():
-                        scheduler._step_if_due(before, self._counts())  # type: ignore[arg-type]
-                if in_epoch + 1 == position.epoch_length:
-                    self._hooks.call("on_training_epoch_end", epoch)
-            if should_checkpoint_and_stop():
-                return True
-        return False
+            state.outputs.append((_scalars(output), records))
+            position.batches += 1
+            if left == 1:
+                context._end_group()
+                for scheduler in context.lr_schedulers if before else ():
+                    scheduler._step_if_due(before, self._counts())  # type: ignore[arg-type]
+            if in_epoch + 1 == position.epoch_length:
+                self._hooks.call("on_training_epoch_end", epoch)
 
     def _counts(self) -> tuple[int, int, int]:
         position = self._position
         return position.epoch, position.batches, position.batches // self._context._group
 
     def _finish_period(self, *, validate: bool, save: bool = False) -> None:
-        position, schedule = self._position, self._schedule
-        trained = self._training_metrics() if self._outputs else {}
+        metrics, save, last, problem = self._steps.call(self._result, validate=validate, save=save)
+        if problem:
+            self._report(metrics, save=save)
+            self._peers.allgather(None)  # Every rank has handed its part over before any fails.
+            raise ExperimentError(problem)
+        if self._decisions:
+            metrics |= {"done": True} if last else {}
+            self._decisions.report(functools.partial(self._report, metrics, save=save), self._steps, last=last)
+        else:
+            self._report(metrics, save=save)
+
+    def _result(self, *, validate: bool, save: bool) -> tuple[dict[str, Any], bool, bool, str]:
+        """The period's metrics, whether to save with them, whether they are the last, and any fault in them."""
+        position, schedule, state = self._position, self._schedule, self._state
+        trained = self._training_metrics() if state.outputs else {}
         validated = self._validation.run() if validate or position.batches >= self._end else None
         overdue = time.monotonic() - self._saved_at > _SAVE_AT_LEAST_EVERY_S
         stops, overdues = zip(*self._peers.allgather((self._context._stop_requested, overdue)), strict=True)
-        self._stopped = any(stops)
-        if self._stopped and validated is None:
+        state.stopped = any(stops)
+        if state.stopped and validated is None:
             validated = self._validation.run()
-        last = self._stopped or position.batches >= self._end
+        last = state.stopped or position.batches >= self._end
         save |= last or any(overdues)
         if validated is not None and schedule.metric and schedule.metric not in (names := flatten(validated)):
-            self._report({**position.counters(), **validated, INTERIM: True}, save=position.batches > 0)
-            self._peers.allgather(None)  # Every rank has handed its part over before any fails.
-            raise ExperimentError(f"searcher.metric is {schedule.metric!r}, but validation gave {', '.join(names)}")
+            problem = f"searcher.metric is {schedule.metric!r}, but validation gave {', '.join(names)}"
+            return {**position.counters(), **validated, INTERIM: True}, position.batches > 0, last, problem
         if validated is not None:
             improved = self._is_best(validated)
             save |= position.batches > 0 and (schedule.policy == "all" or (schedule.policy == "best" and improved))
             save |= bool(self._decisions and self._decisions.may_halt(position))
         metrics = {**position.counters(), **(validated or {}), **{f"train/{n}": value for n, value in trained.items()}}
-        metrics |= {INTERIM: True} if validated is None else {}
-        if self._decisions:
-            metrics |= {"done": True} if last else {}
-            self._decisions.report(functools.partial(self._report, metrics, save=save), last=last)
-        else:
-            self._report(metrics, save=save)
+        return metrics | ({INTERIM: True} if validated is None else {}), save, last, ""
 
     def _training_metrics(self) -> dict[str, Any]:
-        outputs, self._outputs = self._outputs, []
+        outputs, self._state.outputs = self._state.outputs, []
         counted = self._peers.rank == 0 or self._context._optimizations.get("average_training_metrics", True)
         custom = self._context._reducers["training"]
         metrics = reducers.reduce(self._peers, outputs if counted else [], reducers.Reducer.AVG, custom)
@@ -188,8 +217,8 @@ class Loop:
         loss = rankable(value)
         if loss is not None and not self._schedule.smaller_is_better:
             loss = -loss
-        if improved := loss is not None and (self._best is None or loss < self._best):
-            self._best = loss
+        if improved := loss is not None and (self._state.best is None or loss < self._state.best):
+            self._state.best = loss
         return improved
 
     def _report(self, metrics: dict[str, Any], *, save: bool) -> None:
@@ -198,8 +227,10 @@ class Loop:
                 print(terminal.metrics(metrics, len(metrics)), file=sys.stderr, flush=True)
         elif save:
             self._saved_at = time.monotonic()
-            loop = {"position": dataclasses.asdict(self._position), "best": self._best, "stopped": self._stopped}
-            self._saver.report(self._session, metrics, loop)
+            position, state = dataclasses.asdict(self._position), self._state
+            self._saver.report(
+                self._steps, metrics, {"position": position, "best": state.best, "stopped": state.stopped}
+            )
         else:
             self._session.emit(metrics, report=True)
 

@@ -1,11 +1,13 @@
 """A trial's ranks, and how they exchange small Python values."""
 
 import os
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch.distributed as dist
 
-from fleet.train import upgrades
+from fleet.train import session, upgrades
+from fleet.train.torch import host_group
 
 T = TypeVar("T")
 
@@ -22,8 +24,6 @@ class Peers:
         self.rank, self.size = (0, 1) if alone else (dist.get_rank(), dist.get_world_size())
         self.local_rank, self.local_size = place("LOCAL_RANK", self.rank), place("LOCAL_WORLD_SIZE", self.size)
         self.cross_rank, self.cross_size = place("GROUP_RANK", 0), place("GROUP_WORLD_SIZE", 1)
-        # On the host, so that values need not pass through a GPU.
-        self._group = None if alone or dist.get_backend() == "gloo" else dist.new_group(backend="gloo")
 
     def get_rank(self) -> int:
         return self.rank
@@ -47,21 +47,31 @@ class Peers:
         return self.cross_size
 
     def allgather(self, stuff: T) -> list[T]:
-        gathered = [stuff] * self.size
-        if self.size > 1:
-            dist.all_gather_object(gathered, stuff, self._group)
-        return gathered
+        def exchange() -> list[T]:
+            gathered = [stuff] * self.size
+            dist.all_gather_object(gathered, stuff, host_group.get())
+            return gathered
+
+        return _agreed(exchange) if self.size > 1 else [stuff]
 
     def gather(self, stuff: T) -> list[T] | None:
         """Every rank's value on rank 0, and None elsewhere."""
         gathered = [stuff] * self.size if self.rank == 0 else None
         if self.size > 1:
-            dist.gather_object(stuff, gathered, 0, self._group)
+            dist.gather_object(stuff, gathered, 0, host_group.get())
         return gathered
 
     def broadcast(self, stuff: Any) -> Any:
         """Rank 0's value, on every rank."""
-        box = [stuff]
-        if self.size > 1:
-            dist.broadcast_object_list(box, 0, self._group)
-        return box[0]
+
+        def exchange() -> Any:
+            box = [stuff]
+            dist.broadcast_object_list(box, 0, host_group.get())
+            return box[0]
+
+        return _agreed(exchange) if self.size > 1 else stuff
+
+
+def _agreed(exchange: Callable[[], T]) -> T:
+    current = session.current()
+    return current.link.set_up.agreed(exchange) if current else exchange()

@@ -12,7 +12,9 @@ from fleet.launch.pytorch.context import PyTorchTrialContext
 from fleet.launch.pytorch.trial import Hooks, PyTorchTrial
 from fleet.train import session
 from fleet.train.partial_checkpoint import location
+from fleet.train.staging import Draft
 from fleet.train.torch import state
+from fleet.train.torch.recovery.recoverable import RecoverableLoop
 
 Source = Checkpoint | str | os.PathLike[str]
 
@@ -26,13 +28,15 @@ class Saver:
         self, trial: PyTorchTrial, context: PyTorchTrialContext, hooks: Hooks, data: IndexedBatches | StreamedBatches
     ) -> None:
         self._context, self._hooks = context, hooks
-        self._objects = {
+        self.objects = {
             **models_of(context),
             **{f"optimizer{number}": optimizer for number, optimizer in enumerate(context.optimizers)},
             **{f"scheduler{number}": each.scheduler for number, each in enumerate(context.lr_schedulers)},
             **({"scaler": context._scaler} if context._scaler else {}),
-            **({"loader": data.loader} if isinstance(data, StreamedBatches) else {}),
         }
+        self._objects: dict[str, Any] = dict(self.objects)
+        if isinstance(data, StreamedBatches):
+            self._objects["loader"] = data.loader
         self._source_files = trial_source.files(trial, context) if context.distributed.rank == 0 else {}
 
     def restore(self, given: Source | None) -> tuple[str | None, dict[str, Any] | None]:
@@ -59,11 +63,17 @@ class Saver:
                 callback.load_state_dict(saved["callbacks"][name])
         return location(source), {**saved["loop"], "stopped": own and not lent and saved["loop"]["stopped"]}
 
-    def report(self, current: session.RankSession, metrics: dict[str, Any], loop: dict[str, Any]) -> None:
+    def report(self, steps: RecoverableLoop, metrics: dict[str, Any], loop: dict[str, Any]) -> None:
+        name, wait = f"batch_{self._context._position.batches:06d}", self._hooks.listen_to("on_checkpoint_upload_end")
+        steps.save(metrics, lambda: self._draft(loop), name=name, wait=wait)
+        self._hooks.call("on_checkpoint_upload_end", name)
+
+    def _draft(self, loop: dict[str, Any]) -> Draft:
         extra: dict[str, Any] = {}
         self._hooks.call("on_checkpoint_save_start", extra)
         callbacks = {name: callback.state_dict() for name, callback in self._hooks.callbacks.items()}
-        link = None if self._hooks.listen_to("on_checkpoint_write_end") else current.link  # That hook reads the files.
+        current, reads_files = session.current(), self._hooks.listen_to("on_checkpoint_write_end")
+        link = current.link if current and not reads_files else None
         saved = state.draft({**self._objects, "loop": loop, "callbacks": callbacks, "extra": extra}, link)
 
         def write(folder: Path) -> None:
@@ -73,6 +83,4 @@ class Saver:
             if self._source_files:
                 self._hooks.call("on_checkpoint_write_end", str(folder))
 
-        name, wait = f"batch_{self._context._position.batches:06d}", self._hooks.listen_to("on_checkpoint_upload_end")
-        current.emit(metrics, dataclasses.replace(saved, write=write), report=True, name=name, wait=wait)
-        self._hooks.call("on_checkpoint_upload_end", name)
+        return dataclasses.replace(saved, write=write)

@@ -7,25 +7,26 @@ from collections.abc import Callable
 
 from fleet.launch.pytorch.lengths import KINDS, Position
 from fleet.launch.pytorch.peers import Peers
+from fleet.train.torch.recovery.recoverable import RecoverableLoop
 from fleet.train.trial_progress import Halt, TrialProgress
 
 
 class SweepDecisions:
     def __init__(self, progress: TrialProgress, peers: Peers) -> None:
         self._progress, self._peers = progress, peers
-        self._gate = progress.gate
+        self.gate = progress.gate
 
     def next_due(self, position: Position) -> float:
         """The count of batches at which the scheduler next decides, if it goes by one of our counters."""
         counters = position.counters()
-        ahead = {unit: at for unit, at in (self._gate or {}).items() if unit in KINDS and counters.get(unit, at) < at}
+        ahead = {unit: at for unit, at in (self.gate or {}).items() if unit in KINDS and counters.get(unit, at) < at}
         return min((position.batch_at(unit, at) for unit, at in ahead.items()), default=math.inf)
 
     def may_halt(self, position: Position) -> bool:
         """Whether the scheduler could pause the trial at a validation, by a measure that we cannot foresee."""
-        return self._gate is None or bool(self._gate.keys() - position.counters().keys())
+        return self.gate is None or bool(self.gate.keys() - position.counters().keys())
 
-    def report(self, report: Callable[[], None], *, last: bool) -> None:
+    def report(self, report: Callable[[], None], steps: RecoverableLoop, *, last: bool) -> None:
         """Make the report. If it halts the trial, `Halt` is raised on every rank."""
         self._progress.leaving = last
         signals: list[int] = []
@@ -37,7 +38,7 @@ class SweepDecisions:
         except Halt as halt:
             final = halt.final
         with contextlib.suppress(RuntimeError) if signals else contextlib.nullcontext():
-            final, self._gate = self._peers.broadcast((final, self._progress.gate))
+            final, self.gate = steps.call(self._peers.broadcast, (final, self._progress.gate))
         if final is not None:
             raise Halt(final=final)
         if self._peers.rank:

@@ -1,8 +1,9 @@
 """One pass over a trial's validation data."""
 
+import contextlib
 import inspect
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -27,16 +28,14 @@ class Validation:
         context = self._context
         for replica in context._replicas:
             replica.share_buffers()
-        self._set_mode(evaluating=True)
         for _, reducer in context._reducers["validation"]:
             reducer.reset()
-        with torch.no_grad():
+        with self._evaluating(), torch.no_grad():
             self._hooks.call("on_validation_start")
             outputs, whole = (self._by_batch(), None) if self._data else ([], self._whole())
             how = self._trial.evaluation_reducer() if self._data else reducers.Reducer.AVG
             metrics = reducers.reduce(context.distributed, outputs, how, context._reducers["validation"], whole)
             self._hooks.call("on_validation_end", metrics)
-        self._set_mode(evaluating=False)
         return metrics
 
     def _by_batch(self) -> list[reducers.BatchMetrics]:
@@ -58,6 +57,14 @@ class Validation:
             return {}
         metrics = _checked(self._trial.evaluate_full_dataset(self._loader), "evaluate_full_dataset")
         return dict(json.loads(encode(metrics)))
+
+    @contextlib.contextmanager
+    def _evaluating(self) -> Iterator[None]:
+        self._set_mode(evaluating=True)
+        try:
+            yield
+        finally:  # After the loss of a peer, training goes on.
+            self._set_mode(evaluating=False)
 
     def _set_mode(self, *, evaluating: bool) -> None:
         for model in self._context.models:

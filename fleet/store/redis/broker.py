@@ -10,13 +10,13 @@ from fleet.store.redis.address import Address
 RANK_TASK = "fleet.rank"
 
 
-def task_id(token: str, rank: int) -> str:
-    """A rank's task id. It stays the same when the task is sent again, so that each rank is one Celery task."""
-    return f"{token}-{rank}"
+def task_id(token: str, rank: int, generation: int = 0) -> str:
+    """A rank's task id. It stays the same when the task is sent again, so that each process is one Celery task."""
+    return f"{token}-{rank}.{generation}" if generation else f"{token}-{rank}"
 
 
 def is_rank_id(text: object) -> bool:
-    return isinstance(text, str) and re.fullmatch(r"[0-9a-f]{16}-\d+", text) is not None
+    return isinstance(text, str) and re.fullmatch(r"[0-9a-f]{16}-\d+(\.\d+)?", text) is not None
 
 
 def worker_name(node: str) -> str:

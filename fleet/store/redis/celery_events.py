@@ -19,8 +19,10 @@ def identity(job_id: str, spec: JobSpec, attempt: Attempt, rank: int) -> Fields:
     node, is_driver = attempt.ranks[rank].node, attempt.role == "driver"
     parent = spec.trial.sweep if spec.trial else job_id
     place = {} if is_driver else {"attempt": attempt.number, "rank": rank}
+    if generation := attempt.generation_of(rank):
+        place["generation"] = generation
     return {
-        "uuid": broker.task_id(attempt.token, rank),
+        "uuid": broker.task_id(attempt.token, rank, generation),
         "name": "fleet.driver" if is_driver else broker.RANK_TASK,
         "hostname": broker.worker_name(node),
         "args": "()",

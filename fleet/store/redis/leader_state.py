@@ -197,6 +197,8 @@ def _writes(decision: Decision) -> list[Operation]:
                 operations.append(
                     ("XADD", keys.attempt_stream(plan.attempt.token), "*", "d", attempt_stream.encode("open", 0, ""))
                 )
+            case commands.UpdatePlan(plan):
+                operations.append(("HSET", keys.PLANS, plan.attempt.token, codec.encode_plan(plan)))
             case commands.CloseAttempt(token):
                 operations += [("HDEL", keys.PLANS, token), ("DEL", keys.attempt_stream(token))]
             case commands.SetOrder(incarnation, token, order):

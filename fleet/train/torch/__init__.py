@@ -16,11 +16,13 @@ from fleet.train.torch.accelerator import (
 )
 from fleet.train.torch.loader import prepare_data_loader
 from fleet.train.torch.prepare import enable_reproducibility, prepare_model
+from fleet.train.torch.recovery.recoverable import Recoverable
 from fleet.train.torch.state import load_state, save_state
 from fleet.train.torch.trainer import TorchConfig, TorchTrainer
 
 __all__ = [
     "Accelerator",
+    "Recoverable",
     "TorchConfig",
     "TorchTrainer",
     "enable_reproducibility",

@@ -40,6 +40,7 @@ class _Registry:
 
     def __init__(self, checkpoint: str | None) -> None:
         self.trackers: weakref.WeakValueDictionary[int, AutoResume] = weakref.WeakValueDictionary()
+        self.runners: weakref.WeakValueDictionary[int, EpochRunner] = weakref.WeakValueDictionary()
         self.numbers = itertools.count()
         self.busy_sites: set[str] = set()
         self.sites: set[str] = set()
@@ -71,6 +72,11 @@ class _Registry:
         return None
 
 
+def runners(current: RankSession) -> dict[int, EpochRunner]:
+    """Those of the rank's prepared loaders, named or not, by the order in which they were prepared."""
+    return dict(_registries[current].runners) if current in _registries else {}
+
+
 class AutoResume:
     """Records one loader's position in each checkpoint, and restores the position after a restart."""
 
@@ -80,7 +86,8 @@ class AutoResume:
             _registries[current] = _Registry(current.link.greeting["checkpoint"])
         self._registry = _registries[current]
         runner.reading_sites = self._registry.reading_sites
-        self._registry.trackers[next(self._registry.numbers)] = self
+        number = next(self._registry.numbers)
+        self._registry.trackers[number], self._registry.runners[number] = self, runner
         current.stamp_loaders = self._registry.write
         self._spans_epochs = not current.has_resumed
         self._loop: _EpochRecord | None = None

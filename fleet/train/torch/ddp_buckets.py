@@ -21,22 +21,44 @@ def order_of(obj: object) -> list[int]:
     return sorted(range(len(times)), key=times.__getitem__) if any(times) else []
 
 
+def has_summed(model: Any) -> bool:
+    """Whether a DDP model has reduced gradients since it was made."""
+    return any(model.reducer.get_backward_stats())
+
+
+def present_order(model: Any) -> list[int]:
+    """As `order_of`, but true also after a backward pass that was cut short. It allocates as much as the gradients."""
+    if _model_with_buckets(model) and (laid_out := torch_internals.rebuilt_gradient_order(model)):
+        positions = {parameter.data_ptr(): position for position, parameter in enumerate(_reduced_parameters(model))}
+        return [positions[parameter.data_ptr()] for parameter in laid_out]
+    return order_of(model)
+
+
+def can_restore_order(obj: object) -> bool:
+    """A user's hook would take the zeros of `restore_order` for real gradients."""
+    if not (model := _model_with_buckets(obj)):
+        return True
+    sparse = any(getattr(layer, "sparse", False) is True for layer in model.modules())
+    return not (sparse or torch_internals.has_gradient_hooks(model))
+
+
 def restore_order(obj: object, order: list[int]) -> None:
     """Teach a new DDP model the saved order, by a backward pass of zeros. All ranks must call this together."""
     model = _model_with_buckets(obj)
-    if not (model and order) or any(model.reducer.get_backward_stats()):
+    if not (model and order) or has_summed(model) or not can_restore_order(model):
         return
-    named = model.module.named_parameters()
-    parameters = [each for name, each in named if each.requires_grad and name not in model.parameters_to_ignore]
-    sparse = any(getattr(layer, "sparse", False) is True for layer in model.modules())
-    # A user's hook would take the zeros for real gradients.
-    if torch_internals.has_gradient_hooks(model) or sparse or len(order) != len(parameters):
+    if len(order) != len(parameters := _reduced_parameters(model)):
         return
     model.reducer.prepare_for_forward()
     model.reducer.prepare_for_backward([])
     for position in order:
         parameters[position].backward(torch.zeros_like(parameters[position]))
     model.zero_grad()
+
+
+def _reduced_parameters(model: Any) -> list[torch.Tensor]:
+    named = model.module.named_parameters()
+    return [each for name, each in named if each.requires_grad and name not in model.parameters_to_ignore]
 
 
 def _model_with_buckets(obj: object) -> Any:

@@ -82,15 +82,16 @@ class EpochRunner:
         self._latest: Position | None = None
         """How far the latest pass has got, even once it has ended."""
         self._fetcher: Any = None
+        self._iterator: weakref.ref[EpochIterator] | None = None
         self._ran_out = self._may_be_exhausted = False
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_owner": None, "_fetcher": None, "use": None}
+        return {**vars(self), "_owner": None, "_fetcher": None, "_iterator": None, "use": None}
 
     def copy_for(self, loader: DataLoader[Any]) -> "EpochRunner":
         clone = copy.copy(self)
         clone._owner, clone.use, clone.history, clone._loaded = weakref.ref(loader), BatchUse(), PassHistory(), {}
-        clone.reading_sites, clone._latest = set(), None
+        clone.reading_sites, clone._latest, clone._iterator = set(), None, None
         return clone
 
     def enable_stop_together(self) -> None:
@@ -114,7 +115,23 @@ class EpochRunner:
             self._settle_loaded_position()
         started = self._begin(site, order.begin(self.history.next_training_epoch(site)), only_looks=only_looks)
         self._follow(started)
-        return EpochIterator(self._loader, self, started)
+        self._iterator = weakref.ref(iterator := EpochIterator(self._loader, self, started))
+        return iterator
+
+    @property
+    def is_under_way(self) -> bool:
+        """Whether the latest pass has neither ended nor been left."""
+        return bool(self._iterator and self._iterator() is not None and not self.use.ended)
+
+    @property
+    def is_divided(self) -> bool:
+        """Whether the ranks have found out how the data is divided among them."""
+        return self.order.pending_detection is None and (self.sharder is None or self.sharder.is_decided)
+
+    def settle_division(self) -> None:
+        self.order.resolve_sharding()
+        if self.sharder:
+            _ = self.sharder.divided
 
     def _settle_loaded_position(self) -> None:
         """A prefetcher ends a pass before its loop does, so only the script can say whether that epoch is over."""

@@ -8,9 +8,17 @@ import torch.distributed as dist
 from fleet.system import torch_internals
 
 _uses: collections.Counter[str] = collections.Counter()
+accesses = 0
+
+
+def start_afresh() -> None:
+    """The ranks have a new default group, and so a new store."""
+    _uses.clear()
 
 
 def get(prefix: str = "") -> Any:
+    global accesses
+    accesses += 1
     return torch_internals.default_store(f"fleet/loaders/{prefix}")
 
 

@@ -18,7 +18,7 @@ from torch.utils.data import DataLoader, IterableDataset, IterDataPipe, get_work
 from fleet.train.torch import parallel_models, rng
 from fleet.train.torch.dataset_inspection import origin_of
 from fleet.train.torch.samplers import keeps_state, length_of
-from fleet.train.torch.shard_detection import Preview, ShardDetector
+from fleet.train.torch.shard_detection import Preview, Relation, ShardDetector
 
 _QUEUES = (queue.Queue, queue.SimpleQueue, multiprocessing.queues.Queue, multiprocessing.queues.SimpleQueue)
 
@@ -50,12 +50,19 @@ class IterableSharder:
         return not (ours or isinstance(dataset, IterDataPipe) or any(isinstance(part, _QUEUES) for part in parts))
 
     @property
+    def is_decided(self) -> bool:
+        return self._divided is not None
+
+    def _relation(self) -> Relation:
+        if (relation := self._detector.relation()) == "unexplained":
+            relation = self._detector.agree(self._detector.explain(self._preview(), self._preview()))
+            self._begun = None
+        return relation
+
+    @property
     def divided(self) -> bool:
         if self._divided is None:
-            relation = self._detector.relation()
-            if relation == "unexplained":
-                relation = self._detector.agree(self._detector.explain(self._preview(), self._preview()))
-                self._begun = None
+            relation = self._detector.verdict(self._relation)
             if relation == "unexplained":
                 raise ValueError(
                     f"the IterableDataset {self._name} gives other samples each time it is read, so there is no "

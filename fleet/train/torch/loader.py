@@ -151,7 +151,7 @@ def detect_sharding(order: EpochSampler, dataset: Any, rank: int, world_size: in
     if own is not None and whole is not None and own >= whole > 1:
         return None
     detector = ShardDetector(type(order.source), rank, world_size, lambda: Preview.of(order.preview(), own))
-    return lambda: detector.relation() in ("different", "alone")
+    return lambda: detector.verdict(detector.relation) in ("different", "alone")
 
 
 def _new_prepared(kind: type) -> PreparedLoader:

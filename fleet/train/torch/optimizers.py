@@ -193,6 +193,11 @@ def _renamed(state: Mapping[str, Any], names: Mapping[Any, Any]) -> dict[str, An
     return renamed
 
 
+def is_partitioned(obj: object) -> bool:
+    """Whether it is an optimizer of which each rank has a part of the state."""
+    return bool((zero := _zero_class()) and isinstance(obj, zero))
+
+
 def _zero_class() -> Any:
     """ZeroRedundancyOptimizer, or None if the program has not imported it. Importing it is slow and gives warnings."""
     module = sys.modules.get("torch.distributed.optim.zero_redundancy_optimizer")

@@ -115,11 +115,11 @@ def _fingerprint(tensor: Any, rank: int, world_size: int, ranks_of: Any) -> Fing
     if len(ranks) == world_size and not has_copies:
         pieces = {}  # Each piece is on one rank, so there is nothing to compare.
     form = f"{[*tensor.size()]} {tensor.dtype}"
-    return Fingerprint(min(ranks), form, {position: _hash(piece) for position, piece in pieces.items()})
+    return Fingerprint(min(ranks), form, {position: digest(piece) for position, piece in pieces.items()})
 
 
-def _hash(tensor: torch.Tensor) -> bytes:
-    digest = xxhash.xxh3_128()
+def digest(tensor: torch.Tensor) -> bytes:
+    hashed = xxhash.xxh3_128()
     for chunk in shard_files.chunks_of(tensor):
-        digest.update(chunk)
-    return digest.digest()
+        hashed.update(chunk)
+    return hashed.digest()

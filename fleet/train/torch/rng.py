@@ -1,6 +1,8 @@
 """A process's global random streams: torch's, numpy's and Python's."""
 
+import array
 import hashlib
+import pickle
 import random
 from collections.abc import Sequence
 from typing import Any
@@ -78,6 +80,26 @@ def restore(streams: dict[str, Any], device: torch.device) -> None:
         torch.cuda.set_rng_state(streams["cuda"], device)
     numpy.random.set_state(streams["numpy"])
     random.setstate(streams["python"])
+
+
+def capture_bytes(device: torch.device) -> bytes:
+    """Quicker than `capture`, for a process with the same libraries. Equal streams give equal bytes."""
+    name, words, *rest = numpy.random.get_state()
+    version, pythons, gauss = random.getstate()
+    on_gpu = device.type == "cuda" and torch.cuda.is_initialized()
+    torchs = [torch.get_rng_state(), *([torch.cuda.get_rng_state(device)] if on_gpu else [])]
+    as_bytes = [each.numpy().tobytes() for each in torchs], numpy.asarray(words).tobytes()
+    return pickle.dumps((*as_bytes, name, rest, version, array.array("I", pythons).tobytes(), gauss))
+
+
+def restore_bytes(data: bytes, device: torch.device) -> None:
+    torchs, words, name, rest, version, pythons, gauss = pickle.loads(data)
+    host, *on_gpu = (torch.frombuffer(bytearray(each), dtype=torch.uint8) for each in torchs)
+    numpys, own = (
+        (name, numpy.frombuffer(words, numpy.uint32), *rest),
+        (version, tuple(array.array("I", pythons)), gauss),
+    )
+    restore({"torch": host, "cuda": on_gpu[0] if on_gpu else None, "numpy": numpys, "python": own}, device)
 
 
 def join(first: dict[str, Any], rank: int, device: torch.device) -> None:

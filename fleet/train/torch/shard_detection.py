@@ -15,7 +15,7 @@ from typing import Any, Literal, cast
 import torch.distributed as dist
 
 from fleet.system.activity import call_site
-from fleet.train import session
+from fleet.train import rejoining, session
 from fleet.train.link import Link
 from fleet.train.torch import group_store, parallel_models
 from fleet.train.torch.fingerprints import Digest, fingerprint
@@ -119,10 +119,14 @@ class ShardDetector:
         self._differing: set[str] = set()
         """The fields in which the two ranks' items differ, once they have been compared."""
         self._seeds_differ = False
-        if self._in_store and rank == self._last:
+        current = session.current()
+        is_repeated = bool(current and current.link.set_up.is_alone)  # By a replacement, which is given the verdict.
+        if current and is_repeated and current.link.set_up.is_over:
+            rejoining.give_up(current.link, "the program has prepared a loader after it made its Recoverable")
+        if self._in_store and rank == self._last and not is_repeated:
             group_store.get().set(f"{self._by_line}/begun", "")
         text = json.dumps(asdict(preview()))  # Every rank reads, so that any side effect is the same on all.
-        if rank not in (0, self._last):
+        if rank not in (0, self._last) or is_repeated:
             return
         if self._in_store:
             group_store.get().multi_set([f"{self._by_line}/{rank}", f"{self._by_order}/{rank}"], [text, text])
@@ -133,6 +137,11 @@ class ShardDetector:
     def is_possible() -> bool:
         current = session.current()
         return dist.is_initialized() or bool(current and not current.simulated)
+
+    def verdict(self, find: Callable[[], Relation]) -> Relation:
+        """What `find` gives, which must be the same on all ranks. A replacement gets it from its peers."""
+        current = session.current()
+        return current.link.set_up.agreed(find, self._by_order) if current else find()
 
     def relation(self) -> Relation:
         if not self._in_store:
@@ -196,6 +205,11 @@ class ShardDetector:
         first, last = (Preview(**json.loads(text)) for text in texts)
         self._differing, self._seeds_differ = first.fields_unlike(last), first.origin != last.origin
         return first.compare(last)
+
+
+def start_afresh() -> None:
+    """The ranks have a new default group, and a replacement has not made all the detectors that its peers have."""
+    _detectors_made.clear()
 
 
 def _next_key(name: str) -> str:

@@ -45,19 +45,29 @@ def save_state(
 
     `state` names modules, optimizers, anything else with `state_dict` and `load_state_dict`, and plain values.
     """
-    if refused := state.keys() & _RESERVED:
-        raise TypeError(f"save_state takes no {min(refused)!r}; to save something, give it another name")
+    check_names(state, "save_state")
     staging.check_name(checkpoint_dir_name)
     mode = CheckpointUploadMode(checkpoint_upload_mode)
-    current = functions.session_or_warn("torch.save_state")
-    if current is None or current.finished:
+    if (current := session_for_saving("save_state")) is None:
         return
-    if current.is_background_caller:
-        raise RuntimeError("save_state must be called by the training function, not by a thread or process of its own")
     wait, snapshot = mode is CheckpointUploadMode.SYNC, functions.is_snapshot(current, mode)
     current.emit(
         metrics, draft(state, current.link), report=True, name=checkpoint_dir_name, wait=wait, snapshot=snapshot
     )
+
+
+def check_names(state: Mapping[str, Any], caller: str) -> None:
+    if refused := state.keys() & _RESERVED:
+        raise TypeError(f"{caller} takes no {min(refused)!r}; to save something, give it another name")
+
+
+def session_for_saving(caller: str) -> session.RankSession | None:
+    current = functions.session_or_warn(f"torch.{caller}")
+    if current is None or current.finished:
+        return None
+    if current.is_background_caller:
+        raise RuntimeError(f"{caller} must be called by the training function, not by a thread or process of its own")
+    return current
 
 
 def load_state(
@@ -136,7 +146,7 @@ def draft(state: Mapping[str, Any], link: Link | None) -> staging.Draft:
 
     def write(folder: Path) -> None:
         try:
-            torch.save(own, folder / _rank_file(rank), pickle_module=_pickle_module())
+            torch.save(own, folder / _rank_file(rank), pickle_module=pickle_module())
         except (TypeError, pickle.PicklingError) as error:
             key_path, culprit = pickling.culprit(outlines)
             raise TypeError(f"cannot save {key_path}: a {type(culprit).__name__} cannot be pickled ({error})") from None
@@ -149,7 +159,7 @@ def draft(state: Mapping[str, Any], link: Link | None) -> staging.Draft:
 
 
 @functools.cache
-def _pickle_module() -> Any:
+def pickle_module() -> Any:
     """The script's own classes must come back as themselves on a restart, and also load outside the script."""
     import cloudpickle
 

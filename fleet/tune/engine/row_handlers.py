@@ -66,6 +66,8 @@ class RowHandler:
             self._handler.call_hooks("on_checkpoint", trial=trial, checkpoint=trial.checkpoint)
 
     def _result(self, trial: Trial, row: Document) -> None:
+        if _is_repeated(trial, row):
+            return
         reported = row["metrics"]
         result = trial.last_result = {"done": False, **reported, "trial_id": trial.trial_id, "config": trial.config}
         if waiting := "token" in row:
@@ -193,3 +195,13 @@ def _missing_metric_message(trial: Trial, metric: str, names: Document) -> str:
         "If only later results have it, use fleet.train.log() for the others, or set "
         "TUNE_DISABLE_STRICT_METRIC_CHECKING=1"
     )
+
+
+def _is_repeated(trial: Trial, row: Document) -> bool:
+    """A replacement of rank 0 sends again the results that may have been lost with its predecessor's node."""
+    attempt, index, was_replaced = trial._last_report or (None, 0, False)
+    is_same = attempt == (row["job"], row["attempt"])
+    was_replaced = "generation" in row or (is_same and was_replaced)
+    is_repeated = is_same and was_replaced and row["index"] <= index
+    trial._last_report = (row["job"], row["attempt"]), index if is_repeated else row["index"], was_replaced
+    return is_repeated

@@ -1,0 +1,133 @@
+"""What a Trial's loop has in hand between two steps, as one object that a replacement can take over."""
+
+import dataclasses
+import io
+import pickle
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from fleet.launch.pytorch import reducers
+from fleet.launch.pytorch.batches import IndexedBatches, StreamedBatches, WeightedBatch
+from fleet.launch.pytorch.context import PyTorchTrialContext
+from fleet.launch.pytorch.sweep_decisions import SweepDecisions
+from fleet.launch.pytorch.trial import Hooks
+from fleet.model import limits
+from fleet.system import pickles
+from fleet.train.torch.state import pickle_module
+
+MOST_OWN_BYTES = 16 * limits.MIB
+"""A Trial has not asked for live recovery, so it goes without sooner than send more than this at each step."""
+
+
+@dataclass(frozen=True)
+class Period:
+    """The batches up to the next result. Each field is a count of batches."""
+
+    end: float
+    validation: float
+    checkpoint: float
+
+
+class LoopState:
+    def __init__(
+        self,
+        context: PyTorchTrialContext,
+        hooks: Hooks,
+        data: IndexedBatches | StreamedBatches,
+        decisions: SweepDecisions | None,
+    ) -> None:
+        self._context, self._hooks, self._data, self._decisions = context, hooks, data, decisions
+        self.period: Period | None = None
+        self.outputs: list[reducers.BatchMetrics] = []
+        self.best: float | None = None
+        self.stopped = self.validates_first = False
+        self._batches: Iterator[WeightedBatch] | None = None
+        self._pickled: dict[object, _GrowingList] = {}
+
+    def next_batch(self) -> WeightedBatch:
+        self._batches = self._batches or self._data.endless(self._context._position)
+        return next(self._batches)
+
+    def state_dict(self) -> dict[str, Any]:
+        context = self._context
+        return {
+            "position": dict(vars(context._position)),
+            "period": self.period and dataclasses.astuple(self.period),
+            "flags": (self.best, self.stopped, self.validates_first, context._stop_requested),
+            "outputs": self._pickle("outputs", self.outputs, _with_numbers),
+            "reducers": [self._reducer_state(each) for _, each in context._reducers["training"] if self.period],
+            "callbacks": {name: callback.state_dict() for name, callback in self._hooks.callbacks.items()},
+            "gate": self._decisions and self._decisions.gate,
+            "loader": self._data.loader.state_dict() if isinstance(self._data, StreamedBatches) else None,
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        context = self._context
+        vars(context._position).update(state["position"])
+        self.period = state["period"] and Period(*state["period"])
+        self.best, self.stopped, self.validates_first, context._stop_requested = state["flags"]
+        self.outputs = [_with_tensors(each, context.device) for each in _GrowingList.load(state["outputs"])]
+        for (_, reducer), attributes in zip(context._reducers["training"], state["reducers"], strict=False):
+            is_list = isinstance(reducer, reducers.Collecting)
+            vars(reducer).update({"_values": _GrowingList.load(attributes)} if is_list else attributes)
+        for name, callback in self._hooks.callbacks.items():
+            callback.load_state_dict(state["callbacks"][name])
+        if self._decisions:
+            self._decisions.gate = state["gate"]
+        self._batches, context._scaled = None, False
+        if isinstance(self._data, StreamedBatches):
+            self._data.loader.load_state_dict(state["loader"])
+
+    def _reducer_state(self, reducer: reducers.MetricReducer) -> Any:
+        if isinstance(reducer, reducers.Collecting):
+            return self._pickle(id(reducer), reducer._values, lambda value: value)
+        is_outside = (PyTorchTrialContext, torch.optim.Optimizer)
+        attributes = vars(reducer).items()
+        return {
+            k: v for k, v in attributes if not (callable(v) or isinstance(v, is_outside) or hasattr(v, "train_batch"))
+        }
+
+    def _pickle(self, name: object, items: list[Any], prepare: Callable[[Any], Any]) -> bytes:
+        if name not in self._pickled or self._pickled[name].items is not items:
+            self._pickled[name] = _GrowingList(items, prepare)
+        return self._pickled[name].dump()
+
+
+class _GrowingList:
+    """Pickles each item of a list once, however often the list is asked for as it grows."""
+
+    def __init__(self, items: list[Any], prepare: Callable[[Any], Any]) -> None:
+        self.items, self._prepare, self._count, self._file = items, prepare, 0, io.BytesIO()
+
+    def dump(self) -> bytes:
+        for item in self.items[self._count :]:
+            if self._file.tell() <= MOST_OWN_BYTES:
+                pickle_module().Pickler(self._file).dump(self._prepare(item))
+            self._count += 1
+        if self._file.tell() > MOST_OWN_BYTES:
+            raise pickle.PicklingError(f"its metrics since the last result take over {limits.size(MOST_OWN_BYTES)}")
+        return self._file.getvalue()
+
+    @staticmethod
+    def load(data: bytes) -> list[Any]:
+        file, items = io.BytesIO(data), []
+        while file.tell() < len(data):
+            items.append(pickles.load(file))
+        return items
+
+
+def _with_numbers(output: reducers.BatchMetrics) -> Any:
+    """A tensor takes a hundred times longer to pickle than its number."""
+    scalars, records = output
+    return {name: (v.item(), v.dtype) if isinstance(v, torch.Tensor) else v for name, v in scalars.items()}, records
+
+
+def _with_tensors(output: Any, device: torch.device) -> reducers.BatchMetrics:
+    numbers, records = output
+    return {
+        name: torch.tensor(v[0], dtype=v[1], device=device) if isinstance(v, tuple) else v
+        for name, v in numbers.items()
+    }, records

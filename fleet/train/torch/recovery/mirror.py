@@ -1,0 +1,125 @@
+"""Keeps each rank's own state with a peer, its buddy, which is on another node if the gang has one."""
+
+import collections
+import pickle
+import struct
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+import torch
+
+from fleet.model import limits
+from fleet.train import row_log
+
+Kind = Literal["start", "run", "call", "save"]
+
+_HEADER = struct.Struct("q")
+_FIRST_CAPACITY = 64 * limits.KIB
+_MESSAGE, _REST = range(2)
+
+
+class Record(NamedTuple):
+    """A rank's own state at the end of a unit of work or, if it `is_entry`, at its start."""
+
+    unit: int
+    kind: Kind
+    is_entry: bool
+    data: bytes
+
+
+@dataclass
+class Trail:
+    """What a replacement needs of its predecessor."""
+
+    records: list[Record] = field(default_factory=list)
+    """From the last step that all ranks are known to have finished."""
+    rows: collections.deque[row_log.Row] = field(default_factory=row_log.new_history)
+
+    def add(self, record: Record) -> None:
+        self.records = [*(each for each in self.records if each.unit < record.unit), record]
+
+    def forget_before(self, unit: int) -> None:
+        self.records = [each for each in self.records if each.unit >= unit]
+
+
+def buddies(nodes: Sequence[str]) -> list[int]:
+    """Each rank's buddy: the rank in its place on the next node, or the next rank if all are on one."""
+    by_node: dict[str, list[int]] = {}
+    for rank, node in enumerate(nodes):
+        by_node.setdefault(node, []).append(rank)
+    groups = list(by_node.values()) if len(by_node) > 1 else [[rank] for rank in range(len(nodes))]
+    found = [0] * len(nodes)
+    for group, following in zip(groups, [*groups[1:], groups[0]], strict=True):
+        for place, rank in enumerate(group):
+            found[rank] = following[place % len(following)]
+    return found
+
+
+class Mirror:
+    def __init__(self, rank: int) -> None:
+        self._rank = rank
+        self.own = Trail()
+        self.wards: dict[int, Trail] = {}
+        """The trails of the ranks whose buddy this one is."""
+        self.slices: list[int] = []
+        """Which slices of the shared state this rank keeps a copy of."""
+        self._group: Any = None
+        self._buddy = 0
+        self._inboxes: dict[int, torch.Tensor] = {}
+        self._buddys_capacity = 0
+
+    def connect(self, group: Any, nodes: Sequence[str]) -> None:
+        """Give the whole trail to a buddy, who may be a new one. Every rank must call it."""
+        chosen = buddies(nodes)
+        self._group, self._buddy, self._buddys_capacity = group, chosen[self._rank], _FIRST_CAPACITY
+        self._inboxes = {rank: _room(_FIRST_CAPACITY) for rank, buddy in enumerate(chosen) if buddy == self._rank}
+        self.slices = [self._rank, *self._inboxes]
+        arrived: dict[int, Trail] = self._exchange(self.own)
+        self.wards |= arrived
+        self.confirm(always=True)
+        self.wards = arrived
+
+    def send(self, record: Record, rows: list[row_log.Row]) -> None:
+        """Give a record to the buddy, and take each ward's. Every rank must call it."""
+        self.own.add(record)
+        self.own.rows.extend(rows)
+        for rank, (theirs, their_rows) in self._exchange((record, rows)).items():
+            self.wards[rank].add(theirs)
+            self.wards[rank].rows.extend(their_rows)
+
+    def confirm(self, *, always: bool = False) -> None:
+        """Wait until every rank's last record is with its buddy. Of two ranks, each knows what it needs already."""
+        if always or self._group.size() > 2:
+            self._group.allreduce([torch.zeros(1, device="cpu")]).wait()
+
+    def forget_before(self, unit: int) -> None:
+        for trail in (self.own, *self.wards.values()):
+            trail.forget_before(unit)
+
+    def _exchange(self, value: object) -> dict[int, Any]:
+        """A message normally takes one trip. What does not fit follows, and both ends then allow for more."""
+        group, data = self._group, pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
+        whole = torch.frombuffer(bytearray(_HEADER.pack(len(data))) + data, dtype=torch.uint8)
+        receiving = {rank: group.recv([inbox], rank, _MESSAGE) for rank, inbox in self._inboxes.items()}
+        sending = [group.send([whole[: self._buddys_capacity]], self._buddy, _MESSAGE)]
+        if len(whole) > self._buddys_capacity:
+            sending.append(group.send([whole[self._buddys_capacity :]], self._buddy, _REST))
+            self._buddys_capacity = 2 * len(whole)
+        arrived = {}
+        for rank, work in receiving.items():
+            work.wait()
+            inbox = self._inboxes[rank]
+            size = _HEADER.size + _HEADER.unpack_from(inbox.numpy().data)[0]
+            if size > len(inbox):
+                first, inbox = inbox, _room(2 * size)
+                inbox[: len(first)], self._inboxes[rank] = first, inbox
+                group.recv([inbox[len(first) : size]], rank, _REST).wait()
+            arrived[rank] = pickle.loads(inbox.numpy().data[_HEADER.size : size])
+        for work in sending:
+            work.wait()
+        return arrived
+
+
+def _room(size: int) -> torch.Tensor:
+    return torch.empty(size, dtype=torch.uint8, device="cpu")

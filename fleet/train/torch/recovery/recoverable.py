@@ -1,0 +1,209 @@
+"""`Recoverable`: a training loop whose ranks can be replaced one by one, without losing a finished step."""
+
+import dataclasses
+import math
+import random
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar, cast
+
+import numpy
+import torch
+import torch.distributed as dist
+
+from fleet.train import functions, metrics, rejoining, session, staging
+from fleet.train.functions import CheckpointUploadMode
+from fleet.train.torch import host_group, state
+from fleet.train.torch.prepare import is_distributed
+
+if TYPE_CHECKING:
+    from fleet.train.torch.recovery.units import Units
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+_STEP, _VALUES = "step", ".values"
+_SEVERAL = "the program has made more than one Recoverable, or trained more than one Trial"
+
+
+class Recoverable:
+    """Holds all that training needs to go on, named as for `save_state`. Every rank makes one, and the same calls.
+
+    The objects are filled from a peer if this rank replaces another, or else from the job's resume point.
+    """
+
+    def __init__(self, **objects: Any) -> None:
+        from fleet.train.torch import stateful
+
+        if _STEP in objects:
+            raise TypeError("Recoverable counts the steps itself; to keep something else, give it another name")
+        state.check_names(objects, "Recoverable")
+        self.values = {name: obj for name, obj in objects.items() if stateful.kind_of(name, obj) == "value"}
+        """The plain values among the names. Change them here. Containers, arrays and generators change in place."""
+        self._objects = {name: obj for name, obj in objects.items() if name not in self.values}
+        step, values = 0, _Values(self.values)
+        if not is_replacement():
+            loaded = state.load_state(**objects, step=0)
+            step = loaded[_STEP]
+            values.load_state_dict({name: loaded[name] for name in self.values})
+        self._loop = RecoverableLoop({**self._objects, _VALUES: values}, step)
+
+    @property
+    def step(self) -> int:
+        """The number of finished steps."""
+        return self._loop.step
+
+    def run(self, function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
+        """Take one step: forward, backward and `optimizer.step()`. If a peer fails, it is undone and run again."""
+        return self._loop.run(function, *args, **kwargs)
+
+    def call(self, function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
+        """As `run`, for work that needs the other ranks and changes no weights, such as a validation. It is no step."""
+        return self._loop.call(function, *args, **kwargs)
+
+    def save(
+        self,
+        metrics: Mapping[str, Any] | None = None,
+        *,
+        checkpoint_dir_name: str | None = None,
+        checkpoint_upload_mode: CheckpointUploadMode = CheckpointUploadMode.ASYNC,
+    ) -> None:
+        """As `save_state`, with all the names and the step."""
+        staging.check_name(checkpoint_dir_name)
+        mode = CheckpointUploadMode(checkpoint_upload_mode)
+        if current := state.session_for_saving("Recoverable.save"):
+            self._loop.save(
+                metrics or {},
+                lambda: state.draft({**self._objects, **self.values, _STEP: self.step}, current.link),
+                name=checkpoint_dir_name,
+                wait=mode is CheckpointUploadMode.SYNC,
+                snapshot=functions.is_snapshot(current, mode),
+            )
+
+
+class RecoverableLoop:
+    """The part of `Recoverable` that Trials use too, which resume from checkpoints in their own way."""
+
+    def __init__(
+        self, objects: Mapping[str, Any], step: int, obstacle: str = "", most_own_bytes: float = math.inf
+    ) -> None:
+        self._step, self._session = step, session.current()
+        self._units: Units | None = None
+        current = self._session
+        if not (current and current.link.greeting.get("replaces_ranks") and is_distributed()):
+            return
+        if current.link.set_up.is_over:
+            # A replacement would come to the program's first one, and take this one's state for that one's.
+            if current.link.set_up.is_alone:
+                rejoining.give_up(current.link, _SEVERAL)
+            current.link.tell("offer_recovery", obstacle=_SEVERAL)
+            return
+        from fleet.train.torch.recovery import obstacles, units
+
+        if is_replacement():
+            self._units = units.Units(objects, current, step, most_own_bytes)
+            self._units.join()
+            return
+        found = [obstacle or obstacles.find(objects, current.link)] * dist.get_world_size()
+        if not host_group.all_agree(found[0]):
+            dist.all_gather_object(found, found[0], host_group.get())
+        if not (obstacle := next(filter(None, found), "")):
+            self._units = units.Units(objects, current, step, most_own_bytes)
+            self._units.start()
+        current.link.set_up.is_over = True
+        # Any rank may be the first to fail, and its worker must have told the coordinator before that.
+        current.link.tell("offer_recovery", obstacle=obstacle)
+
+    @property
+    def step(self) -> int:
+        return self._units.step if self._units else self._step
+
+    @property
+    def is_entering(self) -> bool:
+        """Whether the next `run` will only return what this rank's predecessor got from it."""
+        return bool(self._units and self._units.is_entering)
+
+    def run(self, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
+        if self._units:
+            return cast(T, self._units.run("run", function, (args, kwargs))[0])
+        result = function(*args, **kwargs)
+        self._step += 1
+        return result
+
+    def call(self, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
+        return (
+            cast(T, self._units.run("call", function, (args, kwargs))[0]) if self._units else function(*args, **kwargs)
+        )
+
+    def save(
+        self,
+        values: object,
+        draft: Callable[[], staging.Draft],
+        *,
+        name: str | None,
+        wait: bool,
+        snapshot: bool = False,
+    ) -> None:
+        """Report with a checkpoint. The unit is its staging, so that either all ranks hand their parts over or none."""
+        current = self._session
+        assert current
+        if self._units is None:
+            current.emit(values, draft(), report=True, name=name, wait=wait, snapshot=snapshot)
+            return
+        metrics.encode(values)  # Bad metrics are refused before anything is staged.
+        staged: list[tuple[staging.Draft, Path]] = []
+
+        def stage() -> None:
+            if staged:
+                staging.discard(current.link, *staged.pop())
+            made = draft()
+            staged.append((made, staging.stage(current.link, made, replaces=True, snapshot=snapshot)))
+
+        if self._units.run("save", stage, ((), {}))[1]:
+            made = dataclasses.replace(staged[0][0], staged=staged[0][1])
+            current.emit(values, made, report=True, name=name, wait=wait, snapshot=snapshot)
+        else:
+            current.emit(values, report=True, snapshot=snapshot, is_lost=True)
+
+
+class _Values:
+    def __init__(self, values: dict[str, Any]) -> None:
+        self._values = values
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._values
+
+    def load_state_dict(self, loaded: dict[str, Any]) -> None:
+        for name in self._values.keys() - loaded.keys():
+            del self._values[name]
+        for name, value in loaded.items():
+            self._values[name] = _in_place(self._values.get(name), value)
+
+
+def _in_place(present: Any, value: Any) -> Any:
+    """The program may use the object that it has named, and never look at `values`."""
+    if present is value or type(present) is not type(value):
+        return value
+    match present:
+        case list():
+            present[:] = value
+        case dict() | set():
+            present.clear()
+            present.update(value)
+        case torch.Tensor() | numpy.ndarray() if (present.shape, present.dtype) == (value.shape, value.dtype):
+            (present.detach() if isinstance(present, torch.Tensor) else present)[...] = value
+        case random.Random():
+            present.setstate(value.getstate())
+        case numpy.random.RandomState():
+            present.set_state(value.get_state())
+        case numpy.random.Generator():
+            present.bit_generator.state = value.bit_generator.state
+        case _:
+            return value
+    return present
+
+
+def is_replacement() -> bool:
+    """Whether this rank replaces another, and has yet to get that one's state."""
+    current = session.current()
+    return bool(current and current.link.set_up.is_alone and not current.link.set_up.is_over)

@@ -1,0 +1,60 @@
+"""Handles a rank's messages about live recovery. `fleet.train.torch.recovery` is the rank's side."""
+
+import asyncio
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from fleet.model import events
+from workers.attempt.context import AttemptContext
+
+
+@dataclass(frozen=True)
+class Regroup:
+    """Tells a surviving rank to leave its process group, and to form a new one with the replacements."""
+
+    generation: int
+    variables: dict[str, str]
+    """What `init_process_group` reads."""
+    nodes: list[str]
+    replaced: list[int]
+
+
+class RankRecovery:
+    def __init__(self, ctx: AttemptContext, rank: int) -> None:
+        self._ctx, self._rank = ctx, rank
+        self._order: Regroup | None = None
+        self._is_stopping = False
+        self._changed = asyncio.Event()
+        self.is_under_way = ctx.plan.attempt.generation_of(rank) > 0
+        """The rank is waiting for others, or fetching state, so its silence is no stall."""
+
+    def regroup(self, order: Regroup) -> None:
+        self._order, self.is_under_way = order, True
+        self._changed.set()
+
+    def stop(self) -> None:
+        """The attempt is being stopped, so a rank that has lost a peer need not wait for a replacement."""
+        self._is_stopping = True
+        self._changed.set()
+
+    async def next_order(self, after: int) -> dict[str, Any] | None:
+        """Wait for an order of a later generation. None says that there will be none."""
+        while not (self._order and self._order.generation > after):
+            if self._is_stopping:
+                return None
+            self._changed.clear()
+            await self._changed.wait()
+        return asdict(self._order)
+
+    def offer(self, obstacle: str) -> None:
+        self._ctx.send(events.RecoveryOffered(*self._ctx.ids, self._rank, obstacle))
+
+    def record_recovered(self, generation: int, step: int) -> None:
+        ctx = self._ctx
+        if generation == ctx.plan.attempt.generation:
+            self.is_under_way = False
+            if generation == ctx.plan.attempt.generation_of(self._rank):
+                ctx.send(events.RankRecovered(*ctx.ids, self._rank, step))
+
+    def give_up(self, reason: str) -> None:
+        self._ctx.send(events.RecoveryFailed(*self._ctx.ids, self._rank, reason))
