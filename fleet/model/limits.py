@@ -16,6 +16,8 @@ CODE_BYTES = 256 * MIB
 CODE_FILES = 50_000
 FUNCTION_BYTES = 512 * MIB
 REPORT_BYTES = 1 * MIB
+TRIAL_OWN_STATE_BYTES = 16 * MIB
+"""The most that a Trial's rank gives a peer at each step, so that it can be replaced."""
 BROADCAST_BYTES = 8 * MIB
 ARGUMENT_BYTES = 128 * KIB - 1
 """Linux starts no program that has a longer argument, or a longer variable as NAME=VALUE."""

@@ -25,6 +25,10 @@ COMPILED_CHILD = "_orig_mod"
 CHECKPOINTED_CHILD = "_checkpoint_wrapped_module"
 """The names under which FSDP, `torch.compile` and activation checkpointing hold the module that they wrap."""
 
+_former_groups: list[Any] = []
+"""Gloo's destructor can deadlock on the GIL, so no group is ever destructed."""
+_in_former_groups = 0
+
 
 def hide_from_compiler(function: Any, *, callees: bool) -> None:
     """After a graph break, torch.compile would take each of our frames for a function to compile."""
@@ -51,7 +55,7 @@ def collectives_in(group: Any) -> int:
 
 def collectives() -> int:
     """How many collectives this rank has started in all of its process groups."""
-    return sum(map(collectives_in, list(dist.distributed_c10d._world.pg_map))) if dist.is_available() else 0
+    return _in_former_groups + sum(map(collectives_in, all_groups())) if dist.is_available() else 0
 
 
 def default_store(prefix: str) -> Any:
@@ -117,9 +121,14 @@ def timeout_of(group: Any, device: torch.device) -> timedelta:
     )
 
 
-def forget_unformed_groups() -> None:
-    """Groups are named by a count, which a failed `init_process_group` leaves raised."""
-    dist.distributed_c10d._world.group_count = 0
+def destroy_groups() -> None:
+    """Leave every group, so that a default one can be formed again."""
+    global _in_former_groups
+    _in_former_groups = collectives()
+    _former_groups.extend(all_groups())
+    if dist.is_initialized():
+        dist.destroy_process_group()
+    dist.distributed_c10d._world.group_count = 0  # It names the groups, and a failed start leaves it raised.
 
 
 def abort_nccl_groups(device: torch.device) -> None:

@@ -232,6 +232,8 @@ def test_a_killed_trial_ends_with_the_weights_of_an_undisturbed_one(cluster, wor
     until(killed.checkpoints)
     Gate.open("kill")
     assert torch.equal(weights(killed), weights(calm))
+    # Its replacement is in the same attempt, and so is killed too. The restart that follows costs no more.
+    assert "has failed in the same step" in log_of(killed)
     assert "resuming at 7" in log_of(killed)
     assert reported(killed) == reported(calm)
     assert reported(killed)[-1]["ended"] == [0, 1, 2]

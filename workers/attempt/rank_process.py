@@ -219,6 +219,8 @@ class RankProcess:
                 failure.kind = "node" if failure.kind == "node" else "setup"
             elif failure.kind != "node":
                 failure.rank = self.rank
+            if failure.kind == "process" and not self.messages.is_replaced:
+                self.messages.recovery.note_failure()
             self.send(events.RankFailed(*self._ctx.ids, self.rank, failure))
 
     def _full_disk(self) -> str | None:

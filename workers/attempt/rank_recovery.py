@@ -25,6 +25,7 @@ class RankRecovery:
         self._order: Regroup | None = None
         self._is_stopping = False
         self._changed = asyncio.Event()
+        self._is_on_probation = False
         self.is_under_way = ctx.plan.attempt.generation_of(rank) > 0
         """The rank is waiting for others, or fetching state, so its silence is no stall."""
 
@@ -49,12 +50,17 @@ class RankRecovery:
     def offer(self, obstacle: str) -> None:
         self._ctx.send(events.RecoveryOffered(*self._ctx.ids, self._rank, obstacle))
 
-    def record_recovered(self, generation: int, step: int) -> None:
-        ctx = self._ctx
+    def record_recovered(self, generation: int, step: int, on_probation: bool = False) -> None:
+        """A replacement that is `on_probation` says so again once it has got past where its predecessor failed."""
+        ctx, self._is_on_probation = self._ctx, on_probation
         if generation == ctx.plan.attempt.generation:
             self.is_under_way = False
-            if generation == ctx.plan.attempt.generation_of(self._rank):
+            if generation == ctx.plan.attempt.generation_of(self._rank) and not on_probation:
                 ctx.send(events.RankRecovered(*ctx.ids, self._rank, step))
+
+    def note_failure(self) -> None:
+        if self._is_on_probation:
+            self.give_up(f"the replacement of rank {self._rank} has failed in the same step")
 
     def give_up(self, reason: str) -> None:
         self._ctx.send(events.RecoveryFailed(*self._ctx.ids, self._rank, reason))

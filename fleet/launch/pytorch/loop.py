@@ -14,7 +14,7 @@ import torch
 from fleet.launch.pytorch import batches, reducers
 from fleet.launch.pytorch.context import PyTorchTrialContext
 from fleet.launch.pytorch.lengths import Length, Position
-from fleet.launch.pytorch.loop_state import MOST_OWN_BYTES, LoopState, Period
+from fleet.launch.pytorch.loop_state import LoopState, Period
 from fleet.launch.pytorch.saving import Saver, Source
 from fleet.launch.pytorch.sweep_decisions import SweepDecisions
 from fleet.launch.pytorch.trial import Hooks, PyTorchTrial
@@ -122,7 +122,7 @@ class Loop:
         if self._hooks.listen_to("on_checkpoint_load_start"):
             obstacle = "a callback restores state in on_checkpoint_load_start; give it a state_dict instead"
         objects, steps = {**self._saver.objects, "loop": self._state}, self._position.batches // self._context._group
-        return RecoverableLoop(objects, steps, obstacle, MOST_OWN_BYTES)
+        return RecoverableLoop(objects, steps, obstacle, is_implicit=True)
 
     def _begin_period(self) -> Period:
         position, schedule = self._position, self._schedule

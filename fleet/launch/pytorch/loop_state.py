@@ -18,9 +18,6 @@ from fleet.model import limits
 from fleet.system import pickles
 from fleet.train.torch.state import pickle_module
 
-MOST_OWN_BYTES = 16 * limits.MIB
-"""A Trial has not asked for live recovery, so it goes without sooner than send more than this at each step."""
-
 
 @dataclass(frozen=True)
 class Period:
@@ -104,11 +101,11 @@ class _GrowingList:
 
     def dump(self) -> bytes:
         for item in self.items[self._count :]:
-            if self._file.tell() <= MOST_OWN_BYTES:
+            if self._file.tell() <= limits.TRIAL_OWN_STATE_BYTES:
                 pickle_module().Pickler(self._file).dump(self._prepare(item))
             self._count += 1
-        if self._file.tell() > MOST_OWN_BYTES:
-            raise pickle.PicklingError(f"its metrics since the last result take over {limits.size(MOST_OWN_BYTES)}")
+        if self._file.tell() > limits.TRIAL_OWN_STATE_BYTES:
+            raise pickle.PicklingError("its metrics since the last result are too large to copy at each step")
         return self._file.getvalue()
 
     @staticmethod

@@ -19,6 +19,7 @@ import torch.distributed as dist
 from fleet.system.activity import Counters, call_site, generator_drains
 from fleet.train import session
 from fleet.train.torch import gathers, group_store, parallel_models
+from fleet.train.torch.lockstep import Tallies, Tally
 from fleet.train.torch.loop_monitor import LoopMonitor
 from fleet.train.torch.read_detection import watch_reads
 from fleet.train.torch.sampling import EpochSampler, Position
@@ -217,15 +218,20 @@ class RankLocalEpochEnd(EpochEnd):
     """
 
     def __init__(
-        self, order: EpochSampler, position: Position, loop: LoopMonitor, repeats: Callable[[Any], Iterator[Any]]
+        self,
+        order: EpochSampler,
+        position: Position,
+        loop: LoopMonitor,
+        repeats: Callable[[Any], Iterator[Any]],
+        tallies: Tallies,
     ) -> None:
         super().__init__()
         self._position, self._loop, self._make_repeats = position, loop, repeats
         self._repeats: Iterator[Any] | None = None
-        self._store: Any = None
-        self._asked = self._counted = 0
+        self._tallies, tallies.open = tallies, None
+        self._tally: Tally | None = None
+        self._asked = 0
         self._last: Any = END
-        self._ended = False
         if not position.padded:
             loop.record()
         self.callback(loop.stop_recording)
@@ -243,65 +249,63 @@ class RankLocalEpochEnd(EpochEnd):
         position = self._position
         if self._may_be_uneven and position.padded is False:
             gathers.even_out(was_recut=self._order.was_recut(position))
-        if self._store is None and (position.in_lockstep or (self._asked and self._loop.communicated)):
-            self._store = group_store.get(group_store.common_key(f"own/{self._asked}"))
-            self._store.add("most", 0)
-            self._store.add("joined", 1)
-            position.in_lockstep = True
+        has_begun = position.in_lockstep or self._tallies.inherited
+        if self._tally is None and (has_begun or (self._asked and self._loop.communicated)):
+            self._tally, position.in_lockstep = self._tallies.join(self._asked), True
         self._asked += 1
         if batch is END:
             batch = self._after_last()
-        elif self._store is not None:
-            self._store.compare_set("most", str(self._counted), str(self._counted + 1))
-            self._counted += 1
+        elif self._tally:
+            self._tally.count_own_batch()
         self._last = batch
         self._loop.begin_batch()
         return batch
 
     def _after_last(self) -> Any:
-        if self._store is None:
+        if (tally := self._tally) is None:
             if self._asked == 1 and not self._position.taken:
                 _without_a_batch()
             return END
         self._end()
-        while self._is_needed() and self._another_has_more():
-            self._counted += 1
+        while self._is_needed() and _another_has_more(tally):
+            tally.counted += 1
             if self._position.padded or self._loop.may_be_training():
                 self._position.repeats += 1
                 if self._repeats is None:
-                    self._store.set("padded", "")
+                    tally.note_padding()
                     self._repeats = self._make_repeats(self._last)
                 return next(self._repeats)
             _sit_out(self._loop)
-        if self._store.check(["padded"]):
-            _check_learning_rates(self._store)
+        if tally.was_padded():
+            _check_learning_rates(tally.store)
         return END
 
     def _is_needed(self) -> bool:
         trains = self._position.padded or self._loop.may_be_training()
         return not parallel_models.uses_join() if trains else self._loop.needs_every_rank()
 
-    def _another_has_more(self) -> bool:
-        store, ranks, since, pause = self._store, dist.get_world_size(), time.monotonic(), 0.001
-        while True:
-            # In this order, so that a rank that has ended has counted all of its batches.
-            ended, joined, most = (store.add(key, 0) for key in ("ended", "joined", "most"))
-            if joined == ranks and (most > self._counted or ended == ranks):
-                return bool(most > self._counted)
-            if joined < ranks and time.monotonic() - since > _JOIN_TIMEOUT_S:
-                warnings.warn(
-                    f"only {joined} of {ranks} ranks iterate this loader, which waited for the others; "
-                    "pass uneven='keep' to prepare_data_loader",
-                    stacklevel=2,
-                )
-                return False
-            time.sleep(pause)
-            pause = min(2 * pause, 0.05)
-
     def _end(self) -> None:
-        if self._store is not None and not self._ended:
-            self._ended = True
-            self._store.add("ended", 1)
+        if self._tally:
+            self._tally.end()
+
+
+def _another_has_more(tally: Tally) -> bool:
+    ranks, since, pause, store = dist.get_world_size(), time.monotonic(), 0.001, tally.store
+    while True:
+        ended, joined, most = tally.counts()
+        if joined == ranks and (most > tally.counted or ended == ranks):
+            return most > tally.counted
+        if tally.store is not store:  # Ranks have been replaced meanwhile.
+            since, store = time.monotonic(), tally.store
+        if joined < ranks and time.monotonic() - since > _JOIN_TIMEOUT_S:
+            warnings.warn(
+                f"only {joined} of {ranks} ranks iterate this loader, which waited for the others; "
+                "pass uneven='keep' to prepare_data_loader",
+                stacklevel=2,
+            )
+            return False
+        time.sleep(pause)
+        pause = min(2 * pause, 0.05)
 
 
 def _sit_out(loop: LoopMonitor) -> None:

@@ -25,6 +25,7 @@ from fleet.system.pass_history import PassHistory
 from fleet.train.torch import gathers, rng
 from fleet.train.torch.epoch_end import END, EpochEnd, RankLocalEpochEnd, ShardedEpochEnd
 from fleet.train.torch.iterable_sharding import IterableSharder, has_ended
+from fleet.train.torch.lockstep import Tallies
 from fleet.train.torch.loop_monitor import LoopMonitor
 from fleet.train.torch.repeated_batches import repeat_own_batches
 from fleet.train.torch.samplers import keeps_state, length_of
@@ -72,7 +73,7 @@ class EpochRunner:
         self.to_device: Callable[[Any], Any] | None = None
         self.stop_together: StopTogether | None = None
         self.length: int | None = None  # In batches, where ranks have agreed on one.
-        self.use, self.history = BatchUse(), PassHistory()
+        self.use, self.history, self.tallies = BatchUse(), PassHistory(), Tallies()
         self.reading_sites: set[str] = set()
         """The loops whose latest pass ran to its end without training. A job's loaders share the set, and save it."""
         self._site = ""  # That of the latest pass, as are `use` and the next.
@@ -86,12 +87,12 @@ class EpochRunner:
         self._ran_out = self._may_be_exhausted = False
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_owner": None, "_fetcher": None, "_iterator": None, "use": None}
+        return {**vars(self), "_owner": None, "_fetcher": None, "_iterator": None, "use": None, "tallies": None}
 
     def copy_for(self, loader: DataLoader[Any]) -> "EpochRunner":
         clone = copy.copy(self)
         clone._owner, clone.use, clone.history, clone._loaded = weakref.ref(loader), BatchUse(), PassHistory(), {}
-        clone.reading_sites, clone._latest, clone._iterator = set(), None, None
+        clone.reading_sites, clone._latest, clone._iterator, clone.tallies = set(), None, None, Tallies()
         return clone
 
     def enable_stop_together(self) -> None:
@@ -403,7 +404,7 @@ class EpochRunner:
         in_step = threading.current_thread() is threading.main_thread()
         if self.repeats_own_data and in_step and dist.is_initialized():
             again = functools.partial(repeat_own_batches, self._loader, self._kind, self.order, self.sharder, position)
-            return RankLocalEpochEnd(self.order, position, loop, again)
+            return RankLocalEpochEnd(self.order, position, loop, again, self.tallies)
         return EpochEnd()
 
     def _open(self, position: Position) -> Iterator[Any]:

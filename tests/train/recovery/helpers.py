@@ -1,5 +1,6 @@
 """Runs the test program with faults, and compares it with an undisturbed run."""
 
+import contextlib
 import json
 import os
 import shutil
@@ -17,12 +18,15 @@ _undisturbed = {}
 def start(workers, faults=(), options=None, **spec):
     shutil.copy(PROGRAM, "program.py")
     variables = {"GATES": os.fspath(Gate.folder()), "FAULTS": json.dumps(faults), "OPTIONS": json.dumps(options or {})}
+    variables["OMP_NUM_THREADS"] = "1"
     spec = {"placement": "SPREAD", "max_failures": len(faults), "cpus_per_worker": 0.5} | spec
     return fleet.submit("program.py", workers=workers, env=variables, **spec)
 
 
 def finish(job, expect="succeeded"):
-    assert job.wait(200) == expect, log_of(job)
+    with contextlib.suppress(TimeoutError):
+        job.wait(200)
+    assert job.status()["state"] == expect, log_of(job)
     return job
 
 
@@ -33,6 +37,11 @@ def rows(job):
         if not row["superseded"]:
             found.setdefault(row["rank"], []).append((row["kind"], row["index"], row["metrics"]))
     return found
+
+
+def values(found):
+    """For a job that has restarted, which numbers its reports afresh."""
+    return {rank: [metrics for _, _, metrics in each] for rank, each in found.items()}
 
 
 def undisturbed(workers, options=None):

@@ -5,6 +5,7 @@ import json
 import os
 import random
 import signal
+import time
 from pathlib import Path
 
 import numpy
@@ -34,7 +35,11 @@ def fault(point, step=None):
             marker.write_text(str(os.getpid()))
             if how == "raise":
                 raise ValueError("a fault")
-            if how == "hang":
+            while how == "wait" and not marker.with_name("on").exists():
+                time.sleep(0.01)
+            if how == "wait":
+                continue
+            while how == "hang":
                 signal.pause()
             os.kill(os.getpid(), signal.SIGKILL if how == "kill" else signal.SIGSTOP)
 

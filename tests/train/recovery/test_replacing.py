@@ -37,7 +37,7 @@ def test_a_rank_that_fails_anywhere_in_a_step_changes_nothing(cluster, workers):
     ids=lambda options: "-".join(map(str, *options.items())),
 )
 def test_other_ways_to_write_the_loop_recover_too(cluster, options):
-    faults = [(0, 2, "after step", "kill"), (2, 6, "forward", "kill"), (1, 9, "after step", "kill")]
+    faults = [(0, 3, "after step", "kill"), (2, 6, "forward", "kill"), (1, 9, "after step", "kill")]
     faults += [] if "sums_between" in options else [(0, 16, "save", "kill"), (0, 16, "forward", "kill")]
     job = start(3, faults, options)
     assert_recovered_live(job, [rank for rank, *_ in faults])

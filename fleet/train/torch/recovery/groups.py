@@ -20,9 +20,6 @@ _LEAST_TIMEOUT = timedelta(minutes=30)
 _ERROR_HANDLING = "TORCH_NCCL_ASYNC_ERROR_HANDLING"
 _CLEAN_UP_ONLY = "2"
 
-_broken: list[Any] = []
-"""Gloo's destructor can deadlock on the GIL, so no group is ever destructed."""
-
 
 class Groups:
     """The default group, one in the host's memory for Fleet's own messages and, under NCCL, one for DDP."""
@@ -35,7 +32,7 @@ class Groups:
         self.uses_nccl = device.type == "cuda" and "nccl" in dist.get_backend_config()
         self.own: Any = None
         self.for_gradients: Any = None
-        self._store_port = 0
+        self._store_port = int(os.environ["MASTER_PORT"])
 
     def add_to_default(self) -> None:
         """Every rank must call it, once it has a default group."""
@@ -48,10 +45,7 @@ class Groups:
 
     def form_again(self, variables: Mapping[str, str]) -> None:
         """Meet the replacements, which call `init_process_group` as their program does."""
-        _broken.extend(torch_internals.all_groups())
-        if dist.is_initialized():
-            dist.destroy_process_group()
-        torch_internals.forget_unformed_groups()
+        torch_internals.destroy_groups()
         os.environ.update(variables)
         self._store_port = int(variables["MASTER_PORT"])
         options: dict[str, Any] = {"timeout": self._timeout, "device_id": self._bound_device}
@@ -77,7 +71,7 @@ class Groups:
             torch_internals.abort_nccl_groups(self._device)
 
     def hang_up_on_store(self) -> None:
-        """End a wait for a replacement that has failed in its turn. torch has no way to interrupt one."""
+        """End any wait in the store, such as for a replacement that has failed. torch has no way to interrupt one."""
         for connection in psutil.Process().net_connections("tcp"):
             if connection.raddr and connection.raddr.port == self._store_port:
                 with contextlib.suppress(OSError), socket.socket(fileno=os.dup(connection.fd)) as twin:

@@ -36,8 +36,10 @@ class Trail:
     """From the last step that all ranks are known to have finished."""
     rows: collections.deque[row_log.Row] = field(default_factory=row_log.new_history)
 
-    def add(self, record: Record) -> None:
-        self.records = [*(each for each in self.records if each.unit < record.unit), record]
+    def add(self, record: Record | None, rows: Sequence[row_log.Row] = ()) -> None:
+        self.rows.extend(rows)
+        if record:
+            self.records = [*(each for each in self.records if each.unit < record.unit), record]
 
     def forget_before(self, unit: int) -> None:
         self.records = [each for each in self.records if each.unit >= unit]
@@ -64,8 +66,12 @@ class Mirror:
         """The trails of the ranks whose buddy this one is."""
         self.slices: list[int] = []
         """Which slices of the shared state this rank keeps a copy of."""
+        self.wants_entries = False
+        """This rank's program has talked to others between two steps."""
+        self.keeps_entries = False
+        """Some rank's has, so all exchange records at the start of each step too."""
         self._group: Any = None
-        self._buddy = 0
+        self._buddy, self._peer_wants_entries = 0, False
         self._inboxes: dict[int, torch.Tensor] = {}
         self._buddys_capacity = 0
 
@@ -77,21 +83,27 @@ class Mirror:
         self.slices = [self._rank, *self._inboxes]
         arrived: dict[int, Trail] = self._exchange(self.own)
         self.wards |= arrived
-        self.confirm(always=True)
+        self._agree_on_entries()
         self.wards = arrived
 
-    def send(self, record: Record, rows: list[row_log.Row]) -> None:
+    def send(self, record: Record | None, rows: list[row_log.Row]) -> None:
         """Give a record to the buddy, and take each ward's. Every rank must call it."""
-        self.own.add(record)
-        self.own.rows.extend(rows)
-        for rank, (theirs, their_rows) in self._exchange((record, rows)).items():
-            self.wards[rank].add(theirs)
-            self.wards[rank].rows.extend(their_rows)
+        self.own.add(record, rows)
+        for rank, (theirs, their_rows, wants_entries) in self._exchange((record, rows, self.wants_entries)).items():
+            self.wards[rank].add(theirs, their_rows)
+            self._peer_wants_entries = wants_entries
 
-    def confirm(self, *, always: bool = False) -> None:
+    def confirm(self) -> None:
         """Wait until every rank's last record is with its buddy. Of two ranks, each knows what it needs already."""
-        if always or self._group.size() > 2:
-            self._group.allreduce([torch.zeros(1, device="cpu")]).wait()
+        if self._group.size() > 2:
+            self._agree_on_entries()
+        else:
+            self.keeps_entries |= self.wants_entries or self._peer_wants_entries
+
+    def _agree_on_entries(self) -> None:
+        votes = torch.tensor([int(self.wants_entries or self.keeps_entries)], device="cpu")
+        self._group.allreduce([votes]).wait()
+        self.keeps_entries = bool(votes)
 
     def forget_before(self, unit: int) -> None:
         for trail in (self.own, *self.wards.values()):

@@ -3,7 +3,7 @@
 import contextlib
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Literal
 
@@ -19,6 +19,8 @@ _ORDER_WAIT_S = 120.0
 _ABORT_S = 30.0
 _PATIENCE_IN_UNITS = 10
 _AGAIN_S = 0.1
+_STORE_ANSWERS_S = 2.0
+"""A rank that has not taken its order by then may be waiting for a store whose node has gone."""
 
 
 @dataclass(frozen=True)
@@ -54,6 +56,13 @@ class Orders:
             self._changed.wait_for(lambda: self.is_pending or self._is_stopping, _ORDER_WAIT_S)
             return self.is_pending
 
+    @contextlib.contextmanager
+    def leaving_unit(self) -> Iterator[None]:
+        """No group is broken during the block."""
+        with self._changed:
+            self.activity = "between"
+            yield
+
     def take(self) -> Order:
         """Leave the present groups for the latest order's."""
         with self._changed:
@@ -88,9 +97,11 @@ class Orders:
                     return
                 if self.activity != activity:
                     since, activity = time.monotonic(), self.activity
-                if activity == "recovering":
+                if activity == "recovering" or time.monotonic() - since > _STORE_ANSWERS_S:
                     self._groups.hang_up_on_store()
-                if activity != broken_in or activity == "recovering":
+                # Gloo counts a break as a call, which between units would pass for one of the program's own.
+                is_in_the_way = activity != "between" or self._has_talked()
+                if is_in_the_way and (activity != broken_in or activity == "recovering"):
                     self._break_groups()
                     broken_in = activity
             # Code that needs no other rank, such as an evaluation, may take any time.
@@ -98,7 +109,7 @@ class Orders:
             patience_s = _ABORT_S + (activity != "recovering") * _PATIENCE_IN_UNITS * self.longest_unit_s
             if is_held_up and time.monotonic() - since > patience_s:
                 self._give_up()
-            time.sleep(_AGAIN_S)
+            time.sleep(max(_AGAIN_S, min(_STORE_ANSWERS_S, (time.monotonic() - since) / 4)))
 
     def _break_groups(self) -> None:
         hung = threading.Timer(_ABORT_S, self._give_up)

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from fleet.system.batch_use import BatchUse, Progress
 from fleet.system.pass_history import PassHistory
 from fleet.train.session import RankSession
-from fleet.train.torch import auto_resume, sampling
+from fleet.train.torch import auto_resume, lockstep, sampling
 from fleet.train.torch.epochs import EpochRunner
 from fleet.train.torch.fingerprints import fingerprint
 from fleet.train.torch.loader import PreparedLoader
@@ -99,6 +99,7 @@ class _Loader(_Counted):
         runner, order, state = self._runner, self._runner.order, position.state
         if "version" in state:
             runner.load_state_dict(state)
+            runner.tallies.inherited = state.get("tally")
         else:
             order.restore(sampling.Position(state["epoch"]), state["seeds"], state["sampler_epoch"])
             order.resuming, order.named_epoch, runner.history = (
@@ -111,7 +112,8 @@ class _Loader(_Counted):
         return self._runner.use
 
     def _state_before(self, progress: Progress) -> Any:
-        return self._runner.state_dict(progress=progress)
+        state, tally = self._runner.state_dict(progress=progress), self._runner.tallies.open
+        return state | {"tally": tally and (tally.key, max(0, tally.counted - progress.unused))}
 
     def _state_between_passes(self) -> Any:
         runner, order = self._runner, self._runner.order
@@ -181,13 +183,21 @@ def _is_dataset(obj: object) -> bool:
 class Positions:
     """Covers the sources that the program has named, and all of Fleet's own."""
 
-    def __init__(self, named: Mapping[str, Any], current: RankSession) -> None:
+    def __init__(self, named: Mapping[str, Any], current: RankSession, recovery: lockstep.Recovery) -> None:
         self._session = current
         given = {repr(name): getattr(obj, "_fleet_runner", obj) for name, obj in named.items()}
         given |= {f"dataset {name!r}": each for name, each in current.datasets.items() if _is_dataset(each)}
         given |= {f"its loader number {number + 1}": each for number, each in auto_resume.runners(current).items()}
         self._known = {id(each): name for name, each in reversed(given.items())}
         self._sources = {name: _source_of(given[name]) for name in sorted(self._known.values())}
+        tallies = {name: given[name].tallies for name in self._sources if isinstance(given[name], EpochRunner)}
+        self._tallies = list(tallies.values())
+        for name, each in tallies.items():
+            each.outlast_replacements(name, recovery)
+
+    def move_to_new_store(self) -> None:
+        for tallies in self._tallies:
+            tallies.move_to_new_store()
 
     def obstacle(self) -> str:
         for runner in auto_resume.runners(self._session).values():

@@ -1,7 +1,6 @@
 """`Recoverable`: a training loop whose ranks can be replaced one by one, without losing a finished step."""
 
 import dataclasses
-import math
 import random
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -84,9 +83,12 @@ class Recoverable:
 class RecoverableLoop:
     """The part of `Recoverable` that Trials use too, which resume from checkpoints in their own way."""
 
-    def __init__(
-        self, objects: Mapping[str, Any], step: int, obstacle: str = "", most_own_bytes: float = math.inf
-    ) -> None:
+    def __init__(self, objects: Mapping[str, Any], step: int, obstacle: str = "", *, is_implicit: bool = False) -> None:
+        """A program that has not asked for live recovery `is_implicit`, and must not be worse off for having it.
+
+        It goes without rather than copy much at each step. And if a replacement fails in the step that its predecessor
+        did, the attempt restarts at no further cost, since a restart may be what the program counts on.
+        """
         self._step, self._session = step, session.current()
         self._units: Units | None = None
         current = self._session
@@ -101,14 +103,14 @@ class RecoverableLoop:
         from fleet.train.torch.recovery import obstacles, units
 
         if is_replacement():
-            self._units = units.Units(objects, current, step, most_own_bytes)
+            self._units = units.Units(objects, current, step, is_implicit=is_implicit)
             self._units.join()
             return
         found = [obstacle or obstacles.find(objects, current.link)] * dist.get_world_size()
         if not host_group.all_agree(found[0]):
             dist.all_gather_object(found, found[0], host_group.get())
         if not (obstacle := next(filter(None, found), "")):
-            self._units = units.Units(objects, current, step, most_own_bytes)
+            self._units = units.Units(objects, current, step, is_implicit=is_implicit)
             self._units.start()
         current.link.set_up.is_over = True
         # Any rank may be the first to fail, and its worker must have told the coordinator before that.

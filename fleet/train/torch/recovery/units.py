@@ -7,7 +7,9 @@ through the program's code from there until it comes to the same unit.
 """
 
 import contextlib
+import functools
 import json
+import math
 import pickle
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -67,17 +69,20 @@ class _Unit:
     exit: Capture | None = None
     is_untouched: bool = True
     cannot_undo: str = ""
+    undo_arguments: Callable[[], None] = lambda: None
     result: Any = None
     rows: list[tuple[str, bool]] = field(default_factory=list)
 
 
 class Units:
-    def __init__(self, objects: Mapping[str, Any], current: RankSession, step: int, most_own_bytes: float) -> None:
+    def __init__(self, objects: Mapping[str, Any], current: RankSession, step: int, *, is_implicit: bool) -> None:
         self._session, self._link, self.step = current, current.link, step
         sources = {name: obj for name, obj in objects.items() if positions.is_source(obj)}
-        self._positions = Positions(sources, current)
+        self._positions = Positions(sources, current, self)
         others = {name: objects[name] for name in objects.keys() - sources.keys()}
-        self._state = TrainingState(others, get_device(), most_own_bytes)
+        self._state = TrainingState(others, get_device(), limits.TRIAL_OWN_STATE_BYTES if is_implicit else math.inf)
+        self._is_implicit = is_implicit
+        self._probation: dict[str, int] = {}
         self._groups = Groups(self._state.device)
         self._mirror, self._undo = Mirror(self._groups.rank), UndoCopy(self._groups.size)
         self._rows = current.row_log = current.row_log or RowLog(muted=False)
@@ -85,9 +90,11 @@ class Units:
         """The number of the last unit that all ranks have finished, and how many steps this attempt has made."""
         self._has_summed = [False] * len(self._state.replicated)
         self._gradient_orders: list[list[int]] = [[] for _ in self._state.replicated]
-        self._talk_so_far, self._talk = (0, 0), (False, False)
+        self._talk_so_far, self._has_talked = 0, False
         self._obstacle = ""
         """Why the code since the last step cannot be repeated."""
+        self._changes_arguments: dict[Kind, bool] = {}
+        """Whether such a unit has been seen to change a tensor that it was given. Until one has run, it may."""
         self._after_step: OwnState | None = None
         self._to_repeat: list[Record] = []
         self._inherited: Capture | None = None
@@ -97,6 +104,27 @@ class Units:
     def is_entering(self) -> bool:
         """Whether this is a replacement whose program has yet to call its first step."""
         return self._rows.muted
+
+    @property
+    def is_between_units(self) -> bool:
+        return self._orders.activity == "between"
+
+    def attend(self, error: Exception | None = None) -> bool:
+        """Recover between two units, for a loader that waits there for other ranks. Returns whether it has."""
+        if not (self._orders.explains(error) if error else self._orders.is_pending):
+            return False
+        if self.is_entering:
+            rejoining.wait_to_be_stopped()
+        if not self.is_between_units:
+            raise rejoining.PeerReplacedError
+        unit = self._next_unit("call", ((), {}))
+        unit.entry = self._capture(self._notes())
+        try:
+            self._recover(unit)
+        except Unrecoverable as reason:
+            rejoining.give_up(self._link, str(reason))
+        self._leave_unit()
+        return True
 
     def start(self) -> None:
         """Every rank of a new attempt calls it."""
@@ -140,9 +168,7 @@ class Units:
         if self._inherited:
             self._inherited = None
             self._link.tell("skip_rows", count=self._rows.skip_numbers())
-        now = self._count_talk()
-        self._talk = self._talk[0] or now[0] != self._talk_so_far[0], self._talk[1] or now[1] != self._talk_so_far[1]
-        unit, began = _Unit(self._finished + 1, kind, arguments, any(self._talk)), time.monotonic()
+        unit, began = self._next_unit(kind, arguments), time.monotonic()
         try:
             while not self._try(unit, function):
                 if self._recover(unit):
@@ -154,14 +180,26 @@ class Units:
             self._send(self._rows.held or [])
             raise
         finally:
-            self._rows.held, self._orders.activity, self._talk_so_far = None, "between", self._count_talk()
+            self._leave_unit()
         self._orders.longest_unit_s = max(self._orders.longest_unit_s, time.monotonic() - began)
         self._finished = unit.number
+        if self._probation:
+            self._link.tell("recovered", **self._probation)
+            self._probation = {}
         if kind == "run":
             self._after_step = unit.exit.own if unit.exit else None
             self._end_step()
         self._send(unit.rows)
         return unit.result
+
+    def _next_unit(self, kind: Kind, arguments: Arguments) -> _Unit:
+        self._has_talked |= self._count_talk() != self._talk_so_far
+        self._mirror.wants_entries |= self._has_talked
+        return _Unit(self._finished + 1, kind, arguments, self._has_talked)
+
+    def _leave_unit(self) -> None:
+        with self._orders.leaving_unit():
+            self._rows.held, self._talk_so_far = None, self._count_talk()
 
     def _try(self, unit: _Unit, function: Callable[..., Any]) -> bool:
         """Returns False if a peer was lost."""
@@ -169,14 +207,16 @@ class Units:
         notes = self._notes()
         unit.entry, places = self._capture(notes), self._positions.places()
         leaves = torch_internals.tree_leaves(unit.arguments)
-        versions = _versions(leaves)
+        tensors = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
+        versions = _versions(tensors)
+        copies = [each.detach().clone() for each in tensors] if self._changes_arguments.get(unit.kind, True) else None
         # Where the batch came from random streams or a named object, a replacement's loop first gets another.
         if unit.kind == "run" and self._after_step and unit.entry.own.is_as(self._after_step):
             notes.batch_sample = _sample(leaves)
         try:
             self._require_peers()
             if unit.kind == "run":
-                if self._talk[0]:
+                if self._mirror.keeps_entries:
                     self._mirror_entry(unit, notes, leaves)
                 self._undo.take(unit.entry, self._mirror.slices)
                 self._state.begin_step()
@@ -187,12 +227,17 @@ class Units:
                 self._require_peers()  # An abort may have cut one of the function's collectives short.
             if self._positions.places() != places:
                 unit.cannot_undo = _FETCHES
+            self._changes_arguments[unit.kind] = (
+                self._changes_arguments.get(unit.kind) or _versions(tensors) != versions
+            )
             self._finish(unit, notes)
             return True
         except Exception as error:
             if not self._orders.explains(error):
                 raise
-        if _versions(leaves) != versions or any(isinstance(leaf, Iterator) for leaf in leaves):
+        if copies:
+            unit.undo_arguments = functools.partial(torch_internals.copy_each, tensors, copies)
+        if (_versions(tensors) != versions and not copies) or any(isinstance(leaf, Iterator) for leaf in leaves):
             unit.cannot_undo = "the step changes or uses up its arguments, so it cannot be run again with them"
         elif self._positions.places() != places:
             unit.cannot_undo = _FETCHES
@@ -212,6 +257,9 @@ class Units:
     def _mirror_entry(self, unit: _Unit, notes: _Notes, leaves: list[Any]) -> None:
         """A replacement could not repeat the code that led here, so it is to start here, with these arguments."""
         assert unit.entry
+        if not unit.has_talked:
+            self._mirror.send(None, [])
+            return
         if sum(getattr(leaf, "nbytes", 0) for leaf in leaves) <= _MOST_ARGUMENT_BYTES:
             capture = self._capture(replace(notes, arguments=unit.arguments))
         else:
@@ -221,7 +269,7 @@ class Units:
 
     def _end_step(self) -> None:
         self.step, self._steps_here = self.step + 1, self._steps_here + 1
-        self._talk, self._obstacle = (False, False), ""
+        self._has_talked, self._obstacle = False, ""
         self._positions.end_step()
         self._mirror.forget_before(self._finished)
 
@@ -243,6 +291,7 @@ class Units:
             order = self._orders.take()
             try:
                 self._groups.form_again(order.variables)
+                self._positions.move_to_new_store()
                 is_kept = self._heal(unit)
                 self._link.greeting["nodes"] = order.nodes
                 self._meet()
@@ -266,6 +315,7 @@ class Units:
         assert capture
         if not is_kept:
             unit.exit = None
+            unit.undo_arguments()
             if not unit.is_untouched:
                 self._undo.put_back(capture)
         layout = healing.give(self._groups, plan, self._mirror, capture, self._gradient_orders)
@@ -326,7 +376,7 @@ class Units:
         else:
             notes = self._install_next()
         if record.is_entry:
-            self._talk = True, True
+            self._has_talked = True
         elif kind == "run":
             self.step, self._steps_here = self.step + 1, self._steps_here + 1
             self._positions.end_step()
@@ -335,7 +385,7 @@ class Units:
 
     def _enter(self, batch_sample: int | None = None) -> _Notes:
         """The program's code may have changed anything on its way here, so the state is installed once more."""
-        if self._count_talk()[0] != self._talk_so_far[0]:
+        if self._count_talk() != self._talk_so_far:
             raise Unrecoverable("a replacement has to repeat code that talks to other ranks")
         record, notes = self._to_repeat[0], self._install_next()
         self._positions.check(notes.positions)
@@ -347,7 +397,9 @@ class Units:
         self._link.tell("catch_up", **self._rows.go_on_from(notes.counts, list(self._mirror.own.rows)))
         self._meet()
         finished = self.step + (record.kind == "run" and not record.is_entry)
-        self._link.tell("recovered", generation=self._orders.generation, step=finished)
+        recovered = {"generation": self._orders.generation, "step": finished}
+        self._link.tell("recovered", **recovered, on_probation=self._is_implicit)
+        self._probation = recovered if self._is_implicit else {}
         self._talk_so_far = self._count_talk()
         return notes
 
@@ -391,9 +443,9 @@ class Units:
         self.step = notes.step
         return notes
 
-    def _count_talk(self) -> tuple[int, int]:
-        """Counts calls that every rank makes, and uses of the group's store, which one rank may make alone."""
-        return torch_internals.world_collectives() + self._session.collectives, group_store.accesses
+    def _count_talk(self) -> int:
+        """A number that changes whenever the program uses other ranks."""
+        return torch_internals.world_collectives() + self._session.collectives + group_store.accesses
 
     def _send(self, rows: list[tuple[str, bool]]) -> None:
         self._rows.held = None
@@ -405,8 +457,8 @@ def _is_comparison_due(steps: int) -> bool:
     return steps % _COMPARE_EVERY == 0 or steps & (steps - 1) == 0
 
 
-def _versions(leaves: list[Any]) -> list[int]:
-    return [torch_internals.version_of(leaf) for leaf in leaves if isinstance(leaf, torch.Tensor)]
+def _versions(tensors: list[torch.Tensor]) -> list[int]:
+    return list(map(torch_internals.version_of, tensors))
 
 
 def _sample(leaves: list[Any]) -> int:
