@@ -6,6 +6,7 @@ import random
 import shutil
 import tempfile
 import time
+from contextlib import nullcontext
 from pathlib import Path
 
 from fleet.store.redis import keys
@@ -73,7 +74,10 @@ def inflict(victim, work, verb, part, rank, lasts_s):
         return
     work.rank_faults += part == "rank"
     unharmed = unharmed_by(work, verb, part, rank)
-    with victim.suffering(verb, part, rank):
+    # A rank of the other training job is struck with it, and is replaced while its peers live.
+    others = work.recoverable.job.status()["attempts"][-1]["ranks"]
+    also = victim.suffering(verb, part, others[work.rank_faults % len(others)]) if part == "rank" else nullcontext()
+    with victim.suffering(verb, part, rank), also:
         over_at = time.monotonic() + lasts_s
         if part == "worker" and verb in ("fill the disk of", "unmount storage on"):
             over_at, job = 0, unharmed[0].job  # The move sets its length.

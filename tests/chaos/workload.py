@@ -32,11 +32,11 @@ class _UntilEnd(tune.Stopper):
 
 
 class Workload:
-    """Only the training job may retry, since only its ranks are killed. Any other fails if it is charged a fault."""
+    """Only the two training jobs may retry, since only their ranks are killed. Any other fails if it is charged a fault."""
 
     def __init__(self, folder, shared_folder):
         (folder / "code").mkdir()
-        for name in ("train.py", "count.py"):
+        for name in ("train.py", "recoverable.py", "count.py"):
             shutil.copy(Path(__file__).with_name(name), folder / "code")
         os.chdir(folder / "code")
         self._end = folder / "end"
@@ -44,9 +44,11 @@ class Workload:
         by_loss = {"checkpoint_score": "loss", "checkpoint_order": "min"}
         snapshots = {**endless, "env": {**endless["env"], "SAVE_EVERY": "5"}}
         self.training = Audit(fleet.submit("train.py", workers=2, max_failures=-1, **by_loss, **snapshots), 2, "loss")
+        spread = {"workers": 3, "cpus_per_worker": 0, "placement": "SPREAD"}
+        self.recoverable = Audit(fleet.submit("recoverable.py", max_failures=-1, **spread, **endless), 2)
         self.bystander = Audit(fleet.submit("count.py", cpus_per_worker=0, **endless), 2)
         self.mounted = Audit(fleet.submit("count.py", cpus_per_worker=0, storage_path=shared_folder, **endless), 2)
-        self.audits = [self.training, self.bystander, self.mounted]
+        self.audits = [self.training, self.recoverable, self.bystander, self.mounted]
         self.sweep = tune.Tuner(
             tune.Script("count.py", cpus_per_worker=0, env={"STEPS": str(_TRIAL_STEPS)}),
             param_space={"x": tune.uniform(0, 1)},
@@ -96,15 +98,26 @@ class Workload:
         causes = [each["error"]["type"] for each in status["attempts"] if each["error"]]
         charged = causes.count("SIGKILL") + causes.count("Stopped")
         assert status["failures"] <= min(charged, self.rank_faults), f"{status['failures']} retries spent on {causes}"
-        return f"{len(reported(self.training.job))} steps in {status['attempts'][-1]['number']} attempts"
+        live = self.recoverable.job.status()
+        replaced = sum(bool(each["recovered_at"]) for attempt in live["attempts"] for each in attempt["replacements"])
+        assert live["failures"] <= self.rank_faults, f"{live['failures']} retries spent on {self.rank_faults} faults"
+        assert replaced or not self.rank_faults, "no rank was replaced while its peers lived"
+        for line in self.recoverable.job.logs():
+            if "cannot go on by replacing ranks" in line:
+                print(line)
+        return (
+            f"{len(reported(self.training.job))} steps in {status['attempts'][-1]['number']} attempts, and "
+            f"{len(reported(self.recoverable.job))} with {replaced} replacements in {live['attempts'][-1]['number']}"
+        )
 
     def compare_with_undisturbed(self):
-        job = self.training.job
-        steps = len(job.result().metrics_history)
-        reference = fleet.submit("train.py", workers=2, env={"STEPS": str(steps)})
-        assert len(reference.result().metrics_history) == steps
-        for rank in (0, 1):
-            assert reported(job, rank) == reported(reference, rank), f"rank {rank}'s losses or final weights differ"
+        for job, script in ((self.training.job, "train.py"), (self.recoverable.job, "recoverable.py")):
+            steps, ranks = len(job.result().metrics_history), job.status()["workers"]
+            reference = fleet.submit(script, workers=ranks, cpus_per_worker=0, env={"STEPS": str(steps)})
+            assert len(reference.result().metrics_history) == steps
+            for rank in range(ranks):
+                problem = f"the losses or final weights of rank {rank} of {script} differ"
+                assert reported(job, rank) == reported(reference, rank), problem
 
     def describe(self):
         jobs = [*(audit.job for audit in self.audits), self.sweep]
