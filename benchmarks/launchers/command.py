@@ -1,4 +1,4 @@
-"""Launchers that are one command: torchrun, and `fleet run` with no fleet running."""
+"""Launchers that are one command: torchrun, a script by itself, and `fleet run` with no fleet running."""
 
 import contextlib
 import os
@@ -19,6 +19,12 @@ def torchrun(workload: Workload, max_failures: int = 0) -> contextlib.AbstractCo
     command += [f"--nproc-per-node={RANKS}", f"--max-restarts={max_failures}", *workload.command(None)]
     # Without this, restarted ranks find the dead ranks' addresses in the agent's store, and dial those.
     return _running(workload, command, {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"} if max_failures else {})
+
+
+def standalone(workload: Workload, max_failures: int = 0) -> contextlib.AbstractContextManager[None]:
+    """The same, for a workload that starts and replaces its own ranks."""
+    variables = {"OMP_NUM_THREADS": "1", "RANK": "0", "WORLD_SIZE": str(RANKS), "MAX_FAILURES": str(max_failures)}
+    return _running(workload, [sys.executable, *workload.command(None)], variables)
 
 
 @contextlib.contextmanager

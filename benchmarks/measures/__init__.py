@@ -16,6 +16,7 @@ from benchmarks.measures import (
     profile,
     recovery,
     release,
+    replacement,
     report,
     restart,
     restore,
@@ -47,6 +48,9 @@ HEADLINE = {
 MEASURES = {
     **HEADLINE,
     "step": step.measure,
+    "replacement": replacement.pause,
+    "recoverable": replacement.step_time,
+    "churn": replacement.goodput,
     "idle": idle.measure,
     "checkpoint": checkpoint.measure,
     "commit": commit.measure,

@@ -50,7 +50,7 @@ def count_start() -> int:
 def main() -> None:
     with process_group():
         attempt = count_start()
-        learner, step = Learner(), 0
+        learner, step = Learner(CONFIG.get("rows", 1024)), 0
         if state := load():
             learner.network.load_state_dict(state["weights"])
             step = state["step"]

@@ -32,7 +32,7 @@ class _UntilEnd(tune.Stopper):
 
 
 class Workload:
-    """Only the two training jobs may retry, since only their ranks are killed. Any other fails if it is charged a fault."""
+    """Only the two training jobs may retry, since only their ranks are killed. Any other fails if charged."""
 
     def __init__(self, folder, shared_folder):
         (folder / "code").mkdir()
