@@ -1,52 +1,18 @@
-"""Guesses from a file's name whether it holds training state, settings, a log or metrics."""
+"""Picks out the files of a checkpoint folder that a script resumes from, going by their names."""
 
 import functools
 import re
 from collections.abc import Collection
 
 from fleet.model import limits
+from fleet.model.file_names import is_log as is_log
+from fleet.model.file_names import is_log_or_metrics as is_log_or_metrics
+from fleet.model.file_names import is_progress as is_progress
+from fleet.model.file_names import is_settings as is_settings
+from fleet.model.file_names import is_state as is_state
 from workers.checkpoints.folders import Entries, Entry, leads_outside
 
-_LOG = re.compile(r"(\.(log|out|err|wandb)|(^|/)log\.txt|tfevents[^/]*)$|(^|/)wandb/(offline-|latest-)?run")
-_RECORD = re.compile(
-    r"\.(jsonl|ndjson)$|(?<![a-z])(logs?|metrics?|history|loss(es)?|events?)((?![a-z])[^/]*\.(csv|tsv|txt|json))?$"
-)
-_STATE = re.compile(
-    r"\.(pth?|ckpt|bin|safetensors|distcp|pkl|pickle|np[yz]|h5|keras|tar|zip|msgpack|tmp)$"
-    r"|(model|optim|sched|checkpoint|ckpt|state|weights|shard)[^/]*$(?<!\.jsonl)(?<!\.csv)",
-    re.IGNORECASE,
-)
-_SETTINGS = re.compile(
-    r"\.(ya?ml|toml|ini|cfg|py|sh|md)$"
-    r"|(?<![a-z])(args|arguments|config|cfg|command|env|flags|h?params|hyperparameters|opts?|options|settings|info)"
-    r"(?![a-z])[^/]*\.(json|txt)$"
-    r"|(?<![a-z])(args|config|hparams|vocab|vocabulary|tokenizer|cache)(\.\w+)?$"
-    r"|(^|/)(vocab|tokenizer|cached_|special_tokens|added_tokens|merges)[^/]*\.(json|txt|model)$",
-    re.IGNORECASE,
-)
-_PROGRESS = re.compile(r"(state|checkpoint|ckpt|progress|step|epoch|iter|meta|latest|last)[^/]*$", re.IGNORECASE)
 NUMBER = re.compile(r"\d+")
-
-
-def is_log(name: str) -> bool:
-    """Whether the file is a log. A log never stops changing, and any prefix of it is worth storing."""
-    return bool(_LOG.search(name))
-
-
-def is_state(name: str) -> bool:
-    """Whether the name suggests a model, or other state to resume from."""
-    return bool(_STATE.search(name))
-
-
-@functools.lru_cache(maxsize=2 * limits.CHECKPOINT_FILES)
-def is_settings(name: str) -> bool:
-    """Whether the name suggests a file that a script writes before training, such as its arguments or vocabulary."""
-    return bool(_SETTINGS.search(name)) and not is_progress(name)
-
-
-def is_progress(name: str) -> bool:
-    """Whether the name suggests a file that changes as training goes on."""
-    return bool(_PROGRESS.search(name))
 
 
 def state_files(names: Collection[str]) -> list[str]:
@@ -60,12 +26,6 @@ def newest_state(entries: Entries) -> str | None:
     """Return the last file of the latest save. A best model ranks last, since it may be from an earlier step."""
     names = state_files([name for name, entry in entries.items() if entry.link is None])
     return max(names, key=lambda name: (not is_occasional(name), entries[name].modified_ns), default=None)
-
-
-@functools.lru_cache(maxsize=2 * limits.CHECKPOINT_FILES)
-def is_log_or_metrics(name: str) -> bool:
-    """Whether the name suggests a log or a file of metrics."""
-    return is_log(name) or bool(_RECORD.search(name) and not is_state(name))
 
 
 @functools.lru_cache(maxsize=2 * limits.CHECKPOINT_FILES)
