@@ -24,6 +24,8 @@ def record_failure(state: State, out: Decision, job: Job, attempt: Attempt, caus
     is_early = not got_somewhere and out.now - attempt.started_at <= _QUICK_S
     if node is None or cause.kind not in ("process", "setup") or not is_early:
         return
+    if job.wanted.resume_drill:  # Its ranks are killed on purpose.
+        return
     name, program = node.info.name, _program_hash(job)
     suspect(job, name)
     others = [fault for fault in node.faults if fault.job_id != job.id]

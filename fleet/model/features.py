@@ -40,6 +40,7 @@ NEWER_KEYS: tuple[str, ...] = (
     "after_failure",
     "input",
     "previous",
+    "resume_drill",
     "workers_per_node",
 )
 """The spec's keys that the first release lacks. A worker refuses a key that it does not know, so each is a feature."""

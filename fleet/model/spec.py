@@ -12,6 +12,7 @@ from pydantic import ByteSize, Field, JsonValue, ValidationError, field_validato
 from fleet.model import credentials, launchers, layout, limits, metric_names, requirement_files, resources
 from fleet.model.errors import FieldError, SpecError
 from fleet.model.fields import Amount, Digest, Model, Seconds, Text, Whole, dotted, explained
+from fleet.model.resume_drill import ResumeDrill
 
 Placement = Literal["PACK", "SPREAD", "STRICT_PACK", "STRICT_SPREAD"]
 
@@ -251,6 +252,7 @@ class JobSpec(Gang):
     function: Function | None = None
     previous: Digest | None = None
     """The JSON that the previous step of a Celery chain or chord gave. FLEET_PREVIOUS names its file."""
+    resume_drill: ResumeDrill | None = None
     submitter: Submitter | None = None
     sweep: Sweep | None = None
     trial: Trial | None = None
@@ -373,7 +375,7 @@ class JobSpec(Gang):
             )
 
 
-CLIENT_FIELDS = frozenset({"code", "function", "helpers", "previous", "submitter", "sweep", "trial"})
+CLIENT_FIELDS = frozenset({"code", "function", "helpers", "previous", "resume_drill", "submitter", "sweep", "trial"})
 
 REPEATABLE_FIELDS = frozenset({"code", "function", "helpers"})
 """Those of the client's fields that `fleet status` shows. A spec may give them back, to run the same job again."""

@@ -27,6 +27,8 @@ def variables(ctx: AttemptContext, job: dict[str, str], endpoint: StoreEndpoint 
         added[startup.PRIVATE_STORE_VARIABLE] = "1"
     if snapshot := _snapshot_file(ctx):
         added[startup.SNAPSHOT_VARIABLE] = str(snapshot)
+    if ctx.spec.resume_drill:
+        added[startup.RESUME_PROBE_VARIABLE] = "1"
     if added:
         added["PYTHONPATH"] = os.pathsep.join(filter(None, (startup.SITE_FOLDER, job.get("PYTHONPATH"))))
     return job | added

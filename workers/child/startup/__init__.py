@@ -10,6 +10,7 @@ from . import private_store, submitted_source
 
 SNAPSHOT_VARIABLE = "FLEET_SOURCE_SNAPSHOT"
 PRIVATE_STORE_VARIABLE = "FLEET_PRIVATE_STORE"
+RESUME_PROBE_VARIABLE = "FLEET_RESUME_PROBE"
 SITE_FOLDER = os.path.join(os.path.dirname(__file__), "site")
 
 
@@ -18,3 +19,7 @@ def install() -> None:
         private_store.install()
     if SNAPSHOT_VARIABLE in os.environ:
         submitted_source.install(os.environ[SNAPSHOT_VARIABLE])
+    if RESUME_PROBE_VARIABLE in os.environ:
+        from . import resume_probe
+
+        resume_probe.install()
