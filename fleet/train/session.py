@@ -208,6 +208,8 @@ class RankSession:
                     report=report and own, row=report, wait=wait, disjoint=draft.disjoint,
                     **({"snapshot": True} if snapshot else {}),
                 )  # fmt: skip
+            if own and self.link.greeting.get("drill"):
+                self.link.ask("drill", point="report", saved=report and staged is not None and not snapshot)
         except (ConnectionError, FileNotFoundError):
             if (own or draft) and not self.finished and self.link.folder.exists():
                 raise

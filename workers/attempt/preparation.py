@@ -12,6 +12,7 @@ from workers.attempt.context import AttemptContext
 from workers.attempt.rank_process import Launch, RankProcess
 from workers.attempt.rank_recovery import Regroup
 from workers.attempt.rendezvous import Rendezvous, StoreEndpoint
+from workers.attempt.resume_drill import Drill
 from workers.attempt.workspace import Workspace
 from workers.checkpoints.snapshots import Snapshots
 from workers.environments import runtimes
@@ -39,6 +40,7 @@ class Preparation:
         self._rendezvous: list[Rendezvous] = []
         self._files: asyncio.Task[Prepared] | None = None
         self.snapshots: Snapshots | None = None
+        self._drill: Drill | None = None
 
     def cancel(self) -> None:
         if self._files:
@@ -49,6 +51,8 @@ class Preparation:
             await asyncio.wait([self._files])
         for rendezvous in self._rendezvous:
             rendezvous.close()
+        if self._drill:
+            self._drill.close()
         if self.snapshots:
             await self.snapshots.close()
 
@@ -120,6 +124,9 @@ class Preparation:
             watch = functools.partial(Snapshots, ctx, workspace.checkpoint_dir, self._procs)
             self.snapshots = await ctx.node.in_thread(watch) if workspace.origin or ctx.spec.checkpoint_dir else watch()
             self.snapshots.start()
+        if ctx.spec.resume_drill and not self._drill:
+            self._drill = Drill(ctx, ctx.spec.resume_drill, workspace.checkpoint_dir, self._procs)
+            await self._drill.start()
         self._rendezvous.append(Rendezvous(ctx))
         endpoint = await self._rendezvous[-1].arrange(prepared.warm)
         # The first release's workers would never answer.
@@ -207,6 +214,7 @@ class Preparation:
             "node_cpus": ctx.node.info.resources.get(resources.CPU, 0) / resources.UNIT,
             "older_peers": len(ctx.nodes) > 1 and not ctx.plan.attempt.tag,
             "trial": self._trial_info(),
+            "drill": self._drill is not None,
         }
         return Launch(prepared.warm or ctx.node.fork_servers.plain(), request, rank_info)
 

@@ -67,6 +67,7 @@ class RankMessages:
         metric = ctx.spec.checkpoint_score or ctx.spec.env.get(METRIC_VARIABLE)
         is_script = ctx.spec.command or ctx.spec.checkpoint_dir
         self.scores = Scores(metric if is_script and rank == 0 and not ctx.is_driver else None)
+        self.on_drill: Callable[[int, dict[str, Any]], Awaitable[None]] | None = None
         self.session_pid: int | None = None
         self.held = 0
         """How many of the rank's requests wait for storage or its sweep. Such a wait is not a stall."""
@@ -146,6 +147,10 @@ class RankMessages:
                 self._ctx.peer_messages.post(message["topic"], self._rank, message["text"])
             case "read":
                 self._answer(reply, self._ctx.peer_messages.gather(message["topic"], 1, readers=0))
+            case "drill" if self.on_drill:
+                self._answer(reply, self._holding(self.on_drill(self._rank, message)))
+            case "drill":  # A job that a drill's rank has submitted inherits its variables.
+                reply(None)
             case "trace":
                 self.traces.handle(**message)
             case "counts":
