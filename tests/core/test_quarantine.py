@@ -35,6 +35,15 @@ def test_a_node_that_fails_three_jobs_which_then_work_elsewhere_is_quarantined(c
     assert nodes_of(core.submit()) == ["bad"]
 
 
+def test_the_kills_of_a_resume_drill_are_not_held_against_a_node(core, bad):
+    for program in "xyz":
+        job = core.submit(command=[program], max_failures=1, resume_drill={})
+        assert nodes_of(job) == ["bad"]
+        core.crash(job)
+        assert (bad.faults, job.suspects) == ([], [])
+        core.exit(job)
+
+
 def test_a_script_that_fails_everywhere_quarantines_nothing(core, bad):
     core.exit(core.submit(command=["fine"], workers=2))
     for _ in range(10):

@@ -23,7 +23,7 @@ from workers.checkpoints.checkpoint_dir import CheckpointDir
 
 Ending = Literal["kill", "stop"]
 
-_UNPACED_POLL_S = 0.1
+_POLL_S = 0.1
 
 
 class Drill:
@@ -56,6 +56,8 @@ class Drill:
             if self._kill and self._kill.after and self._position.has_reached(self._kill.after):
                 self._countdown = self._kill.delay
             self._tasks.append(ctx.start(self._act_unpaced(self._saves)))
+        else:
+            self._tasks.append(ctx.start(self._excuse_waits()))
 
     def close(self) -> None:
         for task in self._tasks:
@@ -103,18 +105,33 @@ class Drill:
         kill, is_last = self._kill, bool(self._stop and self._position.has_reached(self._stop))
         if not (is_last or (kill and kill.after and self._position.has_reached(kill.after))):
             return
-        if not await saves.wait_for_commit(is_reported=is_reported):
+        self._ctx.peer_messages.post("holding", 0, "yes")
+        is_committed = await saves.wait_for_commit(is_reported=is_reported)
+        self._ctx.peer_messages.post("holding", 0)
+        if not is_committed:
+            self._record("missed", 0, **self._position.model_dump())
             self._ctx.note(f"check-resume goes on to the next save, since save {self._position.saves} is not committed")
         elif is_last:
             await self._end("stop")
         elif kill:
             self._countdown = kill.delay if self._countdown is None else 0
 
+    async def _excuse_waits(self) -> None:
+        """While rank 0 is held on another node, this node's ranks wait for it, and that is not a stall."""
+        while True:
+            is_held = any(self._ctx.peer_messages.latest("holding").values())
+            messages = self._procs[min(self._procs)].messages
+            messages.held += is_held
+            try:
+                await asyncio.sleep(_POLL_S)
+            finally:
+                messages.held -= is_held
+
     async def _act_unpaced(self, saves: Saves) -> None:
         """A program with no steps and no reports cannot be held, so it is caught as soon as possible after a commit."""
         is_killed = bool(self._kill and self._kill.after is None)
         while not self._is_paced and (is_killed or (self._stop and self._stop.saves)):
-            await asyncio.sleep(_UNPACED_POLL_S)
+            await asyncio.sleep(_POLL_S)
             commits = await saves.count_snapshots()
             if not self._is_paced and self._procs[0].running and commits >= (self._stop.saves if self._stop else 1):
                 await self._end("kill" if is_killed else "stop")
