@@ -1,8 +1,9 @@
 """The commands that start jobs or check job files: `run`, `submit`, `pack`, `validate` and `schema`."""
 
 import contextlib
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, NoReturn
+from typing import TYPE_CHECKING, Annotated, Any, NoReturn
 
 import typer
 from typer import Option
@@ -14,6 +15,9 @@ from fleet.client.follow import follow
 from fleet.client.job import Job
 from fleet.model.errors import FleetError, SpecError
 from fleet.store.jobs.history import is_sweep
+
+if TYPE_CHECKING:
+    from fleet.launch.requests import Request
 
 HELP = {
     "run": "Run a job and follow it. Exits as the job does; Ctrl-C cancels it.",
@@ -84,19 +88,7 @@ def _launch(
     trace_steps: Annotated[str | None, Option(metavar="A:B", help="Run torch.profiler over these steps.")] = None,
     sets: Sets = None,
 ) -> None:
-    from fleet.launch import submitting
-
-    given: dict[str, Any] = {
-        **context.params,
-        "resources_per_worker": pairs("--resource", resource),
-        "label_selector": pairs("--label", label),
-        "env": pairs("--env", env),
-        "secrets": secret,
-    }
-    own = ("target", "resource", "label", "secret", "sets")
-    given = {key: list(value) if isinstance(value, tuple) else value for key, value in given.items()}
-    options = {key: value for key, value in given.items() if value not in (None, [], {}) and key not in own}
-    job = submitting.read(target, options, sets or ()).submit()
+    job = read_request(context.params).submit()
     if context.info_name == "submit":
         print(job.id, flush=True)
         _warn_if_stuck(job)
@@ -105,6 +97,23 @@ def _launch(
 
 
 run = submit = _launch
+
+
+def read_request(params: Mapping[str, Any]) -> "Request":
+    """The job that `run`'s parameters describe."""
+    from fleet.launch import submitting
+
+    given: dict[str, Any] = {
+        **params,
+        "resources_per_worker": pairs("--resource", params["resource"]),
+        "label_selector": pairs("--label", params["label"]),
+        "env": pairs("--env", params["env"]),
+        "secrets": params["secret"],
+    }
+    own = ("target", "resource", "label", "secret", "sets")
+    given = {key: list(value) if isinstance(value, tuple) else value for key, value in given.items()}
+    options = {key: value for key, value in given.items() if value not in (None, [], {}) and key not in own}
+    return submitting.read(given["target"], options, given["sets"] or ())
 
 
 def pack(folder: Annotated[Path, typer.Argument(metavar="[FOLDER]", help="Default: this folder.")] = Path()) -> None:

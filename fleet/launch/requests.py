@@ -30,13 +30,13 @@ class Request:
 
     def resolved(self) -> dict[str, Any]:
         """The validated spec with every default filled in. This does not contact the fleet."""
-        spec = self._checked()[0]
+        spec = self.checked()[0]
         unset = {name for name in CLIENT_FIELDS if not getattr(spec, name)}
         shown = {**spec.model_dump(mode="json", exclude=unset), "resume": spec.resume}
         return {**shown, "sweep": self.sweep.model_dump(mode="json")} if self.sweep else shown
 
     def submit(self) -> Job:
-        spec, folder = self._checked()
+        spec, folder = self.checked()
         self.warn()
         if self.sweep:
             from fleet.launch import sweeps
@@ -49,7 +49,8 @@ class Request:
         for warning in self.warnings:
             console.say(f"warning: {warning}")
 
-    def _checked(self) -> tuple[JobSpec, Path]:
+    def checked(self) -> tuple[JobSpec, Path]:
+        """The validated spec, and the folder that it is to run in."""
         with self.document.locating_errors():
             spec, folder = submitting.resolve(self.fields, self.folder)
         with self.document.locating_errors("command"):

@@ -2,6 +2,7 @@
 
 import os
 from collections import Counter, defaultdict
+from collections.abc import Collection
 from pathlib import Path
 
 from fleet.client.display import console
@@ -20,14 +21,14 @@ _CREDENTIALS = "credentials"
 _NAMES_SHOWN = 20
 
 
-def archive(root: Path, *, source_only: bool = False, always: Path | None = None) -> bytes:
-    """Pack a folder. `always` is sent even if it is ignored, and FLEET_HOME is never sent.
+def archive(root: Path, *, source_only: bool = False, always: Path | None = None, never: Collection[str] = ()) -> bytes:
+    """Pack a folder. `always` is sent even if it is ignored. FLEET_HOME and the folders in `never` are not sent.
 
     It prints what it leaves out, except what the user has listed in .fleetignore or .detignore.
     """
     if not root.is_dir():
         raise SpecError(f"the working folder {root} does not exist")
-    walk = _Walk(root, source_only)
+    walk = _Walk(root, source_only, never)
     try:
         walk.enter(str(root), Rules.at(root), set())
         if always:
@@ -54,8 +55,9 @@ def _explain(reason: str, names: list[str]) -> str:
 class _Walk:
     """Collects the files to send. Paths are strings, since pathlib would take longer than all of the compression."""
 
-    def __init__(self, root: Path, source_only: bool) -> None:
+    def __init__(self, root: Path, source_only: bool, never: Collection[str]) -> None:
         self._root, self._source_only, self._home = root, source_only, Settings.load().home
+        self._never = {os.path.realpath(root / folder) for folder in never}
         self.names: set[str] = set()
         self.left_behind: defaultdict[str, list[str]] = defaultdict(list)
         """The names that are not sent, by the reason."""
@@ -111,7 +113,7 @@ class _Walk:
         if not is_folder:
             return (entry.name.endswith(".py") or not self._source_only) and os.path.isfile(entry)
         environment = os.path.exists(f"{entry.path}/pyvenv.cfg") or os.path.exists(f"{entry.path}/conda-meta")
-        if environment or Path(entry) == self._home:
+        if environment or Path(entry) == self._home or (self._never and os.path.realpath(entry) in self._never):
             return False
         hidden = entry.name.startswith(".") or entry.name in _NEVER_SOURCE or not os.access(entry, os.R_OK | os.X_OK)
         return not (self._source_only and hidden)

@@ -7,7 +7,7 @@ import shutil
 import site
 import sys
 import sysconfig
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -75,11 +75,14 @@ def is_named_run(spec: JobSpec) -> bool:
     return bool(spec.name and spec.storage_path)
 
 
-def pack_command(fields: Mapping[str, Any], folder: Path, *, always_send: bool = False) -> PackedJob:
+def pack_command(
+    fields: Mapping[str, Any], folder: Path, *, always_send: bool = False, never: Collection[str] = ()
+) -> PackedJob:
+    """`never` are folders to leave out of the code that is sent."""
     spec, folder = resolve(fields, folder)
     if _has_stored_code(spec) or not spec.command:
         return PackedJob(spec, {}, ["."])
-    packed = _pack_folder(spec, folder, always_send or bool(spec.input))
+    packed = _pack_folder(spec, folder, always_send or bool(spec.input), never)
     if not is_named_run(spec):
         return packed
     from fleet.client.submission import source_inputs
@@ -87,7 +90,7 @@ def pack_command(fields: Mapping[str, Any], folder: Path, *, always_send: bool =
     return replace(packed, inputs=source_inputs.of_command(spec.command, folder))
 
 
-def _pack_folder(spec: JobSpec, folder: Path, always_send: bool) -> PackedJob:
+def _pack_folder(spec: JobSpec, folder: Path, always_send: bool, never: Collection[str]) -> PackedJob:
     local = connection.current().info().local
     script = check_script(spec, folder)
     if not (local or always_send) and (inherited := parent_job.same_code(spec, folder, script)):
@@ -114,7 +117,7 @@ def _pack_folder(spec: JobSpec, folder: Path, always_send: bool) -> PackedJob:
         position = layers.script_position(command)
         assert position
         command = [*command[:position], str(script.relative_to(folder)), *command[position + 1 :]]
-    code = packing.archive(folder, always=script)
+    code = packing.archive(folder, always=script, never=never)
     spec = spec.model_copy(update={"command": command, "working_dir": None})
     return PackedJob(spec, {"code": code}, _import_path(None if local else folder))
 
