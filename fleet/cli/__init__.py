@@ -15,6 +15,7 @@ from fleet.model.errors import FleetError, SpecError
 
 _MODULES = {
     "launch": "run submit pack validate schema",
+    "check_resume": "check-resume",
     "inspect": "status jobs nodes logs metrics trials checkpoints download",
     "profile": "profile",
     "control": "wait cancel pause resume",
@@ -27,7 +28,10 @@ _MODULES = {
 }
 _COMMANDS = {name: module for module, names in _MODULES.items() for name in names.split()}
 _LAUNCH: dict[str, Any] = {"allow_interspersed_args": False}  # Options end at the script, and the rest are its own.
-_PARSING = {"run": _LAUNCH, "submit": _LAUNCH, "priority": {"ignore_unknown_options": True}}  # -5 is a value.
+_PARSING = {
+    **dict.fromkeys(("run", "submit", "check-resume"), _LAUNCH),
+    "priority": {"ignore_unknown_options": True},  # -5 is a value.
+}
 
 
 def application(names: Iterable[str] = _COMMANDS) -> typer.Typer:
