@@ -112,6 +112,15 @@ def test_the_pages_on_watching_and_steering():
     job.cancel()
 
 
+def test_the_page_on_checking_a_resume():
+    cli("up", "--cpus", 2)
+    exact, differs = blocks("docs/check-resume.md", "text")
+    assert exact in typed("docs/check-resume.md")
+    shown = cli("check-resume", "--workers", 2, "examples/resume_mistakes.py", "--forget", "optimizer", code=1).stdout
+    for line in differs.splitlines():
+        assert re.split("…|differs in", line)[0] in shown
+
+
 def test_the_experiments_page_and_loading_its_model():
     cli("up", "--cpus", 2)
     assert "accuracy" in typed("docs/experiments.md")
