@@ -74,6 +74,8 @@ def _obstacle_in_spec(job: Job) -> str:
     spec = job.wanted
     if spec.checkpoint_dir:
         return "the job has a checkpoint_dir, whose files a replacement would not have"
+    if spec.resume_drill:
+        return "check-resume tests a restart from a checkpoint"
     if spec.helpers:
         return "the job has helpers"
     if spec.function and spec.function.gated:
