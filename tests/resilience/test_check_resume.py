@@ -124,6 +124,32 @@ def test_a_job_of_which_only_rank_0_reports_is_killed_after_its_slow_commit_whic
     assert verdict["kills"] == ["after optimizer step 6, to resume after step 6"]
 
 
+def test_a_recoverable_job_restarts_from_its_checkpoint_and_no_rank_is_replaced(cluster):
+    name = script("""
+        import torch
+        from fleet.train.torch import Recoverable, prepare_model
+
+        torch.distributed.init_process_group("gloo")
+        torch.manual_seed(torch.distributed.get_rank())
+        model = prepare_model(torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Dropout(), torch.nn.Linear(4, 1)))
+        optimizer = torch.optim.Adam(model.parameters())
+
+        def train_step():
+            optimizer.zero_grad()
+            (loss := model(torch.randn(8, 4)).pow(2).mean()).backward()
+            optimizer.step()
+            return loss.item()
+
+        training = Recoverable(model=model, optimizer=optimizer)
+        while training.step < 16:
+            loss = training.run(train_step)
+            if training.step % 4 == 0:
+                training.save({"loss": loss})
+    """)
+    kills = [f"after optimizer step {at}, to resume after step {saved}" for at, saved in ((4, 4), (10, 8), (12, 12))]
+    assert check(*SPREAD, name, expect="exact")["kills"] == kills
+
+
 def test_sharded_weights_are_compared_too(cluster):
     source = (ROOT / "examples/resume_mistakes.py").read_text().replace("= prepare_model(", "= fully_shard(")
     name = script(source.replace("import torch\n", "import torch\nfrom torch.distributed.fsdp import fully_shard\n"))

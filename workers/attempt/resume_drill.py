@@ -5,6 +5,7 @@ withholds its answer until a save is committed. So a kill lands at the same poin
 """
 
 import asyncio
+import contextlib
 import json
 import signal
 import time
@@ -12,7 +13,7 @@ from collections.abc import Mapping
 from typing import Any, Literal
 
 from fleet.model import events, layout
-from fleet.model.errors import MissingObjectError
+from fleet.model.errors import MissingObjectError, TransferCancelled
 from fleet.model.resume_drill import ROW_KIND, Position, ResumeDrill
 from fleet.store.objects.storage import open_storage
 from fleet.system import processes
@@ -77,7 +78,8 @@ class Drill:
             if point == "stepped":
                 self._position = Position(steps=self._position.steps + 1, saves=self._position.saves)
                 self._count_down()
-            else:
+                return
+            with contextlib.suppress(TransferCancelled):  # The attempt is over.
                 await self._advance(self._saves, is_step=point == "step", has_checkpoint=bool(message.get("saved")))
 
     async def _advance(self, saves: Saves, *, is_step: bool, has_checkpoint: bool) -> None:
@@ -132,7 +134,10 @@ class Drill:
         is_killed = bool(self._kill and self._kill.after is None)
         while not self._is_paced and (is_killed or (self._stop and self._stop.saves)):
             await asyncio.sleep(_POLL_S)
-            commits = await saves.count_snapshots()
+            try:
+                commits = await saves.count_snapshots()
+            except TransferCancelled:  # The attempt is over.
+                return
             if not self._is_paced and self._procs[0].running and commits >= (self._stop.saves if self._stop else 1):
                 await self._end("kill" if is_killed else "stop")
 
