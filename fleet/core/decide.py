@@ -146,6 +146,9 @@ def _record(state: State, out: Decision, job: Job, event: events.JobEvent) -> No
             retention.prune(state, out, job)
         case events.NamesCompared():
             name_clashes.record_answer(job, event)
+            snapshot_commits.record_clashes(job, event)
+        case events.SnapshotNamed():
+            snapshot_commits.record_names(out, job, event)
         case events.ManifestWritten():
             job.storage_trouble = ""
             if not snapshot_commits.record_manifest(state, out, job, event):

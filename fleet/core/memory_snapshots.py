@@ -210,4 +210,7 @@ def _upload(job: Job, name: str) -> SnapshotUpload | None:
     if commit is None or name not in commit.uploading:
         return None
     snapshot, ranks = commit.snapshot, tuple(commit.uploading[name])
-    return SnapshotUpload(snapshot.point.id, ranks, snapshot.folder, snapshot.disjoint, job.root, job.anchor)
+    compared = 0 if snapshot.disjoint else snapshot.part_count
+    return SnapshotUpload(
+        snapshot.point.id, ranks, snapshot.folder, snapshot.disjoint, job.root, job.anchor, compared, commit.clashes
+    )

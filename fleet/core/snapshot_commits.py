@@ -1,6 +1,7 @@
 """Commits a job's newest memory snapshot when the job stops for a while, so that its nodes' memory is not needed.
 
 The holders upload their parts under a `SnapshotOrder`, so this works with no live attempt, and from a peer's copy.
+Unless the parts are known to be disjoint, their names are first compared, as `fleet.core.name_clashes` describes.
 """
 
 from collections import defaultdict
@@ -8,9 +9,9 @@ from dataclasses import replace
 
 from fleet.core import changes, checkpoints, memory_snapshots
 from fleet.model import layout
-from fleet.model.checkpoints import Manifest, Part
-from fleet.model.commands import Decision, WriteManifest
-from fleet.model.events import ManifestWritten, SnapshotUploaded
+from fleet.model.checkpoints import Clashes, Manifest, Part
+from fleet.model.commands import CompareNames, Decision, WriteManifest
+from fleet.model.events import ManifestWritten, NamesCompared, SnapshotNamed, SnapshotUploaded
 from fleet.model.jobs import Job
 from fleet.model.memory_snapshots import Commit, JobSnapshots, MemorySnapshot
 from fleet.model.nodes import Node
@@ -53,6 +54,18 @@ def reroute(out: Decision, job: Job, problem: str) -> None:
     changes.warn(out, job, f"{problem}; the job goes on from storage, with that snapshot if it can be committed")
 
 
+def record_names(out: Decision, job: Job, event: SnapshotNamed) -> None:
+    commit = _commit_of(job, event.snapshot_id)
+    if commit and not commit.clashes and not event.names.keys() <= commit.names.keys():
+        commit.names |= event.names
+        _compare_names(out, job, commit)
+
+
+def record_clashes(job: Job, event: NamesCompared) -> None:
+    if job.snapshots and (commit := _commit_of(job, event.checkpoint_id)) and not commit.clashes:
+        commit.clashes, commit.names, job.snapshots.changed = event.clashes, {}, True
+
+
 def record_upload(out: Decision, job: Job, event: SnapshotUploaded) -> None:
     commit = _commit_of(job, event.snapshot_id)
     if commit is None or commit.uploading.get(event.node) != event.ranks:
@@ -89,9 +102,12 @@ def record_manifest(state: State, out: Decision, job: Job, event: ManifestWritte
 
 
 def take_over(out: Decision, job: Job) -> None:
-    if job.snapshots and (commit := job.snapshots.commit) and commit.manifest:
+    commit = job.snapshots.commit if job.snapshots else None
+    if commit and commit.manifest:
         _send_manifest(out, job, commit, commit.manifest)
         checkpoints.record_republished(job, commit.manifest.id)
+    elif commit:
+        _compare_names(out, job, commit)
 
 
 def _is_due(state: State, out: Decision, job: Job, snapshots: JobSnapshots, snapshot: MemorySnapshot) -> bool:
@@ -114,6 +130,13 @@ def _ids(snapshots: JobSnapshots) -> list[str]:
 def _commit_of(job: Job, snapshot_id: str) -> Commit | None:
     commit = job.snapshots.commit if job.snapshots else None
     return commit if commit and commit.snapshot.point.id == snapshot_id else None
+
+
+def _compare_names(out: Decision, job: Job, commit: Commit) -> None:
+    snapshot = commit.snapshot
+    if len(commit.names) == snapshot.part_count:
+        blank = Clashes(snapshot.point.index, snapshot.folder)
+        out.sends.append(CompareNames(job.id, job.root, snapshot.point.id, dict(commit.names), blank))
 
 
 def _send_manifest(out: Decision, job: Job, commit: Commit, manifest: Manifest) -> None:

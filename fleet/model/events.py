@@ -262,6 +262,14 @@ class SnapshotCopied(JobEvent):
     error: str | None = None
 
 
+@_stored_as("SnapshotNamed")
+class SnapshotNamed(JobEvent):
+    """As `PartNamed`, by rank, for the parts of a memory snapshot that a node is about to upload."""
+
+    snapshot_id: str
+    names: dict[int, list[str] | None]
+
+
 @_stored_as("SnapshotUploaded")
 class SnapshotUploaded(JobEvent):
     """A node has stored these ranks' parts of a memory snapshot, and the lists of their files, or has failed to."""

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from fleet.model.checkpoints import CommittedCheckpoint, Manifest
+from fleet.model.checkpoints import Clashes, CommittedCheckpoint, Manifest
 
 ORDER_PREFIX = "snapshots:"
 """With a job's id, this names a `SnapshotOrder` among a node's orders."""
@@ -33,6 +33,10 @@ class MemorySnapshot:
     """A node could not read it from its holders, so it has to go through storage."""
 
     @property
+    def part_count(self) -> int:
+        return sum(len(share.ranks) for share in self.shares)
+
+    @property
     def is_copying(self) -> bool:
         return any(share.copier for share in self.shares)
 
@@ -52,6 +56,9 @@ class Commit:
     """By rank, for the parts that are stored."""
     manifest: Manifest | None = None
     """Set once all parts are stored. It has no files, since their lists are in storage."""
+    names: dict[int, list[str] | None] = field(default_factory=dict)
+    """Each rank's names, until they have been compared. None stands for a list in storage."""
+    clashes: Clashes | None = None
 
 
 @dataclass(slots=True)
@@ -106,6 +113,9 @@ class SnapshotUpload:
     disjoint: bool
     root: str
     anchor: str | None
+    compared_parts: int = 0
+    """How many parts the snapshot has, if the node is to announce the names in its own and wait for `clashes`."""
+    clashes: Clashes | None = None
 
 
 @dataclass(slots=True, frozen=True)

@@ -5,7 +5,7 @@ import random
 import pytest
 
 from fleet.model import codec, commands, events, features
-from fleet.model.checkpoints import Part
+from fleet.model.checkpoints import Clashes, Part
 from fleet.model.jobs import Job
 from tests.core.harness import kept, nodes_of
 
@@ -170,6 +170,21 @@ def test_when_an_uploader_dies_its_peer_is_asked_for_its_part_alone(core):
     upload(core, job)
     assert (job.state, core.manifests[snapshot_id].ranks) == ("paused", [0, 1, 2])
     assert "has no number for 'loss'" in job.warnings[-1]
+
+
+def test_the_names_in_reported_files_are_compared_before_their_upload_by_whoever_leads(core, job):
+    snapshot_id, _ = (core.hold(job, rank, 1) for rank in range(2))
+    core.ask(job, "pause"), core.obey(job)
+    assert [order.upload.compared_parts for order in orders(core, job).values()] == [2, 2]
+    core.tell(events.SnapshotNamed(job.id, snapshot_id, {0: ["model"]}))
+    assert core.seen(commands.CompareNames) == []
+    core.tell(*[events.SnapshotNamed(job.id, snapshot_id, {1: None})] * 2)
+    core.state.jobs[job.id] = job = codec.decode(Job, codec.encode(job))
+    core.replace_leader()
+    first, second = core.seen(commands.CompareNames)
+    assert (first, first.names, first.blank) == (second, {0: ["model"], 1: None}, Clashes(1, "checkpoint"))
+    core.tell(events.NamesCompared(job.id, snapshot_id, first.blank))
+    assert [order.upload.clashes for order in orders(core, job).values()] == [first.blank] * 2
 
 
 def test_nodes_that_hold_nothing_have_no_order_once_the_attempt_has_ended(core, job):

@@ -6,7 +6,7 @@ SAME_AS_THE_CLASS = """
     Submitted Requested Prioritized Drained Undrained ClosureFound NodeForgotten TraceAsked Halted Unparked Amended
     Lent NodeJoined NodeGone RankClaimed RankFailed RankExited RankResumed RankStalled RankRevived RankInspected
     RankPassed PartReported PartStored Uploading Troubled TookOver Tick StartChosen PartNamed PartListed
-    NamesCompared Transferring PartHeld SnapshotCopied SnapshotUploaded
+    NamesCompared Transferring PartHeld SnapshotCopied SnapshotUploaded SnapshotNamed
 """
 RENAMED = {
     events.StorageChecked: "Found",

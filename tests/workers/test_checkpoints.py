@@ -14,6 +14,7 @@ from fleet.store.objects.storage import open_storage
 from fleet.store.redis import keys
 from fleet.train import Checkpoint, Result
 from tests.harness import Gate, attempt, cli, log_of, pids, reported, run, script, start, until
+from workers.checkpoints.placement import Backoff
 
 
 def contents(checkpoint):
@@ -283,22 +284,39 @@ def test_a_commit_copies_only_the_files_whose_names_clash(new_cluster, s3, proxy
 
 
 @pytest.mark.parametrize("how", ["synchronous", "staging is full"])
-def test_a_report_never_waits_for_another_ranks_names(new_cluster, s3, tmp_path, how):
-    script("from workers.checkpoints import placement\nplacement._WAIT_S = 3600", tmp_path / "patch/sitecustomize.py")
+def test_a_rank_that_the_others_wait_for_is_held_up_for_their_names_only_once(new_cluster, s3, tmp_path, how):
+    patch = """
+        from workers.checkpoints import placement
+        placement._WAIT_S, placement._BRIEF_S, record = 3600, 0.2, placement.Backoff.record_wait
+        def record_wait(self, answered):
+            placement._BRIEF_S = 3600
+            record(self, answered=answered)
+        placement.Backoff.record_wait = record_wait
+    """
+    script(patch, tmp_path / "patch/sitecustomize.py")
     own = new_cluster(s3.prefix(), FLEET_STAGING_MIB=1.5)
     own.add_worker("a", PYTHONPATH=f"{tmp_path / 'patch'}:{Path(fleet.__file__).parents[1]}")
     own.start()
     source = f"""
         RANK == 1 or wait_for("done")
         mode = train.CheckpointUploadMode.{"SYNC" if how == "synchronous" else "ASYNC"}
-        for n in range(2):
+        for n in range(3):
             save({{}}, {{str(RANK): str(n) * (1 << 20), "both": RANK}}, checkpoint_upload_mode=mode)
         Path(os.environ["GATES"], "done").touch()
     """
     found = [contents(checkpoint) for checkpoint in run(source, workers=2).checkpoints()]
     assert [{name: text[0] for name, text in each.items()} for each in found] == [
-        {"0": n, "1": n, "both": "0", ".fleet-ranks/1/both": "1"} for n in "01"
+        {"0": n, "1": n, "both": "0", ".fleet-ranks/1/both": "1"} for n in "012"
     ]
+
+
+def test_waits_in_vain_get_rarer_and_one_that_is_answered_ends_that():
+    backoff, waits = Backoff(), []
+    for part in range(1, 66):
+        backoff.record_part()
+        waits += [part] * backoff.allows_wait
+        backoff.record_wait(answered=part in (60, 61))
+    assert waits == [1, 10, 27, 60, 61, 62]
 
 
 def test_a_long_list_of_files_stays_out_of_redis_and_each_file_takes_one_request(new_cluster, s3, proxy):

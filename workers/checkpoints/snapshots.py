@@ -20,6 +20,7 @@ from workers.checkpoints import file_kinds, folders, saves, snapshot_parts
 from workers.checkpoints.checkpoint_dir import USES_MARKER, CheckpointDir
 from workers.checkpoints.folder_watch import FolderWatch
 from workers.checkpoints.folders import Entries, Entry, Listing
+from workers.checkpoints.snapshot_lists import ListExchange
 from workers.checkpoints.snapshot_parts import NodeFiles, SnapshotLayout
 from workers.checkpoints.snapshot_peers import FolderStatus, Peers, SnapshotRequest
 from workers.checkpoints.snapshot_reuse import StagedCopies
@@ -223,11 +224,11 @@ class Snapshots:
         uploads, size = self._lead.messages.uploads, folders.total_size(self._watch.listing.entries)
         staged = self._ctx.folder / f"snapshot{request.serial}"
         await uploads.reserve(size)
-        uploading = False
+        uploading, lists = False, ListExchange(self._ctx, self._peers, request)
         try:
             async with self._watch.polling:
                 listing, status, marked_ns = self._watch.listing, self._watch.status, self._watch.marked_ns
-            if (unchanged := await self._stage(request, listing, status, staged)) is not None:
+            if (unchanged := await self._stage(request, lists, listing, status, staged)) is not None:
                 await self._replace_kept_copy(request, staged, size, written := self._watch.written(listing))
                 self._upload(request, staged, size, written, unchanged)
                 uploading = True
@@ -236,6 +237,7 @@ class Snapshots:
                 # No node may let its ranks' exit end the attempt before the coordinator has heard of every part.
                 await self._peers.share(request, "reported", "")
             else:
+                await lists.discard()
                 await asyncio.sleep(_POLL_S)
         finally:
             if not uploading:
@@ -244,14 +246,14 @@ class Snapshots:
             self._taking = None
 
     async def _stage(
-        self, request: SnapshotRequest, listing: Listing, status: FolderStatus, staged: Path
+        self, request: SnapshotRequest, lists: ListExchange, listing: Listing, status: FolderStatus, staged: Path
     ) -> set[str] | None:
         """Copy this node's files to `staged`. Returns the unchanged ones, or None unless every part is whole."""
         node, fixed = self._ctx.node, self._watch.parts(listing)
         unread = self._watch.before_copy(listing)
         meant = status.ready and status.saves == request.saves[request.members.index(self._ctx.node_rank)]
         part = await node.in_thread(lambda: self._watch.list_node_files(listing)) if meant else ""
-        node_files = await self._peers.share(request, "offer", part)
+        node_files = await lists.share("offer", part)
         if not all(node_files.values()):
             return None
         layout = await node.in_thread(
@@ -280,7 +282,7 @@ class Snapshots:
                 if self._watch.marked_ns is not None:  # The script may be waiting for its removal.
                     self._watch.remove_marker(self._watch.marked_ns)
                 await asyncio.sleep(saves.QUIET_S)
-        answers = await self._peers.share(request, "copied", json.dumps(digests))
+        answers = await lists.share("copied", json.dumps(digests))
         copies = {node_rank: json.loads(text) for node_rank, text in answers.items()}
         if digests is None or None in copies.values():
             return None

@@ -17,7 +17,7 @@ from workers.attempt import failures
 from workers.attempt.context import AttemptContext
 from workers.checkpoints import part_upload
 from workers.checkpoints.local_copies import LocalCopies
-from workers.checkpoints.placement import Placement
+from workers.checkpoints.placement import Backoff, Placement
 from workers.checkpoints.snapshot_reuse import StoredCopies
 from workers.checkpoints.staged_files import StagedFiles
 from workers.errors import SetupError, printable
@@ -38,6 +38,7 @@ class Uploads:
         self._stored_copies = StoredCopies()
         self._placements: set[Placement] = set()
         """Those of the parts that have yet to be stored."""
+        self._backoff = Backoff()
         self._hurried = False
         self.last_reported = ""
         """The location in storage of the last checkpoint that the rank's program reported."""
@@ -51,7 +52,7 @@ class Uploads:
         node = self._ctx.node
         self.begun += 1
         if not node.staging.admits(self._ctx.job_id, size, self.pending):
-            self._stop_waiting()  # Otherwise this rank's report would be waiting for other ranks.
+            self._wait_briefly(self._backoff)
         await node.staging.take(self._ctx.job_id, size, lambda: self.pending)
         try:
             await self.local_copies.make_room(size, replaces_latest=replaces_latest)
@@ -71,9 +72,9 @@ class Uploads:
             self.hurry()
 
     def hurry(self) -> None:
-        """From now on, no upload waits for other ranks' names, since the node's time may be short."""
+        """From now on, no upload waits long for other ranks' names, since the node's time may be short."""
         self._hurried = True
-        self._stop_waiting()
+        self._wait_briefly()
 
     def describe(
         self,
@@ -128,12 +129,15 @@ class Uploads:
         # However many ranks and files a checkpoint has, Redis is given only so many names.
         writers = part.parts if complete else ctx.world_size
         inline_limit = limits.INLINE_FILES // (writers if self._rank else 1)
-        placement = Placement(ctx, self._rank, index, folder, owns_names=complete or disjoint or self._rank == 0)
+        placement = Placement(ctx, self._rank, index, folder, size, owns_names=complete or disjoint or self._rank == 0)
         if ctx.plan.attempt.lists_in_storage and writers > 1 and not (complete or disjoint):
             placement.announce(checkpoint_id, staged.folder, inline_limit)
         self._placements.add(placement)
-        if complete or awaited or self._hurried:  # Nothing that is independent of other ranks may queue behind them.
-            self._stop_waiting()
+        self._backoff.record_part()
+        if complete or awaited:  # Neither may wait long for other ranks, nor behind a part that does.
+            self._wait_briefly(self._backoff)
+        elif self._hurried:
+            self._wait_briefly()
         self.pending += 1
         upload = self._upload(self._last, checkpoint_id, placement, staged, size, unchanged, inline_limit)
         self._last = ctx.start(upload)
@@ -144,9 +148,9 @@ class Uploads:
         if self._last:
             await asyncio.wait([self._last])
 
-    def _stop_waiting(self) -> None:
+    def _wait_briefly(self, backoff: Backoff | None = None) -> None:
         for placement in self._placements:
-            placement.stop_waiting()
+            placement.wait_briefly(backoff)
 
     async def _upload(
         self,

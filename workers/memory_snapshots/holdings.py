@@ -27,6 +27,8 @@ from workers.node.shared_memory import Lease, Use
 T = TypeVar("T")
 
 _ANSWER_AGAIN_S = 10.0
+_NAMES_WAIT_S, _NAMES_WAIT_WHILE_STOPPING_S = 10.0, 2.0
+"""How long an upload waits for the other holders' names. Going without them only costs a copy."""
 
 Work = tuple[str, str, tuple[int, ...], str]
 """A job, a snapshot, some of its ranks, and whether to copy or upload their parts."""
@@ -161,12 +163,28 @@ class Holdings:
                 raise FleetError("it no longer has its parts")
             self._uploads.add(transfer := Transfer(node.settings.storage_timeout_s))
             try:
-                counts.extend(await self._in_thread(transfer, lambda: committing.upload(order, parts, transfer)))
+                placed = await self._compare_names(job_id, order, parts, transfer)
+                counts.extend(await self._in_thread(transfer, lambda: committing.upload(placed, parts, transfer)))
             finally:
                 self._uploads.remove(transfer)
 
         error = await _error_of(upload())
         await self._answer(events.SnapshotUploaded(job_id, order.snapshot_id, node.name, [*order.ranks], counts, error))
+
+    async def _compare_names(
+        self, job_id: str, order: SnapshotUpload, parts: list[HeldPart], transfer: Transfer
+    ) -> SnapshotUpload:
+        """Announce the parts' names. Return the order with the coordinator's answer, if that comes in time."""
+        if order.clashes or not order.compared_parts:
+            return order
+        names = await self._in_thread(transfer, lambda: committing.offer_names(order, parts))
+        self._node.writer.event(events.SnapshotNamed(job_id, order.snapshot_id, names))
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_NAMES_WAIT_WHILE_STOPPING_S if self._node.stopping else _NAMES_WAIT_S):
+                # This task is cancelled once the job's order has another upload, or none.
+                while any(order.ranks) and not (order := self._orders[job_id].upload or order).clashes:
+                    await self.changed()
+        return order
 
     async def _answer(self, event: events.Event) -> None:
         """Repeat it until the order changes. After a failover, the coordinator may have asked for the same again."""

@@ -1,11 +1,14 @@
 """The lists of a checkpoint's files that are too long for Redis. They stay in its slot until the commit."""
 
+import contextlib
 import hashlib
 import json
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from fleet.model import codec, layout, limits, rank_files
 from fleet.model.checkpoints import Clashes, File, Part
+from fleet.model.errors import StorageError
 from fleet.store.objects.storage import Storage
 from fleet.store.objects.transfers import SMALL_REQUESTS, in_parallel
 
@@ -16,8 +19,19 @@ class _FileList:
     requires: list[str]
 
 
-def put_names(root: Storage, checkpoint_id: str, rank: int, names: list[str]) -> None:
-    root.put(_key(checkpoint_id, f"{rank}.names"), json.dumps(names).encode())
+def offer_names(root: Storage, checkpoint_id: str, rank: int, names: list[str], inline_limit: int) -> list[str] | None:
+    """Return the names for an event to carry, or store them if they are too many."""
+    "".join(names).encode()  # An event can hold only text.
+    if len(names) <= inline_limit:
+        return names
+    put_text(root, checkpoint_id, f"{rank}.names", json.dumps(names))
+    return None
+
+
+def put_text(root: Storage, checkpoint_id: str, name: str, text: str) -> str:
+    """Returns the key."""
+    root.put(key := _key(checkpoint_id, name), text.encode())
+    return key
 
 
 def compare_names(root: Storage, checkpoint_id: str, names: dict[int, list[str] | None], blank: Clashes) -> Clashes:
@@ -39,8 +53,14 @@ def compare_names(root: Storage, checkpoint_id: str, names: dict[int, list[str] 
     return replace(blank, owners=key)
 
 
-def owners(root: Storage, clashes: Clashes) -> dict[str, int]:
-    return json.loads(root.get(clashes.owners)) if isinstance(clashes.owners, str) else clashes.owners
+def prefixes(root: Storage, rank: int, clashes: Clashes | None) -> Callable[[str], str]:
+    """The folder in the slot to which each of a rank's files goes. With no answer, they are all put aside."""
+    aside = f"{layout.PARTS}/{rank}"
+    if clashes and (folder := clashes.folder) and rank not in clashes.absent:
+        with contextlib.suppress(StorageError):
+            owners = json.loads(root.get(clashes.owners)) if isinstance(clashes.owners, str) else clashes.owners
+            return lambda name: folder if rank_files.keeps_name(rank, name, owners) else aside
+    return lambda _: aside
 
 
 def put_files(root: Storage, checkpoint_id: str, rank: int, files: list[File], requires: list[str]) -> None:

@@ -4,7 +4,7 @@ from fleet.model import events, layout, rank_files
 from fleet.model.checkpoints import File, Part
 
 _HUGE_S = 200
-_NAMES_WAIT_S = 30
+_NAMES_WAIT_S, _BRIEF_S = 30, 2
 
 
 def names_of(rank):
@@ -36,8 +36,8 @@ class Uploads:
         if announces:
             self._worker.later(world.storage.latency(), self._announce, checkpoint_id)
         self._waiting.append((checkpoint_id, run.reports, kind != "shared" or run.rank == 0))
-        if announces and run.rank and not run.attempt.order.stop:
-            self._worker.later(_NAMES_WAIT_S, self._place, checkpoint_id, None)
+        if announces and run.rank:
+            self._worker.later(_BRIEF_S if run.attempt.order.stop else _NAMES_WAIT_S, self._place, checkpoint_id, None)
         else:
             self._placed[checkpoint_id] = None
         if len(self._waiting) == 1:
