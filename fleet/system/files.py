@@ -1,8 +1,10 @@
 """File operations that the standard library lacks: atomic and durable writes, locks, and safe paths."""
 
 import contextlib
+import ctypes
 import errno
 import fcntl
+import functools
 import hashlib
 import itertools
 import json
@@ -20,7 +22,7 @@ PARTIAL = ".fleet-partial-"
 """The prefix of a temporary file that is still being written."""
 ABSENT = (errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG)
 """The only errors which prove that nothing is at a path."""
-_FICLONE = 0x40049409
+_FICLONE, _KEEP_SIZE = 0x40049409, 1
 
 _unsynced: set[Path] = set()
 """New folders that a crash could still lose. A thread must also sync those that another thread has just made."""
@@ -147,6 +149,18 @@ def write_at(file: FileIO, data: bytes, offset: int) -> None:
     written, view = 0, memoryview(data)
     while written < len(data):
         written += os.pwrite(file.fileno(), view[written:], offset + written)
+
+
+def reserve(file: FileIO, span: range) -> None:
+    """Allocate a span that is about to be written, which makes the writes cheaper. It is fine for that to fail."""
+    if sys.platform == "linux":
+        # Not `os.posix_fallocate`, which writes to every block if the file system cannot allocate.
+        _libc().fallocate(file.fileno(), _KEEP_SIZE, ctypes.c_int64(span.start), ctypes.c_int64(len(span)))
+
+
+@functools.cache
+def _libc() -> ctypes.CDLL:
+    return ctypes.CDLL(None)
 
 
 @contextlib.contextmanager

@@ -16,6 +16,7 @@ AT_BOTH_ENDS = {
     "train/test_state.py": ["a_killed_run_resumes", "a_state_of_the_first_format", "an_optimizer_over_two_models"],
     "train/test_state_kinds.py": ["every_kind_resumes"],
     "train/test_repeated_saves.py": None,
+    "train/test_shard_reads.py": None,
     "resilience/test_memory_snapshots.py": ["a_pause_commits"],
     "train/test_ordinary_process.py": ["the_scripts_own_definitions"],
     "train/test_loader.py": ["a_kill_in_mid_epoch", "a_stream_with_a_state_of_its_own"],

@@ -171,6 +171,8 @@ class Restore:
                         files.write_at(copy, data, offset)
 
                 span = range(run.start * BLOCK_BYTES, min(run.stop * BLOCK_BYTES, file.size))
+                if copy:
+                    files.reserve(copy, span)
                 if not self._root.read_span(file.key, span, file.size, take):
                     raise block_hashes.MismatchError
                 done.update(run)

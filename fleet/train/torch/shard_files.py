@@ -99,7 +99,7 @@ def write(tensors: dict[str, torch.Tensor], folder: Path, link: Link | None, *, 
 
 def chunks_of(tensor: torch.Tensor) -> Iterator[memoryview]:
     """The tensor's bytes, in row-major order."""
-    for chunk in _as_bytes(tensor).split(_CHUNK_BYTES) if tensor.numel() else ():
+    for chunk in as_bytes(tensor).split(_CHUNK_BYTES) if tensor.numel() else ():
         # Tensor.numpy() would leave the storage unable to be resized, which FSDP and offloading need.
         yield numpy.from_dlpack(chunk.cpu()).data
 
@@ -128,7 +128,7 @@ class _Writer(FileSystemWriter):
             return super().write_data(plan, planner)
         name, records = f"{plan.storage_data.prefix}0.distcp", list[_Record]()
         for item, piece in zip(plan.items, pieces, strict=True):
-            head, tail = _envelope(piece.dtype, piece.size())
+            head, tail = envelope(piece.dtype, piece.size())
             length, offset = len(head) + piece.nbytes + len(tail), records[-1].end if records else 0
             records.append(_Record(item, offset, head, piece.nbytes, tail + bytes(-length % _ALIGNMENT), length))
         _write_records(self._folder / name, records, planner, self._link)
@@ -166,7 +166,7 @@ def is_dense(value: Any) -> bool:
     return plain and not (value.is_quantized or value.is_meta or value.is_nested)
 
 
-def _as_bytes(tensor: torch.Tensor) -> torch.Tensor:
+def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
     flat = tensor.detach().resolve_conj().resolve_neg().contiguous().as_strided([tensor.numel()], [1])
     return flat.view(torch.uint8)
 
@@ -192,7 +192,7 @@ def _fill(mapping: shared_buffers.Mapping, records: Sequence[_Record], pieces: l
             memory[record.offset : start], memory[start + record.size : record.end] = record.head, record.tail
             if record.size:
                 is_queued = bool(piece.is_cuda and mapping.is_pinned)
-                window[start : start + record.size].copy_(_as_bytes(piece), non_blocking=is_queued)
+                window[start : start + record.size].copy_(as_bytes(piece), non_blocking=is_queued)
     finally:
         for gpu in gpus:
             torch.cuda.current_stream(gpu).synchronize()
@@ -234,10 +234,10 @@ class _Envelope(io.BytesIO):
 
 
 @functools.lru_cache(maxsize=4096)
-def _envelope(dtype: torch.dtype, size: torch.Size) -> tuple[bytes, bytes]:
+def envelope(dtype: torch.dtype, size: torch.Size) -> tuple[bytes, bytes]:
     """What `torch.save` writes before and after the bytes of such a tensor."""
     sink = _Envelope()
-    with torch.serialization.skip_data():
+    with torch.serialization.skip_data(), config.patch({"save.compute_crc32": False}):  # type: ignore[attr-defined]
         torch.save(torch.empty(size, dtype=dtype, device="cpu"), sink)
     assert sink.gap_at is not None or not math.prod(size)
     return sink.getvalue()[: sink.gap_at or 0], sink.getvalue()[sink.gap_at or 0 :]

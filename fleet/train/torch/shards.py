@@ -23,7 +23,7 @@ from torch.distributed.tensor import DTensor, Replicate
 from fleet.system import torch_internals
 from fleet.train import upgrades
 from fleet.train.link import Link
-from fleet.train.torch import replication, shard_files
+from fleet.train.torch import replication, shard_files, shard_reads
 from fleet.train.torch.shard_files import is_dense as is_dense
 
 KeyPath = tuple[Any, ...]
@@ -140,6 +140,10 @@ class _FileReader(FileSystemReader):
     def read_metadata(self, *args: Any, **kwargs: Any) -> Metadata:
         self._index = self._index or super().read_metadata(*args, **kwargs)
         return self._index
+
+    def read_data(self, plan: LoadPlan, planner: LoadPlanner) -> Any:
+        left = shard_reads.read(Path(self.path), self.storage_data, plan.items, planner)
+        return super().read_data(replace(plan, items=left), planner)
 
 
 class _FetchingReader(_FileReader):
