@@ -86,12 +86,6 @@ class AttemptContext:
         moved = sum(min(each.moved_bytes, each.expected_bytes) for each in alike)
         return TransferProgress(alike[0].direction, moved, sum(each.expected_bytes for each in alike))
 
-    def record_progress(self) -> None:
-        """Record progress that storage does not see, such as hashing. Any thread may call this."""
-        if self.closed:
-            raise TransferCancelled("the attempt is over")
-        self._progress_at = time.monotonic()
-
     def start(self, work: Coroutine[Any, Any, T]) -> "asyncio.Task[T]":
         """Run an essential task. If the task raises, the attempt fails."""
 

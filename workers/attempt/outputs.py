@@ -15,7 +15,7 @@ from fleet.store.checkpoints.folder_details import Details
 from fleet.store.jobs import outputs
 from fleet.store.jobs.outputs import Source
 from fleet.store.objects.storage import open_storage
-from fleet.store.objects.transfers import in_parallel
+from fleet.store.objects.transfers import in_parallel, record_progress
 from fleet.system import files, key_files, terminal
 from workers.attempt.context import AttemptContext
 from workers.checkpoints import file_kinds, folders
@@ -78,7 +78,7 @@ class Outputs:
         home, prefix = open_storage(ctx.plan.home), layout.outputs(ctx.job_id, *self.source)
         in_parallel(lambda name: home.put_file(f"{prefix}/{name}", self._folder / name), stored)
         if len(ctx.nodes) > 1:
-            digests = in_parallel(lambda name: files.sha256(self._folder / name, ctx.record_progress), stored)
+            digests = in_parallel(lambda name: files.sha256(self._folder / name, record_progress), stored)
             details.digests = dict(zip(stored, digests, strict=True))
             details.digests |= {name: details.digests[first] for name, first in details.hard_links.items()}
         if self.has_stored:

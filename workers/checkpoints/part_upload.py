@@ -1,6 +1,7 @@
 """Hashes one rank's part of a checkpoint and writes it to storage, from wherever its node has it."""
 
 import contextlib
+import contextvars
 import json
 import re
 from collections.abc import Callable, Mapping
@@ -40,7 +41,6 @@ def store(
     slot: str,
     staged: StagedFiles,
     prefix: Callable[[str], str],
-    on_hashing: Callable[[], object],
     copies: StoredCopies | None = None,
     known_hashes: Mapping[str, str] | None = None,
 ) -> StoredPart:
@@ -55,8 +55,8 @@ def store(
 
     def hash_file(name: str) -> str:
         if sizes[name] < block_hashes.SMALLEST_FILE_BYTES:
-            return files.sha256(staged.path(name), on_hashing)
-        digest, blocks[digest] = block_hashes.of_file(staged.path(name), on_hashing)
+            return files.sha256(staged.path(name), transfers.record_progress)
+        digest, blocks[digest] = block_hashes.of_file(staged.path(name), transfers.record_progress)
         return digest
 
     def put(name: str) -> None:
@@ -65,8 +65,9 @@ def store(
             root.put_file(key, staged.path(name))
 
     with ThreadPoolExecutor(2) as hashers:
-        # Hashing a large file can outlast its upload, so it counts as progress, and ends with the attempt.
-        hashing = {name: hashers.submit(hash_file, name) for name in sizes if name not in known_hashes}
+        # Hashing a large file can outlast its upload, so it counts as progress, and ends with the transfer.
+        unknown = (name for name in sizes if name not in known_hashes)
+        hashing = {name: hashers.submit(contextvars.copy_context().run, hash_file, name) for name in unknown}
         in_parallel(put, sizes, SMALL_REQUESTS if mostly_small else _LARGE_FILES_AT_ONCE)
         by_name = {name: File(name, size, sha256(name), f"{prefix(name)}/{name}") for name, size in sizes.items()}
     in_parallel(lambda digest: root.put(block_hashes.key(slot, digest), blocks[digest]), list(blocks))

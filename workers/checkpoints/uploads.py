@@ -205,8 +205,7 @@ class Uploads:
     ) -> tuple[list[File], list[str]]:
         root, slot = open_storage(self._ctx.plan.root), layout.slot(checkpoint_id)
         copies = self._stored_copies if layout.is_snapshot(checkpoint_id) else None
-        prefix, on_hashing = placement.prefixes(root), self._ctx.record_progress
-        stored = part_upload.store(root, slot, staged, prefix, on_hashing, copies, known_hashes)
+        stored = part_upload.store(root, slot, staged, placement.prefixes(root), copies, known_hashes)
         if copies:
             copies.remember(root, slot, stored.originals)
         if not isinstance(root, Folder):

@@ -26,7 +26,7 @@ def offer_names(order: SnapshotUpload, parts: list[HeldPart]) -> dict[int, list[
     return dict(zip(order.ranks, transfers.in_parallel(offer, zip(order.ranks, parts, strict=True)), strict=True))
 
 
-def upload(order: SnapshotUpload, parts: list[HeldPart], transfer: transfers.Transfer) -> list[int]:
+def upload(order: SnapshotUpload, parts: list[HeldPart]) -> list[int]:
     """Store each of the order's parts and its list of files. Return how many files each has."""
 
     def prefixes(rank: int) -> Callable[[str], str]:
@@ -37,7 +37,7 @@ def upload(order: SnapshotUpload, parts: list[HeldPart], transfer: transfers.Tra
     def store(rank_and_part: tuple[int, HeldPart]) -> int:
         rank, part = rank_and_part
         expected = {file.path: file.sha256 for file in part.listing().files}
-        stored = part_upload.store(root, slot, part.staged, prefixes(rank), transfer.record_local_progress)
+        stored = part_upload.store(root, slot, part.staged, prefixes(rank))
         blocks = {digest: digest_of(hashes) for digest, hashes in stored.blocks.items()}
         if {file.path: blocks.get(file.sha256, file.sha256) for file in stored.files} != expected:
             raise DamagedCheckpointError(f"rank {rank}'s part has changed since it was saved")

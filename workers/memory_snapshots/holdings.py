@@ -164,7 +164,7 @@ class Holdings:
             self._uploads.add(transfer := Transfer(node.settings.storage_timeout_s))
             try:
                 placed = await self._compare_names(job_id, order, parts, transfer)
-                counts.extend(await self._in_thread(transfer, lambda: committing.upload(placed, parts, transfer)))
+                counts.extend(await self._in_thread(transfer, lambda: committing.upload(placed, parts)))
             finally:
                 self._uploads.remove(transfer)
 

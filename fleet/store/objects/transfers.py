@@ -53,11 +53,6 @@ class Transfer:
         """Safe in any thread. `run` raises `TransferCancelled` once each open request has moved a chunk or ended."""
         self._cancelled.set()
 
-    def record_local_progress(self) -> None:
-        """Record progress that storage does not see, such as hashing. Safe in any thread."""
-        self.check()
-        self.progress_at = time.monotonic()
-
     def check(self) -> None:
         if self._cancelled.is_set():
             raise TransferCancelled("the transfer is no longer wanted")
@@ -148,7 +143,7 @@ def retrying(action: Callable[[], T]) -> T:
 
 
 def record_progress() -> None:
-    """Record progress that the current transfer will not have to repeat."""
+    """Record progress that the current transfer will not have to repeat, such as hashing."""
     if step := _current.get():
         step.transfer.progress_at = time.monotonic()
         step.transfer.check()
