@@ -144,7 +144,7 @@ def read_at(file: FileIO, size: int, offset: int) -> bytes:
     return data
 
 
-def write_at(file: FileIO, data: bytes, offset: int) -> None:
+def write_at(file: FileIO, data: bytes | memoryview, offset: int) -> None:
     """Write all of `data`. Threads may share the file."""
     written, view = 0, memoryview(data)
     while written < len(data):

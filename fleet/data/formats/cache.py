@@ -8,18 +8,23 @@ import shutil
 import time
 import zlib
 from collections.abc import Callable, Iterator
+from io import FileIO
 from pathlib import Path
 
+from fleet.system import files
 from fleet.system.settings import Settings
 
 _DISK_BLOCK = 4096
 _DOWNLOAD_WAIT_S = 30.0
 _STORE_WAIT_S = 2.0
 
+Data = bytes | memoryview
 
-def cached(key: str, download: Callable[[], bytes]) -> bytes:
+
+def cached(key: str, download: Callable[[], Data]) -> Data:
     """Return what `download` returns, which must be the same for every call with this key."""
     entry = _entry(key)
+    data: Data | None
     if (data := _load(entry)) is not None:
         return data
     claim = entry.with_suffix(".claim")
@@ -55,11 +60,11 @@ def _load(entry: Path) -> bytes | None:
     return data if checksum == zlib.crc32(data).to_bytes(4) else None
 
 
-def _store(entry: Path, data: bytes, settings: Settings) -> None:
+def _store(entry: Path, data: Data, settings: Settings) -> None:
     folder, needed, limit = entry.parent, _on_disk(len(data) + 4), settings.data_cache_bytes
     if needed > limit:
         return
-    total_file, partial = folder / ".used", folder / ".partial"
+    total_file, partial, checksum = folder / ".used", folder / ".partial", zlib.crc32(data).to_bytes(4)
     with _locked(folder / ".lock", _STORE_WAIT_S) as held:
         if not held:
             return
@@ -67,6 +72,7 @@ def _store(entry: Path, data: bytes, settings: Settings) -> None:
         try:
             used = int(total_file.read_text())
         except (OSError, ValueError):
+            total_file.unlink(missing_ok=True)
             used = _evict(folder, limit)
         if used + needed > limit:
             used = _evict(folder, min(limit - needed, limit * 9 // 10))  # With room to spare: counting is slow.
@@ -76,10 +82,14 @@ def _store(entry: Path, data: bytes, settings: Settings) -> None:
                 return
             used = _evict(folder, (used - short) * 9 // 10)
         # Counted before it is written, so a kill leaves the total too high, which the next eviction corrects.
-        total_file.write_text(str(used + needed))
+        # It is overwritten in place, since ext4 flushes a file that has been truncated.
+        with open(os.open(total_file, os.O_CREAT | os.O_WRONLY, 0o666), "w") as total:
+            total.write(f"{used + needed:020}")
         try:
-            with partial.open("wb") as file:
-                file.writelines((zlib.crc32(data).to_bytes(4), data))
+            with FileIO(partial, "w") as file:
+                files.reserve(file, range(len(checksum) + len(data)))
+                files.write_at(file, checksum, 0)
+                files.write_at(file, data, len(checksum))
             partial.replace(entry)
         finally:
             partial.unlink(missing_ok=True)

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
-from fleet.data.formats.cache import cached
+from fleet.data.formats.cache import Data, cached
 from fleet.model.errors import DataError, MissingObjectError, StorageError
 from fleet.store.objects.transfers import Transfer
 from fleet.system.settings import Settings
@@ -42,11 +42,23 @@ class File:
 
     def read(self, start: int, stop: int, *, scanning: bool = False) -> bytes:
         """Read a byte range. A scan fails quickly, and bypasses the cache because ranks ask for other ranges."""
+        return bytes(self.view(start, stop, scanning=scanning))
 
-        def download() -> bytes:
-            data = request(self.url, lambda bucket, key: bucket.get_range(key, start, stop, self.version), scanning)
-            if data is None:
+    def view(
+        self, start: int, stop: int, *, scanning: bool = False, on_download: Callable[[Data], object] = lambda _: None
+    ) -> Data:
+        """As `read`, but a download stays in Arrow's memory, whose pages cost less than those of new bytes.
+
+        `on_download` is given it before it is written to the cache.
+        """
+
+        def download() -> memoryview:
+            import pyarrow
+
+            data = memoryview(pyarrow.allocate_buffer(stop - start)).cast("B")
+            if not request(self.url, lambda bucket, key: bucket.get_range(key, start, self.version, data), scanning):
                 raise self.changed_error()
+            on_download(data)
             return data
 
         if start >= (stop := min(stop, self.size)):
@@ -72,7 +84,7 @@ class File:
 def read_bytes(url: str) -> bytes:
     """Read the whole of a file that never changes, such as one named after its hash."""
     if is_remote(url):
-        return cached(url, lambda: request(url, lambda bucket, key: bucket.get(key), scanning=False))
+        return bytes(cached(url, lambda: request(url, lambda bucket, key: bucket.get(key), scanning=False)))
     with local_errors(url):
         return Path(url).read_bytes()
 

@@ -3,13 +3,15 @@
 import bisect
 import io
 from collections.abc import Iterable
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 
+from fleet.data.formats.cache import Data
 from fleet.data.formats.files import THREADS, File, thread_pool
 from fleet.model.limits import KIB, MIB
 
 REQUEST_BYTES = 4 * MIB
 _WINDOW_BYTES = 16 * MIB
+_CACHING_WAIT_S = 2.0
 
 
 class RangeReader(io.RawIOBase):
@@ -20,7 +22,9 @@ class RangeReader(io.RawIOBase):
 
     def __init__(self, file: File, spans: Iterable[tuple[int, int]], *, scanning: bool = False) -> None:
         self._file, self._scanning, self._position = file, scanning, 0
-        self._downloads: dict[int, Future[bytes]] = {}
+        self._downloads: dict[int, Future[Data]] = {}
+        self._caching: set[Future[None]] = set()
+        """For each range that has been downloaded and is still being written to the cache."""
         self._spans: list[range] = []  # Each range holds the offsets at which the span's requests start.
         self._pool = thread_pool(file.url)
         wanted = sorted(spans)
@@ -54,9 +58,11 @@ class RangeReader(io.RawIOBase):
         if hasattr(self, "_pool"):
             self._pool.shutdown(wait=False, cancel_futures=True)
         self._downloads.clear()
+        if self._caching:
+            wait(self._caching.copy(), _CACHING_WAIT_S)
         super().close()
 
-    def _read_part(self, stop: int) -> bytes:
+    def _read_part(self, stop: int) -> Data:
         number = bisect.bisect_right(self._spans, self._position, key=lambda span: span.start) - 1
         if number < 0 or self._position >= (span := self._spans[number]).stop:
             return self._file.read(self._position, stop, scanning=self._scanning)
@@ -70,4 +76,24 @@ class RangeReader(io.RawIOBase):
         for start in range(first, span.stop, span.step)[:requests]:
             if start not in self._downloads:
                 stop = min(start + span.step, span.stop)
-                self._downloads[start] = self._pool.submit(self._file.read, start, stop, scanning=self._scanning)
+                self._downloads[start] = Future()
+                self._pool.submit(self._fetch, start, stop, self._downloads[start])
+
+    def _fetch(self, start: int, stop: int, download: Future[Data]) -> None:
+        """The reader gets the bytes before the cache does, so it decodes them while they are being written."""
+        caching = Future[None]()
+
+        def hand_over(data: Data) -> None:
+            self._caching.add(caching)
+            download.set_result(data)
+
+        try:
+            data = self._file.view(start, stop, scanning=self._scanning, on_download=hand_over)
+            if not download.done():
+                download.set_result(data)
+        except BaseException as error:
+            if not download.done():
+                download.set_exception(error)
+        finally:
+            caching.set_result(None)
+            self._caching.discard(caching)

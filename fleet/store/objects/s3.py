@@ -55,9 +55,9 @@ class Bucket:
     def get(self, key: str) -> bytes:
         return s3_downloads.read(self._api, self._key(key))
 
-    def get_range(self, key: str, start: int, stop: int, etag: str) -> bytes | None:
-        """Read a range of the version with this ETag. Returns None if the object has been replaced."""
-        return s3_downloads.read_range(self._api, self._key(key), range(start, stop), etag)
+    def get_range(self, key: str, start: int, etag: str, buffer: memoryview) -> bool:
+        """Fill the buffer from the version with this ETag. Returns False if the object has been replaced."""
+        return s3_downloads.read_range(self._api, self._key(key), start, etag, buffer)
 
     def describe(self, key: str) -> tuple[int, str]:
         """An object's size and ETag."""

@@ -31,14 +31,17 @@ def sha256(api: Api, key: str) -> str:
     return _feed(api, key, hashlib.sha256, lambda digest, chunk: digest.update(chunk)).hexdigest()
 
 
-def read_range(api: Api, key: str, span: range, etag: str) -> bytes | None:
-    """None if the object has been replaced."""
-    buffer = io.BytesIO()
+def read_range(api: Api, key: str, start: int, etag: str, buffer: memoryview) -> bool:
+    """Fill the buffer. False if the object has been replaced."""
+
+    def write(chunk: bytes, offset: int) -> None:
+        buffer[offset - start : offset - start + len(chunk)] = chunk
+
     try:
-        _stream(api, key, span, etag, lambda chunk, _: buffer.write(chunk), None)
+        _stream(api, key, range(start, start + len(buffer)), etag, write, None)
     except _Replaced:
-        return None
-    return buffer.getvalue()
+        return False
+    return True
 
 
 def read_span(api: Api, key: str, span: range, size: int, write: Writer) -> bool:

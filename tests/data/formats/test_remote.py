@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from fleet.data.formats import csv, json, parquet, ranges, text
+from fleet.data.formats import cache, csv, json, parquet, ranges, text
 from fleet.data.formats.files import read_bytes
 from fleet.model.errors import DataError
 from fleet.model.limits import KIB, MIB
@@ -25,9 +25,9 @@ def downloads(monkeypatch):
     """The length of each range that is asked of the server."""
     lengths, real = [], Bucket.get_range
 
-    def get_range(self, key, start, stop, etag):
-        lengths.append(stop - start)
-        return real(self, key, start, stop, etag)
+    def get_range(self, key, start, etag, buffer):
+        lengths.append(len(buffer))
+        return real(self, key, start, etag, buffer)
 
     monkeypatch.setattr(Bucket, "get_range", get_range)
     return lengths
@@ -92,6 +92,17 @@ def test_ranges_are_fetched_side_by_side(s3_server, proxy, monkeypatch):
 
     proxy.rule = rule
     assert part(block, 9, 10) == [dict.fromkeys("abcd", 9)]
+
+
+def test_rows_are_given_while_their_bytes_are_still_being_cached(s3, downloads, monkeypatch):
+    [block] = parquet.scan(upload(s3, f"{s3.prefix()}/a.parquet", parquet_bytes(1000)))
+    part(block, 0, 1, ["a"])
+    given, store = threading.Event(), cache._store
+    monkeypatch.setattr(cache, "_store", lambda *arguments: given.wait(20) and store(*arguments))
+    for _ in block.read(0, block.rows, None):
+        given.set()
+    downloads.clear()
+    assert (len(rows([block])), downloads) == (1000, [])
 
 
 @pytest.mark.parametrize("scan", [csv.scan, parquet.scan])
