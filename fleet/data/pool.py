@@ -69,7 +69,8 @@ class Pool:
 
     def close(self) -> None:
         """Kill the processes, and those that their transforms have started."""
-        for process in self._workers.values() if os.getpid() == self._owner else ():
+        # A pool with no processes may be closed as the interpreter ends, when this module's names are gone.
+        for process in self._workers.values() if self._workers and os.getpid() == self._owner else ():
             descendants = []
             if process.is_alive():
                 with contextlib.suppress(psutil.Error):
