@@ -11,6 +11,8 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, Self
 
+import cloudpickle
+
 import fleet
 from benchmarks.launchers.ray_driver import run_script
 from benchmarks.workload import RANKS, ROOT, TIMEOUT_S, Workload, check
@@ -62,13 +64,16 @@ class Fleet(contextlib.ExitStack):
         if dataset:
             rows = read_parquet(dataset["path"])
             datasets["train"] = rows.random_shuffle() if dataset["shuffle"] else rows
-        TorchTrainer(
-            run_script,
-            train_loop_config={"command": workload.command("fleet")},
-            scaling_config=ScalingConfig(RANKS),
-            run_config=RunConfig(verbose=0),
-            datasets=datasets,
-        ).fit()
+        # From this checkout, the job's own `fleet` folder would make its ranks start in fresh interpreters.
+        cloudpickle.register_pickle_by_value(sys.modules[run_script.__module__])
+        with contextlib.chdir(tempfile.mkdtemp(dir=self._folder)):
+            TorchTrainer(
+                run_script,
+                train_loop_config={"command": workload.command("fleet")},
+                scaling_config=ScalingConfig(RANKS),
+                run_config=RunConfig(verbose=0),
+                datasets=datasets,
+            ).fit()
 
     def sweep(self, arguments: Mapping[str, object], *, torch: bool, library: str = "fleet") -> None:
         """Call `benchmarks.trials.run` with these, in a program of its own that may have imported torch."""
