@@ -194,3 +194,14 @@ def test_ranks_that_outstay_the_grace_period_are_killed_and_the_job_still_resume
     assert "did not stop within 1 s" in job.status()["warnings"][0]
     job.resume()
     assert job.wait(60) == "succeeded"
+
+
+def test_a_rank_on_a_node_that_uses_s3_builds_its_client_without_parsing_botocores_models(cluster):
+    source = """
+        from fleet.store.objects.s3 import Bucket
+        opened = []
+        sys.addaudithook(lambda event, arguments: event == "open" and opened.append(str(arguments[0])))
+        Bucket("s3://fleet").connect()
+        assert not [path for path in opened if "service-2.json" in path or "endpoint" in os.path.basename(path)], opened
+    """
+    assert start(source).wait(60) == "succeeded"

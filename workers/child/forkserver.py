@@ -50,6 +50,8 @@ def main() -> None:
         for name in _PRELOAD[kind]:
             importlib.import_module(name)
         _preload(control, sys.argv[2:-1])
+        if kind == "warm":
+            _preload_s3()
         sys.modules["workers.child.rank"].prepare_forks()
         # Frozen objects are never visited by a rank's collector, so their pages stay shared.
         gc.freeze()
@@ -61,6 +63,13 @@ def main() -> None:
     from workers.child import rank
 
     rank.run_forked(request)
+
+
+def _preload_s3() -> None:
+    """On a node that is set up for S3, spare each rank that reads from it the start of botocore."""
+    if os.environ.get("FLEET_STORAGE", "").startswith("s3://") or any(name.startswith("AWS_") for name in os.environ):
+        with contextlib.suppress(Exception):  # A rank that needs it meets the same trouble, and reports it.
+            importlib.import_module("fleet.store.objects.s3_session").load_models()
 
 
 def _preload(control: socket.socket, names: list[str]) -> None:

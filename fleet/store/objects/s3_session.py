@@ -67,6 +67,14 @@ def current() -> Session:
     return _session(os.getpid(), settings)
 
 
+def load_models() -> None:
+    """Parse what every client is built from, in a process that is about to be forked. No credentials are read."""
+    models = _service_models()
+    for kind in ("service-2", "endpoint-rule-set-1"):
+        models.load_service_model("s3", kind, api_version=None)
+    models.load_data_with_path("endpoints")
+
+
 def keys_of(client: Any) -> Any:
     """The `access_key`, `secret_key` and `token` with which the client signs now."""
     return client.fleet_credentials.get_frozen_credentials()
