@@ -24,7 +24,7 @@ def torchrun(workload: Workload, max_failures: int = 0) -> contextlib.AbstractCo
 def standalone(workload: Workload, max_failures: int = 0) -> contextlib.AbstractContextManager[None]:
     """The same, for a workload that starts and replaces its own ranks."""
     variables = {"OMP_NUM_THREADS": "1", "RANK": "0", "WORLD_SIZE": str(RANKS), "MAX_FAILURES": str(max_failures)}
-    return _running(workload, [sys.executable, *workload.command(None)], variables)
+    return _running(workload, [sys.executable, *workload.command(None)], variables | {"RUST_LOG": "error"})
 
 
 @contextlib.contextmanager

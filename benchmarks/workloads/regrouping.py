@@ -7,8 +7,10 @@ import gc
 import os
 import signal
 import socket
+import sys
 import time
 import traceback
+import types
 from collections.abc import Callable
 from datetime import timedelta
 
@@ -26,6 +28,8 @@ _groups = []
 """Gloo's destructor can deadlock."""
 
 if CONFIG["side"] == "torchft":
+    # Its telemetry, which is off by default, imports a name that OpenTelemetry no longer has.
+    sys.modules["torchft.otel"] = types.SimpleNamespace(setup_logger=lambda _: None)
     import torchft
     from torchft._torchft import LighthouseServer
     from torchft.checkpointing.pg_transport import PGTransport
@@ -91,8 +95,19 @@ def with_torchft(rank: int, _generation: int, port: int) -> None:
         hostname="127.0.0.1",
         checkpoint_transport=PGTransport(group, timedelta(seconds=60), torch.device("cpu")),
     )
-    learner = Learner(ROWS, lambda network: torchft.DistributedDataParallel(manager, network))
-    learner.optimizer = torchft.Optimizer(manager, learner.optimizer)
+    learner = Learner(ROWS, lambda network: network)
+
+    class Averaging(torchft.Optimizer):
+        """In torchft's own DDP, an assertion ends the survivor when its peer dies in an all-reduce."""
+
+        def step(self) -> None:
+            gradients = [parameter.grad for parameter in learner.network.parameters()]
+            manager.allreduce(flat := torch.cat([each.flatten() for each in gradients])).wait()
+            for gradient, mean in zip(gradients, flat.split([each.numel() for each in gradients]), strict=True):
+                gradient.copy_(mean.view_as(gradient))
+            super().step()
+
+    learner.optimizer = Averaging(manager, learner.optimizer)
     note("started", pid=os.getpid())
     while not should_stop():
         began, before = time.monotonic(), manager.current_step()

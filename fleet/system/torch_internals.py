@@ -133,7 +133,8 @@ def destroy_groups() -> None:
 
 def abort_nccl_groups(device: torch.device) -> None:
     """As torch's `_abort_process_group`, which would also forget the groups under the thread that uses them."""
-    backends = [group._get_backend(device) for group in all_groups() if "nccl" in dist.get_backend_config(group)]
+    on_gpu = [group._get_backend(device) for group in all_groups() if torch.device("cuda") in group._device_types]
+    backends = [backend for backend in on_gpu if backend.name() == "nccl"]
     if backends:
         backends[0]._group_start()  # Separate aborts can wait for each other.
         for backend in backends:

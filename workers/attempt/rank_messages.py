@@ -159,6 +159,8 @@ class RankMessages:
                 self.recovery.offer(**message)
             case "next_order":
                 self._answer(reply, self.recovery.next_order(**message))
+            case "expect_order":
+                self._answer(reply, self.recovery.expect_order(**message))
             case "catch_up":
                 self._catch_up(**message)
             case "lost_checkpoint":

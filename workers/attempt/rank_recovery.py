@@ -1,11 +1,18 @@
 """Handles a rank's messages about live recovery. `fleet.train.torch.recovery` is the rank's side."""
 
 import asyncio
+import contextlib
 from dataclasses import asdict, dataclass
 from typing import Any
 
+import redis
+
 from fleet.model import events
+from fleet.store.redis import keys
 from workers.attempt.context import AttemptContext
+
+_LEAST_PATIENCE_S = 60.0
+_CHECK_EVERY_S = 2.0
 
 
 @dataclass(frozen=True)
@@ -46,6 +53,23 @@ class RankRecovery:
             self._changed.clear()
             await self._changed.wait()
         return asdict(self._order)
+
+    async def expect_order(self, after: int) -> bool:
+        """For a rank that has lost a peer: whether an order comes. None does if only the network between them failed.
+
+        Time in which no coordinator could have sent one does not count.
+        """
+        node, order = self._ctx.node, self._ctx.node.start(self.next_order(after))
+        patience_s = max(_LEAST_PATIENCE_S, 4 * node.settings.node_timeout_s)
+        try:
+            while patience_s > 0 and not (await asyncio.wait([order], timeout=_CHECK_EVERY_S))[0]:
+                with contextlib.suppress(redis.RedisError, OSError):
+                    patience_s -= _CHECK_EVERY_S * await asyncio.wait_for(
+                        node.redis.exists(keys.LEADER), _CHECK_EVERY_S
+                    )
+            return order.done() and order.result() is not None
+        finally:
+            order.cancel()
 
     def offer(self, obstacle: str) -> None:
         self._ctx.send(events.RecoveryOffered(*self._ctx.ids, self._rank, obstacle))

@@ -26,7 +26,13 @@ _PRELOAD = {
     "plain": (),
     "lean": (*_COMMON, "fleet.tune.runtime.driver_process"),
     # torch._dynamo is imported by every optimizer and by DDP, and takes almost as long as torch itself.
-    "warm": ("torch", "torch._dynamo", "fleet.train.torch.stateful", *_COMMON),
+    "warm": (
+        "torch",
+        "torch._dynamo",
+        "fleet.train.torch.recovery.obstacles",
+        "fleet.train.torch.recovery.units",
+        *_COMMON,
+    ),
 }
 _SPARE_AFTER_S = 0.1
 """Copying torch's page tables takes 10 ms per rank, so spares are forked once the server has been idle this long."""

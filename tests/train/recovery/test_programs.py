@@ -1,6 +1,8 @@
 """Other shapes of program. Each either recovers live, or restarts and says why; none gives another result."""
 
 import os
+import re
+import shutil
 import signal
 import textwrap
 from pathlib import Path
@@ -12,7 +14,7 @@ import fleet
 import fleet.data
 from fleet import train
 from fleet.train.torch import Recoverable, TorchTrainer, prepare_model
-from tests.harness import Gate, log_of, reported, run, start, until
+from tests.harness import Gate, cli, log_of, reported, run, start, until
 from tests.train.recovery import helpers
 from tests.train.recovery.helpers import replacements
 
@@ -159,6 +161,7 @@ RESTARTS = {
         model.register_comm_hook(None, allreduce_hook)
     """,
     "makes a torch.distributed call before its first step": "dist.broadcast(seed := torch.tensor(RANK), 0)",
+    "FLEET_LIVE_RECOVERY=0": "os.environ['FLEET_LIVE_RECOVERY'] = '0'",
     "more than one Recoverable": "Recoverable(model=model)",
     "change them only inside Recoverable.run": """
         def batch(number, plain=batch):
@@ -330,6 +333,14 @@ def test_a_trainers_dataset_goes_on_from_the_lost_ranks_place(cluster):
     assert (killed.return_value, len(calm.metrics_history)) == (18, 18)
     job = fleet.get_job(killed.path.rpartition("/")[2])
     assert (len(job.status()["attempts"]), len(replacements(job))) == (1, 4), log_of(job)
+
+
+def test_the_example_prints_the_same_with_kills_as_without(cluster):
+    example = shutil.copy(Path(__file__).parents[3] / "examples/live_recovery.py", ".")
+    options = ("run", "--workers", 3, "--max-failures", 2, example, "--epochs", 5)
+    calm, killed = cli(*options), cli(*options, "--kill-at", 40, 90)
+    assert re.findall("accuracy 0.9.*", killed.stdout) == re.findall("accuracy 0.9.*", calm.stdout) != []
+    assert (killed.stderr + killed.stdout).count("has its state from its peers") == 2
 
 
 def test_outside_a_job_it_only_counts_steps():

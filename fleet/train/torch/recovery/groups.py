@@ -60,10 +60,9 @@ class Groups:
         Gloo has no abort, but a receive that times out closes all of its group's connections.
         """
         for group in torch_internals.all_groups():
-            if "gloo" in dist.get_backend_config(group):
-                for peer in set(range(self.size)) - {self.rank}:
-                    with contextlib.suppress(RuntimeError):
-                        group.recv([torch.zeros(1, device="cpu")], peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))
+            for peer in set(range(group.size())) - {group.rank()}:
+                with contextlib.suppress(RuntimeError):  # Also raised by a group that has only NCCL.
+                    group.recv([torch.zeros(1, device="cpu")], peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))
 
     def break_nccl(self) -> None:
         """Collectives that are under way then end without an error, and leave anything in their tensors."""

@@ -73,6 +73,7 @@ class Mirror:
         self._group: Any = None
         self._buddy, self._peer_wants_entries = 0, False
         self._inboxes: dict[int, torch.Tensor] = {}
+        self._receiving: dict[int, Any] = {}
         self._buddys_capacity = 0
 
     def connect(self, group: Any, nodes: Sequence[str]) -> None:
@@ -80,11 +81,16 @@ class Mirror:
         chosen = buddies(nodes)
         self._group, self._buddy, self._buddys_capacity = group, chosen[self._rank], _FIRST_CAPACITY
         self._inboxes = {rank: _room(_FIRST_CAPACITY) for rank, buddy in enumerate(chosen) if buddy == self._rank}
-        self.slices = [self._rank, *self._inboxes]
+        self.slices, self._receiving = [self._rank, *self._inboxes], {}
         arrived: dict[int, Trail] = self._exchange(self.own)
         self.wards |= arrived
         self._agree_on_entries()
         self.wards = arrived
+
+    def expect(self) -> None:
+        """Gloo sends only once it has heard that the receiver is ready, which it can hear while the step is running."""
+        if not self._receiving:
+            self._receiving = {rank: self._group.recv([inbox], rank, _MESSAGE) for rank, inbox in self._inboxes.items()}
 
     def send(self, record: Record | None, rows: list[row_log.Row]) -> None:
         """Give a record to the buddy, and take each ward's. Every rank must call it."""
@@ -113,7 +119,8 @@ class Mirror:
         """A message normally takes one trip. What does not fit follows, and both ends then allow for more."""
         group, data = self._group, pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
         whole = torch.frombuffer(bytearray(_HEADER.pack(len(data))) + data, dtype=torch.uint8)
-        receiving = {rank: group.recv([inbox], rank, _MESSAGE) for rank, inbox in self._inboxes.items()}
+        self.expect()
+        receiving, self._receiving = self._receiving, {}
         sending = [group.send([whole[: self._buddys_capacity]], self._buddy, _MESSAGE)]
         if len(whole) > self._buddys_capacity:
             sending.append(group.send([whole[self._buddys_capacity :]], self._buddy, _REST))

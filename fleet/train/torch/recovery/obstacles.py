@@ -14,6 +14,8 @@ from fleet.train.torch import ddp_buckets, host_group, optimizers, parallel_mode
 
 
 def find(objects: Mapping[str, Any], link: Link) -> str:
+    if os.environ.get("FLEET_LIVE_RECOVERY") == "0":
+        return "FLEET_LIVE_RECOVERY=0 is set"
     modules = {name: obj for name, obj in objects.items() if isinstance(obj, torch.nn.Module)}
     for name, obj in objects.items():
         if optimizers.is_partitioned(obj) or (name in modules and _is_sharded(obj)):

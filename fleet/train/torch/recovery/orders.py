@@ -14,8 +14,6 @@ from fleet.train.torch.recovery.groups import Groups
 
 Activity = Literal["between", "in a unit", "recovering"]
 
-_ORDER_WAIT_S = 120.0
-"""How long a rank that has lost a peer waits to hear why. It may take the coordinator a while to miss a node."""
 _ABORT_S = 30.0
 _PATIENCE_IN_UNITS = 10
 _AGAIN_S = 0.1
@@ -52,8 +50,10 @@ class Orders:
         if not PEER_ERROR.search(f"{type(error).__name__} {error}"):
             # An aborted NCCL collective can cause any error. One that is the program's own comes again.
             return self.is_pending and (self._groups.uses_nccl or self.activity == "recovering")
+        if not self._link.ask("expect_order", after=self.generation):
+            return False
         with self._changed:
-            self._changed.wait_for(lambda: self.is_pending or self._is_stopping, _ORDER_WAIT_S)
+            self._changed.wait_for(lambda: self.is_pending or self._is_stopping)
             return self.is_pending
 
     @contextlib.contextmanager

@@ -220,6 +220,7 @@ class Units:
                     self._mirror_entry(unit, notes, leaves)
                 self._undo.take(unit.entry, self._mirror.slices)
                 self._state.begin_step()
+            self._mirror.expect()
             unit.is_untouched = unit.kind != "run"
             unit.result = function(*unit.arguments[0], **unit.arguments[1])
             self._groups.check_gradients()
