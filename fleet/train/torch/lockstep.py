@@ -18,7 +18,8 @@ _PASSES_KEPT = 2
 
 
 class Recovery(Protocol):
-    step: int
+    @property
+    def step(self) -> int: ...
 
     @property
     def is_between_units(self) -> bool: ...

@@ -95,12 +95,12 @@ def train_step(inputs, labels):
         total += loss.item()
     scaler.unscale_(optimizer)
     norm = nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+    train.log({"norm": norm})
     fault("before step")
     scaler.step(optimizer)
     scaler.update()
     fault("after step")
     average.update(model)
-    train.log({"norm": norm})
     if OPTIONS.get("sums_inside"):
         dist.all_reduce(summed := torch.tensor(total))
         total = summed.item()

@@ -169,6 +169,19 @@ RESTARTS = {
                 model.module[0].weight.mul_(0.99)
             return plain(number)
     """,
+    "weights are not the ones": """
+        def batch(number, plain=batch):
+            model.module[2].weight.data[-1, -1] += 0.01  # Outside the sample that each step's record has.
+            return plain(number)
+    """,
+    "has no position": """
+        loader = prepare_data_loader(DataLoader(data, 1, num_workers=1, in_order=False, generator=torch.Generator()))
+        batches = (each for _ in itertools.count() for each in loader)
+
+        def batch(number, plain=batch):
+            next(batches)
+            return plain(number)
+    """,
     "changes or uses up its arguments": """
         def batch(number, plain=batch):
             yield plain(number)
@@ -347,5 +360,7 @@ def test_outside_a_job_it_only_counts_steps():
     training = Recoverable(model=torch.nn.Linear(1, 1), best=1.0)
     assert (training.run(lambda a, function: a + function, 1, function=2), training.call(int, "4")) == (3, 4)
     assert (training.step, training.values) == (1, {"best": 1.0})
+    with pytest.raises(TypeError, match="through prepare_data_loader"):
+        Recoverable(loader=torch.utils.data.DataLoader([1]))
     with pytest.raises(TypeError, match="counts the steps itself"):
         Recoverable(step=3)

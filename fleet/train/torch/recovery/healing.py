@@ -10,8 +10,9 @@ from fleet.system import torch_internals
 from fleet.train.torch.recovery import plan, undo
 from fleet.train.torch.recovery.groups import Groups
 from fleet.train.torch.recovery.mirror import Mirror, Trail
+from fleet.train.torch.recovery.packing import Form, Key
 from fleet.train.torch.recovery.plan import Plan, Status, Unrecoverable
-from fleet.train.torch.recovery.state import Capture, Form, Key, OwnState, TrainingState
+from fleet.train.torch.recovery.state import Capture, OwnState, TrainingState
 
 DIFFERS = (
     "the ranks' weights are not the ones that go with the lost rank's state; change them only inside Recoverable.run, "

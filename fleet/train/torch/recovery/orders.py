@@ -47,7 +47,8 @@ class Orders:
 
     def explains(self, error: Exception) -> bool:
         """Whether the error comes from the loss of a peer that is being replaced. This may wait to find out."""
-        if not PEER_ERROR.search(f"{type(error).__name__} {error}"):
+        is_torchs = isinstance(error, RuntimeError) and PEER_ERROR.search(f"{type(error).__name__} {error}")
+        if not (is_torchs or isinstance(error, rejoining.PeerReplacedError)):
             # An aborted NCCL collective can cause any error. One that is the program's own comes again.
             return self.is_pending and (self._groups.uses_nccl or self.activity == "recovering")
         if not self._link.ask("expect_order", after=self.generation):

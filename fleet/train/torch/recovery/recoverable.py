@@ -39,6 +39,8 @@ class Recoverable:
         state.check_names(objects, "Recoverable")
         self.values = {name: obj for name, obj in objects.items() if stateful.kind_of(name, obj) == "value"}
         """The plain values among the names. Change them here. Containers, arrays and generators change in place."""
+        if plain := [name for name, obj in self.values.items() if isinstance(obj, torch.utils.data.DataLoader)]:
+            raise TypeError(f"{plain[0]} has no position to restore; pass it through prepare_data_loader first")
         self._objects = {name: obj for name, obj in objects.items() if name not in self.values}
         step, values = 0, _Values(self.values)
         if not is_replacement():

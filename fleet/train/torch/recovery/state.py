@@ -4,47 +4,27 @@ DDP keeps its parameters the same on every rank, and their optimizer state follo
 between the ranks now and then, and is shared if they agree. All the rest is the rank's own, and is copied at each step.
 """
 
-import contextvars
 import copy
 import functools
-import io
-import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import torch
-import xxhash
 from torch import Tensor
 from torch.nn import Module
 from torch.optim import Optimizer
 
 from fleet.model import limits
-from fleet.system import pickles, torch_internals
+from fleet.system import torch_internals
 from fleet.train.torch import modules, optimizers, replication, rng, shard_files, stateful
-from fleet.train.torch.state import pickle_module
+from fleet.train.torch.recovery import packing
+from fleet.train.torch.recovery.packing import Form, Key
 
-Key = tuple[Any, ...]
 Sharing = Literal["changing", "constant"]
 
 _LARGE_BYTES = 64 * limits.KIB
-_SAMPLE_ELEMENTS = 16
 _REPLICA, _EXTRAS = ".replica", ".extras"
-
-_being_loaded: contextvars.ContextVar[list[Tensor]] = contextvars.ContextVar("tensors")
-
-
-class Form(NamedTuple):
-    shape: tuple[int, ...]
-    dtype: torch.dtype
-    on_host: bool
-
-    @classmethod
-    def of(cls, tensor: Tensor) -> "Form":
-        return cls(tuple(tensor.shape), tensor.dtype, tensor.is_cpu)
-
-    def allocate(self, device: torch.device) -> Tensor:
-        return torch.empty(self.shape, dtype=self.dtype, device="cpu" if self.on_host else device)
 
 
 @dataclass
@@ -54,7 +34,7 @@ class OwnState:
     pickles: dict[str, bytes] = field(default_factory=dict)
     counts: dict[str, int] = field(default_factory=dict)
     """How many tensors each name has, apart from those that DDP replicates."""
-    packed: list[tuple[list[Key], list[tuple[int, ...]], torch.dtype, bool, bytes]] = field(default_factory=list)
+    packed: packing.Packed = field(default_factory=list)
     streams: bytes = b""
     generators: list[bytes] = field(default_factory=list)
     sharing: dict[Key, Sharing] = field(default_factory=dict)
@@ -135,21 +115,17 @@ class TrainingState:
         if sum(map(len, own.pickles.values())) + sum(each.nbytes for each in private.values()) > self._most_own_bytes:
             own.pickles, private = {}, {}
             own.obstacle = f"a rank has over {limits.size(int(self._most_own_bytes))} of state that its peers lack"
-        own.packed, own.fingerprint = _pack(private), self.fingerprint(shared)
+        own.packed, own.fingerprint = packing.pack(private), self.fingerprint(shared)
         return Capture(own, shared, states)
 
     def install(self, capture: Capture) -> Any:
         """Put back a rank's own state. The shared tensors must have their values already."""
         own = capture.own
-        tensors = capture.shared | _unpack(own, self.device)
+        tensors = capture.shared | packing.unpack(own.packed, self.device)
 
         def load(name: str) -> tuple[Any, list[Tensor]]:
             found = [tensors[name, number] for number in range(own.counts[name])]
-            token = _being_loaded.set(found)
-            try:
-                return pickles.loads(own.pickles[name]), found
-            finally:
-                _being_loaded.reset(token)
+            return packing.loads(own.pickles[name], found), found
 
         order = sorted(self._kinds, key=lambda name: (self._kinds[name] != "module", self._kinds[name] != "optimizer"))
         with torch.no_grad():
@@ -185,8 +161,8 @@ class TrainingState:
     def fingerprint(self, shared: Mapping[Key, Tensor]) -> int:
         tensors = list(shared.values())
         if (addresses := list(map(Tensor.data_ptr, tensors))) != self._sampled:
-            self._sampled, self._samples = addresses, sample_views(tensors)
-        return fingerprint_of(self._samples)
+            self._sampled, self._samples = addresses, packing.sample_views(tensors)
+        return packing.fingerprint_of(self._samples)
 
     def allocate(self, forms: Mapping[Key, Form], states: dict[str, dict[int, dict[str, Any]]]) -> dict[Key, Tensor]:
         """On a replacement: where a peer's shared tensors are to go. `states` is given them too.
@@ -219,7 +195,7 @@ class TrainingState:
             is_extras = name == _EXTRAS
             try:
                 value = (self._gradients(), extras) if is_extras else self._value_of(name, states)
-                own.pickles[name] = _dumps(value, tensors)
+                own.pickles[name] = packing.dumps(value, tensors)
             except Exception as error:
                 what = "a step's result" if is_extras else repr(name)
                 own.obstacle = f"the state of {what} cannot be pickled ({type(error).__name__}: {error})"[:300]
@@ -312,19 +288,6 @@ class TrainingState:
         return self._named("optimizer")
 
 
-def sample_views(tensors: Iterable[Tensor]) -> list[list[Tensor]]:
-    """The first few elements of each tensor, in lists that can be joined."""
-    by_kind: dict[object, list[Tensor]] = {}
-    for tensor in tensors:
-        row = tensor.detach()[(0,) * (tensor.dim() - 1)] if tensor.dim() and tensor.numel() else tensor.detach()
-        by_kind.setdefault((tensor.is_cpu, tensor.dtype), []).append(row.reshape(-1)[:_SAMPLE_ELEMENTS])
-    return list(by_kind.values())
-
-
-def fingerprint_of(samples: list[list[Tensor]]) -> int:
-    return xxhash.xxh3_64_intdigest(b"".join(_bytes_of(torch.cat(alike)) for alike in samples))
-
-
 def _kind_of(name: str, obj: object) -> str:
     kind = stateful.kind_of(name, obj)
     return "object" if kind == "optimizer" and type(obj).state_dict is not Optimizer.state_dict else kind  # type: ignore[attr-defined]
@@ -335,7 +298,9 @@ def _note_step(accumulating: set[str], name: str, *_: object) -> None:
 
 
 def _is_flat(state: dict[str, Any]) -> bool:
-    return all(each is None or isinstance(each, Tensor | int | float | str) for each in state.values())
+    return all(
+        each is None or isinstance(each, int | float | str) or shard_files.is_dense(each) for each in state.values()
+    )
 
 
 def _filled(slots: Any) -> Iterator[Tensor]:
@@ -354,56 +319,3 @@ def _kept_in_place(present: Any, wanted: Any) -> Any:
     if isinstance(present, Tensor) and isinstance(wanted, Tensor) and Form.of(present) == Form.of(wanted):
         return present if present is wanted else present.copy_(wanted)
     return wanted
-
-
-@functools.cache
-def _pickler_class() -> Any:
-    class Pickler(pickle_module().Pickler):  # type: ignore[misc]
-        tensors: list[Tensor]
-
-        def reducer_override(self, obj: object) -> Any:
-            if isinstance(obj, Tensor) and shard_files.is_dense(obj):
-                self.tensors.append(obj)
-                return _tensor_at, (len(self.tensors) - 1,)
-            return NotImplemented if obj is _tensor_at else super().reducer_override(obj)
-
-    return Pickler
-
-
-def _dumps(value: object, tensors: list[Tensor]) -> bytes:
-    pickler = _pickler_class()(file := io.BytesIO())
-    pickler.tensors = tensors
-    pickler.dump(value)
-    return file.getvalue()
-
-
-def _tensor_at(number: int) -> Tensor:
-    return _being_loaded.get()[number]
-
-
-def _bytes_of(flat: Tensor) -> bytes:
-    return b"".join(shard_files.chunks_of(flat))
-
-
-def _pack(tensors: dict[Key, Tensor]) -> list[tuple[list[Key], list[tuple[int, ...]], torch.dtype, bool, bytes]]:
-    """Tensors of one type go together, so that a GPU is waited for once and not for each."""
-    by_kind: dict[tuple[torch.dtype, torch.device], list[Key]] = {}
-    for key, tensor in tensors.items():
-        by_kind.setdefault((tensor.dtype, tensor.device), []).append(key)
-    packed = []
-    with torch.no_grad():
-        for (dtype, device), keys in by_kind.items():
-            alike = [tensors[key] for key in keys]
-            data = _bytes_of(torch_internals.flatten_tensors(alike))
-            packed.append((keys, [tuple(each.shape) for each in alike], dtype, device.type == "cpu", data))
-    return packed
-
-
-def _unpack(own: OwnState, device: torch.device) -> dict[Key, Tensor]:
-    tensors = {}
-    for keys, shapes, dtype, on_host, data in own.packed:
-        flat = torch.frombuffer(bytearray(data), dtype=dtype) if data else torch.empty(0, dtype=dtype, device="cpu")
-        ends = itertools.accumulate(torch.Size(shape).numel() for shape in shapes)
-        for key, shape, (start, end) in zip(keys, shapes, itertools.pairwise([0, *ends]), strict=True):
-            tensors[key] = flat[start:end].view(shape).to("cpu" if on_host else device, copy=True)
-    return tensors

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from fleet.system import torch_internals
-from fleet.train.torch.recovery.state import Capture, Key
+from fleet.train.torch.recovery.packing import Key
+from fleet.train.torch.recovery.state import Capture
 
 _HEADROOM = 2
 """A GPU keeps the copy only if it has this many times its size free. Otherwise it goes to pinned memory."""
