@@ -99,7 +99,11 @@ def record_failure(attempt: Attempt, failure: Failure) -> None:
         attempt.failures = [known for known in attempt.failures if known.rank != failure.rank or not blames_peer(known)]
     if any(known == failure or (known.rank is not None and known.rank == failure.rank) for known in attempt.failures):
         return
-    attempt.failures = sorted([*attempt.failures, failure], key=_distance_from_root)[:_FAILURES_KEPT]
+    attempt.failures = root_first([*attempt.failures, failure])
+
+
+def root_first(failures: list[Failure]) -> list[Failure]:
+    return sorted(failures, key=_distance_from_root)[:_FAILURES_KEPT]
 
 
 def shorten_history(earlier: list[Attempt]) -> None:
@@ -109,11 +113,9 @@ def shorten_history(earlier: list[Attempt]) -> None:
         for failure in attempt.failures:
             failure.pickled = None
     for attempt in earlier[:-1]:
-        if attempt.recovery:
-            attempt.recovery.replacements = attempt.recovery.replacements[-limits.OLD_ATTEMPT_RANKS :]
-            attempt.recovery.generations = {
-                rank: each for rank, each in attempt.recovery.generations.items() if rank < limits.OLD_ATTEMPT_RANKS
-            }
+        if recovery := attempt.recovery:
+            recovery.replacements = recovery.replacements[-limits.OLD_ATTEMPT_RANKS :]
+            recovery.generations = {n: each for n, each in recovery.generations.items() if n < limits.OLD_ATTEMPT_RANKS}
         if len(attempt.ranks) > limits.OLD_ATTEMPT_RANKS:
             attempt.size, cut_short = len(attempt.ranks), any(rank.status.is_cut_short for rank in attempt.ranks)
             attempt.ranks = attempt.ranks[: limits.OLD_ATTEMPT_RANKS]
@@ -140,6 +142,8 @@ def release(state: State, out: Decision, rank: Rank, ending: RankStatus) -> None
 def close(state: State, out: Decision, job: Job, attempt: Attempt) -> None:
     """From here on, nothing that carries this attempt's token is accepted."""
     attempt.ended_at = out.now
+    if recovery := attempt.recovery:
+        recovery.moves, recovery.failed, recovery.joining, recovery.cause = {}, set(), [], None
     out.writes.append(CloseAttempt(attempt.token))
     _write_orders(state, out, attempt, None)
     if job.snapshots:

@@ -125,6 +125,8 @@ def abandon_uploads(attempt: Attempt, node: str) -> bool:
 
 def abandon_parts(attempt: Attempt, rank: int) -> None:
     """Give up on what a rank's node had yet to store or to copy, since the rank has moved to another."""
+    if attempt.storage_error:  # That node may be why, so the job is not to fail for it.
+        attempt.storage_error = f"rank {rank} {LOST_PART}"
     for pending in attempt.pending:
         part = pending.parts.get(rank)
         if part and (part.in_memory or part.error or not part.is_uploaded):

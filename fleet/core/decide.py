@@ -29,6 +29,8 @@ from fleet.model.failures import Failure
 from fleet.model.jobs import Job
 from fleet.model.state import State
 
+_ABOUT_PARTS = events.PartReported, events.PartNamed, events.PartStored, events.PartListed
+
 
 def decide(state: State, event: events.Event, out: Decision) -> None:
     """Apply one event to `state`, and add what changed and what to do to `out`.
@@ -170,11 +172,16 @@ def _record(state: State, out: Decision, job: Job, event: events.JobEvent) -> No
             attempt = next((attempt for attempt in job.live if attempt.token == event.token), None)
             if attempt is None or not 0 <= event.rank < len(attempt.ranks) or attempt.ranks[event.rank].status.is_lost:
                 return
-            # A replaced rank's worker still uploads what the rank had handed over.
-            is_upload = isinstance(event, events.PartNamed | events.PartStored | events.PartListed)
-            if is_upload or event.generation == attempt.generation_of(event.rank):
+            if _counts(attempt, event):
                 _record_rank(state, out, job, attempt, event)
     changes.mark_dirty(state, out, job)
+
+
+def _counts(attempt: Attempt, event: events.RankEvent) -> bool:
+    """Of a replaced process, only the parts that it had handed over count, and only while its worker has the rank."""
+    if attempt.recovery and isinstance(event, _ABOUT_PARTS):
+        return event.generation >= attempt.recovery.moves.get(event.rank, 0)
+    return event.generation == attempt.generation_of(event.rank)
 
 
 def _record_rank(state: State, out: Decision, job: Job, attempt: Attempt, event: events.RankEvent) -> None:
@@ -212,8 +219,7 @@ def _record_rank(state: State, out: Decision, job: Job, attempt: Attempt, event:
             stalls.record(state, out, job, attempt, event)
         # Ranks that are told to stop take their peers' collectives down with them. That is no failure.
         case events.RankFailed() if attempt.order.stop in (None, "failure") or _is_own_fault(attempt, event.failure):
-            attempts.record_failure(attempt, event.failure)
-            replacements.note_failure(attempt, event.rank)
+            replacements.record_failure(out, job, attempt, event.rank, event.failure)
         case events.RankExited():
             rank.reports, rank.exit_code = event.reports, event.exit_code
             attempt.nodes_without_outputs += event.left_no_outputs

@@ -155,6 +155,7 @@ def _advance_gang(state: State, out: Decision, job: Job, attempt: Attempt) -> No
     checkpoints.commit_ready(state, out, job, attempt)
     if len(attempt.failures) > known_failures and attempt.order.stop is None:  # A node has turned out unable to store.
         attempts.stop(state, out, attempt, "failure")
+        replacements.keeps_running(state, out, job, attempt)
         state.replan = True
     if not attempt.exited:
         stop = attempt.order.stop
@@ -202,8 +203,11 @@ def _retry_or_conclude(state: State, out: Decision, job: Job, attempt: Attempt) 
     if job.outcome:
         return
     if not attempt.failures:
-        if attempt.succeeded and (attempt.storage_error or "").endswith(LOST_PART):
+        can_rerun = attempt.succeeded or (job.steering.halt == "stop" and job.steering.stopped_at)
+        if can_rerun and (attempt.storage_error or "").endswith(LOST_PART):
             changes.log(out, job, "its last checkpoint was lost with a rank, so it goes back to the one before")
+            if job.steering.halt == "stop" and job.steering.stopped_at:
+                job.steering.halt = None  # Its sweep stops it at the same result again.
         elif (attempt.succeeded or job.steering.halt == "stop") and attempt.storage_error:
             message = f"the last checkpoint could not be stored: {attempt.storage_error}"
             conclude(job, "failed", Failure("setup", "StorageError", message))

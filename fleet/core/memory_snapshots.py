@@ -82,7 +82,7 @@ def record_read(out: Decision, job: Job) -> None:
 def _copy_again(snapshots: JobSnapshots, attempt: Attempt) -> None:
     gang = [rank.node for rank in attempt.ranks if not rank.status.is_lost]
     for snapshot in snapshots.kept[-1:]:
-        for share in snapshot.shares if snapshot.point.attempt < attempt.number else ():
+        for share in snapshot.shares if snapshot.point.attempt < attempt.number or attempt.generation else ():
             if len(share.holders) == 1 and not share.copier:
                 nearest_first = gang[share.ranks[0] :] + gang[: share.ranks[0]]
                 share.copier = next((name for name in nearest_first if name not in share.holders), None)

@@ -67,7 +67,7 @@ def _has_alternative(state: State, job: Job, also_bad: Collection[str] = ()) -> 
 
 def is_hopeless(state: State, job: Job, cause: Failure) -> bool:
     """Whether to fail the job. If it has never run and every node lacks what it needs, the mistake is the job's."""
-    has_run = any(all(rank.pid for rank in attempt.ranks) for attempt in job.attempts)
+    has_run = any(attempt.generation or all(rank.pid for rank in attempt.ranks) for attempt in job.attempts)
     return not _has_alternative(state, job) and _gives_up(job, cause, has_run=has_run)
 
 

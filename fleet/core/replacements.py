@@ -1,77 +1,128 @@
-"""Decides whether a gang's failed ranks are replaced while the others live, and where the new ones go.
+"""Decides whether a gang's failed ranks are replaced while the others live, and what that costs the job.
 
 A replacement is a new generation of the same attempt. The nodes get a new plan and order, the new ranks get new tasks,
 and the ranks pass the state among themselves. If that cannot be done, the attempt fails and restarts as any other.
+
+`max_failures` is spent as a restart would spend it. What fails during a recovery belongs to the failure that began it,
+and their root cause decides the cost. Only a replacement's own failure counts anew, as the next attempt's would.
 """
 
-from dataclasses import replace
+from dataclasses import dataclass
 
-from fleet.core import attempts, changes, checkpoints, index, relocation, wording
-from fleet.core.scheduler import graceful_stop, placement, replacement_nodes
+from fleet.core import attempts, changes, generations, memory_snapshots, quarantine, relocation, wording
+from fleet.core.scheduler import graceful_stop, replacement_nodes
 from fleet.model import events
 from fleet.model.attempts import Attempt, Rank, RankStatus
-from fleet.model.commands import Decision, SetOrder, UpdatePlan
-from fleet.model.failures import HANG
+from fleet.model.commands import Decision
+from fleet.model.failures import HANG, NODE_UNFIT, OLDER_PEERS, STORAGE_AWAY, Failure
 from fleet.model.jobs import Job
-from fleet.model.recovery import Recovery, Replacement
+from fleet.model.recovery import Recovery
 from fleet.model.state import State
 
-_KEPT = 50
-_CAUSE_CHARS = 500
-_TRIES_AT_ONE_STEP = 3
-"""A step that keeps failing is a bug, for which a restart's backoff is better than an endless quick retry."""
+_TRIES = 3
+"""What keeps failing, at one step or before any, is better off with a restart's backoff than with endless tries."""
+_QUICK_S = 60.0
+
+
+@dataclass(frozen=True)
+class _Trouble:
+    """What has gone wrong since the latest generation began."""
+
+    lost: set[int]
+    """The ranks whose processes have gone, or are going."""
+    hung: set[int]
+    is_new: bool
+    """Otherwise it belongs to the failure that began the latest recovery."""
+    cause: Failure
+    cost: int
+    """What it adds to the job's failures. That is -1 if a node's fault turns out to explain one that was charged."""
 
 
 def record(out: Decision, job: Job, attempt: Attempt, event: events.RankEvent) -> None:
     if isinstance(event, events.RecoveryOffered):
-        attempt.recovery = attempt.recovery or Recovery(obstacle=_obstacle_in_spec(job))
-        attempt.recovery.obstacle = attempt.recovery.obstacle or event.obstacle
-    elif (recovery := attempt.recovery) is None or recovery.is_given_up or attempt.order.stop:
+        if not attempt.order.stop:
+            attempt.recovery = attempt.recovery or Recovery(obstacle=_lasting_obstacle(job, attempt))
+            attempt.recovery.obstacle = attempt.recovery.obstacle or event.obstacle
+    elif (recovery := attempt.recovery) is None or recovery.is_given_up:
         return
-    elif isinstance(event, events.RecoveryFailed) and recovery.replacements:
+    elif isinstance(event, events.RecoveryFailed) and recovery.cause and not attempt.order.stop:
         _give_up(out, job, attempt, recovery, event.reason)
     elif isinstance(event, events.RankRecovered) and event.rank in recovery.joining:
         _record_recovered(out, job, recovery, event)
 
 
-def note_failure(attempt: Attempt, rank: int) -> None:
-    if attempt.recovery and rank not in attempt.recovery.failed:
-        attempt.recovery.failed.append(rank)
+def record_failure(out: Decision, job: Job, attempt: Attempt, number: int, failure: Failure) -> None:
+    """A replacement that cannot be set up never ends the job. If the job is at fault, its restart shows that."""
+    recovery, rank = attempt.recovery, attempt.ranks[number]
+    if recovery and attempt.generation_of(number) and rank.pid is None and failure.kind in ("setup", "checkpoint"):
+        if recovery.is_given_up or attempt.order.stop:
+            return
+        if not failure.local:
+            _give_up(out, job, attempt, recovery, f"a replacement could not start: {failure.headline()}")
+            return
+        message = f"node {rank.node} cannot start a replacement: {failure.message}"
+        failure = Failure("node", NODE_UNFIT, message, node=rank.node)
+    attempts.record_failure(attempt, failure)
+    if recovery and not recovery.is_given_up:
+        recovery.failed.add(number)
 
 
 def keeps_running(state: State, out: Decision, job: Job, attempt: Attempt) -> bool:
     """Replace the ranks that have failed, if any have. Returns whether the attempt's failures are being handled so."""
     recovery = attempt.recovery
-    if recovery is None or recovery.is_given_up or attempt.order.stop or not (attempt.failures or recovery.joining):
+    if recovery is None or recovery.is_given_up or (attempt.order.stop and not attempt.failures):
         return False
-    hung = {failure.rank for failure in attempt.failures if failure.type == HANG and failure.rank is not None}
-    lost = {number for number, rank in enumerate(attempt.ranks) if rank.status.is_cut_short} | {*recovery.failed}
-    if obstacle := recovery.obstacle or _obstacle(job, attempt, recovery, lost | hung):
+    # A worker that fails one rank stops its others too, and their exits can come after that rank has been replaced.
+    has_failed = attempt.failures or (recovery.cause and any(rank.status.is_cut_short for rank in attempt.ranks))
+    if not has_failed:
+        if recovery.joining and (obstacle := recovery.obstacle or _why_nobody_waits(attempt)):
+            _give_up(out, job, attempt, recovery, obstacle)
+        return False
+    if recovery.paused_at is None:
+        recovery.paused_at = out.now
+    trouble = _assess(attempt, recovery)
+    if obstacle := recovery.obstacle or _why_nobody_waits(attempt) or _obstacle(out, job, attempt, recovery, trouble):
         _give_up(out, job, attempt, recovery, obstacle)
         return False
-    if not attempt.failures:
-        return False
     # Only a rank's exit shows whether its GPU was at fault, and how many reports it had made.
-    if not all(attempt.ranks[number].status.has_ended for number in lost):
-        job.claim, state.replan = job.claim or graceful_stop.claim_own_nodes(attempt), True
+    if not all(attempt.ranks[number].status.has_ended for number in trouble.lost):
+        if job.claim is None:
+            job.claim, state.replan = graceful_stop.claim_own_nodes(attempt), True
         return True
-    unfit = {failure.node for failure in attempt.failures if relocation.blames_node(failure)}
-    placed = replacement_nodes.choose(state, job, attempt, sorted(lost), unfit)
-    if placed is None:
+    if (placed := _place(state, job, attempt, recovery, trouble)) is None:
         _give_up(out, job, attempt, recovery, "there is no room for a replacement")
         return False
-    # These still hold their resources. Their workers kill them, and start their successors in the same place.
-    in_place = {number: attempt.ranks[number] for number in {*hung, *recovery.joining} - lost}
-    if _is_charged(attempt, recovery, lost | hung):
-        job.failures, recovery.is_charged = job.failures + 1, True
-    if unfit:
+    if any(map(relocation.blames_node, attempt.failures)):
         relocation.record(state, out, job, attempt)
-    _begin_generation(state, out, job, attempt, recovery, placed | in_place)
+    job.failures += trouble.cost
+    recovery.failed_tries += not trouble.lost.isdisjoint(recovery.joining)
+    # These still hold their resources. Their workers kill them, and start their successors in the same place.
+    in_place = {number: attempt.ranks[number] for number in {*trouble.hung, *recovery.joining} - trouble.lost}
+    generations.begin(state, out, job, attempt, placed | in_place, trouble.cause)
     return True
 
 
-def _obstacle_in_spec(job: Job) -> str:
+def _assess(attempt: Attempt, recovery: Recovery) -> _Trouble:
+    hung = {failure.rank for failure in attempt.failures if failure.type == HANG and failure.rank is not None}
+    lost = {number for number, rank in enumerate(attempt.ranks) if rank.status.is_cut_short} | recovery.failed
+    # A replacement that is lost before it has started may have been sent to a node that was dead already.
+    tried = {number for number in recovery.joining if attempt.ranks[number].pid or number in recovery.failed}
+    is_new = any(not attempts.blames_peer(each) for each in attempt.failures) and not tried.isdisjoint(lost | hung)
+    if not recovery.joining:
+        is_new = bool(attempt.failures)
+    elif is_new:  # The loss of another node may explain the earlier failure too.
+        hosts = {attempt.ranks[number].node for number in tried}
+        is_new = all(each.kind != "node" or each.node in hosts for each in attempt.failures)
+    earlier = [] if is_new or recovery.cause is None else [recovery.cause]
+    cause = attempts.root_first([*earlier, *attempt.failures])[0]
+    cost = (cause.kind == "process") - sum(each.kind == "process" for each in earlier)
+    return _Trouble(lost, hung, is_new, cause, cost)
+
+
+def _lasting_obstacle(job: Job, attempt: Attempt) -> str:
     spec = job.wanted
+    if not attempt.replaces_ranks:
+        return "some of its nodes have yet to be upgraded"
     if spec.checkpoint_dir:
         return "the job has a checkpoint_dir, whose files a replacement would not have"
     if spec.resume_drill:
@@ -83,95 +134,78 @@ def _obstacle_in_spec(job: Job) -> str:
     return ""
 
 
-def _obstacle(job: Job, attempt: Attempt, recovery: Recovery, lost: set[int]) -> str:
-    if any(rank.status in (RankStatus.EXITED, RankStatus.EXITED_THEN_LOST) for rank in attempt.ranks):
-        return "other ranks have finished"
-    if not attempt.failures:
-        return ""
-    if job.outcome or job.halted:
+def _why_nobody_waits(attempt: Attempt) -> str:
+    has_finished = any(rank.status in (RankStatus.EXITED, RankStatus.EXITED_THEN_LOST) for rank in attempt.ranks)
+    return "other ranks have finished" if has_finished else ""
+
+
+def _obstacle(out: Decision, job: Job, attempt: Attempt, recovery: Recovery, trouble: _Trouble) -> str:
+    gone = trouble.lost | trouble.hung
+    if job.outcome or job.halted or attempt.yielded:
         return "the job is stopping"
     if stranded := [failure.rank for failure in attempt.failures if attempts.blames_peer(failure)]:
         return f"rank {stranded[0]} lost touch with a peer outside Recoverable's run, call and save"
-    nodes = {attempt.ranks[number].node for number in lost}
-    for failure in attempt.failures:
-        if failure.kind not in ("process", "node") or (failure.rank not in lost and failure.node not in nodes):
-            return "the failure is not one that a new process would mend"
-    if len({*lost, *recovery.joining}) == len(attempt.ranks):
+    nodes = {attempt.ranks[number].node for number in gone}
+    if attempt.order.stop or not all(_can_be_mended(failure, gone, nodes) for failure in attempt.failures):
+        return "the failure is not one that a new process would mend"
+    if len({*gone, *recovery.joining}) == len(attempt.ranks):
         return "no rank is left that has the state"
-    if _is_charged(attempt, recovery, lost) and 0 <= job.wanted.max_failures <= job.failures:
+    if trouble.cost > 0 and 0 <= job.wanted.max_failures <= job.failures:
         return "max_failures is spent"
-    if recovery.repeats >= _TRIES_AT_ONE_STEP:
+    if recovery.failed_tries + 1 >= _TRIES and not gone.isdisjoint(recovery.joining):
+        return f"{_TRIES} replacements in a row have failed"
+    if recovery.repeats >= _TRIES and trouble.cause.kind == "process" and not _has_gone_on(attempt, recovery):
         return f"the step after step {recovery.last_step} has failed {recovery.repeats + 1} times"
     return ""
 
 
-def _is_charged(attempt: Attempt, recovery: Recovery, lost: set[int]) -> bool:
-    """As with a restart, ranks that fail together cost one failure. A replacement that fails costs another."""
-    is_new = not recovery.is_charged or not lost.isdisjoint(recovery.joining)
-    return attempt.failures[0].kind == "process" and is_new
+def _can_be_mended(failure: Failure, ranks: set[int], nodes: set[str]) -> bool:
+    if failure.kind not in ("process", "node") or failure.type in (OLDER_PEERS, STORAGE_AWAY):
+        return False
+    return failure.node in nodes if failure.rank is None else failure.rank in ranks
+
+
+def _has_gone_on(attempt: Attempt, recovery: Recovery) -> bool:
+    """The coordinator hears of no steps, so it judges progress as it does before a restart's backoff."""
+    resumed_at = recovery.resumed_at or 0.0
+    return (attempt.saved_at or 0.0) > resumed_at or (recovery.paused_at or 0.0) - resumed_at > _QUICK_S
+
+
+def _place(state: State, job: Job, attempt: Attempt, recovery: Recovery, trouble: _Trouble) -> dict[int, Rank] | None:
+    numbers, joining = sorted(trouble.lost), set(recovery.joining)
+    unfit = {failure.node for failure in attempt.failures if relocation.blames_node(failure)}
+    # A node on which only replacements have run, and failed, may be a bad one.
+    proven = {rank.node for number, rank in enumerate(attempt.ranks) if number not in joining}
+    moved = {each.node for each in recovery.replacements if each.recovered_at is None and each.former_node != each.node}
+    doubtful = {attempt.ranks[number].node for number in joining & recovery.failed} & moved - proven
+    for name in sorted(doubtful):
+        quarantine.suspect(job, name)
+    elsewhere = replacement_nodes.choose(state, job, attempt, numbers, unfit | doubtful) if doubtful else None
+    return elsewhere or replacement_nodes.choose(state, job, attempt, numbers, unfit)
 
 
 def _give_up(out: Decision, job: Job, attempt: Attempt, recovery: Recovery, why: str) -> None:
     """Leave the attempt with the failure that began the trouble, so that it restarts at a restart's usual cost."""
-    if recovery.joining or not attempt.failures:
-        attempts.record_failure(attempt, recovery.cause or replace(recovery.replacements[-1].cause))
-        job.failures -= recovery.is_charged
+    if (cause := recovery.cause) and not _assess(attempt, recovery).is_new:
+        others = [each for each in attempt.failures if each != cause and (each.rank is None or each.rank != cause.rank)]
+        attempt.failures = attempts.root_first([cause, *others])
+        job.failures -= cause.kind == "process"
     changes.log(out, job, f"attempt {attempt.number} cannot go on by replacing ranks: {why}")
-    recovery.is_given_up, recovery.joining, recovery.cause = True, [], None
-
-
-def _begin_generation(
-    state: State, out: Decision, job: Job, attempt: Attempt, recovery: Recovery, successors: dict[int, Rank]
-) -> None:
-    recovery.generation += 1
-    before = {rank.node for rank in attempt.ranks if not rank.status.is_lost}
-    for number, place in sorted(successors.items()):
-        former = attempt.ranks[number]
-        if place.node != former.node or former.status.is_lost:
-            checkpoints.abandon_parts(attempt, number)
-        successor = Rank(place.node, place.resources, place.gpus, reports=former.reports, parts=former.parts)
-        successor.contributes_from, attempt.ranks[number] = former.contributes_from, successor
-        if former.status.has_ended:
-            placement.book(state.nodes[successor.node], successor, +1)
-            changes.mark_node_dirty(state, out, state.nodes[successor.node])
-        _record_replacement(out, job, attempt, recovery, number, former)
-    recovery.joining, recovery.failed, recovery.cause = sorted(successors), [], attempt.failures[0]
-    attempt.failures, attempt.stall, attempt.sends, attempt.transfers = [], None, 0, {}
-    for name in sorted(before - {rank.node for rank in attempt.ranks}):
-        out.writes.append(SetOrder(state.nodes[name].info.incarnation, attempt.token, None))
-    # Nodes need no more of the attempt than its ranks, and it may have many checkpoints pending.
-    out.writes.append(UpdatePlan(attempts.plan_of(state, job, replace(attempt, pending=[]))))
-    attempts.set_order(state, out, attempt, replace(attempt.order, generation=recovery.generation))
-    attempts.send_unclaimed(out, job, attempt)
-    if job.snapshots:
-        job.snapshots.changed = True
-    job.claim, state.replan = None, True
-    index.of(state).sync(job, out.now)
-    index.of(state).refresh()
-
-
-def _record_replacement(
-    out: Decision, job: Job, attempt: Attempt, recovery: Recovery, number: int, former: Rank
-) -> None:
-    own = (each for each in attempt.failures if each.rank == number or (each.rank is None and each.node == former.node))
-    cause, node = next(own, attempt.failures[0]), attempt.ranks[number].node
-    changes.log(out, job, f"{cause.headline()}; replacing rank {number} on {node}, while the others keep running")
-    short = replace(cause, message=cause.message[:_CAUSE_CHARS], traceback="", pickled=None)
-    earlier = recovery.generations.get(number, 0)
-    made = Replacement(number, recovery.generation, node, earlier, former.node, short, out.now)
-    kept = max(_KEPT, sum(each.generation == recovery.generation for each in recovery.replacements) + 1)
-    recovery.replacements = [*recovery.replacements, made][-kept:]
-    recovery.generations[number], recovery.count = recovery.generation, recovery.count + 1
+    recovery.is_given_up, recovery.joining, recovery.failed, recovery.cause = True, [], set(), None
 
 
 def _record_recovered(out: Decision, job: Job, recovery: Recovery, event: events.RankRecovered) -> None:
     recovery.joining.remove(event.rank)
     if recovery.joining:
         return
-    latest = [each for each in recovery.replacements if each.generation == recovery.generation]
+    present = (each for each in recovery.replacements if each.generation == recovery.generations[each.rank])
+    latest = [each for each in present if each.recovered_at is None]
     for each in latest:
         each.recovered_at, each.step = out.now, event.step
     recovery.repeats = recovery.repeats + 1 if event.step == recovery.last_step else 1
-    recovery.last_step, recovery.is_charged, recovery.cause = event.step, False, None
-    ranks = wording.listed([each.rank for each in latest])
-    changes.log(out, job, f"rank {ranks} has its state from its peers, and training goes on after step {event.step}")
+    recovery.last_step, recovery.failed_tries = event.step, 0
+    recovery.pause_s, recovery.resumed_at, recovery.paused_at = out.now - (recovery.paused_at or out.now), out.now, None
+    memory_snapshots.record_read(out, job)
+    ranks = wording.listed(sorted(each.rank for each in latest))
+    who = f"rank {ranks} has its state from its" if len(latest) == 1 else f"ranks {ranks} have their state from their"
+    changes.log(out, job, f"{who} peers, and training goes on after step {event.step}")

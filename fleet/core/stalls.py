@@ -16,6 +16,9 @@ _STACKS_WAIT_S = 5.0
 def record(state: State, out: Decision, job: Job, attempt: Attempt, event: events.RankEvent) -> None:
     stall = attempt.stall
     if isinstance(event, events.RankStalled):
+        replacements = attempt.recovery.replacements if attempt.recovery else []
+        if replacements and out.now - event.silent_s < replacements[-1].started_at:
+            return  # It was waiting for a rank that has been replaced since, and its worker is timing it afresh.
         if stall is None or (event.fatal and not stall.fatal):
             ranks = stall.ranks if stall else set()
             stall = attempt.stall = Stall(event.silent_s, ranks, out.now + _STACKS_WAIT_S, event.fatal)

@@ -6,6 +6,7 @@ from typing import Any
 
 from fleet.model import limits, resources
 from fleet.model.attempts import Attempt
+from fleet.model.failures import Failure
 from fleet.model.spec import DEFAULT, Gang
 
 
@@ -38,6 +39,17 @@ def describe_transfers(attempt: Attempt) -> str:
             total = sum(each.total_bytes for each in nodes.values())
             return f"{what}: {100 * moved // total}% of {limits.size(total)} on {listed(sorted(nodes))}"
     return ""
+
+
+def describe_failure(failure: Failure) -> str:
+    """As `Failure.headline`, for a line of its own. It leaves out what the message repeats."""
+    message = failure.message.strip().partition("\n")[0][:500]
+    if failure.rank is None:
+        return message if failure.node and f"node {failure.node} " in message else failure.headline()
+    what = (
+        message if message.startswith(f"killed by {failure.type}") else ": ".join(filter(None, (failure.type, message)))
+    )
+    return f"rank {failure.rank} failed on {failure.node}: {what}"
 
 
 def count(number: int, noun: str) -> str:

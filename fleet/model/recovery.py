@@ -17,11 +17,19 @@ class Replacement:
     node: str
     former_generation: int
     former_node: str
+    former_pid: int | None
+    """None if the rank's last process had not started."""
     cause: Failure
+    """Without its traceback. It is another rank's if the process was a replacement that still lacked its state."""
     started_at: float
     recovered_at: float | None = None
     step: int | None = None
     """How many steps were finished when training went on."""
+
+    @property
+    def is_own_failure(self) -> bool:
+        """Whether the cause is that of the replaced process, or of its node."""
+        return self.cause.node == self.former_node if self.cause.rank is None else self.cause.rank == self.rank
 
 
 @dataclass(slots=True)
@@ -35,14 +43,23 @@ class Recovery:
     """How many times the ranks have been told to form a new process group."""
     generations: dict[int, int] = field(default_factory=dict)
     """For each rank that has been replaced, the generation in which its present process was started."""
-    failed: list[int] = field(default_factory=list)
+    moves: dict[int, int] = field(default_factory=dict)
+    """For each rank that has changed workers, the generation in which it came to its present one."""
+    failed: set[int] = field(default_factory=set)
     """The ranks that have reported a failure, and have yet to be replaced."""
     joining: list[int] = field(default_factory=list)
     """The replacements that do not have their state yet."""
     cause: Failure | None = None
-    """What began the recovery that is under way, in full. The attempt ends with it if the recovery fails."""
-    is_charged: bool = False
-    """The recovery that is under way has spent one of `max_failures`."""
+    """The root cause of the latest recovery, in full. The attempt ends with it if that recovery fails.
+
+    If its kind is `process`, it has spent one of `max_failures`."""
+    failed_tries: int = 0
+    """How many times in a row replacements have failed before they had their state."""
+    paused_at: float | None = None
+    """When the coordinator heard of the failure that training is waiting on."""
+    resumed_at: float | None = None
+    """When training last went on, after a pause of `pause_s`."""
+    pause_s: float = 0.0
     replacements: list[Replacement] = field(default_factory=list)
     """The latest ones, oldest first."""
     count: int = 0
