@@ -83,7 +83,8 @@ class Core:
         """The ranks of those that have been asked to stop do so."""
         for job in stopping(jobs):
             attempt = job.attempt
-            self.tell(*(events.RankExited(job.id, attempt.token, n, 0, 0, True) for n in range(len(attempt.ranks))))
+            generations = enumerate(map(attempt.generation_of, range(len(attempt.ranks))))
+            self.tell(*(events.RankExited(job.id, attempt.token, n, 0, 0, True, generation=g) for n, g in generations))
 
     def settle(self):
         """Until nobody is being asked to stop."""
@@ -100,7 +101,9 @@ class Core:
         self.tell(events.Requested(job.id, action))
 
     def rank(self, job, kind, rank, *fields, attempt=None):
-        return self.tell(kind(job.id, (attempt or job.attempt).token, rank, *fields))
+        """An event from the rank's present process."""
+        attempt = attempt or job.attempt
+        return self.tell(kind(job.id, attempt.token, rank, *fields, generation=attempt.generation_of(rank)))
 
     def exit(self, job, *ranks, code=0, attempt=None):
         """The given ranks end, or else all that are left."""

@@ -3,6 +3,7 @@
 from fleet.model import events
 from fleet.model.attempts import Order, Stack
 from fleet.model.failures import NODE_UNFIT, Failure
+from tests.core.simulator.gang import Gang
 from tests.core.simulator.rank import RankRun
 
 
@@ -10,21 +11,40 @@ class AttemptRun:
     def __init__(self, worker, plan):
         self.worker, self.plan, self.token = worker, plan, plan.attempt.token
         self.work = worker.world.work[plan.job_id]
+        self.gang = worker.world.gangs.setdefault(self.token, Gang(len(plan.attempt.ranks)))
+        self.gang.hear_of(plan.attempt.generation)
         self.runs = {n: RankRun(self, n) for n, rank in enumerate(plan.attempt.ranks) if rank.node == worker.name}
         self.order = Order()
         self.closed = False
-        self.preparing = True
+        self.preparing = not plan.attempt.generation  # A replacement gets its state from its peers.
         self.blame = None
         # One node may have the resume point in its cache while another downloads it.
         download_s = worker.world.clock.random.choice((0, 0, 8)) if plan.attempt.resume_from else 0
         worker.later(worker.world.storage.latency() + download_s, self._prepared)
 
-    def claim(self, rank):
+    def claim(self, rank, generation=None):
         run = self.runs.get(rank)
-        if run and run.state == "unclaimed":
+        if run and run.state == "unclaimed" and generation in (None, run.generation):
             run.state = "claimed"
             run.tell(events.RankClaimed)
             self.worker.later(0, self._launch, run)
+
+    def regroup(self, plan):
+        self.plan, before = plan, dict(self.runs)
+        self.gang.hear_of(plan.attempt.generation)
+        for rank, run in before.items():
+            if run.generation != plan.attempt.generation_of(rank):
+                self.runs.pop(rank).retire()
+        for number, rank in enumerate(plan.attempt.ranks):
+            if rank.node == self.worker.name and number not in self.runs:
+                self.runs[number] = RankRun(self, number, before.get(number))
+        if self.work.style == "folder":
+            self.runs[min(self.runs)].tell(events.RecoveryFailed, "the program saves into FLEET_CHECKPOINT_DIR")
+
+    def abort(self, rank, failure):
+        """The worker fails one rank, and stops its others with no failure of their own."""
+        self.runs[rank].fail(failure, own=True)
+        self._stop()
 
     def obey(self, order):
         before, self.order = self.order, order
@@ -59,7 +79,7 @@ class AttemptRun:
         self.preparing = False
         for run in self.runs.values():
             if run.state == "running":
-                self.worker.world.broken.add(self.token)
+                self.gang.lose(run)
             run.state = "exited"
 
     def wind_up(self):
@@ -101,6 +121,9 @@ class AttemptRun:
             run.exit(None)
         elif self.worker.world.clock.now < self.worker.unmounted_until:
             run.fail(Failure("setup", "SetupError", "its storage is not mounted", local=True))
+            run.exit(None)
+        elif run.generation and self.worker.world.springs("fail replacement's setup"):
+            run.fail(Failure("setup", "SetupError", "its code cannot be fetched"))
             run.exit(None)
         elif self.blame:
             run.fail(Failure(self.blame, "DamagedCheckpointError", "a file is missing"), own=True)

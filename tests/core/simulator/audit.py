@@ -7,6 +7,7 @@ from fleet.core.index import Index
 from fleet.model import commands, events
 from fleet.model.resources import GPU, UNIT
 from tests.core.simulator.audit_checkpoints import CheckpointAudit
+from tests.core.simulator.audit_replacements import ReplacementAudit
 from tests.core.simulator.audit_scheduling import SchedulingAudit, contents
 
 
@@ -15,6 +16,7 @@ class Audit:
         self._world = world
         self.checkpoints = CheckpointAudit(world)
         self.scheduling = SchedulingAudit(world)
+        self.replacements = ReplacementAudit(world)
         self.may_linger = self.checkpoints.may_linger
         self.finished = {}
         self.concluded = set()
@@ -22,15 +24,10 @@ class Audit:
         self._cancelled = set()
         self._open = {}
         self._hosts = defaultdict(set)
-        self._started = set()
         self._own = defaultdict(set)
 
-    def process_started(self, token, rank):
-        assert (token, rank) not in self._started, "a rank was started twice"
-        self._started.add((token, rank))
-
-    def own_failure(self, plan, kind):
-        self._own[plan.job_id, kind].add(plan.attempt.token)
+    def own_failure(self, plan, kind, occasion):
+        self._own[plan.job_id, kind].add((plan.attempt.token, occasion))
 
     def step(self, batch, decision, state):
         self._note_requests(batch)
@@ -41,6 +38,7 @@ class Audit:
             self._job(job)
         self.checkpoints.step(decision, state)
         self.scheduling.step(decision, state)
+        self.replacements.step(decision, state)
         self._reload(decision, state)
 
     def all_work_ended(self):
@@ -74,6 +72,11 @@ class Audit:
                 self._hosts[write.incarnation].clear()
             elif isinstance(write, commands.SetOrder):
                 assert write.token in self._hosts[write.incarnation], "a node was given an attempt that is not its own"
+            elif isinstance(write, commands.UpdatePlan):
+                assert write.plan.attempt.token in self._open, "a closed attempt was given a plan"
+                for rank in write.plan.attempt.ranks:
+                    self._hosts[state.nodes[rank.node].info.incarnation].add(write.plan.attempt.token)
+                _check_gang(write.plan.spec, write.plan.attempt.ranks)
             elif isinstance(write, commands.OpenAttempt):
                 plan, attempt = write.plan, write.plan.attempt
                 assert (plan.job_id, attempt.role) not in self._open.values(), "a job has two open attempts"
@@ -110,13 +113,16 @@ class Audit:
         running = {rank for job in state.jobs.values() for attempt in job.live for rank in _running(attempt)}
         for run in self._world.runs():
             token, worker = run.attempt.token, run.attempt.worker
-            if run.state == "running" and token in redis.orders.get(worker.incarnation, ()):
+            order = redis.orders.get(worker.incarnation, {}).get(token)
+            if run.state == "running" and order and order.generation == run.attempt.plan.attempt.generation:
                 assert (token, run.rank) in running, "a running rank holds no reservation"
 
     def _job(self, job):
         assert job.id not in self.finished, "a finished job changed"
         own = len(self._own[job.id, "process"])
-        assert job.failures <= own, "max_failures was spent on what was not the job's failure"
+        # Until a recovery is over, the loss of a node may yet explain the failure that began it.
+        doubtful = bool(job.attempt and job.attempt.recovery and job.attempt.recovery.joining)
+        assert 0 <= job.failures <= own + doubtful, "max_failures was spent on what was not the job's failure"
         budget = job.spec.max_failures
         assert job.outcome or budget == -1 or job.failures <= budget, "a job outlived its max_failures"
         if job.outcome and job.attempt is None:
@@ -134,10 +140,12 @@ class Audit:
                 assert job.error.rank is None or not any(all(r.pid for r in each.ranks) for each in job.attempts)
                 excused = True
             assert excused or 0 <= budget < own, "a job failed within its max_failures"
+            assert job.error.type != "ValueError" or job.error.traceback, "the job's error has lost its traceback"
         else:
-            token = job.attempts[-1].token
-            assert all((token, rank) in self._started for rank in range(len(job.attempts[-1].ranks)))
-            assert token not in self._world.broken or self._own[job.id, "process"], "a broken gang succeeded"
+            last, processes = job.attempts[-1], self.replacements.processes
+            assert all((last.token, rank, last.generation_of(rank)) in processes for rank in range(len(last.ranks)))
+            is_broken = self._world.gangs[last.token].is_broken
+            assert not is_broken or self._own[job.id, "process"], "a broken gang succeeded"
 
     def _reload(self, decision, state):
         loaded = self._world.redis.load()

@@ -58,7 +58,7 @@ class Redis:
 
     def _apply(self, write):
         match write:
-            case commands.OpenAttempt(plan):
+            case commands.OpenAttempt(plan) | commands.UpdatePlan(plan):
                 self.plans[plan.attempt.token] = codec.encode_plan(plan)
             case commands.CloseAttempt(token):
                 self.plans.pop(token, None)

@@ -1,6 +1,7 @@
 """What Hypothesis chooses: the nodes, the jobs, the faults, and a seed for everything smaller."""
 
 from dataclasses import dataclass
+from functools import partial
 
 from hypothesis import strategies as st
 
@@ -13,10 +14,13 @@ ALIGNED = ("sharded", "rank 0 saves", "rank 0 reports", "complete", "mixed", "fo
 
 STYLES = (*ALIGNED, "one shard skipped", "late starter", "none")
 
+TRAPS = ("fail replacement", "fail replacement's setup", "fail recovery", "fail after a recovery")
+"""Each fails a rank, and then spoils the next recovery."""
+
 FAULTS = (
     *("kill node", "restart node", "stop node", "freeze node", "cut node off", "deafen node", "replay events"),
     *("crash before commit", "crash before send", "depose leader"),
-    *("fail rank", "fail setup", "stall rank", "hang rank"),
+    *("fail rank", "fail setup", "stall rank", "hang rank", "abort rank"),
     *("storage outage", "slow storage", "damage checkpoint", "lose file", "unmount", "fill disk"),
     *("cancel", "pause", "resume"),
     *("drain node", "drain node by a deadline", "sicken node", "change priority", "change terms"),
@@ -78,6 +82,8 @@ class Work:
     """Otherwise it ignores the checkpoint that it is offered."""
     huge: bool
     """Each attempt's first upload takes minutes."""
+    recovery: str | None
+    """Whether the program makes a `Recoverable`, and if so whether it is "offered" or has an "obstacle"."""
 
     @property
     def least(self):
@@ -150,7 +156,8 @@ def _one(*values):
 
 
 _pools = _one(*[DEFAULT] * 7, "other")
-_machines = st.builds(
+_machines = partial(
+    st.builds,
     Machine,
     cpus=_one(2, 1, 4),
     gpus=_one(2, 0, 1),
@@ -164,7 +171,8 @@ _terms = st.builds(
     quota=_one({}, {}, {"CPU": 1}, {"CPU": 2}, {"GPU": 1}, {"CPU": 3, "GPU": 2}),
     limit=_one({}, {}, {}, {"CPU": 3}, {"GPU": 2}),
 )
-_jobs = st.builds(
+_jobs = partial(
+    st.builds,
     Work,
     at=st.integers(0, 12),
     workers=_one(2, 1, 3, 4),
@@ -191,8 +199,10 @@ _jobs = st.builds(
     gives_up=_one(False, False, False, True),
     resumes=_one(True, True, False),
     huge=_one(*[False] * 7, True),
+    recovery=_one(None, None, "offered", "obstacle"),
 )
-_faults = st.builds(
+_faults = partial(
+    st.builds,
     Fault,
     kind=_one(*FAULTS),
     after_s=_one(1.0, 0.0, 0.3, 2.5, 6.0),
@@ -200,12 +210,38 @@ _faults = st.builds(
     target=st.integers(0, 11),
 )
 
-scenarios = st.builds(
+_scenarios = partial(
+    st.builds,
     Scenario,
-    machines=st.lists(_machines, min_size=2, max_size=4),
+    machines=st.lists(_machines(), min_size=2, max_size=4),
     terms=st.lists(_terms, min_size=len(PROJECTS), max_size=len(PROJECTS)),
-    jobs=st.lists(_jobs, min_size=2, max_size=8),
-    faults=st.lists(_faults, min_size=4, max_size=25),
+    jobs=st.lists(_jobs(), min_size=2, max_size=8),
+    faults=st.lists(_faults(), min_size=4, max_size=25),
     turbulence=_one(0.0, 0.05, 0.3),
     seed=st.integers(0, 2**32),
 )
+
+scenarios = _scenarios()
+
+_long_recoverable_jobs = _jobs(
+    at=st.integers(0, 2),
+    workers=_one(3, 2, 4),
+    gpus=_one(0, 0, 0.5, 1),
+    max_failures=_one(-1, -1, 1, 3),
+    steps=_one(20, 10),
+    step_s=_one(1.0, 2.0),
+    pool=st.just(DEFAULT),
+    time_limit_s=_one(None, None, None, 60.0),
+    after=st.none(),
+    recovery=st.just("offered"),
+)
+_LOSSES = ("fail rank", "kill node", "restart node", "hang rank", "freeze node", "cut node off", "abort rank", *TRAPS)
+
+recoveries = _scenarios(
+    machines=st.lists(_machines(cpus=_one(2, 4), old=_one(*[False] * 9, True)), min_size=3, max_size=5),
+    jobs=st.lists(_long_recoverable_jobs, min_size=1, max_size=3),
+    faults=st.lists(
+        _faults(kind=_one(*_LOSSES * 3, *FAULTS), after_s=_one(4.0, 0.0, 0.3, 1.0, 7.0)), min_size=6, max_size=16
+    ),
+)
+"""Scenarios in which most faults meet a job that can replace its ranks."""

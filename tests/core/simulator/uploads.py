@@ -1,7 +1,10 @@
 """One rank's checkpoints on their way to storage, one at a time, as in `workers.checkpoints.uploads`."""
 
+from dataclasses import replace
+
 from fleet.model import events, layout, rank_files
 from fleet.model.checkpoints import File, Part
+from fleet.model.recovery import LOST_PART
 
 _HUGE_S = 200
 _NAMES_WAIT_S, _BRIEF_S = 30, 2
@@ -13,9 +16,12 @@ def names_of(rank):
 
 
 class Uploads:
-    def __init__(self, run):
+    def __init__(self, run, former):
         self._run, self._worker = run, run.attempt.worker
-        self._serial = self._ordinal = 0
+        self._serial = max(run.attempt.plan.attempt.ranks[run.rank].parts, former._serial if former else 0)
+        self._ordinal = 0
+        self._made = []
+        """The rank's parts so far, of which a peer keeps a list."""
         self._waiting = []
         self._placed = {}
         """For each part that no longer waits for other ranks' names: their clashes, or None."""
@@ -31,7 +37,8 @@ class Uploads:
         score = world.clock.random.choice((None, -1.0, 0.0, 1.0, 2.0)) if plan.spec.checkpoint_score else None
         part = Part(run.rank, self._ordinal, "checkpoint", "{}", score)
         world.audit.checkpoints.reported(plan, checkpoint_id, part, shared=kind == "shared")
-        run.tell(events.PartReported, checkpoint_id, self._serial, run.reports, kind != "shared", part)
+        run.tell_of_parts(events.PartReported, checkpoint_id, self._serial, run.reports, kind != "shared", part)
+        self._made.append((checkpoint_id, run.reports, kind != "shared", part))
         announces = kind == "shared" and plan.attempt.lists_in_storage and len(plan.attempt.trainers) > 1
         if announces:
             self._worker.later(world.storage.latency(), self._announce, checkpoint_id)
@@ -44,6 +51,15 @@ class Uploads:
             self._begin()
         elif kind != "shared":
             self.stop_waiting()
+
+    def catch_up(self, former, known_reports):
+        """Go on from a predecessor, and report as lost each part that the coordinator may not have heard of."""
+        self._ordinal, self._made = former._ordinal, list(former._made)
+        for checkpoint_id, index, complete, part in self._made:
+            if index > known_reports:
+                self._serial += 1
+                lost = replace(part, files=[], error=f"rank {part.rank} {LOST_PART}")
+                self._run.tell_of_parts(events.PartReported, checkpoint_id, self._serial, index, complete, lost)
 
     def hear(self, order):
         for checkpoint_id, index, _ in self._waiting:
@@ -64,9 +80,9 @@ class Uploads:
             self._place(checkpoint_id, None)
         elif self._is_long():
             storage.lists[checkpoint_id][run.rank, "names"] = names_of(run.rank)
-            run.tell(events.PartNamed, checkpoint_id, None)
+            run.tell_of_parts(events.PartNamed, checkpoint_id, None)
         else:
-            run.tell(events.PartNamed, checkpoint_id, names_of(run.rank))
+            run.tell_of_parts(events.PartNamed, checkpoint_id, names_of(run.rank))
 
     def _place(self, checkpoint_id, clashes):
         self._placed.setdefault(checkpoint_id, clashes)
@@ -81,7 +97,7 @@ class Uploads:
         huge = world.work[plan.job_id].huge and self._serial == 1 and not world.calm
         if huge and self._worker.is_current:
             for delay_s in range(30, _HUGE_S, 30):
-                self._worker.later(delay_s, self._run.tell, events.Uploading, True)
+                self._worker.later(delay_s, self._run.tell_of_parts, events.Uploading, True)
         self._worker.later(world.storage.latency() + (_HUGE_S if huge else 0), self._finish)
 
     def _finish(self):
@@ -97,8 +113,8 @@ class Uploads:
                 storage.write(checkpoint_id, files[-1].key, run.rank)
         if files and self._is_long():
             storage.lists[checkpoint_id][run.rank, "files"] = files
-            run.tell(events.PartListed, checkpoint_id, len(files))
+            run.tell_of_parts(events.PartListed, checkpoint_id, len(files))
         else:
-            run.tell(events.PartStored, checkpoint_id, files, [], error)
+            run.tell_of_parts(events.PartStored, checkpoint_id, files, [], error)
         if self._waiting:
             self._begin()

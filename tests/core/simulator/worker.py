@@ -24,7 +24,7 @@ class Worker:
         self.alive = True
         self.frozen_until = self.cut_off_until = self.deaf_until = self.unmounted_until = self.full_until = 0.0
         self._stopping = self._abandoning = False
-        self._finished = set()
+        self._finished = {}
         self._spool, self._sent = [], []
         self._joining = False
         self.later(0, self._beat)
@@ -85,11 +85,18 @@ class Worker:
         redis.beats[self.incarnation] = redis.beats.get(self.incarnation, 0) + 1
         orders = redis.orders.get(self.incarnation, {})
         for token in [token for token in self.attempts if token not in orders]:
+            self._finished[token] = self.attempts[token].plan.attempt.generation
             self.attempts.pop(token).close()
-            self._finished.add(token)
         for token, order in orders.items():
-            if token not in self.attempts and token not in self._finished and token in redis.plans:
-                self.attempts[token] = AttemptRun(self, codec.decode(Plan, redis.plans[token]))
+            known = (
+                self.attempts[token].plan.attempt.generation if token in self.attempts else self._finished.get(token)
+            )
+            if (known is None or order.generation > known) and token in redis.plans:
+                plan = codec.decode(Plan, redis.plans[token])
+                if token in self.attempts:
+                    self.attempts[token].regroup(plan)
+                else:
+                    self.attempts[token] = AttemptRun(self, plan)
                 if self._abandoning:
                     self.attempts[token].abandon()
             if token in self.attempts:
@@ -115,7 +122,7 @@ class Worker:
         while queue:
             task = queue.pop(0)
             if task.token in self.attempts:
-                self.attempts[task.token].claim(task.rank)
+                self.attempts[task.token].claim(task.rank, task.generation)
 
     def _beat(self):
         self.sync()

@@ -1,6 +1,7 @@
 """Runs one scenario: submit the jobs, inject the faults, heal everything, and see all work end."""
 
 import itertools
+from dataclasses import replace
 
 from fleet.model import codec, events
 from fleet.model.failures import Failure
@@ -10,7 +11,7 @@ from tests.core.simulator.audit import Audit
 from tests.core.simulator.clock import Clock
 from tests.core.simulator.leader import Leader
 from tests.core.simulator.redis import Redis
-from tests.core.simulator.scenario import PROJECTS
+from tests.core.simulator.scenario import PROJECTS, TRAPS
 from tests.core.simulator.storage import Storage
 from tests.core.simulator.worker import Worker
 
@@ -25,8 +26,9 @@ class World:
         self.storage = Storage(self.clock)
         self.audit = Audit(self)
         self.work = {f"job{number}": work for number, work in enumerate(scenario.jobs)}
-        self.broken = set()
-        """Attempts that have lost a process, so that its peers' collectives fail."""
+        self.gangs = {}
+        self._traps = set()
+        """Faults that wait for the next recovery."""
         self.workers = {}
         self._machines = {f"node{number}": machine for number, machine in enumerate(scenario.machines)}
         self.bad = {name for name, machine in self._machines.items() if machine.bad}
@@ -75,6 +77,11 @@ class World:
         self.leader.leading = False
         self.clock.later(after_s, self._elect)
 
+    def springs(self, trap):
+        is_set = trap in self._traps
+        self._traps.discard(trap)
+        return is_set
+
     def runs(self):
         workers = [worker for worker in self.workers.values() if worker.alive]
         return [run for worker in workers for attempt in worker.attempts.values() for run in attempt.runs.values()]
@@ -118,7 +125,7 @@ class World:
 
     def _calm(self):
         self.clock.turbulence, self.leader.doom = 0.0, None
-        self.calm, self.bad = True, set()
+        self.calm, self.bad, self._traps = True, set(), set()
         for job_id, work in self.work.items():
             limit = self._terms[work.project].limit if work.pool == DEFAULT else {}
             machines = [each for each in self._scenario.machines if not (each.old and job_id in self._need_current)]
@@ -147,6 +154,12 @@ class World:
             case "fail rank" | "fail setup":
                 for run in pick(running):
                     run.crash(Failure("process" if fault.kind == "fail rank" else "setup", "ValueError", "x"), own=True)
+            case "abort rank":
+                for run in pick([run for run in running if run.attempt.plan.attempt.role == "gang"]):
+                    run.attempt.abort(run.rank, Failure("process", "ValueError", "x"))
+            case trap if trap in TRAPS:
+                self._traps.add(trap)
+                self._inject(replace(fault, kind="fail rank"))
             case "stall rank" | "hang rank":
                 for run in pick([run for run in running if run.attempt.plan.attempt.role == "gang"]):
                     run.stall(fault.lasts_s, fatal=fault.kind == "hang rank")
