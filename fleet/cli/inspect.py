@@ -28,9 +28,11 @@ from fleet.model.metrics import by_name
 from fleet.profiling import analysis
 from fleet.system import terminal
 
+_REPLACEMENTS_SHOWN = 10
+
 
 def status(job_id: JobId, as_json: AsJson = False) -> None:
-    """Show a job: its state and why, its attempts, and what went wrong."""
+    """Show a job: its state and why, its attempts and replaced ranks, and what went wrong."""
     handle = fleet.get_job(job_id)
     job = handle.status()
     if as_json:
@@ -62,6 +64,7 @@ def status(job_id: JobId, as_json: AsJson = False) -> None:
         print()
         header = ("ATTEMPT", "STATE", "TIME", "RANKS", "NODES", "RESUMED FROM", "CAUSE")
         print_table(header, map(_attempt_row, job["attempts"]))
+        _print_replacements(job["attempts"])
         for rank, stack in (job["attempts"][-1]["stall"] or {}).get("stacks", {}).items():
             print(terminal.plain(f"\nstack of rank {rank}:\n{stack}"))
     if job["error"] and job["error"]["traceback"]:
@@ -213,10 +216,32 @@ def _job_row(job: dict[str, Any]) -> tuple[object, ...]:
     return job["id"], job["name"], job["state"], views.size(job), submitted, _age(job), terminal.cut(job["reason"], 120)
 
 
+def _print_replacements(attempts: list[dict[str, Any]]) -> None:
+    rows = [_replacement_row(attempt, each) for attempt in attempts for each in attempt["replacements"]]
+    if rows := rows[-_REPLACEMENTS_SHOWN:]:
+        print()
+        print_table(("ATTEMPT", "REPLACED", "AT", "NODE", "WENT ON", "CAUSE"), rows)
+        if earlier := sum(attempt["replacement_count"] for attempt in attempts) - len(rows):
+            print(f"and {earlier} earlier, which the job's log has")
+
+
+def _replacement_row(attempt: dict[str, Any], made: dict[str, Any]) -> tuple[object, ...]:
+    if made["recovered_at"] is not None:
+        went_on = f"after step {made['step']}, in {terminal.duration(made['recovered_at'] - made['started_at'])}"
+    else:
+        is_latest = made["generation"] == attempt["replacements"][-1]["generation"]
+        went_on = "not yet" if is_latest and attempt["state"] == "running" and not attempt["error"] else "no"
+    node = made["node"] if made["node"] == made["former_node"] else f"{made['former_node']} -> {made['node']}"
+    return attempt["number"], f"rank {made['rank']}", clock(made["started_at"]), node, went_on, _cause(made["error"])
+
+
+def _cause(error: dict[str, Any]) -> str:
+    who = "" if error["rank"] is None else f"rank {error['rank']}: "
+    return f"{who}{error['type']}: {terminal.cut(error['message'], 100)}"
+
+
 def _attempt_row(attempt: dict[str, Any]) -> tuple[object, ...]:
-    error = attempt["error"]
-    who = "" if error is None or error["rank"] is None else f"rank {error['rank']}: "
-    failure = error and f"{who}{error['type']}: {terminal.cut(error['message'], 100)}"
+    failure = attempt["error"] and _cause(attempt["error"])
     snapshot = attempt["snapshot"] and "snapshot of attempt {attempt}, report {report}".format(**attempt["snapshot"])
     origin = attempt["checkpoint"] or snapshot
     return (

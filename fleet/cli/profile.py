@@ -81,6 +81,8 @@ def _print(found: dict[str, Any]) -> None:
     _section([_usage(rank) for rank in ranks])
     if any(rank["peak_memory"] is None and rank["peak_rss"] for rank in ranks):
         print("<: it ended before any sample, so this includes pages shared with other processes")
+    if replaced := [str(rank["rank"]) for rank in ranks if rank["generation"]]:
+        print(f"rank {terminal.abbreviate(replaced)}: replaced in this attempt, so only the newest process is shown")
     _section([_steps(rank) for rank in ranks if rank["steps"] or rank["data_wait_s"]])
     _section([_network(node) for node in found["nodes"] if node["series"]])
     print()

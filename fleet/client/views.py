@@ -108,7 +108,7 @@ def _snapshot(point: Document) -> Document:
 
 
 def _attempt(attempt: AttemptRecord, spec: Document) -> Document:
-    failures = attempt["failures"]
+    failures, recovery = attempt["failures"], attempt.get("recovery") or {}
     if attempt["ended_at"] is None:
         state = "running"
     else:
@@ -132,7 +132,8 @@ def _attempt(attempt: AttemptRecord, spec: Document) -> Document:
         "snapshot": _snapshot(origin) if origin and in_memory else None,
         "checkpoint_read": attempt["resumed"] or (None if attempt.get("reads_hidden") else False),
         "yielded": attempt.get("yielded"),
-        "replacements": [_replacement(each) for each in (attempt.get("recovery") or {}).get("replacements", ())],
+        "replacements": [_replacement(each) for each in recovery.get("replacements", ())],
+        "replacement_count": recovery.get("count", 0),
         "stall": _stall(attempt["stall"]),
         "error": shown_failure(failures[0] if failures else None),
     }

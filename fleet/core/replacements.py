@@ -190,6 +190,7 @@ def _give_up(out: Decision, job: Job, attempt: Attempt, recovery: Recovery, why:
         others = [each for each in attempt.failures if each != cause and (each.rank is None or each.rank != cause.rank)]
         attempt.failures = attempts.root_first([cause, *others])
         job.failures -= cause.kind == "process"
+        recovery.blamed_rank = cause.rank
     changes.log(out, job, f"attempt {attempt.number} cannot go on by replacing ranks: {why}")
     recovery.is_given_up, recovery.joining, recovery.failed, recovery.cause = True, [], set(), None
 

@@ -39,6 +39,8 @@ class Recovery:
     obstacle: str = ""
     """Why no rank can be replaced. The attempt then restarts after a failure, as any other does."""
     is_given_up: bool = False
+    blamed_rank: int | None = None
+    """Once it is given up: the attempt's failure of this rank is that of a process which had been replaced."""
     generation: int = 0
     """How many times the ranks have been told to form a new process group."""
     generations: dict[int, int] = field(default_factory=dict)

@@ -13,6 +13,8 @@ from fleet.store.documents import Document
 
 _TRAFFIC = ("received", "sent", "loopback")
 _TOTALS = ("wall_s", "cpu_s", "peak_memory", "peak_rss", "disk_read", "disk_written", "first_step_s")
+_ROW_DELAY_S = 3.0
+"""The longest that a worker is expected to take between measuring a rank and dating the row."""
 
 
 def choose_attempt(record: JobRecord, number: int | None) -> AttemptRecord | None:
@@ -44,10 +46,13 @@ def view(
             placed = [*placed, *(placed[0] | {"node": node, "exit_code": None} for node in others)]
         if attempt and row["kind"] in ("sample", "usage", "network", "trace") and row["attempt"] == attempt["number"]:
             found[row["kind"], row.get("rank", row.get("node"))].append(row)
-    ranks = [
-        _rank(number, each, _in_order(found["sample", number]), found["usage", number])
-        for number, each in enumerate(placed)
-    ]
+    generations = ((attempt.get("recovery") if attempt else None) or {}).get("generations", {})
+    ranks = []
+    for number, each in enumerate(placed):
+        samples, totals = found["sample", number], found["usage", number]
+        if generation := generations.get(str(number), 0):
+            samples, totals = _of_newest_process(samples, totals)
+        ranks.append({**_rank(number, each, _in_order(samples), totals), "generation": generation})
     shown = [rank for rank in ranks if only in (None, rank["rank"])]
     nodes = dict.fromkeys(rank["node"] for rank in shown)
     return {
@@ -64,6 +69,16 @@ def view(
         ],
         "trials": None,
     }
+
+
+def _of_newest_process(samples: list[Document], totals: list[Document]) -> tuple[list[Document], list[Document]]:
+    """A replacement's running totals start again from nothing. Its rows are told apart by when their process began."""
+    newest = max((row["time"] - row["wall_s"] for row in (*samples, *totals)), default=0.0)
+
+    def is_newest(row: Document) -> bool:
+        return bool(newest - (row["time"] - row["wall_s"]) <= min(_ROW_DELAY_S, row["wall_s"] / 2))
+
+    return list(filter(is_newest, samples)), list(filter(is_newest, totals))
 
 
 def _in_order(rows: list[Document]) -> list[Document]:

@@ -2,6 +2,7 @@
 
 Workers' events are prompt, but they are lost while Flower is down, a dead worker sends none, and a live one does not
 know why it was told to stop. So the records supply the ranks that are missing, and decide each rank's outcome.
+Each process is a task, so a rank that has been replaced has several.
 """
 
 import asyncio
@@ -20,6 +21,7 @@ from fleet.model import codec
 from fleet.model.attempts import Attempt, RankStatus
 from fleet.model.failures import Failure
 from fleet.model.jobs import Job, Plan
+from fleet.model.recovery import Replacement
 from fleet.store.redis import broker, celery_events, keys
 from fleet.store.redis.celery_events import Fields
 
@@ -35,9 +37,12 @@ class _UncheckedAttempt:
     """An attempt whose tasks have yet to be checked against its record."""
 
     job_id: str
-    ranks: set[int] = field(default_factory=set)
+    processes: set[tuple[int, int]] = field(default_factory=set)
+    """The rank and generation of each of its tasks, until the record shows that it has been replaced."""
+    generation: int = 0
+    """The replacements up to this one have been dealt with."""
     whole: bool = False
-    """Whether all of its ranks are in the list of tasks."""
+    """Whether all of its ranks' present processes are in the list of tasks."""
     closed: bool = False
     """Whether it was already over at the previous poll, so that its workers' last events have had time to come."""
 
@@ -61,7 +66,9 @@ class Tasks(EventsState):  # type: ignore[misc]
                 del event["fleet"]
                 task = self.tasks.data.get(uuid)
                 if task is None:
-                    self._watched.setdefault(token, _UncheckedAttempt(job_id)).ranks.add(rank)
+                    watched = self._watched.setdefault(token, _UncheckedAttempt(job_id))
+                    watched.processes.add((rank, broker.generation_in(uuid)))
+                    watched.whole = False
                     family = {"parent_id": job_id, "root_id": job_id}  # A worker of an earlier release sends neither.
                     self._begin({**family, **event, "timestamp": event["timestamp"] - event.get("runtime", 0)})
                 if event["type"] != "task-started" and (task is None or task.state == states.STARTED):
@@ -94,14 +101,19 @@ class Tasks(EventsState):  # type: ignore[misc]
 
     async def restore(self, job: Job, attempt: Attempt) -> int:
         """Add the ranks of an attempt that ended unseen, without counting them in the metrics. Returns how many."""
-        added = 0
-        for number, rank in enumerate(attempt.ranks):
-            is_known = attempt.token in self._watched or broker.task_id(attempt.token, number) in self.tasks.data
-            if is_known or rank.status is RankStatus.SENT:
+        added, starts = 0, _starts(attempt)
+        former = [(each.rank, each) for each in _replacements(attempt) if each.former_pid]
+        present = [(number, None) for number, rank in enumerate(attempt.ranks) if rank.status is not RankStatus.SENT]
+        for number, replaced in (*former, *present):
+            fields = celery_events.identity(job.id, job.wanted, attempt, number, replaced)
+            if attempt.token in self._watched or fields["uuid"] in self.tasks.data:
                 continue
-            fields = celery_events.identity(job.id, job.wanted, attempt, number)
-            began, ended = attempt.started_at, attempt.ended_at or attempt.started_at
-            fields |= _ended(_rank_outcome(job, attempt, number, states.STARTED) or _UNKNOWN, ended)
+            began = starts.get(broker.generation_in(fields["uuid"]), attempt.started_at)
+            if replaced:
+                outcome, ended = _replaced_outcome(replaced, states.STARTED), replaced.started_at
+            else:
+                outcome, ended = _rank_outcome(job, attempt, number, states.STARTED), attempt.ended_at or began
+            fields |= _ended(outcome or _UNKNOWN, ended)
             fields |= {"received": began, "started": began, "timestamp": ended, "runtime": max(0.0, ended - began)}
             self._make_room_for(fields["uuid"])
             self._put({**fields, "worker": self.Worker(fields["hostname"])})
@@ -110,7 +122,7 @@ class Tasks(EventsState):  # type: ignore[misc]
         return added
 
     async def reconcile(self, redis: Any) -> None:
-        """Correct the tasks from the records. While no attempt starts or ends, this only lists the live ones."""
+        """Correct the tasks from the records. While nothing starts or ends, this only lists the live attempts."""
         live = {token.decode() for token in await redis.hkeys(keys.PLANS)}
         async for token, data in _fetch(live - self._watched.keys(), lambda page: redis.hmget(keys.PLANS, page)):
             if data:
@@ -120,8 +132,8 @@ class Tasks(EventsState):  # type: ignore[misc]
             if not watched.whole if token in live else watched.closed:
                 due.setdefault(watched.job_id, []).append(token)
             watched.closed = token not in live
-            for rank in watched.ranks:
-                if (uuid := broker.task_id(token, rank)) in self._ranks:
+            for process in watched.processes:
+                if (uuid := broker.task_id(token, *process)) in self._ranks:
                     self._ranks.move_to_end(uuid)
         async for job_id, data in _fetch(due, lambda page: redis.mget(map(keys.record, page))):
             job = codec.decode(Job, data) if data else None
@@ -138,26 +150,46 @@ class Tasks(EventsState):  # type: ignore[misc]
         watched = self._watched[token]
         attempt = next((each for each in (*job.attempts, *job.live) if each.token == token), None) if job else None
         if job and attempt:
-            for number, rank in enumerate(attempt.ranks):
-                if rank.status is not RankStatus.SENT and number not in watched.ranks:
-                    identity = celery_events.identity(job.id, job.wanted, attempt, number)
-                    self.event({**identity, "type": "task-started", **_stamp(attempt.started_at)})
-                    watched.ranks.add(number)
-                    if rank.status.has_ended and self.is_rank(identity["uuid"]):
-                        # The others may run for days yet.
-                        self._end(
-                            self.tasks[identity["uuid"]], _rank_outcome(job, attempt, number, states.STARTED), None
-                        )
-            watched.whole = len(watched.ranks) == len(attempt.ranks)
+            self._add_missing(watched, job, attempt)
+            self._end_replaced(watched, attempt)
+            watched.whole = watched.processes == {(n, attempt.generation_of(n)) for n in range(len(attempt.ranks))}
         if not over or (attempt and attempt.ended_at is None):
             return
-        for number in self._watched.pop(token).ranks:
-            if (uuid := broker.task_id(token, number)) in self._ranks:
+        for number, generation in self._watched.pop(token).processes:
+            if (uuid := broker.task_id(token, number, generation)) in self._ranks:
                 task = self.tasks.data[uuid]
-                if job and attempt:
+                if job and attempt and number < len(attempt.ranks):
                     self._end(task, _rank_outcome(job, attempt, number, task.state), attempt.ended_at)
                 elif task.state == states.STARTED:
                     self._end(task, _driver_outcome(job) if job and task.name != broker.RANK_TASK else _UNKNOWN, None)
+
+    def _add_missing(self, watched: _UncheckedAttempt, job: Job, attempt: Attempt) -> None:
+        starts = _starts(attempt)
+
+        def add(number: int, generation: int, replaced: Replacement | None = None) -> str:
+            identity = celery_events.identity(job.id, job.wanted, attempt, number, replaced)
+            self.event({**identity, "type": "task-started", **_stamp(starts.get(generation, attempt.started_at))})
+            watched.processes.add((number, generation))
+            return str(identity["uuid"])
+
+        for each in _replacements(attempt):
+            if each.generation > watched.generation and each.former_pid:
+                add(each.rank, each.former_generation, each)
+        watched.generation = attempt.generation
+        for number, rank in enumerate(attempt.ranks):
+            process = number, attempt.generation_of(number)
+            if rank.status is not RankStatus.SENT and process not in watched.processes:
+                uuid = add(*process)
+                if rank.status.has_ended and self.is_rank(uuid):  # The others may run for days yet.
+                    self._end(self.tasks[uuid], _rank_outcome(job, attempt, number, states.STARTED), None)
+
+    def _end_replaced(self, watched: _UncheckedAttempt, attempt: Attempt) -> None:
+        known = {(each.rank, each.former_generation): each for each in _replacements(attempt)}
+        for process in [each for each in watched.processes if each[1] < attempt.generation_of(each[0])]:
+            watched.processes.remove(process)
+            if (uuid := broker.task_id(attempt.token, *process)) in self._ranks:
+                task, replaced = self.tasks.data[uuid], known.get(process)
+                self._end(task, _replaced_outcome(replaced, task.state), replaced.started_at if replaced else None)
 
     def _put(self, fields: Fields) -> None:
         task, is_new = self.get_or_create_task(fields["uuid"])
@@ -209,7 +241,8 @@ def _rank_outcome(job: Job, attempt: Attempt, number: int, reported: str) -> Fie
     rank, cause = attempt.ranks[number], next(iter(attempt.failures), None)
     if rank.exit_code == 0 and not rank.status.is_cut_short:
         return celery_events.succeeded()
-    if own := next((failure for failure in attempt.failures if failure.rank == number), None):
+    own = next((failure for failure in attempt.failures if failure.rank == number), None)
+    if own and not (attempt.recovery and attempt.recovery.blamed_rank == number):
         return celery_events.failed(own)
     if rank.status.is_lost and rank.exit_code is None:
         lost = (failure for failure in attempt.failures if failure.kind == "node" and failure.node == rank.node)
@@ -224,6 +257,26 @@ def _rank_outcome(job: Job, attempt: Attempt, number: int, reported: str) -> Fie
     if rank.helper and attempt.succeeded:
         return celery_events.revoked("its job's other ranks had finished")
     return celery_events.revoked(f"its job failed: {job.error.headline()}" if job.error else "cancelled")
+
+
+def _replaced_outcome(replaced: Replacement | None, reported: str) -> Fields | None:
+    """How a process that has been replaced ended, or None if its worker's own event is more precise."""
+    if replaced is None:  # A record keeps only the latest.
+        return celery_events.revoked("replaced") if reported == states.STARTED else None
+    if reported == states.FAILURE:
+        return None
+    if replaced.is_own_failure:
+        return celery_events.failed(replaced.cause)
+    return celery_events.revoked(f"replaced after another rank failed: {replaced.cause.headline()}")
+
+
+def _replacements(attempt: Attempt) -> list[Replacement]:
+    return attempt.recovery.replacements if attempt.recovery else []
+
+
+def _starts(attempt: Attempt) -> dict[int, float]:
+    """When each of its latest generations began."""
+    return {each.generation: each.started_at for each in _replacements(attempt)}
 
 
 def _driver_outcome(job: Job) -> Fields:

@@ -62,11 +62,14 @@ class Flower(Process):
         return json.loads(body)
 
     def tasks(self, job):
-        """Its ranks, by attempt and rank. A driver is (None, None)."""
+        """Its ranks, by attempt and rank, and then by generation for a replacement. A driver is (None, None)."""
         found = [task for task in self.get(f"/api/tasks?search=kwargs:job={job.id}").values() if "worker" in task]
         for task in found:
             task["kwargs"] = ast.literal_eval(task["kwargs"])
-        placed = {(task["kwargs"].get("attempt"), task["kwargs"].get("rank")): task for task in found}
+        placed = {}
+        for task in found:
+            attempt, rank, generation = map(task["kwargs"].get, ("attempt", "rank", "generation"))
+            placed[(attempt, rank, generation) if generation else (attempt, rank)] = task
         assert len(placed) == len(found), "a rank is listed twice"
         return placed
 

@@ -21,6 +21,7 @@ from fleet.system.endpoints import Endpoints
 from tests.harness import Gate, Process, attempt, cli, run, start, until
 from tests.harness.nvml import Nvml
 from tests.harness.processes import free_port, program
+from tests.train.recovery import helpers as recovery
 
 INFRA = Path(__file__).parents[2] / "infra"
 RULES = yaml.safe_load((INFRA / "prometheus/alerts.yml").read_text())["groups"][0]["rules"]
@@ -121,6 +122,7 @@ def test_prometheus_draws_every_panel_of_a_real_fleet_and_probes_tell_an_outage_
         assert {each.laddr.ip for each in sockets if each.laddr.port == worker} == {"127.0.0.1"}
 
         until(lambda: query("fleet_leader == 1"), "a first scrape")
+        recovery.finish(recovery.start(2, [(1, 2, "forward", "kill")], {"steps": 4}))
         job = start("save({}, {'w': 1}); assert ATTEMPT > 1; wait_for('end')", workers=2, max_failures=1)
         attempt(job, 2)
         waiting = start("pass")

@@ -324,3 +324,16 @@ def test_a_week_takes_a_bounded_number_of_samples(ranks, most):
     while age_s < 7 * 86_400:
         age_s, count = age_s + interval_s(age_s, ranks), count + 1
     assert count <= most
+
+
+def test_a_replaced_rank_shows_its_newest_process_although_a_cut_off_one_goes_on_reporting():
+    def rows(kind, began, *ages):
+        head = {"kind": kind, "attempt": 1, "rank": 0, "memory": 1}
+        return [{**head, "time": began + age, "wall_s": age, "cpu_s": age, "steps": age} for age in ages]
+
+    placed = {"number": 1, "ranks": [{"node": "a", "resources": {}, "exit_code": None}]}
+    placed["recovery"] = {"generations": {"0": 2}}
+    found = [*rows("sample", 119.7, 1, 2), *rows("usage", 119, 0.5), *rows("sample", 100, 1, 10, 60)]
+    (rank,) = analysis.view({"id": "job", "state": "running"}, placed, found + rows("usage", 100, 61))["ranks"]
+    assert (rank["generation"], rank["final"], rank["steps"]) == (2, False, 2)
+    assert [(point["steps"], point["cpus"]) for point in rank["series"]] == [(1, 1), (2, 1)]

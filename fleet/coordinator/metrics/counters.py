@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from itertools import product
-from typing import get_args
+from typing import NamedTuple, get_args
 
 from prometheus_client import CollectorRegistry, Counter, Histogram
 from prometheus_client.core import Metric
@@ -10,7 +10,9 @@ from prometheus_client.core import Metric
 from fleet.model import commands, events, resources
 from fleet.model.attempts import Attempt
 from fleet.model.commands import Decision
+from fleet.model.failures import HANG, Failure
 from fleet.model.jobs import Job, Outcome
+from fleet.model.recovery import LOST_PART, Recovery
 from fleet.model.result_rows import CheckpointSettled
 from fleet.model.spec import DEFAULT
 
@@ -18,6 +20,7 @@ POOLS, PROJECTS, RESOURCES, VERSIONS = 20, 50, 20, 10
 OTHER = "other"
 
 _WAITS_S = (0.1, 1, 5, 15, 60, 300, 900, 3600, 4 * 3600, 24 * 3600)
+_PAUSES_S = (0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
 _KINDS = ("job", "sweep", "trial")
 _CAUSES = ("failure", "hang", "node", "checkpoint", "preempted", "drained", "growing", "paused")
 _TIMED = (resources.CPU, resources.GPU)
@@ -51,12 +54,30 @@ class BoundedLabel:
         return set(self._values) - {OTHER}
 
 
+class RecoverySample(NamedTuple):
+    """How much of an attempt's live recovery has been counted."""
+
+    generation: int = 0
+    resumed_at: float | None = None
+    is_given_up: bool = False
+
+    @classmethod
+    def of(cls, recovery: Recovery | None) -> "RecoverySample":
+        return cls(recovery.generation, recovery.resumed_at, recovery.is_given_up) if recovery else cls()
+
+
 class Counters:
     def __init__(self) -> None:
         self._registry = registry = CollectorRegistry()
         self._ended = self._counter("fleet_jobs_ended", "Jobs that have ended.", kind=_KINDS, outcome=get_args(Outcome))
         meaning = "Attempts after a job's first, by what ended the last."
         self._restarts = self._counter("fleet_restarts", meaning, cause=_CAUSES)
+        meaning = "Ranks that were replaced while their peers kept running, by what had failed."
+        self._replacements = self._counter("fleet_replacements", meaning, cause=("failure", "hang", "node"))
+        meaning = "Failures after which a job that uses live recovery could not go on by replacing ranks."
+        self._given_up = Counter("fleet_recoveries_given_up", meaning, registry=registry)
+        meaning = "How long training waited for its replacements, from when the coordinator heard of the failure."
+        self._pauses = Histogram("fleet_recovery_pause_seconds", meaning, buckets=_PAUSES_S, registry=registry)
         self._checkpoints = self._counter("fleet_checkpoints", "Reported checkpoints.", outcome=("committed", "failed"))
         meaning, operations = "Requests to storage given up on.", ("probe", *_STORAGE_ERRORS.values())
         self.storage_errors = self._counter("fleet_storage_errors", meaning, operation=operations)
@@ -84,9 +105,16 @@ class Counters:
                 kind = "trial" if job.spec and job.spec.trial else "sweep" if job.spec and job.spec.sweep else "job"
                 self._ended.labels(kind, job.state).inc()
 
-    def count_reserved_time(self, job: Job, token: str, since: float) -> None:
+    def count_recovery(self, recovery: Recovery, before: RecoverySample) -> None:
+        for each in recovery.replacements if recovery.generation > before.generation else ():
+            if each.generation > before.generation:
+                self._replacements.labels(_kind(each.cause)).inc()
+        if recovery.resumed_at != before.resumed_at:
+            self._pauses.observe(recovery.pause_s)
+        self._given_up.inc(recovery.is_given_up and not before.is_given_up)
+
+    def count_reserved_time(self, job: Job, attempt: Attempt, since: float) -> None:
         """Count an attempt's time from `since`, as far as its fate is known: to its latest commit, or to its end."""
-        attempt = next(attempt for attempt in reversed(job.attempts) if attempt.token == token)
         safe_until = attempt.saved_at or since
         self._add_reserved_time(job, attempt, safe_until - since, "kept")
         if attempt.ended_at is not None:
@@ -120,7 +148,12 @@ class Counters:
 
 
 def _cause(attempt: Attempt) -> str:
-    if not attempt.failures:
-        return attempt.yielded.cause if attempt.yielded else "paused"
-    root = attempt.failures[0]
-    return root.kind if root.kind in ("node", "checkpoint") else "hang" if root.type == "Hang" else "failure"
+    if attempt.failures:
+        return _kind(attempt.failures[0])
+    if attempt.succeeded and (attempt.storage_error or "").endswith(LOST_PART):
+        return "node"
+    return attempt.yielded.cause if attempt.yielded else "paused"
+
+
+def _kind(root: Failure) -> str:
+    return root.kind if root.kind in ("node", "checkpoint") else "hang" if root.type == HANG else "failure"

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from prometheus_client.core import Metric
 
-from fleet.coordinator.metrics.counters import Counters
+from fleet.coordinator.metrics.counters import Counters, RecoverySample
 from fleet.model import resources
 from fleet.model.commands import Decision
 from fleet.model.jobs import Job
@@ -31,6 +31,7 @@ class _AttemptSample(NamedTuple):
     """The time of the attempt's latest commit, or else of its start."""
     saves: bool
     stalled: bool
+    recovery: RecoverySample
 
 
 class _NodeSample(NamedTuple):
@@ -58,7 +59,10 @@ class StateGauges:
         """Called by the loop, after the commit."""
         for job in decision.jobs.values():
             if before := self._running.get(job.id):
-                self._counters.count_reserved_time(job, before.token, before.safe_until)
+                attempt = next(attempt for attempt in reversed(job.attempts) if attempt.token == before.token)
+                self._counters.count_reserved_time(job, attempt, before.safe_until)
+                if attempt.recovery:
+                    self._counters.count_recovery(attempt.recovery, before.recovery)
         with self._lock:
             self._update(decision.nodes.values(), decision.jobs.values())
             self._job_groups |= {pool: summary.lanes for pool, summary in decision.pool_summaries.items()}
@@ -114,7 +118,8 @@ class StateGauges:
         if attempt := job.attempt:
             stalled = bool(attempt.stall and attempt.stall.verdict)
             safe_until = attempt.saved_at or attempt.started_at
-            self._running[job.id] = _AttemptSample(pool, attempt.token, safe_until, bool(job.checkpoints), stalled)
+            saves, recovery = bool(job.checkpoints), RecoverySample.of(attempt.recovery)
+            self._running[job.id] = _AttemptSample(pool, attempt.token, safe_until, saves, stalled, recovery)
 
     def _node_metrics(self, nodes: list[_NodeSample], pools: list[str]) -> Iterable[Metric]:
         counts = {(pool, state): 0 for pool in pools for state in _NODE_STATES}

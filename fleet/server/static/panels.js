@@ -6,6 +6,8 @@ import { clock, count, duration, lasted, number, percent, size } from "./format.
 import { call, go, here, onMove, param, watch } from "./live.js";
 import { badge, block, chooser, empty, jobLink, note, scaleChooser, section, table } from "./parts.js";
 
+const REPLACEMENTS_SHOWN = 50;
+
 /** As `watch`, until an answer comes that was asked for after the job's end. */
 export function watchJob(signal, job, path, values, show) {
   const load = async () => [job().finished_at, await call(path, { id: job().id, ...values() })];
@@ -98,6 +100,34 @@ const ATTEMPTS = [
   ["Cause", cause, "prose"],
 ];
 
+const REPLACEMENTS = [
+  ["Attempt", ({ attempt }) => attempt.number],
+  ["Rank", ({ rank }) => rank, "number"],
+  ["Replaced", ({ started_at: started }) => clock(started), "time"],
+  ["Node", ({ node, former_node: former }) => (node === former ? node : `${former} → ${node}`)],
+  ["Went on", wentOn],
+  ["Cause", cause, "prose"],
+];
+
+function wentOn({ attempt, generation, step, started_at: started, recovered_at: recovered }) {
+  if (recovered !== null) return `after step ${step}, in ${lasted(started, recovered)}`;
+  const isLatest = generation === attempt.replacements.at(-1).generation;
+  return isLatest && attempt.state === "running" && !attempt.error ? "not yet" : "no";
+}
+
+function replacements(attempts) {
+  const rows = attempts.flatMap((attempt) => attempt.replacements.map((each) => ({ ...each, attempt })));
+  const shown = rows.slice(-REPLACEMENTS_SHOWN);
+  const all = attempts.reduce((sum, attempt) => sum + attempt.replacement_count, 0);
+  return (
+    all > 0 &&
+    section("Replaced ranks", [
+      table(REPLACEMENTS, shown),
+      all > shown.length && note(`These are the last ${shown.length} of ${count(all, "replacement")}.`),
+    ])
+  );
+}
+
 // A checkpoint's id, or the path of any other folder.
 function shortPath(path) {
   const parts = path.split("/");
@@ -127,6 +157,7 @@ export function storyPanel(root, signal, job) {
         body,
         why.position && section("In the queue", h("p", place(why))),
         job().attempts.length > 0 && section("Attempts", table(ATTEMPTS, job().attempts)),
+        replacements(job().attempts),
         section("Story", h("ol.card.story", why.story.map(entry))),
       );
     },
@@ -182,7 +213,7 @@ const MEASURES = [
 ];
 
 const USAGE = [
-  ["Rank", (rank) => rank.rank],
+  ["Rank", ({ rank, generation }) => (generation ? `${rank} (replacement)` : rank)],
   ["Node", (rank) => rank.node],
   ["Time", (rank) => duration(rank.wall_s), "number"],
   [

@@ -15,6 +15,11 @@ def task_id(token: str, rank: int, generation: int = 0) -> str:
     return f"{token}-{rank}.{generation}" if generation else f"{token}-{rank}"
 
 
+def generation_in(task_id: str) -> int:
+    generation = task_id.partition(".")[2]
+    return int(generation) if generation.isdecimal() else 0
+
+
 def is_rank_id(text: object) -> bool:
     return isinstance(text, str) and re.fullmatch(r"[0-9a-f]{16}-\d+(\.\d+)?", text) is not None
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from fleet.model.attempts import Attempt
 from fleet.model.failures import Failure
+from fleet.model.recovery import Replacement
 from fleet.model.spec import JobSpec
 from fleet.store.jobs import names
 from fleet.store.redis import broker, keys
@@ -14,12 +15,15 @@ from fleet.store.redis import broker, keys
 Fields = dict[str, Any]
 
 
-def identity(job_id: str, spec: JobSpec, attempt: Attempt, rank: int) -> Fields:
-    """There are only two names, since Flower makes Prometheus series for each. The rest is shown as arguments."""
-    node, is_driver = attempt.ranks[rank].node, attempt.role == "driver"
+def identity(job_id: str, spec: JobSpec, attempt: Attempt, rank: int, replaced: Replacement | None = None) -> Fields:
+    """Of the rank's present process, or else of the one that was `replaced`.
+
+    There are only two names, since Flower makes Prometheus series for each. The rest is shown as arguments.
+    """
+    node, is_driver = replaced.former_node if replaced else attempt.ranks[rank].node, attempt.role == "driver"
     parent = spec.trial.sweep if spec.trial else job_id
     place = {} if is_driver else {"attempt": attempt.number, "rank": rank}
-    if generation := attempt.generation_of(rank):
+    if generation := replaced.former_generation if replaced else attempt.generation_of(rank):
         place["generation"] = generation
     return {
         "uuid": broker.task_id(attempt.token, rank, generation),
