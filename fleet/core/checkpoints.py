@@ -147,6 +147,8 @@ def commit_ready(state: State, out: Decision, job: Job, attempt: Attempt) -> Non
     solo = not any(rank.reports for rank in ranks[1:]) and (
         clean or halted or (attempt.solo_at is not None and (ended or out.now >= attempt.solo_at))
     )
+    if attempt.recovery and attempt.recovery.joining and not ended:  # They may yet tell of reports that were lost.
+        solo = False
     passed = min(rank.reports for rank in ranks)  # Every rank has made at least this many reports.
     for pending in sorted(attempt.pending, key=lambda pending: pending.index):
         if pending.decided or not (pending.complete or solo or ended or passed >= pending.index):

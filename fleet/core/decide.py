@@ -221,7 +221,8 @@ def _record_rank(state: State, out: Decision, job: Job, attempt: Attempt, event:
         case events.RankFailed() if attempt.order.stop in (None, "failure") or _is_own_fault(attempt, event.failure):
             replacements.record_failure(out, job, attempt, event.rank, event.failure)
         case events.RankExited():
-            rank.reports, rank.exit_code = event.reports, event.exit_code
+            # A replacement that ends before it has its state knows nothing of its predecessors' reports.
+            rank.reports, rank.exit_code = max(rank.reports, event.reports), event.exit_code
             attempt.nodes_without_outputs += event.left_no_outputs
             attempts.release(state, out, rank, RankStatus.INTERRUPTED if event.interrupted else RankStatus.EXITED)
 

@@ -290,6 +290,30 @@ def test_a_part_that_a_hung_rank_hands_over_as_it_is_replaced_is_waited_for(core
     assert core.manifests[checkpoint].ranks == [0, 1, 2]
 
 
+def test_rank_0s_part_does_not_count_alone_because_a_replacement_knows_of_no_reports(core):
+    core.node("a")
+    job = start(core, workers=2, max_failures=-1)
+    for rank, index in ((0, 1), (1, 1), (0, 2)):
+        core.save(job, rank, index)
+    crash(core, job, 1)
+    raises(core, job, 1)
+    core.rank(job, events.RankExited, 1, 0, 1, True)
+    recover(core, job)
+    core.wait(60)
+    assert kept(job) == [1]
+
+
+def test_rank_0s_parts_do_not_count_alone_while_the_rank_that_was_never_heard_is_replaced(core):
+    for name in "ab":
+        core.node(name)
+    job = start(core, workers=2)
+    core.save(job, 0, 1)
+    core.save(job, 0, 2)
+    core.lose("b")
+    core.wait(60)
+    assert kept(job) == []
+
+
 def test_a_lost_nodes_late_upload_does_not_stand_in_for_the_replacements(core, job):
     core.lose("b")
     recover(core, job)
