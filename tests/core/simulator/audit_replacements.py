@@ -19,16 +19,16 @@ class ReplacementAudit:
         """For each attempt, its job's failures when it last trained, and the kinds of failure since."""
 
     def process_started(self, run):
-        token, redis = run.attempt.token, self._world.redis
+        token = run.attempt.token
         assert (token, run.rank, run.generation) not in self.processes, "a rank was started twice"
         self.processes[token, run.rank, run.generation] = run
         running = (each for each in self._world.runs() if each.state == "running" and each.attempt.token == token)
-        workers = [each.attempt.worker for each in running if each.rank == run.rank]
-        assert sum(token in redis.orders.get(each.incarnation, ()) for each in workers) <= 1 or any(
-            each.attempts[token].plan.attempt.generation < redis.orders[each.incarnation][token].generation
-            for each in workers
-            if token in redis.orders.get(each.incarnation, ())
-        ), "two nodes are ordered to run one rank"
+        assert sum(each.rank == run.rank and self._is_ordered(each) for each in running) <= 1, "a rank runs twice"
+
+    def _is_ordered(self, run):
+        """Whether its node would keep it, if it read its orders now."""
+        order = self._world.redis.orders.get(run.attempt.worker.incarnation, {}).get(run.attempt.token)
+        return order is not None and order.generation == run.attempt.plan.attempt.generation
 
     def step(self, decision, state):
         for write in decision.writes:
@@ -93,7 +93,7 @@ class ReplacementAudit:
             return
         else:
             self._charged[attempt.token] = job.failures, set()
-        if kinds == {"process"} and job.outcome != "cancelled" and attempt.yielded is None and not job.outcome:
+        if kinds == {"process"} and attempt.yielded is None and not job.outcome:
             assert job.failures > before, "a failure spent nothing of max_failures"
         elif "process" not in kinds:
             assert job.failures <= before, "a node's fault spent max_failures"
