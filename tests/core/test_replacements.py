@@ -290,7 +290,7 @@ def test_a_part_that_a_hung_rank_hands_over_as_it_is_replaced_is_waited_for(core
     assert core.manifests[checkpoint].ranks == [0, 1, 2]
 
 
-def test_rank_0s_part_does_not_count_alone_because_a_replacement_knows_of_no_reports(core):
+def test_a_replacement_that_exits_before_it_has_its_state_does_not_erase_its_ranks_reports(core):
     core.node("a")
     job = start(core, workers=2, max_failures=-1)
     for rank, index in ((0, 1), (1, 1), (0, 2)):
@@ -299,8 +299,10 @@ def test_rank_0s_part_does_not_count_alone_because_a_replacement_knows_of_no_rep
     raises(core, job, 1)
     core.rank(job, events.RankExited, 1, 0, 1, True)
     recover(core, job)
+    assert core.seen(commands.UpdatePlan)[-1].plan.attempt.ranks[1].reports == 1
     core.wait(60)
-    assert kept(job) == [1]
+    core.save(job, 1, 2)
+    assert kept(job) == [1, 2]
 
 
 def test_rank_0s_parts_do_not_count_alone_while_the_rank_that_was_never_heard_is_replaced(core):

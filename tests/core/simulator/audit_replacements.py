@@ -87,6 +87,8 @@ class ReplacementAudit:
         """`Audit` checks that no more is spent than the job's own failures explain. This checks for no less."""
         before, kinds = self._charged[attempt.token]
         if attempt.ended_at is not None:
+            if not kinds and attempt.recovery.blamed_rank is not None:  # It ends for a failure that was paid for.
+                before -= 1
             kinds |= {failure.kind for failure in attempt.failures}
             del self._charged[attempt.token]
         elif attempt.recovery.joining or attempt.failures or attempt.order.stop:
