@@ -105,18 +105,21 @@ def keeps_running(state: State, out: Decision, job: Job, attempt: Attempt) -> bo
 def _assess(attempt: Attempt, recovery: Recovery) -> _Trouble:
     hung = {failure.rank for failure in attempt.failures if failure.type == HANG and failure.rank is not None}
     lost = {number for number, rank in enumerate(attempt.ranks) if rank.status.is_cut_short} | recovery.failed
-    # A replacement that is lost before it has started may have been sent to a node that was dead already.
-    tried = {number for number in recovery.joining if attempt.ranks[number].pid or number in recovery.failed}
-    is_new = any(not attempts.blames_peer(each) for each in attempt.failures) and not tried.isdisjoint(lost | hung)
-    if not recovery.joining:
-        is_new = bool(attempt.failures)
-    elif is_new:  # The loss of another node may explain the earlier failure too.
-        hosts = {attempt.ranks[number].node for number in tried}
-        is_new = all(each.kind != "node" or each.node in hosts for each in attempt.failures)
+    is_new = _has_replacement_failed(attempt, recovery, hung) if recovery.joining else bool(attempt.failures)
     earlier = [] if is_new or recovery.cause is None else [recovery.cause]
     cause = attempts.root_first([*earlier, *attempt.failures])[0]
     cost = (cause.kind == "process") - sum(each.kind == "process" for each in earlier)
     return _Trouble(lost, hung, is_new, cause, cost)
+
+
+def _has_replacement_failed(attempt: Attempt, recovery: Recovery, hung: set[int]) -> bool:
+    """Whether one has failed by itself, or has lost its node, with nothing else to explain the earlier failure."""
+    joining = {number: attempt.ranks[number] for number in recovery.joining}
+    # One that is lost before it has started may have been sent to a node that was dead already.
+    lost = {number for number, rank in joining.items() if rank.status.is_lost and rank.pid}
+    hosts = {joining[number].node for number in joining.keys() & (lost | hung | recovery.failed)}
+    has_lost_other_node = any(each.kind == "node" and each.node not in hosts for each in attempt.failures)
+    return bool(hosts) and not has_lost_other_node and not all(map(attempts.blames_peer, attempt.failures))
 
 
 def _lasting_obstacle(job: Job, attempt: Attempt) -> str:

@@ -126,6 +126,14 @@ def test_ranks_that_fail_during_one_recovery_cost_one_failure(core, fleet):
     assert (job.attempt.recovery.joining, job.failures) == ([0, 1], 1)
 
 
+def test_a_replacement_that_is_only_stopped_with_a_failed_peer_costs_nothing_more(core, job):
+    crash(core, job, 0)
+    claim(core, job)
+    raises(core, job, 1)
+    core.exit(job, 0, 1, code=1)
+    assert (job.attempt.generation, job.failures) == (2, 1)
+
+
 @pytest.mark.parametrize("first", ["the node", "a rank"])
 def test_a_lost_node_costs_nothing_and_nor_does_a_rank_that_dies_of_it(core, fleet, first):
     job = fleet(max_failures=1)
