@@ -36,7 +36,7 @@ def begin(state: State, out: Decision, job: Job, attempt: Attempt, places: dict[
     for name in sorted(before - {rank.node for rank in attempt.ranks}):
         out.writes.append(SetOrder(state.nodes[name].info.incarnation, attempt.token, None))
     # Every node reads the plan, so it leaves out the attempt's pending checkpoints and its history.
-    brief = Recovery(generation=recovery.generation, generations=dict(recovery.generations))
+    brief = Recovery(generation=recovery.generation, generations=dict(recovery.generations), moves=dict(recovery.moves))
     out.writes.append(UpdatePlan(attempts.plan_of(state, job, replace(attempt, pending=[], recovery=brief))))
     attempts.set_order(state, out, attempt, replace(attempt.order, generation=recovery.generation))
     attempts.send_unclaimed(out, job, attempt)

@@ -78,7 +78,7 @@ class NodeAttempt:
         ctx, snapshots = self._ctx, self._preparation.snapshots
         self._prepared.cancel()
         self._preparation.supersede()
-        before = dict(self._procs)
+        before, moves = dict(self._procs), plan.attempt.recovery.moves if plan.attempt.recovery else {}
         ctx.adopt(plan)
         for rank, proc in before.items():
             if proc.generation != plan.attempt.generation_of(rank):
@@ -86,7 +86,8 @@ class NodeAttempt:
             proc.messages.leave_collectives()
         for rank in set(ctx.ranks) - self._procs.keys():
             self._procs[rank] = successor = RankProcess(ctx, rank, self._profile, self._workspace)
-            if former := before.get(rank):
+            # If this node was taken for lost meanwhile, the coordinator has dropped what the predecessor sent.
+            if (former := before.get(rank)) and moves.get(rank, 0) <= former.generation:
                 successor.messages.follow(former.messages)
             self._unclaimed.add(rank)
             self._unfinished.add(rank)
