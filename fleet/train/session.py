@@ -257,6 +257,10 @@ class RankSession:
             self.link.tell("resumed")
         return self._checkpoint
 
+    def resume_from(self, checkpoint: Checkpoint) -> None:
+        """In place of the one that the attempt was given."""
+        self._checkpoint = checkpoint
+
 
 def _remove(folder: Path, creator: int) -> None:
     if os.getpid() == creator:

@@ -1,5 +1,6 @@
 """`fleet check-resume` on real ranks. Its rarer cases are in tests/resilience."""
 
+import functools
 import re
 import shutil
 import signal
@@ -101,7 +102,8 @@ def test_a_job_that_cannot_be_interrupted_is_never_exact(cluster, source, why):
 
 def test_ctrl_c_cancels_the_running_job(cluster):
     command = [*FLEET, "check-resume", script(PRELUDE + "train.report({}); time.sleep(1000)")]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as checking:
+    heed = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # Tests in the background ignore it.
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, preexec_fn=heed) as checking:
         job = fleet.get_job(checking.stderr.readline().split()[-1])
         until(job.metrics)
         checking.send_signal(signal.SIGINT)

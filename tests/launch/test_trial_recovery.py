@@ -1,6 +1,7 @@
 """A Trial's rank is replaced with no change to its code, and the trial ends as an undisturbed one does."""
 
 import json
+import textwrap
 
 import pytest
 import torch
@@ -85,6 +86,69 @@ def test_a_trial_loses_no_step_and_no_metric_to_killed_ranks(cluster, stream):
     assert torch.equal(weights(killed), weights(calm))
     assert [reported(killed, rank) for rank in range(3)] == [reported(calm, rank) for rank in range(3)]
     assert len(killed.checkpoints()) == len(calm.checkpoints())
+
+
+SHUFFLED_VALIDATION = """
+    import random
+
+    class Shuffled(torch.utils.data.IterableDataset):
+        passes = 0
+
+        def __iter__(self):
+            rows = list(records(21))
+            if os.getenv("COUNTS"):
+                self.passes += 1
+            else:
+                random.shuffle(rows)
+            return iter(rows)
+
+    class Mean(nn.Module):
+        total = count = 0
+
+        def forward(self, value):
+            self.total, self.count = self.total + value, self.count + 1
+
+    class Averaging(pytorch.MetricReducer):
+        def __init__(self, mean):
+            self.mean = mean
+
+        def reset(self):
+            self.mean.total = self.mean.count = 0
+
+        def per_slot_reduce(self):
+            return self.mean.total / self.mean.count
+
+        def cross_slot_reduce(self, means):
+            return sum(means)
+
+    class Trial(Trial):
+        def __init__(self, context):
+            super().__init__(context)
+            self.mean = Mean()
+            context.wrap_reducer(Averaging(self.mean), "mean", for_validation=False)
+
+        def build_validation_data_loader(self):
+            return pytorch.DataLoader(Shuffled(), 4)
+
+        def train_batch(self, batch, epoch_idx, batch_idx):
+            self.mean(batch[0].sum().item())
+            return super().train_batch(batch, epoch_idx, batch_idx)
+"""
+
+
+def test_a_shuffled_validation_stream_and_a_metrics_module_outlast_replacements(cluster):
+    write(textwrap.dedent(TRIAL) + textwrap.dedent(SHUFFLED_VALIDATION))
+    options = {"hparams": {"global_batch_size": 8, "count": 32}, **PERIODS}
+    faults = {"FAULTS": json.dumps([[1, 10, "after"], [0, 16, "validation"]])}
+    calm, killed = (
+        finished(experiment(2, 24, **options)),
+        finished(experiment(2, 24, **options, max_restarts=2, env=faults)),
+    )
+    assert (len(killed.status()["attempts"]), len(replacements(killed))) == (1, 2), log_of(killed)
+    assert reported(killed, 0) == reported(calm, 0)
+    late = {"FAULTS": json.dumps([[1, 18, "after"]]), "COUNTS": "1"}
+    counting = finished(experiment(2, 20, **options, max_restarts=1, env=late))
+    assert "Shuffled keeps state of its own" in log_of(counting)
 
 
 def test_a_sweep_sees_each_result_of_a_trial_whose_rank_0_is_replaced_once(cluster):

@@ -94,6 +94,7 @@ ONE_IS_LATE = """
 
     os.mkfifo(pipe := f"{os.environ['TORCH_NCCL_DEBUG_INFO_PIPE_FILE']}{RANK}.pipe")
     threading.Thread(target=answer, args=[os.open(pipe, os.O_RDWR)], daemon=True).start()
+    dist.barrier(), torch._C._distributed_c10d._dump_fr_trace()  # The first one is slow, and the worker waits only 3 s.
     for _ in range(int(os.environ["STEPS"])):
         dist.all_reduce(torch.ones(1)), train.report({})
     work = RANK == 0 and dist.all_reduce(torch.ones(1), async_op=True)

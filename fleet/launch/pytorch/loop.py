@@ -54,7 +54,8 @@ class Loop:
         self._session = session.current()
         progress = self._session and self._session.progress
         self._decisions = SweepDecisions(progress, self._peers) if progress else None
-        self._state = LoopState(context, self._hooks, self._data, self._decisions)
+        streams = [each for each in (self._data, self._validation.data) if isinstance(each, batches.StreamedBatches)]
+        self._state = LoopState(context, self._hooks, self._data, self._decisions, streams)
         self._saved_at = time.monotonic()
         self._end = 0
 
@@ -122,6 +123,8 @@ class Loop:
         if self._hooks.listen_to("on_checkpoint_load_start"):
             obstacle = "a callback restores state in on_checkpoint_load_start; give it a state_dict instead"
         objects, steps = {**self._saver.objects, "loop": self._state}, self._position.batches // self._context._group
+        if isinstance(self._validation.data, batches.StreamedBatches):
+            objects["validation"] = self._validation.data.loader  # The ranks divide each pass's own order.
         return RecoverableLoop(objects, steps, obstacle, is_implicit=True)
 
     def _begin_period(self) -> Period:

@@ -1,6 +1,7 @@
 """What a Trial's loop has in hand between two steps, as one object that a replacement can take over."""
 
 import dataclasses
+import functools
 import io
 import pickle
 from collections.abc import Callable, Iterator
@@ -13,9 +14,11 @@ from fleet.launch.pytorch import reducers
 from fleet.launch.pytorch.batches import IndexedBatches, StreamedBatches, WeightedBatch
 from fleet.launch.pytorch.context import PyTorchTrialContext
 from fleet.launch.pytorch.sweep_decisions import SweepDecisions
-from fleet.launch.pytorch.trial import Hooks
+from fleet.launch.pytorch.trial import Hooks, PyTorchTrial
 from fleet.model import limits
 from fleet.system import pickles
+from fleet.train.torch.recovery import values
+from fleet.train.torch.recovery.plan import Unrecoverable
 from fleet.train.torch.state import pickle_module
 
 
@@ -35,6 +38,7 @@ class LoopState:
         hooks: Hooks,
         data: IndexedBatches | StreamedBatches,
         decisions: SweepDecisions | None,
+        streams: list[StreamedBatches],
     ) -> None:
         self._context, self._hooks, self._data, self._decisions = context, hooks, data, decisions
         self.period: Period | None = None
@@ -43,6 +47,8 @@ class LoopState:
         self.stopped = self.validates_first = False
         self._batches: Iterator[WeightedBatch] | None = None
         self._pickled: dict[object, _GrowingList] = {}
+        self._first_attributes = {id(each): dict(vars(each)) for _, each in context._reducers["training"]}
+        self._streams = [(each.loader.dataset, _counters(each.loader.dataset)) for each in streams]
 
     def next_batch(self) -> WeightedBatch:
         self._batches = self._batches or self._data.endless(self._context._position)
@@ -50,6 +56,10 @@ class LoopState:
 
     def state_dict(self) -> dict[str, Any]:
         context = self._context
+        if changed := [dataset for dataset, counters in self._streams if _counters(dataset) != counters]:
+            raise Unrecoverable(
+                f"{type(changed[0]).__name__} keeps state of its own as it is read; give it a set_epoch"
+            )
         return {
             "position": dict(vars(context._position)),
             "period": self.period and dataclasses.astuple(self.period),
@@ -68,8 +78,10 @@ class LoopState:
         self.best, self.stopped, self.validates_first, context._stop_requested = state["flags"]
         self.outputs = [_with_tensors(each, context.device) for each in _GrowingList.load(state["outputs"])]
         for (_, reducer), attributes in zip(context._reducers["training"], state["reducers"], strict=False):
-            is_list = isinstance(reducer, reducers.Collecting)
-            vars(reducer).update({"_values": _GrowingList.load(attributes)} if is_list else attributes)
+            if isinstance(reducer, reducers.Collecting):
+                reducer._values = _GrowingList.load(attributes)
+            else:
+                values.restore(vars(reducer), attributes, self._first_attributes.get(id(reducer), {}))
         for name, callback in self._hooks.callbacks.items():
             callback.load_state_dict(state["callbacks"][name])
         if self._decisions:
@@ -81,11 +93,8 @@ class LoopState:
     def _reducer_state(self, reducer: reducers.MetricReducer) -> Any:
         if isinstance(reducer, reducers.Collecting):
             return self._pickle(id(reducer), reducer._values, lambda value: value)
-        is_outside = (PyTorchTrialContext, torch.optim.Optimizer)
-        attributes = vars(reducer).items()
-        return {
-            k: v for k, v in attributes if not (callable(v) or isinstance(v, is_outside) or hasattr(v, "train_batch"))
-        }
+        own = {k: v for k, v in vars(reducer).items() if not isinstance(v, PyTorchTrialContext | PyTorchTrial)}
+        return {k: v for k, v in own.items() if values.is_state(v) and not isinstance(v, functools.partial)}
 
     def _pickle(self, name: object, items: list[Any], prepare: Callable[[Any], Any]) -> bytes:
         if name not in self._pickled or self._pickled[name].items is not items:
@@ -114,6 +123,19 @@ class _GrowingList:
         while file.tell() < len(data):
             items.append(pickles.load(file))
         return items
+
+
+def _counters(dataset: object) -> dict[str, Any]:
+    """Such as of its passes, by which a stream may shuffle. A replacement's would start afresh, and its peers' not."""
+    if hasattr(dataset, "set_epoch") or hasattr(dataset, "state_dict"):
+        return {}
+    found: dict[str, Any] = {}
+    for name, each in getattr(dataset, "__dict__", {}).items():
+        if isinstance(each, int):
+            found[name] = each
+        elif isinstance(each, (*values.STREAM_TYPES, torch.Generator)):
+            found[name] = each.get_state().tolist() if isinstance(each, torch.Generator) else pickle.dumps(each)
+    return found
 
 
 def _with_numbers(output: reducers.BatchMetrics) -> Any:

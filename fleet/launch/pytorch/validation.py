@@ -20,7 +20,7 @@ class Validation:
         by_batch, whole = (overrides(trial, PyTorchTrial, name) for name in ("evaluate_batch", "evaluate_full_dataset"))
         if by_batch == whole:
             raise TypeError(f"{type(trial).__name__} must define one of evaluate_batch and evaluate_full_dataset")
-        self._data = batches.shard_loader(trial, context, training=False) if by_batch else None
+        self.data = batches.shard_loader(trial, context, training=False) if by_batch else None
         self._loader: Any = batches.undivided(trial.build_validation_data_loader()) if whole else None
         self._takes_index = "batch_idx" in inspect.signature(trial.evaluate_batch).parameters
 
@@ -32,17 +32,17 @@ class Validation:
             reducer.reset()
         with self._evaluating(), torch.no_grad():
             self._hooks.call("on_validation_start")
-            outputs, whole = (self._by_batch(), None) if self._data else ([], self._whole())
-            how = self._trial.evaluation_reducer() if self._data else reducers.Reducer.AVG
+            outputs, whole = (self._by_batch(), None) if self.data else ([], self._whole())
+            how = self._trial.evaluation_reducer() if self.data else reducers.Reducer.AVG
             metrics = reducers.reduce(context.distributed, outputs, how, context._reducers["validation"], whole)
             self._hooks.call("on_validation_end", metrics)
         return metrics
 
     def _by_batch(self) -> list[reducers.BatchMetrics]:
-        assert self._data
+        assert self.data
         context, outputs = self._context, []
         self._hooks.call("on_validation_epoch_start")
-        for index, (batch, records, _) in enumerate(self._data.once()):
+        for index, (batch, records, _) in enumerate(self.data.once()):
             given = context.to_device(batch) if context._moves_batches else batch
             metrics = self._trial.evaluate_batch(given, **{"batch_idx": index} if self._takes_index else {})
             outputs.append((_checked(metrics, "evaluate_batch"), records))

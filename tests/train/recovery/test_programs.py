@@ -14,53 +14,11 @@ import fleet
 import fleet.data
 from fleet import train
 from fleet.train.torch import Recoverable, TorchTrainer, prepare_model
-from tests.harness import Gate, cli, log_of, reported, run, start, until
+from tests.harness import Gate, cli, log_of, reported, run, until
 from tests.train.recovery import helpers
 from tests.train.recovery.helpers import replacements
+from tests.train.recovery.scripts import PLAIN_LOOP, assert_live, assert_restarted, calm_and_killed, source
 
-OPENING = """
-    import contextlib, copy, itertools, random
-    import torch
-    import torch.distributed as dist
-    from torch import nn
-    from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
-    from fleet.train.torch import Recoverable, prepare_data_loader, prepare_model
-
-    def fault(step):
-        marker = Path(os.environ["GATES"], os.environ["FLEET_JOB_ID"])
-        if f"{RANK}@{step}" == os.getenv("FAULT") and not marker.exists():
-            marker.touch()
-            os.kill(os.getpid(), signal.SIGKILL)
-
-    def network():
-        return nn.Sequential(nn.Linear(8, 150), nn.Dropout(0.2), nn.Linear(150, 150), nn.Linear(150, 8))
-
-    def step(inputs):
-        optimizer.zero_grad()
-        (loss := (model(inputs) - inputs).square().mean()).backward()
-        optimizer.step()
-        fault(training.step)
-        return loss
-
-    def batch(number):
-        return torch.randn(4, 8, generator=torch.Generator().manual_seed(10 * number + RANK))
-
-    def end(*modules):
-        train.report({"weights": [each.double().sum().item() for m in modules for each in m.state_dict().values()]})
-
-    dist.init_process_group("gloo")
-    data = TensorDataset(torch.randn(36, 8, generator=torch.Generator().manual_seed(0)))
-    torch.manual_seed(RANK)
-    model = prepare_model(network())
-    optimizer = torch.optim.Adam(model.parameters())
-"""
-PLAIN_LOOP = """
-    training = Recoverable(model=model, optimizer=optimizer)
-    while training.step < 10:
-        loss = training.run(step, batch(training.step))
-        (training.save if training.step == 4 else train.report)({"loss": loss})
-    end(model)
-"""
 LIVE = {
     "batches from the global stream": """
         training = Recoverable(model=model, optimizer=optimizer)
@@ -205,25 +163,9 @@ RESTARTS = {
 }
 
 
-def source(*parts):
-    return "".join(textwrap.dedent(part) + "\n" for part in (OPENING, *parts))
-
-
-def calm_and_killed(text, fault, workers=3):
-    options = {"workers": workers, "placement": "SPREAD", "cpus_per_worker": 0.5}
-    calm, killed = start(text, **options), start(text, **options, max_failures=1, env={"FAULT": fault})
-    for job in (calm, killed):
-        helpers.finish(job)
-    for rank in range(workers):
-        assert reported(killed, rank) == reported(calm, rank), log_of(killed)
-    assert killed.status()["failures"] == 1
-    return killed
-
-
 @pytest.mark.parametrize("name", LIVE)
 def test_the_program_recovers_live(cluster, name):
-    killed = calm_and_killed(source(LIVE[name]), "0@6")
-    assert (len(killed.status()["attempts"]), len(replacements(killed))) == (1, 1), log_of(killed)
+    assert_live(calm_and_killed(source(LIVE[name]), "0@6"))
 
 
 OWN_SHARES = """
@@ -259,10 +201,7 @@ def test_ranks_with_unequal_shares_of_their_own_stay_in_step_through_replacement
 
 @pytest.mark.parametrize("reason", RESTARTS)
 def test_where_a_rank_cannot_be_replaced_the_attempt_restarts_and_the_log_says_why(cluster, reason):
-    killed = calm_and_killed(source(RESTARTS[reason], PLAIN_LOOP), "1@6", workers=2)
-    assert len(killed.status()["attempts"]) == 2
-    (line,) = (line for line in killed.logs() if "cannot go on by replacing ranks" in line)
-    assert reason in line
+    assert_restarted(calm_and_killed(source(RESTARTS[reason], PLAIN_LOOP), "1@6", workers=2), reason)
 
 
 def test_a_rank_and_its_buddy_are_too_many(cluster):

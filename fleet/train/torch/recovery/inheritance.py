@@ -1,14 +1,16 @@
 """What a replacement is given of its predecessor, and how it goes through that to come to where its peers wait."""
 
+import contextlib
 from dataclasses import replace
+from typing import Any
 
 from fleet.system import activity
 from fleet.train.link import Link
 from fleet.train.torch.recovery import healing
 from fleet.train.torch.recovery.groups import Groups
-from fleet.train.torch.recovery.mirror import Kind, Mirror, Record
+from fleet.train.torch.recovery.mirror import Kind, Mirror, Record, Site
 from fleet.train.torch.recovery.plan import Unrecoverable
-from fleet.train.torch.recovery.rank_state import Notes, RankState
+from fleet.train.torch.recovery.rank_state import Arguments, Notes, RankState, own_state
 from fleet.train.torch.recovery.state import Capture
 
 
@@ -21,35 +23,55 @@ class Inheritance:
         plan = healing.agree_on_plan(groups, None)
         trail, self._shared, layout = healing.take(groups, plan, state.named)
         exits = [each for each in trail.records if not each.is_entry and each.unit <= plan.last_unit]
-        exits = exits[max(at for at, each in enumerate(exits) if each.kind in ("start", "run")) :]
-        self.to_repeat = trail.records[-1:] if plan.from_entry else list(exits)
         self.last_unit, mirror.own = plan.last_unit, replace(trail, records=exits)
+        mirror.own.forget_before(max(each.unit for each in exits if each.kind in ("start", "run")))
+        self.to_repeat = trail.records[-1:] if plan.from_entry else list(mirror.own.records)
+        past = replace(mirror.own)
+        past.forget_before(self.to_repeat[0].unit)
+        self._results = {site: iter(records) for site, records in past.calls.items()}
         self._units_run = 0
         self._recovered: dict[str, int] = {}
-        state.install(self._capture(self.to_repeat[0]), layout.gradient_orders, only_closed=False)
+        state.install(self._capture(self.to_repeat[0]), layout.gradient_orders, "lost", only_closed=False)
+        if past.previous:  # The program's loop may draw from the streams to make the step's batch.
+            with contextlib.suppress(Unrecoverable):  # Then the batch shows whether it does.
+                state.named.install_streams(own_state(past.previous)[0])
+        is_a_step_ahead = not (is_on_probation or plan.from_entry or self.is_from_start)
+        self._tripwire = state.named.refuse_saving() if is_a_step_ahead else None
 
     @property
     def is_from_start(self) -> bool:
         return self.to_repeat[0].kind == "start"
 
-    def enter(self, kind: Kind, batch_sample: int) -> Notes:
-        """As `take`, for the first record. The program's loop must have come to the same batch as before."""
-        notes = self.take(kind)
-        self._state.positions.check(notes.positions)
-        if notes.arguments is None and notes.batch_sample not in (None, batch_sample):
+    def result_at(self, site: Site) -> Any:
+        """For a `call` on the way to the first step: what the predecessor got from it."""
+        if (record := next(self._results.get(site, iter(())), None)) is None:
             raise Unrecoverable(
-                "the replacement's loop came to another batch than its predecessor's; take batches from a loader that "
-                "is among Recoverable's names, or choose them by Recoverable.step"
+                "before its first step, the replacement came to a Recoverable.call that its predecessor had not made; "
+                "choose when to make one by Recoverable.step"
+            )
+        return self._state.result_of(record)
+
+    def enter(self, kind: Kind, arguments: Arguments) -> Notes:
+        """As `take`, for the first record. The program's loop must have come to the same batch as before."""
+        if self._tripwire:
+            self._tripwire.remove()
+        notes = self.take(kind, is_first=True)
+        if notes.batch_sample and not notes.batch_sample.matches(arguments):
+            raise Unrecoverable(
+                "the replacement's loop came to another batch than its predecessor's; take batches from a prepared or "
+                "named loader, or choose them by Recoverable.step, and seed whatever changes them"
             )
         self._link.tell("catch_up", **self._state.rows.go_on_from(notes.counts, list(self._mirror.own.rows)))
         return notes
 
-    def take(self, kind: Kind) -> Notes:
+    def take(self, kind: Kind, *, is_first: bool = False) -> Notes:
         """Install the next record, since the program's code may have changed anything on its way here."""
         record = self.to_repeat.pop(0)
         if kind != record.kind:
             raise Unrecoverable(f"the replacement came to Recoverable.{kind} where its predecessor used {record.kind}")
-        notes = self._state.install(self._capture(record), None, only_closed=True)
+        notes = self._state.install(self._capture(record), None, "lost", only_closed=True)
+        if is_first:
+            self._state.positions.check(notes.positions)
         self._link.set_up.is_alone = bool(self.to_repeat)
         if kind == "run" and not record.is_entry:
             self._state.end_step()

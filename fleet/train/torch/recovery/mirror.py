@@ -13,6 +13,7 @@ from fleet.model import limits
 from fleet.train import row_log
 
 Kind = Literal["start", "run", "call", "save"]
+Site = tuple[tuple[str, int], ...]
 
 _HEADER = struct.Struct("q")
 _FIRST_CAPACITY = 64 * limits.KIB
@@ -26,6 +27,10 @@ class Record(NamedTuple):
     kind: Kind
     is_entry: bool
     data: bytes
+    outline: dict[str, object]
+    """What should be the same on all ranks. See `fleet.train.torch.recovery.agreement`."""
+    site: Site
+    """Where the program asked for a `call`."""
 
 
 @dataclass
@@ -35,6 +40,10 @@ class Trail:
     records: list[Record] = field(default_factory=list)
     """From the last step that all ranks are known to have finished."""
     rows: collections.deque[row_log.Row] = field(default_factory=row_log.new_history)
+    previous: Record | None = None
+    """The record before those."""
+    calls: dict[Site, list[Record]] = field(default_factory=dict)
+    """For each place in the program, the earlier calls that it made between the latest two steps that had any."""
 
     def add(self, record: Record | None, rows: Sequence[row_log.Row] = ()) -> None:
         self.rows.extend(rows)
@@ -42,7 +51,11 @@ class Trail:
             self.records = [*(each for each in self.records if each.unit < record.unit), record]
 
     def forget_before(self, unit: int) -> None:
-        self.records = [each for each in self.records if each.unit >= unit]
+        earlier = [each for each in self.records if each.unit < unit]
+        self.records = self.records[len(earlier) :]
+        self.previous = earlier[-1] if earlier else self.previous
+        if sites := {each.site for each in earlier if each.kind == "call"}:
+            self.calls = self.calls | {site: [each for each in earlier if each.site == site] for site in sites}
 
 
 def buddies(nodes: Sequence[str]) -> list[int]:
@@ -92,12 +105,14 @@ class Mirror:
         if not self._receiving:
             self._receiving = {rank: self._group.recv([inbox], rank, _MESSAGE) for rank, inbox in self._inboxes.items()}
 
-    def send(self, record: Record | None, rows: list[row_log.Row]) -> None:
-        """Give a record to the buddy, and take each ward's. Every rank must call it."""
+    def send(self, record: Record | None, rows: list[row_log.Row]) -> list[Record]:
+        """Give a record to the buddy, and take and return the wards'. Every rank must call it."""
         self.own.add(record, rows)
-        for rank, (theirs, their_rows, wants_entries) in self._exchange((record, rows, self.wants_entries)).items():
+        arrived = self._exchange((record, rows, self.wants_entries))
+        for rank, (theirs, their_rows, wants_entries) in arrived.items():
             self.wards[rank].add(theirs, their_rows)
             self._peer_wants_entries = wants_entries
+        return [theirs for theirs, _, _ in arrived.values() if theirs]
 
     def confirm(self) -> None:
         """Wait until every rank's last record is with its buddy. Of two ranks, each knows what it needs already."""

@@ -73,6 +73,15 @@ class Orders:
             self.generation = self._latest.generation
             return self._latest
 
+    def break_groups(self) -> None:
+        """Make the training thread raise, if it is waiting for other ranks."""
+        with self._changed:
+            self._break_groups()
+
+    def refuse(self, reason: str) -> None:
+        """No rank of this attempt is to be replaced."""
+        self._link.tell("offer_recovery", obstacle=reason)
+
     def _listen(self) -> None:
         heard = self.generation
         with contextlib.suppress(OSError):  # The rank is ending.

@@ -40,11 +40,15 @@ class Form(NamedTuple):
 
 def sample_views(tensors: Iterable[Tensor]) -> list[list[Tensor]]:
     """The first few elements of each tensor, in lists that can be joined."""
-    by_kind: dict[object, list[Tensor]] = {}
+    rows = (each.detach()[(0,) * (each.dim() - 1) if each.numel() else ()] for each in tensors)
+    return by_kind(row.reshape(-1)[:_SAMPLE_ELEMENTS] for row in rows)
+
+
+def by_kind(tensors: Iterable[Tensor]) -> list[list[Tensor]]:
+    alike: dict[object, list[Tensor]] = {}
     for tensor in tensors:
-        row = tensor.detach()[(0,) * (tensor.dim() - 1)] if tensor.dim() and tensor.numel() else tensor.detach()
-        by_kind.setdefault((tensor.is_cpu, tensor.dtype), []).append(row.reshape(-1)[:_SAMPLE_ELEMENTS])
-    return list(by_kind.values())
+        alike.setdefault((tensor.is_cpu, tensor.dtype), []).append(tensor)
+    return list(alike.values())
 
 
 def fingerprint_of(samples: list[list[Tensor]]) -> int:
@@ -57,8 +61,8 @@ def checksum(tensors: Iterable[Tensor]) -> list[int]:
     for tensor in tensors:
         flat = tensor.detach().contiguous().view(-1)
         words = flat.view(torch.int32 if flat.element_size() % 4 == 0 else torch.uint8)
-        sums.append(sum(piece.sum(dtype=torch.int64) for piece in words.split(_CHECKED_AT_ONCE)))
-    return list(map(int, sums))
+        sums += [piece.sum(dtype=torch.int64) for piece in words.split(_CHECKED_AT_ONCE)]
+    return [number for alike in by_kind(sums) for number in torch.stack(alike).tolist()]
 
 
 @functools.cache
@@ -101,12 +105,12 @@ def _bytes_of(flat: Tensor) -> bytes:
 
 def pack(tensors: dict[Key, Tensor]) -> Packed:
     """Tensors of one type go together, so that a GPU is waited for once and not for each."""
-    by_kind: dict[tuple[torch.dtype, torch.device], list[Key]] = {}
+    kinds: dict[tuple[torch.dtype, torch.device], list[Key]] = {}
     for key, tensor in tensors.items():
-        by_kind.setdefault((tensor.dtype, tensor.device), []).append(key)
+        kinds.setdefault((tensor.dtype, tensor.device), []).append(key)
     packed = []
     with torch.no_grad():
-        for (dtype, device), keys in by_kind.items():
+        for (dtype, device), keys in kinds.items():
             alike = [tensors[key] for key in keys]
             data = _bytes_of(torch_internals.flatten_tensors(alike))
             packed.append((keys, [tuple(each.shape) for each in alike], dtype, device.type == "cpu", data))

@@ -44,6 +44,14 @@ class _Source(abc.ABC):
     def has_begun(self) -> bool:
         return self.place() is not None
 
+    def fetched(self) -> int:
+        """How many batches the program is known to have taken since the last step."""
+        return 0
+
+    def is_in_new_pass(self) -> bool:
+        """Whether the program has begun a pass since the last step."""
+        return False
+
     def is_ahead(self) -> bool:
         """Whether the program holds batches of which there is no telling how many it has used."""
         return False
@@ -67,7 +75,7 @@ class _Counted(_Source):
     def capture(self) -> Position:
         if (place := self.place()) is None:
             return Position(self._state_between_passes(), None, False)
-        use, fetched = self._use(), self._fetched()
+        use, fetched = self._use(), self.fetched()
         with use.lock:
             ahead = rhythm.lookahead if (rhythm := use.rhythm()) else 0
             state = self._state_before(Progress(min(fetched + ahead, use.handed)))
@@ -81,7 +89,10 @@ class _Counted(_Source):
         holds_some = use.is_primed or bool((rhythm := use.rhythm()) and rhythm.lookahead)
         return (use.is_threaded() and use.has_worked()) or (holds_some and use.ended and use.has_worked())
 
-    def _fetched(self) -> int:
+    def is_in_new_pass(self) -> bool:
+        return self._use() is not self._use_at_step and self._use().handed > 0
+
+    def fetched(self) -> int:
         use = self._use()
         return use.handed - (self._handed_at_step if use is self._use_at_step else 0)
 
@@ -210,6 +221,17 @@ class Positions:
     def places(self) -> list[Any]:
         return [source.place() for source in self._sources.values()]
 
+    def passes(self, positions: Mapping[str, Position]) -> dict[str, int]:
+        """The number of the pass from which each of Fleet's own sources gave a step its batches."""
+        counted = (name for name, source in self._sources.items() if isinstance(source, _Counted))
+        return {name: positions[name].reached[0] for name in counted if name in positions and positions[name].reached}
+
+    def has_fetched(self) -> bool:
+        return any(source.fetched() for source in self._sources.values())
+
+    def has_begun_a_pass(self) -> bool:
+        return any(source.is_in_new_pass() for source in self._sources.values())
+
     def capture(self, at_entry: Mapping[str, Position] | None = None) -> dict[str, Position]:
         """At a step's end, the passes that are under way keep the positions that they had `at_entry`."""
         kept = {name: position for name, position in (at_entry or {}).items() if position.is_open}
@@ -231,10 +253,12 @@ class Positions:
 
     def check(self, positions: Mapping[str, Position]) -> None:
         for name, position in positions.items():
-            if position.reached is not None and self._sources[name].place() != position.reached:
+            source = self._sources[name]
+            has_fetched_more = position.is_open and position.reached is None and source.fetched()
+            if has_fetched_more or (position.reached is not None and source.place() != position.reached):
                 raise Unrecoverable(
                     f"the replacement's loop did not come to its predecessor's place in {name}; begin the loop at "
-                    "the epoch that Recoverable.step is in, and fetch each step's batches from one pass"
+                    "the epoch that Recoverable.step is in, and fetch new batches for each step, from one pass"
                 )
 
 

@@ -1,19 +1,23 @@
 """`Recoverable`: a training loop whose ranks can be replaced one by one, without losing a finished step."""
 
 import dataclasses
-import random
+import warnings
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar, cast
 
-import numpy
 import torch
 import torch.distributed as dist
 
+import fleet
+from fleet.client.checkpoint import Checkpoint
+from fleet.model.layout import STATE_INDEX
 from fleet.train import functions, metrics, rejoining, session, staging
 from fleet.train.functions import CheckpointUploadMode
+from fleet.train.partial_checkpoint import PartialCheckpoint
 from fleet.train.torch import host_group, state
 from fleet.train.torch.prepare import is_distributed
+from fleet.train.torch.recovery import values
 
 if TYPE_CHECKING:
     from fleet.train.torch.recovery.units import Units
@@ -42,12 +46,17 @@ class Recoverable:
         if plain := [name for name, obj in self.values.items() if isinstance(obj, torch.utils.data.DataLoader)]:
             raise TypeError(f"{plain[0]} has no position to restore; pass it through prepare_data_loader first")
         self._objects = {name: obj for name, obj in objects.items() if name not in self.values}
-        step, values = 0, _Values(self.values)
+        step, originals = 0, dict(self.values)
+        holders = {_VALUES: values.Values(self.values, streams=False)}
+        if any(isinstance(each, values.STREAM_TYPES) for each in originals.values()):
+            holders[values.STREAMS] = values.Values(self.values, streams=True)
         if not is_replacement():
+            if current := session.current():
+                _pass_over_other_checkpoints(current)
             loaded = state.load_state(**objects, step=0)
             step = loaded[_STEP]
-            values.load_state_dict({name: loaded[name] for name in self.values})
-        self._loop = RecoverableLoop({**self._objects, _VALUES: values}, step)
+            values.restore(self.values, {name: loaded[name] for name in originals}, originals)
+        self._loop = RecoverableLoop(self._objects | holders, step)
 
     @property
     def step(self) -> int:
@@ -141,7 +150,7 @@ class RecoverableLoop:
 
     def save(
         self,
-        values: object,
+        reported: object,
         draft: Callable[[], staging.Draft],
         *,
         name: str | None,
@@ -152,9 +161,9 @@ class RecoverableLoop:
         current = self._session
         assert current
         if self._units is None:
-            current.emit(values, draft(), report=True, name=name, wait=wait, snapshot=snapshot)
+            current.emit(reported, draft(), report=True, name=name, wait=wait, snapshot=snapshot)
             return
-        metrics.encode(values)  # Bad metrics are refused before anything is staged.
+        metrics.encode(reported)  # Bad metrics are refused before anything is staged.
         staged: list[tuple[staging.Draft, Path]] = []
 
         def stage() -> None:
@@ -165,46 +174,22 @@ class RecoverableLoop:
 
         if self._units.run("save", stage, ((), {}))[1]:
             made = dataclasses.replace(staged[0][0], staged=staged[0][1])
-            current.emit(values, made, report=True, name=name, wait=wait, snapshot=snapshot)
+            current.emit(reported, made, report=True, name=name, wait=wait, snapshot=snapshot)
         else:
-            current.emit(values, report=True, snapshot=snapshot, is_lost=True)
+            current.emit(reported, report=True, snapshot=snapshot, is_lost=True)
 
 
-class _Values:
-    def __init__(self, values: dict[str, Any]) -> None:
-        self._values = values
-
-    def state_dict(self) -> dict[str, Any]:
-        return self._values
-
-    def load_state_dict(self, loaded: dict[str, Any]) -> None:
-        for name in self._values.keys() - loaded.keys():
-            del self._values[name]
-        for name, value in loaded.items():
-            self._values[name] = _in_place(self._values.get(name), value)
-
-
-def _in_place(present: Any, value: Any) -> Any:
-    """The program may use the object that it has named, and never look at `values`."""
-    if present is value or type(present) is not type(value):
-        return value
-    match present:
-        case list():
-            present[:] = value
-        case dict() | set():
-            present.clear()
-            present.update(value)
-        case torch.Tensor() | numpy.ndarray() if (present.shape, present.dtype) == (value.shape, value.dtype):
-            (present.detach() if isinstance(present, torch.Tensor) else present)[...] = value
-        case random.Random():
-            present.setstate(value.getstate())
-        case numpy.random.RandomState():
-            present.set_state(value.get_state())
-        case numpy.random.Generator():
-            present.bit_generator.state = value.bit_generator.state
-        case _:
-            return value
-    return present
+def _pass_over_other_checkpoints(current: session.RankSession) -> None:
+    """The program may also report checkpoints of its own, such as an export, and the newest may be one of those."""
+    offered = current.latest_checkpoint() if current.link.greeting.get("resuming") and not current.progress else None
+    if offered is None or isinstance(offered, PartialCheckpoint) or Path(offered.path, STATE_INDEX).exists():
+        return
+    job = fleet.get_job(current.link.greeting["job_id"])
+    for each in reversed(job.checkpoints()):
+        if each["job_id"] == job.id and STATE_INDEX in each["files"]:
+            warnings.warn(f"the newest checkpoint has no training state, so this resumes {each['path']}", stacklevel=3)
+            current.resume_from(Checkpoint(each["path"]))
+            return
 
 
 def is_replacement() -> bool:

@@ -20,8 +20,14 @@ from fleet.system import torch_internals
 from fleet.train.torch import modules, optimizers, replication, rng, shard_files, stateful
 from fleet.train.torch.recovery import packing
 from fleet.train.torch.recovery.packing import Form, Key
+from fleet.train.torch.recovery.plan import Unrecoverable
+from fleet.train.torch.recovery.tripwires import LostGradient, SavingTripwire
+from fleet.train.torch.recovery.values import STREAMS
 
 Sharing = Literal["changing", "constant"]
+UsedGradients = Literal["kept", "zeros", "lost"]
+"""What becomes of the gradients that an optimizer had used when a state was taken, which that state does not hold."""
+
 
 _LARGE_BYTES = 64 * limits.KIB
 _REPLICA, _EXTRAS = ".replica", ".extras"
@@ -42,13 +48,13 @@ class OwnState:
     """For each DDP model, whether it has summed gradients yet, after which it lays them out anew."""
     fingerprint: int = 0
     """Of a sample of the shared tensors, which shows whether they are the ones that go with this state."""
+    checksum: list[int] = field(default_factory=list)
+    """In a record, of every element of those that may have ceased to be shared since the ranks compared them."""
     obstacle: str = ""
 
-    def is_as(self, other: "OwnState") -> bool:
-        """Whether the named objects' own states, and the random streams, are the same in both."""
-        named = [name for name in self.pickles if name != _EXTRAS]
-        is_same = self.streams == other.streams and all(self.pickles[name] == other.pickles.get(name) for name in named)
-        return is_same and self.generators == other.generators
+    @property
+    def all_streams(self) -> object:
+        return self.streams, self.generators, self.pickles.get(STREAMS)
 
 
 @dataclass
@@ -58,6 +64,8 @@ class Capture:
     """The program's tensors themselves, in an order that is the same on all ranks."""
     optimizer_states: dict[str, dict[int, dict[str, Any]]]
     """Shallow copies, for the parameters that DDP replicates, by their positions."""
+    private: dict[Key, Tensor] = field(default_factory=dict)
+    """The program's tensors of which `own` has a copy."""
 
 
 class TrainingState:
@@ -83,6 +91,7 @@ class TrainingState:
         self._versions: dict[Key, int] = {}
         self._sampled: list[int] = []
         self._samples: list[list[Tensor]] = []
+        self._with_lost_gradients: list[Tensor] = []
         self._accumulating: set[str] = set()
         """The optimizers that have not stepped since the latest step began, and whose gradients therefore count."""
         for name in self._optimizers():
@@ -90,6 +99,12 @@ class TrainingState:
 
     def begin_step(self) -> None:
         self._accumulating.update(self._optimizers())
+        while self._with_lost_gradients:
+            if isinstance((parameter := self._with_lost_gradients.pop()).grad, LostGradient):
+                parameter.grad = torch.zeros_like(parameter)
+
+    def refuse_saving(self) -> SavingTripwire:
+        return SavingTripwire(self._objects[name] for name in (*self._named("module"), *self._optimizers()))
 
     def reset_flags(self) -> None:
         """Have the parameters need gradients as they did when DDP was built, until `install` is called."""
@@ -116,9 +131,9 @@ class TrainingState:
             own.pickles, private = {}, {}
             own.obstacle = f"a rank has over {limits.size(int(self._most_own_bytes))} of state that its peers lack"
         own.packed, own.fingerprint = packing.pack(private), self.fingerprint(shared)
-        return Capture(own, shared, states)
+        return Capture(own, shared, states, private)
 
-    def install(self, capture: Capture) -> Any:
+    def install(self, capture: Capture, used_gradients: UsedGradients) -> Any:
         """Put back a rank's own state. The shared tensors must have their values already."""
         own = capture.own
         tensors = capture.shared | packing.unpack(own.packed, self.device)
@@ -132,22 +147,26 @@ class TrainingState:
             for name in order:
                 self._put_back(name, *load(name), capture.optimizer_states.get(name, {}))
             (gradients, extras), _ = load(_EXTRAS)
-            self._put_back_gradients(gradients)
+            self._put_back_gradients(gradients, used_gradients)
+        self._sharing, self._digests = own.sharing, {}
+        self._note_versions(self._large_tensors() if "constant" in own.sharing.values() else {})
+        self.install_streams(own)
+        return extras
+
+    def install_streams(self, own: OwnState) -> None:
         rng.restore_bytes(own.streams, self.device)
         for name, data in zip(self._named("generator"), own.generators, strict=True):
             self._objects[name].set_state(torch.frombuffer(bytearray(data), dtype=torch.uint8))
-        self._sharing, self._digests = own.sharing, {}
-        self._note_versions(capture.shared)
-        return extras
+        if STREAMS in self._objects:
+            self._objects[STREAMS].load_state_dict(packing.loads(own.pickles[STREAMS], []))
+
+    def extras_of(self, own: OwnState) -> Any:
+        tensors = packing.unpack(own.packed, self.device)
+        return packing.loads(own.pickles[_EXTRAS], [tensors[_EXTRAS, at] for at in range(own.counts[_EXTRAS])])[1]
 
     def compare(self, gather: Callable[[object], list[Any]], agree: Callable[[object], bool]) -> None:
         """Find out which large tensors all ranks share, and which of those never change. Every rank must call it."""
-        found = {
-            (name, number): tensor
-            for name, tensors in self._take_apart(OwnState(), {}, None)
-            for number, tensor in enumerate(tensors)
-            if name != _EXTRAS and tensor.nbytes >= _LARGE_BYTES
-        }
+        found = self._large_tensors()
         digests = {key: replication.digest(tensor) for key, tensor in found.items()}
         everyones = [digests] if agree(digests) else gather(digests)
         alike = [key for key, digest in digests.items() if all(other.get(key) == digest for other in everyones)]
@@ -163,6 +182,10 @@ class TrainingState:
         if (addresses := list(map(Tensor.data_ptr, tensors))) != self._sampled:
             self._sampled, self._samples = addresses, packing.sample_views(tensors)
         return packing.fingerprint_of(self._samples)
+
+    def checksum(self, capture: Capture) -> list[int]:
+        sharing, shared = capture.own.sharing, capture.shared
+        return packing.checksum(shared[key] for key in sharing if sharing[key] == "changing" and key in shared)
 
     def allocate(self, forms: Mapping[Key, Form], states: dict[str, dict[int, dict[str, Any]]]) -> dict[Key, Tensor]:
         """On a replacement: where a peer's shared tensors are to go. `states` is given them too.
@@ -186,6 +209,14 @@ class TrainingState:
                 shared[key] = form.allocate(self.device)
         return shared
 
+    def _large_tensors(self) -> dict[Key, Tensor]:
+        return {
+            (name, number): tensor
+            for name, tensors in self._take_apart(OwnState(), {}, None)
+            for number, tensor in enumerate(tensors)
+            if name != _EXTRAS and tensor.nbytes >= _LARGE_BYTES
+        }
+
     def _take_apart(
         self, own: OwnState, states: dict[str, dict[int, dict[str, Any]]], extras: object
     ) -> Iterator[tuple[str, list[Tensor]]]:
@@ -196,6 +227,8 @@ class TrainingState:
             try:
                 value = (self._gradients(), extras) if is_extras else self._value_of(name, states)
                 own.pickles[name] = packing.dumps(value, tensors)
+            except Unrecoverable as reason:
+                own.obstacle = str(reason)
             except Exception as error:
                 what = "a step's result" if is_extras else repr(name)
                 own.obstacle = f"the state of {what} cannot be pickled ({type(error).__name__}: {error})"[:300]
@@ -262,18 +295,26 @@ class TrainingState:
             found[name] = gradients if name in self._accumulating else bytes([each is not None for each in gradients])
         return found
 
-    def _put_back_gradients(self, found: dict[str, Any]) -> None:
-        for parameter in self._replicas:
-            parameter.grad = None
+    def _put_back_gradients(self, found: dict[str, Any], used: UsedGradients) -> None:
+        wanted: dict[Tensor, Any] = {} if used == "kept" else dict.fromkeys(self._replicas)
         for name, gradients in found.items():
-            for parameter, each in zip(optimizers.parameters_of(self._objects[name]), gradients, strict=True):
-                parameter.grad = (torch.zeros_like(parameter) if each else None) if isinstance(each, int) else each
+            wanted.update(zip(optimizers.parameters_of(self._objects[name]), gradients, strict=True))
+        for parameter, each in wanted.items():
+            if not isinstance(each, int):
+                parameter.grad = each
+            elif not each:
+                parameter.grad = None
+            elif used == "lost":
+                parameter.grad = torch.zeros_like(parameter).as_subclass(LostGradient)
+                self._with_lost_gradients.append(parameter)
+            elif used == "zeros" or parameter.grad is None:
+                parameter.grad = torch.zeros_like(parameter)
         self._accumulating.clear()
         self._accumulating.update(name for name, gradients in found.items() if isinstance(gradients, list))
 
     def _note_versions(self, tensors: Mapping[Key, Tensor]) -> None:
         constants = (key for key, sharing in self._sharing.items() if sharing == "constant")
-        self._versions = {key: torch_internals.version_of(tensors[key]) for key in constants if key[0] in self._slots}
+        self._versions = {key: torch_internals.version_of(tensors[key]) for key in constants if key in tensors}
 
     def _slots_of(self, layers: list[Module]) -> Iterator[tuple[dict[str, Any], str]]:
         """The places of the tensors that DDP does not keep alike. A program may put another tensor in one."""

@@ -9,7 +9,9 @@ through the program's code from there until it comes to the same unit.
 import contextlib
 import functools
 import json
+import sys
 import time
+import traceback
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -20,22 +22,29 @@ from fleet.model import limits
 from fleet.system import torch_internals
 from fleet.train import rejoining, replacement_set_up
 from fleet.train.session import RankSession
-from fleet.train.torch import group_store, shard_detection, shard_files
+from fleet.train.torch import group_store, shard_detection
 from fleet.train.torch.accelerator import get_device
-from fleet.train.torch.recovery import healing, packing
+from fleet.train.torch.recovery import healing
+from fleet.train.torch.recovery.agreement import Agreement
+from fleet.train.torch.recovery.batch_sample import BatchSample
 from fleet.train.torch.recovery.groups import Groups
 from fleet.train.torch.recovery.inheritance import Inheritance
-from fleet.train.torch.recovery.mirror import Kind, Mirror
+from fleet.train.torch.recovery.mirror import Kind, Mirror, Site
 from fleet.train.torch.recovery.orders import Orders
 from fleet.train.torch.recovery.plan import Status, Unrecoverable
 from fleet.train.torch.recovery.rank_state import Arguments, Notes, RankState
-from fleet.train.torch.recovery.state import Capture, OwnState
+from fleet.train.torch.recovery.state import Capture, OwnState, UsedGradients
 from fleet.train.torch.recovery.undo import UndoCopy
 
 _COMPARE_EVERY = 1024
 """Ranks compare their large tensors after this many steps, and at each power of two before."""
 _MOST_ARGUMENT_BYTES = 8 * limits.MIB
+_SITE_DEPTH = 3
 _FETCHES = "the step's function fetches batches; fetch them before, and pass them as arguments"
+_REUSES = (
+    "the program has begun to use batches again that it fetched earlier, as itertools.cycle does, and a replacement "
+    "has fetched only some of them; begin a new pass instead"
+)
 
 
 @dataclass
@@ -44,6 +53,7 @@ class _Unit:
     kind: Kind
     arguments: Arguments
     has_talked: bool
+    site: Site = ()
     entry: Capture | None = None
     exit: Capture | None = None
     is_untouched: bool = True
@@ -67,11 +77,11 @@ class Units:
         """Why the code since the last step cannot be repeated."""
         self._changes_arguments: dict[Kind, bool] = {}
         """Whether such a unit has been seen to change a tensor that it was given. Until one has run, it may."""
-        self._after_step: OwnState | None = None
-        self._is_check_due = False
-        """Replacements have come since the last unit, and may have changed the shared tensors on their way."""
+        self._streams_after_unit: object = None
         self._inheritance: Inheritance | None = None
+        self._is_replacement = current.link.set_up.is_alone
         self._orders = Orders(self._link, self._groups, lambda: self._count_talk() != self._talk_so_far)
+        self._agreement = Agreement(self._orders, self._groups)
 
     @property
     def step(self) -> int:
@@ -111,7 +121,9 @@ class Units:
             torch_internals.set_ddp_group(model, self._groups.for_gradients)
         self._rows.counts = self._link.ask("counts")
         self._state.named.compare(self._groups.gather, self._groups.agree)
-        self._mirror.own.add(self._state.record(0, "start", self._state.capture(self._state.notes())))
+        capture = self._state.capture(notes := self._state.notes())
+        self._mirror.own.add(self._state.record(0, "start", capture, notes))
+        self._streams_after_unit = capture.own.all_streams
         self._mirror.connect(self._groups.own, self._link.greeting["nodes"])
         self._talk_so_far = self._count_talk()
 
@@ -130,27 +142,34 @@ class Units:
         """Returns the function's result, and whether it was called here, and not by this rank's predecessor."""
         if self._rows.held is not None:
             raise RuntimeError("Recoverable's run, call and save cannot be used inside one another")
+        site = _call_site() if kind == "call" else ()
         if self._inheritance and self._inheritance.to_repeat:
             with self._as_replacement():
+                if self.is_entering and kind != "run":  # It comes before the step that the replacement enters at.
+                    return self._inheritance.result_at(site) if kind == "call" else None, False
                 notes = self._repeat(kind, arguments)
             self._send(notes.rows)
             if notes.arguments is None:
                 return notes.result, False
             arguments = notes.arguments
         try:
-            return self._run_with_peers(kind, function, arguments), True
+            return self._run_with_peers(kind, function, arguments, site), True
         except Unrecoverable as error:
             rejoining.give_up(self._link, str(error))
 
-    def _run_with_peers(self, kind: Kind, function: Callable[..., Any], arguments: Arguments) -> Any:
+    def _run_with_peers(self, kind: Kind, function: Callable[..., Any], arguments: Arguments, site: Site) -> Any:
         if self._inheritance and not self._inheritance.before_unit():
             self._inheritance = None
-        unit, began = self._next_unit(kind, arguments), time.monotonic()
+        if kind == "run" and self._state.has_always_fetched and not self._positions.has_fetched():
+            if self._is_replacement and self._state.steps_here and not self._is_implicit:
+                raise Unrecoverable(_REUSES)
+            self._state.has_always_fetched = False
+        unit, began = self._next_unit(kind, arguments, site), time.monotonic()
         try:
             while not self._try(unit, function):
                 if self._recover(unit):
                     break
-                unit, began = _Unit(unit.number, kind, arguments, unit.has_talked), time.monotonic()
+                unit, began = _Unit(unit.number, kind, arguments, unit.has_talked, site), time.monotonic()
         except Exception:
             # The program may catch this and go on, as when all ranks skip a batch.
             self._obstacle = "an exception has left a step since the last one that finished"
@@ -162,16 +181,16 @@ class Units:
         self._finished = unit.number
         if self._inheritance:
             self._inheritance.after_unit()
+        self._streams_after_unit = unit.exit and unit.exit.own.all_streams
         if kind == "run":
-            self._after_step = unit.exit.own if unit.exit else None
             self._end_step()
         self._send(unit.rows)
         return unit.result
 
-    def _next_unit(self, kind: Kind, arguments: Arguments) -> _Unit:
+    def _next_unit(self, kind: Kind, arguments: Arguments, site: Site = ()) -> _Unit:
         self._has_talked |= self._count_talk() != self._talk_so_far
         self._mirror.wants_entries |= self._has_talked
-        return _Unit(self._finished + 1, kind, arguments, self._has_talked)
+        return _Unit(self._finished + 1, kind, arguments, self._has_talked, site)
 
     def _leave_unit(self) -> None:
         with self._orders.leaving_unit():
@@ -179,6 +198,7 @@ class Units:
 
     def _try(self, unit: _Unit, function: Callable[..., Any]) -> bool:
         """Returns False if a peer was lost."""
+        self._agreement.begin(unit.number, unit.kind)
         self._orders.activity, self._rows.held = "in a unit", []
         notes = self._state.notes()
         unit.entry, places = self._state.capture(notes), self._positions.places()
@@ -186,15 +206,13 @@ class Units:
         tensors = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
         versions = _versions(tensors)
         copies = [each.detach().clone() for each in tensors] if self._changes_arguments.get(unit.kind, True) else None
-        # Where the batch came from random streams or a named object, a replacement's loop first gets another.
-        if unit.kind == "run" and self._after_step and unit.entry.own.is_as(self._after_step):
-            notes.batch_sample = _sample(leaves)
+        # A new pass draws its seeds from the streams and a resumed one does not, so later draws would not be the same.
+        has_drawn_seeds = unit.entry.own.all_streams != self._streams_after_unit and self._positions.has_begun_a_pass()
+        if unit.kind == "run" and not has_drawn_seeds:
+            notes.batch_sample = BatchSample.of(unit.arguments, set(map(id, unit.entry.private.values())))
         try:
             self._require_peers()
-            if self._is_check_due:
-                if not self._groups.agree(packing.checksum(unit.entry.shared.values())):
-                    raise Unrecoverable(healing.DIFFERS)
-                self._is_check_due = False
+            self._agreement.check(unit.kind, unit.entry.shared.values())
             if unit.kind == "run":
                 if self._mirror.keeps_entries:
                     self._mirror_entry(unit, notes, leaves)
@@ -214,6 +232,7 @@ class Units:
             self._finish(unit, notes)
             return True
         except Exception as error:
+            self._agreement.raise_mismatch()
             if isinstance(error, Unrecoverable) or not self._orders.explains(error):
                 raise
         if copies:
@@ -232,7 +251,9 @@ class Units:
         notes.result, notes.rows, notes.batch_sample = unit.result, unit.rows, at_entry.batch_sample
         unit.exit = self._state.capture(notes)
         unit.exit.own.obstacle = unit.exit.own.obstacle or unit.cannot_undo
-        self._mirror.send(self._state.record(unit.number, unit.kind, unit.exit), self._rows.take_unsent())
+        record = self._state.record(unit.number, unit.kind, unit.exit, notes, unit.site)
+        wards = self._mirror.send(record, self._rows.take_unsent())
+        self._state.ever_differed = self._agreement.compare(record, wards, self._state.ever_differed)
         self._mirror.confirm()
 
     def _mirror_entry(self, unit: _Unit, notes: Notes, leaves: list[Any]) -> None:
@@ -246,7 +267,8 @@ class Units:
         else:
             why = "the program talks to other ranks between steps whose batches are too large to keep a copy of"
             capture = replace(unit.entry, own=OwnState(obstacle=f"{why}; move that into the step's function"))
-        self._mirror.send(self._state.record(unit.number, "run", capture, is_entry=True), self._rows.take_unsent())
+        record = self._state.record(unit.number, "run", capture, notes, is_entry=True)
+        self._mirror.send(record, self._rows.take_unsent())
 
     def _end_step(self) -> None:
         self._state.end_step()
@@ -294,7 +316,8 @@ class Units:
             if not unit.is_untouched:
                 self._undo.put_back(capture)
         layout = healing.give(self._groups, plan, self._mirror, capture, self._state.gradient_orders)
-        self._state.install(capture, layout.gradient_orders, only_closed=True)
+        used: UsedGradients = "kept" if is_kept or unit.is_untouched else "zeros"
+        self._state.install(capture, layout.gradient_orders, used, only_closed=True)
         unit.is_untouched |= not is_kept
         self._mirror.own.records = [each for each in self._mirror.own.records if each.unit <= plan.last_unit]
         return is_kept
@@ -302,7 +325,8 @@ class Units:
     def _meet(self) -> None:
         """The last part of a recovery, for which the survivors wait until the replacements have entered their loops."""
         self._mirror.connect(self._groups.own, self._link.greeting["nodes"])
-        self._session.generation, self._is_check_due = self._orders.generation, True
+        self._session.generation = self._orders.generation
+        self._agreement.begin_checks()
         group_store.start_afresh()
         shard_detection.start_afresh()
 
@@ -322,11 +346,9 @@ class Units:
         assert self._inheritance
         if not self.is_entering:
             return self._inheritance.take(kind)
-        if kind == "save":
-            return self._state.notes()  # It belongs to the step before.
         if self._count_talk() != self._talk_so_far:
             raise Unrecoverable("a replacement has to repeat code that talks to other ranks")
-        notes = self._inheritance.enter(kind, _sample(torch_internals.tree_leaves(arguments)))
+        notes = self._inheritance.enter(kind, arguments)
         self._meet()
         self._inheritance.announce(self._orders.generation)
         self._talk_so_far, self._has_talked = self._count_talk(), notes.arguments is not None
@@ -350,8 +372,15 @@ def _versions(tensors: list[torch.Tensor]) -> list[int]:
     return list(map(torch_internals.version_of, tensors))
 
 
-def _sample(leaves: list[Any]) -> int:
-    return packing.fingerprint_of(packing.sample_views(leaf for leaf in leaves if shard_files.is_dense(leaf)))
+def _call_site() -> Site:
+    """The lines of the program that have led here. They are the same in a replacement, although its folder is not."""
+    site = []
+    for frame, line in traceback.walk_stack(sys._getframe()):
+        if frame.f_globals.get("__name__", "").partition(".")[0] not in ("fleet", "workers"):
+            site.append((frame.f_code.co_name, line))
+        if frame.f_code.co_name == "<module>" or len(site) == _SITE_DEPTH:
+            break
+    return tuple(site)
 
 
 def _why(error: Exception) -> str:
