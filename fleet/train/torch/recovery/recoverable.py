@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar, cast
 import torch
 import torch.distributed as dist
 
-import fleet
 from fleet.client.checkpoint import Checkpoint
 from fleet.model.layout import STATE_INDEX
 from fleet.train import functions, metrics, rejoining, session, staging
@@ -184,7 +183,9 @@ def _pass_over_other_checkpoints(current: session.RankSession) -> None:
     offered = current.latest_checkpoint() if current.link.greeting.get("resuming") and not current.progress else None
     if offered is None or isinstance(offered, PartialCheckpoint) or Path(offered.path, STATE_INDEX).exists():
         return
-    job = fleet.get_job(current.link.greeting["job_id"])
+    from fleet.client.job import get_job
+
+    job = get_job(current.link.greeting["job_id"])
     for each in reversed(job.checkpoints()):
         if each["job_id"] == job.id and STATE_INDEX in each["files"]:
             warnings.warn(f"the newest checkpoint has no training state, so this resumes {each['path']}", stacklevel=3)
