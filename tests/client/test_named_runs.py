@@ -384,6 +384,37 @@ def test_a_start_that_is_no_checkpoint_is_refused_with_the_cause(cluster):
             fleet.submit("true", start_from=given, **options)
 
 
+@pytest.mark.parametrize("where", [{}, {"name": "donor", "storage_path": "runs"}], ids=["the fleet's", "a run's"])
+def test_a_checkpoint_without_its_manifest_is_refused_and_a_download_of_it_is_not(cluster, where):
+    donor = run("save({}, {'w': 1, 'deep/w': 2})", **where)
+    donor.result()
+    (saved,) = donor.checkpoints()
+    path, slot = saved["path"], saved["path"].rpartition("/")[0]
+    (download, *_) = donor.download(f"checkpoints/{saved['id']}")
+    root = open_storage(path.partition("/checkpoints/")[0])
+    root.put(layout.manifest(saved["id"]), b"{")
+    with pytest.raises(fleet.FleetError, match="is damaged"):
+        fleet.submit("true", start_from=slot)
+    root.delete(layout.manifest(saved["id"]))
+    for given in (path, slot, f"{path}/deep"):
+        with pytest.raises(fleet.FleetError, match=r"has no manifest .* `fleet checkpoints`"):
+            fleet.submit("true", start_from=given)
+    with pytest.raises(fleet.FleetError, match="has no manifest"):
+        train.Checkpoint(path).to_directory()
+    with pytest.raises(fleet.FleetError, match="has no manifest"), train.Checkpoint(path).as_directory():
+        pass
+    run("assert Path(train.get_checkpoint().path, 'w').read_text() == '1'", start_from=download)
+
+
+def test_a_job_fails_if_its_start_loses_its_manifest_while_it_waits(cluster):
+    donor, blocker = run("save({}, {'w': 1})"), start("wait_for('end')")
+    (saved,) = donor.checkpoints()
+    job = start("pass", start_from=saved["path"], after=blocker.id)
+    open_storage(saved["path"].partition("/checkpoints/")[0]).delete(layout.manifest(saved["id"]))
+    Gate.open("end")
+    assert (job.wait(60), "has no manifest" in job.status()["reason"]) == ("failed", True)
+
+
 def test_the_chosen_checkpoint_outlasts_retention_and_one_that_goes_during_submission_is_replaced(cluster, monkeypatch):
     source = "[(wait_for(gate), save({}, {'w': gate})) for gate in ('one', 'two', 'three')]"
     donor, choose = start(source, keep_checkpoints=1), selection.choose

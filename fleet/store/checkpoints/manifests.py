@@ -5,6 +5,7 @@ import functools
 import json
 import math
 import os
+import re
 import socket
 from collections.abc import Collection, Iterable
 
@@ -15,6 +16,8 @@ from fleet.store.documents import Document
 from fleet.store.objects.listing import Stat
 from fleet.store.objects.storage import Storage, open_storage
 from fleet.store.objects.transfers import in_parallel
+
+_IN_A_SLOT = re.compile(rf"(?P<root>.*)/checkpoints/(?P<id>{layout.CHECKPOINT_ID.pattern})(/.*)?")
 
 
 def require_mounted(anchor: str | None, who: str = "the coordinator") -> None:
@@ -112,6 +115,25 @@ def locate(path: str) -> tuple[Storage, Document] | None:
         return None
     except documents.DamagedError as error:
         raise DamagedCheckpointError(str(error)) from None
+
+
+def require_committed(path: str) -> None:
+    """Raise if `path`, which is about to be read as a plain folder, is in a checkpoint that has lost its manifest."""
+    if not (match := _IN_A_SLOT.fullmatch(path)) or match["root"].endswith(":/"):
+        return
+    root, key = open_storage(match["root"] or "/"), layout.manifest(match["id"])
+    if not root.exists(key) and _is_root_of(root, match["id"]):
+        raise DamagedCheckpointError(
+            f"checkpoint {path} has no manifest ({layout.join(root.url, key)}), so its files may be incomplete: it is "
+            "still being stored, was never committed, or is partly deleted. Take a path from `fleet checkpoints`, "
+            "or copy the files to another folder to use them unchecked"
+        )
+
+
+def _is_root_of(root: Storage, checkpoint_id: str) -> bool:
+    """Whether Fleet stored the checkpoint here. The path alone proves nothing: a user may download to one like it."""
+    job = f"jobs/{layout.maker(checkpoint_id)}"
+    return root.url.endswith(f"/{job}") or bool(root.children(job)) or any(map(layout.maker, ids(root)))
 
 
 def exists(path: str) -> bool:

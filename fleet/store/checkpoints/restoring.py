@@ -214,6 +214,7 @@ def begin(path: str, target: Path, *, committed: bool = False, cached: Cached | 
     names = [] if committed else storage.keys("")
     if not names and (committed or not Path(path).is_dir()):
         raise DamagedCheckpointError(f"there is no checkpoint at {path}; it may have been deleted")
+    manifests.require_committed(path)
     in_parallel(lambda name: storage.get_file(name, files.inside(target, name)), names)
     return None
 
@@ -230,7 +231,9 @@ def verify_in_place(path: str) -> None:
     if located := manifests.locate(path):
         checked = [file for file in located[1]["files"] if file["path"] != layout.METADATA_FILE]
         in_parallel(lambda f: _verify(path, f["path"], f["size"], f["sha256"], Path(path, f["path"])), checked)
-    elif not Path(path).is_dir():
+    elif Path(path).is_dir():
+        manifests.require_committed(path)
+    else:
         raise DamagedCheckpointError(f"there is no checkpoint at {path}; it may have been deleted")
 
 

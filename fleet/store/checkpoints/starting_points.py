@@ -119,8 +119,9 @@ def _at_path(redis: Any, path: str, which: str | None) -> Document | str:
     if which:
         raise SpecError(f"start_from: :{which} chooses among a job's or a run's checkpoints, and {path} is neither")
     if parent.endswith("/checkpoints") and layout.maker(leaf):
-        with contextlib.suppress(MissingObjectError, DamagedError):
+        with contextlib.suppress(MissingObjectError):
             return str(manifests.read(open_storage(parent.removesuffix("/checkpoints") or "/"), leaf)["path"])
+    manifests.require_committed(path)
     if any(map(_RUNS_OWN_KEY.search, folder.keys_after("", "", _KEYS_SAMPLED))):
         raise SpecError(f"start_from: {path} holds whole runs; give one run's folder, or a job's id or name")
     return path
