@@ -11,6 +11,7 @@ from fleet.client import connection
 from fleet.store.redis import keys
 from tests.harness import Gate, attempt, cli, start, until
 from tests.harness.cluster import FLEET
+from tests.harness.nvml import Nvml
 from tests.harness.stand_in_gpus import gloo_for_nccl
 from tests.operations.test_doctor import leavings
 
@@ -72,7 +73,25 @@ def test_each_kind_of_node_is_checked_on_its_own_and_one_without_cuda_does_not_p
     large, small = doctor()
     assert (large[0], small[0]) == ("ok", "failed")
     assert large[1].startswith("large got the right sums alone")
-    assert small[1].startswith("small failed (on GPU 0 of small, ")
+    assert small[1].startswith("small failed (on GPU 99 of small, ")
+
+
+def test_a_node_with_a_quarantined_card_is_checked_on_its_others_beside_sound_nodes(new_cluster, tmp_path):
+    own, faults = new_cluster(FLEET_HEALTH_EVERY_S=1), tmp_path / "faults"
+    own.add_coordinator()
+    cards = {name: Nvml(tmp_path / name, 2) for name in "abc"}
+    cards["a"].set(0, ecc=1)
+    for name, each in cards.items():
+        own.add_worker(name, PYTHONPATH=f"{gloo_for_nccl(faults)['PYTHONPATH']}:{each.folder}")
+    own.ready()
+    until(lambda: own.nodes()["a"]["info"]["withheld_gpus"])
+    (faults / "a").write_text("crash")
+    card, crashed, partners, sound = doctor()
+    assert card[0] == "not checked"
+    assert card[1].startswith("a: GPU 0 is quarantined: ")
+    assert (crashed[0], crashed[1][:13]) == ("failed", "a is at fault")
+    assert "on GPU 1 of a, the process crashed" in crashed[1]
+    assert [(state, detail[:23]) for state, detail in (partners, sound)] == [("ok", "b, c got the right sums")] * 2
 
 
 def test_a_node_stops_waiting_at_the_deadline_or_when_its_partner_has_failed():

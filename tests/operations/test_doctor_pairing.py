@@ -90,13 +90,28 @@ def test_what_cannot_be_told_is_said():
     assert "no speed is judged" in said(["a"], {})[0][1]
 
 
-def test_only_idle_nodes_of_one_kind_are_compared_and_every_other_gpu_node_is_named():
-    def record(name, gpus, model="H100", used=0, **more):
-        info = {"name": name, "gpus": gpus, "labels": {"gpu": model}, "resources": {"CPU": 10_000}, "problem": ""}
-        info |= {"address": "", "pid": 0, "warm": True}
-        gpu_used = [used, *[0] * len(gpus)][: len(gpus)]
-        return {"info": info, "state": "ready", "reason": "", "used": {}, "gpu_used": gpu_used, "tasks": 0, **more}
+def record(name, gpus, model="H100", used=0, withheld="", **more):
+    info = {"name": name, "gpus": gpus, "labels": {"gpu": model}, "resources": {"CPU": 10_000}, "problem": ""}
+    info |= {"address": "", "pid": 0, "warm": True, "withheld_gpus": dict.fromkeys(withheld, "still in use")}
+    gpu_used = [used, *[0] * len(gpus)][: len(gpus)]
+    return {"info": info, "state": "ready", "reason": "", "used": {}, "gpu_used": gpu_used, "tasks": 0, **more}
 
+
+def test_a_withheld_card_is_named_and_its_nodes_others_are_checked_with_a_few_partners():
+    two = ["0", "1"]
+    sound = [record(name, two) for name in "cdef"]
+    groups, left_out = nccl.plan("p", [record("a", two, withheld="1"), record("b", two, withheld="01"), *sound])
+    assert [(group.check, group.gpus, "".join(group.nodes), group.candidates) for group in groups] == [
+        ("nccl in p (1 of 2 x H100)", 1, "acde", 5),
+        ("nccl in p (2 x H100)", 2, "cdef", 4),
+    ]
+    assert [each.detail for each in left_out] == [
+        "b: GPU 0 is still in use; GPU 1 is still in use",
+        "a: GPU 1 is still in use; only its other GPUs take part",
+    ]
+
+
+def test_only_idle_nodes_of_one_kind_are_compared_and_every_other_gpu_node_is_named():
     two = ["0", "1"]
     groups, left_out = nccl.plan(
         "p",

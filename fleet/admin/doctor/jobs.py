@@ -85,7 +85,7 @@ class ProbeJobs:
 
     def gpus(self, pool: str, nodes: list[NodeRecord]) -> Iterator[Finding]:
         name, offered = f"gpus in {pool}", {node["info"]["name"]: node["info"]["gpus"] for node in nodes}
-        free = [node["info"]["name"] for node in nodes if has_room(node, ranks=1) and 0 in node["gpu_used"]]
+        free = [node["info"]["name"] for node in nodes if has_room(node, ranks=1) and _has_idle_gpu(node)]
         if busy := [node for node in offered if node not in free]:
             yield unchecked(name, f"no GPU is free on {abbreviate(busy)}")
         if not free:
@@ -163,6 +163,16 @@ class ProbeJobs:
             return False
         removal.discard(JobCatalog(self.redis, self.storage), history.record(job_id))
         return True
+
+
+def usable_gpus(node: NodeRecord) -> list[int]:
+    """The positions of the cards that the node does not withhold."""
+    withheld = node["info"].get("withheld_gpus", {})
+    return [position for position, card in enumerate(node["info"]["gpus"]) if card not in withheld]
+
+
+def _has_idle_gpu(node: NodeRecord) -> bool:
+    return any(node["gpu_used"][position] == 0 for position in usable_gpus(node))
 
 
 def has_room(node: NodeRecord, ranks: int) -> bool:

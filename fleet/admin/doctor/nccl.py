@@ -12,13 +12,19 @@ from fleet.model.records import NodeRecord
 _ROUND_TIMEOUTS = 4
 """A round may last this many of the doctor's timeouts, since NCCL can be slow to start on a large node."""
 
+_PARTNERS = 3
+"""How many sound nodes are checked again, on fewer GPUs, as the partners of nodes that withhold a card."""
+
 _FIX = "drain it, and check `nvidia-smi`, `ibv_devinfo` and the kernel's log there"
 _FIX_UNKNOWN = "check those nodes and the network between them; a job with NCCL_DEBUG=INFO shows what NCCL uses"
 
 
 @dataclass(frozen=True)
 class Group:
-    """Idle nodes of one pool with the same number and model of GPUs, whose bandwidths can be compared."""
+    """Idle nodes of one pool with the same number and model of GPUs, whose bandwidths can be compared.
+
+    Nodes that withhold a card have a group of their own, in which a few sound nodes use as few GPUs as they do.
+    """
 
     check: str
     pool: str
@@ -30,21 +36,30 @@ class Group:
 
 
 def plan(pool: str, records: list[NodeRecord]) -> tuple[list[Group], list[Finding]]:
-    """Return the groups to check, and findings that name the pool's other GPU nodes."""
-    name, kinds, left_out = f"nccl in {pool}", dict[tuple[int, str], list[str]](), dict[str, list[str]]()
+    """Return the groups to check, and findings that name the pool's other GPU nodes and withheld cards."""
+    name, kinds, left_out = f"nccl in {pool}", dict[tuple[int, int, str], list[str]](), dict[str, list[str]]()
+    withheld = []
     for record in sorted(records, key=lambda record: record["info"]["name"]):
         info = record["info"]
         if info["gpus"] and (why := _why_not(record)):
             left_out.setdefault(why, []).append(info["name"])
         elif info["gpus"]:
-            kinds.setdefault((len(info["gpus"]), info["labels"].get("gpu", "")), []).append(info["name"])
+            kind = len(jobs.usable_gpus(record)), len(info["gpus"]), info["labels"].get("gpu", "")
+            kinds.setdefault(kind, []).append(info["name"])
+            if info.get("withheld_gpus"):
+                withheld.append(f"{info['name']}: {views.node(record)['reason']}; only its other GPUs take part")
     groups = []
-    for (gpus, model), nodes in kinds.items():
+    for (gpus, installed, model), nodes in kinds.items():
         labels = {"gpu": model} if model else {}
-        candidates = sum(len(each["info"]["gpus"]) >= gpus for each in records)
+        candidates = sum(len(jobs.usable_gpus(each)) >= gpus for each in records)
         check = f"{name} ({gpus} x {model or 'GPU'})" if len(kinds) > 1 else name
-        groups.append(Group(check, pool, gpus, labels, nodes, candidates))
-    return groups, [unchecked(name, f"{', '.join(nodes)}: {why}") for why, nodes in left_out.items()]
+        partners = []
+        if gpus < installed:
+            check = f"{name} ({gpus} of {installed} x {model or 'GPU'})"
+            partners = kinds.get((installed, installed, model), [])[:_PARTNERS]
+        groups.append(Group(check, pool, gpus, labels, [*nodes, *partners], candidates))
+    absent = [f"{', '.join(nodes)}: {why}" for why, nodes in left_out.items()]
+    return groups, [unchecked(name, detail) for detail in (*absent, *withheld)]
 
 
 def _why_not(record: NodeRecord) -> str | None:
@@ -52,6 +67,8 @@ def _why_not(record: NodeRecord) -> str | None:
         return f"a node that is {state} takes no job"
     if any(card.startswith("MIG-") for card in record["info"]["gpus"]):
         return "this check needs whole GPUs, not MIG instances"
+    if not jobs.usable_gpus(record):
+        return str(views.node(record)["reason"])
     if any(record["gpu_used"]) or not jobs.has_room(record, ranks=1):
         return "in use, and no job is preempted for this check"
     return None

@@ -96,7 +96,8 @@ def _collect(pipes: list[Connection], results: Any, pair: list[str], node: str, 
             except EOFError:
                 answer = "the process crashed"
             if isinstance(answer, str):
-                return Measurement(pair, problem=f"on GPU {pipes.index(pipe)} of {node}, {answer}")
+                card = os.environ["CUDA_VISIBLE_DEVICES"].split(",")[pipes.index(pipe)]  # As `fleet nodes` names it.
+                return Measurement(pair, problem=f"on GPU {card} of {node}, {answer}")
             bandwidths.append(answer)
             waiting.remove(pipe)
         if any(results.check([other]) and json.loads(results.get(other))[1] for other in pair):
