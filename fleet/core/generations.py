@@ -38,7 +38,7 @@ def begin(state: State, out: Decision, job: Job, attempt: Attempt, places: dict[
     # Every node reads the plan, so it leaves out the attempt's pending checkpoints and its history.
     brief = Recovery(generation=recovery.generation, generations=dict(recovery.generations), moves=dict(recovery.moves))
     out.writes.append(UpdatePlan(attempts.plan_of(state, job, replace(attempt, pending=[], recovery=brief))))
-    attempts.set_order(state, out, attempt, replace(attempt.order, generation=recovery.generation))
+    attempts.set_order(state, out, attempt, replace(attempt.order, generation=recovery.generation, hung=()))
     attempts.send_unclaimed(out, job, attempt)
     if job.snapshots:
         job.snapshots.changed = True

@@ -7,7 +7,8 @@ and the ranks pass the state among themselves. If that cannot be done, the attem
 and their root cause decides the cost. Only a replacement's own failure counts anew, as the next attempt's would.
 """
 
-from dataclasses import dataclass
+from collections import Counter
+from dataclasses import dataclass, replace
 
 from fleet.core import attempts, changes, generations, memory_snapshots, quarantine, relocation, wording
 from fleet.core.scheduler import graceful_stop, replacement_nodes
@@ -31,6 +32,7 @@ class _Trouble:
     lost: set[int]
     """The ranks whose processes have gone, or are going."""
     hung: set[int]
+    """Those of `lost` that go only when their workers are told to kill them."""
     is_new: bool
     """Otherwise it belongs to the failure that began the latest recovery."""
     cause: Failure
@@ -81,14 +83,19 @@ def keeps_running(state: State, out: Decision, job: Job, attempt: Attempt) -> bo
     if recovery.paused_at is None:
         recovery.paused_at = out.now
     trouble = _assess(attempt, recovery)
-    if obstacle := recovery.obstacle or _why_nobody_waits(attempt) or _obstacle(out, job, attempt, recovery, trouble):
+    if obstacle := recovery.obstacle or _why_nobody_waits(attempt) or _obstacle(state, job, attempt, recovery, trouble):
         _give_up(out, job, attempt, recovery, obstacle)
         return False
     # Only a rank's exit shows whether its GPU was at fault, and how many reports it had made.
     if not all(attempt.ranks[number].status.has_ended for number in trouble.lost):
+        hung = tuple((number, attempt.generation_of(number)) for number in sorted(trouble.hung))
+        attempts.set_order(state, out, attempt, replace(attempt.order, hung=hung))
         if job.claim is None:
             job.claim, state.replan = graceful_stop.claim_own_nodes(attempt), True
         return True
+    if obstacle := _why_not_again(job, attempt, recovery, trouble):
+        _give_up(out, job, attempt, recovery, obstacle)
+        return False
     if (placed := _place(state, job, attempt, recovery, trouble)) is None:
         _give_up(out, job, attempt, recovery, "there is no room for a replacement")
         return False
@@ -97,14 +104,14 @@ def keeps_running(state: State, out: Decision, job: Job, attempt: Attempt) -> bo
     job.failures += trouble.cost
     recovery.failed_tries += not trouble.lost.isdisjoint(recovery.joining)
     # These still hold their resources. Their workers kill them, and start their successors in the same place.
-    in_place = {number: attempt.ranks[number] for number in {*trouble.hung, *recovery.joining} - trouble.lost}
+    in_place = {number: attempt.ranks[number] for number in set(recovery.joining) - trouble.lost}
     generations.begin(state, out, job, attempt, placed | in_place, trouble.cause)
     return True
 
 
 def _assess(attempt: Attempt, recovery: Recovery) -> _Trouble:
     hung = {failure.rank for failure in attempt.failures if failure.type == HANG and failure.rank is not None}
-    lost = {number for number, rank in enumerate(attempt.ranks) if rank.status.is_cut_short} | recovery.failed
+    lost = {number for number, rank in enumerate(attempt.ranks) if rank.status.is_cut_short} | recovery.failed | hung
     is_new = _has_replacement_failed(attempt, recovery, hung) if recovery.joining else bool(attempt.failures)
     earlier = [] if is_new or recovery.cause is None else [recovery.cause]
     cause = attempts.root_first([*earlier, *attempt.failures])[0]
@@ -142,20 +149,36 @@ def _why_nobody_waits(attempt: Attempt) -> str:
     return "other ranks have finished" if has_finished else ""
 
 
-def _obstacle(out: Decision, job: Job, attempt: Attempt, recovery: Recovery, trouble: _Trouble) -> str:
-    gone = trouble.lost | trouble.hung
+def _obstacle(state: State, job: Job, attempt: Attempt, recovery: Recovery, trouble: _Trouble) -> str:
+    gone = trouble.lost
     if job.outcome or job.halted or attempt.yielded:
         return "the job is stopping"
-    if stranded := [failure.rank for failure in attempt.failures if attempts.blames_peer(failure)]:
+    if stranded := [failure.rank for failure in attempt.failures if _is_stranded(state, attempt, failure)]:
         return f"rank {stranded[0]} lost touch with a peer outside Recoverable's run, call and save"
     nodes = {attempt.ranks[number].node for number in gone}
     if attempt.order.stop or not all(_can_be_mended(failure, gone, nodes) for failure in attempt.failures):
         return "the failure is not one that a new process would mend"
     if len({*gone, *recovery.joining}) == len(attempt.ranks):
         return "no rank is left that has the state"
+    return ""
+
+
+def _is_stranded(state: State, attempt: Attempt, failure: Failure) -> bool:
+    """NCCL reports a rank's own faulty GPU as it does a lost peer. The rank's exit shows which it was."""
+    if failure.rank is None or not attempts.blames_peer(failure):
+        return False
+    rank = attempt.ranks[failure.rank]
+    if not (rank.gpus and rank.status.has_ended):
+        return not rank.gpus
+    is_node_blamed = any(relocation.blames_node(each) and each.node == rank.node for each in attempt.failures)
+    return not (is_node_blamed and replacement_nodes.has_withheld_gpu(state, rank))
+
+
+def _why_not_again(job: Job, attempt: Attempt, recovery: Recovery, trouble: _Trouble) -> str:
+    """The limits on failures. They depend on whose fault this one was, so the lost ranks must have exited."""
     if trouble.cost > 0 and 0 <= job.wanted.max_failures <= job.failures:
         return "max_failures is spent"
-    if recovery.failed_tries + 1 >= _TRIES and not gone.isdisjoint(recovery.joining):
+    if recovery.failed_tries + 1 >= _TRIES and not trouble.lost.isdisjoint(recovery.joining):
         return f"{_TRIES} replacements in a row have failed"
     if recovery.repeats >= _TRIES and trouble.cause.kind == "process" and not _has_gone_on(attempt, recovery):
         return f"the step after step {recovery.last_step} has failed {recovery.repeats + 1} times"
@@ -176,7 +199,7 @@ def _has_gone_on(attempt: Attempt, recovery: Recovery) -> bool:
 
 def _place(state: State, job: Job, attempt: Attempt, recovery: Recovery, trouble: _Trouble) -> dict[int, Rank] | None:
     numbers, joining = sorted(trouble.lost), set(recovery.joining)
-    unfit = {failure.node for failure in attempt.failures if relocation.blames_node(failure)}
+    unfit = _unfit_nodes(state, attempt, trouble)
     # A node on which only replacements have run, and failed, may be a bad one.
     proven = {rank.node for number, rank in enumerate(attempt.ranks) if number not in joining}
     moved = {each.node for each in recovery.replacements if each.recovered_at is None and each.former_node != each.node}
@@ -185,6 +208,14 @@ def _place(state: State, job: Job, attempt: Attempt, recovery: Recovery, trouble
         quarantine.suspect(job, name)
     elsewhere = replacement_nodes.choose(state, job, attempt, numbers, unfit | doubtful) if doubtful else None
     return elsewhere or replacement_nodes.choose(state, job, attempt, numbers, unfit)
+
+
+def _unfit_nodes(state: State, attempt: Attempt, trouble: _Trouble) -> set[str | None]:
+    """A node is still fit if each failure that blames it is explained by a card that it now withholds."""
+    blamed = Counter(failure.node for failure in attempt.failures if relocation.blames_node(failure))
+    lost = (attempt.ranks[number] for number in trouble.lost)
+    blamed.subtract(rank.node for rank in lost if replacement_nodes.has_withheld_gpu(state, rank))
+    return {name for name, count in blamed.items() if count > 0}
 
 
 def _give_up(out: Decision, job: Job, attempt: Attempt, recovery: Recovery, why: str) -> None:

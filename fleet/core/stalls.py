@@ -19,6 +19,8 @@ def record(state: State, out: Decision, job: Job, attempt: Attempt, event: event
         replacements = attempt.recovery.replacements if attempt.recovery else []
         if replacements and out.now - event.silent_s < replacements[-1].started_at:
             return  # It was waiting for a rank that has been replaced since, and its worker is timing it afresh.
+        if attempt.failures and _may_replace(attempt):
+            return  # It is waiting for a rank that has failed, and has yet to exit.
         if stall is None or (event.fatal and not stall.fatal):
             ranks = stall.ranks if stall else set()
             stall = attempt.stall = Stall(event.silent_s, ranks, out.now + _STACKS_WAIT_S, event.fatal)
@@ -37,11 +39,16 @@ def diagnose(out: Decision, job: Job, attempt: Attempt) -> None:
     running = [number for number, rank in enumerate(attempt.ranks) if not rank.status.has_ended]
     stall.ranks.intersection_update(running)
     if not stall.ranks:
-        if stall.verdict and attempt.order.stop is None:
+        if stall.verdict and not stall.fatal and attempt.order.stop is None:
             changes.log(out, job, "the stall is over")
         attempt.stall = None
     elif stall.verdict is None and (stall.stacks.keys() >= set(running) or out.now >= stall.name_at):
         _name_culprits(out, job, attempt, stall)
+
+
+def _may_replace(attempt: Attempt) -> bool:
+    recovery = attempt.recovery
+    return recovery is not None and not (recovery.obstacle or recovery.is_given_up or attempt.order.stop)
 
 
 def _name_culprits(out: Decision, job: Job, attempt: Attempt, stall: Stall) -> None:
@@ -50,7 +57,8 @@ def _name_culprits(out: Decision, job: Job, attempt: Attempt, stall: Stall) -> N
     node = attempt.ranks[culprits[0]].node
     silence = f"no progress for {stall.silent_s:.0f} s"
     stall.verdict = f"stalled: rank {wording.listed(culprits)} (on {node}) has made {silence}"
-    fate = "ending the attempt" if stall.fatal else "it keeps running; set hang_timeout_s to restart on a stall"
+    ending = f"ending rank {culprits[0]}" if _may_replace(attempt) else "ending the attempt"
+    fate = ending if stall.fatal else "it keeps running; set hang_timeout_s to restart on a stall"
     changes.warn(out, job, f"{stall.verdict}; {fate}")
     alike: dict[str, list[int]] = {}
     for rank in sorted(stall.stacks, key=lambda rank: (rank not in culprits, rank)):

@@ -104,6 +104,8 @@ class Order:
     """For the shared checkpoints that are being uploaded."""
     generation: int = 0
     """Each time this goes up, ranks have been replaced. The node reads the attempt's plan again."""
+    hung: tuple[tuple[int, int], ...] = ()
+    """The rank and generation of each process that is to be killed, and whose GPUs are then checked."""
 
 
 @dataclass(slots=True)

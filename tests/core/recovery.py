@@ -1,5 +1,7 @@
 """Takes a job through live recovery by hand."""
 
+from dataclasses import replace
+
 from fleet.model import events
 from fleet.model.failures import Failure
 
@@ -28,6 +30,15 @@ def unfit(core, job, *ranks):
     for rank in ranks:
         core.rank(job, events.RankFailed, rank, Failure("node", "NodeUnfit", f"node {node} is unfit", node=node))
     core.exit(job, *ranks, code=1)
+
+
+def exit_on_a_bad_card(core, job, rank):
+    """The worker checks the failed rank's card, withholds it, and only then reports the exit."""
+    info = core.state.nodes[job.attempt.ranks[rank].node].info
+    card = info.gpus[job.attempt.ranks[rank].gpus[0]]
+    core.tell(events.NodeJoined(replace(info, withheld_gpus=info.withheld_gpus | {card: "quarantined"})))
+    core.rank(job, events.RankFailed, rank, Failure("node", "NodeUnfit", f"GPU {card} has a fault", node=info.name))
+    core.exit(job, rank, code=1)
 
 
 def claim(core, job):

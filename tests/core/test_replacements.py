@@ -11,7 +11,7 @@ from fleet.model.checkpoints import File, Part
 from fleet.model.failures import Failure
 from fleet.model.recovery import LOST_PART
 from tests.core.harness import Core, kept, nodes_of
-from tests.core.recovery import claim, crash, raises, recover, start, unfit, why_not
+from tests.core.recovery import claim, crash, exit_on_a_bad_card, raises, recover, start, unfit, why_not
 
 
 @pytest.fixture
@@ -96,8 +96,13 @@ def test_nothing_that_a_replaced_process_says_of_itself_counts(core, job):
     assert codec.encode_record(job) == before
 
 
-def test_a_hung_rank_is_replaced_in_its_reservation_and_its_peers_late_stalls_are_forgotten(core, job):
+def test_a_hung_rank_is_replaced_once_it_has_been_killed_and_its_peers_late_stalls_are_forgotten(core, job):
     hang(core, job, 1)
+    assert (job.attempt.order.hung, job.attempt.order.stop, job.attempt.generation) == (((1, 0),), None, 0)
+    core.exit(job, 1, code=-9)
+    assert job.attempt.order.hung == ()
+    assert "has made no progress for 30 s; ending rank 1\n" in core.notes(job)
+    assert "the stall is over" not in core.notes(job)
     assert (job.attempt.recovery.joining, core.state.nodes["b"].tasks, job.failures) == ([1], 1, 1)
     core.wait(0.5)
     core.rank(job, events.RankStalled, 2, 30.0, True)
@@ -105,8 +110,24 @@ def test_a_hung_rank_is_replaced_in_its_reservation_and_its_peers_late_stalls_ar
     assert (job.attempt.generation, job.attempt.stall) == (1, None)
     recover(core, job)
     core.wait(30)
-    hang(core, job, 2)
-    assert (job.attempt.recovery.joining, job.failures) == ([2], 2)
+    hang(core, job, 1)
+    assert job.attempt.order.hung == ((1, 1),)
+    core.exit(job, 1, code=-9)
+    assert (job.attempt.recovery.joining, job.failures) == ([1], 2)
+
+
+def test_ranks_that_wait_for_a_failed_one_to_exit_are_not_taken_for_hung(core, job):
+    raises(core, job, 1)
+    core.rank(job, events.RankStalled, 0, 30.0, True)
+    core.wait(10)
+    core.exit(job, 1, code=1)
+    assert (job.attempt.recovery.joining, job.failures) == ([1], 1)
+
+
+def test_a_hung_rank_whose_node_is_lost_before_it_exits_is_replaced_for_free(core, job):
+    hang(core, job, 1)
+    core.lose("b")
+    assert (nodes_of(job), job.attempt.recovery.joining, job.failures) == (["a", "d", "c"], [1], 0)
 
 
 def test_a_rank_that_its_worker_stopped_with_a_failed_one_is_replaced_too(core, job):
@@ -195,6 +216,42 @@ def test_a_second_rank_that_fails_as_a_recovering_job_is_paused_costs_nothing_mo
     core.ask(job, "pause")
     core.obey(job)
     assert (job.state, job.failures) == ("paused", 1)
+
+
+GPU_FAILURES = {
+    "an error": (raises, "max_failures is spent"),
+    "a hang": (hang, "max_failures is spent"),
+    "an error of NCCL's": (lambda core, job, rank: raises(core, job, rank, "NCCL error"), "rank 1 lost touch"),
+}
+
+
+@pytest.mark.parametrize("is_card_bad", [True, False])
+@pytest.mark.parametrize("failure", GPU_FAILURES)
+def test_with_no_retry_left_a_rank_is_replaced_only_if_its_exit_shows_a_bad_card(core, failure, is_card_bad):
+    core.node("a", cpus=4, gpus=4)
+    job = start(core, gpus_per_worker=1, max_failures=0)
+    fail, reason = GPU_FAILURES[failure]
+    fail(core, job, 1)
+    if is_card_bad:
+        exit_on_a_bad_card(core, job, 1)
+        assert ([rank.gpus for rank in job.attempt.ranks], job.failures) == ([[0], [3], [2]], 0)
+        assert (job.attempt.number, job.attempt.recovery.joining) == (1, [1])
+    else:
+        core.exit(job, 1, code=1)
+        core.obey(job)
+        assert (job.state, job.failures) == ("failed", 1)
+        assert why_not(core, job).startswith(reason)
+
+
+def test_a_bad_card_does_not_count_as_a_step_that_keeps_failing(core):
+    core.node("a", cpus=4, gpus=4)
+    job = start(core, gpus_per_worker=1)
+    for _ in range(3):
+        crash(core, job, 1)
+        recover(core, job, step=5)
+    raises(core, job, 1)
+    exit_on_a_bad_card(core, job, 1)
+    assert (job.attempt.generation, job.failures) == (4, 3)
 
 
 # When it restarts instead.
@@ -290,6 +347,7 @@ def test_a_part_that_a_hung_rank_hands_over_as_it_is_replaced_is_waited_for(core
     checkpoint = core.save(job, 0, 1)
     core.save(job, 2, 1)
     hang(core, job, 1)
+    core.exit(job, 1, code=-9)
     core.tell(from_first_process(job, events.PartReported, 1, checkpoint, 1, 1, False, Part(1, 1, "checkpoint", "{}")))
     recover(core, job)
     core.rank(job, events.RankPassed, 1, 1)

@@ -112,6 +112,8 @@ class NodeAttempt:
                 proc.messages.send_progress(order.watch)
                 for request in order.traces:
                     proc.messages.traces.ask(request)
+            if (proc.rank, proc.generation) in order.hung:
+                proc.kill_as_hung()
             if order.dump > before.dump:
                 self._ctx.node.start(proc.send_stack())
         if order.stop == "pause" and order.report > before.report:
@@ -217,7 +219,7 @@ class NodeAttempt:
                 proc.fail(replace(prepared))
             else:
                 async with (
-                    hardware_faults.watching(ctx, proc, lambda: bool(proc.failure or self._order.stop == "failure")),
+                    hardware_faults.watching(ctx, proc, lambda: proc.has_failed or self._order.stop == "failure"),
                     startup_hooks.recording_writes(ctx, proc.rank, prepared.program),
                 ):
                     await proc.run(self._preparation.launch(prepared, proc.rank))

@@ -69,6 +69,7 @@ class RankProcess:
         self.interruption: Interruption | None = None
         self._exception: Failure | None = None
         """The user's uncaught exception, even if it followed a request to stop and so is not a `failure`."""
+        self._is_hung = False
         self._halted_at = 0
         self._announced_code: int | None = None
         self._timers: list[asyncio.TimerHandle] = []
@@ -86,6 +87,10 @@ class RankProcess:
     @property
     def running(self) -> bool:
         return self.child is not None and not self.child.exited.done()
+
+    @property
+    def has_failed(self) -> bool:
+        return self.failure is not None or self._is_hung
 
     @property
     def exited_cleanly(self) -> bool:
@@ -266,6 +271,12 @@ class RankProcess:
             node = self._ctx.node  # A rank with much pinned memory can take tens of seconds to go.
             self._timers.append(node.loop.call_later(2 * node.settings.stop_grace_s, node.give_up_on, self.child))
 
+    def kill_as_hung(self) -> None:
+        """The coordinator has recorded the failure itself, and waits for the exit before it replaces the rank."""
+        if not self._is_hung:
+            self._is_hung = True
+            self.kill()
+
     def terminate(self) -> None:
         self.fail(Failure("process", "Terminated", "its Celery task was terminated, from Flower or by a revoke"))
         self.stop(0)
@@ -316,6 +327,7 @@ class RankProcess:
         if not self.state.signals:
             failure.exit_code = 1
             self.fail(failure)
+            self.kill_after(_EXIT_DEADLINE_S)  # A thread may keep it alive, and a recovery waits for its exit.
 
     def _exiting(self, code: int) -> None:
         """The user's code has returned. Only destructors are left, and they must not delay the job."""

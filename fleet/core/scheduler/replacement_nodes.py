@@ -1,5 +1,6 @@
 """Finds room for the replacements of some of a running gang's ranks. Nothing is preempted for them."""
 
+import functools
 from collections import defaultdict
 from collections.abc import Collection
 
@@ -11,7 +12,7 @@ from fleet.model import features, resources
 from fleet.model.attempts import Attempt, Rank
 from fleet.model.jobs import Job
 from fleet.model.nodes import TOPOLOGY, Node
-from fleet.model.resources import Resources
+from fleet.model.resources import GPU, Resources
 from fleet.model.state import State
 
 
@@ -24,6 +25,13 @@ def choose(
     return search.placed if not moving or search.move(moving, unfit) else None
 
 
+def has_withheld_gpu(state: State, rank: Rank) -> bool:
+    if rank.status.is_lost:
+        return False
+    info = state.nodes[rank.node].info
+    return any(info.gpus[position] in info.withheld_gpus for position in rank.gpus)
+
+
 class _Search:
     def __init__(self, state: State, job: Job, attempt: Attempt, replaced: set[int]) -> None:
         self._state, self._job, self._ranks, self._index = state, job, attempt.ranks, index.of(state)
@@ -34,17 +42,21 @@ class _Search:
         for number, rank in enumerate(attempt.ranks):
             if number not in replaced:
                 self._cards[rank.node].update(rank.gpus)
+        self._changing_cards = {self._ranks[n].node for n in replaced if has_withheld_gpu(state, self._ranks[n])}
+        """The nodes on which a rank can stay only by taking another GPU."""
         self._free: dict[str, FreeResources] = {}
         """What is left on each node where a rank has tried to stay."""
         self.placed: dict[int, Rank] = {}
 
     def stay(self, number: int) -> bool:
-        """The rank takes back what it has just given up, which no other job's claim can be to."""
+        """No other job has a claim to what the rank has just given up, but one may have to the node's other GPUs."""
         rank = self._ranks[number]
         if rank.status.is_lost or not self._lets_stay(node := self._state.nodes[rank.node]):
             return False
         if rank.node not in self._free:
-            self._free[rank.node] = self._demand.stretched(self._free_on(node, {}))
+            claimed = self._claimed.get(rank.node, {}) if rank.node in self._changing_cards else {}
+            reserved = {GPU: claimed[GPU]} if GPU in claimed else {}
+            self._free[rank.node] = self._demand.stretched(self._free_on(node, reserved))
         if fits := self._free[rank.node].capacity(self._demand.bundle) > 0:
             self.placed[number] = self._free[rank.node].take(rank.node, self._demand.bundle)
         return fits
@@ -56,7 +68,7 @@ class _Search:
         leaves_too_few = each and any(self._ranks[number].node in gang for number in numbers)
         if terms.placement == "STRICT_PACK" or leaves_too_few:
             return False
-        claimed, left = self._claimed(), numbers[::-1]
+        claimed, left = self._claimed, numbers[::-1]
         barred = {*unfit, *(name for name in self._free if claimed.get(name))}
         for name in self._candidates(gang, barred | gang if each else barred):
             free = self._free.get(name) or self._free_on(self._state.nodes[name], claimed.get(name, {}))
@@ -81,6 +93,7 @@ class _Search:
         )
         return [name for *_, name in ranked]
 
+    @functools.cached_property
     def _claimed(self) -> dict[str, Resources]:
         """What other jobs have been promised on each node, beyond what their own ranks still hold there."""
         claimed: dict[str, Resources] = {}

@@ -5,8 +5,9 @@ from dataclasses import replace
 import pytest
 
 from fleet.model import commands, events, features
+from fleet.model.failures import Failure
 from tests.core.harness import nodes_of
-from tests.core.recovery import claim, crash, raises, recover, start, unfit, why_not
+from tests.core.recovery import claim, crash, exit_on_a_bad_card, raises, recover, start, unfit, why_not
 
 NO_ROOM = "there is no room for a replacement"
 
@@ -106,6 +107,34 @@ def test_a_replacement_leaves_a_withheld_card_and_its_peers_card_alone(core):
     core.exit(job, 1, code=1)
     assert [rank.gpus for rank in job.attempt.ranks] == [[0], [2]]
     assert core.state.nodes["a"].gpu_used[1] == 0
+
+
+@pytest.mark.parametrize(
+    ("gpus", "is_also_unfit", "place"), [(3, False, ("a", [2])), (2, False, ("b", [0])), (3, True, ("b", [0]))]
+)
+def test_a_rank_whose_card_is_bad_takes_another_on_its_node_if_that_is_all_that_is_wrong(
+    core, gpus, is_also_unfit, place
+):
+    core.node("a", gpus=gpus)
+    job = start(core, workers=2, gpus_per_worker=1)
+    core.node("b", gpus=2)
+    raises(core, job, 1)
+    if is_also_unfit:
+        core.rank(job, events.RankFailed, 1, Failure("node", "NodeUnfit", "its disk is full", node="a"))
+    exit_on_a_bad_card(core, job, 1)
+    assert (job.attempt.ranks[1].node, job.attempt.ranks[1].gpus) == place
+    assert (job.attempt.generation, job.failures) == (1, 0)
+
+
+def test_a_rank_whose_card_is_bad_does_not_take_one_that_another_job_has_claimed(core):
+    core.node("a", cpus=8, gpus=4)
+    job = start(core, workers=2, gpus_per_worker=1)
+    restarting = core.submit(workers=2, gpus_per_worker=1, max_failures=1)
+    core.fail(restarting)
+    core.exit(restarting, 0, code=1)
+    raises(core, job, 1)
+    exit_on_a_bad_card(core, job, 1)
+    assert why_not(core, job) == NO_ROOM
 
 
 def test_a_drained_node_keeps_a_replacement_only_beside_other_ranks_of_its_gang(core):

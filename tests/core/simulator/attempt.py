@@ -51,6 +51,8 @@ class AttemptRun:
         for run in self.runs.values():
             run.tell_progress()
             run.uploads.hear(order)
+            if (run.rank, run.generation) in order.hung:
+                run.kill_as_hung()
             if order.dump > before.dump and run.state == "running":
                 run.tell(events.RankInspected, Stack("a stack", 100.0, waiting=not run.stalled))
         if order.stop and order.stop != before.stop:

@@ -109,6 +109,12 @@ class RankRun:
         self.tell(events.RankStalled, _SILENT_S if self._recovered_at is None else now - self._recovered_at, fatal)
         self._worker.later(for_s, self._revive)
 
+    def kill_as_hung(self):
+        """Some processes take long to die, and the worker gives up on those that never do."""
+        if self.state == "running" and not self.interrupted:
+            self.interrupted = True
+            self._worker.later(self._random.choice((0, 0.1, 20)), self.exit, -9, True)
+
     def stop(self, saving):
         self.uploads.stop_waiting()
         if self.state == "running":
