@@ -175,6 +175,17 @@ def skip_set_up_collectives(is_alone: Callable[[], bool]) -> None:
 flatten_tensors: Callable[[list[torch.Tensor]], torch.Tensor] = torch._utils._flatten_dense_tensors
 
 
+def pass_of_loader(loader: object) -> tuple[object, int]:
+    """The iterator that torchdata's loader is using, and how many batches that has given."""
+    iterator = getattr(loader, "_iterator", None)
+    return iterator, getattr(iterator, "_num_yielded", 0)
+
+
+def with_pass_finished(state: dict[str, Any]) -> dict[str, Any]:
+    """A state of torchdata's loader, from which it begins its next pass."""
+    return {**state, "_iterator_finished": True} if "_iterator_finished" in state else state
+
+
 def version_of(tensor: torch.Tensor) -> int:
     """Goes up with each change in place, unless that is made through `data`."""
     return 0 if tensor.is_inference() else tensor._version

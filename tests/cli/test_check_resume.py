@@ -40,6 +40,11 @@ def test_a_correct_script_is_exact_across_nodes_and_leaves_no_job_behind(cluster
         assert open_storage(cluster.storage).keys(f"jobs/{job}") == []
 
 
+def test_a_recoverable_script_that_logs_after_its_saves_is_exact(cluster):
+    shutil.copy(ROOT / "examples/live_recovery.py", ".")
+    check("--workers", 2, "--kills", 2, "live_recovery.py", "--epochs", 3, expect="exact")
+
+
 @pytest.mark.parametrize("forgotten", ["checkpoint", "optimizer", "random", "data"])
 def test_each_mistake_is_named_with_the_first_step_that_it_changes(cluster, example, forgotten):
     verdict = check("--stop-after", 2, "--kills", 1, example, "--forget", forgotten, expect="differs")

@@ -90,8 +90,8 @@ class Drill:
         if is_new:
             self._position = self._saved = Position(steps=steps, saves=self._position.saves + 1)
             self._record("save", 0, **self._position.model_dump())
-        if not is_step:
-            self._at_reports[str(self._procs[0].messages.reports)] = self._position.model_dump()
+        if not is_step:  # A log has the number of the report before it.
+            self._at_reports.setdefault(str(self._procs[0].messages.reports), self._position.model_dump())
         if is_new:
             await self._after_save(saves, is_reported=has_checkpoint)
         elif not (steps or is_step):

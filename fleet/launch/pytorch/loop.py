@@ -55,7 +55,7 @@ class Loop:
         progress = self._session and self._session.progress
         self._decisions = SweepDecisions(progress, self._peers) if progress else None
         streams = [each for each in (self._data, self._validation.data) if isinstance(each, batches.StreamedBatches)]
-        self._state = LoopState(context, self._hooks, self._data, self._decisions, streams)
+        self._state = LoopState(context, self._hooks, self._data, self._decisions, streams, self._saver.objects)
         self._saved_at = time.monotonic()
         self._end = 0
 

@@ -2,9 +2,10 @@
 
 import dataclasses
 import functools
+import inspect
 import io
 import pickle
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -39,6 +40,7 @@ class LoopState:
         data: IndexedBatches | StreamedBatches,
         decisions: SweepDecisions | None,
         streams: list[StreamedBatches],
+        objects: Mapping[str, Any],
     ) -> None:
         self._context, self._hooks, self._data, self._decisions = context, hooks, data, decisions
         self.period: Period | None = None
@@ -47,7 +49,10 @@ class LoopState:
         self.stopped = self.validates_first = False
         self._batches: Iterator[WeightedBatch] | None = None
         self._pickled: dict[object, _GrowingList] = {}
-        self._first_attributes = {id(each): dict(vars(each)) for _, each in context._reducers["training"]}
+        self._attributes = {
+            id(each): values.Values(vars(each), objects, functools.partial(_is_state, each))
+            for _, each in context._reducers["training"]
+        }
         self._streams = [(each.loader.dataset, _counters(each.loader.dataset)) for each in streams]
 
     def next_batch(self) -> WeightedBatch:
@@ -81,7 +86,7 @@ class LoopState:
             if isinstance(reducer, reducers.Collecting):
                 reducer._values = _GrowingList.load(attributes)
             else:
-                values.restore(vars(reducer), attributes, self._first_attributes.get(id(reducer), {}))
+                self._attributes[id(reducer)].load_state_dict(attributes)
         for name, callback in self._hooks.callbacks.items():
             callback.load_state_dict(state["callbacks"][name])
         if self._decisions:
@@ -93,8 +98,7 @@ class LoopState:
     def _reducer_state(self, reducer: reducers.MetricReducer) -> Any:
         if isinstance(reducer, reducers.Collecting):
             return self._pickle(id(reducer), reducer._values, lambda value: value)
-        own = {k: v for k, v in vars(reducer).items() if not isinstance(v, PyTorchTrialContext | PyTorchTrial)}
-        return {k: v for k, v in own.items() if values.is_state(v) and not isinstance(v, functools.partial)}
+        return self._attributes[id(reducer)].state_dict()
 
     def _pickle(self, name: object, items: list[Any], prepare: Callable[[Any], Any]) -> bytes:
         if name not in self._pickled or self._pickled[name].items is not items:
@@ -123,6 +127,14 @@ class _GrowingList:
         while file.tell() < len(data):
             items.append(pickles.load(file))
         return items
+
+
+def _is_state(reducer: reducers.MetricReducer, name: str) -> bool:
+    """Code is not, and nor are the Trial's own objects, which it may refer to. A metric's module is."""
+    if isinstance(attribute := vars(reducer)[name], torch.nn.Module):
+        return not any(each.requires_grad for each in attribute.parameters())
+    outside = (PyTorchTrialContext, PyTorchTrial, torch.optim.Optimizer, type, functools.partial)
+    return not (inspect.isroutine(attribute) or isinstance(attribute, outside))
 
 
 def _counters(dataset: object) -> dict[str, Any]:

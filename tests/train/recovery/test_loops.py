@@ -62,7 +62,50 @@ LIVE = {
             train.report({"window": list(window), "total": meter.total})
         end(model)
     """,
+    "calls through helpers": """
+        def total(value):
+            dist.all_reduce(value := torch.tensor(float(value)))
+            return value.item()
+
+        summed = torch.no_grad()(lambda value: (lambda: training.call(total, value))())
+        training = Recoverable(model=model, optimizer=optimizer)
+        first = summed(RANK + 1)
+        while training.step < 10:
+            train.report({"sum": summed(training.run(step, batch(training.step))), "first": first})
+    """,
+    "arguments that cannot be written": """
+        training = Recoverable(model=model, optimizer=optimizer)
+        while training.step < 10:
+            inputs, ones = batch(training.step), torch.ones(8).expand(4, 8)
+            train.report({"loss": training.run(lambda inputs, ones: step(inputs.add_(ones)), inputs, ones)})
+    """,
 }
+TANGLED = """
+    import dataclasses
+
+    @dataclasses.dataclass(slots=True)
+    class Control:
+        decay: object
+        weights: list
+        average: list
+        count: int = 0
+
+    decay = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
+    control = Control(decay, list(model.parameters()), [each.detach().clone() for each in model.parameters()])
+    history, zeros = {"parts": ([], [])}, torch.zeros(8)
+    losses = history["parts"][1]
+    training = Recoverable(model=model, optimizer=optimizer, decay=decay, control=control, history=history, bias=zeros)
+    while training.step < 10:
+        losses.append(training.run(step, batch(training.step) + training.values["bias"]).item())
+        training.values["bias"] = zeros if training.step == 8 else training.values["bias"] + 1
+        control.count += 1
+        control.decay.step()
+        for average, weight in zip(control.average, control.weights):
+            average.lerp_(weight.detach(), 0.1)
+        row = {"losses": history["parts"][1], "count": control.count, "average": control.average[0].sum()}
+        (training.save if training.step == 4 else train.report)(row)
+    end(model)
+"""
 RESTARTS = {
     "a loader that is not prepared, with a scheduler and noise": (
         "came to another batch",
@@ -177,6 +220,11 @@ RESTARTS = {
 @pytest.mark.parametrize("name", LIVE)
 def test_the_loop_recovers_live(cluster, name):
     assert_live(calm_and_killed(source(EVALUATE, LIVE[name]), "1@6", workers=2))
+
+
+def test_values_keep_their_references_to_each_other_and_to_the_model(cluster):
+    assert_live(calm_and_killed(source(TANGLED), "1@6", workers=2))
+    assert_restarted(calm_and_killed(source("os.environ['FLEET_LIVE_RECOVERY'] = '0'", TANGLED), "1@6", 2), "=0")
 
 
 def test_a_loop_that_draws_from_the_global_stream_recovers_in_the_middle_of_a_pass_too(cluster):

@@ -9,6 +9,7 @@ import sys
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
+from fleet.system import torch_internals
 from fleet.system.batch_use import BatchUse, Progress
 from fleet.system.pass_history import PassHistory
 from fleet.train.session import RankSession
@@ -162,19 +163,23 @@ class _Stateful(_Source):
     """Any other iterable that has a state, such as torchdata's loader. Loading one does not move an open pass."""
 
     def __init__(self, source: Any) -> None:
-        self._source, self._state = source, source.state_dict()
+        self._source = source
+        self.end_step()
 
     def place(self) -> str:
         return fingerprint(self._source.state_dict())
 
     def capture(self) -> Position:
-        return Position(self._state, self.place(), True)
+        state, (iterator, count) = self._state, torch_internals.pass_of_loader(self._source)
+        if self._pass[1] and (iterator is not self._pass[0] or count < self._pass[1]):
+            state = torch_internals.with_pass_finished(state)  # Or else the program would first get its empty rest.
+        return Position(state, self.place(), True)
 
     def restore(self, position: Position) -> None:
         self._source.load_state_dict(position.state)
 
     def end_step(self) -> None:
-        self._state = self._source.state_dict()
+        self._state, self._pass = self._source.state_dict(), torch_internals.pass_of_loader(self._source)
 
     def has_begun(self) -> bool:
         return False

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 P = ParamSpec("P")
 T = TypeVar("T")
 
-_STEP, _VALUES = "step", ".values"
+_STEP, _VALUES, _PLACES = "step", ".values", ".places"
 _SEVERAL = "the program has made more than one Recoverable, or trained more than one Trial"
 
 
@@ -45,16 +45,18 @@ class Recoverable:
         if plain := [name for name, obj in self.values.items() if isinstance(obj, torch.utils.data.DataLoader)]:
             raise TypeError(f"{plain[0]} has no position to restore; pass it through prepare_data_loader first")
         self._objects = {name: obj for name, obj in objects.items() if name not in self.values}
-        step, originals = 0, dict(self.values)
-        holders = {_VALUES: values.Values(self.values, streams=False)}
-        if any(isinstance(each, values.STREAM_TYPES) for each in originals.values()):
-            holders[values.STREAMS] = values.Values(self.values, streams=True)
+        self._all_values, step = values.Values(self.values, self._objects), 0
+        streams = {name for name, each in self.values.items() if isinstance(each, values.STREAM_TYPES)}
+        holders = {_VALUES: values.Values(self.values, self._objects, lambda name: name not in streams)}
+        if streams:
+            holders[values.STREAMS] = values.Values(self.values, {}, streams.__contains__)
         if not is_replacement():
             if current := session.current():
                 _pass_over_other_checkpoints(current)
             loaded = state.load_state(**objects, step=0)
-            step = loaded[_STEP]
-            values.restore(self.values, {name: loaded[name] for name in originals}, originals)
+            step, places = loaded[_STEP], loaded.get(_PLACES, self._all_values.places())
+            if any(loaded[name] is not each for name, each in self.values.items()):
+                self._all_values.load_state_dict(({name: loaded[name] for name in self.values}, places))
         self._loop = RecoverableLoop(self._objects | holders, step)
 
     @property
@@ -81,9 +83,10 @@ class Recoverable:
         staging.check_name(checkpoint_dir_name)
         mode = CheckpointUploadMode(checkpoint_upload_mode)
         if current := state.session_for_saving("Recoverable.save"):
+            places = {_PLACES: self._all_values.places()} if self.values else {}
             self._loop.save(
                 metrics or {},
-                lambda: state.draft({**self._objects, **self.values, _STEP: self.step}, current.link),
+                lambda: state.draft({**self._objects, **self.values, **places, _STEP: self.step}, current.link),
                 name=checkpoint_dir_name,
                 wait=mode is CheckpointUploadMode.SYNC,
                 snapshot=functions.is_snapshot(current, mode),

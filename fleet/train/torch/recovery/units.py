@@ -22,7 +22,7 @@ from fleet.model import limits
 from fleet.system import torch_internals
 from fleet.train import rejoining, replacement_set_up
 from fleet.train.session import RankSession
-from fleet.train.torch import group_store, shard_detection
+from fleet.train.torch import group_store, shard_detection, shard_files
 from fleet.train.torch.accelerator import get_device
 from fleet.train.torch.recovery import healing
 from fleet.train.torch.recovery.agreement import Agreement
@@ -39,7 +39,6 @@ from fleet.train.torch.recovery.undo import UndoCopy
 _COMPARE_EVERY = 1024
 """Ranks compare their large tensors after this many steps, and at each power of two before."""
 _MOST_ARGUMENT_BYTES = 8 * limits.MIB
-_SITE_DEPTH = 3
 _FETCHES = "the step's function fetches batches; fetch them before, and pass them as arguments"
 _REUSES = (
     "the program has begun to use batches again that it fetched earlier, as itertools.cycle does, and a replacement "
@@ -236,7 +235,7 @@ class Units:
             if isinstance(error, Unrecoverable) or not self._orders.explains(error):
                 raise
         if copies:
-            unit.undo_arguments = functools.partial(torch_internals.copy_each, tensors, copies)
+            unit.undo_arguments = functools.partial(_put_back, tensors, copies, versions)
         if (_versions(tensors) != versions and not copies) or any(isinstance(leaf, Iterator) for leaf in leaves):
             unit.cannot_undo = "the step changes or uses up its arguments, so it cannot be run again with them"
         elif self._positions.places() != places:
@@ -372,13 +371,21 @@ def _versions(tensors: list[torch.Tensor]) -> list[int]:
     return list(map(torch_internals.version_of, tensors))
 
 
+def _put_back(tensors: list[torch.Tensor], copies: list[torch.Tensor], versions: list[int]) -> None:
+    """Only those that have changed, since others may be ones that cannot be written, such as expanded ones."""
+    for tensor, copy, was in zip(tensors, copies, versions, strict=True):
+        if torch_internals.version_of(tensor) != was or (shard_files.is_dense(tensor) and not tensor.equal(copy)):
+            tensor.detach().copy_(copy)
+
+
 def _call_site() -> Site:
     """The lines of the program that have led here. They are the same in a replacement, although its folder is not."""
     site = []
     for frame, line in traceback.walk_stack(sys._getframe()):
-        if frame.f_globals.get("__name__", "").partition(".")[0] not in ("fleet", "workers"):
-            site.append((frame.f_code.co_name, line))
-        if frame.f_code.co_name == "<module>" or len(site) == _SITE_DEPTH:
+        package, function = frame.f_globals.get("__name__", "").partition(".")[0], frame.f_code.co_name
+        if package not in ("fleet", "workers"):
+            site.append((function, line))
+        if package == "workers" or (package, function) == ("__main__", "<module>"):
             break
     return tuple(site)
 
