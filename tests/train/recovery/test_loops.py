@@ -90,6 +90,11 @@ TANGLED = """
         average: list
         count: int = 0
 
+    def step(inputs, plain=step):
+        for average, weight in zip(control.average, control.weights):
+            average.lerp_(weight.detach(), 0.1)
+        return plain(inputs)
+
     decay = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
     control = Control(decay, list(model.parameters()), [each.detach().clone() for each in model.parameters()])
     history, zeros = {"parts": ([], [])}, torch.zeros(8)
@@ -100,8 +105,6 @@ TANGLED = """
         training.values["bias"] = zeros if training.step == 8 else training.values["bias"] + 1
         control.count += 1
         control.decay.step()
-        for average, weight in zip(control.average, control.weights):
-            average.lerp_(weight.detach(), 0.1)
         row = {"losses": history["parts"][1], "count": control.count, "average": control.average[0].sum()}
         (training.save if training.step == 4 else train.report)(row)
     end(model)

@@ -16,7 +16,7 @@ from fleet.train.torch.recovery.state import Capture, OwnState, TrainingState
 
 DIFFERS = (
     "the ranks' weights are not the ones that go with the lost rank's state; change them only inside Recoverable.run, "
-    "and keep them the same on all ranks"
+    "their moving averages too, and keep them the same on all ranks"
 )
 
 
