@@ -1,9 +1,11 @@
 """Replacing a rank while its peer lives, beside a bare regrouping, torchft and Fleet's own restart."""
 
 import contextlib
+import itertools
 import os
 import random
 import signal
+import statistics
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -104,27 +106,25 @@ def goodput(bench: Bench) -> list[Row]:
     del sides[BARE]
     for period_s, kills, least in ((bench.size(30, 4), 3, 98.5), (bench.size(15, 3), 4, 97)):
         found = bench.rounds(1, *(partial(_churn, bench, side, period_s, kills) for side in sides.values()))
-        shares, lost = (
-            {
-                label: Series([each[at] for each in samples], unit, label)
-                for label, samples in zip(sides, found, strict=True)
-            }
-            for at, unit in enumerate(("%", "batches"))
+        kinds = (
+            (f"goodput, a rank killed every {period_s} s", "%", Target(f"at least {least}%", least=least)),
+            ("the same, with each side's work between steps counted as part of them", "%", None),
+            (f"batches lost or run again in those {kills} kills", "batches", None),
         )
-        name, goal = f"goodput, a rank killed every {period_s} s", Target(f"at least {least}%", least=least)
-        ours = shares.pop(FLEET)
-        rows += [Row(name, ours, peer, target=None if at else goal) for at, peer in enumerate(shares.values())]
-        ours = lost.pop(FLEET)
-        rows += [Row(f"batches lost or run again in {kills} kills", ours, peer) for peer in lost.values()]
+        for at, (name, unit, goal) in enumerate(kinds):
+            ours, *peers = (
+                Series([each[at] for each in of], unit, label) for label, of in zip(sides, found, strict=True)
+            )
+            rows += [Row(name, ours, peer, target=None if number else goal) for number, peer in enumerate(peers)]
     return rows
 
 
-def _churn(bench: Bench, side: Side, period_s: float, kills: int) -> tuple[float, float]:
-    """The share of the ranks' time that goes into steps which are kept, and how many finished batches are not kept.
+def _churn(bench: Bench, side: Side, period_s: float, kills: int) -> tuple[float, float, float]:
+    """The share of the time in steps that are kept, without and with the usual gap; and the batches that are not.
 
-    The clock starts at the first step, since only Fleet's sides start warm. It does not count a step's commit.
+    The clock starts at the first step, since only Fleet's sides start warm.
     """
-    with _training(bench, side, kills, _LONG // 4) as workload:
+    with _training(bench, side, kills, _LONG) as workload:
         began = workload.entries("step")[0]["began"]
         for number in range(kills):
             time.sleep(max(0, began + (number + 0.5) * period_s - time.monotonic()))
@@ -132,9 +132,9 @@ def _churn(bench: Bench, side: Side, period_s: float, kills: int) -> tuple[float
         time.sleep(max(0, began + kills * period_s - time.monotonic()))
     steps = workload.entries("step")
     wall_s = steps[-1]["time"] - began
-    if side.config.get("side") == "torchft":  # Every rank that takes part in a step notes it.
-        worked_s = sum(entry["time"] - entry["began"] for entry in steps) / RANKS
-        return 100 * worked_s / wall_s, sum(RANKS - ranks for ranks in {e["step"]: e["ranks"] for e in steps}.values())
+    if side.config.get("side") == "torchft":  # Every rank that takes part in a step notes it, with its commit.
+        share = 100 * sum(entry["time"] - entry["began"] for entry in steps) / RANKS / wall_s
+        return share, share, sum(RANKS - ranks for ranks in {e["step"]: e["ranks"] for e in steps}.values())
     kept: list[float] = []
     undone = 0
     for entry in steps:
@@ -142,4 +142,5 @@ def _churn(bench: Bench, side: Side, period_s: float, kills: int) -> tuple[float
         # A step that runs again replaces its earlier run, and undoes all that came after that.
         undone += len(kept) + 1 - entry["step"]
         kept[entry["step"] - 1 :] = [entry["time"] - entry["began"]]
-    return 100 * sum(kept) / wall_s, RANKS * undone
+    gap_s = statistics.median(after["began"] - before["time"] for before, after in itertools.pairwise(steps))
+    return 100 * sum(kept) / wall_s, 100 * (sum(kept) + gap_s * (len(kept) - 1)) / wall_s, RANKS * undone
