@@ -48,7 +48,9 @@ class Trail:
     def add(self, record: Record | None, rows: Sequence[row_log.Row] = ()) -> None:
         self.rows.extend(rows)
         if record:
-            self.records = [*(each for each in self.records if each.unit < record.unit), record]
+            while self.records and self.records[-1].unit >= record.unit:
+                self.records.pop()
+            self.records.append(record)
 
     def forget_before(self, unit: int) -> None:
         earlier = [each for each in self.records if each.unit < unit]
