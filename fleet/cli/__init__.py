@@ -17,6 +17,7 @@ _MODULES = {
     "launch": "run submit pack validate schema",
     "check_resume": "check-resume",
     "inspect": "status jobs nodes logs metrics trials checkpoints download",
+    "history": "diff",
     "profile": "profile",
     "control": "wait cancel pause resume",
     "recover": "recover",

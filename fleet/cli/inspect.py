@@ -46,6 +46,8 @@ def status(job_id: JobId, as_json: AsJson = False) -> None:
         "queue": f"priority {job['priority']}, project {job['project']}, pool {job['pool']}",
         "storage": job["path"],
     }
+    origin = {"owner": job["owner"], "tags": views.tags(job), "git": job["git"] and views.commit(job["git"])}
+    facts |= {label: value for label, value in origin.items() if value}
     if job["snapshot"]:
         facts["snapshot"] = "attempt {attempt}, report {report}, in memory".format(**job["snapshot"])
     if job["trial"]:

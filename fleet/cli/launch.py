@@ -61,6 +61,7 @@ def _launch(
     ] = None,
     if_unplaceable: Annotated[str | None, Option(metavar="wait|fail", help="If no present nodes can hold it.")] = None,
     name: Annotated[str | None, Option(help="A name for the job.")] = None,
+    tag: Annotated[list[str] | None, Option(metavar="K=V", help="A tag to find the job by.")] = None,
     env: Annotated[list[str] | None, Option(metavar="K=V", help="A variable for the ranks.")] = None,
     secret: Annotated[
         list[str] | None, Option(metavar="K", help="A variable to take from the worker, unstored.")
@@ -108,9 +109,10 @@ def read_request(params: Mapping[str, Any]) -> "Request":
         "resources_per_worker": pairs("--resource", params["resource"]),
         "label_selector": pairs("--label", params["label"]),
         "env": pairs("--env", params["env"]),
+        "tags": pairs("--tag", params["tag"]),
         "secrets": params["secret"],
     }
-    own = ("target", "resource", "label", "secret", "sets")
+    own = ("target", "resource", "label", "secret", "tag", "sets")
     given = {key: list(value) if isinstance(value, tuple) else value for key, value in given.items()}
     options = {key: value for key, value in given.items() if value not in (None, [], {}) and key not in own}
     return submitting.read(given["target"], options, given["sets"] or ())

@@ -4,10 +4,11 @@ Every argument and result is plain data, and every error is a `FleetError`, so a
 HTTP. `fleet.client.direct` implements it on Redis and storage, and `driver_backend` through a driver's worker.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple, Protocol, TypedDict
 
 from fleet.model.layout import Feed
+from fleet.model.provenance import Provenance
 from fleet.model.records import JobRecord, NodeRecord
 from fleet.store.documents import Document
 
@@ -36,6 +37,7 @@ class PackedJob:
     import_path: list[str]
     inputs: "RunInputs | None" = None
     """What decides a named run's result, beyond its spec."""
+    provenance: Provenance = field(default_factory=Provenance)
 
 
 class JobPage(NamedTuple):
@@ -99,6 +101,9 @@ class Backend(Protocol):
 
     def has_leader(self) -> bool: ...
 
+    def user(self) -> str | None:
+        """The owner of the jobs that are submitted through this backend."""
+
     # Jobs.
 
     def submit(self, job_id: str, packed: PackedJob, place: tuple[str, str] | None = None) -> None:
@@ -114,6 +119,9 @@ class Backend(Protocol):
         """The id of the job with this id or, failing that, of the newest with this name."""
 
     def get(self, job_id: str, home: str | None = None) -> JobRecord: ...
+
+    def patch(self, job_id: str) -> bytes:
+        """The uncommitted changes that were stored with a job, or with a trial's sweep. Empty if there are none."""
 
     def is_live(self, job_id: str) -> bool:
         """Whether the job is unfinished, and this fleet is the one that runs it."""

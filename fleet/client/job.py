@@ -92,6 +92,10 @@ class Job:
             if rank is None or row.get("rank") == rank:
                 yield from (f"{terminal.tag(row)} {terminal.plain(line)}" for line in row["lines"])
 
+    def diff(self) -> bytes:
+        """The changes that were uncommitted when the job was submitted, as a patch for `git apply`."""
+        return self._backend.patch(self.id)
+
     def metrics(self) -> list[dict[str, Any]]:
         """Every rank's reports and logs, as `fleet metrics --json` prints them."""
         return metric_rows.listed(self._rows("results"))

@@ -27,7 +27,8 @@ def status(record: JobRecord) -> Document:
         "snapshot": _snapshot(kept[-1]["point"]) if kept else None,
         "driver": _pick(driver["ranks"][0], "node", "pid") if driver else None,
         "trial": trial and {**_pick(trial, "id", "sweep"), "config": json.loads(trial["params"])},
-        "spec": _spec(spec),
+        "git": record.get("git"),
+        "spec": _spec(spec, record.get("tags", {})),
     }
 
 
@@ -43,6 +44,8 @@ def summary(record: JobRecord) -> Document:
         "priority": spec.get("priority", 0),
         "pool": spec.get("pool", "default"),
         "project": spec.get("project", "default"),
+        "owner": record.get("owner"),
+        "tags": record.get("tags", {}),
         "submitted_at": record["submitted_at"],
         "finished_at": record["finished_at"],
     }
@@ -58,6 +61,15 @@ def mark_if_stopped(job: Document, stopped: bool) -> Document:
 def size(job: Document) -> str:
     """The number of ranks in a job's summary, written as --workers takes it."""
     return f"{job['min_workers']}:{job['workers']}" if job["min_workers"] else str(job["workers"])
+
+
+def tags(job: Document) -> str:
+    return ", ".join(f"{key}={value}" for key, value in job["tags"].items())
+
+
+def commit(git: Document) -> str:
+    changes = {True: ", with uncommitted changes", False: "", None: ", perhaps with uncommitted changes"}
+    return f"{git['commit']}{changes[git['dirty']]}" if git["commit"] else "no commit yet"
 
 
 def node(record: NodeRecord) -> Document:
@@ -144,12 +156,12 @@ def _replacement(replacement: Document) -> Document:
     return {**shown, "error": shown_failure(replacement["cause"])}
 
 
-def _spec(spec: Document) -> Document | None:
+def _spec(spec: Document, tags: dict[str, str]) -> Document | None:
     """The spec in the form that a job file takes. A trial's config is shown as its params."""
     shown = {key: value for key, value in spec.items() if key not in _HIDDEN_SPEC}
     if spec.get("trial"):
         shown["params"] = json.loads(spec["trial"]["params"])
-    return shown or None
+    return {**shown, "tags": tags} if shown else None
 
 
 def _stall(stall: Document | None) -> Document | None:

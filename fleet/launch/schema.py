@@ -19,7 +19,7 @@ _TIME = {"type": ["number", "string", "null"], "description": "Seconds, or a tim
 _AS_WRITTEN = {
     **dict.fromkeys(("command", "resume_args", "pip", "preload", "secrets"), _WORDS),
     **dict.fromkeys(("after", "after_any", "after_failure", "input"), _WORDS),
-    **{name: {"type": "object", "additionalProperties": _SCALAR} for name in ("env", "label_selector")},
+    **{name: {"type": "object", "additionalProperties": _SCALAR} for name in ("env", "label_selector", "tags")},
     "name": {"type": ["string", "number", "null"]},
     "placement": {"type": "string", "pattern": "^([Ss][Tt][Rr][Ii][Cc][Tt][-_])?(PACK|pack|SPREAD|spread)$"},
     "memory_per_worker": {"type": ["number", "string"], "description": "Bytes, or a size such as 4GiB."},

@@ -7,6 +7,7 @@ from fleet.model.attempts import Attempt
 from fleet.model.checkpoints import CommittedCheckpoint
 from fleet.model.failures import Failure
 from fleet.model.memory_snapshots import JobSnapshots, SnapshotLocation
+from fleet.model.provenance import GitState
 from fleet.model.resources import Resources
 from fleet.model.spec import JobSpec
 from fleet.model.tasks import Task
@@ -140,6 +141,11 @@ class Job:
     result_from: str | None = None
     """The earlier job whose result this one has returned, since it added nothing to a finished run."""
     snapshots: JobSnapshots | None = None
+    owner: str | None = None
+    """Who submitted it. None if it came through the queue, or from the first release."""
+    tags: dict[str, str] = field(default_factory=dict)
+    git: GitState | None = None
+    rerun_of: str | None = None
     version: int = 1
 
     @property

@@ -69,6 +69,10 @@ def run_inputs(job_id: str) -> str:
     return job(job_id, "inputs.json")
 
 
+def patch(job_id: str) -> str:
+    return job(job_id, "uncommitted.patch")
+
+
 SWEEP_INDEX = "sweep.json"
 """In a sweep's root: the jobs that have run it."""
 

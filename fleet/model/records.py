@@ -51,6 +51,11 @@ class AttemptRecord(TypedDict):
     recovery: NotRequired[dict[str, Any] | None]
 
 
+class GitRecord(TypedDict):
+    commit: str | None
+    dirty: bool | None
+
+
 class JobRecord(TypedDict):
     id: str
     spec: Any
@@ -72,6 +77,10 @@ class JobRecord(TypedDict):
     result_from: NotRequired[str | None]
     features: NotRequired[list[str]]
     snapshots: NotRequired[dict[str, Any] | None]
+    owner: NotRequired[str | None]
+    tags: NotRequired[dict[str, str]]
+    git: NotRequired[GitRecord | None]
+    rerun_of: NotRequired[str | None]
 
 
 class NodeRecord(TypedDict):

@@ -206,6 +206,8 @@ class Trial(Model):
 class JobSpec(Gang):
     version: Literal[1] = 1
     name: Annotated[Text, Field(min_length=1, max_length=limits.ID_LENGTH)] | None = None
+    tags: dict[Text, Text] = {}
+    """For finding the job again. Once it is accepted, they are in its record and not here, so no node sees them."""
     command: Annotated[list[Text], Field(min_length=1)] | None = None
     max_failures: Annotated[Whole, Field(ge=-1)] = 0
     hang_timeout_s: Seconds | None = None
@@ -311,6 +313,18 @@ class JobSpec(Gang):
                 raise ValueError(f"{first} and {second} overlap; give each job a folder of its own")
         return entries
 
+    @field_validator("tags")
+    @classmethod
+    def _few_and_short(cls, tags: dict[str, str]) -> dict[str, str]:
+        if len(tags) > limits.TAGS:
+            raise ValueError(f"a job may have {limits.TAGS}, and this one has {len(tags)}")
+        for key, value in tags.items():
+            if not (0 < len(key) <= limits.TAG_KEY_CHARS and key.isprintable()) or "=" in key:
+                raise ValueError(f"a key is 1 to {limits.TAG_KEY_CHARS} printable characters other than =")
+            if len(value) > limits.TAG_VALUE_CHARS:
+                raise ValueError(f"the value of {key!r} is over {limits.TAG_VALUE_CHARS} characters")
+        return tags
+
     @field_validator("pip")
     @classmethod
     def _no_password(cls, lines: list[str]) -> list[str]:
@@ -393,7 +407,8 @@ def parse_spec(fields: object) -> JobSpec:
     except ValidationError as error:
         raise explained(error, JobSpec.model_fields.keys() - CLIENT_FIELDS) from None
     # Not in the model, which must go on loading every job that has been stored.
-    credentials.check_spec(spec.env, {"command": spec.command, "params": spec.params, "pip": spec.pip})
+    stored = {"command": spec.command, "params": spec.params, "pip": spec.pip, "tags": spec.tags}
+    credentials.check_spec(spec.env, stored)
     if not layout.is_archive(spec.working_dir):  # Otherwise it is checked once the archive's files have been read.
         requirement_files.require_portable(spec.pip)
     score = spec.checkpoint_score

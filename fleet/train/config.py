@@ -149,6 +149,7 @@ class RunConfig:
     log_to_file: bool | str | tuple[str, str] = False
     """Has no effect, since every rank's output is always stored."""
     _: KW_ONLY  # Each field from here on is passed to the spec under its own name.
+    tags: Mapping[str, str] | None = None
     preemptible: bool = True
     pool: str = "default"
     project: str = "default"
@@ -189,6 +190,7 @@ class RunConfig:
             "storage_path": self.storage_path and os.fspath(self.storage_path),
             "priority": self.priority,
             **{each.name: getattr(self, each.name) for each in dataclasses.fields(RunConfig) if each.kw_only},
+            "tags": self.tags or {},
             **runtime_fields(self.worker_runtime_env or {}, "worker_runtime_env"),
             **(self.failure_config or FailureConfig())._fields(),
             **(self.checkpoint_config or CheckpointConfig())._fields(),

@@ -46,7 +46,11 @@ def test_every_key_and_default_that_the_release_lacks_is_listed_as_a_feature():
         sweep=Sweep(blob=digest, python="3"),
         trial=Trial(sweep="s", id="t", name="t"),
     )
-    newer = {**dict.fromkeys(features.NEWER_KEYS, True), "sweep": {"section"}}
+    newer = {
+        **dict.fromkeys(features.NEWER_KEYS, True),
+        "sweep": {"section"},
+        "tags": True,
+    }  # Admission moves the tags.
     assert as_the_release_reads(spec) == spec.model_dump(mode="json", exclude=newer)
 
 

@@ -72,6 +72,11 @@ def test_the_tutorials_job_crashes_and_ends_as_the_undisturbed_one():
     assert list(Path("result/checkpoint").iterdir())
 
 
+def test_the_page_on_finding_and_repeating_runs():
+    shown = typed("docs/runs.md")
+    assert "data=v2" in shown
+
+
 def test_the_readme_and_the_pages_on_running_jobs():
     assert "given --your-flag" in typed("README.md")
     typed("docs/monitoring.md")

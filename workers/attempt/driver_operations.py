@@ -42,6 +42,10 @@ class DriverOperations(DirectBackend):
         """The attempts whose reports, read since the last step, are waiting for a verdict."""
         self._attempts: dict[str, attempt_stream.Messages] = {}
 
+    def user(self) -> str | None:
+        """What a job submits belongs to that job's owner, and not to the account that runs the worker."""
+        return self._own_job.owner
+
     def warn(self, text: str) -> None:
         inbox.send(self._redis, Troubled(self._job_id, text))
 
@@ -129,9 +133,9 @@ class DriverOperations(DirectBackend):
         return journal.Journal(self._redis, open_storage(self._plan.home), self._runs, self._token)
 
     @functools.cached_property
-    def _features(self) -> list[str]:
-        """Trials run the function that was pickled with their sweep, so they need the nodes that it needs."""
-        return self.get(self._job_id).get("features", [])
+    def _own_job(self) -> Job:
+        """As it was when first asked for."""
+        return codec.from_document(Job, self.get(self._job_id))
 
     def _trial_job(self, launch: Launch) -> Job:
         is_new_id = launch.job_id.startswith(f"{self._job_id}-")
@@ -139,7 +143,10 @@ class DriverOperations(DirectBackend):
         self._require_trial_spec(launch.spec)
         home = self._plan.home
         root = layout.join(home, layout.job(launch.folder))
-        job = Job(launch.job_id, launch.spec, self._plan.storage, home, root, time.time(), features=self._features)
+        job = Job(launch.job_id, launch.spec, self._plan.storage, home, root, time.time())
+        sweep = self._own_job
+        job.features = sweep.features  # Trials run the sweep's pickled function, so they need the nodes that it needs.
+        job.owner, job.tags, job.git = sweep.owner, sweep.tags, sweep.git
         job.steering = Steering(rebased=0 if launch.rebased else None)
         if launch.folder != job.id:
             job.checkpoints = runs.stored_checkpoints(job)

@@ -24,6 +24,7 @@ from fleet.model import codec
 from fleet.model.effects import Effect
 from fleet.model.errors import FleetError, SpecError
 from fleet.model.events import Prioritized, Requested, TraceAsked
+from fleet.model.provenance import Provenance
 from fleet.model.run_inputs import RunInputs
 from fleet.model.spec import JobSpec, Sweep
 from workers.attempt.context import AttemptContext
@@ -116,7 +117,8 @@ def _validator(kind: Any) -> Callable[[Any], Any]:
 
 def _packed_job(fields: dict[str, Any]) -> PackedJob:
     inputs = fields["inputs"] and codec.from_document(RunInputs, fields["inputs"])
-    return PackedJob(JobSpec.model_validate(fields["spec"]), fields["blobs"], fields["import_path"], inputs)
+    spec, provenance = JobSpec.model_validate(fields["spec"]), codec.from_document(Provenance, fields["provenance"])
+    return PackedJob(spec, fields["blobs"], fields["import_path"], inputs, provenance)
 
 
 def _from_json(blobs: list[bytes], fields: dict[str, Any]) -> object:

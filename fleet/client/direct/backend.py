@@ -5,6 +5,8 @@ Modules that only some commands need are imported where they are used, to keep `
 
 import contextlib
 import functools
+import getpass
+import os
 import re
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, cast
@@ -13,7 +15,15 @@ from fleet.client import backend as api
 from fleet.client.direct import log_pages, queue
 from fleet.client.direct.redis_connection import RedisConnection
 from fleet.client.direct.subscriptions import Subscriptions
-from fleet.model.errors import FleetError, JobNotFoundError, SpecError, StorageError, UnavailableError
+from fleet.model import layout
+from fleet.model.errors import (
+    FleetError,
+    JobNotFoundError,
+    MissingObjectError,
+    SpecError,
+    StorageError,
+    UnavailableError,
+)
 from fleet.model.layout import Feed
 from fleet.model.records import JobRecord, NodeRecord
 from fleet.store import policies
@@ -57,10 +67,16 @@ class DirectBackend(RedisConnection):
         with self.using(start=False) as redis:
             return bool(redis and redis.exists(keys.LEADER))
 
+    def user(self) -> str | None:
+        try:
+            return os.fsencode(getpass.getuser()).decode(errors="replace")
+        except (KeyError, OSError):  # A container may run as a user who has no name.
+            return str(os.getuid())
+
     def submit(self, job_id: str, packed: api.PackedJob, place: tuple[str, str] | None = None) -> None:
         from fleet.client.direct import submitting
 
-        submitting.submit(self, job_id, packed, place)
+        submitting.submit(self, job_id, packed, place, self.user())
 
     def resolve_start(self, start_from: str) -> str:
         from fleet.store.checkpoints import starting_points
@@ -115,6 +131,12 @@ class DirectBackend(RedisConnection):
         except (JobNotFoundError, UnavailableError):  # The storage is unknown until a coordinator has run.
             found = redis and waiting.record(redis, self._published or "", job_id)
         return cast(JobRecord, found or history.record(job_id))  # It may have become a job in the meantime.
+
+    def patch(self, job_id: str) -> bytes:
+        trial = (self.get(job_id)["spec"] or {}).get("trial")
+        with contextlib.suppress(MissingObjectError):
+            return open_storage(self.storage_url()).get(layout.patch(trial["sweep"] if trial else job_id))
+        return b""
 
     def is_live(self, job_id: str) -> bool:
         with self.using(start=False) as redis:

@@ -21,7 +21,9 @@ _MOST_OPCODES = 200_000
 _LONGEST_PATH = 4096
 
 
-def submit(connection: RedisConnection, job_id: str, packed: PackedJob, place: tuple[str, str] | None) -> None:
+def submit(
+    connection: RedisConnection, job_id: str, packed: PackedJob, place: tuple[str, str] | None, owner: str | None
+) -> None:
     spec, local = packed.spec, connection.local
     digests = {role: hashlib.sha256(data).hexdigest() for role, data in packed.blobs.items()}
     update: dict[str, Any] = {"code": digests["code"]} if "code" in digests else {}
@@ -41,8 +43,11 @@ def submit(connection: RedisConnection, job_id: str, packed: PackedJob, place: t
         if inputs and inputs.shell_variables is not None:
             inherited = {name: text for name, text in inputs.shell_variables.items() if name not in spec.secrets}
             inputs = replace(inputs, shell_variables=inherited if variables else None)
+        spec = spec.model_copy(update=update)
         try:
-            admission.submit(redis, storage, job_id, spec.model_copy(update=update), place, by_key, paths, inputs)
+            admission.submit(
+                redis, storage, job_id, spec, place, by_key, paths, inputs, owner=owner, provenance=packed.provenance
+            )
         except BaseException as error:
             # After an UnavailableError, the job may yet run.
             if local and variables and not isinstance(error, UnavailableError):

@@ -1,8 +1,9 @@
 """Chooses which of a folder's files are sent with a job, and packs them."""
 
+import functools
 import os
 from collections import Counter, defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from pathlib import Path
 
 from fleet.client.display import console
@@ -40,6 +41,40 @@ def archive(root: Path, *, source_only: bool = False, always: Path | None = None
         if missing := [name for name in names if name not in walk.names]:
             console.say(_explain(reason, missing))
     return packed
+
+
+def would_send(root: Path, paths: Iterable[str], *, source_only: bool = False) -> list[str]:
+    """Those of the files that `archive` would send, found without a walk. They need not exist any more.
+
+    It errs towards leaving a file out: a key file is never among them, even if .fleetignore asks for it.
+    """
+    home = Settings.load().home
+
+    @functools.cache
+    def rules_in(folder: str) -> Rules | None:
+        if folder == str(root):
+            return Rules.at(root)
+        above, name = os.path.split(folder)
+        rules = rules_in(above)
+        if rules is None or name in _NEVER or _is_environment(folder) or Path(folder) == home:
+            return None
+        if source_only and (name.startswith(".") or name in _NEVER_SOURCE):
+            return None
+        return rules.inside(folder, rules.ignored_by(folder, True))
+
+    def is_sent(path: str) -> bool:
+        if path == str(root) or (source_only and not path.endswith(".py")):
+            return False
+        rules = rules_in(os.path.dirname(path))
+        if rules is None or rules.ignored_by(path, False):
+            return False
+        return not key_files.holds_credentials(root, ignore_rules.below(str(root), path))
+
+    return list(filter(is_sent, paths))
+
+
+def _is_environment(folder: str) -> bool:
+    return os.path.exists(f"{folder}/pyvenv.cfg") or os.path.exists(f"{folder}/conda-meta")
 
 
 def _explain(reason: str, names: list[str]) -> str:
@@ -112,7 +147,7 @@ class _Walk:
     def _wanted(self, entry: os.DirEntry[str], is_folder: bool) -> bool:
         if not is_folder:
             return (entry.name.endswith(".py") or not self._source_only) and os.path.isfile(entry)
-        environment = os.path.exists(f"{entry.path}/pyvenv.cfg") or os.path.exists(f"{entry.path}/conda-meta")
+        environment = _is_environment(entry.path)
         if environment or Path(entry) == self._home or (self._never and os.path.realpath(entry) in self._never):
             return False
         hidden = entry.name.startswith(".") or entry.name in _NEVER_SOURCE or not os.access(entry, os.R_OK | os.X_OK)

@@ -6,6 +6,8 @@ from typing import Any
 
 from fleet.client import connection
 from fleet.client.driver_backend import FOLDER_VARIABLE
+from fleet.model import codec
+from fleet.model.provenance import GitState, Provenance
 from fleet.model.spec import JobSpec
 from fleet.store.jobs import code
 
@@ -24,6 +26,18 @@ def fields() -> dict[str, Any]:
         return {}
     variables = {name: value for name, value in spec["env"].items() if not name.startswith(("FLEET_", "MASTER_"))}
     return {**{name: spec[name] for name in _INHERITED}, "env": variables}
+
+
+def provenance() -> Provenance:
+    """For a job that runs the same code as this rank's job."""
+    return provenance_of(os.environ["FLEET_JOB_ID"])
+
+
+def provenance_of(job_id: str) -> Provenance:
+    backend = connection.current()
+    if (git := backend.get(job_id).get("git")) is None:
+        return Provenance()
+    return Provenance(codec.from_document(GitState, git), backend.patch(job_id) if git["dirty"] else b"")
 
 
 def same_code(spec: JobSpec, folder: Path, script: Path | None) -> JobSpec | None:

@@ -15,7 +15,7 @@ from typing import Any
 from fleet.client import connection
 from fleet.client.backend import PackedJob
 from fleet.client.job import Job
-from fleet.client.submission import parent_job, start_from
+from fleet.client.submission import git_state, parent_job, start_from
 from fleet.client.submission.runtime_env import interpreter
 from fleet.model import layers, layout
 from fleet.model.errors import SpecError
@@ -94,9 +94,12 @@ def _pack_folder(spec: JobSpec, folder: Path, always_send: bool, never: Collecti
     local = connection.current().info().local
     script = check_script(spec, folder)
     if not (local or always_send) and (inherited := parent_job.same_code(spec, folder, script)):
-        return PackedJob(inherited, {}, ["."])
+        return PackedJob(inherited, {}, ["."], provenance=parent_job.provenance())
+    # A script from elsewhere is sent with its own folder.
+    source = script.parent if script and not script.is_relative_to(folder) else folder
+    git = git_state.Inquiry(source)
     assert spec.command
-    program = spec.command[0]
+    command, program = spec.command, spec.command[0]
     if local and program not in ("python", "python3") and not (spec.pip or spec.python):
         found = shutil.which(folder / program if "/" in program else program, path=spec.env.get("PATH"))
         if found is None:
@@ -105,21 +108,21 @@ def _pack_folder(spec: JobSpec, folder: Path, always_send: bool, never: Collecti
                 "the command; for one, write sh -c '...'"
             )
     if local and spec.working_dir is None and not always_send:
-        return PackedJob(spec.model_copy(update={"working_dir": str(folder)}), {}, _import_path(None))
+        spec = spec.model_copy(update={"working_dir": str(folder)})
+        return PackedJob(spec, {}, _import_path(None), provenance=git.result())
     from fleet.client.submission import packing
 
-    command = spec.command
     if script:
         if not script.is_relative_to(folder):
             if spec.working_dir:
                 raise SpecError(f"{script} is outside the working folder {folder}, so it would not travel")
-            folder = script.parent
+            folder = source
         position = layers.script_position(command)
         assert position
         command = [*command[:position], str(script.relative_to(folder)), *command[position + 1 :]]
     code = packing.archive(folder, always=script, never=never)
     spec = spec.model_copy(update={"command": command, "working_dir": None})
-    return PackedJob(spec, {"code": code}, _import_path(None if local else folder))
+    return PackedJob(spec, {"code": code}, _import_path(None if local else folder), provenance=git.result())
 
 
 def pack_function(
@@ -134,12 +137,13 @@ def pack_function(
     local = connection.current().info().local
     blobs = {"function": function, **({"callbacks": callbacks} if callbacks else {})}
     chosen, folder = connection.defaults().working_dir, None
+    root = Path(chosen) if chosen else _source_root()
+    git = git_state.Inquiry(root, source_only=not chosen)
     if local and not (chosen or fields.get("input")):
         folder, import_path = os.getcwd(), _import_path(None)
     else:
         from fleet.client.submission import packing
 
-        root = Path(chosen) if chosen else _source_root()
         blobs["code"] = packing.archive(root, source_only=not chosen)
         import_path = _import_path(root)
     entry = Function(
@@ -152,7 +156,7 @@ def pack_function(
         import_path=import_path,
     )
     spec = _merge({**fields, "function": entry}).model_copy(update={"working_dir": folder})
-    return PackedJob(spec, blobs, import_path)
+    return PackedJob(spec, blobs, import_path, provenance=git.result())
 
 
 def submit(packed: PackedJob, job_id: str | None = None, place: tuple[str, str] | None = None) -> Job:

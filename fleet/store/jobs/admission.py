@@ -12,6 +12,7 @@ from fleet.model import codec, features, layout, limits
 from fleet.model.errors import SpecError, StorageError, UnavailableError
 from fleet.model.failures import Failure
 from fleet.model.jobs import Job
+from fleet.model.provenance import Provenance
 from fleet.model.run_inputs import RunInputs
 from fleet.model.spec import DEFAULT, JobSpec
 from fleet.model.tasks import Task
@@ -45,6 +46,8 @@ def submit(
     paths: Collection[str] = (),
     inputs: RunInputs | None = None,
     task: Task | None = None,
+    owner: str | None = None,
+    provenance: Provenance | None = None,
 ) -> None:
     """Create the job, or raise and leave no trace of it. A second call with the same id does nothing.
 
@@ -66,12 +69,14 @@ def submit(
     if given and starting_points.uncommitted(redis, given) in ("pending", "unheard of"):
         later = given
     tried: list[str | None] = []
+    provenance = provenance or Provenance()
     while True:
         start = later or (given and starting_points.resolve(redis, storage, given))
         job = _new_job(storage, job_id, spec.model_copy(update={"start_from": start}), task, place)
         job.awaiting, job.choosing_start = awaited, later is not None
+        job.owner, job.git, job.rerun_of = owner, provenance.git, provenance.rerun_of
         try:
-            return _submit(redis, storage, job, blobs or {}, paths, inputs)
+            return _submit(redis, storage, job, blobs or {}, paths, inputs, provenance.patch)
         except inbox.CheckpointGoneError:
             # Retention may delete the chosen checkpoint of a running job, which then has a newer or a better one.
             if start == given or start in tried or len(tried) == _START_TRIES:
@@ -80,7 +85,13 @@ def submit(
 
 
 def _submit(
-    redis: Any, storage: Storage, job: Job, blobs: Mapping[str, bytes], paths: Collection[str], inputs: RunInputs
+    redis: Any,
+    storage: Storage,
+    job: Job,
+    blobs: Mapping[str, bytes],
+    paths: Collection[str],
+    inputs: RunInputs,
+    patch: bytes,
 ) -> None:
     spec, first_log_line = job.wanted, f"job {job.id} submitted"
     job.needs = prerequisites.indirect_checkpoints(spec, blobs, paths)
@@ -105,7 +116,7 @@ def _submit(
         if blobs:  # Uploading the blobs may have taken longer than a deletion mark lasts.
             prerequisites.require_start(job)
 
-    _accept(redis, storage, job, first_log_line, confirm)
+    _accept(redis, storage, job, first_log_line, confirm, patch)
 
 
 def submit_all(redis: Any, storage: Storage, given: Mapping[str, tuple[JobSpec, Task]]) -> None:
@@ -115,7 +126,7 @@ def submit_all(redis: Any, storage: Storage, given: Mapping[str, tuple[JobSpec, 
     if not prerequisites.has_no_indirect_checkpoints(specs):
         raise SpecError("a job may name a checkpoint through a link, so it must be submitted by itself")
     jobs = [_new_job(storage, job_id, spec, task) for job_id, (spec, task) in given.items()]
-    _store(storage, fleet_id(redis), jobs)
+    _store(storage, fleet_id(redis), jobs, {})
     inbox.add_jobs(redis, jobs)
 
 
@@ -136,7 +147,11 @@ def _new_job(
         locate = layout.run_folder if spec.sweep else runs.locate
         home = root = locate(spec.storage_path, spec.name or layout.segment(job_id))
     home, root = place or (home, root)
-    job = Job(job_id, spec, storage.url, home, root, time.time(), reason="waiting for a coordinator")
+    # The spec is sent to nodes, and the first release's would refuse one with tags.
+    untagged = spec.model_copy(update={"tags": {}}) if spec.tags else spec
+    job = Job(
+        job_id, untagged, storage.url, home, root, time.time(), reason="waiting for a coordinator", tags=spec.tags
+    )
     job.anchor = layout.join(home, layout.job(job_id, SUBMITTED_RECORD))
     if spec.function or spec.sweep:
         job.features = [features.PICKLES]
@@ -158,12 +173,17 @@ def _check_queue(redis: Any, specs: Collection[JobSpec]) -> None:
 
 
 def _accept(
-    redis: Any, storage: Storage, job: Job, first_log_line: str, confirm: Callable[[], None] = lambda: None
+    redis: Any,
+    storage: Storage,
+    job: Job,
+    first_log_line: str,
+    confirm: Callable[[], None] = lambda: None,
+    patch: bytes = b"",
 ) -> None:
     """Store the job, call `confirm`, and add the job to Redis. Roll back only if Redis is known not to have the job."""
     fleet = fleet_id(redis)
     try:
-        _store(storage, fleet, [job])
+        _store(storage, fleet, [job], {layout.patch(job.id): patch} if patch else {})
         if job.home != storage.url:
             open_storage(job.home).put(layout.job(job.id, SUBMITTED_RECORD), codec.encode_record(job))
         confirm()
@@ -186,9 +206,9 @@ def _accept(
     return None
 
 
-def _store(storage: Storage, fleet: str, jobs: list[Job]) -> None:
+def _store(storage: Storage, fleet: str, jobs: list[Job], others: dict[str, bytes]) -> None:
     records = {layout.job(job.id, SUBMITTED_RECORD): codec.encode_record(job) for job in jobs}
-    storage.put_all(records | {layout.unfinished(fleet, job.id): b"" for job in jobs})
+    storage.put_all(records | others | {layout.unfinished(fleet, job.id): b"" for job in jobs})
 
 
 def _roll_back(redis: Any, storage: Storage, fleet: str, job: Job) -> None:
@@ -197,6 +217,7 @@ def _roll_back(redis: Any, storage: Storage, fleet: str, job: Job) -> None:
             return
     with contextlib.suppress(StorageError):
         storage.delete(layout.unfinished(fleet, job.id))
+        storage.delete(layout.patch(job.id))
         for home in {storage, open_storage(job.home)}:
             home.delete(layout.job(job.id, SUBMITTED_RECORD))
             home.delete(layout.run_inputs(job.id))

@@ -88,6 +88,7 @@ def _record(redis: Any, storage_url: str, message: "Message") -> Document:
 
     root = layout.join(storage_url, layout.job(message.id))
     job = Job(message.id, message.spec, storage_url, storage_url, root, time.time())
+    job.tags = message.spec.tags if message.spec else {}
     job.reason = reason(message)
     if message.spec and (revoked_at := redis.zscore(keys.REVOKED, message.id)):
         job.state = job.outcome = "cancelled"
