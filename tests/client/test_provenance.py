@@ -125,8 +125,8 @@ def test_the_patch_has_nothing_that_an_upload_would_leave_behind_and_no_credenti
     def names(patch):
         return {line[6:].strip() for line in patch.decode().splitlines() if line.startswith("--- a/")}
 
-    assert names(asked("job").patch) == {*kept, "job/gone.py"}
-    assert asked("job").patch.startswith(b"# Fleet left out 11 of the 14 changed files.\n")
+    assert names(asked("job").patch) == names(asked("job", in_place=True).patch) == {*kept, "job/gone.py"}
+    assert asked("job", in_place=True).patch.startswith(b"# Fleet left out 11 of the 14 changed files.\n")
     assert names(asked("job", source_only=True).patch) == {"job/a b*.py", "job/gone.py"}
 
 

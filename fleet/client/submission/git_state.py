@@ -38,11 +38,13 @@ _OTHER_REPOSITORY = ("GIT_DIR", "GIT_INDEX_FILE", "GIT_WORK_TREE")
 class Inquiry:
     """Git works in the background from the moment that this is made, while the caller packs the job.
 
-    With `source_only`, the patch has only Python files, like the code that is sent with a function.
+    With `source_only`, the patch has only Python files, like the code that is sent with a function. A job that runs
+    `in_place` can import any file of the repository, so a change anywhere makes it dirty, and not only one in `folder`.
     """
 
-    def __init__(self, folder: Path, *, source_only: bool = False) -> None:
+    def __init__(self, folder: Path, *, source_only: bool = False, in_place: bool = False) -> None:
         self._folder, self._source_only = Path(os.path.realpath(folder)), source_only
+        self._scope = () if in_place else ("--", str(self._folder))
         self._deadline = time.monotonic() + TIMEOUT_S
         self._known = Provenance()
         self._thread = None
@@ -59,7 +61,7 @@ class Inquiry:
     def _ask(self, top: Path) -> None:
         with contextlib.suppress(OSError, subprocess.SubprocessError, FleetError):
             try:
-                status = self._git(top, *_STATUS, share=0.75).split(b"\0")
+                status = self._git(top, *_STATUS, *self._scope, share=0.75).split(b"\0")
             except subprocess.TimeoutExpired:  # A very large or distant tree still tells its commit at once.
                 self._known = Provenance(GitState(self._git(top, "rev-parse", "HEAD").decode().strip(), None))
                 return

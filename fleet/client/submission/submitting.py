@@ -97,7 +97,8 @@ def _pack_folder(spec: JobSpec, folder: Path, always_send: bool, never: Collecti
         return PackedJob(inherited, {}, ["."], provenance=parent_job.provenance())
     # A script from elsewhere is sent with its own folder.
     source = script.parent if script and not script.is_relative_to(folder) else folder
-    git = git_state.Inquiry(source)
+    in_place = local and spec.working_dir is None and not always_send
+    git = git_state.Inquiry(source, in_place=in_place)
     assert spec.command
     command, program = spec.command, spec.command[0]
     if local and program not in ("python", "python3") and not (spec.pip or spec.python):
@@ -107,7 +108,7 @@ def _pack_folder(spec: JobSpec, folder: Path, always_send: bool, never: Collecti
                 f"cannot run {program}: it is not a .py script, a job file or an executable on PATH. No shell runs "
                 "the command; for one, write sh -c '...'"
             )
-    if local and spec.working_dir is None and not always_send:
+    if in_place:
         spec = spec.model_copy(update={"working_dir": str(folder)})
         return PackedJob(spec, {}, _import_path(None), provenance=git.result())
     from fleet.client.submission import packing
@@ -138,8 +139,9 @@ def pack_function(
     blobs = {"function": function, **({"callbacks": callbacks} if callbacks else {})}
     chosen, folder = connection.defaults().working_dir, None
     root = Path(chosen) if chosen else _source_root()
-    git = git_state.Inquiry(root, source_only=not chosen)
-    if local and not (chosen or fields.get("input")):
+    in_place = local and not (chosen or fields.get("input"))
+    git = git_state.Inquiry(root, source_only=not chosen, in_place=in_place)
+    if in_place:
         folder, import_path = os.getcwd(), _import_path(None)
     else:
         from fleet.client.submission import packing
