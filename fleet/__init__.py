@@ -7,16 +7,23 @@ from fleet.model.version import VERSION
 
 __version__ = VERSION
 
-__all__ = ["FleetError", "Job", "get_job", "init", "is_initialized", "shutdown", "submit"]
+__all__ = ["FleetError", "Job", "find_jobs", "get_job", "init", "is_initialized", "shutdown", "submit"]
 
 if TYPE_CHECKING:
     from fleet.client.api import init, is_initialized, shutdown
     from fleet.client.job import Job, get_job
+    from fleet.client.search import find_jobs
     from fleet.launch.submitting import submit
     from fleet.model.errors import FleetError
 else:
     # Each name is imported on first use, since every command and every rank imports this package.
-    _HOMES = {"FleetError": "model.errors", "Job": "client.job", "get_job": "client.job", "submit": "launch.submitting"}
+    _HOMES = {
+        "FleetError": "model.errors",
+        "Job": "client.job",
+        "find_jobs": "client.search",
+        "get_job": "client.job",
+        "submit": "launch.submitting",
+    }
 
     def __getattr__(name: str) -> Any:
         if name in ("data", "launch", "train", "tune"):

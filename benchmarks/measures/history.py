@@ -14,7 +14,7 @@ from benchmarks.bench import Bench
 from benchmarks.table import Row, Series, within
 from benchmarks.workload import ROOT, check
 from fleet.model import layout, limits
-from fleet.store.jobs import recovery
+from fleet.store.jobs import catalog, recovery
 from fleet.store.jobs.history import FINAL_RECORD
 from fleet.store.objects.storage import open_storage
 from fleet.store.redis import keys
@@ -77,6 +77,7 @@ class Site:
             objects[layout.job(record["id"], FINAL_RECORD)] = json.dumps(record).encode()
             objects[layout.listing(record["id"], record["submitted_at"])] = b""
         storage.put_all(objects)
+        catalog.update(storage, audit=True)
         for record in records[-limits.RECENT_JOBS :]:
             recovery.restore(self._cluster.redis.client, storage, record)
         # Or the smaller history's oldest page would come from Redis, and the larger one's from storage.
@@ -89,6 +90,7 @@ def _last_line(site: Site, text: str) -> bool:
 
 _VIEWS: dict[str, Callable[[Site], bool]] = {
     "`fleet jobs`": lambda site: site.id in site.command("jobs"),
+    "`fleet jobs --search`": lambda site: site.id in site.command("jobs", "--search", site.id),
     "`fleet why`": lambda site: "job succeeded" in site.command("why", site.id),
     "`fleet logs --tail 200`": lambda site: _last_line(site, site.command("logs", site.id, "--tail", "200")),
     "the newest page of jobs": lambda site: site.get("jobs")["jobs"][0]["id"] == site.id,

@@ -16,8 +16,8 @@ from fleet.model.errors import FleetError, SpecError
 _MODULES = {
     "launch": "run submit pack validate schema",
     "check_resume": "check-resume",
-    "inspect": "status jobs nodes logs metrics trials checkpoints download",
-    "history": "diff",
+    "inspect": "status nodes logs metrics trials checkpoints download",
+    "history": "jobs diff",
     "profile": "profile",
     "control": "wait cancel pause resume",
     "recover": "recover",

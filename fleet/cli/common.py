@@ -3,8 +3,8 @@
 import contextlib
 import sys
 import time
-from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Annotated
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -83,6 +83,11 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]], empty: 
         return
     for number, line in enumerate(terminal.aligned(lines)):
         print(f"\x1b[1m{line}\x1b[0m" if number == 0 and sys.stdout.isatty() else line)
+
+
+def age(job: Mapping[str, Any]) -> str:
+    """How long a job has existed, or did until it ended."""
+    return terminal.duration((job["finished_at"] or time.time()) - job["submitted_at"])
 
 
 def clock(moment: float) -> str:

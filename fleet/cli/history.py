@@ -1,10 +1,70 @@
-"""The commands for earlier work: `diff`."""
+"""The commands for earlier work: `jobs` and `diff`."""
 
 import sys
+from typing import Annotated, Any
+
+from typer import Option
 
 import fleet
-from fleet.cli.common import JobId
+from fleet.cli.common import AsJson, JobId, age, clock, pairs, print_listing
+from fleet.client import connection, views
+from fleet.client.search import ranking
+from fleet.model.errors import SpecError
 from fleet.system import terminal
+
+
+def jobs(
+    everything: Annotated[bool, Option("--all", help="Include old jobs, from storage.")] = False,
+    last: Annotated[int | None, Option(metavar="N", min=1, help="Only the newest N, old or not.")] = None,
+    mine: Annotated[bool, Option("--mine", help="Only your own.")] = False,
+    owner: Annotated[str | None, Option(metavar="U", help="Only this user's.")] = None,
+    state: Annotated[list[str] | None, Option(metavar="S", help="Only those in any of these states.")] = None,
+    tag: Annotated[list[str] | None, Option(metavar="K=V", help="Only those with all of these tags.")] = None,
+    search: Annotated[
+        str | None, Option(metavar="TEXT", help="Words in the id, name, command, params, tags, project or commit.")
+    ] = None,
+    rank_by: Annotated[
+        str | None, Option(metavar="METRIC[:min|:max]", help="Best first, by this metric's last value.")
+    ] = None,
+    top: Annotated[int | None, Option(metavar="N", min=1, help="With --rank-by, only the best N.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """List unfinished and recent jobs, oldest first. A filter or a ranking looks at the whole history."""
+    if top and rank_by is None:
+        raise SpecError("--top needs --rank-by; for the newest jobs, give --last")
+    if last and rank_by is not None:
+        raise SpecError("--last cannot go with --rank-by; for the best jobs, give --top")
+    if len(tags := pairs("--tag", tag)) < len(set(tag or ())):
+        raise SpecError("--tag gives one key two values, and no job has both")
+    header = ["ID", "NAME", "STATE", "WORKERS", "SUBMITTED", "TIME", "OWNER", "TAGS", "REASON"]
+    if mine or state or tags or (owner, search, rank_by) != (None, None, None):
+        found = fleet.find_jobs(
+            mine=mine, owner=owner, state=state or (), tags=tags, search=search, rank_by=rank_by, limit=top or last
+        )
+        empty = "no jobs match"
+        if rank_by:
+            header.insert(2, ranking(rank_by)[0])
+            empty = f"no job that matches has reported a number for {terminal.cell(header[2])}"
+        else:
+            found.reverse()
+    else:
+        backend = connection.current()
+        records = backend.newest_jobs(last).records[::-1] if last else backend.jobs(everything)
+        info = backend.info()
+        found = [views.mark_if_stopped(views.summary(record), info.stopped) for record in records]
+        empty = (
+            "no jobs"
+            if info.local or everything
+            else "no jobs; if Redis has lost them, `fleet recover` brings them back"
+        )
+    print_listing(found, header, map(_job_row, found), empty, as_json)
+
+
+def _job_row(job: dict[str, Any]) -> tuple[object, ...]:
+    value = [job["value"]] if "value" in job else []
+    times = clock(job["submitted_at"]), age(job)
+    tags, reason = terminal.cut(views.tags(job), 60), terminal.cut(job["reason"], 120)
+    return job["id"], job["name"], *value, job["state"], views.size(job), *times, job["owner"], tags, reason
 
 
 def diff(job_id: JobId) -> None:

@@ -1,4 +1,4 @@
-"""The commands that show jobs and nodes, and change nothing: `status`, `jobs`, `logs`, `download` and others."""
+"""The commands that show jobs and nodes, and change nothing: `status`, `logs`, `download` and others."""
 
 import json
 import sys
@@ -14,6 +14,7 @@ from fleet.cli.common import (
     AsJson,
     JobId,
     Rank,
+    age,
     announce_start,
     clock,
     print_json,
@@ -41,7 +42,7 @@ def status(job_id: JobId, as_json: AsJson = False) -> None:
     facts = {
         "job": f"{job['id']} ({job['name']})",
         "state": job["state"] + (f": {job['reason']}" if job["reason"] else ""),
-        "submitted": f"{clock(job['submitted_at'])}, {_age(job)}",
+        "submitted": f"{clock(job['submitted_at'])}, {age(job)}",
         "workers": views.size(job),
         "queue": f"priority {job['priority']}, project {job['project']}, pool {job['pool']}",
         "storage": job["path"],
@@ -71,21 +72,6 @@ def status(job_id: JobId, as_json: AsJson = False) -> None:
             print(terminal.plain(f"\nstack of rank {rank}:\n{stack}"))
     if job["error"] and job["error"]["traceback"]:
         print(f"\n{terminal.plain(job['error']['traceback'])}")
-
-
-def jobs(
-    everything: Annotated[bool, typer.Option("--all", help="Include old jobs, from storage.")] = False,
-    last: Annotated[int | None, typer.Option(metavar="N", min=1, help="Only the newest N, old or not.")] = None,
-    as_json: AsJson = False,
-) -> None:
-    """List unfinished and recent jobs, oldest first."""
-    backend = connection.current()
-    records = backend.newest_jobs(last).records[::-1] if last else backend.jobs(everything)
-    info = backend.info()
-    found = [views.mark_if_stopped(views.summary(record), info.stopped) for record in records]
-    hint = "" if info.local or everything else "; if Redis has lost them, `fleet recover` brings them back"
-    header = ("ID", "NAME", "STATE", "WORKERS", "SUBMITTED", "TIME", "REASON")
-    print_listing(found, header, map(_job_row, found), f"no jobs{hint}", as_json)
 
 
 def nodes(as_json: AsJson = False) -> None:
@@ -207,15 +193,6 @@ def _print_trials(rows: list[list[str]], job_id: str, count: int) -> None:
     print_table(rows[0], rows[1:], "no trials yet")
     if count >= len(rows):
         print(f"and {count - len(rows) + 1} more; `fleet trials {terminal.cell(job_id)}` lists all")
-
-
-def _age(job: dict[str, Any]) -> str:
-    return terminal.duration((job["finished_at"] or time.time()) - job["submitted_at"])
-
-
-def _job_row(job: dict[str, Any]) -> tuple[object, ...]:
-    submitted = clock(job["submitted_at"])
-    return job["id"], job["name"], job["state"], views.size(job), submitted, _age(job), terminal.cut(job["reason"], 120)
 
 
 def _print_replacements(attempts: list[dict[str, Any]]) -> None:

@@ -7,6 +7,7 @@ HTTP. `fleet.client.direct` implements it on Redis and storage, and `driver_back
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple, Protocol, TypedDict
 
+from fleet.model.job_query import JobQuery
 from fleet.model.layout import Feed
 from fleet.model.provenance import Provenance
 from fleet.model.records import JobRecord, NodeRecord
@@ -131,6 +132,12 @@ class Backend(Protocol):
 
     def newest_jobs(self, count: int, before: str | None = None) -> JobPage:
         """Newest first and without trials, at a cost that does not grow with the history."""
+
+    def search(self, query: JobQuery) -> list[Document]:
+        """The jobs of the whole history that match, without trials, as `fleet jobs --json` shows them.
+
+        The newest is first. In a ranking the best is, and each has the metric's `value`.
+        """
 
     # Feeds: a job's log, results and profile.
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from fleet.model import layout, resources
 from fleet.model.records import AttemptRecord, JobRecord, NodeRecord, shown_failure
 from fleet.store.documents import Document
-from fleet.store.jobs import names
+from fleet.store.jobs import entries
 
 _HIDDEN_SPEC = ("previous", "resume_drill", "submitter", "sweep", "trial", "version")
 TAKES_WORK = ("ready", "suspect")
@@ -33,22 +33,7 @@ def status(record: JobRecord) -> Document:
 
 
 def summary(record: JobRecord) -> Document:
-    spec = record["spec"] or {}
-    return {
-        "id": record["id"],
-        "name": names.of_spec(spec),
-        "state": record["state"],
-        "reason": record["reason"],
-        "workers": spec.get("workers", 0),
-        "min_workers": spec.get("min_workers"),
-        "priority": spec.get("priority", 0),
-        "pool": spec.get("pool", "default"),
-        "project": spec.get("project", "default"),
-        "owner": record.get("owner"),
-        "tags": record.get("tags", {}),
-        "submitted_at": record["submitted_at"],
-        "finished_at": record["finished_at"],
-    }
+    return entries.summary(record)
 
 
 def mark_if_stopped(job: Document, stopped: bool) -> Document:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import structlog
 
 from fleet.coordinator.background.archiver import Archiver
+from fleet.coordinator.background.cataloguer import Cataloguer
 from fleet.coordinator.background.compactor import Compactor
 from fleet.coordinator.background.intake import Intake
 from fleet.coordinator.background.lease_renewal import LeaseRenewer
@@ -105,6 +106,7 @@ class Term:
             archiving = start("archiver", self._archiver.run, self._term_ended)
             compactor = Compactor(self._redis, services.storage.url, self._term_ended, services.supervisor)
             start("compactor", compactor.run, self._term_ended)
+            start("cataloguer", Cataloguer(services.storage, self._term_ended).run, self._term_ended)
             start("job checker", self._reconciler.check_jobs, self._term_ended)
             start("result sender", self._results.run, self._term_ended)
             if services.webhook_sender:

@@ -14,6 +14,7 @@ UNFINISHED, HISTORY = "unfinished", "history"
 POOLS, PROJECTS = "pools", "projects"
 OWNERS, NODES, REQUESTS, REVOKED = "owners", "nodes", "requests", "revoked"
 JOB_NAMES, TRIAL_NAMES = "names/jobs", "names/trials"
+CATALOG_MARKS = "catalog/marks"
 TASK_RESULT = "result.json"
 """In a job's folder: the result that its Celery task has been given, or is about to be."""
 SNAPSHOT = ".folder"
@@ -111,6 +112,15 @@ def listing(job_id: str, submitted_at: float) -> str:
     """An empty object for each finished job. The newest sorts first, and no folder has more than a day's."""
     countdown = _countdown(submitted_at)
     return join(HISTORY, countdown[:5], countdown[5:8], f"{countdown[8:]}.{segment(job_id)}")
+
+
+def catalog_shard(number: int) -> str:
+    return f"catalog/{number:02d}.v1.jsonl.z"
+
+
+def catalog_mark(change: Literal["ended", "removed"], job_id: str) -> str:
+    """An empty object, which says that the catalog's entry for the job is missing or out of date."""
+    return join(CATALOG_MARKS, f"{change}.{segment(job_id)}")
 
 
 def name_prefix(name: str) -> str:

@@ -16,6 +16,9 @@ CODE_BYTES = 256 * MIB
 CODE_FILES = 50_000
 PATCH_BYTES = 1 * MIB
 PATCH_FILES = 1_000
+SEARCHED_CHARS = 1_000
+"""A search looks at this much of a job's command, and of its params."""
+CATALOG_METRICS = 64
 TAGS = 50
 TAG_KEY_CHARS = 100
 TAG_VALUE_CHARS = 500

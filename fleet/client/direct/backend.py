@@ -24,6 +24,7 @@ from fleet.model.errors import (
     StorageError,
     UnavailableError,
 )
+from fleet.model.job_query import JobQuery
 from fleet.model.layout import Feed
 from fleet.model.records import JobRecord, NodeRecord
 from fleet.store import policies
@@ -152,6 +153,12 @@ class DirectBackend(RedisConnection):
         with self.history() as history:
             records, following = history.newest(count, before)
         return api.JobPage(cast(list[JobRecord], records), following)
+
+    def search(self, query: JobQuery) -> list[Document]:
+        from fleet.store.jobs import search
+
+        with self.using(start=False) as redis:
+            return search.search(redis, self.storage(), query)
 
     def read(self, job_id: str, feed: Feed, after: int, home: str | None = None) -> list[tuple[int, bytes]]:
         with self.history(home) as history:

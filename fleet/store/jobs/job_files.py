@@ -9,11 +9,12 @@ from pathlib import Path
 from typing import Any
 
 from fleet.model import layout
+from fleet.model.errors import StorageError
 from fleet.store import documents
 from fleet.store.checkpoints import deletion_notices, manifests
 from fleet.store.documents import Document
 from fleet.store.jobs import names
-from fleet.store.jobs.history import FINAL_RECORD
+from fleet.store.jobs.history import FINAL_RECORD, is_trial
 from fleet.store.objects.folder import Folder
 from fleet.store.objects.listing import Stat
 from fleet.store.objects.storage import Storage, open_storage
@@ -137,6 +138,10 @@ def delete_record(storage: Storage, record: Document) -> None:
     _delete(storage, [layout.listing(record["id"], record["submitted_at"]), names.entry(record)])
     for each in _homes(storage, record):
         _delete(each, [layout.job(record["id"], FINAL_RECORD)])
+    if not is_trial(record):
+        with contextlib.suppress(StorageError):  # Storage may be full. The catalog's next audit then finds the gap.
+            storage.put(layout.catalog_mark("removed", record["id"]), b"")
+        storage.delete(layout.catalog_mark("ended", record["id"]))
 
 
 def _homes(storage: Storage, record: Document) -> list[Storage]:

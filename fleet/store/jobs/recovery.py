@@ -101,13 +101,17 @@ def _cancel_superseded(redis: Any, storage: Storage, job: Job, successor: str) -
     job.finished_at, job.driver = time.time(), None
     job.reason = f"Redis lost it, and job {successor} has taken over its run"
     storage.put(layout.job(job.id, FINAL_RECORD), codec.encode_record(job))
-    storage.put(layout.listing(job.id, job.submitted_at), b"")
+    _list_as_finished(storage, job.id, job.submitted_at)
     if job.task:
         _owe_result(redis, storage, job, _marks(storage, job.id))
         return
     for mark in _marks(storage, job.id):
         storage.delete(mark)
     _add_finished(redis, job)
+
+
+def _list_as_finished(storage: Storage, job_id: str, submitted_at: float) -> None:
+    storage.put_all({layout.listing(job_id, submitted_at): b"", layout.catalog_mark("ended", job_id): b""})
 
 
 def lost(redis: Any, storage: Storage) -> list[str]:
@@ -124,7 +128,7 @@ def marked_record(redis: Any, storage: Storage, mark: str) -> Document | None:
         return None
     if record["state"] in FINISHED:
         restore(redis, storage, record)
-        storage.put(layout.listing(record["id"], record["submitted_at"]), b"")
+        _list_as_finished(storage, record["id"], record["submitted_at"])
         if not record.get("task"):
             storage.delete(mark)
         return None

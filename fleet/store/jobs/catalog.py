@@ -1,0 +1,103 @@
+"""The catalog: an entry for every finished job, in a fixed number of objects, so that a search need not read records.
+
+Whoever finishes or removes a job leaves a mark, and the leader later merges the marked jobs into the shards. A reader
+takes a marked job from its record. The catalog holds nothing that the jobs' folders do not, so losing it only costs
+time.
+"""
+
+import contextlib
+import re
+import zlib
+from collections import defaultdict
+from collections.abc import Iterable
+
+from fleet.model import layout, limits
+from fleet.model.errors import MissingObjectError
+from fleet.store import documents
+from fleet.store.documents import Document
+from fleet.store.jobs import entries, names
+from fleet.store.jobs.history import FINAL_RECORD, History, is_sweep, is_trial
+from fleet.store.objects.storage import Storage
+from fleet.store.objects.transfers import in_parallel
+
+SHARDS = 16
+THREADS = 32
+_TRIAL_ID = re.compile(r"sweep-[0-9a-f]{10}(-r\d+)*-\d+")
+
+
+def shard_of(folder: str) -> int:
+    return zlib.crc32(folder.encode(errors="replace")) % SHARDS
+
+
+def read_shard(storage: Storage, number: int) -> bytes | None:
+    """An encoded entry on each line, newest first. None if the shard has not been built, or is damaged."""
+    with contextlib.suppress(MissingObjectError, zlib.error):
+        return zlib.decompress(storage.get(layout.catalog_shard(number)))
+    return None
+
+
+def marks(storage: Storage) -> dict[str, str]:
+    """The folder of the job that each mark stands for, by the mark's key."""
+    return {f"{layout.CATALOG_MARKS}/{name}": names.folder(name) for name in storage.keys(layout.CATALOG_MARKS)}
+
+
+def job_folders(storage: Storage) -> list[str]:
+    """Every job's folder, except those that are plainly trials'."""
+    return [folder for folder in storage.children("jobs") if not _TRIAL_ID.fullmatch(folder)]
+
+
+def last_values(history: History, record: Document) -> dict[str, float]:
+    """A sweep has none: its results are its trials'."""
+    if is_sweep(record) or not record["attempts"]:
+        return {}
+    summary = history.summary(record["id"], "results")
+    return entries.last_values(summary["last"], summary["curves"].view())
+
+
+def update(storage: Storage, *, audit: bool) -> None:
+    """Merge the marked jobs, and build any shard that is missing.
+
+    An `audit` also compares the shards with the jobs' folders. That finds what the first release has finished or
+    removed, since it leaves no marks, and what a deposed leader has overwritten.
+    """
+    marked = marks(storage)
+    changed, present = _by_shard(marked.values()), None
+    for number in range(SHARDS):
+        data = read_shard(storage, number)
+        if data is not None and not (audit or changed[number]):
+            continue
+        stored = {layout.segment(each["job"]["id"]): each for each in map(entries.decode, (data or b"").splitlines())}
+        stale = changed[number]
+        if audit or data is None:
+            present = _by_shard(job_folders(storage)) if present is None else present
+            stale = stale | (present[number] ^ stored.keys())
+        kept = [each for folder, each in stored.items() if folder not in stale]
+        fresh = list(filter(None, in_parallel(lambda folder: _finished_entry(storage, folder), stale, THREADS)))
+        if data is None or fresh or len(kept) < len(stored):
+            ordered = sorted([*kept, *fresh], key=lambda each: -each["job"]["submitted_at"])
+            storage.put(layout.catalog_shard(number), zlib.compress(b"\n".join(map(entries.encode, ordered))))
+    in_parallel(storage.delete, marked, THREADS)
+
+
+def _by_shard(folders: Iterable[str]) -> defaultdict[int, set[str]]:
+    found = defaultdict(set)
+    for folder in folders:
+        found[shard_of(folder)].add(folder)
+    return found
+
+
+def _finished_entry(storage: Storage, folder: str) -> Document | None:
+    """None for a trial, and for a job that is unfinished, removed or damaged."""
+    try:
+        record = documents.parse(storage.get(f"jobs/{folder}/{FINAL_RECORD}"), folder)
+        if is_trial(record) or layout.segment(record["id"]) != folder:
+            return None
+        entry = entries.entry(record)
+    except (MissingObjectError, documents.DamagedError, KeyError):
+        return None
+    # An entry that has no metrics sends a search to the job's results, so one damaged feed stops nothing here.
+    with contextlib.suppress(MissingObjectError, ValueError, KeyError):
+        values = last_values(History(None, lambda: storage), record)
+        short = [name for name in values if len(name) <= limits.ID_LENGTH][: limits.CATALOG_METRICS]
+        entry |= {"metrics": {name: values[name] for name in short}, "all_metrics": len(short) == len(values)}
+    return entry
