@@ -61,8 +61,12 @@ def decode(line: bytes) -> Document:
 
 def needles(query: JobQuery) -> list[bytes]:
     """Bytes that the encoded entry of every match has, so that most entries need not be parsed."""
-    texts = [*query.words, *query.tags, *query.tags.values(), *filter(None, [query.owner])]
-    return [encode(text)[1:-1] for text in (*texts, *(query.states if len(query.states) == 1 else ()))]
+    pairs = [{key: value} for key, value in query.tags.items()]
+    if query.owner is not None:
+        pairs.append({"owner": query.owner})
+    if len(query.states) == 1:
+        pairs.append({"state": query.states[0]})
+    return [encode(each)[1:-1] for each in (*pairs, *query.words)]
 
 
 def last_values(last_report: Document | None, curves: list[Document]) -> dict[str, float]:

@@ -15,6 +15,8 @@ from fleet.store.jobs.history import History, is_trial, stored_record
 from fleet.store.objects.storage import Storage
 from fleet.store.objects.transfers import in_parallel
 
+_SAMPLE_BYTES = 32 * 1024
+
 
 def search(redis: Any | None, storage: Storage, query: JobQuery) -> list[Document]:
     """Summaries of the jobs that match, newest or best first. In a ranking, each also has the metric's `value`."""
@@ -50,7 +52,8 @@ def _stored_records(storage: Storage, folders: set[str]) -> dict[str, Document]:
 
 def _matching(shard: bytes, query: JobQuery, unsettled: set[str]) -> Iterator[Document]:
     needles = entries.needles(query)
-    for line in _lines_with(shard, max(needles, key=len, default=b"")):
+    rarest = min(needles, key=shard[:_SAMPLE_BYTES].count, default=b"")
+    for line in _lines_with(shard, rarest):
         if all(needle in line for needle in needles):
             entry = entries.decode(line)
             if entries.matches(entry, query) and layout.segment(entry["job"]["id"]) not in unsettled:
