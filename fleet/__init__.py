@@ -7,12 +7,13 @@ from fleet.model.version import VERSION
 
 __version__ = VERSION
 
-__all__ = ["FleetError", "Job", "find_jobs", "get_job", "init", "is_initialized", "shutdown", "submit"]
+__all__ = ["FleetError", "Job", "find_jobs", "get_job", "init", "is_initialized", "rerun", "shutdown", "submit"]
 
 if TYPE_CHECKING:
     from fleet.client.api import init, is_initialized, shutdown
     from fleet.client.job import Job, get_job
     from fleet.client.search import find_jobs
+    from fleet.launch.reruns import rerun
     from fleet.launch.submitting import submit
     from fleet.model.errors import FleetError
 else:
@@ -22,6 +23,7 @@ else:
         "Job": "client.job",
         "find_jobs": "client.search",
         "get_job": "client.job",
+        "rerun": "launch.reruns",
         "submit": "launch.submitting",
     }
 

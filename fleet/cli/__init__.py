@@ -14,7 +14,7 @@ import fleet
 from fleet.model.errors import FleetError, SpecError
 
 _MODULES = {
-    "launch": "run submit pack validate schema",
+    "launch": "run submit rerun pack validate schema",
     "check_resume": "check-resume",
     "inspect": "status nodes logs metrics trials checkpoints download",
     "history": "jobs diff",

@@ -113,6 +113,9 @@ def _finish(plan: "Plan", *, dry_run: bool, ask: bool, named: bool, as_json: boo
         if ask and plan.to_remove:
             _confirm(plan)
         plan.execute()
+        if local := as_direct(connection.current()).local:
+            for job_id in (item.job for item in plan.to_remove if item.kind == "job" and item.job):
+                local.kept_sources.forget(job_id)
     if as_json:
         size = sum(item.size for item in plan.to_remove)
         print_json({"dry_run": dry_run, "bytes": size, "items": [item.view() for item in plan.items]})

@@ -48,7 +48,7 @@ def status(job_id: JobId, as_json: AsJson = False) -> None:
         "storage": job["path"],
     }
     origin = {"owner": job["owner"], "tags": views.tags(job), "git": job["git"] and views.commit(job["git"])}
-    facts |= {label: value for label, value in origin.items() if value}
+    facts |= {label: value for label, value in {**origin, "rerun of": job["rerun_of"]}.items() if value}
     if job["snapshot"]:
         facts["snapshot"] = "attempt {attempt}, report {report}, in memory".format(**job["snapshot"])
     if job["trial"]:

@@ -1,4 +1,4 @@
-"""The commands that start jobs or check job files: `run`, `submit`, `pack`, `validate` and `schema`."""
+"""The commands that start jobs or check job files: `run`, `submit`, `rerun`, `pack`, `validate` and `schema`."""
 
 import contextlib
 from collections.abc import Mapping
@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Annotated, Any, NoReturn
 import typer
 from typer import Option
 
-from fleet.cli.common import pairs, print_json
+from fleet.cli.common import JobId, pairs, print_json
 from fleet.client import result, views
 from fleet.client.display import console
 from fleet.client.follow import follow
-from fleet.client.job import Job
+from fleet.client.job import Job, get_job
 from fleet.model.errors import FleetError, SpecError
 from fleet.store.jobs.history import is_sweep
 
@@ -98,6 +98,21 @@ def _launch(
 
 
 run = submit = _launch
+
+
+def rerun(
+    job_id: JobId,
+    args: Annotated[list[str] | None, typer.Argument(metavar="[-- ARGS...]", help="Added to the command.")] = None,
+    sets: Annotated[
+        list[str] | None, Option("--set", metavar="K=V", help="Change any key of the job, such as params.lr=0.1.")
+    ] = None,
+) -> None:
+    """Queue a job again with its stored code, as a new run, and print the new id."""
+    from fleet.launch import reruns
+
+    job = reruns.submit(get_job(job_id), args or (), {}, sets or ())
+    print(job.id, flush=True)
+    _warn_if_stuck(job)
 
 
 def read_request(params: Mapping[str, Any]) -> "Request":

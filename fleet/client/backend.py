@@ -124,6 +124,9 @@ class Backend(Protocol):
     def patch(self, job_id: str) -> bytes:
         """The uncommitted changes that were stored with a job, or with a trial's sweep. Empty if there are none."""
 
+    def kept_source(self, job_id: str) -> dict[str, bytes] | None:
+        """The source, by path, of a local fleet's job that ran in its submitter's folder. None if it is not kept."""
+
     def is_live(self, job_id: str) -> bool:
         """Whether the job is unfinished, and this fleet is the one that runs it."""
 

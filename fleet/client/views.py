@@ -28,6 +28,7 @@ def status(record: JobRecord) -> Document:
         "driver": _pick(driver["ranks"][0], "node", "pid") if driver else None,
         "trial": trial and {**_pick(trial, "id", "sweep"), "config": json.loads(trial["params"])},
         "git": record.get("git"),
+        "rerun_of": record.get("rerun_of"),
         "spec": _spec(spec, record.get("tags", {})),
     }
 

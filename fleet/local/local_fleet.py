@@ -15,6 +15,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from fleet.local.kept_sources import KeptSources
 from fleet.model import layout
 from fleet.model.errors import UnavailableError
 from fleet.store.redis import keys
@@ -57,6 +58,7 @@ class LocalFleet:
         self.info_file = self.folder / "fleet.json"
         self.pin = self.folder / "pinned"
         self.environments = self.folder / "environments"
+        self.kept_sources = KeptSources(self.folder / "sources")
         self.failure = self.folder / "failure"
         self.stopping = self.folder / "stopping"
         """The supervisor keeps touching this file while it waits for a service to finish its work."""
@@ -157,6 +159,16 @@ class LocalFleet:
             self.forget_environment(path)
             raise
         return path
+
+    def keep_source(self, job_id: str) -> None:
+        """Spare a finished job's source from `forget_environment`."""
+        self.kept_sources.keep(job_id, self._snapshot_file(job_id))
+
+    def source_of(self, job_id: str) -> dict[str, bytes] | None:
+        return self.kept_sources.read(job_id, self._snapshot_file(job_id))
+
+    def _snapshot_file(self, job_id: str) -> Path:
+        return Path(layout.source_snapshot(str(self._environment_file(job_id))))
 
     def forget_environment(self, path: Path) -> None:
         Path(layout.source_snapshot(str(path))).unlink(missing_ok=True)

@@ -178,10 +178,14 @@ def _forget_environments(fleet: LocalFleet, redis: Any) -> None:
     with contextlib.suppress(OSError, RedisError):
         for path in fleet.environments.glob("*.json"):
             job_id = unquote(path.stem)
-            known, active, live = (
-                redis.pipeline().exists(keys.record(job_id)).sismember(keys.ACTIVE, job_id).sismember(keys.LIVE, job_id)
+            record, active, live = (
+                redis.pipeline().get(keys.record(job_id)).sismember(keys.ACTIVE, job_id).sismember(keys.LIVE, job_id)
             ).execute()
-            if not (active or live) and (known or time.time() - path.stat().st_mtime > 3600):
+            if not (active or live) and (record or time.time() - path.stat().st_mtime > 3600):
+                spec = record and json.loads(record)["spec"]
+                if spec and not (spec["code"] or spec["sweep"]):
+                    with contextlib.suppress(OSError):  # The variables must go even if the disk is full.
+                        fleet.keep_source(job_id)
                 fleet.forget_environment(path)
 
 

@@ -14,6 +14,9 @@ REVOKED_IDS = 100_000
 RESULT_OUTPUTS = 1_000
 CODE_BYTES = 256 * MIB
 CODE_FILES = 50_000
+KEPT_SOURCES = 200
+KEPT_SOURCES_BYTES = 1 * GIB
+"""Of the local fleet's finished jobs that ran in their submitter's folder."""
 PATCH_BYTES = 1 * MIB
 PATCH_FILES = 1_000
 SEARCHED_CHARS = 1_000

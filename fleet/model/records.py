@@ -77,6 +77,7 @@ class JobRecord(TypedDict):
     result_from: NotRequired[str | None]
     features: NotRequired[list[str]]
     snapshots: NotRequired[dict[str, Any] | None]
+    awaiting: NotRequired[list[str]]
     owner: NotRequired[str | None]
     tags: NotRequired[dict[str, str]]
     git: NotRequired[GitRecord | None]

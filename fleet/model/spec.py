@@ -47,7 +47,7 @@ def split_command(text: str) -> list[str]:
     return words
 
 
-def _drops_arguments(command: list[str]) -> bool:
+def drops_arguments(command: list[str]) -> bool:
     """Words after `sh -c TEXT` go to the shell, and no further unless the text passes them on."""
     shell = len(command) > 2 and re.fullmatch(r"(.*/)?(ba|da|z)?sh", command[0]) and re.fullmatch(r"-\w*c", command[1])
     return bool(shell) and not re.search(r"\$\{?[@*#\d]", command[2])
@@ -361,7 +361,7 @@ class JobSpec(Gang):
             raise ValueError('a job needs one command, such as "command": ["python", "train.py"]')
         if self.resume_args and self.command is None:
             raise ValueError("resume_args are added to a command; a training function calls get_checkpoint() instead")
-        if self.resume_args and self.command and _drops_arguments(self.command):
+        if self.resume_args and self.command and drops_arguments(self.command):
             raise ValueError("""resume_args would not reach the program; write sh -c 'python train.py "$@"' sh""")
         if clashes := self.env.keys() & self.secrets:
             name = min(clashes)

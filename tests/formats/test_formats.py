@@ -33,6 +33,10 @@ def test_a_version_1_fleet_keeps_its_history_and_finishes_its_jobs(new_cluster, 
     assert got == {"shard0": "1", "shard1": "1", "output.txt": "é"}
     assert (failed.status()["state"], failed.status()["error"]["exit_code"]) == ("failed", 3)
 
+    assert [job["id"] for job in fleet.find_jobs(state="succeeded", search="finished")] == [finished.id]
+    again = fleet.rerun(finished, name="again")
+    assert again.result(100).metrics_history == finished.result().metrics_history
+
     fleet.get_job("paused").resume()
     for name, steps in (("queued", [1]), ("running", [1, 2]), ("paused", [1, 2])):
         job = fleet.get_job(name)

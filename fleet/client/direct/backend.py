@@ -139,6 +139,9 @@ class DirectBackend(RedisConnection):
             return open_storage(self.storage_url()).get(layout.patch(trial["sweep"] if trial else job_id))
         return b""
 
+    def kept_source(self, job_id: str) -> dict[str, bytes] | None:
+        return self.local.source_of(job_id) if self.local else None
+
     def is_live(self, job_id: str) -> bool:
         with self.using(start=False) as redis:
             return bool(redis and redis.exists(keys.record(job_id))) and self.get(job_id)["state"] not in FINISHED

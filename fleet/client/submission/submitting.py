@@ -191,15 +191,23 @@ def _merge(fields: Mapping[str, Any]) -> JobSpec:
     defaults = connection.defaults()
     inherited = merge_options(parent_job.fields(), defaults.fields)
     merged = merge_options({**inherited, "working_dir": None if fields.get("code") else defaults.working_dir}, fields)
-    merged["python"] = interpreter(merged.get("python"), Path.cwd())
+    return parse_fields(merged, given=merged.keys())
+
+
+def parse_fields(fields: Mapping[str, Any], given: Collection[str]) -> JobSpec:
+    """Parse a spec, in which the keys that the user has just `given` may name files from the current folder."""
+    merged = {name: value for name, value in fields.items() if name in given}
+    if "python" in merged:
+        merged["python"] = interpreter(merged["python"], Path.cwd())
     if "pip" in merged and not layout.is_archive(str(merged.get("working_dir"))):
         merged["pip"] = requirements(merged["pip"], Path.cwd())
-    merged["start_from"] = start_from.normalize(merged.get("start_from"), Path.cwd())
+    if "start_from" in merged:
+        merged["start_from"] = start_from.normalize(merged["start_from"], Path.cwd())
     for name in ("working_dir", "storage_path"):
         value = getattr(merged.get(name), "path", merged.get(name))
         if isinstance(value, str | os.PathLike):
             merged[name] = absolute(value)
-    return parse_spec(merged)
+    return parse_spec({**fields, **merged})
 
 
 def digest(data: bytes) -> str:

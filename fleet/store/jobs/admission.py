@@ -60,7 +60,8 @@ def submit(
     spec, awaited = predecessors.look_up(redis, storage, spec)
     if layout.is_archive(spec.working_dir):
         spec, blobs = archives.adopt(storage, spec, blobs or {})
-    prerequisites.require_blobs(storage, spec, blobs or {})
+    provenance = provenance or Provenance()
+    prerequisites.require_blobs(storage, spec, blobs or {}, provenance.rerun_of)
     if place is None:
         spec, place = sweep_runs.link_restored(redis, storage, spec)
     given = spec.start_from
@@ -69,12 +70,13 @@ def submit(
     if given and starting_points.uncommitted(redis, given) in ("pending", "unheard of"):
         later = given
     tried: list[str | None] = []
-    provenance = provenance or Provenance()
     while True:
         start = later or (given and starting_points.resolve(redis, storage, given))
         job = _new_job(storage, job_id, spec.model_copy(update={"start_from": start}), task, place)
         job.awaiting, job.choosing_start = awaited, later is not None
         job.owner, job.git, job.rerun_of = owner, provenance.git, provenance.rerun_of
+        if job.rerun_of and not (spec.code or spec.working_dir or job.features):
+            job.features = [features.OWN_FOLDER]
         try:
             return _submit(redis, storage, job, blobs or {}, paths, inputs, provenance.patch)
         except inbox.CheckpointGoneError:
@@ -102,6 +104,10 @@ def _submit(
             inbox.require_run_free(job, holder)
         check(open_storage(job.root))
         job.checkpoints = [] if spec.sweep else runs.stored_checkpoints(job)
+        if job.rerun_of:
+            runs.require_unused(job)
+    if job.rerun_of:
+        first_log_line += f" as a rerun of {job.rerun_of}"
     if job.checkpoints:
         first_log_line += f"; {runs.check_continuation(redis, job, inputs)}"
     elif inputs.start_from != spec.start_from and not job.choosing_start:

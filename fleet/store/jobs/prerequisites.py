@@ -53,10 +53,15 @@ def require_start(job: Job) -> None:
         )
 
 
-def require_blobs(storage: Storage, spec: JobSpec, blobs: Mapping[str, bytes]) -> None:
+def require_blobs(storage: Storage, spec: JobSpec, blobs: Mapping[str, bytes], rerun_of: str | None) -> None:
     for key in _reused_blobs(spec, blobs):
         if not storage.exists(key):
             what = "code" if spec.code and key == layout.blob(spec.code) else "function"
+            if rerun_of:
+                raise SpecError(
+                    f"cannot rerun job {rerun_of}: its {what} is gone, since the fleet's storage has no {key}; submit "
+                    "the job from its own files"
+                )
             raise SpecError(
                 f"{what}: the fleet's storage has no {key}. It is there only for as long as the job that sent it; "
                 f"leave {what} out, and submit the job from its own files"
@@ -89,7 +94,7 @@ def recheck_after_deletions(storage: Storage, job: Job, blobs: Mapping[str, byte
     if not deletion_notices.wait_for_deletions(storage, job.id, wanted):
         return
     store_blobs(storage, blobs)
-    require_blobs(storage, spec, blobs)
+    require_blobs(storage, spec, blobs, job.rerun_of)
     lost = None
     if job.checkpoints and runs.stored_checkpoints(job) != job.checkpoints:
         lost = f"a checkpoint of the run {spec.name!r}"

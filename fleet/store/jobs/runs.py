@@ -79,6 +79,12 @@ def check_continuation(redis: Any, job: Job, inputs: RunInputs) -> str:
     return f"{note}. Since that was saved: {changes}" if changes else note
 
 
+def require_unused(job: Job) -> None:
+    """A rerun is a new run. Its own submission may be a repeat, and so may have left a folder there."""
+    if job.checkpoints or set(open_storage(job.root).children("jobs")) - {layout.segment(job.id)}:
+        raise SpecError(f"a rerun is a new run, and the run at {job.root} exists; choose another name, or set none")
+
+
 def store_inputs(job: Job, inputs: RunInputs) -> None:
     open_storage(job.home).put(layout.run_inputs(job.id), json.dumps(dataclasses.asdict(inputs)).encode())
 

@@ -1,0 +1,61 @@
+"""Packs the source that the local fleet has kept of a job which ran in its submitter's folder."""
+
+import os
+import tempfile
+from pathlib import Path
+
+from fleet.client import connection
+from fleet.client.backend import PackedJob
+from fleet.client.display import console
+from fleet.client.submission import packing
+from fleet.model import layers, limits
+from fleet.model.errors import SpecError
+from fleet.model.spec import JobSpec
+from fleet.store.jobs import code
+from fleet.system import terminal
+
+
+def pack(job_id: str, spec: JobSpec, folder: Path) -> PackedJob:
+    """A job that runs in a copy of that source, where it can neither read nor overwrite what the first one wrote."""
+    source = connection.current().kept_source(job_id)
+    if source is None:
+        raise SpecError(
+            f"cannot rerun job {job_id}: it ran in {folder} itself, and its code is gone. Only a local fleet keeps "
+            f"such code, for its last {limits.KEPT_SOURCES} jobs; give --working-dir to have a job's code stored with it"
+        )
+    root, command, script = Path(os.path.realpath(folder)), list(spec.command or ()), None
+    if command and (position := layers.script_position(command)):
+        script = Path(os.path.realpath(root / command[position]))
+        if str(script) not in source:
+            raise SpecError(f"cannot rerun job {job_id}: its kept source has no {command[position]}")
+        root = root if script.is_relative_to(root) else script.parent
+        command[position] = str(script.relative_to(root))
+    inside = [path for path in source if Path(path).is_relative_to(root)]
+    sent = {*packing.would_send(root, inside), *([str(script)] if script else [])}
+    note = f"job {job_id} ran in {folder} itself, so this job gets a copy of its source and config files, and no data"
+    if left := sorted(os.path.relpath(path, root) for path in inside if path not in sent):
+        note += f"; these are ignored or hold credentials, and are left out: {terminal.abbreviate(left)}"
+    console.say(note)
+
+    function = spec.function
+    if function:
+        function = function.model_copy(update={"import_path": [_within(root, each) for each in function.import_path]})
+    archive = _archive({os.path.relpath(path, root): source[path] for path in sent})
+    return PackedJob(
+        spec.model_copy(update={"command": command or None, "function": function}), {"code": archive}, ["."]
+    )
+
+
+def _within(root: Path, path: str) -> str:
+    real = Path(os.path.realpath(path))
+    return str(real.relative_to(root)) if real.is_relative_to(root) else path
+
+
+def _archive(contents: dict[str, bytes]) -> bytes:
+    with tempfile.TemporaryDirectory() as copy:
+        for name, data in contents.items():
+            (path := Path(copy, name)).parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(data)
+            if data.startswith(b"#!"):
+                path.chmod(0o755)
+        return code.pack(Path(copy), contents)
