@@ -7,10 +7,22 @@ from fleet.model.version import VERSION
 
 __version__ = VERSION
 
-__all__ = ["FleetError", "Job", "find_jobs", "get_job", "init", "is_initialized", "rerun", "shutdown", "submit"]
+__all__ = [
+    "FleetError",
+    "Job",
+    "compare",
+    "find_jobs",
+    "get_job",
+    "init",
+    "is_initialized",
+    "rerun",
+    "shutdown",
+    "submit",
+]
 
 if TYPE_CHECKING:
     from fleet.client.api import init, is_initialized, shutdown
+    from fleet.client.comparison import compare
     from fleet.client.job import Job, get_job
     from fleet.client.search import find_jobs
     from fleet.launch.reruns import rerun
@@ -21,6 +33,7 @@ else:
     _HOMES = {
         "FleetError": "model.errors",
         "Job": "client.job",
+        "compare": "client.comparison",
         "find_jobs": "client.search",
         "get_job": "client.job",
         "rerun": "launch.reruns",

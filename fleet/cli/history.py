@@ -1,16 +1,19 @@
-"""The commands for earlier work: `jobs` and `diff`."""
+"""The commands for earlier work: `jobs`, `compare` and `diff`."""
 
+import json
 import sys
 from typing import Annotated, Any
 
-from typer import Option
+from typer import Argument, Option
 
 import fleet
-from fleet.cli.common import AsJson, JobId, age, clock, pairs, print_listing
+from fleet.cli.common import AsJson, JobId, age, clock, pairs, print_json, print_listing, print_table
 from fleet.client import connection, views
 from fleet.client.search import ranking
 from fleet.model.errors import SpecError
 from fleet.system import terminal
+
+_DIGESTS = ("code", "function", "previous", "git.commit", "git.diff")
 
 
 def jobs(
@@ -65,6 +68,30 @@ def _job_row(job: dict[str, Any]) -> tuple[object, ...]:
     times = clock(job["submitted_at"]), age(job)
     tags, reason = terminal.cut(views.tags(job), 60), terminal.cut(job["reason"], 120)
     return job["id"], job["name"], *value, job["state"], views.size(job), *times, job["owner"], tags, reason
+
+
+def compare(
+    job_ids: Annotated[list[str], Argument(metavar="ID ID...", help="The jobs' ids, or their names.")],
+    as_json: AsJson = False,
+) -> None:
+    """Show jobs side by side: the settings in which they differ, and each metric's last value."""
+    compared = fleet.compare(*job_ids)
+    if as_json:
+        print_json(compared)
+        return
+    rows: list[list[object]] = [[key, *(job[key] for job in compared["jobs"])] for key in ("name", "state")]
+    rows += [[name, *_setting_cells(name, values)] for name, values in compared["settings"].items()]
+    rows += [[f"last {name}", *values] for name, values in compared["metrics"].items()]
+    print_table(["JOB", *(job["id"] for job in compared["jobs"])], rows)
+    if not compared["settings"]:
+        print("their settings are the same", file=sys.stderr)
+
+
+def _setting_cells(name: str, values: list[Any]) -> list[str | None]:
+    """Numbers are not rounded, and texts are quoted beside other values, so that what differs looks different."""
+    if all(isinstance(value, str | None) for value in values) and "" not in values:
+        return [value and value[:12] for value in values] if name in _DIGESTS else values
+    return [None if value is None else json.dumps(value, ensure_ascii=False) for value in values]
 
 
 def diff(job_id: JobId) -> None:

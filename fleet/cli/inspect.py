@@ -23,6 +23,7 @@ from fleet.cli.common import (
     print_table,
 )
 from fleet.client import connection, metric_rows, views
+from fleet.client.log_lines import LogView
 from fleet.model import layout, limits
 from fleet.model.errors import FleetError, SpecError
 from fleet.model.metrics import by_name
@@ -88,6 +89,8 @@ def logs(
     rank: Rank = None,
     follow: Annotated[bool, typer.Option("--follow", "-f", help="Go on until the job ends.")] = False,
     tail: Annotated[int | None, typer.Option("--tail", "-n", metavar="N", min=0, help="Only the last N lines.")] = None,
+    grep: Annotated[str | None, typer.Option(metavar="TEXT", help="Only lines with this text, as it is.")] = None,
+    timestamps: Annotated[bool, typer.Option("--timestamps", help="Begin each line with its time.")] = False,
 ) -> None:
     """Print a job's log, each line tagged with its rank. Progress bars that are under way go to standard error."""
     job = fleet.get_job(job_id)
@@ -95,11 +98,11 @@ def logs(
         analysis.check_rank(job._record(), rank)
     if follow:
         announce_start(job)
-    for line in job.logs(rank, follow, tail=tail):
+    for line in job.logs(rank, follow, tail=tail, grep=grep, timestamps=timestamps):
         print(line, flush=follow)
     sys.stdout.flush()
-    for row in job._backend.partial_lines(job.id, rank):
-        print(terminal.tag(row), terminal.plain(row["partial"]), file=sys.stderr)
+    for line in LogView(rank, grep or "", timestamps).lines(job._backend.partial_lines(job.id, rank)):
+        print(line, file=sys.stderr)
 
 
 def metrics(job_id: JobId, rank: Rank = None, as_json: AsJson = False) -> None:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Literal
 
-from fleet.client import connection, metric_rows, traces, views
+from fleet.client import connection, log_lines, metric_rows, traces, views
 from fleet.client.backend import Backend
 from fleet.client.checkpoint import Checkpoint
 from fleet.client.follow import follow, read_rows
@@ -81,16 +81,24 @@ class Job:
         """What the job waits for, which jobs are ahead, and every decision so far, as `fleet why --json` prints."""
         return views.mark_if_stopped(self._backend.why(self.id), self._backend.info().stopped)
 
-    def logs(self, rank: int | None = None, follow: bool = False, *, tail: int | None = None) -> Iterator[str]:
+    def logs(
+        self,
+        rank: int | None = None,
+        follow: bool = False,
+        *,
+        tail: int | None = None,
+        grep: str | None = None,
+        timestamps: bool = False,
+    ) -> Iterator[str]:
         """The log's lines, tagged with their ranks. `tail` starts that many from the end, and `follow` goes on.
 
-        With `follow`, it ends when the job does.
+        With `follow`, it ends when the job does. `grep` keeps only the lines that have this text, and `tail` then
+        counts those. `timestamps` begins each line with its time.
         """
         if tail is not None and tail < 0:
             raise SpecError(f"tail should be 0 or more (got {tail})")
-        for row in self._log_rows(follow, rank, tail):
-            if rank is None or row.get("rank") == rank:
-                yield from (f"{terminal.tag(row)} {terminal.plain(line)}" for line in row["lines"])
+        view = log_lines.LogView(rank, grep or "", timestamps)
+        yield from log_lines.read(self._backend, self.id, view, following=follow, tail=tail)
 
     def diff(self) -> bytes:
         """The changes that were uncommitted when the job was submitted, as a patch for `git apply`."""
@@ -201,17 +209,6 @@ class Job:
     def _choose(self, record: JobRecord, which: str) -> Checkpoint | None:
         chosen = selection.choose(record, self._manifests(record), which)
         return Checkpoint(chosen["path"]) if chosen else None
-
-    def _log_rows(self, following: bool, rank: int | None, tail: int | None) -> Iterator[Document]:
-        reached = 0
-        if tail is not None:
-            rows, reached = self._backend.log_tail(self.id, rank, tail)
-            yield from rows
-        if following:
-            for update in follow(self._backend, self.id, ["log"], after=reached):
-                yield from update.rows.get("log", [])
-        elif tail is None:
-            yield from self._rows("log")
 
     def _request(self, action: Literal["cancel", "pause", "resume"]) -> None:
         from fleet.model.events import Requested

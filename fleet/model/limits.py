@@ -21,6 +21,7 @@ PATCH_BYTES = 1 * MIB
 PATCH_FILES = 1_000
 SEARCHED_CHARS = 1_000
 """A search looks at this much of a job's command, and of its params."""
+COMPARED_JOBS = 50
 CATALOG_METRICS = 64
 TAGS = 50
 TAG_KEY_CHARS = 100

@@ -74,7 +74,8 @@ def test_the_tutorials_job_crashes_and_ends_as_the_undisturbed_one():
 
 def test_the_page_on_finding_and_repeating_runs():
     shown = typed("docs/runs.md")
-    assert "data=v2" in shown
+    for text in ("data=v2", "train.py --lr 0.1 --epochs 20", "last loss", "[fleet] job succeeded"):
+        assert text in shown
 
 
 def test_the_readme_and_the_pages_on_running_jobs():

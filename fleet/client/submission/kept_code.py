@@ -21,7 +21,7 @@ def pack(job_id: str, spec: JobSpec, folder: Path) -> PackedJob:
     if source is None:
         raise SpecError(
             f"cannot rerun job {job_id}: it ran in {folder} itself, and its code is gone. Only a local fleet keeps "
-            f"such code, for its last {limits.KEPT_SOURCES} jobs; give --working-dir to have a job's code stored with it"
+            f"such code, for its last {limits.KEPT_SOURCES} jobs; --working-dir stores a job's code with it"
         )
     root, command, script = Path(os.path.realpath(folder)), list(spec.command or ()), None
     if command and (position := layers.script_position(command)):
