@@ -31,16 +31,16 @@ def find_jobs(
             raise SpecError(f"{name} should be text, and cannot be empty (got {text!r})")
     if not isinstance(tags or {}, Mapping):
         raise SpecError(f"tags should be a mapping of keys to values (got {tags!r})")
-    metric, mode = ranking(rank_by) if rank_by else (None, "max")
     query = JobQuery(
         owner,
         [state] if isinstance(state, str) else list(state),
         {key: str(value) for key, value in (tags or {}).items()},
         search or "",
-        metric,
-        mode,
-        limit,
+        limit=limit,
     )
+    if rank_by:
+        metric, mode = ranking(rank_by)
+        query = replace(query, metric=metric, mode=mode)
     backend = connection.current()
     if mine:
         if (user := backend.user()) is None:

@@ -35,7 +35,7 @@ def submit(job: Job, args: str | Sequence[str], options: Mapping[str, Any], assi
     changed = {*options, *(re.split(r"[.=]", each)[0] for each in assignments)}
     if fixed := changed & _FIXED_KEYS:
         raise SpecError(f"a rerun is a new run of the same code, so it cannot set {min(fixed)}; use `fleet submit`")
-    if record["spec"]["function"] and "params" in changed:
+    if record["spec"].get("function") and "params" in changed:
         raise SpecError("a training function's config is pickled with it, so params cannot change it")
     document = Document(_fields(record))
     for assignment in assignments:
@@ -49,7 +49,7 @@ def submit(job: Job, args: str | Sequence[str], options: Mapping[str, Any], assi
     name = _new_name(spec.name) if spec.storage_path and spec.name and "name" not in changed else None
     spec = spec.model_copy(update={"name": name or spec.name})
 
-    folder = None if record["spec"]["code"] else record["spec"]["working_dir"]
+    folder = None if record["spec"].get("code") else record["spec"].get("working_dir")
     packed = kept_code.pack(job.id, spec, Path(folder)) if folder else PackedJob(spec, {}, ["."])
     provenance = replace(parent_job.provenance_of(job.id), rerun_of=job.id)
     new = submitting.submit(replace(packed, provenance=provenance))
@@ -62,9 +62,9 @@ def _require_repeatable(record: JobRecord) -> None:
     spec, why = record["spec"], None
     if spec is None:
         why = "its spec was rejected"
-    elif spec["sweep"]:
+    elif spec.get("sweep"):
         why = "it is a sweep; submit its job file or its Tuner again, or continue it with Tuner.restore"
-    elif spec["trial"]:
+    elif spec.get("trial"):
         why = f"it is a trial, which runs only within its sweep; `fleet status {record['id']}` has its config"
     elif spec.get("resume_drill"):
         why = "it is part of a check; run `fleet check-resume` again"

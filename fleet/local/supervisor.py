@@ -183,7 +183,7 @@ def _forget_environments(fleet: LocalFleet, redis: Any) -> None:
             ).execute()
             if not (active or live) and (record or time.time() - path.stat().st_mtime > 3600):
                 spec = record and json.loads(record)["spec"]
-                if spec and not (spec["code"] or spec["sweep"]):
+                if spec and not (spec.get("code") or spec.get("sweep")):
                     with contextlib.suppress(OSError):  # The variables must go even if the disk is full.
                         fleet.keep_source(job_id)
                 fleet.forget_environment(path)
