@@ -18,13 +18,14 @@ __all__ = [
     "rerun",
     "shutdown",
     "submit",
+    "usage",
 ]
 
 if TYPE_CHECKING:
     from fleet.client.api import init, is_initialized, shutdown
     from fleet.client.comparison import compare
     from fleet.client.job import Job, get_job
-    from fleet.client.search import find_jobs
+    from fleet.client.search import find_jobs, usage
     from fleet.launch.reruns import rerun
     from fleet.launch.submitting import submit
     from fleet.model.errors import FleetError
@@ -35,6 +36,7 @@ else:
         "Job": "client.job",
         "compare": "client.comparison",
         "find_jobs": "client.search",
+        "usage": "client.search",
         "get_job": "client.job",
         "rerun": "launch.reruns",
         "submit": "launch.submitting",

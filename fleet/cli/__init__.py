@@ -17,7 +17,7 @@ _MODULES = {
     "launch": "run submit rerun pack validate schema",
     "check_resume": "check-resume",
     "inspect": "status nodes logs metrics trials checkpoints download",
-    "history": "jobs compare diff",
+    "history": "jobs compare diff usage",
     "profile": "profile",
     "control": "wait cancel pause resume",
     "recover": "recover",

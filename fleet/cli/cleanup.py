@@ -86,12 +86,9 @@ def _cutoff(ids: list[str] | None, older_than: str | None) -> float | None:
 
 
 def _ago(option: str, age: str) -> float:
-    from fleet.model.fields import seconds
+    from fleet.model.fields import age_seconds
 
-    with contextlib.suppress(SpecError):
-        if age.strip()[-1:].isalpha():  # A bare 30 would be seconds, where days were meant.
-            return time.time() - seconds(option, age)
-    raise SpecError(f"{option} takes a time with its unit, such as 30d, 12h or 90s (got {age!r})")
+    return time.time() - age_seconds(option, age)
 
 
 @contextlib.contextmanager

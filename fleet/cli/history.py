@@ -1,4 +1,4 @@
-"""The commands for earlier work: `jobs`, `compare` and `diff`."""
+"""The commands for earlier work: `jobs`, `compare`, `diff` and `usage`."""
 
 import json
 import sys
@@ -92,6 +92,23 @@ def _setting_cells(name: str, values: list[Any]) -> list[str | None]:
     if all(isinstance(value, str | None) for value in values) and "" not in values:
         return [value and value[:12] for value in values] if name in _DIGESTS else values
     return [None if value is None else json.dumps(value, ensure_ascii=False) for value in values]
+
+
+def usage(
+    since: Annotated[
+        str | None, Option(metavar="AGE", help="Leave out jobs that ended longer ago, such as 30d.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Show the GPU and CPU hours that each user has reserved in each project, and their goodput."""
+    found = fleet.usage(since)
+    header = ("OWNER", "PROJECT", "JOBS", "GPU HOURS", "CPU HOURS", "GOODPUT")
+    print_listing(found, header, map(_usage_row, found), "no jobs", as_json)
+
+
+def _usage_row(row: dict[str, Any]) -> tuple[object, ...]:
+    goodput = None if row["goodput"] is None else f"{row['goodput']:.1%}"
+    return row["owner"], row["project"], row["jobs"], f"{row['gpu_hours']:.2f}", f"{row['cpu_hours']:.2f}", goodput
 
 
 def diff(job_id: JobId) -> None:

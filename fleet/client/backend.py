@@ -142,6 +142,9 @@ class Backend(Protocol):
         The newest is first. In a ranking the best is, and each has the metric's `value`.
         """
 
+    def usage(self, since: float) -> list[Document]:
+        """Of the jobs that had not ended by this time."""
+
     # Feeds: a job's log, results and profile.
 
     def read(self, job_id: str, feed: Feed, after: int, home: str | None = None) -> list[tuple[int, bytes]]:

@@ -1,5 +1,6 @@
-"""Finding jobs in the whole history."""
+"""Questions about the whole history: which jobs match, and what they have used."""
 
+import time
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Literal
@@ -53,6 +54,15 @@ def find_jobs(
     if query.states and not stored:
         return []
     return [views.mark_if_stopped(job, True) for job in backend.search(replace(query, states=stored))]
+
+
+def usage(since: str | None = None) -> list[dict[str, Any]]:
+    """What `fleet usage --json` prints. `since` is an age, such as "30d". Jobs that ended earlier are left out."""
+    if since is None:
+        return connection.current().usage(0.0)
+    from fleet.model.fields import age_seconds
+
+    return connection.current().usage(time.time() - age_seconds("since", str(since)))
 
 
 def ranking(rank_by: str) -> tuple[str, Literal["min", "max"]]:

@@ -1,5 +1,6 @@
 """The kinds of value that specs and job files are made of, and what to say when one is wrong."""
 
+import contextlib
 import difflib
 import math
 import re
@@ -43,6 +44,14 @@ def seconds(name: str, given: str) -> float:
     if not 0 <= value <= 1e15:
         raise SpecError(f"{name} takes a number of seconds, or a time such as 90s, 5m or 1h30m (got {given!r})")
     return value
+
+
+def age_seconds(name: str, age: str) -> float:
+    """Parse a duration that must have its unit. A bare 30 would be seconds, where days were meant."""
+    with contextlib.suppress(SpecError):
+        if age.strip()[-1:].isalpha():
+            return seconds(name, age)
+    raise SpecError(f"{name} takes a time with its unit, such as 30d, 12h or 90s (got {age!r})")
 
 
 Whole = Annotated[int, BeforeValidator(_not_boolean)]

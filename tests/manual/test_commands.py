@@ -74,7 +74,7 @@ def test_the_tutorials_job_crashes_and_ends_as_the_undisturbed_one():
 
 def test_the_page_on_finding_and_repeating_runs():
     shown = typed("docs/runs.md")
-    for text in ("data=v2", "train.py --lr 0.1 --epochs 20", "last loss", "[fleet] job succeeded"):
+    for text in ("data=v2", "train.py --lr 0.1 --epochs 20", "last loss", "100.0%", "[fleet] job succeeded"):
         assert text in shown
 
 

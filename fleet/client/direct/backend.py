@@ -163,6 +163,12 @@ class DirectBackend(RedisConnection):
         with self.using(start=False) as redis:
             return search.search(redis, self.storage(), query)
 
+    def usage(self, since: float) -> list[Document]:
+        from fleet.store.jobs import usage
+
+        with self.using(start=False) as redis:
+            return usage.by_user_and_project(redis, self.storage(), since)
+
     def read(self, job_id: str, feed: Feed, after: int, home: str | None = None) -> list[tuple[int, bytes]]:
         with self.history(home) as history:
             return history.page(job_id, feed, after)

@@ -15,7 +15,7 @@ from fleet.model import layout, limits
 from fleet.model.errors import MissingObjectError
 from fleet.store import documents
 from fleet.store.documents import Document
-from fleet.store.jobs import entries, names
+from fleet.store.jobs import entries, names, reserved_time
 from fleet.store.jobs.history import FINAL_RECORD, History, is_sweep, is_trial
 from fleet.store.objects.storage import Storage
 from fleet.store.objects.transfers import in_parallel
@@ -95,9 +95,12 @@ def _finished_entry(storage: Storage, folder: str) -> Document | None:
         entry = entries.entry(record)
     except (MissingObjectError, documents.DamagedError, KeyError):
         return None
-    # An entry that has no metrics sends a search to the job's results, so one damaged feed stops nothing here.
-    with contextlib.suppress(MissingObjectError, ValueError, KeyError):
-        values = last_values(History(None, lambda: storage), record)
+    # Readers work out for themselves what an entry lacks, so one damaged feed stops nothing here.
+    with contextlib.suppress(MissingObjectError, documents.DamagedError, ValueError, KeyError):
+        history = History(None, lambda: storage)
+        if (reserved := reserved_time.if_settled(history, record)) is not None:
+            entry["reserved"] = reserved
+        values = last_values(history, record)
         short = [name for name in values if len(name) <= limits.ID_LENGTH][: limits.CATALOG_METRICS]
         entry |= {"metrics": {name: values[name] for name in short}, "all_metrics": len(short) == len(values)}
     return entry

@@ -31,7 +31,7 @@ def summary(record: Mapping[str, Any]) -> Document:
 
 
 def entry(record: Document) -> Document:
-    """The job's summary, and the text that a search looks in. The catalog adds its `metrics`."""
+    """The job's summary, and the text that a search looks in. The catalog adds `metrics` and `reserved` time."""
     job, spec = summary(record), record["spec"] or {}
     texts = [job["id"], job["name"], job["owner"], job["project"], (record.get("git") or {}).get("commit")]
     texts += [f"{key}={value}" for key, value in job["tags"].items()]

@@ -20,6 +20,14 @@ _SAMPLE_BYTES = 32 * 1024
 
 def search(redis: Any | None, storage: Storage, query: JobQuery) -> list[Document]:
     """Summaries of the jobs that match, newest or best first. In a ranking, each also has the metric's `value`."""
+    found = matching(redis, storage, query)
+    if query.metric is None:
+        return [each["job"] for each in itertools.islice(found, query.limit)]
+    return _ranked(History(redis, lambda: storage), list(found), query.metric, query.mode)[: query.limit]
+
+
+def matching(redis: Any | None, storage: Storage, query: JobQuery) -> Iterator[Document]:
+    """The entries that pass the query's filters, newest first. Only those from the catalog have metrics and times."""
     history = History(redis, lambda: storage)
     # A job moves from Redis to a mark, and from there to a shard. Reading in that order, none can be missed.
     records = {layout.segment(each["id"]): each for each in (history.records() if redis is not None else ())}
@@ -34,10 +42,7 @@ def search(redis: Any | None, storage: Storage, query: JobQuery) -> list[Documen
     recent.sort(key=_age)
     catalogued = (_matching(data, query, unsettled) for data in shards if data)
     # The catalog's entry has the metrics, so it stands in for a finished job that Redis also has.
-    found = _distinct(heapq.merge(*catalogued, recent, key=_age))
-    if query.metric is None:
-        return [each["job"] for each in itertools.islice(found, query.limit)]
-    return _ranked(history, list(found), query.metric, query.mode)[: query.limit]
+    return _distinct(heapq.merge(*catalogued, recent, key=_age))
 
 
 def _stored_records(storage: Storage, folders: set[str]) -> dict[str, Document]:
