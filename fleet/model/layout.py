@@ -118,9 +118,14 @@ def catalog_shard(number: int) -> str:
     return f"catalog/{number:02d}.v1.jsonl.z"
 
 
-def catalog_mark(change: Literal["ended", "removed"], job_id: str) -> str:
-    """An empty object, which says that the catalog's entry for the job is missing or out of date."""
-    return join(CATALOG_MARKS, f"{change}.{segment(job_id)}")
+def ended_mark(job_id: str) -> str:
+    """An empty object, which says that the catalog lacks the job."""
+    return join(CATALOG_MARKS, f"ended.{segment(job_id)}")
+
+
+def removed_mark(job_id: str) -> str:
+    """An empty object, which says that the catalog must forget the job. It has a digest, so the id is not left."""
+    return join(CATALOG_MARKS, f"removed.{hashlib.sha256(job_id.encode(errors='replace')).hexdigest()[:24]}")
 
 
 def name_prefix(name: str) -> str:

@@ -71,6 +71,7 @@ def test_jobs_are_filtered_and_ranked_alike_from_redis_from_marks_and_from_the_c
     removal.discard(JobCatalog(redis, storage), first._record())
     assert first.id not in found()
     catalog.update(storage, audit=False)
+    assert not catalog.Marks(storage).has_removals
     assert first.id.encode() not in catalog.read_shard(storage, catalog.shard_of(first.id))
 
 

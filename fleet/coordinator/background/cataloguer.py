@@ -9,7 +9,7 @@ import time
 
 import structlog
 
-from fleet.model import credentials, layout
+from fleet.model import credentials
 from fleet.model.errors import StorageError
 from fleet.store.jobs import catalog
 from fleet.store.objects.storage import Storage, open_storage
@@ -39,7 +39,9 @@ class Cataloguer:
         if time.monotonic() >= self._next_audit:
             done = not self._storage.keys_after("jobs", "", 1) or self._update("audit")
             self._next_audit = time.monotonic() + (_AUDIT_EVERY_S if done else _AUDIT_RETRY_S)
-        elif len(self._storage.keys_after(layout.CATALOG_MARKS, "", _MERGE_AT_MARKS)) == _MERGE_AT_MARKS:
+        elif (marks := catalog.Marks(self._storage, _MERGE_AT_MARKS)).has_removals or len(
+            marks.keys
+        ) == _MERGE_AT_MARKS:
             self._update("merge")
 
     def _update(self, kind: str) -> bool:

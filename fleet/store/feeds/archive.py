@@ -87,7 +87,7 @@ def save(redis: Any, storage: Storage, job_id: str) -> None:
             _expire(redis, job_id, keys.record(job_id))  # Thousands of trials would push other jobs out.
         elif finished:
             listed = names.entry(record), layout.listing(job_id, record["submitted_at"])
-            storage.put_all(dict.fromkeys([*listed, layout.catalog_mark("ended", job_id)], b""))
+            storage.put_all(dict.fromkeys([*listed, layout.ended_mark(job_id)], b""))
             _expire(redis, job_id)
             if record.get("task") and not record["attempts"]:
                 storage.delete(layout.revocation(job_id))

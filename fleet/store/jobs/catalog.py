@@ -1,12 +1,12 @@
 """The catalog: an entry for every finished job, in a fixed number of objects, so that a search need not read records.
 
-Whoever finishes or removes a job leaves a mark, and the leader later merges the marked jobs into the shards. A reader
-takes a marked job from its record. The catalog holds nothing that the jobs' folders do not, so losing it only costs
-time.
+Whoever finishes or removes a job leaves a mark, which the leader later merges into the shards. Until then, readers
+apply the marks themselves. The catalog holds nothing that the jobs' folders do not, so losing it only costs time.
 """
 
 import contextlib
 import re
+import sys
 import zlib
 from collections import defaultdict
 from collections.abc import Iterable
@@ -36,9 +36,18 @@ def read_shard(storage: Storage, number: int) -> bytes | None:
     return None
 
 
-def marks(storage: Storage) -> dict[str, str]:
-    """The folder of the job that each mark stands for, by the mark's key."""
-    return {f"{layout.CATALOG_MARKS}/{name}": names.folder(name) for name in storage.keys(layout.CATALOG_MARKS)}
+class Marks:
+    """What has happened since the shards were written. With `most`, only that many marks are read."""
+
+    def __init__(self, storage: Storage, most: int = sys.maxsize) -> None:
+        found = storage.keys_after(layout.CATALOG_MARKS, "", most)
+        self.keys = {f"{layout.CATALOG_MARKS}/{name}" for name in found}
+        self.ended = {names.folder(name) for name in found if name.startswith("ended.")}
+        """The folders of the jobs that have ended."""
+        self.has_removals = len(self.ended) < len(found)
+
+    def is_removed(self, job_id: str) -> bool:
+        return self.has_removals and layout.removed_mark(job_id) in self.keys
 
 
 def job_folders(storage: Storage) -> list[str]:
@@ -60,23 +69,25 @@ def update(storage: Storage, *, audit: bool) -> None:
     An `audit` also compares the shards with the jobs' folders. That finds what the first release has finished or
     removed, since it leaves no marks, and what a deposed leader has overwritten.
     """
-    marked = marks(storage)
-    changed, present = _by_shard(marked.values()), None
+    marks = Marks(storage)
+    changed, present = _by_shard(marks.ended), None
     for number in range(SHARDS):
         data = read_shard(storage, number)
-        if data is not None and not (audit or changed[number]):
+        if data is not None and not (audit or marks.has_removals or changed[number]):
             continue
         stored = {layout.segment(each["job"]["id"]): each for each in map(entries.decode, (data or b"").splitlines())}
         stale = changed[number]
         if audit or data is None:
             present = _by_shard(job_folders(storage)) if present is None else present
             stale = stale | (present[number] ^ stored.keys())
-        kept = [each for folder, each in stored.items() if folder not in stale]
+        kept = [
+            each for folder, each in stored.items() if folder not in stale and not marks.is_removed(each["job"]["id"])
+        ]
         fresh = list(filter(None, in_parallel(lambda folder: _finished_entry(storage, folder), stale, THREADS)))
         if data is None or fresh or len(kept) < len(stored):
             ordered = sorted([*kept, *fresh], key=lambda each: -each["job"]["submitted_at"])
             storage.put(layout.catalog_shard(number), zlib.compress(b"\n".join(map(entries.encode, ordered))))
-    in_parallel(storage.delete, marked, THREADS)
+    in_parallel(storage.delete, marks.keys, THREADS)
 
 
 def _by_shard(folders: Iterable[str]) -> defaultdict[int, set[str]]:

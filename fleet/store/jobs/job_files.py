@@ -135,13 +135,13 @@ def delete_files(redis: Any, storage: Storage, record: Document) -> None:
 
 def delete_record(storage: Storage, record: Document) -> None:
     """Delete the final record and the index entries. This is the last step, after `delete_files`."""
-    _delete(storage, [layout.listing(record["id"], record["submitted_at"]), names.entry(record)])
-    for each in _homes(storage, record):
-        _delete(each, [layout.job(record["id"], FINAL_RECORD)])
+    job_id = record["id"]
+    _delete(storage, [layout.listing(job_id, record["submitted_at"]), names.entry(record), layout.ended_mark(job_id)])
     if not is_trial(record):
         with contextlib.suppress(StorageError):  # Storage may be full. The catalog's next audit then finds the gap.
-            storage.put(layout.catalog_mark("removed", record["id"]), b"")
-        storage.delete(layout.catalog_mark("ended", record["id"]))
+            storage.put(layout.removed_mark(job_id), b"")
+    for each in _homes(storage, record):
+        _delete(each, [layout.job(job_id, FINAL_RECORD)])
 
 
 def _homes(storage: Storage, record: Document) -> list[Storage]:

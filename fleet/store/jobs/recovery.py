@@ -111,7 +111,7 @@ def _cancel_superseded(redis: Any, storage: Storage, job: Job, successor: str) -
 
 
 def _list_as_finished(storage: Storage, job_id: str, submitted_at: float) -> None:
-    storage.put_all({layout.listing(job_id, submitted_at): b"", layout.catalog_mark("ended", job_id): b""})
+    storage.put_all({layout.listing(job_id, submitted_at): b"", layout.ended_mark(job_id): b""})
 
 
 def lost(redis: Any, storage: Storage) -> list[str]:

@@ -55,7 +55,7 @@ def _of_attempt(attempt: dict[str, Any], stopped_by_sweep: bool) -> ReservedTime
     done = (whole or stopped_by_sweep) and not (attempt["failures"] or attempt.get("storage_error"))
     safe_until = end if end and done else attempt.get("saved_at") or start
     spans = {"kept": safe_until - start, "lost" if end else "open": (end or time.time()) - safe_until}
-    found = {}
+    found: ReservedTime = {}
     for resource in (resources.CPU, resources.GPU):
         held = sum(rank["resources"].get(resource, 0) for rank in ranks) / resources.UNIT
         if size := attempt.get("size"):  # An old attempt lists only its first ranks.

@@ -32,7 +32,8 @@ def matching(redis: Any | None, storage: Storage, query: JobQuery) -> Iterator[D
     # A job moves from Redis to a mark, and from there to a shard. Reading in that order, none can be missed.
     records = {layout.segment(each["id"]): each for each in (history.records() if redis is not None else ())}
     unsettled = {key.rpartition("/")[2] for key in storage.keys(layout.UNFINISHED)}
-    unsettled.update(catalog.marks(storage).values())
+    marks = catalog.Marks(storage)
+    unsettled |= marks.ended
     shards = in_parallel(lambda number: catalog.read_shard(storage, number), range(catalog.SHARDS), catalog.SHARDS)
     if None in shards:
         unsettled.update(each for each in catalog.job_folders(storage) if shards[catalog.shard_of(each)] is None)
@@ -40,7 +41,11 @@ def matching(redis: Any | None, storage: Storage, query: JobQuery) -> Iterator[D
 
     recent = [each for each in map(entries.entry, records.values()) if entries.matches(each, query)]
     recent.sort(key=_age)
-    catalogued = (_matching(data, query, unsettled) for data in shards if data)
+
+    def is_current(entry: Document) -> bool:
+        return layout.segment(job_id := entry["job"]["id"]) not in unsettled and not marks.is_removed(job_id)
+
+    catalogued = (filter(is_current, _in_shard(data, query)) for data in shards if data)
     # The catalog's entry has the metrics, so it stands in for a finished job that Redis also has.
     return _distinct(heapq.merge(*catalogued, recent, key=_age))
 
@@ -55,13 +60,13 @@ def _stored_records(storage: Storage, folders: set[str]) -> dict[str, Document]:
     return {layout.segment(record["id"]): record for record in found if record and not is_trial(record)}
 
 
-def _matching(shard: bytes, query: JobQuery, unsettled: set[str]) -> Iterator[Document]:
+def _in_shard(shard: bytes, query: JobQuery) -> Iterator[Document]:
     needles = entries.needles(query)
     rarest = min(needles, key=shard[:_SAMPLE_BYTES].count, default=b"")
     for line in _lines_with(shard, rarest):
         if all(needle in line for needle in needles):
             entry = entries.decode(line)
-            if entries.matches(entry, query) and layout.segment(entry["job"]["id"]) not in unsettled:
+            if entries.matches(entry, query):
                 yield entry
 
 
