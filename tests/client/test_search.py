@@ -85,7 +85,7 @@ def test_the_first_releases_jobs_are_found_before_and_after_the_leader_has_catal
     before = answers()
     assert (len(before[0]), before[1:]) == (5, [[("failed", None)], [("finished", 1)]])
     Cataloguer(storage, threading.Event()).update_if_due()
-    assert sum(len(catalog.read_shard(storage, number).splitlines()) for number in range(catalog.SHARDS)) == 2
+    assert sum(len((catalog.read_shard(storage, n) or b"").splitlines()) for n in range(catalog.SHARDS)) == 2
     assert answers() == before
 
 
@@ -103,7 +103,7 @@ def test_a_damaged_catalog_or_record_hides_no_other_job_and_an_audit_repairs_the
     assert b"old-7" in catalog.read_shard(storage, catalog.shard_of("old-7"))
 
 
-def test_a_search_makes_as_many_requests_to_s3_with_ten_times_the_jobs(s3):
+def test_a_search_makes_as_many_requests_to_s3_with_five_times_the_jobs(s3):
     storage, counts = open_storage(s3.prefix()), []
 
     class Counting:
@@ -111,7 +111,7 @@ def test_a_search_makes_as_many_requests_to_s3_with_ten_times_the_jobs(s3):
             counts[-1].append(name)
             return getattr(storage, name)
 
-    for size in (5, 50):
+    for size in (40, 200):
         add_old_jobs(storage, range(size))
         catalog.update(storage, audit=True)
         counts.append([])

@@ -12,7 +12,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from fleet.model import layout, limits
-from fleet.model.errors import MissingObjectError
+from fleet.model.errors import MissingObjectError, StorageError
 from fleet.store import documents
 from fleet.store.documents import Document
 from fleet.store.jobs import entries, names, reserved_time
@@ -30,7 +30,7 @@ def shard_of(folder: str) -> int:
 
 
 def read_shard(storage: Storage, number: int) -> bytes | None:
-    """An encoded entry on each line, newest first. None if the shard has not been built, or is damaged."""
+    """An encoded entry on each line, newest first. None if the shard has had no job yet, is unbuilt or is damaged."""
     with contextlib.suppress(MissingObjectError, zlib.error):
         return zlib.decompress(storage.get(layout.catalog_shard(number)))
     return None
@@ -48,6 +48,12 @@ class Marks:
 
     def is_removed(self, job_id: str) -> bool:
         return self.has_removals and layout.removed_mark(job_id) in self.keys
+
+
+def mark_removed(storage: Storage, job_id: str) -> None:
+    with contextlib.suppress(StorageError):  # Storage may be full. The next audit then finds that the job has gone.
+        if storage.exists(layout.catalog_shard(shard_of(layout.segment(job_id)))):
+            storage.put(layout.removed_mark(job_id), b"")
 
 
 def job_folders(storage: Storage) -> list[str]:
@@ -69,8 +75,14 @@ def update(storage: Storage, *, audit: bool) -> None:
     An `audit` also compares the shards with the jobs' folders. That finds what the first release has finished or
     removed, since it leaves no marks, and what a deposed leader has overwritten.
     """
+    if _merge(storage, audit):
+        _merge(storage, audit=True)  # A job that was removed while its shard was being built has left no mark.
+
+
+def _merge(storage: Storage, audit: bool) -> bool:
+    """Returns whether it has built a shard."""
     marks = Marks(storage)
-    changed, present = _by_shard(marks.ended), None
+    changed, present, built = _by_shard(marks.ended), None, False
     for number in range(SHARDS):
         data = read_shard(storage, number)
         if data is not None and not (audit or marks.has_removals or changed[number]):
@@ -84,10 +96,12 @@ def update(storage: Storage, *, audit: bool) -> None:
             each for folder, each in stored.items() if folder not in stale and not marks.is_removed(each["job"]["id"])
         ]
         fresh = list(filter(None, in_parallel(lambda folder: _finished_entry(storage, folder), stale, THREADS)))
-        if data is None or fresh or len(kept) < len(stored):
+        if fresh or len(kept) < len(stored):
             ordered = sorted([*kept, *fresh], key=lambda each: -each["job"]["submitted_at"])
             storage.put(layout.catalog_shard(number), zlib.compress(b"\n".join(map(entries.encode, ordered))))
+            built = built or data is None
     in_parallel(storage.delete, marks.keys, THREADS)
+    return built
 
 
 def _by_shard(folders: Iterable[str]) -> defaultdict[int, set[str]]:

@@ -9,11 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from fleet.model import layout
-from fleet.model.errors import StorageError
 from fleet.store import documents
 from fleet.store.checkpoints import deletion_notices, manifests
 from fleet.store.documents import Document
-from fleet.store.jobs import names
+from fleet.store.jobs import catalog, names
 from fleet.store.jobs.history import FINAL_RECORD, is_trial
 from fleet.store.objects.folder import Folder
 from fleet.store.objects.listing import Stat
@@ -138,8 +137,7 @@ def delete_record(storage: Storage, record: Document) -> None:
     job_id = record["id"]
     _delete(storage, [layout.listing(job_id, record["submitted_at"]), names.entry(record), layout.ended_mark(job_id)])
     if not is_trial(record):
-        with contextlib.suppress(StorageError):  # Storage may be full. The catalog's next audit then finds the gap.
-            storage.put(layout.removed_mark(job_id), b"")
+        catalog.mark_removed(storage, job_id)
     for each in _homes(storage, record):
         _delete(each, [layout.job(job_id, FINAL_RECORD)])
 
