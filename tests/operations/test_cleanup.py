@@ -194,6 +194,7 @@ def test_what_an_unfinished_job_needs_stays_though_it_came_after_the_plan(folder
     run_options = {"name": "long", "storage_path": str(tmp_path / "own")}
     donor, older = finished(), finished(**run_options)
     Path("link").symlink_to(folder.storage)
+    script("link", ".fleetignore")  # Or the jobs' code would have the whole storage, which is being written to.
     planned = gc(donor.id, older.id)
     linked = donor.checkpoint().path.replace(folder.storage, "link")
     waiting = [start("", workers=9, start_from=linked), start("", workers=9, resume=True, **run_options)]
