@@ -118,6 +118,11 @@ def test_the_pages_on_watching_and_steering():
     job.cancel()
 
 
+def test_the_page_on_replacing_a_rank():
+    cli("up", "--cpus", 4)
+    assert typed("docs/recovery.md").count("has its state from its peers") == 2
+
+
 def test_the_page_on_checking_a_resume():
     cli("up", "--cpus", 2)
     exact, differs = blocks("docs/check-resume.md", "text")
