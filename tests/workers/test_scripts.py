@@ -13,7 +13,6 @@ import pytest
 
 import fleet
 from tests.harness import attempt, cli, gone, log_of, reported, run, script, start, until
-from tests.harness.processes import free_port
 
 DDP = """
     import hashlib, torch, torch.distributed as dist
@@ -34,12 +33,14 @@ DDP = """
 """
 
 
-def test_ddp_gives_the_same_weights_as_under_torchrun(cluster):
-
-    options = ["--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+def test_ddp_gives_the_same_weights_as_under_torchrun(cluster, monkeypatch):
+    """Only the weights are taken from torchrun: there, a gloo thread can abort a rank while Python shuts down."""
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    options = ["--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
     torchrun = [sys.executable, "-m", "torch.distributed.run", *options, script(DDP)]
-    expected = re.findall(r"weights (\w+)", subprocess.run(torchrun, capture_output=True, text=True, check=True).stdout)
-    assert len(expected) == 2
+    ended = subprocess.run(torchrun, capture_output=True, text=True, check=False)
+    expected = re.findall(r"weights (\w+)", ended.stdout)
+    assert len(expected) == 2, ended.stderr
     for placement in ("STRICT_PACK", "STRICT_SPREAD"):
         shown = cli("run", "--workers", 2, "--placement", placement, "train.py").stdout
         assert re.findall(r"weights (\w+)", shown) == expected
