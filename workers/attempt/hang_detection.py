@@ -16,7 +16,8 @@ _STALL_FACTOR = 10
 _IDLE_SHARE = 0.05
 _FRAME = re.compile(r'  File "(.*)", line (\d+) in (.*)')
 _WAITING = re.compile(
-    r"torch/(distributed/(?!checkpoint/filesystem)|autograd/|nn/parallel/|recovery/(mirror|orders))|fleet/train/link"
+    r"torch/(distributed/(?!checkpoint/filesystem)|autograd/|nn/parallel/|recovery/(mirror|orders|buddy_links))"
+    r"|fleet/train/link"
 )
 _HOOKS = "/fleet/train/step_hooks.py"
 _OWN_FRAMES = re.compile(r"/workers/child/(rank|forkserver)\.py$|^<frozen runpy>$")

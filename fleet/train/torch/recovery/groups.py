@@ -14,6 +14,7 @@ import torch.distributed as dist
 
 from fleet.system import torch_internals
 from fleet.train.torch import ddp_buckets, host_group
+from fleet.train.torch.recovery.buddy_links import BuddyLinks
 
 _UNUSED_TAG = 0x7FFF
 _LEAST_TIMEOUT = timedelta(minutes=30)
@@ -32,6 +33,7 @@ class Groups:
         self.uses_nccl = device.type == "cuda" and "nccl" in dist.get_backend_config()
         self.own: Any = None
         self.for_gradients: Any = None
+        self.links = BuddyLinks(max(self._timeout, _LEAST_TIMEOUT).total_seconds())
         self._store_port = int(os.environ["MASTER_PORT"])
 
     def add_to_default(self) -> None:

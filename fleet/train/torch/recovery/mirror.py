@@ -1,23 +1,17 @@
 """Keeps each rank's own state with a peer, its buddy, which is on another node if the gang has one."""
 
 import collections
-import pickle
-import struct
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 
-from fleet.model import limits
 from fleet.train import row_log
+from fleet.train.torch.recovery.groups import Groups
 
 Kind = Literal["start", "run", "call", "save"]
 Site = tuple[tuple[str, int], ...]
-
-_HEADER = struct.Struct("q")
-_FIRST_CAPACITY = 64 * limits.KIB
-_MESSAGE, _REST = range(2)
 
 
 class Record(NamedTuple):
@@ -74,8 +68,8 @@ def buddies(nodes: Sequence[str]) -> list[int]:
 
 
 class Mirror:
-    def __init__(self, rank: int) -> None:
-        self._rank = rank
+    def __init__(self, groups: Groups) -> None:
+        self._groups = groups
         self.own = Trail()
         self.wards: dict[int, Trail] = {}
         """The trails of the ranks whose buddy this one is."""
@@ -85,32 +79,22 @@ class Mirror:
         """This rank's program has talked to others between two steps."""
         self.keeps_entries = False
         """Some rank's has, so all exchange records at the start of each step too."""
-        self._group: Any = None
-        self._buddy, self._peer_wants_entries = 0, False
-        self._inboxes: dict[int, torch.Tensor] = {}
-        self._receiving: dict[int, Any] = {}
-        self._buddys_capacity = 0
+        self._peer_wants_entries = False
 
-    def connect(self, group: Any, nodes: Sequence[str]) -> None:
+    def connect(self, nodes: Sequence[str]) -> None:
         """Give the whole trail to a buddy, who may be a new one. Every rank must call it."""
-        chosen = buddies(nodes)
-        self._group, self._buddy, self._buddys_capacity = group, chosen[self._rank], _FIRST_CAPACITY
-        self._inboxes = {rank: _room(_FIRST_CAPACITY) for rank, buddy in enumerate(chosen) if buddy == self._rank}
-        self.slices, self._receiving = [self._rank, *self._inboxes], {}
-        arrived: dict[int, Trail] = self._exchange(self.own)
+        groups, chosen = self._groups, buddies(nodes)
+        groups.links.connect(groups.rank, chosen, groups.gather)
+        self.slices = [groups.rank, *(rank for rank, buddy in enumerate(chosen) if buddy == groups.rank)]
+        arrived: dict[int, Trail] = groups.links.exchange(self.own)
         self.wards |= arrived
         self._agree_on_entries()
         self.wards = arrived
 
-    def expect(self) -> None:
-        """Gloo sends only once it has heard that the receiver is ready, which it can hear while the step is running."""
-        if not self._receiving:
-            self._receiving = {rank: self._group.recv([inbox], rank, _MESSAGE) for rank, inbox in self._inboxes.items()}
-
     def send(self, record: Record | None, rows: list[row_log.Row]) -> list[Record]:
         """Give a record to the buddy, and take and return the wards'. Every rank must call it."""
         self.own.add(record, rows)
-        arrived = self._exchange((record, rows, self.wants_entries))
+        arrived = self._groups.links.exchange((record, rows, self.wants_entries))
         for rank, (theirs, their_rows, wants_entries) in arrived.items():
             self.wards[rank].add(theirs, their_rows)
             self._peer_wants_entries = wants_entries
@@ -118,44 +102,16 @@ class Mirror:
 
     def confirm(self) -> None:
         """Wait until every rank's last record is with its buddy. Of two ranks, each knows what it needs already."""
-        if self._group.size() > 2:
+        if self._groups.size > 2:
             self._agree_on_entries()
         else:
             self.keeps_entries |= self.wants_entries or self._peer_wants_entries
 
     def _agree_on_entries(self) -> None:
         votes = torch.tensor([int(self.wants_entries or self.keeps_entries)], device="cpu")
-        self._group.allreduce([votes]).wait()
+        self._groups.own.allreduce([votes]).wait()
         self.keeps_entries = bool(votes)
 
     def forget_before(self, unit: int) -> None:
         for trail in (self.own, *self.wards.values()):
             trail.forget_before(unit)
-
-    def _exchange(self, value: object) -> dict[int, Any]:
-        """A message normally takes one trip. What does not fit follows, and both ends then allow for more."""
-        group, data = self._group, pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
-        whole = torch.frombuffer(bytearray(_HEADER.pack(len(data))) + data, dtype=torch.uint8)
-        self.expect()
-        receiving, self._receiving = self._receiving, {}
-        sending = [group.send([whole[: self._buddys_capacity]], self._buddy, _MESSAGE)]
-        if len(whole) > self._buddys_capacity:
-            sending.append(group.send([whole[self._buddys_capacity :]], self._buddy, _REST))
-            self._buddys_capacity = 2 * len(whole)
-        arrived = {}
-        for rank, work in receiving.items():
-            work.wait()
-            inbox = self._inboxes[rank]
-            size = _HEADER.size + _HEADER.unpack_from(inbox.numpy().data)[0]
-            if size > len(inbox):
-                first, inbox = inbox, _room(2 * size)
-                inbox[: len(first)], self._inboxes[rank] = first, inbox
-                group.recv([inbox[len(first) : size]], rank, _REST).wait()
-            arrived[rank] = pickle.loads(inbox.numpy().data[_HEADER.size : size])
-        for work in sending:
-            work.wait()
-        return arrived
-
-
-def _room(size: int) -> torch.Tensor:
-    return torch.empty(size, dtype=torch.uint8, device="cpu")

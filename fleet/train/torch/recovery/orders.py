@@ -128,6 +128,7 @@ class Orders:
         try:
             if self.activity != "between":  # The program's own calls would get no error, only wrong values.
                 self._groups.break_nccl()
+            self._groups.links.hang_up()
             self._groups.break_gloo()
         finally:
             hung.cancel()

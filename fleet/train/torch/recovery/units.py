@@ -67,7 +67,7 @@ class Units:
         self._session, self._link, self._is_implicit = current, current.link, is_implicit
         self._groups = Groups(get_device())
         self._state = RankState(objects, current, self._groups, self, step, is_implicit=is_implicit)
-        self._mirror, self._undo = Mirror(self._groups.rank), UndoCopy(self._groups.size)
+        self._mirror, self._undo = Mirror(self._groups), UndoCopy(self._groups.size)
         self._rows, self._positions = self._state.rows, self._state.positions
         self._finished = 0
         """The number of the last unit that all ranks have finished."""
@@ -123,7 +123,7 @@ class Units:
         capture = self._state.capture(notes := self._state.notes())
         self._mirror.own.add(self._state.record(0, "start", capture, notes))
         self._streams_after_unit = capture.own.all_streams
-        self._mirror.connect(self._groups.own, self._link.greeting["nodes"])
+        self._mirror.connect(self._link.greeting["nodes"])
         self._talk_so_far = self._count_talk()
 
     def join(self) -> None:
@@ -217,7 +217,6 @@ class Units:
                     self._mirror_entry(unit, notes, leaves)
                 self._undo.take(unit.entry, self._mirror.slices)
                 self._state.named.begin_step()
-            self._mirror.expect()
             unit.is_untouched = unit.kind != "run"
             unit.result = function(*unit.arguments[0], **unit.arguments[1])
             self._groups.check_gradients()
@@ -323,7 +322,7 @@ class Units:
 
     def _meet(self) -> None:
         """The last part of a recovery, for which the survivors wait until the replacements have entered their loops."""
-        self._mirror.connect(self._groups.own, self._link.greeting["nodes"])
+        self._mirror.connect(self._link.greeting["nodes"])
         self._session.generation = self._orders.generation
         self._agreement.begin_checks()
         group_store.start_afresh()
