@@ -10,7 +10,7 @@ from typing import Any
 from fleet.client.backend import PackedJob
 from fleet.client.display import console
 from fleet.client.job import Job, get_job
-from fleet.client.submission import kept_code, parent_job, submitting
+from fleet.client.submission import first_folder, kept_code, parent_job, submitting
 from fleet.launch.documents import Document, typed
 from fleet.model import limits
 from fleet.model.errors import SpecError
@@ -46,15 +46,17 @@ def submit(job: Job, args: str | Sequence[str], options: Mapping[str, Any], assi
     if "workers" in changed and "min_workers" not in changed:
         fields.pop("min_workers", None)
     spec = _with_arguments(submitting.parse_fields(fields, given=changed), args)
-    name = _new_name(spec.name) if spec.storage_path and spec.name and "name" not in changed else None
+    name = _new_name(spec.name) if spec.name and "name" not in changed else None
     spec = spec.model_copy(update={"name": name or spec.name})
 
     folder = None if record["spec"].get("code") else record["spec"].get("working_dir")
-    packed = kept_code.pack(job.id, spec, Path(folder)) if folder else PackedJob(spec, {}, ["."])
+    if not folder and record["spec"].get("submitter"):  # The local fleet gives the job this shell's PYTHONPATH.
+        spec = first_folder.with_own_modules(spec, Path.cwd())
+    packed = kept_code.pack(record, spec, Path(folder)) if folder else PackedJob(spec, {}, ["."])
     provenance = replace(parent_job.provenance_of(job.id), rerun_of=job.id)
     new = submitting.submit(replace(packed, provenance=provenance))
     if name:
-        console.say(f"the new run is named {spec.name!r}, so that it neither resumes nor overwrites the first")
+        console.say(f"the new run is named {spec.name!r}, so that the first keeps its name and its files")
     return new
 
 

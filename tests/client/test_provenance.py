@@ -9,7 +9,7 @@ import pytest
 
 import fleet
 from fleet import train, tune
-from fleet.client.submission import git_state
+from fleet.client.submission import git_state, patches
 from fleet.model import codec, limits
 from fleet.model.errors import SpecError
 from fleet.model.jobs import Plan
@@ -128,6 +128,28 @@ def test_the_patch_has_nothing_that_an_upload_would_leave_behind_and_no_credenti
     assert names(asked("job").patch) == names(asked("job", in_place=True).patch) == {*kept, "job/gone.py"}
     assert asked("job", in_place=True).patch.startswith(b"# Fleet left out 11 of the 14 changed files.\n")
     assert names(asked("job", source_only=True).patch) == {"job/a b*.py", "job/gone.py"}
+
+
+@pytest.mark.parametrize(
+    ("line", "is_left_out"),
+    [
+        ('API_KEY: str = "typed1234567890"', True),
+        ("api-key: yaml1234567890  # for production", True),
+        ("password: pw!2024xyz", True),
+        ("machine example.invalid login me password hunter2hunter2", True),
+        ("export WANDB_API_KEY=sh1234567890abcdef && python train.py", True),
+        (r'"os.environ[\"WANDB_API_KEY\"] = \"notebookvalue\"\n",', True),
+        ('os.getenv("API_KEY", "adefaultvalue")', True),
+        ('wandb.login(key="somethingprivate")', True),
+        ("0123456789abcdef" * 2 + "01234567", True),
+        ('token = os.environ["HUGGING_FACE_TOKEN"]', False),
+        ("token = tokenizer(text)[position]", False),
+        ('pad_token = "<|endoftext|>"', False),
+    ],
+)
+def test_a_credential_is_recognised_in_any_syntax(line, is_left_out):
+    diff = f"diff --git a/a b/a\nindex {'a1' * 20}..{'b2' * 20}\n--- a/a\n+++ b/a\n@@ -1 +0,0 @@\n-{line}\n".encode()
+    assert (patches.storable_text(diff, 1) != diff) == is_left_out
 
 
 def test_every_state_of_a_repository_has_an_answer(monkeypatch):

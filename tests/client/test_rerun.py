@@ -97,6 +97,33 @@ def test_a_local_job_is_run_again_from_its_kept_source_in_a_folder_of_its_own():
     assert local.source_of(first.id) is None
 
 
+def test_a_local_rerun_reaches_neither_newer_code_nor_the_first_jobs_files_through_the_folders_path(monkeypatch):
+    here = Path.cwd()
+    monkeypatch.setenv("PYTHONPATH", str(here / "src")), monkeypatch.setenv("PWD", str(here))
+    script("VERSION = 'first'\n", "src/helper.py"), script("rate: 1", "config.yaml")
+    script("""
+        import os, sys, helper
+        print(helper.VERSION, open(sys.argv[1]).read())
+        open(os.path.join(os.environ["PWD"], *sys.argv[2:]), "w").write(os.environ["FLEET_JOB_ID"])
+    """)
+    first = fleet.submit(["train.py", str(here / "config.yaml"), "out.txt"], name="first")
+    sent = fleet.submit(["train.py", "config.yaml", "out.txt"], working_dir=".")
+    absolute = fleet.submit(["train.py", "config.yaml", str(here / "absolute.txt")])
+    function = train.DataParallelTrainer(lambda: (here / "function.txt").touch()).submit()
+    for job in (first, sent, absolute, function):
+        job.result(100)
+    script("VERSION = 'edited'\n", "src/helper.py"), script("rate: 2", "config.yaml")
+
+    for job in (first, sent):
+        second = fleet.rerun(job)
+        assert (second.wait(100), list(second.logs(0))) == ("succeeded", ["[rank 0] first rate: 1"])
+    assert (Path("out.txt").read_text(), fleet.get_job("first").id) == (first.id, first.id)
+    with pytest.raises(SpecError, match=r"its command names .*absolute.txt"):
+        fleet.rerun(absolute)
+    with pytest.raises(SpecError, match="was written while it ran"):
+        fleet.rerun(function)
+
+
 def test_the_local_fleet_keeps_only_the_newest_sources(monkeypatch, tmp_path):
     monkeypatch.setattr(limits, "KEPT_SOURCES", 2)
     for number in range(3):

@@ -75,6 +75,17 @@ def test_jobs_are_filtered_and_ranked_alike_from_redis_from_marks_and_from_the_c
     assert first.id.encode() not in catalog.read_shard(storage, catalog.shard_of(first.id))
 
 
+def test_a_ranking_leaves_out_what_a_restart_has_undone(cluster, tmp_path):
+    source = """
+        if ATTEMPT == 1:
+            train.report({"accuracy": 0.99, "step": 50}), sys.exit(1)
+        train.report({"loss": 5, "epoch": 3}), train.report({"other": 1})
+    """
+    start(source, max_failures=1, tags={"test": tmp_path.name}).result(100)
+    for metric, values in (("accuracy", []), ("step:max", []), ("loss", [5]), ("epoch:max", [3])):
+        assert [each["value"] for each in fleet.find_jobs(tags={"test": tmp_path.name}, rank_by=metric)] == values
+
+
 def test_the_first_releases_jobs_are_found_before_and_after_the_leader_has_catalogued_them(tmp_path):
     storage = open_storage(str(shutil.copytree(V1, tmp_path / "storage")))
 

@@ -80,6 +80,7 @@ class Preparation:
         runtime = await runtimes.prepare(ctx, environment.for_job(ctx))
         variables = {**runtime.environment, "FLEET_CHECKPOINT_DIR": str(workspace.checkpoint_dir.path)}
         variables.pop("FLEET_PREVIOUS", None)  # On the local fleet, a job that another submits has its variables.
+        variables["PWD"] = ctx.spec.env.get("PWD", str(workspace.folder))
         if ctx.spec.previous:
             variables["FLEET_PREVIOUS"] = str(workspace.previous)
         if ctx.spec.trial:

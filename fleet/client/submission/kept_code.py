@@ -7,16 +7,18 @@ from pathlib import Path
 from fleet.client import connection
 from fleet.client.backend import PackedJob
 from fleet.client.display import console
-from fleet.client.submission import packing
+from fleet.client.submission import first_folder, packing
 from fleet.model import layers, limits
 from fleet.model.errors import SpecError
+from fleet.model.records import JobRecord
 from fleet.model.spec import JobSpec
 from fleet.store.jobs import code
 from fleet.system import terminal
 
 
-def pack(job_id: str, spec: JobSpec, folder: Path) -> PackedJob:
+def pack(record: JobRecord, spec: JobSpec, folder: Path) -> PackedJob:
     """A job that runs in a copy of that source, where it can neither read nor overwrite what the first one wrote."""
+    job_id, first = record["id"], record["spec"]
     source = connection.current().kept_source(job_id)
     if source is None:
         raise SpecError(
@@ -32,6 +34,19 @@ def pack(job_id: str, spec: JobSpec, folder: Path) -> PackedJob:
         command[position] = str(script.relative_to(root))
     inside = [path for path in source if Path(path).is_relative_to(root)]
     sent = {*packing.would_send(root, inside), *([str(script)] if script else [])}
+    command = first_folder.with_own_files(command, root, sent)
+    # What the user has given for this run is taken as it is.
+    inherited = first_folder.with_own_files(first.get("command") or [], root, sent)
+    texts = {"its command": " ".join(word for word in command if word in inherited)}
+    for key, given in (("env", spec.env), ("params", spec.params)):
+        same = (name for name, each in given.items() if each == first.get(key, {}).get(name) and name != "PYTHONPATH")
+        texts |= {f"{key}.{name}": str(given[name]) for name in same}
+    named = (os.path.normpath(root / word.rpartition("=")[2]) for word in command)
+    texts |= {os.path.relpath(path, root): source[path].decode(errors="replace") for path in named if path in sent}
+    first_folder.check_paths(record, root, texts)
+    if spec.function:
+        first_folder.check_function(record, root)
+    spec = first_folder.with_own_modules(spec, root)
     note = f"job {job_id} ran in {folder} itself, so this job gets a copy of its source and config files, and no data"
     if left := sorted(os.path.relpath(path, root) for path in inside if path not in sent):
         note += f"; these are ignored or hold credentials, and are left out: {terminal.abbreviate(left)}"

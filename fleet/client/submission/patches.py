@@ -10,10 +10,10 @@ from fleet.model import credentials, limits
 _REMOTE_URLS = (".gitmodules", ".lfsconfig")
 _SHORTEST_SECRET = 8
 _FILE_START = re.compile(rb"(?m)^(?=diff --git )")
-_ASSIGNMENT = re.compile(
-    r"""(?m)\b(\w{1,100})["'\]]{0,2} *[=:] *(?:["']([^\s"']{8,500})["']|(?=[\w/+=-]*\d)([\w/+=-]{8,500})\r?$)"""
-)
-"""A name with a literal value, as source code, a shell, JSON and YAML write it."""
+_NAME = re.compile(r"[A-Za-z_][\w-]{2,100}")
+_LITERAL = re.compile(r"""["']([^\s"'\\]{8,500})\\?["']|([^\s"'\\=:,;()\[\]{}]{8,500})(?![\w(\[])""")
+_NEARBY = 200
+_RANDOM_WORD = re.compile(r"(?<![\w/])(?=[A-Za-z]*\d)(?=\d*[A-Za-z])[A-Za-z0-9]{32,200}(?!\w)")
 
 
 def storable_files(top: Path, folder: Path, names: list[str], *, source_only: bool) -> list[str]:
@@ -43,7 +43,18 @@ def _is_small_file(path: str) -> bool:
 
 def _shows_credential(part: bytes, secrets: list[str]) -> bool:
     """Removed lines and context count too. A line's first character is the diff's own."""
-    text = re.sub(r"(?m)^[-+ ]", "", part.decode(errors="replace"))
-    if credentials.find(text) or any(secret in text for secret in secrets):
+    text = re.sub(r"(?m)^index .*|^[-+ ]", "", part.decode(errors="replace"))
+    if credentials.find(text) or _RANDOM_WORD.search(text) or any(secret in text for secret in secrets):
         return True
-    return any(credentials.is_credential(name, quoted or bare) for name, quoted, bare in _ASSIGNMENT.findall(text))
+    return any(_is_given_a_literal(name, text) for name in _NAME.finditer(text))
+
+
+def _is_given_a_literal(name: re.Match[str], text: str) -> bool:
+    """Whether this is a credential's name with a value after it on its line, in any syntax. It errs towards yes."""
+    variable = "PASSWORD" if name[0] == "login" else name[0].replace("-", "_")
+    if not credentials.is_credential(variable, "a-value"):
+        return False
+    rest = text[name.end() : name.end() + _NEARBY].partition("\n")[0]
+    literals = (quoted or bare for quoted, bare in _LITERAL.findall(rest) if quoted or re.search(r"\d", bare))
+    # A literal such as "HF_TOKEN" is only another name.
+    return any(credentials.is_credential(variable, each) and not re.fullmatch("[A-Z_]+", each) for each in literals)

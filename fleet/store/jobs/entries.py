@@ -8,7 +8,11 @@ from fleet.model import limits
 from fleet.model.job_query import JobQuery
 from fleet.model.metrics import by_name
 from fleet.store.documents import Document
+from fleet.store.feeds.curves import AXES
 from fleet.store.jobs import names
+
+_POSITION, _TIME, _, _LOW, _HIGH = range(5)
+"""The first fields of a curve's point."""
 
 
 def summary(record: Mapping[str, Any]) -> Document:
@@ -70,9 +74,22 @@ def needles(query: JobQuery) -> list[bytes]:
 
 
 def last_values(last_report: Document | None, curves: list[Document]) -> dict[str, float]:
-    """The last value of each numeric metric, from a summary of the results. Curves lack counters such as `step`."""
+    """The last value of each numeric metric, from a summary of the results, but none that a restart has superseded.
+
+    Counters such as `step` have no curves of their own, and are the axes of others.
+    """
+    values, undone, ends = {}, set(), []
+    for curve in curves:
+        kept = [line["points"][-1] for line in curve["lines"] if not line["superseded"]]
+        if curve["lines"] and curve["lines"][-1]["superseded"]:
+            undone.add(curve["name"])
+            # Neighbouring values share a point, which has the last one only if it is their lowest and their highest.
+            if kept and kept[-1][_LOW] is not None and kept[-1][_LOW] == kept[-1][_HIGH]:
+                values[curve["name"]] = kept[-1][_LOW]
+        else:
+            values[curve["name"]] = float(curve["last"]) if isinstance(curve["last"], str) else curve["last"]
+        if kept and curve["axis"] in AXES:
+            ends.append((kept[-1][_TIME], curve["axis"], kept[-1][_POSITION]))
     reported = by_name(last_report["metrics"]) if last_report else {}
     counters = {name: value for name, value in reported.items() if type(value) in (int, float)}
-    return counters | {
-        each["name"]: float(each["last"]) if isinstance(each["last"], str) else each["last"] for each in curves
-    }
+    return {axis: at for _, axis, at in sorted(ends)} | (counters if undone.isdisjoint(reported) else {}) | values
