@@ -10,7 +10,7 @@ TOOLS := .tools/.installed
 
 INTEGRATIONS := .venv/.integrations .venv/horovod/.installed
 
-.PHONY: setup demo test test-resilience test-operations test-integrations test-manual test-versions test-gpu gpu-bundle \
+.PHONY: setup demo test test-resilience test-teams test-operations test-integrations test-manual test-versions test-gpu gpu-bundle \
 	lint bench chaos clean
 
 # An editable install has no bytecode, and Python may have been told not to write any.
@@ -37,11 +37,15 @@ lint: $(VENV)
 	.venv/bin/lint-imports
 
 test: setup lint
-	.venv/bin/pytest -q -n $(JOBS) --dist worksteal $(addprefix --ignore=tests/,chaos manual operations integrations resilience versions gpu)
+	.venv/bin/pytest -q -n $(JOBS) --dist worksteal $(addprefix --ignore=tests/,chaos manual operations integrations resilience teams versions gpu)
 
 # The slower tests of faults: long uploads, failovers, a second S3 server, an upgrade, and a short chaos run.
 test-resilience: setup
 	.venv/bin/pytest -q -n $(JOBS) --dist worksteal tests/chaos tests/resilience
+
+# The server, its users and its limits, and all that a team does through it.
+test-teams: setup
+	.venv/bin/pytest -q -n $(JOBS) --dist worksteal tests/teams
 
 # The manual's links and commands.
 test-manual: setup

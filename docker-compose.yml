@@ -84,6 +84,7 @@ services:
       REDIS_SUBMITTER_PASSWORD: ${REDIS_SUBMITTER_PASSWORD:?see .env.example}
       REDIS_FLOWER_PASSWORD: ${REDIS_FLOWER_PASSWORD:?see .env.example}
       REDIS_OPERATOR_PASSWORD: ${REDIS_OPERATOR_PASSWORD:?see .env.example}
+      REDIS_SERVER_PASSWORD: ${REDIS_SERVER_PASSWORD:?see .env.example}
       REDIS_APP_PASSWORD:  # Optional, so it is passed on only if it is set.
       REDISCLI_AUTH: ${REDIS_OPERATOR_PASSWORD:?see .env.example}
     ports: ["127.0.0.1:${REDIS_PORT:-6379}:6379"]
@@ -159,6 +160,18 @@ services:
         reservations:
           devices:
             - {driver: nvidia, count: all, capabilities: [gpu]}
+
+  # To let other machines reach it, put a proxy with TLS in front of its port.
+  server:
+    <<: *fleet
+    command: [fleet, server, --host, 0.0.0.0, --port, "8270", --behind-proxy]
+    environment:
+      <<: *storage
+      FLEET_REDIS_URL: redis://server:${REDIS_SERVER_PASSWORD:?see .env.example}@redis:6379/0
+    ports: ["127.0.0.1:${SERVER_PORT:-8270}:8270"]
+    healthcheck:
+      <<: *check
+      test: [CMD, curl, -sS, --fail-with-body, "http://127.0.0.1:8270/healthz"]
 
   ui:
     <<: *fleet

@@ -20,7 +20,7 @@ RUN apt-get update \
 COPY pyproject.toml README.md /tmp/source/
 COPY fleet /tmp/source/fleet
 COPY workers /tmp/source/workers
-RUN pip install "/tmp/source[flower,ui]" && rm -r /tmp/source
+RUN pip install "/tmp/source[flower,server,ui]" && rm -r /tmp/source
 COPY --chmod=755 infra/*.py /opt/fleet/
 
 # Services run as fleet. A worker is started as root instead, with `--run-as fleet-job`.

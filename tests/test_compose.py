@@ -13,14 +13,14 @@ from pathlib import Path
 import pytest
 
 import fleet
-from tests.harness import Process, run
+from tests.harness import Process, cli, run
 from tests.harness.cluster import FLEET
 from tests.harness.deployed import LONG_UPLOAD_S, ROOT, accepted
 from tests.harness.processes import free_port, program
 
 EXAMPLE = (ROOT / ".env.example").read_text()
 SECRETS = {name: f"canary{number}ofsixteenormore" for number, name in enumerate(re.findall(r"(?m)^(\w+)=$", EXAMPLE))}
-FLEET_SERVICES = ("coordinator", "worker", "gpu-worker", "ui", "flower")
+FLEET_SERVICES = ("coordinator", "worker", "gpu-worker", "server", "ui", "flower")
 
 
 def config(variables, *options):
@@ -53,7 +53,7 @@ def run_from_image(command, **variables):
 
 
 def test_the_gpu_worker_starts_only_with_its_profile():
-    assert services().keys() == {"redis", "seaweedfs", "bucket", "coordinator", "worker", "ui", "flower"}
+    assert services().keys() == {"redis", "seaweedfs", "bucket", "coordinator", "worker", "server", "ui", "flower"}
     assert everything().keys() - services().keys() == {"gpu-worker"}
     (device,) = everything()["gpu-worker"]["deploy"]["resources"]["reservations"]["devices"]
     assert device["capabilities"] == ["gpu"]
@@ -102,7 +102,7 @@ def test_only_ports_with_a_login_are_published_and_only_on_loopback():
         for name, service in everything().items()
         for port in service.get("ports", [])
     }
-    wanted = {"redis": 6379, "seaweedfs": 8333, "ui": 8265, "flower": 5555}
+    wanted = {"redis": 6379, "seaweedfs": 8333, "server": 8270, "ui": 8265, "flower": 5555}
     assert published == {(name, "127.0.0.1", port) for name, port in wanted.items()}
     assert "-ip.bind=127.0.0.1" in services()["seaweedfs"]["command"]
     assert services()["seaweedfs"]["environment"]["AWS_SECRET_ACCESS_KEY"] == SECRETS["S3_SECRET_KEY"]
@@ -163,7 +163,7 @@ def test_the_bucket_is_created_and_a_second_start_keeps_its_objects(s3):
 def test_the_services_run_a_job_under_their_own_redis_users_and_pass_their_health_checks(s3, tmp_path, monkeypatch):
     """Each is a process here, with loopback ports in place of the network's names, and with no change of user."""
     monkeypatch.setenv("no_proxy", "*")
-    ports = {port: str(free_port()) for port in ("6379", "9400", "9401", "8265", "5555")}
+    ports = {port: str(free_port()) for port in ("6379", "9400", "9401", "8270", "8265", "5555")}
     storage = {**s3.env_vars, "FLEET_STORAGE": s3.prefix(), "FLEET_RUN_AS": ""}
 
     def here(text):
@@ -189,7 +189,7 @@ def test_the_services_run_a_job_under_their_own_redis_users_and_pass_their_healt
     with contextlib.ExitStack() as stack:
         start("redis")()
         start("coordinator")()
-        for wait in [start(name) for name in ("worker", "ui", "flower")]:
+        for wait in [start(name) for name in ("worker", "server", "ui", "flower")]:
             wait()
         url = f"redis://operator:{SECRETS['REDIS_OPERATOR_PASSWORD']}@127.0.0.1:{ports['6379']}/0"
         monkeypatch.setenv("FLEET_REDIS_URL", url)
@@ -199,6 +199,8 @@ def test_the_services_run_a_job_under_their_own_redis_users_and_pass_their_healt
             urllib.request.Request(here("http://127.0.0.1:8265/api/jobs"), None, token)
         ) as page:
             assert job.id in page.read().decode()
+        user = {"FLEET_URL": here("http://127.0.0.1:8270"), "FLEET_TOKEN": cli("users", "add", "ada").stdout}
+        assert job.id in cli("jobs", env={**os.environ, **user}).stdout
         fleet.shutdown()
         assert (tmp_path / "appendonlydir").is_dir()
         assert not re.search("canary|does not let the user", "".join(log.read_text() for log in tmp_path.glob("*.log")))

@@ -22,6 +22,7 @@ from benchmarks.measures import (
     restore,
     scale,
     scheduling,
+    server,
     shapes,
     soak,
     stall,
@@ -74,6 +75,7 @@ MEASURES = {
     "restart": restart.measure,
     "release": release.measure,
     "history": history.measure,
+    "server": server.measure,
     "flood": flood.measure,
     "soak": soak.measure,
 }

@@ -23,6 +23,7 @@ _MODULES = {
     "recover": "recover",
     "scheduling": "why queue priority demand pools projects project drain undrain forget",
     "services": "up down coordinator worker",
+    "team": "server login logout users audit",
     "viewers": "ui flower tensorboard",
     "doctor": "doctor support-bundle",
     "cleanup": "gc rm",
@@ -47,6 +48,9 @@ def application(names: Iterable[str] = _COMMANDS) -> typer.Typer:
     for name in names:
         module = importlib.import_module(f"fleet.cli.{_COMMANDS[name]}")
         function = getattr(module, name.replace("-", "_"))
+        if isinstance(function, typer.Typer):
+            app.add_typer(function, name=name)
+            continue
         app.command(name, help=getattr(module, "HELP", {}).get(name), context_settings=_PARSING.get(name))(function)
     return app
 

@@ -1,25 +1,20 @@
 """The commands that delete finished jobs' data: `gc` and `rm`."""
 
-import contextlib
 import sys
 import time
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, Annotated
+from dataclasses import replace
+from typing import TYPE_CHECKING, Annotated, Any, cast
 
 import typer
 from typer import Argument, Option
 
 from fleet.cli.common import AsJson, print_json, print_table
-from fleet.client import connection
-from fleet.client.direct.backend import as_direct
 from fleet.model import limits
 from fleet.model.errors import FleetError, SpecError
-from fleet.store import ownership
-from fleet.store.redis import keys
+from fleet.store.documents import Document
 
 if TYPE_CHECKING:
-    from fleet.admin.gc.catalog import JobCatalog
-    from fleet.admin.gc.removal import Plan
+    from fleet.admin.gc.requests import Cleanup
 
 Ids = Annotated[list[str] | None, Argument(metavar="[ID]...", help="Finished jobs' ids, or their names.")]
 OlderThan = Annotated[str | None, Option(metavar="AGE", help="Every job that ended longer ago than this, such as 30d.")]
@@ -41,7 +36,7 @@ def gc(
     as_json: AsJson = False,
 ) -> None:
     """Remove finished jobs' checkpoints, and leave their logs and metrics. With no job, what nothing refers to."""
-    from fleet.admin.gc import leftovers, removal
+    from fleet.admin.gc.requests import Cleanup
 
     cutoff, chosen = _cutoff(ids, older_than), bool(ids) or older_than is not None
     if unknown := set(keep or ()) - {"best", "latest"}:
@@ -51,32 +46,23 @@ def gc(
     if min_age is not None and chosen:
         raise SpecError("--min-age is for `fleet gc` with no job; --older-than chooses jobs by their age")
     before = _ago("--min-age", "1h" if min_age is None else min_age)
-    with _catalog(start=False) as catalog:
-        if chosen:
-            records = catalog.named(ids or ()) if cutoff is None else catalog.ended_before(cutoff)
-            plan = removal.checkpoints(catalog, records, keep or ())
-        else:
-            plan = leftovers.plan(catalog, before)
-        _finish(plan, dry_run=dry_run, ask=cutoff is not None and not yes, named=bool(ids), as_json=as_json)
+    if chosen:
+        request = Cleanup("checkpoints", ids or [], cutoff, cast(Any, keep or []), dry_run)
+    else:
+        request = Cleanup("leftovers", before=before, dry_run=dry_run)
+    _carry_out(request, ask=cutoff is not None and not yes, as_json=as_json)
 
 
 def rm(
     ids: Ids = None, older_than: OlderThan = None, dry_run: DryRun = False, yes: Yes = False, as_json: AsJson = False
 ) -> None:
     """Remove finished jobs altogether: their checkpoints, outputs, logs, metrics and records."""
-    from fleet.admin.gc import removal
-    from fleet.store.jobs import job_files
+    from fleet.admin.gc.requests import Cleanup
 
     cutoff = _cutoff(ids, older_than)
     if not ids and cutoff is None:
         raise SpecError("name the jobs to remove, or give --older-than")
-    with _catalog(start=not dry_run) as catalog:
-        if not dry_run:
-            as_direct(connection.current())._address.require(catalog.redis, "remove jobs", "DEL", keys.record("job"))
-            # This id is no job's. A user who lacks the right to remove jobs finds out before any file is deleted.
-            job_files.forget(catalog.redis, "")
-        plan = removal.jobs(catalog, catalog.named(ids or ()) if cutoff is None else catalog.ended_before(cutoff))
-        _finish(plan, dry_run=dry_run, ask=cutoff is not None and not yes, named=bool(ids), as_json=as_json)
+    _carry_out(Cleanup("jobs", ids or [], cutoff, dry_run=dry_run), ask=cutoff is not None and not yes, as_json=as_json)
 
 
 def _cutoff(ids: list[str] | None, older_than: str | None) -> float | None:
@@ -91,57 +77,43 @@ def _ago(option: str, age: str) -> float:
     return time.time() - age_seconds(option, age)
 
 
-@contextlib.contextmanager
-def _catalog(*, start: bool) -> Iterator["JobCatalog"]:
-    from fleet.admin.gc.catalog import JobCatalog
+def _carry_out(request: "Cleanup", *, ask: bool, as_json: bool) -> None:
+    from fleet.admin.gc.requests import send
 
-    current = as_direct(connection.current())
-    if start and current.redis(start=False) is None:
-        for record in JobCatalog(None, current.storage()).unfinished():
-            if record["state"] != "paused":
-                raise FleetError(f"this needs the local fleet, where job {record['id']} would go on; run `fleet up`")
-    with current.using(start=start) as redis:
-        ownership.require_no_other_owner(current.storage(), redis, str(current.settings.home))
-        yield JobCatalog(redis, current.storage())
-
-
-def _finish(plan: "Plan", *, dry_run: bool, ask: bool, named: bool, as_json: bool) -> None:
-    if not dry_run:
-        if ask and plan.to_remove:
-            _confirm(plan)
-        plan.execute()
-        if local := as_direct(connection.current()).local:
-            for job_id in (item.job for item in plan.to_remove if item.kind == "job" and item.job):
-                local.kept_sources.forget(job_id)
+    if ask and not request.dry_run and (planned := _removed(send(replace(request, dry_run=True)))):
+        _confirm(planned)
+    items, dry_run = send(request), request.dry_run
     if as_json:
-        size = sum(item.size for item in plan.to_remove)
-        print_json({"dry_run": dry_run, "bytes": size, "items": [item.view() for item in plan.items]})
+        print_json({"dry_run": dry_run, "bytes": sum(item["bytes"] for item in _removed(items)), "items": items})
     else:
         verbs = {"removed": "remove", "kept": "keep", "skipped": "skip", "failed": "fail"}
         rows = [
             (
-                f"would {verbs[item.outcome]}" if dry_run else item.outcome,
-                *(item.kind, item.job, limits.size(item.size), item.path, item.reason),
+                f"would {verbs[item['outcome']]}" if dry_run else item["outcome"],
+                *(item["kind"], item["job"], limits.size(item["bytes"]), item["path"], item["reason"]),
             )
-            for item in plan.items
+            for item in items
         ]
         print_table(("OUTCOME", "KIND", "JOB", "SIZE", "PATH", "REASON"), rows, "there is nothing to remove")
         if rows:
-            print(f"{'would remove' if dry_run else 'removed'} {_total(plan)}")
-    raise typer.Exit(any(item.outcome == "failed" or (named and item.outcome == "skipped") for item in plan.items))
+            print(f"{'would remove' if dry_run else 'removed'} {_total(_removed(items))}")
+    raise typer.Exit(any(item["outcome"] in (("failed", "skipped") if request.ids else ("failed",)) for item in items))
 
 
-def _confirm(plan: "Plan") -> None:
+def _removed(items: list[Document]) -> list[Document]:
+    return [item for item in items if item["outcome"] == "removed"]
+
+
+def _confirm(items: list[Document]) -> None:
     if not sys.stdin.isatty():
-        raise SpecError(f"this would remove {_total(plan)}; list them with --dry-run, or go ahead with --yes")
-    print(f"remove {_total(plan)}, for good? [y/N] ", end="", file=sys.stderr, flush=True)
+        raise SpecError(f"this would remove {_total(items)}; list them with --dry-run, or go ahead with --yes")
+    print(f"remove {_total(items)}, for good? [y/N] ", end="", file=sys.stderr, flush=True)
     if sys.stdin.readline().strip().lower() not in ("y", "yes"):
         raise FleetError("nothing was removed")
 
 
-def _total(plan: "Plan") -> str:
-    count, size = len(plan.to_remove), sum(item.size for item in plan.to_remove)
-    kinds = {item.kind for item in plan.to_remove}
+def _total(items: list[Document]) -> str:
+    count, size, kinds = len(items), sum(item["bytes"] for item in items), {item["kind"] for item in items}
     noun = kinds.pop() if kinds in ({"job"}, {"checkpoint"}) else "item"
     total = f"{count} {noun if count == 1 else noun + 's'}, {limits.size(size)}"
     return f"{total} ({size} bytes)" if size >= limits.KIB else total

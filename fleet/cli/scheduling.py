@@ -114,7 +114,7 @@ def project(
 ) -> None:
     """Set a project's weight, quota or limit in a pool."""
     check_names(project=name, pool=pool)
-    changes: ProjectChanges = {"weight": weight, "quota": _bounds("--quota", quota), "limit": _bounds("--limit", limit)}
+    changes = ProjectChanges(weight, _bounds("--quota", quota), _bounds("--limit", limit))
     if weight is not None and not 0 < weight < 1e9:
         raise SpecError(f"--weight takes a number above 0 (got {weight})")
     if weight is None and not (quota or limit):

@@ -13,7 +13,7 @@ from typer import Option
 
 from fleet.cli.common import AsJson, amount, check_names, pairs, print_json
 from fleet.model.errors import SpecError, UnavailableError
-from fleet.system import processes
+from fleet.system import processes, server_login
 from fleet.system.settings import Settings
 
 Cpus = Annotated[float | None, Option(metavar="C", min=0, help="CPUs to offer. Default: those found.")]
@@ -127,6 +127,7 @@ def worker(
 
 def _settings(**options: Any) -> Settings:
     """An option that is given wins over its variable."""
+    server_login.ignore()
     return replace(Settings.load(), **{name: value for name, value in options.items() if value})
 
 

@@ -29,8 +29,8 @@ def init(
 ) -> None:
     """Choose a fleet and connect to it now. Without this, the first submission does so by the settings.
 
-    `address` is a Redis URL, "local", or "auto" for a fleet that is already there. The sizes apply when this
-    call starts the local fleet. `runtime_env` gives every job its environment, and its "working_dir".
+    `address` is a server's or a Redis's URL, "local", or "auto" for a fleet that is already there. The sizes apply
+    when this call starts the local fleet. `runtime_env` gives every job its environment, and its "working_dir".
     `object_store_memory`, `namespace` and the two logging arguments have no meaning here.
     """
     if connection.configured():

@@ -1,16 +1,19 @@
 """The one interface through which the SDK, the CLI and the dashboard reach a fleet.
 
 Every argument and result is plain data, and every error is a `FleetError`, so a call can be carried over a socket or
-HTTP. `fleet.client.direct` implements it on Redis and storage, and `driver_backend` through a driver's worker.
+HTTP. `fleet.client.direct` implements it on Redis and storage, `server_backend` through a server, and `driver_backend`
+through a driver's worker.
 """
 
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple, Protocol, TypedDict
 
+from fleet.client.permissions import needs
 from fleet.model.job_query import JobQuery
 from fleet.model.layout import Feed
 from fleet.model.provenance import Provenance
 from fleet.model.records import JobRecord, NodeRecord
+from fleet.model.users import Role
 from fleet.store.documents import Document
 
 if TYPE_CHECKING:  # These import pydantic, which a command that only reads must not wait for.
@@ -79,7 +82,7 @@ class LogPage(TypedDict):
     after: str
 
 
-class ProjectChanges(TypedDict):
+class ProjectChanges(NamedTuple):
     """None leaves the weight as it is, and lifts a resource's quota or limit."""
 
     weight: float | None
@@ -107,17 +110,19 @@ class Backend(Protocol):
 
     # Jobs.
 
+    @needs("user", "submit")
     def submit(self, job_id: str, packed: PackedJob, place: tuple[str, str] | None = None) -> None:
         """It is safe to repeat. `place` is the home and the root of the sweep that the job restores."""
 
     def resolve_start(self, start_from: str) -> str:
         """The path of the checkpoint that a job submitted now would start from. Starts a stopped local fleet."""
 
+    @needs("owner", "steer")
     def request(self, request: "Requested | Prioritized | TraceAsked") -> str | None:
         """Ask the coordinator to do something to a job. If storage could not keep the request, returns why."""
 
     def find(self, id_or_name: str) -> str:
-        """The id of the job with this id or, failing that, of the newest with this name."""
+        """The id of the job with this id or, failing that, of the newest with this name. A named user's come first."""
 
     def get(self, job_id: str, home: str | None = None) -> JobRecord: ...
 
@@ -185,10 +190,12 @@ class Backend(Protocol):
 
     def projects(self) -> list[Document]: ...
 
+    @needs("admin", "set project terms in pool {pool}")
     def set_project(self, name: str, pool: str, changes: ProjectChanges) -> None: ...
 
     def pools(self) -> list[str]: ...
 
+    @needs("admin", "add pool")
     def add_pool(self, name: str) -> None: ...
 
     def nodes(self) -> list[NodeRecord]: ...
@@ -196,12 +203,36 @@ class Backend(Protocol):
     def jobs_by_node(self) -> dict[str, list[tuple[str, str]]]:
         """The id and the name of each job that has ranks on each node."""
 
+    @needs("admin", "drain")
     def drain(self, node: str, reason: str, deadline_s: float | None) -> str | None:
         """Returns as `request` does, once the coordinator has acted. So do `undrain` and `forget`."""
 
+    @needs("admin", "undrain")
     def undrain(self, node: str) -> str | None: ...
 
+    @needs("admin", "forget")
     def forget(self, node: str) -> str | None: ...
 
     def is_empty(self, node: str) -> bool:
         """Whether the node has no attempt left, not even one that is still storing a checkpoint."""
+
+    # Users.
+
+    def users(self) -> list[Document]: ...
+
+    @needs("admin", "add {role}")
+    def add_user(self, name: str, role: Role) -> str:
+        """Returns the user's token."""
+
+    @needs("admin", "remove user")
+    def remove_user(self, name: str) -> None: ...
+
+    @needs("admin", "make {role}")
+    def set_role(self, name: str, role: Role) -> None: ...
+
+    @needs("viewer", "replace token")
+    def replace_token(self, name: str) -> str:
+        """The old token stops working at once. Only an admin may replace another user's."""
+
+    def audit(self, count: int, user: str | None = None, subject: str | None = None) -> list[Document]:
+        """The latest actions, newest first."""

@@ -13,6 +13,7 @@ from fleet.client import rank_view
 from fleet.model import layout
 from fleet.model.errors import DamagedCheckpointError, MissingObjectError
 from fleet.store.checkpoints import folder_details, manifests, restoring
+from fleet.store.objects.folder import Folder
 from fleet.store.objects.storage import open_storage
 from fleet.system.settings import absolute
 
@@ -44,7 +45,7 @@ class Checkpoint:
     @contextlib.contextmanager
     def as_directory(self) -> Iterator[str]:
         """The files as a local folder, to read. A download is deleted afterwards."""
-        if "://" in self.path:
+        if "://" in self.path or not isinstance(open_storage(self.path), Folder):
             with tempfile.TemporaryDirectory(prefix="checkpoint-") as folder:
                 yield self.to_directory(folder)
         else:

@@ -1,4 +1,4 @@
-"""Chooses this process's backend: the fleet at FLEET_REDIS_URL, a driver's worker, or the local fleet."""
+"""Chooses this process's backend: a server, the fleet at FLEET_REDIS_URL, a driver's worker, or the local fleet."""
 
 import atexit
 import os
@@ -10,6 +10,7 @@ from fleet.client import driver_backend
 from fleet.client.backend import Backend
 from fleet.client.direct.backend import DirectBackend
 from fleet.local.local_fleet import Shape
+from fleet.system import server_login
 from fleet.system.settings import Settings
 
 
@@ -32,6 +33,10 @@ _lock = threading.Lock()
 
 def current() -> Backend:
     """The backend that the settings now call for. It keeps a local fleet up until `close_all`."""
+    if login := server_login.current():
+        from fleet.client import server_backend
+
+        return server_backend.connect(login)
     chosen, settings = defaults(), Settings.load()
     if (socket := os.environ.get(driver_backend.SOCKET_VARIABLE)) and not (chosen.address or settings.redis_url):
         return driver_backend.connect(socket)
@@ -50,7 +55,7 @@ def defaults() -> Defaults:
 
 def configure(chosen: Defaults | None) -> None:
     global _defaults
-    _defaults = chosen
+    _defaults, server_login.address = chosen, chosen.address if chosen else None
 
 
 def configured() -> bool:

@@ -162,5 +162,6 @@ def _as_json(blobs: list[bytes], value: Any) -> object:
     if dataclasses.is_dataclass(value):
         return {TYPE_KEY: type(value).__name__, **{f.name: getattr(value, f.name) for f in dataclasses.fields(value)}}
     if hasattr(value, "model_dump"):
-        return value.model_dump(mode="json")
+        # A spec's dump leaves out `resume`, which is not stored.
+        return value.model_dump(mode="json") | ({"resume": True} if getattr(value, "resume", False) else {})
     raise TypeError(f"a {type(value).__name__} cannot be sent to the driver's worker")

@@ -13,9 +13,10 @@ STORAGE = ("AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
 """Jobs do get these, since ranks read datasets themselves."""
 
 _SERVICES = re.compile(
-    r"FLEET_((DRIVER_)?REDIS_URL|RESULT_BACKEND|CELERY_CONFIG|WEBHOOK_(URL|SECRET)|UI_TOKEN|FLOWER_AUTH)"
-    r"|FLOWER_(BASIC_AUTH|COOKIE_SECRET)"
-    r"|REDIS_(APP|SUBMITTER|WORKER|COORDINATOR|DRIVER|VIEWER|FLOWER|OPERATOR|REPLICA|SENTINEL|ADMIN)_PASSWORD(_OLD)?"
+    r"FLEET_((DRIVER_)?REDIS_URL|RESULT_BACKEND|CELERY_CONFIG|WEBHOOK_(URL|SECRET)|(UI_)?TOKEN|FLOWER_AUTH)"
+    r"|FLEET_PROXY_SECRET|FLOWER_(BASIC_AUTH|COOKIE_SECRET)"
+    r"|REDIS_(APP|SUBMITTER|WORKER|COORDINATOR|DRIVER|VIEWER|FLOWER|OPERATOR|SERVER|REPLICA|SENTINEL|ADMIN)"
+    r"_PASSWORD(_OLD)?"
 )
 _IN_URL = re.compile(r'(://[^\s:/"]*:)([^\s/"]+)(?=@(?!sha256:))|([?&]ssl_password=)([^\s&"\\]+)')
 _FOR_EVERY_JOB = re.compile(
@@ -42,7 +43,7 @@ _SETTING_VALUE = re.compile(
 _ISSUED_TOKEN = re.compile(
     r"(?<![A-Za-z0-9_-])(?:hf_[A-Za-z0-9]{30,}|gh[pousr]_[A-Za-z0-9]{36,}|github_pat_\w{50,}|glpat-[\w-]{20,}"
     r"|sk-(?:(?:proj|svcacct|ant|or)-[\w-]{40,}|[A-Za-z0-9]{32,})|xox[abprs]-\d[\w-]{20,}|AIza[\w-]{35}"
-    r"|pypi-AgE[\w-]{50,}|wandb_v1_\w{40,})|-----BEGIN [A-Z ]{0,40}PRIVATE KEY(?: BLOCK)?-----",
+    r"|pypi-AgE[\w-]{50,}|wandb_v1_\w{40,}|flt_[0-9a-f]{48})|-----BEGIN [A-Z ]{0,40}PRIVATE KEY(?: BLOCK)?-----",
     re.ASCII,
 )
 """The forms that services give their tokens, so that they can be recognised."""

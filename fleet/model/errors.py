@@ -29,7 +29,15 @@ class ExperimentError(SpecError):
 
 
 class UnavailableError(FleetError):
-    """Redis or the local fleet cannot be reached."""
+    """Redis, the server or the local fleet cannot be reached."""
+
+
+class SignInError(FleetError):
+    """A server does not know who is calling."""
+
+
+class NotAllowedError(FleetError):
+    """The caller's role does not allow this, or the job is another user's."""
 
 
 class JobNotFoundError(FleetError, LookupError):
@@ -123,3 +131,18 @@ class ControllerError(TrainingFailedError):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.controller_failure, self.args[0])
+
+
+SENT_BY_SERVER: dict[type[FleetError], int] = {
+    SpecError: 400,
+    SignInError: 401,
+    NotAllowedError: 403,
+    JobNotFoundError: 404,
+    MissingObjectError: 404,
+    DamagedCheckpointError: 409,
+    FormatError: 409,
+    StorageError: 424,
+    UnavailableError: 503,
+    FleetError: 409,
+}
+"""The errors that keep their type through a server, each before its base, with its HTTP status."""

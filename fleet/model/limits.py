@@ -60,6 +60,18 @@ STORY_LINES = 2_000
 UNARCHIVED_BYTES = 256 * MIB
 """Of one job's feeds, in Redis while storage is away. Beyond it, the log is dropped."""
 
+REQUEST_BYTES = 4 * MIB
+UPLOAD_BYTES = 1 * GIB
+"""Of a server's requests: a call, and a job with its code or one stored file."""
+REQUESTS_PER_S, REQUEST_BURST = 500, 2_000
+ACTIONS_PER_S, ACTION_BURST = 20, 500
+OPEN_REQUESTS = 512
+"""These are for each user of each server. An action is a request that the audit log records."""
+STRANGERS_PER_S, STRANGER_BURST = 20, 200
+"""Requests that come from no known user, for each address."""
+LONGEST_WAIT_S = 30.0
+AUDITED_ACTIONS = 200_000
+
 SOLO_WAIT_S = 30.0
 """How long rank 0 must be the only reporter before its results count without the other ranks'."""
 

@@ -20,11 +20,12 @@ from fleet.client.backend import Backend
 from fleet.client.display import trial_table
 from fleet.client.job import Job
 from fleet.model import layout, limits
-from fleet.model.errors import FleetError, JobNotFoundError, SpecError, StorageError, UnavailableError
+from fleet.model.errors import SENT_BY_SERVER, FleetError, SpecError, StorageError
 from fleet.model.records import JobRecord
 from fleet.server import queries, sweeps
 from fleet.server.auth import Access
 from fleet.server.middleware import STATIC, AccessMiddleware
+from fleet.store import users
 from fleet.store.documents import Document
 from fleet.store.jobs.history import is_sweep
 from fleet.system import terminal
@@ -33,24 +34,30 @@ JobId = Annotated[str, Query(alias="id", min_length=1, max_length=2 * limits.ID_
 Count = Annotated[int | None, Query(ge=0)]
 Starting = Callable[[], contextlib.AbstractContextManager[Backend]]
 
-_STATUSES = {JobNotFoundError: 404, SpecError: 400, UnavailableError: 503, StorageError: 503, FleetError: 409}
+_STATUSES = {StorageError: 503} | {kind: status for kind, status in SENT_BY_SERVER.items() if kind is not StorageError}
 _READING_S = 1.0
 _JOBS_A_PAGE = 50
 
 
 def create(fleet: Backend, starting: Starting, access: Access) -> ASGIApp:
     """`fleet` never starts a stopped local fleet. `starting` lends a backend that does."""
+    return AccessMiddleware(build(fleet, starting), access)
+
+
+def build(fleet: Backend, starting: Starting) -> FastAPI:
+    """The pages and their routes, with no check of who is asking."""
     app = FastAPI(openapi_url=None, docs_url=None, redoc_url=None, redirect_slashes=False)
     app.mount("/static", StaticFiles(directory=STATIC))
     for path in ("/", "/queue", "/nodes", "/job"):
         app.get(path)(_page)
     app.get("/healthz")(_alive)
+    app.get("/api/me")(_me)
     app.exception_handler(FleetError)(_explain)
     app.exception_handler(RequestValidationError)(_explain_query)
     _add_fleet_routes(app, fleet)
     _add_job_routes(app, fleet, starting)
     _add_sweep_routes(app, fleet)
-    return AccessMiddleware(app, access)
+    return app
 
 
 def _add_fleet_routes(app: FastAPI, fleet: Backend) -> None:
@@ -153,6 +160,12 @@ def _lines(rows: list[Document]) -> list[list[object]]:
 
 async def _page() -> Response:
     return HTMLResponse((STATIC / "index.html").read_bytes())
+
+
+async def _me() -> Response:
+    """Under `fleet ui` there are no users, and whoever has its token may do anything."""
+    caller = users.acting.get()
+    return _json({"user": caller and caller.name, "role": caller.role if caller else "admin"})
 
 
 async def _alive() -> Response:

@@ -63,11 +63,10 @@ class Access:
         """The reply to give in place of the page, or None to let the request through."""
         if self.loopback_name and not self._is_own_host(request.headers.get("host", "")):
             return Reply(403, "this server is on loopback, and answers only to localhost or its address")
-        follows_link = request.reads and request.headers.get("sec-fetch-dest", "") == "document"
-        if _is_cross_site(request) and not follows_link:
+        if is_from_another_site(request):
             return Reply(403, "requests from other sites are refused")
         token = parse_qs(request.query).get("token", [""])[0]
-        if self.generated and request.reads and request.path == "/" and _same(token, self.secret):
+        if self.generated and request.reads and request.path == "/" and same(token, self.secret):
             return Reply(303, "signed in", {"Location": "./", "Set-Cookie": self.cookie(request)})
         if not needs_login or self.has_secret(request) or self._has_cookie(request):
             return None
@@ -81,13 +80,11 @@ class Access:
     def has_secret(self, request: Request) -> bool:
         scheme, _, given = request.headers.get("authorization", "").partition(" ")
         wanted = basic(self.secret).replace("Basic", "basic", 1) if self.basic else f"bearer {self.secret}"
-        return _same(f"{scheme.lower()} {given.strip()}", wanted)
+        return same(f"{scheme.lower()} {given.strip()}", wanted)
 
     def cookie(self, request: Request) -> str:
         """A Set-Cookie header. It holds a signed date, not the secret: browsers send it to every port of the host."""
-        secure = "; Secure" if request.headers.get("origin", "").startswith("https://") else ""
-        value = self._signed(int(time.time()) + _LOGIN_S)
-        return f"{_cookie_name(request)}={value}; Max-Age={_LOGIN_S}; Path=/; HttpOnly; SameSite=Lax{secure}"
+        return set_cookie(request, self._signed(int(time.time()) + _LOGIN_S), _LOGIN_S)
 
     def _is_own_host(self, host: str) -> bool:
         """Another site can point its own name at loopback, but cannot change the name that the browser sends."""
@@ -95,10 +92,8 @@ class Access:
         return network.is_loopback(name) or name == str(self.loopback_name).lower()
 
     def _has_cookie(self, request: Request) -> bool:
-        found = re.search(
-            rf"(?:^|; *){_cookie_name(request)}=(([0-9]{{1,12}})\.\w+)", request.headers.get("cookie", "")
-        )
-        return found is not None and _same(found[1], self._signed(int(found[2]))) and int(found[2]) > time.time()
+        found = re.fullmatch(r"(([0-9]{1,12})\.\w+)", cookie_of(request))
+        return found is not None and same(found[1], self._signed(int(found[2]))) and int(found[2]) > time.time()
 
     def _signed(self, expiry: int) -> str:
         return f"{expiry}.{hmac.new(_encode(self.secret), b'fleet ui %d' % expiry, 'sha256').hexdigest()}"
@@ -109,8 +104,21 @@ def basic(login: str) -> str:
     return f"Basic {base64.b64encode(_encode(login)).decode()}"
 
 
-def _is_cross_site(request: Request) -> bool:
-    """Browsers send Sec-Fetch-Site only to loopback and over HTTPS, but Origin with every POST."""
+def set_cookie(request: Request, value: str, lifetime_s: int) -> str:
+    """A Set-Cookie header."""
+    secure = "; Secure" if request.headers.get("origin", "").startswith("https://") else ""
+    return f"{_cookie_name(request)}={value}; Max-Age={lifetime_s}; Path=/; HttpOnly; SameSite=Lax{secure}"
+
+
+def cookie_of(request: Request) -> str:
+    found = re.search(rf"(?:^|; *){_cookie_name(request)}=([\w.]+)", request.headers.get("cookie", ""))
+    return found[1] if found else ""
+
+
+def is_from_another_site(request: Request) -> bool:
+    """Following a link is allowed. Browsers send Sec-Fetch-* only to loopback or HTTPS, and Origin with a POST."""
+    if request.reads and request.headers.get("sec-fetch-dest", "") == "document":
+        return False
     if site := request.headers.get("sec-fetch-site", ""):
         return site not in ("same-origin", "none")
     origin = request.headers.get("origin", "")
@@ -123,7 +131,7 @@ def _cookie_name(request: Request) -> str:
     return f"fleet_ui_{port[1]}" if port else "fleet_ui"
 
 
-def _same(given: str, wanted: str) -> bool:
+def same(given: str, wanted: str) -> bool:
     """Compare digests, so that the time taken reveals neither the secret nor its length."""
     return hmac.compare_digest(hashlib.sha256(_encode(given)).digest(), hashlib.sha256(_encode(wanted)).digest())
 

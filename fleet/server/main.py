@@ -12,7 +12,7 @@ from fleet.model.errors import FleetError, SpecError, UnavailableError
 from fleet.server import app
 from fleet.server.auth import Access
 from fleet.store.redis.address import Address
-from fleet.system import files, logs, network
+from fleet.system import files, logs, network, server_login
 from fleet.system.settings import Settings
 
 _SHORTEST_TOKEN = 16
@@ -33,6 +33,8 @@ class _WatchedFleet(LocalFleet):
 
 
 def serve(host: str, port: int) -> None:
+    if login := server_login.current():
+        raise SpecError(f"this fleet's dashboard is at {login.url}; for the local fleet's, run `fleet logout` first")
     settings, token = Settings.load(), _take_token()
     if settings.redis_url:
         Address(settings.redis_url)  # A malformed one is an error now. A Redis that is away is only a banner.

@@ -34,6 +34,7 @@ REQUIRED: dict[str, Range] = {
     "threadpoolctl": ("3.5", None),
     "torch": ("2.7", "2.17"),
     "typer": ("0.16", None),
+    "urllib3": ("2", None),
     "xxhash": ("3.4.1", None),
 }
 OPTIONAL: dict[str, Range] = {

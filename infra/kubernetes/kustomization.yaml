@@ -9,6 +9,7 @@ resources:
   - coordinator.yaml
   - worker.yaml
   - oom.yaml
+  - server.yaml
   - ui.yaml
   - flower.yaml
   - network.yaml

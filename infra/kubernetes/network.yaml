@@ -1,5 +1,6 @@
 # Nothing reaches the fleet's pods but what is listed here. Outgoing traffic is not limited.
-# Another namespace is let in by a label: fleet/client for Redis, fleet/web for the pages, fleet/metrics for scraping.
+# Another namespace is let in by a label: fleet/client for Redis, fleet/web for the server and the pages,
+# and fleet/metrics for scraping.
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata:
@@ -51,9 +52,9 @@ metadata:
 spec:
   podSelector:
     matchExpressions:
-      - {key: app.kubernetes.io/name, operator: In, values: [fleet-ui, fleet-flower]}
+      - {key: app.kubernetes.io/name, operator: In, values: [fleet-server, fleet-ui, fleet-flower]}
   ingress:
     - from:
         - namespaceSelector:
             matchLabels: {fleet/web: "true"}
-      ports: [{port: 8265}, {port: 5555}]
+      ports: [{port: 8270}, {port: 8265}, {port: 5555}]

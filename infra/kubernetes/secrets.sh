@@ -15,7 +15,7 @@ mkdir fleet redis redis-tls
 
 # printf is built into the shell, so no password is ever in a command line.
 sentinels=redis-0.$domain:26379,redis-1.$domain:26379,redis-2.$domain:26379
-for user in submitter app worker coordinator flower operator replica sentinel admin; do
+for user in submitter app worker coordinator flower operator server replica sentinel admin; do
     password=$(openssl rand -hex 24)
     printf %s "$password" >"redis/REDIS_$(echo $user | tr '[:lower:]' '[:upper:]')_PASSWORD"
     case $user in replica | sentinel | admin) continue ;; esac

@@ -51,6 +51,8 @@ events="(+psubscribe &/$db.celeryev/*) (+llen +exists +del +pexpire ~celeryev.* 
 tidy="(+del +unlink ~fleet:record:* ~fleet:cursors:* ~fleet:log:* ~fleet:results:* ~fleet:profile:*)
     (+zadd +zrem ~fleet:jobs ~fleet:retired) (+sadd ~fleet:pools) (+hdel ~fleet:runs ~fleet:unarchived ~fleet:unbound)
     (+hset ~fleet:outbox)"
+audit="(+xadd ~fleet:audit)"
+users="(+hset +hsetnx +hdel ~fleet:users)"
 # Every key but Fleet's own, which begin with "fleet:" or "fleet.node.". A pattern cannot be negated as a whole.
 others="~[^f]* ~f ~f[^l]* ~fl ~fl[^e]* ~fle ~fle[^e]* ~flee ~flee[^t]* ~fleet[^:.]* ~fleet.[^n]*"
 # A Celery application that uses this Redis as its broker and its backend, with queues and workers of its own.
@@ -87,14 +89,15 @@ acl=$(
     # Nobody can log in as the default user. It keeps its rights because Redis replays the AOF's transactions with them.
     echo "user default off resetpass $everything"
     user submitter required "$read $submit $enqueue $results" "$discover"
-    user worker required "$read $submit $drive $work" "$discover"
+    user worker required "$read $submit $drive $work $audit" "$discover"
     user coordinator required "$read $lead" "$discover"
     # Only workers of 0.1.0 log in as this one, so it is needed until they have been upgraded.
     user driver optional "$read $submit $drive" "$discover"
     user app optional "$read $enqueue $celery" "$discover"
     user viewer optional "$read" "$discover"
     user flower optional "$read $control $events" "$discover"
-    user operator optional "$read $submit $enqueue $results $tidy $control" "$discover"
+    user operator optional "$read $submit $enqueue $results $tidy $control $users" "$discover"
+    user server optional "$read $submit $tidy $users $audit (+set +del ~fleet:session:*)" "$discover"
     user replica optional "+ping +psync +replconf" ""
     user sentinel optional "$connect +multi +exec +info +role +slaveof +replicaof +failover +config|rewrite
         +client|kill +script|kill +subscribe +publish &__sentinel__:hello" "$everything"

@@ -12,11 +12,11 @@ from fleet.store.redis.address import Address
 from fleet.system import settings
 
 ROOT = Path(__file__).parents[2]
-USERS = {"coordinator": "coordinator", "worker": "worker", "ui": "submitter", "flower": "flower"}
+USERS = {"coordinator": "coordinator", "worker": "worker", "server": "server", "ui": "submitter", "flower": "flower"}
 LONG_UPLOAD_S = 10**12 / 5e6
 """A checkpoint of 1 TB, to storage that takes 5 MB a second."""
 # Where each command reads those of its variables that are not in Settings.
-_READERS = {"ui": "fleet/server/main.py", "flower": "fleet/cli/viewers.py"}
+_READERS = {"server": "fleet/server/api/main.py", "ui": "fleet/server/main.py", "flower": "fleet/cli/viewers.py"}
 
 
 def accepted(command, variables):

@@ -14,7 +14,7 @@ from tests.harness.servers import Redis
 SHIPPED = Path(__file__).parents[2] / "infra/redis"
 USERS = (
     "submitter", "worker", "coordinator", "driver", "app", "viewer", "flower", "operator",
-    "replica", "sentinel", "admin",
+    "server", "replica", "sentinel", "admin",
 )  # fmt: skip
 PASSWORDS = {user: f"canary-{user}-p@ss/word" for user in USERS}
 

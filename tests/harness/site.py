@@ -42,7 +42,7 @@ class Host:
     def __init__(self, site, name):
         self.name, self.folder, self.wrapper, self.command = name, site.folder / name, [], FLEET
         self.etc, self.state = self.folder / "etc", self.folder / "state"
-        self.ports = {"coordinator": free_port(), "worker": free_port()}
+        self.ports = {"coordinator": free_port(), "worker": free_port(), "server": free_port()}
         self.services, self._site = {}, site
         shutil.copytree(SHIPPED, self.etc / "redis")
         shutil.copytree(site.redis.authority.folder, self.etc / "tls")
@@ -54,7 +54,7 @@ class Host:
 
     def start(self, role):
         variables = dict(line.split("=", 1) for line in (self.etc / f"{role}.env").read_text().splitlines())
-        options = ["--name", self.name, "--cpus", 2] * (role == "worker")
+        options = {"worker": ["--name", self.name, "--cpus", 2], "server": ["--port", self.ports[role]]}.get(role, [])
         environment = {**os.environ, "TMPDIR": self._site._temporary, **variables}
         service = Process(
             [*self.wrapper, *self.command, role, *options], self.folder / f"{role}.log", environment, self.folder

@@ -17,7 +17,9 @@ from tests.harness import cli, reported, run, script, until
 from tests.harness.jobs import PRELUDE
 from tests.manual.pages import PAGES, ROOT, blocks, commands
 
-ELSEWHERE = re.compile(r"^fleet (ui|flower|coordinator|worker)\b|deepspeed|horovod|--gpus-per-worker|nlp_example")
+ELSEWHERE = re.compile(
+    r"^fleet (ui|flower|coordinator|worker|server|login|users|audit)\b|deepspeed|horovod|--gpus-per-worker|nlp_example"
+)
 
 TRAIN = """
     import os, sys, time

@@ -4,10 +4,9 @@ import re
 import shlex
 
 import pytest
-import typer.main
 
-from fleet.cli import application
 from tests.manual.pages import PAGES, ROOT, blocks, commands
+from tests.public.surface import every_command
 
 FOLDERS = "fleet|workers|tests|examples|infra|benchmarks|scripts|docs"
 
@@ -51,11 +50,12 @@ def test_what_contributing_names_is_in_the_files_that_it_names_beside_it():
 
 
 def test_every_command_and_option_that_is_named_exists():
-    known = typer.main.get_command(application()).commands
+    known = every_command()
     checked = 0
     for page in PAGES:
         for line in (*commands(page), *re.findall(r"`(fleet [a-z][^`]*)`", prose(ROOT / page))):
             _, name, *words = shlex.split(re.split(r" -- | \S+\.py| \| |\$\(", line)[0])
+            name = next((f"{name} {word}" for word in words[:1] if f"{name} {word}" in known), name)
             assert name in known, (page, line)
             flags = {flag for option in known[name].params for flag in (*option.opts, *option.secondary_opts)}
             assert set(re.findall(r"(?<![\w-])--[a-z-]+", " ".join(words))) <= {*flags, "--help"}, (page, line)

@@ -155,7 +155,9 @@ def test_fleet_takes_each_command_and_variable_and_listens_where_it_is_probed(na
     options = accepted(executed(command, variables, tmp_path), variables)
     assert options["host"] in (pod_ip, any_ip)
     assert options["port"] == ports(name)["http"]
-    paths = {"ui": ["/healthz"] * 3, "flower": ["/healthcheck"] * 3}.get(name, ["/healthz", "/healthz", "/readyz"])
+    paths = {"server": ["/healthz"] * 3, "ui": ["/healthz"] * 3, "flower": ["/healthcheck"] * 3}.get(
+        name, ["/healthz", "/healthz", "/readyz"]
+    )
     probes = [container[f"{kind}Probe"]["httpGet"] for kind in ("startup", "liveness", "readiness")]
     assert probes == [{"path": path, "port": "http"} for path in paths]
     assert variables.get({"ui": "FLEET_UI_TOKEN", "flower": "FLEET_FLOWER_AUTH"}.get(name, "FLEET_STORAGE"))
@@ -240,6 +242,7 @@ def test_services_budgets_and_policies_fit_the_pods_that_they_select():
         "redis": sorted([*USERS, "redis"]),
         "worker": ["worker"],
         "coordinator": [],
+        "server": [],
         "ui": [],
         "flower": [],
     }

@@ -2,6 +2,7 @@
 
 import contextlib
 import http.client
+import os
 import re
 import shutil
 import site as python_site
@@ -176,6 +177,21 @@ def test_coordinator_failover(follow):
     site.run("Fix", "a")
     assert waiting.wait(60) == "succeeded"
     finishes(job, attempts=1)
+
+
+def test_the_server_is_down_and_its_users_are_gone(follow, tmp_path):
+    site = follow("server-down").start()
+    server, url = site.hosts["a"].start("server"), f"http://127.0.0.1:{site.hosts['a'].ports['server']}"
+    ada = {**os.environ, "FLEET_URL": url, "FLEET_TOKEN": cli("users", "add", "ada").stdout}
+    (tmp_path / "users.json").write_text(cli("users", "export").stdout)
+    server.kill()
+    assert "cannot reach the server" in cli("jobs", env=ada, code=1).stderr
+    assert "ada" in site.run("Check")
+    site.redis.client.delete(keys.USERS)
+    site.run("Restart it")
+    until(lambda: "has no users" in cli("jobs", env=ada, code=1).stderr)
+    site.run("The users are gone", USERS=tmp_path / "users.json")
+    cli("jobs", env=ada)
 
 
 def test_redis_down_full_and_lost(follow):

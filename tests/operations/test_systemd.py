@@ -34,7 +34,9 @@ def test_systemd_has_nothing_to_say_of_the_units(tmp_path):
     assert "KilMode" in complaints("KilMode=mixed")[1]
 
 
-@pytest.mark.parametrize(("service", "port"), {"coordinator": 9400, "worker": 9401, "ui": 8265, "flower": 5555}.items())
+@pytest.mark.parametrize(
+    ("service", "port"), {"coordinator": 9400, "worker": 9401, "server": 8270, "ui": 8265, "flower": 5555}.items()
+)
 def test_fleet_takes_each_units_command_and_every_variable_in_its_example(service, port):
     parts = dict(part.split("\n", 1) for part in (FOLDER / "fleet.env.example").read_text().split("# --- ")[1:])
     of_unit = dict(line.split("=", 1) for line in values(service, "Environment"))
@@ -42,7 +44,7 @@ def test_fleet_takes_each_units_command_and_every_variable_in_its_example(servic
         variables = of_unit | dict(re.findall(line, parts["storage"] + parts[service], re.MULTILINE))
         (command,) = values(service, "ExecStart")
         options = accepted(
-            shlex.split(command.replace("$WORKER_OPTIONS", variables.get("WORKER_OPTIONS", ""))), variables
+            shlex.split(re.sub(r"\$(\w+)", lambda found, given=variables: given.get(found[1], ""), command)), variables
         )
         assert (options["host"], options["port"]) == (host or options["host"], port)
     assert values(service, "EnvironmentFile") == [f"/etc/fleet/{service}.env"]

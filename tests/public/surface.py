@@ -104,8 +104,15 @@ def _signature(function):
     return re.sub(r" at 0x\w+", "", str(whole.replace(parameters=bare, return_annotation=whole.empty)))
 
 
+def every_command():
+    """By name. One in a group has a name such as `users add`."""
+    top = typer.main.get_command(application()).commands
+    groups = {name: command.commands for name, command in top.items() if hasattr(command, "commands")}
+    return top | {f"{group} {name}": each for group, commands in groups.items() for name, each in commands.items()}
+
+
 def _commands():
-    for name, command in typer.main.get_command(application()).commands.items():
+    for name, command in every_command().items():
         yield " ".join(["$ fleet", name, *(each.name for each in command.params if each.param_type_name == "argument")])
         for option in command.params:
             if option.param_type_name == "option" and not option.hidden:

@@ -4,8 +4,11 @@ import functools
 import json
 import time
 from dataclasses import replace
+from typing import Any
 
+from fleet.client.backend import Backend
 from fleet.client.direct.backend import DirectBackend
+from fleet.client.direct.guard import Guard
 from fleet.client.driver_backend import JournalPage
 from fleet.model import codec, layout
 from fleet.model.effects import Effect, Launch, Log, Verdict
@@ -13,6 +16,8 @@ from fleet.model.errors import FleetError, FormatError, UnavailableError
 from fleet.model.events import Amended, Lent, Troubled
 from fleet.model.jobs import Job, Steering
 from fleet.model.spec import JobSpec, Sweep
+from fleet.model.users import Caller
+from fleet.store import users
 from fleet.store.documents import Document
 from fleet.store.feeds import journal
 from fleet.store.jobs import inbox, runs
@@ -41,6 +46,13 @@ class DriverOperations(DirectBackend):
         self._waiting_tokens: set[str] = set()
         """The attempts whose reports, read since the last step, are waiting for a verdict."""
         self._attempts: dict[str, attempt_stream.Messages] = {}
+
+    def call(self, method: str, arguments: dict[str, Any]) -> Any:
+        """On a fleet that has users, a job acts as its owner with the role `user`, even if that owner is an admin."""
+        if not (hasattr(Backend, method) and users.exist(self._redis)):
+            return getattr(self, method)(**arguments)
+        users.acting.set(Caller(self.user(), "user", f"job {self._job_id}"))  # Each connection has its own thread.
+        return getattr(Guard(self), method)(**arguments)
 
     def user(self) -> str | None:
         """What a job submits belongs to that job's owner, and not to the account that runs the worker."""

@@ -22,7 +22,7 @@ from fleet.client.backend import Backend, PackedJob
 from fleet.client.driver_backend import TYPE_KEY, DriverBackend
 from fleet.model import codec
 from fleet.model.effects import Effect
-from fleet.model.errors import FleetError, SpecError
+from fleet.model.errors import FleetError, NotAllowedError, SpecError
 from fleet.model.events import Prioritized, Requested, TraceAsked
 from fleet.model.provenance import Provenance
 from fleet.model.run_inputs import RunInputs
@@ -33,6 +33,8 @@ from workers.attempt.listener import Listener
 
 _METHODS = {name for name in dir(DriverBackend) if not name.startswith("_")}
 _OPERATORS_METHODS = {"drain", "undrain", "forget", "set_project", "add_pool"}
+_USERS_METHODS = {"add_user", "remove_user", "set_role", "replace_token"}
+"""With these, a job could get a token, and so go on acting for its owner after it has ended."""
 _RANKS_METHODS = {name for name in dir(Backend) if not name.startswith("_")} - _OPERATORS_METHODS
 _UNION_MEMBERS = {kind.__name__: kind for kind in (*typing.get_args(Effect), Requested, Prioritized, TraceAsked)}
 """The dataclasses that a parameter's annotation does not single out."""
@@ -78,9 +80,11 @@ class DriverSocket:
             method, arguments = _parse(call, blobs)
             if not (self._ctx.is_driver or method in _RANKS_METHODS):
                 raise FleetError(f"a rank may submit, read and steer jobs, but may not call {method}")
+            if method in _USERS_METHODS:
+                raise NotAllowedError(f"a job may not call {method}")
             assert self._operations
             with self._operations.using():
-                return pickle.dumps((True, getattr(self._operations, method)(**arguments)))
+                return pickle.dumps((True, self._operations.call(method, arguments)))
         except FleetError as error:
             return pickle.dumps((False, error))
         except Exception as error:

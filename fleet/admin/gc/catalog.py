@@ -28,14 +28,18 @@ class JobCatalog:
         self.history = History(redis, lambda: storage)
         self.unreadable: list[str] = []
 
-    def named(self, given: Iterable[str]) -> list[Document]:
-        """The jobs' records. Each text must be a finished job's id, or a name that only one job has ever had."""
+    def named(self, given: Iterable[str], owner: str | None = None) -> list[Document]:
+        """The jobs' records. Each text must be a finished job's id, or a name that only one job has ever had.
+
+        If any of `owner`'s jobs has the name, only those count.
+        """
         found: dict[str, Document] = {}
         for text in given:
             record = self.record(text)
             if record is None:
                 matches = [each for each in self.jobs if names.of(each) == text]
                 matches = matches or [each for each in self.folders.values() if each and names.of(each) == text]
+                matches = [each for each in matches if owner and each.get("owner") == owner] or matches
                 if not matches:
                     raise JobNotFoundError(f"there is no job {text!r}, so nothing was removed")
                 if len(matches) > 1:

@@ -4,14 +4,11 @@ import os
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import cast
 
-from fleet.admin.gc import removal
-from fleet.admin.gc.catalog import JobCatalog
+from fleet.admin.gc import requests
 from fleet.admin.resume_check.history import Attempt, History
 from fleet.client import connection
 from fleet.client.backend import PackedJob
-from fleet.client.direct.backend import as_direct
 from fleet.client.display import console
 from fleet.client.follow import Update, follow
 from fleet.client.job import Job
@@ -23,7 +20,6 @@ from fleet.model.resume_drill import ResumeDrill
 from fleet.store.checkpoints import folder_details, selection
 from fleet.store.documents import Document
 from fleet.store.objects.storage import open_storage
-from fleet.store.redis import keys
 
 _WAIT_SHOWN_AFTER_S = 3.0
 _PROGRESS_EVERY_S = 30.0
@@ -88,15 +84,11 @@ def run(packed: PackedJob, drill: ResumeDrill, label: str) -> Run:
 def remove(runs: Sequence[Run]) -> list[str]:
     """Remove the jobs as `fleet rm` would. Returns the ids of those that are left, as all are without the right."""
     try:
-        backend = as_direct(connection.current())
-        with backend.using() as redis:
-            backend._address.require(redis, "remove jobs", "DEL", keys.record("job"))
-            plan = removal.jobs(JobCatalog(redis, backend.storage()), [cast(Document, each.record) for each in runs])
-            plan.execute()
+        items = requests.send(requests.Cleanup("jobs", [each.id for each in runs]))
     except FleetError as error:
         console.say(f"the check's jobs could not be removed: {error}")
         return [each.id for each in runs]
-    return [str(item.job) for item in plan.items if item.outcome != "removed"]
+    return [item["job"] for item in items if item["outcome"] != "removed"]
 
 
 class _Progress:

@@ -8,6 +8,7 @@ from fleet.client.direct.redis_connection import RedisConnection
 from fleet.model import events, resources
 from fleet.model.errors import SpecError, UnavailableError
 from fleet.model.nodes import Closure
+from fleet.model.spec import parse_spec
 from fleet.store import node_closures, policies
 from fleet.store.documents import Document
 from fleet.store.redis import keys
@@ -44,13 +45,19 @@ def forget(connection: RedisConnection, name: str) -> str | None:
 
 
 def set_project(connection: RedisConnection, name: str, pool: str, changes: ProjectChanges) -> None:
+    parse_spec({"command": ["-"], "project": name, "pool": pool})
+    amounts_given = (each for each in (*changes.quota.values(), *changes.limit.values()) if each is not None)
+    if not (all(0 <= each < 1e15 for each in amounts_given) and (changes.weight is None or 0 < changes.weight < 1e9)):
+        raise SpecError("a weight should be above 0, and a quota or a limit 0 or more")
+    if not changes.quota.keys() <= {resources.CPU, resources.GPU}:
+        raise SpecError("a quota is for CPU or GPU")
     with connection.using() as redis:
         policies.check_pool(redis, pool)
         stored = redis.hget(keys.PROJECTS, f"{pool}/{name}")
         terms: Document = {"name": name, "pool": pool, "weight": 1.0, "quota": {}, "limit": {}}
         terms |= json.loads(stored or "{}")
-        terms["weight"] = changes["weight"] or terms["weight"]
-        for key, amounts in (("quota", changes["quota"]), ("limit", changes["limit"])):
+        terms["weight"] = changes.weight or terms["weight"]
+        for key, amounts in (("quota", changes.quota), ("limit", changes.limit)):
             for resource, amount in amounts.items():
                 terms[key].pop(resource, None)
                 terms[key] |= {} if amount is None else resources.to_units({resource: amount}) or {resource: 0}
@@ -59,6 +66,12 @@ def set_project(connection: RedisConnection, name: str, pool: str, changes: Proj
                 raise SpecError(f"the quota of {resource} would be above its limit")
         policies.set_project(redis, connection.storage(), terms)
         _await_coordinator(redis)
+
+
+def add_pool(connection: RedisConnection, name: str) -> None:
+    parse_spec({"command": ["-"], "pool": name})
+    with connection.using() as redis:
+        policies.add_pool(redis, connection.storage(), name)
 
 
 def _change(

@@ -13,8 +13,8 @@ from typing import TYPE_CHECKING, Any, cast
 
 from fleet.client import backend as api
 from fleet.client.direct import log_pages, queue
-from fleet.client.direct.redis_connection import RedisConnection
 from fleet.client.direct.subscriptions import Subscriptions
+from fleet.client.direct.team import TeamCalls
 from fleet.model import layout
 from fleet.model.errors import (
     FleetError,
@@ -27,12 +27,14 @@ from fleet.model.errors import (
 from fleet.model.job_query import JobQuery
 from fleet.model.layout import Feed
 from fleet.model.records import JobRecord, NodeRecord
-from fleet.store import policies
+from fleet.store import policies, users
 from fleet.store.documents import Document
+from fleet.store.jobs import lookup
 from fleet.store.jobs.history import FINISHED, History
 from fleet.store.objects.storage import open_storage
 from fleet.store.redis import keys
 from fleet.store.tasks import waiting
+from fleet.system import server_login
 from fleet.system.polling import wait_until
 from fleet.system.settings import Settings
 
@@ -44,7 +46,7 @@ _ARCHIVE_WAIT_S = 10.0
 _subscriptions = Subscriptions()
 
 
-class DirectBackend(RedisConnection):
+class DirectBackend(TeamCalls):
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
         # A History remembers its listings of storage, so that reading a feed page by page lists it only once.
@@ -69,6 +71,8 @@ class DirectBackend(RedisConnection):
             return bool(redis and redis.exists(keys.LEADER))
 
     def user(self) -> str | None:
+        if caller := users.acting.get():
+            return caller.name
         try:
             return os.fsencode(getpass.getuser()).decode(errors="replace")
         except (KeyError, OSError):  # A container may run as a user who has no name.
@@ -116,7 +120,7 @@ class DirectBackend(RedisConnection):
     def find(self, id_or_name: str) -> str:
         with self.using(start=False) as redis:
             try:
-                return self._histories(redis, None).find(id_or_name)
+                return lookup.find(self._histories(redis, None), id_or_name)
             except (JobNotFoundError, UnavailableError):
                 return self._record(redis, id_or_name)["id"]
 
@@ -242,8 +246,9 @@ class DirectBackend(RedisConnection):
             return policies.pools(redis) if redis else ["default"]
 
     def add_pool(self, name: str) -> None:
-        with self.using() as redis:
-            policies.add_pool(redis, self.storage(), name)
+        from fleet.client.direct import administration
+
+        administration.add_pool(self, name)
 
     def nodes(self) -> list[NodeRecord]:
         with self.history() as history:
@@ -277,5 +282,10 @@ class DirectBackend(RedisConnection):
 def as_direct(backend: api.Backend) -> DirectBackend:
     """For the tools whose job is Redis or storage itself."""
     if not isinstance(backend, DirectBackend):
+        if login := server_login.current():
+            raise FleetError(
+                f"this needs the fleet's Redis, and does not work through the server at {login.url}; unset FLEET_URL "
+                "and set FLEET_REDIS_URL or, for the local fleet, run `fleet logout`"
+            )
         raise FleetError("this needs the fleet's Redis; run it outside any job, with FLEET_REDIS_URL set")
     return backend

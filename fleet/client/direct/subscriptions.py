@@ -1,14 +1,14 @@
 """Waking followers through pub/sub. A subscription lasts from one call to the next, so no news falls between them."""
 
-import contextlib
+import resource
 import threading
 import time
 from typing import Any
 
 from fleet.store.redis import keys
 
-_MOST = 128
-"""Each holds a connection, and a process may have as few as 256 open files. Followers beyond these poll."""
+_MOST = 4_096
+"""Each holds a connection, so they also get only half of the process's open files. Followers beyond these poll."""
 _IDLE_S = 60.0
 
 
@@ -43,20 +43,26 @@ class Subscriptions:
         except BaseException:
             self.close(follower)
             raise
-        subscription.idle_since = time.monotonic()
+        finally:
+            with self._lock:
+                subscription.idle_since = time.monotonic()
+                if self._open.get(follower) is not subscription:
+                    pubsub.close()
 
     def close(self, follower: str) -> None:
-        with self._lock, contextlib.suppress(KeyError):
-            self._open.pop(follower).pubsub.close()
+        """One that is being waited on is closed by the thread that waits."""
+        with self._lock:
+            if (subscription := self._open.pop(follower, None)) and subscription.idle_since is not None:
+                subscription.pubsub.close()
 
     def _take(self, redis: Any, follower: str) -> tuple[_Subscription | None, bool]:
         with self._lock:
             if subscription := self._open.get(follower):
-                subscription.idle_since = None
-                return subscription, False
+                is_free, subscription.idle_since = subscription.idle_since is not None, None
+                return subscription if is_free else None, False
             for other, each in list(self._open.items()):
                 if each.idle_since and time.monotonic() - each.idle_since > _IDLE_S:
                     self.close(other)
-            if len(self._open) >= _MOST:
+            if len(self._open) >= min(_MOST, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 2):
                 return None, False
             return self._open.setdefault(follower, _Subscription(redis)), True

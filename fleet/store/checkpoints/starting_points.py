@@ -11,6 +11,7 @@ from fleet.model.errors import FleetError, JobNotFoundError, MissingObjectError,
 from fleet.store.checkpoints import manifests, selection
 from fleet.store.documents import DamagedError, Document
 from fleet.store.feeds import journal
+from fleet.store.jobs import lookup
 from fleet.store.jobs.history import History, is_sweep, runs_of
 from fleet.store.objects.storage import Storage, open_storage
 from fleet.store.redis import keys
@@ -83,7 +84,7 @@ def postponed(redis: Any, storage: Storage, given: str) -> str | None:
 
 def _of_job(history: History, name: str) -> Document:
     try:
-        record = history.record(history.find(name))
+        record = history.record(lookup.find(history, name))
     except JobNotFoundError:
         raise JobNotFoundError(
             "no job has that id or name, and no folder was found there (on the queue, a folder must be an absolute "

@@ -85,15 +85,15 @@ class History:
     """With `redis=None`, it reads storage alone: that of a stopped fleet, or a run's own."""
 
     def __init__(self, redis: Any | None, storage: Callable[[], Storage]) -> None:
-        self._redis = redis
-        self._storage = storage
+        self.redis = redis
+        self.storage = storage
         self._feeds = segments.Reader(redis, storage)
 
     def record(self, job_id: str) -> Document:
-        if self._redis is not None and (data := self._redis.get(keys.record(job_id))):
+        if self.redis is not None and (data := self.redis.get(keys.record(job_id))):
             return documents.parse(data, f"the record of job {job_id}")
-        if job_id and (record := stored_record(self._storage(), layout.segment(job_id))):
-            if self._redis is not None and record["state"] not in FINISHED:
+        if job_id and (record := stored_record(self.storage(), layout.segment(job_id))):
+            if self.redis is not None and record["state"] not in FINISHED:
                 record["reason"] = "Redis does not have this job, so that is only its last state; see `fleet recover`"
             return record
         raise JobNotFoundError(f"there is no job {job_id!r}; `fleet jobs --all` lists them")
@@ -103,9 +103,9 @@ class History:
 
         Redis is asked first, so that a live job is found while storage is down.
         """
-        if self._redis is not None and self._redis.exists(keys.record(id_or_name)):
+        if self.redis is not None and self.redis.exists(keys.record(id_or_name)):
             return id_or_name
-        if self._redis is None and id_or_name and stored_record(self._storage(), layout.segment(id_or_name)):
+        if self.redis is None and id_or_name and stored_record(self.storage(), layout.segment(id_or_name)):
             return id_or_name
         if found := _newest_named(self.records(), id_or_name):
             return found
@@ -121,7 +121,7 @@ class History:
 
     def _candidates(self, name: str) -> Iterator[Iterable[Document | None]]:
         """Batches of records that may have this name and that `records` does not return, cheapest to read first."""
-        storage, redis = self._storage(), self._redis
+        storage, redis = self.storage(), self.redis
         if redis is None:
             yield _marked_unfinished(storage)
         yield from ([stored_record(storage, folder)] for folder in names.indexed(storage, layout.JOB_NAMES, name))
@@ -134,7 +134,7 @@ class History:
 
     def _readable_record(self, folder: str) -> Document | None:
         with contextlib.suppress(FormatError):
-            return stored_record(self._storage(), folder)
+            return stored_record(self.storage(), folder)
         return None
 
     def trial_roots(self, sweep: Document, runs: Iterable[str]) -> dict[str, str]:
@@ -151,38 +151,38 @@ class History:
 
     def records(self, *, everything: bool = False) -> list[Document]:
         """Jobs' records, oldest first and without trials: the unfinished and recent ones, or all with `everything`."""
-        if self._redis is None and not everything and self._storage().keys_after(layout.HISTORY, "", 1):
+        if self.redis is None and not everything and self.storage().keys_after(layout.HISTORY, "", 1):
             return self.newest(limits.RECENT_JOBS)[0][::-1]
-        found = [] if self._redis is None else _records_in_redis(self._redis, self._redis.zrange(keys.JOBS, 0, -1))
-        if self._redis is None or everything:
-            folders = set(self._storage().children("jobs")) - {layout.segment(record["id"]) for record in found}
-            found += [record for record in stored_records(self._storage(), folders) if not is_trial(record)]
+        found = [] if self.redis is None else _records_in_redis(self.redis, self.redis.zrange(keys.JOBS, 0, -1))
+        if self.redis is None or everything:
+            folders = set(self.storage().children("jobs")) - {layout.segment(record["id"]) for record in found}
+            found += [record for record in stored_records(self.storage(), folders) if not is_trial(record)]
         return sorted(found, key=lambda record: record["submitted_at"])
 
     def newest(self, count: int, before: str | None = None) -> tuple[list[Document], str | None]:
         """One page of jobs, newest first and without trials, and the cursor of the next page if there is one."""
         known = self._unlisted(count + 1, before)
         try:
-            listed = self._storage().keys_after(layout.HISTORY, before or "", count + 1)
+            listed = self.storage().keys_after(layout.HISTORY, before or "", count + 1)
         except StorageError:
             if len(known) <= count and (before or not known):
                 raise
             listed = []  # While storage is down, show the jobs that Redis has.
         sort_keys = sorted(key for key in {*known, *listed} if key > (before or ""))
         absent = [key for key in sort_keys[:count] if key not in known]
-        stored = in_parallel(lambda key: stored_record(self._storage(), names.folder(key)), absent)
+        stored = in_parallel(lambda key: stored_record(self.storage(), names.folder(key)), absent)
         found = {**known, **dict(zip(absent, stored, strict=True))}
         cursor = sort_keys[count - 1] if len(sort_keys) > count else None
         return list(filter(None, map(found.get, sort_keys[:count]))), cursor
 
     def _unlisted(self, count: int, before: str | None) -> dict[str, Document]:
         """Records that storage's list of finished jobs may lack, each under the key that it will have in that list."""
-        if self._redis is None:
-            records = _marked_unfinished(self._storage())
+        if self.redis is None:
+            records = _marked_unfinished(self.storage())
         else:
             latest = layout.listed_at(before) + 2e-6 if before else "+inf"
-            ids = self._redis.zrevrangebyscore(keys.JOBS, latest, "-inf", 0, count + _SAME_MOMENT)
-            records = _records_in_redis(self._redis, ids)
+            ids = self.redis.zrevrangebyscore(keys.JOBS, latest, "-inf", 0, count + _SAME_MOMENT)
+            records = _records_in_redis(self.redis, ids)
         return {layout.listing(record["id"], record["submitted_at"]).partition("/")[2]: record for record in records}
 
     def page(self, job_id: str, feed: Feed, cursor: int) -> list[segments.Entry]:
@@ -204,19 +204,19 @@ class History:
 
     def summary(self, job_id: str, feed: Feed) -> Document:
         """The feed's summary, brought up to date. If Redis has the whole feed, this works while storage is down."""
-        whole = self._redis is not None and self._redis.xrange(keys.feed(feed, job_id), "0-1", "0-1")
-        summary = summaries.empty(feed) if whole else summaries.load(self._storage(), job_id, feed)
+        whole = self.redis is not None and self.redis.xrange(keys.feed(feed, job_id), "0-1", "0-1")
+        summary = summaries.empty(feed) if whole else summaries.load(self.storage(), job_id, feed)
         summaries.add(summary, self.entries(job_id, feed, summary["cursor"], summaries.listing_start(summary)))
         return summary
 
     def entries_before(self, job_id: str, before: int | None, rank: int | None = None) -> Iterator[segments.Entry]:
         """A log's entries, newest first. With `rank`, compacted segments that lack that rank may be skipped."""
-        for entry in segments.recent(self._redis, job_id, "log", before):
+        for entry in segments.recent(self.redis, job_id, "log", before):
             yield entry
             before = entry[0]
         if before == 1:
             return
-        storage = self._storage()
+        storage = self.storage()
         summary = summaries.load(storage, job_id, "log")
         remaining = [*summary["segments"], *segments.segments(storage, job_id, "log", summaries.listing_start(summary))]
         while remaining:
@@ -233,5 +233,5 @@ class History:
             before = first
 
     def nodes(self) -> list[Document]:
-        stored = [] if self._redis is None else self._redis.hvals(keys.NODES)
+        stored = [] if self.redis is None else self.redis.hvals(keys.NODES)
         return sorted(map(json.loads, stored), key=lambda node: node["info"]["name"])

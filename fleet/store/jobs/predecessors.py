@@ -6,6 +6,7 @@ from fleet.model import layout
 from fleet.model.errors import JobNotFoundError, SpecError
 from fleet.model.spec import JobSpec
 from fleet.store.documents import Document
+from fleet.store.jobs import lookup
 from fleet.store.jobs.history import History, is_sweep
 from fleet.store.objects.storage import Storage
 
@@ -27,7 +28,7 @@ def look_up(redis: Any, storage: Storage, spec: JobSpec) -> Found:
 
     def record(key: str, name: str) -> Document:
         try:
-            return history.record(history.find(name))
+            return history.record(lookup.find(history, name))
         except JobNotFoundError as error:
             raise SpecError(f"{key}: {error}") from None
 

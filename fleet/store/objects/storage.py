@@ -9,6 +9,7 @@ from typing import Protocol
 from fleet.model.errors import SpecError, StorageError
 from fleet.store.objects.folder import Folder
 from fleet.store.objects.listing import Leftover, Stat
+from fleet.system import server_login
 
 
 class Storage(Protocol):
@@ -72,8 +73,20 @@ class Storage(Protocol):
         """Check the permissions that Fleet needs beyond writing, reading and deleting an object."""
 
 
-@functools.lru_cache(maxsize=64)
 def open_storage(url: str) -> Storage:
+    """A client of a server goes through it for what it serves, except for a folder that this machine has too."""
+    if (login := server_login.current()) and not os.path.isdir(url):
+        from fleet.store.objects import roots, served
+        from fleet.system import server_requests
+
+        server = server_requests.connect(login)
+        if roots.containing(server.session["roots"], url):
+            return served.Served(server, url)
+    return _open_directly(url)
+
+
+@functools.lru_cache(maxsize=64)
+def _open_directly(url: str) -> Storage:
     if url.startswith("s3://"):
         from fleet.store.objects.s3 import Bucket
 

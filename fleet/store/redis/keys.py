@@ -39,6 +39,8 @@ UNCOMPACTED = "fleet:unbound"  # hash: feed/job -> bytes archived since its last
 REVOKED = "fleet:revoked"  # sorted set: ids that have been cancelled and have no finished job yet, by time
 OUTBOX = "fleet:outbox"  # hash: finished job whose Celery task lacks its result -> whether the job is archived
 REPLIES = "fleet:replies"  # hash: digest of a queue message that made no job -> what its Celery task is owed
+USERS = "fleet:users"  # hash: name -> role, and the digest of the token
+AUDIT = "fleet:audit"  # stream: the latest actions of named users and their jobs
 WEBHOOKS = "fleet:webhooks"  # stream: finished jobs that have not been sent to the webhook yet
 
 
@@ -47,6 +49,11 @@ def queue_list(queue: str, step: int) -> str:
 
 
 SUBMIT_LISTS = [queue_list(SUBMIT_QUEUE, step) for step in PRIORITY_STEPS]
+
+
+def session(digest: str) -> str:
+    """String with a lifetime: the user and the token that a browser signed in with."""
+    return f"fleet:session:{digest}"
 
 
 def record(job_id: str) -> str:

@@ -1,0 +1,31 @@
+"""Receives a large request into a temporary file, so that a slow client holds no memory."""
+
+import contextlib
+import tempfile
+from collections.abc import AsyncIterator
+from typing import IO
+
+import anyio
+from fastapi import Request
+
+from fleet.model.errors import UnavailableError
+from fleet.model.limits import MIB
+
+_IN_MEMORY = 8 * MIB
+_large = anyio.Semaphore(2)
+"""Storing a body reads it into memory, so only this many large ones are stored at once."""
+
+
+@contextlib.asynccontextmanager
+async def received(request: Request) -> AsyncIterator[IO[bytes]]:
+    with tempfile.SpooledTemporaryFile(_IN_MEMORY) as file:
+        try:
+            async for chunk in request.stream():
+                file.write(chunk)
+            file.flush()
+        except OSError as error:
+            raise UnavailableError(f"the server cannot keep the upload in its temporary folder: {error}") from None
+        is_large = file.tell() > _IN_MEMORY
+        file.seek(0)
+        async with _large if is_large else contextlib.nullcontext():
+            yield file

@@ -1,0 +1,148 @@
+"""The routes to storage. Every role may read within the roots, and a user may write the few files that clients do."""
+
+import hashlib
+import json
+import re
+from collections.abc import Callable, Iterator
+from typing import IO, Annotated
+from urllib.parse import unquote
+
+from fastapi import FastAPI, Query, Request, Response
+from fastapi.responses import StreamingResponse
+from starlette.concurrency import run_in_threadpool
+
+from fleet.client.direct import guard
+from fleet.client.direct.backend import DirectBackend
+from fleet.model import layout, limits
+from fleet.model.errors import NotAllowedError, SpecError, StorageError
+from fleet.server.api import bodies, calls
+from fleet.store.objects.listing import Stat
+from fleet.store.objects.roots import Roots
+from fleet.store.objects.storage import Storage, open_storage
+
+Location = Annotated[str, Query(description="A file's whole path or s3:// address.")]
+Offset = Annotated[int | None, Query(ge=0, le=2**62)]
+
+_PIECE_BYTES = 8 * limits.MIB
+_BINARY = "application/octet-stream"
+_BY_DIGEST = re.compile(r"blobs/([0-9a-f]{64})|packs/([0-9a-f]{64})\.zip")
+_OF_A_SWEEP = re.compile(rf"(.*)/jobs/(sweep-[0-9a-f]{{10}})/(definition\.pkl|{re.escape(layout.SWEEP_INDEX)})")
+_METADATA = re.compile(rf"(.*)/checkpoints/{layout.CHECKPOINT_ID.pattern}/[^/]+/{re.escape(layout.METADATA_FILE)}")
+
+
+class Listings:
+    def __init__(self, roots: Callable[[], Roots]) -> None:
+        self._roots = roots
+
+    def exists(self, location: str) -> bool:
+        storage, key = self.locate(location)
+        return bool(key) and storage.exists(key)
+
+    def stat(self, location: str) -> Stat:
+        storage, key = self.locate_file(location)
+        return storage.stat(key)
+
+    def keys(self, location: str) -> list[str]:
+        storage, folder = self.locate(location)
+        return storage.keys(folder)
+
+    def keys_after(self, location: str, after: str, count: int) -> list[str]:
+        storage, folder = self.locate(location)
+        return storage.keys_after(folder, after, count)
+
+    def describe_folder(self, location: str) -> dict[str, Stat]:
+        storage, folder = self.locate(location)
+        return storage.describe_folder(folder)
+
+    def children(self, location: str) -> list[str]:
+        storage, folder = self.locate(location)
+        return storage.children(folder)
+
+    def locate(self, location: str) -> tuple[Storage, str]:
+        root, key = self._roots().split(location)
+        return open_storage(root), key
+
+    def locate_file(self, location: str) -> tuple[Storage, str]:
+        storage, key = self.locate(location)
+        if not key:
+            raise SpecError(f"{location} is a folder")
+        return storage, key
+
+
+def add(app: FastAPI, backend: DirectBackend, guarded: guard.Guard, roots: Callable[[], Roots]) -> None:
+    listings = Listings(roots)
+    for name in ("exists", "stat", "keys", "keys_after", "describe_folder", "children"):
+        calls.add(app, f"files/{name}", getattr(Listings, name), getattr(listings, name))
+
+    @app.get("/v1/files", response_class=StreamingResponse)
+    def read_file(request: Request, location: Location, start: Offset = None, stop: Offset = None) -> Response:
+        """A file's bytes, or those from `start` up to `stop`. X-Fleet-Size is the whole file's size. Needs: viewer."""
+        storage, key = listings.locate_file(location)
+        size = storage.stat(key).size
+        if size <= _PIECE_BYTES:
+            data = storage.get(key)
+            return Response(data[start:stop], media_type=_BINARY, headers={"X-Fleet-Size": str(len(data))})
+        span = range(size)[start:stop]
+        headers = {"X-Fleet-Size": str(size), "Content-Length": str(len(span))}
+        pieces = _pieces(storage, key, span, size, request.state.check_sign_in)
+        return StreamingResponse(pieces, media_type=_BINARY, headers=headers)
+
+    @app.put("/v1/files", status_code=204)
+    async def write_file(request: Request, location: Location) -> None:
+        """Store a blob or a pack under its SHA-256, or your own sweep's or checkpoint's metadata. Needs: user."""
+        guard.caller().require("user", "store files")
+        async with bodies.received(request) as body:
+            await run_in_threadpool(write, location, body)
+
+    def write(location: str, body: IO[bytes]) -> None:
+        (storage, key), data = listings.locate_file(location), body.read()
+        if storage.url == roots().fleet_storage and (named := _BY_DIGEST.fullmatch(key)):
+            if hashlib.sha256(data).hexdigest() != (named[1] or named[2]):
+                raise SpecError(f"what was sent for {key} has another SHA-256")
+            storage.put(key, data)
+            return
+        with guarded.recording("write", location):
+            _require_own(backend, location, data)
+            storage.put(key, data)
+
+
+def _pieces(
+    storage: Storage, key: str, span: range, size: int, check_sign_in: Callable[[], None]
+) -> Iterator[memoryview]:
+    """After an error the answer ends short, and the client asks for the rest."""
+    for start in range(span.start, span.stop, _PIECE_BYTES):
+        check_sign_in()
+        yield _read(storage, key, range(start, min(start + _PIECE_BYTES, span.stop)), size)
+
+
+def _read(storage: Storage, key: str, span: range, size: int) -> memoryview:
+    piece = bytearray()
+    if not storage.read_span(key, span, size, lambda data, _: piece.extend(data)):
+        raise StorageError(f"{key} was replaced while it was being read")
+    return memoryview(piece)
+
+
+def _require_own(backend: DirectBackend, location: str, data: bytes) -> None:
+    if match := _OF_A_SWEEP.fullmatch(location):
+        job_id, home, field, place = match[2], match[1], "home", match[1]
+    elif match := _METADATA.fullmatch(location):
+        # A trial's root is a folder in its sweep's home, and a restored trial has its predecessor's.
+        job_id, home, field, place = unquote(match[2]), match[1].rpartition("/jobs/")[0] or match[1], "root", match[1]
+    elif location.endswith(f"/{layout.SWEEP_INDEX}"):
+        place = location.rpartition("/")[0]
+        job_id, home, field = _last_run(data), place, "root"
+    else:
+        raise NotAllowedError(f"{location} is not among the files that a client may write through a server")
+    record = backend.get(job_id, home)
+    guard.caller().require_owner(record.get("owner"), f"job {job_id}")
+    if dict(record)[field] != place:
+        raise NotAllowedError(f"{location} is not one of the files of job {job_id}")
+
+
+def _last_run(index: bytes) -> str:
+    try:
+        if layout.is_id(job_id := json.loads(index)["runs"][-1]):
+            return str(job_id)
+    except (LookupError, RecursionError, TypeError, ValueError):
+        pass
+    raise SpecError(f"{layout.SWEEP_INDEX} lists the jobs that have run a sweep")

@@ -1,0 +1,93 @@
+"""Starting the server."""
+
+import contextlib
+import os
+import socket
+import ssl
+from collections.abc import Sequence
+
+import uvicorn
+
+from fleet.client.direct.backend import DirectBackend
+from fleet.model.errors import FleetError, SpecError
+from fleet.model.users import Role
+from fleet.server.api import app
+from fleet.server.api.identity import TrustedProxy
+from fleet.store.objects.storage import open_storage
+from fleet.system import logs, network, server_login
+from fleet.system.settings import Settings, absolute
+
+_SHORTEST_SECRET = 16
+_IDLE_CONNECTION_S = 75
+"""Longer than proxies usually keep one, so that they do not send a request on one that is being closed."""
+
+
+def serve(
+    host: str,
+    port: int,
+    *,
+    certificate: str | None,
+    key: str | None,
+    behind_proxy: bool,
+    user_header: str | None,
+    default_role: Role | None,
+    other_roots: Sequence[str],
+) -> None:
+    server_login.ignore()
+    settings = Settings.load()
+    settings.required_redis_url()
+    logs.configure(service="server")
+    roots = [open_storage(absolute(root)).url for root in other_roots]
+    config = uvicorn.Config(
+        app.create(DirectBackend(settings), roots, _trusted_proxy(user_header, default_role)),
+        log_config=None,
+        access_log=False,
+        server_header=False,
+        ws="none",
+        lifespan="off",
+        proxy_headers=False,
+        ssl_certfile=certificate,
+        ssl_keyfile=key,
+        timeout_keep_alive=_IDLE_CONNECTION_S,
+        timeout_graceful_shutdown=5,
+    )
+    if key and not certificate:
+        raise SpecError("--tls-key goes with --tls-cert")
+    try:
+        config.load()
+    except (OSError, ssl.SSLError) as error:
+        raise SpecError(f"cannot use the certificate {certificate} and its key: {error}") from None
+    listener = _listen(host, port, is_private=bool(certificate) or behind_proxy)
+    shown = f"[{host}]" if ":" in host else host
+    print(f"the server is at {'https' if certificate else 'http'}://{shown}:{listener.getsockname()[1]}", flush=True)
+    with contextlib.suppress(KeyboardInterrupt):
+        uvicorn.Server(config).run([listener])
+
+
+def _listen(host: str, port: int, *, is_private: bool) -> socket.socket:
+    try:
+        family, _, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        if not (is_private or network.is_loopback(str(address[0]))):
+            raise SpecError(
+                f"other machines can reach {host}, and would send their tokens in the clear; give --tls-cert and "
+                "--tls-key, or --behind-proxy if a proxy does TLS"
+            )
+        listener = socket.create_server(address, family=family, backlog=2048)
+    except (OSError, UnicodeError) as error:
+        raise FleetError(f"cannot listen on {host!r}, port {port}: {error}; choose another --host or --port") from None
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # Connections inherit it.
+    return listener
+
+
+def _trusted_proxy(header: str | None, default_role: Role | None) -> TrustedProxy | None:
+    if header is None:
+        if default_role:
+            raise SpecError("--default-role goes with --user-header")
+        return None
+    secret = os.environ.get("FLEET_PROXY_SECRET", "").strip()
+    if len(secret) < _SHORTEST_SECRET:
+        raise SpecError(
+            f"--user-header needs FLEET_PROXY_SECRET, of {_SHORTEST_SECRET} or more characters, which the proxy sends "
+            "as X-Fleet-Proxy-Secret; `openssl rand -hex 24` makes one"
+        )
+    return TrustedProxy(header.lower(), secret, default_role)
