@@ -79,8 +79,8 @@ def test_a_named_run_is_continued_and_another_job_starts_from_it(team, tmp_path)
     )
     run(source, **named)
     with pytest.raises(SpecError, match="--resume"):
-        start(source, **named)
-    assert run(source, resume=True, **named).result().metrics == {"n": 2}
+        start(source, params={"lr": 1}, **named)
+    assert run(source, params={"lr": 1}, resume=True, **named).result().metrics == {"n": 2}
     assert run(source, start_from=tmp_path.name).result().metrics == {"n": 3}
     assert run(source, start_from=f"{team.runs}/{tmp_path.name}").result().metrics == {"n": 3}
 

@@ -182,7 +182,11 @@ class DirectBackend(TeamCalls):
             if redis is not None:
                 _subscriptions.wait(redis, cursor.follower, job_id, wait_s)
             history = self._histories(redis, None)
-            record = self._record(redis, job_id)
+            try:
+                record = self._record(redis, job_id)
+            except JobNotFoundError:
+                self.unfollow(cursor.follower)
+                raise
             if redis is None and self.local and record["state"] not in FINISHED:
                 raise UnavailableError(self.local.why_stopped())
             rows, entries = {}, {}
