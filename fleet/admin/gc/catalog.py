@@ -1,6 +1,5 @@
 """Looks up the jobs that a deletion concerns, and the unfinished jobs that may need their files."""
 
-import contextlib
 import functools
 import re
 from collections.abc import Iterable
@@ -11,11 +10,10 @@ from fleet.model.errors import FleetError, FormatError, JobNotFoundError, SpecEr
 from fleet.store import documents
 from fleet.store.checkpoints import deletion_notices
 from fleet.store.documents import Document
-from fleet.store.jobs import names
+from fleet.store.jobs import names, unfinished
 from fleet.store.jobs.history import FINISHED, History, is_sweep, is_trial, redis_records, stored_record
 from fleet.store.objects.storage import Storage, open_storage
 from fleet.store.objects.transfers import in_parallel
-from fleet.store.redis import keys
 
 _SWEEP = re.compile(r"sweep-[0-9a-f]{10}")
 
@@ -62,10 +60,7 @@ class JobCatalog:
         return "" if ours else f"it was stored in {record['storage']}, where its record still points"
 
     def record(self, job_id: str) -> Document | None:
-        with contextlib.suppress(JobNotFoundError, UnicodeError):
-            record = self.history.record(job_id)
-            return record if record["id"] == job_id else None  # Some disks ignore case.
-        return None
+        return unfinished.current(self.history, job_id)
 
     @functools.cached_property
     def folders(self) -> dict[str, Document | None]:
@@ -92,15 +87,8 @@ class JobCatalog:
 
     def unfinished(self, related: Iterable[Document] = ()) -> list[Document]:
         """The jobs that are unfinished now, and other fleets' jobs that continue the named runs of `related`."""
-        found = self._in_redis(self.redis.sunion(keys.LIVE, keys.ACTIVE) if self.redis else ())
-        marks = {key.rpartition("/")[2] for key in self.storage.keys(layout.UNFINISHED)}
-        folders = [(self.storage, name) for name in marks - set(map(layout.segment, found))]
-        for home in {each["home"] for each in related if each["home"] == each["root"] and not is_sweep(each)}:
-            folders += [(open_storage(home), name) for name in open_storage(home).children("jobs")]
-        stored = in_parallel(lambda at: stored_record(*at), folders)
-        # Storage lags behind Redis, and a run's own storage behind the fleet's.
-        found |= {r["id"]: self.record(r["id"]) or r for r in stored if r and r["state"] not in FINISHED}
-        return [record for record in found.values() if record["state"] not in FINISHED]
+        homes = {each["home"] for each in related if each["home"] == each["root"] and not is_sweep(each)}
+        return unfinished.records(self.history, homes)
 
     @functools.cached_property
     def restorers(self) -> dict[str, list[str]]:

@@ -8,18 +8,16 @@ import contextlib
 import json
 import os
 import re
-import threading
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator
 
 from fleet.model import layout, references
-from fleet.model.errors import StorageError
-from fleet.store import documents
+from fleet.store import documents, leases
 from fleet.store.documents import Document
 from fleet.store.objects.storage import Storage
 
 FOLDER = "notices"
-LEASE_S = 60.0
+LEASE_S = leases.LEASE_S
 """A notice that has not been renewed for this long was left by a command that died."""
 
 _EVER = "ever"
@@ -62,6 +60,11 @@ def needed_locations(record: Document) -> list[str]:
     return found + ([location(layout.split_start(spec["start_from"])[0])] if spec.get("start_from") else [])
 
 
+def needed_by(records: Iterable[Document]) -> list[tuple[str, str]]:
+    """Each location that these jobs need, with the job's id."""
+    return [(place, record["id"]) for record in records for place in needed_locations(record)]
+
+
 def blobs(record: Document) -> tuple[set[str], set[str]]:
     """The keys of all the blobs that a job's spec names, and of those among them that are pickles."""
     spec = record["spec"] or {}
@@ -81,32 +84,9 @@ def blobs_within(pickled: bytes) -> set[str]:
 def announce(storage: Storage, places: Collection[str]) -> Iterator[Callable[[], None]]:
     """Store a notice and keep renewing it. Yields a check to call before each deletion, which raises if it lapsed."""
     key, data = f"{FOLDER}/{os.urandom(8).hex()}.json", json.dumps({"version": 1, "places": list(places)}).encode()
-    renewed, lapsed, over = time.time(), threading.Event(), threading.Event()
-
-    def check() -> None:
-        if time.time() - renewed > LEASE_S / 2:
-            lapsed.set()
-        if lapsed.is_set():
-            raise StorageError(f"lost touch with {storage.url}, so it is not safe to go on; run the command again")
-
-    def renew() -> None:
-        nonlocal renewed
-        while not over.wait(LEASE_S / 10):
-            with contextlib.suppress(StorageError):
-                began = time.time()
-                storage.put(key, data)
-                check()
-                renewed = began
-
-    storage.put_all({f"{FOLDER}/{_EVER}": b"", key: data})
-    (renewer := threading.Thread(target=renew, daemon=True)).start()
-    try:
+    storage.put(f"{FOLDER}/{_EVER}", b"")
+    with leases.renewed(storage, key, data, LEASE_S) as check:
         yield check
-    finally:
-        over.set()
-        renewer.join()
-        with contextlib.suppress(StorageError):
-            storage.delete(key)
 
 
 def wait_for_deletions(storage: Storage, job_id: str, wanted: Callable[[], Iterable[str]]) -> bool:
