@@ -100,6 +100,10 @@ class Bucket:
     def copy(self, source: str, target: str) -> None:
         s3_uploads.copy(self._api, self._key(source), self._key(target))
 
+    def copy_from(self, other: "Bucket", source: str, target: str) -> None:
+        """Copy an object of another prefix or bucket. A process reaches all buckets at one server."""
+        s3_uploads.copy(self._api, other._key(source), self._key(target), other._api)
+
     def exists(self, key: str) -> bool:
         try:
             self._api.head(self._key(key))

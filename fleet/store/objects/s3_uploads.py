@@ -39,8 +39,9 @@ def upload(api: Api, key: str, size: int, read: Reader) -> None:
         _in_parts(api, key, split(size, PART_BYTES), send_part)
 
 
-def copy(api: Api, source: str, target: str) -> None:
-    size, origin = api.head(source)["ContentLength"], {"Bucket": api.bucket, "Key": source}
+def copy(api: Api, source: str, target: str, source_api: Api | None = None) -> None:
+    source_api = source_api or api
+    size, origin = source_api.head(source)["ContentLength"], {"Bucket": source_api.bucket, "Key": source}
 
     def copy_part(upload_args: dict[str, Any], part: range) -> str:
         span = f"bytes={part.start}-{part.stop - 1}"
