@@ -10,11 +10,16 @@ __version__ = VERSION
 __all__ = [
     "FleetError",
     "Job",
+    "Model",
+    "add_model",
     "compare",
     "find_jobs",
     "get_job",
+    "get_model",
     "init",
     "is_initialized",
+    "list_models",
+    "remove_model",
     "rerun",
     "shutdown",
     "submit",
@@ -25,6 +30,7 @@ if TYPE_CHECKING:
     from fleet.client.api import init, is_initialized, shutdown
     from fleet.client.comparison import compare
     from fleet.client.job import Job, get_job
+    from fleet.client.models import Model, add_model, get_model, list_models, remove_model
     from fleet.client.search import find_jobs, usage
     from fleet.launch.reruns import rerun
     from fleet.launch.submitting import submit
@@ -38,6 +44,7 @@ else:
         "find_jobs": "client.search",
         "usage": "client.search",
         "get_job": "client.job",
+        **dict.fromkeys(("Model", "add_model", "get_model", "list_models", "remove_model"), "client.models"),
         "rerun": "launch.reruns",
         "submit": "launch.submitting",
     }

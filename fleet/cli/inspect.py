@@ -24,8 +24,8 @@ from fleet.cli.common import (
 )
 from fleet.client import connection, metric_rows, views
 from fleet.client.log_lines import LogView
-from fleet.model import layout, limits
-from fleet.model.errors import FleetError, SpecError
+from fleet.model import layout, limits, model_names
+from fleet.model.errors import FleetError, JobNotFoundError, SpecError
 from fleet.model.metrics import by_name
 from fleet.profiling import analysis
 from fleet.system import terminal
@@ -151,15 +151,35 @@ def download(
     folder: Annotated[Path | None, typer.Argument(metavar="[FOLDER]", help="Default: one named after the job.")] = None,
     checkpoint: Annotated[str, typer.Option(metavar="WHICH", help="latest, best, or a checkpoint's id.")] = "latest",
 ) -> None:
-    """Copy a job's checkpoint and output files here."""
-    job = fleet.get_job(job_id)
+    """Copy a job's checkpoint and output files here, or a model's files, given NAME@VERSION."""
     try:
+        if model_names.match(job_id) and _download_model(job_id, folder, checkpoint):
+            return
+        job = fleet.get_job(job_id)
         made = job.download(folder or layout.segment(job.id), checkpoint)
     except OSError as error:
         raise FleetError(f"cannot write {error.filename}: {error.strerror}") from None
     if not made:
         raise FleetError(f"job {job.id} has no checkpoints and no outputs")
     print(*made, sep="\n")
+
+
+def _download_model(reference: str, folder: Path | None, checkpoint: str) -> bool:
+    """Returns False if there is no such model, and a job has that name."""
+    from fleet.client import models
+
+    if (model := models.find(reference)) is None:
+        try:
+            fleet.get_job(reference)
+        except JobNotFoundError:
+            raise FleetError(model_names.missing(reference)) from None
+        return False
+    if checkpoint != "latest":
+        raise SpecError("a model is one checkpoint, so leave out --checkpoint")
+    # `--start-from` would take a folder that is named NAME@VERSION in place of the model.
+    folder = folder or Path(f"{layout.segment(model.name)}-v{model.version}")
+    print(model.checkpoint.to_directory(folder / "checkpoint"))
+    return True
 
 
 def _print_metrics(read_rows: Callable[[], Iterable[dict[str, Any]]]) -> None:

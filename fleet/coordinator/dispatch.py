@@ -17,8 +17,9 @@ from fleet.model import commands, events, layout
 from fleet.model.checkpoints import Clashes, Contents
 from fleet.model.errors import StorageError
 from fleet.store import node_closures
-from fleet.store.checkpoints import manifests, part_lists, publishing
+from fleet.store.checkpoints import deletion_notices, manifests, part_lists, publishing
 from fleet.store.jobs import inbox
+from fleet.store.models import holds
 from fleet.store.objects.storage import Storage, open_storage
 from fleet.store.objects.transfers import Transfer, in_parallel
 from fleet.store.redis import broker, keys
@@ -150,6 +151,9 @@ class Dispatcher:
                 return answer(error, intact=True)
             if flaws[-1]:
                 return answer(f"it has been altered, so it is kept: {flaws[-1]}", True, checkpoint_id)
+            with contextlib.suppress(StorageError):  # A copy that loses its source fails, and harms nothing.
+                if holds.held(self._storage)(deletion_notices.checkpoint_location(checkpoint_id)):
+                    return answer("a model is being copied from it", intact=True)
             if not self._retry(lambda: self._redis.exists(keys.deletion_mark(checkpoint_id))):
                 return answer("Redis has lost the decision to delete it", intact=True)
         return answer(self._try(command, sent_at, lambda root: manifests.discard(root, checkpoint_id)))

@@ -12,6 +12,7 @@ from fleet.store.checkpoints import deletion_notices
 from fleet.store.documents import Document
 from fleet.store.jobs import job_files
 from fleet.store.jobs.history import FINISHED, is_sweep
+from fleet.store.models import removing
 from fleet.store.objects.listing import Leftover
 from fleet.store.objects.storage import Storage, open_storage
 from fleet.store.objects.transfers import in_parallel
@@ -32,6 +33,8 @@ def plan(catalog: JobCatalog, before: float) -> Plan:
         items.append(
             Item("notice", None, layout.join(storage.url, key), size, [], [functools.partial(storage.delete, key)])
         )
+    for left in removing.abandoned(storage, before):
+        items.append(Item("model", None, layout.join(storage.url, left.key), left.size, left.places, [left.delete]))
     users = _BlobUsers(catalog)
     if catalog.unreadable:
         reason = f"no blob or folder is removed while a job cannot be read: {catalog.unreadable[0]}"

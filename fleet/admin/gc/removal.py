@@ -20,6 +20,7 @@ from fleet.store.feeds import journal
 from fleet.store.jobs import job_files
 from fleet.store.jobs.history import FINAL_RECORD, is_sweep, is_trial, runs_of
 from fleet.store.jobs.job_files import StoredCheckpoint
+from fleet.store.models import holds
 from fleet.store.objects.storage import open_storage
 from fleet.store.objects.transfers import in_parallel
 from fleet.store.redis import keys
@@ -100,12 +101,14 @@ class Plan:
         """Skip the items that a job needs at this moment."""
         ids = {item.job for item in self.to_remove}
         unfinished = self.catalog.unfinished(record for record in self.records if record["id"] in ids) if ids else []
-        wanted = [(place, record["id"]) for record in unfinished for place in deletion_notices.needed_locations(record)]
-        needed = deletion_notices.LocationOwners([*wanted, *self.blob_users().items()])
+        needed = deletion_notices.LocationOwners([*deletion_notices.needed_by(unfinished), *self.blob_users().items()])
+        is_held = holds.held(self.catalog.storage)
         for item in self.to_remove:
             if item.steps and (user := next(filter(None, map(needed.owner, item.places)), None)):
                 unfinished_note = "" if item.kind == "blob" else ", and has not finished"
                 item.leave("skipped", f"job {user} needs it{unfinished_note}")
+            elif item.steps and any(map(is_held, item.places)):
+                item.leave("skipped", "a model is being copied from it")
             _skip_if_blocked(item)
 
 

@@ -1,4 +1,4 @@
-"""Turning `start_from` into one checkpoint's path. It may name a job, a run's or a sweep's folder, or a checkpoint."""
+"""Turning `start_from` into one checkpoint's path. It may name a job, a model, a run's folder or a checkpoint."""
 
 import contextlib
 import json
@@ -6,13 +6,14 @@ import re
 from typing import Any, Literal
 from urllib.parse import unquote
 
-from fleet.model import layout
+from fleet.model import layout, model_names
 from fleet.model.errors import FleetError, JobNotFoundError, MissingObjectError, SpecError, StorageError
 from fleet.store.checkpoints import manifests, selection
 from fleet.store.documents import DamagedError, Document
 from fleet.store.feeds import journal
 from fleet.store.jobs import lookup
 from fleet.store.jobs.history import History, is_sweep, runs_of
+from fleet.store.models import versions
 from fleet.store.objects.storage import Storage, open_storage
 from fleet.store.redis import keys
 
@@ -32,7 +33,7 @@ def resolve(redis: Any, storage: Storage, given: str) -> str:
             found = _at_path(redis, source, which)
             if isinstance(found, str):
                 return found
-        elif path := _by_checkpoint_id(history, given):
+        elif path := versions.path_of(storage, given) or _by_checkpoint_id(history, given):
             return path
         else:
             found = _of_job(history, source)
@@ -69,7 +70,7 @@ def postponed(redis: Any, storage: Storage, given: str) -> str | None:
     source, which = layout.split_start(given)
     if "://" in source or source.startswith("/"):
         return None if not which and manifests.locate(source) and manifests.exists(source) else given
-    if layout.maker(given):
+    if layout.maker(given) or versions.path_of(storage, given):
         return None
     try:
         record = _of_job(History(redis, lambda: storage), source)
@@ -86,6 +87,10 @@ def _of_job(history: History, name: str) -> Document:
     try:
         record = history.record(lookup.find(history, name))
     except JobNotFoundError:
+        if model_names.match(name):
+            raise JobNotFoundError(
+                "no job has that name, and a model is given as NAME@VERSION, as `fleet models list` shows it"
+            ) from None
         raise JobNotFoundError(
             "no job has that id or name, and no folder was found there (on the queue, a folder must be an absolute "
             "path); `fleet jobs --all` lists the jobs"

@@ -1,0 +1,1 @@
+"""Named models: copies of checkpoints that belong to no job."""
