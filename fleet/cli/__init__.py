@@ -18,6 +18,7 @@ _MODULES = {
     "check_resume": "check-resume",
     "inspect": "status nodes logs metrics trials checkpoints download",
     "history": "jobs compare diff usage",
+    "models": "models",
     "profile": "profile",
     "control": "wait cancel pause resume",
     "recover": "recover",

@@ -23,6 +23,7 @@ SEARCHED_CHARS = 1_000
 """A search looks at this much of a job's command, and of its params."""
 COMPARED_JOBS = 50
 CATALOG_METRICS = 64
+MODEL_NAME_CHARS = 100
 TAGS = 50
 TAG_KEY_CHARS = 100
 TAG_VALUE_CHARS = 500

@@ -120,6 +120,15 @@ def test_the_pages_on_watching_and_steering():
     job.cancel()
 
 
+def test_the_page_on_named_models():
+    run("save({'accuracy': 1}, {'w': 'pretrained'})", name="pretrain", checkpoint_score="accuracy")
+    script("from fleet import train\nprint('from', open(train.get_checkpoint().path + '/w').read())", "finetune.py")
+    assert "from pretrained" in typed("docs/models.md")
+    assert Path("resnet-v1/checkpoint/w").read_text() == "pretrained"
+    exec(blocks("docs/models.md", "python")[0], names := {})
+    assert (str(names["model"]), fleet.list_models()) == ("resnet@2", [])
+
+
 def test_the_page_on_replacing_a_rank():
     cli("up", "--cpus", 4)
     assert typed("docs/recovery.md").count("has its state from its peers") == 2

@@ -25,7 +25,7 @@ def routes(job, storage):
     of_job, file = {"job_id": job}, {"location": f"{storage}/jobs/{job}/submitted.json"}
     reads = {
         **{key: {} for key in ("session", "has_leader", "jobs", "storage_url", "queue", "demand", "projects")},
-        **{key: {} for key in ("pools", "nodes", "jobs_by_node", "users")},
+        **{key: {} for key in ("pools", "nodes", "jobs_by_node", "users", "models")},
         **dict.fromkeys(("get", "patch", "is_live", "results_summary", "why"), of_job),
         **{key: {**of_job, "rank": None, "lines": 5} for key in ("log_page", "log_tail")},
         **dict.fromkeys(("files/exists", "files/stat", "files/keys", "files/describe_folder", "files/children"), file),
@@ -47,6 +47,8 @@ def routes(job, storage):
         "submit": ("user", b"{}\n"),
         "request": ("owner", {"request": {**of_job, "priority": 1}}),
         "cleanup": ("user", {"request": {"what": "jobs", "before": 1}}),
+        "add_model": ("user", {"name": "absent", "start_from": job, "request_id": "r", "wait_s": 30}),
+        "remove_model": ("user", {"reference": "absent@1", "request_id": "r"}),
         "set_project": ("admin", {"name": "p", "pool": "default", "changes": [2, {}, {}]}),
         "add_pool": ("admin", {"name": "default"}),
         "drain": ("admin", {"node": "absent", "reason": "", "deadline_s": None}),

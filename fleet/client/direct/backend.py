@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, cast
 
 from fleet.client import backend as api
 from fleet.client.direct import log_pages, queue
+from fleet.client.direct.models import DirectModelCalls
 from fleet.client.direct.subscriptions import Subscriptions
 from fleet.client.direct.team import TeamCalls
 from fleet.model import layout
@@ -46,7 +47,7 @@ _ARCHIVE_WAIT_S = 10.0
 _subscriptions = Subscriptions()
 
 
-class DirectBackend(TeamCalls):
+class DirectBackend(TeamCalls, DirectModelCalls):
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
         # A History remembers its listings of storage, so that reading a feed page by page lists it only once.
