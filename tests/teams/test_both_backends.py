@@ -6,6 +6,7 @@ import os
 import shutil
 from pathlib import Path
 
+import pandas
 import pytest
 
 import fleet
@@ -47,15 +48,27 @@ def test_a_job_is_followed_steered_and_read(tmp_path):
         fleet.get_job("absent")
 
 
-def test_fit_takes_a_dataset_and_gives_back_a_value_or_the_ranks_own_error():
-    def total():
-        return sum(int(batch["id"].sum()) for batch in train.get_dataset_shard("train").iter_batches(batch_size=7))
+def total():
+    return sum(int(batch["id"].sum()) for batch in train.get_dataset_shard("train").iter_batches(batch_size=7))
 
+
+def test_fit_takes_a_dataset_and_gives_back_a_value_or_the_ranks_own_error():
     rows = data.from_items([{"id": number} for number in range(100)])
     assert train.DataParallelTrainer(total, datasets={"train": rows}).fit().return_value == 4950
     with pytest.raises(train.WorkerGroupError) as failed:
         train.DataParallelTrainer(lambda: {}["absent"]).fit()
     assert isinstance(failed.value.worker_failures[0], KeyError)
+
+
+@pytest.mark.parametrize("kind", ["parquet", "csv"])
+def test_a_dataset_in_the_bucket_is_listed_and_read(team, s3_server, tmp_path, kind):
+    folder = f"{team.cluster.storage}/data/{tmp_path.name}"
+    for part in range(2):
+        getattr(pandas.DataFrame({"id": range(50 * part, 50 * part + 50)}), f"to_{kind}")("part", index=False)
+        s3_server.client.upload_file("part", s3_server.bucket, f"{folder.split('/', 3)[3]}/{part}.{kind}")
+    rows = getattr(data, f"read_{kind}")(folder)
+    assert [row["id"] for row in rows.take(100)] == list(range(100))
+    assert train.DataParallelTrainer(total, datasets={"train": rows}).fit().return_value == 4950
 
 
 @pytest.mark.parametrize("is_named", [False, True])

@@ -8,10 +8,11 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, TypeVar, cast
 
 from fleet.data.formats.cache import Data, cached
 from fleet.model.errors import DataError, MissingObjectError, StorageError
+from fleet.store.objects.storage import served
 from fleet.store.objects.transfers import Transfer
 from fleet.system.settings import Settings
 
@@ -127,7 +128,8 @@ def request(url: str, action: Callable[["Bucket", str], T], scanning: bool = Tru
     name, _, key = url.removeprefix("s3://").partition("/")
     if not name:
         raise DataError(f"{url} names no bucket; write s3://bucket/prefix")
-    bucket, transfer = Bucket(f"s3://{name}"), Transfer(_SCAN_RETRY_S, lambda _: None)
+    bucket = cast(Bucket, served(url, f"s3://{name}") or Bucket(f"s3://{name}"))
+    transfer = Transfer(_SCAN_RETRY_S, lambda _: None)
     if not scanning and "FLEET_JOB_ID" in os.environ:
         timeout_s = Settings.load().storage_timeout_s
         transfer = Transfer(timeout_s, lambda error: warnings.warn(f"{error}; trying again", stacklevel=1))

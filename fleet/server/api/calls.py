@@ -6,9 +6,10 @@ from collections.abc import Callable
 from typing import Annotated, Any
 
 from fastapi import FastAPI, Response
-from pydantic import ConfigDict, Field, create_model
+from pydantic import AfterValidator, ConfigDict, Field, create_model
 
 from fleet.client import permissions, wire
+from fleet.client.backend import Cursor
 from fleet.model import limits
 from fleet.model.events import Prioritized, Requested, TraceAsked
 
@@ -21,7 +22,16 @@ _BOUNDED: dict[object, object] = {
     float: _Seconds,
     float | None: _Seconds | None,
 }
+
+
+def _within_feeds(cursor: Cursor) -> Cursor:
+    if not all(0 <= entry <= 2**53 for entry in cursor.entries.values()):
+        raise ValueError("an entry's number should be 0 or more")
+    return cursor
+
+
 _BY_NAME = {
+    "cursor": Annotated[Cursor, AfterValidator(_within_feeds)],
     "wait_s": Annotated[float, Field(ge=0, le=limits.LONGEST_WAIT_S)],
     "rank": Annotated[int, Field(ge=0, lt=2 * limits.WORKERS)] | None,
     "count": Annotated[int, Field(ge=1, le=2**31)],

@@ -14,7 +14,7 @@ from starlette.concurrency import run_in_threadpool
 from fleet.client.direct import guard
 from fleet.client.direct.backend import DirectBackend
 from fleet.model import layout, limits
-from fleet.model.errors import NotAllowedError, SpecError, StorageError
+from fleet.model.errors import MissingObjectError, NotAllowedError, SpecError, StorageError
 from fleet.server.api import bodies, calls
 from fleet.store.objects.listing import Stat
 from fleet.store.objects.roots import Roots
@@ -65,7 +65,7 @@ class Listings:
     def locate_file(self, location: str) -> tuple[Storage, str]:
         storage, key = self.locate(location)
         if not key:
-            raise SpecError(f"{location} is a folder")
+            raise MissingObjectError(f"{location} is a folder")
         return storage, key
 
 
@@ -79,10 +79,10 @@ def add(app: FastAPI, backend: DirectBackend, guarded: guard.Guard, roots: Calla
         """A file's bytes, or those from `start` up to `stop`. X-Fleet-Size is the whole file's size. Needs: viewer."""
         storage, key = listings.locate_file(location)
         size = storage.stat(key).size
-        if size <= _PIECE_BYTES:
-            data = storage.get(key)
-            return Response(data[start:stop], media_type=_BINARY, headers={"X-Fleet-Size": str(len(data))})
         span = range(size)[start:stop]
+        if len(span) == size <= _PIECE_BYTES:  # In one request, since a small file may be replaced at any time.
+            data = storage.get(key)
+            return Response(data, media_type=_BINARY, headers={"X-Fleet-Size": str(len(data))})
         headers = {"X-Fleet-Size": str(size), "Content-Length": str(len(span))}
         pieces = _pieces(storage, key, span, size, request.state.check_sign_in)
         return StreamingResponse(pieces, media_type=_BINARY, headers=headers)

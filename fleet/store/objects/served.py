@@ -65,6 +65,23 @@ class Served:
 
         return self._do(rest)
 
+    def get_range(self, key: str, start: int, etag: str, buffer: memoryview) -> bool:
+        """As `Bucket`'s, and so are the next two. Datasets use them."""
+
+        def write(data: bytes, offset: int) -> None:
+            buffer[offset - start : offset - start + len(data)] = data
+
+        size, found = self.describe(key)
+        is_read = found == etag and self.read_span(key, range(start, start + len(buffer)), size, write)
+        return is_read and self.describe(key)[1] == etag
+
+    def describe(self, key: str) -> tuple[int, str]:
+        size, _, etag = self.stat(key)
+        return size, etag
+
+    def connect(self) -> None:
+        """The session is open already."""
+
     def sha256(self, key: str) -> str:
         digest, size = hashlib.sha256(), self.stat(key).size
         if not self.read_span(key, range(size), size, lambda data, _: digest.update(data)):

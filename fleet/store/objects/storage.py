@@ -75,14 +75,19 @@ class Storage(Protocol):
 
 def open_storage(url: str) -> Storage:
     """A client of a server goes through it for what it serves, except for a folder that this machine has too."""
-    if (login := server_login.current()) and not os.path.isdir(url):
-        from fleet.store.objects import roots, served
-        from fleet.system import server_requests
+    return served(url, url) or _open_directly(url)
 
-        server = server_requests.connect(login)
-        if roots.containing(server.session["roots"], url):
-            return served.Served(server, url)
-    return _open_directly(url)
+
+def served(location: str, url: str) -> Storage | None:
+    """The storage at `url`, if this process reaches `location` through a server."""
+    if (login := server_login.current()) is None or os.path.isdir(location):
+        return None
+    from fleet.store.objects.roots import containing
+    from fleet.store.objects.served import Served
+    from fleet.system import server_requests
+
+    server = server_requests.connect(login)
+    return Served(server, url) if containing(server.session["roots"], location) else None
 
 
 @functools.lru_cache(maxsize=64)
