@@ -1,6 +1,6 @@
 """The features that a worker can announce. A coordinator asks a node only for what that node has announced."""
 
-from fleet.model import params
+from fleet.model import params, tunnels
 from fleet.model.spec import JobSpec
 
 TAGGED_CHECKPOINTS = "tagged-checkpoints"
@@ -33,6 +33,9 @@ MEMORY_SNAPSHOTS = "memory-snapshots"
 LIVE_RECOVERY = "live-recovery"
 """The worker can replace a rank of a running attempt, and can join one."""
 
+TUNNELS = "tunnels"
+"""The worker lets clients into its ranks, and has the program of the job that `fleet shell` submits."""
+
 NEWER_KEYS: tuple[str, ...] = (
     "checkpoint_dir",
     "resume_args",
@@ -56,6 +59,7 @@ ALL = (
     STORED_LISTS,
     MEMORY_SNAPSHOTS,
     LIVE_RECOVERY,
+    TUNNELS,
     *NEWER_KEYS,
 )
 
@@ -68,4 +72,6 @@ def required(spec: JobSpec) -> frozenset[str]:
         needed.add(SWEEP_SECTION)
     if params.overflow(params.as_json(spec)):
         needed.add(PARAMS_FILE)
+    if spec.command and list(spec.command[1:3]) == tunnels.RESERVATION:
+        needed.add(TUNNELS)
     return frozenset(needed)

@@ -51,14 +51,17 @@ def volunteer_for_oom_kill() -> None:
         Path("/proc/self/oom_score_adj").write_bytes(b"1000")
 
 
-def children() -> list[int]:
-    """The pids of this process's children: at least those that the main thread started, and adopted orphans."""
+def children(parent: int | None = None) -> list[int]:
+    """The pids of a process's children, by default this one's: at least its main thread's, and adopted orphans."""
     try:
-        return [int(pid) for pid in Path(f"/proc/self/task/{os.getpid()}/children").read_text().split()]
+        listed = Path(f"/proc/{parent or 'self'}/task/{parent or os.getpid()}/children").read_text()
+        return [int(pid) for pid in listed.split()]
     except OSError:
         import psutil
 
-        return [child.pid for child in psutil.Process().children()]
+        with contextlib.suppress(psutil.NoSuchProcess):
+            return [child.pid for child in psutil.Process(parent).children()]
+        return []
 
 
 def files_open_for_writing(pid: int) -> set[str]:
@@ -81,6 +84,15 @@ def kill_group(pid: int) -> None:
     """Kill a process and the group that it leads, if it has made one yet."""
     send_signal(-pid, signal.SIGKILL)
     send_signal(pid, signal.SIGKILL)
+
+
+def kill_descendants(leaders: set[int]) -> None:
+    """Kill these children's groups, and every other child, until this process has none. It must adopt orphans."""
+    with contextlib.suppress(ChildProcessError):
+        while True:
+            for pid in {*leaders, *children()}:
+                kill_group(pid)
+            leaders.discard(os.wait()[0])
 
 
 def python_module(module: str, *arguments: str) -> list[str]:

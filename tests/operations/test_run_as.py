@@ -84,6 +84,17 @@ def separate(_separate, monkeypatch):
     assert '"exception"' not in _separate.workers["a"].output()
 
 
+def test_a_command_and_a_shell_enter_as_the_user(separate):
+    job = start("import time; time.sleep(1000)")
+    who = "import os; print(os.getresuid(), os.getresgid(), sorted(os.getgroups()))"
+    assert cli("exec", job.id, "--", "python", "-c", who).stdout == f"{(UID,) * 3} {(GID,) * 3} {[GID, OTHER_GID]}\n"
+    done = cli("shell", job.id, input=f"echo $USER; env; cat {separate.folder}/private/file", code=1)
+    assert done.stdout.startswith("trainer\n")
+    assert ("canary" in done.stdout, "Permission denied" in done.stderr) == (False, True)
+    job.cancel()
+    assert job.wait(100) == "cancelled"
+
+
 def test_jobs_run_as_the_user_and_lose_nothing_by_it(separate):
     job = run(
         """

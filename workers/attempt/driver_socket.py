@@ -20,6 +20,7 @@ from pydantic import TypeAdapter
 
 from fleet.client.backend import Backend, PackedJob
 from fleet.client.driver_backend import TYPE_KEY, DriverBackend
+from fleet.client.interactive.calls import TunnelCalls
 from fleet.model import codec
 from fleet.model.effects import Effect
 from fleet.model.errors import FleetError, NotAllowedError, SpecError
@@ -35,6 +36,7 @@ _METHODS = {name for name in dir(DriverBackend) if not name.startswith("_")}
 _OPERATORS_METHODS = {"drain", "undrain", "forget", "set_project", "add_pool"}
 _USERS_METHODS = {"add_user", "remove_user", "set_role", "replace_token"}
 """With these, a job could get a token, and so go on acting for its owner after it has ended."""
+_TUNNEL_METHODS = {name for name in dir(TunnelCalls) if not name.startswith("_")}
 _RANKS_METHODS = {name for name in dir(Backend) if not name.startswith("_")} - _OPERATORS_METHODS
 _UNION_MEMBERS = {kind.__name__: kind for kind in (*typing.get_args(Effect), Requested, Prioritized, TraceAsked)}
 """The dataclasses that a parameter's annotation does not single out."""
@@ -82,6 +84,8 @@ class DriverSocket:
                 raise FleetError(f"a rank may submit, read and steer jobs, but may not call {method}")
             if method in _USERS_METHODS:
                 raise NotAllowedError(f"a job may not call {method}")
+            if method in _TUNNEL_METHODS:
+                raise NotAllowedError("a job may not enter a job; run this command outside any job")
             assert self._operations
             with self._operations.using():
                 return pickle.dumps((True, self._operations.call(method, arguments)))

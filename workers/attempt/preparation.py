@@ -217,7 +217,7 @@ class Preparation:
             "trial": self._trial_info(),
             "drill": self._drill is not None,
         }
-        return Launch(prepared.warm or ctx.node.fork_servers.plain(), request, rank_info)
+        return Launch(prepared.warm or ctx.node.fork_servers.plain(), request, rank_info, prepared.python)
 
     def _trial_info(self) -> dict[str, object] | None:
         plan, trial = self._ctx.plan, self._ctx.spec.trial

@@ -32,6 +32,7 @@ from workers.node import hardware, process_tree
 from workers.node.fork_servers import Child, ForkServer
 from workers.telemetry.profile import Profile
 from workers.telemetry.rank_logs import LogPipe
+from workers.tunnels.entrance import Entrance
 
 _EXIT_DEADLINE_S = 10.0
 _STOPPED_FOR_S = 5.0
@@ -42,6 +43,7 @@ class Launch:
     server: ForkServer
     request: dict[str, Any]
     rank_info: dict[str, Any]
+    python: str
 
 
 @dataclass(frozen=True)
@@ -61,6 +63,7 @@ class RankProcess:
         self.messages = RankMessages(ctx, rank, workspace.resume_point, self._raised, self._exiting)
         self.counters: SharedCounters | None = None
         self.child: Child | None = None
+        self.entrance: Entrance | None = None
         self.state = RankState.PENDING
         self.ended = asyncio.Event()
         """Set once the rank's exit has been reported to the coordinator."""
@@ -131,6 +134,7 @@ class RankProcess:
                 variables[driver_backend.SOCKET_VARIABLE] = str(address)
             if not ctx.is_driver:
                 variables[driver_backend.FOLDER_VARIABLE] = launch.request["folder"]
+                self.entrance = Entrance(ctx, self.rank, launch.python, launch.request, variables)
             request = {**launch.request, "environment": variables}
             self._outputs = [
                 stack.enter_context(contextlib.closing(LogPipe(ctx, self.rank, name))) for name in ("stderr", "stdout")

@@ -129,7 +129,7 @@ class _Server:
                 order = self._start() if self._control in ready else None if ready else self._fork_spare()
                 if order:
                     return _become(*order)
-        _kill_everything(self._children)
+        processes.kill_descendants(self._children)
         os._exit(0)
 
     def _start(self) -> _Order | None:
@@ -236,14 +236,6 @@ def _exec(command: list[str]) -> NoReturn:
     except OSError as error:
         os.write(2, os.fsencode(f"cannot run {command[0]}: {error.strerror}\n"))
         os._exit(127 if isinstance(error, FileNotFoundError) else 126)
-
-
-def _kill_everything(children: set[int]) -> None:
-    with contextlib.suppress(ChildProcessError):
-        while True:
-            for pid in {*children, *processes.children()}:
-                processes.kill_group(pid)
-            children.discard(os.wait()[0])
 
 
 def _top_level_modules() -> dict[str, str]:

@@ -30,6 +30,7 @@ from workers.memory_snapshots.holdings import Holdings
 from workers.node.context import Node
 from workers.node.health import Health
 from workers.node.memory_guard import MemoryGuard
+from workers.tunnels.serving import Tunnels
 
 log = structlog.get_logger()
 
@@ -77,6 +78,7 @@ class Agent:
         self._is_member = self._was_member = False
         self._joined_at = 0.0
         self._backlog_s = 0.0
+        self._tunnels = Tunnels(node, lambda: list(self._claimed))
         node.snapshots = Holdings(node, self.supervise)
 
     @property
@@ -183,7 +185,8 @@ class Agent:
                 started = time.monotonic()
                 backlog = await self._sync()
                 node.fork_servers.maintain()
-                await node.redis.blpop([keys.orders_changed(node.info.incarnation)], self._period_s)
+                if rung := await node.redis.blpop([keys.orders_changed(node.info.incarnation)], self._period_s):
+                    self._tunnels.answer(rung[1])
                 self._check_consumer(backlog, min(time.monotonic() - started, self._period_s))
                 self._error = None
             except (redis.RedisError, OSError) as error:
