@@ -20,6 +20,7 @@ _MODULES = {
     "history": "jobs compare diff usage",
     "profile": "profile",
     "control": "wait cancel pause resume",
+    "interactive": "exec shell forward",
     "recover": "recover",
     "scheduling": "why queue priority demand pools projects project drain undrain forget",
     "services": "up down coordinator worker",

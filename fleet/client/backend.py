@@ -8,6 +8,7 @@ through a driver's worker.
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple, Protocol, TypedDict
 
+from fleet.client.interactive.calls import TunnelCalls
 from fleet.client.permissions import needs
 from fleet.model.job_query import JobQuery
 from fleet.model.layout import Feed
@@ -90,7 +91,7 @@ class ProjectChanges(NamedTuple):
     limit: dict[str, float | None]
 
 
-class Backend(Protocol):
+class Backend(TunnelCalls, Protocol):
     """Any thread may call any method. Those that change something start a stopped local fleet; the rest never do.
 
     A `home` is the URL of the storage that holds a job's record and feeds, if that is not to be the fleet's. A method

@@ -72,6 +72,17 @@ STRANGERS_PER_S, STRANGER_BURST = 20, 200
 LONGEST_WAIT_S = 30.0
 AUDITED_ACTIONS = 200_000
 
+TUNNELS = 64
+"""Open at once, into one job on one node."""
+TUNNEL_CHUNKS, TUNNEL_CHUNK_BYTES = 16, 256 * KIB
+"""The most that Redis holds of a tunnel, each way."""
+TUNNEL_WINDOW_BYTES = 1 * MIB
+"""How far the writer of one stream in a tunnel may be ahead of its reader."""
+TUNNEL_SILENT_S = 30
+FORWARDED_CONNECTIONS = 256
+EXEC_CHARS = 4_096
+SHORTEST_IDLE_S = 2
+
 SOLO_WAIT_S = 30.0
 """How long rank 0 must be the only reporter before its results count without the other ranks'."""
 

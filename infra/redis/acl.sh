@@ -25,10 +25,12 @@ case $db in *[!0-9]*) fail "REDIS_DB should be a number" ;; esac
 
 # Each (...) is one set of commands with the keys or channels that they may touch.
 connect="+@connection -@dangerous"
+# Fleet's keys, except those that begin with "fleet::".
+public="%R~fleet %R~fleet[^:]* %R~fleet:[^:]*"
 # A script may name any key, since Redis checks every command that it runs against the rules below.
 read="$connect +time +info +role +multi +exec +discard +unsubscribe +punsubscribe
     (+eval +evalsha +script|load +script|exists ~*)
-    (+@read -@dangerous %R~fleet* %R~_kombu.*) (+subscribe &fleet:wake:*)"
+    (+@read -@dangerous $public %R~_kombu.*) (+subscribe &fleet:wake:*)"
 request="(+xadd ~fleet:events) (+sadd ~fleet:active)"
 feeds="(+xadd ~fleet:log:* ~fleet:results:* ~fleet:profile:*)"
 revoke="(+zadd +zremrangebyrank ~fleet:revoked)"
@@ -52,6 +54,8 @@ tidy="(+del +unlink ~fleet:record:* ~fleet:cursors:* ~fleet:log:* ~fleet:results
     (+zadd +zrem ~fleet:jobs ~fleet:retired) (+sadd ~fleet:pools) (+hdel ~fleet:runs ~fleet:unarchived ~fleet:unbound)
     (+hset ~fleet:outbox)"
 audit="(+xadd ~fleet:audit)"
+tunnels="(+hget +hset +xadd +xread +xlen +xtrim +expire +del ~fleet::tunnel:*)"
+enter="$tunnels (+rpush +expire ~fleet:bell:*)"
 users="(+hset +hsetnx +hdel ~fleet:users)"
 # Every key but Fleet's own, which begin with "fleet:" or "fleet.node.". A pattern cannot be negated as a whole.
 others="~[^f]* ~f ~f[^l]* ~fl ~fl[^e]* ~fle ~fle[^e]* ~flee ~flee[^t]* ~fleet[^:.]* ~fleet.[^n]*"
@@ -88,16 +92,16 @@ user() {
 acl=$(
     # Nobody can log in as the default user. It keeps its rights because Redis replays the AOF's transactions with them.
     echo "user default off resetpass $everything"
-    user submitter required "$read $submit $enqueue $results" "$discover"
-    user worker required "$read $submit $drive $work $audit" "$discover"
+    user submitter required "$read $submit $enqueue $results $enter" "$discover"
+    user worker required "$read $submit $drive $work $audit $tunnels" "$discover"
     user coordinator required "$read $lead" "$discover"
     # Only workers of 0.1.0 log in as this one, so it is needed until they have been upgraded.
     user driver optional "$read $submit $drive" "$discover"
     user app optional "$read $enqueue $celery" "$discover"
     user viewer optional "$read" "$discover"
     user flower optional "$read $control $events" "$discover"
-    user operator optional "$read $submit $enqueue $results $tidy $control $users" "$discover"
-    user server optional "$read $submit $tidy $users $audit (+set +del ~fleet:session:*)" "$discover"
+    user operator optional "$read $submit $enqueue $results $tidy $control $users $enter" "$discover"
+    user server optional "$read $submit $tidy $users $audit $enter (+set +del ~fleet:session:*)" "$discover"
     user replica optional "+ping +psync +replconf" ""
     user sentinel optional "$connect +multi +exec +info +role +slaveof +replicaof +failover +config|rewrite
         +client|kill +script|kill +subscribe +publish &__sentinel__:hello" "$everything"

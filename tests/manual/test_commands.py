@@ -18,7 +18,8 @@ from tests.harness.jobs import PRELUDE
 from tests.manual.pages import PAGES, ROOT, blocks, commands
 
 ELSEWHERE = re.compile(
-    r"^fleet (ui|flower|coordinator|worker|server|login|users|audit)\b|deepspeed|horovod|--gpus-per-worker|nlp_example"
+    r"^fleet (ui|flower|coordinator|worker|server|login|users|audit|forward)\b"
+    r"|deepspeed|horovod|--gpus-per-worker|nlp_example"
 )
 
 TRAIN = """
@@ -118,6 +119,13 @@ def test_the_pages_on_watching_and_steering():
     assert "vision" in typed("docs/scheduling.md", ID=job.id, node7="local", wait="deadline 0")
     assert job.status()["priority"] == 10
     job.cancel()
+
+
+def test_the_page_on_working_inside_a_job():
+    cli("up", "--cpus", 4)
+    job = fleet.submit(["sleep", "1000"], workers=2)
+    shown = typed("docs/interactive.md", ID=job.id)
+    assert ("train.py" in shown, "idle for 2h" in shown) == (True, True)
 
 
 def test_the_page_on_replacing_a_rank():

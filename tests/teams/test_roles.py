@@ -43,9 +43,16 @@ def routes(job, storage):
         "is_empty": {"node": "a"},
         "audit": {"count": 1},
     }
+    tunnel = {**of_job, "tunnel": "t"}
     changes = {
         "submit": ("user", b"{}\n"),
         "request": ("owner", {"request": {**of_job, "priority": 1}}),
+        "open_exec": ("owner", {**tunnel, "rank": 0, "command": "true"}),
+        "open_shell": ("owner", {**tunnel, "rank": 0}),
+        "open_forward": ("owner", {**tunnel, "rank": 0, "port": 1}),
+        "write_tunnel": ("owner", {**tunnel, "offset": 0, "data": "AA=="}),
+        "read_tunnel": ("owner", {**tunnel, "tunnel": "absent", "offset": 0, "wait_s": 0}),
+        "close_tunnel": ("owner", tunnel),
         "cleanup": ("user", {"request": {"what": "jobs", "before": 1}}),
         "set_project": ("admin", {"name": "p", "pool": "default", "changes": [2, {}, {}]}),
         "add_pool": ("admin", {"name": "default"}),

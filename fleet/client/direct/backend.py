@@ -15,6 +15,7 @@ from fleet.client import backend as api
 from fleet.client.direct import log_pages, queue
 from fleet.client.direct.subscriptions import Subscriptions
 from fleet.client.direct.team import TeamCalls
+from fleet.client.direct.tunnels import DirectTunnels
 from fleet.model import layout
 from fleet.model.errors import (
     FleetError,
@@ -46,7 +47,7 @@ _ARCHIVE_WAIT_S = 10.0
 _subscriptions = Subscriptions()
 
 
-class DirectBackend(TeamCalls):
+class DirectBackend(TeamCalls, DirectTunnels):
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
         # A History remembers its listings of storage, so that reading a feed page by page lists it only once.

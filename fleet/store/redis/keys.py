@@ -103,3 +103,8 @@ def delivered(incarnation: str) -> str:
 def attempt_stream(token: str) -> str:
     """Stream: messages between an attempt's nodes and its driver."""
     return f"fleet:board:{token}"
+
+
+def tunnel(name: str, part: str) -> str:
+    """With a lifetime: a tunnel's hash, and its two streams. The second colon hides a key from most Redis users."""
+    return f"fleet::tunnel:{name}:{part}"
