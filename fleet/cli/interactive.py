@@ -36,7 +36,7 @@ def exec(job_id: JobId, command: Annotated[list[str], Argument(metavar="-- COMMA
 
 def shell(
     job_id: Annotated[
-        str | None, Argument(metavar="[ID]", help="Default: a new job, which the options describe.")
+        str | None, Argument(metavar="ID", help="Default: a new job, which the options describe.")
     ] = None,
     rank: Rank = 0,
     idle: Annotated[
@@ -78,7 +78,7 @@ def _reserved(idle: str, run_options: dict[str, Any]) -> Iterator[Job]:
     if (idle_s := seconds("--idle", idle)) < limits.SHORTEST_IDLE_S:
         raise SpecError(f"--idle should be at least {limits.SHORTEST_IDLE_S}s")
     own = {"target": ["python", *tunnels.RESERVATION, f"{idle_s:g}"], "preemptible": False}
-    job = launch.read_request({**run_options, **own}).submit()
+    job = launch.read_request({**run_options, **own, "name": run_options["name"] or "shell"}).submit()
     console.say(f"job {job.id} ends when you leave this shell, or once it has been idle for {idle}")
     try:
         _wait_until_running(job)
