@@ -16,6 +16,7 @@ from fleet.client.direct import log_pages, queue
 from fleet.client.direct.models import DirectModelCalls
 from fleet.client.direct.subscriptions import Subscriptions
 from fleet.client.direct.team import TeamCalls
+from fleet.client.direct.tunnels import DirectTunnels
 from fleet.model import layout
 from fleet.model.errors import (
     FleetError,
@@ -47,7 +48,7 @@ _ARCHIVE_WAIT_S = 10.0
 _subscriptions = Subscriptions()
 
 
-class DirectBackend(TeamCalls, DirectModelCalls):
+class DirectBackend(TeamCalls, DirectModelCalls, DirectTunnels):
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
         # A History remembers its listings of storage, so that reading a feed page by page lists it only once.

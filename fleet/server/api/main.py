@@ -2,12 +2,14 @@
 
 import contextlib
 import os
+import resource
 import socket
 import ssl
 from collections.abc import Sequence
 
 import uvicorn
 
+from fleet.client.direct import subscriptions
 from fleet.client.direct.backend import DirectBackend
 from fleet.model.errors import FleetError, SpecError
 from fleet.model.users import Role
@@ -18,6 +20,8 @@ from fleet.system import logs, network, server_login
 from fleet.system.settings import Settings, absolute
 
 _SHORTEST_SECRET = 16
+_MOST_FOLLOWERS = 2_000
+"""That are woken by pub/sub. Each takes one of the 10,000 connections that Redis allows by default."""
 _IDLE_CONNECTION_S = 75
 """Longer than proxies usually keep one, so that they do not send a request on one that is being closed."""
 
@@ -36,6 +40,7 @@ def serve(
     server_login.ignore()
     settings = Settings.load()
     settings.required_redis_url()
+    subscriptions.most = min(_MOST_FOLLOWERS, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4)
     logs.configure(service="server")
     roots = [open_storage(absolute(root)).url for root in other_roots]
     config = uvicorn.Config(
