@@ -8,6 +8,7 @@ export PATH := $(CURDIR)/.venv/bin:$(CURDIR)/.tools/bin:$(PATH)
 VENV := .venv/.installed
 TOOLS := .tools/.installed
 
+RESILIENCE := tests/chaos tests/resilience tests/train/recovery tests/launch/test_trial_recovery.py
 INTEGRATIONS := .venv/.integrations .venv/horovod/.installed
 
 .PHONY: setup demo test test-resilience test-teams test-operations test-integrations test-manual test-versions test-gpu gpu-bundle \
@@ -37,11 +38,12 @@ lint: $(VENV)
 	.venv/bin/lint-imports
 
 test: setup lint
-	.venv/bin/pytest -q -n $(JOBS) --dist worksteal $(addprefix --ignore=tests/,chaos manual operations integrations resilience teams versions gpu)
+	.venv/bin/pytest -q -n $(JOBS) --dist worksteal $(addprefix --ignore=,$(RESILIENCE)) \
+		$(addprefix --ignore=tests/,manual operations integrations teams versions gpu)
 
-# The slower tests of faults: long uploads, failovers, a second S3 server, an upgrade, and a short chaos run.
+# The slower tests of faults: long uploads, failovers, replaced ranks, a second S3 server, an upgrade, and a short chaos run.
 test-resilience: setup
-	.venv/bin/pytest -q -n $(JOBS) --dist worksteal tests/chaos tests/resilience
+	.venv/bin/pytest -q -n $(JOBS) --dist worksteal $(RESILIENCE)
 
 # The server, its users and its limits, and all that a team does through it.
 test-teams: setup
