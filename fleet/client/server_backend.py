@@ -10,7 +10,7 @@ from typing import Any, cast
 from fleet.client import wire
 from fleet.client.backend import Backend, FleetInfo, PackedJob
 from fleet.model import layout, limits
-from fleet.model.errors import FleetError, SpecError
+from fleet.model.errors import FleetError, SpecError, UnavailableError
 from fleet.store.objects.served import Served
 from fleet.system import server_requests
 from fleet.system.server_login import Login
@@ -69,7 +69,10 @@ class ServerBackend:
         }
         line = wire.dumps(head) + b"\n"
         headers = {"Content-Type": "application/octet-stream", "Content-Length": str(len(line) + size)}
-        self.server.request("POST", "submit", lambda: itertools.chain([line], blobs.values()), headers)
+        try:
+            self.server.request("POST", "submit", lambda: itertools.chain([line], blobs.values()), headers)
+        except UnavailableError as error:
+            raise UnavailableError(f"{error}. See `fleet status {job_id}` before you submit the job again") from None
 
     def _call(self, method: str, /, *arguments: object, **options: object) -> Any:
         declared = getattr(Backend, method)

@@ -33,7 +33,7 @@ class JobQuery:
             raise SpecError("an owner, a search, a metric's name, and tags' keys and values should each be text")
         if max(map(len, texts)) > limits.SEARCHED_CHARS or len(self.tags) > limits.TAGS:
             raise SpecError(f"a query may have {limits.TAGS} tags, and texts of {limits.SEARCHED_CHARS} characters")
-        if self.limit is not None and (type(self.limit) is not int or self.limit < 1):
+        if self.limit is not None and (type(self.limit) is not int or not 1 <= self.limit < 2**63):
             raise SpecError(f"limit should be a whole number, 1 or more (got {self.limit!r})")
 
     @property

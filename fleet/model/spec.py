@@ -441,7 +441,10 @@ def _check_arguments(spec: JobSpec) -> None:
 
 
 def check_size(spec: JobSpec) -> None:
-    length = len(spec.model_dump_json())
+    try:
+        length = len(spec.model_dump_json())
+    except ValueError as error:
+        raise SpecError(f"the spec has text that is not valid Unicode: {error}") from None
     if length > limits.SPEC_BYTES:
         raise SpecError(
             f"the spec is {limits.size(length)}, over the limit of {limits.size(limits.SPEC_BYTES)}; "

@@ -19,6 +19,7 @@ _MAY_HOLD_KEY = ("", ".pem", ".key", ".p8", ".asc", ".crt", ".txt", ".json", ".e
 _MAX_KEY_FILE_BYTES = 32 * 1024
 _PRIVATE_KEY = re.compile(r'(?m)(?:^|"private_key": *")-----BEGIN [A-Z ]{0,40}PRIVATE KEY(?: BLOCK)?-----')
 _AWS_PROFILE = re.compile(r"(?mi)^aws_secret_access_key *= *[\w/+]{16}")
+_SAVED_LOGIN = re.compile(r'"token": *"flt_[0-9a-f]{48}')
 _ASSIGNMENT = re.compile(r"""(?m)^(?:export +)?(\w+) *= *["']?([^"'\r\n]*)""")
 
 
@@ -49,6 +50,8 @@ def _contains_key(path: str) -> bool:
             text = file.read()
     except OSError:
         return False  # Whoever goes on to copy the file meets the same error, and reports it.
-    if _PRIVATE_KEY.search(text) or _AWS_PROFILE.search(text) or credentials.is_token(text.strip()):
+    if any(each.search(text) for each in (_PRIVATE_KEY, _AWS_PROFILE, _SAVED_LOGIN)) or credentials.is_token(
+        text.strip()
+    ):
         return True
     return path.endswith(".env") and any(credentials.is_credential(*pair) for pair in _ASSIGNMENT.findall(text))

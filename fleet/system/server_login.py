@@ -33,7 +33,8 @@ def current() -> Login | None:
         return _for_url(url)
     if _variable("FLEET_REDIS_URL"):
         return None
-    login = saved()
+    if (login := saved()) is None and _variable("FLEET_TOKEN"):
+        raise SpecError("FLEET_TOKEN is set and FLEET_URL is not; set both, or unset the token to use the local fleet")
     return login and _for_url(login.url)
 
 
@@ -56,10 +57,10 @@ def checked(url: str, token: str, ca_file: str | None) -> Login:
 def saved() -> Login | None:
     try:
         return Login(**json.loads(_file().read_bytes()))
-    except (FileNotFoundError, NotADirectoryError, PermissionError):
-        return None
-    except (TypeError, ValueError):
-        raise SignInError(f"{_file()} is damaged; run `fleet login` again, or `fleet logout`") from None
+    except (OSError, TypeError, ValueError):
+        if not os.path.exists(_file()):
+            return None
+        raise SignInError(f"{_file()} cannot be read; run `fleet login` again, or `fleet logout`") from None
 
 
 def save(login: Login) -> None:

@@ -64,7 +64,7 @@ class Server:
         sent = {**(headers or {}), "Authorization": f"Bearer {self._login.token}"}
         timeout = urllib3.Timeout(connect=_CONNECT_S, read=silence_s or Settings.load().storage_timeout_s)
         options = {"headers": sent, "timeout": timeout, "retries": False, "preload_content": not stream}
-        began = time.monotonic()
+        began, failed_at = time.monotonic(), None
         while True:
             try:
                 with self.reaching():
@@ -78,7 +78,8 @@ class Server:
                         raise self._error(response)
                     response.drain_conn()
             except _NoAnswerError as error:
-                if not (repeat and self.has_answered) or time.monotonic() - began > _RESTART_S:
+                failed_at = failed_at or time.monotonic()
+                if not (repeat and self.has_answered) or time.monotonic() - failed_at > _RESTART_S:
                     raise UnavailableError(str(error)) from None
             time.sleep(_RETRY_S)
 

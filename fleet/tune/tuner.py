@@ -100,7 +100,6 @@ class Tuner:
     def submit(self) -> SweepJob:
         """Queue the sweep and return at once. It goes on if this process ends."""
         from fleet.client.submission import submitting
-        from fleet.store.jobs import sweep_runs
         from fleet.tune.runtime import packaging
 
         before = _latest(self._root, self._job_id) if self._root and self._restoring else None
@@ -112,13 +111,12 @@ class Tuner:
         definition = self._define(before)
         start_from = before["spec"]["start_from"] if before else self._start_from
         packed = packaging.pack(self._bound, definition, earlier, start_from)
+        folder, name = packed.spec.storage_path, packed.spec.name
+        replaces = not before and folder and name and Tuner.can_restore(layout.run_folder(folder, name))
         job = submitting.submit(
             packed, f"sweep-{os.urandom(5).hex()}", (before["home"], before["root"]) if before else None
         )
         record = job._record()
-        open_storage(record["home"]).put(layout.sweep_definition(job.id), packed.blobs["sweep"])
-        replaces = not before and Tuner.can_restore(record["root"])
-        sweep_runs.take_name(record["home"], record["root"], [*earlier, job.id])
         if replaces and self._run.verbose:
             console.say(f"{record['root']} held an earlier sweep; this is a new one, and Tuner.restore continues one")
         self._root, self._job_id = record["root"], job.id

@@ -5,16 +5,23 @@ import json
 import os
 import socket
 import threading
+import time
+import types
 from pathlib import Path
 from urllib.parse import urlencode
 
 import pytest
+import urllib3
 
 import fleet
+from fleet.client import connection
 from fleet.model import limits
 from fleet.model.errors import NotAllowedError
 from fleet.server.api import rates
+from fleet.store import users
+from fleet.store.objects.served import Served
 from fleet.store.objects.storage import open_storage
+from fleet.system import server_requests
 from tests.harness import Gate, run, start, until
 from tests.harness.team import Server, add_users
 
@@ -64,6 +71,54 @@ def test_an_interrupted_or_oversized_upload_leaves_nothing(new_cluster):
         assert '"exception"' not in server.output()
 
 
+def test_odd_requests_are_refused_by_name(team):
+    def submitted(blob=b"", **spec):
+        head = {"job_id": "job-000000000002", "spec": spec, "blobs": {"function": len(blob)} if blob else {}}
+        return json.dumps(head).encode() + b"\n" + blob
+
+    function = {"blob": hashlib.sha256(b"\xff").hexdigest(), "python": "3.11"}
+    for route, body, why in (
+        ("cleanup", {"request": {"what": "jobs", "ids": ["a"], "before": 1e10}}, "either jobs' ids or"),
+        ("search", {"query": {"limit": 10**30}}, "limit should be"),
+        ("submit", submitted(b"\xff", function=function), "not a pickle"),
+        ("submit", submitted(command=["true"], params={"a": "\ud800"}), "not valid Unicode"),
+    ):
+        answer = team.server.ask("POST", f"/v1/{route}", team.tokens["ada"], body)
+        assert (answer.status, why in answer.json()["error"]) == (400, True), answer.data
+
+
+def test_a_token_that_is_revoked_while_its_request_arrives_does_nothing(new_cluster):
+    cluster, body = new_cluster().start(), b'{"name": "eve", "role": "admin"}'
+    token = add_users(cluster)["root"]
+    with Server(cluster) as server, socket.create_connection(("127.0.0.1", server.port)) as sender:
+        headers = f"Authorization: Bearer {token}\r\nContent-Type: application/json\r\nContent-Length: {len(body)}"
+        sender.sendall(f"POST /v1/add_user HTTP/1.1\r\nHost: h\r\nExpect: 100-continue\r\n{headers}\r\n\r\n".encode())
+        assert b" 100 " in sender.recv(1000)
+        users.remove(cluster.redis.client, "root")
+        sender.sendall(body)
+        assert b" 401 " in sender.recv(1000)
+    assert "eve" not in users.stored(cluster.redis.client)
+
+
+def test_a_long_request_whose_answer_is_lost_is_repeated(team, monkeypatch):
+    server, elapsed, answers = connection.current().server, [0.0], []
+    assert server.session
+    pool = server._pool(os.getpid())
+
+    def urlopen(*arguments, real=pool.urlopen, **options):
+        answers.append(real(*arguments, **options))
+        if len(answers) == 1:
+            elapsed[0] += 3600
+            raise urllib3.exceptions.ProtocolError("the answer was lost")
+        return answers[-1]
+
+    monkeypatch.setattr(pool, "urlopen", urlopen)
+    monkeypatch.setattr(
+        server_requests, "time", types.SimpleNamespace(monotonic=lambda: 1 + elapsed[0], sleep=time.sleep)
+    )
+    assert len(connection.current().nodes()) == len(answers) == 2
+
+
 def test_a_flood_is_refused_with_its_limit_and_harms_no_other_user(new_cluster):
     cluster = new_cluster().start()
     tokens = add_users(cluster)
@@ -102,11 +157,23 @@ def test_the_server_reaches_nothing_outside_its_roots(new_cluster, tmp_path, mon
         assert [asked("GET", each).status for each in outside] == [403, 403, 400, 403, 403]
         assert asked("PUT", shared / "data", b"changed").status == 403
         assert asked("PUT", f"{cluster.storage}/blobs/{hashlib.sha256(b'a').hexdigest()}", b"b").status == 400
-        assert server.ask("POST", "/v1/get", token, {"job_id": "a", "home": str(private)}).status == 403
+        zipped = json.dumps({"job_id": "job-000000000001", "spec": {"command": ["true"], "working_dir": "../a.zip"}})
+        for route, body in (
+            *(("get", {"job_id": "a", "home": home}) for home in (str(private), "../shared-private", "", "\0")),
+            ("resolve_start", {"start_from": f"{shared}/link:latest"}),
+            ("files/keys_after", {"location": str(shared), "after": "", "count": 9}),
+            ("submit", zipped.encode()),
+        ):
+            assert server.ask("POST", f"/v1/{route}", token, body).status == 403, body
+        (shared / os.fsdecode(b"caf\xe9")).write_text("Latin-1")
         server.sign_in(monkeypatch, token)
         for option, place in (("storage_path", private), ("start_from", private), ("working_dir", private / "a.zip")):
             with pytest.raises(NotAllowedError, match="--storage-root"):
                 start("", **{option: str(place)})
+        with pytest.raises(NotAllowedError, match="a link that leads out"):
+            start("", storage_path=str(shared), name="link/run")
+        Served(connection.current().server, str(shared)).get_file(os.fsdecode(b"caf\xe9"), Path("copy"))
+        assert Path("copy").read_text() == "Latin-1"
         assert start("", storage_path=str(shared), name="allowed").status()["state"] == "queued"
     assert os.listdir(private) == ["key"]
 

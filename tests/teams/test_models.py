@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 import fleet
-from fleet import tune
+from fleet import train, tune
 from fleet.client import connection
 from fleet.model import layout, limits
 from fleet.model.errors import DamagedCheckpointError, FleetError, MissingObjectError, NotAllowedError, SpecError
@@ -321,3 +321,13 @@ def test_a_dead_lock_is_passed_and_a_write_that_outlasts_its_lock_takes_no_numbe
     monkeypatch.setattr(type(storage), "put", stalling)
     assert add("m", path, "stuck")["version"] == 2
     assert [each.version for each in fleet.list_models()] == [2, 1]
+
+
+def test_a_rerun_keeps_the_model_that_its_pickled_config_names(team, tmp_path):
+    model = fleet.add_model(tmp_path.name, run("save({}, {'w': 1})"))
+    config, too_large = {"weights": model.path}, train.ScalingConfig(num_workers=64)
+    first = train.DataParallelTrainer(lambda config: None, train_loop_config=config, scaling_config=too_large).submit()
+    first.cancel(), first.wait(100)
+    again = fleet.rerun(first)
+    with pytest.raises(fleet.FleetError, match=again.id):
+        fleet.remove_model(model)

@@ -13,6 +13,7 @@ from fleet import tune
 from fleet.client import connection
 from fleet.model.errors import NotAllowedError
 from fleet.server import app as dashboard
+from fleet.store import users
 from tests.harness import Gate, cli, log_of, run, start, until
 
 CALLERS = (None, "vera", "grace", "ada", "root")
@@ -124,6 +125,38 @@ def test_a_name_means_ones_own_job_first_and_only_the_owner_or_an_admin_steers(t
     ]
 
 
+def test_an_old_jobs_id_is_not_taken_for_a_newer_jobs_name(team):
+    old = run("")
+    old.result(), start("", name=old.id)
+    team.cluster.redis.client.delete(f"fleet:record:{old.id}")
+    assert fleet.get_job(old.id).id == old.id
+
+
+def test_a_sweep_stays_its_owners_when_an_admin_has_restored_it_or_used_its_name(team, tmp_path):
+    def trial(config):
+        raise KeyError
+
+    config = tune.RunConfig(name=tmp_path.name, storage_path=team.runs)
+    path = tune.Tuner(trial, run_config=config).fit().experiment_path
+    for user in ("root", "ada"):
+        team.become(user)
+        tune.Tuner.restore(path, trial, restart_errored=True).fit()
+    for user, x in (("root", 1), ("ada", 2)):
+        team.become(user)
+        tune.Tuner(trial, param_space={"x": x}, run_config=config).fit()
+    assert tune.Tuner.restore(path).get_results()[0].config == {"x": 2}
+
+
+def test_the_job_of_a_user_who_has_become_a_viewer_only_reads(team):
+    job = start("import fleet; wait_for('end'); fleet.submit(['true'])")
+    users.set_role(team.cluster.redis.client, "ada", "viewer")
+    try:
+        Gate.open("end")
+        assert (job.wait(100), "a viewer's rights" in log_of(job)) == ("failed", True)
+    finally:
+        users.set_role(team.cluster.redis.client, "ada", "user")
+
+
 def test_a_user_removes_only_their_own_jobs(team, tmp_path):
     adas = run("save({}, {'w': 1})", name=tmp_path.name)
     team.become("grace")
@@ -155,6 +188,20 @@ def test_a_submission_cannot_take_over_anothers_run_sweep_or_id(team, tmp_path):
         tune.Tuner.restore(sweep.experiment_path, lambda config: None, restart_errored=True).fit()
     with pytest.raises(NotAllowedError, match="storage_path should be in"):
         start("", name=job.id, storage_path=f"{team.cluster.storage}/jobs")
+    for inside in (
+        {"name": "a", "storage_path": f"{team.runs}/{tmp_path.name}/jobs"},
+        {"name": "manifests/a.json", "storage_path": f"{team.runs}/{tmp_path.name}"},
+    ):
+        with pytest.raises(NotAllowedError, match="belongs to ada"):
+            start("", **inside)
+    start("", name="a", storage_path=f"{team.runs}/checkpoints")
+    own = tune.Tuner(lambda config: None).submit()._record()
+    both = {**own["spec"]["sweep"], "earlier": [sweep.experiment_path.rpartition("/")[2], own["id"]]}
+    head = {"job_id": "sweep-0123456789", "spec": {**own["spec"], "sweep": both}, "place": [own["home"], own["root"]]}
+    assert (
+        "has had these runs"
+        in team.server.ask("POST", "/v1/submit", team.tokens["grace"], json.dumps(head).encode()).json()["error"]
+    )
     trial = {"sweep": "sweep-0123456789", "id": "1", "name": "t"}
     for job_id, more, status in (
         (job.id, {}, 403),

@@ -1,14 +1,18 @@
 """Tokens, saved logins, browser sessions and single sign-on."""
 
+import io
 import json
 import os
+import shutil
 import subprocess
+import zipfile
 from pathlib import Path
 
 import pytest
 
 import fleet
 from fleet.client import connection
+from fleet.client.submission import packing
 from fleet.model.errors import SignInError
 from fleet.store import users
 from fleet.store.redis import keys
@@ -35,11 +39,17 @@ def test_a_login_is_saved_privately_and_sent_only_to_its_own_server(team, monkey
     assert "as ada (user)" in cli("login", server.url, "--ca-file", server.ca, input=team.tokens["ada"]).stdout
     assert Path(os.environ["FLEET_HOME"], "login.json").stat().st_mode & 0o077 == 0
     assert (connection.current().user(), len(json.loads(cli("nodes", "--json").stdout))) == ("ada", 2)
+    shutil.copy(Path(os.environ["FLEET_HOME"], "login.json"), "copied.json")
+    Path("../link").symlink_to(Path.cwd()), Path("state").mkdir(), script("", "state/kept.py")
+    with monkeypatch.context() as changed:
+        changed.setenv("FLEET_HOME", os.path.abspath("../link/state"))
+        assert zipfile.ZipFile(io.BytesIO(packing.archive(Path.cwd()))).namelist() == []
     assert "fleet logout" in cli("up", code=1).stderr
     with pytest.raises(SignInError, match="no token for"):
         fleet.init("http://127.0.0.1:9")
     cli("logout")
     assert connection.current().info().local
+    assert "FLEET_URL is not" in cli("jobs", env={**os.environ, "FLEET_TOKEN": team.tokens["ada"]}, code=2).stderr
 
 
 def test_the_manuals_commands_for_users(bare, monkeypatch):

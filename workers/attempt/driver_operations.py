@@ -16,7 +16,7 @@ from fleet.model.errors import FleetError, FormatError, UnavailableError
 from fleet.model.events import Amended, Lent, Troubled
 from fleet.model.jobs import Job, Steering
 from fleet.model.spec import JobSpec, Sweep
-from fleet.model.users import Caller
+from fleet.model.users import Caller, Role
 from fleet.store import users
 from fleet.store.documents import Document
 from fleet.store.feeds import journal
@@ -48,10 +48,12 @@ class DriverOperations(DirectBackend):
         self._attempts: dict[str, attempt_stream.Messages] = {}
 
     def call(self, method: str, arguments: dict[str, Any]) -> Any:
-        """On a fleet that has users, a job acts as its owner with the role `user`, even if that owner is an admin."""
+        """On a fleet that has users, a job acts as its owner, but never with an admin's rights."""
         if not (hasattr(Backend, method) and users.exist(self._redis)):
             return getattr(self, method)(**arguments)
-        users.acting.set(Caller(self.user(), "user", f"job {self._job_id}"))  # Each connection has its own thread.
+        owner = users.by_name(self._redis, self.user() or "")
+        role: Role = "viewer" if owner and owner.role == "viewer" else "user"
+        users.acting.set(Caller(self.user(), role, f"job {self._job_id}"))  # Each connection has its own thread.
         return getattr(Guard(self), method)(**arguments)
 
     def user(self) -> str | None:

@@ -9,7 +9,7 @@ from fleet.admin.gc import leftovers, removal
 from fleet.admin.gc.catalog import JobCatalog
 from fleet.client import connection, wire
 from fleet.client.direct.backend import DirectBackend, as_direct
-from fleet.model.errors import FleetError
+from fleet.model.errors import FleetError, SpecError
 from fleet.store import ownership, users
 from fleet.store.documents import Document
 from fleet.store.jobs import job_files
@@ -28,6 +28,12 @@ class Cleanup:
     """In place of `ids`, all that ended or was written before this time."""
     keep: list[Literal["best", "latest"]] = field(default_factory=list)
     dry_run: bool = False
+
+    def __post_init__(self) -> None:
+        if bool(self.ids) == (self.before is not None) or (self.ids and self.what == "leftovers"):
+            raise SpecError("give either jobs' ids or `before`, and for leftovers `before`")
+        if self.keep and self.what != "checkpoints":
+            raise SpecError("only a removal of checkpoints can keep some")
 
 
 def send(request: Cleanup) -> list[Document]:

@@ -84,7 +84,7 @@ def run(packed: PackedJob, drill: ResumeDrill, label: str) -> Run:
 def remove(runs: Sequence[Run]) -> list[str]:
     """Remove the jobs as `fleet rm` would. Returns the ids of those that are left, as all are without the right."""
     try:
-        items = requests.send(requests.Cleanup("jobs", [each.id for each in runs]))
+        items = requests.send(requests.Cleanup("jobs", [each.id for each in runs])) if runs else []
     except FleetError as error:
         console.say(f"the check's jobs could not be removed: {error}")
         return [each.id for each in runs]

@@ -10,7 +10,7 @@ import structlog
 
 from fleet.client import permissions
 from fleet.client.backend import Backend
-from fleet.client.direct import submission_checks
+from fleet.client.direct import submission_checks, submitting
 from fleet.client.direct.backend import DirectBackend
 from fleet.model.errors import FleetError, SpecError
 from fleet.model.events import Prioritized, Requested, TraceAsked
@@ -71,9 +71,10 @@ class Guard:
                 who.require_owner(self._backend.get(job_id).get("owner"), f"job {job_id}")
             roots = self._roots() if self._roots and given.keys() & {"home", "start_from", "packed"} else None
             if roots:
-                roots.require(given.get("home"), given.get("start_from"))
+                roots.require(given.get("home"))
+                roots.require_for_start(given.get("start_from"))
             if method == "submit" and submission_checks.is_repeat(self._backend, who, roots, **given):
-                return None
+                return submitting.store_sweep(self._backend, given["job_id"], given["packed"])
             return getattr(self._backend, method)(**given)
 
     def _record(self, action: str, subject: str, error: str | None = None) -> None:

@@ -5,16 +5,17 @@ import re
 from fleet.client.backend import PackedJob
 from fleet.client.direct.backend import DirectBackend
 from fleet.model import layout
-from fleet.model.errors import SpecError
+from fleet.model.errors import NotAllowedError, SpecError
 from fleet.model.spec import JobSpec
 from fleet.model.users import Caller
-from fleet.store.jobs import admission, runs
-from fleet.store.jobs.history import is_trial, stored_records
+from fleet.store.jobs import admission
+from fleet.store.jobs.history import is_trial, runs_of, stored_records
 from fleet.store.objects.roots import Roots
 from fleet.store.objects.storage import open_storage
 
 _NEW_ID = re.compile(r"job-[0-9a-f]{12}|sweep-[0-9a-f]{10}")
 _TRIAL_ID = re.compile(r"sweep-[0-9a-f]{10}-.*")
+_OF_A_RUN = re.compile(rf"/(jobs|checkpoints|manifests|{re.escape(layout.SWEEP_INDEX)})(?![^/])")
 
 
 def is_repeat(
@@ -36,12 +37,17 @@ def is_repeat(
             caller.require_owner(backend.get(job_id).get("owner"), f"job {job_id}")
             return True
     if roots:
-        archive = spec.working_dir if layout.is_archive(spec.working_dir) else None
-        roots.require(spec.start_from, archive, *(place or ()))
+        roots.require(spec.working_dir if layout.is_archive(spec.working_dir) else None, *(place or ()))
+        roots.require_for_start(spec.start_from)
         roots.require_for_runs(spec.storage_path)
     _check_restore(backend, caller, spec, place)
-    if spec.storage_path and spec.name and not place:
-        _check_run(caller, spec.storage_path, spec.name)
+    if spec.storage_path and not place:
+        name = spec.name or job_id
+        # The second is the folder that the first release gave a run.
+        for root in {layout.run_folder(spec.storage_path, name), layout.join(spec.storage_path, layout.segment(name))}:
+            if roots:
+                roots.require(root)
+            _check_run(caller, root, backend.storage().url)
     return False
 
 
@@ -51,15 +57,22 @@ def _check_restore(backend: DirectBackend, caller: Caller, spec: JobSpec, place:
         raise SpecError("a sweep that restores another has that sweep's place, and no other job has one")
     if place:
         last = backend.get(earlier[-1], place[0])
-        caller.require_owner(last.get("owner"), f"sweep {last['id']}")
+        if earlier != runs_of(last):
+            raise SpecError(f"{last['id']} is not a sweep that has had these runs")
+        # An admin may have restored it, which does not take it from the user who began it.
+        if not caller.owns(last.get("owner")):
+            caller.require_owner(backend.get(earlier[0], place[0]).get("owner"), f"sweep {earlier[0]}")
         if place != (last["home"], last["root"]):
             raise SpecError(f"sweep {last['id']} ran in {last['root']}, and can be restored only there")
 
 
-def _check_run(caller: Caller, storage_path: str, name: str) -> None:
-    """A job that continues a run may delete its checkpoints. The run is its first job's owner's."""
-    for root in {runs.locate(storage_path, name), layout.run_folder(storage_path, name)}:
-        folders = [each for each in open_storage(root).children("jobs") if not _TRIAL_ID.fullmatch(each)]
-        if records := [each for each in stored_records(open_storage(root), folders) if not is_trial(each)]:
+def _check_run(caller: Caller, root: str, fleet_storage: str) -> None:
+    """A job can change the checkpoints of the run that it continues, and of one among whose own files it lies."""
+    around = [root[: found.start()] for found in _OF_A_RUN.finditer(root)]
+    if f"{root}/".startswith(f"{fleet_storage}/jobs/") or root == fleet_storage:
+        raise NotAllowedError(f"a run cannot be at {root}, among the fleet's own files")
+    for run in {root, *around} - {fleet_storage, "", "s3:/"}:
+        folders = [each for each in open_storage(run).children("jobs") if not _TRIAL_ID.fullmatch(each)]
+        if records := [each for each in stored_records(open_storage(run), folders) if not is_trial(each)]:
             first = min(records, key=lambda record: record["submitted_at"])
-            caller.require_owner(first.get("owner"), f"choose another name, since the run at {root}")
+            caller.require_owner(first.get("owner"), f"choose another name, since the run at {run}")

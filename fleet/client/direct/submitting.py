@@ -11,10 +11,12 @@ from typing import Any
 from fleet.client.backend import PackedJob
 from fleet.client.direct.redis_connection import RedisConnection
 from fleet.model import layout
-from fleet.model.errors import UnavailableError
+from fleet.model.errors import SpecError, UnavailableError
 from fleet.model.spec import Submitter
 from fleet.store import ownership
-from fleet.store.jobs import admission, predecessors
+from fleet.store.jobs import admission, predecessors, sweep_runs
+from fleet.store.jobs.history import History, runs_of
+from fleet.store.objects.storage import open_storage
 
 _MOST_OPCODES = 200_000
 """Scanning this many takes a tenth of a second. An array counts as one, whatever its size."""
@@ -33,7 +35,10 @@ def submit(
             ownership.require(storage, ownership.claimant(redis, connection.address, storage))
         by_key = {layout.blob(digests[role]): data for role, data in packed.blobs.items()}
         pickles = [by_key.get(layout.blob(part.blob)) for part in (spec.function, spec.sweep) if part and part.blob]
-        paths = {path for pickled in filter(None, pickles) for path in _paths_in(pickled)}
+        try:
+            paths = {path for pickled in filter(None, pickles) for path in _paths_in(pickled)}
+        except (LookupError, ValueError) as error:
+            raise SpecError(f"the job's function is not a pickle: {error}") from None
         variables = None
         if local:
             earlier = predecessors.look_up(redis, storage, spec).awaited
@@ -53,6 +58,17 @@ def submit(
             if local and variables and not isinstance(error, UnavailableError):
                 local.forget_environment(variables)
             raise
+    store_sweep(connection, job_id, packed)
+
+
+def store_sweep(connection: RedisConnection, job_id: str, packed: PackedJob) -> None:
+    """Store what a submitted sweep is restored from, and make its folder lead to it. It is safe to repeat."""
+    if packed.spec.sweep and (definition := packed.blobs.get("sweep")):
+        with connection.using() as redis:
+            record = History(redis, connection.storage).record(job_id)
+        if runs := runs_of(record):
+            open_storage(record["home"]).put(layout.sweep_definition(job_id), definition)
+            sweep_runs.take_name(record["home"], record["root"], runs)
 
 
 def _paths_in(pickled: bytes) -> set[str]:

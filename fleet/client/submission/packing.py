@@ -48,7 +48,7 @@ def would_send(root: Path, paths: Iterable[str], *, source_only: bool = False) -
 
     It errs towards leaving a file out: a key file is never among them, even if .fleetignore asks for it.
     """
-    home = Settings.load().home
+    home = os.path.realpath(Settings.load().home)
 
     @functools.cache
     def rules_in(folder: str) -> Rules | None:
@@ -56,7 +56,7 @@ def would_send(root: Path, paths: Iterable[str], *, source_only: bool = False) -
             return Rules.at(root)
         above, name = os.path.split(folder)
         rules = rules_in(above)
-        if rules is None or name in _NEVER or _is_environment(folder) or Path(folder) == home:
+        if rules is None or name in _NEVER or _is_environment(folder) or os.path.realpath(folder) == home:
             return None
         if source_only and (name.startswith(".") or name in _NEVER_SOURCE):
             return None
@@ -91,7 +91,7 @@ class _Walk:
     """Collects the files to send. Paths are strings, since pathlib would take longer than all of the compression."""
 
     def __init__(self, root: Path, source_only: bool, never: Collection[str]) -> None:
-        self._root, self._source_only, self._home = root, source_only, Settings.load().home
+        self._root, self._source_only, self._home = root, source_only, os.path.realpath(Settings.load().home)
         self._never = {os.path.realpath(root / folder) for folder in never}
         self.names: set[str] = set()
         self.left_behind: defaultdict[str, list[str]] = defaultdict(list)
@@ -147,8 +147,8 @@ class _Walk:
     def _wanted(self, entry: os.DirEntry[str], is_folder: bool) -> bool:
         if not is_folder:
             return (entry.name.endswith(".py") or not self._source_only) and os.path.isfile(entry)
-        environment = _is_environment(entry.path)
-        if environment or Path(entry) == self._home or (self._never and os.path.realpath(entry) in self._never):
+        real = os.path.realpath(entry)
+        if _is_environment(entry.path) or real == self._home or real in self._never:
             return False
         hidden = entry.name.startswith(".") or entry.name in _NEVER_SOURCE or not os.access(entry, os.R_OK | os.X_OK)
         return not (self._source_only and hidden)

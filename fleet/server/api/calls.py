@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Annotated, Any
 
 from fastapi import FastAPI, Response
-from pydantic import AfterValidator, ConfigDict, Field, create_model
+from pydantic import AfterValidator, ConfigDict, Field, PlainValidator, create_model
 
 from fleet.client import permissions, wire
 from fleet.client.backend import Cursor
@@ -30,7 +30,15 @@ def _within_feeds(cursor: Cursor) -> Cursor:
     return cursor
 
 
+def _any_text(value: object) -> str:
+    """A file's name need not be UTF-8, and pydantic's own check of a text would refuse such a one."""
+    if not isinstance(value, str):
+        raise ValueError("should be text")
+    return value
+
+
 _BY_NAME = {
+    "location": Annotated[str, PlainValidator(_any_text, json_schema_input_type=str)],
     "cursor": Annotated[Cursor, AfterValidator(_within_feeds)],
     "wait_s": Annotated[float, Field(ge=0, le=limits.LONGEST_WAIT_S)],
     "rank": Annotated[int, Field(ge=0, lt=2 * limits.WORKERS)] | None,

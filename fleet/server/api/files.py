@@ -1,11 +1,10 @@
 """The routes to storage. Every role may read within the roots, and a user may write the few files that clients do."""
 
 import hashlib
-import json
 import re
 from collections.abc import Callable, Iterator
 from typing import IO, Annotated
-from urllib.parse import unquote
+from urllib.parse import parse_qs, unquote
 
 from fastapi import FastAPI, Query, Request, Response
 from fastapi.responses import StreamingResponse
@@ -26,7 +25,6 @@ Offset = Annotated[int | None, Query(ge=0, le=2**62)]
 _PIECE_BYTES = 8 * limits.MIB
 _BINARY = "application/octet-stream"
 _BY_DIGEST = re.compile(r"blobs/([0-9a-f]{64})|packs/([0-9a-f]{64})\.zip")
-_OF_A_SWEEP = re.compile(rf"(.*)/jobs/(sweep-[0-9a-f]{{10}})/(definition\.pkl|{re.escape(layout.SWEEP_INDEX)})")
 _METADATA = re.compile(rf"(.*)/checkpoints/{layout.CHECKPOINT_ID.pattern}/[^/]+/{re.escape(layout.METADATA_FILE)}")
 
 
@@ -48,7 +46,9 @@ class Listings:
 
     def keys_after(self, location: str, after: str, count: int) -> list[str]:
         storage, folder = self.locate(location)
-        return storage.keys_after(folder, after, count)
+        found = storage.keys_after(folder, after, count)
+        self._roots().require(*(f"{location.removesuffix('/')}/{key}" for key in found))  # This listing follows links.
+        return found
 
     def describe_folder(self, location: str) -> dict[str, Stat]:
         storage, folder = self.locate(location)
@@ -77,7 +77,7 @@ def add(app: FastAPI, backend: DirectBackend, guarded: guard.Guard, roots: Calla
     @app.get("/v1/files", response_class=StreamingResponse)
     def read_file(request: Request, location: Location, start: Offset = None, stop: Offset = None) -> Response:
         """A file's bytes, or those from `start` up to `stop`. X-Fleet-Size is the whole file's size. Needs: viewer."""
-        storage, key = listings.locate_file(location)
+        storage, key = listings.locate_file(_location(request))
         size = storage.stat(key).size
         span = range(size)[start:stop]
         if len(span) == size <= _PIECE_BYTES:  # In one request, since a small file may be replaced at any time.
@@ -89,10 +89,10 @@ def add(app: FastAPI, backend: DirectBackend, guarded: guard.Guard, roots: Calla
 
     @app.put("/v1/files", status_code=204)
     async def write_file(request: Request, location: Location) -> None:
-        """Store a blob or a pack under its SHA-256, or your own sweep's or checkpoint's metadata. Needs: user."""
+        """Store a blob or a pack under its SHA-256, or your own checkpoint's metadata. Needs: user."""
         guard.caller().require("user", "store files")
         async with bodies.received(request) as body:
-            await run_in_threadpool(write, location, body)
+            await run_in_threadpool(write, _location(request), body)
 
     def write(location: str, body: IO[bytes]) -> None:
         (storage, key), data = listings.locate_file(location), body.read()
@@ -102,7 +102,7 @@ def add(app: FastAPI, backend: DirectBackend, guarded: guard.Guard, roots: Calla
             storage.put(key, data)
             return
         with guarded.recording("write", location):
-            _require_own(backend, location, data)
+            _require_own_metadata(backend, location)
             storage.put(key, data)
 
 
@@ -122,27 +122,20 @@ def _read(storage: Storage, key: str, span: range, size: int) -> memoryview:
     return memoryview(piece)
 
 
-def _require_own(backend: DirectBackend, location: str, data: bytes) -> None:
-    if match := _OF_A_SWEEP.fullmatch(location):
-        job_id, home, field, place = match[2], match[1], "home", match[1]
-    elif match := _METADATA.fullmatch(location):
-        # A trial's root is a folder in its sweep's home, and a restored trial has its predecessor's.
-        job_id, home, field, place = unquote(match[2]), match[1].rpartition("/jobs/")[0] or match[1], "root", match[1]
-    elif location.endswith(f"/{layout.SWEEP_INDEX}"):
-        place = location.rpartition("/")[0]
-        job_id, home, field = _last_run(data), place, "root"
-    else:
+def _require_own_metadata(backend: DirectBackend, location: str) -> None:
+    if (match := _METADATA.fullmatch(location)) is None:
         raise NotAllowedError(f"{location} is not among the files that a client may write through a server")
-    record = backend.get(job_id, home)
+    root, job_id = match[1], unquote(match[2])
+    if root.startswith(layout.join(backend.storage_url(), layout.MODELS, "")):
+        raise NotAllowedError("a model cannot be changed through a server; set a checkpoint's metadata, and add that")
+    # A trial's root is a folder in its sweep's home.
+    record = backend.get(job_id, root.rpartition("/jobs/")[0] or root)
     guard.caller().require_owner(record.get("owner"), f"job {job_id}")
-    if dict(record)[field] != place:
+    if record["root"] != root:
         raise NotAllowedError(f"{location} is not one of the files of job {job_id}")
 
 
-def _last_run(index: bytes) -> str:
-    try:
-        if layout.is_id(job_id := json.loads(index)["runs"][-1]):
-            return str(job_id)
-    except (LookupError, RecursionError, TypeError, ValueError):
-        pass
-    raise SpecError(f"{layout.SWEEP_INDEX} lists the jobs that have run a sweep")
+def _location(request: Request) -> str:
+    """The web framework would replace the bytes of a file's name that are not UTF-8."""
+    query: str = request.scope["query_string"].decode("latin-1")
+    return parse_qs(query, errors="surrogateescape").get("location", [""])[-1]

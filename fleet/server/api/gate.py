@@ -3,6 +3,8 @@
 import asyncio
 import collections
 import functools
+import time
+from collections.abc import Awaitable, Callable
 
 import anyio.to_thread
 from fastapi import Response
@@ -26,6 +28,7 @@ from fleet.store import users
 _THREADS = 4 * limits.OPEN_REQUESTS
 """A follower's request waits in a thread."""
 _SILENCE_S = 60.0
+_CHECK_LASTS_S = 0.5
 _UPLOADS = ("/v1/submit", "/v1/files")
 _ACTIONS = {"/v1/cleanup", "/login", *(f"/v1/{n}" for n in wire.METHODS if permissions.of(getattr(Backend, n)).action)}
 
@@ -56,10 +59,21 @@ class Gate:
         if answer:
             return await answer(scope, receive, send)
         scope.setdefault("state", {})["check_sign_in"] = identify
+        checked_at = time.monotonic()
+
+        async def check_again() -> None:
+            """A token may be revoked while a body arrives."""
+            if path in _ACTIONS or path in _UPLOADS or time.monotonic() - checked_at > _CHECK_LASTS_S:
+                try:
+                    if await run_in_threadpool(identify) != caller:
+                        raise SignInError("your role has changed since the request began; repeat it")
+                except FleetError as error:
+                    raise refusals.InBody(error) from None
+
         acting = users.acting.set(caller)
         self._open[caller.name or ""] += 1
         try:
-            await app(scope, _limited(receive, _most_bytes(path)), send)
+            await app(scope, _limited(receive, _most_bytes(path), check_again), send)
         finally:
             self._open[caller.name or ""] -= 1
             users.acting.reset(acting)
@@ -106,12 +120,13 @@ def _check_origin(request: auth.Request) -> None:
         raise NotAllowedError("requests from other sites are refused")
 
 
-def _limited(receive: Receive, most: int) -> Receive:
+def _limited(receive: Receive, most: int, on_whole: Callable[[], Awaitable[None]]) -> Receive:
     """For a body that did not state its length, or that stops arriving."""
     count, is_whole = 0, False
 
     async def counted() -> Message:
         nonlocal count, is_whole
+        was_whole = is_whole
         try:
             async with asyncio.timeout(None if is_whole else _SILENCE_S):
                 message = await receive()
@@ -120,6 +135,8 @@ def _limited(receive: Receive, most: int) -> Receive:
         count, is_whole = count + len(message.get("body", b"")), not message.get("more_body")
         if count > most:
             raise HTTPException(413, _too_large(most), {"Connection": "close"})
+        if is_whole and not was_whole and message["type"] == "http.request":
+            await on_whole()
         return message
 
     return counted

@@ -19,6 +19,14 @@ def response(error: FleetError, status: int | None = None, headers: Mapping[str,
     return Response(wire.dumps({"type": kind.__name__, "error": str(error)}), status, headers, "application/json")
 
 
+class InBody(HTTPException):
+    """An error that is found while a body is read. FastAPI would turn any but an `HTTPException` into its own 400."""
+
+    def __init__(self, error: FleetError) -> None:
+        super().__init__(400)
+        self.error = error
+
+
 def invalid(problems: Sequence[Any]) -> SpecError:
     described = (f"{'.'.join(map(str, each['loc']))[:200]}: {each['msg']}" for each in problems[:5])
     return SpecError(f"the server, of Fleet {VERSION}, cannot understand this request: {'; '.join(described)}")
@@ -39,6 +47,8 @@ def install(app: FastAPI) -> None:
 
     @app.exception_handler(HTTPException)
     async def not_routed(request: Request, error: HTTPException) -> Response:
+        if isinstance(error, InBody):
+            return response(error.error)
         absent = f"the server, of Fleet {VERSION}, has no {request.url.path[:200]}; it may need an upgrade"
         return response(
             SpecError(absent if error.status_code == 404 else error.detail), error.status_code, error.headers

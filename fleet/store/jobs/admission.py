@@ -19,7 +19,7 @@ from fleet.model.tasks import Task
 from fleet.store import policies
 from fleet.store.checkpoints import deletion_notices, starting_points
 from fleet.store.jobs import archives, inbox, predecessors, prerequisites, runs, sweep_runs
-from fleet.store.jobs.history import FINAL_RECORD, SUBMITTED_RECORD, absent_from_redis
+from fleet.store.jobs.history import FINAL_RECORD, SUBMITTED_RECORD, History, absent_from_redis
 from fleet.store.objects.storage import Storage, check, open_storage
 from fleet.store.objects.transfers import in_parallel
 from fleet.store.ownership import fleet_id
@@ -97,6 +97,8 @@ def _submit(
 ) -> None:
     spec, first_log_line = job.wanted, f"job {job.id} submitted"
     job.needs = prerequisites.indirect_checkpoints(spec, blobs, paths)
+    if job.rerun_of and spec.function:  # Its pickle is not sent again, so the first job's record says what that names.
+        job.needs = sorted({*job.needs, *History(redis, lambda: storage).record(job.rerun_of).get("needs", ())})
     if job.holds_root and (real_root := deletion_notices.location(job.root)) != job.root:
         job.real_root = real_root
     if spec.storage_path:

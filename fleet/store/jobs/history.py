@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -26,6 +27,7 @@ SUBMITTED_RECORD = "submitted.json"
 _SAME_MOMENT = 16
 """Extra jobs to read for a page, in case several were submitted in the same microsecond as its cursor."""
 _PAGE = 256
+_TASK_ID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 
 
 def is_sweep(record: Mapping[str, Any]) -> bool:
@@ -105,7 +107,9 @@ class History:
         """
         if self.redis is not None and self.redis.exists(keys.record(id_or_name)):
             return id_or_name
-        if self.redis is None and id_or_name and stored_record(self.storage(), layout.segment(id_or_name)):
+        # Another job may have been named after an id.
+        may_be_id = self.redis is None or layout.GENERATED_ID.fullmatch(id_or_name) or _TASK_ID.fullmatch(id_or_name)
+        if may_be_id and id_or_name and stored_record(self.storage(), layout.segment(id_or_name)):
             return id_or_name
         if found := _newest_named(self.records(), id_or_name):
             return found

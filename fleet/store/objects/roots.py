@@ -3,6 +3,7 @@
 import os
 from collections.abc import Sequence
 
+from fleet.model import layout
 from fleet.model.errors import NotAllowedError, SpecError
 
 RUNS = "runs"
@@ -29,7 +30,10 @@ class Roots:
                 "ask an admin to add one with --storage-root"
             )
         key = location[len(root) + 1 :].removesuffix("/")
-        names = key.encode(errors="surrogatepass").split(b"/") if key else []
+        try:
+            names = os.fsencode(key).split(b"/") if key else []
+        except UnicodeError:
+            raise SpecError(f"{location[:300]!r} is not a name that a file can have") from None
         if len(key) > _LONGEST or "\0" in key or any(n in (b"", b".", b"..") or len(n) > _LONGEST_NAME for n in names):
             raise SpecError(f"{location[:300]!r} is too long, or has an empty name, `.` or `..` in it")
         # Jobs can make links in a folder, and the server would follow them with its own rights.
@@ -37,11 +41,15 @@ class Roots:
             raise NotAllowedError(f"{location[:300]} is a link that leads out of {root}")
         return root, key
 
-    def require(self, *texts: str | None) -> None:
-        """Check each that is a path or a URL, and not a job's name."""
-        for text in texts:
-            if text and ("://" in text or text.startswith("/")):
-                self.split(text)
+    def require(self, *locations: str | None) -> None:
+        for location in locations:
+            if location is not None:
+                self.split(location)
+
+    def require_for_start(self, start_from: str | None) -> None:
+        """It may be a job's name, and not a location."""
+        if start_from and ("://" in start_from or start_from.startswith("/")):
+            self.split(layout.split_start(start_from)[0])
 
     def require_for_runs(self, storage_path: str | None) -> None:
         if storage_path is None:
