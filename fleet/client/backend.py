@@ -200,6 +200,9 @@ class Backend(Protocol):
 
     def nodes(self) -> list[NodeRecord]: ...
 
+    def node_usage(self) -> dict[str, Document]:
+        """What each node has lately measured of its CPUs, memory and GPUs. An older worker's node is left out."""
+
     def jobs_by_node(self) -> dict[str, list[tuple[str, str]]]:
         """The id and the name of each job that has ranks on each node."""
 

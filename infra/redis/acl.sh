@@ -41,7 +41,7 @@ results="(+get +mget +del +expire ~celery-task-meta-*) (+subscribe &celery-task-
 drive="(+xadd ~fleet:board:*) (+hset ~fleet:cursors:*) (+hincrby ~fleet:unarchived) (+publish &fleet:wake:*)"
 bindings="(+@set +@sortedset +del ~_kombu.*)"
 replies="~*.reply.celery.pidbox*"
-work="$bindings (+hincrby ~fleet:beats) (+set ~fleet:delivered:*) (+blpop ~fleet:bell:*)
+work="$bindings (+hincrby ~fleet:beats) (+set ~fleet:delivered:* ~fleet:usage:*) (+blpop ~fleet:bell:*)
     (+brpop +rpop +lpush +rpush ~fleet.node.*) (+unwatch +watch +@string +@hash +@sortedset +del ~unacked*)
     (+psubscribe &/$db.celery.pidbox) (+publish &/$db.celeryev/*) (+llen +lpush +pexpire $replies)
     (+llen +exists +del +pexpire ~*.celery.pidbox*)"

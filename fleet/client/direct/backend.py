@@ -6,6 +6,7 @@ Modules that only some commands need are imported where they are used, to keep `
 import contextlib
 import functools
 import getpass
+import json
 import os
 import re
 from collections.abc import Iterator
@@ -253,6 +254,12 @@ class DirectBackend(TeamCalls):
     def nodes(self) -> list[NodeRecord]:
         with self.history() as history:
             return cast(list[NodeRecord], history.nodes())
+
+    def node_usage(self) -> dict[str, Document]:
+        with self.using(start=False) as redis:
+            names = [name.decode() for name in redis.hkeys(keys.MEMBERS)] if redis else []
+            samples = redis.mget(map(keys.node_usage, names)) if names else []
+        return {name: json.loads(sample) for name, sample in zip(names, samples, strict=True) if sample}
 
     def jobs_by_node(self) -> dict[str, list[tuple[str, str]]]:
         with self.using(start=False) as redis:

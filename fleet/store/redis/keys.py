@@ -100,6 +100,11 @@ def delivered(incarnation: str) -> str:
     return f"fleet:delivered:{incarnation}"
 
 
+def node_usage(node: str) -> str:
+    """String with a lifetime: what the node's worker last measured of its CPUs, memory and GPUs."""
+    return f"fleet:usage:{node}"
+
+
 def attempt_stream(token: str) -> str:
     """Stream: messages between an attempt's nodes and its driver."""
     return f"fleet:board:{token}"
