@@ -30,6 +30,7 @@ from workers.memory_snapshots.holdings import Holdings
 from workers.node.context import Node
 from workers.node.health import Health
 from workers.node.memory_guard import MemoryGuard
+from workers.telemetry import node_usage
 
 log = structlog.get_logger()
 
@@ -178,6 +179,7 @@ class Agent:
             self.supervise("the memory guard", guard.run())
         self.supervise("the shared memory's upkeep", self._trim_shared_memory())
         node.start(self._warm_up())
+        node.start(node_usage.publish(node))
         while True:
             try:
                 started = time.monotonic()

@@ -53,14 +53,32 @@ class NodeResources:
 
 
 def find_cpus() -> float:
-    found = [float(len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1)]
+    return min([float(len(_own_cpus())), *_cpu_limits().values()])
+
+
+def cpu_seconds() -> float:
+    """The time spent on the CPUs that `find_cpus` counts: by the cgroup that limits them, or by anyone."""
+    quotas, own = _cpu_limits(), _own_cpus()
+    if quotas and quotas[folder := min(quotas, key=quotas.__getitem__)] <= len(own):
+        nanoseconds = read_words(folder / "cpuacct.usage")  # Only cgroups v1 have it.
+        return int(nanoseconds[0]) / 1e9 if nanoseconds else read_total(folder / "cpu.stat", "usage_usec") / 1e6
+    times = (each for number, each in enumerate(psutil.cpu_times(percpu=True)) if number in own)
+    return float(sum(each.user + each.nice + each.system for each in times))
+
+
+def _own_cpus() -> set[int]:
+    return os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(os.cpu_count() or 1))
+
+
+def _cpu_limits() -> dict[Path, float]:
+    found = {}
     for folder in _cgroups("cpu"):
         quota, period = folder / "cpu.cfs_quota_us", folder / "cpu.cfs_period_us"
         words = read_words(folder / "cpu.max") or read_words(quota) + read_words(period)
         if len(words) == 2 and words[0].isdecimal():
             # A quota below one CPU still runs one rank, slowly.
-            found.append(max(1.0, int(words[0]) / int(words[1])))
-    return min(found)
+            found[folder] = max(1.0, int(words[0]) / int(words[1]))
+    return found
 
 
 def find_memory() -> int:
@@ -69,12 +87,21 @@ def find_memory() -> int:
 
 def free_memory() -> int:
     """How much more this process and its children could use, counting the page cache as free."""
-    unreclaimable = ("anon", "shmem"), ("total_rss", "total_shmem")  # As cgroups v2 and v1 name it.
-    left = (
-        limit - max(read_total(folder / "memory.stat", *names) for names in unreclaimable)
-        for folder, limit in _memory_limits().items()
-    )
+    left = (limit - _unreclaimable(folder) for folder, limit in _memory_limits().items())
     return min([psutil.virtual_memory().available, *left])
+
+
+def used_memory() -> int:
+    """How much of what `find_memory` counts is in use, without the page cache."""
+    limits, machine = _memory_limits(), psutil.virtual_memory()
+    if limits and limits[folder := min(limits, key=limits.__getitem__)] < machine.total:
+        return _unreclaimable(folder)
+    return int(machine.total - machine.available)
+
+
+def _unreclaimable(cgroup: Path) -> int:
+    names = ("anon", "shmem"), ("total_rss", "total_shmem")  # As cgroups v2 and v1 name it.
+    return max(read_total(cgroup / "memory.stat", *each) for each in names)
 
 
 def _memory_limits() -> dict[Path, int]:
