@@ -78,6 +78,11 @@ SWEEP_INDEX = "sweep.json"
 """In a sweep's root: the jobs that have run it."""
 
 
+def sweep_space(job_id: str) -> str:
+    """The space as text, for readers that must not unpickle the definition."""
+    return job(job_id, "space.json")
+
+
 def sweep_definition(job_id: str) -> str:
     return job(job_id, "definition.pkl")
 

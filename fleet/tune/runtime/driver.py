@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import json
 import os
 import time
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -19,7 +20,9 @@ from fleet.tune.engine.trial_spec import TrialSpecBuilder
 from fleet.tune.experiment import Trial
 from fleet.tune.runtime import snapshots
 from fleet.tune.runtime.storage_queries import StorageQueries
+from fleet.tune.search import space
 
+_SPACE_ROWS, _SPACE_CHARS = 200, 500
 _SNAPSHOT_EVERY_S = 10.0
 _SNAPSHOT_SHARE = 0.02
 """The share of the driver's time that snapshots may take. They grow with the sweep, so they must get rarer."""
@@ -45,6 +48,7 @@ class Driver:
     def run(self) -> None:
         """Run the sweep to its end, and raise if it has failed."""
         policy = self.policy
+        self._uploader.submit(self._store_space)
         snapshot = self._catch_up()
         for callback, state in zip(policy.definition.callbacks, snapshot.callbacks if snapshot else (), strict=False):
             if state is not None:
@@ -71,6 +75,12 @@ class Driver:
     def call_end_hooks(self) -> None:
         for callback in self.policy.definition.callbacks:
             callback.on_experiment_end(trials=self.policy.state.trial_set.trials)
+
+    def _store_space(self) -> None:
+        """Only the dashboard reads it, so the sweep does not check that it was stored."""
+        rows = [(name, text[:_SPACE_CHARS]) for name, text in space.described(self.policy.definition.space)]
+        described = {"version": 1, "parameters": rows[:_SPACE_ROWS], "total": len(rows)}
+        self._home.put(layout.sweep_space(self._job.id), json.dumps(described).encode())
 
     def _step(self, wait_s: float) -> None:
         deadline = time.monotonic() + wait_s

@@ -38,6 +38,14 @@ def constants(space: Mapping[Any, Any]) -> dict[Path, Any]:
     return dict(walk(dict(space), ()))
 
 
+def described(space: Mapping[Any, Any]) -> list[tuple[str, str]]:
+    """Each parameter's name, and its domain, grid or constant as it would be written. Those that vary are first."""
+    return [
+        (name(path), f"grid_search({short(node[GRID], exact=True)})" if is_grid(node) else short(node, exact=True))
+        for path, node in {**dimensions(space), **constants(space)}.items()
+    ]
+
+
 def check(space: object) -> None:
     if not isinstance(space, Mapping):
         raise SpecError(f"param_space must be a dict of parameters, not {short(space, exact=True)}")
