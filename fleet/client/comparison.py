@@ -2,7 +2,7 @@
 
 import json
 import shlex
-from typing import Any
+from typing import Any, NamedTuple
 
 from fleet.client import views
 from fleet.client.job import Job, get_job
@@ -18,23 +18,35 @@ from fleet.store.jobs.history import is_sweep
 from fleet.store.objects.transfers import in_parallel
 
 
+class Described(NamedTuple):
+    summary: Document
+    settings: Document
+    metrics: Document
+    curves: list[Document]
+
+
 def compare(*jobs: Job | str) -> dict[str, Any]:
     """What `fleet compare --json` prints. Each setting and metric has a value, or None, for each job."""
     if not 2 <= len(jobs) <= limits.COMPARED_JOBS:
         raise SpecError(f"give 2 to {limits.COMPARED_JOBS} jobs to compare (got {len(jobs)})")
     handles = [job if isinstance(job, Job) else get_job(job) for job in jobs]
-    summaries, settings, metrics = zip(*in_parallel(_describe, handles), strict=True)
+    return side_by_side(in_parallel(lambda job: describe(job)._replace(curves=[]), handles))  # Curves may be large.
+
+
+def side_by_side(jobs: list[Described]) -> dict[str, Any]:
+    summaries, settings, metrics, _ = zip(*jobs, strict=True)
     differing = {name: values for name, values in _by_name(settings).items() if len(set(map(_text, values))) > 1}
     return {"jobs": list(summaries), "settings": differing, "metrics": _by_name(metrics)}
 
 
-def _describe(job: Job) -> tuple[Document, Document, Document]:
+def describe(job: Job) -> Described:
     record = job._record()
     if is_sweep(record):
         raise SpecError(f"job {job.id} is a sweep; compare its trials, which `fleet trials {job.id}` lists")
     results = job._backend.results_summary(job.id)
     summary = views.mark_if_stopped(views.summary(record), job._backend.info().stopped)
-    return summary, _settings(job, record), entries.last_values(results["last"], results["curves"])
+    metrics = entries.last_values(results["last"], results["curves"])
+    return Described(summary, _settings(job, record), metrics, results["curves"])
 
 
 def _settings(job: Job, record: JobRecord) -> Document:

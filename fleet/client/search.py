@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any, Literal
 
 from fleet.client import connection, views
+from fleet.client.backend import Backend
 from fleet.model import metric_names
 from fleet.model.errors import SpecError
 from fleet.model.job_query import JobQuery
@@ -47,6 +48,10 @@ def find_jobs(
         if (user := backend.user()) is None:
             raise SpecError("this job has no owner, so none of the fleet's jobs is its own; give an owner's name")
         query = replace(query, owner=user)
+    return matching(backend, query)
+
+
+def matching(backend: Backend, query: JobQuery) -> list[dict[str, Any]]:
     if not backend.info().stopped:
         return backend.search(query)
     # A stopped fleet's running jobs are shown as queued, so that is how they are found.

@@ -6,23 +6,25 @@ An id may be any printable text, `..` and slashes included, so it travels in the
 import contextlib
 import io
 import json
+import time
 from collections.abc import Callable
 from typing import Annotated, Literal
+from urllib.parse import quote, urlencode
 
 from fastapi import FastAPI, Query, Request, Response
 from fastapi.exceptions import RequestValidationError
-from fastapi.responses import HTMLResponse, PlainTextResponse
+from fastapi.responses import HTMLResponse, PlainTextResponse, RedirectResponse, StreamingResponse
 from fastapi.staticfiles import StaticFiles
 from starlette.types import ASGIApp
 
-from fleet.client import views
 from fleet.client.backend import Backend
 from fleet.client.display import trial_table
 from fleet.client.job import Job
 from fleet.model import layout, limits
-from fleet.model.errors import SENT_BY_SERVER, FleetError, SpecError, StorageError
+from fleet.model.errors import SENT_BY_SERVER, FleetError, JobNotFoundError, SpecError, StorageError
+from fleet.model.fields import age_seconds
 from fleet.model.records import JobRecord
-from fleet.server import queries, sweeps
+from fleet.server import job_lists, log_text, node_list, overlays, queries, sweeps
 from fleet.server.auth import Access
 from fleet.server.middleware import STATIC, AccessMiddleware
 from fleet.store import users
@@ -36,7 +38,7 @@ Starting = Callable[[], contextlib.AbstractContextManager[Backend]]
 
 _STATUSES = {StorageError: 503} | {kind: status for kind, status in SENT_BY_SERVER.items() if kind is not StorageError}
 _READING_S = 1.0
-_JOBS_A_PAGE = 50
+_MOST_ROWS = 500
 
 
 def create(fleet: Backend, starting: Starting, access: Access) -> ASGIApp:
@@ -48,13 +50,16 @@ def build(fleet: Backend, starting: Starting) -> FastAPI:
     """The pages and their routes, with no check of who is asking."""
     app = FastAPI(openapi_url=None, docs_url=None, redoc_url=None, redirect_slashes=False)
     app.mount("/static", StaticFiles(directory=STATIC))
-    for path in ("/", "/queue", "/nodes", "/job"):
+    for path in ("/", "/jobs", "/job", "/compare", "/queue", "/nodes", "/usage"):
         app.get(path)(_page)
     app.get("/healthz")(_alive)
     app.get("/api/me")(_me)
     app.exception_handler(FleetError)(_explain)
     app.exception_handler(RequestValidationError)(_explain_query)
+    app.exception_handler(404)(_no_such_page)
     _add_fleet_routes(app, fleet)
+    _add_list_routes(app, fleet)
+    _add_log_routes(app, fleet)
     _add_job_routes(app, fleet, starting)
     _add_sweep_routes(app, fleet)
     return app
@@ -70,35 +75,52 @@ def _add_fleet_routes(app: FastAPI, fleet: Backend) -> None:
         """Asks nothing of storage, so that a job can be cancelled while that hangs."""
         return _json({"stopped": fleet.info().stopped})
 
+    @app.get("/api/nodes")
+    def nodes() -> Response:
+        return _json({**node_list.nodes(fleet), "stopped": fleet.info().stopped})
+
+    @app.get("/api/usage")
+    def usage(since: str = "30d") -> Response:
+        rows = fleet.usage(0.0 if since == "all" else time.time() - age_seconds("since", since))
+        totals = {key: sum(row[key] for row in rows) for key in ("jobs", "gpu_hours", "cpu_hours")}
+        return _json({"rows": rows[:_MOST_ROWS], "total": len(rows), **totals})
+
+
+def _add_list_routes(app: FastAPI, fleet: Backend) -> None:
     @app.get("/api/jobs")
     def jobs(before: str | None = None) -> Response:
-        page, stopped = fleet.newest_jobs(_JOBS_A_PAGE, before), fleet.info().stopped
-        found = [views.mark_if_stopped(views.summary(record), stopped) for record in page.records]
-        return _json({"jobs": found, "next": page.next})
+        return _json(job_lists.newest(fleet, before))
+
+    @app.get("/api/search")
+    def search(
+        *,
+        search: str = "",
+        state: str | None = None,
+        owner: str | None = None,
+        mine: bool = False,
+        tags: str = "",
+        rank_by: str | None = None,
+        start: Annotated[int, Query(ge=0, le=10**9)] = 0,
+    ) -> Response:
+        query = job_lists.query(fleet.user() if mine else owner, state, tags, search, rank_by)
+        return _json(job_lists.matching(fleet, query, start))
+
+    @app.get("/api/find")
+    def find(text: str) -> Response:
+        with contextlib.suppress(JobNotFoundError):
+            return _json({"id": fleet.find(text)})
+        return _json({"id": None})
 
     @app.get("/api/queue")
     def queue() -> Response:
-        return _json({**queries.waiting(fleet), "stopped": fleet.info().stopped})
+        return _json({**job_lists.waiting(fleet), "stopped": fleet.info().stopped})
 
-    @app.get("/api/nodes")
-    def nodes() -> Response:
-        return _json({**queries.nodes(fleet), "stopped": fleet.info().stopped})
+    @app.get("/api/compare")
+    def compare(ids: Annotated[list[str], Query(alias="job", default_factory=list)], name: str = "") -> Response:
+        return _json(overlays.compare(fleet, ids, name))
 
 
-def _add_job_routes(app: FastAPI, fleet: Backend, starting: Starting) -> None:
-    @app.get("/api/job")
-    def job(job_id: JobId) -> Response:
-        return _json(queries.job(fleet.get(fleet.find(job_id)), fleet.info().stopped))
-
-    @app.get("/api/story")
-    def story(job_id: JobId) -> Response:
-        return _json(Job(job_id, fleet).why())
-
-    @app.get("/api/curves")
-    def curves(job_id: JobId, name: str = "") -> Response:
-        _record(fleet, job_id, sweep=False)
-        return _json(queries.curves(fleet.results_summary(job_id)["curves"], name))
-
+def _add_log_routes(app: FastAPI, fleet: Backend) -> None:
     @app.get("/api/log")
     def log(
         job_id: JobId,
@@ -107,9 +129,38 @@ def _add_job_routes(app: FastAPI, fleet: Backend, starting: Starting) -> None:
         before: str | None = None,
         after: str | None = None,
     ) -> Response:
-        page, bars = fleet.log_page(job_id, rank, lines, before, after), fleet.partial_lines(job_id, rank)
-        places = {"before": page["before"], "after": page["after"]}
-        return _json({"lines": _lines(page["rows"]), "unfinished": _lines(bars), **places})
+        return _json(log_text.page(fleet, job_id, rank, lines, before, after))
+
+    @app.get("/api/log/search")
+    def search(
+        job_id: JobId,
+        text: Annotated[str, Query(min_length=1, max_length=limits.SEARCHED_CHARS)],
+        rank: Count = None,
+        after: Annotated[str, Query(pattern=r"^[1-9][0-9]{0,11}\.[0-9]{1,9}$")] = "1.0",
+    ) -> Response:
+        return _json(log_text.search(fleet, fleet.get(job_id)["id"], rank, text, after, _READING_S))
+
+    @app.get("/api/log.txt")
+    def download(job_id: JobId, rank: Count = None) -> Response:
+        _, last_entry = fleet.log_tail(fleet.get(job_id)["id"], None, 0)
+        headers = _attachment(job_id, ".log" if rank is None else f".rank{rank}.log")
+        return StreamingResponse(log_text.download(fleet, job_id, rank, last_entry), 200, headers, "text/plain")
+
+
+def _add_job_routes(app: FastAPI, fleet: Backend, starting: Starting) -> None:
+    @app.get("/api/job")
+    def job(job_id: JobId) -> Response:
+        return _json(queries.job(fleet, fleet.get(fleet.find(job_id))))
+
+    @app.get("/api/story")
+    def story(job_id: JobId) -> Response:
+        why = Job(job_id, fleet).why()
+        return _json({**why, "names": job_lists.names(fleet, why["behind"])})
+
+    @app.get("/api/curves")
+    def curves(job_id: JobId, name: str = "") -> Response:
+        _record(fleet, job_id, sweep=False)
+        return _json(queries.curves(fleet.results_summary(job_id)["curves"], name))
 
     @app.get("/api/checkpoints")
     def checkpoints(job_id: JobId) -> Response:
@@ -143,8 +194,11 @@ def _add_sweep_routes(app: FastAPI, fleet: Backend) -> None:
         file = io.StringIO()
         with tables.open(fleet, _record(fleet, job_id, sweep=True)) as (table, _):
             trial_table.write_csv(table.trials.values(), file)
-        headers = {"Content-Disposition": f'attachment; filename="{layout.segment(job_id)}.csv"'}
-        return Response(file.getvalue().encode(errors="backslashreplace"), headers=headers, media_type="text/csv")
+        return Response(file.getvalue().encode(errors="backslashreplace"), 200, _attachment(job_id, ".csv"), "text/csv")
+
+    @app.get("/api/space")
+    def space(job_id: JobId) -> Response:
+        return _json(queries.space(_record(fleet, job_id, sweep=True)))
 
 
 def _record(fleet: Backend, job_id: str, *, sweep: bool) -> JobRecord:
@@ -154,12 +208,23 @@ def _record(fleet: Backend, job_id: str, *, sweep: bool) -> JobRecord:
     return record
 
 
-def _lines(rows: list[Document]) -> list[list[object]]:
-    return [[row["time"], terminal.tag(row), row["stream"], line] for row in rows for line in row["lines"]]
+def _attachment(job_id: str, suffix: str) -> dict[str, str]:
+    return {"Content-Disposition": f'attachment; filename="{layout.segment(job_id)}{suffix}"'}
 
 
 async def _page() -> Response:
     return HTMLResponse((STATIC / "index.html").read_bytes())
+
+
+async def _no_such_page(request: Request, _: Exception) -> Response:
+    """The pages' links are relative, so a deeper address is first sent to the top. `/jobs/ID` goes to that job."""
+    first, slash, rest = request.scope["path"].removeprefix("/").partition("/")
+    if first in ("api", "static"):
+        return _json({"error": "the server has no such route; reload the page"}, 404)
+    if slash:
+        target = f"job?{urlencode({'id': rest})}" if rest and first in ("job", "jobs") else quote(first)
+        return RedirectResponse("../" * (request.scope["raw_path"].count(b"/") - 1) + target, 303)
+    return HTMLResponse((STATIC / "index.html").read_bytes(), 404)
 
 
 async def _me() -> Response:

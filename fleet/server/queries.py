@@ -3,31 +3,35 @@
 import contextlib
 import json
 import os
-from collections import defaultdict
 
 from fleet.client import views
 from fleet.client.backend import Backend
-from fleet.model import limits, resources
+from fleet.model import layout, limits
 from fleet.model.errors import FleetError, MissingObjectError, StorageError
 from fleet.model.records import JobRecord
+from fleet.server import job_lists
+from fleet.store import documents, users
 from fleet.store.checkpoints import manifests
 from fleet.store.documents import Document
 from fleet.store.jobs.history import is_sweep
 from fleet.store.objects.storage import open_storage
 
-_MOST_ROWS = 500
 _CHECKPOINTS = 50
-_JOBS_A_NODE = 8
 _CHARTS = 24
 _RANKS_DRAWN = 8
 _RANKS_LISTED = 256
+_NO_LEADER = "no coordinator is leading, so no job starts or changes state; start `fleet coordinator`"
+_NO_LOCAL_LEADER = (
+    "the local fleet's coordinator is not answering, so no job starts or changes state; if this lasts, run "
+    "`fleet down` and then `fleet up`"
+)
 
 
 def health(fleet: Backend) -> Document:
     problems, local = [], fleet.info().local
     try:
-        if not (local or fleet.has_leader()):
-            problems.append("no coordinator is leading, so no job starts or changes state; start `fleet coordinator`")
+        if not (fleet.has_leader() or fleet.info().stopped):
+            problems.append(_NO_LOCAL_LEADER if local else _NO_LEADER)
         storage = open_storage(fleet.storage_url())
         if not (local or "://" in storage.url or os.path.isdir(storage.url)):
             raise StorageError(f"the storage folder {storage.url} is not on this machine; mount it")
@@ -42,60 +46,42 @@ def describe(error: FleetError) -> str:
     return f"storage is failing: {error}" if isinstance(error, StorageError) else str(error)
 
 
-def job(record: JobRecord, stopped: bool) -> Document:
+def job(fleet: Backend, record: JobRecord) -> Document:
     status = views.status(record)
     spec = status.pop("spec") or {}
     config = status["trial"].pop("config") if status["trial"] else spec.get("params")
-    for attempt in status["attempts"]:
+    for attempt, stored in zip(status["attempts"], record["attempts"], strict=True):
+        origin = stored["resume_from"]
         attempt["ranks"] = attempt["size"]
+        attempt["origin"] = origin and {key: origin.get(key) for key in ("job_id", "attempt", "position")}
     terms = {key: value for key, value in spec.items() if value not in (None, [], {}) and key != "function"}
     if "env" in terms:
         terms["env"] = list(terms["env"])  # The names alone: people put credentials there.
+    if is_sweep(record):
+        sweep = record["spec"]["sweep"]
+        terms = {key: sweep[key] for key in ("metric", "mode", "trials") if sweep[key] is not None} | terms
+    caller = users.acting.get()
+    awaited = [*record.get("awaiting", ()), *job_lists.ids_in(record["reason"])] if record["state"] == "queued" else []
     return {
-        **views.mark_if_stopped(status, stopped),
+        **views.mark_if_stopped(status, fleet.info().stopped),
+        "may_steer": caller is None or (caller.role != "viewer" and caller.owns(status["owner"])),
+        "names": job_lists.names(fleet, awaited),
+        "commit": status["git"] and views.commit(status["git"]),
         "is_sweep": is_sweep(record),
         "pausing": record["paused"],
         "ending": record["outcome"] is not None,
         "rank_count": spec.get("workers", 0) + len(spec.get("helpers", ())),
-        "spec": [[key, _text(value)] for key, value in terms.items() if key != "params"],
+        "spec": [[key, as_text(value)] for key, value in terms.items() if key != "params"],
         "config": json.dumps(config, indent=2, ensure_ascii=False) if config else None,
     }
 
 
-def waiting(fleet: Backend) -> Document:
-    found = fleet.queue()
-    places: dict[str, int] = defaultdict(int)
-    for entry in found:
-        entry["place"] = None
-        if entry["in_line"] and not views.unplaceable(entry["reason"]):
-            places[entry["pool"]] += 1
-            entry["place"] = places[entry["pool"]]
-    return {"jobs": found[:_MOST_ROWS], "total": len(found)}
-
-
-def nodes(fleet: Backend) -> Document:
-    """The nodes, those in trouble first. The totals leave out nodes that are lost or have left."""
-    running = defaultdict(list, fleet.jobs_by_node())
-    found = [
-        {
-            **views.node(record),
-            "cards": [used / resources.UNIT for used in record["gpu_used"]],
-            "jobs": [{"id": job_id, "name": name} for job_id, name in running[record["info"]["name"]][:_JOBS_A_NODE]],
-            "job_count": len(running[record["info"]["name"]]),
-        }
-        for record in fleet.nodes()
-    ]
-    found.sort(key=lambda node: (node["state"] == "left", node["state"] == "ready"))
-    present = [node for node in found if node["state"] not in ("lost", "left")]
-    return {
-        "nodes": found[:_MOST_ROWS],
-        "total": len(found),
-        "ready": sum(node["state"] in views.TAKES_WORK for node in found),
-        **{
-            key: {kind: sum(node[key].get(kind, 0) for node in present) for kind in resources.BUILT_IN}
-            for key in ("resources", "used")
-        },
-    }
+def space(record: JobRecord) -> Document:
+    """A sweep's driver stores it as it starts, unless the driver is of an older release."""
+    key = layout.sweep_space(record["id"])
+    with contextlib.suppress(MissingObjectError):
+        return documents.parse(open_storage(record["home"]).get(key), key)
+    return {"parameters": None}
 
 
 def curves(found: list[Document], wanted: str) -> Document:
@@ -130,5 +116,5 @@ def profile(found: Document) -> Document:
     }
 
 
-def _text(value: object) -> str:
+def as_text(value: object) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)

@@ -129,6 +129,10 @@ def _is_number(value: object) -> bool:
     return isinstance(value, int | float) and -1e308 < value < 1e308
 
 
+def _is_not_finite(value: object) -> bool:
+    return isinstance(value, float) and not math.isfinite(value)
+
+
 def _can_rank(value: object) -> bool:
     return value is not None and value == value
 
@@ -145,12 +149,16 @@ def _cell(value: object) -> object:
 
 
 def _curve(trial: TrialRecord, metric: str) -> list[list[Any]]:
+    """A point is [iteration, value]. The value is None, which the chart marks, for NaN and infinities."""
     reports = (values for values in map(by_name, trial.history) if metric in values and _is_number(values.get(_STEP)))
-    return [[values[_STEP], values[metric] if _is_number(values[metric]) else None] for values in reports]
+    points = ((values[_STEP], values[metric]) for values in reports)
+    return [[step, y if _is_number(y) else None] for step, y in points if _is_number(y) or _is_not_finite(y)]
 
 
 def _downsample(table: TrialTable) -> None:
-    """Merge a long history's reports into even spans of iterations. Each keeps every metric's last value in it."""
+    """Merge a long history's reports into even spans of iterations. Each keeps every metric's last value in it,
+    or its first that is not finite.
+    """
     spans = max(8, min(250, _POINTS_A_SWEEP // max(1, len(table.trials))))
     for trial in table.trials.values():
         if len(trial.history) > 2 * spans:
@@ -159,5 +167,6 @@ def _downsample(table: TrialTable) -> None:
             width = (max(steps) / spans - min(steps) / spans) or 1
             merged: dict[float, Document] = {}
             for values in reports:
-                merged.setdefault(values[_STEP] // width, {}).update(values)
+                span = merged.setdefault(values[_STEP] // width, {})
+                span |= {**by_name(values), **{name: y for name, y in span.items() if _is_not_finite(y)}}
             trial.history = list(merged.values())

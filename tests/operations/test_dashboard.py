@@ -1,12 +1,12 @@
 """The dashboard, in headless Chromium against real fleets."""
 
-import contextlib
 import csv
 import dataclasses
 import http.client
 import http.server
 import io
 import json
+import math
 import os
 import re
 import subprocess
@@ -14,11 +14,9 @@ import sys
 import threading
 import time
 import zipfile
-from urllib.parse import urlencode
 
-import pytest
 from celery import Celery
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 import fleet
 from fleet import tune
@@ -29,113 +27,16 @@ from fleet.server import auth, sweeps
 from fleet.store.redis import keys
 from fleet.system.settings import Settings
 from tests.conftest import ROOT
-from tests.harness import Gate, Process, attempt, cli, script, start, until
-from tests.harness.cluster import FLEET
-from tests.harness.processes import free_port, program
+from tests.harness import Gate, attempt, cli, script, start, until
+from tests.harness.dashboard import MARKUP, Dashboard, follow, press, row, shows_as_text, state
 from tests.harness.secured import SecuredRedis
 
-MARKUP = """<img src=x onerror="alert(1)"><b>&amp;</b>"""
 TOKEN = "a-token-that-is-not-for-logs"
+HAS_A_RED_TICK = """canvas => {
+    const { data } = canvas.getContext("2d").getImageData(0, 0, canvas.width, 30);
+    return data.some((red, at) => at % 4 === 0 && red === 0xbd && data[at + 1] === 0x2a);
+}"""
 OURS = {"X-Fleet-UI": "1"}
-QUIET = ("gpu", "quic", "background-networking", "component-update", "sync")
-
-expect.set_options(timeout=90_000)
-
-
-class Dashboard(Process):
-    def __init__(self, folder, **variables):
-        self.port = free_port()
-        self.url = f"http://127.0.0.1:{self.port}/"
-        super().__init__([*FLEET, "ui", "--port", self.port], folder / "ui.log", {**os.environ, **variables})
-
-    def __enter__(self):
-        self.start().wait_until(lambda: self.url in self.output(), "the dashboard")
-        self.link = re.search(r"is at (\S+)", self.output())[1]
-        token = self.link.partition("?token=")[2]
-        self.login = {"Authorization": f"Bearer {token}"} if token else {}
-        return self
-
-    def __exit__(self, *_):
-        self.kill()
-        assert "Traceback" not in self.output(), self.output()
-
-    def sign_in(self, page):
-        assert page.context.request.get(self.link).url == self.url
-
-    def job(self, job_id, **more):
-        return f"{self.url}job?{urlencode({'id': job_id, **more})}"
-
-    def ask(self, path, method="GET", headers=None, **query):
-        with contextlib.closing(http.client.HTTPConnection("127.0.0.1", self.port)) as connection:
-            connection.request(method, f"{path}?{urlencode(query)}", headers={**self.login, **(headers or {})})
-            reply = connection.getresponse()
-            reply.text = reply.read().decode()
-        return reply
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with sync_playwright() as playwright:
-        flags = ["--no-first-run", *(f"--disable-{name}" for name in QUIET)]
-        yield playwright.chromium.launch(executable_path=program("chromium"), args=flags)
-
-
-@pytest.fixture
-def page(browser):
-    """No page may raise, break its policy, run a user's script or ask another origin for anything."""
-    with browser.new_context() as context:
-        page, faults = context.new_page(), []
-        page.set_default_timeout(90_000)
-        page.failures_expected = False
-
-        def heard(message):
-            if message.type == "error" and not (page.failures_expected and "Failed to load resource" in message.text):
-                faults.append(message.text)
-
-        def asked(request):
-            if not request.is_navigation_request() and request.url.split("/")[2] != page.url.split("/")[2]:
-                faults.append(request.url)
-
-        page.on("console", heard)
-        page.on("request", asked)
-        page.on("pageerror", lambda error: faults.append(error.stack))
-        page.on("dialog", lambda dialog: (faults.append("a script ran"), dialog.dismiss()))
-        yield page
-        assert faults == []
-
-
-@pytest.fixture(scope="module")
-def _shared_dashboard(_shared_cluster, tmp_path_factory):
-    with Dashboard(tmp_path_factory.mktemp("ui"), **_shared_cluster.env) as shared:
-        yield shared
-
-
-@pytest.fixture
-def ui(cluster, _shared_dashboard, request):
-    if "page" in request.fixturenames:
-        _shared_dashboard.sign_in(request.getfixturevalue("page"))
-    return _shared_dashboard
-
-
-def follow(page, name):
-    page.get_by_role("link", name=name, exact=True).first.press("Enter")
-
-
-def press(page, name):
-    page.get_by_role("button", name=name, exact=True).press("Enter")
-
-
-def state(page):
-    return page.locator(".title .badge")
-
-
-def row(page, text):
-    return page.locator("tbody tr", has_text=text)
-
-
-def shows_as_text(page, where):
-    expect(page.locator(where).filter(has_text=MARKUP).first).to_be_visible()
-    assert page.locator("main img, main b, dialog img, #banners img").count() == 0
 
 
 def test_a_running_job_is_followed_and_controlled_by_keyboard(ui, page):
@@ -169,9 +70,10 @@ def test_a_running_job_is_followed_and_controlled_by_keyboard(ui, page):
     follow(page, "patient")
     expect(page.locator("main")).to_contain_text("It is number 1 in the pool default")
     follow(page, "Nodes")
-    expect(row(page, "zone=east")).to_contain_text(re.compile("ready.*2 of 2.*watched"))
+    expect(row(page, "zone=east")).to_contain_text(re.compile("ready.*2 of 2 reserved.*watched"))
     cli("drain", "b", "--reason", MARKUP, "--deadline", "1h")
     expect(row(page, "zone=west")).to_contain_text("draining")
+    expect(page.locator(".facts")).to_contain_text("Usable CPUs2 of 2 reserved")
     shows_as_text(page, "td")
     follow(page, "Jobs")
     expect(row(page, "watched")).to_contain_text("running")
@@ -191,7 +93,7 @@ def test_a_running_job_is_followed_and_controlled_by_keyboard(ui, page):
     plot.hover(position={"x": 5, "y": plot.bounding_box()["height"] - 10})
     expect(page.locator(".tip")).to_have_text("attempt 11e-24at 2")
     Gate.open("nan")
-    page.get_by_label("Open a job by id or name").fill("watched")
+    page.get_by_label("Find a job by id or name").fill("watched")
     page.keyboard.press("Enter")
     expect(page.locator(".chart").first).to_contain_text(re.compile("lossNaN.*1 not finite"))
     assert job.id in page.url
@@ -219,6 +121,7 @@ def test_a_running_job_is_followed_and_controlled_by_keyboard(ui, page):
     expect(state(page)).to_have_text("paused")
     press(page, "Resume")
     expect(page.locator("tbody .badge").nth(1)).to_have_text("running")
+    expect(page.locator("tbody tr").nth(1)).to_contain_text("a checkpoint of attempt 1, at step 1")
     press(page, "Cancel")
     expect(page.get_by_role("button", name="Leave it")).to_be_focused()
     page.keyboard.press("Enter")
@@ -272,11 +175,13 @@ def test_users_text_stays_text_and_their_variables_stay_hidden(cluster, ui, page
     assert "hidden-value" not in ui.ask("/api/job", id=job_id).text
 
     page.failures_expected = True
-    page.get_by_label("Open a job by id or name").fill(f"{MARKUP}?")
-    page.keyboard.press("Enter")
+    page.goto(ui.job(f"{MARKUP}?"))
     shows_as_text(page, ".empty")
     for path, query, said in [
         ("/api/jobs", {"before": "x"}, "not a place"),
+        ("/api/search", {"state": "x"}, "no state"),
+        ("/api/usage", {"since": "3"}, "unit"),
+        ("/api/log/search", {"id": job_id, "text": "a", "after": "x"}, "after"),
         ("/api/log", {"id": job_id, "rank": -1}, "rank"),
         ("/api/trials", {"id": job_id}, "no sweep"),
     ]:
@@ -302,6 +207,8 @@ def test_a_sweeps_trials_are_sorted_drawn_and_downloaded(ui, page):
     Gate.open("on")
     expect(scores).to_have_text(["4", "20", "NaN"])
     expect(state(page)).to_have_text("succeeded")
+    expect(page.locator(".chart .key")).to_contain_text("1 trial with values that are not finite")
+    assert page.locator("canvas").evaluate(HAS_A_RED_TICK)
     shows_as_text(page, "th")
     shows_as_text(page, "td")
 
@@ -325,6 +232,10 @@ def test_a_sweeps_trials_are_sorted_drawn_and_downloaded(ui, page):
     page.locator("tbody a").first.press("Enter")
     expect(page.locator(".chart figcaption").first).to_have_text("score4")
     follow(page, sweep.id)
+    follow(page, "Spec")
+    expect(row(page, "grid_search")).to_have_text("xgrid_search([10, 3, 2])")
+    expect(row(page, "metric")).to_have_text("metricscore")
+    expect(row(page, re.compile("^mode"))).to_have_text("modemin")
     follow(page, "Story")
     expect(page.locator(".story")).to_contain_text("submitted")
 
@@ -353,12 +264,13 @@ def test_a_long_journal_is_read_once_held_small_and_read_again_if_redis_loses_it
         made = {"op": "create", "trial": name, "name": name, "params": {}, "searched": []}
         launched = {"op": "launch", "trial": name, "job": name, "folder": name}
         write({"kind": "step", "tape": {"0": [made, launched]}}, result(name, 1, 100.0 + int(name)))
-    write(*(result("7", step, 1 / step) for step in range(2, 5001)))
+    write(*(result("7", step, math.nan if step == 2501 else 1 / step) for step in range(2, 5001)))
     assert not view(timeout_s=0)["caught_up"]
     found = view()
     curve = found["trials"][0]["curve"]
     assert (found["total"], len(found["trials"]), len(view(start=50)["trials"])) == (70, 50, 20)
     assert 200 < len(curve) < 300
+    assert [2500 < step < 2525 for step, value in curve if value is None] == [True]
     assert (curve[0][0] < 25, curve[-1]) == (True, [5000, 1 / 5000])
 
     write(result("8", 2, -1.0))
@@ -431,7 +343,7 @@ def test_a_token_guards_everything_but_health(cluster, page, tmp_path, monkeypat
         page.goto(ui.url + "nodes")
         page.get_by_label("Token").fill("not the token")
         press(page, "Sign in")
-        expect(page.get_by_role("alert")).to_contain_text("not this dashboard's token")
+        expect(page.get_by_role("alert")).to_contain_text("token is wrong")
         page.get_by_label("Token").fill(TOKEN)
         press(page, "Sign in")
         expect(row(page, "zone=east")).to_be_visible()
@@ -470,6 +382,8 @@ def test_as_the_viewer_it_shows_everything_and_changes_nothing(new_cluster, tmp_
     with Dashboard(tmp_path, FLEET_REDIS_URL=own.redis.url_of("viewer")) as ui:
         for name in ("fleet", "jobs", "queue", "nodes", "job", "story", "curves", "log", "checkpoints", "profile"):
             assert ui.ask(f"/api/{name}", id=job.id).status == 200
+        for name in ("search", "usage", "log/search", "log.txt"):
+            assert ui.ask(f"/api/{name}", id=job.id, text="a").status == 200
         assert own.redis.refusals() == []
         assert "does not let the user 'viewer'" in ui.ask("/api/actions/cancel", "POST", OURS, id=job.id).text
 

@@ -7,8 +7,8 @@ import signal
 from playwright.sync_api import expect, sync_playwright
 
 from tests.harness import Gate, cli, log_of, until
+from tests.harness.dashboard import Dashboard
 from tests.harness.processes import free_port, program
-from tests.operations.test_dashboard import Dashboard
 from tests.operations.test_flower import Flower
 from tests.operations.test_monitoring import value
 from tests.train.recovery.helpers import finish, reached, replacements, start

@@ -33,7 +33,8 @@ export class Chart {
     dark.addEventListener("change", this.#recolour);
   }
 
-  draw({ title, latest, caution, axis, lines, log = false, time = false, format = number, keyed = true }) {
+  draw({ title, latest, caution, axis, log = false, time = false, format = number, keyed = true, ...rest }) {
+    const lines = rest.smoothing ? rest.lines.map((line) => smoothed(line, rest.smoothing, keyed)) : rest.lines;
     render(this.#head, h("h3", title), h("span.latest", latest));
     const entries = new Map(keyed && lines.length > 1 ? lines.map((line) => [line.label, line]) : []);
     render(
@@ -153,14 +154,15 @@ export class Chart {
     this.#tip.hidden = left < 0 || typeof value !== "number";
     if (this.#tip.hidden) return;
     const line = this.#lines[this.#nearest - 1];
-    const [, , low, high, peak, notFinite] = line.points.findLast(([x]) => rounded(x) === plot.data[0][at]) ?? [];
+    const [, , low, high, peak, notFinite, raw] = line.points.findLast(([x]) => rounded(x) === plot.data[0][at]) ?? [];
     render(
       this.#tip,
       swatch(line),
       line.label,
-      h("strong", (low < high ? "≈ " : "") + format(value)),
+      h("strong", (low < high || raw !== undefined ? "≈ " : "") + format(value)),
       `at ${(time ? clock : number)(plot.data[0][at])}`,
-      low < high && `; from ${number(low)} to ${number(high)}${peak === null ? "" : ` at ${number(peak)}`}`,
+      raw !== undefined && `; smoothed from ${format(raw)}`,
+      raw === undefined && low < high && `; from ${number(low)} to ${number(high)}${peak === null ? "" : ` at ${number(peak)}`}`,
       notFinite > 0 && `; ${notFinite} not finite`,
     );
     const shift = (left / plot.over.clientWidth) * this.#tip.offsetWidth;
@@ -184,6 +186,19 @@ export function gallery(parent, signal) {
   };
   signal.addEventListener("abort", () => draw([]));
   return draw;
+}
+
+/** An exponential moving average, corrected so that it starts at the first value. A band may reach to the values. */
+function smoothed(line, weight, banded) {
+  let [sum, total] = [0, 0];
+  const points = line.points.map((point) => {
+    const [x, y, low, high, , notFinite] = point;
+    if (typeof y !== "number") return point;
+    [sum, total] = [weight * sum + y, weight * total + 1];
+    const mean = sum / total;
+    return [x, mean, banded ? Math.min(low, mean) : mean, banded ? Math.max(high, mean) : mean, null, notFinite, y];
+  });
+  return { ...line, points };
 }
 
 const rounded = (value) => Number(value.toPrecision(13));

@@ -25,17 +25,34 @@ export function h(kind, ...rest) {
   return element;
 }
 
-/** Make `parent` hold `children`, touching only what differs, so that focus, selection and scrolling survive. */
+/** Fleet's messages put commands in backticks. */
+export const withCode = (text) => text.split(/`([^`\n]+)`/).map((part, place) => (place % 2 ? h("code", part) : part));
+
+/**
+ * Make `parent` hold `children`, touching only what differs, so that focus, selection and scrolling survive.
+ * A child with a `data-key`, such as a job's row, keeps its element when others come and go around it.
+ */
 export function render(parent, ...children) {
-  const wanted = nodes(children);
-  while (parent.childNodes.length > wanted.length) parent.lastChild.remove();
+  const [wanted, focused] = [nodes(children), document.activeElement];
+  const key = (node) => node?.dataset?.key;
+  const keys = new Set(wanted.map(key));
+  const keyed = new Map();
+  for (const old of [...parent.children].filter(key)) {
+    if (keys.has(key(old))) keyed.set(key(old), old);
+    else old.remove();
+  }
   wanted.forEach((fresh, place) => {
-    const old = parent.childNodes[place];
-    if (!old) parent.append(fresh);
-    else if (old.nodeName !== fresh.nodeName) old.replaceWith(fresh);
+    const there = parent.childNodes[place] ?? null;
+    const old = key(fresh) ? keyed.get(key(fresh)) : !key(there) && there;
+    keyed.delete(key(fresh));
+    if (old !== there || !old) parent.insertBefore(old || fresh, there);
+    if (!old) return;
+    if (old.nodeName !== fresh.nodeName) old.replaceWith(fresh);
     else if (old instanceof Element) update(old, fresh);
     else if (old.data !== fresh.data) old.data = fresh.data;
   });
+  while (parent.childNodes.length > wanted.length) parent.lastChild.remove();
+  if (focused !== document.activeElement && focused.isConnected) focused.focus({ preventScroll: true }); // It was moved.
 }
 
 function update(old, fresh) {
@@ -44,6 +61,7 @@ function update(old, fresh) {
   }
   for (const { name, value } of fresh.attributes) if (old.getAttribute(name) !== value) set(old, name, value);
   for (const name of HANDLERS) old[name] = fresh[name];
+  if (old.type === "checkbox") old.checked = fresh.checked;
   const chosen = fresh.value;
   render(old, [...fresh.childNodes]);
   if (old instanceof HTMLSelectElement && old.value !== chosen) old.value = chosen;

@@ -1,10 +1,16 @@
+/** About four digits, or more where four would make 0.99995 look like a whole number. */
 export function number(value) {
   if (typeof value !== "number") return value ?? "–";
   if (Number.isSafeInteger(value)) return String(value);
   const size = Math.abs(value);
   if (size < 1e-3 || size >= 1e9) return value.toExponential(3).replace(/\.?0+e/, "e");
-  return String(size >= 1e4 ? Math.round(value) : Number(value.toPrecision(4)));
+  if (size >= 1e4) return String(Math.round(value));
+  const rounded = [4, 5, 6, 7, 8, 9, 10].map((digits) => Number(value.toPrecision(digits)));
+  return String(rounded.find((each) => !Number.isInteger(each) || size >= 100) ?? rounded[0]);
 }
+
+/** Every digit. */
+export const exact = (value) => String(value ?? "–");
 
 export function duration(seconds) {
   if (seconds === null || seconds === undefined) return "–";

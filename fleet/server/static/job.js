@@ -2,10 +2,10 @@
 
 import { h, plain, render } from "./dom.js";
 import { clock, lasted, workers } from "./format.js";
-import { address, announce, call, go, here, onMove, param, watch } from "./live.js";
+import { address, call, flash, go, here, onMove, param, watch } from "./live.js";
 import { logPanel } from "./log.js";
 import { checkpointsPanel, overviewPanel, profilePanel, specPanel, storyPanel } from "./panels.js";
-import { badge, block, empty, facts, jobLink } from "./parts.js";
+import { badge, block, empty, facts, jobLink, message, tags } from "./parts.js";
 import { trialsPanel } from "./sweep.js";
 
 const OF_A_JOB = {
@@ -22,6 +22,7 @@ export function jobPage(root, signal) {
   const [head, tabs, body] = [h("div"), h("nav.tabs", { "aria-label": "Parts of the job" }), h("div")];
   let job;
   let open;
+  let asked; // The action that was last taken here, until the job shows it.
   document.title = "Job · Fleet";
   root.append(head, tabs, body);
 
@@ -43,54 +44,80 @@ export function jobPage(root, signal) {
     panels[name](body, AbortSignal.any([signal, open.leaving.signal]), () => job);
   }
 
+  function showHeading() {
+    if (job.finished_at || job.ending || asked === (job.pausing ? "pause" : "resume")) asked = null;
+    render(head, heading(job, asked, take));
+  }
+
+  async function take(action) {
+    flash();
+    const before = asked;
+    const begin = () => {
+      asked = action;
+      showHeading();
+    };
+    await act(job, action, begin).catch((error) => {
+      asked = before;
+      showHeading();
+      flash(`could not ${action} the job: ${error.message}`);
+    });
+    refresh();
+  }
+
   const load = () =>
     call("job", { id }).catch((error) => ([400, 404].includes(error.status) ? error : Promise.reject(error)));
   const refresh = watch(signal, load, (answer) => {
     if (answer instanceof Error) {
       open?.leaving.abort();
-      render(root, h("h1", "No such job"), empty(answer.message));
+      render(root, h("h1", "No such job"), empty(message(answer.message)));
       return false;
     }
     if (answer.id !== id) {
       go(here({ id: answer.id }), { replace: true }); // It was asked for by its name.
       return false;
     }
+    if (job && job.state !== answer.state) flash();
     job = answer;
     document.title = plain(`${job.name} · ${job.state} · Fleet`);
-    render(
-      head,
-      heading(job, (action) => act(job, action).then(refresh)),
-    );
+    showHeading();
     showPanel();
     return job.finished_at ? false : 1000;
   });
   onMove(signal, showPanel);
   signal.addEventListener("abort", () => {
-    announce("action", []);
+    flash();
     document.querySelector("dialog").close();
   });
 }
 
-function heading(job, take) {
-  const button = (kind, action, text) => h(kind, { onclick: () => take(action) }, text);
-  const pending = !job.finished_at && (job.ending ? "ending…" : job.pausing && job.state !== "paused" && "pausing…");
+function heading(job, asked, take) {
+  // Pause and Resume each keep a place of their own, so a second click cannot undo the first.
+  const button = (kind, action, text, isOff) =>
+    h(kind, { "aria-disabled": isOff && "true", onclick: () => isOff || take(action) }, text);
+  const isEnding = job.ending || asked === "cancel";
+  const isHeld = asked ? asked === "pause" : job.pausing;
+  const pending = job.ending ? "ending…" : job.pausing && job.state !== "paused" && "pausing…";
   const told = !job.reason || job.error || job.warnings.some((warning) => warning.startsWith(job.reason));
   return [
     h(
       "div.title",
       h("h1", job.name),
       badge(job.state),
-      h("span.muted", pending),
+      h("span.muted", !job.finished_at && (asked ? `asked to ${asked}…` : pending)),
       !job.finished_at &&
+        job.may_steer &&
         h(
           "div.actions",
-          job.pausing ? button("button", "resume", "Resume") : button("button", "pause", "Pause"),
-          button("button.danger", "cancel", "Cancel"),
+          button("button", "pause", "Pause", isHeld || isEnding),
+          button("button", "resume", "Resume", !isHeld || isEnding),
+          button("button.danger", "cancel", "Cancel", false),
         ),
     ),
     facts([
       ["Id", h("span.mono", job.id)],
       job.trial && ["Trial of", jobLink(job.trial.sweep)],
+      job.rerun_of && ["Rerun of", jobLink(job.rerun_of)],
+      job.owner && ["Owner", job.owner],
       ["Submitted", clock(job.submitted_at)],
       ["Time", lasted(job.submitted_at, job.finished_at)],
       [job.is_sweep ? "Workers a trial" : "Workers", workers(job)],
@@ -98,37 +125,36 @@ function heading(job, take) {
       ["Pool", job.pool],
       ["Priority", job.priority],
       job.failures > 0 && ["Failures", job.failures],
+      job.commit && ["Commit", job.commit.replace(/^([0-9a-f]{10})[0-9a-f]+/, "$1")],
+      Object.keys(job.tags).length > 0 && ["Tags", tags(job.tags)],
     ]),
-    !told && h(`p.callout.${job.state === "queued" ? "warn" : "idle"}`, job.reason),
-    job.warnings.map((warning) => h("p.callout.warn", warning)),
+    !told && h(`p.callout.${job.state === "queued" ? "warn" : "idle"}`, message(job.reason, job.names)),
+    job.warnings.map((warning) => h("p.callout.warn", message(warning))),
     job.error && rootCause(job.error),
   ];
 }
 
-function rootCause({ rank, node, type, message, traceback, exit_code: code }) {
+function rootCause({ rank, node, type, message: text, traceback, exit_code: code }) {
   const who = [rank !== null && `rank ${rank}`, node && `on ${node}`, code && `(exit code ${code})`].filter(Boolean);
   return h(
     "section.callout.bad.cause",
     h("h2", ["Root cause", who.join(" ")].filter(Boolean).join(": ")),
-    h("p.message", h("strong", type), ": ", message),
+    h("p.message", h("strong", type), ": ", message(text)),
     Boolean(traceback) && h("details", { open: !param("tab") }, h("summary", "Traceback"), block(traceback)),
   );
 }
 
-async function act(job, action) {
-  announce("action", []);
-  try {
-    const { stopped } = await call("stopped");
-    const warnings = [
-      action === "cancel" &&
-        `It stops for good${job.is_sweep ? ", with all of its trials" : ""}. Its checkpoints, logs and metrics stay.`,
-      stopped && "This starts the local fleet, and its other unfinished jobs go on too.",
-    ].filter(Boolean);
-    if (warnings.length && !(await confirmed(action, job, warnings))) return;
-    await call(`actions/${action}`, { id: job.id, start: stopped }, "POST");
-  } catch (error) {
-    announce("action", [`could not ${action} the job: ${error.message}`]);
-  }
+/** `begin` is called once the user has agreed to whatever needs that. */
+async function act(job, action, begin) {
+  const { stopped } = await call("stopped");
+  const warnings = [
+    action === "cancel" &&
+      `It stops for good${job.is_sweep ? ", with all of its trials" : ""}. Its checkpoints, logs and metrics stay.`,
+    stopped && "This starts the local fleet, and its other unfinished jobs go on too.",
+  ].filter(Boolean);
+  if (warnings.length && !(await confirmed(action, job, warnings))) return;
+  begin();
+  await call(`actions/${action}`, { id: job.id, start: stopped }, "POST");
 }
 
 function confirmed(action, job, warnings) {

@@ -1,133 +1,79 @@
-// The jobs, the queue and the nodes.
+// Pages that are one table: how any of them is kept fresh, and the queue and the usage.
 
 import { h, render } from "./dom.js";
-import { clock, count, lasted, number, percent, size, workers } from "./format.js";
-import { call, here, onMove, param, watch } from "./live.js";
-import { badge, empty, facts, jobLink, note, table } from "./parts.js";
+import { count, lasted, percent, workers } from "./format.js";
+import { address, call, onMove, param, watch } from "./live.js";
+import { chooser, empty, facts, jobLink, message, note, table } from "./parts.js";
 
-const NAME = ["Job", (job) => [jobLink(job.id, job.name), " ", h("span.id", job.id)], "name"];
-const WORKERS = ["Workers", workers, "number"];
-const PROJECT = ["Project", (job) => job.project];
+export const NAME = ["Job", (job) => [jobLink(job.id, job.name), " ", h("span.id", job.id)], "name"];
+export const WORKERS = ["Workers", workers, "number"];
+export const PROJECT = ["Project", (job) => job.project];
 
-function list(root, signal, title, load, draw) {
+/** `tools` stay above the list, and `pause` is the time between its refreshes. */
+export function list(root, signal, title, load, draw, { tools = [], pause } = {}) {
   const body = h("div");
   document.title = `${title} · Fleet`;
-  root.append(h("h1", title), body);
+  root.append(h("h1", title), ...tools, body);
+  const refused = (error) => (error.status === 400 ? error : Promise.reject(error));
+  const show = (answer) => {
+    render(body, answer instanceof Error ? empty(message(answer.message)) : draw(answer));
+    return answer instanceof Error ? false : pause;
+  };
   onMove(
     signal,
-    watch(signal, load, (answer) => render(body, draw(answer))),
-  );
-}
-
-export function jobsPage(root, signal) {
-  const columns = [
-    NAME,
-    ["State", (job) => badge(job.state)],
-    WORKERS,
-    PROJECT,
-    ["Submitted", (job) => clock(job.submitted_at), "time"],
-    ["Time", (job) => lasted(job.submitted_at, job.finished_at), "number"],
-    ["Reason", (job) => h("span.clamped", job.reason), "prose"],
-  ];
-  list(
-    root,
-    signal,
-    "Jobs",
-    () => call("jobs", { before: param("before") }),
-    ({ jobs, next }) => [
-      jobs.length ? table(columns, jobs) : empty("No jobs. ", h("code", "fleet submit train.py"), " makes one."),
-      h(
-        "nav.pager",
-        { "aria-label": "Pages of jobs" },
-        param("before") && h("a.button", { href: here({ before: null }) }, "Newest"),
-        next && h("a.button", { href: here({ before: next }), onclick: () => scrollTo(0, 0) }, "Older"),
-      ),
-    ],
+    watch(signal, () => load().catch(refused), show),
   );
 }
 
 export function queuePage(root, signal) {
+  list(root, signal, "Queue", () => call("queue"), drawQueue);
+}
+
+function drawQueue({ jobs, total, names, stopped }) {
+  if (!total) return empty(stopped ? "There is no queue while the fleet is stopped." : "No job is waiting.");
   const columns = [
     ["Pool", (job) => job.pool],
     ["Place", (job) => job.place ?? "–", "number"],
     NAME,
+    ["Owner", (job) => job.owner ?? "–"],
     PROJECT,
     ["Priority", (job) => job.priority, "number"],
     WORKERS,
     ["Age", (job) => lasted(job.submitted_at), "number"],
-    ["Why it waits", (job) => job.reason, "prose"],
+    ["Why it waits", (job) => message(job.reason, names), "prose"],
   ];
-  list(
-    root,
-    signal,
-    "Queue",
-    () => call("queue"),
-    ({ jobs, total, stopped }) => {
-      if (!total) return empty(stopped ? "There is no queue while the fleet is stopped." : "No job is waiting.");
-      const cut = total > jobs.length && [
-        ` The first ${jobs.length} are shown; `,
-        h("code", "fleet queue"),
-        " lists all.",
-      ];
-      return [
-        note(`${count(total, "job")}, in the order in which each pool would consider them.`, cut),
-        table(columns, jobs),
-      ];
-    },
-  );
+  const cut = total > jobs.length && message(` The first ${jobs.length} are shown; \`fleet queue\` lists all.`);
+  return [note(`${count(total, "job")}, in the order in which each pool would consider them.`, cut), table(columns, jobs)];
 }
 
-export function nodesPage(root, signal) {
+export function usagePage(root, signal) {
+  list(root, signal, "Usage", () => call("usage", { since: param("since") }), drawUsage, { pause: 60000 });
+}
+
+function drawUsage(usage) {
+  const hours = (value) => value.toLocaleString(undefined, { minimumFractionDigits: 2, maximumFractionDigits: 2 });
+  const owner = ({ owner }) => (owner === null ? "–" : h("a", { href: address("./", { owner }) }, owner));
   const columns = [
-    ["Node", (node) => [h("strong", node.name), h("span.id.below", node.address)]],
-    ["State", (node) => badge(node.state)],
-    ["Pool", (node) => node.pool],
-    ["CPUs", (node) => meter(node, "CPU")],
-    ["GPUs", (node) => meter(node, "GPU", node.cards)],
-    ["Memory", (node) => meter(node, "memory")],
-    ["Running", running, "name"],
-    ["Labels", labels],
-    ["Fleet", (node) => node.versions.fleet],
-    ["Reason", (node) => node.reason, "remark"],
+    ["Owner", owner],
+    PROJECT,
+    ["Jobs", (row) => row.jobs.toLocaleString(), "number"],
+    ["GPU hours", (row) => hours(row.gpu_hours), "number"],
+    ["CPU hours", (row) => hours(row.cpu_hours), "number"],
+    ["Goodput", (row) => percent(row.goodput), "number"],
   ];
-  list(
-    root,
-    signal,
-    "Nodes",
-    () => call("nodes"),
-    (all) => {
-      if (!all.total) return empty("No nodes. ", !all.stopped && [h("code", "fleet worker"), " adds one."]);
-      const reserved = (name, kind) => all.resources[kind] > 0 && [`${name} reserved`, meter(all, kind)];
-      const totals = [reserved("CPUs", "CPU"), reserved("GPUs", "GPU"), reserved("Memory", "memory")];
-      return [
-        facts([["Ready", `${all.ready} of ${count(all.total, "node")}`], ...totals]),
-        table(columns, all.nodes),
-        note(
-          "The bars show what jobs have reserved. A job's profile shows what it uses.",
-          all.total > all.nodes.length && ` Only ${all.nodes.length} nodes are shown, those in trouble first.`,
-        ),
-      ];
-    },
-  );
-}
-
-/** With `shares`, a bar for each: a node's cards. */
-function meter({ used, resources }, kind, shares) {
-  const [taken, total, show] = [used[kind] ?? 0, resources[kind], kind === "memory" ? size : number];
-  if (!total) return "–";
-  const bar = (share) => h("span.bar", h("span", { style: `width: ${percent(Math.min(1, share))};` }));
-  return h("div.meter", `${show(taken)} of ${show(total)}`, h("div", (shares ?? [taken / total]).map(bar)));
-}
-
-function running(node) {
-  const more = node.job_count - node.jobs.length;
-  return [node.jobs.map((job) => h("div", jobLink(job.id, job.name))), more > 0 && `and ${more} more`];
-}
-
-function labels({ labels, resources, used }) {
-  const custom = Object.keys(resources).filter((kind) => !["CPU", "GPU", "memory"].includes(kind));
+  const periods = [
+    ["", "last 30 days"],
+    ["7d", "last 7 days"],
+    ["1d", "last day"],
+    ["all", "whole history"],
+  ];
   return [
-    ...Object.entries(labels).map(([key, value]) => `${key}=${value}`),
-    ...custom.map((kind) => `${kind}: ${used[kind] ?? 0} of ${resources[kind]}`),
-  ].map((text) => h("span.tag", text));
+    h("div.tools.summary", facts(columns.slice(2, 5).map(([name, show]) => [name, show(usage)])), chooser("Period", "since", periods)),
+    usage.total ? table(columns, usage.rows) : empty("No job was unfinished in this period."),
+    note(
+      "These are reserved hours. A job counts whole if it is unfinished or ended in the period. ",
+      "Goodput is the share of that time whose work was kept.",
+      usage.total > usage.rows.length && message(` The first ${usage.rows.length} rows are shown; \`fleet usage\` lists all.`),
+    ),
+  ];
 }

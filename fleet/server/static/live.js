@@ -1,24 +1,32 @@
 // Talking to the server, again and again, and saying so when that fails. The address holds all of a page's state.
 
-import { h, render } from "./dom.js";
+import { h, render, withCode } from "./dom.js";
+import { rememberPlace, restorePlace } from "./place.js";
 
 const EVERY_MS = 2000;
 const SLOW_MS = 10000;
+const FLASH_MS = 10000;
 const PATIENCE_MS = 120000;
 const STALE = "what is shown may be out of date; the page keeps trying";
 
 export const param = (name) => new URLSearchParams(location.search).get(name);
+export const params = (name) => new URLSearchParams(location.search).getAll(name);
 
+/** A list gives its name once for each item. */
 export function address(path, values) {
-  const query = String(new URLSearchParams(Object.entries(values).filter(([, value]) => (value ?? null) !== null)));
+  const pairs = Object.entries(values).flatMap(([name, value]) => [value ?? []].flat().map((item) => [name, item]));
+  const query = String(new URLSearchParams(pairs));
   return query ? `${path}?${query}` : path;
 }
 
 /** This page's address, with some values changed. Null removes one. */
-export const here = (changes) =>
-  address(location.pathname, { ...Object.fromEntries(new URLSearchParams(location.search)), ...changes });
+export function here(changes) {
+  const names = [...new URLSearchParams(location.search).keys()];
+  return address(location.pathname, { ...Object.fromEntries(names.map((name) => [name, params(name)])), ...changes });
+}
 
 export function go(url, { replace = false } = {}) {
+  if (!replace) rememberPlace();
   history[replace ? "replaceState" : "pushState"](null, "", url);
   dispatchEvent(new PopStateEvent("popstate"));
 }
@@ -52,8 +60,17 @@ export function announce(source, messages, tone = "bad") {
   const shown = [...new Map([...banners.values()].flat())].sort(([a], [b]) => (a === STALE) - (b === STALE));
   render(
     document.querySelector("#banners"),
-    shown.map(([text, kind]) => h(`p.banner.${kind}`, sentence(text))),
+    shown.map(([text, kind]) => h(`p.banner.${kind}`, withCode(sentence(text)))),
   );
+}
+
+let flashing;
+
+/** Say for a while that something the user did has failed. With no text, stop saying so. */
+export function flash(text) {
+  clearTimeout(flashing);
+  announce(flash, text ? [text] : []);
+  if (text) flashing = setTimeout(flash, FLASH_MS);
 }
 
 /**
@@ -78,10 +95,11 @@ export function watch(signal, load, show) {
       if (mine !== turn) return;
       pause = show(answer) ?? pause;
       tell([]);
+      restorePlace();
     } catch (error) {
       if (mine !== turn) return;
       if (!error.status) reportError(error);
-      if (error.status < 500) pause = false; // Asking again would fare no better.
+      if ([400, 404].includes(error.status)) pause = false; // Asking again would fare no better.
       tell(pause === false ? [error.message] : [error.message, STALE]);
     }
     clearTimeout(timer);

@@ -1,8 +1,21 @@
+import { comparePage } from "./compare.js";
+import { h, render } from "./dom.js";
 import { jobPage } from "./job.js";
-import { jobsPage, nodesPage, queuePage } from "./lists.js";
-import { address, announce, call, go, param, watch } from "./live.js";
+import { jobsPage } from "./jobs.js";
+import { queuePage, usagePage } from "./lists.js";
+import { address, announce, call, flash, go, param, watch } from "./live.js";
+import { nodesPage } from "./nodes.js";
+import { empty } from "./parts.js";
 
-const PAGES = { "": jobsPage, queue: queuePage, nodes: nodesPage, job: jobPage };
+const PAGES = new Map([
+  ["", jobsPage],
+  ["jobs", jobsPage],
+  ["job", jobPage],
+  ["compare", comparePage],
+  ["queue", queuePage],
+  ["nodes", nodesPage],
+  ["usage", usagePage],
+]);
 const STOPPED = "the local fleet is not running, so this is its history; `fleet up` starts it";
 
 const main = document.querySelector("main");
@@ -18,10 +31,15 @@ function route() {
   leaving?.abort();
   leaving = new AbortController();
   for (const link of document.querySelectorAll(".top nav a")) {
-    link.ariaCurrent = link.pathname === location.pathname ? "page" : null;
+    link.ariaCurrent = PAGES.get(link.pathname.split("/").pop()) === PAGES.get(name) ? "page" : null;
   }
   main.replaceChildren();
-  PAGES[name](main, leaving.signal);
+  (PAGES.get(name) ?? noSuchPage)(main, leaving.signal);
+}
+
+function noSuchPage(root) {
+  document.title = "No such page · Fleet";
+  root.append(h("h1", "No such page"), empty(h("a", { href: "./" }, "Go to the jobs")));
 }
 
 addEventListener("popstate", route);
@@ -33,13 +51,29 @@ document.addEventListener("click", (event) => {
   go(link.href);
 });
 
-document.querySelector("#open").onkeydown = ({ key, target }) => {
-  if (key !== "Enter" || !target.value.trim()) return;
-  go(address("job", { id: target.value.trim() }));
+document.querySelector("#open").onkeydown = async ({ key, target }) => {
+  const text = target.value.trim();
+  if (key !== "Enter" || !text) return;
   target.value = "";
+  const { id } = await call("find", { text }).catch(() => ({ id: text })); // The job's page then says what is wrong.
+  go(id === null ? address("./", { search: text }) : address("job", { id }));
+};
+
+document.querySelector("#sign-out").onclick = async () => {
+  const response = await fetch("logout", { method: "POST", headers: { "X-Fleet-UI": "1" } }).catch(() => null);
+  if (response?.ok || response?.status === 401) location.reload();
+  else flash("could not sign out, so you are still signed in; try again");
 };
 
 route();
+watch(
+  new AbortController().signal,
+  () => call("me"),
+  ({ user, role }) => {
+    render(document.querySelector("#me"), user && [h("strong", user), " ", h("span.muted", role)]);
+    return 30000;
+  },
+);
 watch(
   new AbortController().signal,
   () => call("fleet"),

@@ -1,10 +1,11 @@
 // The panels of a job's page. Each is given its place, a signal that it is closed, and a way to the job's latest state.
 
 import { gallery } from "./chart.js";
+import { curveTools, style } from "./curve_tools.js";
 import { h, render } from "./dom.js";
-import { clock, count, duration, lasted, number, percent, size } from "./format.js";
-import { call, go, here, onMove, param, watch } from "./live.js";
-import { badge, block, chooser, empty, jobLink, note, scaleChooser, section, table } from "./parts.js";
+import { clock, count, duration, exact, lasted, number, percent, size } from "./format.js";
+import { call, onMove, param, watch } from "./live.js";
+import { badge, block, chooser, empty, jobLink, message, note, section, table } from "./parts.js";
 
 const REPLACEMENTS_SHOWN = 50;
 
@@ -21,12 +22,8 @@ export function watchJob(signal, job, path, values, show) {
 }
 
 export function overviewPanel(root, signal, job) {
-  const [tools, charts, notes] = [h("div.tools", { hidden: true }), h("div.charts"), h("div")];
-  const oninput = ({ target }) => go(here({ metric: target.value || null }), { replace: true });
-  const filter = h("input", { type: "search", placeholder: "Filter metrics", "aria-label": "Filter metrics", oninput });
-  const choices = h("div.tools");
+  const [tools, charts, notes] = [curveTools(signal), h("div.charts"), h("div")];
   const draw = gallery(charts, signal);
-  tools.append(filter, choices);
   root.append(tools, charts, notes);
 
   watchJob(
@@ -36,15 +33,6 @@ export function overviewPanel(root, signal, job) {
     () => ({ name: param("metric") }),
     ({ curves, total, limit }) => {
       tools.hidden = !total && !param("metric");
-      if (document.activeElement !== filter) filter.value = param("metric") ?? "";
-      render(
-        choices,
-        chooser("Against", "x", [
-          ["", "steps"],
-          ["time", "time"],
-        ]),
-        scaleChooser(),
-      );
       draw(curves.map(drawing));
       render(
         notes,
@@ -64,11 +52,11 @@ function drawing({ name, rank, axis, last, lines }) {
   const broken = lines.flatMap(({ points }) => points).reduce((sum, point) => sum + point[6], 0);
   return {
     title: name,
-    latest: typeof last === "string" ? h("span.bad-text", last) : number(last),
+    latest: typeof last === "string" ? h("span.bad-text", last) : exact(last),
     caution: broken > 0 && `${broken} not finite`,
     axis: (time ? "time" : axis) + (rank ? `, rank ${rank}` : ""),
     time,
-    log: param("scale") === "log",
+    ...style(),
     lines: lines.map(({ attempt, superseded, points }) => ({
       label: superseded ? "superseded" : `attempt ${attempt}`,
       colour: superseded ? null : attempt - 1,
@@ -87,16 +75,7 @@ const ATTEMPTS = [
   ["Time", (attempt) => lasted(attempt.started_at, attempt.ended_at), "number"],
   ["Ranks", (attempt) => attempt.ranks, "number"],
   ["Nodes", ({ nodes }) => nodes.slice(0, 4).join(", ") + (nodes.length > 4 ? ` and ${nodes.length - 4} more` : "")],
-  [
-    "Resumed from",
-    ({ checkpoint, snapshot, checkpoint_read: read }) =>
-      (checkpoint || snapshot) && [
-        snapshot
-          ? `the snapshot of attempt ${snapshot.attempt}, report ${snapshot.report}`
-          : h("span.mono", shortPath(checkpoint)),
-        read === false && " (not read)",
-      ],
-  ],
+  ["Resumed from", resumedFrom],
   ["Cause", cause, "prose"],
 ];
 
@@ -128,10 +107,18 @@ function replacements(attempts) {
   );
 }
 
-// A checkpoint's id, or the path of any other folder.
-function shortPath(path) {
-  const parts = path.split("/");
-  return parts.at(-3) === "checkpoints" ? parts.at(-2) : path;
+/** A checkpoint's id counts reports, which look like steps. So this shows the step that was reported with it, if any. */
+function resumedFrom({ checkpoint, snapshot, origin, checkpoint_read: read }) {
+  if (!checkpoint && !snapshot) return null;
+  const position = Object.entries(origin?.position ?? {}).map(([name, value]) => `${name} ${value}`);
+  const what = snapshot ? "a memory snapshot" : "a checkpoint";
+  const whose = origin?.job_id === param("id") ? `attempt ${origin.attempt}` : origin && jobLink(origin.job_id);
+  return [
+    origin
+      ? h("span", { title: checkpoint }, what, " of ", whose, position.length > 0 && `, at ${position.join(", ")}`)
+      : h("span.mono.message", checkpoint),
+    read === false && " (not read)",
+  ];
 }
 
 function cause({ error, yielded, stall }) {
@@ -141,12 +128,12 @@ function cause({ error, yielded, stall }) {
     ? `${who}${error.type}: ${error.message.trim().split("\n")[0]}`
     : (stall?.message ?? yielded?.text);
   const more = [error?.traceback, ...stacks].filter(Boolean).join("\n\n");
-  return more ? h("details", h("summary", text), block(more)) : text;
+  return more ? h("details", h("summary", message(text)), block(more)) : message(text);
 }
 
 export function storyPanel(root, signal, job) {
   const body = root.appendChild(h("div"));
-  const entry = ({ time, text }) => h("li", h("span.time", clock(time)), h("span.message", text));
+  const entry = ({ time, text }) => h("li", h("span.time", clock(time)), h("span.message", message(text, job().names)));
   watchJob(
     signal,
     job,
@@ -164,11 +151,11 @@ export function storyPanel(root, signal, job) {
   );
 }
 
-function place({ position, behind, pool, starts_by: startsBy }) {
+function place({ position, behind, names, pool, starts_by: startsBy }) {
   const more = position - 1 - behind.length;
   return [
     `It is number ${position} in the pool ${pool}`,
-    behind.map((id, at) => [at ? ", " : ", behind ", jobLink(id)]),
+    behind.map((id, at) => [at ? ", " : ", behind ", jobLink(id, new Map(names).get(id))]),
     more > 0 && ` and ${more} more`,
     ".",
     startsBy && ` By the time limits of the running jobs, it starts by ${clock(startsBy)}.`,
@@ -260,7 +247,7 @@ export function profilePanel(root, signal, job) {
       render(
         above,
         attempts.length > 1 && h("div.tools", chooser("Attempt", "attempt", [["", "latest"], ...attempts])),
-        findings.map((finding) => h("p.callout.warn", finding.message)),
+        findings.map((finding) => h("p.callout.warn", message(finding.message))),
         all ? table(columns, ranks) : empty("It has had no attempt, so it has no profile."),
         all > drawn &&
           note(`Of ${count(all, "rank")}, the first ${ranks.length} are listed and the first ${drawn} drawn.`),
@@ -284,15 +271,31 @@ export function profilePanel(root, signal, job) {
   );
 }
 
-export function specPanel(root, _, job) {
+export function specPanel(root, signal, job) {
   const { config, spec, path } = job();
-  const columns = [
-    ["Field", ([name]) => (name === "env" ? "env (values hidden)" : name), "time"],
-    ["Value", ([, value]) => h("span.mono", value), "prose"],
-  ];
-  render(
-    root,
-    config && section("Config", block(config)),
-    section("Spec", table(columns, [...spec, ["storage", path]])),
-  );
+  const space = h("div");
+  const pairs = (heading, rows) =>
+    table(
+      [
+        [heading, ([name]) => name, "label"],
+        ["Value", ([, value]) => h("span.mono", value), "value"],
+      ],
+      rows,
+    );
+  const fields = spec.map(([name, value]) => [name === "env" ? "env (values hidden)" : name, value]);
+  render(root, space, config && section("Config", block(config)), section("Spec", pairs("Field", [...fields, ["storage", path]])));
+  if (!job().is_sweep) return;
+  const show = ({ parameters, total }) => {
+    const absent = "It is stored as the sweep's driver starts, unless that runs on a node of an older release.";
+    render(
+      space,
+      section(
+        "Search space",
+        parameters ? pairs("Parameter", parameters) : note(absent),
+        total > parameters?.length && note(`These are the first ${parameters.length} of ${total} parameters.`),
+      ),
+    );
+    return parameters ? false : undefined;
+  };
+  watchJob(signal, job, "space", () => ({}), show);
 }

@@ -1,6 +1,6 @@
 // What the pages have in common.
 
-import { h } from "./dom.js";
+import { h, withCode } from "./dom.js";
 import { address, go, here, param } from "./live.js";
 
 const TONES = {
@@ -25,31 +25,28 @@ export const empty = (...text) => h("p.empty", text);
 export const section = (title, ...children) => h("section", h("h2", title), children);
 export const block = (text) => h("pre", { tabindex: 0 }, text);
 
-/** A column is [heading, what to show of a row, the cells' class]. */
-export function table(columns, rows) {
+export const tags = (pairs) => Object.entries(pairs).map(([key, value]) => h("span.tag", `${key}=${value}`));
+
+/** One of Fleet's messages. `names` has [id, name] of jobs, and each of those ids becomes a link. */
+export function message(text, names = []) {
+  const known = new Map(names);
+  const linked = (part) =>
+    part.split(/([\s,;]+)/).map((word) => (known.has(word) ? jobLink(word, known.get(word)) : word));
+  return withCode(text ?? "").map((part) => (known.size && typeof part === "string" ? linked(part) : part));
+}
+
+/** A column is [heading, what to show of a row, the cells' class], or false. A row's `id` or `name` is its key. */
+export function table(offered, rows) {
+  const columns = offered.filter(Boolean);
   const cell = (tag, kind, content) => h(kind ? `${tag}.${kind}` : tag, content);
-  return h(
-    "div.card.scrolls",
+  const headings = columns.map(([heading, , kind]) => cell("th", kind, heading));
+  const line = (row) =>
     h(
-      "table",
-      h(
-        "thead",
-        h(
-          "tr",
-          columns.map(([heading, , kind]) => cell("th", kind, heading)),
-        ),
-      ),
-      h(
-        "tbody",
-        rows.map((row) =>
-          h(
-            "tr",
-            columns.map(([, show, kind]) => cell("td", kind, show(row))),
-          ),
-        ),
-      ),
-    ),
-  );
+      "tr",
+      { "data-key": row.id ?? row.name },
+      columns.map(([, show, kind]) => cell("td", kind, show(row))),
+    );
+  return h("div.card.scrolls", h("table", h("thead", h("tr", headings)), h("tbody", rows.map(line))));
 }
 
 export const facts = (pairs) =>
@@ -64,9 +61,3 @@ export function chooser(label, name, options) {
   const option = ([value, text]) => h("option", { value, selected: String(value) === param(name) }, text);
   return h("label.choice", h("span", label), h("select", { onchange, "aria-label": label }, options.map(option)));
 }
-
-export const scaleChooser = () =>
-  chooser("Scale", "scale", [
-    ["", "linear"],
-    ["log", "log"],
-  ]);

@@ -1,11 +1,12 @@
 // A sweep's trials: a page of them in a table, and the same ones' curves overlaid.
 
 import { COLOURS, gallery, swatch } from "./chart.js";
+import { style, styleChoosers } from "./curve_tools.js";
 import { h, render } from "./dom.js";
-import { count, number } from "./format.js";
+import { count, exact, number } from "./format.js";
 import { address, here, param } from "./live.js";
 import { watchJob } from "./panels.js";
-import { badge, chooser, empty, facts, jobLink, note, scaleChooser } from "./parts.js";
+import { badge, chooser, empty, facts, jobLink, note } from "./parts.js";
 
 const label = (trial) => `trial ${trial.id.split("-").at(-1)}`;
 
@@ -26,12 +27,14 @@ export function trialsPanel(root, signal, job) {
     const lines = trials.map((trial, place) => ({
       label: label(trial),
       colour: place < COLOURS ? place : null,
-      points: trial.curve,
+      points: trial.curve.map(([x, y]) => [x, y, y, y, null, Number(y === null)]),
     }));
+    const broken = trials.filter((trial) => trial.curve.some(([, y]) => y === null)).length;
     const drawing = {
       title: drawn,
       axis: "training_iteration",
-      log: param("scale") === "log",
+      caution: broken > 0 && `${count(broken, "trial")} with values that are not finite`,
+      ...style(),
       keyed: false,
       lines: lines.toReversed(),
     };
@@ -69,7 +72,7 @@ function summary({ total, planned, counts, best, metric, mode, choices, caught_u
         .map(([state, amount]) => [state[0].toUpperCase() + state.slice(1), amount]),
       best && [
         `${mode === "min" ? "Lowest" : "Highest"} last ${metric}`,
-        [number(best.value), ", by ", jobLink(best.job, label(best))],
+        [exact(best.value), ", by ", jobLink(best.job, label(best))],
       ],
     ]),
     !caughtUp && h("span.muted", "Still reading its journal…"),
@@ -81,7 +84,7 @@ function summary({ total, planned, counts, best, metric, mode, choices, caught_u
           "metric",
           choices.map((name) => [name, name]),
         ),
-        scaleChooser(),
+        styleChoosers(),
       ],
       h("a.button", { href: address("api/trials.csv", { id }), download: true }, "Download CSV"),
     ),
@@ -97,7 +100,7 @@ function trialTable({ trials, columns, sort, descending }, lines, highlight) {
   const row = (trial, place) =>
     h(
       "tr",
-      { onpointerenter: () => highlight(place), onpointerleave: () => highlight(null) },
+      { "data-key": trial.id, onpointerenter: () => highlight(place), onpointerleave: () => highlight(null) },
       h("td.time", swatch(lines[place]), trial.job ? jobLink(trial.job, label(trial)) : label(trial)),
       h("td", badge(trial.state), trial.error && h("span.clamped.bad-text", trial.error)),
       trial.cells.map((value) => h(typeof value === "string" ? "td.number.words" : "td.number", number(value))),
