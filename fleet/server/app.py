@@ -50,7 +50,7 @@ def build(fleet: Backend, starting: Starting) -> FastAPI:
     """The pages and their routes, with no check of who is asking."""
     app = FastAPI(openapi_url=None, docs_url=None, redoc_url=None, redirect_slashes=False)
     app.mount("/static", StaticFiles(directory=STATIC))
-    for path in ("/", "/jobs", "/job", "/compare", "/queue", "/nodes", "/usage"):
+    for path in ("/", "/jobs", "/job", "/compare", "/queue", "/nodes", "/usage", "/models"):
         app.get(path)(_page)
     app.get("/healthz")(_alive)
     app.get("/api/me")(_me)
@@ -84,6 +84,11 @@ def _add_fleet_routes(app: FastAPI, fleet: Backend) -> None:
         rows = fleet.usage(0.0 if since == "all" else time.time() - age_seconds("since", since))
         totals = {key: sum(row[key] for row in rows) for key in ("jobs", "gpu_hours", "cpu_hours")}
         return _json({"rows": rows[:_MOST_ROWS], "total": len(rows), **totals})
+
+    @app.get("/api/models")
+    def models(name: str | None = None) -> Response:
+        found = fleet.models(name)
+        return _json({"models": list(map(queries.model, found[:_MOST_ROWS])), "total": len(found)})
 
 
 def _add_list_routes(app: FastAPI, fleet: Backend) -> None:

@@ -11,6 +11,7 @@ _MOST_JOBS = 8
 """Each has a colour of its own."""
 _MOST_ROWS = 200
 _LONGEST_SETTING = 1000
+_DIGESTS = ("code", "function", "git.commit", "git.diff")
 
 
 def compare(fleet: Backend, ids: list[str], wanted: str) -> Document:
@@ -40,4 +41,6 @@ def _shown(name: str, values: list[object]) -> list[str | None]:
     if name.startswith("env."):
         distinct = list(dict.fromkeys(text for text in texts if text is not None))
         return [None if text is None else f"hidden value {distinct.index(text) + 1}" for text in texts]
+    if name in _DIGESTS:
+        return [text and text[:12] for text in texts]
     return [text and (text if len(text) <= _LONGEST_SETTING else f"{text[:_LONGEST_SETTING]}…") for text in texts]

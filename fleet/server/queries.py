@@ -104,6 +104,11 @@ def checkpoints(record: JobRecord) -> Document:
     return {"checkpoints": [{**each, "files": len(each["files"])} for each in shown], "total": len(names)}
 
 
+def model(version: Document) -> Document:
+    commit = version["git"] and views.commit(version["git"])
+    return {**version, "id": f"{version['name']}@{version['version']}", "commit": commit}
+
+
 def profile(found: Document) -> Document:
     ranks = found["ranks"]
     return {

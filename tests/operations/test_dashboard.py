@@ -382,7 +382,7 @@ def test_as_the_viewer_it_shows_everything_and_changes_nothing(new_cluster, tmp_
     with Dashboard(tmp_path, FLEET_REDIS_URL=own.redis.url_of("viewer")) as ui:
         for name in ("fleet", "jobs", "queue", "nodes", "job", "story", "curves", "log", "checkpoints", "profile"):
             assert ui.ask(f"/api/{name}", id=job.id).status == 200
-        for name in ("search", "usage", "log/search", "log.txt"):
+        for name in ("search", "usage", "models", "log/search", "log.txt"):
             assert ui.ask(f"/api/{name}", id=job.id, text="a").status == 200
         assert own.redis.refusals() == []
         assert "does not let the user 'viewer'" in ui.ask("/api/actions/cancel", "POST", OURS, id=job.id).text

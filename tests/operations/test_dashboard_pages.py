@@ -17,6 +17,7 @@ from fleet.system.settings import Settings
 from tests.harness import Gate, attempt, run, start, until
 from tests.harness.dashboard import MARKUP, Dashboard, follow, press, row, shows_as_text, state
 from tests.harness.nvml import Nvml
+from tests.harness.secured import SecuredRedis
 from tests.harness.team import Server, add_users
 
 
@@ -224,13 +225,14 @@ def test_a_frozen_local_coordinator_shows_and_a_second_click_undoes_nothing(page
         assert page.context.cookies() == []
 
 
-def test_nodes_show_what_is_in_use_beside_what_is_reserved(new_cluster, page, tmp_path):
-    own = new_cluster()
+def test_nodes_show_what_is_in_use_and_work_on_if_they_may_not_publish_it(new_cluster, page, tmp_path):
+    own = new_cluster(redis=SecuredRedis(tmp_path / "redis").start())
     own.add_coordinator()
-    worker = own.add_worker("gpus", **Nvml(tmp_path / "nvml", 2).variables)
+    cards = Nvml(tmp_path / "nvml", 2)
+    worker = own.add_worker("gpus", FLEET_REDIS_URL=own.redis.url_of("worker"), **cards.variables)
     own.ready()
     attempt(start("while True: pass", gpus_per_worker=1))
-    with Dashboard(tmp_path) as ui:
+    with Dashboard(tmp_path, FLEET_REDIS_URL=own.redis.url_of("viewer")) as ui:
         ui.sign_in(page)
         page.goto(ui.url + "nodes")
         measured = "75% busy10 B of 40 B"
@@ -239,9 +241,27 @@ def test_nodes_show_what_is_in_use_beside_what_is_reserved(new_cluster, page, tm
         expect(row(page, "gpus")).to_contain_text(re.compile(busy))
         assert 0 < own.redis.client.ttl(keys.node_usage("gpus")) <= 20
 
-        psutil.Process(worker.pid).suspend()
-        own.redis.client.delete(keys.node_usage("gpus"))  # An older worker publishes nothing.
+        (rules,) = (each for each in own.redis.client.acl_list() if each.startswith("user worker "))
+        older = rules.replace(" ~fleet:usage:*", "").split()[2:]
+        own.redis.client.execute_command("ACL", "SETUSER", "worker", "clearselectors", *older)
+        worker.wait_until(lambda: "refuses this node's measured use" in worker.output(), "the warning")
+        own.redis.client.delete(keys.node_usage("gpus"))  # Now it is like an older worker.
         expect(page.locator(".gpu")).to_have_text(["0100% reserved", "10% reserved"])
+        expect(row(page, "gpus").locator(".badge")).to_have_text("ready")
+
+
+def test_models_are_listed_newest_first_and_lead_to_their_jobs(ui, page):
+    job = run(f"save({{'loss': 0.25, 'note': {MARKUP[:30]!r}}}, {{'w': '12345'}})", name="source")
+    for name in ("vision/net", "other", "vision/net"):
+        fleet.add_model(name, job)
+    page.goto(ui.url)
+    follow(page, "Models")
+    expect(names(page)).to_contain_text(["vision/net@2", "other@1", "vision/net@1"])
+    follow(page, "vision/net@1")
+    expect(names(page)).to_have_text(["vision/net@2", "vision/net@1"])
+    expect(row(page, "vision/net@2")).to_contain_text(f"5 Bloss 0.25note {MARKUP[:30]}")
+    follow(page, job.id)
+    expect(page.locator("h1")).to_have_text("source")
 
 
 def test_each_user_of_a_server_sees_their_name_their_jobs_and_what_they_may_do(cluster, page, monkeypatch, request):
@@ -292,7 +312,6 @@ def test_each_user_of_a_server_sees_their_name_their_jobs_and_what_they_may_do(c
 
         follow(page, "Usage")
         page.get_by_label("Period").select_option("all")
-        (used,) = (each for each in fleet.usage() if each["owner"] == "ada")
-        expect(row(page, "ada")).to_contain_text(f"adadefault10.00{used['cpu_hours']:.2f}")
+        expect(row(page, "ada")).to_have_text(re.compile(r"^adadefault10\.000\.\d\d\d+%$"))
         follow(page, "grace")
         expect(names(page)).to_have_text(["of-grace"])

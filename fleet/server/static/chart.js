@@ -162,7 +162,9 @@ export class Chart {
       h("strong", (low < high || raw !== undefined ? "≈ " : "") + format(value)),
       `at ${(time ? clock : number)(plot.data[0][at])}`,
       raw !== undefined && `; smoothed from ${format(raw)}`,
-      raw === undefined && low < high && `; from ${number(low)} to ${number(high)}${peak === null ? "" : ` at ${number(peak)}`}`,
+      raw === undefined &&
+        low < high &&
+        `; from ${number(low)} to ${number(high)}${peak === null ? "" : ` at ${number(peak)}`}`,
       notFinite > 0 && `; ${notFinite} not finite`,
     );
     const shift = (left / plot.over.clientWidth) * this.#tip.offsetWidth;

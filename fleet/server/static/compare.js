@@ -27,7 +27,9 @@ export function comparePage(root, signal) {
     const { jobs, settings, metrics, curves, total, rows_left_out: leftOut } = answer;
     render(
       above,
-      settings.length ? sideBySide("Setting that differs", jobs, settings, (text) => text ?? "–") : note("Their settings are the same."),
+      settings.length
+        ? sideBySide("Setting that differs", jobs, settings, (text) => text ?? "–")
+        : note("Their settings are the same."),
       h("h2", "Curves"),
     );
     tools.hidden = !total && !param("metric");
@@ -45,7 +47,8 @@ export function comparePage(root, signal) {
 }
 
 /** Jobs often share a name, such as their script's. */
-const label = (jobs, job) => (jobs.filter(({ name }) => name === job.name).length > 1 ? `${job.name} ${job.id}` : job.name);
+const label = (jobs, job) =>
+  jobs.filter(({ name }) => name === job.name).length > 1 ? `${job.name} ${job.id}` : job.name;
 
 function sideBySide(what, jobs, rows, show) {
   const column = (job, place) => [

@@ -32,6 +32,7 @@ export function size(bytes) {
 
 export const percent = (share) => (share === null ? "–" : `${Math.round(100 * share)}%`);
 export const count = (amount, noun) => `${amount.toLocaleString()} ${noun}${amount === 1 ? "" : "s"}`;
+export const commit = (text) => text?.replace(/^([0-9a-f]{10})[0-9a-f]+/, "$1") ?? "–";
 export const workers = (job) => (job.min_workers ? `${job.min_workers}–${job.workers}` : job.workers);
 
 const TIME = new Intl.DateTimeFormat(undefined, { timeStyle: "medium", hourCycle: "h23" });

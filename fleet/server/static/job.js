@@ -1,7 +1,7 @@
 // A job's page: its state and what can be done about it, above one panel of several.
 
 import { h, plain, render } from "./dom.js";
-import { clock, lasted, workers } from "./format.js";
+import { clock, commit, lasted, workers } from "./format.js";
 import { address, call, flash, go, here, onMove, param, watch } from "./live.js";
 import { logPanel } from "./log.js";
 import { checkpointsPanel, overviewPanel, profilePanel, specPanel, storyPanel } from "./panels.js";
@@ -125,7 +125,7 @@ function heading(job, asked, take) {
       ["Pool", job.pool],
       ["Priority", job.priority],
       job.failures > 0 && ["Failures", job.failures],
-      job.commit && ["Commit", job.commit.replace(/^([0-9a-f]{10})[0-9a-f]+/, "$1")],
+      job.commit && ["Commit", commit(job.commit)],
       Object.keys(job.tags).length > 0 && ["Tags", tags(job.tags)],
     ]),
     !told && h(`p.callout.${job.state === "queued" ? "warn" : "idle"}`, message(job.reason, job.names)),

@@ -108,9 +108,14 @@ function drawJobs({ jobs, next, metric, names, older_running: older }) {
   const none = isFiltered()
     ? ["No job matches. ", h("a", { href: address(location.pathname, { pick: params("pick") }) }, "Show all jobs")]
     : message("No jobs. `fleet submit train.py` makes one.");
-  const turn = (text, values) => h("a.button", { href: here(values), onclick: () => setTimeout(scrollTo, 0, 0, 0) }, text);
+  const turn = (text, values) =>
+    h("a.button", { href: here(values), onclick: () => setTimeout(scrollTo, 0, 0, 0) }, text);
   return [
-    h("div", older > 0 && note(`The list begins with ${count(older, "older job")} still running${older > 50 ? ", cut to 50" : ""}.`)),
+    h(
+      "div",
+      older > 0 &&
+        note(`The list begins with ${count(older, "older job")} still running${older > 50 ? ", cut to 50" : ""}.`),
+    ),
     jobs.length ? table(columns, jobs) : empty(none),
     h(
       "nav.pager",

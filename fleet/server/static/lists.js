@@ -43,7 +43,10 @@ function drawQueue({ jobs, total, names, stopped }) {
     ["Why it waits", (job) => message(job.reason, names), "prose"],
   ];
   const cut = total > jobs.length && message(` The first ${jobs.length} are shown; \`fleet queue\` lists all.`);
-  return [note(`${count(total, "job")}, in the order in which each pool would consider them.`, cut), table(columns, jobs)];
+  return [
+    note(`${count(total, "job")}, in the order in which each pool would consider them.`, cut),
+    h("div.stacked", table(columns, jobs)),
+  ];
 }
 
 export function usagePage(root, signal) {
@@ -68,12 +71,17 @@ function drawUsage(usage) {
     ["all", "whole history"],
   ];
   return [
-    h("div.tools.summary", facts(columns.slice(2, 5).map(([name, show]) => [name, show(usage)])), chooser("Period", "since", periods)),
+    h(
+      "div.tools.summary",
+      facts(columns.slice(2, 5).map(([name, show]) => [name, show(usage)])),
+      chooser("Period", "since", periods),
+    ),
     usage.total ? table(columns, usage.rows) : empty("No job was unfinished in this period."),
     note(
       "These are reserved hours. A job counts whole if it is unfinished or ended in the period. ",
       "Goodput is the share of that time whose work was kept.",
-      usage.total > usage.rows.length && message(` The first ${usage.rows.length} rows are shown; \`fleet usage\` lists all.`),
+      usage.total > usage.rows.length &&
+        message(` The first ${usage.rows.length} rows are shown; \`fleet usage\` lists all.`),
     ),
   ];
 }

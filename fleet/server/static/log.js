@@ -14,7 +14,12 @@ const START = "1.0";
 /** The address has `find` for a search, and `at` for the place of a line that a search has found. */
 export function logPanel(root, signal, job) {
   const [choices, buttons] = [h("div.tools"), h("div.tools")];
-  const text = h("input", { type: "search", placeholder: "Search the log", "aria-label": "Search the log", maxlength: 1000 });
+  const text = h("input", {
+    type: "search",
+    placeholder: "Search the log",
+    "aria-label": "Search the log",
+    maxlength: 1000,
+  });
   const form = h("form", { role: "search" }, text);
   const pane = h("div.card.log", { tabindex: 0, role: "region", "aria-label": "Log" });
   let leaving;
@@ -96,7 +101,11 @@ function logWindow(pane, buttons, signal, job) {
     // A quiet rank's lines may lie further off than one page reaches.
     const isEmpty = page.lines.length === 0;
     if (isEmpty && ["end", "older"].includes(kind) && hasOlder()) wanted = "older";
-    else if (["start", "found", "newer"].includes(kind) && !caughtUp && page.lines.length < (kind === "found" ? PAGE : BURST))
+    else if (
+      ["start", "found", "newer"].includes(kind) &&
+      !caughtUp &&
+      page.lines.length < (kind === "found" ? PAGE : BURST)
+    )
       wanted = "newer";
     else wanted = "news";
     if (kind === "older" && lines.offsetHeight < pane.clientHeight) following = hasEnd;

@@ -1,4 +1,7 @@
-const REFUSALS = { 401: "That token is wrong, or has been replaced.", 429: "There have been too many tries. Wait a moment." };
+const REFUSALS = {
+  401: "That token is wrong, or has been replaced.",
+  429: "There have been too many tries. Wait a moment.",
+};
 const SILENCE = "The server cannot sign you in just now. Try again.";
 
 document.querySelector("form").onsubmit = async (event) => {

@@ -4,6 +4,7 @@ import { jobPage } from "./job.js";
 import { jobsPage } from "./jobs.js";
 import { queuePage, usagePage } from "./lists.js";
 import { address, announce, call, flash, go, param, watch } from "./live.js";
+import { modelsPage } from "./models.js";
 import { nodesPage } from "./nodes.js";
 import { empty } from "./parts.js";
 
@@ -15,6 +16,7 @@ const PAGES = new Map([
   ["queue", queuePage],
   ["nodes", nodesPage],
   ["usage", usagePage],
+  ["models", modelsPage],
 ]);
 const STOPPED = "the local fleet is not running, so this is its history; `fleet up` starts it";
 

@@ -35,7 +35,7 @@ function drawNodes(all) {
       total("memory", "memory"),
       total("GPUs", "GPU"),
     ]),
-    table(columns, all.nodes),
+    h("div.stacked", table(columns, all.nodes)),
     note(
       "What is in use is measured every 5 seconds, and includes programs that are not jobs.",
       all.total > all.nodes.length && ` Only ${all.nodes.length} nodes are shown, those in trouble first.`,
@@ -62,7 +62,11 @@ function gpus(node) {
       h("div.meter", withheld ? "withheld" : `${percent(reserved)} reserved`, bar(reserved)),
       measured && [
         h("div.meter", `${percent(measured.utilization)} busy`, bar(measured.utilization, "measured")),
-        h("div.meter", `${size(measured.memory)} of ${size(measured.capacity)}`, bar(measured.memory / measured.capacity, "measured")),
+        h(
+          "div.meter",
+          `${size(measured.memory)} of ${size(measured.capacity)}`,
+          bar(measured.memory / measured.capacity, "measured"),
+        ),
       ],
     );
   return node.cards.length ? node.cards.map(card) : "–";

@@ -5,7 +5,7 @@ import { curveTools, style } from "./curve_tools.js";
 import { h, render } from "./dom.js";
 import { clock, count, duration, exact, lasted, number, percent, size } from "./format.js";
 import { call, onMove, param, watch } from "./live.js";
-import { badge, block, chooser, empty, jobLink, message, note, section, table } from "./parts.js";
+import { badge, block, chooser, empty, jobLink, message, metricTags, note, section, table } from "./parts.js";
 
 const REPLACEMENTS_SHOWN = 50;
 
@@ -75,7 +75,7 @@ const ATTEMPTS = [
   ["Time", (attempt) => lasted(attempt.started_at, attempt.ended_at), "number"],
   ["Ranks", (attempt) => attempt.ranks, "number"],
   ["Nodes", ({ nodes }) => nodes.slice(0, 4).join(", ") + (nodes.length > 4 ? ` and ${nodes.length - 4} more` : "")],
-  ["Resumed from", resumedFrom],
+  ["Resumed from", resumedFrom, "remark"],
   ["Cause", cause, "prose"],
 ];
 
@@ -163,14 +163,12 @@ function place({ position, behind, names, pool, starts_by: startsBy }) {
 }
 
 export function checkpointsPanel(root, signal, job) {
-  const brief = (value) => (value instanceof Object ? JSON.stringify(value) : String(number(value))).slice(0, 40);
-  const metric = ([name, value]) => h("span.tag", `${name} ${brief(value)}`);
   const columns = [
     ["Checkpoint", (each) => h("span.mono", each.id), "time"],
     ["Committed", (each) => clock(each.time), "time"],
     ["Files", (each) => each.files, "number"],
     ["Size", (each) => size(each.size), "number"],
-    ["Metrics", (each) => Object.entries(each.metrics).slice(0, 6).map(metric)],
+    ["Metrics", (each) => metricTags(each.metrics), "tags"],
     ["Path", (each) => h("span.id.whole", each.path), "prose"],
   ];
   watchJob(
@@ -283,7 +281,12 @@ export function specPanel(root, signal, job) {
       rows,
     );
   const fields = spec.map(([name, value]) => [name === "env" ? "env (values hidden)" : name, value]);
-  render(root, space, config && section("Config", block(config)), section("Spec", pairs("Field", [...fields, ["storage", path]])));
+  render(
+    root,
+    space,
+    config && section("Config", block(config)),
+    section("Spec", pairs("Field", [...fields, ["storage", path]])),
+  );
   if (!job().is_sweep) return;
   const show = ({ parameters, total }) => {
     const absent = "It is stored as the sweep's driver starts, unless that runs on a node of an older release.";

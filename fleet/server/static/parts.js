@@ -1,6 +1,7 @@
 // What the pages have in common.
 
 import { h, withCode } from "./dom.js";
+import { number } from "./format.js";
 import { address, go, here, param } from "./live.js";
 
 const TONES = {
@@ -27,24 +28,34 @@ export const block = (text) => h("pre", { tabindex: 0 }, text);
 
 export const tags = (pairs) => Object.entries(pairs).map(([key, value]) => h("span.tag", `${key}=${value}`));
 
+export function metricTags(metrics) {
+  const brief = (value) => (value instanceof Object ? JSON.stringify(value) : String(number(value))).slice(0, 40);
+  return Object.entries(metrics)
+    .slice(0, 6)
+    .map(([name, value]) => h("span.tag", `${name} ${brief(value)}`));
+}
+
 /** One of Fleet's messages. `names` has [id, name] of jobs, and each of those ids becomes a link. */
 export function message(text, names = []) {
   const known = new Map(names);
   const linked = (part) =>
     part.split(/([\s,;]+)/).map((word) => (known.has(word) ? jobLink(word, known.get(word)) : word));
-  return withCode(text ?? "").map((part) => (known.size && typeof part === "string" ? linked(part) : part));
+  if (!text) return [];
+  return withCode(text).map((part) => (known.size && typeof part === "string" ? linked(part) : part));
 }
 
 /** A column is [heading, what to show of a row, the cells' class], or false. A row's `id` or `name` is its key. */
 export function table(offered, rows) {
   const columns = offered.filter(Boolean);
-  const cell = (tag, kind, content) => h(kind ? `${tag}.${kind}` : tag, content);
+  const cell = (tag, kind, ...rest) => h(kind ? `${tag}.${kind}` : tag, ...rest);
   const headings = columns.map(([heading, , kind]) => cell("th", kind, heading));
   const line = (row) =>
     h(
       "tr",
       { "data-key": row.id ?? row.name },
-      columns.map(([, show, kind]) => cell("td", kind, show(row))),
+      columns.map(([heading, show, kind]) =>
+        cell("td", kind, { "data-label": typeof heading === "string" && heading }, show(row)),
+      ),
     );
   return h("div.card.scrolls", h("table", h("thead", h("tr", headings)), h("tbody", rows.map(line))));
 }
