@@ -1,14 +1,13 @@
 """Waking followers through pub/sub. A subscription lasts from one call to the next, so no news falls between them."""
 
-import resource
 import threading
 import time
 from typing import Any
 
 from fleet.store.redis import keys
 
-_MOST = 4_096
-"""Each holds a connection, so they also get only half of the process's open files. Followers beyond these poll."""
+most = 128
+"""Each holds a connection, and a process may have as few as 256 open files. Followers beyond these poll."""
 _IDLE_S = 60.0
 
 
@@ -63,6 +62,6 @@ class Subscriptions:
             for other, each in list(self._open.items()):
                 if each.idle_since and time.monotonic() - each.idle_since > _IDLE_S:
                     self.close(other)
-            if len(self._open) >= min(_MOST, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 2):
+            if len(self._open) >= most:
                 return None, False
             return self._open.setdefault(follower, _Subscription(redis)), True
