@@ -126,6 +126,7 @@ def test_a_log_follows_to_the_traceback_and_is_paged_searched_and_downloaded(ui,
         raise ValueError("the last words" + "\\nand more" * 4)
         """
     )
+    until(lambda: list(job.logs(0, tail=1)) == ["[rank 0] line 6999"])
     page.goto(ui.job(job.id, tab="logs", rank=0))
     lines = page.locator(".line .message")
 
