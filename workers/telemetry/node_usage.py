@@ -15,6 +15,7 @@ from workers.telemetry import usage
 log = structlog.get_logger()
 
 _EVERY_S = 5.0
+_AFTER_REFUSAL_S = 60.0
 _LIFETIME_S = 20
 """A node that is gone, or whose NVML hangs, soon has no figures in place of old ones."""
 
@@ -42,13 +43,16 @@ class _Meter:
 
 async def publish(node: Node) -> None:
     meter = await node.in_thread(lambda: _Meter(node.info.gpus))
+    has_warned = False
     while True:
         await asyncio.sleep(_EVERY_S)
         try:
             sample = json.dumps(await node.in_thread(meter.read))
             await node.redis.set(keys.node_usage(node.name), sample, ex=_LIFETIME_S)
         except redis.exceptions.NoPermissionError:
-            log.warning("Redis refuses this node's measured use; run this release's acl.sh, and restart the worker")
-            return
+            if not has_warned:
+                log.warning("Redis refuses this node's measured use; write its users again with this release's acl.sh")
+            has_warned = True
+            await asyncio.sleep(_AFTER_REFUSAL_S)
         except (redis.RedisError, OSError):
             continue  # The heartbeat reports an outage.
