@@ -28,7 +28,8 @@ _BOOKKEEPING = re.compile(r"\.(ranks|rank\d+|blocks)/")
 
 _HISTORY = re.compile(r"(?:log|results|profile)(?:\.summary\.json|/\d{12}-\d{12}\.[\w.]+)")
 _OTHERS = re.compile(
-    r"(?:live|submitted|sweep|inputs)\.json|definition\.pkl|snapshot\.pkl|return\.\d+\.pkl|outputs/\d{6}\.\d{6}/.+"
+    r"(?:live|submitted|sweep|space|inputs)\.json|definition\.pkl|snapshot\.pkl|return\.\d+\.pkl"
+    r"|outputs/\d{6}\.\d{6}/.+"
     r"|output-details/\d{6}\.\d{6}\.json|traces/attempt\d+\.steps\d+-\d+\.rank\d+\.json",
     re.DOTALL,
 )
