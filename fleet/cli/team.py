@@ -16,7 +16,7 @@ from typer import Argument, Option
 from fleet.cli.common import AsJson, clock, print_json, print_listing
 from fleet.client import connection
 from fleet.client.direct.backend import as_direct
-from fleet.model.errors import FleetError, JobNotFoundError, SpecError
+from fleet.model.errors import FleetError, JobNotFoundError, SignInError, SpecError
 from fleet.model.users import ROLES, Role
 from fleet.store import users as stored_users
 from fleet.system import processes, server_login, versions
@@ -70,7 +70,11 @@ def login(
     token = os.environ.get("FLEET_TOKEN") or (
         getpass.getpass("token: ") if sys.stdin.isatty() else sys.stdin.readline()
     )
-    chosen = server_login.checked(url, token.strip(), ca_file or os.environ.get("FLEET_CA_FILE") or None)
+    ca_file = ca_file or os.environ.get("FLEET_CA_FILE") or None
+    with contextlib.suppress(SignInError):
+        if (before := server_login.saved()) and before.url == url.rstrip("/"):
+            ca_file = ca_file or before.ca_file
+    chosen = server_login.checked(url, token.strip(), ca_file)
     session = server_requests.connect(chosen).session
     server_login.save(chosen)
     print(f"signed in to {chosen.url} as {session['user']} ({session['role']})")
@@ -135,9 +139,7 @@ def import_users(file: Annotated[Path, Argument(metavar="FILE", help="What `flee
         saved = dict(json.loads(file.read_bytes())["users"])
     except (LookupError, OSError, TypeError, ValueError) as error:
         raise SpecError(f"{file} is not what `fleet users export` prints: {error!r}") from None
-    backend = as_direct(connection.current())
-    backend.settings.required_redis_url()
-    with backend.using() as redis:
+    with as_direct(connection.current()).changing_users("import users", "") as redis:
         print(f"added {', '.join(stored_users.restore(redis, saved)) or 'nobody'}")
 
 
@@ -152,9 +154,9 @@ def audit(
     """Show who did what through a server, or from inside a job."""
     backend = connection.current()
     found = backend.audit(last, user, subject)
-    if subject and not found:
-        with contextlib.suppress(JobNotFoundError):
-            found = backend.audit(last, user, backend.find(subject))
+    with contextlib.suppress(JobNotFoundError):
+        if subject and (job_id := backend.find(subject)) != subject:
+            found = sorted(found + backend.audit(last, user, job_id), key=lambda each: -each["time"])[:last]
     rows = [
         (clock(each["time"]), *(each[key] for key in ("user", "via", "action", "subject", "error"))) for each in found
     ]

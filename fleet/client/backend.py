@@ -192,12 +192,12 @@ class Backend(ModelCalls, TunnelCalls, Protocol):
 
     def projects(self) -> list[Document]: ...
 
-    @needs("admin", "set project terms in pool {pool}")
+    @needs("admin", "set a project's terms in pool {pool}")
     def set_project(self, name: str, pool: str, changes: ProjectChanges) -> None: ...
 
     def pools(self) -> list[str]: ...
 
-    @needs("admin", "add pool")
+    @needs("admin", "add a pool")
     def add_pool(self, name: str) -> None: ...
 
     def nodes(self) -> list[NodeRecord]: ...
@@ -225,17 +225,17 @@ class Backend(ModelCalls, TunnelCalls, Protocol):
 
     def users(self) -> list[Document]: ...
 
-    @needs("admin", "add {role}")
+    @needs("admin", "add a user with the role {role}")
     def add_user(self, name: str, role: Role) -> str:
         """Returns the user's token."""
 
-    @needs("admin", "remove user")
+    @needs("admin", "remove a user")
     def remove_user(self, name: str) -> None: ...
 
-    @needs("admin", "make {role}")
+    @needs("admin", "give the role {role}")
     def set_role(self, name: str, role: Role) -> None: ...
 
-    @needs("viewer", "replace token")
+    @needs("viewer", "replace a token")
     def replace_token(self, name: str) -> str:
         """The old token stops working at once. Only an admin may replace another user's."""
 

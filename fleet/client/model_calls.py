@@ -12,13 +12,13 @@ class ModelCalls(Protocol):
     def models(self, name: str | None = None) -> list[Document]:
         """The versions of this model or of all, newest first."""
 
-    @needs("user", "add model version")
+    @needs("user", "add a version from {start_from}")
     def add_model(self, name: str, start_from: str, request_id: str, wait_s: float) -> Document | None:
         """Copy the checkpoint whose path `resolve_start` gave, and return the new version.
 
         For a named user, it returns None if the copy is still going on after `wait_s`. Repeat the call to wait longer.
         """
 
-    @needs("user", "remove model version")
+    @needs("user", "remove a model's version")
     def remove_model(self, reference: str, request_id: str) -> None:
         """Delete NAME@VERSION, unless an unfinished job needs it."""

@@ -89,12 +89,12 @@ class Server:
             yield
         except urllib3.exceptions.HTTPError as error:
             if "CERTIFICATE_VERIFY_FAILED" in str(error):
-                raise FleetError(
-                    f"the certificate of {self.url} is not trusted ({error}); for a private CA, use `fleet login "
-                    "--ca-file FILE`, or set FLEET_CA_FILE"
-                ) from None
-            cause = error.__cause__ or error
-            raise _NoAnswerError(f"cannot reach the server at {self.url} ({cause}); check that it is running") from None
+                fix = "for a private CA, use `fleet login --ca-file FILE`, or set FLEET_CA_FILE"
+                if "mismatch" in str(error):
+                    fix = "use the host name that the certificate has"
+                raise FleetError(f"the certificate of {self.url} is not trusted ({error}); {fix}") from None
+            fix = "check that it is running" + (", and whether it needs https" if self.url.startswith("http:") else "")
+            raise _NoAnswerError(f"cannot reach the server at {self.url} ({error.__cause__ or error}); {fix}") from None
 
     def _error(self, response: urllib3.BaseHTTPResponse) -> FleetError:
         try:

@@ -100,7 +100,7 @@ acl=$(
     user app optional "$read $enqueue $celery" "$discover"
     user viewer optional "$read" "$discover"
     user flower optional "$read $control $events" "$discover"
-    user operator optional "$read $submit $enqueue $results $tidy $control $users $enter" "$discover"
+    user operator optional "$read $submit $enqueue $results $tidy $control $users $audit $enter" "$discover"
     user server optional "$read $submit $tidy $users $audit $enter (+set +del ~fleet:session:*)" "$discover"
     user replica optional "+ping +psync +replconf" ""
     user sentinel optional "$connect +multi +exec +info +role +slaveof +replicaof +failover +config|rewrite

@@ -47,7 +47,7 @@ def around(path, task_of, before=False):
 
 import fleet.store.redis.leader_state as leader_state
 leader_state.LEASE_S = 1.0
-around("fleet.store.jobs.admission._store", lambda storage, fleet, jobs: jobs[0].id)
+around("fleet.store.jobs.admission._store", lambda storage, fleet, jobs, others: jobs[0].id)
 around("fleet.store.tasks.results.of", lambda redis, storage, record: record["id"], before=True)
 around("fleet.coordinator.results.delivery.Delivery.store", lambda self: self._request.id)
 around("fleet.coordinator.results.application.Application._put", lambda app, to, *_: app._held is None and to, True)

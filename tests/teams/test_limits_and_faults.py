@@ -17,7 +17,7 @@ import fleet
 from fleet.client import connection
 from fleet.model import limits
 from fleet.model.errors import NotAllowedError
-from fleet.server.api import rates
+from fleet.server.api import gate, rates
 from fleet.store import users
 from fleet.store.objects.served import Served
 from fleet.store.objects.storage import open_storage
@@ -202,6 +202,18 @@ def test_a_follower_and_a_download_carry_on_through_a_restart(team, monkeypatch)
         assert open_storage(checkpoint.path).read_span("w", range(2**26), 2**26, take)
         assert digest.digest() == hashlib.sha256(Path(checkpoint.to_directory("copy"), "w").read_bytes()).digest()
         assert offsets == sorted(set(offsets))
+
+
+def test_a_download_ends_when_its_token_is_revoked(team):
+    path = run("save({}, {'w': bytes(2**27)})").checkpoint().path
+    token = users.add(team.cluster.redis.client, "leaving", "viewer")
+    with Server(team.cluster) as server:
+        answer = server.ask("GET", f"/v1/files?{urlencode({'location': f'{path}/w'})}", token, preload_content=False)
+        users.remove(team.cluster.redis.client, "leaving")
+        revoked_at = time.monotonic()
+        until(lambda: time.monotonic() > revoked_at + gate._CHECK_LASTS_S)
+        with pytest.raises(urllib3.exceptions.ProtocolError):
+            answer.read()
 
 
 def test_while_redis_is_away_the_server_says_so_and_then_carries_on(new_cluster, monkeypatch):

@@ -172,6 +172,7 @@ def test_a_user_removes_only_their_own_jobs(team, tmp_path):
     }
     assert (graces.id in chosen, adas.id in chosen) == (True, False)
     cli("rm", tmp_path.name)
+    assert connection.current().audit(1, "grace", graces.id)[0]["action"] == "remove the job"
     assert (fleet.get_job(tmp_path.name).id, len(adas.checkpoints())) == (adas.id, 1)
 
 

@@ -61,7 +61,12 @@ def test_the_manuals_commands_for_users(bare, monkeypatch):
         server.sign_in(monkeypatch, typed(first))
         assert "grace  viewer" in "".join(map(typed, rest))
         for line in commands("docs/teams.md")[1:]:
-            assert all(action in typed(line) for action in ("add user", "make viewer", "replace token", "remove user"))
+            assert all(
+                action in typed(line) for action in ("add a user", "role viewer", "replace a token", "remove a user")
+            )
+        assert "the Redis user" in typed("fleet audit ada")
+        for words in (("remove", "ada"), ("role", "ada", "user")):
+            assert "only admin" in cli("users", *words, code=2).stderr
 
 
 def test_a_revoked_token_and_its_sessions_stop_at_once_on_every_server(bare):
@@ -120,6 +125,12 @@ def test_users_come_back_from_an_export_after_redis_has_lost_them(bare, monkeypa
         assert server.ask("POST", "/v1/session", token, {}).json()["user"] == "ada"
 
 
-def test_the_server_refuses_to_start_unsafely(bare):
+def test_the_server_refuses_to_start_unsafely_or_without_its_rights(team, monkeypatch):
+    team.cluster.export(monkeypatch)
+    for variables, why in (
+        ({"FLEET_REDIS_URL": team.cluster.redis.url_of("submitter")}, "does not let the user"),
+        ({"AWS_SECRET_ACCESS_KEY": "wrong"}, "AWS_SECRET_ACCESS_KEY"),
+    ):
+        assert why in cli("server", "--port", 0, env={**os.environ, **variables}, code=1).stderr
     assert "in the clear" in cli("server", "--host", "0.0.0.0", "--port", 0, code=2).stderr
     assert "cannot use the certificate" in cli("server", "--tls-cert", script("", "empty.crt"), code=2).stderr

@@ -10,12 +10,13 @@ from fleet.admin.gc.catalog import JobCatalog
 from fleet.client import connection, wire
 from fleet.client.direct.backend import DirectBackend, as_direct
 from fleet.model.errors import FleetError, SpecError
-from fleet.store import ownership, users
+from fleet.store import audit, ownership, users
 from fleet.store.documents import Document
 from fleet.store.jobs import job_files
 from fleet.store.redis import keys
 from fleet.system import server_login
 
+_ACTIONS = {"jobs": "remove the job", "checkpoints": "remove its checkpoints", "leftovers": "remove its leftovers"}
 _SILENCE_S = 24 * 3600.0
 """A server says nothing until it has finished, which for millions of objects takes hours."""
 
@@ -55,6 +56,9 @@ def carry_out(backend: DirectBackend, request: Cleanup) -> list[Document]:
             job_files.forget(catalog.redis, "")
         plan = _plan(catalog, request)
         if not request.dry_run:
+            if caller := users.acting.get():
+                for job_id in dict.fromkeys(item.job for item in plan.to_remove if item.job):
+                    audit.add(catalog.redis, caller, _ACTIONS[request.what], job_id)
             plan.execute()
     if backend.local and removes_jobs:
         for job_id in (item.job for item in plan.to_remove if item.kind == "job" and item.job):

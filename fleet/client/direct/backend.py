@@ -297,8 +297,8 @@ def as_direct(backend: api.Backend) -> DirectBackend:
     if not isinstance(backend, DirectBackend):
         if login := server_login.current():
             raise FleetError(
-                f"this needs the fleet's Redis, and does not work through the server at {login.url}; unset FLEET_URL "
-                "and set FLEET_REDIS_URL or, for the local fleet, run `fleet logout`"
+                f"this needs the fleet's Redis, and does not work through the server at {login.url}; set "
+                "FLEET_REDIS_URL, with no FLEET_URL. For the local fleet, run `fleet logout`"
             )
         raise FleetError("this needs the fleet's Redis; run it outside any job, with FLEET_REDIS_URL set")
     return backend

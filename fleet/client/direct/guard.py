@@ -6,8 +6,6 @@ import inspect
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import structlog
-
 from fleet.client import permissions
 from fleet.client.backend import Backend
 from fleet.client.direct import submission_checks, submitting
@@ -19,7 +17,6 @@ from fleet.model.users import Caller
 from fleet.store import audit, users
 from fleet.store.objects.roots import Roots
 
-_log = structlog.get_logger()
 _signature = functools.cache(inspect.signature)
 
 
@@ -79,8 +76,7 @@ class Guard:
 
     def _record(self, action: str, subject: str, error: str | None = None) -> None:
         with self._backend.using() as redis:
-            entry = audit.add(redis, caller(), action, subject, error)
-        _log.info("action", **entry)
+            audit.add(redis, caller(), action, subject, error)
 
 
 def _described(request: Requested | Prioritized | TraceAsked) -> str:

@@ -48,7 +48,7 @@ def create(backend: DirectBackend, other_roots: Sequence[str], proxy: TrustedPro
     @needs("user")
     def cleanup(request: requests.Cleanup) -> list[Document]:
         """What `fleet rm` and `fleet gc` do. A user's concerns only that user's jobs."""
-        action, subject = f"remove {request.what}", " ".join(request.ids) or f"before {request.before}"
+        action, subject = f"run `fleet {'rm' if request.what == 'jobs' else 'gc'}`", " ".join(request.ids)
         with contextlib.nullcontext() if request.dry_run else guarded.recording(action, subject):
             guard.caller().require("user", action)
             return requests.carry_out(backend, request)

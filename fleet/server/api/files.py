@@ -84,8 +84,7 @@ def add(app: FastAPI, backend: DirectBackend, guarded: guard.Guard, roots: Calla
             data = storage.get(key)
             return Response(data, media_type=_BINARY, headers={"X-Fleet-Size": str(len(data))})
         headers = {"X-Fleet-Size": str(size), "Content-Length": str(len(span))}
-        pieces = _pieces(storage, key, span, size, request.state.check_sign_in)
-        return StreamingResponse(pieces, media_type=_BINARY, headers=headers)
+        return StreamingResponse(_pieces(storage, key, span, size), media_type=_BINARY, headers=headers)
 
     @app.put("/v1/files", status_code=204)
     async def write_file(request: Request, location: Location) -> None:
@@ -106,12 +105,9 @@ def add(app: FastAPI, backend: DirectBackend, guarded: guard.Guard, roots: Calla
             storage.put(key, data)
 
 
-def _pieces(
-    storage: Storage, key: str, span: range, size: int, check_sign_in: Callable[[], None]
-) -> Iterator[memoryview]:
+def _pieces(storage: Storage, key: str, span: range, size: int) -> Iterator[memoryview]:
     """After an error the answer ends short, and the client asks for the rest."""
     for start in range(span.start, span.stop, _PIECE_BYTES):
-        check_sign_in()
         yield _read(storage, key, range(start, min(start + _PIECE_BYTES, span.stop)), size)
 
 
@@ -126,7 +122,7 @@ def _require_own_metadata(backend: DirectBackend, location: str) -> None:
     if (match := _METADATA.fullmatch(location)) is None:
         raise NotAllowedError(f"{location} is not among the files that a client may write through a server")
     root, job_id = match[1], unquote(match[2])
-    if root.startswith(layout.join(backend.storage_url(), layout.MODELS, "")):
+    if f"{root}/".startswith(layout.join(backend.storage_url(), layout.MODELS, "")):
         raise NotAllowedError("a model cannot be changed through a server; set a checkpoint's metadata, and add that")
     # A trial's root is a folder in its sweep's home.
     record = backend.get(job_id, root.rpartition("/jobs/")[0] or root)

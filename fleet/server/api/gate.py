@@ -58,22 +58,28 @@ class Gate:
             answer = self._refusal(request, address, error)
         if answer:
             return await answer(scope, receive, send)
-        scope.setdefault("state", {})["check_sign_in"] = identify
-        checked_at = time.monotonic()
+        # A token may be revoked while a body arrives, or while a long answer is sent.
+        checked_at = 0.0 if path in _ACTIONS or (path in _UPLOADS and not request.reads) else time.monotonic()
 
         async def check_again() -> None:
-            """A token may be revoked while a body arrives."""
-            if path in _ACTIONS or path in _UPLOADS or time.monotonic() - checked_at > _CHECK_LASTS_S:
+            nonlocal checked_at
+            if time.monotonic() - checked_at > _CHECK_LASTS_S:
                 try:
                     if await run_in_threadpool(identify) != caller:
                         raise SignInError("your role has changed since the request began; repeat it")
                 except FleetError as error:
                     raise refusals.InBody(error) from None
+                checked_at = time.monotonic()
+
+        async def send_checked(message: Message) -> None:
+            if message.get("more_body"):
+                await check_again()
+            await send(message)
 
         acting = users.acting.set(caller)
         self._open[caller.name or ""] += 1
         try:
-            await app(scope, _limited(receive, _most_bytes(path), check_again), send)
+            await app(scope, _limited(receive, _most_bytes(path), check_again), send_checked)
         finally:
             self._open[caller.name or ""] -= 1
             users.acting.reset(acting)
@@ -99,7 +105,7 @@ class Gate:
 
     def _refusal(self, request: auth.Request, address: str, error: FleetError) -> Response:
         if isinstance(error, UnavailableError):  # Its text has Redis's address, and this caller may be anyone.
-            return refusals.response(UnavailableError("the server cannot reach its Redis; jobs are not affected"))
+            return refusals.response(UnavailableError("Redis cannot be reached; jobs are not affected"))
         if not self._strangers.allows(address):
             return _busy(self._strangers.refusal)
         if not isinstance(error, SignInError):

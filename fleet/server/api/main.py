@@ -15,7 +15,8 @@ from fleet.model.errors import FleetError, SpecError
 from fleet.model.users import Role
 from fleet.server.api import app
 from fleet.server.api.identity import TrustedProxy
-from fleet.store.objects.storage import open_storage
+from fleet.store.objects.storage import check, open_storage
+from fleet.store.redis import keys
 from fleet.system import logs, network, server_login
 from fleet.system.settings import Settings, absolute
 
@@ -43,8 +44,9 @@ def serve(
     subscriptions.most = min(_MOST_FOLLOWERS, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4)
     logs.configure(service="server")
     roots = [open_storage(absolute(root)).url for root in other_roots]
+    backend = DirectBackend(settings)
     config = uvicorn.Config(
-        app.create(DirectBackend(settings), roots, _trusted_proxy(user_header, default_role)),
+        app.create(backend, roots, _trusted_proxy(user_header, default_role)),
         log_config=None,
         access_log=False,
         server_header=False,
@@ -63,6 +65,9 @@ def serve(
     except (OSError, ssl.SSLError) as error:
         raise SpecError(f"cannot use the certificate {certificate} and its key: {error}") from None
     listener = _listen(host, port, is_private=bool(certificate) or behind_proxy)
+    with backend.using() as redis:
+        backend._address.require(redis, "keep a server's sessions", "SET", keys.session(""), "")
+        check(backend.storage())
     shown = f"[{host}]" if ":" in host else host
     print(f"the server is at {'https' if certificate else 'http'}://{shown}:{listener.getsockname()[1]}", flush=True)
     with contextlib.suppress(KeyboardInterrupt):

@@ -9,14 +9,16 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from fleet.client import wire
-from fleet.model.errors import SENT_BY_SERVER, FleetError, SpecError, StorageError
+from fleet.model.errors import SENT_BY_SERVER, FleetError, SpecError, StorageError, UnavailableError
 from fleet.model.version import VERSION
 
 
 def response(error: FleetError, status: int | None = None, headers: Mapping[str, str] | None = None) -> Response:
     kind = next(kind for kind in SENT_BY_SERVER if isinstance(error, kind))
     status = status or (503 if isinstance(error, StorageError) and error.transient else SENT_BY_SERVER[kind])
-    return Response(wire.dumps({"type": kind.__name__, "error": str(error)}), status, headers, "application/json")
+    # The advice in these is for the server's operator, and not for its user.
+    text = f"on the server: {error}" if kind in (StorageError, UnavailableError) else str(error)
+    return Response(wire.dumps({"type": kind.__name__, "error": text}), status, headers, "application/json")
 
 
 class InBody(HTTPException):

@@ -89,11 +89,11 @@ def _of_job(history: History, name: str) -> Document:
     except JobNotFoundError:
         if model_names.match(name):
             raise JobNotFoundError(
-                "no job has that name, and a model is given as NAME@VERSION, as `fleet models list` shows it"
+                "no job has that name, and no model has that name and version; `fleet models list` shows them"
             ) from None
         raise JobNotFoundError(
             "no job has that id or name, and no folder was found there (on the queue, a folder must be an absolute "
-            "path); `fleet jobs --all` lists the jobs"
+            "path); `fleet jobs --all` lists the jobs, and a model is given as NAME@VERSION"
         ) from None
     if record["spec"] is None:
         raise FleetError(f"job {record['id']} was rejected, and never ran")
