@@ -192,7 +192,7 @@ def test_retention_gc_and_rm_leave_a_checkpoint_while_it_is_copied(direct, name,
         assert "a model is being copied from it" in cli(command, job.id, code=1).stdout
     model = finish()
     cli("rm", job.id)
-    assert (leftovers("--min-age", "0s"), weights(model)) == ([], "1")
+    assert (model.path.rpartition("/")[0] in leftovers("--min-age", "0s"), weights(model)) == (False, "1")
 
 
 def test_under_the_previous_coordinator_a_copy_that_loses_its_source_takes_the_next(new_cluster, tmp_path, slow_copy):

@@ -66,6 +66,8 @@ def abandoned(storage: Storage, before: float) -> Iterator[Abandoned]:
     for token in sorted(tokens - busy - {each.token for each in stored if not each.removals}):
         copy_id = versions.checkpoint_id(token)
         key, files = layout.manifest(copy_id), root.describe_folder(layout.slot(copy_id)).values()
+        if not (files or root.exists(key) or token in map(_token_of, leased)):
+            continue  # Some servers go on listing a folder that has been emptied.
         # The record of a whole copy may yet arrive, if its write timed out.
         settled = token in removed or not root.exists(key) or root.stat(key).modified < long_ago
         if settled and all(stat.modified < before for stat in files):
