@@ -76,6 +76,7 @@ MEASURES = {
     "release": release.measure,
     "history": history.measure,
     "server": server.measure,
+    "search": server.searches,
     "flood": flood.measure,
     "soak": soak.measure,
 }

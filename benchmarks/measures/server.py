@@ -36,6 +36,7 @@ def follow():
 
 for _ in range(int(sys.argv[2])):
     threading.Thread(target=follow).start()
+threading.Event().wait()
 """
 _TICKING = "while echo tick; do sleep 1; done"
 
@@ -60,7 +61,7 @@ class Team:
 def measure(bench: Bench) -> list[Row]:
     team = Team(bench)
     with contextlib.chdir(ROOT / "benchmarks/workloads"):
-        return [*_starts(bench, team), _download(bench, team), *_searches(bench)]
+        return [*_starts(bench, team), _download(bench, team)]
 
 
 def _starts(bench: Bench, team: Team) -> list[Row]:
@@ -132,7 +133,7 @@ def _download(bench: Bench, team: Team) -> Row:
     return within(name, Series(large, "MiB"), Series(small, "MiB", f"of {limits.size(sizes[1])}:"), 1.1)
 
 
-def _searches(bench: Bench) -> list[Row]:
+def searches(bench: Bench) -> list[Row]:
     def search(team: Team, query: dict[str, object], wanted: int) -> float:
         with team.signed_in():
             began = time.monotonic()
@@ -157,7 +158,7 @@ def _searches(bench: Bench) -> list[Row]:
 def _with_history(bench: Bench, count: int) -> Team:
     """Copies of one real job's record, a minute apart, in a folder."""
     team = Team(bench, on_s3=False)
-    with team.signed_in():
+    with team.signed_in(), contextlib.chdir(ROOT / "benchmarks/workloads"):
         (job := fleet.submit(["true"])).result()
         model = job._record()
     for number in range(1, count):

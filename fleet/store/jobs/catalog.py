@@ -5,6 +5,7 @@ apply the marks themselves. The catalog holds nothing that the jobs' folders do 
 """
 
 import contextlib
+import functools
 import re
 import sys
 import zlib
@@ -23,6 +24,8 @@ from fleet.store.objects.transfers import in_parallel
 SHARDS = 16
 THREADS = 32
 _TRIAL_ID = re.compile(r"sweep-[0-9a-f]{10}(-r\d+)*-\d+")
+_decompressed = functools.lru_cache(SHARDS)(zlib.decompress)
+"""This is most of a search's time, and a server reads the same shards again and again."""
 
 
 def shard_of(folder: str) -> int:
@@ -32,7 +35,7 @@ def shard_of(folder: str) -> int:
 def read_shard(storage: Storage, number: int) -> bytes | None:
     """An encoded entry on each line, newest first. None if the shard has had no job yet, is unbuilt or is damaged."""
     with contextlib.suppress(MissingObjectError, zlib.error):
-        return zlib.decompress(storage.get(layout.catalog_shard(number)))
+        return _decompressed(storage.get(layout.catalog_shard(number)))
     return None
 
 
