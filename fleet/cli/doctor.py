@@ -7,19 +7,24 @@ import sys
 import threading
 import time
 from collections import Counter
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, NoReturn
 
 import typer
 from typer import Argument, Option
 
+from fleet.admin.doctor.findings import Finding, check_timeout
 from fleet.cli.common import AsJson, print_json
-from fleet.client import connection
+from fleet.client import connection, wire
 from fleet.client.direct.backend import as_direct
 from fleet.model.errors import FleetError, SpecError
-from fleet.system import terminal
+from fleet.system import server_login, terminal
 
 Timeout = Annotated[float, Option(metavar="S", help="How long to wait for any one answer.")]
+
+_SERVER_SILENCE_S = 6 * 3600.0
+"""A server answers only when every check has ended, and each has its own timeout."""
 
 
 def doctor(
@@ -30,12 +35,10 @@ def doctor(
     ] = False,
 ) -> None:
     """Check Redis, storage, the coordinators, the nodes and their GPUs, and run an all-reduce. Exits 1 on a failure."""
-    from fleet.admin.doctor.runner import CheckRunner
-
-    _check(timeout)
+    check_timeout(timeout)
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that its job is removed, as on Ctrl-C.
     found = []
-    for finding in CheckRunner(as_direct(connection.current()), timeout, gpus=gpus).run():
+    for finding in _findings(timeout, gpus):
         found.append(finding)
         if not as_json:
             state = "FAILED" if finding.state == "failed" else finding.state
@@ -59,7 +62,7 @@ def support_bundle(
     """Write one archive that describes the fleet, with secrets removed. It changes nothing in the fleet."""
     from fleet.admin.doctor import bundle
 
-    _check(timeout)
+    check_timeout(timeout)
     if len(jobs := list(dict.fromkeys(job or ()))) > bundle.JOBS:
         raise SpecError(f"a bundle holds at most {bundle.JOBS} jobs (got {len(jobs)})")
     file = file or Path(time.strftime("fleet-support-%Y%m%d-%H%M%S.tar.gz"))
@@ -81,9 +84,16 @@ def support_bundle(
     _exit(0)
 
 
-def _check(timeout: float) -> None:
-    if not 1 <= timeout <= 3600:
-        raise SpecError(f"--timeout takes 1 to 3600 seconds (got {timeout:g})")
+def _findings(timeout_s: float, gpus: bool) -> Iterable[Finding]:
+    if login := server_login.current():
+        from fleet.system import server_requests
+
+        arguments = wire.dumps({"timeout_s": timeout_s, "gpus": gpus})
+        found = server_requests.connect(login).call("doctor", arguments, repeat=False, silence_s=_SERVER_SILENCE_S)
+        return [Finding(**each) for each in found]
+    from fleet.admin.doctor.runner import CheckRunner
+
+    return CheckRunner(as_direct(connection.current()), timeout_s, gpus=gpus).run()
 
 
 def _exit(code: int) -> NoReturn:

@@ -13,7 +13,7 @@ from tests.harness.team import Server, add_users
 def test_no_request_makes_the_server_fail(new_cluster, ids):
     cluster, options = new_cluster().start("a"), []
     job = run("print('a line'); save({'loss': 1}, {'w': 1})")
-    script('[parameters]\n"body.wait_s" = 0\n', "schemathesis.toml")
+    script('[parameters]\n"body.wait_s" = 0\n"body.timeout_s" = 0\n', "schemathesis.toml")
     if ids != "any":
         file = f"{cluster.storage}/jobs/{job.id}/submitted.json"
         with open("schemathesis.toml", "a") as settings:

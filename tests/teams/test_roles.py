@@ -58,6 +58,7 @@ def routes(job, storage):
         "add_model": ("user", {"name": "absent", "start_from": job, "request_id": "r", "wait_s": 30}),
         "remove_model": ("user", {"reference": "absent@1", "request_id": "r"}),
         "set_project": ("admin", {"name": "p", "pool": "default", "changes": [2, {}, {}]}),
+        "doctor": ("admin", {"timeout_s": 0, "gpus": False}),
         "add_pool": ("admin", {"name": "default"}),
         "drain": ("admin", {"node": "absent", "reason": "", "deadline_s": None}),
         **dict.fromkeys(("undrain", "forget"), ("admin", {"node": "absent"})),

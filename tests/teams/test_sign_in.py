@@ -125,6 +125,13 @@ def test_users_come_back_from_an_export_after_redis_has_lost_them(bare, monkeypa
         assert server.ask("POST", "/v1/session", token, {}).json()["user"] == "ada"
 
 
+def test_an_admin_runs_the_doctor_with_the_servers_own_rights(team):
+    team.become("root")
+    found = {each["check"]: each["state"] for each in json.loads(cli("doctor", "--json", code=None).stdout)["checks"]}
+    team.cluster.redis.client.acl_log_reset()
+    assert [found[check] for check in ("storage", "all-reduce in default", "consumers")] == ["ok", "ok", "not checked"]
+
+
 def test_the_server_refuses_to_start_unsafely_or_without_its_rights(team, monkeypatch):
     team.cluster.export(monkeypatch)
     for variables, why in (

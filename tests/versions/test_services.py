@@ -8,9 +8,12 @@ import sys
 import urllib.request
 from pathlib import Path
 
-from tests.harness import Process, run
+from fleet.client import connection
+from fleet.store.objects.served import Served
+from tests.harness import Process, cli, run
 from tests.harness.cluster import FLEET
 from tests.harness.processes import free_port
+from tests.harness.team import Server, add_users
 
 TOKEN = "a-made-up-dashboard-token"
 
@@ -42,6 +45,18 @@ def test_the_dashboard_serves_its_pages_and_a_job(cluster, tmp_path):
     finally:
         dashboard.kill()
     assert "Traceback" not in dashboard.output()
+
+
+def test_a_job_goes_through_the_server_and_its_checkpoint_comes_back(new_cluster, monkeypatch):
+    own = new_cluster().start("a")
+    with Server(own) as server:
+        server.sign_in(monkeypatch, add_users(own)["ada"])
+        job = run("print('hello'); save({}, {'w': bytes(2**24)})")
+        assert "hello" in cli("logs", job.id).stdout
+        Served(connection.current().server, job.checkpoint().path).get_file("w", Path("copy"))
+        assert Path("copy").read_bytes() == bytes(2**24)
+        assert "/v1/follow" in server.ask("GET", "/openapi.json").json()["paths"]
+    assert '"exception"' not in server.output()
 
 
 def test_the_coordinator_serves_metrics(new_cluster):

@@ -6,6 +6,7 @@ from concurrent.futures import wait
 from dataclasses import dataclass
 from typing import Literal, TypeVar
 
+from fleet.model.errors import SpecError
 from fleet.store.objects.transfers import in_background
 
 T = TypeVar("T")
@@ -34,6 +35,11 @@ def warning(check: str, detail: str, fix: str, runbook: str | None = None) -> Fi
 
 def failed(check: str, detail: str, fix: str, runbook: str | None = None) -> Finding:
     return Finding(check, "failed", detail, fix, runbook and f"docs/runbooks/{runbook}.md")
+
+
+def check_timeout(timeout_s: float) -> None:
+    if not 1 <= timeout_s <= 3600:
+        raise SpecError(f"--timeout takes 1 to 3600 seconds (got {timeout_s:g})")
 
 
 def run_with_timeout(timeout_s: float, action: Callable[[], T], stop: threading.Event | None = None) -> T:

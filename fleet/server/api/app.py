@@ -8,6 +8,8 @@ from fastapi import FastAPI, Security
 from fastapi.security import HTTPBearer
 from starlette.types import ASGIApp
 
+from fleet.admin.doctor.findings import Finding, check_timeout
+from fleet.admin.doctor.runner import CheckRunner
 from fleet.admin.gc import requests
 from fleet.client import wire
 from fleet.client.backend import Backend
@@ -53,7 +55,15 @@ def create(backend: DirectBackend, other_roots: Sequence[str], proxy: TrustedPro
             guard.caller().require("user", action)
             return requests.carry_out(backend, request)
 
-    for function in (session, cleanup):
+    @needs("admin")
+    def doctor(timeout_s: float, gpus: bool) -> list[Finding]:
+        """What `fleet doctor` finds, with the server's own logins."""
+        with guarded.recording("run `fleet doctor`", ""):
+            guard.caller().require("admin", "run `fleet doctor`")
+            check_timeout(timeout_s)
+            return list(CheckRunner(backend, timeout_s, gpus=gpus).run())
+
+    for function in (session, cleanup, doctor):
         calls.add(api, function.__name__, function, function)
     for method in wire.METHODS:
         if method != "submit":

@@ -30,7 +30,12 @@ _THREADS = 4 * limits.OPEN_REQUESTS
 _SILENCE_S = 60.0
 _CHECK_LASTS_S = 0.5
 _UPLOADS = ("/v1/submit", "/v1/files")
-_ACTIONS = {"/v1/cleanup", "/login", *(f"/v1/{n}" for n in wire.METHODS if permissions.of(getattr(Backend, n)).action)}
+_ACTIONS = {
+    "/v1/cleanup",
+    "/v1/doctor",
+    "/login",
+    *(f"/v1/{n}" for n in wire.METHODS if permissions.of(getattr(Backend, n)).action),
+}
 
 
 class Gate:
