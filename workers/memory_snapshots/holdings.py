@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import functools
+import gc
 import os
 import shutil
 import time
@@ -27,6 +28,7 @@ from workers.node.shared_memory import Lease, Use
 T = TypeVar("T")
 
 _ANSWER_AGAIN_S = 10.0
+_COLLECT_EVERY_S = 2.0
 _NAMES_WAIT_S, _NAMES_WAIT_WHILE_STOPPING_S = 10.0, 2.0
 """How long an upload waits for the other holders' names. Going without them only costs a copy."""
 
@@ -45,6 +47,8 @@ class Holdings:
         self._uploads: set[Transfer] = set()
         self._server: Server | None = None
         self._changed = asyncio.Event()
+        self._files: weakref.WeakSet[StagedFiles] = weakref.WeakSet()
+        self._collected_at = 0.0
 
     @property
     def holds_any(self) -> bool:
@@ -76,6 +80,7 @@ class Holdings:
         await self._changed.wait()
 
     def apply_orders(self, orders: dict[str, SnapshotOrder], live_tokens: Collection[str]) -> None:
+        self._free_strays()
         if not (orders or self._orders or self._parts):
             return
         self._orders = orders
@@ -102,6 +107,12 @@ class Holdings:
             await asyncio.sleep(0.02)
             moved_at = max([moved_at, *(upload.progress_at for upload in self._uploads)])
 
+    def _free_strays(self) -> None:
+        """A copy that fails or is called off stays in its error's reference cycle, and an idle node collects none."""
+        if len(self._files) > len(self._parts) and time.monotonic() - self._collected_at > _COLLECT_EVERY_S:
+            gc.collect()
+            self._collected_at = time.monotonic()
+
     def _is_wanted(self, job_id: str, snapshot_id: str, part: HeldPart, live_tokens: Collection[str]) -> bool:
         if (order := self._orders.get(job_id)) and snapshot_id in order.keep:
             return True
@@ -120,6 +131,7 @@ class Holdings:
     def _new_files(self) -> StagedFiles:
         node, staged = self._node, StagedFiles(self._node.folder / "snapshots" / os.urandom(8).hex())
         staged.folder.mkdir(parents=True)
+        self._files.add(staged)
         weakref.finalize(staged, node.loop.call_soon_threadsafe, _remove, node, staged.folder).atexit = False
         return staged
 
