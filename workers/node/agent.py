@@ -120,13 +120,16 @@ class Agent:
         """Refuse to start if another live worker has this name. The last worker in this folder is known to be dead."""
         node = self.node
         remembered = node.folder / "incarnation"
-        holder = await node.redis.hget(keys.MEMBERS, node.name)
-        if holder and not (remembered.exists() and remembered.read_bytes() == holder):
-            before = await node.redis.hget(keys.HEARTBEATS, holder)
-            for _ in range(12):
-                await asyncio.sleep(0.25)
-                if await node.redis.hget(keys.HEARTBEATS, holder) not in (before, None):
-                    raise SpecError(f"a live worker is already named {node.name!r}; choose another --name")
+        try:
+            holder = await node.redis.hget(keys.MEMBERS, node.name)
+            if holder and not (remembered.exists() and remembered.read_bytes() == holder):
+                before = await node.redis.hget(keys.HEARTBEATS, holder)
+                for _ in range(12):
+                    await asyncio.sleep(0.25)
+                    if await node.redis.hget(keys.HEARTBEATS, holder) not in (before, None):
+                        raise SpecError(f"a live worker is already named {node.name!r}; choose another --name")
+        except redis.RedisError as error:
+            raise node.redis_address.unavailable(error) from None
         remembered.write_text(node.info.incarnation)
 
     async def run(self) -> int:
