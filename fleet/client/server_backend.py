@@ -2,7 +2,6 @@
 
 import functools
 import hashlib
-import inspect
 import itertools
 from collections.abc import Callable
 from typing import Any, cast
@@ -76,7 +75,7 @@ class ServerBackend:
 
     def _call(self, method: str, /, *arguments: object, **options: object) -> Any:
         declared = getattr(Backend, method)
-        given = dict(list(inspect.signature(declared).bind(None, *arguments, **options).arguments.items())[1:])
+        given = wire.named_arguments(method, arguments, options)
         silence_s = given["wait_s"] + _ANSWER_S if "wait_s" in given else None
         answer = self.server.call(method, wire.dumps(given), repeat=method not in _UNREPEATED, silence_s=silence_s)
         return wire.result_from_json(declared, answer)

@@ -5,6 +5,8 @@ Results are converted by their methods' annotations. A command that only reads m
 
 import base64
 import dataclasses
+import functools
+import inspect
 import json
 import types
 import typing
@@ -16,6 +18,15 @@ from fleet.client.backend import Backend
 OWN_TO_CLIENT = frozenset({"info", "connect", "user", "kept_source"})
 """The methods that a client answers by itself."""
 METHODS = tuple(name for name in dir(Backend) if not name.startswith("_") and name not in OWN_TO_CLIENT)
+
+
+_signature = functools.cache(inspect.signature)
+
+
+def named_arguments(method: str, arguments: tuple[object, ...], options: dict[str, Any]) -> dict[str, Any]:
+    """The arguments that a call of one of the backend's methods was given, by name."""
+    _, *given = _signature(getattr(Backend, method)).bind(None, *arguments, **options).arguments.items()
+    return dict(given)
 
 
 def dumps(value: object) -> bytes:

@@ -2,15 +2,15 @@
 
 import contextlib
 import os
-import socket
 
 import uvicorn
 
 from fleet.client.direct.backend import DirectBackend
 from fleet.local.local_fleet import LocalFleet, LocalFleetInfo, Shape
-from fleet.model.errors import FleetError, SpecError, UnavailableError
+from fleet.model.errors import SpecError, UnavailableError
 from fleet.server import app
 from fleet.server.auth import Access
+from fleet.server.listening import listen
 from fleet.store.redis.address import Address
 from fleet.system import files, logs, network, server_login
 from fleet.system.settings import Settings
@@ -38,14 +38,9 @@ def serve(host: str, port: int) -> None:
     settings, token = Settings.load(), _take_token()
     if settings.redis_url:
         Address(settings.redis_url)  # A malformed one is an error now. A Redis that is away is only a banner.
-    try:
-        family, _, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
-        loopback = network.is_loopback(str(address[0]))
-        if not (loopback or token):
-            raise SpecError(f"other machines can reach {host}, so set FLEET_UI_TOKEN first; {_ADVICE}")
-        listener = socket.create_server(address, family=family)
-    except (OSError, UnicodeError) as error:
-        raise FleetError(f"cannot listen on {host!r}, port {port}: {error}; choose another --host or --port") from None
+    refusal = f"other machines can reach {host}, so set FLEET_UI_TOKEN first; {_ADVICE}"
+    listener = listen(host, port, unless_loopback=None if token else refusal)
+    loopback = network.is_loopback(listener.getsockname()[0])
     logs.configure(service="ui")
     access = Access(token, host if loopback else None) if token else Access.for_owner(host)
     backend = DirectBackend(settings)

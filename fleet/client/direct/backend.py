@@ -5,9 +5,7 @@ Modules that only some commands need are imported where they are used, to keep `
 
 import contextlib
 import functools
-import getpass
 import json
-import os
 import re
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, cast
@@ -30,7 +28,7 @@ from fleet.model.errors import (
 from fleet.model.job_query import JobQuery
 from fleet.model.layout import Feed
 from fleet.model.records import JobRecord, NodeRecord
-from fleet.store import policies, users
+from fleet.store import policies
 from fleet.store.documents import Document
 from fleet.store.jobs import lookup
 from fleet.store.jobs.history import FINISHED, History
@@ -72,14 +70,6 @@ class DirectBackend(TeamCalls, DirectModelCalls, DirectTunnels):
     def has_leader(self) -> bool:
         with self.using(start=False) as redis:
             return bool(redis and redis.exists(keys.LEADER))
-
-    def user(self) -> str | None:
-        if caller := users.acting.get():
-            return caller.name
-        try:
-            return os.fsencode(getpass.getuser()).decode(errors="replace")
-        except (KeyError, OSError):  # A container may run as a user who has no name.
-            return str(os.getuid())
 
     def submit(self, job_id: str, packed: api.PackedJob, place: tuple[str, str] | None = None) -> None:
         from fleet.client.direct import submitting

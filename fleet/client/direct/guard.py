@@ -2,11 +2,10 @@
 
 import contextlib
 import functools
-import inspect
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from fleet.client import permissions
+from fleet.client import permissions, wire
 from fleet.client.backend import Backend
 from fleet.client.direct import submission_checks, submitting
 from fleet.client.direct.backend import DirectBackend
@@ -16,8 +15,6 @@ from fleet.model.spec import parse_spec, step_range
 from fleet.model.users import Caller
 from fleet.store import audit, users
 from fleet.store.objects.roots import Roots
-
-_signature = functools.cache(inspect.signature)
 
 
 def caller() -> Caller:
@@ -51,7 +48,7 @@ class Guard:
     def _call(self, method: str, /, *arguments: Any, **options: Any) -> Any:
         declared, who = getattr(Backend, method), caller()
         level, action = permissions.of(declared)
-        given = dict(list(_signature(declared).bind(None, *arguments, **options).arguments.items())[1:])
+        given = wire.named_arguments(method, arguments, options)
         subject: Any = next(iter(given.values()), "")
         if method == "request":
             action, subject = _described(subject), subject.job_id

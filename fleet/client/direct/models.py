@@ -17,9 +17,6 @@ _lock = threading.Lock()
 
 
 class DirectModelCalls(RedisConnection):
-    def user(self) -> str | None:
-        raise NotImplementedError
-
     def models(self, name: str | None = None) -> list[Document]:
         from fleet.store.models import versions
 

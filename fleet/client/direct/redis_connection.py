@@ -1,6 +1,7 @@
 """The connection to a fleet's Redis and storage: the fleet at FLEET_REDIS_URL, or else the local one."""
 
 import contextlib
+import getpass
 import os
 import threading
 from collections.abc import Iterator
@@ -8,6 +9,7 @@ from typing import Any
 
 from fleet.local.local_fleet import LocalFleet, Shape
 from fleet.model.errors import UnavailableError
+from fleet.store import users
 from fleet.store.objects.storage import Storage, open_storage, resolve_url
 from fleet.store.redis import keys
 from fleet.system.settings import Settings
@@ -57,6 +59,14 @@ class RedisConnection:
     def stopped(self) -> bool:
         """Whether this is a local fleet that is not running."""
         return self.local is not None and not self.local.running
+
+    def user(self) -> str | None:
+        if caller := users.acting.get():
+            return caller.name
+        try:
+            return os.fsencode(getpass.getuser()).decode(errors="replace")
+        except (KeyError, OSError):  # A container may run as a user who has no name.
+            return str(os.getuid())
 
     def storage(self) -> Storage:
         if self.local and self._redis is None:

@@ -19,9 +19,6 @@ class DirectTunnels(RedisConnection, abc.ABC):
     @abc.abstractmethod
     def get(self, job_id: str) -> JobRecord: ...
 
-    @abc.abstractmethod
-    def user(self) -> str | None: ...
-
     def open_exec(self, job_id: str, tunnel: str, rank: int, command: str) -> None:
         try:
             if "\0" in command or not shlex.split(command):

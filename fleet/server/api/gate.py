@@ -21,7 +21,7 @@ from fleet.model.errors import FleetError, NotAllowedError, SignInError, SpecErr
 from fleet.model.users import Caller
 from fleet.server import auth, middleware
 from fleet.server.api import refusals
-from fleet.server.api.identity import Identities
+from fleet.server.api.identity import PROXY_SECRET_HEADER, Identities
 from fleet.server.api.rates import RateLimit
 from fleet.store import users
 
@@ -126,7 +126,7 @@ def _check_origin(request: auth.Request) -> None:
     has_header = request.headers.get("x-fleet-ui", "") or request.headers.get("authorization", "").startswith(
         "Bearer flt_"
     )
-    has_other_login = request.headers.get("cookie", "") or request.headers.get("x-fleet-proxy-secret", "")
+    has_other_login = request.headers.get("cookie", "") or request.headers.get(PROXY_SECRET_HEADER, "")
     if auth.is_from_another_site(request) or (has_other_login and not (request.reads or has_header)):
         raise NotAllowedError("requests from other sites are refused")
 

@@ -11,13 +11,14 @@ import uvicorn
 
 from fleet.client.direct import subscriptions
 from fleet.client.direct.backend import DirectBackend
-from fleet.model.errors import FleetError, SpecError
+from fleet.model.errors import SpecError
 from fleet.model.users import Role
 from fleet.server.api import app
 from fleet.server.api.identity import TrustedProxy
+from fleet.server.listening import listen
 from fleet.store.objects.storage import check, open_storage
 from fleet.store.redis import keys
-from fleet.system import logs, network, server_login
+from fleet.system import logs, server_login
 from fleet.system.settings import Settings, absolute
 
 _SHORTEST_SECRET = 16
@@ -75,16 +76,11 @@ def serve(
 
 
 def _listen(host: str, port: int, *, is_private: bool) -> socket.socket:
-    try:
-        family, _, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
-        if not (is_private or network.is_loopback(str(address[0]))):
-            raise SpecError(
-                f"other machines can reach {host}, and would send their tokens in the clear; give --tls-cert and "
-                "--tls-key, or --behind-proxy if a proxy does TLS"
-            )
-        listener = socket.create_server(address, family=family, backlog=2048)
-    except (OSError, UnicodeError) as error:
-        raise FleetError(f"cannot listen on {host!r}, port {port}: {error}; choose another --host or --port") from None
+    refusal = (
+        f"other machines can reach {host}, and would send their tokens in the clear; give --tls-cert and --tls-key, "
+        "or --behind-proxy if a proxy does TLS"
+    )
+    listener = listen(host, port, unless_loopback=None if is_private else refusal, backlog=2048)
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # Connections inherit it.
     return listener
 

@@ -71,9 +71,7 @@ class Folder:
                         data = files.read_at(file, min(MIB, span.stop - position), position)
                     write(data, position)
                     position += len(data)
-                    transfers.mark_started()
-                    transfers.record_resume_point()
-                    transfers.record_bytes(len(data))
+                    transfers.record_kept_bytes(len(data))
             return True
 
         return retrying(rest)

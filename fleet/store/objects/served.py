@@ -3,7 +3,7 @@
 import contextlib
 import hashlib
 import json
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 from urllib.parse import urlencode
@@ -39,8 +39,7 @@ class Served:
     def get_file(self, key: str, target: Path) -> None:
         size = self.stat(key).size
         with files.naming_errors(target), files.replacing(target) as temporary, open(temporary, "wb") as file:
-            if not self.read_span(key, range(size), size, lambda data, _: file.write(data)):
-                raise StorageError(f"{self.url}/{key} was replaced while it was being read", True, self.url)
+            self._read_whole(key, size, file.write)
 
     def read_span(self, key: str, span: range, size: int, write: Callable[[bytes, int], object]) -> bool:
         position = span.start
@@ -58,9 +57,7 @@ class Served:
                 for data in response.stream(MIB):
                     write(data, position)
                     position += len(data)
-                    transfers.mark_started()
-                    transfers.record_resume_point()
-                    transfers.record_bytes(len(data))
+                    transfers.record_kept_bytes(len(data))
             return True
 
         return self._do(rest)
@@ -84,8 +81,7 @@ class Served:
 
     def sha256(self, key: str) -> str:
         digest, size = hashlib.sha256(), self.stat(key).size
-        if not self.read_span(key, range(size), size, lambda data, _: digest.update(data)):
-            raise StorageError(f"{self.url}/{key} was replaced while it was being read", True, self.url)
+        self._read_whole(key, size, digest.update)
         return digest.hexdigest()
 
     def exists(self, key: str) -> bool:
@@ -111,6 +107,10 @@ class Served:
 
     copy = delete = delete_folder = probes = uploads = check_permissions = _refuse
 
+    def _read_whole(self, key: str, size: int, take: Callable[[bytes], object]) -> None:
+        if not self.read_span(key, range(size), size, lambda data, _: take(data)):
+            raise StorageError(f"{self.url}/{key} was replaced while it was being read", True, self.url)
+
     def _ask(self, question: str, key: str, **more: object) -> Any:
         arguments = json.dumps({"location": self._location(key), **more}).encode()
         return self._do(lambda: self._server.call(f"files/{question}", arguments))
@@ -123,14 +123,9 @@ class Served:
 
     def _do(self, action: Callable[[], T]) -> T:
         def once() -> T:
-            with self._outages():
+            try:
                 return action()
+            except UnavailableError as error:
+                raise StorageError(str(error), True, self.url) from None
 
         return transfers.retrying(once)
-
-    @contextlib.contextmanager
-    def _outages(self) -> Iterator[None]:
-        try:
-            yield
-        except UnavailableError as error:
-            raise StorageError(str(error), True, self.url) from None

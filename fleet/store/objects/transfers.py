@@ -173,6 +173,13 @@ def record_resume_point() -> None:
         step.resumes, step.best, step.losses = True, 0, 0
 
 
+def record_kept_bytes(size: int) -> None:
+    """Record bytes of a file that the current step has read, and that a retry would not read again."""
+    mark_started()
+    record_resume_point()
+    record_bytes(size)
+
+
 def raise_if_cancelled() -> None:
     """Raise `TransferCancelled` if the current step's result is no longer wanted."""
     if step := _current.get():
