@@ -1,74 +1,21 @@
-"""The commands that start and stop a fleet's processes."""
+"""The commands that run a fleet's services."""
 
 import importlib
-import math
 import os
 import socket
 import sys
-import time
 from dataclasses import replace
 from typing import Annotated, Any
 
 from typer import Option
 
-from fleet.cli.common import AsJson, amount, check_names, pairs, print_json
-from fleet.model.errors import SpecError, UnavailableError
+from fleet.cli.common import check_names, pairs
+from fleet.cli.node_options import Cpus, Custom, Gpus, amounts
+from fleet.model.errors import SpecError
 from fleet.system import processes, server_login
 from fleet.system.settings import Settings
 
-Cpus = Annotated[float | None, Option(metavar="C", min=0, help="CPUs to offer. Default: those found.")]
-Gpus = Annotated[int | None, Option(metavar="G", min=0, help="GPUs to offer. Default: those found.")]
-Custom = Annotated[list[str] | None, Option(metavar="K=N", help="A custom resource to offer.")]
 Http = Annotated[str | None, Option(metavar="[HOST:]PORT", help="Serve /metrics, /healthz and /readyz here.")]
-
-_WARM_WAIT_S = 300.0
-
-
-def up(
-    nodes: Annotated[int | None, Option(metavar="N", min=1, max=64, help="Workers to start. Default: 1.")] = None,
-    cpus: Cpus = None,
-    gpus: Gpus = None,
-    resource: Custom = None,
-    as_json: AsJson = False,
-) -> None:
-    """Start the local fleet, and keep it running until `fleet down`. Sizes are for each node."""
-    from fleet.client import views
-    from fleet.local.local_fleet import Shape
-
-    _amounts(cpus, resource)
-    current = _local_backend()
-    local = current.local
-    shape = current.shape = Shape(nodes or 1, cpus, gpus, tuple(resource or ()))
-    if local.running and shape != Shape() and local.info.shape != shape:
-        raise SpecError("the local fleet is already running at another size; `fleet down` stops it")
-    current.redis()
-    info, deadline = local.info, time.monotonic() + _WARM_WAIT_S
-    while True:
-        if not local.running:
-            raise UnavailableError(local.why_stopped())
-        found = [views.node(record) for record in current.nodes() if record["since"] >= info.started_at]
-        if sum(node["state"] == "ready" and node["warm"] for node in found) >= info.shape.nodes:
-            break
-        if time.monotonic() > deadline:
-            raise UnavailableError(f"the local fleet's workers have not joined; see the logs in {local.folder}")
-        time.sleep(0.05)
-    local.pin.touch()
-    if as_json:
-        print_json({"redis_url": info.redis_url, "storage": info.storage, "nodes": found})
-    else:
-        print(f"the local fleet is up, with {', '.join(node['name'] for node in found)}; `fleet down` stops it")
-
-
-def down() -> None:
-    """Stop the local fleet. Unfinished jobs go on when it next starts."""
-    current = _local_backend()
-    if not current.local.stop():
-        print("the local fleet is not running")
-        return
-    waiting = [record["id"] for record in current.jobs() if record["state"] in ("queued", "running")]
-    print("the local fleet has stopped")
-    if waiting:
-        print(f"unfinished jobs go on when it next starts, unless cancelled: {', '.join(waiting)}")
 
 
 def coordinator(http: Http = None) -> None:
@@ -102,7 +49,7 @@ def worker(
     name = socket.gethostname() if name is None else name
     if not (0 < len(name) <= 100 and all(c.isascii() and (c.isalnum() or c in "._-") for c in name)):
         raise SpecError(f"a node's name is 1 to 100 letters, digits, dots, dashes and underscores (got {name!r})")
-    custom, labels = _amounts(cpus, resource), pairs("--label", label)
+    custom, labels = amounts(cpus, resource), pairs("--label", label)
     if pool != "default":
         check_names(pool=pool)
     settings = _settings(health_check=health_check, run_as=run_as, http=http)
@@ -129,32 +76,6 @@ def _settings(**options: Any) -> Settings:
     """An option that is given wins over its variable."""
     server_login.ignore()
     return replace(Settings.load(), **{name: value for name, value in options.items() if value})
-
-
-def _local_backend() -> Any:
-    """FLEET_REDIS_URL may be set to the local fleet's own address, for a Celery application."""
-    from fleet.client import connection
-    from fleet.client.direct.backend import as_direct
-    from fleet.local.local_fleet import LocalFleet
-
-    settings = Settings.load()
-    if (info := LocalFleet(settings).info) and info.redis_url == settings.redis_url:
-        del os.environ["FLEET_REDIS_URL"]
-    current = as_direct(connection.current())
-    if current.local is None:
-        raise SpecError("this command is for the local fleet, but FLEET_REDIS_URL names another; unset it first")
-    return current
-
-
-def _amounts(cpus: float | None, resource: list[str] | None) -> dict[str, float]:
-    if cpus is not None and not math.isfinite(cpus):
-        raise SpecError(f"--cpus takes a number (got {cpus})")
-    custom = {}
-    for key, value in pairs("--resource", resource).items():
-        if key.lower() in ("cpu", "gpu", "memory"):
-            raise SpecError(f"{key} is not a custom resource; use --cpus, --gpus or --memory")
-        custom[key] = amount(f"--resource {key}", value)
-    return custom
 
 
 def _size(given: str | None) -> int | None:
