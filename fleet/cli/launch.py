@@ -41,6 +41,7 @@ def _launch(
     cpus_per_worker: Annotated[float | None, Option(metavar="C", help="CPUs, and threads, a rank. Default: 1.")] = None,
     gpus_per_worker: Annotated[float | None, Option(metavar="G", help="Whole GPUs, or a fraction of one.")] = None,
     memory_per_worker: Annotated[str | None, Option(metavar="SIZE", help="Memory to reserve, such as 4GiB.")] = None,
+    memory_limit: Annotated[str | None, Option(metavar="SIZE", help="End a rank that uses more than this.")] = None,
     resource: Annotated[list[str] | None, Option(metavar="K=N", help="A custom resource, for each rank.")] = None,
     label: Annotated[list[str] | None, Option(metavar="K=V", help="Use only nodes with this label.")] = None,
     placement: Annotated[str | None, Option(help="PACK (default), SPREAD, STRICT_PACK or STRICT_SPREAD.")] = None,
@@ -68,6 +69,12 @@ def _launch(
     ] = None,
     python: Annotated[str | None, Option(metavar="PATH", help="The interpreter on the nodes.")] = None,
     pip: Annotated[list[str] | None, Option(metavar="REQ", help="A requirement, or a file of them.")] = None,
+    uv: Annotated[bool | None, Option("--uv", help="Run in the environment of the project's uv.lock.")] = None,
+    conda: Annotated[str | None, Option(metavar="FILE", help="Run in the environment of this Conda file.")] = None,
+    image: Annotated[str | None, Option(metavar="REF", help="Run inside this container image.")] = None,
+    mount: Annotated[
+        list[str] | None, Option(metavar="HOST_PATH:PATH", help="A path on the nodes, and where the job sees it.")
+    ] = None,
     preload: Annotated[list[str] | None, Option(metavar="MODULE", help="Keep it imported, for restarts.")] = None,
     working_dir: Annotated[
         str | None, Option(metavar="DIR", help="Send this folder or zip, and run in a copy.")

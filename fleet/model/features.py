@@ -45,6 +45,11 @@ NEWER_KEYS: tuple[str, ...] = (
     "previous",
     "resume_drill",
     "workers_per_node",
+    "uv",
+    "conda",
+    "image",
+    "mount",
+    "memory_limit",
 )
 """The spec's keys that the first release lacks. A worker refuses a key that it does not know, so each is a feature."""
 

@@ -231,6 +231,15 @@ class JobSpec(Gang):
     """Given to the ranks as FLEET_PARAMS and FLEET_PARAMS_FILE. In a sweep, each trial's config takes their place."""
     python: Annotated[Text, Field(min_length=1)] | None = None
     pip: list[Text] = []
+    uv: bool = False
+    """Run in the environment that the working folder's uv.lock describes."""
+    conda: Annotated[Text, Field(min_length=1)] | None = None
+    """An environment file, within the working folder."""
+    image: Annotated[Text, Field(min_length=1)] | None = None
+    mount: list[Text] = []
+    """HOST_PATH:PATH. That path on the nodes appears at PATH."""
+    memory_limit: Annotated[ByteSize, Field(gt=0)] | None = None
+    """A rank that uses more than this, together with its children, is ended."""
     preload: list[Annotated[str, Field(pattern=r"^[^\W\d]\w*([.:][^\W\d]\w*)*$")]] = []
     secrets: list[Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")]] = []
     working_dir: Text | None = None
@@ -287,7 +296,9 @@ class JobSpec(Gang):
             )
         return str(path)
 
-    @field_validator("pip", "preload", "secrets", "after", "after_any", "after_failure", "input", mode="before")
+    @field_validator(
+        "pip", "mount", "preload", "secrets", "after", "after_any", "after_failure", "input", mode="before"
+    )
     @classmethod
     def _one_or_many(cls, value: object) -> object:
         return [value] if isinstance(value, str) else value
